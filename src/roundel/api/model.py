@@ -1,0 +1,98 @@
+"""The public model, and the arguments that stand for one."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from roundel import ir
+from roundel.compiler.program import Port
+from roundel.errors import OptionError
+from roundel.files import PathLike
+from roundel.formats.source import ModelFile
+
+
+class Model:
+    """A checked model. It never changes, and does not depend on the file that it came from."""
+
+    def __init__(self, source: ir.Model | ModelFile) -> None:
+        self._source = source
+        self._ir = source.model if isinstance(source, ModelFile) else source
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
+        return f"<roundel.Model {inputs} -> {outputs}>"
+
+    @cached_property
+    def _inferred(self) -> ir.Graph:
+        from roundel.ops.inference import infer
+        from roundel.ops.linking import link
+
+        return infer(link(self._ir)).graph
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(map(Port.of, self._inferred.inputs))
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(map(Port.of, self._inferred.outputs))
+
+    def with_outputs(self, names: str | Iterable[str]) -> "Model":
+        """The model with the named tensors as its outputs, less what they do not need."""
+        from roundel.passes.surgery import with_outputs
+
+        return Model(with_outputs(self._ir, names))
+
+    def select(
+        self, positions: str | int | Iterable[int] = (), *, names: str | Iterable[str] = ()
+    ) -> "Model":
+        """A model of some nodes, given by position, as in "1-3,5", or by their outputs' names."""
+        from roundel.passes.surgery import selected
+
+        return Model(selected(self._ir, positions, names))
+
+    def with_input_shapes(
+        self, shapes: str | Sequence[Sequence[int] | None] | Mapping[str, Sequence[int]]
+    ) -> "Model":
+        """The model for inputs of other shapes, in order or by name. A length of -1 is dynamic."""
+        from roundel.passes.surgery import with_input_shapes
+
+        return Model(with_input_shapes(self._ir, shapes))
+
+    def save(self, path: PathLike, *, weights: bool = False) -> None:
+        """Writes `.circle`, `.tflite` or `.recipe`, by the suffix.
+
+        For `.tflite`, operators that only Circle has are spelled out. A recipe loses nothing only
+        with `weights`. A failure leaves any old file whole.
+        """
+        from roundel.formats.saving import save_model
+        from roundel.passes.pipeline import for_litert
+
+        external = isinstance(self._source, ModelFile) and self._source.external_buffers
+        path = as_path(path, "a path")
+        model = for_litert(self._ir) if path.lower().endswith(".tflite") else self._ir
+        save_model(model, path, weights=weights, external_buffers=external)
+
+
+def load(path: PathLike, *, seed: int = 0) -> Model:
+    """Reads and checks a TFLite, Circle or ONNX file, a recipe or an nnpackage, whatever its name.
+
+    `seed` decides the values of a recipe's random fillers.
+    """
+    return Model(ModelFile(as_path(path, "the path of a model"), seed=seed))
+
+
+def ir_of(model: Model | PathLike) -> ir.Model:
+    return (model if isinstance(model, Model) else load(model))._ir
+
+
+def source_of(model: object) -> ir.Model | ModelFile:
+    if isinstance(model, Model):
+        return model._source
+    return ModelFile(as_path(model, "a Model or the path of one"))
+
+
+def as_path(given: object, wanted: str) -> str:
+    if not isinstance(given, str | os.PathLike) or "\0" in str(given):
+        raise OptionError(f"expected {wanted}, but got {given!r:.40}")
+    return os.fsdecode(given)

@@ -1,0 +1,1 @@
+"""ONE's own interfaces, as a thin layer over Roundel's."""

@@ -1,0 +1,1 @@
+"""Samples for calibration and comparison, streamed from wherever users keep them."""

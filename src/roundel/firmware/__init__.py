@@ -1,0 +1,1 @@
+"""Programs as C, and the boards that check them."""
