@@ -1,17 +1,12 @@
 """The public names. `docs/api.md` lists them."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from roundel import ir
 from roundel.api.model import Model, as_path, ir_of, load, source_of
-from roundel.compiler.program import Port
-from roundel.errors import OptionError
 from roundel.files import PathLike
-from roundel.formats.source import ModelFile
 from roundel.runtime import session
 
 __all__ = ["Model", "Session", "load", "optimize", "pack", "partition", "register_operator"]
