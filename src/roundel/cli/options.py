@@ -1,9 +1,12 @@
 """Arguments that mean the same in every command that takes them."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from roundel.data import Data
 
 ModelPath = Annotated[
     Path,
@@ -29,6 +32,78 @@ InputPaths = Annotated[
 ]
 #: Lets one -i be followed by several files.
 MoreInputPaths = Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")]
+
+DataPaths = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--data",
+        "-d",
+        metavar="PATH",
+        help="Samples: .npy, .npz, HDF5, a list file, or a folder of arrays, images or raw files. "
+        "May be repeated, as with a .npy file for each input.",
+    ),
+]
+DataFormat = Annotated[
+    str | None,
+    typer.Option(
+        "--data-format",
+        metavar="NAME",
+        help="arrays, hdf5, list, directory or images, if the content does not show it.",
+    ),
+]
+DataMean = Annotated[
+    str | None,
+    typer.Option("--mean", metavar="M[,M,M]", help="Subtracted from the data, such as pixels."),
+]
+DataDeviation = Annotated[
+    str | None,
+    typer.Option("--deviation", "--std", metavar="D[,D,D]", help="Then divides the data."),
+]
+DataResize = Annotated[
+    str | None,
+    typer.Option("--resize", metavar="HOW", help="Fit images by stretch (the default) or crop."),
+]
+DataLimit = Annotated[
+    int | None, typer.Option("--limit", metavar="N", min=1, help="Use the first N samples only.")
+]
+RandomSamples = Annotated[
+    int | None,
+    typer.Option("--random", metavar="N", min=1, help="Use N random samples in place of data."),
+]
+
+
+def chosen_data(
+    paths: list[Path] | None,
+    format: str | None = None,
+    mean: str | None = None,
+    deviation: str | None = None,
+    resize: str | None = None,
+    limit: int | None = None,
+    random: int | None = None,
+) -> "Data | None":
+    from roundel.data import Data
+
+    if paths and random:
+        raise typer.BadParameter("give --data or --random, but not both")
+    if not paths:
+        return Data.random(random) if random else None
+    return Data(
+        paths,
+        format=format,
+        mean=_decimals("--mean", mean),
+        deviation=_decimals("--deviation", deviation),
+        resize=resize or "stretch",
+        limit=limit,
+    )
+
+
+def _decimals(flag: str, listed: str | None) -> list[float] | None:
+    if listed is None:
+        return None
+    try:
+        return [float(item) for item in listed.strip("[]()").replace(",", " ").split()]
+    except ValueError as error:
+        raise typer.BadParameter(f"{listed!r} is not a list of numbers", param_hint=flag) from error
 
 
 def input_paths(flagged: list[Path] | None, following: list[Path] | None) -> list[Path]:

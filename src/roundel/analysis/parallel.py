@@ -1,0 +1,165 @@
+"""Runs a job over chunks of samples, here or on any `concurrent.futures.Executor`.
+
+Chunks are cut by the data alone and their results come in order, so what is merged from them does
+not depend on the executor.
+"""
+
+import os
+import pickle
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from roundel.data import Dataset, Sample
+from roundel.errors import OptionError
+
+Result = TypeVar("Result")
+Job: TypeAlias = Callable[[list[Sample]], Result]
+#: Is told what share of the work is done, if that is known.
+Progress: TypeAlias = Callable[[float], None]
+
+CHUNK_SAMPLES = 16
+_CHUNK_BYTES = 8 << 20
+#: For each of this machine's processors. An executor does not say how many workers it has.
+_CHUNKS_IN_FLIGHT = 4
+_JOBS_KEPT = 2
+
+#: The jobs that this process is running, which its threads can use as they are.
+_own_jobs: dict[str, Job[Any]] = {}
+#: The last few that it was sent as a worker.
+_sent_jobs: dict[str, Job[Any]] = {}
+_sent_lock = threading.Lock()
+
+
+def map_merge(
+    job: Job[Result],
+    merge: Callable[[Result, Result], Result],
+    dataset: Dataset,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+    chunk_size: int = CHUNK_SAMPLES,
+) -> Result:
+    with closing(map_chunks(job, dataset, executor, progress, chunk_size)) as results:
+        return reduce(merge, results)
+
+
+def map_chunks(
+    job: Job[Result],
+    dataset: Dataset,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+    chunk_size: int = CHUNK_SAMPLES,
+) -> Generator[Result, None, None]:
+    """`job` must be picklable, and safe to call from several threads at once."""
+    if executor is not None and not isinstance(executor, Executor):
+        raise OptionError(
+            f"expected a concurrent.futures.Executor, but got {executor!r:.60}",
+            remedy="a Dask client gives one with get_executor()",
+        )
+    chunks, done = _chunks(dataset, chunk_size), 0
+    if executor is None:
+        results = ((len(chunk), job(chunk)) for chunk in chunks)
+    else:
+        results = _Dispatcher(job, executor).results(chunks)
+    with closing(results):
+        for samples, result in results:
+            done += samples
+            if progress and dataset.count:
+                progress(min(done / dataset.count, 1))
+            yield result
+
+
+def _chunks(samples: Iterable[Sample], most: int) -> Iterator[list[Sample]]:
+    chunk, size = [], 0
+    for sample in samples:
+        chunk.append(sample)
+        size += sum(array.nbytes for array in sample.arrays)
+        if len(chunk) == most or size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+@dataclass(frozen=True)
+class _Task:
+    """One object, since Dask would look through lists and tuples for tasks of its own."""
+
+    key: str
+    samples: list[Sample]
+    pickled_job: bytes | None = None
+
+
+def _work(task: _Task) -> list[Any]:
+    """The result in a list, or nothing if this worker has yet to be sent the job."""
+    job = _own_jobs.get(task.key)
+    if job is None:
+        with _sent_lock:
+            if task.key not in _sent_jobs and task.pickled_job:
+                _sent_jobs[task.key] = pickle.loads(task.pickled_job)
+                for key in list(_sent_jobs)[:-_JOBS_KEPT]:
+                    del _sent_jobs[key]
+            job = _sent_jobs.get(task.key)
+    return [] if job is None else [job(task.samples)]
+
+
+@dataclass
+class _Flight:
+    task: _Task
+    future: Future[list[Any]]
+
+
+class _Dispatcher(Generic[Result]):
+    """An executor cannot broadcast. So a chunk goes alone, and again with the job if it must."""
+
+    def __init__(self, job: Job[Result], executor: Executor) -> None:
+        self._job, self._executor = job, executor
+        self._key = os.urandom(16).hex()
+        self._flights: deque[_Flight] = deque()
+
+    @cached_property
+    def _pickled_job(self) -> bytes:
+        return pickle.dumps(self._job, pickle.HIGHEST_PROTOCOL)
+
+    def results(self, chunks: Iterable[list[Sample]]) -> Generator[tuple[int, Result], None, None]:
+        most = _CHUNKS_IN_FLIGHT * (os.cpu_count() or 1)
+        _own_jobs[self._key] = self._job
+        try:
+            for chunk in chunks:
+                task = _Task(self._key, chunk)
+                self._flights.append(_Flight(task, self._submit(task)))
+                if len(self._flights) == most:
+                    yield self._oldest()
+            while self._flights:
+                yield self._oldest()
+        finally:
+            for flight in self._flights:
+                flight.future.cancel()
+            del _own_jobs[self._key]
+
+    def _submit(self, task: _Task) -> Future[list[Any]]:
+        try:
+            return self._executor.submit(_work, task)
+        except RuntimeError as error:
+            raise OptionError(f"the executor takes no work: {error}") from error
+
+    def _oldest(self) -> tuple[int, Result]:
+        oldest = self._flights[0]
+        while not (oldest.future.done() and oldest.future.result()):
+            running = []
+            for flight in self._flights:
+                future = flight.future
+                if future.done() and not future.exception() and not future.result():
+                    future = self._submit(replace(flight.task, pickled_job=self._pickled_job))
+                if future is not flight.future or not future.done():
+                    running.append(future)
+                flight.future = future
+            if oldest.future in running:
+                wait(running, return_when=FIRST_COMPLETED)
+        self._flights.popleft()
+        return len(oldest.task.samples), oldest.future.result()[0]

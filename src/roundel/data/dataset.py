@@ -1,0 +1,89 @@
+"""Samples, and a stream of them that can be gone through many times."""
+
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from roundel.errors import FileError, InputError
+from roundel.ir import Array
+
+
+class Sample(NamedTuple):
+    """The inputs of one run. `name` says where it came from, for errors."""
+
+    name: str
+    arrays: tuple[Array, ...]
+    #: A class for each row of the batch, or nothing.
+    labels: tuple[int, ...] = ()
+
+
+class Dataset:
+    """Gives the same samples, and at least one, each time that it is iterated."""
+
+    def __init__(self, samples: Callable[[], Iterator[Sample]], count: int | None = None) -> None:
+        self._samples = samples
+        #: None until the end has been reached, if the source does not say.
+        self.count = count
+
+    def __iter__(self) -> Iterator[Sample]:
+        count = 0
+        for sample in self._samples():
+            count += 1
+            yield sample
+        if not count:
+            raise InputError(
+                "the data has no samples", remedy="give inputs like those that the model will meet"
+            )
+        self.count = count
+
+    def first(self, count: int) -> "Dataset":
+        return Dataset(lambda: islice(self, count), self.count and min(self.count, count))
+
+
+class Spool:
+    """Keeps what an iterator gives in a temporary file, so that it can be read again."""
+
+    def __init__(self, samples: Iterator[Sample]) -> None:
+        self._samples = samples
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this)
+        weakref.finalize(self, self._file.close)
+        self._end = 0
+        #: An iterator that has failed would otherwise seem to have ended.
+        self._failure: BaseException | None = None
+
+    def read(self) -> Iterator[Sample]:
+        position = 0
+        while sample := self._kept(position) if position < self._end else self._next():
+            position = self._file.tell()
+            yield sample
+
+    def _kept(self, position: int) -> Sample:
+        self._file.seek(position)
+        sample: Sample = pickle.load(self._file)
+        return sample
+
+    def _next(self) -> Sample | None:
+        if self._failure:
+            raise self._failure
+        try:
+            if sample := next(self._samples, None):
+                self._keep(sample)
+        except BaseException as failure:
+            self._failure = failure
+            raise
+        return sample
+
+    def _keep(self, sample: Sample) -> None:
+        try:
+            self._file.seek(self._end)
+            pickle.dump(sample, self._file)
+            self._file.flush()
+        except OSError as error:
+            raise FileError(
+                f"cannot keep the samples in a temporary file: {error.strerror}",
+                remedy="set TMPDIR to a folder with more room",
+            ) from error
+        self._end = self._file.tell()

@@ -1,0 +1,108 @@
+"""ONE's HDF5 form: a dataset /value/RECORD/INPUT for each input of each sample."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from roundel.compiler.program import Port
+from roundel.data.extras import expect_installed
+from roundel.data.listing import listed_files
+from roundel.data.raw import expect_size, from_raw
+from roundel.data.stacks import Record
+from roundel.errors import FileError, InputError, located
+from roundel.files import PathLike, reading, replacing
+from roundel.formats.arrays import read_arrays
+from roundel.ir import Array
+from roundel.ir.tensor import MAX_TENSOR_BYTES
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+_LAYOUT = "it should have the datasets /value/RECORD/INPUT, each numbered from 0"
+#: The library's cache of where things are in the file would grow with each record read.
+_RECORDS_FOR_EACH_OPENING = 256
+
+
+def _h5py() -> Any:
+    expect_installed("h5py", "h5py", "HDF5")
+    import h5py
+
+    return h5py
+
+
+@contextmanager
+def _values(path: PathLike) -> Iterator[Any]:
+    h5py = _h5py()
+    with reading(path) as file:
+        try:
+            with h5py.File(file, "r") as root:
+                if not isinstance(root.get("value"), h5py.Group):
+                    raise FileError(f"{path} has no group named value", remedy=_LAYOUT)
+                yield root["value"]
+        except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
+            raise FileError(f"{path} is not a whole HDF5 file: {error}") from error
+
+
+def count_records(path: PathLike) -> int:
+    with _values(path) as values:
+        return len(values)
+
+
+def read_records(path: PathLike, ports: Sequence[Port]) -> Iterator[Record]:
+    count = count_records(path)
+    for start in range(0, count, _RECORDS_FOR_EACH_OPENING):
+        with _values(path) as values:
+            is_raw = "rawData" in values.attrs
+            for number in range(start, min(start + _RECORDS_FOR_EACH_OPENING, count)):
+                name = f"{path}, record {number}"
+                with located(name):
+                    arrays = _arrays(values.get(str(number)), ports, is_raw)
+                yield Record(name, arrays)
+
+
+def _arrays(group: Any, ports: Sequence[Port], is_raw: bool) -> list[Array]:
+    h5py = _h5py()
+    if not isinstance(group, h5py.Group):
+        raise FileError("there is no such group", remedy=_LAYOUT)
+    if len(group) != len(ports):
+        raise InputError(f"it has {len(group)} inputs, but the model takes {len(ports)}")
+    arrays = []
+    for number, port in enumerate(ports):
+        stored = group.get(str(number))
+        if not isinstance(stored, h5py.Dataset) or stored.shape is None:
+            raise FileError(f"it has no dataset {number}", remedy=_LAYOUT)
+        if is_raw:
+            expect_size(stored.nbytes, [port])
+        if stored.nbytes > MAX_TENSOR_BYTES:
+            raise InputError(f"input {number} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
+        array = np.asarray(stored[()])
+        arrays += from_raw(array.tobytes(), [port]) if is_raw else [array]
+    return arrays
+
+
+def pack_list(list_path: PathLike, path: PathLike, *, raw: bool) -> int:
+    """Writes the raw or `.npy` files that a list names as one HDF5 file. Returns its records."""
+    h5py = _h5py()
+    with replacing(path) as file, h5py.File(file, "w") as root:
+        values = root.create_group("value")
+        if raw:
+            values.attrs["rawData"] = "1"
+        for number, (_, files) in enumerate(listed_files(list_path)):
+            record = values.create_group(str(number))
+            for position, listed in enumerate(files):
+                record.create_dataset(str(position), data=_content(listed, raw))
+            record.attrs["desc"] = ",".join(listed.name for listed in files)
+        if not values.keys():
+            raise FileError(f"{list_path} lists no files")
+        return len(values)
+
+
+def _content(path: Path, raw: bool) -> Array:
+    if raw:
+        with reading(path) as file:
+            return np.frombuffer(file.read(), np.uint8)
+    array = read_arrays(path).get("")
+    if array is None or array.dtype.kind not in "biufc":
+        raise FileError(f"{path} is not a .npy file of numbers")
+    return array

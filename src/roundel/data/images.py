@@ -1,0 +1,98 @@
+"""Image files, as pixels in the size and layout that a model's input has."""
+
+import os
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+
+import numpy as np
+
+from roundel.compiler.program import Port
+from roundel.data.extras import expect_installed
+from roundel.data.listing import folder_entries
+from roundel.errors import FileError, InputError
+from roundel.files import reading
+from roundel.ir import Array, Dim
+from roundel.ir.dims import surely_differ
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_MODES: dict[Dim, str] = {1: "L", 3: "RGB", 4: "RGBA"}
+#: Also what ends a link that leads back to its own folder.
+_DEEPEST = 8
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def find_images(folder: Path) -> list[tuple[Path, int | None]]:
+    """Each image with its class, if they all lie in folders of their own and there are several.
+
+    Classes take turns, so that the first few samples are not all alike.
+    """
+    entries = folder_entries(folder)
+    classes = {path.name: list(_within(path, 1)) for path in filter(os.path.isdir, entries)}
+    loose = list(filter(is_image, filter(os.path.isfile, entries)))
+    if loose or sum(map(bool, classes.values())) < 2:
+        return [(path, None) for paths in (loose, *classes.values()) for path in paths]
+    # Training libraries number the classes in this order.
+    names = sorted(classes)
+    numbered = all(name.isdecimal() and len(name) < 10 for name in names)
+    columns = [
+        [(path, int(name) if numbered else position) for path in classes[name]]
+        for position, name in enumerate(names)
+    ]
+    return [image for row in zip_longest(*columns) for image in row if image]
+
+
+def _within(folder: Path, depth: int) -> Iterator[Path]:
+    for path in folder_entries(folder):
+        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if it may not be read)
+            yield from [path] if is_image(path) else ()
+        elif depth < _DEEPEST and not path.is_symlink():
+            yield from _within(path, depth + 1)
+
+
+def read_image(path: Path, port: Port, resize: str) -> Array:
+    """Upright, in uint8, and without a batch axis. A dynamic height or width is the image's."""
+    expect_installed("PIL", "pillow", "reading images")
+    from PIL import Image, ImageOps
+
+    height, width, channels, channels_first = _layout(port)
+    with reading(path) as file:
+        try:
+            image = ImageOps.exif_transpose(Image.open(file))
+            if image.mode.startswith("I"):
+                # Pillow would clip 16-bit grey, and not scale it.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            image = image.convert("RGBA").convert(_MODES[channels])
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise FileError(f"{path} is not a whole image of a known kind") from error
+    size = (
+        width if isinstance(width, int) else image.width,
+        height if isinstance(height, int) else image.height,
+    )
+    bilinear = Image.Resampling.BILINEAR
+    image = (
+        ImageOps.fit(image, size, bilinear) if resize == "crop" else image.resize(size, bilinear)
+    )
+    pixels = np.atleast_3d(np.asarray(image))
+    pixels = pixels.transpose(2, 0, 1) if channels_first else pixels
+    return pixels if len(port.shape) == 4 or channels != 1 else pixels.reshape(size[::-1])
+
+
+def _layout(port: Port) -> tuple[Dim, Dim, Dim, bool]:
+    """Height, width, channels, and whether the channels come first."""
+    shape = port.shape
+    if len(shape) == 3 and shape[2] not in _MODES and not surely_differ(shape[0], 1):
+        return shape[1], shape[2], 1, False
+    if len(shape) in (3, 4) and 0 not in shape:
+        first, middle, last = shape[-3:]
+        if last in _MODES:
+            return first, middle, last, False
+        if first in _MODES:
+            return middle, last, first, True
+    raise InputError(
+        f"input {port} does not take an image",
+        remedy="images suit NHWC or NCHW, with 1, 3 or 4 channels",
+    )

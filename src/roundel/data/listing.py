@@ -1,0 +1,67 @@
+"""The files that a folder holds or that a list file names."""
+
+import os
+import re
+from collections.abc import Iterator
+from io import TextIOWrapper
+from pathlib import Path
+
+from roundel.errors import FileError
+from roundel.files import PathLike, reading
+
+_LEFT_BY_SYSTEMS = ("thumbs.db", "desktop.ini", "__macosx")
+_ENTRY = re.compile(r'"([^"]+)"|([^\s"]+)')
+_LONGEST_LINE = 1 << 20
+
+
+def folder_entries(folder: Path) -> list[Path]:
+    """Without hidden ones, and with numbers in order: 2 comes before 10."""
+    try:
+        names = [path.name for path in folder.iterdir()]
+    except OSError as error:
+        raise FileError(f"cannot read {folder}: {error.strerror}") from error
+    shown = (n for n in names if not n.startswith(".") and n.lower() not in _LEFT_BY_SYSTEMS)
+    return [folder / name for name in sorted(shown, key=_counting_order)]
+
+
+def _counting_order(name: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
+
+
+def listed_files(path: PathLike) -> Iterator[tuple[str, list[Path]]]:
+    """Each line that names files: where it is, and the files."""
+    with reading(path) as file:
+        text = TextIOWrapper(file, "utf-8-sig")
+        try:
+            for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
+                if "\0" in line:
+                    raise UnicodeError
+                place = f"{path}, line {number}"
+                if files := _files_in(line.strip(), Path(path).parent, place):
+                    yield place, files
+        except UnicodeError as error:
+            raise FileError(
+                f"{path} is not a .npy, .npz or HDF5 file, an image, or a list of files in UTF-8",
+                remedy="raw files go in a folder or a list",
+            ) from error
+
+
+def _files_in(line: str, folder: Path, place: str) -> list[Path]:
+    if whole := _found(line, folder):
+        return [whole]
+    files = []
+    for quoted, bare in _ENTRY.findall("" if line.startswith("#") else line):
+        if not (file := _found(quoted or bare, folder)):
+            raise FileError(
+                f"{place}: there is no file {quoted or bare!r:.200}",
+                remedy="a list has a line for each sample, with spaces between its files",
+            )
+        files.append(file)
+    return files
+
+
+def _found(name: str, folder: Path) -> Path | None:
+    """From the current folder, as in ONE, or else from the list's."""
+    places = (Path(name), folder / name)
+    return next(filter(os.path.isfile, places), None)

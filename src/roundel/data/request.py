@@ -1,0 +1,77 @@
+"""Where the data is, and how to read it."""
+
+from collections.abc import Iterable, Sequence
+from math import isfinite
+from numbers import Integral
+from typing import NamedTuple
+
+from roundel.errors import OptionError, nearest_hint
+
+FORMATS = ("arrays", "hdf5", "list", "directory", "images")
+RESIZES = ("stretch", "crop")
+_ONE_SPELLINGS = {"h5": "hdf5", "filelist": "list", "dir": "directory"}
+
+
+class Random(NamedTuple):
+    samples: int
+    seed: int
+
+
+class Data:
+    """A source of samples, with the options for reading it.
+
+    `mean` and `deviation`, one number or one for each channel, make each value x into
+    (x - mean) / deviation. `resize` fits images to the model by "stretch" or by "crop".
+    `format` is found from the content unless it is given. `limit` keeps the first samples only.
+    """
+
+    def __init__(
+        self,
+        source: object,
+        *,
+        format: str | None = None,
+        mean: float | Sequence[float] | None = None,
+        deviation: float | Sequence[float] | None = None,
+        resize: str = "stretch",
+        limit: int | None = None,
+    ) -> None:
+        self.source = source
+        self.format = None if format is None else _choice("data format", format, FORMATS)
+        self.is_scaled = mean is not None or deviation is not None
+        self.mean = _numbers("mean", 0 if mean is None else mean)
+        self.deviation = _numbers("deviation", 1 if deviation is None else deviation)
+        self.resize = _choice("way to resize", resize, RESIZES)
+        self.limit = None if limit is None else _whole("limit", limit, 1)
+        if min(self.deviation) <= 0:
+            raise OptionError(f"deviation is {deviation!r:.60}, but must be above 0")
+
+    @classmethod
+    def random(cls, count: int = 3, seed: int = 0) -> "Data":
+        """Floats from -5 to 5, plain integers from 0 to 100, and any quantized value."""
+        return cls(Random(_whole("the count of samples", count, 1), _whole("seed", seed, 0)))
+
+
+def _choice(what: str, given: object, known: Sequence[str]) -> str:
+    name = str(given).strip().lower()
+    name = _ONE_SPELLINGS.get(name, name)
+    if name not in known:
+        remedy = nearest_hint(name, known) or f"choose from {', '.join(known)}"
+        raise OptionError(f"there is no {what} {given!r:.60}", remedy=remedy)
+    return name
+
+
+def _whole(what: str, given: object, least: int) -> int:
+    if not isinstance(given, Integral) or int(given) < least:
+        raise OptionError(f"{what} is {given!r:.40}, but must be a whole number from {least} up")
+    return int(given)
+
+
+def _numbers(what: str, given: float | Sequence[float]) -> tuple[float, ...]:
+    try:
+        listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        numbers = tuple(map(float, listed))
+    except (TypeError, ValueError, OverflowError):
+        numbers = ()
+    if not numbers or not all(map(isfinite, numbers)):
+        raise OptionError(f"{what} is {given!r:.60}, but must be a number, or one for each channel")
+    return numbers

@@ -1,0 +1,147 @@
+"""Cuts arrays into the samples that they hold, by the shapes of a model's inputs."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from roundel.compiler.program import Port
+from roundel.data.dataset import Sample
+from roundel.errors import InputError, located
+from roundel.formats.arrays import StoredArray
+from roundel.ir import Array
+from roundel.ir.dims import example, format_shape, is_static, surely_differ
+
+Stack: TypeAlias = Array | StoredArray
+
+
+class Record(NamedTuple):
+    """An array for each input, which may hold one sample or many."""
+
+    name: str
+    stacks: Sequence[Stack]
+    labels: Stack | None = None
+    #: What the samples are called.
+    names: Stack | None = None
+    #: Whether the values are an image's.
+    pixels: bool = False
+
+
+class _Cut(NamedTuple):
+    #: How many entries of the first axis make a sample. With 0, the whole array is one.
+    rows: int
+    shape: tuple[int, ...]
+
+    def count_in(self, stack: Stack) -> int:
+        return stack.shape[0] // self.rows if self.rows else 1
+
+
+class Cutter:
+    """With `stacked`, an array that could be one large batch is taken as many samples."""
+
+    def __init__(self, record: Record, ports: Sequence[Port], *, stacked: bool) -> None:
+        self.record = record
+        with located(record.name):
+            if len(record.stacks) != len(ports):
+                raise InputError(
+                    f"the model takes {len(ports)} input{'s' * (len(ports) != 1)} "
+                    f"({', '.join(map(str, ports))}), but got {len(record.stacks)}"
+                )
+            pairs = list(zip(record.stacks, ports, strict=True))
+            self._cuts = [_cut(stack.shape, port, stacked) for stack, port in pairs]
+            counts = list(map(_Cut.count_in, self._cuts, record.stacks))
+            if len(set(counts)) > 1:
+                raise InputError(f"the inputs have different numbers of samples: {counts}")
+            self.count = counts[0]
+            self._labelled_rows = self._rows_of_labels()
+
+    def _rows_of_labels(self) -> int:
+        """How many labels each sample has."""
+        labels, cut = self.record.labels, self._cuts[0]
+        if labels is None:
+            return 0
+        entries = labels.shape[0] if labels.shape else 1
+        if not cut.rows:
+            return entries if entries in (1, *cut.shape[:1]) else 0
+        if entries != self.record.stacks[0].shape[0]:
+            raise InputError(
+                f"there are {entries} labels for {self.record.stacks[0].shape[0]} samples"
+            )
+        return cut.rows
+
+    def samples(self) -> Iterator[Sample]:
+        record, rows = self.record, self._cuts[0].rows
+        if rows and (spare := record.stacks[0].shape[0] % rows):
+            warnings.warn(
+                f"{record.name}: the last {spare} rows do not fill a batch of {rows}, "
+                "and are left out",
+                stacklevel=1,
+            )
+        columns = [_blocks(s, cut.rows) for s, cut in zip(record.stacks, self._cuts, strict=True)]
+        labels: Iterator[tuple[int, ...]] = repeat(())
+        if record.labels is not None and self._labelled_rows:
+            labels = map(_classes, _blocks(record.labels, rows))
+        for name, classes, *blocks in zip(self._names(), labels, *columns, strict=False):
+            arrays = (b.reshape(cut.shape) for b, cut in zip(blocks, self._cuts, strict=True))
+            yield Sample(name, tuple(arrays), classes)
+
+    def _names(self) -> Iterator[str]:
+        name, names = self.record.name, self.record.names
+        if names is not None and names.shape == (self.count,) and names.dtype.kind == "U":
+            return (f"{name}, sample {n} ({b[0]})" for n, b in enumerate(_blocks(names, 1)))
+        if self.count == 1:
+            return iter([name])
+        return (f"{name}, sample {number}" for number in range(self.count))
+
+
+def _cut(shape: tuple[int, ...], port: Port, stacked: bool) -> _Cut:
+    if not stacked and len(shape) == len(port.shape) and _fitted(shape, port) == shape:
+        return _Cut(0, shape)
+    if shape and (fitted := _fitted(shape[1:], port)) is not None:
+        return _Cut(1, fitted)
+    if (fitted := _fitted(shape, port)) is not None:
+        return _Cut(0, fitted)
+    batch = example(port.shape[0]) if len(port.shape) > 1 else 0
+    if shape and 1 < batch < shape[0] and (fitted := _fitted((batch, *shape[1:]), port)):
+        return _Cut(batch, fitted)
+    remedy = f"give that shape, or a stack such as {format_shape(('N', *port.shape))}"
+    if len(port.shape) == 4 and len(shape) >= 3:
+        height, width, channels = port.shape[1:]
+        if shape[-3:] in ((channels, height, width), (width, channels, height)):
+            remedy = "the channels seem to be on another axis, so transpose the data"
+    raise InputError(f"input {port} got the shape {format_shape(shape)}", remedy=remedy)
+
+
+def _fitted(shape: tuple[int, ...], port: Port) -> tuple[int, ...] | None:
+    """The shape as the input wants it, if they differ only in axes of length 1."""
+    for tried in (shape, (1, *shape)):
+        if len(tried) == len(port.shape) and not any(map(surely_differ, port.shape, tried)):
+            return tried
+    lengths = tuple(map(example, port.shape))
+    if is_static(port.shape[1:]):
+        lengths = lengths if is_static(port.shape) else (1, *lengths[1:])
+        if [n for n in shape if n != 1] == [n for n in lengths if n != 1]:
+            return lengths
+    return None
+
+
+def _blocks(stack: Stack, rows: int) -> Iterator[Array]:
+    if isinstance(stack, StoredArray):
+        return stack.blocks(rows)
+    if not rows:
+        return iter([stack])
+    return (stack[start : start + rows] for start in range(0, len(stack) - rows + 1, rows))
+
+
+def _classes(labels: Array) -> tuple[int, ...]:
+    """From class numbers or one-hot rows. Any other target, such as a mask, gives none."""
+    if labels.dtype.kind not in "biuf" or labels.ndim > 2 or not labels.size:
+        return ()
+    rows = labels.reshape(len(labels) if labels.ndim else 1, -1)
+    if rows.shape[1] == 1:
+        whole = np.isfinite(rows).all() and (rows == np.floor(rows)).all()
+        return tuple(map(int, rows[:, 0])) if whole else ()
+    one_hot = np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all()
+    return tuple(map(int, rows.argmax(axis=1))) if one_hot else ()
