@@ -76,7 +76,7 @@ class _Linker:
         return replace(graph, nodes=tuple(nodes)), depth, called
 
 
-def _without_fused_tanh(node: Node) -> list[Node]:
+def without_fused_tanh(node: Node) -> list[Node]:
     """Every other fused activation is a clamp, which is all that the operators have to know."""
     options, field = node.options, "fused_activation_function"
     if options is None or options.fields.get(field) != Activation.TANH or len(node.outputs) != 1:
@@ -135,7 +135,7 @@ class _StateRewrite:
         self.assign(graph.inputs, inputs, None)
         for position, node in enumerate(graph.nodes):
             if node.op != VarHandle.name or node.outputs[0] not in self.resources:
-                for part in _without_fused_tanh(node):
+                for part in without_fused_tanh(node):
                     self.add(part, f"{self.index}:node{position}")
         written = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
         outputs = tuple(

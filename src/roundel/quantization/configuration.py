@@ -1,0 +1,123 @@
+"""ONE's JSON file of default types, and of the layers that differ from them."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from roundel.errors import FileError, OptionError, located, nearest_hint
+from roundel.files import PathLike, reading
+from roundel.ir import DType, Tensor
+from roundel.quantization.scheme import (
+    FULL,
+    GRANULARITIES,
+    LAYER_TYPES,
+    WEIGHTS_ONLY,
+    Layer,
+    Scheme,
+    one_of,
+)
+
+MAX_CONFIGURATION_BYTES = 16 << 20
+_DTYPE, _GRANULARITY = "default_quantization_dtype", "default_granularity"
+#: circle-mpqsolver notes the model's path, which nothing reads.
+_KEYS = (_DTYPE, _GRANULARITY, "layers", "model_path")
+_LAYER_KEYS = ("name", "names", "dtype", "granularity", "alternate")
+
+
+class Configuration(NamedTuple):
+    to: str | None = None
+    granularity: str | None = None
+    layers: tuple[Layer, ...] = ()
+
+
+def read_configuration(source: PathLike | Mapping[str, object]) -> Configuration:
+    """From a file, or from what one would hold."""
+    if isinstance(source, Mapping):
+        with located("the configuration"):
+            return _configuration(source)
+    if not isinstance(source, str | os.PathLike) or "\0" in str(source):
+        raise OptionError(f"expected the path of a configuration, but got {source!r:.40}")
+    with reading(source) as file:
+        content = file.read(MAX_CONFIGURATION_BYTES + 1)
+    with located(source):
+        if len(content) > MAX_CONFIGURATION_BYTES:
+            raise FileError(f"it passes the limit of {MAX_CONFIGURATION_BYTES >> 20} MiB")
+        try:
+            document = json.loads(content, object_pairs_hook=_without_repeats)
+        except (ValueError, RecursionError) as error:
+            raise FileError(f"it is not valid JSON: {error}") from error
+        return _configuration(document)
+
+
+def configuration_of(scheme: Scheme) -> dict[str, Any]:
+    """What `read_configuration` takes, ready to be written as JSON."""
+    layers = []
+    for layer in scheme.layers:
+        names = [name.name if isinstance(name, Tensor) else name for name in layer.names]
+        granularity = "channel" if layer.dtype is DType.INT16 else scheme.granularity
+        entry: dict[str, Any] = {"names": names, "dtype": str(layer.dtype)}
+        entry["granularity"] = layer.granularity or granularity
+        if layer.alternates:
+            entry["alternate"] = {str(n): list(other) for n, other in enumerate(layer.alternates)}
+        layers.append(entry)
+    return {_DTYPE: scheme.to, _GRANULARITY: scheme.granularity, "layers": layers}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) != value:
+            raise OptionError(f"it gives {key!r:.60} twice")
+    return fields
+
+
+def _fields(owner: object, known: Sequence[str]) -> dict[str, Any]:
+    if not isinstance(owner, Mapping):
+        raise OptionError(f"it should be an object, but is {owner!r:.60}")
+    pairs = [(str(key).strip().lower().replace("-", "_"), value) for key, value in owner.items()]
+    for key, _ in pairs:
+        if key not in known:
+            remedy = nearest_hint(key, known) or f"the keys are {', '.join(known)}"
+            raise OptionError(f"there is no key {key!r:.60}", remedy=remedy)
+    return _without_repeats(pairs)
+
+
+def _keyword(fields: Mapping[str, Any], key: str, known: Sequence[str]) -> str | None:
+    return None if fields.get(key) is None else one_of(f"`{key}`", fields[key], known)
+
+
+def _configuration(document: object) -> Configuration:
+    fields = _fields(document, _KEYS)
+    entries = fields.get("layers", ())
+    if not isinstance(entries, list | tuple | None):
+        raise OptionError(f"`layers` should be a list, but is {entries!r:.60}")
+    layers = []
+    for number, entry in enumerate(entries or (), 1):
+        with located(f"entry {number} of `layers`"):
+            layers.append(_layer(_fields(entry, _LAYER_KEYS)))
+    to = _keyword(fields, _DTYPE, [*FULL, *WEIGHTS_ONLY])
+    return Configuration(to, _keyword(fields, _GRANULARITY, GRANULARITIES), tuple(layers))
+
+
+def _layer(fields: Mapping[str, Any]) -> Layer:
+    if "name" not in fields and "names" not in fields:
+        raise OptionError("it has neither `name` nor `names`")
+    if (dtype := _keyword(fields, "dtype", LAYER_TYPES)) is None:
+        raise OptionError("it has no `dtype`")
+    alternates = fields.get("alternate", {})
+    if not isinstance(alternates, Mapping):
+        raise OptionError(f"`alternate` should hold lists of names, but is {alternates!r:.60}")
+    return Layer(
+        (*_names("name", fields.get("name", ())), *_names("names", fields.get("names", ()))),
+        DType(dtype),
+        _keyword(fields, "granularity", GRANULARITIES),
+        tuple(_names("alternate", names) for names in alternates.values()),
+    )
+
+
+def _names(key: str, given: object) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise OptionError(f"`{key}` should hold names in quotes, but is {given!r:.60}")
+    return names

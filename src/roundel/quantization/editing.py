@@ -1,0 +1,109 @@
+"""Putting a model together again from changed graphs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+
+from roundel.errors import OptionError, nearest_hint
+from roundel.ir import Graph, Model, Node, Signature, Tensor
+from roundel.ops import OPERATORS
+from roundel.passes.extraction import MEMORY_PLANS
+
+#: Metadata that no longer holds once types change, or nodes and tensors come and go.
+_OUTDATED = MEMORY_PLANS | {
+    "ONE_op_table",
+    "ONE_source_table",
+    "min_runtime_version",
+    "reduced_precision_support",
+}
+
+
+class Names:
+    """Hands out tensor names that are not taken."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(taken)
+        self._numbers = count(1)
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            name = f"{wanted}_{next(self._numbers)}"
+        self._taken.add(name)
+        return name
+
+
+def position(node: Node, name: str) -> int:
+    """Where an operator has the input that its declaration gives this name."""
+    return list(OPERATORS[node.kind].declared_inputs).index(name)
+
+
+def input_named(node: Node, name: str) -> Tensor | None:
+    return next(iter(node.inputs[position(node, name) :]), None)
+
+
+def with_inputs(node: Node, **named: Tensor | None) -> Node:
+    inputs = list(node.inputs)
+    for name, tensor in named.items():
+        place = position(node, name)
+        inputs += [None] * (place + 1 - len(inputs))
+        inputs[place] = tensor
+    return replace(node, inputs=tuple(inputs))
+
+
+def option(node: Node, name: str) -> object:
+    return node.options.fields.get(name) if node.options else None
+
+
+def with_options(node: Node, **changes: object) -> Node:
+    """Changes those of the options that the node has."""
+    if node.options is None:
+        return node
+    fields = {name: changes.get(name, value) for name, value in node.options.fields.items()}
+    return replace(node, options=node.options._replace(fields=fields))
+
+
+def tensors_named(model: Model, name: str) -> list[Tensor]:
+    tensors = [tensor for graph in model.graphs for tensor in graph.tensors]
+    if not (found := [tensor for tensor in tensors if tensor.name == name]):
+        hint = nearest_hint(name, (tensor.name for tensor in tensors))
+        raise OptionError(f"the model has no tensor {name!r:.200}", remedy=hint)
+    return found
+
+
+def rewired(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
+    """The same nodes and tensors in the same places, some of the tensors changed."""
+    graphs = tuple(graph.rewired(replacements) for graph in model.graphs)
+    return replace(model, graphs=graphs, signatures=_signatures(model, graphs, replacements))
+
+
+def rebuilt(model: Model, graphs: Sequence[Graph], inner: Mapping[Tensor, Tensor]) -> Model:
+    """With graphs whose inputs and outputs are in the same order as before.
+
+    `inner` says what has become of other tensors, which a signature may name too.
+    """
+    graphs = tuple(replace(graph, listed_tensors=()) for graph in graphs)
+    return replace(
+        model,
+        graphs=graphs,
+        signatures=_signatures(model, graphs, inner),
+        metadata=tuple(entry for entry in model.metadata if entry[0] not in _OUTDATED),
+    )
+
+
+def _signatures(
+    model: Model, graphs: Sequence[Graph], inner: Mapping[Tensor, Tensor]
+) -> tuple[Signature, ...]:
+    signatures = []
+    for signature in model.signatures:
+        old, new = model.graphs[signature.graph], graphs[signature.graph]
+        present, sides = set(new.tensors), []
+        for entries, before, after in (
+            (signature.inputs, old.inputs, new.inputs),
+            (signature.outputs, old.outputs, new.outputs),
+        ):
+            moved = {**inner, **dict(zip(before, after, strict=True))}
+            renamed = ((name, moved.get(tensor, tensor)) for name, tensor in entries)
+            sides.append(tuple(entry for entry in renamed if entry[1] in present))
+        signatures.append(signature._replace(inputs=sides[0], outputs=sides[1]))
+    return tuple(signatures)

@@ -1,0 +1,150 @@
+"""Brings a model whose constants are compressed in any way back to plain float32."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from roundel import reference
+from roundel.errors import UnsupportedError, located
+from roundel.ir import Array, DType, Graph, Model, Node, Tensor
+from roundel.ops import OPERATORS, Operator
+from roundel.ops.conversion import Dequantize
+from roundel.ops.elementwise import has_scale
+from roundel.ops.indexing import EmbeddingLookup
+from roundel.ops.matmul import BatchMatMul
+from roundel.ops.recurrent.product import signed
+from roundel.ops.recurrent.sequence import Recurrent
+from roundel.ops.recurrent.svdf import Svdf
+from roundel.ops.weighted import Arithmetic, Summing
+from roundel.quantization.conventions import MOVING
+from roundel.quantization.editing import rebuilt, with_options
+
+_F32 = DType.FLOAT32
+
+
+def to_float(model: Model) -> Model:
+    """Tensors that are computed stay the same objects, as does a model that is plain already."""
+    graphs = [_float_graph(graph) for graph in model.graphs]
+    for graph in graphs:
+        computed = (*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs))
+        if quantized := next(filter(has_scale, computed), None):
+            raise UnsupportedError(
+                f"the model is quantized already, as tensor {quantized} shows",
+                remedy="start from the float model",
+            )
+    unchanged = all(new is old for new, old in zip(graphs, model.graphs, strict=True))
+    return model if unchanged else rebuilt(model, graphs, {})
+
+
+def is_constant(tensor: Tensor) -> bool:
+    return tensor.data is not None and not tensor.is_variable
+
+
+def value_of(tensor: Tensor) -> Array:
+    if (value := tensor.decoded.value) is None:
+        raise UnsupportedError(f"tensor {tensor} is compressed in a way that Roundel cannot read")
+    return value
+
+
+def dequantized(tensor: Tensor) -> Tensor:
+    """A constant with scales, or of float16, as float32."""
+    plain = Tensor.constant(tensor.name, value_of(tensor), tensor.quantization)
+    result = Tensor(tensor.name, _F32, tensor.shape)
+    (value,) = reference.evaluate(Node(Dequantize.name, (plain,), (result,)))
+    return Tensor.constant(tensor.name, value)
+
+
+def _float_graph(graph: Graph) -> Graph:
+    plain = {
+        tensor: Tensor.constant(tensor.name, value_of(tensor), tensor.quantization)
+        for tensor in graph.tensors
+        if is_constant(tensor) and tensor.decoded is not tensor
+        if "sparsity" in tensor.extras or tensor.decoded.dtype is _F32
+    }
+    nodes: list[Node] = []
+    shared: dict[tuple[Tensor, str], Tensor] = {}
+    for node in _with_float_tables(graph):
+        node = node if plain.keys().isdisjoint(node.operands) else node.rewired(plain)
+        with located(node):
+            if _only_unpacks(node):
+                operands = {tensor: tensor.decoded for tensor in node.operands}
+                results = reference.evaluate(node.rewired(operands))
+                for tensor, value in zip(node.outputs, results, strict=True):
+                    plain[tensor] = reference.with_value(tensor, value)
+            else:
+                nodes.append(_with_float_weights(node, shared))
+    if tuple(nodes) == graph.nodes and plain.keys().isdisjoint(graph.outputs):
+        return graph
+    return replace(graph, nodes=tuple(nodes), outputs=tuple(plain.get(t, t) for t in graph.outputs))
+
+
+def _only_unpacks(node: Node) -> bool:
+    """Converters also leave transposes and the like between weights and their layer."""
+    rearranges = node.op in ("TRANSPOSE", "RESHAPE") and node.outputs[0].dtype is _F32
+    return (rearranges or node.op in ("DEQUANTIZE", "DENSIFY")) and all(
+        map(is_constant, node.operands)
+    )
+
+
+def _with_float_tables(graph: Graph) -> list[Node]:
+    """DEQUANTIZE(GATHER(table)) = GATHER(the table in float32)"""
+    lookups = {
+        node.outputs[0]: (node, table)
+        for node in graph.nodes
+        if node.op in MOVING and len(node.outputs) == 1 and node.outputs[0] not in graph.outputs
+        for table in node.operands
+        if is_constant(table) and (table.dtype is DType.FLOAT16 or has_scale(table))
+        if table.dtype is node.outputs[0].dtype
+    }
+    for node in graph.nodes:
+        for tensor in node.operands if node.op != Dequantize.name else ():
+            lookups.pop(tensor, None)
+    nodes = []
+    for node in graph.nodes:
+        if node.op == Dequantize.name and node.operands[0] in lookups:
+            lookup, table = lookups[node.operands[0]]
+            nodes.append(replace(lookup.rewired({table: dequantized(table)}), outputs=node.outputs))
+        elif lookups.keys().isdisjoint(node.outputs):
+            nodes.append(node)
+    return nodes
+
+
+def _with_float_weights(node: Node, shared: dict[tuple[Tensor, str], Tensor]) -> Node:
+    declaration = OPERATORS.get(node.kind, Operator)
+    weighs = issubclass(declaration, Summing | Recurrent | Svdf | BatchMatMul | EmbeddingLookup)
+    if not weighs or node.outputs[0].dtype is not _F32:
+        return node
+    operator = declaration(node.rewired({tensor: tensor.decoded for tensor in node.operands}))
+    packed = [
+        tensor
+        for tensor in node.operands
+        if is_constant(tensor) and (tensor.dtype is DType.FLOAT16 or has_scale(tensor.decoded))
+    ]
+    if isinstance(operator, Summing) and operator.has_shuffled_weights:
+        packed.append(node.operands[1])
+    for tensor in packed:
+        if (tensor, node.op) not in shared:
+            values = _real_weights(operator, tensor.decoded).astype(np.float32)
+            shared[tensor, node.op] = Tensor.constant(tensor.name, values)
+    floats = node.rewired({tensor: shared[tensor, node.op] for tensor in packed})
+    return with_options(floats, weights_format=0) if packed else node
+
+
+def _real_weights(operator: Operator, tensor: Tensor) -> Array:
+    """Each kind of operator has its own axis of scales, and its own view of zero points."""
+    stored = value_of(tensor)
+    if isinstance(operator, Summing) and tensor is operator.operands[1]:
+        weights = operator.plain_weights(stored)
+        is_hybrid = operator.arithmetic is Arithmetic.HYBRID
+        return weights * operator.along_channels(tensor.scales) if is_hybrid else weights
+    if tensor.dtype is DType.FLOAT16:
+        return stored
+    zero_points, axis = np.zeros(1, np.int64), 0
+    if isinstance(operator, EmbeddingLookup):
+        stored, zero_points = stored.view(operator.stored_type.numpy), operator.zero_points
+    else:
+        stored = signed(stored)
+    if isinstance(operator, BatchMatMul):
+        axis = tensor.rank - 1 - operator.adjoint_rhs
+    along = (-1, *[1] * (tensor.rank - 1 - axis))
+    return np.asarray((stored - zero_points.reshape(along)) * tensor.scales.reshape(along))

@@ -1,0 +1,225 @@
+"""Decides the type that each node computes in, and says why one must stay float."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.errors import OptionError, nearest_hint
+from roundel.ir import DType, Graph, Model, Node, Tensor
+from roundel.quantization import recurrent
+from roundel.quantization.conventions import (
+    JOINING,
+    LSTM,
+    MEASURING,
+    MOVING,
+    WEIGHTED,
+    convention_for,
+)
+from roundel.quantization.editing import input_named
+from roundel.quantization.floats import is_constant, value_of
+from roundel.quantization.ranges import Range, Ranges
+from roundel.quantization.scheme import Layer, Scheme
+
+_F32 = DType.FLOAT32
+#: Beyond this, a number stands for infinity, and products of scales overflow.
+_HUGE = 1e18
+#: A SOFTMAX input below this has been masked: beside it, the true scores would share one step.
+_MASKED = -1000.0
+#: A mask keeps its size on the way through these.
+_CARRYING = MOVING | JOINING | {"ADD", "SUB", "MUL", "DIV"}
+
+
+class Precision(NamedTuple):
+    dtype: DType
+    per_channel: bool = True
+
+
+FLOAT = Precision(_F32)
+
+
+def named_layers(model: Model, scheme: Scheme) -> dict[Node, Precision]:
+    """The nodes that the scheme singles out."""
+    producers: dict[str | Tensor, list[Node]] = defaultdict(list)
+    for node in (node for graph in model.graphs for node in graph.nodes):
+        for tensor in node.outputs:
+            producers[tensor].append(node)
+            producers[tensor.name].append(node)
+    chosen: dict[Node, Precision] = {}
+    for layer in scheme.layers:
+        usual = "channel" if layer.dtype is DType.INT16 else scheme.granularity
+        precision = Precision(layer.dtype, (layer.granularity or usual) == "channel")
+        precision = FLOAT if layer.dtype is _F32 else precision
+        for name in _names_present(layer, producers, model):
+            for node in producers[name]:
+                if chosen.setdefault(node, precision) != precision:
+                    raise OptionError(f"the configuration gives {node} two different settings")
+    return chosen
+
+
+def _names_present(
+    layer: Layer, producers: Mapping[str | Tensor, list[Node]], model: Model
+) -> Sequence[str | Tensor]:
+    missing = [str(name) for name in layer.names if name not in producers]
+    fitting = {frozenset(n): n for n in layer.alternates if n and all(x in producers for x in n)}
+    if not missing:
+        return layer.names
+    if len(fitting) == 1:
+        return fitting.popitem()[1]
+    problem = f"the configuration names the layer {missing[0]!r:.200}, which the model lacks"
+    if fitting:
+        raise OptionError(f"{problem}, and {len(fitting)} of its alternates fit")
+    if any(tensor.name == missing[0] for graph in model.graphs for tensor in graph.tensors):
+        raise OptionError(problem, remedy="a layer goes by its output, not an input or a constant")
+    hint = nearest_hint(missing[0], (name for name in producers if isinstance(name, str)))
+    raise OptionError(problem, remedy=hint or "a layer goes by the name of its output tensor")
+
+
+def usual_precision(scheme: Scheme) -> Precision:
+    return Precision(scheme.dtype, scheme.granularity == "channel")
+
+
+def floats_in(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.dtype is _F32]
+
+
+def is_usable(extremes: Range) -> bool:
+    return -_HUGE < extremes[0] <= extremes[1] < _HUGE
+
+
+def pads_with_the_least(node: Node) -> bool:
+    """Such a PADV2 serves a MAX_POOL_2D, for which the least stored value does as well."""
+    value = input_named(node, "value") if node.op == "PADV2" else None
+    return bool(value and is_constant(value) and (value_of(value) < -_HUGE).all())
+
+
+def weights_obstacle(node: Node) -> str | None:
+    """Why the weights of a convolution or FULLY_CONNECTED cannot be quantized, if so."""
+    for name in ("weights", "bias"):
+        if (tensor := input_named(node, name)) is None:
+            continue
+        if not is_constant(tensor):
+            return f"it is given its {name} at run time"
+        if tensor.dtype is not _F32 or not (np.abs(value_of(tensor)) < _HUGE).all():
+            return f"tensor {tensor.name!r} holds values that no integers can"
+    return None
+
+
+class Plan:
+    """The precision of each of a graph's nodes that touches floats."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        ranges: Ranges,
+        scheme: Scheme,
+        named: Mapping[Node, Precision],
+        refused: Mapping[Node, str],
+    ) -> None:
+        """`refused` holds the nodes that an earlier plan gave scales that they cannot have."""
+        self.graph, self.ranges, self.scheme = graph, ranges, scheme
+        self.producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
+        self.readers: dict[Tensor, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for tensor in dict.fromkeys(node.operands):
+                self.readers[tensor].append(node)
+        self.precisions: dict[Node, Precision] = {}
+        #: Why each node is float that was not asked to be.
+        self.reasons: dict[Node, str] = {}
+        self._masks, self._lengths = self._find_masks(), self._find_lengths()
+        for node in graph.nodes:
+            if node.op in MEASURING or not floats_in((*node.operands, *node.outputs)):
+                continue
+            precision = named.get(node, usual_precision(scheme))
+            if precision != FLOAT:
+                reason = refused.get(node) or next(self._obstacles(node, precision.dtype), None)
+                if reason:
+                    precision, self.reasons[node] = FLOAT, reason
+            self.precisions[node] = precision
+        self._keep_company(named)
+
+    def _obstacles(self, node: Node, dtype: DType) -> Iterator[str]:
+        convention = convention_for(dtype, self.scheme)
+        if node.kind not in convention.runs[dtype]:
+            yield f"{convention.name} has no {dtype} form of it"
+        if node.op in WEIGHTED and (reason := weights_obstacle(node)):
+            yield reason
+        state = [tensor for tensor in (*node.operands, *node.outputs) if tensor.is_variable]
+        if node.op == LSTM:
+            yield from recurrent.obstacles(node, self.readers, self.graph)
+        elif state:
+            yield f"it touches the variable {state[0].name!r}"
+        if not self._lengths.isdisjoint(node.outputs):
+            yield "it works out a shape, which must be exact"
+        if not self._masks.isdisjoint((*node.operands, *node.outputs)):
+            yield "a mask makes its range too wide for integers"
+        for tensor in floats_in((*node.operands, *node.outputs)):
+            if tensor in state:
+                continue
+            if is_constant(tensor):
+                if not (np.abs(value_of(tensor)) < _HUGE).all() and not pads_with_the_least(node):
+                    yield f"tensor {tensor.name!r} holds values that no integers can"
+            elif tensor not in self.ranges:
+                yield f"calibration gave no range for tensor {tensor.name!r}"
+            elif not is_usable(self.ranges[tensor]):
+                low, high = self.ranges[tensor]
+                yield f"tensor {tensor.name!r} ranges from {low:g} to {high:g}"
+
+    def _find_masks(self) -> set[Tensor]:
+        """Calibration passes over the least float, so a range alone does not show every mask."""
+        masks: set[Tensor] = set()
+        for node in self.graph.nodes:
+            if node.op in _CARRYING and not pads_with_the_least(node):
+                constants = filter(is_constant, floats_in(node.operands))
+                huge = any((np.abs(value_of(tensor)) >= _HUGE).any() for tensor in constants)
+                if huge or not masks.isdisjoint(node.operands):
+                    masks.update(node.outputs)
+        scores: set[Tensor] = set()
+        for node in reversed(self.graph.nodes):
+            carries = node.op in _CARRYING and not scores.isdisjoint(node.outputs)
+            if carries or node.op == "SOFTMAX":
+                scores.update(t for t in node.operands if self.ranges.get(t, (0, 0))[0] < _MASKED)
+        return masks | {
+            tensor
+            for tensor in scores
+            if tensor in self.producers and self.producers[tensor].op in _CARRYING
+        }
+
+    def _find_lengths(self) -> set[Tensor]:
+        """What is worked out from shapes alone, and is turned back into integers."""
+        derived: set[Tensor] = set()
+        for node in self.graph.nodes:
+            computed = [tensor for tensor in node.operands if not is_constant(tensor)]
+            if node.op in MEASURING or (computed and derived.issuperset(computed)):
+                derived.update(node.outputs)
+        lengths: set[Tensor] = set()
+        for node in reversed(self.graph.nodes):
+            if any(t in lengths or (t in derived and t.dtype is not _F32) for t in node.outputs):
+                lengths.update(derived.intersection(node.operands))
+        return lengths
+
+    def _keep_company(self, named: Mapping[Node, Precision]) -> None:
+        """What only moves values between layers of a wider type takes that type too."""
+        wider = {_F32, DType.INT16} if self.scheme.dtype is DType.INT8 else {_F32}
+        following: dict[Node, Precision] = {}
+
+        def precision(node: Node | None) -> Precision | None:
+            return (following.get(node) or self.precisions.get(node)) if node else None
+
+        for node in self.graph.nodes:
+            sources = floats_in(node.operands)
+            if node.op not in MOVING or node in named or node in self.reasons or not sources:
+                continue
+            before = precision(self.producers.get(sources[0]))
+            if before and before.dtype in wider:
+                runs = convention_for(before.dtype, self.scheme).runs
+                if before == FLOAT or node.op in runs[before.dtype]:
+                    following[node] = before
+        for node in reversed(list(following)):
+            after = [precision(reader) for t in node.outputs for reader in self.readers[t]]
+            if {other.dtype for other in after if other} != {following[node].dtype}:
+                del following[node]
+        self.precisions.update(following)
+        floats = (node for node, kept in following.items() if kept == FLOAT)
+        self.reasons |= dict.fromkeys(floats, "it only moves values between float layers")

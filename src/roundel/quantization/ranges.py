@@ -1,0 +1,34 @@
+"""The least and greatest values of a model's tensors, and how a file records them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from roundel.ir import DType, Model, Quantization, Tensor
+from roundel.quantization.editing import rewired
+
+Range: TypeAlias = tuple[float, float]
+Ranges: TypeAlias = Mapping[Tensor, Range]
+
+
+def recorded(model: Model) -> dict[Tensor, Range]:
+    """Those that the model's float activations carry."""
+    ranges = {}
+    for tensor in (tensor for graph in model.graphs for tensor in graph.tensors):
+        if tensor.dtype is DType.FLOAT32 and tensor.data is None and tensor.quantization:
+            low, high = tensor.quantization.minimum, tensor.quantization.maximum
+            if low is not None and high is not None and low.size and high.size:
+                ranges[tensor] = float(low.min()), float(high.max())
+    return ranges
+
+
+def with_recorded(model: Model, ranges: Ranges) -> Model:
+    none = Quantization.of([])
+    return rewired(model, {t: replace(t, quantization=noted(none, r)) for t, r in ranges.items()})
+
+
+def noted(quantization: Quantization, extremes: Range) -> Quantization:
+    low, high = np.array(extremes, np.float32).reshape(2, 1)
+    return replace(quantization, minimum=low, maximum=high)

@@ -1,0 +1,116 @@
+"""What a model is to be quantized to."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from roundel.errors import OptionError, nearest_hint
+from roundel.files import PathLike
+from roundel.ir import DType, Tensor
+
+#: The type of the activations for each scheme that has integer ones.
+FULL = {"int8": DType.INT8, "uint8": DType.UINT8, "int16": DType.INT16}
+#: The type of the weights for each scheme that leaves all else float.
+WEIGHTS_ONLY = {"w8": DType.INT8, "w4": DType.INT4, "w16": DType.INT16}
+GRANULARITIES = ("layer", "channel")
+LAYER_TYPES = (*FULL.values(), DType.FLOAT32)
+#: In a list of types, these hold the place of an input or output that is not float.
+_UNTOUCHED_TYPES = (DType.INT32, DType.INT64, DType.BOOL)
+
+Types: TypeAlias = str | Iterable[str] | None
+
+
+def one_of(what: str, given: object, known: Iterable[str]) -> str:
+    """A keyword as users type it, in any letter case."""
+    word, choices = str(given).strip().lower(), list(map(str, known))
+    if word not in choices:
+        raise OptionError(
+            f"{what} is {given!r:.60}, which is none of {', '.join(choices)}",
+            remedy=nearest_hint(word, choices),
+        )
+    return word
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Layers that differ from the rest. Each goes by an output tensor, or by that one's name."""
+
+    names: tuple[str | Tensor, ...]
+    dtype: DType
+    granularity: str | None = None
+    #: Other sets of names, for variants of the model that lack the first.
+    alternates: tuple[tuple[str, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Scheme:
+    to: str = "int8"
+    #: Whether weights have one scale for each output `channel`, or for the whole `layer`.
+    granularity: str = "channel"
+    #: One type for all, or one for each. With none, they have the quantized type.
+    input_type: tuple[DType, ...] = ()
+    output_type: tuple[DType, ...] = ()
+    layers: tuple[Layer, ...] = ()
+    #: Whether MAX_POOL_2D keeps its input's scale in ONE's schemes, as it always does in int8.
+    tf_style_maxpool: bool = False
+    #: Whether tensors keep the ranges that their scales came from.
+    save_min_max: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        to: str | None = None,
+        *,
+        granularity: str | None = None,
+        input_type: Types = None,
+        output_type: Types = None,
+        config: PathLike | Mapping[str, object] | None = None,
+        tf_style_maxpool: bool = False,
+        save_min_max: bool = False,
+        default: str = "int8",
+    ) -> "Scheme":
+        """From options as users give them. Those that are None come from the configuration."""
+        from roundel.quantization.configuration import Configuration, read_configuration
+
+        stated = Configuration() if config is None else read_configuration(config)
+        to = (stated.to or default) if to is None else to
+        to = one_of("the type to quantize to", to, [*FULL, *WEIGHTS_ONLY])
+        if granularity is None:
+            granularity = stated.granularity or ("layer" if to == "uint8" else "channel")
+        return cls(
+            to,
+            one_of("the granularity", granularity, GRANULARITIES),
+            _types("an input type", input_type),
+            _types("an output type", output_type),
+            stated.layers,
+            bool(tf_style_maxpool),
+            bool(save_min_max),
+        )
+
+    def __post_init__(self) -> None:
+        stated = [(self.dtype, self.granularity), *((e.dtype, e.granularity) for e in self.layers)]
+        if self.to in ("uint8", "int16") and (DType.INT16, "layer") in stated:
+            raise OptionError("int16 has no granularity `layer`", remedy="use `channel`")
+        if not self.weights_only:
+            return
+        if not {*self.input_type, *self.output_type}.isdisjoint(FULL.values()):
+            raise OptionError(f"{self.to} quantizes only weights, so inputs and outputs stay float")
+        if any(layer.dtype is DType.UINT8 for layer in self.layers):
+            raise OptionError(f"{self.to} has signed weights, so no layer can be uint8")
+
+    @property
+    def weights_only(self) -> bool:
+        return self.to in WEIGHTS_ONLY
+
+    @property
+    def dtype(self) -> DType:
+        """That of the activations or, if they stay float, of the weights."""
+        return (FULL | WEIGHTS_ONLY)[self.to]
+
+
+def _types(what: str, given: Types) -> tuple[DType, ...]:
+    if given is None:
+        return ()
+    listed = isinstance(given, Iterable) and not isinstance(given, str)
+    words = given if listed else str(given).replace(",", " ").split()
+    return tuple(DType(one_of(what, word, (*LAYER_TYPES, *_UNTOUCHED_TYPES))) for word in words)

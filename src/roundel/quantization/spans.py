@@ -1,0 +1,108 @@
+"""Passes ranges between the tensors that must share a scale, and turns them into grids."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from roundel.ir import DType, Node, Tensor
+from roundel.ops.fixed_point import round_half_away
+from roundel.quantization.conventions import LSTM, TFLITE, Convention, convention_for
+from roundel.quantization.editing import option
+from roundel.quantization.floats import is_constant, value_of
+from roundel.quantization.grid import Grid, extremes
+from roundel.quantization.precisions import FLOAT, Plan, floats_in, pads_with_the_least
+
+#: A float tensor as it is stored in one type. Nodes of different types read different slots.
+Slot: TypeAlias = tuple[Tensor, DType]
+
+
+class Span(NamedTuple):
+    low: float
+    high: float
+    #: The operator that made the values, if that has a say in their scale.
+    maker: str = ""
+
+
+class Spans:
+    def __init__(self, plan: Plan, homes: Mapping[Tensor, DType], outputs: list[Slot]) -> None:
+        """`homes` has the type that each tensor is written in."""
+        self._plan = plan
+        self._spans: dict[Slot, Span] = {}
+        nodes = [
+            (node, precision.dtype, convention_for(precision.dtype, plan.scheme))
+            for node, precision in plan.precisions.items()
+            if precision != FLOAT and floats_in(node.outputs)
+        ]
+        self._uses = Counter(outputs)
+        for node, precision in plan.precisions.items():
+            self._uses.update((tensor, precision.dtype) for tensor in set(node.operands))
+        self._uses.update(
+            [(t, homes[t]) for t, dtype in self._uses if homes.get(t, dtype) != dtype]
+        )
+        for step in nodes:
+            if step[2].joins_alike:
+                self._pass_forward(*step)
+                self._cover_inputs(*step)
+        for step in reversed(nodes):
+            self._pass_backward(*step)
+        for step in nodes:
+            self._pass_forward(*step)
+
+    def __getitem__(self, slot: Slot) -> Span:
+        if slot not in self._spans:
+            self._spans[slot] = self._own(*slot)
+        return self._spans[slot]
+
+    def grid(self, tensor: Tensor, dtype: DType) -> Grid:
+        convention = convention_for(dtype, self._plan.scheme)
+        low, high, maker = self[tensor, dtype]
+        if fixed := convention.fixed.get(maker, {}).get(dtype):
+            return Grid.of(dtype, *fixed)
+        if convention is TFLITE and low == high == 0:
+            # Any scale holds zeros, and a tiny one would ask its neighbours for huge factors.
+            high = 1.0
+        grid = convention.grid(dtype, low, high)
+        if maker in convention.whole:
+            return Grid.of(dtype, round_half_away(grid.scales).clip(min=1), grid.zero_points)
+        return grid
+
+    def _own(self, tensor: Tensor, dtype: DType) -> Span:
+        if is_constant(tensor):
+            least, greatest = extremes(value_of(tensor))
+            return Span(least.item(), greatest.item())
+        convention = convention_for(dtype, self._plan.scheme)
+        maker = producer.op if (producer := self._plan.producers.get(tensor)) else ""
+        has_a_say = dtype in convention.fixed.get(maker, ()) or maker in (LSTM, *convention.whole)
+        low, high = self._plan.ranges[tensor]
+        return Span(float(low), float(high), maker if has_a_say else "")
+
+    def _pass_forward(self, node: Node, dtype: DType, convention: Convention) -> None:
+        if node.op in convention.forward or pads_with_the_least(node):
+            source = self[floats_in(node.operands)[0], dtype]
+            self._spans.update(((output, dtype), source) for output in floats_in(node.outputs))
+
+    def _cover_inputs(self, node: Node, dtype: DType, convention: Convention) -> None:
+        if node.op not in convention.joining or pads_with_the_least(node):
+            return
+        operands = floats_in(node.operands)
+        inputs = {self[tensor, dtype] for tensor in operands if not is_constant(tensor)}
+        lows, highs, _ = zip(self[node.outputs[0], dtype], *inputs, strict=True)
+        makers = {self[tensor, dtype].maker for tensor in operands}
+        maker = makers.pop() if len(makers) == 1 else ""
+        self._spans[node.outputs[0], dtype] = Span(min(lows), max(highs), maker)
+
+    def _pass_backward(self, node: Node, dtype: DType, convention: Convention) -> None:
+        if node.op not in convention.backward or len(node.outputs) > 1:
+            return
+        if node.op in convention.joining and not shares_its_scale(node, convention):
+            return
+        for tensor in floats_in(node.operands):
+            slot = tensor, dtype
+            if not is_constant(tensor) and self._uses[slot] == 1 and not self[slot].maker:
+                self._spans[slot] = self[node.outputs[0], dtype]
+
+
+def shares_its_scale(node: Node, convention: Convention) -> bool:
+    """Whether the node's inputs are to be stored as its output is."""
+    clamps = bool(option(node, "fused_activation_function"))
+    return node.op in convention.joining and (convention.joins_alike or not clamps)

@@ -1,0 +1,70 @@
+"""Quantizes a model by the ranges that the reference sees, and judges the result."""
+
+import os
+from collections import defaultdict
+
+import numpy as np
+
+from roundel import reference
+from roundel.ir import DType
+from roundel.ir.state import State
+from roundel.ops.elementwise import has_scale
+from roundel.ops.linking import link
+from roundel.quantization.applying import apply
+from roundel.quantization.floats import to_float
+from roundel.quantization.grid import Grid
+from roundel.quantization.scheme import Scheme
+
+#: Set ROUNDEL_ALL_SCHEMES to take every operator and every real model through every scheme.
+ALL_SCHEMES = bool(os.environ.get("ROUNDEL_ALL_SCHEMES"))
+FULL = ("int8", "uint8", "int16")
+
+
+def ranges_of(model, samples, percentile=0, graph=0):
+    """ONE's statistic over each sample's extremes. Subgraphs are not looked into."""
+    linked, seen = link(model, graph), defaultdict(list)
+    for inputs in samples:
+        for tensor, value in reference.trace(linked, inputs, State()):
+            if tensor.dtype is DType.FLOAT32:
+                counted = value[value != np.finfo(np.float32).min]
+                seen[tensor].append((counted.min(), counted.max()) if counted.size else (0, 0))
+    with np.errstate(invalid="ignore"):
+        return {
+            tensor: tuple(
+                float(np.percentile(ends, share))
+                for ends, share in zip(np.array(pairs).T, (percentile, 100 - percentile), strict=True)
+            )
+            for tensor, pairs in seen.items()
+        }
+
+
+def quantized(model, samples, to="int8", **options):
+    model = to_float(model)
+    return apply(model, ranges_of(model, samples), Scheme.of(to, **options))
+
+
+def grid_of(tensor):
+    return Grid.of(tensor.dtype, tensor.scale, tensor.zero_point)
+
+
+def stored_inputs(model, inputs):
+    pairs = zip(model.main.inputs, inputs, strict=True)
+    return [grid_of(t).round(np.asarray(x)) if has_scale(t) else x for t, x in pairs]
+
+
+def real_outputs(model, outputs):
+    pairs = zip(model.main.outputs, outputs, strict=True)
+    return [grid_of(t).real(y) if has_scale(t) else y for t, y in pairs]
+
+
+def error_of(got, expected):
+    """The root mean square error as a share of the largest magnitude, in the worst output."""
+    return max(
+        np.sqrt(np.mean(np.square(a.astype(float) - b))) / max(np.abs(b).max(), 1e-3)
+        for a, b in zip(got, expected, strict=True)
+        if b.size
+    )
+
+
+def named(model):
+    return {tensor.name: tensor for graph in model.graphs for tensor in graph.tensors}
