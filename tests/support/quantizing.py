@@ -32,7 +32,9 @@ def ranges_of(model, samples, percentile=0, graph=0):
         return {
             tensor: tuple(
                 float(np.percentile(ends, share))
-                for ends, share in zip(np.array(pairs).T, (percentile, 100 - percentile), strict=True)
+                for ends, share in zip(
+                    np.array(pairs).T, (percentile, 100 - percentile), strict=True
+                )
             )
             for tensor, pairs in seen.items()
         }

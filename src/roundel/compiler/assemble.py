@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.compiler.layout import Placement
+from roundel.compiler.lifetimes import Lifetimes
 from roundel.compiler.lower import Lowered, Nested
 from roundel.compiler.memory import aligned
 from roundel.compiler.program import Call, Manifest, Port, Program, Temporary, Variable
 from roundel.ir import Array, Tensor
 from roundel.ir.dims import symbols_in
-from roundel.kernels.control import Branch, Failing, Repeat, Tree, While
-from roundel.kernels.kernel import Generated, Kernel, abstract, generate, views_in
-from roundel.kernels.view import View
+from roundel.kernels.control import Branch, Failing, Part, Repeat, Tree, While
+from roundel.kernels.kernel import Generated, Kernel, abstract, generate
 from roundel.lang.targets import Target
 
 
@@ -22,24 +22,27 @@ def assemble(
     steps: Sequence[Lowered],
     placement: Placement,
     target: Target,
+    *,
+    in_place: bool = True,
 ) -> Program:
-    walk = _Walk(target)
-    calls = tuple(walk.calls([step], "") for step in steps)
+    """With `in_place`, a step's output may share the word of an input that is done with."""
+    walk, lifetimes = _Calls(target), Lifetimes(steps)
+    calls = tuple(walk.of([step], "") for step in steps)
     words = {tensor: word for word, tensor in enumerate((*inputs, *outputs))}
     block = bytearray()
 
     def stored(data: Array) -> int:
         start = len(block)
         block.extend(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
-        block.extend(bytes(aligned(len(block)) - len(block)))
+        block.extend(bytes(aligned(len(block), target.alignment) - len(block)))
         return start
 
     constants, variables = [], []
-    for tensor in walk.lifetimes:
+    for tensor in lifetimes.of:
         if tensor not in words and tensor.value is not None:
             words[tensor] = len(words)
             constants.append((stored(tensor.value), tensor.value.nbytes))
-    for tensor in (tensor for tensor in walk.lifetimes if tensor.is_variable):
+    for tensor in (tensor for tensor in lifetimes.of if tensor.is_variable):
         words[tensor] = len(words)
         initial = tensor.initial_bytes
         start = (initial, None) if isinstance(initial, int) else (0, stored(initial))
@@ -47,11 +50,11 @@ def assemble(
 
     first_temporary = len(words)
     temporaries: list[Temporary] = []
-    for tensor, (first, last) in walk.lifetimes.items():
+    for tensor, (first, last) in lifetimes.of.items():
         if tensor in words:
             continue
         size = placement.size_in_bytes(tensor)
-        for replaced in walk.replaceable.get(tensor, ()):
+        for replaced in lifetimes.replaceable.get(tensor, ()) if in_place else ():
             number = words.get(replaced, -1) - first_temporary
             if number >= 0 and temporaries[number][::2] == (size, first):
                 temporaries[number] = temporaries[number]._replace(last=last)
@@ -76,56 +79,38 @@ def assemble(
     return Program(manifest, memoryview(block).toreadonly(), kernels, calls, words)
 
 
-class _Walk:
-    """Goes through the steps in order, with a clock that ticks at each end of each."""
-
+class _Calls:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.time = 0
-        self.lifetimes: dict[Tensor, tuple[int, int]] = {}
-        self.replaceable: dict[Tensor, list[Tensor]] = {}
         self.generated: dict[Kernel, Generated] = {}
         self.faults: list[tuple[str, str, str]] = []
         self.loops = False
-        self.touched: list[Tensor] = []
 
-    def calls(self, actions: Sequence[Nested], label: str) -> list[Tree[Call]]:
+    def of(self, actions: Sequence[Nested], label: str) -> list[Tree[Call]]:
         calls: list[Tree[Call]] = []
         for action in actions:
             if isinstance(action, Lowered):
-                self.time += 1
-                calls += self.calls(action.actions, action.step.label)
-                self.time += 1
-                if action.written:
-                    self.replaceable[action.written] = _replaceable(action)
+                calls += self.of(action.actions, action.step.label)
             elif isinstance(action, Repeat):
-                calls.append(Repeat(action.counter, action.count, self.calls(action.body, label)))
+                calls.append(Repeat(action.counter, action.count, self.of(action.body, label)))
             elif isinstance(action, Branch):
-                condition = self.call(action.condition, label)
-                arms = (self.calls(arm, label) for arm in (action.then, action.otherwise))
+                condition = self._call(action.condition, label)
+                arms = (self.of(arm, label) for arm in (action.then, action.otherwise))
                 calls.append(Branch(condition, *arms))
             elif isinstance(action, While):
-                calls.append(self.loop(action, label))
+                self.loops = True
+                test, condition = self.of(action.test, label), self._call(action.condition, label)
+                calls.append(While(test, condition, self.of(action.body, label), action.work))
             else:
-                calls.append(self.call(action, label))
+                calls.append(self._call(action, label))
         return calls
 
-    def loop(self, loop: While[Kernel | Failing | Lowered], label: str) -> While[Call]:
-        """Whatever the loop finds in place must last through all its turns."""
-        self.loops = True
-        self.time += 1
-        began, touched_before = self.time, len(self.touched)
-        test = self.calls(loop.test, label)
-        calls = While(
-            test, self.call(loop.condition, label), self.calls(loop.body, label), loop.work
-        )
-        self.time += 1
-        for tensor in self.touched[touched_before:]:
-            if (first := self.lifetimes[tensor][0]) < began:
-                self.lifetimes[tensor] = first, self.time
-        return calls
-
-    def call(self, action: Kernel | Failing | Lowered, label: str) -> Call:
+    def _call(self, action: Kernel | Failing | Part | Lowered, label: str) -> Call:
+        if isinstance(action, Part):
+            whole = self._call(action.kernel, label)
+            homes = ((action.homes.get(t, (t, 0)), offset) for t, offset in whole.buffers)
+            buffers = tuple((home, moved + offset) for (home, moved), offset in homes)
+            return whole._replace(buffers=buffers, start=action.start, rows=action.stop)
         fault = None
         if isinstance(action, Failing):
             fault = len(self.faults)
@@ -133,31 +118,9 @@ class _Walk:
             action = action.kernel
         assert isinstance(action, Kernel)
         key, arguments = abstract(action)
-        for tensor, _ in arguments:
-            self.lifetimes[tensor] = self.lifetimes.get(tensor, (self.time,))[0], self.time
-            self.touched.append(tensor)
         if key not in self.generated:
             name = f"{type(key).__name__.lstrip('_')}_{len(self.generated)}"
             self.generated[key] = generate(key, name, self.target)
         function, extras = self.generated[key]
         assert fault is not None or None not in extras, f"{function.name} can fail"
         return Call(function.name, tuple(arguments), key.rows, extras, fault)
-
-
-def _replaceable(step: Lowered) -> list[Tensor]:
-    """The inputs that the step could overwrite as it writes its output."""
-    kernels = tuple(action for action in step.actions if isinstance(action, Kernel))
-    touched = views_in(kernels)
-    written = next((view for view in touched if view.buffer is step.written), None)
-    writers = [k for k in kernels if any(view.buffer is step.written for view in views_in(k))]
-    if written is None or len(kernels) < len(step.actions):
-        return []
-
-    def in_step(view: View) -> bool:
-        """Whether each element lies just where the output that it goes into will."""
-        mine, theirs = ((v.element.bytes, v.shape, v.strides, v.offset) for v in (view, written))
-        return mine == theirs
-
-    safe = [view.buffer for view in writers[0].overwritable if in_step(view)]
-    uses = [view.buffer for view in touched]
-    return [t for t in safe if isinstance(t, Tensor) and safe.count(t) == uses.count(t)]

@@ -122,9 +122,9 @@ class _Part:
             address = Pointer((self.table + program.words[tensor]).to(U8.pointer).load())
             address += compute_dim(offset, self.value_of)
             buffers.append(address.to(parameter.type.pointee).value)
-        rows = f.index(compute_dim(call.rows, self.value_of))
+        rows = [f.index(compute_dim(row, self.value_of)) for row in (call.start, call.rows)]
         fault = self.table + program.manifest.first_fault_word
         extras = [
             self.value_of(symbol) if symbol else fault.value for symbol in call.extra_arguments
         ]
-        return f.call(call.function, I32, *buffers, f.index(0), rows, *extras)
+        return f.call(call.function, I32, *buffers, *rows, *extras)

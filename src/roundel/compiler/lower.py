@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
 from roundel.compiler.fusion import Group, fuse
 from roundel.compiler.layout import Placement, place
 from roundel.compiler.program import Port, Step
 from roundel.ir import DType, Graph, Tensor
 from roundel.ir.dims import example, symbols_in
-from roundel.kernels.control import Branch, Failing, Holds, Tree, While
+from roundel.kernels.control import Branch, Failing, Holds, Part, Tree, While
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
@@ -33,7 +33,7 @@ class Lowered:
     written: Tensor | None = None
 
 
-Nested: TypeAlias = Tree[Kernel | Failing | Lowered]
+Nested: TypeAlias = Tree[Kernel | Failing | Part | Lowered]
 
 
 class Lowering:
@@ -142,7 +142,28 @@ def _describe(group: Group) -> Step:
     return Step(str(chief.node), chief.node.origin, names, Port.of(shown), chief.macs(), multiplied)
 
 
-def copy_out(source: Tensor, output: Tensor, placement: Placement) -> Lowered:
+class LoweredGraph(NamedTuple):
+    inputs: Sequence[Tensor]
+    #: Each has a buffer of its own.
+    outputs: Sequence[Tensor]
+    steps: Sequence[Lowered]
+    placement: Placement
+
+
+def lower_graph(graph: Graph, target: Target) -> LoweredGraph:
+    lowering = Lowering(graph, target)
+    steps, placement = lowering.steps, lowering.placement
+    unclaimed = {tensor for group in lowering.groups for tensor in group.outputs}
+    outputs: list[Tensor] = []
+    for tensor in graph.outputs:
+        outputs.append(tensor if tensor in unclaimed else replace(tensor, data=None))
+        if tensor not in unclaimed and 0 not in tensor.shape:
+            steps.append(_copy_out(tensor, outputs[-1], placement))
+        unclaimed.discard(tensor)
+    return LoweredGraph(graph.inputs, outputs, steps, placement)
+
+
+def _copy_out(source: Tensor, output: Tensor, placement: Placement) -> Lowered:
     """For an output that is also an input, a constant or another output."""
     step = Step(f"output {output.name!r}", None, ("copy",), Port.of(output), 0, output.dtype)
     return Lowered(step, [Copy.of(placement.view(source), View.dense(output))], output)

@@ -12,8 +12,8 @@ from roundel.ir.dims import evaluate
 _PAIRS_EACH = 64
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
 
 
 def plan_arena(
@@ -21,9 +21,9 @@ def plan_arena(
 ) -> tuple[list[int], int]:
     """The offset of each temporary and the arena's size. The largest get the first choice."""
     sizes = [aligned(evaluate(temporary.size, values)) for temporary in temporaries]
-    rivals = _alive_together(temporaries)
+    rivals = alive_together(temporaries)
     if rivals is None:
-        return _plan_by_reuse(temporaries, sizes)
+        return plan_by_reuse(temporaries, sizes)
     offsets: dict[int, int] = {}
     for number in sorted(range(len(sizes)), key=lambda n: -sizes[n]):
         offset = 0
@@ -36,7 +36,7 @@ def plan_arena(
     return [offsets[number] for number in range(len(sizes))], end
 
 
-def _alive_together(temporaries: Sequence[Temporary]) -> list[list[int]] | None:
+def alive_together(temporaries: Sequence[Temporary]) -> list[list[int]] | None:
     """For each temporary, the others that it may not overlap. None if there are too many."""
     pairs = 0
     rivals: list[list[int]] = [[] for _ in temporaries]
@@ -53,7 +53,7 @@ def _alive_together(temporaries: Sequence[Temporary]) -> list[list[int]] | None:
     return rivals
 
 
-def _plan_by_reuse(temporaries: Sequence[Temporary], sizes: Sequence[int]) -> tuple[list[int], int]:
+def plan_by_reuse(temporaries: Sequence[Temporary], sizes: Sequence[int]) -> tuple[list[int], int]:
     """Each takes the place of one of its own size that is done with, or else goes at the end."""
     places: dict[int, list[tuple[int, int]]] = defaultdict(list)
     offsets, end = [0] * len(sizes), 0

@@ -1,13 +1,12 @@
 """The compiler's stages in order, and the choice between one program and one for each shape."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from roundel.compiler.assemble import assemble
-from roundel.compiler.lower import Lowering, copy_out
+from roundel.compiler.lower import lower_graph
 from roundel.compiler.program import Program
 from roundel.errors import ModelError
-from roundel.ir import DType, Graph, Node, Shape, Symbol, Tensor
+from roundel.ir import DType, Graph, Node, Shape, Symbol
 from roundel.ir.dims import example, example_shape, is_static
 from roundel.kernels.lowering import EXPRESSIONS, RULES
 from roundel.kernels.view import NeedsStaticShapeError
@@ -66,20 +65,7 @@ def compile_graph(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -
     has_strings = any(t.dtype is DType.STRING for t in (*graph.inputs, *graph.outputs))
     if not inference.is_complete or has_strings or any(without_kernels(graph)):
         return None
-    graph = for_session(graph)
     try:
-        lowering = Lowering(graph, target)
-    except NeedsStaticShapeError:
-        return None
-    steps, placement = lowering.steps, lowering.placement
-    unclaimed = {tensor for group in lowering.groups for tensor in group.outputs}
-    outputs: list[Tensor] = []
-    for tensor in graph.outputs:
-        outputs.append(tensor if tensor in unclaimed else replace(tensor, data=None))
-        if tensor not in unclaimed and 0 not in tensor.shape:
-            steps.append(copy_out(tensor, outputs[-1], placement))
-        unclaimed.discard(tensor)
-    try:
-        return assemble(graph.inputs, outputs, steps, placement, target)
+        return assemble(*lower_graph(for_session(graph), target), target)
     except NeedsStaticShapeError:
         return None

@@ -121,11 +121,13 @@ class Call(NamedTuple):
     function: str
     #: Each with an offset in bytes.
     buffers: tuple[tuple[Tensor, Dim], ...]
+    #: It computes from row `start` up to this one.
     rows: Dim
     #: None stands for the words of the fault.
     extra_arguments: tuple[Symbol | None, ...]
     #: Its number among the manifest's faults, if it can fail.
     fault: int | None
+    start: Dim = 0
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def contract(
     weight_bytes = example(channels * walk.steps) * walk.depth * element_bytes
     # Small weights stay cached whatever happens. Large ones are fetched once for each band.
     small = target.cache_bytes // 2
-    band_bytes = max(small, min(weight_bytes, 8 * target.cache_bytes))
+    band_bytes = small if target.frugal else max(small, min(weight_bytes, 8 * target.cache_bytes))
     window = window.banded(band_bytes, tile.rows, product.input_type)
 
     if not packed:
@@ -69,7 +69,7 @@ def contract(
         for first in range(0, len(group), tile.channels)
     ]
     view = View.constant(np.concatenate(panels).reshape(groups, -1))
-    prefetch = target.lanes > 1 and weight_bytes > small
+    prefetch = target.lanes > 1 and not target.frugal and weight_bytes > small
     stride = _prefetch_stride(window, tile, walk.depth * view.element.bytes) if prefetch else 0
     weights = PackedWeights(view, static(walk.steps) * walk.depth, stride)
     bias, expression = linear.folded(target, window.bias)

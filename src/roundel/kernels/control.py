@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
-from roundel.ir import Dim, Symbol
+from roundel.ir import Dim, Symbol, Tensor
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View
 from roundel.lang import I32
@@ -52,6 +52,17 @@ class Failing:
 
     kernel: Kernel
     fault: Fault
+
+
+@dataclass(frozen=True)
+class Part:
+    """A kernel for some of its rows. The numbers may have the counter of a `Repeat` in them."""
+
+    kernel: Kernel
+    start: Dim
+    stop: Dim
+    #: For a buffer that the kernel is to find within another, that one and the offset in bytes.
+    homes: Mapping[Tensor, tuple[Tensor, Dim]]
 
 
 #: What a rule may ask for.

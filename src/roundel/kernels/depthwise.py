@@ -42,7 +42,7 @@ def depthwise(
         bias, expression = linear.start, linear.finished(RESULT)
         zero_point = linear.input_zero_point + window.image.bias
     weights, element = linear.weights.transposed([1, 2, 3, 0]), None
-    if target.lanes > 1 and bias and _sums_fit_floats(linear, bias):
+    if target.lanes > 1 and not target.frugal and bias and _sums_fit_floats(linear, bias):
         weights, bias, element = _as_floats(weights), _as_floats(bias), F32
     window = window.banded(target.cache_bytes // 2, rows, element)
     tile = (rows, columns), unrolled

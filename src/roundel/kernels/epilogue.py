@@ -112,7 +112,7 @@ class Writer:
 
     def write(self, pieces: Sequence[Piece]) -> None:
         output = self.epilogue.output
-        if output.element.bits == 8 and pieces[0].block.lanes > 1:
+        if output.element.bits == 8 and pieces[0].block.lanes > 1 and self.frame.target.packs_bytes:
             narrowing = Narrowing.of(self.epilogue)
             for group in self._groups(pieces):
                 finished = [self._finish(narrowing.expression, piece) for piece in group]

@@ -64,14 +64,12 @@ def map_views(holder: _Holder, change: Callable[[View], View]) -> _Holder:
 
 
 def views_in(holder: object) -> list[View]:
-    found: list[View] = []
-
-    def note(view: View) -> View:
-        found.append(view)
-        return view
-
-    map_views(holder, note)
-    return found
+    """In the order in which `map_views` meets them."""
+    if isinstance(holder, View):
+        return [holder]
+    if is_dataclass(holder) and not isinstance(holder, type | Target):
+        holder = tuple(vars(holder).values())
+    return [view for part in holder for view in views_in(part)] if type(holder) is tuple else []
 
 
 def abstract(kernel: Kernel) -> tuple[Kernel, list[Argument]]:

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from roundel.lang.pointers import Pointer
 from roundel.lang.syntax import Branch, Function, Intrinsic, Loop, Operation, Statement, While
 from roundel.lang.types import I32, INDEX, Type
 from roundel.lang.values import Index, Literal, Value
+
+if TYPE_CHECKING:
+    from roundel.lang.assembly import Routine
 
 
 class Builder:
@@ -58,6 +61,10 @@ class Builder:
 
     def call_void(self, name: str, *arguments: Value) -> None:
         self.effect("call", *arguments, detail=name)
+
+    def run(self, routine: Routine, *arguments: Pointer | Index) -> None:
+        values = (a.value if isinstance(a, Pointer) else self.index(a) for a in arguments)
+        self.effect("routine", *values, detail=routine)
 
     def return_(self, result: Value | int) -> None:
         if not isinstance(result, Value):

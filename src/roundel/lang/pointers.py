@@ -50,6 +50,16 @@ class Pointer:
         builder = self.base.builder
         builder.effect("prefetch", self.value, builder.index(distance))
 
+    def take(self, source: Pointer, length: Index) -> None:
+        """Copies bytes by the C library, even if they overlap. Only C is printed for this."""
+        builder = self.base.builder
+        builder.effect("move", self.value, source.value, builder.index(length))
+
+    def fill(self, byte: Value, length: Index) -> None:
+        """Sets bytes by the C library. Only C is printed for this."""
+        builder = self.base.builder
+        builder.effect("fill", self.value, byte, builder.index(length))
+
     def store(self, value: Value | float, count: int | None = None) -> None:
         """Writes the first `count` lanes, or all of them."""
         builder = self.base.builder

@@ -4,6 +4,8 @@ import math
 import struct
 from collections.abc import Sequence
 
+from roundel.lang.assembly import Routine
+from roundel.lang.print_assembly import print_routine
 from roundel.lang.syntax import Branch, Function, Loop, Operation, Statement, While, walk
 from roundel.lang.types import U32, Kind, Type
 from roundel.lang.values import Literal, Value
@@ -45,6 +47,7 @@ class _Unit:
         self.defined = defined
         self.headers = {"stddef.h", "stdint.h", "string.h"}
         self.declarations: dict[object, str] = {}
+        self.routines: dict[Routine, str] = {}
 
     def type(self, type: Type) -> str:
         """A vector of comparisons has all bits set where true; a single one is 0 or 1."""
@@ -86,6 +89,13 @@ class _Unit:
         numbers = literal if isinstance(literal, tuple) else (literal,) * type.lanes
         lanes = ", ".join(self.number(type, number) for number in numbers)
         return lanes if type.lanes == 1 else f"(({self.type(type)}){{{lanes}}})"
+
+    def routine(self, routine: Routine, arguments: Sequence[Value]) -> str:
+        if routine not in self.routines:
+            name = self.routines[routine] = f"{routine.stem}_{len(self.routines)}"
+            types = [self.type(argument.type) for argument in arguments]
+            self.declarations[name] = print_routine(routine, name, types)
+        return self.routines[routine]
 
     def call(self, name: str, result: str, arguments: Sequence[Value], spelled: list[str]) -> str:
         if name not in self.defined:
@@ -159,6 +169,12 @@ class _FunctionPrinter:
             case "prefetch", _:
                 address = f"(uintptr_t){spelled[0]} + (uintptr_t){spelled[1]}"
                 return f"__builtin_prefetch((const void *)({address}), 0, 2)"
+            case "move", _:
+                return "memmove({}, {}, (size_t){})".format(*spelled)
+            case "fill", _:
+                return "memset({}, {}, (size_t){})".format(*spelled)
+            case "routine", arguments:
+                return f"{self.unit.routine(operation.detail, arguments)}({', '.join(spelled)})"
             case "declare", (slot, _):
                 return f"{self.declaration(slot)} = {spelled[1]}"
             case "assign", _:

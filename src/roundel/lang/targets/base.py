@@ -22,10 +22,16 @@ class Target:
     multiplies_words: bool = False
     #: Whether `floor_muladd` exists.
     rounds_down: bool = False
+    #: Whether `narrow` is fast. Otherwise each vector is narrowed as it is stored.
+    packs_bytes: bool = True
     #: The most multiplications that a kernel may unroll into one straight run of code.
     unroll_budget: int = 16
     #: The bytes of data that stay in the fastest cache.
     cache_bytes: int = 32 << 10
+    #: What the address of every buffer is a multiple of.
+    alignment: int = 64
+    #: Whether memory is scarce. Buffers are then dense, and no scratch is to exceed `cache_bytes`.
+    frugal: bool = False
     architecture: str = ""
     #: The instruction set extensions that the code needs, by LLVM's names.
     features: tuple[str, ...] = ()

@@ -1,0 +1,193 @@
+"""Whole functions of Thumb instructions, for inner loops that need every register.
+
+A C compiler cannot be asked for all fourteen, and some builds keep one as a frame pointer. A
+routine saves what it uses and so works with any compiler at any level of optimization.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import NamedTuple, TypeAlias
+
+
+class Register(NamedTuple):
+    bank: str
+    number: int
+
+
+R = tuple(Register("r", number) for number in range(13))
+SP, LR, PC = (Register("r", number) for number in (13, 14, 15))
+#: Helium's vectors.
+Q = tuple(Register("q", number) for number in range(8))
+
+
+class At(NamedTuple):
+    """The memory at an offset in bytes, or at each of a vector of them."""
+
+    base: Register
+    offset: int | Register = 0
+    #: Whether the base moves there.
+    moves: bool = False
+
+
+class After(NamedTuple):
+    """The memory at a register, which then moves on. A list of registers sets the step itself."""
+
+    base: Register
+    step: int | None = None
+
+
+class Shifted(NamedTuple):
+    register: Register
+    kind: str
+    bits: int
+
+
+class Label(NamedTuple):
+    """A place that the end of a loop goes back to."""
+
+    number: int
+
+
+class Condition(NamedTuple):
+    name: str
+
+
+#: A frozenset is a list of registers, which go to and from memory in the order of their numbers.
+Operand: TypeAlias = Register | At | After | Shifted | Label | Condition | frozenset[Register] | int
+
+
+class Instruction(NamedTuple):
+    mnemonic: str
+    operands: tuple[Operand, ...]
+
+
+class Routine(NamedTuple):
+    """Its arguments arrive in r0 to r3. Equal routines are printed once."""
+
+    stem: str
+    purpose: str
+    parameters: tuple[str, ...]
+    lines: tuple[Instruction | Label, ...]
+
+
+_SAVED = frozenset(R[4:12])
+#: The halves of q4 to q7.
+_SAVED_VECTORS = frozenset(Register("d", number) for number in range(8, 16))
+
+
+class Assembler:
+    """Calling it records an instruction."""
+
+    def __init__(self, stem: str, purpose: str, *parameters: str) -> None:
+        self._head = stem, purpose, parameters
+        self._lines: list[Instruction | Label] = []
+        self._labels = count(1)
+
+    def __call__(self, mnemonic: str, *operands: Operand) -> None:
+        self._lines.append(Instruction(mnemonic, operands))
+
+    def finished(self) -> Routine:
+        """With the saving of the registers that callers rely on, and the return."""
+        named = {r for line in self._lines for r in _registers_in(line)}
+        saved = (_SAVED & named) | {LR}
+        body = self._lines
+        if not named.isdisjoint(Q[4:]):
+            push, pop = (Instruction(name, (_SAVED_VECTORS,)) for name in ("vpush", "vpop"))
+            body = [push, *body, pop]
+        ends = Instruction("push", (saved,)), Instruction("pop", (saved - {LR} | {PC},))
+        return Routine(*self._head, (ends[0], *body, ends[1]))
+
+    def here(self) -> Label:
+        label = Label(next(self._labels))
+        self._lines.append(label)
+        return label
+
+    def constant(self, register: Register, number: int) -> None:
+        high, low = divmod(number % 2**32, 2**16)
+        self("movw", register, low)
+        if high:
+            self("movt", register, high)
+
+    def offset(self, result: Register, source: Register, distance: int) -> None:
+        """result = source + distance, without touching the flags or another register."""
+        size = abs(distance)
+        # Beyond twelve bits, an immediate is one byte at any place.
+        parts = [size & 0xFFF, *(size & (0xFF << place) for place in (12, 20, 28))]
+        for part in filter(None, parts):
+            self("add" if distance > 0 else "sub", result, source, part)
+            source = result
+        if source != result:
+            self("mov", result, source)
+
+    @contextmanager
+    def repeat(self, counter: Register, turns: int | None = None) -> Iterator[None]:
+        """At least one turn. If their number is not given, it is in the counter."""
+        if turns == 1:
+            yield
+            return
+        if turns is not None:
+            self.constant(counter, turns)
+        top = self.here()
+        yield
+        self("subs", counter, counter, 1)
+        self("bne", top)
+
+    @contextmanager
+    def counted(self, turns: Register) -> Iterator[None]:
+        """Armv8.1-M's loop without overhead. It counts in lr."""
+        self("dls", LR, turns)
+        top = self.here()
+        yield
+        self("le", LR, top)
+
+    @contextmanager
+    def over_lanes(self, elements: Register) -> Iterator[None]:
+        """The same for four elements a turn. The last turn's spare lanes are switched off."""
+        self("dlstp.32", LR, elements)
+        top = self.here()
+        yield
+        self("letp", LR, top)
+
+    def load_words(self, registers: Sequence[Register], source: Register) -> None:
+        """Into registers in rising order, moving the source past them."""
+        assert list(registers) == sorted(registers)
+        if len(registers) == 1:
+            self("ldr", registers[0], After(source, 4))
+        else:
+            self("ldm", After(source), frozenset(registers))
+
+
+class Cursor:
+    """A pointer whose distance from an origin is known while the code is recorded."""
+
+    def __init__(self, assembler: Assembler, register: Register, reach: int) -> None:
+        self._assembler = assembler
+        self.register = register
+        self._reach = reach
+        self._position = 0
+
+    def at(self, position: int) -> At:
+        """Goes there with the access itself, if the instruction's offset reaches that far."""
+        if abs(position - self._position) > self._reach:
+            self.go(position)
+        step, self._position = position - self._position, position
+        return At(self.register, step, moves=bool(step))
+
+    def go(self, position: int) -> None:
+        self._assembler.offset(self.register, self.register, position - self._position)
+        self._position = position
+
+    def next_origin(self, position: int) -> None:
+        self.go(position)
+        self._position = 0
+
+
+def _registers_in(item: object) -> Iterator[Register]:
+    if isinstance(item, Register):
+        yield item
+    elif isinstance(item, tuple | frozenset):
+        for part in item:
+            yield from _registers_in(part)

@@ -1,0 +1,57 @@
+"""Prints a routine as a naked C function, which GCC and Clang both take."""
+
+from roundel.lang.assembly import (
+    After,
+    At,
+    Condition,
+    Instruction,
+    Label,
+    Operand,
+    Register,
+    Routine,
+    Shifted,
+)
+
+_NAMES = {Register("r", 13): "sp", Register("r", 14): "lr", Register("r", 15): "pc"}
+
+
+def print_routine(routine: Routine, name: str, types: list[str]) -> str:
+    """`types` are those of the parameters, as C spells them."""
+    parameters = ",\n    ".join(
+        f"__attribute__((unused)) {type} {parameter}".replace("* ", "*")
+        for type, parameter in zip(types, routine.parameters, strict=True)
+    )
+    lines = "\n".join(f'    "{_line(line)}\\n"' for line in routine.lines)
+    return (
+        f"\n/* {routine.purpose} */\n"
+        f"__attribute__((naked, noinline)) static void {name}(\n    {parameters}) {{\n"
+        f"  __asm__ volatile(\n{lines});\n}}"
+    )
+
+
+def _line(line: Instruction | Label) -> str:
+    if isinstance(line, Label):
+        return f"{line.number}:"
+    return f"  {line.mnemonic} {', '.join(map(_spelled, line.operands))}"
+
+
+def _spelled(operand: Operand) -> str:
+    match operand:
+        case Register(bank, number):
+            return _NAMES.get(operand, f"{bank}{number}")
+        case At(base, offset, moves):
+            inside = _spelled(base) if offset == 0 else f"{_spelled(base)}, {_spelled(offset)}"
+            return f"[{inside}]{'!' * moves}"
+        case After(base, None):
+            return f"{_spelled(base)}!"
+        case After(base, step):
+            return f"[{_spelled(base)}], #{step}"
+        case Shifted(register, kind, bits):
+            return f"{_spelled(register)}, {kind} #{bits}"
+        case Label(number):
+            return f"{number}b"
+        case Condition(name):
+            return name
+        case frozenset():
+            return f"{{{', '.join(map(_spelled, sorted(operand)))}}}"
+    return f"#{operand}"
