@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from roundel.compiler.pipeline import without_kernels
 from roundel.compiler.program import Port
 from roundel.formats.source import ModelFile
-from roundel.ir import Node
+from roundel.ir import Model, Node
 from roundel.ir.dims import example
 from roundel.ops import bind
-from roundel.ops.inference import describe_obstacles, infer
+from roundel.ops.inference import Inference, describe_obstacles, infer
 from roundel.ops.linking import link
 
 
@@ -58,33 +58,40 @@ def describe_port(port: Port) -> dict[str, Any]:
     return port._asdict() | {"dtype": str(port.dtype), "shape": shape}
 
 
-def summarize(file: ModelFile) -> Summary:
-    model = file.model
-    inference = infer(link(model))
+def macs_of(node: Node, inference: Inference) -> int | None:
+    """For a node of the inferred graph, at the example shapes."""
+    return example(bind(node).macs()) if inference.undecided.isdisjoint(node.outputs) else None
 
-    def macs(node: Node) -> int | None:
-        return example(bind(node).macs()) if inference.undecided.isdisjoint(node.outputs) else None
 
-    costs: dict[str, list[int | None]] = {}
-    for node in inference.graph.nodes:
-        costs.setdefault(node.kind, []).append(macs(node))
-    counts = Counter(node.kind for graph in model.graphs for node in graph.nodes)
-    operators = []
-    for kind, count in counts.most_common():
-        known = [cost for cost in costs.get(kind, []) if cost is not None]
-        operators.append(OperatorUse(kind, count, sum(known) if len(known) == count else None))
+def constant_bytes(model: Model) -> int:
+    """Tensors that share their data count once."""
     buffers = {
         tensor.data.ctypes.data: tensor.data.size
         for graph in model.graphs
         for tensor in graph.tensors
         if tensor.data is not None
     }
+    return sum(buffers.values())
+
+
+def summarize(file: ModelFile) -> Summary:
+    model = file.model
+    inference = infer(link(model))
+
+    costs: dict[str, list[int | None]] = {}
+    for node in inference.graph.nodes:
+        costs.setdefault(node.kind, []).append(macs_of(node, inference))
+    counts = Counter(node.kind for graph in model.graphs for node in graph.nodes)
+    operators = []
+    for kind, count in counts.most_common():
+        known = [cost for cost in costs.get(kind, []) if cost is not None]
+        operators.append(OperatorUse(kind, count, sum(known) if len(known) == count else None))
     return Summary(
         file.name,
         file.format,
         model.description,
         file.size,
-        sum(buffers.values()),
+        constant_bytes(model),
         len(model.graphs),
         [signature.key for signature in model.signatures],
         [Port.of(tensor) for tensor in inference.graph.inputs],

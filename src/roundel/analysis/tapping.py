@@ -17,16 +17,21 @@ from roundel.runtime.session import Session
 from roundel.runtime.subject import Subject
 
 
-def activations(graph: Graph) -> list[Tensor]:
-    """The inputs, and the numbers that nodes compute from anything but constants alone."""
+def constant_tensors(graph: Graph) -> set[Tensor]:
+    """The constants, and what nodes compute from them alone."""
     constants = {t for t in graph.tensors if t.data is not None and not t.is_variable}
-    found = list(graph.inputs)
     for node in graph.nodes:
         if node.operands and constants.issuperset(node.operands) and not node.subgraphs:
             constants.update(node.outputs)
-        else:
-            found += node.outputs
-    return [t for t in dict.fromkeys(found) if t.dtype in MOVABLE_TYPES and not t.is_variable]
+    return constants
+
+
+def activations(graph: Graph) -> list[Tensor]:
+    """The inputs, and the numbers that nodes compute from anything but constants alone."""
+    constants = constant_tensors(graph)
+    computed = (t for node in graph.nodes for t in node.outputs if t not in constants)
+    found = dict.fromkeys([*graph.inputs, *computed])
+    return [tensor for tensor in found if tensor.dtype in MOVABLE_TYPES and not tensor.is_variable]
 
 
 def real_values(array: Array, tensor: Tensor) -> Array:

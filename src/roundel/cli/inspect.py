@@ -1,20 +1,104 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
 from roundel.cli.console import say, show_json, show_table
-from roundel.cli.options import AsJson, ModelPath
+from roundel.cli.options import AsJson, HtmlPath, ModelPath, expect_html, expect_npz
+
+if TYPE_CHECKING:
+    from roundel.analysis.summary import Summary
 
 
-def inspect(model: ModelPath, as_json: AsJson = False) -> None:
+def inspect(
+    model: ModelPath,
+    nodes: Annotated[
+        bool, typer.Option("--nodes", help="List each node, with its operands and options.")
+    ] = False,
+    tensors: Annotated[
+        bool, typer.Option("--tensors", help="List each tensor, with its shape and quantization.")
+    ] = False,
+    constants: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the constants to a .npz file.")
+    ] = None,
+    html: HtmlPath = None,
+    as_json: AsJson = False,
+) -> None:
     """Show a model's inputs, outputs, operators and size, and which engines run it.
 
-    Example: roundel inspect kws.tflite --json
+    Example: roundel inspect kws.tflite --html kws.html
     """
+    from roundel.analysis import contents
     from roundel.analysis.summary import summarize
+    from roundel.formats.arrays import write_arrays
     from roundel.formats.source import ModelFile
+
+    expect_html(html)
+    expect_npz(constants, "constants")
+    file = ModelFile(model)
+    summary = summarize(file)
+    lists = {"nodes": contents.list_nodes(file.model)} if nodes else {}
+    lists |= {"tensors": contents.list_tensors(file.model)} if tensors else {}
+    if constants:
+        write_arrays(constants, contents.constants(file.model))
+    if html:
+        from roundel.analysis.page import write_page
+        from roundel.analysis.page.content import page_content
+
+        write_page(html, page_content(file.model, file.name))
+    if as_json:
+        show_json(summary.to_json() | lists)
+        return
+    _show_summary(summary)
+    if nodes:
+        _show_nodes(lists["nodes"])
+    if tensors:
+        _show_tensors(lists["tensors"])
+    for path in filter(None, (constants, html)):
+        say(f"Wrote {path}")
+
+
+def _show_nodes(nodes: list[dict[str, Any]]) -> None:
+    say()
+    show_table(
+        [">Graph", ">Node", "Operator", ">Version", "Inputs", "Outputs", "Options"],
+        [
+            [
+                *(node[key] for key in ("graph", "position", "operator", "version")),
+                *(", ".join(name or "-" for name in node[key]) for key in ("inputs", "outputs")),
+                " ".join(f"{name}={value}" for name, value in node["options"].items()),
+            ]
+            for node in nodes
+        ],
+    )
+
+
+def _show_tensors(tensors: list[dict[str, Any]]) -> None:
     from roundel.ir.dims import format_shape
 
-    summary = summarize(ModelFile(model))
-    if as_json:
-        show_json(summary.to_json())
-        return
+    def span(values: list[float | None] | None) -> str:
+        numbers = [value for value in values or () if value is not None]
+        if len(numbers) < 2:
+            return "".join(f"{number:.6g}" for number in numbers)
+        return f"{len(numbers)} in [{min(numbers):.6g}, {max(numbers):.6g}]"
+
+    say()
+    show_table(
+        [">Graph", "Tensor", "Type", "Shape", "Constant", ">Scale", ">Zero point", ">Min", ">Max"],
+        [
+            [
+                *(tensor[key] for key in ("graph", "name", "dtype")),
+                format_shape(tensor["shape"]),
+                "yes" * tensor["constant"],
+                *(span(tensor[key]) for key in ("scales", "zero_points", "minimum", "maximum")),
+            ]
+            for tensor in tensors
+        ],
+    )
+
+
+def _show_summary(summary: "Summary") -> None:
+    from roundel.ir.dims import format_shape
 
     def count(number: int | None) -> str:
         return "?" if number is None else f"{number:,}"

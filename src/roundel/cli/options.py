@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from roundel.errors import OptionError
+
 if TYPE_CHECKING:
     from roundel.data import Data
 
@@ -13,6 +15,10 @@ ModelPath = Annotated[
     typer.Argument(metavar="MODEL", help="A .tflite or .circle file, a recipe or an nnpackage."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+HtmlPath = Annotated[
+    Path | None,
+    typer.Option("--html", metavar="FILE", help="Also write a page with the graph, to explore."),
+]
 TargetName = Annotated[
     str,
     typer.Option(
@@ -70,6 +76,17 @@ RandomSamples = Annotated[
     int | None,
     typer.Option("--random", metavar="N", min=1, help="Use N random samples in place of data."),
 ]
+
+
+def expect_html(path: Path | None) -> None:
+    """So that a slip of the arguments cannot put the page in a model's place."""
+    if path and path.suffix.lower() not in (".html", ".htm"):
+        raise OptionError(f"cannot write the page to {path}", remedy="end its name in .html")
+
+
+def expect_npz(path: Path | None, content: str) -> None:
+    if path and path.suffix.lower() != ".npz":
+        raise OptionError(f"cannot write the {content} to {path}", remedy="end its name in .npz")
 
 
 def chosen_data(

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,13 +9,21 @@ import typer
 from roundel.cli.console import progress, say, show_json, show_table
 from roundel.cli.options import (
     AsJson,
+    DataDeviation,
+    DataFormat,
+    DataLimit,
+    DataMean,
+    DataPaths,
+    DataResize,
     InputPaths,
     ModelPath,
     MoreInputPaths,
     TargetName,
+    chosen_data,
+    expect_npz,
     input_paths,
 )
-from roundel.errors import OptionError, located
+from roundel.errors import located
 
 _VALUES_SHOWN = 12
 
@@ -35,6 +43,12 @@ def run(
     model: ModelPath,
     more_inputs: MoreInputPaths = None,
     inputs: InputPaths = None,
+    data: DataPaths = None,
+    data_format: DataFormat = None,
+    mean: DataMean = None,
+    deviation: DataDeviation = None,
+    resize: DataResize = None,
+    limit: DataLimit = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -54,32 +68,47 @@ def run(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a model once, or once for each file in a folder given to -i.
+    """Run a model once, once for each file in a folder given to -i, or on each sample of --data.
 
     Example: roundel run kws.tflite -i clip.npy -o scores.npz
     """
     from roundel.analysis.samples import find_samples
     from roundel.api import Session
+    from roundel.data import open_data
     from roundel.formats.arrays import write_arrays
     from roundel.ir.dims import format_shape
 
-    if output and output.suffix.lower() != ".npz":
-        raise OptionError(f"cannot write the outputs to {output}", remedy="end its name in .npz")
-    samples = find_samples(input_paths(inputs, more_inputs))
+    expect_npz(output, "outputs")
+    paths = input_paths(inputs, more_inputs)
+    source = chosen_data(data, data_format, mean, deviation, resize, limit)
+    if source and paths:
+        raise typer.BadParameter("give -i or --data, but not both")
+    samples = find_samples(paths)
     report: list[dict[str, Any]] = []
     with progress("Running") as advance:
         session = Session(
             model, engine=engine.value, target=target, float_io=float_io, signature=signature
         )
 
+        def runs() -> Iterator[tuple[str, object, Sequence[Any]]]:
+            """What each is called among the outputs and in an error, and its inputs."""
+            if source is None:
+                for done, files in enumerate(samples):
+                    yield files.name, files, files.read(session.inputs)
+                    advance((done + 1) / len(samples))
+                return
+            dataset = open_data(source, session.inputs)
+            for done, sample in enumerate(dataset):
+                yield str(done), sample.name, sample.arrays
+                advance((done + 1) / (dataset.count or math.inf))
+
         def results() -> Iterator[tuple[str, Any]]:
-            for done, sample in enumerate(samples):
-                arrays = sample.read(session.inputs)
+            for name, place, arrays in runs():
                 session.reset()
-                with located(sample):
+                with located(place):
                     outputs = session.run(*arrays)
                 for number, (port, array) in enumerate(zip(session.outputs, outputs, strict=True)):
-                    key = f"{sample.name}.output_{number}".removeprefix(".")
+                    key = f"{name}.output_{number}".removeprefix(".")
                     first = array.reshape(-1)[:_VALUES_SHOWN]
                     report.append(
                         {
@@ -94,7 +123,6 @@ def run(
                         }
                     )
                     yield key, array
-                advance((done + 1) / len(samples))
 
         if output:
             write_arrays(output, results())

@@ -25,8 +25,9 @@ class Dataset:
 
     def __init__(self, samples: Callable[[], Iterator[Sample]], count: int | None = None) -> None:
         self._samples = samples
-        #: None until the end has been reached, if the source does not say.
+        #: What the source suggests, if anything, until the end has been reached.
         self.count = count
+        self._is_counted = False
 
     def __iter__(self) -> Iterator[Sample]:
         count = 0
@@ -37,7 +38,17 @@ class Dataset:
             raise InputError(
                 "the data has no samples", remedy="give inputs like those that the model will meet"
             )
-        self.count = count
+        self.count, self._is_counted = count, True
+
+    def counted(self) -> int:
+        """The exact number of samples, which may take a pass over them."""
+        return self.count if self._is_counted and self.count else sum(1 for _ in self)
+
+    def spread(self, count: int) -> "Dataset":
+        """At most so many samples, evenly spaced."""
+        total = self.counted()
+        count = min(count, total)
+        return Dataset(lambda: (s for n, s in enumerate(self) if n * count % total < count), count)
 
     def first(self, count: int) -> "Dataset":
         return Dataset(lambda: islice(self, count), self.count and min(self.count, count))

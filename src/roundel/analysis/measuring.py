@@ -1,0 +1,143 @@
+"""The job that runs two models on some samples and tallies their differences."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.analysis.equalization import channel_factors
+from roundel.analysis.matching import CONVERSIONS, Match, arranged, best_match, match_tensors
+from roundel.analysis.metrics import Difference, Tally, conclude, measure
+from roundel.analysis.pairing import partners
+from roundel.analysis.tapping import Tap, activations, real_values
+from roundel.compiler.program import Port
+from roundel.data import Sample
+from roundel.errors import ModelError, located
+from roundel.ir import Array, DType, Model, Tensor
+
+
+class Side:
+    def __init__(self, model: Model, name: str, layers: bool) -> None:
+        self.name, self.graph = name, model.main
+        inner = activations(self.graph) if layers else []
+        self.tap = Tap(model, list(dict.fromkeys([*self.graph.outputs, *inner])))
+        with located(name):
+            named = channel_factors(model)
+        self.factors = {
+            tensor: named[tensor.name]
+            for tensor in inner
+            if tensor.name in named and tensor.shape[-1:] == named[tensor.name].shape
+        }
+        for node in self.graph.nodes:
+            if node.op in CONVERSIONS and node.operands[0] in self.factors:
+                self.factors.setdefault(node.outputs[0], self.factors[node.operands[0]])
+
+    def run(self, sample: Sample) -> dict[Tensor, Array]:
+        with located(self.name):
+            return dict(zip(self.tap.tensors, self.tap.run(sample), strict=True))
+
+    def original(self, tensor: Tensor, stored: Array) -> Array:
+        """The real values, as they were before any equalization."""
+        real = real_values(stored, tensor)
+        return real / self.factors[tensor] if tensor in self.factors else real
+
+
+class _Pair(NamedTuple):
+    first: Match
+    second: Tensor
+    is_output: bool
+
+    def concluded(self, tally: Tally, operator: str) -> Difference:
+        first, second = self.first.tensor, self.second
+        scale = Port.of(second).scale or Port.of(first).scale
+        return conclude(tally, (first.name, second.name), operator, scale, is_output=self.is_output)
+
+
+class Totals(NamedTuple):
+    tallies: list[Tally]
+    samples: int
+    labels: int = 0
+    first_right: int = 0
+    second_right: int = 0
+    #: Labels that name no class of the model's.
+    strays: int = 0
+
+    def merged(self, other: "Totals") -> "Totals":
+        counts = (ours + theirs for ours, theirs in zip(self[1:], other[1:], strict=True))
+        return Totals(list(map(Tally.merged, self.tallies, other.tallies)), *counts)
+
+
+class Measuring:
+    def __init__(self, sides: tuple[Side, Side], probe: Sample, layers: bool) -> None:
+        self.first, self.second = sides
+        first, second = self.first.graph, self.second.graph
+        ours, theirs = (
+            {tensor: side.original(tensor, stored) for tensor, stored in values.items()}
+            for side, values in zip(sides, self._run(probe), strict=True)
+        )
+        outputs = _ends(first.outputs, second.outputs)
+        self.pairs = [_output_pair(a, b, ours[a], theirs[b]) for a, b in outputs]
+        if layers:
+            ports = [*outputs, *_ends(first.inputs, second.inputs)]
+            matches = match_tensors((first, second), (ours, theirs), ports)
+            inner = (t for t in theirs if t in matches and t not in second.outputs)
+            self.pairs += [_Pair(matches[tensor], tensor, False) for tensor in inner]
+
+    def _run(self, sample: Sample) -> tuple[dict[Tensor, Array], dict[Tensor, Array]]:
+        count = len(self.first.graph.inputs)
+        return (
+            self.first.run(sample._replace(arrays=sample.arrays[:count])),
+            self.second.run(sample._replace(arrays=sample.arrays[count:])),
+        )
+
+    def __call__(self, samples: list[Sample]) -> Totals:
+        return reduce(Totals.merged, map(self._measured, samples))
+
+    def _measured(self, sample: Sample) -> Totals:
+        ours, theirs = self._run(sample)
+        tallies, scores = [], None
+        for (tensor, order), second, is_output in self.pairs:
+            a = arranged(self.first.original(tensor, ours[tensor]), order)
+            b = real_values(theirs[second], second)
+            if a.size != b.size:
+                tallies.append(Tally.empty())
+                continue
+            # Errors and ranges are in the second's terms, like its scales.
+            a = a.reshape(b.shape)
+            a = a * self.second.factors[second] if second in self.second.factors else a
+            scores = scores or (a, b)
+            tallies.append(measure(a, b, is_output=is_output))
+        return Totals(tallies, 1, *(_marks(scores, sample.labels) if scores else ()))
+
+
+def _ends(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    pairs = zip(first, partners(first, second), strict=True)
+    return [(tensor, second[number]) for tensor, number in pairs if number < len(second)]
+
+
+def _output_pair(first: Tensor, second: Tensor, ours: Array, theirs: Array) -> _Pair:
+    if DType.STRING in (first.dtype, second.dtype):
+        raise ModelError(f"output {first.name!r} is text, which has no error to measure")
+    match = best_match(first, ours, theirs)
+    # Otherwise the data decides the size, which may agree on other samples.
+    if match is None and first.static_shape != second.static_shape:
+        raise ModelError(f"the outputs {first} and {second} cannot be compared")
+    return _Pair(match or Match(first), second, True)
+
+
+def _marks(scores: tuple[Array, Array], labels: tuple[int, ...]) -> tuple[int, ...]:
+    """The counts for `Totals`, if the outputs have a row of scores for each label."""
+    rows, shape = len(labels), scores[0].shape
+    if not rows or not scores[0].size or scores[0].size not in (rows, rows * max(shape, default=1)):
+        return ()
+    tables = [score.reshape(rows, -1) for score in scores]
+    classes: float = tables[0].shape[1]
+    if classes > 1:
+        chosen = [table.argmax(axis=1) for table in tables]
+    elif tables[0].dtype.kind == "f":
+        chosen, classes = [table[:, 0] > 0.5 for table in tables], 2
+    else:
+        chosen, classes = [table[:, 0] for table in tables], np.inf
+    strays = sum(not 0 <= label < classes for label in labels)
+    return rows, *(int(np.sum(choice == labels)) for choice in chosen), strays

@@ -1,0 +1,32 @@
+"""One HTML page with a model's graph, and with its errors if it was compared with another."""
+
+import json
+from base64 import b64encode
+from collections.abc import Mapping
+from hashlib import sha256
+from html import escape
+from importlib.resources import files
+from string import Template
+
+from roundel.files import PathLike, replacing
+
+#: They make one script, in this order.
+_SCRIPTS = ("text", "measures", "graph", "table", "profile", "details", "summary", "main")
+
+
+def write_page(path: PathLike, content: Mapping[str, object]) -> None:
+    """A model's own text reaches the page only as JSON, and its script only sets it as text."""
+
+    def asset(name: str) -> str:
+        return files(__name__).joinpath(name).read_text("utf-8")
+
+    script = "\n".join(asset(f"{name}.js") for name in _SCRIPTS)
+    page = Template(asset("page.html")).substitute(
+        title=escape(str(content["name"])),
+        style=asset("page.css"),
+        script=script,
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+        content=json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c"),
+    )
+    with replacing(path) as file:
+        file.write(page.encode(errors="replace"))

@@ -1,0 +1,175 @@
+// The layered graph. Only the rows near the view are in the document, so its size does not matter.
+
+const BOX = { width: 188, height: 42, pitch: 72 };
+const MARGIN = 28;
+const ZOOM = { least: 0.12, most: 1.6, leastAtFirst: 0.7, withText: 0.4, step: 1.25 };
+const SPARE_ROWS = 40;
+
+class GraphView {
+  constructor(state) {
+    this.state = state;
+    this.view = byId("graph");
+    this.zoom = 1;
+    this.view.addEventListener("scroll", () => this.draw(false));
+    new ResizeObserver(() => this.draw(false)).observe(this.view);
+    this.listenToPointer();
+    const [closer, farther] = [ZOOM.step, 1 / ZOOM.step].map((by) => () => this.zoomTo(this.zoom * by));
+    byId("zoom-in").addEventListener("click", closer);
+    byId("zoom-out").addEventListener("click", farther);
+    byId("zoom-fit").addEventListener("click", () => this.fit());
+    onKeys(this.view, {
+      ArrowUp: () => this.step((box) => this.nearest(box, box.sources)),
+      ArrowDown: () => this.step((box) => this.nearest(box, box.readers)),
+      ArrowLeft: () => this.step((box) => this.beside(box, -1)),
+      ArrowRight: () => this.step((box) => this.beside(box, 1)),
+      Home: () => state.select(state.boxes[0]),
+      End: () => state.select(state.boxes.at(-1)),
+      "+": closer,
+      "=": closer,
+      "-": farther,
+    });
+  }
+
+  listenToPointer() {
+    let dragged = 0;
+    this.view.addEventListener("pointerdown", () => (dragged = 0));
+    byId("extent").addEventListener("click", (event) => {
+      const element = event.target.closest(".box");
+      if (dragged < 5) this.state.select(element && this.state.boxes[element.dataset.index]);
+    });
+    this.view.addEventListener("pointermove", (event) => {
+      if (event.buttons !== 1 || event.pointerType !== "mouse") return;
+      dragged += Math.hypot(event.movementX, event.movementY);
+      this.view.scrollBy(-event.movementX, -event.movementY);
+    });
+    const pinch = (event) => {
+      if (!event.ctrlKey && !event.metaKey) return;
+      event.preventDefault();
+      this.zoomTo(this.zoom * 1.004 ** -clamp(event.deltaY, -50, 50), event);
+    };
+    this.view.addEventListener("wheel", pinch, { passive: false });
+  }
+
+  load() {
+    const { boxes } = this.state;
+    const columns = boxes.flatMap((box) => [box.column, ...box.trunk.map(([, column]) => column)]);
+    this.left = (least(columns, (x) => x) ?? 0) - BOX.width / 2 - MARGIN;
+    this.width = (least(columns, (x) => -x) ?? 0) + BOX.width / 2 + MARGIN - this.left;
+    this.height = (least(boxes, (box) => -box.row)?.row ?? 0) * BOX.pitch + BOX.height + 3 * MARGIN;
+    this.zoomTo(clamp(this.view.clientWidth / this.width, ZOOM.leastAtFirst, 1));
+    this.view.scrollTo(0, 0);
+    if (boxes.length) this.reveal(boxes[0]);
+  }
+
+  fit() {
+    const { clientWidth, clientHeight } = this.view;
+    this.zoomTo(Math.min(clientWidth / this.width, clientHeight / this.height, 1));
+  }
+
+  /** Keeps what is under the pointer, or in the middle, where it is. */
+  zoomTo(wanted, pointer) {
+    const frame = this.view.getBoundingClientRect();
+    const x = pointer?.clientX ?? frame.x + frame.width / 2;
+    const y = pointer?.clientY ?? frame.y + frame.height / 2;
+    const before = byId("extent").getBoundingClientRect();
+    const zoom = clamp(wanted, ZOOM.least, ZOOM.most);
+    const growth = zoom / this.zoom;
+    this.zoom = zoom;
+    byId("extent").style.cssText = `width:${this.width * zoom}px;height:${this.height * zoom}px`;
+    byId("world").style.transform = `scale(${zoom})`;
+    byId("world").classList.toggle("far", zoom < ZOOM.withText);
+    const after = byId("extent").getBoundingClientRect();
+    this.view.scrollBy(after.x + (x - before.x) * growth - x, after.y + (y - before.y) * growth - y);
+    this.draw(true);
+  }
+
+  reveal(box) {
+    const { view, zoom } = this;
+    const centred = (middle, size, start, room) =>
+      Math.abs(middle * zoom - start - room / 2) > (room - size * zoom) / 2 ? middle * zoom - room / 2 : start;
+    view.scrollTo(
+      centred(box.column - this.left, BOX.width, view.scrollLeft, view.clientWidth),
+      centred(this.top(box.row) + BOX.height / 2, 3 * BOX.height, view.scrollTop, view.clientHeight),
+    );
+  }
+
+  step(next) {
+    const { selected, boxes } = this.state;
+    this.state.select(selected ? (next(selected) ?? selected) : boxes[0]);
+  }
+
+  nearest(box, others) {
+    return least(others, (o) => 1e6 * Math.abs(o.row - box.row) + Math.abs(o.column - box.column));
+  }
+
+  beside(box, direction) {
+    const isThere = (other) => other.row === box.row && (other.column - box.column) * direction > 0;
+    return this.nearest(box, this.state.boxes.filter(isThere));
+  }
+
+  top(row) {
+    return MARGIN + row * BOX.pitch;
+  }
+
+  update(moved) {
+    if (moved && this.state.selected) this.reveal(this.state.selected);
+    this.draw(true);
+  }
+
+  draw(changed) {
+    const { boxes, selected } = this.state;
+    const from = this.view.scrollTop / this.zoom / BOX.pitch - 1;
+    const to = from + this.view.clientHeight / this.zoom / BOX.pitch + 2;
+    if (!changed && from >= this.from && to <= this.to) return;
+    [this.from, this.to] = [from - SPARE_ROWS, to + SPARE_ROWS];
+    const near = boxes.filter((box) => box === selected || (box.row >= this.from && box.row <= this.to));
+    fill(byId("boxes"), near.map((box) => this.box(box)));
+    this.view.setAttribute("aria-activedescendant", selected ? `box-${selected.index}` : "");
+
+    const paths = { plain: "", selected: "" };
+    for (const box of boxes) {
+      for (const source of box.sources) {
+        if (box.row < this.from || source.row > this.to) continue;
+        paths[box === selected || source === selected ? "selected" : "plain"] += this.edge(source, box);
+      }
+    }
+    const path = () => document.createElementNS(byId("edges").namespaceURI, "path");
+    fill(byId("edges"), Object.entries(paths).map(([kind, d]) => withAttributes(path(), { class: kind, d })));
+  }
+
+  box(box) {
+    const { measure, selected, found } = this.state;
+    const element = make(
+      `div.box.${box.role}.${measure.colour(box)}.${found.has(box) ? "" : "dimmed"}`,
+      make("b.clip", box.operator),
+      make("span", measure.label(box)),
+      make("span.name.clip", shortName(box.name, 26)),
+    );
+    const left = box.column - this.left - BOX.width / 2;
+    element.style.cssText = `left:${left}px;top:${this.top(box.row)}px;width:${BOX.width}px;height:${BOX.height}px`;
+    return withAttributes(element, {
+      id: `box-${box.index}`,
+      role: "option",
+      title: box.tensor ? `${box.name}\n${typeOf(box.tensor)}` : box.operator,
+      "aria-selected": box === selected,
+      "data-index": box.index,
+    });
+  }
+
+  /** Down the source's trunk, bending only in the gaps between rows, to an arrowhead. */
+  edge(source, box) {
+    const lean = (from, towards) => from + clamp((towards - from) * 0.4, -0.35 * BOX.width, 0.35 * BOX.width);
+    const bends = source.trunk.filter(([row]) => row < box.row);
+    const start = lean(source.column, bends[0]?.[1] ?? box.column);
+    const end = lean(box.column, bends.at(-1)?.[1] ?? source.column);
+    let x = start - this.left;
+    let path = `M${x} ${this.top(source.row) + BOX.height}`;
+    for (const [row, column] of [...bends, [box.row, end]]) {
+      const [above, below] = [this.top(row - 1) + BOX.height, this.top(row) - (row === box.row ? 6 : 0)];
+      const [middle, next] = [(above + below) / 2, column - this.left];
+      path += `V${above}C${x} ${middle + 4} ${next} ${middle - 4} ${next} ${below}`;
+      x = next;
+    }
+    return `${path}v4m-3.5-4l3.5 4l3.5-4`;
+  }
+}

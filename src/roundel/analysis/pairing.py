@@ -1,0 +1,86 @@
+"""Gives two models the same samples, though their inputs may differ in type, order and layout."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+import numpy as np
+
+from roundel.compiler.program import Port
+from roundel.data import Dataset, Sample, open_data
+from roundel.errors import InputError, ModelError
+from roundel.ir import Array, Shape, Tensor
+from roundel.ir.dims import example_shape, surely_differ
+
+_SEPARATE = "give the second model data of its own, with --second-data"
+_LAYOUTS = ((0, 2, 3, 1), (0, 3, 1, 2))
+
+
+def partners(first: Sequence[Tensor | Port], second: Sequence[Tensor | Port]) -> list[int]:
+    """Where each of the first ports is among the second: by name if all have the same names."""
+    ours, theirs = [port.name for port in first], [port.name for port in second]
+    by_name = len(set(ours)) == len(ours) and sorted(ours) == sorted(theirs)
+    return list(map(theirs.index, ours)) if by_name else list(range(len(ours)))
+
+
+def paired_data(
+    first: Sequence[Port], second: Sequence[Port], data: object, second_data: object
+) -> Dataset:
+    """Each sample has the first model's inputs, and then the second's."""
+    if second_data is not None:
+        return _zipped(open_data(data, first), open_data(second_data, second))
+    if len(first) != len(second):
+        raise ModelError(
+            f"the first model takes {len(first)} inputs, and the second {len(second)}",
+            remedy=_SEPARATE,
+        )
+    dataset = open_data(data, first, also=[second[n] for n in partners(first, second)])
+    sources = partners(second, first)
+    fits = [_Fit(first[number], port) for number, port in zip(sources, second, strict=True)]
+
+    def samples() -> Iterator[Sample]:
+        for sample in dataset:
+            again = (fit.of(sample.arrays[n]) for n, fit in zip(sources, fits, strict=True))
+            yield sample._replace(arrays=(*sample.arrays, *again))
+
+    return Dataset(samples, dataset.count)
+
+
+class _Fit:
+    def __init__(self, given: Port, wanted: Port) -> None:
+        self._order: tuple[int, ...] | None = None
+        self._shape: tuple[int, ...] | None = None
+        if _agree(given.shape, wanted.shape):
+            return
+        layouts = _LAYOUTS if len(given.shape) == 4 else ()
+        turned = (o for o in layouts if _agree(tuple(given.shape[a] for a in o), wanted.shape))
+        self._order = next(turned, None)
+        if self._order is None:
+            shapes = example_shape(given.shape), example_shape(wanted.shape)
+            if [n for n in shapes[0] if n != 1] != [n for n in shapes[1] if n != 1]:
+                raise ModelError(
+                    f"the first model takes {given}, and the second {wanted}", remedy=_SEPARATE
+                )
+            self._shape = shapes[1]
+
+    def of(self, array: Array) -> Array:
+        if self._order:
+            return array.transpose(self._order)
+        fits = self._shape is not None and array.size == np.prod(self._shape)
+        return array.reshape(self._shape) if fits else array
+
+
+def _agree(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and not any(map(surely_differ, a, b))
+
+
+def _zipped(first: Dataset, second: Dataset) -> Dataset:
+    def samples() -> Iterator[Sample]:
+        for number, (a, b) in enumerate(zip_longest(first, second)):
+            if a is None or b is None:
+                raise InputError(
+                    f"the {'first' if a is None else 'second'} model's data ends after "
+                    f"{number} samples, but the other's goes on"
+                )
+            yield Sample(f"{a.name} and {b.name}", a.arrays + b.arrays, a.labels or b.labels)
+
+    return Dataset(samples, first.count)

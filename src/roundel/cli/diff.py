@@ -1,0 +1,160 @@
+from math import isinf, isnan
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from roundel.cli import options
+from roundel.cli.console import progress, say, show_json, show_table
+
+if TYPE_CHECKING:
+    from roundel.api.comparing import Comparison, Difference
+
+_WORST_SHOWN = 5
+_LONGEST_NAME = 56
+
+
+def diff(
+    first: Annotated[
+        Path, typer.Argument(metavar="A", help="The reference, such as the float model.")
+    ],
+    second: Annotated[Path, typer.Argument(metavar="B", help="The model to judge.")],
+    data: options.DataPaths = None,
+    second_data: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="Data for B, as it is, if B cannot take that of A."),
+    ] = None,
+    data_format: options.DataFormat = None,
+    mean: options.DataMean = None,
+    deviation: options.DataDeviation = None,
+    resize: options.DataResize = None,
+    limit: options.DataLimit = None,
+    random: options.RandomSamples = None,
+    layers: Annotated[
+        bool | None,
+        typer.Option(
+            "--layers/--no-layers",
+            help="List every layer, or compare the outputs alone. By default, list the worst.",
+            show_default=False,
+        ),
+    ] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            metavar="DB",
+            help="The SQNR below which a layer has diverged: 20, or 60 between float models.",
+        ),
+    ] = None,
+    html: options.HtmlPath = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show how far one model's outputs and layers are from another's.
+
+    Example: roundel diff float.tflite int8.tflite --data held_out.npz --html report.html
+    """
+    from roundel.api import comparing
+
+    options.expect_html(html)
+    with progress("Comparing") as advance:
+        comparison = comparing.diff(
+            first,
+            second,
+            options.chosen_data(data, data_format, mean, deviation, resize, limit, random),
+            second_data=options.chosen_data(second_data, data_format, resize=resize, limit=limit),
+            layers=layers is not False,
+            threshold=threshold,
+            progress=advance,
+        )
+        if html:
+            comparison.save_html(html)
+    if as_json:
+        show_json(comparison.to_json())
+        return
+    say(f"{second} against {first}, on {comparison.samples:,} samples", "bold")
+    say()
+    _show_outputs(comparison)
+    if comparison.layers:
+        say()
+        _show_layers(comparison, every=bool(layers))
+    if html:
+        say(f"Wrote {html}")
+
+
+def _show_outputs(comparison: "Comparison") -> None:
+    show_table(
+        ["Output", ">SQNR", ">Cosine", ">MAE", ">MAPE", ">MPEIR", ">MSE", ">Top-1", ">Top-5"],
+        [
+            [
+                _short(output.name),
+                _decibels(output.sqnr),
+                _figure(output.cosine, ".5f"),
+                _figure(output.mae),
+                _figure(output.mape, ".3g", "%"),
+                _figure(output.mpeir),
+                _figure(output.mse),
+                _figure(output.top1_match, ".1%"),
+                _figure(output.top5_match, ".1%"),
+            ]
+            for output in comparison.outputs
+        ],
+    )
+    if comparison.accuracy:
+        before, after = comparison.accuracy
+        say()
+        points = 100 * (after - before)
+        say(f"Accuracy goes from {before:.2%} to {after:.2%} ({points:+.2f} points).")
+
+
+def _show_layers(comparison: "Comparison", *, every: bool) -> None:
+    layers = comparison.layers
+    if not every:
+        differing = (layer for layer in layers if not layer.identical)
+        layers = tuple(sorted(differing, key=_quality)[:_WORST_SHOWN])
+    if layers:
+        show_table(
+            ["Layer" if every else "Worst layers", "Operator", ">SQNR", ">Cosine", ">Max error"],
+            [
+                [
+                    _short(layer.name),
+                    layer.operator,
+                    _decibels(layer.sqnr),
+                    _figure(layer.cosine, ".5f"),
+                    _figure(layer.max_error),
+                ]
+                for layer in layers
+            ],
+        )
+        say()
+    count, threshold = len(comparison.layers), f"{comparison.threshold:g} dB"
+    if diverged := comparison.first_divergence:
+        say(
+            f"The first layer that diverges, below {threshold}, is {diverged.operator} "
+            f"{_short(diverged.name)!r}: {_decibels(diverged.sqnr)}.",
+            "bold",
+        )
+    elif all(layer.identical for layer in comparison.layers):
+        say(f"All {count:,} layers are identical.")
+    else:
+        say(f"No layer diverges: all {count:,} are above {threshold}.")
+    if comparison.unmatched:
+        say(f"Layers of B with no match in A: {len(comparison.unmatched):,}.")
+
+
+def _quality(layer: "Difference") -> tuple[bool, float]:
+    return not isnan(layer.sqnr), layer.sqnr
+
+
+def _short(name: str) -> str:
+    """TensorFlow joins the names of fused layers, the last first. Paths differ at their ends."""
+    name = name.partition(";")[0] + ";..." * (";" in name)
+    return name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
+
+
+def _decibels(sqnr: float) -> str:
+    if isnan(sqnr):
+        return "not a number"
+    return "exact" if isinf(sqnr) and sqnr > 0 else f"{sqnr:.1f} dB"
+
+
+def _figure(value: float | None, form: str = ".3g", unit: str = "") -> str:
+    return "-" if value is None or isnan(value) or isinf(value) else f"{value:{form}}{unit}"
