@@ -25,8 +25,10 @@ class _DepthBlocks(Rearranging):
     block_size: int = 1
 
     signatures = each_type(DATA, DATA)
+    rescales = True
 
     def check(self) -> None:
+        super().check()
         expect_rank(self.x, 4)
         expect_positive(block_size=self.block_size)
 

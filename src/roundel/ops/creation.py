@@ -154,7 +154,7 @@ class Range(Operator):
 
 
 @operator("ONE_HOT", options="OneHotOptions")
-class OneHot(Operator):
+class OneHot(Moving):
     """A new axis with `on` at each index and `off` elsewhere. An index out of range has no `on`."""
 
     indices: Tensor
@@ -165,12 +165,18 @@ class OneHot(Operator):
 
     signatures = each_type(INDEX, INDEX, DATA, DATA, DATA)
     shape_inputs = ("depth",)
+    rescales = True
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return [self.on, self.off]
 
     @property
     def new_axis(self) -> int:
         return resolve_new_axis(self.axis, self.indices)
 
     def check(self) -> None:
+        super().check()
         expect_one_element(self.depth, self.on, self.off)
 
     def infer(self) -> InferredShape:
@@ -178,9 +184,11 @@ class OneHot(Operator):
         return [*shape[:axis], *known_list(self.depth), *shape[axis:]]
 
     def evaluate(self, indices: Array, depth: Array, on: Array, off: Array) -> Array:
-        result = filled(self.output, off)
+        result = filled(self.output, self.carried(off, self.off, self.output))
         rows = np.moveaxis(result, self.new_axis, -1)[np.newaxis]
         indices = indices[np.newaxis]
         valid = (indices >= 0) & (indices < rows.shape[-1])
-        rows[(*np.nonzero(valid), indices[valid])] = on.reshape(1)
+        rows[(*np.nonzero(valid), indices[valid])] = self.carried(on, self.on, self.output).reshape(
+            1
+        )
         return result

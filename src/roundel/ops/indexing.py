@@ -17,9 +17,9 @@ from roundel.ops.checks import (
     expect_rank,
     resolve_axis,
 )
-from roundel.ops.declaration import InferredShape, Operator, decided, operator
+from roundel.ops.declaration import InferredShape, decided, operator
 from roundel.ops.faults import Fault, index_out_of_range
-from roundel.ops.moving import DATA, INDEX, each_type
+from roundel.ops.moving import DATA, INDEX, Moving, each_type
 
 _INDEX = (DType.INT16, *INDEX)
 
@@ -32,13 +32,18 @@ def slice_numbers(tuples: Array, lengths: Sequence[int], first_axis: int, fault:
     return np.asarray(tuples @ steps)
 
 
-class Gathering(Operator):
+class Gathering(Moving):
     if TYPE_CHECKING:
         # The operators declare these, since they differ in the order.
         params: Tensor
         indices: Tensor
 
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return [self.params]
+
     def check(self) -> None:
+        super().check()
         expect_rank(self.params, 1, MAX_RANK)
 
     @property
@@ -76,7 +81,8 @@ class Gathering(Operator):
         numbers = slice_numbers(tuples, lengths, axes.start, self.fault)
         slices = params.reshape(batches, -1, prod(lengths), prod(params.shape[axes.stop :]))
         chosen = numbers[:, np.newaxis, :, np.newaxis]
-        return np.take_along_axis(slices, chosen, axis=2).reshape(shape)
+        picked = np.take_along_axis(slices, chosen, axis=2).reshape(shape)
+        return self.carried(picked, self.params, self.output)
 
 
 @operator("GATHER", options="GatherOptions")
@@ -127,6 +133,7 @@ class GatherNd(Gathering):
     indices: Tensor
 
     signatures = each_type(DATA, _INDEX, DATA)
+    rescales = True
 
     def check(self) -> None:
         super().check()
@@ -159,6 +166,7 @@ class EmbeddingLookup(Gathering):
     params: Tensor
 
     signatures = (*each_type(_INDEX, DATA, DATA), (_INDEX, QUANTIZED_TYPES, DType.FLOAT32))
+    rescales = True
 
     @property
     def is_hybrid(self) -> bool:

@@ -29,8 +29,10 @@ class Tile(Rearranging):
 
     signatures = each_type(DATA, INDEX, DATA)
     shape_inputs = ("multiples",)
+    rescales = True
 
     def check(self) -> None:
+        super().check()
         expect_entry_for_each_axis(self.multiples, self.x)
 
     def infer(self) -> InferredShape:
@@ -50,8 +52,10 @@ class BroadcastTo(Rearranging):
 
     signatures = each_type(DATA, INDEX, DATA)
     shape_inputs = ("shape",)
+    rescales = True
 
     def check(self) -> None:
+        super().check()
         expect_rank(self.shape, 1)
 
     def infer(self) -> InferredShape:
@@ -81,6 +85,7 @@ class Reverse(Rearranging):
     axes: Tensor
 
     signatures = each_type(DATA, INDEX, DATA)
+    rescales = True
 
     @property
     def fault(self) -> Fault:
@@ -88,6 +93,7 @@ class Reverse(Rearranging):
         return Fault(f"axis {{0}} is outside tensor {quoted(self.x)}")
 
     def check(self) -> None:
+        super().check()
         expect_rank(self.x, 1, MAX_RANK)
         expect_rank(self.axes, 0, 1)
 
@@ -109,6 +115,7 @@ class ReverseSequence(Rearranging):
     batch_dim: int = 0
 
     signatures = each_type(DATA, (DType.INT16, *INDEX), DATA)
+    rescales = True
 
     @property
     def axes(self) -> tuple[int, int]:
@@ -123,6 +130,7 @@ class ReverseSequence(Rearranging):
         )
 
     def check(self) -> None:
+        super().check()
         batch, sequence = self.axes
         expect(batch != sequence, "options `seq_dim` and `batch_dim` name the same axis")
         expect_rank(self.lengths, 1)

@@ -195,12 +195,14 @@ class DynamicUpdateSlice(Rearranging):
     start: Tensor
 
     signatures = each_type(DATA, DATA, (DType.INT16, *INDEX), DATA)
+    rescales = True
 
     @property
     def sources(self) -> Sequence[Tensor]:
         return [self.x, self.update]
 
     def check(self) -> None:
+        super().check()
         expect_entry_for_each_axis(self.start, self.x)
         expect_rank(self.update, self.x.rank)
         for small, large in zip(self.update.shape, self.x.shape, strict=True):
@@ -215,5 +217,5 @@ class DynamicUpdateSlice(Rearranging):
     def arrange(self, x: Array, update: Array, start: Array) -> Array:
         corner = np.clip(start, 0, np.subtract(x.shape, update.shape))
         updated = x.copy()
-        box_of(updated, corner, update.shape)[...] = update
+        box_of(updated, corner, update.shape)[...] = self.carried(update, self.update, self.output)
         return updated

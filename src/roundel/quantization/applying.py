@@ -13,7 +13,7 @@ from roundel.ops.linking import without_fused_tanh
 from roundel.quantization.constants import Constants
 from roundel.quantization.editing import option, rebuilt
 from roundel.quantization.floats import is_constant, to_float, value_of
-from roundel.quantization.grid import extremes
+from roundel.quantization.grid import Grid, extremes
 from roundel.quantization.precisions import Plan, Precision, floats_in, is_usable, named_layers
 from roundel.quantization.ranges import Range, Ranges, recorded
 from roundel.quantization.rewriting import Rewriter
@@ -40,10 +40,12 @@ def apply(
     ranges: Ranges | None,
     scheme: Scheme,
     adjustments: Mapping[Tensor, Adjustment] = MappingProxyType({}),
+    grids: Mapping[Tensor, Grid] = MappingProxyType({}),
 ) -> Quantized:
     """Without `ranges`, they are those that the model records.
 
-    `adjustments` go by a layer's output, and change no scale.
+    `adjustments` go by a layer's output, and change no scale. `grids` are those that some
+    tensors were trained for, which they get in place of the one for their range.
     """
     model = to_float(model)
     if scheme.weights_only:
@@ -62,7 +64,7 @@ def apply(
     refused: dict[Node, str] = {}
     while True:
         constants = Constants(model, save_min_max=scheme.save_min_max)
-        plans = [Plan(graph, known, scheme, named, refused) for graph in graphs]
+        plans = [Plan(graph, known, scheme, named, refused, grids) for graph in graphs]
         rewriters = [
             Rewriter(plan, *_interface(model, index, known, scheme), adjustments, constants)
             for index, plan in enumerate(plans)

@@ -24,14 +24,20 @@ _F32 = DType.FLOAT32
 
 def to_float(model: Model) -> Model:
     """Tensors that are computed stay the same objects, as does a model that is plain already."""
-    graphs = [_float_graph(graph) for graph in model.graphs]
-    for graph in graphs:
+    model = with_float_constants(model)
+    for graph in model.graphs:
         computed = (*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs))
         if quantized := next(filter(has_scale, computed), None):
             raise UnsupportedError(
                 f"the model is quantized already, as tensor {quantized} shows",
                 remedy="start from the float model",
             )
+    return model
+
+
+def with_float_constants(model: Model) -> Model:
+    """Unpacks the constants of float layers, and leaves any integer layers as they are."""
+    graphs = [_float_graph(graph) for graph in model.graphs]
     unchanged = all(new is old for new, old in zip(graphs, model.graphs, strict=True))
     return model if unchanged else rebuilt(model, graphs, {})
 

@@ -79,11 +79,13 @@ class Grid:
         """Equal for grids that are."""
         return self.dtype, self.scales.tobytes(), self.zero_points.tobytes(), self.axis
 
+    @property
+    def ends(self) -> list[Array]:
+        """The least and the greatest real number, for each scale."""
+        return [((end - self.zero_points) * self.scales).astype(np.float32) for end in self.limits]
+
     def quantization(self, *, with_range: bool = False) -> Quantization:
-        ends = [
-            ((limit - self.zero_points) * self.scales).astype(np.float32) for limit in self.limits
-        ]
-        low, high = ends if with_range else (None, None)
+        low, high = self.ends if with_range else (None, None)
         return Quantization(self.scales, self.zero_points, self.axis, low, high)
 
     def constant(self, name: str, stored: Array, *, with_range: bool = False) -> Tensor:

@@ -19,6 +19,7 @@ from roundel.quantization.conventions import (
 )
 from roundel.quantization.editing import input_named
 from roundel.quantization.floats import is_constant, value_of
+from roundel.quantization.grid import Grid
 from roundel.quantization.ranges import Range, Ranges
 from roundel.quantization.scheme import Layer, Scheme
 
@@ -116,9 +117,10 @@ class Plan:
         scheme: Scheme,
         named: Mapping[Node, Precision],
         refused: Mapping[Node, str],
+        grids: Mapping[Tensor, Grid],
     ) -> None:
         """`refused` holds the nodes that an earlier plan gave scales that they cannot have."""
-        self.graph, self.ranges, self.scheme = graph, ranges, scheme
+        self.graph, self.ranges, self.scheme, self.grids = graph, ranges, scheme, grids
         self.producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
         self.readers: dict[Tensor, list[Node]] = defaultdict(list)
         for node in graph.nodes:

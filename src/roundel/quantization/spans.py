@@ -21,6 +21,12 @@ class Span(NamedTuple):
     high: float
     #: The operator that made the values, if that has a say in their scale.
     maker: str = ""
+    #: The grid that the model was trained for, if it was.
+    given: Grid | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        return bool(self.maker or self.given)
 
 
 class Spans:
@@ -55,9 +61,11 @@ class Spans:
 
     def grid(self, tensor: Tensor, dtype: DType) -> Grid:
         convention = convention_for(dtype, self._plan.scheme)
-        low, high, maker = self[tensor, dtype]
+        low, high, maker, given = self[tensor, dtype]
         if fixed := convention.fixed.get(maker, {}).get(dtype):
             return Grid.of(dtype, *fixed)
+        if given:
+            return given
         if convention is TFLITE and low == high == 0:
             # Any scale holds zeros, and a tiny one would ask its neighbours for huge factors.
             high = 1.0
@@ -67,14 +75,16 @@ class Spans:
         return grid
 
     def _own(self, tensor: Tensor, dtype: DType) -> Span:
+        given = self._plan.grids.get(tensor)
+        given = given if given and given.dtype is dtype else None
         if is_constant(tensor):
             least, greatest = extremes(value_of(tensor))
-            return Span(least.item(), greatest.item())
+            return Span(least.item(), greatest.item(), "", given)
         convention = convention_for(dtype, self._plan.scheme)
         maker = producer.op if (producer := self._plan.producers.get(tensor)) else ""
         has_a_say = dtype in convention.fixed.get(maker, ()) or maker in (LSTM, *convention.whole)
         low, high = self._plan.ranges[tensor]
-        return Span(float(low), float(high), maker if has_a_say else "")
+        return Span(float(low), float(high), maker if has_a_say else "", given)
 
     def _pass_forward(self, node: Node, dtype: DType, convention: Convention) -> None:
         if node.op in convention.forward or pads_with_the_least(node):
@@ -84,9 +94,11 @@ class Spans:
     def _cover_inputs(self, node: Node, dtype: DType, convention: Convention) -> None:
         if node.op not in convention.joining or pads_with_the_least(node):
             return
+        if self[node.outputs[0], dtype].given:
+            return
         operands = floats_in(node.operands)
         inputs = {self[tensor, dtype] for tensor in operands if not is_constant(tensor)}
-        lows, highs, _ = zip(self[node.outputs[0], dtype], *inputs, strict=True)
+        lows, highs, *_ = zip(self[node.outputs[0], dtype], *inputs, strict=True)
         makers = {self[tensor, dtype].maker for tensor in operands}
         maker = makers.pop() if len(makers) == 1 else ""
         self._spans[node.outputs[0], dtype] = Span(min(lows), max(highs), maker)
@@ -98,7 +110,7 @@ class Spans:
             return
         for tensor in floats_in(node.operands):
             slot = tensor, dtype
-            if not is_constant(tensor) and self._uses[slot] == 1 and not self[slot].maker:
+            if not is_constant(tensor) and self._uses[slot] == 1 and not self[slot].is_settled:
                 self._spans[slot] = self[node.outputs[0], dtype]
 
 

@@ -76,12 +76,21 @@ class WeightedLayer:
             least = np.maximum(least, fitting.max(initial=0) if axis is None else fitting)
         fit = Grid.asymmetric if dtype is DType.UINT8 else Grid.symmetric
         grid = replace(fit(dtype, *extremes(self.weights, axis), least), axis=axis or 0)
-        # Weights that have been rounded before keep their scales, unless those have to widen.
+        return self._earlier_grid(grid, least) or grid
+
+    def _earlier_grid(self, fresh: Grid, least: Array) -> Grid | None:
+        """That which the weights carry and lie on, widened where the bias needs it."""
         kept = self.source.quantization
-        if kept and kept.scales.shape == grid.scales.shape == kept.zero_points.shape:
-            same = np.isclose(kept.scales, grid.scales, rtol=1e-5, atol=0)
-            return replace(grid, scales=np.where(same, kept.scales, grid.scales))
-        return grid
+        if not kept or not kept.scales.shape == kept.zero_points.shape == fresh.scales.shape:
+            return None
+        if not (np.isfinite(kept.scales) & (kept.scales >= np.finfo(np.float32).tiny)).all():
+            return None
+        is_signed = fresh.dtype is not DType.UINT8
+        zero_points = fresh.zero_points if is_signed else kept.zero_points.clip(*fresh.limits)
+        grid = replace(fresh, scales=kept.scales, zero_points=zero_points)
+        if not np.allclose(grid.real(grid.round(self.weights)), self.weights, rtol=1e-5, atol=0):
+            return None
+        return replace(grid, scales=np.maximum(kept.scales, least.astype(np.float32)))
 
     def quantized(self, adjustment: Adjustment, constants: Constants) -> Node:
         weights, bias = self.weights, self.bias

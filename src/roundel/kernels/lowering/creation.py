@@ -47,7 +47,8 @@ def one_hot(op: creation.OneHot, site: Site) -> list[Action]:
     outer, inner = product(shape[:axis]), product(shape[axis:])
     indices = site.view(op.indices).reshaped([outer, inner])
     rows = output.reshaped([outer, output.shape[axis], inner])
-    return [*copied(scalar(site.view(op.off)), output), MarkHot(indices, site.view(op.on), rows)]
+    (on, for_on), (off, for_off) = as_stored(op, site, op.on), as_stored(op, site, op.off)
+    return [*for_on, *for_off, *copied(scalar(off), output), MarkHot(indices, on, rows)]
 
 
 @lowers(StatelessRandomUniform, any_sizes=True)

@@ -10,7 +10,7 @@ from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.formulas import dequantize
 from roundel.kernels.gather import Coordinate, Gather, Locate, Scatter
-from roundel.kernels.lowering.moving import copied, scalar
+from roundel.kernels.lowering.moving import copied, rescaled_in_place, scalar
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.search import ExpectSorted, ListDistinct, ListTruths, LookUp
@@ -73,11 +73,12 @@ def gather(op: indexing.Gathering, site: Site) -> list[Action]:
     outer = product(shape[op.batch_rank : axes.start])
     tuples = site.view(op.indices).reshaped([batch * product(op.picks), len(axes)])
     numbers, actions = numbered(tuples, lengths, axes.start, op.fault)
-    return actions + gathered(
+    actions += gathered(
         site.view(op.params).reshaped([batch, outer, product(lengths), width]),
         numbers.reshaped([batch, *op.picks]),
         site.view(op.output).reshaped([batch, outer, *op.picks, width]),
     )
+    return actions + rescaled_in_place(op, site)
 
 
 @lowers(indexing.EmbeddingLookup)

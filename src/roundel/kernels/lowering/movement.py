@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Failing
-from roundel.kernels.lowering.moving import as_stored, copied, joined, moved, placed, scalar
+from roundel.kernels.lowering.moving import (
+    as_stored,
+    copied,
+    joined,
+    moved,
+    placed,
+    rescaled_in_place,
+    scalar,
+)
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.steered import ReverseAxes, ReversePrefixes
 from roundel.kernels.view import View
@@ -90,14 +98,15 @@ def tile(op: repeating.Tile, site: Site) -> list[Action]:
     x, output = site.view(op.x), site.view(op.output)
     for axis, times in reversed(list(enumerate(known_list(op.multiples)))):
         x, output = x.expanded(axis), output.divided(axis, times, op.x.shape[axis])
-    return copied(x, output)
+    return copied(x, output) + rescaled_in_place(op, site)
 
 
 @lowers(
     repeating.BroadcastTo, repeating.CustomBroadcastTo, layouts=Layouts.BORDERED, any_sizes=True
 )
 def broadcast_to(op: repeating.BroadcastTo, site: Site) -> list[Action]:
-    return copied(site.view(op.x).broadcast(op.output.shape), site.view(op.output))
+    x, actions = as_stored(op, site, op.x)
+    return actions + copied(x.broadcast(op.output.shape), site.view(op.output))
 
 
 @lowers(repeating.Reverse)
@@ -105,10 +114,10 @@ def reverse(op: repeating.Reverse, site: Site) -> list[Action]:
     x, output = site.view(op.x), site.view(op.output)
     if op.axes.value is None:
         axes = site.view(op.axes).reshaped([op.axes.size])
-        return [Failing(ReverseAxes(x, axes, output), op.fault)]
+        return [Failing(ReverseAxes(x, axes, output), op.fault), *rescaled_in_place(op, site)]
     for axis in resolve_axes(known_list(op.axes), op.x):
         x = x.reversed(axis)
-    return copied(x, output)
+    return moved(op, op.x, x, op.output, output)
 
 
 @lowers(repeating.ReverseSequence, layouts=Layouts.FLIPPED)
@@ -117,7 +126,8 @@ def reverse_sequence(op: repeating.ReverseSequence, site: Site) -> list[Action]:
     shape = [*op.x.shape[:kept], product(op.x.shape[kept:])]
     order = [batch, *(axis for axis in range(kept) if axis not in op.axes), sequence, kept]
     x, output = (site.view(t).reshaped(shape).transposed(order) for t in (op.x, op.output))
-    return [Failing(ReversePrefixes(x, site.view(op.lengths), output), op.fault)]
+    reversing = Failing(ReversePrefixes(x, site.view(op.lengths), output), op.fault)
+    return [reversing, *rescaled_in_place(op, site)]
 
 
 @lowers(blocks.SpaceToDepth, blocks.DepthToSpace, layouts=Layouts.BORDERED)
@@ -131,7 +141,7 @@ def depth_blocks(op: blocks.SpaceToDepth | blocks.DepthToSpace, site: Site) -> l
     depth = depth.divided(3, side, side, space.shape[3])
     space = space.divided(2, width, side).divided(1, height, side)
     source, destination = (space, depth) if to_depth else (depth, space)
-    return copied(source.transposed([0, 1, 3, 2, 4, 5]), destination)
+    return copied(source.transposed([0, 1, 3, 2, 4, 5]), destination) + rescaled_in_place(op, site)
 
 
 def _in_blocks(op: blocks.BatchBlocks, space: View, batched: View) -> tuple[View, View]:

@@ -40,6 +40,12 @@ def moved(op: Moving, source: Tensor, view: View, output: Tensor, into: View) ->
     return [Map.of(Epilogue.of(into, rescaled(fitted(view, into), source, output)))]
 
 
+def rescaled_in_place(op: Moving, site: Site) -> list[Action]:
+    """For an output that has been filled with the source's stored values."""
+    (source,), output = op.sources, site.view(op.output)
+    return moved(op, source, output, op.output, output) if op.converts(source, op.output) else []
+
+
 def as_stored(op: Moving, site: Site, source: Tensor) -> tuple[View, list[Action]]:
     """An input in the output's scale, and what must be done first."""
     if not op.converts(source, op.output):

@@ -3,7 +3,14 @@
 from roundel.ir import Dim
 from roundel.kernels.control import Action
 from roundel.kernels.gather import Coordinate
-from roundel.kernels.lowering.moving import copied, moved, placed, shifted
+from roundel.kernels.lowering.moving import (
+    as_stored,
+    copied,
+    moved,
+    placed,
+    rescaled_in_place,
+    shifted,
+)
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.view import static
 from roundel.ops.checks import known_list
@@ -24,9 +31,7 @@ def box(op: Slice, site: Site) -> list[Action]:
         for axis, extent in enumerate(output.shape)
     ]
     actions = shifted((x, output), x, site.view(op.begin), coordinates, op.fault)
-    if op.converts(op.x, op.output):
-        actions += moved(op, op.x, output, op.output, output)
-    return actions
+    return actions + rescaled_in_place(op, site)
 
 
 def _known_start(op: StridedSlice, cut: Cut) -> Dim | None:
@@ -70,6 +75,6 @@ def strided(op: StridedSlice, site: Site) -> list[Action]:
 
 @lowers(DynamicUpdateSlice, layouts=Layouts.BORDERED)
 def update(op: DynamicUpdateSlice, site: Site) -> list[Action]:
-    output = site.view(op.output)
-    writing = placed(site.view(op.update), output, site.view(op.start))
-    return copied(site.view(op.x), output) + writing
+    output, (patch, converting) = site.view(op.output), as_stored(op, site, op.update)
+    writing = placed(patch, output, site.view(op.start))
+    return converting + moved(op, op.x, site.view(op.x), op.output, output) + writing
