@@ -1,0 +1,257 @@
+"""Runs a float model on samples, and finds a range for each activation of its main graph."""
+
+import warnings
+from collections.abc import Container, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import cache
+from math import inf, isfinite
+from numbers import Integral, Real
+from operator import add
+
+import numpy as np
+
+from roundel.analysis.parallel import Progress, map_chunks, map_merge
+from roundel.analysis.tapping import Tap, activations
+from roundel.data import Dataset, Sample
+from roundel.errors import InputError, OptionError, nearest_hint
+from roundel.ir import Array, DType, Model, Tensor
+from roundel.quantization import clipping
+from roundel.quantization.ranges import Range, Ranges, with_recorded
+from roundel.quantization.statistics import Histogram, Statistics, levels_of
+from roundel.quantization.wiring import Wiring
+
+ONE_METHODS = ("percentile", "moving_average")
+METHODS = ("histogram", "minmax", *ONE_METHODS)
+_LOWEST = float(np.finfo(np.float32).min)
+#: Values below this stand for minus infinity, as in an attention mask.
+_MASKED = -1e30
+#: A row of a softmax whose values all lie below this has been masked whole.
+_MASKED_ROW = -1e3
+#: Sixteen bits can spare one for values beyond those that were seen.
+_WIDE_HEADROOM = 2.0
+
+
+@dataclass(frozen=True)
+class Calibration:
+    method: str = "histogram"
+    min_percentile: float = 1.0
+    max_percentile: float = 99.0
+    moving_avg_batch: int = 16
+    moving_avg_const: float = 0.1
+
+    def __post_init__(self) -> None:
+        method = str(self.method).strip().lower().replace("-", "_")
+        if method not in METHODS:
+            remedy = nearest_hint(method, METHODS) or f"choose from {', '.join(METHODS)}"
+            raise OptionError(f"there is no method {self.method!r:.60}", remedy=remedy)
+        object.__setattr__(self, "method", method)
+        for name, kind, least, most in (
+            ("min_percentile", Real, 0, 100),
+            ("max_percentile", Real, 0, 100),
+            ("moving_avg_batch", Integral, 1, inf),
+            ("moving_avg_const", Real, 0, 1),
+        ):
+            value = getattr(self, name)
+            if not isinstance(value, kind) or not least <= float(value) <= most:
+                wanted = f"a number from {least} to {most}" if kind is Real else "1, 2 or more"
+                raise OptionError(f"{name} is {value!r:.40}, but must be {wanted}")
+
+
+def calibrate(
+    model: Model,
+    data: Dataset,
+    calibration: Calibration,
+    *,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Ranges:
+    """The ranges for eight bits."""
+    return Survey(model, data, calibration, executor, progress).ranges()
+
+
+def record_minmax(
+    model: Model,
+    data: Dataset,
+    calibration: Calibration,
+    *,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """The float model with the ranges stored in it."""
+    ranges = calibrate(model, data, calibration, executor=executor, progress=progress)
+    return with_recorded(model, ranges)
+
+
+def float_activations(model: Model) -> list[Tensor]:
+    return [tensor for tensor in activations(model.main) if tensor.dtype is DType.FLOAT32]
+
+
+class Survey:
+    """One pass over the samples, from which ranges for any precision follow."""
+
+    def __init__(
+        self,
+        model: Model,
+        data: Dataset,
+        calibration: Calibration,
+        executor: Executor | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._outputs, self._wiring = set(model.main.outputs), Wiring(model.main)
+        self.tap = Tap(model, float_activations(model))
+        self._fixed: dict[Tensor, Range] = {}
+        self._seen: dict[Tensor, Statistics] = {}
+        self._chosen = cache(self._choose)
+        tensors = self.tap.tensors
+        if not tensors:
+            return
+        if calibration.method in ONE_METHODS:
+            chunks = list(map_chunks(_RecordExtremes(self.tap), data, executor, progress))
+            if skipped := next((skipped for _, skipped in chunks if skipped), None):
+                warnings.warn(f"{skipped}, which is skipped", stacklevel=1)
+            ranges = _one_ranges(np.concatenate([extremes for extremes, _ in chunks]), calibration)
+            self._fixed = dict(zip(tensors, ranges, strict=True))
+            return
+        job = _Observe(self.tap, model, histograms=calibration.method == "histogram")
+        seen = dict(zip(tensors, map_merge(job, _merged, data, executor, progress), strict=True))
+        if calibration.method == "minmax":
+            self._fixed = {tensor: (found.low, found.high) for tensor, found in seen.items()}
+        else:
+            self._seen = seen
+
+    def ranges(self, wide: Container[Tensor] = ()) -> Ranges:
+        """`wide` holds the tensors that are never stored in eight bits."""
+        return self._fixed | {t: self._chosen(t, 16 if t in wide else 8) for t in self._seen}
+
+    def _choose(self, tensor: Tensor, bits: int) -> Range:
+        seen, readers = self._seen[tensor], self._wiring.readers[tensor]
+        if bits == 8 and (exact := clipping.lattice_range(seen.levels)):
+            return exact
+        is_output = tensor in self._outputs
+        least, most = clipping.felt_by(() if is_output else readers, seen, bits)
+        floor, ceiling = clipping.reached_by(self._wiring.producers.get(tensor))
+        least, most = max(least, floor), min(most, ceiling)
+        low, high = max(seen.low, least), min(seen.high, most)
+        if not isfinite(low):
+            return low, high
+        down, up = (_WIDE_HEADROOM, _WIDE_HEADROOM) if bits > 8 else clipping.foreseen(seen)
+        if bits == 8 and seen.histogram and not self._is_decisive(tensor):
+            low, high = clipping.least_error_range(seen.histogram, low, high)
+        return max(min(low, 0) * down, min(least, 0)), min(max(high, 0) * up, most)
+
+    def _is_decisive(self, tensor: Tensor) -> bool:
+        """Whether its extremes are the answer, as logits are: no sum of products comes after it."""
+        waiting, met = [tensor], set()
+        while waiting:
+            tensor = waiting.pop()
+            if tensor in self._outputs:
+                return True
+            for node in self._wiring.readers[tensor]:
+                if node.op in _RANKING:
+                    return True
+                if node.op not in _SUMMING and node not in met:
+                    met.add(node)
+                    waiting += node.outputs
+        return False
+
+
+_RANKING = {"SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "ARG_MIN", "TOPK_V2"}
+_SUMMING = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"}
+
+
+def not_a_number(sample: Sample, tensor: Tensor, what: str) -> InputError:
+    return InputError(
+        f"{sample.name}: the model computes {what} in tensor {tensor.name!r}",
+        remedy="check that the sample is scaled as the model expects, or leave it out",
+    )
+
+
+class _Observe:
+    def __init__(self, tap: Tap, model: Model, *, histograms: bool) -> None:
+        self.tap, self.histograms = tap, histograms
+        graph = model.main
+        self.inputs = set(graph.inputs)
+        self.logits = {node.inputs[0] for node in graph.nodes if node.op == "SOFTMAX"}
+        self.padded = {node.outputs[0] for node in graph.nodes if node.op == "PADV2"}
+        constants = (t.value for t in graph.tensors if t.dtype is DType.FLOAT32)
+        self.has_masks = any(
+            value is not None and value.min(initial=0) < _MASKED for value in constants
+        )
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Statistics]:
+        total: list[Statistics] = []
+        for sample in samples:
+            pairs = zip(self.tap.tensors, self.tap.run(sample), strict=True)
+            seen = [self._statistics(sample, tensor, values) for tensor, values in pairs]
+            total = _merged(total, seen) if total else seen
+        return total
+
+    def _statistics(self, sample: Sample, tensor: Tensor, values: Array) -> Statistics:
+        values = np.asarray(values if values.size else [0], np.float32)
+        low, high = float(values.min()), float(values.max())
+        if np.isnan(low):
+            raise not_a_number(sample, tensor, "NaN")
+        if high == inf or (low == -inf and not self.has_masks):
+            raise not_a_number(sample, tensor, "infinity")
+        kept = values
+        if low < _MASKED:
+            kept = np.where(values < _MASKED, np.float32(0), values)
+            # Padding only has to lose to every real value. A mask has no range that would do.
+            low = float(kept.min()) if tensor in self.padded else -inf
+        if not self.histograms:
+            return Statistics(1, low, high, low, high)
+        peaks = values.max(axis=-1) if tensor in self.logits else np.array(-inf)
+        return Statistics(
+            *(1, low, high, low, high),
+            Histogram.of(kept),
+            levels_of(values) if tensor in self.inputs else None,
+            float(peaks.min(initial=high, where=peaks > _MASKED_ROW)),
+        )
+
+
+def _merged(first: list[Statistics], second: list[Statistics]) -> list[Statistics]:
+    return list(map(add, first, second))
+
+
+@dataclass(frozen=True)
+class _RecordExtremes:
+    """Gives [sample, tensor, least or greatest] as ONE does, and where it first skipped a NaN."""
+
+    tap: Tap
+
+    def __call__(self, samples: Sequence[Sample]) -> tuple[Array, str]:
+        extremes = np.zeros((len(samples), len(self.tap.tensors), 2), np.float32)
+        skipped = ""
+        for sample, record in zip(samples, extremes, strict=True):
+            for tensor, values, ends in zip(
+                self.tap.tensors, self.tap.run(sample), record, strict=True
+            ):
+                if values.size and not values.min() > _LOWEST:
+                    if (is_nan := np.isnan(values)).all():
+                        raise not_a_number(sample, tensor, "only NaN")
+                    if is_nan.any():
+                        skipped = skipped or not_a_number(sample, tensor, "NaN").problem
+                    values = values[~is_nan & (values != _LOWEST)]
+                if values.size:
+                    ends[:] = values.min(), values.max()
+        return extremes, skipped
+
+
+def _one_ranges(extremes: Array, calibration: Calibration) -> list[Range]:
+    def statistic(values: Array, percentile: float, pick: np.ufunc) -> list[float]:
+        values = values.astype(np.float64)
+        if calibration.method == "percentile":
+            result = np.percentile(values, percentile, axis=0)
+        else:
+            starts = range(0, len(values), min(calibration.moving_avg_batch, len(values)))
+            result, *batches = pick.reduceat(values, starts)
+            for batch in batches:
+                moved = result + calibration.moving_avg_const * (batch - result)
+                result = moved.astype(np.float32).astype(np.float64)
+        return list(map(float, result.astype(np.float32)))
+
+    with np.errstate(invalid="ignore"):
+        lows = statistic(extremes[..., 0], calibration.min_percentile, np.minimum)
+        highs = statistic(extremes[..., 1], calibration.max_percentile, np.maximum)
+    return list(zip(lows, highs, strict=True))

@@ -1,0 +1,73 @@
+"""What calibration keeps of a tensor's values. All of it merges, and none of it grows."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Self
+
+import numpy as np
+
+from roundel.ir import Array
+
+#: A bin is a float32's sign, exponent and first six bits of mantissa. So bins need no range to be
+#: known beforehand, are at most 1.6% wide, and add up exactly.
+_DROPPED_BITS = 17
+_MOST_LEVELS = 256
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Only the bins that are not empty."""
+
+    bins: Array
+    counts: Array
+
+    @classmethod
+    def of(cls, values: Array) -> Self:
+        return cls._sparse(np.bincount(values.reshape(-1).view(np.uint32) >> _DROPPED_BITS))
+
+    @classmethod
+    def _sparse(cls, counts: Array) -> Self:
+        bins = np.flatnonzero(counts != 0)
+        return cls(bins, counts[bins])
+
+    def __add__(self, other: Self) -> Self:
+        bins, counts = np.append(self.bins, other.bins), np.append(self.counts, other.counts)
+        return self._sparse(np.bincount(bins, counts))
+
+    @property
+    def centres(self) -> Array:
+        middles = (self.bins << _DROPPED_BITS | 1 << _DROPPED_BITS - 1).astype(np.uint32)
+        return middles.view(np.float32).astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    samples: int
+    low: float
+    high: float
+    #: Of each sample's own extremes. They say how far those of unseen samples may reach.
+    sum_of_lows: float
+    sum_of_highs: float
+    histogram: Histogram | None = None
+    #: The distinct values of an input, unless a byte could not tell them apart.
+    levels: Array | None = None
+    #: For the input of a softmax: the least of its rows' greatest values.
+    least_peak: float = -np.inf
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        known = [levels for levels in (self.levels, other.levels) if levels is not None]
+        return Statistics(
+            self.samples + other.samples,
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.sum_of_lows + other.sum_of_lows,
+            self.sum_of_highs + other.sum_of_highs,
+            self.histogram and other.histogram and self.histogram + other.histogram,
+            levels_of(reduce(np.append, known)) if len(known) == 2 else None,
+            min(self.least_peak, other.least_peak),
+        )
+
+
+def levels_of(values: Array) -> Array | None:
+    levels = np.unique(values)
+    return levels if levels.size <= _MOST_LEVELS else None
