@@ -1,0 +1,67 @@
+"""How a model is to be brought to its scheme: the method, the refinements and any search."""
+
+from dataclasses import dataclass, field
+from math import inf
+from numbers import Real
+
+from roundel.errors import OptionError
+from roundel.ir import DType
+from roundel.quantization.bisection import check_bisection
+from roundel.quantization.calibration import ONE_METHODS, Calibration
+from roundel.quantization.scheme import Scheme, one_of
+
+PATTERNS = ("layer_norm", "softmax")
+#: The types that a search may give to some layers, in the order that it tries them.
+_WIDER = {
+    "int8": (DType.INT16, DType.FLOAT32),
+    "uint8": (DType.INT16, DType.FLOAT32),
+    "w4": (DType.INT8, DType.FLOAT32),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """A refinement that is None is on, unless the method is one of ONE's."""
+
+    calibration: Calibration = field(default_factory=Calibration)
+    optimize: bool | None = None
+    equalize: bool | None = None
+    compensate: bool | None = None
+    correct_bias: bool | None = None
+    budget: float | None = None
+    widen_to: str | None = None
+    error_ratio: float | None = None
+    side: str = "auto"
+    patterns: tuple[str, ...] = ()
+
+    @property
+    def is_one(self) -> bool:
+        return self.calibration.method in ONE_METHODS
+
+    def wants(self, refinement: bool | None) -> bool:
+        return not self.is_one if refinement is None else bool(refinement)
+
+    def wider_types(self, scheme: Scheme) -> tuple[DType, ...]:
+        known = _WIDER.get(scheme.to, (DType.FLOAT32,))
+        if self.widen_to is None:
+            return known
+        return (DType(one_of(f"the type to widen {scheme.to} to", self.widen_to, known)),)
+
+    def check(self, scheme: Scheme) -> None:
+        budget = self.budget
+        if budget is not None and not (isinstance(budget, Real) and 0 < budget < inf):
+            raise OptionError(
+                f"the budget is {budget!r:.40}, but must be a number above 0",
+                remedy="0.02 allows an error of 2%",
+            )
+        if budget is None and self.widen_to is not None:
+            raise OptionError("a type to widen to is given, but no budget to search for")
+        self.wider_types(scheme)
+        if self.error_ratio is not None:
+            check_bisection(scheme, self.error_ratio, self.side)
+            if budget is not None:
+                raise OptionError("give a budget or an error ratio, but not both")
+        elif self.side != "auto":
+            raise OptionError("a side is given, but no error ratio to bisect for")
+        if self.patterns and scheme.to not in ("int8", "uint8"):
+            raise OptionError(f"patterns mix int16 into int8 or uint8, but not into {scheme.to}")

@@ -1,0 +1,101 @@
+"""Mixed precision: as few layers of a wider type as will keep the error within a budget."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+
+from roundel.analysis.parallel import Progress
+from roundel.errors import OptionError
+from roundel.ir import DType, Model, Node
+from roundel.quantization.building import Builder, interface_types, spread
+from roundel.quantization.conventions import HYBRID
+from roundel.quantization.patterns import widened
+from roundel.quantization.precisions import floats_in, named_layers
+from roundel.quantization.scheme import Scheme
+from roundel.quantization.sensitivity import Source, sensitivities
+
+_SENSITIVITY_SAMPLES = 16
+#: Errors only roughly add, so narrowing a layer again is tried unless it should miss by this much.
+_DOUBT = 4.0
+
+
+def search(
+    builder: Builder,
+    error_of: Callable[[Model], float],
+    budget: float,
+    types: Sequence[DType],
+    progress: Progress,
+) -> Scheme:
+    """Uses the first of the types that can meet the budget. Every verdict is a real model's."""
+    model, scheme = builder.model, builder.scheme
+
+    @cache
+    def error(nodes: tuple[Node, ...], dtype: DType) -> float:
+        return error_of(builder.build(widened(model, scheme, list(nodes), dtype)).model)
+
+    if error((), types[0]) <= budget:
+        return scheme
+    named = named_layers(model, scheme)
+    free = tuple(
+        node
+        for node in model.main.nodes
+        if node.outputs and node not in named and floats_in((*node.operands, *node.outputs))
+        if node.op in HYBRID or not scheme.weights_only
+    )
+    dtype = next((dtype for dtype in types if error(free, dtype) <= budget), None)
+    if dtype is None:
+        raise OptionError(
+            f"the budget of {budget:.3g} cannot be met: with every layer in {types[-1]}, "
+            f"the error is {error(free, types[-1]):.3g}",
+            remedy="raise it, or give the inputs and outputs a wider type",
+        )
+    data = spread(builder.data, _SENSITIVITY_SAMPLES)
+    costs = sensitivities(model, *builder.build_adjusted(scheme), data, builder.executor, progress)
+    costs = _removable(costs, set(free), dtype, builder)
+    steps = [*_greedy_steps(costs), free]
+    meets = bisect_left(steps[:-1], True, key=lambda nodes: error(nodes, dtype) <= budget)
+    chosen = steps[meets]
+
+    def loss(node: Node) -> float:
+        return sum(c for s, c in costs.items() if node in s.nodes and {*s.nodes} <= {*chosen})
+
+    for node in sorted(chosen, key=loss):
+        fewer = tuple(other for other in chosen if other is not node)
+        if loss(node) <= _DOUBT * budget**2 and error(fewer, dtype) <= budget:
+            chosen = fewer
+    return widened(model, scheme, [node for node in free if node in chosen], dtype)
+
+
+def _removable(
+    costs: Mapping[Source, float], free: set[Node], dtype: DType, builder: Builder
+) -> dict[Source, float]:
+    scheme = builder.scheme
+    fixed = {t for t, kept in interface_types(builder.model.main, scheme) if kept is scheme.dtype}
+    # TFLite's int16 layers keep int8 weights.
+    same_weights = (scheme.to, dtype) == ("int8", DType.INT16)
+    return {
+        source: cost
+        for source, cost in costs.items()
+        if source.nodes and free.issuperset(source.nodes) and fixed.isdisjoint(source.tensors)
+        if source.tensors or not same_weights
+    }
+
+
+def _greedy_steps(costs: Mapping[Source, float]) -> list[tuple[Node, ...]]:
+    """Ever larger sets of nodes. Each adds those that remove the most error for their number."""
+    missing = {source: frozenset(source.nodes) for source in costs}
+    steps: list[tuple[Node, ...]] = []
+    while missing:
+        near: dict[Node, list[Source]] = {}
+        for source, nodes in missing.items():
+            for node in nodes:
+                near.setdefault(node, []).append(source)
+        gains = {}
+        for source, nodes in missing.items():
+            touched = dict.fromkeys(s for node in source.nodes for s in near.get(node, ()))
+            gains[source] = sum(costs[s] for s in touched if missing[s] <= nodes) / len(nodes)
+        best = max(gains, key=gains.__getitem__)
+        added = missing[best]
+        steps.append(tuple(dict.fromkeys([*(steps[-1] if steps else ()), *best.nodes])))
+        missing = {source: nodes - added for source, nodes in missing.items() if nodes - added}
+    return steps
