@@ -1,15 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# pip, or uv, which is faster but does not read pip's settings.
+INSTALLER ?= pip
+INSTALL_pip := $(BIN)/pip install --quiet --disable-pip-version-check
+INSTALL_uv := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test lint bench docs clean
+.PHONY: demo test pytest lint bench docs clean
 
 demo: $(VENV)/.core
 	$(BIN)/roundel demo
 
 # Set ROUNDEL_CORPUS to the corpus folder to run its tests as well.
+test: lint pytest
+
 # Each worker has a core, so BLAS threads would only spin.
-test: lint
+pytest: $(VENV)/.dev
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal -q
 
 lint: $(VENV)/.dev
@@ -34,9 +40,12 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+$(BIN)/uv: | $(BIN)/pip
+	$(INSTALL_pip) uv
+
 $(VENV)/.core: EXTRAS :=
 $(VENV)/.dev: EXTRAS := [dev]
-$(VENV)/.core $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
+$(VENV)/.core $(VENV)/.dev: pyproject.toml | $(BIN)/$(INSTALLER)
+	$(INSTALL_$(INSTALLER)) --editable '.$(EXTRAS)'
 	$(BIN)/python -m compileall -q src
 	touch $@

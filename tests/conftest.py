@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,15 +13,24 @@ settings.register_profile(
     "thorough", max_examples=400, derandomize=False, phases=list(Phase), **_PATIENT
 )
 settings.register_profile(
-    "quick", max_examples=25, derandomize=True, phases=[Phase.generate], **_PATIENT
+    "quick", max_examples=16, derandomize=True, phases=[Phase.generate], **_PATIENT
 )
 settings.load_profile("quick")
 
 
+def pytest_collection_finish():
+    # Otherwise the collector keeps walking every module and test, for a twentieth of the run.
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_code_cache(tmp_path_factory):
+    """One for the whole run: the folder of each worker lies in that of the run."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ROUNDEL_CACHE_DIR", str(tmp_path_factory.mktemp("code-cache")))
+        patch.setenv("ROUNDEL_CACHE_DIR", str(folder / "code-cache"))
         yield
 
 

@@ -23,6 +23,7 @@ from tests.support.engines import (
     litert_reference,
     tflite_micro,
 )
+from tests.support.onnx_models import run_litert
 from tests.support.standalone import run_as_c, run_on_emulated_arm
 from tests.support.tools import package
 
@@ -204,6 +205,8 @@ def test_invalid_files_run_or_are_refused(corpus):
 
 def test_every_model_survives_conversion_to_circle_and_back(corpus, tmp_path):
     schema = package("ai_edge_litert.schema_py_generated")
+    # LiteRT refuses the originals: one has wrong quantization axes, one has custom operators.
+    refused = {"person_detect_int8", "audio_preprocessor_int8"}
 
     def plain(item):
         if isinstance(item, np.ndarray):
@@ -229,11 +232,14 @@ def test_every_model_survives_conversion_to_circle_and_back(corpus, tmp_path):
         return plain([model.subgraphs, model.metadata, model.signatureDefs, model.description])
 
     for path in sorted((corpus / "models").glob("*.tflite")):
-        roundel.load(path).save(tmp_path / "model.circle")
-        roundel.load(tmp_path / "model.circle").save(tmp_path / "model.tflite")
-        assert as_litert_sees(tmp_path / "model.tflite") == as_litert_sees(path), path.name
-        saved = ModelFile(tmp_path / "model.tflite").model
-        assert saved.attachments == ModelFile(path).model.attachments
+        original, saved = roundel.load(path), tmp_path / "model.tflite"
+        original.save(tmp_path / "model.circle")
+        roundel.load(tmp_path / "model.circle").save(saved)
+        assert as_litert_sees(saved) == as_litert_sees(path), path.name
+        assert ModelFile(saved).model.attachments == original._ir.attachments
+        if path.stem not in refused:
+            inputs, _ = stored_sets(path)[0]
+            np.testing.assert_equal(run_litert(saved, inputs), run_litert(path, inputs), path.name)
 
 
 def test_other_engines_run_what_roundel_writes(corpus, tmp_path):

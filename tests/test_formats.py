@@ -127,29 +127,6 @@ def test_litert_runs_a_saved_model():
     assert_agree(litert_reference(model, inputs), interpret(model, inputs))
 
 
-def test_litert_gives_the_same_outputs_after_the_way_to_circle_and_back(corpus, tmp_path):
-    interpreter_class = package("ai_edge_litert.interpreter").Interpreter
-
-    def outputs(path, arrays):
-        interpreter = interpreter_class(str(path), num_threads=1)
-        interpreter.allocate_tensors()
-        for number, detail in enumerate(interpreter.get_input_details()):
-            interpreter.set_tensor(detail["index"], arrays[f"in0_{number}"])
-        interpreter.invoke()
-        return [interpreter.get_tensor(d["index"]) for d in interpreter.get_output_details()]
-
-    # LiteRT refuses the originals: one has wrong quantization axes, one has custom operators.
-    refused = {"person_detect_int8", "audio_preprocessor_int8"}
-    for path in sorted((corpus / "models").glob("*.tflite")):
-        if path.stem not in refused:
-            roundel.load(path).save(tmp_path / "m.circle")
-            roundel.load(tmp_path / "m.circle").save(tmp_path / "m.tflite")
-            with np.load(path.with_suffix(".npz")) as arrays:
-                np.testing.assert_equal(
-                    outputs(tmp_path / "m.tflite", arrays), outputs(path, arrays), path.name
-                )
-
-
 def test_constants_are_aligned_read_only_views_and_stay_shared():
     sketch = Sketch(dtype=F32)
     weights = sketch.operand([1001], constant=True)

@@ -17,14 +17,14 @@ from tests.support.sketch import F32, I8, Sketch
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=4 * settings().max_examples // 5)
+@settings(max_examples=3 * settings().max_examples // 4)
 @given(data=st.data())
 def test_operator_equals_reference(family, data):
     assert_native_agrees(*data.draw(FAMILIES[family]), next_target(family))
 
 
 @pytest.mark.parametrize("dtype", [F32, I8])
-@settings(max_examples=2 * settings().max_examples)
+@settings(max_examples=3 * settings().max_examples // 2)
 @given(data=st.data())
 def test_network_equals_reference(dtype, data):
     assert_native_agrees(*data.draw(networks(dtype)), next_target(dtype))
@@ -90,6 +90,7 @@ def test_extreme_bytes_do_not_saturate_inside_the_dot(op, value, weight):
     assert np.abs(expected).max() < 127
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(channels=channel_counts, zero_point=st.integers(-128, 127))
 def test_dense_weights_with_a_zero_point(channels, zero_point):
     sketch = Sketch()

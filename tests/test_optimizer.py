@@ -145,7 +145,8 @@ def test_verify_does_not_pass_on_results_that_are_all_nan():
         roundel.optimize(roundel.Model(sketch.model(sketch.add("SQRT", x))), verify=True)
 
 
-def test_passes_that_undo_each_other_are_stopped(rule):
+def test_passes_that_undo_each_other_are_stopped(rule, monkeypatch):
+    monkeypatch.setattr("roundel.passes.driver._MOST_REWRITES_EACH", 5)
     rule("there", Add)(lambda op, g: g.add("SUB", op.a, -op.b.value))
     rule("back", Sub)(lambda op, g: g.add("ADD", op.a, -op.b.value))
     sketch = Sketch(dtype=F32)

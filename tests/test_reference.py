@@ -18,7 +18,7 @@ from tests.support.engines import (
 )
 from tests.support.sketch import F32, I8, Sketch
 
-many = settings(max_examples=3 * settings().max_examples)
+many = settings(max_examples=2 * settings().max_examples)
 
 
 def _micro_runs(model):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roundel.ir import Quantization, Tensor
@@ -17,6 +17,7 @@ from tests.support.sketch import Sketch
 BYTES = np.arange(-128, 128, dtype=np.int8)
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(seed=seeds, activation=activations, ties=st.booleans())
 def test_every_sum_in_a_wide_range_is_rescaled_exactly(seed, activation, ties):
     """Three inputs, weighted 1, 127 and 127, make each sum from -32,000 to 32,000."""

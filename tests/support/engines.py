@@ -67,7 +67,9 @@ def next_target(test):
 def assert_native_agrees(model, inputs, targets=HOST_TARGETS):
     """Runs twice: the second run meets what the first left in the arena and in the variables."""
     interpreter = Session(model, engine="reference")
-    first, second = (interpreter.run(*inputs) for _ in range(2))
+    first = interpreter.run(*inputs)
+    has_state = any(node.touches_state for node in link(model).nodes)
+    second = interpreter.run(*inputs) if has_state else first
     for target in targets:
         session = Session(model, target=target)
         assert_agree(session.run(*inputs), first, target)
