@@ -11,7 +11,7 @@ import numpy as np
 
 from roundel.analysis.parallel import Progress
 from roundel.analysis.tapping import Tap
-from roundel.data import Dataset, Sample
+from roundel.data import Dataset
 from roundel.ir import DType, Graph, Model, Tensor
 from roundel.quantization.applying import Quantized, apply
 from roundel.quantization.calibration import Survey, float_activations
@@ -29,18 +29,6 @@ from roundel.quantization.wiring import with_constants
 Stages: TypeAlias = Callable[[float, float], Progress]
 
 _MOST_MOMENT_SAMPLES = 1024
-
-
-def spread(data: Dataset, most: int) -> Dataset:
-    """At most so many samples, evenly from all over, since data is often sorted by class."""
-    count = data.count or sum(1 for _ in data)
-    if count <= most:
-        return data
-
-    def samples() -> Iterator[Sample]:
-        return (sample for number, sample in enumerate(data) if number * most % count < most)
-
-    return Dataset(samples, most)
 
 
 def interface_types(graph: Graph, scheme: Scheme) -> Iterator[tuple[Tensor, DType]]:
@@ -119,7 +107,7 @@ class Builder:
         else:
             inputs = {input_named(layer.node, "x") for layer in layers.values()}
             tap = Tap(self.model, [t for t in float_activations(self.model) if t in inputs])
-        data, progress = spread(self.data, _MOST_MOMENT_SAMPLES), self._stages(0.45, 0.7)
+        data, progress = self.data.spread(_MOST_MOMENT_SAMPLES), self._stages(0.45, 0.7)
         return measure_moments(tap, list(layers.values()), data, self.executor, progress)
 
     def _adjustment(self, layer: WeightedLayer, exact: WeightedLayer) -> Adjustment:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from roundel.analysis.equalized import EQUALIZATION, STEPS_PER_DOUBLING, channel_factors
+from roundel.analysis.equalization import EQUALIZATION, STEPS_PER_DOUBLING, channel_factors
 from roundel.analysis.parallel import Progress, map_merge
 from roundel.analysis.tapping import Tap
 from roundel.data import Dataset, Sample

@@ -15,7 +15,7 @@ from roundel.errors import OptionError
 from roundel.ir import DType, Model, Node
 from roundel.quantization.applying import Quantized, apply
 from roundel.quantization.bisection import bisect_depth
-from roundel.quantization.building import Builder, Stages, spread
+from roundel.quantization.building import Builder, Stages
 from roundel.quantization.calibration import float_activations
 from roundel.quantization.equalization import equalize
 from roundel.quantization.floats import to_float
@@ -80,7 +80,7 @@ def quantize(
     if options.wants(options.equalize) and scheme.to in ("int8", "uint8"):
         model = equalize(model, dataset, scheme, executor, stages(0, 0.15))
     builder = Builder(model, dataset, scheme, options, executor, stages)
-    judged = spread(dataset, _MOST_JUDGED_SAMPLES)
+    judged = dataset.spread(_MOST_JUDGED_SAMPLES)
     scheme = _searched(builder, plain, judged, options, stages(0.85, 0.95))
     quantized = builder.build(scheme)
     comparison = compare(

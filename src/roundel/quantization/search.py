@@ -7,7 +7,7 @@ from functools import cache
 from roundel.analysis.parallel import Progress
 from roundel.errors import OptionError
 from roundel.ir import DType, Model, Node
-from roundel.quantization.building import Builder, interface_types, spread
+from roundel.quantization.building import Builder, interface_types
 from roundel.quantization.conventions import HYBRID
 from roundel.quantization.patterns import widened
 from roundel.quantization.precisions import floats_in, named_layers
@@ -49,7 +49,7 @@ def search(
             f"the error is {error(free, types[-1]):.3g}",
             remedy="raise it, or give the inputs and outputs a wider type",
         )
-    data = spread(builder.data, _SENSITIVITY_SAMPLES)
+    data = builder.data.spread(_SENSITIVITY_SAMPLES)
     costs = sensitivities(model, *builder.build_adjusted(scheme), data, builder.executor, progress)
     costs = _removable(costs, set(free), dtype, builder)
     steps = [*_greedy_steps(costs), free]
