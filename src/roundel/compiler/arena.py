@@ -24,6 +24,16 @@ def is_in_arena(tensor: Tensor) -> bool:
     return tensor.value is None and not tensor.is_variable
 
 
+def spans_in_arena(graph: LoweredGraph, lifetimes: Lifetimes) -> dict[Tensor, tuple[int, int]]:
+    """The lifetimes, with inputs there from the start and outputs kept beyond the end."""
+    spans = {tensor: span for tensor, span in lifetimes.of.items() if is_in_arena(tensor)}
+    for tensor in graph.inputs:
+        spans[tensor] = 0, spans.get(tensor, (0, 0))[1]
+    for tensor in graph.outputs:
+        spans[tensor] = spans.get(tensor, (0, 0))[0], lifetimes.time + 1
+    return spans
+
+
 class Arena:
     """`overlaps` says, for an input and an output of one step, how they may share bytes."""
 
@@ -35,11 +45,7 @@ class Arena:
         enough: int = 0,
     ) -> None:
         lifetimes = Lifetimes(graph.steps)
-        spans = {tensor: span for tensor, span in lifetimes.of.items() if is_in_arena(tensor)}
-        for tensor in graph.inputs:
-            spans[tensor] = 0, spans.get(tensor, (0, 0))[1]
-        for tensor in graph.outputs:
-            spans[tensor] = spans.get(tensor, (0, 0))[0], lifetimes.time + 1
+        spans = spans_in_arena(graph, lifetimes)
         self._starts = lifetimes.starts
         self._buffers = {
             tensor: Temporary(graph.placement.size_in_bytes(tensor), *span)

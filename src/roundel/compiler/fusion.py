@@ -7,6 +7,7 @@ from roundel.ir import Graph, Tensor
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
 from roundel.kernels.lowering.rules import Rule
 from roundel.kernels.view import Border
+from roundel.lang.targets.base import PORTABLE, Target
 from roundel.ops import Operator, bind
 from roundel.ops.movement import Pad
 
@@ -53,7 +54,7 @@ class Group:
         return Border(*rows, *columns)
 
 
-def fuse(graph: Graph) -> list[Group]:
+def fuse(graph: Graph, target: Target = PORTABLE) -> list[Group]:
     """The groups in execution order. Each runs where its last node stood."""
     readers = Counter(t for node in graph.nodes for t in set(node.operands))
     readers.update(graph.outputs)
@@ -65,7 +66,7 @@ def fuse(graph: Graph) -> list[Group]:
         private = [producing[t] for t in node.operands if t in producing and readers[t] == 1]
         if op.name in EXPRESSIONS and EXPRESSIONS[op.name].applies(op):
             # The latest candidate, so that the group is put off as little as can be.
-            hosts = [group for group in private if _takes(group, op)]
+            hosts = [group for group in private if _takes(group, op, target)]
             group = max(hosts, key=order.__getitem__, default=Group())
             group.tail.append(op)
             order.pop(group, None)
@@ -80,9 +81,11 @@ def fuse(graph: Graph) -> list[Group]:
     return list(order)
 
 
-def _takes(group: Group, op: Operator) -> bool:
+def _takes(group: Group, op: Operator, target: Target) -> bool:
     """Whether an elementwise operator can be computed as the group's results come."""
     if group.main and not (group.rule and group.rule.fuses(group.main)):
+        return False
+    if group.rule and group.rule.stands_alone(group.main, target):
         return False
     shape = op.output.shape
     # A matrix product flattens its leading axes, which must not part a broadcast in two.

@@ -51,7 +51,7 @@ class Lowering:
         if not symbols_in(d for n in graph.nodes for t in n.outputs for d in t.shape) <= given:
             raise NeedsStaticShapeError
         self.graph, self.target = graph, target
-        self.groups = fuse(graph)
+        self.groups = fuse(graph, target)
         self.placement = place(graph, self.groups, target, layouts, outer or {})
         self.steps = [step for group in self.groups if (step := self._lower(group))]
 
@@ -128,7 +128,8 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
         site = Site(target, view, finish, group.padding)
         actions = list(RULES[group.main.name].lower(group.main, site))
     else:
-        actions = [Map.of(finish(view(group.outputs[0])))]
+        mapped = Map.by_image_rows if target.frugal else Map.of
+        actions = [mapped(finish(view(group.outputs[0])))]
     actions += [FillBorder.of(v) for v in map(view, group.outputs) if not v.border.is_empty]
     written = placement.home(group.outputs[0]) if len(group.outputs) == 1 else None
     return Lowered(_describe(group), actions, written)

@@ -2,13 +2,20 @@
 
 from typing import NamedTuple
 
-from roundel.compiler.arena import Arena, Usage
+from roundel.compiler.arena import Usage
 from roundel.compiler.assemble import assemble
+from roundel.compiler.lifetimes import Lifetimes
 from roundel.compiler.lower import lower_graph
+from roundel.compiler.memory import aligned
+from roundel.compiler.ordering import in_thrifty_order
 from roundel.compiler.program import Program
+from roundel.compiler.thrift import Plan, Thrift
+from roundel.errors import OptionError
 from roundel.ir import Graph
 from roundel.lang.targets import Target
 from roundel.passes.pipeline import for_session
+
+_TENSORS_NAMED = 4
 
 
 class StaticProgram(NamedTuple):
@@ -29,8 +36,27 @@ def compile_static(
     `ram` is the most that the arena and the variables may take together. With `any_weights`, the
     layers keep their shapes whatever their weights are. May raise `NeedsStaticShapeError`.
     """
-    lowered = lower_graph(for_session(graph), target)
-    arena = Arena(lowered, {}, target.alignment)
-    program = assemble(*lowered, target, in_place=False)
-    offsets = {program.words[tensor]: offset for tensor, offset in arena.offsets.items()}
-    return StaticProgram(program, offsets, arena.size, arena.usage())
+    lowered = lower_graph(in_thrifty_order(for_session(graph)), target)
+    thrift = Thrift(lowered, target.alignment)
+    if ram is None:
+        plan = thrift.by_default() if target.frugal else thrift.whole()
+    else:
+        variables = (tensor for tensor in Lifetimes(lowered.steps).of if tensor.is_variable)
+        state = sum(aligned(tensor.size_in_bytes, target.alignment) for tensor in variables)
+        plan = thrift.within((ram - state) // target.alignment * target.alignment)
+        if plan.arena.size + state > ram:
+            raise _too_little(ram, state, plan)
+    program = assemble(*plan.graph, target, in_place=False)
+    offsets = {program.words[tensor]: offset for tensor, offset in plan.arena.offsets.items()}
+    return StaticProgram(program, offsets, plan.arena.size, plan.arena.usage())
+
+
+def _too_little(ram: int, state: int, plan: Plan) -> OptionError:
+    problem = f"{ram:,} bytes of RAM are too few: the least is {plan.arena.size + state:,}"
+    steps = zip(plan.graph.steps, plan.arena.usage(), strict=True)
+    if fullest := max(steps, key=lambda both: both[1].size, default=None):
+        step, (_, buffers) = fullest
+        named = [f"{repr(name) if name else 'scratch'} ({size:,})" for name, size in buffers]
+        held = ", ".join(named[:_TENSORS_NAMED]) + " and more" * (len(named) > _TENSORS_NAMED)
+        problem += f", which is set by {step.step.label} with {held}"
+    return OptionError(problem + f", beside {state:,} of variables" * bool(state))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from roundel.ir import Dim, DType, Symbol, Tensor
 from roundel.ir.dims import terms_of
+from roundel.kernels.reach import Reach
 from roundel.kernels.view import View
 from roundel.lang import I64, INDEX, Builder, Function, Index, Pointer, Value
 from roundel.lang.targets import Target
@@ -30,8 +31,20 @@ class Kernel:
 
     @property
     def overwritable(self) -> Sequence[View]:
-        """Inputs that the output may replace: each element is read only to compute its own."""
+        """Inputs that the output may replace: no element is written before its last reading."""
         return ()
+
+    def by_row(self) -> list[Reach]:
+        """What each row touches of the output and then of each input, if the kernel can say."""
+        return []
+
+    def limited(self, rows: int) -> Kernel:
+        """The kernel with only the scratch that it needs for so many rows at a time."""
+        return self
+
+    def effort(self, rows: int) -> float:
+        """Roughly what a call for so many rows costs, counted in rows."""
+        return rows
 
     def emit(self, frame: Frame) -> None:
         raise NotImplementedError

@@ -81,6 +81,25 @@ class Linear:
         return np.asarray(largest * np.abs(self.filters, dtype=np.int64).sum(axis=(1, 2, 3)))
 
     @cached_property
+    def _totals(self) -> Array:
+        return np.asarray(self.filters.sum(axis=(1, 2, 3), dtype=np.int64))
+
+    def sums_at_zero(self) -> Array:
+        """Each channel's sum, with its `start`, for inputs that are all stored as 0."""
+        bias = self.start.value if self.start else None
+        return np.asarray((0 if bias is None else bias) - self.input_zero_point * self._totals)
+
+    def sum_limits(self) -> tuple[Array, Array]:
+        """The least and the greatest that each channel's sum can be."""
+        positive = np.maximum(self.filters, 0).sum(axis=(1, 2, 3), dtype=np.int64)
+        negative, at_zero = self._totals - positive, self.sums_at_zero()
+        low, high = self.input_limits
+        return (
+            at_zero + low * positive + high * negative,
+            at_zero + high * positive + low * negative,
+        )
+
+    @cached_property
     def summed(self) -> Type:
         """What a kernel adds in. Wide sums often fit 32 bits until they meet their bias."""
         if self.is_float:
@@ -110,17 +129,10 @@ class Linear:
         """Where sums begin and how they end, if packed weights meet inputs just as stored."""
         if self.is_float:
             return self.bias, self.finished(RESULT)
-        filters = self.filters.reshape(len(self.filters), -1)
-        total = filters.sum(axis=1, dtype=np.int64)
-        bias = self.start.value if self.start else None
-        at_zero = (0 if bias is None else bias) - self.input_zero_point * total
-        start, expression = at_zero - stored_bias * total, None
+        start, expression = self.sums_at_zero() - stored_bias * self._totals, None
         to_bytes = self.output_type in (DType.INT8, DType.UINT8)
         if target.rounds_down and self.multiplier is not None and to_bytes and not self.wide:
-            positive = np.maximum(filters, 0).sum(axis=1, dtype=np.int64)
-            low, high = self.input_limits
-            least = at_zero + low * positive + high * (total - positive)
-            greatest = at_zero + high * positive + low * (total - positive)
+            least, greatest = self.sum_limits()
             rescaling, flip = self._rescaling(self.multiplier), -self.output_type.limits[0]
             if proved := as_line(rescaling, least, greatest, flip):
                 start, expression = start + proved[0], proved[1]

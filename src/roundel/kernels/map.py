@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from roundel.ir import Dim
+from roundel.ir.dims import example, product
 from roundel.kernels.epilogue import Epilogue, Piece, Writer
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.kernel import Frame, Kernel, views_in
+from roundel.kernels.reach import Reach
 from roundel.kernels.view import View, as_rows
 from roundel.lang.targets.product import blocks_of
 
@@ -18,6 +21,12 @@ class Map(Kernel):
     def of(cls, epilogue: Epilogue) -> "Map":
         return cls(epilogue.rearranged(as_rows))
 
+    @classmethod
+    def by_image_rows(cls, epilogue: Epilogue) -> "Map":
+        """With the rows that a convolution would have, so that the two can take turns."""
+        width = example(product(epilogue.output.shape[2:]))
+        return cls(epilogue.rearranged(partial(as_rows, widths=[width] if width >= 16 else ())))
+
     @property
     def rows(self) -> Dim:
         return self.epilogue.output.shape[0]
@@ -25,6 +34,9 @@ class Map(Kernel):
     @property
     def overwritable(self) -> Sequence[View]:
         return self.epilogue.operands
+
+    def by_row(self) -> list[Reach]:
+        return [Reach.of(view, 1) for view in views_in(self.epilogue)]
 
     def emit(self, frame: Frame) -> None:
         output = self.epilogue.output

@@ -19,6 +19,10 @@ def as_filters(matrices: View) -> View:
     return matrices.expanded(matrices.rank - 1).expanded(matrices.rank)
 
 
+def as_window(x: View) -> Window:
+    return Window(x.expanded(x.rank - 1), (x.shape[-2], 1))
+
+
 def matrix_product(target: Target, x: View, linear: Linear, finish: Finish) -> list[Kernel]:
     """x is [*batch, rows, depth]. The epilogue may have any shape with the output's elements."""
     *leading, _ = x.shape
@@ -27,5 +31,4 @@ def matrix_product(target: Target, x: View, linear: Linear, finish: Finish) -> l
         shape = (*leading, 1, linear.weights.shape[-4])
         return finish(expression).changed(lambda view: view.reshaped(shape))
 
-    window = Window(x.expanded(x.rank - 1), (leading[-1], 1))
-    return contract(target, window, linear, as_image)
+    return contract(target, as_window(x), linear, as_image)

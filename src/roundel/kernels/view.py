@@ -110,6 +110,10 @@ class View:
         return len(self.shape)
 
     @property
+    def size_in_bytes(self) -> int:
+        return example(product(self.shape)) * self.element.bytes
+
+    @property
     def value(self) -> Array | None:
         """The elements, if they are constant."""
         whole = self.buffer.value if isinstance(self.buffer, Tensor) else None
@@ -225,7 +229,7 @@ def merge_axes(views: Sequence[View]) -> list[View]:
     ]
 
 
-def as_rows(views: Sequence[View]) -> list[View]:
+def as_rows(views: Sequence[View], widths: Sequence[int] = ()) -> list[View]:
     """Merges axes but keeps two: the first for a kernel's range, the last for its vectors."""
     merged = merge_axes(views)
     if merged[0].rank > 1:
@@ -234,7 +238,7 @@ def as_rows(views: Sequence[View]) -> list[View]:
     known = product(dim for dim in views[0].shape if isinstance(dim, int))
     rows: Dim = 1
     width = length
-    for candidate in (1024, 512, 256, known):
+    for candidate in (*widths, 1024, 512, 256, known):
         if candidate != 1 and (quotient := divide_exactly(length, candidate)) is not None:
             rows, width = quotient, candidate
             break

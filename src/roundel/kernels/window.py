@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from roundel.ir import Dim, DType, Shape
 from roundel.ir.dims import example, product
 from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import Frame
+from roundel.kernels.reach import Reach
 from roundel.kernels.view import NO_BORDER, Border, View, static
 from roundel.lang import F32, I8, I16, U8, Index, Pointer, Type, maximum, minimum
 from roundel.ops.shapes import Slide
@@ -64,6 +67,24 @@ class Window:
         staged = replace(banded, staging=View.scratch(_STAGED[element], shape))
         fill = staged.source.stored_constant(self.padding.fill + staged.bias)
         return staged if self.padding.is_empty else replace(staged, fill=fill)
+
+    def limited(self, rows: int) -> Window:
+        """With bands of no more than so many rows, if that saves scratch."""
+        if self.staging is None or rows >= (self.band_rows or example(self.outputs[0])):
+            return self
+        staging = View.scratch(self.staging.dtype, (self.down.reach(rows), *self.staging.shape[1:]))
+        return replace(self, band_rows=rows, staging=staging)
+
+    def by_row(self) -> Reach:
+        """What each row of the output reads of the image."""
+        height = example(self.image.shape[-3])
+        tops = np.arange(example(self.outputs[0])) * self.down.stride - self.padding.top
+        each = Reach.of(self.image, self.image.rank - 2)
+        firsts, ends = (
+            limit.reshape(-1, height)[:, rows.clip(0, height - 1)].reshape(-1)
+            for limit, rows in ((each.firsts, tops), (each.ends, tops + self.down.span - 1))
+        )
+        return Reach(each.tensor, firsts, ends)
 
     @property
     def bias(self) -> int:

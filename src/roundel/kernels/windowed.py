@@ -1,11 +1,12 @@
 """What convolution and pooling kernels have in common."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from roundel.ir import Dim
 from roundel.kernels.epilogue import Epilogue, load_block
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.kernel import Frame, Kernel, views_in
+from roundel.kernels.reach import Reach
 from roundel.kernels.view import View
 from roundel.kernels.window import Window
 from roundel.lang import F32, Index, Type, Variable
@@ -26,6 +27,14 @@ class Windowed(Kernel):
     @property
     def overwritable(self) -> Sequence[View]:
         return self.epilogue.operands
+
+    def by_row(self) -> list[Reach]:
+        axes = self.epilogue.output.rank - 2
+        output, *operands = (Reach.of(view, axes) for view in views_in(self.epilogue))
+        return [output, self.window.by_row(), *operands]
+
+    def limited(self, rows: int) -> Kernel:
+        return replace(self, window=self.window.limited(rows))
 
     def start_sums(
         self,

@@ -135,6 +135,14 @@ class Assembler:
         self("subs", counter, counter, 1)
         self("bne", top)
 
+    def pieces(self, length: int, size: int, counter: Register) -> Iterator[int]:
+        """Yields the size inside a loop over whole pieces, and then any rest."""
+        if length >= size:
+            with self.repeat(counter, length // size):
+                yield size
+        if length % size:
+            yield length % size
+
     @contextmanager
     def counted(self, turns: Register) -> Iterator[None]:
         """Armv8.1-M's loop without overhead. It counts in lr."""
@@ -151,36 +159,44 @@ class Assembler:
         yield
         self("letp", LR, top)
 
-    def load_words(self, registers: Sequence[Register], source: Register) -> None:
-        """Into registers in rising order, moving the source past them."""
+    def load_words(
+        self, registers: Sequence[Register], source: Register, *, moves: bool = True
+    ) -> None:
+        """Into registers in rising order. The source moves past them, unless told not to."""
         assert list(registers) == sorted(registers)
         if len(registers) == 1:
-            self("ldr", registers[0], After(source, 4))
+            self("ldr", registers[0], After(source, 4) if moves else At(source))
         else:
-            self("ldm", After(source), frozenset(registers))
+            self("ldm", After(source) if moves else source, frozenset(registers))
 
 
 class Cursor:
     """A pointer whose distance from an origin is known while the code is recorded."""
 
-    def __init__(self, assembler: Assembler, register: Register, reach: int) -> None:
+    def __init__(self, assembler: Assembler, register: Register, reach: range) -> None:
+        """`reach` holds the offsets that the loads or stores can have."""
         self._assembler = assembler
         self.register = register
         self._reach = reach
         self._position = 0
 
-    def at(self, position: int) -> At:
-        """Goes there with the access itself, if the instruction's offset reaches that far."""
-        if abs(position - self._position) > self._reach:
+    def near(self, position: int) -> At:
+        """Moves only if it must."""
+        if position - self._position not in self._reach:
             self.go(position)
-        step, self._position = position - self._position, position
-        return At(self.register, step, moves=bool(step))
+        return At(self.register, position - self._position)
+
+    def at(self, position: int) -> At:
+        """Moves with the access itself, so that a long walk of short steps costs nothing."""
+        address, self._position = self.near(position), position
+        return address._replace(moves=address.offset != 0)
 
     def go(self, position: int) -> None:
         self._assembler.offset(self.register, self.register, position - self._position)
         self._position = position
 
     def next_origin(self, position: int) -> None:
+        """Ends a turn of a loop."""
         self.go(position)
         self._position = 0
 

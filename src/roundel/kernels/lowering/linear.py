@@ -6,6 +6,7 @@ from roundel.ir import DType
 from roundel.ir.dims import product
 from roundel.kernels.contract_plan import contract
 from roundel.kernels.copy import Copy
+from roundel.kernels.cortex import choice as cortex
 from roundel.kernels.depthwise import depthwise
 from roundel.kernels.hybrid import hybrid_matrix_product
 from roundel.kernels.kernel import Kernel
@@ -13,7 +14,7 @@ from roundel.kernels.layout import Layout
 from roundel.kernels.linear import Linear
 from roundel.kernels.lowering.layer import Layer
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
-from roundel.kernels.matrix import as_filters, matrix_product
+from roundel.kernels.matrix import as_filters, as_window, matrix_product
 from roundel.kernels.view import Border, View, static
 from roundel.kernels.window import Window
 from roundel.lang import U8
@@ -53,28 +54,44 @@ def _window(op: Convolution, site: Site, image: View) -> Window:
     return Window(image, op.output.shape[1:3], *op.slides, _padding(op, site.padding))
 
 
-@lowers(Conv2D, layouts=Layouts.BORDERED, fuses=always, pads=always, prefers=_for_window)
+_WINDOWED = {
+    "layouts": Layouts.BORDERED,
+    "pads": always,
+    "prefers": _for_window,
+    "stands_alone": cortex.is_candidate,
+}
+
+
+def _contraction(op: Convolution, site: Site, layer: Layer) -> list[Kernel]:
+    window = _window(op, site, layer.x)
+    if cortex.is_candidate(op, site.target) and (
+        tuned := cortex.convolution(site.target, window, layer.linear, site.view(op.output))
+    ):
+        return [tuned]
+    return [*layer.first, *contract(site.target, window, layer.linear, layer.finish)]
+
+
+@lowers(Conv2D, fuses=always, **_WINDOWED)
 def convolution(op: Conv2D, site: Site) -> list[Kernel]:
-    image, linear, finish, first = Layer.of(op, site, site.view(op.x), lambda weights: weights)
-    return [*first, *contract(site.target, _window(op, site, image), linear, finish)]
+    return _contraction(op, site, Layer.of(op, site, site.view(op.x), lambda weights: weights))
 
 
 def _has_lanes_in_order(op: DepthwiseConv2D) -> bool:
     return op.x.dtype is DType.FLOAT32
 
 
-@lowers(
-    DepthwiseConv2D,
-    layouts=Layouts.BORDERED,
-    fuses=_has_lanes_in_order,
-    pads=always,
-    prefers=_for_window,
-)
+@lowers(DepthwiseConv2D, fuses=_has_lanes_in_order, **_WINDOWED)
 def depthwise_convolution(op: DepthwiseConv2D, site: Site) -> list[Kernel]:
     layer = Layer.of(op, site, site.view(op.x), lambda weights: weights.transposed([3, 1, 2, 0]))
     image, linear, finish, first = layer
     if image.shape[3] == 1:
-        return [*first, *contract(site.target, _window(op, site, image), linear, finish)]
+        return _contraction(op, site, layer)
+    if cortex.is_candidate(op, site.target) and (
+        tuned := cortex.depthwise(
+            site.target, _window(op, site, image), linear, site.view(op.output)
+        )
+    ):
+        return [tuned]
     copies = static(op.channels) // static(image.shape[3])
     if copies > 1:
         repeated = View.scratch(image.dtype, (*image.shape, copies))
@@ -83,10 +100,20 @@ def depthwise_convolution(op: DepthwiseConv2D, site: Site) -> list[Kernel]:
     return [*first, depthwise(site.target, _window(op, site, image), linear, finish)]
 
 
-@lowers(FullyConnected, layouts=Layouts.FLIPPED, fuses=always, prefers=_for_dot)
+@lowers(
+    FullyConnected,
+    layouts=Layouts.FLIPPED,
+    fuses=always,
+    stands_alone=cortex.is_candidate,
+    prefers=_for_dot,
+)
 def fully_connected(op: FullyConnected, site: Site) -> list[Kernel]:
     rows = site.view(op.x).reshaped([product(op.output.shape[:-1]), op.weights.shape[1]])
     x, linear, finish, first = Layer.of(op, site, rows, as_filters)
+    if cortex.is_candidate(op, site.target):
+        output = site.view(op.output).reshaped([x.shape[0], 1, op.channels])
+        if tuned := cortex.convolution(site.target, as_window(x), linear, output):
+            return [tuned]
     return [*first, *matrix_product(site.target, x, linear, finish)]
 
 

@@ -59,6 +59,8 @@ class Rule:
     layouts: Layouts = Layouts.DENSE
     #: Whether elementwise operators can be fused after this one, by way of `Site.finish`.
     fuses: Callable[[Any], bool] = never
+    #: The exceptions to that on some target.
+    stands_alone: Callable[[Any, Target], bool] = lambda *_: False
     #: Whether a PAD of the first input's rows and columns can be fused, as `Site.padding`.
     pads: Callable[[Any], bool] = never
     #: The layout in which the kernels read the first input fastest, given any fused padding.
