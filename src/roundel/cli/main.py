@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from roundel import __version__
-from roundel.cli import bench, convert, demo, edit, inspect, optimize, pack, partition, run
+from roundel.cli import bench, convert, demo, diff, edit, inspect, optimize, pack, partition, run
 from roundel.cli.console import complain, warn
 from roundel.errors import RoundelError
 
@@ -25,6 +25,7 @@ for command in (
     bench.bench,
     convert.convert,
     optimize.optimize,
+    diff.diff,
     edit.edit,
     partition.partition,
     pack.pack,

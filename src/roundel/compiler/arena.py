@@ -42,7 +42,7 @@ class Arena:
         graph: LoweredGraph,
         overlaps: Mapping[tuple[Tensor, Tensor], Overlap],
         alignment: int,
-        enough: int = 0,
+        least: int,
     ) -> None:
         lifetimes = Lifetimes(graph.steps)
         spans = spans_in_arena(graph, lifetimes)
@@ -61,7 +61,7 @@ class Arena:
             for (source, output), overlap in allowed.items()
             if source in spans and output in spans and spans[source][1] == spans[output][0]
         }
-        offsets, self.size = pack(list(self._buffers.values()), numbered, alignment, enough)
+        offsets, self.size = pack(list(self._buffers.values()), numbered, alignment, least)
         self.offsets = dict(zip(spans, offsets, strict=True))
 
     def extent(self, tensor: Tensor) -> tuple[int, int]:

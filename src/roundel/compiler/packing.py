@@ -1,15 +1,15 @@
 """Packs an arena as tightly as can be found, with outputs overlapping what they are made from."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from random import Random
 from typing import NamedTuple
 
 from roundel.compiler.memory import aligned, alive_together, plan_by_reuse
 from roundel.compiler.program import Temporary
 from roundel.ir.dims import example
 
-#: The buffers that may be placed, over all the orders that are tried.
-_PLACINGS = 20_000
+#: The dead ends that a search may meet before it gives up, and the sizes that are tried.
+_DEAD_ENDS = 3000
+_SEARCHES = 6
 
 
 class Overlap(NamedTuple):
@@ -27,9 +27,9 @@ def pack(
     buffers: Sequence[Temporary],
     overlaps: Mapping[tuple[int, int], Overlap],
     alignment: int,
-    enough: int,
+    least: int,
 ) -> tuple[list[int], int]:
-    """The offsets and the arena's size. The search ends once that is no more than `enough`.
+    """The offsets and the arena's size. No size under `least` is looked for.
 
     The keys of `overlaps` are the numbers of an input and of an output.
     """
@@ -37,50 +37,77 @@ def pack(
     rivals = alive_together(buffers)
     if rivals is None:
         return plan_by_reuse(buffers, [aligned(size, alignment) for size in sizes])
-    packer = _Packer(sizes, rivals, overlaps, alignment)
-    order = sorted(range(len(sizes)), key=lambda number: -sizes[number])
-    best = packer.placed(order)
-    random = Random(0)
-    for _ in range(_PLACINGS // max(len(sizes), 16)):
-        offsets, end = best
-        if end <= enough:
+    packer = _Packer(buffers, sizes, rivals, overlaps, alignment)
+    best, limit = packer.largest_first(), least
+    for _ in range(_SEARCHES):
+        if packer.end(best) <= limit:
             break
-        # A buffer at the top, or one that pushed it there, chooses earlier or later.
-        highest = [n for n in order if offsets[n] + sizes[n] == end]
-        culprit = random.choice(highest)
-        while rivals[culprit] and random.random() < 0.6:
-            culprit = random.choice(rivals[culprit])
-        changed = [number for number in order if number != culprit]
-        changed.insert(random.randrange(len(order)), culprit)
-        if (attempt := packer.placed(changed))[1] <= end:
-            order, best = changed, attempt
-    return best[0], aligned(best[1], alignment)
+        if found := packer.within(limit):
+            best = found
+        else:
+            least = limit + alignment
+        limit = aligned(least + (packer.end(best) - least) // 4, alignment)
+    return [best[number] for number in range(len(sizes))], packer.end(best)
 
 
 class _Packer(NamedTuple):
+    buffers: Sequence[Temporary]
     sizes: Sequence[int]
     rivals: Sequence[Sequence[int]]
     overlaps: Mapping[tuple[int, int], Overlap]
     alignment: int
 
-    def placed(self, order: Sequence[int]) -> tuple[list[int], int]:
-        """Each buffer in turn goes as low as it can."""
+    def end(self, offsets: Mapping[int, int]) -> int:
+        ends = (offset + self.sizes[number] for number, offset in offsets.items())
+        return aligned(max(ends, default=0), self.alignment)
+
+    def largest_first(self) -> dict[int, int]:
         offsets: dict[int, int] = {}
-        for number in order:
-            barred = [
-                (offsets[rival] + low, offsets[rival] + high)
-                for rival in self.rivals[number]
-                if rival in offsets
-                for low, high in self._barred(number, rival)
-            ]
-            offset = 0
-            for low, high in sorted(barred):
-                if offset <= low:
-                    break
-                offset = max(offset, aligned(high, self.alignment))
-            offsets[number] = offset
-        end = max((offset + self.sizes[n] for n, offset in offsets.items()), default=0)
-        return [offsets[number] for number in range(len(order))], end
+        for number in sorted(range(len(self.sizes)), key=lambda n: -self.sizes[n]):
+            offsets[number] = next(self._places(number, offsets, sum(self.sizes) * self.alignment))
+        return offsets
+
+    def within(self, limit: int) -> dict[int, int] | None:
+        """Places buffers in the order of time, each at an end of some gap, and backs up if stuck."""
+        buffers = self.buffers
+        order = sorted(range(len(buffers)), key=lambda n: (buffers[n].first, -self.sizes[n]))
+        offsets: dict[int, int] = {}
+        choices: list[Iterator[int]] = []
+        dead_ends: set[tuple[int, ...]] = set()
+
+        def state(number: int) -> tuple[int, ...]:
+            """All that the rest depends on: the buffer, and where those still alive are."""
+            return number, *(offsets[rival] for rival in self.rivals[number] if rival in offsets)
+
+        while len(offsets) < len(order):
+            number = order[len(offsets)]
+            if len(choices) == len(offsets):
+                is_hopeless = state(number) in dead_ends
+                choices.append(iter(()) if is_hopeless else self._places(number, offsets, limit))
+            if (offset := next(choices[-1], None)) is not None:
+                offsets[number] = offset
+                continue
+            dead_ends.add(state(number))
+            if not offsets or len(dead_ends) > _DEAD_ENDS:
+                return None
+            choices.pop()
+            offsets.popitem()
+        return offsets
+
+    def _places(self, number: int, offsets: Mapping[int, int], limit: int) -> Iterator[int]:
+        """The lowest and highest start in each gap."""
+        barred = sorted(
+            (offsets[rival] + low, offsets[rival] + high)
+            for rival in self.rivals[number]
+            if rival in offsets
+            for low, high in self._barred(number, rival)
+        )
+        last, lowest = limit - self.sizes[number], 0
+        for low, high in [*barred, (last, last)]:
+            highest = min(low, last) // self.alignment * self.alignment
+            if lowest <= highest:
+                yield from dict.fromkeys((lowest, highest))
+            lowest = max(lowest, aligned(high, self.alignment))
 
     def _barred(self, number: int, rival: int) -> Iterator[tuple[int, int]]:
         """The open intervals, from the rival's start, in which the buffer cannot start."""

@@ -82,7 +82,7 @@ class Thrift:
         """The fastest plan that fits or, if there is none, the smallest."""
         least, wanted = self._least_limit(inf), limit
         for tries_left in reversed(range(_RETRIES)):
-            plan = self._plan(max(wanted, least) if tries_left else least, limit)
+            plan = self._plan(max(wanted, least) if tries_left else least)
             if plan.arena.size <= limit or wanted <= least:
                 break
             peak = max(option.size for option in self._choose(wanted))
@@ -141,7 +141,7 @@ class Thrift:
                 return
             yield _Option(first, size, chain.extra_work, chain)
 
-    def _plan(self, limit: int, enough: int | None = None) -> Plan:
+    def _plan(self, limit: int) -> Plan:
         options = self._choose(limit)
         turns = {n: Turns(option.chain) for n, option in enumerate(options) if option.chain}
         steps = [
@@ -151,7 +151,7 @@ class Thrift:
         overlaps = dict(t.chain.overlap[1:] for t in turns.values() if t.chain.overlap)
         peak = max((option.size for option in options), default=0)
         graph = self._graph._replace(steps=steps)
-        arena = Arena(graph, overlaps, self._alignment, peak if enough is None else enough)
+        arena = Arena(graph, overlaps, self._alignment, peak)
         directed = [_directed(turns[n], arena) if n in turns else s for n, s in enumerate(steps)]
         return Plan(graph._replace(steps=directed), arena)
 
