@@ -1,5 +1,6 @@
 """Roundel compiles and runs neural networks, with the same bits on the desk and on the device."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from roundel.errors import (
@@ -14,9 +15,19 @@ from roundel.errors import (
 
 if TYPE_CHECKING:
     from roundel.api import Model, Session, load, optimize, pack, partition, register_operator
+    from roundel.api.comparing import Comparison, Data, Difference, diff
+    from roundel.api.requantizing import (
+        copy_quantization,
+        fake_quantize,
+        force_quantization,
+        requantize,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
+    "Data",
+    "Difference",
     "FileError",
     "InputError",
     "Model",
@@ -26,21 +37,27 @@ __all__ = [
     "Session",
     "UnsupportedError",
     "VerificationError",
+    "copy_quantization",
+    "diff",
+    "fake_quantize",
+    "force_quantization",
     "load",
     "optimize",
     "pack",
     "partition",
     "register_operator",
+    "requantize",
 ]
+#: Where the other names are, those that running a model needs first.
+_MODULES = ("api", "api.requantizing", "api.comparing")
 
 
 def __getattr__(name: str) -> object:
     # NumPy and LLVM load on first use, so that `roundel --help` does not wait for them.
     if name not in __all__:
         raise AttributeError(f"module 'roundel' has no attribute {name!r}")
-    from roundel import api
-
-    return getattr(api, name)
+    modules = (import_module(f"roundel.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def __dir__() -> list[str]:

@@ -22,7 +22,10 @@ _LONGEST_CHAIN = 12
 #: The share of time that is given up for memory when nobody has asked for it.
 _FREE_SHARE = 0.015
 #: Limits to try below the one asked for, if gaps between buffers spoil the fit.
-_RETRIES = 6
+_RETRIES = 5
+_LAST_RESORTS = (1, 0.95, 0.8)
+#: So much work that any option within a wish beats all those beyond it.
+_WORK_OF_A_BYTE_TOO_MANY = 1e9
 
 
 class _Option(NamedTuple):
@@ -71,23 +74,31 @@ class Thrift:
 
     def whole(self) -> Plan:
         """Every step in one piece."""
-        return self._plan(max(self._whole, default=0))
+        return self._plan(self._choose(max(self._whole, default=0)))
 
     def by_default(self) -> Plan:
         """The least memory that costs next to no time."""
         spare = _FREE_SHARE * sum(example(step.step.work) for step in self._graph.steps)
-        return self._plan(self._least_limit(spare))
+        return self._plan(self._choose(self._least_limit(spare)))
 
     def within(self, limit: int) -> Plan:
         """The fastest plan that fits or, if there is none, the smallest."""
         least, wanted = self._least_limit(inf), limit
-        for tries_left in reversed(range(_RETRIES)):
-            plan = self._plan(max(wanted, least) if tries_left else least)
-            if plan.arena.size <= limit or wanted <= least:
+        for tries_left in range(_RETRIES, 0, -1):
+            if wanted <= least:
                 break
-            peak = max(option.size for option in self._choose(wanted))
-            wanted = peak - max(plan.arena.size - limit, (peak - least) // (tries_left + 1), 1)
-        return plan
+            options = self._choose(wanted)
+            if (plan := self._plan(options)).arena.size <= limit:
+                return plan
+            peak = max(option.size for option in options)
+            wanted = peak - max(plan.arena.size - limit, (peak - least) // tries_left, 1)
+        # Steps that come close to the fullest leave the packing no freedom, so those shrink too.
+        smallest = []
+        for share in _LAST_RESORTS:
+            smallest.append(self._plan(self._choose(least, wish=int(share * least))))
+            if smallest[-1].arena.size <= limit:
+                break
+        return min(smallest, key=lambda plan: plan.arena.size)
 
     def _least_limit(self, spare_work: float) -> int:
         def is_enough(limit: int) -> bool:
@@ -96,19 +107,21 @@ class Thrift:
 
         return bisect_left(range(max(self._whole, default=0)), True, key=is_enough)
 
-    def _choose(self, limit: int) -> list[_Option]:
+    def _choose(self, limit: int, wish: int | None = None) -> list[_Option]:
         """The cheapest options within the limit that cover all the steps, if there are any."""
-        count = len(self._whole)
+        count, wish = len(self._whole), limit if wish is None else wish
         work: list[float] = [0, *[inf] * count]
         chosen: dict[int, _Option] = {}
         # A chain can only help where some step of it would not fit by itself.
         since_too_large = _LONGEST_CHAIN
         for last, size in enumerate(self._whole):
-            since_too_large = 0 if size > limit else since_too_large + 1
+            since_too_large = 0 if size > wish else since_too_large + 1
             chains = self._chains_ending_at(last) if since_too_large < _LONGEST_CHAIN else []
             for option in (_Option(last, size, 0), *chains):
-                if option.size <= limit and work[option.first] + option.work < work[last + 1]:
-                    work[last + 1], chosen[last + 1] = work[option.first] + option.work, option
+                total = work[option.first] + option.work
+                total += max(option.size - wish, 0) * _WORK_OF_A_BYTE_TOO_MANY
+                if option.size <= limit and total < work[last + 1]:
+                    work[last + 1], chosen[last + 1] = total, option
         options = []
         while count in chosen:
             options.append(chosen[count])
@@ -141,8 +154,7 @@ class Thrift:
                 return
             yield _Option(first, size, chain.extra_work, chain)
 
-    def _plan(self, limit: int) -> Plan:
-        options = self._choose(limit)
+    def _plan(self, options: Sequence[_Option]) -> Plan:
         turns = {n: Turns(option.chain) for n, option in enumerate(options) if option.chain}
         steps = [
             turns[number].forward() if number in turns else self._graph.steps[option.first]
