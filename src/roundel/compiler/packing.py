@@ -68,7 +68,7 @@ class _Packer(NamedTuple):
         return offsets
 
     def within(self, limit: int) -> dict[int, int] | None:
-        """Places buffers in the order of time, each at an end of some gap, and backs up if stuck."""
+        """Places buffers in the order of time, each at an end of a gap, and backs up if stuck."""
         buffers = self.buffers
         order = sorted(range(len(buffers)), key=lambda n: (buffers[n].first, -self.sizes[n]))
         offsets: dict[int, int] = {}

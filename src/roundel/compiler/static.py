@@ -9,6 +9,7 @@ from roundel.compiler.lower import lower_graph
 from roundel.compiler.memory import aligned
 from roundel.compiler.ordering import in_thrifty_order
 from roundel.compiler.program import Program
+from roundel.compiler.pruning import without_unread_channels
 from roundel.compiler.thrift import Plan, Thrift
 from roundel.errors import OptionError
 from roundel.ir import Graph
@@ -36,7 +37,9 @@ def compile_static(
     `ram` is the most that the arena and the variables may take together. With `any_weights`, the
     layers keep their shapes whatever their weights are. May raise `NeedsStaticShapeError`.
     """
-    lowered = lower_graph(in_thrifty_order(for_session(graph)), target)
+    graph = for_session(graph)
+    graph = graph if any_weights else without_unread_channels(graph)
+    lowered = lower_graph(in_thrifty_order(graph), target)
     thrift = Thrift(lowered, target.alignment)
     if ram is None:
         plan = thrift.by_default() if target.frugal else thrift.whole()
