@@ -1,0 +1,65 @@
+"""Turns a model into the files of an export."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from roundel.compiler.static import compile_static
+from roundel.errors import OptionError, nearest_hint
+from roundel.firmware.graph import static_graph
+from roundel.firmware.header import print_header
+from roundel.firmware.plan import Plan
+from roundel.firmware.project import print_cmake, print_example
+from roundel.firmware.source import print_source
+from roundel.ir import Graph, Model
+from roundel.lang.targets import DEVICES, TARGETS, Target
+from roundel.runtime.host import choose_target
+from roundel.runtime.subject import Subject
+
+
+class Code(NamedTuple):
+    plan: Plan
+    files: dict[str, bytes]
+    #: The model as written, for the reference to run.
+    graph: Graph
+    notes: Sequence[str]
+
+    @property
+    def blob(self) -> bytes | None:
+        return self.files.get(f"{self.plan.name}.weights")
+
+
+def target_named(name: object) -> Target:
+    """`host` is the best that this CPU has, and a desktop target's own name picks that one."""
+    known, spelled = TARGETS | DEVICES, str(name).strip().lower().replace("_", "-")
+    if spelled == "host":
+        return choose_target("host")
+    if spelled not in known:
+        choices = [*DEVICES, "host"]
+        remedy = nearest_hint(spelled, choices) or f"choose from {', '.join(choices)}"
+        raise OptionError(f"there is no target {name!r:.60}", remedy=remedy)
+    return known[spelled]
+
+
+def generate(
+    model: Model,
+    target: Target,
+    name: str = "model",
+    *,
+    ram: int | None = None,
+    blob: bool = False,
+    signature: str | None = None,
+) -> Code:
+    graph = Subject(model, float_io=False, signature=signature).graph
+    static, notes = static_graph(graph)
+    plan = Plan(name, target, compile_static(static, target, ram=ram, any_weights=blob), blob)
+    source = print_source(plan)
+    texts = {
+        f"{name}.h": print_header(plan, notes),
+        f"{name}.c": source.text,
+        "main.c": print_example(plan),
+        "CMakeLists.txt": print_cmake(plan, uses_libm=source.uses_libm),
+    }
+    files = {file: text.encode("ascii") for file, text in texts.items()}
+    if source.blob is not None:
+        files[f"{name}.weights"] = source.blob
+    return Code(plan, files, graph, notes)

@@ -1,0 +1,156 @@
+"""NAME_run, which reads as the list of layers, and NAME_reset."""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+
+from roundel.compiler.program import FAULT_WORDS, Call, Step
+from roundel.firmware.header import prototypes
+from roundel.firmware.plan import ALIGNMENT, Constant, Plan
+from roundel.firmware.text import comment, shortened
+from roundel.ir import Dim, DType, Symbol, Tensor
+from roundel.ir.dims import format_shape, terms_of
+from roundel.kernels.control import Branch, Repeat, Tree, While
+from roundel.kernels.view import element_of
+from roundel.lang import Type
+from roundel.lang.print_c import Unit, listed
+
+MACROS = """\
+/* Through integers, since a call that starts at a later row may be given an address from before
+   the buffer that holds those rows. */
+#define AT(base, offset) ((void *)((uintptr_t)(base) + (uintptr_t)(offset)))
+
+/* Built with -DROUNDEL_PROFILE, a run calls your roundel_step before each step and at its end. */
+#ifdef ROUNDEL_PROFILE
+void roundel_step(int number);
+#define STEP(number) roundel_step(number)
+#else
+#define STEP(number) (void)0
+#endif
+"""
+
+
+class Entry:
+    def __init__(self, plan: Plan, unit: Unit) -> None:
+        self._plan, self._unit = plan, unit
+        self._lines: list[str] = []
+        self._counters: dict[Symbol, str] = {}
+        self._has_fault_words = False
+
+    def run(self) -> str:
+        plan, program = self._plan, self._plan.static.program
+        self._lines = []
+        for number, (step, calls) in enumerate(
+            zip(plan.manifest.steps, program.calls, strict=True)
+        ):
+            self._lines += ["", comment(_described(step), indent="  "), f"  STEP({number});"]
+            self._block(calls, "  ")
+        self._lines += ["", f"  STEP({len(program.calls)});"]
+        fault = [f"  int64_t fault[{FAULT_WORDS}];"] * self._has_fault_words
+        return self._function("run", ["arena", *["state"] * bool(plan.state)], fault + self._lines)
+
+    def reset(self) -> str:
+        lines = []
+        for _, offset, size, initial in self._plan.state:
+            place, address = f"AT(state, {offset})", self._address(initial, 0)
+            if initial.value.size > 1:
+                lines.append(
+                    f"  {self._unit.prelude.library('memcpy')}({place}, {address}, {size});"
+                )
+            else:
+                byte = (
+                    f"weights->bytes[{initial.name}]" if self._plan.has_blob else initial.value[0]
+                )
+                lines.append(f"  {self._unit.prelude.library('memset')}({place}, {byte}, {size});")
+        return self._function("reset", ["state"], lines)
+
+    def _function(self, key: str, pointers: Sequence[str], body: Sequence[str]) -> str:
+        plan = self._plan
+        wrong = [f"!{pointer} || (uintptr_t){pointer} % {ALIGNMENT}" for pointer in pointers]
+        wrong += ["!weights || !weights->bytes"] * plan.has_blob
+        checks = [f"  if ({condition}) return {plan.macro}_BAD_POINTER;" for condition in wrong]
+        ending = f"  return {plan.macro}_OK;\n}}\n"
+        return "\n".join([f"{prototypes(plan)[key]} {{", *checks, *body, ending])
+
+    def _block(self, tree: Sequence[Tree[Call]], indent: str) -> None:
+        lines, inner = self._lines, indent + "  "
+        for item in tree:
+            if isinstance(item, Repeat):
+                turn = f"turn{len(self._counters) + 1}".removesuffix("1" * (not self._counters))
+                count = _spelled(item.count, self._counters)
+                lines.append(f"{indent}for (ptrdiff_t {turn} = 0; {turn} < {count}; {turn}++) {{")
+                self._counters[item.counter] = turn
+                self._block(item.body, inner)
+                del self._counters[item.counter]
+            elif isinstance(item, Branch):
+                lines.append(self._call(f"{indent}if (", item.condition, ") {"))
+                self._block(item.then, inner)
+                if item.otherwise:
+                    lines.append(f"{indent}}} else {{")
+                    self._block(item.otherwise, inner)
+            elif isinstance(item, While):
+                lines.append(f"{indent}for (;;) {{")
+                self._block(item.test, inner)
+                lines.append(self._call(f"{inner}if (!", item.condition, ") break;"))
+                self._block(item.body, inner)
+            elif item.fault is not None and self._unit.signatures[item.function].returns:
+                leave = f") return {self._plan.macro}_FAULT_{item.fault};"
+                lines.append(self._call(f"{indent}if (", item, leave))
+            else:
+                lines.append(self._call(indent, item, ";"))
+            if not isinstance(item, Call):
+                lines.append(f"{indent}}}")
+
+    def _call(self, before: str, call: Call, after: str) -> str:
+        signature = self._unit.signatures[call.function]
+        parameters = self._plan.static.program.kernels[call.function].parameters
+        described = zip(call.buffers, parameters, signature.const, strict=False)
+        arguments = [
+            *(
+                self._buffer(*buffer, p.type.pointee if const else None)
+                for buffer, p, const in described
+            ),
+            *(_spelled(row, self._counters) for row in (call.start, call.rows)),
+            *(self._counters[symbol] if symbol else "fault" for symbol in call.extra_arguments),
+        ]
+        arguments = list(compress(arguments, signature.kept))
+        self._has_fault_words |= "fault" in arguments
+        return listed(f"{before}{signature.name}(", arguments, f"){after}")
+
+    def _buffer(self, tensor: Tensor, offset: Dim, const_element: Type | None) -> str:
+        plan = self._plan
+        word = plan.static.program.words[tensor]
+        if word in plan.static.offsets:
+            return f"AT(arena, {_spelled(offset + plan.static.offsets[word], self._counters)})"
+        if word in plan.variables:
+            return f"AT(state, {_spelled(offset + plan.variables[word].offset, self._counters)})"
+        constant = plan.constants[tensor]
+        if not plan.has_blob and offset == 0 and const_element == stored_type(constant):
+            return constant.name
+        return self._address(constant, offset)
+
+    def _address(self, constant: Constant, offset: Dim) -> str:
+        distance = _spelled(offset, self._counters)
+        if not self._plan.has_blob:
+            return f"AT({constant.name}, {distance})"
+        return f"AT(weights->bytes, {constant.name}{f' + {distance}' if offset != 0 else ''})"
+
+
+def stored_type(constant: Constant) -> Type:
+    return element_of(DType(constant.value.dtype.name))
+
+
+def _described(step: Step) -> str:
+    output = step.output
+    operators = shortened(" + ".join(step.operators), 200)
+    name = f" {shortened(output.name, 50)!r}" * bool(output.name)
+    return f"{operators} -> {output.dtype}{format_shape(output.shape)}{name}"
+
+
+def _spelled(dim: Dim, counters: Mapping[Symbol, str]) -> str:
+    terms = []
+    for symbols, factor in terms_of(dim):
+        names = [counters[symbol] for symbol in symbols]
+        terms.append(" * ".join(names + [str(abs(factor))] * (abs(factor) != 1 or not names)))
+        terms[-1] = f"{'-' if factor < 0 else '+'} {terms[-1]}"
+    text = " ".join(terms)
+    return text[2:] if text.startswith("+") else f"-{text[2:]}"

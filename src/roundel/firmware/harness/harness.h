@@ -1,0 +1,33 @@
+/* What the driver, the table of models and the machine under them know of each other. */
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct {
+  uint32_t offset, size;
+} harness_slot;
+
+typedef struct {
+  uint32_t arena_bytes, state_bytes, steps, inputs, outputs;
+  /* The inputs, then the outputs. */
+  const harness_slot *slots;
+  int (*load)(const void *blob, size_t size);
+  int (*reset)(void *state);
+  int (*run)(void *arena, void *state);
+} harness_model;
+
+/* A fine count that may wrap, and a coarse one that tells how often it has. */
+typedef struct {
+  uint32_t fine, coarse;
+} harness_time;
+
+extern const harness_model *const harness_models[];
+
+void harness_drive(void);
+
+void machine_read(void *into, size_t size);
+void machine_write(const void *from, size_t size);
+void *machine_take(size_t size);
+void machine_give_back(void *memory);
+void machine_clock(harness_time *now);
+/* Two instructions a turn. */
+void machine_spin(uint32_t turns);

@@ -1,0 +1,141 @@
+"""NAME.h: all that a caller needs to know."""
+
+from collections.abc import Iterator, Sequence
+
+from roundel.firmware.blob import BlobLayout, quantized_slots
+from roundel.firmware.plan import ALIGNMENT, Plan, Slot, Status
+from roundel.firmware.text import MARK, c_type, comment, shortened
+from roundel.ir import DType
+from roundel.lang.c.prelude import float_literal
+
+_MEANINGS = {
+    Status.OK: "",
+    Status.BAD_POINTER: "A pointer is null or not aligned, or the weights are not loaded.",
+    Status.DAMAGED_WEIGHTS: "The blob is cut short, fails its checksum, or is no blob.",
+    Status.FOREIGN_WEIGHTS: "The blob was made for other code, or in another format.",
+}
+_STORAGE = {
+    DType.BOOL: " Each is a byte of 0 or 1.",
+    DType.FLOAT16: " Each is the bits of a half.",
+    DType.COMPLEX64: " Each is two floats, the real part first.",
+}
+
+
+def prototypes(plan: Plan) -> dict[str, str]:
+    """The public functions, by the ends of their names."""
+    name = plan.name
+    state = ["void *state"] * bool(plan.state)
+    weights = [f"const {name}_weights *weights"] * plan.has_blob
+    found = {"run": f"int {name}_run({', '.join(['void *arena', *state, *weights])})"}
+    if plan.state:
+        found["reset"] = f"int {name}_reset({', '.join([*state, *weights])})"
+    if plan.has_blob:
+        found["load"] = f"int {name}_load({name}_weights *weights, const void *blob, size_t size)"
+    return found
+
+
+def print_header(plan: Plan, notes: Sequence[str]) -> str:
+    guard = f"ROUNDEL_{plan.macro}_H"
+    sections = [
+        comment(f"The model {plan.name}, for {plan.target.name}. {MARK}", *notes),
+        f"#ifndef {guard}\n#define {guard}",
+        "#include <stddef.h>\n#include <stdint.h>",
+        '#ifdef __cplusplus\nextern "C" {\n#endif',
+        *_memory(plan),
+        *(_slot(plan, slot) for slot in (*plan.inputs, *plan.outputs)),
+        "\n".join(_statuses(plan)),
+        *_functions(plan),
+        "#ifdef __cplusplus\n}\n#endif",
+        "#endif\n",
+    ]
+    return "\n\n".join(sections)
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    macro, best = plan.macro, plan.target.alignment
+    arena = comment(
+        "The arena holds the inputs, the outputs and all scratch. It keeps nothing from one run "
+        "to the next, so models that take turns may share one. Declare it as",
+        f"{macro}_ALIGNED static unsigned char arena[{macro}_ARENA_BYTES];",
+    )
+    yield f"""{arena}
+#define {macro}_ARENA_BYTES {plan.arena_bytes}
+#define {macro}_ALIGNMENT {ALIGNMENT}
+#if defined(__GNUC__)
+#define {macro}_ALIGNED __attribute__((aligned({best})))
+#elif defined(_MSC_VER)
+#define {macro}_ALIGNED __declspec(align({best}))
+#elif defined(__cplusplus)
+#define {macro}_ALIGNED alignas({best})
+#else
+#define {macro}_ALIGNED _Alignas({best})
+#endif"""
+    if plan.state:
+        state = comment("What the model remembers between runs. Declare it as the arena is.")
+        yield f"{state}\n#define {macro}_STATE_BYTES {plan.state_bytes}"
+
+
+def _slot(plan: Plan, slot: Slot) -> str:
+    port, prefix = slot.port, f"{plan.macro}_{slot.label.upper()}"
+    numbers: dict[str, object] = {
+        "RANK": len(slot.shape),
+        "SHAPE": f"{{{', '.join(map(str, slot.shape or (1,)))}}}",
+        "ELEMENTS": slot.elements,
+        "BYTES": slot.size,
+        "OFFSET": slot.offset,
+    }
+    about = f"{port._replace(name=shortened(port.name, 200))}.{_STORAGE.get(port.dtype, '')}"
+    if port.scale is not None:
+        about += " real = scale * (stored - zero point)"
+        if not plan.has_blob:
+            zero_point = f"({port.zero_point})" if port.zero_point < 0 else port.zero_point
+            numbers |= {"SCALE": float_literal(port.scale), "ZERO_POINT": zero_point}
+    const = "const " * slot.label.startswith("output")
+    pointer = f"{const}{c_type(port.dtype)} *"
+    return "\n".join(
+        [
+            comment(about),
+            *(f"#define {prefix}_{key} {value}" for key, value in numbers.items()),
+            f"static inline {pointer}{plan.name}_{slot.label}({const}void *arena) {{",
+            f"  return ({pointer})({const}void *)(({const}char *)arena + {prefix}_OFFSET);",
+            "}",
+        ]
+    )
+
+
+def _statuses(plan: Plan) -> Iterator[str]:
+    statuses = list(_MEANINGS)[: None if plan.has_blob else Status.DAMAGED_WEIGHTS]
+    entries = [(status.name, status.value, _MEANINGS[status]) for status in statuses]
+    for number, (node, problem, _) in enumerate(plan.manifest.faults):
+        meaning = f"{shortened(node, 120)}: {shortened(problem.format(*'???'), 400)}."
+        entries.append((f"FAULT_{number}", Status.FAULT + number, meaning))
+    yield "enum {"
+    for position, (name, value, meaning) in enumerate(entries, 1):
+        if meaning:
+            yield comment(meaning, indent="  ")
+        yield f"  {plan.macro}_{name} = {value}{',' * (position < len(entries))}"
+    yield "};"
+
+
+def _functions(plan: Plan) -> Iterator[str]:
+    declared, name, macro = prototypes(plan), plan.name, plan.macro
+    if plan.has_blob:
+        fields = "".join(
+            f"  float {slot.label}_scale;\n  int32_t {slot.label}_zero_point;\n"
+            for slot in quantized_slots(plan)
+        )
+        yield f"#define {macro}_WEIGHTS_BYTES {BlobLayout(plan).size}"
+        yield f"typedef struct {{\n  const unsigned char *bytes;\n{fields}}} {name}_weights;"
+        about = comment(
+            f"Checks the contents of {name}.weights and fills in `weights`. The blob is read where "
+            "it lies, so it must be aligned and must stay. `size` may be more than it takes."
+        )
+        yield f"{about}\n{declared['load']};"
+    if plan.state:
+        about = comment("Gives the state its first values. Call it before the first run.")
+        yield f"{about}\n{declared['reset']};"
+    about = comment(
+        f"Runs the model on the inputs in the arena, which it may overwrite. Unless it returns "
+        f"{macro}_OK, the outputs mean nothing."
+    )
+    yield f"{about}\n{declared['run']};"

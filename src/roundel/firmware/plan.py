@@ -1,0 +1,166 @@
+"""What the exported files are printed from: the program, and a place for each of its buffers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.compiler.memory import aligned
+from roundel.compiler.program import Call, Manifest, Port
+from roundel.compiler.static import StaticProgram
+from roundel.ir import Array, Tensor
+from roundel.ir.dims import example, example_shape, product
+from roundel.kernels.control import Branch, Repeat, Tree, While
+from roundel.lang.c.names import Namer, stem_of
+from roundel.lang.targets import Target
+
+#: What callers must align memory to. `malloc` does, and wider vectors only gain speed from more.
+ALIGNMENT = 8
+
+
+class Status(IntEnum):
+    OK = 0
+    BAD_POINTER = 1
+    DAMAGED_WEIGHTS = 2
+    FOREIGN_WEIGHTS = 3
+    #: The first of the manifest's faults. The others follow.
+    FAULT = 16
+
+
+class Slot(NamedTuple):
+    """An input or an output in the arena."""
+
+    #: As in "input0".
+    label: str
+    port: Port
+    offset: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return example_shape(self.port.shape)
+
+    @property
+    def elements(self) -> int:
+        return example(product(self.shape))
+
+    @property
+    def size(self) -> int:
+        return self.elements * self.port.dtype.numpy.itemsize
+
+
+class Constant(NamedTuple):
+    name: str
+    value: Array
+    #: The name of the tensor, if the model has it just as it is.
+    origin: str = ""
+
+
+class Kept(NamedTuple):
+    """A variable's place in the state. It starts as `initial`, or as its one byte repeated."""
+
+    key: str
+    offset: int
+    size: int
+    initial: Constant
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    target: Target
+    static: StaticProgram
+    #: Whether the constants are in a file of their own.
+    has_blob: bool
+
+    @property
+    def macro(self) -> str:
+        return self.name.upper()
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.static.program.manifest
+
+    @property
+    def arena_bytes(self) -> int:
+        """C has no empty arrays."""
+        return max(self.static.arena_bytes, 1)
+
+    @property
+    def state_bytes(self) -> int:
+        return max((kept.offset + kept.size for kept in self.variables.values()), default=0)
+
+    @cached_property
+    def inputs(self) -> list[Slot]:
+        return self._slots("input", self.manifest.inputs, 0)
+
+    @cached_property
+    def outputs(self) -> list[Slot]:
+        return self._slots("output", self.manifest.outputs, len(self.manifest.inputs))
+
+    def _slots(self, side: str, ports: Sequence[Port], first: int) -> list[Slot]:
+        offsets = self.static.offsets
+        return [Slot(f"{side}{n}", port, offsets[first + n]) for n, port in enumerate(ports)]
+
+    @cached_property
+    def constants(self) -> dict[Tensor, Constant]:
+        """Each is named for its part in the first step that reads it.
+
+        Equal ones are one, unless other weights may come to take their places.
+        """
+        program = self.static.program
+        constants: dict[Tensor, Constant] = {}
+        equal: dict[object, Constant] = {}
+        namer = Namer()
+        for step, tree in enumerate(program.calls):
+            for call in calls_in(tree):
+                parameters = program.kernels[call.function].parameters
+                for (tensor, _), parameter in zip(call.buffers, parameters, strict=False):
+                    value = tensor.value
+                    if value is None or tensor in constants:
+                        continue
+                    key = tensor if self.has_blob else (value.dtype, value.tobytes())
+                    if key not in equal:
+                        name = namer(f"step{step}_{stem_of(parameter.name)}")
+                        equal[key] = Constant(name, value, tensor.name)
+                    constants[tensor] = equal[key]
+        return constants
+
+    @cached_property
+    def variables(self) -> dict[int, Kept]:
+        """By word in the program. Tensors that are the same variable have the same place."""
+        manifest, block = self.manifest, self.static.program.constants
+        first = len(manifest.inputs) + len(manifest.outputs) + len(manifest.constants)
+        by_key: dict[str, Kept] = {}
+        end = 0
+        for key, size, fill, start in manifest.variables:
+            if key not in by_key:
+                initial = bytes([fill]) if start is None else block[start : start + size]
+                constant = Constant(f"variable{len(by_key)}", np.frombuffer(initial, np.uint8))
+                by_key[key] = Kept(key, aligned(end, self.target.alignment), size, constant)
+                end = by_key[key].offset + size
+        return {first + n: by_key[variable.key] for n, variable in enumerate(manifest.variables)}
+
+    @property
+    def state(self) -> list[Kept]:
+        return [kept for kept in {k.key: k for k in self.variables.values()}.values() if kept.size]
+
+    @cached_property
+    def arrays(self) -> list[Constant]:
+        """The distinct constants that need a place in flash."""
+        starts = (k.initial for k in self.state if self.has_blob or k.initial.value.size > 1)
+        return list({c.name: c for c in (*self.constants.values(), *starts)}.values())
+
+
+def calls_in(tree: Sequence[Tree[Call]]) -> Iterator[Call]:
+    for item in tree:
+        if isinstance(item, Repeat):
+            yield from calls_in(item.body)
+        elif isinstance(item, Branch):
+            yield from calls_in([item.condition, *item.then, *item.otherwise])
+        elif isinstance(item, While):
+            yield from calls_in([*item.test, item.condition, *item.body])
+        else:
+            yield item

@@ -1,0 +1,109 @@
+"""The files around the model's own: an example of its use, and a CMake project."""
+
+from collections.abc import Iterator
+
+from roundel.firmware.plan import Plan
+from roundel.firmware.text import MARK, comment
+
+#: GCC's first scheduling pass spills the sums of a tile; Clang's unrolling only adds flash.
+TUNING = {"GNU": ("-fno-schedule-insns",), "Clang": ("-fno-unroll-loops",)}
+_SHOWN = 16
+
+
+def print_example(plan: Plan) -> str:
+    name, macro = plan.name, plan.macro
+    memory = ["arena", *["state"] * bool(plan.state), *["weights"] * plan.has_blob]
+    buffers = [
+        f"{macro}_ALIGNED static unsigned char {part.replace('weights', 'blob')}"
+        f"[{macro}_{part.upper()}_BYTES];"
+        for part in memory
+    ]
+    return "\n".join(
+        [
+            comment(f"Runs {name} once on zeros, and prints the first outputs. {MARK}"),
+            f'\n#include <stdio.h>\n#include <string.h>\n\n#include "{name}.h"\n',
+            *buffers,
+            "\nstatic int failed(const char *what, int status) {",
+            f'  printf("%s gave the status %d, which {name}.h explains\\n", what, status);',
+            "  return 1;\n}\n",
+            f"int main({'int argc, char **argv' if plan.has_blob else 'void'}) {{",
+            *_main(plan, [part.replace("weights", "&weights") for part in memory]),
+            "  return 0;\n}\n",
+        ]
+    )
+
+
+def _main(plan: Plan, arguments: list[str]) -> Iterator[str]:
+    name, macro = plan.name, plan.macro
+
+    def checked(function: str, *given: str) -> str:
+        call = f"  status = {name}_{function}({', '.join(given)});"
+        return f'{call}\n  if (status != {macro}_OK) return failed("{name}_{function}", status);\n'
+
+    yield "  int status;\n"
+    if plan.has_blob:
+        yield f"""\
+  /* On a device, pass the blob's address in flash instead. */
+  const char *path = argc > 1 ? argv[1] : "{name}.weights";
+  FILE *file = fopen(path, "rb");
+  if (!file) {{
+    perror(path);
+    return 1;
+  }}
+  size_t size = fread(blob, 1, sizeof blob, file);
+  fclose(file);
+  {name}_weights weights;"""
+        yield checked("load", "&weights", "blob", "size")
+    if plan.state:
+        yield checked("reset", *arguments[1:])
+    yield "  /* Write the inputs anew before each run. */"
+    for slot in (slot for slot in plan.inputs if slot.size):
+        yield f"  memset({name}_{slot.label}(arena), 0, {macro}_{slot.label.upper()}_BYTES);"
+    yield checked("run", *arguments)
+    for slot in (slot for slot in plan.outputs if slot.size):
+        is_float = slot.port.dtype in ("float32", "float64", "complex64")
+        form, type = ("%g", "double") if is_float else ("%ld", "long")
+        yield f'  printf("{slot.label}:");'
+        yield f"  for (int i = 0; i < {min(slot.elements, _SHOWN)}; i++) {{"
+        yield f'    printf(" {form}", ({type}){name}_{slot.label}(arena)[i]);\n  }}'
+        yield f'  printf("{" ..." * (slot.elements > _SHOWN)}\\n");'
+
+
+def print_cmake(plan: Plan, *, uses_libm: bool) -> str:
+    name, target = plan.name, plan.target
+    # CMake keeps such names as `all` and `test` for itself.
+    library = f"{name}_model"
+    lines = [
+        f"# {MARK}",
+        f"# In your project: add_subdirectory(THIS_FOLDER), and link to {library}.",
+        "cmake_minimum_required(VERSION 3.13)",
+        f"project({library} C)\n",
+        f"add_library({library} {name}.c)",
+        f"set_target_properties({library} PROPERTIES OUTPUT_NAME {name})",
+        f"target_compile_features({library} PUBLIC c_std_99)",
+        f'target_include_directories({library} PUBLIC "${{CMAKE_CURRENT_SOURCE_DIR}}")',
+    ]
+    if target.c_flags:
+        lines.append(f"target_compile_options({library} PRIVATE {' '.join(target.c_flags)})")
+    if target.architecture in ("thumb", "riscv32"):
+        lines.append("# The flags that choose the CPU come from your toolchain file.")
+        for compiler, flags in TUNING.items():
+            lines += [
+                f'if(CMAKE_C_COMPILER_ID MATCHES "{compiler}")',
+                f"  target_compile_options({library} PRIVATE {' '.join(flags)})",
+                "endif()",
+            ]
+    if uses_libm:
+        lines += ["if(NOT MSVC)", f"  target_link_libraries({library} PUBLIC m)", "endif()"]
+    lines += [
+        "\nif(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)",
+        "  if(NOT CMAKE_BUILD_TYPE)",
+        "    set(CMAKE_BUILD_TYPE Release)",
+        "  endif()",
+        "  if(NOT CMAKE_CROSSCOMPILING)",
+        f"    add_executable({name}_example main.c)",
+        f"    target_link_libraries({name}_example PRIVATE {library})",
+        "  endif()",
+        "endif()\n",
+    ]
+    return "\n".join(lines)

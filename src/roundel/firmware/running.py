@@ -1,0 +1,190 @@
+"""Builds exported models into one program, and runs it on a board or on this machine."""
+
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from roundel.errors import FileError, UnsupportedError, VerificationError
+from roundel.firmware.boards import BOARDS, STACK_BYTES, Board
+from roundel.firmware.elf import flash_bytes
+from roundel.firmware.header import prototypes
+from roundel.firmware.plan import Plan
+from roundel.firmware.protocol import Job, Reply, ReplyReader, print_table, request
+from roundel.firmware.toolchains import Toolchain, cross_toolchain, native_toolchain
+from roundel.ir.dims import example
+from roundel.lang.targets import Target
+from roundel.runtime.host import choose_target
+
+#: QEMU does some ten times as much on a busy machine, even with floats in software.
+_WORK_PER_SECOND = 100_000
+_LEAST_SECONDS = 60
+#: Beside the models and the stack: the harness and the kernels.
+_SPARE_BYTES = 512 << 10
+
+
+class Rig(NamedTuple):
+    """What builds and runs the code of one target. Without a board, it runs on this machine."""
+
+    toolchain: Toolchain
+    board: Board | None
+    #: For the models' own files.
+    flags: tuple[str, ...] = ("-O2",)
+
+    @classmethod
+    def of(cls, target: Target, compiler: str | None = None) -> "Rig":
+        """Raises if a tool is missing."""
+        board = BOARDS.get(target.name)
+        if board is None:
+            choose_target(target.name)
+            return cls(native_toolchain(target, compiler), None)
+        if not shutil.which(board.emulator):
+            raise UnsupportedError(
+                f"verifying for {target.name} needs {board.emulator}, which is not on the PATH",
+                remedy=f"install QEMU, as with: apt install {board.package}",
+            )
+        return cls(cross_toolchain(board, compiler), board)
+
+    @property
+    def sanitizers(self) -> tuple[str, ...]:
+        return tuple(flag for flag in self.flags if flag.startswith("-fsanitize"))
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    try:
+        with TemporaryDirectory(prefix="roundel-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise FileError(
+            f"cannot build in a temporary folder: {error.strerror}",
+            remedy="set TMPDIR to a folder with more room",
+        ) from error
+
+
+class Program:
+    """The models of some jobs, linked together in `folder`. Their names must differ."""
+
+    def __init__(self, rig: Rig, jobs: Sequence[Job], folder: Path) -> None:
+        self._rig, self._jobs, self._folder = rig, jobs, folder
+        if rig.board:
+            _check_room(rig.board, jobs)
+        plans = [job.code.plan for job in jobs]
+        for code, _ in jobs:
+            for name in (f"{code.plan.name}.c", f"{code.plan.name}.h"):
+                (folder / name).write_bytes(code.files[name])
+        # No model's name has a hyphen.
+        harness = _harness(rig.toolchain, rig.board, rig.sanitizers)
+        for name, content in harness.items():
+            (folder / f"harness-{name}").write_bytes(content)
+        table = f'#include "harness-harness.h"\n{print_table(plans)}'
+        (folder / "harness-table.c").write_text(table)
+        rig.toolchain.compile(folder, ["harness-table.c"], ["-O2"])
+        self._objects = [f"harness-{name}" for name in (*harness, "table.o") if name[-2:] == ".o"]
+        self._objects += [f"{plan.name}.o" for plan in plans]
+        with (folder / "request").open("wb") as file:
+            file.writelines(request(jobs))
+
+    def build(self, *, marks_steps: bool = False) -> None:
+        rig = self._rig
+        sources = [f"{job.code.plan.name}.c" for job in self._jobs]
+        flags = ["-std=c99", *rig.flags, *["-DROUNDEL_PROFILE"] * marks_steps]
+        rig.toolchain.compile(self._folder, sources, flags)
+        options = self._board_options("board_start") if rig.board else rig.sanitizers
+        rig.toolchain.link(self._folder, "harness-program", [*options, *self._objects])
+
+    def _board_options(self, *roots: str) -> list[str]:
+        kept = [word for root in roots[1:] for word in ("-u", root)]
+        return ["-T", "harness-layout.ld", "-Wl,--gc-sections", f"-Wl,--entry={roots[0]}", *kept]
+
+    def flash_bytes(self, plan: Plan) -> int | None:
+        """Of a model's code and constants. On a board, with all that they need of any library."""
+        if not self._rig.board:
+            return flash_bytes(self._folder / f"{plan.name}.o")
+        roots = [f"{plan.name}_{function}" for function in prototypes(plan)]
+        arguments = [*self._board_options(*roots), f"{plan.name}.o", "harness-library.o"]
+        return flash_bytes(self._rig.toolchain.link(self._folder, "harness-alone", arguments))
+
+    def run(self, seconds: float | None = None) -> list[Reply]:
+        board, program = self._rig.board, str(self._folder / "harness-program")
+        command = [board.emulator, *board.command, "-kernel", program] if board else [program]
+        seconds = seconds or _LEAST_SECONDS + sum(map(_work, self._jobs)) / _WORK_PER_SECOND
+        reply = self._folder / "reply"
+        reply.write_bytes(b"")
+        trouble, said = _outcome(command, self._folder, seconds)
+        replies: list[Reply] = []
+        culprit = "the test program"
+        with suppress(EOFError):
+            reader = ReplyReader(reply.read_bytes(), board)
+            for job in self._jobs:
+                culprit = job.code.plan.name
+                replies.append(reader.reply(job))
+            if not trouble:
+                return replies
+        place = f"QEMU's {board.name}" if board else "this machine"
+        error = VerificationError(f"{culprit} failed on {place}: {trouble or 'it stopped early'}")
+        error.add_note(said[:8000])
+        raise error
+
+
+def _outcome(command: Sequence[str], folder: Path, seconds: float) -> tuple[str, str]:
+    """What went wrong, if anything, and all that the program said."""
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        return f"it had not finished after {seconds:.0f} s", ""
+    except OSError as error:
+        raise UnsupportedError(f"cannot start {command[0]}: {error.strerror}") from error
+    if not done.returncode:
+        return "", done.stderr
+    lines = [line for line in done.stderr.splitlines() if any(map(str.isalpha, line))]
+    ending = signal.strsignal(-done.returncode) if done.returncode < 0 else None
+    return (lines[0][:300] if lines else ending or f"status {done.returncode}"), done.stderr
+
+
+def _work(job: Job) -> int:
+    return len(job.samples) * sum(example(step.work) for step in job.code.plan.manifest.steps)
+
+
+def _check_room(board: Board, jobs: Sequence[Job]) -> None:
+    plans = [job.code.plan for job in jobs]
+    constants = sum(constant.value.nbytes for plan in plans for constant in plan.arrays)
+    ram = max(plan.arena_bytes + plan.state_bytes for plan in plans)
+    room = board.size - STACK_BYTES - _SPARE_BYTES
+    if constants + ram > room:
+        raise UnsupportedError(
+            f"the model needs {constants:,} bytes for constants and {ram:,} of RAM, but QEMU's "
+            f"{board.name} has room for {room:,} in all",
+            remedy="quantize it, lower its RAM with --ram, or verify it for the target portable",
+        )
+
+
+@cache
+def _harness(
+    toolchain: Toolchain, board: Board | None, sanitizers: tuple[str, ...]
+) -> dict[str, bytes]:
+    """The files that are the same for any model, with the sources compiled."""
+    stems = ["driver", "board", "library"] if board else ["driver", "desktop"]
+    flags = ["-O2", *(board.defines if board else ()), *["-DHARNESS_SANITIZED"] * bool(sanitizers)]
+    # Otherwise a compiler may turn the loop in memcpy into a call of memcpy.
+    flags += ["-fno-builtin"] * bool(board)
+    with scratch_folder() as folder:
+        for name in ("harness.h", *(f"{stem}.c" for stem in stems)):
+            (folder / name).write_bytes((files(__package__) / "harness" / name).read_bytes())
+        toolchain.compile(folder, [f"{stem}.c" for stem in stems], flags)
+        names = ["harness.h", *(f"{stem}.o" for stem in stems)]
+        layout = {"layout.ld": board.linker_script.encode()} if board else {}
+        return {name: (folder / name).read_bytes() for name in names} | layout

@@ -1,0 +1,134 @@
+"""NAME.c: the kernels, the constants and the functions that the header declares."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from blake3 import blake3
+
+from roundel.firmware.blob import IDENTITY_BYTES, BlobLayout
+from roundel.firmware.entry import MACROS, Entry, stored_type
+from roundel.firmware.plan import Constant, Plan, calls_in
+from roundel.firmware.text import MARK, comment, shortened
+from roundel.lang.c.prelude import Prelude
+from roundel.lang.print_c import Unit
+
+#: What compilers define when they may use an extension, by `Target.features`.
+_FEATURE_MACROS = {
+    "dsp": "__ARM_FEATURE_DSP",
+    "mve": "__ARM_FEATURE_MVE",
+    "dotprod": "__ARM_FEATURE_DOTPROD",
+}
+
+
+class Source(NamedTuple):
+    text: str
+    blob: bytes | None
+    uses_libm: bool
+
+
+def print_source(plan: Plan) -> Source:
+    program = plan.static.program
+    steps_of: dict[str, dict[int, None]] = defaultdict(dict)
+    for number, tree in enumerate(program.calls):
+        for call in calls_in(tree):
+            steps_of[call.function][number] = None
+    unit = Unit([program.kernels[name] for name in steps_of], _read_only(plan))
+    entry = Entry(plan, unit)
+    functions = [entry.run(), *([entry.reset()] if plan.state else [])]
+    kernels = [
+        f"{comment(_purpose(plan, list(steps)))}\n{unit.definitions[name]}"
+        for name, steps in steps_of.items()
+    ]
+    blob = None
+    if plan.has_blob:
+        layout = BlobLayout(plan)
+        unit.prelude.library("memcpy")
+        constants = [_offsets(layout)]
+        identity = _identity(plan, [str(unit.prelude), *constants, *kernels, *functions])
+        functions.append(layout.loader(identity))
+        blob = layout.content(identity)
+    else:
+        # A kernel may have no use for an operand, and compilers warn of an array without one.
+        used = set(re.findall(r"\w+", "".join(functions)))
+        constants = [_array(plan, c, unit.prelude) for c in plan.arrays if c.name in used]
+    sections = [
+        comment(f"The model {plan.name}, for {plan.target.name}. {MARK}") + "\n",
+        *_requirements(plan),
+        str(unit.prelude),
+        f'#include "{plan.name}.h"\n',
+        *kernels,
+        *constants,
+        MACROS,
+        *functions,
+    ]
+    return Source("\n".join(filter(None, sections)), blob, unit.prelude.uses_libm)
+
+
+def _read_only(plan: Plan) -> dict[str, set[str]]:
+    """The parameters that are ever given a constant."""
+    program = plan.static.program
+    found: dict[str, set[str]] = defaultdict(set)
+    for call in (call for tree in program.calls for call in calls_in(tree)):
+        given = zip(call.buffers, program.kernels[call.function].parameters, strict=False)
+        found[call.function].update(p.name for (tensor, _), p in given if tensor in plan.constants)
+    return found
+
+
+def _purpose(plan: Plan, steps: list[int]) -> str:
+    operators = dict.fromkeys(name for n in steps for name in plan.manifest.steps[n].operators)
+    numbers = shortened(", ".join(map(str, steps)), 60)
+    return f"For step{'s' * (len(steps) > 1)} {numbers}: {shortened(', '.join(operators), 120)}."
+
+
+def _requirements(plan: Plan) -> Iterator[str]:
+    target = plan.target
+    macros = [_FEATURE_MACROS.get(name, f"__{name.upper()}__") for name in target.features]
+    if macros:
+        lacking = " || ".join(f"!defined({macro})" for macro in macros)
+        remedy = f"add {' '.join(target.c_flags)}" if target.c_flags else "check -mcpu"
+        yield f'#if {lacking}\n#error "this file is for {target.name}: {remedy}"\n#endif\n'
+    yield (
+        "#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__\n"
+        '#error "the weights are packed for a little-endian CPU"\n#endif\n'
+    )
+
+
+def _array(plan: Plan, constant: Constant, prelude: Prelude) -> str:
+    type = stored_type(constant)
+    stored = f"{'u' * (not type.is_signed)}int{type.bits}"
+    flat = np.ascontiguousarray(constant.value).reshape(-1)
+    flat = flat if type.is_float else flat.view(stored)
+    if type.bits <= 16:
+        entries = list(map(str, flat.tolist()))
+    elif type.bits == 32 and type.is_float and np.isfinite(flat).all():
+        entries = [f"{shortest}f" for shortest in flat.astype(str).tolist()]
+    else:
+        entries = [prelude.number(type, number) for number in flat.tolist()]
+    entries = entries or ["0"]
+    each = max(96 // (max(map(len, entries)) + 2), 1)
+    rows = (", ".join(entries[first : first + each]) for first in range(0, len(entries), each))
+    origin = f"{comment(repr(shortened(constant.origin, 80)))}\n" if constant.origin else ""
+    head = f"static const {prelude.type(type)} {constant.name}[{len(entries)}]"
+    body = ",\n    ".join(rows)
+    gap = "\n    " if len(body) > 30 else ""
+    return f"{origin}{head} ALIGNED({plan.target.alignment}) = {{{gap}{body}}};\n"
+
+
+def _offsets(layout: BlobLayout) -> str:
+    lines = "".join(f"#define {name} {offset}\n" for name, offset in layout.offsets.items())
+    return lines and f"/* Where each constant is in the blob. */\n{lines}"
+
+
+def _identity(plan: Plan, code: list[str]) -> bytes:
+    """The same for two models just when each one's blob is right for the other's code."""
+    text = re.sub(r"/\*.*?\*/", "", "".join(code), flags=re.DOTALL)
+    public = rf"\b({plan.name}_(?=run\b|reset\b|weights\b)|{plan.macro}_(?=OK\b|BAD_|FAULT_))"
+    slots = [
+        (slot.offset, str(slot.port.dtype), slot.shape, slot.port.scale is None)
+        for slot in (*plan.inputs, *plan.outputs)
+    ]
+    tokens = re.findall(r"\w+|\S", re.sub(public, "", text))
+    return blake3(repr((plan.target.name, slots, tokens)).encode()).digest(IDENTITY_BYTES)

@@ -1,0 +1,69 @@
+"""Puts a model's names into C, where they must stay names and comments."""
+
+import re
+from textwrap import wrap
+
+from roundel.errors import OptionError
+from roundel.ir import DType
+
+#: Every text file of an export has this in its first lines, and only such a file is replaced.
+MARK = "Written by roundel export, which replaces this file."
+_LONGEST_NAME = 48
+#: A header of such a name would hide the C library's, and main.c is the example.
+#: Names such as step3 begin those of the arrays.
+_TAKEN = frozenset(
+    """main assert complex ctype endian errno features fenv float immintrin inttypes limits locale
+    malloc math memory alloca signal stdarg stdbool stddef stdint stdio stdlib string strings time
+    unistd wchar arm_acle arm_mve arm_neon""".split()  # noqa: SIM905
+)
+_C_TYPES = {
+    DType.FLOAT32: "float",
+    DType.FLOAT64: "double",
+    DType.BOOL: "uint8_t",
+    DType.FLOAT16: "uint16_t",
+    DType.COMPLEX64: "float",
+}
+
+
+def name_from(text: str) -> str:
+    """A prefix for C names, made from any text."""
+    name = "_".join(re.findall(r"[a-z0-9]+", text.lower()))[:_LONGEST_NAME].rstrip("_")
+    if name in _TAKEN or re.fullmatch(r"step\d+", name):
+        return f"{name}_model"
+    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or name.lower() != name_from(name):
+        raise OptionError(
+            f"{name!r:.60} cannot name the C files and functions",
+            remedy=f"use letters, digits and single underscores, as in {name_from(str(name))!r}",
+        )
+    return name
+
+
+def c_type(dtype: DType) -> str:
+    """That of an element or, for a complex number, of each half."""
+    return _C_TYPES.get(dtype, f"{dtype}_t")
+
+
+def plain(text: str) -> str:
+    """One line of ASCII that neither ends a comment, starts one, nor makes a trigraph."""
+    shown = "".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in text)
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", shown)
+
+
+def shortened(text: str, most: int) -> str:
+    """Keeps both ends, since converters put what tells layers apart at either."""
+    half = (most - 3) // 2
+    return text if len(text) <= most else f"{text[:half]}...{text[-half:]}"
+
+
+def comment(*paragraphs: str, indent: str = "") -> str:
+    lines: list[str] = []
+    for paragraph in paragraphs:
+        lines += [*wrap(plain(paragraph), 93 - len(indent), break_on_hyphens=False), ""]
+    # A backslash at the end of a line would join it to the next.
+    lines = [line + " ." * line.endswith("\\") for line in lines[:-1]]
+    rest = (f"{indent}   {line}".rstrip() for line in lines[1:])
+    return "\n".join([f"{indent}/* {lines[0]}", *rest]) + " */"

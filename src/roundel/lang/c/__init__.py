@@ -1,0 +1,1 @@
+"""The parts of the C printer, whose aim is code that a person could have written."""

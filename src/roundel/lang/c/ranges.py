@@ -1,0 +1,92 @@
+"""The least and greatest value of each scalar integer, which decide where C needs a cast."""
+
+from itertools import product
+from typing import TypeAlias
+
+from roundel.lang.syntax import Operation
+from roundel.lang.types import I32, Kind, Type
+from roundel.lang.values import Value
+
+Range: TypeAlias = tuple[int, int]
+
+
+def is_whole(type: Type) -> bool:
+    return type.lanes == 1 and type.kind not in (Kind.FLOAT, Kind.POINTER)
+
+
+def wrapped(type: Type, number: float) -> int:
+    if type.kind is Kind.BOOL:
+        return int(bool(number))
+    least, greatest = type.limits
+    return (int(number) - least) % (greatest - least + 1) + least
+
+
+def _limits(type: Type) -> Range:
+    return (0, 1) if type.kind is Kind.BOOL else type.limits
+
+
+class Ranges:
+    def __init__(self) -> None:
+        self._known: dict[str, Range] = {}
+
+    def of(self, value: Value) -> Range:
+        if isinstance(value.literal, int | float):
+            number = wrapped(value.type, value.literal)
+            return number, number
+        return self._known.get(value.name) or _limits(value.type)
+
+    def fits(self, result: Value) -> bool:
+        """Whether the operation that gives it is known not to wrap."""
+        return result.name in self._known
+
+    def note(self, operation: Operation) -> None:
+        result = operation.result
+        if result is None or not all(is_whole(v.type) for v in (result, *operation.arguments)):
+            return
+        exact = _exact(operation.name, *map(self.of, operation.arguments))
+        # An index may have as few as 32 bits.
+        least, greatest = _limits(I32 if result.type.kind is Kind.INDEX else result.type)
+        if exact and least <= exact[0] and exact[1] <= greatest:
+            self._known[result.name] = exact
+
+    def outcome(self, comparison: Operation) -> bool | None:
+        """What a comparison gives, if that is always the same. C compilers warn of those."""
+        if len(comparison.arguments) != 2 or not is_whole(comparison.arguments[0].type):
+            return None
+        a, b = map(self.of, comparison.arguments)
+        low, high = a[0] - b[1], a[1] - b[0]
+        always, never = {
+            "less": (high < 0, low >= 0),
+            "less_or_equal": (high <= 0, low > 0),
+            "greater": (low > 0, high <= 0),
+            "greater_or_equal": (low >= 0, high < 0),
+            "equal": (low == high == 0, low > 0 or high < 0),
+            "not_equal": (low > 0 or high < 0, low == high == 0),
+        }.get(comparison.name, (False, False))
+        return always if always or never else None
+
+
+def _exact(name: str, *operands: Range) -> Range | None:
+    """The range of a result, if nothing wraps."""
+    match name, operands:
+        case "convert" | "reinterpret", (a,):
+            return a
+        case "select", (_, a, b):
+            ends = [*a, *b]
+        case "add", (a, b):
+            ends = [a[0] + b[0], a[1] + b[1]]
+        case "subtract", (a, b):
+            ends = [a[0] - b[1], a[1] - b[0]]
+        case "multiply", (a, b):
+            ends = [x * y for x, y in product(a, b)]
+        case "shift_left", (a, b) if a[0] >= 0 and b[0] >= 0 and b[1] < 64:
+            ends = [a[0] << b[0], a[1] << b[1]]
+        case "shift_right", (a, b):
+            ends = [x >> min(max(bits, 0), 63) for x, bits in product(a, b)]
+        case "divide", (a, b) if b[0] > 0:
+            ends = [abs(x) // y * (-1 if x < 0 else 1) for x, y in product(a, b)]
+        case "and", (a, b) if a[0] >= 0 or b[0] >= 0:
+            ends = [0, min(high for low, high in (a, b) if low >= 0)]
+        case _:
+            return None
+    return min(ends), max(ends)

@@ -1,0 +1,287 @@
+"""The body of one function. A value that is read once waits, and is spelled where it is read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from textwrap import wrap
+
+from roundel.lang.c.expressions import Binding, Code, Speller, called, element, moved, number
+from roundel.lang.c.flow import SETTING, Flow
+from roundel.lang.c.names import Namer, stem_for, stem_of
+from roundel.lang.c.prelude import Prelude
+from roundel.lang.syntax import Branch, Loop, Operation, Statement, While, walk
+from roundel.lang.types import Kind
+from roundel.lang.values import Value
+
+#: A longer expression gets a name.
+_LONGEST = 56
+_COUNTERS = "ijklmn"
+#: Among the names of variables that an expression reads, this stands for all memory.
+_MEMORY = ""
+#: Readers that spell an operand more than once, or take its address.
+_NEED_NAMES = ("splat", "shuffle")
+#: Readers whose line is still easy to read with a choice in it.
+_TAKE_CHOICES = (*SETTING, "store", "return")
+
+
+@dataclass
+class _Waiting:
+    value: Value
+    code: Code
+    #: What must not change before it is spelled.
+    reads: frozenset[str]
+    readings: int
+
+
+class Body:
+    """`call` spells a call or a routine, given its arguments and whether each is const."""
+
+    def __init__(
+        self,
+        flow: Flow,
+        prelude: Prelude,
+        written: set[str],
+        call: Callable[[Operation, Sequence[Code], Sequence[bool]], Code],
+        *,
+        returns: bool,
+    ) -> None:
+        self._flow, self._prelude, self._written = flow, prelude, written
+        self._call, self._returns = call, returns
+        self._speller = Speller(prelude, flow.ranges)
+        self._namer = Namer()
+        self._names: dict[str, str] = {}
+        self._stems: dict[str, str] = {}
+        self._waiting: dict[str, _Waiting] = {}
+        #: What the operands of the statement in hand read.
+        self._reads: set[str] = set()
+        self._depth, self._loops = 1, 0
+        self.lines: list[str] = []
+        for counter in _COUNTERS:
+            self._namer(counter)
+
+    def declare(self, value: Value, stem: str = "") -> str:
+        self._stems[value.name] = stem or self._stems.get(value.name) or stem_of(value.name)
+        name = self._names[value.name] = self._namer(self._stems[value.name])
+        return f"{self._type(value)} {name}".replace("* ", "*")
+
+    def name(self, value: Value) -> str:
+        return self._names[value.name]
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+    def block(self, statements: Sequence[Statement], last: Statement | None = None) -> None:
+        """`last` is a statement that belongs to the block, but is printed by the caller."""
+        here = {id(statement) for statement in (*statements, last)}
+        for statement in statements:
+            self._reads = set()
+            if isinstance(statement, Loop):
+                self._loop(statement)
+            elif isinstance(statement, While):
+                self._while(statement)
+            elif isinstance(statement, Branch):
+                self._branch(statement)
+            elif statement.result is None or statement.name == "call":
+                self._effect(statement)
+            else:
+                self._define(statement, statement.result, here)
+
+    def _type(self, value: Value) -> str:
+        return self._prelude.type(value.type, const=value.name not in self._written)
+
+    def _spell(self, value: Value, *, converted: bool = False) -> Code:
+        if value.literal is not None:
+            return self._speller.literal(value, converted=converted)
+        if waiting := self._waiting.get(value.name):
+            self._reads |= waiting.reads
+            waiting.readings -= 1
+            if not waiting.readings:
+                del self._waiting[value.name]
+            return waiting.code
+        return Code(self._names[value.name])
+
+    def _settle(self, changed: set[str]) -> None:
+        """Names the waiting values that read what is about to change."""
+        for name, waiting in list(self._waiting.items()):
+            if not changed.isdisjoint(waiting.reads):
+                del self._waiting[name]
+                self.line(f"{self.declare(waiting.value)} = {waiting.code.text};")
+
+    def _before(self, statement: Statement) -> None:
+        changed = set()
+        for inner in walk([statement]):
+            if isinstance(inner, Operation) and inner.name in SETTING:
+                changed.add(inner.arguments[0].name)
+            elif isinstance(inner, Operation) and (inner.result is None or inner.name == "call"):
+                changed.add(_MEMORY)
+        self._settle(changed)
+
+    @contextmanager
+    def _braces(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def _loop(self, loop: Loop) -> None:
+        self._before(loop)
+        start, stop = self._spell(loop.start), self._spell(loop.stop)
+        i = _COUNTERS[self._loops] if self._loops < len(_COUNTERS) else self._namer("i")
+        self._names[loop.counter.name], self._stems[loop.counter.name] = i, "index"
+        step = f"{i}++" if loop.step == 1 else f"{i} += {loop.step}"
+        self._loops += 1
+        test = f"{i} < {stop.within(Binding.SUM)}"
+        with self._braces(f"for (ptrdiff_t {i} = {start.text}; {test}; {step})"):
+            self.block(loop.body)
+        self._loops -= 1
+
+    def _while(self, loop: While) -> None:
+        self._before(loop)
+        with self._braces("for (;;)"):
+            head = len(self.lines)
+            self.block(loop.test, loop)
+            condition = self._spell(loop.condition)
+            if len(self.lines) == head:
+                self.lines[-1] = self.lines[-1].replace("for (;;)", f"while ({condition.text})")
+            else:
+                self.line(f"if (!{condition.within(Binding.ATOM)}) break;")
+            self._before(loop)
+            self.block(loop.body)
+
+    def _branch(self, branch: Branch) -> None:
+        condition = self._spell(branch.condition)
+        self._before(branch)
+        with self._braces(f"if ({condition.text})"):
+            self.block(branch.then)
+        if branch.otherwise:
+            self.lines.pop()
+            with self._braces("} else"):
+                self.block(branch.otherwise)
+
+    def _effect(self, operation: Operation) -> None:
+        arguments, library = operation.arguments, self._prelude.library
+        converted = operation.name not in ("intrinsic", "prefetch")
+        given = arguments[1:] if operation.name in SETTING else arguments
+        codes = [self._spell(value, converted=converted) for value in given]
+        self._before(operation)
+        if operation.name in SETTING and self._loses_const(*arguments):
+            codes = [codes[0].cast(self._type(arguments[0]))]
+        match operation.name:
+            case "declare":
+                stem = stem_of(arguments[0].name).replace("var", self._role(arguments[0]))
+                text = f"{self.declare(arguments[0], stem)} = {codes[0].text}"
+            case "assign":
+                text = _assignment(self.name(arguments[0]), codes[0])
+            case "store" if arguments[1].lanes == 1:
+                text = f"{element(codes[0], operation.detail.offset).text} = {codes[1].text}"
+            case "store":
+                offset, count = operation.detail
+                place, size = (
+                    moved(codes[0], number(offset)),
+                    count * arguments[1].type.scalar.bytes,
+                )
+                text = f"{library('memcpy')}({place.text}, &{codes[1].text}, {size})"
+            case "move" | "fill":
+                size_t = codes[2] if arguments[2].literal is not None else codes[2].cast("size_t")
+                function = library("memmove" if operation.name == "move" else "memset")
+                text = called(function, *codes[:2], size_t).text
+            case "prefetch":
+                address = " + ".join(code.cast("uintptr_t").text for code in codes)
+                text = f"__builtin_prefetch((const void *)({address}), 0, 2)"
+            case "intrinsic":
+                text = self._speller.intrinsic(operation, codes).text
+            case "call" | "routine":
+                const = [value.name not in self._written for value in arguments]
+                text = self._call(operation, codes, const).text
+                if operation.result is not None and operation.result.name in self._flow.readers:
+                    text = f"{self.declare(operation.result, 'status')} = {text}"
+            case "return" if self._returns:
+                text = f"return {codes[0].text}"
+            case "return":
+                if self._depth == 1:
+                    return
+                text = "return"
+            case _:
+                raise AssertionError(operation.name)
+        self.line(f"{text};")
+
+    def _loses_const(self, variable: Value, value: Value) -> bool:
+        return variable.name in self._written and value.name not in self._written
+
+    def _role(self, variable: Value) -> str:
+        kind = variable.type.kind
+        return {Kind.POINTER: "cursor", Kind.INDEX: "position", Kind.BOOL: "flag"}.get(kind, "acc")
+
+    def _define(self, operation: Operation, result: Value, here: set[int]) -> None:
+        arguments = operation.arguments
+        first = self._stems.get(arguments[0].name, "value") if arguments else ""
+        self._stems[result.name] = stem_for(operation, first)
+        if operation.name == "table":
+            self._table(operation, result)
+            return
+        codes = [self._spell(a, converted=_adapts(operation, a)) for a in arguments]
+        if operation.name == "load" and result.lanes > 1:
+            offset, count = operation.detail
+            source, size = moved(codes[0], number(offset)), count * result.type.scalar.bytes
+            self.line(f"{self.declare(result)}{' = {0}' * (count < result.lanes)};")
+            copy = self._prelude.library("memcpy")
+            self.line(f"{copy}(&{self.name(result)}, {source.text}, {size});")
+            return
+        code = self._speller.result(operation, codes, self._type(result))
+        has_pointers = any(argument.type.pointee is not None for argument in arguments)
+        if operation.name == "read":
+            self._reads.add(arguments[0].name)
+        elif operation.name == "load" or (operation.name == "intrinsic" and has_pointers):
+            self._reads.add(_MEMORY)
+        readers = self._flow.readers[result.name]
+        if operation.name == "read" or (
+            len(readers) == 1 and id(readers[0]) in here and _fits_in(readers[0], result, code)
+        ):
+            self._waiting[result.name] = _Waiting(
+                result, code, frozenset(self._reads), len(readers)
+            )
+        else:
+            self.line(f"{self.declare(result)} = {code.text};")
+
+    def _table(self, operation: Operation, result: Value) -> None:
+        entry = result.type.pointee
+        assert entry is not None
+        name = self._names[result.name] = self._namer("table")
+        entries = ", ".join(self._prelude.number(entry, number) for number in operation.detail)
+        self.line(f"static const {self._prelude.type(entry)} {name}[] = {{")
+        for line in wrap(entries, 88, break_on_hyphens=False):
+            self.line(f"    {line}")
+        self.line("};")
+
+
+def _adapts(operation: Operation, literal: Value) -> bool:
+    """Whether C gives a literal operand the right type by itself."""
+    if operation.name in ("intrinsic", "select") or len(operation.arguments) != 2:
+        return False
+    a, b = operation.arguments
+    if operation.name.startswith("shift"):
+        return literal is b and a is not b
+    return literal.type.is_signed and (a.literal is None or b.literal is None)
+
+
+def _fits_in(reader: Statement, value: Value, code: Code) -> bool:
+    if not isinstance(reader, Operation):
+        # A loop's end is worked out at every turn.
+        is_cheap = code.binding <= Binding.SUM and "[" not in code.text
+        return is_cheap or not isinstance(reader, Loop)
+            code.binding <= Binding.SUM and "[" not in code.text
+        )
+    if reader.name in _NEED_NAMES or len(code.text) > _LONGEST:
+        return False
+    if value.lanes > 1 and reader.name in ("store", "math", "lane"):
+        return False
+    if reader.name == "select" and value.lanes > 1 and reader.arguments[0] is value:
+        return False
+    return code.binding < Binding.CHOICE or reader.name in _TAKE_CHOICES
+
+
+def _assignment(name: str, code: Code) -> str:
+    if code.parts and code.parts[0].text == name and code.parts[1] in (*"+-*/&|^", "<<", ">>"):
+        return f"{name} {code.parts[1]}= {code.parts[2].text}"
+    return f"{name} = {code.text}"

@@ -1,0 +1,39 @@
+"""Exports cases, links them into one program, and runs it on a board or under the sanitizers."""
+
+from roundel.firmware.boards import BOARDS
+from roundel.firmware.code import generate, target_named
+from roundel.firmware.protocol import Job
+from roundel.firmware.running import Rig
+from roundel.firmware.verify import verify
+from tests.support.tools import package, program
+
+WARNINGS = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
+SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
+
+
+def rig_for(target, compiler=None, level="-O2"):
+    """`compiler` is zig or gcc for a board. Elsewhere it is cc or clang, with the sanitizers."""
+    flags = (level, *WARNINGS)
+    if target in BOARDS:
+        program(BOARDS[target].emulator)
+        program("arm-none-eabi-gcc") if compiler == "gcc" else package("ziglang")
+    else:
+        compiler = program(compiler or "cc")
+        flags += (*SANITIZERS, "-Wno-psabi")
+    return Rig.of(target_named(target), compiler)._replace(flags=flags)
+
+
+def jobs_for(cases, target, runs=2, **options):
+    """Each case is a model and its inputs. The options are those of `generate`."""
+    return [
+        Job(generate(model, target_named(target), f"case{number}", **options), [inputs] * runs)
+        for number, (model, inputs) in enumerate(cases)
+    ]
+
+
+def assert_exports_agree(cases, target, compiler=None, level="-O2", **options):
+    """Returns a Verification for each case."""
+    results = verify(rig_for(target, compiler, level), jobs_for(cases, target, **options))
+    for case, result in zip(cases, results, strict=True):
+        assert result.exact, f"{result.difference}\n{case!r}"
+    return results
