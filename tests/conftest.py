@@ -66,3 +66,11 @@ def corpus():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch, capfd):
+    """A folder with a model and the doubles that ONE's commands need."""
+    from tests.support.onecc import Desk
+
+    return Desk(tmp_path, monkeypatch, capfd)

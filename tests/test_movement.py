@@ -39,8 +39,7 @@ _NOT_IN_LITERT = {"BroadcastTo", "SplitV", "MatrixBandPart", "StatelessRandomUni
 #: The types among float32, int8, uint8 and int32 that LiteRT has no kernel for.
 _TYPES_NOT_IN_LITERT = {"REVERSE_SEQUENCE": {I8}, "ZEROS_LIKE": {I8, U8}}
 #: Where the ends differ in scale, LiteRT copies the bytes or, for a uint8 CONCATENATION, converts.
-_UNLIKE_SCALES_IN_LITERT = "RESHAPE TRANSPOSE SPLIT SPLIT_V STRIDED_SLICE TILE BROADCAST_TO GATHER"
-_UNLIKE_SCALES_IN_LITERT += " GATHER_ND REVERSE_V2 SPACE_TO_DEPTH DEPTH_TO_SPACE CONCATENATION"
+_UNLIKE_SCALES_IN_LITERT = "RESHAPE TRANSPOSE SPLIT SPLIT_V STRIDED_SLICE GATHER CONCATENATION"
 
 
 def _assert_litert_agrees(model, inputs):

@@ -1,23 +1,34 @@
-"""INI files as ONE's tools read them: only `=` assigns, and nothing is interpolated."""
+"""INI files as ONE's tools read them: nothing is interpolated, and indentation means little."""
 
 import configparser
+import re
 
 from roundel.errors import FileError
 from roundel.formats.content import Content
 
+# An indented line that starts neither a section nor an entry.
+_CONTINUATION = re.compile(r"\s++(?!\[|\w[\w-]*+\s*+[=:])")
 
-def parse_ini(content: Content, *, inline_comments: bool = False) -> dict[str, dict[str, str]]:
-    """The sections, by their names in lower case. Keys keep their case."""
+
+def parse_ini(
+    content: Content, *, inline_comments: bool = False, as_python: bool = False
+) -> dict[str, dict[str, str]]:
+    """The sections, by their names in lower case. Keys keep their case.
+
+    Only `=` assigns, unless `as_python`: then so does `:`, and a value may go on in indented lines.
+    """
     parser = configparser.ConfigParser(
-        delimiters=("=",),
+        delimiters=("=", ":") if as_python else ("=",),
         inline_comment_prefixes=("#", ";") if inline_comments else None,
         interpolation=None,
         default_section="",
     )
     parser.optionxform = str  # type: ignore[assignment, method-assign]
     try:
-        # An indented line would continue the one before.
-        lines = [line.strip() for line in str(content, "utf-8-sig").splitlines()]
+        lines = [
+            line if as_python and _CONTINUATION.match(line) else line.strip()
+            for line in str(content, "utf-8-sig").splitlines()
+        ]
         parser.read_file(lines)
     except UnicodeDecodeError as error:
         raise FileError("it is not text in UTF-8") from error

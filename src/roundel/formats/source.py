@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias, cast
@@ -41,11 +42,12 @@ _ONNX_LOCATION = re.compile(rb"location")
 class ModelFile:
     """Imports are put off in here because a model in the code cache opens without them."""
 
-    def __init__(self, path: PathLike, *, seed: int = 0) -> None:
+    def __init__(self, path: PathLike, *, seed: int = 0, unrolled: Collection[str] = ()) -> None:
+        """`unrolled` names the recurrent ONNX operators whose steps are to be spelled out."""
         if not isinstance(seed, int) or seed < 0:
             raise OptionError(f"seed is {seed!r:.40}, but must be a whole number from 0 up")
         self.name = os.fspath(path)
-        self._seed = seed
+        self._seed, self._unrolled = seed, sorted(unrolled)
         self._folder: Package | None = None
         #: The file's bytes. A folder has none.
         self.content: Content = b""
@@ -106,6 +108,7 @@ class ModelFile:
     def digest(self) -> str:
         """Covers everything that decides the model."""
         digest = blake3(f"{self._seed:x}".encode() if self.format == "recipe" else b"")
+        digest.update(" ".join(self._unrolled).encode())
         for part in self._parts:
             digest.update(b",%d:" % len(part))
             digest.update(part)
@@ -144,7 +147,7 @@ class ModelFile:
         if self.format == "onnx":
             from roundel.formats.onnx.reader import read_onnx
 
-            return read_onnx(self._onnx), False
+            return read_onnx(self._onnx, self._unrolled), False
         if self.format == "recipe":
             from roundel.formats.recipe.grammar import parse_recipe
             from roundel.formats.recipe.reader import build_model

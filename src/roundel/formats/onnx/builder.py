@@ -1,7 +1,7 @@
 """Collects nodes, inferring shapes and folding constants as they come."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -24,7 +24,9 @@ _SMALL_CONSTANT = 1 << 16
 class Builder:
     """Every tensor has a known rank. A length that is not known gets a symbol of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, unrolled: Collection[str] = ()) -> None:
+        #: The recurrent operators that become their steps one after another, and not a WHILE.
+        self.unrolled = unrolled
         #: Begins the names of new tensors.
         self.stem = ""
         self.nodes: list[Node] = []

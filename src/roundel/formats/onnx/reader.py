@@ -1,6 +1,7 @@
 """Turns an ONNX document into a Model with the same inputs and outputs."""
 
 from collections import ChainMap
+from collections.abc import Collection
 from dataclasses import replace
 
 import onnx
@@ -17,8 +18,8 @@ from roundel.ops import make_node
 from roundel.ops.checks import expect
 
 
-def read_onnx(document: Document) -> Model:
-    proto, builder = document.model.graph, Builder()
+def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:
+    proto, builder = document.model.graph, Builder(unrolled)
     walker = Walker(document, builder)
     scope = Scope(ChainMap(), schemas.opsets_of(document.model.opset_import), {})
     if (opset := scope.opsets.get("", 0)) > onnx.defs.onnx_opset_version():

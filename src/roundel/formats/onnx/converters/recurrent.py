@@ -14,6 +14,8 @@ from roundel.ops.checks import expect, expect_rank
 
 Function = Callable[[Value], Value]
 
+_MOST_UNROLLED_STEPS = 2048
+
 #: The parameters that each activation takes, with their defaults.
 _PARAMETERS: dict[str, dict[str, float]] = {
     **{name: {} for name in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
@@ -166,5 +168,15 @@ def _swept(
         return Step(kept, [where(is_live, after[0], 0)])
 
     state = [reshape(value, [x.shape[1], cell.units]) for value in state]
-    final, (outputs,) = repeat(turn, state, length(x.builder, x.shape[0]))
-    return outputs, final
+    count = length(x.builder, x.shape[0])
+    if cell.node.op not in x.builder.unrolled:
+        final, (outputs,) = repeat(turn, state, count)
+        return outputs, final
+    if not isinstance(x.shape[0], int) or not 0 < x.shape[0] <= _MOST_UNROLLED_STEPS:
+        raise UnsupportedError(f"unrolled, unless it has 1 to {_MOST_UNROLLED_STEPS} fixed steps")
+    emitted: list[Value] = []
+    for index in range(x.shape[0]):
+        step = turn(count.of(index), state)
+        state = list(step.state)
+        emitted += step.emitted
+    return stack(emitted, 0), state

@@ -1,0 +1,61 @@
+"""Watching a model run, one operator at a time."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from roundel.api.model import Model, source_of
+from roundel.files import PathLike
+from roundel.ir import Array, Graph, Tensor
+from roundel.runtime.inputs import checked_inputs
+from roundel.runtime.subject import Subject
+
+
+class Traced(NamedTuple):
+    """An operator that has just run. Its arrays are read-only."""
+
+    op: str
+    #: That of its first output.
+    name: str
+    options: Mapping[str, Any]
+    #: Constants too. None stands for an input that is left out, or for a variable.
+    inputs: tuple[Array | None, ...]
+    outputs: tuple[Array, ...]
+
+
+def trace(model: Model | PathLike, *inputs: Any) -> Iterator[Traced]:
+    """Runs the model in the reference engine, and yields each operator of its main graph."""
+    subject = Subject(source_of(model), float_io=False)
+    arrays = checked_inputs(subject.interface.inputs, inputs)
+    subject.check_shapes([array.shape for array in arrays])
+    return _operators(subject.graph, arrays)
+
+
+def _operators(graph: Graph, arrays: list[Array]) -> Iterator[Traced]:
+    from roundel import reference
+
+    computed = reference.trace(graph, arrays)
+    readers = Counter(tensor for node in graph.nodes for tensor in node.operands)
+    live: dict[Tensor, Array] = {}
+
+    def advance(count: int) -> None:
+        for tensor, value in islice(computed, count):
+            live[tensor] = value.view()
+            live[tensor].flags.writeable = False
+
+    advance(len(graph.inputs))
+    for node in graph.nodes:
+        advance(len(node.outputs))
+        yield Traced(
+            node.custom_code or node.op,
+            node.outputs[0].name if node.outputs else "",
+            MappingProxyType(dict(node.options.fields) if node.options else {}),
+            tuple(None if t is None else live.get(t, t.value) for t in node.inputs),
+            tuple(live[tensor] for tensor in node.outputs),
+        )
+        readers.subtract(node.operands)
+        for tensor in (*node.operands, *node.outputs):
+            if not readers[tensor]:
+                live.pop(tensor, None)

@@ -1,0 +1,1 @@
+"""ONE's `onecc`: its tools, configuration files and workflows. See `docs/from-one.md`."""

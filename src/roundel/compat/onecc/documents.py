@@ -1,0 +1,73 @@
+"""Reads the files that steer a run, which are small and written by hand."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from roundel.compat.onecc.keys import folded, misspelling, unknown
+from roundel.errors import FileError, located
+from roundel.files import reading
+
+MAX_FILE_BYTES = 4 << 20
+
+
+def read_limited(path: Path) -> bytes:
+    with reading(path) as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise FileError(f"{path} passes the limit of {MAX_FILE_BYTES >> 20} MiB")
+    return content
+
+
+class JsonObject:
+    """A name is looked up as it is written, and failing that in any case and with `-` or `_`."""
+
+    def __init__(self, value: Any) -> None:
+        if not isinstance(value, dict):
+            raise FileError(f"it should be an object in braces, but is {value!r:.60}")
+        self.entries: dict[str, Any] = value
+        self._folded = {folded(name): member for name, member in value.items()}
+
+    @classmethod
+    def read(cls, path: Path) -> "JsonObject":
+        content = read_limited(path)
+        with located(path):
+            try:
+                return cls(json.loads(content, object_pairs_hook=_without_repeats))
+            except (ValueError, RecursionError) as error:
+                raise FileError(f"it is not valid JSON: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return folded(name) in self._folded
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise FileError(f"it has no key {name!r:.80}", remedy=misspelling(name, self.entries))
+        return self.entries.get(name, self._folded[folded(name)])
+
+    def member(self, name: str) -> "JsonObject":
+        value = self[name]
+        with located(f"{name:.80}"):
+            return JsonObject(value)
+
+    def names(self, name: str) -> list[str]:
+        names = self[name]
+        names = [names] if isinstance(names, str) else names
+        if not isinstance(names, list) or not all(isinstance(item, str) for item in names):
+            raise FileError(f"`{name}` should be a list of names, but is {names!r:.60}")
+        return names
+
+    def check_keys(self, known: Collection[str], *, but_objects: bool = False) -> None:
+        spellings = set(map(folded, known))
+        for name, value in self.entries.items():
+            if folded(name) not in spellings and not (but_objects and isinstance(value, dict)):
+                raise unknown("key", name, known)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for name, value in pairs:
+        if entries.setdefault(name, value) != value:
+            raise FileError(f"it gives {name!r:.80} twice")
+    return entries

@@ -1,0 +1,156 @@
+"""The `one-import-*` tools."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from roundel.compat.onecc import tensorflow
+from roundel.compat.onecc.keys import key, split_list, whole_numbers
+from roundel.compat.onecc.tool import Advance, Conversion, warn, write_circle
+from roundel.errors import FileError, OptionError, located
+from roundel.files import replacing
+from roundel.formats.dialect import Dialect
+from roundel.formats.reader import read_model
+from roundel.formats.source import ModelFile
+from roundel.ir import Model, Tensor
+from roundel.ops.inference import check_model
+from roundel.passes.rules.interface import single_batch
+
+_TENSORFLOW_KEYS = (
+    *("input_arrays", "input_shapes", "output_arrays"),
+    *("converter_version", "model_format", "save_intermediate"),
+)
+_BCQ_MARK, _BCQ_VERSION = 1999999973, 1
+#: The companions of a coded matrix, in the order of its bundle. The matrix comes after them.
+_BCQ_COMPANIONS = (
+    *("do_w_x", "alpha", "packed_binary_code"),
+    *("number_of_clusters", "size_of_clusters", "qbits_of_clusters"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportTflite(Conversion):
+    """Convert a TFLite model to Circle."""
+
+    name = "one-import-tflite"
+    example = "-i kws.tflite -o kws.circle"
+    idle_keys = _TENSORFLOW_KEYS
+
+    def run(self, advance: Advance) -> Iterator[str]:
+        file = ModelFile(self.input_path)
+        yield write_circle(file.model, self.output_path, external_buffers=file.external_buffers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportOnnx(Conversion):
+    """Convert an ONNX model to Circle."""
+
+    name = "one-import-onnx"
+    example = "-i resnet.onnx -o resnet.circle"
+    idle_keys = _TENSORFLOW_KEYS
+
+    unroll_rnn: bool = key("Spell out each step of an RNN, in place of a WHILE.", False)
+    unroll_lstm: bool = key("Spell out each step of an LSTM, in place of a WHILE.", False)
+    dynamic_batch_to_single_batch: bool = key("Give a dynamic first axis the length 1.", False)
+    keep_io_order: bool = key("The order of inputs and outputs is kept in any case.", False)
+    save_intermediate: bool = key("The conversion is direct, so there is nothing to save.", False)
+    force_ext: bool = key("There is one converter, so this does nothing.", False)
+    disable_ext: bool = key("Likewise.", False)
+    experimental_disable_batchmatmul_unfold: bool = key("None is unfolded in any case.", False)
+
+    def run(self, advance: Advance) -> Iterator[str]:
+        unrolled = ["RNN"] * self.unroll_rnn + ["LSTM"] * self.unroll_lstm
+        model = ModelFile(self.input_path, unrolled=unrolled).model
+        if self.dynamic_batch_to_single_batch:
+            model = single_batch(model)
+        yield write_circle(model, self.output_path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FromTensorFlow(Conversion):
+    input_arrays: str = key("The names of the inputs, with commas.", "", short="I")
+    input_shapes: str = key("Their shapes, as in 1,4,4,3:1,20.", "", short="s")
+    output_arrays: str = key("The names of the outputs, with commas.", "", short="O")
+    converter_version: Literal["v1", "v2"] = key("TensorFlow's converter.", "v1", bare_choices=True)
+    save_intermediate: bool = key("Keep the .tflite file, beside the output.", False)
+
+    @property
+    def frozen_graph(self) -> tensorflow.FrozenGraph:
+        inputs, outputs = split_list(self.input_arrays), split_list(self.output_arrays)
+        if not inputs or not outputs:
+            raise OptionError("a frozen graph needs input_arrays and output_arrays")
+        with located("input_shapes"):
+            shapes = [whole_numbers(shape) for shape in split_list(self.input_shapes, ":")]
+        if shapes and len(shapes) != len(inputs):
+            raise OptionError(
+                f"input_arrays lists {len(inputs)} and input_shapes {len(shapes)}",
+                remedy="give a shape for each input, as in 1,4,4,3:1,20",
+            )
+        return tensorflow.FrozenGraph(self.input_path, inputs, outputs, shapes)
+
+    def _read(self, content: bytes) -> Model:
+        if self.save_intermediate:
+            with replacing(self.intermediate(self.output_path, ".tflite")) as file:
+                file.write(content)
+        with located(f"what TensorFlow made of {self.input_path}"):
+            model = read_model(content, Dialect.TFLITE)
+            check_model(model)
+        return model
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportTf(_FromTensorFlow):
+    """Convert a TensorFlow model to Circle, with TensorFlow's own converter."""
+
+    name = "one-import-tf"
+    example = "-i frozen.pb -I input -s 1,224,224,3 -O scores -o model.circle"
+
+    model_format: Literal["graph_def", "saved_model", "keras_model"] = key(
+        "What the input is.", "graph_def", bare_choices=True
+    )
+
+    def run(self, advance: Advance) -> Iterator[str]:
+        if self.model_format == "graph_def":
+            content = self.frozen_graph.converted(self.converter_version)
+        else:
+            content = tensorflow.convert(self.input_path, self.model_format, self.converter_version)
+        yield write_circle(self._read(content), self.output_path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportBcq(_FromTensorFlow):
+    """Convert a frozen graph that holds binary codes, for the pass fuse_bcq to take up."""
+
+    name = "one-import-bcq"
+    example = "-i bcq.pb -I Placeholder -O MatMul -o bcq.circle"
+
+    def run(self, advance: Advance) -> Iterator[str]:
+        graph = self.frozen_graph
+        bundles = _bundles(graph.node_names(), self.input_path)
+        # The converter keeps only what an output needs.
+        kept = graph._replace(outputs=[*graph.outputs, *(name for b in bundles for name in b)])
+        model = self._read(kept.converted(self.converter_version))
+        if bundles:
+            header = [-_BCQ_MARK, _BCQ_VERSION, len(graph.outputs), len(bundles[0]), _BCQ_MARK]
+            first = Tensor.constant("one_compiler/bcqinfo_one_metadata", np.array(header, np.int32))
+            main = replace(model.main, outputs=(first, *model.main.outputs))
+            model = replace(model, graphs=(main, *model.graphs[1:]))
+        else:
+            warn(f"{self.input_path} holds no binary codes: no node's name has /bcqinfo_ in it")
+        yield write_circle(model, self.output_path)
+
+
+def _bundles(names: Sequence[str], path: Path) -> list[list[str]]:
+    """The nodes that describe each coded matrix. The optional `dequant_weight` has no use."""
+    present = set(names)
+    matrices = dict.fromkeys(
+        name.partition("/bcqinfo_")[0] for name in names if "/bcqinfo_" in name
+    )
+    matrices.pop("one_compiler", None)
+    bundles = [[*(f"{m}/bcqinfo_{part}" for part in _BCQ_COMPANIONS), m] for m in matrices]
+    for name in (name for bundle in bundles for name in bundle if name not in present):
+        raise FileError(f"{path}: the binary codes are incomplete without the node {name!r:.200}")
+    return bundles

@@ -1,0 +1,128 @@
+"""The tools that only start a vendor's program. No shell reads the command."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
+
+from roundel.compat.onecc.keys import Entries, Key, folded, key, split_list
+from roundel.compat.onecc.tool import Advance, Tool
+from roundel.errors import OptionError, RoundelError, UnsupportedError
+
+
+def _launch(program: str, arguments: Sequence[str]) -> None:
+    path = shutil.which(program)
+    if path is None:
+        raise OptionError(
+            f"the program {program!r:.200} is not installed", remedy="put its folder on the PATH"
+        )
+    sys.stdout.flush()
+    try:
+        status = subprocess.run([path, *arguments], check=False).returncode
+    except OSError as error:
+        raise RoundelError(f"cannot start {path}: {error.strerror}") from error
+    if status:
+        ending = f"failed with status {status}" if status > 0 else f"was ended by signal {-status}"
+        raise RoundelError(f"{program} {ending}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launcher(Tool):
+    command: str = key("The program's arguments, split at white space.", "")
+    #: Those that the command line has for the program.
+    arguments: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend(Launcher):
+    """Has a `backend` with its `command`, or `backends` with a key for the command of each."""
+
+    program_suffix: ClassVar[str]
+
+    backend: str = key("The backend to run.", "", short="b")
+    backends: str = key("Several, with commas. Each is also a key that holds its command.", "")
+    target: str = key("Passed on first, as --target NAME.", "", short="T")
+    #: The words of the command for each backend that is to run.
+    commands: dict[str, list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, entries: Entries) -> Self:
+        given = {folded(name): text for name, text in entries.items()}
+        if given.get("backend") and given.get("backends"):
+            raise OptionError("it has both backend and backends", remedy="keep one of them")
+        if given.get("target") and not (given.get("backend") or given.get("backends")):
+            raise UnsupportedError(
+                f"the target {given['target']!r:.80} would need ONE's target files and command "
+                "schemas, which Roundel does not read",
+                remedy="name the backend and its command",
+            )
+        listed = split_list(str(Key("backends", str).value(given.get("backends", ""))))
+        commands = {name: str(Key(name, str).value(given.get(folded(name), ""))) for name in listed}
+        # Any other key may be the command of a backend that is off the list for now.
+        own = {k: v for k, v in entries.items() if not listed or folded(k) in cls.known_keys()}
+        tool = super().of(own)
+        if tool.backend:
+            commands = {tool.backend: tool.command}
+        return replace(tool, commands={name: text.split() for name, text in commands.items()})
+
+    def choosing(self, backend: str | None, arguments: Sequence[str] = ()) -> Self:
+        """With the one backend that the command line names, and its arguments in place of ours."""
+        if backend and self.commands and backend not in self.commands:
+            raise OptionError(
+                f"it has no command for the backend {backend!r:.80}",
+                remedy=f"choose from {', '.join(self.commands):.200}",
+            )
+        names = [backend] if backend else list(self.commands)
+        if not names:
+            raise OptionError("it needs backend or backends")
+        if arguments and len(names) > 1:
+            raise OptionError(
+                "it has several backends", remedy="choose one for the command with -b"
+            )
+        commands = {name: list(arguments) or self.commands.get(name, []) for name in names}
+        for name in (name for name in names if not commands[name]):
+            raise OptionError(f"it has no command for the backend {name!r:.80}")
+        return replace(self, commands=commands)
+
+    def run(self, advance: Advance) -> Iterator[str]:
+        target = ["--target", self.target] if self.target else []
+        for name, words in self.commands.items():
+            _launch(name + self.program_suffix, [*target, *words])
+        yield from ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Codegen(Backend):
+    """Run a vendor's compiler, which is the program BACKEND-compile."""
+
+    name = "one-codegen"
+    example = "-b npu -- -o kws.bin kws.circle"
+    program_suffix = "-compile"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile(Backend):
+    """Run a vendor's profiler, which is the program BACKEND-profile."""
+
+    name = "one-profile"
+    example = "-b npu -- kws.bin"
+    program_suffix = "-profile"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Infer(Launcher):
+    """Run a vendor's inference driver, and then a Python script if one is named."""
+
+    name = "one-infer"
+    example = "-d npu-infer -- kws.bin"
+
+    driver: str = key("The program to run.", short="d")
+    post_process: str = key("The script and its arguments.", "", spelling="post-process")
+
+    def run(self, advance: Advance) -> Iterator[str]:
+        _launch(self.driver, [*self.arguments, *self.command.split()])
+        if self.post_process:
+            _launch(sys.executable, self.post_process.split())
+        yield from ()

@@ -1,0 +1,56 @@
+"""`one-pack` and `one-partition`."""
+# ruff: noqa: RUF009 (`key` makes a field)
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from roundel import api
+from roundel.compat.onecc.keys import key
+from roundel.compat.onecc.tool import Advance, Conversion, Tool
+from roundel.errors import FileError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pack(Conversion):
+    """Make an nnpackage that is named for the model, inside the output folder."""
+
+    name = "one-pack"
+    example = "-i kws.circle -o packages"
+
+    def run(self, advance: Advance) -> Iterator[str]:
+        model, package = api.load(self.input_path), self.output_path / self.input_path.stem
+        try:
+            self.output_path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FileError(f"cannot write {self.output_path}: {error.strerror}") from error
+        api.pack(model, package)
+        yield f"Wrote {package}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Partition(Tool):
+    """Cut a model into parts for several backends."""
+
+    name = "one-partition"
+    example = "--input_file kws.circle --part_file kws.part"
+
+    input_file: Path = key("The model, in the work folder.")
+    part_file: Path = key("The .part file, in the work folder.")
+    work_path: Path = key("The folder that also gets the parts.", Path())
+    backends: str | None = key("In place of the file's backends, with commas.", None)
+    default: str | None = key("In place of the file's default backend.", None)
+
+    @property
+    def logged_file(self) -> Path:
+        return Path(self.part_file.name)
+
+    def run(self, advance: Advance) -> Iterator[str]:
+        connections = api.partition(
+            self.work_path / self.input_file,
+            self.work_path / self.part_file,
+            self.work_path,
+            backends=self.backends,
+            default=self.default,
+        )
+        yield f"Wrote {connections}, {connections.with_suffix('.ini')} and the parts that they list"

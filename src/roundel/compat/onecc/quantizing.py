@@ -1,0 +1,246 @@
+"""`one-quantize`, with ONE's defaults and none of the refinements of `roundel quantize`."""
+# ruff: noqa: RUF009 (`key` makes a field)
+
+import json
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from roundel.analysis.comparison import compare
+from roundel.api import Model as PublicModel
+from roundel.compat.onecc.documents import JsonObject
+from roundel.compat.onecc.keys import key
+from roundel.compat.onecc.origins import with_origins
+from roundel.compat.onecc.tool import Advance, Conversion, Tool, warn, write_circle
+from roundel.data import Data, Dataset, open_data
+from roundel.data.hdf5 import pack_list
+from roundel.errors import FileError, OptionError, located
+from roundel.files import replacing
+from roundel.formats.source import ModelFile
+from roundel.ir import Model
+from roundel.quantization.applying import apply
+from roundel.quantization.bisection import bisect, check_bisection
+from roundel.quantization.calibration import Calibration, calibrate
+from roundel.quantization.configuration import configuration_of
+from roundel.quantization.faking import fake_quantize
+from roundel.quantization.floats import to_float
+from roundel.quantization.patterns import with_patterns
+from roundel.quantization.precisions import named_layers
+from roundel.quantization.ranges import Ranges, with_recorded
+from roundel.quantization.requantizing import copy_parameters, force_parameters, requantize
+from roundel.quantization.scheme import Scheme
+from roundel.quantization.weights import quantize_dequantize_weights
+
+_Format = Literal["h5", "hdf5", "list", "filelist", "dir", "directory"]
+_Source = Literal["float32", "int8"]
+
+#: In the order in which they win over each other, with the keys that each needs.
+_MODES = {
+    "ampq": (),
+    "force_quantparam": ("tensor_name", "scale", "zero_point"),
+    "copy_quantparam": ("src_tensor_name", "dst_tensor_name"),
+    "fake_quantize": (),
+    "requantize": (),
+}
+#: As ONE's report names them, for the scripts that read it.
+_METRICS = {
+    "mae": "MAE",
+    "mape": "MAPE",
+    "mpeir": "MPEIR",
+    "mse": "MSE",
+    "top1_match": "Mean Top-1 match ratio",
+    "top5_match": "Mean Top-5 match ratio",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantize(Conversion):
+    """Quantize a float model as ONE does, or change one that is quantized."""
+
+    name = "one-quantize"
+    example = "-i kws.circle -d clips.h5 -o kws.q8.circle --granularity channel"
+
+    input_data: Path | None = key("The samples. Without any, random ones.", None, short="d")
+    input_data_format: _Format | None = key("By default it is recognized.", None, short="f")
+    input_model_dtype: _Source | None = key("float32, or int8 to requantize.", None)
+    input_dtype: _Source | None = key("The earlier name of input_model_dtype.", None)
+    quantized_dtype: Literal["uint8", "int16", "int8"] | None = key("By default uint8.", None)
+    granularity: Literal["layer", "channel"] | None = key("By default layer, for uint8.", None)
+    input_type: str | None = key("The type of the inputs, or of each with commas.", None)
+    output_type: str | None = key("The type of the outputs, or of each with commas.", None)
+    quant_config: Path | None = key("A JSON file of types for some layers.", None)
+    mode: Literal["percentile", "moving_average"] = key("How to calibrate.", "percentile")
+    min_percentile: float = key("Of the samples' least values.", 1.0)
+    max_percentile: float = key("Of the samples' greatest values.", 99.0)
+    moving_avg_batch: int = key("The samples in a batch.", 16)
+    moving_avg_const: float = key("The weight of each new batch.", 0.1)
+    tf_style_maxpool: bool = key("Pooling keeps its scale.", False, spelling="TF-style_maxpool")
+    save_min_max: bool = key("Keep the ranges in the model.", False)
+    save_intermediate: bool = key("Keep each stage's model, beside the output.", False)
+    generate_profile_data: bool = key("Record where each operator came from.", False, short="p")
+
+    evaluate_result: bool = key("Compare the float model with the fake-quantized result.", False)
+    test_data: Path | None = key("The samples to compare on. Without any, random ones.", None)
+    print_mae: bool = key("Show the mean absolute error.", False)
+    print_mape: bool = key("Show the mean absolute percentage error.", False)
+    print_mpeir: bool = key("Show the mean ratio of peak error to interval.", False)
+    print_mse: bool = key("Show the mean squared error.", False)
+    print_top1_match: bool = key("Show how often the greatest element is the same.", False)
+    print_top5_match: bool = key("Show how many of the five greatest are the same.", False)
+
+    ampq: bool = key("Choose some layers to have int16.", False)
+    ampq_algorithm: Literal["bisection", "pattern"] = key("How to choose.", "bisection")
+    ampq_qerror_ratio: float = key("The error to reach: 0 is int16's and 1 is uint8's.", 0.5)
+    bisection_type: Literal["auto", "i16_front", "i16_back"] = key("Where int16 goes.", "auto")
+    ampq_bisection_visq: Path | None = key("Layers' errors for auto, as visq wrote them.", None)
+    u8_layernorm_with_s16_variance: bool = key("A pattern: a layer norm's variance.", False)
+    u8_softmax_with_s16_sub_exp: bool = key("A pattern: the SUB and EXP of a softmax.", False)
+
+    force_quantparam: bool = key("Overwrite the parameters of tensors.", False)
+    tensor_name: tuple[str, ...] = key("A tensor to overwrite. May be repeated.", ())
+    scale: tuple[float, ...] = key("Its scale.", ())
+    zero_point: tuple[int, ...] = key("Its zero point.", ())
+    copy_quantparam: bool = key("Copy parameters from tensor to tensor.", False)
+    src_tensor_name: tuple[str, ...] = key("A tensor to copy from. May be repeated.", ())
+    dst_tensor_name: tuple[str, ...] = key("The tensor to copy to.", ())
+    fake_quantize: bool = key("Make a float model that rounds as the quantized one does.", False)
+    requantize: bool = key("Make an int8 model uint8.", False)
+
+    def __post_init__(self) -> None:
+        mode, *overruled = [name for name in _MODES if getattr(self, name)] or [""]
+        for name in overruled:
+            warn(f"{name} has no effect beside {mode}")
+        needed = _MODES.get(mode, ())
+        counts = {len(getattr(self, name)) for name in needed}
+        if len(counts) > 1 or 0 in counts:
+            raise OptionError(f"{mode} needs {', '.join(needed)}, and as many of each")
+        source = self.input_model_dtype or self.input_dtype
+        if mode == "requantize" and (source, self.quantized_dtype) != ("int8", "uint8"):
+            raise OptionError("requantize needs input_model_dtype=int8 and quantized_dtype=uint8")
+        if mode in ("", "ampq") and source == "int8":
+            raise OptionError("input_model_dtype is int8", remedy="add requantize=True")
+        if self._asked_metrics and not self.evaluate_result:
+            warn(f"print_{self._asked_metrics[0]} has no effect without evaluate_result")
+        self._calibration()
+
+    @property
+    def _asked_metrics(self) -> list[str]:
+        return [metric for metric in _METRICS if getattr(self, f"print_{metric}")]
+
+    def _calibration(self) -> Calibration:
+        percentiles = self.min_percentile, self.max_percentile
+        return Calibration(self.mode, *percentiles, self.moving_avg_batch, self.moving_avg_const)
+
+    def run(self, advance: Advance) -> Iterator[str]:
+        source = ModelFile(self.input_path).model
+        changed = None if self.ampq else self._changed(source)
+        result = changed or (yield from self._quantized(source, advance))
+        result = with_origins(result, source if self.generate_profile_data else None)
+        # Whatever is wrong with the test data shows before the output is replaced.
+        findings = list(self._evaluate(source, result)) if self.evaluate_result else []
+        yield write_circle(result, self.output_path)
+        yield from findings
+
+    def _changed(self, model: Model) -> Model | None:
+        """The result of any mode that starts from a quantized model."""
+        if self.force_quantparam:
+            parameters = zip(self.scale, self.zero_point, strict=True)
+            return force_parameters(model, dict(zip(self.tensor_name, parameters, strict=True)))
+        if self.copy_quantparam:
+            pairs = zip(self.src_tensor_name, self.dst_tensor_name, strict=True)
+            return copy_parameters(model, list(pairs))
+        if self.fake_quantize:
+            return fake_quantize(model)
+        return requantize(model) if self.requantize else None
+
+    def _quantized(self, source: Model, advance: Advance) -> Generator[str, None, Model]:
+        scheme = Scheme.of(
+            self.quantized_dtype,
+            granularity=self.granularity or ("channel" if self.ampq else None),
+            input_type=self.input_type,
+            output_type=self.output_type,
+            config=self.quant_config,
+            tf_style_maxpool=self.tf_style_maxpool,
+            save_min_max=self.save_min_max,
+            default="uint8",
+        )
+        model = to_float(source)
+        named_layers(model, scheme)
+        data = self._data("input_data", self.input_data, model)
+        if not self.ampq:
+            model = quantize_dequantize_weights(model, scheme)
+            yield from self._keep(model, ".weights_fake_quant.circle")
+        elif self.ampq_algorithm == "bisection":
+            check_bisection(scheme, self.ampq_qerror_ratio, self._side)
+        ranges = calibrate(model, data, self._calibration(), progress=advance)
+        yield from self._keep(with_recorded(model, ranges), ".minmax_recorded.circle")
+        if self.ampq:
+            scheme = self._mixed(model, ranges, data, scheme)
+            if self.save_intermediate:
+                with replacing(self.output_path.parent / "FinalConfiguration.mpq.json") as file:
+                    file.write(json.dumps(configuration_of(scheme), indent=2).encode())
+        quantized = apply(model, ranges, scheme)
+        for node, reason in quantized.left_float.items():
+            warn(f"{node} stays float: {reason}")
+        return quantized.model
+
+    @property
+    def _side(self) -> str:
+        return self.bisection_type.removeprefix("i16_")
+
+    def _mixed(self, model: Model, ranges: Ranges, data: Dataset, scheme: Scheme) -> Scheme:
+        if self.ampq_algorithm == "pattern":
+            norm, softmax = self.u8_layernorm_with_s16_variance, self.u8_softmax_with_s16_sub_exp
+            return with_patterns(model, scheme, layer_norm=norm, softmax=softmax)
+        errors = _layer_errors(self.ampq_bisection_visq) if self.ampq_bisection_visq else None
+        ratio = self.ampq_qerror_ratio
+        return bisect(
+            model, ranges, data, scheme, ratio=ratio, side=self._side, layer_errors=errors
+        )
+
+    def _data(self, name: str, path: Path | None, model: Model) -> Dataset:
+        if path is None:
+            warn(f"no {name} is given, so the samples are random and say nothing of real ones")
+        request = Data.random() if path is None else Data(path, format=self.input_data_format)
+        return open_data(request, PublicModel(model).inputs)
+
+    def _keep(self, model: Model, suffix: str) -> Iterator[str]:
+        if self.save_intermediate:
+            yield write_circle(model, self.intermediate(self.input_path, suffix))
+
+    def _evaluate(self, source: Model, result: Model) -> Iterator[str]:
+        faked = result if self.fake_quantize else fake_quantize(result)
+        yield from self._keep(faked, ".fake_quant.circle")
+        data = self._data("test_data", self.test_data, source)
+        outputs = compare(source, faked, data, layers=False).outputs
+        for metric in self._asked_metrics or ["mae"]:
+            for output in outputs:
+                if (value := getattr(output, metric)) is not None:
+                    unit = "%" * (metric == "mape")
+                    yield f"{_METRICS[metric]} for {output.first_name} is {value:.6g}{unit}"
+
+
+def _layer_errors(path: Path) -> dict[str, float]:
+    document = JsonObject.read(path)
+    with located(path):
+        match document["error"]:
+            case [dict(errors), *_] if all(isinstance(e, int | float) for e in errors.values()):
+                return errors
+        raise FileError("`error` should list an object with a number for each layer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CreateQuantDataset(Tool):
+    """Gather the files that a list names in one HDF5 file."""
+
+    name = "one-create-quant-dataset"
+    example = "-i numpy -l clips.txt -p clips.h5"
+
+    input_data_format: Literal["rawdata", "numpy"] = key("What the files hold.", short="i")
+    data_list: Path = key("A line for each sample, with a file for each input.", short="l")
+    output_path: Path = key("Where to write.", short="p")
+
+    def run(self, advance: Advance) -> Iterator[str]:
+        count = pack_list(self.data_list, self.output_path, raw=self.input_data_format == "rawdata")
+        yield f"Wrote {self.output_path} ({count} sample{'s' * (count != 1)})"
