@@ -113,6 +113,12 @@ def _with_vectors(s, op):
     return s.add(op, image(s), *(vector(s) for _ in range(1 + (op != "RMS_NORM"))), epsilon=1e-3)
 
 
+@builds("EMBEDDING_LOOKUP")
+def _look_up(s, op):
+    table = image(s, shape=(9, 4)) if s.chance() else s.random(F32, [9, 4])
+    return s.add(op, s.given(s.rng.integers(0, 9, 5, np.int32)), table, dtype=F32)
+
+
 @builds("ROPE")
 def _rope(s, op):
     angles = s.rng.uniform(0, 6, (1, 1, 1, 8)).astype(np.float32)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 from roundel.errors import OptionError, nearest_hint
 from roundel.ir import Graph, Model, Node, Signature, Tensor
@@ -51,7 +52,7 @@ def with_inputs(node: Node, **named: Tensor | None) -> Node:
     return replace(node, inputs=tuple(inputs))
 
 
-def option(node: Node, name: str) -> object:
+def option(node: Node, name: str) -> Any:
     return node.options.fields.get(name) if node.options else None
 
 

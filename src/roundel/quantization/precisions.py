@@ -14,6 +14,7 @@ from roundel.quantization.conventions import (
     LSTM,
     MEASURING,
     MOVING,
+    TFLITE,
     WEIGHTED,
     convention_for,
 )
@@ -147,6 +148,10 @@ class Plan:
             yield f"{convention.name} has no {dtype} form of it"
         if node.op in WEIGHTED and (reason := weights_obstacle(node)):
             yield reason
+        if node.op == "SPACE_TO_BATCH_ND" and convention is TFLITE:
+            margins = node.operands[2].value
+            if margins is None or margins.any():
+                yield "tflite-micro pads it with stored zeros, whatever the zero point"
         state = [tensor for tensor in (*node.operands, *node.outputs) if tensor.is_variable]
         if node.op == LSTM:
             yield from recurrent.obstacles(node, self.readers, self.graph)

@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from roundel.errors import RoundelError
 from roundel.ir import DType, Graph, Node, Tensor
-from roundel.ops import bind, make_node
-from roundel.ops.declaration import ShapeUndecidedError
+from roundel.ops import make_node
 from roundel.quantization.constants import Constants
 from roundel.quantization.conventions import (
     LSTM,
@@ -18,6 +16,7 @@ from roundel.quantization.conventions import (
 from roundel.quantization.editing import input_named, with_options
 from roundel.quantization.floats import is_constant, value_of
 from roundel.quantization.grid import Grid, extremes
+from roundel.quantization.limits import complaint
 from roundel.quantization.precisions import FLOAT, Plan, Precision, floats_in
 from roundel.quantization.ranges import noted
 from roundel.quantization.recurrent import integer_lstm
@@ -63,8 +62,9 @@ class Rewriter:
                 rewritten = replace(node, inputs=operands, outputs=outputs)
             else:
                 rewritten = self._quantized(node, precision)
-                if (complaint := _complaint(rewritten)) and not _complaint(node):
-                    self.refused[node] = f"in {precision.dtype}, {complaint}"
+                convention = convention_for(precision.dtype, self._plan.scheme)
+                if problem := complaint(rewritten, node, convention):
+                    self.refused[node] = f"in {precision.dtype}, {problem}"
             self._nodes.append(rewritten)
         outputs = tuple(self._read(*slot) for slot in self._outputs)
         graph = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(self._nodes))
@@ -154,15 +154,3 @@ class Rewriter:
             grid = Grid.symmetric(dtype, *extremes(value_of(tensor)), least)
             return self._read(tensor, dtype, grid)
         return self._read(tensor, dtype)
-
-
-def _complaint(node: Node) -> str | None:
-    """What the operator's own checks have against the node."""
-    try:
-        if not bind(node, shapes_known=False).unknown_shape_inputs:
-            bind(node)
-    except ShapeUndecidedError:
-        return None
-    except RoundelError as error:
-        return error.problem or "Roundel cannot run it"
-    return None
