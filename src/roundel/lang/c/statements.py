@@ -270,8 +270,6 @@ def _fits_in(reader: Statement, value: Value, code: Code) -> bool:
         # A loop's end is worked out at every turn.
         is_cheap = code.binding <= Binding.SUM and "[" not in code.text
         return is_cheap or not isinstance(reader, Loop)
-            code.binding <= Binding.SUM and "[" not in code.text
-        )
     if reader.name in _NEED_NAMES or len(code.text) > _LONGEST:
         return False
     if value.lanes > 1 and reader.name in ("store", "math", "lane"):
