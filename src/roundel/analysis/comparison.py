@@ -111,9 +111,7 @@ def compare(
     return Comparison(
         totals.samples,
         tuple(difference for _, difference in outputs),
-        (totals.first_right / totals.labels, totals.second_right / totals.labels)
-        if totals.labels
-        else None,
+        _accuracy(totals),
         float(threshold),
         tuple(tensor.name for tensor in inner if tensor not in by_tensor),
         second,
@@ -139,8 +137,19 @@ def _warn_of_gaps(outputs: list[Difference], totals: Totals) -> None:
                 f"{totals.samples - output.samples} samples, which its error leaves out",
                 stacklevel=1,
             )
+        if output.samples_with_nan:
+            warnings.warn(
+                f"output {output.name!r} has NaN on {output.samples_with_nan} samples", stacklevel=1
+            )
+
+
+def _accuracy(totals: Totals) -> tuple[float, float] | None:
     if totals.strays:
         warnings.warn(
-            f"{totals.strays} of the {totals.labels} labels are not classes that the models have",
+            f"there is no accuracy, since {totals.strays} of the {totals.labels} labels "
+            "are not classes that the models have",
             stacklevel=1,
         )
+    if totals.strays or not totals.labels:
+        return None
+    return totals.first_right / totals.labels, totals.second_right / totals.labels

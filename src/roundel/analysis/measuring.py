@@ -96,7 +96,8 @@ class Measuring:
 
     def _measured(self, sample: Sample) -> Totals:
         ours, theirs = self._run(sample)
-        tallies, scores = [], None
+        tallies: list[Tally] = []
+        marks: tuple[int, ...] = ()
         for (tensor, order), second, is_output in self.pairs:
             a = arranged(self.first.original(tensor, ours[tensor]), order)
             b = real_values(theirs[second], second)
@@ -106,9 +107,9 @@ class Measuring:
             # Errors and ranges are in the second's terms, like its scales.
             a = a.reshape(b.shape)
             a = a * self.second.factors[second] if second in self.second.factors else a
-            scores = scores or (a, b)
+            marks = marks or (_marks((a, b), sample.labels) if is_output else ())
             tallies.append(measure(a, b, is_output=is_output))
-        return Totals(tallies, 1, *(_marks(scores, sample.labels) if scores else ()))
+        return Totals(tallies, 1, *marks)
 
 
 def _ends(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -128,8 +129,8 @@ def _output_pair(first: Tensor, second: Tensor, ours: Array, theirs: Array) -> _
 
 def _marks(scores: tuple[Array, Array], labels: tuple[int, ...]) -> tuple[int, ...]:
     """The counts for `Totals`, if the outputs have a row of scores for each label."""
-    rows, shape = len(labels), scores[0].shape
-    if not rows or not scores[0].size or scores[0].size not in (rows, rows * max(shape, default=1)):
+    rows, size = len(labels), scores[0].size
+    if not rows or not size or size / rows not in (1, *scores[0].shape):
         return ()
     tables = [score.reshape(rows, -1) for score in scores]
     classes: float = tables[0].shape[1]

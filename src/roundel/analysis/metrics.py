@@ -14,6 +14,7 @@ _RELAXATION = 1e-6
 
 class _Sums(NamedTuple):
     samples: float
+    with_nan: float
     mae: float
     mse: float
     tae: float
@@ -50,6 +51,7 @@ class Difference:
     operator: str
     #: How many gave both tensors the same shape.
     samples: int
+    samples_with_nan: int
     mae: float
     mse: float
     mpeir: float
@@ -88,8 +90,9 @@ def measure(first: Array, second: Array, *, is_output: bool) -> Tally:
     """One sample's part, for real values of the same shape."""
     with np.errstate(all="ignore"):
         a, b = _flat(first), _flat(second)
-        error = np.abs(a - b)
+        error, with_nan = np.abs(a - b), False
         if not isfinite(total := error.sum()):
+            with_nan = bool(np.isnan(a).any() or np.isnan(b).any())
             # An infinity or NaN that both have, as a mask does, is no difference.
             kept = np.isfinite(a) | ~((a == b) | (np.isnan(a) & np.isnan(b)))
             a, b, error = a[kept], b[kept], error[kept]
@@ -99,6 +102,7 @@ def measure(first: Array, second: Array, *, is_output: bool) -> Tally:
         peak, low, high, noise = error.max(), a.min(), a.max(), error @ error
         sums = _Sums(
             samples=1,
+            with_nan=with_nan,
             mae=total / a.size,
             mse=noise / a.size,
             tae=total,
@@ -147,6 +151,7 @@ def conclude(
         first_name=names[0],
         operator=operator,
         samples=int(total.samples),
+        samples_with_nan=int(total.with_nan),
         mae=mean.mae,
         mse=mean.mse,
         mpeir=mean.peir,

@@ -7,6 +7,7 @@ import numpy as np
 
 from roundel.compiler.program import Port
 from roundel.data import Dataset, Sample, open_data
+from roundel.data.values import takes_reals
 from roundel.errors import InputError, ModelError
 from roundel.ir import Array, Shape, Tensor
 from roundel.ir.dims import example_shape, surely_differ
@@ -33,9 +34,9 @@ def paired_data(
             f"the first model takes {len(first)} inputs, and the second {len(second)}",
             remedy=_SEPARATE,
         )
-    dataset = open_data(data, first, also=[second[n] for n in partners(first, second)])
     sources = partners(second, first)
     fits = [_Fit(first[number], port) for number, port in zip(sources, second, strict=True)]
+    dataset = open_data(data, first, also=[second[n] for n in partners(first, second)])
 
     def samples() -> Iterator[Sample]:
         for sample in dataset:
@@ -49,6 +50,11 @@ class _Fit:
     def __init__(self, given: Port, wanted: Port) -> None:
         self._order: tuple[int, ...] | None = None
         self._shape: tuple[int, ...] | None = None
+        refusal = ModelError(
+            f"the first model takes {given}, and the second {wanted}", remedy=_SEPARATE
+        )
+        if takes_reals(given) != takes_reals(wanted):
+            raise refusal
         if _agree(given.shape, wanted.shape):
             return
         layouts = _LAYOUTS if len(given.shape) == 4 else ()
@@ -57,9 +63,7 @@ class _Fit:
         if self._order is None:
             shapes = example_shape(given.shape), example_shape(wanted.shape)
             if [n for n in shapes[0] if n != 1] != [n for n in shapes[1] if n != 1]:
-                raise ModelError(
-                    f"the first model takes {given}, and the second {wanted}", remedy=_SEPARATE
-                )
+                raise refusal
             self._shape = shapes[1]
 
     def of(self, array: Array) -> Array:

@@ -25,8 +25,8 @@ Progress: TypeAlias = Callable[[float], None]
 
 CHUNK_SAMPLES = 16
 _CHUNK_BYTES = 8 << 20
-#: For each of this machine's processors. An executor does not say how many workers it has.
-_CHUNKS_IN_FLIGHT = 4
+#: An executor does not say how many workers it has, so this goes by the processors here.
+CHUNKS_IN_FLIGHT = min(max(2 * (os.cpu_count() or 1), 16), 64)
 _JOBS_KEPT = 2
 
 #: The jobs that this process is running, which its threads can use as they are.
@@ -127,13 +127,12 @@ class _Dispatcher(Generic[Result]):
         return pickle.dumps(self._job, pickle.HIGHEST_PROTOCOL)
 
     def results(self, chunks: Iterable[list[Sample]]) -> Generator[tuple[int, Result], None, None]:
-        most = _CHUNKS_IN_FLIGHT * (os.cpu_count() or 1)
         _own_jobs[self._key] = self._job
         try:
             for chunk in chunks:
                 task = _Task(self._key, chunk)
                 self._flights.append(_Flight(task, self._submit(task)))
-                if len(self._flights) == most:
+                if len(self._flights) == CHUNKS_IN_FLIGHT:
                     yield self._oldest()
             while self._flights:
                 yield self._oldest()

@@ -1,10 +1,11 @@
-"""The inputs of runs, gathered from the files and folders that a user names."""
+"""The files given to -i, whose arrays reach a run just as they are. `data` adapts its own."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from roundel.compiler.program import Port
+from roundel.data.listing import folder_entries
 from roundel.errors import FileError, OptionError
 from roundel.formats.arrays import SUFFIXES, read_arrays
 from roundel.ir import Array
@@ -41,11 +42,7 @@ def find_samples(paths: Sequence[Path]) -> list[Sample]:
             "a folder must be the only input",
             remedy="for a model with several inputs, fill it with one .npz file for each run",
         )
-    files = sorted(
-        path
-        for path in paths[0].glob("*")
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
-    )
+    files = [path for path in folder_entries(paths[0]) if path.suffix.lower() in SUFFIXES]
     if not files:
         raise FileError(f"the folder {paths[0]} has no .npy or .npz files")
     distinct = len({path.stem for path in files}) == len(files)

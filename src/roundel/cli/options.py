@@ -67,7 +67,11 @@ DataDeviation = Annotated[
 ]
 DataResize = Annotated[
     str | None,
-    typer.Option("--resize", metavar="HOW", help="Fit images by stretch (the default) or crop."),
+    typer.Option(
+        "--resize",
+        metavar="HOW",
+        help="stretch (the default), crop, or a size such as 256 or 240x320 to crop from.",
+    ),
 ]
 DataLimit = Annotated[
     int | None, typer.Option("--limit", metavar="N", min=1, help="Use the first N samples only.")

@@ -1,23 +1,28 @@
 """Image files, as pixels in the size and layout that a model's input has."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from roundel.compiler.program import Port
 from roundel.data.extras import expect_installed
 from roundel.data.listing import folder_entries
-from roundel.errors import FileError, InputError
+from roundel.data.request import Resize
+from roundel.errors import FileError, InputError, OptionError, located
 from roundel.files import reading
 from roundel.ir import Array, Dim
 from roundel.ir.dims import surely_differ
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _MODES: dict[Dim, str] = {1: "L", 3: "RGB", 4: "RGBA"}
-#: Also what ends a link that leads back to its own folder.
+#: How many folders deep images are looked for.
 _DEEPEST = 8
 
 
@@ -53,7 +58,7 @@ def _within(folder: Path, depth: int) -> Iterator[Path]:
             yield from _within(path, depth + 1)
 
 
-def read_image(path: Path, port: Port, resize: str) -> Array:
+def read_image(path: Path, port: Port, resize: Resize) -> Array:
     """Upright, in uint8, and without a batch axis. A dynamic height or width is the image's."""
     expect_installed("PIL", "pillow", "reading images")
     from PIL import Image, ImageOps
@@ -68,17 +73,36 @@ def read_image(path: Path, port: Port, resize: str) -> Array:
             image = image.convert("RGBA").convert(_MODES[channels])
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise FileError(f"{path} is not a whole image of a known kind") from error
-    size = (
-        width if isinstance(width, int) else image.width,
-        height if isinstance(height, int) else image.height,
-    )
-    bilinear = Image.Resampling.BILINEAR
-    image = (
-        ImageOps.fit(image, size, bilinear) if resize == "crop" else image.resize(size, bilinear)
-    )
+    with located(path):
+        image = _resized(image, height, width, resize)
     pixels = np.atleast_3d(np.asarray(image))
     pixels = pixels.transpose(2, 0, 1) if channels_first else pixels
-    return pixels if len(port.shape) == 4 or channels != 1 else pixels.reshape(size[::-1])
+    return pixels if len(port.shape) == 4 or channels != 1 else pixels.reshape(image.size[::-1])
+
+
+def _resized(image: "Image", height: Dim, width: Dim, resize: Resize) -> "Image":
+    from PIL.Image import Resampling
+
+    wanted = (width, height)
+    scaled: Sequence[float] = image.size
+    if isinstance(resize, tuple):
+        by_side = [round(length * resize[0] / min(image.size)) for length in image.size]
+        scaled = by_side if len(resize) == 1 else resize[::-1]
+    size = [w if isinstance(w, int) else int(s) for w, s in zip(wanted, scaled, strict=True)]
+    if resize == "stretch":
+        scaled = size
+    elif resize == "crop":
+        growth = max(size[0] / image.width, size[1] / image.height)
+        scaled = [length * growth for length in image.size]
+    elif size[0] > scaled[0] or size[1] > scaled[1]:
+        raise OptionError(
+            f"resized to {scaled[1]}x{scaled[0]}, it is smaller than the input's {height}x{width}"
+        )
+    left, top = (
+        max(n * (1 - s / t) / 2, 0) for n, s, t in zip(image.size, size, scaled, strict=True)
+    )
+    middle = (left, top, image.width - left, image.height - top)
+    return image.resize((size[0], size[1]), Resampling.BILINEAR, middle)
 
 
 def _layout(port: Port) -> tuple[Dim, Dim, Dim, bool]:

@@ -1,6 +1,5 @@
 """Finds each input's array among named ones, or in an item of a Python iterable."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +9,10 @@ from roundel.compiler.program import Port
 from roundel.data.stacks import Record, Stack
 from roundel.errors import InputError, located
 from roundel.formats.arrays import StoredArray
-from roundel.ir import Array, DType
+from roundel.ir import Array
 
 _LABELS = ("y", "label", "labels")
 _NAMES = "names"
-# What TensorFlow's converter makes of the name of a function's argument.
-_DECORATED = re.compile(r"(?:serving_default_)?(.*?)(?::0)?", re.DOTALL)
 
 
 def named_record(name: str, arrays: Mapping[Any, Any], ports: Sequence[Port]) -> Record:
@@ -33,7 +30,8 @@ def named_record(name: str, arrays: Mapping[Any, Any], ports: Sequence[Port]) ->
 
 def _input_keys(keys: list[Any], ports: Sequence[Port]) -> list[Any]:
     names = [port.name for port in ports]
-    plain = [_DECORATED.fullmatch(name).expand(r"\1") for name in names]  # type: ignore[union-attr]
+    # As they were before TensorFlow's converter.
+    plain = [name.removeprefix("serving_default_").removesuffix(":0") for name in names]
     for wanted in (names, plain, ["x"]):
         if len(set(wanted) & set(keys)) == len(ports):
             return list(wanted)
@@ -55,15 +53,13 @@ def item_record(name: str, item: object, ports: Sequence[Port]) -> Record:
     if isinstance(item, Mapping):
         return named_record(name, item, ports)
     with located(name):
-        listed = isinstance(item, list | tuple) and (
-            len(ports) > 1 or len(item) == 1 or any(np.ndim(_as_array(part)) for part in item[:1])
-        )
-        if not isinstance(item, list | tuple) or not listed:
+        if not isinstance(item, list | tuple):
             return Record(name, [_as_array(item)])
         arrays = list(map(_as_array, item))
         if len(arrays) == len(ports) + 1 and _is_label(arrays[-1], arrays[0], ports):
             return Record(name, arrays[:-1], arrays[-1])
-        if len(ports) == 1 and all(isinstance(part, list) for part in item):
+        is_spelled_out = all(isinstance(part, list) or np.isscalar(part) for part in item)
+        if len(ports) == 1 < len(item) and is_spelled_out:
             return Record(name, [_as_array(item)])
         return Record(name, arrays)
 
@@ -71,12 +67,22 @@ def item_record(name: str, item: object, ports: Sequence[Port]) -> Record:
 def _is_label(last: Array, first: Array, ports: Sequence[Port]) -> bool:
     """A number, or one for each row of a batch, as a training loop's loader gives them."""
     batched = first.ndim >= len(ports[0].shape) and last.shape[:1] == first.shape[:1]
-    is_text = ports[0].dtype is DType.STRING
-    return last.dtype.kind in "iu" and (last.size == 1 or (batched and last.ndim == 1) or is_text)
+    is_element = len(ports) == 1 and not first.ndim and first.dtype.kind in "iuf"
+    fits = last.size == 1 or (batched and last.ndim == 1)
+    return last.dtype.kind in "iu" and fits and not is_element
 
 
-def _as_stack(given: object) -> Stack:
-    return given if isinstance(given, StoredArray) else _as_array(given)
+def stack_record(name: str, stack: object) -> Record:
+    with located(name):
+        return Record(name, [_as_stack(stack)])
+
+
+def _as_stack(given: Any) -> Stack:
+    """What can be sliced like an array, as a dataset of h5py or Zarr can, is left unread."""
+    dtype = getattr(given, "dtype", None)
+    is_lazy = isinstance(dtype, np.dtype) and dtype.kind in "biufc" and np.ndim(given) > 0
+    stack: Stack = given if is_lazy or isinstance(given, StoredArray) else _as_array(given)
+    return stack
 
 
 def _as_array(given: object) -> Array:

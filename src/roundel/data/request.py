@@ -1,15 +1,19 @@
 """Where the data is, and how to read it."""
 
+import re
 from collections.abc import Iterable, Sequence
 from math import isfinite
 from numbers import Integral
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from roundel.errors import OptionError, nearest_hint
 
 FORMATS = ("arrays", "hdf5", "list", "directory", "images")
-RESIZES = ("stretch", "crop")
+_SIZE = re.compile(r"([1-9][0-9]{0,3})(?:\s*[x×,]\s*([1-9][0-9]{0,3}))?")
 _ONE_SPELLINGS = {"h5": "hdf5", "filelist": "list", "dir": "directory"}
+
+#: "stretch", "crop", the length of the shorter side, or a height and a width.
+Resize: TypeAlias = str | tuple[int, ...]
 
 
 class Random(NamedTuple):
@@ -21,8 +25,9 @@ class Data:
     """A source of samples, with the options for reading it.
 
     `mean` and `deviation`, one number or one for each channel, make each value x into
-    (x - mean) / deviation. `resize` fits images to the model by "stretch" or by "crop".
-    `format` is found from the content unless it is given. `limit` keeps the first samples only.
+    (x - mean) / deviation. `resize` fits images to the model by "stretch" or by "crop", or is the
+    size that they get before their middle is cut out. `format` is found from the content unless it
+    is given. `limit` keeps the first samples only.
     """
 
     def __init__(
@@ -32,7 +37,7 @@ class Data:
         format: str | None = None,
         mean: float | Sequence[float] | None = None,
         deviation: float | Sequence[float] | None = None,
-        resize: str = "stretch",
+        resize: str | int | tuple[int, int] = "stretch",
         limit: int | None = None,
     ) -> None:
         self.source = source
@@ -40,7 +45,7 @@ class Data:
         self.is_scaled = mean is not None or deviation is not None
         self.mean = _numbers("mean", 0 if mean is None else mean)
         self.deviation = _numbers("deviation", 1 if deviation is None else deviation)
-        self.resize = _choice("way to resize", resize, RESIZES)
+        self.resize = _resize(resize)
         self.limit = None if limit is None else _whole("limit", limit, 1)
         if min(self.deviation) <= 0:
             raise OptionError(f"deviation is {deviation!r:.60}, but must be above 0")
@@ -58,6 +63,18 @@ def _choice(what: str, given: object, known: Sequence[str]) -> str:
         remedy = nearest_hint(name, known) or f"choose from {', '.join(known)}"
         raise OptionError(f"there is no {what} {given!r:.60}", remedy=remedy)
     return name
+
+
+def _resize(given: object) -> Resize:
+    text = str(given).strip("()[] ").lower()
+    if size := _SIZE.fullmatch(text):
+        return tuple(map(int, filter(None, size.groups())))
+    if text not in ("stretch", "crop"):
+        raise OptionError(
+            f"cannot resize images by {given!r:.60}",
+            remedy="give stretch, crop, the shorter side as in 256, or HEIGHTxWIDTH",
+        )
+    return text
 
 
 def _whole(what: str, given: object, least: int) -> int:

@@ -14,10 +14,10 @@ from roundel.data.dataset import Dataset, Sample, Spool
 from roundel.data.images import find_images, is_image, read_image
 from roundel.data.listing import folder_entries, listed_files
 from roundel.data.raw import read_raw
-from roundel.data.records import item_record, named_record
+from roundel.data.records import item_record, named_record, stack_record
 from roundel.data.request import Data, Random
 from roundel.data.stacks import Cutter, Record, Stack
-from roundel.data.values import Converter
+from roundel.data.values import Converter, takes_reals
 from roundel.errors import FileError, InputError, OptionError, located
 from roundel.files import reading
 from roundel.formats import arrays
@@ -66,6 +66,8 @@ class _Opener:
         source = self.data.source
         if not self.ports:
             raise InputError("the model has no inputs to give data to")
+        if self.data.is_scaled and not any(map(takes_reals, self.ports)):
+            raise OptionError("a mean or deviation is given, but the model takes plain integers")
         if isinstance(source, Random):
             return self._of([_Part(partial(self._random, source), source.samples)])
         if paths := self._paths(source):
@@ -73,7 +75,7 @@ class _Opener:
         if isinstance(source, Mapping):
             return self._of([self._stack(named_record("the data", source, self.ports))])
         if hasattr(source, "__array__"):
-            return self._of([self._stack(item_record("the data", source, self.ports))])
+            return self._of([self._stack(stack_record("the data", source))])
         if callable(source) and not isinstance(source, Iterable):
             source = source()
         if isinstance(source, bytes) or not any(map(partial(hasattr, source), _ITERATION)):
@@ -159,7 +161,7 @@ class _Opener:
         if images:
             return _Part(lambda: (self._image(*image) for image in images), len(images))
         if not files or form in ("arrays", "images"):
-            wanted = form if form in ("arrays", "images") else "files"
+            wanted = form if form in ("arrays", "images") else "files of data"
             raise FileError(f"the folder {folder} has no {wanted}")
         return _Part(lambda: map(self._raw, files), len(files))
 

@@ -60,7 +60,7 @@ class Cutter:
     def _rows_of_labels(self) -> int:
         """How many labels each sample has."""
         labels, cut = self.record.labels, self._cuts[0]
-        if labels is None:
+        if labels is None or labels.dtype.kind not in "biuf":
             return 0
         entries = labels.shape[0] if labels.shape else 1
         if not cut.rows:
@@ -97,7 +97,8 @@ class Cutter:
 
 
 def _cut(shape: tuple[int, ...], port: Port, stacked: bool) -> _Cut:
-    if not stacked and len(shape) == len(port.shape) and _fitted(shape, port) == shape:
+    is_whole = not stacked or len(port.shape) == 1
+    if is_whole and len(shape) == len(port.shape) and _fitted(shape, port) == shape:
         return _Cut(0, shape)
     if shape and (fitted := _fitted(shape[1:], port)) is not None:
         return _Cut(1, fitted)
@@ -131,13 +132,14 @@ def _blocks(stack: Stack, rows: int) -> Iterator[Array]:
     if isinstance(stack, StoredArray):
         return stack.blocks(rows)
     if not rows:
-        return iter([stack])
-    return (stack[start : start + rows] for start in range(0, len(stack) - rows + 1, rows))
+        return iter([np.asarray(stack)])
+    starts = range(0, stack.shape[0] - rows + 1, rows)
+    return (np.asarray(stack[start : start + rows]) for start in starts)
 
 
 def _classes(labels: Array) -> tuple[int, ...]:
     """From class numbers or one-hot rows. Any other target, such as a mask, gives none."""
-    if labels.dtype.kind not in "biuf" or labels.ndim > 2 or not labels.size:
+    if labels.ndim > 2 or not labels.size:
         return ()
     rows = labels.reshape(len(labels) if labels.ndim else 1, -1)
     if rows.shape[1] == 1:

@@ -65,7 +65,8 @@ class DetailsView {
         "button.link",
         () => this.state.select(box),
         make(`i.dot.${measure.colour(box)}`),
-        make("span.clip", box.operator, " ", make("span.soft", shortName(box.name, 24))),
+        make("span.operator.clip", box.operator),
+        nameTag(box.name),
         make("span", measure.label(box)),
       );
     const rest = boxes.length - MOST_LINKS;

@@ -1,8 +1,8 @@
 // The layered graph. Only the rows near the view are in the document, so its size does not matter.
 
 const BOX = { width: 188, height: 42, pitch: 72 };
-const MARGIN = 28;
-const ZOOM = { least: 0.12, most: 1.6, leastAtFirst: 0.7, withText: 0.4, step: 1.25 };
+const MARGIN = 22;
+const ZOOM = { least: 0.12, most: 1.6, leastAtFirst: 0.85, withText: 0.4, step: 1.25 };
 const SPARE_ROWS = 40;
 
 class GraphView {
@@ -17,6 +17,11 @@ class GraphView {
     byId("zoom-in").addEventListener("click", closer);
     byId("zoom-out").addEventListener("click", farther);
     byId("zoom-fit").addEventListener("click", () => this.fit());
+    byId("widen").addEventListener("click", ({ target }) => {
+      target.ariaPressed = document.body.classList.toggle("wide");
+      this.zoomTo(this.comfortableZoom());
+      state.select(state.selected);
+    });
     onKeys(this.view, {
       ArrowUp: () => this.step((box) => this.nearest(box, box.sources)),
       ArrowDown: () => this.step((box) => this.nearest(box, box.readers)),
@@ -56,9 +61,13 @@ class GraphView {
     this.left = (least(columns, (x) => x) ?? 0) - BOX.width / 2 - MARGIN;
     this.width = (least(columns, (x) => -x) ?? 0) + BOX.width / 2 + MARGIN - this.left;
     this.height = (least(boxes, (box) => -box.row)?.row ?? 0) * BOX.pitch + BOX.height + 3 * MARGIN;
-    this.zoomTo(clamp(this.view.clientWidth / this.width, ZOOM.leastAtFirst, 1));
+    this.zoomTo(this.comfortableZoom());
     this.view.scrollTo(0, 0);
     if (boxes.length) this.reveal(boxes[0]);
+  }
+
+  comfortableZoom() {
+    return clamp((this.view.clientWidth - 1) / this.width, ZOOM.leastAtFirst, 1);
   }
 
   fit() {
@@ -143,7 +152,7 @@ class GraphView {
       `div.box.${box.role}.${measure.colour(box)}.${found.has(box) ? "" : "dimmed"}`,
       make("b.clip", box.operator),
       make("span", measure.label(box)),
-      make("span.name.clip", shortName(box.name, 26)),
+      nameTag(box.name),
     );
     const left = box.column - this.left - BOX.width / 2;
     element.style.cssText = `left:${left}px;top:${this.top(box.row)}px;width:${BOX.width}px;height:${BOX.height}px`;

@@ -61,6 +61,9 @@ def lay_out(sources: Sequence[Sequence[int]]) -> Layout:
             for box in by_row[row]
             if sources[box]
         ]
+        # Branches meet again in the middle, so that a long graph does not drift sideways.
+        if len(places) == 1 and len(sources[places[0].box]) > 1:
+            places[0].wanted = 0
         # What reads nothing goes beside the others, without pushing them.
         edge = max((place.wanted for place in places), default=0)
         places += [_Place(edge, False, box, 1) for box in by_row[row] if not sources[box]]

@@ -34,7 +34,7 @@ class ProfileView {
     bar.firstChild.style.height = `${100 * measure.height(tallest)}%`;
     bar.classList.toggle("selected", boxes.includes(selected));
     bar.classList.toggle("dimmed", !boxes.some((box) => found.has(box)));
-    bar.title = `${tallest.operator} ${shortName(tallest.name, 60)}\n${measure.label(tallest)}`;
+    bar.title = `${tallest.operator} ${shortName(tallest.name)}\n${measure.label(tallest)}`;
     bar.addEventListener("click", () => this.state.select(tallest));
     return bar;
   }

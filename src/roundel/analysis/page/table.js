@@ -4,33 +4,30 @@ const LINE_HEIGHT = 42;
 const SPARE_LINES = 60;
 
 function tableColumns({ comparison, measure, boxes }) {
-  const dotted = (text) => (box) => [text(box), make(`span.dot.${measure.colour(box)}`)];
+  const dotted = (text) => (box) => measure.colour(box) && [text(box), make(`span.dot.${measure.colour(box)}`)];
   const widest = (box) => rangesOf(box.tensor).at(-1)?.[1];
   const figure = (title, width, key, show, kind = "") => ({
-    title, width, key, kind: `numeric.${kind}`, direction: -1, cell: (box) => show(key(box)),
+    title, width, key, kind: `numeric.${kind}`, direction: -1, cell: (box) => key(box) != null && show(key(box)),
   });
   const first = [
     { title: "#", width: 50, kind: "numeric.soft", key: (box) => box.index, cell: (box) => box.position },
     {
       title: "Layer",
       key: (box) => `${box.operator} ${box.name}`,
-      cell: (box) => [make("b.clip", box.operator), make("div.name.clip", shortName(box.name, 40))],
+      cell: (box) => [make("b.clip", box.operator), nameTag(box.name)],
     },
   ];
   const range = {
-    title: "Range", width: 124, direction: -1,
+    title: "Range", width: 112, direction: -1,
     key: (box) => widest(box) && widest(box)[1] - widest(box)[0],
-    cell: (box) => widest(box) && [
-      rangeChart(box.tensor),
-      make("div.ends", widest(box).map((end) => make("span", number(end)))),
-    ],
+    cell: (box) => widest(box) && [rangeChart(box.tensor), make("div.ends.clip", span(widest(box)))],
   };
   if (comparison) {
     return [
       ...first,
-      { ...figure("SQNR", 96, (box) => box.sqnr), direction: 1, cell: dotted((box) => decibels(box.sqnr)) },
-      { ...figure("Cosine", 72, (box) => box.error?.cosine, (c) => fixed(c, 4), "optional"), direction: 1 },
-      figure("Max error", 88, (box) => box.error?.max_error, number, "optional"),
+      { ...figure("SQNR", 92, (box) => box.sqnr), direction: 1, cell: dotted((box) => decibels(box.sqnr)) },
+      { ...figure("Cosine", 68, (box) => box.error?.cosine, (c) => fixed(c, 4), "optional"), direction: 1 },
+      figure("Max error", 84, (box) => box.error?.max_error, number, "optional"),
       range,
     ];
   }
@@ -39,11 +36,11 @@ function tableColumns({ comparison, measure, boxes }) {
     ...first,
     {
       title: "Output", width: 124, direction: -1, key: elements,
-      cell: ({ tensor }) => tensor && [shapeOf(tensor), make("div.name", tensor.dtype)],
+      cell: ({ tensor }) => tensor && [shapeOf(tensor), make("div.ends", tensor.dtype)],
     },
     { ...figure("MACs", 88, (box) => box.macs), cell: dotted((box) => amount(box.macs)) },
-    figure("Constants", 92, (box) => box.bytes, bytes, "optional"),
-    ...(boxes.some(widest) ? [{ ...range, kind: "optional" }] : []),
+    figure("Constants", 92, (box) => box.bytes || null, bytes, "optional"),
+    ...(boxes.some(widest) ? [{ ...range, kind: "last-choice" }] : []),
   ];
 }
 
@@ -104,8 +101,9 @@ class TableView {
   update(moved) {
     const { found, boxes, selected } = this.state;
     this.lines = this.ordered.filter((box) => found.has(box));
-    const all = counted(boxes.length, "layer");
-    byId("count").textContent = found.size < boxes.length ? `${whole(found.size)} of ${all} match` : all;
+    const roles = [...Map.groupBy(boxes, (box) => box.role)].map(([role, { length }]) => counted(length, role));
+    byId("count").textContent =
+      found.size < boxes.length ? `${whole(found.size)} of ${whole(boxes.length)} match` : roles.join(", ");
     this.table.ariaRowCount = this.lines.length + 1;
     this.draw(true);
     const top = this.lines.indexOf(selected) * LINE_HEIGHT;

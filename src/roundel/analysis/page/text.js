@@ -73,8 +73,8 @@ function decibels(sqnr) {
   return sqnr > 0 ? "exact" : "lost";
 }
 
-/** TensorFlow joins the names of fused layers, the last first. Paths differ most at their ends. */
-function shortName(name, room) {
-  const first = name.split(";")[0];
-  return first.length > room ? `…${first.slice(1 - room)}` : first;
-}
+/** TensorFlow joins the names of fused layers, the last first. */
+const shortName = (name) => name.split(";")[0].slice(-200);
+
+/** Cut short at its start if it must be, since paths differ most at their ends. */
+const nameTag = (name) => make("span.name.clip", withAttributes(make("bdi", shortName(name)), { dir: "ltr" }));
