@@ -15,6 +15,7 @@ from roundel.analysis.comparison import compare
 from roundel.analysis.equalization import EQUALIZATION
 from roundel.analysis.metrics import Tally, conclude, measure
 from roundel.analysis.tapping import Tap, activations
+from roundel.api.comparing import diff
 from roundel.cli.main import app
 from roundel.data import Sample
 from roundel.errors import InputError, ModelError
@@ -218,7 +219,7 @@ def test_loops_and_lengths_that_vary():
 
 def test_kws_against_its_hybrid_twin(corpus):
     models = (corpus / f"models/kws_{kind}.tflite" for kind in ("hybrid", "int8"))
-    result = roundel.diff(*models, corpus / "data/kws_eval.npz")
+    result = diff(*models, corpus / "data/kws_eval.npz")
     assert (result.accuracy[1], len(result.layers), result.unmatched) == (662 / 729, 14, ())
     assert 20 < result.outputs[0].sqnr < 40
 

@@ -25,7 +25,9 @@ def dask():
     # Without a port of its own, the scheduler would serve HTTP on every interface.
     local["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
-        distributed.LocalCluster(n_workers=1, threads_per_worker=2, **local) as cluster,
+        distributed.LocalCluster(
+            n_workers=1, threads_per_worker=2, processes=False, **local
+        ) as cluster,
         distributed.Client(cluster) as client,
     ):
         yield client.get_executor()
