@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Container, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
 from math import inf, isfinite
 from numbers import Integral, Real
 from operator import add
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,20 @@ class Calibration:
     max_percentile: float = 99.0
     moving_avg_batch: int = 16
     moving_avg_const: float = 0.1
+
+    @classmethod
+    def of(cls, method: str, percentiles: object, moving_average: object) -> "Calibration":
+        """From options as users give them. Those of another method must be at their defaults."""
+        numbers: list[Any] = []
+        for name, pair in (("percentiles", percentiles), ("moving_average", moving_average)):
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise OptionError(f"{name} is {pair!r:.60}, but must be two numbers")
+            numbers += pair
+        given = cls(method, *numbers)
+        for name, part in zip(ONE_METHODS, (slice(1, 3), slice(3, 5)), strict=True):
+            if given.method != name and astuple(given)[part] != astuple(cls())[part]:
+                raise OptionError(f"there are numbers for {name}, but the method is {given.method}")
+        return given
 
     def __post_init__(self) -> None:
         method = str(self.method).strip().lower().replace("-", "_")

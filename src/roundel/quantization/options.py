@@ -1,5 +1,6 @@
 """How a model is to be brought to its scheme: the method, the refinements and any search."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
 from numbers import Real
@@ -17,6 +18,12 @@ _WIDER = {
     "uint8": (DType.INT16, DType.FLOAT32),
     "w4": (DType.INT8, DType.FLOAT32),
 }
+
+
+def patterns_in(given: str | Iterable[str]) -> tuple[str, ...]:
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    words = (word for entry in listed for word in str(entry).replace("-", "_").split(","))
+    return tuple(one_of("a pattern", word, PATTERNS) for word in words)
 
 
 @dataclass(frozen=True)

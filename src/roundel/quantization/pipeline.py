@@ -2,25 +2,23 @@
 
 import warnings
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from math import inf, isnan, sqrt
 
 from roundel.analysis.comparison import Comparison, compare
-from roundel.analysis.metrics import Difference
 from roundel.analysis.optimization import optimize
 from roundel.analysis.parallel import Progress
 from roundel.analysis.tapping import Tap
 from roundel.data import Data, Dataset, open_data
 from roundel.errors import OptionError
-from roundel.ir import DType, Model, Node
+from roundel.ir import Model
 from roundel.quantization.applying import Quantized, apply
 from roundel.quantization.bisection import bisect_depth
 from roundel.quantization.building import Builder, Stages
-from roundel.quantization.calibration import float_activations
+from roundel.quantization.calibration import Calibration, float_activations, record_minmax
 from roundel.quantization.equalization import equalize
 from roundel.quantization.floats import to_float
 from roundel.quantization.naming import renamed
 from roundel.quantization.options import PATTERNS, Options
+from roundel.quantization.outcome import Outcome, relative_error
 from roundel.quantization.patterns import with_patterns
 from roundel.quantization.precisions import named_layers
 from roundel.quantization.ranges import recorded
@@ -28,37 +26,18 @@ from roundel.quantization.scheme import Scheme
 from roundel.quantization.search import search
 
 _MOST_JUDGED_SAMPLES = 256
-_RUINOUS_ERROR = 0.3
-#: Logits may share a large offset, beside which any error is small. They are ruined all the same
-#: if the winner mostly changes, and the error is this share of their range.
-_RUINOUS_SHARE_OF_RANGE = 0.03
 
 
-@dataclass(frozen=True)
-class Outcome:
-    model: Model
-    #: Each with the reason.
-    left_float: dict[Node, str]
-    #: The layers whose type is not the scheme's own, by request or by search.
-    layers: dict[Node, DType]
-    #: With the original, on the samples or a part of them, if there are any.
-    comparison: Comparison | None = None
-
-    @property
-    def ruined(self) -> list[Difference]:
-        return list(filter(_is_ruined, self.comparison.outputs if self.comparison else ()))
-
-
-def relative_error(output: Difference) -> float:
-    """The error's root mean square, over that of the original's values."""
-    return inf if isnan(output.sqnr) else float(10 ** (-output.sqnr / 20))
-
-
-def _is_ruined(output: Difference) -> bool:
-    low, high = output.first_range
-    is_noisy = sqrt(output.mse) > _RUINOUS_SHARE_OF_RANGE * (high - low)
-    is_reordered = output.top1_match is not None and output.top1_match < 0.5
-    return relative_error(output) > _RUINOUS_ERROR or (is_noisy and is_reordered)
+def record_ranges(
+    model: Model,
+    data: object,
+    calibration: Calibration,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    plain = to_float(model)
+    dataset = open_data(data, Tap(plain).inputs)
+    return record_minmax(plain, dataset, calibration, executor=executor, progress=progress)
 
 
 def quantize(
@@ -157,7 +136,7 @@ def _outcome(
         for node, precision in named_layers(model, scheme).items()
         if precision.dtype is not scheme.dtype and left.isdisjoint(node.outputs)
     }
-    return Outcome(quantized.model, dict(quantized.left_float), layers, comparison)
+    return Outcome(quantized.model, scheme, quantized.left_float, layers, comparison)
 
 
 def _stages(progress: Progress | None) -> Stages:

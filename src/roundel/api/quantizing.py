@@ -1,0 +1,77 @@
+"""`roundel.quantize` and `roundel.calibrate`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+
+from roundel.api.model import Model, ir_of
+from roundel.files import PathLike
+
+
+def quantize(
+    model: Model | PathLike,
+    data: object = None,
+    to: str | None = None,
+    *,
+    granularity: str | None = None,
+    input_type: str | Iterable[str] | None = None,
+    output_type: str | Iterable[str] | None = None,
+    config: PathLike | Mapping[str, object] | None = None,
+    method: str = "histogram",
+    percentiles: tuple[float, float] = (1, 99),
+    moving_average: tuple[int, float] = (16, 0.1),
+    optimize: bool | None = None,
+    equalize: bool | None = None,
+    compensate: bool | None = None,
+    correct_bias: bool | None = None,
+    budget: float | None = None,
+    widen_to: str | None = None,
+    error_ratio: float | None = None,
+    side: str = "auto",
+    patterns: str | Iterable[str] = (),
+    executor: Executor | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> Model:
+    """A quantized model, calibrated on `data`: an iterable of input lists, a path or a `Data`.
+
+    `to` is int8 unless `config` has another default. Warns if the result is ruined.
+    docs/quantization.md explains the options.
+    """
+    from roundel.quantization import pipeline
+    from roundel.quantization.calibration import Calibration
+    from roundel.quantization.options import Options, patterns_in
+    from roundel.quantization.scheme import Scheme
+
+    scheme = Scheme.of(
+        to, granularity=granularity, input_type=input_type, output_type=output_type, config=config
+    )
+    options = Options(
+        Calibration.of(method, percentiles, moving_average),
+        optimize=optimize,
+        equalize=equalize,
+        compensate=compensate,
+        correct_bias=correct_bias,
+        budget=budget,
+        widen_to=widen_to,
+        error_ratio=error_ratio,
+        side=side,
+        patterns=patterns_in(patterns),
+    )
+    return Model(pipeline.quantize(ir_of(model), data, scheme, options, executor, progress).model)
+
+
+def calibrate(
+    model: Model | PathLike,
+    data: object = None,
+    *,
+    method: str = "histogram",
+    percentiles: tuple[float, float] = (1, 99),
+    moving_average: tuple[int, float] = (16, 0.1),
+    executor: Executor | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> Model:
+    """The float model with its activations' ranges stored in it, to be quantized without data."""
+    from roundel.quantization import pipeline
+    from roundel.quantization.calibration import Calibration
+
+    calibration = Calibration.of(method, percentiles, moving_average)
+    return Model(pipeline.record_ranges(ir_of(model), data, calibration, executor, progress))

@@ -1,0 +1,70 @@
+"""A quantized model with its error, and the verdict on that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import inf, isnan, sqrt
+from typing import Any
+
+from roundel.analysis.comparison import Comparison
+from roundel.analysis.metrics import Difference, finite
+from roundel.ir import DType, Model, Node
+from roundel.quantization.scheme import Scheme
+
+_RUINOUS_ERROR = 0.3
+#: Logits may share a large offset, beside which any error is small. They are ruined all the same
+#: if the winner mostly changes, and the error is this share of their range.
+_RUINOUS_SHARE_OF_RANGE = 0.03
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Model
+    #: With the layers that a search has chosen.
+    scheme: Scheme | None = None
+    #: Each with the reason.
+    left_float: Mapping[Node, str] = field(default_factory=dict)
+    #: The layers whose type is not the scheme's own, by request or by search.
+    layers: Mapping[Node, DType] = field(default_factory=dict)
+    #: With the original, on the samples or a part of them.
+    comparison: Comparison | None = None
+
+    @property
+    def ruined(self) -> list[Difference]:
+        return list(filter(_is_ruined, self.comparison.outputs if self.comparison else ()))
+
+    def to_json(self) -> dict[str, Any]:
+        def listed(nodes: Mapping[Node, str], key: str) -> list[dict[str, str]]:
+            return [
+                {
+                    "name": "".join(t.name for t in node.outputs[:1]),
+                    "operator": node.kind,
+                    key: text,
+                }
+                for node, text in nodes.items()
+            ]
+
+        found = self.comparison
+        return {
+            "to": self.scheme and self.scheme.to,
+            "layers": listed(self.layers, "type"),
+            "left_float": listed(self.left_float, "reason"),
+            "samples": found.samples if found else 0,
+            "outputs": [
+                output.to_json() | {"error": finite(relative_error(output))}
+                for output in (found.outputs if found else ())
+            ],
+            "accuracy": found and found.accuracy,
+            "ruined": bool(self.ruined),
+        }
+
+
+def relative_error(output: Difference) -> float:
+    """The error's root mean square, over that of the original's values."""
+    return inf if isnan(output.sqnr) else float(10 ** (-output.sqnr / 20))
+
+
+def _is_ruined(output: Difference) -> bool:
+    low, high = output.first_range
+    is_noisy = sqrt(output.mse) > _RUINOUS_SHARE_OF_RANGE * (high - low)
+    is_reordered = output.top1_match is not None and output.top1_match < 0.5
+    return relative_error(output) > _RUINOUS_ERROR or (is_noisy and is_reordered)
