@@ -1,21 +1,27 @@
-"""ONE's own cases for its quantizer."""
+"""ONE's own cases for its quantizer, and every real float model in every scheme."""
 
 import json
 
 import numpy as np
+import pytest
 
+from roundel.compiler.pipeline import without_kernels
 from roundel.formats.source import ModelFile
 from roundel.ir import DType
+from roundel.ops.linking import link
+from roundel.passes.pipeline import for_litert
 from roundel.quantization.applying import apply
 from roundel.quantization.faking import fake_quantize
+from roundel.quantization.floats import to_float
 from roundel.quantization.ranges import recorded, with_recorded
 from roundel.quantization.requantizing import requantize
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.weights import quantize_dequantize_weights
 from roundel.runtime.session import Session
-from tests.support.engines import assert_agree, interpret
+from tests.support.engines import assert_agree, interpret, litert_reference, tflite_micro
 from tests.support.quantizing import (
     ALL_SCHEMES,
+    FULL,
     error_of,
     named,
     ranges_of,
@@ -24,6 +30,25 @@ from tests.support.quantizing import (
 )
 from tests.support.recipes import through_circle
 from tests.support.rules import assert_rules_hold
+from tests.test_corpus import stored_sets
+from tests.test_optimize_corpus import EXPORTED
+
+#: tflite-micro has all the operators of these.
+IN_MICRO = """
+    ad01_float ad01_hybrid face_detection_sparse face_landmark_fp16 hand_landmark_fp16
+    hello_world_float iris_landmark_float kws_hybrid mnist_lstm_float mobilenet_v1_025_224_float
+    movie_review_float resnet8_float resnet_large_float vww_float
+""".split()  # noqa: SIM905
+FLOAT_MODELS = [f"models/{name}.tflite" for name in (*IN_MICRO, "selfie_segmentation_fp16")]
+FLOAT_MODELS += [
+    f"exported/{name}.{end}" for name in EXPORTED.split() for end in ("circle", "onnx")
+]
+QUICK = [
+    ("models/kws_hybrid.tflite", "int8"),
+    ("models/mnist_lstm_float.tflite", "int8"),
+    ("models/resnet8_float.tflite", "uint8"),
+    ("exported/dynamic_seq.circle", "int16"),
+]
 
 
 def recipe(corpus, name):
@@ -129,3 +154,30 @@ def test_ones_rules_hold_and_the_results_run(corpus, rng):
             assert error_of(real_outputs(result, outputs), expected) < 0.01, name
         if ALL_SCHEMES or number % 6 == 0:
             assert_agree(Session(result).run(*stored), outputs, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "to"), [(n, to) for n in FLOAT_MODELS for to in FULL] if ALL_SCHEMES else QUICK
+)
+def test_a_real_model_quantizes_and_the_engines_agree(corpus, name, to):
+    model, sets = to_float(ModelFile(corpus / name).model), stored_sets(corpus / name)
+    result = apply(model, ranges_of(model, [inputs for inputs, _ in sets]), Scheme.of(to))
+    model, (inputs, expected) = through_circle(result.model), sets[-1]
+    stored = stored_inputs(model, inputs)
+    outputs = interpret(model, stored)
+    assert not any(without_kernels(link(model)))
+    native = Session(model).run(*stored)
+    if result.left_float:
+        # The engines' floats differ in the last bits, which can move a later rounding by a step.
+        assert error_of(real_outputs(model, native), real_outputs(model, outputs)) < 0.01
+    else:
+        assert_agree(native, outputs)
+    # Further outputs, such as the chance that a photo without hands has one, are below a step.
+    judged = slice(None if to == "int16" else 1)
+    error = error_of(real_outputs(model, outputs)[judged], expected[judged])
+    assert error < (0.01 if to == "int16" else 0.1)
+    if to == "int8":
+        theirs = litert_reference(for_litert(model), stored, "AUTO")
+        assert error_of(real_outputs(model, theirs)[judged], expected[judged]) < 0.1
+        if (corpus / name).stem in IN_MICRO:
+            assert_agree(tflite_micro(model)(stored), outputs)

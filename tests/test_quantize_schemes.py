@@ -9,13 +9,20 @@ from roundel.errors import OptionError, UnsupportedError
 from roundel.ir import DType, Model, Quantization, Signature, Symbol, Tensor
 from roundel.ops.linking import link
 from roundel.quantization.applying import apply
+from roundel.quantization.faking import fake_quantize
 from roundel.quantization.floats import to_float
 from roundel.quantization.ranges import with_recorded
 from roundel.quantization.scheme import Layer, Scheme
 from roundel.quantization.weights import Adjustment, quantize_dequantize_weights
 from roundel.runtime.session import Session
-from tests.support.engines import assert_agree, interpret, litert_reference, tflite_micro
-from tests.support.float_operators import image, lstm
+from tests.support.engines import (
+    assert_agree,
+    assert_native_agrees,
+    interpret,
+    litert_reference,
+    tflite_micro,
+)
+from tests.support.float_operators import image, lstm, vector
 from tests.support.graphs import accumulator, counted
 from tests.support.optimizing import operators
 from tests.support.quantizing import (
@@ -172,9 +179,10 @@ def test_ones_propagation(s, tf_style):
 
 
 @pytest.mark.parametrize("to", FULL)
-def test_padding_with_the_least_float_takes_the_inputs_scale(s, to):
+@pytest.mark.parametrize("least", [LEAST, np.float32(-np.inf)])
+def test_padding_with_the_least_float_takes_the_inputs_scale(s, to, least):
     x = image(s, -3, -1)
-    padded = s.add("PADV2", x, np.int32([[0, 0], [1, 1], [1, 1], [0, 0]]), np.array(LEAST))
+    padded = s.add("PADV2", x, np.int32([[0, 0], [1, 1], [1, 1], [0, 0]]), np.array(least))
     model, inputs = s.case(s.add("MAX_POOL_2D", padded, filter_height=3, filter_width=3, padding=1))
     result = quantized(model, [inputs], to)
     assert not result.left_float
@@ -192,7 +200,8 @@ def test_a_masked_softmax_stays_float(s, to, size):
     else:
         mask = np.triu(np.full((6, 6), size, np.float32), 1)
     model, inputs = s.case(dense(s, s.add("SOFTMAX", s.add("ADD", scores, mask), beta=1.0)))
-    result = quantized(model, [inputs], to)
+    unmasked = [inputs[0], *map(np.zeros_like, inputs[1:])]
+    result = quantized(model, [unmasked, inputs] if size == LEAST else [unmasked], to)
     assert "mask" in reasons(result)["SOFTMAX"]
     assert len(result.layers) == 2
     assert error(result, model, inputs) < 0.01
@@ -381,6 +390,30 @@ def test_packed_constants_of_every_kind_become_float(s):
     assert {tensor.dtype for tensor in link(plain).tensors} == {F32, I32}
     assert to_float(plain) is plain
     assert error_of(interpret(plain, inputs), interpret(model, inputs)) < 0.01
+
+
+@pytest.mark.parametrize("to", ["uint8", "int16"])
+def test_values_that_become_scales_may_all_be_zero(s, to):
+    zeros = np.zeros(8, np.float32)
+    x = s.add("INSTANCE_NORM", image(s), vector(s), zeros, epsilon=1e-3)
+    model, inputs = s.case(s.add("PRELU", x, zeros))
+    result = quantized(model, [inputs], to, granularity="channel")
+    gamma, beta = result.model.main.nodes[0].inputs[1:]
+    np.testing.assert_array_equal(gamma.scales, np.abs(model.main.nodes[0].inputs[1].value))
+    assert not beta.scales.any()
+    assert error(result, model, inputs) < 0.01
+    assert_native_agrees(result.model, stored_inputs(result.model, inputs), ["host"])
+    assert error_of(interpret(fake_quantize(result.model), inputs), interpret(model, inputs)) < 0.01
+
+
+def test_a_float_model_may_take_bytes(s):
+    x = s.add("DEQUANTIZE", s.operand([3, 8], U8), dtype=F32)
+    model, inputs = s.case(dense(s, x))
+    result = quantized(model, [inputs]).model
+    assert result.main.inputs == model.main.inputs
+    assert (
+        error_of(real_outputs(result, interpret(result, inputs)), interpret(model, inputs)) < 0.01
+    )
 
 
 def test_a_quantized_model_is_refused(s):

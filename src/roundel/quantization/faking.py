@@ -14,7 +14,7 @@ from roundel.ops.inference import check_model
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
 from roundel.ops.weighted import Summing
-from roundel.quantization.conventions import MOVING
+from roundel.quantization.conventions import MOVING, ONE
 from roundel.quantization.editing import Names, rebuilt, with_options
 from roundel.quantization.floats import is_constant, value_of, with_float_constants
 
@@ -119,9 +119,13 @@ class _Faker:
 
     def _add_in_float(self, node: Node, declaration: type[Operator]) -> None:
         is_integer = any(map(has_scale, node.outputs))
-        weighs = is_integer and issubclass(declaration, Summing | Recurrent | Svdf)
+        # These have constants of 32 bits or more, or whose scales may all be zero.
+        weighs = issubclass(declaration, Summing | Recurrent | Svdf) or node.op in ONE.scaling
         own = self._layer_constants(node, declaration) if is_integer else {}
-        inputs = tuple(t and (own.get(t) or self._read(t, any_integer=weighs)) for t in node.inputs)
+        inputs = tuple(
+            t and (own.get(t) or self._read(t, any_integer=is_integer and weighs))
+            for t in node.inputs
+        )
         outputs = tuple(
             self._read(t) if t.is_variable else _as_float(t, t.name) if has_scale(t) else t
             for t in node.outputs

@@ -26,7 +26,9 @@ def to_float(model: Model) -> Model:
     """Tensors that are computed stay the same objects, as does a model that is plain already."""
     model = with_float_constants(model)
     for graph in model.graphs:
-        computed = (*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs))
+        # A float model may still take or give integers, which it converts at once.
+        ends = {t for n in graph.nodes if n.op == "QUANTIZE" for t in n.outputs} & {*graph.outputs}
+        computed = (t for node in graph.nodes for t in node.outputs if t not in ends)
         if quantized := next(filter(has_scale, computed), None):
             raise UnsupportedError(
                 f"the model is quantized already, as tensor {quantized} shows",

@@ -27,10 +27,10 @@ from roundel.quantization.scheme import Layer, Scheme
 _F32 = DType.FLOAT32
 #: Beyond this, a number stands for infinity, and products of scales overflow.
 _HUGE = 1e18
-#: A SOFTMAX input below this has been masked: beside it, the true scores would share one step.
-_MASKED = -1000.0
+#: On the way to a SOFTMAX, this much is a mask: beside it, the true scores would share a step.
+_MASKING = 1000.0
 #: A mask keeps its size on the way through these.
-_CARRYING = MOVING | JOINING | {"ADD", "SUB", "MUL", "DIV"}
+_CARRYING = MOVING | JOINING | {"ADD", "SUB", "MUL"}
 
 
 class Precision(NamedTuple):
@@ -96,6 +96,18 @@ def pads_with_the_least(node: Node) -> bool:
     return bool(value and is_constant(value) and (value_of(value) < -_HUGE).all())
 
 
+def _without_padding(graph: Graph, ranges: Ranges) -> Ranges:
+    """What has been padded with the least value keeps the range that it had before."""
+    kept: dict[Tensor, Range] = {}
+    for node in graph.nodes:
+        source = next(iter(floats_in(node.operands)), None)
+        if source in ranges and pads_with_the_least(node):
+            kept[node.outputs[0]] = kept.get(source, ranges[source])
+        elif source in kept and node.op in MOVING:
+            kept |= dict.fromkeys(node.outputs, kept[source])
+    return {**ranges, **kept} if kept else ranges
+
+
 def weights_obstacle(node: Node) -> str | None:
     """Why the weights of a convolution or FULLY_CONNECTED cannot be quantized, if so."""
     for name in ("weights", "bias"):
@@ -104,8 +116,12 @@ def weights_obstacle(node: Node) -> str | None:
         if not is_constant(tensor):
             return f"it is given its {name} at run time"
         if tensor.dtype is not _F32 or not (np.abs(value_of(tensor)) < _HUGE).all():
-            return f"tensor {tensor.name!r} holds values that no integers can"
+            return _fits_no_scale(tensor)
     return None
+
+
+def _fits_no_scale(tensor: Tensor) -> str:
+    return f"tensor {tensor.name!r} holds NaN, or a value too large for any scale"
 
 
 class Plan:
@@ -121,7 +137,8 @@ class Plan:
         grids: Mapping[Tensor, Grid],
     ) -> None:
         """`refused` holds the nodes that an earlier plan gave scales that they cannot have."""
-        self.graph, self.ranges, self.scheme, self.grids = graph, ranges, scheme, grids
+        self.graph, self.scheme, self.grids = graph, scheme, grids
+        self.ranges = _without_padding(graph, ranges)
         self.producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
         self.readers: dict[Tensor, list[Node]] = defaultdict(list)
         for node in graph.nodes:
@@ -166,7 +183,7 @@ class Plan:
                 continue
             if is_constant(tensor):
                 if not (np.abs(value_of(tensor)) < _HUGE).all() and not pads_with_the_least(node):
-                    yield f"tensor {tensor.name!r} holds values that no integers can"
+                    yield _fits_no_scale(tensor)
             elif tensor not in self.ranges:
                 yield f"calibration gave no range for tensor {tensor.name!r}"
             elif not is_usable(self.ranges[tensor]):
@@ -174,24 +191,25 @@ class Plan:
                 yield f"tensor {tensor.name!r} ranges from {low:g} to {high:g}"
 
     def _find_masks(self) -> set[Tensor]:
-        """Calibration passes over the least float, so a range alone does not show every mask."""
+        """Constants tell too, since calibration may meet no masked value, or pass over it."""
+        nodes = [n for n in self.graph.nodes if n.op in _CARRYING and not pads_with_the_least(n)]
+        scores = {node.operands[0] for node in self.graph.nodes if node.op == "SOFTMAX"}
+        for node in reversed(nodes):
+            if not scores.isdisjoint(node.outputs):
+                scores.update(node.operands)
         masks: set[Tensor] = set()
-        for node in self.graph.nodes:
-            if node.op in _CARRYING and not pads_with_the_least(node):
-                constants = filter(is_constant, floats_in(node.operands))
-                huge = any((np.abs(value_of(tensor)) >= _HUGE).any() for tensor in constants)
-                if huge or not masks.isdisjoint(node.operands):
-                    masks.update(node.outputs)
-        scores: set[Tensor] = set()
-        for node in reversed(self.graph.nodes):
-            carries = node.op in _CARRYING and not scores.isdisjoint(node.outputs)
-            if carries or node.op == "SOFTMAX":
-                scores.update(t for t in node.operands if self.ranges.get(t, (0, 0))[0] < _MASKED)
-        return masks | {
-            tensor
-            for tensor in scores
-            if tensor in self.producers and self.producers[tensor].op in _CARRYING
-        }
+        for node in nodes:
+            constants = filter(is_constant, floats_in(node.operands))
+            sizes = [np.abs(value_of(tensor)).max(initial=0) for tensor in constants]
+            is_score = not scores.isdisjoint(node.outputs)
+            if is_score:
+                sizes += [-self.ranges.get(tensor, (0, 0))[0] for tensor in node.outputs]
+            if max(sizes, default=0) >= (_MASKING if is_score else _HUGE):
+                # The other factor says where the mask lies, and may have been all zeros so far.
+                masks.update(node.outputs, floats_in(node.operands) if node.op == "MUL" else ())
+            elif not masks.isdisjoint(node.operands):
+                masks.update(node.outputs)
+        return masks
 
     def _find_lengths(self) -> set[Tensor]:
         """What is worked out from shapes alone, and is turned back into integers."""

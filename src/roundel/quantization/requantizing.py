@@ -2,22 +2,24 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from numbers import Real
 
 import numpy as np
 
 from roundel.errors import OptionError, UnsupportedError
-from roundel.ir import DType, Model, Quantization, Tensor
-from roundel.ops import bind
+from roundel.ir import DType, Model, Node, Quantization, Tensor
+from roundel.ops.checks import QUANTIZED_TYPES
 from roundel.ops.elementwise import has_scale
-from roundel.ops.inference import check_model
-from roundel.quantization.editing import rewired, tensors_named
+from roundel.ops.inference import check_model, infer
+from roundel.ops.linking import link
+from roundel.quantization.editing import rebuilt, rewired, tensors_named
 from roundel.quantization.floats import is_constant, value_of
 
 _SHIFT = 128
 #: These take stored values for what they are, so adding to those would change the result.
 _BLIND_TO_SCALES = {"CAST", "HASHTABLE_LOOKUP", "MATRIX_DIAG", "SCATTER_ND", "WHERE"}
-_FLOAT32 = np.finfo(np.float32)
+_NUMBERS = (int, float, np.integer, np.floating)
+#: What float32 holds.
+_LEAST_SCALE, _GREATEST_SCALE = 2.0**-126, 2.0**127
 
 
 def requantize(model: Model) -> Model:
@@ -25,32 +27,29 @@ def requantize(model: Model) -> Model:
 
     The weights of float and of int16 layers stay int8, which is all that their kernels take.
     """
-    graphs = []
-    unsigned: dict[Tensor, Tensor] = {}
-    for graph in model.graphs:
-        unsigned |= {t: _unsigned(t) for t in graph.tensors if _is_signed_byte(t.decoded)}
-        nodes = []
-        for node in graph.nodes:
-            computed = (t for t in (*node.operands, *node.outputs) if not is_constant(t))
-            if unsigned.keys().isdisjoint(computed):
-                nodes.append(node)
-                continue
-            biases = {t: _along_axis_0(t) for t in node.operands if t not in unsigned}
-            nodes.append(node.rewired(unsigned).rewired(biases))
-            try:
-                bind(nodes[-1], shapes_known=False)
-                has_a_form = node.op not in _BLIND_TO_SCALES
-            except UnsupportedError:
-                has_a_form = node.op == "CUSTOM" or "VARIABLE" in node.op
-            if not has_a_form:
-                raise UnsupportedError(f"{node}: it has no uint8 form")
-        graphs.append(replace(graph, nodes=tuple(nodes), listed_tensors=()))
+    tensors = (tensor for graph in model.graphs for tensor in graph.tensors)
+    unsigned = {tensor: _unsigned(tensor) for tensor in tensors if _is_signed_byte(tensor.decoded)}
     activations = {old: new for old, new in unsigned.items() if not is_constant(old)}
     if not activations:
         raise UnsupportedError("the model has no int8 activations to make uint8")
-    changed = rewired(model, activations)
-    graphs = [graph.rewired(activations) for graph in graphs]
-    return _checked(replace(changed, graphs=tuple(graphs)))
+    graphs = [
+        replace(graph, nodes=tuple(_unsigned_node(node, unsigned) for node in graph.nodes))
+        for graph in model.graphs
+    ]
+    result = rebuilt(model, [graph.rewired(activations) for graph in graphs], activations)
+    lacking = {node.kind for node, _ in infer(link(model)).unsupported}
+    for node, _ in infer(link(result)).unsupported:
+        if node.kind not in lacking:
+            raise UnsupportedError(f"{node}: it has no uint8 form")
+    return _checked(result)
+
+
+def _unsigned_node(node: Node, unsigned: Mapping[Tensor, Tensor]) -> Node:
+    if all(is_constant(t) or t not in unsigned for t in (*node.operands, *node.outputs)):
+        return node
+    if node.op in _BLIND_TO_SCALES:
+        raise UnsupportedError(f"{node}: its result would change with the stored values")
+    return node.rewired({t: unsigned.get(t) or _along_axis_0(t) for t in node.operands})
 
 
 def _is_signed_byte(tensor: Tensor) -> bool:
@@ -59,9 +58,10 @@ def _is_signed_byte(tensor: Tensor) -> bool:
 
 def _along_axis_0(tensor: Tensor) -> Tensor:
     """Some converters name the weights' axis for a bias too."""
-    if not is_constant(tensor) or tensor.rank != 1 or not tensor.quantization:
-        return tensor
-    return replace(tensor, quantization=replace(tensor.quantization, axis=0))
+    given = tensor.quantization
+    if is_constant(tensor) and tensor.rank == 1 and given and given.axis:
+        return replace(tensor, quantization=replace(given, axis=0))
+    return tensor
 
 
 def _unsigned(tensor: Tensor) -> Tensor:
@@ -77,23 +77,29 @@ def _unsigned(tensor: Tensor) -> Tensor:
 
 def force_parameters(model: Model, parameters: Mapping[str, tuple[float, int]]) -> Model:
     """Gives each named tensor a scale and a zero point. Stored values and biases stay."""
-    forced: dict[Tensor, Tensor] = {}
-    for name, (scale, zero_point) in parameters.items():
-        for tensor in tensors_named(model, name):
-            if not (isinstance(scale, Real) and _FLOAT32.tiny <= float(scale) <= _FLOAT32.max):
-                raise OptionError(f"the scale for {tensor} is {scale!r:.40}, not a positive number")
-            decoded = tensor.decoded.dtype
-            least, greatest = (decoded if "int" in decoded else DType.INT32).limits
-            if (
-                not (isinstance(zero_point, Real) and least <= zero_point <= greatest)
-                or zero_point % 1
-            ):
-                raise OptionError(
-                    f"the zero point for {tensor} is {zero_point!r:.40}, "
-                    f"not a whole number from {least} to {greatest}"
-                )
-            forced[tensor] = replace(tensor, quantization=Quantization.of(scale, int(zero_point)))
+    forced = {
+        tensor: replace(tensor, quantization=_usable(tensor, scale, zero_point))
+        for name, (scale, zero_point) in parameters.items()
+        for tensor in tensors_named(model, name)
+    }
     return _checked(rewired(model, forced))
+
+
+def _usable(tensor: Tensor, scale: object, zero_point: object) -> Quantization:
+    if not isinstance(scale, _NUMBERS) or not _LEAST_SCALE <= scale <= _GREATEST_SCALE:
+        raise OptionError(f"the scale for {tensor} is {scale!r:.40}, not a positive number")
+    dtype = tensor.decoded.dtype
+    least, greatest = (dtype if dtype in QUANTIZED_TYPES else DType.INT32).limits
+    if (
+        not isinstance(zero_point, _NUMBERS)
+        or not least <= zero_point <= greatest
+        or zero_point % 1
+    ):
+        raise OptionError(
+            f"the zero point for {tensor} is {zero_point!r:.40}, "
+            f"not a whole number from {least} to {greatest}"
+        )
+    return Quantization.of(scale, int(zero_point))
 
 
 def copy_parameters(model: Model, pairs: Iterable[tuple[str, str]]) -> Model:

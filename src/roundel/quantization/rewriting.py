@@ -73,7 +73,7 @@ class Rewriter:
     def _with_output_names(self, graph: Graph) -> Graph:
         """ONE names an output after its conversion. In int8 the interface keeps its names."""
         renamed: dict[Tensor, Tensor] = {}
-        for old, new in zip(self._plan.graph.outputs, graph.outputs, strict=True):
+        for old, new in dict(zip(self._plan.graph.outputs, graph.outputs, strict=True)).items():
             inner = self.tensors.get(old, new)
             if inner is not new and inner not in (*graph.inputs, *graph.outputs):
                 name = self._constants.names.fresh(f"{old.name}_{inner.dtype}")

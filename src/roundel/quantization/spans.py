@@ -110,8 +110,13 @@ class Spans:
             return
         for tensor in floats_in(node.operands):
             slot = tensor, dtype
-            if not is_constant(tensor) and self._uses[slot] == 1 and not self[slot].is_settled:
-                self._spans[slot] = self[node.outputs[0], dtype]
+            if is_constant(tensor) or self._uses[slot] > 1:
+                continue
+            own, wanted = self[slot], self[node.outputs[0], dtype]
+            if own.maker in convention.whole and not own.given:
+                self._spans[slot] = Span(wanted.low, wanted.high, own.maker)
+            elif not own.is_settled:
+                self._spans[slot] = wanted
 
 
 def shares_its_scale(node: Node, convention: Convention) -> bool:
