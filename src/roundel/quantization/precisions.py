@@ -101,9 +101,9 @@ def _without_padding(graph: Graph, ranges: Ranges) -> Ranges:
     kept: dict[Tensor, Range] = {}
     for node in graph.nodes:
         source = next(iter(floats_in(node.operands)), None)
-        if source in ranges and pads_with_the_least(node):
+        if source and source in ranges and pads_with_the_least(node):
             kept[node.outputs[0]] = kept.get(source, ranges[source])
-        elif source in kept and node.op in MOVING:
+        elif source and source in kept and node.op in MOVING:
             kept |= dict.fromkeys(node.outputs, kept[source])
     return {**ranges, **kept} if kept else ranges
 
