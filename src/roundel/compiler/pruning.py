@@ -82,7 +82,7 @@ def _channels_read(
             kept[op.output] = np.sort(np.argsort(~wanted, kind="stable")[:count])
             assert op.weights.value is not None
             filters = op.plain_weights(op.weights.value)[wanted]
-            note(op.x, filters.reshape(-1, filters.shape[-1]).any(axis=0))
+            note(op.x, np.count_nonzero(filters.reshape(-1, filters.shape[-1]), axis=0) > 0)
         elif not any(tensor in origins for tensor in op.outputs):
             for tensor in op.node.operands:
                 note(tensor, True)
