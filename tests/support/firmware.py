@@ -36,4 +36,5 @@ def assert_exports_agree(cases, target, compiler=None, level="-O2", **options):
     results = verify(rig_for(target, compiler, level), jobs_for(cases, target, **options))
     for case, result in zip(cases, results, strict=True):
         assert result.exact, f"{result.difference}\n{case!r}"
+        assert result.compared, f"{result.refusal}\n{case!r}"
     return results

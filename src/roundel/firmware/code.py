@@ -9,8 +9,9 @@ from roundel.firmware.graph import static_graph
 from roundel.firmware.header import print_header
 from roundel.firmware.plan import Plan
 from roundel.firmware.project import print_cmake, print_example
+from roundel.firmware.samples import random_samples
 from roundel.firmware.source import print_source
-from roundel.ir import Graph, Model
+from roundel.ir import Array, Graph, Model
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.runtime.host import choose_target
 from roundel.runtime.subject import Subject
@@ -26,6 +27,10 @@ class Code(NamedTuple):
     @property
     def blob(self) -> bytes | None:
         return self.files.get(f"{self.plan.name}.weights")
+
+    def random_samples(self) -> list[list[Array]]:
+        fixed = {g.input: g.example for g in self.plan.guards if g.input is not None}
+        return random_samples(self.graph.inputs, fixed)
 
 
 def target_named(name: object) -> Target:
@@ -50,8 +55,9 @@ def generate(
     signature: str | None = None,
 ) -> Code:
     graph = Subject(model, float_io=False, signature=signature).graph
-    static, notes = static_graph(graph)
-    plan = Plan(name, target, compile_static(static, target, ram=ram, any_weights=blob), blob)
+    static, guards, notes = static_graph(graph)
+    program = compile_static(static, target, ram=ram, any_weights=blob)
+    plan = Plan(name, target, program, blob, guards)
     source = print_source(plan)
     texts = {
         f"{name}.h": print_header(plan, notes),

@@ -45,6 +45,9 @@ class Entry:
             self._lines += ["", comment(_described(step), indent="  "), f"  STEP({number});"]
             self._block(calls, "  ")
         self._lines += ["", f"  STEP({len(program.calls)});"]
+        for number, offset in enumerate(plan.guard_offsets, len(plan.manifest.faults)):
+            holds = f"*(const uint8_t *)AT(arena, {offset})"
+            self._lines.append(f"  if (!{holds}) return {plan.macro}_FAULT_{number};")
         fault = [f"  int64_t fault[{FAULT_WORDS}];"] * self._has_fault_words
         return self._function("run", ["arena", *["state"] * bool(plan.state)], fault + self._lines)
 

@@ -1,30 +1,74 @@
 """From a model's graph to one whose every shape is a number, or a refusal that says why not."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from roundel.compiler.pipeline import without_kernels
 from roundel.errors import UnsupportedError
-from roundel.ir import DType, Graph
+from roundel.firmware.operands import Guard, settled
+from roundel.ir import DType, Graph, Node
 from roundel.ir.dims import format_shape, is_static
-from roundel.ops.inference import refuse
+from roundel.ops.inference import Inference, describe_obstacles, refuse
 from roundel.passes.simplify import simplify
 
 
 class StaticGraph(NamedTuple):
+    #: After the model's outputs, it has one for each guard.
     graph: Graph
-    #: What was assumed to make it so.
+    guards: list[Guard]
+    #: What was assumed to make it static.
     notes: list[str]
 
 
 def static_graph(graph: Graph) -> StaticGraph:
     """Takes a linked graph."""
     notes = [
-        f"Input {t.name!r:.80} has dynamic lengths, and is fixed at {format_shape(t.static_shape)}."
+        f"The dynamic input {t.name[:80]!r} is fixed at {format_shape(t.static_shape)}."
         for t in graph.inputs
         if not is_static(t.shape)
     ]
+    shapes = [tensor.static_shape for tensor in graph.inputs]
+    inference = simplify(graph, shapes)
+    refuse(inference.unsupported)
+    if phrases := describe_obstacles((node, "") for node in without_kernels(inference.graph)):
+        raise UnsupportedError(
+            f"cannot export {', '.join(phrases)}: C has no kernel for an operator on strings or "
+            "one that is defined in Python",
+            remedy="cut the model there with roundel edit",
+        )
+    for tensor in (t for t in (*graph.inputs, *graph.outputs) if t.dtype is DType.STRING):
+        raise UnsupportedError(f"cannot export tensor {tensor}: strings have no fixed size")
+    guards: list[Guard] = []
+    while node := next(_of_open_shape(inference), None):
+        fixed = None if node.subgraphs else settled(node)
+        if fixed is None:
+            raise _shape_refusal(node)
+        graph = inference.graph
+        positions = {tensor: number for number, tensor in enumerate(graph.inputs)}
+        guards += [guard._replace(input=positions.get(guard.operand)) for guard in fixed.guards]
+        nodes = (new for old in graph.nodes for new in (fixed.nodes if old is node else [old]))
+        outputs = *graph.outputs, *(guard.holds for guard in fixed.guards)
+        inference = simplify(replace(graph, nodes=tuple(nodes), outputs=outputs), shapes)
+        refuse(inference.unsupported)
+    return StaticGraph(inference.graph, guards, notes)
+
+
+def _of_open_shape(inference: Inference) -> Iterator[Node]:
+    for node in inference.graph.nodes:
+        is_open = any(t in inference.undecided or not is_static(t.shape) for t in node.outputs)
+        if is_open or any(map(_has_open_shapes, node.subgraphs)):
+            yield node
+
+
+def _has_open_shapes(graph: Graph) -> bool:
     inference = simplify(graph, [tensor.static_shape for tensor in graph.inputs])
-    refuse([*inference.unsupported, *((n, "") for n in without_kernels(inference.graph))])
-    if not inference.is_complete or DType.STRING in (t.dtype for t in graph.inputs):
-        raise UnsupportedError("the model's shapes depend on its data")
-    return StaticGraph(inference.graph, notes)
+    return any(_of_open_shape(inference))
+
+
+def _shape_refusal(node: Node) -> UnsupportedError:
+    cause = "shapes in its subgraphs depend" if node.subgraphs else "its output's shape depends"
+    return UnsupportedError(
+        f"cannot export {node}: {cause} on the data, and C needs the size of every buffer",
+        remedy="give it constant operands, or cut the model there with roundel edit",
+    )

@@ -106,9 +106,8 @@ def _slot(plan: Plan, slot: Slot) -> str:
 def _statuses(plan: Plan) -> Iterator[str]:
     statuses = list(_MEANINGS)[: None if plan.has_blob else Status.DAMAGED_WEIGHTS]
     entries = [(status.name, status.value, _MEANINGS[status]) for status in statuses]
-    for number, (node, problem, _) in enumerate(plan.manifest.faults):
-        meaning = f"{shortened(node, 120)}: {shortened(problem.format(*'???'), 400)}."
-        entries.append((f"FAULT_{number}", Status.FAULT + number, meaning))
+    for number, problem in enumerate(plan.faults):
+        entries.append((f"FAULT_{number}", Status.FAULT + number, f"{shortened(problem, 600)}."))
     yield "enum {"
     for position, (name, value, meaning) in enumerate(entries, 1):
         if meaning:

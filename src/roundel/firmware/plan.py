@@ -11,6 +11,7 @@ import numpy as np
 from roundel.compiler.memory import aligned
 from roundel.compiler.program import Call, Manifest, Port
 from roundel.compiler.static import StaticProgram
+from roundel.firmware.operands import Guard
 from roundel.ir import Array, Tensor
 from roundel.ir.dims import example, example_shape, product
 from roundel.kernels.control import Branch, Repeat, Tree, While
@@ -26,7 +27,7 @@ class Status(IntEnum):
     BAD_POINTER = 1
     DAMAGED_WEIGHTS = 2
     FOREIGN_WEIGHTS = 3
-    #: The first of the manifest's faults. The others follow.
+    #: The first of a model's own faults. The others follow.
     FAULT = 16
 
 
@@ -74,6 +75,8 @@ class Plan:
     static: StaticProgram
     #: Whether the constants are in a file of their own.
     has_blob: bool
+    #: One for each of the program's last outputs.
+    guards: Sequence[Guard] = ()
 
     @property
     def macro(self) -> str:
@@ -98,7 +101,19 @@ class Plan:
 
     @cached_property
     def outputs(self) -> list[Slot]:
-        return self._slots("output", self.manifest.outputs, len(self.manifest.inputs))
+        ports = self.manifest.outputs[: len(self.manifest.outputs) - len(self.guards)]
+        return self._slots("output", ports, len(self.inputs))
+
+    @property
+    def guard_offsets(self) -> list[int]:
+        first = len(self.inputs) + len(self.outputs)
+        return [self.static.offsets[first + number] for number in range(len(self.guards))]
+
+    @property
+    def faults(self) -> list[str]:
+        """What each status from FAULT on means: the kernels' faults, then the guards'."""
+        found = (f"{node}: {problem.format(*'???')}" for node, problem, _ in self.manifest.faults)
+        return [*found, *(guard.problem for guard in self.guards)]
 
     def _slots(self, side: str, ports: Sequence[Port], first: int) -> list[Slot]:
         offsets = self.static.offsets

@@ -14,6 +14,7 @@ from roundel.errors import OptionError, UnsupportedError, VerificationError
 from roundel.firmware.boards import Board
 from roundel.firmware.project import TUNING
 from roundel.lang.targets import Target
+from roundel.runtime.host import architecture
 
 _ARM_GCC = "arm-none-eabi-gcc"
 _GET_ZIG = "add one with: pip install '.[verify]' in Roundel's source folder"
@@ -107,6 +108,10 @@ def cross_toolchain(board: Board, compiler: str | None) -> Toolchain:
 
 def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
     """`compiler` is "zig" or a command. None takes $CC, then cc, then zig."""
+    if target.architecture not in ("", architecture()):
+        raise OptionError(
+            f"cannot build {target.name} code for this machine", remedy="use the target host"
+        )
     name = compiler or os.environ.get("CC") or ("cc" if _found("cc") else "zig")
     if name == "zig":
         if not (zig := _zig()):

@@ -10,11 +10,13 @@ from roundel.errors import InputError, ModelError
 from roundel.firmware.plan import Plan, Slot, Status
 from roundel.firmware.protocol import Job, Reply, Run
 from roundel.firmware.running import Program, Rig, scratch_folder
-from roundel.ir import Array
+from roundel.ir import Array, DType, Graph, Node
 from roundel.ir.state import State
 
 #: Of a float output's largest magnitude.
 TOLERANCE = 1e-4
+#: There the last bit of a float can make a layer's input round to the next step.
+HYBRID_TOLERANCE = 1e-2
 
 
 class Verification(NamedTuple):
@@ -26,6 +28,9 @@ class Verification(NamedTuple):
     difference: str
     #: The largest in any float output, as a share of that output's largest magnitude.
     float_error: float
+    #: The runs that gave outputs to compare, and why the reference refused the first other one.
+    compared: int
+    refusal: str
     runs: list[Run]
     instructions: int | None
     step_instructions: list[int] | None
@@ -78,54 +83,81 @@ def _judged(
     flash_bytes: int | None,
 ) -> Verification:
     plan, runs = job.code.plan, reply.runs
+    judge = _Judge(plan, HYBRID_TOLERANCE if _is_hybrid(job.code.graph) else TOLERANCE)
     differences = [f"loading gave the status {reply.load_status}"] * bool(reply.load_status)
-    errors = [0.0]
     for number, (run, expected) in enumerate(zip(runs, expectations, strict=True)):
-        if difference := _difference(plan, run, expected, errors):
+        if difference := judge.difference(run, expected):
             differences.append(f"in run {number}, {difference}")
-    longest = max(range(len(runs)), key=lambda number: runs[number].instructions or 0)
+        # Nothing says how much of the state a run that fails has changed.
+        if run.status and plan.state:
+            break
+    longest = max(range(len(runs)), key=lambda n: (not runs[n].status, runs[n].instructions or 0))
     return Verification(
-        not differences,
-        next(iter(differences), ""),
-        max(errors),
-        runs,
-        runs[longest].instructions,
-        marked.runs[longest].step_instructions if marked else None,
-        max(run.stack_bytes for run in runs),
-        None if flash_bytes is None else flash_bytes + len(job.code.blob or b""),
+        exact=not differences,
+        difference=next(iter(differences), ""),
+        float_error=judge.float_error,
+        compared=judge.compared,
+        refusal=next((expected for expected in expectations if isinstance(expected, str)), ""),
+        runs=runs,
+        instructions=runs[longest].instructions,
+        step_instructions=marked.runs[longest].step_instructions if marked else None,
+        stack_bytes=max(run.stack_bytes for run in runs),
+        flash_bytes=None if flash_bytes is None else flash_bytes + len(job.code.blob or b""),
     )
 
 
-def _difference(plan: Plan, run: Run, expected: list[Array] | str, errors: list[float]) -> str:
-    if not run.stayed_inside:
-        return "the code wrote outside its arena"
-    is_refused = run.status >= Status.FAULT
-    if isinstance(expected, str):
-        return "" if is_refused else f"the code took inputs that the reference refuses ({expected})"
-    if any(slot.shape != array.shape for slot, array in zip(plan.outputs, expected, strict=True)):
-        return "" if is_refused else "the reference gives outputs of other shapes"
-    if run.status:
-        return f"the code gave the status {run.status}"
-    found = [
-        _output_difference(*o, errors)
-        for o in zip(plan.outputs, run.outputs, expected, strict=True)
-    ]
-    return next(filter(None, found), "")
+def _is_hybrid(graph: Graph) -> bool:
+    """Whether some layer quantizes its float inputs, for weights that are integers."""
+
+    def quantizes(node: Node) -> bool:
+        integers = (t for t in node.operands if t.is_quantized and t.dtype.numpy.kind in "iu")
+        has_floats = any(t.dtype is DType.FLOAT32 and t.data is None for t in node.operands)
+        return has_floats and any(tensor.rank > 1 for tensor in integers)
+
+    return any(quantizes(node) or any(map(_is_hybrid, node.subgraphs)) for node in graph.nodes)
 
 
-def _output_difference(slot: Slot, got: Array, expected: Array, errors: list[float]) -> str:
-    if expected.dtype.kind in "fc":
-        finite = np.isfinite(expected)
-        largest = float(np.abs(expected[finite]).max(initial=0))
-        with np.errstate(all="ignore"):
-            wrong = ~np.isclose(got, expected, rtol=0, atol=TOLERANCE * largest, equal_nan=True)
-            gaps = np.abs(got - expected)[finite & np.isfinite(got)]
-        errors.append(min(float(gaps.max(initial=0)) / largest, 1e30) if largest else 0.0)
-    else:
-        wrong = np.asarray(got != expected)
-    if not wrong.any():
-        return ""
-    return (
-        f"output {slot.port.name!r} differs in {wrong.sum():,} of {wrong.size:,} elements, the "
-        f"first being {got[wrong][0]!s} for the reference's {expected[wrong][0]!s}"
-    )
+class _Judge:
+    def __init__(self, plan: Plan, tolerance: float) -> None:
+        self._plan, self._tolerance = plan, tolerance
+        self.float_error = 0.0
+        self.compared = 0
+
+    def difference(self, run: Run, expected: list[Array] | str) -> str:
+        if not run.stayed_inside:
+            return "the code wrote outside its arena"
+        is_refused, slots = run.status >= Status.FAULT, self._plan.outputs
+        if isinstance(expected, str):
+            return "" if is_refused else f"the code took what the reference refuses ({expected})"
+        if [slot.shape for slot in slots] != [array.shape for array in expected]:
+            return "" if is_refused else "the reference gives outputs of other shapes"
+        if is_refused:
+            fault = run.status - Status.FAULT
+            # The reference does not mind an operand that sets other shapes than the file's.
+            is_guard = fault >= len(self._plan.manifest.faults)
+            return "" if is_guard else f"the code failed at {self._plan.faults[fault]}"
+        if run.status:
+            return f"the code gave the status {run.status}"
+        self.compared += 1
+        found = list(map(self._in_output, slots, run.outputs, expected))
+        return next(filter(None, found), "")
+
+    def _in_output(self, slot: Slot, got: Array, expected: Array) -> str:
+        if expected.dtype.kind in "fc":
+            finite = np.isfinite(expected)
+            largest = float(np.abs(expected[finite]).max(initial=0))
+            ours, theirs = (a.astype(np.result_type(a, np.float64)) for a in (got, expected))
+            wrong = ~np.isclose(
+                ours, theirs, rtol=0, atol=self._tolerance * largest, equal_nan=True
+            )
+            both = finite & np.isfinite(got)
+            gaps = np.abs(ours[both] - theirs[both])
+            self.float_error = max(self.float_error, float(gaps.max(initial=0)) / (largest or 1))
+        else:
+            wrong = np.asarray(got != expected)
+        if not wrong.any():
+            return ""
+        return (
+            f"output {slot.port.name!r} differs in {wrong.sum():,} of {wrong.size:,} elements, "
+            f"the first being {got[wrong][0]!s} for the reference's {expected[wrong][0]!s}"
+        )

@@ -1,5 +1,6 @@
 """The fixed-point functions that are needed once for a row. They work on int64, for its room."""
 
+from roundel.kernels.kernel import Frame
 from roundel.lang import F32, I32, I64, Pointer, Value, maximum, minimum, select
 from roundel.lang.values import Operand
 from roundel.ops import fixed_functions as constants
@@ -30,9 +31,14 @@ def _shifted_down(x: Value, bits: Value) -> Value:
     return (x >> maximum(bits, 0)) << maximum(-bits, 0)
 
 
+def may_borrow_floats(x: Value) -> bool:
+    """Whether floats may stand in for what vectors lack. A device need not have any."""
+    return x.lanes > 1 and not (isinstance(x.builder, Frame) and x.builder.target.frugal)
+
+
 def bit_length(x: Value) -> Value:
     """Of 32-bit or 64-bit numbers that are not negative."""
-    if x.lanes > 1 and x.type.scalar == I32:
+    if may_borrow_floats(x) and x.type.scalar == I32:
         # A float's exponent. With the second bit cleared, rounding cannot carry into it.
         return maximum(((x & ~(x >> 1)).to(F32).bits_as(I32) >> 23) - 126, 0)
     bits = x.builder.constant(x.type, 0)

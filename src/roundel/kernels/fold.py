@@ -6,6 +6,7 @@ from enum import Enum
 from math import inf
 
 from roundel.kernels.expression import RESULT, Expression, Result, compute
+from roundel.kernels.fixed_functions import may_borrow_floats
 from roundel.kernels.kernel import Frame
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Builder, Index, Type, Value, maximum, minimum, select
@@ -95,7 +96,7 @@ class Folding:
         divisor = divisor.to(total.type.scalar)
         if self.average is not Average.TOWARD_ZERO:
             total = select(total > 0, total + (divisor >> 1), total - (divisor >> 1))
-        if self.average is Average.ROUNDED_SMALL and total.lanes > 1:
+        if self.average is Average.ROUNDED_SMALL and may_borrow_floats(total):
             return (total.to(F32) / divisor.to(F32)).to(I32)
         return total // divisor
 

@@ -1,0 +1,133 @@
+"""Export to C, for `roundel.export` and its command."""
+
+import re
+from collections.abc import Callable
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from roundel.api.model import Model, as_path, source_of
+from roundel.errors import InputError, OptionError, VerificationError
+from roundel.files import PathLike
+from roundel.formats.source import ModelFile
+
+_SIZE = re.compile(
+    r"\s*(\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,18}(?:\.\d{1,9})?)\s*(?:([km])i?)?b?\s*", re.I
+)
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
+#: Emulation is slow, and later samples seldom find what these have not.
+_MOST_SAMPLES = 32
+
+
+def export(
+    model: Model | PathLike,
+    folder: PathLike,
+    target: str = "portable",
+    *,
+    name: str | None = None,
+    ram: int | str | None = None,
+    blob: bool = False,
+    shared: bool = False,
+    signature: str | None = None,
+    verify: bool = False,
+    data: object = None,
+    compiler: str | None = None,
+) -> dict[str, Any]:
+    """Writes the model as C, and returns the report that `roundel export --json` prints.
+
+    `ram` is the most bytes that it may take, as in 65536 or "64K". `blob` puts the weights in a
+    file of their own, and `shared` builds a shared library as well. With `verify` or `data`, the
+    code is built and run, and results that differ from the reference's raise an error.
+    """
+    report = write_export(
+        model,
+        folder,
+        target,
+        name=name,
+        ram=ram,
+        blob=blob,
+        shared=shared,
+        signature=signature,
+        verify=verify,
+        data=data,
+        compiler=compiler,
+    )
+    expect_exact(report)
+    return report
+
+
+def expect_exact(report: dict[str, Any]) -> None:
+    if report["exact"] is False:
+        raise VerificationError(f"the C differs from the reference: {report['difference']}")
+
+
+def write_export(
+    model: Model | PathLike,
+    folder: PathLike,
+    target: str,
+    *,
+    name: str | None,
+    ram: int | str | None,
+    blob: bool,
+    shared: bool,
+    signature: str | None,
+    verify: bool,
+    data: object,
+    compiler: str | None,
+    progress: Callable[[float], None] = lambda _: None,
+) -> dict[str, Any]:
+    """The files are written before they are verified, so that a difference can be looked into."""
+    from roundel.data import open_data
+    from roundel.firmware import verify as verifying
+    from roundel.firmware.code import generate, target_named
+    from roundel.firmware.folder import names_to_keep, write_folder
+    from roundel.firmware.library import shared_library
+    from roundel.firmware.protocol import Job
+    from roundel.firmware.report import report
+    from roundel.firmware.running import Rig
+    from roundel.firmware.text import checked_name, name_from
+    from roundel.firmware.toolchains import native_toolchain
+
+    chosen, limit, source = target_named(target), _bytes(ram), source_of(model)
+    destination = Path(as_path(folder, "a folder"))
+    compiler = None if compiler is None else as_path(compiler, "a compiler")
+    if name is None:
+        name = name_from(Path(source.name).stem if isinstance(source, ModelFile) else "model")
+    kept = names_to_keep(destination, checked_name(name))
+    builder = native_toolchain(chosen, compiler) if shared else None
+    rig = Rig.of(chosen, compiler) if verify or data is not None else None
+    parsed = source.model if isinstance(source, ModelFile) else source
+    code = generate(parsed, chosen, name, ram=limit, blob=bool(blob), signature=signature)
+    samples = []
+    if data is not None:
+        dataset = open_data(data, [slot.port for slot in code.plan.inputs]).first(_MOST_SAMPLES)
+        samples = [sample.arrays for sample in dataset]
+    files = {file: content for file, content in code.files.items() if file not in kept}
+    files |= shared_library(code, builder) if builder else {}
+    write_folder(destination, files)
+    verification = None
+    if rig:
+        job = Job(code, samples or code.random_samples())
+        (verification,) = verifying.verify(rig, [job], steps=True, flash=True, progress=progress)
+        if verification.exact and not verification.compared:
+            raise InputError(
+                "nothing was verified, since the model refuses every sample"
+                + f" ({verification.refusal})" * bool(verification.refusal),
+                remedy="give inputs that the model takes, with --data",
+            )
+    notes = [*code.notes, *(f"{file} was there already, and is left as it is." for file in kept)]
+    written = [str(destination / file) for file in files]
+    return report(code.plan, rig, verification) | {"files": written, "notes": notes}
+
+
+def _bytes(size: object) -> int | None:
+    if size is None:
+        return None
+    if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
+        return int(size)
+    match = _SIZE.fullmatch(size) if isinstance(size, str) else None
+    if not match or ("." in match[1] and not match[2]):
+        raise OptionError(
+            f"ram is {size!r:.40}, but must be a number of bytes", remedy="write 65536 or 64K"
+        )
+    return int(float(match[1].replace(",", "")) * _UNITS[(match[2] or "").lower()])

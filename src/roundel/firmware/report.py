@@ -1,0 +1,67 @@
+"""What there is to say about an export, as plain data."""
+
+from typing import Any
+
+from roundel.firmware.plan import Plan, Slot
+from roundel.firmware.running import Rig
+from roundel.firmware.verify import Verification
+from roundel.ir.dims import example, example_shape
+
+_MEASURES = ("exact", "instructions", "stack_bytes", "flash_bytes", "float_error", "difference")
+
+
+def report(plan: Plan, rig: Rig | None, verification: Verification | None) -> dict[str, Any]:
+    """The measures are None without a verification."""
+    counts = verification and verification.step_instructions
+    steps = [
+        {
+            "node": step.node,
+            "operators": list(step.operators),
+            "output": step.output.name,
+            "shape": list(example_shape(step.output.shape)),
+            "macs": example(step.macs),
+            "ram_bytes": usage.size + plan.state_bytes,
+            "buffers": [{"name": name, "bytes": size} for name, size in usage.buffers],
+            "instructions": counts[number] if counts else None,
+        }
+        for number, (step, usage) in enumerate(
+            zip(plan.manifest.steps, plan.static.usage, strict=True)
+        )
+    ]
+    return {
+        "name": plan.name,
+        "target": plan.target.name,
+        **{measure: getattr(verification, measure, None) for measure in _MEASURES},
+        "arena_bytes": plan.arena_bytes + plan.state_bytes,
+        "state_bytes": plan.state_bytes,
+        "constant_bytes": sum(constant.value.nbytes for constant in plan.arrays),
+        "runs": verification.compared if verification else 0,
+        "compiler": rig and rig.toolchain.name,
+        "board": rig and rig.board and rig.board.name,
+        "inputs": list(map(_port, plan.inputs)),
+        "outputs": list(map(_port, plan.outputs)),
+        "steps": steps,
+        "buffers": _buffers(plan),
+    }
+
+
+def _port(slot: Slot) -> dict[str, Any]:
+    name, dtype, _, scale, zero_point = slot.port
+    quantization = {"scale": scale, "zero_point": None if scale is None else zero_point}
+    place = {"offset": slot.offset, "bytes": slot.size}
+    return {"name": name, "type": str(dtype), "shape": list(slot.shape), **quantization, **place}
+
+
+def _buffers(plan: Plan) -> list[dict[str, Any]]:
+    manifest, offsets = plan.manifest, plan.static.offsets
+    first = manifest.first_symbol_word - len(manifest.temporaries)
+    sizes = {first + n: example(t.size) for n, t in enumerate(manifest.temporaries)}
+    return [
+        {
+            "name": tensor.name,
+            "offset": offsets[word],
+            "bytes": sizes.get(word, tensor.size_in_bytes),
+        }
+        for tensor, word in plan.static.program.words.items()
+        if word in offsets
+    ]
