@@ -19,7 +19,7 @@ from roundel.api.comparing import diff
 from roundel.cli.main import app
 from roundel.data import Sample
 from roundel.errors import InputError, ModelError
-from roundel.ir import DType, Quantization, Symbol
+from roundel.ir import DType, Model, Quantization, Symbol
 from roundel.ops.builder import GraphBuilder
 from tests.support.graphs import accumulator, counted
 
@@ -124,6 +124,37 @@ def test_a_step_that_the_first_model_lacks_is_no_divergence(rng):
     result = compare(built("a", fused=True), built("bc", fused=False), X)
     assert (result.first_divergence, result.unmatched) == (None, ("b",))
     assert (result.layers[1].name, result.layers[1].first_name) == ("c", "a")
+
+
+def test_nameless_layers_that_agree_on_the_first_sample_are_kept_apart():
+    def nameless():
+        graph = chain().main
+        return Model((graph.rewired({t: replace(t, name="") for t in graph.tensors}),))
+
+    result = compare(nameless(), nameless(), [X[0] * 1e-6, X[1]])
+    assert [layer.identical for layer in result.layers] == [True] * 9
+
+
+def test_a_conversion_that_both_models_make_is_no_error():
+    def built(name):
+        builder = GraphBuilder()
+        x = builder.input(F32, [1, 16])
+        x = builder.add("QUANTIZE", x, dtype=I8, quantization=Quantization.of(1), name=name)
+        return builder.model(builder.add("DEQUANTIZE", x, dtype=F32))
+
+    assert [layer.identical for layer in compare(built("a"), built("b"), X).layers] == [True] * 3
+
+
+def test_a_folded_step_is_matched_at_its_end():
+    def built(gain, *names):
+        builder = GraphBuilder()
+        x = builder.input(F32, [1, 16])
+        x = builder.add("FULLY_CONNECTED", x, WEIGHTS[0] * gain, None, name=names[0])
+        x = builder.add("MUL", x, np.float32([1.1]), name=names[1]) if names[1:] else x
+        return builder.model(builder.add("TANH", x))
+
+    result = compare(built(1, "product", "scaled"), built(1.1, "folded"), X)
+    assert (result.layers[1].first_name, result.first_divergence) == ("scaled", None)
 
 
 def test_layouts_may_differ(rng):

@@ -13,8 +13,8 @@ from roundel.data.values import as_stored
 from roundel.errors import located
 from roundel.ir import Array, Graph, Model, Tensor
 from roundel.ops.checks import MOVABLE_TYPES
+from roundel.ops.linking import link
 from roundel.runtime.session import Session
-from roundel.runtime.subject import Subject
 
 
 def constant_tensors(graph: Graph) -> set[Tensor]:
@@ -68,7 +68,7 @@ class Tap:
     def _opened(self) -> Session:
         with self._lock:
             if self._session is None:
-                self._has_state = Subject(self._model, float_io=False).interface.has_state
+                self._has_state = any(node.touches_state for node in link(self._model).nodes)
                 self._session = Session(self._model)
             return self._session
 
