@@ -16,12 +16,14 @@ from roundel.errors import (
 if TYPE_CHECKING:
     from roundel.api import Model, Session, load, optimize, pack, partition, register_operator
     from roundel.api.comparing import Comparison, Data, Difference, diff
+    from roundel.api.quantizing import calibrate, quantize
     from roundel.api.requantizing import (
         copy_quantization,
         fake_quantize,
         force_quantization,
         requantize,
     )
+    from roundel.api.tracing import trace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,6 +39,7 @@ __all__ = [
     "Session",
     "UnsupportedError",
     "VerificationError",
+    "calibrate",
     "copy_quantization",
     "diff",
     "fake_quantize",
@@ -45,11 +48,13 @@ __all__ = [
     "optimize",
     "pack",
     "partition",
+    "quantize",
     "register_operator",
     "requantize",
+    "trace",
 ]
 #: Where the other names are, those that running a model needs first.
-_MODULES = ("api", "api.requantizing", "api.comparing")
+_MODULES = ("api", "api.requantizing", "api.comparing", "api.quantizing", "api.tracing")
 
 
 def __getattr__(name: str) -> object:

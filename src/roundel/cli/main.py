@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 from roundel import __version__
-from roundel.cli import bench, convert, demo, diff, edit, inspect, optimize, pack, partition, run
+from roundel.cli import (
+    bench,
+    convert,
+    demo,
+    diff,
+    edit,
+    inspect,
+    onecc,
+    optimize,
+    pack,
+    partition,
+    quantize,
+    run,
+)
 from roundel.cli.console import complain, warn
 from roundel.errors import RoundelError
 
@@ -25,12 +38,14 @@ for command in (
     bench.bench,
     convert.convert,
     optimize.optimize,
+    quantize.quantize,
     diff.diff,
     edit.edit,
     partition.partition,
     pack.pack,
 ):
     app.command()(command)
+app.command(context_settings=onecc.SETTINGS)(onecc.onecc)
 
 
 def _show_version(wanted: bool) -> None:

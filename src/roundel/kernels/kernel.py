@@ -15,6 +15,8 @@ from roundel.lang import I64, INDEX, Builder, Function, Index, Pointer, Value
 from roundel.lang.targets import Target
 
 _Holder = TypeVar("_Holder")
+#: Better names for what some fields hold. An empty one keeps that of the field around it.
+_STEMS = {"arguments": "operand", "expression": "operand", "first": "table", "view": ""}
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,19 @@ def map_views(holder: _Holder, change: Callable[[View], View]) -> _Holder:
 
 def views_in(holder: object) -> list[View]:
     """In the order in which `map_views` meets them."""
+    return [view for _, view in _named_views(holder)]
+
+
+def _named_views(holder: object, field: str = "buffer") -> Iterator[tuple[str, View]]:
+    """Each view with the name of the innermost field that holds it, for code that people read."""
     if isinstance(holder, View):
-        return [holder]
-    if is_dataclass(holder) and not isinstance(holder, type | Target):
-        holder = tuple(vars(holder).values())
-    return [view for part in holder for view in views_in(part)] if type(holder) is tuple else []
+        yield field, holder
+    elif type(holder) is tuple:
+        for part in holder:
+            yield from _named_views(part, field)
+    elif is_dataclass(holder) and not isinstance(holder, type | Target):
+        for name, part in vars(holder).items():
+            yield from _named_views(part, _STEMS.get(name, name) or field)
 
 
 def abstract(kernel: Kernel) -> tuple[Kernel, list[Argument]]:
@@ -103,7 +113,7 @@ def abstract(kernel: Kernel) -> tuple[Kernel, list[Argument]]:
 
 
 def generate(key: Kernel, name: str, target: Target) -> Generated:
-    frame = Frame(name, target, views_in(key))
+    frame = Frame(name, target, key)
     key.emit(frame)
     frame.return_(0)
     return Generated(frame.function, tuple(frame.extra_parameters))
@@ -122,14 +132,13 @@ def compute_dim(dim: Dim, value_of: Callable[[Symbol], Value]) -> Index:
 class Frame(Builder):
     """A builder that knows views, symbolic lengths and the range to compute."""
 
-    def __init__(self, name: str, target: Target, views: Sequence[View]) -> None:
+    def __init__(self, name: str, target: Target, key: Kernel) -> None:
         super().__init__(name)
         self.target = target
-        elements = {view.buffer: view.element for view in views}
-        self._buffers = {
-            slot: Pointer(self.parameter("buffer", element.pointer))
-            for slot, element in elements.items()
-        }
+        self._buffers: dict[Tensor | int, Pointer] = {}
+        for stem, view in _named_views(key):
+            if view.buffer not in self._buffers:
+                self._buffers[view.buffer] = Pointer(self.parameter(stem, view.element.pointer))
         self.start = self.parameter("start", INDEX)
         self.stop = self.parameter("stop", INDEX)
         #: None stands for the place where faults are reported.
