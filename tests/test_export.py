@@ -1,0 +1,281 @@
+"""Exported C, built and run: under the sanitizers, on QEMU's boards, and as users build it."""
+
+import ctypes
+import re
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from roundel.errors import UnsupportedError, VerificationError
+from roundel.firmware.code import generate, target_named
+from roundel.firmware.folder import write_folder
+from roundel.firmware.library import shared_library
+from roundel.firmware.plan import Status
+from roundel.firmware.protocol import Job
+from roundel.firmware.running import Program
+from roundel.firmware.toolchains import native_toolchain
+from roundel.firmware.verify import verify
+from roundel.ir import DType, Model, Quantization, Tensor
+from tests.support.engines import interpret
+from tests.support.firmware import WARNINGS, assert_exports_agree, jobs_for, rig_for
+from tests.support.graphs import accumulator, choice, counted
+from tests.support.networks import small_classifier
+from tests.support.sketch import F32, I8, Case, Sketch
+from tests.support.tools import program
+
+PORTABLE = target_named("portable")
+X = np.arange(6, dtype=np.float32).reshape(2, 3) / 8
+HOSTILE = ["*/ #error /*", "??/", "a\\\n#error b", "int", "\0\udc80é{0}", "x" * 92 + "\\ y", "*\\\n/"]
+
+
+def dense(dtype=I8, seed=0):
+    sketch = Sketch(seed, dtype)
+    return sketch.case(sketch.weighted("FULLY_CONNECTED", sketch.operand([1, 24]), [5, 24]))
+
+
+def pooled():
+    sketch = Sketch()
+    x = sketch.add("AVERAGE_POOL_2D", sketch.operand([1, 5, 5, 8]), filter_height=3, filter_width=2)
+    x = sketch.add("MEAN", x, np.int32([1, 2]))
+    return sketch.case(sketch.add("SOFTMAX", x, quantization=Quantization.of(1 / 256, -128)))
+
+
+def look_up(ids=(1, 4)):
+    sketch = Sketch()
+    return sketch.case(sketch.add("GATHER", sketch.operand([5, 3]), sketch.given(np.int64(ids))))
+
+
+def rounding():
+    """A product and sum that a fused multiply-add would round differently."""
+    sketch = Sketch(dtype=F32)
+    a, b = (sketch.given(np.float32([n] * 4)) for n in (1 + 2**-12, -1 - 2**-11))
+    total = sketch.add("ADD", sketch.add("MUL", a, a), b)
+    return sketch.case(sketch.add("EQUAL", total, np.float32([0]), dtype=DType.BOOL))
+
+
+def with_stated_shape(op, shape, *operands):
+    """Arrays become inputs."""
+    sketch = Sketch(dtype=F32)
+    inputs = [sketch.given(operand) for operand in operands]
+    return sketch.case(*sketch.add_all(op, inputs, [Tensor("result", F32, shape)]))
+
+
+def with_names(case, names):
+    graph = case.model.main
+    renamed = {t: replace(t, name=names[n % len(names)]) for n, t in enumerate(graph.tensors)}
+    return Case(Model((graph.rewired(renamed),)), case.inputs)
+
+
+def code_of(source):
+    return re.sub(rb"/\*.*?\*/", b"", source, flags=re.DOTALL).split()
+
+
+STATED = [
+    with_stated_shape("FILL", (2, 3), np.int32([2, 3]), np.array(1.5, np.float32)),
+    with_stated_shape("RESHAPE", (3, 2), X, np.int32([-1, 2])),
+    with_stated_shape("PAD", (3, 6), X, np.int32([[1, 0], [1, 2]])),
+    with_stated_shape("SUM", (2,), X, np.int32([-1])),
+]
+STEERED = [
+    Case(counted(3, [X], lambda s, x: [s.add("ADD", x, x)]), [np.array(0, np.int32), X]),
+    Case(choice(X, lambda s, x: s.add("RELU", x), lambda s, x: x), [np.array([True]), X - 0.3]),
+    Case(accumulator(), [np.float32([1, 2])]),
+]
+
+
+def test_portable_code_is_clean_with_exactly_its_arena():
+    cases = [small_classifier(), dense(F32), with_names(look_up(), HOSTILE), *STEERED, *STATED]
+    assert_exports_agree(cases, "portable", "cc", "-O0")
+
+
+def test_clang_has_no_warning_either():
+    assert_exports_agree([pooled(), STEERED[2], look_up()], "portable", "clang", "-O0", blob=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "compiler", "level"),
+    [
+        ("cortex-m0", "gcc", "-Os"),
+        ("cortex-m4", "gcc", "-O3"),
+        ("cortex-m4", "zig", "-O0"),
+        ("cortex-m55", "zig", "-O2"),
+        ("rv32imc", "zig", "-O1"),
+    ],
+)
+def test_models_share_one_firmware(target, compiler, level):
+    # Floats in software would have zig build its runtime library, which takes long.
+    floats = [rounding(), STEERED[2]] if target != "rv32imc" else []
+    results = assert_exports_agree([small_classifier(), look_up(), *floats], target, compiler, level)
+    assert 14_000 / 16 < results[0].instructions < 14_000 * 100
+    assert 0 < results[0].stack_bytes < 1024
+
+
+def patched(case, target, statement):
+    """A job whose run begins with the statement."""
+    (job,) = jobs_for([case], target, runs=1)
+    source = job.code.files["case0.c"].replace(b"  STEP(0);", b"  STEP(0);" + statement.encode())
+    return job._replace(code=job.code._replace(files=job.code.files | {"case0.c": source}))
+
+
+@pytest.mark.parametrize("target", ["cortex-m0", "cortex-m55", "rv32imc"])
+def test_the_measures_follow_the_code(target):
+    """300 more instructions of two bytes are just that, in one step."""
+    rig = rig_for(target, "zig", "-O1")
+    few, many = (
+        verify(rig, [patched(look_up(), target, nops)], steps=n > 1, flash=True)[0]
+        for n in (1, 301)
+        for nops in [f'__asm__ volatile(".rept {n}\\nnop\\n.endr");']
+    )
+    assert many.instructions - few.instructions == 300
+    assert abs(many.flash_bytes - few.flash_bytes - 600) < 16
+    assert abs(sum(many.step_instructions) - many.instructions) < 30
+
+
+@pytest.mark.parametrize(
+    ("statement", "said"),
+    [
+        ("*(volatile char *)AT(arena, CASE0_ARENA_BYTES) = 0;", "wrote outside its arena"),
+        ("*(char *)AT(arena, CASE0_INPUT0_OFFSET + 3) ^= 1;", "differs in 1 of 6 elements"),
+    ],
+)
+def test_wrong_code_is_found_out(statement, said):
+    deep = "{ volatile char deep[900]; deep[0] = 0; (void)deep; }"
+    (result,) = verify(rig_for("cortex-m4", "zig"), [patched(look_up(), "cortex-m4", deep + statement)])
+    assert not result.exact
+    assert said in result.difference
+    assert 900 <= result.stack_bytes < 1100
+
+
+@pytest.mark.parametrize(
+    ("target", "statement", "said"),
+    [
+        ("cortex-m0", "__builtin_trap();", "case0 failed on QEMU's microbit: the core took exception"),
+        ("rv32imc", "__builtin_trap();", "case0 failed on QEMU's virt: the core took exception 0x0+2"),
+        ("cortex-m4", 'for (;;) __asm__ volatile("");', "had not finished after 1 s"),
+    ],
+)
+def test_a_fault_or_a_hang_is_reported(tmp_path, target, statement, said):
+    firmware = Program(rig_for(target, "zig"), [patched(look_up(), target, statement)], tmp_path)
+    firmware.build()
+    with pytest.raises(VerificationError, match=said):
+        firmware.run(seconds=1 if "finished" in said else None)
+
+
+def test_bad_operands_come_back_as_the_statuses_that_the_header_explains():
+    wrong = [
+        look_up((1, 2**32 + 1)),
+        Case(STATED[0].model, [np.int32([3, 2]), STATED[0].inputs[1]]),
+        Case(STATED[2].model, [X, np.int32([[-1, 2], [2**31 - 1, 4 - 2**31]])]),
+    ]
+    jobs = jobs_for(wrong, "cortex-m4", runs=1)
+    results = verify(rig_for("cortex-m4", "zig"), jobs)
+    assert [(r.exact, r.compared, r.runs[0].status) for r in results] == [(True, 0, Status.FAULT)] * 3
+    headers = [b" ".join(job.code.files[f"case{n}.h"].split()) for n, job in enumerate(jobs)]
+    assert b"holds index ?" in headers[0]
+    assert b"does not hold [2, 3]. */ CASE1_FAULT_0 = 16" in headers[1]
+
+
+def test_shapes_that_only_the_data_settle_are_refused_by_name():
+    sketch = Sketch(dtype=F32)
+    found = sketch.add("WHERE", sketch.given(np.array([True, False])), dtype=DType.INT64)
+    growing = counted(3, [X], lambda s, x: [s.add("CONCATENATION", x, X, axis=0)], dynamic=[0])
+    either_axis = with_stated_shape("SUM", (2,), X[:, :2], np.int32([0])).model
+    for model, name in (sketch.model(found), "WHERE"), (growing, "WHILE"), (either_axis, "SUM"):
+        with pytest.raises(UnsupportedError, match=f"cannot export node 0 {name} .* on the data"):
+            generate(model, PORTABLE)
+
+
+def test_names_change_nothing_but_comments():
+    case = small_classifier()
+    plain, hostile = (generate(c.model, PORTABLE).files for c in (case, with_names(case, HOSTILE)))
+    assert b"#error" in hostile["model.h"]
+    for name, content in hostile.items():
+        assert code_of(content) == code_of(plain[name])
+        assert not re.search(rb"\?\?|[^ -~\n]|\\\n", content)
+
+
+@pytest.mark.parametrize("target", ["portable", "cortex-m0", "cortex-m4", "cortex-m55", "rv32imc"])
+def test_a_model_has_only_its_own_kind_of_arithmetic(target):
+    for case in small_classifier(), pooled():
+        source = generate(case.model, target_named(target)).files["model.c"]
+        assert not re.search(rb"\b(float|double|f32)", b" ".join(code_of(source)))
+    source = generate(small_classifier(F32).model, target_named(target)).files["model.c"]
+    assert not re.search(rb"\b(u?int(8|16|64)_[tm])", b" ".join(code_of(source)))
+
+
+def _run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_an_object_needs_no_library_and_has_no_data(tmp_path):
+    for name, case in ("net", small_classifier()), ("loop", STEERED[0]):
+        write_folder(tmp_path, generate(case.model, target_named("cortex-m4"), name).files)
+    gcc = program("arm-none-eabi-gcc")
+    bare = "-ffreestanding", "-nostdinc", "-isystem", _run(gcc, "-print-file-name=include").strip()
+    core = "-mcpu=cortex-m4", "-mfloat-abi=hard"
+    _run(gcc, "-std=c99", *bare, *core, "-c", "net.c", "loop.c", cwd=tmp_path)
+    listing = _run(program("arm-none-eabi-nm"), "net.o", "loop.o", cwd=tmp_path)
+    shown = {name for kind, name in re.findall(r" (\w) (\S+)\n", listing) if kind not in "tr"}
+    assert shown - {"memcpy", "memmove", "memset"} == {"net_run", "loop_run"}
+
+
+USER_PROGRAM = """
+#include <stdio.h>
+#include "one/adder.h"
+#include "two/net.h"
+
+const size_t most = ADDER_ARENA_BYTES > NET_ARENA_BYTES ? ADDER_ARENA_BYTES : NET_ARENA_BYTES;
+NET_ALIGNED static unsigned char arena[most];
+ADDER_ALIGNED static unsigned char state[ADDER_STATE_BYTES];
+
+int main() {
+  for (int turn = 0; turn < 3; turn++) {
+    if (turn != 1) adder_reset(state);
+    adder_input0(arena)[0] = adder_input0(arena)[1] = 1;
+    if (adder_run(arena, state) != ADDER_OK) return 1;
+    printf("%g ", adder_output1(arena)[0]);
+    if (net_run(arena) != NET_OK || net_run(arena + 1) != NET_BAD_POINTER) return 1;
+  }
+}
+"""
+
+
+def test_cmake_builds_models_that_share_an_arena_into_a_cpp_program(tmp_path):
+    write_folder(tmp_path / "one", generate(accumulator(), PORTABLE, "adder").files)
+    write_folder(tmp_path / "two", generate(dense().model, PORTABLE, "net").files)
+    (tmp_path / "user.cpp").write_text(USER_PROGRAM)
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.13)\nproject(user C CXX)\n"
+        "add_subdirectory(one)\nadd_subdirectory(two)\nadd_executable(user user.cpp)\n"
+        f"target_compile_options(user PRIVATE {' '.join(WARNINGS)})\n"
+        "target_link_libraries(user adder_model net_model)\n"
+    )
+    program("c++")
+    _run(program("cmake"), "-B", "build", cwd=tmp_path)
+    _run(program("cmake"), "--build", "build", cwd=tmp_path)
+    assert _run(tmp_path / "build" / "user") == "11 12 11 "
+
+
+@pytest.mark.parametrize("blob", [False, True])
+def test_the_example_prints_what_the_reference_gives(tmp_path, blob):
+    model, (x,) = dense()
+    write_folder(tmp_path, generate(model, PORTABLE, blob=blob).files)
+    _run(program("cc"), "-std=c99", *WARNINGS, "main.c", "model.c", cwd=tmp_path)
+    expected = " ".join(map(str, interpret(model, [x * 0])[0].flat))
+    assert _run(tmp_path / "a.out", cwd=tmp_path) == f"output0: {expected}\n"
+
+
+def test_a_shared_library_has_the_hosts_kernels_and_fuses_no_rounding_away(tmp_path):
+    model, inputs = rounding()
+    code = generate(model, target_named("host"))
+    files = shared_library(code, native_toolchain(code.plan.target, program("cc")))
+    write_folder(tmp_path, files)
+    arena = np.zeros(code.plan.arena_bytes, np.uint8)
+    for slot, array in zip(code.plan.inputs, inputs, strict=True):
+        arena[slot.offset :][: slot.size] = array.view(np.uint8)
+    assert ctypes.CDLL(tmp_path / next(iter(files))).model_run(arena.ctypes.data_as(ctypes.c_void_p)) == 0
+    assert arena[code.plan.outputs[0].offset :][:4].tolist() == [1] * 4

@@ -1,0 +1,114 @@
+"""Exports of the corpus and of every family of kernels. ROUNDEL_EXPORTS=all runs them all."""
+
+import os
+import re
+from functools import cache
+
+import pytest
+
+from roundel.errors import UnsupportedError, VerificationError
+from roundel.firmware.boards import BOARDS
+from roundel.firmware.code import generate, target_named
+from roundel.firmware.protocol import Job
+from roundel.firmware.text import name_from
+from roundel.firmware.verify import verify
+from roundel.formats.source import ModelFile
+from tests.support.cases import FAMILIES, examples
+from tests.support.firmware import rig_for
+from tests.support.networks import networks
+from tests.support.sketch import F32, I8
+from tests.test_corpus import stored_sets
+
+whole_matrix = pytest.mark.skipif(
+    os.environ.get("ROUNDEL_EXPORTS") != "all", reason="slow; set ROUNDEL_EXPORTS=all"
+)
+ON_DESKTOP = [("portable", "cc", "-O1"), ("portable", "clang", "-O1")]
+WAYS = [
+    *ON_DESKTOP,
+    ("host", "cc", "-O0"),
+    ("cortex-m0", "gcc", "-Os"),
+    ("cortex-m4", "zig", "-O2"),
+    ("cortex-m4", "gcc", "-O3"),
+    ("cortex-m55", "zig", "-O2"),
+    ("cortex-m55", "gcc", "-O2"),
+    ("rv32imc", "zig", "-O2"),
+]
+_BATCH = 24
+
+
+def stored_job(path, target):
+    code = generate(ModelFile(path).model, target_named(target), name_from(path.stem))
+    return Job(code, [stored_sets(path)[0][0]])
+
+
+def assert_all_exact(jobs, way):
+    found = {}
+    for first in range(0, len(jobs), _BATCH):
+        batch = jobs[first : first + _BATCH]
+        try:
+            results = verify(rig_for(*way), batch)
+        except VerificationError as error:
+            found[f"batch from {first}"] = f"{error}\n{error.__notes__[0][:1500]}"
+            continue
+        for job, result in zip(batch, results, strict=True):
+            if not result.exact:
+                found[job.code.plan.name] = result.difference
+    assert not found, "\n".join(f"{name}: {text}" for name, text in found.items())
+
+
+def kernel_cases(corpus):
+    paths = sorted(p for p in (corpus / "kernels").iterdir() if p.suffix in (".circle", ".tflite"))
+    assert len(paths) == 215
+    return paths
+
+
+def test_some_kernel_cases(corpus):
+    names = "fill|gather_nd|while|gru|transpose_conv2"
+    chosen = {re.search(names, p.stem)[0]: p for p in kernel_cases(corpus) if re.search(names, p.stem)}
+    assert len(chosen) >= 4
+    jobs = [stored_job(path, "portable") for path in chosen.values()]
+    assert_all_exact(jobs, ("portable", "cc", "-O0"))
+
+
+@whole_matrix
+@pytest.mark.parametrize("way", WAYS, ids="-".join)
+def test_every_kernel_case(corpus, way):
+    assert_all_exact([stored_job(path, way[0]) for path in kernel_cases(corpus)], way)
+
+
+@cache
+def family_cases():
+    strategies = FAMILIES | {f"network-{dtype}": networks(dtype) for dtype in (F32, I8)}
+    drawn = {name: examples(strategy, 3, 6) for name, strategy in strategies.items()}
+    return {f"{name}-{n}": case for name, cases in drawn.items() for n, case in enumerate(cases)}
+
+
+@whole_matrix
+@pytest.mark.parametrize("way", WAYS, ids="-".join)
+def test_every_family(way):
+    jobs, refused = [], []
+    for name, (model, inputs) in family_cases().items():
+        try:
+            code = generate(model, target_named(way[0]), name_from(name))
+        except UnsupportedError:
+            refused.append(name)
+            continue
+        if [slot.shape for slot in code.plan.inputs] == [array.shape for array in inputs]:
+            jobs.append(Job(code, [inputs] * 2))
+    assert len(jobs) > 0.8 * len(family_cases()), refused
+    assert_all_exact(jobs, way)
+
+
+@whole_matrix
+@pytest.mark.parametrize("number", range(35))
+def test_every_model_under_the_sanitizers(corpus, number):
+    job = stored_job(sorted((corpus / "models").glob("*.tflite"))[number], "portable")
+    for way in ON_DESKTOP:
+        assert_all_exact([job], way)
+
+
+@whole_matrix
+@pytest.mark.parametrize("way", [way for way in WAYS if way[0] in BOARDS], ids="-".join)
+def test_every_small_model_on_the_boards(corpus, way):
+    paths = [p for p in sorted((corpus / "models").glob("*.tflite")) if p.stat().st_size < 520_000]
+    assert_all_exact([stored_job(path, way[0]) for path in paths], way)
