@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import typer
 
 import roundel
-from roundel.cli.main import main
+from roundel.cli.main import app, main
 from roundel.formats.dialect import Dialect
 from roundel.formats.source import ModelFile
 from roundel.formats.writer import serialize
@@ -22,6 +23,8 @@ from tests.support.sketch import F32, Sketch
 from tests.support.tools import package
 from tests.test_cli import Outcome
 
+# Building it takes longer than most of these commands do.
+_COMMAND = typer.main.get_command(app)
 # It notes its name, each argument in brackets, and one variable.
 _VENDOR_PROGRAM = """#!/bin/sh
 echo "${0##*/} $(printf '[%s]' "$@")${SPM_SIZE:+ $SPM_SIZE}" >> calls.txt
@@ -103,6 +106,7 @@ class Desk:
         self._monkeypatch, self._capfd = monkeypatch, capfd
         self.tensorflow = TensorFlow()
         monkeypatch.chdir(folder)
+        monkeypatch.setattr(typer.main, "get_command", lambda _: _COMMAND)
         monkeypatch.setitem(sys.modules, "tensorflow", self.tensorflow)
         monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", "2")
         monkeypatch.setenv("PATH", f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}")

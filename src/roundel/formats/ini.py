@@ -8,18 +8,20 @@ from roundel.formats.content import Content
 
 # An indented line that starts neither a section nor an entry.
 _CONTINUATION = re.compile(r"\s++(?!\[|\w[\w-]*+\s*+[=:])")
+_QUOTED = re.compile(r"""\A(["'])([^"']*)\1\Z""")
 
 
 def parse_ini(
-    content: Content, *, inline_comments: bool = False, as_python: bool = False
+    content: Content, *, by_hand: bool = False, as_python: bool = False
 ) -> dict[str, dict[str, str]]:
     """The sections, by their names in lower case. Keys keep their case.
 
+    In a file that is written `by_hand`, a value may be in quotes or have a comment after it.
     Only `=` assigns, unless `as_python`: then so does `:`, and a value may go on in indented lines.
     """
     parser = configparser.ConfigParser(
         delimiters=("=", ":") if as_python else ("=",),
-        inline_comment_prefixes=("#", ";") if inline_comments else None,
+        inline_comment_prefixes=("#", ";") if by_hand else None,
         interpolation=None,
         default_section="",
     )
@@ -44,6 +46,8 @@ def parse_ini(
     sections: dict[str, dict[str, str]] = {}
     for name in parser.sections():
         entries = dict(parser.items(name, raw=True))
+        if by_hand:
+            entries = {key: _QUOTED.sub(r"\2", value) for key, value in entries.items()}
         if sections.setdefault(name.strip().lower(), entries) is not entries:
             raise FileError(f"it has the section [{name:.80}] twice")
     return sections

@@ -26,7 +26,7 @@ class Configuration:
         content = read_limited(path)
         with located(path):
             #: By their names in lower case.
-            self.sections = parse_ini(content, inline_comments=True, as_python=True)
+            self.sections = parse_ini(content, by_hand=True, as_python=True)
         self._defaults = self.sections.pop("default", {})
 
     def section(self, name: str, keys: Collection[str] = ()) -> dict[str, str]:

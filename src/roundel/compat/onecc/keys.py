@@ -91,8 +91,6 @@ class Key(NamedTuple):
             raise OptionError("it holds a NUL character")
         if self.kind is str:
             return text
-        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-            text = text[1:-1]
         if self.kind is bool:
             return is_on(text)
         if self.kind is Path:

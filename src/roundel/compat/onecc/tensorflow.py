@@ -12,7 +12,7 @@ from roundel.formats.content import read_content
 
 
 @contextmanager
-def _tensorflow(path: Path) -> Iterator[Any]:
+def _tensorflow(path: Path, remedy: str = "") -> Iterator[Any]:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises if the path may not be read)
         raise FileError(f"cannot read {path}: No such file or directory")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -27,7 +27,7 @@ def _tensorflow(path: Path) -> Iterator[Any]:
                 remedy="add it with: pip install tensorflow, or import a .tflite or .onnx file",
             ) from error
         reason = " ".join(str(error).split()) or type(error).__name__
-        raise FileError(f"TensorFlow cannot convert {path}: {reason:.500}") from error
+        raise FileError(f"TensorFlow cannot convert {path}: {reason:.500}", remedy=remedy) from error
 
 
 def _run(converter: Any) -> bytes:
@@ -37,7 +37,8 @@ def _run(converter: Any) -> bytes:
 
 def convert(path: Path, model_format: str, version: str) -> bytes:
     """The TFLite file for a `saved_model` or a `keras_model`."""
-    with _tensorflow(path) as tf:
+    # Keras 3 has dropped what the first converter needs of it.
+    with _tensorflow(path, "try converter_version=v2" if version == "v1" else "") as tf:
         converters = (tf.compat.v1 if version == "v1" else tf).lite.TFLiteConverter
         if model_format == "saved_model":
             return _run(converters.from_saved_model(str(path)))

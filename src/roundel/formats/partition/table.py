@@ -58,7 +58,7 @@ def read_table(
     with located(path):
         if len(content) > MAX_TABLE_BYTES:
             raise FileError(f"it passes the limit of {MAX_TABLE_BYTES >> 20} MiB")
-        sections = parse_ini(content, inline_comments=True)
+        sections = parse_ini(content, by_hand=True)
         settings = _settings(sections)
         comply = _comply(settings, sections)
         rules = sections.get(comply, {})
