@@ -13,7 +13,6 @@ from roundel.firmware.code import generate, target_named
 from roundel.firmware.folder import write_folder
 from roundel.firmware.library import shared_library
 from roundel.firmware.plan import Status
-from roundel.firmware.protocol import Job
 from roundel.firmware.running import Program
 from roundel.firmware.toolchains import native_toolchain
 from roundel.firmware.verify import verify
@@ -27,7 +26,15 @@ from tests.support.tools import program
 
 PORTABLE = target_named("portable")
 X = np.arange(6, dtype=np.float32).reshape(2, 3) / 8
-HOSTILE = ["*/ #error /*", "??/", "a\\\n#error b", "int", "\0\udc80é{0}", "x" * 92 + "\\ y", "*\\\n/"]
+HOSTILE = [
+    "*/ #error /*",
+    "??/",
+    "a\\\n#error b",
+    "int",
+    "\0\udc80é{0}",
+    "x" * 92 + "\\ y",
+    "*\\\n/",
+]
 
 
 def dense(dtype=I8, seed=0):
@@ -107,7 +114,9 @@ def test_clang_has_no_warning_either():
 def test_models_share_one_firmware(target, compiler, level):
     # Floats in software would have zig build its runtime library, which takes long.
     floats = [rounding(), STEERED[2]] if target != "rv32imc" else []
-    results = assert_exports_agree([small_classifier(), look_up(), *floats], target, compiler, level)
+    results = assert_exports_agree(
+        [small_classifier(), look_up(), *floats], target, compiler, level
+    )
     assert 14_000 / 16 < results[0].instructions < 14_000 * 100
     assert 0 < results[0].stack_bytes < 1024
 
@@ -142,7 +151,9 @@ def test_the_measures_follow_the_code(target):
 )
 def test_wrong_code_is_found_out(statement, said):
     deep = "{ volatile char deep[900]; deep[0] = 0; (void)deep; }"
-    (result,) = verify(rig_for("cortex-m4", "zig"), [patched(look_up(), "cortex-m4", deep + statement)])
+    (result,) = verify(
+        rig_for("cortex-m4", "zig"), [patched(look_up(), "cortex-m4", deep + statement)]
+    )
     assert not result.exact
     assert said in result.difference
     assert 900 <= result.stack_bytes < 1100
@@ -151,8 +162,16 @@ def test_wrong_code_is_found_out(statement, said):
 @pytest.mark.parametrize(
     ("target", "statement", "said"),
     [
-        ("cortex-m0", "__builtin_trap();", "case0 failed on QEMU's microbit: the core took exception"),
-        ("rv32imc", "__builtin_trap();", "case0 failed on QEMU's virt: the core took exception 0x0+2"),
+        (
+            "cortex-m0",
+            "__builtin_trap();",
+            "case0 failed on QEMU's microbit: the core took exception",
+        ),
+        (
+            "rv32imc",
+            "__builtin_trap();",
+            "case0 failed on QEMU's virt: the core took exception 0x0+2",
+        ),
         ("cortex-m4", 'for (;;) __asm__ volatile("");', "had not finished after 1 s"),
     ],
 )
@@ -171,7 +190,9 @@ def test_bad_operands_come_back_as_the_statuses_that_the_header_explains():
     ]
     jobs = jobs_for(wrong, "cortex-m4", runs=1)
     results = verify(rig_for("cortex-m4", "zig"), jobs)
-    assert [(r.exact, r.compared, r.runs[0].status) for r in results] == [(True, 0, Status.FAULT)] * 3
+    assert [(r.exact, r.compared, r.runs[0].status) for r in results] == [
+        (True, 0, Status.FAULT)
+    ] * 3
     headers = [b" ".join(job.code.files[f"case{n}.h"].split()) for n, job in enumerate(jobs)]
     assert b"holds index ?" in headers[0]
     assert b"does not hold [2, 3]. */ CASE1_FAULT_0 = 16" in headers[1]
@@ -277,5 +298,8 @@ def test_a_shared_library_has_the_hosts_kernels_and_fuses_no_rounding_away(tmp_p
     arena = np.zeros(code.plan.arena_bytes, np.uint8)
     for slot, array in zip(code.plan.inputs, inputs, strict=True):
         arena[slot.offset :][: slot.size] = array.view(np.uint8)
-    assert ctypes.CDLL(tmp_path / next(iter(files))).model_run(arena.ctypes.data_as(ctypes.c_void_p)) == 0
+    assert (
+        ctypes.CDLL(tmp_path / next(iter(files))).model_run(arena.ctypes.data_as(ctypes.c_void_p))
+        == 0
+    )
     assert arena[code.plan.outputs[0].offset :][:4].tolist() == [1] * 4

@@ -86,8 +86,13 @@ def test_missing_tools_are_named(cli, monkeypatch, tmp_path):
 
 def test_a_model_too_large_for_the_board(cli, monkeypatch):
     rig_for("cortex-m4", "zig")
-    monkeypatch.setitem(boards.BOARDS, "cortex-m4", boards.BOARDS["cortex-m4"]._replace(size=770 << 10))
-    assert "has room for 2,048 in all" in cli("export model.tflite -o out --verify --target cortex-m4").err
+    monkeypatch.setitem(
+        boards.BOARDS, "cortex-m4", boards.BOARDS["cortex-m4"]._replace(size=770 << 10)
+    )
+    assert (
+        "has room for 2,048 in all"
+        in cli("export model.tflite -o out --verify --target cortex-m4").err
+    )
 
 
 def test_a_users_own_files_stay(cli):
@@ -110,5 +115,10 @@ def test_a_failure_leaves_the_old_export_whole(cli):
 
 
 def test_any_file_name_makes_a_c_name():
-    names = {"3d Net-v2": "model_3d_net_v2", "语音": "model", "stdint": "stdint_model", "_a__b": "a_b"}
+    names = {
+        "3d Net-v2": "model_3d_net_v2",
+        "语音": "model",
+        "stdint": "stdint_model",
+        "_a__b": "a_b",
+    }
     assert {text: name_from(text) for text in names} == names

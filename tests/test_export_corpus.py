@@ -64,7 +64,9 @@ def kernel_cases(corpus):
 
 def test_some_kernel_cases(corpus):
     names = "fill|gather_nd|while|gru|transpose_conv2"
-    chosen = {re.search(names, p.stem)[0]: p for p in kernel_cases(corpus) if re.search(names, p.stem)}
+    chosen = {
+        re.search(names, p.stem)[0]: p for p in kernel_cases(corpus) if re.search(names, p.stem)
+    }
     assert len(chosen) >= 4
     jobs = [stored_job(path, "portable") for path in chosen.values()]
     assert_all_exact(jobs, ("portable", "cc", "-O0"))

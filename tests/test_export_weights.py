@@ -44,7 +44,9 @@ def test_old_code_runs_a_retrained_model(target):
     )
     assert old.blob != new.blob
     updated = old._replace(files=old.files | {"net.weights": new.blob}, graph=new.graph)
-    (result,) = verify(rig_for(target, "gcc" if "m0" in target else "zig"), [Job(updated, new.random_samples())])
+    (result,) = verify(
+        rig_for(target, "gcc" if "m0" in target else "zig"), [Job(updated, new.random_samples())]
+    )
     assert result.exact, result.difference
     assert len({run.outputs[0].tobytes() for run in result.runs}) > 1
 
@@ -60,7 +62,9 @@ def test_a_blob_is_refused_unless_it_is_whole_and_for_this_code(tmp_path):
     def load(blob, shift=0):
         memory = (ctypes.c_int64 * (len(blob) // 8 + 2))()
         ctypes.memmove(ctypes.byref(memory, shift), blob, len(blob))
-        status = library.model_load(weights, ctypes.byref(memory, shift), ctypes.c_size_t(len(blob)))
+        status = library.model_load(
+            weights, ctypes.byref(memory, shift), ctypes.c_size_t(len(blob))
+        )
         assert library.model_run(arena, weights) == (Status.BAD_POINTER if status else Status.OK)
         return status
 
@@ -75,7 +79,9 @@ def test_a_blob_is_refused_unless_it_is_whole_and_for_this_code(tmp_path):
     assert struct.unpack_from("<fi", weights, 8) == (port.scale, port.zero_point)
     for place in range(len(blob)):
         flipped = blob[:place] + bytes([blob[place] ^ 1 << place % 8]) + blob[place + 1 :]
-        assert load(flipped) == (Status.FOREIGN_WEIGHTS if place // 4 == 1 else Status.DAMAGED_WEIGHTS)
+        assert load(flipped) == (
+            Status.FOREIGN_WEIGHTS if place // 4 == 1 else Status.DAMAGED_WEIGHTS
+        )
     assert {load(blob[:size]) for size in (0, 3, 31, 32, len(blob) - 1)} == {Status.DAMAGED_WEIGHTS}
     assert load(other.blob) == Status.FOREIGN_WEIGHTS
     assert load(signed(blob[:16] + other.blob[16:32] + blob[32:])) == Status.FOREIGN_WEIGHTS

@@ -97,7 +97,9 @@ def test_every_way_to_say_off_overrides_the_preset(desk, off):
         "\ufeff" + OPTIMIZE.replace("\n", "\r\n\r\n"),
         OPTIMIZE.replace("\n", "  ; why\n\t").replace("=", " : "),
         OPTIMIZE.replace("one-optimize", "One-Optimize").replace("fuse_a", "Fuse-A"),
-        OPTIMIZE.replace("out.circle", '"out.circle"').replace("True", "'True'").replace("onecc", "one-build"),
+        OPTIMIZE.replace("out.circle", '"out.circle"')
+        .replace("True", "'True'")
+        .replace("onecc", "one-build"),
         "[DEFAULT]\nstem=out\n" + OPTIMIZE.replace("=out.", "=%(stem)s."),
         OPTIMIZE.replace("=out.", "=%(stem)s.") + "stem=out",
     ],

@@ -27,7 +27,9 @@ def _tensorflow(path: Path, remedy: str = "") -> Iterator[Any]:
                 remedy="add it with: pip install tensorflow, or import a .tflite or .onnx file",
             ) from error
         reason = " ".join(str(error).split()) or type(error).__name__
-        raise FileError(f"TensorFlow cannot convert {path}: {reason:.500}", remedy=remedy) from error
+        raise FileError(
+            f"TensorFlow cannot convert {path}: {reason:.500}", remedy=remedy
+        ) from error
 
 
 def _run(converter: Any) -> bytes:
