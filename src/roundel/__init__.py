@@ -16,6 +16,7 @@ from roundel.errors import (
 if TYPE_CHECKING:
     from roundel.api import Model, Session, load, optimize, pack, partition, register_operator
     from roundel.api.comparing import Comparison, Data, Difference, diff
+    from roundel.api.exporting import export
     from roundel.api.quantizing import calibrate, quantize
     from roundel.api.requantizing import (
         copy_quantization,
@@ -42,6 +43,7 @@ __all__ = [
     "calibrate",
     "copy_quantization",
     "diff",
+    "export",
     "fake_quantize",
     "force_quantization",
     "load",
@@ -54,7 +56,14 @@ __all__ = [
     "trace",
 ]
 #: Where the other names are, those that running a model needs first.
-_MODULES = ("api", "api.requantizing", "api.comparing", "api.quantizing", "api.tracing")
+_MODULES = (
+    "api",
+    "api.requantizing",
+    "api.comparing",
+    "api.quantizing",
+    "api.tracing",
+    "api.exporting",
+)
 
 
 def __getattr__(name: str) -> object:
