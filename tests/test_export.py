@@ -18,7 +18,7 @@ from roundel.firmware.toolchains import native_toolchain
 from roundel.firmware.verify import verify
 from roundel.ir import DType, Model, Quantization, Tensor
 from tests.support.engines import interpret
-from tests.support.firmware import WARNINGS, assert_exports_agree, jobs_for, rig_for
+from tests.support.firmware import WARNINGS, assert_exports_agree, jobs_for, rig_for, whole_matrix
 from tests.support.graphs import accumulator, choice, counted
 from tests.support.networks import small_classifier
 from tests.support.sketch import F32, I8, Case, Sketch
@@ -104,8 +104,10 @@ def test_clang_has_no_warning_either():
 @pytest.mark.parametrize(
     ("target", "compiler", "level"),
     [
-        ("cortex-m0", "gcc", "-Os"),
-        ("cortex-m4", "gcc", "-O3"),
+        pytest.param("cortex-m0", "gcc", "-Os", marks=whole_matrix),
+        pytest.param("cortex-m4", "gcc", "-O3", marks=whole_matrix),
+        pytest.param("cortex-m55", "gcc", "-O0", marks=whole_matrix),
+        ("cortex-m0", "zig", "-Os"),
         ("cortex-m4", "zig", "-O0"),
         ("cortex-m55", "zig", "-O2"),
         ("rv32imc", "zig", "-O1"),
@@ -113,7 +115,7 @@ def test_clang_has_no_warning_either():
 )
 def test_models_share_one_firmware(target, compiler, level):
     # Floats in software would have zig build its runtime library, which takes long.
-    floats = [rounding(), STEERED[2]] if target != "rv32imc" else []
+    floats = [rounding(), STEERED[2]] if target in ("cortex-m4", "cortex-m55") else []
     results = assert_exports_agree(
         [small_classifier(), look_up(), *floats], target, compiler, level
     )
@@ -150,7 +152,7 @@ def test_the_measures_follow_the_code(target):
     ],
 )
 def test_wrong_code_is_found_out(statement, said):
-    deep = "{ volatile char deep[900]; deep[0] = 0; (void)deep; }"
+    deep = '{ char deep[900]; deep[0] = 0; __asm__ volatile("" : : "r"(deep) : "memory"); }'
     (result,) = verify(
         rig_for("cortex-m4", "zig"), [patched(look_up(), "cortex-m4", deep + statement)]
     )

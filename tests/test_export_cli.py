@@ -47,7 +47,7 @@ def test_the_report_shows_ram_over_time_and_keeps_to_a_limit(cli):
     assert status == 0
     assert re.search(r"0 +CONV_2D .* [\d,]+ +#+", out)
     refusal = cli("export model.tflite -o none --ram 100").err
-    least = re.search(r"the least is ([\d,]+)", refusal)[1]
+    least = re.search(r"the least is ([\d,]+\d)", refusal)[1]
     report = roundel.export("model.tflite", "out", ram=least)
     assert report["exact"] is None
     assert report["arena_bytes"] <= int(least.replace(",", ""))

@@ -1,6 +1,5 @@
 """Exports of the corpus and of every family of kernels. ROUNDEL_EXPORTS=all runs them all."""
 
-import os
 import re
 from functools import cache
 
@@ -14,14 +13,11 @@ from roundel.firmware.text import name_from
 from roundel.firmware.verify import verify
 from roundel.formats.source import ModelFile
 from tests.support.cases import FAMILIES, examples
-from tests.support.firmware import rig_for
+from tests.support.firmware import rig_for, whole_matrix
 from tests.support.networks import networks
 from tests.support.sketch import F32, I8
 from tests.test_corpus import stored_sets
 
-whole_matrix = pytest.mark.skipif(
-    os.environ.get("ROUNDEL_EXPORTS") != "all", reason="slow; set ROUNDEL_EXPORTS=all"
-)
 ON_DESKTOP = [("portable", "cc", "-O1"), ("portable", "clang", "-O1")]
 WAYS = [
     *ON_DESKTOP,
@@ -41,18 +37,25 @@ def stored_job(path, target):
     return Job(code, [stored_sets(path)[0][0]])
 
 
+def problems(jobs, way):
+    """By name. A batch that does not build or run is halved until the culprits are alone."""
+    try:
+        results = verify(rig_for(*way), jobs)
+    except VerificationError as error:
+        if len(jobs) == 1:
+            return {jobs[0].code.plan.name: f"{error}\n{error.__notes__[0][:1000]}"}
+        return problems(jobs[: len(jobs) // 2], way) | problems(jobs[len(jobs) // 2 :], way)
+    return {
+        job.code.plan.name: result.difference or f"nothing was compared: {result.refusal}"
+        for job, result in zip(jobs, results, strict=True)
+        if not (result.exact and result.compared)
+    }
+
+
 def assert_all_exact(jobs, way):
     found = {}
     for first in range(0, len(jobs), _BATCH):
-        batch = jobs[first : first + _BATCH]
-        try:
-            results = verify(rig_for(*way), batch)
-        except VerificationError as error:
-            found[f"batch from {first}"] = f"{error}\n{error.__notes__[0][:1500]}"
-            continue
-        for job, result in zip(batch, results, strict=True):
-            if not result.exact:
-                found[job.code.plan.name] = result.difference
+        found |= problems(jobs[first : first + _BATCH], way)
     assert not found, "\n".join(f"{name}: {text}" for name, text in found.items())
 
 

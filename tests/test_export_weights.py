@@ -44,9 +44,7 @@ def test_old_code_runs_a_retrained_model(target):
     )
     assert old.blob != new.blob
     updated = old._replace(files=old.files | {"net.weights": new.blob}, graph=new.graph)
-    (result,) = verify(
-        rig_for(target, "gcc" if "m0" in target else "zig"), [Job(updated, new.random_samples())]
-    )
+    (result,) = verify(rig_for(target, "zig"), [Job(updated, new.random_samples())])
     assert result.exact, result.difference
     assert len({run.outputs[0].tobytes() for run in result.runs}) > 1
 

@@ -1,5 +1,9 @@
 """Exports cases, links them into one program, and runs it on a board or under the sanitizers."""
 
+import os
+
+import pytest
+
 from roundel.firmware.boards import BOARDS
 from roundel.firmware.code import generate, target_named
 from roundel.firmware.protocol import Job
@@ -8,7 +12,17 @@ from roundel.firmware.verify import verify
 from tests.support.tools import package, program
 
 WARNINGS = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
-SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
+_UNDEFINED = "-fsanitize=undefined,float-cast-overflow"
+#: Clang's traps need no library, which Debian packs apart from the compiler.
+_SANITIZERS = {
+    "cc": ("-fsanitize=address", _UNDEFINED, "-fno-sanitize-recover=all"),
+    "clang": (_UNDEFINED, "-fsanitize-trap=all"),
+}
+
+whole_matrix = pytest.mark.skipif(
+    os.environ.get("ROUNDEL_EXPORTS") != "all",
+    reason="slow, or needs arm-none-eabi-gcc; set ROUNDEL_EXPORTS=all",
+)
 
 
 def rig_for(target, compiler=None, level="-O2"):
@@ -18,8 +32,8 @@ def rig_for(target, compiler=None, level="-O2"):
         program(BOARDS[target].emulator)
         program("arm-none-eabi-gcc") if compiler == "gcc" else package("ziglang")
     else:
+        flags += _SANITIZERS[compiler or "cc"]
         compiler = program(compiler or "cc")
-        flags += (*SANITIZERS, "-Wno-psabi")
     return Rig.of(target_named(target), compiler)._replace(flags=flags)
 
 

@@ -2,6 +2,8 @@
 
 from math import inf
 
+import numpy as np
+
 from roundel.ir import DType
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
@@ -13,7 +15,7 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
 from roundel.kernels.nearest import as_int32, steps_of
 from roundel.kernels.reduce import Reduce, RescaledProduct
-from roundel.kernels.rescale import scaled
+from roundel.kernels.rescale import parameters, scaled
 from roundel.kernels.rescale_between import rescaled, saturated
 from roundel.kernels.scan import Scan
 from roundel.kernels.view import static
@@ -49,7 +51,7 @@ def extreme(op: reduction.Extreme, site: Site) -> list[Kernel]:
 def total(op: reduction.Sum, site: Site) -> list[Kernel]:
     if op.x.dtype in QUANTIZED_TYPES:
         count = static(op.count)
-        sums = subtract(RESULT, int(wrap32(count * op.x.zero_point)))
+        sums = subtract(RESULT, *parameters(np.int32, wrap32(count * op.x.zero_point)))
         steps = scaled(sums, op.multiplier(max(count, 1)))
         return _reduce(op, site, Folding(Fold.SUM), saturated(steps, op.output))
     if not isinstance(op, reduction.Mean):
