@@ -36,6 +36,11 @@ HOSTILE = [
     "*\\\n/",
 ]
 
+#: The three functions of libc, and a compiler's own for division, long products and switches.
+INTEGER_HELPERS = re.compile(
+    r"(__aeabi_)?mem(cpy|move|set|clr)\d?|__aeabi_(u?[il]div(mod)?|lmul|l[la]s[lr])|__\w+[sd]i[23]"
+)
+
 
 def dense(dtype=I8, seed=0):
     sketch = Sketch(seed, dtype)
@@ -234,16 +239,23 @@ def _run(*command, **options):
     return done.stdout
 
 
-def test_an_object_needs_no_library_and_has_no_data(tmp_path):
-    for name, case in ("net", small_classifier()), ("loop", STEERED[0]):
-        write_folder(tmp_path, generate(case.model, target_named("cortex-m4"), name).files)
-    gcc = program("arm-none-eabi-gcc")
-    bare = "-ffreestanding", "-nostdinc", "-isystem", _run(gcc, "-print-file-name=include").strip()
-    core = "-mcpu=cortex-m4", "-mfloat-abi=hard"
-    _run(gcc, "-std=c99", *bare, *core, "-c", "net.c", "loop.c", cwd=tmp_path)
-    listing = _run(program("arm-none-eabi-nm"), "net.o", "loop.o", cwd=tmp_path)
-    shown = {name for kind, name in re.findall(r" (\w) (\S+)\n", listing) if kind not in "tr"}
-    assert shown - {"memcpy", "memmove", "memset"} == {"net_run", "loop_run"}
+@pytest.mark.parametrize("target", ["cortex-m0", "rv32imc"])
+def test_an_object_has_no_data_and_needs_no_library(tmp_path, target):
+    """These cores have no FPU, so any float arithmetic would be a call."""
+    cases = {"net": small_classifier(), "pool": pooled(), "loop": STEERED[0]}
+    for name, case in cases.items():
+        write_folder(tmp_path, generate(case.model, target_named(target), name).files)
+    rig_for(target, "zig").toolchain.compile(tmp_path, [f"{name}.c" for name in cases], ["-O1"])
+
+    def outside(name):
+        listing = _run(program("nm"), f"{name}.o", cwd=tmp_path)
+        found = (
+            symbol for kind, symbol in re.findall(r" (\w) (\S+)\n", listing) if kind not in "trnN"
+        )
+        return {symbol for symbol in found if not INTEGER_HELPERS.fullmatch(symbol)}
+
+    assert (outside("net"), outside("pool")) == ({"net_run"}, {"pool_run"})
+    assert outside("loop") - {"loop_run"} in ({"__aeabi_fadd"}, {"__addsf3"})
 
 
 USER_PROGRAM = """
@@ -277,19 +289,21 @@ def test_cmake_builds_models_that_share_an_arena_into_a_cpp_program(tmp_path):
         f"target_compile_options(user PRIVATE {' '.join(WARNINGS)})\n"
         "target_link_libraries(user adder_model net_model)\n"
     )
-    program("c++")
-    _run(program("cmake"), "-B", "build", cwd=tmp_path)
+    _run(
+        program("cmake"), "-B", "build", f"-DCMAKE_CXX_COMPILER={program('clang++')}", cwd=tmp_path
+    )
     _run(program("cmake"), "--build", "build", cwd=tmp_path)
     assert _run(tmp_path / "build" / "user") == "11 12 11 "
 
 
-@pytest.mark.parametrize("blob", [False, True])
-def test_the_example_prints_what_the_reference_gives(tmp_path, blob):
+@pytest.mark.parametrize(("target", "blob"), [("portable", True), ("host", False)])
+def test_the_example_builds_and_prints_what_the_reference_gives(tmp_path, target, blob):
     model, (x,) = dense()
-    write_folder(tmp_path, generate(model, PORTABLE, blob=blob).files)
-    _run(program("cc"), "-std=c99", *WARNINGS, "main.c", "model.c", cwd=tmp_path)
+    write_folder(tmp_path, generate(model, target_named(target), blob=blob).files)
+    _run(program("cmake"), "-B", "build", f"-DCMAKE_C_FLAGS={' '.join(WARNINGS)}", cwd=tmp_path)
+    _run(program("cmake"), "--build", "build", cwd=tmp_path)
     expected = " ".join(map(str, interpret(model, [x * 0])[0].flat))
-    assert _run(tmp_path / "a.out", cwd=tmp_path) == f"output0: {expected}\n"
+    assert _run(tmp_path / "build" / "model_example", cwd=tmp_path) == f"output0: {expected}\n"
 
 
 def test_a_shared_library_has_the_hosts_kernels_and_fuses_no_rounding_away(tmp_path):

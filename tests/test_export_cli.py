@@ -3,12 +3,14 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import roundel
 from roundel.firmware import boards, toolchains, verify
 from roundel.firmware.text import name_from
 from tests.support.firmware import rig_for
+from tests.support.sketch import F32, Sketch
 from tests.test_cli import cli
 
 __all__ = ["cli"]
@@ -103,6 +105,32 @@ def test_a_users_own_files_stay(cli):
     assert "roundel export did not write it" in cli("export model.tflite -o .").err
     assert Path("main.c").read_text() == Path("model.h").read_text() == "mine"
     assert "it is not a folder" in cli("export model.tflite -o x.npy").err
+
+
+def test_an_example_is_replaced_until_it_is_edited(cli):
+    cli("export model.tflite -o out")
+    example, project = Path("out/main.c"), Path("out/CMakeLists.txt")
+    project.write_bytes(b"\xef\xbb\xbf" + project.read_bytes().replace(b"\n", b"\r\n"))
+    example.write_text(edited := example.read_text().replace("return 0", "return 2"))
+    notes = roundel.export("model.tflite", "out", name="other")["notes"]
+    assert notes[1:] == ["main.c was there already, and is left as it is."]
+    assert example.read_text() == edited
+    assert "other.c" in project.read_text()
+
+
+def test_a_blob_that_the_earlier_code_will_refuse_is_pointed_out(cli):
+    targets = "portable", "portable", "cortex-m4"
+    first, same, other = (roundel.export("model.tflite", "out", t, blob=True) for t in targets)
+    assert first["weights_identity"] == same["weights_identity"] != other["weights_identity"]
+    assert first["notes"] == same["notes"] == other["notes"][:-1]
+    assert "will refuse this blob" in other["notes"][-1]
+
+
+def test_a_model_past_32_bit_offsets_is_refused(tmp_path):
+    sketch = Sketch(dtype=F32)
+    tiled = sketch.add("TILE", sketch.operand([1, 4]), np.int32([1 << 14, 1 << 13]))
+    with pytest.raises(roundel.UnsupportedError, match="the limit for each is 1 GiB"):
+        roundel.export(roundel.Model(sketch.model(tiled)), tmp_path / "out")
 
 
 def test_a_failure_leaves_the_old_export_whole(cli):

@@ -6,7 +6,6 @@ from functools import cache
 import pytest
 
 from roundel.errors import UnsupportedError, VerificationError
-from roundel.firmware.boards import BOARDS
 from roundel.firmware.code import generate, target_named
 from roundel.firmware.protocol import Job
 from roundel.firmware.text import name_from
@@ -30,11 +29,14 @@ WAYS = [
     ("rv32imc", "zig", "-O2"),
 ]
 _BATCH = 24
+_MODELS = 42
 
 
 def stored_job(path, target):
     code = generate(ModelFile(path).model, target_named(target), name_from(path.stem))
-    return Job(code, [stored_sets(path)[0][0]])
+    inputs = stored_sets(path)[0][0]
+    fits = [slot.shape for slot in code.plan.inputs] == [array.shape for array in inputs]
+    return Job(code, [inputs] if fits else code.random_samples())
 
 
 def problems(jobs, way):
@@ -104,16 +106,24 @@ def test_every_family(way):
     assert_all_exact(jobs, way)
 
 
+def models(corpus):
+    paths = [*(corpus / "models").glob("*.tflite"), *(corpus / "exported").glob("*.circle")]
+    assert len(paths) == _MODELS
+    return sorted(paths, key=lambda path: path.stat().st_size)
+
+
 @whole_matrix
-@pytest.mark.parametrize("number", range(35))
+@pytest.mark.parametrize("number", range(_MODELS))
 def test_every_model_under_the_sanitizers(corpus, number):
-    job = stored_job(sorted((corpus / "models").glob("*.tflite"))[number], "portable")
+    job = stored_job(models(corpus)[number], "portable")
     for way in ON_DESKTOP:
         assert_all_exact([job], way)
 
 
 @whole_matrix
-@pytest.mark.parametrize("way", [way for way in WAYS if way[0] in BOARDS], ids="-".join)
-def test_every_small_model_on_the_boards(corpus, way):
-    paths = [p for p in sorted((corpus / "models").glob("*.tflite")) if p.stat().st_size < 520_000]
+@pytest.mark.parametrize("way", WAYS[len(ON_DESKTOP) :], ids="-".join)
+def test_every_small_model_on_the_other_targets(corpus, way):
+    paths = [p for p in sorted((corpus / "models").glob("*.tflite")) if p.stat().st_size < 530_000]
+    # Its floats would take minutes in software.
+    paths = [p for p in paths if "selfie" not in p.stem]
     assert_all_exact([stored_job(path, way[0]) for path in paths], way)

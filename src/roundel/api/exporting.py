@@ -80,7 +80,7 @@ def write_export(
     from roundel.data import open_data
     from roundel.firmware import verify as verifying
     from roundel.firmware.code import generate, target_named
-    from roundel.firmware.folder import names_to_keep, write_folder
+    from roundel.firmware.folder import survey, write_folder
     from roundel.firmware.library import shared_library
     from roundel.firmware.protocol import Job
     from roundel.firmware.report import report
@@ -93,7 +93,7 @@ def write_export(
     compiler = None if compiler is None else as_path(compiler, "a compiler")
     if name is None:
         name = name_from(Path(source.name).stem if isinstance(source, ModelFile) else "model")
-    kept = names_to_keep(destination, checked_name(name))
+    existing = survey(destination, checked_name(name))
     builder = native_toolchain(chosen, compiler) if shared else None
     rig = Rig.of(chosen, compiler) if verify or data is not None else None
     parsed = source.model if isinstance(source, ModelFile) else source
@@ -102,7 +102,7 @@ def write_export(
     if data is not None:
         dataset = open_data(data, [slot.port for slot in code.plan.inputs]).first(_MOST_SAMPLES)
         samples = [sample.arrays for sample in dataset]
-    files = {file: content for file, content in code.files.items() if file not in kept}
+    files = {file: content for file, content in code.files.items() if file not in existing.kept}
     files |= shared_library(code, builder) if builder else {}
     write_folder(destination, files)
     verification = None
@@ -115,9 +115,9 @@ def write_export(
                 + f" ({verification.refusal})" * bool(verification.refusal),
                 remedy="give inputs that the model takes, with --data",
             )
-    notes = [*code.notes, *(f"{file} was there already, and is left as it is." for file in kept)]
+    notes = [*code.notes, *existing.notes(code.blob)]
     written = [str(destination / file) for file in files]
-    return report(code.plan, rig, verification) | {"files": written, "notes": notes}
+    return report(code, rig, verification) | {"files": written, "notes": notes}
 
 
 def _bytes(size: object) -> int | None:

@@ -14,14 +14,15 @@ IDENTITY_BYTES = 16
 #: The magic, the version, the size, and the CRC-32 of all that follows.
 _HEAD = struct.Struct("<4sIII")
 _QUANTIZATION = struct.Struct("<fi")
-_FIRST_QUANTIZATION = _HEAD.size + IDENTITY_BYTES
+#: The quantization of each input and output that has one comes next.
+_HEAD_BYTES = _HEAD.size + IDENTITY_BYTES
 
 
 class BlobLayout:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.quantized = quantized_slots(plan)
-        self.size = _FIRST_QUANTIZATION + _QUANTIZATION.size * len(self.quantized)
+        self.size = _HEAD_BYTES + _QUANTIZATION.size * len(self.quantized)
         self.offsets: dict[str, int] = {}
         for constant in plan.arrays:
             self.offsets[constant.name] = aligned(self.size, plan.target.alignment)
@@ -43,7 +44,7 @@ class BlobLayout:
         copies = "".join(
             f"  memcpy(&weights->{slot.label}_{field}, bytes + {place + 4 * number}, 4);\n"
             for n, slot in enumerate(self.quantized)
-            for place in [_FIRST_QUANTIZATION + _QUANTIZATION.size * n]
+            for place in [_HEAD_BYTES + _QUANTIZATION.size * n]
             for number, field in enumerate(("scale", "zero_point"))
         )
         expected = ", ".join(f"0x{word:08x}u" for word in struct.unpack("<4I", identity))
@@ -75,10 +76,10 @@ int {name}_load({name}_weights *weights, const void *blob, size_t size) {{
   if (!weights) return {macro}_BAD_POINTER;
   weights->bytes = NULL;
   if (!blob || (uintptr_t)blob % {ALIGNMENT}) return {macro}_BAD_POINTER;
-  if (size < {_FIRST_QUANTIZATION} || word_at(bytes) != 0x{MAGIC[::-1].hex()}u) return {damaged};
+  if (size < {_HEAD_BYTES} || word_at(bytes) != 0x{MAGIC[::-1].hex()}u) return {damaged};
   if (word_at(bytes + 4) != {VERSION}) return {foreign};
   uint32_t stated = word_at(bytes + 8);
-  if (stated < {_FIRST_QUANTIZATION} || stated > size) return {damaged};
+  if (stated < {_HEAD_BYTES} || stated > size) return {damaged};
   uint32_t crc = checksum(bytes + {_HEAD.size}, stated - {_HEAD.size});
   if (word_at(bytes + 12) != crc) return {damaged};
   if (stated != {macro}_WEIGHTS_BYTES) return {foreign};
@@ -89,6 +90,10 @@ int {name}_load({name}_weights *weights, const void *blob, size_t size) {{
   return {macro}_OK;
 }}
 """
+
+
+def identity_of(blob: bytes) -> bytes:
+    return blob[_HEAD.size : _HEAD_BYTES]
 
 
 def quantized_slots(plan: Plan) -> list[Slot]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from roundel.compiler.static import compile_static
-from roundel.errors import OptionError, nearest_hint
+from roundel.errors import OptionError, UnsupportedError, nearest_hint
 from roundel.firmware.graph import static_graph
 from roundel.firmware.header import print_header
 from roundel.firmware.plan import Plan
@@ -15,6 +15,9 @@ from roundel.ir import Array, Graph, Model
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.runtime.host import choose_target
 from roundel.runtime.subject import Subject
+
+#: Offsets and the distances between them then fit 32 bits.
+_MOST_BYTES = 1 << 30
 
 
 class Code(NamedTuple):
@@ -58,6 +61,12 @@ def generate(
     static, guards, notes = static_graph(graph)
     program = compile_static(static, target, ram=ram, any_weights=blob)
     plan = Plan(name, target, program, blob, guards)
+    if max(sizes := (plan.constant_bytes, plan.ram_bytes)) > _MOST_BYTES:
+        raise UnsupportedError(
+            "cannot export a model with {:,} bytes of constants and {:,} of RAM: ".format(*sizes)
+            + "the limit for each is 1 GiB",
+            remedy="quantize it, or cut it with roundel edit",
+        )
     source = print_source(plan)
     texts = {
         f"{name}.h": print_header(plan, notes),

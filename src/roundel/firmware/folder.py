@@ -2,40 +2,66 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from roundel.errors import FileError
 from roundel.files import reading, replacing
-from roundel.firmware.text import MARK
+from roundel.firmware.blob import identity_of
+from roundel.firmware.text import MARK, is_sealed
 
 #: A project may well have its own, and can do without the export's.
-EXTRAS = ("main.c", "CMakeLists.txt")
+_EXTRAS = ("main.c", "CMakeLists.txt")
+#: More than the example of a model with thousands of outputs.
+_MOST_EXTRA_BYTES = 1 << 20
 
 
-def names_to_keep(folder: Path, name: str) -> list[str]:
-    """The extras that the user has files in place of. Raises if they have one of the model's."""
+class Existing(NamedTuple):
+    """What a folder holds that bears on an export."""
+
+    #: The extras that the user has written or edited.
+    kept: list[str]
+    #: That of an earlier export's blob.
+    identity: bytes | None
+
+    def notes(self, blob: bytes | None) -> Iterator[str]:
+        for file in self.kept:
+            yield f"{file} was there already, and is left as it is."
+        if blob and self.identity not in (None, identity_of(blob)):
+            yield "The code has changed, so firmware from the earlier export will refuse this blob."
+
+
+def survey(folder: Path, name: str) -> Existing:
+    """Raises if the user has a file of their own in the place of one of the model's."""
+    sources, blob = (f"{name}.c", f"{name}.h"), f"{name}.weights"
     try:
         if folder.exists() and not folder.is_dir():
             raise FileError(f"cannot write to {folder}: it is not a folder")
-        present = [file for file in (f"{name}.c", f"{name}.h", *EXTRAS) if (folder / file).exists()]
+        heads = {
+            file: _head(folder / file, _MOST_EXTRA_BYTES if file in _EXTRAS else 400)
+            for file in (*sources, blob, *_EXTRAS)
+            if (folder / file).exists()
+        }
     except OSError as error:
         raise FileError(f"cannot write to {folder}: {error.strerror}") from error
-    foreign = [file for file in present if not _is_exported(folder / file)]
-    for file in (file for file in foreign if file not in EXTRAS):
-        raise FileError(
-            f"{folder / file} exists, and roundel export did not write it",
-            remedy="choose another folder, or another name with --name",
-        )
-    return foreign
+    for file in sources:
+        if file in heads and MARK.encode() not in b" ".join(heads[file].split()):
+            raise FileError(
+                f"{folder / file} exists, and roundel export did not write it",
+                remedy="choose another folder, or another name with --name",
+            )
+    extras = {file: heads[file].decode(errors="replace") for file in _EXTRAS if file in heads}
+    kept = [file for file, text in extras.items() if not is_sealed(text)]
+    return Existing(kept, identity_of(heads[blob]) if blob in heads else None)
 
 
-def _is_exported(path: Path) -> bool:
+def _head(path: Path, size: int) -> bytes:
     if not path.is_file():
-        return False
+        return b""
     with reading(path) as file:
-        return MARK.encode() in b" ".join(file.read(400).split())
+        return file.read(size)
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:

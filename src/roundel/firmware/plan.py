@@ -95,6 +95,14 @@ class Plan:
     def state_bytes(self) -> int:
         return max((kept.offset + kept.size for kept in self.variables.values()), default=0)
 
+    @property
+    def ram_bytes(self) -> int:
+        return self.arena_bytes + self.state_bytes
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(constant.value.nbytes for constant in self.arrays)
+
     @cached_property
     def inputs(self) -> list[Slot]:
         return self._slots("input", self.manifest.inputs, 0)

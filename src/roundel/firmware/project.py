@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from roundel.firmware.plan import Plan
-from roundel.firmware.text import MARK, comment
+from roundel.firmware.text import comment, sealed
 
 #: GCC's first scheduling pass spills the sums of a tile; Clang's unrolling only adds flash.
 TUNING = {"GNU": ("-fno-schedule-insns",), "Clang": ("-fno-unroll-loops",)}
@@ -18,9 +18,9 @@ def print_example(plan: Plan) -> str:
         f"[{macro}_{part.upper()}_BYTES];"
         for part in memory
     ]
-    return "\n".join(
+    text = "\n".join(
         [
-            comment(f"Runs {name} once on zeros, and prints the first outputs. {MARK}"),
+            comment(f"Runs {name} once on zeros, and prints the first outputs."),
             f'\n#include <stdio.h>\n#include <string.h>\n\n#include "{name}.h"\n',
             *buffers,
             "\nstatic int failed(const char *what, int status) {",
@@ -31,6 +31,7 @@ def print_example(plan: Plan) -> str:
             "  return 0;\n}\n",
         ]
     )
+    return sealed(text, "/* {} */")
 
 
 def _main(plan: Plan, arguments: list[str]) -> Iterator[str]:
@@ -74,7 +75,6 @@ def print_cmake(plan: Plan, *, uses_libm: bool) -> str:
     # CMake keeps such names as `all` and `test` for itself.
     library = f"{name}_model"
     lines = [
-        f"# {MARK}",
         f"# In your project: add_subdirectory(THIS_FOLDER), and link to {library}.",
         "cmake_minimum_required(VERSION 3.13)",
         f"project({library} C)\n",
@@ -106,4 +106,4 @@ def print_cmake(plan: Plan, *, uses_libm: bool) -> str:
         "  endif()",
         "endif()\n",
     ]
-    return "\n".join(lines)
+    return sealed("\n".join(lines), "# {}")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from roundel.firmware.blob import identity_of
+from roundel.firmware.code import Code
 from roundel.firmware.plan import Plan, Slot
 from roundel.firmware.running import Rig
 from roundel.firmware.verify import Verification
@@ -10,9 +12,9 @@ from roundel.ir.dims import example, example_shape
 _MEASURES = ("exact", "instructions", "stack_bytes", "flash_bytes", "float_error", "difference")
 
 
-def report(plan: Plan, rig: Rig | None, verification: Verification | None) -> dict[str, Any]:
+def report(code: Code, rig: Rig | None, verification: Verification | None) -> dict[str, Any]:
     """The measures are None without a verification."""
-    counts = verification and verification.step_instructions
+    plan, counts = code.plan, verification and verification.step_instructions
     steps = [
         {
             "node": step.node,
@@ -32,9 +34,10 @@ def report(plan: Plan, rig: Rig | None, verification: Verification | None) -> di
         "name": plan.name,
         "target": plan.target.name,
         **{measure: getattr(verification, measure, None) for measure in _MEASURES},
-        "arena_bytes": plan.arena_bytes + plan.state_bytes,
+        "arena_bytes": plan.ram_bytes,
         "state_bytes": plan.state_bytes,
-        "constant_bytes": sum(constant.value.nbytes for constant in plan.arrays),
+        "constant_bytes": plan.constant_bytes,
+        "weights_identity": code.blob and identity_of(code.blob).hex(),
         "runs": verification.compared if verification else 0,
         "compiler": rig and rig.toolchain.name,
         "board": rig and rig.board and rig.board.name,

@@ -161,8 +161,8 @@ def _work(job: Job) -> int:
 
 def _check_room(board: Board, jobs: Sequence[Job]) -> None:
     plans = [job.code.plan for job in jobs]
-    constants = sum(constant.value.nbytes for plan in plans for constant in plan.arrays)
-    ram = max(plan.arena_bytes + plan.state_bytes for plan in plans)
+    constants = sum(plan.constant_bytes for plan in plans)
+    ram = max(plan.ram_bytes for plan in plans)
     room = board.size - STACK_BYTES - _SPARE_BYTES
     if constants + ram > room:
         raise UnsupportedError(

@@ -93,6 +93,8 @@ def _requirements(plan: Plan) -> Iterator[str]:
     yield (
         "#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__\n"
         '#error "the weights are packed for a little-endian CPU"\n#endif\n'
+        "#if defined(__INT_MAX__) && __INT_MAX__ < 0x7fffffff\n"
+        '#error "this file needs an int of 32 bits"\n#endif\n'
     )
 
 

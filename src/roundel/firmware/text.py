@@ -1,13 +1,15 @@
 """Puts a model's names into C, where they must stay names and comments."""
 
 import re
+import zlib
 from textwrap import wrap
 
 from roundel.errors import OptionError
 from roundel.ir import DType
 
-#: Every text file of an export has this in its first lines, and only such a file is replaced.
+#: A model's source and header have this in their first lines, and only such a file is replaced.
 MARK = "Written by roundel export, which replaces this file."
+_SEAL = "From roundel export, which leaves this file alone once it is edited. Checksum:"
 _LONGEST_NAME = 48
 #: A header of such a name would hide the C library's, and main.c is the example.
 #: Names such as step3 begin those of the arrays.
@@ -40,6 +42,22 @@ def checked_name(name: object) -> str:
             remedy=f"use letters, digits and single underscores, as in {name_from(str(name))!r}",
         )
     return name
+
+
+def sealed(text: str, comment_form: str) -> str:
+    """With a last line that tells whether the rest has been edited."""
+    return f"{text}\n{comment_form.format(_seal(text))}\n"
+
+
+def is_sealed(text: str) -> bool:
+    rest, _, last = text.rstrip().rpartition("\n")
+    return _seal(rest) in last
+
+
+def _seal(text: str) -> str:
+    # An editor or Git may change the ends of lines, or add a byte order mark.
+    words = re.findall(r"[^\s\ufeff]+", text)
+    return f"{_SEAL} {zlib.crc32(' '.join(words).encode()):08x}"
 
 
 def c_type(dtype: DType) -> str:

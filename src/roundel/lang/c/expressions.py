@@ -73,6 +73,8 @@ def called(name: str, *arguments: Code) -> Code:
 def binary(a: Code, symbol: str, b: Code) -> Code:
     if symbol == "+" and b.text.startswith("-") and b.text[1:].isdecimal():
         symbol, b = "-", Code(b.text[1:])
+    if symbol == "-" and a.text == "0":
+        return Code(f"-{b.within(Binding.ATOM)}", Binding.PREFIX)
     if symbol in ("*", "/", "%"):
         binding, left, right = Binding.PRODUCT, Binding.PRODUCT, Binding.PREFIX
     elif symbol in ("+", "-"):
@@ -147,6 +149,8 @@ class Speller:
                 return called(prelude.bit_cast(*types), codes[0])
             case "select", (condition, *_):
                 return self._selection(condition.type, type, *codes)
+            case "min" | "max", _:
+                return called(prelude.extreme(operation.name, type), *codes)
             case "splat", _:
                 lane = "-" * (type.kind is Kind.BOOL) + codes[0].text
                 return lanes_of(declared, [lane] * type.lanes)

@@ -22,6 +22,7 @@ class Flow:
         self.ranges = Ranges()
         self._taken = taken
         self._same: dict[str, Value] = {}
+        self._comparisons: dict[str, Operation] = {}
         body = self._simplified(function.body)
         self.body = _pruned(body, _live_names(body))
         #: The statements that read each value, once for each reading.
@@ -35,7 +36,7 @@ class Flow:
         return (s for s in walk(self.body) if isinstance(s, Operation) and s.name in names)
 
     def _simplified(self, block: Sequence[Statement]) -> list[Statement]:
-        """Without comparisons that are decided, and the choices that hang on them."""
+        """Without what is decided already, and the choices that hang on it."""
         statements: list[Statement] = []
         for statement in block:
             if isinstance(statement, Loop):
@@ -73,9 +74,28 @@ class Flow:
         elif operation.name == "select" and isinstance(arguments[0].literal, int):
             self._same[result.name] = arguments[1 if arguments[0].literal else 2]
         else:
+            operation = self._as_extreme(operation, result)
             self.ranges.note(operation)
-            return operation
+            if (known := self.ranges.only_value(result)) is None:
+                return operation
+            self._same[result.name] = result.builder.constant(result.type, known)
         return None
+
+    def _as_extreme(self, operation: Operation, result: Value) -> Operation:
+        """A scalar "min" or "max" in place of a choice between the two sides of its condition."""
+        if operation.name in ("less", "greater"):
+            self._comparisons[result.name] = operation
+        if operation.name != "select" or result.lanes > 1 or result.type.pointee:
+            return operation
+        condition, other, default = operation.arguments
+        comparison = self._comparisons.get(condition.name)
+        if comparison is None or any(side.type != result.type for side in comparison.arguments):
+            return operation
+        sides, choices = (list(map(_key, two)) for two in (comparison.arguments, (other, default)))
+        if choices not in (sides, sides[::-1]):
+            return operation
+        is_least = (choices == sides) == (comparison.name == "less")
+        return operation._replace(name="min" if is_least else "max", arguments=(default, other))
 
     def written(
         self, read_only: Collection[str], writes: Callable[[Operation], Sequence[Value]]
@@ -103,6 +123,10 @@ class Flow:
                 written.add(name)
                 pending += sources[name]
         return written
+
+
+def _key(value: Value) -> str:
+    return value.name if value.literal is None else repr(value.literal)
 
 
 def operands(statement: Statement) -> Sequence[Value]:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 from roundel.lang.syntax import Operation
+from roundel.lang.types import Kind
 
 KEYWORDS = frozenset(
     """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl
@@ -28,6 +29,8 @@ _RESULTS = {
     "or": "merged",
     "xor": "flipped",
     "select": "chosen",
+    "min": "capped",
+    "max": "floored",
     "splat": "spread",
     "shuffle": "lanes",
     "lane": "lane",
@@ -56,9 +59,9 @@ def stem_for(operation: Operation, first_operand: str) -> str:
         return f"{buffer}_at"
     if operation.name in ("convert", "read"):
         return first_operand
-    if operation.name not in _RESULTS:
-        return "holds" if operation.result.type.kind.name == "BOOL" else "value"
-    return _RESULTS[operation.name]
+    if operation.result.type.kind is Kind.BOOL:
+        return "holds"
+    return _RESULTS.get(operation.name, "value")
 
 
 class Namer:

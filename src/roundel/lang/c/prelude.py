@@ -9,10 +9,12 @@ from roundel.lang.types import F32, U32, Kind, Type
 _ATTRIBUTES = """\
 #ifdef __GNUC__
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
+#define INLINE inline __attribute__((always_inline))
 #define MAY_ALIAS __attribute__((may_alias))
 #define NOINLINE __attribute__((noinline))
 #else
 #define ALIGNED(bytes)
+#define INLINE inline
 #define MAY_ALIAS
 #define NOINLINE
 #endif
@@ -71,6 +73,7 @@ class Prelude:
         self._aliases: dict[str, str] = {}
         self._vectors: dict[str, str] = {}
         self._macros: dict[str, str] = {}
+        self._extremes: dict[str, str] = {}
 
     def __str__(self) -> str:
         sections = [
@@ -81,6 +84,7 @@ class Prelude:
             _section("In memory that holds other types at other times.", self._aliases),
             _section("Vectors.", self._vectors),
             _section("Arithmetic that wraps, which signed numbers may not do in C.", self._macros),
+            "\n".join(self._extremes.values()),
             _LONG_STRINGS * self.has_assembly,
             *self.declarations.values(),
         ]
@@ -155,6 +159,14 @@ class Prelude:
         name, signed = f"{_WRAPPING[operation]}{bits}", f"int{bits}_t"
         body = f"(({signed})((u{signed})(a) {symbol} (u{signed})(b)))"
         self._macros[name] = f"#define {name}(a, b) {body}"
+        return name
+
+    def extreme(self, which: str, type: Type) -> str:
+        """A function for "min" or "max". If either operand is NaN, it gives the first."""
+        name = f"{which}_{'index' if type.kind is Kind.INDEX else short_name(type)}"
+        scalar, beyond = self.type(type), ">" if which == "min" else "<"
+        head = f"static INLINE {scalar} {name}({scalar} a, {scalar} b)"
+        self._extremes[name] = f"{head} {{ return a {beyond} b ? b : a; }}"
         return name
 
     def bit_cast(self, source: Type, wanted: Type) -> str:

@@ -39,6 +39,10 @@ class Ranges:
         """Whether the operation that gives it is known not to wrap."""
         return result.name in self._known
 
+    def only_value(self, result: Value) -> int | None:
+        least, greatest = self._known.get(result.name, (0, 1))
+        return least if least == greatest else None
+
     def note(self, operation: Operation) -> None:
         result = operation.result
         if result is None or not all(is_whole(v.type) for v in (result, *operation.arguments)):
@@ -73,6 +77,8 @@ def _exact(name: str, *operands: Range) -> Range | None:
             return a
         case "select", (_, a, b):
             ends = [*a, *b]
+        case "min" | "max", (a, b):
+            ends = list(map(min if name == "min" else max, a, b))
         case "add", (a, b):
             ends = [a[0] + b[0], a[1] + b[1]]
         case "subtract", (a, b):

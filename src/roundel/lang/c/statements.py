@@ -259,6 +259,8 @@ def _adapts(operation: Operation, literal: Value) -> bool:
     """Whether C gives a literal operand the right type by itself."""
     if operation.name in ("intrinsic", "select") or len(operation.arguments) != 2:
         return False
+    if operation.name in ("min", "max"):
+        return True
     a, b = operation.arguments
     if operation.name.startswith("shift"):
         return literal is b and a is not b
