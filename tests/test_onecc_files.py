@@ -183,13 +183,28 @@ def test_backends(desk, line, calls):
 
 
 def test_no_shell_reads_a_command_and_the_environment_lasts_only_for_the_run(desk):
-    text = "[Environment]\nSPM_SIZE=1KB\n[backend]\ntarget=rose\n" + BACKENDS.replace(
-        ", dummyV2", ""
+    text = (
+        "[Environment]\nSPM_SIZE=1KB\nTWICE=%(SPM_SIZE)s\n[backend]\ntarget=rose\n"
+        + BACKENDS.replace(", dummyV2", "")
     )
     desk.passes(cfg(text.replace("-o a.bin", "*.cfg $HOME `id` >x\n  100%% 'a b'")))
     words = "[--target][rose][*.cfg][$HOME][`id`][>x][100%]['a][b']"
     assert desk.calls == [f"dummy-compile {words} 1KB"]
     assert "SPM_SIZE" not in os.environ
+
+
+def test_a_misspelt_backend_is_named_but_one_off_the_list_is_not(desk):
+    assert "no key 'dumy'; did you mean 'dummy'?" in desk.fails(
+        cfg(BACKENDS.replace("dummy=", "dumy="))
+    )
+    assert "did you mean 'target'?" in desk.fails(cfg(BACKENDS + "traget=rose"))
+    assert desk.passes(cfg(BACKENDS + "dummyV3=x")).err == ""
+
+
+def test_a_log_that_cannot_be_written_does_not_undo_the_work(desk):
+    Path("out.circle.log").mkdir()
+    assert "warning: cannot write" in desk.passes(cfg(OPTIMIZE)).err
+    assert ops("out.circle") == FUSED
 
 
 def test_a_script_runs_after_the_driver(desk):
@@ -259,7 +274,8 @@ def test_a_workflow_takes_jsons_own_values(desk):
         ("driver", "drivre", "workflow 'w': step 's': there is no key 'drivre'"),
         ('"1"', '["1"]', "command: it takes one value"),
         ('"1"', "{}", "a value should be text"),
-        ('"1"', '"1",', "not valid JSON"),
+        ('"1"', '"1",', "no comma after a last item"),
+        ('"1"', '\n// why\n"1"', "JSON has no comments"),
         pytest.param('"1"', "[" * 100_000, "not valid JSON", id="deep"),
         ('["w"]', "[1]", "`workflows` should be a list of names"),
     ],

@@ -5,6 +5,7 @@ import re
 
 from roundel.errors import FileError
 from roundel.formats.content import Content
+from roundel.formats.documents import without_repeats
 
 # An indented line that starts neither a section nor an entry.
 _CONTINUATION = re.compile(r"\s++(?!\[|\w[\w-]*+\s*+[=:])")
@@ -55,8 +56,4 @@ def parse_ini(
 
 def in_lower_case(section: dict[str, str]) -> dict[str, str]:
     """For a section whose keys are keywords, not the user's names."""
-    entries: dict[str, str] = {}
-    for key, value in section.items():
-        if entries.setdefault(key.lower(), value) != value:
-            raise FileError(f"it gives {key!r:.80} twice")
-    return entries
+    return without_repeats(section.items(), str.lower)

@@ -1,12 +1,12 @@
 """ONE's JSON file of default types, and of the layers that differ from them."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from roundel.errors import FileError, OptionError, located, nearest_hint
-from roundel.files import PathLike, reading
+from roundel.errors import OptionError, located, nearest_hint
+from roundel.files import PathLike
+from roundel.formats.documents import parse_json, read_document, without_repeats
 from roundel.ir import DType, Tensor
 from roundel.quantization.scheme import (
     FULL,
@@ -18,7 +18,6 @@ from roundel.quantization.scheme import (
     one_of,
 )
 
-MAX_CONFIGURATION_BYTES = 16 << 20
 _DTYPE, _GRANULARITY = "default_quantization_dtype", "default_granularity"
 #: circle-mpqsolver notes the model's path, which nothing reads.
 _KEYS = (_DTYPE, _GRANULARITY, "layers", "model_path")
@@ -38,16 +37,9 @@ def read_configuration(source: PathLike | Mapping[str, object]) -> Configuration
             return _configuration(source)
     if not isinstance(source, str | os.PathLike) or "\0" in str(source):
         raise OptionError(f"expected the path of a configuration, but got {source!r:.40}")
-    with reading(source) as file:
-        content = file.read(MAX_CONFIGURATION_BYTES + 1)
+    content = read_document(source)
     with located(source):
-        if len(content) > MAX_CONFIGURATION_BYTES:
-            raise FileError(f"it passes the limit of {MAX_CONFIGURATION_BYTES >> 20} MiB")
-        try:
-            document = json.loads(content, object_pairs_hook=_without_repeats)
-        except (ValueError, RecursionError) as error:
-            raise FileError(f"it is not valid JSON: {error}") from error
-        return _configuration(document)
+        return _configuration(parse_json(content))
 
 
 def configuration_of(scheme: Scheme) -> dict[str, Any]:
@@ -64,14 +56,6 @@ def configuration_of(scheme: Scheme) -> dict[str, Any]:
     return {_DTYPE: scheme.to, _GRANULARITY: scheme.granularity, "layers": layers}
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if fields.setdefault(key, value) != value:
-            raise OptionError(f"it gives {key!r:.60} twice")
-    return fields
-
-
 def _fields(owner: object, known: Sequence[str]) -> dict[str, Any]:
     if not isinstance(owner, Mapping):
         raise OptionError(f"it should be an object, but is {owner!r:.60}")
@@ -80,7 +64,7 @@ def _fields(owner: object, known: Sequence[str]) -> dict[str, Any]:
         if key not in known:
             remedy = nearest_hint(key, known) or f"the keys are {', '.join(known)}"
             raise OptionError(f"there is no key {key!r:.60}", remedy=remedy)
-    return _without_repeats(pairs)
+    return without_repeats(pairs)
 
 
 def _keyword(fields: Mapping[str, Any], key: str, known: Sequence[str]) -> str | None:

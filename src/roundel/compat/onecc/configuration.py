@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from roundel.compat.onecc.documents import read_limited
 from roundel.compat.onecc.keys import folded, misspelling
 from roundel.errors import FileError, located, nearest_hint
+from roundel.formats.documents import read_document
 from roundel.formats.ini import parse_ini
 
 #: The tools, in the order in which they run.
@@ -23,7 +23,7 @@ _REFERENCE = re.compile(r"%%|%\(([^)]{1,200})\)s")
 
 class Configuration:
     def __init__(self, path: Path) -> None:
-        content = read_limited(path)
+        content = read_document(path)
         with located(path):
             #: By their names in lower case.
             self.sections = parse_ini(content, by_hand=True, as_python=True)
@@ -48,6 +48,15 @@ class Configuration:
 
     def optional_section(self, name: str, keys: Collection[str] = ()) -> dict[str, str]:
         return self.section(name, keys) if name in self.sections else {}
+
+    def environment(self) -> dict[str, str]:
+        """Each variable counts, even one that another refers to."""
+        own = set(map(folded, self.sections.get("environment", ())))
+        variables = self.optional_section("environment", own)
+        for name, text in variables.items():
+            if "\0" in name + text:
+                raise FileError(f"[Environment]: {name!r:.80} holds a NUL character")
+        return variables
 
 
 def _expand(key: str, entries: dict[str, str], expanded: dict[str, str], depth: int) -> str:

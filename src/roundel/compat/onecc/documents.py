@@ -1,23 +1,12 @@
-"""Reads the files that steer a run, which are small and written by hand."""
+"""A JSON object that was written by hand, and the mistakes that it may have."""
 
-import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from roundel.compat.onecc.keys import folded, misspelling, unknown
 from roundel.errors import FileError, located
-from roundel.files import reading
-
-MAX_FILE_BYTES = 4 << 20
-
-
-def read_limited(path: Path) -> bytes:
-    with reading(path) as file:
-        content = file.read(MAX_FILE_BYTES + 1)
-    if len(content) > MAX_FILE_BYTES:
-        raise FileError(f"{path} passes the limit of {MAX_FILE_BYTES >> 20} MiB")
-    return content
+from roundel.formats.documents import parse_json, read_document
 
 
 class JsonObject:
@@ -31,12 +20,9 @@ class JsonObject:
 
     @classmethod
     def read(cls, path: Path) -> "JsonObject":
-        content = read_limited(path)
+        content = read_document(path)
         with located(path):
-            try:
-                return cls(json.loads(content, object_pairs_hook=_without_repeats))
-            except (ValueError, RecursionError) as error:
-                raise FileError(f"it is not valid JSON: {error}") from error
+            return cls(parse_json(content))
 
     def __contains__(self, name: str) -> bool:
         return folded(name) in self._folded
@@ -63,11 +49,3 @@ class JsonObject:
         for name, value in self.entries.items():
             if folded(name) not in spellings and not (but_objects and isinstance(value, dict)):
                 raise unknown("key", name, known)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-    for name, value in pairs:
-        if entries.setdefault(name, value) != value:
-            raise FileError(f"it gives {name!r:.80} twice")
-    return entries

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
-from roundel.compat.onecc.keys import Entries, Key, folded, key, split_list
+from roundel.compat.onecc.keys import Entries, Key, folded, key, split_list, unknown
 from roundel.compat.onecc.tool import Advance, Tool
-from roundel.errors import OptionError, RoundelError, UnsupportedError
+from roundel.errors import OptionError, RoundelError, UnsupportedError, nearest_hint
 
 
 def _launch(program: str, arguments: Sequence[str]) -> None:
@@ -60,8 +60,12 @@ class Backend(Launcher):
             )
         listed = split_list(str(Key("backends", str).value(given.get("backends", ""))))
         commands = {name: str(Key(name, str).value(given.get(folded(name), ""))) for name in listed}
-        # Any other key may be the command of a backend that is off the list for now.
         own = {k: v for k, v in entries.items() if not listed or folded(k) in cls.known_keys()}
+        # Any other key may be the command of a backend that is off the list for now.
+        missed = [name for name in (*cls.known_keys(), *listed) if folded(name) not in given]
+        for name in (name for name in entries if name not in own):
+            if folded(name) not in map(folded, listed) and nearest_hint(name, missed):
+                raise unknown("key", name, missed)
         tool = super().of(own)
         if tool.backend:
             commands = {tool.backend: tool.command}

@@ -100,10 +100,7 @@ def plan_configuration(path: Path, choices: Choices) -> list[Step]:
         choices = choices._replace(preset=choices.preset or included)
         if choices.preset:
             preset(choices.preset)
-        environment = configuration.optional_section("environment")
-        for name, text in environment.items():
-            if "\0" in name + text:
-                raise OptionError(f"[Environment]: {name!r:.80} holds a NUL character")
+        environment = configuration.environment()
         for kind in (TOOLS[name] for name in STEPS if name in wanted):
             entries = entries_for(kind, configuration, kind.name)
             with located(f"[{kind.name}]"):

@@ -76,7 +76,10 @@ class Tool:
             with suppress(FileError):
                 self._write_log([*log, f"error: {error}"])
             raise
-        self._write_log(log)
+        try:
+            self._write_log(log)
+        except FileError as error:
+            warn(str(error))
         return log if self.verbose else log[1:]
 
     def _command_line(self) -> str:

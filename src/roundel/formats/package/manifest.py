@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from roundel.errors import FileError, ModelError, OptionError, UnsupportedError
 from roundel.formats.content import Content
+from roundel.formats.documents import parse_json
 
 MANIFEST_PATH = "metadata/MANIFEST"
 MAX_MANIFEST_BYTES = 1 << 20
@@ -75,7 +76,7 @@ class Manifest(NamedTuple):
 def parse_manifest(content: Content) -> Manifest:
     if len(content) > MAX_MANIFEST_BYTES:
         raise FileError(f"it passes the limit of {MAX_MANIFEST_BYTES} bytes")
-    fields = parse_json(content)
+    fields = parse_fields(content)
     models = list_in(fields, "models")
     if not models or not all(isinstance(name, str) for name in models):
         raise FileError("`models` should list the names of the model files")
@@ -103,20 +104,9 @@ def parse_manifest(content: Content) -> Manifest:
     return manifest
 
 
-def parse_json(content: Content) -> Any:
-    """Keys come in lower case, with hyphens for underscores."""
-    try:
-        return json.loads(bytes(content), object_pairs_hook=_object)
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"it is not valid JSON: {error}") from error
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if fields.setdefault(key.strip().lower().replace("_", "-"), value) != value:
-            raise FileError(f"it gives {key!r:.60} twice")
-    return fields
+def parse_fields(content: Content) -> Any:
+    """JSON whose keys come in lower case, with hyphens for underscores."""
+    return parse_json(content, lambda key: key.strip().lower().replace("_", "-"))
 
 
 def list_in(owner: Any, key: str, *, required: bool = False) -> list[Any]:

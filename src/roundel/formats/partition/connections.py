@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from roundel.errors import FileError, ModelError
 from roundel.formats.content import Content
 from roundel.formats.ini import in_lower_case, parse_ini
-from roundel.formats.package.manifest import list_in, parse_json
+from roundel.formats.package.manifest import list_in, parse_fields
 from roundel.formats.package.members import folder_reader, read_listed
 
 MAX_PARTS = 10_000
@@ -83,7 +83,7 @@ def _from_json(content: Content) -> Connections:
                 raise FileError(f"it should have a name in place of {name!r:.60}")
         return Entry(file, inputs, outputs)
 
-    fields = parse_json(content)
+    fields = parse_fields(content)
     parts = tuple(map(entry, list_in(fields, "parts", required=True)))
     if "source" not in fields:
         raise FileError("it has no `source`")

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from roundel.errors import FileError, OptionError, located, nearest_hint
-from roundel.files import PathLike, reading
+from roundel.files import PathLike
 from roundel.formats import schema
+from roundel.formats.documents import read_document
 from roundel.formats.ini import in_lower_case, parse_ini
 from roundel.ir import Node
 
-MAX_TABLE_BYTES = 16 << 20
 _SETTINGS = ("backends", "default", "comply")
 _SECTIONS = ("opcode", "opname")
 
@@ -53,11 +53,8 @@ def read_table(
     path: PathLike, backends: Iterable[str] | None = None, default: str | None = None
 ) -> PartitionTable:
     """`backends` and `default` take the place of the file's."""
-    with reading(path) as file:
-        content = file.read(MAX_TABLE_BYTES + 1)
+    content = read_document(path)
     with located(path):
-        if len(content) > MAX_TABLE_BYTES:
-            raise FileError(f"it passes the limit of {MAX_TABLE_BYTES >> 20} MiB")
         sections = parse_ini(content, by_hand=True)
         settings = _settings(sections)
         comply = _comply(settings, sections)

@@ -1,0 +1,44 @@
+"""The small files that people write by hand, and the JSON in them."""
+
+import json
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from roundel.errors import FileError
+from roundel.files import PathLike, reading
+from roundel.formats.content import Content
+
+MAX_DOCUMENT_BYTES = 16 << 20
+
+
+def read_document(path: PathLike) -> bytes:
+    with reading(path) as file:
+        content = file.read(MAX_DOCUMENT_BYTES + 1)
+    if len(content) > MAX_DOCUMENT_BYTES:
+        raise FileError(f"{path} passes the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+    return content
+
+
+def parse_json(content: Content, spelling: Callable[[str], str] = str) -> Any:
+    """`spelling` is applied to every key."""
+    hook = partial(without_repeats, spelling=spelling)
+    try:
+        return json.loads(bytes(content), object_pairs_hook=hook)
+    except json.JSONDecodeError as error:
+        is_extra = error.doc.startswith(("/", "#", "}", "]"), error.pos)
+        remedy = "JSON has no comments, and no comma after a last item" if is_extra else ""
+        raise FileError(f"it is not valid JSON: {error}", remedy=remedy) from error
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"it is not valid JSON: {error}") from error
+
+
+def without_repeats(
+    pairs: Iterable[tuple[str, Any]], spelling: Callable[[str], str] = str
+) -> dict[str, Any]:
+    """A key may come again only with the same value."""
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if entries.setdefault(spelling(key), value) != value:
+            raise FileError(f"it gives {key!r:.80} twice")
+    return entries
