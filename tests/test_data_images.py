@@ -67,6 +67,19 @@ def test_resizing(save, tmp_path):
     assert first(tmp_path, 1, 1, 8, 1).ravel().tolist() == [0, 0, 0, 50, 150, 200, 200, 200]
 
 
+def test_arrays_of_pixels_are_images_on_request(tmp_path):
+    np.savez(tmp_path / "d.npz", x=[PIXELS, PIXELS[::-1]], y=[7, 3])
+    ports = [port(BATCH, 3, 4, 2)]
+    dataset = open_data(Data(tmp_path / "d.npz", resize="crop", deviation=2), ports)
+    assert (dataset.count, [sample.labels for sample in dataset]) == (2, [(7,), (3,)])
+    expected = PIXELS[None, ::-1, 2:4].transpose(0, 3, 1, 2) / 2
+    np.testing.assert_array_equal(list(dataset)[1].arrays[0], expected)
+    grey = first([PIXELS[..., :1]], 1, 4, 4, 3, resize="crop")
+    np.testing.assert_array_equal(grey, PIXELS[None, :, 1:5, [0, 0, 0]])
+    with pytest.raises(InputError, match="give --resize"):
+        open_data(tmp_path / "d.npz", ports)
+
+
 def test_a_photo_is_turned_upright(save, tmp_path):
     exif = package("PIL.Image").Exif()
     exif[0x0112] = 6

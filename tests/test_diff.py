@@ -279,7 +279,10 @@ def test_the_diff_command(command, tmp_path):
 
 
 def test_run_takes_data(command):
-    command("run a.tflite --data d.npz --mean 1 --deviation 2 -o out.npz")
+    shown = command("run a.tflite --data d.npz --mean 1 --deviation 2 -o out.npz")
+    assert "d.npz, sample 19  19.output_0" in shown
+    with pytest.raises(roundel.FileError, match=r"cat\.jpg is an image.*--data"):
+        command("run a.tflite -i cat.jpg")
     with np.load("out.npz") as outputs:
         found = np.concatenate([outputs[f"{number}.output_0"] for number in range(20)])
     np.testing.assert_allclose(found, scores((X - 1) / 2), atol=1e-5)

@@ -55,7 +55,7 @@ def test_the_longest_edges_give_way_when_there_are_too_many(monkeypatch):
 def residual(gain):
     builder = GraphBuilder()
     x = builder.add("TANH", builder.input(DType.FLOAT32, [1, 8]), name=HOSTILE)
-    left = builder.add("MUL", x, np.float32([gain]), name="left")
+    left = builder.add("MUL", x, np.float32([gain]), name="left/BiasAdd")
     right = builder.add("ABS", x, name="right")
     return builder.model(builder.add("ADD", left, right, name="sum"))
 
@@ -131,6 +131,8 @@ def test_exploring_a_comparison(visit, rng):
     page["#table"].send_keys("/RIGHT" + ENTER)
     assert (page.selected(), page.texts("#count")) == ("ABS", ["1 of 6 match"])
     assert page.texts(".box:not(.dimmed) b") == ["ABS"]
+    page["#search"].send_keys(ESCAPE + "add")
+    assert page.texts("#table b") == ["ADD"]
     page["#search"].send_keys(ESCAPE * 2)
     assert (page.selected(), len(page.texts("#table b"))) == (None, 6)
 

@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from roundel.compiler.program import Port
+from roundel.data.images import is_image
 from roundel.data.listing import folder_entries
 from roundel.errors import FileError, OptionError
 from roundel.formats.arrays import SUFFIXES, read_arrays
 from roundel.ir import Array
+
+_USE_DATA = "roundel run takes images and raw files with --data"
 
 
 class Sample(NamedTuple):
@@ -35,6 +38,8 @@ class Sample(NamedTuple):
 
 def find_samples(paths: Sequence[Path]) -> list[Sample]:
     """One sample of the given files, or one for each array file in the given folder."""
+    for path in filter(is_image, paths):
+        raise FileError(f"{path} is an image, but -i takes arrays", remedy=_USE_DATA)
     if not any(path.is_dir() for path in paths):
         return [Sample("", paths)]
     if len(paths) > 1:
@@ -44,6 +49,6 @@ def find_samples(paths: Sequence[Path]) -> list[Sample]:
         )
     files = [path for path in folder_entries(paths[0]) if path.suffix.lower() in SUFFIXES]
     if not files:
-        raise FileError(f"the folder {paths[0]} has no .npy or .npz files")
+        raise FileError(f"the folder {paths[0]} has no .npy or .npz files", remedy=_USE_DATA)
     distinct = len({path.stem for path in files}) == len(files)
     return [Sample(path.stem if distinct else path.name, [path]) for path in files]

@@ -70,7 +70,8 @@ DataResize = Annotated[
     typer.Option(
         "--resize",
         metavar="HOW",
-        help="stretch (the default), crop, or a size such as 256 or 240x320 to crop from.",
+        help="stretch (the default), crop, or a size such as 256 or 240x320 to crop from. "
+        "Makes arrays of uint8 pixels count as images.",
     ),
 ]
 DataLimit = Annotated[
@@ -113,7 +114,7 @@ def chosen_data(
         format=format,
         mean=_decimals("--mean", mean),
         deviation=_decimals("--deviation", deviation),
-        resize=resize or "stretch",
+        resize=resize,
         limit=limit,
     )
 

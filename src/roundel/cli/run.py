@@ -113,6 +113,7 @@ def run(
                     report.append(
                         {
                             "key": key,
+                            "sample": str(place) if name else None,
                             "name": port.name,
                             "dtype": array.dtype.name,
                             "shape": array.shape,
@@ -134,9 +135,10 @@ def run(
         show_json({"outputs": report})
         return
     show_table(
-        ["Output", "Name", "Type", ">Argmax", "First values"],
+        ["Sample"] * bool(source) + ["Output", "Name", "Type", ">Argmax", "First values"],
         [
             [
+                *[row["sample"]] * bool(source),
                 row["key"],
                 row["name"],
                 row["dtype"] + format_shape(row["shape"]),

@@ -14,6 +14,7 @@ from roundel.data.listing import folder_entries
 from roundel.data.request import Resize
 from roundel.errors import FileError, InputError, OptionError, located
 from roundel.files import reading
+from roundel.formats.arrays import StoredArray
 from roundel.ir import Array, Dim
 from roundel.ir.dims import surely_differ
 
@@ -58,23 +59,42 @@ def _within(folder: Path, depth: int) -> Iterator[Path]:
             yield from _within(path, depth + 1)
 
 
-def read_image(path: Path, port: Port, resize: Resize) -> Array:
+def read_image(path: Path, port: Port, resize: Resize | None) -> Array:
     """Upright, in uint8, and without a batch axis. A dynamic height or width is the image's."""
     expect_installed("PIL", "pillow", "reading images")
     from PIL import Image, ImageOps
 
-    height, width, channels, channels_first = _layout(port)
     with reading(path) as file:
         try:
             image = ImageOps.exif_transpose(Image.open(file))
             if image.mode.startswith("I"):
                 # Pillow would clip 16-bit grey, and not scale it.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert("RGBA").convert(_MODES[channels])
+            image = image.convert("RGBA")
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise FileError(f"{path} is not a whole image of a known kind") from error
     with located(path):
-        image = _resized(image, height, width, resize)
+        return _fitted(image, port, resize or "stretch")
+
+
+def holds_pixels(stack: Array | StoredArray) -> bool:
+    """Whether it could be an image or a stack of them, with the channels last."""
+    shape = stack.shape
+    return stack.dtype == np.uint8 and len(shape) >= 3 and shape[-1] in _MODES and 0 not in shape
+
+
+def fit_pixels(pixels: Array, port: Port, resize: Resize) -> Array:
+    """As `read_image`, for an array of height, width and channels."""
+    expect_installed("PIL", "pillow", "resizing images")
+    from PIL import Image
+
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    return _fitted(image, port, resize)
+
+
+def _fitted(image: "Image", port: Port, resize: Resize) -> Array:
+    height, width, channels, channels_first = _layout(port)
+    image = _resized(image.convert(_MODES[channels]), height, width, resize)
     pixels = np.atleast_3d(np.asarray(image))
     pixels = pixels.transpose(2, 0, 1) if channels_first else pixels
     return pixels if len(port.shape) == 4 or channels != 1 else pixels.reshape(image.size[::-1])

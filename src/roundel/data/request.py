@@ -26,8 +26,9 @@ class Data:
 
     `mean` and `deviation`, one number or one for each channel, make each value x into
     (x - mean) / deviation. `resize` fits images to the model by "stretch" or by "crop", or is the
-    size that they get before their middle is cut out. `format` is found from the content unless it
-    is given. `limit` keeps the first samples only.
+    size that they get before their middle is cut out. If it is given, arrays of uint8 pixels count
+    as images too. `format` is found from the content unless it is given. `limit` keeps the first
+    samples only.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class Data:
         format: str | None = None,
         mean: float | Sequence[float] | None = None,
         deviation: float | Sequence[float] | None = None,
-        resize: str | int | tuple[int, int] = "stretch",
+        resize: str | int | tuple[int, int] | None = None,
         limit: int | None = None,
     ) -> None:
         self.source = source
@@ -45,7 +46,7 @@ class Data:
         self.is_scaled = mean is not None or deviation is not None
         self.mean = _numbers("mean", 0 if mean is None else mean)
         self.deviation = _numbers("deviation", 1 if deviation is None else deviation)
-        self.resize = _resize(resize)
+        self.resize = None if resize is None else _resize(resize)
         self.limit = None if limit is None else _whole("limit", limit, 1)
         if min(self.deviation) <= 0:
             raise OptionError(f"deviation is {deviation!r:.60}, but must be above 0")

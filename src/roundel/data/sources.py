@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from roundel.compiler.program import Port
 from roundel.data import hdf5
 from roundel.data.dataset import Dataset, Sample, Spool
-from roundel.data.images import find_images, is_image, read_image
+from roundel.data.images import find_images, fit_pixels, holds_pixels, is_image, read_image
 from roundel.data.listing import folder_entries, listed_files
 from roundel.data.raw import read_raw
 from roundel.data.records import item_record, named_record, stack_record
@@ -92,7 +93,7 @@ class _Opener:
     def _of(self, parts: Sequence[_Part]) -> Dataset:
         def samples() -> Iterator[Sample]:
             for part in parts:
-                for record in part.records():
+                for record in chain.from_iterable(map(self._resized, part.records())):
                     for sample in Cutter(record, self.ports, stacked=part.stacked).samples():
                         yield self._converted(sample, record.pixels)
 
@@ -104,8 +105,27 @@ class _Opener:
         with located(sample.name):
             return sample._replace(arrays=tuple(c.convert(a, pixels=pixels) for c, a in pairs))
 
+    def _pictures(self, record: Record) -> Cutter | None:
+        """Cuts an array into images, if it is to be resized."""
+        is_wanted = self.data.resize and not record.pixels and len(record.stacks) == 1
+        if not is_wanted or not holds_pixels(record.stacks[0]):
+            return None
+        picture = self.ports[0]._replace(shape=(1, *record.stacks[0].shape[-3:]))
+        return Cutter(record, [picture], stacked=True)
+
+    def _resized(self, record: Record) -> Iterator[Record]:
+        if not (self.data.resize and (pictures := self._pictures(record))):
+            yield record
+            return
+        for name, (batch,), labels in pictures.samples():
+            with located(name):
+                pixels = fit_pixels(batch[0], self.ports[0], self.data.resize)
+            yield Record(name, [pixels], np.array(labels) if labels else None, pixels=True)
+
     def _stack(self, record: Record) -> _Part:
-        return _Part(lambda: [record], Cutter(record, self.ports, stacked=True).count, True)
+        pictures = self._pictures(record)
+        cutter = pictures or Cutter(record, self.ports, stacked=True)
+        return _Part(lambda: [record], cutter.count, stacked=not pictures)
 
     def _items(self, items: Iterable[object]) -> Iterator[Record]:
         for number, item in enumerate(items):

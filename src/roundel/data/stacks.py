@@ -9,6 +9,7 @@ import numpy as np
 
 from roundel.compiler.program import Port
 from roundel.data.dataset import Sample
+from roundel.data.images import holds_pixels
 from roundel.errors import InputError, located
 from roundel.formats.arrays import StoredArray
 from roundel.ir import Array
@@ -50,7 +51,7 @@ class Cutter:
                     f"({', '.join(map(str, ports))}), but got {len(record.stacks)}"
                 )
             pairs = list(zip(record.stacks, ports, strict=True))
-            self._cuts = [_cut(stack.shape, port, stacked) for stack, port in pairs]
+            self._cuts = [_cut(stack, port, stacked) for stack, port in pairs]
             counts = list(map(_Cut.count_in, self._cuts, record.stacks))
             if len(set(counts)) > 1:
                 raise InputError(f"the inputs have different numbers of samples: {counts}")
@@ -96,7 +97,8 @@ class Cutter:
         return (f"{name}, sample {number}" for number in range(self.count))
 
 
-def _cut(shape: tuple[int, ...], port: Port, stacked: bool) -> _Cut:
+def _cut(stack: Stack, port: Port, stacked: bool) -> _Cut:
+    shape = stack.shape
     is_whole = not stacked or len(port.shape) == 1
     if is_whole and len(shape) == len(port.shape) and _fitted(shape, port) == shape:
         return _Cut(0, shape)
@@ -107,12 +109,18 @@ def _cut(shape: tuple[int, ...], port: Port, stacked: bool) -> _Cut:
     batch = example(port.shape[0]) if len(port.shape) > 1 else 0
     if shape and 1 < batch < shape[0] and (fitted := _fitted((batch, *shape[1:]), port)):
         return _Cut(batch, fitted)
-    remedy = f"give that shape, or a stack such as {format_shape(('N', *port.shape))}"
-    if len(port.shape) == 4 and len(shape) >= 3:
+    raise InputError(f"input {port} got the shape {format_shape(shape)}", remedy=_fix(stack, port))
+
+
+def _fix(stack: Stack, port: Port) -> str:
+    if len(port.shape) == 4 and holds_pixels(stack):
+        return "to fit these images to it, give --resize stretch or --resize crop"
+    if len(port.shape) == 4 and len(stack.shape) >= 3:
         height, width, channels = port.shape[1:]
-        if shape[-3:] in ((channels, height, width), (width, channels, height)):
-            remedy = "the channels seem to be on another axis, so transpose the data"
-    raise InputError(f"input {port} got the shape {format_shape(shape)}", remedy=remedy)
+        if stack.shape[-3:] in ((channels, height, width), (width, channels, height)):
+            return "the channels seem to be on another axis, so transpose the data"
+    has_batch = len(port.shape) > 1 and not surely_differ(port.shape[0], 1)
+    return f"give that shape, or a stack such as {format_shape(('N', *port.shape[has_batch:]))}"
 
 
 def _fitted(shape: tuple[int, ...], port: Port) -> tuple[int, ...] | None:

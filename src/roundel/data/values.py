@@ -14,7 +14,7 @@ from roundel.runtime.inputs import checked_inputs
 
 #: A larger share of values beyond a quantized input's range is taken as a sign of the wrong scale.
 _MOST_CLIPPED = 0.25
-_SCALING = "give the mean and deviation that make it the model's real values"
+_SCALING = "give the mean and deviation (--mean, --std) that make it the model's real values"
 
 
 def as_real(array: Array, port: Port) -> Array:
@@ -101,7 +101,7 @@ class Converter:
         if not pixels:
             raise InputError(
                 f"input {self.port} got {array.dtype.name} data, whose scale is not known",
-                remedy=f"{_SCALING}; 0 and 1 take it as it is",
+                remedy=f"{_SCALING}; --mean 0 takes it as it is",
             )
         for port in quantized:
             if port.dtype is DType.INT8:

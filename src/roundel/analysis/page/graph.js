@@ -1,6 +1,6 @@
 // The layered graph. Only the rows near the view are in the document, so its size does not matter.
 
-const BOX = { width: 188, height: 42, pitch: 72 };
+const BOX = { width: 224, height: 42, pitch: 72 };
 const MARGIN = 22;
 const ZOOM = { least: 0.12, most: 1.6, leastAtFirst: 0.85, withText: 0.4, step: 1.25 };
 const SPARE_ROWS = 40;

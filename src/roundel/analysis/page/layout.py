@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 #: With the gap beside it, in pixels. graph.js draws to the same measure.
-BOX_WIDTH = 204
+BOX_WIDTH = 240
 _TRUNK_WIDTH = 12
 #: How firmly each keeps its place: trunks go round boxes, and a new trunk round everything.
 _BOX_WEIGHT, _TRUNK_WEIGHT, _NEW_TRUNK_WEIGHT = 1e6, 1e3, 1.0

@@ -23,7 +23,10 @@ const views = [new GraphView(state), table, new ProfileView(state), new DetailsV
 
 function find() {
   const words = search.value.toLowerCase().split(/\s+/);
-  state.found = new Set(state.boxes.filter((box) => words.every((word) => box.words.includes(word))));
+  // Fused layers' names are full of operators, so a word that is one means that operator alone.
+  const operators = new Set(state.boxes.map((box) => box.operator.toLowerCase()));
+  const has = (box, word) => (operators.has(word) ? box.operator.toLowerCase() === word : box.words.includes(word));
+  state.found = new Set(state.boxes.filter((box) => words.every((word) => has(box, word))));
 }
 
 function openGraph(number) {

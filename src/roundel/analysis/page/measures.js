@@ -18,11 +18,14 @@ function prepare(graph) {
   return graph;
 }
 
+const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1] ?? -Infinity;
+
 function errorMeasure(boxes, threshold) {
   const steps = [20, 10, 0, -10].map((step) => threshold + step);
   const finite = boxes.map((box) => box.sqnr).filter(Number.isFinite);
   const worst = least([threshold, ...finite], (sqnr) => sqnr) - 3;
-  const best = least([threshold, ...finite], (sqnr) => -sqnr) + 6;
+  // An input that is all but exact would otherwise flatten the rest.
+  const best = Math.min(least([threshold, ...finite], (sqnr) => -sqnr), Math.max(median(finite), threshold) + 24) + 6;
   const height = (sqnr) => clamp((best - sqnr) / (best - worst), 0.03, 1);
   return {
     title: "Error by layer: taller is worse",

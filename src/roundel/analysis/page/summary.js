@@ -32,7 +32,7 @@ function comparisonFigures(boxes, { accuracy, threshold }, show) {
     top?.top1_match != null && headline(
       "Top-1 match",
       withUnit(percent(top.top1_match)),
-      top.top5_match != null && `top-5 ${percent(top.top5_match)}`,
+      top.top5_match == null ? "of the samples" : `top-5 ${percent(top.top5_match)}`,
     ),
     headline(
       "First divergence",
