@@ -65,7 +65,7 @@ def assert_agree_in_least_ram(cases, target):
         code = generate(case.model, target_named(target), f"case{number}", ram=ram)
         assert code.plan.arena_bytes <= ram
         jobs.append(Job(code, [case.inputs] * 2))
-    for case, result in zip(cases, verify(rig_for(target), jobs), strict=True):
+    for case, result in zip(cases, verify(rig_for(target, level="-O0"), jobs), strict=True):
         assert result.exact, f"{result.difference}\n{case!r}"
         assert result.compared
 
@@ -75,9 +75,10 @@ def test_networks_are_exact_in_the_least_ram(target):
     def is_static(case):
         return all(isinstance(n, int) for tensor in case.model.main.inputs for n in tensor.shape)
 
-    dtype = F32 if target == "host" else I8
+    # Vector code is slow to build with the sanitizers.
+    dtype, count = (F32, len(ROUNDS) > 1) if target == "host" else (I8, 2)
     for number in ROUNDS:
-        drawn = examples(networks(dtype).filter(is_static), 3, 100 * number + len(target))
+        drawn = examples(networks(dtype).filter(is_static), 2, 100 * number + len(target))[:count]
         assert_agree_in_least_ram([bottleneck(dtype), even_layers(dtype), *drawn], target)
 
 

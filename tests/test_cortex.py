@@ -89,7 +89,7 @@ CHOSEN = [
 ]
 
 
-@pytest.mark.parametrize(("target", "level"), zip(CORES, ["-O0", "-Os"], strict=True))
+@pytest.mark.parametrize(("target", "level"), [("cortex-m4", "-O0"), ("cortex-m55", "-Os")])
 def test_edges_of_tiles_sums_and_roundings(target, level):
     assert all(has_assembly(case, target) for case in CHOSEN)
     assert_exports_agree(CHOSEN, target, level=level, runs=1)

@@ -95,6 +95,9 @@ class Patchwise(Windowed):
         if window.padding.is_empty:
             self._gather_inside(frame, patch, [*batch, top, left])
             return
+        if window.down.span > height or window.across.span > width:
+            self._gather_at_edge(frame, patch, [*batch, top, left])
+            return
         inside = (top >= 0) & (top <= height - window.down.span)
         with frame.when(inside & (left >= 0) & (left <= width - window.across.span)):
             self._gather_inside(frame, patch, [*batch, top, left])
