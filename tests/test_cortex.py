@@ -97,7 +97,9 @@ def test_edges_of_tiles_sums_and_roundings(target, level):
 
 @pytest.mark.parametrize("target", CORES)
 def test_random_layers(target):
-    layers = st.one_of(family(I8) for family in (convolutions, depthwise_convolutions, dense_layers))
+    layers = st.one_of(
+        family(I8) for family in (convolutions, depthwise_convolutions, dense_layers)
+    )
     for number in ROUNDS:
         drawn = examples(layers, 24, 2 * number + CORES.index(target))
         cases = [case for case in drawn if has_assembly(case, target)]
