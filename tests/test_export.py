@@ -54,6 +54,13 @@ def pooled():
     return sketch.case(sketch.add("SOFTMAX", x, quantization=Quantization.of(1 / 256, -128)))
 
 
+def resized(length, **options):
+    sketch = Sketch(dtype=DType.UINT8)
+    x = sketch.operand([1, 4, 4, 5])
+    size, same = np.int32([length, length]), x.quantization
+    return sketch.case(sketch.add("RESIZE_BILINEAR", x, size, quantization=same, **options))
+
+
 def look_up(ids=(1, 4)):
     sketch = Sketch()
     return sketch.case(sketch.add("GATHER", sketch.operand([5, 3]), sketch.given(np.int64(ids))))
@@ -99,6 +106,7 @@ STEERED = [
 
 def test_portable_code_is_clean_with_exactly_its_arena():
     cases = [small_classifier(), dense(F32), with_names(look_up(), HOSTILE), *STEERED, *STATED]
+    cases.append(resized(16, half_pixel_centers=True))
     assert_exports_agree(cases, "portable", "cc", "-O0")
 
 
@@ -226,11 +234,16 @@ def test_names_change_nothing_but_comments():
 
 @pytest.mark.parametrize("target", ["portable", "cortex-m0", "cortex-m4", "cortex-m55", "rv32imc"])
 def test_a_model_has_only_its_own_kind_of_arithmetic(target):
-    for case in small_classifier(), pooled():
+    for case in small_classifier(), pooled(), resized(16):
         source = generate(case.model, target_named(target)).files["model.c"]
         assert not re.search(rb"\b(float|double|f32)", b" ".join(code_of(source)))
     source = generate(small_classifier(F32).model, target_named(target)).files["model.c"]
     assert not re.search(rb"\b(u?int(8|16|64)_[tm])", b" ".join(code_of(source)))
+
+
+def test_floats_in_an_integer_model_are_pointed_out():
+    assert generate(resized(16).model, PORTABLE).notes == []
+    assert "linked for RESIZE_BILINEAR" in generate(resized(7).model, PORTABLE).notes[0]
 
 
 def _run(*command, **options):

@@ -68,6 +68,11 @@ def generate(
             remedy="quantize it, or cut it with roundel edit",
         )
     source = print_source(plan)
+    if source.float_steps and not _has_floats(graph):
+        names = dict.fromkeys(plan.manifest.steps[n].operators[0] for n in source.float_steps)
+        notes.append(
+            f"Floating point is linked for {', '.join(names)}, as it is defined in floats."
+        )
     texts = {
         f"{name}.h": print_header(plan, notes),
         f"{name}.c": source.text,
@@ -78,3 +83,8 @@ def generate(
     if source.blob is not None:
         files[f"{name}.weights"] = source.blob
     return Code(plan, files, graph, notes)
+
+
+def _has_floats(graph: Graph) -> bool:
+    inner = (subgraph for node in graph.nodes for subgraph in node.subgraphs)
+    return any(t.dtype.numpy.kind in "fc" for t in graph.tensors) or any(map(_has_floats, inner))

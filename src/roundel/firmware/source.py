@@ -27,6 +27,8 @@ class Source(NamedTuple):
     text: str
     blob: bytes | None
     uses_libm: bool
+    #: The numbers of the steps that compute in floating point.
+    float_steps: list[int]
 
 
 def print_source(plan: Plan) -> Source:
@@ -64,7 +66,9 @@ def print_source(plan: Plan) -> Source:
         MACROS,
         *functions,
     ]
-    return Source("\n".join(filter(None, sections)), blob, unit.prelude.uses_libm)
+    float_steps = {n for name in unit.with_floats for n in steps_of[name]}
+    text = "\n".join(filter(None, sections))
+    return Source(text, blob, unit.prelude.uses_libm, sorted(float_steps))
 
 
 def _read_only(plan: Plan) -> dict[str, set[str]]:

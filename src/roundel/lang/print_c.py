@@ -55,6 +55,8 @@ class Unit:
         self.prelude = Prelude()
         self.signatures: dict[str, Signature] = {}
         self.definitions: dict[str, str] = {}
+        #: The functions that compute in floating point.
+        self.with_floats: set[str] = set()
         self._routines: dict[Routine, tuple[str, list[str]]] = {}
         flows: list[Flow] = []
         taken: dict[str, Sequence[bool]] = {}
@@ -78,6 +80,8 @@ class Unit:
         written = flow.written(read_only, self._written_by)
         if function.exported:
             written.update(parameter.name for parameter in function.parameters)
+        if flow.has_floats:
+            self.with_floats.add(function.name)
         body = Body(flow, self.prelude, written, self._call, returns=returns)
         kept = list(compress(function.parameters, flow.kept))
         parameters = list(map(body.declare, kept)) or ["void"]

@@ -10,7 +10,7 @@ from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
 from roundel.kernels.rescale_between import rescaled
 from roundel.kernels.resize import Bilinear, Nearest
 from roundel.kernels.view import View, static
-from roundel.ops.resize import Resize, ResizeBilinear, ResizeNearestNeighbor
+from roundel.ops.resize import WEIGHT_BITS, Resize, ResizeBilinear, ResizeNearestNeighbor, Taps
 
 #: A byte times two weights with this many bits of fraction is exact in float32, as are the sums.
 _EXACT_WEIGHT_BITS = 7
@@ -37,8 +37,14 @@ def nearest_neighbor(op: ResizeNearestNeighbor, site: Site) -> list[Kernel]:
 def bilinear(op: ResizeBilinear, site: Site) -> list[Kernel]:
     ends = _ends(op, site)
     rows, columns = op.taps(1), op.taps(2)
-    weights = View.constant(rows.weights), View.constant(columns.weights)
     is_exact = not any((t.weights * 2**_EXACT_WEIGHT_BITS % 1).any() for t in (rows, columns))
+    if op.x.dtype is DType.UINT8 and is_exact and site.target.frugal:
+        # No float is rounded, so fixed point gives the same, and a small core may have no FPU.
+        rows, columns = (
+            Taps(t.inputs, np.ldexp(t.weights, WEIGHT_BITS).astype(np.int32))
+            for t in (rows, columns)
+        )
+    weights = View.constant(rows.weights), View.constant(columns.weights)
     apart = op.x.dtype is DType.UINT8 and not is_exact
     length = op.x.shape[2] * op.x.shape[3] + site.target.lanes
     lines = View.scratch(weights[0].dtype, (2 if apart else 1, length))

@@ -32,6 +32,10 @@ class Flow:
                 self.readers[value.name].append(statement)
         self.kept = [function.exported or p.name in self.readers for p in function.parameters]
 
+    @property
+    def has_floats(self) -> bool:
+        return any(value.type.is_float for s in walk(self.body) for value in operands(s))
+
     def operations(self, *names: str) -> Iterator[Operation]:
         return (s for s in walk(self.body) if isinstance(s, Operation) and s.name in names)
 
