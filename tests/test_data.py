@@ -352,3 +352,10 @@ def test_damaged_files_are_refused_or_read(tmp_path, name, seed, cut):
     else:
         refusal = ""
     assert name in refusal if refusal else (not cut and count <= 5)
+
+
+@pytest.mark.parametrize("delimiter", ", ;")
+def test_a_table_of_numbers_is_not_taken_for_missing_files(delimiter):
+    np.savetxt("table.csv", X.reshape(5, 6) - 1, delimiter=delimiter)
+    with pytest.raises(FileError, match=r"line 1: it holds numbers.*numpy\.save"):
+        read("table.csv")

@@ -276,6 +276,15 @@ def test_the_diff_command(command, tmp_path):
         command("diff a.tflite b.tflite")
     with pytest.raises(roundel.OptionError, match=r"end its name in \.html"):
         command("diff a.tflite b.tflite -d d.npz --html b.tflite")
+    with pytest.raises(roundel.FileError, match="there is no folder absent"):
+        command("diff a.tflite b.tflite -d d.npz --html absent/page.html")
+
+
+@pytest.mark.parametrize("line", ["run a.tflite -i d.npz", "diff a.tflite b.tflite --random 1"])
+def test_a_mean_is_never_ignored(command, line):
+    result = CliRunner().invoke(app, f"{line} --mean 3".split())
+    assert result.exit_code == 2
+    assert "--mean applies to --data" in result.output
 
 
 def test_run_takes_data(command):

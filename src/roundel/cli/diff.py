@@ -55,12 +55,16 @@ def diff(
     from roundel.api import comparing
 
     options.expect_html(html)
+    samples = options.chosen_data(data, data_format, mean, deviation, resize, limit, random)
+    second_samples = None
+    if second_data:
+        second_samples = options.chosen_data(second_data, data_format, resize=resize, limit=limit)
     with progress("Comparing") as advance:
         comparison = comparing.diff(
             first,
             second,
-            options.chosen_data(data, data_format, mean, deviation, resize, limit, random),
-            second_data=options.chosen_data(second_data, data_format, resize=resize, limit=limit),
+            samples,
+            second_data=second_samples,
             layers=layers is not False,
             threshold=threshold,
             progress=advance,
@@ -70,7 +74,8 @@ def diff(
     if as_json:
         show_json(comparison.to_json())
         return
-    say(f"{second} against {first}, on {comparison.samples:,} samples", "bold")
+    count = comparison.samples
+    say(f"{second} against {first}, on {count:,} sample{'s' * (count != 1)}", "bold")
     say()
     _show_outputs(comparison)
     if comparison.layers:

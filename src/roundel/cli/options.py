@@ -1,11 +1,12 @@
 """Arguments that mean the same in every command that takes them."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from roundel.errors import OptionError
+from roundel.errors import FileError, OptionError
 
 if TYPE_CHECKING:
     from roundel.data import Data
@@ -87,6 +88,9 @@ def expect_html(path: Path | None) -> None:
     """So that a slip of the arguments cannot put the page in a model's place."""
     if path and path.suffix.lower() not in (".html", ".htm"):
         raise OptionError(f"cannot write the page to {path}", remedy="end its name in .html")
+    # Before the long work, not after it.
+    if path and not os.path.isdir(path.parent):  # noqa: PTH112 (Path raises for too long a name)
+        raise FileError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def expect_npz(path: Path | None, content: str) -> None:
@@ -108,6 +112,10 @@ def chosen_data(
     if paths and random:
         raise typer.BadParameter("give --data or --random, but not both")
     if not paths:
+        flags = ("--data-format", "--mean", "--deviation", "--resize", "--limit")
+        for flag, value in zip(flags, (format, mean, deviation, resize, limit), strict=True):
+            if value is not None:
+                raise typer.BadParameter(f"{flag} applies to --data, which is not given")
         return Data.random(random) if random else None
     return Data(
         paths,

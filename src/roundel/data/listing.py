@@ -11,6 +11,8 @@ from roundel.files import PathLike, reading
 
 _LEFT_BY_SYSTEMS = ("thumbs.db", "desktop.ini", "__macosx")
 _ENTRY = re.compile(r'"([^"]+)"|([^\s"]+)')
+#: A row of a table. Files may be named by whole numbers, so it has a decimal point or a comma.
+_NUMBERS = re.compile(r"[-+\d\s]*+[.,;][-+.,;eE\d\s]*+")
 _LONGEST_LINE = 1 << 20
 
 
@@ -53,6 +55,11 @@ def _files_in(line: str, folder: Path, place: str) -> list[Path]:
     files = []
     for quoted, bare in _ENTRY.findall("" if line.startswith("#") else line):
         if not (file := _found(quoted or bare, folder)):
+            if _NUMBERS.fullmatch(line):
+                raise FileError(
+                    f"{place}: it holds numbers, where a list names files",
+                    remedy="save a table of samples with numpy.save",
+                )
             raise FileError(
                 f"{place}: there is no file {quoted or bare!r:.200}",
                 remedy="a list has a line for each sample, with spaces between its files",

@@ -41,7 +41,7 @@ def _input_keys(keys: list[Any], ports: Sequence[Port]) -> list[Any]:
     distinct = len({port.shape for port in ports}) == len(ports)
     if unnamed or (distinct and len(rest) == len(ports)):
         return rest
-    wanted_names = ", ".join(map(repr, names)) + " or 'x'" * (len(ports) == 1)
+    wanted_names = ", ".join(map(repr, names)) + " or 'x'" * (len(ports) == 1 and names != ["x"])
     found = f"the arrays {', '.join(map(repr, keys)):.200}" if keys else "no arrays"
     if keys == [""]:
         found = f"one array, but the model takes {len(ports)} inputs"
