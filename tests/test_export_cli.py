@@ -9,8 +9,9 @@ import pytest
 import roundel
 from roundel.firmware import boards, toolchains, verify
 from roundel.firmware.text import name_from
-from tests.support.firmware import rig_for
+from tests.support.firmware import rig_for, whole_matrix
 from tests.support.sketch import F32, Sketch
+from tests.support.tools import program
 from tests.test_cli import cli
 
 __all__ = ["cli"]
@@ -84,6 +85,19 @@ def test_missing_tools_are_named(cli, monkeypatch, tmp_path):
     (tmp_path / "qemu-system-arm").touch(0o755)
     monkeypatch.setattr(toolchains, "find_spec", lambda _: None)
     assert re.search("pip install .*verify.* or install arm-none", cli(f"{line} cortex-m4").err)
+
+
+def test_a_compiler_for_another_cpu_is_refused(cli):
+    rig_for("cortex-m4", "zig")
+    line = f"export model.tflite -o out --verify --target cortex-m4 --compiler {program('cc')}"
+    assert "does not build for Arm" in cli(line).err
+
+
+@whole_matrix
+def test_zig_also_builds_for_this_machine(cli):
+    """It first builds a C library, which takes long."""
+    report = cli("export model.tflite -o out --target host --compiler zig --verify --shared --json")
+    assert (report.json["exact"], report.json["compiler"]) == (True, "zig")
 
 
 def test_a_model_too_large_for_the_board(cli, monkeypatch):

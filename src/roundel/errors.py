@@ -59,3 +59,9 @@ def nearest_hint(name: str, known: Iterable[str]) -> str:
     spellings = {other.casefold(): other for other in known}
     close = get_close_matches(name[:200].casefold(), spellings, n=1)
     return f"did you mean {spellings[close[0]]!r}?" if close else ""
+
+
+def shortened(text: str, most: int) -> str:
+    """Keeps both ends, since converters put what tells layers apart at either."""
+    half = (most - 3) // 2
+    return text if len(text) <= most else f"{text[:half]}...{text[-half:]}"

@@ -11,12 +11,13 @@ from roundel.compiler.ordering import in_thrifty_order
 from roundel.compiler.program import Program
 from roundel.compiler.pruning import without_unread_channels
 from roundel.compiler.thrift import Plan, Thrift
-from roundel.errors import OptionError
+from roundel.errors import OptionError, shortened
 from roundel.ir import Graph
 from roundel.lang.targets import Target
 from roundel.passes.pipeline import for_session
 
 _TENSORS_NAMED = 4
+_NAME_LENGTH = 60
 
 
 class StaticProgram(NamedTuple):
@@ -59,7 +60,10 @@ def _too_little(ram: int, state: int, plan: Plan) -> OptionError:
     steps = zip(plan.graph.steps, plan.arena.usage(), strict=True)
     if fullest := max(steps, key=lambda both: both[1].size, default=None):
         step, (_, buffers) = fullest
-        named = [f"{repr(name) if name else 'scratch'} ({size:,})" for name, size in buffers]
+        named = [
+            f"{repr(shortened(name, _NAME_LENGTH)) if name else 'scratch'} ({size:,})"
+            for name, size in buffers
+        ]
         held = ", ".join(named[:_TENSORS_NAMED]) + " and more" * (len(named) > _TENSORS_NAMED)
-        problem += f", which is set by {step.step.label} with {held}"
+        problem += f", which is set by {shortened(step.step.label, 100)} with {held}"
     return OptionError(problem + f", beside {state:,} of variables" * bool(state))

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 
 from roundel.compiler.program import FAULT_WORDS, Call, Step
+from roundel.errors import shortened
 from roundel.firmware.header import prototypes
 from roundel.firmware.plan import ALIGNMENT, Constant, Plan
-from roundel.firmware.text import comment, shortened
+from roundel.firmware.text import comment
 from roundel.ir import Dim, DType, Symbol, Tensor
 from roundel.ir.dims import format_shape, terms_of
 from roundel.kernels.control import Branch, Repeat, Tree, While

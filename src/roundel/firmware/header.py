@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from roundel.errors import shortened
 from roundel.firmware.blob import BlobLayout, quantized_slots
 from roundel.firmware.plan import ALIGNMENT, Plan, Slot, Status
-from roundel.firmware.text import MARK, c_type, comment, shortened
+from roundel.firmware.text import MARK, c_type, comment
 from roundel.ir import DType
 from roundel.lang.c.prelude import float_literal
 

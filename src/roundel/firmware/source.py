@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from blake3 import blake3
 
+from roundel.errors import shortened
 from roundel.firmware.blob import IDENTITY_BYTES, BlobLayout
 from roundel.firmware.entry import MACROS, Entry, stored_type
 from roundel.firmware.plan import Constant, Plan, calls_in
-from roundel.firmware.text import MARK, comment, shortened
+from roundel.firmware.text import MARK, comment
 from roundel.lang.c.prelude import Prelude
 from roundel.lang.print_c import Unit
 

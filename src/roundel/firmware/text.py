@@ -71,12 +71,6 @@ def plain(text: str) -> str:
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", shown)
 
 
-def shortened(text: str, most: int) -> str:
-    """Keeps both ends, since converters put what tells layers apart at either."""
-    half = (most - 3) // 2
-    return text if len(text) <= most else f"{text[:half]}...{text[-half:]}"
-
-
 def comment(*paragraphs: str, indent: str = "") -> str:
     lines: list[str] = []
     for paragraph in paragraphs:

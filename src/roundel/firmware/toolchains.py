@@ -38,7 +38,9 @@ class Toolchain:
 
     def compile(self, folder: Path, sources: Sequence[str], flags: Sequence[str]) -> None:
         """Leaves an object file beside each."""
-        self._check(_ran([*self.compiler, *flags, "-c", *sources], folder))
+        # Given several, `zig cc` would merge them.
+        for source in sources:
+            self._check(_ran([*self.compiler, *flags, "-c", source], folder))
 
     def link(self, folder: Path, output: str, arguments: Sequence[str]) -> Path:
         for linker in self.linkers:
@@ -101,6 +103,8 @@ def cross_toolchain(board: Board, compiler: str | None) -> Toolchain:
         raise UnsupportedError(
             f"there is no compiler {name!r}", remedy="choose zig, gcc or the path of an " + _ARM_GCC
         )
+    if not _ran([gcc, "-dumpmachine"], Path(gcc).parent).stdout.startswith("arm-"):
+        raise OptionError(f"{name} does not build for Arm", remedy=f"use zig or an {_ARM_GCC}")
     linker = gcc, *board.gcc, "-nostdlib"
     linkers = Linker(linker, ("-lgcc",)), Linker(linker, ("-lm", "-lc", "-lgcc"))
     return Toolchain(Path(name).name, (gcc, *board.gcc, *_BARE, *TUNING["GNU"]), linkers)
@@ -116,7 +120,8 @@ def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
     if name == "zig":
         if not (zig := _zig()):
             raise UnsupportedError("this needs a C compiler", remedy=_GET_ZIG)
-        command: tuple[str, ...] = zig, "cc"
+        # By default it would use all that this CPU has.
+        command: tuple[str, ...] = zig, "cc", "-mcpu=baseline"
     else:
         program, *options = [name] if _found(name) else shlex.split(name) or [name]
         if not (path := _found(program)):
