@@ -75,6 +75,10 @@ class GraphBuilder:
         self._nodes.append(node)
         return node.outputs
 
+    def add_unchecked(self, node: Node) -> None:
+        """Adds a node that cannot be checked alone, such as a variable's. Its shapes stand."""
+        self._nodes.append(replace(node, origin=len(self._nodes)))
+
     def graph(self, *outputs: Tensor, name: str = "main") -> Graph:
         return Graph(tuple(self._inputs), outputs, tuple(self._nodes), name)
 

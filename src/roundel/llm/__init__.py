@@ -1,0 +1,1 @@
+"""Language models: converting checkpoints, generating text, and measuring what a model predicts."""

@@ -1,0 +1,163 @@
+"""What a checkpoint's `config.json` says about its network."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from roundel.errors import ModelError, OptionError, UnsupportedError
+from roundel.ir import Array
+from roundel.llm.settings import Settings
+
+DEFAULT_CONTEXT = 8192
+MAX_LAYERS = 1024
+MAX_HEAD_SIZE = 4096
+#: The model types, each with what `transformers` assumes for entries that a file leaves out.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096},
+    "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
+    "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    vocabulary: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context: int
+    epsilon: float
+    #: Radians for each position, one for each pair in a head.
+    frequencies: Array
+    #: The projections that have a bias, such as `q_proj`.
+    biased: frozenset[str]
+    normalizes_heads: bool
+    ties_embeddings: bool
+
+
+def read_architecture(config: Settings, context: int | None = None) -> Architecture:
+    """Refuses whatever would make the graph compute something other than the checkpoint means."""
+    family = _family(config)
+    config = Settings(config.name, FAMILIES[family] | dict(config.entries))
+    _refuse_options(config)
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        config.reject("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    head_size = config.count("head_dim", max(hidden_size // heads, 1))
+    if head_size % 2 or head_size > MAX_HEAD_SIZE:
+        raise ModelError(
+            f"{config.name}: a head has {head_size} values, "
+            f"but rotary positions need an even number up to {MAX_HEAD_SIZE}"
+        )
+    if config.count("num_hidden_layers") > MAX_LAYERS:
+        config.reject("num_hidden_layers", f"at most {MAX_LAYERS}")
+    return Architecture(
+        vocabulary=config.count("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=config.count("intermediate_size"),
+        layers=config.count("num_hidden_layers"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        context=_context(config, family, context),
+        epsilon=config.positive("rms_norm_eps", 1e-6),
+        frequencies=_frequencies(config, head_size),
+        biased=_biased(config, family),
+        normalizes_heads=family == "qwen3",
+        ties_embeddings=config.flag("tie_word_embeddings"),
+    )
+
+
+def _family(config: Settings) -> str:
+    family = config.text("model_type")
+    classes = config.get("architectures", [])
+    if not isinstance(classes, list):
+        config.reject("architectures", "a list")
+    causal = all(str(name).lower() == f"{family}forcausallm" for name in classes)
+    if family not in FAMILIES or not causal:
+        named = f" ({classes[0]!s:.60})" if classes else ""
+        raise UnsupportedError(
+            f"the architecture {family!r:.40}{named} is not supported",
+            remedy=f"Roundel converts causal language models of the types {', '.join(FAMILIES)}, "
+            "and reads other networks from ONNX",
+        )
+    return family
+
+
+def _refuse_options(config: Settings) -> None:
+    if config.get("quantization_config"):
+        raise UnsupportedError(
+            "the checkpoint is already quantized",
+            remedy="convert the float one, then use roundel quantize",
+        )
+    allowed = {
+        "hidden_act": ("silu", "swish"),
+        "partial_rotary_factor": (1,),
+        "rope_interleaved": (False,),
+        "is_causal": (True,),
+    }
+    for section in (config, _rope(config)):
+        for key, values in allowed.items():
+            if (value := section.get(key, values[0])) not in values:
+                raise UnsupportedError(
+                    f"{section.name}: {key} is {value!r:.40}, but only {values[0]!r} is supported"
+                )
+
+
+def _context(config: Settings, family: str, wanted: int | None) -> int:
+    longest, reason = config.count("max_position_embeddings"), "the model is made for"
+    slides = family == "mistral" or (family != "llama" and config.flag("use_sliding_window"))
+    if slides and config.get("sliding_window") and config.count("sliding_window") < longest:
+        longest = config.count("sliding_window")
+        reason = "sliding attention is not supported, and the model's window holds"
+    if wanted is None:
+        return min(longest, DEFAULT_CONTEXT)
+    if type(wanted) is not int or wanted < 1:
+        raise OptionError(f"the context is {wanted!r:.40}, but must be a whole number from 1 up")
+    if wanted > longest:
+        raise OptionError(f"the context is {wanted}, but {reason} at most {longest} tokens")
+    return wanted
+
+
+def _biased(config: Settings, family: str) -> frozenset[str]:
+    names = []
+    if family == "qwen2":
+        names += ["q_proj", "k_proj", "v_proj"]
+    if family in ("llama", "qwen3") and config.flag("attention_bias"):
+        names += ["q_proj", "k_proj", "v_proj", "o_proj"]
+    if family == "llama" and config.flag("mlp_bias"):
+        names += ["gate_proj", "up_proj", "down_proj"]
+    return frozenset(names)
+
+
+def _rope(config: Settings) -> Settings:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def _frequencies(config: Settings, head_size: int) -> Array:
+    rope = _rope(config)
+    base = rope.positive("rope_theta", config.positive("rope_theta", 10_000))
+    frequencies: Array = base ** -(np.arange(0, head_size, 2) / head_size)
+    kind = rope.text("rope_type", rope.text("type", "default"))
+    if kind == "linear":
+        frequencies /= rope.positive("factor")
+    elif kind == "llama3":
+        low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+        if high <= low:
+            rope.reject("high_freq_factor", "above low_freq_factor")
+        turns = rope.count("original_max_position_embeddings") * frequencies / (2 * np.pi)
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+        frequencies *= kept + (1 - kept) / rope.positive("factor")
+    # Dynamic scaling only sets in past the model's own length, which no context exceeds.
+    elif kind not in ("default", "dynamic"):
+        raise UnsupportedError(
+            f"{rope.name}: the scaling {kind!r:.40} is not supported",
+            remedy="Roundel has linear, llama3 and dynamic",
+        )
+    return frequencies.astype(np.float32)

@@ -1,0 +1,150 @@
+"""The files of a Hugging Face checkpoint, in a folder or on the hub."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from roundel.errors import FileError, ModelError, UnsupportedError
+from roundel.files import reading
+from roundel.ir import Array
+from roundel.ir.dims import format_shape
+from roundel.llm.extras import expect_installed
+from roundel.llm.settings import Settings
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_MODEL_SUFFIXES = (".circle", ".tflite", ".onnx", ".recipe", ".zip", ".json", ".ini", ".gguf")
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    _INDEX,
+]
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+def names_checkpoint(source: str) -> bool:
+    """Whether this is a checkpoint's folder or a name on the hub, rather than a model file."""
+    if os.path.lexists(source):
+        marks = ("config.json", _WEIGHTS, _INDEX)
+        return any(os.path.lexists(Path(source, name)) for name in marks)
+    return bool(_HUB_NAME.fullmatch(source)) and not source.lower().endswith(_MODEL_SUFFIXES)
+
+
+class Checkpoint:
+    """From the hub, the weights are only fetched once something asks for one."""
+
+    def __init__(self, source: str) -> None:
+        expect_installed("safetensors", "ml_dtypes")
+        self._hub_name = None if os.path.lexists(source) else source
+        if self._hub_name is not None and not _HUB_NAME.fullmatch(source):
+            raise FileError("there is no such folder", remedy="a name on the hub is OWNER/MODEL")
+        self._folder = Path(source) if self._hub_name is None else _download(source, _SMALL_FILES)
+        self._taken: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        return os.path.lexists(self._folder / name)
+
+    def content(self, name: str) -> bytes:
+        if not self.has(name):
+            raise FileError(f"the checkpoint has no {name}")
+        with reading(self._folder / name) as file:
+            return file.read()
+
+    def text(self, name: str) -> str:
+        try:
+            return self.content(name).decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise FileError(f"{name} is not UTF-8 text") from error
+
+    def settings(self, name: str, *, optional: bool = False) -> Settings:
+        if optional and not self.has(name):
+            return Settings(name, {})
+        return Settings.parse(name, self.content(name))
+
+    def has_weight(self, name: str) -> bool:
+        return name in self._shards
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> Array:
+        """As float32."""
+        # Teaches NumPy bfloat16.
+        import ml_dtypes  # noqa: F401
+
+        if name not in self._shards:
+            raise ModelError(f"the checkpoint has no tensor {name!r}")
+        with self._opened(self._shards[name]) as file:
+            stored = file.get_slice(name)
+            if stored.get_dtype() not in _FLOAT_TYPES:
+                raise UnsupportedError(
+                    f"tensor {name!r} is {stored.get_dtype()}, not one of {', '.join(_FLOAT_TYPES)}"
+                )
+            if tuple(stored.get_shape()) != shape:
+                raise ModelError(
+                    f"tensor {name!r} has the shape {format_shape(stored.get_shape())}, "
+                    f"but config.json implies {format_shape(shape)}"
+                )
+            self._taken.add(name)
+            return np.asarray(file.get_tensor(name), np.float32)
+
+    def expect_all_taken(self) -> None:
+        """A tensor that the graph does not read is a sign of another architecture."""
+        left = [n for n in self._shards if n not in self._taken and not n.endswith(".inv_freq")]
+        if left:
+            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+            raise UnsupportedError(
+                f"the architecture in config.json has no place for tensor {left[0]!r:.80}{more}"
+            )
+
+    @cached_property
+    def _shards(self) -> dict[str, str]:
+        """The file that holds each tensor."""
+        files = [_WEIGHTS]
+        if self.has(_INDEX) and not self.has(_WEIGHTS):
+            index = self.settings(_INDEX).section("weight_map")
+            files = sorted({index.text(name) for name in index.entries})
+        for name in files:
+            if not re.fullmatch(r"[\w. -]+\.safetensors", name):
+                raise FileError(f"{_INDEX} names {name!r:.80}, not a safetensors file beside it")
+        if self._hub_name:
+            self._folder = _download(self._hub_name, [*_SMALL_FILES, *files])
+        shards: dict[str, str] = {}
+        for name in files:
+            with self._opened(name) as file:
+                shards |= dict.fromkeys(file.keys(), name)
+        return shards
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Any]:
+        from safetensors import SafetensorError, safe_open
+
+        if not self.has(name):
+            raise FileError(f"the checkpoint has no {name}", remedy="only safetensors are read")
+        try:
+            with safe_open(self._folder / name, framework="numpy") as file:
+                yield file
+        except (SafetensorError, OSError) as error:
+            raise FileError(f"cannot read {name}: {error}") from error
+
+
+def _download(name: str, files: list[str]) -> Path:
+    expect_installed("huggingface_hub")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    # The hub's errors share no base with those of the HTTP library under it.
+    except Exception as error:
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise FileError(
+            f"there is no such file or folder, and the hub did not give it: {reason:.200}"
+        ) from error

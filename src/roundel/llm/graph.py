@@ -1,0 +1,155 @@
+"""A Llama-family decoder as ordinary Circle operators. `docs/language-models.md` shows the form."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from roundel.ir import Array, DType, Graph, Symbol, Tensor
+from roundel.llm.architecture import Architecture
+from roundel.llm.checkpoint import Checkpoint
+from roundel.ops import make_node
+from roundel.ops.builder import GraphBuilder
+
+
+def build_graph(architecture: Architecture, checkpoint: Checkpoint) -> Graph:
+    graph = _Decoder(architecture, checkpoint).graph()
+    checkpoint.expect_all_taken()
+    return graph
+
+
+class _Decoder:
+    def __init__(self, architecture: Architecture, checkpoint: Checkpoint) -> None:
+        self.sizes, self.checkpoint = architecture, checkpoint
+        self.builder = GraphBuilder()
+        self.add = self.builder.add
+        self.lists: dict[tuple[int, ...], Tensor] = {}
+        # The limit on one tensor also bounds the context, before anything that long is made.
+        self.cache("a layer's cache").check_limits()
+
+        length, count = Symbol("seq").dim, Symbol("count").dim
+        self.tokens = self.builder.input(DType.INT32, [1, length], name="tokens")
+        given = self.builder.input(DType.INT32, [1, length], name="positions")
+        self.wanted = self.builder.input(DType.INT32, [count], name="wanted")
+        rows = Tensor.constant("cache_rows", np.arange(architecture.context, dtype=np.int32))
+        # Changes nothing, but faults on a position past the context.
+        positions = self.add("GATHER", rows, given, name="checked_positions")
+        self.sines, self.cosines = self.rotations(positions)
+        self.start = self.cache_start(positions)
+        column = self.reshape(positions, [-1, 1], "position_column")
+        self.allowed = self.add("LESS_EQUAL", rows, column, dtype=DType.BOOL, name="allowed")
+        self.barred = Tensor.constant("barred", np.array(-np.inf, np.float32))
+
+    def graph(self) -> Graph:
+        sizes = self.sizes
+        table = self.weight("model.embed_tokens.weight", sizes.vocabulary, sizes.hidden_size)
+        x = self.add("GATHER", table, self.tokens, name="embedded")
+        for number in range(sizes.layers):
+            x = self.layer(x, f"model.layers.{number}")
+        x = self.norm(self.add("GATHER", x, self.wanted, axis=1, name="wanted_rows"), "model.norm")
+        head = self.head(table)
+        return self.builder.graph(
+            self.add("FULLY_CONNECTED", x, head, None, keep_num_dims=True, name="logits")
+        )
+
+    def head(self, table: Tensor) -> Tensor:
+        name, tied = "lm_head.weight", self.sizes.ties_embeddings
+        if tied and not self.checkpoint.has_weight(name):
+            return table
+        own = self.checkpoint.weight(name, table.static_shape)
+        repeats = tied and np.array_equal(own, np.asarray(table.value))
+        return table if repeats else Tensor.constant(name, own)
+
+    def rotations(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        real = self.add("CAST", positions, dtype=DType.FLOAT32, name="real_positions")
+        frequencies = Tensor.constant("frequencies", np.tile(self.sizes.frequencies, 2))
+        steps = self.reshape(real, [1, -1, 1, 1], "steps")
+        angles = self.add("MUL", steps, frequencies, name="angles")
+        return self.add("SIN", angles, name="sines"), self.add("COS", angles, name="cosines")
+
+    def cache_start(self, positions: Tensor) -> Tensor:
+        listed = self.reshape(positions, [-1], "position_list")
+        first = self.add("GATHER", listed, self.integers([0]), name="first_position")
+        pieces = self.integers([0, 0]), first, self.integers([0])
+        return self.add("CONCATENATION", *pieces, axis=0, name="cache_start")
+
+    def layer(self, x: Tensor, name: str) -> Tensor:
+        attended = self.attention(self.norm(x, f"{name}.input_layernorm"), f"{name}.self_attn")
+        x = self.add("ADD", x, attended, name=f"{name}.attended")
+        fed = self.feed_forward(self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp")
+        return self.add("ADD", x, fed, name=f"{name}.output")
+
+    def feed_forward(self, x: Tensor, name: str) -> Tensor:
+        gate = self.project(x, f"{name}.gate_proj", self.sizes.intermediate_size)
+        sigmoid = self.add("LOGISTIC", gate, name=f"{name}.sigmoid")
+        silu = self.add("MUL", gate, sigmoid, name=f"{name}.silu")
+        up = self.project(x, f"{name}.up_proj", self.sizes.intermediate_size)
+        gated = self.add("MUL", silu, up, name=f"{name}.gated")
+        return self.project(gated, f"{name}.down_proj", self.sizes.hidden_size)
+
+    def attention(self, x: Tensor, name: str) -> Tensor:
+        heads, kv_heads, size = self.sizes.heads, self.sizes.kv_heads, self.sizes.head_size
+        queries = self.rotated(self.split(x, f"{name}.q", heads), f"{name}.q")
+        keys = self.rotated(self.split(x, f"{name}.k", kv_heads), f"{name}.k")
+        values = self.split(x, f"{name}.v", kv_heads)
+        keys, values = self.cached(keys, f"{name}.k"), self.cached(values, f"{name}.v")
+        queries = self.swap(queries, f"{name}.q_by_head")
+        grouped = [1, kv_heads, heads // kv_heads, -1, size]
+        queries = self.reshape(queries, grouped, f"{name}.q_grouped")
+        scores = self.add("BATCH_MATMUL", queries, keys, adjoint_rhs=True, name=f"{name}.scores")
+        choices = self.allowed, scores, self.barred
+        masked = self.add("SELECT_V2", *choices, dtype=DType.FLOAT32, name=f"{name}.masked")
+        shares = self.add("SOFTMAX", masked, beta=size**-0.5, name=f"{name}.shares")
+        mixed = self.add("BATCH_MATMUL", shares, values, name=f"{name}.mixed")
+        mixed = self.reshape(mixed, [1, heads, -1, size], f"{name}.mixed_by_head")
+        mixed = self.swap(mixed, f"{name}.mixed_by_token")
+        joined = self.reshape(mixed, [1, -1, heads * size], f"{name}.joined")
+        return self.project(joined, f"{name}.o_proj", self.sizes.hidden_size)
+
+    def split(self, x: Tensor, stem: str, heads: int) -> Tensor:
+        projected = self.project(x, f"{stem}_proj", heads * self.sizes.head_size)
+        return self.reshape(projected, [1, -1, heads, self.sizes.head_size], f"{stem}_heads")
+
+    def rotated(self, x: Tensor, stem: str) -> Tensor:
+        if self.sizes.normalizes_heads:
+            x = self.norm(x, f"{stem}_norm")
+        return self.add("ROPE", x, self.sines, self.cosines, name=f"{stem}_rotated")
+
+    def cache(self, name: str) -> Tensor:
+        sizes = self.sizes
+        return Tensor(name, DType.FLOAT32, (1, sizes.kv_heads, sizes.context, sizes.head_size))
+
+    def cached(self, new: Tensor, stem: str) -> Tensor:
+        """The whole cache with the new rows in it, and an axis for the queries of a group."""
+        handle, before = Tensor(f"{stem}_cache", DType.RESOURCE, ()), self.cache(f"{stem}_before")
+        new = self.swap(new, f"{stem}_by_head")
+        self.builder.add_unchecked(make_node("VAR_HANDLE", [], handle, shared_name=handle.name))
+        self.builder.add_unchecked(make_node("READ_VARIABLE", [handle], before))
+        updated = self.add("DYNAMIC_UPDATE_SLICE", before, new, self.start, name=f"{stem}_updated")
+        self.builder.add_unchecked(make_node("ASSIGN_VARIABLE", [handle, updated]))
+        _, kv_heads, context, size = updated.static_shape
+        return self.reshape(updated, [1, kv_heads, 1, context, size], f"{stem}_shared")
+
+    def project(self, x: Tensor, name: str, units: int) -> Tensor:
+        weights = self.weight(f"{name}.weight", units, x.static_shape[-1])
+        biased = name.rpartition(".")[2] in self.sizes.biased
+        bias = self.weight(f"{name}.bias", units) if biased else None
+        return self.add("FULLY_CONNECTED", x, weights, bias, keep_num_dims=True, name=name)
+
+    def norm(self, x: Tensor, name: str) -> Tensor:
+        gamma = self.weight(f"{name}.weight", x.static_shape[-1])
+        return self.add("RMS_NORM", x, gamma, epsilon=self.sizes.epsilon, name=name)
+
+    def swap(self, x: Tensor, name: str) -> Tensor:
+        """Exchanges the axes of tokens and heads."""
+        return self.add("TRANSPOSE", x, self.integers([0, 2, 1, 3]), name=name)
+
+    def reshape(self, x: Tensor, shape: Sequence[int], name: str) -> Tensor:
+        return self.add("RESHAPE", x, self.integers(shape), name=name)
+
+    def integers(self, values: Sequence[int]) -> Tensor:
+        array: Array = np.array(values, np.int32)
+        return self.lists.setdefault(tuple(values), Tensor.constant(str(list(values)), array))
+
+    def weight(self, name: str, *shape: int) -> Tensor:
+        Tensor(name, DType.FLOAT32, shape).check_limits()
+        return Tensor.constant(name, self.checkpoint.weight(name, shape))

@@ -1,0 +1,84 @@
+"""What a language model carries beside its graph. `docs/language-models.md` gives the format."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from roundel.errors import FileError, ModelError, UnsupportedError
+from roundel.llm.settings import Settings
+
+VERSION = 1
+SETTINGS_ENTRY = "roundel.language"
+TOKENIZER_ENTRY = "roundel.tokenizer"
+MAX_TOKENIZER_BYTES = 128 << 20
+
+Entries = Iterable[tuple[str | None, bytes]]
+
+
+@dataclass(frozen=True)
+class Language:
+    context: int
+    stop_tokens: tuple[int, ...]
+    #: Jinja text, or nothing for a model that only continues text.
+    chat_template: str
+    #: The template's variables, such as `bos_token`.
+    special_tokens: dict[str, str]
+    #: A `tokenizer.json`, compressed.
+    packed_tokenizer: bytes = field(repr=False)
+
+    @classmethod
+    def read(cls, entries: Entries) -> "Language":
+        named = dict(entries)
+        if SETTINGS_ENTRY not in named or TOKENIZER_ENTRY not in named:
+            raise ModelError(
+                "the model has no tokenizer",
+                remedy="make a language model with: roundel convert OWNER/MODEL model.circle",
+            )
+        settings = Settings.parse(f"the metadata {SETTINGS_ENTRY}", named[SETTINGS_ENTRY])
+        if (version := settings.count("version")) > VERSION:
+            raise UnsupportedError(
+                f"{settings.name} has version {version}, but this Roundel reads up to {VERSION}",
+                remedy="upgrade Roundel",
+            )
+        special = settings.section("special_tokens")
+        return cls(
+            settings.count("context"),
+            tuple(settings.tokens("stop_tokens")),
+            settings.text("chat_template", ""),
+            {name: special.text(name) for name in special.entries},
+            named[TOKENIZER_ENTRY],
+        )
+
+    @property
+    def entries(self) -> tuple[tuple[str, bytes], ...]:
+        settings = {
+            "version": VERSION,
+            "context": self.context,
+            "stop_tokens": self.stop_tokens,
+            "chat_template": self.chat_template or None,
+            "special_tokens": self.special_tokens,
+        }
+        text = json.dumps(settings).encode()
+        return (SETTINGS_ENTRY, text), (TOKENIZER_ENTRY, self.packed_tokenizer)
+
+    def tokenizer_json(self) -> str:
+        stream = zlib.decompressobj()
+        try:
+            text = stream.decompress(self.packed_tokenizer, MAX_TOKENIZER_BYTES).decode()
+        except (zlib.error, UnicodeDecodeError) as error:
+            raise FileError(f"the model's tokenizer is damaged: {error}") from error
+        if not stream.eof:
+            raise FileError(
+                "the model's tokenizer is cut short, "
+                f"or over the limit of {MAX_TOKENIZER_BYTES >> 20} MiB"
+            )
+        return text
+
+
+def pack_tokenizer(text: str) -> bytes:
+    return zlib.compress(text.encode(), 9)
+
+
+def is_language_model(entries: Entries) -> bool:
+    return any(name == SETTINGS_ENTRY for name, _ in entries)

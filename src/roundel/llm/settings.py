@@ -1,0 +1,73 @@
+"""A JSON object whose entries are checked as they are read."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from roundel.errors import FileError, ModelError
+
+_LARGEST_COUNT = 2**31 - 1
+_LARGEST_NUMBER = 1e30
+
+
+class Settings:
+    """An entry that is null counts as left out."""
+
+    def __init__(self, name: str, entries: Mapping[str, Any]) -> None:
+        self.name, self.entries = name, entries
+
+    @classmethod
+    def parse(cls, name: str, content: bytes) -> "Settings":
+        try:
+            entries = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise FileError(f"{name} is not valid JSON: {error}") from error
+        if not isinstance(entries, dict):
+            raise FileError(f"{name} does not hold a JSON object")
+        return cls(name, entries)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.entries.get(key)
+        return default if value is None else value
+
+    def reject(self, key: str, wanted: str) -> NoReturn:
+        found = "missing" if self.get(key) is None else f"{self.get(key)!r:.40}"
+        raise ModelError(f"{self.name}: {key} is {found}, but must be {wanted}")
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 1 <= value <= _LARGEST_COUNT:
+            self.reject(key, "a whole number from 1 up")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < _LARGEST_NUMBER:
+            self.reject(key, "a number above 0")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        value = self.get(key, False)
+        if not isinstance(value, bool):
+            self.reject(key, "true or false")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str):
+            self.reject(key, "text")
+        return value
+
+    def tokens(self, key: str) -> list[int]:
+        """One token's number, or a list of them."""
+        value = self.get(key, [])
+        listed = value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in listed):
+            self.reject(key, "a token's number, or a list of them")
+        return listed
+
+    def section(self, key: str) -> "Settings":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            self.reject(key, "an object")
+        return Settings(f"{self.name}: {key}", value)
