@@ -12,7 +12,8 @@ from roundel.ops.linking import link
 from roundel.passes.pipeline import for_litert
 from roundel.quantization.applying import apply
 from roundel.quantization.faking import fake_quantize
-from roundel.quantization.floats import to_float
+from roundel.quantization.options import Options
+from roundel.quantization.pipeline import quantize
 from roundel.quantization.ranges import recorded, with_recorded
 from roundel.quantization.requantizing import requantize
 from roundel.quantization.scheme import Scheme
@@ -160,8 +161,8 @@ def test_ones_rules_hold_and_the_results_run(corpus, rng):
     ("name", "to"), [(n, to) for n in FLOAT_MODELS for to in FULL] if ALL_SCHEMES else QUICK
 )
 def test_a_real_model_quantizes_and_the_engines_agree(corpus, name, to):
-    model, sets = to_float(ModelFile(corpus / name).model), stored_sets(corpus / name)
-    result = apply(model, ranges_of(model, [inputs for inputs, _ in sets]), Scheme.of(to))
+    model, sets = ModelFile(corpus / name).model, stored_sets(corpus / name)
+    result = quantize(model, [inputs for inputs, _ in sets], Scheme.of(to), Options())
     model, (inputs, expected) = through_circle(result.model), sets[-1]
     stored = stored_inputs(model, inputs)
     outputs = interpret(model, stored)

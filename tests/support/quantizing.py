@@ -2,12 +2,15 @@
 
 import os
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 
+import roundel
 from roundel import reference
 from roundel.ir import DType
 from roundel.ir.state import State
+from roundel.ops.builder import GraphBuilder
 from roundel.ops.elementwise import has_scale
 from roundel.ops.linking import link
 from roundel.quantization.applying import apply
@@ -70,3 +73,42 @@ def error_of(got, expected):
 
 def named(model):
     return {tensor.name: tensor for graph in model.graphs for tensor in graph.tensors}
+
+
+def perceptron(*layers):
+    """Dense layers named `layer0` and so on, each given as (weights, bias), with ReLU between."""
+    builder = GraphBuilder()
+    x = builder.input(DType.FLOAT32, [1, layers[0][0].shape[1]], name="x")
+    for number, (weights, bias) in enumerate(layers):
+        x = builder.add(
+            "FULLY_CONNECTED",
+            x,
+            np.float32(weights),
+            np.float32(bias),
+            name=f"layer{number}",
+            fused_activation_function=int(number < len(layers) - 1),
+        )
+    return roundel.Model(builder.model(x))
+
+
+def random_layers(*widths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        (rng.normal(size=(units, depth)) * np.sqrt(2 / depth), rng.normal(size=units) / 10)
+        for depth, units in pairwise(widths)
+    ]
+
+
+def normal(*shape, seed=1):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def interpreted(model, stack):
+    """The first output for each sample, in real numbers and without a compile."""
+    session = roundel.Session(model, engine="reference", float_io=True)
+    return session.run_many(stack[:, None])[0][:, 0]
+
+
+def relative_error(model, original, stack):
+    exact = interpreted(original, stack)
+    return np.linalg.norm(interpreted(model, stack) - exact) / np.linalg.norm(exact)

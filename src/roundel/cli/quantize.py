@@ -201,6 +201,10 @@ def _check_destinations(output: Path, configuration: Path | None) -> None:
             f"cannot tell which format to write from the name {output}",
             remedy="end it in .tflite or .circle",
         )
+    if configuration and configuration.suffix.lower() != ".json":
+        raise OptionError(
+            f"cannot write the configuration to {configuration}", remedy="end its name in .json"
+        )
     for path in filter(None, (output, configuration)):
         if not os.path.isdir(path.parent):  # noqa: PTH112 (Path raises for a name that is too long)
             raise FileError(f"cannot write {path}: there is no folder {path.parent}")

@@ -11,14 +11,14 @@ from roundel.ops import OPERATORS, Operator
 from roundel.ops.inference import check_model
 from roundel.ops.linking import without_fused_tanh
 from roundel.quantization.constants import Constants
-from roundel.quantization.editing import option, rebuilt
+from roundel.quantization.editing import option, rebuilt, with_nodes
 from roundel.quantization.floats import is_constant, to_float, value_of
 from roundel.quantization.grid import Grid, extremes
 from roundel.quantization.precisions import Plan, Precision, floats_in, is_usable, named_layers
 from roundel.quantization.ranges import Range, Ranges, recorded
 from roundel.quantization.rewriting import Rewriter
 from roundel.quantization.scheme import LAYER_TYPES, Scheme
-from roundel.quantization.weights import Adjustment, WeightedLayer, hybrid_layers, with_nodes
+from roundel.quantization.weights import Adjustment, WeightedLayer, hybrid_layers
 
 #: A tanh is within half an output step of ±1 beyond the atanh of this, by the width of a step.
 _FLAT_TANH = {1: 1 - 2.0**-8, 2: 1 - 2.0**-16}

@@ -16,14 +16,13 @@ from roundel.ir import DType, Graph, Model, Tensor
 from roundel.quantization.applying import Quantized, apply
 from roundel.quantization.calibration import Survey, float_activations
 from roundel.quantization.compensation import adjusted, clipped
-from roundel.quantization.editing import input_named
+from roundel.quantization.editing import input_named, with_constants
 from roundel.quantization.moments import Moments, measure_moments
 from roundel.quantization.options import Options
 from roundel.quantization.precisions import named_layers
 from roundel.quantization.ranges import Ranges
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.weights import Adjustment, WeightedLayer, quantize_dequantize_weights
-from roundel.quantization.wiring import with_constants
 
 #: Gives the progress of the stage that lies between two shares of the whole.
 Stages: TypeAlias = Callable[[float, float], Progress]

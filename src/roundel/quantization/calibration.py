@@ -1,7 +1,6 @@
 """Runs a float model on samples, and finds a range for each activation of its main graph."""
 
-import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import astuple, dataclass
 from functools import cache
@@ -12,25 +11,27 @@ from typing import Any
 
 import numpy as np
 
-from roundel.analysis.parallel import Progress, map_chunks, map_merge
+from roundel.analysis.parallel import Progress, map_merge
 from roundel.analysis.tapping import Tap, activations
 from roundel.data import Dataset, Sample
-from roundel.errors import InputError, OptionError, nearest_hint
+from roundel.errors import OptionError, nearest_hint
 from roundel.ir import Array, DType, Model, Tensor
-from roundel.quantization import clipping
-from roundel.quantization.ranges import Range, Ranges, with_recorded
-from roundel.quantization.statistics import Histogram, Statistics, levels_of
+from roundel.quantization import clipping, extremes
+from roundel.quantization.conventions import WEIGHTED
+from roundel.quantization.ranges import Range, Ranges
+from roundel.quantization.statistics import Histogram, Statistics, levels_of, not_a_number
 from roundel.quantization.wiring import Wiring
 
 ONE_METHODS = ("percentile", "moving_average")
 METHODS = ("histogram", "minmax", *ONE_METHODS)
-_LOWEST = float(np.finfo(np.float32).min)
 #: Values below this stand for minus infinity, as in an attention mask.
 _MASKED = -1e30
 #: A row of a softmax whose values all lie below this has been masked whole.
 _MASKED_ROW = -1e3
 #: Sixteen bits can spare one for values beyond those that were seen.
 _WIDE_HEADROOM = 2.0
+_RANKING = {"SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "ARG_MIN", "TOPK_V2"}
+_SUMMING = WEIGHTED | {"BATCH_MATMUL"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ class Calibration:
                 wanted = f"a number from {least} to {most}" if kind is Real else "1, 2 or more"
                 raise OptionError(f"{name} is {value!r:.40}, but must be {wanted}")
 
+    def one_ranges(self, chunks: Iterable[Array]) -> list[Range]:
+        if self.method == "percentile":
+            return extremes.percentiles(chunks, self.min_percentile, self.max_percentile)
+        return extremes.moving_averages(chunks, self.moving_avg_batch, self.moving_avg_const)
+
 
 def calibrate(
     model: Model,
@@ -83,19 +89,6 @@ def calibrate(
 ) -> Ranges:
     """The ranges for eight bits."""
     return Survey(model, data, calibration, executor, progress).ranges()
-
-
-def record_minmax(
-    model: Model,
-    data: Dataset,
-    calibration: Calibration,
-    *,
-    executor: Executor | None = None,
-    progress: Progress | None = None,
-) -> Model:
-    """The float model with the ranges stored in it."""
-    ranges = calibrate(model, data, calibration, executor=executor, progress=progress)
-    return with_recorded(model, ranges)
 
 
 def float_activations(model: Model) -> list[Tensor]:
@@ -122,11 +115,8 @@ class Survey:
         if not tensors:
             return
         if calibration.method in ONE_METHODS:
-            chunks = list(map_chunks(_RecordExtremes(self.tap), data, executor, progress))
-            if skipped := next((skipped for _, skipped in chunks if skipped), None):
-                warnings.warn(f"{skipped}, which is skipped", stacklevel=1)
-            ranges = _one_ranges(np.concatenate([extremes for extremes, _ in chunks]), calibration)
-            self._fixed = dict(zip(tensors, ranges, strict=True))
+            chunks = extremes.of_each_sample(self.tap, data, executor, progress)
+            self._fixed = dict(zip(tensors, calibration.one_ranges(chunks), strict=True))
             return
         job = _Observe(self.tap, model, histograms=calibration.method == "histogram")
         seen = dict(zip(tensors, map_merge(job, _merged, data, executor, progress), strict=True))
@@ -169,17 +159,6 @@ class Survey:
                     met.add(node)
                     waiting += node.outputs
         return False
-
-
-_RANKING = {"SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "ARG_MIN", "TOPK_V2"}
-_SUMMING = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"}
-
-
-def not_a_number(sample: Sample, tensor: Tensor, what: str) -> InputError:
-    return InputError(
-        f"{sample.name}: the model computes {what} in tensor {tensor.name!r}",
-        remedy="check that the sample is scaled as the model expects, or leave it out",
-    )
 
 
 class _Observe:
@@ -227,46 +206,3 @@ class _Observe:
 
 def _merged(first: list[Statistics], second: list[Statistics]) -> list[Statistics]:
     return list(map(add, first, second))
-
-
-@dataclass(frozen=True)
-class _RecordExtremes:
-    """Gives [sample, tensor, least or greatest] as ONE does, and where it first skipped a NaN."""
-
-    tap: Tap
-
-    def __call__(self, samples: Sequence[Sample]) -> tuple[Array, str]:
-        extremes = np.zeros((len(samples), len(self.tap.tensors), 2), np.float32)
-        skipped = ""
-        for sample, record in zip(samples, extremes, strict=True):
-            for tensor, values, ends in zip(
-                self.tap.tensors, self.tap.run(sample), record, strict=True
-            ):
-                if values.size and not values.min() > _LOWEST:
-                    if (is_nan := np.isnan(values)).all():
-                        raise not_a_number(sample, tensor, "only NaN")
-                    if is_nan.any():
-                        skipped = skipped or not_a_number(sample, tensor, "NaN").problem
-                    values = values[~is_nan & (values != _LOWEST)]
-                if values.size:
-                    ends[:] = values.min(), values.max()
-        return extremes, skipped
-
-
-def _one_ranges(extremes: Array, calibration: Calibration) -> list[Range]:
-    def statistic(values: Array, percentile: float, pick: np.ufunc) -> list[float]:
-        values = values.astype(np.float64)
-        if calibration.method == "percentile":
-            result = np.percentile(values, percentile, axis=0)
-        else:
-            starts = range(0, len(values), min(calibration.moving_avg_batch, len(values)))
-            result, *batches = pick.reduceat(values, starts)
-            for batch in batches:
-                moved = result + calibration.moving_avg_const * (batch - result)
-                result = moved.astype(np.float32).astype(np.float64)
-        return list(map(float, result.astype(np.float32)))
-
-    with np.errstate(invalid="ignore"):
-        lows = statistic(extremes[..., 0], calibration.min_percentile, np.minimum)
-        highs = statistic(extremes[..., 1], calibration.max_percentile, np.maximum)
-    return list(zip(lows, highs, strict=True))

@@ -7,6 +7,7 @@ import numpy as np
 
 from roundel.ir import Array, Node
 from roundel.ops.activation import Activation, real_bounds
+from roundel.quantization.editing import option
 from roundel.quantization.ranges import Range
 from roundel.quantization.statistics import Histogram, Statistics
 
@@ -20,8 +21,11 @@ _CLIPPING_WEIGHT = 8.0
 _SAMPLES_FORESEEN = 128
 _FEWEST_LEVELS = 32
 
-_CLAMPS = {"RELU": (0.0, inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0)} | {
-    "RELU_0_TO_1": (0.0, 1.0)
+_CLAMPS = {
+    "RELU": (0.0, inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+    "RELU_0_TO_1": (0.0, 1.0),
 }
 
 
@@ -37,8 +41,7 @@ def felt_by(readers: Iterable[Node], seen: Statistics, bits: int) -> Range:
     }
 
     def felt(node: Node) -> Range:
-        beta = node.options.fields.get("beta", 0) if node.op == "SOFTMAX" and node.options else 0
-        if beta > 0:
+        if node.op == "SOFTMAX" and (beta := option(node, "beta") or 0) > 0:
             # Twice as far, since a whole row of such values may add up.
             return seen.least_peak - 2 * fade / beta, inf
         return saturating.get(node.op, (-inf, inf))
@@ -51,8 +54,7 @@ def reached_by(producer: Node | None) -> Range:
     """What a node cannot exceed, whatever its inputs."""
     if producer is None:
         return -inf, inf
-    fields = producer.options.fields if producer.options else {}
-    fused = fields.get("fused_activation_function", Activation.NONE)
+    fused = option(producer, "fused_activation_function")
     if fused in (Activation.RELU6, Activation.RELU_N1_TO_1):
         return real_bounds(Activation(fused))
     return _CLAMPS.get(producer.op, (-inf, inf))

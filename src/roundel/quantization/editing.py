@@ -5,8 +5,10 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from roundel.errors import OptionError, nearest_hint
-from roundel.ir import Graph, Model, Node, Signature, Tensor
+from roundel.ir import Array, Graph, Model, Node, Signature, Tensor
 from roundel.ops import OPERATORS
 from roundel.passes.extraction import MEMORY_PLANS
 
@@ -108,3 +110,22 @@ def _signatures(
             sides.append(tuple(entry for entry in renamed if entry[1] in present))
         signatures.append(signature._replace(inputs=sides[0], outputs=sides[1]))
     return tuple(signatures)
+
+
+def with_nodes(model: Model, changed: Mapping[Node, Node]) -> Model:
+    graphs = [replace(g, nodes=tuple(changed.get(n, n) for n in g.nodes)) for g in model.graphs]
+    return rebuilt(model, graphs, {})
+
+
+def with_constants(model: Model, values: Mapping[Node, Mapping[str, Array]]) -> Model:
+    """Gives nodes float constants of their own, for the inputs that are named."""
+
+    def changed(node: Node) -> Node:
+        constants = {
+            name: Tensor.constant(old.name, np.asarray(value, np.float32))
+            for name, value in values[node].items()
+            if (old := input_named(node, name))
+        }
+        return with_inputs(node, **constants)
+
+    return with_nodes(model, {node: changed(node) for node in values})

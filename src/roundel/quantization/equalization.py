@@ -18,11 +18,11 @@ from roundel.data import Dataset, Sample
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ops.activation import Activation
 from roundel.quantization.conventions import WEIGHTED
-from roundel.quantization.editing import input_named, option
+from roundel.quantization.editing import input_named, option, with_constants
 from roundel.quantization.floats import is_constant, value_of
 from roundel.quantization.precisions import weights_obstacle
 from roundel.quantization.scheme import Scheme
-from roundel.quantization.wiring import Wiring, with_constants
+from roundel.quantization.wiring import Wiring
 
 #: A channel makes up this power of its shortfall. The rest is room for samples not seen.
 _STRENGTH = 0.6

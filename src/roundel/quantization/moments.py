@@ -11,10 +11,10 @@ from roundel.analysis.parallel import Progress, map_merge
 from roundel.analysis.tapping import Tap
 from roundel.data import Dataset, Sample
 from roundel.ir import Array, Node, Tensor
-from roundel.quantization.calibration import not_a_number
 from roundel.quantization.editing import input_named
 from roundel.quantization.grid import Grid
 from roundel.quantization.patches import Patches
+from roundel.quantization.statistics import not_a_number
 from roundel.quantization.weights import WeightedLayer
 
 #: For each layer, over all the samples. More add time, but little accuracy.

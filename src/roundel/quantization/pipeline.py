@@ -13,7 +13,7 @@ from roundel.ir import Model
 from roundel.quantization.applying import Quantized, apply
 from roundel.quantization.bisection import bisect_depth
 from roundel.quantization.building import Builder, Stages
-from roundel.quantization.calibration import Calibration, float_activations, record_minmax
+from roundel.quantization.calibration import Calibration, calibrate, float_activations
 from roundel.quantization.equalization import equalize
 from roundel.quantization.floats import to_float
 from roundel.quantization.naming import renamed
@@ -21,7 +21,7 @@ from roundel.quantization.options import PATTERNS, Options
 from roundel.quantization.outcome import Outcome, relative_error
 from roundel.quantization.patterns import with_patterns
 from roundel.quantization.precisions import named_layers
-from roundel.quantization.ranges import recorded
+from roundel.quantization.ranges import recorded, with_recorded
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.search import search
 
@@ -37,7 +37,8 @@ def record_ranges(
 ) -> Model:
     plain = to_float(model)
     dataset = open_data(data, Tap(plain).inputs)
-    return record_minmax(plain, dataset, calibration, executor=executor, progress=progress)
+    ranges = calibrate(plain, dataset, calibration, executor=executor, progress=progress)
+    return with_recorded(plain, ranges)
 
 
 def quantize(
@@ -97,6 +98,10 @@ def _prepared(
 def _without_data(plain: Model, scheme: Scheme, options: Options) -> Outcome:
     if options.budget is not None or options.error_ratio is not None:
         raise OptionError("a search needs data to measure the error on", remedy="give some")
+    if options.equalize or options.compensate or options.correct_bias:
+        raise OptionError(
+            "equalization, compensation and bias correction need data", remedy="give some"
+        )
     # Recorded ranges are those of the graph as it is.
     optimizing = scheme.weights_only and options.wants(options.optimize)
     model, scheme = _prepared(plain, scheme, options, optimizing)

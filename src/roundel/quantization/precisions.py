@@ -23,6 +23,7 @@ from roundel.quantization.floats import is_constant, value_of
 from roundel.quantization.grid import Grid
 from roundel.quantization.ranges import Range, Ranges
 from roundel.quantization.scheme import Layer, Scheme
+from roundel.quantization.wiring import Wiring
 
 _F32 = DType.FLOAT32
 #: Beyond this, a number stands for infinity, and products of scales overflow.
@@ -124,7 +125,7 @@ def _fits_no_scale(tensor: Tensor) -> str:
     return f"tensor {tensor.name!r} holds NaN, or a value too large for any scale"
 
 
-class Plan:
+class Plan(Wiring):
     """The precision of each of a graph's nodes that touches floats."""
 
     def __init__(
@@ -137,13 +138,9 @@ class Plan:
         grids: Mapping[Tensor, Grid],
     ) -> None:
         """`refused` holds the nodes that an earlier plan gave scales that they cannot have."""
+        super().__init__(graph)
         self.graph, self.scheme, self.grids = graph, scheme, grids
         self.ranges = _without_padding(graph, ranges)
-        self.producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
-        self.readers: dict[Tensor, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for tensor in dict.fromkeys(node.operands):
-                self.readers[tensor].append(node)
         self.precisions: dict[Node, Precision] = {}
         #: Why each node is float that was not asked to be.
         self.reasons: dict[Node, str] = {}

@@ -1,12 +1,13 @@
 """What calibration keeps of a tensor's values. All of it merges, and none of it grows."""
 
 from dataclasses import dataclass
-from functools import reduce
 from typing import Self
 
 import numpy as np
 
-from roundel.ir import Array
+from roundel.data import Sample
+from roundel.errors import InputError
+from roundel.ir import Array, Tensor
 
 #: A bin is a float32's sign, exponent and first six bits of mantissa. So bins need no range to be
 #: known beforehand, are at most 1.6% wide, and add up exactly.
@@ -63,7 +64,7 @@ class Statistics:
             self.sum_of_lows + other.sum_of_lows,
             self.sum_of_highs + other.sum_of_highs,
             self.histogram and other.histogram and self.histogram + other.histogram,
-            levels_of(reduce(np.append, known)) if len(known) == 2 else None,
+            levels_of(np.concatenate(known)) if len(known) == 2 else None,
             min(self.least_peak, other.least_peak),
         )
 
@@ -71,3 +72,10 @@ class Statistics:
 def levels_of(values: Array) -> Array | None:
     levels = np.unique(values)
     return levels if levels.size <= _MOST_LEVELS else None
+
+
+def not_a_number(sample: Sample, tensor: Tensor, what: str) -> InputError:
+    return InputError(
+        f"{sample.name}: the model computes {what} in tensor {tensor.name!r}",
+        remedy="check that the sample is scaled as the model expects, or leave it out",
+    )

@@ -1,6 +1,6 @@
 """The weights and biases of convolutions and FULLY_CONNECTED."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from roundel.errors import OptionError
 from roundel.ir import Array, DType, Model, Node, Tensor
 from roundel.quantization.constants import Constants, fitting_scales
 from roundel.quantization.conventions import HYBRID, TFLITE, WEIGHTED, convention_for
-from roundel.quantization.editing import input_named, rebuilt, with_inputs, with_options
+from roundel.quantization.editing import input_named, with_inputs, with_nodes, with_options
 from roundel.quantization.floats import to_float, value_of
 from roundel.quantization.grid import Grid, extremes
 from roundel.quantization.precisions import (
@@ -131,11 +131,6 @@ def hybrid_layers(model: Model, scheme: Scheme) -> Iterator[tuple[Node, Weighted
         else:
             layer = WeightedLayer(node, x, node.outputs[0], precision, scheme)
             yield node, weights_obstacle(node) or layer
-
-
-def with_nodes(model: Model, changed: Mapping[Node, Node]) -> Model:
-    graphs = [replace(g, nodes=tuple(changed.get(n, n) for n in g.nodes)) for g in model.graphs]
-    return rebuilt(model, graphs, {})
 
 
 def quantize_dequantize_weights(model: Model, scheme: Scheme) -> Model:

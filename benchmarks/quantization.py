@@ -1,0 +1,181 @@
+"""Prints how close Roundel's int8 models come to float, beside other quantizers' models.
+
+Usage: python benchmarks/quantization.py CORPUS [--only tiny|keywords|resnet|speed] [--seconds S]
+Exits with status 1 if a figure misses its goal.
+"""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
+import numpy as np
+from hub_resnet import DEVIATION, MEAN, REPOSITORY, write_resnet
+from quantization_data import (
+    Split,
+    agreement,
+    keywords,
+    photos,
+    real_outputs,
+    rms_error,
+    tiny_split,
+)
+
+import roundel
+from roundel.analysis.bench import cpu_name, time_in_turns
+from roundel.data.values import as_stored
+from roundel.ir import Array
+from roundel.runtime.host import choose_target
+
+MOST_ACCURACY_LOST = 0.01
+LEAST_SPEEDUP = 2.0
+
+
+def micro_matches(path: Path, samples: Array) -> int:
+    """The number of samples on which tflite-micro gives the same bits."""
+    from tflite_micro.python.tflite_micro.runtime import Interpreter
+
+    session, micro = roundel.Session(path), Interpreter.from_file(str(path), arena_size=1 << 22)
+    (port,) = session.inputs
+    matches = 0
+    for sample in samples:
+        x = as_stored(sample[None], port)
+        micro.set_input(x, 0)
+        micro.invoke()
+        matches += np.array_equal(micro.get_output(0), session.run(x)[0])
+    return matches
+
+
+def tiny_table(corpus: Path, folder: Path) -> list[str]:
+    """Prints the table, and returns the goals that were missed."""
+    print("| Model | RMS error | MLPerf's | Same top-1 | MLPerf's | Same bits as tflite-micro |")
+    print("|---|--:|--:|--:|--:|--:|")
+    missed, path = [], folder / "tiny.tflite"
+    for name in ("resnet8", "vww", "ad01"):
+        original, (seen, unseen, _) = (
+            corpus / f"models/{name}_float.tflite",
+            tiny_split(corpus, name),
+        )
+        roundel.quantize(original, seen).save(path)
+        exact = real_outputs(original, unseen)
+        outputs = [real_outputs(m, unseen) for m in (path, corpus / f"models/{name}_int8.tflite")]
+        ours, theirs = (rms_error(each, exact) for each in outputs)
+        winners = " | ".join(
+            "" if name == "ad01" else f"{agreement(o, exact):.1%}" for o in outputs
+        )
+        matches = micro_matches(path, unseen)
+        print(f"| {name} | {ours:.3g} | {theirs:.3g} | {winners} | {matches} of {len(unseen)} |")
+        missed += [f"{name} as close as MLPerf's"] * (ours > theirs)
+        missed += [f"{name} equal to tflite-micro"] * (matches < len(unseen))
+    return missed
+
+
+def keyword_table(corpus: Path) -> list[str]:
+    seen, unseen, labels = keywords(corpus)
+    hybrid = corpus / "models/kws_hybrid.tflite"
+    models: dict[str, roundel.Model | Path] = {
+        "kws_hybrid": hybrid,
+        "kws_hybrid to int8": roundel.quantize(hybrid, seen),
+        "kws_int8": corpus / "models/kws_int8.tflite",
+    }
+    print(f"| Model | Accuracy on {len(unseen)} clips |\n|---|--:|")
+    accuracy = {}
+    for name, model in models.items():
+        accuracy[name] = np.mean(real_outputs(model, unseen).argmax(axis=1) == labels)
+        print(f"| {name} | {accuracy[name]:.1%} |")
+    lost = accuracy["kws_int8"] - accuracy["kws_hybrid to int8"]
+    return ["kws within a point of kws_int8"] * bool(lost > MOST_ACCURACY_LOST)
+
+
+def resnet_photos(corpus: Path, calibration: int = 128, held_out: int = 1000) -> Split:
+    def normalized(pixels: Array) -> Array:
+        return np.ascontiguousarray(((pixels / 255 - MEAN) / DEVIATION).transpose(0, 3, 1, 2))
+
+    return photos(corpus, 224, calibration, held_out).mapped(normalized)
+
+
+def onnxruntime_outputs(original: Path, split: Split, method: str) -> Array:
+    """Of its static quantizer's int8 model, with a scale for each channel."""
+    from onnxruntime import InferenceSession, SessionOptions, quantization
+
+    folded, quantized = original.with_stem("folded"), original.with_stem("theirs")
+    feeds = ({"image": x[None]} for x in split.calibration)
+    with redirect_stdout(None):
+        quantization.quant_pre_process(original, folded, skip_symbolic_shape=True)
+        quantization.quantize_static(
+            folded,
+            quantized,
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
+            per_channel=True,
+            calibrate_method=quantization.CalibrationMethod[method],
+        )
+    options = SessionOptions()
+    options.intra_op_num_threads = 1
+    session = InferenceSession(quantized, options)
+    return np.concatenate([session.run(None, {"image": x[None]})[0] for x in split.held_out])
+
+
+def resnet_table(corpus: Path, folder: Path) -> list[str]:
+    write_resnet(original := folder / "resnet18.onnx")
+    split = resnet_photos(corpus)
+    exact = real_outputs(original, split.held_out)
+    print(f"| Quantizer of {REPOSITORY} | Same top-1 | RMS error |\n|---|--:|--:|")
+
+    def judged(name: str, outputs: Array) -> float:
+        share = agreement(outputs, exact)
+        print(f"| {name} | {share:.1%} | {rms_error(outputs, exact):.3g} |", flush=True)
+        return share
+
+    quantized = roundel.quantize(original, split.calibration)
+    ours = judged("Roundel", real_outputs(quantized, split.held_out))
+    # With its default bins, Entropy gives what MinMax does.
+    theirs = max(
+        judged(f"onnxruntime, {method}", onnxruntime_outputs(original, split, method))
+        for method in ("MinMax", "Percentile")
+    )
+    return ["the ResNet's top-1 as often as onnxruntime's"] * (ours < theirs)
+
+
+def speed_table(corpus: Path, folder: Path, seconds: float) -> list[str]:
+    """A few samples will do, since the scales have no say in the time."""
+    write_resnet(original := folder / "resnet18.onnx")
+    samples = resnet_photos(corpus, 8, 1).calibration
+    exact = roundel.Session(original)
+    quantized = roundel.Session(roundel.quantize(original, samples))
+    stored = as_stored(samples[:1], quantized.inputs[0])
+    engines = {"float": lambda: exact.run(samples[:1]), "int8": lambda: quantized.run(stored)}
+    slow, fast = (found.median / 1000 for found in time_in_turns(engines, [], seconds).values())
+    print("| ResNet-18 in float, ms | In int8, ms | Ratio |\n|--:|--:|--:|")
+    print(f"| {slow:.1f} | {fast:.1f} | {slow / fast:.2f}× |")
+    return [f"int8 {LEAST_SPEEDUP}× as fast as float"] * (slow < LEAST_SPEEDUP * fast)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="the folder that holds models/ and data/")
+    parser.add_argument("--only", choices=["tiny", "keywords", "resnet", "speed"])
+    parser.add_argument("--seconds", type=float, default=5, help="how long to time the ResNet")
+    arguments = parser.parse_args()
+    if not ((corpus := arguments.corpus) / "data").is_dir():
+        parser.error(f"there is no folder {corpus / 'data'}")
+    print(f"{cpu_name()}, target {choose_target(None).name}, one thread.")
+    missed = []
+    with TemporaryDirectory() as folder:
+        tables = {
+            "tiny": partial(tiny_table, corpus, Path(folder)),
+            "keywords": partial(keyword_table, corpus),
+            "resnet": partial(resnet_table, corpus, Path(folder)),
+            "speed": partial(speed_table, corpus, Path(folder), arguments.seconds),
+        }
+        for name in [arguments.only] if arguments.only else tables:
+            print(flush=True)
+            missed += tables[name]()
+    if missed:
+        sys.exit(f"Goals missed: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
