@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
+from typing import Any
 
 from roundel.api.model import Model, ir_of
 from roundel.files import PathLike
@@ -28,22 +29,24 @@ def quantize(
     error_ratio: float | None = None,
     side: str = "auto",
     patterns: str | Iterable[str] = (),
+    bits: float | None = None,
+    head_bits: float | None = None,
+    group: int | None = None,
     executor: Executor | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Model:
     """A quantized model, calibrated on `data`: an iterable of input lists, a path or a `Data`.
 
     `to` is int8 unless `config` has another default. Warns if the result is ruined.
-    docs/quantization.md explains the options.
+    docs/quantization.md explains the options, and docs/binary-codes.md those of q4_0 and BCQ.
     """
     from roundel.quantization import pipeline
     from roundel.quantization.calibration import Calibration
+    from roundel.quantization.codes.pipeline import encode
+    from roundel.quantization.codes.request import Request
     from roundel.quantization.options import Options, patterns_in
     from roundel.quantization.scheme import Scheme
 
-    scheme = Scheme.of(
-        to, granularity=granularity, input_type=input_type, output_type=output_type, config=config
-    )
     options = Options(
         Calibration.of(method, percentiles, moving_average),
         optimize=optimize,
@@ -56,6 +59,15 @@ def quantize(
         side=side,
         patterns=patterns_in(patterns),
     )
+    types: dict[str, Any] = {
+        "granularity": granularity,
+        "input_type": input_type,
+        "output_type": output_type,
+        "config": config,
+    }
+    if request := Request.of(to, options, types, bits=bits, head_bits=head_bits, group=group):
+        return Model(encode(ir_of(model), data, request, executor, progress).model)
+    scheme = Scheme.of(to, **types)
     return Model(pipeline.quantize(ir_of(model), data, scheme, options, executor, progress).model)
 
 

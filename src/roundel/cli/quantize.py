@@ -25,6 +25,7 @@ def _switch(name: str, help: str) -> Any:
     return _option(f"--{name}/--no-{name}", None, help)
 
 
+_KINDS = "int8 (the default), uint8, int16, w4, w8, w16, q4_0, q8_0, or bcq1 to bcq4."
 _TYPES = "float32, int8, uint8 or int16; one for all, or one for each."
 
 
@@ -32,9 +33,7 @@ def quantize(
     context: typer.Context,
     model: shared.ModelPath,
     output: Annotated[Path, _option("--output -o", "FILE", "Ends in .tflite or .circle.")],
-    to: Annotated[
-        str | None, _option("--to", "KIND", "int8 (the default), uint8, int16, w4, w8 or w16.")
-    ] = None,
+    to: Annotated[str | None, _option("--to", "KIND", _KINDS)] = None,
     data: shared.DataPaths = None,
     data_format: shared.DataFormat = None,
     mean: shared.DataMean = None,
@@ -88,6 +87,15 @@ def quantize(
         list[str] | None,
         _option("--pattern", "NAME", "Keep the weak part of a layer_norm or softmax in int16."),
     ] = None,
+    bits: Annotated[
+        float | None, _option("--bits", "MEAN", "Of binary codes: from 1 to 8, as in 3.5.")
+    ] = None,
+    head_bits: Annotated[
+        float | None, _option("--head-bits", "MEAN", "The same for a language model's head.")
+    ] = None,
+    group: Annotated[
+        int | None, _option("--group", "N", "Of binary codes: the most columns that share scales.")
+    ] = None,
     save_config: Annotated[
         Path | None, _option("--save-config", "FILE", "Write the layers' types, for --config.")
     ] = None,
@@ -118,6 +126,8 @@ def quantize(
     from roundel.api.model import ir_of
     from roundel.quantization import pipeline
     from roundel.quantization.calibration import Calibration
+    from roundel.quantization.codes.pipeline import encode
+    from roundel.quantization.codes.request import Request
     from roundel.quantization.options import Options, patterns_in
     from roundel.quantization.outcome import Outcome
     from roundel.quantization.scheme import Scheme
@@ -135,13 +145,12 @@ def quantize(
             changed = _changed(original, mode, to, force or copy or [])
             outcome = Outcome(ir_of(changed))
         else:
-            scheme = Scheme.of(
-                to,
-                granularity=granularity,
-                input_type=input_type,
-                output_type=output_type,
-                config=config,
-            )
+            types: dict[str, Any] = {
+                "granularity": granularity,
+                "input_type": input_type,
+                "output_type": output_type,
+                "config": config,
+            }
             options = Options(
                 calibration,
                 optimize=optimize,
@@ -154,7 +163,14 @@ def quantize(
                 side=side,
                 patterns=patterns_in(patterns or ()),
             )
-            outcome = pipeline.quantize(ir_of(original), samples, scheme, options, None, report)
+            others = types | {"save_config": save_config}
+            request = Request.of(to, options, others, bits=bits, head_bits=head_bits, group=group)
+            if request:
+                request.check_destination(output)
+                outcome = encode(ir_of(original), samples, request, None, report)
+            else:
+                scheme = Scheme.of(to, **types)
+                outcome = pipeline.quantize(ir_of(original), samples, scheme, options, None, report)
         # The output may take the input's place.
         size = model.stat().st_size if model.is_file() and not _is_recipe(model) else None
         Model(outcome.model).save(output, weights=_is_recipe(output))
@@ -277,8 +293,10 @@ def _show(
     _show_layers("Left in float", report["left_float"], "reason")
     ratio = f", {after / before:.0%} of the original's {before:,}" if before else ""
     say(f"Wrote {output} ({after:,} bytes{ratio})")
+    if bits := report.get("bits_per_weight"):
+        say(f"The encoded matrices take {bits:.2f} bits for each weight, scales included.")
     if not (comparison := outcome.comparison):
-        if outcome.scheme:
+        if report["to"]:
             say("The error was not measured, since that takes --data.")
         return
     kind = "random samples, which say little about real ones" if is_random else "samples"
