@@ -74,6 +74,16 @@ def rounding():
     return sketch.case(sketch.add("EQUAL", total, np.float32([0]), dtype=DType.BOOL))
 
 
+def halved():
+    """Clang for Helium joins such a conversion and power of two wrongly, unless kept from it."""
+    sketch = Sketch()
+    x = sketch.given(sketch.random(I8, [2, 3, 12, 3]), Quantization.of(0.5, -66))
+    real = sketch.add("DEQUANTIZE", x, dtype=F32)
+    return sketch.case(
+        sketch.add("QUANTIZE", real, dtype=I8, quantization=Quantization.of(0.5, 56))
+    )
+
+
 def with_stated_shape(op, shape, *operands):
     """Arrays become inputs."""
     sketch = Sketch(dtype=F32)
@@ -119,7 +129,7 @@ def test_clang_has_no_warning_either():
     [
         pytest.param("cortex-m0", "gcc", "-Os", marks=whole_matrix),
         pytest.param("cortex-m4", "gcc", "-O3", marks=whole_matrix),
-        pytest.param("cortex-m55", "gcc", "-O0", marks=whole_matrix),
+        pytest.param("cortex-m55", "gcc", "-O2", marks=whole_matrix),
         ("cortex-m0", "zig", "-Os"),
         ("cortex-m4", "zig", "-O0"),
         ("cortex-m55", "zig", "-O2"),
@@ -128,7 +138,7 @@ def test_clang_has_no_warning_either():
 )
 def test_models_share_one_firmware(target, compiler, level):
     # Floats in software would have zig build its runtime library, which takes long.
-    floats = [rounding(), STEERED[2]] if target in ("cortex-m4", "cortex-m55") else []
+    floats = [rounding(), halved(), STEERED[2]] if target in ("cortex-m4", "cortex-m55") else []
     results = assert_exports_agree(
         [small_classifier(), look_up(), *floats], target, compiler, level
     )

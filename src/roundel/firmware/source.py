@@ -38,7 +38,8 @@ def print_source(plan: Plan) -> Source:
     for number, tree in enumerate(program.calls):
         for call in calls_in(tree):
             steps_of[call.function][number] = None
-    unit = Unit([program.kernels[name] for name in steps_of], _read_only(plan))
+    used_kernels = [program.kernels[name] for name in steps_of]
+    unit = Unit(used_kernels, _read_only(plan), plan.target.features)
     entry = Entry(plan, unit)
     functions = [entry.run(), *([entry.reset()] if plan.state else [])]
     kernels = [

@@ -50,9 +50,12 @@ class Unit:
     """`read_only` gives, for a function, the parameters that only ever point to constants."""
 
     def __init__(
-        self, functions: Sequence[Function], read_only: Mapping[str, Collection[str]] = {}
+        self,
+        functions: Sequence[Function],
+        read_only: Mapping[str, Collection[str]] = {},
+        features: Collection[str] = (),
     ) -> None:
-        self.prelude = Prelude()
+        self.prelude = Prelude(for_helium="mve" in features)
         self.signatures: dict[str, Signature] = {}
         self.definitions: dict[str, str] = {}
         #: The functions that compute in floating point.

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from roundel.lang.c import helium
 from roundel.lang.c.prelude import Prelude
 from roundel.lang.c.ranges import Ranges, is_whole, wrapped
 from roundel.lang.syntax import Operation
-from roundel.lang.types import I32, Kind, Type
+from roundel.lang.types import F32, I32, Kind, Type
 from roundel.lang.values import Value
 
 _SYMBOLS = {
@@ -129,7 +130,11 @@ class Speller:
         assert operation.result is not None
         type, prelude = operation.result.type, self._prelude
         match operation.name, operation.arguments:
-            case name, _ if name in _COMPARISONS:
+            case name, (a, _) if name in _COMPARISONS:
+                if prelude.for_helium and a.type.is_float and a.lanes > 1:
+                    return called(
+                        helium.comparison(prelude, name, _COMPARISONS[name], a.type), *codes
+                    )
                 truth = binary(codes[0], _COMPARISONS[name], codes[1])
                 return truth if type.lanes == 1 else truth.cast(declared)
             case name, _ if name in _SYMBOLS:
@@ -140,6 +145,11 @@ class Speller:
                 return codes[0]
             case "advance", _:
                 return moved(*codes)
+            case "convert", (value,) if prelude.for_helium and F32 in (
+                type.scalar,
+                value.type.scalar,
+            ):
+                return self._guarded_conversion(codes[0], value.type, type)
             case "convert", (value,):
                 return self._conversion(codes[0], value.type, type)
             case "reinterpret", (value,):
@@ -212,6 +222,12 @@ class Speller:
         if is_promoted and (wanted == I32 or wanted.kind is Kind.BOOL):
             return code._replace(parts=None)
         return code.cast(declared)
+
+    def _guarded_conversion(self, code: Code, source: Type, wanted: Type) -> Code:
+        if source.scalar == F32:
+            opaque = called(helium.barrier(self._prelude, source), code)
+            return self._conversion(opaque, source, wanted)
+        return called(helium.barrier(self._prelude, wanted), self._conversion(code, source, wanted))
 
     def _selection(self, test: Type, type: Type, condition: Code, yes: Code, no: Code) -> Code:
         if test.lanes == 1:

@@ -11,7 +11,12 @@ _ATTRIBUTES = """\
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define INLINE inline __attribute__((always_inline))
 #define MAY_ALIAS __attribute__((may_alias))
+#if defined(__thumb__) && !defined(__thumb2__) && !defined(__clang__) && __GNUC__ >= 8
+/* At -Os, GCC's callers may count on a register that the callee pops its padding into. */
+#define NOINLINE __attribute__((noipa))
+#else
 #define NOINLINE __attribute__((noinline))
+#endif
 #else
 #define ALIGNED(bytes)
 #define INLINE inline
@@ -59,7 +64,8 @@ def short_name(type: Type) -> str:
 
 
 class Prelude:
-    def __init__(self) -> None:
+    def __init__(self, *, for_helium: bool = False) -> None:
+        self.for_helium = for_helium
         self.headers = {"stddef.h", "stdint.h"}
         self.has_floats = False
         #: Functions and routines, which come after all the types.

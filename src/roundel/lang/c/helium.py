@@ -1,0 +1,36 @@
+"""Ways around the faults that both compilers have in Helium's float vectors."""
+
+from roundel.lang.c.prelude import Prelude, short_name
+from roundel.lang.types import Kind, Type
+
+
+def comparison(prelude: Prelude, name: str, symbol: str, type: Type) -> str:
+    """A function that compares two vectors of floats."""
+    vector, mask = prelude.type(type), prelude.type(type._replace(kind=Kind.BOOL))
+    lanes = ", ".join(f"-(a[{lane}] {symbol} b[{lane}])" for lane in range(type.lanes))
+    function = f"{name}_{vector}"
+    prelude.declarations[function] = f"""\
+static INLINE {mask} {function}({vector} a, {vector} b) {{
+#ifdef __clang__
+  return ({mask})(a {symbol} b);
+#else
+  /* Given whole vectors, GCC 12 compares only their first lanes. */
+  return ({mask}){{{lanes}}};
+#endif
+}}"""
+    return function
+
+
+def barrier(prelude: Prelude, type: Type) -> str:
+    """A function that hides where floats come from, for those that are or will be converted."""
+    spelled, function = prelude.type(type), f"opaque_{short_name(type)}"
+    place = {1: "r", 4: "w"}.get(type.lanes, "m")
+    prelude.declarations[function] = f"""\
+static INLINE {spelled} {function}({spelled} x) {{
+#ifdef __clang__
+  /* Clang may join a conversion and a power of two into a VCVT with the wrong operand. */
+  __asm__("" : "+{place}"(x));
+#endif
+  return x;
+}}"""
+    return function
