@@ -4,12 +4,12 @@ import ctypes
 import time
 from functools import cache
 
+from roundel.compiler.allocation import aligned_bytes
 from roundel.ir import DType
 from roundel.lang import F32, I8, I32, INDEX, U8, Builder, Pointer
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import Target
 from roundel.lang.targets.product import Product, integer_product
-from roundel.runtime.allocation import aligned_bytes
 from roundel.runtime.jit import Library, compile_object
 
 _STEPS = 200_000

@@ -21,7 +21,7 @@ class Usage(NamedTuple):
 
 
 def is_in_arena(tensor: Tensor) -> bool:
-    return tensor.value is None and not tensor.is_variable
+    return not tensor.is_constant and not tensor.is_variable
 
 
 def spans_in_arena(graph: LoweredGraph, lifetimes: Lifetimes) -> dict[Tensor, tuple[int, int]]:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from roundel.compiler.allocation import aligned_bytes
 from roundel.compiler.layout import Placement
 from roundel.compiler.lifetimes import Lifetimes
 from roundel.compiler.lower import Lowered, Nested
 from roundel.compiler.memory import aligned
 from roundel.compiler.program import Call, Manifest, Port, Program, Temporary, Variable
-from roundel.ir import Array, Tensor
+from roundel.ir import Tensor
 from roundel.ir.dims import symbols_in
 from roundel.kernels.control import Branch, Failing, Part, Repeat, Tree, While
 from roundel.kernels.kernel import Generated, Kernel, abstract, generate
@@ -29,24 +30,20 @@ def assemble(
     walk, lifetimes = _Calls(target), Lifetimes(steps)
     calls = tuple(walk.of([step], "") for step in steps)
     words = {tensor: word for word, tensor in enumerate((*inputs, *outputs))}
-    block = bytearray()
-
-    def stored(data: Array) -> int:
-        start = len(block)
-        block.extend(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
-        block.extend(bytes(aligned(len(block), target.alignment) - len(block)))
-        return start
-
+    block = _Block(target.alignment)
     constants, variables = [], []
     for tensor in lifetimes.of:
-        if tensor not in words and tensor.value is not None:
+        if tensor not in words and tensor.is_constant:
             words[tensor] = len(words)
-            constants.append((stored(tensor.value), tensor.value.nbytes))
+            constants.append((block.reserve(tensor), tensor.size_in_bytes))
     for tensor in (tensor for tensor in lifetimes.of if tensor.is_variable):
         words[tensor] = len(words)
         initial = tensor.initial_bytes
-        start = (initial, None) if isinstance(initial, int) else (0, stored(initial))
-        variables.append(Variable(tensor.extras["state"], tensor.size_in_bytes, *start))
+        if isinstance(initial, int):
+            fill, start = initial, None
+        else:
+            fill, start = 0, block.reserve(Tensor.constant("", initial))
+        variables.append(Variable(tensor.extras["state"], tensor.size_in_bytes, fill, start))
 
     first_temporary = len(words)
     temporaries: list[Temporary] = []
@@ -76,7 +73,30 @@ def assemble(
         walk.loops,
     )
     kernels = {function.name: function for function, _ in walk.generated.values()}
-    return Program(manifest, memoryview(block).toreadonly(), kernels, calls, words)
+    return Program(manifest, block.filled(), kernels, calls, words)
+
+
+class _Block:
+    """The constants, which are written once, to where they will be read from."""
+
+    def __init__(self, alignment: int) -> None:
+        self._alignment, self._size = alignment, 0
+        self._starts: list[tuple[Tensor, int]] = []
+
+    def reserve(self, constant: Tensor) -> int:
+        start = self._size
+        self._starts.append((constant, start))
+        self._size = aligned(start + constant.size_in_bytes, self._alignment)
+        return start
+
+    def filled(self) -> memoryview:
+        block = aligned_bytes(self._size)
+        for constant, start in self._starts:
+            for piece in constant.pieces():
+                stored = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
+                block[start : start + stored.size] = stored
+                start += stored.size
+        return block.data.toreadonly()
 
 
 class _Calls:

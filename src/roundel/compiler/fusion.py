@@ -4,11 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from roundel.ir import Graph, Tensor
+from roundel.kernels.idioms import with_idioms
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
 from roundel.kernels.lowering.rules import Rule
 from roundel.kernels.view import Border
 from roundel.lang.targets.base import PORTABLE, Target
-from roundel.ops import Operator, bind
+from roundel.ops import Operator
 from roundel.ops.movement import Pad
 
 #: More would crowd a tile's sums out of the registers.
@@ -56,13 +57,14 @@ class Group:
 
 def fuse(graph: Graph, target: Target = PORTABLE) -> list[Group]:
     """The groups in execution order. Each runs where its last node stood."""
-    readers = Counter(t for node in graph.nodes for t in set(node.operands))
+    operators = with_idioms(graph)
+    readers = Counter(t for op in operators for t in set(op.node.operands))
     readers.update(graph.outputs)
     producing: dict[Tensor, Group] = {}
     # The keys are the groups, and the values where each stands.
     order: dict[Group, int] = {}
-    for position, node in enumerate(graph.nodes):
-        op = bind(node)
+    for position, op in enumerate(operators):
+        node = op.node
         private = [producing[t] for t in node.operands if t in producing and readers[t] == 1]
         if op.name in EXPRESSIONS and EXPRESSIONS[op.name].applies(op):
             # The latest candidate, so that the group is put off as little as can be.

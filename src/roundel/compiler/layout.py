@@ -11,6 +11,7 @@ from roundel.kernels.lowering import Layouts
 from roundel.kernels.view import Border, View
 from roundel.lang.targets import Target
 from roundel.ops.movement import Reshaping
+from roundel.ops.variables import ReadVariable
 
 
 @dataclass
@@ -41,7 +42,9 @@ def place(
 
     A subgraph adds to its caller's layouts, and finds its inputs in the buffers of `arguments`.
     """
-    homes = {tensor: arguments.get(h, h) for tensor, h in _share_reshapes(graph, groups).items()}
+    reshaped = _share_reshapes(graph, groups)
+    arguments = {**arguments, **_read_in_place(graph, groups, reshaped)}
+    homes = {tensor: arguments.get(home, home) for tensor, home in reshaped.items()}
     placement = Placement(homes | dict(arguments), caller.layouts if caller else {})
     allowed: dict[Tensor, Layouts] = defaultdict(lambda: Layouts.BORDERED)
     wishes: dict[Tensor, Layout] = {}
@@ -84,3 +87,24 @@ def _share_reshapes(graph: Graph, groups: Sequence[Group]) -> dict[Tensor, Tenso
                 hosts[origin] = output
             origins[output] = origin
     return hosts | {tensor: hosts.get(origin, origin) for tensor, origin in origins.items()}
+
+
+def _read_in_place(
+    graph: Graph, groups: Sequence[Group], reshaped: Mapping[Tensor, Tensor]
+) -> dict[Tensor, Tensor]:
+    """A variable's value is not copied, if nothing can change it before its last use."""
+    last_uses = {reshaped.get(t, t): n for n, group in enumerate(groups) for t in group.inputs}
+    outputs = {reshaped.get(tensor, tensor) for tensor in graph.outputs}
+    changes: dict[Tensor, int] = {}
+    next_call, homes = len(groups), {}
+    for place, group in reversed(list(enumerate(groups))):
+        if isinstance(group.main, ReadVariable):
+            variable, value = group.main.variable, group.main.output
+            unchanged = last_uses.get(value, 0) < min(changes.get(variable, next_call), next_call)
+            if unchanged and reshaped.get(value, value) not in outputs:
+                homes[value] = variable
+        elif group.main and group.main.node.subgraphs and group.main.node.touches_state:
+            next_call = place
+        else:
+            changes.update((tensor, place) for tensor in group.inputs if tensor.is_variable)
+    return homes

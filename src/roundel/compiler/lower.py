@@ -15,6 +15,7 @@ from roundel.kernels.control import Branch, Failing, Holds, Part, Tree, While
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
+from roundel.kernels.idioms.wiring import Idiom
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import FillBorder
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Site
@@ -111,7 +112,7 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
     """None if there is nothing to do: the outputs are empty, or another name for the input."""
     homes = set(map(placement.home, group.inputs))
     idle = all(0 in t.shape or placement.home(t) in homes for t in group.outputs)
-    if idle and not any(t.is_variable and 0 not in t.shape for t in homes):
+    if idle and not any(t.is_variable and 0 not in t.shape for t in group.inputs):
         return None
 
     def view(tensor: Tensor) -> View:
@@ -137,10 +138,11 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
 
 def _describe(group: Group) -> Step:
     chief = group.main or group.tail[0]
+    label = str(chief.chief.node if isinstance(chief, Idiom) else chief.node)
     shown = next(iter((*group.outputs, *group.inputs)), Tensor("", DType.BOOL, ()))
     names = tuple(op.name for op in group.operators)
     multiplied = next((t.dtype for t in chief.node.operands if t.rank > 1), shown.dtype)
-    return Step(str(chief.node), chief.node.origin, names, Port.of(shown), chief.macs(), multiplied)
+    return Step(label, chief.node.origin, names, Port.of(shown), chief.macs(), multiplied)
 
 
 class LoweredGraph(NamedTuple):

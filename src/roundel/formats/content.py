@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from roundel.files import PathLike, reading
+from roundel.ir.mapping import MappedFile
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -21,10 +22,10 @@ def read_content(path: PathLike) -> Content:
         return rest_of(file, b"")
 
 
-def rest_of(file: BinaryIO, header: bytes) -> Content:
+def rest_of(file: BinaryIO, header: bytes, *, mapped: bool = False) -> Content:
     """All of a file, of which `header` has been read already."""
-    if os.fstat(file.fileno()).st_size >= MAP_FROM_BYTES:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    if os.fstat(file.fileno()).st_size >= (1 if mapped else MAP_FROM_BYTES):
+        return memoryview(MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ))
     return header + file.read()
 
 

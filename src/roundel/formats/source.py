@@ -14,6 +14,7 @@ from roundel.files import PathLike, reading
 from roundel.formats.content import Content, rest_of
 from roundel.formats.dialect import Dialect
 from roundel.ir import Model
+from roundel.ir.mapping import drop_pages
 
 if TYPE_CHECKING:
     from roundel.formats.onnx.document import Document
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 Format: TypeAlias = Literal["circle", "tflite", "onnx", "recipe", "nnpackage", "connections"]
 
 _HEADER_BYTES = 64 << 10
+_HASHED_AT_ONCE = 16 << 20
 # Blanks and comments, then the first field. They may also fill the header.
 _RECIPE_START = re.compile(
     rb"(\xef\xbb\xbf)?(\s|#[^\r\n]*+)*+([A-Za-z_]\w*+(\s|#[^\r\n]*+)*+[:{<]|(?<=[\s\S]{%d}))"
@@ -42,8 +44,13 @@ _ONNX_LOCATION = re.compile(rb"location")
 class ModelFile:
     """Imports are put off in here because a model in the code cache opens without them."""
 
-    def __init__(self, path: PathLike, *, seed: int = 0, unrolled: Collection[str] = ()) -> None:
-        """`unrolled` names the recurrent ONNX operators whose steps are to be spelled out."""
+    def __init__(
+        self, path: PathLike, *, seed: int = 0, unrolled: Collection[str] = (), mapped: bool = False
+    ) -> None:
+        """`unrolled` names the recurrent ONNX operators whose steps are to be spelled out.
+
+        A file that is `mapped` takes next to no memory, but must not be overwritten in place.
+        """
         if not isinstance(seed, int) or seed < 0:
             raise OptionError(f"seed is {seed!r:.40}, but must be a whole number from 0 up")
         self.name = os.fspath(path)
@@ -64,7 +71,7 @@ class ModelFile:
             header = file.read(_HEADER_BYTES)
             self.dialect = Dialect.of(header)
             self.format = self._recognize(header)
-            self.content = rest_of(file, header)
+            self.content = rest_of(file, header, mapped=mapped)
 
     def _recognize(self, header: bytes) -> Format:
         if self.dialect:
@@ -111,7 +118,9 @@ class ModelFile:
         digest.update(" ".join(self._unrolled).encode())
         for part in self._parts:
             digest.update(b",%d:" % len(part))
-            digest.update(part)
+            for first in range(0, len(part), _HASHED_AT_ONCE):
+                digest.update(memoryview(part)[first : first + _HASHED_AT_ONCE])
+                drop_pages(part)
         return digest.hexdigest()
 
     @cached_property

@@ -19,18 +19,23 @@ DECODED_TYPES = {
     DType.GGML_Q8_0: DType.FLOAT32,
     DType.GGML_Q8_1: DType.FLOAT32,
 }
-_GGML_BLOCK = 32
+GGML_BLOCK = 32
 _DENSE = 0
+
+
+def bytes_of(data: Array, dtype: DType, count: int) -> Array:
+    """Just those that hold the first `count` elements."""
+    size = dtype.bytes_for(count) or 0
+    if data.size < size:
+        raise ModelError(f"{count} elements need {size} bytes, but there are {data.size}")
+    return data[:size]
 
 
 def elements(data: Array, dtype: DType, count: int) -> Array:
     """The first `count` elements that the bytes hold, as a vector."""
     if dtype is DType.STRING:
         return _strings(data, count)
-    size = dtype.bytes_for(count) or 0
-    if data.size < size:
-        raise ModelError(f"{count} elements need {size} bytes, but there are {data.size}")
-    data = data[:size]
+    data = bytes_of(data, dtype, count)
     if dtype not in DECODED_TYPES:
         return data.view(dtype.numpy)
     if dtype is DType.BFLOAT16:
@@ -38,10 +43,10 @@ def elements(data: Array, dtype: DType, count: int) -> Array:
     if dtype in (DType.INT4, DType.UINT4):
         high = np.stack([data << 4, data], axis=1).view(DECODED_TYPES[dtype].numpy)
         return np.asarray(high >> 4).reshape(-1)[:count]
-    blocks = data.reshape(-1, dtype.bytes_for(_GGML_BLOCK) or 1)
+    blocks = data.reshape(-1, dtype.bytes_for(GGML_BLOCK) or 1)
     scale, minimum = blocks[:, :4].copy().view(np.float16).astype(np.float32).T[..., np.newaxis]
     if dtype in (DType.GGML_Q8_0, DType.GGML_Q8_1):
-        values = scale * blocks[:, -_GGML_BLOCK:].view(np.int8)
+        values = scale * blocks[:, -GGML_BLOCK:].view(np.int8)
     else:
         nibbles = np.concatenate([blocks[:, -16:] & 15, blocks[:, -16:] >> 4], axis=1)
         values = scale * nibbles + (-8 * scale if dtype is DType.GGML_Q4_0 else minimum)

@@ -1,5 +1,6 @@
 """The values that a session keeps from one run to the next."""
 
+import mmap
 import threading
 from typing import NamedTuple
 
@@ -7,10 +8,19 @@ import numpy as np
 
 from roundel.ir.dtypes import Array
 
+_LAZY_FROM_BYTES = 64 << 10
+
 
 class _Buffer(NamedTuple):
     current: Array
     initial: Array | int
+
+
+def _filled(size: int, initial: Array | int) -> Array:
+    """Zeros that span pages take memory only once they are written, as a cache of keys is."""
+    if isinstance(initial, int) and not initial and size >= _LAZY_FROM_BYTES:
+        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+    return np.full(size, initial, np.uint8)
 
 
 class State:
@@ -24,7 +34,7 @@ class State:
     def buffer(self, key: str, size: int, initial: Array | int) -> Array:
         """Made on first use, from its bytes or from one byte that fills it."""
         if key not in self._buffers:
-            self._buffers[key] = _Buffer(np.full(size, initial, np.uint8), initial)
+            self._buffers[key] = _Buffer(_filled(size, initial), initial)
         return self._buffers[key].current
 
     def reset(self) -> None:

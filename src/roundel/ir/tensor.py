@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,9 +14,11 @@ from roundel.errors import ModelError, located
 from roundel.ir import encodings
 from roundel.ir.dims import Dim, Shape, example, example_shape, format_shape, product
 from roundel.ir.dtypes import Array, DType
+from roundel.ir.mapping import drop_pages
 
 MAX_RANK = 8
 MAX_TENSOR_BYTES = 4 << 30
+_PIECE = 1 << 20
 
 
 class Record(NamedTuple):
@@ -110,7 +112,7 @@ class Tensor:
     @cached_property
     def value(self) -> Array | None:
         """A constant's elements, read-only, or None if they are not at hand."""
-        if self.data is None or self.is_variable or self.is_encoded or not self.dtype.in_numpy:
+        if self.data is None or not self.is_constant:
             return None
         dtype, shape = self.extras.get("stored_type", self.dtype), self.static_shape
         with located(f"tensor {self.name!r}"):
@@ -120,6 +122,43 @@ class Tensor:
                 flat = encodings.elements(self.data, dtype, example(self.size))
         flat.flags.writeable = False
         return flat.reshape(shape)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it has a `value`. Asking decodes nothing."""
+        is_at_hand = self.data is not None and self.dtype.in_numpy and not self.is_encoded
+        return is_at_hand and not self.is_variable
+
+    def pieces(self) -> Iterator[Array]:
+        """A constant's elements, in arrays that follow each other."""
+        assert self.value is not None
+        flat = self.value.reshape(-1)
+        for first in range(0, flat.size, _PIECE):
+            yield flat[first : first + _PIECE]
+            drop_pages(flat)
+
+    @property
+    def block_type(self) -> DType | None:
+        """What a decoded matrix is stored as, if kernels take its blocks as they are."""
+        stored: DType | None = self.extras.get("stored_type")
+        is_matrix = (
+            self.rank == 2 and 0 not in self.shape and not self.extras.get("stored_sparsity")
+        )
+        if (
+            stored not in (DType.GGML_Q4_0, DType.GGML_Q8_0)
+            or not is_matrix
+            or not self.is_constant
+        ):
+            return None
+        return None if self.static_shape[1] % encodings.GGML_BLOCK else stored
+
+    @property
+    def stored_rows(self) -> Array:
+        """The bytes of each row of a matrix that has a `block_type`."""
+        assert self.data is not None and self.block_type
+        with located(f"tensor {self.name!r}"):
+            stored = encodings.bytes_of(self.data, self.block_type, example(self.size))
+        return stored.reshape(self.static_shape[0], -1)
 
     @property
     def initial_bytes(self) -> Array | int:

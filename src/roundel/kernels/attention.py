@@ -1,85 +1,245 @@
-"""Attend: one token's attention to a cache of keys and values, which it first joins."""
+"""Attend: softmax(queries · keys) · values for a few queries at a time, whose scores stay cached.
 
+A head's keys are first laid across the lanes, so that no product ends in a sum over lanes. Keys
+that a causal mask hides from every query are never read.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import sqrt
+from math import inf
+from typing import NamedTuple
 
-from roundel.ir import Dim
-from roundel.kernels.copy import copy_run
+from roundel.ir import Dim, DType
+from roundel.ir.dims import product
+from roundel.kernels.copy import Copy
+from roundel.kernels.epilogue import Epilogue, Piece, Writer
+from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.fold import Fold
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.transcendental import exp_of_negative
 from roundel.kernels.view import View, static
-from roundel.lang import F32, I64, INDEX, Index, Value, minimum
-from roundel.ops.attention import CACHE_BLOCK
+from roundel.lang import F32, I32, INDEX, Index, Pointer, Value, Variable, maximum, minimum, select
+from roundel.lang.targets import Target
+from roundel.lang.targets.product import Block
+from roundel.lang.values import fold_each, transposed
+
+
+class _Query(NamedTuple):
+    #: In the views whose last axes are [head of the group, token, any].
+    position: list[Index]
+    scores: Pointer
+    #: How many keys it sees, as an int32.
+    seen: Value
+
+
+def _tile_of(target: Target) -> tuple[int, int]:
+    """The queries and the vectors whose sums fill the registers."""
+    return (6, 4) if target.registers >= 32 else (6, 2) if target.lanes > 1 else (1, 4)
 
 
 @dataclass(frozen=True)
 class Attend(Kernel):
-    """Its rows are the heads. Fails with a position that is out of range."""
+    """Its rows are the heads of the keys, each of which serves a group of the queries'."""
 
-    #: The token's own, each [head, entry].
-    query: View
-    key: View
-    value: View
-    #: [head, position, entry]
+    #: [*head, head of the group, token, entry]
+    queries: View
+    #: [*head, key, entry]
     keys: View
     values: View
-    mask: View
-    position: View
-    #: Scratch: [head, position].
-    scores: View
+    #: From a product to its score, for every query and key. It stores to the one row in scratch.
+    scoring: Epilogue
+    #: The last key that each query sees.
+    lasts: View | None
+    #: What the scores are multiplied by. It is positive.
+    beta: float
     output: View
+    #: Scratch: [vector, entry, lane], and [query, key].
+    across: View
+    scores: View
 
     @property
     def rows(self) -> Dim:
-        return self.query.shape[0]
+        return product(self.keys.shape[:-2])
 
     def emit(self, frame: Frame) -> None:
-        room, width = static(self.scores.shape[1]), static(self.query.shape[1])
-        stored = frame.pointer(self.position).load().to(I64)
-        with frame.when((stored < 0) | (stored >= room)):
-            frame.fail(stored)
-        position = stored.to(INDEX)
-        seen = minimum(((position + 1) // CACHE_BLOCK + 1) * CACHE_BLOCK, room)
-        with frame.loop(frame.start, frame.stop) as head:
-            for own, cache in ((self.key, self.keys), (self.value, self.values)):
-                row = frame.pointer(cache, [head, position])
-                copy_run(frame, row, frame.pointer(own, [head]), width)
-            total = self._exponentiate(frame, head, seen, self._score(frame, head, seen))
-            self._mix(frame, head, seen, 1.0 / total)
+        group, tokens = self.queries.shape[-3:-1]
+        tile = static(self.scores.shape[0])
+        with frame.loop(frame.start, frame.stop) as row:
+            head = frame.unravel(row, self.keys.shape[:-2])
+            if frame.target.lanes > 1:
+                self._lay_across(frame, head, self._seen_by_any(frame, head))
+            for first, count in frame.sweep(0, frame.size(tokens * group), tile, min(tile, 3)):
+                queries = []
+                for n in range(count):
+                    token, member = frame.unravel(first + n, [tokens, group])
+                    position, scores = [*head, member, token], frame.pointer(self.scores, [n])
+                    queries.append(_Query(position, scores, self._seen(frame, position)))
+                self._attend(frame, head, queries)
 
-    def _score(self, frame: Frame, head: Index, seen: Index) -> Value:
-        """Returns the greatest score."""
-        lanes, width = frame.target.lanes, static(self.query.shape[1])
-        greatest = frame.variable(Fold.MAX.identity(frame, F32))
-        with frame.loop(0, seen) as place:
-            products = frame.variable(frame.constant(F32.of(lanes), 0))
-            for entry, count in frame.sweep(0, width, lanes):
-                query = frame.pointer(self.query, [head, entry]).load(count, lanes)
-                key = frame.pointer(self.keys, [head, place, entry]).load(count, lanes)
-                products.value = query.muladd(key, products.value)
-            score = Fold.SUM.across_lanes(products.value) * (1 / sqrt(width))
-            score += frame.pointer(self.mask, [place]).load()
-            frame.pointer(self.scores, [head, place]).store(score)
-            greatest.value = Fold.MAX.combine(greatest.value, score)
-        return greatest.value
+    def _seen(self, frame: Frame, position: Sequence[Index]) -> Value:
+        every = frame.index(frame.size(self.keys.shape[-2])).to(I32)
+        if self.lasts is None:
+            return every
+        return maximum(minimum(frame.pointer(self.lasts, position).load(), every - 1), -1) + 1
 
-    def _exponentiate(self, frame: Frame, head: Index, seen: Index, greatest: Value) -> Value:
-        """Returns the sum."""
-        total = frame.variable(frame.constant(F32, 0))
-        for place, count in frame.sweep(0, seen, frame.target.lanes):
-            scores = frame.pointer(self.scores, [head, place])
-            shares = exp_of_negative(scores.load(count) - greatest)
-            scores.store(shares)
-            total.value += Fold.SUM.across_lanes(shares)
-        return total.value
+    def _seen_by_any(self, frame: Frame, head: list[Index]) -> Index:
+        if self.lasts is None:
+            return frame.size(self.keys.shape[-2])
+        most = frame.variable(frame.constant(I32, 1))
+        with frame.nest(self.queries.shape[-3:-1]) as query:
+            most.value = maximum(most.value, self._seen(frame, [*head, *query]))
+        return most.value.to(INDEX)
 
-    def _mix(self, frame: Frame, head: Index, seen: Index, factor: Value) -> None:
+    def _lay_across(self, frame: Frame, head: list[Index], end: Index) -> None:
+        """The last key stands in for any that the last vector lacks."""
+        lanes, keys = frame.target.lanes, frame.pointer(self.keys, head)
+        stride = frame.size(self.keys.strides[-2])
+        with frame.loop(0, end, lanes) as first:
+            for entry, count in frame.sweep(0, static(self.keys.shape[-1]), lanes):
+                places = (keys + entry + minimum(first + n, end - 1) * stride for n in range(lanes))
+                into = frame.pointer(self.across, [first // lanes, entry])
+                columns = transposed([place.load(count, lanes) for place in places])
+                for n, column in enumerate(columns[:count]):
+                    (into + n * lanes).store(column)
+
+    def _attend(self, frame: Frame, head: list[Index], queries: Sequence[_Query]) -> None:
+        end = frame.size(self.keys.shape[-2])
+        if self.lasts is not None:
+            most = frame.constant(I32, 1)
+            for query in queries:
+                most = maximum(most, query.seen)
+            end = most.to(INDEX)
+        self._multiply(frame, head, queries, end)
+        if self.scoring.expression is not RESULT:
+            self._score(frame, queries, end)
+        self._mix(frame, head, queries, end, 1.0 / self._exponentiate(frame, queries, end))
+
+    def _multiply(
+        self, frame: Frame, head: list[Index], queries: Sequence[_Query], end: Index
+    ) -> None:
+        lanes, vectors = frame.target.lanes, _tile_of(frame.target)[1]
+        source, start = (self.across, []) if lanes > 1 else (self.keys, head)
+        between, along = map(frame.size, source.strides[len(start) :][:2])
+        rows = [frame.pointer(self.queries, query.position) for query in queries]
+        for first, count in frame.sweep(0, (end + (lanes - 1)) // lanes, vectors):
+            sums, keys = _cleared(frame, queries, count), frame.pointer(source, [*start, first])
+            with frame.loop(0, static(self.keys.shape[-1])) as entry:
+                here, moved = keys + entry * along, entry * frame.size(self.queries.strides[-1])
+                loaded = [(here + n * between).load(lanes) for n in range(count)]
+                _add_products(sums, [(row + moved).load() for row in rows], loaded)
+            for query, totals in zip(queries, sums, strict=True):
+                into = query.scores + first * lanes
+                for n, total in enumerate(totals):
+                    (into + n * lanes).store(total.value)
+
+    def _score(self, frame: Frame, queries: Sequence[_Query], end: Index) -> None:
         lanes = frame.target.lanes
-        for entry, count in frame.sweep(0, static(self.query.shape[1]), lanes):
-            mixed = frame.variable(frame.constant(F32.of(lanes), 0))
-            with frame.loop(0, seen) as place:
-                value = frame.pointer(self.values, [head, place, entry]).load(count, lanes)
-                share = frame.pointer(self.scores, [head, place]).load()
-                mixed.value = value.muladd(share, mixed.value)
-            frame.pointer(self.output, [head, entry]).store(mixed.value * factor, count)
+        for first, count in frame.sweep(0, end, lanes, min(lanes, 4)):
+            block = Block(0, count, lanes)
+            for query in queries:
+                place = query.scores + first
+                writer = Writer(frame, self.scoring, [*query.position, first])
+                place.store(writer.finished(Piece((), block, place.load(count, lanes))), count)
+
+    def _exponentiate(self, frame: Frame, queries: Sequence[_Query], end: Index) -> Value:
+        """Returns each query's sum in a lane."""
+        lanes = frame.target.lanes
+
+        def vectors() -> Iterator[tuple[int, Pointer, Value]]:
+            with frame.loop(0, end, lanes) as first:
+                numbers = frame.constant(I32.of(lanes), tuple(range(lanes)) if lanes > 1 else 0)
+                keys = numbers + frame.index(first).to(I32)
+                for n, query in enumerate(queries):
+                    place = query.scores + first
+                    yield n, place, select(keys < query.seen, place.load(lanes), -inf)
+
+        highs = [frame.variable(frame.constant(F32.of(lanes), -inf)) for _ in queries]
+        for n, _, scores in vectors():
+            highs[n].value = maximum(highs[n].value, scores)
+        greatest = fold_each([high.value for high in highs], maximum)
+        tops = [greatest.lane(n) for n in range(len(queries))]
+        sums = [total for (total,) in _cleared(frame, queries, 1)]
+        for n, place, scores in vectors():
+            shares = exp_of_negative((scores - tops[n]) * self.beta)
+            place.store(shares)
+            sums[n].value += shares
+        return fold_each([total.value for total in sums], Fold.SUM.combine)
+
+    def _mix(
+        self, frame: Frame, head: list[Index], queries: Sequence[_Query], end: Index, factors: Value
+    ) -> None:
+        lanes, vectors = frame.target.lanes, _tile_of(frame.target)[1]
+        for first, count in frame.sweep(0, static(self.values.shape[-1]), vectors * lanes):
+            lengths = {start: min(lanes, count - start) for start in range(0, count, lanes)}
+            sums = _cleared(frame, queries, len(lengths))
+            with frame.loop(0, end) as key:
+                here = frame.pointer(self.values, [*head, key, first])
+                loaded = [(here + start).load(n, lanes) for start, n in lengths.items()]
+                _add_products(sums, [(query.scores + key).load() for query in queries], loaded)
+            for number, (query, totals) in enumerate(zip(queries, sums, strict=True)):
+                into = frame.pointer(self.output, [*query.position, first])
+                for (start, length), total in zip(lengths.items(), totals, strict=True):
+                    (into + start).store(total.value * factors.lane(number), length)
+
+
+def _cleared(frame: Frame, queries: Sequence[_Query], vectors: int) -> list[list[Variable]]:
+    zeros = frame.constant(F32.of(frame.target.lanes), 0)
+    return [[frame.variable(zeros) for _ in range(vectors)] for _ in queries]
+
+
+def _add_products(
+    sums: Sequence[Sequence[Variable]], scalars: Sequence[Value], vectors: Sequence[Value]
+) -> None:
+    for totals, scalar in zip(sums, scalars, strict=True):
+        for total, vector in zip(totals, vectors, strict=True):
+            total.value = vector.muladd(scalar, total.value)
+
+
+def attend(
+    target: Target,
+    queries: View,
+    keys: View,
+    values: View,
+    output: View,
+    *,
+    score: Expression = RESULT,
+    lasts: View | None = None,
+    beta: float = 1.0,
+) -> list[Kernel]:
+    """The views are [*batch, token or key, entry], and those of `score` [*batch, token, key].
+
+    All but the output may broadcast. Keys and values that do so along the last batch axis are
+    shared by that group of queries.
+    """
+    batch = output.shape[:-2]
+    kernels: list[Kernel] = []
+    operands = []
+    for view in (keys, values):
+        if view.strides[-1] != 1 and view.shape[-1] != 1:
+            strided, view = view, View.scratch(view.dtype, view.shape)
+            kernels.append(Copy.of(strided, view))
+        operands.append(view.broadcast((*batch, *view.shape[-2:])))
+    axis = len(batch)
+    is_grouped = bool(batch) and all(view.strides[-3] == 0 for view in operands)
+    keys, values = (view.at(0, axis - 1) if is_grouped else view for view in operands)
+
+    def grouped(view: View, length: Dim) -> View:
+        view = view.broadcast((*output.shape[:-1], length))
+        return view if is_grouped else view.expanded(axis)
+
+    lanes, (count, depth) = target.lanes, keys.shape[-2:]
+    room = count + (-count % lanes if isinstance(count, int) else lanes)
+    scores = View.scratch(DType.FLOAT32, (_tile_of(target)[0], room))
+    across = View.scratch(DType.FLOAT32, (room * depth * (lanes > 1),))
+    kernel = Attend(
+        grouped(queries, depth),
+        keys,
+        values,
+        Epilogue(scores.at(0).sliced(0, 0, count), score).changed(lambda v: grouped(v, count)),
+        lasts and grouped(lasts, 1),
+        beta,
+        grouped(output, output.shape[-1]),
+        across.restrided((1, depth, lanes), (depth * lanes, lanes, 1)),
+        scores,
+    )
+    return [*kernels, kernel]

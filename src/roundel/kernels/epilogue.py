@@ -124,6 +124,10 @@ class Writer:
             offset, length, value = self._finish(self.epilogue.expression, piece)
             self._address(output, offset).store((value + output.bias).to(output.element), length)
 
+    def finished(self, piece: Piece) -> Value:
+        """For a kernel that stores the piece itself."""
+        return self._finish(self.epilogue.expression, piece).value
+
     def _offset(self, view: View, piece: Piece) -> Dim:
         leading = (0,) * (view.rank - len(piece.position) - 1)
         return view.offset_of((*leading, *piece.position, piece.block.start))

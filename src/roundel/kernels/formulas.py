@@ -131,3 +131,8 @@ def quantize(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
 @Formula
 def dequantize(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
     return (x - zero_point).to(F32) * scale
+
+
+@Formula
+def widen_half(target: Target, bits: Value) -> Value:
+    return target.widen_half(bits)

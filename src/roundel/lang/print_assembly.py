@@ -13,12 +13,6 @@ from roundel.lang.assembly import (
 )
 
 _NAMES = {Register("r", 13): "sp", Register("r", 14): "lr", Register("r", 15): "pc"}
-_LONGEST_C99_STRING = 4095
-_WITHOUT_LENGTH_WARNING = """\
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Woverlength-strings"
-{}
-#pragma GCC diagnostic pop"""
 
 
 def print_routine(routine: Routine, name: str, types: list[str]) -> str:
@@ -28,13 +22,11 @@ def print_routine(routine: Routine, name: str, types: list[str]) -> str:
         for type, parameter in zip(types, routine.parameters, strict=True)
     )
     lines = "\n".join(f'    "{_line(line)}\\n"' for line in routine.lines)
-    function = (
+    return (
+        f"\n/* {routine.purpose} */\n"
         f"__attribute__((naked, noinline)) static void {name}(\n    {parameters}) {{\n"
         f"  __asm__ volatile(\n{lines});\n}}"
     )
-    if len(lines) > _LONGEST_C99_STRING:
-        function = _WITHOUT_LENGTH_WARNING.format(function)
-    return f"\n/* {routine.purpose} */\n{function}"
 
 
 def _line(line: Instruction | Label) -> str:

@@ -117,8 +117,13 @@ class Attention(Operator):
     promotes_state = True
 
     @property
+    def asking(self) -> Product:
+        return Product(self.x, (self.query_weights,))
+
+    @property
     def inward(self) -> Product:
-        return Product(self.x, (self.query_weights, self.key_weights, self.value_weights))
+        """The caches may have fewer heads than the queries, each of which then serves a group."""
+        return Product(self.x, (self.key_weights, self.value_weights))
 
     @property
     def outward(self) -> Product:
@@ -151,19 +156,25 @@ class Attention(Operator):
         for tensor in (x, self.mask):
             expect(decided(tensor.size) == tensor.shape[-1], f"tensor {tensor} should be one row")
         expect(decided(self.position.size) == 1, f"tensor {self.position} should have one element")
-        expect_equal("the model's width", x, x.size, keys, heads * width)
+        expect(
+            heads * width > 0 and decided(x.size) % (heads * width) == 0,
+            f"the model's width in tensor {x} does not divide among the heads of tensor {keys}",
+        )
         for table in (self.cosines, self.sines):
             expect_equal("the length of a head", keys, width, table, table.size)
-        for product in (self.inward, self.outward):
+        for product in (self.asking, self.inward, self.outward):
             product.check()
             product.expect_depth(x, x.size)
+        for product in (self.asking, self.outward):
             product.expect_one_per_unit(x)
+        expect_equal("the heads' width", self.key_weights, self.inward.units, keys, heads * width)
 
     def infer(self) -> InferredShape:
         return self.x.shape
 
     def macs(self) -> Dim:
-        return self.inward.size + self.outward.size + 2 * self.positions * self.x.size
+        weights = self.asking.size + self.inward.size + self.outward.size
+        return weights + 2 * self.positions * self.x.size
 
     def evaluate(self, *arrays: Array) -> Array:
         x, *_, cosines, sines, mask, keys, values, place = arrays
@@ -171,15 +182,18 @@ class Attention(Operator):
         position = place.item()
         if not 0 <= position < self.positions:
             raise self.fault.error(position)
-        projected = self.inward.apply(x.reshape(1, -1), weights).reshape(3, *keys.shape[2:])
-        across = _quarter_turn(projected[:2], Pairing.GPT_NEOX) * sines.reshape(-1)
-        query, keys[0, position] = projected[:2] * cosines.reshape(-1) + across
-        values[0, position] = projected[2]
-        seen = min(-(-(position + 2) // CACHE_BLOCK) * CACHE_BLOCK, self.positions)
-        scores = np.einsum("he,phe->hp", query, keys[0, :seen]) / sqrt(keys.shape[3])
-        scores += mask.reshape(-1)[:seen]
-        shares = np.exp(scores - scores.max(axis=1, keepdims=True))
-        mixed = np.einsum(
-            "hp,phe->he", shares / shares.sum(axis=1, keepdims=True), values[0, :seen]
+        heads, width = keys.shape[2:]
+        query = self.asking.apply(x.reshape(1, -1), weights).reshape(heads, -1, width)
+        key, value = self.inward.apply(x.reshape(1, -1), weights).reshape(2, heads, width)
+        query, keys[0, position] = (
+            row * cosines.reshape(-1) + _quarter_turn(row, Pairing.GPT_NEOX) * sines.reshape(-1)
+            for row in (query, key)
         )
+        values[0, position] = value
+        seen = min(-(-(position + 2) // CACHE_BLOCK) * CACHE_BLOCK, self.positions)
+        scores = np.einsum("hge,phe->hgp", query, keys[0, :seen]) / sqrt(width)
+        scores += mask.reshape(-1)[:seen]
+        shares = np.exp(scores - scores.max(axis=2, keepdims=True))
+        shares /= shares.sum(axis=2, keepdims=True)
+        mixed = np.einsum("hgp,phe->hge", shares, values[0, :seen])
         return self.outward.apply(mixed.reshape(1, -1), weights).astype(np.float32).reshape(x.shape)

@@ -72,6 +72,11 @@ class CodedMatrix(NamedTuple):
     def rows(self) -> int:
         return sum(cluster.rows for cluster in self.clusters())
 
+    def planes_by_row(self) -> tuple[Array, Array]:
+        """How many each row has, and the number of its first."""
+        bits = np.repeat(*known(self.table).astype(np.int64).T)
+        return bits, np.cumsum(bits) - bits
+
     def decode(self, scales: Array, binary: Array) -> Array:
         matrix = np.zeros((self.rows, self.columns), np.float32)
         for first_row, rows, first_plane, bits in self.clusters():

@@ -3,7 +3,11 @@
 import numpy as np
 
 from roundel.ir import Array
+from roundel.ir.encodings import GGML_BLOCK
 from roundel.ops.fixed_point import round_half_away
+
+#: A block of smaller inputs counts as zeros, since the inverse of its scale might overflow.
+LEAST_BLOCK_REACH = 2.0**-120
 
 
 def quantize_rows(rows: Array, *, asymmetric: bool) -> tuple[Array, Array]:
@@ -23,6 +27,14 @@ def quantize_rows(rows: Array, *, asymmetric: bool) -> tuple[Array, Array]:
         zero_points = np.zeros_like(scales)
     steps = _rounded(rows * inverses + zero_points, -128 if asymmetric else -127)
     return np.asarray(steps - zero_points, np.int64), scales
+
+
+def in_block_steps(rows: Array) -> Array:
+    """The real values of int8 steps that have a scale for each block, as GGML's weights meet."""
+    blocks = rows.reshape(-1, GGML_BLOCK)
+    reach = np.abs(blocks).max(axis=1, keepdims=True)
+    steps = np.rint(blocks * (np.float32(127) / np.maximum(reach, np.float32(LEAST_BLOCK_REACH))))
+    return np.asarray(steps.astype(np.float64) * (reach / np.float32(127))).reshape(rows.shape)
 
 
 def _rounded(x: Array, least: int) -> Array:

@@ -72,7 +72,7 @@ class Lengths:
             self._measured.update(op.x.shape)
             return [np.array(op.x.shape, object)]
         followed = [tensor in self._values for tensor in operands]
-        if not any(followed) or not all(t in self._values or t.value is not None for t in operands):
+        if not any(followed) or not all(t in self._values or t.is_constant for t in operands):
             return None
         arrays = [np.asarray(self._values.get(tensor, tensor.value)) for tensor in operands]
         options = op.node.options.fields if op.node.options else {}

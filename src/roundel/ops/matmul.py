@@ -26,7 +26,7 @@ from roundel.ops.declaration import (
     operator,
 )
 from roundel.ops.fixed_point import Multiplier
-from roundel.ops.hybrid import quantize_rows
+from roundel.ops.hybrid import in_block_steps, quantize_rows
 from roundel.ops.shapes import broadcast
 from roundel.ops.weighted import (
     Arithmetic,
@@ -95,6 +95,11 @@ class FullyConnected(Weighted):
         return self.asymmetric_quantize_inputs
 
     @property
+    def has_blocks(self) -> bool:
+        """Whether the weights are GGML's blocks, which the input is quantized to match."""
+        return self.weights.block_type is not None and not self.has_shuffled_weights
+
+    @property
     def hybrid_axes(self) -> int:
         return 1
 
@@ -124,7 +129,7 @@ class FullyConnected(Weighted):
 
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Array:
         rows = x.reshape(*self.output.static_shape[:-1], weights.shape[1])
-        return self.weigh(rows, weights, bias)
+        return self.weigh(in_block_steps(rows) if self.has_blocks else rows, weights, bias)
 
 
 class MatrixProduct(Operator):

@@ -54,7 +54,7 @@ def _folded(operator: Operator, outputs: Sequence[Tensor]) -> list[Tensor] | Non
 
 def _is_worth_folding(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
     before, after = (sum(example(tensor.size) for tensor in side) for side in (inputs, outputs))
-    return all(t.value is not None for t in inputs) and after <= max(before, _SMALL_CONSTANT)
+    return all(t.is_constant for t in inputs) and after <= max(before, _SMALL_CONSTANT)
 
 
 def remove_dead_nodes(graph: Graph) -> Graph:

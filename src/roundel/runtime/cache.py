@@ -12,6 +12,8 @@ import llvmlite
 import platformdirs
 from blake3 import blake3
 
+from roundel.compiler.allocation import aligned_bytes
+from roundel.compiler.program import ALIGNMENT
 from roundel.errors import FileError
 from roundel.files import replacing
 from roundel.runtime import host
@@ -19,7 +21,8 @@ from roundel.runtime import host
 MAX_CACHE_BYTES = 1 << 30
 _SUFFIX = ".program"
 _CHECKSUM_BYTES = 32
-_LENGTH_BYTES = 8
+#: With the checksum, this and the padding put each part where code can use it as it is.
+_LENGTH_BYTES = ALIGNMENT - _CHECKSUM_BYTES
 
 
 def directory() -> Path:
@@ -63,12 +66,18 @@ def _is_trusted(status: os.stat_result) -> bool:
     return stat.S_ISREG(status.st_mode) and not shared and status.st_size <= MAX_CACHE_BYTES
 
 
+def _padding(part: bytes | memoryview) -> int:
+    return -(len(part) + _LENGTH_BYTES) % ALIGNMENT
+
+
 def load(key: str) -> list[memoryview] | None:
     path = directory() / f"{key}{_SUFFIX}"
     try:
-        if not _is_trusted(path.lstat()):
+        if not _is_trusted(status := path.lstat()):
             return None
-        content = memoryview(path.read_bytes())
+        content = aligned_bytes(status.st_size).data
+        with path.open("rb") as file:
+            file.readinto(content)
     except OSError:
         return None
     checksum, rest = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
@@ -80,14 +89,14 @@ def load(key: str) -> list[memoryview] | None:
     while rest:
         end = _LENGTH_BYTES + int.from_bytes(rest[:_LENGTH_BYTES], "little")
         parts.append(rest[_LENGTH_BYTES:end])
-        rest = rest[end:]
+        rest = rest[end + _padding(parts[-1]) :]
     return parts
 
 
 def store(key: str, parts: Sequence[bytes | memoryview]) -> None:
-    framed = [
-        piece for part in parts for piece in (len(part).to_bytes(_LENGTH_BYTES, "little"), part)
-    ]
+    framed: list[bytes | memoryview] = []
+    for part in parts:
+        framed += [len(part).to_bytes(_LENGTH_BYTES, "little"), part, bytes(_padding(part))]
     size = sum(map(len, framed))
     if size > MAX_CACHE_BYTES // 2:
         return

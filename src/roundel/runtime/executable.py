@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from roundel.compiler.allocation import aligned_bytes
 from roundel.compiler.memory import plan_arena
 from roundel.compiler.program import Manifest, Port
 from roundel.errors import InputError, RoundelError
 from roundel.ir import Array, Symbol
 from roundel.ir.dims import evaluate
 from roundel.ir.state import State
-from roundel.runtime.allocation import aligned_bytes
 from roundel.runtime.builtin import BUILTIN, PYTHON_IMPORTS, make_builtin
 from roundel.runtime.jit import Library
 
@@ -42,10 +42,10 @@ def _changed_meanwhile(*_: object) -> list[Array]:
 
 class Executable:
     def __init__(self, manifest: Manifest, code: Sequence[bytes], constants: memoryview) -> None:
+        """The constants are aligned, and are used where they are."""
         self.manifest = manifest
         self._library = Library(code, [BUILTIN], PYTHON_IMPORTS)
-        self._constants = aligned_bytes(len(constants))
-        self._constants[:] = np.frombuffer(constants, np.uint8)
+        self._constants = np.frombuffer(constants, np.uint8)
 
     def table(
         self, values: Mapping[Symbol, int], state: State, spare_words: int = 0

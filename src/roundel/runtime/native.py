@@ -1,10 +1,10 @@
 """The native engine: finds or compiles the code for each set of input shapes, and runs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
-from roundel.compiler.program import from_json, to_json
+from roundel.compiler.program import Manifest, from_json, to_json
 from roundel.ir import Array, Graph, Shape, Symbol
 from roundel.ir.state import State
 from roundel.lang.targets import Target
@@ -13,6 +13,7 @@ from roundel.runtime.executable import Executable, Runner, Shapes, symbol_values
 from roundel.runtime.subject import Interface, Part, Subject
 
 if TYPE_CHECKING:
+    from roundel.runtime.rechecking import Specimens
     from roundel.runtime.stepwise import Stepwise
 
 #: How many sets of input shapes keep their memory plan and arena, and any code of their own.
@@ -45,11 +46,12 @@ class _Programs:
         self._divided: Run | None = None
         self._first_shapes: Shapes | None = None
         self._patterns_tried: set[tuple[tuple[object, ...], ...]] = set()
+        self._specimens: dict[tuple[Shape, ...], Specimens] = {}
 
     def run_for(self, shapes: Shapes) -> Run:
         general = self.general
         values = symbol_values(general.manifest, shapes) if general else None
-        if values is None or any(symbol.example != value for symbol, value in values.items()):
+        if not (general and values is not None and self._takes(general.manifest, values)):
             self.subject.check_shapes(shapes)
         if values is None and not self._divided and (symbolic := self._widened(shapes)):
             if widened := self.load(symbolic)[1]:
@@ -61,6 +63,17 @@ class _Programs:
             return self._divided
         executable = general if values is not None else self.load(shapes)[1]
         return _Pool(executable, values or {}, self.state).run if executable else self._stepwise
+
+    def _takes(self, manifest: Manifest, values: Mapping[Symbol, int]) -> bool:
+        """Whether the lengths are soon found to be right."""
+        if all(symbol.example == value for symbol, value in values.items()):
+            return True
+        from roundel.runtime.rechecking import Specimens
+
+        shapes = tuple(port.shape for port in manifest.inputs)
+        if shapes not in self._specimens:
+            self._specimens[shapes] = Specimens(self.subject.graph, shapes)
+        return self._specimens[shapes].take(values)
 
     def _widened(self, shapes: Shapes) -> list[Shape] | None:
         """Nothing says which lengths of a part will vary, so those that have become symbols."""

@@ -168,10 +168,13 @@ class Layers(Sketch):
         tables = [self.operand(table_shape, constant=self.constant, scale=0.008) for _ in range(2)]
         return [self.add("ROPE", x, *tables, quantization=self.quantization(0.03), mode=mode)]
 
-    def attention(self, heads, width, room, position, caches="variable"):
+    def attention(self, heads, width, room, position, caches="variable", group=1):
         """The caches are each a "variable", a "constant" or an "input"."""
-        size, shape = heads * width, (1, room, heads, width)
-        inputs = [self.sequence([1, 1, size]), *(self.weights(size, size) for _ in range(4))]
+        size, shape = group * heads * width, (1, room, heads, width)
+        inputs = [
+            self.sequence([1, 1, size]),
+            *(self.weights(size // n, size) for n in (1, group, group, 1)),
+        ]
         inputs += [self.operand([1, 1, width]) for _ in range(2)]
         inputs.append(
             self.given(np.where(np.arange(room) > position, -np.inf, 0).astype(np.float32))
@@ -252,7 +255,7 @@ def attention_and_rotation(draw, kind):
     sketch, width = draw(layer_sketches(kind)), 2 * draw(widths)
     if kind == HYBRID or (kind is F32 and draw(st.booleans())):
         room, caches = draw(st.integers(1, 70)), st.sampled_from(["variable", "constant", "input"])
-        place = room, draw(st.integers(0, room - 1)), draw(caches)
+        place = room, draw(st.integers(0, room - 1)), draw(caches), draw(st.integers(1, 3))
         return sketch.case(*sketch.attention(draw(st.integers(1, 3)), width, *place))
     leading = draw(st.lists(st.integers(1, 3), max_size=4))
     table = [*draw(broadcast_from(leading)), width]

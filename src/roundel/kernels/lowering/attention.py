@@ -1,21 +1,28 @@
 """Rotary positions and attention."""
 
 from collections.abc import Callable
+from math import sqrt
 
 import numpy as np
 
 from roundel.ir import DType
-from roundel.kernels.attention import Attend
-from roundel.kernels.control import Action, Failing
-from roundel.kernels.expression import Expression
+from roundel.kernels.attention import attend
+from roundel.kernels.control import Action
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.formulas import add, multiply, subtract
+from roundel.kernels.gather import Scatter
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
+from roundel.kernels.lowering.indexing import numbered
 from roundel.kernels.lowering.rules import Site, lowers
+from roundel.kernels.map import Map
 from roundel.kernels.recurrent.product import Weights
 from roundel.kernels.rescale import Rescaling, parameters, scaled
 from roundel.kernels.view import View, static
-from roundel.ops.attention import Attention, Pairing, Rope
+from roundel.lang import I32, Value
+from roundel.lang.targets import Target
+from roundel.ops.attention import CACHE_BLOCK, Attention, Pairing, Rope
 
 #: From an entry, its partner, the sine, the cosine and the sine's sign, to the rotated entry.
 _Rotation = Callable[[View, View, View, View, int], Expression]
@@ -57,29 +64,45 @@ def rope(op: Rope, site: Site) -> list[Kernel]:
     return _rotate(op.mode, rotation, *map(site.view, (*op.node.operands, op.output)))
 
 
+@Formula
+def _last_seen(_: Target, position: Value) -> Value:
+    return (position.to(I32) + 1) | (CACHE_BLOCK - 1)
+
+
 @lowers(Attention)
 def attention(op: Attention, site: Site) -> list[Action]:
     weights, row = Weights(site.target, site.view), (1, op.x.size)
-    heads = op.keys.shape[2:]
-    projected, mixed = View.scratch(DType.FLOAT32, (3, *heads)), View.scratch(DType.FLOAT32, heads)
+    heads, width = op.keys.static_shape[2:]
+    group = static(op.x.size) // (heads * width)
     x, output = (site.view(tensor).reshaped(row) for tensor in (op.x, op.output))
-    turned, tables = projected.sliced(0, 0, 2), map(weights.vector, (op.sines, op.cosines))
-    keys, values = (site.view(t).at(0).transposed([1, 0, 2]) for t in (op.keys, op.values))
-    attend = Attend(
-        projected.at(0),
-        projected.at(1),
-        projected.at(2),
+    # The queries and then the key, which are rotated together, and then the value.
+    own = View.scratch(DType.FLOAT32, ((group + 2) * heads, width))
+    queries, joining = own.sliced(0, 0, group * heads), own.sliced(0, group * heads, 2 * heads)
+    turned, tables = own.sliced(0, 0, (group + 1) * heads), (op.sines, op.cosines)
+    position = site.view(op.position).reshaped([1, 1])
+    number, actions = numbered(position, (op.positions,), 0, op.fault)
+    actions += weights.multiply(op.asking, x, queries.reshaped(row))
+    actions += weights.multiply(op.inward, x, joining.reshaped([1, 2 * heads * width]))
+    actions += _rotate(Pairing.GPT_NEOX, _in_floats, turned, *map(weights.vector, tables), turned)
+    caches = [site.view(t).at(0).sliced(0, 0, op.positions) for t in (op.keys, op.values)]
+    for n, cache in enumerate(caches):
+        entries = joining.sliced(0, n * heads, heads).reshaped([1, heads * width])
+        actions.append(
+            Scatter(entries, number, cache.reshaped([op.positions, heads * width]), False)
+        )
+    last, mixed = View.scratch(DType.INT32, (1, 1)), View.scratch(DType.FLOAT32, row)
+    by_head = heads, group, 1, width
+    mask = weights.vector(op.mask).sliced(0, 0, op.positions)
+    keys, values = (cache.transposed([1, 0, 2]).expanded(1) for cache in caches)
+    actions.append(Map.of(Epilogue.of(last, _last_seen(position))))
+    actions += attend(
+        site.target,
+        queries.reshaped(by_head),
         keys,
         values,
-        weights.vector(op.mask),
-        site.view(op.position),
-        View.scratch(DType.FLOAT32, (heads[0], op.positions)),
-        mixed,
+        mixed.reshaped(by_head),
+        score=add(multiply(RESULT, 1 / sqrt(width)), mask),
+        lasts=last,
     )
-    actions: list[Action] = [
-        *weights.multiply(op.inward, x, projected.reshaped([1, 3 * op.x.size])),
-        *_rotate(Pairing.GPT_NEOX, _in_floats, turned, *tables, turned),
-        Failing(attend, op.fault),
-        *weights.multiply(op.outward, mixed.reshaped(row), output),
-    ]
+    actions += weights.multiply(op.outward, mixed, output)
     return [*weights.setup, *actions]

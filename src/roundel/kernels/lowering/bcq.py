@@ -1,15 +1,18 @@
-"""Binary-coded matrices are expanded to floats: when compiling, if they are constants."""
+"""Rows of a binary-coded table, and the uses of a matrix that have to expand all of it.
+
+A product with constant codes is an idiom, and never comes here.
+"""
 
 import numpy as np
 
-from roundel.ir import DType, Symbol
+from roundel.ir import Array, DType, Symbol
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Formula
 from roundel.kernels.linear import Linear
-from roundel.kernels.lowering.indexing import gathered, numbered
+from roundel.kernels.lowering.indexing import gathered, numbered, rows_of
 from roundel.kernels.lowering.rules import Site, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.matrix import as_filters, matrix_product
@@ -24,12 +27,15 @@ def _with_plane(_: Target, total: Value, scale: Value, word: Value, bit: Value) 
     return total + select(((word >> bit) & 1).differs(0), scale, -scale)
 
 
+def _adding(total: View, scale: View, word: View) -> Map:
+    bits = View.constant(np.arange(WORD_BITS, dtype=np.int32))
+    return Map.of(Epilogue.of(total, _with_plane(total, scale, word, bits)))
+
+
 def _expanded(matrix: CodedMatrix, site: Site) -> tuple[View, list[Action]]:
-    if matrix.scales.value is not None and matrix.binary.value is not None:
-        return View.constant(matrix.decode(matrix.scales.value, matrix.binary.value)), []
     words = -(-matrix.columns // WORD_BITS)
     expanded = View.scratch(DType.FLOAT32, (matrix.rows, words, WORD_BITS))
-    bits, plane = View.constant(np.arange(WORD_BITS, dtype=np.int32)), Symbol("plane")
+    plane = Symbol("plane")
     actions: list[Action] = [Copy.filling(expanded, 0)] if matrix.rows else []
     for first_row, rows, first_plane, planes in filter(lambda c: c.rows, matrix.clusters()):
         first = first_plane + plane.dim
@@ -38,8 +44,7 @@ def _expanded(matrix: CodedMatrix, site: Site) -> tuple[View, list[Action]]:
             (rows, words, 1), (planes * words, 1, 0), first * words
         )
         total = expanded.sliced(0, first_row, rows)
-        added = Map.of(Epilogue.of(total, _with_plane(total, scale, word, bits)))
-        actions.append(Repeat(plane, planes, [added]))
+        actions.append(Repeat(plane, planes, [_adding(total, scale, word)]))
     return expanded.restrided((matrix.rows, matrix.columns), (words * WORD_BITS, 1)), actions
 
 
@@ -58,8 +63,37 @@ def fully_connected(op: BcqFullyConnected, site: Site) -> list[Action]:
     ]
 
 
+def _entries(op: BcqGather, site: Site, scales: Array, binary: Array) -> list[Action]:
+    """Decodes only what is asked for. Each row is given as many planes as any has."""
+    matrix, count = op.matrix, product(op.indices.shape)
+    bits, firsts = matrix.planes_by_row()
+    most, words = int(bits.max()), binary.shape[1]
+    if (bits < most).any():
+        planes = firsts[:, np.newaxis] + np.minimum(np.arange(most), bits[:, np.newaxis] - 1)
+        scales, binary = scales[planes] * (np.arange(most) < bits[:, np.newaxis]), binary[planes]
+    indices = site.view(op.indices).reshaped([count, 1])
+    numbers, actions = numbered(indices, (matrix.rows,), 0, op.fault)
+    scale_rows, word_rows = (
+        rows_of(View.constant(table.reshape(matrix.rows, -1)), numbers, actions)
+        for table in (scales, binary)
+    )
+    plane, total = Symbol("plane"), View.scratch(DType.FLOAT32, (count, words, WORD_BITS))
+    scale = scale_rows.restrided((count, 1, 1), (most, 0, 0), plane.dim)
+    word = word_rows.restrided((count, words, 1), (most * words, 1, 0), plane.dim * words)
+    decoded = total.restrided((count, matrix.columns), (words * WORD_BITS, 1))
+    return [
+        *actions,
+        Copy.filling(total, 0),
+        Repeat(plane, most, [_adding(total, scale, word)]),
+        Copy.of(decoded, site.view(op.output).reshaped(decoded.shape)),
+    ]
+
+
 @lowers(BcqGather)
 def gather(op: BcqGather, site: Site) -> list[Action]:
+    scales, binary = op.scales.value, op.binary.value
+    if scales is not None and binary is not None and scales.size and not op.axis:
+        return _entries(op, site, scales, binary)
     matrix, actions = _expanded(op.matrix, site)
     params = matrix.expanded(2) if op.axis else matrix.expanded(0)
     outer, length, inner = params.shape

@@ -6,15 +6,20 @@ import numpy as np
 
 from roundel.ir import Array, DType, Shape
 from roundel.ir.dims import example_shape, is_static, product
+from roundel.ir.encodings import GGML_BLOCK
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
-from roundel.kernels.formulas import dequantize
+from roundel.kernels.expression import Expression, Formula
+from roundel.kernels.formulas import dequantize, multiply, widen_half
 from roundel.kernels.gather import Coordinate, Gather, Locate, Scatter
 from roundel.kernels.lowering.moving import copied, rescaled_in_place, scalar
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.map import Map
+from roundel.kernels.nearest import as_float
 from roundel.kernels.search import ExpectSorted, ListDistinct, ListTruths, LookUp
 from roundel.kernels.view import View, dense_strides
+from roundel.lang import Value
+from roundel.lang.targets import Target
 from roundel.ops import indexing, scattering, searching
 from roundel.ops.faults import Fault
 from roundel.ops.moving import blank
@@ -65,9 +70,42 @@ def gathered(params: View, numbers: View, output: View) -> list[Action]:
     return [Gather(params, numbers.reshaped([batch, count]), flat)]
 
 
+def rows_of(table: View, numbers: View, actions: list[Action]) -> View:
+    """Scratch with the numbered rows of a matrix, once the actions that this adds have run."""
+    rows = View.scratch(table.dtype, (numbers.shape[0], table.shape[1]))
+    source, destination = (view.expanded(0).expanded(0) for view in (table, rows))
+    actions.extend(gathered(source, numbers.expanded(0), destination))
+    return rows
+
+
+@Formula
+def _nibble(_: Target, byte: Value, shift: Value) -> Value:
+    return ((byte >> shift) & 15) - 8
+
+
+def _gathered_blocks(op: indexing.Gathering, site: Site) -> list[Action]:
+    """Only the rows that are asked for are decoded."""
+    count, stored = product(op.picks), op.params.stored_rows
+    tuples = site.view(op.indices).reshaped([count, 1])
+    numbers, actions = numbered(tuples, op.params.shape[:1], 0, op.fault)
+    blocks = count * (op.params.static_shape[1] // GGML_BLOCK)
+    size = stored.shape[1] * GGML_BLOCK // op.params.static_shape[1]
+    rows = rows_of(View.constant(stored.view(np.uint16)), numbers, actions)
+    scales = rows.restrided((blocks, 1, 1), (size // 2, 0, 0))
+    half = GGML_BLOCK // 2
+    steps: Expression = View(rows.buffer, DType.INT8, (blocks, 2, half), (size, half, 1), 2)
+    if op.params.block_type is DType.GGML_Q4_0:
+        codes = View(rows.buffer, DType.UINT8, (blocks, 1, half), (size, 0, 1), 2)
+        steps = _nibble(codes, View.constant(np.array([[0], [4]], np.int32)))
+    output = site.view(op.output).reshaped([blocks, 2, half])
+    return [*actions, Map.of(Epilogue.of(output, multiply(as_float(steps), widen_half(scales))))]
+
+
 @lowers(indexing.Gather, indexing.GatherNd, layouts=Layouts.FLIPPED)
 def gather(op: indexing.Gathering, site: Site) -> list[Action]:
     axes, shape = op.indexed_axes, op.params.shape
+    if op.params.block_type and axes == range(1) and op.output.dtype is DType.FLOAT32:
+        return _gathered_blocks(op, site)
     lengths, width = shape[axes.start : axes.stop], product(shape[axes.stop :])
     batch = product(op.indices.shape[: op.batch_rank])
     outer = product(shape[op.batch_rank : axes.start])
@@ -88,17 +126,10 @@ def embedding_lookup(op: indexing.EmbeddingLookup, site: Site) -> list[Action]:
     count, width = op.indices.size, product(op.params.shape[1:])
     tuples = site.view(op.indices).reshaped([count, 1])
     numbers, actions = numbered(tuples, op.params.shape[:1], 0, op.fault)
-
-    def picked(table: View) -> View:
-        rows = View.scratch(table.dtype, (count, table.shape[1]))
-        source, destination = (view.expanded(0).expanded(0) for view in (table, rows))
-        actions.extend(gathered(source, numbers.expanded(0), destination))
-        return rows
-
     table = site.view(op.params).reshaped([op.params.shape[0], width])
-    steps = picked(replace(table, dtype=op.stored_type))
+    steps = rows_of(replace(table, dtype=op.stored_type), numbers, actions)
     columns = (View.constant(c[:, None]) for c in (op.params.scales, op.zero_points.astype("i4")))
-    scale, zero_point = (c if c.shape == (1, 1) else picked(c) for c in columns)
+    scale, zero_point = (c if c.shape == (1, 1) else rows_of(c, numbers, actions) for c in columns)
     output = site.view(op.output).reshaped([count, width])
     return [*actions, Map.of(Epilogue.of(output, dequantize(steps, scale, zero_point)))]
 

@@ -9,8 +9,7 @@ import numpy as np
 from roundel.ir import DType, Tensor
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.formulas import add, clamp, dequantize, subtract
-from roundel.kernels.half import widen_half
+from roundel.kernels.formulas import add, clamp, dequantize, subtract, widen_half
 from roundel.kernels.hybrid import Quantized
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.linear import Linear
@@ -34,9 +33,7 @@ class Layer(NamedTuple):
         source, weights, stored_bias = op.operands
         first: list[Kernel] = []
         filters = arrange(_plain_weights(op, site.view(weights), first))
-        bias = (
-            _plain_bias(stored_bias, site, first).reshaped([op.channels]) if stored_bias else None
-        )
+        bias = plain_bias(stored_bias, site, first).reshaped([op.channels]) if stored_bias else None
         if op.arithmetic is Arithmetic.FLOAT:
             return cls(x, Linear(filters, bias, op.bounds), site.finish, first)
         if op.arithmetic is Arithmetic.HYBRID:
@@ -87,7 +84,7 @@ def _plain_weights(op: Summing, stored: View, first: list[Kernel]) -> View:
     return _computed(dequantize(stored, scales, zero_points), DType.FLOAT32, stored, first)
 
 
-def _plain_bias(bias: Tensor, site: Site, first: list[Kernel]) -> View:
+def plain_bias(bias: Tensor, site: Site, first: list[Kernel]) -> View:
     view = site.view(bias)
     if bias.dtype is not DType.FLOAT16:
         return view

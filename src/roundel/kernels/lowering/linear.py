@@ -4,15 +4,18 @@ from dataclasses import replace
 
 from roundel.ir import DType
 from roundel.ir.dims import product
+from roundel.kernels.codes.block_product import block_product
 from roundel.kernels.contract_plan import contract
 from roundel.kernels.copy import Copy
 from roundel.kernels.cortex import choice as cortex
 from roundel.kernels.depthwise import depthwise
+from roundel.kernels.expression import RESULT
+from roundel.kernels.formulas import add, clamp
 from roundel.kernels.hybrid import hybrid_matrix_product
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import Layout
 from roundel.kernels.linear import Linear
-from roundel.kernels.lowering.layer import Layer
+from roundel.kernels.lowering.layer import Layer, plain_bias
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
 from roundel.kernels.matrix import as_filters, as_window, matrix_product
 from roundel.kernels.view import Border, View, static
@@ -109,12 +112,18 @@ def depthwise_convolution(op: DepthwiseConv2D, site: Site) -> list[Kernel]:
 )
 def fully_connected(op: FullyConnected, site: Site) -> list[Kernel]:
     rows = site.view(op.x).reshaped([product(op.output.shape[:-1]), op.weights.shape[1]])
-    x, linear, finish, first = Layer.of(op, site, rows, as_filters)
+    if op.has_blocks:
+        first: list[Kernel] = []
+        bias = op.bias and plain_bias(op.bias, site, first).reshaped([op.channels])
+        epilogue = site.finish(clamp(add(RESULT, bias) if bias else RESULT, *op.bounds))
+        flat = epilogue.changed(lambda view: view.reshaped([rows.shape[0], op.channels]))
+        return [*first, *block_product(site.target, rows, op.weights, flat)]
+    x, linear, finish, before = Layer.of(op, site, rows, as_filters)
     if cortex.is_candidate(op, site.target):
         output = site.view(op.output).reshaped([x.shape[0], 1, op.channels])
         if tuned := cortex.convolution(site.target, as_window(x), linear, output):
             return [tuned]
-    return [*first, *matrix_product(site.target, x, linear, finish)]
+    return [*before, *matrix_product(site.target, x, linear, finish)]
 
 
 @lowers(BatchMatMul, BatchMatMulV2, MatMul, layouts=Layouts.FLIPPED, fuses=always)

@@ -8,7 +8,8 @@ from roundel.ops.variables import AssignVariable, ReadVariable
 
 @lowers(ReadVariable)
 def read(op: ReadVariable, site: Site) -> list[Action]:
-    return [Copy.of(site.view(op.variable), site.view(op.output))]
+    variable, output = site.view(op.variable), site.view(op.output)
+    return [] if output.buffer is variable.buffer else [Copy.of(variable, output)]
 
 
 @lowers(AssignVariable)

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from roundel.lang.pointers import Pointer
 from roundel.lang.syntax import Intrinsic
 from roundel.lang.targets.base import Target
-from roundel.lang.types import I8, I16, I32
+from roundel.lang.types import F32, I8, I16, I32, U8, U16
 from roundel.lang.values import Value
 
 
@@ -26,6 +27,23 @@ class Neon(Target):
         pairs = [_instruction("saddlp.v4i32.v8i16", "vpaddlq_s16", half) for half in halves]
         return sums + _instruction("addp.v4i32", "vpaddq_s32", *pairs)
 
+    def pick(self, table: Pointer, indices: Value) -> Value:
+        """By the four bytes of each entry."""
+        places = ((indices & 7) * 0x04040404 + 0x03020100).bits_as(U8)
+        halves = ((table + first).load(4).bits_as(U8) for first in (0, 4))
+        call = (
+            "vqtbl2q_u8(((uint8x16x2_t){{{{(uint8x16_t){0}, (uint8x16_t){1}}}}}), (uint8x16_t){2})"
+        )
+        intrinsic = Intrinsic("llvm.aarch64.neon.tbl2.v16i8", call, "arm_neon.h")
+        return indices.builder.intrinsic(intrinsic, U8.of(16), *halves, places).bits_as(F32)
+
+    def widen_half(self, bits: Value) -> Value:
+        if bits.lanes != self.lanes:
+            return super().widen_half(bits)
+        call = "vcvt_f32_f16((float16x4_t){0})"
+        intrinsic = Intrinsic("llvm.aarch64.neon.vcvthf2fp", call, "arm_neon.h")
+        return bits.builder.intrinsic(intrinsic, F32.of(4), bits.to(U16))
+
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         if x.lanes != self.lanes:
             return super().high_multiply(x, mantissa)
@@ -46,6 +64,7 @@ NEON = Neon(
     registers=32,
     dot_temporaries=4,
     dot_input=I8,
+    pick_bits=3,
     unroll_budget=48,
     architecture="aarch64",
 )

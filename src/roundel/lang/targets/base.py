@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from roundel.lang.pointers import Pointer
-from roundel.lang.types import I8, I32, I64, U64, Type
+from roundel.lang.types import F32, I8, I32, I64, U64, Type
 from roundel.lang.values import Value, concatenate, maximum, minimum, select
 
 
@@ -20,6 +20,8 @@ class Target:
     dot_input: Type | None = None
     #: Whether `pair_dot` is fast.
     multiplies_words: bool = False
+    #: The bits of an index that `pick` reads.
+    pick_bits: int = 4
     #: Whether `floor_muladd` exists.
     rounds_down: bool = False
     #: Whether `narrow` is fast. Otherwise each vector is narrowed as it is stored.
@@ -46,6 +48,10 @@ class Target:
 
     def pair_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         """Adds to each 32-bit lane the products of the two int16 at the same place."""
+        return _sum_of_products(sums, inputs, weights)
+
+    def small_pair_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        """The same for 16-bit lanes, unsigned inputs and signed bytes. The products must fit."""
         return _sum_of_products(sums, inputs, weights)
 
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
@@ -87,13 +93,26 @@ class Target:
     def look_up(self, table: Pointer, indices: Value) -> Value:
         return concatenate([(table + indices.lane(i)).load() for i in range(indices.lanes)])
 
+    def pick(self, table: Pointer, indices: Value) -> Value:
+        """From the few floats that the low `pick_bits` of each lane can name."""
+        return self.look_up(table, indices & (2**self.pick_bits - 1))
+
+    def widen_half(self, bits: Value) -> Value:
+        """From the bits of float16. LLVM's own helpers for that do not link everywhere."""
+        bits = bits.to(I32)
+        magnitude = bits & 0x7FFF
+        rebased = (magnitude << 13) + ((127 - 15) << 23)
+        normal = select(magnitude >= 0x7C00, rebased | 0x7F800000, rebased)
+        subnormal = (magnitude.to(F32) * 2.0**-24).bits_as(I32)
+        return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bits_as(F32)
+
     def translate(self, table: Pointer, codes: Value) -> Value:
         """From int32 codes to int32, by a table of 2**8 bytes or 2**16 words. Low bits count."""
         return self.look_up(table, codes & (2**table.element.bits - 1)).to(I32)
 
 
 def _sum_of_products(sums: Value, inputs: Value, weights: Value) -> Value:
-    products = inputs.to(I32) * weights.to(I32)
+    products = inputs.to(sums.type.scalar) * weights.to(sums.type.scalar)
     depth = products.lanes // sums.lanes
     for first in range(depth):
         sums += products.shuffle(range(first, products.lanes, depth))

@@ -6,9 +6,10 @@ from typing import Any
 from roundel.lang.pointers import Pointer
 from roundel.lang.syntax import Intrinsic
 from roundel.lang.targets.base import Target
-from roundel.lang.types import BOOL, I8, I16, I32, U8, U32, Type
+from roundel.lang.types import BOOL, F32, I8, I16, I32, U8, U16, U32, Type
 from roundel.lang.values import Value, select
 
+_ROUND_AS_USUAL = 4
 _ROUND_DOWN = 9
 
 
@@ -38,6 +39,20 @@ class Avx2(Target):
     def pair_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[sums.lanes]
         return sums + _integer_instruction(name, "madd_epi16", I32, inputs, weights)
+
+    def small_pair_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        name = {16: "avx2.pmadd.ub.sw", 32: "avx512.pmaddubs.w.512"}[sums.lanes]
+        return sums + _integer_instruction(name, "maddubs_epi16", I16, inputs, weights)
+
+    def pick(self, table: Pointer, indices: Value) -> Value:
+        return self._permuted([table.load(self.lanes).bits_as(I32)], indices)[0].bits_as(F32)
+
+    def widen_half(self, bits: Value) -> Value:
+        if bits.lanes != self.lanes:
+            return super().widen_half(bits)
+        call = "_mm256_cvtph_ps((__m128i){0})"
+        intrinsic = Intrinsic("llvm.x86.vcvtph2ps.256", call, "immintrin.h")
+        return bits.builder.intrinsic(intrinsic, F32.of(self.lanes), bits.to(U16))
 
     def look_up(self, table: Pointer, indices: Value) -> Value:
         if table.element.bits != 32 or indices.type != I32.of(self.lanes):
@@ -86,6 +101,20 @@ class Avx2(Target):
 
 
 class Avx512(Avx2):
+    def pick(self, table: Pointer, indices: Value) -> Value:
+        call = "_mm512_permutexvar_ps((__m512i){1}, {0})"
+        intrinsic = Intrinsic("llvm.x86.avx512.permvar.sf.512", call, "immintrin.h")
+        return indices.builder.intrinsic(intrinsic, F32.of(16), table.load(16), indices)
+
+    def widen_half(self, bits: Value) -> Value:
+        if bits.lanes != self.lanes:
+            return Target.widen_half(self, bits)
+        builder, call = bits.builder, "_mm512_cvtph_ps((__m256i){0})"
+        intrinsic = Intrinsic("llvm.x86.avx512.mask.vcvtph2ps.512", call, "immintrin.h")
+        rest = (F32.of(16), 0), (I16, -1), (I32, _ROUND_AS_USUAL)
+        arguments = bits.to(U16), *(builder.constant(*each) for each in rest)
+        return builder.intrinsic(intrinsic, F32.of(16), *arguments)
+
     def _permuted(self, parts: Sequence[Value], indices: Value) -> list[Value]:
         """Within each two parts."""
         names = "avx512.vpermi2var.d.512", "permutex2var_epi32"
@@ -121,8 +150,9 @@ AVX2 = Avx2(
     registers=16,
     dot_temporaries=1,
     multiplies_words=True,
+    pick_bits=3,
     unroll_budget=32,
-    **_needing("avx2", "fma"),
+    **_needing("avx2", "fma", "f16c"),
 )
 AVX512 = Avx512(
     "avx512",

@@ -13,7 +13,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def aligned_bytes(size: int) -> Array:
-    """Uninitialized. Large blocks ask for huge pages, which spread evenly over the L2 cache."""
+    """Zeros. Large blocks ask for huge pages, which spread evenly over the L2 cache."""
     huge = size >= _HUGE_PAGE // 4 and hasattr(mmap, "MADV_HUGEPAGE")
     alignment = _HUGE_PAGE if huge else ALIGNMENT
     try:
@@ -23,7 +23,7 @@ def aligned_bytes(size: int) -> Array:
                 mapping.madvise(mmap.MADV_HUGEPAGE)
             spare = np.frombuffer(mapping, np.uint8)
         else:
-            spare = np.empty(size + alignment, np.uint8)
+            spare = np.zeros(size + alignment, np.uint8)
     except (MemoryError, OSError) as error:
         raise RoundelError(
             f"the model needs {size:,} bytes of memory, which are not free"

@@ -1,0 +1,1 @@
+"""Kernels for weights that stay in their few bits: GGML's blocks, and binary codes."""

@@ -1,0 +1,22 @@
+"""Several operators that one kernel computes, where no operator of the file says so."""
+
+from collections.abc import Sequence
+
+from roundel.ir import Graph
+from roundel.kernels.idioms.attention import SpelledAttention
+from roundel.kernels.idioms.coded import CodedProduct
+from roundel.kernels.idioms.updates import updated_in_place
+from roundel.kernels.idioms.wiring import Wiring
+from roundel.ops import Operator, bind
+
+_FINDERS = (updated_in_place, SpelledAttention.around, CodedProduct.around)
+
+
+def with_idioms(graph: Graph) -> Sequence[Operator]:
+    """The graph's operators in order, with each idiom in the place of those that spell it."""
+    wiring = Wiring([bind(node) for node in graph.nodes], graph.outputs)
+    for op in list(wiring.operators):
+        for find in _FINDERS:
+            if wiring.is_free(op):
+                find(op, wiring)
+    return wiring.rewritten()
