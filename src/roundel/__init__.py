@@ -17,6 +17,14 @@ if TYPE_CHECKING:
     from roundel.api import Model, Session, load, optimize, pack, partition, register_operator
     from roundel.api.comparing import Comparison, Data, Difference, diff
     from roundel.api.exporting import export
+    from roundel.api.language import (
+        Generation,
+        LanguageModel,
+        TextComparison,
+        convert,
+        diff_text,
+        generate,
+    )
     from roundel.api.quantizing import calibrate, quantize
     from roundel.api.requantizing import (
         copy_quantization,
@@ -32,20 +40,26 @@ __all__ = [
     "Data",
     "Difference",
     "FileError",
+    "Generation",
     "InputError",
+    "LanguageModel",
     "Model",
     "ModelError",
     "OptionError",
     "RoundelError",
     "Session",
+    "TextComparison",
     "UnsupportedError",
     "VerificationError",
     "calibrate",
+    "convert",
     "copy_quantization",
     "diff",
+    "diff_text",
     "export",
     "fake_quantize",
     "force_quantization",
+    "generate",
     "load",
     "optimize",
     "pack",
@@ -58,6 +72,7 @@ __all__ = [
 #: Where the other names are, those that running a model needs first.
 _MODULES = (
     "api",
+    "api.language",
     "api.requantizing",
     "api.comparing",
     "api.quantizing",

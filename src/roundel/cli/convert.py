@@ -1,14 +1,20 @@
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from roundel.cli.console import progress, say
-from roundel.cli.options import ModelPath
 
 
 def convert(
-    model: ModelPath,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A model file, or a language model: its folder, or its name on Hugging Face.",
+        ),
+    ],
     output: Annotated[
         Path, typer.Argument(metavar="OUTPUT", help="Ends in .circle, .tflite or .recipe.")
     ],
@@ -18,13 +24,27 @@ def convert(
     seed: Annotated[
         int, typer.Option(min=0, metavar="N", help="Decides the values of random fillers.")
     ] = 0,
+    context: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="How many tokens a language model can hold: by default its own, up to 8192.",
+        ),
+    ] = None,
 ) -> None:
     """Write a model in another format.
 
     Example: roundel convert kws.tflite kws.circle
-    """
-    from roundel.api import load
 
-    with progress("Converting"):
-        load(model, seed=seed).save(output, weights=weights)
+    Example: roundel convert HuggingFaceTB/SmolLM2-135M-Instruct smol.circle
+    """
+    from roundel.api import language
+    from roundel.llm import hub
+
+    # A download shows a bar of its own.
+    with nullcontext() if hub.is_name(model) else progress("Reading"):
+        converted = language.convert(model, context=context, seed=seed)
+    with progress("Writing"):
+        converted.save(output, weights=weights)
     say(f"Wrote {output} ({output.stat().st_size:,} bytes)")

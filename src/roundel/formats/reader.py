@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,8 +22,19 @@ _Item = TypeVar("_Item")
 
 
 def read_model(content: Content, dialect: Dialect) -> Model:
-    try:
+    with _within(content):
         return _Reader(content, dialect).model()
+
+
+def read_metadata(content: Content, dialect: Dialect) -> tuple[tuple[str | None, bytes], ...]:
+    with _within(content):
+        return _Reader(content, dialect).entries()
+
+
+@contextmanager
+def _within(content: Content) -> Iterator[None]:
+    try:
+        yield
     except (struct.error, ValueError, TypeError) as error:
         # These are how the FlatBuffers library reports an offset that leads outside the file.
         raise _damaged(f"it refers to data outside its {len(content)} bytes") from error
@@ -138,18 +150,21 @@ class _Reader:
         graphs = tuple(map(self.graph, self.tables(self.root, "Subgraphs")))
         if not graphs:
             raise _damaged("it holds no graph")
+        return Model(
+            graphs,
+            self.text(self.root, "Description"),
+            tuple(self.signature(s, graphs) for s in self.tables(self.root, "SignatureDefs")),
+            self.entries(),
+            read_attachments(self.content),
+        )
+
+    def entries(self) -> tuple[tuple[str | None, bytes], ...]:
         entries: list[tuple[str | None, int]] = [
             (self.text(entry, "Name"), entry.Buffer())
             for entry in self.tables(self.root, "Metadata")
         ]
         entries += [(None, index) for index in self.numbers(self.root, "MetadataBuffer")]
-        return Model(
-            graphs,
-            self.text(self.root, "Description"),
-            tuple(self.signature(s, graphs) for s in self.tables(self.root, "SignatureDefs")),
-            tuple((name, self.metadata(index)) for name, index in entries),
-            read_attachments(self.content),
-        )
+        return tuple((name, self.metadata(index)) for name, index in entries)
 
     def metadata(self, index: int) -> bytes:
         data = _pick(self.buffers, index, "buffer")

@@ -135,6 +135,16 @@ class ModelFile:
         return self._parsed[0]
 
     @property
+    def metadata(self) -> tuple[tuple[str | None, bytes], ...]:
+        """That of a FlatBuffer is read without the graphs."""
+        if not self.dialect:
+            return self.model.metadata
+        from roundel.formats.reader import read_metadata
+
+        with located(self.name):
+            return read_metadata(self.content, self.dialect)
+
+    @property
     def external_buffers(self) -> bool:
         """Whether the file keeps its constants after the FlatBuffer, or asks for that."""
         return self._parsed[1]

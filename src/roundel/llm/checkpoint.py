@@ -14,11 +14,10 @@ from roundel.errors import FileError, ModelError, UnsupportedError
 from roundel.files import reading
 from roundel.ir import Array
 from roundel.ir.dims import format_shape
+from roundel.llm import hub
 from roundel.llm.extras import expect_installed
 from roundel.llm.settings import Settings
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_MODEL_SUFFIXES = (".circle", ".tflite", ".onnx", ".recipe", ".zip", ".json", ".ini", ".gguf")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
@@ -35,10 +34,12 @@ _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 def names_checkpoint(source: str) -> bool:
     """Whether this is a checkpoint's folder or a name on the hub, rather than a model file."""
-    if os.path.lexists(source):
-        marks = ("config.json", _WEIGHTS, _INDEX)
-        return any(os.path.lexists(Path(source, name)) for name in marks)
-    return bool(_HUB_NAME.fullmatch(source)) and not source.lower().endswith(_MODEL_SUFFIXES)
+
+    def holds(*names: str) -> bool:
+        return any(os.path.lexists(Path(source, name)) for name in names)
+
+    is_package = holds("metadata/MANIFEST")
+    return hub.is_name(source) or (holds("config.json", _WEIGHTS, _INDEX) and not is_package)
 
 
 class Checkpoint:
@@ -46,10 +47,10 @@ class Checkpoint:
 
     def __init__(self, source: str) -> None:
         expect_installed("safetensors", "ml_dtypes")
-        self._hub_name = None if os.path.lexists(source) else source
-        if self._hub_name is not None and not _HUB_NAME.fullmatch(source):
-            raise FileError("there is no such folder", remedy="a name on the hub is OWNER/MODEL")
-        self._folder = Path(source) if self._hub_name is None else _download(source, _SMALL_FILES)
+        self._hub_name = source if hub.is_name(source) else None
+        self._folder = (
+            Path(source) if self._hub_name is None else hub.fetch_some(source, _SMALL_FILES)
+        )
         self._taken: set[str] = set()
 
     def has(self, name: str) -> bool:
@@ -116,7 +117,7 @@ class Checkpoint:
             if not re.fullmatch(r"[\w. -]+\.safetensors", name):
                 raise FileError(f"{_INDEX} names {name!r:.80}, not a safetensors file beside it")
         if self._hub_name:
-            self._folder = _download(self._hub_name, [*_SMALL_FILES, *files])
+            hub.fetch_beside(self._hub_name, self._folder, files)
         shards: dict[str, str] = {}
         for name in files:
             with self._opened(name) as file:
@@ -134,17 +135,3 @@ class Checkpoint:
                 yield file
         except (SafetensorError, OSError) as error:
             raise FileError(f"cannot read {name}: {error}") from error
-
-
-def _download(name: str, files: list[str]) -> Path:
-    expect_installed("huggingface_hub")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=files))
-    # The hub's errors share no base with those of the HTTP library under it.
-    except Exception as error:
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise FileError(
-            f"there is no such file or folder, and the hub did not give it: {reason:.200}"
-        ) from error

@@ -1,11 +1,14 @@
 """Text to tokens and back."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from roundel.errors import InputError, ModelError
 from roundel.llm.extras import expect_installed
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+#: In bytes, and so in tokens.
+_LONGEST_CHARACTER = 4
 
 
 class Tokenizer:
@@ -17,8 +20,7 @@ class Tokenizer:
 
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(definition)
-            self._is_compiled = hasattr(loaded, "compile")
-            if self._is_compiled:
+            if hasattr(loaded, "compile"):
                 loaded.padding = loaded.truncation = None
                 loaded = loaded.compile()
             else:
@@ -44,14 +46,37 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._loaded.decode(list(tokens), skip_special_tokens=True))
 
-    def stream(self) -> Callable[[int], str | None]:
-        """Takes tokens one by one, and gives the new text, or None in the middle of a character."""
-        from tokenizers import decoders
+    @property
+    def opening(self) -> list[int]:
+        """What the model expects before a text."""
+        marked, plain = self.encode("a"), self.encode("a", marked=False)
+        return marked[: marked.index(plain[0])] if plain else []
 
-        older: Any = decoders
-        step: Callable[[int], str | None] = (
-            self._loaded.decode_stream(skip_special_tokens=True).step
-            if self._is_compiled
-            else partial(older.DecodeStream(skip_special_tokens=True).step, self._loaded)
-        )
-        return step
+    def stream(self, before: Sequence[int]) -> "Decoder":
+        return Decoder(self, before)
+
+
+class Decoder:
+    """Gives text as its tokens come. A token may end in the middle of a character."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
+        self._decode = tokenizer.decode
+        #: Tokens whose text is out. Some decoders drop a space at the very start, so the next
+        #: tokens are decoded behind these.
+        self._shown = list(before[-1:])
+        for token in reversed(before[-_LONGEST_CHARACTER:-1]):
+            if self._decode(self._shown).startswith(_UNFINISHED):
+                self._shown.insert(0, token)
+        self._waiting: list[int] = []
+
+    def step(self, token: int) -> str:
+        self._waiting.append(token)
+        text = self.rest()
+        if not text or text.endswith(_UNFINISHED):
+            return ""
+        self._shown, self._waiting = self._waiting, []
+        return text
+
+    def rest(self) -> str:
+        shown, whole = self._decode(self._shown), self._decode(self._shown + self._waiting)
+        return whole[len(shown) :] if whole.startswith(shown) else self._decode(self._waiting)

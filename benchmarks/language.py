@@ -1,0 +1,264 @@
+"""Prints the tables for language models: SmolLM2-135M beside transformers and llama.cpp.
+
+Usage: python benchmarks/language.py [PART ...] --peer-python PYTHON --folder FOLDER
+The peers' interpreter needs torch, transformers, gguf, gensim (for its texts alone), and
+llama-cpp-python built from source. Exits with status 1 if a figure misses its goal.
+"""
+
+import argparse
+import json
+import operator
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+from language_files import HUB_NAME, Files
+from safetensors import safe_open
+
+import roundel
+from roundel.analysis.bench import cpu_name
+from roundel.formats.source import ModelFile
+from roundel.llm.predictor import Predictor
+from roundel.llm.text import model_inputs
+from roundel.runtime.host import choose_target
+
+QUESTION = "Explain in detail how a rainbow forms, and why its colours come in that order."
+GREEDY_TOKENS = 64
+PROMPT_TOKENS = REPLY_TOKENS = 128
+BLOCK_FORMATS = ("q4_0", "q8_0")
+#: "+data" is with the calibration text.
+FORMATS = ("float", "q8_0", "q4_0", "q4_0+data", *(f"bcq{bits}+data" for bits in (4, 3, 2, 1)))
+
+MOST_LOGIT_ERROR = 1e-3
+MOST_CONVERSION_SECONDS = 20
+LEAST_PROMPT_RATIO = 1.2
+LEAST_GENERATION_RATIO = 1.0
+MOST_PERPLEXITY_RATIO = 1.01
+MOST_EXTRA_MEGABYTES = 250
+AIMED_BCQ3_RATIO = 1.2
+
+# A process starts with its parent's peak, so a small one stands in between.
+PEAK_OF_COMMAND = """
+import resource, subprocess, sys
+print(subprocess.check_output(sys.argv[1:], text=True).replace("\\n", ""))
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+ROUNDEL = [sys.executable, "-m", "roundel"]
+
+
+class Rates(NamedTuple):
+    """Tokens per second."""
+
+    prompt: float
+    generation: float
+
+
+Turn = Callable[[], Sequence[float]]
+
+
+def table(headers: str) -> None:
+    print(f"\n| {headers} |\n|---|{'--:|' * headers.count('|')}")
+
+
+def row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def megabytes(path: Path) -> float:
+    return path.stat().st_size / 1e6
+
+
+class Benchmark:
+    """Each part prints a table, and notes the goals that it misses."""
+
+    def __init__(self, files: Files, arguments: argparse.Namespace) -> None:
+        self.files, self.arguments = files, arguments
+        self.missed: list[str] = []
+        self.perplexity_of = cache(self._perplexity_of)
+
+    def expect(self, holds: object, goal: str) -> None:
+        if not holds:
+            self.missed.append(goal)
+
+    def fidelity(self) -> None:
+        checkpoint = self.files.checkpoint
+        with TemporaryDirectory(dir=self.files.folder) as folder:
+            path, saved = Path(folder, "smol.circle"), Path(folder, "logits.npy")
+            began = perf_counter()
+            subprocess.run([*ROUNDEL, "convert", HUB_NAME, path], check=True, capture_output=True)
+            seconds = perf_counter() - began
+            asked = checkpoint, QUESTION, GREEDY_TOKENS, saved
+            prompt, expected = self.files.peers.ask("transformers_reply", *asked)
+            reply = roundel.generate(path, QUESTION, max_tokens=GREEDY_TOKENS).to_json()
+            whole = prompt + expected
+            (logits,) = roundel.Session(path).run(*model_inputs(whole, 0, range(len(whole))))
+            error = np.abs(logits[0] - np.load(saved)).max()
+        same = sum(map(operator.eq, reply["tokens"], expected))
+        table("Float, beside transformers | Result")
+        row("Conversion, once downloaded", f"{seconds:.1f} s")
+        row(f"Largest difference of a logit, over {len(whole)} tokens", f"{error:.1e}")
+        row("Greedy tokens that are the same", f"{same} of {GREEDY_TOKENS}")
+        self.expect(seconds < MOST_CONVERSION_SECONDS, f"conversion in {MOST_CONVERSION_SECONDS} s")
+        self.expect(error <= MOST_LOGIT_ERROR, f"logits within {MOST_LOGIT_ERROR}")
+        self.expect(reply["prompt_tokens"] == prompt, "the same prompt tokens")
+        self.expect(same == GREEDY_TOKENS, "the same greedy tokens")
+
+    def speed(self) -> None:
+        table("Tokens/s | Roundel | llama.cpp | Ratio")
+        for kind in self.arguments.formats or BLOCK_FORMATS:
+            peer = kind.partition("+")[0] if kind.startswith(("q", "float")) else "q4_0"
+            ours, theirs = self._race([kind], peer)
+            goals = LEAST_PROMPT_RATIO, LEAST_GENERATION_RATIO
+            for phase, own, other, least in zip(Rates._fields, ours, theirs, goals, strict=True):
+                row(f"{kind}, {phase}", f"{own:,.0f}", f"{other:,.0f}", f"{own / other:.2f}×")
+                if kind.startswith(BLOCK_FORMATS):
+                    self.expect(own / other >= least, f"{kind} {phase} {least}×")
+
+    def perplexity(self) -> None:
+        table(f"Perplexity on {self._token_count:,} tokens | Roundel | llama.cpp | Difference")
+        for kind in self._block_formats:
+            ours = self.perplexity_of(kind)
+            theirs = self.files.llama_perplexity(kind.partition("+")[0], self.arguments.windows)
+            row(kind, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}")
+            self.expect(ours <= theirs * MOST_PERPLEXITY_RATIO, f"{kind} perplexity within 1%")
+
+    def memory(self) -> None:
+        config, context = self.files.config, self.files.language.context
+        head_size = config["hidden_size"] // config["num_attention_heads"]
+        for_token = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size * 4
+        table("roundel generate, MB | Peak | File | Key-value cache | of which used | The rest")
+        for kind in self.arguments.formats or BLOCK_FORMATS:
+            path = self.files.circle(kind)
+            with TemporaryDirectory(dir=self.files.folder) as code_cache:
+                for state in ("cold", "warm"):
+                    peak, tokens = self._peak(path, code_cache)
+                    whole, used = context * for_token / 1e6, tokens * for_token / 1e6
+                    figures = peak, megabytes(path), whole, used, peak - megabytes(path) - used
+                    row(f"{kind}, {state} code cache", *(f"{figure:,.0f}" for figure in figures))
+                    most = megabytes(path) + whole + MOST_EXTRA_MEGABYTES
+                    self.expect(peak <= most, f"{kind} {state} in {most:,.0f} MB")
+
+    def formats(self) -> None:
+        kinds = self.arguments.formats or FORMATS
+        with safe_open(self.files.checkpoint / "model.safetensors", "numpy") as stored:
+            names = stored.keys()
+            weights = sum(np.prod(stored.get_slice(name).get_shape()) for name in names)
+
+        def show(name: str, path: Path, perplexity: float, rates: Rates) -> None:
+            size = megabytes(path)
+            speeds = (f"{rate:,.0f}" for rate in rates)
+            row(name, f"{size * 8e6 / weights:.2f}", f"{size:.1f}", f"{perplexity:,.2f}", *speeds)
+
+        *ours, theirs = self._race(kinds, "q4_0")
+        table("Format | Bits per weight | File, MB | Perplexity | Prompt/s | Generation/s")
+        for kind, rates in zip(kinds, ours, strict=True):
+            show(kind, self.files.circle(kind), self.perplexity_of(kind), rates)
+        bar = self.files.llama_perplexity("q4_0", self.arguments.windows)
+        show("llama.cpp's Q4_0", self.files.gguf("q4_0"), bar, theirs)
+        print(f"\nBits per weight count the whole file. Perplexity: {self._token_count:,} tokens.")
+        for kind, rates in zip(kinds, ours, strict=True):
+            if kind.startswith("bcq4"):
+                size = megabytes(self.files.circle(kind)) / megabytes(self.files.gguf("q4_0"))
+                print(
+                    f"{kind} has {self.perplexity_of(kind) / bar:.3f}× the perplexity of "
+                    f"llama.cpp's Q4_0 at {size:.3f}× the size. The aims: below 1, and at most 1."
+                )
+            if kind.startswith("bcq3"):
+                print(
+                    f"{kind} generates {rates.generation / theirs.generation:.2f}× as fast as "
+                    f"llama.cpp's Q4_0, with "
+                    f"{self.perplexity_of(kind) / self.perplexity_of('float'):.2f}× the perplexity "
+                    f"of float. The aims: at least {AIMED_BCQ3_RATIO}, and below 2."
+                )
+
+    @property
+    def _block_formats(self) -> list[str]:
+        return [k for k in self.arguments.formats or BLOCK_FORMATS if k.startswith(BLOCK_FORMATS)]
+
+    @property
+    def _token_count(self) -> int:
+        return sum(len(window.targets) for window in self.files.windows[: self.arguments.windows])
+
+    def _perplexity_of(self, kind: str) -> float:
+        model = roundel.LanguageModel(self.files.circle(kind))
+        return model.perplexity(self.files.evaluation_text, limit=self.arguments.windows)
+
+    def _peak(self, path: Path, code_cache: str) -> tuple[float, int]:
+        """In megabytes, and how many tokens the prompt and the reply came to."""
+        prompt = self.files.evaluation_text.read_text("utf-8")[:700]
+        options = ["--raw", "--max-tokens", str(REPLY_TOKENS), "--json"]
+        command = [*ROUNDEL, "generate", str(path), prompt, *options]
+        environment = os.environ | {"ROUNDEL_CACHE_DIR": code_cache}
+        printed = subprocess.check_output(
+            [sys.executable, "-c", PEAK_OF_COMMAND, *command], env=environment
+        )
+        report, peak = map(json.loads, printed.splitlines())
+        return peak / 1e6, len(report["prompt_tokens"]) + len(report["tokens"])
+
+    def _race(self, kinds: Sequence[str], peer: str) -> list[Rates]:
+        """Medians over turns that alternate. llama.cpp comes last, at its better setting for each
+        phase. Both get the same tokens, and neither samples.
+        """
+        tokens = self.files.windows[0].tokens
+        prompt, reply = tokens[:PROMPT_TOKENS], tokens[PROMPT_TOKENS:][:REPLY_TOKENS]
+        turns: list[Turn] = [
+            partial(our_turn, Predictor(ModelFile(self.files.circle(kind))), prompt, reply)
+            for kind in kinds
+        ]
+        turns += [
+            partial(
+                self.files.peers.ask, "llama_rates", self.files.gguf(peer), flash, prompt, reply
+            )
+            for flash in (False, True)
+        ]
+        _, *rounds = ([turn() for turn in turns] for _ in range(self.arguments.turns + 1))
+        *ours, plain, flash = (
+            Rates(*map(median, zip(*results, strict=True))) for results in zip(*rounds, strict=True)
+        )
+        return [*ours, Rates(*map(max, plain, flash))]
+
+
+def our_turn(predictor: Predictor, prompt: list[int], reply: list[int]) -> Rates:
+    sequence = list(prompt)
+    began = perf_counter()
+    predictor.next_logits(sequence)
+    prompted = perf_counter()
+    for token in reply:
+        sequence.append(token)
+        predictor.next_logits(sequence)
+    return Rates(len(prompt) / (prompted - began), len(reply) / (perf_counter() - prompted))
+
+
+def main() -> None:
+    parts = ("fidelity", "speed", "perplexity", "memory", "formats")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
+    parser.add_argument("--peer-python", required=True, help="the interpreter that has the peers")
+    parser.add_argument("--folder", type=Path, required=True, help="keeps work files between runs")
+    parser.add_argument("--remake", action="store_true", help="make Roundel's models again")
+    parser.add_argument("--formats", type=lambda text: text.split(","), help="as in q4_0,bcq3+data")
+    parser.add_argument("--windows", type=int, help="judge by the text's first windows only")
+    parser.add_argument("--turns", type=int, default=5, help="how often each engine is timed")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}")
+    files = Files(arguments.folder, arguments.peer_python, remake=arguments.remake)
+    print(f"{cpu_name()}, target {choose_target(None).name}, one thread.")
+    print(files.peers.ask("describe"), flush=True)
+    benchmark = Benchmark(files, arguments)
+    for part in arguments.parts or parts:
+        getattr(benchmark, part)()
+    if benchmark.missed:
+        sys.exit(f"Goals missed: {', '.join(benchmark.missed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The work files of language.py, each made once, and the process that runs the peers."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+from huggingface_hub import snapshot_download
+from language_texts import news, wikipedia
+
+import roundel
+from roundel.formats.source import ModelFile
+from roundel.llm.metadata import Language
+from roundel.llm.text import WINDOW, Window, text_windows
+from roundel.llm.tokenizer import Tokenizer
+
+HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Peers:
+    def __init__(self, python: str, log: Path) -> None:
+        self._log = log
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        with log.open("w") as file:
+            self._process = subprocess.Popen(
+                [python, Path(__file__).with_name("language_peers.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=file,
+                text=True,
+                env=environment,
+            )
+
+    def ask(self, function: str, *arguments: object) -> Any:
+        assert self._process.stdin
+        assert self._process.stdout
+        print(json.dumps([function, arguments], default=str), file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        return json.loads(answer) if answer else sys.exit(f"The peers failed: see {self._log}")
+
+
+class Files:
+    def __init__(self, folder: Path, peer_python: str, *, remake: bool = False) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self.peers = Peers(peer_python, folder / "language-peers.log")
+        self._remake = remake
+        self._made: set[Path] = set()
+
+    def _kept(self, name: str, write: Callable[[Path], object], *, ours: bool = False) -> Path:
+        path = self.folder / f"language-{name}"
+        if not path.exists() or (ours and self._remake and path not in self._made):
+            print(f"Making {path}", file=sys.stderr, flush=True)
+            unfinished = path.with_stem(f"{path.stem}-{os.getpid()}")
+            write(unfinished)
+            self._made.add(unfinished.replace(path))
+        return path
+
+    @cached_property
+    def checkpoint(self) -> Path:
+        return Path(snapshot_download(HUB_NAME, allow_patterns=["*.json", "model.safetensors"]))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return dict(json.loads((self.checkpoint / "config.json").read_bytes()))
+
+    def _text(self, name: str, extract: Callable[[Path], str]) -> Path:
+        def write(path: Path) -> None:
+            path.write_text(extract(Path(self.peers.ask("gensim_data"))), "utf-8")
+
+        return self._kept(name, write)
+
+    @property
+    def evaluation_text(self) -> Path:
+        return self._text("evaluation.txt", news)
+
+    @property
+    def calibration_text(self) -> Path:
+        return self._text("calibration.txt", wikipedia)
+
+    def circle(self, kind: str) -> Path:
+        """`kind` is "float" or a format, with "+data" if it is to be calibrated."""
+
+        def write(path: Path) -> None:
+            if kind == "float":
+                roundel.convert(self.checkpoint, path)
+                return
+            to, _, calibrated = kind.partition("+")
+            data = self.calibration_text if calibrated else None
+            roundel.quantize(self.circle("float"), data, to=to).save(path)
+
+        return self._kept(f"{kind}.circle", write, ours=True)
+
+    def gguf(self, kind: str) -> Path:
+        def write(path: Path) -> None:
+            if kind == "float":
+                self.peers.ask("write_gguf", self.checkpoint, path)
+            else:
+                self.peers.ask("quantize_gguf", self.gguf("float"), path, kind)
+
+        return self._kept(f"{kind}.gguf", write)
+
+    @cached_property
+    def language(self) -> Language:
+        return Language.read(ModelFile(self.circle("float")).metadata)
+
+    @cached_property
+    def windows(self) -> list[Window]:
+        return text_windows(Tokenizer(self.language.tokenizer_json()), self.evaluation_text, WINDOW)
+
+    def llama_perplexity(self, kind: str, limit: int | None) -> float:
+        windows = self.windows[:limit]
+
+        def write(path: Path) -> None:
+            path.write_text(str(self.peers.ask("llama_perplexity", self.gguf(kind), windows)))
+
+        digest = blake3(json.dumps(windows).encode()).hexdigest(4)
+        return float(self._kept(f"{kind}-{digest}.perplexity", write).read_text())

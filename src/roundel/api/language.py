@@ -1,0 +1,111 @@
+"""Language models: `roundel.convert`, `roundel.generate` and the names that go with them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from roundel.api.model import Model, as_path, load, source_of
+from roundel.errors import OptionError
+from roundel.files import PathLike
+from roundel.llm import scoring
+from roundel.llm.chat import Messages
+from roundel.llm.checkpoint import names_checkpoint
+from roundel.llm.generation import Generation, prompt_tokens
+from roundel.llm.predictor import Predictor
+from roundel.llm.sampling import Sampler
+from roundel.llm.scoring import TextComparison
+
+__all__ = ["Generation", "LanguageModel", "TextComparison", "convert", "diff_text", "generate"]
+
+
+def convert(
+    source: PathLike, output: PathLike | None = None, *, context: int | None = None, seed: int = 0
+) -> Model:
+    """The model in a file, in a checkpoint's folder or on the Hugging Face hub.
+
+    It is also saved to `output`, if that is given. `context` is how many tokens a language model
+    can hold. `seed` is as for `load`.
+    """
+    name = as_path(source, "a path, or a name on the hub")
+    if names_checkpoint(name):
+        from roundel.llm.conversion import convert_checkpoint
+
+        model = Model(convert_checkpoint(name, context))
+    else:
+        model = load(name, seed=seed)
+        if context is not None:
+            raise OptionError(
+                f"a context is set when a checkpoint is converted, and {name} is none"
+            )
+    if output is not None:
+        model.save(output)
+    return model
+
+
+class LanguageModel:
+    """A converted language model, made ready to run. The arguments are those of `Session`."""
+
+    def __init__(
+        self,
+        model: Model | PathLike,
+        threads: int = 1,
+        *,
+        engine: str = "native",
+        target: str | None = None,
+    ) -> None:
+        self._predictor = Predictor(source_of(model), threads=threads, engine=engine, target=target)
+        #: How many tokens a prompt and its reply may have together.
+        self.context = self._predictor.language.context
+
+    def generate(
+        self,
+        prompt: str | Messages,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        max_tokens: int | None = 256,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Generation:
+        """The reply to a text or to a list of messages: iterate over it, or take its `text`.
+
+        `raw` continues the text as it is, without the chat template. The temperature is 0, which
+        always takes the likeliest token, or 0.8 if `top_p` or `seed` is given.
+        """
+        sampler = Sampler(temperature, top_p, seed)
+        tokens = prompt_tokens(self._predictor, prompt, system, raw)
+        return Generation(self._predictor, tokens, sampler, max_tokens)
+
+    def perplexity(
+        self,
+        text: PathLike,
+        *,
+        window: int | None = None,
+        limit: int | None = None,
+        progress: Callable[[float], None] | None = None,
+    ) -> float:
+        """On a text file, read in windows of 512 tokens. `limit` keeps the first windows only."""
+        path = as_path(text, "the path of a text file")
+        return scoring.perplexity(
+            self._predictor, path, window=window, limit=limit, progress=progress
+        )
+
+
+def generate(model: Model | PathLike, prompt: str | Messages, **options: Any) -> Generation:
+    """Opens the model for one reply. The options are those of `LanguageModel.generate`."""
+    return LanguageModel(model).generate(prompt, **options)
+
+
+def diff_text(
+    first: Model | PathLike,
+    second: Model | PathLike,
+    text: PathLike,
+    *,
+    window: int | None = None,
+    limit: int | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> TextComparison:
+    """Two language models' perplexities on a text file, and how far their predictions differ."""
+    path = as_path(text, "the path of a text file")
+    predictors = Predictor(source_of(first)), Predictor(source_of(second))
+    return scoring.compare_text(*predictors, path, window=window, limit=limit, progress=progress)

@@ -1,0 +1,97 @@
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from roundel.cli import options
+from roundel.cli.console import printable, progress, show_json
+
+if TYPE_CHECKING:
+    from roundel.api.language import Generation
+
+_CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CUT_SHORT = {
+    "max_tokens": " Stopped by --max-tokens.",
+    "context": " Stopped at the end of the model's context.",
+}
+
+
+def generate(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A language model from roundel convert.")
+    ],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to say to it.")],
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Instructions that come before the prompt.")
+    ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
+    ] = False,
+    max_tokens: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The most tokens in the reply.")
+    ] = 256,
+    temperature: Annotated[
+        float | None,
+        typer.Option(
+            metavar="T",
+            help="0 takes the likeliest token. The default is 0, or 0.8 with --top-p or --seed.",
+        ),
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="Draw from the likeliest tokens that add up to this share."),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Makes the draws repeatable.")
+    ] = None,
+    target: options.TargetName = "host",
+    as_json: options.AsJson = False,
+) -> None:
+    """Stream a language model's reply to a prompt.
+
+    Example: roundel generate smol.circle "What is the capital of France?" --max-tokens 64
+    """
+    from roundel.api.language import LanguageModel
+
+    with progress("Opening"):
+        reply = LanguageModel(model, target=target).generate(
+            prompt,
+            system=system,
+            raw=raw,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+        )
+    if as_json:
+        with progress("Generating"):
+            report = reply.to_json()
+        show_json(report)
+        return
+    try:
+        for piece in reply:
+            print(_harmless(piece), end="", flush=True)
+    finally:
+        print(flush=True)
+    print(_summary(reply), file=sys.stderr)
+
+
+def _harmless(text: str) -> str:
+    """Without what would steer a terminal, or what its encoding lacks."""
+    shown = _CONTROL_CODE.sub(lambda found: printable(found[0]), text)
+    return shown.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
+
+
+def _summary(reply: "Generation") -> str:
+    def pace(count: int, rate: float | None) -> str:
+        return f"{count:,} token{'s' * (count != 1)}" + (
+            f" at {rate:,.1f} tokens/s" if rate else ""
+        )
+
+    return (
+        f"Prompt: {pace(len(reply.prompt_tokens), reply.prompt_tokens_per_second)}. "
+        f"Generation: {pace(len(reply.tokens), reply.tokens_per_second)}."
+        + _CUT_SHORT.get(reply.stop_reason or "", "")
+    )

@@ -1,0 +1,71 @@
+"""A conversation as the text that a model was trained on, by its chat template."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from roundel.errors import InputError, ModelError, RoundelError
+from roundel.llm.extras import expect_installed
+from roundel.llm.metadata import Language
+
+Messages = Sequence[Mapping[str, Any]]
+
+#: Of Python, in one rendering. A template is a program, and comes with a file.
+MAX_STEPS = 5_000_000
+
+
+def render_chat(language: Language, messages: Messages) -> str:
+    """Up to where the reply begins. Templates get the settings that `transformers` gives them."""
+    expect_installed("jinja2")
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
+    environment.filters["tojson"] = _to_json
+    variables = {"messages": messages, "add_generation_prompt": True, "tools": None}
+    try:
+        template = environment.from_string(language.chat_template)
+        with _limited_steps():
+            return template.render(language.special_tokens | variables)
+    except RoundelError:
+        raise
+    # A template can raise whatever Python's operators can.
+    except Exception as error:
+        raise _faulty(f"fails: {error!s:.200}") from error
+
+
+def _faulty(problem: str) -> ModelError:
+    return ModelError(f"the model's chat template {problem}", remedy="give a raw prompt instead")
+
+
+def _refuse(reason: object) -> NoReturn:
+    raise InputError(f"the model's chat template refuses the messages: {reason!s:.200}")
+
+
+def _to_json(value: object, **options: Any) -> str:
+    """Jinja's own escapes for HTML."""
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+@contextmanager
+def _limited_steps() -> Iterator[None]:
+    left = MAX_STEPS
+
+    def count(*_: object) -> Any:
+        nonlocal left
+        left -= 1
+        if left < 0:
+            raise _faulty(f"takes more than the limit of {MAX_STEPS:,} steps")
+        return count
+
+    previous = sys.gettrace()
+    sys.settrace(count)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

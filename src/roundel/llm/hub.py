@@ -1,0 +1,55 @@
+"""Fetches files from the Hugging Face hub into its client's own cache."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from roundel.errors import FileError
+from roundel.llm.extras import expect_installed
+
+_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".circle", ".tflite", ".onnx", ".recipe", ".zip", ".json", ".ini", ".safetensors")
+
+
+def is_name(source: str) -> bool:
+    """OWNER/MODEL, unless that is a path here or looks like a mistyped one."""
+    return (
+        bool(_NAME.fullmatch(source))
+        and not source.lower().endswith(_FILE_SUFFIXES)
+        and not os.path.lexists(source)
+    )
+
+
+def fetch_some(name: str, files: list[str]) -> Path:
+    """Those of some small files that the model has. Returns their folder."""
+    expect_installed("huggingface_hub")
+    from huggingface_hub import snapshot_download
+    from tqdm.auto import tqdm
+
+    class NoBar(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    with _failing_as("there is no such file or folder, and the hub does not give it"):
+        return Path(snapshot_download(name, allow_patterns=files, tqdm_class=NoBar))
+
+
+def fetch_beside(name: str, folder: Path, files: list[str]) -> None:
+    """Adds large files, of the same revision, to a folder from `fetch_some`."""
+    from huggingface_hub import hf_hub_download
+
+    for file in files:
+        with _failing_as(f"the hub does not give its {file}"):
+            hf_hub_download(name, file, revision=folder.name)
+
+
+@contextmanager
+def _failing_as(problem: str) -> Iterator[None]:
+    try:
+        yield
+    # The hub's errors share no base with those of the HTTP library under it.
+    except Exception as error:
+        raise FileError(f"{problem}: {' '.join(str(error).split()):.300}") from error

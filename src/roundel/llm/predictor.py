@@ -1,0 +1,76 @@
+"""A language model made ready to run: its session, its tokenizer and what its caches hold."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+
+from roundel.errors import ModelError, located
+from roundel.formats.source import ModelFile
+from roundel.ir import Array, DType, Model
+from roundel.llm.metadata import Language
+from roundel.llm.text import Window, model_inputs
+from roundel.llm.tokenizer import Tokenizer
+from roundel.runtime.session import Session
+
+#: The most tokens in one run, which bounds the scratch memory.
+CHUNK = 128
+_PORTS = [(DType.INT32, 2), (DType.INT32, 2), (DType.INT32, 1), (DType.FLOAT32, 3)]
+
+
+class Predictor:
+    def __init__(
+        self,
+        source: Model | ModelFile,
+        *,
+        threads: int = 1,
+        engine: str = "native",
+        target: str | None = None,
+    ) -> None:
+        entries = source.metadata
+        with located(source.name) if isinstance(source, ModelFile) else nullcontext():
+            self.language = Language.read(entries)
+            self.tokenizer = Tokenizer(self.language.tokenizer_json())
+        self.session = Session(source, threads=threads, engine=engine, target=target)
+        ports = (*self.session.inputs, *self.session.outputs)
+        if [(port.dtype, len(port.shape)) for port in ports] != _PORTS:
+            raise ModelError(
+                "a language model takes int32 tokens, positions and wanted rows, and gives float32 "
+                f"logits, but this one has {', '.join(map(str, ports))}"
+            )
+        self._lock = threading.Lock()
+        self._one_token = model_inputs([0], 0, [0])
+        #: The list of tokens that the caches hold, and how many of them.
+        self._held: list[int] | None = None
+        self._length = 0
+
+    def next_logits(self, tokens: list[int]) -> Array:
+        """For the token after these. If the last call had this very list, only what has since
+        been appended is run; so texts that take turns stay right, at the cost of a replay.
+        """
+        with self._lock:
+            done = min(self._length, len(tokens) - 1) if tokens is self._held else 0
+            self._held = None
+            if done == len(tokens) - 1:
+                token, position, wanted = self._one_token
+                token[0, 0], position[0, 0] = tokens[-1], done
+                (logits,) = self.session.run(token, position, wanted)
+            else:
+                for start in range(done, len(tokens), CHUNK):
+                    chunk = tokens[start : start + CHUNK]
+                    (logits,) = self.session.run(*model_inputs(chunk, start, [len(chunk) - 1]))
+            self._held, self._length = tokens, len(tokens)
+        return logits[0, 0]  # type: ignore[no-any-return]
+
+    def predictions(self, window: Window) -> Iterator[tuple[Array, Array]]:
+        """Some rows of logits at a time, with the tokens that they should predict."""
+        unscored = len(window.tokens) - len(window.targets)
+        targets = np.array([0] * unscored + window.targets)
+        with self._lock:
+            self._held = None
+            for start in range(0, len(window.tokens), CHUNK):
+                chunk: Sequence[int] = window.tokens[start : start + CHUNK]
+                (logits,) = self.session.run(*model_inputs(chunk, start, range(len(chunk))))
+                scored = slice(max(unscored - start, 0), len(chunk))
+                yield logits[0, scored], targets[start:][scored]
