@@ -24,7 +24,6 @@ from roundel.lang.targets import Target
 from roundel.lang.targets.product import Block
 
 _SCALE_BYTES = 2
-_VECTORS = 2
 _PREFETCH_BYTES = 4096
 _PANELS_IN_A_PIECE = 64
 
@@ -41,7 +40,7 @@ class BlockProduct(Kernel):
 
     @property
     def _width(self) -> int:
-        return _VECTORS * self.steps.target.lanes
+        return self.steps.vectors * self.steps.target.lanes
 
     @property
     def _block_bytes(self) -> int:
@@ -67,16 +66,12 @@ class BlockProduct(Kernel):
                 self._panel(frame, panel, rest)
 
     def _panel(self, frame: Frame, panel: Index, channels: int) -> None:
-        target = frame.target
-        lanes = target.lanes
+        lanes = frame.target.lanes
         blocks = [Block(n, min(lanes, channels - n), lanes) for n in range(0, channels, lanes)]
         stream = frame.pointer(self.weights).to(U8) + panel * self._panel_bytes
-        # Each row has an integer and a float sum for each vector.
-        spare = target.registers - 2 * _VECTORS - 3 - target.dot_temporaries
-        tile = max(spare // (2 * _VECTORS), 1)
         lookahead = frame.variable(frame.index(self._panel_bytes))
         rows = frame.size(self.epilogue.output.shape[0])
-        for first, count in frame.sweep(0, rows, tile, min(tile, 2)):
+        for first, count in frame.sweep(0, rows, self.steps.rows, self.steps.rows // 2):
             totals = self._tile(frame, stream, lookahead, first, count, len(blocks))
             Writer(frame, self.epilogue, [first, panel * self._width]).write(
                 [
@@ -100,7 +95,7 @@ class BlockProduct(Kernel):
         totals = [[frame.variable(zeros) for _ in range(vectors)] for _ in range(rows)]
         with frame.loop(0, static(inputs.steps.shape[1])) as block:
             here = stream + block * self._block_bytes
-            if not target.frugal and rows <= 2:
+            if not target.frugal and rows < self.steps.rows:
                 for line in range(0, self._block_bytes, CACHE_LINE):
                     here.prefetch(_PREFETCH_BYTES + line)
             elif not target.frugal:
@@ -114,7 +109,7 @@ class BlockProduct(Kernel):
 
             starts = [[start.load().splat(lanes)] * vectors for start in each_row(inputs.starts)]
             codes = here + _SCALE_BYTES * self._width
-            sums = self.steps.sums(frame, codes, _VECTORS, each_row(inputs.steps), starts)
+            sums = self.steps.sums(frame, codes, each_row(inputs.steps), starts)
             halves = [(here.to(U16) + n * lanes).load(lanes) for n in range(vectors)]
             weight_scales = list(map(target.widen_half, halves))
             for row_totals, row_sums, place in zip(
@@ -139,7 +134,10 @@ def block_product(target: Target, x: View, weights: Tensor, epilogue: Epilogue) 
         View.scratch(DType.INT32, shape[:2]),
         steps.weight_offset,
     )
-    stored, width = weights.stored_rows.reshape(channels, shape[1], -1), _VECTORS * target.lanes
+    stored, width = (
+        weights.stored_rows.reshape(channels, shape[1], -1),
+        steps.vectors * target.lanes,
+    )
     halfwords = (channels + -channels % width) * stored[0].size // 2
     packed = deferred(DType.UINT16, halfwords, partial(_panels, stored, steps, width))
     return [inputs, BlockProduct(inputs, steps, packed, epilogue)]

@@ -4,7 +4,7 @@ A lane is an output channel. Weights are stored as the file has them, but with t
 of each channel side by side. In `q4_0` the upper half of a byte is 16 entries further on.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,9 +13,6 @@ from roundel.ir.encodings import GGML_BLOCK
 from roundel.kernels.kernel import Frame
 from roundel.lang import I8, I16, I32, U8, U32, Pointer, Value
 from roundel.lang.targets import Target
-
-_HALF = GGML_BLOCK // 2
-_LOW_NIBBLES = 0x0F0F0F0F
 
 #: For each row, a vector for each of the panel's.
 Sums = list[list[Value]]
@@ -37,26 +34,48 @@ class BlockSteps:
         """How much greater a stored weight is than its value."""
         return 8 if self.bits == 4 else 128 * (self.target.dot_input == U8)
 
-    def sums(
-        self, frame: Frame, codes: Pointer, vectors: int, rows: Sequence[Pointer], starts: Sums
-    ) -> Sums:
-        sums = [list(row) for row in starts]
-        for entry, weights in self._weights(codes, vectors):
-            for totals, row in zip(sums, rows, strict=True):
-                x = (row + entry).to(I32).load().splat(self.target.lanes)
-                totals[:] = map(self._add, totals, weights, [x] * len(totals))
-        return sums
+    @property
+    def _takes_inputs_from_memory(self) -> bool:
+        """Whether the dot itself spreads an input over the lanes, so that none need be shared."""
+        return self.target.dot_input == U8 and self.target.lanes == 16
 
-    def _weights(self, codes: Pointer, vectors: int) -> Iterator[tuple[int, list[Value]]]:
-        """The first input that each step meets, and its weights."""
-        lanes, words = self.target.lanes, codes.to(U32)
-        for step in range(self.bits):
-            stored = [(words + (step * vectors + n) * lanes).load(lanes) for n in range(vectors)]
-            if self.bits == 8:
-                yield 4 * step, stored
-            else:
-                yield 4 * step, [word & _LOW_NIBBLES for word in stored]
-                yield 4 * step + _HALF, [(word >> 4) & _LOW_NIBBLES for word in stored]
+    @property
+    def vectors(self) -> int:
+        """Those in a panel of channels."""
+        return 1 if self._takes_inputs_from_memory else 2
+
+    @property
+    def rows(self) -> int:
+        """Those in a tile. The float sums may spill, since they are met once in a block."""
+        return 8 if self.vectors == 1 else 4 if self.target.lanes > 1 else 2
+
+    def sums(self, frame: Frame, codes: Pointer, rows: Sequence[Pointer], starts: Sums) -> Sums:
+        sums = [list(map(frame.variable, row)) for row in starts]
+        size, count = self.run * self.target.lanes, GGML_BLOCK * self.bits // 8 // self.run
+        # Given a whole block at once, LLVM loads more ahead than the registers hold.
+        is_whole = self.target.lanes > 1 and (self.vectors == 1 or len(rows) == 1)
+        turn = count if is_whole else 1
+        with frame.loop(0, count, turn) as first:
+            here, inputs = (
+                codes + first * (size * self.vectors),
+                [r + first * self.run for r in rows],
+            )
+            for step in range(turn):
+                places = [here + (step * self.vectors + n) * size for n in range(len(sums[0]))]
+                for further, weights in self._weights(places).items():
+                    for totals, row in zip(sums, inputs, strict=True):
+                        x = self._input(row + step * self.run + further)
+                        for total, weight in zip(totals, weights, strict=True):
+                            total.value = self._add(total.value, weight, x)
+        return [[total.value for total in row] for row in sums]
+
+    def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
+        """By how much further on the inputs are that they meet."""
+        stored = [place.to(U32).load(self.target.lanes) for place in places]
+        return {0: stored} if self.bits == 8 else _halves(stored, 0x0F0F0F0F)
+
+    def _input(self, place: Pointer) -> Value:
+        return place.to(I32).load().splat(self.target.lanes)
 
     def _add(self, sums: Value, weights: Value, x: Value) -> Value:
         # The weights take the place of the operand that may have to be unsigned.
@@ -64,14 +83,19 @@ class BlockSteps:
         return self.target.dot(sums, weights.bits_as(self.target.dot_input), x.bits_as(I8))
 
 
+def _halves(stored: Sequence[Value], low_bits: int) -> dict[int, list[Value]]:
+    return {
+        0: [codes & low_bits for codes in stored],
+        GGML_BLOCK // 2: [(codes >> 4) & low_bits for codes in stored],
+    }
+
+
 class NibbleSteps(BlockSteps):
     """Products with four bits are so small that a whole block's sums fit 16 bits."""
 
-    def sums(
-        self, frame: Frame, codes: Pointer, vectors: int, rows: Sequence[Pointer], starts: Sums
-    ) -> Sums:
+    def sums(self, frame: Frame, codes: Pointer, rows: Sequence[Pointer], starts: Sums) -> Sums:
         zeros, ones = (frame.constant(I16.of(2 * self.target.lanes), n) for n in (0, 1))
-        halves = super().sums(frame, codes, vectors, rows, [[zeros] * len(row) for row in starts])
+        halves = super().sums(frame, codes, rows, [[zeros] * len(row) for row in starts])
         return [
             [self.target.pair_dot(start, half, ones) for start, half in zip(*both, strict=True)]
             for both in zip(starts, halves, strict=True)
@@ -87,37 +111,28 @@ class WordSteps(BlockSteps):
     run = 2
     input_type = DType.INT16
 
-    def _weights(self, codes: Pointer, vectors: int) -> Iterator[tuple[int, list[Value]]]:
-        size, signed = self.run * self.target.lanes, codes.to(I8)
-        for step in range(GGML_BLOCK // self.run):
-            places = (signed + (step * vectors + n) * size for n in range(vectors))
-            yield self.run * step, [place.load(size).to(I16) for place in places]
+    def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
+        return {0: [place.to(I8).load(self.run * self.target.lanes).to(I16) for place in places]}
 
     def _add(self, sums: Value, weights: Value, x: Value) -> Value:
         return self.target.pair_dot(sums, x.bits_as(I16), weights)
 
 
 class PlainSteps(BlockSteps):
-    """A byte at a time, in a loop."""
+    """A byte at a time."""
 
     run = 1
 
-    def sums(
-        self, frame: Frame, codes: Pointer, vectors: int, rows: Sequence[Pointer], starts: Sums
-    ) -> Sums:
-        lanes, sums = self.target.lanes, [list(map(frame.variable, row)) for row in starts]
-        with frame.loop(0, GGML_BLOCK * self.bits // 8) as entry:
-            here = codes.to(I8 if self.bits == 8 else U8) + entry * (vectors * lanes)
-            stored = [(here + n * lanes).load(lanes).to(I32) for n in range(vectors)]
-            parts = {0: stored}
-            if self.bits == 4:
-                parts = {0: [byte & 15 for byte in stored], _HALF: [byte >> 4 for byte in stored]}
-            for further, weights in parts.items():
-                for totals, row in zip(sums, rows, strict=True):
-                    x = (row + entry + further).load().to(I32)
-                    for total, weight in zip(totals, weights, strict=False):
-                        total.value += weight * x
-        return [[total.value for total in row] for row in sums]
+    def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
+        byte = I8 if self.bits == 8 else U8
+        stored = [place.to(byte).load(self.target.lanes).to(I32) for place in places]
+        return {0: stored} if self.bits == 8 else _halves(stored, 0x0F)
+
+    def _input(self, place: Pointer) -> Value:
+        return place.load().to(I32)
+
+    def _add(self, sums: Value, weights: Value, x: Value) -> Value:
+        return sums + weights * x
 
 
 def steps_for(target: Target, bits: int) -> BlockSteps:
