@@ -82,10 +82,10 @@ def test_equalization_stops_at_anything_else():
 
 
 @pytest.mark.parametrize("to", ["int8", "uint8"])
-def test_equalization_saves_weak_channels_and_diff_allows_for_it(to):
+def test_equalization_saves_steadily_weak_channels_and_diff_allows_for_it(to):
     (first, bias), (second, last) = random_layers(16, 12, 4)
     sizes = np.geomspace(1, 1 / 20, 12)
-    model = perceptron((first * sizes[:, None], bias * sizes), (second / sizes, last))
+    model = perceptron((first * sizes[:, None], (bias + 2) * sizes), (second / sizes, last))
     plain, even = (
         roundel.quantize(model, normal(128, 16), to, **PLAIN | {"equalize": on})
         for on in (False, True)
@@ -94,6 +94,15 @@ def test_equalization_saves_weak_channels_and_diff_allows_for_it(to):
     assert relative_error(even, model, unseen) < 0.6 * relative_error(plain, model, unseen)
     if to == "int8":
         assert roundel.diff(model, even, unseen).first_divergence is None
+
+
+def test_a_channel_that_hardly_fired_is_not_taken_for_weak():
+    model = perceptron((np.eye(3), np.zeros(3)), *random_layers(3, 2))
+    samples = np.float32([[10, 1, 0]] * 64)
+    samples[0, 2] = 1
+    factors = channel_factors(ir_of(roundel.quantize(model, samples)))["layer0"]
+    assert factors[1] > 4
+    assert factors[0] == factors[2] == 1
 
 
 @given(seeds, st.sampled_from([1, 5, 64, 70]))

@@ -6,7 +6,6 @@ from dataclasses import astuple, dataclass
 from functools import cache
 from math import inf, isfinite
 from numbers import Integral, Real
-from operator import add
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from roundel.ir import Array, DType, Model, Tensor
 from roundel.quantization import clipping, extremes
 from roundel.quantization.conventions import WEIGHTED
 from roundel.quantization.ranges import Range, Ranges
-from roundel.quantization.statistics import Histogram, Statistics, levels_of, not_a_number
+from roundel.quantization.statistics import Histogram, Statistics, add_each, levels_of, not_a_number
 from roundel.quantization.wiring import Wiring
 
 ONE_METHODS = ("percentile", "moving_average")
@@ -119,7 +118,7 @@ class Survey:
             self._fixed = dict(zip(tensors, calibration.one_ranges(chunks), strict=True))
             return
         job = _Observe(self.tap, model, histograms=calibration.method == "histogram")
-        seen = dict(zip(tensors, map_merge(job, _merged, data, executor, progress), strict=True))
+        seen = dict(zip(tensors, map_merge(job, add_each, data, executor, progress), strict=True))
         if calibration.method == "minmax":
             self._fixed = {tensor: (found.low, found.high) for tensor, found in seen.items()}
         else:
@@ -178,7 +177,7 @@ class _Observe:
         for sample in samples:
             pairs = zip(self.tap.tensors, self.tap.run(sample), strict=True)
             seen = [self._statistics(sample, tensor, values) for tensor, values in pairs]
-            total = _merged(total, seen) if total else seen
+            total = add_each(total, seen) if total else seen
         return total
 
     def _statistics(self, sample: Sample, tensor: Tensor, values: Array) -> Statistics:
@@ -202,7 +201,3 @@ class _Observe:
             levels_of(values) if tensor in self.inputs else None,
             float(peaks.min(initial=high, where=peaks > _MASKED_ROW)),
         )
-
-
-def _merged(first: list[Statistics], second: list[Statistics]) -> list[Statistics]:
-    return list(map(add, first, second))

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 
@@ -22,10 +23,14 @@ from roundel.quantization.editing import input_named, option, with_constants
 from roundel.quantization.floats import is_constant, value_of
 from roundel.quantization.precisions import weights_obstacle
 from roundel.quantization.scheme import Scheme
+from roundel.quantization.statistics import add_each
 from roundel.quantization.wiring import Wiring
 
-#: A channel makes up this power of its shortfall. The rest is room for samples not seen.
-_STRENGTH = 0.6
+#: A channel makes up at most this power of its shortfall. The rest is room for samples not seen.
+_MOST_STRENGTH = 0.75
+#: A channel that few samples excite may only seem weak, and would be clipped once one does. So the
+#: power goes by how near to its peak it comes on the mean sample.
+_STRENGTH_BY_STEADINESS = 1.3
 _MOST_FACTOR = 16
 _WEIGHT_STRENGTH = 0.5
 #: f(x * s) = f(x) * s in each channel of their first input, for RELU6 as long as x * s is below 6.
@@ -47,6 +52,33 @@ class _Bundle:
     channels: int = 0
 
 
+@dataclass(frozen=True)
+class _Reach:
+    #: How far each channel goes below zero, and above it.
+    ends: Array
+    #: Of each sample's own greatest magnitude in the channel.
+    sum_of_peaks: Array
+    samples: int = 1
+
+    @classmethod
+    def of(cls, values: Array, channels: int) -> "_Reach":
+        # NumPy reduces long rows much faster than short ones.
+        together = int(np.gcd(values.size // channels, 64))
+        rows = values.reshape(-1, together * channels)
+        ends = np.stack([-rows.min(axis=0, initial=0), rows.max(axis=0, initial=0)])
+        ends = ends.reshape(2, together, channels).max(axis=1)
+        return cls(ends, ends.max(axis=0).astype(np.float64))
+
+    def __add__(self, other: "_Reach") -> "_Reach":
+        ends = np.maximum(self.ends, other.ends)
+        return _Reach(ends, self.sum_of_peaks + other.sum_of_peaks, self.samples + other.samples)
+
+    @property
+    def steadiness(self) -> Array:
+        peaks = self.ends.max(axis=0)
+        return np.asarray(self.sum_of_peaks / self.samples / np.where(peaks > 0, peaks, 1))
+
+
 def equalize(
     model: Model,
     data: Dataset,
@@ -60,7 +92,7 @@ def equalize(
         return model
     widths = {tensor: bundle.channels for bundle in bundles for tensor in bundle.tensors}
     job = _ChannelReach(Tap(model, list(widths)), list(widths.values()))
-    reach = dict(zip(widths, map_merge(job, _wider, data, executor, progress), strict=True))
+    reach = dict(zip(widths, map_merge(job, add_each, data, executor, progress), strict=True))
     constants = {node: _constants(node) for b in bundles for node in (*b.writers, *b.readers)}
     record: dict[str, list[int]] = {}
     for bundle in bundles:
@@ -85,21 +117,24 @@ def equalize(
 
 def _steps(
     bundle: _Bundle,
-    reach: Mapping[Tensor, Array],
+    reach: Mapping[Tensor, _Reach],
     constants: Mapping[Node, Mapping[str, Array]],
     *,
     per_layer: bool,
 ) -> Array:
     """No factor is below 1 or widens a tensor's range, so no clamp bites where it did not."""
-    fill = np.max([_share(reach[tensor]).max(axis=0) for tensor in bundle.tensors], axis=0)
+    fill = np.max([_share(reach[tensor].ends).max(axis=0) for tensor in bundle.tensors], axis=0)
     if not np.isfinite(fill).all():
         return np.zeros(bundle.channels, int)
     room = 1 / np.where(fill > 0, fill, 1)
-    wanted = np.minimum(room**_STRENGTH, _MOST_FACTOR)
     if per_layer:
         written = [_row_peaks(node, constants[node]["weights"]) for node in bundle.writers]
         rows = np.max(list(map(_share, written)), axis=0).clip(min=1e-6)
         wanted = np.minimum(np.minimum((room / rows) ** (_WEIGHT_STRENGTH / 2), room), 1 / rows)
+    else:
+        steadiness = np.mean([reach[tensor].steadiness for tensor in bundle.tensors], axis=0)
+        strength = np.minimum(_STRENGTH_BY_STEADINESS * steadiness, _MOST_STRENGTH)
+        wanted = np.minimum(room**strength, _MOST_FACTOR)
     return np.asarray(np.floor(np.log2(wanted) * STEPS_PER_DOUBLING + 1e-6), int)
 
 
@@ -200,25 +235,9 @@ def _settle_channels(bundle: _Bundle) -> bool:
 
 @dataclass(frozen=True)
 class _ChannelReach:
-    """For each tensor, how far each channel goes below zero and above it."""
-
     tap: Tap
     widths: list[int]
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Array]:
-        reach = [np.zeros((2, width), np.float32) for width in self.widths]
-        for sample in samples:
-            reach = _wider(reach, list(map(_reach, self.tap.run(sample), self.widths)))
-        return reach
-
-
-def _reach(values: Array, channels: int) -> Array:
-    # NumPy reduces long rows much faster than short ones.
-    together = int(np.gcd(values.size // channels, 64))
-    rows = values.reshape(-1, together * channels)
-    ends = np.stack([-rows.min(axis=0, initial=0), rows.max(axis=0, initial=0)])
-    return np.asarray(ends.reshape(2, together, channels).max(axis=1))
-
-
-def _wider(first: list[Array], second: list[Array]) -> list[Array]:
-    return list(map(np.maximum, first, second))
+    def __call__(self, samples: Sequence[Sample]) -> list[_Reach]:
+        each = (list(map(_Reach.of, self.tap.run(sample), self.widths)) for sample in samples)
+        return reduce(add_each, each)

@@ -14,7 +14,7 @@ from roundel.ir import Array, Node, Tensor
 from roundel.quantization.editing import input_named
 from roundel.quantization.grid import Grid
 from roundel.quantization.patches import Patches
-from roundel.quantization.statistics import not_a_number
+from roundel.quantization.statistics import add_each, not_a_number
 from roundel.quantization.weights import WeightedLayer
 
 #: For each layer, over all the samples. More add time, but little accuracy.
@@ -60,7 +60,7 @@ def measure_moments(
     if not probes:
         return {}
     job = _Accumulate(tap, list(probes.values()), -(-_PATCHES_WANTED // (data.count or 1)))
-    found = map_merge(job, _merged, data, executor, progress)
+    found = map_merge(job, add_each, data, executor, progress)
     return {output: each for output, each in zip(probes, found, strict=True) if each.count}
 
 
@@ -117,8 +117,3 @@ class _Accumulate:
                 )
         with np.errstate(over="ignore", invalid="ignore"):
             return [probe.moments(layouts[n], sampled[n]) for n, probe in enumerate(self.probes)]
-
-
-def _merged(first: list[Moments], second: list[Moments]) -> list[Moments]:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return [a + b for a, b in zip(first, second, strict=True)]

@@ -1,13 +1,17 @@
 """What calibration keeps of a tensor's values. All of it merges, and none of it grows."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from operator import add
+from typing import Self, TypeVar
 
 import numpy as np
 
 from roundel.data import Sample
 from roundel.errors import InputError
 from roundel.ir import Array, Tensor
+
+Merging = TypeVar("Merging")
 
 #: A bin is a float32's sign, exponent and first six bits of mantissa. So bins need no range to be
 #: known beforehand, are at most 1.6% wide, and add up exactly.
@@ -67,6 +71,11 @@ class Statistics:
             levels_of(np.concatenate(known)) if len(known) == 2 else None,
             min(self.least_peak, other.least_peak),
         )
+
+
+def add_each(first: Iterable[Merging], second: Iterable[Merging]) -> list[Merging]:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return list(map(add, first, second))
 
 
 def levels_of(values: Array) -> Array | None:
