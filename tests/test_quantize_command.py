@@ -1,5 +1,7 @@
 """`roundel quantize` and `roundel.quantize`, as users meet them."""
 
+import io
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +108,14 @@ def test_what_stays_float_is_listed_with_its_reason(run):
     roundel.Model(s.model(s.add("SIN", s.input(F32, [1, 8]), name="wave"))).save("sine.tflite")
     (row,) = run("--data data.npy --json", "sine.tflite").json["left_float"]
     assert row == {"name": "wave", "operator": "SIN", "reason": "TFLite has no int8 form of it"}
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(run, monkeypatch):
+    s = Sketch(dtype=F32)
+    roundel.Model(s.model(s.add("SIN", s.input(F32, [1, 8]), name="Zoë"))).save("sine.tflite")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run("--data data.npy", "sine.tflite").status == 0
+    assert rb"Zo\xeb" in terminal.buffer.getvalue()
 
 
 def test_the_other_modes_each_take_the_last_ones_file(run):

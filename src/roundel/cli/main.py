@@ -1,5 +1,6 @@
 """The `roundel` command."""
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -73,6 +74,9 @@ def roundel(
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: warn(message)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A tensor's name may hold letters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="roundel")
     except RoundelError as error:
