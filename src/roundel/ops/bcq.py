@@ -91,7 +91,10 @@ class CodedMatrix(NamedTuple):
 
 @operator("BCQ_FULLY_CONNECTED", options="BCQFullyConnectedOptions")
 class BcqFullyConnected(Activated):
-    """W @ x + bias for a binary-coded W. The batch is the last axis of x and of the output."""
+    """W @ x + bias for a binary-coded W. The batch is the last axis of x and of the output.
+
+    An infinite input counts as NaN, since planes of both signs may meet it.
+    """
 
     x: Tensor
     scales: Tensor
@@ -128,7 +131,7 @@ class BcqFullyConnected(Activated):
     def evaluate(
         self, x: Array, scales: Array, binary: Array, bias: Array | None, _: Array
     ) -> Array:
-        sums = self.matrix.decode(scales, binary).astype(np.float64) @ x
+        sums = self.matrix.decode(scales, binary).astype(np.float64) @ (x + (x - x))
         return self.activate(sums if bias is None else sums + bias.reshape(-1, 1))
 
 

@@ -15,13 +15,14 @@ import numpy as np
 
 from roundel.ir import Array, Dim, DType
 from roundel.ir.mapping import drop_pages
+from roundel.kernels.codes.sign_tables import SignTables, fields_of
 from roundel.kernels.copy import Copy
 from roundel.kernels.deferred import deferred
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import CACHE_LINE, View, static
-from roundel.lang import F32, I32, INDEX, U8, Index, Pointer, Value, Variable
+from roundel.lang import F32, I32, INDEX, U8, Pointer, Type, Variable
 from roundel.lang.targets import Target
-from roundel.ops.bcq import WORD_BITS, CodedMatrix
+from roundel.ops.bcq import CodedMatrix
 
 _PREFETCH_BYTES = 4096
 _PANELS_IN_A_PIECE = 64
@@ -37,39 +38,33 @@ def _tokens_in_tile(target: Target) -> int:
     return 1 if target.frugal else max((target.registers - 2 * vectors) // vectors, 1)
 
 
-def _fields(target: Target) -> range:
-    """Where in a word the bits of each look-up start."""
-    return range(0, WORD_BITS, target.pick_bits)
-
-
 @dataclass(frozen=True)
 class SignProduct(Kernel):
     """Adds to sums that were cleared. Its rows are the tokens."""
 
-    #: [token, column]
-    x: View
+    tables: SignTables
     #: The words in each group of columns, which has scales of its own.
     groups: tuple[int, ...]
     #: For each panel and group: each word of each vector, and then the vectors' scales.
     codes: View
     #: The number of panels, then for each vector the first of the sorted rows that it adds to.
     places: View
-    #: [token, word, field, entry]
-    tables: View
     #: [token, sorted row]
     sums: View
 
     @property
     def rows(self) -> Dim:
-        return self.x.shape[0]
+        return self.sums.shape[0]
 
     def emit(self, frame: Frame) -> None:
         vectors = _vectors_in_panel(frame.target)
         stride = (sum(self.groups) + len(self.groups)) * vectors * frame.target.lanes
         panels = frame.pointer(self.places).load().to(INDEX)
-        for first, tokens in frame.sweep(frame.start, frame.stop, static(self.tables.shape[0])):
+        for first, tokens in frame.sweep(
+            frame.start, frame.stop, static(self.tables.steps.shape[0])
+        ):
             with frame.loop(0, tokens) as token:
-                self._tabulate(frame, first + token, token)
+                self.tables.fill(frame, first + token, token)
             with frame.loop(0, panels) as panel:
                 totals = self._panel(frame, frame.pointer(self.codes) + panel * stride, tokens)
                 places = frame.pointer(self.places) + (panel * vectors + 1)
@@ -77,53 +72,32 @@ class SignProduct(Kernel):
                     row = (places + number).load().to(INDEX)
                     for token, total in enumerate(each[number].value for each in totals):
                         place = frame.pointer(self.sums, [first + token, row])
-                        place.store(place.load(total.lanes) + total)
-
-    def _tabulate(self, frame: Frame, token: Index, slot: Index) -> None:
-        bits = frame.target.pick_bits
-        for first, count in frame.sweep(0, static(self.x.shape[1]), WORD_BITS):
-            x = frame.pointer(self.x, [token, first])
-            tables = frame.pointer(self.tables, [slot, first // WORD_BITS])
-            if frame.target.lanes == 1 and count == WORD_BITS:
-                with frame.loop(0, len(_fields(frame.target))) as field:
-                    self._table(frame, tables + field * 2**bits, x + field * bits, bits)
-                continue
-            for field, start in enumerate(_fields(frame.target)):
-                inputs = min(max(count - start, 0), bits)
-                self._table(frame, tables + field * 2**bits, x + start, inputs)
-
-    def _table(self, frame: Frame, table: Pointer, x: Pointer, count: int) -> None:
-        """Of the first `count` inputs. The other bits are padding."""
-        entries = 2**frame.target.pick_bits
-        lanes, inputs = min(frame.target.lanes, entries), [(x + n).load() for n in range(count)]
-        for first in range(0, entries, lanes):
-            total = frame.constant(F32.of(lanes), 0)
-            for bit, value in enumerate(inputs):
-                signs = tuple((first + lane >> bit & 1) * 2.0 - 1 for lane in range(lanes))
-                total = frame.constant(total.type, signs if lanes > 1 else signs[0]).muladd(
-                    value, total
-                )
-            (table + first).store(total)
+                        step = frame.pointer(self.tables.steps, [token]).load()
+                        place.store(total.muladd(step, place.load(total.lanes)))
 
     def _panel(self, frame: Frame, codes: Pointer, tokens: int) -> list[list[Variable]]:
         lanes, vectors = frame.target.lanes, _vectors_in_panel(frame.target)
-        zeros, width = frame.constant(F32.of(lanes), 0), vectors * lanes
+        width = vectors * lanes
 
-        def cleared() -> list[list[Variable]]:
+        def cleared(element: Type) -> list[list[Variable]]:
+            zeros = frame.constant(element.of(lanes), 0)
             return [[frame.variable(zeros) for _ in range(vectors)] for _ in range(tokens)]
 
-        totals, words_before = cleared(), 0
+        totals, words_before = cleared(F32), 0
         for words, alike in groupby(self.groups):
             count = len(list(alike))
             with frame.loop(0, count) as group:
-                here, sums = codes + group * ((words + 1) * width), cleared()
+                here, sums = codes + group * ((words + 1) * width), cleared(I32)
                 with frame.loop(0, words) as word:
-                    tables = frame.pointer(self.tables, [0, words_before + group * words + word])
+                    tables = frame.pointer(
+                        self.tables.entries, [0, words_before + group * words + word]
+                    )
                     self._word(frame, here + word * width, tables, sums)
                 for number in range(vectors):
                     scale = (here + words * width + number * lanes).load(lanes).bits_as(F32)
                     for total, part in zip(totals, sums, strict=True):
-                        total[number].value = part[number].value.muladd(scale, total[number].value)
+                        real = part[number].value.to(F32)
+                        total[number].value = real.muladd(scale, total[number].value)
             codes += count * (words + 1) * width
             words_before += count * words
         return totals
@@ -134,18 +108,20 @@ class SignProduct(Kernel):
         target, lanes, vectors = frame.target, frame.target.lanes, len(sums[0])
         for line in range(0, 4 * vectors * lanes, CACHE_LINE) if not target.frugal else ():
             codes.prefetch(_PREFETCH_BYTES + line)
-        words: list[Value] = []
-        for field, start in enumerate(_fields(target)):
-            # Shifts compete with the look-ups, and a load from a later byte does as well.
-            if start == 0 or (start % 8 == 0 and lanes > 1):
-                places = (codes.to(U8) + (4 * n * lanes + start // 8) for n in range(vectors))
-                words = [place.to(I32).load(lanes) for place in places]
-            else:
-                words = [word >> target.pick_bits for word in words]
-            for token, totals in enumerate(sums):
-                table = tables + static(self.tables.offset_of([token, 0, field]))
-                for total, word in zip(totals, words, strict=True):
-                    total.value += target.pick(table, word)
+        # Shifts compete with the look-ups, and a load from a later byte does as well as one.
+        by_bytes = lanes > 1 and 8 % target.pick_bits == 0
+        fields = 8 // target.pick_bits if by_bytes else len(fields_of(target))
+        entries = self.tables.entries
+        with frame.loop(0, 4 if by_bytes else 1) as byte:
+            here = (codes.to(U8) + byte).to(I32) if by_bytes else codes
+            first = tables + byte * static(entries.offset_of([0, 0, fields]))
+            words = [(here + n * lanes).load(lanes) for n in range(vectors)]
+            for field in range(fields):
+                indices = [word >> field * target.pick_bits for word in words]
+                for token, totals in enumerate(sums):
+                    table = first + static(entries.offset_of([token, 0, field]))
+                    for total, index in zip(totals, indices, strict=True):
+                        total.value += target.pick(table, index)
 
 
 class Sorted(NamedTuple):
@@ -174,14 +150,14 @@ def sign_product(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sort
     length = panels.size * (sum(words) + len(words))
     tokens = _tokens_in_tile(target)
     tokens = min(tokens, x.shape[0]) if isinstance(x.shape[0], int) else tokens
-    entries = len(_fields(target)), 2**target.pick_bits
+    entries = len(fields_of(target)), 2**target.pick_bits
+    tables = View.scratch(DType.INT32, (tokens, sum(words), *entries))
     sums = View.scratch(DType.FLOAT32, (x.shape[0], len(bits) + -len(bits) % lanes))
     kernel = SignProduct(
-        x,
+        SignTables(x, tables, View.scratch(DType.FLOAT32, (tokens,))),
         words,
         deferred(DType.INT32, length, partial(_packed, groups, panels)),
         View.constant(table).at(0),
-        View.scratch(DType.FLOAT32, (tokens, sum(words), *entries)),
         sums,
     )
     ranks = None if (np.diff(order) > 0).all() else np.argsort(order)

@@ -40,9 +40,10 @@ class SpelledAttention(Idiom):
         self.result = wiring.destination(second.output)
         inner = {op.output for op in (first, *scoring)}
         masks = [t for op in self.scoring for t in op.node.operands if t not in inner]
-        steps = (op for window in (*self.sources, self.result) for op in window.steps)
         inputs = [*(source.tensor for source in self.sources), *masks, self.lasts]
-        super().__init__(softmax, [first, *scoring, second, *steps], inputs, (self.result.tensor,))
+        super().__init__(
+            softmax, [first, *scoring, second, *self.result.steps], inputs, (self.result.tensor,)
+        )
 
     def macs(self) -> Dim:
         return self.first.macs() + self.second.macs()

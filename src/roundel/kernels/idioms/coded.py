@@ -42,7 +42,7 @@ class CodedProduct(Idiom):
         after = [turn] if turn and self.is_transposed else []
         super().__init__(
             groups[0],
-            [*groups[1:], *around, *self.x.steps, *after],
+            [*groups[1:], *around, *after],
             [self.x.tensor, *(group.bias for group in groups)],
             after[0].outputs if after else (output,),
         )

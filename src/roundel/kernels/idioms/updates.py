@@ -24,7 +24,8 @@ def updated_in_place(op: Operator, wiring: Wiring) -> None:
         read := wiring.maker(op.x), ReadVariable
     ):
         return
-    variable, uses = read.variable, wiring.readers[read.variable]
+    variable = read.variable
+    uses = [use for use in wiring.readers[variable] if use in wiring.places]
     assign = next(iter(uses[uses.index(read) + 1 :]), None)
     if not isinstance(assign, AssignVariable) or assign.value is not op.output:
         return

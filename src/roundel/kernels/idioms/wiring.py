@@ -30,9 +30,10 @@ class Idiom(Operator):
 
 
 class Window(NamedTuple):
-    """A tensor as it lies in the buffer of another, from which it differs by `steps`."""
+    """A tensor as it lies in the buffer of another."""
 
     view: View
+    #: For a result, the operators that it no longer goes through.
     steps: tuple[Operator, ...] = ()
 
     @property
@@ -75,13 +76,13 @@ class Wiring:
         """Looks back through the transposes and reshapes that strides can express."""
         found = Window(View.dense(tensor))
         steps: tuple[Transpose | Reshaping, ...] = ()
-        while (op := _rearranging(self.maker(tensor))) is not None:
+        while (op := _rearranging(self.maker(tensor, private=False))) is not None:
             tensor, steps = op.x, (op, *steps)
             with suppress(NeedsStaticShapeError):
                 view = View.dense(tensor)
                 for step in steps:
                     view = _through(view, step, backward=False)
-                found = Window(view, steps)
+                found = Window(view)
         return found
 
     def destination(self, tensor: Tensor) -> Window:
@@ -100,6 +101,9 @@ class Wiring:
     def replace(self, parts: Iterable[Operator], place: Operator, *others: Operator) -> None:
         self._replaced.update(dict.fromkeys(parts, ()))
         self._replaced[place] = others
+        for op in others:
+            for tensor in op.node.operands:
+                self.readers[tensor].append(op)
 
     def adopt(self, idiom: Idiom) -> None:
         self.replace(idiom.parts, max(idiom.parts, key=self.places.__getitem__), idiom)

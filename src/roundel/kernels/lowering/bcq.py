@@ -11,6 +11,7 @@ from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Formula
+from roundel.kernels.formulas import add, subtract
 from roundel.kernels.linear import Linear
 from roundel.kernels.lowering.indexing import gathered, numbered, rows_of
 from roundel.kernels.lowering.rules import Site, lowers
@@ -54,10 +55,11 @@ def fully_connected(op: BcqFullyConnected, site: Site) -> list[Action]:
     bias = site.view(op.bias).reshaped(weights.shape[:1]) if op.bias else None
     # Both x and the output have the batch last.
     x, output = (View.scratch(DType.FLOAT32, t.shape[::-1]) for t in (op.x, op.output))
+    given = site.view(op.x).transposed([1, 0])
     linear = Linear(as_filters(weights), bias, op.bounds)
     return [
         *actions,
-        Copy.of(site.view(op.x).transposed([1, 0]), x),
+        Map.of(Epilogue.of(x, add(given, subtract(given, given)))),
         *matrix_product(site.target, x, linear, lambda sums: Epilogue.of(output, sums)),
         Copy.of(output.transposed([1, 0]), site.view(op.output)),
     ]

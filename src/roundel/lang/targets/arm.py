@@ -35,7 +35,7 @@ class Neon(Target):
             "vqtbl2q_u8(((uint8x16x2_t){{{{(uint8x16_t){0}, (uint8x16_t){1}}}}}), (uint8x16_t){2})"
         )
         intrinsic = Intrinsic("llvm.aarch64.neon.tbl2.v16i8", call, "arm_neon.h")
-        return indices.builder.intrinsic(intrinsic, U8.of(16), *halves, places).bits_as(F32)
+        return indices.builder.intrinsic(intrinsic, U8.of(16), *halves, places).bits_as(I32)
 
     def widen_half(self, bits: Value) -> Value:
         if bits.lanes != self.lanes:

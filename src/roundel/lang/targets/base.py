@@ -94,7 +94,7 @@ class Target:
         return concatenate([(table + indices.lane(i)).load() for i in range(indices.lanes)])
 
     def pick(self, table: Pointer, indices: Value) -> Value:
-        """From the few floats that the low `pick_bits` of each lane can name."""
+        """From the few int32 that the low `pick_bits` of each lane can name."""
         return self.look_up(table, indices & (2**self.pick_bits - 1))
 
     def widen_half(self, bits: Value) -> Value:

@@ -45,7 +45,7 @@ class Avx2(Target):
         return sums + _integer_instruction(name, "maddubs_epi16", I16, inputs, weights)
 
     def pick(self, table: Pointer, indices: Value) -> Value:
-        return self._permuted([table.load(self.lanes).bits_as(I32)], indices)[0].bits_as(F32)
+        return self._permuted([table.load(self.lanes)], indices)[0]
 
     def widen_half(self, bits: Value) -> Value:
         if bits.lanes != self.lanes:
@@ -102,9 +102,9 @@ class Avx2(Target):
 
 class Avx512(Avx2):
     def pick(self, table: Pointer, indices: Value) -> Value:
-        call = "_mm512_permutexvar_ps((__m512i){1}, {0})"
-        intrinsic = Intrinsic("llvm.x86.avx512.permvar.sf.512", call, "immintrin.h")
-        return indices.builder.intrinsic(intrinsic, F32.of(16), table.load(16), indices)
+        call = "_mm512_permutexvar_epi32((__m512i){1}, (__m512i){0})"
+        intrinsic = Intrinsic("llvm.x86.avx512.permvar.si.512", call, "immintrin.h")
+        return indices.builder.intrinsic(intrinsic, I32.of(16), table.load(16), indices)
 
     def widen_half(self, bits: Value) -> Value:
         if bits.lanes != self.lanes:

@@ -1,0 +1,76 @@
+"""Every signed sum of each few neighbouring inputs, for the bits of a binary code to pick from.
+
+The sums are int32, in steps so large that no total of a token's inputs overflows. That is about as
+precise as float32, and integers add faster, by far on a core with no floating point.
+"""
+
+from dataclasses import dataclass
+
+from roundel.kernels.fold import Fold
+from roundel.kernels.kernel import Frame
+from roundel.kernels.view import View, static
+from roundel.lang import F32, I32, Index, Pointer, Value, maximum
+from roundel.lang.targets import Target
+from roundel.ops.bcq import WORD_BITS
+
+_STEPS_IN_ALL = 2.0**30
+#: Less than this counts as zero, since the inverse of its step might overflow.
+_LEAST_TOTAL = 2.0**-90
+
+
+def fields_of(target: Target) -> range:
+    """Where in a word the bits of each look-up start."""
+    return range(0, WORD_BITS, target.pick_bits)
+
+
+@dataclass(frozen=True)
+class SignTables:
+    #: [token, column]
+    x: View
+    #: Scratch: [slot, word, field, entry], and each slot's step.
+    entries: View
+    steps: View
+
+    def fill(self, frame: Frame, token: Index, slot: Index) -> None:
+        """With NaN or an infinity among the inputs, the step is NaN and the entries are left."""
+        total = maximum(self._magnitude(frame, token), _LEAST_TOTAL)
+        step = total * (1 / _STEPS_IN_ALL) + (total - total)
+        frame.pointer(self.steps, [slot]).store(step)
+        bits, fields, inverse = frame.target.pick_bits, fields_of(frame.target), 1.0 / step
+        with frame.when(step.equals(step)):
+            for first, count in frame.sweep(0, static(self.x.shape[1]), WORD_BITS):
+                x = frame.pointer(self.x, [token, first])
+                tables = frame.pointer(self.entries, [slot, first // WORD_BITS])
+                if frame.target.lanes == 1 and count == WORD_BITS:
+                    with frame.loop(0, len(fields)) as field:
+                        _table(frame, tables + field * 2**bits, x + field * bits, bits, inverse)
+                    continue
+                for field, start in enumerate(fields):
+                    inputs = min(max(count - start, 0), bits)
+                    _table(frame, tables + field * 2**bits, x + start, inputs, inverse)
+
+    def _magnitude(self, frame: Frame, token: Index) -> Value:
+        lanes = frame.target.lanes
+        total = frame.variable(frame.constant(F32.of(lanes), 0))
+        for first, count in frame.sweep(0, static(self.x.shape[1]), lanes):
+            bits = frame.pointer(self.x, [token, first]).load(count, lanes).bits_as(I32)
+            total.value += (bits & 0x7FFFFFFF).bits_as(F32)
+        return Fold.SUM.across_lanes(total.value)
+
+
+def _table(frame: Frame, table: Pointer, x: Pointer, count: int, inverse: Value) -> None:
+    """Of the first `count` inputs. The other bits are padding."""
+    entries, inputs = 2**frame.target.pick_bits, [(x + n).load() for n in range(count)]
+    if (lanes := frame.target.lanes) == 1:
+        sums = [frame.constant(I32, 0)]
+        for steps in ((value * inverse).to(I32) for value in inputs):
+            sums = [total - steps for total in sums] + [total + steps for total in sums]
+        for entry in range(entries):
+            (table + entry).store(sums[entry % len(sums)])
+        return
+    for first in range(0, entries, lanes):
+        total = frame.constant(F32.of(lanes), 0)
+        for bit, value in enumerate(inputs):
+            signs = tuple(1.0 if (first + lane) >> bit & 1 else -1.0 for lane in range(lanes))
+            total = frame.constant(total.type, signs).muladd(value, total)
+        (table + first).store((total * inverse).to(I32))
