@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from roundel.cli import options
+from roundel.cli import diff_text, options
 from roundel.cli.console import progress, say, show_json, show_table
 
 if TYPE_CHECKING:
@@ -45,13 +45,32 @@ def diff(
             help="The SQNR below which a layer has diverged: 20, or 60 between float models.",
         ),
     ] = None,
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Compare two language models on a text, in UTF-8."),
+    ] = None,
+    window: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The tokens in each sample of the text: 512."),
+    ] = None,
     html: options.HtmlPath = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show how far one model's outputs and layers are from another's.
 
     Example: roundel diff float.tflite int8.tflite --data held_out.npz --html report.html
+
+    Example: roundel diff smol.circle smol-q4_0.circle --text prose.txt
     """
+    if prose := text or diff_text.text_in_data(first, data):
+        unused: dict[str, object] = {"--data": text and data, "--second-data": second_data}
+        unused |= {"--data-format": data_format, "--mean": mean, "--deviation": deviation}
+        unused |= {"--resize": resize, "--layers": layers or None, "--threshold": threshold}
+        diff_text.refuse_unused(unused | {"--random": random, "--html": html})
+        diff_text.diff_text(first, second, prose, window, limit, as_json)
+        return
+    if window:
+        raise typer.BadParameter("--window applies to --text, which is not given")
     from roundel.api import comparing
 
     options.expect_html(html)
