@@ -28,6 +28,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/headline.py "$(ROUNDEL_CORPUS)"
 	$(BIN)/python benchmarks/corpus.py "$(ROUNDEL_CORPUS)"
 	$(BIN)/python benchmarks/optimizer.py
+	$(BIN)/python benchmarks/quantization.py "$(ROUNDEL_CORPUS)"
 
 docs: $(VENV)/.dev
 	$(BIN)/python scripts/operator_table.py > docs/operators.md

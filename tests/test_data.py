@@ -229,7 +229,12 @@ def test_an_iterator_is_read_only_as_far_as_needed():
     firsts = [[s.arrays[0].max() for s in dataset.first(count)] for count in (2, 4, 3)]
     assert firsts == [[0, 1], [0, 1, 2, 3], [0, 1, 2]]
     assert next(endless).max() == 4
-    assert [s.name for s in dataset.first(10).spread(3)] == ["sample 0", "sample 4", "sample 7"]
+    assert [s.name for s in dataset.first(10).spread(3)] == ["sample 0", "sample 4", "sample 6"]
+
+
+def test_a_spread_meets_classes_that_take_turns():
+    dataset = open_data([np.full((2, 3), float(n % 2)) for n in range(64)], ONE)
+    assert sum(sample.arrays[0].max() for sample in dataset.spread(32)) == 16
 
 
 def test_an_iterator_that_failed_does_not_seem_to_end():

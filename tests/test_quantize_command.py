@@ -103,6 +103,18 @@ def test_a_configuration_may_name_a_layer_that_the_optimizer_fuses():
     assert layers == [("FULLY_CONNECTED", DType.INT16), ("FULLY_CONNECTED", DType.INT8)]
 
 
+@pytest.mark.parametrize("to", ["int8", "int16"])
+def test_the_padding_of_a_pool_is_no_divergence(to):
+    s = Sketch(dtype=F32)
+    margins = np.int32([[0, 0], [1, 1], [1, 1], [0, 0]])
+    padded = s.add("PADV2", s.input(F32, [1, 4, 2, 1]), margins, np.float32([-np.inf]), name="pad")
+    pooled = s.add("MAX_POOL_2D", padded, filter_height=3, filter_width=3, padding=1)
+    model, images = roundel.Model(s.model(pooled)), SAMPLES.reshape(-1, 4, 2, 1)
+    found = roundel.diff(model, roundel.quantize(model, images, to, optimize=False), images)
+    assert "pad" in [layer.name for layer in found.layers]
+    assert found.first_divergence is None
+
+
 def test_what_stays_float_is_listed_with_its_reason(run):
     s = Sketch(dtype=F32)
     roundel.Model(s.model(s.add("SIN", s.input(F32, [1, 8]), name="wave"))).save("sine.tflite")

@@ -16,6 +16,9 @@ from roundel.data import Sample
 from roundel.errors import ModelError, located
 from roundel.ir import Array, DType, Model, Tensor
 
+#: Floats below this pad a MAX_POOL_2D's input, for which a type's least value does as well.
+_PADDING = -1e30
+
 
 class Side:
     def __init__(self, model: Model, name: str, layers: bool) -> None:
@@ -107,6 +110,10 @@ class Measuring:
             # Errors and ranges are in the second's terms, like its scales.
             a = a.reshape(b.shape)
             a = a * self.second.factors[second] if second in self.second.factors else a
+            if second.is_quantized and theirs[second].dtype.kind in "iu" and not is_output:
+                # A symmetric grid ends one step short.
+                is_least = theirs[second] <= np.iinfo(theirs[second].dtype).min + 1
+                a = np.where((a < _PADDING) & is_least, b, a)
             marks = marks or (_marks((a, b), sample.labels) if is_output else ())
             tallies.append(measure(a, b, is_output=is_output))
         return Totals(tallies, 1, *marks)

@@ -4,11 +4,13 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from roundel.errors import FileError, InputError
 from roundel.ir import Array
+
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Sample(NamedTuple):
@@ -45,10 +47,15 @@ class Dataset:
         return self.count if self._is_counted and self.count else sum(1 for _ in self)
 
     def spread(self, count: int) -> "Dataset":
-        """At most so many samples, evenly spaced."""
+        """At most so many samples, one from each of as many equal stretches.
+
+        Its place in the stretch varies, or classes that take turns could all be missed but one.
+        """
         total = self.counted()
         count = min(count, total)
-        return Dataset(lambda: (s for n, s in enumerate(self) if n * count % total < count), count)
+        stretches = enumerate(pairwise(n * total // count for n in range(count + 1)))
+        chosen = {start + int(n * _GOLDEN % 1 * (end - start)) for n, (start, end) in stretches}
+        return Dataset(lambda: (s for n, s in enumerate(self) if n in chosen), count)
 
     def first(self, count: int) -> "Dataset":
         return Dataset(lambda: islice(self, count), self.count and min(self.count, count))
