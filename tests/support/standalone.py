@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from roundel.compiler.entry import program_functions
-from roundel.compiler.pipeline import compile_declared
+from roundel.compiler.pipeline import compile_declared, compile_graph
 from roundel.compiler.program import FAULT_WORDS
 from roundel.ir.dims import evaluate, product
 from roundel.lang.print_c import print_c
@@ -28,9 +28,16 @@ class ProgramFailedError(Exception):
     """Holds the status, then the numbers that the kernel reported."""
 
 
+def _compiled(model, inputs, target):
+    """With dynamic lengths, unless those that are guessed to be equal are not."""
+    program, shapes = compile_declared(link(model), target), tuple(x.shape for x in inputs)
+    fits = symbol_values(program.manifest, shapes) is not None
+    return program if fits else compile_graph(link(model), target, shapes)
+
+
 def run_as_c(model, inputs, target_name):
     target = TARGETS[target_name]
-    program = compile_declared(link(model), target)
+    program = _compiled(model, inputs, target)
     pedantic = ["-Wpedantic"] if target.lanes == 1 else []
     compiler = [find_program("cc"), *STRICT, *pedantic, *SANITIZERS, *target.c_flags]
     source = print_c(program_functions(program)).encode()
@@ -39,7 +46,7 @@ def run_as_c(model, inputs, target_name):
 
 def run_on_emulated_arm(model, inputs, target_name, printer):
     target = TARGETS[target_name]
-    program = compile_declared(link(model), target)
+    program = _compiled(model, inputs, target)
     functions = program_functions(program)
     compiler = [find_program("aarch64-linux-gnu-gcc"), "-static", *STRICT, *target.c_flags]
     emulator = [find_program("qemu-aarch64"), "-cpu", "max" if target.features else "cortex-a53"]

@@ -11,10 +11,10 @@ from roundel.ir import Dim
 from roundel.kernels.epilogue import Piece, Writer
 from roundel.kernels.kernel import Frame
 from roundel.kernels.tiling import Tile
-from roundel.kernels.view import View, static
+from roundel.kernels.view import CACHE_LINE, View, static
 from roundel.kernels.window import Band
 from roundel.kernels.windowed import Windowed
-from roundel.lang import Index, Pointer, Variable
+from roundel.lang import Index, Pointer, Variable, maximum, minimum
 from roundel.lang.targets.product import Block, Product
 
 
@@ -36,6 +36,12 @@ class Walk(NamedTuple):
         return self.rows * self.runs_per_row * self.steps_per_run
 
 
+class Lookahead(NamedTuple):
+    #: How many bytes past a panel's first the next prefetch goes, and how that grows with each.
+    distance: Variable
+    stride: Index
+
+
 class Panel(NamedTuple):
     """The weights of the output channels that a tile computes."""
 
@@ -43,8 +49,7 @@ class Panel(NamedTuple):
     #: How far apart the weights of two steps are.
     stride: Index
     blocks: Sequence[Block]
-    #: How many bytes past `first` the next prefetch goes, if there are any.
-    lookahead: Variable | None = None
+    lookahead: Lookahead | None = None
 
 
 @dataclass(frozen=True)
@@ -52,21 +57,27 @@ class PackedWeights:
     #: [group, one panel after another]
     view: View
     per_channel: int
-    #: The bytes by which each step advances the prefetching of the next panel; 0 for none.
-    prefetch_stride: int
+    #: How many lines of the next panel each step asks for, which may be none.
+    prefetches: int
 
     def panel(
-        self, frame: Frame, walk: Walk, group: Index, channel: Index, blocks: Sequence[Block]
+        self,
+        frame: Frame,
+        walk: Walk,
+        place: Sequence[Index],
+        blocks: Sequence[Block],
+        tiles: Index,
     ) -> Panel:
-        lanes = sum(block.lanes for block in blocks)
-        size = frame.index(lanes * self.per_channel * self.view.element.bytes)
+        """At a group and a channel. The next is fetched while the tiles use this one."""
+        group, channel = place
+        lanes, size = sum(block.lanes for block in blocks), self.view.element.bytes
         first = frame.pointer(self.view, [group, channel * self.per_channel])
-        return Panel(
-            first,
-            lanes * walk.depth,
-            blocks,
-            frame.variable(size) if self.prefetch_stride else None,
-        )
+        if not self.prefetches:
+            return Panel(first, lanes * walk.depth, blocks)
+        shares = maximum(tiles, 1) * self.prefetches
+        stride = minimum((shares + (lanes * walk.depth * size - 1)) // shares, CACHE_LINE)
+        distance = frame.variable(frame.index(lanes * self.per_channel * size))
+        return Panel(first, lanes * walk.depth, blocks, Lookahead(distance, stride))
 
 
 @dataclass(frozen=True)
@@ -81,9 +92,16 @@ class Contract(Windowed):
 
     def emit(self, frame: Frame) -> None:
         tile = self.tile
-        *_, width, channels = self.epilogue.output.shape
+        *_, height, width, channels = self.epilogue.output.shape
         per_group = frame.size(channels) // self.groups
         for band in self.window.bands(frame):
+            is_known = isinstance(height, int)
+            rows_in_band = (
+                self.window.band_rows or static(height) if is_known else band.end - band.first
+            )
+            tiles = (
+                (rows_in_band + (tile.rows - 1)) // tile.rows * -(-static(width) // tile.columns)
+            )
             with frame.loop(0, self.groups) as group:
                 for in_group, length in frame.sweep(
                     0, per_group, tile.channels, frame.target.lanes
@@ -93,8 +111,10 @@ class Contract(Windowed):
                         first = frame.pointer(self.weights, [*band.batch, 0, channel])
                         panel = Panel(first, frame.size(self.weights.strides[-2]), blocks)
                     else:
-                        panel = self.weights.panel(frame, self.walk, group, in_group, blocks)
-                    for row, rows in frame.sweep(band.first, band.end, tile.rows):
+                        panel = self.weights.panel(
+                            frame, self.walk, (group, in_group), blocks, tiles
+                        )
+                    for row, rows in frame.sweep(band.first, band.end, *tile.heights(height)):
                         for column, columns in frame.sweep(0, static(width), tile.columns):
                             pixels = list(itertools.product(range(rows), range(columns)))
                             self._emit_tile(
@@ -122,9 +142,10 @@ class Contract(Windowed):
         ]
         packed = self.weights if isinstance(self.weights, PackedWeights) else None
         for inputs, available, weights in self._steps(frame, corner, panel, len(pixels)):
-            if packed and panel.lookahead:
-                panel.first.prefetch(panel.lookahead.value)
-                panel.lookahead.value += packed.prefetch_stride
+            if packed and (lookahead := panel.lookahead):
+                for _ in range(packed.prefetches):
+                    panel.first.prefetch(lookahead.distance.value)
+                    lookahead.distance.value += lookahead.stride
             each = [inputs + offset for offset in offsets]
             self.product.step(sums, each, weights, blocks, available=available, padded=bool(packed))
         Writer(frame, self.epilogue, [*band.batch, *origin]).write(

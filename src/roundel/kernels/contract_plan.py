@@ -12,7 +12,7 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.linear import Linear
-from roundel.kernels.tiling import Tile, choose_tile
+from roundel.kernels.tiling import LIKELY_LENGTHS, Tile, choose_tile
 from roundel.kernels.view import CACHE_LINE, View, static
 from roundel.kernels.window import Window
 from roundel.lang import I32
@@ -70,8 +70,8 @@ def contract(
     ]
     view = View.constant(np.concatenate(panels).reshape(groups, -1))
     prefetch = target.lanes > 1 and not target.frugal and weight_bytes > small
-    stride = _prefetch_stride(window, tile, walk.depth * view.element.bytes) if prefetch else 0
-    weights = PackedWeights(view, static(walk.steps) * walk.depth, stride)
+    lines = _prefetches(window, tile, walk.depth * view.element.bytes) if prefetch else 0
+    weights = PackedWeights(view, static(walk.steps) * walk.depth, lines)
     bias, expression = linear.folded(target, window.bias)
     return [Contract(window, finish(expression), walk, product, tile, groups, weights, bias)]
 
@@ -106,11 +106,14 @@ def _in_steps(filters: Array, walk: Walk) -> Array:
     return runs.reshape(len(filters), -1, walk.depth)
 
 
-def _prefetch_stride(window: Window, tile: Tile, bytes_per_channel: int) -> int:
-    """Spreads the fetching of the next panel, often from DRAM, over the tiles that use this one."""
-    height, width = map(example, window.outputs)
-    tiles = -(-min(window.band_rows or height, height) // tile.rows) * -(-width // tile.columns)
-    return min(-(-tile.channels * bytes_per_channel // tiles), CACHE_LINE) if tiles > 1 else 0
+def _prefetches(window: Window, tile: Tile, bytes_per_channel: int) -> int:
+    """Enough to fetch the next panel, often from DRAM, while the tiles use this one."""
+    height, width = window.outputs
+    rows = height if isinstance(height, int) else min(LIKELY_LENGTHS)
+    tiles = -(-min(window.band_rows or rows, rows) // tile.rows) * -(-static(width) // tile.columns)
+    if tiles <= 1:
+        return int(not isinstance(height, int))
+    return -(-tile.channels * bytes_per_channel // (tiles * CACHE_LINE))
 
 
 def _channels_last(weights: View) -> tuple[View, list[Kernel]]:

@@ -9,8 +9,8 @@ from roundel.ir.dims import example
 from roundel.kernels.view import static
 from roundel.lang.targets.product import Product
 
-#: What a dynamic length is assumed to grow to. A tile must suit both this and the example.
-_LARGE_LENGTH = 96
+#: What a dynamic length is assumed to grow to. A tile must suit these and the example.
+LIKELY_LENGTHS = {16, 128}
 _MAX_BLOCKS = 10
 _TILE_OVERHEAD_CYCLES = 12
 _STORE_CYCLES = 2
@@ -22,6 +22,10 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     channels: int
+
+    def heights(self, whole: Dim) -> tuple[int, ...]:
+        """Those that cover the rows, before single ones. A dynamic length often leaves many."""
+        return (self.rows,) if isinstance(whole, int) else (self.rows, -(-self.rows // 3))
 
 
 def _parts(length: int, size: int) -> list[tuple[int, int]]:
@@ -37,7 +41,7 @@ def choose_tile(
     lanes, columns_in_all = product.target.lanes, static(width)
 
     def lengths(dim: Dim) -> set[int]:
-        return {max(example(dim), 1)} | (set() if isinstance(dim, int) else {_LARGE_LENGTH})
+        return {max(example(dim), 1)} | (set() if isinstance(dim, int) else LIKELY_LENGTHS)
 
     @cache
     def tile_cycles(pixels: int, length: int) -> float:
@@ -49,7 +53,10 @@ def choose_tile(
         return steps * product.cycles(pixels, blocks) + finishing
 
     def cycles(tile: Tile, rows_in_all: int, channels_in_all: int) -> float:
-        row_parts = [(tile.rows, rows_in_all // tile.rows), (1, rows_in_all % tile.rows)]
+        row_parts = []
+        for rows in (*tile.heights(height), 1):
+            count, rows_in_all = divmod(rows_in_all, rows)
+            row_parts.append((rows, count))
         others = _parts(columns_in_all, tile.columns), _parts(channels_in_all, tile.channels)
         total = sum(
             a * b * c * tile_cycles(rows * columns, length)

@@ -78,6 +78,9 @@ class Value:
         assert not self.type.is_float
         return self.binary("divide", other, identity=1)
 
+    def __rfloordiv__(self, other: int) -> Value:
+        return self.builder.constant(self.type, other) // self
+
     def __mod__(self, other: Operand) -> Value:
         return self.binary("remainder", other)
 

@@ -10,7 +10,7 @@ from roundel.compiler.memory import plan_arena
 from roundel.compiler.program import Manifest, Port
 from roundel.errors import InputError, RoundelError
 from roundel.ir import Array, Symbol
-from roundel.ir.dims import evaluate
+from roundel.ir.dims import evaluate, from_terms, terms_of
 from roundel.ir.state import State
 from roundel.runtime.builtin import BUILTIN, PYTHON_IMPORTS, make_builtin
 from roundel.runtime.jit import Library
@@ -46,6 +46,7 @@ class Executable:
         self.manifest = manifest
         self._library = Library(code, [BUILTIN], PYTHON_IMPORTS)
         self._constants = np.frombuffer(constants, np.uint8)
+        self._work = from_terms(term for step in manifest.steps for term in terms_of(step.work))
 
     def table(
         self, values: Mapping[Symbol, int], state: State, spare_words: int = 0
@@ -82,7 +83,7 @@ class Executable:
         def described(ports: Sequence[Port]) -> list[tuple[tuple[int, ...], np.dtype]]:
             return [(tuple(evaluate(d, values) for d in p.shape), p.dtype.numpy) for p in ports]
 
-        work = sum(evaluate(step.work, values) for step in manifest.steps)
+        work = evaluate(self._work, values)
         return make_builtin(
             self._library.address(BUILTIN),
             table,

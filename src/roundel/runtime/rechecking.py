@@ -2,12 +2,14 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 from roundel.errors import RoundelError
-from roundel.ir import Graph, Node, Shape, Symbol, Tensor
+from roundel.ir import DType, Graph, Node, Shape, Symbol, Tensor
 from roundel.ir.dims import evaluate, example, is_static
 from roundel.ops import bind
-from roundel.ops.inference import infer
+from roundel.ops.declaration import ShapeUndecidedError
+from roundel.ops.inference import infer, output_shapes
 from roundel.passes.simplify import simplify
 
 #: The values of a larger constant have no say in a shape.
@@ -34,33 +36,36 @@ class Specimens:
         If not, only checking the whole graph can tell whether something is wrong, and what.
         """
 
-        def sized(tensor: Tensor) -> Tensor:
-            if is_static(tensor.shape):
-                return tensor
-            shaped = replace(tensor, shape=tuple(evaluate(dim, values) for dim in tensor.shape))
-            shaped.check_limits()
-            return shaped
+        @cache
+        def sized(dtype: DType, shape: Shape) -> Shape:
+            numbers = tuple(evaluate(dim, values) for dim in shape)
+            Tensor("", dtype, numbers).check_limits()
+            return numbers
+
+        def resized(node: Node) -> Node:
+            varying = (t for t in (*node.operands, *node.outputs) if not is_static(t.shape))
+            return node.rewired({t: replace(t, shape=sized(t.dtype, t.shape)) for t in varying})
 
         if not self._is_complete or 0 in values.values():
             return False
         try:
             for tensor in self._inputs:
-                sized(tensor)
-            return all(
-                _holds(node.rewired({t: sized(t) for t in (*node.operands, *node.outputs)}))
-                for node in self._nodes
-            )
-        except RoundelError:
+                sized(tensor.dtype, tensor.shape)
+            return all(_holds(resized(node)) for node in self._nodes)
+        except (RoundelError, ShapeUndecidedError):
             return False
 
 
 def _holds(node: Node) -> bool:
-    if not node.templates and bind(node).unknown_shape_inputs:
+    op = bind(node)
+    if op.unknown_shape_inputs and not node.templates:
         # Its shape is made of other lengths, and was worked out for all of their values.
         return True
+    expected = [tensor.shape for tensor in node.outputs]
+    if not (node.subgraphs or node.templates):
+        return list(map(tuple, output_shapes(op))) == expected
     inference = infer(Graph((), node.outputs, (node,)))
-    pairs = zip(inference.graph.outputs, node.outputs, strict=True)
-    return inference.is_complete and all(found.shape == known.shape for found, known in pairs)
+    return inference.is_complete and [t.shape for t in inference.graph.outputs] == expected
 
 
 def _likeness(node: Node) -> Hashable:
