@@ -84,6 +84,13 @@ def test_a_winner_that_is_lost_beside_a_large_offset_counts_as_ruin():
         roundel.quantize(perceptron((weights, bias + 5000)), SAMPLES)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_image_has_no_winner_to_lose():
+    s = Sketch(dtype=F32)
+    model = roundel.Model(s.model(s.add("ADD", s.input(F32, [1, 4, 2]), np.float32([5000]))))
+    assert roundel.quantize(model, SAMPLES.reshape(-1, 4, 2)).outputs[0].dtype == "int8"
+
+
 def test_a_saved_search_gives_the_same_layers_again(run):
     FRAGILE.save("fragile.tflite")
     out = run("--data data.npy --budget 0.04 --save-config found.json", "fragile.tflite").out

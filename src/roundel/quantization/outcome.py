@@ -30,7 +30,12 @@ class Outcome:
 
     @property
     def ruined(self) -> list[Difference]:
-        return list(filter(_is_ruined, self.comparison.outputs if self.comparison else ()))
+        # The brightest pixel of a mask or an image is no answer, as the winning class is.
+        images = {t.name for t in self.model.main.outputs if sum(n != 1 for n in t.shape[1:]) > 1}
+        outputs = self.comparison.outputs if self.comparison else ()
+        return [
+            found for found in outputs if _is_ruined(found, has_winner=found.name not in images)
+        ]
 
     def to_json(self) -> dict[str, Any]:
         def listed(nodes: Mapping[Node, str], key: str) -> list[dict[str, str]]:
@@ -63,8 +68,8 @@ def relative_error(output: Difference) -> float:
     return inf if isnan(output.sqnr) else float(10 ** (-output.sqnr / 20))
 
 
-def _is_ruined(output: Difference) -> bool:
+def _is_ruined(output: Difference, *, has_winner: bool) -> bool:
     low, high = output.first_range
     is_noisy = sqrt(output.mse) > _RUINOUS_SHARE_OF_RANGE * (high - low)
-    is_reordered = output.top1_match is not None and output.top1_match < 0.5
+    is_reordered = has_winner and output.top1_match is not None and output.top1_match < 0.5
     return relative_error(output) > _RUINOUS_ERROR or (is_noisy and is_reordered)
