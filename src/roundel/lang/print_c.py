@@ -124,6 +124,7 @@ class Unit:
         if callee not in self._routines:
             name = f"{callee.stem}_loop_{len(self._routines)}"
             self._routines[callee] = name, types
+            prelude.has_assembly = True
             prelude.declarations[name] = print_routine(callee, name, types)
         name, declared = self._routines[callee]
         given = zip(codes, types, declared, strict=True)

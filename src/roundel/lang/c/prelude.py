@@ -34,6 +34,10 @@ _FLOAT_RULES = """\
 #pragma STDC FP_CONTRACT OFF
 #endif
 """
+_LONG_STRINGS = """\
+/* Assembly comes in strings that are longer than ISO C promises to take. */
+#pragma GCC diagnostic ignored "-Woverlength-strings"
+"""
 _BUILTINS = {"INFINITY": "__builtin_inff()", "NAN": '__builtin_nanf("")'}
 _WRAPPING = {"add": "ADD", "subtract": "SUB", "multiply": "MUL", "shift_left": "SHL"}
 #: By lanes: when there is a fused instruction, where it is declared and how it is called.
@@ -68,6 +72,7 @@ class Prelude:
         self.for_helium = for_helium
         self.headers = {"stddef.h", "stdint.h"}
         self.has_floats = False
+        self.has_assembly = False
         #: Functions and routines, which come after all the types.
         self.declarations: dict[object, str] = {}
         self._library: dict[str, str] = {}
@@ -86,6 +91,7 @@ class Prelude:
             _section("Vectors.", self._vectors),
             _section("Arithmetic that wraps, which signed numbers may not do in C.", self._macros),
             "\n".join(self._extremes.values()),
+            _LONG_STRINGS * self.has_assembly,
             *self.declarations.values(),
         ]
         return "\n".join(section.strip("\n") + "\n" for section in sections if section)
