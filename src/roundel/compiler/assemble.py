@@ -1,20 +1,33 @@
 """Generates each distinct kernel once, and gives every buffer its word in the table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from roundel.compiler.allocation import aligned_bytes
+from roundel.compiler.arena import is_in_arena
 from roundel.compiler.layout import Placement
 from roundel.compiler.lifetimes import Lifetimes
 from roundel.compiler.lower import Lowered, Nested
 from roundel.compiler.memory import aligned
-from roundel.compiler.program import Call, Manifest, Port, Program, Temporary, Variable
-from roundel.ir import Tensor
+from roundel.compiler.program import (
+    ALIGNMENT,
+    Call,
+    Manifest,
+    Port,
+    Program,
+    Sharing,
+    Temporary,
+    Variable,
+)
+from roundel.ir import Dim, Tensor
 from roundel.ir.dims import symbols_in
 from roundel.kernels.control import Branch, Failing, Part, Repeat, Tree, While
 from roundel.kernels.kernel import Generated, Kernel, abstract, generate
 from roundel.lang.targets import Target
+
+#: In the units of `Step.work`. Beyond this, the time that a call takes decides.
+LEAST_SHARED_WORK = 100_000
 
 
 def assemble(
@@ -27,7 +40,14 @@ def assemble(
     in_place: bool = True,
 ) -> Program:
     """With `in_place`, a step's output may share the word of an input that is done with."""
-    walk, lifetimes = _Calls(target), Lifetimes(steps)
+    lifetimes = Lifetimes(steps)
+    # What one kernel alone touches is its scratch, of which each thread needs its own.
+    private = {
+        tensor: _padded(placement.size_in_bytes(tensor))
+        for tensor in lifetimes.of.keys() - {*inputs, *outputs}
+        if lifetimes.users[tensor] == 1 and is_in_arena(tensor) and target.threads > 1
+    }
+    walk = _Calls(target, private)
     calls = tuple(walk.of([step], "") for step in steps)
     words = {tensor: word for word, tensor in enumerate((*inputs, *outputs))}
     block = _Block(target.alignment)
@@ -50,8 +70,14 @@ def assemble(
     for tensor, (first, last) in lifetimes.of.items():
         if tensor in words:
             continue
-        size = placement.size_in_bytes(tensor)
-        for replaced in lifetimes.replaceable.get(tensor, ()) if in_place else ():
+        size = (
+            private[tensor] * target.threads
+            if tensor in private
+            else placement.size_in_bytes(tensor)
+        )
+        for replaced in (
+            lifetimes.replaceable.get(tensor, ()) if in_place and tensor not in private else ()
+        ):
             number = words.get(replaced, -1) - first_temporary
             if number >= 0 and temporaries[number][::2] == (size, first):
                 temporaries[number] = temporaries[number]._replace(last=last)
@@ -71,9 +97,15 @@ def assemble(
         tuple(lowered.step for lowered in steps),
         tuple(walk.faults),
         walk.loops,
+        walk.shared_calls,
     )
     kernels = {function.name: function for function, _ in walk.generated.values()}
     return Program(manifest, block.filled(), kernels, calls, words)
+
+
+def _padded(size: Dim) -> Dim:
+    """So that no two threads write to one cache line."""
+    return aligned(size) if isinstance(size, int) else size + ALIGNMENT
 
 
 class _Block:
@@ -100,17 +132,22 @@ class _Block:
 
 
 class _Calls:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, private: Mapping[Tensor, Dim]) -> None:
+        self.target, self._private = target, private
+        self.shared_calls = 0
         self.generated: dict[Kernel, Generated] = {}
         self.faults: list[tuple[str, str, str]] = []
         self.loops = False
 
-    def of(self, actions: Sequence[Nested], label: str) -> list[Tree[Call]]:
+    def of(
+        self, actions: Sequence[Nested], label: str, *, shares: bool = False
+    ) -> list[Tree[Call]]:
         calls: list[Tree[Call]] = []
         for action in actions:
             if isinstance(action, Lowered):
-                calls += self.of(action.actions, action.step.label)
+                work = action.step.work
+                is_long = not isinstance(work, int) or work >= LEAST_SHARED_WORK
+                calls += self.of(action.actions, action.step.label, shares=is_long)
             elif isinstance(action, Repeat):
                 calls.append(Repeat(action.counter, action.count, self.of(action.body, label)))
             elif isinstance(action, Branch):
@@ -121,9 +158,20 @@ class _Calls:
                 self.loops = True
                 test, condition = self.of(action.test, label), self._call(action.condition, label)
                 calls.append(While(test, condition, self.of(action.body, label), action.work))
+            elif shares and isinstance(action, Kernel):
+                calls.append(self._shared(self._call(action, label), action.grain))
             else:
                 calls.append(self._call(action, label))
         return calls
+
+    def _shared(self, call: Call, grain: int) -> Call:
+        if self.target.threads == 1 or (isinstance(call.rows, int) and call.rows <= grain):
+            return call
+        strides = tuple(self._private.get(tensor, 0) for tensor, _ in call.buffers)
+        self.shared_calls += 1
+        return call._replace(
+            sharing=Sharing(self.shared_calls - 1, self.target.threads, grain, strides)
+        )
 
     def _call(self, action: Kernel | Failing | Part | Lowered, label: str) -> Call:
         if isinstance(action, Part):

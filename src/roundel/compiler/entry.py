@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from roundel.compiler.program import INTERRUPTED, Call, Program
+from roundel.compiler.program import INTERRUPTED, POOL_WORDS, Call, Program, Sharing
 from roundel.ir import Symbol
 from roundel.kernels.control import Branch, Repeat, Tree, While
 from roundel.kernels.kernel import compute_dim
-from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Pointer, Value
+from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Index, Pointer, Value
 
 ENTRY = "roundel_run"
 #: Whoever links a program with a WHILE supplies this. It returns other than 0 to end the run.
@@ -84,6 +84,8 @@ class _Part:
                 self.sequence(item.otherwise)
         elif isinstance(item, While):
             self.loop(item)
+        elif item.sharing:
+            self.share(item, item.sharing)
         else:
             status = self.call(item)
             if item.fault is not None:
@@ -105,6 +107,21 @@ class _Part:
                 with f.when(f.call(POLL, I32).differs(0)):
                     f.return_(INTERRUPTED)
 
+    def share(self, call: Call, sharing: Sharing) -> None:
+        """Hands the pool a function that makes the call for some rows."""
+        job = _Part(self.program, self.parts, Builder(f"job_{sharing.number}"))
+        start, stop, thread = (job.f.parameter(name, INDEX) for name in ("start", "stop", "thread"))
+        own = [0 if s == 0 else thread * compute_dim(s, job.value_of) for s in sharing.strides]
+        job.f.return_(job.invoke(call, [start, stop], own))
+        self.parts.append(job.f.function)
+        f, words = self.f, self.table + self.program.manifest.first_pool_word
+        function, pool = ((words + n).to(U8.pointer).load() for n in range(POOL_WORDS))
+        site, address = words + POOL_WORDS + sharing.number, f.address_of(job.f.function.name)
+        numbers = map(
+            f.index, (compute_dim(call.rows, self.value_of), sharing.grain, sharing.threads)
+        )
+        f.call_through(function, I32, pool, site.value, address, self.table.value, *numbers)
+
     def value_of(self, symbol: Symbol) -> Value:
         if symbol in self.counters:
             return self.counters[symbol]
@@ -114,15 +131,18 @@ class _Part:
 
     def call(self, call: Call | _BeforeStep) -> Value:
         assert isinstance(call, Call)
+        rows = [self.f.index(compute_dim(row, self.value_of)) for row in (call.start, call.rows)]
+        return self.invoke(call, rows, [0] * len(call.buffers))
+
+    def invoke(self, call: Call, rows: Sequence[Value], moves: Sequence[Index]) -> Value:
         f, program = self.f, self.program
         buffers = []
         parameters = program.kernels[call.function].parameters
-        for (tensor, offset), parameter in zip(call.buffers, parameters, strict=False):
+        for (tensor, offset), move, parameter in zip(call.buffers, moves, parameters, strict=False):
             assert parameter.type.pointee is not None
             address = Pointer((self.table + program.words[tensor]).to(U8.pointer).load())
-            address += compute_dim(offset, self.value_of)
+            address += compute_dim(offset, self.value_of) + move
             buffers.append(address.to(parameter.type.pointee).value)
-        rows = [f.index(compute_dim(row, self.value_of)) for row in (call.start, call.rows)]
         fault = self.table + program.manifest.first_fault_word
         extras = [
             self.value_of(symbol) if symbol else fault.value for symbol in call.extra_arguments

@@ -1,5 +1,6 @@
 """When each buffer is in use, and which inputs a step's output could take the place of."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from roundel.compiler.lower import Lowered, Nested
@@ -18,6 +19,8 @@ class Lifetimes:
         self.replaceable: dict[Tensor, list[Tensor]] = {}
         #: The time at which each step starts.
         self.starts: list[int] = []
+        #: How many kernels touch each buffer.
+        self.users: Counter[Tensor | int] = Counter()
         self.time = 0
         self._touched: list[Tensor] = []
         for step in steps:
@@ -40,7 +43,9 @@ class Lifetimes:
                 self._loop([*action.test, action.condition, *action.body])
             else:
                 homes = action.homes if isinstance(action, Part) else {}
-                for view in views_in(action):
+                views = views_in(action)
+                self.users.update({view.buffer for view in views})
+                for view in views:
                     assert isinstance(view.buffer, Tensor)
                     self._touch(homes.get(view.buffer, (view.buffer,))[0])
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 ALIGNMENT = 64
 #: The numbers that a failing kernel may report.
 FAULT_WORDS = 3
+POOL_WORDS = 2
 #: The status of a run that was told to stop.
 INTERRUPTED = -1
 
@@ -82,8 +83,9 @@ class Manifest(NamedTuple):
     """How to call a program.
 
     Its one argument is a table of 64-bit words: the addresses of the inputs, outputs, constants,
-    variables and temporaries, the value of each symbol, a count that loops keep, then the words
-    for a fault. It returns 0, INTERRUPTED, or one more than the number of a fault.
+    variables and temporaries, the value of each symbol, a count that loops keep, the words for a
+    fault, then any for threads: two addresses of the pool's, and a word for each shared call. It
+    returns 0, INTERRUPTED, or one more than the number of a fault.
     """
 
     inputs: tuple[Port, ...]
@@ -98,6 +100,8 @@ class Manifest(NamedTuple):
     faults: tuple[tuple[str, str, str], ...]
     #: Whether it has a WHILE, and so may run for any time.
     loops: bool
+    #: How many calls threads may share.
+    shared_calls: int = 0
 
     @property
     def first_symbol_word(self) -> int:
@@ -113,8 +117,23 @@ class Manifest(NamedTuple):
         return self.work_word + 1
 
     @property
-    def table_words(self) -> int:
+    def first_pool_word(self) -> int:
         return self.first_fault_word + FAULT_WORDS
+
+    @property
+    def table_words(self) -> int:
+        return self.first_pool_word + (self.shared_calls and POOL_WORDS + self.shared_calls)
+
+
+class Sharing(NamedTuple):
+    """How threads divide the rows of a call."""
+
+    #: Its place among the shared calls.
+    number: int
+    threads: int
+    grain: int
+    #: For each buffer, how far apart the threads' copies of it are, or 0 if they share one.
+    strides: tuple[Dim, ...]
 
 
 class Call(NamedTuple):
@@ -128,6 +147,7 @@ class Call(NamedTuple):
     #: Its number among the manifest's faults, if it can fail.
     fault: int | None
     start: Dim = 0
+    sharing: Sharing | None = None
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,17 @@
 
 import mmap
 import threading
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from roundel.ir.dtypes import Array
 
 _LAZY_FROM_BYTES = 64 << 10
+
+
+#: By key, each variable as it is and as it began.
+Saved: TypeAlias = dict[str, tuple[Array, Array | int]]
 
 
 class _Buffer(NamedTuple):
@@ -41,3 +45,12 @@ class State:
         with self.lock:
             for current, initial in self._buffers.values():
                 current[:] = initial
+
+    def saved(self) -> Saved:
+        with self.lock:
+            return {key: (now.copy(), initial) for key, (now, initial) in self._buffers.items()}
+
+    def restore(self, saved: Saved) -> None:
+        with self.lock:
+            for key, (current, initial) in saved.items():
+                self.buffer(key, current.size, initial)[:] = current

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from roundel.ir import Dim
 from roundel.kernels.epilogue import Piece, Writer
 from roundel.kernels.kernel import Frame
+from roundel.kernels.reach import Reach
 from roundel.kernels.tiling import Tile
 from roundel.kernels.view import CACHE_LINE, View, static
 from roundel.kernels.window import Band
@@ -89,23 +90,31 @@ class Contract(Windowed):
     #: A plain view is [*batch, step, channel].
     weights: PackedWeights | View
     bias: View | None
+    #: Whether its rows are the panels of channels, so that each thread reads part of the weights.
+    by_channels: bool = False
+
+    @property
+    def rows(self) -> Dim:
+        channels = self.epilogue.output.shape[-1]
+        return -(-static(channels) // self.tile.channels) if self.by_channels else super().rows
+
+    @property
+    def grain(self) -> int:
+        return 1 if self.by_channels else self.tile.rows
+
+    def by_row(self) -> list[Reach]:
+        return [] if self.by_channels else super().by_row()
 
     def emit(self, frame: Frame) -> None:
-        tile = self.tile
+        tile, window = self.tile, self.window
         *_, height, width, channels = self.epilogue.output.shape
         per_group = frame.size(channels) // self.groups
-        for band in self.window.bands(frame):
+        for band in window.bands(frame, (0, frame.size(window.rows)) if self.by_channels else None):
             is_known = isinstance(height, int)
-            rows_in_band = (
-                self.window.band_rows or static(height) if is_known else band.end - band.first
-            )
-            tiles = (
-                (rows_in_band + (tile.rows - 1)) // tile.rows * -(-static(width) // tile.columns)
-            )
+            in_band = window.band_rows or static(height) if is_known else band.end - band.first
+            tiles = (in_band + (tile.rows - 1)) // tile.rows * -(-static(width) // tile.columns)
             with frame.loop(0, self.groups) as group:
-                for in_group, length in frame.sweep(
-                    0, per_group, tile.channels, frame.target.lanes
-                ):
+                for in_group, length in self._panels(frame, per_group):
                     channel, blocks = group * per_group + in_group, self.product.blocks(length)
                     if isinstance(self.weights, View):
                         first = frame.pointer(self.weights, [*band.batch, 0, channel])
@@ -120,6 +129,20 @@ class Contract(Windowed):
                             self._emit_tile(
                                 frame, band, panel, group, (row, column, channel), pixels
                             )
+
+    def _panels(self, frame: Frame, channels: Index) -> Iterator[tuple[Index, int]]:
+        """Yields, inside loops, the first channel and the number of them."""
+        size = self.tile.channels
+        if not self.by_channels:
+            yield from frame.sweep(0, channels, size, frame.target.lanes)
+            return
+        assert isinstance(channels, int)
+        whole, rest = divmod(channels, size)
+        with frame.loop(frame.start, minimum(frame.stop, whole)) as panel:
+            yield panel * size, size
+        if rest:
+            with frame.when(frame.stop > whole):
+                yield whole * size, rest
 
     def _emit_tile(
         self,

@@ -73,7 +73,30 @@ def contract(
     lines = _prefetches(window, tile, walk.depth * view.element.bytes) if prefetch else 0
     weights = PackedWeights(view, static(walk.steps) * walk.depth, lines)
     bias, expression = linear.folded(target, window.bias)
-    return [Contract(window, finish(expression), walk, product, tile, groups, weights, bias)]
+    divided = groups == 1 and _divides_by_channels(
+        target, window, tile, static(channels), weight_bytes
+    )
+    return [
+        Contract(window, finish(expression), walk, product, tile, groups, weights, bias, divided)
+    ]
+
+
+def _divides_by_channels(
+    target: Target, window: Window, tile: Tile, channels: int, weight_bytes: int
+) -> bool:
+    """Threads that divide the rows find inputs in their own caches, but all read all weights."""
+
+    def slowest_share(length: int, grain: int) -> float:
+        return min(-(-length // (grain * target.threads)) * grain / length, 1)
+
+    if target.threads == 1 or channels <= tile.channels:
+        return False
+    if not isinstance(window.rows, int):
+        return weight_bytes > 4 * target.cache_bytes
+    by_rows = slowest_share(max(window.rows, 1), tile.rows)
+    by_channels = slowest_share(channels, tile.channels)
+    is_heavy = weight_bytes > 4 * window.image.size_in_bytes
+    return by_channels * (0.9 if is_heavy else 1.2) < by_rows
 
 
 def _choose_product(target: Target, window: Window, linear: Linear) -> Product:

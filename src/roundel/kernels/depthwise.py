@@ -113,6 +113,10 @@ class Depthwise(Windowed):
     tile: tuple[int, int]
     unrolled_taps: tuple[int, int]
 
+    @property
+    def grain(self) -> int:
+        return self.tile[0]
+
     def emit(self, frame: Frame) -> None:
         *_, width, channels = self.epilogue.output.shape
         lanes = frame.target.lanes

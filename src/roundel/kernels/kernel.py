@@ -32,6 +32,11 @@ class Kernel:
         return 1
 
     @property
+    def grain(self) -> int:
+        """A range that is no multiple of so many rows is slower."""
+        return 1
+
+    @property
     def overwritable(self) -> Sequence[View]:
         """Inputs that the output may replace: no element is written before its last reading."""
         return ()

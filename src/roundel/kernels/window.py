@@ -116,11 +116,13 @@ class Window:
         down = row * frame.size(self.offset(self.down.dilation, 0))
         return corner + down + column * frame.size(self.offset(0, self.across.dilation))
 
-    def bands(self, frame: Frame) -> Iterator[Band]:
-        """Yields inside loops that cover the kernel's range, which counts rows across images."""
+    def bands(self, frame: Frame, span: tuple[Index, Index] | None = None) -> Iterator[Band]:
+        """Yields inside loops that cover the span or the kernel's range, in rows across images."""
         if self.staging is not None and (self.padding.left or self.padding.right):
             self._fill(frame, frame.pointer(self.staging), product(self.staging.shape))
-        for batch, first, end in images_in_range(frame, self.image.shape[:-3], self.outputs[0]):
+        for batch, first, end in images_in_range(
+            frame, self.image.shape[:-3], self.outputs[0], span
+        ):
             if self.band_rows is None:
                 yield self._band(frame, batch, first, end)
             else:
@@ -152,14 +154,15 @@ class Window:
 
 
 def images_in_range(
-    frame: Frame, batch_shape: Shape, height: Dim
+    frame: Frame, batch_shape: Shape, height: Dim, span: tuple[Index, Index] | None = None
 ) -> Iterator[tuple[list[Index], Index, Index]]:
     """Yields, inside a loop over images, each one's position and its rows that are in range."""
+    start, stop = span or (frame.start, frame.stop)
     if product(batch_shape) == 1:
-        yield [0] * len(batch_shape), frame.start, frame.stop
+        yield [0] * len(batch_shape), start, stop
         return
     rows = maximum(frame.size(height), 1)
-    with frame.loop(frame.start // rows, (frame.stop + (rows - 1)) // rows) as image:
+    with frame.loop(frame.index(start) // rows, (stop + (rows - 1)) // rows) as image:
         before = image * rows
-        first, end = maximum(frame.start - before, 0), minimum(frame.stop - before, rows)
+        first, end = maximum(start - before, 0), minimum(stop - before, rows)
         yield frame.unravel(image, batch_shape), first, end

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from roundel.lang.pointers import Pointer
 from roundel.lang.syntax import Branch, Function, Intrinsic, Loop, Operation, Statement, While
-from roundel.lang.types import I32, INDEX, Type
+from roundel.lang.types import I32, INDEX, U8, Type
 from roundel.lang.values import Index, Literal, Value
 
 if TYPE_CHECKING:
@@ -58,6 +58,13 @@ class Builder:
     def call(self, name: str, type: Type, *arguments: Value) -> Value:
         """Calls another recorded function, or one that the linker is to find."""
         return self.record("call", type, *arguments, detail=name)
+
+    def address_of(self, name: str) -> Value:
+        """Of a recorded function. Only LLVM is printed for this and for `call_through`."""
+        return self.record("address_of", U8.pointer, detail=name)
+
+    def call_through(self, address: Value, type: Type, *arguments: Value) -> Value:
+        return self.record("call_through", type, address, *arguments)
 
     def call_void(self, name: str, *arguments: Value) -> None:
         self.effect("call", *arguments, detail=name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from roundel.lang.syntax import Access
-from roundel.lang.types import INDEX, Type, lanes_for
+from roundel.lang.types import BOOL, INDEX, Type, lanes_for
 from roundel.lang.values import Index, Value
 
 
@@ -49,6 +49,26 @@ class Pointer:
         """Asks for the memory `distance` bytes on, which need not exist, to come into L2."""
         builder = self.base.builder
         builder.effect("prefetch", self.value, builder.index(distance))
+
+    def load_shared(self) -> Value:
+        """Like the next three, it is atomic and keeps its order. Only LLVM is printed for them."""
+        return self.base.builder.record("load_shared", self.element, self.value)
+
+    def store_shared(self, value: Value | int) -> None:
+        self.base.builder.effect("store_shared", self.value, self._as_element(value))
+
+    def add_shared(self, value: Value) -> None:
+        self.base.builder.record("add_shared", self.element, self.value, value)
+
+    def replace_if(self, expected: Value | int, new: Value | int) -> Value:
+        """Whether it held the expected value, and now holds the new one."""
+        values = map(self._as_element, (expected, new))
+        return self.base.builder.record("replace_if", BOOL, self.value, *values)
+
+    def _as_element(self, value: Value | int) -> Value:
+        return (
+            value if isinstance(value, Value) else self.base.builder.constant(self.element, value)
+        )
 
     def take(self, source: Pointer, length: Index) -> None:
         """Copies bytes by the C library, even if they overlap. Only C is printed for this."""

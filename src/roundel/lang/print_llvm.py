@@ -212,6 +212,8 @@ class _FunctionPrinter:
                 if operation.name == "declare":
                     self.allocations.append(f"%{slot.name} = alloca {_type(slot.type)}")
                 return f"store {_typed(value)}, ptr %{slot.name}"
+            case "store_shared", (pointer, value):
+                return f"store atomic {_typed(value, pointer)} seq_cst, align {value.type.bytes}"
             case "call", arguments_:
                 return self.call(operation.detail, "void", arguments_)
             case "return", (value,):
@@ -262,6 +264,17 @@ class _FunctionPrinter:
                 return self.call(f"llvm.fmuladd.{_suffix(type)}", result, values)
             case "intrinsic", values:
                 return self.call(detail.llvm, result, values)
+            case "load_shared", (pointer,):
+                return f"load atomic {result}, {_typed(pointer)} seq_cst, align {type.bytes}"
+            case "add_shared", values:
+                return f"atomicrmw add {_typed(*values)} seq_cst"
+            case "replace_if", (pointer, old, new):
+                both = self.temporary(f"cmpxchg {_typed(pointer, old, new)} seq_cst seq_cst")
+                return f"extractvalue {{ {_type(old.type)}, i1 }} {both}, 1"
+            case "address_of", ():
+                return f"bitcast ptr @{detail} to ptr"
+            case "call_through", (address, *rest):
+                return f"call {result} {_bare(address)}({_typed(*rest)})"
             case "call", values:
                 return self.call(detail, result, values)
         raise AssertionError(operation.name)

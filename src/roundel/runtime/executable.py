@@ -63,6 +63,10 @@ class Executable:
             words.append(state.buffer(key, size, initial).ctypes.data)
         words += [temporaries + offset for offset in offsets]
         words += [values[symbol] for symbol in manifest.symbols]
+        if manifest.shared_calls:
+            from roundel.runtime.pool import pool_words
+
+            words += [*[0] * (manifest.first_pool_word - len(words)), *pool_words()]
         words += [0] * (manifest.table_words + spare_words - len(words))
         return np.array(words, np.int64), arena
 
@@ -101,6 +105,8 @@ def _fault(manifest: Manifest, table: Array, status: int) -> RoundelError:
     from roundel.ops.faults import Fault
 
     label, *fields = manifest.faults[status - 1]
-    error = Fault(*fields).error(*table[manifest.first_fault_word : manifest.table_words].tolist())
+    error = Fault(*fields).error(
+        *table[manifest.first_fault_word : manifest.first_pool_word].tolist()
+    )
     error.places.append(label)
     return error

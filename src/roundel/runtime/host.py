@@ -1,6 +1,7 @@
 """What the CPU under this process can do."""
 
 import ctypes
+import os
 import platform
 import sys
 from functools import cache
@@ -10,6 +11,7 @@ from llvmlite import binding as llvm
 from roundel.errors import OptionError
 from roundel.lang.targets import TARGETS, Target
 
+MOST_THREADS = 64
 _AT_HWCAP = 16
 _HWCAP_DOT_PRODUCT = 1 << 20
 
@@ -48,3 +50,9 @@ def choose_target(name: str | None) -> Target:
         choices = ", ".join(target.name for target in available)
         raise OptionError(f"{problem} {name!r}", remedy=f"choose from {choices}")
     return TARGETS[name]
+
+
+def usable_threads(wanted: int) -> int:
+    """More threads than cores would only wait for each other."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(wanted, cores or 1, MOST_THREADS)

@@ -1,6 +1,7 @@
 """A model made ready to run."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, Self
 
@@ -8,9 +9,9 @@ from roundel.compiler.program import Port
 from roundel.errors import OptionError
 from roundel.formats.source import ModelFile
 from roundel.ir import Array, Model
-from roundel.ir.state import State
+from roundel.ir.state import Saved, State
 from roundel.runtime.calls import Caller
-from roundel.runtime.host import choose_target
+from roundel.runtime.host import choose_target, usable_threads
 from roundel.runtime.native import NativeEngine
 from roundel.runtime.subject import Subject
 
@@ -38,14 +39,28 @@ class Session:
             )
         if not isinstance(threads, int) or threads < 1:
             raise OptionError(f"threads is {threads!r}, but must be a whole number from 1 up")
-        self._target = choose_target(target)
+        self._target = replace(choose_target(target), threads=usable_threads(threads))
         self.engine = engine
         self.target = self._target.name if engine == "native" else None
         self._subject_for = partial(Subject, source, float_io=bool(float_io))
         self._state = State()
+        options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}
+        self._recipe = source, options
         self._open(signature)
 
+    def __getstate__(self) -> tuple[object, ...]:
+        """The model, the options and the variables. The code is made anew for the CPU it meets."""
+        source, options = self._recipe
+        model = source.model if isinstance(source, ModelFile) else source
+        return model, options | {"signature": self._signature}, self._state.saved()
+
+    def __setstate__(self, pickled: tuple[Model, dict[str, Any], Saved]) -> None:
+        model, options, variables = pickled
+        Session.__init__(self, model, **options)
+        self._state.restore(variables)
+
     def _open(self, signature: str | None) -> None:
+        self._signature = signature
         subject, state = self._subject_for(signature=signature), self._state
         if self.engine == "native":
             native = NativeEngine(subject, self._target, state)

@@ -40,34 +40,37 @@ def _tokens_in_tile(target: Target) -> int:
 
 @dataclass(frozen=True)
 class SignProduct(Kernel):
-    """Adds to sums that were cleared. Its rows are the tokens."""
+    """Adds to sums that were cleared. Its rows are stripes of the matrix, one for each thread."""
 
     tables: SignTables
     #: The words in each group of columns, which has scales of its own.
     groups: tuple[int, ...]
     #: For each panel and group: each word of each vector, and then the vectors' scales.
     codes: View
-    #: The number of panels, then for each vector the first of the sorted rows that it adds to.
+    #: The first panel of each stripe, and the end of the last.
+    stripes: View
+    #: For each vector, the first of the sorted rows that it adds to.
     places: View
     #: [token, sorted row]
     sums: View
 
     @property
     def rows(self) -> Dim:
-        return self.sums.shape[0]
+        return static(self.stripes.shape[0]) - 1
 
     def emit(self, frame: Frame) -> None:
         vectors = _vectors_in_panel(frame.target)
         stride = (sum(self.groups) + len(self.groups)) * vectors * frame.target.lanes
-        panels = frame.pointer(self.places).load().to(INDEX)
-        for first, tokens in frame.sweep(
-            frame.start, frame.stop, static(self.tables.steps.shape[0])
-        ):
+        start, stop = (
+            frame.pointer(self.stripes, [n]).load().to(INDEX) for n in (frame.start, frame.stop)
+        )
+        count, tile = frame.size(self.sums.shape[0]), static(self.tables.steps.shape[0])
+        for first, tokens in frame.sweep(0, count, tile):
             with frame.loop(0, tokens) as token:
                 self.tables.fill(frame, first + token, token)
-            with frame.loop(0, panels) as panel:
+            with frame.loop(start, stop) as panel:
                 totals = self._panel(frame, frame.pointer(self.codes) + panel * stride, tokens)
-                places = frame.pointer(self.places) + (panel * vectors + 1)
+                places = frame.pointer(self.places) + panel * vectors
                 for number in range(vectors):
                     row = (places + number).load().to(INDEX)
                     for token, total in enumerate(each[number].value for each in totals):
@@ -142,9 +145,9 @@ def sign_product(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sort
         rows = order[: np.count_nonzero(bits > bit)]
         planes.append(np.pad(first_planes[rows] + bit, (0, -len(rows) % lanes), constant_values=-1))
         places.append(np.arange(0, len(rows), lanes))
-    spare = -sum(map(len, places)) % vectors
-    panels = np.concatenate([*planes, np.full(spare * lanes, -1)]).reshape(-1, vectors * lanes)
-    table = np.concatenate([[len(panels)], *places, np.zeros(spare)]).astype(np.int32)
+    panels, firsts, stripes = _in_stripes(
+        np.concatenate(planes).reshape(-1, lanes), np.concatenate(places), vectors, target.threads
+    )
 
     words = tuple(static(group.binary.shape[1]) for group in groups)
     length = panels.size * (sum(words) + len(words))
@@ -157,11 +160,27 @@ def sign_product(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sort
         SignTables(x, tables, View.scratch(DType.FLOAT32, (tokens,))),
         words,
         deferred(DType.INT32, length, partial(_packed, groups, panels)),
-        View.constant(table).at(0),
+        View.constant(stripes),
+        View.constant(firsts).at(0),
         sums,
     )
     ranks = None if (np.diff(order) > 0).all() else np.argsort(order)
     return Sorted([Copy.filling(sums, 0), kernel], sums.sliced(1, 0, len(bits)), ranks)
+
+
+def _in_stripes(
+    planes: Array, places: Array, vectors: int, count: int
+) -> tuple[Array, Array, Array]:
+    """Vectors as whole panels, with their places and each stripe's first. No two share a row."""
+    counts = np.cumsum(np.bincount(places))
+    owners = (counts[places] - 1) * count // len(places)
+    stripes = [np.flatnonzero(owners == owner) for owner in np.unique(owners)]
+    # A stripe is filled up with copies of its last vector, which add nothing.
+    whole = [np.pad(stripe, (0, -len(stripe) % vectors), "edge") for stripe in stripes]
+    chosen = np.concatenate(whole)
+    panels = np.where(np.diff(chosen, prepend=-1)[:, np.newaxis], planes[chosen], -1)
+    starts = np.cumsum([0, *map(len, whole)]) // vectors
+    return panels.reshape(starts[-1], -1), places[chosen].astype(np.int32), starts.astype(np.int32)
 
 
 def _packed(groups: Sequence[CodedMatrix], panels: Array) -> Iterator[Array]:

@@ -29,7 +29,9 @@ _COPIES_IN_A_TURN = 12
 
 @dataclass(frozen=True)
 class HeliumDepthwise(Planewise):
-    grain = _LANES
+    @property
+    def grain(self) -> int:
+        return _LANES
 
     @classmethod
     def packed(cls, window: Window, layer: Channels) -> Array:

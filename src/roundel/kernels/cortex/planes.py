@@ -5,7 +5,7 @@ Neighbours in a plane meet the same few weights, so instructions can take severa
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from roundel.ir import Array, DType
 from roundel.ir.dims import example_shape
@@ -47,17 +47,14 @@ class Planewise(Windowed):
     fill: View
     plane: View
 
-    #: The output rows that are computed together.
-    grain: ClassVar[int] = 1
-
     @classmethod
     def of(cls, window: Window, layer: Channels, output: View, fill: View, most_bytes: int) -> Self:
         numbers = View.constant(cls.packed(window, layer))
         blank = View.scratch(DType.INT8, (0,))
         kernel = cls(window, Epilogue(output), layer.finishing, numbers, fill, blank)
         rows = static(window.outputs[0])
-        while rows > cls.grain and kernel.plane_for(rows).size_in_bytes > most_bytes:
-            rows = max(rows * 7 // 8 // cls.grain, 1) * cls.grain
+        while rows > kernel.grain and kernel.plane_for(rows).size_in_bytes > most_bytes:
+            rows = max(rows * 7 // 8 // kernel.grain, 1) * kernel.grain
         return kernel.limited(rows)
 
     @classmethod

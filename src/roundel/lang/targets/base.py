@@ -34,6 +34,8 @@ class Target:
     alignment: int = 64
     #: Whether memory is scarce. Buffers are then dense, and no scratch is to exceed `cache_bytes`.
     frugal: bool = False
+    #: The most threads that share a kernel.
+    threads: int = 1
     architecture: str = ""
     #: The instruction set extensions that the code needs, by LLVM's names.
     features: tuple[str, ...] = ()

@@ -1,0 +1,243 @@
+"""The machine code by which threads share a kernel's rows.
+
+The caller deals each thread a range and works on its own. Whoever runs out takes from the far end
+of another's, so a thread that is late or asleep costs nothing but its help. Each place that calls
+remembers how long its work takes, and does it alone if that is too short to share. If helping has
+lost time, as it does when another process takes a worker's core, the workers rest for a while.
+"""
+
+from enum import IntEnum
+
+from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Pointer, Value
+from roundel.lang.values import maximum, minimum, select
+from roundel.runtime.host import MOST_THREADS
+
+SHARE = "roundel_share"
+PYTHON_IMPORTS = (
+    "PyThread_acquire_lock",
+    "PyThread_allocate_lock",
+    "PyThread_release_lock",
+    "PyThread_start_new_thread",
+)
+
+# Times are in nanoseconds.
+#: Shorter work is not shared.
+LEAST_SHARED = 5_000
+#: A thread takes half of what is left in a range, but no less than this.
+_LEAST_PIECE = 15_000
+_SPIN_BEFORE_SLEEP = 300_000
+_SPIN_BEFORE_YIELD = 20_000
+#: The savings that may offset a later loss.
+_MOST_CREDIT = 10_000_000
+_REST_PER_LOSS = 32
+_LEAST_REST, _MOST_REST = 2_000_000, 500_000_000
+#: What a call may lose before it counts: the cost of waking a worker.
+_FREE_LOSS = 30_000
+
+_TIME_UTC = 1
+#: A range is one word: the job's number of threads, then its first unit and its end.
+_UNIT_BITS = 24
+_UNITS = (1 << _UNIT_BITS) - 1
+_OBJECT = U8.pointer
+
+
+class _Pool(IntEnum):
+    """Its words. Those that different threads write lie in different cache lines."""
+
+    IN_USE = 0
+    WORKERS = 1
+    CREDIT = 2
+    RESTS_UNTIL = 3
+    JOB = 16
+    TABLE = 17
+    ROWS = 18
+    GRAIN = 19
+    LEAST_UNITS = 20
+    UNITS_LEFT = 32
+    SLOTS = 48
+
+
+class _Slot(IntEnum):
+    """The words of each thread. The first slot is the caller's."""
+
+    RANGE = 0
+    ASLEEP = 1
+    LOCK = 2
+    NUMBER = 3
+    CLOCK = 16
+    SIZE = 32
+
+
+POOL_WORDS = _Pool.SLOTS + MOST_THREADS * _Slot.SIZE
+
+
+def pool_functions(pause: str | None, *, can_yield: bool) -> list[Function]:
+    """`pause` names the instruction that says that a loop only waits."""
+    return [_work(), _serve(pause, can_yield), _share(pause, can_yield)]
+
+
+def _slot(pool: Pointer, number: Value | int) -> Pointer:
+    return pool + int(_Pool.SLOTS) + number * int(_Slot.SIZE)
+
+
+def _now(f: Builder, slot: Pointer) -> Value:
+    clock = slot + _Slot.CLOCK
+    f.call("timespec_get", I32, clock.value, f.constant(I32, _TIME_UTC))
+    return clock.load() * 10**9 + (clock + 1).to(I32).load().to(I64)
+
+
+def _idle(f: Builder, waited: Value, pause: str | None, can_yield: bool) -> None:
+    """The thread that is waited for may need this very core."""
+    if pause:
+        f.call_void(pause)
+    if can_yield:
+        with f.when(waited > _SPIN_BEFORE_YIELD):
+            f.call("sched_yield", I32)
+
+
+def _bounds(word: Value) -> tuple[Value, Value]:
+    return (word >> _UNIT_BITS) & _UNITS, word & _UNITS
+
+
+def _work() -> Function:
+    """Works until no range has any left, and returns how many units that came to."""
+    f = Builder("work", I64)
+    pool, own = Pointer(f.parameter("pool", I64.pointer)), f.parameter("thread", I64)
+    done, other = f.variable(f.constant(I64, 0)), f.variable(f.constant(I64, 0))
+    threads = (_slot(pool, own) + _Slot.RANGE).load_shared() >> 2 * _UNIT_BITS
+    with f.while_(lambda: other.value < threads):
+        place = _slot(pool, (own + other.value) % threads) + _Slot.RANGE
+        word = place.load_shared()
+        first, end = _bounds(word)
+        # By now the range may be a later job's, which has no scratch for this thread.
+        with f.when((first >= end) | (own >= word >> 2 * _UNIT_BITS)):
+            other.value += 1
+        with f.otherwise():
+            least = (pool + _Pool.LEAST_UNITS).load_shared()
+            count = select(end - first < 2 * least, end - first, (end - first + 1) >> 1)
+            is_own = other.value.equals(0)
+            rest = select(is_own, word + (count << _UNIT_BITS), word - count)
+            with f.when(place.replace_if(word, rest)):
+                # The job cannot end before this piece does, so its description holds still.
+                rows, grain = ((pool + word).load() for word in (_Pool.ROWS, _Pool.GRAIN))
+                start = select(is_own, first, end - count) * grain
+                job, table = ((pool + n).to(_OBJECT).load() for n in (_Pool.JOB, _Pool.TABLE))
+                f.call_through(job, I32, table, start, minimum(start + count * grain, rows), own)
+                (pool + _Pool.UNITS_LEFT).add_shared(-count)
+                done.value += count
+    f.return_(done.value)
+    return f.function
+
+
+def _serve(pause: str | None, can_yield: bool) -> Function:
+    """A worker's whole life. It never touches the interpreter, so it may outlast it."""
+    f = Builder("serve")
+    slot = Pointer(f.parameter("slot", I64.pointer))
+    number, lock = (slot + _Slot.NUMBER).load(), (slot + _Slot.LOCK).to(_OBJECT).load()
+    pool = slot + -(number * int(_Slot.SIZE) + int(_Pool.SLOTS))
+    since, asleep = f.variable(_now(f, slot)), slot + _Slot.ASLEEP
+
+    def has_work() -> Value:
+        first, end = _bounds((slot + _Slot.RANGE).load_shared())
+        return first < end
+
+    with f.while_(lambda: number > 0):
+        with f.when(has_work()):
+            f.call("work", I64, pool.value, number)
+            since.value = _now(f, slot)
+        waited = _now(f, slot) - since.value
+        _idle(f, waited, pause, can_yield)
+        with f.when((waited > _SPIN_BEFORE_SLEEP) | (waited < 0)):
+            asleep.store_shared(1)
+            # Whoever clears the flag sees to the waking, and a caller does so by the lock.
+            must_wait = f.variable(f.constant(I32, 1))
+            with f.when(has_work()), f.when(asleep.replace_if(1, 0)):
+                must_wait.value = f.constant(I32, 0)
+            with f.when(must_wait.value.differs(0)):
+                f.call("PyThread_acquire_lock", I32, lock, must_wait.value)
+            since.value = _now(f, slot)
+    f.return_(0)
+    return f.function
+
+
+def _share(pause: str | None, can_yield: bool) -> Function:
+    """Runs job(table, start, stop, thread) for all rows. `site` holds its least time, or 0."""
+    f = Builder(SHARE, exported=True)
+    pool, site = (Pointer(f.parameter(name, I64.pointer)) for name in ("pool", "site"))
+    job, table = f.parameter("job", _OBJECT), f.parameter("table", _OBJECT)
+    rows, grain, threads = (f.parameter(name, I64) for name in ("rows", "grain", "threads"))
+    zero, known, in_use = f.constant(I64, 0), site.load(), pool + _Pool.IN_USE
+
+    def run_alone() -> None:
+        f.return_(f.call_through(job, I32, table, zero, rows, zero))
+
+    grain *= (rows >> _UNIT_BITS) + 1
+    units = (rows + grain - 1) // grain
+    with f.when((units < 2) | ((known > 0) & (known < LEAST_SHARED))):
+        run_alone()
+    with f.when(~in_use.replace_if(0, 1)):
+        run_alone()
+    began = _now(f, _slot(pool, 0))
+    rest = (pool + _Pool.RESTS_UNTIL).load() - began
+    with f.when((rest > 0) & (rest <= _MOST_REST)):
+        in_use.store_shared(0)
+        run_alone()
+
+    threads = minimum(minimum(threads, units), _hire(f, pool, threads - 1) + 1)
+    for word, address in ((_Pool.JOB, job), (_Pool.TABLE, table)):
+        (pool + word).to(_OBJECT).store(address)
+    for word, value in ((_Pool.ROWS, rows), (_Pool.GRAIN, grain), (_Pool.UNITS_LEFT, units)):
+        (pool + word).store(value)
+    (pool + _Pool.LEAST_UNITS).store_shared(units * _LEAST_PIECE // maximum(known, 1) + 1)
+    _deal(f, pool, units, threads)
+    own_units = f.call("work", I64, pool.value, zero)
+    worked = _now(f, _slot(pool, 0))
+    with f.while_(lambda: (pool + _Pool.UNITS_LEFT).load_shared() > 0):
+        _idle(f, _now(f, _slot(pool, 0)) - worked, pause, can_yield)
+    ended = _now(f, _slot(pool, 0))
+
+    with f.when((own_units > 0) & (worked > began)):
+        alone = (worked - began) * units // own_units
+        site.store(select((known > 0) & (known < alone), known, alone))
+        # A caller that lost its core meanwhile would overrate the work.
+        _account(f, pool, minimum(alone, 2 * site.load()) - (ended - began), ended)
+    in_use.store_shared(0)
+    f.return_(0)
+    return f.function
+
+
+def _hire(f: Builder, pool: Pointer, wanted: Value) -> Value:
+    """Starts workers until there are so many or the system refuses, and returns their number."""
+    workers, tries = pool + _Pool.WORKERS, (pool + _Pool.WORKERS).load()
+    with f.loop(tries.to(INDEX), wanted.to(INDEX)):
+        number = workers.load() + 1
+        slot, lock = _slot(pool, number), f.call("PyThread_allocate_lock", _OBJECT)
+        with f.when(lock.differs(0)):
+            f.call("PyThread_acquire_lock", I32, lock, f.constant(I32, 1))
+            (slot + _Slot.LOCK).to(_OBJECT).store(lock)
+            (slot + _Slot.NUMBER).store(number)
+            started = f.call("PyThread_start_new_thread", I32, f.address_of("serve"), slot.value)
+            with f.when(started.differs(-1)):
+                workers.store(number)
+    return workers.load()
+
+
+def _deal(f: Builder, pool: Pointer, units: Value, threads: Value) -> None:
+    with f.loop(0, threads.to(INDEX)) as counter:
+        thread = f.index(counter).to(I64)
+        slot = _slot(pool, thread)
+        first, end = ((units * n + threads - 1) // threads for n in (thread, thread + 1))
+        (slot + _Slot.RANGE).store_shared(threads << 2 * _UNIT_BITS | first << _UNIT_BITS | end)
+        asleep = slot + _Slot.ASLEEP
+        with f.when(asleep.load_shared().differs(0)), f.when(asleep.replace_if(1, 0)):
+            f.call_void("PyThread_release_lock", (slot + _Slot.LOCK).to(_OBJECT).load())
+
+
+def _account(f: Builder, pool: Pointer, saved: Value, now: Value) -> None:
+    """Losses count twice, so that helping which merely breaks even stops too."""
+    counted = select(saved < -_FREE_LOSS, 2 * saved, saved)
+    credit = minimum((pool + _Pool.CREDIT).load() + counted, _MOST_CREDIT)
+    with f.when(credit < -4 * _FREE_LOSS):
+        rest = minimum(maximum(-credit * _REST_PER_LOSS, _LEAST_REST), _MOST_REST)
+        (pool + _Pool.RESTS_UNTIL).store(now + rest)
+    (pool + _Pool.CREDIT).store(select(credit < -4 * _FREE_LOSS, 0, credit))
