@@ -179,6 +179,14 @@ def test_pack_makes_what_the_other_commands_take(cli, name):
     assert cli(f"pack difference.circle --connect 0:0 -o {name}").status == 2
 
 
+def test_bench_writes_a_chrome_trace(cli):
+    report = cli("bench model.tflite --profile --trace trace.json --seconds 0.01 --json").json
+    _, *spans = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert [span["args"] for span in spans] == report["layers"]
+    assert [span["ts"] for span in spans[1:]] == [span["ts"] + span["dur"] for span in spans[:-1]]
+    assert "cannot write" in cli("bench model.tflite --trace no/trace.json --seconds 0.01").err
+
+
 def test_bench_profiles_each_layer(cli):
     report = cli("bench model.tflite --profile --seconds 0.05 --json").json
     layers = report["layers"]

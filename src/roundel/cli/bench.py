@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -40,6 +41,10 @@ def bench(
     profile: Annotated[
         bool, typer.Option("--profile", help="Show each layer's time and share of the CPU's peak.")
     ] = False,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the layers' times as a Chrome trace (JSON)."),
+    ] = None,
     inputs: InputPaths = None,
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long to measure.")] = 2.0,
     target: TargetName = "host",
@@ -52,6 +57,7 @@ def bench(
     from roundel.analysis import profile as profiling
     from roundel.analysis.bench import compare, cpu_name, random_inputs
     from roundel.analysis.samples import find_samples
+    from roundel.analysis.timeline import write_trace
     from roundel.formats.source import ModelFile
     from roundel.runtime.host import choose_target
     from roundel.runtime.session import Session
@@ -68,22 +74,26 @@ def bench(
         peers = [peer.value for peer in against or ()]
         contenders = compare(session, file, peers, arrays, seconds, advance)
     layers = None
-    if profile:
+    if profile or trace:
         with progress("Profiling"):
             subject = Subject(file, float_io=False)
             layers = profiling.profile(subject, choose_target(target), arrays, seconds)
+        if trace:
+            write_trace(layers, file.name, trace)
 
     if as_json:
         report: dict[str, Any] = {"model": file.name, "cpu": cpu_name(), "target": session.target}
         report["engines"] = {contender.name: _describe(contender) for contender in contenders}
-        if layers:
+        if layers and profile:
             report |= layers._asdict() | {"layers": [layer._asdict() for layer in layers.layers]}
         show_json(report)
         return
     say(f"{file.name} on one thread of {cpu_name()}, target {session.target}", "bold")
     _show_contenders(contenders)
-    if layers:
+    if layers and profile:
         _show_profile(layers)
+    if trace:
+        say(f"Wrote {trace}, which Perfetto or chrome://tracing opens.")
 
 
 def _describe(contender: Contender) -> dict[str, object]:

@@ -1,0 +1,1 @@
+"""Programs import onert's errors and lower-level session from its extension, by this path."""
