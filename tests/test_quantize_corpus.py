@@ -44,6 +44,8 @@ FLOAT_MODELS = [f"models/{name}.tflite" for name in (*IN_MICRO, "selfie_segmenta
 FLOAT_MODELS += [
     f"exported/{name}.{end}" for name in EXPORTED.split() for end in ("circle", "onnx")
 ]
+#: Its output is the class token's, which is a tenth the size of the patches that share its scale.
+COARSE = {"vit_like": 0.15}
 QUICK = [
     ("models/kws_hybrid.tflite", "int8"),
     ("models/mnist_lstm_float.tflite", "int8"),
@@ -176,9 +178,10 @@ def test_a_real_model_quantizes_and_the_engines_agree(corpus, name, to):
     # Further outputs, such as the chance that a photo without hands has one, are below a step.
     judged = slice(None if to == "int16" else 1)
     error = error_of(real_outputs(model, outputs)[judged], expected[judged])
-    assert error < (0.01 if to == "int16" else 0.1)
+    most = 0.01 if to == "int16" else COARSE.get((corpus / name).stem, 0.1)
+    assert error < most
     if to == "int8":
         theirs = litert_reference(for_litert(model), stored, "AUTO")
-        assert error_of(real_outputs(model, theirs)[judged], expected[judged]) < 0.1
+        assert error_of(real_outputs(model, theirs)[judged], expected[judged]) < most
         if (corpus / name).stem in IN_MICRO:
             assert_agree(tflite_micro(model)(stored), outputs)
