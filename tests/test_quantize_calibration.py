@@ -153,10 +153,11 @@ def test_memory_does_not_grow_with_the_samples():
 
 @pytest.mark.parametrize("method", ONE_METHODS)
 def test_ones_methods_do_not_hold_every_samples_extremes(method):
-    chunk = normal(16, 200, 2)
+    chunk = normal(16, 40, 2)
     ranges_from = Calibration(method).one_ranges
     ranges_from([chunk])
-    assert peak_bytes(ranges_from, (chunk.copy() for _ in range(100))) < 10 * chunk.nbytes
+    # They come to 2.5 MB.
+    assert peak_bytes(ranges_from, (chunk.copy() for _ in range(500))) < 400_000
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -49,7 +49,7 @@ COARSE = {"vit_like": 0.15}
 QUICK = [
     ("models/kws_hybrid.tflite", "int8"),
     ("models/mnist_lstm_float.tflite", "int8"),
-    ("models/resnet8_float.tflite", "uint8"),
+    ("models/ad01_float.tflite", "uint8"),
     ("exported/dynamic_seq.circle", "int16"),
 ]
 
