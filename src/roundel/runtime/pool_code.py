@@ -27,10 +27,12 @@ LEAST_SHARED = 5_000
 _LEAST_PIECE = 15_000
 _SPIN_BEFORE_SLEEP = 300_000
 _SPIN_BEFORE_YIELD = 20_000
-#: The savings that may offset a later loss.
+#: The savings that may offset a later loss, and the loss at which the workers rest.
 _MOST_CREDIT = 10_000_000
-_REST_PER_LOSS = 32
-_LEAST_REST, _MOST_REST = 2_000_000, 500_000_000
+_MOST_DEBT = 500_000
+#: A rest is as long as the loss, or four times the last rest if that ended within this.
+_RELAPSE = 50_000_000
+_MOST_REST = 500_000_000
 #: What a call may lose before it counts: the cost of waking a worker.
 _FREE_LOSS = 30_000
 
@@ -48,6 +50,7 @@ class _Pool(IntEnum):
     WORKERS = 1
     CREDIT = 2
     RESTS_UNTIL = 3
+    LAST_REST = 4
     JOB = 16
     TABLE = 17
     ROWS = 18
@@ -237,7 +240,10 @@ def _account(f: Builder, pool: Pointer, saved: Value, now: Value) -> None:
     """Losses count twice, so that helping which merely breaks even stops too."""
     counted = select(saved < -_FREE_LOSS, 2 * saved, saved)
     credit = minimum((pool + _Pool.CREDIT).load() + counted, _MOST_CREDIT)
-    with f.when(credit < -4 * _FREE_LOSS):
-        rest = minimum(maximum(-credit * _REST_PER_LOSS, _LEAST_REST), _MOST_REST)
-        (pool + _Pool.RESTS_UNTIL).store(now + rest)
-    (pool + _Pool.CREDIT).store(select(credit < -4 * _FREE_LOSS, 0, credit))
+    (pool + _Pool.CREDIT).store(credit)
+    with f.when(credit < -_MOST_DEBT):
+        until, last = pool + _Pool.RESTS_UNTIL, pool + _Pool.LAST_REST
+        least = select(now - until.load() < _RELAPSE, 4 * last.load(), 0)
+        last.store(minimum(maximum(-credit, least), _MOST_REST))
+        until.store(now + last.load())
+        (pool + _Pool.CREDIT).store(0)
