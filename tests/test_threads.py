@@ -36,13 +36,13 @@ def many_cores(monkeypatch):
 
 @pytest.fixture
 def pieces(monkeypatch, many_cores, code_cache):
-    """In place of the pool: every call, however short, runs in its least pieces, last first."""
+    """In place of the pool: every call, however short, runs a row at a time, the last first."""
     ranges = []
 
-    @ctypes.CFUNCTYPE(ctypes.c_int, *[_WORD] * 7)
-    def share(_pool, _site, job, table, rows, grain, threads):
-        for number, start in enumerate(reversed(range(0, rows, grain))):
-            ranges.append((start, min(start + grain, rows)))
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[_WORD] * 8)
+    def share(_pool, _site, job, table, rows, _grain, threads, _shortest):
+        for number, start in enumerate(reversed(range(rows))):
+            ranges.append((start, start + 1))
             _JOB(job)(table, *ranges[-1], number % threads)
         return 0
 

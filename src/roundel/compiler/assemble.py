@@ -21,13 +21,16 @@ from roundel.compiler.program import (
     Variable,
 )
 from roundel.ir import Dim, Tensor
-from roundel.ir.dims import symbols_in
+from roundel.ir.dims import example, symbols_in
 from roundel.kernels.control import Branch, Failing, Part, Repeat, Tree, While
 from roundel.kernels.kernel import Generated, Kernel, abstract, generate
 from roundel.lang.targets import Target
 
 #: In the units of `Step.work`. Beyond this, the time that a call takes decides.
-LEAST_SHARED_WORK = 100_000
+LEAST_SHARED_WORK = 20_000
+#: Nanoseconds. In a long program even a short call is shared, since its inputs already are.
+_SHORTEST_SHARED, _SHORTEST_IN_LONG_PROGRAM = 5_000, 1_000
+_LONG_PROGRAM_WORK = 25_000_000
 
 
 def assemble(
@@ -47,7 +50,8 @@ def assemble(
         for tensor in lifetimes.of.keys() - {*inputs, *outputs}
         if lifetimes.users[tensor] == 1 and is_in_arena(tensor) and target.threads > 1
     }
-    walk = _Calls(target, private)
+    is_long = sum(example(lowered.step.work) for lowered in steps) >= _LONG_PROGRAM_WORK
+    walk = _Calls(target, private, _SHORTEST_IN_LONG_PROGRAM if is_long else _SHORTEST_SHARED)
     calls = tuple(walk.of([step], "") for step in steps)
     words = {tensor: word for word, tensor in enumerate((*inputs, *outputs))}
     block = _Block(target.alignment)
@@ -132,8 +136,8 @@ class _Block:
 
 
 class _Calls:
-    def __init__(self, target: Target, private: Mapping[Tensor, Dim]) -> None:
-        self.target, self._private = target, private
+    def __init__(self, target: Target, private: Mapping[Tensor, Dim], shortest: int) -> None:
+        self.target, self._private, self._shortest = target, private, shortest
         self.shared_calls = 0
         self.generated: dict[Kernel, Generated] = {}
         self.faults: list[tuple[str, str, str]] = []
@@ -165,12 +169,12 @@ class _Calls:
         return calls
 
     def _shared(self, call: Call, grain: int) -> Call:
-        if self.target.threads == 1 or (isinstance(call.rows, int) and call.rows <= grain):
+        if self.target.threads == 1 or call.rows == 1:
             return call
         strides = tuple(self._private.get(tensor, 0) for tensor, _ in call.buffers)
         self.shared_calls += 1
         return call._replace(
-            sharing=Sharing(self.shared_calls - 1, self.target.threads, grain, strides)
+            sharing=Sharing(self.shared_calls - 1, grain, self.target.threads, self._shortest, strides)
         )
 
     def _call(self, action: Kernel | Failing | Part | Lowered, label: str) -> Call:

@@ -17,11 +17,15 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 
 def plan_arena(
-    temporaries: Sequence[Temporary], values: Mapping[Symbol, int]
+    temporaries: Sequence[Temporary], values: Mapping[Symbol, int], *, shared: bool = False
 ) -> tuple[list[int], int]:
-    """The offset of each temporary and the arena's size. The largest get the first choice."""
+    """The offset of each temporary and the arena's size. The largest get the first choice.
+
+    If threads have `shared` the work, a place is used again only for an equal size: each thread then
+    writes the part that is in its own cache.
+    """
     sizes = [aligned(evaluate(temporary.size, values)) for temporary in temporaries]
-    rivals = alive_together(temporaries)
+    rivals = None if shared else alive_together(temporaries)
     if rivals is None:
         return plan_by_reuse(temporaries, sizes)
     offsets: dict[int, int] = {}

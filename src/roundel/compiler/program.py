@@ -130,8 +130,10 @@ class Sharing(NamedTuple):
 
     #: Its place among the shared calls.
     number: int
-    threads: int
     grain: int
+    threads: int
+    #: The nanoseconds that the call must take for that.
+    shortest: int
     #: For each buffer, how far apart the threads' copies of it are, or 0 if they share one.
     strides: tuple[Dim, ...]
 

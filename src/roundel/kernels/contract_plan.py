@@ -33,7 +33,7 @@ def contract(
     packed = linear.is_packable and 0 not in linear.weights.shape
     product = _choose_product(target, window, linear) if packed else Product(target)
     walk = _walk(window, depth, product)
-    tile = choose_tile(product, *window.outputs, per_group, example(walk.steps), linear.is_float)
+    tile = choose_tile(product, *window.outputs_for(target.threads), per_group, example(walk.steps), linear.is_float)
     widened = (
         isinstance(product, WordProduct) and example(window.rows * window.outputs[1]) > _FEW_PIXELS
     )
@@ -93,9 +93,9 @@ def _divides_by_channels(
         return False
     if not isinstance(window.rows, int):
         return weight_bytes > 4 * target.cache_bytes
-    by_rows = slowest_share(max(window.rows, 1), tile.rows)
+    by_rows = slowest_share(max(window.rows, 1), 1)
     by_channels = slowest_share(channels, tile.channels)
-    is_heavy = weight_bytes > 4 * window.image.size_in_bytes
+    is_heavy = weight_bytes > 16 * max(window.image.size_in_bytes, target.cache_bytes)
     return by_channels * (0.9 if is_heavy else 1.2) < by_rows
 
 

@@ -67,7 +67,7 @@ def _choose_tile(target: Target, window: Window) -> tuple[int, int, tuple[int, i
     tap_columns = across.taps if across.taps <= most_taps else 1
     tap_rows = down.taps if down.taps * across.taps <= most_taps else 1
     taps = tap_rows * tap_columns
-    height, width = map(static, window.outputs)
+    height, width = map(static, window.outputs_for(target.threads))
 
     def loads(rows: int, columns: int) -> float:
         ys = {

@@ -68,6 +68,12 @@ class Window:
         fill = staged.source.stored_constant(self.padding.fill + staged.bias)
         return staged if self.padding.is_empty else replace(staged, fill=fill)
 
+    def outputs_for(self, threads: int) -> Shape:
+        """The height and width that each thread computes."""
+        height, width = self.outputs
+        is_divided = isinstance(height, int) and self.rows == height
+        return -(-static(height) // threads) if is_divided else height, width
+
     def limited(self, rows: int) -> Window:
         """With bands of no more than so many rows, if that saves scratch."""
         if self.staging is None or rows >= (self.band_rows or example(self.outputs[0])):

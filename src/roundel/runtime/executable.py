@@ -53,7 +53,7 @@ class Executable:
     ) -> tuple[Array, Array]:
         """A table for the program, and the new arena that it points into."""
         manifest = self.manifest
-        offsets, size = plan_arena(manifest.temporaries, values)
+        offsets, size = plan_arena(manifest.temporaries, values, shared=manifest.shared_calls > 0)
         arena = aligned_bytes(size)
         constants, temporaries = self._constants.ctypes.data, arena.ctypes.data
         words = [0] * (len(manifest.inputs) + len(manifest.outputs))

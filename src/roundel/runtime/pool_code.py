@@ -21,11 +21,10 @@ PYTHON_IMPORTS = (
 )
 
 # Times are in nanoseconds.
-#: Shorter work is not shared.
-LEAST_SHARED = 5_000
 #: A thread takes half of what is left in a range, but no less than this.
-_LEAST_PIECE = 15_000
-_SPIN_BEFORE_SLEEP = 300_000
+_LEAST_PIECE = 3_000
+#: Waking a core takes long enough to show in a run, so a worker waits awake for the next.
+_SPIN_BEFORE_SLEEP = 4_000_000
 _SPIN_BEFORE_YIELD = 20_000
 #: The savings that may offset a later loss, and the loss at which the workers rest.
 _MOST_CREDIT = 10_000_000
@@ -37,9 +36,9 @@ _MOST_REST = 500_000_000
 _FREE_LOSS = 30_000
 
 _TIME_UTC = 1
-#: A range is one word: the job's number of threads, then its first unit and its end.
-_UNIT_BITS = 24
-_UNITS = (1 << _UNIT_BITS) - 1
+#: A range is one word: the job's number of threads, then its first row and its end.
+_ROW_BITS = 28
+_MOST_ROWS = (1 << _ROW_BITS) - 1
 _OBJECT = U8.pointer
 
 
@@ -53,10 +52,9 @@ class _Pool(IntEnum):
     LAST_REST = 4
     JOB = 16
     TABLE = 17
-    ROWS = 18
-    GRAIN = 19
-    LEAST_UNITS = 20
-    UNITS_LEFT = 32
+    GRAIN = 18
+    LEAST_ROWS = 19
+    ROWS_LEFT = 32
     SLOTS = 48
 
 
@@ -99,34 +97,34 @@ def _idle(f: Builder, waited: Value, pause: str | None, can_yield: bool) -> None
 
 
 def _bounds(word: Value) -> tuple[Value, Value]:
-    return (word >> _UNIT_BITS) & _UNITS, word & _UNITS
+    return (word >> _ROW_BITS) & _MOST_ROWS, word & _MOST_ROWS
 
 
 def _work() -> Function:
-    """Works until no range has any left, and returns how many units that came to."""
+    """Works until no range has any left, and returns how many rows that came to."""
     f = Builder("work", I64)
     pool, own = Pointer(f.parameter("pool", I64.pointer)), f.parameter("thread", I64)
     done, other = f.variable(f.constant(I64, 0)), f.variable(f.constant(I64, 0))
-    threads = (_slot(pool, own) + _Slot.RANGE).load_shared() >> 2 * _UNIT_BITS
+    threads = (_slot(pool, own) + _Slot.RANGE).load_shared() >> 2 * _ROW_BITS
     with f.while_(lambda: other.value < threads):
         place = _slot(pool, (own + other.value) % threads) + _Slot.RANGE
         word = place.load_shared()
         first, end = _bounds(word)
         # By now the range may be a later job's, which has no scratch for this thread.
-        with f.when((first >= end) | (own >= word >> 2 * _UNIT_BITS)):
+        with f.when((first >= end) | (own >= word >> 2 * _ROW_BITS)):
             other.value += 1
         with f.otherwise():
-            least = (pool + _Pool.LEAST_UNITS).load_shared()
-            count = select(end - first < 2 * least, end - first, (end - first + 1) >> 1)
+            least, grain = ((pool + n).load_shared() for n in (_Pool.LEAST_ROWS, _Pool.GRAIN))
+            half = ((end - first + 1) // 2 + grain - 1) // grain * grain
+            count = select(end - first < 2 * least, end - first, minimum(half, end - first))
             is_own = other.value.equals(0)
-            rest = select(is_own, word + (count << _UNIT_BITS), word - count)
+            rest = select(is_own, word + (count << _ROW_BITS), word - count)
             with f.when(place.replace_if(word, rest)):
                 # The job cannot end before this piece does, so its description holds still.
-                rows, grain = ((pool + word).load() for word in (_Pool.ROWS, _Pool.GRAIN))
-                start = select(is_own, first, end - count) * grain
                 job, table = ((pool + n).to(_OBJECT).load() for n in (_Pool.JOB, _Pool.TABLE))
-                f.call_through(job, I32, table, start, minimum(start + count * grain, rows), own)
-                (pool + _Pool.UNITS_LEFT).add_shared(-count)
+                start = select(is_own, first, end - count)
+                f.call_through(job, I32, table, start, start + count, own)
+                (pool + _Pool.ROWS_LEFT).add_shared(-count)
                 done.value += count
     f.return_(done.value)
     return f.function
@@ -168,15 +166,15 @@ def _share(pause: str | None, can_yield: bool) -> Function:
     f = Builder(SHARE, exported=True)
     pool, site = (Pointer(f.parameter(name, I64.pointer)) for name in ("pool", "site"))
     job, table = f.parameter("job", _OBJECT), f.parameter("table", _OBJECT)
-    rows, grain, threads = (f.parameter(name, I64) for name in ("rows", "grain", "threads"))
+    rows, grain, threads, shortest = (
+        f.parameter(name, I64) for name in ("rows", "grain", "threads", "shortest")
+    )
     zero, known, in_use = f.constant(I64, 0), site.load(), pool + _Pool.IN_USE
 
     def run_alone() -> None:
         f.return_(f.call_through(job, I32, table, zero, rows, zero))
 
-    grain *= (rows >> _UNIT_BITS) + 1
-    units = (rows + grain - 1) // grain
-    with f.when((units < 2) | ((known > 0) & (known < LEAST_SHARED))):
+    with f.when((rows < 2) | (rows > _MOST_ROWS) | ((known > 0) & (known < shortest))):
         run_alone()
     with f.when(~in_use.replace_if(0, 1)):
         run_alone()
@@ -186,21 +184,21 @@ def _share(pause: str | None, can_yield: bool) -> Function:
         in_use.store_shared(0)
         run_alone()
 
-    threads = minimum(minimum(threads, units), _hire(f, pool, threads - 1) + 1)
+    threads = minimum(minimum(threads, rows), _hire(f, pool, threads - 1) + 1)
     for word, address in ((_Pool.JOB, job), (_Pool.TABLE, table)):
         (pool + word).to(_OBJECT).store(address)
-    for word, value in ((_Pool.ROWS, rows), (_Pool.GRAIN, grain), (_Pool.UNITS_LEFT, units)):
-        (pool + word).store(value)
-    (pool + _Pool.LEAST_UNITS).store_shared(units * _LEAST_PIECE // maximum(known, 1) + 1)
-    _deal(f, pool, units, threads)
-    own_units = f.call("work", I64, pool.value, zero)
+    (pool + _Pool.ROWS_LEFT).store(rows)
+    (pool + _Pool.GRAIN).store_shared(grain)
+    (pool + _Pool.LEAST_ROWS).store_shared(rows * _LEAST_PIECE // maximum(known, 1) + grain)
+    _deal(f, pool, rows, threads)
+    own_rows = f.call("work", I64, pool.value, zero)
     worked = _now(f, _slot(pool, 0))
-    with f.while_(lambda: (pool + _Pool.UNITS_LEFT).load_shared() > 0):
+    with f.while_(lambda: (pool + _Pool.ROWS_LEFT).load_shared() > 0):
         _idle(f, _now(f, _slot(pool, 0)) - worked, pause, can_yield)
     ended = _now(f, _slot(pool, 0))
 
-    with f.when((own_units > 0) & (worked > began)):
-        alone = (worked - began) * units // own_units
+    with f.when((own_rows > 0) & (worked > began)):
+        alone = (worked - began) * rows // own_rows
         site.store(select((known > 0) & (known < alone), known, alone))
         # A caller that lost its core meanwhile would overrate the work.
         _account(f, pool, minimum(alone, 2 * site.load()) - (ended - began), ended)
@@ -225,12 +223,12 @@ def _hire(f: Builder, pool: Pointer, wanted: Value) -> Value:
     return workers.load()
 
 
-def _deal(f: Builder, pool: Pointer, units: Value, threads: Value) -> None:
+def _deal(f: Builder, pool: Pointer, rows: Value, threads: Value) -> None:
     with f.loop(0, threads.to(INDEX)) as counter:
         thread = f.index(counter).to(I64)
         slot = _slot(pool, thread)
-        first, end = ((units * n + threads - 1) // threads for n in (thread, thread + 1))
-        (slot + _Slot.RANGE).store_shared(threads << 2 * _UNIT_BITS | first << _UNIT_BITS | end)
+        first, end = ((rows * n + threads - 1) // threads for n in (thread, thread + 1))
+        (slot + _Slot.RANGE).store_shared(threads << 2 * _ROW_BITS | first << _ROW_BITS | end)
         asleep = slot + _Slot.ASLEEP
         with f.when(asleep.load_shared().differs(0)), f.when(asleep.replace_if(1, 0)):
             f.call_void("PyThread_release_lock", (slot + _Slot.LOCK).to(_OBJECT).load())
