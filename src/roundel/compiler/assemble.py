@@ -174,7 +174,9 @@ class _Calls:
         strides = tuple(self._private.get(tensor, 0) for tensor, _ in call.buffers)
         self.shared_calls += 1
         return call._replace(
-            sharing=Sharing(self.shared_calls - 1, grain, self.target.threads, self._shortest, strides)
+            sharing=Sharing(
+                self.shared_calls - 1, grain, self.target.threads, self._shortest, strides
+            )
         )
 
     def _call(self, action: Kernel | Failing | Part | Lowered, label: str) -> Call:

@@ -118,7 +118,13 @@ class _Part:
         function, pool = ((words + n).to(U8.pointer).load() for n in range(POOL_WORDS))
         site, address = words + POOL_WORDS + sharing.number, f.address_of(job.f.function.name)
         numbers = map(
-            f.index, (compute_dim(call.rows, self.value_of), sharing.grain, sharing.threads, sharing.shortest)
+            f.index,
+            (
+                compute_dim(call.rows, self.value_of),
+                sharing.grain,
+                sharing.threads,
+                sharing.shortest,
+            ),
         )
         f.call_through(function, I32, pool, site.value, address, self.table.value, *numbers)
 

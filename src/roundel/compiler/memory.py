@@ -21,8 +21,8 @@ def plan_arena(
 ) -> tuple[list[int], int]:
     """The offset of each temporary and the arena's size. The largest get the first choice.
 
-    If threads have `shared` the work, a place is used again only for an equal size: each thread then
-    writes the part that is in its own cache.
+    If threads have `shared` the work, a place is used again only for an equal size: each thread
+    then writes the part that is in its own cache.
     """
     sizes = [aligned(evaluate(temporary.size, values)) for temporary in temporaries]
     rivals = None if shared else alive_together(temporaries)

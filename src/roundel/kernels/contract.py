@@ -109,7 +109,8 @@ class Contract(Windowed):
         tile, window = self.tile, self.window
         *_, height, width, channels = self.epilogue.output.shape
         per_group = frame.size(channels) // self.groups
-        for band in window.bands(frame, (0, frame.size(window.rows)) if self.by_channels else None):
+        every_row = 0, frame.size(window.rows)
+        for band in window.bands(frame, every_row) if self.by_channels else self.bands(frame):
             is_known = isinstance(height, int)
             in_band = window.band_rows or static(height) if is_known else band.end - band.first
             tiles = (in_band + (tile.rows - 1)) // tile.rows * -(-static(width) // tile.columns)

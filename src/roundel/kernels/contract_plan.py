@@ -33,7 +33,13 @@ def contract(
     packed = linear.is_packable and 0 not in linear.weights.shape
     product = _choose_product(target, window, linear) if packed else Product(target)
     walk = _walk(window, depth, product)
-    tile = choose_tile(product, *window.outputs_for(target.threads), per_group, example(walk.steps), linear.is_float)
+    tile = choose_tile(
+        product,
+        *window.outputs_for(target.threads),
+        per_group,
+        example(walk.steps),
+        linear.is_float,
+    )
     widened = (
         isinstance(product, WordProduct) and example(window.rows * window.outputs[1]) > _FEW_PIXELS
     )

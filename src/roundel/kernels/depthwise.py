@@ -120,7 +120,7 @@ class Depthwise(Windowed):
     def emit(self, frame: Frame) -> None:
         *_, width, channels = self.epilogue.output.shape
         lanes = frame.target.lanes
-        for band in self.window.bands(frame):
+        for band in self.bands(frame):
             for row, rows in frame.sweep(band.first, band.end, self.tile[0]):
                 for column, columns in frame.sweep(0, static(width), self.tile[1]):
                     pixels = list(itertools.product(range(rows), range(columns)))

@@ -112,7 +112,7 @@ class DepthwiseDot(Windowed):
     def emit(self, frame: Frame) -> None:
         width, channels = map(static, self.epilogue.output.shape[-2:])
         size = 4 * frame.target.lanes
-        for band in self.window.bands(frame):
+        for band in self.bands(frame):
             for channel, length in frame.sweep(0, channels, size):
                 pitch = lanes_for(length)
                 for column, pixels in frame.sweep(0, width, size // pitch):

@@ -7,6 +7,7 @@ from roundel.ir import Dim, Tensor
 from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import CACHE_LINE, Border, View, static
+from roundel.kernels.window import images_in_range
 
 
 class Layout(NamedTuple):
@@ -49,16 +50,18 @@ class FillBorder(Kernel):
 
     @property
     def rows(self) -> Dim:
-        return self.image.shape[0]
+        return self.image.shape[0] * self.image.shape[1]
 
     def emit(self, frame: Frame) -> None:
         image = self.image
         height, width, depth = map(static, image.shape[1:])
         pitch = static(image.strides[1])
         fill = frame.pointer(self.fill).load()
-        with frame.loop(frame.start, frame.stop) as batch:
-            first = frame.pointer(image, [batch])
-            copy_run(frame, first + -self.head, fill, self.head)
-            with frame.loop(0, height) as row:
+        for batch, start, stop in images_in_range(frame, image.shape[:1], height):
+            first = frame.pointer(image, batch)
+            with frame.when(frame.index(start).equals(0)):
+                copy_run(frame, first + -self.head, fill, self.head)
+            with frame.loop(start, stop) as row:
                 copy_run(frame, first + row * pitch + width * depth, fill, pitch - width * depth)
-            copy_run(frame, first + height * pitch, fill, image.border.bottom * pitch)
+            with frame.when(frame.index(stop).equals(height)):
+                copy_run(frame, first + height * pitch, fill, image.border.bottom * pitch)

@@ -1,14 +1,14 @@
 """What convolution and pooling kernels have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from roundel.ir import Dim
 from roundel.kernels.epilogue import Epilogue, load_block
 from roundel.kernels.kernel import Frame, Kernel, views_in
 from roundel.kernels.reach import Reach
-from roundel.kernels.view import View
-from roundel.kernels.window import Window
+from roundel.kernels.view import CACHE_LINE, View
+from roundel.kernels.window import Band, Window
 from roundel.lang import F32, Index, Type, Variable
 from roundel.lang.targets.product import Block
 
@@ -36,6 +36,24 @@ class Windowed(Kernel):
     def limited(self, rows: int) -> Kernel:
         return replace(self, window=self.window.limited(rows))
 
+    def bands(self, frame: Frame) -> Iterator[Band]:
+        if frame.target.threads > 1 and self.rows == self.window.outputs[0]:
+            self._fetch_edges(frame)
+        return self.window.bands(frame)
+
+    def _fetch_edges(self, frame: Frame) -> None:
+        """Asks at once for the rows that two threads touch. One by one, each line would stall."""
+        window, output = self.window, self.epilogue.output
+        down, top = window.down, window.padding.top
+        if down.span > down.stride:
+            for edge in (frame.start, frame.stop):
+                first = edge * down.stride - top
+                _fetch(frame, window.image, first, down.span - down.stride, to_write=False)
+        if not output.border.is_empty:
+            above, below = output.border.bottom, output.border.top
+            _fetch(frame, output, frame.start, above, to_write=True)
+            _fetch(frame, output, frame.stop - below, below, to_write=True)
+
     def start_sums(
         self,
         frame: Frame,
@@ -53,3 +71,10 @@ class Windowed(Kernel):
             first = frame.pointer(bias, [channel])
             starts = [load_block(frame, bias, first + block.start, block) for block in blocks]
         return [[frame.variable(start) for start in starts] for _ in range(pixels)]
+
+
+def _fetch(frame: Frame, image: View, first: Index, rows: int, *, to_write: bool) -> None:
+    row_bytes = frame.size(image.strides[-3]) * image.element.bytes
+    start, skipped = frame.pointer(image), first * row_bytes
+    with frame.loop(0, rows * row_bytes, CACHE_LINE) as distance:
+        start.prefetch(skipped + distance, to_write=to_write)

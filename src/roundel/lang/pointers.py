@@ -45,10 +45,10 @@ class Pointer:
             "load", loaded, self.base, detail=Access(self.offset, count)
         )
 
-    def prefetch(self, distance: Index) -> None:
+    def prefetch(self, distance: Index, *, to_write: bool = False) -> None:
         """Asks for the memory `distance` bytes on, which need not exist, to come into L2."""
         builder = self.base.builder
-        builder.effect("prefetch", self.value, builder.index(distance))
+        builder.effect("prefetch", self.value, builder.index(distance), detail=to_write)
 
     def load_shared(self) -> Value:
         """Like the next three, it is atomic and keeps its order. Only LLVM is printed for them."""

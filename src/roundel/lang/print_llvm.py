@@ -206,7 +206,8 @@ class _FunctionPrinter:
                 )
             case "prefetch", (pointer, distance):
                 address = self.temporary(f"getelementptr i8, {_typed(pointer, distance)}")
-                arguments = [("ptr", address), ("i32", "0"), ("i32", "2"), ("i32", "1")]
+                writes = str(int(operation.detail))
+                arguments = [("ptr", address), ("i32", writes), ("i32", "2"), ("i32", "1")]
                 return self.module.call("llvm.prefetch.p0", "void", arguments)
             case "declare" | "assign", (slot, value):
                 if operation.name == "declare":

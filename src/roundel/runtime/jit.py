@@ -23,7 +23,9 @@ def _machine(target: Target | None, triple: str | None = None) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The CPU stays unnamed: a name would bring in instructions beyond the target's.
-    features = ",".join(f"+{feature}" for feature in (target.features if target else ()))
+    names = target.features if target else ()
+    # A CPU with AVX2 that cannot prefetch for writing ignores the instruction.
+    features = ",".join(f"+{name}" for name in (*names, *["prfchw"] * ("avx2" in names)))
     return llvm.Target.from_triple(triple or llvm.get_process_triple()).create_target_machine(
         features=features, opt=2, reloc="pic", codemodel="small"
     )
