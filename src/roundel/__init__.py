@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from roundel.errors import (
+    DivergenceError,
     FileError,
     InputError,
     ModelError,
@@ -33,12 +34,14 @@ if TYPE_CHECKING:
         requantize,
     )
     from roundel.api.tracing import trace
+    from roundel.api.training import Training, train
 
 __version__ = "0.1.0"
 __all__ = [
     "Comparison",
     "Data",
     "Difference",
+    "DivergenceError",
     "FileError",
     "Generation",
     "InputError",
@@ -49,6 +52,7 @@ __all__ = [
     "RoundelError",
     "Session",
     "TextComparison",
+    "Training",
     "UnsupportedError",
     "VerificationError",
     "calibrate",
@@ -68,6 +72,7 @@ __all__ = [
     "register_operator",
     "requantize",
     "trace",
+    "train",
 ]
 #: Where the other names are, those that running a model needs first.
 _MODULES = (
@@ -77,6 +82,7 @@ _MODULES = (
     "api.comparing",
     "api.quantizing",
     "api.tracing",
+    "api.training",
     "api.exporting",
 )
 

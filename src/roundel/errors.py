@@ -42,6 +42,10 @@ class VerificationError(RoundelError):
     """A pass changed a model's results."""
 
 
+class DivergenceError(RoundelError):
+    """Training has come to a loss or to weights that are not finite."""
+
+
 @contextmanager
 def located(place: object) -> Iterator[None]:
     """Prefixes any RoundelError raised in the block with the file or node it is about."""

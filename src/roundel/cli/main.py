@@ -23,6 +23,7 @@ from roundel.cli import (
     partition,
     quantize,
     run,
+    train,
 )
 from roundel.cli.console import complain, warn
 from roundel.errors import RoundelError
@@ -44,6 +45,7 @@ for command in (
     optimize.optimize,
     quantize.quantize,
     diff.diff,
+    train.train,
     export.export,
     edit.edit,
     partition.partition,

@@ -20,6 +20,8 @@ class Sample(NamedTuple):
     arrays: tuple[Array, ...]
     #: A class for each row of the batch, or nothing.
     labels: tuple[int, ...] = ()
+    #: What the labels were made from, as it was given, whether or not it stands for classes.
+    target: Array | None = None
 
 
 class Dataset:

@@ -117,10 +117,10 @@ class _Opener:
         if not (self.data.resize and (pictures := self._pictures(record))):
             yield record
             return
-        for name, (batch,), labels in pictures.samples():
+        for name, (batch,), _, target in pictures.samples():
             with located(name):
                 pixels = fit_pixels(batch[0], self.ports[0], self.data.resize)
-            yield Record(name, [pixels], np.array(labels) if labels else None, pixels=True)
+            yield Record(name, [pixels], target, pixels=True)
 
     def _stack(self, record: Record) -> _Part:
         pictures = self._pictures(record)

@@ -81,12 +81,13 @@ class Cutter:
                 stacklevel=1,
             )
         columns = [_blocks(s, cut.rows) for s, cut in zip(record.stacks, self._cuts, strict=True)]
-        labels: Iterator[tuple[int, ...]] = repeat(())
-        if record.labels is not None and self._labelled_rows:
-            labels = map(_classes, _blocks(record.labels, rows))
-        for name, classes, *blocks in zip(self._names(), labels, *columns, strict=False):
+        targets: Iterator[Array | None] = repeat(None)
+        if record.labels is not None and record.labels.dtype.kind in "biuf":
+            targets = _blocks(record.labels, rows if record.labels.shape else 0)
+        for name, target, *blocks in zip(self._names(), targets, *columns, strict=False):
+            classes = _classes(target) if target is not None and self._labelled_rows else ()
             arrays = (b.reshape(cut.shape) for b, cut in zip(blocks, self._cuts, strict=True))
-            yield Sample(name, tuple(arrays), classes)
+            yield Sample(name, tuple(arrays), classes, target)
 
     def _names(self) -> Iterator[str]:
         name, names = self.record.name, self.record.names

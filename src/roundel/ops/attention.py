@@ -22,6 +22,7 @@ from roundel.ops.faults import Fault, quoted
 from roundel.ops.fixed_point import Multiplier, wrap32
 from roundel.ops.recurrent.product import Product
 from roundel.ops.recurrent.sequence import expect_apart
+from roundel.ops.terms import Term
 
 
 class Pairing(IntEnum):
@@ -85,6 +86,12 @@ class Rope(Operator):
         of_sines, of_cosines, whole = self.multipliers()
         sums = of_sines.apply(wrap32(across)) + of_cosines.apply(wrap32(along))
         return requantize(sums, whole, self.output)
+
+    def spelled(self, x: Term, sines: Term, cosines: Term) -> list[Term]:
+        half = x.shape[-1] // 2
+        pairs = x.reshaped([-1, 2, half if self.mode is Pairing.GPT_NEOX else 1])
+        turned = pairs.reversed(1) * np.array([[-1], [1]], np.float32)
+        return [x * cosines + turned.reshaped(x.shape) * sines]
 
 
 #: A step attends to the caches in whole blocks of this many rows, and leaves the rest to its mask.

@@ -11,6 +11,7 @@ from roundel.ops.checks import expect, expect_positive, expect_rank, known_list
 from roundel.ops.declaration import InferredShape, operator
 from roundel.ops.movement import known_pairs
 from roundel.ops.moving import DATA, INDEX, Rearranging, box_of, each_type, zero_of
+from roundel.ops.terms import Gradients, Term
 
 
 def _divided(length: Dim, by: int, axis: int, x: Tensor) -> Dim | None:
@@ -47,6 +48,9 @@ class SpaceToDepth(_DepthBlocks):
         blocks = x.reshape(batch, height, self.block_size, width, -1)
         return blocks.swapaxes(2, 3).reshape(shape)
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g.apply("DEPTH_TO_SPACE", block_size=self.block_size)]
+
 
 @operator("DEPTH_TO_SPACE", options="DepthToSpaceOptions")
 class DepthToSpace(_DepthBlocks):
@@ -59,6 +63,9 @@ class DepthToSpace(_DepthBlocks):
     def arrange(self, x: Array) -> Array:
         blocks = x.reshape(*x.shape[:3], self.block_size, -1)
         return blocks.swapaxes(2, 3).reshape(self.output.static_shape)
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g.apply("SPACE_TO_DEPTH", block_size=self.block_size)]
 
 
 class BatchBlocks(Rearranging):
@@ -118,6 +125,9 @@ class SpaceToBatch(BatchBlocks):
         blocks[...] = padded.reshape(blocks.shape)
         return result
 
+    def derivative(self, g: Term, y: Term, x: Term, *others: Term) -> Gradients:
+        return [g.apply("BATCH_TO_SPACE_ND", *others)]
+
 
 @operator("BATCH_TO_SPACE_ND", options="BatchToSpaceNDOptions")
 class BatchToSpace(BatchBlocks):
@@ -140,3 +150,6 @@ class BatchToSpace(BatchBlocks):
         blocks = x.reshape(*self.block, shape[0], *x.shape[1:]).transpose(self.interleaving)
         whole = blocks.reshape([n + sum(ends) for n, ends in zip(shape, margins, strict=True)])
         return box_of(whole, (before for before, _ in margins), shape)
+
+    def derivative(self, g: Term, y: Term, x: Term, *others: Term) -> Gradients:
+        return [g.apply("SPACE_TO_BATCH_ND", *others)]

@@ -20,6 +20,7 @@ from roundel.ops.checks import (
 from roundel.ops.declaration import decided, operator
 from roundel.ops.elementwise import Unary, alike, has_scale, zero_points_of
 from roundel.ops.fixed_point import INT32_MAX, Multiplier, round_half_away, wrap32
+from roundel.ops.terms import Gradients, Term
 
 _STORED_TYPES = (*QUANTIZED_TYPES, DType.INT32)
 
@@ -185,6 +186,11 @@ class FakeQuant(Unary):
         level = round_half_away((np.clip(x, lowest, highest) - lowest) * per_unit)
         return np.asarray(level.astype(np.float32) * step + lowest)
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        """Straight through the rounding, as training for quantization takes it."""
+        lowest, highest, *_ = map(float, self.levels)
+        return [(x < lowest).choose(0, (x > highest).choose(0, g))]
+
 
 @operator("CAST", options="CastOptions")
 class Cast(Unary):
@@ -203,6 +209,9 @@ class Cast(Unary):
         over = wide >= float(greatest + 1)
         inside = np.where(over, 0, np.maximum(wide, float(least))).astype(dtype)
         return np.where(over, dtype.type(greatest), inside)
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g]
 
 
 class OfComplex(Unary):

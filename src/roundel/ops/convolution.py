@@ -11,7 +11,9 @@ from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.checks import expect, expect_positive, expect_rank
 from roundel.ops.declaration import InferredShape, operator
 from roundel.ops.shapes import Padding, Slide
+from roundel.ops.terms import Gradients, Term, int32s
 from roundel.ops.weighted import Weighted
+from roundel.ops.window_gradients import Sweep
 
 
 class Convolution(Weighted):
@@ -96,6 +98,31 @@ class Conv2D(Convolution):
             sums += grouped @ filters[:, :, row, column].transpose(0, 2, 1)
         return sums.transpose(1, 0, 2).reshape(*positions, channels)
 
+    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        sweep, filters = Sweep.over(x, self.slides, self.padding), self.real_weights(weights)
+        _, height, width, depth = weights.shape
+        groups = x.shape[3] // depth
+        is_strided = self.stride_h * self.stride_w > 1
+        if is_strided and groups == self.dilation_h_factor == self.dilation_w_factor == 1:
+            by_x = g.tape.apply(
+                "TRANSPOSE_CONV",
+                int32s(x.shape),
+                filters.transposed([3, 1, 2, 0]),
+                g,
+                None,
+                padding=self.padding,
+                stride_h=self.stride_h,
+                stride_w=self.stride_w,
+            )
+        else:
+            exchanged = filters.reshaped([groups, -1, height * width, depth]).transposed(
+                [0, 3, 2, 1]
+            )
+            filters = exchanged.reshaped([x.shape[3], height, width, -1])
+            by_x = sweep.image_gradient(self.name, x, g, filters)
+        by_weights = sweep.filter_gradient(x, g, groups).transposed([3, 1, 2, 0])
+        return [by_x, by_weights, self.bias_gradient(g, bias)]
+
 
 @operator("DEPTHWISE_CONV_2D", options="DepthwiseConv2DOptions")
 class DepthwiseConv2D(Convolution):
@@ -125,3 +152,10 @@ class DepthwiseConv2D(Convolution):
         for row, column, pixels in self.taps(repeated):
             sums += pixels * weights[0, row, column]
         return sums
+
+    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        sweep = Sweep.over(x, self.slides, self.padding)
+        by_copy = sweep.image_gradient(self.name, x, g, self.real_weights(weights))
+        if by_copy.shape != x.shape:
+            by_copy = by_copy.reshaped([*x.shape, -1]).sum(4).reshaped(x.shape)
+        return [by_copy, sweep.filter_gradient(x, g, x.shape[3]), self.bias_gradient(g, bias)]

@@ -11,6 +11,7 @@ from roundel.ops.declaration import InferredShape, Operator, decided, operator
 from roundel.ops.faults import Fault, quoted
 from roundel.ops.movement import resolve_new_axis
 from roundel.ops.moving import DATA, INDEX, Moving, each_type, expect_one_element, filled, zero_of
+from roundel.ops.terms import Gradients, Term
 
 
 class Measuring(Operator):
@@ -91,6 +92,9 @@ class ZerosLike(Operator):
     def evaluate(self, x: Array) -> Array:
         return filled(self.output, zero_of(self.output))
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return []
+
 
 @operator("FILL", options="FillOptions")
 class Fill(Moving):
@@ -120,6 +124,9 @@ class Fill(Moving):
 
     def evaluate(self, dims: Array, value: Array) -> Array:
         return filled(self.output, self.carried(value, self.value, self.output))
+
+    def derivative(self, g: Term, y: Term, dims: Term, value: Term) -> Gradients:
+        return [None, g.sum(*range(g.rank)).reshaped(value.shape)]
 
 
 @operator("RANGE", options="RangeOptions")

@@ -2,11 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum, auto
-from typing import Any, ClassVar, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Node, Record, Tensor
 from roundel.ops.custom_options import custom_options, encode_custom_options
+
+if TYPE_CHECKING:
+    from roundel.ops.terms import Gradients, Term
 
 #: An entry for each declared input, then for each output; the last serves any further outputs.
 #: An entry is a type, or several of which any will do.
@@ -68,6 +80,8 @@ class Operator:
     promotes_state: ClassVar[bool] = False
     #: The options that hold the numbers of subgraphs, in the order of `Node.subgraphs`.
     subgraph_options: ClassVar[tuple[str, ...]] = ()
+    #: The inputs that training changes, where they are float constants.
+    learned_inputs: ClassVar[tuple[str, ...]] = ()
 
     #: Filled in from the annotations.
     declared_inputs: ClassVar[dict[str, Arity]]
@@ -157,6 +171,22 @@ class Operator:
         arrays of its `state_inputs` in place.
         """
         raise NotImplementedError
+
+    def derivative(self, *args: Any, **kwargs: Any) -> "Gradients":
+        """The gradients of the inputs. Takes that of the output, the output, then each input.
+
+        Unless `output_count` is 1, the first two are lists. Everything is float32 and has a known
+        shape. The caller sees to a fused activation, and sums a gradient back over broadcast axes.
+        """
+        raise NotImplementedError
+
+    def spelled(self, *args: Any, **kwargs: Any) -> Sequence["Term"]:
+        """In place of `derivative`: the outputs from the inputs, by operators that have one."""
+        raise NotImplementedError
+
+    @classmethod
+    def defines(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Operator, method)
 
     def macs(self) -> Dim:
         """The multiply-accumulates in one evaluation."""

@@ -18,6 +18,7 @@ from roundel.ops.fixed_point import (
     reciprocal_of_one_plus,
     rounding_shift,
 )
+from roundel.ops.terms import Gradients, Term
 
 #: So many steps from the zero point that any quantized type saturates.
 SATURATING_BITS = 17
@@ -77,6 +78,9 @@ class Div(Partial, ActivatedBinary):
         steps = rounding_shift(doubling_high_multiply(quotient, mantissa), shift)
         return np.where(b == 0, np.sign(a) << SATURATING_BITS, steps) + self.output.zero_point
 
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return [g / b, -(g * y / b)]
+
 
 class Flooring(Partial):
     """Quantized operands are taken as the float32 numbers that they stand for."""
@@ -98,6 +102,9 @@ class FloorDiv(Flooring):
         rounded_up = (whole == a / b) & (np.abs(a % b) * 2 > np.abs(b))
         return np.where(rounded_up, whole - 1, whole)
 
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return []
+
 
 @operator("FLOOR_MOD", options="FloorModOptions")
 class FloorMod(Flooring):
@@ -105,6 +112,9 @@ class FloorMod(Flooring):
 
     def plain(self, a: Array, b: Array) -> Array:
         return np.asarray(a % b)
+
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return [g, -(g * a.apply("FLOOR_DIV", b))]
 
 
 @operator("POW", options="PowOptions")
@@ -153,3 +163,7 @@ class Pow(Partial):
         steps = quantize_steps(coarse[fixed >> self.FINE_BITS] * fine[fixed % len(fine)])
         negative = (a < self.a.zero_point) & (np.rint(exponent) % 2 == 1)
         return np.where(negative, -steps, steps) + self.output.zero_point
+
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        by_base = b.equals(0).choose(0, a.apply("POW", b - 1) * b)
+        return [by_base * g, (a > 0).choose(a.apply("LOG") * y * g, 0)]

@@ -32,6 +32,7 @@ from roundel.ops.declaration import (
 )
 from roundel.ops.fixed_point import Multiplier, wrap32
 from roundel.ops.shapes import broadcast
+from roundel.ops.terms import Gradients, Term
 
 REAL_TYPES = (DType.FLOAT32, *QUANTIZED_TYPES)
 NUMBER_TYPES = (*REAL_TYPES, *INDEX_TYPES)
@@ -192,6 +193,9 @@ class Additive(ActivatedBinary, Summing):
     def quantized(self, a: Array, b: Array) -> Array:
         return self.stored(self.combine(*self.terms(a, b)))
 
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return [g, g * self.sign]
+
 
 @operator("ADD", options="AddOptions")
 class Add(Additive):
@@ -233,6 +237,9 @@ class AddN(Broadcasting, Summing):
     def quantized(self, *addends: Array) -> Array:
         return self.stored(self.plain(*self.terms(*addends)))
 
+    def derivative(self, g: Term, y: Term, *addends: Term) -> Gradients:
+        return [g] * len(addends)
+
 
 @operator("SQUARED_DIFFERENCE", options="SquaredDifferenceOptions")
 class SquaredDifference(Binary, Summing):
@@ -251,6 +258,10 @@ class SquaredDifference(Binary, Summing):
     def quantized(self, a: Array, b: Array) -> Array:
         return self.stored(self.plain(*self.terms(a, b)))
 
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        slope = (a - b) * g * 2
+        return [slope, -slope]
+
 
 @operator("MUL", options="MulOptions")
 class Mul(ActivatedBinary):
@@ -265,6 +276,9 @@ class Mul(ActivatedBinary):
     def quantized(self, a: Array, b: Array) -> Array:
         return self.stored(centred(a, self.a) * centred(b, self.b))
 
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return [g * b, g * a]
+
 
 @operator("PRELU")
 class Prelu(Broadcasting, Arithmetic):
@@ -275,6 +289,7 @@ class Prelu(Broadcasting, Arithmetic):
 
     signatures = (*alike(3, *REAL_TYPES), (DType.INT16, DType.INT8, DType.INT16))
     takes_plain_integers = False
+    learned_inputs = ("alpha",)
 
     def check_quantized(self) -> None:
         expect_quantized(self.x, self.output)
@@ -300,6 +315,9 @@ class Prelu(Broadcasting, Arithmetic):
         products = wrap32(steps * (alpha.astype(np.int64) - zero_points_of(self.alpha)))
         scaled = np.where(steps >= 0, above.apply(steps), below.apply(products))
         return wrap32(scaled + self.output.zero_point)
+
+    def derivative(self, g: Term, y: Term, x: Term, alpha: Term) -> Gradients:
+        return [(x < 0).choose(g * alpha, g), x.apply("MINIMUM", 0) * g]
 
 
 def zero_points_of(tensor: Tensor) -> Array:

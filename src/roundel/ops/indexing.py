@@ -20,6 +20,7 @@ from roundel.ops.checks import (
 from roundel.ops.declaration import InferredShape, decided, operator
 from roundel.ops.faults import Fault, index_out_of_range
 from roundel.ops.moving import DATA, INDEX, Moving, each_type
+from roundel.ops.terms import Gradients, Term, int32s
 
 _INDEX = (DType.INT16, *INDEX)
 
@@ -84,6 +85,26 @@ class Gathering(Moving):
         picked = np.take_along_axis(slices, chosen, axis=2).reshape(shape)
         return self.carried(picked, self.params, self.output)
 
+    def derivative(self, g: Term, y: Term, *_: Term) -> Gradients:
+        """Each slice of the gradient is added where its slice of the table came from."""
+        axes, shape = self.indexed_axes, self.params.static_shape
+        batches, outer = prod(shape[: self.batch_rank]), prod(shape[self.batch_rank : axes.start])
+        lengths, inner = shape[axes.start : axes.stop], prod(shape[axes.stop :])
+        picks = g.size // (batches * outer * inner)
+        places = g.tape.term(self.indices).cast(DType.INT32).reshaped([batches * picks, len(axes)])
+        if batches > 1:
+            numbers = int32s(np.repeat(np.arange(batches), picks)[:, np.newaxis])
+            places = g.tape.term(numbers).joined([places], 1)
+        slices = g.reshaped([batches, outer, picks, inner]).transposed([0, 2, 1, 3])
+        sums = g.tape.apply(
+            "SCATTER_ND",
+            places,
+            slices.reshaped([batches * picks, outer * inner]),
+            int32s([*[batches] * (batches > 1), *lengths, outer * inner]),
+        )
+        table = sums.reshaped([batches, prod(lengths), outer, inner]).transposed([0, 2, 1, 3])
+        return [table.reshaped(shape) if t is self.params else None for t in self.inputs]
+
 
 @operator("GATHER", options="GatherOptions")
 class Gather(Gathering):
@@ -95,6 +116,7 @@ class Gather(Gathering):
     batch_dims: int = 0
 
     signatures = each_type(DATA, _INDEX, DATA)
+    learned_inputs = ("params",)
 
     def check(self) -> None:
         super().check()
@@ -167,6 +189,7 @@ class EmbeddingLookup(Gathering):
 
     signatures = (*each_type(_INDEX, DATA, DATA), (_INDEX, QUANTIZED_TYPES, DType.FLOAT32))
     rescales = True
+    learned_inputs = ("params",)
 
     @property
     def is_hybrid(self) -> bool:

@@ -17,10 +17,11 @@ from roundel.ops.checks import (
     known_list,
     resolve_axis,
 )
-from roundel.ops.declaration import InferredShape, custom_operator, operator
+from roundel.ops.declaration import InferredShape, custom_operator, decided, operator
 from roundel.ops.fixed_point import round_half_away
 from roundel.ops.movement import resolve_new_axis
 from roundel.ops.moving import DATA, INDEX, Moving, each_type, expect_one_element
+from roundel.ops.terms import Gradients, Term
 
 
 class Joining(Moving):
@@ -97,6 +98,12 @@ class Concatenation(Joining, Activated):
         joined = np.concatenate(parts, self.joined_axis)
         return self.activate(joined) if self.is_activated else joined
 
+    def derivative(self, g: Term, y: Term, *values: Term) -> Gradients:
+        axis = self.joined_axis
+        lengths = [value.shape[axis] if value.rank else 1 for value in values]
+        parts = zip(values, accumulate(lengths, initial=0), lengths, strict=False)
+        return [g.cut(axis, first, length).reshaped(value.shape) for value, first, length in parts]
+
 
 @operator("PACK", options="PackOptions")
 class Pack(Joining):
@@ -122,6 +129,9 @@ class Pack(Joining):
 
     def evaluate(self, *values: Array) -> Array:
         return np.stack(self.all_carried(values), self.joined_axis)
+
+    def derivative(self, g: Term, y: Term, *values: Term) -> Gradients:
+        return [part.reshaped(values[0].shape) for part in g.split(len(values), self.joined_axis)]
 
 
 class Parting(Moving):
@@ -157,6 +167,16 @@ class Parting(Moving):
                 np.split(x, np.array(cuts, int), self.parted_axis), self.outputs, strict=True
             )
         ]
+
+    def derivative(self, g: list[Term], y: list[Term], *_: Term) -> Gradients:
+        (x,), axis = self.sources, self.parted_axis
+        before, after = x.static_shape[:axis], x.static_shape[axis + 1 :]
+        first, *others = (
+            part.reshaped([*before, decided(length), *after])
+            for part, length in zip(g, self.lengths, strict=True)
+            if length
+        )
+        return [first.joined(others, axis) if tensor is x else None for tensor in self.inputs]
 
 
 def _known_axis(axis: Tensor, x: Tensor) -> int:

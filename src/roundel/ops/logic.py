@@ -18,6 +18,7 @@ from roundel.ops.elementwise import (
     has_scale,
 )
 from roundel.ops.fixed_point import Multiplier
+from roundel.ops.terms import Gradients, Term
 
 
 class Pairwise(Broadcasting):
@@ -147,6 +148,10 @@ class Extreme(Pairwise):
     def evaluate(self, a: Array, b: Array) -> Array:
         return super().evaluate(rescale(a, self.a, self.output), rescale(b, self.b, self.output))
 
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        is_first = y.equals(a)
+        return [is_first.choose(g, 0), is_first.choose(0, g)]
+
 
 @operator("MAXIMUM", options="MaximumMinimumOptions")
 class Maximum(Extreme):
@@ -184,6 +189,10 @@ class SelectV2(Broadcasting):
     def evaluate(self, condition: Array, a: Array, b: Array) -> Array:
         aligned = condition[(..., *(np.newaxis for _ in self.added_axes))]
         return np.where(aligned, rescale(a, self.a, self.output), rescale(b, self.b, self.output))
+
+    def derivative(self, g: Term, y: Term, condition: Term, *_: Term) -> Gradients:
+        aligned = condition.reshaped([*condition.shape, *[1] * len(self.added_axes)])
+        return [None, aligned.choose(g, 0), aligned.choose(0, g)]
 
 
 @operator("SELECT", options="SelectOptions")

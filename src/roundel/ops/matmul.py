@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.dims import divide_exactly, is_static
 from roundel.ir.tensor import MAX_RANK
@@ -28,6 +29,7 @@ from roundel.ops.declaration import (
 from roundel.ops.fixed_point import Multiplier
 from roundel.ops.hybrid import in_block_steps, quantize_rows
 from roundel.ops.shapes import broadcast
+from roundel.ops.terms import Gradients, Term
 from roundel.ops.weighted import (
     Arithmetic,
     Weighted,
@@ -131,12 +133,20 @@ class FullyConnected(Weighted):
         rows = x.reshape(*self.output.static_shape[:-1], weights.shape[1])
         return self.weigh(in_block_steps(rows) if self.has_blocks else rows, weights, bias)
 
+    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        units, depth = weights.shape
+        rows, g = x.reshaped([-1, depth]), g.reshaped([-1, units])
+        by_x = g.matmul(self.real_weights(weights)).reshaped(x.shape)
+        return [by_x, g.matmul(rows, left=True), self.bias_gradient(g, bias)]
+
 
 class MatrixProduct(Operator):
     lhs: Tensor
     rhs: Tensor
 
     signatures: ClassVar[Sequence[TypeSignature]] = ((DType.FLOAT32,) * 3,)
+
+    learned_inputs = ("lhs", "rhs")
 
     @property
     def transposed(self) -> tuple[bool, bool]:
@@ -200,6 +210,16 @@ class MatrixProduct(Operator):
             steps = scale_wide(sums.astype(np.int64), self.multiplier(), self.output)
             return activate(steps, Activation.NONE, self.output)
         return requantize(sums.astype(np.int64), self.multiplier(), self.output)
+
+    def derivative(self, g: Term, y: Term, lhs: Term, rhs: Term) -> Gradients:
+        if self.arithmetic is not Arithmetic.FLOAT:
+            raise UnsupportedError("with integer weights")
+        left, right = self.transposed
+        by_lhs = rhs.matmul(g, right, True) if left else g.matmul(rhs, False, not right)
+        if rhs.rank == 2 and not left:
+            # One product over all the rows, and not one for each matrix of the batch.
+            lhs, g = lhs.reshaped([-1, lhs.shape[-1]]), g.reshaped([-1, g.shape[-1]])
+        return [by_lhs, g.matmul(lhs, True, left) if right else lhs.matmul(g, not left)]
 
 
 @operator("BATCH_MATMUL", options="BatchMatMulOptions")

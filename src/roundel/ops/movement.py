@@ -21,6 +21,7 @@ from roundel.ops.moving import (
     filled,
     zero_of,
 )
+from roundel.ops.terms import Gradients, Term
 
 
 class Reshaping(Rearranging):
@@ -33,6 +34,9 @@ class Reshaping(Rearranging):
 
     def arrange(self, x: Array, *_: Array | None) -> Array:
         return x.reshape(self.output.static_shape)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        return [g.reshaped(x.shape)]
 
 
 @operator("RESHAPE", options="ReshapeOptions")
@@ -162,6 +166,9 @@ class Transpose(Rearranging):
     def arrange(self, x: Array, permutation: Array) -> Array:
         return x.transpose(self.order)
 
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        return [g.transposed(np.argsort(self.order).tolist())]
+
 
 def known_pairs(pairs: Tensor, count: int, x: Tensor) -> list[tuple[int, int]]:
     """How much lies before and after each of `count` axes of `x`."""
@@ -202,6 +209,13 @@ class Pad(Surrounding):
         padded = filled(self.output, zero_of(self.output) if value is None else value)
         box_of(padded, (before for before, _ in self.margins), x.shape)[...] = x
         return padded
+
+    def derivative(
+        self, g: Term, y: Term, x: Term, paddings: Term, value: Term | None = None
+    ) -> Gradients:
+        inner = g.box([before for before, _ in self.margins], x.shape)
+        axes = range(x.rank)
+        return [inner, None, value and (g.sum(*axes) - inner.sum(*axes)).reshaped(value.shape)]
 
 
 @operator("PADV2", options="PadV2Options")
@@ -259,3 +273,11 @@ class MirrorPad(Surrounding):
 
     def arrange(self, x: Array, paddings: Array) -> Array:
         return np.pad(x, self.margins, "reflect" if self.skipped else "symmetric") if x.ndim else x
+
+    def spelled(self, x: Term, paddings: Term) -> list[Term]:
+        for axis, (before, after) in enumerate(self.margins):
+            ends = [(self.skipped, before), (x.shape[axis] - self.skipped - after, after)]
+            head, tail = ([x.cut(axis, *end).reversed(axis)] if end[1] else [] for end in ends)
+            parts = [*head, x, *tail]
+            x = parts[0].joined(parts[1:], axis)
+        return [x]

@@ -13,6 +13,7 @@ from roundel.ops.checks import expect_quantized
 from roundel.ops.declaration import operator
 from roundel.ops.elementwise import Scaled, scale_ratio
 from roundel.ops.fixed_point import Multiplier, wrap32
+from roundel.ops.terms import Gradients, Term
 from roundel.ops.unary import Function, Integral
 
 #: In the approximate GELU, tanh is taken of GELU_SLOPE * (x + GELU_CUBIC * x³).
@@ -35,6 +36,9 @@ class Rectifier(Integral, Scaled):
 
     def quantized(self, x: Array) -> Array:
         return self.stored(centred(x, self.x))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g.unless_clamped(y, *self.ends)]
 
 
 @operator("RELU")
@@ -90,6 +94,9 @@ class LeakyRelu(Function):
         scaled = np.where(steps >= 0, above.apply(steps), below.apply(steps))
         return wrap32(scaled + self.output.zero_point)
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(x < 0).choose(g * self.alpha, g)]
+
 
 @operator("ELU")
 class Elu(Function):
@@ -97,6 +104,9 @@ class Elu(Function):
 
     def meaning(self, x: Array) -> Array:
         return np.where(x < 0, np.expm1(x), x)
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(x < 0).choose((y + 1) * g, g)]
 
 
 @operator("GELU", options="GeluOptions")
@@ -119,6 +129,17 @@ class Gelu(Function):
             return np.asarray(x / 2 * (1 + np.tanh(inner, dtype=np.float64).astype(np.float32)))
         return np.asarray(x / 2 * _erfc(x * -math.sqrt(0.5)).astype(np.float32))
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        square = x * x
+        if self.approximate:
+            share = ((square * GELU_CUBIC + 1) * x * (2 * GELU_SLOPE)).apply("LOGISTIC")
+            density = (square * (3 * GELU_CUBIC) + 1) * (2 * GELU_SLOPE) * share * (1 - share)
+        else:
+            # Circle has no error function, but the result holds one.
+            share = (square < 1e-12).choose(0.5, y / x)
+            density = (square * -0.5).apply("EXP") * (GELU_SLOPE / 2)
+        return [(density * x + share) * g]
+
 
 @operator("HARD_SWISH", options="HardSwishOptions")
 class HardSwish(Function):
@@ -133,6 +154,9 @@ class HardSwish(Function):
             if steps is not None:
                 return steps
         return super().steps(x)
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(x > 3).choose(g, (x > -3).choose((x / 3 + 0.5) * g, 0))]
 
 
 class Sigmoid(Function):
@@ -178,6 +202,9 @@ class Logistic(Sigmoid):
     def meaning(self, x: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-x)))
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(1 - y) * y * g]
+
 
 @operator("TANH")
 class Tanh(Sigmoid):
@@ -187,3 +214,6 @@ class Tanh(Sigmoid):
     byte_bits = 7
     of_bytes = staticmethod(curves.tanh_of_bytes)
     of_words = staticmethod(curves.tanh_of_words)
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(1 - y * y) * g]

@@ -23,6 +23,7 @@ from roundel.ops.declaration import InferredShape, Operator, operator
 from roundel.ops.fixed_functions import inverse_root
 from roundel.ops.fixed_point import doubling_high_multiply, rounding_shift
 from roundel.ops.nearest import REAL_TYPES, nearest, real_mean, single
+from roundel.ops.terms import Term
 
 
 def channel_parameters(tensor: Tensor) -> tuple[Array, Array]:
@@ -114,6 +115,10 @@ class L2Normalization(Normalization, Activated):
         scaled = doubling_high_multiply(steps << (7 - cancelled), mantissa)
         return self.activate(rounding_shift(scaled, shift - cancelled) + self.output.zero_point)
 
+    def spelled(self, x: Term) -> list[Term]:
+        squares = (x * x).sum(x.rank - 1).apply("MAXIMUM", self.least_length**2)
+        return [(x * squares.apply("RSQRT")).clamped(*self.bounds)]
+
 
 @operator("RMS_NORM", options="RmsNormOptions")
 class RmsNorm(Normalization):
@@ -123,6 +128,7 @@ class RmsNorm(Normalization):
     epsilon: float = 0.0
 
     signatures = tuple((dtype, REAL_TYPES, dtype) for dtype in REAL_TYPES)
+    learned_inputs = ("gamma",)
 
     def check(self) -> None:
         super().check()
@@ -135,6 +141,10 @@ class RmsNorm(Normalization):
         return nearest(
             steps.astype(self.real) * factor * real_values(gamma, self.gamma), self.output
         )
+
+    def spelled(self, x: Term, gamma: Term) -> list[Term]:
+        factor = ((x * x).mean(x.rank - 1) + self.epsilon).apply("RSQRT")
+        return [x * factor * gamma.reshaped([gamma.size])]
 
 
 @operator("LOCAL_RESPONSE_NORMALIZATION", options="LocalResponseNormalizationOptions")
@@ -192,3 +202,9 @@ class LocalResponseNormalization(Normalization):
         power = slope * (rest.astype(np.float32) / spacing) + of_mantissas[entry]
         power *= of_twos[exponent]
         return nearest(steps.astype(np.float32) * power, self.output, unit=self.unit)
+
+    def spelled(self, x: Term) -> list[Term]:
+        channels = np.arange(x.shape[-1])
+        is_near = np.abs(channels - channels[:, np.newaxis]) <= self.reach
+        sums = (x * x).reshaped([-1, len(channels)]).matmul(is_near.astype(np.float32))
+        return [(sums.reshaped(x.shape) * self.alpha + self.bias).apply("POW", -self.beta) * x]

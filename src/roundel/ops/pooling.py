@@ -21,6 +21,8 @@ from roundel.ops.declaration import InferredShape, Operator, custom_operator, op
 from roundel.ops.nearest import REAL_TYPES, nearest, rounded_quotient
 from roundel.ops.ranking import expect_numbered
 from roundel.ops.shapes import Padding, Slide
+from roundel.ops.terms import Gradients, Term
+from roundel.ops.window_gradients import Cells, Sweep
 
 
 class Pooling(Operator):
@@ -107,6 +109,14 @@ class Pool(Pooling, Activated):
     def nearest(self, steps: Array) -> Array:
         return nearest(steps, self.output, self.fused_activation_function, self.unit)
 
+    def cells(self, x: Term, y: Term) -> Cells:
+        return Cells(Sweep.over(x, self.slides, self.padding), x, y)
+
+    def shared_out(self, g: Term, x: Term) -> Term:
+        """Each output's value, in equal parts among the pixels of its window."""
+        shares = (1 / self.counts(np.empty((1, *x.shape[1:3], 1)))).astype(np.float32)
+        return self.cells(x, g).overlaid([Cells.for_each_window(g * shares)])
+
 
 @operator("AVERAGE_POOL_2D", options="Pool2DOptions")
 class AveragePool2D(Pool):
@@ -122,6 +132,9 @@ class AveragePool2D(Pool):
         sums = self.pooled(x.astype(np.int64), np.sum)
         return self.activate(rounded_quotient(sums, self.counts(x)))
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [self.shared_out(g, x)]
+
 
 @operator("L2_POOL_2D", options="Pool2DOptions")
 class L2Pool2D(Pool):
@@ -130,6 +143,9 @@ class L2Pool2D(Pool):
     def evaluate(self, x: Array) -> Array:
         return self.nearest(np.sqrt(self.means(centred(x, self.x) ** 2)))
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [self.shared_out((y > 0).choose(g / y, 0), x) * x]
+
 
 @operator("MAX_POOL_2D", options="Pool2DOptions")
 class MaxPool2D(Pool):
@@ -137,6 +153,14 @@ class MaxPool2D(Pool):
 
     def evaluate(self, x: Array) -> Array:
         return self.activate(rescale(self.pooled(x, np.max), self.x, self.output))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        """Pixels that tie share the gradient."""
+        cells, greatest = self.cells(x, y), Cells.for_each_window(y)
+        hits = [piece.equals(greatest).cast() for piece in cells.pieces(-inf)]
+        first, *others = (hit.sum(2, 4) for hit in hits)
+        share = Cells.for_each_window(g) / sum(others, first).apply("MAXIMUM", 1)
+        return [cells.overlaid([hit * share for hit in hits])]
 
 
 @custom_operator("MaxPoolWithArgmax")

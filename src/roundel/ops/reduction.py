@@ -20,6 +20,7 @@ from roundel.ops.conversion import needs_rescaling, rescale
 from roundel.ops.declaration import InferredShape, Operator, custom_operator, operator
 from roundel.ops.fixed_point import INT32_MAX, Multiplier, rounding_shift, wrap32
 from roundel.ops.nearest import FLOAT_MAX
+from roundel.ops.terms import Gradients, Term
 
 NUMBER_TYPES = (DType.FLOAT32, *QUANTIZED_TYPES, *INDEX_TYPES)
 
@@ -52,6 +53,11 @@ class Reduction(Operator):
         return np.asarray(
             function.reduce(x, self.reduced_axes, keepdims=self.keep_dims, initial=initial)
         )
+
+    def aligned(self, result: Term) -> Term:
+        """With the reduced axes in their places."""
+        lengths = enumerate(self.x.static_shape)
+        return result.reshaped([1 if axis in self.reduced_axes else n for axis, n in lengths])
 
 
 @operator("REDUCE_ANY", options="ReducerOptions")
@@ -86,6 +92,11 @@ class Extreme(Reduction):
     @property
     def limits(self) -> tuple[float, float]:
         return (-FLOAT_MAX, FLOAT_MAX) if self.x.dtype is DType.FLOAT32 else self.x.dtype.limits
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        """Elements that tie share the gradient."""
+        hits = x.equals(self.aligned(y)).cast()
+        return [hits * (self.aligned(g) / hits.sum(*self.reduced_axes))]
 
 
 @operator("REDUCE_MAX", options="ReducerOptions")
@@ -128,6 +139,9 @@ class Sum(Reduction):
             return requantize(sums, self.multiplier(count), self.output)
         return np.asarray(self.finish(self.reduced(np.add, _widened(x), 0), count)).astype(x.dtype)
 
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        return [self.aligned(g).broadcast(x.shape)]
+
 
 @operator("MEAN", options="ReducerOptions")
 class Mean(Sum):
@@ -143,6 +157,9 @@ class Mean(Sum):
         if self.x.dtype is DType.FLOAT32:
             return np.asarray(sums / count)
         return np.asarray((sums - np.fmod(sums, count)) // count)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        return [self.aligned(g * (y.size / x.size)).broadcast(x.shape)]
 
 
 @operator("REDUCE_PROD", options="ReducerOptions")
@@ -186,6 +203,13 @@ class ReduceProd(Reduction):
             running = wrap32((running * factor * mantissa + (1 << shift - 1)) >> shift)
         stored = activate(running + self.output.zero_point, Activation.NONE, self.output)
         return stored.reshape(shape)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        """The product of the other elements, which dividing cannot give where one is zero."""
+        is_zero, axes = x.equals(0), self.reduced_axes
+        factors, zeros = is_zero.choose(1, x), is_zero.cast()
+        others = factors.reduced(self.name, axes) / factors
+        return [zeros.sum(*axes).equals(zeros).choose(others * self.aligned(g), 0)]
 
 
 class AlongAxis(Operator):
@@ -252,6 +276,9 @@ class Cumsum(AlongAxis):
         scaled = (np.clip(sums, -INT32_MAX, INT32_MAX) * mantissa + (1 << lost - 1)) >> lost
         steps = rounding_shift(scaled, -exponent)
         return activate(steps + self.output.zero_point, Activation.NONE, self.output)
+
+    def derivative(self, g: Term, y: Term, x: Term, axis: Term) -> Gradients:
+        return [g.apply(self.name, axis, exclusive=self.exclusive, reverse=not self.reverse)]
 
 
 def _widened(x: Array) -> Array:

@@ -1,6 +1,7 @@
 """Operators that repeat elements or reverse their order."""
 
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from roundel.ops.declaration import InferredShape, custom_operator, operator
 from roundel.ops.faults import Fault, quoted
 from roundel.ops.moving import DATA, INDEX, Rearranging, each_type
 from roundel.ops.slicing import expect_entry_for_each_axis
+from roundel.ops.terms import Gradients, Term
 
 
 @operator("TILE", options="TileOptions")
@@ -42,6 +44,13 @@ class Tile(Rearranging):
 
     def arrange(self, x: Array, multiples: Array) -> Array:
         return np.tile(x, multiples)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        for axis, length in enumerate(x.shape):
+            before, after = g.shape[:axis], g.shape[axis + 1 :]
+            copies = g.reshaped([prod(before), g.shape[axis] // length, length * prod(after)])
+            g = copies.sum(1).reshaped([*before, length, *after])
+        return [g]
 
 
 @operator("BROADCAST_TO", options="BroadcastToOptions")
@@ -71,6 +80,9 @@ class BroadcastTo(Rearranging):
 
     def arrange(self, x: Array, shape: Array) -> Array:
         return np.broadcast_to(x, self.output.static_shape)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        return [g]
 
 
 @custom_operator("BroadcastTo")
@@ -104,6 +116,9 @@ class Reverse(Rearranging):
 
     def arrange(self, x: Array, axes: Array) -> Array:
         return np.flip(x, resolve_axes(known_list(self.axes), self.x))
+
+    def derivative(self, g: Term, y: Term, x: Term, axes: Term) -> Gradients:
+        return [g.apply(self.name, axes)]
 
 
 @operator("REVERSE_SEQUENCE", options="ReverseSequenceOptions")
@@ -147,3 +162,6 @@ class ReverseSequence(Rearranging):
                 raise self.fault.error(length, len(sequence))
             sequence[:length] = sequence[:length][::-1].copy()
         return result
+
+    def derivative(self, g: Term, y: Term, x: Term, lengths: Term) -> Gradients:
+        return [g.apply(self.name, lengths, seq_dim=self.seq_dim, batch_dim=self.batch_dim)]

@@ -1,5 +1,6 @@
 """Resizing NHWC images. Positions are worked out as TFLite does, with the same roundings."""
 
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from roundel.ops.conversion import needs_rescaling, rescale
 from roundel.ops.declaration import InferredShape, Operator, operator
 from roundel.ops.fixed_point import round_half_away, rounding_shift
 from roundel.ops.nearest import REAL_TYPES
+from roundel.ops.terms import Gradients, Term
 
 #: Beyond this, float32 cannot tell neighbouring positions apart.
 MAX_RESIZED_LENGTH = 1 << 24
@@ -62,6 +64,21 @@ class Resize(Operator):
     def inside(self, axis: int, pixels: Array) -> Array:
         return np.asarray(np.clip(pixels.astype(np.int64), 0, example(self.x.shape[axis]) - 1))
 
+    def taps(self, axis: int) -> Taps:
+        raise NotImplementedError
+
+    def derivative(self, g: Term, y: Term, x: Term, size: Term) -> Gradients:
+        """Along each axis, resizing is a product with a matrix."""
+        for axis in (1, 2):
+            old, new = x.shape[axis], y.shape[axis]
+            inputs, weights = self.taps(axis)
+            matrix = np.zeros((old, new), np.float32)
+            np.add.at(matrix, (inputs, np.arange(new)), weights)
+            before, after = g.shape[:axis], g.shape[axis + 1 :]
+            lines = g.reshaped([prod(before), new, prod(after)])
+            g = g.tape.term(matrix).matmul(lines).reshaped([*before, old, *after])
+        return [g]
+
 
 @operator("RESIZE_NEAREST_NEIGHBOR", options="ResizeNearestNeighborOptions")
 class ResizeNearestNeighbor(Resize):
@@ -72,6 +89,9 @@ class ResizeNearestNeighbor(Resize):
     def sources(self, axis: int) -> Array:
         centres = self.centres(axis)
         return self.inside(axis, round_half_away(centres) if self.align_corners else centres)
+
+    def taps(self, axis: int) -> Taps:
+        return Taps(self.sources(axis), np.ones((), np.float32))
 
     def evaluate(self, x: Array, size: Array) -> Array:
         return rescale(x[:, self.sources(1)[:, np.newaxis], self.sources(2)], self.x, self.output)

@@ -19,6 +19,7 @@ from roundel.ops.declaration import InferredShape, Operator, decided, operator
 from roundel.ops.faults import Fault, index_out_of_range
 from roundel.ops.indexing import slice_numbers
 from roundel.ops.moving import DATA, INDEX, each_type, expect_one_element, filled
+from roundel.ops.terms import Gradients, Term
 
 _SUMMED = [dtype for dtype in MOVABLE_TYPES if dtype is not DType.FLOAT16]
 
@@ -90,6 +91,9 @@ class ScatterNd(Scattering):
 
     def evaluate(self, indices: Array, updates: Array, shape: Array) -> Array:
         return self.summed(indices, updates)
+
+    def derivative(self, g: Term, y: Term, indices: Term, updates: Term, shape: Term) -> Gradients:
+        return [None, g.apply("GATHER_ND", indices).reshaped(updates.shape)]
 
 
 @operator("SEGMENT_SUM", options="SegmentSumOptions")

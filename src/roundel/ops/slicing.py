@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.errors import ModelError
+from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import example, surely_differ
 from roundel.ops.checks import expect, expect_rank, known_list
@@ -13,6 +13,7 @@ from roundel.ops.declaration import InferredShape, operator
 from roundel.ops.faults import Fault, index_out_of_range, quoted
 from roundel.ops.fixed_point import INT32_MAX
 from roundel.ops.moving import DATA, INDEX, Rearranging, box_of, each_type
+from roundel.ops.terms import Gradients, Term, int32s
 
 
 def expect_entry_for_each_axis(vector: Tensor, x: Tensor) -> None:
@@ -64,6 +65,11 @@ class Slice(Rearranging):
 
     def arrange(self, x: Array, begin: Array, size: Array) -> Array:
         return box_of(x, begin.tolist(), self.output.static_shape)
+
+    def derivative(self, g: Term, y: Term, x: Term, begin: Term, size: Term) -> Gradients:
+        if self.begin.value is None:
+            return [g.tape.zeros(x.shape).apply("DYNAMIC_UPDATE_SLICE", g, begin.cast(DType.INT32))]
+        return [g.placed(self.begin.value.tolist(), x.shape)]
 
 
 class Cut(NamedTuple):
@@ -186,6 +192,20 @@ class StridedSlice(Rearranging):
             x = x.swapaxes(0, cut.axis)[first :: cut.step][:count].swapaxes(0, cut.axis)
         return x.reshape(self.output.static_shape)
 
+    def taken(self) -> list[range]:
+        """The entries of each axis of the input, whose lengths must be known."""
+        if any(tensor.value is None for tensor in (self.begin, self.end)):
+            raise UnsupportedError("with bounds that come at run time")
+        spans = [(*map(example, self.span(cut) or ()), cut.step) for cut in self.cuts()[0]]
+        return [range(first, first + count * step, step) for first, count, step in spans]
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        taken = self.taken()
+        backward = [axis for axis, entries in enumerate(taken) if entries.step < 0]
+        ordered = g.reshaped(list(map(len, taken))).reversed(*backward)
+        spread = ordered.spread([abs(entries.step) for entries in taken])
+        return [spread.placed(list(map(min, taken)), x.shape)]
+
 
 @operator("DYNAMIC_UPDATE_SLICE", options="DynamicUpdateSliceOptions")
 class DynamicUpdateSlice(Rearranging):
@@ -219,3 +239,9 @@ class DynamicUpdateSlice(Rearranging):
         updated = x.copy()
         box_of(updated, corner, update.shape)[...] = self.carried(update, self.update, self.output)
         return updated
+
+    def derivative(self, g: Term, y: Term, x: Term, update: Term, start: Term) -> Gradients:
+        room = int32s(np.subtract(x.shape, update.shape))
+        corner = start.cast(DType.INT32).apply("MAXIMUM", int32s(0)).apply("MINIMUM", room)
+        cleared = g.apply(self.name, g.tape.zeros(update.shape), start)
+        return [cleared, g.apply("SLICE", corner, int32s(update.shape))]

@@ -23,6 +23,7 @@ from roundel.ops.fixed_point import (
     rounding_shift,
 )
 from roundel.ops.nearest import REAL_TYPES, nearest, single
+from roundel.ops.terms import Gradients, Term
 
 #: Exponentials are Q0.31; they lose this many bits so that their sum has room to grow.
 SUM_INTEGER_BITS = 12
@@ -157,6 +158,9 @@ class Softmax(Exponential):
         reciprocal = interpolate(reciprocals, rounding_shift(leading_bits(total), 14) - 2**16)
         return self.stored(rounding_shift(weights * reciprocal, bit_length(total) - 1))
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(g - (g * y).sum(x.rank - 1)) * y * self.beta]
+
 
 @operator("LOG_SOFTMAX", options="LogSoftmaxOptions")
 class LogSoftmax(Exponential):
@@ -177,3 +181,6 @@ class LogSoftmax(Exponential):
             return self.stored(rounding_shift(exact, EXPONENT_BITS - 4))
         lowered = -below.astype(np.float32) * np.float32(self.x.scale)
         return nearest(lowered - logarithm.astype(np.float32) / 2**EXPONENT_BITS, self.output)
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g - y.apply("EXP") * g.sum(x.rank - 1)]

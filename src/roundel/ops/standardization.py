@@ -10,6 +10,7 @@ from roundel.ops.checks import expect, expect_rank
 from roundel.ops.declaration import InferredShape, custom_operator, operator
 from roundel.ops.nearest import REAL_TYPES, nearest, real_mean, rounded_quotient
 from roundel.ops.normalization import Normalization, expect_finite, real_values
+from roundel.ops.terms import Term
 
 
 class Standardization(Normalization):
@@ -18,6 +19,8 @@ class Standardization(Normalization):
     gamma: Tensor
     beta: Tensor
     epsilon: float = 0.0
+
+    learned_inputs = ("gamma", "beta")
 
     def check(self) -> None:
         super().check()
@@ -54,6 +57,14 @@ class Standardization(Normalization):
         gamma, beta = real_values(gamma, self.gamma), real_values(beta, self.beta)
         return np.asarray(deviations * factor * self.by_channel(gamma) + self.by_channel(beta))
 
+    def spelled_by(self, x: Term, gamma: Term, beta: Term, *statistics: Term) -> Term:
+        """Without a given mean and variance, it goes by those of x."""
+        trailing = [1] * (x.rank - 1 - self.channel_axis)
+        gamma, beta, *given = (t.reshaped([t.size, *trailing]) for t in (gamma, beta, *statistics))
+        deviations = x - (given[0] if given else x.mean(*self.pooled_axes))
+        variance = given[1] if given else (deviations * deviations).mean(*self.pooled_axes)
+        return deviations * (variance + self.epsilon).apply("RSQRT") * gamma + beta
+
 
 @operator("INSTANCE_NORM", options="InstanceNormOptions")
 class InstanceNorm(Standardization, Activated):
@@ -76,6 +87,9 @@ class InstanceNorm(Standardization, Activated):
     def evaluate(self, x: Array, gamma: Array, beta: Array) -> Array:
         real = self.standardized(*self.deviations(x), gamma, beta)
         return nearest(real, self.output, self.fused_activation_function)
+
+    def spelled(self, x: Term, gamma: Term, beta: Term) -> list[Term]:
+        return [self.spelled_by(x, gamma, beta).clamped(*self.bounds)]
 
 
 @custom_operator("FusedBatchNormV3")
@@ -145,3 +159,8 @@ class FusedBatchNorm(Standardization):
             np.zeros(()),
         ]
         return [result.astype(np.float32) for result in results[: len(self.outputs)]]
+
+    def spelled(self, x: Term, gamma: Term, beta: Term, *statistics: Term) -> list[Term]:
+        if len(self.outputs) > 1:
+            raise UnsupportedError("that also gives its statistics")
+        return [self.spelled_by(x, gamma, beta, *(() if self.is_training else statistics))]

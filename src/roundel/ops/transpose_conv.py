@@ -18,7 +18,9 @@ from roundel.ops.checks import (
 )
 from roundel.ops.declaration import InferredShape, custom_operator, decided, operator
 from roundel.ops.shapes import Padding, Slide
+from roundel.ops.terms import Gradients, Term
 from roundel.ops.weighted import WEIGHTED_TYPES, Arithmetic, Summing
+from roundel.ops.window_gradients import Sweep
 
 
 class Spreading(Summing):
@@ -71,6 +73,18 @@ class Spreading(Summing):
             met[:, : x.shape[1], : x.shape[2]] += x @ weights[:, row, column].T
         return spread[:, top : top + height, left : left + width]
 
+    def gradients(self, g: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        sweep = Sweep(*self.slides, self.cropped(1), self.cropped(2))
+        by_x = sweep.covered(g, x).apply(
+            "CONV_2D",
+            self.real_weights(weights).transposed([3, 1, 2, 0]),
+            None,
+            padding=Padding.VALID,
+            stride_h=self.stride_h,
+            stride_w=self.stride_w,
+        )
+        return [by_x, sweep.filter_gradient(g, x), self.bias_gradient(g, bias)]
+
 
 @operator("TRANSPOSE_CONV", options="TransposeConvOptions")
 class TransposeConv(Spreading):
@@ -107,6 +121,12 @@ class TransposeConv(Spreading):
 
     def evaluate(self, output_shape: Array, weights: Array, x: Array, bias: Array | None) -> Array:
         return self.weigh(x, weights, bias)
+
+    def derivative(
+        self, g: Term, y: Term, _: Term, weights: Term, x: Term, bias: Term | None
+    ) -> Gradients:
+        by_x, by_weights, by_bias = self.gradients(g, x, weights, bias)
+        return [None, by_weights, by_x, by_bias]
 
 
 @custom_operator("Convolution2DTransposeBias")
@@ -149,3 +169,6 @@ class TransposeConvWithBias(Spreading):
 
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Array:
         return self.weigh(x, weights, bias)
+
+    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        return self.gradients(g, x, weights, bias)

@@ -22,6 +22,7 @@ from roundel.ops.elementwise import (
 )
 from roundel.ops.fixed_functions import inverse_root
 from roundel.ops.fixed_point import Multiplier
+from roundel.ops.terms import Gradients, Term
 
 
 class Function(Arithmetic, Unary):
@@ -76,12 +77,18 @@ class Abs(Integral, Scaled):
     def quantized(self, x: Array) -> Array:
         return self.stored(np.abs(centred(x, self.x)))
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [x.apply("SIGN") * g]
+
 
 @operator("NEG", options="NegOptions")
 class Neg(Integral):
     """-x"""
 
     exact = np.negative
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [-g]
 
 
 @operator("SQUARE", options="SquareOptions")
@@ -90,6 +97,9 @@ class Square(Integral):
 
     exact = np.square
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g * x * 2]
+
 
 @operator("SIGN", options="SignOptions")
 class Sign(Integral):
@@ -97,6 +107,9 @@ class Sign(Integral):
 
     def meaning(self, x: Array) -> Array:
         return np.asarray((x > 0).astype(np.int8) - (x < 0))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return []
 
 
 @operator("SQRT")
@@ -109,6 +122,9 @@ class Sqrt(Function):
         steps = self.plain(dequantized(x, self.x)) / np.float32(self.output.scale)
         steps = steps if self.x.dtype is DType.UINT8 else np.floor(steps)
         return quantize_steps(steps) + self.output.zero_point
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g * 0.5 / y]
 
 
 @operator("RSQRT")
@@ -129,6 +145,9 @@ class Rsqrt(Function, Scaled):
         root = Multiplier(mantissa, self._FRACTION_BITS - shift).apply(np.ones_like(steps))
         return np.where(steps > 0, self.stored(root), self.output.dtype.limits[1])
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g * y / x * -0.5]
+
 
 @operator("EXP", options="ExpOptions")
 class Exp(Function):
@@ -136,6 +155,9 @@ class Exp(Function):
 
     exact = np.exp
     interpolates = True
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g * y]
 
 
 @operator("LOG")
@@ -149,12 +171,18 @@ class Log(Function):
         least = np.float32(self.output.dtype.limits[0] - self.output.zero_point)
         return np.where(x > 0, self.plain(x), least * np.float32(self.output.scale))
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g / x]
+
 
 @operator("SIN")
 class Sin(Function):
     """sin x"""
 
     exact = np.sin
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [x.apply("COS") * g]
 
 
 @operator("COS", options="CosOptions")
@@ -163,12 +191,18 @@ class Cos(Function):
 
     exact = np.cos
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [-x.apply("SIN") * g]
+
 
 @custom_operator("Erf")
 class Erf(Function):
     """The error function."""
 
     exact = np.vectorize(math.erf, otypes=[np.float64])
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(-(x * x)).apply("EXP") * g * (2 / math.sqrt(math.pi))]
 
 
 @operator("FLOOR")
@@ -177,6 +211,9 @@ class Floor(Function):
 
     exact = np.floor
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return []
+
 
 @operator("CEIL")
 class Ceil(Function):
@@ -184,9 +221,15 @@ class Ceil(Function):
 
     exact = np.ceil
 
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return []
+
 
 @operator("ROUND")
 class Round(Function):
     """The nearest whole number, and of two the even one."""
 
     exact = np.rint
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return []

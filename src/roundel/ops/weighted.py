@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ops.activation import Activated, centred
 from roundel.ops.checks import (
@@ -18,6 +19,7 @@ from roundel.ops.checks import (
 from roundel.ops.declaration import TypeSignature
 from roundel.ops.fixed_point import Multiplier, wrap32
 from roundel.ops.hybrid import quantize_rows
+from roundel.ops.terms import Term
 
 _FLOATS = (DType.FLOAT32, DType.FLOAT16)
 _BYTES = (DType.INT8, DType.UINT8)
@@ -63,6 +65,8 @@ class Summing(Activated):
 
     weights_rank: ClassVar[int] = 4
     channel_axis: ClassVar[int] = 0
+
+    learned_inputs = ("weights", "bias")
 
     @property
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -177,6 +181,21 @@ class Summing(Activated):
         if self.arithmetic is Arithmetic.INTEGER:
             return self.requantize(sums, self.multiplier())
         return self.activate(scale_wide(sums, self.multiplier(), self.output))
+
+    def real_weights(self, weights: Term) -> Term:
+        """For a derivative, which takes no notice of how a hybrid layer rounds its input."""
+        if weights.tensor.value is not None:
+            plain = self.plain_weights(weights.tensor.value)
+            if self.arithmetic is Arithmetic.HYBRID:
+                plain = plain * self.along_channels(weights.tensor.scales)
+            return weights.tape.term(plain.astype(np.float32))
+        if weights.tensor.dtype is not DType.FLOAT32:
+            raise UnsupportedError(f"with {weights.tensor.dtype} weights that come at run time")
+        return weights
+
+    @staticmethod
+    def bias_gradient(g: Term, bias: Term | None) -> Term | None:
+        return bias and g.sum(*range(g.rank - 1)).reshaped(bias.shape)
 
 
 def scale_wide(sums: Array, multiplier: Multiplier, output: Tensor) -> Array:

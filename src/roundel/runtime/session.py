@@ -32,6 +32,7 @@ class Session:
         target: str | None = None,
         float_io: bool = False,
         signature: str | None = None,
+        state: State | None = None,
     ) -> None:
         if engine not in ENGINES:
             raise OptionError(
@@ -43,7 +44,7 @@ class Session:
         self.engine = engine
         self.target = self._target.name if engine == "native" else None
         self._subject_for = partial(Subject, source, float_io=bool(float_io))
-        self._state = State()
+        self._state = state or State()
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}
         self._recipe = source, options
         self._open(signature)

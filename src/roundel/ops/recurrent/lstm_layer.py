@@ -9,7 +9,8 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ops.checks import expect_quantized
 from roundel.ops.recurrent.product import Product, Values, real
-from roundel.ops.recurrent.sequence import Layer, activated, logistic
+from roundel.ops.recurrent.sequence import Layer, activated, logistic, spelled_activation
+from roundel.ops.terms import Term
 
 #: Keeps layer normalization from dividing by zero.
 VARIANCE_FLOOR = 1e-8
@@ -99,3 +100,30 @@ class LstmLayer(Layer):
 
     def released(self, share: Array, cell: Array) -> Array:
         return np.asarray(share * activated(cell, self.activation))
+
+    def spelled_step(self, fed: Term, states: Sequence[Term]) -> list[Term]:
+        hidden, cell = states
+        total = fed + self.recurrent.spelled(hidden)
+        shares = dict(zip(self.gates, total.split(len(self.gates), 1), strict=True))
+
+        def vector(tensor: Tensor) -> Term:
+            return fed.tape.term(tensor).reshaped([self.recurrent.units])
+
+        def opened(gate: Gate, cell: Term) -> Term:
+            sums = shares[gate]
+            if gate in self.peepholes:
+                sums += cell * vector(self.peepholes[gate])
+            if gate in self.norms:
+                (weights, bias), sums = map(vector, self.norms[gate]), sums - sums.mean(1)
+                sums = (
+                    sums * ((sums * sums).mean(1) + VARIANCE_FLOOR).apply("RSQRT") * weights + bias
+                )
+            if gate is Gate.CELL:
+                return spelled_activation(sums, self.activation)
+            return sums.apply("LOGISTIC")
+
+        forget = opened(Gate.FORGET, cell)
+        admit = opened(Gate.INPUT, cell) if Gate.INPUT in shares else 1 - forget
+        cell = (forget * cell + admit * opened(Gate.CELL, cell)).clamped(*self.cell_bounds)
+        hidden = opened(Gate.OUTPUT, cell) * spelled_activation(cell, self.activation)
+        return [self.projection.spelled(hidden) if self.projection else hidden, cell]

@@ -20,6 +20,7 @@ from roundel.ops.checks import (
 from roundel.ops.declaration import decided
 from roundel.ops.fixed_point import Multiplier, wrap32
 from roundel.ops.hybrid import hybrid_product
+from roundel.ops.terms import Term
 from roundel.ops.weighted import wide_factors
 
 Values: TypeAlias = Mapping[Tensor, Array]
@@ -121,3 +122,12 @@ class Product:
         else:
             steps = self.multiplier.apply(wrap32(sums)) + self.zero_point
         return np.asarray(np.clip(wrap32(steps), *self.bounds), np.int64)
+
+    def spelled(self, rows: Term) -> Term:
+        if self.weights[0].dtype is not DType.FLOAT32:
+            raise UnsupportedError("with integer weights")
+        weights, *more = map(rows.tape.term, self.weights)
+        biases = [rows.tape.term(bias).reshaped([self.units]) for bias in self.biases]
+        bias = biases[0].joined(biases[1:], 0) if biases else None
+        sums = rows.apply("FULLY_CONNECTED", weights.joined(more, 0), bias, keep_num_dims=True)
+        return sums.clamped(*self.bounds)

@@ -19,7 +19,9 @@ from roundel.ops.recurrent.sequence import (
     Sequential,
     activated,
     logistic,
+    spelled_activation,
 )
+from roundel.ops.terms import Term
 
 _F32 = DType.FLOAT32
 
@@ -33,6 +35,9 @@ class RnnLayer(Layer):
 
     def step(self, fed: Array, states: Sequence[Array], values: Values) -> list[Array]:
         return [activated(fed + self.recurrent.apply(states[0], values), self.activation)]
+
+    def spelled_step(self, fed: Term, states: Sequence[Term]) -> list[Term]:
+        return [spelled_activation(fed + self.recurrent.spelled(states[0]), self.activation)]
 
 
 class Plain(Recurrent):
@@ -107,6 +112,12 @@ class GruLayer(Layer):
         old = np.split(self.recurrent.apply(states[0], values), 3, axis=1)
         update, reset = logistic(new[0] + old[0]), logistic(new[1] + old[1])
         return [update * states[0] + (1 - update) * np.tanh(new[2] + reset * old[2])]
+
+    def spelled_step(self, fed: Term, states: Sequence[Term]) -> list[Term]:
+        new, old = fed.split(3, 1), self.recurrent.spelled(states[0]).split(3, 1)
+        update, reset = ((new[gate] + old[gate]).apply("LOGISTIC") for gate in (0, 1))
+        candidate = (reset * old[2] + new[2]).apply("TANH")
+        return [(states[0] - candidate) * update + candidate]
 
 
 @operator("GRU", options="GRUOptions")

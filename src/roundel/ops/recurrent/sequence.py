@@ -12,8 +12,9 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import product, surely_differ
 from roundel.ops.activation import Activation, stored_bounds
 from roundel.ops.checks import expect, expect_equal, expect_rank
-from roundel.ops.declaration import InferredShape, Operator
+from roundel.ops.declaration import InferredShape, Operator, decided
 from roundel.ops.recurrent.product import Product, Values
+from roundel.ops.terms import Term
 
 _ANY_FLOAT = Tensor("", DType.FLOAT32, ())
 
@@ -28,6 +29,12 @@ def float_bounds(activation: Activation) -> tuple[float, float]:
 
 def activated(x: Array, activation: Activation) -> Array:
     return np.tanh(x) if activation is Activation.TANH else np.clip(x, *float_bounds(activation))
+
+
+def spelled_activation(x: Term, activation: Activation) -> Term:
+    return (
+        x.apply("TANH") if activation is Activation.TANH else x.clamped(*float_bounds(activation))
+    )
 
 
 def expect_activation(activation: Activation) -> None:
@@ -82,6 +89,10 @@ class Layer:
         """The new states, from the sum of the feeds. Each array has a row for each sequence."""
         raise NotImplementedError
 
+    def spelled_step(self, fed: Term, states: Sequence[Term]) -> list[Term]:
+        """The same, by operators that have derivatives."""
+        raise NotImplementedError
+
 
 class Recurrent(Operator):
     """An operator of one layer, or of a forward and a backward one."""
@@ -91,6 +102,11 @@ class Recurrent(Operator):
 
     #: With rank 2, the input is one step of each sequence.
     input_rank: ClassVar[int] = 3
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        given = ("x", "aux", *cls.state_inputs)
+        cls.learned_inputs = tuple(name for name in cls.declared_inputs if name not in given)
 
     def unchecked_layers(self) -> list[Layer]:
         raise NotImplementedError
@@ -165,6 +181,23 @@ class Recurrent(Operator):
         if not self.returns_sequences:
             return states[0][np.newaxis].copy()
         return np.moveaxis(output, 0, self.time_axis) if self.input_rank == 3 else output[0]
+
+    def spelled(self, x: Term, *_: Term) -> list[Term]:
+        """Step by step, from the states that it is given, which it does not update."""
+        outputs = [self._unrolled(x, layer, n > 0) for n, layer in enumerate(self.layers)]
+        return [outputs[0].joined(outputs[1:], x.rank - 1)] if self.merges_outputs else outputs
+
+    def _unrolled(self, x: Term, layer: Layer, backward: bool) -> Term:
+        steps, batch, axis = decided(self.steps), decided(self.batch), self.time_axis
+        first, *others = (feed.spelled(x.tape.term(feed.x)) for feed in layer.feeds)
+        states = [x.tape.term(state).reshaped([batch, width]) for state, width in layer.states]
+        shape = [batch, 1, -1] if axis else [1, batch, -1]
+        order, hidden = -1 if backward else 1, []
+        for fed in sum(others, first).split(steps, axis)[::order]:
+            states = layer.spelled_step(fed.reshaped([batch, -1]), states)
+            hidden.append(states[0].reshaped(shape) if self.input_rank == 3 else states[0])
+        start, *rest = hidden[::order] if self.returns_sequences else hidden[-1:]
+        return start.joined(rest, axis)
 
 
 class Sequential(Recurrent):

@@ -1,0 +1,90 @@
+"""The public face of training."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from roundel.api.model import Model, as_path, ir_of
+from roundel.errors import OptionError, located
+from roundel.files import PathLike
+from roundel.training.examples import Examples, read_examples
+from roundel.training.fitting import Progress, Run, for_loss, with_loss
+from roundel.training.metrics import ACCURACY, METRICS
+from roundel.training.network import Network
+from roundel.training.settings import MAE, MSE, Settings, choice
+from roundel.training.trainer import Trainer
+
+
+class Training(NamedTuple):
+    """What `train` returns."""
+
+    model: Model
+    #: For each epoch: `loss`, each metric, and the same again as `validation_loss` and so on.
+    history: list[dict[str, float]]
+    #: As they were settled, with the names of the trained tensors as `layers`.
+    settings: dict[str, Any]
+
+    def save(self, path: PathLike) -> None:
+        self.model.save(path)
+
+
+def train(
+    model: Model | PathLike,
+    data: object,
+    targets: object = None,
+    *,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    optimizer: str | None = None,
+    learning_rate: float | None = None,
+    loss: str | None = None,
+    layers: int | str | Iterable[str] | None = None,
+    validation: object = None,
+    metrics: str | Iterable[str] | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: int | None = None,
+    progress: Callable[[Progress], object] | None = None,
+    threads: int = 1,
+    engine: str = "native",
+    **more: Any,
+) -> Training:
+    """Trains a model's float weights. `docs/training.md` lists the settings, and `more` of them.
+
+    `layers` is how many of the last ones to train, or their names. `validation` is more data, or
+    the share of `data` to hold out. A run goes on from its `checkpoint`, if that file exists.
+    """
+    original = ir_of(model)
+    stated = {"epochs": epochs, "batch_size": batch_size, "optimizer": optimizer}
+    stated_too = {"learning_rate": learning_rate, "loss": loss, "layers": layers}
+    settings = Settings.of(original, {**stated, **stated_too, **more})
+    listed = [metrics] if isinstance(metrics, str) else metrics or ()
+    names = list(dict.fromkeys(choice("metric", name, METRICS) for name in listed))
+    if checkpoint_every is not None:
+        if not isinstance(checkpoint_every, Integral) or checkpoint_every < 1:
+            raise OptionError(f"checkpoint_every is {checkpoint_every!r:.40}, but must count steps")
+        if checkpoint is None:
+            raise OptionError("checkpoint_every is given, but no checkpoint")
+    network = Network(original, settings.layers)
+    examples = read_examples(network, data, targets)
+    settings = with_loss(settings, network, examples)
+    assert settings.loss is not None
+    examples = for_loss(examples, network, settings.loss)
+    held_out: Examples | None = None
+    if isinstance(validation, Real):
+        if not 0 <= float(validation) < 1:
+            raise OptionError(f"validation is {validation}, but a share must be from 0 to below 1")
+        if validation:
+            examples, held_out = examples.split(float(validation), settings.seed)
+    elif validation is not None:
+        with located("validation"):
+            held_out = for_loss(read_examples(network, validation), network, settings.loss)
+    if metrics is None and settings.loss not in (MSE, MAE):
+        names = [ACCURACY]
+    trainer = Trainer(network, settings, threads=threads, engine=engine)
+    run = Run(trainer, examples, held_out, names)
+    if checkpoint is not None:
+        run.keep_checkpoints(as_path(checkpoint, "the path of a checkpoint"), checkpoint_every)
+    run.finish(progress)
+    settled = asdict(settings) | {"layers": trainer.trained}
+    return Training(Model(trainer.model()), run.position.history, settled)

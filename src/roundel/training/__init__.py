@@ -1,0 +1,1 @@
+"""Training, as a transformation of a model into one that takes a step of gradient descent."""

@@ -1,0 +1,107 @@
+"""Checkpoints: all that a run needs to go on. `docs/training.md` describes the format."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from roundel.errors import FileError, OptionError
+from roundel.files import PathLike, replacing
+from roundel.formats.arrays import read_arrays
+from roundel.ir import Array
+from roundel.training.variables import Key
+
+FORMAT, VERSION = "roundel-checkpoint", 1
+_HEADER = "header"
+
+
+@dataclass
+class Position:
+    """How far a run has come."""
+
+    #: The measures of each finished epoch.
+    history: list[dict[str, float]] = field(default_factory=list)
+    #: The steps taken in the epoch after those.
+    step: int = 0
+    #: For each measure, its sum over those steps and what to divide that by.
+    totals: dict[str, list[float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    #: What a run must have in common with this one to go on from it.
+    identity: Mapping[str, Any]
+    position: Position
+    variables: Mapping[Key, Array]
+
+    def save(self, path: PathLike) -> None:
+        header = {
+            "format": FORMAT,
+            "version": VERSION,
+            "identity": self.identity,
+            **vars(self.position),
+            "variables": list(self.variables),
+        }
+        arrays: dict[str, Any] = {f"variable{n}": v for n, v in enumerate(self.variables.values())}
+        arrays[_HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+        with replacing(path) as file:
+            np.savez(file, **arrays)
+            # Or a loss of power could leave the new name on a file that was never written.
+            file.flush()
+            os.fsync(file.fileno())
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Checkpoint":
+        remedy = "name another file, or delete it to start afresh"
+        try:
+            arrays = read_arrays(path)
+            header = json.loads(arrays[_HEADER].tobytes())
+            if header["format"] != FORMAT:
+                raise ValueError
+            if header["version"] != VERSION:
+                raise OptionError(
+                    f"{path} is a checkpoint of version {header['version']!r:.20}, "
+                    f"and this release reads version {VERSION}",
+                    remedy="upgrade Roundel",
+                )
+            position = Position(
+                [{name: float(v) for name, v in epoch.items()} for epoch in header["history"]],
+                int(header["step"]),
+                {name: [float(a), float(b)] for name, (a, b) in header["totals"].items()},
+            )
+            keys = [(str(container), str(name)) for container, name in header["variables"]]
+            variables = {key: arrays[f"variable{n}"] for n, key in enumerate(keys)}
+            return cls(dict(header["identity"]), position, variables)
+        except FileError as error:
+            raise FileError(f"the checkpoint is damaged: {error.problem}", remedy=remedy) from error
+        except (
+            KeyError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
+            raise FileError(f"{path} is not a checkpoint of Roundel's", remedy=remedy) from error
+
+    def expect_same(self, identity: Mapping[str, Any], variables: Mapping[Key, Array]) -> None:
+        remedy = "run it as it was run then, or name another checkpoint"
+        for name, now in identity.items():
+            if (then := self.identity.get(name)) != now:
+                is_digest = name in ("model", "data", "layers")
+                change = (
+                    "are not the same"
+                    if name == "layers"
+                    else "is not the same"
+                    if is_digest
+                    else f"was {then}, not {now}"
+                )
+                raise OptionError(f"it is from a run whose {name} {change}", remedy=remedy)
+        mine, theirs = (
+            {k: (v.shape, v.dtype) for k, v in side.items()} for side in (self.variables, variables)
+        )
+        if mine != theirs:
+            raise OptionError("its variables are not those of this run", remedy=remedy)

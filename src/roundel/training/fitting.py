@@ -1,0 +1,204 @@
+"""A run of training: epochs of steps, with their measures, validation and checkpoints."""
+
+import copy
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from math import isfinite, isnan
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from blake3 import blake3
+
+from roundel.errors import DivergenceError, FileError, located
+from roundel.ir import Array
+from roundel.training.checkpoint import Checkpoint, Position
+from roundel.training.examples import Batch, Examples, Group
+from roundel.training.metrics import METRICS
+from roundel.training.network import Network
+from roundel.training.settings import BINARY, Settings
+from roundel.training.targets import fitted, suggested_loss
+from roundel.training.trainer import Trainer
+
+#: Unless steps are counted, the most time between checkpoints.
+CHECKPOINT_SECONDS = 30
+
+
+class Progress(NamedTuple):
+    """After a step. Both epochs and steps count from 1."""
+
+    epoch: int
+    epochs: int
+    step: int
+    steps: int
+    #: Averages over the epoch so far. After its last step they include those of validation.
+    measures: dict[str, float]
+
+
+def with_loss(settings: Settings, network: Network, examples: Examples) -> Settings:
+    if settings.loss:
+        return settings
+    group = examples.groups[0]
+    shape, last = network.sample_shapes(group.shapes)[1][0], network.endings(group.shapes)[0]
+    return replace(settings, loss=suggested_loss(group.targets[0], shape, last))
+
+
+def for_loss(examples: Examples, network: Network, loss: str) -> Examples:
+    def change(group: Group) -> list[Array]:
+        outputs = zip(
+            group.targets, network.sample_shapes(group.shapes)[1], network.outputs, strict=True
+        )
+        return [fitted(targets, shape, loss, output.name) for targets, shape, output in outputs]
+
+    return examples.with_targets(change)
+
+
+class Run:
+    def __init__(
+        self,
+        trainer: Trainer,
+        examples: Examples,
+        validation: Examples | None,
+        metrics: Sequence[str],
+    ) -> None:
+        self._trainer, self._settings = trainer, trainer.settings
+        self._examples, self._validation, self._metrics = examples, validation, metrics
+        self.position = Position()
+        shapes, stated = examples.groups[0].shapes, self._settings.from_logits
+        self._are_logits = [
+            not last if stated is None else stated for last in trainer.network.endings(shapes)
+        ]
+        trainer.session(shapes, learns=True)
+        self._path: str | None = None
+        self._every: int | None = None
+        self._identity: dict[str, Any] = {}
+        #: Not yet known to be good: that takes the loss of the step after it.
+        self._pending: Checkpoint | None = None
+        self._saved: Position | None = None
+        self._saved_at = time.monotonic()
+
+    def keep_checkpoints(self, path: str, every: int | None) -> None:
+        """Goes on from the file if it is there."""
+        network, settings = self._trainer.network, asdict(self._settings)
+        model = blake3(repr([node.kind for node in network.model.main.nodes]).encode())
+        for layer in network.weights.layers:
+            for parameter in layer.parameters:
+                model.update(parameter.value.tobytes())
+        for free in ("epochs", "learning_rate", "schedule"):
+            del settings[free]
+        names = [parameter.name for parameter in network.sources]
+        settings |= {
+            "layers": sorted(names),
+            "model": model.hexdigest(),
+            "data": self._examples.digest(),
+        }
+        self._path, self._every, self._identity = path, every, settings
+        if not os.path.isdir(folder := Path(path).parent):  # noqa: PTH112 (Path raises for a long name)
+            raise FileError(f"cannot write {path}: there is no folder {folder}")
+        if os.path.exists(path):  # noqa: PTH110
+            checkpoint = Checkpoint.load(path)
+            with located(path):
+                checkpoint.expect_same(self._identity, self._trainer.variables)
+            self._trainer.restore(checkpoint.variables)
+            self.position, self._saved = copy.deepcopy(checkpoint.position), checkpoint.position
+
+    def finish(self, report: Callable[[Progress], object] | None) -> None:
+        settings, position = self._settings, self.position
+        batches: list[Batch] = []
+        while (epoch := len(position.history)) < settings.epochs:
+            seed = [settings.seed, epoch] if settings.shuffle else None
+            batches = self._examples.batches(settings.batch_size, seed)
+            for step in range(position.step, len(batches)):
+                rate = settings.rate_at((epoch + step / len(batches)) / settings.epochs)
+                self._take(batches[step], position.totals, rate)
+                self._commit()
+                position.step += 1
+                measures = _averages(position.totals)
+                if is_last := position.step == len(batches):
+                    measures |= self._validated()
+                    position.history.append(measures)
+                    position.step, position.totals = 0, {}
+                if self._path and (is_last or self._is_due(epoch * len(batches) + step + 1)):
+                    self._pending = self._checkpoint(position)
+                if report:
+                    report(
+                        Progress(epoch + 1, settings.epochs, step + 1, len(batches), dict(measures))
+                    )
+        if batches:
+            # No step follows to show that the last one did no harm, so one is taken at no rate.
+            last = self._checkpoint(position)
+            self._take(batches[-1], {}, 0.0)
+            self._commit()
+            self._trainer.restore(last.variables)
+
+    def _take(self, batch: Batch, totals: dict[str, list[float]], rate: float | None) -> None:
+        group, numbers = batch
+        inputs, targets = (
+            [a.take(numbers, 0) for a in side] for side in (group.inputs, group.targets)
+        )
+        losses, outputs = self._trainer.run(group.shapes, [*inputs, *targets], rate)
+        loss, count = sum(losses.tolist()), len(numbers)
+        if not isfinite(loss):
+            which = "validation loss" if rate is None else "loss"
+            raise self._divergence(f"the {which} is {'NaN' if isnan(loss) else 'infinite'}")
+        _add(totals, "loss", loss * count if self._settings.reduction == "mean" else loss, count)
+        for name in self._metrics:
+            for y, target, is_logits in zip(outputs, targets, self._are_logits, strict=True):
+                _add(
+                    totals,
+                    name,
+                    *METRICS[name](y, target, self._settings.loss == BINARY, is_logits),
+                )
+
+    def _validated(self) -> dict[str, float]:
+        totals: dict[str, list[float]] = {}
+        for batch in (
+            self._validation.batches(self._settings.batch_size) if self._validation else ()
+        ):
+            self._take(batch, totals, None)
+        return {f"validation_{name}": value for name, value in _averages(totals).items()}
+
+    def _is_due(self, steps_taken: int) -> bool:
+        if self._every:
+            return steps_taken % self._every == 0
+        return time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+
+    def _checkpoint(self, position: Position) -> Checkpoint:
+        variables = self._trainer.snapshot()
+        for (container, name), value in variables.items():
+            if not np.isfinite(value).all():
+                raise self._divergence(f"the {container} of {name!r} came to hold NaN or infinity")
+        return Checkpoint(self._identity, copy.deepcopy(position), variables)
+
+    def _commit(self) -> None:
+        if self._pending and self._path:
+            self._pending.save(self._path)
+            self._saved, self._saved_at = self._pending.position, time.monotonic()
+            self._pending = None
+
+    def _divergence(self, problem: str) -> DivergenceError:
+        remedy = "lower the learning rate, or scale the data"
+        if self._saved:
+            remedy = (
+                f"{self._path} keeps the last good weights, from {_place(self._saved)}; {remedy}"
+            )
+        return DivergenceError(f"{problem} {_place(self.position)}", remedy=remedy)
+
+
+def _place(position: Position) -> str:
+    epochs, step = len(position.history), position.step
+    if step:
+        return f"after step {step} of epoch {epochs + 1}"
+    return f"after epoch {epochs}" if epochs else "at the start"
+
+
+def _add(totals: dict[str, list[float]], name: str, amount: float, count: int) -> None:
+    total = totals.setdefault(name, [0.0, 0.0])
+    total[0] += amount
+    total[1] += count
+
+
+def _averages(totals: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    return {name: amount / max(count, 1) for name, (amount, count) in totals.items()}

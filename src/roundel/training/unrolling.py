@@ -1,0 +1,118 @@
+"""Copies a graph to a tape as straight-line nodes, wherever a gradient will have to pass."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from roundel.errors import UnsupportedError, located
+from roundel.ir import Graph, Node, Tensor
+from roundel.ir.dims import is_static
+from roundel.ops import Operator, bind
+from roundel.ops.control import CallGraph, ControlFlow, If, While
+from roundel.ops.inference import refuse
+from roundel.ops.terms import Tape
+from roundel.ops.variables import AssignVariable, ReadVariable
+from roundel.passes.simplify import simplify
+from roundel.training.differentiation import Dependents
+
+MAX_NODES = 50_000
+
+
+def unrolled(graph: Graph, inputs: Sequence[Tensor], sources: Iterable[Tensor]) -> Graph:
+    """The linked graph for these inputs, without state and with its constants folded.
+
+    Where `sources` reach, loops and branches are followed if constants decide their way, and
+    operators are spelled out if they have that in place of a derivative.
+    """
+    unroller = _Unroller(sources)
+    outputs = unroller.copy(graph, inputs, None)
+    return Graph(tuple(inputs), tuple(outputs), tuple(unroller.tape.nodes), graph.name)
+
+
+def settled(node: Node) -> Graph:
+    """The node alone, with inferred shapes. Nothing is left of it if its results are constants."""
+    inference = simplify(Graph((), node.outputs, (node,)))
+    refuse(inference.unsupported)
+    shapes = (tensor.shape for tensor in inference.graph.outputs)
+    if not inference.is_complete or not all(map(is_static, shapes)):
+        raise UnsupportedError(f"{node} has a shape that depends on data, so it cannot be trained")
+    return inference.graph
+
+
+class _Unroller:
+    def __init__(self, sources: Iterable[Tensor]) -> None:
+        self.tape = Tape()
+        self.varying = Dependents(sources)
+        self.visited = 0
+
+    def copy(self, graph: Graph, inputs: Sequence[Tensor], origin: int | None) -> list[Tensor]:
+        """The nodes of a subgraph cite the `origin` of their caller."""
+        known = dict(zip(graph.inputs, inputs, strict=True))
+        for declared in graph.nodes:
+            self.visited += 1
+            if max(self.visited, len(self.tape.nodes)) > MAX_NODES:
+                raise UnsupportedError(
+                    f"unrolled for training, the model has over {MAX_NODES:,} nodes",
+                    remedy="use shorter sequences, or train only the layers after its loops",
+                )
+            operands = tuple(t and known.get(t, t) for t in declared.inputs)
+            node = replace(
+                declared, inputs=operands, origin=declared.origin if origin is None else origin
+            )
+            known.update(zip(node.outputs, self._add(_stateless(node)), strict=True))
+        return [known.get(tensor, tensor) for tensor in graph.outputs]
+
+    def _add(self, node: Node) -> Sequence[Tensor]:
+        before, is_varying = len(self.tape.nodes), self.varying.reach(node)
+        if is_varying and node.subgraphs:
+            if (outputs := self._followed(bind(node))) is not None:
+                return outputs
+            del self.tape.nodes[before:]
+        alone = settled(node)
+        outputs = self._spelled(bind(alone.nodes[0])) if is_varying and alone.nodes else None
+        if outputs is None:
+            self.tape.nodes[before:] = alone.nodes
+        self.varying.follow(self.tape.nodes[before:])
+        return outputs or alone.outputs
+
+    def _spelled(self, op: Operator) -> list[Tensor] | None:
+        """If it cannot be, the operator stays, and is reported if a gradient does come to it."""
+        if op.defines("spelled"):
+            self.tape.about(op.node)
+            with suppress(UnsupportedError):
+                return [term.tensor for term in op.spelled(*self.tape.terms(op.inputs))]
+        return None
+
+    def _followed(self, op: Operator) -> list[Tensor] | None:
+        graphs, origin = op.node.subgraphs, op.node.origin
+        with located(op.node):
+            if isinstance(op, CallGraph):
+                return self.copy(graphs[0], op.arguments, origin)
+            if isinstance(op, If) and op.condition.value is not None:
+                return self.copy(graphs[not op.condition.value.all()], op.arguments, origin)
+            if isinstance(op, While):
+                values = list(op.values)
+                while (goes_on := self.copy(graphs[0], values, origin)[0].value) is not None:
+                    if not goes_on.all():
+                        return values
+                    values = self.copy(graphs[1], values, origin)
+        return None
+
+
+def _stateless(node: Node) -> Node:
+    """Samples come in any order, so a recurrent layer starts each from its first state."""
+    if not node.touches_state:
+        return node
+    if isinstance(bind(node, shapes_known=False), ControlFlow | ReadVariable | AssignVariable):
+        raise UnsupportedError(
+            f"{node} carries a variable from run to run, which training cannot follow",
+            remedy="export the model with its state as inputs and outputs",
+        )
+
+    def initial(variable: Tensor) -> Tensor:
+        stored = np.full(variable.size_in_bytes, variable.initial_bytes, np.uint8)
+        return replace(variable, data=stored, is_variable=False, extras={})
+
+    return node.rewired({t: initial(t) for t in node.operands if t.is_variable})
