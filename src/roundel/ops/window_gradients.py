@@ -35,16 +35,18 @@ class Sweep(NamedTuple):
         It is a convolution of the image by the gradient, with batch and channels exchanged, and
         strides and dilations too.
         """
-        covered = self.covered(x, g)
-        batch, height, width, depth = covered.shape
+        batch, height, width, depth = x.shape
+        if groups == 1 and self.down == self.across == Slide(1) and x.shape[:3] == g.shape[:3]:
+            pixels, rows = x.reshaped([-1, depth]), g.reshaped([-1, g.shape[3]])
+            return pixels.matmul(rows, left=True).reshaped([depth, 1, 1, -1])
         if groups == 1:
-            image = covered.transposed([3, 1, 2, 0])
+            image = x.transposed([3, 1, 2, 0])
         else:
-            grouped = covered.reshaped([batch, height, width, groups, depth // groups])
+            grouped = x.reshaped([batch, height, width, groups, depth // groups])
             image = grouped.transposed([4, 1, 2, 3, 0]).reshaped(
                 [-1, height, width, groups * batch]
             )
-        return image.apply(
+        return self.covered(image, g).apply(
             "CONV_2D",
             g.transposed([3, 1, 2, 0]),
             None,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from roundel.ops.terms import Term
 from roundel.training.settings import Settings
-from roundel.training.variables import Variables
+from roundel.training.variables import Key, Variables
 
 #: Gives what to subtract from the weights of some name, for their gradient.
 Descent = Callable[[str, Term], Term]
@@ -15,15 +15,18 @@ _FLOOR = 1e-25
 
 
 def descent(settings: Settings, rate: Term, variables: Variables) -> Descent:
-    def remembered(container: str, name: str, kept: float, added: Term) -> Term:
-        new = variables.read((container, name), added.shape) * kept + (added + _FLOOR)
-        variables.assign((container, name), new)
+    """Each update is one chain of operators, since only a chain fuses into one pass."""
+
+    def remembered(key: Key, like: Term, change: Callable[[Term], Term]) -> Term:
+        new = change(variables.read(key, like.shape)) + _FLOOR
+        variables.assign(key, new)
         return new
 
-    if settings.optimizer == "sgd" and not settings.momentum:
-        return lambda _, g: g * rate
+    def with_momentum(name: str, g: Term) -> Term:
+        return remembered(("velocity", name), g, lambda old: old * settings.momentum + g) * rate
+
     if settings.optimizer == "sgd":
-        return lambda name, g: remembered("velocity", name, settings.momentum, g) * rate
+        return with_momentum if settings.momentum else lambda _, g: g * rate
 
     beta1, beta2 = settings.beta1, settings.beta2
     count = variables.read(("count", "steps"), ()) + 1
@@ -32,8 +35,8 @@ def descent(settings: Settings, rate: Term, variables: Variables) -> Descent:
     corrected = rate * second.apply("SQRT") / first
 
     def adam(name: str, g: Term) -> Term:
-        mean = remembered("mean", name, beta1, g * (1 - beta1))
-        square = remembered("square", name, beta2, g * g * (1 - beta2))
+        mean = remembered(("mean", name), g, lambda old: (g - old) * (1 - beta1) + old)
+        square = remembered(("square", name), g, lambda old: (g * g - old) * (1 - beta2) + old)
         return mean / (square.apply("SQRT") + settings.epsilon) * corrected
 
     return adam

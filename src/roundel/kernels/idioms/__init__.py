@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from roundel.ir import Graph
 from roundel.kernels.idioms.attention import SpelledAttention
 from roundel.kernels.idioms.coded import CodedProduct
+from roundel.kernels.idioms.filter_gradient import FilterGradient
 from roundel.kernels.idioms.updates import updated_in_place
 from roundel.kernels.idioms.wiring import Wiring
 from roundel.ops import Operator, bind
 
-_FINDERS = (updated_in_place, SpelledAttention.around, CodedProduct.around)
+_FINDERS = (updated_in_place, SpelledAttention.around, CodedProduct.around, FilterGradient.around)
 
 
 def with_idioms(graph: Graph) -> Sequence[Operator]:

@@ -76,12 +76,12 @@ class Wiring:
         """Looks back through the transposes and reshapes that strides can express."""
         found = Window(View.dense(tensor))
         steps: tuple[Transpose | Reshaping, ...] = ()
-        while (op := _rearranging(self.maker(tensor, private=False))) is not None:
+        while (op := rearranging(self.maker(tensor, private=False))) is not None:
             tensor, steps = op.x, (op, *steps)
             with suppress(NeedsStaticShapeError):
                 view = View.dense(tensor)
                 for step in steps:
-                    view = _through(view, step, backward=False)
+                    view = through(view, step, backward=False)
                 found = Window(view)
         return found
 
@@ -89,12 +89,12 @@ class Wiring:
         """Looks ahead in the same way, for as long as the last axis stays in one piece."""
         found = Window(View.dense(tensor))
         steps: tuple[Transpose | Reshaping, ...] = ()
-        while (op := _rearranging(self.reader(tensor))) is not None:
+        while (op := rearranging(self.reader(tensor))) is not None:
             tensor, steps = op.output, (op, *steps)
             with suppress(NeedsStaticShapeError):
                 view = View.dense(tensor)
                 for step in steps:
-                    view = _through(view, step, backward=True)
+                    view = through(view, step, backward=True)
                 found = Window(view, steps) if view.strides[-1] == 1 else found
         return found
 
@@ -119,11 +119,11 @@ class Wiring:
         return kept[::-1]
 
 
-def _rearranging(op: Operator | None) -> Transpose | Reshaping | None:
+def rearranging(op: Operator | None) -> Transpose | Reshaping | None:
     return op if isinstance(op, Transpose | Reshaping) and not op.unknown_shape_inputs else None
 
 
-def _through(view: View, op: Transpose | Reshaping, *, backward: bool) -> View:
+def through(view: View, op: Transpose | Reshaping, *, backward: bool) -> View:
     if isinstance(op, Transpose):
         return view.transposed(np.argsort(op.order).tolist() if backward else op.order)
     return view.reshaped((op.x if backward else op.output).shape)
