@@ -1,6 +1,7 @@
 import json
 import os
 from collections import Counter
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -295,6 +296,14 @@ def _show(
     say(f"Wrote {output} ({after:,} bytes{ratio})")
     if bits := report.get("bits_per_weight"):
         say(f"The encoded matrices take {bits:.2f} bits for each weight, scales included.")
+    if text := report.get("text"):
+        say(
+            "On the text's first {tokens:,} tokens, perplexity goes from {:.2f} to {:.2f}, and the "
+            "likeliest token is the same for {top1_match:.1%}.".format(
+                *(inf if each is None else each for each in text["perplexity"]), **text
+            )
+        )
+        return
     if not (comparison := outcome.comparison):
         if report["to"]:
             say("The error was not measured, since that takes --data.")

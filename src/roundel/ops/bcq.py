@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from roundel.errors import ModelError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ops.activation import Activated
 from roundel.ops.checks import (
@@ -54,38 +55,44 @@ class CodedMatrix(NamedTuple):
             f"the rows of tensor {self.binary} should hold {self.columns} bits",
         )
 
+    def _runs(self) -> tuple[Array, Array]:
+        """The bits and the rows of each cluster. There may be nearly as many as there are rows."""
+        bits, rows = known(self.table).astype(np.int64).T
+        for wrong in np.flatnonzero((bits <= 0) | (bits > _MOST_PLANES) | (rows < 0))[:1]:
+            raise ModelError(
+                f"tensor {self.table} has a cluster of {rows[wrong]} rows in {bits[wrong]} bits"
+            )
+        planes = int((bits * rows).sum())
+        expect(
+            planes == decided(self.scales.size),
+            f"the clusters have {planes} planes, but there is a scale for each in {self.scales}",
+        )
+        return bits, rows
+
     def clusters(self) -> Iterator[Cluster]:
         row = plane = 0
-        for bits, rows in known(self.table).tolist():
-            expect(
-                0 < bits <= _MOST_PLANES and rows >= 0,
-                f"tensor {self.table} has a cluster of {rows} rows in {bits} bits",
-            )
+        for bits, rows in np.transpose(self._runs()).tolist():
             yield Cluster(row, rows, plane, bits)
             row, plane = row + rows, plane + rows * bits
-        expect(
-            plane == decided(self.scales.size),
-            f"the clusters have {plane} planes, but there is a scale for each in {self.scales}",
-        )
 
     @property
     def rows(self) -> int:
-        return sum(cluster.rows for cluster in self.clusters())
+        return int(self._runs()[1].sum())
 
     def planes_by_row(self) -> tuple[Array, Array]:
         """How many each row has, and the number of its first."""
-        bits = np.repeat(*known(self.table).astype(np.int64).T)
+        bits = np.repeat(*self._runs())
         return bits, np.cumsum(bits) - bits
 
     def decode(self, scales: Array, binary: Array) -> Array:
-        matrix = np.zeros((self.rows, self.columns), np.float32)
-        for first_row, rows, first_plane, bits in self.clusters():
-            for bit in range(bits):
-                planes = slice(first_plane + bit, first_plane + rows * bits, bits)
-                words = binary[planes].astype("<i4").view(np.uint8)
-                signs = np.unpackbits(words, axis=1, count=self.columns, bitorder="little")
-                scale = scales[planes, np.newaxis]
-                matrix[first_row : first_row + rows] += np.where(signs, scale, -scale)
+        bits, firsts = self.planes_by_row()
+        matrix = np.zeros((len(bits), self.columns), np.float32)
+        for bit in range(bits.max(initial=0)):
+            planes = firsts[bits > bit] + bit
+            words = binary[planes].astype("<i4").view(np.uint8)
+            signs = np.unpackbits(words, axis=1, count=self.columns, bitorder="little")
+            scale = scales[planes, np.newaxis]
+            matrix[bits > bit] += np.where(signs, scale, -scale)
         return matrix
 
 

@@ -25,7 +25,7 @@ from roundel.quantization.ranges import recorded, with_recorded
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.search import search
 
-_MOST_JUDGED_SAMPLES = 256
+MOST_JUDGED_SAMPLES = 256
 
 
 def record_ranges(
@@ -55,12 +55,12 @@ def quantize(
     has_data = (data.source if isinstance(data, Data) else data) is not None
     if not has_data and (scheme.weights_only or _has_ranges(plain)):
         return _without_data(plain, scheme, options)
-    dataset, stages = open_data(data, Tap(plain).inputs), _stages(progress)
+    dataset, stages = open_data(data, Tap(plain).inputs), stages_of(progress)
     model, scheme = _prepared(plain, scheme, options, options.wants(options.optimize))
     if options.wants(options.equalize) and scheme.to in ("int8", "uint8"):
         model = equalize(model, dataset, scheme, executor, stages(0, 0.15))
     builder = Builder(model, dataset, scheme, options, executor, stages)
-    judged = dataset.spread(_MOST_JUDGED_SAMPLES)
+    judged = dataset.spread(MOST_JUDGED_SAMPLES)
     scheme = _searched(builder, plain, judged, options, stages(0.85, 0.95))
     quantized = builder.build(scheme)
     comparison = compare(
@@ -144,7 +144,7 @@ def _outcome(
     return Outcome(quantized.model, scheme, quantized.left_float, layers, comparison)
 
 
-def _stages(progress: Progress | None) -> Stages:
+def stages_of(progress: Progress | None) -> Stages:
     """A search goes through some stages again, but the bar never moves back."""
     reached = 0.0
 

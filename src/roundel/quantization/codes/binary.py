@@ -9,7 +9,7 @@ import numpy as np
 from roundel.ir import Array
 from roundel.ops.bcq import WORD_BITS
 from roundel.quantization.codes.curvature import Curvature
-from roundel.quantization.codes.levels import Codebook, fit_scales, solve_near
+from roundel.quantization.codes.levels import Codebook, fit_scales
 
 #: Weights that are worked on at once, where that can be as few as stay in the cache.
 _CACHED = 1 << 17
@@ -39,15 +39,14 @@ def encode_planes(
     bits: Array,
     borders: Sequence[int],
     curvature: Curvature | None = None,
-    costs: Array | None = None,
 ) -> list[Planes]:
-    """`bits` has a count for each row, and `costs` weigh the columns' errors."""
+    """`bits` has a count for each row."""
     order = np.argsort(-bits, kind="stable")
     weights, runs = weights[order], clusters_of(bits[order])
     ends = pairwise([0, *np.cumsum(runs[:, 1]).tolist()])
     alike = dict(zip(runs[:, 0].tolist(), (slice(*pair) for pair in ends), strict=True))
     groups = [slice(*pair) for pair in pairwise(borders)]
-    costs = curvature.costs if curvature else costs
+    costs = curvature.costs if curvature else None
     scales = [
         [
             _fitted(weights[rows, group], count, None if costs is None else costs[group])
@@ -59,14 +58,11 @@ def encode_planes(
     firsts = (np.cumsum(bits) - bits)[order]
     encoded = [_no_planes(int(bits.sum()), group.stop - group.start) for group in groups]
     for number, (count, rows) in enumerate(alike.items()):
-        own = np.hstack([each[number] for each in scales])
-        if curvature:
-            own = _refitted(weights[rows], codes[rows], own, groups, curvature.hessian)
-        for planes, group, each in zip(encoded, groups, np.hsplit(own, len(groups)), strict=True):
+        for planes, group, each in zip(encoded, groups, scales, strict=True):
             for plane in range(count):
                 packed = np.packbits(codes[rows, group] & 1 << plane, axis=1, bitorder="little")
                 planes.words.view(np.uint8)[firsts[rows] + plane, : packed.shape[1]] = packed
-                planes.scales[firsts[rows] + plane] = each[:, plane]
+                planes.scales[firsts[rows] + plane] = each[number][:, plane]
     return encoded
 
 
@@ -92,29 +88,10 @@ def _codes(
     pairs = list(zip(books, groups, strict=True))
     if curvature:
         book_of = [book for book, group in pairs for _ in range(group.start, group.stop)]
-        columns = curvature.round(columns, lambda column, values: book_of[column].nearest(values))
+        columns = curvature.targets(columns, lambda column, values: book_of[column].nearest(values))
     codes = [
         book.codes(columns[group][part])
         for book, group in pairs
         for part in _parts(*columns[group].shape)
     ]
     return np.ascontiguousarray(np.concatenate(codes).T)
-
-
-def _refitted(
-    weights: Array, codes: Array, scales: Array, groups: list[slice], hessian: Array
-) -> Array:
-    """The least-squares scales, [rows, groups * bits], under the whole hessian."""
-    count = scales.shape[1]
-    masks = (1 << np.arange(count // len(groups), dtype=np.uint8))[:, np.newaxis]
-    fitted = []
-    for rows in _parts(len(weights), len(hessian) * count // 8 + 1):
-        signs = (codes[rows, np.newaxis] & masks > 0) * np.float32(2) - 1
-        pulled = np.concatenate(
-            [np.tensordot(signs[..., group], hessian[group], axes=1) for group in groups],
-            axis=1,
-        )
-        gram = np.concatenate([pulled[..., g] @ signs[..., g].mT for g in groups], axis=2)
-        along = (pulled @ weights[rows, :, np.newaxis])[..., 0]
-        fitted.append(solve_near(gram.astype(np.float64), along, scales[rows]))
-    return np.concatenate(fitted)

@@ -12,14 +12,11 @@ _LIMITS = {DType.GGML_Q4_0: (-8, 7), DType.GGML_Q8_0: (-127, 127)}
 _REACHES = (8, 7, 7.5, 8.5, 9)
 
 
-def encode_blocks(
-    weights: Array, dtype: DType, curvature: Curvature | None = None, costs: Array | None = None
-) -> Array:
-    """The stored bytes of [rows, columns]. `costs` weigh the columns' errors."""
+def encode_blocks(weights: Array, dtype: DType, curvature: Curvature | None = None) -> Array:
+    """The stored bytes of each row."""
     rows, (least, most) = len(weights), _LIMITS[dtype]
     columns = np.ascontiguousarray(weights.T)
-    costs = curvature.costs if curvature else costs
-    costs = np.ones(len(columns), np.float32) if costs is None else costs
+    costs = curvature.costs if curvature else np.ones(len(columns), np.float32)
     pairs = zip(columns.reshape(-1, BLOCK, rows), costs.reshape(-1, BLOCK), strict=True)
     scales = np.stack([_scales(block, cost, dtype) for block, cost in pairs])
     steps = scales.astype(np.float32)
@@ -29,14 +26,14 @@ def encode_blocks(
         whole = np.rint(values * inverses[column // BLOCK])
         return np.asarray(np.minimum(np.maximum(whole, least), most) * steps[column // BLOCK])
 
-    targets = curvature.round(columns, nearest) if curvature else columns
+    targets = curvature.targets(columns, nearest) if curvature else columns
     scaled = targets.reshape(-1, BLOCK, rows) * inverses[:, np.newaxis]
     whole = np.rint(scaled).clip(least, most).astype(np.int8).transpose(2, 0, 1)
     if dtype is DType.GGML_Q4_0:
         low, high = np.split((whole + 8).view(np.uint8), 2, axis=2)
         whole = low | high << 4
     heads = np.ascontiguousarray(scales.T)[..., np.newaxis].view(np.uint8)
-    return np.concatenate([heads, whole.view(np.uint8)], axis=2).reshape(-1)
+    return np.concatenate([heads, whole.view(np.uint8)], axis=2).reshape(rows, -1)
 
 
 def _inverse(values: Array) -> Array:

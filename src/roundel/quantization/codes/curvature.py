@@ -1,6 +1,6 @@
 """What a layer's inputs say about the cost of errors in its weights, and rounding that uses it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,45 +8,53 @@ from roundel.ir import Array
 
 #: Columns that are rounded one by one, before a matrix product passes their errors on.
 _PANEL = 32
-#: Shares of each column's own energy, and of the median column's, that count as noise. A share of
-#: the mean would drown most columns, where a transformer has a few that are enormous.
-_OWN_DAMPING, _COMMON_DAMPING = 0.02, 0.02
 
 
 class Curvature:
     """An error e in a row of weights costs e @ hessian @ e."""
 
-    def __init__(self, products: Array) -> None:
-        """`products` is any multiple of the mean outer product of the inputs."""
-        energies = np.diagonal(products).astype(np.float64)
-        excited = energies[energies > 0]
-        #: What the hessian has been divided by.
-        self.level = float(np.median(excited)) if excited.size else 1.0
-        damping = np.diag(_OWN_DAMPING * energies / self.level + _COMMON_DAMPING)
-        hessian = products / np.float64(self.level) + damping
-        self.hessian = hessian.astype(np.float32)
-        rising = np.argsort(energies, kind="stable")
-        # With hessian = U D U.T for a unit upper triangular U, column k takes up U[j, k] of column
-        # j's error, and what is left of it costs D[j]. No inverse is needed.
-        lower = np.linalg.cholesky(hessian[np.ix_(rising, rising)])
-        roots = np.diagonal(lower)
-        self._order = rising[::-1]
-        self._feedback = np.ascontiguousarray((lower / roots)[::-1, ::-1].T, np.float32)
-        #: The cost of a unit of rounding error in each column, once the others make up for it.
-        self.costs = np.square(roots)[np.argsort(rising)].astype(np.float32)
+    def __init__(self, blocks: Sequence[Array], own_damping: float, common_damping: float) -> None:
+        """`blocks` lie along the hessian's diagonal, and it is zero elsewhere.
 
-    def round(self, columns: Array, nearest: Callable[[int, Array], Array]) -> Array:
-        """Rounds weights that are [columns, rows], the most excited column first.
-
-        Those to come make up for the error so far. Gives the values that were rounded.
+        The dampings are shares of each column's own energy, and of the median column's. A share of
+        the mean would drown most columns, where a transformer has a few that are enormous.
         """
-        exact, feedback = columns[self._order], self._feedback
-        targets, errors = np.empty_like(exact), np.empty_like(exact)
-        for start in range(0, len(exact), _PANEL):
-            panel = slice(start, start + _PANEL)
-            wanted = exact[panel] + feedback[panel, :start] @ errors[:start]
-            for turn, column in enumerate(self._order[panel].tolist(), start):
-                carried = feedback[turn, start:turn] @ errors[start:turn]
-                target = np.add(wanted[turn - start], carried, out=targets[column])
-                np.subtract(exact[turn], nearest(column, target), out=errors[turn])
+        energies = np.concatenate([np.diagonal(block) for block in blocks], dtype=np.float64)
+        excited = energies[energies > 0]
+        #: The unit of `costs`.
+        self.level = float(np.median(excited)) if excited.size else 1.0
+        #: The cost of a unit of rounding error in each column, once the others make up for it.
+        self.costs = np.empty(len(energies), np.float32)
+        self._blocks: list[tuple[Array, Array]] = []
+        start = 0
+        for block in blocks:
+            rising = np.argsort(np.diagonal(block), kind="stable")
+            hessian = block[np.ix_(rising, rising)] / np.float64(self.level)
+            diagonal = np.einsum("ii->i", hessian)
+            diagonal += own_damping * diagonal + common_damping
+            # With hessian = U D U.T for a unit upper triangular U, column k takes up U[j, k] of
+            # column j's error, and what is left of that costs D[j]. No inverse is needed.
+            lower = np.linalg.cholesky(hessian)
+            roots = np.diagonal(lower)
+            feedback = np.ascontiguousarray((lower / roots)[::-1, ::-1].T, np.float32)
+            self._blocks.append((start + rising[::-1], feedback))
+            self.costs[start + rising] = np.square(roots)
+            start += len(block)
+
+    def targets(self, columns: Array, nearest: Callable[[int, Array], Array]) -> Array:
+        """For weights that are [columns, rows], the values to round in their place.
+
+        Columns are rounded in turn, the most excited first, and those to come make up for the error
+        so far. `nearest` rounds the values of one column.
+        """
+        targets = np.empty_like(columns)
+        for order, feedback in self._blocks:
+            errors = columns[order]
+            for start in range(0, len(order), _PANEL):
+                panel = slice(start, start + _PANEL)
+                wanted = errors[panel] + feedback[panel, :start] @ errors[:start]
+                for turn, column in enumerate(order[panel].tolist(), start):
+                    carried = feedback[turn, start:turn] @ errors[start:turn]
+                    np.add(wanted[turn - start], carried, out=targets[column])
+                    errors[turn] -= nearest(column, targets[column])
         return targets

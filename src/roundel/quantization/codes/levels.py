@@ -23,7 +23,7 @@ def _signs(bits: int) -> Array:
     return np.asarray((np.arange(1 << bits - 1)[:, np.newaxis] >> np.arange(bits) & 1) * 2.0 - 1)
 
 
-def solve_near(gram: Array, along: Array, scales: Array) -> Array:
+def _solve_near(gram: Array, along: Array, scales: Array) -> Array:
     """Each row's least-squares scales, from its normal equations and the scales that it has."""
     ridge = _RIDGE * gram[:, 0, :1] + np.finfo(np.float32).tiny
     steadied = gram + ridge[..., np.newaxis] * np.eye(scales.shape[1])
@@ -89,7 +89,7 @@ class _SortedRows:
             levels = scales @ signs.T
             counts, sums = self._cells(np.abs(levels))
             along = np.copysign(sums, levels) @ signs
-            scales = solve_near((counts @ outer).reshape(-1, bits, bits), along, scales)
+            scales = _solve_near((counts @ outer).reshape(-1, bits, bits), along, scales)
         return scales, np.einsum("rp,rp->r", scales, along)
 
     def _cells(self, levels: Array) -> Array:

@@ -1,7 +1,7 @@
 """Finds the matrices that can be encoded, and the part that each plays in the model."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -55,6 +55,19 @@ class Matrix:
             raise ModelError(
                 f"{self.nodes[0]}: tensor {self.tensor} holds {what}, which no code stands for"
             )
+
+
+#: Matrices that meet the same inputs, as queries, keys and values do. They are encoded as one.
+Stack = tuple[Matrix, ...]
+
+
+def stacks_of(matrices: Iterable[Matrix]) -> list[Stack]:
+    stacks: dict[object, list[Matrix]] = defaultdict(list)
+    for matrix in matrices:
+        inputs = frozenset(node.operands[0] for node in matrix.products)
+        is_alone = matrix.lookups or matrix.is_head
+        stacks[matrix if is_alone else (inputs, matrix.columns)].append(matrix)
+    return list(map(tuple, stacks.values()))
 
 
 def with_plain_products(model: Model) -> Model:
