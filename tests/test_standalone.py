@@ -1,5 +1,6 @@
 """The same kernels through the C printer under ASan and UBSan, and on emulated AArch64."""
 
+import itertools
 import zlib
 
 import numpy as np
@@ -17,7 +18,7 @@ from tests.support.cases import FAMILIES, examples
 from tests.support.engines import HOST_TARGETS, assert_agree, interpret
 from tests.support.networks import networks, small_classifier
 from tests.support.sketch import F32, I8, Case, Sketch
-from tests.support.standalone import ProgramFailedError, run_as_c, run_on_emulated_arm
+from tests.support.standalone import ARM_CPUS, ProgramFailedError, run_as_c, run_on_emulated_arm
 
 # Starting a C compiler is the cost here, so each program holds cases of many families.
 _STRATEGIES = [*FAMILIES.values(), networks(F32), networks(I8)]
@@ -56,7 +57,7 @@ def test_c_is_clean_and_equals_reference(suite, target):
 
 @pytest.mark.parametrize(
     ("suite", "way"),
-    in_turns([("neon", "llvm"), ("neon", "c"), ("neon-dot", "c"), ("neon-dot", "llvm")]),
+    in_turns(list(itertools.product(ARM_CPUS, ["llvm", "c"]))),
 )
 def test_arm_equals_reference(suite, way):
     target, printer = way
@@ -84,7 +85,7 @@ def test_the_sanitizer_sees_a_read_past_an_input():
         run_as_c(model, [x.view(Shortened)], HOST_TARGETS[0])
 
 
-@pytest.mark.parametrize("target", ["avx512-vnni", "avx512", "avx2"])
+@pytest.mark.parametrize("target", ["avx512-vnni", "avx512", "avx2-vnni", "avx2"])
 def test_x86_code_compiles_whatever_the_host(target):
     functions = program_functions(compile_declared(small_classifier().model.main, TARGETS[target]))
     assert compile_object(print_llvm(functions), TARGETS[target], "x86_64-linux-gnu")

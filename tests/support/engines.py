@@ -1,6 +1,7 @@
 """Every way of running a model, and the one comparison that judges them."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from roundel.formats.writer import serialize
 from roundel.lang import I16, U8, U16
 from roundel.lang.targets import TARGETS
 from roundel.ops.linking import link
-from roundel.runtime.host import architecture, available_targets
+from roundel.runtime.host import architecture, available_targets, features
 from roundel.runtime.session import Session
 from tests.support.tools import package
 
@@ -30,6 +31,10 @@ class _WithByteDot(type(_best)):
 
 if _best.multiplies_words and not _best.dot_input:
     TARGETS["byte-dot"] = _WithByteDot(**vars(_best) | {"name": "byte-dot", "dot_input": U8})
+if {"avx512vnni", "avx512vl"} <= features() and "avxvnni" not in features():
+    # The same instructions in their EVEX encoding stand in.
+    _needed = {"features": _best.features, "c_flags": _best.c_flags}
+    TARGETS["avx2-vnni-evex"] = replace(TARGETS["avx2-vnni"], name="avx2-vnni-evex", **_needed)
 HOST_TARGETS = [target.name for target in available_targets()]
 FLOAT_TOLERANCE = 1e-4
 

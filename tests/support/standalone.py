@@ -22,6 +22,8 @@ from tests.support.tools import program as find_program
 HARNESS = Path(__file__).with_name("harness.c")
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-ffp-contract=off"]
+#: Each has no more than its target needs, if QEMU has such a CPU.
+ARM_CPUS = {"neon": "cortex-a53", "neon-dot": "neoverse-n1", "neon-i8mm": "max"}
 
 
 class ProgramFailedError(Exception):
@@ -44,12 +46,12 @@ def run_as_c(model, inputs, target_name):
     return _build_and_run(program, inputs, compiler, "program.c", source)
 
 
-def run_on_emulated_arm(model, inputs, target_name, printer):
+def run_on_emulated_arm(model, inputs, target_name, printer, qemu_options=()):
     target = TARGETS[target_name]
     program = _compiled(model, inputs, target)
     functions = program_functions(program)
     compiler = [find_program("aarch64-linux-gnu-gcc"), "-static", *STRICT, *target.c_flags]
-    emulator = [find_program("qemu-aarch64"), "-cpu", "max" if target.features else "cortex-a53"]
+    emulator = [find_program("qemu-aarch64"), "-cpu", ARM_CPUS[target_name], *qemu_options]
     if printer == "c":
         code = "program.c", print_c(functions).encode()
     else:

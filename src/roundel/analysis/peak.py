@@ -9,7 +9,7 @@ from roundel.ir import DType
 from roundel.lang import F32, I8, I32, INDEX, U8, Builder, Pointer
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import Target
-from roundel.lang.targets.product import Product, integer_product
+from roundel.lang.targets.product_choice import byte_product, float_product
 from roundel.runtime.jit import Library, compile_object
 
 _STEPS = 200_000
@@ -21,21 +21,24 @@ _BLOCKS = 2
 def peak_macs_per_second(target: Target, dtype: DType) -> float:
     """The best rate of a tile that fills the registers, and whose operands never leave L1."""
     is_float = dtype is DType.FLOAT32
-    product = Product(target) if is_float else integer_product(target)
+    product = float_product(target) if is_float else byte_product(target)
     pixels = max(n for n in range(1, target.registers) if product.fits(n, _BLOCKS))
     blocks = product.blocks(_BLOCKS * target.lanes)
     summed = F32 if is_float else I32
 
     f = Builder("peak", exported=True)
+    f.function.tuning = target.tuning
     memory = Pointer(f.parameter("memory", U8.pointer))
     inputs = memory.to(F32 if is_float else product.input_type or I8)
     weights, totals = inputs if inputs.element.bits > 8 else memory.to(I8), memory.to(summed)
     zero = f.constant(summed.of(target.lanes), 0)
-    sums = [[f.variable(zero) for _ in blocks] for _ in range(pixels)]
+    sums = product.start([zero] * _BLOCKS, pixels)
+    inputs_per_turn = product.span * product.depth
     with f.loop(0, f.parameter("steps", INDEX)) as step:
         moving = (f.index(step) & 7) * 64
         rows = [inputs + moving + 4 * pixel for pixel in range(pixels)]
-        product.step(sums, rows, weights + moving, blocks, available=product.depth, padded=True)
+        places = [weights + moving + 64 * n for n in range(product.span)]
+        product.steps(sums, rows, places, blocks, available=inputs_per_turn, padded=True)
     for number, total in enumerate(total for row in sums for total in row):
         (totals + number * target.lanes).store(total.value)
     f.return_(0)
@@ -52,5 +55,5 @@ def peak_macs_per_second(target: Target, dtype: DType) -> float:
         function(zeros.ctypes.data, _STEPS)
         return time.perf_counter() - start
 
-    macs = _STEPS * pixels * _BLOCKS * target.lanes * product.depth
+    macs = _STEPS * pixels * _BLOCKS * target.lanes * inputs_per_turn
     return macs / min(seconds() for _ in range(_ATTEMPTS))

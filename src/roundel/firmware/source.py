@@ -21,6 +21,7 @@ _FEATURE_MACROS = {
     "dsp": "__ARM_FEATURE_DSP",
     "mve": "__ARM_FEATURE_MVE",
     "dotprod": "__ARM_FEATURE_DOTPROD",
+    "i8mm": "__ARM_FEATURE_MATMUL_INT8",
 }
 
 

@@ -58,8 +58,11 @@ class PackedWeights:
     #: [group, one panel after another]
     view: View
     per_channel: int
-    #: How many lines of the next panel each step asks for, which may be none.
+    #: How many lines of the next panel a span of steps asks for, which may be none.
     prefetches: int
+    span: int
+    #: The channels of a panel, if each is followed by the block of an offset product.
+    offset_after: int = 0
 
     def panel(
         self,
@@ -72,11 +75,14 @@ class PackedWeights:
         """At a group and a channel. The next is fetched while the tiles use this one."""
         group, channel = place
         lanes, size = sum(block.lanes for block in blocks), self.view.element.bytes
+        if self.offset_after:
+            channel += channel // self.offset_after * frame.target.lanes
         first = frame.pointer(self.view, [group, channel * self.per_channel])
         if not self.prefetches:
             return Panel(first, lanes * walk.depth, blocks)
         shares = maximum(tiles, 1) * self.prefetches
-        stride = minimum((shares + (lanes * walk.depth * size - 1)) // shares, CACHE_LINE)
+        span_bytes = self.span * lanes * walk.depth * size
+        stride = minimum((shares + (span_bytes - 1)) // shares, CACHE_LINE)
         distance = frame.variable(frame.index(lanes * self.per_channel * size))
         return Panel(first, lanes * walk.depth, blocks, Lookahead(distance, stride))
 
@@ -117,6 +123,7 @@ class Contract(Windowed):
             with frame.loop(0, self.groups) as group:
                 for in_group, length in self._panels(frame, per_group):
                     channel, blocks = group * per_group + in_group, self.product.blocks(length)
+                    blocks = self.product.with_offset(blocks)
                     if isinstance(self.weights, View):
                         first = frame.pointer(self.weights, [*band.batch, 0, channel])
                         panel = Panel(first, frame.size(self.weights.strides[-2]), blocks)
@@ -154,9 +161,12 @@ class Contract(Windowed):
         origin: tuple[Index, Index, Index],
         pixels: Sequence[tuple[int, int]],
     ) -> None:
-        window, blocks = self.window, panel.blocks
+        window, product = self.window, self.product
+        blocks = panel.blocks[: len(panel.blocks) - product.is_offset]
         row, column, channel = origin
-        sums = self.start_sums(frame, self.bias, self.product.summed, channel, blocks, len(pixels))
+        starts = self.starts(frame, self.bias, product.summed, channel, blocks)
+        starts += [frame.constant(starts[0].type, 0)] * product.is_offset
+        sums = product.start(starts, len(pixels))
         corner = window.corner(frame, band, row, column)
         if self.groups > 1:
             corner += group * (static(window.image.shape[-1]) // self.groups)
@@ -167,42 +177,56 @@ class Contract(Windowed):
         packed = self.weights if isinstance(self.weights, PackedWeights) else None
         for inputs, available, weights in self._steps(frame, corner, panel, len(pixels)):
             if packed and (lookahead := panel.lookahead):
-                for _ in range(packed.prefetches):
+                for _ in range(-(-packed.prefetches * len(weights) // product.span)):
                     panel.first.prefetch(lookahead.distance.value)
                     lookahead.distance.value += lookahead.stride
             each = [inputs + offset for offset in offsets]
-            self.product.step(sums, each, weights, blocks, available=available, padded=bool(packed))
-        Writer(frame, self.epilogue, [*band.batch, *origin]).write(
-            [
-                Piece(pixel, block, total.value)
-                for pixel, pixel_sums in zip(pixels, sums, strict=True)
-                for block, total in zip(blocks, pixel_sums, strict=True)
-            ]
-        )
+            product.steps(
+                sums, each, weights, panel.blocks, available=available, padded=bool(packed)
+            )
+        pieces = []
+        for number, pixel in enumerate(pixels):
+            totals = product.totals(sums, number)
+            if product.is_offset:
+                totals = [total - totals[-1].resized(total.lanes) for total in totals[:-1]]
+            pieces += [Piece(pixel, *each) for each in zip(blocks, totals, strict=True)]
+        Writer(frame, self.epilogue, [*band.batch, *origin]).write(pieces)
 
     def _steps(
         self, frame: Frame, corner: Pointer, panel: Panel, pixels: int
-    ) -> Iterator[tuple[Pointer, int, Pointer]]:
-        """Yields, inside loops, each step's inputs, how many of them there are, and its weights."""
+    ) -> Iterator[tuple[Pointer, int, list[Pointer]]]:
+        """Yields, inside loops, the inputs of a few steps, how many there are, and the weights."""
         window, walk, depth = self.window, self.walk, self.walk.depth
         length = frame.size(walk.run_length)
         whole = length // depth
-        unroll = max(frame.target.unroll_budget // (pixels * len(panel.blocks)), 1)
-        if isinstance(whole, int) and whole > unroll:
+        span = self.product.span
+        spans = max(frame.target.unroll_budget // (span * pixels * len(panel.blocks)), 1)
+        if isinstance(whole, int) and whole // span > spans:
             # A loop is needed anyway, so a shorter body that leaves no remainder will do.
-            unroll = max(n for n in range(1, max(unroll // 2, 1) + 1) if whole % n == 0)
+            spans = max(n for n in range(1, max(spans // 2, 1) + 1) if whole // span % n == 0)
         input_stride = depth * frame.size(window.source.strides[-1])
         with frame.nest([walk.rows, walk.runs_per_row]) as (row, run):
             inputs = window.tap(frame, corner, row, run)
             steps_before = (row * walk.runs_per_row + run) * frame.size(walk.steps_per_run)
             weights = panel.first + steps_before * panel.stride
-            for first, count in frame.sweep(0, whole, unroll):
+            for first, count in frame.sweep(0, whole, spans * span):
                 x, w = inputs + first * input_stride, weights + first * panel.stride
-                for step in range(count):
-                    yield x + step * input_stride, depth, w + step * panel.stride
+                for steps in _in_spans(count, span):
+                    places = [w + step * panel.stride for step in steps]
+                    yield x + steps.start * input_stride, depth * len(steps), places
             if isinstance(length, int) and length % depth:
                 yield (
                     inputs + max(length - depth, 0),
                     min(length, depth),
-                    weights + whole * panel.stride,
+                    [weights + whole * panel.stride],
                 )
+
+
+def _in_spans(steps: int, span: int) -> Iterator[range]:
+    """Whole ones, and then their halves and quarters."""
+    first = 0
+    while first < steps:
+        while first + span > steps:
+            span //= 2
+        yield range(first, first + span)
+        first += span

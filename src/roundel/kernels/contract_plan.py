@@ -1,6 +1,7 @@
 """Chooses a contraction's product, tile and bands, and puts its weights in the order it reads."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,13 +12,14 @@ from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.linear import Linear
+from roundel.kernels.linear import Linear, byte_offset
 from roundel.kernels.tiling import LIKELY_LENGTHS, Tile, choose_tile
 from roundel.kernels.view import CACHE_LINE, View, static
 from roundel.kernels.window import Window
 from roundel.lang import I32
 from roundel.lang.targets import Target
-from roundel.lang.targets.product import Product, WordProduct, integer_product
+from roundel.lang.targets.product import Product
+from roundel.lang.targets.product_choice import byte_product, float_product, word_product
 
 #: With no more outputs than this, fetching wider weights costs more than widening them.
 _FEW_PIXELS = 4
@@ -31,21 +33,13 @@ def contract(
     groups = static(divide_exactly(window.image.shape[-1], depth) or 1)
     per_group = channels if groups == 1 else static(channels) // groups
     packed = linear.is_packable and 0 not in linear.weights.shape
-    product = _choose_product(target, window, linear) if packed else Product(target)
+    product = _choose_product(target, window, linear, packed=packed)
     walk = _walk(window, depth, product)
-    tile = choose_tile(
-        product,
-        *window.outputs_for(target.threads),
-        per_group,
-        example(walk.steps),
-        linear.is_float,
-    )
-    widened = (
-        isinstance(product, WordProduct) and example(window.rows * window.outputs[1]) > _FEW_PIXELS
-    )
-    element_bytes = (
-        2 if widened else linear.filters.itemsize if packed else linear.weights.element.bytes
-    )
+    outputs = window.outputs_for(target.threads)
+    tile = choose_tile(product, *outputs, per_group, example(walk.steps), linear.is_float)
+    widened = product.prefers_words and example(window.rows * window.outputs[1]) > _FEW_PIXELS
+    stored_bytes = linear.filters.itemsize if packed else linear.weights.element.bytes
+    element_bytes = 2 if widened else 1 if product.is_offset else stored_bytes
     weight_bytes = example(channels * walk.steps) * walk.depth * element_bytes
     # Small weights stay cached whatever happens. Large ones are fetched once for each band.
     small = target.cache_bytes // 2
@@ -60,7 +54,7 @@ def contract(
             linear.weight_zero_point + matrices.bias,
         )
         product, epilogue = (
-            Product(target, *zero_points, linear.summed),
+            type(product)(target, *zero_points, linear.summed),
             finish(linear.finished(RESULT)),
         )
         return [
@@ -69,15 +63,17 @@ def contract(
         ]
 
     filters = linear.filters.astype(np.int16) if widened else linear.filters
-    panels = [
-        product.pack(group[first : first + tile.channels])
-        for group in np.split(_in_steps(filters, walk), groups)
-        for first in range(0, len(group), tile.channels)
-    ]
-    view = View.constant(np.concatenate(panels).reshape(groups, -1))
+    view = View.constant(_panels(product, filters, walk, groups, tile.channels))
     prefetch = target.lanes > 1 and not target.frugal and weight_bytes > small
-    lines = _prefetches(window, tile, walk.depth * view.element.bytes) if prefetch else 0
-    weights = PackedWeights(view, static(walk.steps) * walk.depth, lines)
+    span_bytes = product.span * walk.depth * view.element.bytes
+    lines = _prefetches(window, tile, span_bytes) if prefetch else 0
+    weights = PackedWeights(
+        view,
+        static(walk.steps) * walk.depth,
+        lines,
+        product.span,
+        tile.channels * product.is_offset,
+    )
     bias, expression = linear.folded(target, window.bias)
     divided = groups == 1 and _divides_by_channels(
         target, window, tile, static(channels), weight_bytes
@@ -105,13 +101,38 @@ def _divides_by_channels(
     return by_channels * (0.9 if is_heavy else 1.2) < by_rows
 
 
-def _choose_product(target: Target, window: Window, linear: Linear) -> Product:
-    if linear.summed != I32 or window.image.strides[-1] != 1:
+def _choose_product(target: Target, window: Window, linear: Linear, *, packed: bool) -> Product:
+    if linear.is_float and window.image.strides[-1] == 1:
+        return float_product(target)
+    if not packed or linear.summed != I32 or window.image.strides[-1] != 1:
         return Product(target, summed=linear.summed)
-    if window.image.element.bits == 8 and linear.filters.dtype == np.int8:
-        return integer_product(target)
-    fit_words = target.multiplies_words and linear.filters.itemsize <= 2
-    return WordProduct(target) if fit_words else Product(target)
+    filters = linear.filters
+    if window.image.element.bits == 8 and filters.itemsize <= 2:
+        rows, runs, length, _ = _walk(window, filters.shape[-1], Product(target))
+        pixels = window.rows * window.outputs[1]
+        pixels = pixels if isinstance(pixels, int) else min(LIKELY_LENGTHS)
+        product = byte_product(target, pixels=pixels, runs=rows * runs, length=static(length))
+        if product.least_weight <= filters.min() and filters.dtype == np.int8:
+            return product
+        if product.depth >= 4 and byte_offset(filters, product.least_weight) is not None:
+            return replace(product, is_offset=True)
+    return word_product(target) if filters.itemsize <= 2 else Product(target)
+
+
+def _panels(product: Product, filters: Array, walk: Walk, groups: int, channels: int) -> Array:
+    """As [group, one panel after another]."""
+    offset = byte_offset(filters, product.least_weight) if product.is_offset else None
+    if offset is not None:
+        filters = (filters + np.int16(offset)).astype(np.int8)
+    panels = []
+    for group in np.split(_in_steps(filters, walk), groups):
+        for first in range(0, len(group), channels):
+            parts = [group[first : first + channels]]
+            if offset is not None:
+                lanes = product.blocks(len(parts[0]))[0].lanes
+                parts.append(_in_steps(np.full((lanes, filters[0].size), offset, np.int8), walk))
+            panels.append(np.hstack([product.pack(p).reshape(p.shape[1], -1) for p in parts]))
+    return np.concatenate(panels, axis=None).reshape(groups, -1)
 
 
 def _walk(window: Window, channels: Dim, product: Product) -> Walk:

@@ -15,10 +15,11 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from roundel.ir import Array
-from roundel.kernels.epilogue import Epilogue, Narrowing, contiguous_runs
+from roundel.kernels.epilogue import Epilogue, contiguous_runs
 from roundel.kernels.expression import Expression, Result, compute
 from roundel.kernels.kernel import Frame, map_views
 from roundel.kernels.linear import Linear
+from roundel.kernels.narrowing import Narrowing
 from roundel.kernels.view import View, static
 from roundel.kernels.window import Band, Window
 from roundel.kernels.windowed import Windowed
@@ -210,7 +211,7 @@ class _Column:
 
     def _store(self, sums: Sequence[Value], first: Pointer) -> None:
         frame, output = self.frame, self.kernel.epilogue.output
-        narrowing = Narrowing.of(self.kernel.epilogue)
+        narrowing = Narrowing(frame, output, self.kernel.epilogue.expression)
 
         def finished(vector: int) -> Value:
             def leaf(view: View | Result) -> Value:
@@ -218,7 +219,7 @@ class _Column:
 
             return compute(narrowing.expression, frame.target, leaf)
 
-        packed = narrowing.pack(frame, output, [finished(vector) for vector in range(4)])
+        packed = narrowing.pack([finished(vector) for vector in range(4)])
         step = static(output.strides[-2])
         for run in self._runs(step):
             length = len(run) * self.strip.channels

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.ir import Dim
-from roundel.kernels.expression import RESULT, Apply, Expression, Result, compute
-from roundel.kernels.formulas import clamp
+from roundel.kernels.expression import RESULT, Expression, Result, compute
 from roundel.kernels.kernel import Frame, map_views, views_in
-from roundel.kernels.rescale import line
-from roundel.kernels.view import FLIP, View
-from roundel.lang import I8, I32, U8, Index, Pointer, Value, concatenate, maximum, minimum
+from roundel.kernels.narrowing import Narrowing
+from roundel.kernels.view import View
+from roundel.lang import I32, Index, Pointer, Value, concatenate
 from roundel.lang.targets.product import Block
 
 
@@ -68,39 +67,6 @@ def load_block(frame: Frame, view: View, pointer: Pointer, block: Block) -> Valu
     return loaded.to(I32) - view.bias if view.element.bits < 32 else loaded
 
 
-class Narrowing(NamedTuple):
-    """An 8-bit epilogue split in two: its final clamp is cheaper on bytes."""
-
-    expression: Expression
-    bounds: tuple[Expression, ...]
-    unsigned: bool
-
-    @classmethod
-    def of(cls, epilogue: Epilogue) -> Narrowing:
-        expression, output = epilogue.expression, epilogue.output
-        limits = (I8 if output.flipped else output.element).limits
-        bounds: tuple[Expression, ...] = limits
-        if isinstance(expression, Apply) and expression.formula is clamp:
-            bounds, expression = expression.arguments[1:], expression.arguments[0]
-        # `line` ends by subtracting what this adds back, so that neither is executed.
-        by_line = isinstance(expression, Apply) and expression.formula is line
-        return cls(expression, bounds, by_line or limits[0] == 0)
-
-    def pack(self, frame: Frame, output: View, vectors: Sequence[Value]) -> Value:
-        """Up to four vectors as stored bytes, in the target's `narrow_order`."""
-        target = frame.target
-        is_int8 = output.flipped or output.element == I8
-        byte, bias = (U8, FLIP * is_int8) if self.unsigned else (I8, 0)
-        whole = [(vector + bias).resized(target.lanes) for vector in vectors]
-        packed = target.narrow([whole[i % len(whole)] for i in range(4)], byte)
-        for bound, limit, keep in zip(self.bounds, byte.limits, (maximum, minimum), strict=True):
-            if isinstance(bound, View):
-                packed = keep(packed, (frame.pointer(bound).load() + bias).to(byte))
-            elif isinstance(bound, int) and bound + bias != limit:
-                packed = keep(packed, bound + bias)
-        return (packed if byte == output.element else packed ^ FLIP).bits_as(output.element)
-
-
 class Writer:
     """Finishes and stores the pieces of one tile, whose first element is at `origin`."""
 
@@ -113,12 +79,10 @@ class Writer:
     def write(self, pieces: Sequence[Piece]) -> None:
         output = self.epilogue.output
         if output.element.bits == 8 and pieces[0].block.lanes > 1 and self.frame.target.packs_bytes:
-            narrowing = Narrowing.of(self.epilogue)
+            narrowing = Narrowing(self.frame, output, self.epilogue.expression)
             for group in self._groups(pieces):
                 finished = [self._finish(narrowing.expression, piece) for piece in group]
-                self._store_bytes(
-                    narrowing.pack(self.frame, output, [f.value for f in finished]), finished
-                )
+                self._store_bytes(narrowing.pack([f.value for f in finished]), finished)
             return
         for piece in pieces:
             offset, length, value = self._finish(self.epilogue.expression, piece)

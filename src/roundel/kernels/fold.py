@@ -10,6 +10,7 @@ from roundel.kernels.fixed_functions import may_borrow_floats
 from roundel.kernels.kernel import Frame
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Builder, Index, Type, Value, maximum, minimum, select
+from roundel.lang.targets.base import PORTABLE
 
 #: Adding a float to a much larger one loses it, so long sums are taken in stretches.
 STRETCH = 1024
@@ -32,8 +33,8 @@ class Fold(Enum):
             return a + b
         if self is Fold.PRODUCT:
             return a * b
-        extreme = maximum(a, b) if self is Fold.MAX else minimum(a, b)
-        return select(b.differs(b), b, extreme) if a.type.is_float else extreme
+        target = a.builder.target if isinstance(a.builder, Frame) else PORTABLE
+        return target.extreme(a, b, greater=self is Fold.MAX)
 
     def across_lanes(self, vector: Value) -> Value:
         while vector.lanes > 1:

@@ -43,27 +43,23 @@ def rsqrt(_: Target, x: Value) -> Value:
     return 1.0 / x.math("sqrt")
 
 
-def _unless_nan(b: Operand, result: Value) -> Value:
-    return select(b.differs(b), b, result) if isinstance(b, Value) and b.type.is_float else result
-
-
 @Formula
-def maximum(_: Target, a: Value, b: Operand) -> Value:
+def maximum(target: Target, a: Value, b: Operand) -> Value:
     """NaN if either is."""
-    return _unless_nan(b, lang.maximum(a, b))
+    return target.extreme(a, b, greater=True)
 
 
 @Formula
-def minimum(_: Target, a: Value, b: Operand) -> Value:
+def minimum(target: Target, a: Value, b: Operand) -> Value:
     """NaN if either is."""
-    return _unless_nan(b, lang.minimum(a, b))
+    return target.extreme(a, b, greater=False)
 
 
 @Formula
-def clamp(_: Target, x: Value, least: Operand, greatest: Operand) -> Value:
+def clamp(target: Target, x: Value, least: Operand, greatest: Operand) -> Value:
     """NaN passes through."""
-    x = x if least == -inf else lang.maximum(x, least)
-    return x if greatest == inf else lang.minimum(x, greatest)
+    x = x if least == -inf else target.extreme(x, least, greater=True)
+    return x if greatest == inf else target.extreme(x, greatest, greater=False)
 
 
 @Formula
@@ -97,8 +93,8 @@ def leaky(_: Target, x: Value, slope: Value) -> Value:
 
 
 @Formula
-def hard_swish(_: Target, x: Value) -> Value:
-    return x * (lang.minimum(lang.maximum(x + 3.0, 0.0), 6.0) * (1 / 6))
+def hard_swish(target: Target, x: Value) -> Value:
+    return x * (clamp.compute(target, x + 3.0, 0.0, 6.0) * (1 / 6))
 
 
 def any_positive(x: Value) -> Value:

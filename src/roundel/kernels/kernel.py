@@ -140,6 +140,7 @@ class Frame(Builder):
     def __init__(self, name: str, target: Target, key: Kernel) -> None:
         super().__init__(name)
         self.target = target
+        self.function.has_masks, self.function.tuning = target.has_masks, target.tuning
         self._buffers: dict[Tensor | int, Pointer] = {}
         for stem, view in _named_views(key):
             if view.buffer not in self._buffers:

@@ -9,7 +9,7 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.formulas import clamp
-from roundel.kernels.rescale import Rescaling, as_line, parameters
+from roundel.kernels.rescale import Rescaling, as_line, as_short_shift, parameters
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Type, Value
 from roundel.lang.targets import Target
@@ -27,6 +27,12 @@ def _widened_sum(_: Target, x: Value, *others: Value) -> Value:
 def _scaled_wide(_: Target, x: Value, mantissa: Value, shift: Value, zero_point: Operand) -> Value:
     half = x.builder.constant(shift.type, 1) << (shift - 1)
     return (((x * mantissa + half) >> shift) + zero_point).to(I32)
+
+
+def byte_offset(filters: Array, least: int = -128) -> int | None:
+    """A number that makes bytes of the weights, and is one itself. None are below `least`."""
+    offset = min(127 - int(filters.max()), 127)
+    return offset if min(offset, int(filters.min()) + offset) >= least else None
 
 
 @dataclass(frozen=True)
@@ -131,10 +137,18 @@ class Linear:
             return self.bias, self.finished(RESULT)
         start, expression = self.sums_at_zero() - stored_bias * self._totals, None
         to_bytes = self.output_type in (DType.INT8, DType.UINT8)
-        if target.rounds_down and self.multiplier is not None and to_bytes and not self.wide:
+        if (
+            target.lanes > 1
+            and not target.frugal
+            and self.multiplier
+            and to_bytes
+            and not self.wide
+        ):
             least, greatest = self.sum_limits()
             rescaling, flip = self._rescaling(self.multiplier), -self.output_type.limits[0]
-            if proved := as_line(rescaling, least, greatest, flip):
+            if target.rounds_down and (proved := as_line(rescaling, least, greatest, flip)):
                 start, expression = start + proved[0], proved[1]
+            else:
+                expression = as_short_shift(target, rescaling, least, greatest, flip)
         starts = start.astype(np.int64 if self.summed == I64 else np.int32)
         return View.constant(starts), expression or self.finished(RESULT)

@@ -15,7 +15,7 @@ from roundel.kernels.view import FLIP, View
 from roundel.lang import F32, I8, I16, I32, U8, Value, select
 from roundel.lang.targets import Target
 from roundel.lang.values import Operand
-from roundel.ops.fixed_point import Multiplier
+from roundel.ops.fixed_point import Multiplier, doubling_high_multiply
 
 
 def parameters(dtype: type, *rows: Array | float) -> list[View]:
@@ -52,6 +52,42 @@ class Rescaling(NamedTuple):
     def of(self, sums: Expression) -> Expression:
         (zero_point,) = parameters(np.int32, self.zero_point)
         return bounded(add(scaled(sums, self.multiplier), zero_point), self.bounds)
+
+
+@Formula
+def _scaled_down(target: Target, x: Value, signed: bool, mantissa: Value, *shift: Value) -> Value:
+    x = x.to(I32)
+    high = target.high_multiply(x, mantissa)
+    return target.shift_ties_up(high + (x >> 31) if signed else high, *shift)
+
+
+@Formula
+def zeroed(_: Target, steps: Value, zero_point: Operand, fit_words: bool) -> Value:
+    """Plus the zero point, which a narrowing adds later. It may know that the steps fit int16."""
+    return steps + zero_point
+
+
+def as_short_shift(
+    target: Target, rescaling: Rescaling, least: Array, greatest: Array, flip: int = FLIP
+) -> Expression | None:
+    """A form for sums from `least` to `greatest`, if none is shifted left or can overflow.
+
+    A shift rounds ties away from zero if negative numbers lose one first and ties then go up.
+    Where the clamp hides all negative results, they need not even lose it.
+    """
+    multiplier, zero_point, bounds = rescaling
+    mantissa, signed = multiplier.mantissa, bool(bounds[0] < zero_point)
+    shift = np.where(mantissa == 0, 1, -multiplier.exponent)
+    if shift.min() < signed or least.min() < -(2**31) or greatest.max() >= 2**31:
+        return None
+    if (doubling_high_multiply(greatest, mantissa) + ((1 << shift) >> 1)).max() >= 2**31:
+        return None
+    reach = max(np.abs(multiplier.apply(end)).max() for end in (least, greatest))
+    numbers = parameters(np.int32, mantissa, *target.shift_operands(shift))
+    # The least of the type is the usual one, and narrowing to unsigned bytes adds it for nothing.
+    zero = zero_point if zero_point == -flip else parameters(np.int32, zero_point)[0]
+    steps = _scaled_down(RESULT, signed, *numbers)
+    return bounded(zeroed(steps, zero, bool(reach <= I16.limits[1])), bounds)
 
 
 @Formula

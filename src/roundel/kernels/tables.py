@@ -18,7 +18,7 @@ def every_value(dtype: DType) -> Array:
 
 
 @Formula
-def _translate(target: Target, x: Value, table: Table) -> Value:
+def translate(target: Target, x: Value, table: Table) -> Value:
     return target.translate(table.pointer(x.builder), x)
 
 
@@ -33,4 +33,4 @@ def by_table(meaning: Callable[[Array], Array], x: Expression, dtype: DType) -> 
     offset = offsets[np.argmax((results > bounds[0]) & (results < bounds[1]))]
     if (np.clip(values + offset, *bounds) == results).all():
         return bounded(add(x, *parameters(np.int32, offset)) if offset else x, bounds)
-    return _translate(x, Table.of(results))
+    return translate(x, Table.of(results))

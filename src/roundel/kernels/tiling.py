@@ -50,7 +50,7 @@ def choose_tile(
         if not is_float and length == channels:
             stores = len(blocks) / 4
         finishing = pixels * stores * _STORE_CYCLES + _TILE_OVERHEAD_CYCLES
-        return steps * product.cycles(pixels, blocks) + finishing
+        return steps * product.cycles(pixels, product.with_offset(blocks)) + finishing
 
     def cycles(tile: Tile, rows_in_all: int, channels_in_all: int) -> float:
         row_parts = []
@@ -75,6 +75,6 @@ def choose_tile(
         for blocks in range(1, min(-(-max(lengths(channels)) // lanes), _MAX_BLOCKS) + 1)
         for columns in range(1, min(columns_in_all, registers) + 1)
         for rows in range(1, min(max(lengths(height)), registers // columns) + 1)
-        if product.fits(rows * columns, blocks)
+        if product.fits(rows * columns, blocks + product.is_offset)
     )
     return min(candidates, key=cost)

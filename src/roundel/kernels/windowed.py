@@ -9,7 +9,7 @@ from roundel.kernels.kernel import Frame, Kernel, views_in
 from roundel.kernels.reach import Reach
 from roundel.kernels.view import CACHE_LINE, View
 from roundel.kernels.window import Band, Window
-from roundel.lang import F32, Index, Type, Variable
+from roundel.lang import F32, Index, Type, Value, Variable
 from roundel.lang.targets.product import Block
 
 
@@ -64,13 +64,17 @@ class Windowed(Kernel):
         pixels: int,
     ) -> list[list[Variable]]:
         """A sum for each pixel and block, holding the bias."""
+        starts = self.starts(frame, bias, summed, channel, blocks)
+        return [[frame.variable(start) for start in starts] for _ in range(pixels)]
+
+    def starts(
+        self, frame: Frame, bias: View | None, summed: Type, channel: Index, blocks: Sequence[Block]
+    ) -> list[Value]:
         if bias is None:
             element = F32 if self.window.source.element.is_float else summed
-            starts = [frame.constant(element.of(block.lanes), 0) for block in blocks]
-        else:
-            first = frame.pointer(bias, [channel])
-            starts = [load_block(frame, bias, first + block.start, block) for block in blocks]
-        return [[frame.variable(start) for start in starts] for _ in range(pixels)]
+            return [frame.constant(element.of(block.lanes), 0) for block in blocks]
+        first = frame.pointer(bias, [channel])
+        return [load_block(frame, bias, first + block.start, block) for block in blocks]
 
 
 def _fetch(frame: Frame, image: View, first: Index, rows: int, *, to_write: bool) -> None:

@@ -1,7 +1,7 @@
 """Prints recorded functions as LLVM IR."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import count
 
@@ -116,12 +116,15 @@ class _FunctionPrinter:
         # Only allocations in the first block are promoted to registers.
         self.allocations: list[str] = []
         self.numbers = count()
+        self.has_masks = True
 
     def print(self, function: Function) -> str:
+        self.has_masks = function.has_masks
         self.block(function.body)
         linkage = "" if function.exported else "internal "
         signature = f"{_type(function.result)} @{function.name}({_typed(*function.parameters)})"
-        head = f"define {linkage}{signature} #0 {{"
+        tuning = f' "tune-cpu"="{function.tuning}"' if function.tuning else ""
+        head = f"define {linkage}{signature} #0{tuning} {{"
         return "\n".join([head, *self.allocations, *self.lines, "unreachable", "}"])
 
     def temporary(self, instruction: str) -> str:
@@ -151,11 +154,15 @@ class _FunctionPrinter:
             f"br label {i}.guard\n{label}.guard:",
             f"{i}.any = icmp slt i64 {start}, {stop}",
             f"br i1 {i}.any, label {i}.body, label {i}.done\n{label}.body:",
-            f"{i} = phi i64 [{start}, {i}.guard], [{i}.next, {i}.latch]",
         ]
+        head = len(self.lines)
         self.block(loop.body)
+        # The count goes in the body's last block. Given a block of its own, LLVM would sink the
+        # body's arithmetic into it, in an order that needs many more registers.
+        labels = (line for line in reversed(self.lines) if line.endswith(":"))
+        last = next(labels).splitlines()[-1].removesuffix(":")
+        self.lines.insert(head, f"{i} = phi i64 [{start}, {i}.guard], [{i}.next, %{last}]")
         self.lines += [
-            f"br label {i}.latch\n{label}.latch:",
             f"{i}.next = add nsw i64 {i}, {loop.step}",
             f"{i}.more = icmp slt i64 {i}.next, {stop}",
             f"br i1 {i}.more, label {i}.body, label {i}.done\n{label}.done:",
@@ -193,12 +200,43 @@ class _FunctionPrinter:
         mask = Type(Kind.BOOL, type.bits, type.lanes)
         return _type(mask), _literal(mask, tuple(i < access.length for i in range(type.lanes)))
 
+    def pieces(self, address: str, type: Type, length: int) -> Iterator[tuple[str, str, str, int]]:
+        """Covers the leading lanes by integers, the largest first, so that each is a whole lane.
+
+        Yields its address, its type, a vector of such that is as large as `type`, and its lane.
+        """
+        done, size = 0, length * type.scalar.bytes
+        while done < size:
+            piece = min(1 << (size - done).bit_length() - 1, 8)
+            place = self.temporary(f"getelementptr i8, ptr {address}, i64 {done}")
+            yield place, f"i{8 * piece}", f"<{type.bytes // piece} x i{8 * piece}>", done // piece
+            done += piece
+
+    def load_pieces(self, address: str, type: Type, length: int) -> str:
+        whole = f"{_type(type)} zeroinitializer"
+        for place, piece, vector, lane in self.pieces(address, type, length):
+            so_far = self.temporary(f"bitcast {whole} to {vector}")
+            loaded = self.temporary(f"load {piece}, ptr {place}, align 1")
+            inserted = f"insertelement {vector} {so_far}, {piece} {loaded}, i32 {lane}"
+            whole = f"{vector} {self.temporary(inserted)}"
+        return f"bitcast {whole} to {_type(type)}"
+
+    def store_pieces(self, address: str, value: Value, length: int) -> str:
+        stores = []
+        for place, piece, vector, lane in self.pieces(address, value.type, length):
+            whole = self.temporary(f"bitcast {_typed(value)} to {vector}")
+            part = self.temporary(f"extractelement {vector} {whole}, i32 {lane}")
+            stores.append(f"store {piece} {part}, ptr {place}, align 1")
+        return "\n".join(stores)
+
     def effect(self, operation: Operation) -> str:
         match operation.name, operation.arguments:
             case "store", (pointer, value):
                 address = self.address(pointer, operation.detail)
                 if operation.detail.length == value.lanes:
                     return f"store {_typed(value)}, ptr {address}, align 1"
+                if not self.has_masks:
+                    return self.store_pieces(address, value, operation.detail.length)
                 mask = self.mask(value.type, operation.detail)
                 arguments = [(_type(value.type), _bare(value)), ("ptr", address), mask]
                 return self.module.call(
@@ -232,6 +270,8 @@ class _FunctionPrinter:
                 address = self.address(pointer, detail)
                 if detail.length == type.lanes:
                     return f"load {result}, ptr {address}, align 1"
+                if not self.has_masks:
+                    return self.load_pieces(address, type, detail.length)
                 arguments = [("ptr", address), self.mask(type, detail), (result, "zeroinitializer")]
                 return self.module.call(f"llvm.masked.load.{_suffix(type)}.p0", result, arguments)
             case "read", (slot,):

@@ -67,6 +67,10 @@ class Function:
     name: str
     result: Type
     exported: bool = False
+    #: Whether part of a vector is loaded and stored under a mask, and not piece by piece.
+    has_masks: bool = True
+    #: The CPU that LLVM schedules it for, if any.
+    tuning: str = ""
     parameters: list[Value] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)
 

@@ -12,8 +12,9 @@ from roundel.errors import OptionError
 from roundel.lang.targets import TARGETS, Target
 
 MOST_THREADS = 64
-_AT_HWCAP = 16
-_HWCAP_DOT_PRODUCT = 1 << 20
+#: Where Linux tells of each Arm feature, as an entry of the auxiliary vector and a bit of it.
+_LINUX_FEATURES = {"dotprod": (16, 20), "i8mm": (26, 13)}
+_MACOS_FEATURES = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM"}
 
 
 def architecture() -> str:
@@ -25,11 +26,25 @@ def architecture() -> str:
 def features() -> frozenset[str]:
     if architecture() == "x86_64":
         return frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
-    # LLVM does not report the dot product instructions. Every Apple core has them.
-    has_dot = architecture() == "aarch64" and sys.platform == "darwin"
-    if architecture() == "aarch64" and sys.platform == "linux":
-        has_dot = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_DOT_PRODUCT)
-    return frozenset(["dotprod"] * has_dot)
+    # LLVM's own detection leaves out the Arm features that matter here.
+    if architecture() == "aarch64" and sys.platform in ("linux", "android"):
+        entry = ctypes.CDLL(None).getauxval
+        entry.restype, entry.argtypes = ctypes.c_ulong, [ctypes.c_ulong]
+        return frozenset(
+            name for name, (at, bit) in _LINUX_FEATURES.items() if entry(at) >> bit & 1
+        )
+    if architecture() == "aarch64" and sys.platform == "darwin":
+        return frozenset(name for name, key in _MACOS_FEATURES.items() if _macos_has(key))
+    return frozenset()
+
+
+def _macos_has(key: str) -> bool:
+    has = ctypes.c_int32()
+    size, name = ctypes.c_size_t(ctypes.sizeof(has)), f"hw.optional.arm.{key}".encode()
+    query = ctypes.CDLL(None).sysctlbyname
+    return not query(name, ctypes.byref(has), ctypes.byref(size), None, ctypes.c_size_t()) and bool(
+        has
+    )
 
 
 def available_targets() -> list[Target]:

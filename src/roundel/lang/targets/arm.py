@@ -1,41 +1,79 @@
-"""AArch64 NEON, with and without the dot product instructions."""
+"""AArch64 NEON: plain, with the dot product, and with the int8 matrix product too."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy.typing as npt
 
 from roundel.lang.pointers import Pointer
 from roundel.lang.syntax import Intrinsic
 from roundel.lang.targets.base import Target
-from roundel.lang.types import F32, I8, I16, I32, U8, U16
-from roundel.lang.values import Value
+from roundel.lang.types import F32, I8, I16, I32, U8, U16, Kind, Type
+from roundel.lang.values import Operand, Value, concatenate
+
+_C_KINDS = {Kind.INT: "int", Kind.UINT: "uint", Kind.FLOAT: "float"}
+_WORDS, _HALFWORDS = I32.of(4), I16.of(8)
 
 
-def _instruction(llvm: str, c: str, *arguments: Value) -> Value:
-    """An instruction whose result is four int32 lanes."""
-    casts = (f"(int{a.type.bits}x{a.lanes}_t){{{i}}}" for i, a in enumerate(arguments))
-    intrinsic = Intrinsic(f"llvm.aarch64.neon.{llvm}", f"{c}({', '.join(casts)})", "arm_neon.h")
-    return arguments[0].builder.intrinsic(intrinsic, I32.of(4), *arguments)
+def _cast(number: int, value: Value) -> str:
+    return f"({_C_KINDS[value.type.kind]}{value.type.bits}x{value.lanes}_t){{{number}}}"
+
+
+def instruction(llvm: str, c: str, result: Type, *arguments: Value) -> Value:
+    casts = ", ".join(_cast(*each) for each in enumerate(arguments))
+    intrinsic = Intrinsic(f"llvm.aarch64.neon.{llvm}", f"{c}({casts})", "arm_neon.h")
+    return arguments[0].builder.intrinsic(intrinsic, result, *arguments)
+
+
+def widening_multiply(a: Value, b: Value) -> Value:
+    """Of 64 bits of signed lanes each. An addition to the product becomes part of it."""
+    wide = Type(Kind.INT, 2 * a.type.bits, a.lanes)
+    return instruction(f"smull.v{wide.lanes}i{wide.bits}", f"vmull_s{a.type.bits}", wide, a, b)
+
+
+def pair_sums(halfwords: Value) -> Value:
+    return instruction("saddlp.v4i32.v8i16", "vpaddlq_s16", _WORDS, halfwords)
+
+
+def halves(vector: Value) -> list[Value]:
+    half = vector.lanes // 2
+    return [vector.lanes_from(first, half) for first in (0, half)]
+
+
+def _from_table(parts: Sequence[Value], indices: Value, beyond: Value | None = None) -> Value:
+    """An index past the table gives zero, or that lane of `beyond`."""
+    kept, count = [beyond] if beyond is not None else [], len(parts)
+    arguments = [*kept, *parts, indices]
+    casts = [_cast(*each) for each in enumerate(arguments)]
+    members = "{{{{" + ", ".join(casts[len(kept) : -1]) + "}}}}"
+    casts[len(kept) : -1] = [f"((uint8x16x{count}_t){members})"]
+    name = f"tb{'x' if kept else 'l'}{count}"
+    call = f"vq{name}q_u8({', '.join(casts)})"
+    intrinsic = Intrinsic(f"llvm.aarch64.neon.{name}.v16i8", call, "arm_neon.h")
+    return indices.builder.intrinsic(intrinsic, U8.of(16), *arguments)
 
 
 class Neon(Target):
     def dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         if "dotprod" in self.features:
-            return _instruction("sdot.v4i32.v16i8", "vdotq_s32", sums, inputs, weights)
-        halves = [
-            inputs.shuffle(half).to(I16) * weights.shuffle(half).to(I16)
-            for half in (range(8), range(8, 16))
-        ]
-        pairs = [_instruction("saddlp.v4i32.v8i16", "vpaddlq_s16", half) for half in halves]
-        return sums + _instruction("addp.v4i32", "vpaddq_s32", *pairs)
+            return instruction("sdot.v4i32.v16i8", "vdotq_s32", _WORDS, sums, inputs, weights)
+        pairs = map(pair_sums, map(widening_multiply, halves(inputs), halves(weights)))
+        return sums + instruction("addp.v4i32", "vpaddq_s32", _WORDS, *pairs)
 
     def pick(self, table: Pointer, indices: Value) -> Value:
         """By the four bytes of each entry."""
         places = ((indices & 7) * 0x04040404 + 0x03020100).bits_as(U8)
-        halves = ((table + first).load(4).bits_as(U8) for first in (0, 4))
-        call = (
-            "vqtbl2q_u8(((uint8x16x2_t){{{{(uint8x16_t){0}, (uint8x16_t){1}}}}}), (uint8x16_t){2})"
-        )
-        intrinsic = Intrinsic("llvm.aarch64.neon.tbl2.v16i8", call, "arm_neon.h")
-        return indices.builder.intrinsic(intrinsic, U8.of(16), *halves, places).bits_as(I32)
+        parts = [(table + first).load(4).bits_as(U8) for first in (0, 4)]
+        return _from_table(parts, places).bits_as(I32)
+
+    def translate_bytes(self, table: Pointer, codes: Value) -> Value:
+        entries = None
+        for first in range(0, 256, 64):
+            parts = [(table.to(U8) + first + part).load(16) for part in range(0, 64, 16)]
+            entries = _from_table(parts, codes ^ first, entries)
+        assert entries is not None
+        return entries
 
     def widen_half(self, bits: Value) -> Value:
         if bits.lanes != self.lanes:
@@ -44,35 +82,70 @@ class Neon(Target):
         intrinsic = Intrinsic("llvm.aarch64.neon.vcvthf2fp", call, "arm_neon.h")
         return bits.builder.intrinsic(intrinsic, F32.of(4), bits.to(U16))
 
+    def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
+        if a.type != F32.of(4):
+            return super().extreme(a, b, greater=greater)
+        name = "max" if greater else "min"
+        return instruction(f"f{name}.v4f32", f"v{name}q_f32", a.type, *a.matched(b))
+
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         if x.lanes != self.lanes:
             return super().high_multiply(x, mantissa)
-        return _instruction("sqrdmulh.v4i32", "vqrdmulhq_s32", *x.matched(mantissa))
+        return instruction("sqrdmulh.v4i32", "vqrdmulhq_s32", _WORDS, *x.matched(mantissa))
 
     def rounding_shift(self, x: Value, bits: Value) -> Value:
         if x.lanes != self.lanes:
             return super().rounding_shift(x, bits)
         # The instruction rounds ties up, so negative numbers that will be shifted lose one first.
         x, leftward = x.matched(-bits)
-        nudged = _instruction("sqadd.v4i32", "vqaddq_s32", x, (x & leftward) >> 31)
-        return _instruction("srshl.v4i32", "vrshlq_s32", nudged, leftward)
+        nudged = instruction("sqadd.v4i32", "vqaddq_s32", _WORDS, x, (x & leftward) >> 31)
+        return self.shift_ties_up(nudged, leftward)
+
+    def shift_operands(self, bits: npt.NDArray[Any]) -> list[npt.NDArray[Any]]:
+        return [-bits]
+
+    def shift_ties_up(self, x: Value, *operands: Value) -> Value:
+        whole = (value.resized(4) for value in x.matched(*operands))
+        return instruction("srshl.v4i32", "vrshlq_s32", _WORDS, *whole).resized(x.lanes)
+
+    def narrow_to_words(self, low: Value, high: Value, *, fitting: bool) -> Value:
+        if fitting:
+            return low.bits_as(I16).shuffle(range(0, 16, 2), high.bits_as(I16))
+        return concatenate(
+            [instruction("sqxtn.v4i16", "vqmovn_s32", I16.of(4), v) for v in (low, high)]
+        )
+
+    def add_words(self, a: Value, b: Value) -> Value:
+        return instruction("sqadd.v8i16", "vqaddq_s16", _HALFWORDS, *a.matched(b))
+
+    def narrow_to_bytes(self, low: Value, high: Value, byte: Type) -> Value:
+        names = ("sqxtn.v8i8", "vqmovn_s16") if byte.is_signed else ("sqxtun.v8i8", "vqmovun_s16")
+        return concatenate([instruction(*names, byte.of(8), words) for words in (low, high)])
 
 
 NEON = Neon(
     "neon",
     lanes=4,
     registers=32,
-    dot_temporaries=4,
-    dot_input=I8,
+    multiplies_by_lane=True,
     pick_bits=3,
-    unroll_budget=48,
+    translates_bytes=True,
+    unroll_budget=64,
     architecture="aarch64",
 )
 NEON_DOT = replace(
     NEON,
     name="neon-dot",
-    dot_temporaries=0,
-    unroll_budget=96,
+    dot_input=I8,
     features=("dotprod",),
+    # By default LLVM plans for a core that runs in order, and loads so far ahead that sums spill.
+    tuning="neoverse-n1",
     c_flags=("-march=armv8.2-a+dotprod",),
+)
+NEON_I8MM = replace(
+    NEON_DOT,
+    name="neon-i8mm",
+    features=("dotprod", "i8mm"),
+    tuning="neoverse-v2",
+    c_flags=("-march=armv8.2-a+dotprod+i8mm",),
 )

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy.typing as npt
 
 from roundel.lang.pointers import Pointer
-from roundel.lang.types import F32, I8, I32, I64, U64, Type
-from roundel.lang.values import Value, concatenate, maximum, minimum, select
+from roundel.lang.types import F32, I8, I16, I32, I64, U64, Type
+from roundel.lang.values import Operand, Value, concatenate, maximum, minimum, select
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,12 @@ class Target:
     dot_input: Type | None = None
     #: Whether `pair_dot` is fast.
     multiplies_words: bool = False
+    #: Whether a multiply can take an operand from any one lane of a vector, as NEON's do.
+    multiplies_by_lane: bool = False
+    #: Whether loads and stores of part of a vector are single, fast instructions.
+    has_masks: bool = False
+    #: Whether `translate_bytes` exists.
+    translates_bytes: bool = False
     #: The bits of an index that `pick` reads.
     pick_bits: int = 4
     #: Whether `floor_muladd` exists.
@@ -39,6 +48,8 @@ class Target:
     architecture: str = ""
     #: The instruction set extensions that the code needs, by LLVM's names.
     features: tuple[str, ...] = ()
+    #: The CPU that LLVM orders instructions for, which brings in none of its extensions.
+    tuning: str = ""
     c_flags: tuple[str, ...] = ()
 
     def lanes_of(self, element: Type) -> int:
@@ -75,16 +86,49 @@ class Target:
         threshold = (mask >> 1) - (x >> 31)
         return select((x & mask) > threshold, (x >> bits) + 1, x >> bits)
 
+    def shift_operands(self, bits: npt.NDArray[Any]) -> list[npt.NDArray[Any]]:
+        """The numbers that `shift_ties_up` needs to shift by `bits`, from 0 to 31."""
+        return [bits, (1 << bits) >> 1]
+
+    def shift_ties_up(self, x: Value, *operands: Value) -> Value:
+        """x / 2**bits with ties rounded up. Adding the half must not overflow."""
+        bits, half = operands
+        return (x + half) >> bits
+
+    def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
+        """The greater or the lesser, which is NaN if either is."""
+        found = maximum(a, b) if greater else minimum(a, b)
+        return select(b.differs(b), b, found) if isinstance(b, Value) and b.type.is_float else found
+
     def floor_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
         """x * factor + addend on whole float vectors, rounded once and toward minus infinity."""
         raise NotImplementedError
 
-    def narrow(self, vectors: Sequence[Value], byte: Type = I8) -> Value:
-        """Saturates four whole int32 vectors into one of bytes, placed as `narrow_order` says."""
-        least, greatest = byte.limits
-        joined = concatenate([minimum(maximum(v, least), greatest).to(byte) for v in vectors])
-        order = self.narrow_order
-        return joined.shuffle([order.index(place) for place in range(len(order))])
+    def narrow(
+        self,
+        vectors: Sequence[Value],
+        byte: Type = I8,
+        zero_point: Value | None = None,
+        *,
+        fit_words: bool = False,
+    ) -> Value:
+        """Saturates four whole int32 vectors into one of bytes, placed as `narrow_order` says.
+
+        `zero_point` is an int16 to add on the way. If `fit_words`, no lane is beyond an int16.
+        """
+        words = [self.narrow_to_words(*vectors[n : n + 2], fitting=fit_words) for n in (0, 2)]
+        low, high = (w if zero_point is None else self.add_words(w, zero_point) for w in words)
+        return self.narrow_to_bytes(low, high, byte)
+
+    def narrow_to_words(self, low: Value, high: Value, *, fitting: bool) -> Value:
+        return _packed(low, high, I16)
+
+    def add_words(self, a: Value, b: Value) -> Value:
+        """With saturation."""
+        return _saturated(a.to(I32) + b.to(I32), I16)
+
+    def narrow_to_bytes(self, low: Value, high: Value, byte: Type) -> Value:
+        return _packed(low, high, byte)
 
     @property
     def narrow_order(self) -> list[int]:
@@ -111,6 +155,22 @@ class Target:
     def translate(self, table: Pointer, codes: Value) -> Value:
         """From int32 codes to int32, by a table of 2**8 bytes or 2**16 words. Low bits count."""
         return self.look_up(table, codes & (2**table.element.bits - 1)).to(I32)
+
+    def translate_bytes(self, table: Pointer, codes: Value) -> Value:
+        """A whole vector of unsigned bytes, by a table of 256."""
+        raise NotImplementedError
+
+
+def _saturated(x: Value, element: Type) -> Value:
+    return minimum(maximum(x, element.limits[0]), element.limits[1]).to(element)
+
+
+def _packed(low: Value, high: Value, element: Type) -> Value:
+    """Each 128 bits of the result come from the same 128 of the two."""
+    group = 128 // low.type.bits
+    starts = (s + side for s in range(0, low.lanes, group) for side in (0, low.lanes))
+    picks = [start + lane for start in starts for lane in range(group)]
+    return _saturated(low, element).shuffle(picks, _saturated(high, element))
 
 
 def _sum_of_products(sums: Value, inputs: Value, weights: Value) -> Value:

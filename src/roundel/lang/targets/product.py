@@ -14,6 +14,8 @@ from roundel.lang.types import I16, I32, Type, lanes_for
 from roundel.lang.values import Value
 
 _MULTIPLY_LATENCY = 4
+#: For each pixel, one for each block.
+Sums = Sequence[Sequence[Variable]]
 
 
 class Block(NamedTuple):
@@ -42,9 +44,17 @@ class Product:
     weight_zero_point: int = 0
     #: What integers are widened to.
     summed: Type = I32
+    #: Whether packed weights were moved to fit a byte. One more block's sums then make up for it.
+    is_offset: bool = False
 
     #: How many neighbouring inputs one step consumes.
     depth: ClassVar[int] = 1
+    #: The most steps that share one load of inputs.
+    span: ClassVar[int] = 1
+    #: Whether packed bytes are better stored as int16, if they are used often.
+    prefers_words: ClassVar[bool] = False
+    #: For a product of bytes, the least weight for which it is exact.
+    least_weight: ClassVar[int] = -128
 
     @property
     def input_type(self) -> Type | None:
@@ -53,6 +63,11 @@ class Product:
 
     def blocks(self, channels: int) -> list[Block]:
         return blocks_of(channels, self.target.lanes)
+
+    def with_offset(self, blocks: Sequence[Block]) -> list[Block]:
+        """The blocks that a step multiplies by."""
+        lanes = [block.lanes for block in blocks]
+        return [*blocks, *[Block(sum(lanes), lanes[0], lanes[0])] * self.is_offset]
 
     def fits(self, pixels: int, blocks: int) -> bool:
         """Whether a tile's sums stay in registers, beside the operands of one step."""
@@ -82,18 +97,29 @@ class Product:
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
         return inputs.resized(weights.lanes).muladd(weights, sums)
 
-    def step(
+    def start(self, starts: Sequence[Value], pixels: int) -> list[list[Variable]]:
+        """A tile's sums, from the value that each block begins with."""
+        return [[start.builder.variable(start) for start in starts] for _ in range(pixels)]
+
+    def totals(self, sums: Sums, pixel: int) -> list[Value]:
+        """One pixel's, with a lane for each channel."""
+        return [total.value for total in sums[pixel]]
+
+    def steps(
         self,
-        sums: Sequence[Sequence[Variable]],
+        sums: Sums,
         inputs: Sequence[Pointer],
-        weights: Pointer,
+        weights: Sequence[Pointer],
         blocks: Sequence[Block],
         *,
         available: int,
         padded: bool,
     ) -> None:
-        """Adds one step to the sums of each pixel. Only `available` inputs may be read."""
-        vectors = [self.load_weights(weights, block, padded=padded) for block in blocks]
+        """Adds a step for each of `weights`: a power of two of them, and no more than `span`.
+
+        Only `available` inputs of each pixel may be read.
+        """
+        vectors = [self.load_weights(weights[0], block, padded=padded) for block in blocks]
         for pixel_sums, pixel in zip(sums, inputs, strict=True):
             spread = self.load_input(pixel, available, blocks[0].lanes)
             for total, vector in zip(pixel_sums, vectors, strict=True):
@@ -132,6 +158,7 @@ class WordProduct(DotProduct):
     """Multiplies two int16 at a step. Packed weights may be bytes, which widen as they load."""
 
     depth = 2
+    prefers_words = True
 
     @property
     def input_type(self) -> Type | None:
@@ -146,10 +173,3 @@ class WordProduct(DotProduct):
 
     def load_weights(self, weights: Pointer, block: Block, *, padded: bool) -> Value:
         return super().load_weights(weights, block, padded=padded).to(I16)
-
-
-def integer_product(target: Target) -> Product:
-    """The fastest for packed 8-bit weights."""
-    if target.dot_input:
-        return DotProduct(target)
-    return WordProduct(target) if target.multiplies_words else Product(target)

@@ -1,4 +1,4 @@
-"""x86-64 with AVX2, and with AVX-512 with or without VNNI."""
+"""x86-64 with AVX2 or AVX-512, each with or without VNNI."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,10 +28,16 @@ class Avx2(Target):
         name = f"avx512.{llvm}.512" if low.type.bytes == 64 else f"avx2.{llvm}"
         return _integer_instruction(name, c, element, low, high)
 
-    def narrow(self, vectors: Sequence[Value], byte: Type = I8) -> Value:
-        low, high = (
-            self._pack("packssdw", "packs_epi32", I16, *vectors[i : i + 2]) for i in (0, 2)
-        )
+    def narrow_to_words(self, low: Value, high: Value, *, fitting: bool) -> Value:
+        return self._pack("packssdw", "packs_epi32", I16, low, high)
+
+    def add_words(self, a: Value, b: Value) -> Value:
+        bits = 8 * a.type.bytes
+        call = f"_mm{bits}_adds_epi16((__m{bits}i){{0}}, (__m{bits}i){{1}})"
+        intrinsic = Intrinsic(f"llvm.sadd.sat.v{a.lanes}i16", call, "immintrin.h")
+        return a.builder.intrinsic(intrinsic, a.type, *a.matched(b))
+
+    def narrow_to_bytes(self, low: Value, high: Value, byte: Type) -> Value:
         if byte.is_signed:
             return self._pack("packsswb", "packs_epi16", byte, low, high)
         return self._pack("packuswb", "packus_epi16", byte, low, high)
@@ -128,14 +134,22 @@ class Avx512(Avx2):
         return x.builder.intrinsic(intrinsic, x.type, x, factor, addend, mode)
 
 
-class Avx512Vnni(Avx512):
+class Avx2Vnni(Avx2):
+    def _by_vnni(self, name: str, sums: Value, inputs: Value, weights: Value) -> Value:
+        # LLVM has one name for both encodings, and C has two.
+        c = f"{name}_avx_epi32" if "avxvnni" in self.features else f"{name}_epi32"
+        llvm = f"avx512.vp{name}.{sums.lanes * 32}"
+        return _integer_instruction(llvm, c, I32, sums, inputs, weights)
+
     def dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        name = f"avx512.vpdpbusd.{sums.lanes * 32}"
-        return _integer_instruction(name, "dpbusd_epi32", I32, sums, inputs, weights)
+        return self._by_vnni("dpbusd", sums, inputs, weights)
 
     def pair_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        name = f"avx512.vpdpwssd.{sums.lanes * 32}"
-        return _integer_instruction(name, "dpwssd_epi32", I32, sums, inputs, weights)
+        return self._by_vnni("dpwssd", sums, inputs, weights)
+
+
+class Avx512Vnni(Avx512, Avx2Vnni):
+    pass
 
 
 def _needing(*features: str) -> dict[str, Any]:
@@ -154,12 +168,23 @@ AVX2 = Avx2(
     unroll_budget=32,
     **_needing("avx2", "fma", "f16c"),
 )
+AVX2_VNNI = Avx2Vnni(
+    "avx2-vnni",
+    lanes=8,
+    registers=16,
+    dot_input=U8,
+    multiplies_words=True,
+    pick_bits=3,
+    unroll_budget=48,
+    **_needing(*AVX2.features, "avxvnni"),
+)
 AVX512 = Avx512(
     "avx512",
     lanes=16,
     registers=32,
     dot_temporaries=2,
     multiplies_words=True,
+    has_masks=True,
     rounds_down=True,
     unroll_budget=48,
     **_needing(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
@@ -170,6 +195,7 @@ AVX512_VNNI = Avx512Vnni(
     registers=32,
     dot_input=U8,
     multiplies_words=True,
+    has_masks=True,
     rounds_down=True,
     unroll_budget=96,
     **_needing(*AVX512.features, "avx512vnni"),

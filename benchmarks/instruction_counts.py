@@ -1,0 +1,69 @@
+"""Counts the instructions that a model's AArch64 code executes, from QEMU's log of its blocks."""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import dropwhile, groupby, takewhile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from roundel.compiler.entry import ENTRY
+from roundel.ir import Array, Model
+
+# The tests know how to link a program and run it under QEMU.
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.standalone import run_on_emulated_arm
+
+_INSTRUCTION = re.compile(r"0x(\w+): +(\w{8}) ")
+_EXECUTION = re.compile(r"\[\w+/(\w+)/.*\] ?(.*)")
+
+
+class Stretch(NamedTuple):
+    """Neighbouring instructions that ran equally often, such as the body of a loop."""
+
+    function: str
+    encodings: list[str]
+    runs: int
+
+    @property
+    def executed(self) -> int:
+        return len(self.encodings) * self.runs
+
+
+def run_counted(
+    model: Model, inputs: list[Array], target: str
+) -> tuple[list[Array], list[Stretch]]:
+    """The outputs of one run, and what it executed."""
+    with TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        # Unchained, each block is logged every time that it runs.
+        options = ["-d", "in_asm,exec,nochain", "-D", str(log)]
+        outputs = run_on_emulated_arm(model, inputs, target, "llvm", options)
+        with log.open() as lines:
+            return outputs, list(_stretches(lines))
+
+
+def _stretches(lines: Iterable[str]) -> Iterator[Stretch]:
+    blocks: dict[int, list[str]] = {}
+
+    def executions() -> Iterator[str]:
+        block: list[str] = []
+        for line in lines:
+            if line.startswith("Trace"):
+                block = []
+                yield line
+            elif found := _INSTRUCTION.match(line):
+                block.append(found[2])
+                if len(block) == 1:
+                    blocks[int(found[1], 16)] = block
+
+    started = dropwhile(lambda line: not line.endswith(f" {ENTRY}\n"), executions())
+    runs: Counter[tuple[int, str, str]] = Counter()
+    for line, count in Counter(takewhile(lambda x: not x.endswith(" main\n"), started)).items():
+        start, function = _EXECUTION.findall(line)[0]
+        for number, encoding in enumerate(blocks[int(start, 16)]):
+            runs[int(start, 16) + 4 * number, function, encoding] += count
+    for (function, count), alike in groupby(sorted(runs), lambda at: (at[1], runs[at])):
+        yield Stretch(function, [encoding for _, _, encoding in alike], count)
