@@ -4,6 +4,7 @@ Which channels of a transformer are large, and which rows matter, depends little
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from roundel.ir import Array, Graph, Tensor
 from roundel.quantization.codes.matrices import Matrix
 from roundel.quantization.conventions import JOINING, MOVING
 
-_SAMPLES, _LENGTH = 64, 32
+_SAMPLES = 96
+#: Taken in turn by a last axis that is dynamic.
+_LENGTHS = (48, 8, 24, 16)
 #: A table this short tells the segments of a text apart, and most texts have only the first.
 _MOST_SEGMENTS = 2
 
@@ -23,9 +26,9 @@ def invented_samples(graph: Graph, matrices: Sequence[Matrix]) -> Dataset | None
     if counts.keys().isdisjoint(graph.inputs) or not all(map(_is_plain_integer, graph.inputs)):
         return None
 
-    def drawn(generator: np.random.Generator, tensor: Tensor) -> Array:
+    def drawn(generator: np.random.Generator, tensor: Tensor, last: int) -> Array:
         shape = [
-            length if isinstance(length, int) else _LENGTH if axis == tensor.rank - 1 else 1
+            length if isinstance(length, int) else last if axis == tensor.rank - 1 else 1
             for axis, length in enumerate(tensor.shape)
         ]
         if tensor not in counts:
@@ -35,8 +38,9 @@ def invented_samples(graph: Graph, matrices: Sequence[Matrix]) -> Dataset | None
 
     def samples() -> Iterator[Sample]:
         generator = np.random.default_rng(0)
-        for _ in range(_SAMPLES):
-            yield Sample("an invented sample", tuple(drawn(generator, t) for t in graph.inputs))
+        for last in islice(cycle(_LENGTHS), _SAMPLES):
+            arrays = tuple(drawn(generator, tensor, last) for tensor in graph.inputs)
+            yield Sample("a made-up sample", arrays)
 
     return Dataset(samples, _SAMPLES)
 

@@ -12,7 +12,8 @@ from roundel.ir import Array
 
 #: For each count of bits: the step, in deviations, of the best even grid for a normal distribution.
 _NORMAL_STEPS = (1.596, 0.996, 0.586, 0.335, 0.188, 0.104, 0.057, 0.031)
-_ROUNDS = 8
+#: Of refinement, for each count of bits. Few planes settle quickly, and many have little to gain.
+_ROUNDS = (1, 6, 8, 20, 8, 2, 2, 2)
 #: Keeps a scale where it is when its plane repeats another, and least squares has no one answer.
 _RIDGE = 1e-6
 
@@ -85,7 +86,7 @@ class _SortedRows:
         bits = scales.shape[1]
         signs = _signs(bits)
         outer = np.einsum("cp,cq->cpq", signs, signs).reshape(len(signs), -1)
-        for _ in range(_ROUNDS if bits <= 5 else 2):
+        for _ in range(_ROUNDS[bits - 1]):
             levels = scales @ signs.T
             counts, sums = self._cells(np.abs(levels))
             along = np.copysign(sums, levels) @ signs
