@@ -19,7 +19,7 @@ from tests.support.sketch import F32, Sketch
 from tests.support.tools import package
 
 MODEL, (X,) = small_classifier()
-COMMANDS = ["demo", "inspect", "run", "bench", "convert", "edit", "partition", "pack"]
+COMMANDS = ["demo", "inspect", "run", "bench", "convert", "edit", "partition", "pack", "train"]
 
 
 class Outcome(NamedTuple):
@@ -81,7 +81,10 @@ def test_demo(cli):
     assert report["accuracy"] > 0.97
     assert report["equals_reference"]
     assert report["model_bytes"] < 100_000
-    assert all(word in cli("demo").out for word in ("says", "Accuracy", "Latency"))
+    assert report["float_accuracy"] > 0.97
+    shown = cli("demo -o kept").out
+    assert all(word in shown for word in ("says", "Run", "Quantize", "Compare", "Export"))
+    assert {"digits.c", "digits.h", "digits.tflite"} <= {p.name for p in Path("kept").iterdir()}
 
 
 def test_inspect(cli):

@@ -1,7 +1,8 @@
 """Export to C, for `roundel.export` and its command."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from roundel.api.model import Model, as_path, source_of
 from roundel.errors import InputError, OptionError, VerificationError
 from roundel.files import PathLike
 from roundel.formats.source import ModelFile
+from roundel.ir import Array
 
 _SIZE = re.compile(
     r"\s*(\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,18}(?:\.\d{1,9})?)\s*(?:([km])i?)?b?\s*", re.I
@@ -32,12 +34,14 @@ def export(
     verify: bool = False,
     data: object = None,
     compiler: str | None = None,
+    train: bool | Mapping[str, Any] = False,
 ) -> dict[str, Any]:
     """Writes the model as C, and returns the report that `roundel export --json` prints.
 
     `ram` is the most bytes that it may take, as in 65536 or "64K". `blob` puts the weights in a
     file of their own, and `shared` builds a shared library as well. With `verify` or `data`, the
     code is built and run, and results that differ from the reference's raise an error.
+    `train` exports a step of training instead, and may hold settings of `roundel.train`.
     """
     report = write_export(
         model,
@@ -51,6 +55,7 @@ def export(
         verify=verify,
         data=data,
         compiler=compiler,
+        train=train,
     )
     expect_exact(report)
     return report
@@ -74,6 +79,7 @@ def write_export(
     verify: bool,
     data: object,
     compiler: str | None,
+    train: bool | Mapping[str, Any] = False,
     progress: Callable[[float], None] = lambda _: None,
 ) -> dict[str, Any]:
     """The files are written before they are verified, so that a difference can be looked into."""
@@ -97,11 +103,24 @@ def write_export(
     builder = native_toolchain(chosen, compiler) if shared else None
     rig = Rig.of(chosen, compiler) if verify or data is not None else None
     parsed = source.model if isinstance(source, ModelFile) else source
-    code = generate(parsed, chosen, name, ram=limit, blob=bool(blob), signature=signature)
-    samples = []
-    if data is not None:
-        dataset = open_data(data, [slot.port for slot in code.plan.inputs]).first(_MOST_SAMPLES)
-        samples = [sample.arrays for sample in dataset]
+    build = partial(generate, target=chosen, name=name, ram=limit, blob=bool(blob))
+    step = None
+    samples: Sequence[Sequence[Array]] = []
+    if train or isinstance(train, Mapping):
+        from roundel.training.device import device_step
+
+        if signature is not None:
+            raise OptionError(
+                "only a model's first graph is trained, so no signature can be chosen"
+            )
+        step = device_step(parsed, train if isinstance(train, Mapping) else {}, data)
+        code = build(step.model, about=[step.note], variables=step.weights)
+        samples = step.samples or step.with_rates(code.random_samples())
+    else:
+        code = build(parsed, signature=signature)
+        if data is not None:
+            dataset = open_data(data, [slot.port for slot in code.plan.inputs]).first(_MOST_SAMPLES)
+            samples = [sample.arrays for sample in dataset]
     files = {file: content for file, content in code.files.items() if file not in existing.kept}
     files |= shared_library(code, builder) if builder else {}
     write_folder(destination, files)
@@ -117,7 +136,11 @@ def write_export(
             )
     notes = [*code.notes, *existing.notes(code.blob)]
     written = [str(destination / file) for file in files]
-    return report(code, rig, verification) | {"files": written, "notes": notes}
+    found = report(code, rig, verification) | {"files": written, "notes": notes}
+    if step:
+        runs = verification.runs if verification else []
+        found["losses"] = [float(run.outputs[0].sum()) for run in runs if not run.status]
+    return found
 
 
 def _bytes(size: object) -> int | None:

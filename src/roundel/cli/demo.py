@@ -1,51 +1,89 @@
-from roundel.cli.console import duration, say, show_json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from roundel.cli.console import duration, progress, say, show_json
 from roundel.cli.options import AsJson
+
+if TYPE_CHECKING:
+    from roundel.demo import Demonstration, Trial
 
 _SHOWN = 6
 _SHADES = " .:*#"
 _CELL = 13
 
 
-def demo(as_json: AsJson = False) -> None:
-    """Run the built-in classifier of handwritten digits.
+def demo(
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="Keep the int8 model and its C here."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run, quantize, compare and export the built-in classifier of handwritten digits.
 
     Example: roundel demo
     """
-    from roundel.demo import FULL_INK, MODEL, demonstrate
+    from roundel.demo import DEVICE, FLOAT_MODEL, MODEL, demonstrate
 
-    result = demonstrate()
-    accuracy = result.correct / len(result.labels)
+    with progress("Running, quantizing, comparing and exporting"):
+        result = demonstrate(output)
+    images, (scores,), exported = len(result.labels), result.comparison.outputs, result.exported
     if as_json:
         show_json(
             {
-                "model": str(MODEL),
-                "model_bytes": result.model_bytes,
+                "float_model": str(FLOAT_MODEL),
+                "float_accuracy": result.original.correct / images,
+                "model": str(output / MODEL.name if output else MODEL),
+                "model_bytes": result.quantized.model_bytes,
                 "target": result.target,
-                "images": len(result.labels),
-                "accuracy": accuracy,
+                "images": images,
+                "accuracy": result.quantized.correct / images,
                 "equals_reference": result.equals_reference,
-                "median_us": result.latency.median,
+                "median_us": result.quantized.latency.median,
+                "sqnr": scores.sqnr,
+                "top1_match": scores.top1_match,
+                "export": {
+                    key: exported[key] for key in ("target", "arena_bytes", "constant_bytes")
+                },
             }
         )
         return
 
+    def measures(trial: "Trial") -> str:
+        speed = f"{duration(trial.latency.median)} an image"
+        return f"{trial.model_bytes:,} bytes, accuracy {trial.correct / images:.1%}, {speed}"
+
+    say("A convolutional network that Roundel trained reads handwritten digits.", "bold")
+    say()
+    _show_digits(result)
+    say()
+    say(f"Run       float32: {measures(result.original)}")
+    say(f"          on {images} held-out images, compiled for {result.target}")
+    say(f"Quantize  int8: {measures(result.quantized)}")
+    sameness = (
+        "equals the reference in every bit"
+        if result.equals_reference
+        else "DIFFERS from the reference"
+    )
+    say(f"          calibrated on {result.calibration_images} other images; it {sameness}")
+    say(f"Compare   they agree on {scores.top1_match:.1%} of them; SQNR {scores.sqnr:.0f} dB")
+    sizes = f"{exported['arena_bytes']:,} bytes of RAM, {exported['constant_bytes']:,} of constants"
+    say(f"Export    plain C for {DEVICE}: {sizes}")
+    say(f"          in {output}" if output else "          `roundel demo -o DIR` keeps the files")
+    say()
+    say(f"Next: roundel bench {MODEL} --profile")
+
+
+def _show_digits(result: "Demonstration") -> None:
+    from roundel.demo import FULL_INK
+
     def across(cells: list[str]) -> None:
         say("".join(cell.ljust(_CELL) for cell in cells).rstrip())
 
-    say(
-        f"An int8 convolutional network of {result.model_bytes:,} bytes reads handwritten digits.",
-        "bold",
-    )
-    say()
     shades = (result.images[:_SHOWN].astype(int) * (len(_SHADES) - 1) + FULL_INK // 2) // FULL_INK
     for rows in shades.transpose(1, 0, 2):
         across(["".join(_SHADES[shade] for shade in row) for row in rows])
-    best = zip(result.predictions[:_SHOWN], result.probabilities.max(axis=1), strict=False)
-    across([f"says {digit} {probability:.0%}" for digit, probability in best])
+    across([f"says {p.argmax()} {p.max():.0%}" for p in result.quantized.probabilities[:_SHOWN]])
     across([f"  is {label}" for label in result.labels[:_SHOWN]])
-    say()
-    say(f"Accuracy   {accuracy:.1%} ({result.correct} of {len(result.labels)} held-out images)")
-    say(f"Latency    {duration(result.latency.median)} an image, compiled for {result.target}")
-    say(f"Reference  {'the same in every bit' if result.equals_reference else 'DIFFERS'}")
-    say()
-    say(f"Next: roundel bench {MODEL} --profile")

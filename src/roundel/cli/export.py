@@ -4,6 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from roundel.cli import options
+from roundel.cli import train as training
 from roundel.cli.console import progress, say, show_json, show_table
 
 _BAR = 24
@@ -55,6 +56,15 @@ def export(
         str | None,
         typer.Option(metavar="NAME", help="zig, gcc (arm-none-eabi-gcc for Arm), or a path."),
     ] = None,
+    train: Annotated[
+        bool, typer.Option("--train", help="Export a step of training, which can also predict.")
+    ] = False,
+    last: training.Last = None,
+    layer: training.Layers = None,
+    batch_size: training.BatchSize = None,
+    optimizer: training.Optimizer = None,
+    momentum: training.Momentum = None,
+    loss: training.Loss = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model as plain C, for a microcontroller or for running without Python.
@@ -63,6 +73,15 @@ def export(
     """
     from roundel.api.exporting import expect_exact, write_export
 
+    settings = {
+        "layers": training.chosen_layers(last, layer),
+        "batch_size": batch_size,
+        "optimizer": optimizer,
+        "momentum": momentum,
+        "loss": loss,
+    }
+    if not train and any(value is not None for value in settings.values()):
+        raise typer.BadParameter("the settings of training apply to --train, which is not given")
     with progress("Exporting and verifying" if verify or data else "Exporting") as advance:
         report = write_export(
             model,
@@ -76,6 +95,7 @@ def export(
             verify=verify,
             data=options.chosen_data(data),
             compiler=compiler,
+            train=settings if train else False,
             progress=advance,
         )
     if as_json:

@@ -1,6 +1,6 @@
 """Turns a model into the files of an export."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from roundel.compiler.static import compile_static
@@ -56,9 +56,13 @@ def generate(
     ram: int | None = None,
     blob: bool = False,
     signature: str | None = None,
+    about: Sequence[str] = (),
+    variables: Mapping[str, str] | None = None,
 ) -> Code:
+    """`about` adds notes. The header shows where `variables` are, which are described by key."""
     graph = Subject(model, float_io=False, signature=signature).graph
     static, guards, notes = static_graph(graph)
+    notes += about
     program = compile_static(static, target, ram=ram, any_weights=blob)
     plan = Plan(name, target, program, blob, guards)
     if max(sizes := (plan.constant_bytes, plan.ram_bytes)) > _MOST_BYTES:
@@ -74,7 +78,7 @@ def generate(
             f"Floating point is linked for {', '.join(names)}, as it is defined in floats."
         )
     texts = {
-        f"{name}.h": print_header(plan, notes),
+        f"{name}.h": print_header(plan, notes, variables or {}),
         f"{name}.c": source.text,
         "main.c": print_example(plan),
         "CMakeLists.txt": print_cmake(plan, uses_libm=source.uses_libm),

@@ -1,6 +1,6 @@
 """NAME.h: all that a caller needs to know."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from roundel.errors import shortened
 from roundel.firmware.blob import BlobLayout, quantized_slots
@@ -35,7 +35,7 @@ def prototypes(plan: Plan) -> dict[str, str]:
     return found
 
 
-def print_header(plan: Plan, notes: Sequence[str]) -> str:
+def print_header(plan: Plan, notes: Sequence[str], variables: Mapping[str, str]) -> str:
     guard = f"ROUNDEL_{plan.macro}_H"
     sections = [
         comment(f"The model {plan.name}, for {plan.target.name}. {MARK}", *notes),
@@ -44,6 +44,7 @@ def print_header(plan: Plan, notes: Sequence[str]) -> str:
         '#ifdef __cplusplus\nextern "C" {\n#endif',
         *_memory(plan),
         *(_slot(plan, slot) for slot in (*plan.inputs, *plan.outputs)),
+        *_variables(plan, variables),
         "\n".join(_statuses(plan)),
         *_functions(plan),
         "#ifdef __cplusplus\n}\n#endif",
@@ -102,6 +103,14 @@ def _slot(plan: Plan, slot: Slot) -> str:
             "}",
         ]
     )
+
+
+def _variables(plan: Plan, described: Mapping[str, str]) -> Iterator[str]:
+    places = {kept.key: kept for kept in plan.state}
+    for number, (key, description) in enumerate(described.items()):
+        prefix, kept = f"#define {plan.macro}_VARIABLE{number}", places[key]
+        about = comment(f"In the state: {shortened(description, 200)}.")
+        yield f"{about}\n{prefix}_OFFSET {kept.offset}\n{prefix}_BYTES {kept.size}"
 
 
 def _statuses(plan: Plan) -> Iterator[str]:

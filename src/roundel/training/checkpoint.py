@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from roundel.errors import FileError, OptionError
-from roundel.files import PathLike, replacing
+from roundel.files import PathLike, reading, replacing
 from roundel.formats.arrays import read_arrays
 from roundel.ir import Array
 from roundel.training.variables import Key
 
 FORMAT, VERSION = "roundel-checkpoint", 1
 _HEADER = "header"
+_ONERT_MAGIC = (429).to_bytes(2, "little")
 
 
 @dataclass
@@ -56,6 +57,12 @@ class Checkpoint:
     @classmethod
     def load(cls, path: PathLike) -> "Checkpoint":
         remedy = "name another file, or delete it to start afresh"
+        with reading(path) as file:
+            if file.read(len(_ONERT_MAGIC)) == _ONERT_MAGIC:
+                raise FileError(
+                    f"{path} is a checkpoint of onert's, which does not say which tensor is which",
+                    remedy="have onert write its weights as a model, with train_export_circle",
+                )
         try:
             arrays = read_arrays(path)
             header = json.loads(arrays[_HEADER].tobytes())

@@ -1,7 +1,7 @@
 """onert's Python interface: `from roundel.compat import onert` in place of `import onert`."""
 
-from roundel.compat.onert import infer
+from roundel.compat.onert import experimental, infer
 from roundel.compat.onert.native.libnnfw_api_pybind import tensorinfo
 from roundel.compat.onert.native.libnnfw_api_pybind.exception import OnertError
 
-__all__ = ["OnertError", "infer", "tensorinfo"]
+__all__ = ["OnertError", "experimental", "infer", "tensorinfo"]

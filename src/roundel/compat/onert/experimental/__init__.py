@@ -1,0 +1,5 @@
+"""`onert.experimental`."""
+
+from roundel.compat.onert.experimental import train
+
+__all__ = ["train"]

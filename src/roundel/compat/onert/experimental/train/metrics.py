@@ -1,0 +1,37 @@
+"""`onert.experimental.train.metrics`."""
+
+from collections.abc import Sequence
+
+from roundel.ir import Array
+
+
+class Metric:
+    """A program may subclass it."""
+
+    def reset_state(self) -> None:
+        raise NotImplementedError
+
+    def update_state(self, outputs: Sequence[Array], expecteds: Sequence[Array]) -> None:
+        raise NotImplementedError
+
+    def result(self) -> float:
+        raise NotImplementedError
+
+
+class CategoricalAccuracy(Metric):
+    """The share of samples whose greatest output is where the greatest expected value is."""
+
+    def __init__(self) -> None:
+        self.reset_state()
+
+    def reset_state(self) -> None:
+        self.correct = self.total = 0
+
+    def update_state(self, outputs: Sequence[Array], expecteds: Sequence[Array]) -> None:
+        for pair in zip(outputs, expecteds, strict=True):
+            said, wanted = (array.reshape(len(array), -1).argmax(1) for array in pair)
+            self.correct += int((said == wanted).sum())
+            self.total += len(said)
+
+    def result(self) -> float:
+        return self.correct / max(self.total, 1)

@@ -1,0 +1,79 @@
+"""Training a batch at a time, for a caller that has a loop of its own."""
+
+from collections.abc import Mapping, Sequence
+from math import isfinite, prod
+from typing import Any
+
+import numpy as np
+
+from roundel.errors import DivergenceError, InputError, located
+from roundel.files import PathLike
+from roundel.ir import Array, Model, Tensor
+from roundel.ir.dims import is_static
+from roundel.training.checkpoint import Checkpoint, Position
+from roundel.training.network import Network, Shapes
+from roundel.training.parameters import Weights
+from roundel.training.settings import Settings
+from roundel.training.trainer import Trainer
+
+
+class Stepper:
+    """Trains the operators at `positions`. If none has weights, its steps only measure."""
+
+    def __init__(self, model: Model, given: Mapping[str, Any], positions: frozenset[int]) -> None:
+        self._learns = any(
+            not positions.isdisjoint(layer.positions) for layer in Weights(model).layers
+        )
+        network = Network(model, positions if self._learns else None)
+        self.trainer = Trainer(network, Settings.of(model, given))
+        self.trainer.session(tuple(t.static_shape for t in network.inputs), learns=self._learns)
+
+    def step(
+        self, inputs: Sequence[Array], targets: Sequence[Array], *, learns: bool
+    ) -> tuple[list[float], list[Array]]:
+        """Arrays are cast, and need only the right number of values for each sample."""
+        network, settings = self.trainer.network, self.trainer.settings
+        count = len(np.atleast_1d(inputs[0]))
+        if not 0 < count <= settings.batch_size:
+            raise InputError(
+                f"the batch has {count} samples, and may have 1 to {settings.batch_size}"
+            )
+        shapes: Shapes = tuple(map(_run_shape, network.inputs, inputs))
+        taken, made = network.sample_shapes(shapes)
+        dtypes = [*(t.dtype.numpy for t in network.inputs), *[np.dtype(np.float32)] * len(made)]
+        arrays = []
+        for array, shape, dtype in zip((*inputs, *targets), (*taken, *made), dtypes, strict=False):
+            if array.size != count * prod(shape):
+                raise InputError(
+                    f"expected the shape {[count, *shape]}, but got {list(array.shape)}"
+                )
+            arrays.append(array.astype(dtype, copy=False).reshape(count, *shape))
+        rate = settings.learning_rate if learns and self._learns else None
+        losses, outputs = self.trainer.run(shapes, arrays, rate)
+        if not isfinite(sum(listed := losses.tolist())):
+            raise DivergenceError("the loss is NaN or infinite", remedy="lower the learning rate")
+        return listed, outputs
+
+    def save(self, path: PathLike) -> None:
+        Checkpoint(self._identity, Position(), self.trainer.variables).save(path)
+
+    def restore(self, path: PathLike) -> None:
+        checkpoint = Checkpoint.load(path)
+        with located(path):
+            checkpoint.expect_same(self._identity, self.trainer.variables)
+        self.trainer.restore(checkpoint.variables)
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.trainer.settings.optimizer,
+            "layers": sorted(self.trainer.trained),
+        }
+
+
+def _run_shape(tensor: Tensor, batch: Array) -> tuple[int, ...]:
+    """The batch decides dynamic lengths, but not the first."""
+    if is_static(tensor.shape[1:]) or batch.ndim != tensor.rank:
+        return tensor.static_shape
+    lengths = zip(tensor.shape[1:], batch.shape[1:], strict=True)
+    return (tensor.static_shape[0], *(dim if isinstance(dim, int) else n for dim, n in lengths))
