@@ -91,7 +91,7 @@ def test_a_checkpoint_of_another_run_or_a_damaged_one_is_refused_and_left_alone(
     arrays = dict(np.load(path))
     later = arrays["header"].tobytes().replace(b'"version": 1', b'"version": 2')
     np.savez(tmp_path / "later.npz", **arrays | {"header": np.frombuffer(later, np.uint8)})
-    flipped = good[:200] + bytes([good[200] ^ 1]) + good[201:]
+    flipped = good.replace(arrays["variable2"].tobytes(), (arrays["variable2"] + 1).tobytes())
     for content, words in (
         (good[:-30], "damaged"),
         (flipped, "damaged"),
@@ -108,17 +108,18 @@ def test_a_checkpoint_of_another_run_or_a_damaged_one_is_refused_and_left_alone(
 def test_a_cortex_m4_trains_the_last_layer_as_the_desktop_does(tmp_path):
     rig_for("cortex-m4")
     held_out, averages = np.load(demo.HELD_OUT), []
-    data = demo.as_inputs(held_out["images"][:40]), (held_out["labels"][:40] + 1) % 10
-    plan = {"layers": 1, "batch_size": 2, "learning_rate": 0.01}
+    data = demo.as_inputs(held_out["images"][:8]), (held_out["labels"][:8] + 1) % 10
+    plan = {"layers": 1, "batch_size": 2, "learning_rate": 0.02}
     report = roundel.export(demo.FLOAT_MODEL, tmp_path, "cortex-m4", train=plan, data=data)
     roundel.train(
         demo.FLOAT_MODEL,
         data,
         **plan,
+        epochs=5,
         shuffle=False,
         progress=lambda now: averages.append(now.measures["loss"]),
     )
-    desktop = np.diff(np.multiply(averages, range(1, 21)), prepend=0)
+    desktop = np.diff(np.reshape(averages, (5, 4)) * [1, 2, 3, 4], prepend=0).reshape(-1)
     np.testing.assert_allclose(report["losses"], desktop, atol=1e-3)
     assert desktop[-5:].mean() < desktop[:5].mean() / 2
     header = (tmp_path / "digits_float.h").read_text()
@@ -142,7 +143,7 @@ def test_a_program_for_onert_gets_onerts_losses(tmp_path, optimizer, loss, reduc
         )
         loader = train.DataLoader([x], [np.eye(3, dtype=np.float32)[y]], 4)
         steps = [session.train_step(*batch) for _ in range(5) for batch in loader]
-        return session, loader, [[*step["loss"], *step["metrics"].values()] for step in steps]
+        return session, loader, [step["loss"] for step in steps]
 
     session, loader, ours = program(onert.experimental.train)
     np.testing.assert_allclose(ours, program(package("onert.experimental.train"))[2], atol=1e-3)
@@ -158,5 +159,8 @@ def test_a_program_for_onert_gets_onerts_losses(tmp_path, optimizer, loss, reduc
     assert_agree(
         weights_of(tmp_path / "after.circle"), weights_of(tmp_path / "before.circle"), tolerance=0
     )
-    assert session.eval_step(*batch)["loss"] == pytest.approx(before)
+    judged = session.eval_step(*batch)
+    assert judged["loss"] == pytest.approx(before)
+    said = roundel.Session(tmp_path / "after.circle", engine="reference").run(x[:4])[0].argmax(1)
+    assert judged["metrics"] == {"CategoricalAccuracy": np.mean(said == y[:4])}
     assert changed(path, tmp_path / "after.circle") == [operators < 0] * 4 + [True] * 4

@@ -100,7 +100,7 @@ class Program:
         rig.toolchain.link(self._folder, "harness-program", [*options, *self._objects])
 
     def _board_options(self, *roots: str) -> list[str]:
-        kept = [word for root in roots[1:] for word in ("-u", root)]
+        kept = [f"-Wl,-u,{root}" for root in roots[1:]]
         return ["-T", "harness-layout.ld", "-Wl,--gc-sections", f"-Wl,--entry={roots[0]}", *kept]
 
     def flash_bytes(self, plan: Plan) -> int | None:

@@ -66,10 +66,8 @@ class Run:
         self._trainer, self._settings = trainer, trainer.settings
         self._examples, self._validation, self._metrics = examples, validation, metrics
         self.position = Position()
-        shapes, stated = examples.groups[0].shapes, self._settings.from_logits
-        self._are_logits = [
-            not last if stated is None else stated for last in trainer.network.endings(shapes)
-        ]
+        shapes = examples.groups[0].shapes
+        self._are_logits = trainer.network.gives_logits(shapes, self._settings.from_logits)
         trainer.session(shapes, learns=True)
         self._path: str | None = None
         self._every: int | None = None

@@ -7,8 +7,9 @@ import numpy as np
 from roundel.errors import OptionError
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import bind
+from roundel.ops.conversion import Dequantize
 from roundel.ops.movement import Reshaping
-from roundel.ops.moving import Rearranging
+from roundel.ops.moving import Moving
 from roundel.ops.nonlinear import Logistic
 from roundel.ops.softmax import Softmax
 from roundel.ops.terms import Term, int32s
@@ -21,8 +22,9 @@ _LEAST_PROBABILITY = 1e-7
 def ending(output: Tensor, makers: Mapping[Tensor, Node]) -> Softmax | Logistic | None:
     """The operator that makes the output's elements into probabilities, if one does."""
     op = bind(makers[output]) if output in makers else None
-    while isinstance(op, Rearranging):
-        op = bind(makers[op.x]) if op.x in makers else None
+    while isinstance(op, Moving | Dequantize):
+        source = op.sources[0] if isinstance(op, Moving) else op.x
+        op = bind(makers[source]) if source in makers else None
     return op if isinstance(op, Softmax | Logistic) else None
 
 
@@ -38,15 +40,13 @@ def target_for(loss: str, output: Tensor, name: str) -> Tensor:
 
 
 def sample_losses(
-    loss: str, y: Term, target: Term, from_logits: bool | None, makers: Mapping[Tensor, Node]
+    loss: str, y: Term, target: Term, is_logits: bool, makers: Mapping[Tensor, Node]
 ) -> Term:
     """One for each entry of the first axis: the mean over its elements, or over its rows."""
     if loss in (MSE, MAE):
         each = y.apply("SQUARED_DIFFERENCE", target) if loss == MSE else (y - target).apply("ABS")
     else:
-        last = ending(y.tensor, makers)
-        is_logits = last is None if from_logits is None else from_logits
-        logits = y if is_logits else _logits(y, last, loss, makers)
+        logits = y if is_logits else _logits(y, ending(y.tensor, makers), loss, makers)
         each = _binary(y, logits, target) if loss == BINARY else _categorical(y, logits, target)
     return each.reshaped([y.shape[0], -1]).mean(1).reshaped([y.shape[0]])
 

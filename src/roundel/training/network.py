@@ -83,6 +83,9 @@ class Network:
         makers = {tensor: node for node in graph.nodes for tensor in node.outputs}
         return [ending(output, makers) for output in graph.outputs]
 
+    def gives_logits(self, shapes: Shapes, stated: bool | None) -> list[bool]:
+        return [last is None if stated is None else stated for last in self.endings(shapes)]
+
     def record(self, tape: Tape, shapes: Shapes, batch: int) -> tuple[list[Tensor], list[Term]]:
         """Returns the inputs and the float outputs, whose first axes count the samples."""
         rows = self.rows(shapes) or 1

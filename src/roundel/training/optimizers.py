@@ -28,15 +28,16 @@ def descent(settings: Settings, rate: Term, variables: Variables) -> Descent:
     if settings.optimizer == "sgd":
         return with_momentum if settings.momentum else lambda _, g: g * rate
 
-    beta1, beta2 = settings.beta1, settings.beta2
-    count = variables.read(("count", "steps"), ()) + 1
-    variables.assign(("count", "steps"), count)
-    first, second = (1 - rate.tape.apply("POW", beta, count) for beta in (beta1, beta2))
+    def averaged(key: Key, new: Term, kept: float) -> Term:
+        return remembered(key, new, lambda old: (new - old) * (1 - kept) + old)
+
+    # The averages of 1 show how far the others, which also start at 0, still fall short.
+    one, beta1, beta2 = rate.tape.term(1.0), settings.beta1, settings.beta2
+    first, second = averaged(("bias", "mean"), one, beta1), averaged(("bias", "square"), one, beta2)
     corrected = rate * second.apply("SQRT") / first
 
     def adam(name: str, g: Term) -> Term:
-        mean = remembered(("mean", name), g, lambda old: (g - old) * (1 - beta1) + old)
-        square = remembered(("square", name), g, lambda old: (g * g - old) * (1 - beta2) + old)
+        mean, square = averaged(("mean", name), g, beta1), averaged(("square", name), g * g, beta2)
         return mean / (square.apply("SQRT") + settings.epsilon) * corrected
 
     return adam

@@ -49,9 +49,10 @@ class Step:
         if weighted:
             shares = tape.term(Tensor("sample_weights", DType.FLOAT32, (batch,)))
             self._inputs.append(shares.tensor)
+        are_logits = network.gives_logits(shapes, settings.from_logits)
         each = [
-            sample_losses(settings.loss, y, tape.term(target), settings.from_logits, makers)
-            for y, target in zip(outputs, targets, strict=True)
+            sample_losses(settings.loss, y, tape.term(target), is_logits, makers)
+            for y, target, is_logits in zip(outputs, targets, are_logits, strict=True)
         ]
         self._seeds = {losses.tensor: shares for losses in each}
         first, *others = ((losses * shares).sum(0) for losses in each)
