@@ -89,6 +89,7 @@ class Session(session.Session):
         target: str | None = None,
         float_io: bool = False,
         signature: str | None = None,
+        bf16: bool = False,
     ) -> None:
         super().__init__(
             source_of(model),
@@ -97,6 +98,7 @@ class Session(session.Session):
             target=target,
             float_io=float_io,
             signature=signature,
+            bf16=bf16,
         )
 
 

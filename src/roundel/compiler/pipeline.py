@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from roundel.compiler.assemble import assemble
+from roundel.compiler.banding import in_bands
 from roundel.compiler.lower import lower_graph
 from roundel.compiler.program import Program
+from roundel.compiler.pruning import without_unread_channels
 from roundel.errors import ModelError
 from roundel.ir import DType, Graph, Node, Shape, Symbol
 from roundel.ir.dims import example, example_shape, is_static
@@ -66,6 +68,7 @@ def compile_graph(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -
     if not inference.is_complete or has_strings or any(without_kernels(graph)):
         return None
     try:
-        return assemble(*lower_graph(for_session(graph), target), target)
+        lowered = lower_graph(without_unread_channels(for_session(graph)), target)
+        return assemble(*in_bands(lowered, target), target)
     except NeedsStaticShapeError:
         return None

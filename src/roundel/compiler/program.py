@@ -73,6 +73,14 @@ class Step(NamedTuple):
     #: The type that is multiplied, which sets the peak rate.
     multiplied: DType
 
+    @classmethod
+    def joined(cls, steps: Sequence[Step]) -> Step:
+        first, last = steps[0], steps[-1]
+        label = first.label if first is last else f"{first.label} to {last.label}"
+        operators = tuple(name for step in steps for name in step.operators)
+        macs: Dim = sum(step.macs for step in steps)
+        return cls(label, first.node, operators, last.output, macs, first.multiplied)
+
     @property
     def work(self) -> Dim:
         """A rough count of operations."""

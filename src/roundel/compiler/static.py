@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from roundel.compiler.arena import Usage
 from roundel.compiler.assemble import assemble
+from roundel.compiler.banding import in_bands
 from roundel.compiler.lifetimes import Lifetimes
 from roundel.compiler.lower import lower_graph
 from roundel.compiler.memory import aligned
@@ -41,6 +42,7 @@ def compile_static(
     graph = for_session(graph)
     graph = graph if any_weights else without_unread_channels(graph)
     lowered = lower_graph(in_thrifty_order(graph), target)
+    lowered = lowered if target.frugal or ram is not None else in_bands(lowered, target)
     thrift = Thrift(lowered, target.alignment)
     if ram is None:
         plan = thrift.by_default() if target.frugal else thrift.whole()

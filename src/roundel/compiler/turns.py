@@ -8,7 +8,7 @@ from roundel.compiler.chain import Chain
 from roundel.compiler.lower import Lowered, Nested
 from roundel.compiler.memory import aligned
 from roundel.compiler.program import Step
-from roundel.ir import Dim, DType, Symbol, Tensor
+from roundel.ir import DType, Symbol, Tensor
 from roundel.kernels.control import Part, Repeat
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View
@@ -90,13 +90,7 @@ class Turns:
         return _Move(kernel, tuple(homes), tuple(map(int, (start, stop, *offsets))))
 
     def _step(self, turns: Sequence[Sequence[_Move]]) -> Lowered:
-        steps = [link.step.step for link in self.chain.links]
-        label = steps[0].label if len(steps) == 1 else f"{steps[0].label} to {steps[-1].label}"
-        operators = tuple(name for step in steps for name in step.operators)
-        macs: Dim = sum(step.macs for step in steps)
-        described = Step(
-            label, steps[0].node, operators, steps[-1].output, macs, steps[0].multiplied
-        )
+        described = Step.joined([link.step.step for link in self.chain.links])
         return Lowered(described, list(_rolled(turns)))
 
 

@@ -10,13 +10,14 @@ from typing import NamedTuple
 from roundel.ir import Dim
 from roundel.kernels.epilogue import Piece, Writer
 from roundel.kernels.kernel import Frame
-from roundel.kernels.reach import Reach
 from roundel.kernels.tiling import Tile
 from roundel.kernels.view import CACHE_LINE, View, static
 from roundel.kernels.window import Band
 from roundel.kernels.windowed import Windowed
 from roundel.lang import Index, Pointer, Variable, maximum, minimum
 from roundel.lang.targets.product import Block, Product
+
+_STREAM_BYTES = 4096
 
 
 class Walk(NamedTuple):
@@ -83,7 +84,10 @@ class PackedWeights:
         shares = maximum(tiles, 1) * self.prefetches
         span_bytes = self.span * lanes * walk.depth * size
         stride = minimum((shares + (span_bytes - 1)) // shares, CACHE_LINE)
-        distance = frame.variable(frame.index(lanes * self.per_channel * size))
+        # A lone tile has no time to fetch a whole panel ahead, and keeps just ahead of itself.
+        is_alone = isinstance(tiles, int) and tiles == 1
+        ahead = _STREAM_BYTES if is_alone else lanes * self.per_channel * size
+        distance = frame.variable(frame.index(ahead))
         return Panel(first, lanes * walk.depth, blocks, Lookahead(distance, stride))
 
 
@@ -96,31 +100,37 @@ class Contract(Windowed):
     #: A plain view is [*batch, step, channel].
     weights: PackedWeights | View
     bias: View | None
-    #: Whether its rows are the panels of channels, so that each thread reads part of the weights.
+    #: Whether its rows are the groups or else the panels, so that a thread reads fewer weights.
     by_channels: bool = False
 
     @property
     def rows(self) -> Dim:
-        channels = self.epilogue.output.shape[-1]
-        return -(-static(channels) // self.tile.channels) if self.by_channels else super().rows
+        if not self.by_channels:
+            return super().rows
+        channels = static(self.epilogue.output.shape[-1])
+        return self.groups if self.groups > 1 else -(-channels // self.tile.channels)
 
     @property
     def grain(self) -> int:
         return 1 if self.by_channels else self.tile.rows
 
-    def by_row(self) -> list[Reach]:
-        return [] if self.by_channels else super().by_row()
+    @property
+    def by_image_rows(self) -> bool:
+        return not self.by_channels
 
     def emit(self, frame: Frame) -> None:
         tile, window = self.tile, self.window
         *_, height, width, channels = self.epilogue.output.shape
         per_group = frame.size(channels) // self.groups
+        groups = (
+            (frame.start, frame.stop) if self.by_channels and self.groups > 1 else (0, self.groups)
+        )
         every_row = 0, frame.size(window.rows)
         for band in window.bands(frame, every_row) if self.by_channels else self.bands(frame):
             is_known = isinstance(height, int)
             in_band = window.band_rows or static(height) if is_known else band.end - band.first
             tiles = (in_band + (tile.rows - 1)) // tile.rows * -(-static(width) // tile.columns)
-            with frame.loop(0, self.groups) as group:
+            with frame.loop(*groups) as group:
                 for in_group, length in self._panels(frame, per_group):
                     channel, blocks = group * per_group + in_group, self.product.blocks(length)
                     blocks = self.product.with_offset(blocks)
@@ -141,7 +151,7 @@ class Contract(Windowed):
     def _panels(self, frame: Frame, channels: Index) -> Iterator[tuple[Index, int]]:
         """Yields, inside loops, the first channel and the number of them."""
         size = self.tile.channels
-        if not self.by_channels:
+        if not self.by_channels or self.groups > 1:
             yield from frame.sweep(0, channels, size, frame.target.lanes)
             return
         assert isinstance(channels, int)
@@ -185,8 +195,7 @@ class Contract(Windowed):
                 sums, each, weights, panel.blocks, available=available, padded=bool(packed)
             )
         pieces = []
-        for number, pixel in enumerate(pixels):
-            totals = product.totals(sums, number)
+        for pixel, totals in zip(pixels, product.all_totals(sums, len(pixels)), strict=True):
             if product.is_offset:
                 totals = [total - totals[-1].resized(total.lanes) for total in totals[:-1]]
             pieces += [Piece(pixel, *each) for each in zip(blocks, totals, strict=True)]

@@ -12,8 +12,9 @@ from roundel.ir.dims import is_static
 from roundel.kernels.epilogue import contiguous_runs
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import FLIP, View, as_rows, merge_axes, static
-from roundel.lang import Index, Pointer, Value, concatenate
+from roundel.lang import U16, Index, Pointer, Value, concatenate
 from roundel.lang.targets import Target
+from roundel.lang.targets.bfloat_product import rounded_bits
 from roundel.lang.types import lanes_for
 from roundel.lang.values import pick_lanes
 
@@ -25,7 +26,12 @@ _MAX_NARROW_WIDTH = 8
 
 
 def _as_stored_in(destination: Pointer, value: Value) -> Value:
-    """Elements of one size differ at most by a flipped sign. Wider ones keep the number."""
+    """Elements of one size differ at most by a flipped sign. Wider ones keep the number.
+
+    Floats that go to 16 bits become bfloat16.
+    """
+    if value.type.is_float and destination.element == U16:
+        return rounded_bits(value)
     if value.type.scalar == destination.element or value.type.bits < destination.element.bits:
         return value.to(destination.element)
     return (value ^ FLIP).bits_as(destination.element)

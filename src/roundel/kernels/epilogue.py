@@ -45,6 +45,12 @@ class Piece(NamedTuple):
     position: tuple[int, ...]
     block: Block
     result: Value | None = None
+    #: The positions of more such blocks, whose outputs follow at once and share the vector.
+    followers: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def length(self) -> int:
+        return self.block.length * (1 + len(self.followers))
 
 
 class _Finished(NamedTuple):
@@ -77,7 +83,7 @@ class Writer:
         self.loaded: dict[tuple[View, Dim, Block], Value] = {}
 
     def write(self, pieces: Sequence[Piece]) -> None:
-        output = self.epilogue.output
+        output, pieces = self.epilogue.output, self._joined(pieces)
         if output.element.bits == 8 and pieces[0].block.lanes > 1 and self.frame.target.packs_bytes:
             narrowing = Narrowing(self.frame, output, self.epilogue.expression)
             for group in self._groups(pieces):
@@ -92,6 +98,36 @@ class Writer:
         """For a kernel that stores the piece itself."""
         return self._finish(self.epilogue.expression, piece).value
 
+    def _joined(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        """Pixels with few channels share a vector, so that one finishing serves them all."""
+        block, output = pieces[0].block, self.epilogue.output
+        results = [piece.result for piece in pieces if piece.result is not None]
+        is_narrow = 1 < block.length == block.lanes < self.frame.target.lanes
+        if not (is_narrow and results) or any(piece.block != block for piece in pieces):
+            return pieces
+        joined = []
+        for run in contiguous_runs((self._offset(output, piece), block.length) for piece in pieces):
+            while run:
+                count = min(self.frame.target.lanes // block.lanes, 1 << len(run).bit_length() - 1)
+                first, *others = (pieces[n].position for n in run[:count])
+                result = concatenate([results[n] for n in run[:count]])
+                joined.append(Piece(first, block, result, tuple(others)))
+                run = run[count:]
+        return joined
+
+    def _load(self, view: View, piece: Piece) -> Value:
+        positions, block = (piece.position, *piece.followers), piece.block._replace(start=0)
+        offsets = [self._offset(view, piece._replace(position=each)) for each in positions]
+        if piece.followers and view.strides[-1] == 1:
+            runs = contiguous_runs((offset, block.length) for offset in offsets)
+            if len(list(runs)) == 1:
+                offsets, block = offsets[:1], Block(0, piece.length, piece.length)
+        for offset in offsets:
+            if (view, offset, block) not in self.loaded:
+                address = self._address(view, offset)
+                self.loaded[view, offset, block] = load_block(self.frame, view, address, block)
+        return concatenate([self.loaded[view, offset, block] for offset in offsets])
+
     def _offset(self, view: View, piece: Piece) -> Dim:
         leading = (0,) * (view.rank - len(piece.position) - 1)
         return view.offset_of((*leading, *piece.position, piece.block.start))
@@ -104,20 +140,15 @@ class Writer:
             if isinstance(view, Result):
                 assert piece.result is not None
                 return piece.result
-            offset = self._offset(view, piece)
-            key = view, offset, piece.block._replace(start=0)
-            if key not in self.loaded:
-                address = self._address(view, offset)
-                self.loaded[key] = load_block(self.frame, view, address, piece.block)
-            return self.loaded[key]
+            return self._load(view, piece)
 
         value = compute(expression, self.frame.target, leaf)
-        return _Finished(self._offset(self.epilogue.output, piece), piece.block.length, value)
+        return _Finished(self._offset(self.epilogue.output, piece), piece.length, value)
 
     def _groups(self, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
         """Up to four pieces at a time, without parting neighbours that could share a store."""
         output = self.epilogue.output
-        spans = [(self._offset(output, piece), piece.block.length) for piece in pieces]
+        spans = [(self._offset(output, piece), piece.length) for piece in pieces]
         group: list[Piece] = []
         for run in contiguous_runs(spans):
             for first in range(0, len(run), 4):

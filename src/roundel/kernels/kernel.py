@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -147,6 +147,7 @@ class Frame(Builder):
                 self._buffers[view.buffer] = Pointer(self.parameter(stem, view.element.pointer))
         self.start = self.parameter("start", INDEX)
         self.stop = self.parameter("stop", INDEX)
+        self.is_part = False
         #: None stands for the place where faults are reported.
         self.extra_parameters: dict[Symbol | None, Value] = {}
 
@@ -170,6 +171,16 @@ class Frame(Builder):
     def advance(self, view: View, elements: Index) -> None:
         """Moves every view of this one's buffer, for the rest of the kernel."""
         self._buffers[view.buffer] += elements
+
+    @contextmanager
+    def part(self, start: Value, stop: Value, shifts: Mapping[View, Index]) -> Iterator[None]:
+        """For one kernel within another: with its own range, and some views moved."""
+        outer = self.start, self.stop, dict(self._buffers)
+        self.start, self.stop, self.is_part = start, stop, True
+        for view, elements in shifts.items():
+            self.advance(view, elements)
+        yield
+        (self.start, self.stop, self._buffers), self.is_part = outer, False
 
     def fail(self, *numbers: Index) -> None:
         """Ends the run, and hands the numbers to the fault of the `Failing` around it."""

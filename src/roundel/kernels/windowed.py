@@ -25,10 +25,17 @@ class Windowed(Kernel):
         return self.window.rows
 
     @property
+    def by_image_rows(self) -> bool:
+        """False if a subclass has other rows after all."""
+        return True
+
+    @property
     def overwritable(self) -> Sequence[View]:
         return self.epilogue.operands
 
     def by_row(self) -> list[Reach]:
+        if not self.by_image_rows:
+            return []
         axes = self.epilogue.output.rank - 2
         output, *operands = (Reach.of(view, axes) for view in views_in(self.epilogue))
         return [output, self.window.by_row(), *operands]
@@ -37,7 +44,7 @@ class Windowed(Kernel):
         return replace(self, window=self.window.limited(rows))
 
     def bands(self, frame: Frame) -> Iterator[Band]:
-        if frame.target.threads > 1 and self.rows == self.window.outputs[0]:
+        if frame.target.threads > 1 and not frame.is_part and self.rows == self.window.outputs[0]:
             self._fetch_edges(frame)
         return self.window.bands(frame)
 
@@ -71,7 +78,7 @@ class Windowed(Kernel):
         self, frame: Frame, bias: View | None, summed: Type, channel: Index, blocks: Sequence[Block]
     ) -> list[Value]:
         if bias is None:
-            element = F32 if self.window.source.element.is_float else summed
+            element = F32 if any(v.element.is_float for v in (self.window.image, self.window.source)) else summed
             return [frame.constant(element.of(block.lanes), 0) for block in blocks]
         first = frame.pointer(bias, [channel])
         return [load_block(frame, bias, first + block.start, block) for block in blocks]

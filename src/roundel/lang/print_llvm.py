@@ -41,7 +41,7 @@ def print_llvm(functions: Sequence[Function]) -> str:
 @cache
 def _type(type: Type) -> str:
     named = {
-        Kind.FLOAT: "double" if type.bits == 64 else "float",
+        Kind.FLOAT: {16: "bfloat", 64: "double"}.get(type.bits, "float"),
         Kind.BOOL: "i1",
         Kind.POINTER: "ptr",
     }

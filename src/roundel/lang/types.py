@@ -60,6 +60,8 @@ class Type(NamedTuple):
 I8, I16, I32, I64 = (Type(Kind.INT, bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (Type(Kind.UINT, bits) for bits in (8, 16, 32, 64))
 F32, F64 = Type(Kind.FLOAT, 32), Type(Kind.FLOAT, 64)
+#: Only for passing to an instruction, and only LLVM is printed for it.
+BF16 = Type(Kind.FLOAT, 16)
 BOOL = Type(Kind.BOOL, 32)
 INDEX = Type(Kind.INDEX, 64)
 

@@ -4,12 +4,14 @@ import ctypes
 import os
 import platform
 import sys
+from dataclasses import replace
 from functools import cache
 
 from llvmlite import binding as llvm
 
 from roundel.errors import OptionError
 from roundel.lang.targets import TARGETS, Target
+from roundel.lang.targets.x86 import BFLOAT_FEATURE
 
 MOST_THREADS = 64
 #: Where Linux tells of each Arm feature, as an entry of the auxiliary vector and a bit of it.
@@ -71,3 +73,10 @@ def usable_threads(wanted: int) -> int:
     """More threads than cores would only wait for each other."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(wanted, cores or 1, MOST_THREADS)
+
+
+def with_bfloat(target: Target) -> Target:
+    """It stays as it is unless it is faster in bfloat16 on this CPU."""
+    if BFLOAT_FEATURE not in features() or "avx512f" not in target.features:
+        return target
+    return replace(target, in_bfloat=True, features=(*target.features, BFLOAT_FEATURE))

@@ -112,7 +112,9 @@ class _Programs:
     def load(self, shapes: Sequence[Shape] | None) -> tuple[Interface, Executable | None]:
         """The code for these input shapes or, given None, for those that the model declares."""
         subject, target = self.subject, self.target
-        key = cache.make_key(subject.identity, target.name, target.threads, shapes)
+        key = cache.make_key(
+            subject.identity, target.name, target.threads, target.in_bfloat, shapes
+        )
         if stored := cache.load(key):
             description, *code, constants = stored
             interface, manifest = from_json(bytes(description))

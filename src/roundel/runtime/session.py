@@ -11,7 +11,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Array, Model
 from roundel.ir.state import Saved, State
 from roundel.runtime.calls import Caller
-from roundel.runtime.host import choose_target, usable_threads
+from roundel.runtime.host import choose_target, usable_threads, with_bfloat
 from roundel.runtime.native import NativeEngine
 from roundel.runtime.subject import Subject
 
@@ -33,6 +33,7 @@ class Session:
         float_io: bool = False,
         signature: str | None = None,
         state: State | None = None,
+        bf16: bool = False,
     ) -> None:
         if engine not in ENGINES:
             raise OptionError(
@@ -40,13 +41,14 @@ class Session:
             )
         if not isinstance(threads, int) or threads < 1:
             raise OptionError(f"threads is {threads!r}, but must be a whole number from 1 up")
-        self._target = replace(choose_target(target), threads=usable_threads(threads))
+        chosen = with_bfloat(choose_target(target)) if bf16 else choose_target(target)
+        self._target = replace(chosen, threads=usable_threads(threads))
         self.engine = engine
         self.target = self._target.name if engine == "native" else None
         self._subject_for = partial(Subject, source, float_io=bool(float_io))
         self._state = state or State()
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}
-        self._recipe = source, options
+        self._recipe = source, options | {"bf16": bf16}
         self._open(signature)
 
     def __getstate__(self) -> tuple[object, ...]:

@@ -1,11 +1,13 @@
 """Convolutions and matrix products as contractions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from roundel.ir import DType
 from roundel.ir.dims import product
 from roundel.kernels.codes.block_product import block_product
 from roundel.kernels.contract_plan import contract
+from roundel.kernels.control import Action
 from roundel.kernels.copy import Copy
 from roundel.kernels.cortex import choice as cortex
 from roundel.kernels.depthwise import depthwise
@@ -18,8 +20,10 @@ from roundel.kernels.linear import Linear
 from roundel.kernels.lowering.layer import Layer, plain_bias
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
 from roundel.kernels.matrix import as_filters, as_window, matrix_product
+from roundel.kernels.sparse import sparse
 from roundel.kernels.view import Border, View, static
 from roundel.kernels.window import Window
+from roundel.kernels.winograd import tile_side, whole_tiles, winograd
 from roundel.lang import U8
 from roundel.lang.targets import Target
 from roundel.ops.checks import QUANTIZED_TYPES
@@ -40,8 +44,15 @@ def _for_dot(op: Weighted, target: Target, _: Border) -> Layout:
     return Layout(flipped=op.x.dtype is DType.INT8 and target.dot_input == U8)
 
 
+def _winograd_side(op: Convolution, target: Target) -> int | None:
+    is_float = isinstance(op, Conv2D) and op.arithmetic is Arithmetic.FLOAT
+    return tile_side(op, target) if is_float else None
+
+
 def _for_window(op: Convolution, target: Target, fused: Border) -> Layout:
     padding = _padding(op, fused)
+    if side := _winograd_side(op, target):
+        padding = whole_tiles(padding, op.output.static_shape[1:3], side)
     by_dot = target.dot_input and op.weights.dtype is DType.INT8
     # Inputs that are widened or quantized first are padded in the copy that that makes.
     widened = op.x.dtype in (DType.INT8, DType.UINT8) and target.multiplies_words and not by_dot
@@ -75,8 +86,12 @@ def _contraction(op: Convolution, site: Site, layer: Layer) -> list[Kernel]:
 
 
 @lowers(Conv2D, fuses=always, **_WINDOWED)
-def convolution(op: Conv2D, site: Site) -> list[Kernel]:
-    return _contraction(op, site, Layer.of(op, site, site.view(op.x), lambda weights: weights))
+def convolution(op: Conv2D, site: Site) -> Sequence[Action]:
+    layer = Layer.of(op, site, site.view(op.x), lambda weights: weights)
+    if side := _winograd_side(op, site.target):
+        return winograd(site.target, _window(op, site, layer.x), layer.linear, layer.finish, side)
+    skipping = sparse(site.target, _window(op, site, layer.x), layer.linear, layer.finish)
+    return skipping or _contraction(op, site, layer)
 
 
 def _has_lanes_in_order(op: DepthwiseConv2D) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy.typing as npt
 
 from roundel.lang.pointers import Pointer
-from roundel.lang.types import F32, I8, I16, I32, I64, U64, Type
+from roundel.lang.types import F32, I8, I16, I32, I64, U32, U64, Type
 from roundel.lang.values import Operand, Value, concatenate, maximum, minimum, select
 
 
@@ -43,6 +43,8 @@ class Target:
     alignment: int = 64
     #: Whether memory is scarce. Buffers are then dense, and no scratch is to exceed `cache_bytes`.
     frugal: bool = False
+    #: Whether products of floats are to use `bfloat_dot`.
+    in_bfloat: bool = False
     #: The most threads that share a kernel.
     threads: int = 1
     architecture: str = ""
@@ -66,6 +68,12 @@ class Target:
     def small_pair_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         """The same for 16-bit lanes, unsigned inputs and signed bytes. The products must fit."""
         return _sum_of_products(sums, inputs, weights)
+
+    def bfloat_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        """Adds to each float lane the products of the two bfloat16 at the same place."""
+        x, w = inputs.bits_as(U32), weights.bits_as(U32)
+        low = (x << 16).bits_as(F32).muladd((w << 16).bits_as(F32), sums)
+        return (x & 0xFFFF0000).bits_as(F32).muladd((w & 0xFFFF0000).bits_as(F32), low)
 
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         """x * mantissa / 2**31 with ties rounded up. The mantissa is not negative."""

@@ -47,14 +47,17 @@ class Product:
     #: Whether packed weights were moved to fit a byte. One more block's sums then make up for it.
     is_offset: bool = False
 
-    #: How many neighbouring inputs one step consumes.
-    depth: ClassVar[int] = 1
     #: The most steps that share one load of inputs.
     span: ClassVar[int] = 1
     #: Whether packed bytes are better stored as int16, if they are used often.
     prefers_words: ClassVar[bool] = False
     #: For a product of bytes, the least weight for which it is exact.
     least_weight: ClassVar[int] = -128
+
+    @property
+    def depth(self) -> int:
+        """How many neighbouring inputs one step consumes."""
+        return 1
 
     @property
     def input_type(self) -> Type | None:
@@ -104,6 +107,9 @@ class Product:
     def totals(self, sums: Sums, pixel: int) -> list[Value]:
         """One pixel's, with a lane for each channel."""
         return [total.value for total in sums[pixel]]
+
+    def all_totals(self, sums: Sums, pixels: int) -> list[list[Value]]:
+        return [self.totals(sums, pixel) for pixel in range(pixels)]
 
     def steps(
         self,

@@ -6,9 +6,10 @@ from typing import Any
 from roundel.lang.pointers import Pointer
 from roundel.lang.syntax import Intrinsic
 from roundel.lang.targets.base import Target
-from roundel.lang.types import BOOL, F32, I8, I16, I32, U8, U16, U32, Type
+from roundel.lang.types import BF16, BOOL, F32, I8, I16, I32, U8, U16, U32, Type
 from roundel.lang.values import Value, select
 
+BFLOAT_FEATURE = "avx512bf16"
 _ROUND_AS_USUAL = 4
 _ROUND_DOWN = 9
 
@@ -126,6 +127,14 @@ class Avx512(Avx2):
         names = "avx512.vpermi2var.d.512", "permutex2var_epi32"
         pairs = zip(parts[::2], parts[1::2], strict=True)
         return [_integer_instruction(*names, I32, low, indices, high) for low, high in pairs]
+
+    def bfloat_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        if BFLOAT_FEATURE not in self.features:
+            return super().bfloat_dot(sums, inputs, weights)
+        bits = sums.type.bytes * 8
+        operands = (x.bits_as(BF16) for x in (inputs, weights))
+        intrinsic = Intrinsic(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", "", "")
+        return sums.builder.intrinsic(intrinsic, sums.type, sums, *operands)
 
     def floor_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
         c = "_mm512_fmadd_round_ps({0}, {1}, {2}, {3})"
