@@ -72,13 +72,10 @@ def assert_agree_in_least_ram(cases, target):
 
 @pytest.mark.parametrize("target", ["portable", "host", "cortex-m4", "cortex-m55"])
 def test_networks_are_exact_in_the_least_ram(target):
-    def is_static(case):
-        return all(isinstance(n, int) for tensor in case.model.main.inputs for n in tensor.shape)
-
     # Vector code is slow to build with the sanitizers.
     dtype, count = (F32, len(ROUNDS) > 1) if target == "host" else (I8, 2)
     for number in ROUNDS:
-        drawn = examples(networks(dtype).filter(is_static), 2, 100 * number + len(target))[:count]
+        drawn = examples(networks(dtype, batches=[1, 2]), 2, 100 * number + len(target))[:count]
         assert_agree_in_least_ram([bottleneck(dtype), even_layers(dtype), *drawn], target)
 
 

@@ -17,6 +17,7 @@ from roundel.runtime import pool
 from roundel.runtime.session import Session
 from tests.support.cases import FAMILIES, examples
 from tests.support.cases.language import grouped_codes
+from tests.support.convolutions import dense_3x3, expanding, pruned
 from tests.support.engines import assert_agree
 from tests.support.graphs import accumulator
 from tests.support.networks import networks, small_classifier
@@ -83,6 +84,12 @@ def test_layers_with_one_row_are_divided_by_channels(pieces):
         pieces.clear()
         assert_threads_agree(*sketch.case(output))
         assert (2, 3) in pieces
+
+
+def test_fused_and_transformed_layers_give_the_same_in_pieces(pieces, monkeypatch):
+    monkeypatch.setattr("roundel.compiler.banding.LARGE_TENSOR", 1e-9)
+    for case in (expanding((11, 9)), dense_3x3((40, 30)), dense_3x3((9, 9)), pruned((16, 15))):
+        assert_threads_agree(*case)
 
 
 def test_sessions_of_any_threads_run_side_by_side(many_cores):

@@ -9,6 +9,7 @@ from roundel.ops.shapes import Padding, Slide
 from tests.support.cases.common import activations, broadcast_from, seeds, window_options
 from tests.support.sketch import F32, I8, Sketch
 
+_BATCHES = 1, 2, Symbol("batch").dim
 _CHANNELS = st.sampled_from([1, 3, 8, 16, 20, 64, 72])
 
 
@@ -85,16 +86,17 @@ _LAYERS += [_rectifier, _pool, _mean, _transpose, _reshape, _dense, _round_trip]
 
 
 @st.composite
-def networks(draw, dtype):
+def networks(draw, dtype, batches=_BATCHES, convolutional=False):
     """The batch is dynamic in some, and is then given at another size than the file's example."""
     sketch = Sketch(draw(seeds), dtype, draw(st.sampled_from(["typical", "ties"])))
-    batch = draw(st.sampled_from([1, 2, Symbol("batch").dim]))
+    batch = draw(st.sampled_from(batches))
     shape = [batch, draw(st.integers(1, 20)), draw(st.integers(1, 20)), draw(_CHANNELS)]
     given = [example(batch) if isinstance(batch, int) else draw(st.integers(0, 3)), *shape[1:]]
     tensors = [sketch.given(sketch.random(dtype, given), sketch.quantization(), shape)]
+    layers = [_convolution] * 6 + [_pad, _pool, _binary] if convolutional else _LAYERS
     for _ in range(draw(st.integers(2, 9))):
         x = tensors[-draw(st.sampled_from([1, 1, 1, 1, min(2, len(tensors))]))]
-        tensors.append(draw(st.sampled_from(_LAYERS))(draw, sketch, x, tensors))
+        tensors.append(draw(st.sampled_from(layers))(draw, sketch, x, tensors))
     return sketch.case(tensors[-1], *draw(st.lists(st.sampled_from(tensors), max_size=2)))
 
 

@@ -52,7 +52,9 @@ class LanguageModel:
         engine: str = "native",
         target: str | None = None,
     ) -> None:
-        self._predictor = Predictor(source_of(model), threads=threads, engine=engine, target=target)
+        self._predictor = Predictor(
+            source_of(model, mapped=True), threads=threads, engine=engine, target=target
+        )
         #: How many tokens a prompt and its reply may have together.
         self.context = self._predictor.language.context
 
@@ -107,5 +109,5 @@ def diff_text(
 ) -> TextComparison:
     """Two language models' perplexities on a text file, and how far their predictions differ."""
     path = as_path(text, "the path of a text file")
-    predictors = Predictor(source_of(first)), Predictor(source_of(second))
-    return scoring.compare_text(*predictors, path, window=window, limit=limit, progress=progress)
+    a, b = (Predictor(source_of(model, mapped=True)) for model in (first, second))
+    return scoring.compare_text(a, b, path, window=window, limit=limit, progress=progress)

@@ -86,10 +86,10 @@ def ir_of(model: Model | PathLike) -> ir.Model:
     return (model if isinstance(model, Model) else load(model))._ir
 
 
-def source_of(model: object) -> ir.Model | ModelFile:
+def source_of(model: object, *, mapped: bool = False) -> ir.Model | ModelFile:
     if isinstance(model, Model):
         return model._source
-    return ModelFile(as_path(model, "a Model or the path of one"))
+    return ModelFile(as_path(model, "a Model or the path of one"), mapped=mapped)
 
 
 def as_path(given: object, wanted: str) -> str:

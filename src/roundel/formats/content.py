@@ -26,7 +26,10 @@ def rest_of(file: BinaryIO, header: bytes, *, mapped: bool = False) -> Content:
     """All of a file, of which `header` has been read already."""
     if os.fstat(file.fileno()).st_size >= (1 if mapped else MAP_FROM_BYTES):
         return memoryview(MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ))
-    return header + file.read()
+    if not file.seekable():
+        return header + file.read()
+    file.seek(0)
+    return file.read()
 
 
 def as_stream(content: Content) -> io.BufferedReader:

@@ -16,7 +16,7 @@ from roundel.kernels.linear import Linear, byte_offset
 from roundel.kernels.tiling import LIKELY_LENGTHS, Tile, choose_tile
 from roundel.kernels.view import CACHE_LINE, View, static
 from roundel.kernels.window import Window
-from roundel.lang import I16, I32, U16
+from roundel.lang import I32, U16
 from roundel.lang.targets import Target
 from roundel.lang.targets.bfloat_product import BfloatProduct, rounded_array
 from roundel.lang.targets.narrow_product import NarrowProduct
@@ -52,7 +52,9 @@ def contract(
     product = _narrowed(product, window, depth, static(per_group)) if packed else product
     walk = _walk(window, depth, product)
     height, width = window.outputs_for(target.threads)
-    tile = choose_tile(product, band or height, width, per_group, example(walk.steps), linear.is_float)
+    tile = choose_tile(
+        product, band or height, width, per_group, example(walk.steps), linear.is_float
+    )
     tile = Tile(1, 1, min(tile.channels, 4 * target.lanes)) if small else tile
     widened = product.prefers_words and example(window.rows * window.outputs[1]) > _FEW_PIXELS
     rounded = product.input_type == U16
@@ -165,7 +167,13 @@ def _narrowed(product: Product, window: Window, depth: Dim, channels: int) -> Pr
     target, is_float = product.target, window.image.element.is_float
     plain = _walk(window, depth, product)
     is_by_words = product.input_type is not None or is_float
-    if target.lanes < 8 or not is_by_words or product.is_offset or product.prefers_words or window.image.strides[-1] != 1:
+    if (
+        target.lanes < 8
+        or not is_by_words
+        or product.is_offset
+        or product.prefers_words
+        or window.image.strides[-1] != 1
+    ):
         return product
     best, least = product, float(static(plain.steps))
     for folds in (2, 4):

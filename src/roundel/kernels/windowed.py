@@ -78,7 +78,11 @@ class Windowed(Kernel):
         self, frame: Frame, bias: View | None, summed: Type, channel: Index, blocks: Sequence[Block]
     ) -> list[Value]:
         if bias is None:
-            element = F32 if any(v.element.is_float for v in (self.window.image, self.window.source)) else summed
+            element = (
+                F32
+                if any(v.element.is_float for v in (self.window.image, self.window.source))
+                else summed
+            )
             return [frame.constant(element.of(block.lanes), 0) for block in blocks]
         first = frame.pointer(bias, [channel])
         return [load_block(frame, bias, first + block.start, block) for block in blocks]

@@ -39,6 +39,9 @@ class Predictor:
                 "a language model takes int32 tokens, positions and wanted rows, and gives float32 "
                 f"logits, but this one has {', '.join(map(str, ports))}"
             )
+        # The first run of several tokens prepares the checks for all lengths, which is no part
+        # of a prompt's time.
+        self.session.run(*model_inputs([0] * min(2, self.language.context), 0, [0]))
         self._lock = threading.Lock()
         self._one_token = model_inputs([0], 0, [0])
         #: The list of tokens that the caches hold, and how many of them.

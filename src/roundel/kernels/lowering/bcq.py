@@ -66,19 +66,21 @@ def fully_connected(op: BcqFullyConnected, site: Site) -> list[Action]:
 
 
 def _entries(op: BcqGather, site: Site, scales: Array, binary: Array) -> list[Action]:
-    """Decodes only what is asked for. Each row is given as many planes as any has."""
+    """Decodes only what is asked for. A row with fewer planes than the most gets blank ones."""
     matrix, count = op.matrix, product(op.indices.shape)
     bits, firsts = matrix.planes_by_row()
     most, words = int(bits.max()), binary.shape[1]
-    if (bits < most).any():
-        planes = firsts[:, np.newaxis] + np.minimum(np.arange(most), bits[:, np.newaxis] - 1)
-        scales, binary = scales[planes] * (np.arange(most) < bits[:, np.newaxis]), binary[planes]
     indices = site.view(op.indices).reshaped([count, 1])
     numbers, actions = numbered(indices, (matrix.rows,), 0, op.fault)
-    scale_rows, word_rows = (
-        rows_of(View.constant(table.reshape(matrix.rows, -1)), numbers, actions)
-        for table in (scales, binary)
-    )
+    if (bits == most).all():
+        tables = scales.reshape(-1, most), binary.reshape(-1, most * words)
+    else:
+        planes = np.arange(most) + firsts[:, np.newaxis]
+        planes[np.arange(most) >= bits[:, np.newaxis]] = len(scales)
+        numbers = rows_of(View.constant(planes.astype(np.uint32)), numbers, actions)
+        numbers = numbers.reshaped([count * most])
+        tables = np.pad(scales, (0, 1))[:, np.newaxis], np.pad(binary, [(0, 1), (0, 0)])
+    scale_rows, word_rows = (rows_of(View.constant(table), numbers, actions) for table in tables)
     plane, total = Symbol("plane"), View.scratch(DType.FLOAT32, (count, words, WORD_BITS))
     scale = scale_rows.restrided((count, 1, 1), (most, 0, 0), plane.dim)
     word = word_rows.restrided((count, words, 1), (most * words, 1, 0), plane.dim * words)

@@ -46,7 +46,9 @@ class NarrowProduct(Product):
         lanes = range(self.target.lanes)
         spread = start.shuffle([lane // self.folds for lane in lanes])
         picks = [lane + len(lanes) * (lane % self.folds > 0) for lane in lanes]
-        return super().start([spread.shuffle(picks, start.builder.constant(spread.type, 0))], pixels)
+        return super().start(
+            [spread.shuffle(picks, start.builder.constant(spread.type, 0))], pixels
+        )
 
     def all_totals(self, sums: Sums, pixels: int) -> list[list[Value]]:
         """Neighbouring pixels share the shuffles, and end up side by side."""
