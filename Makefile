@@ -25,8 +25,13 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/headline.py "$(ROUNDEL_CORPUS)"
-	$(BIN)/python benchmarks/corpus.py "$(ROUNDEL_CORPUS)"
+	$(BIN)/python benchmarks/latency.py "$(ROUNDEL_CORPUS)" --write
+	$(BIN)/python benchmarks/large_models.py
+	$(BIN)/python benchmarks/threads.py "$(ROUNDEL_CORPUS)"
+	$(BIN)/python benchmarks/memory.py "$(ROUNDEL_CORPUS)"
+	$(BIN)/python benchmarks/startup.py "$(ROUNDEL_CORPUS)"
+	$(BIN)/python benchmarks/transformers_speed.py
+	$(BIN)/python benchmarks/microcontrollers.py "$(ROUNDEL_CORPUS)"
 	$(BIN)/python benchmarks/optimizer.py
 	$(BIN)/python benchmarks/quantization.py "$(ROUNDEL_CORPUS)"
 

@@ -4,12 +4,12 @@ Usage: python benchmarks/microcontrollers.py CORPUS [--compiler arm-none-eabi-gc
 Exits with status 1 if a figure misses its goal.
 """
 
-import argparse
-import sys
 from pathlib import Path
 from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
+
+from command import corpus_parser, finish, models_in
 
 import roundel
 
@@ -73,15 +73,13 @@ class Table(NamedTuple):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, help="the folder that holds models/*.tflite")
+    parser = corpus_parser(__doc__)
     parser.add_argument("--compiler", help="by default the one in the ziglang wheel")
     arguments = parser.parse_args()
     missed: list[str] = []
     for target in PEER_INSTRUCTIONS:
-        Table(arguments.corpus / "models", target, arguments.compiler, missed).print()
-    if missed:
-        sys.exit(f"Goals missed: {', '.join(missed)}")
+        Table(models_in(arguments.corpus), target, arguments.compiler, missed).print()
+    finish(missed)
 
 
 if __name__ == "__main__":

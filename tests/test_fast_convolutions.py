@@ -118,6 +118,6 @@ def test_bfloat16_rounds_both_operands_and_adds_in_float32(monkeypatch, code_cac
     assert_agree(session.run(x), [coarse if session._target.in_bfloat else exact])
     assert_agree(Session(model).run(x), [exact])
     # The same kernels on any CPU, by the instruction's portable definition.
-    monkeypatch.setattr("roundel.runtime.session.with_bfloat", lambda t: replace(t, in_bfloat=True))
+    monkeypatch.setattr("roundel.runtime.host.with_bfloat", lambda t: replace(t, in_bfloat=True))
     monkeypatch.setenv("ROUNDEL_CACHE_DIR", str(code_cache / "other"))
     assert_agree(Session(model, bf16=True).run(x), [coarse])

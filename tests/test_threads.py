@@ -32,7 +32,7 @@ ROUNDS = range(max(settings().max_examples // 40, 1))
 
 @pytest.fixture
 def many_cores(monkeypatch):
-    monkeypatch.setattr("roundel.runtime.session.usable_threads", lambda wanted: wanted)
+    monkeypatch.setattr("roundel.runtime.host.usable_threads", lambda wanted: wanted)
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_sessions_of_any_threads_run_side_by_side(many_cores):
 _LIFE = """
 import os, sys, time, warnings, numpy as np, roundel
 roundel.Session
-sys.modules["roundel.runtime.session"].usable_threads = lambda wanted: wanted
+sys.modules["roundel.runtime.host"].usable_threads = lambda wanted: wanted
 session = roundel.Session(sys.argv[1], threads=2)
 x = np.ones(session.inputs[0].shape, np.int8)
 count = lambda: len(os.listdir("/proc/self/task"))

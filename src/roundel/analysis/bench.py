@@ -19,6 +19,8 @@ from roundel.runtime.session import Session
 
 #: Engines take turns this long, or of one run if that is longer.
 _TURN_SECONDS = 0.002
+#: With several threads, an engine's workers go on spinning for part of the next one's turn.
+THREADED_TURN_SECONDS = 0.2
 _LEAST_TURNS = 5
 
 
@@ -77,6 +79,7 @@ def time_in_turns(
     inputs: Sequence[Array],
     seconds: float,
     progress: Callable[[float], None] | None = None,
+    turn_seconds: float = _TURN_SECONDS,
 ) -> dict[str, Latency]:
     """Times every call singly. The engines alternate, so drift and noise reach them alike."""
     samples: dict[str, list[float]] = {name: [] for name in engines}
@@ -85,7 +88,7 @@ def time_in_turns(
         for name, run in engines.items():
             times = samples[name]
             end = perf_counter()
-            deadline = end + _TURN_SECONDS
+            deadline = end + turn_seconds
             while end < deadline:
                 start = perf_counter()
                 run(*inputs)
@@ -110,12 +113,13 @@ def compare(
     seconds: float,
     progress: Callable[[float], None] | None = None,
 ) -> list[Contender]:
-    """Roundel, then each peer, all on the same inputs."""
+    """Roundel, then each peer, all on the same inputs and as many threads."""
     ours = session.run(*inputs)
     engines: dict[str, Run] = {"roundel": session.run}
-    engines |= {name: open_peer(name, file, inputs) for name in peers}
+    engines |= {name: open_peer(name, file, inputs, session.threads) for name in peers}
     differences = {name: _difference(ours, run(*inputs)) for name, run in engines.items()}
-    latencies = time_in_turns(engines, inputs, seconds, progress)
+    turn = THREADED_TURN_SECONDS if session.threads > 1 else _TURN_SECONDS
+    latencies = time_in_turns(engines, inputs, seconds, progress, turn)
     baseline = latencies["roundel"].median
     return [
         Contender(name, latency, latency.median / baseline, differences[name])

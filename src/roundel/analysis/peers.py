@@ -16,12 +16,12 @@ from roundel.ir import Array
 Run = Callable[..., Sequence[Array]]
 
 
-def _litert(file: ModelFile, inputs: Sequence[Array]) -> Run:
+def _litert(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
     from ai_edge_litert.interpreter import Interpreter
 
     as_is = file.dialect is Dialect.TFLITE
     content = bytes(file.content) if as_is else serialize(file.model, Dialect.TFLITE)
-    interpreter = Interpreter(model_content=content, num_threads=1)
+    interpreter = Interpreter(model_content=content, num_threads=threads)
     details = interpreter.get_input_details()
     for detail, array in zip(details, inputs, strict=True):
         if tuple(detail["shape"]) != array.shape:
@@ -49,9 +49,9 @@ def _litert(file: ModelFile, inputs: Sequence[Array]) -> Run:
     return run
 
 
-def _onert(file: ModelFile, inputs: Sequence[Array]) -> Run:
+def _onert(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
     # onert takes its thread count only from here, and the format only from the file's name.
-    os.environ["NUM_THREADS"] = "1"
+    os.environ["NUM_THREADS"] = str(threads)
     import onert
 
     with TemporaryDirectory() as folder:
@@ -61,7 +61,7 @@ def _onert(file: ModelFile, inputs: Sequence[Array]) -> Run:
     return lambda *arrays: session.infer(list(arrays))
 
 
-def _onnxruntime(file: ModelFile, inputs: Sequence[Array]) -> Run:
+def _onnxruntime(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
     import onnxruntime
 
     twin = Path(file.name) if file.format == "onnx" else Path(file.name).with_suffix(".onnx")
@@ -70,7 +70,7 @@ def _onnxruntime(file: ModelFile, inputs: Sequence[Array]) -> Run:
             "onnxruntime reads only ONNX", remedy=f"put the same model's ONNX export at {twin}"
         )
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     session = onnxruntime.InferenceSession(twin, options, providers=["CPUExecutionProvider"])
     names = [port.name for port in session.get_inputs()]
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))
@@ -79,11 +79,11 @@ def _onnxruntime(file: ModelFile, inputs: Sequence[Array]) -> Run:
 _PEERS = {"litert": _litert, "onert": _onert, "onnxruntime": _onnxruntime}
 
 
-def open_peer(name: str, file: ModelFile, inputs: Sequence[Array]) -> Run:
-    """A function like `Session.run`, on one thread, that has already run once on the inputs."""
+def open_peer(name: str, file: ModelFile, inputs: Sequence[Array], threads: int = 1) -> Run:
+    """A function like `Session.run` that has already run once on the inputs."""
     with _captured_stderr() as logged:
         try:
-            run = _PEERS[name](file, inputs)
+            run = _PEERS[name](file, inputs, threads)
             run(*inputs)
         except ImportError as error:
             remedy = "add it with: pip install '.[bench]' in Roundel's source folder"

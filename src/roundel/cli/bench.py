@@ -9,10 +9,12 @@ import typer
 from roundel.cli.console import duration, progress, say, show_json, show_table
 from roundel.cli.options import (
     AsJson,
+    Bfloat,
     InputPaths,
     ModelPath,
     MoreInputPaths,
     TargetName,
+    Threads,
     input_paths,
 )
 from roundel.errors import located
@@ -48,9 +50,11 @@ def bench(
     inputs: InputPaths = None,
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long to measure.")] = 2.0,
     target: TargetName = "host",
+    threads: Threads = 1,
+    bf16: Bfloat = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model's latency on one thread, on random inputs unless some are given.
+    """Measure a model's latency, on random inputs unless some are given.
 
     Example: roundel bench vww.tflite --against litert --profile
     """
@@ -59,14 +63,14 @@ def bench(
     from roundel.analysis.samples import find_samples
     from roundel.analysis.timeline import write_trace
     from roundel.formats.source import ModelFile
-    from roundel.runtime.host import choose_target
+    from roundel.runtime.host import session_target
     from roundel.runtime.session import Session
     from roundel.runtime.subject import Subject
 
     sample = find_samples(input_paths(inputs, more_inputs))[0]
     file = ModelFile(model)
     with progress("Compiling"):
-        session = Session(file, target=target)
+        session = Session(file, target=target, threads=threads, bf16=bf16)
     arrays = sample.read(session.inputs) if sample.files else random_inputs(session.inputs)
     with located(sample if sample.files else "random inputs"):
         session.run(*arrays)
@@ -77,18 +81,22 @@ def bench(
     if profile or trace:
         with progress("Profiling"):
             subject = Subject(file, float_io=False)
-            layers = profiling.profile(subject, choose_target(target), arrays, seconds)
+            layers = profiling.profile(
+                subject, session_target(target, threads, bf16=bf16), arrays, seconds
+            )
         if trace:
             write_trace(layers, file.name, trace)
 
     if as_json:
         report: dict[str, Any] = {"model": file.name, "cpu": cpu_name(), "target": session.target}
+        report["threads"] = session.threads
         report["engines"] = {contender.name: _describe(contender) for contender in contenders}
         if layers and profile:
             report |= layers._asdict() | {"layers": [layer._asdict() for layer in layers.layers]}
         show_json(report)
         return
-    say(f"{file.name} on one thread of {cpu_name()}, target {session.target}", "bold")
+    used = "one thread" if session.threads == 1 else f"{session.threads} threads"
+    say(f"{file.name} on {used} of {cpu_name()}, target {session.target}", "bold")
     _show_contenders(contenders)
     if layers and profile:
         _show_profile(layers)

@@ -47,6 +47,7 @@ def generate(
         int | None, typer.Option(min=0, metavar="N", help="Makes the draws repeatable.")
     ] = None,
     target: options.TargetName = "host",
+    threads: options.Threads = 1,
     as_json: options.AsJson = False,
 ) -> None:
     """Stream a language model's reply to a prompt.
@@ -56,7 +57,7 @@ def generate(
     from roundel.api.language import LanguageModel
 
     with progress("Opening"):
-        reply = LanguageModel(model, target=target).generate(
+        reply = LanguageModel(model, threads, target=target).generate(
             prompt,
             system=system,
             raw=raw,

@@ -20,6 +20,13 @@ HtmlPath = Annotated[
     Path | None,
     typer.Option("--html", metavar="FILE", help="Also write a page with the graph, to explore."),
 ]
+Threads = Annotated[
+    int, typer.Option(min=1, metavar="N", help="The most threads that a run may use.")
+]
+Bfloat = Annotated[
+    bool,
+    typer.Option("--bf16", help="Round floats to bfloat16 in products, if that is faster here."),
+]
 TargetName = Annotated[
     str,
     typer.Option(

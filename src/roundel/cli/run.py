@@ -9,6 +9,7 @@ import typer
 from roundel.cli.console import progress, say, show_json, show_table
 from roundel.cli.options import (
     AsJson,
+    Bfloat,
     DataDeviation,
     DataFormat,
     DataLimit,
@@ -19,6 +20,7 @@ from roundel.cli.options import (
     ModelPath,
     MoreInputPaths,
     TargetName,
+    Threads,
     chosen_data,
     expect_npz,
     input_paths,
@@ -59,6 +61,8 @@ def run(
         Engine, typer.Option(case_sensitive=False, help="What runs the model.")
     ] = Engine.NATIVE,
     target: TargetName = "host",
+    threads: Threads = 1,
+    bf16: Bfloat = False,
     float_io: Annotated[
         bool, typer.Option("--float-io", help="Quantize float32 inputs and dequantize outputs.")
     ] = False,
@@ -87,7 +91,13 @@ def run(
     report: list[dict[str, Any]] = []
     with progress("Running") as advance:
         session = Session(
-            model, engine=engine.value, target=target, float_io=float_io, signature=signature
+            model,
+            engine=engine.value,
+            threads=threads,
+            bf16=bf16,
+            target=target,
+            float_io=float_io,
+            signature=signature,
         )
 
         def runs() -> Iterator[tuple[str, object, Sequence[Any]]]:

@@ -75,6 +75,11 @@ def usable_threads(wanted: int) -> int:
     return min(wanted, cores or 1, MOST_THREADS)
 
 
+def session_target(name: str | None, threads: int, *, bf16: bool) -> Target:
+    target = replace(choose_target(name), threads=usable_threads(threads))
+    return with_bfloat(target) if bf16 else target
+
+
 def with_bfloat(target: Target) -> Target:
     """It stays as it is unless it is faster in bfloat16 on this CPU."""
     if BFLOAT_FEATURE not in features() or "avx512f" not in target.features:

@@ -1,7 +1,6 @@
 """A model made ready to run."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, Self
 
@@ -11,7 +10,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Array, Model
 from roundel.ir.state import Saved, State
 from roundel.runtime.calls import Caller
-from roundel.runtime.host import choose_target, usable_threads, with_bfloat
+from roundel.runtime.host import session_target
 from roundel.runtime.native import NativeEngine
 from roundel.runtime.subject import Subject
 
@@ -41,10 +40,10 @@ class Session:
             )
         if not isinstance(threads, int) or threads < 1:
             raise OptionError(f"threads is {threads!r}, but must be a whole number from 1 up")
-        chosen = with_bfloat(choose_target(target)) if bf16 else choose_target(target)
-        self._target = replace(chosen, threads=usable_threads(threads))
+        self._target = session_target(target, threads, bf16=bool(bf16))
         self.engine = engine
         self.target = self._target.name if engine == "native" else None
+        self.threads = self._target.threads if engine == "native" else 1
         self._subject_for = partial(Subject, source, float_io=bool(float_io))
         self._state = state or State()
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}

@@ -1,0 +1,23 @@
+"""What the benchmarks' command lines have in common."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def corpus_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("corpus", type=Path, help="the folder that holds models/*.tflite")
+    return parser
+
+
+def models_in(corpus: Path) -> Path:
+    if not (models := corpus / "models").is_dir():
+        sys.exit(f"there is no folder {models}; name the corpus, or set ROUNDEL_CORPUS for make")
+    return models
+
+
+def finish(missed: Sequence[str]) -> None:
+    if missed:
+        sys.exit(f"Goals missed: {', '.join(missed)}")

@@ -1,0 +1,72 @@
+"""Prints what a second thread gains, beside LiteRT with two, and while a core is kept busy.
+
+Usage: python benchmarks/threads.py CORPUS [--seconds S]
+Exits with status 1 if a figure misses its goal.
+"""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from command import corpus_parser, finish, models_in
+
+from roundel.analysis.bench import THREADED_TURN_SECONDS, random_inputs, time_in_turns
+from roundel.analysis.peers import Run, open_peer
+from roundel.formats.source import ModelFile
+from roundel.runtime.session import Session
+
+SHORT = ("ad01_int8", "kws_int8", "resnet8_int8", "vww_int8")
+LONG_MICROSECONDS = 1000
+LEAST_GAIN = 1.6
+#: Two runs of the same code differ by about so much.
+NO_SLOWER = 0.97
+
+
+@contextmanager
+def busy_core() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def row(path: Path, seconds: float) -> list[str]:
+    """Prints one for a long model and a few short ones, and returns the goals that it misses."""
+    file = ModelFile(path)
+    one = Session(file)
+    inputs = random_inputs(one.inputs)
+    is_long = time_in_turns({"": one.run}, inputs, 0.1)[""].median > LONG_MICROSECONDS
+    if not is_long and path.stem not in SHORT:
+        return []
+
+    def medians(engines: dict[str, Run]) -> list[float]:
+        timed = time_in_turns(engines, inputs, seconds, turn_seconds=THREADED_TURN_SECONDS)
+        return [latency.median for latency in timed.values()]
+
+    ours: dict[str, Run] = {"one": one.run, "two": Session(file, threads=2).run}
+    alone, shared, litert = medians(ours | {"litert": open_peer("litert", file, inputs, 2)})
+    with busy_core():
+        busy_alone, busy_shared = medians(ours)
+    gains = alone / shared, litert / shared, busy_alone / busy_shared
+    cells = " | ".join(f"{gain:.2f}×" for gain in gains)
+    print(f"| {path.stem} | {alone:,.0f} | {shared:,.0f} | {cells} |", flush=True)
+    goals = {"over one": LEAST_GAIN if is_long else NO_SLOWER, "over LiteRT": 1, "busy": NO_SLOWER}
+    judged = zip(goals.items(), gains, strict=True)
+    return [f"{path.stem} {what} {least}×" for (what, least), gain in judged if gain < least]
+
+
+def main() -> None:
+    parser = corpus_parser(__doc__)
+    parser.add_argument("--seconds", type=float, default=4, help="how long to time each model")
+    arguments = parser.parse_args()
+    print("| Model | One thread, µs | Two, µs | Gain | Over LiteRT's two | Gain, a core busy |")
+    print("|---|--:|--:|--:|--:|--:|")
+    paths = sorted(models_in(arguments.corpus).glob("*.tflite"))
+    finish([goal for path in paths for goal in row(path, arguments.seconds)])
+
+
+if __name__ == "__main__":
+    main()

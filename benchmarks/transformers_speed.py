@@ -1,0 +1,81 @@
+"""Prints all-MiniLM-L6-v2's latency beside onnxruntime, and that of a large matrix in each format.
+
+Usage: python benchmarks/transformers_speed.py
+The model comes from the model hub. Exits with status 1 if a figure misses its goal.
+"""
+
+from itertools import cycle
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+from command import finish
+from embeddings import HUB_NAME
+from huggingface_hub import hf_hub_download
+
+import roundel
+from roundel.analysis.bench import compare, time_in_turns
+from roundel.analysis.peers import Run
+from roundel.formats.source import ModelFile
+from roundel.ir import Array, DType
+from roundel.ops.builder import GraphBuilder
+from roundel.runtime.session import Session
+
+LENGTHS, UNSEEN_LENGTHS = (16, 128), (5, 23, 50, 77, 100)
+LEAST_RATIO = 1.1
+MOST_EXTRA_SECONDS = 0.02
+SIDE = 4096
+LEAST_BCQ3_RATIO = 6
+#: Each format has so many bytes of copies that take turns, which no cache holds.
+STREAMED_BYTES = 300e6
+
+
+def sentence(length: int) -> list[Array]:
+    tokens = np.arange(1000, 1000 + length, dtype=np.int64)[np.newaxis]
+    return [tokens, np.ones_like(tokens), np.zeros_like(tokens)]
+
+
+def encoder_table() -> list[str]:
+    file = ModelFile(hf_hub_download(HUB_NAME, "onnx/model.onnx"))
+    session, missed = Session(file), []
+    print("| Tokens | Roundel, ms | onnxruntime, ms | Ratio |\n|--:|--:|--:|--:|")
+    for length in LENGTHS:
+        ours, theirs = compare(session, file, ["onnxruntime"], sentence(length), 3)
+        times = f"{ours.latency.median / 1e3:.2f} | {theirs.latency.median / 1e3:.2f}"
+        print(f"| {length} | {times} | {theirs.ratio:.2f}× |")
+        missed += [f"{length} tokens {LEAST_RATIO}×"] * (theirs.ratio < LEAST_RATIO)
+
+    def seconds(length: int) -> float:
+        inputs, began = sentence(length), perf_counter()
+        session.run(*inputs)
+        return perf_counter() - began
+
+    extra = max(seconds(n) - median(seconds(n) for _ in range(3)) for n in UNSEEN_LENGTHS)
+    print(f"\nThe first run at an unseen length takes at most {extra * 1e3:.1f} ms longer.\n")
+    return missed + ["an unseen length"] * (extra > MOST_EXTRA_SECONDS)
+
+
+def streamed(model: roundel.Model, bits: float) -> Run:
+    sessions = cycle(
+        [roundel.Session(model) for _ in range(int(STREAMED_BYTES * 8 / bits / SIDE**2) + 1)]
+    )
+    return lambda *inputs: next(sessions).run(*inputs)
+
+
+def matrix_table() -> list[str]:
+    random, builder = np.random.default_rng(0), GraphBuilder()
+    x, weights = builder.input(DType.FLOAT32, [1, SIDE]), random.normal(size=(SIDE, SIDE))
+    model = roundel.Model(builder.model(builder.add("FULLY_CONNECTED", x, weights.astype("f4"))))
+    bits = {"q8_0": 8.5, "q4_0": 4.5, "bcq4": 4, "bcq3": 3, "bcq2": 2}
+    engines = {"float32": streamed(model, 32)}
+    engines |= {to: streamed(roundel.quantize(model, to=to), n) for to, n in bits.items()}
+    timed = time_in_turns(engines, [random.normal(size=(1, SIDE)).astype("f4")], 4)
+    ratios = {name: timed["float32"].median / latency.median for name, latency in timed.items()}
+    print(f"| {SIDE}×{SIDE} times a vector | µs | Over float32 |\n|---|--:|--:|")
+    for name, ratio in ratios.items():
+        print(f"| {name} | {timed[name].median:,.0f} | {ratio:.1f}× |")
+    return [f"bcq3 {LEAST_BCQ3_RATIO}×"] * (ratios["bcq3"] < LEAST_BCQ3_RATIO)
+
+
+if __name__ == "__main__":
+    finish(encoder_table() + matrix_table())
