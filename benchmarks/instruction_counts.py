@@ -16,6 +16,9 @@ from roundel.ir import Array, Model
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.standalone import run_on_emulated_arm
 
+ARM = ("neon", "neon-dot", "neon-i8mm")
+#: The most instructions for each multiply-accumulate, on those targets in turn.
+Goals = tuple[float, float, float]
 _INSTRUCTION = re.compile(r"0x(\w+): +(\w{8}) ")
 _EXECUTION = re.compile(r"\[\w+/(\w+)/.*\] ?(.*)")
 

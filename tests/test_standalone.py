@@ -44,9 +44,10 @@ def side_by_side(cases):
 
 
 def in_turns(ways):
-    """A quick run builds each suite in half of the ways, and a thorough one in all."""
+    """A quick run builds each suite in two of the ways, and a thorough one in all."""
     pairs = [(suite, number) for suite in range(SUITES) for number in range(len(ways))]
-    return [(s, ways[n]) for s, n in pairs if (s + n) % 2 == 0 or not settings().derandomize]
+    period = max(-(-len(ways) // 2), 2)
+    return [(s, ways[n]) for s, n in pairs if (s + n) % period == 0 or not settings().derandomize]
 
 
 @pytest.mark.parametrize(("suite", "target"), in_turns(HOST_TARGETS))

@@ -21,7 +21,8 @@ def export(
         typer.Option(
             "--target",
             metavar="NAME",
-            help="portable, cortex-m0, cortex-m4, cortex-m55, rv32imc or host.",
+            help="portable, cortex-m0, cortex-m4, cortex-m55, rv32imc, host, or another CPU's "
+            "target, such as neon-dot or avx2.",
         ),
     ] = "portable",
     name: Annotated[

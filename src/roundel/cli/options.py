@@ -32,7 +32,8 @@ TargetName = Annotated[
     typer.Option(
         "--target",
         metavar="NAME",
-        help="host (the best here), avx512-vnni, avx512, avx2, neon-dot, neon or portable.",
+        help="host (the best here), avx512-vnni, avx512, avx2-vnni, avx2, neon-i8mm, neon-dot, "
+        "neon or portable.",
     ),
 ]
 InputPaths = Annotated[

@@ -42,7 +42,7 @@ def target_named(name: object) -> Target:
     if spelled == "host":
         return choose_target("host")
     if spelled not in known:
-        choices = [*DEVICES, "host"]
+        choices = [*DEVICES, "host", *(name for name in TARGETS if name not in DEVICES)]
         remedy = nearest_hint(spelled, choices) or f"choose from {', '.join(choices)}"
         raise OptionError(f"there is no target {name!r:.60}", remedy=remedy)
     return known[spelled]

@@ -87,6 +87,7 @@ def print_cmake(plan: Plan, *, uses_libm: bool) -> str:
         lines.append(f"target_compile_options({library} PRIVATE {' '.join(target.c_flags)})")
     if target.architecture in ("thumb", "riscv32"):
         lines.append("# The flags that choose the CPU come from your toolchain file.")
+    if target.architecture in ("thumb", "riscv32", "aarch64"):
         for compiler, flags in TUNING.items():
             lines += [
                 f'if(CMAKE_C_COMPILER_ID MATCHES "{compiler}")',

@@ -40,12 +40,18 @@ def report(code: Code, rig: Rig | None, verification: Verification | None) -> di
         "weights_identity": code.blob and identity_of(code.blob).hex(),
         "runs": verification.compared if verification else 0,
         "compiler": rig and rig.toolchain.name,
-        "board": rig and rig.board and rig.board.name,
+        "board": rig and _emulated(rig, plan),
         "inputs": list(map(_port, plan.inputs)),
         "outputs": list(map(_port, plan.outputs)),
         "steps": steps,
         "buffers": _buffers(plan),
     }
+
+
+def _emulated(rig: Rig, plan: Plan) -> str | None:
+    if rig.board:
+        return rig.board.name
+    return plan.target.architecture if rig.emulator else None
 
 
 def _port(slot: Slot) -> dict[str, Any]:

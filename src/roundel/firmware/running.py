@@ -11,22 +11,28 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from roundel.errors import FileError, UnsupportedError, VerificationError
+from roundel.errors import FileError, OptionError, UnsupportedError, VerificationError
 from roundel.firmware.boards import BOARDS, STACK_BYTES, Board
 from roundel.firmware.elf import flash_bytes
 from roundel.firmware.header import prototypes
 from roundel.firmware.plan import Plan
 from roundel.firmware.protocol import Job, Reply, ReplyReader, print_table, request
-from roundel.firmware.toolchains import Toolchain, cross_toolchain, native_toolchain
+from roundel.firmware.toolchains import (
+    Toolchain,
+    cross_toolchain,
+    linux_toolchain,
+    native_toolchain,
+)
 from roundel.ir.dims import example
 from roundel.lang.targets import Target
-from roundel.runtime.host import choose_target
+from roundel.runtime.host import architecture, runs_here
 
 #: QEMU does some ten times as much on a busy machine, even with floats in software.
 _WORK_PER_SECOND = 100_000
 _LEAST_SECONDS = 60
 #: Beside the models and the stack: the harness and the kernels.
 _SPARE_BYTES = 512 << 10
+_NOT_EMULATED = "avx512f", "avxvnni"
 
 
 class Rig(NamedTuple):
@@ -36,14 +42,18 @@ class Rig(NamedTuple):
     board: Board | None
     #: For the models' own files.
     flags: tuple[str, ...] = ("-O2",)
+    #: What runs a program for Linux whose instructions this CPU lacks.
+    emulator: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, target: Target, compiler: str | None = None) -> "Rig":
         """Raises if a tool is missing."""
         board = BOARDS.get(target.name)
         if board is None:
-            choose_target(target.name)
-            return cls(native_toolchain(target, compiler), None)
+            is_foreign = target.architecture not in ("", architecture())
+            emulator = () if runs_here(target) else _user_emulator(target)
+            toolchain = (linux_toolchain if is_foreign else native_toolchain)(target, compiler)
+            return cls(toolchain, None, emulator=emulator)
         if not shutil.which(board.emulator):
             raise UnsupportedError(
                 f"verifying for {target.name} needs {board.emulator}, which is not on the PATH",
@@ -54,6 +64,21 @@ class Rig(NamedTuple):
     @property
     def sanitizers(self) -> tuple[str, ...]:
         return tuple(flag for flag in self.flags if flag.startswith("-fsanitize"))
+
+
+def _user_emulator(target: Target) -> tuple[str, ...]:
+    name = f"qemu-{target.architecture}"
+    if lacking := [feature for feature in target.features if feature in _NOT_EMULATED]:
+        raise OptionError(
+            f"neither this CPU nor QEMU can run {target.name}, which needs {lacking[0]}",
+            remedy="verify on a CPU that has it, or for the target avx2",
+        )
+    if not shutil.which(name):
+        raise UnsupportedError(
+            f"verifying for {target.name} on this CPU needs {name}, which is not on the PATH",
+            remedy="install QEMU on Linux, as with: apt install qemu-user",
+        )
+    return name, "-cpu", "max"
 
 
 @contextmanager
@@ -113,7 +138,8 @@ class Program:
 
     def run(self, seconds: float | None = None) -> list[Reply]:
         board, program = self._rig.board, str(self._folder / "harness-program")
-        command = [board.emulator, *board.command, "-kernel", program] if board else [program]
+        emulator = (board.emulator, *board.command, "-kernel") if board else self._rig.emulator
+        command = [*emulator, program]
         seconds = seconds or _LEAST_SECONDS + sum(map(_work, self._jobs)) / _WORK_PER_SECOND
         reply = self._folder / "reply"
         reply.write_bytes(b"")
@@ -127,7 +153,7 @@ class Program:
                 replies.append(reader.reply(job))
             if not trouble:
                 return replies
-        place = f"QEMU's {board.name}" if board else "this machine"
+        place = f"QEMU's {board.name}" if board else emulator[0] if emulator else "this machine"
         error = VerificationError(f"{culprit} failed on {place}: {trouble or 'it stopped early'}")
         error.add_note(said[:8000])
         raise error

@@ -93,9 +93,14 @@ def _purpose(plan: Plan, steps: list[int]) -> str:
 def _requirements(plan: Plan) -> Iterator[str]:
     target = plan.target
     macros = [_FEATURE_MACROS.get(name, f"__{name.upper()}__") for name in target.features]
+    macros += ["__aarch64__"] * (target.architecture == "aarch64")
     if macros:
         lacking = " || ".join(f"!defined({macro})" for macro in macros)
-        remedy = f"add {' '.join(target.c_flags)}" if target.c_flags else "check -mcpu"
+        remedy = (
+            f"add {' '.join(target.c_flags)}"
+            if target.c_flags
+            else "check the compiler and its -mcpu"
+        )
         yield f'#if {lacking}\n#error "this file is for {target.name}: {remedy}"\n#endif\n'
     yield (
         "#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__\n"

@@ -110,6 +110,29 @@ def cross_toolchain(board: Board, compiler: str | None) -> Toolchain:
     return Toolchain(Path(name).name, (gcc, *board.gcc, *_BARE, *TUNING["GNU"]), linkers)
 
 
+def linux_toolchain(target: Target, compiler: str | None) -> Toolchain:
+    """For another architecture. It links statically, so that QEMU needs no libraries."""
+    gcc = f"{target.architecture}-linux-gnu-gcc"
+    if compiler == "zig" or (compiler is None and not _found(gcc)):
+        if not (zig := _zig()):
+            remedy = f"{_GET_ZIG}, or install {gcc}"
+            raise UnsupportedError("verifying needs a cross compiler", remedy=remedy)
+        # Zig has its own names for the extensions.
+        names = ("baseline", *target.features)
+        system = f"{target.architecture}-linux-musl"
+        command: tuple[str, ...] = zig, "cc", "-target", system, f"-mcpu={'+'.join(names)}"
+        return Toolchain("zig", command, (Linker((*command, "-static"), ("-lm",)),))
+    name = gcc if compiler in (None, "gcc") else str(compiler)
+    if not (path := _found(name)):
+        raise UnsupportedError(f"there is no compiler {name!r}", remedy=f"use zig or {gcc}")
+    if not _ran([path, "-dumpmachine"], Path(path).parent).stdout.startswith(target.architecture):
+        raise OptionError(
+            f"{name} does not build for {target.architecture}", remedy=f"use zig or {gcc}"
+        )
+    linker = Linker((path, "-static"), ("-lm",))
+    return Toolchain(Path(name).name, (path, *target.c_flags), (linker,))
+
+
 def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
     """`compiler` is "zig" or a command. None takes $CC, then cc, then zig."""
     if target.architecture not in ("", architecture()):

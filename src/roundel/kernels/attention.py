@@ -34,6 +34,8 @@ class _Query(NamedTuple):
 
 def _tile_of(target: Target) -> tuple[int, int]:
     """The queries and the vectors whose sums fill the registers."""
+    if target.multiplies_by_lane:
+        return 5, 4
     return (6, 4) if target.registers >= 32 else (6, 2) if target.lanes > 1 else (1, 4)
 
 
@@ -123,10 +125,12 @@ class Attend(Kernel):
         rows = [frame.pointer(self.queries, query.position) for query in queries]
         for first, count in frame.sweep(0, (end + (lanes - 1)) // lanes, vectors):
             sums, keys = _cleared(frame, queries, count), frame.pointer(source, [*start, first])
-            with frame.loop(0, static(self.keys.shape[-1])) as entry:
-                here, moved = keys + entry * along, entry * frame.size(self.queries.strides[-1])
-                loaded = [(here + n * between).load(lanes) for n in range(count)]
-                _add_products(sums, [(row + moved).load() for row in rows], loaded)
+            stride = frame.size(self.queries.strides[-1])
+            for entry, scalars in _scalars(frame, rows, static(self.keys.shape[-1]), stride):
+                here = keys + entry * along
+                _add_products(
+                    sums, scalars, [(here + n * between).load(lanes) for n in range(count)]
+                )
             for query, totals in zip(queries, sums, strict=True):
                 into = query.scores + first * lanes
                 for n, total in enumerate(totals):
@@ -172,10 +176,10 @@ class Attend(Kernel):
         for first, count in frame.sweep(0, static(self.values.shape[-1]), vectors * lanes):
             lengths = {start: min(lanes, count - start) for start in range(0, count, lanes)}
             sums = _cleared(frame, queries, len(lengths))
-            with frame.loop(0, end) as key:
+            for key, scalars in _scalars(frame, [query.scores for query in queries], end, 1):
                 here = frame.pointer(self.values, [*head, key, first])
                 loaded = [(here + start).load(n, lanes) for start, n in lengths.items()]
-                _add_products(sums, [(query.scores + key).load() for query in queries], loaded)
+                _add_products(sums, scalars, loaded)
             for number, (query, totals) in enumerate(zip(queries, sums, strict=True)):
                 into = frame.pointer(self.output, [*query.position, first])
                 for (start, length), total in zip(lengths.items(), totals, strict=True):
@@ -185,6 +189,18 @@ class Attend(Kernel):
 def _cleared(frame: Frame, queries: Sequence[_Query], vectors: int) -> list[list[Variable]]:
     zeros = frame.constant(F32.of(frame.target.lanes), 0)
     return [[frame.variable(zeros) for _ in range(vectors)] for _ in queries]
+
+
+def _scalars(
+    frame: Frame, rows: Sequence[Pointer], length: Index, stride: Index
+) -> Iterator[tuple[Index, list[Value]]]:
+    """Yields, inside loops, each position and the rows' values there."""
+    shares_loads = frame.target.multiplies_by_lane and stride == 1
+    for first, count in frame.sweep(0, length, frame.target.lanes if shares_loads else 1):
+        moved = first * stride
+        loaded = [(row + moved).load(count) for row in rows]
+        for lane in range(count):
+            yield first + lane, [vector.lane(lane) for vector in loaded]
 
 
 def _add_products(

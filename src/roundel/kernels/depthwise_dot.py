@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from roundel.ir import Array
 from roundel.kernels.epilogue import Epilogue, contiguous_runs
 from roundel.kernels.expression import Expression, Result, compute
 from roundel.kernels.kernel import Frame, map_views
-from roundel.kernels.linear import Linear
+from roundel.kernels.linear import Linear, byte_offset
 from roundel.kernels.narrowing import Narrowing
 from roundel.kernels.view import View, static
 from roundel.kernels.window import Band, Window
@@ -72,14 +72,19 @@ def _lane_channels(target: Target, channels: int) -> Array:
 
 @dataclass(frozen=True)
 class DepthwiseDot(Windowed):
-    WIDEST_FILTER: ClassVar[int] = 4 * _MAX_UNROLLED_QUADS
-
     quads: tuple[Quad, ...]
     repeats: int
     #: [strip, repeat, quad, vector, bytes]
     weights: View
     #: This and the views in the expression are [strip, lane].
     bias: View
+    #: For weights that were moved to fit bytes, what makes up for it: [taps in a quad - 1, bytes].
+    offsets: View | None
+
+    @staticmethod
+    def suits(window: Window, linear: Linear) -> bool:
+        fits = linear.filters.dtype == np.int8 or byte_offset(linear.filters) not in (None, -128)
+        return fits and window.across.taps <= 4 * _MAX_UNROLLED_QUADS
 
     @classmethod
     def of(
@@ -92,7 +97,8 @@ class DepthwiseDot(Windowed):
         # A strip touches only its own channels, so a band can be larger than the cache.
         window = window.banded(4 * target.cache_bytes, 4, target.dot_input)
         quads, repeats = _quads(window)
-        filters = np.pad(linear.filters[..., 0], [(0, 1), (0, 0), (0, 0)])
+        offset = 0 if linear.filters.dtype == np.int8 else byte_offset(linear.filters) or 0
+        filters = np.pad(linear.filters[..., 0] + np.int16(offset), [(0, 1), (0, 0), (0, 0)])
         lanes = _lane_channels(target, len(filters) - 1)
         weights = np.zeros((len(lanes), repeats, len(quads), lanes.shape[1], 4), np.int8)
         for number, quad in enumerate(quads):
@@ -108,7 +114,9 @@ class DepthwiseDot(Windowed):
         assert bias is not None
         epilogue = Epilogue(finish(expression).output, map_views(expression, by_lane))
         packed = View.constant(weights.reshape(*weights.shape[:3], 4, -1))
-        return cls(window, epilogue, quads, repeats, packed, by_lane(bias))
+        by_taps = np.tile(np.tri(4, dtype=np.int8) * np.int8(-offset), target.lanes)
+        offsets = View.constant(by_taps) if offset else None
+        return cls(window, epilogue, quads, repeats, packed, by_lane(bias), offsets)
 
     def emit(self, frame: Frame) -> None:
         width, channels = map(static, self.epilogue.output.shape[-2:])
@@ -134,7 +142,7 @@ class _Column:
     def emit(self, band: Band, column: Index) -> None:
         kernel, frame, window = self.kernel, self.frame, self.kernel.window
         weights = self._weights(0) if kernel.repeats == 1 else []
-        successors = self._successors()
+        successors, offsets = self._successors(), self._offsets()
         top = window.corner(frame, band, band.first, column) + self.channel
         kept = {
             number: [frame.variable(v) for v in self._interleaved(top, kernel.quads[number])]
@@ -152,6 +160,11 @@ class _Column:
                 for vectors, factors in zip(inputs, weights or self._weights(repeat), strict=True):
                     for total, x, w in zip(sums, vectors, factors, strict=True):
                         total.value = frame.target.dot(total.value, x, w)
+                for vectors, quad in (
+                    zip(inputs, kernel.quads, strict=True) if kernel.offsets else ()
+                ):
+                    for total, x in zip(sums, vectors, strict=True):
+                        total.value = frame.target.dot(total.value, x, offsets[len(quad)])
                 for number, successor in successors.items():
                     for variable, value in zip(kept[number], inputs[successor], strict=True):
                         variable.value = value
@@ -174,6 +187,13 @@ class _Column:
             [(first + (4 * quad + vector) * self.size).load(self.size) for vector in range(4)]
             for quad in range(len(self.kernel.quads))
         ]
+
+    def _offsets(self) -> dict[int, Value]:
+        """By the number of taps in a quad."""
+        view, counts = self.kernel.offsets, sorted(set(map(len, self.kernel.quads)))
+        return (
+            {n: self.frame.pointer(view, [n - 1]).load(self.size) for n in counts} if view else {}
+        )
 
     def _per_lane(self, view: View, vector: int) -> Value:
         lanes = self.frame.target.lanes

@@ -49,13 +49,13 @@ def _macos_has(key: str) -> bool:
     )
 
 
+def runs_here(target: Target) -> bool:
+    return target.architecture in ("", architecture()) and features().issuperset(target.features)
+
+
 def available_targets() -> list[Target]:
     """Those that run here, the fastest first."""
-    return [
-        target
-        for target in TARGETS.values()
-        if target.architecture in ("", architecture()) and features().issuperset(target.features)
-    ]
+    return list(filter(runs_here, TARGETS.values()))
 
 
 def choose_target(name: str | None) -> Target:

@@ -15,6 +15,7 @@ from roundel.ir.encodings import GGML_BLOCK
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.codes.block_inputs import QuantizeBlocks
 from roundel.kernels.codes.block_steps import BlockSteps, steps_for
+from roundel.kernels.codes.lane_steps import lane_steps_for
 from roundel.kernels.deferred import deferred
 from roundel.kernels.epilogue import Epilogue, Piece, Writer
 from roundel.kernels.kernel import Frame, Kernel
@@ -125,7 +126,8 @@ def block_product(target: Target, x: View, weights: Tensor, epilogue: Epilogue) 
     """x is [row, depth], and the epilogue [row, channel]."""
     assert weights.data is not None and weights.block_type
     channels, depth = weights.static_shape
-    steps = steps_for(target, 4 if weights.block_type is DType.GGML_Q4_0 else 8)
+    choose = lane_steps_for if target.multiplies_by_lane else steps_for
+    steps = choose(target, 4 if weights.block_type is DType.GGML_Q4_0 else 8)
     shape = x.shape[0], depth // GGML_BLOCK, GGML_BLOCK
     inputs = QuantizeBlocks(
         x.divided(1, *shape[1:]),

@@ -15,12 +15,13 @@ import numpy as np
 
 from roundel.ir import Array, Dim, DType
 from roundel.ir.mapping import drop_pages
+from roundel.kernels.codes.sign_digits import MOST_WORDS, WORD_TABLES, DigitTables, digit_sums
 from roundel.kernels.codes.sign_tables import SignTables, fields_of
 from roundel.kernels.copy import Copy
 from roundel.kernels.deferred import deferred
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import CACHE_LINE, View, static
-from roundel.lang import F32, I32, INDEX, U8, Pointer, Type, Variable
+from roundel.lang import F32, I32, INDEX, U8, Index, Pointer, Type, Value, Variable
 from roundel.lang.targets import Target
 from roundel.ops.bcq import CodedMatrix
 
@@ -29,13 +30,16 @@ _PANELS_IN_A_PIECE = 64
 
 
 def _vectors_in_panel(target: Target) -> int:
+    if target.translates_bytes:
+        return 8
     return 6 if target.registers >= 32 else 4 if target.lanes > 1 else 2
 
 
 def _tokens_in_tile(target: Target) -> int:
     """Each token has a sum for each vector. A small device has room for one token's tables."""
     vectors = _vectors_in_panel(target)
-    return 1 if target.frugal else max((target.registers - 2 * vectors) // vectors, 1)
+    is_alone = target.frugal or target.translates_bytes
+    return 1 if is_alone else max((target.registers - 2 * vectors) // vectors, 1)
 
 
 @dataclass(frozen=True)
@@ -82,28 +86,36 @@ class SignProduct(Kernel):
         lanes, vectors = frame.target.lanes, _vectors_in_panel(frame.target)
         width = vectors * lanes
 
-        def cleared(element: Type) -> list[list[Variable]]:
-            zeros = frame.constant(element.of(lanes), 0)
-            return [[frame.variable(zeros) for _ in range(vectors)] for _ in range(tokens)]
-
-        totals, words_before = cleared(F32), 0
+        totals, words_before = _cleared(frame, F32, tokens), 0
         for words, alike in groupby(self.groups):
             count = len(list(alike))
             with frame.loop(0, count) as group:
-                here, sums = codes + group * ((words + 1) * width), cleared(I32)
-                with frame.loop(0, words) as word:
-                    tables = frame.pointer(
-                        self.tables.entries, [0, words_before + group * words + word]
-                    )
-                    self._word(frame, here + word * width, tables, sums)
-                for number in range(vectors):
-                    scale = (here + words * width + number * lanes).load(lanes).bits_as(F32)
-                    for total, part in zip(totals, sums, strict=True):
-                        real = part[number].value.to(F32)
-                        total[number].value = real.muladd(scale, total[number].value)
+                here = codes + group * ((words + 1) * width)
+                for sums in self._sums(frame, here, words_before + group * words, words, tokens):
+                    for number in range(vectors):
+                        scale = (here + words * width + number * lanes).load(lanes).bits_as(F32)
+                        for total, part in zip(totals, sums, strict=True):
+                            real = part[number].to(F32)
+                            total[number].value = real.muladd(scale, total[number].value)
             codes += count * (words + 1) * width
             words_before += count * words
         return totals
+
+    def _sums(
+        self, frame: Frame, codes: Pointer, first: Index, words: int, tokens: int
+    ) -> Iterator[list[list[Value]]]:
+        """Yields, perhaps inside a loop, the int32 sums of each token over parts of a group."""
+        width = _vectors_in_panel(frame.target) * frame.target.lanes
+        if isinstance(self.tables, DigitTables):
+            for word, count in frame.sweep(0, words, MOST_WORDS):
+                tables = frame.pointer(self.tables.entries, [0, first + word])
+                yield [digit_sums(frame, codes + word * width, tables, count, width)]
+            return
+        sums = _cleared(frame, I32, tokens)
+        with frame.loop(0, words) as word:
+            tables = frame.pointer(self.tables.entries, [0, first + word])
+            self._word(frame, codes + word * width, tables, sums)
+        yield [[total.value for total in each] for each in sums]
 
     def _word(
         self, frame: Frame, codes: Pointer, tables: Pointer, sums: Sequence[Sequence[Variable]]
@@ -125,6 +137,14 @@ class SignProduct(Kernel):
                     table = first + static(entries.offset_of([token, 0, field]))
                     for total, index in zip(totals, indices, strict=True):
                         total.value += target.pick(table, index)
+
+
+def _cleared(frame: Frame, element: Type, tokens: int) -> list[list[Variable]]:
+    zeros, vectors = (
+        frame.constant(element.of(frame.target.lanes), 0),
+        _vectors_in_panel(frame.target),
+    )
+    return [[frame.variable(zeros) for _ in range(vectors)] for _ in range(tokens)]
 
 
 class Sorted(NamedTuple):
@@ -153,13 +173,16 @@ def sign_product(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sort
     length = panels.size * (sum(words) + len(words))
     tokens = _tokens_in_tile(target)
     tokens = min(tokens, x.shape[0]) if isinstance(x.shape[0], int) else tokens
-    entries = len(fields_of(target)), 2**target.pick_bits
+    by_bytes = target.translates_bytes
+    entries = WORD_TABLES if by_bytes else (len(fields_of(target)), 2**target.pick_bits)
     tables = View.scratch(DType.INT32, (tokens, sum(words), *entries))
     sums = View.scratch(DType.FLOAT32, (x.shape[0], len(bits) + -len(bits) % lanes))
     kernel = SignProduct(
-        SignTables(x, tables, View.scratch(DType.FLOAT32, (tokens,))),
+        (DigitTables if by_bytes else SignTables)(
+            x, tables, View.scratch(DType.FLOAT32, (tokens,))
+        ),
         words,
-        deferred(DType.INT32, length, partial(_packed, groups, panels)),
+        deferred(DType.INT32, length, partial(_packed, groups, panels, by_bytes)),
         View.constant(stripes),
         View.constant(firsts).at(0),
         sums,
@@ -183,13 +206,16 @@ def _in_stripes(
     return panels.reshape(starts[-1], -1), places[chosen].astype(np.int32), starts.astype(np.int32)
 
 
-def _packed(groups: Sequence[CodedMatrix], panels: Array) -> Iterator[Array]:
+def _packed(groups: Sequence[CodedMatrix], panels: Array, by_bytes: bool) -> Iterator[Array]:
     """`panels` holds the plane of each lane, or -1 for one that adds nothing."""
     for first in range(0, len(panels), _PANELS_IN_A_PIECE):
         planes, parts = panels[first : first + _PANELS_IN_A_PIECE], []
         for group in groups:
             assert group.binary.value is not None and group.scales.value is not None
             scales = np.where(planes < 0, np.float32(0), group.scales.value[planes])
-            parts += [group.binary.value[planes].mT, scales.view(np.int32)[:, np.newaxis]]
+            words = group.binary.value[planes]
+            # The same byte of each lane, where a look-up is by bytes.
+            codes = words.view(np.uint8).mT.copy().view(np.int32) if by_bytes else words.mT
+            parts += [codes.reshape(words.mT.shape), scales.view(np.int32)[:, np.newaxis]]
         drop_pages(groups[0].binary.data)
         yield np.concatenate(parts, axis=1)

@@ -5,6 +5,7 @@ precise as float32, and integers add faster, by far on a core with no floating p
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from roundel.kernels.fold import Fold
 from roundel.kernels.kernel import Frame
@@ -13,7 +14,6 @@ from roundel.lang import F32, I32, Index, Pointer, Value, maximum
 from roundel.lang.targets import Target
 from roundel.ops.bcq import WORD_BITS
 
-_STEPS_IN_ALL = 2.0**30
 #: Less than this counts as zero, since the inverse of its step might overflow.
 _LEAST_TOTAL = 2.0**-90
 
@@ -31,25 +31,34 @@ class SignTables:
     entries: View
     steps: View
 
+    #: Those in a token's `magnitude`.
+    STEPS: ClassVar[float] = 2.0**30
+
     def fill(self, frame: Frame, token: Index, slot: Index) -> None:
         """With NaN or an infinity among the inputs, the step is NaN and the entries are left."""
-        total = maximum(self._magnitude(frame, token), _LEAST_TOTAL)
-        step = total * (1 / _STEPS_IN_ALL) + (total - total)
+        total = maximum(self.magnitude(frame, token), _LEAST_TOTAL)
+        step = total * (1 / self.STEPS) + (total - total)
         frame.pointer(self.steps, [slot]).store(step)
-        bits, fields, inverse = frame.target.pick_bits, fields_of(frame.target), 1.0 / step
+        inverse = 1.0 / step
         with frame.when(step.equals(step)):
             for first, count in frame.sweep(0, static(self.x.shape[1]), WORD_BITS):
                 x = frame.pointer(self.x, [token, first])
                 tables = frame.pointer(self.entries, [slot, first // WORD_BITS])
-                if frame.target.lanes == 1 and count == WORD_BITS:
-                    with frame.loop(0, len(fields)) as field:
-                        _table(frame, tables + field * 2**bits, x + field * bits, bits, inverse)
-                    continue
-                for field, start in enumerate(fields):
-                    inputs = min(max(count - start, 0), bits)
-                    _table(frame, tables + field * 2**bits, x + start, inputs, inverse)
+                self.fill_word(frame, tables, x, count, inverse)
 
-    def _magnitude(self, frame: Frame, token: Index) -> Value:
+    def fill_word(
+        self, frame: Frame, tables: Pointer, x: Pointer, count: int, inverse: Value
+    ) -> None:
+        bits, fields = frame.target.pick_bits, fields_of(frame.target)
+        if frame.target.lanes == 1 and count == WORD_BITS:
+            with frame.loop(0, len(fields)) as field:
+                _table(frame, tables + field * 2**bits, x + field * bits, bits, inverse)
+            return
+        for field, start in enumerate(fields):
+            inputs = min(max(count - start, 0), bits)
+            _table(frame, tables + field * 2**bits, x + start, inputs, inverse)
+
+    def magnitude(self, frame: Frame, token: Index) -> Value:
         lanes = frame.target.lanes
         total = frame.variable(frame.constant(F32.of(lanes), 0))
         for first, count in frame.sweep(0, static(self.x.shape[1]), lanes):

@@ -31,6 +31,8 @@ from roundel.ops.convolution import Conv2D, Convolution, DepthwiseConv2D
 from roundel.ops.matmul import BatchMatMul, BatchMatMulV2, FullyConnected, MatMul, MatrixProduct
 from roundel.ops.weighted import Arithmetic, Weighted
 
+_BYTES = DType.INT8, DType.UINT8
+
 
 def _padding(op: Convolution, fused: Border) -> Border:
     sizes = map(static, op.x.shape[1:3])
@@ -53,10 +55,11 @@ def _for_window(op: Convolution, target: Target, fused: Border) -> Layout:
     padding = _padding(op, fused)
     if side := _winograd_side(op, target):
         padding = whole_tiles(padding, op.output.static_shape[1:3], side)
-    by_dot = target.dot_input and op.weights.dtype is DType.INT8
-    # Inputs that are widened or quantized first are padded in the copy that that makes.
-    widened = op.x.dtype in (DType.INT8, DType.UINT8) and target.multiplies_words and not by_dot
-    copied = widened or op.arithmetic is Arithmetic.HYBRID
+    # Inputs that are widened, flipped or quantized first are padded in the copy that that makes.
+    by_dot = target.dot_input and op.weights.dtype in _BYTES
+    widened = op.x.dtype in _BYTES and target.multiplies_words and not by_dot
+    flipped = op.x.dtype is DType.UINT8 and target.multiplies_by_lane
+    copied = widened or flipped or op.arithmetic is Arithmetic.HYBRID
     return _for_dot(op, target, fused)._replace(
         border=Border() if copied or padding.is_empty else padding
     )

@@ -41,7 +41,7 @@ def halves(vector: Value) -> list[Value]:
     return [vector.lanes_from(first, half) for first in (0, half)]
 
 
-def _from_table(parts: Sequence[Value], indices: Value, beyond: Value | None = None) -> Value:
+def from_table(parts: Sequence[Value], indices: Value, beyond: Value | None = None) -> Value:
     """An index past the table gives zero, or that lane of `beyond`."""
     kept, count = [beyond] if beyond is not None else [], len(parts)
     arguments = [*kept, *parts, indices]
@@ -61,17 +61,11 @@ class Neon(Target):
         pairs = map(pair_sums, map(widening_multiply, halves(inputs), halves(weights)))
         return sums + instruction("addp.v4i32", "vpaddq_s32", _WORDS, *pairs)
 
-    def pick(self, table: Pointer, indices: Value) -> Value:
-        """By the four bytes of each entry."""
-        places = ((indices & 7) * 0x04040404 + 0x03020100).bits_as(U8)
-        parts = [(table + first).load(4).bits_as(U8) for first in (0, 4)]
-        return _from_table(parts, places).bits_as(I32)
-
     def translate_bytes(self, table: Pointer, codes: Value) -> Value:
         entries = None
         for first in range(0, 256, 64):
             parts = [(table.to(U8) + first + part).load(16) for part in range(0, 64, 16)]
-            entries = _from_table(parts, codes ^ first, entries)
+            entries = from_table(parts, codes ^ first, entries)
         assert entries is not None
         return entries
 
@@ -128,7 +122,6 @@ NEON = Neon(
     lanes=4,
     registers=32,
     multiplies_by_lane=True,
-    pick_bits=3,
     translates_bytes=True,
     unroll_budget=64,
     architecture="aarch64",

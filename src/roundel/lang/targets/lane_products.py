@@ -148,7 +148,7 @@ class PairedBytes(LaneDot):
 
 
 class ByteMatrices(LaneDot):
-    """Of eight bytes at a step, by SMMLA. A vector of sums is two pixels by two channels."""
+    """Of eight bytes at a step, by SMMLA. A vector of sums is two channels by two pixels."""
 
     depth = 8
     span = 2
@@ -165,15 +165,13 @@ class ByteMatrices(LaneDot):
 
     def start(self, starts: Sequence[Value], pixels: int) -> list[list[Variable]]:
         """The first of two pixels holds the first two channels of each block, for both."""
-        doubled = [[interleaved(start, start, half) for start in starts] for half in (0, 1)]
+        doubled = [[start.shuffle([n, n, n + 1, n + 1]) for start in starts] for n in (0, 2)]
         variable = starts[0].builder.variable
         return [list(map(variable, doubled[n % 2])) for n in range(pixels + pixels % 2)]
 
     def totals(self, sums: Sums, pixel: int) -> list[Value]:
         first, second = sums[pixel - pixel % 2 :][:2]
-        return [
-            interleaved(a.value, b.value, pixel % 2) for a, b in zip(first, second, strict=True)
-        ]
+        return [parted(a.value, b.value, pixel % 2) for a, b in zip(first, second, strict=True)]
 
     def steps(
         self,
@@ -191,12 +189,12 @@ class ByteMatrices(LaneDot):
                 both = [(place + self.depth * block.start + 16 * n).load(16) for n in (0, 1)]
                 for row, totals in enumerate(sums):
                     total, rows = totals[number], paired[row // 2][step]
-                    total.value = multiply_matrices(total.value, rows, both[row % 2])
+                    total.value = multiply_matrices(total.value, both[row % 2], rows)
 
 
-def interleaved(a: Value, b: Value, half: int) -> Value:
-    """The low or the high 64 bits of each."""
-    return a.bits_as(I64).shuffle([half, 2 + half], b.bits_as(I64)).bits_as(a.type.scalar)
+def parted(first: Value, second: Value, row: int) -> Value:
+    """One row's four channels, from two vectors of SMMLA's sums."""
+    return first.shuffle(range(row, 8, 2), second)
 
 
 def two_rows(rows: Sequence[Pointer], available: int) -> list[Value]:
@@ -204,8 +202,11 @@ def two_rows(rows: Sequence[Pointer], available: int) -> list[Value]:
     loaded = [row.load(available, max(available, 8)) for row in rows]
     if available <= 8:
         return [concatenate([loaded[0], loaded[-1]])]
-    return [interleaved(loaded[0], loaded[-1], half) for half in (0, 1)]
+    first, second = loaded[0].bits_as(I64), loaded[-1].bits_as(I64)
+    # The high halves come first, so that the low ones can be joined in place.
+    high, low = (first.shuffle([half, 2 + half], second).bits_as(I8) for half in (1, 0))
+    return [low, high]
 
 
-def multiply_matrices(sums: Value, rows: Value, columns: Value) -> Value:
-    return instruction("smmla.v4i32.v16i8", "vmmlaq_s32", sums.type, sums, rows, columns)
+def multiply_matrices(sums: Value, weights: Value, rows: Value) -> Value:
+    return instruction("smmla.v4i32.v16i8", "vmmlaq_s32", sums.type, sums, weights, rows)

@@ -1,0 +1,91 @@
+"""Prints instructions for each multiply-accumulate on the Arm targets, the stand-in for time.
+
+Usage: python benchmarks/instructions.py CORPUS
+Needs qemu-aarch64 and aarch64-linux-gnu-gcc. The code is the engine's own, and the counts repeat
+exactly. Exits with status 1 if a figure misses its goal or an output differs from the reference's.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from instruction_counts import ARM, Goals, Stretch, run_counted
+from instruction_layers import LAYERS
+
+from roundel.analysis.bench import random_inputs
+from roundel.compiler.pipeline import compile_declared
+from roundel.formats.source import ModelFile
+from roundel.ir import Array, Model
+from roundel.ir.dims import example
+from roundel.lang.targets import TARGETS
+from roundel.ops.linking import link
+from roundel.runtime.session import Session
+from tests.support.engines import assert_agree
+
+MODELS: dict[str, Goals] = {
+    "ad01_int8": (1, 1, 1),
+    "kws_int8": (1, 1, 1),
+    "resnet8_int8": (1, 1, 1),
+    "vww_int8": (1, 1, 1),
+    "mobilenet_v2_int8": (1, 1, 1),
+    "mobilenet_v1_025_128_uint8": (1, 1, 1),
+    "resnet8_float": (1, 1, 1),
+    "vww_float": (1, 1, 1),
+}
+#: A loop is an inner one if it executes at least this share of what the busiest does.
+INNER_SHARE = 0.5
+
+
+def counted(model: Model, inputs: list[Array]) -> Iterator[list[Stretch]]:
+    """On each target in turn."""
+    expected = Session(model, engine="reference").run(*inputs)
+    for target in ARM:
+        outputs, stretches = run_counted(model, inputs, target)
+        assert_agree(outputs, expected, target)
+        yield stretches
+
+
+def in_inner_loops(stretches: list[Stretch]) -> int:
+    least = INNER_SHARE * max(stretch.executed for stretch in stretches)
+    return sum(stretch.executed for stretch in stretches if stretch.executed >= least)
+
+
+def row(name: str, macs: int, counts: list[int], goals: Goals) -> list[str]:
+    """Prints it, and returns the goals that were missed."""
+    figures = list(zip(ARM, (count / macs for count in counts), goals, strict=True))
+    cells = " | ".join(f"{figure:.3f} ({goal:g})" for _, figure, goal in figures)
+    print(f"| {name} | {cells} |", flush=True)
+    return [f"{name} on {target}" for target, figure, goal in figures if figure > goal]
+
+
+def heading(first: str) -> None:
+    print(f"\n| {first} | {' | '.join(ARM)} |\n|---|{'--:|' * len(ARM)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="the folder that holds models/*.tflite")
+    models = parser.parse_args().corpus / "models"
+    if not models.is_dir():
+        parser.error(f"there is no folder {models}")
+    print("Instructions for each multiply-accumulate, with the goals in brackets.")
+    missed = []
+    heading("Inner loop")
+    for name, (make, macs, goals) in LAYERS.items():
+        missed += row(name, macs, list(map(in_inner_loops, counted(*make()))), goals)
+    heading("Whole model")
+    for name, goals in MODELS.items():
+        model = ModelFile(models / f"{name}.tflite").model
+        program = compile_declared(link(model), TARGETS["portable"])
+        assert program is not None
+        macs = sum(example(step.macs) for step in program.manifest.steps)
+        runs = counted(model, random_inputs(program.manifest.inputs))
+        counts = [sum(stretch.executed for stretch in stretches) for stretches in runs]
+        missed += row(name, macs, counts, goals)
+    if missed:
+        sys.exit(f"Goals missed: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()

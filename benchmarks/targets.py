@@ -1,0 +1,64 @@
+"""Prints each model's latency on every target that this CPU runs, and compares their outputs.
+
+Usage: python benchmarks/targets.py CORPUS [--seconds S]
+Exits with status 1 if integer outputs differ, or if AVX2 misses its share of AVX-512's speed.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+from headline import FLOAT, HEADLINE, MORE_INT8
+
+from roundel.analysis.bench import cpu_name, random_inputs, time_in_turns
+from roundel.formats.source import ModelFile
+from roundel.ir import Array
+from roundel.runtime.host import available_targets
+from roundel.runtime.session import Session
+
+UINT8 = ("mobilenet_v1_025_128_uint8",)
+#: Of the speed of the best AVX-512 target.
+LEAST_SHARES = dict.fromkeys((*HEADLINE, *MORE_INT8, *UINT8), 0.2) | dict.fromkeys(FLOAT, 0.4)
+SAMPLES = 4
+
+
+def integer_outputs(session: Session, inputs: list[Array]) -> list[bytes]:
+    """For the inputs rotated by a few places each time."""
+    runs = (session.run(*(np.roll(x, 7 * n) for x in inputs)) for n in range(SAMPLES))
+    return [output.tobytes() for run in runs for output in run if output.dtype.kind != "f"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="the folder that holds models/*.tflite")
+    parser.add_argument("--seconds", type=float, default=2, help="how long to time each model")
+    arguments = parser.parse_args()
+    models = arguments.corpus / "models"
+    if not models.is_dir():
+        parser.error(f"there is no folder {models}")
+    names = [target.name for target in available_targets()]
+    print(f"{cpu_name()}, one thread. Microseconds, and the share of {names[0]}'s speed.\n")
+    print(f"| Model | {' | '.join(names)} | Integer outputs |\n|---|{'--:|' * len(names)}---|")
+    missed = []
+    for model, least in LEAST_SHARES.items():
+        file = ModelFile(models / f"{model}.tflite")
+        sessions = {name: Session(file, target=name) for name in names}
+        inputs = random_inputs(sessions[names[0]].inputs)
+        first, *others = (integer_outputs(session, inputs) for session in sessions.values())
+        is_identical = all(other == first for other in others)
+        runs = {name: session.run for name, session in sessions.items()}
+        times = time_in_turns(runs, inputs, arguments.seconds)
+        shares = {name: times[names[0]].median / times[name].median for name in names}
+        cells = (f"{times[name].median:,.1f} ({shares[name]:.0%})" for name in names)
+        verdict = "" if not first else "identical" if is_identical else "differ"
+        print(f"| {model} | {' | '.join(cells)} | {verdict} |", flush=True)
+        missed += [f"the same outputs from {model}"] * (not is_identical)
+        if names[0].startswith("avx512") and shares["avx2"] < least:
+            missed.append(f"{least:.0%} for {model}")
+    if missed:
+        sys.exit(f"Goals missed: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
