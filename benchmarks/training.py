@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import partial
 from io import StringIO
+from math import prod
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -24,7 +25,7 @@ import numpy as np
 from roundel.analysis.bench import cpu_name
 from roundel.api.model import ir_of
 from roundel.formats.saving import save_model
-from roundel.ir import Array, DType, Model
+from roundel.ir import Array, DType, Model, Tensor
 from roundel.ir.dims import example_shape
 from roundel.ops.activation import Activation
 from roundel.ops.builder import GraphBuilder
@@ -33,11 +34,12 @@ from roundel.ops.linking import link
 from roundel.runtime.host import choose_target
 from roundel.runtime.profile import time_steps
 from roundel.training.network import Network
+from roundel.training.parameters import Weights, with_parameters
 from roundel.training.settings import CATEGORICAL, Settings
 from roundel.training.step import Step
 from roundel.training.trainer import Trainer
 
-RATES = {"sgd": 0.001, "adam": 0.0001}
+RATES = {"sgd": 0.01, "adam": 0.0001}
 COMPARED_STEPS = 20
 MOST_LOSS_DIFFERENCE = 1e-3
 LEAST_RATIOS = {
@@ -126,17 +128,35 @@ def torch_engine(
         yield run
 
 
-def batches_for(model: Model, size: int, brightest: float) -> Batches:
-    generator = np.random.default_rng(0)
-    shape = model.main.inputs[0].static_shape[1:]
-    images = generator.uniform(0, brightest, (COMPARED_STEPS, size, *shape)).astype(np.float32)
-    classes = np.eye(10, dtype=np.float32)[generator.integers(0, 10, (COMPARED_STEPS, size))]
-    return list(zip(images, classes, strict=True))
+def untrained(model: Model) -> Model:
+    """With random weights.
+
+    The trained ResNet is too stiff to compare engines on. One RELU that rounds to the other side
+    of zero sends a run another way, and onert and PyTorch part from each other too.
+    """
+    generator, drawn = np.random.default_rng(0), {}
+    for parameter in Weights(model).chosen(None):
+        shape = parameter.value.shape
+        spread = prod(shape[1:]) ** -0.5 if shape[1:] else 0
+        value = generator.normal(0, spread, shape).astype(np.float32)
+        drawn[parameter] = Tensor.constant(parameter.name, value)
+    return with_parameters(model, drawn)
+
+
+def batches_for(model: Model, size: int) -> Batches:
+    """Each class is a pattern of its own under noise."""
+    generator, shape = np.random.default_rng(0), model.main.inputs[0].static_shape[1:]
+    patterns = generator.normal(size=(10, *shape)) + generator.normal(
+        size=(10, *[1] * (len(shape) - 1), shape[-1])
+    )
+    classes = generator.integers(0, 10, (COMPARED_STEPS, size))
+    samples = (patterns[classes] + generator.normal(size=(*classes.shape, *shape))) / 2
+    return list(zip(samples.astype(np.float32), np.eye(10, dtype=np.float32)[classes], strict=True))
 
 
 def compare(name: str, model: Model, settings: Settings, python: str, seconds: float) -> list[str]:
     """Prints a row, and returns the goals that it misses."""
-    batches = batches_for(model, settings.batch_size, 1)
+    batches = batches_for(model, settings.batch_size)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         engines = {
@@ -155,6 +175,7 @@ def compare(name: str, model: Model, settings: Settings, python: str, seconds: f
     times = {peer: median(each[1:]) for peer, each in turns.items()}
     times["PyTorch"] = min(times["PyTorch"], times.get("channels_last", np.inf))
     cells = [name, str(settings.batch_size), settings.optimizer, f"{times['Roundel'] * 1e3:.3g}"]
+    cells.append("{:.2f} to {:.2f}".format(*first["Roundel"][0][:: COMPARED_STEPS - 1]))
     missed = []
     for peer in ("onert", "PyTorch"):
         ratio = times[peer] / times["Roundel"]
@@ -173,7 +194,7 @@ def profile(name: str, model: Model, settings: Settings) -> None:
         Network(model, None), settings, (model.main.inputs[0].static_shape,), weighted=False
     )
     graph = infer(link(step.training())).graph
-    inputs = [*batches_for(model, settings.batch_size, 1)[0], np.array(0, np.float32)]
+    inputs = [*batches_for(model, settings.batch_size)[0], np.array(0, np.float32)]
     times = time_steps(graph, choose_target(None), inputs, 1.0)
     print(f"{name}, {settings.optimizer}: {sum(time.seconds for time in times) * 1e6:,.0f} µs")
     for time in sorted(times, key=lambda time: -time.seconds)[:40]:
@@ -188,13 +209,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=4.0)
     parser.add_argument("--profile", action="store_true", help="only show Roundel's slowest steps")
     arguments = parser.parse_args()
-    resnet = ir_of(arguments.corpus / "models" / "resnet8_float.tflite")
+    resnet = untrained(ir_of(arguments.corpus / "models" / "resnet8_float.tflite"))
     measure: Callable[[str, Model, Settings], list[str] | None] = profile
     if not arguments.profile:
         measure = partial(compare, python=arguments.peer_python, seconds=arguments.seconds)
         print(f"{cpu_name()}, one thread. Times are in ms.\n")
-        print("| Model | Batch | Optimizer | Roundel | onert | Ratio | Losses apart ", end="")
-        print("| PyTorch | Ratio | Losses apart |\n|---|--:|---|" + "--:|" * 7)
+        print(
+            "| Model | Batch | Optimizer | Roundel | Loss | onert | Ratio | Losses apart ", end=""
+        )
+        print("| PyTorch | Ratio | Losses apart |\n|---|--:|---|" + "--:|" * 8)
     missed = []
     for name, model, size in (("resnet8_float", resnet, 16), ("mlp", perceptron(), 32)):
         for optimizer, rate in RATES.items():

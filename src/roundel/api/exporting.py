@@ -127,7 +127,9 @@ def write_export(
     verification = None
     if rig:
         job = Job(code, samples or code.random_samples())
-        (verification,) = verifying.verify(rig, [job], steps=True, flash=True, progress=progress)
+        (verification,) = verifying.verify(
+            rig, [job], steps=True, flash=True, trains=step is not None, progress=progress
+        )
         if verification.exact and not verification.compared:
             raise InputError(
                 "nothing was verified, since the model refuses every sample"

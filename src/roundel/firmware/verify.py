@@ -1,6 +1,7 @@
 """Runs exported code, measures it, and compares what it gives with the reference."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,9 @@ from roundel.ir.state import State
 TOLERANCE = 1e-4
 #: There the last bit of a float can make a layer's input round to the next step.
 HYBRID_TOLERANCE = 1e-2
+#: Roundings add up from step to step. It is of a magnitude of at least 1, since a loss near zero
+#: is what is left of much larger numbers.
+TRAINING_TOLERANCE = 1e-3
 
 
 class Verification(NamedTuple):
@@ -44,6 +48,7 @@ def verify(
     *,
     steps: bool = False,
     flash: bool = False,
+    trains: bool = False,
     progress: Callable[[float], None] = lambda _: None,
 ) -> list[Verification]:
     """`steps` costs a second build, so that marking them changes no other figure."""
@@ -60,7 +65,7 @@ def verify(
             progress(0.7)
             program.build(marks_steps=True)
             marked = program.run()
-    return list(map(_judged, jobs, expectations, replies, marked, sizes))
+    return list(map(partial(_judged, trains=trains), jobs, expectations, replies, marked, sizes))
 
 
 def _expected(job: Job) -> list[list[Array] | str]:
@@ -81,9 +86,11 @@ def _judged(
     reply: Reply,
     marked: Reply | None,
     flash_bytes: int | None,
+    trains: bool,
 ) -> Verification:
     plan, runs = job.code.plan, reply.runs
-    judge = _Judge(plan, HYBRID_TOLERANCE if _is_hybrid(job.code.graph) else TOLERANCE)
+    plain = TRAINING_TOLERANCE if trains else TOLERANCE
+    judge = _Judge(plan, HYBRID_TOLERANCE if _is_hybrid(job.code.graph) else plain, float(trains))
     differences = [f"loading gave the status {reply.load_status}"] * bool(reply.load_status)
     for number, (run, expected) in enumerate(zip(runs, expectations, strict=True)):
         if difference := judge.difference(run, expected):
@@ -119,8 +126,8 @@ def _is_hybrid(graph: Graph) -> bool:
 
 
 class _Judge:
-    def __init__(self, plan: Plan, tolerance: float) -> None:
-        self._plan, self._tolerance = plan, tolerance
+    def __init__(self, plan: Plan, tolerance: float, least_magnitude: float) -> None:
+        self._plan, self._tolerance, self._least = plan, tolerance, least_magnitude
         self.float_error = 0.0
         self.compared = 0
 
@@ -146,7 +153,7 @@ class _Judge:
     def _in_output(self, slot: Slot, got: Array, expected: Array) -> str:
         if expected.dtype.kind in "fc":
             finite = np.isfinite(expected)
-            largest = float(np.abs(expected[finite]).max(initial=0))
+            largest = float(np.abs(expected[finite]).max(initial=self._least))
             ours, theirs = (a.astype(np.result_type(a, np.float64)) for a in (got, expected))
             wrong = ~np.isclose(
                 ours, theirs, rtol=0, atol=self._tolerance * largest, equal_nan=True
