@@ -18,6 +18,7 @@ from roundel.ops.activation import Activation
 from roundel.ops.builder import GraphBuilder
 from roundel.ops.inference import check_model
 from roundel.passes.making import int32
+from tests.support.graphs import counted
 from tests.support.llama import inputs_for, tiny_llama
 from tests.support.quantizing import normal, perceptron, random_layers, relative_error
 from tests.test_cli import cli  # noqa: F401
@@ -120,6 +121,20 @@ def test_a_product_with_a_constant_is_encoded(to, flipped):
     assert_near(model, original, normal(2, 3, 64), error=0.12)
 
 
+def test_a_layer_in_a_loop_is_encoded():
+    def turn(b, x):
+        return [b.add("FULLY_CONNECTED", x, normal(32, 32) / 6, None, keep_num_dims=True)]
+
+    inputs = [int32(0), normal(1, 3, 32)]
+    ir = counted(2, inputs[1:], turn)
+    model = roundel.quantize(roundel.Model(ir), to="bcq4", bits=8)
+    assert "BCQ_FULLY_CONNECTED" in {n.op for graph in ir_of(model).graphs for n in graph.nodes}
+    got, wanted = (
+        roundel.Session(m, engine="reference").run(*inputs)[-1] for m in (model, roundel.Model(ir))
+    )
+    np.testing.assert_allclose(got, wanted, atol=0.1)
+
+
 def test_half_weights_are_encoded_and_the_models_description_survives():
     b = GraphBuilder()
     weights = b.add("DEQUANTIZE", np.float16(normal(8, 32)), dtype=F32)
@@ -216,6 +231,7 @@ def test_a_model_of_tokens_is_studied_without_data():
         (np.float32([[1] * 31 + [np.nan]]), "bcq2", "holds NaN"),
         (np.float32([[1] * 31 + [-np.inf]]), "q8_0", "holds infinity"),
         (np.float32([[1] * 31 + [1e6]]), "q4_0", "1e\\+06 needs a scale beyond float16"),
+        (normal(4, 32) / 1e9, "q8_0", "too small for float16 scales"),
         (normal(4, 40), "q4_0", "nothing for q4_0 to encode: .* rows of 40 are no multiple of 32"),
     ],
 )

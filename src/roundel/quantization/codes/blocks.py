@@ -10,6 +10,22 @@ BLOCK = 32
 _LIMITS = {DType.GGML_Q4_0: (-8, 7), DType.GGML_Q8_0: (-127, 127)}
 #: The steps that a block's largest value is tried at, in q4_0. The first is GGML's own rule.
 _REACHES = (8, 7, 7.5, 8.5, 9)
+#: Of float16, and the least that it still holds to a few bits.
+_MOST_SCALE, _LEAST_SCALE = 65504.0, 2.0**-20
+
+
+def blocks_obstacle(weights: Array, dtype: DType) -> str:
+    """Why the weights must stay float, if they must. Raises if they are too large."""
+    if (columns := weights.shape[1]) % BLOCK:
+        return f"its rows of {columns} are no multiple of {BLOCK}"
+    largest = max(float(weights.max()), -float(weights.min()))
+    scale = largest / -_LIMITS[dtype][0]
+    if scale > _MOST_SCALE:
+        raise UnsupportedError(
+            f"a weight of {largest:.3g} needs a scale beyond float16, in which {dtype} keeps them",
+            remedy="use w8 or a binary code",
+        )
+    return "its weights are too small for float16 scales" if 0 < scale < _LEAST_SCALE else ""
 
 
 def encode_blocks(weights: Array, dtype: DType, curvature: Curvature | None = None) -> Array:
@@ -45,17 +61,10 @@ def _scales(block: Array, costs: Array, dtype: DType) -> Array:
     """For [32, rows], a float16 for each row."""
     low, high = block.min(axis=0), block.max(axis=0)
     peaks = np.where(high > -low, high, low)
-    largest, reach = float(np.abs(peaks).max()), -_LIMITS[dtype][0]
-    most = float(np.finfo(np.float16).max)
-    if largest > most * reach:
-        raise UnsupportedError(
-            f"a weight of {largest:.3g} needs a scale beyond float16, in which {dtype} keeps them",
-            remedy="use w8 or a binary code",
-        )
     if dtype is DType.GGML_Q8_0:
-        return np.asarray(np.abs(peaks) / reach, np.float16)
+        return np.asarray(np.abs(peaks) / _LIMITS[dtype][1], np.float16)
     steps = -peaks * _best_steps(block * -_inverse(peaks), costs)
-    return np.asarray(steps.clip(-most, most), np.float16)
+    return np.asarray(steps.clip(-_MOST_SCALE, _MOST_SCALE), np.float16)
 
 
 def _best_steps(shares: Array, costs: Array) -> Array:

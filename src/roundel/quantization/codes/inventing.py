@@ -3,8 +3,7 @@
 Which channels of a transformer are large, and which rows matter, depends little on what it reads.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import cycle, islice
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,7 +12,8 @@ from roundel.ir import Array, Graph, Tensor
 from roundel.quantization.codes.matrices import Matrix
 from roundel.quantization.conventions import JOINING, MOVING
 
-_SAMPLES = 96
+#: Samples are made until they hold so many tokens, or are so many.
+_TOKENS, _MOST_SAMPLES = 2304, 512
 #: Taken in turn by a last axis that is dynamic.
 _LENGTHS = (48, 8, 24, 16)
 #: A table this short tells the segments of a text apart, and most texts have only the first.
@@ -36,13 +36,13 @@ def invented_samples(graph: Graph, matrices: Sequence[Matrix]) -> Dataset | None
         count = counts[tensor] if counts[tensor] > _MOST_SEGMENTS else 1
         return np.asarray(generator.integers(count, size=shape)).astype(tensor.dtype.numpy)
 
-    def samples() -> Iterator[Sample]:
-        generator = np.random.default_rng(0)
-        for last in islice(cycle(_LENGTHS), _SAMPLES):
-            arrays = tuple(drawn(generator, tensor, last) for tensor in graph.inputs)
-            yield Sample("a made-up sample", arrays)
-
-    return Dataset(samples, _SAMPLES)
+    generator, samples, tokens = np.random.default_rng(0), list[Sample](), 0
+    while tokens < _TOKENS and len(samples) < _MOST_SAMPLES:
+        last = _LENGTHS[len(samples) % len(_LENGTHS)]
+        arrays = tuple(drawn(generator, tensor, last) for tensor in graph.inputs)
+        samples.append(Sample("a made-up sample", arrays))
+        tokens += max(array.size for array in arrays)
+    return Dataset(lambda: iter(samples), len(samples))
 
 
 def _is_plain_integer(tensor: Tensor) -> bool:

@@ -52,9 +52,7 @@ class Matrix:
     def check_finite(self) -> None:
         if not np.isfinite([self.weights.min(), self.weights.max()]).all():
             what = "NaN" if np.isnan(self.weights).any() else "infinity"
-            raise ModelError(
-                f"{self.nodes[0]}: tensor {self.tensor} holds {what}, which no code stands for"
-            )
+            raise ModelError(f"tensor {self.tensor} holds {what}, which no code stands for")
 
 
 #: Matrices that meet the same inputs, as queries, keys and values do. They are encoded as one.

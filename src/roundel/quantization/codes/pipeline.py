@@ -11,12 +11,12 @@ from roundel.analysis.parallel import Progress
 from roundel.analysis.tapping import Tap
 from roundel.data import Data, open_data
 from roundel.errors import OptionError, RoundelError, UnsupportedError, located
-from roundel.ir import DType, Model, Node, Tensor
+from roundel.ir import Model, Node, Tensor
 from roundel.llm.metadata import is_language_model
 from roundel.llm.predictor import Predictor
 from roundel.llm.scoring import TextComparison, compare_text
 from roundel.quantization.codes import language
-from roundel.quantization.codes.blocks import BLOCK
+from roundel.quantization.codes.blocks import blocks_obstacle
 from roundel.quantization.codes.budget import plan_bits
 from roundel.quantization.codes.encoding import as_blocks, as_codes
 from roundel.quantization.codes.evidence import Evidence, weigh
@@ -113,12 +113,17 @@ def _encodable(model: Model, request: Request) -> tuple[list[Matrix], dict[Node,
     found, left = find_matrices(model)
     matrices = []
     for matrix in found:
-        if request.is_binary or matrix.columns % BLOCK == 0:
+        with located(matrix.nodes[0]):
             matrix.check_finite()
-            matrices.append(matrix)
-        else:
-            reason = f"its rows of {matrix.columns} are no multiple of {BLOCK}"
+            reason = (
+                ""
+                if request.is_binary
+                else blocks_obstacle(matrix.weights, request.block_type(is_head=matrix.is_head))
+            )
+        if reason:
             left |= dict.fromkeys(matrix.nodes, reason)
+        else:
+            matrices.append(matrix)
     if not matrices:
         reasons = (f"{node} is left, since {reason}" for node, reason in left.items())
         raise UnsupportedError(
@@ -198,14 +203,11 @@ def _encoded(
     done, total = 0, sum(matrix.size for matrix in matrices)
     for stack in stacks:
         curvature = evidence[stack].curvature if stack in evidence else None
-        with located(stack[0].nodes[0]):
-            if request.is_binary:
-                encoded |= zip(
-                    stack, as_codes(stack, planned, request.group, curvature), strict=True
-                )
-            else:
-                dtype = DType.GGML_Q8_0 if stack[0].is_head else BLOCK_TYPES[request.to]
-                encoded |= zip(stack, as_blocks(stack, dtype, curvature), strict=True)
+        if request.is_binary:
+            encoded |= zip(stack, as_codes(stack, planned, request.group, curvature), strict=True)
+        else:
+            dtype = request.block_type(is_head=stack[0].is_head)
+            encoded |= zip(stack, as_blocks(stack, dtype, curvature), strict=True)
         done += sum(matrix.size for matrix in stack)
         progress(done / total)
     return encoded

@@ -73,6 +73,9 @@ class Request:
     def is_binary(self) -> bool:
         return self.to in BINARY_BITS
 
+    def block_type(self, *, is_head: bool) -> DType:
+        return DType.GGML_Q8_0 if is_head else BLOCK_TYPES[self.to]
+
     def check_destination(self, path: Path) -> None:
         if path.suffix.lower() == ".tflite":
             raise OptionError(f"TFLite has no {self.to}", remedy="end the output's name in .circle")
