@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from headline import FLOAT, HEADLINE, MORE_INT8
+from latency import HEADLINE
 
 from roundel.analysis.bench import cpu_name, random_inputs, time_in_turns
 from roundel.formats.source import ModelFile
@@ -17,6 +17,14 @@ from roundel.ir import Array
 from roundel.runtime.host import available_targets
 from roundel.runtime.session import Session
 
+MORE_INT8 = ("resnet_large_int8", "streaming_wakeword_int8")
+FLOAT = (
+    "ad01_float",
+    "resnet8_float",
+    "resnet_large_float",
+    "vww_float",
+    "mobilenet_v1_025_224_float",
+)
 UINT8 = ("mobilenet_v1_025_128_uint8",)
 #: Of the speed of the best AVX-512 target.
 LEAST_SHARES = dict.fromkeys((*HEADLINE, *MORE_INT8, *UINT8), 0.2) | dict.fromkeys(FLOAT, 0.4)
