@@ -25,14 +25,14 @@ from roundel.lang import F32, I32, INDEX, U8, Index, Pointer, Type, Value, Varia
 from roundel.lang.targets import Target
 from roundel.ops.bcq import CodedMatrix
 
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 8192
 _PANELS_IN_A_PIECE = 64
 
 
 def _vectors_in_panel(target: Target) -> int:
     if target.translates_bytes:
         return 8
-    return 6 if target.registers >= 32 else 4 if target.lanes > 1 else 2
+    return 8 if target.registers >= 32 else 4 if target.lanes > 1 else 2
 
 
 def _tokens_in_tile(target: Target) -> int:
