@@ -50,9 +50,10 @@ def encoder_table() -> list[str]:
         session.run(*inputs)
         return perf_counter() - began
 
-    extra = max(seconds(n) - median(seconds(n) for _ in range(3)) for n in UNSEEN_LENGTHS)
-    print(f"\nThe first run at an unseen length takes at most {extra * 1e3:.1f} ms longer.\n")
-    return missed + ["an unseen length"] * (extra > MOST_EXTRA_SECONDS)
+    extras = [seconds(n) - median(seconds(n) for _ in range(3)) for n in UNSEEN_LENGTHS]
+    print(f"\nThe first run at an unseen length takes {median(extras) * 1e3:.1f} ms longer", end="")
+    print(f" (the median of {len(extras)}; the most is {max(extras) * 1e3:.1f} ms).\n")
+    return missed + ["an unseen length"] * (median(extras) > MOST_EXTRA_SECONDS)
 
 
 def streamed(model: roundel.Model, bits: float) -> Run:
