@@ -20,10 +20,11 @@ one type throughout. *any* is {movable}. An input marked ? is optional, … stan
 and one marked \\* decides a shape: unless it is a constant, the host reads it on each run.
 
 Any other operator, or other types, can be loaded, inspected and saved; a `Session` refuses the
-model and lists them all.
+model and lists them all. [Training](training.md) can pass through an operator that has a
+**derivative**, in float32.
 
-| Operator | Inputs | Types | Engines | Meaning |
-|---|---|---|---|---|"""
+| Operator | Inputs | Types | Engines | Derivative | Meaning |
+|---|---|---|---|---|---|"""
 _MARKS = {Arity.REQUIRED: "", Arity.OPTIONAL: "?", Arity.VARIADIC: "…"}
 #: Longer lists of inputs are shown by their distinct types alone.
 _MOST_INPUTS_SHOWN = 6
@@ -90,7 +91,8 @@ def row(declaration: type[Operator]) -> str:
         names = [f"TFLite's {len(names)}"]
     meaning = (declaration.__doc__ or "").splitlines()[0].replace("*", "\\*").replace("|", "\\|")
     cells = declaration.name, ", ".join(names), combinations(declaration), engines(declaration)
-    return f"| {' | '.join([*cells, meaning])} |"
+    derivative = "yes" * (declaration.defines("derivative") or declaration.defines("spelled"))
+    return f"| {' | '.join([*cells, derivative, meaning])} |"
 
 
 if __name__ == "__main__":

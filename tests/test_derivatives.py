@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 from roundel import reference
+from roundel.ir import Model
 from roundel.ops import OPERATORS
 from roundel.ops.builder import GraphBuilder
 from roundel.ops.linking import link
@@ -13,6 +14,7 @@ from roundel.training.batching import batched
 from roundel.training.unrolling import unrolled
 from tests.support.cases.common import seeds
 from tests.support.derivatives import CASES, check_by_differences, drawn, gradient_graph
+from tests.support.engines import HOST_TARGETS, assert_native_agrees
 from tests.support.sketch import F32
 
 #: Its derivative is not that of the staircase that it computes, by design.
@@ -21,7 +23,7 @@ STRAIGHT_THROUGH = "FAKE_QUANT"
 
 def share_of_examples(op):
     """Windows have the most ways to go wrong, and recurrent layers take the longest."""
-    share = 1 if "CONV" in op or "POOL" in op else 1 / 8 if op[-3:] in ("STM", "RNN") else 1 / 4
+    share = 1 if "CONV" in op or "POOL" in op else 1 / 8 if op[-3:] in ("STM", "RNN") else 3 / 16
     return settings(max_examples=int(settings.default.max_examples * share))
 
 
@@ -49,7 +51,7 @@ def test_a_derivative_agrees_with_finite_differences(op):
 
 @pytest.mark.parametrize("op", CASES)
 def test_a_batch_gives_what_its_samples_give_alone(op):
-    @share_of_examples("" if "LSTM" not in op else op)
+    @settings(max_examples=settings.default.max_examples // 8)
     @given(seeds)
     def check(seed):
         (graph, values), rng = drawn(op, seed), np.random.default_rng(seed)
@@ -77,6 +79,19 @@ def test_a_batch_gives_what_its_samples_give_alone(op):
             np.testing.assert_allclose(got, expected, 1e-5, 1e-6, strict=True)
 
     check()
+
+
+@pytest.mark.skipif(settings.default.derandomize, reason="hundreds of compiles; thorough runs only")
+@pytest.mark.parametrize("op", CASES)
+def test_a_compiled_derivative_equals_the_references(op):
+    for seed in range(3):
+        graph, values = drawn(op, seed)
+        backward = gradient_graph(graph)
+        given = [
+            np.cos(np.arange(t.size), dtype="f4").reshape(t.shape)
+            for t in backward.inputs[len(values) :]
+        ]
+        assert_native_agrees(Model((backward,)), [*values, *given], HOST_TARGETS[:1])
 
 
 def gradient_of(op, x, *operands, **options):

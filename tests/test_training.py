@@ -1,6 +1,5 @@
 """`roundel.train`: its arithmetic, what it trains, and the data that it takes."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -37,6 +36,8 @@ from tests.support.training import (
     weights_of,
 )
 
+#: As `--hypothesis-profile=thorough` asks.
+IS_THOROUGH = not settings.default.derandomize
 X, CLASSES = labelled()
 ONE_HOT = np.eye(3, dtype=np.float32)[CLASSES]
 
@@ -60,7 +61,7 @@ def test_a_loss_is_its_formula_whatever_the_batches(loss, is_squashed):
         "binary": -np.log(np.where(ONE_HOT, odds, 1) / (1 + odds)),
     }.get(loss, -np.log((odds * ONE_HOT).sum(1) / odds.sum(1)))
     for targets, options in ((CLASSES, {}), (ONE_HOT, {"from_logits": not is_squashed})):
-        found = loss_of(model, X, targets, loss=loss, batch_size=4, **options)
+        found = loss_of(model, X, targets, loss=loss, batch_size=6, **options)
         assert found == pytest.approx(each.mean(), 1e-5)
 
 
@@ -303,10 +304,11 @@ def test_a_mistake_is_named(targets, options, words):
 def test_digits_are_learned_from_random_weights():
     digits = package("sklearn.datasets").load_digits()
     x, options = demo.as_inputs(digits.images), {"learning_rate": 0.005, "schedule": "cosine"}
-    result = roundel.train(
-        roundel.Model(untrained(1)), x, digits.target, epochs=20, validation=0.2, **options
-    )
-    assert result.history[-1]["validation_accuracy"] >= 0.97
+    held_out, seen = np.split(np.random.default_rng(1).permutation(len(x)), [360])
+    model = roundel.Model(untrained(1))
+    trained = roundel.train(model, x[seen], digits.target[seen], epochs=20, **options).model
+    (scores,) = roundel.Session(trained, engine="reference").run(x[held_out])
+    assert np.mean(scores.argmax(1) == digits.target[held_out]) >= 0.97
 
 
 @pytest.mark.parametrize("op", ["CONV_2D", "DEPTHWISE_CONV_2D"])
@@ -343,26 +345,20 @@ def test_a_step_is_an_ordinary_model(tmp_path):
     assert losses[0] == losses[1] > losses[2] == losses[3]
 
 
-@pytest.mark.parametrize("suffix", ["circle", "onnx"])
-@pytest.mark.parametrize(
-    "name",
-    [
-        "resnet_like",
-        "mobilenet_like",
-        "bert_like",
-        "vit_like",
-        "llama_like",
-        "llama_like_rmsnorm",
-        "dynamic_seq",
-    ],
-)
-def test_an_exported_model_trains(corpus, name, suffix):
-    """To give the outputs that it gave for other inputs. Compiling them all takes a minute."""
-    engine = os.environ.get("ROUNDEL_TRAINING_ENGINE", "reference")
-    model, stored = (
-        roundel.load(corpus / "exported" / f"{name}.{suffix}"),
-        np.load(corpus / "exported" / f"{name}.npz"),
+def exported_models():
+    if not IS_THOROUGH:
+        return ["resnet_like.onnx", "bert_like.circle", "llama_like_rmsnorm.circle"]
+    names = (
+        "resnet_like mobilenet_like bert_like vit_like llama_like llama_like_rmsnorm dynamic_seq"
     )
+    return [f"{name}.{suffix}" for name in names.split() for suffix in ("circle", "onnx")]
+
+
+@pytest.mark.parametrize("file", exported_models())
+def test_an_exported_model_trains(corpus, file):
+    """To give its own outputs, each moved along by one place."""
+    path, engine = corpus / "exported" / file, "native" if IS_THOROUGH else "reference"
+    name, model, stored = path.stem, roundel.load(path), np.load(path.with_suffix(".npz"))
     sets = (0, 0) if name == "dynamic_seq" else (0, 1)
     inputs = [
         np.concatenate([stored[f"in{s}_{n}"] for s in sets]) for n in range(len(model.inputs))

@@ -123,7 +123,8 @@ def test_a_cortex_m4_trains_the_last_layer_as_the_desktop_does(tmp_path):
     np.testing.assert_allclose(report["losses"], desktop, atol=1e-3)
     assert desktop[-5:].mean() < desktop[:5].mean() / 2
     header = (tmp_path / "digits_float.h").read_text()
-    assert "filters2, float32[10, 4, 4, 32]" in header
+    assert "weights2, float32[10, 512]" in header
+    assert report["arena_bytes"] - report["state_bytes"] < 1.5 * 20480, "only the gradient is held"
     assert "#define DIGITS_FLOAT_VARIABLE0_BYTES 20480" in header
 
 

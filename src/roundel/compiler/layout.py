@@ -1,8 +1,9 @@
 """Decides which tensors share a buffer, and how each buffer is laid out."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from roundel.compiler.fusion import Group
 from roundel.ir import Dim, Graph, Tensor
@@ -10,8 +11,9 @@ from roundel.kernels.layout import Layout
 from roundel.kernels.lowering import Layouts
 from roundel.kernels.view import Border, View
 from roundel.lang.targets import Target
+from roundel.ops.matmul import MatrixProduct
 from roundel.ops.movement import Reshaping
-from roundel.ops.variables import ReadVariable
+from roundel.ops.variables import AssignVariable, ReadVariable
 
 
 @dataclass
@@ -44,6 +46,7 @@ def place(
     """
     reshaped = _share_reshapes(graph, groups)
     arguments = {**arguments, **_read_in_place(graph, groups, reshaped)}
+    arguments |= _written_in_place(graph, groups, reshaped, arguments)
     homes = {tensor: arguments.get(home, home) for tensor, home in reshaped.items()}
     placement = Placement(homes | dict(arguments), caller.layouts if caller else {})
     allowed: dict[Tensor, Layouts] = defaultdict(lambda: Layouts.BORDERED)
@@ -108,3 +111,35 @@ def _read_in_place(
         else:
             changes.update((tensor, place) for tensor in group.inputs if tensor.is_variable)
     return homes
+
+
+def _written_in_place(
+    graph: Graph,
+    groups: Sequence[Group],
+    reshaped: Mapping[Tensor, Tensor],
+    homes: Mapping[Tensor, Tensor],
+) -> dict[Tensor, Tensor]:
+    """A value that is made just before its one assignment is made in the variable.
+
+    Each element may depend on the variable's old one in the same place, as an update's does.
+    """
+    touches = Counter(t for group in groups for t in group.inputs if t.is_variable)
+    reads = Counter(g.main.variable for g in groups if isinstance(g.main, ReadVariable))
+    if any(g.main and g.main.node.subgraphs and g.main.node.touches_state for g in groups):
+        return {}
+    taken, found = {*graph.outputs, *reshaped, *reshaped.values()}, {}
+    for maker, group in pairwise(groups):
+        if not isinstance(assign := group.main, AssignVariable) or not maker.tail:
+            continue
+        variable, value = assign.variable, assign.value
+        old = {t for t in maker.inputs if homes.get(reshaped.get(t, t)) is variable}
+        multiplies = isinstance(maker.main, MatrixProduct) and old.isdisjoint(maker.main.inputs)
+        if (
+            maker.outputs == (value,)
+            and value not in taken
+            and touches[variable] == reads[variable] + 1
+            and (maker.main is None or multiplies)
+            and all(tensor.shape == value.shape == variable.shape for tensor in old)
+        ):
+            found[value] = variable
+    return found

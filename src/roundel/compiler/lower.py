@@ -111,7 +111,9 @@ def _copies(sources: Sequence[View], destinations: Sequence[View]) -> list[Kerne
 def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
     """None if there is nothing to do: the outputs are empty, or another name for the input."""
     homes = set(map(placement.home, group.inputs))
-    idle = all(0 in t.shape or placement.home(t) in homes for t in group.outputs)
+    idle = all(
+        0 in t.shape or (placement.home(t) in homes and not group.tail) for t in group.outputs
+    )
     if idle and not any(t.is_variable and 0 not in t.shape for t in group.inputs):
         return None
 
@@ -133,7 +135,7 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
         actions = [mapped(finish(view(group.outputs[0])))]
     actions += [FillBorder.of(v) for v in map(view, group.outputs) if not v.border.is_empty]
     written = placement.home(group.outputs[0]) if len(group.outputs) == 1 else None
-    return Lowered(_describe(group), actions, written)
+    return Lowered(_describe(group), actions, None if written and written.is_variable else written)
 
 
 def _describe(group: Group) -> Step:

@@ -52,6 +52,8 @@ class Panel(NamedTuple):
     stride: Index
     blocks: Sequence[Block]
     lookahead: Lookahead | None = None
+    #: Other than 1 only where a block is one channel.
+    channel_stride: int = 1
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,7 @@ class Contract(Windowed):
                     if isinstance(self.weights, View):
                         first = frame.pointer(self.weights, [*band.batch, 0, channel])
                         panel = Panel(first, frame.size(self.weights.strides[-2]), blocks)
+                        panel = panel._replace(channel_stride=static(self.weights.strides[-1]))
                     else:
                         panel = self.weights.panel(
                             frame, self.walk, (group, in_group), blocks, tiles
@@ -191,9 +194,8 @@ class Contract(Windowed):
                     panel.first.prefetch(lookahead.distance.value)
                     lookahead.distance.value += lookahead.stride
             each = [inputs + offset for offset in offsets]
-            product.steps(
-                sums, each, weights, panel.blocks, available=available, padded=bool(packed)
-            )
+            spaced = [b._replace(start=b.start * panel.channel_stride) for b in panel.blocks]
+            product.steps(sums, each, weights, spaced, available=available, padded=bool(packed))
         pieces = []
         for pixel, totals in zip(pixels, product.all_totals(sums, len(pixels)), strict=True):
             if product.is_offset:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from roundel.ir import Array, Dim
-from roundel.ir.dims import divide_exactly, example
+from roundel.ir.dims import divide_exactly, example, is_static
 from roundel.kernels.contract import Contract, PackedWeights, Walk
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
@@ -14,7 +14,7 @@ from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.linear import Linear, byte_offset
 from roundel.kernels.tiling import LIKELY_LENGTHS, Tile, choose_tile
-from roundel.kernels.view import CACHE_LINE, View, static
+from roundel.kernels.view import CACHE_LINE, View, merge_axes, static
 from roundel.kernels.window import Window
 from roundel.lang import I32, U16
 from roundel.lang.targets import Target
@@ -71,7 +71,7 @@ def contract(
     window = window.banded(band_bytes, tile.rows, product.input_type)
 
     if not packed:
-        matrices, copies = _channels_last(linear.weights)
+        matrices, copies = _channels_last(linear.weights, target)
         matrices = matrices.broadcast((*window.image.shape[:-3], *matrices.shape[-2:]))
         zero_points = (
             linear.input_zero_point + window.bias,
@@ -217,7 +217,7 @@ def _prefetches(window: Window, tile: Tile, step_bytes: int, *, is_far: bool) ->
     return -(-step_bytes // (max(tiles, 1) * CACHE_LINE)) if is_worth_it else 0
 
 
-def _channels_last(weights: View) -> tuple[View, list[Kernel]]:
+def _channels_last(weights: View, target: Target) -> tuple[View, list[Kernel]]:
     """Run-time weights as [*batch, step, channel], copied only if channels are not neighbours."""
     *batch, channels, height, width, depth = weights.shape
     rank = len(batch)
@@ -225,6 +225,11 @@ def _channels_last(weights: View) -> tuple[View, list[Kernel]]:
     matrix = (height * width * depth, channels)
     if height == width == 1 and (moved.strides[-1] == 1 or channels == 1):
         return moved.restrided((*batch, *matrix), (*moved.strides[:rank], moved.strides[-2], 1)), []
+    if target.lanes == 1 and is_static(weights.shape) and not batch and 0 not in matrix:
+        # Without vectors any strides will do, and a device has no room for the copy.
+        (run,) = merge_axes([weights.at(0)])
+        if run.strides == (1,):
+            return weights.restrided(matrix, (1, weights.strides[0])), []
     for axis in range(rank):
         if moved.strides[axis] == 0:
             moved = moved.sliced(axis, 0, 1)

@@ -14,4 +14,5 @@ def read(op: ReadVariable, site: Site) -> list[Action]:
 
 @lowers(AssignVariable)
 def assign(op: AssignVariable, site: Site) -> list[Action]:
-    return [Copy.of(site.view(op.value), site.view(op.variable))]
+    value, variable = site.view(op.value), site.view(op.variable)
+    return [] if value.buffer is variable.buffer else [Copy.of(value, variable)]
