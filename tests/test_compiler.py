@@ -85,7 +85,10 @@ def test_a_convolution_in_two_row_ranges_equals_the_whole(op, filters, dtype, de
         Layout(False, Border(2, 0, 1, 1)),
     ]
     lone = LoneKernel(model, x, TARGETS[target], [Layout()] * 2 if dense else bordered)
-    widens = dtype is I8 and TARGETS[target].multiplies_words and not TARGETS[target].dot_input
+    # Without a dot, x86 widens bytes for every layer, and NEON for a depthwise one.
+    by_lane = TARGETS[target].multiplies_by_lane and op != "CONV_2D"
+    widens = dtype is I8 and (TARGETS[target].multiplies_words or by_lane)
+    widens = widens and not TARGETS[target].dot_input
     assert (lone.kernel.window.staging is not None) == (dense or widens)
 
     for split in range(lone.kernel.rows + 1):

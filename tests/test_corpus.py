@@ -161,11 +161,19 @@ def test_kws_through_the_c_printer_is_exact(corpus, target):
     assert_agree(run_as_c(model, inputs, target), [*outputs, interpret(model, inputs)[1]])
 
 
-@pytest.mark.parametrize("name", ["kws_int8", "resnet8_int8", "vww_int8", "vww_float"])
-def test_models_on_emulated_arm(corpus, name):
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("kws_int8", "neon"),
+        ("resnet8_int8", "neon-dot"),
+        ("vww_int8", "neon-i8mm"),
+        ("vww_float", "neon-dot"),
+    ],
+)
+def test_models_on_emulated_arm(corpus, name, target):
     path = corpus / "models" / f"{name}.tflite"
     inputs, outputs = stored_sets(path)[0]
-    assert_agree(run_on_emulated_arm(ModelFile(path).model, inputs, "neon-dot", "llvm"), outputs)
+    assert_agree(run_on_emulated_arm(ModelFile(path).model, inputs, target, "llvm"), outputs)
 
 
 def test_a_whole_data_set_in_one_batch(corpus):

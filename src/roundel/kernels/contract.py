@@ -188,8 +188,10 @@ class Contract(Windowed):
             for y, x in pixels
         ]
         packed = self.weights if isinstance(self.weights, PackedWeights) else None
+        # On NEON one pixel's loads leave no slots for prefetches, and the CPU follows one stream.
+        has_slots = len(pixels) > 1 or not frame.target.multiplies_by_lane
         for inputs, available, weights in self._steps(frame, corner, panel, len(pixels)):
-            if packed and (lookahead := panel.lookahead):
+            if packed and has_slots and (lookahead := panel.lookahead):
                 for _ in range(-(-packed.prefetches * len(weights) // product.span)):
                     panel.first.prefetch(lookahead.distance.value)
                     lookahead.distance.value += lookahead.stride

@@ -24,10 +24,13 @@ from roundel.lang.targets.product import Block
 from roundel.lang.values import transposed
 
 # Costs are counted in multiply-adds of whole vectors, for a vector of pixels.
-_WEIGHT_COST = 1.4
 _CHANNEL_COST = 9
 MOST_COST = 0.85
-_VECTORS = 4
+
+
+def _block_of(target: Target) -> tuple[int, float]:
+    """The vectors of pixels in a block, and a weight's cost. On NEON loads are the limit."""
+    return (8, 1.9) if target.multiplies_by_lane else (4, 1.4)
 
 
 @dataclass(frozen=True)
@@ -83,9 +86,9 @@ class SparseProduct(Kernel):
             watch(sum(loaded[1:], loaded[0]))
 
     def _sum(self, frame: Frame, channel: Index, number: Index) -> None:
-        lanes = frame.target.lanes
+        lanes, (vectors, _) = frame.target.lanes, _block_of(frame.target)
         bias = frame.pointer(self.bias, [channel]).load().splat(lanes)
-        sums: Sequence[Variable] = [frame.variable(bias) for _ in range(_VECTORS)]
+        sums: Sequence[Variable] = [frame.variable(bias) for _ in range(vectors)]
         start, stop = ((frame.pointer(self.starts, [channel]) + n).load().to(INDEX) for n in (0, 1))
         with frame.loop(start, stop) as entry:
             weight = (frame.pointer(self.weights) + entry).load()
@@ -108,7 +111,8 @@ def sparse(
     target: Target, window: Window, linear: Linear, finish: Callable[[Expression], Epilogue]
 ) -> list[Action] | None:
     """None unless the layer is of that kind and is expected to be faster so."""
-    x, size = window.image, _VECTORS * target.lanes
+    vectors, weight_cost = _block_of(target)
+    x, size = window.image, vectors * target.lanes
     if not (linear.is_float and linear.is_packable and is_static(x.shape)) or target.lanes == 1:
         return None
     channels, *taps, depth = linear.filters.shape
@@ -116,7 +120,7 @@ def sparse(
     if not is_pointwise or not window.padding.is_empty or target.frugal or target.in_bfloat:
         return None
     pixels, filters = static(product(x.shape[:-1])), linear.filters.reshape(channels, depth)
-    cost = np.count_nonzero(filters) * _WEIGHT_COST + (depth + channels) * _CHANNEL_COST
+    cost = np.count_nonzero(filters) * weight_cost + (depth + channels) * _CHANNEL_COST
     plain = pixels * depth * (channels + -channels % target.lanes)
     if cost * (pixels + -pixels % size) >= MOST_COST * plain:
         return None

@@ -213,6 +213,11 @@ class _FunctionPrinter:
             done += piece
 
     def load_pieces(self, address: str, type: Type, length: int) -> str:
+        if type.bytes <= 4:
+            # No CPU has vectors so small, and LLVM would widen each lane.
+            loaded = self.temporary(f"load i{length * type.bits}, ptr {address}, align 1")
+            padded = self.temporary(f"zext i{length * type.bits} {loaded} to i{8 * type.bytes}")
+            return f"bitcast i{8 * type.bytes} {padded} to {_type(type)}"
         whole = f"{_type(type)} zeroinitializer"
         for place, piece, vector, lane in self.pieces(address, type, length):
             so_far = self.temporary(f"bitcast {whole} to {vector}")

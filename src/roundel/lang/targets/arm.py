@@ -46,8 +46,9 @@ def from_table(parts: Sequence[Value], indices: Value, beyond: Value | None = No
     kept, count = [beyond] if beyond is not None else [], len(parts)
     arguments = [*kept, *parts, indices]
     casts = [_cast(*each) for each in enumerate(arguments)]
-    members = "{{{{" + ", ".join(casts[len(kept) : -1]) + "}}}}"
-    casts[len(kept) : -1] = [f"((uint8x16x{count}_t){members})"]
+    if count > 1:
+        members = "{{{{" + ", ".join(casts[len(kept) : -1]) + "}}}}"
+        casts[len(kept) : -1] = [f"((uint8x16x{count}_t){members})"]
     name = f"tb{'x' if kept else 'l'}{count}"
     call = f"vq{name}q_u8({', '.join(casts)})"
     intrinsic = Intrinsic(f"llvm.aarch64.neon.{name}.v16i8", call, "arm_neon.h")
