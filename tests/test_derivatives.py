@@ -113,5 +113,9 @@ def test_ties_share_one_gradient():
     assert (gradient_of("MAX_POOL_2D", flat, **window) == 0.25).all()
 
 
+def test_an_operator_that_is_spelled_as_nothing_passes_the_gradient_on():
+    assert gradient_of("MIRROR_PAD", np.zeros(1, np.float32), int32s([[0, 0]])) == 1
+
+
 def test_gelu_has_its_slope_at_zero():
     assert gradient_of("GELU", np.zeros(1, np.float32)) == 0.5

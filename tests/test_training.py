@@ -325,7 +325,9 @@ def test_compiled_filter_gradients_equal_the_references(op, seed):
     options = {"stride_h": s.number(1, 2), "stride_w": s.number(1, 2), "padding": s.pick(0, 1)}
     y = s.add(op, x, s.real(*shape), None, dilation_w_factor=s.pick(1, 1, 2), **options)
     graph = gradient_graph(link(s.model(y)))
-    graph = replace(graph, outputs=graph.outputs[1:])
+    # In a whole step, the layer itself reads any padded image too.
+    padded = [node.outputs[0] for node in graph.nodes if node.outputs[0].name == x.name]
+    graph = replace(graph, outputs=(graph.outputs[1], *padded))
     assert "FILTER_GRADIENT" in [op.name for op in with_idioms(for_session(simplify(graph).graph))]
     assert_native_agrees(Model((graph,)), [*s.values, s.random(F32, y.shape)], next_target(op))
 

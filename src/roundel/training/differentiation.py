@@ -53,6 +53,7 @@ def gradients(
         for tensor in node.operands:
             if first_readers.get(tensor) is node and tensor in found:
                 yield tensor, found.pop(tensor)
+    yield from found.items()
 
 
 def _backward(tape: Tape, node: Node, given: Sequence[Term | None]) -> Gradients:

@@ -107,16 +107,17 @@ def _unpadded(tensor: Tensor, border: Border, wiring: Wiring) -> _Padded:
                 a + b for a, b in zip(border, (*rows, *columns), strict=False)
             )
             border = Border(top, bottom, left, right)
-        elif (
-            not isinstance(maker, Slice)
-            or maker.begin.value is None
-            or maker.begin.value.any()
-            or border.bottom
-            or border.right
-        ):
+        elif not (isinstance(maker, Slice) and _drops_only_the_unread(maker, border)):
             break
         tensor = maker.x
     return _Padded(tensor, border)
+
+
+def _drops_only_the_unread(op: Slice, border: Border) -> bool:
+    """What it drops must not be taken for the zeros that follow."""
+    ends = zip(op.x.shape[1:3], op.output.shape[1:3], (border.bottom, border.right), strict=True)
+    from_corner = op.begin.value is not None and not op.begin.value.any()
+    return from_corner and all(old == new or not zeros for old, new, zeros in ends)
 
 
 @lowers(FilterGradient, layouts=Layouts.BORDERED, prefers=lambda op, *_: Layout(border=op.border))
