@@ -148,16 +148,24 @@ def test_half_precision_weights_are_widened_only_where_they_are_trained(tmp_path
     )
 
 
-def test_the_float_head_of_an_int8_model_learns():
+@pytest.mark.parametrize(("layer", "output"), [("head", "float32"), ("hidden", "int8")])
+def test_a_float_layer_of_an_int8_model_learns(layer, output):
+    """The int8 operators after it count as floats, so the losses are only near the model's own."""
     x, y = labelled(64)
-    config = {"layers": [{"name": "head", "dtype": "float32", "granularity": "channel"}]}
-    model = roundel.quantize(perceptron(None), x, config=config, output_type="float32")
+    config = {"layers": [{"name": layer, "dtype": "float32", "granularity": "channel"}]}
+    model = roundel.quantize(perceptron(), x, config=config, output_type=output)
     assert model.inputs[0].dtype == "int8"
-    result = train(model, x, y, epochs=5, learning_rate=0.05)
+    result = train(model, x, y, epochs=5, learning_rate=0.05, validation=(x, y))
     assert len(result.settings["layers"]) == 2
-    assert result.history[-1]["loss"] < 0.9 * result.history[0]["loss"]
+    (p,) = roundel.Session(result.model, engine="reference", float_io=True).run(x)
+    after = -np.log(p[np.arange(64), y]).mean()
+    assert after == pytest.approx(result.history[-1]["validation_loss"], abs=0.02)
+    assert after < 0.9 * result.history[0]["loss"]
+
+
+def test_a_model_that_is_all_int8_is_refused():
     with pytest.raises(roundel.UnsupportedError, match="no float weights to train; train before"):
-        train(demo.MODEL, x, y)
+        train(demo.MODEL, X, CLASSES)
 
 
 def test_an_operator_without_a_derivative_is_named_with_the_layers_after_it():

@@ -6,7 +6,6 @@ from roundel.errors import UnsupportedError
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import Operator, bind
 from roundel.ops.activation import Activated
-from roundel.ops.elementwise import has_scale
 from roundel.ops.terms import Gradients, Tape, Term
 
 
@@ -25,9 +24,7 @@ class Dependents(set[Tensor]):
 
     def follow(self, nodes: Iterable[Node]) -> None:
         for node in filter(self.reach, nodes):
-            self.update(
-                t for t in node.outputs if t.dtype.startswith(("float", "complex")) or has_scale(t)
-            )
+            self.update(t for t in node.outputs if t.dtype.startswith(("float", "complex")))
 
 
 def gradients(

@@ -7,7 +7,8 @@ import numpy as np
 from roundel.errors import OptionError
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import bind
-from roundel.ops.conversion import Dequantize
+from roundel.ops.conversion import Cast, Dequantize, Quantize
+from roundel.ops.logic import Extreme
 from roundel.ops.movement import Reshaping
 from roundel.ops.moving import Moving
 from roundel.ops.nonlinear import Logistic
@@ -20,10 +21,13 @@ _LEAST_PROBABILITY = 1e-7
 
 
 def ending(output: Tensor, makers: Mapping[Tensor, Node]) -> Softmax | Logistic | None:
-    """The operator that makes the output's elements into probabilities, if one does."""
+    """The operator that makes the output's elements into probabilities, if one does.
+
+    They may since have been moved, converted or clamped.
+    """
     op = bind(makers[output]) if output in makers else None
-    while isinstance(op, Moving | Dequantize):
-        source = op.sources[0] if isinstance(op, Moving) else op.x
+    while isinstance(op, Moving | Cast | Quantize | Dequantize | Extreme):
+        source = op.sources[0] if isinstance(op, Moving) else op.node.operands[0]
         op = bind(makers[source]) if source in makers else None
     return op if isinstance(op, Softmax | Logistic) else None
 

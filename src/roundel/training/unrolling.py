@@ -15,6 +15,7 @@ from roundel.ops.inference import refuse
 from roundel.ops.terms import Tape
 from roundel.ops.variables import AssignVariable, ReadVariable
 from roundel.passes.simplify import simplify
+from roundel.training.dequantizing import in_floats, is_quantized, within_range
 from roundel.training.differentiation import Dependents
 
 MAX_NODES = 50_000
@@ -61,8 +62,21 @@ class _Unroller:
             node = replace(
                 declared, inputs=operands, origin=declared.origin if origin is None else origin
             )
-            known.update(zip(node.outputs, self._add(_stateless(node)), strict=True))
+            add = (
+                self._add_in_floats
+                if self.varying.reach(node) and is_quantized(declared)
+                else self._add
+            )
+            known.update(zip(node.outputs, add(_stateless(node)), strict=True))
         return [known.get(tensor, tensor) for tensor in graph.outputs]
+
+    def _add_in_floats(self, node: Node) -> Sequence[Tensor]:
+        self.tape.about(node)
+        results, before = self._add(in_floats(node, self.tape)), len(self.tape.nodes)
+        pairs = zip(node.outputs, results, strict=True)
+        clamped = [within_range(node, declared, result, self.tape) for declared, result in pairs]
+        self.varying.follow(self.tape.nodes[before:])
+        return clamped
 
     def _add(self, node: Node) -> Sequence[Tensor]:
         before, is_varying = len(self.tape.nodes), self.varying.reach(node)

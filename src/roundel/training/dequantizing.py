@@ -1,0 +1,57 @@
+"""Quantized operators that a gradient must pass, done in floats: clamped, but not rounded."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from roundel.ir import DType, Node, Tensor
+from roundel.ops import OPERATORS, Operator
+from roundel.ops.conversion import Dequantize, Quantize
+from roundel.ops.elementwise import has_scale, zero_points_of
+from roundel.ops.moving import Moving
+from roundel.ops.nonlinear import Logistic
+from roundel.ops.softmax import Softmax
+from roundel.ops.terms import Tape
+
+
+def is_quantized(node: Node) -> bool:
+    """As the file has it. A hybrid layer is not: its derivative sees to its weights."""
+    computed = (tensor for tensor in node.operands if tensor.data is None)
+    return not node.subgraphs and any(map(has_scale, (*computed, *node.outputs)))
+
+
+def in_floats(node: Node, tape: Tape) -> Node:
+    """Some of its operands are floats already. The others are converted on the tape."""
+    operands = {tensor: _real(tensor, tape) for tensor in node.operands}
+    outputs = {
+        t: replace(t, dtype=DType.FLOAT32, quantization=None) for t in node.outputs if has_scale(t)
+    }
+    real = node.rewired(operands | outputs)
+    converts = node.op in (Quantize.name, Dequantize.name)
+    return replace(real, op="CAST", options=None) if converts else replace(real, intermediates=())
+
+
+def within_range(node: Node, declared: Tensor, result: Tensor, tape: Tape) -> Tensor:
+    """Converters leave out a RELU that the range implies. The loss needs probabilities whole."""
+    if not has_scale(declared) or issubclass(
+        OPERATORS.get(node.kind, Operator), Moving | Softmax | Logistic
+    ):
+        return result
+    low, high = ((limit - declared.zero_point) * declared.scale for limit in declared.dtype.limits)
+    return tape.term(result).clamped(low, high).tensor
+
+
+def _real(tensor: Tensor, tape: Tape) -> Tensor:
+    is_stored = tensor.is_quantized and tensor.scales.any() and tensor.dtype.numpy.kind in "iu"
+    if not is_stored or tensor.quantization is None:
+        return tensor
+    if tensor.value is None:
+        return tape.apply(Dequantize.name, tape.term(tensor)).tensor
+    trailing = [1] * (tensor.rank - 1 - tensor.quantization.axis)
+    scales, zero_points = (
+        numbers.reshape(-1, *trailing) if numbers.size > 1 else numbers.reshape(())
+        for numbers in (tensor.scales, zero_points_of(tensor))
+    )
+    return Tensor.constant(
+        tensor.name, np.asarray((tensor.value - zero_points) * scales, np.float32)
+    )
