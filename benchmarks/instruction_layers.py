@@ -9,10 +9,12 @@ import numpy as np
 from instruction_counts import Goals
 
 from roundel.ir import DType, Tensor
+from roundel.ops.shapes import Padding
 from tests.support.cases import language
 from tests.support.sketch import Sketch
 
 F32, I8, U8 = DType.FLOAT32, DType.INT8, DType.UINT8
+UNPADDED = {"padding": Padding.VALID}
 DEPTH, CHANNELS = 1024, 192
 
 
@@ -29,14 +31,14 @@ def _weighted(op: str, dtype: DType, image: list[int], filters: list[int]) -> An
     axis = 3 if op == "DEPTHWISE_CONV_2D" else 0
     x, values = sketch.operand(image), sketch.random(dtype, filters)
     if dtype is F32:
-        return sketch.case(sketch.add(op, x, Tensor.constant("weights", values)))
+        return sketch.case(sketch.add(op, x, Tensor.constant("weights", values), **UNPADDED))
     least, scale = dtype.limits[0], sketch.quantization(0.01)
     zero_points = np.array([120 if dtype is U8 else 0])
     quantization = replace(scale, zero_points=zero_points)
     weights = Tensor.constant("weights", np.maximum(values, least + 1), quantization)
     spread = 6000 * (values.size // filters[axis]) ** 0.5
     output = sketch.output_quantization(x.scale * 0.01, spread)
-    return sketch.case(sketch.add(op, x, weights, quantization=output))
+    return sketch.case(sketch.add(op, x, weights, quantization=output, **UNPADDED))
 
 
 def convolution(dtype: DType, side: int, goals: Goals) -> Layer:
@@ -45,7 +47,7 @@ def convolution(dtype: DType, side: int, goals: Goals) -> Layer:
 
 
 def depthwise(dtype: DType, goals: Goals) -> Layer:
-    make = partial(_weighted, "DEPTHWISE_CONV_2D", dtype, [1, 48, 48, 32], [1, 3, 3, 32])
+    make = partial(_weighted, "DEPTHWISE_CONV_2D", dtype, [1, 50, 50, 32], [1, 3, 3, 32])
     return Layer(make, 48 * 48 * 32 * 9, goals)
 
 
@@ -76,18 +78,18 @@ def attention(goals: Goals) -> Layer:
 
 
 LAYERS = {
-    "int8 convolution": convolution(I8, 12, (1, 1, 1)),
-    "int8, one pixel": convolution(I8, 1, (1, 1, 1)),
-    "uint8 convolution": convolution(U8, 12, (1, 1, 1)),
-    "float convolution": convolution(F32, 12, (1, 1, 1)),
-    "int8 depthwise 3×3": depthwise(I8, (1, 1, 1)),
-    "uint8 depthwise 3×3": depthwise(U8, (1, 1, 1)),
-    "float depthwise 3×3": depthwise(F32, (1, 1, 1)),
-    "q4_0, one token": blocks(DType.GGML_Q4_0, 1, (1, 1, 1)),
-    "q4_0, 16 tokens": blocks(DType.GGML_Q4_0, 16, (1, 1, 1)),
-    "q8_0, one token": blocks(DType.GGML_Q8_0, 1, (1, 1, 1)),
-    "q8_0, 16 tokens": blocks(DType.GGML_Q8_0, 16, (1, 1, 1)),
-    "3-bit codes, one token": binary_codes(1, (1, 1, 1)),
-    "3-bit codes, 12 tokens": binary_codes(12, (1, 1, 1)),
-    "attention": attention((1, 1, 1)),
+    "int8 convolution": convolution(I8, 12, (0.29, 0.085, 0.055)),
+    "int8, one pixel": convolution(I8, 1, (0.32, 0.115, 0.115)),
+    "uint8 convolution": convolution(U8, 12, (0.36, 0.1, 0.065)),
+    "float convolution": convolution(F32, 12, (0.35, 0.34, 0.34)),
+    "int8 depthwise 3×3": depthwise(I8, (0.6, 0.47, 0.47)),
+    "uint8 depthwise 3×3": depthwise(U8, (0.75, 0.59, 0.59)),
+    "float depthwise 3×3": depthwise(F32, (0.52, 0.52, 0.52)),
+    "q4_0, one token": blocks(DType.GGML_Q4_0, 1, (0.47, 0.24, 0.27)),
+    "q4_0, 16 tokens": blocks(DType.GGML_Q4_0, 16, (0.35, 0.16, 0.15)),
+    "q8_0, one token": blocks(DType.GGML_Q8_0, 1, (0.44, 0.2, 0.23)),
+    "q8_0, 16 tokens": blocks(DType.GGML_Q8_0, 16, (0.38, 0.15, 0.14)),
+    "3-bit codes, one token": binary_codes(1, (0.53, 0.53, 0.53)),
+    "3-bit codes, 12 tokens": binary_codes(12, (0.53, 0.53, 0.53)),
+    "attention": attention((0.35, 0.35, 0.35)),
 }

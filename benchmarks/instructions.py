@@ -3,6 +3,7 @@
 Usage: python benchmarks/instructions.py CORPUS
 Needs qemu-aarch64 and aarch64-linux-gnu-gcc. The code is the engine's own, and the counts repeat
 exactly. Exits with status 1 if a figure misses its goal or an output differs from the reference's.
+A goal leaves about a tenth above what the code needs, which is less than a spilled tile costs.
 """
 
 import argparse
@@ -24,14 +25,14 @@ from roundel.runtime.session import Session
 from tests.support.engines import assert_agree
 
 MODELS: dict[str, Goals] = {
-    "ad01_int8": (1, 1, 1),
-    "kws_int8": (1, 1, 1),
-    "resnet8_int8": (1, 1, 1),
-    "vww_int8": (1, 1, 1),
-    "mobilenet_v2_int8": (1, 1, 1),
-    "mobilenet_v1_025_128_uint8": (1, 1, 1),
-    "resnet8_float": (1, 1, 1),
-    "vww_float": (1, 1, 1),
+    "ad01_int8": (0.34, 0.13, 0.15),
+    "kws_int8": (0.37, 0.16, 0.14),
+    "resnet8_int8": (0.33, 0.11, 0.08),
+    "vww_int8": (0.42, 0.21, 0.2),
+    "mobilenet_v2_int8": (0.35, 0.15, 0.125),
+    "mobilenet_v1_025_128_uint8": (0.47, 0.2, 0.19),
+    "resnet8_float": (0.21, 0.21, 0.21),
+    "vww_float": (0.4, 0.39, 0.39),
 }
 #: A loop is an inner one if it executes at least this share of what the busiest does.
 INNER_SHARE = 0.5

@@ -85,11 +85,10 @@ def test_a_convolution_in_two_row_ranges_equals_the_whole(op, filters, dtype, de
         Layout(False, Border(2, 0, 1, 1)),
     ]
     lone = LoneKernel(model, x, TARGETS[target], [Layout()] * 2 if dense else bordered)
-    # Without a dot, x86 widens bytes for every layer, and NEON for a depthwise one.
-    by_lane = TARGETS[target].multiplies_by_lane and op != "CONV_2D"
-    widens = dtype is I8 and (TARGETS[target].multiplies_words or by_lane)
-    widens = widens and not TARGETS[target].dot_input
-    assert (lone.kernel.window.staging is not None) == (dense or widens)
+    # Without a dot x86 widens bytes. Plain NEON may too, for a weight of -128.
+    may_widen = dtype is I8 and not TARGETS[target].dot_input and TARGETS[target].lanes > 1
+    if dense or not (may_widen and TARGETS[target].multiplies_by_lane):
+        assert (lone.kernel.window.staging is not None) == (dense or may_widen)
 
     for split in range(lone.kernel.rows + 1):
         for first, second in [((0, split), (split, 22)), ((split, 22), (0, split))]:

@@ -58,6 +58,7 @@ def integer_layers():
         extreme_layer("CONV_2D", I8, [6, 1, 1, 19], least=0),
         extreme_layer("CONV_2D", U8, [70, 1, 1, 27], zero_point=140),
         extreme_layer("DEPTHWISE_CONV_2D", U8, [1, 3, 3, 8], zero_point=101, least=0),
+        extreme_layer("DEPTHWISE_CONV_2D", U8, [1, 3, 3, 8], zero_point=140),
         ties(Activation.NONE, 3),
         ties(Activation.RELU, -128),
     ]

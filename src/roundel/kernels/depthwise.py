@@ -28,8 +28,8 @@ def depthwise(
 ) -> Kernel:
     """The weights are [channels, height, width, 1], with channels next to each other."""
     in_bytes = window.image.element.bits == 8 and linear.output_type is not DType.INT16
-    by_dot = in_bytes and linear.multiplier and linear.is_packable and target.dot_input
-    if by_dot and DepthwiseDot.suits(window, linear):
+    by_dot = in_bytes and linear.multiplier and linear.is_packable
+    if by_dot and DepthwiseDot.suits(target, window, linear):
         return DepthwiseDot.of(target, window, linear, finish)
     rows, columns, unrolled = _choose_tile(target, window)
     if linear.is_packable:

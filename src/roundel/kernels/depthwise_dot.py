@@ -4,6 +4,8 @@ The unit of work is a strip: one vector of output bytes, which is some channels 
 all the channels of a few. The inputs of four taps are interleaved so that each 32-bit lane holds
 one channel's four, and a dot then does the work of four multiplies. A strip moves down its
 column, and keeps the interleaved rows that the next output row will need again.
+
+NEON without a dot walks the same way, but multiplies the taps as they are, two at a time.
 """
 
 from __future__ import annotations
@@ -23,12 +25,16 @@ from roundel.kernels.narrowing import Narrowing
 from roundel.kernels.view import View, static
 from roundel.kernels.window import Band, Window
 from roundel.kernels.windowed import Windowed
-from roundel.lang import I16, Index, Pointer, Value, concatenate
+from roundel.lang import I8, I16, I32, Index, Pointer, Value, Variable, concatenate
 from roundel.lang.targets import Target
+from roundel.lang.targets.arm import halves, widening_multiply
+from roundel.lang.targets.lane_products import PairedBytes
 from roundel.lang.types import lanes_for
 
 #: Up to four (row, column) positions in the filter.
 Quad = tuple[tuple[int, int], ...]
+#: For each quad, its vectors.
+ByQuad = Sequence[Sequence[Value]]
 #: Larger filters are walked by a loop, a row of the filter to a turn.
 _MAX_UNROLLED_QUADS = 10
 
@@ -58,6 +64,12 @@ def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
     return tuple(in_fours(rows[0])), height
 
 
+def _offset(target: Target, linear: Linear) -> int | None:
+    """What must be added to the weights for the target to multiply them, if anything will do."""
+    filters, least = linear.filters, -128 if target.dot_input else PairedBytes.least_weight
+    return 0 if filters.dtype == np.int8 and filters.min() >= least else byte_offset(filters, least)
+
+
 def _lane_channels(target: Target, channels: int) -> Array:
     """The channel of each 32-bit lane, as [strip, lane]. A spare lane has one past the last."""
     size = 4 * target.lanes
@@ -82,9 +94,10 @@ class DepthwiseDot(Windowed):
     offsets: View | None
 
     @staticmethod
-    def suits(window: Window, linear: Linear) -> bool:
-        fits = linear.filters.dtype == np.int8 or byte_offset(linear.filters) not in (None, -128)
-        return fits and window.across.taps <= 4 * _MAX_UNROLLED_QUADS
+    def suits(target: Target, window: Window, linear: Linear) -> bool:
+        has_product = target.dot_input or target.multiplies_by_lane
+        is_narrow = window.across.taps <= 4 * _MAX_UNROLLED_QUADS
+        return bool(has_product and is_narrow) and _offset(target, linear) not in (None, -128)
 
     @classmethod
     def of(
@@ -95,9 +108,9 @@ class DepthwiseDot(Windowed):
         finish: Callable[[Expression], Epilogue],
     ) -> DepthwiseDot:
         # A strip touches only its own channels, so a band can be larger than the cache.
-        window = window.banded(4 * target.cache_bytes, 4, target.dot_input)
+        window = window.banded(4 * target.cache_bytes, 4, target.dot_input or I8)
         quads, repeats = _quads(window)
-        offset = 0 if linear.filters.dtype == np.int8 else byte_offset(linear.filters) or 0
+        offset = _offset(target, linear) or 0
         filters = np.pad(linear.filters[..., 0] + np.int16(offset), [(0, 1), (0, 0), (0, 0)])
         lanes = _lane_channels(target, len(filters) - 1)
         weights = np.zeros((len(lanes), repeats, len(quads), lanes.shape[1], 4), np.int8)
@@ -113,6 +126,7 @@ class DepthwiseDot(Windowed):
         bias, expression = linear.folded(target, window.bias)
         assert bias is not None
         epilogue = Epilogue(finish(expression).output, map_views(expression, by_lane))
+        weights = weights if target.dot_input else weights.swapaxes(3, 4)
         packed = View.constant(weights.reshape(*weights.shape[:3], 4, -1))
         by_taps = np.tile(np.tri(4, dtype=np.int8) * np.int8(-offset), target.lanes)
         offsets = View.constant(by_taps) if offset else None
@@ -120,12 +134,12 @@ class DepthwiseDot(Windowed):
 
     def emit(self, frame: Frame) -> None:
         width, channels = map(static, self.epilogue.output.shape[-2:])
-        size = 4 * frame.target.lanes
+        size, walker = 4 * frame.target.lanes, _Column if frame.target.dot_input else _PairedColumn
         for band in self.bands(frame):
             for channel, length in frame.sweep(0, channels, size):
                 pitch = lanes_for(length)
                 for column, pixels in frame.sweep(0, width, size // pitch):
-                    _Column(self, frame, Strip(pixels, length, pitch), channel).emit(band, column)
+                    walker(self, frame, Strip(pixels, length, pitch), channel).emit(band, column)
 
 
 class _Column:
@@ -145,7 +159,7 @@ class _Column:
         successors, offsets = self._successors(), self._offsets()
         top = window.corner(frame, band, band.first, column) + self.channel
         kept = {
-            number: [frame.variable(v) for v in self._interleaved(top, kernel.quads[number])]
+            number: [frame.variable(v) for v in self._inputs(top, kernel.quads[number])]
             for number in successors
         }
         with frame.loop(band.first, band.end) as row:
@@ -154,17 +168,10 @@ class _Column:
             with frame.loop(0, kernel.repeats) as repeat:
                 corner = window.tap(frame, corner, repeat, 0)
                 inputs = [
-                    [v.value for v in kept[n]] if n in kept else self._interleaved(corner, quad)
+                    [v.value for v in kept[n]] if n in kept else self._inputs(corner, quad)
                     for n, quad in enumerate(kernel.quads)
                 ]
-                for vectors, factors in zip(inputs, weights or self._weights(repeat), strict=True):
-                    for total, x, w in zip(sums, vectors, factors, strict=True):
-                        total.value = frame.target.dot(total.value, x, w)
-                for vectors, quad in (
-                    zip(inputs, kernel.quads, strict=True) if kernel.offsets else ()
-                ):
-                    for total, x in zip(sums, vectors, strict=True):
-                        total.value = frame.target.dot(total.value, x, offsets[len(quad)])
+                self._add(sums, inputs, weights or self._weights(repeat), offsets)
                 for number, successor in successors.items():
                     for variable, value in zip(kept[number], inputs[successor], strict=True):
                         variable.value = value
@@ -172,6 +179,14 @@ class _Column:
             self._store(
                 [total.value for total in sums], frame.pointer(kernel.epilogue.output, origin)
             )
+
+    def _add(
+        self, sums: Sequence[Variable], inputs: ByQuad, weights: ByQuad, offsets: dict[int, Value]
+    ) -> None:
+        moved = [[offsets[len(quad)]] * 4 for quad in self.kernel.quads] if offsets else []
+        for vectors, factors in zip([*inputs, *inputs], [*weights, *moved], strict=False):
+            for total, x, w in zip(sums, vectors, factors, strict=True):
+                total.value = self.frame.target.dot(total.value, x, w)
 
     def _successors(self) -> dict[int, int]:
         """For each quad, the one whose inputs it will need for the next output row."""
@@ -213,13 +228,16 @@ class _Column:
         parts = [(first + pixel * step).load(channels, pitch) for pixel in range(pixels)]
         return concatenate(parts).resized(self.size)
 
-    def _interleaved(self, corner: Pointer, quad: Quad) -> list[Value]:
-        """Four vectors whose 32-bit lanes each hold a channel's taps, in `narrow_order`."""
+    def _taps(self, corner: Pointer, quad: Quad) -> list[Value]:
         window = self.kernel.window
         offsets = [
             window.offset(y * window.down.dilation, x * window.across.dilation) for y, x in quad
         ]
-        taps = [self._load(corner + static(offset)) for offset in offsets]
+        return [self._load(corner + static(offset)) for offset in offsets]
+
+    def _inputs(self, corner: Pointer, quad: Quad) -> list[Value]:
+        """Four vectors whose 32-bit lanes each hold a channel's taps, in `narrow_order`."""
+        taps = self._taps(corner, quad)
         # The weight of a missing tap is zero, so any bytes will do for it.
         a, b, c, d = (taps[min(place, len(taps) - 1)] for place in range(4))
         pairs = [[_zip(x, y, half).bits_as(I16) for half in (0, 1)] for x, y in ((a, b), (c, d))]
@@ -246,6 +264,33 @@ class _Column:
             (first + run[0] * step).store(
                 packed.lanes_from(run[0] * self.strip.pitch, length), length
             )
+
+
+class _PairedColumn(_Column):
+    """No weight is -128, so the products of two taps add up in 16 bits."""
+
+    def _inputs(self, corner: Pointer, quad: Quad) -> list[Value]:
+        return self._taps(corner, quad)
+
+    def _add(
+        self, sums: Sequence[Variable], inputs: ByQuad, weights: ByQuad, offsets: dict[int, Value]
+    ) -> None:
+        taps = [
+            (halves(x), halves(w))
+            for vectors, factors in zip(inputs, weights, strict=True)
+            for x, w in zip(vectors, factors, strict=False)
+        ]
+        for half in (0, 1):
+            totals = sums[2 * half : 2 * half + 2]
+            for first in range(0, len(taps), 2):
+                pair = [widening_multiply(x[half], w[half]) for x, w in taps[first : first + 2]]
+                for total, part in zip(totals, halves(sum(pair[1:], pair[0])), strict=True):
+                    total.value += part.to(I32)
+            if offsets:
+                offset = next(iter(offsets.values())).lane(0).to(I16).splat(4)
+                widened = [x[half].to(I16) for x, _ in taps]
+                for total, part in zip(totals, halves(sum(widened[1:], widened[0])), strict=True):
+                    total.value += widening_multiply(part, offset)
 
 
 def _zip(a: Value, b: Value, half: int) -> Value:

@@ -133,13 +133,12 @@ NEON_DOT = replace(
     dot_input=I8,
     features=("dotprod",),
     # By default LLVM plans for a core that runs in order, and loads so far ahead that sums spill.
-    tuning="neoverse-n1",
+    tuning="neoverse-v2",
     c_flags=("-march=armv8.2-a+dotprod",),
 )
 NEON_I8MM = replace(
     NEON_DOT,
     name="neon-i8mm",
     features=("dotprod", "i8mm"),
-    tuning="neoverse-v2",
     c_flags=("-march=armv8.2-a+dotprod+i8mm",),
 )

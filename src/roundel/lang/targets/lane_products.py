@@ -23,13 +23,13 @@ class LaneProduct(Product):
     """Of floats. Costs are counted in vector instructions."""
 
     span = 4
-    #: The registers that a step needs beyond its sums and inputs: two are a pair of weights.
-    spare: ClassVar[int] = 2
     #: For each vector of sums in a step, and for each pixel.
     instructions: ClassVar[tuple[float, float]] = 1, 0
 
     def fits(self, pixels: int, blocks: int) -> bool:
-        return pixels * (blocks + 1) + self.spare <= self.target.registers
+        # A pair of weights, or two pairs where LLVM loads ahead for a core that runs in order.
+        spare = 2 if self.target.tuning else 4
+        return pixels * (blocks + 1) + spare <= self.target.registers
 
     def cycles(self, pixels: int, blocks: Sequence[Block]) -> float:
         for_sums, for_pixels = self.instructions
