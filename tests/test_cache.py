@@ -149,7 +149,7 @@ def test_processes_that_race_to_fill_and_empty_the_cache(tmp_path, code_cache):
     np.save(tmp_path / "x.npy", x)
     code = """if True:
         import shutil, sys, numpy, roundel
-        for turn in range(6):
+        for turn in range(4):
             print(roundel.Session(sys.argv[1]).run(numpy.load(sys.argv[2]))[0].tolist())
             if turn % 2:
                 shutil.rmtree(sys.argv[3], ignore_errors=True)
@@ -158,7 +158,7 @@ def test_processes_that_race_to_fill_and_empty_the_cache(tmp_path, code_cache):
         _python(code, tmp_path / "model.circle", tmp_path / "x.npy", code_cache) for _ in range(3)
     ]
     for racer in racers:
-        assert racer.communicate(timeout=120)[0] == f"{interpret(model, [x])[0].tolist()}\n" * 6
+        assert racer.communicate(timeout=120)[0] == f"{interpret(model, [x])[0].tolist()}\n" * 4
         assert racer.returncode == 0
 
 

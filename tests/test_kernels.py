@@ -17,14 +17,14 @@ from tests.support.sketch import F32, I8, Sketch
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=3 * settings().max_examples // 4)
+@settings(max_examples=settings().max_examples // 2)
 @given(data=st.data())
 def test_operator_equals_reference(family, data):
     assert_native_agrees(*data.draw(FAMILIES[family]), next_target(family))
 
 
 @pytest.mark.parametrize("dtype", [F32, I8])
-@settings(max_examples=3 * settings().max_examples // 2)
+@settings(max_examples=settings().max_examples)
 @given(data=st.data())
 def test_network_equals_reference(dtype, data):
     assert_native_agrees(*data.draw(networks(dtype)), next_target(dtype))

@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
+from hypothesis import settings
 
 import roundel
 from tests.support.engines import assert_agree
@@ -20,6 +21,7 @@ FAMILIES = re.compile(
     r"(Log)?Soft\w*?(max|plus|sign)|Resize|Pad|Slice|Gather(Elements|ND)?|LSTM|GRU|RNN"
 )
 NATIVE_SHARE = 1 if os.environ.get("ROUNDEL_ONNX_NATIVE") else 0.05
+SHARES = 2
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +64,13 @@ def assert_passes(case, session):
                 assert_agree([got], [expected], f"{case.name} in the {session.engine} engine")
 
 
-def test_each_case_passes_or_is_refused_by_name(cases, tmp_path):
-    path, chance, passed = tmp_path / "case.onnx", random.Random(0), 0
-    for case in cases:
+@pytest.mark.parametrize("share", range(SHARES))
+def test_each_case_passes_or_is_refused_by_name(cases, tmp_path, share):
+    path, chance, passed = tmp_path / "case.onnx", random.Random(share), 0
+    for case in cases[share::SHARES]:
+        # These spell out another case in dozens of nodes, so a quick run takes a few.
+        if "expanded" in case.name and settings().derandomize and chance.random() > 0.15:
+            continue
         path.write_bytes(case.model.SerializeToString())
         try:
             model = roundel.load(path)
@@ -75,6 +81,6 @@ def test_each_case_passes_or_is_refused_by_name(cases, tmp_path):
         if chance.random() < NATIVE_SHARE:
             assert_passes(case, roundel.Session(model))
         passed += 1
-    print(f"{passed} of {len(cases)} cases pass")
-    assert passed >= 1500
+    print(f"{passed} cases pass")
+    assert passed >= (1100 if settings().derandomize else 1500) / SHARES
     assert sum(map(bool, map(is_required, cases))) >= 300

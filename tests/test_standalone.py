@@ -44,10 +44,13 @@ def side_by_side(cases):
 
 
 def in_turns(ways):
-    """A quick run builds each suite in two of the ways, and a thorough one in all."""
+    """A quick run builds each suite in one way or a few, so that each way has one.
+
+    A thorough run builds each in all.
+    """
     pairs = [(suite, number) for suite in range(SUITES) for number in range(len(ways))]
-    period = max(-(-len(ways) // 2), 2)
-    return [(s, ways[n]) for s, n in pairs if (s + n) % period == 0 or not settings().derandomize]
+    every, count = not settings().derandomize, min(SUITES, len(ways))
+    return [(s, ways[n]) for s, n in pairs if every or (s - n) % count == 0]
 
 
 @pytest.mark.parametrize(("suite", "target"), in_turns(HOST_TARGETS))

@@ -272,6 +272,7 @@ CIRCLE_ONLY = {
     "attention": lambda: layers(lambda s: s.attention(2, 4, 40, 31, "constant")),
     "attention lasting": lambda: layers(lambda s: s.attention(2, 4, 40, 3, "variable")),
     "attention given": lambda: layers(lambda s: s.attention(2, 4, 5, 4, "input")),
+    "attention in groups": lambda: layers(lambda s: s.attention(2, 4, 40, 9, "constant", 3)),
 }
 
 

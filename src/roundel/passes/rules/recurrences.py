@@ -170,9 +170,8 @@ def _attention_step(op: Attention, b: Expansion) -> Tensor:
     position = (
         position if position.dtype is DType.INT32 else b.add("CAST", position, dtype=DType.INT32)
     )
-    query, key, value = (
-        b.reshaped(_dense(b, x, op.inward, n), 1, 1, heads, width) for n in range(3)
-    )
+    query = b.reshaped(_dense(b, x, op.asking), 1, heads, -1, width)
+    key, value = (b.reshaped(_dense(b, x, op.inward, n), 1, 1, heads, width) for n in range(2))
     sines, cosines = (b.reshaped(table, width) for table in (op.sines, op.cosines))
     query, key = (b.add("ROPE", y, sines, cosines) for y in (query, key))
     corner, caches = b.add("MUL", position, int32([0, 1, 0, 0])), []
@@ -184,9 +183,7 @@ def _attention_step(op: Attention, b: Expansion) -> Tensor:
         if rows > op.positions:
             cache = b.add("SLICE", cache, int32([0] * 4), int32([1, op.positions, heads, width]))
         caches.append(b.add("TRANSPOSE", cache, int32([0, 2, 1, 3])))
-    scores = b.add(
-        "BATCH_MATMUL", b.reshaped(query, 1, heads, 1, width), caches[0], adjoint_rhs=True
-    )
+    scores = b.add("BATCH_MATMUL", query, caches[0], adjoint_rhs=True)
     mask = b.add("SLICE", b.reshaped(op.mask, -1), int32([0]), int32([op.positions]))
     scores = b.add("ADD", b.add("MUL", scores, floats(1 / sqrt(width))), mask)
     # A block of the caches comes into view one step before the position reaches it.
