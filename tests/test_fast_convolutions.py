@@ -36,8 +36,8 @@ def kernels_of(model, target=VECTOR_TARGET):
 @pytest.fixture
 def eager(monkeypatch, code_cache):
     """Each method is used wherever it applies, whether or not it pays."""
-    monkeypatch.setattr("roundel.kernels.winograd.MOST_COST", np.inf)
-    monkeypatch.setattr("roundel.kernels.sparse.MOST_COST", np.inf)
+    monkeypatch.setattr("roundel.kernels.products.winograd.MOST_COST", np.inf)
+    monkeypatch.setattr("roundel.kernels.products.sparse.MOST_COST", np.inf)
     monkeypatch.setattr("roundel.compiler.banding.LARGE_TENSOR", 1e-9)
 
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roundel.ir import Quantization, Tensor
-from roundel.kernels.rescale import Rescaling, as_line
-from roundel.kernels.weighted_sum import as_weighted_sum
+from roundel.kernels.arithmetic.rescale import Rescaling, as_line
+from roundel.kernels.arithmetic.weighted_sum import as_weighted_sum
 from roundel.ops import bind
 from roundel.ops.fixed_point import Multiplier
 from tests.support.cases.common import activations, seeds

@@ -9,9 +9,9 @@ from roundel.compiler.program import Step
 from roundel.ir import Tensor
 from roundel.ir.dims import is_static
 from roundel.kernels.banded import Banded, Link, capacities
+from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import views_in
 from roundel.kernels.layout import FillBorder
-from roundel.kernels.windowed import Windowed
 from roundel.lang.targets import Target
 
 # In multiples of the fastest cache, of which the next level holds 16 or more.

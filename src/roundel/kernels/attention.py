@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product
+from roundel.kernels.arithmetic.transcendental import exp_of_negative
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue, Piece, Writer
 from roundel.kernels.expression import RESULT, Expression
-from roundel.kernels.fold import Fold
 from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.transcendental import exp_of_negative
+from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
 from roundel.lang import F32, I32, INDEX, Index, Pointer, Value, Variable, maximum, minimum, select
 from roundel.lang.targets import Target

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.ir import Dim
+from roundel.kernels.arithmetic.narrowing import Narrowing
 from roundel.kernels.expression import RESULT, Expression, Result, compute
 from roundel.kernels.kernel import Frame, map_views, views_in
-from roundel.kernels.narrowing import Narrowing
 from roundel.kernels.view import View
 from roundel.lang import I32, Index, Pointer, Value, concatenate
 from roundel.lang.targets.product import Block

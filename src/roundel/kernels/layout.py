@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from roundel.ir import Dim, Tensor
 from roundel.kernels.copy import copy_run
+from roundel.kernels.images.window import images_in_range
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import CACHE_LINE, Border, View, static
-from roundel.kernels.window import images_in_range
 
 
 class Layout(NamedTuple):

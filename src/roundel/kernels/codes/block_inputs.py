@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim
 from roundel.ir.encodings import GGML_BLOCK
-from roundel.kernels.fold import Fold
 from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
 from roundel.lang import F32, I32, Index, Value, maximum
 from roundel.lang.values import fold_each

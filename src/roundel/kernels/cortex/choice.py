@@ -9,10 +9,10 @@ from roundel.kernels.cortex.finishing import Channels
 from roundel.kernels.cortex.helium_convolution import HeliumConvolution
 from roundel.kernels.cortex.helium_depthwise import HeliumDepthwise
 from roundel.kernels.cortex.planes import MOST_TAPS
+from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.linear import Linear
+from roundel.kernels.products.linear import Linear
 from roundel.kernels.view import View
-from roundel.kernels.window import Window
 from roundel.lang.targets import Target
 from roundel.ops.weighted import Weighted
 

@@ -17,9 +17,9 @@ from roundel.ir import DType
 from roundel.kernels.cortex.finishing import SMALL_SUM, Channels, Finishing, as_words
 from roundel.kernels.cortex.patches import Patchwise, in_steps, patch_scratch, pixels_in_tile
 from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Frame
 from roundel.kernels.view import View
-from roundel.kernels.window import Window
 from roundel.lang import Pointer
 from roundel.lang.assembly import (
     LR,

@@ -10,9 +10,9 @@ from roundel.ir import Array, DType
 from roundel.ir.dims import example_shape
 from roundel.kernels.cortex.finishing import Channels, as_words
 from roundel.kernels.cortex.planes import Planewise, Strand
+from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Frame
 from roundel.kernels.view import View, static
-from roundel.kernels.window import Window
 from roundel.lang import I16, Pointer
 from roundel.lang.assembly import LR, Assembler, At, Cursor, R, Register, Routine
 from roundel.ops.shapes import Slide

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array, DType
-from roundel.kernels.linear import Linear
+from roundel.kernels.products.linear import Linear
 from roundel.kernels.view import View
 from roundel.lang import I8
 from roundel.lang.assembly import Assembler, Condition, Register, Shifted

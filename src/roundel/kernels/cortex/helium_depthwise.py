@@ -15,9 +15,9 @@ from roundel.kernels.copy import copy_run
 from roundel.kernels.cortex.finishing import Channels, as_words
 from roundel.kernels.cortex.patches import in_steps
 from roundel.kernels.cortex.planes import Planewise, Strand
+from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Frame
 from roundel.kernels.view import View, static
-from roundel.kernels.window import Window
 from roundel.lang.assembly import Assembler, At, Cursor, Q, R, Register, Routine
 
 _LANES = 4

@@ -7,11 +7,11 @@ import numpy as np
 
 from roundel.ir import Array, Dim, DType
 from roundel.ir.dims import example, example_shape
+from roundel.kernels.images.window import Window
+from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import Frame
 from roundel.kernels.reach import Reach
 from roundel.kernels.view import View, static
-from roundel.kernels.window import Window
-from roundel.kernels.windowed import Windowed
 from roundel.lang import Index, Pointer, maximum, minimum
 from roundel.ops.shapes import Slide
 

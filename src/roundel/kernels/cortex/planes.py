@@ -11,10 +11,10 @@ from roundel.ir import Array, DType
 from roundel.ir.dims import example_shape
 from roundel.kernels.cortex.finishing import Channels, Finishing
 from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.images.window import Window, images_in_range
+from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import Frame
 from roundel.kernels.view import View, static
-from roundel.kernels.window import Window, images_in_range
-from roundel.kernels.windowed import Windowed
 from roundel.lang import Index, Pointer, maximum, minimum
 from roundel.lang.assembly import Routine
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.ir import Dim, Tensor
+from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.codes.sign_product import sign_product
 from roundel.kernels.control import Action
 from roundel.kernels.copy import Copy
 from roundel.kernels.expression import Expression
-from roundel.kernels.formulas import add, clamp
 from roundel.kernels.idioms.wiring import Idiom, Wiring
 from roundel.kernels.lowering.indexing import gathered
 from roundel.kernels.lowering.rules import Site, lowers

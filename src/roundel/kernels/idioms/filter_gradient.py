@@ -10,7 +10,7 @@ from roundel.kernels.idioms.wiring import Idiom, Wiring, rearranging, through
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import Layout
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
-from roundel.kernels.tap_sums import TapSums
+from roundel.kernels.products.tap_sums import TapSums
 from roundel.kernels.view import Border, NeedsStaticShapeError, View, dense_strides, static
 from roundel.ops import Operator
 from roundel.ops.activation import Activation

@@ -6,19 +6,19 @@ from math import sqrt
 import numpy as np
 
 from roundel.ir import DType
+from roundel.kernels.arithmetic.formulas import add, multiply, subtract
+from roundel.kernels.arithmetic.rescale import Rescaling, parameters, scaled
 from roundel.kernels.attention import attend
 from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
-from roundel.kernels.formulas import add, multiply, subtract
-from roundel.kernels.gather import Scatter
+from roundel.kernels.indexing.gather import Scatter
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.indexing import numbered
 from roundel.kernels.lowering.rules import Site, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.recurrent.product import Weights
-from roundel.kernels.rescale import Rescaling, parameters, scaled
 from roundel.kernels.view import View, static
 from roundel.lang import I32, Value
 from roundel.lang.targets import Target

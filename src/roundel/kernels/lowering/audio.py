@@ -3,17 +3,17 @@
 import numpy as np
 
 from roundel.ir import DType
+from roundel.kernels.arithmetic.formulas import add, clamp, maximum, minimum, multiply, subtract
+from roundel.kernels.arithmetic.rescale import parameters
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
-from roundel.kernels.fold import Fold, Folding
-from roundel.kernels.formulas import add, clamp, maximum, minimum, multiply, subtract
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Site, expresses, lowers
-from roundel.kernels.reduce import Reduce
-from roundel.kernels.rescale import parameters
+from roundel.kernels.reductions.fold import Fold, Folding
+from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.signal import features
 from roundel.kernels.signal.features import shifted_left, shifted_right, weighted_sum
 from roundel.kernels.view import View

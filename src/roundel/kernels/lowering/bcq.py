@@ -7,16 +7,16 @@ import numpy as np
 
 from roundel.ir import Array, DType, Symbol
 from roundel.ir.dims import product
+from roundel.kernels.arithmetic.formulas import add, subtract
 from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Formula
-from roundel.kernels.formulas import add, subtract
-from roundel.kernels.linear import Linear
 from roundel.kernels.lowering.indexing import gathered, numbered, rows_of
 from roundel.kernels.lowering.rules import Site, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.matrix import as_filters, matrix_product
+from roundel.kernels.products.linear import Linear
+from roundel.kernels.products.matrix import as_filters, matrix_product
 from roundel.kernels.view import View
 from roundel.lang import Value, select
 from roundel.lang.targets import Target

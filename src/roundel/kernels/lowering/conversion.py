@@ -3,15 +3,15 @@
 import numpy as np
 
 from roundel.ir import DType
-from roundel.kernels import casts, formulas
+from roundel.kernels.arithmetic import casts, formulas
+from roundel.kernels.arithmetic.rescale import parameters
+from roundel.kernels.arithmetic.rescale_between import dequantized, quantized, requantized
+from roundel.kernels.arithmetic.tables import by_table
 from roundel.kernels.control import Action
 from roundel.kernels.expression import Expression
 from roundel.kernels.kernel import map_views
 from roundel.kernels.lowering.rules import EXPRESSIONS, Site, always, expresses, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.rescale import parameters
-from roundel.kernels.rescale_between import dequantized, quantized, requantized
-from roundel.kernels.tables import by_table
 from roundel.kernels.view import View
 from roundel.ops import conversion as ops
 

@@ -2,11 +2,11 @@
 
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Failing
-from roundel.kernels.gather import MarkHot
 from roundel.kernels.generate import BroadcastLengths, Count, RandomUniform, WriteLengths
+from roundel.kernels.indexing.gather import MarkHot
+from roundel.kernels.indexing.steered import CopyBand
 from roundel.kernels.lowering.moving import as_stored, copied, scalar
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
-from roundel.kernels.steered import CopyBand
 from roundel.kernels.view import View
 from roundel.ops import creation, diagonals
 from roundel.ops.moving import blank, zero_of

@@ -5,23 +5,23 @@ from math import inf
 import numpy as np
 
 from roundel.ir import DType, Tensor
+from roundel.kernels.arithmetic.formulas import add, divide, multiply, subtract
+from roundel.kernels.arithmetic.nearest import as_float, steps_of
+from roundel.kernels.arithmetic.rescale import parameters
+from roundel.kernels.arithmetic.tables import every_value
+from roundel.kernels.arithmetic.transcendental import exp
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.copy import Copy
-from roundel.kernels.detections import DetectionsByBox, DetectionsByClass
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula, Table
-from roundel.kernels.fold import Fold, Folding
-from roundel.kernels.formulas import add, divide, multiply, subtract
+from roundel.kernels.indexing.detections import DetectionsByBox, DetectionsByClass
+from roundel.kernels.indexing.suppress import Suppress
+from roundel.kernels.indexing.top_k import TopK
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Site, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.nearest import as_float, steps_of
-from roundel.kernels.reduce import Reduce
-from roundel.kernels.rescale import parameters
-from roundel.kernels.suppress import Suppress
-from roundel.kernels.tables import every_value
-from roundel.kernels.top_k import TopK
-from roundel.kernels.transcendental import exp
+from roundel.kernels.reductions.fold import Fold, Folding
+from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.view import View, static
 from roundel.lang import F32, F64, Value
 from roundel.lang.targets import Target

@@ -7,19 +7,25 @@ from math import inf
 import numpy as np
 
 from roundel.ir import DType
-from roundel.kernels import division, formulas
-from roundel.kernels.casts import wrapping
+from roundel.kernels.arithmetic import division, formulas
+from roundel.kernels.arithmetic.casts import wrapping
+from roundel.kernels.arithmetic.formulas import add, clamp, multiply, subtract
+from roundel.kernels.arithmetic.rescale import Rescaling, bounded, parameters, scaled
+from roundel.kernels.arithmetic.rescale_between import (
+    centred,
+    dequantized,
+    quantized,
+    saturated,
+    two_slopes,
+)
+from roundel.kernels.arithmetic.tables import by_table, every_value
+from roundel.kernels.arithmetic.weighted_sum import as_weighted_sum
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Table
-from roundel.kernels.formulas import add, clamp, multiply, subtract
 from roundel.kernels.lowering.rules import EXPRESSIONS, Site, always, expresses, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.rescale import Rescaling, bounded, parameters, scaled
-from roundel.kernels.rescale_between import centred, dequantized, quantized, saturated, two_slopes
-from roundel.kernels.tables import by_table, every_value
 from roundel.kernels.view import View
-from roundel.kernels.weighted_sum import as_weighted_sum
 from roundel.ops import Operator
 from roundel.ops import elementwise as ops
 from roundel.ops.division import Div, FloorDiv, Flooring, FloorMod, Partial, Pow

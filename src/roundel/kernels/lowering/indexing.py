@@ -7,16 +7,16 @@ import numpy as np
 from roundel.ir import Array, DType, Shape
 from roundel.ir.dims import example_shape, is_static, product
 from roundel.ir.encodings import GGML_BLOCK
+from roundel.kernels.arithmetic.formulas import dequantize, multiply, widen_half
+from roundel.kernels.arithmetic.nearest import as_float
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.formulas import dequantize, multiply, widen_half
-from roundel.kernels.gather import Coordinate, Gather, Locate, Scatter
+from roundel.kernels.indexing.gather import Coordinate, Gather, Locate, Scatter
+from roundel.kernels.indexing.search import ExpectSorted, ListDistinct, ListTruths, LookUp
 from roundel.kernels.lowering.moving import copied, rescaled_in_place, scalar
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.nearest import as_float
-from roundel.kernels.search import ExpectSorted, ListDistinct, ListTruths, LookUp
 from roundel.kernels.view import View, dense_strides
 from roundel.lang import Value
 from roundel.lang.targets import Target

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from roundel.ir import Dim, DType, Tensor
+from roundel.kernels.arithmetic.formulas import clamp
+from roundel.kernels.arithmetic.rescale_between import rescaled
+from roundel.kernels.arithmetic.tables import by_table
 from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.formulas import clamp
 from roundel.kernels.lowering.moving import copied, fitted, joined, moved
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.rescale_between import rescaled
-from roundel.kernels.tables import by_table
 from roundel.kernels.view import View
 from roundel.ops.joining import Concatenation, CustomSplitV, Pack, Parting, Split, SplitV, Unpack
 

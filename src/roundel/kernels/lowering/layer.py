@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import DType, Tensor
+from roundel.kernels.arithmetic.formulas import add, clamp, dequantize, subtract, widen_half
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.formulas import add, clamp, dequantize, subtract, widen_half
-from roundel.kernels.hybrid import Quantized
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.linear import Linear
 from roundel.kernels.lowering.rules import Site
 from roundel.kernels.map import Map
+from roundel.kernels.products.hybrid import Quantized
+from roundel.kernels.products.linear import Linear
 from roundel.kernels.view import View
 from roundel.ops.weighted import Arithmetic, Summing
 

@@ -5,25 +5,25 @@ from dataclasses import replace
 
 from roundel.ir import DType
 from roundel.ir.dims import product
+from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.codes.block_product import block_product
-from roundel.kernels.contract_plan import contract
 from roundel.kernels.control import Action
 from roundel.kernels.copy import Copy
 from roundel.kernels.cortex import choice as cortex
-from roundel.kernels.depthwise import depthwise
 from roundel.kernels.expression import RESULT
-from roundel.kernels.formulas import add, clamp
-from roundel.kernels.hybrid import hybrid_matrix_product
+from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import Layout
-from roundel.kernels.linear import Linear
 from roundel.kernels.lowering.layer import Layer, plain_bias
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
-from roundel.kernels.matrix import as_filters, as_window, matrix_product
-from roundel.kernels.sparse import sparse
+from roundel.kernels.products.contract_plan import contract
+from roundel.kernels.products.depthwise import depthwise
+from roundel.kernels.products.hybrid import hybrid_matrix_product
+from roundel.kernels.products.linear import Linear
+from roundel.kernels.products.matrix import as_filters, as_window, matrix_product
+from roundel.kernels.products.sparse import sparse
+from roundel.kernels.products.winograd import tile_side, whole_tiles, winograd
 from roundel.kernels.view import Border, View, static
-from roundel.kernels.window import Window
-from roundel.kernels.winograd import tile_side, whole_tiles, winograd
 from roundel.lang import U8
 from roundel.lang.targets import Target
 from roundel.ops.checks import QUANTIZED_TYPES

@@ -4,13 +4,13 @@ import operator
 from collections.abc import Callable
 
 from roundel.ir import DType, Tensor
-from roundel.kernels import formulas
+from roundel.kernels.arithmetic import formulas
+from roundel.kernels.arithmetic.rescale import scaled
+from roundel.kernels.arithmetic.rescale_between import centred, dequantized, rescaled
 from roundel.kernels.control import Action
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.lowering.elementwise import mapped
 from roundel.kernels.lowering.rules import Site, always, expresses, lowers
-from roundel.kernels.rescale import scaled
-from roundel.kernels.rescale_between import centred, dequantized, rescaled
 from roundel.lang import I32, Value, select
 from roundel.lang.targets import Target
 from roundel.ops import logic

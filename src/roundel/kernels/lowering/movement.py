@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Failing
+from roundel.kernels.indexing.steered import ReverseAxes, ReversePrefixes
 from roundel.kernels.lowering.moving import (
     as_stored,
     copied,
@@ -14,7 +15,6 @@ from roundel.kernels.lowering.moving import (
     scalar,
 )
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
-from roundel.kernels.steered import ReverseAxes, ReversePrefixes
 from roundel.kernels.view import View
 from roundel.ops import blocks, movement, repeating
 from roundel.ops.checks import known_list, resolve_axes

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from roundel.ir import DType, Tensor
+from roundel.kernels.arithmetic.rescale_between import rescaled
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.copy import Copy, Interleave, ShiftedCopy
 from roundel.kernels.epilogue import Epilogue
-from roundel.kernels.gather import Coordinate, Locate
+from roundel.kernels.indexing.gather import Coordinate, Locate
 from roundel.kernels.lowering.rules import Site
 from roundel.kernels.map import Map
-from roundel.kernels.rescale_between import rescaled
 from roundel.kernels.view import View
 from roundel.ops.faults import Fault
 from roundel.ops.moving import Moving

@@ -7,18 +7,26 @@ import numpy as np
 
 from roundel.ir import DType, Tensor
 from roundel.ir.dims import product
-from roundel.kernels import fixed_functions
+from roundel.kernels.arithmetic import fixed_functions
+from roundel.kernels.arithmetic.formulas import (
+    add,
+    clamp,
+    dequantize,
+    multiply,
+    rsqrt,
+    square,
+    subtract,
+)
+from roundel.kernels.arithmetic.nearest import as_float, nearest, steps_of
+from roundel.kernels.arithmetic.transcendental import exp, log
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula, Table
-from roundel.kernels.fold import Average, Fold, Folding
-from roundel.kernels.formulas import add, clamp, dequantize, multiply, rsqrt, square, subtract
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.nearest import as_float, nearest, steps_of
-from roundel.kernels.reduce import Reduce
-from roundel.kernels.transcendental import exp, log
+from roundel.kernels.reductions.fold import Average, Fold, Folding
+from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.view import View, static
 from roundel.lang import F32, I32, Value, maximum, minimum
 from roundel.lang.targets import Target

@@ -1,16 +1,16 @@
 """Pools."""
 
+from roundel.kernels.arithmetic.formulas import clamp, sqrt, square
+from roundel.kernels.arithmetic.nearest import as_int32, nearest, steps_of
+from roundel.kernels.arithmetic.rescale_between import rescaled
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
-from roundel.kernels.fold import Average, Fold, Folding
-from roundel.kernels.formulas import clamp, sqrt, square
+from roundel.kernels.images.pool import Pool, PoolWithIndices
+from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
-from roundel.kernels.nearest import as_int32, nearest, steps_of
-from roundel.kernels.pool import Pool, PoolWithIndices
-from roundel.kernels.rescale_between import rescaled
+from roundel.kernels.reductions.fold import Average, Fold, Folding
 from roundel.kernels.view import Border, static
-from roundel.kernels.window import Window
 from roundel.ops import pooling
 
 

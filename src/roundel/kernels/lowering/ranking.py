@@ -1,14 +1,14 @@
 """Operators that find the greatest or least elements."""
 
 from roundel.ir.dims import product
-from roundel.kernels.arg_extreme import ArgExtreme
+from roundel.kernels.arithmetic.rescale_between import rescaled
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT
-from roundel.kernels.fold import Fold
+from roundel.kernels.indexing.top_k import TopK
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
-from roundel.kernels.rescale_between import rescaled
-from roundel.kernels.top_k import TopK
+from roundel.kernels.reductions.arg_extreme import ArgExtreme
+from roundel.kernels.reductions.fold import Fold
 from roundel.ops import ranking
 
 

@@ -3,10 +3,11 @@
 from functools import partial
 
 from roundel.ir import Dim, DType, Symbol
+from roundel.kernels.arithmetic.formulas import add
+from roundel.kernels.arithmetic.rescale import Rescaling
 from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.expression import Expression
-from roundel.kernels.formulas import add
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Site, always, lowers
 from roundel.kernels.map import Map
@@ -14,7 +15,6 @@ from roundel.kernels.recurrent.lstm import FloatStep, IntegerStep
 from roundel.kernels.recurrent.product import Weights
 from roundel.kernels.recurrent.steps import Step, activated, gru_step, rnn_step
 from roundel.kernels.recurrent.svdf import Remember
-from roundel.kernels.rescale import Rescaling
 from roundel.kernels.view import View
 from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm import BidirectionalLstm, Lstm, SequenceLstm

@@ -5,19 +5,19 @@ from math import inf
 import numpy as np
 
 from roundel.ir import DType
+from roundel.kernels.arithmetic.fixed_functions import shifted_half_away
+from roundel.kernels.arithmetic.formulas import clamp, subtract
+from roundel.kernels.arithmetic.nearest import as_int32, steps_of
+from roundel.kernels.arithmetic.rescale import parameters, scaled
+from roundel.kernels.arithmetic.rescale_between import rescaled, saturated
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
-from roundel.kernels.fixed_functions import shifted_half_away
-from roundel.kernels.fold import Average, Fold, Folding
-from roundel.kernels.formulas import clamp, subtract
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
-from roundel.kernels.nearest import as_int32, steps_of
-from roundel.kernels.reduce import Reduce, RescaledProduct
-from roundel.kernels.rescale import parameters, scaled
-from roundel.kernels.rescale_between import rescaled, saturated
-from roundel.kernels.scan import Scan
+from roundel.kernels.reductions.fold import Average, Fold, Folding
+from roundel.kernels.reductions.reduce import Reduce, RescaledProduct
+from roundel.kernels.reductions.scan import Scan
 from roundel.kernels.view import static
 from roundel.lang import I32, Value, maximum, minimum
 from roundel.lang.targets import Target

@@ -3,12 +3,12 @@
 import numpy as np
 
 from roundel.ir import Array, DType
+from roundel.kernels.arithmetic.rescale_between import rescaled
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT
+from roundel.kernels.images.resize import Bilinear, Nearest
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
-from roundel.kernels.rescale_between import rescaled
-from roundel.kernels.resize import Bilinear, Nearest
 from roundel.kernels.view import View, static
 from roundel.ops.resize import WEIGHT_BITS, Resize, ResizeBilinear, ResizeNearestNeighbor, Taps
 

@@ -2,7 +2,7 @@
 
 from roundel.ir import Dim
 from roundel.kernels.control import Action
-from roundel.kernels.gather import Coordinate
+from roundel.kernels.indexing.gather import Coordinate
 from roundel.kernels.lowering.moving import (
     as_stored,
     copied,

@@ -4,18 +4,18 @@ import numpy as np
 
 from roundel.ir import Array, DType
 from roundel.ir.dims import product
-from roundel.kernels import quantized_softmax as quantized
+from roundel.kernels.arithmetic.formulas import add, clamp, subtract
+from roundel.kernels.arithmetic.nearest import nearest
+from roundel.kernels.arithmetic.transcendental import exp, log
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Formula
-from roundel.kernels.fold import Fold, Folding
-from roundel.kernels.formulas import add, clamp, subtract
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.nearest import nearest
-from roundel.kernels.reduce import Reduce
-from roundel.kernels.softmax import FloatSoftmax
-from roundel.kernels.transcendental import exp, log
+from roundel.kernels.reductions import quantized_softmax as quantized
+from roundel.kernels.reductions.fold import Fold, Folding
+from roundel.kernels.reductions.reduce import Reduce
+from roundel.kernels.reductions.softmax import FloatSoftmax
 from roundel.kernels.view import View
 from roundel.lang import Value
 from roundel.lang.targets import Target

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from roundel.ir import DType, Symbol
+from roundel.kernels.arithmetic.formulas import add, clamp, minimum
 from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.formulas import add, clamp, minimum
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Site, lowers

@@ -5,14 +5,14 @@ from math import inf
 
 from roundel.ir import DType, Symbol
 from roundel.ir.dims import product
+from roundel.kernels.arithmetic.formulas import add
 from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
-from roundel.kernels.formulas import add
 from roundel.kernels.lowering.layer import Layer
 from roundel.kernels.lowering.rules import Site, always, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.matrix import as_filters, matrix_product
+from roundel.kernels.products.matrix import as_filters, matrix_product
 from roundel.kernels.view import View, static
 from roundel.ops.transpose_conv import Spreading, TransposeConv, TransposeConvWithBias
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from roundel.ir import DType
-from roundel.kernels import formulas, transcendental, trigonometric
+from roundel.kernels.arithmetic import formulas, transcendental, trigonometric
+from roundel.kernels.arithmetic.rescale import parameters
+from roundel.kernels.arithmetic.rescale_between import centred, two_slopes
+from roundel.kernels.arithmetic.tables import by_table
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.lowering.elementwise import plain_result, stored
 from roundel.kernels.lowering.rules import expresses
-from roundel.kernels.rescale import parameters
-from roundel.kernels.rescale_between import centred, two_slopes
-from roundel.kernels.tables import by_table
 from roundel.ops import nonlinear, unary
 
 _FORMULAS: dict[type[unary.Function], Formula] = {

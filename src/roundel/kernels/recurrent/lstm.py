@@ -1,18 +1,18 @@
 """One step of an LSTM, in floats or in integers."""
 
 from roundel.ir import DType
-from roundel.kernels import fixed_functions, transcendental
+from roundel.kernels.arithmetic import fixed_functions, transcendental
+from roundel.kernels.arithmetic.formulas import add, clamp, multiply, rsqrt, subtract
+from roundel.kernels.arithmetic.rescale import Rescaling, bounded, scaled
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
-from roundel.kernels.fold import Fold, Folding
-from roundel.kernels.formulas import add, clamp, multiply, rsqrt, subtract
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.recurrent import chords, series
 from roundel.kernels.recurrent.steps import Step, activated, split
-from roundel.kernels.reduce import Reduce
-from roundel.kernels.rescale import Rescaling, bounded, scaled
+from roundel.kernels.reductions.fold import Fold, Folding
+from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.view import View
 from roundel.lang import I32, Value, select
 from roundel.lang.targets import Target

@@ -6,17 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from roundel.ir import DType, Tensor
-from roundel.kernels import formulas
+from roundel.kernels.arithmetic import formulas
+from roundel.kernels.arithmetic.formulas import add, clamp
+from roundel.kernels.arithmetic.rescale import parameters
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.formulas import add, clamp
-from roundel.kernels.hybrid import hybrid_matrix_product
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.linear import Linear
-from roundel.kernels.matrix import as_filters, matrix_product
-from roundel.kernels.rescale import parameters
+from roundel.kernels.products.hybrid import hybrid_matrix_product
+from roundel.kernels.products.linear import Linear
+from roundel.kernels.products.matrix import as_filters, matrix_product
 from roundel.kernels.view import View, static
 from roundel.lang.targets import Target
 from roundel.ops.recurrent.product import Product

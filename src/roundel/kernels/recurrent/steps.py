@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from roundel.ir import DType
+from roundel.kernels.arithmetic.formulas import add, clamp, multiply
+from roundel.kernels.arithmetic.transcendental import logistic, tanh
 from roundel.kernels.copy import Copy
 from roundel.kernels.expression import Expression
-from roundel.kernels.formulas import add, clamp, multiply
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.recurrent.product import Weights
-from roundel.kernels.transcendental import logistic, tanh
 from roundel.kernels.view import View, static
 from roundel.ops.activation import Activation
 from roundel.ops.recurrent.rnn import GruLayer, RnnLayer

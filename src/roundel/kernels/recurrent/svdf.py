@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from roundel.ir import Dim
-from roundel.kernels.fold import Fold
 from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
 from roundel.lang import I32, Pointer, Value, Variable
 from roundel.lang.types import lanes_for

@@ -8,8 +8,8 @@ from functools import reduce
 from typing import NamedTuple
 
 from roundel.ir import DType
+from roundel.kernels.arithmetic.formulas import add, multiply, subtract
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.formulas import add, multiply, subtract
 from roundel.kernels.view import View
 from roundel.lang import I32, I64, Value
 from roundel.lang.targets import Target

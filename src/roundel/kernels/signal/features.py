@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from roundel.ir import Dim
+from roundel.kernels.arithmetic.fixed_functions import bit_length
 from roundel.kernels.expression import Formula
-from roundel.kernels.fixed_functions import bit_length
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View, static
 from roundel.lang import I16, I32, I64, INDEX, U32, U64, Value, maximum, minimum, select

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.ir import Array
+from roundel.kernels.arithmetic.formulas import add, subtract
 from roundel.kernels.copy import Copy
 from roundel.kernels.expression import Expression
-from roundel.kernels.formulas import add, subtract
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.signal.butterflies import Arithmetic, Complex

@@ -1,0 +1,1 @@
+"""The arithmetic of expressions: float functions, fixed point, conversions and rescaling."""

@@ -1,0 +1,109 @@
+"""Conversions between types. float16 comes as its bits in int32, and complex64 in uint64."""
+
+from functools import cache
+from math import inf
+
+from roundel.ir import DType
+from roundel.kernels.arithmetic.formulas import nudged
+from roundel.kernels.expression import Formula
+from roundel.kernels.view import element_of
+from roundel.lang import F32, I32, I64, U32, U64, Type, Value, maximum, minimum, select
+from roundel.lang.targets import Target
+
+#: How much greater a float32's exponent field is than a float16's, in its place.
+_REBIAS = (127 - 15) << 23
+_HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
+
+
+def _from_half(bits: Value) -> Value:
+    size = bits & 0x7FFF
+    normal = (size << 13) + _REBIAS
+    normal = select(size >= _HALF_INFINITY, normal + _REBIAS, normal)
+    subnormal = (size.to(F32) * 2.0**-24).bits_as(I32)
+    return (select(size < 0x400, subnormal, normal) | ((bits >> 15) << 31)).bits_as(F32)
+
+
+def _to_half(x: Value) -> Value:
+    """With ties to even."""
+    size = x.math("fabs")
+    bits = size.bits_as(I32)
+    normal = minimum((bits - _REBIAS + 0xFFF + ((bits >> 13) & 1)) >> 13, _HALF_INFINITY)
+    # The last place of 0.5 is worth as much as that of a subnormal float16.
+    subnormal = (size + 0.5).bits_as(I32) & 0x7FF
+    half = select(x.differs(x), _HALF_NAN, select(size < 2.0**-14, subnormal, normal))
+    return half | ((x.bits_as(I32) >> 16) & 0x8000)
+
+
+def _held_as(element: Type) -> Type:
+    return I32 if element.bits < 32 else element
+
+
+def _saturated(x: Value, element: Type) -> Value:
+    least, greatest = element.limits
+    under, over = x < float(least), x >= float(greatest + 1)
+    inside = select(under | over | x.differs(x), 0.0, x).to(_held_as(element))
+    return select(over, greatest, select(under, least, inside))
+
+
+def _parts(z: Value) -> tuple[Value, Value]:
+    return z.to(U32).bits_as(F32), (z >> 32).to(U32).bits_as(F32)
+
+
+@Formula
+def real_part(_: Target, z: Value) -> Value:
+    return _parts(z)[0]
+
+
+@Formula
+def imaginary_part(_: Target, z: Value) -> Value:
+    return _parts(z)[1]
+
+
+@Formula
+def magnitude(_: Target, z: Value) -> Value:
+    a, b = (part.math("fabs") for part in _parts(z))
+    # A power of two brings the parts to where their squares neither overflow nor vanish.
+    larger = maximum(a, b)
+    one = z.builder.constant(a.type, 1.0)
+    factor = select(larger > 2.0**60, 2.0**-70, select(larger < 2.0**-50, 2.0**100, one))
+    near_a, near_b = a * factor, b * factor
+    length = near_a.muladd(near_a, near_b * near_b).math("sqrt") / factor
+    return select(a.equals(inf) | b.equals(inf), inf, length)
+
+
+@Formula
+def quantize_to_int32(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
+    steps = _saturated(minimum(maximum(nudged(x / scale), -(2.0**33)), 2.0**33), I64)
+    least, greatest = I32.limits
+    return minimum(maximum(steps + zero_point.to(I64), least), greatest).to(I32)
+
+
+@cache
+def wrapping(dtype: DType) -> Formula:
+    """Keeps as many low bits of an integer as the type has."""
+    element = element_of(dtype)
+    return Formula(lambda _, x: x.to(element).to(_held_as(element)))
+
+
+@cache
+def cast(source: DType, wanted: DType) -> Formula:
+    def converted(target: Target, x: Value) -> Value:
+        if source is DType.COMPLEX64:
+            x, imaginary = _parts(x)
+            if wanted is DType.BOOL:
+                return (x.differs(0.0) | imaginary.differs(0.0)).to(I32)
+        elif source is DType.FLOAT16:
+            x = _from_half(x)
+        if DType.BOOL in (source, wanted):
+            x = x.differs(0).to(I32)
+        if wanted is DType.FLOAT32:
+            return x.to(F32)
+        if wanted is DType.FLOAT16:
+            return _to_half(x.to(F32))
+        if wanted is DType.COMPLEX64:
+            return x.to(F32).bits_as(U32).to(U64)
+        if x.type.is_float:
+            return _saturated(x, element_of(wanted))
+        return wrapping(wanted).compute(target, x)
+
+    return Formula(converted)

@@ -1,0 +1,171 @@
+"""Quotients, remainders and powers, and the kernel that refuses integers which have none."""
+
+from dataclasses import dataclass
+from functools import reduce
+from math import inf, log, nan
+
+from roundel.kernels.arithmetic.fixed_functions import bit_length
+from roundel.kernels.arithmetic.formulas import any_positive, nudged
+from roundel.kernels.arithmetic.transcendental import exp, log_parts, times_sign_of
+from roundel.kernels.expression import Formula, Table
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.view import View
+from roundel.lang import F32, I32, I64, Value, maximum, minimum, select
+from roundel.lang.targets import Target
+from roundel.ops.division import SATURATING_BITS, Pow
+from roundel.ops.fixed_point import INT32_MAX, to_fixed
+
+
+@dataclass(frozen=True)
+class Screen(Kernel):
+    """Fails with the first element that lies from `least` to `greatest`."""
+
+    #: [element]
+    x: View
+    least: int
+    greatest: int
+
+    def emit(self, frame: Frame) -> None:
+        with frame.nest(self.x.shape) as position:
+            value = frame.pointer(self.x, position).load().to(I64)
+            with frame.when(maximum(minimum(value, self.greatest), self.least).equals(value)):
+                frame.fail(value)
+
+
+def _divided(a: Value, b: Value) -> tuple[Value, Value]:
+    """Toward zero. The hardware would trap on 0, which spare lanes hold, and on the least / -1."""
+    negates = b.equals(-1)
+    divisor = select(b.equals(0) | negates, 1, b)
+    quotient = a // divisor
+    return select(negates, -a, quotient), a - quotient * divisor
+
+
+def _float_remainder(a: Value, b: Value) -> Value:
+    """C's fmod, exactly: long division of the mantissas, many bits at a time."""
+
+    def split(x: Value) -> tuple[Value, Value]:
+        bits = x.math("fabs").bits_as(I32)
+        exponent = maximum(bits >> 23, 1)
+        return bits - ((exponent - 1) << 23), exponent
+
+    (rest, a_exponent), (divisor, exponent) = split(a), split(b)
+    divisor = maximum(divisor, 1)
+
+    def reduced(rest: Value, bits: Value) -> Value:
+        # The float quotient is right or one too great, and the difference is exact if it wraps.
+        power = ((bits + 127) << 23).bits_as(F32)
+        rest = (rest << bits) - (rest.to(F32) * power / divisor.to(F32)).to(I32) * divisor
+        return select(rest < 0, rest + divisor, rest)
+
+    frame = a.builder
+    running = frame.variable(reduced(rest, frame.constant(rest.type, 0)))
+    bits_left = frame.variable(maximum(a_exponent - exponent, 0))
+    with frame.while_(lambda: any_positive(bits_left.value)):
+        bits = minimum(bits_left.value, 23)
+        running.value = reduced(running.value, bits)
+        bits_left.value -= bits
+    size = running.value.to(F32) * 2.0**-23 * (exponent << 23).bits_as(F32)
+    remainder = select(a.math("fabs") < b.math("fabs"), a, times_sign_of(size, a))
+    return select((a.math("fabs") < inf) & (b.math("fabs") > 0.0), remainder, nan)
+
+
+def _is_overshoot(remainder: Value, b: Value) -> Value:
+    """Whether the quotient toward zero is above the one rounded down."""
+    return remainder.differs(0) & ((remainder < 0) ^ (b < 0))
+
+
+@Formula
+def truncating_divide(_: Target, a: Value, b: Value) -> Value:
+    return a / b if a.type.is_float else _divided(a, b)[0]
+
+
+@Formula
+def floor_remainder(_: Target, a: Value, b: Value) -> Value:
+    remainder = _float_remainder(a, b) if a.type.is_float else _divided(a, b)[1]
+    return select(_is_overshoot(remainder, b), remainder + b, remainder)
+
+
+@Formula
+def floor_divide(target: Target, a: Value, b: Value) -> Value:
+    if not a.type.is_float:
+        quotient, remainder = _divided(a, b)
+        return select(_is_overshoot(remainder, b), quotient - 1, quotient)
+    quotient = a / b
+    whole = quotient.math("floor")
+    nearly_all = floor_remainder.compute(target, a, b).math("fabs") * 2.0 > b.math("fabs")
+    return select(whole.equals(quotient) & nearly_all, whole - 1.0, whole)
+
+
+def _reciprocal_of_one_plus(target: Target, x: Value) -> Value:
+    """As `ops.fixed_point` has it."""
+    half = (x >> 1) + 2**30
+    slope = x.builder.constant(x.type, to_fixed(-32 / 17, 29))
+    estimate = target.high_multiply(slope, half) + to_fixed(48 / 17, 29)
+    for _ in range(3):
+        error = 2**29 - target.high_multiply(half, estimate)
+        estimate += target.high_multiply(error, estimate) << 2
+    return select(estimate >= 2**30, INT32_MAX, estimate << 1)
+
+
+@Formula
+def quantized_divide(target: Target, a: Value, b: Value, mantissa: Value, exponent: Value) -> Value:
+    """From steps about the zero points to the same, as `Div.quantized` has it."""
+    dividend, divisor = select(b < 0, -a, a), maximum(maximum(b, -b), 1)
+    length = bit_length(divisor)
+    reciprocal = _reciprocal_of_one_plus(target, (divisor << (32 - length)) & INT32_MAX)
+    headroom = 31 - bit_length(dividend ^ (dividend >> 31))
+    quotient = target.high_multiply(dividend << headroom, reciprocal)
+    shift = maximum(length - 1 + headroom - exponent, 1)
+    steps = target.rounding_shift(target.high_multiply(quotient, mantissa), minimum(shift, 31))
+    unbounded = minimum(maximum(a, -1), 1) << SATURATING_BITS
+    return select(b.equals(0), unbounded, select(shift > 31, 0, steps))
+
+
+def _is_odd(whole: Value) -> Value:
+    half = whole * 0.5
+    return half > half.math("floor")
+
+
+def _integer_power(a: Value, b: Value) -> Value:
+    frame = a.builder
+    product, square, bits = map(frame.variable, (frame.constant(a.type, 1), a, b))
+    with frame.while_(lambda: any_positive(bits.value)):
+        product.value *= select((bits.value & 1).differs(0), square.value, 1)
+        square.value *= square.value
+        bits.value >>= 1
+    return product.value
+
+
+@Formula
+def power(target: Target, a: Value, b: Value) -> Value:
+    """With the special cases of C's pow."""
+    if not a.type.is_float:
+        return _integer_power(a, b)
+    size = a.math("fabs")
+    twos, rest = log_parts(size)
+    logarithm = select(size.equals(0.0), -inf, select(size < inf, twos.muladd(log(2), rest), size))
+    result = exp.compute(target, select(b.equals(0.0) | size.equals(1.0), 0.0, logarithm * b))
+    whole = b.equals(b.math("floor"))
+    result = select(whole & _is_odd(b), times_sign_of(result, a), result)
+    return select((a < 0.0) & (a > -inf), select(whole, result, nan), result)
+
+
+@Formula
+def whole_power(_: Target, a: Value, exponent: int) -> Value:
+    """For a small, positive exponent."""
+    return reduce(Value.__mul__, [a] * exponent)
+
+
+@Formula
+def quantized_power(
+    target: Target, a: Value, zero_point: Value, b: Value, log_of_step: Value, *tables: Table
+) -> Value:
+    """From a stored base and a real exponent to steps, as `Pow.quantized` has it."""
+    logarithms, coarse, fine = (table.pointer(a.builder) for table in tables)
+    logarithm = target.look_up(logarithms, a & (tables[0].length - 1)) * b - log_of_step
+    logarithm = select(logarithm > Pow.LEAST_LOG, logarithm, Pow.LEAST_LOG)
+    above_least = minimum(logarithm, float(SATURATING_BITS)) - Pow.LEAST_LOG
+    fixed = (above_least * 2.0**Pow.FRACTION_BITS).to(I32)
+    size = target.look_up(coarse, fixed >> Pow.FINE_BITS)
+    steps = nudged(size * target.look_up(fine, fixed & (tables[2].length - 1))).to(I32)
+    return select((a < zero_point) & _is_odd(b.math("rint")), -steps, steps)

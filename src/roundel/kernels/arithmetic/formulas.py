@@ -1,0 +1,134 @@
+"""The arithmetic that expressions are made of."""
+
+from math import inf
+
+import numpy as np
+
+from roundel import lang
+from roundel.kernels.expression import Formula
+from roundel.kernels.reductions.fold import Fold
+from roundel.lang import F32, I32, Value, select
+from roundel.lang.targets import Target
+from roundel.lang.values import Operand
+
+
+@Formula
+def add(_: Target, a: Value, b: Operand) -> Value:
+    return a + b
+
+
+@Formula
+def subtract(_: Target, a: Value, b: Operand) -> Value:
+    return a - b
+
+
+@Formula
+def multiply(_: Target, a: Value, b: Operand) -> Value:
+    return a * b
+
+
+@Formula
+def divide(_: Target, a: Value, b: Operand) -> Value:
+    """Of floats."""
+    return a / b
+
+
+@Formula
+def sqrt(_: Target, x: Value) -> Value:
+    return x.math("sqrt")
+
+
+@Formula
+def rsqrt(_: Target, x: Value) -> Value:
+    return 1.0 / x.math("sqrt")
+
+
+@Formula
+def maximum(target: Target, a: Value, b: Operand) -> Value:
+    """NaN if either is."""
+    return target.extreme(a, b, greater=True)
+
+
+@Formula
+def minimum(target: Target, a: Value, b: Operand) -> Value:
+    """NaN if either is."""
+    return target.extreme(a, b, greater=False)
+
+
+@Formula
+def clamp(target: Target, x: Value, least: Operand, greatest: Operand) -> Value:
+    """NaN passes through."""
+    x = x if least == -inf else target.extreme(x, least, greater=True)
+    return x if greatest == inf else target.extreme(x, greatest, greater=False)
+
+
+@Formula
+def negate(_: Target, x: Value) -> Value:
+    return -x
+
+
+@Formula
+def absolute(_: Target, x: Value) -> Value:
+    return x.math("fabs") if x.type.is_float else lang.maximum(x, -x)
+
+
+@Formula
+def square(_: Target, x: Value) -> Value:
+    return x * x
+
+
+@Formula
+def sign(_: Target, x: Value) -> Value:
+    return ((x > 0).to(I32) - (x < 0).to(I32)).to(x.type.scalar)
+
+
+floor = Formula(lambda _, x: x.math("floor"))
+ceil = Formula(lambda _, x: x.math("ceil"))
+round_to_even = Formula(lambda _, x: x.math("rint"))
+
+
+@Formula
+def leaky(_: Target, x: Value, slope: Value) -> Value:
+    return select(x >= 0.0, x, x * slope)
+
+
+@Formula
+def hard_swish(target: Target, x: Value) -> Value:
+    return x * (clamp.compute(target, x + 3.0, 0.0, 6.0) * (1 / 6))
+
+
+def any_positive(x: Value) -> Value:
+    """One truth for all the lanes."""
+    return Fold.MAX.across_lanes(x) > 0
+
+
+def nudged(x: Value) -> Value:
+    """Moved so that dropping its fraction rounds it, with ties away from zero."""
+    # Adding a half would carry the float just below it up to one.
+    nudge = float(np.nextafter(np.float32(0.5), np.float32(0)))
+    return select(x < 0.0, x - nudge, x + nudge)
+
+
+@Formula
+def snap(_: Target, x: Value, lowest: Value, highest: Value, step: Value, per_unit: Value) -> Value:
+    """The nearest of evenly spaced levels."""
+    level = nudged((lang.minimum(lang.maximum(x, lowest), highest) - lowest) * per_unit)
+    return level.math("trunc") * step + lowest
+
+
+@Formula
+def quantize(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
+    """Not yet clamped to the type's range, but within int32."""
+    steps = x / scale
+    steps = select(steps.equals(steps), lang.minimum(lang.maximum(steps, -(2.0**17)), 2.0**17), 0.0)
+    return nudged(steps).to(I32) + zero_point
+
+
+@Formula
+def dequantize(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
+    return (x - zero_point).to(F32) * scale
+
+
+@Formula
+def widen_half(target: Target, bits: Value) -> Value:
+    return target.widen_half(bits)

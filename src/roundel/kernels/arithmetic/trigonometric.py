@@ -1,0 +1,71 @@
+"""Sines and cosines of float32 vectors, as accurate for huge angles as for small ones."""
+
+from itertools import pairwise
+from math import factorial, inf, nan, pi
+
+from roundel.kernels.arithmetic.formulas import any_positive
+from roundel.kernels.arithmetic.transcendental import polynomial, times_sign_of
+from roundel.kernels.expression import Formula
+from roundel.lang import F32, I32, I64, U32, U64, Value, select
+from roundel.lang.targets import Target
+
+#: 2 / pi, to 224 binary places.
+_TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB
+#: For each exponent field, the angle that a mantissa's last bit is, in turns, to 96 binary places.
+_TURNS = [(_TWO_OVER_PI << exponent >> (224 + 150 - 94)) % 2**96 for exponent in range(256)]
+#: pi / 2, to 62 binary places.
+_QUARTER_TURN = 2 ** (224 + 62) // _TWO_OVER_PI
+#: The same in parts. All but the last have 12 bits, so their product with 12 more is exact.
+_QUARTER_PARTS = [
+    (_QUARTER_TURN % 2**high >> low) * 2.0 ** (low - 62)
+    for high, low in pairwise((63, 51, 39, 27, 0))
+]
+#: Fewer than 2**12 quarter turns.
+_MODERATE = 6000.0
+
+
+def _reduced(size: Value) -> tuple[Value, Value]:
+    """The nearest number of quarter turns, and the angle that is left, up to _MODERATE."""
+    quarters = size.muladd(2 / pi, 0.5).to(I32)
+    whole = quarters.to(F32)
+    for part in _QUARTER_PARTS:
+        size = whole.muladd(-part, size)
+    return quarters, size
+
+
+def _reduced_from_afar(target: Target, size: Value) -> tuple[Value, Value]:
+    """Whole turns drop off the top of an integer product, which leaves the angle exact."""
+    bits = size.bits_as(I32)
+    mantissa = ((bits & (2**23 - 1)) | 2**23).bits_as(U32).to(U64)
+    low, middle, high = (
+        mantissa * target.look_up(size.builder.table(U32, words), bits >> 23).to(U64)
+        for words in ([(turns >> shift) % 2**32 for turns in _TURNS] for shift in (0, 32, 64))
+    )
+    turn = (high << 32) + middle + (low >> 32)
+    angle = (turn << 2).bits_as(I64).to(F32) * (pi / 2 * 2.0**-64)
+    return ((turn + 2**61) >> 62).to(I32), angle
+
+
+def _sine(target: Target, size: Value, quarters_ahead: int) -> Value:
+    frame, moderate = size.builder, size <= _MODERATE
+    reduction = [frame.variable(part) for part in _reduced(select(moderate, size, 0.0))]
+    with frame.when(any_positive(1 - moderate.to(I32))):
+        for variable, part in zip(reduction, _reduced_from_afar(target, size), strict=True):
+            variable.value = select(moderate, variable.value, part)
+    quarter, angle = reduction[0].value + quarters_ahead, reduction[1].value
+    cosine, sine = (
+        polynomial(angle * angle, [(-1) ** n / factorial(2 * n + odd) for n in range(5)])
+        for odd in (0, 1)
+    )
+    result = select((quarter & 1).differs(0), cosine, sine * angle)
+    return select(size < inf, times_sign_of(result, (quarter << 30).bits_as(F32)), nan)
+
+
+@Formula
+def sin(target: Target, x: Value) -> Value:
+    return times_sign_of(_sine(target, x.math("fabs"), 0), x)
+
+
+@Formula
+def cos(target: Target, x: Value) -> Value:
+    return _sine(target, x.math("fabs"), 1)

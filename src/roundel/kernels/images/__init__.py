@@ -1,0 +1,1 @@
+"""Windows that slide over images, which convolutions use too; pooling and resizing."""

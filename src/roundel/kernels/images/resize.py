@@ -1,0 +1,132 @@
+"""Resizing images, by tables of which input rows and columns each output takes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from roundel.ir import Dim
+from roundel.ir.dims import product
+from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.images.window import images_in_range
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.view import View, static
+from roundel.lang import I32, I64, INDEX, Index, Pointer, Value
+from roundel.lang.targets.product import Block, blocks_of
+from roundel.lang.types import lanes_for
+from roundel.ops.resize import WEIGHT_BITS
+
+
+@dataclass(frozen=True)
+class _Resize(Kernel):
+    """Its rows are those of the output images, counted straight through the batch."""
+
+    image: View
+    epilogue: Epilogue
+    #: Both [taps, outputs].
+    input_rows: View
+    input_columns: View
+
+    @property
+    def rows(self) -> Dim:
+        return product(self.epilogue.output.shape[:2])
+
+    @property
+    def overwritable(self) -> Sequence[View]:
+        return self.epilogue.operands
+
+    def _rows(self, frame: Frame) -> Iterator[tuple[Index, Index]]:
+        batches, height, *_ = self.epilogue.output.shape
+        for (batch,), first, end in images_in_range(frame, (batches,), height):
+            with frame.loop(first, end) as row:
+                yield batch, row
+
+    def _write_pixel(
+        self, frame: Frame, pixel: Sequence[Index], result: Callable[[Index, Block], Value]
+    ) -> None:
+        lanes = frame.target.lanes
+        sizes = (4 * lanes, lanes) if lanes > 1 else (1,)
+        for channel, length in frame.sweep(0, frame.size(self.image.shape[3]), *sizes):
+            pieces = [Piece((), b, result(channel + b.start, b)) for b in blocks_of(length, lanes)]
+            Writer(frame, self.epilogue, [*pixel, channel]).write(pieces)
+
+
+def _taps(frame: Frame, table: View, output: Index) -> list[Value]:
+    return [frame.pointer(table, [tap, output]).load() for tap in range(static(table.shape[0]))]
+
+
+def _places(frame: Frame, table: View, output: Index) -> list[Value]:
+    return [place.to(INDEX) for place in _taps(frame, table, output)]
+
+
+@dataclass(frozen=True)
+class Nearest(_Resize):
+    def emit(self, frame: Frame) -> None:
+        for batch, row in self._rows(frame):
+            (y,) = _places(frame, self.input_rows, row)
+            with frame.loop(0, frame.size(self.input_columns.shape[1])) as column:
+                (x,) = _places(frame, self.input_columns, column)
+                pixel = frame.pointer(self.image, [batch, y, x])
+                self._write_pixel(frame, [batch, row, column], partial(self._load, frame, pixel))
+
+    def _load(self, frame: Frame, pixel: Pointer, channel: Index, block: Block) -> Value:
+        return load_block(frame, self.image, pixel + channel, block)
+
+
+@dataclass(frozen=True)
+class Bilinear(_Resize):
+    """Weighs two input rows into scratch, and then blends each output from two of its columns."""
+
+    #: Both [2, outputs], in float32 or in fixed point.
+    row_weights: View
+    column_weights: View
+    #: [lines, width * channels + a vector]. One line holds the sum of the two rows. Two keep
+    #: them apart, for when the four terms must be rounded and added in a fixed order.
+    lines: View
+
+    def emit(self, frame: Frame) -> None:
+        depth = frame.size(self.image.shape[3])
+        lines = [frame.pointer(self.lines, [n]) for n in range(static(self.lines.shape[0]))]
+        # Whole vectors are read from the lines, so what follows their last pixel must be tame.
+        for line in lines:
+            (line + frame.size(self.image.shape[2]) * depth).store(0, frame.target.lanes)
+        for batch, row in self._rows(frame):
+            self._weigh_rows(frame, batch, row, lines)
+            with frame.loop(0, frame.size(self.input_columns.shape[1])) as column:
+                places = _places(frame, self.input_columns, column)
+                weights = _taps(frame, self.column_weights, column)
+                terms = [
+                    (line + place * depth, weight)
+                    for place, weight in zip(places, weights, strict=True)
+                    for line in lines
+                ]
+                self._write_pixel(frame, [batch, row, column], partial(self._blend, terms))
+
+    def _weigh_rows(self, frame: Frame, batch: Index, row: Index, lines: list[Pointer]) -> None:
+        rows = [frame.pointer(self.image, [batch, y]) for y in _places(frame, self.input_rows, row)]
+        weights = _taps(frame, self.row_weights, row)
+        length = frame.size(product(self.image.shape[2:]))
+        for start, count in frame.sweep(0, length, frame.target.lanes):
+            block = Block(0, count, lanes_for(count))
+            top, bottom = (
+                load_block(frame, self.image, first + start, block).to(self.lines.element) * weight
+                for first, weight in zip(rows, weights, strict=True)
+            )
+            parts = [top + bottom] if len(lines) == 1 else [top, bottom]
+            for line, part in zip(lines, parts, strict=True):
+                (line + start).store(part, count)
+
+    def _blend(self, terms: list[tuple[Pointer, Value]], channel: Index, block: Block) -> Value:
+        loaded = [((pixel + channel).load(block.lanes), weight) for pixel, weight in terms]
+        if not self.lines.element.is_float:
+            wide = I32 if self.image.element.bits == 8 else I64
+            left, right = (value.to(wide) * weight.to(wide) for value, weight in loaded)
+            total, bits = left + right, 2 * WEIGHT_BITS
+            # Ties go away from zero, since a negative sum is first made one less.
+            return ((total + (1 << bits - 1) + (total >> wide.bits - 1)) >> bits).to(I32)
+        if len(loaded) > 2:
+            first, *others = (value * weight for value, weight in loaded)
+            return (sum(others, first) + 0.5).to(I32)
+        (left, left_weight), (right, right_weight) = loaded
+        if self.image.element.is_float:
+            return left.muladd(left_weight, right * right_weight)
+        return left.muladd(left_weight, right.muladd(right_weight, 0.5)).to(I32)

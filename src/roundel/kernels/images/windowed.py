@@ -1,0 +1,95 @@
+"""What convolution and pooling kernels have in common."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from roundel.ir import Dim
+from roundel.kernels.epilogue import Epilogue, load_block
+from roundel.kernels.images.window import Band, Window
+from roundel.kernels.kernel import Frame, Kernel, views_in
+from roundel.kernels.reach import Reach
+from roundel.kernels.view import CACHE_LINE, View
+from roundel.lang import F32, Index, Type, Value, Variable
+from roundel.lang.targets.product import Block
+
+
+@dataclass(frozen=True)
+class Windowed(Kernel):
+    """Its rows are those of the output images, counted straight through the batch."""
+
+    window: Window
+    epilogue: Epilogue
+
+    @property
+    def rows(self) -> Dim:
+        return self.window.rows
+
+    @property
+    def by_image_rows(self) -> bool:
+        """False if a subclass has other rows after all."""
+        return True
+
+    @property
+    def overwritable(self) -> Sequence[View]:
+        return self.epilogue.operands
+
+    def by_row(self) -> list[Reach]:
+        if not self.by_image_rows:
+            return []
+        axes = self.epilogue.output.rank - 2
+        output, *operands = (Reach.of(view, axes) for view in views_in(self.epilogue))
+        return [output, self.window.by_row(), *operands]
+
+    def limited(self, rows: int) -> Kernel:
+        return replace(self, window=self.window.limited(rows))
+
+    def bands(self, frame: Frame) -> Iterator[Band]:
+        if frame.target.threads > 1 and not frame.is_part and self.rows == self.window.outputs[0]:
+            self._fetch_edges(frame)
+        return self.window.bands(frame)
+
+    def _fetch_edges(self, frame: Frame) -> None:
+        """Asks at once for the rows that two threads touch. One by one, each line would stall."""
+        window, output = self.window, self.epilogue.output
+        down, top = window.down, window.padding.top
+        if down.span > down.stride:
+            for edge in (frame.start, frame.stop):
+                first = edge * down.stride - top
+                _fetch(frame, window.image, first, down.span - down.stride, to_write=False)
+        if not output.border.is_empty:
+            above, below = output.border.bottom, output.border.top
+            _fetch(frame, output, frame.start, above, to_write=True)
+            _fetch(frame, output, frame.stop - below, below, to_write=True)
+
+    def start_sums(
+        self,
+        frame: Frame,
+        bias: View | None,
+        summed: Type,
+        channel: Index,
+        blocks: Sequence[Block],
+        pixels: int,
+    ) -> list[list[Variable]]:
+        """A sum for each pixel and block, holding the bias."""
+        starts = self.starts(frame, bias, summed, channel, blocks)
+        return [[frame.variable(start) for start in starts] for _ in range(pixels)]
+
+    def starts(
+        self, frame: Frame, bias: View | None, summed: Type, channel: Index, blocks: Sequence[Block]
+    ) -> list[Value]:
+        if bias is None:
+            element = (
+                F32
+                if any(v.element.is_float for v in (self.window.image, self.window.source))
+                else summed
+            )
+            return [frame.constant(element.of(block.lanes), 0) for block in blocks]
+        first = frame.pointer(bias, [channel])
+        return [load_block(frame, bias, first + block.start, block) for block in blocks]
+
+
+def _fetch(frame: Frame, image: View, first: Index, rows: int, *, to_write: bool) -> None:
+    row_bytes = frame.size(image.strides[-3]) * image.element.bytes
+    start, skipped = frame.pointer(image), first * row_bytes
+    with frame.loop(0, rows * row_bytes, CACHE_LINE) as distance:
+        start.prefetch(skipped + distance, to_write=to_write)

@@ -1,0 +1,1 @@
+"""Kernels whose addresses depend on their data."""

@@ -1,0 +1,118 @@
+"""Quantizing float inputs on each run, so that they can meet int8 weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.ir import Array, Dim, DType
+from roundel.ir.dims import product
+from roundel.kernels.arithmetic.formulas import nudged
+from roundel.kernels.copy import Copy
+from roundel.kernels.expression import Expression, Formula
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.products.linear import Linear
+from roundel.kernels.products.matrix import Finish, as_filters, matrix_product
+from roundel.kernels.reductions.fold import Fold
+from roundel.kernels.view import View, dense_strides
+from roundel.lang import F32, I32, Index, Value, maximum, minimum, select
+from roundel.lang.targets import Target
+
+
+@dataclass(frozen=True)
+class QuantizeRows(Kernel):
+    x: View
+    #: Steps from each row's zero point.
+    steps: View
+    scales: View
+    asymmetric: bool
+
+    @property
+    def rows(self) -> Dim:
+        return self.x.shape[0]
+
+    def _vectors(self, frame: Frame, row: Index) -> Iterator[tuple[Index, int, Value]]:
+        """Spare lanes hold zero, which every range includes anyway."""
+        lanes = frame.target.lanes
+        for column, length in frame.sweep(0, frame.size(self.x.shape[1]), lanes):
+            yield column, length, frame.pointer(self.x, [row, column]).load(length, lanes)
+
+    def emit(self, frame: Frame) -> None:
+        with frame.loop(frame.start, frame.stop) as row:
+            zero = frame.constant(F32.of(frame.target.lanes), 0)
+            lows, highs, nans = (frame.variable(zero) for _ in range(3))
+            for _, _, x in self._vectors(frame, row):
+                lows.value, highs.value = minimum(lows.value, x), maximum(highs.value, x)
+                nans.value = select(x.differs(x), x, nans.value)
+            least = Fold.MIN.across_lanes(lows.value + nans.value)
+            greatest = Fold.MAX.across_lanes(highs.value + nans.value)
+            if self.asymmetric:
+                scale = (greatest - least) / 255.0
+                inverse = 1.0 / scale
+                zero_point = _rounded(-128.0 - least * inverse, -128)
+            else:
+                reach = maximum(greatest, -least)
+                scale, inverse, zero_point = reach / 127.0, 127.0 / reach, frame.constant(I32, 0)
+            frame.pointer(self.scales, [row]).store(scale)
+            for column, length, x in self._vectors(frame, row):
+                moved = x * inverse + zero_point.to(F32) if self.asymmetric else x * inverse
+                steps = _rounded(moved, -128 if self.asymmetric else -127) - zero_point
+                stored = (steps + self.steps.bias).to(self.steps.element)
+                frame.pointer(self.steps, [row, column]).store(stored, length)
+
+
+def _rounded(x: Value, least: int) -> Value:
+    x = select(x.equals(x), minimum(maximum(x, float(least)), 127.0), 0.0)
+    return nudged(x).to(I32)
+
+
+@Formula
+def _real(_: Target, sums: Value, row_scale: Value, weight_scale: Value) -> Value:
+    return sums.to(F32) * (row_scale * weight_scale)
+
+
+class Quantized(NamedTuple):
+    """A float view as integers, and the kernels that make them."""
+
+    steps: View
+    #: With a length of 1 for each axis that shares a scale.
+    scales: View
+    kernels: list[Kernel]
+
+    @classmethod
+    def of(cls, x: View, shared_axes: int, *, asymmetric: bool) -> "Quantized":
+        kernels: list[Kernel] = []
+        if x.strides != dense_strides(x.shape) and 0 not in x.shape:
+            strided, x = x, View.scratch(x.dtype, x.shape)
+            kernels.append(Copy.of(strided, x))
+        leading = x.shape[: x.rank - shared_axes]
+        matrix = product(leading), product(x.shape[len(leading) :])
+        steps = View.scratch(DType.INT16 if asymmetric else DType.INT8, x.shape)
+        scales = View.scratch(DType.FLOAT32, (*leading, *[1] * shared_axes))
+        rows, stored = (view.restrided(matrix, dense_strides(matrix)) for view in (x, steps))
+        kernels.append(QuantizeRows(rows, stored, scales.restrided(matrix[:1], [1]), asymmetric))
+        return cls(steps, scales, kernels)
+
+    def linear(self, filters: View) -> Linear:
+        limits = (-255, 255) if self.steps.dtype is DType.INT16 else (-127, 127)
+        return Linear(filters, input_limits=limits)
+
+    def real(self, sums: Expression, weight_scales: Array) -> Expression:
+        """The sums of a product with these steps, as floats."""
+        return _real(sums, self.scales, View.constant(np.squeeze(weight_scales)))
+
+
+def hybrid_matrix_product(
+    target: Target, x: View, weights: View, scales: Array, finish: Finish, *, asymmetric: bool
+) -> list[Kernel]:
+    """x [*batch, rows, depth] times int8 weights [*batch, channels, depth], to a float result.
+
+    The epilogue's shape is [*batch, rows, channels].
+    """
+    inputs = Quantized.of(x, 1, asymmetric=asymmetric)
+    linear = inputs.linear(as_filters(weights))
+    kernels = matrix_product(
+        target, inputs.steps, linear, lambda sums: finish(inputs.real(sums, scales))
+    )
+    return [*inputs.kernels, *kernels]

@@ -1,0 +1,1 @@
+"""Kernels that combine the values along an axis."""

@@ -1,0 +1,117 @@
+"""Ways of combining many values into one, which reductions, pools and softmax share."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from math import inf
+
+from roundel.kernels.arithmetic.fixed_functions import may_borrow_floats
+from roundel.kernels.expression import RESULT, Expression, Result, compute
+from roundel.kernels.kernel import Frame
+from roundel.kernels.view import View
+from roundel.lang import F32, I32, I64, Builder, Index, Type, Value, maximum, minimum, select
+from roundel.lang.targets.base import PORTABLE
+
+#: Adding a float to a much larger one loses it, so long sums are taken in stretches.
+STRETCH = 1024
+
+
+class Fold(Enum):
+    SUM = "sum"
+    PRODUCT = "product"
+    MAX = "max"
+    MIN = "min"
+
+    def identity(self, builder: Builder, type: Type) -> Value:
+        least, greatest = (-inf, inf) if type.is_float else type.limits
+        numbers = {Fold.SUM: 0, Fold.PRODUCT: 1, Fold.MAX: least, Fold.MIN: greatest}
+        return builder.constant(type, numbers[self])
+
+    def combine(self, a: Value, b: Value) -> Value:
+        """NaN if either is."""
+        if self is Fold.SUM:
+            return a + b
+        if self is Fold.PRODUCT:
+            return a * b
+        target = a.builder.target if isinstance(a.builder, Frame) else PORTABLE
+        return target.extreme(a, b, greater=self is Fold.MAX)
+
+    def across_lanes(self, vector: Value) -> Value:
+        while vector.lanes > 1:
+            half = vector.lanes // 2
+            vector = self.combine(vector.lanes_from(0, half), vector.lanes_from(half, half))
+        return vector
+
+    def masked(self, vector: Value, length: int) -> Value:
+        """With the identity in all lanes past the first `length`."""
+        if length == vector.lanes:
+            return vector
+        picks = [lane + vector.lanes * (lane >= length) for lane in range(vector.lanes)]
+        return vector.shuffle(picks, self.identity(vector.builder, vector.type))
+
+
+class Average(Enum):
+    """How a sum is divided by the number of its terms."""
+
+    #: In float32, whatever was summed.
+    REAL = "real"
+    TOWARD_ZERO = "toward zero"
+    #: With ties away from zero.
+    ROUNDED = "rounded"
+    #: The same for sums below 2**23, which floats divide exactly. Vectors cannot divide integers.
+    ROUNDED_SMALL = "rounded, small"
+
+
+@dataclass(frozen=True)
+class Folding:
+    """A fold of a term of each element. Floats stay floats; integers have at least 32 bits."""
+
+    fold: Fold
+    #: RESULT stands for the element. Any views have one value for each output.
+    term: Expression = RESULT
+    average: Average | None = None
+    #: Whether integers are widened to 64 bits, before the term.
+    wide: bool = False
+
+    def start(self, frame: Frame, view: View, lanes: int) -> Value:
+        return self.fold.identity(frame, self._element(view).of(lanes))
+
+    def _element(self, view: View) -> Type:
+        return I64 if self.wide and not view.element.is_float else loaded_type(view)
+
+    def term_of(
+        self, frame: Frame, view: View, loaded: Value, operands: Mapping[View, Value]
+    ) -> Value:
+        def leaf(part: View | Result) -> Value:
+            value = operands[part] if isinstance(part, View) else loaded
+            return value.to(self._element(view))
+
+        return compute(self.term, frame.target, leaf)
+
+    def finish(self, total: Value, count: Index) -> Value:
+        if self.average is None:
+            return total
+        divisor = total.builder.index(maximum(count, 1))
+        if self.average is Average.REAL:
+            return total.to(F32) / divisor.to(F32)
+        divisor = divisor.to(total.type.scalar)
+        if self.average is not Average.TOWARD_ZERO:
+            total = select(total > 0, total + (divisor >> 1), total - (divisor >> 1))
+        if self.average is Average.ROUNDED_SMALL and may_borrow_floats(total):
+            return (total.to(F32) / divisor.to(F32)).to(I32)
+        return total // divisor
+
+
+def loaded_type(view: View) -> Type:
+    """What `load_block` makes of the view's elements."""
+    return I32 if view.element.bits < 32 else view.element
+
+
+def stretches(frame: Frame, length: Index, lanes: int = 1) -> Iterator[tuple[Index, Index]]:
+    """Yields the start and length of each, inside loops. Each lane sums a stretch of its own."""
+    size = STRETCH * lanes
+    if isinstance(length, int):
+        yield from frame.sweep(0, length, size)
+    else:
+        with frame.loop(0, length, size) as start:
+            yield start, minimum(length - start, size)

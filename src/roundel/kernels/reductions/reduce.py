@@ -1,0 +1,159 @@
+"""Reduce: folding some axes of a view into one value each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from roundel.ir import Dim
+from roundel.ir.dims import product
+from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.kernel import Frame, Kernel, map_views, views_in
+from roundel.kernels.reductions.fold import Folding, stretches
+from roundel.kernels.view import View, as_rows, merge_axes
+from roundel.lang import I32, I64, Index, Pointer, Value, Variable, maximum, minimum, select
+from roundel.lang.targets.product import Block, blocks_of
+from roundel.lang.types import lanes_for
+
+
+def lanes_along(frame: Frame, view: View) -> int:
+    """The lanes of the vectors that run along a view's last axis."""
+    lanes, length = frame.target.lanes if view.strides[-1] == 1 else 1, view.shape[-1]
+    return min(lanes, lanes_for(max(length, 1))) if isinstance(length, int) else lanes
+
+
+@dataclass(frozen=True)
+class _Reduction(Kernel):
+    #: The first element of what goes into each output.
+    firsts: View
+    #: All that goes into the first output.
+    span: View
+    epilogue: Epilogue
+
+    @property
+    def rows(self) -> Dim:
+        return self.firsts.shape[0]
+
+    def _address(self, frame: Frame, first: Pointer, position: Sequence[Index]) -> Pointer:
+        for index, stride in zip(position, self.span.strides, strict=False):
+            first += index * frame.size(stride)
+        return first
+
+
+def _arranged(x: View, axes: Sequence[int], others: Sequence[View]) -> list[View]:
+    """The firsts and the span, then the views that have a value for each output."""
+    firsts = x.transposed([axis for axis in range(x.rank) if axis not in axes])
+    (span,) = merge_axes([x.transposed(axes)])
+    firsts, *others = as_rows([firsts, *(view.reshaped(firsts.shape) for view in others)])
+    return [firsts, span if span.rank else span.expanded(0), *others]
+
+
+@dataclass(frozen=True)
+class Reduce(_Reduction):
+    folding: Folding
+
+    @classmethod
+    def of(cls, folding: Folding, x: View, axes: Sequence[int], epilogue: Epilogue) -> "Reduce":
+        views = iter(_arranged(x, axes, views_in((epilogue, folding))))
+        return cls(next(views), next(views), *map_views((epilogue, folding), lambda _: next(views)))
+
+    def emit(self, frame: Frame) -> None:
+        *outer, width = self.firsts.shape
+        # Vectors run along whichever axis has neighbours in memory: a kept one or a folded one.
+        along_kept = self.span.strides[-1] != 1 or (self.firsts.strides[-1] == 1 and width != 1)
+        along_kept = along_kept and self.epilogue.output.strides[-1] == 1
+        lanes = frame.target.lanes if along_kept else 1
+        sizes = (4 * lanes, lanes) if lanes > 1 else (1,)
+        count = frame.size(product(self.span.shape))
+        with frame.nest(outer, ranged=True) as position:
+            for column, length in frame.sweep(0, frame.size(width), *sizes):
+                origin = [*position, column]
+                blocks = blocks_of(length, lanes)
+                if along_kept:
+                    totals = self._fold_vectors(frame, origin, blocks)
+                else:
+                    totals = [self._fold_span(frame, origin)]
+                results = (self.folding.finish(total, count) for total in totals)
+                pieces = [Piece((), *both) for both in zip(blocks, results, strict=True)]
+                Writer(frame, self.epilogue, origin).write(pieces)
+
+    def _operands(self, frame: Frame, origin: Sequence[Index], block: Block) -> dict[View, Value]:
+        position = [*origin[:-1], origin[-1] + block.start]
+        return {
+            view: load_block(frame, view, frame.pointer(view, position), block)
+            for view in views_in(self.folding)
+        }
+
+    def _fold_vectors(
+        self, frame: Frame, origin: Sequence[Index], blocks: Sequence[Block]
+    ) -> list[Value]:
+        totals = self._totals(frame, [block.lanes for block in blocks])
+        operands = [self._operands(frame, origin, block) for block in blocks]
+        step, spacing = frame.size(self.span.strides[-1]), frame.size(self.firsts.strides[-1])
+        for first, length, partial in self._stretches(frame, origin, totals, 1):
+            with frame.loop(0, length) as index:
+                line = first + index * step
+                for total, block, given in zip(partial, blocks, operands, strict=True):
+                    loaded = load_block(frame, self.firsts, line + block.start * spacing, block)
+                    term = self.folding.term_of(frame, self.span, loaded, given)
+                    total.value = self.folding.fold.combine(total.value, term)
+        return [total.value for total in totals]
+
+    def _fold_span(self, frame: Frame, origin: Sequence[Index]) -> Value:
+        fold, lanes = self.folding.fold, lanes_along(frame, self.span)
+        totals = self._totals(frame, [lanes])
+        operands = self._operands(frame, origin, Block(0, 1, 1))
+        step = frame.size(self.span.strides[-1])
+        for first, length, (total,) in self._stretches(frame, origin, totals, lanes):
+            for index, count in frame.sweep(0, length, lanes):
+                loaded = load_block(frame, self.span, first + index * step, Block(0, count, lanes))
+                term = self.folding.term_of(frame, self.span, loaded, operands)
+                total.value = fold.combine(total.value, fold.masked(term, count))
+        return fold.across_lanes(totals[0].value)
+
+    def _totals(self, frame: Frame, lanes: Sequence[int]) -> list[Variable]:
+        return [frame.variable(self.folding.start(frame, self.span, count)) for count in lanes]
+
+    def _stretches(
+        self, frame: Frame, origin: Sequence[Index], totals: Sequence[Variable], lanes: int
+    ) -> Iterator[tuple[Pointer, Index, list[Variable]]]:
+        """Yields stretches of the span's last axis, each with fresh totals to fold into."""
+        *outer, width = self.span.shape
+        first = frame.pointer(self.firsts, origin)
+        with frame.nest(outer) as position:
+            for start, length in stretches(frame, frame.size(width), lanes):
+                partial = self._totals(frame, [total.value.lanes for total in totals])
+                yield self._address(frame, first, [*position, start]), length, partial
+                for total, part in zip(totals, partial, strict=True):
+                    total.value = self.folding.fold.combine(total.value, part.value)
+
+
+@dataclass(frozen=True)
+class RescaledProduct(_Reduction):
+    """A product of quantized values, in order, that is rounded to 32 bits at each factor."""
+
+    zero_point: int
+    mantissa: int
+    shift: int
+
+    @classmethod
+    def of(
+        cls, x: View, axes: Sequence[int], epilogue: Epilogue, *numbers: int
+    ) -> "RescaledProduct":
+        firsts, span, *others = _arranged(x, axes, views_in(epilogue))
+        return cls(firsts, span, epilogue.rearranged(lambda _: others), *numbers)
+
+    def emit(self, frame: Frame) -> None:
+        one = Block(0, 1, 1)
+        with frame.nest(self.firsts.shape, ranged=True) as origin:
+            first = frame.pointer(self.firsts, origin)
+            running = frame.variable(frame.constant(I64, 0))
+            with frame.nest(self.span.shape) as position:
+                loaded = load_block(frame, self.span, self._address(frame, first, position), one)
+                factor = (loaded - self.zero_point).to(I64)
+                is_first = frame.index(sum(position)).equals(0)
+                running.value = select(is_first, factor, self._rescaled(running.value * factor))
+            # Far enough out to saturate, with room left for a zero point.
+            steps = minimum(maximum(self._rescaled(running.value), -(2**30)), 2**30).to(I32)
+            Writer(frame, self.epilogue, origin).write([Piece((), one, steps)])
+
+    def _rescaled(self, x: Value) -> Value:
+        return ((x * self.mantissa + (1 << self.shift - 1)) >> self.shift).to(I32).to(I64)

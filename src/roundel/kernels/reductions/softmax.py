@@ -1,0 +1,62 @@
+"""Softmax over each row of a matrix."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from roundel.ir import Dim
+from roundel.kernels.arithmetic.transcendental import exp_of_negative
+from roundel.kernels.epilogue import load_block
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.reductions.fold import Fold, loaded_type, stretches
+from roundel.kernels.reductions.reduce import lanes_along
+from roundel.kernels.view import View
+from roundel.lang import F32, Index, Value
+from roundel.lang.targets.product import Block
+
+
+@dataclass(frozen=True)
+class RowKernel(Kernel):
+    x: View
+
+    @property
+    def rows(self) -> Dim:
+        return self.x.shape[0]
+
+    def vectors(
+        self, frame: Frame, view: View, row: Index, lanes: int, *stretch: Index
+    ) -> Iterator[tuple[Index, Block, Value]]:
+        """Yields a whole row, or the stretch of it with the given start and length."""
+        start, length = stretch or (0, frame.size(view.shape[1]))
+        for offset, count in frame.sweep(0, length, lanes):
+            column, block = start + offset, Block(0, count, lanes)
+            yield column, block, load_block(frame, view, frame.pointer(view, [row, column]), block)
+
+    def greatest(self, frame: Frame, row: Index) -> Value:
+        lanes = lanes_along(frame, self.x)
+        greatest = frame.variable(Fold.MAX.identity(frame, loaded_type(self.x).of(lanes)))
+        for _, block, x in self.vectors(frame, self.x, row, lanes):
+            greatest.value = Fold.MAX.combine(greatest.value, Fold.MAX.masked(x, block.length))
+        return Fold.MAX.across_lanes(greatest.value)
+
+
+@dataclass(frozen=True)
+class FloatSoftmax(RowKernel):
+    output: View
+    beta: float
+
+    def emit(self, frame: Frame) -> None:
+        lanes = lanes_along(frame, self.x)
+        zeros = frame.constant(F32.of(lanes), 0)
+        with frame.loop(frame.start, frame.stop) as row:
+            greatest = self.greatest(frame, row)
+            total = frame.variable(zeros)
+            for stretch in stretches(frame, frame.size(self.x.shape[1]), lanes):
+                partial = frame.variable(zeros)
+                for column, block, x in self.vectors(frame, self.x, row, lanes, *stretch):
+                    weights = exp_of_negative((x - greatest) * self.beta)
+                    frame.pointer(self.output, [row, column]).store(weights, block.length)
+                    partial.value += Fold.SUM.masked(weights, block.length)
+                total.value += partial.value
+            share = 1.0 / Fold.SUM.across_lanes(total.value)
+            for column, block, weights in self.vectors(frame, self.output, row, lanes):
+                frame.pointer(self.output, [row, column]).store(weights * share, block.length)
