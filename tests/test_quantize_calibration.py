@@ -187,7 +187,7 @@ def test_an_overflow_is_named():
         ({"percentiles": (5, 95)}, "the method is histogram"),
         ({"method": "percentile", "percentiles": 99}, "must be two numbers"),
         ({"method": "percentile", "percentiles": (1, 101)}, "from 0 to 100"),
-        ({"method": "moving_average", "moving_average": (0, 0.1)}, "1, 2 or more"),
+        ({"method": "moving_average", "moving_average": (0, 0.1)}, "a whole number from 1 up"),
     ],
     ids=range(5),
 )

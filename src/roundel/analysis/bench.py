@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
@@ -15,6 +15,7 @@ from roundel.compiler.program import Port
 from roundel.formats.source import ModelFile
 from roundel.ir import Array, DType
 from roundel.ir.dims import example_shape
+from roundel.progress import Progress
 from roundel.runtime.session import Session
 
 #: Engines take turns this long, or of one run if that is longer.
@@ -78,7 +79,7 @@ def time_in_turns(
     engines: Mapping[str, Run],
     inputs: Sequence[Array],
     seconds: float,
-    progress: Callable[[float], None] | None = None,
+    progress: Progress | None = None,
     turn_seconds: float = _TURN_SECONDS,
 ) -> dict[str, Latency]:
     """Times every call singly. The engines alternate, so drift and noise reach them alike."""
@@ -111,7 +112,7 @@ def compare(
     peers: Sequence[str],
     inputs: Sequence[Array],
     seconds: float,
-    progress: Callable[[float], None] | None = None,
+    progress: Progress | None = None,
 ) -> list[Contender]:
     """Roundel, then each peer, all on the same inputs and as many threads."""
     ours = session.run(*inputs)

@@ -10,11 +10,12 @@ from typing import Any
 from roundel.analysis.measuring import Measuring, Side, Totals
 from roundel.analysis.metrics import Difference
 from roundel.analysis.pairing import paired_data
-from roundel.analysis.parallel import Progress, map_merge
+from roundel.analysis.parallel import map_merge
 from roundel.analysis.tapping import activations
 from roundel.errors import ModelError, OptionError
 from roundel.files import PathLike
 from roundel.ir import DType, Model, Tensor
+from roundel.progress import Progress
 
 #: The SQNR in decibels below which a layer has diverged: an error of 10%, or of 0.1% if neither
 #: model has anything of lower precision than float32.

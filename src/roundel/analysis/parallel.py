@@ -17,11 +17,10 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from roundel.data import Dataset, Sample
 from roundel.errors import OptionError
+from roundel.progress import Progress
 
 Result = TypeVar("Result")
 Job: TypeAlias = Callable[[list[Sample]], Result]
-#: Is told what share of the work is done, if that is known.
-Progress: TypeAlias = Callable[[float], None]
 
 CHUNK_SAMPLES = 16
 _CHUNK_BYTES = 8 << 20

@@ -6,12 +6,12 @@ from typing import Any
 from roundel.api.model import Model, ir_of
 from roundel.errors import OptionError
 from roundel.files import PathLike
+from roundel.options import one_of
 
 
 def requantize(model: Model | PathLike, to: str = "uint8") -> Model:
     """An int8 model as uint8, with the same scales: values and zero points grow by 128."""
     from roundel.quantization import requantizing
-    from roundel.quantization.scheme import one_of
 
     one_of("the type to requantize to", to, ["uint8"])
     return Model(requantizing.requantize(ir_of(model)))

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 from roundel.api.model import Model, as_path, ir_of
 from roundel.errors import OptionError, located
 from roundel.files import PathLike
+from roundel.options import real_number, whole_number
 from roundel.training.examples import Examples, read_examples
 from roundel.training.fitting import Progress, Run, for_loss, with_loss
 from roundel.training.metrics import ACCURACY, METRICS
@@ -61,8 +62,7 @@ def train(
     listed = [metrics] if isinstance(metrics, str) else metrics or ()
     names = list(dict.fromkeys(choice("metric", name, METRICS) for name in listed))
     if checkpoint_every is not None:
-        if not isinstance(checkpoint_every, Integral) or checkpoint_every < 1:
-            raise OptionError(f"checkpoint_every is {checkpoint_every!r:.40}, but must count steps")
+        whole_number("checkpoint_every", checkpoint_every, 1)
         if checkpoint is None:
             raise OptionError("checkpoint_every is given, but no checkpoint")
     network = Network(original, settings.layers)
@@ -72,10 +72,8 @@ def train(
     examples = for_loss(examples, network, settings.loss)
     held_out: Examples | None = None
     if isinstance(validation, Real):
-        if not 0 <= float(validation) < 1:
-            raise OptionError(f"validation is {validation}, but a share must be from 0 to below 1")
-        if validation:
-            examples, held_out = examples.split(float(validation), settings.seed)
+        if share := real_number("the share for validation", validation, 0, 1, below=True):
+            examples, held_out = examples.split(share, settings.seed)
     elif validation is not None:
         with located("validation"):
             held_out = for_loss(read_examples(network, validation), network, settings.loss)

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 from math import isfinite
-from numbers import Integral
 from typing import NamedTuple, TypeAlias
 
-from roundel.errors import OptionError, nearest_hint
+from roundel.errors import OptionError
+from roundel.options import one_of, whole_number
 
 FORMATS = ("arrays", "hdf5", "list", "directory", "images")
 _SIZE = re.compile(r"([1-9][0-9]{0,3})(?:\s*[x×,]\s*([1-9][0-9]{0,3}))?")
@@ -42,28 +42,25 @@ class Data:
         limit: int | None = None,
     ) -> None:
         self.source = source
-        self.format = None if format is None else _choice("data format", format, FORMATS)
+        self.format = None if format is None else _format(format)
         self.is_scaled = mean is not None or deviation is not None
         self.mean = _numbers("mean", 0 if mean is None else mean)
         self.deviation = _numbers("deviation", 1 if deviation is None else deviation)
         self.resize = None if resize is None else _resize(resize)
-        self.limit = None if limit is None else _whole("limit", limit, 1)
+        self.limit = None if limit is None else whole_number("limit", limit, 1)
         if min(self.deviation) <= 0:
             raise OptionError(f"deviation is {deviation!r:.60}, but must be above 0")
 
     @classmethod
     def random(cls, count: int = 3, seed: int = 0) -> "Data":
         """Floats from -5 to 5, plain integers from 0 to 100, and any quantized value."""
-        return cls(Random(_whole("the count of samples", count, 1), _whole("seed", seed, 0)))
+        return cls(
+            Random(whole_number("the count of samples", count, 1), whole_number("seed", seed, 0))
+        )
 
 
-def _choice(what: str, given: object, known: Sequence[str]) -> str:
-    name = str(given).strip().lower()
-    name = _ONE_SPELLINGS.get(name, name)
-    if name not in known:
-        remedy = nearest_hint(name, known) or f"choose from {', '.join(known)}"
-        raise OptionError(f"there is no {what} {given!r:.60}", remedy=remedy)
-    return name
+def _format(given: object) -> str:
+    return one_of("the data format", _ONE_SPELLINGS.get(str(given).strip().lower(), given), FORMATS)
 
 
 def _resize(given: object) -> Resize:
@@ -76,12 +73,6 @@ def _resize(given: object) -> Resize:
             remedy="give stretch, crop, the shorter side as in 256, or HEIGHTxWIDTH",
         )
     return text
-
-
-def _whole(what: str, given: object, least: int) -> int:
-    if not isinstance(given, Integral) or int(given) < least:
-        raise OptionError(f"{what} is {given!r:.40}, but must be a whole number from {least} up")
-    return int(given)
 
 
 def _numbers(what: str, given: float | Sequence[float]) -> tuple[float, ...]:

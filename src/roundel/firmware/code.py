@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from roundel.compiler.static import compile_static
-from roundel.errors import OptionError, UnsupportedError, nearest_hint
+from roundel.errors import UnsupportedError
 from roundel.firmware.graph import static_graph
 from roundel.firmware.header import print_header
 from roundel.firmware.plan import Plan
@@ -13,6 +13,7 @@ from roundel.firmware.samples import random_samples
 from roundel.firmware.source import print_source
 from roundel.ir import Array, Graph, Model
 from roundel.lang.targets import DEVICES, TARGETS, Target
+from roundel.options import one_of
 from roundel.runtime.host import choose_target
 from roundel.runtime.subject import Subject
 
@@ -38,14 +39,9 @@ class Code(NamedTuple):
 
 def target_named(name: object) -> Target:
     """`host` is the best that this CPU has, and a desktop target's own name picks that one."""
-    known, spelled = TARGETS | DEVICES, str(name).strip().lower().replace("_", "-")
-    if spelled == "host":
-        return choose_target("host")
-    if spelled not in known:
-        choices = [*DEVICES, "host", *(name for name in TARGETS if name not in DEVICES)]
-        remedy = nearest_hint(spelled, choices) or f"choose from {', '.join(choices)}"
-        raise OptionError(f"there is no target {name!r:.60}", remedy=remedy)
-    return known[spelled]
+    known = TARGETS | DEVICES
+    chosen = one_of("the target", name, [*DEVICES, "host", *TARGETS])
+    return choose_target("host") if chosen == "host" else known[chosen]
 
 
 def generate(

@@ -1,6 +1,6 @@
 """Runs exported code, measures it, and compares what it gives with the reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from roundel.firmware.protocol import Job, Reply, Run
 from roundel.firmware.running import Program, Rig, scratch_folder
 from roundel.ir import Array, DType, Graph, Node
 from roundel.ir.state import State
+from roundel.progress import Progress
 
 #: Of a float output's largest magnitude.
 TOLERANCE = 1e-4
@@ -49,7 +50,7 @@ def verify(
     steps: bool = False,
     flash: bool = False,
     trains: bool = False,
-    progress: Callable[[float], None] = lambda _: None,
+    progress: Progress = lambda _: None,
 ) -> list[Verification]:
     """`steps` costs a second build, so that marking them changes no other figure."""
     expectations = list(map(_expected, jobs))

@@ -8,6 +8,7 @@ import numpy as np
 from roundel.errors import ModelError, OptionError, UnsupportedError
 from roundel.ir import Array
 from roundel.llm.settings import Settings
+from roundel.options import whole_number
 
 DEFAULT_CONTEXT = 8192
 MAX_LAYERS = 1024
@@ -118,8 +119,7 @@ def _context(config: Settings, family: str, wanted: int | None) -> int:
         reason = "sliding attention is not supported, and the model's window holds"
     if wanted is None:
         return min(longest, DEFAULT_CONTEXT)
-    if type(wanted) is not int or wanted < 1:
-        raise OptionError(f"the context is {wanted!r:.40}, but must be a whole number from 1 up")
+    wanted = whole_number("the context", wanted, 1)
     if wanted > longest:
         raise OptionError(f"the context is {wanted}, but {reason} at most {longest} tokens")
     return wanted

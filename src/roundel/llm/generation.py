@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from roundel.errors import InputError, OptionError
 from roundel.llm.chat import Messages, render_chat
-from roundel.llm.options import whole_number
 from roundel.llm.predictor import Predictor
 from roundel.llm.sampling import Sampler
+from roundel.options import whole_number
 
 MAX_PROMPT_CHARACTERS = 4 << 20
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array
-from roundel.llm.options import real_number, whole_number
+from roundel.options import real_number, whole_number
 
 #: For a user who asks for chance, by a seed or a top-p, and does not say how much.
 IMPLIED_TEMPERATURE = 0.8
@@ -21,8 +21,8 @@ class Sampler:
     def __init__(self, temperature: float | None, top_p: float | None, seed: int | None) -> None:
         if temperature is None:
             temperature = 0 if top_p is None and seed is None else IMPLIED_TEMPERATURE
-        self._temperature = real_number("temperature", temperature, MAX_TEMPERATURE)
-        self._top_p = 1.0 if top_p is None else real_number("top_p", top_p, 1)
+        self._temperature = real_number("temperature", temperature, 0, MAX_TEMPERATURE)
+        self._top_p = 1.0 if top_p is None else real_number("top_p", top_p, 0, 1)
         self._random = np.random.default_rng(
             seed if seed is None else whole_number("seed", seed, 0)
         )

@@ -1,6 +1,6 @@
 """How well a model predicts a text, and how far a second model's predictions are from its."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import isfinite
 from typing import Any
@@ -10,11 +10,10 @@ import numpy as np
 from roundel.errors import InputError, ModelError, OptionError
 from roundel.files import PathLike
 from roundel.ir import Array
-from roundel.llm.options import whole_number
 from roundel.llm.predictor import Predictor
 from roundel.llm.text import WINDOW, Window, text_windows
-
-Progress = Callable[[float], None] | None
+from roundel.options import whole_number
+from roundel.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def perplexity(
     *,
     window: int | None = None,
     limit: int | None = None,
-    progress: Progress = None,
+    progress: Progress | None = None,
 ) -> float:
     windows = _windows(predictor, path, _length(window, predictor.language.context), limit)
     total = 0.0
@@ -66,7 +65,7 @@ def compare_text(
     *,
     window: int | None = None,
     limit: int | None = None,
-    progress: Progress = None,
+    progress: Progress | None = None,
 ) -> TextComparison:
     length = _length(window, min(first.language.context, second.language.context))
     windows = _windows(first, path, length, limit)
@@ -102,7 +101,7 @@ def _windows(predictor: Predictor, path: PathLike, length: int, limit: int | Non
     return text_windows(predictor.tokenizer, path, length)[:count]
 
 
-def _reported(windows: list[Window], progress: Progress) -> Iterator[Window]:
+def _reported(windows: list[Window], progress: Progress | None) -> Iterator[Window]:
     for done, window in enumerate(windows, 1):
         yield window
         if progress:

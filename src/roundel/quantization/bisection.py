@@ -4,25 +4,24 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from functools import cache
-from numbers import Real
 from statistics import fmean
 
 from roundel.analysis.comparison import compare
 from roundel.data import Dataset
 from roundel.errors import ModelError, OptionError
 from roundel.ir import DType, Graph, Model, Node, Tensor
+from roundel.options import one_of, real_number
 from roundel.quantization.applying import apply
 from roundel.quantization.patterns import widened
 from roundel.quantization.ranges import Ranges
-from roundel.quantization.scheme import Scheme, one_of
+from roundel.quantization.scheme import Scheme
 
 SIDES = ("auto", "front", "back")
 
 
 def check_bisection(scheme: Scheme, ratio: object, side: object) -> str:
     """Returns the side in its plain spelling."""
-    if not isinstance(ratio, Real) or not 0 <= float(ratio) <= 1:
-        raise OptionError(f"the error ratio is {ratio!r:.40}, but must be a number from 0 to 1")
+    real_number("the error ratio", ratio, 0, 1)
     if scheme.to not in ("int8", "uint8"):
         raise OptionError(f"bisection mixes int16 into int8 or uint8, but not into {scheme.to}")
     return one_of("the side to keep in int16", side, SIDES)

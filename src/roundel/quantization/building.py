@@ -1,18 +1,17 @@
 """Gathers what the samples tell about a float model once, then quantizes it to any mix of types."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle
-from typing import TypeAlias
 
 import numpy as np
 
-from roundel.analysis.parallel import Progress
 from roundel.analysis.tapping import Tap
 from roundel.data import Dataset
 from roundel.ir import DType, Graph, Model, Tensor
+from roundel.progress import Stages
 from roundel.quantization.applying import Quantized, apply
 from roundel.quantization.calibration import Survey, float_activations
 from roundel.quantization.compensation import adjusted, clipped
@@ -23,9 +22,6 @@ from roundel.quantization.precisions import named_layers
 from roundel.quantization.ranges import Ranges
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.weights import Adjustment, WeightedLayer, quantize_dequantize_weights
-
-#: Gives the progress of the stage that lies between two shares of the whole.
-Stages: TypeAlias = Callable[[float, float], Progress]
 
 _MOST_MOMENT_SAMPLES = 1024
 

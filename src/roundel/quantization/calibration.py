@@ -5,16 +5,17 @@ from concurrent.futures import Executor
 from dataclasses import astuple, dataclass
 from functools import cache
 from math import inf, isfinite
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from roundel.analysis.parallel import Progress, map_merge
+from roundel.analysis.parallel import map_merge
 from roundel.analysis.tapping import Tap, activations
 from roundel.data import Dataset, Sample
-from roundel.errors import OptionError, nearest_hint
+from roundel.errors import OptionError
 from roundel.ir import Array, DType, Model, Tensor
+from roundel.options import one_of, real_number, whole_number
+from roundel.progress import Progress
 from roundel.quantization import clipping, extremes
 from roundel.quantization.conventions import WEIGHTED
 from roundel.quantization.ranges import Range, Ranges
@@ -56,21 +57,11 @@ class Calibration:
         return given
 
     def __post_init__(self) -> None:
-        method = str(self.method).strip().lower().replace("-", "_")
-        if method not in METHODS:
-            remedy = nearest_hint(method, METHODS) or f"choose from {', '.join(METHODS)}"
-            raise OptionError(f"there is no method {self.method!r:.60}", remedy=remedy)
-        object.__setattr__(self, "method", method)
-        for name, kind, least, most in (
-            ("min_percentile", Real, 0, 100),
-            ("max_percentile", Real, 0, 100),
-            ("moving_avg_batch", Integral, 1, inf),
-            ("moving_avg_const", Real, 0, 1),
-        ):
-            value = getattr(self, name)
-            if not isinstance(value, kind) or not least <= float(value) <= most:
-                wanted = f"a number from {least} to {most}" if kind is Real else "1, 2 or more"
-                raise OptionError(f"{name} is {value!r:.40}, but must be {wanted}")
+        object.__setattr__(self, "method", one_of("the method", self.method, METHODS))
+        real_number("min_percentile", self.min_percentile, 0, 100)
+        real_number("max_percentile", self.max_percentile, 0, 100)
+        whole_number("moving_avg_batch", self.moving_avg_batch, 1)
+        real_number("moving_avg_const", self.moving_avg_const, 0, 1)
 
     def one_ranges(self, chunks: Iterable[Array]) -> list[Range]:
         if self.method == "percentile":

@@ -8,6 +8,7 @@ from roundel.errors import OptionError, located, nearest_hint
 from roundel.files import PathLike
 from roundel.formats.documents import parse_json, read_document, without_repeats
 from roundel.ir import DType, Tensor
+from roundel.options import one_of
 from roundel.quantization.scheme import (
     FULL,
     GRANULARITIES,
@@ -15,7 +16,6 @@ from roundel.quantization.scheme import (
     WEIGHTS_ONLY,
     Layer,
     Scheme,
-    one_of,
 )
 
 _DTYPE, _GRANULARITY = "default_quantization_dtype", "default_granularity"

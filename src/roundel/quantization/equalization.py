@@ -13,11 +13,12 @@ from functools import reduce
 import numpy as np
 
 from roundel.analysis.equalization import EQUALIZATION, STEPS_PER_DOUBLING, channel_factors
-from roundel.analysis.parallel import Progress, map_merge
+from roundel.analysis.parallel import map_merge
 from roundel.analysis.tapping import Tap
 from roundel.data import Dataset, Sample
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ops.activation import Activation
+from roundel.progress import Progress
 from roundel.quantization.conventions import WEIGHTED
 from roundel.quantization.editing import input_named, option, with_constants
 from roundel.quantization.floats import is_constant, value_of

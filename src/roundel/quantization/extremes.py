@@ -10,11 +10,12 @@ from tempfile import TemporaryFile
 
 import numpy as np
 
-from roundel.analysis.parallel import Progress, map_chunks
+from roundel.analysis.parallel import map_chunks
 from roundel.analysis.tapping import Tap
 from roundel.data import Dataset, Sample
 from roundel.errors import FileError
 from roundel.ir import Array
+from roundel.progress import Progress
 from roundel.quantization.ranges import Range
 from roundel.quantization.statistics import not_a_number
 

@@ -7,10 +7,11 @@ from zlib import crc32
 
 import numpy as np
 
-from roundel.analysis.parallel import Progress, map_merge
+from roundel.analysis.parallel import map_merge
 from roundel.analysis.tapping import Tap
 from roundel.data import Dataset, Sample
 from roundel.ir import Array, Node, Tensor
+from roundel.progress import Progress
 from roundel.quantization.editing import input_named
 from roundel.quantization.grid import Grid
 from roundel.quantization.patches import Patches

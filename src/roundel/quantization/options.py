@@ -7,9 +7,10 @@ from numbers import Real
 
 from roundel.errors import OptionError
 from roundel.ir import DType
+from roundel.options import one_of, truth
 from roundel.quantization.bisection import check_bisection
 from roundel.quantization.calibration import ONE_METHODS, Calibration
-from roundel.quantization.scheme import Scheme, one_of
+from roundel.quantization.scheme import Scheme
 
 PATTERNS = ("layer_norm", "softmax")
 #: The types that a search may give to some layers, in the order that it tries them.
@@ -22,7 +23,7 @@ _WIDER = {
 
 def patterns_in(given: str | Iterable[str]) -> tuple[str, ...]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    words = (word for entry in listed for word in str(entry).replace("-", "_").split(","))
+    words = (word for entry in listed for word in str(entry).split(","))
     return tuple(one_of("a pattern", word, PATTERNS) for word in words)
 
 
@@ -41,12 +42,17 @@ class Options:
     side: str = "auto"
     patterns: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        for name in ("optimize", "equalize", "compensate", "correct_bias"):
+            if (given := getattr(self, name)) is not None:
+                truth(name, given)
+
     @property
     def is_one(self) -> bool:
         return self.calibration.method in ONE_METHODS
 
     def wants(self, refinement: bool | None) -> bool:
-        return not self.is_one if refinement is None else bool(refinement)
+        return not self.is_one if refinement is None else refinement
 
     def wider_types(self, scheme: Scheme) -> tuple[DType, ...]:
         known = _WIDER.get(scheme.to, (DType.FLOAT32,))

@@ -5,14 +5,14 @@ from concurrent.futures import Executor
 
 from roundel.analysis.comparison import Comparison, compare
 from roundel.analysis.optimization import optimize
-from roundel.analysis.parallel import Progress
 from roundel.analysis.tapping import Tap
 from roundel.data import Data, Dataset, open_data
 from roundel.errors import OptionError
 from roundel.ir import Model
+from roundel.progress import Progress, stages_of
 from roundel.quantization.applying import Quantized, apply
 from roundel.quantization.bisection import bisect_depth
-from roundel.quantization.building import Builder, Stages
+from roundel.quantization.building import Builder
 from roundel.quantization.calibration import Calibration, calibrate, float_activations
 from roundel.quantization.equalization import equalize
 from roundel.quantization.floats import to_float
@@ -142,19 +142,3 @@ def _outcome(
         if precision.dtype is not scheme.dtype and left.isdisjoint(node.outputs)
     }
     return Outcome(quantized.model, scheme, quantized.left_float, layers, comparison)
-
-
-def stages_of(progress: Progress | None) -> Stages:
-    """A search goes through some stages again, but the bar never moves back."""
-    reached = 0.0
-
-    def stage(start: float, end: float) -> Progress:
-        def report(share: float) -> None:
-            nonlocal reached
-            reached = max(reached, start + share * (end - start))
-            if progress:
-                progress(reached)
-
-        return report
-
-    return stage

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from roundel.errors import OptionError, nearest_hint
+from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.ir import DType, Tensor
+from roundel.options import one_of
 
 #: The type of the activations for each scheme that has integer ones.
 FULL = {"int8": DType.INT8, "uint8": DType.UINT8, "int16": DType.INT16}
@@ -18,17 +19,6 @@ LAYER_TYPES = (*FULL.values(), DType.FLOAT32)
 _UNTOUCHED_TYPES = (DType.INT32, DType.INT64, DType.BOOL)
 
 Types: TypeAlias = str | Iterable[str] | None
-
-
-def one_of(what: str, given: object, known: Iterable[str]) -> str:
-    """A keyword as users type it, in any letter case."""
-    word, choices = str(given).strip().lower(), list(map(str, known))
-    if word not in choices:
-        raise OptionError(
-            f"{what} is {given!r:.60}, which is none of {', '.join(choices)}",
-            remedy=nearest_hint(word, choices),
-        )
-    return word
 
 
 @dataclass(frozen=True)

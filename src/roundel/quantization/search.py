@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
-from roundel.analysis.parallel import Progress
 from roundel.errors import OptionError
 from roundel.ir import DType, Model, Node
+from roundel.progress import Progress
 from roundel.quantization.building import Builder, interface_types
 from roundel.quantization.conventions import HYBRID
 from roundel.quantization.patterns import widened

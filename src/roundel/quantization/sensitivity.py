@@ -10,11 +10,12 @@ from operator import add
 
 import numpy as np
 
-from roundel.analysis.parallel import Progress, map_merge
+from roundel.analysis.parallel import map_merge
 from roundel.analysis.tapping import Tap
 from roundel.data import Dataset, Sample
 from roundel.ir import Array, DType, Model, Node, Tensor
 from roundel.ops import make_node
+from roundel.progress import Progress
 from roundel.quantization.applying import Quantized
 from roundel.quantization.conventions import MOVING
 from roundel.quantization.editing import input_named, with_inputs

@@ -1,14 +1,17 @@
 """What a run of training is asked to do, from its arguments and the model's own metadata."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
-from math import cos, inf, pi
-from numbers import Integral, Real
+from functools import partial
+from math import cos, pi
+from numbers import Integral
 from typing import Any
 
 from roundel.errors import OptionError, nearest_hint
 from roundel.formats.training import stored_settings
 from roundel.ir import Model
+from roundel.options import one_of, real_number, truth, whole_number
 
 MSE, MAE = "mean_squared_error", "mean_absolute_error"
 CATEGORICAL = "categorical_crossentropy"
@@ -16,20 +19,25 @@ SPARSE = "sparse_categorical_crossentropy"
 BINARY = "binary_crossentropy"
 LOSSES = (MSE, MAE, CATEGORICAL, SPARSE, BINARY)
 _SHORT = {"mse": MSE, "mae": MAE, "categorical": CATEGORICAL, "sparse": SPARSE, "binary": BINARY}
+#: The settings that only one optimizer reads.
+_OWNERS = {"momentum": "sgd", "beta1": "adam", "beta2": "adam", "epsilon": "adam"}
 _CHOICES = {
     "optimizer": ("adam", "sgd"),
     "loss": LOSSES,
     "reduction": ("mean", "sum"),
     "schedule": ("constant", "cosine"),
 }
-#: The least that each may be, and what it must stay below.
-_WHOLE = {"epochs": (1, 2**31), "batch_size": (1, 2**16 + 1), "seed": (0, 2**32)}
-_REAL = {
-    "learning_rate": (0, inf),
-    "momentum": (0, 1),
-    "beta1": (0, 1),
-    "beta2": (0, 1),
-    "epsilon": (1e-30, inf),
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "epochs": partial(whole_number, least=1, most=2**31 - 1),
+    "batch_size": partial(whole_number, least=1, most=2**16),
+    "seed": partial(whole_number, least=0, most=2**32 - 1),
+    "learning_rate": partial(real_number, least=0),
+    **dict.fromkeys(
+        ["momentum", "beta1", "beta2"], partial(real_number, least=0, most=1, below=True)
+    ),
+    "epsilon": partial(real_number, least=1e-30),
+    "from_logits": truth,
+    "shuffle": truth,
 }
 
 
@@ -65,10 +73,12 @@ class Settings:
         if "loss" in stated:
             stored.pop("from_logits", None)
         settings = cls(**{name: _checked(name, v) for name, v in (stored | stated).items()})
-        if settings.momentum and settings.optimizer != "sgd":
-            raise OptionError(
-                "momentum is a setting of sgd", remedy="choose that optimizer, or set beta1"
-            )
+        for name, optimizer in _OWNERS.items():
+            is_set = name in stated and getattr(settings, name) != getattr(cls, name)
+            if is_set and settings.optimizer != optimizer:
+                raise OptionError(
+                    f"{name} is a setting of {optimizer}", remedy="choose that optimizer"
+                )
         return settings
 
     def rate_at(self, share_done: float) -> float:
@@ -76,28 +86,16 @@ class Settings:
         return self.learning_rate * factor
 
 
-def choice(what: str, given: object, known: Iterable[str]) -> str:
-    name = str(given).strip().lower().replace("-", "_").replace("cross_entropy", "crossentropy")
-    name = _SHORT.get(name, name)
-    if name not in known:
-        remedy = nearest_hint(name, known) or f"choose from {', '.join(known)}"
-        raise OptionError(f"there is no {what} {given!r:.60}", remedy=remedy)
-    return name
+def choice(what: str, given: object, known: Collection[str]) -> str:
+    """Losses, and the metrics that are named after them, have other spellings too."""
+    name = re.sub("cross[-_]entropy", "crossentropy", str(given).strip().lower())
+    return one_of(f"the {what}", _SHORT[name] if _SHORT.get(name) in known else name, known)
 
 
 def _checked(name: str, value: Any) -> Any:
     if name in _CHOICES:
         return choice(name, value, _CHOICES[name])
-    if name == "layers":
-        return _layers(value)
-    if name not in _WHOLE | _REAL:
-        return bool(value)
-    (least, limit), is_whole = (_WHOLE | _REAL)[name], name in _WHOLE
-    if not isinstance(value, Integral if is_whole else Real) or not least <= float(value) < limit:
-        kind = "a whole number" if is_whole else "a number"
-        end = "up" if limit == inf else f"to {limit - 1}" if is_whole else f"to below {limit}"
-        raise OptionError(f"{name} is {value!r:.40}, but must be {kind} from {least} {end}")
-    return int(float(value)) if is_whole else float(value)
+    return _layers(value) if name == "layers" else _CHECKS[name](name, value)
 
 
 def _layers(given: object) -> int | tuple[str, ...] | frozenset[int] | None:

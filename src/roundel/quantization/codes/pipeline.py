@@ -7,7 +7,6 @@ from typing import Any
 
 from roundel.analysis.comparison import compare
 from roundel.analysis.optimization import optimize
-from roundel.analysis.parallel import Progress
 from roundel.analysis.tapping import Tap
 from roundel.data import Data, open_data
 from roundel.errors import OptionError, RoundelError, UnsupportedError, located
@@ -15,6 +14,7 @@ from roundel.ir import Model, Node, Tensor
 from roundel.llm.metadata import is_language_model
 from roundel.llm.predictor import Predictor
 from roundel.llm.scoring import TextComparison, compare_text
+from roundel.progress import Progress, stages_of
 from roundel.quantization.codes import language
 from roundel.quantization.codes.blocks import blocks_obstacle
 from roundel.quantization.codes.budget import plan_bits
@@ -33,7 +33,7 @@ from roundel.quantization.codes.spelling import Code, with_encoded
 from roundel.quantization.codes.study import study
 from roundel.quantization.floats import to_float
 from roundel.quantization.outcome import Outcome, relative_error
-from roundel.quantization.pipeline import MOST_JUDGED_SAMPLES, stages_of
+from roundel.quantization.pipeline import MOST_JUDGED_SAMPLES
 
 _MOST_STUDIED_SAMPLES = 512
 #: Times the original's.

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 
 from roundel.errors import OptionError
 from roundel.ir import DType
 from roundel.ops.bcq import WORD_BITS
+from roundel.options import one_of, real_number
 from roundel.quantization.options import Options
-from roundel.quantization.scheme import FULL, WEIGHTS_ONLY, one_of
+from roundel.quantization.scheme import FULL, WEIGHTS_ONLY
 
 BLOCK_TYPES = {"q4_0": DType.GGML_Q4_0, "q8_0": DType.GGML_Q8_0}
 BINARY_BITS = {f"bcq{bits}": bits for bits in range(1, 5)}
@@ -53,11 +54,8 @@ class Request:
             return None
         _refuse_others(kind, options, others)
         for name, value in (("bits", bits), ("head bits", head_bits)):
-            if value is not None and not (isinstance(value, Real) and 1 <= value <= MOST_BITS):
-                raise OptionError(
-                    f"the option `{name}` is {value!r:.40}, "
-                    f"but must be a number from 1 to {MOST_BITS}"
-                )
+            if value is not None:
+                real_number(f"the option `{name}`", value, 1, MOST_BITS)
         if group is not None and not (
             isinstance(group, Integral) and group > 0 and group % WORD_BITS == 0
         ):

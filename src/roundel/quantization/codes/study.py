@@ -13,12 +13,13 @@ from zlib import crc32
 
 import numpy as np
 
-from roundel.analysis.parallel import CHUNK_SAMPLES, Progress, map_merge
+from roundel.analysis.parallel import CHUNK_SAMPLES, map_merge
 from roundel.analysis.tapping import Tap
 from roundel.data import Dataset, Sample
 from roundel.errors import InputError
 from roundel.ir import Array, DType, Graph, Model, Tensor
 from roundel.ops.checks import MOVABLE_TYPES
+from roundel.progress import Progress
 from roundel.quantization.codes.gradients import gradients
 from roundel.quantization.codes.matrices import Stack
 from roundel.quantization.floats import value_of
