@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, is_dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from roundel.ir import Dim, DType, Symbol, Tensor
@@ -69,16 +70,21 @@ class Generated(NamedTuple):
     extra_parameters: tuple[Symbol | None, ...]
 
 
+@cache
+def _may_hold_views(kind: type) -> bool:
+    return is_dataclass(kind) and not issubclass(kind, Target)
+
+
 def map_views(holder: _Holder, change: Callable[[View], View]) -> _Holder:
     """A copy of nested tuples and dataclasses with each view in them changed."""
     item: Any = holder
-    if isinstance(item, View):
+    kind: Any = type(item)
+    if kind is View:
         item = change(item)
-    elif type(item) is tuple:
-        item = tuple(map_views(element, change) for element in item)
-    elif is_dataclass(item) and not isinstance(item, type | Target):
-        fields = {name: map_views(value, change) for name, value in vars(item).items()}
-        item = replace(item, **fields)
+    elif kind is tuple:
+        item = tuple([map_views(element, change) for element in item])
+    elif _may_hold_views(kind):
+        item = kind(**{name: map_views(value, change) for name, value in vars(item).items()})
     result: _Holder = item
     return result
 
@@ -88,16 +94,23 @@ def views_in(holder: object) -> list[View]:
     return [view for _, view in _named_views(holder)]
 
 
-def _named_views(holder: object, field: str = "buffer") -> Iterator[tuple[str, View]]:
+def _named_views(holder: object) -> list[tuple[str, View]]:
     """Each view with the name of the innermost field that holds it, for code that people read."""
-    if isinstance(holder, View):
-        yield field, holder
-    elif type(holder) is tuple:
-        for part in holder:
-            yield from _named_views(part, field)
-    elif is_dataclass(holder) and not isinstance(holder, type | Target):
-        for name, part in vars(holder).items():
-            yield from _named_views(part, _STEMS.get(name, name) or field)
+    found = []
+
+    def visit(item: Any, field: str) -> None:
+        kind: type = type(item)
+        if kind is View:
+            found.append((field, item))
+        elif kind is tuple:
+            for part in item:
+                visit(part, field)
+        elif _may_hold_views(kind):
+            for name, part in vars(item).items():
+                visit(part, _STEMS.get(name, name) or field)
+
+    visit(holder, "buffer")
+    return found
 
 
 def abstract(kernel: Kernel) -> tuple[Kernel, list[Argument]]:

@@ -2,11 +2,11 @@
 
 import struct
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 
 from roundel.lang.syntax import Access, Branch, Function, Loop, Operation, Statement, While
-from roundel.lang.types import Kind, Type
+from roundel.lang.types import BOOL, Kind, Type
 from roundel.lang.values import Literal, Value
 
 # For signed, unsigned and float operands.
@@ -75,7 +75,20 @@ def _bare(value: Value) -> str:
 
 
 def _typed(*values: Value) -> str:
-    return ", ".join(f"{_type(value.type)} {_bare(value)}" for value in values)
+    return ", ".join([f"{_type(value.type)} {_bare(value)}" for value in values])
+
+
+@cache
+def _mask(lanes: int, length: int) -> tuple[str, str]:
+    """The type and the literal that choose the leading lanes."""
+    mask = BOOL.of(lanes)
+    return _type(mask), _literal(mask, tuple(lane < length for lane in range(lanes)))
+
+
+@lru_cache(maxsize=1024)
+def _picks(picks: tuple[int | None, ...], spare: int) -> str:
+    lanes = ", ".join(f"i32 {spare if pick is None else pick}" for pick in picks)
+    return f"<{len(picks)} x i32> <{lanes}>"
 
 
 def _conversion(source: Type, wanted: Type) -> str:
@@ -195,11 +208,6 @@ class _FunctionPrinter:
         element = _type(pointer.type.pointee)
         return self.temporary(f"getelementptr {element}, {_typed(pointer)}, i64 {access.offset}")
 
-    @staticmethod
-    def mask(type: Type, access: Access) -> tuple[str, str]:
-        mask = Type(Kind.BOOL, type.bits, type.lanes)
-        return _type(mask), _literal(mask, tuple(i < access.length for i in range(type.lanes)))
-
     def pieces(self, address: str, type: Type, length: int) -> Iterator[tuple[str, str, str, int]]:
         """Covers the leading lanes by integers, the largest first, so that each is a whole lane.
 
@@ -242,7 +250,7 @@ class _FunctionPrinter:
                     return f"store {_typed(value)}, ptr {address}, align 1"
                 if not self.has_masks:
                     return self.store_pieces(address, value, operation.detail.length)
-                mask = self.mask(value.type, operation.detail)
+                mask = _mask(value.lanes, operation.detail.length)
                 arguments = [(_type(value.type), _bare(value)), ("ptr", address), mask]
                 return self.module.call(
                     f"llvm.masked.store.{_suffix(value.type)}.p0", "void", arguments
@@ -277,7 +285,8 @@ class _FunctionPrinter:
                     return f"load {result}, ptr {address}, align 1"
                 if not self.has_masks:
                     return self.load_pieces(address, type, detail.length)
-                arguments = [("ptr", address), self.mask(type, detail), (result, "zeroinitializer")]
+                mask = _mask(type.lanes, detail.length)
+                arguments = [("ptr", address), mask, (result, "zeroinitializer")]
                 return self.module.call(f"llvm.masked.load.{_suffix(type)}.p0", result, arguments)
             case "read", (slot,):
                 return f"load {result}, ptr %{slot.name}"
@@ -329,6 +338,5 @@ class _FunctionPrinter:
         # Poison in a spare lane could spread through a reinterpretation, or make a division
         # undefined. A lane of undef is merely arbitrary, and as free.
         spare = a.lanes if a is b else 0
-        lanes = ", ".join(f"i32 {spare if pick is None else pick}" for pick in picks)
         second = f"{_type(a.type)} undef" if a is b and None in picks else _typed(b)
-        return f"shufflevector {_typed(a)}, {second}, <{len(picks)} x i32> <{lanes}>"
+        return f"shufflevector {_typed(a)}, {second}, {_picks(tuple(picks), spare)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cache
 from typing import NamedTuple
 
 
@@ -17,6 +18,9 @@ class Kind(Enum):
     INDEX = "index"
     POINTER = "pointer"
 
+    # Types are hashed for every operation, and Enum's own hash is written in Python.
+    __hash__ = object.__hash__
+
 
 class Type(NamedTuple):
     """One lane means a scalar. Otherwise the number of lanes is a power of two."""
@@ -27,8 +31,7 @@ class Type(NamedTuple):
     pointee: Type | None = None
 
     def of(self, lanes: int) -> Type:
-        assert lanes & (lanes - 1) == 0 < lanes
-        return Type(self.kind, self.bits, lanes, self.pointee)
+        return self if lanes == self.lanes else _with_lanes(self, lanes)
 
     @property
     def scalar(self) -> Type:
@@ -55,6 +58,12 @@ class Type(NamedTuple):
         """The least and greatest value of an integer lane."""
         least = -(1 << self.bits - 1) if self.is_signed else 0
         return least, least + (1 << self.bits) - 1
+
+
+@cache
+def _with_lanes(type: Type, lanes: int) -> Type:
+    assert lanes & (lanes - 1) == 0 < lanes
+    return type._replace(lanes=lanes)
 
 
 I8, I16, I32, I64 = (Type(Kind.INT, bits) for bits in (8, 16, 32, 64))

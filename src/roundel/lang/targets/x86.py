@@ -1,6 +1,7 @@
 """x86-64 with AVX2 or AVX-512, each with or without VNNI."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from roundel.lang.pointers import Pointer
@@ -14,13 +15,17 @@ _ROUND_AS_USUAL = 4
 _ROUND_DOWN = 9
 
 
+@cache
+def _spelled(llvm: str, c: str, bits: int, operands: int) -> Intrinsic:
+    casts = ", ".join(f"(__m{bits}i){{{number}}}" for number in range(operands))
+    call = f"_mm{bits if bits > 128 else ''}_{c}({casts})"
+    return Intrinsic(f"llvm.x86.{llvm}", call, "immintrin.h")
+
+
 def _integer_instruction(llvm: str, c: str, element: Type, *arguments: Value) -> Value:
     """One of the instructions that come in 128, 256 and 512 bits. `llvm` ends each name."""
     bits = arguments[0].type.bytes * 8
-    casts = ", ".join(f"(__m{bits}i){{{number}}}" for number in range(len(arguments)))
-    intrinsic = Intrinsic(
-        f"llvm.x86.{llvm}", f"_mm{bits if bits > 128 else ''}_{c}({casts})", "immintrin.h"
-    )
+    intrinsic = _spelled(llvm, c, bits, len(arguments))
     return arguments[0].builder.intrinsic(intrinsic, element.of(bits // element.bits), *arguments)
 
 
