@@ -17,6 +17,7 @@ from roundel.ops.linking import link
 from roundel.ops.terms import int32s
 from roundel.passes.pipeline import for_session
 from roundel.passes.simplify import simplify
+from roundel.quantization.ranges import recorded, with_recorded
 from roundel.training.network import Network
 from roundel.training.settings import MSE, Settings
 from roundel.training.step import Step
@@ -223,6 +224,28 @@ def test_each_output_has_targets_of_its_own():
     assert loss_of(model, X, [wide + 1, narrow[:, 0] + 2]) == pytest.approx(5)
     with pytest.raises(roundel.InputError, match="has 2 outputs; give targets for each"):
         train(model, {"x": X, "y": wide})
+
+
+def test_each_output_gets_the_loss_that_suits_it():
+    s = Sketch(0, F32)
+    x = s.input(F32, [1, 4])
+    model = roundel.Model(s.model(s.add("SOFTMAX", dense(s, x, 3, "class")), dense(s, x, 4, "box")))
+    (p, boxes), wanted = roundel.Session(model, engine="reference").run(X), np.full((10, 4), 0.5)
+    surprise = -np.log(p[np.arange(10), CLASSES]).mean()
+    (found,) = train(model, X, [ONE_HOT, wanted], learning_rate=0).history
+    assert found["loss"] == pytest.approx(surprise + np.mean((boxes - wanted) ** 2))
+    assert found["accuracy"] == np.mean(p.argmax(1) == CLASSES)
+    named = loss_of(model, X, [CLASSES, wanted], loss="sparse, MAE")
+    assert named == pytest.approx(surprise + np.mean(abs(boxes - wanted)))
+    with pytest.raises(roundel.OptionError, match="3 losses for 2 outputs"):
+        train(model, X, [CLASSES, wanted], loss=["mse"] * 3)
+
+
+def test_ranges_that_were_recorded_for_the_old_weights_are_dropped():
+    model = ir_of(perceptron())
+    calibrated = with_recorded(model, dict.fromkeys(model.main.outputs, (0, 1)))
+    assert recorded(calibrated)
+    assert not recorded(ir_of(train(roundel.Model(calibrated), X, CLASSES).model))
 
 
 def test_every_form_of_data_gives_the_same_weights(tmp_path):

@@ -13,6 +13,7 @@ import roundel
 from roundel import demo
 from roundel.cli.main import app
 from roundel.compat import onert
+from roundel.ir import Quantization, Tensor
 from roundel.training.checkpoint import Checkpoint
 from tests.support.engines import assert_agree
 from tests.support.firmware import rig_for
@@ -44,12 +45,12 @@ def test_a_killed_command_goes_on_to_the_same_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     perceptron().save("model.circle")
     np.savez("data.npz", x=X, y=CLASSES)
-    words = ["train", "model.circle", "-d", "data.npz", "--epochs", "60", "--batch-size", "4"]
+    words = ["train", "model.circle", "-d", "data.npz", "--epochs", "20", "--batch-size", "4"]
     report = json.loads(CliRunner().invoke(app, [*words, "-o", "whole.tflite", "--json"]).stdout)
     assert report["history"][-1]["loss"] < report["history"][0]["loss"]
     words += ["-o", "broken.tflite", "--checkpoint", "run", "--checkpoint-every", "1"]
     with subprocess.Popen([sys.executable, "-m", "roundel", *words], stdout=subprocess.PIPE) as run:
-        assert run.stdout.readline().startswith(b"epoch 1/60  loss ")
+        assert run.stdout.readline().startswith(b"epoch 1/20  loss ")
         run.kill()
     assert Checkpoint.load("run").variables
     assert CliRunner().invoke(app, words).exit_code == 0
@@ -78,31 +79,47 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_good_weights(tmp_pat
 
 def test_a_checkpoint_of_another_run_or_a_damaged_one_is_refused_and_left_alone(tmp_path):
     path = tmp_path / "run"
-    train(perceptron(), X, CLASSES, checkpoint=path)
+    train(perceptron(), X, CLASSES, checkpoint=path, epochs=2)
     good = path.read_bytes()
     for x, options, words in (
         (X, {"batch_size": 3}, "batch_size was 32, not 3"),
         (X, {"layers": 1}, "layers are not the same"),
         (X + 1, {}, "data is not the same"),
+        (X, {"epochs": 1}, "after epoch 2, past the 1 epochs"),
     ):
         with pytest.raises(roundel.OptionError, match=words):
             train(perceptron(), x, CLASSES, checkpoint=path, **options)
     assert path.read_bytes() == good
     arrays = dict(np.load(path))
-    later = arrays["header"].tobytes().replace(b'"version": 1', b'"version": 2')
-    np.savez(tmp_path / "later.npz", **arrays | {"header": np.frombuffer(later, np.uint8)})
+
+    def with_header(old, new):
+        header = np.frombuffer(arrays["header"].tobytes().replace(old, new), np.uint8)
+        np.savez(tmp_path / "edited.npz", **arrays | {"header": header})
+        return (tmp_path / "edited.npz").read_bytes()
+
     flipped = good.replace(arrays["variable2"].tobytes(), (arrays["variable2"] + 1).tobytes())
     for content, words in (
         (good[:-30], "damaged"),
         (flipped, "damaged"),
         (b"", "damaged"),
         (b"\xad\x01\x01\0", "a checkpoint of onert's"),
-        ((tmp_path / "later.npz").read_bytes(), "version 2.*upgrade"),
+        (with_header(b'"version": 1', b'"version": 2'), "version 2.*upgrade"),
+        (with_header(b'"step": 0', b'"step": 7'), "an epoch has no step 7"),
     ):
         path.write_bytes(content)
         with pytest.raises(roundel.RoundelError, match=words):
             train(perceptron(), X, CLASSES, checkpoint=path)
         assert path.read_bytes() == content
+
+
+def test_a_checkpoint_knows_the_frozen_integer_layers_of_its_model(tmp_path):
+    def with_body(stored):
+        weights = Tensor.constant("body", np.full((5, 5), stored, np.int8), Quantization.of(0.1))
+        return perceptron(between=lambda s, x: s.add("FULLY_CONNECTED", x, weights, None))
+
+    train(with_body(1), X, CLASSES, layers=1, checkpoint=tmp_path / "run")
+    with pytest.raises(roundel.OptionError, match="model is not the same"):
+        train(with_body(2), X, CLASSES, layers=1, checkpoint=tmp_path / "run")
 
 
 def test_a_cortex_m4_trains_the_last_layer_as_the_desktop_does(tmp_path):

@@ -1,6 +1,6 @@
 """The public face of training."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,11 +9,13 @@ from roundel.api.model import Model, as_path, ir_of
 from roundel.errors import OptionError, located
 from roundel.files import PathLike
 from roundel.options import real_number, whole_number
-from roundel.training.examples import Examples, read_examples
-from roundel.training.fitting import Progress, Run, for_loss, with_loss
+from roundel.training.examples import Examples
+from roundel.training.fitting import Progress, Run
 from roundel.training.metrics import ACCURACY, METRICS
 from roundel.training.network import Network
-from roundel.training.settings import MAE, MSE, Settings, choice
+from roundel.training.reading import read_examples
+from roundel.training.settings import CROSS_ENTROPIES, Settings, choice
+from roundel.training.targets import for_losses, with_losses
 from roundel.training.trainer import Trainer
 
 
@@ -39,7 +41,7 @@ def train(
     batch_size: int | None = None,
     optimizer: str | None = None,
     learning_rate: float | None = None,
-    loss: str | None = None,
+    loss: str | Sequence[str] | None = None,
     layers: int | str | Iterable[str] | None = None,
     validation: object = None,
     metrics: str | Iterable[str] | None = None,
@@ -67,17 +69,17 @@ def train(
             raise OptionError("checkpoint_every is given, but no checkpoint")
     network = Network(original, settings.layers)
     examples = read_examples(network, data, targets)
-    settings = with_loss(settings, network, examples)
-    assert settings.loss is not None
-    examples = for_loss(examples, network, settings.loss)
+    shapes, _, first_targets = examples.groups[0]
+    settings = with_losses(settings, network, shapes, first_targets)
+    examples = for_losses(examples, network, settings)
     held_out: Examples | None = None
     if isinstance(validation, Real):
         if share := real_number("the share for validation", validation, 0, 1, below=True):
             examples, held_out = examples.split(share, settings.seed)
     elif validation is not None:
         with located("validation"):
-            held_out = for_loss(read_examples(network, validation), network, settings.loss)
-    if metrics is None and settings.loss not in (MSE, MAE):
+            held_out = for_losses(read_examples(network, validation), network, settings)
+    if metrics is None and set(settings.losses(len(network.outputs))) & set(CROSS_ENTROPIES):
         names = [ACCURACY]
     trainer = Trainer(network, settings, threads=threads, engine=engine)
     run = Run(trainer, examples, held_out, names)

@@ -23,7 +23,8 @@ Loss = Annotated[
     str | None,
     _option(
         "NAME",
-        "mse, mae, or cross-entropy: categorical, sparse or binary. By default, what suits.",
+        "mse, mae, or cross-entropy: categorical, sparse or binary. By default, what suits. "
+        "With commas, one for each output.",
         "--loss",
     ),
 ]

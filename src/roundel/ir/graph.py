@@ -113,3 +113,18 @@ class Model:
     @property
     def main(self) -> Graph:
         return self.graphs[0]
+
+    def rewired(self, replacements: Mapping[Tensor, Tensor]) -> Model:
+        """The same model with some tensors exchanged for others, in its signatures too."""
+
+        def swap(entries: tuple[tuple[str, Tensor], ...]) -> tuple[tuple[str, Tensor], ...]:
+            return tuple((name, replacements.get(tensor, tensor)) for name, tensor in entries)
+
+        return replace(
+            self,
+            graphs=tuple(graph.rewired(replacements) for graph in self.graphs),
+            signatures=tuple(
+                signature._replace(inputs=swap(signature.inputs), outputs=swap(signature.outputs))
+                for signature in self.signatures
+            ),
+        )

@@ -74,12 +74,6 @@ def tensors_named(model: Model, name: str) -> list[Tensor]:
     return found
 
 
-def rewired(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
-    """The same nodes and tensors in the same places, some of the tensors changed."""
-    graphs = tuple(graph.rewired(replacements) for graph in model.graphs)
-    return replace(model, graphs=graphs, signatures=_signatures(model, graphs, replacements))
-
-
 def rebuilt(model: Model, graphs: Sequence[Graph], inner: Mapping[Tensor, Tensor]) -> Model:
     """With graphs whose inputs and outputs are in the same order as before.
 

@@ -7,7 +7,6 @@ from typing import TypeAlias
 import numpy as np
 
 from roundel.ir import DType, Model, Quantization, Tensor
-from roundel.quantization.editing import rewired
 
 Range: TypeAlias = tuple[float, float]
 Ranges: TypeAlias = Mapping[Tensor, Range]
@@ -26,7 +25,7 @@ def recorded(model: Model) -> dict[Tensor, Range]:
 
 def with_recorded(model: Model, ranges: Ranges) -> Model:
     none = Quantization.of([])
-    return rewired(model, {t: replace(t, quantization=noted(none, r)) for t, r in ranges.items()})
+    return model.rewired({t: replace(t, quantization=noted(none, r)) for t, r in ranges.items()})
 
 
 def noted(quantization: Quantization, extremes: Range) -> Quantization:

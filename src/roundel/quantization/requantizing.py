@@ -11,7 +11,7 @@ from roundel.ops.checks import QUANTIZED_TYPES
 from roundel.ops.elementwise import has_scale
 from roundel.ops.inference import check_model, infer
 from roundel.ops.linking import link
-from roundel.quantization.editing import rebuilt, rewired, tensors_named
+from roundel.quantization.editing import rebuilt, tensors_named
 from roundel.quantization.floats import is_constant, value_of
 
 _SHIFT = 128
@@ -82,7 +82,7 @@ def force_parameters(model: Model, parameters: Mapping[str, tuple[float, int]]) 
         for name, (scale, zero_point) in parameters.items()
         for tensor in tensors_named(model, name)
     }
-    return _checked(rewired(model, forced))
+    return _checked(model.rewired(forced))
 
 
 def _usable(tensor: Tensor, scale: object, zero_point: object) -> Quantization:
@@ -113,7 +113,7 @@ def copy_parameters(model: Model, pairs: Iterable[tuple[str, str]]) -> Model:
             raise OptionError(f"tensor {source} has no quantization parameters to copy")
         for tensor in tensors_named(model, destination_name):
             copied[tensor] = replace(tensor, quantization=source.quantization)
-    return _checked(rewired(model, copied))
+    return _checked(model.rewired(copied))
 
 
 def _checked(model: Model) -> Model:

@@ -7,16 +7,32 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 
 from roundel.errors import FileError, OptionError
 from roundel.files import PathLike, reading, replacing
 from roundel.formats.arrays import read_arrays
-from roundel.ir import Array
+from roundel.ir import Array, Model
 from roundel.training.variables import Key
 
 FORMAT, VERSION = "roundel-checkpoint", 1
 _HEADER = "header"
 _ONERT_MAGIC = (429).to_bytes(2, "little")
+#: The parts of an identity that are too long, or too cryptic, to quote in a message.
+_NOT_SHOWN = {"model": "is not the same", "data": "is not the same", "layers": "are not the same"}
+
+
+def model_digest(model: Model) -> str:
+    """Of the operators, constants and scales. Frozen layers count: the others learn from them."""
+    digest = blake3()
+    for node in (node for graph in model.graphs for node in graph.nodes):
+        digest.update(node.kind.encode(errors="replace"))
+        for tensor in (*node.operands, *node.outputs):
+            if tensor.data is not None:
+                digest.update(np.ascontiguousarray(tensor.data).data)
+            if tensor.quantization:
+                digest.update(tensor.quantization.scales.tobytes())
+    return digest.hexdigest()
 
 
 @dataclass
@@ -98,14 +114,7 @@ class Checkpoint:
         remedy = "run it as it was run then, or name another checkpoint"
         for name, now in identity.items():
             if (then := self.identity.get(name)) != now:
-                is_digest = name in ("model", "data", "layers")
-                change = (
-                    "are not the same"
-                    if name == "layers"
-                    else "is not the same"
-                    if is_digest
-                    else f"was {then}, not {now}"
-                )
+                change = _NOT_SHOWN.get(name, f"was {then}, not {now}")
                 raise OptionError(f"it is from a run whose {name} {change}", remedy=remedy)
         mine, theirs = (
             {k: (v.shape, v.dtype) for k, v in side.items()} for side in (self.variables, variables)

@@ -1,7 +1,6 @@
 """A step of training that stands alone, as an export needs it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -10,12 +9,12 @@ import numpy as np
 from roundel.errors import InputError
 from roundel.formats.training import stored_settings
 from roundel.ir import Array, Model
-from roundel.training.examples import Examples, read_examples
-from roundel.training.fitting import for_loss, with_loss
+from roundel.training.examples import Examples
 from roundel.training.network import Network
+from roundel.training.reading import read_examples
 from roundel.training.settings import Settings
 from roundel.training.step import Step
-from roundel.training.targets import suggested_loss
+from roundel.training.targets import for_losses, with_losses
 from roundel.training.variables import WEIGHTS, state_key
 
 #: Of the steps that a verification takes.
@@ -53,12 +52,12 @@ def device_step(model: Model, given: Mapping[str, Any], data: object = None) -> 
     network = Network(model, settings.layers)
     shapes, samples = tuple(tensor.static_shape for tensor in network.inputs), []
     if data is None:
-        shape, last = network.sample_shapes(shapes)[1][0], network.endings(shapes)[0]
-        settings = replace(settings, loss=settings.loss or suggested_loss(None, shape, last))
+        settings = with_losses(settings, network, shapes)
     else:
         examples = read_examples(network, data)
-        settings, shapes = with_loss(settings, network, examples), examples.groups[0].shapes
-        samples = _steps(for_loss(examples, network, settings.loss or ""), settings)
+        shapes, _, targets = examples.groups[0]
+        settings = with_losses(settings, network, shapes, targets)
+        samples = _steps(for_losses(examples, network, settings), settings)
     step = Step(network, settings, shapes, weighted=False)
     standalone, kept = step.standalone(), step.variables.shapes
     weights = {

@@ -4,22 +4,17 @@ import copy
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from math import isfinite, isnan
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from blake3 import blake3
 
-from roundel.errors import DivergenceError, FileError, located
-from roundel.ir import Array
-from roundel.training.checkpoint import Checkpoint, Position
-from roundel.training.examples import Batch, Examples, Group
-from roundel.training.metrics import METRICS
-from roundel.training.network import Network
-from roundel.training.settings import BINARY, Settings
-from roundel.training.targets import fitted, suggested_loss
+from roundel.errors import DivergenceError, FileError, OptionError, located
+from roundel.training.checkpoint import Checkpoint, Position, model_digest
+from roundel.training.examples import Batch, Examples
+from roundel.training.metrics import Output, measured
 from roundel.training.trainer import Trainer
 
 #: Unless steps are counted, the most time between checkpoints.
@@ -37,24 +32,6 @@ class Progress(NamedTuple):
     measures: dict[str, float]
 
 
-def with_loss(settings: Settings, network: Network, examples: Examples) -> Settings:
-    if settings.loss:
-        return settings
-    group = examples.groups[0]
-    shape, last = network.sample_shapes(group.shapes)[1][0], network.endings(group.shapes)[0]
-    return replace(settings, loss=suggested_loss(group.targets[0], shape, last))
-
-
-def for_loss(examples: Examples, network: Network, loss: str) -> Examples:
-    def change(group: Group) -> list[Array]:
-        outputs = zip(
-            group.targets, network.sample_shapes(group.shapes)[1], network.outputs, strict=True
-        )
-        return [fitted(targets, shape, loss, output.name) for targets, shape, output in outputs]
-
-    return examples.with_targets(change)
-
-
 class Run:
     def __init__(
         self,
@@ -67,7 +44,8 @@ class Run:
         self._examples, self._validation, self._metrics = examples, validation, metrics
         self.position = Position()
         shapes = examples.groups[0].shapes
-        self._are_logits = trainer.network.gives_logits(shapes, self._settings.from_logits)
+        are_logits = trainer.network.gives_logits(shapes, self._settings.from_logits)
+        self._outputs = list(map(Output, self._settings.losses(len(are_logits)), are_logits))
         trainer.session(shapes, learns=True)
         self._path: str | None = None
         self._every: int | None = None
@@ -80,16 +58,12 @@ class Run:
     def keep_checkpoints(self, path: str, every: int | None) -> None:
         """Goes on from the file if it is there."""
         network, settings = self._trainer.network, asdict(self._settings)
-        model = blake3(repr([node.kind for node in network.model.main.nodes]).encode())
-        for layer in network.weights.layers:
-            for parameter in layer.parameters:
-                model.update(parameter.value.tobytes())
         for free in ("epochs", "learning_rate", "schedule"):
             del settings[free]
         names = [parameter.name for parameter in network.sources]
         settings |= {
             "layers": sorted(names),
-            "model": model.hexdigest(),
+            "model": model_digest(network.model),
             "data": self._examples.digest(),
         }
         self._path, self._every, self._identity = path, every, settings
@@ -99,8 +73,22 @@ class Run:
             checkpoint = Checkpoint.load(path)
             with located(path):
                 checkpoint.expect_same(self._identity, self._trainer.variables)
+                self._expect_within_run(checkpoint.position)
             self._trainer.restore(checkpoint.variables)
             self.position, self._saved = copy.deepcopy(checkpoint.position), checkpoint.position
+
+    def _expect_within_run(self, position: Position) -> None:
+        epochs, steps = (
+            self._settings.epochs,
+            len(self._examples.batches(self._settings.batch_size)),
+        )
+        if not 0 <= position.step < steps:
+            raise FileError(f"it is damaged: an epoch has no step {position.step}")
+        if (len(position.history), position.step) > (epochs, 0):
+            raise OptionError(
+                f"it is from {_place(position)}, past the {epochs} epochs that are asked for",
+                remedy="ask for more, or name another checkpoint",
+            )
 
     def finish(self, report: Callable[[Progress], object] | None) -> None:
         settings, position = self._settings, self.position
@@ -143,19 +131,14 @@ class Run:
             raise self._divergence(f"the {which} is {'NaN' if isnan(loss) else 'infinite'}")
         _add(totals, "loss", loss * count if self._settings.reduction == "mean" else loss, count)
         for name in self._metrics:
-            for y, target, is_logits in zip(outputs, targets, self._are_logits, strict=True):
-                _add(
-                    totals,
-                    name,
-                    *METRICS[name](y, target, self._settings.loss == BINARY, is_logits),
-                )
+            for amount, divisor in measured(name, self._outputs, outputs, targets):
+                _add(totals, name, amount, divisor)
 
     def _validated(self) -> dict[str, float]:
         totals: dict[str, list[float]] = {}
-        for batch in (
-            self._validation.batches(self._settings.batch_size) if self._validation else ()
-        ):
-            self._take(batch, totals, None)
+        if self._validation:
+            for batch in self._validation.batches(self._settings.batch_size):
+                self._take(batch, totals, None)
         return {f"validation_{name}": value for name, value in _averages(totals).items()}
 
     def _is_due(self, steps_taken: int) -> bool:

@@ -17,7 +17,7 @@ from roundel.ops.terms import Term, int32s
 from roundel.training.settings import BINARY, CATEGORICAL, MAE, MSE, SPARSE
 
 #: Keeps the logarithm of a probability finite.
-_LEAST_PROBABILITY = 1e-7
+LEAST_PROBABILITY = 1e-7
 
 
 def ending(output: Tensor, makers: Mapping[Tensor, Node]) -> Softmax | Logistic | None:
@@ -73,7 +73,7 @@ def _logits(
 
 
 def _log(probabilities: Term) -> Term:
-    return probabilities.apply("MAXIMUM", _LEAST_PROBABILITY).apply("LOG")
+    return probabilities.apply("MAXIMUM", LEAST_PROBABILITY).apply("LOG")
 
 
 def _categorical(y: Term, logits: Term | None, target: Term) -> Term:

@@ -17,13 +17,13 @@ MSE, MAE = "mean_squared_error", "mean_absolute_error"
 CATEGORICAL = "categorical_crossentropy"
 SPARSE = "sparse_categorical_crossentropy"
 BINARY = "binary_crossentropy"
-LOSSES = (MSE, MAE, CATEGORICAL, SPARSE, BINARY)
+CROSS_ENTROPIES = (CATEGORICAL, SPARSE, BINARY)
+LOSSES = (MSE, MAE, *CROSS_ENTROPIES)
 _SHORT = {"mse": MSE, "mae": MAE, "categorical": CATEGORICAL, "sparse": SPARSE, "binary": BINARY}
 #: The settings that only one optimizer reads.
 _OWNERS = {"momentum": "sgd", "beta1": "adam", "beta2": "adam", "epsilon": "adam"}
 _CHOICES = {
     "optimizer": ("adam", "sgd"),
-    "loss": LOSSES,
     "reduction": ("mean", "sum"),
     "schedule": ("constant", "cosine"),
 }
@@ -52,7 +52,7 @@ class Settings:
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-7
-    #: None until the model and the targets have suggested one.
+    #: One for all outputs, or one for each with commas. None until the targets have suggested it.
     loss: str | None = None
     #: None means unless the model ends in SOFTMAX or LOGISTIC.
     from_logits: bool | None = None
@@ -81,6 +81,17 @@ class Settings:
                 )
         return settings
 
+    def losses(self, outputs: int) -> list[str]:
+        """That of each output."""
+        assert self.loss is not None
+        named = self.loss.split(",")
+        if len(named) not in (1, outputs):
+            raise OptionError(
+                f"there are {len(named)} losses for {outputs} outputs",
+                remedy="give one for all, or one for each",
+            )
+        return named * (outputs // len(named))
+
     def rate_at(self, share_done: float) -> float:
         factor = (1 + cos(pi * share_done)) / 2 if self.schedule == "cosine" else 1
         return self.learning_rate * factor
@@ -93,6 +104,9 @@ def choice(what: str, given: object, known: Collection[str]) -> str:
 
 
 def _checked(name: str, value: Any) -> Any:
+    if name == "loss":
+        listed = value if isinstance(value, list | tuple) and value else str(value).split(",")
+        return ",".join(choice(name, each, LOSSES) for each in listed)
     if name in _CHOICES:
         return choice(name, value, _CHOICES[name])
     return _layers(value) if name == "layers" else _CHECKS[name](name, value)

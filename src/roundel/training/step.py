@@ -27,7 +27,6 @@ class Step:
     def __init__(
         self, network: Network, settings: Settings, shapes: Shapes, *, weighted: bool
     ) -> None:
-        assert settings.loss is not None
         self._network, self._settings = network, settings
         self._tape = tape = Tape()
         self.variables = Variables(tape)
@@ -38,9 +37,10 @@ class Step:
         makers = {tensor: node for node in tape.nodes for tensor in node.outputs}
         tape.subject, tape.origin = "loss", None
         suffixes = [str(n) for n in range(len(outputs))] if outputs[1:] else [""]
+        kinds = settings.losses(len(outputs))
         targets = [
-            target_for(settings.loss, y.tensor, f"target{suffix}")
-            for y, suffix in zip(outputs, suffixes, strict=True)
+            target_for(kind, y.tensor, f"target{suffix}")
+            for kind, y, suffix in zip(kinds, outputs, suffixes, strict=True)
         ]
         self._inputs += targets
         shares = tape.term(
@@ -51,8 +51,8 @@ class Step:
             self._inputs.append(shares.tensor)
         are_logits = network.gives_logits(shapes, settings.from_logits)
         each = [
-            sample_losses(settings.loss, y, tape.term(target), is_logits, makers)
-            for y, target, is_logits in zip(outputs, targets, are_logits, strict=True)
+            sample_losses(kind, y, tape.term(target), is_logits, makers)
+            for kind, y, target, is_logits in zip(kinds, outputs, targets, are_logits, strict=True)
         ]
         self._seeds = {losses.tensor: shares for losses in each}
         first, *others = ((losses * shares).sum(0) for losses in each)

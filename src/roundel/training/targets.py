@@ -1,86 +1,44 @@
-"""Finds the targets among what the user gave, chooses a loss for them, and fits them to it."""
+"""Chooses a loss for each output's targets, and brings the targets into the form that it takes."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 
 from roundel.errors import InputError, located
-from roundel.formats.arrays import read_arrays
 from roundel.ir import Array
 from roundel.ir.dims import format_shape
 from roundel.ops import Operator
 from roundel.ops.nonlinear import Logistic
 from roundel.ops.softmax import Softmax
-from roundel.training.settings import BINARY, CATEGORICAL, MSE, SPARSE
+from roundel.training.examples import Examples, Group
+from roundel.training.network import Network, Shapes
+from roundel.training.settings import BINARY, CATEGORICAL, MSE, SPARSE, Settings
 
 #: In place of a class, this leaves its position out of the loss.
 IGNORED = -1
 
 
-def _is_array(given: object) -> bool:
-    return hasattr(given, "__array__")
+def with_losses(
+    settings: Settings, network: Network, shapes: Shapes, targets: Sequence[Array] = ()
+) -> Settings:
+    """Unless the settings name the loss, each output gets the one that suits it and any targets."""
+    if settings.loss:
+        return settings
+    outputs = zip_longest(targets, network.sample_shapes(shapes)[1], network.endings(shapes))
+    losses = [_suggested_loss(*output) for output in outputs]
+    return replace(settings, loss=",".join(losses) if len(set(losses)) > 1 else losses[0])
 
 
-def is_pair(source: object, inputs: int) -> bool:
-    """Whether it is (inputs, targets), each a stack or a list of stacks."""
-    if not isinstance(source, tuple | list) or len(source) != 2:
-        return False
-    x = source[0]
-    if inputs == 1:
-        return _is_array(x)
-    return isinstance(x, tuple | list) and len(x) == inputs and all(map(_is_array, x))
+def for_losses(examples: Examples, network: Network, settings: Settings) -> Examples:
+    losses = settings.losses(len(network.outputs))
 
+    def change(group: Group) -> list[Array]:
+        shapes, names = network.sample_shapes(group.shapes)[1], [t.name for t in network.outputs]
+        return list(map(_fitted, group.targets, shapes, losses, names))
 
-def labelled_items(source: object, names: Sequence[str]) -> object:
-    """An iterable's items that end in a target, with that named as the data's labels are."""
-    source = source() if callable(source) and not isinstance(source, Iterable) else source
-    is_items = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
-    if (
-        not is_items
-        or _is_array(source)
-        or (
-            isinstance(source, list | tuple)
-            and all(isinstance(item, str | os.PathLike) for item in source)
-        )
-    ):
-        return source
-
-    def items(given: Any) -> Iterator[object]:
-        for item in given:
-            has_target = isinstance(item, tuple | list) and len(item) == len(names) + 1
-            yield dict(zip([*names, "y"], item, strict=True)) if has_target else item
-
-    return items(source)
-
-
-def given_stacks(targets: object, outputs: int) -> list[Array]:
-    """From arrays or their files, one for each output."""
-    is_list = isinstance(targets, list | tuple)
-    listed: Sequence[Any] = targets if is_list else [targets]  # type: ignore[assignment]
-    if (
-        outputs == 1
-        and len(listed) != 1
-        and not any(isinstance(t, str | os.PathLike) for t in listed)
-    ):
-        listed = [targets]
-    stacks: list[Array] = []
-    for given in listed:
-        if isinstance(given, str | os.PathLike):
-            stacks += read_arrays(given).values()
-            continue
-        try:
-            stacks.append(np.asarray(given))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"the targets cannot be made an array: {error}") from error
-    if len(stacks) != outputs:
-        raise InputError(f"there are {len(stacks)} arrays of targets for {outputs} outputs")
-    if any(not stack.ndim or stack.dtype.kind not in "biuf" for stack in stacks):
-        raise InputError("the targets must be numbers, with an entry for each sample")
-    if len(counts := {len(stack) for stack in stacks}) > 1:
-        raise InputError(f"the outputs have different numbers of targets: {sorted(counts)}")
-    return stacks
+    return examples.with_targets(change)
 
 
 def _fits(targets: Array, shape: Sequence[int]) -> bool:
@@ -95,7 +53,7 @@ def _is_one_hot(rows: Array) -> bool:
     return bool(((rows == 0) | (rows == 1)).all() and (rows.sum(-1) == 1).all())
 
 
-def suggested_loss(targets: Array | None, shape: Sequence[int], last: Operator | None) -> str:
+def _suggested_loss(targets: Array | None, shape: Sequence[int], last: Operator | None) -> str:
     """For an output whose samples have that shape, and that ends in the operator."""
     if targets is None:
         return SPARSE if isinstance(last, Softmax) else BINARY if last else MSE
@@ -108,7 +66,7 @@ def suggested_loss(targets: Array | None, shape: Sequence[int], last: Operator |
     return CATEGORICAL if is_choice else MSE
 
 
-def fitted(targets: Array, shape: Sequence[int], loss: str, output: str) -> Array:
+def _fitted(targets: Array, shape: Sequence[int], loss: str, output: str) -> Array:
     """As the loss takes them. Class numbers and one-hot rows stand in for each other."""
     with located(f"the targets of {output!r}"):
         _expect(np.isfinite(targets), targets, "mend the sample or leave it out")

@@ -1,11 +1,12 @@
 """A model's weights in training, and the compiled steps that change and judge them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 
-from roundel.ir import Array, Model, Tensor
+from roundel.ir import Array, DType, Model, Tensor
 from roundel.ir.state import State
 from roundel.runtime.session import Session
 from roundel.training.network import Network, Shapes
@@ -71,16 +72,19 @@ class Trainer:
 
     def model(self) -> Model:
         """The model that it began with, but for the weights that have been trained."""
-        return with_weights(self.network, self.variables)
+        trained = {
+            parameter: Tensor.constant(parameter.name, self.variables[key].copy())
+            for parameter in self.network.sources
+            if (key := (WEIGHTS, parameter.name)) in self.variables
+        }
+        return _without_ranges(with_parameters(self.network.model, trained))
 
 
-def with_weights(network: Network, variables: Mapping[Key, Array]) -> Model:
-    trained = {
-        parameter: Tensor.constant(parameter.name, variables[WEIGHTS, parameter.name].copy())
-        for parameter in network.sources
-        if (WEIGHTS, parameter.name) in variables
-    }
-    return with_parameters(network.model, trained)
+def _without_ranges(model: Model) -> Model:
+    """Those that calibration recorded were for the old weights, and would ruin a quantization."""
+    activations = (t for graph in model.graphs for t in graph.tensors if t.data is None)
+    recorded = (t for t in activations if t.dtype is DType.FLOAT32 and t.quantization)
+    return model.rewired({tensor: replace(tensor, quantization=None) for tensor in recorded})
 
 
 def _shares(settings: Settings, count: int) -> Array:

@@ -19,7 +19,6 @@ from roundel.llm.metadata import Language
 from roundel.llm.text import model_inputs, text_windows
 from roundel.llm.tokenizer import Tokenizer
 from roundel.passes.making import int32
-from roundel.quantization.editing import rewired
 
 WINDOW = 256
 _WINDOWS, _INVENTED_WINDOWS = 24, 8
@@ -105,4 +104,4 @@ def _with_context(model: Model, old: int, new: int) -> Model:
             changed[node.operands[1]] = Tensor.constant("", lengths)
         elif node.op == "LESS_EQUAL" and (rows := node.operands[0]).shape == (old,):
             changed[rows] = Tensor.constant(rows.name, int32(range(new)))
-    return rewired(model, changed)
+    return model.rewired(changed)
