@@ -12,16 +12,16 @@ from typing import NamedTuple
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product
 from roundel.kernels.arithmetic.transcendental import exp_of_negative
-from roundel.kernels.copy import Copy
+from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue, Piece, Writer
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
 from roundel.lang import F32, I32, INDEX, Index, Pointer, Value, Variable, maximum, minimum, select
+from roundel.lang.shuffles import fold_each, transposed
 from roundel.lang.targets import Target
 from roundel.lang.targets.product import Block
-from roundel.lang.values import fold_each, transposed
 
 
 class _Query(NamedTuple):
@@ -232,8 +232,8 @@ def attend(
     operands = []
     for view in (keys, values):
         if view.strides[-1] != 1 and view.shape[-1] != 1:
-            strided, view = view, View.scratch(view.dtype, view.shape)
-            kernels.append(Copy.of(strided, view))
+            view, copies = dense_copy(view)
+            kernels += copies
         operands.append(view.broadcast((*batch, *view.shape[-2:])))
     axis = len(batch)
     is_grouped = bool(batch) and all(view.strides[-3] == 0 for view in operands)

@@ -13,10 +13,10 @@ from roundel.kernels.epilogue import contiguous_runs
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import FLIP, View, as_rows, merge_axes, static
 from roundel.lang import U16, Index, Pointer, Value, concatenate
+from roundel.lang.shuffles import pick_lanes
 from roundel.lang.targets import Target
 from roundel.lang.targets.bfloat_product import rounded_bits
 from roundel.lang.types import lanes_for
-from roundel.lang.values import pick_lanes
 
 _VECTORS_PER_TURN = 4
 #: Shuffles of more bytes or words than this take several instructions on most CPUs.
@@ -143,10 +143,8 @@ class Copy(Kernel):
     ) -> None:
         lanes = frame.target.lanes_of(self.source.element)
         source, destination = (frame.pointer(v, origin) for v in (self.source, self.destination))
-        column_step, row_step = (
-            static(self.source.strides[-1]),
-            static(self.destination.strides[axis]),
-        )
+        column_step = static(self.source.strides[-1])
+        row_step = static(self.destination.strides[axis])
         cells = [
             (i + j * column_step, j + i * row_step) for i, j in product(range(height), range(width))
         ]
@@ -164,9 +162,12 @@ class Copy(Kernel):
         lane_of = {read: n * size + i for n, run in enumerate(loads) for i, read in enumerate(run)}
         read_for = {written: read for read, written in cells}
         for run in _vector_runs(sorted(read_for), lanes):
-            spare = [None] * (lanes_for(len(run)) - len(run))
-            picks = [*(lane_of[read_for[written]] for written in run), *spare]
-            (destination + run[0]).store(pick_lanes(vectors, picks), len(run))
+            _store_picks(destination + run[0], vectors, [lane_of[read_for[n]] for n in run])
+
+
+def _store_picks(destination: Pointer, vectors: Sequence[Value], picks: Sequence[int]) -> None:
+    spare = [None] * (lanes_for(len(picks)) - len(picks))
+    destination.store(pick_lanes(vectors, [*picks, *spare]), len(picks))
 
 
 def _vector_runs(offsets: Sequence[int], lanes: int) -> list[list[int]]:
@@ -176,6 +177,12 @@ def _vector_runs(offsets: Sequence[int], lanes: int) -> list[list[int]]:
         for run in contiguous_runs((offset, 1) for offset in offsets)
         for first in range(0, len(run), lanes)
     ]
+
+
+def dense_copy(view: View) -> tuple[View, list[Kernel]]:
+    """Scratch with a view's elements in row-major order, and what fills it."""
+    scratch = View.scratch(view.dtype, view.shape)
+    return scratch, [] if 0 in view.shape else [Copy.of(view, scratch)]
 
 
 @dataclass(frozen=True)
@@ -276,6 +283,4 @@ def _shuffle_rows(frame: Frame, sources: Sequence[View], destination: View, axis
             written = _offsets(destination, axis, count).ravel().tolist()
             pick_for = dict(zip(written, np.hstack(picks).ravel().tolist(), strict=True))
             for run in _vector_runs(sorted(written), lanes):
-                spare = [None] * (lanes_for(len(run)) - len(run))
-                chosen = pick_lanes(vectors, [*map(pick_for.__getitem__, run), *spare])
-                (into + run[0]).store(chosen, len(run))
+                _store_picks(into + run[0], vectors, [pick_for[n] for n in run])

@@ -46,10 +46,8 @@ class JointMap(Kernel):
         values = compute_all(expressions, frame.target, leaf)
         for epilogue, value in zip(self.epilogues, values, strict=True):
             output = epilogue.output
-            address, stored = (
-                frame.pointer(output, origin),
-                (value + output.bias).to(output.element),
-            )
+            address = frame.pointer(output, origin)
+            stored = (value + output.bias).to(output.element)
             if output.strides[-1] == -1:
                 address, stored = address + (1 - block.length), _reversed(stored, block)
             address.store(stored, block.length)

@@ -240,3 +240,7 @@ class Frame(Builder):
             with self.loop(start, end, size) as position:
                 yield position, size
             start = end
+
+    def sweep_vectors(self, length: Dim, lanes: int, most: int = 4) -> Iterator[tuple[Index, int]]:
+        """A `sweep` of an axis by a few vectors at a time, or by elements if there is one lane."""
+        return self.sweep(0, self.size(length), *((most * lanes, lanes) if lanes > 1 else (1,)))

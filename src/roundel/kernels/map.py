@@ -42,8 +42,7 @@ class Map(Kernel):
         output = self.epilogue.output
         *outer, width = output.shape
         lanes = frame.target.lanes if output.strides[-1] == 1 else 1
-        sizes = (4 * lanes, lanes) if lanes > 1 else (1,)
         with frame.nest(outer, ranged=True) as position:
-            for column, length in frame.sweep(0, frame.size(width), *sizes):
+            for column, length in frame.sweep_vectors(width, lanes):
                 writer = Writer(frame, self.epilogue, [*position, column])
                 writer.write([Piece((), block) for block in blocks_of(length, lanes)])

@@ -149,6 +149,11 @@ class View:
     def transposed(self, order: Sequence[int]) -> View:
         return self.restrided([self.shape[a] for a in order], [self.strides[a] for a in order])
 
+    def adjoint(self) -> View:
+        """With the last two axes swapped."""
+        *batch, rows, columns = range(self.rank)
+        return self.transposed([*batch, columns, rows])
+
     def sliced(self, axis: int, start: Dim, length: Dim) -> View:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return self.restrided(shape, self.strides, start * self.strides[axis])

@@ -5,6 +5,7 @@ Two printers turn the record into LLVM IR or C. Nothing else builds program text
 
 from roundel.lang.builder import Builder, Variable
 from roundel.lang.pointers import Pointer
+from roundel.lang.shuffles import concatenate
 from roundel.lang.syntax import Function, Intrinsic
 from roundel.lang.types import (
     BOOL,
@@ -22,7 +23,7 @@ from roundel.lang.types import (
     Kind,
     Type,
 )
-from roundel.lang.values import Index, Value, concatenate, maximum, minimum, select
+from roundel.lang.values import Index, Value, maximum, minimum, select
 
 __all__ = [
     "BOOL",

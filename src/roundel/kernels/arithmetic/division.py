@@ -5,8 +5,9 @@ from functools import reduce
 from math import inf, log, nan
 
 from roundel.kernels.arithmetic.fixed_functions import bit_length
+from roundel.kernels.arithmetic.float_bits import times_sign_of
 from roundel.kernels.arithmetic.formulas import any_positive, nudged
-from roundel.kernels.arithmetic.transcendental import exp, log_parts, times_sign_of
+from roundel.kernels.arithmetic.transcendental import exp, log_parts
 from roundel.kernels.expression import Formula, Table
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View

@@ -10,6 +10,7 @@ from math import factorial, inf, nan
 
 import numpy as np
 
+from roundel.kernels.arithmetic.float_bits import ROUNDER, times_sign_of, whole_in
 from roundel.kernels.expression import Formula
 from roundel.lang import F32, I32, Value, maximum, minimum, select
 from roundel.lang.targets import Target
@@ -18,9 +19,6 @@ from roundel.ops.nonlinear import GELU_CUBIC, GELU_SLOPE
 _LN2 = math.log(2)
 #: So few bits of ln 2 that their product with any exponent is exact.
 _LN2_HEAD = 0.693359375
-#: Adding this leaves a whole number in the low bits of a float.
-_ROUNDER = 1.5 * 2**23
-_SIGN_BIT = -(2**31)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -31,19 +29,15 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def times_sign_of(x: Value, signed: Value) -> Value:
-    return (x.bits_as(I32) ^ (signed.bits_as(I32) & _SIGN_BIT)).bits_as(F32)
-
-
 def _power_of_two(exponent: Value) -> Value:
     """Only the low bits of the exponent count."""
     return ((exponent + 127) << 23).bits_as(F32)
 
 
 def _split_exponent(x: Value) -> tuple[Value, Value]:
-    """n + _ROUNDER and r, where x = n ln 2 + r and r is as small as can be."""
-    shifted = x.muladd(1 / _LN2, _ROUNDER)
-    twos = shifted - _ROUNDER
+    """n + ROUNDER and r, where x = n ln 2 + r and r is as small as can be."""
+    shifted = x.muladd(1 / _LN2, ROUNDER)
+    twos = shifted - ROUNDER
     return shifted, twos.muladd(_LN2_HEAD - _LN2, twos.muladd(-_LN2_HEAD, x))
 
 
@@ -71,7 +65,7 @@ def exp(_: Target, x: Value) -> Value:
     vanishes = x < -104.0
     shifted, rest = _split_exponent(select(vanishes, 0.0, minimum(x, 89.0)))
     # In two halves, the power of two reaches both infinity and the subnormal numbers.
-    twos = shifted.bits_as(I32) - int(np.float32(_ROUNDER).view(np.int32))
+    twos = whole_in(shifted)
     half = twos >> 1
     power = polynomial(rest, _EXP_SERIES) * _power_of_two(half) * _power_of_two(twos - half)
     return select(vanishes, 0.0, power)

@@ -3,8 +3,9 @@
 from itertools import pairwise
 from math import factorial, inf, nan, pi
 
+from roundel.kernels.arithmetic.float_bits import times_sign_of
 from roundel.kernels.arithmetic.formulas import any_positive
-from roundel.kernels.arithmetic.transcendental import polynomial, times_sign_of
+from roundel.kernels.arithmetic.transcendental import polynomial
 from roundel.kernels.expression import Formula
 from roundel.lang import F32, I32, I64, U32, U64, Value, select
 from roundel.lang.targets import Target

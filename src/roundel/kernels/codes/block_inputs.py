@@ -4,17 +4,14 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim
 from roundel.ir.encodings import GGML_BLOCK
+from roundel.kernels.arithmetic.float_bits import ROUNDER, magnitude_bits, whole_in
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
 from roundel.lang import F32, I32, Index, Value, maximum
-from roundel.lang.values import fold_each
+from roundel.lang.shuffles import fold_each
 from roundel.ops.hybrid import LEAST_BLOCK_REACH
 
-#: Adding this rounds a float to a whole number, which is left in its low bits.
-_ROUNDER = 1.5 * 2**23
-_ROUNDER_BITS = 0x4B400000
-_MAGNITUDE = 0x7FFFFFFF
 #: Blocks whose lanes are folded together, since they can share the shuffles.
 _TOGETHER = 4
 
@@ -55,13 +52,12 @@ class QuantizeBlocks(Kernel):
         return GGML_BLOCK if lanes > 1 else 1, lanes
 
     def _greatest_bits(self, frame: Frame, block: list[Index]) -> Value:
-        """Compared as integers, magnitudes are in order, and NaN is beyond them all."""
         turn, lanes = self._entries(frame)
         greatest = frame.variable(frame.constant(I32.of(lanes), 0))
         with frame.loop(0, GGML_BLOCK, turn) as first:
             x = frame.pointer(self.x, [*block, first])
             for entry in range(0, turn, lanes):
-                bits = (x + entry).load(lanes).bits_as(I32) & _MAGNITUDE
+                bits = magnitude_bits((x + entry).load(lanes))
                 greatest.value = maximum(greatest.value, bits)
         return greatest.value
 
@@ -72,7 +68,7 @@ class QuantizeBlocks(Kernel):
         with frame.loop(0, GGML_BLOCK, turn) as first:
             x, into = (frame.pointer(view, [*block, first]) for view in (self.x, self.steps))
             for entry in range(0, turn, lanes):
-                steps = ((x + entry).load(lanes) * inverse + _ROUNDER).bits_as(I32) - _ROUNDER_BITS
+                steps = whole_in((x + entry).load(lanes) * inverse + ROUNDER)
                 (into + entry).store(steps.to(into.element))
                 sums.value += steps
         return sums.value

@@ -4,6 +4,7 @@ A sum of four inputs is 21 bits, in three digits with a table each. One look-up 
 rows, and the digits of a byte's two halves can still be added as bytes.
 """
 
+from roundel.kernels.arithmetic.float_bits import ROUNDER, magnitude_bits
 from roundel.kernels.codes.sign_tables import SignTables
 from roundel.kernels.kernel import Frame
 from roundel.kernels.reductions.fold import Fold
@@ -20,8 +21,6 @@ WORD_TABLES = WORD_BITS // _FIELD_BITS, _DIGITS * _ENTRIES // 4
 #: The digits of so many words add up within int16.
 MOST_WORDS = 32
 _PREFETCH_BYTES = 4096
-#: Adding this rounds a float to a whole number, which is left in its low bits.
-_ROUNDER = 1.5 * 2**23
 
 
 class DigitTables(SignTables):
@@ -31,8 +30,8 @@ class DigitTables(SignTables):
     def magnitude(self, frame: Frame, token: Index) -> Value:
         greatest = frame.variable(frame.constant(I32.of(4), 0))
         for first, count in frame.sweep(0, static(self.x.shape[1]), 4):
-            bits = frame.pointer(self.x, [token, first]).load(count, 4).bits_as(I32)
-            greatest.value = maximum(greatest.value, bits & 0x7FFFFFFF)
+            bits = magnitude_bits(frame.pointer(self.x, [token, first]).load(count, 4))
+            greatest.value = maximum(greatest.value, bits)
         return Fold.MAX.across_lanes(greatest.value).bits_as(F32)
 
     def fill_word(
@@ -51,7 +50,7 @@ def _store_digits(tables: Pointer, steps: Value) -> None:
     frame = steps.builder
     signs = [frame.constant(F32.of(4), s) for s in ((-1.0, 1.0, -1.0, 1.0), (-1.0, -1.0, 1.0, 1.0))]
     low, high = (signs[0].muladd(steps.lane(n), signs[1] * steps.lane(n + 1)) for n in (0, 2))
-    sums = concatenate([(low + high.lane(n) + _ROUNDER).bits_as(I32) for n in range(4)])
+    sums = concatenate([(low + high.lane(n) + ROUNDER).bits_as(I32) for n in range(4)])
     for digit in range(_DIGITS):
         bits = (sums >> digit * _DIGIT_BITS).to(U8)
         # The last is signed, and its byte has the sign twice.

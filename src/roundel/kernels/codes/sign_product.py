@@ -140,10 +140,8 @@ class SignProduct(Kernel):
 
 
 def _cleared(frame: Frame, element: Type, tokens: int) -> list[list[Variable]]:
-    zeros, vectors = (
-        frame.constant(element.of(frame.target.lanes), 0),
-        _vectors_in_panel(frame.target),
-    )
+    zeros = frame.constant(element.of(frame.target.lanes), 0)
+    vectors = _vectors_in_panel(frame.target)
     return [[frame.variable(zeros) for _ in range(vectors)] for _ in range(tokens)]
 
 

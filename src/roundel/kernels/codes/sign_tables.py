@@ -7,6 +7,7 @@ precise as float32, and integers add faster, by far on a core with no floating p
 from dataclasses import dataclass
 from typing import ClassVar
 
+from roundel.kernels.arithmetic.float_bits import magnitude_bits
 from roundel.kernels.kernel import Frame
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
@@ -62,8 +63,8 @@ class SignTables:
         lanes = frame.target.lanes
         total = frame.variable(frame.constant(F32.of(lanes), 0))
         for first, count in frame.sweep(0, static(self.x.shape[1]), lanes):
-            bits = frame.pointer(self.x, [token, first]).load(count, lanes).bits_as(I32)
-            total.value += (bits & 0x7FFFFFFF).bits_as(F32)
+            bits = magnitude_bits(frame.pointer(self.x, [token, first]).load(count, lanes))
+            total.value += bits.bits_as(F32)
         return Fold.SUM.across_lanes(total.value)
 
 

@@ -12,7 +12,6 @@ from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.idioms.wiring import Idiom, Wiring
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import EXPRESSIONS, Site, lowers
-from roundel.kernels.view import View
 from roundel.ops import Operator
 from roundel.ops.logic import GreaterEqual, LessEqual, Select, SelectV2
 from roundel.ops.matmul import BatchMatMul
@@ -102,11 +101,6 @@ def _last_keys_seen(op: Operator, wiring: Wiring) -> Tensor | None:
     return lasts if is_column and (keys.value == np.arange(keys.value.size)).all() else None
 
 
-def _flipped(view: View) -> View:
-    *batch, rows, columns = range(view.rank)
-    return view.transposed([*batch, columns, rows])
-
-
 @lowers(SpelledAttention)
 def attention(op: SpelledAttention, site: Site) -> list[Kernel]:
     queries, keys, values = (source.at(site) for source in op.sources)
@@ -117,9 +111,9 @@ def attention(op: SpelledAttention, site: Site) -> list[Kernel]:
         score, before = EXPRESSIONS[step.name].express(step, *operands), step.output
     return attend(
         site.target,
-        _flipped(queries) if op.first.adjoint_lhs else queries,
-        keys if op.first.adjoint_rhs else _flipped(keys),
-        _flipped(values) if op.second.adjoint_rhs else values,
+        queries.adjoint() if op.first.adjoint_lhs else queries,
+        keys if op.first.adjoint_rhs else keys.adjoint(),
+        values.adjoint() if op.second.adjoint_rhs else values,
         op.result.at(site),
         score=score,
         lasts=site.view(op.lasts) if op.lasts else None,

@@ -8,7 +8,7 @@ from roundel.ir import Dim, Tensor
 from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.codes.sign_product import sign_product
 from roundel.kernels.control import Action
-from roundel.kernels.copy import Copy
+from roundel.kernels.copy import dense_copy
 from roundel.kernels.expression import Expression
 from roundel.kernels.idioms.wiring import Idiom, Wiring
 from roundel.kernels.lowering.indexing import gathered
@@ -89,12 +89,9 @@ def _is_group(op: BcqFullyConnected, groups: Sequence[BcqFullyConnected]) -> boo
 @lowers(CodedProduct, fuses=lambda op: op.is_transposed)
 def coded_product(op: CodedProduct, site: Site) -> list[Action]:
     x = op.x.at(site).transposed([1, 0])
-    actions: list[Action] = []
-    if x.strides[1] != 1:
-        strided, x = x, View.scratch(x.dtype, x.shape)
-        actions.append(Copy.of(strided, x))
+    x, copies = dense_copy(x) if x.strides[1] != 1 else (x, [])
     kernels, sums, ranks = sign_product(site.target, x, [group.matrix for group in op.groups])
-    actions += kernels
+    actions: list[Action] = [*copies, *kernels]
     if ranks is not None:
         by_rank, sums = sums, View.scratch(sums.dtype, sums.shape)
         numbers = View.constant(ranks.astype(np.uint32)).expanded(0)

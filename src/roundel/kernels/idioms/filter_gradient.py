@@ -1,12 +1,11 @@
 """The gradient of a convolution's filters, spelled as a convolution of transposed images."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.kernels.copy import Copy
-from roundel.kernels.idioms.wiring import Idiom, Wiring, rearranging, through
+from roundel.kernels.idioms.wiring import Idiom, Wiring, rearranging, seen_through
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import Layout
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
@@ -72,20 +71,20 @@ def _untransposed(tensor: Tensor, batch: int, wiring: Wiring) -> Tensor | None:
     depth, height, width, last = tensor.static_shape
     apart = (batch, height, width, last // batch, depth)
     steps: list[Transpose | Reshaping] = []
+
+    def is_nhwc() -> bool:
+        if (view := seen_through(tensor, steps)) is None:
+            return False
+        try:
+            view = view.reshaped([depth, *apart[1:4], batch]).transposed([4, 1, 2, 3, 0])
+        except NeedsStaticShapeError:
+            return False
+        pairs = zip(apart, view.strides, dense_strides(apart), strict=True)
+        return all(length == 1 or stride == dense for length, stride, dense in pairs)
+
     while True:
-        if tensor.shape == (batch, height, width, last // batch * depth):
-            with suppress(NeedsStaticShapeError):
-                view = View.dense(tensor)
-                for step in steps:
-                    view = through(view, step, backward=False)
-                strides = (
-                    view.reshaped([depth, *apart[1:4], batch]).transposed([4, 1, 2, 3, 0]).strides
-                )
-                if all(
-                    n == 1 or a == b
-                    for n, a, b in zip(apart, strides, dense_strides(apart), strict=True)
-                ):
-                    return tensor
+        if tensor.shape == (batch, height, width, last // batch * depth) and is_nhwc():
+            return tensor
         if (maker := rearranging(wiring.maker(tensor, private=False))) is None:
             return None
         # Strides cannot express the last reshape, which joins each group to its images.

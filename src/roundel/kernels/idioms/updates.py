@@ -2,7 +2,7 @@
 
 from roundel.kernels.control import Action
 from roundel.kernels.idioms.wiring import Idiom, Wiring
-from roundel.kernels.lowering.moving import placed
+from roundel.kernels.lowering.copies import placed
 from roundel.kernels.lowering.rules import Site, lowers
 from roundel.ops import Operator, bind, make_node
 from roundel.ops.slicing import DynamicUpdateSlice
@@ -20,9 +20,9 @@ def update_variable(op: UpdateVariable, site: Site) -> list[Action]:
 
 
 def updated_in_place(op: Operator, wiring: Wiring) -> None:
-    if not isinstance(op, DynamicUpdateSlice) or not isinstance(
-        read := wiring.maker(op.x), ReadVariable
-    ):
+    if not isinstance(op, DynamicUpdateSlice):
+        return
+    if not isinstance(read := wiring.maker(op.x), ReadVariable):
         return
     variable = read.variable
     uses = [use for use in wiring.readers[variable] if use in wiring.places]

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +28,7 @@ class Idiom(Operator):
         self.node = Node(self.name, self.inputs, outputs, origin=chief.node.origin)
 
 
-class Window(NamedTuple):
+class Alias(NamedTuple):
     """A tensor as it lies in the buffer of another."""
 
     view: View
@@ -72,30 +71,24 @@ class Wiring:
         op = self._makers.get(tensor)
         return op if op and self.is_free(op) and (not private or self.reader(tensor)) else None
 
-    def source(self, tensor: Tensor) -> Window:
+    def source(self, tensor: Tensor) -> Alias:
         """Looks back through the transposes and reshapes that strides can express."""
-        found = Window(View.dense(tensor))
+        found = Alias(View.dense(tensor))
         steps: tuple[Transpose | Reshaping, ...] = ()
         while (op := rearranging(self.maker(tensor, private=False))) is not None:
             tensor, steps = op.x, (op, *steps)
-            with suppress(NeedsStaticShapeError):
-                view = View.dense(tensor)
-                for step in steps:
-                    view = through(view, step, backward=False)
-                found = Window(view)
+            if view := seen_through(tensor, steps):
+                found = Alias(view)
         return found
 
-    def destination(self, tensor: Tensor) -> Window:
+    def destination(self, tensor: Tensor) -> Alias:
         """Looks ahead in the same way, for as long as the last axis stays in one piece."""
-        found = Window(View.dense(tensor))
+        found = Alias(View.dense(tensor))
         steps: tuple[Transpose | Reshaping, ...] = ()
         while (op := rearranging(self.reader(tensor))) is not None:
             tensor, steps = op.output, (op, *steps)
-            with suppress(NeedsStaticShapeError):
-                view = View.dense(tensor)
-                for step in steps:
-                    view = through(view, step, backward=True)
-                found = Window(view, steps) if view.strides[-1] == 1 else found
+            if (view := seen_through(tensor, steps, backward=True)) and view.strides[-1] == 1:
+                found = Alias(view, steps)
         return found
 
     def replace(self, parts: Iterable[Operator], place: Operator, *others: Operator) -> None:
@@ -123,7 +116,17 @@ def rearranging(op: Operator | None) -> Transpose | Reshaping | None:
     return op if isinstance(op, Transpose | Reshaping) and not op.unknown_shape_inputs else None
 
 
-def through(view: View, op: Transpose | Reshaping, *, backward: bool) -> View:
-    if isinstance(op, Transpose):
-        return view.transposed(np.argsort(op.order).tolist() if backward else op.order)
-    return view.reshaped((op.x if backward else op.output).shape)
+def seen_through(
+    tensor: Tensor, steps: Sequence[Transpose | Reshaping], *, backward: bool = False
+) -> View | None:
+    """The tensor after the steps, or with them undone. None if strides cannot express that."""
+    view = View.dense(tensor)
+    try:
+        for op in steps:
+            if isinstance(op, Transpose):
+                view = view.transposed(np.argsort(op.order).tolist() if backward else op.order)
+            else:
+                view = view.reshaped((op.x if backward else op.output).shape)
+    except NeedsStaticShapeError:
+        return None
+    return view

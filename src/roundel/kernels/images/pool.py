@@ -32,12 +32,11 @@ class _Pooling(Windowed):
         window, lanes = self.window, frame.target.lanes
         batches, height, width, channels = window.image.shape
         top, bottom, left, right, _ = window.padding
-        sizes = (vectors * lanes, lanes) if lanes > 1 else (1,)
         for batch, first, end in images_in_range(frame, (batches,), window.outputs[0]):
             with frame.loop(first, end) as row, frame.loop(0, static(window.outputs[1])) as column:
                 y, rows = _inside(row, window.down, top, bottom, static(height))
                 x, columns = _inside(column, window.across, left, right, static(width))
-                for channel, length in frame.sweep(0, frame.size(channels), *sizes):
+                for channel, length in frame.sweep_vectors(channels, lanes, vectors):
                     output, corner = [*batch, row, column, channel], [*batch, y, x, channel]
                     yield _Patch(output, corner, rows, columns, blocks_of(length, lanes))
 

@@ -12,7 +12,6 @@ from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View, static
 from roundel.lang import I32, I64, INDEX, Index, Pointer, Value
 from roundel.lang.targets.product import Block, blocks_of
-from roundel.lang.types import lanes_for
 from roundel.ops.resize import WEIGHT_BITS
 
 
@@ -44,8 +43,7 @@ class _Resize(Kernel):
         self, frame: Frame, pixel: Sequence[Index], result: Callable[[Index, Block], Value]
     ) -> None:
         lanes = frame.target.lanes
-        sizes = (4 * lanes, lanes) if lanes > 1 else (1,)
-        for channel, length in frame.sweep(0, frame.size(self.image.shape[3]), *sizes):
+        for channel, length in frame.sweep_vectors(self.image.shape[3], lanes):
             pieces = [Piece((), b, result(channel + b.start, b)) for b in blocks_of(length, lanes)]
             Writer(frame, self.epilogue, [*pixel, channel]).write(pieces)
 
@@ -106,7 +104,7 @@ class Bilinear(_Resize):
         weights = _taps(frame, self.row_weights, row)
         length = frame.size(product(self.image.shape[2:]))
         for start, count in frame.sweep(0, length, frame.target.lanes):
-            block = Block(0, count, lanes_for(count))
+            block = Block.of(count)
             top, bottom = (
                 load_block(frame, self.image, first + start, block).to(self.lines.element) * weight
                 for first, weight in zip(rows, weights, strict=True)

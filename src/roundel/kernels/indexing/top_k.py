@@ -10,7 +10,7 @@ from roundel.kernels.view import View
 from roundel.lang import I32, INDEX, Index, Value, select
 from roundel.lang.targets.product import Block
 
-_ONE = Block(0, 1, 1)
+_ONE = Block.of(1)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from roundel.kernels.control import Action, Failing
 from roundel.kernels.generate import BroadcastLengths, Count, RandomUniform, WriteLengths
 from roundel.kernels.indexing.gather import MarkHot
 from roundel.kernels.indexing.steered import CopyBand
-from roundel.kernels.lowering.moving import as_stored, copied, scalar
+from roundel.kernels.lowering.copies import as_stored, copied, scalar
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.view import View
 from roundel.ops import creation, diagonals

@@ -14,7 +14,7 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.indexing.gather import Coordinate, Gather, Locate, Scatter
 from roundel.kernels.indexing.search import ExpectSorted, ListDistinct, ListTruths, LookUp
-from roundel.kernels.lowering.moving import copied, rescaled_in_place, scalar
+from roundel.kernels.lowering.copies import copied, rescaled_in_place, scalar
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.view import View, dense_strides

@@ -9,7 +9,7 @@ from roundel.kernels.arithmetic.tables import by_table
 from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.lowering.moving import copied, fitted, joined, moved
+from roundel.kernels.lowering.copies import copied, fitted, joined, moved
 from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.view import View

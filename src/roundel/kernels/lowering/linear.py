@@ -148,8 +148,7 @@ def fully_connected(op: FullyConnected, site: Site) -> list[Kernel]:
 def batch_matmul(op: MatrixProduct, site: Site) -> list[Kernel]:
     def matrices(view: View, transposed: bool) -> View:
         view = view.broadcast((*op.output.shape[:-2], *view.shape[-2:]))
-        *batch, rows, columns = range(view.rank)
-        return view.transposed([*batch, columns, rows]) if transposed else view
+        return view.adjoint() if transposed else view
 
     x = matrices(site.view(op.lhs), op.transposed[0])
     weights = matrices(site.view(op.rhs), not op.transposed[1])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.indexing.steered import ReverseAxes, ReversePrefixes
-from roundel.kernels.lowering.moving import (
+from roundel.kernels.lowering.copies import (
     as_stored,
     copied,
     joined,

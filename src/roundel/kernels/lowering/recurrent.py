@@ -27,10 +27,10 @@ _TIME = Symbol("time")
 
 
 def _step(layer: Layer, step: Step) -> list[Kernel]:
+    if isinstance(layer, IntegerLstmLayer):
+        return IntegerStep(layer, step).build()
     if isinstance(layer, LstmLayer):
-        return (IntegerStep if isinstance(layer, IntegerLstmLayer) else FloatStep)(
-            layer, step
-        ).build()
+        return FloatStep(layer, step).build()
     if isinstance(layer, GruLayer):
         return gru_step(layer, step)
     assert isinstance(layer, RnnLayer)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from roundel.ir import Tensor
 from roundel.kernels.control import Action
-from roundel.kernels.copy import Copy
+from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
 from roundel.kernels.layout import Layout
@@ -39,8 +39,8 @@ class Site:
         """A view to update for one of `state_inputs`, and what must be done first."""
         if tensor.is_variable:
             return self.view(tensor), []
-        copy = View.scratch(tensor.dtype, tensor.shape)
-        return copy, [] if 0 in tensor.shape else [Copy.of(self.view(tensor), copy)]
+        copy, actions = dense_copy(self.view(tensor))
+        return copy, [*actions]
 
 
 def always(_: Operator) -> bool:

@@ -3,7 +3,7 @@
 from roundel.ir import Dim
 from roundel.kernels.control import Action
 from roundel.kernels.indexing.gather import Coordinate
-from roundel.kernels.lowering.moving import (
+from roundel.kernels.lowering.copies import (
     as_stored,
     copied,
     moved,

@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.ir import Array, Dim
 from roundel.ir.dims import divide_exactly, example, is_static
-from roundel.kernels.copy import Copy
+from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.images.window import Window
@@ -73,19 +73,15 @@ def contract(
     if not packed:
         matrices, copies = _channels_last(linear.weights, target)
         matrices = matrices.broadcast((*window.image.shape[:-3], *matrices.shape[-2:]))
-        zero_points = (
-            linear.input_zero_point + window.bias,
-            linear.weight_zero_point + matrices.bias,
+        product = replace(
+            product,
+            input_zero_point=linear.input_zero_point + window.bias,
+            weight_zero_point=linear.weight_zero_point + matrices.bias,
+            summed=linear.summed,
         )
-        product, epilogue = (
-            type(product)(target, *zero_points, linear.summed),
-            finish(linear.finished(RESULT)),
-        )
-        return [
-            *copies,
-            Contract(window, epilogue, walk, product, tile, groups, matrices, linear.start),
-        ]
-
+        epilogue = finish(linear.finished(RESULT))
+        kernel = Contract(window, epilogue, walk, product, tile, groups, matrices, linear.start)
+        return [*copies, kernel]
     filters = linear.filters.astype(np.int16) if widened else linear.filters
     filters = rounded_array(filters) if rounded else filters
     view = View.constant(_panels(product, filters, walk, groups, tile.channels))
@@ -233,7 +229,5 @@ def _channels_last(weights: View, target: Target) -> tuple[View, list[Kernel]]:
     for axis in range(rank):
         if moved.strides[axis] == 0:
             moved = moved.sliced(axis, 0, 1)
-    copy = View.scratch(moved.dtype, moved.shape)
-    return copy.reshaped((*moved.shape[:rank], *matrix)), [] if 0 in matrix else [
-        Copy.of(moved, copy)
-    ]
+    dense, copies = dense_copy(moved)
+    return dense.reshaped((*moved.shape[:rank], *matrix)), copies

@@ -206,9 +206,9 @@ class _Column:
     def _offsets(self) -> dict[int, Value]:
         """By the number of taps in a quad."""
         view, counts = self.kernel.offsets, sorted(set(map(len, self.kernel.quads)))
-        return (
-            {n: self.frame.pointer(view, [n - 1]).load(self.size) for n in counts} if view else {}
-        )
+        if view is None:
+            return {}
+        return {n: self.frame.pointer(view, [n - 1]).load(self.size) for n in counts}
 
     def _per_lane(self, view: View, vector: int) -> Value:
         lanes = self.frame.target.lanes

@@ -9,7 +9,7 @@ import numpy as np
 from roundel.ir import Array, Dim, DType
 from roundel.ir.dims import product
 from roundel.kernels.arithmetic.formulas import nudged
-from roundel.kernels.copy import Copy
+from roundel.kernels.copy import dense_copy
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.products.linear import Linear
@@ -84,8 +84,7 @@ class Quantized(NamedTuple):
     def of(cls, x: View, shared_axes: int, *, asymmetric: bool) -> "Quantized":
         kernels: list[Kernel] = []
         if x.strides != dense_strides(x.shape) and 0 not in x.shape:
-            strided, x = x, View.scratch(x.dtype, x.shape)
-            kernels.append(Copy.of(strided, x))
+            x, kernels = dense_copy(x)
         leading = x.shape[: x.rank - shared_axes]
         matrix = product(leading), product(x.shape[len(leading) :])
         steps = View.scratch(DType.INT16 if asymmetric else DType.INT8, x.shape)

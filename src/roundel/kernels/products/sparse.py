@@ -19,9 +19,9 @@ from roundel.kernels.products.guard import Guard
 from roundel.kernels.products.linear import Linear
 from roundel.kernels.view import View, static
 from roundel.lang import INDEX, Index, Value, Variable, minimum
+from roundel.lang.shuffles import transposed
 from roundel.lang.targets import Target
 from roundel.lang.targets.product import Block
-from roundel.lang.values import transposed
 
 # Costs are counted in multiply-adds of whole vectors, for a vector of pixels.
 _CHANNEL_COST = 9

@@ -11,7 +11,6 @@ from roundel.kernels.reductions.reduce import lanes_along
 from roundel.kernels.view import View
 from roundel.lang import I32, Index, Value, maximum, minimum, select
 from roundel.lang.targets.product import Block
-from roundel.lang.types import lanes_for
 
 #: An index of this many bits fits in an int32 below a value of 16.
 _INDEX_BITS = 15
@@ -36,7 +35,7 @@ class ArgExtreme(Kernel):
         is_short = isinstance(length, int) and length <= _INDEX_MASK
         with frame.loop(frame.start, frame.stop) as row:
             for column, count in frame.sweep(0, frame.size(inner), frame.target.lanes):
-                block = Block(0, count, lanes_for(count))
+                block = Block.of(count)
                 if inner != 1:
                     found = self._side_by_side(frame, row, column, block)
                 elif is_short and self.x.element.bits <= 16:

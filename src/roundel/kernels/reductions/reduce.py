@@ -61,10 +61,9 @@ class Reduce(_Reduction):
         along_kept = self.span.strides[-1] != 1 or (self.firsts.strides[-1] == 1 and width != 1)
         along_kept = along_kept and self.epilogue.output.strides[-1] == 1
         lanes = frame.target.lanes if along_kept else 1
-        sizes = (4 * lanes, lanes) if lanes > 1 else (1,)
         count = frame.size(product(self.span.shape))
         with frame.nest(outer, ranged=True) as position:
-            for column, length in frame.sweep(0, frame.size(width), *sizes):
+            for column, length in frame.sweep_vectors(width, lanes):
                 origin = [*position, column]
                 blocks = blocks_of(length, lanes)
                 if along_kept:
@@ -100,7 +99,7 @@ class Reduce(_Reduction):
     def _fold_span(self, frame: Frame, origin: Sequence[Index]) -> Value:
         fold, lanes = self.folding.fold, lanes_along(frame, self.span)
         totals = self._totals(frame, [lanes])
-        operands = self._operands(frame, origin, Block(0, 1, 1))
+        operands = self._operands(frame, origin, Block.of(1))
         step = frame.size(self.span.strides[-1])
         for first, length, (total,) in self._stretches(frame, origin, totals, lanes):
             for index, count in frame.sweep(0, length, lanes):
@@ -142,7 +141,7 @@ class RescaledProduct(_Reduction):
         return cls(firsts, span, epilogue.rearranged(lambda _: others), *numbers)
 
     def emit(self, frame: Frame) -> None:
-        one = Block(0, 1, 1)
+        one = Block.of(1)
         with frame.nest(self.firsts.shape, ranged=True) as origin:
             first = frame.pointer(self.firsts, origin)
             running = frame.variable(frame.constant(I64, 0))

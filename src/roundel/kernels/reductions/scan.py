@@ -9,7 +9,6 @@ from roundel.kernels.reductions.fold import Folding, stretches
 from roundel.kernels.view import View
 from roundel.lang import Index
 from roundel.lang.targets.product import Block
-from roundel.lang.types import lanes_for
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Scan(Kernel):
         lanes = frame.target.lanes
         with frame.loop(frame.start, frame.stop) as row:
             for column, count in frame.sweep(0, frame.size(self.x.shape[2]), lanes):
-                self._scan(frame, row, column, Block(0, count, lanes_for(count)))
+                self._scan(frame, row, column, Block.of(count))
 
     def _scan(self, frame: Frame, row: Index, column: Index, block: Block) -> None:
         length, combine = frame.size(self.x.shape[1]), self.folding.fold.combine

@@ -7,10 +7,11 @@ from typing import Any
 import numpy.typing as npt
 
 from roundel.lang.pointers import Pointer
+from roundel.lang.shuffles import concatenate
 from roundel.lang.syntax import Intrinsic
 from roundel.lang.targets.base import Target
 from roundel.lang.types import F32, I8, I16, I32, U8, U16, Kind, Type
-from roundel.lang.values import Operand, Value, concatenate
+from roundel.lang.values import Operand, Value
 
 _C_KINDS = {Kind.INT: "int", Kind.UINT: "uint", Kind.FLOAT: "float"}
 _WORDS, _HALFWORDS = I32.of(4), I16.of(8)

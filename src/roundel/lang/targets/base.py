@@ -7,8 +7,9 @@ from typing import Any
 import numpy.typing as npt
 
 from roundel.lang.pointers import Pointer
+from roundel.lang.shuffles import concatenate
 from roundel.lang.types import F32, I8, I16, I32, I64, U32, U64, Type
-from roundel.lang.values import Operand, Value, concatenate, maximum, minimum, select
+from roundel.lang.values import Operand, Value, maximum, minimum, select
 
 
 @dataclass(frozen=True)

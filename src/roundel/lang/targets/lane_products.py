@@ -10,10 +10,11 @@ import numpy.typing as npt
 
 from roundel.lang.builder import Variable
 from roundel.lang.pointers import Pointer
+from roundel.lang.shuffles import concatenate
 from roundel.lang.targets.arm import halves, instruction, pair_sums, widening_multiply
 from roundel.lang.targets.product import Block, Product, Sums, blocks_of
 from roundel.lang.types import I8, I16, I32, I64, Type
-from roundel.lang.values import Value, concatenate
+from roundel.lang.values import Value
 
 #: Four pipes that each take two cycles to add to the same sum again.
 _LEAST_SUMS_IN_FLIGHT = 8

@@ -25,6 +25,11 @@ class Block(NamedTuple):
     length: int
     lanes: int
 
+    @classmethod
+    def of(cls, length: int) -> "Block":
+        """The first channels, in the narrowest vector that holds them."""
+        return cls(0, length, lanes_for(length))
+
 
 def blocks_of(channels: int, lanes: int, least_lanes: int = 1) -> list[Block]:
     """Splits channels among vectors. The last is no wider than it has to be."""

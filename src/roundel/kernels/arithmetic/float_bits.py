@@ -1,0 +1,22 @@
+"""What the bits of a float32 give more cheaply than arithmetic does."""
+
+from roundel.lang import F32, I32, Value
+
+#: Adding this rounds a float below 2**22 to a whole number, which is left in its low bits.
+ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = 0x4B400000
+_SIGN_BIT = -(2**31)
+
+
+def whole_in(shifted: Value) -> Value:
+    """The int32 that a float was rounded to when ROUNDER was added."""
+    return shifted.bits_as(I32) - _ROUNDER_BITS
+
+
+def magnitude_bits(x: Value) -> Value:
+    """As int32 these are in the order of the magnitudes, and NaN is beyond them all."""
+    return x.bits_as(I32) & ~_SIGN_BIT
+
+
+def times_sign_of(x: Value, signed: Value) -> Value:
+    return (x.bits_as(I32) ^ (signed.bits_as(I32) & _SIGN_BIT)).bits_as(F32)

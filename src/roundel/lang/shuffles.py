@@ -1,0 +1,74 @@
+"""Rearranging the lanes of several vectors, by shuffles of two at a time."""
+
+from collections.abc import Callable, Sequence
+
+from roundel.lang.types import lanes_for
+from roundel.lang.values import Value
+
+
+def pick_lanes(parts: Sequence[Value], picks: Sequence[int | None]) -> Value:
+    """A shuffle of any number of values of one type, whose lanes are numbered straight through."""
+    if len(parts) <= 2 and (len(parts) == 1 or parts[0].lanes > 1):
+        return parts[0].shuffle(picks, *parts[1:])
+    half = len(parts) // 2
+    split = half * parts[0].lanes
+    low = [pick if pick is not None and pick < split else None for pick in picks]
+    high = [pick - split if pick is not None and pick >= split else None for pick in picks]
+    if all(pick is None for pick in high):
+        return pick_lanes(parts[:half], low)
+    if all(pick is None for pick in low):
+        return pick_lanes(parts[half:], high)
+    blend = [lane + len(picks) * (pick is not None) for lane, pick in enumerate(high)]
+    return pick_lanes(parts[:half], low).shuffle(blend, pick_lanes(parts[half:], high))
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    """Joins values of one type, rounding the lanes up to a power of two with copies."""
+    if len(parts) == 1:
+        return parts[0]
+    pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+    if parts[0].lanes == 1:
+        return concatenate([a.splat(2).shuffle([0, 2], b.splat(2)) for a, b in pairs])
+    return concatenate([a.shuffle(range(2 * a.lanes), b) for a, b in pairs])
+
+
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane n combines all the lanes of vector n. The vectors share the shuffles."""
+    parts = [*vectors, *[vectors[-1]] * (lanes_for(len(vectors)) - len(vectors))]
+    each = vectors[0].lanes
+    while each > 1:
+        each //= 2
+        pairs = zip(parts[::2], parts[1::2] or parts, strict=True)
+        given = parts[0].lanes * min(len(parts), 2)
+        low, high = ([n for n in range(given) if n // each % 2 == half] for half in (0, 1))
+        parts = [combine(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
+    return concatenate(parts)
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Of as many vectors as each has lanes, by the interleavings that hardware has."""
+    rows, lanes = list(rows), len(rows)
+    if lanes == 1:
+        return rows
+    quads = range(0, lanes, 4)
+    # Within each four lanes first, and then the fours as wholes.
+    for _ in range(2):
+        low, high = (
+            [quad + half + n // 2 + n % 2 * lanes for quad in quads for n in range(4)]
+            for half in (0, 2)
+        )
+        rows = [
+            rows[quad + n].shuffle(picks, rows[quad + n + 2])
+            for quad in quads
+            for n in range(2)
+            for picks in (low, high)
+        ]
+    for _ in range(len(quads).bit_length() - 1):
+        even, odd = ([n for n in range(2 * lanes) if n // 4 % 2 == half] for half in (0, 1))
+        rows = [
+            rows[first + n].shuffle(picks, rows[first + n + 4])
+            for picks in (even, odd)
+            for first in range(0, lanes, 8)
+            for n in range(4)
+        ]
+    return rows
