@@ -158,7 +158,7 @@ def test_passes_that_undo_each_other_are_stopped(rule, monkeypatch):
 def test_pass_names_as_users_type_them():
     model = roundel.Model(_padded_out().model)
     assert operators(roundel.optimize(model, "--Remove-Unnecessary-Add")._ir) == {"SOFTMAX": 1}
-    with pytest.raises(roundel.OptionError, match="did you mean remove_unnecessary_add"):
+    with pytest.raises(roundel.OptionError, match="did you mean 'remove_unnecessary_add"):
         roundel.optimize(model, ["remove_unecessary_add"])
 
 

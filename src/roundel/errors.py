@@ -52,7 +52,8 @@ def located(place: object) -> Iterator[None]:
     try:
         yield
     except RoundelError as error:
-        error.places.insert(0, str(place))
+        if error.places[:1] != [str(place)]:
+            error.places.insert(0, str(place))
         raise
 
 

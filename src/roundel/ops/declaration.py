@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum, auto
+from functools import lru_cache
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -139,6 +140,14 @@ class Operator:
     def output(self) -> Tensor:
         return self.outputs[0]
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each result needs only the elements at its own place, after broadcasting.
+
+        Passes then move reshapes and transposes past the operator.
+        """
+        return False
+
     def check(self) -> None:
         """Raises ModelError if the node is wrong, or UnsupportedError if it asks too much.
 
@@ -193,13 +202,9 @@ class Operator:
         return 0
 
     def check_types(self) -> None:
-        declared = len(self.declared_inputs)
-        entries = [(min(number, declared - 1), t) for number, t in enumerate(self.inputs) if t]
-        entries += [(declared + number, t) for number, t in enumerate(self.outputs)]
-        if not any(
-            all(t.dtype in types_of(signature, entry) for entry, t in entries)
-            for signature in self.signatures
-        ):
+        inputs = tuple([tensor and tensor.dtype for tensor in self.inputs])
+        declaration: type = type(self)
+        if not _takes(declaration, inputs, tuple([tensor.dtype for tensor in self.outputs])):
             given, made = (
                 ", ".join(str(tensor.dtype) for tensor in side[:24])
                 for side in (self.node.operands, self.outputs)
@@ -218,6 +223,19 @@ class Operator:
 def types_of(signature: TypeSignature, entry: int) -> tuple[DType, ...]:
     allowed = signature[min(entry, len(signature) - 1)]
     return allowed if isinstance(allowed, tuple) else (allowed,)
+
+
+@lru_cache(maxsize=1024)
+def _takes(
+    declaration: type[Operator], inputs: tuple[DType | None, ...], outputs: tuple[DType, ...]
+) -> bool:
+    declared = len(declaration.declared_inputs)
+    entries = {(min(number, declared - 1), dtype) for number, dtype in enumerate(inputs) if dtype}
+    entries.update(enumerate(outputs, declared))
+    return any(
+        all(dtype in types_of(signature, entry) for entry, dtype in entries)
+        for signature in declaration.signatures
+    )
 
 
 _Declaration = TypeVar("_Declaration", bound=type[Operator])
@@ -265,6 +283,8 @@ def make_node(name: str, inputs: Sequence[Tensor | None], *outputs: Tensor, **op
 
 
 def _option(name: str, annotation: Any, stored: Any) -> Any:
+    if type(stored) is annotation:
+        return stored
     try:
         if get_origin(annotation) is tuple:
             return () if stored is None else tuple(map(get_args(annotation)[0], stored))
@@ -275,4 +295,5 @@ def _option(name: str, annotation: Any, stored: Any) -> Any:
         wanted = f"no {annotation.__name__}"
         if isinstance(annotation, type) and issubclass(annotation, IntEnum):
             wanted = f"none of {', '.join(member.name for member in annotation)}"
+            wanted = f"text, not a {annotation.__name__}" if isinstance(stored, str) else wanted
         raise ModelError(f"option `{name}` is {stored!s:.40}, which is {wanted}") from error

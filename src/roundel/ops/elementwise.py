@@ -58,7 +58,13 @@ def scale_ratio(output: Tensor, *factors: Array | float) -> Multiplier:
 
 
 class Unary(Operator):
+    """The output has the shape of x. If it is not elementwise, it takes each row alone."""
+
     x: Tensor
+
+    @property
+    def is_elementwise(self) -> bool:
+        return True
 
     def infer(self) -> InferredShape:
         return self.x.shape
@@ -68,6 +74,10 @@ class Unary(Operator):
 
 
 class Broadcasting(Operator):
+    @property
+    def is_elementwise(self) -> bool:
+        return True
+
     def shapes(self) -> list[Shape]:
         return [tensor.shape for tensor in self.node.operands]
 

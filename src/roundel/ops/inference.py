@@ -1,20 +1,23 @@
 """Checks a graph and infers its shapes, so that nothing later has to trust the file."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from roundel.errors import ModelError, UnsupportedError, located
+from roundel.errors import InputError, ModelError, UnsupportedError, located
 from roundel.ir import Graph, Model, Node, Shape, Symbol, Tensor
-from roundel.ir.dims import example, format_shape, surely_differ
+from roundel.ir.dims import example, format_shape, surely_differ, symbols_in
 from roundel.ops import Operator, bind
 from roundel.ops.control import ControlFlow
 from roundel.ops.declaration import InferredShape, ShapeUndecidedError
 from roundel.ops.lengths import Lengths
-from roundel.ops.linking import link
+from roundel.ops.linking import Linker
 
 #: Gives constants to take the place of a node's outputs, if it can.
 Fold = Callable[[Operator, Sequence[Tensor]], Sequence[Tensor] | None]
+#: Nodes that Roundel cannot run, each with what is lacking beyond the operator's name.
+Obstacles = tuple[tuple[Node, str], ...]
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,7 @@ class Inference:
     graph: Graph
     #: Tensors whose shape depends on data, or on a node that Roundel cannot run.
     undecided: frozenset[Tensor]
-    #: The nodes that Roundel cannot run, each with what is lacking beyond the operator's name.
-    unsupported: tuple[tuple[Node, str], ...]
+    unsupported: Obstacles
     #: Whether every node, in the subgraphs too, has been checked and knows its shapes.
     is_complete: bool
     #: What has become of each tensor that is decided: itself with a shape, or a constant.
@@ -38,12 +40,17 @@ def infer(
 
     None in place of one shape leaves it undecided.
     """
-    return _Inferrer(fold).run(graph, input_shapes)
+    return _Inferrer(fold, "", {}).run(graph, input_shapes)
 
 
 class _Inferrer:
-    def __init__(self, fold: Fold | None) -> None:
+    def __init__(self, fold: Fold | None, caller: str, lacks: dict[Graph, Obstacles]) -> None:
         self.fold = fold
+        #: In a subgraph, the start of the name of every new symbol. Otherwise empty.
+        self.caller = caller
+        #: What each subgraph lacks whatever its shapes. Nested calls would ask again and again.
+        self.lacks = lacks
+        self.stems = Counter[str]()
         self.inferred: dict[Tensor, Tensor] = {}
         self.undecided: set[Tensor] = set()
         self.unsupported: list[tuple[Node, str]] = []
@@ -78,7 +85,35 @@ class _Inferrer:
         self.undecided.update(node.outputs)
         self.is_complete = False
         for subgraph in node.subgraphs:
-            self.unsupported += infer(subgraph, [None] * len(subgraph.inputs)).unsupported
+            if subgraph not in self.lacks:
+                inner = _Inferrer(None, "", self.lacks).run(subgraph, [None] * len(subgraph.inputs))
+                self.lacks[subgraph] = inner.unsupported
+            self.unsupported += self.lacks[subgraph]
+
+    def new_stem(self, node: Node, position: int) -> str:
+        """What a node's new symbols are named after. Lengths of one name are taken to be equal.
+
+        A position alone would not do: each graph has its own, and passes make nodes share one.
+        """
+        read = symbols_in(dim for tensor in node.operands for dim in tensor.shape)
+        stem = plain = f"{self.caller}node{position}"
+        while self.stems[stem] or any(symbol.name.startswith(f"{stem}_") for symbol in read):
+            stem = f"{plain}v{self.stems[plain]}"
+            self.stems[plain] += 1
+        self.stems[stem] += 1
+        return stem
+
+    def folded(self, operator: Operator, outputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        if self.fold is None:
+            return None
+        try:
+            constants = self.fold(operator, outputs)
+            return self.lengths.follow(operator, outputs) if constants is None else constants
+        except InputError:
+            # A subgraph may never run, so its faults wait until it does.
+            if self.caller:
+                return None
+            raise
 
     def add(self, node: Node, position: int) -> None:
         shapes_known = self.undecided.isdisjoint(node.operands)
@@ -91,27 +126,26 @@ class _Inferrer:
         elif operator.unknown_shape_inputs:
             shapes = [self.lengths.shape_of(operator)]
         elif isinstance(operator, ControlFlow):
-            shapes, subgraphs = self.enter(operator)
+            shapes, subgraphs = self.enter(operator, f"{self.new_stem(node, position)}_")
             node = replace(node, subgraphs=subgraphs)
         else:
             shapes = output_shapes(operator)
+        stem = self.new_stem(node, position) if any(None in shape for shape in shapes) else ""
         outputs = [
-            _shaped(tensor, shape, f"node{position}" + f"_{number}" * (number > 0))
+            _shaped(tensor, shape, f"{stem}_{number}" if number else stem)
             for number, (tensor, shape) in enumerate(zip(node.outputs, shapes, strict=True))
         ]
-        constants = self.fold(operator, outputs) if self.fold else None
-        if self.fold and constants is None:
-            constants = self.lengths.follow(operator, outputs)
+        constants = self.folded(operator, outputs)
         self.inferred.update(zip(node.outputs, constants or outputs, strict=True))
         if constants is None:
             self.nodes.append(replace(node, outputs=tuple(outputs)))
 
-    def enter(self, operator: ControlFlow) -> tuple[Sequence[Shape], tuple[Graph, ...]]:
+    def enter(self, operator: ControlFlow, stem: str) -> tuple[Sequence[Shape], tuple[Graph, ...]]:
         subgraphs = list(operator.node.subgraphs)
 
         def infer_subgraph(number: int, shapes: Sequence[Shape] | None) -> Sequence[Shape] | None:
             with located(f"subgraph {subgraphs[number].name!r}"):
-                inference = infer(subgraphs[number], shapes, self.fold)
+                inference = _Inferrer(self.fold, stem, self.lacks).run(subgraphs[number], shapes)
             subgraphs[number] = inference.graph
             return [t.shape for t in inference.graph.outputs] if inference.is_complete else None
 
@@ -143,9 +177,10 @@ def check_model(model: Model) -> None:
     """Raises ModelError unless the model is wired properly and its claims match inference."""
     for graph in model.graphs:
         _check_wiring(graph)
+    linker = Linker(model)
     # Other graphs get their input shapes from their callers, whatever they declare.
     for index in sorted({0, *(signature.graph for signature in model.signatures)}):
-        graph = link(model, index)
+        graph = linker.link(index)
         for declared, node in zip(graph.nodes, infer(graph).graph.nodes, strict=True):
             for claimed, inferred in zip(declared.outputs, node.outputs, strict=True):
                 if _contradicts(claimed.shape, inferred.shape):

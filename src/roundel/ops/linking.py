@@ -22,7 +22,7 @@ MAX_CALLED_NODES = 200_000
 
 
 def link(model: Model, index: int = 0) -> Graph:
-    return _Linker(model).graph(index, ())
+    return Linker(model).link(index)
 
 
 def _variable(key: str, like: Tensor, *, with_data: bool = True) -> Tensor:
@@ -38,14 +38,16 @@ def _zeros(tensor: Tensor) -> Tensor:
     return replace(tensor, shape=tensor.static_shape, data=np.zeros(tensor.size_in_bytes, np.uint8))
 
 
-class _Linker:
+class Linker:
+    """For several graphs of one model, which are then linked once however many call them."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self.resources = _resources(model)
         #: Each graph with the depth and the number of nodes below it.
         self.linked: dict[int, tuple[Graph, int, int]] = {}
 
-    def graph(self, index: int, callers: tuple[int, ...]) -> Graph:
+    def link(self, index: int, callers: tuple[int, ...] = ()) -> Graph:
         if not 0 <= index < len(self.model.graphs):
             raise ModelError(
                 f"it runs subgraph {index}, but the model has {len(self.model.graphs)}"
@@ -66,7 +68,7 @@ class _Linker:
             if names and node.options and set(names) <= node.options.fields.keys():
                 numbers = [int(node.options.fields[name]) for name in names]
                 with located(node):
-                    subgraphs = tuple(self.graph(n, (*callers, index)) for n in numbers)
+                    subgraphs = tuple(self.link(n, (*callers, index)) for n in numbers)
                 node = replace(node, subgraphs=subgraphs)
                 for subgraph, below, nested in map(self.linked.__getitem__, numbers):
                     depth, called = max(depth, below + 1), called + nested + len(subgraph.nodes) + 1

@@ -203,6 +203,11 @@ class Select(SelectV2):
     def added_axes(self) -> Shape:
         return (1,) * (self.a.rank - 1) if self.condition.rank == 1 else ()
 
+    @property
+    def is_elementwise(self) -> bool:
+        """A condition that is broadcast would mean something else if it came to have rank 1."""
+        return self.condition.shape in ((), self.a.shape) and self.a.shape == self.b.shape
+
     def check(self) -> None:
         super().check()
         if self.added_axes:

@@ -34,6 +34,10 @@ EXPONENT_BITS = 26
 class Exponential(Unary):
     signatures = tuple((dtype, dtype) for dtype in REAL_TYPES)
 
+    @property
+    def is_elementwise(self) -> bool:
+        return False
+
     def check(self) -> None:
         expect_rank(self.x, 1, MAX_RANK)
         if self.x.dtype is not DType.FLOAT32:

@@ -9,11 +9,8 @@ import numpy as np
 from roundel.ir import Array, Shape, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import Operator
-from roundel.ops.elementwise import Broadcasting, Unary
-from roundel.ops.logic import Select
 from roundel.ops.movement import Densify, Reshaping, Transpose
 from roundel.ops.moving import Moving
-from roundel.ops.softmax import Exponential
 from roundel.passes.editor import Editor, decline, require, same_quantization
 
 #: Axis i of the result is axis order[i] of the source.
@@ -47,11 +44,8 @@ def only_moves(op: Moving) -> bool:
 
 
 def is_elementwise(op: Operator) -> bool:
-    if any(map(has_channel_scales, (*op.node.operands, *op.outputs))):
-        return False
-    if isinstance(op, Select):
-        return not op.added_axes
-    return isinstance(op, Unary | Broadcasting) and not isinstance(op, Exponential)
+    """A scale for each channel would tie it to an axis."""
+    return op.is_elementwise and not any(map(has_channel_scales, (*op.node.operands, *op.outputs)))
 
 
 def is_plain_reshape(op: Operator | None) -> bool:

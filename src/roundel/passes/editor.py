@@ -70,6 +70,8 @@ class Editor:
         self._producers: dict[Tensor, Node] = {}
         self._readers: dict[Tensor, dict[Node, None]] = defaultdict(dict)
         self._bound: dict[Node, Operator | None] = {}
+        #: Whether `producer` shows each node. Judging one takes as long as it has tensors.
+        self._understood: dict[Node, bool] = {}
         self._pending: list[Node] = []
         self._pending_producers: dict[Tensor, Node] = {}
         self._serial = count()
@@ -107,10 +109,15 @@ class Editor:
     def producer(self, tensor: Tensor) -> Operator | None:
         """None unless a pure node with known shapes computes the tensor."""
         node = self._producers.get(tensor) or self._pending_producers.get(tensor)
-        found = self.operator(node) if node and self.is_decided(node) else None
-        # Only these are understood without the values of their shape inputs.
-        is_known = isinstance(found, Reshape | BroadcastTo | Fill)
-        return found if found and (is_known or not found.unknown_shape_inputs) else None
+        if node is None:
+            return None
+        if node not in self._understood:
+            found = self.operator(node) if self.is_decided(node) else None
+            # Only these are understood without the values of their shape inputs.
+            self._understood[node] = found is not None and (
+                isinstance(found, Reshape | BroadcastTo | Fill) or not found.unknown_shape_inputs
+            )
+        return self._bound[node] if self._understood[node] else None
 
     def readers(self, tensor: Tensor) -> Iterator[Node]:
         return iter(self._readers.get(tensor, ()))
@@ -140,7 +147,7 @@ class Editor:
     def begin(self, root: Node) -> None:
         """Starts a rewrite at a node, and forgets what was added for the last one."""
         for node in self._pending:
-            self._bound.pop(node, None)
+            self._forget(node)
         self._root, self._pending, self._pending_producers = root, [], {}
 
     def fresh_name(self, suffix: str) -> str:
@@ -268,11 +275,18 @@ class Editor:
             self._rewire(reader, {old: new}, inputs=True)
 
     def _rewire(self, node: Node, swap: Mapping[Tensor, Tensor], *, inputs: bool) -> None:
-        rewired = node.rewired(swap)
+        """Changes the node's inputs, or else its outputs."""
+        if inputs:
+            rewired = replace(
+                node,
+                inputs=tuple(t and swap.get(t, t) for t in node.inputs),
+                templates=tuple(swap.get(t, t) for t in node.templates),
+            )
+        else:
+            rewired = replace(node, outputs=tuple(swap.get(t, t) for t in node.outputs))
         place = self._places[node]
         self._remove(node)
-        kept = {"outputs": node.outputs} if inputs else {"inputs": node.inputs}
-        self._insert(replace(rewired, **kept), *place)
+        self._insert(rewired, *place)
 
     def _insert(self, node: Node, position: int, serial: int | None = None) -> None:
         self._places[node] = position, next(self._serial) if serial is None else serial
@@ -283,12 +297,16 @@ class Editor:
 
     def _remove(self, node: Node) -> None:
         del self._places[node]
-        self._bound.pop(node, None)
+        self._forget(node)
         for tensor in node.operands:
             self._readers[tensor].pop(node, None)
         for tensor in node.outputs:
             if self._producers.get(tensor) is node:
                 del self._producers[tensor]
+
+    def _forget(self, node: Node) -> None:
+        self._bound.pop(node, None)
+        self._understood.pop(node, None)
 
     def _sweep(self, candidates: list[Node]) -> int:
         """Removes those that nothing needs, and whatever only they needed."""

@@ -14,7 +14,7 @@ from roundel.ops import Operator, bind, make_node
 from roundel.ops.builder import GraphBuilder
 from roundel.ops.declaration import ShapeUndecidedError
 from roundel.ops.inference import infer
-from roundel.ops.linking import link
+from roundel.ops.linking import Linker
 from roundel.passes.editor import DeclinedError, require
 
 _Kind = TypeVar("_Kind", bound=Operator)
@@ -93,13 +93,13 @@ def initial_value(state: Tensor) -> Tensor:
 
 def expand(model: Model, kind: type[_Kind], spell: Callable[[_Kind, Expansion], Tensor]) -> Model:
     """`spell` gives the result of a node, from a node that it has added, or else declines."""
-    graphs = list(model.graphs)
+    graphs, linker = list(model.graphs), Linker(model)
     for index, graph in enumerate(model.graphs):
         if not any(node.kind == kind.name for node in graph.nodes):
             continue
         uses = Counter(tensor for node in graph.nodes for tensor in node.operands)
         uses.update([*graph.outputs, *(tensor for tensor in graph.inputs if tensor.is_variable)])
-        shaped, nodes = _shaped(model, index), list[Node]()
+        shaped, nodes = _shaped(linker.link(index)), list[Node]()
         for position, node in enumerate(graph.nodes):
             if node.kind != kind.name:
                 nodes.append(node)
@@ -123,8 +123,7 @@ def expand(model: Model, kind: type[_Kind], spell: Callable[[_Kind, Expansion], 
     return model if graphs == list(model.graphs) else replace(model, graphs=tuple(graphs))
 
 
-def _shaped(model: Model, index: int) -> dict[Tensor, Tensor]:
+def _shaped(linked: Graph) -> dict[Tensor, Tensor]:
     """Each computed tensor with its inferred shape, since a file may claim none."""
-    linked = link(model, index)
     pairs = zip(linked.nodes, infer(linked).graph.nodes, strict=True)
     return {a: b for old, new in pairs for a, b in zip(old.outputs, new.outputs, strict=True)}

@@ -1,13 +1,12 @@
 """Chooses rewrites by name, and takes them through every graph of a model."""
 
-import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from roundel.errors import OptionError
+from roundel.errors import OptionError, nearest_hint
 from roundel.ir import Graph, Model, Node, Shape, Signature, Tensor
 from roundel.ops import OPERATORS, Operator
-from roundel.ops.linking import link
+from roundel.ops.linking import Linker
 from roundel.passes import rules  # noqa: F401 (they register themselves)
 from roundel.passes.driver import Driver, Log
 from roundel.passes.editor import Editor
@@ -27,8 +26,7 @@ def choose(names: Iterable[str] | None) -> dict[Rewrite, str]:
     for given in [DEFAULT] if names is None else names:
         name = str(given).strip().lstrip("-").lower().replace("-", "_")
         if name not in known:
-            near = difflib.get_close_matches(name, known, 1)
-            remedy = f"did you mean {near[0]}?" if near else "`roundel optimize --list` lists them"
+            remedy = nearest_hint(name, known) or "`roundel optimize --list` lists them"
             raise OptionError(f"there is no pass {given!r:.60}", remedy=remedy)
         wanted.add(name)
     undone = {name for r in REWRITES if wanted.intersection(r.names) for name in r.undoes.split()}
@@ -87,10 +85,11 @@ def _with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor
     calls: dict[int, list[list[Shape] | None]] = {
         index: [[tensor.shape for tensor in model.graphs[index].inputs]] for index in entries
     }
+    linker = Linker(model)
     for index in _callers_first(model, entries):
         graph, (shapes, *others) = model.graphs[index], calls[index]
         agreed = shapes == [t.shape for t in graph.inputs] and all(s == shapes for s in others)
-        linked = link(model, index)
+        linked = linker.link(index)
         inference = infer_computed_shapes(linked, None if agreed else [None] * len(linked.inputs))
         inferred = {old: replace(old, shape=new.shape) for old, new in inference.tensors.items()}
         callers = ([node for node in g.nodes if node.subgraphs] for g in (linked, inference.graph))

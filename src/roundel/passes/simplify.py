@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from roundel import reference
-from roundel.errors import ModelError
+from roundel.errors import InputError, ModelError
 from roundel.ir import Graph, Shape, Tensor
 from roundel.ir.dims import example, is_static
 from roundel.ops import Operator
@@ -28,7 +28,7 @@ def infer_computed_shapes(graph: Graph, input_shapes: Sequence[Shape | None] | N
     plain = infer(graph, input_shapes)
     try:
         return infer(graph, input_shapes, folded_if_short) if plain.undecided else plain
-    except ModelError:
+    except (ModelError, InputError):
         # It will fail in the same way when it runs, if it gets that far.
         return plain
 

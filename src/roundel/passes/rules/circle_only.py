@@ -1,17 +1,40 @@
 """The operators that only Circle has, in terms of those that LiteRT has. See also recurrences."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from roundel.ir import DType, Tensor
+from roundel.ir import DType, Model, Node, Tensor
 from roundel.ops import make_node
 from roundel.ops.attention import Pairing, Rope
 from roundel.ops.bcq import BcqFullyConnected, BcqGather, CodedMatrix
+from roundel.ops.convolution import Conv2D, DepthwiseConv2D
+from roundel.ops.linking import without_fused_tanh
 from roundel.ops.matmul import FullyConnected, WeightsFormat
 from roundel.ops.normalization import RmsNorm, real_values
 from roundel.ops.standardization import InstanceNorm
 from roundel.passes.editor import Editor, decline, require
 from roundel.passes.making import floats, int32, transposed, vector
-from roundel.passes.registry import FOR_LITERT, Effect, rule
+from roundel.passes.registry import FOR_LITERT, Effect, preparation, rule
+
+
+def _will_be_rewritten(node: Node) -> bool:
+    if node.op in (Conv2D.name, DepthwiseConv2D.name):
+        return len(node.operands) < len(Conv2D.declared_inputs)
+    if node.op == FullyConnected.name and node.options:
+        return node.options.fields.get("weights_format") == WeightsFormat.SHUFFLED16x1FLOAT32
+    return node.op in (InstanceNorm.name, BcqFullyConnected.name)
+
+
+@preparation(FOR_LITERT)
+def unfused_tanh(model: Model) -> Model:
+    """Where one of these operators has a fused TANH, that becomes a node of its own"""
+    graphs = list(model.graphs)
+    for index, graph in enumerate(graphs):
+        parts = (without_fused_tanh(n) if _will_be_rewritten(n) else [n] for n in graph.nodes)
+        nodes = tuple(node for part in parts for node in part)
+        graphs[index] = graph if nodes == graph.nodes else replace(graph, nodes=nodes)
+    return model if tuple(graphs) == model.graphs else replace(model, graphs=tuple(graphs))
 
 
 def _real(g: Editor, tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from roundel.ir import Graph, Model, Node, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import make_node
 from roundel.ops.inference import infer
-from roundel.ops.linking import link
+from roundel.ops.linking import Linker
 from roundel.passes.arranging import TO_NCHW, TO_NHWC, Order, has_channel_scales, indices, reordered
 from roundel.passes.extraction import MEMORY_PLANS
 from roundel.passes.registry import Effect, preparation
@@ -41,11 +41,12 @@ def _transposing(source: Tensor, order: Order, result: Tensor) -> Node:
 def _with_nhwc_ports(model: Model, side: str) -> Model:
     """Changes the `inputs` or the `outputs` of each graph that can be called from outside."""
     graphs, signatures = list(model.graphs), list(model.signatures)
+    linker = Linker(model)
     for index in sorted({0, *(signature.graph for signature in signatures)}):
         graph = graphs[index]
         # A file need not say what shape an output has.
         shaped = zip(
-            getattr(graph, side), getattr(infer(link(model, index)).graph, side), strict=True
+            getattr(graph, side), getattr(infer(linker.link(index)).graph, side), strict=True
         )
         images = {port: replace(port, shape=t.shape) for port, t in shaped if t.rank == 4}
         if not images:

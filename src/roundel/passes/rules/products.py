@@ -5,7 +5,7 @@ from roundel.ir.dims import example
 from roundel.ops import Operator
 from roundel.ops.elementwise import Add, Mul
 from roundel.ops.joining import Concatenation, Split, SplitV
-from roundel.ops.logic import LogicalAnd, LogicalNot, SelectV2
+from roundel.ops.logic import LogicalAnd, LogicalNot, Select, SelectV2
 from roundel.ops.matmul import BatchMatMul, FullyConnected
 from roundel.ops.movement import Reshape, Transpose
 from roundel.ops.slicing import Slice, StridedSlice
@@ -204,7 +204,10 @@ def settled_choice(op: SelectV2, g: Editor) -> Tensor:
 @rule("fuse_mask", SelectV2, use=Use.DEFAULT)
 def negated_condition(op: SelectV2, g: Editor) -> Tensor:
     """SELECT(NOT c, a, b) = SELECT(c, b, a)"""
-    return g.rebuilt(op, g.made_by(op.condition, LogicalNot).x, op.b, op.a)[0]
+    condition = g.made_by(op.condition, LogicalNot).x
+    is_symmetric = not isinstance(op, Select) or op.a.rank == op.b.rank
+    require(is_symmetric, "the rank of the first choice decides which axis the condition is for")
+    return g.rebuilt(op, condition, op.b, op.a)[0]
 
 
 @rule("fuse_mask", Add, use=Use.DEFAULT)
