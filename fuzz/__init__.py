@@ -1,0 +1,1 @@
+"""Fuzzers. docs/fuzzing.md says how to run them."""

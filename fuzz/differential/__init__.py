@@ -1,0 +1,1 @@
+"""Runs random models of many operators in every engine, and compares the results."""

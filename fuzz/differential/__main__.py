@@ -1,0 +1,61 @@
+"""python -m fuzz.differential --minutes 30 --seed 0"""
+
+import argparse
+import os
+import sys
+import time
+from contextlib import suppress
+from itertools import count, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fuzz.differential.campaign import Campaign
+from fuzz.differential.case import Case
+from fuzz.differential.engines import available_engines, warm_up
+from fuzz.differential.oracle import expectations
+
+_SECONDS_BETWEEN_NEWS = 60
+
+
+def main() -> int:
+    engines = available_engines()
+    parser = argparse.ArgumentParser("python -m fuzz.differential", epilog=f"example: {__doc__}")
+    parser.add_argument("--minutes", type=float, default=1)
+    parser.add_argument("--seed", type=int, default=0, help="of the first model; the rest count up")
+    parser.add_argument("--models", type=int, help="stop after so many")
+    parser.add_argument("--replay", type=Path, help="run the saved case in this folder instead")
+    parser.add_argument(
+        "--engine", action="append", choices=[*engines, "all"], help="give it every model"
+    )
+    parser.add_argument("--shrink", type=float, default=30, help="the most seconds for each case")
+    parser.add_argument("--output", type=Path, default=Path("fuzz-failures"))
+    options = parser.parse_args()
+    if options.engine and "all" not in options.engine:
+        engines = {name: engines[name] for name in options.engine}
+    exhaustive = bool(options.engine or options.replay)
+    campaign = Campaign(engines, options.output, exhaustive, options.shrink)
+    with TemporaryDirectory() as cache, suppress(KeyboardInterrupt):
+        os.environ["ROUNDEL_CACHE_DIR"] = cache
+        warm_up()
+        if options.replay:
+            case = Case.load(options.replay)
+            campaign.try_case(case, expectations(case), options.replay.name)
+        else:
+            _search(campaign, options.seed, options.models, options.minutes)
+    print(campaign.summary())
+    return 1 if campaign.faults else 0
+
+
+def _search(campaign: Campaign, first: int, models: int | None, minutes: float) -> None:
+    start = told = time.monotonic()
+    for seed in islice(count(first), models):
+        campaign.try_seed(seed)
+        if (now := time.monotonic()) - told > _SECONDS_BETWEEN_NEWS:
+            told = now
+            print(f"at seed {seed}, after {(now - start) / 60:.0f} min", flush=True)
+        if now - start > 60 * minutes:
+            break
+
+
+if __name__ == "__main__":
+    sys.exit(main())

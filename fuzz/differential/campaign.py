@@ -1,0 +1,90 @@
+"""Tries case after case, keeps count, and saves those that fail."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fuzz.differential.case import Case
+from fuzz.differential.engines import Engine
+from fuzz.differential.isolation import ChildError, isolated
+from fuzz.differential.judging import Verdict, judge
+from fuzz.differential.models import random_case
+from fuzz.differential.oracle import Expectations
+from fuzz.differential.shrinking import shrunk
+
+
+@dataclass
+class Campaign:
+    engines: Mapping[str, Engine]
+    folder: Path
+    #: Whether each engine takes every model, or only its share.
+    exhaustive: bool = False
+    shrinking_seconds: float = 0
+    models: int = 0
+    operators: Counter[str] = field(default_factory=Counter)
+    comparisons: Counter[str] = field(default_factory=Counter)
+    declined: Counter[str] = field(default_factory=Counter)
+    elements: Counter[str] = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)
+
+    def try_seed(self, seed: int) -> None:
+        try:
+            # Hypothesis draws by what has been imported, which a child leaves as it is.
+            case, expected = isolated(partial(random_case, seed))
+        except ChildError as error:
+            self._report(f"{seed}-reference", str(error))
+            return
+        self.try_case(case, expected, str(seed))
+
+    def try_case(self, case: Case, expected: Expectations, name: str) -> None:
+        if not case.samples:
+            return
+        self.models += 1
+        self.operators.update(node.kind for graph in case.model.graphs for node in graph.nodes)
+        for label, engine in self.engines.items():
+            lot = np.random.default_rng(list(f"{name} {label}".encode())).random()
+            if not self.exhaustive and lot >= engine.share:
+                continue
+            verdict = judge(engine, case, expected)
+            (self.comparisons if any(verdict) else self.declined)[label] += 1
+            self.elements.update(compared=verdict.compared, left_open=verdict.left_open)
+            if verdict.fault:
+                self._keep(f"{name}-{label}", engine, case, verdict)
+                return
+
+    def _keep(self, name: str, engine: Engine, case: Case, verdict: Verdict) -> None:
+        verdicts = [verdict]
+
+        def fails(smaller: Case) -> bool:
+            found = judge(engine, smaller)
+            is_alike = bool(found.fault) and found.is_difference == verdict.is_difference
+            verdicts.extend([found] * is_alike)
+            return is_alike
+
+        case = shrunk(case, fails, self.shrinking_seconds)
+        case.save(self.folder / name)
+        self._report(name, verdicts[-1].fault, str(case))
+
+    def _report(self, name: str, fault: str, listing: str = "") -> None:
+        (self.folder / name).mkdir(parents=True, exist_ok=True)
+        (self.folder / name / "fault.txt").write_text(f"{fault}\n\n{listing}\n", encoding="utf-8")
+        self.faults.append(name)
+        print(f"{self.folder / name}: {fault.strip().splitlines()[-1]:.200}", flush=True)
+
+    def summary(self) -> str:
+        rows = (
+            f"{name:24}{self.comparisons[name]:9,}{self.declined[name]:9,}" for name in self.engines
+        )
+        return "\n".join(
+            [
+                f"{'engine':24}{'compared':>9}{'declined':>9}",
+                *rows,
+                f"{self.models:,} models of {self.operators.total():,} nodes in "
+                f"{len(self.operators)} kinds; {self.elements['compared']:,} elements compared, "
+                f"{self.elements['left_open']:,} left open; {len(self.faults)} failed",
+            ]
+        )

@@ -1,0 +1,106 @@
+"""A model with the inputs of the runs that it makes one after another."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import roundel
+from roundel import reference
+from roundel.formats.source import ModelFile
+from roundel.ir import Array, DType, Graph, Model, Node, Tensor
+from roundel.ir.dims import format_shape
+from roundel.ir.state import State
+from roundel.ops.linking import link
+
+Sample = Sequence[Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    model: Model
+    samples: Sequence[Sample]
+
+    def __str__(self) -> str:
+        lines = [line for n, graph in enumerate(self.model.graphs) for line in _listing(n, graph)]
+        runs = (" ".join(format_shape(x.shape) for x in sample) for sample in self.samples)
+        return "\n".join([*lines, *(f"run on {shapes}" for shapes in runs)])
+
+    def with_main(self, main: Graph) -> "Case":
+        return replace(self, model=Model((main, *self.model.graphs[1:])))
+
+    def with_outputs(self, outputs: Sequence[Tensor]) -> "Case":
+        return self.with_main(replace(self.model.main, outputs=tuple(outputs)))
+
+    def without_run(self, number: int) -> "Case":
+        return replace(self, samples=[s for n, s in enumerate(self.samples) if n != number])
+
+    def at_declared_shapes(self) -> "Case":
+        shapes = [tensor.static_shape for tensor in self.model.main.inputs]
+        return replace(self, samples=[s for s in self.samples if [x.shape for x in s] == shapes])
+
+    def values_of(self, tensors: Sequence[Tensor]) -> list[list[Array]]:
+        """What the reference makes of them in each run."""
+        graph, state = link(self.with_outputs(tensors).model), State()
+        return [reference.run(graph, sample, state) for sample in self.samples]
+
+    def without(self, gone: Collection[Node]) -> "Case":
+        """What other nodes read of their results comes as inputs instead."""
+        main = self.model.main
+        nodes = tuple(node for node in main.nodes if node not in gone)
+        read = {tensor for node in nodes for tensor in node.operands}
+        made = results_of(gone)
+        outputs = tuple(tensor for tensor in main.outputs if tensor not in made)
+        inputs = tuple(t for t in (*main.inputs, *made) if t in read or t in outputs)
+        graph = Graph(inputs, outputs, nodes, main.name)
+        return replace(self.with_main(graph), samples=self.values_of(inputs))
+
+    def save(self, folder: Path) -> None:
+        """As `roundel run` takes them."""
+        folder.mkdir(parents=True, exist_ok=True)
+        roundel.Model(self.model).save(folder / "model.circle")
+        for stale in folder.glob("run*.npz"):
+            stale.unlink()
+        for number, sample in enumerate(self.samples):
+            np.savez(folder / f"run{number}.npz", *sample)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Case":
+        samples = [list(np.load(path).values()) for path in sorted(folder.glob("run*.npz"))]
+        return cls(ModelFile(str(folder / "model.circle")).model, samples)
+
+
+class Trial(NamedTuple):
+    """What an engine ran, which may be only a part of what it was given, and each run's outputs."""
+
+    case: Case
+    outputs: Sequence[Sequence[Array]]
+
+
+class DeclinedError(Exception):
+    """The case is beyond the stated limits of an engine."""
+
+
+def results_of(nodes: Collection[Node]) -> list[Tensor]:
+    return [t for node in nodes for t in node.outputs if t.dtype is not DType.RESOURCE]
+
+
+def _listing(number: int, graph: Graph) -> Iterator[str]:
+    yield f"graph {number}: {', '.join(map(_described, graph.inputs))}"
+    for node in graph.nodes:
+        given = (t.name if t and t.data is None else _described(t) for t in node.inputs)
+        fields = node.options.fields if node.options else {}
+        words = [*given, *(f"{name}={value}" for name, value in fields.items() if np.any(value))]
+        yield f"  {', '.join(map(_described, node.outputs))} = {node.kind}({', '.join(words)})"
+    yield f"  return {', '.join(tensor.name for tensor in graph.outputs)}"
+
+
+def _described(tensor: Tensor | None) -> str:
+    if tensor is None:
+        return "-"
+    value = tensor.value
+    name = tensor.name if value is None or value.size > 8 else str(value.ravel().tolist())
+    steps = f"({tensor.scale:.6g}, {tensor.zero_point})" if tensor.is_quantized else ""
+    return f"{name} {tensor.dtype}{format_shape(tensor.shape)}{steps}"

@@ -1,0 +1,40 @@
+"""Where LiteRT is known to compute something else. docs/arithmetic.md has the reasons."""
+
+from roundel.ir import DType, Node, Tensor
+from roundel.ops import OPERATORS, bind
+from roundel.ops.conversion import needs_rescaling
+from roundel.ops.moving import Moving
+from roundel.ops.softmax import LogSoftmax, Softmax
+
+#: Saving as TFLite refuses these, or spells them out through floats.
+_NOT_IN_TFLITE = {"CALL", "RMS_NORM", "INSTANCE_NORM", "ROPE", "GRU", "ATTENTION", "CUSTOM"}
+_WHEN_QUANTIZED = {"FULLY_CONNECTED", "NEG", "FLOOR_DIV", "FLOOR_MOD", "DIV", "ADD_N", "CUMSUM"}
+_WHEN_SCALES_DIFFER = {
+    *("MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN", "SELECT", "SELECT_V2", "TOPK_V2", "RELU6"),
+    *("AVERAGE_POOL_2D", "MAX_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
+}
+_COMPARISONS = {"LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "EQUAL", "NOT_EQUAL"}
+
+
+def departs(node: Node) -> bool:
+    op, tensors = node.op, (*node.operands, *node.outputs)
+    if op in _NOT_IN_TFLITE or op.startswith("BCQ") or op == "LOCAL_RESPONSE_NORMALIZATION":
+        return True
+    if op == "TRANSPOSE" and not node.outputs[0].rank:
+        return True
+    scaled = [tensor for tensor in tensors if tensor.is_quantized]
+    if not scaled:
+        return False
+    if op in _WHEN_SCALES_DIFFER or issubclass(OPERATORS[op], Moving):
+        return _differ_in_scale(scaled)
+    if isinstance(bound := bind(node, shapes_known=False), Softmax | LogSoftmax):
+        return not bound.is_standard
+    if "CONV" in op or op == "PRELU":
+        return node.operands[1].dtype is DType.INT16
+    if scaled[0].dtype is DType.INT16 and (op == "GELU" or op in _COMPARISONS):
+        return op == "GELU" or _differ_in_scale(scaled)
+    return op in _WHEN_QUANTIZED and node.outputs[0].is_quantized
+
+
+def _differ_in_scale(tensors: list[Tensor]) -> bool:
+    return any(needs_rescaling(tensor, tensors[0]) for tensor in tensors)

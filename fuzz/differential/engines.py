@@ -1,0 +1,155 @@
+"""Every way to run a case, and how often each is taken."""
+
+import pkgutil
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import roundel
+from fuzz.differential.case import Case, DeclinedError, Trial
+from fuzz.differential.litert import litert
+from roundel.compiler.pipeline import compile_graph
+from roundel.errors import OptionError, UnsupportedError
+from roundel.firmware.boards import BOARDS
+from roundel.firmware.code import Code, generate, target_named
+from roundel.firmware.protocol import Job
+from roundel.firmware.running import Program, scratch_folder
+from roundel.lang.targets import TARGETS
+from roundel.ops.linking import link
+from tests.support.engines import HOST_TARGETS
+from tests.support.firmware import rig_for
+from tests.support.sketch import Sketch
+from tests.support.standalone import ARM_CPUS, run_on_emulated_arm
+
+#: With so little cache, small layers are fused by rows and copied in bands, as large ones are.
+_CRAMPED_CACHE_BYTES = 512
+
+
+class Engine(NamedTuple):
+    run: Callable[[Case], Trial]
+    #: Of the models. Slow engines get few.
+    share: float
+
+
+def _in_session(case: Case, model: roundel.Model | None = None, **options: Any) -> Trial:
+    session = roundel.Session(model or roundel.Model(case.model), **options)
+    return Trial(case, [session.run(*sample) for sample in case.samples])
+
+
+def _cramped(case: Case, target: str) -> Trial:
+    name = f"{target}-cramped"
+    TARGETS[name] = replace(TARGETS[target], name=name, cache_bytes=_CRAMPED_CACHE_BYTES)
+    return _in_session(case, target=name)
+
+
+def _saved(case: Case, suffix: str, *, optimized: bool = False, engine: str = "reference") -> Trial:
+    model = roundel.Model(case.model)
+    model = roundel.optimize(model) if optimized else model
+    with TemporaryDirectory() as folder:
+        path = Path(folder, f"model{suffix}")
+        model.save(path, weights=suffix == ".recipe")
+        return _in_session(case, roundel.load(path), engine=engine)
+
+
+def _on_arm(case: Case, target: str) -> Trial:
+    """One run of one program."""
+    case = replace(case, samples=case.samples[-1:])
+    (sample,) = case.samples
+    if not compile_graph(link(case.model), TARGETS[target], [x.shape for x in sample]):
+        raise DeclinedError
+    return Trial(case, [run_on_emulated_arm(case.model, sample, target, "llvm")])
+
+
+def _in_least_ram(build: Callable[..., Code]) -> Code:
+    try:
+        return build(ram=0)
+    except OptionError as error:
+        least = re.search(r"the least is ([\d,]+\d|\d)", str(error))
+        assert least, error
+        ram = int(least[1].replace(",", ""))
+    code = build(ram=ram)
+    assert code.plan.ram_bytes <= ram, f"asked for {ram} bytes, it takes {code.plan.ram_bytes}"
+    return code
+
+
+def _exported(case: Case, target: str, *, least: bool = False, blob: bool = False) -> Trial:
+    """On a board, or here under the sanitizers. Either way in exactly the stated arena."""
+    case = case.at_declared_shapes()
+    build = partial(generate, case.model, target_named(target), blob=blob)
+    try:
+        code = _in_least_ram(build) if least else build()
+    except UnsupportedError as refusal:
+        if "cannot export" in str(refusal):
+            raise DeclinedError from refusal
+        raise
+    if not case.samples or code.plan.guards:
+        raise DeclinedError
+    with scratch_folder() as folder:
+        rig = rig_for(target, level="-O2" if target in BOARDS else "-O1")
+        program = Program(rig, [Job(code, case.samples)], folder)
+        program.build()
+        (reply,) = program.run()
+    for run in reply.runs:
+        assert run.stayed_inside, "the code wrote outside its arena"
+        assert not run.status, f"the code gave the status {run.status}"
+    return Trial(case, [run.outputs for run in reply.runs])
+
+
+def _has(programs: Sequence[str]) -> bool:
+    return all(map(shutil.which, programs))
+
+
+def available_engines() -> dict[str, Engine]:
+    """Those whose tools are installed."""
+    best, each = HOST_TARGETS[0], 1 / len(HOST_TARGETS)
+    engines = {
+        "circle": Engine(partial(_saved, suffix=".circle"), 1),
+        "recipe": Engine(partial(_saved, suffix=".recipe"), 0.1),
+        "optimized": Engine(partial(_saved, suffix=".circle", optimized=True), 1),
+        "optimized-native": Engine(
+            partial(_saved, suffix=".circle", optimized=True, engine="native"), 0.1
+        ),
+        "threads": Engine(partial(_in_session, target=best, threads=2), 0.25),
+    }
+    for target in HOST_TARGETS:
+        engines[target] = Engine(partial(_in_session, target=target), 1.5 * each)
+        engines[f"{target}-cramped"] = Engine(partial(_cramped, target=target), 0.4 * each)
+    if _has(["qemu-aarch64", "aarch64-linux-gnu-gcc"]):
+        for target in sorted(ARM_CPUS.keys() - HOST_TARGETS):
+            engines[target] = Engine(partial(_on_arm, target=target), 0.08)
+    if _has(["cc"]):
+        engines["c"] = Engine(partial(_exported, target="portable"), 0.15)
+        engines["c-least-ram"] = Engine(partial(_exported, target="portable", least=True), 0.3)
+        engines["c-blob"] = Engine(partial(_exported, target="portable", blob=True), 0.03)
+        engines["c-host"] = Engine(partial(_exported, target="host"), 0.02)
+    for name, board in BOARDS.items():
+        if _has([board.emulator]) and find_spec("ziglang"):
+            share = 0.05 if name in ("cortex-m4", "cortex-m55") else 0.01
+            engines[name] = Engine(partial(_exported, target=name), share)
+            engines[f"{name}-least-ram"] = Engine(
+                partial(_exported, target=name, least=True), share
+            )
+    if find_spec("ai_edge_litert"):
+        engines["litert"] = Engine(litert, 0.7)
+    return engines
+
+
+def warm_up() -> None:
+    """Does once what every child would otherwise do again."""
+    for module in pkgutil.walk_packages(roundel.__path__, "roundel."):
+        if module.name.split(".")[1] in ("runtime", "formats") and "onnx" not in module.name:
+            import_module(module.name)
+    if find_spec("ai_edge_litert"):
+        import_module("ai_edge_litert.interpreter")
+    sketch = Sketch()
+    model = sketch.model(sketch.add("RELU", sketch.operand([1])))
+    _saved(Case(model, [sketch.values]), ".circle", optimized=True, engine="native")
+    if _has(["cc"]):
+        _exported(Case(model, [sketch.values]), "portable")

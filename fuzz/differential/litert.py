@@ -1,0 +1,73 @@
+"""LiteRT's reference kernels, on as much of a model as they take and define as Roundel does."""
+
+import os
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+import roundel
+from fuzz.differential.case import Case, DeclinedError, Trial, results_of
+from fuzz.differential.departures import departs
+from fuzz.differential.isolation import ChildError, isolated
+from roundel.ir import Array, DType, Node
+from tests.support.engines import litert_reference
+
+_MOST_REFUSALS = 12
+
+
+def litert(case: Case) -> Trial:
+    """Nodes that it refuses are cut out, and their results come from the reference."""
+    case = replace(case, samples=[s for s in case.samples if all(map(_is_ordinary, s))][-1:])
+    if not case.samples:
+        raise DeclinedError
+    results = results_of(case.model.main.nodes)
+    values = dict(zip(results, case.values_of(results)[0], strict=True))
+    odd = {tensor for tensor, value in values.items() if not _is_ordinary(value)}
+    gone = [
+        node
+        for node in case.model.main.nodes
+        if not odd.isdisjoint((*node.operands, *node.outputs)) or _is_left_out(node, case)
+    ]
+    whole = case.with_outputs(results)
+    for _ in range(_MOST_REFUSALS):
+        part = whole.without(gone)
+        if not part.model.main.nodes:
+            break
+        try:
+            return Trial(part, [isolated(partial(_outputs, part))])
+        except ChildError as error:
+            if not (refused := re.findall(r"Node number (\d+)", str(error))):
+                break
+            gone.append(part.model.main.nodes[int(refused[-1])])
+    raise DeclinedError
+
+
+def _is_ordinary(value: Array) -> bool:
+    """LiteRT does not define what becomes of NaN and infinity, nor of most empty tensors."""
+    return bool(value.size and np.isfinite(value).all())
+
+
+def _is_left_out(node: Node, case: Case) -> bool:
+    tensors = *node.operands, *node.outputs
+    if any(t.is_variable or t.dtype is DType.RESOURCE for t in tensors):
+        return True
+    if node.op in ("IF", "WHILE"):
+        assert node.options
+        graphs = [case.model.graphs[number] for number in node.options.fields.values()]
+        # LiteRT fills only one of the places in which a subgraph gives the same tensor.
+        repeats = any(len(set(graph.outputs)) < len(graph.outputs) for graph in graphs)
+        return repeats or any(_is_left_out(n, case) for graph in graphs for n in graph.nodes)
+    return departs(node)
+
+
+def _outputs(case: Case) -> list[Array]:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "model.tflite")
+        roundel.Model(case.model).save(path)
+        content = path.read_bytes()
+    return list(litert_reference(content, case.samples[0]))

@@ -1,0 +1,49 @@
+"""The list of steps, and the walk that takes them."""
+
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+
+import numpy as np
+
+from fuzz.differential.growing import Grower
+from roundel.ir import Tensor
+
+Step = Callable[[Grower, Tensor], Tensor]
+_TRIES_FOR_A_STEP = 8
+
+
+class Kind(Enum):
+    LAYER = auto()
+    ELEMENTWISE = auto()
+    CONVERSION = auto()
+    MOVEMENT = auto()
+    IDIOM = auto()
+    CONTROL = auto()
+    BORROWED = auto()
+
+
+STEPS: dict[Step, tuple[Kind, float]] = {}
+#: How much more often than usual the steps of a kind are taken.
+Taste = Mapping[Kind, float]
+
+
+def step(kind: Kind, weight: float = 1) -> Callable[[Step], Step]:
+    def register(function: Step) -> Step:
+        STEPS[function] = kind, weight
+        return function
+
+    return register
+
+
+def grow(g: Grower, x: Tensor, steps: int, taste: Taste, straying: float = 0.15) -> Tensor:
+    """Each step reads the last one's result or, by the chance of `straying`, any tensor."""
+    functions = list(STEPS)
+    weights = np.array([weight * taste.get(kind, 1) for kind, weight in STEPS.values()])
+    for _ in range(steps * _TRIES_FOR_A_STEP):
+        if not steps:
+            break
+        function = functions[g.rng.choice(len(functions), p=weights / weights.sum())]
+        with g.attempt():
+            x = function(g, g.pick(*g.known) if g.chance(straying) else x)
+            steps -= 1
+    return x
