@@ -211,13 +211,13 @@ def test_a_convolution_never_overwrites_its_own_image():
 
 
 @given(st.lists(st.tuples(st.integers(0, 999), st.integers(0, 9), st.integers(0, 5)), max_size=30))
-@pytest.mark.parametrize("copies", [1, 200])
-def test_temporaries_that_are_alive_together_never_overlap(copies, drawn):
+@pytest.mark.parametrize(("copies", "shared"), [(1, False), (1, True), (200, False)])
+def test_temporaries_that_are_alive_together_never_overlap(copies, shared, drawn):
     temporaries = [
         Temporary(size, first, first + span) for size, first, span in drawn[: 400 // copies * 3]
     ]
     temporaries *= copies
-    offsets, total = plan_arena(temporaries, {})
+    offsets, total = plan_arena(temporaries, {}, shared=shared)
     for step in range(15):
         owners = np.zeros(total, int)
         for offset, (size, first, last) in zip(offsets, temporaries, strict=True):
@@ -225,6 +225,11 @@ def test_temporaries_that_are_alive_together_never_overlap(copies, drawn):
             assert offset + size <= total
             owners[offset : offset + size] += first <= step <= last
         assert owners.max(initial=0) <= 1
+
+
+def test_temporaries_that_threads_share_take_turns_around_one_middle():
+    chain = [Temporary(size, n, n + 1) for n, size in enumerate([1024, 512, 256, 128])]
+    assert plan_arena(chain, {}, shared=True) == ([0, 1024, 384, 1216], 1536)
 
 
 def test_a_manifest_survives_json():

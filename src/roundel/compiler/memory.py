@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from heapq import heappop, heappush
+from itertools import count
 
 from roundel.compiler.program import ALIGNMENT, Temporary
 from roundel.ir import Symbol
@@ -19,17 +20,22 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 def plan_arena(
     temporaries: Sequence[Temporary], values: Mapping[Symbol, int], *, shared: bool = False
 ) -> tuple[list[int], int]:
-    """The offset of each temporary and the arena's size. The largest get the first choice.
-
-    If threads have `shared` the work, a place is used again only for an equal size: each thread
-    then writes the part that is in its own cache.
-    """
+    """The offset of each temporary and the arena's size. `shared` if threads share the work."""
     sizes = [aligned(evaluate(temporary.size, values)) for temporary in temporaries]
-    rivals = None if shared else alive_together(temporaries)
+    rivals = alive_together(temporaries)
     if rivals is None:
         return plan_by_reuse(temporaries, sizes)
+    return (_plan_centred if shared else _plan_lowest)(sizes, rivals)
+
+
+def _largest_first(sizes: Sequence[int]) -> list[int]:
+    return sorted(range(len(sizes)), key=lambda n: -sizes[n])
+
+
+def _plan_lowest(sizes: Sequence[int], rivals: Sequence[list[int]]) -> tuple[list[int], int]:
+    """Each goes into the lowest gap that its rivals leave."""
     offsets: dict[int, int] = {}
-    for number in sorted(range(len(sizes)), key=lambda n: -sizes[n]):
+    for number in _largest_first(sizes):
         offset = 0
         for start, size in sorted((offsets[n], sizes[n]) for n in rivals[number] if n in offsets):
             if offset + sizes[number] <= start:
@@ -38,6 +44,24 @@ def plan_arena(
         offsets[number] = offset
     end = max((offset + sizes[number] for number, offset in offsets.items()), default=0)
     return [offsets[number] for number in range(len(sizes))], end
+
+
+def _plan_centred(sizes: Sequence[int], rivals: Sequence[list[int]]) -> tuple[list[int], int]:
+    """Those that take turns in a slot have the same middle.
+
+    Threads divide a tensor by rows, so each side of the middle stays in the same cores' caches,
+    whatever the sizes are.
+    """
+    edges, offsets = [0], [0] * len(sizes)
+    slots: dict[int, int] = {}
+    for number in _largest_first(sizes):
+        taken = {slots[rival] for rival in rivals[number] if rival in slots}
+        slot = slots[number] = next(n for n in count() if n not in taken)
+        if slot + 1 == len(edges):
+            edges.append(edges[-1] + sizes[number])
+        spare = edges[slot + 1] - edges[slot] - sizes[number]
+        offsets[number] = edges[slot] + spare // (2 * ALIGNMENT) * ALIGNMENT
+    return offsets, edges[-1]
 
 
 def alive_together(temporaries: Sequence[Temporary]) -> list[list[int]] | None:
