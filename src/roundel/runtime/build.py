@@ -4,16 +4,13 @@ from functools import cache
 
 from roundel.compiler.entry import ENTRY, POLL, program_functions
 from roundel.compiler.program import Program
-from roundel.lang import I32, Builder, Pointer
+from roundel.lang import Builder, Pointer
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS, Target
 from roundel.runtime import jit
 from roundel.runtime.builtin import builtin_function, signal_check
+from roundel.runtime.clock import CLOCK_WORDS, read_clock
 from roundel.runtime.jit import compile_object
-
-_TIME_UTC = 1
-#: A `struct timespec`: seconds, then nanoseconds.
-CLOCK_WORDS = 2
 
 
 @cache
@@ -28,10 +25,9 @@ def object_code(program: Program, target: Target, *, timed: bool = False) -> lis
     If `timed`, the clock is read around each step, into words that follow the table.
     """
 
-    def read_clock(builder: Builder, table: Pointer, step: int) -> None:
+    def before_step(builder: Builder, table: Pointer, step: int) -> None:
         for reading in (step, step + 1) if step == len(program.calls) else (step,):
-            words = table + program.manifest.table_words + CLOCK_WORDS * reading
-            builder.call("timespec_get", I32, words.value, builder.constant(I32, _TIME_UTC))
+            read_clock(builder, table + program.manifest.table_words + CLOCK_WORDS * reading)
 
-    functions = program_functions(program, read_clock if timed else None)
+    functions = program_functions(program, before_step if timed else None)
     return [compile_object(print_llvm(functions), target), _python_side()]

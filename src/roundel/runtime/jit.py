@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -11,12 +12,19 @@ from llvmlite import binding as llvm
 
 from roundel.lang.targets import Target
 
+_ON_WINDOWS = sys.platform == "win32"
+
 # A child that was forked while another thread held LLVM's own lock could never take it.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+
+
+def _process_triple() -> str:
+    """LLVM links ELF in memory more reliably than COFF, and can give it Windows' conventions."""
+    return str(llvm.get_process_triple()) + ("-elf" if _ON_WINDOWS else "")
 
 
 def _machine(target: Target | None, triple: str | None = None) -> Any:
@@ -26,7 +34,7 @@ def _machine(target: Target | None, triple: str | None = None) -> Any:
     names = target.features if target else ()
     # A CPU with AVX2 that cannot prefetch for writing ignores the instruction.
     features = ",".join(f"+{name}" for name in (*names, *["prfchw"] * ("avx2" in names)))
-    return llvm.Target.from_triple(triple or llvm.get_process_triple()).create_target_machine(
+    return llvm.Target.from_triple(triple or _process_triple()).create_target_machine(
         features=features, opt=2, reloc="pic", codemodel="small"
     )
 
@@ -56,15 +64,22 @@ class Library:
         for name in exports:
             linker.export_symbol(name)
         for name in python_imports:
-            linker.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+            linker.import_symbol(name, _address(ctypes.pythonapi[name]))
+        if _ON_WINDOWS:
+            # Only its headers give the function the name that C does.
+            linker.import_symbol("timespec_get", _address(ctypes.cdll.ucrtbase["_timespec64_get"]))
         with _lock:
             # One engine each, because a shared one never gives all of a library's memory back.
-            engine = llvm.create_lljit_compiler(_machine(None), use_jit_link=True)
+            engine = llvm.create_lljit_compiler(_machine(None), use_jit_link=not _ON_WINDOWS)
             self._resources = linker.link(engine, "program")
         weakref.finalize(self, _unload, self._resources, engine).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._resources[name])
+
+
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
 
 
 def _unload(resources: Any, engine: Any) -> None:

@@ -10,6 +10,7 @@ from enum import IntEnum
 
 from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Pointer, Value
 from roundel.lang.values import maximum, minimum, select
+from roundel.runtime.clock import read_clock
 from roundel.runtime.host import MOST_THREADS
 
 SHARE = "roundel_share"
@@ -35,7 +36,6 @@ _MOST_REST = 500_000_000
 #: What a call may lose before it counts: the cost of waking a worker.
 _FREE_LOSS = 30_000
 
-_TIME_UTC = 1
 #: A range is one word: the job's number of threads, then its first row and its end.
 _ROW_BITS = 28
 _MOST_ROWS = (1 << _ROW_BITS) - 1
@@ -82,9 +82,7 @@ def _slot(pool: Pointer, number: Value | int) -> Pointer:
 
 
 def _now(f: Builder, slot: Pointer) -> Value:
-    clock = slot + _Slot.CLOCK
-    f.call("timespec_get", I32, clock.value, f.constant(I32, _TIME_UTC))
-    return clock.load() * 10**9 + (clock + 1).to(I32).load().to(I64)
+    return read_clock(f, slot + _Slot.CLOCK)
 
 
 def _idle(f: Builder, waited: Value, pause: str | None, can_yield: bool) -> None:

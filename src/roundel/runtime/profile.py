@@ -12,7 +12,8 @@ from roundel.ir import Array, DType, Graph, Tensor
 from roundel.ir.dims import evaluate
 from roundel.ir.state import State
 from roundel.lang.targets import Target
-from roundel.runtime.build import CLOCK_WORDS, object_code
+from roundel.runtime.build import object_code
+from roundel.runtime.clock import CLOCK_WORDS
 from roundel.runtime.executable import Executable, symbol_values
 from roundel.runtime.native import NativeEngine
 from roundel.runtime.stepwise import Stepwise, needs_host
