@@ -24,16 +24,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Set PEER_PYTHON as well for those that need PyTorch or llama.cpp.
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/latency.py "$(ROUNDEL_CORPUS)" --write
-	$(BIN)/python benchmarks/large_models.py
-	$(BIN)/python benchmarks/threads.py "$(ROUNDEL_CORPUS)"
-	$(BIN)/python benchmarks/memory.py "$(ROUNDEL_CORPUS)"
-	$(BIN)/python benchmarks/startup.py "$(ROUNDEL_CORPUS)"
-	$(BIN)/python benchmarks/transformers_speed.py
-	$(BIN)/python benchmarks/microcontrollers.py "$(ROUNDEL_CORPUS)"
-	$(BIN)/python benchmarks/optimizer.py
-	$(BIN)/python benchmarks/quantization.py "$(ROUNDEL_CORPUS)"
+	$(BIN)/python benchmarks/run.py "$(ROUNDEL_CORPUS)" $(if $(PEER_PYTHON),--peer-python "$(PEER_PYTHON)")
 
 docs: $(VENV)/.dev
 	$(BIN)/python scripts/operator_table.py > docs/operators.md

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+MISSED = "**Goals missed:**"
+
 
 def corpus_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
@@ -20,4 +22,5 @@ def models_in(corpus: Path) -> Path:
 
 def finish(missed: Sequence[str]) -> None:
     if missed:
-        sys.exit(f"Goals missed: {', '.join(missed)}")
+        print(f"\n{MISSED} {'; '.join(missed)}.")
+        sys.exit(1)

@@ -6,13 +6,13 @@ language.py leaves two such texts in its folder. Exits with status 1 if a figure
 
 import argparse
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import process_time
 
 import numpy as np
+from command import finish
 from huggingface_hub import hf_hub_download
 
 import roundel
@@ -74,8 +74,7 @@ def main() -> None:
     parser.add_argument("--formats", default=",".join(FORMATS))
     arguments = parser.parse_args()
     model = roundel.load(hf_hub_download(HUB_NAME, "onnx/model.onnx"))
-    if missed := cosine_table(model, arguments):
-        sys.exit(f"Missed: {'; '.join(missed)}")
+    finish(cosine_table(model, arguments))
 
 
 if __name__ == "__main__":

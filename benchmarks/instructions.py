@@ -6,11 +6,9 @@ exactly. Exits with status 1 if a figure misses its goal or an output differs fr
 A goal leaves about a tenth above what the code needs, which is less than a spilled tile costs.
 """
 
-import argparse
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 
+from command import corpus_parser, finish, models_in
 from instruction_counts import ARM, Goals, Stretch, run_counted
 from instruction_layers import LAYERS
 
@@ -65,11 +63,8 @@ def heading(first: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, help="the folder that holds models/*.tflite")
-    models = parser.parse_args().corpus / "models"
-    if not models.is_dir():
-        parser.error(f"there is no folder {models}")
+    parser = corpus_parser(__doc__)
+    models = models_in(parser.parse_args().corpus)
     print("Instructions for each multiply-accumulate, with the goals in brackets.")
     missed = []
     heading("Inner loop")
@@ -84,8 +79,7 @@ def main() -> None:
         runs = counted(model, random_inputs(program.manifest.inputs))
         counts = [sum(stretch.executed for stretch in stretches) for stretches in runs]
         missed += row(name, macs, counts, goals)
-    if missed:
-        sys.exit(f"Goals missed: {', '.join(missed)}")
+    finish(missed)
 
 
 if __name__ == "__main__":

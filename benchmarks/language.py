@@ -20,6 +20,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
+from command import finish
 from language_files import HUB_NAME, Files
 from safetensors import safe_open
 
@@ -256,8 +257,7 @@ def main() -> None:
     benchmark = Benchmark(files, arguments)
     for part in arguments.parts or parts:
         getattr(benchmark, part)()
-    if benchmark.missed:
-        sys.exit(f"Goals missed: {', '.join(benchmark.missed)}")
+    finish(benchmark.missed)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
 """Prints every corpus model's latency on one thread, beside LiteRT and onert.
 
-Usage: python benchmarks/latency.py CORPUS [--seconds S] [--write]
-With --write, the table goes into docs/performance.md and its chart into docs/speed.svg.
+Usage: python benchmarks/latency.py CORPUS [--seconds S] [--chart FILE.svg]
 Exits with status 1 if a figure misses its goal.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from importlib.metadata import version
@@ -23,10 +21,8 @@ from roundel.ir import DType
 from roundel.runtime.host import choose_target
 from roundel.runtime.session import Session
 
-DOCS = Path(__file__).parents[1] / "docs"
 HEADLINE = ("ad01_int8", "kws_int8", "resnet8_int8", "vww_int8", "mobilenet_v2_int8")
 LEAST_RATIO, LEAST_HEADLINE_RATIO = 1.0, 1.3
-_TABLE = re.compile(r"(?<=<!-- latency -->\n).*(?=<!-- end of latency -->)", re.S)
 
 
 class Goal(NamedTuple):
@@ -82,17 +78,16 @@ def means(goals: Iterable[Goal], ratios: Mapping[str, float], missed: list[str])
 def main() -> None:
     parser = corpus_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each model")
-    parser.add_argument("--write", action="store_true", help="update the page and its chart")
+    parser.add_argument("--chart", type=Path, help="where to draw the ratios")
     arguments = parser.parse_args()
     models = models_in(arguments.corpus)
     first = [models / f"{name}.tflite" for name in HEADLINE]
     paths = [*first, *sorted(set(models.glob("*.tflite")) - set(first))]
     machine = f"{cpu_name()}, target `{choose_target(None).name}`"
-    lines = [f"{machine}, LiteRT {version('ai-edge-litert')}.", ""]
+    print(f"{machine}, LiteRT {version('ai-edge-litert')}.\n")
     ratios: dict[str, float] = {}
     for line in rows(paths, arguments.seconds, ratios):
         print(line, flush=True)
-        lines.append(line)
     floats = {path.stem for path in paths if path.stem in ratios and is_float(path)}
     least = dict.fromkeys(ratios, LEAST_RATIO) | dict.fromkeys(HEADLINE, LEAST_HEADLINE_RATIO)
     missed = [f"{name} {least[name]}×" for name, ratio in ratios.items() if ratio < least[name]]
@@ -101,13 +96,10 @@ def main() -> None:
         Goal(f"the {len(floats)} in float", floats, 1.25),
         Goal(f"all {len(ratios)} that LiteRT runs", ratios, 1.5),
     ]
-    lines += means(goals, ratios, missed)
-    print(*lines[-len(goals) :], lines[0], sep="\n")
-    if arguments.write:
-        page, table = DOCS / "performance.md", "\n".join([*lines, ""])
-        page.write_text(_TABLE.sub(lambda _: table, page.read_text("utf-8")), "utf-8")
+    print(*means(goals, ratios, missed), sep="\n")
+    if arguments.chart:
         title = f"Roundel's speed over LiteRT's, on one thread of {cpu_name()}"
-        (DOCS / "speed.svg").write_text(speed_chart(title, ratios, floats), "utf-8")
+        arguments.chart.write_text(speed_chart(title, ratios, floats), "utf-8")
     finish(missed)
 
 

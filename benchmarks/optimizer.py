@@ -4,10 +4,10 @@ Usage: python benchmarks/optimizer.py
 Exits with status 1 if a figure misses its goal.
 """
 
-import sys
 import time
 
 import numpy as np
+from command import finish
 
 import roundel
 from roundel.ir import Array, DType, Model, Tensor
@@ -80,8 +80,11 @@ def main() -> None:
         result = roundel.optimize(roundel.Model(model))._ir
         times.append(time.perf_counter() - began)
         print(f"| {len(model.main.nodes):,} | {len(result.main.nodes):,} | {times[-1]:.2f} |")
-    if times[0] > MOST_SECONDS or times[1] > MOST_GROWTH * times[0]:
-        sys.exit(f"Goals missed: {MOST_SECONDS} s, and growth of at most {MOST_GROWTH}×")
+    goals = {
+        f"{MOST_SECONDS} s": times[0] <= MOST_SECONDS,
+        f"growth of at most {MOST_GROWTH}×": times[1] <= MOST_GROWTH * times[0],
+    }
+    finish([goal for goal, holds in goals.items() if not holds])
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ Usage: python benchmarks/quantization.py CORPUS [--only tiny|keywords|resnet|spe
 Exits with status 1 if a figure misses its goal.
 """
 
-import argparse
-import sys
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -13,6 +11,7 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import numpy as np
+from command import corpus_parser, finish
 from hub_resnet import DEVIATION, MEAN, REPOSITORY, write_resnet
 from quantization_data import (
     Split,
@@ -154,8 +153,7 @@ def speed_table(corpus: Path, folder: Path, seconds: float) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, help="the folder that holds models/ and data/")
+    parser = corpus_parser(__doc__)
     parser.add_argument("--only", choices=["tiny", "keywords", "resnet", "speed"])
     parser.add_argument("--seconds", type=float, default=5, help="how long to time the ResNet")
     arguments = parser.parse_args()
@@ -173,8 +171,7 @@ def main() -> None:
         for name in [arguments.only] if arguments.only else tables:
             print(flush=True)
             missed += tables[name]()
-    if missed:
-        sys.exit(f"Goals missed: {', '.join(missed)}")
+    finish(missed)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,9 @@ Usage: python benchmarks/targets.py CORPUS [--seconds S]
 Exits with status 1 if integer outputs differ, or if AVX2 misses its share of AVX-512's speed.
 """
 
-import argparse
-import sys
-from pathlib import Path
 
 import numpy as np
+from command import corpus_parser, finish, models_in
 from latency import HEADLINE
 
 from roundel.analysis.bench import cpu_name, random_inputs, time_in_turns
@@ -38,13 +36,10 @@ def integer_outputs(session: Session, inputs: list[Array]) -> list[bytes]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, help="the folder that holds models/*.tflite")
+    parser = corpus_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each model")
     arguments = parser.parse_args()
-    models = arguments.corpus / "models"
-    if not models.is_dir():
-        parser.error(f"there is no folder {models}")
+    models = models_in(arguments.corpus)
     names = [target.name for target in available_targets()]
     print(f"{cpu_name()}, one thread. Microseconds, and the share of {names[0]}'s speed.\n")
     print(f"| Model | {' | '.join(names)} | Integer outputs |\n|---|{'--:|' * len(names)}---|")
@@ -64,8 +59,7 @@ def main() -> None:
         missed += [f"the same outputs from {model}"] * (not is_identical)
         if names[0].startswith("avx512") and shares["avx2"] < least:
             missed.append(f"{least:.0%} for {model}")
-    if missed:
-        sys.exit(f"Goals missed: {', '.join(missed)}")
+    finish(missed)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ Exits with status 1 if a figure misses its goal.
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from command import corpus_parser, finish, models_in
 from roundel.analysis.bench import THREADED_TURN_SECONDS, random_inputs, time_in_turns
 from roundel.analysis.peers import Run, open_peer
 from roundel.formats.source import ModelFile
+from roundel.ir import Array
 from roundel.runtime.session import Session
 
 SHORT = ("ad01_int8", "kws_int8", "resnet8_int8", "vww_int8")
@@ -47,12 +49,21 @@ def row(path: Path, seconds: float) -> list[str]:
         return [latency.median for latency in timed.values()]
 
     ours: dict[str, Run] = {"one": one.run, "two": Session(file, threads=2).run}
-    alone, shared, litert = medians(ours | {"litert": open_peer("litert", file, inputs, 2)})
+    with ThreadPoolExecutor(1) as executor:
+
+        def run_two_at_once(*arrays: Array) -> list[Array]:
+            other = executor.submit(one.run, *arrays)
+            one.run(*arrays)
+            return other.result()
+
+        peers = {"litert": open_peer("litert", file, inputs, 2), "pair": run_two_at_once}
+        alone, shared, litert, pair = medians(ours | peers)
     with busy_core():
         busy_alone, busy_shared = medians(ours)
     gains = alone / shared, litert / shared, busy_alone / busy_shared
     cells = " | ".join(f"{gain:.2f}×" for gain in gains)
-    print(f"| {path.stem} | {alone:,.0f} | {shared:,.0f} | {cells} |", flush=True)
+    ceiling = f"{2 * alone / pair:.2f}×" if is_long else ""
+    print(f"| {path.stem} | {alone:,.0f} | {shared:,.0f} | {cells} | {ceiling} |", flush=True)
     goals = {"over one": LEAST_GAIN if is_long else NO_SLOWER, "over LiteRT": 1, "busy": NO_SLOWER}
     judged = zip(goals.items(), gains, strict=True)
     return [f"{path.stem} {what} {least}×" for (what, least), gain in judged if gain < least]
@@ -60,10 +71,10 @@ def row(path: Path, seconds: float) -> list[str]:
 
 def main() -> None:
     parser = corpus_parser(__doc__)
-    parser.add_argument("--seconds", type=float, default=4, help="how long to time each model")
+    parser.add_argument("--seconds", type=float, default=8, help="how long to time each model")
     arguments = parser.parse_args()
-    print("| Model | One thread, µs | Two, µs | Gain | Over LiteRT's two | Gain, a core busy |")
-    print("|---|--:|--:|--:|--:|--:|")
+    gains = "Gain | Over LiteRT's two | Gain, a core busy | Gain of two separate runs"
+    print(f"| Model | One thread, µs | Two, µs | {gains} |\n|---|{'--:|' * 6}")
     paths = sorted(models_in(arguments.corpus).glob("*.tflite"))
     finish([goal for path in paths for goal in row(path, arguments.seconds)])
 

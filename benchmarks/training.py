@@ -4,7 +4,6 @@ Usage: python benchmarks/training.py CORPUS --peer-python PYTHON [--seconds S] [
 PYTHON is an interpreter that has torch. Exits with status 1 if a figure misses its goal.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -21,6 +20,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+from command import corpus_parser, finish, models_in
 
 from roundel.analysis.bench import cpu_name
 from roundel.api.model import ir_of
@@ -203,13 +203,12 @@ def profile(name: str, model: Model, settings: Settings) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
+    parser = corpus_parser(__doc__)
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--seconds", type=float, default=4.0)
     parser.add_argument("--profile", action="store_true", help="only show Roundel's slowest steps")
     arguments = parser.parse_args()
-    resnet = untrained(ir_of(arguments.corpus / "models" / "resnet8_float.tflite"))
+    resnet = untrained(ir_of(models_in(arguments.corpus) / "resnet8_float.tflite"))
     measure: Callable[[str, Model, Settings], list[str] | None] = profile
     if not arguments.profile:
         measure = partial(compare, python=arguments.peer_python, seconds=arguments.seconds)
@@ -225,9 +224,7 @@ def main() -> None:
                 batch_size=size, optimizer=optimizer, learning_rate=rate, loss=CATEGORICAL
             )
             missed += measure(name, model, settings) or []
-    for goal in missed:
-        print(f"MISSED {goal}")
-    sys.exit(bool(missed))
+    finish(missed)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def test_the_readmes_python_example_runs(tmp_path, monkeypatch):
     from roundel.demo import MODEL
 
     monkeypatch.chdir(tmp_path)
-    example, _ = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     names = {}
     exec(example.replace("src/roundel/demo/digits.tflite", str(MODEL)), names)
     assert names["scores"].shape == (1, 10)

@@ -1,0 +1,86 @@
+"""Runs the benchmarks one after another, and writes what each prints into docs/performance.md.
+
+Usage: python benchmarks/run.py CORPUS [--only NAME ...] [--peer-python PYTHON]
+Goes on past a missed goal, which it writes under the table, and exits with status 1 at the end.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from command import MISSED, corpus_parser, finish, models_in
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs" / "performance.md"
+
+
+def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, list[object]]:
+    """The script and the arguments for each section of the page."""
+    found: dict[str, list[object]] = {
+        "latency": ["latency.py", corpus, "--chart", PAGE.with_name("speed.svg")],
+        "large-models": ["large_models.py"],
+        "threads": ["threads.py", corpus],
+        "targets": ["targets.py", corpus],
+        "arm": ["instructions.py", corpus],
+        "microcontrollers": ["microcontrollers.py", corpus],
+        "quantization": ["quantization.py", corpus],
+        "transformers": ["transformers_speed.py"],
+        "startup": ["startup.py", corpus],
+        "optimizer": ["optimizer.py"],
+        "memory": ["memory.py", corpus],
+    }
+    if peer_python:
+        peer = ["--peer-python", peer_python]
+        judged, other = (folder / f"language-{use}.txt" for use in ("evaluation", "calibration"))
+        found["training"] = ["training.py", corpus, *peer]
+        found["language"] = ["language.py", *peer, "--folder", folder]
+        found["embeddings"] = ["embeddings.py", "--text", judged, "--calibration", other]
+    return found
+
+
+def printed_by(script: object, *arguments: object) -> str | None:
+    """None if it broke down before it could judge its figures."""
+    command = [sys.executable, "-u", str(HERE / str(script)), *map(str, arguments)]
+    # Some build their models with the tests' helpers.
+    paths = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUTF8": "1"}
+    lines = []
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, encoding="utf-8", env=environment
+    ) as process:
+        for line in process.stdout or ():
+            print(line, end="", flush=True)
+            lines.append(line)
+    text = "".join(lines).strip()
+    return text if process.returncode == 0 or MISSED in text else None
+
+
+def write_section(name: str, text: str) -> None:
+    section = re.compile(rf"(?<=<!-- {name} -->\n).*(?=<!-- end of {name} -->)", re.S)
+    PAGE.write_text(section.sub(lambda _: f"{text}\n", PAGE.read_text("utf-8")), "utf-8")
+
+
+def main() -> None:
+    parser = corpus_parser(__doc__)
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="sections of the page")
+    parser.add_argument("--peer-python", help="an interpreter that has the peers of language.py")
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
+    arguments = parser.parse_args()
+    models_in(arguments.corpus)
+    known = commands(arguments.corpus, arguments.peer_python, arguments.folder)
+    if unknown := set(arguments.only or ()) - set(known):
+        parser.error(f"{unknown.pop()} is not one of {', '.join(known)}, or needs --peer-python")
+    missed = []
+    for name in arguments.only or known:
+        print(f"\n## {name}\n", flush=True)
+        if (text := printed_by(*known[name])) is not None:
+            write_section(name, text)
+        if text is None or MISSED in text:
+            missed.append(name)
+    finish(missed)
+
+
+if __name__ == "__main__":
+    main()
