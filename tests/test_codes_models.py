@@ -284,6 +284,8 @@ def test_a_language_model_takes_a_text(cli, tmp_path):  # noqa: F811
     before, after = report["text"]["perplexity"]
     assert after == pytest.approx(before, rel=0.1)
     assert 4 < report["bits_per_weight"] < 7
+    with pytest.raises(roundel.OptionError, match="w4 cannot be calibrated on a text"):
+        roundel.quantize("float.circle", "text.txt", "w4")
 
     tokens = list(TEXT[:40].encode())
     plain = roundel.quantize("float.circle", to="bcq4", compensate=False, head_bits=4.5)

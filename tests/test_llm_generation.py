@@ -278,15 +278,6 @@ def test_a_bad_text_is_refused(model, tmp_path, monkeypatch, content, message):
         model.perplexity(tmp_path / "bad.txt")
 
 
-def test_calibration_samples_are_spread_over_the_text(llama):
-    samples = text.calibration_samples(
-        llama.model(), llama.folder / "prose.txt", count=2, length=23
-    )
-    for (tokens, positions, wanted), start in zip(samples, (0, 110), strict=True):
-        assert tokens.tolist() == [[START, *PROSE.encode()[start : start + 22]]]
-        assert positions.tolist() == [wanted.tolist()] == [list(range(23))]
-
-
 def test_the_command_streams_text_and_reports_its_pace(model, cli):
     words = ["--max-tokens", "40", "--temperature", "1.5", "--top-p", "0.9", "--seed", "3"]
     reply = model.generate("Hi", max_tokens=40, temperature=1.5, top_p=0.9, seed=3)

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +99,30 @@ def test_a_saved_search_gives_the_same_layers_again(run):
     again = run("--data data.npy --config found.json --json", "fragile.tflite").json
     assert [layer["name"] for layer in again["layers"]] == ["layer2", "layer3"]
     assert again["outputs"][0]["error"] < 0.04
+
+
+def test_a_model_without_names_keeps_its_layers_apart(run):
+    model = ir_of(FRAGILE)
+    nameless = model.rewired({tensor: replace(tensor, name="") for tensor in model.main.tensors})
+    roundel.Model(nameless).save("bare.tflite")
+    found = run("--data data.npy --budget 0.04 --save-config found.json --json", "bare.tflite").json
+    again = run("--data data.npy --config found.json --json", "bare.tflite").json
+    assert again["layers"] == found["layers"]
+    assert len({layer["name"] for layer in again["layers"]}) == 2
+
+
+def test_outputs_that_have_no_error_do_not_cost_the_model():
+    s = Sketch(dtype=F32)
+    scores = s.weighted("FULLY_CONNECTED", s.input(F32, [1, 8]), [2, 8], name="scores")
+    best = s.add("ARG_MAX", scores, np.int32([1]), dtype=DType.INT32, output_type=2)
+    label = s.add("GATHER", np.array([b"no", b"yes"], object), best, name="label")
+    with pytest.warns(UserWarning, match="'label' is text, .* so it is left out"):
+        roundel.quantize(roundel.Model(s.model(scores, label)), SAMPLES)
+    with pytest.warns(UserWarning, match="the error is not known"):
+        quantized = roundel.quantize(roundel.Model(s.model(label)), SAMPLES)
+    assert quantized.inputs[0].dtype == "int8"
+    with pytest.raises(roundel.ModelError, match="'label' is text"):
+        roundel.diff(quantized, quantized, SAMPLES)
 
 
 def test_a_configuration_may_name_a_layer_that_the_optimizer_fuses():

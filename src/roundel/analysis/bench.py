@@ -39,7 +39,7 @@ class Contender(NamedTuple):
     latency: Latency
     #: How many times as long as Roundel it takes.
     ratio: float
-    #: The most that any output element differs from Roundel's; None if shapes or NaNs do.
+    #: The most that any output element differs from Roundel's; None if shapes, NaNs or texts do.
     difference: float | None
 
 
@@ -131,9 +131,14 @@ def compare(
 def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float | None:
     if [array.size for array in ours] != [array.size for array in theirs]:
         return None
-    with np.errstate(invalid="ignore"):
-        gaps = [
-            np.abs(a.ravel().astype(float) - b.ravel()) for a, b in zip(ours, theirs, strict=True)
-        ]
+    gaps = list(map(_gaps, ours, theirs))
     greatest = float(np.max([gap.max(initial=0) for gap in gaps], initial=0))
     return greatest if np.isfinite(greatest) else None
+
+
+def _gaps(ours: Array, theirs: Array) -> Array:
+    a, b = ours.ravel(), theirs.ravel()
+    if a.dtype == object:
+        return np.where(a == b, 0, np.nan)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.abs(a.astype(np.result_type(a, float)) - b))

@@ -23,6 +23,10 @@ ROUGH_THRESHOLD = 20.0
 FLOAT_THRESHOLD = 60.0
 
 
+class NothingToCompareError(ModelError):
+    """No output of the two models has an error that can be measured."""
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """The first model is the reference. Layers are the second's tensors, in execution order."""
@@ -106,6 +110,8 @@ def compare(
         for pair, tally in zip(job.pairs, totals.tallies, strict=True)
     ]
     outputs = [(pair.second, difference) for pair, difference in found if pair.is_output]
+    _leave_out(job.texts, [difference for _, difference in outputs])
+    outputs = [(tensor, difference) for tensor, difference in outputs if difference.samples]
     _warn_of_gaps([difference for _, difference in outputs], totals)
     by_tensor = {pair.second: difference for pair, difference in found if difference.samples}
     inner = activations(second.main) if layers else []
@@ -128,10 +134,22 @@ def _is_float(model: Model) -> bool:
     return all(tensor.dtype in plain for tensor in tensors)
 
 
+def _leave_out(texts: list[Tensor], outputs: list[Difference]) -> None:
+    """Warns of the outputs that have no error, or raises if there are no others."""
+    reasons = [f"output {tensor.name!r} is text, which has no error to measure" for tensor in texts]
+    reasons += [
+        f"output {output.name!r} never has the same size in both models"
+        for output in outputs
+        if not output.samples
+    ]
+    if reasons and not any(output.samples for output in outputs):
+        raise NothingToCompareError(reasons[0])
+    for reason in reasons:
+        warnings.warn(f"{reason}, so it is left out", stacklevel=1)
+
+
 def _warn_of_gaps(outputs: list[Difference], totals: Totals) -> None:
     for output in outputs:
-        if not output.samples:
-            raise ModelError(f"output {output.name!r} never has the same size in both models")
         if output.samples < totals.samples:
             warnings.warn(
                 f"output {output.name!r} has another size in each model on "

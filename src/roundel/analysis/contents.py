@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from roundel.analysis.metrics import finite
+from roundel.compiler.program import Port
 from roundel.ir import Array, Model, Node, Record, Tensor
 from roundel.ops.activation import Activation
 from roundel.ops.shapes import Padding
@@ -33,7 +34,7 @@ def options_of(node: Node) -> dict[str, object]:
     return options
 
 
-def shape_of(tensor: Tensor) -> list[int | str]:
+def shape_of(tensor: Tensor | Port) -> list[int | str]:
     return [dim if isinstance(dim, int) else str(dim) for dim in tensor.shape]
 
 

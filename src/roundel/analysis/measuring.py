@@ -80,6 +80,9 @@ class Measuring:
             for side, values in zip(sides, self._run(probe), strict=True)
         )
         outputs = _ends(first.outputs, second.outputs)
+        #: The second model's outputs that have no error to measure.
+        self.texts = [b for a, b in outputs if DType.STRING in (a.dtype, b.dtype)]
+        outputs = [(a, b) for a, b in outputs if b not in self.texts]
         self.pairs = [_output_pair(a, b, ours[a], theirs[b]) for a, b in outputs]
         if layers:
             ports = [*outputs, *_ends(first.inputs, second.inputs)]
@@ -125,8 +128,6 @@ def _ends(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[tuple[Tenso
 
 
 def _output_pair(first: Tensor, second: Tensor, ours: Array, theirs: Array) -> _Pair:
-    if DType.STRING in (first.dtype, second.dtype):
-        raise ModelError(f"output {first.name!r} is text, which has no error to measure")
     match = best_match(first, ours, theirs)
     # Otherwise the data decides the size, which may agree on other samples.
     if match is None and first.static_shape != second.static_shape:

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
+from roundel.analysis.contents import shape_of
 from roundel.compiler.pipeline import without_kernels
 from roundel.compiler.program import Port
 from roundel.formats.source import ModelFile
@@ -54,8 +55,7 @@ class Summary(NamedTuple):
 
 
 def describe_port(port: Port) -> dict[str, Any]:
-    shape = [dim if isinstance(dim, int) else str(dim) for dim in port.shape]
-    return port._asdict() | {"dtype": str(port.dtype), "shape": shape}
+    return port._asdict() | {"dtype": str(port.dtype), "shape": shape_of(port)}
 
 
 def macs_of(node: Node, inference: Inference) -> int | None:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-import numpy as np
-
 from roundel.compiler.program import Port
 from roundel.data import Sample
 from roundel.data.values import as_stored
@@ -39,12 +37,7 @@ def real_values(array: Array, tensor: Tensor) -> Array:
     stored = tensor.quantization
     if stored is None or not stored.scales.any() or array.dtype.kind not in "iu":
         return array
-    scales, zero_points = stored.scales, stored.zero_points
-    if scales.size == 1:
-        return np.asarray((array.astype(np.float32) - tensor.zero_point) * scales[0])
-    shape = (-1,) + (1,) * (array.ndim - 1 - stored.axis % array.ndim)
-    centred = array - (zero_points.reshape(shape) if zero_points.size else 0)
-    return np.asarray(centred * scales.reshape(shape), np.float32)
+    return stored.real(array)
 
 
 class Tap:
@@ -80,6 +73,3 @@ class Tap:
             if self._has_state:
                 session.reset()
             return session.run(*arrays)
-
-    def real(self, sample: Sample) -> list[Array]:
-        return list(map(real_values, self.run(sample), self.tensors))

@@ -306,7 +306,7 @@ def _show(
         return
     if not (comparison := outcome.comparison):
         if report["to"]:
-            say("The error was not measured, since that takes --data.")
+            say("The error was not measured, since that takes --data and an output of numbers.")
         return
     kind = "random samples, which say little about real ones" if is_random else "samples"
     say(f"Against the original, on {comparison.samples} {kind}:")

@@ -47,6 +47,15 @@ class Quantization:
         scales = np.array(scale, np.float32, ndmin=1)
         return cls(scales, np.broadcast_to(zero_point, scales.shape).astype(np.int64), axis)
 
+    def real(self, stored: Array) -> Array:
+        """What stored integers stand for, in float32. A vector's scales run along its one axis."""
+        zero_points = self.zero_points if self.zero_points.size else np.zeros(1, np.int64)
+        after = stored.ndim - 1 - self.axis % max(stored.ndim, 1)
+        scales, offsets = (n.reshape(-1, *[1] * after) for n in (self.scales, zero_points))
+        exact = np.float32 if stored.itemsize <= 2 else np.float64
+        real = np.subtract(stored, offsets, dtype=exact) * scales
+        return np.asarray(real, np.float32).reshape(stored.shape)
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import isfinite
 from typing import Any
 
 import numpy as np
 
+from roundel.analysis.metrics import finite
 from roundel.errors import InputError, ModelError, OptionError
 from roundel.files import PathLike
 from roundel.ir import Array
@@ -29,14 +29,11 @@ class TextComparison:
     top1_match: float
 
     def to_json(self) -> dict[str, Any]:
-        def number(value: float) -> float | None:
-            return value if isfinite(value) else None
-
         return {
             "tokens": self.tokens,
             "window": self.window,
-            "perplexity": list(map(number, self.perplexity)),
-            "kl_divergence": number(self.kl_divergence),
+            "perplexity": finite(self.perplexity),
+            "kl_divergence": finite(self.kl_divergence),
             "top1_match": self.top1_match,
         }
 

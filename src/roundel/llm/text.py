@@ -8,13 +8,11 @@ import numpy as np
 
 from roundel.errors import FileError, InputError, OptionError, located
 from roundel.files import PathLike, reading
-from roundel.ir import Array, Model
-from roundel.llm.metadata import Language
+from roundel.ir import Array
 from roundel.llm.tokenizer import Tokenizer
 
 MAX_TEXT_BYTES = 32 << 20
 WINDOW = 512
-CALIBRATION_WINDOWS = 32
 
 
 class Window(NamedTuple):
@@ -59,18 +57,3 @@ def text_windows(tokenizer: Tokenizer, path: PathLike, length: int) -> list[Wind
             raise InputError("it has too little text", remedy="give at least a few sentences")
     stretches = (tokens[start : start + step + 1] for start in range(0, len(tokens) - 1, step))
     return [Window(opening + stretch[:-1], stretch[1:]) for stretch in stretches]
-
-
-def calibration_samples(
-    model: Model, path: PathLike, *, count: int = CALIBRATION_WINDOWS, length: int = WINDOW
-) -> list[list[Array]]:
-    """The inputs for up to `count` windows, spread evenly over the text, with every row wanted.
-
-    Each starts at position 0, so it does not matter what the caches hold.
-    """
-    language = Language.read(model.metadata)
-    tokenizer = Tokenizer(language.tokenizer_json())
-    windows = text_windows(tokenizer, path, min(length, language.context))
-    count = min(count, len(windows))
-    chosen = (windows[number * len(windows) // count].tokens for number in range(count))
-    return [model_inputs(tokens, 0, range(len(tokens))) for tokens in chosen]

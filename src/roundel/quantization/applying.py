@@ -12,10 +12,11 @@ from roundel.ops.inference import check_model
 from roundel.ops.linking import without_fused_tanh
 from roundel.quantization.constants import Constants
 from roundel.quantization.editing import option, rebuilt, with_nodes
-from roundel.quantization.floats import is_constant, to_float, value_of
+from roundel.quantization.floats import floats_in, is_constant, to_float, value_of
 from roundel.quantization.grid import Grid, extremes
-from roundel.quantization.precisions import Plan, Precision, floats_in, is_usable, named_layers
-from roundel.quantization.ranges import Range, Ranges, recorded
+from roundel.quantization.plan import Plan
+from roundel.quantization.precisions import Precision, named_layers
+from roundel.quantization.ranges import Range, Ranges, is_usable, recorded
 from roundel.quantization.rewriting import Rewriter
 from roundel.quantization.scheme import LAYER_TYPES, Scheme
 from roundel.quantization.weights import Adjustment, WeightedLayer, hybrid_layers

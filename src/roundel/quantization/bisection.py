@@ -12,7 +12,7 @@ from roundel.errors import ModelError, OptionError
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.options import one_of, real_number
 from roundel.quantization.applying import apply
-from roundel.quantization.patterns import widened
+from roundel.quantization.precisions import widened
 from roundel.quantization.ranges import Ranges
 from roundel.quantization.scheme import Scheme
 

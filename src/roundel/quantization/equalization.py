@@ -5,9 +5,9 @@ that are linear in each channel, a channel can be given any positive factor at n
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -16,16 +16,13 @@ from roundel.analysis.equalization import EQUALIZATION, STEPS_PER_DOUBLING, chan
 from roundel.analysis.parallel import map_merge
 from roundel.analysis.tapping import Tap
 from roundel.data import Dataset, Sample
-from roundel.ir import Array, DType, Graph, Model, Node, Tensor
-from roundel.ops.activation import Activation
+from roundel.ir import Array, Model, Node, Tensor
 from roundel.progress import Progress
-from roundel.quantization.conventions import WEIGHTED
-from roundel.quantization.editing import input_named, option, with_constants
-from roundel.quantization.floats import is_constant, value_of
-from roundel.quantization.precisions import weights_obstacle
+from roundel.quantization.bundles import Bundle, find_bundles
+from roundel.quantization.editing import input_named, with_constants
+from roundel.quantization.floats import value_of
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.statistics import add_each
-from roundel.quantization.wiring import Wiring
 
 #: A channel makes up at most this power of its shortfall. The rest is room for samples not seen.
 _MOST_STRENGTH = 0.75
@@ -34,23 +31,6 @@ _MOST_STRENGTH = 0.75
 _STRENGTH_BY_STEADINESS = 1.3
 _MOST_FACTOR = 16
 _WEIGHT_STRENGTH = 0.5
-#: f(x * s) = f(x) * s in each channel of their first input, for RELU6 as long as x * s is below 6.
-_PASSING = {
-    *("RELU", "RELU6", "LEAKY_RELU", "PRELU", "MAX_POOL_2D", "AVERAGE_POOL_2D"),
-    *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"),
-}
-_REDUCING = {"MEAN", "SUM", "REDUCE_MAX"}
-_CLAMPS = (None, Activation.NONE, Activation.RELU, Activation.RELU6)
-
-
-@dataclass
-class _Bundle:
-    """Tensors whose channels must share their factors, with the layers at its two ends."""
-
-    tensors: list[Tensor]
-    writers: list[Node] = field(default_factory=list)
-    readers: list[Node] = field(default_factory=list)
-    channels: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,7 +68,7 @@ def equalize(
     progress: Progress | None = None,
 ) -> Model:
     """The same function within the ranges that the samples reach. Activations stay themselves."""
-    bundles = list(_bundles(model.main))
+    bundles = list(find_bundles(model.main))
     if not bundles or channel_factors(model):
         return model
     widths = {tensor: bundle.channels for bundle in bundles for tensor in bundle.tensors}
@@ -117,7 +97,7 @@ def equalize(
 
 
 def _steps(
-    bundle: _Bundle,
+    bundle: Bundle,
     reach: Mapping[Tensor, _Reach],
     constants: Mapping[Node, Mapping[str, Array]],
     *,
@@ -167,71 +147,6 @@ def _channels_met(node: Node, channels: int) -> Array:
         groups = np.arange(len(weights)) // (len(weights) * len(met) // depth)
         met = met + groups.reshape(-1, 1, 1, 1) * len(met)
     return met % channels
-
-
-def _is_layer(node: Node) -> bool:
-    return node.op in WEIGHTED and not weights_obstacle(node)
-
-
-def _passed(node: Node) -> Sequence[Tensor]:
-    """The inputs whose factors the output has too, if they all have the same."""
-    if option(node, "fused_activation_function") not in _CLAMPS:
-        return ()
-    if node.op in ("ADD", "SUB"):
-        return node.operands if len({t.shape[-1:] for t in node.operands}) == 1 else ()
-    if node.op in _PASSING:
-        return node.operands[:1]
-    if node.op in (*_REDUCING, "PAD", "MIRROR_PAD") and is_constant(node.operands[1]):
-        x, given = node.operands[0], value_of(node.operands[1])
-        touches = np.isin(given, (-1, x.rank - 1)) if node.op in _REDUCING else given[-1:]
-        return () if touches.any() else (x,)
-    return ()
-
-
-def _bundles(graph: Graph) -> Iterator[_Bundle]:
-    wiring, met = Wiring(graph), set()
-    for node in filter(_is_layer, graph.nodes):
-        if node.outputs[0] in met:
-            continue
-        bundle, is_closed = _Bundle([node.outputs[0]]), True
-        members = set(bundle.tensors)
-        for tensor in bundle.tensors:
-            joined: list[Tensor] = []
-            writer = wiring.producers.get(tensor)
-            if writer and _is_layer(writer):
-                bundle.writers.append(writer)
-                is_closed &= option(writer, "fused_activation_function") in _CLAMPS
-            else:
-                joined += _passed(writer) if writer else ()
-                is_closed &= bool(joined)
-            for reader in wiring.readers[tensor]:
-                if _is_layer(reader):
-                    bundle.readers.append(reader)
-                elif tensor in (passed := _passed(reader)):
-                    joined += reader.outputs
-                    is_closed &= tensor not in reader.operands[len(passed) :]
-                else:
-                    is_closed = False
-            bundle.tensors += [t for t in dict.fromkeys(joined) if t not in members]
-            members.update(joined)
-        met |= members
-        if is_closed and members.isdisjoint(graph.outputs) and _settle_channels(bundle):
-            yield bundle
-
-
-def _settle_channels(bundle: _Bundle) -> bool:
-    """Whether an element's place in memory tells its channel, in every tensor and layer."""
-    counts = {len(_row_peaks(node, _constants(node)["weights"])) for node in bundle.writers}
-    bundle.channels = channels = counts.pop()
-    dense = (node for node in bundle.readers if node.op == "FULLY_CONNECTED")
-    lengths = [node.operands[1].shape[-1] for node in dense]
-    lengths += [tensor.shape[-1] if tensor.rank else 1 for tensor in bundle.tensors]
-    return (
-        not counts
-        and channels > 1
-        and all(isinstance(length, int) and length % channels == 0 for length in lengths)
-        and all(t.dtype is DType.FLOAT32 and not t.is_variable for t in bundle.tensors)
-    )
 
 
 @dataclass(frozen=True)

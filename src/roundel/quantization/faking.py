@@ -43,14 +43,11 @@ def _real_values(tensor: Tensor) -> Array:
     assert given is not None
     axis = 0 if tensor.rank == 1 else given.axis
     counts = {1, *stored.shape[axis:][:1]}
-    zero_points = given.zero_points if given.zero_points.size else np.zeros(1, np.int64)
     expect(
-        counts.issuperset((given.scales.size, zero_points.size)),
+        counts.issuperset((given.scales.size, given.zero_points.size or 1)),
         f"the scales and zero points of tensor {tensor} do not fit its axis {axis}",
     )
-    along = (-1, *[1] * (tensor.rank - 1 - axis % max(tensor.rank, 1)))
-    real = (stored - zero_points.reshape(along)) * given.scales.reshape(along)
-    return np.asarray(real, np.float32).reshape(stored.shape)
+    return given.real(stored)
 
 
 class _Faker:

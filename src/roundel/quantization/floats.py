@@ -1,5 +1,6 @@
 """Brings a model whose constants are compressed in any way back to plain float32."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -156,3 +157,7 @@ def _real_weights(operator: Operator, tensor: Tensor) -> Array:
         axis = tensor.rank - 1 - operator.adjoint_rhs
     along = (-1, *[1] * (tensor.rank - 1 - axis))
     return np.asarray((stored - zero_points.reshape(along)) * tensor.scales.reshape(along))
+
+
+def floats_in(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.dtype is _F32]

@@ -15,7 +15,7 @@ from roundel.progress import Progress
 from roundel.quantization.editing import input_named
 from roundel.quantization.grid import Grid
 from roundel.quantization.patches import Patches
-from roundel.quantization.statistics import add_each, not_a_number
+from roundel.quantization.statistics import add_each, expect_finite
 from roundel.quantization.weights import WeightedLayer
 
 #: For each layer, over all the samples. More add time, but little accuracy.
@@ -110,9 +110,7 @@ class _Accumulate:
                 x = values[probe.place]
                 if number not in layouts:
                     layouts[number] = Patches.of(probe.node, x.shape[-1] if x.ndim else 1)
-                if not np.isfinite(x).all():
-                    what = "NaN" if np.isnan(x).any() else "infinity"
-                    raise not_a_number(sample, self.tap.tensors[probe.place], what)
+                expect_finite(sample, self.tap.tensors[probe.place], x)
                 sampled[number].append(
                     layouts[number].sampled(x, self.patches_per_sample, generator)
                 )

@@ -1,13 +1,29 @@
 """Lets a configuration name layers as the user's file does, though the optimizer has fused them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from roundel.errors import OptionError
 from roundel.ir import Graph, Model, Node, Tensor
+from roundel.quantization.editing import Names
 from roundel.quantization.precisions import named_layers
 from roundel.quantization.scheme import Layer, Scheme
 from roundel.quantization.wiring import Wiring
+
+
+def with_distinct_names(model: Model) -> Model:
+    """Inner results that share a name get a number, since layers and their records go by names.
+
+    Converters can strip every name from a file.
+    """
+    tensors = [tensor for graph in model.graphs for tensor in graph.tensors]
+    names = Names(tensor.name for tensor in tensors)
+    counts = Counter(tensor.name for tensor in tensors if tensor.data is None)
+    graph, distinct = model.main, {}
+    for tensor in (tensor for node in graph.nodes for tensor in node.outputs):
+        if counts[tensor.name] > 1 and tensor not in graph.outputs and not tensor.is_variable:
+            distinct[tensor] = replace(tensor, name=names.fresh(tensor.name))
+    return model.rewired(distinct) if distinct else model
 
 
 def renamed(scheme: Scheme, original: Model, optimized: Model) -> Scheme:

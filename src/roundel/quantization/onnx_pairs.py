@@ -13,9 +13,8 @@ from roundel.ops.custom_options import custom_options
 from roundel.quantization.applying import apply
 from roundel.quantization.conventions import MOVING, WEIGHTED
 from roundel.quantization.editing import input_named, rebuilt
-from roundel.quantization.floats import is_constant, value_of
+from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.grid import Grid
-from roundel.quantization.precisions import floats_in
 from roundel.quantization.scheme import Layer, Scheme
 
 _QUANTIZE, _DEQUANTIZE = "ONNXQuantizeLinear", "ONNXDequantizeLinear"

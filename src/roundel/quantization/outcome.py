@@ -1,15 +1,20 @@
 """A quantized model with its error, and the verdict on that."""
 
+import warnings
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from math import inf, isnan, sqrt
 from typing import Any
 
-from roundel.analysis.comparison import Comparison
+from roundel.analysis.comparison import Comparison, NothingToCompareError, compare
 from roundel.analysis.metrics import Difference, finite
+from roundel.data import Dataset
 from roundel.ir import DType, Model, Node
+from roundel.progress import Progress
 from roundel.quantization.scheme import Scheme
 
+MOST_JUDGED_SAMPLES = 256
 _RUINOUS_ERROR = 0.3
 #: Logits may share a large offset, beside which any error is small. They are ruined all the same
 #: if the winner mostly changes, and the error is this share of their range.
@@ -37,6 +42,12 @@ class Outcome:
             found for found in outputs if _is_ruined(found, has_winner=found.name not in images)
         ]
 
+    @property
+    def damage(self) -> str:
+        """In words, if it is ruinous."""
+        worst = max(self.ruined, key=relative_error, default=None)
+        return f"output {worst.name!r} is off by {relative_error(worst):.0%}" if worst else ""
+
     def to_json(self) -> dict[str, Any]:
         def listed(nodes: Mapping[Node, str], key: str) -> list[dict[str, str]]:
             return [
@@ -59,8 +70,21 @@ class Outcome:
                 for output in (found.outputs if found else ())
             ],
             "accuracy": found and found.accuracy,
-            "ruined": bool(self.ruined),
+            "ruined": bool(self.damage),
         }
+
+
+def judge(
+    original: Model, quantized: Model, data: Dataset, executor: Executor | None, progress: Progress
+) -> Comparison | None:
+    """Outputs that have no measurable error, such as labels, are no reason to lose the model."""
+    try:
+        return compare(
+            original, quantized, data, layers=False, executor=executor, progress=progress
+        )
+    except NothingToCompareError as error:
+        warnings.warn(f"the error is not known: {error}", stacklevel=1)
+        return None
 
 
 def relative_error(output: Difference) -> float:

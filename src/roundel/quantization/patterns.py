@@ -1,12 +1,11 @@
 """Widens the parts of a spelled-out layer norm or softmax that eight bits ruin, as ONE can."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.quantization.floats import is_constant
-from roundel.quantization.precisions import named_layers
-from roundel.quantization.scheme import Layer, Scheme
+from roundel.quantization.precisions import widened
+from roundel.quantization.scheme import Scheme
 from roundel.quantization.wiring import Wiring
 
 
@@ -18,13 +17,6 @@ def with_patterns(model: Model, scheme: Scheme, *, layer_norm: bool, softmax: bo
             found += finder.variance(node) if layer_norm else ()
             found += finder.exponent(node) if softmax else ()
     return widened(model, scheme, found, DType.INT16)
-
-
-def widened(model: Model, scheme: Scheme, nodes: list[Node], dtype: DType) -> Scheme:
-    """The scheme with the nodes in another type, but for those that it names already."""
-    named = named_layers(model, scheme)
-    outputs = tuple(node.outputs[0] for node in dict.fromkeys(nodes) if node not in named)
-    return replace(scheme, layers=(*scheme.layers, Layer(outputs, dtype))) if outputs else scheme
 
 
 class _Finder:

@@ -9,23 +9,23 @@ from roundel.analysis.tapping import Tap
 from roundel.data import Data, Dataset, open_data
 from roundel.errors import OptionError
 from roundel.ir import Model
+from roundel.llm.metadata import is_language_model
 from roundel.progress import Progress, stages_of
 from roundel.quantization.applying import Quantized, apply
 from roundel.quantization.bisection import bisect_depth
 from roundel.quantization.building import Builder
 from roundel.quantization.calibration import Calibration, calibrate, float_activations
+from roundel.quantization.codes.language import text_files
 from roundel.quantization.equalization import equalize
 from roundel.quantization.floats import to_float
-from roundel.quantization.naming import renamed
+from roundel.quantization.naming import renamed, with_distinct_names
 from roundel.quantization.options import PATTERNS, Options
-from roundel.quantization.outcome import Outcome, relative_error
+from roundel.quantization.outcome import MOST_JUDGED_SAMPLES, Outcome, judge, relative_error
 from roundel.quantization.patterns import with_patterns
 from roundel.quantization.precisions import named_layers
 from roundel.quantization.ranges import recorded, with_recorded
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.search import search
-
-MOST_JUDGED_SAMPLES = 256
 
 
 def record_ranges(
@@ -51,9 +51,14 @@ def quantize(
 ) -> Outcome:
     """Warns if the result is ruined."""
     options.check(scheme)
-    plain = to_float(original)
-    has_data = (data.source if isinstance(data, Data) else data) is not None
-    if not has_data and (scheme.weights_only or _has_ranges(plain)):
+    plain = with_distinct_names(to_float(original))
+    given = data if isinstance(data, Data) else Data(data)
+    if is_language_model(plain.metadata) and text_files(given):
+        raise OptionError(
+            f"{scheme.to} cannot be calibrated on a text",
+            remedy="quantize to q4_0 or a binary code, or to w8 without data",
+        )
+    if given.source is None and (scheme.weights_only or _has_ranges(plain)):
         return _without_data(plain, scheme, options)
     dataset, stages = open_data(data, Tap(plain).inputs), stages_of(progress)
     model, scheme = _prepared(plain, scheme, options, options.wants(options.optimize))
@@ -63,15 +68,12 @@ def quantize(
     judged = dataset.spread(MOST_JUDGED_SAMPLES)
     scheme = _searched(builder, plain, judged, options, stages(0.85, 0.95))
     quantized = builder.build(scheme)
-    comparison = compare(
-        plain, quantized.model, judged, layers=False, executor=executor, progress=stages(0.85, 1)
-    )
+    comparison = judge(plain, quantized.model, judged, executor, stages(0.85, 1))
     outcome = _outcome(model, quantized, scheme, comparison)
-    if ruined := outcome.ruined:
-        worst = max(ruined, key=relative_error)
+    if outcome.damage:
         warnings.warn(
-            f"quantization has ruined the model: output {worst.name!r} is off by "
-            f"{relative_error(worst):.0%}; see where with `roundel diff`, and try "
+            f"quantization has ruined the model: {outcome.damage}; "
+            "see where with `roundel diff`, and try "
             + ("the default method" if options.is_one else "a wider type")
             + " or an error budget",
             stacklevel=3,

@@ -11,6 +11,9 @@ from roundel.ir import DType, Model, Quantization, Tensor
 Range: TypeAlias = tuple[float, float]
 Ranges: TypeAlias = Mapping[Tensor, Range]
 
+#: Beyond this, a number stands for infinity, and products of scales overflow.
+HUGE = 1e18
+
 
 def recorded(model: Model) -> dict[Tensor, Range]:
     """Those that the model's float activations carry."""
@@ -31,3 +34,7 @@ def with_recorded(model: Model, ranges: Ranges) -> Model:
 def noted(quantization: Quantization, extremes: Range) -> Quantization:
     low, high = np.array(extremes, np.float32).reshape(2, 1)
     return replace(quantization, minimum=low, maximum=high)
+
+
+def is_usable(extremes: Range) -> bool:
+    return -HUGE < extremes[0] <= extremes[1] < HUGE

@@ -14,10 +14,11 @@ from roundel.quantization.conventions import (
     convention_for,
 )
 from roundel.quantization.editing import input_named, with_options
-from roundel.quantization.floats import is_constant, value_of
+from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.grid import Grid, extremes
 from roundel.quantization.limits import complaint
-from roundel.quantization.precisions import FLOAT, Plan, Precision, floats_in
+from roundel.quantization.plan import Plan
+from roundel.quantization.precisions import FLOAT, Precision
 from roundel.quantization.ranges import noted
 from roundel.quantization.recurrent import integer_lstm
 from roundel.quantization.spans import Spans, shares_its_scale

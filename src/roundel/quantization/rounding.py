@@ -48,16 +48,25 @@ def round_compensating(
 
 
 def _feedback(hessian: Array, order: Array, damping: float) -> Array:
-    """[k, j] is how much of column j's error column k takes up.
-
-    With hessian = U D U.T for a unit upper triangular U, that is U[j, k]: no inverse is needed.
-    """
+    """For the columns in the order that they are rounded."""
     backwards = order[..., ::-1]
     rows = np.take_along_axis(hessian, backwards[..., None], axis=-2)
     matrix = np.take_along_axis(rows, backwards[..., None, :], axis=-1).astype(np.float64)
     diagonal = np.einsum("...ii->...i", matrix)
     level = diagonal.mean(axis=-1, keepdims=True)
     diagonal += np.where(level > 0, damping * level, 1)
-    lower = np.linalg.cholesky(matrix)
-    lower /= np.diagonal(lower, axis1=-2, axis2=-1)[..., None, :].copy()
-    return np.ascontiguousarray(lower[..., ::-1, ::-1].swapaxes(-1, -2), np.float32)
+    return error_feedback(matrix)[0]
+
+
+def error_feedback(hessian: Array) -> tuple[Array, Array]:
+    """For a damped hessian whose columns are rounded from the last to the first.
+
+    Gives, in the order of rounding, how much of column j's error column k takes up, as [k, j]; and
+    in the hessian's order, what is left of the cost of each column's error. With the reversed
+    hessian as U D U.T for a unit upper triangular U, they are U[j, k] and D: no inverse is needed.
+    """
+    lower = np.linalg.cholesky(hessian)
+    roots = np.diagonal(lower, axis1=-2, axis2=-1).copy()
+    lower /= roots[..., None, :]
+    feedback = np.ascontiguousarray(lower[..., ::-1, ::-1].swapaxes(-1, -2), np.float32)
+    return feedback, np.square(roots)

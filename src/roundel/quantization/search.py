@@ -9,8 +9,8 @@ from roundel.ir import DType, Model, Node
 from roundel.progress import Progress
 from roundel.quantization.building import Builder, interface_types
 from roundel.quantization.conventions import HYBRID
-from roundel.quantization.patterns import widened
-from roundel.quantization.precisions import floats_in, named_layers
+from roundel.quantization.floats import floats_in
+from roundel.quantization.precisions import named_layers, widened
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.sensitivity import Source, sensitivities
 

@@ -19,7 +19,7 @@ from roundel.progress import Progress
 from roundel.quantization.applying import Quantized
 from roundel.quantization.conventions import MOVING
 from roundel.quantization.editing import input_named, with_inputs
-from roundel.quantization.precisions import floats_in
+from roundel.quantization.floats import floats_in
 from roundel.quantization.weights import Adjustment, WeightedLayer
 
 #: These round nothing anew, so their outputs belong with their inputs.

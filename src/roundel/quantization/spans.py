@@ -8,9 +8,10 @@ from roundel.ir import DType, Node, Tensor
 from roundel.ops.fixed_point import round_half_away
 from roundel.quantization.conventions import LSTM, TFLITE, Convention, convention_for
 from roundel.quantization.editing import option
-from roundel.quantization.floats import is_constant, value_of
+from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.grid import Grid, extremes
-from roundel.quantization.precisions import FLOAT, Plan, floats_in, pads_with_the_least
+from roundel.quantization.plan import Plan, pads_with_the_least
+from roundel.quantization.precisions import FLOAT
 
 #: A float tensor as it is stored in one type. Nodes of different types read different slots.
 Slot: TypeAlias = tuple[Tensor, DType]

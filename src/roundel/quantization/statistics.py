@@ -88,3 +88,8 @@ def not_a_number(sample: Sample, tensor: Tensor, what: str) -> InputError:
         f"{sample.name}: the model computes {what} in tensor {tensor.name!r}",
         remedy="check that the sample is scaled as the model expects, or leave it out",
     )
+
+
+def expect_finite(sample: Sample, tensor: Tensor, values: Array) -> None:
+    if not np.isfinite(values).all():
+        raise not_a_number(sample, tensor, "NaN" if np.isnan(values).any() else "infinity")

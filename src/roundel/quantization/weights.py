@@ -14,13 +14,8 @@ from roundel.quantization.conventions import HYBRID, TFLITE, WEIGHTED, conventio
 from roundel.quantization.editing import input_named, with_inputs, with_nodes, with_options
 from roundel.quantization.floats import to_float, value_of
 from roundel.quantization.grid import Grid, extremes
-from roundel.quantization.precisions import (
-    FLOAT,
-    Precision,
-    named_layers,
-    usual_precision,
-    weights_obstacle,
-)
+from roundel.quantization.plan import weights_obstacle
+from roundel.quantization.precisions import FLOAT, Precision, named_layers, usual_precision
 from roundel.quantization.scheme import Scheme
 
 

@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import OPERATORS, Operator
 from roundel.ops.conversion import Dequantize, Quantize
-from roundel.ops.elementwise import has_scale, zero_points_of
+from roundel.ops.elementwise import has_scale
 from roundel.ops.moving import Moving
 from roundel.ops.nonlinear import Logistic
 from roundel.ops.softmax import Softmax
@@ -47,11 +45,4 @@ def _real(tensor: Tensor, tape: Tape) -> Tensor:
         return tensor
     if tensor.value is None:
         return tape.apply(Dequantize.name, tape.term(tensor)).tensor
-    trailing = [1] * (tensor.rank - 1 - tensor.quantization.axis)
-    scales, zero_points = (
-        numbers.reshape(-1, *trailing) if numbers.size > 1 else numbers.reshape(())
-        for numbers in (tensor.scales, zero_points_of(tensor))
-    )
-    return Tensor.constant(
-        tensor.name, np.asarray((tensor.value - zero_points) * scales, np.float32)
-    )
+    return Tensor.constant(tensor.name, tensor.quantization.real(tensor.value))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from roundel.ir import Array
+from roundel.quantization.rounding import error_feedback
 
 #: Columns that are rounded one by one, before a matrix product passes their errors on.
 _PANEL = 32
@@ -32,13 +33,8 @@ class Curvature:
             hessian = block[np.ix_(rising, rising)] / np.float64(self.level)
             diagonal = np.einsum("ii->i", hessian)
             diagonal += own_damping * diagonal + common_damping
-            # With hessian = U D U.T for a unit upper triangular U, column k takes up U[j, k] of
-            # column j's error, and what is left of that costs D[j]. No inverse is needed.
-            lower = np.linalg.cholesky(hessian)
-            roots = np.diagonal(lower)
-            feedback = np.ascontiguousarray((lower / roots)[::-1, ::-1].T, np.float32)
+            feedback, self.costs[start + rising] = error_feedback(hessian)
             self._blocks.append((start + rising[::-1], feedback))
-            self.costs[start + rising] = np.square(roots)
             start += len(block)
 
     def targets(self, columns: Array, nearest: Callable[[int, Array], Array]) -> Array:

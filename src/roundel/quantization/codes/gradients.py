@@ -1,7 +1,8 @@
 """Carries a gradient back through a graph that has run, to learn which errors matter.
 
 It only weighs errors, so it may be rough: slopes are differences, and it stops at an operator
-that has no rule.
+that has no rule. Training's exact derivatives would not serve: they are compiled for each shape
+of input and refuse variables, while samples here have any length and language models keep caches.
 """
 
 from collections.abc import Callable, Iterator, Mapping

@@ -5,7 +5,6 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from roundel.analysis.comparison import compare
 from roundel.analysis.optimization import optimize
 from roundel.analysis.tapping import Tap
 from roundel.data import Data, open_data
@@ -32,8 +31,7 @@ from roundel.quantization.codes.request import BLOCK_TYPES, Request
 from roundel.quantization.codes.spelling import Code, with_encoded
 from roundel.quantization.codes.study import study
 from roundel.quantization.floats import to_float
-from roundel.quantization.outcome import Outcome, relative_error
-from roundel.quantization.pipeline import MOST_JUDGED_SAMPLES
+from roundel.quantization.outcome import MOST_JUDGED_SAMPLES, Outcome, judge
 
 _MOST_STUDIED_SAMPLES = 512
 #: Times the original's.
@@ -55,15 +53,13 @@ class Encoded(Outcome):
             before, after = self.text.perplexity
             is_ruined = not after <= _RUINOUS_PERPLEXITY * before
             return f"its perplexity goes from {before:.1f} to {after:.1f}" * is_ruined
-        worst = max(self.ruined, key=relative_error, default=None)
-        return f"output {worst.name!r} is off by {relative_error(worst):.0%}" if worst else ""
+        return super().damage
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {
             "to": self.to,
             "bits_per_weight": self.bits_per_weight,
             "text": self.text and self.text.to_json(),
-            "ruined": bool(self.damage),
         }
 
 
@@ -115,11 +111,9 @@ def _encodable(model: Model, request: Request) -> tuple[list[Matrix], dict[Node,
     for matrix in found:
         with located(matrix.nodes[0]):
             matrix.check_finite()
-            reason = (
-                ""
-                if request.is_binary
-                else blocks_obstacle(matrix.weights, request.block_type(is_head=matrix.is_head))
-            )
+            reason = ""
+            if not request.is_binary:
+                reason = blocks_obstacle(matrix.weights, request.block_type(is_head=matrix.is_head))
         if reason:
             left |= dict.fromkeys(matrix.nodes, reason)
         else:
@@ -224,7 +218,4 @@ def _judged(
         )
         return replace(outcome, text=text)
     judged = open_data(data, Tap(plain).inputs).spread(MOST_JUDGED_SAMPLES)
-    comparison = compare(
-        plain, outcome.model, judged, layers=False, executor=executor, progress=progress
-    )
-    return replace(outcome, comparison=comparison)
+    return replace(outcome, comparison=judge(plain, outcome.model, judged, executor, progress))

@@ -23,7 +23,7 @@ from roundel.progress import Progress
 from roundel.quantization.codes.gradients import gradients
 from roundel.quantization.codes.matrices import Stack
 from roundel.quantization.floats import value_of
-from roundel.quantization.statistics import not_a_number
+from roundel.quantization.statistics import expect_finite
 
 #: A wider matrix is cut into blocks of columns, whose errors do not make up for one another's.
 _MOST_COLUMNS = 2048
@@ -139,9 +139,7 @@ class _Study:
     def _add_sample(self, sample: Sample, moments: _Moments) -> None:
         values = dict(zip(self.tap.tensors, self.tap.run(sample), strict=True))
         for tensor in filter(self.results.__contains__, values):
-            if not np.isfinite(values[tensor]).all():
-                what = "NaN" if np.isnan(values[tensor]).any() else "infinity"
-                raise not_a_number(sample, tensor, what)
+            expect_finite(sample, tensor, values[tensor])
         felt = self._gradients(sample, values)
         for number, stack in enumerate(self.stacks):
             size = sum(matrix.rows for matrix in stack), stack[0].columns
