@@ -7,8 +7,7 @@ import pytest
 
 from roundel.errors import InputError, ModelError
 from roundel.ir import DType, Quantization, Symbol, Tensor
-from roundel.ops.checks import MOVABLE_TYPES, QUANTIZED_TYPES
-from roundel.ops.elementwise import NUMBER_TYPES
+from roundel.ops.checks import MOVABLE_TYPES, NUMBER_TYPES, QUANTIZED_TYPES
 from roundel.runtime.session import Session
 from tests.support.cases import arithmetic
 from tests.support.cases.arithmetic import FUNCTIONS, PAIRINGS, STORED_TYPES, types_taken

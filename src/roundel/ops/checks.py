@@ -12,6 +12,9 @@ from roundel.ir.tensor import MAX_RANK
 INDEX_TYPES = (DType.INT32, DType.INT64)
 #: The types that may have a scale and a zero point as activations.
 QUANTIZED_TYPES = (DType.INT8, DType.UINT8, DType.INT16)
+#: The types that stand for real numbers.
+REAL_TYPES = (DType.FLOAT32, *QUANTIZED_TYPES)
+NUMBER_TYPES = (*REAL_TYPES, *INDEX_TYPES)
 #: The types of operators that only move elements about.
 MOVABLE_TYPES = (
     DType.FLOAT32,
@@ -48,6 +51,29 @@ def expect_equal(what: str, first: Tensor, a: Dim, second: Tensor, b: Dim) -> No
 def expect_positive(**options: int) -> None:
     for name, value in options.items():
         expect(value > 0, f"option `{name}` is {value}, but must be positive")
+
+
+def expect_within(least: int, most: int, **options: int) -> None:
+    for name, value in options.items():
+        expect(least <= value <= most, f"option `{name}` is {value}, but must be {least} to {most}")
+
+
+def expect_finite(**options: float) -> None:
+    for name, value in options.items():
+        expect(np.isfinite(value), f"option `{name}` is {value}")
+
+
+def expect_one_element(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        is_single = all(dim == 1 for dim in tensor.shape if isinstance(dim, int))
+        expect(is_single, f"tensor {tensor} must have one element")
+
+
+def expect_numbered(count: int, tensor: Tensor, index_type: DType) -> None:
+    expect(
+        count <= index_type.limits[1] + 1,
+        f"tensor {tensor} has more entries than {index_type} can number",
+    )
 
 
 def expect_quantized(*tensors: Tensor) -> None:

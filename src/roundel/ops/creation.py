@@ -6,11 +6,18 @@ from math import ceil
 import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ops.checks import CARRIED_TYPES, expect, expect_rank, known, known_list
+from roundel.ops.checks import (
+    CARRIED_TYPES,
+    expect,
+    expect_one_element,
+    expect_rank,
+    known,
+    known_list,
+)
 from roundel.ops.declaration import InferredShape, Operator, decided, operator
 from roundel.ops.faults import Fault, quoted
 from roundel.ops.movement import resolve_new_axis
-from roundel.ops.moving import DATA, INDEX, Moving, each_type, expect_one_element, filled, zero_of
+from roundel.ops.moving import DATA, INDEX, Moving, each_type, filled, zero_of
 from roundel.ops.terms import Gradients, Term
 
 
@@ -195,7 +202,6 @@ class OneHot(Moving):
         rows = np.moveaxis(result, self.new_axis, -1)[np.newaxis]
         indices = indices[np.newaxis]
         valid = (indices >= 0) & (indices < rows.shape[-1])
-        rows[(*np.nonzero(valid), indices[valid])] = self.carried(on, self.on, self.output).reshape(
-            1
-        )
+        marked = (*np.nonzero(valid), indices[valid])
+        rows[marked] = self.carried(on, self.on, self.output).reshape(1)
         return result

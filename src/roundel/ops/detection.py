@@ -10,13 +10,14 @@ from roundel.ops.activation import centred
 from roundel.ops.checks import (
     expect,
     expect_equal,
+    expect_numbered,
     expect_positive,
     expect_quantized,
     expect_rank,
 )
 from roundel.ops.declaration import InferredShape, Operator, custom_operator, decided
 from roundel.ops.nearest import single
-from roundel.ops.ranking import descending, expect_numbered
+from roundel.ops.ranking import descending
 from roundel.ops.suppression import Criteria, suppress
 
 _TYPES = (DType.FLOAT32, DType.UINT8, DType.INT8)

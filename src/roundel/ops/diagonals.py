@@ -5,18 +5,9 @@ import numpy as np
 from roundel.ir import Array, Dim, Tensor
 from roundel.ir.dims import surely_differ
 from roundel.ir.tensor import MAX_RANK
-from roundel.ops.checks import expect, expect_rank
+from roundel.ops.checks import expect, expect_one_element, expect_rank
 from roundel.ops.declaration import InferredShape, custom_operator, decided, operator
-from roundel.ops.moving import (
-    DATA,
-    INDEX,
-    Rearranging,
-    blank,
-    each_type,
-    expect_one_element,
-    filled,
-    zero_of,
-)
+from roundel.ops.moving import DATA, INDEX, Rearranging, blank, each_type, filled, zero_of
 
 
 def _with_diagonal(matrices: Array, diagonal: Array) -> Array:

@@ -16,8 +16,9 @@ from roundel.ops.activation import (
     stored_range,
 )
 from roundel.ops.checks import (
-    INDEX_TYPES,
+    NUMBER_TYPES,
     QUANTIZED_TYPES,
+    REAL_TYPES,
     expect,
     expect_quantized,
     expect_quantized_weights,
@@ -33,9 +34,6 @@ from roundel.ops.declaration import (
 from roundel.ops.fixed_point import Multiplier, wrap32
 from roundel.ops.shapes import broadcast
 from roundel.ops.terms import Gradients, Term
-
-REAL_TYPES = (DType.FLOAT32, *QUANTIZED_TYPES)
-NUMBER_TYPES = (*REAL_TYPES, *INDEX_TYPES)
 
 
 def alike(tensors: int, *dtypes: DType) -> tuple[TypeSignature, ...]:
@@ -92,7 +90,7 @@ class Broadcasting(Operator):
         return shape
 
 
-class Arithmetic(Operator):
+class Numeric(Operator):
     """On floats, on plain integers, which wrap, or on quantized ones, which saturate."""
 
     #: Whether 8 and 16 bits may come without a scale, as plain integers.
@@ -137,7 +135,7 @@ class Arithmetic(Operator):
         raise NotImplementedError
 
 
-class Scaled(Arithmetic):
+class Scaled(Numeric):
     """Quantized, it ends in one fixed-point multiplication."""
 
     def check_quantized(self) -> None:
@@ -152,7 +150,7 @@ class Scaled(Arithmetic):
         return requantize(result, self.multiplier(), self.output)
 
 
-class Binary(Broadcasting, Arithmetic):
+class Binary(Broadcasting, Numeric):
     a: Tensor
     b: Tensor
 
@@ -169,7 +167,7 @@ class ActivatedBinary(Binary, Scaled, Activated):
         return real_bounds(self.fused_activation_function)
 
 
-class Summing(Scaled):
+class OnCommonScale(Scaled):
     """Quantized operands gain `headroom` bits and meet on a common scale."""
 
     @property
@@ -193,7 +191,7 @@ class Summing(Scaled):
         return [factor.apply(centred(x, tensor) << self.headroom) for x, tensor, factor in parts]
 
 
-class Additive(ActivatedBinary, Summing):
+class Additive(ActivatedBinary, OnCommonScale):
     combine: ClassVar[np.ufunc]
     sign: ClassVar[int]
 
@@ -230,7 +228,7 @@ class Sub(Additive):
 
 
 @operator("ADD_N", options="AddNOptions")
-class AddN(Broadcasting, Summing):
+class AddN(Broadcasting, OnCommonScale):
     """The sum of all the inputs, from first to last."""
 
     addends: tuple[Tensor, ...]
@@ -252,7 +250,7 @@ class AddN(Broadcasting, Summing):
 
 
 @operator("SQUARED_DIFFERENCE", options="SquaredDifferenceOptions")
-class SquaredDifference(Binary, Summing):
+class SquaredDifference(Binary, OnCommonScale):
     """(a - b)²"""
 
     @property
@@ -291,7 +289,7 @@ class Mul(ActivatedBinary):
 
 
 @operator("PRELU")
-class Prelu(Broadcasting, Arithmetic):
+class Prelu(Broadcasting, Numeric):
     """x, times alpha where x < 0. Alpha may have a scale and zero point for each channel."""
 
     x: Tensor

@@ -13,6 +13,7 @@ from roundel.ops.activation import Activated, Activation
 from roundel.ops.checks import (
     QUANTIZED_TYPES,
     expect,
+    expect_one_element,
     expect_quantized,
     known_list,
     resolve_axis,
@@ -20,7 +21,7 @@ from roundel.ops.checks import (
 from roundel.ops.declaration import InferredShape, custom_operator, decided, operator
 from roundel.ops.fixed_point import round_half_away
 from roundel.ops.movement import resolve_new_axis
-from roundel.ops.moving import DATA, INDEX, Moving, each_type, expect_one_element
+from roundel.ops.moving import DATA, INDEX, Moving, each_type
 from roundel.ops.terms import Gradients, Term
 
 

@@ -21,7 +21,7 @@ from roundel.ops.slicing import Slice, StridedSlice
 from roundel.ops.transpose_conv import TransposeConv
 
 #: A longer tensor is no shape.
-_MAX_LENGTHS = 64
+MAX_LENGTHS = 64
 
 
 class Lengths:
@@ -94,4 +94,4 @@ class Lengths:
 
 
 def _is_short(tensor: Tensor) -> bool:
-    return isinstance(tensor.size, int) and 0 < tensor.size <= _MAX_LENGTHS
+    return isinstance(tensor.size, int) and 0 < tensor.size <= MAX_LENGTHS

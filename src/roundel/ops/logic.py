@@ -6,17 +6,16 @@ import numpy as np
 
 from roundel.ir import Array, DType, Shape, Tensor
 from roundel.ops.activation import centred
-from roundel.ops.checks import MOVABLE_TYPES, QUANTIZED_TYPES, expect_equal, expect_quantized
+from roundel.ops.checks import (
+    MOVABLE_TYPES,
+    NUMBER_TYPES,
+    QUANTIZED_TYPES,
+    expect_equal,
+    expect_quantized,
+)
 from roundel.ops.conversion import needs_rescaling, rescale
 from roundel.ops.declaration import operator
-from roundel.ops.elementwise import (
-    NUMBER_TYPES,
-    Broadcasting,
-    Unary,
-    alike,
-    dequantized,
-    has_scale,
-)
+from roundel.ops.elementwise import Broadcasting, Unary, alike, dequantized, has_scale
 from roundel.ops.fixed_point import Multiplier
 from roundel.ops.terms import Gradients, Term
 

@@ -207,7 +207,7 @@ class MatrixProduct(Operator):
         if self.output.dtype is DType.INT32:
             return sums.astype(np.int64).astype(np.int32)
         if self.arithmetic is Arithmetic.WIDE:
-            steps = scale_wide(sums.astype(np.int64), self.multiplier(), self.output)
+            steps = scale_wide(sums.astype(np.int64), self.multiplier(), self.output.zero_point)
             return activate(steps, Activation.NONE, self.output)
         return requantize(sums.astype(np.int64), self.multiplier(), self.output)
 

@@ -9,18 +9,17 @@ import numpy as np
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly, format_shape, is_static, product, surely_differ
-from roundel.ops.checks import expect, known, known_list, resolve_axes, resolve_axis
-from roundel.ops.declaration import InferredShape, ShapeUndecidedError, decided, operator
-from roundel.ops.moving import (
-    DATA,
-    INDEX,
-    Rearranging,
-    box_of,
-    each_type,
+from roundel.ops.checks import (
+    expect,
     expect_one_element,
-    filled,
-    zero_of,
+    known,
+    known_list,
+    resolve_axes,
+    resolve_axis,
 )
+from roundel.ops.declaration import InferredShape, ShapeUndecidedError, decided, operator
+from roundel.ops.moving import DATA, INDEX, Rearranging, box_of, each_type, filled, zero_of
+from roundel.ops.shapes import with_minus_ones
 from roundel.ops.terms import Gradients, Term
 
 
@@ -57,7 +56,7 @@ class Reshape(Reshaping):
         if self.shape is not None and (self.shape.rank == 1 or not self.new_shape):
             return known_list(self.shape)
         if not self.new_shape and (self.node.options is None or surely_differ(self.x.size, 1)):
-            return [dim if isinstance(dim, int) else -1 for dim in self.output.shape]
+            return with_minus_ones(self.output.shape)
         # Old converters wrote a scalar's shape as [0].
         return [] if self.new_shape == (0,) and self.x.size == 1 else self.new_shape
 

@@ -6,7 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ops.checks import CARRIED_TYPES, INDEX_TYPES, expect, expect_zero_point_in_range
+from roundel.ops.checks import (
+    CARRIED_TYPES,
+    INDEX_TYPES,
+    expect_zero_point_in_range,
+)
 from roundel.ops.conversion import needs_rescaling, rescale
 from roundel.ops.declaration import Operator, TypeSignature
 
@@ -19,12 +23,6 @@ def each_type(
     *entries: DType | tuple[DType, ...] | None, among: Sequence[DType] = CARRIED_TYPES
 ) -> Sequence[TypeSignature]:
     return [tuple(entry or dtype for entry in entries) for dtype in among]
-
-
-def expect_one_element(*tensors: Tensor) -> None:
-    for tensor in tensors:
-        is_single = all(dim == 1 for dim in tensor.shape if isinstance(dim, int))
-        expect(is_single, f"tensor {tensor} must have one element")
 
 
 def blank(tensor: Tensor, number: int = 0) -> Array:

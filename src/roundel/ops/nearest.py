@@ -8,11 +8,8 @@ import numpy as np
 
 from roundel.ir import Array, DType, Tensor
 from roundel.ops.activation import Activation, activate
-from roundel.ops.checks import QUANTIZED_TYPES
 from roundel.ops.fixed_point import round_half_away
 
-#: The types that stand for real numbers.
-REAL_TYPES = (DType.FLOAT32, *QUANTIZED_TYPES)
 FLOAT_MAX = float(np.finfo(np.float32).max)
 
 

@@ -14,7 +14,9 @@ from roundel.ir.dims import example, surely_differ
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.activation import Activated, centred
 from roundel.ops.checks import (
+    REAL_TYPES,
     expect,
+    expect_finite,
     expect_quantized,
     expect_quantized_weights,
     expect_rank,
@@ -22,7 +24,7 @@ from roundel.ops.checks import (
 from roundel.ops.declaration import InferredShape, Operator, operator
 from roundel.ops.fixed_functions import inverse_root
 from roundel.ops.fixed_point import doubling_high_multiply, rounding_shift
-from roundel.ops.nearest import REAL_TYPES, nearest, real_mean, single
+from roundel.ops.nearest import nearest, real_mean, single
 from roundel.ops.terms import Term
 
 
@@ -37,11 +39,6 @@ def real_values(values: Array, tensor: Tensor) -> Array:
         return values.reshape(-1)
     scales, zero_points = channel_parameters(tensor)
     return np.asarray((values.reshape(-1) - zero_points).astype(np.float32) * scales)
-
-
-def expect_finite(**options: float) -> None:
-    for name, value in options.items():
-        expect(np.isfinite(value), f"option `{name}` is {value}")
 
 
 class Normalization(Operator):

@@ -11,15 +11,16 @@ from roundel.ir.dims import example
 from roundel.ops.activation import Activated, centred
 from roundel.ops.checks import (
     INDEX_TYPES,
+    REAL_TYPES,
     expect,
+    expect_numbered,
     expect_positive,
     expect_quantized,
     expect_rank,
 )
 from roundel.ops.conversion import needs_rescaling, rescale
 from roundel.ops.declaration import InferredShape, Operator, custom_operator, operator
-from roundel.ops.nearest import REAL_TYPES, nearest, rounded_quotient
-from roundel.ops.ranking import expect_numbered
+from roundel.ops.nearest import nearest, rounded_quotient
 from roundel.ops.shapes import Padding, Slide
 from roundel.ops.terms import Gradients, Term
 from roundel.ops.window_gradients import Cells, Sweep

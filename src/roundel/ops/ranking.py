@@ -8,21 +8,22 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import example
 from roundel.ir.tensor import MAX_RANK
-from roundel.ops.checks import INDEX_TYPES, expect, expect_rank, known_list
+from roundel.ops.checks import (
+    INDEX_TYPES,
+    NUMBER_TYPES,
+    expect,
+    expect_numbered,
+    expect_one_element,
+    expect_rank,
+    known_list,
+)
 from roundel.ops.conversion import needs_rescaling, rescale
 from roundel.ops.declaration import InferredShape, Operator, operator
-from roundel.ops.reduction import NUMBER_TYPES, AlongAxis
+from roundel.ops.reduction import AlongAxis
 
 #: The schema's numbers for the types of indices.
 INDEX_CODES = {DType.INT32: 2, DType.INT64: 4}
 _COUNT_TYPES = (DType.INT16, *INDEX_TYPES)
-
-
-def expect_numbered(count: int, tensor: Tensor, index_type: DType) -> None:
-    expect(
-        count <= index_type.limits[1] + 1,
-        f"tensor {tensor} has more entries than {index_type} can number",
-    )
 
 
 def descending(x: Array) -> Array:
@@ -80,7 +81,7 @@ class TopK(Operator):
 
     def check(self) -> None:
         expect_rank(self.x, 1, MAX_RANK)
-        expect(example(self.k.size) == 1, f"tensor {self.k} should hold one number")
+        expect_one_element(self.k)
         needs_rescaling(self.x, self.output)
         for index_type in (DType.INT32, self.outputs[1].dtype):
             expect_numbered(example(self.x.shape[-1]), self.x, index_type)

@@ -9,6 +9,7 @@ from roundel.ir.dims import example, example_shape, product
 from roundel.ops.activation import Activation, activate, centred, requantize
 from roundel.ops.checks import (
     INDEX_TYPES,
+    NUMBER_TYPES,
     QUANTIZED_TYPES,
     expect,
     expect_quantized,
@@ -21,8 +22,6 @@ from roundel.ops.declaration import InferredShape, Operator, custom_operator, op
 from roundel.ops.fixed_point import INT32_MAX, Multiplier, rounding_shift, wrap32
 from roundel.ops.nearest import FLOAT_MAX
 from roundel.ops.terms import Gradients, Term
-
-NUMBER_TYPES = (DType.FLOAT32, *QUANTIZED_TYPES, *INDEX_TYPES)
 
 
 class Reduction(Operator):
@@ -85,7 +84,7 @@ class All(ReduceAll):
     """REDUCE_ALL under TensorFlow's name."""
 
 
-class Extreme(Reduction):
+class ReduceExtreme(Reduction):
     def check(self) -> None:
         needs_rescaling(self.x, self.output)
 
@@ -100,7 +99,7 @@ class Extreme(Reduction):
 
 
 @operator("REDUCE_MAX", options="ReducerOptions")
-class ReduceMax(Extreme):
+class ReduceMax(ReduceExtreme):
     """The greatest along the axes, or NaN; never less than the type's least finite value."""
 
     def evaluate(self, x: Array, axes: Array) -> Array:
@@ -108,7 +107,7 @@ class ReduceMax(Extreme):
 
 
 @operator("REDUCE_MIN", options="ReducerOptions")
-class ReduceMin(Extreme):
+class ReduceMin(ReduceExtreme):
     """The least along the axes, or NaN; never more than the type's greatest finite value."""
 
     def evaluate(self, x: Array, axes: Array) -> Array:

@@ -7,11 +7,10 @@ import numpy as np
 
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import example
-from roundel.ops.checks import INDEX_TYPES, expect, expect_rank, known_list
+from roundel.ops.checks import INDEX_TYPES, REAL_TYPES, expect, expect_rank, known_list
 from roundel.ops.conversion import needs_rescaling, rescale
 from roundel.ops.declaration import InferredShape, Operator, operator
 from roundel.ops.fixed_point import round_half_away, rounding_shift
-from roundel.ops.nearest import REAL_TYPES
 from roundel.ops.terms import Gradients, Term
 
 #: Beyond this, float32 cannot tell neighbouring positions apart.

@@ -11,6 +11,7 @@ from roundel.ops.checks import (
     MOVABLE_TYPES,
     expect,
     expect_equal,
+    expect_one_element,
     expect_rank,
     known,
     known_list,
@@ -18,7 +19,7 @@ from roundel.ops.checks import (
 from roundel.ops.declaration import InferredShape, Operator, decided, operator
 from roundel.ops.faults import Fault, index_out_of_range
 from roundel.ops.indexing import slice_numbers
-from roundel.ops.moving import DATA, INDEX, each_type, expect_one_element, filled
+from roundel.ops.moving import DATA, INDEX, each_type, filled
 from roundel.ops.terms import Gradients, Term
 
 _SUMMED = [dtype for dtype in MOVABLE_TYPES if dtype is not DType.FLOAT16]

@@ -1,5 +1,6 @@
 """Shape arithmetic that several families share: broadcasting and sliding windows."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 from itertools import zip_longest
 from typing import NamedTuple
@@ -10,6 +11,11 @@ from roundel.ir.dims import format_shape, surely_differ
 
 #: The most input pixels that a window may span along one axis.
 MAX_WINDOW_SPAN = 1 << 20
+
+
+def with_minus_ones(shape: Iterable[Dim | None]) -> tuple[int, ...]:
+    """The shape as operators take it, with -1 for each dynamic length."""
+    return tuple(dim if isinstance(dim, int) else -1 for dim in shape)
 
 
 def broadcast(first: Shape, second: Shape) -> list[Dim | None]:

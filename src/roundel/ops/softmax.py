@@ -11,7 +11,7 @@ from roundel.ir import Array, DType
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops import fixed_point
 from roundel.ops.activation import Activation, activate
-from roundel.ops.checks import expect, expect_quantized, expect_rank
+from roundel.ops.checks import REAL_TYPES, expect_finite, expect_quantized, expect_rank
 from roundel.ops.declaration import operator
 from roundel.ops.elementwise import Unary
 from roundel.ops.fixed_functions import interpolate, leading_bits, log_of_sum, table_of
@@ -22,7 +22,7 @@ from roundel.ops.fixed_point import (
     doubling_high_multiply,
     rounding_shift,
 )
-from roundel.ops.nearest import REAL_TYPES, nearest, single
+from roundel.ops.nearest import nearest, single
 from roundel.ops.terms import Gradients, Term
 
 #: Exponentials are Q0.31; they lose this many bits so that their sum has room to grow.
@@ -108,7 +108,7 @@ class Softmax(Exponential):
 
     def check(self) -> None:
         super().check()
-        expect(np.isfinite(self.beta), f"option `beta` is {self.beta}")
+        expect_finite(beta=self.beta)
         if self.beta < 0:
             raise UnsupportedError("with a negative beta")
 

@@ -6,10 +6,10 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import example, product
 from roundel.ops.activation import Activated, centred
-from roundel.ops.checks import expect, expect_rank
+from roundel.ops.checks import REAL_TYPES, expect, expect_finite, expect_rank
 from roundel.ops.declaration import InferredShape, custom_operator, operator
-from roundel.ops.nearest import REAL_TYPES, nearest, real_mean, rounded_quotient
-from roundel.ops.normalization import Normalization, expect_finite, real_values
+from roundel.ops.nearest import nearest, real_mean, rounded_quotient
+from roundel.ops.normalization import Normalization, real_values
 from roundel.ops.terms import Term
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import example, surely_differ
-from roundel.ops.checks import expect, expect_equal, expect_rank, known_list
+from roundel.ir.dims import surely_differ
+from roundel.ops.checks import expect, expect_equal, expect_one_element, expect_rank, known_list
 from roundel.ops.declaration import InferredShape, Operator, operator
 from roundel.ops.faults import Fault, quoted
 
@@ -80,8 +80,7 @@ class NonMaxSuppression(Operator):
         )
         boxes, scores = self.boxes, self.scores
         expect_equal("the number of boxes", boxes, boxes.shape[0], scores, scores.shape[0])
-        for tensor in self.node.operands[2:]:
-            expect(example(tensor.size) == 1, f"tensor {tensor} should hold one number")
+        expect_one_element(*self.node.operands[2:])
 
     def infer_all(self) -> list[InferredShape]:
         (limit,) = known_list(self.max_output_size)

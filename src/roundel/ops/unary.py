@@ -8,24 +8,16 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.ops import curves
 from roundel.ops.activation import centred
+from roundel.ops.checks import NUMBER_TYPES, REAL_TYPES
 from roundel.ops.conversion import quantize_steps
 from roundel.ops.declaration import custom_operator, operator
-from roundel.ops.elementwise import (
-    NUMBER_TYPES,
-    REAL_TYPES,
-    Arithmetic,
-    Scaled,
-    Unary,
-    alike,
-    dequantized,
-    scale_ratio,
-)
+from roundel.ops.elementwise import Numeric, Scaled, Unary, alike, dequantized, scale_ratio
 from roundel.ops.fixed_functions import inverse_root
 from roundel.ops.fixed_point import Multiplier
 from roundel.ops.terms import Gradients, Term
 
 
-class Function(Arithmetic, Unary):
+class Function(Numeric, Unary):
     """Quantized, it is the float32 result in the output's steps, where NaN counts as zero."""
 
     #: The function, which is given float64 in place of float32.

@@ -152,9 +152,8 @@ class Summing(Activated):
             return stored.astype(np.float32, copy=False)
         if self.arithmetic is Arithmetic.HYBRID:
             return stored.view(np.int8)
-        steps = stored.astype(np.int16) - self.along_channels(self.weight_zero_points).astype(
-            np.int16
-        )
+        zero_points = self.along_channels(self.weight_zero_points).astype(np.int16)
+        steps = stored.astype(np.int16) - zero_points
         if self.arithmetic is Arithmetic.FLOAT:
             return np.asarray(steps * self.along_channels(self.operands[1].scales), np.float32)
         return np.asarray(steps)
@@ -180,7 +179,7 @@ class Summing(Activated):
         sums = self.sums(centred(x, source).astype(np.float64), weights).astype(np.int64) + offsets
         if self.arithmetic is Arithmetic.INTEGER:
             return self.requantize(sums, self.multiplier())
-        return self.activate(scale_wide(sums, self.multiplier(), self.output))
+        return self.activate(scale_wide(sums, self.multiplier(), self.output.zero_point))
 
     def real_weights(self, weights: Term) -> Term:
         """For a derivative, which takes no notice of how a hybrid layer rounds its input."""
@@ -198,9 +197,9 @@ class Summing(Activated):
         return bias and g.sum(*range(g.rank - 1)).reshaped(bias.shape)
 
 
-def scale_wide(sums: Array, multiplier: Multiplier, output: Tensor) -> Array:
+def scale_wide(sums: Array, multiplier: Multiplier, zero_point: int) -> Array:
     mantissa, shift = wide_factors(multiplier)
-    return wrap32(((sums * mantissa + (1 << (shift - 1))) >> shift) + output.zero_point)
+    return wrap32(((sums * mantissa + (1 << (shift - 1))) >> shift) + zero_point)
 
 
 def product_multiplier(a: Tensor, b: Tensor, output: Tensor) -> Multiplier:

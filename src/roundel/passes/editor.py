@@ -18,6 +18,7 @@ from roundel.ops.declaration import ShapeUndecidedError
 from roundel.ops.inference import infer
 from roundel.ops.movement import Reshape
 from roundel.ops.repeating import BroadcastTo
+from roundel.ops.shapes import with_minus_ones
 from roundel.ops.user import UserOperator
 
 _Kind = TypeVar("_Kind", bound=Operator)
@@ -53,6 +54,11 @@ def same_quantization(a: Tensor, b: Tensor) -> bool:
         return a.dtype is DType.FLOAT32 or a.is_quantized == b.is_quantized
     mine, theirs = ((q.scales, q.zero_points) for q in (a.quantization, b.quantization))
     return all(map(np.array_equal, mine, theirs))
+
+
+def can_be_written(shape: Shape) -> bool:
+    """Whether a RESHAPE's constant can give it."""
+    return is_static(shape) or (sum(not isinstance(d, int) for d in shape) == 1 and 0 not in shape)
 
 
 class Editor:
@@ -171,9 +177,8 @@ class Editor:
             assert first is not None
             dtype, quantization = first.dtype, quantization or first.quantization
         output = Tensor(self.fresh_name(op.lower()), dtype, (), quantization)
-        return self.add_node(make_node(op, list(map(self._as_tensor, inputs)), output, **options))[
-            0
-        ]
+        node = make_node(op, list(map(self._as_tensor, inputs)), output, **options)
+        return self.add_node(node)[0]
 
     def rebuilt(self, op: Operator, *inputs: Operand, **options: Any) -> tuple[Tensor, ...]:
         """The outputs of a copy of a node with other inputs, and with some options changed."""
@@ -190,11 +195,9 @@ class Editor:
         """Declines if more than one length is dynamic."""
         if shape == x.shape:
             return x
-        wanted = [dim if isinstance(dim, int) else -1 for dim in shape]
-        require(
-            is_static(shape) or (wanted.count(-1) == 1 and 0 not in wanted), "a shape is dynamic"
-        )
-        return self.add("RESHAPE", x, np.array(wanted, np.int32), new_shape=tuple(wanted))
+        wanted = with_minus_ones(shape)
+        require(can_be_written(shape), "a shape is dynamic")
+        return self.add("RESHAPE", x, np.array(wanted, np.int32), new_shape=wanted)
 
     def with_shape(self, new: Tensor, shape: Shape) -> Tensor:
         """An output of the last node added, with its dynamic lengths under other symbols."""
@@ -235,10 +238,12 @@ class Editor:
         for old, new in replacements.items():
             self._check(old, new)
         position = self._places[self._root][0]
+        # The first tensor that a newly computed one replaces is written in its stead.
         takeovers: dict[Tensor, Tensor] = {}
         for old, new in replacements.items():
             if new in self._pending_producers:
                 takeovers.setdefault(new, old)
+        # An output keeps its name, so something must be free to write it, or it must be constant.
         for old, new in replacements.items():
             can_move = takeovers.get(new) is old or new.data is not None or not self.is_output(old)
             renames = new in self._producers and not self.is_output(new) and len(replacements) == 1
@@ -254,7 +259,7 @@ class Editor:
         for old, new in replacements.items():
             if takeovers.get(new) is not old:
                 self._redirect(old, takeovers.get(new, new))
-        self._sweep([*orphans, *self.touched])
+        self._remove_unneeded([*orphans, *self.touched])
 
     def _check(self, old: Tensor, new: Tensor) -> None:
         require(old is not new, "nothing would change")
@@ -308,7 +313,7 @@ class Editor:
         self._bound.pop(node, None)
         self._understood.pop(node, None)
 
-    def _sweep(self, candidates: list[Node]) -> int:
+    def _remove_unneeded(self, candidates: list[Node]) -> int:
         """Removes those that nothing needs, and whatever only they needed."""
         removed = 0
         while candidates:
@@ -321,7 +326,7 @@ class Editor:
         return removed
 
     def remove_dead_nodes(self) -> int:
-        return self._sweep(list(self._places))
+        return self._remove_unneeded(list(self._places))
 
     def graph(self) -> Graph:
         """In the order of the file as far as can be. Nodes that are not pure keep theirs."""

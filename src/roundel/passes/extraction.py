@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from roundel.formats.calls import called_graphs, with_graphs_renumbered
 from roundel.formats.tensors import (
@@ -16,6 +16,8 @@ from roundel.formats.tensors import (
 from roundel.ir import DType, Graph, Model, Node, Shape, Signature, Tensor
 from roundel.ops import OPERATORS, Operator
 
+#: One side of a signature.
+Ports = tuple[tuple[str, Tensor], ...]
 #: Metadata that lays out memory, and so holds only for the shapes that it was made for.
 MEMORY_PLANS = frozenset({"OfflineMemoryAllocation", "ONE_execution_plan_table"})
 #: Metadata that speaks of inputs, outputs, nodes or tensors by their positions.
@@ -38,13 +40,16 @@ def with_shapes(model: Model, shapes: Mapping[Tensor, Shape]) -> Model:
                 shaped = replace(tensor, shape=shapes[tensor])
                 signature = shape_signature(shaped) or ()
                 replacements[tensor] = completed(shaped, signature, prefix, written=True)
-    return _rewired(model, replacements)
+    return rewired(model, replacements)
 
 
-def _rewired(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
-    def swap(ports: Iterable[tuple[str, Tensor]]) -> tuple[tuple[str, Tensor], ...]:
-        return tuple((name, replacements.get(tensor, tensor)) for name, tensor in ports)
+def rewired_ports(ports: Ports, replacements: Mapping[Tensor, Tensor]) -> Ports:
+    return tuple((name, replacements.get(tensor, tensor)) for name, tensor in ports)
 
+
+def rewired(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
+    """The model with some tensors exchanged for others, in its signatures too."""
+    swap = partial(rewired_ports, replacements=replacements)
     return replace(
         model,
         graphs=tuple(graph.rewired(replacements) for graph in model.graphs),
@@ -160,7 +165,7 @@ class Extractor:
             ),
             metadata=tuple(entry for entry in model.metadata if entry[0] not in _POSITIONAL),
         )
-        extracted = _rewired(extracted, moved)
+        extracted = rewired(extracted, moved)
         return with_shapes(extracted, {tensor: tensor.shape for tensor in extracted.main.inputs})
 
     def _main(
@@ -189,9 +194,7 @@ class Extractor:
 def _describing(signature: Signature, graph: Graph) -> Signature:
     """Ports that stay keep their public names, and new ones go by their tensors'."""
 
-    def ports(
-        old: Iterable[tuple[str, Tensor]], tensors: Sequence[Tensor]
-    ) -> tuple[tuple[str, Tensor], ...]:
+    def ports(old: Ports, tensors: Sequence[Tensor]) -> Ports:
         present = set(tensors)
         kept = [(name, tensor) for name, tensor in old if tensor in present]
         named = {tensor for _, tensor in kept}

@@ -16,22 +16,10 @@ from roundel.ops.ranking import ArgExtreme
 from roundel.ops.reduction import AlongAxis, ReduceProd, Reduction
 from roundel.ops.repeating import Reverse, Tile
 from roundel.ops.slicing import Slice, StridedSlice
-from roundel.passes.arranging import (
-    Order,
-    Turn,
-    can_be_written,
-    can_copy,
-    has_channel_scales,
-    indices,
-    inverse,
-    is_elementwise,
-    keeps_element_order,
-    like,
-    made,
-    reordered,
-    turn_of,
-)
-from roundel.passes.editor import Editor
+from roundel.passes.arranging import can_copy, has_channel_scales, is_elementwise, like
+from roundel.passes.editor import Editor, can_be_written
+from roundel.passes.making import int32
+from roundel.passes.turns import Order, Turn, inverse, keeps_element_order, made, reordered, turn_of
 
 #: The new values of inputs and options, by name.
 _Changes = dict[str, Any]
@@ -46,7 +34,7 @@ def _moved_entries(op: Operator, order: Order, *names: str) -> _Changes:
 
 
 def _moved_axes(op: Reduction | Reverse, order: Order) -> _Changes:
-    return {"axes": indices(sorted(map(order.index, resolve_axes(known_list(op.axes), op.x))))}
+    return {"axes": int32(sorted(map(order.index, resolve_axes(known_list(op.axes), op.x))))}
 
 
 def _moved_bounds(op: StridedSlice, order: Order) -> _Changes:

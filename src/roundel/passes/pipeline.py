@@ -144,7 +144,6 @@ def for_session(graph: Graph) -> Graph:
         for n in graph.nodes
     )
     editor = Editor(replace(graph, nodes=tuple(nodes)))
-    Driver({r: r.names[0] for r in REWRITES if r.use is Use.ALWAYS or r.in_session}, Log()).settle(
-        editor
-    )
+    rewrites = {r: r.names[0] for r in REWRITES if r.use is Use.ALWAYS or r.in_session}
+    Driver(rewrites, Log()).settle(editor)
     return editor.graph()

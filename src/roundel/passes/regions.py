@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 from roundel.ir import Node, Tensor
 from roundel.ops import Operator
-from roundel.passes.arranging import (
+from roundel.passes.arranging import reading, standing_for
+from roundel.passes.editor import DeclinedError, Editor
+from roundel.passes.following import Follower, as_follower
+from roundel.passes.turns import (
     Order,
     Turn,
     already_made,
@@ -15,13 +18,9 @@ from roundel.passes.arranging import (
     composed,
     inverse,
     made,
-    reading,
     reordered,
-    standing_for,
     turn_of,
 )
-from roundel.passes.editor import DeclinedError, Editor
-from roundel.passes.following import Follower, as_follower
 
 #: How many of the permutations on a region's boundary are tried, the commonest first.
 _MOST_TRIED = 4

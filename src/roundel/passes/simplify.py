@@ -11,11 +11,10 @@ from roundel.ir import Graph, Shape, Tensor
 from roundel.ir.dims import example, is_static
 from roundel.ops import Operator
 from roundel.ops.inference import Inference, infer
+from roundel.ops.lengths import MAX_LENGTHS
 
 #: A constant may grow to this many elements by folding. Beyond, computing it takes less room.
 _SMALL_CONSTANT = 1 << 16
-#: A tensor with more elements is no part of a shape.
-_MOST_LENGTHS = 64
 
 
 def simplify(graph: Graph, input_shapes: Sequence[Shape | None] | None = None) -> Inference:
@@ -34,7 +33,7 @@ def infer_computed_shapes(graph: Graph, input_shapes: Sequence[Shape | None] | N
 
 
 def folded_if_short(operator: Operator, outputs: Sequence[Tensor]) -> list[Tensor] | None:
-    is_short = all(example(tensor.size) <= _MOST_LENGTHS for tensor in outputs)
+    is_short = all(example(tensor.size) <= MAX_LENGTHS for tensor in outputs)
     return _folded(operator, outputs) if is_short else None
 
 

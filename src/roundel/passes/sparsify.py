@@ -8,7 +8,8 @@ import numpy as np
 
 from roundel.errors import OptionError
 from roundel.ir import Array, DType, Model, Record, Tensor
-from roundel.passes.arranging import indices
+from roundel.passes.extraction import rewired
+from roundel.passes.making import int32
 
 #: The schema's numbers for the kinds of level, and for the type of their vectors.
 _FORMATS = {"d": 0, "s": 1}
@@ -34,13 +35,7 @@ def sparsified(
     if not named:
         raise OptionError(f"there is no tensor {name!r:.80}")
     swaps = {t: _sparse(t, formats, traversal_order, block_size, block_map) for t in named}
-    signatures = tuple(
-        s._replace(outputs=tuple((key, swaps.get(t, t)) for key, t in s.outputs))
-        for s in model.signatures
-    )
-    return replace(
-        model, graphs=tuple(g.rewired(swaps) for g in model.graphs), signatures=signatures
-    )
+    return rewired(model, swaps)
 
 
 def _expect(condition: object, tensor: Tensor, problem: str) -> None:
@@ -80,8 +75,8 @@ def _sparse(
     kinds = [formats[axis] if axis < rank else "d" for axis in order]
     stored, levels = _tree(dense.transpose(order), kinds)
     fields = {
-        "traversal_order": indices(order),
-        "block_map": indices(blocked),
+        "traversal_order": int32(order),
+        "block_map": int32(list(blocked)),
         "dim_metadata": tuple(levels),
     }
     extras = {**tensor.extras, "sparsity": Record("SparsityParameters", fields)}

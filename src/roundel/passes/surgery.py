@@ -10,6 +10,7 @@ from roundel.errors import OptionError, RoundelError, nearest_hint
 from roundel.ir import DType, Model, Shape, Symbol, Tensor
 from roundel.ir.dims import format_shape
 from roundel.ops.inference import check_model
+from roundel.ops.shapes import with_minus_ones
 from roundel.passes.claims import inferred_claims
 from roundel.passes.extraction import MEMORY_PLANS, Extractor, with_shapes
 
@@ -78,7 +79,7 @@ def with_input_shapes(model: Model, shapes: Shapes) -> Model:
             replace(tensor, shape=shape).check_limits()
         resized = _checked(with_shapes(model, inferred_claims(model, wanted)))
     except RoundelError as error:
-        listed = ", ".join(format_shape(d if isinstance(d, int) else -1 for d in s) for s in wanted)
+        listed = ", ".join(format_shape(with_minus_ones(shape)) for shape in wanted)
         raise OptionError(f"the model cannot take inputs of shape {listed}: {error}") from error
     metadata = tuple(entry for entry in model.metadata if entry[0] not in MEMORY_PLANS)
     return replace(resized, metadata=metadata)

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from roundel import reference
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ops import OPERATORS, make_node
-from roundel.ops.checks import MOVABLE_TYPES, QUANTIZED_TYPES
+from roundel.ops.checks import MOVABLE_TYPES, NUMBER_TYPES, QUANTIZED_TYPES
 from roundel.ops.declaration import types_of
-from roundel.ops.elementwise import NUMBER_TYPES, Binary, dequantized
+from roundel.ops.elementwise import Binary, dequantized
 from roundel.ops.logic import Comparison, Pairwise
 from roundel.ops.unary import Function
 from tests.support.cases.common import broadcast_from, family, mostly_true, shapes, sketches

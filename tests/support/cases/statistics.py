@@ -8,10 +8,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from roundel.ir import DType, Quantization, Tensor
-from roundel.ops.checks import INDEX_TYPES, QUANTIZED_TYPES
-from roundel.ops.nearest import REAL_TYPES
+from roundel.ops.checks import INDEX_TYPES, NUMBER_TYPES, QUANTIZED_TYPES, REAL_TYPES
 from roundel.ops.ranking import INDEX_CODES
-from roundel.ops.reduction import NUMBER_TYPES
 from tests.support.cases.common import (
     FAMILIES,
     activations,

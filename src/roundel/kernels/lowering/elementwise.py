@@ -42,7 +42,7 @@ def mapped(op: Operator, site: Site, *operands: View) -> Map:
     return Map.of(site.finish(EXPRESSIONS[op.name].express(op, *views)))
 
 
-def plain_result(op: ops.Arithmetic, x: Expression) -> Expression:
+def plain_result(op: ops.Numeric, x: Expression) -> Expression:
     """Floats or plain integers, wrapped to their type and then clamped."""
     dtype, (low, high) = op.output.dtype, op.bounds
     if dtype is DType.FLOAT32:
@@ -72,7 +72,7 @@ def _tabled_if_unary(express: Callable[..., Expression]) -> Callable[..., Expres
     return expression
 
 
-def _terms(op: ops.Summing, *operands: Expression) -> list[Expression]:
+def _terms(op: ops.OnCommonScale, *operands: Expression) -> list[Expression]:
     if not op.is_quantized:
         return list(operands)
     parts = zip(operands, op.node.operands, op.operand_multipliers(), strict=True)

@@ -38,7 +38,7 @@ def logical(op: Reduction, site: Site) -> list[Kernel]:
 
 
 @lowers(reduction.ReduceMax, reduction.ReduceMin, layouts=Layouts.BORDERED, fuses=always)
-def extreme(op: reduction.Extreme, site: Site) -> list[Kernel]:
+def extreme(op: reduction.ReduceExtreme, site: Site) -> list[Kernel]:
     fold = Fold.MAX if isinstance(op, reduction.ReduceMax) else Fold.MIN
     least, greatest = op.limits
     if op.x.dtype is DType.FLOAT32:

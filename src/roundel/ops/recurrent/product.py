@@ -21,7 +21,7 @@ from roundel.ops.declaration import decided
 from roundel.ops.fixed_point import Multiplier, wrap32
 from roundel.ops.hybrid import hybrid_product
 from roundel.ops.terms import Term
-from roundel.ops.weighted import wide_factors
+from roundel.ops.weighted import scale_wide
 
 Values: TypeAlias = Mapping[Tensor, Array]
 
@@ -117,8 +117,7 @@ class Product:
             return np.asarray(np.clip(sums + bias, *self.bounds))
         sums = sums.astype(np.int64) + bias
         if self.x.dtype is DType.INT16:
-            mantissa, shift = wide_factors(self.multiplier)
-            steps = ((sums * mantissa + (1 << shift - 1)) >> shift) + self.zero_point
+            steps = scale_wide(sums, self.multiplier, self.zero_point)
         else:
             steps = self.multiplier.apply(wrap32(sums)) + self.zero_point
         return np.asarray(np.clip(wrap32(steps), *self.bounds), np.int64)

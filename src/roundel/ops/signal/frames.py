@@ -4,13 +4,8 @@ import numpy as np
 
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.tensor import MAX_RANK
-from roundel.ops.checks import expect, expect_equal, expect_rank
+from roundel.ops.checks import expect, expect_equal, expect_rank, expect_within
 from roundel.ops.declaration import InferredShape, Operator, custom_operator, decided
-
-
-def expect_within(least: int, most: int, **options: int) -> None:
-    for name, value in options.items():
-        expect(least <= value <= most, f"option `{name}` is {value}, but must be {least} to {most}")
 
 
 @custom_operator("SignalWindow")

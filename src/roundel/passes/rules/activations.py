@@ -1,6 +1,6 @@
 """Activation functions that are spelled out, and clamps that can join the operator before."""
 
-from math import inf, pi, sqrt
+from math import inf, sqrt
 
 import numpy as np
 from numpy.polynomial.polynomial import polyadd, polymul, polypow, polysub
@@ -14,7 +14,7 @@ from roundel.ops.division import Div, Pow
 from roundel.ops.elementwise import Add, Binary, Mul, Sub
 from roundel.ops.logic import Maximum, Minimum
 from roundel.ops.matmul import FullyConnected
-from roundel.ops.nonlinear import Relu, Relu0To1, Relu6, ReluN1To1, Tanh
+from roundel.ops.nonlinear import GELU_CUBIC, GELU_SLOPE, Rectifier, Relu, Relu6, ReluN1To1, Tanh
 from roundel.ops.pooling import Pool
 from roundel.ops.standardization import InstanceNorm
 from roundel.ops.unary import Abs, Erf, Square
@@ -37,30 +37,24 @@ from roundel.passes.registry import Effect, Use, rule
 
 #: No part of a pattern here is a longer chain of operators.
 _DEEPEST = 6
-_RECTIFIERS: dict[type[Operator], tuple[float, float]] = {
-    Relu: (0, inf),
-    Relu6: (0, 6),
-    ReluN1To1: (-1, 1),
-    Relu0To1: (0, 1),
-}
 _FUSIBLE = {real_bounds(a): a for a in (Activation.RELU, Activation.RELU6, Activation.RELU_N1_TO_1)}
 #: Those whose fused activation every engine applies.
 _CLAMPING = (Convolution, FullyConnected, BcqFullyConnected, Pool, InstanceNorm, *AFFINE)
 #: The polynomials in x under GELU's error function and under its tanh.
 _UNDER_ERF = (0, sqrt(0.5))
-_UNDER_TANH = (0, sqrt(2 / pi), 0, 0.044715 * sqrt(2 / pi))
+_UNDER_TANH = (0, GELU_SLOPE, 0, GELU_CUBIC * GELU_SLOPE)
 #: LiteRT's PRELU has no more axes.
 _PRELU_RANK = 4
 
 
 def _clamp(op: Operator) -> tuple[Tensor, float, float]:
     """The input and the bounds."""
-    if type(op) in _RECTIFIERS:
-        return op.node.operands[0], *_RECTIFIERS[type(op)]
+    if isinstance(op, Rectifier):
+        return op.x, *op.ends
     if not isinstance(op, Minimum | Maximum):
         decline("it is not a clamp")
     x, bound = with_scalar(op)
-    require(x.shape == op.output.shape and not np.isnan(bound), "the bound is odd")
+    require(x.shape == op.output.shape and not np.isnan(bound), "the bound adds axes, or is NaN")
     return (x, -inf, bound) if isinstance(op, Minimum) else (x, bound, inf)
 
 
@@ -210,7 +204,7 @@ def hard_swish(op: Binary, g: Editor) -> Tensor:
         ramp, height, lift = _peeled(g, gate)
         line, low, high = g.made_by(ramp, Operator), -inf, inf
         for _ in range(2):
-            if isinstance(line, (*_RECTIFIERS, Minimum, Maximum)):
+            if isinstance(line, Rectifier | Minimum | Maximum):
                 ramp, least, most = _clamp(line)
                 line, low, high = g.made_by(ramp, Operator), max(low, least), min(high, most)
         least, most = real_bounds(activation_of(line))
@@ -218,7 +212,9 @@ def hard_swish(op: Binary, g: Editor) -> Tensor:
         require(low == 0 < high < inf, "neither factor is a ramp")
         x, weight, offset = _peeled(g, plain)
         found = [*_polynomial_of(g, line, x), factor * weight * height * high, lift, offset]
-        require(are_near(found, [high / 2, high / 6, 1, 0, 0]), "the constants are not its own")
+        require(
+            are_near(found, [high / 2, high / 6, 1, 0, 0]), "the constants are not HARD_SWISH's"
+        )
         return x
 
     return activated(g, g.add("HARD_SWISH", either_way(product, match)), activation_of(op))

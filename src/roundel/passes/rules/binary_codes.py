@@ -17,6 +17,7 @@ from roundel.ops.activation import Activation
 from roundel.ops.bcq import WORD_BITS
 from roundel.ops.indexing import Gather
 from roundel.ops.matmul import FullyConnected
+from roundel.ops.shapes import with_minus_ones
 from roundel.passes.editor import decline, require
 from roundel.passes.expansion import Expansion, expand
 from roundel.passes.making import int32
@@ -116,7 +117,7 @@ def _coded_product(codes: _Codes, op: FullyConnected, b: Expansion) -> Tensor:
         y = b.add("TRANSPOSE", product(code, op.x, op.bias, activation), int32([1, 0]))
         if op.x.rank == 2 or not op.keep_num_dims:
             return y
-        lengths = [dim if isinstance(dim, int) else -1 for dim in op.infer() if dim is not None]
+        lengths = with_minus_ones(op.infer())
         require(lengths.count(-1) <= 1, "several lengths are dynamic")
         return b.reshaped(y, *lengths)
     code = _code_of(codes, op.x)

@@ -21,6 +21,7 @@ from roundel.ops.matmul import FullyConnected
 from roundel.ops.movement import Densify, Reshape, Squeeze
 from roundel.ops.repeating import BroadcastTo, Tile
 from roundel.ops.scattering import SparseToDense
+from roundel.ops.shapes import with_minus_ones
 from roundel.ops.slicing import Slice, StridedSlice
 from roundel.passes.arranging import READERS_SEEN, SMALL_BYTES
 from roundel.passes.editor import Editor, decline, require
@@ -122,7 +123,7 @@ def picking_static_lengths(op: Gather | Slice | StridedSlice, g: Editor) -> Tens
     whole, *places = op.node.operands
     shape = g.made_by(whole, ShapeOf, private=False).x.shape
     require(all(t.value is not None for t in places), "the entries are chosen at run time")
-    marked = _numbers([dim if isinstance(dim, int) else -1 for dim in shape], whole)
+    marked = _numbers(with_minus_ones(shape), whole)
     (picked,) = _evaluated(type(op)(op.node.rewired({whole: marked})))
     require((g.constant(picked, None) >= 0).all(), "a length is dynamic")
     return picked
@@ -132,9 +133,9 @@ def picking_static_lengths(op: Gather | Slice | StridedSlice, g: Editor) -> Tens
 def reshaping_to_a_computed_shape(op: Reshape, g: Editor) -> Tensor:
     """RESHAPE(x, a computed shape with one dynamic length) = RESHAPE(x, a constant with -1)"""
     require(op.unknown_shape_inputs and g.is_decided(op.node), "there is nothing to work out")
-    wanted = [dim if isinstance(dim, int) else -1 for dim in op.output.shape]
+    wanted = with_minus_ones(op.output.shape)
     require(wanted.count(-1) <= 1 and 0 not in wanted, "more than one length is dynamic")
-    return g.rebuilt(op, op.x, np.array(wanted, np.int32), new_shape=tuple(wanted))[0]
+    return g.rebuilt(op, op.x, np.array(wanted, np.int32), new_shape=wanted)[0]
 
 
 @rule("expand_broadcast_const", Add, Mul, Div)

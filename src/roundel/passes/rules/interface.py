@@ -1,6 +1,6 @@
 """Changes to what a model takes and gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from roundel.ir import Graph, Model, Node, Tensor
@@ -8,19 +8,20 @@ from roundel.ir.dims import is_static
 from roundel.ops import make_node
 from roundel.ops.inference import infer
 from roundel.ops.linking import Linker
-from roundel.passes.arranging import TO_NCHW, TO_NHWC, Order, has_channel_scales, indices, reordered
-from roundel.passes.extraction import MEMORY_PLANS
+from roundel.ops.shapes import with_minus_ones
+from roundel.passes.arranging import has_channel_scales
+from roundel.passes.extraction import MEMORY_PLANS, rewired_ports
+from roundel.passes.making import int32
 from roundel.passes.registry import Effect, preparation
 from roundel.passes.surgery import with_input_shapes
+from roundel.passes.turns import TO_NCHW, TO_NHWC, Order, reordered
 
 
 @preparation("dynamic_batch_to_single_batch", effect=Effect.INTERFACE)
 def single_batch(model: Model) -> Model:
     """The first axis of each input gets the length 1, if it is dynamic."""
     shapes = [
-        None
-        if is_static(t.shape[:1])
-        else [1, *(d if isinstance(d, int) else -1 for d in t.shape[1:])]
+        None if is_static(t.shape[:1]) else [1, *with_minus_ones(t.shape[1:])]
         for t in model.main.inputs
     ]
     return with_input_shapes(model, shapes) if any(shapes) else model
@@ -34,7 +35,7 @@ def _in_nhwc(tensor: Tensor) -> Tensor:
 
 
 def _transposing(source: Tensor, order: Order, result: Tensor) -> Node:
-    permutation = Tensor.constant(f"{result.name}/permutation", indices(order))
+    permutation = Tensor.constant(f"{result.name}/permutation", int32(order))
     return make_node("TRANSPOSE", [source, permutation], result)
 
 
@@ -57,20 +58,14 @@ def _with_nhwc_ports(model: Model, side: str) -> Model:
             if signature.graph == index:
                 swaps = {"inputs": inner, "outputs": inner, side: outer}
                 signatures[number] = signature._replace(
-                    inputs=_swapped(signature.inputs, swaps["inputs"]),
-                    outputs=_swapped(signature.outputs, swaps["outputs"]),
+                    inputs=rewired_ports(signature.inputs, swaps["inputs"]),
+                    outputs=rewired_ports(signature.outputs, swaps["outputs"]),
                 )
     if tuple(graphs) == model.graphs:
         return model
     # A plan of memory that was made beforehand goes by the numbers of the tensors.
     metadata = tuple(entry for entry in model.metadata if entry[0] not in MEMORY_PLANS)
     return replace(model, graphs=tuple(graphs), signatures=tuple(signatures), metadata=metadata)
-
-
-def _swapped(
-    ports: Sequence[tuple[str, Tensor]], swap: Mapping[Tensor, Tensor]
-) -> tuple[tuple[str, Tensor], ...]:
-    return tuple((name, swap.get(tensor, tensor)) for name, tensor in ports)
 
 
 def _wrapped(

@@ -12,26 +12,28 @@ from roundel.ops.reduction import Mean
 from roundel.ops.resize import Resize
 from roundel.ops.transpose_conv import Spreading
 from roundel.passes.arranging import (
+    extra_ones,
+    is_plain_reshape,
+    only_moves,
+    reading,
+    reshape_behind,
+    reshaped,
+)
+from roundel.passes.editor import DeclinedError, Editor, decline
+from roundel.passes.following import as_follower
+from roundel.passes.regions import Region, regions
+from roundel.passes.registry import Use, rule, sweep
+from roundel.passes.turns import (
     PROPAGATING,
     TO_NCHW,
     TO_NHWC,
     Order,
     Turn,
     as_turn,
-    extra_ones,
     inverse,
-    is_plain_reshape,
     made,
-    only_moves,
-    reading,
-    reshape_behind,
-    reshaped,
     transpose_behind,
 )
-from roundel.passes.editor import DeclinedError, Editor, decline
-from roundel.passes.following import as_follower
-from roundel.passes.regions import Region, regions
-from roundel.passes.registry import Use, rule, sweep
 
 _ON_NHWC_IMAGES = (Convolution, Spreading, Pooling, Resize, DepthToSpace, SpaceToDepth)
 #: Fewer transposes are no gain if they move more than this many times the bytes.

@@ -12,9 +12,7 @@ from roundel.ops.reduction import Mean
 from roundel.ops.weighted import Summing
 from roundel.passes.arranging import (
     MOST_BROADCAST_AXES,
-    PROPAGATING,
     can_copy,
-    indices,
     is_elementwise,
     is_plain_reshape,
     like,
@@ -24,7 +22,9 @@ from roundel.passes.arranging import (
     standing_for,
 )
 from roundel.passes.editor import Editor, require
+from roundel.passes.making import int32
 from roundel.passes.registry import Replacement, Use, rule
+from roundel.passes.turns import PROPAGATING
 
 
 @rule(f"remove_unnecessary_reshape {PROPAGATING}", Reshaping, use=Use.ALWAYS)
@@ -128,4 +128,4 @@ def reshaping_after_a_mean(op: Mean, g: Editor) -> Tensor:
     x = reshape_behind(g, op.x).x
     require(op.reduced_axes == (op.x.rank - 1,), "it is not along the last axis")
     require(x.shape[-1:] == op.x.shape[-1:], "the reshape changes the rows")
-    return g.reshaped(g.rebuilt(op, x, indices([x.rank - 1]))[0], op.output.shape)
+    return g.reshaped(g.rebuilt(op, x, int32([x.rank - 1]))[0], op.output.shape)

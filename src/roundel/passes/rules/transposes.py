@@ -8,23 +8,25 @@ from roundel.ops.creation import ShapeOf
 from roundel.ops.matmul import BatchMatMul, FullyConnected
 from roundel.ops.movement import Transpose
 from roundel.passes.arranging import (
-    PROPAGATING,
-    Turn,
-    as_turn,
     can_copy,
-    indices,
-    inverse,
     is_plain_reshape,
-    keeps_element_order,
     like,
-    made,
     only_moves,
     reshape_behind,
     standing_for,
-    transpose_behind,
 )
 from roundel.passes.editor import Editor, decline, require
+from roundel.passes.making import int32
 from roundel.passes.registry import Effect, Use, rule
+from roundel.passes.turns import (
+    PROPAGATING,
+    Turn,
+    as_turn,
+    inverse,
+    keeps_element_order,
+    made,
+    transpose_behind,
+)
 
 #: A length, and the distance in the first tensor from one of its elements to the next.
 _Run = tuple[Dim, Dim]
@@ -89,7 +91,7 @@ def transposing_there_and_back(op: Transpose, g: Editor) -> Tensor:
 def shape_of_transposed(op: ShapeOf, g: Editor) -> Tensor:
     """SHAPE(TRANSPOSE(x, order)) = GATHER(SHAPE(x), order)"""
     turn = transpose_behind(g, op.x, private=False)
-    return g.add("GATHER", g.rebuilt(op, turn.source)[0], indices(turn.order))
+    return g.add("GATHER", g.rebuilt(op, turn.source)[0], int32(turn.order))
 
 
 @rule("fuse_batch_matmul", BatchMatMul, effect=Effect.ROUNDING, use=Use.DEFAULT)

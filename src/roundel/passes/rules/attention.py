@@ -1,0 +1,127 @@
+"""Rotary positions and masks, as exporters spell them around the products of attention."""
+
+from roundel.ir import DType, Tensor
+from roundel.ir.dims import example
+from roundel.ops import Operator
+from roundel.ops.elementwise import Add, Mul
+from roundel.ops.joining import Concatenation, Split, SplitV
+from roundel.ops.logic import LogicalAnd, LogicalNot, Select, SelectV2
+from roundel.ops.slicing import Slice, StridedSlice
+from roundel.ops.unary import Neg
+from roundel.passes.editor import Editor, decline, require
+from roundel.passes.making import activated
+from roundel.passes.matching import either_way, inner
+from roundel.passes.registry import Effect, Use, rule
+
+#: ONE takes a ROPE of no other rank.
+_ROPE_RANK = 4
+
+
+def _half(g: Editor, tensor: Tensor) -> tuple[Tensor, int]:
+    """The tensor that this is half the last axis of, and where it starts."""
+    op = inner(g, tensor, Operator)
+    if isinstance(op, Split | SplitV) and len(op.outputs) == 2:
+        start = op.outputs.index(tensor) * example(tensor.shape[-1])
+    elif isinstance(op, Slice):
+        start = int(g.constant(op.begin, None)[-1])
+    elif isinstance(op, StridedSlice):
+        begin = g.constant(op.begin, None)
+        reaches_last = begin.size == op.x.rank if not op.ellipsis_mask else op.ellipsis_mask == 1
+        plain = not (op.new_axis_mask or op.shrink_axis_mask) and begin.size > 1
+        plain = plain and (g.constant(op.strides, None) == 1).all()
+        require(reaches_last and plain, "it does more than cut the last axis")
+        start = 0 if op.begin_mask >> (begin.size - 1) & 1 else int(begin[-1])
+    else:
+        decline("it is not a slice")
+    halved = op.x.shape == (*tensor.shape[:-1], tensor.shape[-1] * 2)
+    require(halved and isinstance(tensor.shape[-1], int), "it is not half of the last axis")
+    return op.x, start + example(op.x.shape[-1]) * (start < 0)
+
+
+def _rotation(g: Editor, op: Add) -> tuple[Tensor, Tensor, Tensor]:
+    """The x, sines and cosines."""
+
+    def match_turn(turned: Tensor, sines: Tensor) -> tuple[Tensor, Tensor]:
+        joined = inner(g, turned, Concatenation)
+        require(len(joined.values) == 2, "it does not join two halves")
+        x, second = _half(g, inner(g, joined.values[0], Neg).x)
+        in_place = second * 2 == x.shape[-1] and _half(g, joined.values[1]) == (x, 0)
+        require(in_place and turned.shape == x.shape, "the halves are not swapped")
+        return x, sines
+
+    def match(along: Tensor, across: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, sines = either_way(inner(g, across, Mul), match_turn)
+        straight = inner(g, along, Mul)
+        require(x in (straight.a, straight.b), "the terms have different inputs")
+        return x, sines, straight.b if straight.a is x else straight.a
+
+    x, sines, cosines = either_way(op, match)
+    require(x.rank == _ROPE_RANK, "ROPE has four axes")
+    for table in (sines, cosines):
+        lengths = zip(reversed(table.shape), reversed(x.shape), strict=False)
+        fits = table.shape[-1:] == x.shape[-1:] and all(n in (1, full) for n, full in lengths)
+        require(fits and table.rank <= x.rank, "a table does not broadcast to the input")
+    return x, sines, cosines
+
+
+def _rope(g: Editor, op: Add, x: Tensor, *tables: Tensor) -> Tensor:
+    padded = [
+        table
+        if table.rank == x.rank or table.value is None
+        else table.value.reshape((1,) * (x.rank - table.rank) + table.value.shape)
+        for table in tables
+    ]
+    return activated(g, g.add("ROPE", x, *padded), op.fused_activation_function)
+
+
+@rule("fuse_rope", Add, effect=Effect.ROUNDING, use=Use.DEFAULT)
+def rotation_of_one_position(op: Add, g: Editor) -> Tensor:
+    """x * cos + CONCATENATION(-second half, first half) * sin = ROPE(x), for tables of one row"""
+    x, *tables = _rotation(g, op)
+    one_row = all(t.shape == (1, 1, 1, x.shape[-1]) for t in tables)
+    require(one_row, "ONE's runtimes would read just the first row of the tables")
+    return _rope(g, op, x, *tables)
+
+
+@rule("fuse_rope", Add, effect=Effect.ROUNDING, in_session=True)
+def rotation(op: Add, g: Editor) -> Tensor:
+    """The same for a row for each position, of which ONE's runtimes would read just the first"""
+    return _rope(g, op, *_rotation(g, op))
+
+
+@rule("fuse_mask", SelectV2, use=Use.ALWAYS)
+def settled_choice(op: SelectV2, g: Editor) -> Tensor:
+    """SELECT(c, a, b) = a where the constant c is all true, and b where it is all false"""
+    condition = g.constant(op.condition, DType.BOOL)
+    require(condition.all() or not condition.any(), "the condition is mixed")
+    chosen = op.a if condition.all() else op.b
+    require(chosen.shape == op.output.shape, "the choice is broadcast")
+    require(not chosen.is_quantized, "it is quantized")
+    return chosen
+
+
+@rule("fuse_mask", SelectV2, use=Use.DEFAULT)
+def negated_condition(op: SelectV2, g: Editor) -> Tensor:
+    """SELECT(NOT c, a, b) = SELECT(c, b, a)"""
+    condition = g.made_by(op.condition, LogicalNot).x
+    is_symmetric = not isinstance(op, Select) or op.a.rank == op.b.rank
+    require(is_symmetric, "the rank of the first choice decides which axis the condition is for")
+    return g.rebuilt(op, condition, op.b, op.a)[0]
+
+
+@rule("fuse_mask", Add, use=Use.DEFAULT)
+def mask_joined_with_true(op: Add, g: Editor) -> Tensor:
+    """x + SELECT_V2(true AND mask, a, b) = x + SELECT_V2(mask, a, b), if the sum broadcasts it"""
+
+    def match_mask(mask: Tensor, ones: Tensor) -> Tensor:
+        require(g.constant(ones, DType.BOOL).all(), "the constant is not all true")
+        return mask
+
+    def match(x: Tensor, offsets: Tensor) -> Tensor:
+        choice = inner(g, offsets, SelectV2, private=False)
+        require(choice.name == SelectV2.name and x.shape == op.output.shape, "it enlarges x")
+        require(choice.a.size == choice.b.size == 1, "the choices are not single values")
+        mask = either_way(g.made_by(choice.condition, LogicalAnd, private=False), match_mask)
+        return g.rebuilt(op, x, g.rebuilt(choice, mask, choice.a, choice.b)[0])[0]
+
+    return either_way(op, match)
