@@ -1,6 +1,7 @@
 """The commands, from arguments to exit status."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -226,10 +227,8 @@ def test_bench_runs_the_same_model_in_a_peer(cli, peer, module):
 
 def test_a_missing_peer_names_its_extra(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "onert", None)
-    assert (
-        "onert is not installed; add it with: pip install '.[bench]'"
-        in cli("bench model.tflite --against onert").err
-    )
+    said = cli("bench model.tflite --against onert").err
+    assert re.search(r'onert is not installed.*\[bench].*pip install.* "onert>=0.1"$', said)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_missing_tools_are_named(cli, monkeypatch, tmp_path):
     assert "apt install qemu-system-misc" in cli(f"{line} rv32imc").err
     (tmp_path / "qemu-system-arm").touch(0o755)
     monkeypatch.setattr(toolchains, "find_spec", lambda _: None)
-    assert re.search("pip install .*verify.* or install arm-none", cli(f"{line} cortex-m4").err)
+    assert re.search("arm-none.* or zig.*pip install.*ziglang", cli(f"{line} cortex-m4").err)
 
 
 def test_a_compiler_for_another_cpu_is_refused(cli):

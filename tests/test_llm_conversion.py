@@ -220,7 +220,7 @@ def test_a_mistyped_path_is_no_name_on_the_hub():
 
 def test_a_missing_package_names_its_extra(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(roundel.UnsupportedError, match=r"safetensors.*pip install '.\[llm]'"):
+    with pytest.raises(roundel.UnsupportedError, match=r"safetensors.*\[llm].*pip install"):
         roundel.convert(llama.folder)
 
 

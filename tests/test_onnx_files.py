@@ -1,6 +1,5 @@
 """ONNX files: external data, damage, limits, refusals, and the commands."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -106,8 +105,8 @@ def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
     path = write_onnx(tmp_path / "m.onnx", SCALING, w=np.ones(4, np.float32))
     for name in [name for name in sys.modules if name.startswith("roundel.formats.onnx")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(roundel.UnsupportedError, match=r"pip install '\.\[onnx\]'"):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(roundel.UnsupportedError, match=r"\[onnx].*pip install.*onnx>="):
         roundel.load(path)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
 from roundel.errors import OptionError, RoundelError, UnsupportedError
+from roundel.extras import install_hint
 from roundel.formats.dialect import Dialect
 from roundel.formats.source import ModelFile
 from roundel.formats.writer import serialize
@@ -86,7 +87,7 @@ def open_peer(name: str, file: ModelFile, inputs: Sequence[Array], threads: int 
             run = _PEERS[name](file, inputs, threads)
             run(*inputs)
         except ImportError as error:
-            remedy = "add it with: pip install '.[bench]' in Roundel's source folder"
+            remedy = install_hint("ai_edge_litert" if name == "litert" else name)
             raise OptionError(f"{name} is not installed", remedy=remedy) from error
         except RoundelError:
             raise

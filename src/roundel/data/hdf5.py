@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from roundel.compiler.program import Port
-from roundel.data.extras import expect_installed
 from roundel.data.listing import listed_files
 from roundel.data.raw import expect_size, from_raw
 from roundel.data.stacks import Record
 from roundel.errors import FileError, InputError, located
+from roundel.extras import require
 from roundel.files import PathLike, reading, replacing
 from roundel.formats.arrays import read_arrays
 from roundel.ir import Array
@@ -25,7 +25,7 @@ _RECORDS_FOR_EACH_OPENING = 256
 
 
 def _h5py() -> Any:
-    expect_installed("h5py", "h5py", "HDF5")
+    require("HDF5", "h5py")
     import h5py
 
     return h5py

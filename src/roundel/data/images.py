@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from roundel.compiler.program import Port
-from roundel.data.extras import expect_installed
 from roundel.data.listing import folder_entries
 from roundel.data.request import Resize
 from roundel.errors import FileError, InputError, OptionError, located
+from roundel.extras import require
 from roundel.files import reading
 from roundel.formats.arrays import StoredArray
 from roundel.ir import Array, Dim
@@ -61,7 +61,7 @@ def _within(folder: Path, depth: int) -> Iterator[Path]:
 
 def read_image(path: Path, port: Port, resize: Resize | None) -> Array:
     """Upright, in uint8, and without a batch axis. A dynamic height or width is the image's."""
-    expect_installed("PIL", "pillow", "reading images")
+    require("reading images", "PIL")
     from PIL import Image, ImageOps
 
     with reading(path) as file:
@@ -85,7 +85,7 @@ def holds_pixels(stack: Array | StoredArray) -> bool:
 
 def fit_pixels(pixels: Array, port: Port, resize: Resize) -> Array:
     """As `read_image`, for an array of height, width and channels."""
-    expect_installed("PIL", "pillow", "resizing images")
+    require("resizing images", "PIL")
     from PIL import Image
 
     image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from roundel.errors import OptionError, UnsupportedError, VerificationError
+from roundel.extras import install_hint
 from roundel.firmware.boards import Board
 from roundel.firmware.project import TUNING
 from roundel.lang.targets import Target
 from roundel.runtime.host import architecture
 
 _ARM_GCC = "arm-none-eabi-gcc"
-_GET_ZIG = "add one with: pip install '.[verify]' in Roundel's source folder"
 _BARE = "-ffreestanding", "-ffunction-sections", "-fdata-sections", "-fomit-frame-pointer"
 
 
@@ -79,6 +79,10 @@ def _zig() -> str | None:
     )
 
 
+def _no_zig(problem: str) -> UnsupportedError:
+    return UnsupportedError(problem, remedy=install_hint("ziglang"))
+
+
 def _found(name: str) -> str | None:
     path = shutil.which(name)
     return path and str(Path(path).absolute())
@@ -89,8 +93,8 @@ def cross_toolchain(board: Board, compiler: str | None) -> Toolchain:
     zig = _zig()
     if compiler == "zig" or (compiler is None and (zig or not board.gcc or not _found(_ARM_GCC))):
         if not zig:
-            other = f", or install {_ARM_GCC}" * bool(board.gcc and compiler is None)
-            raise UnsupportedError("verifying needs a cross compiler", remedy=_GET_ZIG + other)
+            other = f"{_ARM_GCC} or " * bool(board.gcc and compiler is None)
+            raise _no_zig(f"verifying needs a cross compiler, {other}zig")
         # `zig cc` first builds its runtime library, which takes a while and is seldom needed.
         headers = str(Path(zig).with_name("lib") / "include")
         clang = zig, "clang", *board.clang, "-nostdinc", "-isystem", headers
@@ -115,8 +119,7 @@ def linux_toolchain(target: Target, compiler: str | None) -> Toolchain:
     gcc = f"{target.architecture}-linux-gnu-gcc"
     if compiler == "zig" or (compiler is None and not _found(gcc)):
         if not (zig := _zig()):
-            remedy = f"{_GET_ZIG}, or install {gcc}"
-            raise UnsupportedError("verifying needs a cross compiler", remedy=remedy)
+            raise _no_zig(f"verifying needs a cross compiler, {gcc} or zig")
         # Zig has its own names for the extensions.
         names = ("baseline", *target.features)
         system = f"{target.architecture}-linux-musl"
@@ -142,7 +145,7 @@ def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
     name = compiler or os.environ.get("CC") or ("cc" if _found("cc") else "zig")
     if name == "zig":
         if not (zig := _zig()):
-            raise UnsupportedError("this needs a C compiler", remedy=_GET_ZIG)
+            raise _no_zig("this needs a C compiler, such as zig")
         # By default it would use all that this CPU has.
         command: tuple[str, ...] = zig, "cc", "-mcpu=baseline"
     else:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from roundel.errors import InputError, ModelError, RoundelError
-from roundel.llm.extras import expect_installed
+from roundel.extras import require
 from roundel.llm.metadata import Language
 
 Messages = Sequence[Mapping[str, Any]]
@@ -19,7 +19,7 @@ MAX_STEPS = 5_000_000
 
 def render_chat(language: Language, messages: Messages) -> str:
     """Up to where the reply begins. Templates get the settings that `transformers` gives them."""
-    expect_installed("jinja2")
+    require("a chat template", "jinja2")
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     environment = ImmutableSandboxedEnvironment(

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from roundel.errors import FileError, ModelError, UnsupportedError
+from roundel.extras import require
 from roundel.files import reading
 from roundel.ir import Array
 from roundel.ir.dims import format_shape
 from roundel.llm import hub
-from roundel.llm.extras import expect_installed
 from roundel.llm.settings import Settings
 
 _WEIGHTS = "model.safetensors"
@@ -46,7 +46,7 @@ class Checkpoint:
     """From the hub, the weights are only fetched once something asks for one."""
 
     def __init__(self, source: str) -> None:
-        expect_installed("safetensors", "ml_dtypes")
+        require("converting a language model", "safetensors", "ml_dtypes")
         self._hub_name = source if hub.is_name(source) else None
         self._folder = (
             Path(source) if self._hub_name is None else hub.fetch_some(source, _SMALL_FILES)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from roundel.errors import FileError
-from roundel.llm.extras import expect_installed
+from roundel.extras import require
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".circle", ".tflite", ".onnx", ".recipe", ".zip", ".json", ".ini", ".safetensors")
@@ -25,7 +25,7 @@ def is_name(source: str) -> bool:
 
 def fetch_some(name: str, files: list[str]) -> Path:
     """Those of some small files that the model has. Returns their folder."""
-    expect_installed("huggingface_hub")
+    require("downloading a model", "huggingface_hub")
     from huggingface_hub import snapshot_download
     from tqdm.auto import tqdm
 

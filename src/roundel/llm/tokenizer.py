@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from roundel.errors import InputError, ModelError
-from roundel.llm.extras import expect_installed
+from roundel.extras import require
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 #: In bytes, and so in tokens.
@@ -15,7 +15,7 @@ class Tokenizer:
     """Hides the change of interface at `tokenizers` 1.0, since `transformers` needs the older."""
 
     def __init__(self, definition: str) -> None:
-        expect_installed("tokenizers")
+        require("a language model", "tokenizers")
         import tokenizers
 
         try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from roundel.errors import FileError, RoundelError, UnsupportedError
+from roundel.extras import install_command
 from roundel.formats.content import read_content
 
 
@@ -24,7 +25,8 @@ def _tensorflow(path: Path, remedy: str = "") -> Iterator[Any]:
         if isinstance(error, ModuleNotFoundError) and error.name == "tensorflow":
             raise UnsupportedError(
                 f"converting {path} needs TensorFlow, which is not installed",
-                remedy="add it with: pip install tensorflow, or import a .tflite or .onnx file",
+                remedy="import a .tflite or .onnx file, or add it with: "
+                + install_command("tensorflow"),
             ) from error
         reason = " ".join(str(error).split()) or type(error).__name__
         raise FileError(

@@ -1,0 +1,50 @@
+"""The packages that only some jobs need, and the command that installs them."""
+
+import sys
+from importlib.util import find_spec
+
+from roundel.errors import UnsupportedError
+
+#: As in pyproject.toml: each extra's requirements, by the module that they bring.
+EXTRAS = {
+    "bench": {
+        "ai_edge_litert": "ai-edge-litert>=2.4",
+        "onert": "onert>=0.1",
+        "onnxruntime": "onnxruntime>=1.20",
+    },
+    "data": {"h5py": "h5py>=3.11", "PIL": "pillow>=10.3"},
+    "llm": {
+        "huggingface_hub": "huggingface_hub>=0.30",
+        "jinja2": "jinja2>=3.1.6",
+        "ml_dtypes": "ml_dtypes>=0.5",
+        "safetensors": "safetensors>=0.5",
+        "tokenizers": "tokenizers>=0.22",
+        "tqdm": "tqdm>=4.60",
+    },
+    "onnx": {"onnx": "onnx>=1.18"},
+    "verify": {"ziglang": "ziglang>=0.14"},
+}
+
+
+def require(purpose: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise UnsupportedError(
+                f"{purpose} needs {module}, which is not installed", remedy=install_hint(module)
+            )
+
+
+def install_hint(module: str) -> str:
+    """Names the packages, since Roundel's own source may be a folder or a wheel that is gone."""
+    extra = next(name for name, modules in EXTRAS.items() if module in modules)
+    # Not every peer is built for every platform, so each comes alone.
+    wanted = [EXTRAS[extra][module]] if extra == "bench" else list(EXTRAS[extra].values())
+    return f"it is in the [{extra}] extra, or add it with: {install_command(*wanted)}"
+
+
+def install_command(*requirements: str) -> str:
+    """For this very environment. Double quotes suit the shells of Windows too."""
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    # The environments that uv makes have no pip.
+    pip = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
+    return " ".join([pip, *(f'"{requirement}"' for requirement in requirements)])
