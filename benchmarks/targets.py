@@ -4,7 +4,6 @@ Usage: python benchmarks/targets.py CORPUS [--seconds S]
 Exits with status 1 if integer outputs differ, or if AVX2 misses its share of AVX-512's speed.
 """
 
-
 import numpy as np
 from command import corpus_parser, finish, models_in
 from latency import HEADLINE

@@ -1,6 +1,8 @@
 """The native engine: finds or compiles the code for each set of input shapes, and runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
@@ -120,9 +122,16 @@ class _Programs:
             interface, manifest = from_json(bytes(description))
             return Interface(*interface), Executable(manifest, list(map(bytes, code)), constants)
 
+        with _collector_paused():
+            return self._compile(shapes, key)
+
+    def _compile(
+        self, shapes: Sequence[Shape] | None, key: str
+    ) -> tuple[Interface, Executable | None]:
         from roundel.compiler.pipeline import compile_declared, compile_graph
         from roundel.runtime.build import object_code
 
+        subject, target = self.subject, self.target
         if shapes is None:
             program = compile_declared(subject.graph, target)
         else:
@@ -133,6 +142,18 @@ class _Programs:
         description_text = to_json((tuple(vars(subject.interface).values()), program.manifest))
         cache.store(key, [description_text.encode(), *compiled, program.constants])
         return subject.interface, Executable(program.manifest, compiled, program.constants)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects and little garbage, so collecting would add a third to it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Pool:
