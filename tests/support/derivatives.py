@@ -109,6 +109,7 @@ def _(s, op):
     return s.add(op, s.real(*s.narrowed(shape)), s.positive(*s.narrowed(shape)), **s.activation())
 
 
+@case("ATAN2")
 @case("AddV2", "SQUARED_DIFFERENCE", "PRELU", "MAXIMUM", "MINIMUM", "POW", "FLOOR_DIV", "FLOOR_MOD")
 def _(s, op):
     shape, draw = [*s.shape(), 5], s.positive if op[:3] in ("POW", "FLO") else s.real

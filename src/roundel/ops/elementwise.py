@@ -72,6 +72,11 @@ class Unary(Operator):
 
 
 class Broadcasting(Operator):
+    """Elementwise, on inputs that broadcast to one shape as in NumPy."""
+
+    #: Unless LiteRT's kernel does so too, passes leave a BROADCAST_TO before the operator.
+    broadcasts_in_litert: ClassVar[bool] = True
+
     @property
     def is_elementwise(self) -> bool:
         return True

@@ -198,6 +198,8 @@ class SelectV2(Broadcasting):
 class Select(SelectV2):
     """SELECT_V2, except that a condition of rank 1 chooses along the first axis."""
 
+    broadcasts_in_litert = False
+
     @property
     def added_axes(self) -> Shape:
         return (1,) * (self.a.rank - 1) if self.condition.rank == 1 else ()

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from roundel.ir import DType, Tensor
-from roundel.ops import Operator
 from roundel.ops.activation import Activation
 from roundel.ops.conversion import Cast, Dequantize, FakeQuant, Quantize
 from roundel.ops.division import Div, FloorMod
-from roundel.ops.elementwise import ActivatedBinary, Add, Binary, Mul, Sub
+from roundel.ops.elementwise import ActivatedBinary, Add, Binary, Broadcasting, Mul, Sub
 from roundel.ops.indexing import Gather
 from roundel.ops.joining import Concatenation, Split, SplitV
-from roundel.ops.logic import Pairwise, Select, SelectV2
+from roundel.ops.logic import Pairwise, SelectV2
 from roundel.ops.movement import Surrounding
 from roundel.ops.moving import Moving
 from roundel.ops.repeating import BroadcastTo, Tile
@@ -104,14 +103,14 @@ def adding_nothing(op: Surrounding | Tile | BroadcastTo | Concatenation, g: Edit
 
 
 @rule("remove_unnecessary_copy", Binary, Pairwise, SelectV2, use=Use.ALWAYS)
-def broadcasting_twice(op: Operator, g: Editor) -> Sequence[Tensor]:
+def broadcasting_twice(op: Broadcasting, g: Editor) -> Sequence[Tensor]:
     """f(BROADCAST_TO(x), y) = f(x, y), if f broadcasts to the same shape by itself"""
     inputs = op.node.operands
     for number, tensor in enumerate(inputs):
         spread = g.producer(tensor)
         if not isinstance(spread, BroadcastTo) or not only_moves(spread):
             continue
-        require(not isinstance(op, Select), "SELECT does not broadcast in LiteRT")
+        require(op.broadcasts_in_litert, f"{op.name} does not broadcast in LiteRT")
         require(op.output.rank <= MOST_BROADCAST_AXES, "it has too many axes to broadcast")
         require(_is_plainly_broadcast(spread.x, tensor), "a length is dynamic")
         before, after = inputs[:number], inputs[number + 1 :]
