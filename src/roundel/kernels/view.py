@@ -158,6 +158,11 @@ class View:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return self.restrided(shape, self.strides, start * self.strides[axis])
 
+    def stepped(self, axis: int, start: int, length: int, step: int) -> View:
+        strides = (*self.strides[:axis], self.strides[axis] * step, *self.strides[axis + 1 :])
+        sliced = self.sliced(axis, start, length)
+        return sliced.restrided(sliced.shape, strides)
+
     def reversed(self, axis: int) -> View:
         strides = (*self.strides[:axis], self.strides[axis] * -1, *self.strides[axis + 1 :])
         return self.restrided(self.shape, strides, (self.shape[axis] + -1) * self.strides[axis])

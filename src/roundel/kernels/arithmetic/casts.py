@@ -15,14 +15,6 @@ _REBIAS = (127 - 15) << 23
 _HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
 
 
-def _from_half(bits: Value) -> Value:
-    size = bits & 0x7FFF
-    normal = (size << 13) + _REBIAS
-    normal = select(size >= _HALF_INFINITY, normal + _REBIAS, normal)
-    subnormal = (size.to(F32) * 2.0**-24).bits_as(I32)
-    return (select(size < 0x400, subnormal, normal) | ((bits >> 15) << 31)).bits_as(F32)
-
-
 def _to_half(x: Value) -> Value:
     """With ties to even."""
     size = x.math("fabs")
@@ -93,7 +85,7 @@ def cast(source: DType, wanted: DType) -> Formula:
             if wanted is DType.BOOL:
                 return (x.differs(0.0) | imaginary.differs(0.0)).to(I32)
         elif source is DType.FLOAT16:
-            x = _from_half(x)
+            x = target.widen_half(x)
         if DType.BOOL in (source, wanted):
             x = x.differs(0).to(I32)
         if wanted is DType.FLOAT32:

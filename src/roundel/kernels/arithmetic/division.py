@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import reduce
 from math import inf, log, nan
 
-from roundel.kernels.arithmetic.fixed_functions import bit_length
+from roundel.kernels.arithmetic.fixed_functions import bit_length, narrow_reciprocal_of_double
 from roundel.kernels.arithmetic.float_bits import times_sign_of
 from roundel.kernels.arithmetic.formulas import any_positive, nudged
 from roundel.kernels.arithmetic.transcendental import exp, log_parts
@@ -14,7 +14,6 @@ from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Value, maximum, minimum, select
 from roundel.lang.targets import Target
 from roundel.ops.division import SATURATING_BITS, Pow
-from roundel.ops.fixed_point import INT32_MAX, to_fixed
 
 
 @dataclass(frozen=True)
@@ -97,23 +96,12 @@ def floor_divide(target: Target, a: Value, b: Value) -> Value:
     return select(whole.equals(quotient) & nearly_all, whole - 1.0, whole)
 
 
-def _reciprocal_of_one_plus(target: Target, x: Value) -> Value:
-    """As `ops.fixed_point` has it."""
-    half = (x >> 1) + 2**30
-    slope = x.builder.constant(x.type, to_fixed(-32 / 17, 29))
-    estimate = target.high_multiply(slope, half) + to_fixed(48 / 17, 29)
-    for _ in range(3):
-        error = 2**29 - target.high_multiply(half, estimate)
-        estimate += target.high_multiply(error, estimate) << 2
-    return select(estimate >= 2**30, INT32_MAX, estimate << 1)
-
-
 @Formula
 def quantized_divide(target: Target, a: Value, b: Value, mantissa: Value, exponent: Value) -> Value:
     """From steps about the zero points to the same, as `Div.quantized` has it."""
     dividend, divisor = select(b < 0, -a, a), maximum(maximum(b, -b), 1)
     length = bit_length(divisor)
-    reciprocal = _reciprocal_of_one_plus(target, (divisor << (32 - length)) & INT32_MAX)
+    reciprocal = narrow_reciprocal_of_double(target, divisor << (31 - length))
     headroom = 31 - bit_length(dividend ^ (dividend >> 31))
     quotient = target.high_multiply(dividend << headroom, reciprocal)
     shift = maximum(length - 1 + headroom - exponent, 1)

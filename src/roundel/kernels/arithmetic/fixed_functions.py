@@ -1,7 +1,9 @@
 """The fixed-point functions that are needed once for a row. They work on int64, for its room."""
 
+from roundel.kernels.expression import Formula
 from roundel.kernels.kernel import Frame
 from roundel.lang import F32, I32, I64, Pointer, Value, maximum, minimum, select
+from roundel.lang.targets import Target
 from roundel.lang.values import Operand
 from roundel.ops import fixed_functions as constants
 from roundel.ops.fixed_point import INT32_MAX, to_fixed
@@ -62,6 +64,16 @@ def reciprocal_of_double(half: Value) -> Value:
     return minimum(estimate << 1, INT32_MAX)
 
 
+def narrow_reciprocal_of_double(target: Target, half: Value) -> Value:
+    """The same on int32, for vectors."""
+    slope = half.builder.constant(half.type, to_fixed(-32 / 17, 29))
+    estimate = target.high_multiply(slope, half) + to_fixed(48 / 17, 29)
+    for _ in range(3):
+        error = 2**29 - target.high_multiply(half, estimate)
+        estimate += target.high_multiply(error, estimate) << 2
+    return select(estimate >= 2**30, INT32_MAX, estimate << 1)
+
+
 def log_of_sum(total: Value) -> Value:
     """The logarithm in Q.26 of a number in Q.19 that is at least one."""
     leading, bits = normalized(total)
@@ -80,12 +92,7 @@ def log_of_sum(total: Value) -> Value:
     return (times(quarters << 23, constants.LOG_TWO) + fraction) * 2
 
 
-def inverse_root_shift(x: Value) -> Value:
-    """The right shift that goes with `inverse_root`."""
-    return maximum(((bit_length(x) - 28) >> 1) + 11, 0)
-
-
-def inverse_root(x: Value) -> Value:
+def _inverse_root(x: Value) -> Value:
     """The mantissa of 1 / sqrt(x) in Q0.31, by Newton's method in Q3.28. Zero counts as one."""
     pairs = (bit_length(x) - 28) >> 1
     half = shifted_half_up(_shifted_down(x, pairs * 2) >> 1, 1)
@@ -95,6 +102,17 @@ def inverse_root(x: Value) -> Value:
         estimate = _saturated((times(estimate, 3 << 27) - times(half, cube)) << 3)
     mantissa = times(estimate, constants.ROOT_HALF) << maximum(-11 - pairs, 0)
     return select(x > 1, mantissa, INT32_MAX)
+
+
+@Formula
+def root_mantissa(_: Target, x: Value) -> Value:
+    return _inverse_root(x).to(I32)
+
+
+@Formula
+def root_shift(_: Target, x: Value) -> Value:
+    """The right shift that goes with `root_mantissa`."""
+    return maximum(((bit_length(x) - 28) >> 1) + 11, 0).to(I32)
 
 
 def interpolate(table: Pointer, position: Value) -> Value:

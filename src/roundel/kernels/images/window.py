@@ -15,6 +15,7 @@ from roundel.kernels.kernel import Frame
 from roundel.kernels.reach import Reach
 from roundel.kernels.view import NO_BORDER, Border, View, static
 from roundel.lang import F32, I8, I16, U8, U16, Index, Pointer, Type, maximum, minimum
+from roundel.lang.targets import Target
 from roundel.ops.shapes import Slide
 
 _STAGED = {I8: DType.INT8, U8: DType.UINT8, I16: DType.INT16, U16: DType.UINT16, F32: DType.FLOAT32}
@@ -47,20 +48,26 @@ class Window:
     #: What the scratch is padded with, as it is stored there.
     fill: View | None = None
 
-    def banded(self, cache_bytes: int, multiple: int, element: Type | None) -> Window:
+    def banded(
+        self, target: Target, cache_bytes: int, multiple: int, element: Type | None
+    ) -> Window:
         """With bands whose input fits the cache, and is stored as `element` if that is given."""
         image = self.image
         width = self.across.reach(static(self.outputs[1]))
         element = element or image.element
         row_bytes = max(width * example(image.shape[-1]) * element.bytes, 1)
         fitting = (cache_bytes // row_bytes - self.down.span) // self.down.stride + 1
+        in_place = image.border.covers(self.padding) and element == image.element
+        if not in_place and not target.frugal:
+            # Each band copies the rows between dilated taps again, which only a long one repays.
+            fitting = max(fitting, 2 * (self.down.span - self.down.taps) // self.down.stride)
         rows = max(fitting // multiple, 1) * multiple
         height = self.outputs[0]
         whole = isinstance(height, int) and height <= rows
         banded = replace(
             self, band_rows=None if whole else rows, padding=self.padding._replace(fill=0)
         )
-        if image.border.covers(self.padding) and element == image.element:
+        if in_place:
             return banded
         padded_width = self.padding.left + static(image.shape[-2]) + self.padding.right
         shape = (self.down.reach(static(height) if whole else rows), padded_width, image.shape[-1])

@@ -38,7 +38,7 @@ def quantize(op: ops.Quantize, x: Expression) -> Expression:
 @expresses(ops.Dequantize, when=_has_channels_last)
 def dequantize(op: ops.Dequantize, x: Expression) -> Expression:
     if op.x.dtype is DType.FLOAT16:
-        return casts.cast(DType.FLOAT16, DType.FLOAT32)(x)
+        return formulas.widen_half(x)
     return dequantized(x, op.x)
 
 

@@ -99,7 +99,12 @@ def _total(terms: Sequence[Expression]) -> Expression:
     return reduce(add, terms)
 
 
-@expresses(ops.AddN, when=lambda op: len(op.addends) <= _MAX_ADDENDS)
+def _is_short(op: ops.AddN) -> bool:
+    """A fused expression holds a copy of an addend for each use, so repeats would multiply."""
+    return len(set(op.addends)) == len(op.addends) <= _MAX_ADDENDS
+
+
+@expresses(ops.AddN, when=_is_short)
 def short_sum(op: ops.AddN, *addends: Expression) -> Expression:
     return _finished(op, _total(_terms(op, *addends)))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.ir import DType, Tensor
 from roundel.ir.dims import product
-from roundel.kernels.arithmetic import fixed_functions
+from roundel.kernels.arithmetic.fixed_functions import root_mantissa, root_shift
 from roundel.kernels.arithmetic.formulas import (
     add,
     clamp,
@@ -70,16 +70,6 @@ def _inverse_length(_: Target, squares: Value, least: float) -> Value:
 
 
 @Formula
-def _root_mantissa(_: Target, squares: Value) -> Value:
-    return fixed_functions.inverse_root(squares).to(I32)
-
-
-@Formula
-def _root_shift(_: Target, squares: Value) -> Value:
-    return fixed_functions.inverse_root_shift(squares).to(I32)
-
-
-@Formula
 def _over_root(target: Target, steps: Value, mantissa: Value, shift: Value, most: int) -> Value:
     """With seven bits of fraction, up to `most` of which come off the shift."""
     cancelled = minimum(shift, most)
@@ -101,8 +91,8 @@ def l2_normalization(op: L2Normalization, site: Site) -> list[Kernel]:
     steps = _over_root(steps_of(op.x, x), mantissa, shift, 7 if op.x.dtype is DType.INT8 else 0)
     return [
         Reduce.of(_squares(op), x, last, Epilogue(squares)),
-        Map.of(Epilogue(mantissa, _root_mantissa(squares))),
-        Map.of(Epilogue(shift, _root_shift(squares))),
+        Map.of(Epilogue(mantissa, root_mantissa(squares))),
+        Map.of(Epilogue(shift, root_shift(squares))),
         Map.of(site.finish(clamp(add(steps, op.output.zero_point), *op.bounds))),
     ]
 

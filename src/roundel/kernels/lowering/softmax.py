@@ -14,6 +14,11 @@ from roundel.kernels.lowering.rules import Layouts, Site, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.reductions import quantized_softmax as quantized
 from roundel.kernels.reductions.fold import Fold, Folding
+from roundel.kernels.reductions.narrow_softmax import (
+    NarrowByteSoftmax,
+    NarrowFloatSoftmax,
+    is_narrow,
+)
 from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.reductions.softmax import FloatSoftmax
 from roundel.kernels.view import View
@@ -43,6 +48,8 @@ def _epilogue(op: Softmax | LogSoftmax, output: View) -> Epilogue:
 def softmax(op: Softmax, site: Site) -> list[Kernel]:
     x, output = _matrices(op, site)
     if op.x.dtype is DType.FLOAT32:
+        if is_narrow(x, site.target):
+            return [NarrowFloatSoftmax(x, Epilogue(output), op.beta)]
         return [FloatSoftmax(x, output, op.beta)]
     epilogue = _epilogue(op, output)
     if op.is_standard and op.x.dtype is DType.INT16:
@@ -52,6 +59,8 @@ def softmax(op: Softmax, site: Site) -> list[Kernel]:
     tables = _table(op.exponentials())
     if not op.is_standard:
         return [quantized.RealSoftmax(x, epilogue, tables)]
+    if is_narrow(x, site.target):
+        return [NarrowByteSoftmax(x, epilogue, tables)]
     return [quantized.ByteSoftmax(x, epilogue, tables, View.scratch(DType.INT32, (1, x.shape[1])))]
 
 

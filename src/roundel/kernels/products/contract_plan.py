@@ -68,7 +68,7 @@ def contract(
     )
     # Each group reads only its own part of a band.
     band_bytes *= 1 if target.frugal else groups
-    window = window.banded(band_bytes, tile.rows, product.input_type)
+    window = window.banded(target, band_bytes, tile.rows, product.input_type)
 
     if not packed:
         matrices, copies = _channels_last(linear.weights, target)

@@ -40,7 +40,7 @@ def depthwise(
     weights, element = linear.weights.transposed([1, 2, 3, 0]), None
     if target.lanes > 1 and not target.frugal and bias and _sums_fit_floats(linear, bias):
         weights, bias, element = _as_floats(weights), _as_floats(bias), F32
-    window = window.banded(target.cache_bytes // 2, rows, element)
+    window = window.banded(target, target.cache_bytes // 2, rows, element)
     tile = (rows, columns), unrolled
     return Depthwise(window, finish(expression), weights, bias, zero_point, linear.summed, *tile)
 

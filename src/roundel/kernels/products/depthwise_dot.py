@@ -108,7 +108,7 @@ class DepthwiseDot(Windowed):
         finish: Callable[[Expression], Epilogue],
     ) -> DepthwiseDot:
         # A strip touches only its own channels, so a band can be larger than the cache.
-        window = window.banded(4 * target.cache_bytes, 4, target.dot_input or I8)
+        window = window.banded(target, 4 * target.cache_bytes, 4, target.dot_input or I8)
         quads, repeats = _quads(window)
         offset = _offset(target, linear) or 0
         filters = np.pad(linear.filters[..., 0] + np.int16(offset), [(0, 1), (0, 0), (0, 0)])

@@ -90,7 +90,7 @@ def winograd(
     slide, guard = Slide(side + 2, side), Guard.new()
     tiled = Window(image, tiles, slide, slide, whole_tiles(window.padding, outputs, side))
     sums = add(RESULT, linear.bias) if linear.bias else RESULT
-    first = ToPoints(tiled.banded(4 * target.cache_bytes, 1, None), Epilogue(inputs))
+    first = ToPoints(tiled.banded(target, 4 * target.cache_bytes, 1, None), Epilogue(inputs))
     last = FromPoints(products, side, finish(linear.finished(sums)), guard)
     # Each point is a group of a pointwise convolution over the tiles.
     by_point = Linear(View.constant(filters.reshape(-1, 1, 1, depth)))

@@ -1,7 +1,8 @@
 """One step of an LSTM, in floats or in integers."""
 
 from roundel.ir import DType
-from roundel.kernels.arithmetic import fixed_functions, transcendental
+from roundel.kernels.arithmetic import transcendental
+from roundel.kernels.arithmetic.fixed_functions import root_mantissa, root_shift
 from roundel.kernels.arithmetic.formulas import add, clamp, multiply, rsqrt, subtract
 from roundel.kernels.arithmetic.rescale import Rescaling, bounded, scaled
 from roundel.kernels.copy import Copy
@@ -119,16 +120,6 @@ def _variance(_: Target, squares: Value, mean: Value, count: int, least: int) ->
 
 
 @Formula
-def _root_mantissa(_: Target, variance: Value) -> Value:
-    return fixed_functions.inverse_root(variance)
-
-
-@Formula
-def _root_shift(_: Target, variance: Value) -> Value:
-    return fixed_functions.inverse_root_shift(variance)
-
-
-@Formula
 def _weighted_deviation(target: Target, weights: Value, bias: Value, *wide: Value) -> Value:
     x, mean, mantissa, shift = (value.to(I32) for value in wide)
     deviation = target.rounding_shift(target.high_multiply((x << 10) - mean, mantissa), shift)
@@ -154,7 +145,7 @@ class IntegerStep(FloatStep):
             values, multiply(RESULT, RESULT), _variance(RESULT, mean, count, least)
         )
         mantissa, shift = (View.scratch(DType.INT32, mean.shape) for _ in range(2))
-        self.kernels += assign((mantissa, _root_mantissa(variance)), (shift, _root_shift(variance)))
+        self.kernels += assign((mantissa, root_mantissa(variance)), (shift, root_shift(variance)))
         weighted = _weighted_deviation(weights, bias, values, mean, mantissa, shift)
         return scaled(weighted, self.layer.norm_multiplier(gate))
 

@@ -1,0 +1,95 @@
+"""Softmax over a few classes at many places, as a segmentation has. Each lane takes a row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from roundel.ir import Dim
+from roundel.kernels.arithmetic.fixed_functions import (
+    bit_length,
+    narrow_reciprocal_of_double,
+    shifted_half_up,
+)
+from roundel.kernels.arithmetic.transcendental import exp_of_negative
+from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.reductions.fold import Fold
+from roundel.kernels.view import View, static
+from roundel.lang import Index, Value
+from roundel.lang.shuffles import pick_lanes
+from roundel.lang.targets import Target
+from roundel.lang.targets.product import blocks_of
+from roundel.ops.softmax import SUM_INTEGER_BITS
+
+#: Parting the classes takes shuffles by the square of their number.
+_MOST_CLASSES = 8
+#: A multiple of every target's lanes.
+_GRAIN = 16
+
+
+def is_narrow(x: View, target: Target) -> bool:
+    rows, classes = x.shape
+    is_long = not isinstance(rows, int) or rows >= _GRAIN
+    has_vectors = target.lanes > 1 and not target.frugal
+    return is_long and has_vectors and isinstance(classes, int) and classes <= _MOST_CLASSES
+
+
+@dataclass(frozen=True)
+class _NarrowSoftmax(Kernel):
+    #: [row, class], and dense, as is the output.
+    x: View
+    epilogue: Epilogue
+
+    @property
+    def rows(self) -> Dim:
+        return self.x.shape[0]
+
+    @property
+    def grain(self) -> int:
+        return _GRAIN
+
+    def emit(self, frame: Frame) -> None:
+        classes = static(self.x.shape[1])
+        for row, count in frame.sweep(frame.start, frame.stop, frame.target.lanes):
+            self._emit_rows(frame, row, count, classes)
+
+    def _emit_rows(self, frame: Frame, row: Index, count: int, classes: int) -> None:
+        first, blocks = frame.pointer(self.x, [row]), blocks_of(count * classes, count)
+        stored = [load_block(frame, self.x, first + block.start, block) for block in blocks]
+        by_class = [pick_lanes(stored, range(n, count * classes, classes)) for n in range(classes)]
+        shares = self._shares(frame, by_class, reduce(Fold.MAX.combine, by_class))
+        order = [n * count + lane for lane in range(count) for n in range(classes)]
+        pieces = [Piece((), b, pick_lanes(shares, order[b.start :][:count])) for b in blocks]
+        Writer(frame, self.epilogue, [row]).write(pieces)
+
+    def _shares(self, frame: Frame, by_class: Sequence[Value], greatest: Value) -> list[Value]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class NarrowFloatSoftmax(_NarrowSoftmax):
+    beta: float
+
+    def _shares(self, frame: Frame, by_class: Sequence[Value], greatest: Value) -> list[Value]:
+        weights = [exp_of_negative((x - greatest) * self.beta) for x in by_class]
+        share = 1.0 / reduce(Fold.SUM.combine, weights)
+        return [weight * share for weight in weights]
+
+
+@dataclass(frozen=True)
+class NarrowByteSoftmax(_NarrowSoftmax):
+    """`ByteSoftmax`'s arithmetic. So few terms keep it all within int32."""
+
+    #: The exponential of each distance below the greatest, in Q0.31.
+    table: View
+
+    def _shares(self, frame: Frame, by_class: Sequence[Value], greatest: Value) -> list[Value]:
+        target, table = frame.target, frame.pointer(self.table)
+        weights = [target.look_up(table, greatest - x) for x in by_class]
+        # The shift is taken in two, since adding its half to the greatest weight would overflow.
+        summands = [shifted_half_up(weight >> SUM_INTEGER_BITS - 1, 1) for weight in weights]
+        total = reduce(Fold.SUM.combine, summands)
+        bits = bit_length(total)
+        reciprocal = narrow_reciprocal_of_double(target, total << (31 - bits))
+        shift = bits + (SUM_INTEGER_BITS - 1 - self.epilogue.output.element.bits)
+        return [target.rounding_shift(target.high_multiply(w, reciprocal), shift) for w in weights]

@@ -1,0 +1,72 @@
+"""Layers whose shapes call for another form than the usual one, or else for too much memory."""
+
+import numpy as np
+import pytest
+
+from roundel.compiler.pipeline import compile_declared
+from roundel.ir import Quantization
+from roundel.lang.targets import TARGETS
+from roundel.ops.linking import link
+from roundel.ops.shapes import Padding
+from tests.support.engines import HOST_TARGETS, assert_native_agrees
+from tests.support.sketch import F32, I8, Sketch
+
+BEST = HOST_TARGETS[:1]
+
+
+def compiled(model):
+    return compile_declared(link(model), TARGETS["avx512-vnni"])
+
+
+def kernels_of(model):
+    return {name.split("_")[0] for name in compiled(model).kernels}
+
+
+def upsampling(dtype, size, channels, taps, strides, lengths, padding=Padding.SAME):
+    sketch = Sketch(dtype=dtype)
+    x, shape = sketch.operand([2, *size, 5]), np.int32([2, *lengths, channels])
+    options = {
+        "before": [shape],
+        "padding": padding,
+        "stride_h": strides[0],
+        "stride_w": strides[1],
+    }
+    y = sketch.weighted("TRANSPOSE_CONV", x, [channels, *taps, 5], **options)
+    return sketch.case(sketch.binary("ADD", y, sketch.operand(y.shape)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "taps", "strides", "lengths", "padding"),
+    [(F32, (5, 2), (2, 1), (5, 4), Padding.SAME), (I8, (1, 4), (1, 3), (3, 14), Padding.VALID)],
+)
+def test_transposed_convolution_by_phases(dtype, taps, strides, lengths, padding):
+    case = upsampling(dtype, (3, 4), 6, taps, strides, lengths, padding)
+    assert kernels_of(case.model) == {"Contract"}
+    assert_native_agrees(*case, BEST)
+
+
+def test_a_transposed_convolution_needs_no_room_for_each_tap():
+    case = upsampling(I8, (128, 128), 16, (9, 9), (1, 1), (128, 128))
+    assert sum(each.size for each in compiled(case.model).manifest.temporaries) < 100_000
+
+
+@pytest.mark.parametrize(("dtype", "classes"), [(F32, 3), (I8, 2), (I8, 7)])
+def test_softmax_of_few_classes_at_many_places(dtype, classes):
+    sketch = Sketch(dtype=dtype)
+    x = sketch.operand([203, classes], scale=0.03)
+    if dtype is F32:
+        sketch.values[0][[1, 20, 202], 1] = np.nan, np.inf, -np.inf
+    output = Quantization.of(1 / 256, -128) if dtype is I8 else None
+    case = sketch.case(sketch.add("SOFTMAX", x, quantization=output))
+    assert all(name.startswith("Narrow") for name in kernels_of(case.model))
+    assert_native_agrees(*case, HOST_TARGETS[-2:-1] + BEST)
+
+
+def test_sums_of_repeated_addends_do_not_multiply_into_one_expression():
+    sketch = Sketch(dtype=F32)
+    x = sketch.operand([5])
+    for _ in range(6):
+        x = sketch.add("ADD_N", *[x] * 8)
+    case = sketch.case(x)
+    assert len(compiled(case.model).manifest.steps) == 6
+    assert_native_agrees(*case, BEST)
