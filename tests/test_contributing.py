@@ -98,5 +98,5 @@ def test_each_builtin_declaration_has_the_schemas_names():
         if not name.startswith("CUSTOM "):
             assert name in schema.enum_codes("BuiltinOperator")
             table = declaration.options_table
-            fields = set(schema.field_names(table).values()) if table else set()
+            fields = set(schema.field_names(table)) if table else set()
             assert declaration.declared_options.keys() <= fields, name
