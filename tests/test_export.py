@@ -84,6 +84,25 @@ def halved():
     )
 
 
+def unordered():
+    """Helium's VCMP for "less" is true of NaN, and Clang takes it to be "greater" turned round."""
+    sketch = Sketch(dtype=F32)
+    x, y = (sketch.given(np.float32(row)) for row in ([np.nan, 0, 1, -1], [0, np.nan, 2, -2]))
+    zero, tests = np.float32([0]), ("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+    truths = [
+        sketch.add(op, *two, dtype=DType.BOOL) for op in tests for two in ((x, zero), (zero, y))
+    ]
+    return sketch.case(sketch.add("RELU", x), sketch.add("MAXIMUM", x, y), *truths)
+
+
+def self_compared():
+    """Compilers warn of a comparison of a value with itself."""
+    sketch = Sketch()
+    x, y = sketch.operand([8]), sketch.operand([8], F32)
+    truths = [sketch.add(op, t, t, dtype=DType.BOOL) for op in ("LESS", "EQUAL") for t in (x, y)]
+    return sketch.case(sketch.add("MAXIMUM", x, x), sketch.add("MINIMUM", y, y), *truths)
+
+
 def with_stated_shape(op, shape, *operands):
     """Arrays become inputs."""
     sketch = Sketch(dtype=F32)
@@ -116,7 +135,7 @@ STEERED = [
 
 def test_portable_code_is_clean_with_exactly_its_arena():
     cases = [small_classifier(), dense(F32), with_names(look_up(), HOSTILE), *STEERED, *STATED]
-    cases.append(resized(16, half_pixel_centers=True))
+    cases += [resized(16, half_pixel_centers=True), self_compared()]
     assert_exports_agree(cases, "portable", "cc", "-O0")
 
 
@@ -139,6 +158,7 @@ def test_clang_has_no_warning_either():
 def test_models_share_one_firmware(target, compiler, level):
     # Floats in software would have zig build its runtime library, which takes long.
     floats = [rounding(), halved(), STEERED[2]] if target in ("cortex-m4", "cortex-m55") else []
+    floats += [unordered(), self_compared()] if target == "cortex-m55" else []
     results = assert_exports_agree(
         [small_classifier(), look_up(), *floats], target, compiler, level
     )

@@ -8,7 +8,8 @@ from roundel.ops.softmax import LogSoftmax, Softmax
 
 #: Saving as TFLite refuses these, or spells them out through floats.
 _NOT_IN_TFLITE = {"CALL", "RMS_NORM", "INSTANCE_NORM", "ROPE", "GRU", "ATTENTION", "CUSTOM"}
-_WHEN_QUANTIZED = {"FULLY_CONNECTED", "NEG", "FLOOR_DIV", "FLOOR_MOD", "DIV", "ADD_N", "CUMSUM"}
+_LAYERS = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"}
+_WHEN_QUANTIZED = {"NEG", "FLOOR_DIV", "FLOOR_MOD", "DIV", "ADD_N", "CUMSUM"}
 _WHEN_SCALES_DIFFER = {
     *("MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN", "SELECT", "SELECT_V2", "TOPK_V2", "RELU6"),
     *("AVERAGE_POOL_2D", "MAX_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
@@ -20,6 +21,9 @@ def departs(node: Node) -> bool:
     op, tensors = node.op, (*node.operands, *node.outputs)
     if op in _NOT_IN_TFLITE or op.startswith("BCQ") or op == "LOCAL_RESPONSE_NORMALIZATION":
         return True
+    # Its layers take float16 weights only through a DEQUANTIZE.
+    if op in _LAYERS and node.operands[1].dtype is DType.FLOAT16:
+        return True
     if op == "TRANSPOSE" and not node.outputs[0].rank:
         return True
     scaled = [tensor for tensor in tensors if tensor.is_quantized]
@@ -29,8 +33,9 @@ def departs(node: Node) -> bool:
         return _differ_in_scale(scaled)
     if isinstance(bound := bind(node, shapes_known=False), Softmax | LogSoftmax):
         return not bound.is_standard
-    if "CONV" in op or op == "PRELU":
-        return node.operands[1].dtype is DType.INT16
+    if op in _LAYERS or op == "PRELU":
+        rounds_once = op == "FULLY_CONNECTED" and node.outputs[0].is_quantized
+        return rounds_once or node.operands[1].dtype is DType.INT16
     if scaled[0].dtype is DType.INT16 and (op == "GELU" or op in _COMPARISONS):
         return op == "GELU" or _differ_in_scale(scaled)
     return op in _WHEN_QUANTIZED and node.outputs[0].is_quantized

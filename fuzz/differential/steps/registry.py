@@ -5,11 +5,13 @@ from enum import Enum, auto
 
 import numpy as np
 
-from fuzz.differential.growing import Grower
+from fuzz.differential.growing import Grower, need
 from roundel.ir import Tensor
 
 Step = Callable[[Grower, Tensor], Tensor]
 _TRIES_FOR_A_STEP = 8
+#: Tensors of fewer elements show little, as do those whose elements are all alike.
+_FEW = 8
 
 
 class Kind(Enum):
@@ -44,6 +46,9 @@ def grow(g: Grower, x: Tensor, steps: int, taste: Taste, straying: float = 0.15)
             break
         function = functions[g.rng.choice(len(functions), p=weights / weights.sum())]
         with g.attempt():
-            x = function(g, g.pick(*g.known) if g.chance(straying) else x)
-            steps -= 1
+            strays = g.chance(straying if g.value(x).size >= _FEW else 0.6)
+            result = function(g, g.pick(*g.known) if strays else x)
+            value = g.value(result)
+            need(value.size < _FEW or (value != value.flat[0]).any() or g.chance(0.1))
+            x, steps = result, steps - 1
     return x

@@ -55,10 +55,18 @@ class Ranges:
 
     def outcome(self, comparison: Operation) -> bool | None:
         """What a comparison gives, if that is always the same. C compilers warn of those."""
-        if len(comparison.arguments) != 2 or not is_whole(comparison.arguments[0].type):
+        if len(comparison.arguments) != 2:
             return None
-        a, b = map(self.of, comparison.arguments)
-        low, high = a[0] - b[1], a[1] - b[0]
+        left, right = comparison.arguments
+        if left.literal is None and left.name == right.name:
+            if left.type.is_float and comparison.name not in ("less", "greater"):
+                return None
+            low = high = 0
+        elif is_whole(left.type):
+            a, b = self.of(left), self.of(right)
+            low, high = a[0] - b[1], a[1] - b[0]
+        else:
+            return None
         always, never = {
             "less": (high < 0, low >= 0),
             "less_or_equal": (high <= 0, low > 0),
