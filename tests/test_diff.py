@@ -22,6 +22,7 @@ from roundel.errors import InputError, ModelError
 from roundel.ir import DType, Model, Quantization, Symbol
 from roundel.ops.builder import GraphBuilder
 from tests.support.graphs import accumulator, counted
+from tests.support.sketch import Sketch
 
 F32, I8 = DType.FLOAT32, DType.INT8
 X = np.random.default_rng(1).normal(size=(20, 16)).astype(np.float32)
@@ -306,3 +307,22 @@ def test_inspect_lists_what_a_model_holds(command):
     with np.load("c.npz") as constants:
         np.testing.assert_array_equal(list(constants.values()), WEIGHTS)
     assert "fused_activation_function=NONE" in command("inspect b.tflite --nodes --tensors")
+
+
+def test_a_layer_that_took_in_a_later_scale_is_no_divergence():
+    def attention_like(weight_scale, later_scale, name):
+        s = Sketch(dtype=F32)
+        x = s.input(F32, [1, 16], name="x")
+        noisy = s.add("MUL", x, 1 + (later_scale == 1) * 0.05 * s.random(F32, [16]), name="noisy")
+        weights = s.random(F32, [32, 16]) * np.float32(weight_scale)
+        y = s.add("FULLY_CONNECTED", noisy, weights, None, name=name)
+        y = s.add("RESHAPE", y, np.int32([4, 8]), name=f"{name} reshaped")
+        y = s.add("TRANSPOSE", y, np.int32([1, 0]), name=f"{name} turned")
+        y = s.add("TANH", s.add("MUL", y, np.float32([later_scale]), name="scaled"), name="y")
+        return roundel.Model(s.model(y))
+
+    samples = np.random.default_rng(0).normal(size=(4, 16)).astype(np.float32)
+    first, second = attention_like(0.1, 0.5, "plain"), attention_like(0.05, 1, "folded")
+    result = roundel.diff(first, second, samples, threshold=15)
+    assert result.first_divergence is None
+    assert "folded" in result.unmatched

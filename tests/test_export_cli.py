@@ -67,6 +67,7 @@ def test_the_report_shows_ram_over_time_and_keeps_to_a_limit(cli):
         ("--name main", "as in 'main_model'"),
         ("--target cortex-m4 --shared", "use the target host"),
         ("--verify --compiler no-such-cc", "there is no compiler 'no-such-cc'"),
+        ("--verify --compiler cc'", "No closing quotation"),
         ("--signature other", "has no signature 'other'"),
         ("--data missing.npy", "missing.npy"),
     ],
@@ -115,6 +116,8 @@ def test_a_users_own_files_stay(cli):
     Path("main.c").write_text("mine")
     for _ in range(2):
         assert "main.c was there already" in cli("export model.tflite -o .").out
+    Path("model.weights").write_text("mine")
+    assert "model.weights exists, and" in cli("export model.tflite -o . --blob").err
     Path("model.h").write_text("mine")
     assert "roundel export did not write it" in cli("export model.tflite -o .").err
     assert Path("main.c").read_text() == Path("model.h").read_text() == "mine"
@@ -162,5 +165,6 @@ def test_any_file_name_makes_a_c_name():
         "语音": "model",
         "stdint": "stdint_model",
         "_a__b": "a_b",
+        "AUX": "aux_model",
     }
     assert {text: name_from(text) for text in names} == names

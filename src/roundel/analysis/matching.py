@@ -221,7 +221,9 @@ class _Matcher:
         for node in self.second.nodes:
             before = max([_ROUNDING, *(reached.get(tensor, 0) for tensor in node.operands)])
             for output in node.outputs:
-                recovers = min(later[output], default=np.inf) < _RECOVERY * before
-                if output not in certain and recovers and errors.get(output, 0) > _SPIKE * before:
+                error, after = errors.get(output, 0), min(later[output], default=np.inf)
+                # Beside the noise of eight bits, no error can be a thousand times as large.
+                stands_out = error > _SPIKE * before or error > max(_NEAR, _RECOVERY * after)
+                if output not in certain and stands_out and after < _RECOVERY * before:
                     del self.matches[output], errors[output]
                 reached[output] = errors.get(output, before)

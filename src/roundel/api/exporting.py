@@ -99,7 +99,7 @@ def write_export(
     compiler = None if compiler is None else as_path(compiler, "a compiler")
     if name is None:
         name = name_from(Path(source.name).stem if isinstance(source, ModelFile) else "model")
-    existing = survey(destination, checked_name(name))
+    existing = survey(destination, checked_name(name), with_blob=bool(blob))
     builder = native_toolchain(chosen, compiler) if shared else None
     rig = Rig.of(chosen, compiler) if verify or data is not None else None
     parsed = source.model if isinstance(source, ModelFile) else source

@@ -60,7 +60,7 @@ def bench(
     """
     from roundel.analysis import profile as profiling
     from roundel.analysis.bench import compare, cpu_name, random_inputs
-    from roundel.analysis.samples import find_samples
+    from roundel.analysis.input_files import find_samples
     from roundel.analysis.timeline import write_trace
     from roundel.formats.source import ModelFile
     from roundel.runtime.host import session_target

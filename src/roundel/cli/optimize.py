@@ -77,7 +77,7 @@ def optimize(
     Example: roundel optimize mobilenet.onnx -o mobilenet.tflite --verify
     """
     from roundel.analysis import optimization
-    from roundel.analysis.samples import find_samples
+    from roundel.analysis.input_files import find_samples
     from roundel.api import Model
     from roundel.formats.source import ModelFile
     from roundel.passes.pipeline import DEFAULT, NHWC_INTERFACE

@@ -76,7 +76,7 @@ def run(
 
     Example: roundel run kws.tflite -i clip.npy -o scores.npz
     """
-    from roundel.analysis.samples import find_samples
+    from roundel.analysis.input_files import find_samples
     from roundel.api import Session
     from roundel.data import open_data
     from roundel.formats.arrays import write_arrays

@@ -26,11 +26,7 @@ class Board(NamedTuple):
 
     @property
     def command(self) -> list[str]:
-        quiet = [
-            word
-            for part in ("display", "serial", "monitor", "nic")
-            for word in (f"-{part}", "none")
-        ]
+        quiet = "-display", "none", "-serial", "none", "-monitor", "none", "-nic", "none"
         return [
             *("-machine", self.name, *self.options, *quiet),
             *("-icount", f"shift={CLOCK_SHIFT}", "-semihosting-config", "enable=on,target=native"),

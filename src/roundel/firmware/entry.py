@@ -79,7 +79,7 @@ class Entry:
         lines, inner = self._lines, indent + "  "
         for item in tree:
             if isinstance(item, Repeat):
-                turn = f"turn{len(self._counters) + 1}".removesuffix("1" * (not self._counters))
+                turn = f"turn{len(self._counters) + 1}" if self._counters else "turn"
                 count = _spelled(item.count, self._counters)
                 lines.append(f"{indent}for (ptrdiff_t {turn} = 0; {turn} < {count}; {turn}++) {{")
                 self._counters[item.counter] = turn

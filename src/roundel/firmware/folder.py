@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from roundel.errors import FileError
 from roundel.files import reading, replacing
-from roundel.firmware.blob import identity_of
+from roundel.firmware.blob import MAGIC, identity_of
 from roundel.firmware.text import MARK, is_sealed
 
 #: A project may well have its own, and can do without the export's.
@@ -33,7 +33,7 @@ class Existing(NamedTuple):
             yield "The code has changed, so firmware from the earlier export will refuse this blob."
 
 
-def survey(folder: Path, name: str) -> Existing:
+def survey(folder: Path, name: str, *, with_blob: bool) -> Existing:
     """Raises if the user has a file of their own in the place of one of the model's."""
     sources, blob = (f"{name}.c", f"{name}.h"), f"{name}.weights"
     try:
@@ -46,15 +46,16 @@ def survey(folder: Path, name: str) -> Existing:
         }
     except OSError as error:
         raise FileError(f"cannot write to {folder}: {error.strerror}") from error
-    for file in sources:
-        if file in heads and MARK.encode() not in b" ".join(heads[file].split()):
+    marks = dict.fromkeys(sources, MARK.encode()) | ({blob: MAGIC} if with_blob else {})
+    for file, mark in marks.items():
+        if heads.get(file) and mark not in b" ".join(heads[file].split()):
             raise FileError(
                 f"{folder / file} exists, and roundel export did not write it",
                 remedy="choose another folder, or another name with --name",
             )
     extras = {file: heads[file].decode(errors="replace") for file in _EXTRAS if file in heads}
     kept = [file for file, text in extras.items() if not is_sealed(text)]
-    return Existing(kept, identity_of(heads[blob]) if blob in heads else None)
+    return Existing(kept, identity_of(heads[blob]) if heads.get(blob) else None)
 
 
 def _head(path: Path, size: int) -> bytes:

@@ -33,6 +33,8 @@ _LEAST_SECONDS = 60
 #: Beside the models and the stack: the harness and the kernels.
 _SPARE_BYTES = 512 << 10
 _NOT_EMULATED = "avx512f", "avxvnni"
+#: Windows needs the suffix, and no other system minds it.
+_PROGRAM = "harness-program.exe"
 
 
 class Rig(NamedTuple):
@@ -122,7 +124,7 @@ class Program:
         flags = ["-std=c99", *rig.flags, *["-DROUNDEL_PROFILE"] * marks_steps]
         rig.toolchain.compile(self._folder, sources, flags)
         options = self._board_options("board_start") if rig.board else rig.sanitizers
-        rig.toolchain.link(self._folder, "harness-program", [*options, *self._objects])
+        rig.toolchain.link(self._folder, _PROGRAM, [*options, *self._objects])
 
     def _board_options(self, *roots: str) -> list[str]:
         kept = [f"-Wl,-u,{root}" for root in roots[1:]]
@@ -137,7 +139,7 @@ class Program:
         return flash_bytes(self._rig.toolchain.link(self._folder, "harness-alone", arguments))
 
     def run(self, seconds: float | None = None) -> list[Reply]:
-        board, program = self._rig.board, str(self._folder / "harness-program")
+        board, program = self._rig.board, str(self._folder / _PROGRAM)
         emulator = (board.emulator, *board.command, "-kernel") if board else self._rig.emulator
         command = [*emulator, program]
         seconds = seconds or _LEAST_SECONDS + sum(map(_work, self._jobs)) / _WORK_PER_SECOND

@@ -12,12 +12,14 @@ MARK = "Written by roundel export, which replaces this file."
 _SEAL = "From roundel export, which leaves this file alone once it is edited. Checksum:"
 _LONGEST_NAME = 48
 #: A header of such a name would hide the C library's, and main.c is the example.
-#: Names such as step3 begin those of the arrays.
 _TAKEN = frozenset(
     """main assert complex ctype endian errno features fenv float immintrin inttypes limits locale
     malloc math memory alloca signal stdarg stdbool stddef stdint stdio stdlib string strings time
     unistd wchar arm_acle arm_mve arm_neon""".split()  # noqa: SIM905
 )
+#: Names such as step3 begin those of the arrays. Windows takes the others for devices, whatever
+#: their suffix, so it could not even check out a project that had them.
+_RESERVED = re.compile(r"step\d+|con|prn|aux|nul|com\d|lpt\d")
 _C_TYPES = {
     DType.FLOAT32: "float",
     DType.FLOAT64: "double",
@@ -30,7 +32,7 @@ _C_TYPES = {
 def name_from(text: str) -> str:
     """A prefix for C names, made from any text."""
     name = "_".join(re.findall(r"[a-z0-9]+", text.lower()))[:_LONGEST_NAME].rstrip("_")
-    if name in _TAKEN or re.fullmatch(r"step\d+", name):
+    if name in _TAKEN or _RESERVED.fullmatch(name):
         return f"{name}_model"
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 

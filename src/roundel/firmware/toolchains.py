@@ -38,9 +38,10 @@ class Toolchain:
 
     def compile(self, folder: Path, sources: Sequence[str], flags: Sequence[str]) -> None:
         """Leaves an object file beside each."""
-        # Given several, `zig cc` would merge them.
+        # Given several, `zig cc` would merge them. On Windows it would end their names in .obj.
         for source in sources:
-            self._check(_ran([*self.compiler, *flags, "-c", source], folder))
+            output = str(Path(source).with_suffix(".o"))
+            self._check(_ran([*self.compiler, *flags, "-c", source, "-o", output], folder))
 
     def link(self, folder: Path, output: str, arguments: Sequence[str]) -> Path:
         for linker in self.linkers:
@@ -86,6 +87,14 @@ def _no_zig(problem: str) -> UnsupportedError:
 def _found(name: str) -> str | None:
     path = shutil.which(name)
     return path and str(Path(path).absolute())
+
+
+def _words(command: str) -> list[str]:
+    """On Windows a backslash is part of a path, and no escape."""
+    try:
+        return shlex.split(command.replace("\\", "/") if os.name == "nt" else command) or [command]
+    except ValueError as error:
+        raise OptionError(f"cannot read the compiler's command {command!r}: {error}") from error
 
 
 def cross_toolchain(board: Board, compiler: str | None) -> Toolchain:
@@ -149,7 +158,7 @@ def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
         # By default it would use all that this CPU has.
         command: tuple[str, ...] = zig, "cc", "-mcpu=baseline"
     else:
-        program, *options = [name] if _found(name) else shlex.split(name) or [name]
+        program, *options = [name] if _found(name) else _words(name)
         if not (path := _found(program)):
             raise UnsupportedError(
                 f"there is no compiler {name!r}", remedy="choose another, or zig"

@@ -14,7 +14,7 @@ from roundel.ir import Array
 _USE_DATA = "roundel run takes images and raw files with --data"
 
 
-class Sample(NamedTuple):
+class InputFiles(NamedTuple):
     """The files that hold the inputs of one run. It has a name if it is one of a folder's."""
 
     name: str
@@ -36,12 +36,12 @@ class Sample(NamedTuple):
         return [array for arrays in contents for array in arrays.values()]
 
 
-def find_samples(paths: Sequence[Path]) -> list[Sample]:
+def find_samples(paths: Sequence[Path]) -> list[InputFiles]:
     """One sample of the given files, or one for each array file in the given folder."""
     for path in filter(is_image, paths):
         raise FileError(f"{path} is an image, but -i takes arrays", remedy=_USE_DATA)
     if not any(path.is_dir() for path in paths):
-        return [Sample("", paths)]
+        return [InputFiles("", paths)]
     if len(paths) > 1:
         raise OptionError(
             "a folder must be the only input",
@@ -51,4 +51,4 @@ def find_samples(paths: Sequence[Path]) -> list[Sample]:
     if not files:
         raise FileError(f"the folder {paths[0]} has no .npy or .npz files", remedy=_USE_DATA)
     distinct = len({path.stem for path in files}) == len(files)
-    return [Sample(path.stem if distinct else path.name, [path]) for path in files]
+    return [InputFiles(path.stem if distinct else path.name, [path]) for path in files]
