@@ -70,3 +70,12 @@ def test_sums_of_repeated_addends_do_not_multiply_into_one_expression():
     case = sketch.case(x)
     assert len(compiled(case.model).manifest.steps) == 6
     assert_native_agrees(*case, BEST)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_hybrid_padding_holds_each_images_own_zero_point(batch):
+    sketch = Sketch(dtype=F32)
+    x = sketch.operand([batch, 3, 3, 5])
+    sketch.values[0][-1] += 2
+    y = sketch.weighted("CONV_2D", x, [6, 3, 3, 5], weights_type=I8)
+    assert_native_agrees(*sketch.case(y), BEST)

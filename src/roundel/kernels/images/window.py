@@ -45,7 +45,7 @@ class Window:
     band_rows: int | None = None
     #: Scratch for the input rows of one band: [height, width, channels].
     staging: View | None = None
-    #: What the scratch is padded with, as it is stored there.
+    #: What the scratch is padded with, as it is stored there or in the image.
     fill: View | None = None
 
     def banded(
@@ -64,15 +64,14 @@ class Window:
         rows = max(fitting // multiple, 1) * multiple
         height = self.outputs[0]
         whole = isinstance(height, int) and height <= rows
-        banded = replace(
-            self, band_rows=None if whole else rows, padding=self.padding._replace(fill=0)
-        )
+        padding = self.padding._replace(fill=0)
+        banded = replace(self, band_rows=None if whole else rows, padding=padding, fill=None)
         if in_place:
             return banded
         padded_width = self.padding.left + static(image.shape[-2]) + self.padding.right
         shape = (self.down.reach(static(height) if whole else rows), padded_width, image.shape[-1])
         staged = replace(banded, staging=View.scratch(_STAGED[element], shape))
-        fill = staged.source.stored_constant(self.padding.fill + staged.bias)
+        fill = self.fill or staged.source.stored_constant(self.padding.fill + staged.bias)
         return staged if self.padding.is_empty else replace(staged, fill=fill)
 
     def outputs_for(self, threads: int) -> Shape:

@@ -13,7 +13,7 @@ from roundel.kernels.expression import Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Site
 from roundel.kernels.map import Map
-from roundel.kernels.products.hybrid import Quantized
+from roundel.kernels.products.hybrid import Quantized, dot_input_for
 from roundel.kernels.products.linear import Linear
 from roundel.kernels.view import View
 from roundel.ops.weighted import Arithmetic, Summing
@@ -26,9 +26,19 @@ class Layer(NamedTuple):
     finish: Callable[[Expression], Epilogue]
     #: What must run before the product.
     first: Sequence[Kernel]
+    #: Those of a hybrid layer's x, if it has kept them.
+    zero_points: View | None = None
 
     @classmethod
-    def of(cls, op: Summing, site: Site, x: View, arrange: Callable[[View], View]) -> "Layer":
+    def of(
+        cls,
+        op: Summing,
+        site: Site,
+        x: View,
+        arrange: Callable[[View], View],
+        *,
+        may_keep_zero_points: bool = False,
+    ) -> "Layer":
         """`arrange` takes the weights as the file has them to the axes of a `Linear`."""
         source, weights, stored_bias = op.operands
         first: list[Kernel] = []
@@ -37,16 +47,17 @@ class Layer(NamedTuple):
         if op.arithmetic is Arithmetic.FLOAT:
             return cls(x, Linear(filters, bias, op.bounds), site.finish, first)
         if op.arithmetic is Arithmetic.HYBRID:
-            inputs = Quantized.of(x, op.hybrid_axes, asymmetric=op.quantizes_asymmetrically)
-            scales = inputs.scales.reshaped(
-                (*op.output.shape[: -op.hybrid_axes], *[1] * op.hybrid_axes)
-            )
+            dot_input = dot_input_for(site.target, filters) if may_keep_zero_points else None
+            inputs = Quantized.of(
+                x, op.hybrid_axes, asymmetric=op.quantizes_asymmetrically, dot_input=dot_input
+            ).reshaped((*op.output.shape[: -op.hybrid_axes], *[1] * op.hybrid_axes))
+            plain = inputs.linear(filters)
 
             def finish(sums: Expression) -> Epilogue:
-                real = inputs._replace(scales=scales).real(sums, weights.scales)
+                real = inputs.real(sums, plain, weights.scales)
                 return site.finish(clamp(add(real, bias) if bias else real, *op.bounds))
 
-            return cls(inputs.steps, inputs.linear(filters), finish, [*first, *inputs.kernels])
+            return cls(inputs.steps, plain, finish, [*first, *inputs.kernels], inputs.zero_points)
         linear = Linear(
             filters,
             bias,

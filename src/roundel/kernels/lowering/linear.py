@@ -80,7 +80,7 @@ _WINDOWED = {
 
 
 def _contraction(op: Convolution, site: Site, layer: Layer) -> list[Kernel]:
-    window = _window(op, site, layer.x)
+    window = replace(_window(op, site, layer.x), fill=layer.zero_points)
     if cortex.is_candidate(op, site.target) and (
         tuned := cortex.convolution(site.target, window, layer.linear, site.view(op.output))
     ):
@@ -90,7 +90,10 @@ def _contraction(op: Convolution, site: Site, layer: Layer) -> list[Kernel]:
 
 @lowers(Conv2D, fuses=always, **_WINDOWED)
 def convolution(op: Conv2D, site: Site) -> Sequence[Action]:
-    layer = Layer.of(op, site, site.view(op.x), lambda weights: weights)
+    # A hybrid layer's padding must hold the zero point, which differs from image to image.
+    has_one_fill = op.x.shape[0] == 1 or _padding(op, site.padding).is_empty
+    x = site.view(op.x)
+    layer = Layer.of(op, site, x, lambda weights: weights, may_keep_zero_points=has_one_fill)
     if side := _winograd_side(op, site.target):
         return winograd(site.target, _window(op, site, layer.x), layer.linear, layer.finish, side)
     skipping = sparse(site.target, _window(op, site, layer.x), layer.linear, layer.finish)
@@ -104,7 +107,7 @@ def _has_lanes_in_order(op: DepthwiseConv2D) -> bool:
 @lowers(DepthwiseConv2D, fuses=_has_lanes_in_order, **_WINDOWED)
 def depthwise_convolution(op: DepthwiseConv2D, site: Site) -> list[Kernel]:
     layer = Layer.of(op, site, site.view(op.x), lambda weights: weights.transposed([3, 1, 2, 0]))
-    image, linear, finish, first = layer
+    image, linear, finish, first, _ = layer
     if image.shape[3] == 1:
         return _contraction(op, site, layer)
     if cortex.is_candidate(op, site.target) and (
@@ -136,7 +139,7 @@ def fully_connected(op: FullyConnected, site: Site) -> list[Kernel]:
         epilogue = site.finish(clamp(add(RESULT, bias) if bias else RESULT, *op.bounds))
         flat = epilogue.changed(lambda view: view.reshaped([rows.shape[0], op.channels]))
         return [*first, *block_product(site.target, rows, op.weights, flat)]
-    x, linear, finish, before = Layer.of(op, site, rows, as_filters)
+    x, linear, finish, before, _ = Layer.of(op, site, rows, as_filters, may_keep_zero_points=True)
     if cortex.is_candidate(op, site.target):
         output = site.view(op.output).reshaped([x.shape[0], 1, op.channels])
         if tuned := cortex.convolution(site.target, as_window(x), linear, output):

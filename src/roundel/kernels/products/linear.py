@@ -87,18 +87,19 @@ class Linear:
         return np.asarray(largest * np.abs(self.filters, dtype=np.int64).sum(axis=(1, 2, 3)))
 
     @cached_property
-    def _totals(self) -> Array:
+    def totals(self) -> Array:
+        """Of each channel's weights."""
         return np.asarray(self.filters.sum(axis=(1, 2, 3), dtype=np.int64))
 
     def sums_at_zero(self) -> Array:
         """Each channel's sum, with its `start`, for inputs that are all stored as 0."""
         bias = self.start.value if self.start else None
-        return np.asarray((0 if bias is None else bias) - self.input_zero_point * self._totals)
+        return np.asarray((0 if bias is None else bias) - self.input_zero_point * self.totals)
 
     def sum_limits(self) -> tuple[Array, Array]:
         """The least and the greatest that each channel's sum can be."""
         positive = np.maximum(self.filters, 0).sum(axis=(1, 2, 3), dtype=np.int64)
-        negative, at_zero = self._totals - positive, self.sums_at_zero()
+        negative, at_zero = self.totals - positive, self.sums_at_zero()
         low, high = self.input_limits
         return (
             at_zero + low * positive + high * negative,
@@ -135,7 +136,7 @@ class Linear:
         """Where sums begin and how they end, if packed weights meet inputs just as stored."""
         if self.is_float:
             return self.bias, self.finished(RESULT)
-        start, expression = self.sums_at_zero() - stored_bias * self._totals, None
+        start, expression = self.sums_at_zero() - stored_bias * self.totals, None
         to_bytes = self.output_type in (DType.INT8, DType.UINT8)
         if (
             target.lanes > 1
