@@ -1,5 +1,6 @@
 """Reductions over any set of axes, and running sums along one."""
 
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -32,7 +33,7 @@ class Reduction(Operator):
     signatures = tuple((dtype, INDEX_TYPES, dtype) for dtype in NUMBER_TYPES)
     shape_inputs = ("axes",)
 
-    @property
+    @cached_property
     def reduced_axes(self) -> tuple[int, ...]:
         """A scalar has none, whatever is asked."""
         return resolve_axes(known_list(self.axes), self.x) if self.x.rank else ()

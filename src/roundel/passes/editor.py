@@ -212,7 +212,8 @@ class Editor:
     def add_node(self, node: Node) -> tuple[Tensor, ...]:
         """Checks the node and infers its outputs' shapes. Declines one that Roundel refuses."""
         assert self._root is not None
-        node = replace(node, origin=self._root.origin if node.origin is None else node.origin)
+        if node.origin is None:
+            node = replace(node, origin=self._root.origin)
         if self._undecided.isdisjoint(node.operands):
             try:
                 inference = infer(Graph((), node.outputs, (node,)))

@@ -57,17 +57,22 @@ def rewrite_model(
         decoded = {
             tensor: tensor.decoded for tensor in shaped.tensors if tensor.decoded is not tensor
         }
-        editor, before = Editor(shaped.rewired(decoded), undecided), len(log.applied)
+        editor, before = Editor(_rewired(shaped, decoded), undecided), len(log.applied)
         log.applied += [DEAD_NODES] * (editor.remove_dead_nodes() if tidy else 0)
         driver.settle(editor)
         if len(log.applied) > before:
             old = graphs[index]
-            new = graphs[index] = editor.graph().rewired({b: a for a, b in decoded.items()})
+            new = graphs[index] = _rewired(editor.graph(), {b: a for a, b in decoded.items()})
             renamed.update(
                 zip((*old.inputs, *old.outputs), (*new.inputs, *new.outputs), strict=True)
             )
     signatures = tuple(_renamed(s, renamed, graphs[s.graph]) for s in model.signatures)
     return replace(model, graphs=tuple(graphs), signatures=signatures)
+
+
+def _rewired(graph: Graph, replacements: Mapping[Tensor, Tensor]) -> Graph:
+    """Mostly there are none, and copying every node would take a tenth of the time."""
+    return graph.rewired(replacements) if replacements else graph
 
 
 def _renamed(signature: Signature, renamed: Mapping[Tensor, Tensor], graph: Graph) -> Signature:
@@ -91,7 +96,11 @@ def _with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor
         agreed = shapes == [t.shape for t in graph.inputs] and all(s == shapes for s in others)
         linked = linker.link(index)
         inference = infer_computed_shapes(linked, None if agreed else [None] * len(linked.inputs))
-        inferred = {old: replace(old, shape=new.shape) for old, new in inference.tensors.items()}
+        inferred = {
+            old: replace(old, shape=new.shape)
+            for old, new in inference.tensors.items()
+            if old.shape != new.shape
+        }
         callers = ([node for node in g.nodes if node.subgraphs] for g in (linked, inference.graph))
         for before, after in zip(*callers, strict=True):
             for number, old, new in zip(
@@ -102,7 +111,7 @@ def _with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor
                     None if new is old else [t.shape for t in new.inputs]
                 )
         undecided = set(inference.undecided) | (set() if agreed else set(graph.inputs))
-        yield index, graph.rewired(inferred), undecided
+        yield index, _rewired(graph, inferred), undecided
 
 
 def _called(node: Node) -> list[int]:

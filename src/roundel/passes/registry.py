@@ -34,7 +34,7 @@ class Use(IntEnum):
 Replacement = Tensor | Sequence[Tensor] | Mapping[Tensor, Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rewrite:
     #: It is reported under the first of these that was asked for.
     names: tuple[str, ...]
@@ -51,7 +51,7 @@ class Rewrite:
         return (self.function.__doc__ or "").splitlines()[0]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule(Rewrite):
     """Takes an operator of one of the `roots` and the editor, and returns a Replacement."""
 
@@ -60,7 +60,7 @@ class Rule(Rewrite):
     any_shape: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sweep(Rewrite):
     """Takes the editor when the rules have settled, and yields changes to the whole graph.
 

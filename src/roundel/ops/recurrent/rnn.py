@@ -122,7 +122,10 @@ class GruLayer(Layer):
 
 @operator("GRU", options="GRUOptions")
 class Gru(Recurrent):
-    """Gated recurrent units over x [steps, sequences, features]: the last state, or every one."""
+    """Gated recurrent units over x [steps, sequences, features]: the last state, or every one.
+
+    As in ONE, whose importer drops the option `time_major`, the steps always come first.
+    """
 
     weights: Tensor
     bias: Tensor | None
