@@ -5,6 +5,7 @@ import pytest
 
 from roundel.compiler.pipeline import compile_declared
 from roundel.ir import Quantization
+from roundel.kernels.products.tiling import choose_tile
 from roundel.lang.targets import TARGETS
 from roundel.ops.linking import link
 from roundel.ops.shapes import Padding
@@ -79,3 +80,19 @@ def test_hybrid_padding_holds_each_images_own_zero_point(batch):
     sketch.values[0][-1] += 2
     y = sketch.weighted("CONV_2D", x, [6, 3, 3, 5], weights_type=I8)
     assert_native_agrees(*sketch.case(y), BEST)
+
+
+@pytest.mark.parametrize(("depth", "is_crowded"), [(1024, True), (1040, False)])
+def test_a_tiles_inputs_do_not_crowd_one_set_of_the_cache(depth, is_crowded, monkeypatch):
+    tiles = []
+
+    def noting(*arguments):
+        tiles.append(choose_tile(*arguments))
+        return tiles[-1]
+
+    monkeypatch.setattr("roundel.kernels.products.contract_plan.choose_tile", noting)
+    sketch = Sketch(dtype=F32)
+    y = sketch.weighted("CONV_2D", sketch.operand([1, 2, 14, depth]), [32, 1, 1, depth])
+    compiled(sketch.model(y))
+    ((rows, columns, _),) = tiles
+    assert (rows * columns < 8) == is_crowded

@@ -14,7 +14,7 @@ from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.products.contract import Contract, PackedWeights, Walk
 from roundel.kernels.products.linear import Linear, byte_offset
-from roundel.kernels.products.tiling import LIKELY_LENGTHS, Tile, choose_tile
+from roundel.kernels.products.tiling import LIKELY_LENGTHS, Tile, choose_tile, most_pixels
 from roundel.kernels.view import CACHE_LINE, View, merge_axes, static
 from roundel.lang import I32, U16
 from roundel.lang.targets import Target
@@ -52,9 +52,9 @@ def contract(
     product = _narrowed(product, window, depth, static(per_group)) if packed else product
     walk = _walk(window, depth, product)
     height, width = window.outputs_for(target.threads)
-    tile = choose_tile(
-        product, band or height, width, per_group, example(walk.steps), linear.is_float
-    )
+    pixels = most_pixels(target, _pixel_bytes(window, product))
+    steps = example(walk.steps)
+    tile = choose_tile(product, band or height, width, per_group, steps, linear.is_float, pixels)
     tile = Tile(1, 1, min(tile.channels, 4 * target.lanes)) if small else tile
     widened = product.prefers_words and example(window.rows * window.outputs[1]) > _FEW_PIXELS
     rounded = product.input_type == U16
@@ -103,6 +103,13 @@ def contract(
     return [
         Contract(window, finish(expression), walk, product, tile, groups, weights, bias, divided)
     ]
+
+
+def _pixel_bytes(window: Window, product: Product) -> Dim:
+    """How far apart the inputs of two neighbouring outputs are."""
+    axis, slide = (-3, window.down) if window.outputs[1] == 1 else (-2, window.across)
+    element = product.input_type or window.image.element
+    return window.image.strides[axis] * slide.stride * element.bytes
 
 
 def _divides_by_channels(

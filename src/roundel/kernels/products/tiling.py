@@ -2,11 +2,13 @@
 
 import itertools
 from functools import cache
+from math import gcd
 from typing import NamedTuple
 
 from roundel.ir import Dim
 from roundel.ir.dims import example
 from roundel.kernels.view import static
+from roundel.lang.targets import Target
 from roundel.lang.targets.product import Product
 
 #: What a dynamic length is assumed to grow to. A tile must suit these and the example.
@@ -16,6 +18,10 @@ _TILE_OVERHEAD_CYCLES = 12
 _STORE_CYCLES = 2
 #: Each shape of leftover tile is more code to compile, so it must gain this share to be worth it.
 _VARIANT_PENALTY = 0.02
+#: Addresses that are a multiple of this apart compete for one set of the fastest cache.
+_CACHE_WAY_BYTES = 4096
+#: A set has eight lines on many CPUs, and the weights need some.
+_PIXELS_IN_A_SET = 7
 
 
 class Tile(NamedTuple):
@@ -34,9 +40,23 @@ def _parts(length: int, size: int) -> list[tuple[int, int]]:
     return [(part, count) for part, count in parts if part and count]
 
 
+def most_pixels(target: Target, pixel_bytes: Dim) -> int:
+    """In a tile whose inputs lie so far apart. More would evict each other at every step."""
+    if target.frugal or not isinstance(pixel_bytes, int):
+        return target.registers
+    sets = _CACHE_WAY_BYTES // gcd(pixel_bytes or 1, _CACHE_WAY_BYTES)
+    return min(_PIXELS_IN_A_SET * sets, target.registers)
+
+
 @cache
 def choose_tile(
-    product: Product, height: Dim, width: Dim, channels: Dim, steps: int, is_float: bool
+    product: Product,
+    height: Dim,
+    width: Dim,
+    channels: Dim,
+    steps: int,
+    is_float: bool,
+    pixels: int,
 ) -> Tile:
     lanes, columns_in_all = product.target.lanes, static(width)
 
@@ -69,12 +89,11 @@ def choose_tile(
         shapes = itertools.product(lengths(height), lengths(channels))
         return sum(cycles(tile, rows, length) / (rows * length) for rows, length in shapes)
 
-    registers = product.target.registers
     candidates = (
         Tile(rows, columns, blocks * lanes)
         for blocks in range(1, min(-(-max(lengths(channels)) // lanes), _MAX_BLOCKS) + 1)
-        for columns in range(1, min(columns_in_all, registers) + 1)
-        for rows in range(1, min(max(lengths(height)), registers // columns) + 1)
+        for columns in range(1, min(columns_in_all, pixels) + 1)
+        for rows in range(1, min(max(lengths(height)), pixels // columns) + 1)
         if product.fits(rows * columns, blocks + product.is_offset)
     )
     return min(candidates, key=cost)
