@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_LONGEST_WORD = 500
+
 
 class RoundelError(Exception):
     """Says where the trouble is, what it is and, when that is known, what to do about it."""
@@ -15,7 +17,9 @@ class RoundelError(Exception):
 
     def __str__(self) -> str:
         text = ": ".join([*self.places, self.problem])
-        return f"{text}; {self.remedy}" if self.remedy else text
+        text = f"{text}; {self.remedy}" if self.remedy else text
+        # A name from a damaged file can have any length.
+        return " ".join(shortened(word, _LONGEST_WORD) for word in text.split(" "))
 
 
 class FileError(RoundelError):
@@ -39,7 +43,7 @@ class OptionError(RoundelError):
 
 
 class VerificationError(RoundelError):
-    """A pass changed a model's results."""
+    """A pass changed a model's results, or exported C does not give them."""
 
 
 class DivergenceError(RoundelError):

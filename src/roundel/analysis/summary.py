@@ -60,7 +60,8 @@ def describe_port(port: Port) -> dict[str, Any]:
 
 def macs_of(node: Node, inference: Inference) -> int | None:
     """For a node of the inferred graph, at the example shapes."""
-    return example(bind(node).macs()) if inference.undecided.isdisjoint(node.outputs) else None
+    is_decided = node.outputs and inference.undecided.isdisjoint(node.outputs)
+    return example(bind(node).macs()) if is_decided else None
 
 
 def constant_bytes(model: Model) -> int:

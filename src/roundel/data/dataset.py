@@ -4,10 +4,12 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-from roundel.errors import FileError, InputError
+from roundel.errors import InputError
+from roundel.files import keeping_aside
 from roundel.ir import Array
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -68,8 +70,9 @@ class Spool:
 
     def __init__(self, samples: Iterator[Sample]) -> None:
         self._samples = samples
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this)
-        weakref.finalize(self, self._file.close)
+        with keeping_aside("the samples"):
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this)
+        weakref.finalize(self, _discard, self._file)
         self._end = 0
         #: An iterator that has failed would otherwise seem to have ended.
         self._failure: BaseException | None = None
@@ -97,13 +100,14 @@ class Spool:
         return sample
 
     def _keep(self, sample: Sample) -> None:
-        try:
+        with keeping_aside("the samples"):
             self._file.seek(self._end)
             pickle.dump(sample, self._file)
             self._file.flush()
-        except OSError as error:
-            raise FileError(
-                f"cannot keep the samples in a temporary file: {error.strerror}",
-                remedy="set TMPDIR to a folder with more room",
-            ) from error
         self._end = self._file.tell()
+
+
+def _discard(file: IO[bytes]) -> None:
+    # Closing writes out what a full disk has refused already.
+    with suppress(OSError):
+        file.close()

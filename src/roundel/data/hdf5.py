@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -76,9 +77,23 @@ def _arrays(group: Any, ports: Sequence[Port], is_raw: bool) -> list[Array]:
             expect_size(stored.nbytes, [port])
         if stored.nbytes > MAX_TENSOR_BYTES:
             raise InputError(f"input {number} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
+        _expect_within_file(stored, number)
         array = np.asarray(stored[()])
         arrays += from_raw(array.tobytes(), [port]) if is_raw else [array]
     return arrays
+
+
+def _expect_within_file(stored: Any, number: int) -> None:
+    """The library would fetch values from any other file, or make up as many as are missing."""
+    if stored.external or stored.is_virtual:
+        raise FileError(f"dataset {number} lies in another file", remedy="copy it into this one")
+    if stored.chunks:
+        counts = (-(-n // step) for n, step in zip(stored.shape, stored.chunks, strict=True))
+        is_whole = stored.id.get_num_chunks() >= prod(counts)
+    else:
+        is_whole = stored.id.get_storage_size() or not stored.size
+    if not is_whole:
+        raise FileError(f"dataset {number} was not written in full")
 
 
 def pack_list(list_path: PathLike, path: PathLike, *, raw: bool) -> int:

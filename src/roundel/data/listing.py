@@ -7,7 +7,7 @@ from io import TextIOWrapper
 from pathlib import Path
 
 from roundel.errors import FileError
-from roundel.files import PathLike, reading
+from roundel.files import PathLike, failing_as, reading
 
 _LEFT_BY_SYSTEMS = ("thumbs.db", "desktop.ini", "__macosx")
 _ENTRY = re.compile(r'"([^"]+)"|([^\s"]+)')
@@ -18,10 +18,8 @@ _LONGEST_LINE = 1 << 20
 
 def folder_entries(folder: Path) -> list[Path]:
     """Without hidden ones, and with numbers in order: 2 comes before 10."""
-    try:
+    with failing_as(f"cannot read {folder}"):
         names = [path.name for path in folder.iterdir()]
-    except OSError as error:
-        raise FileError(f"cannot read {folder}: {error.strerror}") from error
     shown = (n for n in names if not n.startswith(".") and n.lower() not in _LEFT_BY_SYSTEMS)
     return [folder / name for name in sorted(shown, key=_counting_order)]
 

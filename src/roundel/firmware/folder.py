@@ -1,14 +1,11 @@
 """Writes an export's files: all or none, and never over one of the user's own."""
 
-import os
-import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from roundel.errors import FileError
-from roundel.files import reading, replacing
+from roundel.files import failing_as, reading, write_files
 from roundel.firmware.blob import MAGIC, identity_of
 from roundel.firmware.text import MARK, is_sealed
 
@@ -36,7 +33,7 @@ class Existing(NamedTuple):
 def survey(folder: Path, name: str, *, with_blob: bool) -> Existing:
     """Raises if the user has a file of their own in the place of one of the model's."""
     sources, blob = (f"{name}.c", f"{name}.h"), f"{name}.weights"
-    try:
+    with failing_as(f"cannot write to {folder}"):
         if folder.exists() and not folder.is_dir():
             raise FileError(f"cannot write to {folder}: it is not a folder")
         heads = {
@@ -44,8 +41,6 @@ def survey(folder: Path, name: str, *, with_blob: bool) -> Existing:
             for file in (*sources, blob, *_EXTRAS)
             if (folder / file).exists()
         }
-    except OSError as error:
-        raise FileError(f"cannot write to {folder}: {error.strerror}") from error
     marks = dict.fromkeys(sources, MARK.encode()) | ({blob: MAGIC} if with_blob else {})
     for file, mark in marks.items():
         if heads.get(file) and mark not in b" ".join(heads[file].split()):
@@ -66,28 +61,4 @@ def _head(path: Path, size: int) -> bytes:
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    try:
-        if folder.exists():
-            _write_files(folder, files)
-            return
-        destination = Path(os.path.realpath(folder))
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        new = destination.with_name(f".roundel-{os.urandom(8).hex()}.tmp")
-        try:
-            new.mkdir()
-            for name, content in files.items():
-                (new / name).write_bytes(content)
-            new.rename(destination)
-        finally:
-            shutil.rmtree(new, ignore_errors=True)
-    except OSError as error:
-        raise FileError(f"cannot write to {folder}: {error.strerror or error}") from error
-
-
-def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """No file takes its place until all have been written."""
-    with ExitStack() as pending:
-        for name, content in files.items():
-            file = pending.enter_context(replacing(folder / name))
-            file.write(content)
-            file.flush()
+    write_files(folder, {name: [content] for name, content in files.items()})

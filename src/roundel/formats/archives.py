@@ -5,12 +5,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO
 
 from roundel.errors import FileError
 from roundel.formats import content as contents
 from roundel.formats.content import Content, as_stream
 
-_DAMAGE = (
+#: How the library reports it.
+ZIP_DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
     struct.error,
@@ -30,8 +32,18 @@ def opened_archive(content: Content, role: str) -> Iterator["Archive"]:
     try:
         with zipfile.ZipFile(as_stream(content)) as directory:
             yield Archive(content, directory)
-    except _DAMAGE as error:
+    except ZIP_DAMAGE as error:
         raise FileError(f"{role} is damaged: {error!s:.200}") from error
+
+
+def open_entry(directory: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
+    # The library sets no bound on what the other methods expand to.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise FileError(
+            f"{entry.filename!r} is compressed by method {entry.compress_type}",
+            remedy="zip it with the usual method, deflate",
+        )
+    return directory.open(entry)
 
 
 class Archive:
@@ -42,13 +54,7 @@ class Archive:
 
     def read(self, entry: zipfile.ZipInfo) -> Content:
         """Never more than the entry's stated size. A large, uncompressed one is not copied."""
-        # The library sets no bound on what the other methods expand to.
-        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise FileError(
-                f"{entry.filename!r} is compressed by method {entry.compress_type}",
-                remedy="zip it with the usual method, deflate",
-            )
-        with self._directory.open(entry) as member:
+        with open_entry(self._directory, entry) as member:
             if entry.compress_type or entry.file_size < contents.MAP_FROM_BYTES:
                 # Asking for one byte more reaches the end, where the checksum is compared.
                 return member.read(entry.file_size + 1)

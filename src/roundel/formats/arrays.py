@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,21 +14,15 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from roundel.errors import FileError
-from roundel.files import PathLike, reading, replacing
+from roundel.errors import FileError, located
+from roundel.files import PathLike, keeping_aside, reading, replacing
+from roundel.formats.archives import ZIP_DAMAGE, open_entry
 from roundel.ir import Array
 
 SUFFIXES = (".npy", ".npz")
 MAGIC = (npy.MAGIC_PREFIX, b"PK\x03\x04")
-_DAMAGE = (
-    ValueError,
-    EOFError,
-    MemoryError,
-    RuntimeError,
-    TokenError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+# NumPy evaluates a header as Python, and passes on most of what that raises.
+_DAMAGE = (*ZIP_DAMAGE, LookupError, MemoryError, SyntaxError, TokenError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -41,23 +34,34 @@ class StoredArray:
     member: str | None
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    by_columns: bool
+    #: Where its elements are, after the header.
+    start: int
+
+    @property
+    def name(self) -> str:
+        """That of a `.npy` file's array is empty."""
+        return (self.member or "").removesuffix(".npy")
 
     def blocks(self, rows: int) -> Iterator[Array]:
         """Each whole run of so many entries of the first axis or, given 0, the whole array."""
+        with _opened(self.path) as file, _member(file, self.member) as stream:
+            yield from self._blocks_in(stream, rows)
+
+    def _blocks_in(self, stream: IO[bytes], rows: int) -> Iterator[Array]:
         shape = (rows, *self.shape[1:]) if rows else self.shape
         size = prod(shape) * self.dtype.itemsize
-        with _opened(self.path) as file, _member(file, self.member) as stream:
-            _, by_columns, _ = _header(stream)
-            if by_columns and rows and size:
-                yield from self._across_columns(stream, rows)
-                return
-            for _ in range(self.shape[0] // rows if rows else 1):
-                block = np.frombuffer(stream.read(size), self.dtype)
-                yield block.reshape(shape, order="F" if by_columns else "C")
+        stream.seek(self.start)
+        if self.by_columns and rows and size:
+            yield from self._across_columns(stream, rows)
+            return
+        for _ in range(self.shape[0] // rows if rows else 1):
+            block = np.frombuffer(stream.read(size), self.dtype)
+            yield block.reshape(shape, order="F" if self.by_columns else "C")
 
     def _across_columns(self, stream: IO[bytes], rows: int) -> Iterator[Array]:
         """In Fortran order each row is spread over the whole array, so a copy of it is mapped."""
-        with tempfile.TemporaryFile() as copy:
+        with keeping_aside(f"a copy of {self.path}"), tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
             copy.flush()
             array = np.memmap(copy, self.dtype, "r", shape=self.shape, order="F")
@@ -81,41 +85,43 @@ def _member(file: IO[bytes], name: str | None) -> AbstractContextManager[IO[byte
     return nullcontext(file) if name is None else zipfile.ZipFile(file).open(name)
 
 
-def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    if npy.read_magic(stream) == (1, 0):
-        return npy.read_array_header_1_0(stream)
-    return npy.read_array_header_2_0(stream)
+def _contents(path: PathLike, file: IO[bytes]) -> Iterator[tuple[StoredArray, IO[bytes]]]:
+    """Each array, with the stream that it is in."""
+    if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        yield _described(path, None, file, size), file
+        return
+    archive = zipfile.ZipFile(file)
+    for entry in archive.infolist():
+        with located(path):
+            stream = open_entry(archive, entry)
+        with stream:
+            yield _described(path, entry.filename, stream, entry.file_size), stream
+
+
+def _described(path: PathLike, member: str | None, stream: IO[bytes], size: int) -> StoredArray:
+    is_early = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_early else npy.read_array_header_2_0
+    shape, by_columns, dtype = read_header(stream)
+    # Objects are pickled, in any number of bytes. They are refused only if they are read.
+    lacking = stream.tell() + prod(shape) * dtype.itemsize > size and not dtype.hasobject
+    if min(shape, default=0) < 0 or lacking:
+        raise ValueError("the header promises more than there is")
+    return StoredArray(path, member, shape, dtype, by_columns, stream.tell())
 
 
 def find_arrays(path: PathLike) -> dict[str, StoredArray]:
     """Like `read_arrays`, but reads only the headers."""
-
-    def found(stream: IO[bytes], member: str | None, size: int) -> StoredArray:
-        shape, _, dtype = _header(stream)
-        lacking = stream.tell() + prod(shape) * dtype.itemsize > size
-        if min(shape, default=0) < 0 or (lacking and not dtype.hasobject):
-            raise ValueError("the header promises more than there is")
-        return StoredArray(path, member, shape, dtype)
-
     with _opened(path) as file:
-        if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(0)
-            return {"": found(file, None, size)}
-        arrays = {}
-        archive = zipfile.ZipFile(file)
-        for entry in archive.infolist():
-            with archive.open(entry) as stream:
-                name = entry.filename
-                arrays[name.removesuffix(".npy")] = found(stream, name, entry.file_size)
-        return arrays
+        return {stored.name: stored for stored, _ in _contents(path, file)}
 
 
 def read_arrays(path: PathLike) -> dict[str, Array]:
-    """The arrays in a file, by name and in order. That of a `.npy` file has no name."""
+    """The read-only arrays in a file, by name and in order."""
     with _opened(path) as file:
-        loaded = np.load(file, allow_pickle=False)
-        return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        contents = _contents(path, file)
+        return {stored.name: next(stored._blocks_in(stream, 0)) for stored, stream in contents}
 
 
 def write_arrays(path: PathLike, named: Iterable[tuple[str, Array]]) -> None:

@@ -24,13 +24,18 @@ def parse_json(content: Content, spelling: Callable[[str], str] = str) -> Any:
     """`spelling` is applied to every key."""
     hook = partial(without_repeats, spelling=spelling)
     try:
-        return json.loads(bytes(content), object_pairs_hook=hook)
+        document = json.loads(bytes(content), object_pairs_hook=hook)
+        # An escape can give half of a surrogate pair, which no path or name can hold.
+        json.dumps(document, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         is_extra = error.doc.startswith(("/", "#", "}", "]"), error.pos)
         remedy = "JSON has no comments, and no comma after a last item" if is_extra else ""
         raise FileError(f"it is not valid JSON: {error}", remedy=remedy) from error
+    except UnicodeEncodeError as error:
+        raise FileError(f"it has {error.object[error.start]!a}, which is no character") from error
     except (ValueError, RecursionError) as error:
         raise FileError(f"it is not valid JSON: {error}") from error
+    return document
 
 
 def without_repeats(

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, cast
 
 from blake3 import blake3
 
-from roundel.errors import FileError, OptionError, located
+from roundel.errors import FileError, located
 from roundel.files import PathLike, reading
 from roundel.formats.content import Content, rest_of
 from roundel.formats.dialect import Dialect
 from roundel.ir import Model
 from roundel.ir.mapping import drop_pages
+from roundel.options import whole_number
 
 if TYPE_CHECKING:
     from roundel.formats.onnx.document import Document
@@ -51,10 +52,8 @@ class ModelFile:
 
         A file that is `mapped` takes next to no memory, but must not be overwritten in place.
         """
-        if not isinstance(seed, int) or seed < 0:
-            raise OptionError(f"seed is {seed!r:.40}, but must be a whole number from 0 up")
         self.name = os.fspath(path)
-        self._seed, self._unrolled = seed, sorted(unrolled)
+        self._seed, self._unrolled = whole_number("seed", seed, 0), sorted(unrolled)
         self._folder: Package | None = None
         #: The file's bytes. A folder has none.
         self.content: Content = b""

@@ -24,14 +24,18 @@ def shape_signature(tensor: Tensor) -> list[int] | None:
 
 def completed(stored: Tensor, signature: Sequence[int], prefix: str, *, written: bool) -> Tensor:
     """The checked tensor, with a symbol for each length that it or its signature gives as -1."""
-    lengths, data = example_shape(stored.shape), stored.data
+    lengths = example_shape(stored.shape)
+    # A file cannot tell no bytes from no data.
+    data = stored.data if stored.data is not None and stored.data.size else None
     if len(signature) != len(lengths):
         signature = lengths
     shape: list[Dim] = list(lengths)
     for axis, length in enumerate(lengths):
         if data is None and -1 in (length, signature[axis]):
             shape[axis] = Symbol(f"{prefix}_axis{axis}", abs(length)).dim
-    if data is None and not written and 0 in lengths:
+    # A sparse constant of nothing but zeros has no bytes either.
+    is_empty = 0 in lengths or ("sparsity" in stored.extras and not stored.is_variable)
+    if data is None and not written and is_empty:
         data, shape = np.frombuffer(b"", np.uint8), list(lengths)
     tensor = replace(stored, shape=tuple(shape), data=data)
     tensor.check_limits()

@@ -13,7 +13,7 @@ import numpy as np
 from roundel.analysis.parallel import map_chunks
 from roundel.analysis.tapping import Tap
 from roundel.data import Dataset, Sample
-from roundel.errors import FileError
+from roundel.files import keeping_aside
 from roundel.ir import Array
 from roundel.progress import Progress
 from roundel.quantization.ranges import Range
@@ -41,15 +41,9 @@ def percentiles(chunks: Iterable[Array], low: float, high: float) -> list[Range]
         with np.errstate(invalid="ignore"):
             return float(np.float32(np.percentile(values.astype(np.float64), share)))
 
-    with TemporaryFile(buffering=0) as file:
+    with keeping_aside("the samples' extremes"), TemporaryFile(buffering=0) as file:
         for chunk in chunks:
-            try:
-                chunk.tofile(file)
-            except OSError as error:
-                raise FileError(
-                    f"cannot keep the samples' extremes in a temporary file: {error}",
-                    remedy="set TMPDIR to a folder with more room",
-                ) from error
+            chunk.tofile(file)
         kept = np.memmap(file, np.float32, "r").reshape(-1, *chunk.shape[1:])
         by_tensor = kept.transpose(1, 2, 0)
         return [(percentile(lows, low), percentile(highs, high)) for lows, highs in by_tensor]

@@ -15,7 +15,7 @@ from blake3 import blake3
 from roundel.compiler.allocation import aligned_bytes
 from roundel.compiler.program import ALIGNMENT
 from roundel.errors import FileError
-from roundel.files import replacing
+from roundel.files import UNFINISHED_PREFIX, replacing
 from roundel.runtime import host
 
 MAX_CACHE_BYTES = 1 << 30
@@ -112,7 +112,7 @@ def store(key: str, parts: Sequence[bytes | memoryview]) -> None:
 def _trim() -> None:
     """Drops the entries that have gone unused longest, and so what killed processes left."""
     entries = []
-    for path in (*directory().glob(f"*{_SUFFIX}"), *directory().glob(".roundel-*.tmp")):
+    for path in (*directory().glob(f"*{_SUFFIX}"), *directory().glob(f"{UNFINISHED_PREFIX}*")):
         with suppress(OSError):
             status = path.lstat()
             entries.append((status.st_mtime_ns, status.st_size, path))

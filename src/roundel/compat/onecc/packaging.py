@@ -8,7 +8,6 @@ from pathlib import Path
 from roundel import api
 from roundel.compat.onecc.keys import key
 from roundel.compat.onecc.tool import Advance, Conversion, Tool
-from roundel.errors import FileError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +19,6 @@ class Pack(Conversion):
 
     def run(self, advance: Advance) -> Iterator[str]:
         model, package = api.load(self.input_path), self.output_path / self.input_path.stem
-        try:
-            self.output_path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FileError(f"cannot write {self.output_path}: {error.strerror}") from error
         api.pack(model, package)
         yield f"Wrote {package}"
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from roundel.errors import FileError, ModelError, UnsupportedError
+from roundel.files import inner_path
 from roundel.formats.content import Content, read_content
 from roundel.ir import Array, DType, Tensor
 
@@ -63,16 +64,18 @@ class Document:
         for function in self.model.functions:
             tensors += (tensor for node in function.node for tensor in _tensors_in(node))
         locations = {_entries(t).get("location", "") for t in tensors if _is_external(t)}
-        return {location: read_content(self._locate(location)) for location in sorted(locations)}
+        # One file can be spelled in any number of ways.
+        read_once = cache(read_content)
+        return {location: read_once(self._locate(location)) for location in sorted(locations)}
 
     def _locate(self, location: str) -> Path:
         if not location or "\0" in location:
             raise ModelError("a tensor's external data has no usable location")
-        named = Path(location)
-        path = Path(os.path.realpath(self._path.parent / named))
+        inner = inner_path(location)
+        path = Path(os.path.realpath(self._path.parent / inner)) if inner else None
         # Download caches make links of the model and its data, to files that lie side by side.
         folders = Path(os.path.realpath(self._path.parent)), self._path.resolve().parent
-        if named.is_absolute() or ".." in named.parts or not any(map(path.is_relative_to, folders)):
+        if path is None or not any(map(path.is_relative_to, folders)):
             raise FileError(
                 f"its external data {location!r} lies outside the model's folder",
                 remedy="keep the data in that folder, under a relative name",

@@ -100,9 +100,12 @@ def function_body(
             resolved.attribute.append(attribute)
             resolved.attribute[-1].name = name
         types = [_type_of(value).SerializeToString() for value in inputs]
-        body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            version, resolved.SerializeToString(), types
-        )
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                version, resolved.SerializeToString(), types
+            )
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise ModelError(f"breaks its definition: {error!s:.200}") from error
     if not body:
         raise UnsupportedError("with these inputs and attributes")
     function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)

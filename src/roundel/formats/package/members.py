@@ -1,7 +1,6 @@
 """Finds a package's files in a folder or a zip archive, and never outside it."""
 
 import os
-import posixpath
 import re
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from roundel.errors import FileError, located
+from roundel.files import failing_as, inner_path
 from roundel.formats.content import Content, read_content
 from roundel.formats.package.manifest import MANIFEST_PATH, Manifest, parse_manifest
 
@@ -30,22 +30,21 @@ def open_folder(folder: Path) -> Package:
     return _package(folder_reader(folder))
 
 
-def folder_reader(folder: Path) -> Read:
+def folder_reader(folder: Path, place: str = "the package") -> Read:
+    """`place` is what an error calls the folder."""
     root = Path(os.path.realpath(folder))
 
     def read(name: str) -> Content | None:
         path = root
-        try:
+        with failing_as(f"cannot read {name!r}"):
             for part in name.split("/"):
                 found = _entry(path, part)
                 if found is None:
                     return None
                 path = Path(os.path.realpath(path / found))
                 if not path.is_relative_to(root):
-                    raise FileError(f"{name!r} is a link that leads outside the package")
+                    raise FileError(f"{name!r} is a link that leads outside {place}")
             return read_content(path) if path.is_file() else None
-        except OSError as error:
-            raise FileError(f"cannot read {name!r}: {error.strerror or error}") from error
 
     return read
 
@@ -61,7 +60,8 @@ def open_zip(content: Content) -> Package:
     from roundel.formats.archives import opened_archive
 
     with opened_archive(content, "the zip archive") as archive:
-        entries = {_normalized(e.filename): e for e in archive.entries if e.filename[-1:] != "/"}
+        files = (entry for entry in archive.entries if entry.filename[-1:] != "/")
+        entries = {path: entry for entry in files if (path := inner_path(entry.filename))}
         root = _root_within(entries)
         limit = UNPACKED_ALLOWANCE + MAX_EXPANSION * len(content)
         unpacked = 0
@@ -96,18 +96,13 @@ def read_listed(
 ) -> list[Content]:
     parts, read_once = [], cache(read)
     for name in names:
-        path = _normalized(name)
-        if re.match(r"/|\.\.(/|$)|[A-Za-z]:/", path):
+        if (path := inner_path(name)) is None:
             raise FileError(f"{listing} lists {name!r:.200}, which is outside {place}")
         content = read_once(path)
         if content is None:
             raise FileError(f"{listing} lists {name!r:.200}, but {place} has no such file")
         parts.append(content)
     return parts
-
-
-def _normalized(name: str) -> str:
-    return posixpath.normpath(name.replace("\\", "/"))
 
 
 def _choose(wanted: str, names: Iterable[str]) -> str | None:
@@ -122,7 +117,7 @@ def _choose(wanted: str, names: Iterable[str]) -> str | None:
 
 def _root_within(names: Iterable[str]) -> str:
     """An archive holds either the package's files or the folder that has them."""
-    pattern = re.compile(rf"(?!\.\./)([^/]+/)?{MANIFEST_PATH}", re.IGNORECASE)
+    pattern = re.compile(rf"([^/]+/)?{MANIFEST_PATH}", re.IGNORECASE)
     roots = sorted({found[1] or "" for found in map(pattern.fullmatch, names) if found})
     if len(roots) > 1 and roots[0]:
         raise FileError(f"it holds several packages, {roots[0]!r} and {roots[1]!r} among them")

@@ -1,17 +1,15 @@
 """Writes a package, as a folder or a zip archive, whole or not at all."""
 
-import os
 import re
-import shutil
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import TypeAlias
 
 from roundel.errors import FileError, OptionError, RoundelError
-from roundel.files import PathLike, replacing
+from roundel.files import UNFINISHED_PREFIX, PathLike, failing_as, replacing, write_files
 from roundel.formats.content import Content
 from roundel.formats.dialect import Dialect
 from roundel.formats.package.manifest import MANIFEST_PATH, MAX_MODELS, End, Manifest
@@ -91,45 +89,28 @@ def _write_zip(files: _Files, path: PathLike) -> None:
 
 
 def _write_folder(files: _Files, path: PathLike) -> None:
-    with _replacing_folder(path) as folder:
-        for name, pieces in files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            with (folder / name).open("wb") as file:
-                file.writelines(pieces)
+    with failing_as(f"cannot write {path}"):
+        earlier = _earlier_files(Path(path))
+    write_files(path, files)
+    for stale in (Path(path, name) for name in earlier - files.keys()):
+        with suppress(OSError):
+            # Where letter case is free, an earlier name may now be that of a new file.
+            if not any(stale.samefile(Path(path, name)) for name in files):
+                stale.unlink()
 
 
-@contextmanager
-def _replacing_folder(path: PathLike) -> Iterator[Path]:
-    """A new folder that takes the place of `path` only if the block completes."""
-    destination = Path(os.path.realpath(path))
-    stem = f".roundel-{os.urandom(8).hex()}"
-    new, old = destination.parent / f"{stem}.tmp", destination.parent / f"{stem}.old"
-    try:
-        if destination.exists() and not _is_replaceable(destination):
-            raise FileError(
-                f"cannot write {path}: it exists, and holds more than a manifest and its models",
-                remedy="remove it, or choose another name",
-            )
-        new.mkdir()
-        yield new
-        try:
-            if destination.exists():
-                destination.rename(old)
-            new.rename(destination)
-        finally:
-            if old.exists() and not destination.exists():
-                old.rename(destination)
-        shutil.rmtree(old, ignore_errors=True)
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(new, ignore_errors=True)
-
-
-def _is_replaceable(folder: Path) -> bool:
-    """Whether it is empty or a bare package, so that no other file of the user's goes with it."""
-    expected: set[str] = set()
+def _earlier_files(folder: Path) -> set[str]:
+    """Those of a bare package. Any other file of the user's must not be lost or mixed in."""
+    if not folder.exists():
+        return set()
+    listed: set[str] = set()
     with suppress(RoundelError):
-        expected = {"metadata", MANIFEST_PATH, *open_folder(folder).manifest.models}
-    found = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
-    return folder.is_dir() and all(name in expected for name in found)
+        listed = {MANIFEST_PATH, *open_folder(folder).manifest.models}
+    paths = (path for path in folder.rglob("*") if not path.name.startswith(UNFINISHED_PREFIX))
+    found = {path.relative_to(folder).as_posix() for path in paths}
+    if not folder.is_dir() or found - listed - {"metadata"}:
+        raise FileError(
+            f"cannot write {folder}: it exists, and holds more than a manifest and its models",
+            remedy="remove it, or choose another name",
+        )
+    return found & listed

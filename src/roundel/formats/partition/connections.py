@@ -64,7 +64,7 @@ def open_connected(content: Content, folder: Path) -> Connected:
     name, uses = Counter(names).most_common(1)[0]
     if uses > 1:
         raise FileError(f"it lists {name!r:.200} {uses} times")
-    parts = read_listed(folder_reader(folder), names, "it", "its folder")
+    parts = read_listed(folder_reader(folder, "its folder"), names, "it", "its folder")
     return Connected(connections, [content, *parts])
 
 
