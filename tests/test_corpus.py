@@ -1,20 +1,21 @@
 """Real models, against their stored outputs and against tflite-micro."""
 
+import warnings
 import zlib
-from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
 import roundel
+from fuzz.readers.using import run_model
 from roundel.compiler.pipeline import without_kernels
 from roundel.formats.source import ModelFile
 from roundel.ir import Graph, Model
 from roundel.ops.linking import link
 from roundel.runtime.session import Session
-from tests.support.damage import run_or_refuse
 from tests.support.engines import (
     FLOAT_TOLERANCE,
     HOST_TARGETS,
@@ -204,11 +205,15 @@ def test_packages(corpus, name):
 
 
 def test_invalid_files_run_or_are_refused(corpus):
-    outcomes = Counter(
-        map(run_or_refuse, sorted((corpus / "kernels" / "invalid").glob("*.circle")))
-    )
-    assert outcomes.total() == 111
-    assert outcomes["refused"] > 50
+    paths, refused = sorted((corpus / "kernels" / "invalid").glob("*.circle")), set()
+    for path, engine in product(paths, ("reference", "native")):
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                run_model(ModelFile(path), engine)
+        except roundel.RoundelError:
+            refused.add(path)
+    assert len(paths) == 111
+    assert len(refused) > 50
 
 
 def test_every_model_survives_conversion_to_circle_and_back(corpus, tmp_path):

@@ -2,17 +2,18 @@
 
 import itertools
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from roundel.compiler.program import Port
 from roundel.data import Data, open_data
 from roundel.data.hdf5 import pack_list
 from roundel.errors import FileError, InputError, OptionError, RoundelError
+from roundel.formats.arrays import read_arrays
 from roundel.ir import DType, Symbol
+from tests.support.packages import write_zip
 from tests.support.tools import package
 
 BATCH, LENGTH = Symbol("batch").dim, Symbol("length").dim
@@ -342,25 +343,34 @@ def test_a_failed_packing_leaves_no_file(raw):
     assert not (raw / "out.h5").exists()
 
 
-@given(name=st.sampled_from(["d.npy", "d.npz"]), seed=st.integers(0, 2**32), cut=st.booleans())
-def test_damaged_files_are_refused_or_read(tmp_path, name, seed, cut):
-    np.save("d.npy", X)
-    np.savez_compressed("d.npz", x=X, y=np.arange(5))
-    content = bytearray((tmp_path / name).read_bytes())
-    place, value = np.random.default_rng(seed).integers([len(content), 256])
-    content[place] = value
-    (tmp_path / name).write_bytes(content[:place] if cut else content)
-    try:
-        count = len(list(open_data(name, ONE)))
-    except RoundelError as error:
-        refusal = str(error)
-    else:
-        refusal = ""
-    assert name in refusal if refusal else (not cut and count <= 5)
-
-
 @pytest.mark.parametrize("delimiter", ", ;")
 def test_a_table_of_numbers_is_not_taken_for_missing_files(delimiter):
     np.savetxt("table.csv", X.reshape(5, 6) - 1, delimiter=delimiter)
     with pytest.raises(FileError, match=r"line 1: it holds numbers.*numpy\.save"):
         read("table.csv")
+
+
+@pytest.mark.parametrize("descr", ["('<f4',)", "'<f4', 1: 2", "{[]}"])
+def test_a_header_that_numpy_trips_over(descr, tmp_path):
+    header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': ()}}".encode()
+    (tmp_path / "d.npy").write_bytes(b"\x93NUMPY\1\0" + bytes([len(header), 0]) + header)
+    for reader in (read, read_arrays):
+        with pytest.raises(FileError, match="not a whole"):
+            reader("d.npy")
+
+
+def test_an_archive_of_other_files_or_of_another_method(tmp_path):
+    np.save("x.npy", X)
+    write_zip("other.npz", {"x.txt": "1"})
+    write_zip("bzip2.npz", {"x.npy": (tmp_path / "x.npy").read_bytes()}, zipfile.ZIP_BZIP2)
+    for name, problem in (("other.npz", "not a whole"), ("bzip2.npz", "method 12")):
+        with pytest.raises(FileError, match=f"{name}.*{problem}"):
+            read_arrays(name)
+
+
+@pytest.mark.parametrize("chunks", [None, (1, 1, 1)])
+def test_hdf5_values_that_were_never_written_are_not_made_up(chunks):
+    with package("h5py").File("d.h5", "w") as file:
+        file.create_dataset("value/0/0", (10**8, 2, 3), "f", chunks=chunks)
+    with pytest.raises(FileError, match="not written in full"):
+        read("d.h5")

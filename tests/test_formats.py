@@ -1,5 +1,6 @@
 """Reading and writing lose nothing, and no file gets past the reader unchecked."""
 
+import re
 from dataclasses import replace
 
 import flatbuffers
@@ -8,15 +9,18 @@ import pytest
 from circle_schema import circle
 
 import roundel
+from roundel.analysis.summary import summarize
 from roundel.formats.dialect import Dialect
+from roundel.formats.documents import parse_json
 from roundel.formats.reader import read_model
 from roundel.formats.schema import filled
 from roundel.formats.source import ModelFile
 from roundel.formats.writer import serialize
-from roundel.ir import DType, Graph, Model, Node, Quantization, Record, Signature, Tensor
+from roundel.ir import DType, Graph, Model, Node, Signature, Tensor
 from roundel.ir.fingerprint import fingerprint
 from tests.support.engines import assert_agree, interpret, litert_reference
-from tests.support.networks import small_classifier
+from tests.support.networks import exotic_model, small_classifier
+from tests.support.recipes import DENSE
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import package
 
@@ -39,52 +43,6 @@ def load(tmp_path):
         return roundel.load(tmp_path / "model.bin")
 
     return load_content
-
-
-def exotic_model():
-    """Uses all that both dialects can hold, around operators that Roundel does not know."""
-    blockwise = Record("BlockwiseQuantization", {"scales": 1, "zero_points": -1, "block_size": 32})
-    ranged = Quantization(np.float32([]), np.int64([]), 0, np.float32([-1]), np.float32([2]))
-    segments = Record("Uint8Vector", {"values": np.uint8([0, 1])})
-    axis = {"format": 1, "array_segments_type": 3, "array_segments": segments}
-    sparsity = {"traversal_order": (0,), "dim_metadata": (Record("DimensionMetadata", axis),)}
-    x = Tensor("x é\n", F32, (2,), ranged, extras={"has_rank": True})
-    nibbles = Tensor(
-        "n", DType.UINT4, (3,), replace(Quantization.of(1), details=blockwise), np.uint8([1, 2])
-    )
-    sparse = Tensor(
-        "s",
-        F32,
-        (9,),
-        data=np.zeros(4, np.uint8),
-        extras={"sparsity": Record("SparsityParameters", sparsity)},
-    )
-    state = Tensor("state", F32, (2,), is_variable=True)
-    middle, y = Tensor("", DType.STRING, ()), Tensor("y", F32, (2,))
-    extras = {"custom_options": np.uint8([1, 2, 3]), "debug_metadata_index": 0}
-    nodes = (
-        Node(
-            "CUSTOM",
-            (x, None, nibbles, sparse, state),
-            (middle,),
-            None,
-            0,
-            3,
-            "Mine",
-            extras=extras,
-        ),
-        Node(
-            "STABLEHLO_IOTA", (middle,), (y,), Record("StablehloIotaOptions", {"iota_dimension": 5})
-        ),
-    )
-    graph = Graph((x,), (y,), nodes, "main", (Tensor("unused", F32, ()),), debug_metadata_index=4)
-    return Model(
-        (graph, MODEL.main),
-        "described",
-        (Signature("serve", 0, (("in", x),), (("out", y),)),),
-        (("note", b"\0\1"), (None, b"old")),
-        (("labels.txt", b"cat\ndog\n"),),
-    )
 
 
 @pytest.mark.parametrize("suffix", [".circle", ".tflite", ".TFLite"])
@@ -311,3 +269,29 @@ def test_a_small_file_cannot_describe_a_huge_model(load):
 
     with pytest.raises(roundel.FileError, match="describes more than its size can hold"):
         load(repacked(change))
+
+
+def test_a_sparse_constant_of_only_zeros_survives_saving(load, tmp_path):
+    zeros = 'make_sparse: true filler { tag: "constant" arg: "0" }'
+    recipe = re.sub(r"filler \{.*\}", zeros, DENSE)
+    load(recipe.encode()).save(tmp_path / "m.circle")
+    (y,) = roundel.Session(tmp_path / "m.circle", engine="reference").run(np.ones((1, 3), "f"))
+    assert y.tolist() == [[0, 0]]
+
+
+def test_an_unknown_operator_with_no_outputs_is_described(tmp_path):
+    (tmp_path / "m").write_text(
+        DENSE + 'operation { type: "Custom" custom_code: "Log" input: "y" }'
+    )
+    assert summarize(ModelFile(tmp_path / "m")).operators[1] == ("CUSTOM 'Log'", 1, None)
+
+
+def test_a_message_shortens_an_endless_name():
+    with pytest.raises(roundel.FileError, match=r"^cannot read x{200,300}\.\.\.x{200,300}: File"):
+        roundel.load("x" * 9000)
+
+
+def test_json_with_half_a_character():
+    assert parse_json(rb'["\ud83d\ude00"]') == ["\U0001f600"]
+    with pytest.raises(roundel.FileError, match="which is no character"):
+        parse_json(rb'{"path": "\ud83d"}')

@@ -1,54 +1,38 @@
-"""Damaged models of every operator end in a result or a RoundelError, in both engines.
-
-ROUNDEL_MUTATIONS sets how many each test tries.
-"""
+"""A short run of the readers' fuzzer: each damaged file is used, or refused with a RoundelError."""
 
 import os
-import struct
+import signal
 from collections import Counter
+from contextlib import closing
 
-import numpy as np
 import pytest
 
-from roundel.formats.dialect import Dialect
-from roundel.formats.writer import serialize
-from tests.support.cases import FAMILIES, examples
-from tests.support.damage import run_or_refuse
-from tests.support.graphs import accumulator, choice, counted
+from fuzz.readers import sandbox
+from fuzz.readers.case import Original, attempt
+from fuzz.readers.kinds import KINDS, originals_of
 
-MUTATIONS = int(os.environ.get("ROUNDEL_MUTATIONS", "100"))
-SHARES = 4
-_WORDS = [0, 0, 1, 1, 2, 3, 7, 9, 255, -1, -2, 70_000, 2**31 - 1, -(2**31), 0x7FC00000, 0x7F800000]
+CASES = {"flatbuffer": 300, "onnx": 100, "recipe": 100, "package": 100, "arrays": 100}
 
 
-def _originals(share):
-    x = np.ones((2, 3), np.float32)
-    models = [
-        (accumulator(), None),
-        (counted(3, [x], lambda s, value: [s.add("SOFTMAX", value)]), None),
-        (choice(x, lambda s, value: s.add("RELU", value), lambda s, value: value), None),
-    ]
-    for strategy in list(FAMILIES.values())[share::SHARES]:
-        models += examples(strategy, 2 + MUTATIONS // 150, share)
-    files = [(serialize(model, Dialect.CIRCLE), inputs) for model, inputs in models]
-    return [(content, inputs) for content, inputs in files if len(content) < 6000]
+@pytest.mark.parametrize("kind", KINDS)
+def test_damaged_files_are_used_or_refused(kind, tmp_path):
+    originals, count = originals_of(kind, thorough=False), CASES.get(kind, 30)
+    outcomes = Counter(attempt(originals, number, tmp_path / "case") for number in range(count))
+    assert min(outcomes["accepted"], outcomes["refused"]) > count / 30
 
 
-@pytest.mark.parametrize("share", range(SHARES))
-def test_a_damaged_model_runs_or_is_refused(share, tmp_path):
-    rng, originals, outcomes = np.random.default_rng(share), _originals(share), Counter()
-    path = tmp_path / "damaged.circle"
-    for number in range(MUTATIONS):
-        original, inputs = originals[number % len(originals)]
-        content = bytearray(original)
-        for _ in range(rng.integers(1, 3)):
-            place = rng.integers(8, len(content))
-            if rng.random() < 0.7:
-                struct.pack_into(
-                    "<i", content, min(place, len(content) - 4) & ~3, rng.choice(_WORDS)
-                )
-            else:
-                content[place] = rng.choice([0, 1, 2, 3, 4, 6, 7, 9, 255, rng.integers(256)])
-        path.write_bytes(content)
-        outcomes[run_or_refuse(path, inputs)] += 1
-    assert min(outcomes["ran"], outcomes["refused"]) > MUTATIONS // 20
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    ("use", "outcome"),
+    [
+        (lambda: [][0], "IndexError at test_mutations.py"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "the process ends with status -9"),
+        (lambda: sum(range(10**12)), "it takes over 0.3 s"),
+        (lambda: b"x" * (30 << 20), "it takes over 8 MiB"),
+    ],
+)
+def test_the_fuzzer_notices_each_sort_of_fault(use, outcome, tmp_path, monkeypatch):
+    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.3 if "0.3" in outcome else 10)
+    monkeypatch.setattr(sandbox, "MOST_BYTES", 8 << 20)
+    with closing(sandbox.results([Original({"a": b"1"}, use)], 0, tmp_path / "case")) as results:
+        assert next(results).outcome.startswith(outcome)

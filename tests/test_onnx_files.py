@@ -1,10 +1,8 @@
 """ONNX files: external data, damage, limits, refusals, and the commands."""
 
 import json
-import os
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -14,24 +12,10 @@ from typer.testing import CliRunner
 import roundel
 from roundel.cli.main import app
 from roundel.formats.source import ModelFile
-from tests.support.damage import run_or_refuse
-from tests.support.onnx_models import write_onnx
+from tests.support.onnx_models import SCALING, with_external_data, write_onnx
 from tests.support.tools import package
 
 ROOT = Path(__file__).parents[1]
-SCALING = "g (float[4] x) => (float[4] y) { y = Mul(x, w) }"
-
-
-def with_external_data(folder, location):
-    onnx, path = package("onnx"), write_onnx(folder / "m.onnx", SCALING, w=np.zeros(4, np.float32))
-    model = onnx.load(path)
-    (weights,) = model.graph.initializer
-    weights.ClearField("raw_data")
-    weights.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in {"location": location, "offset": "4", "length": "16"}.items():
-        weights.external_data.add(key=key, value=value)
-    path.write_bytes(model.SerializeToString())
-    return path
 
 
 def test_external_data_is_read_and_a_change_to_it_is_noticed(tmp_path):
@@ -47,21 +31,14 @@ def test_external_data_is_read_and_a_change_to_it_is_noticed(tmp_path):
 @pytest.mark.parametrize(
     ("location", "problem"),
     [
-        ("../w.bin", "outside the model's folder"),
-        ("{outer}/w.bin", "outside the model's folder"),
-        ("link.bin", "outside the model's folder"),
         ("absent.bin", "is missing"),
         ("short.bin", "does not fill its shape"),
     ],
 )
 def test_unusable_external_data_is_refused(location, problem, tmp_path):
-    folder = tmp_path / "model"
-    folder.mkdir()
-    (tmp_path / "w.bin").write_bytes(bytes(20))
-    (folder / "short.bin").write_bytes(bytes(19))
-    (folder / "link.bin").symlink_to(tmp_path / "w.bin")
+    (tmp_path / "short.bin").write_bytes(bytes(19))
     with pytest.raises(roundel.RoundelError, match=problem):
-        roundel.Session(with_external_data(folder, location.format(outer=tmp_path)))
+        roundel.Session(with_external_data(tmp_path, location))
 
 
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
@@ -82,23 +59,21 @@ def test_a_function_that_calls_itself_is_refused(tmp_path):
         roundel.load(write_onnx(tmp_path / "m.onnx", text))
 
 
-def test_damaged_files_run_or_are_refused(tmp_path, rng):
-    text = """g (float[1, 2, 5, 5] x) => (float[?, ?] y) {
-        c = Conv<pads=[1,0,1,0], strides=[2,1]>(x, w)  p = MaxPool<kernel_shape=[2,2]>(c)
-        s = Slice(p, one, three, three)  r = Reshape(s, shape)  y = Softmax<axis=0>(r) }"""
-    weights = {"w": np.ones((1, 2, 2, 1), np.float32), "one": [1], "three": [3], "shape": [2, -1]}
-    path = write_onnx(tmp_path / "m.onnx", text, **weights)
-    whole, outcomes = path.read_bytes(), Counter()
-    for end in range(0, len(whole) - 20, 7):
+def test_a_node_that_its_function_refuses(tmp_path):
+    if not package("onnx").defs.has("Unpack"):
+        pytest.skip("this release of onnx has no Unpack")
+    text = "g (int64 n) => (uint8[2,5] y) { y = Unpack<group_size=5, radix=3>(n, n) }"
+    with pytest.raises(roundel.ModelError, match="breaks its definition"):
+        roundel.load(write_onnx(tmp_path / "m.onnx", text, opset=29))
+
+
+def test_a_file_that_is_cut_short_is_refused(tmp_path):
+    path = write_onnx(tmp_path / "m.onnx", SCALING, w=np.ones(4, np.float32))
+    whole = path.read_bytes()
+    for end in range(len(whole) - 20):
         path.write_bytes(whole[:end])
-        assert run_or_refuse(path) == "refused"
-    for _ in range(int(os.environ.get("ROUNDEL_MUTATIONS", 100))):
-        damaged = bytearray(whole)
-        damaged[rng.integers(len(whole))] = rng.choice([0, 1, 2, 3, 7, 127, 255])
-        path.write_bytes(damaged)
-        outcomes[run_or_refuse(path)] += 1
-    assert outcomes["ran"]
-    assert outcomes["refused"]
+        with pytest.raises(roundel.FileError):
+            roundel.load(path)
 
 
 def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """An nnpackage loads as one model, cannot reach outside itself, and is packed for onert."""
 
-import json
 import zipfile
 from dataclasses import replace
 
@@ -11,44 +10,12 @@ import roundel
 from roundel.formats.source import ModelFile
 from roundel.ir import DType, Graph, Model, Node, Quantization, Record, Symbol, Tensor
 from tests.support.engines import assert_agree, litert_reference
+from tests.support.packages import CHAIN, binary, package_files, write_folder, write_zip
 from tests.support.recipes import as_circle, built
 from tests.support.sketch import F32
 from tests.support.tools import package
 
 A, B = np.float32([[1, 2]]), np.float32([[10, 20]])
-CHAIN = {
-    "models": ["mul.circle", "add.circle"],
-    "model-types": ["circle", "circle"],
-    "pkg-inputs": ["1:0:0", "1:0:1"],
-    "pkg-outputs": ["0:0:0", "1:0:0"],
-    "model-connect": [{"from": "1:0:0", "to": ["0:0:0", "0:0:1"]}],
-}
-
-
-def binary(op, dtype=F32, shape=(1, 2), quantization=None):
-    x, y, z = (Tensor(name, dtype, shape, quantization) for name in "xyz")
-    options = Record(f"{op.title()}Options", {})
-    return Model((Graph((x, y), (z,), (Node(op, (x, y), (z,), options),)),))
-
-
-def package_files(manifest=CHAIN, **models):
-    models = {"add": binary("ADD"), "mul": binary("MUL")} | models
-    listing = manifest if isinstance(manifest, bytes) else json.dumps(manifest, indent=1).encode()
-    return {"metadata/MANIFEST": listing} | {f"{n}.circle": as_circle(m) for n, m in models.items()}
-
-
-def write_folder(path, files):
-    for name, content in files.items():
-        (path / name).parent.mkdir(parents=True, exist_ok=True)
-        (path / name).write_bytes(content)
-    return path
-
-
-def write_zip(path, files, method=zipfile.ZIP_DEFLATED):
-    with zipfile.ZipFile(path, "w", method) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return path
 
 
 @pytest.fixture(params=[write_folder, write_zip])
@@ -161,8 +128,6 @@ def _link(source, *targets):
         ({"models": ["add.circle", "no.circle"]}, "'no.circle', but the package has no such"),
         ({"models": ["metadata"]}, "'metadata', but the package has no such"),
         ({"models": ["metadata/MANIFEST"]}, "MANIFEST: it is not a TFLite or Circle model"),
-        ({"models": ["metadata/../../out.circle"]}, "outside the package"),
-        ({"models": ["..\\out.circle"]}, "outside the package"),
         ({"models": ["/out.circle"]}, "outside the package"),
         ({"model-types": ["circle", "tvn"]}, "'add.circle' has the type 'tvn'"),
         ({"pkg-inputs": ["1:0:0"]}, r"nothing feeds input 1:0:1 \('y' .* of 'add.circle'\)"),

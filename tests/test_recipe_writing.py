@@ -13,10 +13,9 @@ from roundel.formats.recipe import language
 from roundel.formats.recipe.grammar import parse_recipe
 from roundel.ir import DType, Graph, Model, Node, Quantization, Record, Tensor
 from tests.support.engines import assert_agree, interpret
-from tests.support.networks import small_classifier
+from tests.support.networks import exotic_model, small_classifier
 from tests.support.recipes import as_circle, assert_lossless, built, through_circle, written
 from tests.support.sketch import F32
-from tests.test_formats import exotic_model
 
 
 def model_of(*nodes, tensors=()):

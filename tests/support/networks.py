@@ -1,9 +1,11 @@
 """Random networks of several layers, to try fusion, layouts and the sharing of memory."""
 
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import strategies as st
 
-from roundel.ir import Symbol
+from roundel.ir import DType, Graph, Model, Node, Quantization, Record, Signature, Symbol, Tensor
 from roundel.ir.dims import example
 from roundel.ops.shapes import Padding, Slide
 from tests.support.cases.common import activations, broadcast_from, seeds, window_options
@@ -110,3 +112,49 @@ def small_classifier(dtype=I8, seed=0):
         "RESHAPE", sketch.binary("ADD", first, second), np.array([-1, 1008], np.int32)
     )
     return sketch.case(sketch.weighted("FULLY_CONNECTED", flat, [10, 1008], name="scores"))
+
+
+def exotic_model():
+    """Uses all that both dialects can hold, around operators that Roundel does not know."""
+    blockwise = Record("BlockwiseQuantization", {"scales": 1, "zero_points": -1, "block_size": 32})
+    ranged = Quantization(np.float32([]), np.int64([]), 0, np.float32([-1]), np.float32([2]))
+    segments = Record("Uint8Vector", {"values": np.uint8([0, 1])})
+    axis = {"format": 1, "array_segments_type": 3, "array_segments": segments}
+    sparsity = {"traversal_order": (0,), "dim_metadata": (Record("DimensionMetadata", axis),)}
+    x = Tensor("x é\n", F32, (2,), ranged, extras={"has_rank": True})
+    nibbles = Tensor(
+        "n", DType.UINT4, (3,), replace(Quantization.of(1), details=blockwise), np.uint8([1, 2])
+    )
+    sparse = Tensor(
+        "s",
+        F32,
+        (9,),
+        data=np.zeros(4, np.uint8),
+        extras={"sparsity": Record("SparsityParameters", sparsity)},
+    )
+    state = Tensor("state", F32, (2,), is_variable=True)
+    middle, y = Tensor("", DType.STRING, ()), Tensor("y", F32, (2,))
+    extras = {"custom_options": np.uint8([1, 2, 3]), "debug_metadata_index": 0}
+    nodes = (
+        Node(
+            "CUSTOM",
+            (x, None, nibbles, sparse, state),
+            (middle,),
+            None,
+            0,
+            3,
+            "Mine",
+            extras=extras,
+        ),
+        Node(
+            "STABLEHLO_IOTA", (middle,), (y,), Record("StablehloIotaOptions", {"iota_dimension": 5})
+        ),
+    )
+    graph = Graph((x,), (y,), nodes, "main", (Tensor("unused", F32, ()),), debug_metadata_index=4)
+    return Model(
+        (graph, small_classifier()[0].main),
+        "described",
+        (Signature("serve", 0, (("in", x),), (("out", y),)),),
+        (("note", b"\0\1"), (None, b"old")),
+        (("labels.txt", b"cat\ndog\n"),),
+    )

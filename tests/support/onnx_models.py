@@ -6,6 +6,8 @@ import roundel
 from tests.support.engines import assert_agree
 from tests.support.tools import package
 
+SCALING = "g (float[4] x) => (float[4] y) { y = Mul(x, w) }"
+
 
 def write_onnx(path, text, opset=20, **weights):
     """`text` is a graph in ONNX's own syntax, with any functions after it."""
@@ -56,3 +58,15 @@ def assert_imports(path, *input_sets):
 
 def operators(model):
     return [node.op for graph in model._ir.graphs for node in graph.nodes]
+
+
+def with_external_data(folder, location):
+    onnx, path = package("onnx"), write_onnx(folder / "m.onnx", SCALING, w=np.zeros(4, np.float32))
+    model = onnx.load(path)
+    (weights,) = model.graph.initializer
+    weights.ClearField("raw_data")
+    weights.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": "4", "length": "16"}.items():
+        weights.external_data.add(key=key, value=value)
+    path.write_bytes(model.SerializeToString())
+    return path

@@ -1,0 +1,1 @@
+"""Gives damaged files to every reader. `docs/fuzzing.md` says how to run it."""

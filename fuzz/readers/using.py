@@ -1,0 +1,80 @@
+"""Takes a model that may be damaged as far as it will go."""
+
+import signal
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import roundel
+from roundel.analysis.bench import random_inputs
+from roundel.analysis.summary import summarize
+from roundel.files import PathLike
+from roundel.formats.source import ModelFile
+from roundel.ir import Array, Model
+from roundel.ir.dims import example, example_shape
+from roundel.ops import bind
+from roundel.ops.inference import infer
+from roundel.ops.linking import link
+
+_MOST_ELEMENTS = 10**6
+_MOST_MACS = 10**8
+
+
+class _EndlessLoopError(Exception):
+    pass
+
+
+def use_model(path: PathLike, inputs: Sequence[Array] = ()) -> None:
+    """Loads, saves, describes and runs it. Compiling is slow, so only some models get that far."""
+    file = ModelFile(path)
+    if sum(tensor.size_in_bytes for g in file.model.graphs for tensor in g.tensors) < 10**6:
+        _save_and_load(roundel.Model(file), int(file.digest, 16))
+    summarize(file)
+    if _is_small(file.model):
+        for engine in ("reference", "native")[: 2 if int(file.digest, 16) % 5 < 2 else 1]:
+            run_model(file, engine, inputs)
+
+
+def _save_and_load(model: roundel.Model, choice: int) -> None:
+    """Saving may be refused, but what has been saved must load."""
+    suffix = ("circle", "tflite", "recipe")[choice % 3]
+    with tempfile.TemporaryDirectory() as folder:
+        saved = Path(folder, f"saved.{suffix}")
+        try:
+            model.save(saved, weights=True)
+        except roundel.RoundelError:
+            return
+        try:
+            roundel.load(saved)
+        except roundel.RoundelError as error:
+            raise AssertionError(f"what was saved does not load: {error}") from error
+
+
+def _is_small(model: Model) -> bool:
+    inference = infer(link(model))
+    decided = (n for n in inference.graph.nodes if inference.undecided.isdisjoint(n.outputs))
+    tensors = [t for graph in (inference.graph, *model.graphs) for t in graph.tensors]
+    return all(example(t.size) < _MOST_ELEMENTS for t in tensors) and all(
+        example(bind(node).macs()) < _MOST_MACS for node in decided if node.outputs
+    )
+
+
+def _stop(*_: object) -> None:
+    raise _EndlessLoopError
+
+
+def run_model(file: ModelFile, engine: str, inputs: Sequence[Array] = ()) -> None:
+    """With `inputs` if they fit. A loop may rightly be endless, so it gets a second."""
+    session = roundel.Session(roundel.Model(file), engine=engine)
+    wanted = [(port.dtype.numpy, example_shape(port.shape)) for port in session.inputs]
+    fits = [(array.dtype, array.shape) for array in inputs] == wanted
+    previous = signal.signal(signal.SIGALRM, _stop)
+    try:
+        with suppress(_EndlessLoopError):
+            if any(node.op == "WHILE" for graph in file.model.graphs for node in graph.nodes):
+                signal.setitimer(signal.ITIMER_REAL, 1)
+            session.run(*(inputs if fits else random_inputs(session.inputs)))
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
