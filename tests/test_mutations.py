@@ -11,7 +11,9 @@ from fuzz.readers import sandbox
 from fuzz.readers.case import Original, attempt
 from fuzz.readers.kinds import KINDS, originals_of
 
-CASES = {"flatbuffer": 300, "onnx": 100, "recipe": 100, "package": 100, "arrays": 100}
+CASES = {"flatbuffer": 300} | dict.fromkeys(
+    ["onnx", "recipe", "package", "arrays", "settings"], 100
+)
 
 
 @pytest.mark.parametrize("kind", KINDS)
