@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import roundel
-from roundel.cli.main import main
+from roundel.cli.main import app, main
 from roundel.ir import Model
 from tests.support.engines import assert_agree, interpret
 from tests.support.networks import small_classifier
@@ -20,7 +20,7 @@ from tests.support.sketch import F32, Sketch
 from tests.support.tools import package
 
 MODEL, (X,) = small_classifier()
-COMMANDS = ["demo", "inspect", "run", "bench", "convert", "edit", "partition", "pack", "train"]
+COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 
 
 class Outcome(NamedTuple):
@@ -62,9 +62,10 @@ def test_help_has_an_example(cli, command):
     status, out, _ = cli(f"{command} --help")
     assert status == 0
     assert f"Example: roundel {command}" in out
+    assert command or "...\n" not in out.partition("Commands:")[2], "a summary is cut short"
 
 
-def test_help_loads_neither_numpy_nor_llvm():
+def test_help_loads_nothing_heavy():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "roundel", "--help"],
         capture_output=True,
@@ -72,9 +73,9 @@ def test_help_loads_neither_numpy_nor_llvm():
         check=True,
     )
     assert all(command in done.stdout for command in COMMANDS)
-    assert "typer" in done.stderr
-    assert "numpy" not in done.stderr
-    assert "llvmlite" not in done.stderr
+    loaded = set(re.findall(r"\| +([\w.]+)$", done.stderr, re.M))
+    assert "typer" in loaded
+    assert not loaded & {"numpy", "llvmlite", "rich", "google", "flatbuffers", "roundel.api"}
 
 
 def test_demo(cli):
@@ -237,7 +238,7 @@ def test_a_missing_peer_names_its_extra(cli, monkeypatch):
         ("inspect absent.tflite", "cannot read absent.tflite"),
         ("inspect x.npy", "x.npy is not a TFLite or Circle model"),
         ("run cut.tflite -i x.npy", "cut.tflite: the file is truncated or damaged"),
-        ("run model.tflite", "no input file was given: the model takes 1 input"),
+        ("run model.tflite", "give arrays with -i, samples with --data"),
         ("run model.tflite -i model.tflite", "model.tflite is not a whole .npy or .npz file"),
         ("run model.tflite -i cut.npy", "cut.npy is not a whole .npy or .npz file"),
         ("run model.tflite -i empty", "the folder empty has no .npy or .npz files"),
@@ -245,7 +246,7 @@ def test_a_missing_peer_names_its_extra(cli, monkeypatch):
         ("run model.tflite -i x.npy -o absent/out.npz", "cannot write absent/out.npz"),
         ("bench model.tflite --target z80", "there is no target 'z80'"),
         ("bench model.tflite --against onnxruntime", "ONNX export at model.onnx"),
-        ("convert model.tflite model.h5", "end it in .circle, .tflite or .recipe"),
+        ("convert model.tflite model.h5", "end its name in .circle, .tflite or .recipe"),
     ],
 )
 def test_a_mistake_gets_one_line_and_status_1(cli, tmp_path, line, message):

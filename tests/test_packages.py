@@ -201,7 +201,7 @@ def parts(tmp_path):
 
 def pack_the_chain(parts, path):
     links = [("1:0:0", "0:0:0"), ("1:0", "0:1")]
-    roundel.pack(parts, path, connections=links, outputs=CHAIN["pkg-outputs"])
+    roundel.pack(parts, path, connections=links, pkg_outputs=CHAIN["pkg-outputs"])
 
 
 @pytest.mark.parametrize("name", ["pkg", "pkg.ZIP"])

@@ -168,7 +168,8 @@ def test_the_other_modes_each_take_the_last_ones_file(run):
         return named(ir_of("out.circle"))
 
     assert tensors_after("--data data.npy --record-ranges", "float.tflite")["x"].dtype is F32
-    assert tensors_after("")["x"].dtype is DType.INT8
+    Path("out.circle").rename("ranges.circle")
+    assert tensors_after("", "ranges.circle")["x"].dtype is DType.INT8
     assert tensors_after("--requantize")["x"].dtype is DType.UINT8
     assert tensors_after("--force x=0.5,3")["x"].zero_point == 3
     assert tensors_after("--copy x=layer1")["layer1"].scale == 0.5
@@ -182,9 +183,9 @@ def test_the_other_modes_each_take_the_last_ones_file(run):
         ("--data nan.npy", 1, "nan.npy, sample 7"),
         ("--data wide.npy", 1, "got the shape [40, 9]"),
         ("--data empty", 1, "the folder empty has no files"),
-        ("--data data.npy --to int4", 1, "none of int8"),
+        ("--data data.npy --to int3", 1, "none of int8"),
         ("--data data.npy --config missing.json", 1, "missing.json"),
-        ("--data data.npy -o out.onnx", 1, "end it in .tflite or .circle"),
+        ("--data data.npy -o out.onnx", 1, "end its name in .circle, .tflite"),
         ("--data data.npy --save-config no/such.json", 1, "there is no folder no"),
         ("--data data.npy --save-config out.circle", 1, "end its name in .json"),
         ("--data data.npy --random 3", 2, "not both"),

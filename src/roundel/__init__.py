@@ -15,7 +15,6 @@ from roundel.errors import (
 )
 
 if TYPE_CHECKING:
-    from roundel.api import Model, Session, load, optimize, pack, partition, register_operator
     from roundel.api.comparing import Comparison, Data, Difference, diff
     from roundel.api.exporting import export
     from roundel.api.language import (
@@ -26,6 +25,9 @@ if TYPE_CHECKING:
         diff_text,
         generate,
     )
+    from roundel.api.model import Model, load
+    from roundel.api.optimizing import optimize
+    from roundel.api.packaging import pack, partition
     from roundel.api.quantizing import calibrate, quantize
     from roundel.api.requantizing import (
         copy_quantization,
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
         force_quantization,
         requantize,
     )
+    from roundel.api.session import Session, register_operator
     from roundel.api.tracing import trace
     from roundel.api.training import Training, train
 
@@ -74,25 +77,31 @@ __all__ = [
     "trace",
     "train",
 ]
-#: Where the other names are, those that running a model needs first.
-_MODULES = (
-    "api",
-    "api.language",
-    "api.requantizing",
-    "api.comparing",
-    "api.quantizing",
-    "api.tracing",
-    "api.training",
-    "api.exporting",
-)
+#: The modules of `roundel.api` that have the other names.
+_HOMES = {
+    "model": ("Model", "load"),
+    "session": ("Session", "register_operator"),
+    "comparing": ("Comparison", "Data", "Difference", "diff"),
+    "exporting": ("export",),
+    "language": (
+        *("Generation", "LanguageModel", "TextComparison"),
+        *("convert", "diff_text", "generate"),
+    ),
+    "optimizing": ("optimize",),
+    "packaging": ("pack", "partition"),
+    "quantizing": ("calibrate", "quantize"),
+    "requantizing": ("copy_quantization", "fake_quantize", "force_quantization", "requantize"),
+    "tracing": ("trace",),
+    "training": ("Training", "train"),
+}
 
 
 def __getattr__(name: str) -> object:
     # NumPy and LLVM load on first use, so that `roundel --help` does not wait for them.
-    if name not in __all__:
-        raise AttributeError(f"module 'roundel' has no attribute {name!r}")
-    modules = (import_module(f"roundel.{module}") for module in _MODULES)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"roundel.api.{module}"), name)
+    raise AttributeError(f"module 'roundel' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from roundel.analysis.equalization import channel_factors
 from roundel.analysis.matching import CONVERSIONS, Match, arranged, best_match, match_tensors
-from roundel.analysis.metrics import Difference, Tally, conclude, measure
+from roundel.analysis.metrics import Difference, Tally, conclude, count_right, measure
 from roundel.analysis.pairing import partners
 from roundel.analysis.tapping import Tap, activations, real_values
 from roundel.compiler.program import Port
@@ -117,7 +117,7 @@ class Measuring:
                 # A symmetric grid ends one step short.
                 is_least = theirs[second] <= np.iinfo(theirs[second].dtype).min + 1
                 a = np.where((a < _PADDING) & is_least, b, a)
-            marks = marks or (_marks((a, b), sample.labels) if is_output else ())
+            marks = marks or (count_right((a, b), sample.labels) if is_output else ())
             tallies.append(measure(a, b, is_output=is_output))
         return Totals(tallies, 1, *marks)
 
@@ -133,20 +133,3 @@ def _output_pair(first: Tensor, second: Tensor, ours: Array, theirs: Array) -> _
     if match is None and first.static_shape != second.static_shape:
         raise ModelError(f"the outputs {first} and {second} cannot be compared")
     return _Pair(match or Match(first), second, True)
-
-
-def _marks(scores: tuple[Array, Array], labels: tuple[int, ...]) -> tuple[int, ...]:
-    """The counts for `Totals`, if the outputs have a row of scores for each label."""
-    rows, size = len(labels), scores[0].size
-    if not rows or not size or size / rows not in (1, *scores[0].shape):
-        return ()
-    tables = [score.reshape(rows, -1) for score in scores]
-    classes: float = tables[0].shape[1]
-    if classes > 1:
-        chosen = [table.argmax(axis=1) for table in tables]
-    elif tables[0].dtype.kind == "f":
-        chosen, classes = [table[:, 0] > 0.5 for table in tables], 2
-    else:
-        chosen, classes = [table[:, 0] for table in tables], np.inf
-    strays = sum(not 0 <= label < classes for label in labels)
-    return rows, *(int(np.sum(choice == labels)) for choice in chosen), strays

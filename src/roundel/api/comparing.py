@@ -1,7 +1,6 @@
 """`roundel.diff`, and the names that go with it."""
 
 import os
-from collections.abc import Callable
 from concurrent.futures import Executor
 
 from roundel.analysis.comparison import Comparison, compare
@@ -9,6 +8,7 @@ from roundel.analysis.metrics import Difference
 from roundel.api.model import Model, ir_of
 from roundel.data import Data
 from roundel.files import PathLike
+from roundel.progress import Progress
 
 __all__ = ["Comparison", "Data", "Difference", "diff"]
 
@@ -22,7 +22,7 @@ def diff(
     layers: bool = True,
     threshold: float | None = None,
     executor: Executor | None = None,
-    progress: Callable[[float], None] | None = None,
+    progress: Progress | None = None,
 ) -> Comparison:
     """How far the second model's outputs and layers are from the first's, on the same data.
 

@@ -1,7 +1,8 @@
 """Export to C, for `roundel.export` and its command."""
 
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -12,6 +13,7 @@ from roundel.errors import InputError, OptionError, VerificationError
 from roundel.files import PathLike
 from roundel.formats.source import ModelFile
 from roundel.ir import Array
+from roundel.progress import Progress
 
 _SIZE = re.compile(
     r"\s*(\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,18}(?:\.\d{1,9})?)\s*(?:([km])i?)?b?\s*", re.I
@@ -21,9 +23,15 @@ _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 _MOST_SAMPLES = 32
 
 
+class MismatchError(VerificationError):
+    """The files are written all the same, so that the difference can be looked into."""
+
+    report: dict[str, Any]
+
+
 def export(
     model: Model | PathLike,
-    folder: PathLike,
+    output: PathLike,
     target: str = "portable",
     *,
     name: str | None = None,
@@ -35,6 +43,7 @@ def export(
     data: object = None,
     compiler: str | None = None,
     train: bool | Mapping[str, Any] = False,
+    progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Writes the model as C, and returns the report that `roundel export --json` prints.
 
@@ -43,46 +52,6 @@ def export(
     code is built and run, and results that differ from the reference's raise an error.
     `train` exports a step of training instead, and may hold settings of `roundel.train`.
     """
-    report = write_export(
-        model,
-        folder,
-        target,
-        name=name,
-        ram=ram,
-        blob=blob,
-        shared=shared,
-        signature=signature,
-        verify=verify,
-        data=data,
-        compiler=compiler,
-        train=train,
-    )
-    expect_exact(report)
-    return report
-
-
-def expect_exact(report: dict[str, Any]) -> None:
-    if report["exact"] is False:
-        raise VerificationError(f"the C differs from the reference: {report['difference']}")
-
-
-def write_export(
-    model: Model | PathLike,
-    folder: PathLike,
-    target: str,
-    *,
-    name: str | None,
-    ram: int | str | None,
-    blob: bool,
-    shared: bool,
-    signature: str | None,
-    verify: bool,
-    data: object,
-    compiler: str | None,
-    train: bool | Mapping[str, Any] = False,
-    progress: Callable[[float], None] = lambda _: None,
-) -> dict[str, Any]:
-    """The files are written before they are verified, so that a difference can be looked into."""
     from roundel.data import open_data
     from roundel.firmware import verify as verifying
     from roundel.firmware.code import generate, target_named
@@ -95,7 +64,12 @@ def write_export(
     from roundel.firmware.toolchains import native_toolchain
 
     chosen, limit, source = target_named(target), _bytes(ram), source_of(model)
-    destination = Path(as_path(folder, "a folder"))
+    destination = Path(as_path(output, "a folder"))
+    if destination.suffix.lower() in (".c", ".h") and not os.path.lexists(destination):
+        raise OptionError(
+            f"an export is a folder of files, and {destination} is the name of one file",
+            remedy=f"write to {destination.with_suffix('')}",
+        )
     compiler = None if compiler is None else as_path(compiler, "a compiler")
     if name is None:
         name = name_from(Path(source.name).stem if isinstance(source, ModelFile) else "model")
@@ -128,7 +102,12 @@ def write_export(
     if rig:
         job = Job(code, samples or code.random_samples())
         (verification,) = verifying.verify(
-            rig, [job], steps=True, flash=True, trains=step is not None, progress=progress
+            rig,
+            [job],
+            steps=True,
+            flash=True,
+            trains=step is not None,
+            progress=progress or (lambda _: None),
         )
         if verification.exact and not verification.compared:
             raise InputError(
@@ -136,12 +115,16 @@ def write_export(
                 + f" ({verification.refusal})" * bool(verification.refusal),
                 remedy="give inputs that the model takes, with --data",
             )
-    notes = [*code.notes, *existing.notes(code.blob)]
+    notes = [*code.notes, *existing.notes(code.blob), *(() if step else code.advice())]
     written = [str(destination / file) for file in files]
     found = report(code, rig, verification) | {"files": written, "notes": notes}
     if step:
         runs = verification.runs if verification else []
         found["losses"] = [float(run.outputs[0].sum()) for run in runs if not run.status]
+    if found["exact"] is False:
+        error = MismatchError(f"the C differs from the reference: {found['difference']}")
+        error.report = found
+        raise error
     return found
 
 

@@ -1,6 +1,5 @@
 """Language models: `roundel.convert`, `roundel.generate` and the names that go with them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from roundel.api.model import Model, as_path, load, source_of
@@ -13,36 +12,45 @@ from roundel.llm.generation import Generation, prompt_tokens
 from roundel.llm.predictor import Predictor
 from roundel.llm.sampling import Sampler
 from roundel.llm.scoring import TextComparison
+from roundel.progress import Progress
 
 __all__ = ["Generation", "LanguageModel", "TextComparison", "convert", "diff_text", "generate"]
 
 
 def convert(
-    source: PathLike, output: PathLike | None = None, *, context: int | None = None, seed: int = 0
+    model: PathLike,
+    output: PathLike | None = None,
+    *,
+    weights: bool = False,
+    context: int | None = None,
+    seed: int = 0,
 ) -> Model:
     """The model in a file, in a checkpoint's folder or on the Hugging Face hub.
 
     It is also saved to `output`, if that is given. `context` is how many tokens a language model
-    can hold. `seed` is as for `load`.
+    can hold. `weights` is as for `Model.save`, and `seed` as for `load`.
     """
-    name = as_path(source, "a path, or a name on the hub")
+    name = as_path(model, "a path, or a name on the hub")
     if names_checkpoint(name):
         from roundel.llm.conversion import convert_checkpoint
 
-        model = Model(convert_checkpoint(name, context))
+        converted = Model(convert_checkpoint(name, context))
     else:
-        model = load(name, seed=seed)
+        converted = load(name, seed=seed)
         if context is not None:
             raise OptionError(
                 f"a context is set when a checkpoint is converted, and {name} is none"
             )
     if output is not None:
-        model.save(output)
-    return model
+        converted.save(output, weights=weights)
+    return converted
 
 
 class LanguageModel:
     """A converted language model, made ready to run. The arguments are those of `Session`."""
+
+    #: How many tokens a prompt and its reply may have together.
+    context: int
 
     def __init__(
         self,
@@ -55,7 +63,6 @@ class LanguageModel:
         self._predictor = Predictor(
             source_of(model, mapped=True), threads=threads, engine=engine, target=target
         )
-        #: How many tokens a prompt and its reply may have together.
         self.context = self._predictor.language.context
 
     def generate(
@@ -84,7 +91,7 @@ class LanguageModel:
         *,
         window: int | None = None,
         limit: int | None = None,
-        progress: Callable[[float], None] | None = None,
+        progress: Progress | None = None,
     ) -> float:
         """On a text file, read in windows of 512 tokens. `limit` keeps the first windows only."""
         path = as_path(text, "the path of a text file")
@@ -93,9 +100,16 @@ class LanguageModel:
         )
 
 
-def generate(model: Model | PathLike, prompt: str | Messages, **options: Any) -> Generation:
+def generate(
+    model: Model | PathLike,
+    prompt: str | Messages,
+    *,
+    threads: int = 1,
+    target: str | None = None,
+    **options: Any,
+) -> Generation:
     """Opens the model for one reply. The options are those of `LanguageModel.generate`."""
-    return LanguageModel(model).generate(prompt, **options)
+    return LanguageModel(model, threads, target=target).generate(prompt, **options)
 
 
 def diff_text(
@@ -105,7 +119,7 @@ def diff_text(
     *,
     window: int | None = None,
     limit: int | None = None,
-    progress: Callable[[float], None] | None = None,
+    progress: Progress | None = None,
 ) -> TextComparison:
     """Two language models' perplexities on a text file, and how far their predictions differ."""
     path = as_path(text, "the path of a text file")

@@ -1,11 +1,32 @@
 """`roundel.quantize` and `roundel.calibrate`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
 from roundel.api.model import Model, ir_of
+from roundel.errors import OptionError
 from roundel.files import PathLike
+from roundel.llm.metadata import is_language_model
+from roundel.progress import Progress
+from roundel.quantization import pipeline
+from roundel.quantization.calibration import Calibration
+from roundel.quantization.codes.pipeline import encode
+from roundel.quantization.codes.request import Request
+from roundel.quantization.options import Options, patterns_in
+from roundel.quantization.outcome import Outcome
+from roundel.quantization.scheme import Scheme
+
+
+class _Quantized(Model):
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.model)
+        self._outcome = outcome
+
+
+def outcome_of(model: Model) -> Outcome:
+    """With the layers' types and the error, if `quantize` made it."""
+    return model._outcome if isinstance(model, _Quantized) else Outcome(ir_of(model))
 
 
 def quantize(
@@ -33,20 +54,13 @@ def quantize(
     head_bits: float | None = None,
     group: int | None = None,
     executor: Executor | None = None,
-    progress: Callable[[float], None] | None = None,
+    progress: Progress | None = None,
 ) -> Model:
     """A quantized model, calibrated on `data`: an iterable of input lists, a path or a `Data`.
 
     `to` is int8 unless `config` has another default. Warns if the result is ruined.
     docs/quantization.md explains the options, and docs/binary-codes.md those of q4_0 and BCQ.
     """
-    from roundel.quantization import pipeline
-    from roundel.quantization.calibration import Calibration
-    from roundel.quantization.codes.pipeline import encode
-    from roundel.quantization.codes.request import Request
-    from roundel.quantization.options import Options, patterns_in
-    from roundel.quantization.scheme import Scheme
-
     options = Options(
         Calibration.of(method, percentiles, moving_average),
         optimize=optimize,
@@ -65,10 +79,17 @@ def quantize(
         "output_type": output_type,
         "config": config,
     }
-    if request := Request.of(to, options, types, bits=bits, head_bits=head_bits, group=group):
-        return Model(encode(ir_of(model), data, request, executor, progress).model)
+    request = Request.of(to, options, types, bits=bits, head_bits=head_bits, group=group)
+    original = ir_of(model)
+    if to is None and config is None and is_language_model(original.metadata):
+        raise OptionError(
+            "a language model is not made int8 by default",
+            remedy="choose its format with --to: q4_0, q8_0, or bcq1 to bcq4",
+        )
+    if request:
+        return _Quantized(encode(original, data, request, executor, progress))
     scheme = Scheme.of(to, **types)
-    return Model(pipeline.quantize(ir_of(model), data, scheme, options, executor, progress).model)
+    return _Quantized(pipeline.quantize(original, data, scheme, options, executor, progress))
 
 
 def calibrate(
@@ -79,11 +100,8 @@ def calibrate(
     percentiles: tuple[float, float] = (1, 99),
     moving_average: tuple[int, float] = (16, 0.1),
     executor: Executor | None = None,
-    progress: Callable[[float], None] | None = None,
+    progress: Progress | None = None,
 ) -> Model:
     """The float model with its activations' ranges stored in it, to be quantized without data."""
-    from roundel.quantization import pipeline
-    from roundel.quantization.calibration import Calibration
-
     calibration = Calibration.of(method, percentiles, moving_average)
     return Model(pipeline.record_ranges(ir_of(model), data, calibration, executor, progress))

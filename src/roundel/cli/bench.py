@@ -6,17 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from roundel.cli.console import duration, progress, say, show_json, show_table
-from roundel.cli.options import (
-    AsJson,
-    Bfloat,
-    InputPaths,
-    ModelPath,
-    MoreInputPaths,
-    TargetName,
-    Threads,
-    input_paths,
+from roundel.cli import options
+from roundel.cli.console import (
+    duration,
+    progress,
+    say,
+    show_json,
+    show_table,
 )
+from roundel.cli.destinations import expect_destination
 from roundel.errors import located
 
 if TYPE_CHECKING:
@@ -31,8 +29,8 @@ class Peer(StrEnum):
 
 
 def bench(
-    model: ModelPath,
-    more_inputs: MoreInputPaths = None,
+    model: options.ModelPath,
+    more_inputs: options.MoreInputPaths = None,
     against: Annotated[
         list[Peer] | None,
         typer.Option(
@@ -47,17 +45,21 @@ def bench(
         Path | None,
         typer.Option(metavar="FILE", help="Write the layers' times as a Chrome trace (JSON)."),
     ] = None,
-    inputs: InputPaths = None,
+    inputs: options.InputPaths = None,
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long to measure.")] = 2.0,
-    target: TargetName = "host",
-    threads: Threads = 1,
-    bf16: Bfloat = False,
-    as_json: AsJson = False,
+    target: options.TargetName = "host",
+    threads: options.Threads = 1,
+    bf16: options.Bfloat = False,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Measure a model's latency, on random inputs unless some are given.
+    """Measure a model's latency.
+
+    The inputs are random unless some are given.
 
     Example: roundel bench vww.tflite --against litert --profile
     """
+    paths = options.input_paths(inputs, more_inputs)
+    expect_destination(trace, "trace", keep=[model, *paths])
     from roundel.analysis import profile as profiling
     from roundel.analysis.bench import compare, cpu_name, random_inputs
     from roundel.analysis.input_files import find_samples
@@ -67,7 +69,7 @@ def bench(
     from roundel.runtime.session import Session
     from roundel.runtime.subject import Subject
 
-    sample = find_samples(input_paths(inputs, more_inputs))[0]
+    sample = find_samples(paths)[0]
     file = ModelFile(model)
     with progress("Compiling"):
         session = Session(file, target=target, threads=threads, bf16=bf16)

@@ -1,18 +1,23 @@
-"""Terminal output. Names from a model are shown as text, never as markup or control codes."""
+"""Terminal output. Names from a model are shown as text, never as markup or control codes.
+
+Rich is imported as it is used, since it would double the time that `--help` takes.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _WIDTH_WHEN_PIPED = 200
 
 
-def _console(*, stderr: bool = False) -> Console:
+def _console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _WIDTH_WHEN_PIPED
@@ -24,10 +29,12 @@ def printable(text: object) -> str:
 
 
 def say(text: object = "", style: str = "") -> None:
-    _console().print(Text(printable(text), style), soft_wrap=True)
+    _console().print(printable(text), style=style, soft_wrap=True)
 
 
 def complain(text: object, label: str = "error", colour: str = "red") -> None:
+    from rich.text import Text
+
     line = Text.assemble((f"{label}: ", f"bold {colour}"), printable(text))
     _console(stderr=True).print(line, soft_wrap=True)
 
@@ -42,22 +49,38 @@ def show_json(report: object) -> None:
 
 def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     """A header that starts with ">" has its column aligned to the right."""
+    from rich.table import Table
+
     table = Table(box=None, pad_edge=False)
     for header in headers:
         name = header.removeprefix(">")
         table.add_column(name, justify="left" if name == header else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*map(printable, row))
     _console().print(table)
 
 
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[float], None]]:
     """A bar on a terminal, which pulses until it is told what share is done."""
+    from rich.progress import Progress
+
     console = _console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done: bar.update(task, total=1, completed=done)
+
+
+def show_written(path: Path, as_json: bool) -> None:
+    size = path.stat().st_size
+    if as_json:
+        show_json({"output": str(path), "bytes": size})
+    else:
+        say(f"Wrote {path} ({size:,} bytes)")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def duration(microseconds: float) -> str:

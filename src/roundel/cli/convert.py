@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from roundel.cli.console import progress, say
+from roundel.cli import options
+from roundel.cli.console import progress, show_written
+from roundel.cli.destinations import MODEL, expect_destination
 
 
 def convert(
@@ -16,8 +18,11 @@ def convert(
         ),
     ],
     output: Annotated[
-        Path, typer.Argument(metavar="OUTPUT", help="Ends in .circle, .tflite or .recipe.")
-    ],
+        Path | None, typer.Argument(metavar="OUTPUT", help="Ends in .circle, .tflite or .recipe.")
+    ] = None,
+    flagged: Annotated[
+        Path | None, options.option("--output -o", "FILE", "The same, as in the other commands.")
+    ] = None,
     weights: Annotated[
         bool, typer.Option("--weights", help="Write a recipe that loses nothing, weights included.")
     ] = False,
@@ -32,6 +37,7 @@ def convert(
             help="How many tokens a language model can hold: by default its own, up to 8192.",
         ),
     ] = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """Write a model in another format.
 
@@ -39,6 +45,12 @@ def convert(
 
     Example: roundel convert HuggingFaceTB/SmolLM2-135M-Instruct smol.circle
     """
+    if output and flagged:
+        raise typer.BadParameter("give OUTPUT or -o, but not both")
+    if not (output := output or flagged):
+        raise typer.BadParameter("give OUTPUT, the file to write")
+    loses_weights = output.suffix.lower() == ".recipe" and not weights
+    expect_destination(output, "model", *MODEL, keep=[Path(model)] * loses_weights)
     from roundel.api import language
     from roundel.llm import hub
 
@@ -47,4 +59,4 @@ def convert(
         converted = language.convert(model, context=context, seed=seed)
     with progress("Writing"):
         converted.save(output, weights=weights)
-    say(f"Wrote {output} ({output.stat().st_size:,} bytes)")
+    show_written(output, as_json)

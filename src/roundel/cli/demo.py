@@ -3,8 +3,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from roundel.cli import options
 from roundel.cli.console import duration, progress, say, show_json
-from roundel.cli.options import AsJson
 
 if TYPE_CHECKING:
     from roundel.demo import Demonstration, Trial
@@ -19,9 +19,11 @@ def demo(
         Path | None,
         typer.Option("--output", "-o", metavar="DIR", help="Keep the int8 model and its C here."),
     ] = None,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Run, quantize, compare and export the built-in classifier of handwritten digits.
+    """Try the whole job on a built-in model.
+
+    It runs, quantizes, compares and exports a classifier of handwritten digits.
 
     Example: roundel demo
     """
@@ -73,7 +75,7 @@ def demo(
     say(f"Export    plain C for {DEVICE}: {sizes}")
     say(f"          in {output}" if output else "          `roundel demo -o DIR` keeps the files")
     say()
-    say(f"Next: roundel bench {MODEL} --profile")
+    say(f'Next: roundel bench "{output / MODEL.name if output else MODEL}" --profile')
 
 
 def _show_digits(result: "Demonstration") -> None:

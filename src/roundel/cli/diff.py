@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from roundel.cli import diff_text, options
-from roundel.cli.console import progress, say, show_json, show_table
+from roundel.cli.console import counted, progress, say, show_json, show_table
+from roundel.cli.destinations import PAGE, expect_destination
 
 if TYPE_CHECKING:
     from roundel.api.comparing import Comparison, Difference
@@ -56,7 +57,7 @@ def diff(
     html: options.HtmlPath = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show how far one model's outputs and layers are from another's.
+    """Compare two models' outputs and layers.
 
     Example: roundel diff float.tflite int8.tflite --data held_out.npz --html report.html
 
@@ -73,7 +74,7 @@ def diff(
         raise typer.BadParameter("--window applies to --text, which is not given")
     from roundel.api import comparing
 
-    options.expect_html(html)
+    expect_destination(html, "page", *PAGE)
     samples = options.chosen_data(data, data_format, mean, deviation, resize, limit, random)
     second_samples = None
     if second_data:
@@ -93,8 +94,7 @@ def diff(
     if as_json:
         show_json(comparison.to_json())
         return
-    count = comparison.samples
-    say(f"{second} against {first}, on {count:,} sample{'s' * (count != 1)}", "bold")
+    say(f"{second} against {first}, on {counted(comparison.samples, 'sample')}", "bold")
     say()
     _show_outputs(comparison)
     if comparison.layers:

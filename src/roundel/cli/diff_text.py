@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from roundel.cli.console import progress, say, show_json, show_table
+from roundel.cli.console import counted, progress, say, show_json, show_table
 
 
 def text_in_data(model: Path, data: list[Path] | None) -> Path | None:
@@ -36,7 +36,7 @@ def diff_text(
     if as_json:
         show_json(result.to_json())
         return
-    tokens = f"{result.tokens:,} token{'s' * (result.tokens != 1)}"
+    tokens = counted(result.tokens, "token")
     say(f"{second} against {first}, on {tokens} in windows of {result.window:,}", "bold")
     say()
     before, after = result.perplexity

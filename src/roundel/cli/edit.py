@@ -1,18 +1,15 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from roundel.cli.console import progress, say
-from roundel.cli.options import ModelPath
+from roundel.cli import options
+from roundel.cli.console import progress, say, show_written
+from roundel.cli.destinations import MODEL, expect_destination
 
 
 def edit(
-    model: ModelPath,
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", metavar="FILE", help="Ends in .circle, .tflite or .recipe."),
-    ],
+    model: options.ModelPath,
+    output: options.OutputModel,
     by_id: Annotated[
         list[str] | None,
         typer.Option(metavar="1-3,5", help="Keep just the nodes at these positions, from 0."),
@@ -30,14 +27,18 @@ def edit(
             metavar="SHAPES", help='"[1,2],[3,4]" for all inputs, or "x=[1,2]". -1 is dynamic.'
         ),
     ] = None,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Cut out nodes, change the outputs or set input shapes, in that order.
+    """Cut out nodes, change the outputs or set input shapes.
+
+    Those that are asked for are done in that order.
 
     Example: roundel edit kws.tflite -o batch.tflite --input-shapes "[8,49,10,1]"
     """
     if not (by_id or by_name or outputs or input_shapes):
         raise typer.BadParameter("give --by-id, --by-name, --outputs or --input-shapes")
-    from roundel.api import load
+    expect_destination(output, "model", *MODEL)
+    from roundel.api.model import load
 
     with progress("Editing"):
         edited = load(model)
@@ -48,7 +49,9 @@ def edit(
         if input_shapes:
             edited = edited.with_input_shapes(",".join(input_shapes))
         edited.save(output, weights=True)
-    say(f"Wrote {output} ({output.stat().st_size:,} bytes)")
+    show_written(output, as_json)
+    if as_json:
+        return
     for role, ports in (("input ", edited.inputs), ("output", edited.outputs)):
         for port in ports:
             say(f"{role} {port}")

@@ -4,8 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from roundel.cli import options
-from roundel.cli import train as training
-from roundel.cli.console import progress, say, show_json, show_table
+from roundel.cli.console import counted, progress, say, show_json, show_table
 
 _BAR = 24
 _MOST_OPERATORS = 44
@@ -41,9 +40,7 @@ def export(
     shared: Annotated[
         bool, typer.Option("--shared", help="Also build a shared library for this machine.")
     ] = False,
-    signature: Annotated[
-        str | None, typer.Option(metavar="KEY", help="Export this one of the model's signatures.")
-    ] = None,
+    signature: options.Signature = None,
     verify: Annotated[
         bool,
         typer.Option(
@@ -53,6 +50,11 @@ def export(
         ),
     ] = False,
     data: options.DataPaths = None,
+    data_format: options.DataFormat = None,
+    mean: options.DataMean = None,
+    deviation: options.DataDeviation = None,
+    resize: options.DataResize = None,
+    limit: options.DataLimit = None,
     compiler: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="zig, gcc (arm-none-eabi-gcc for Arm), or a path."),
@@ -60,22 +62,22 @@ def export(
     train: Annotated[
         bool, typer.Option("--train", help="Export a step of training, which can also predict.")
     ] = False,
-    last: training.Last = None,
-    layer: training.Layers = None,
-    batch_size: training.BatchSize = None,
-    optimizer: training.Optimizer = None,
-    momentum: training.Momentum = None,
-    loss: training.Loss = None,
+    last: options.Last = None,
+    layer: options.Layers = None,
+    batch_size: options.BatchSize = None,
+    optimizer: options.Optimizer = None,
+    momentum: options.Momentum = None,
+    loss: options.Loss = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a model as plain C, for a microcontroller or for running without Python.
+    """Write a model as plain C, as for a microcontroller.
 
     Example: roundel export kws.tflite -o kws --target cortex-m4 --verify
     """
-    from roundel.api.exporting import expect_exact, write_export
+    from roundel.api.exporting import MismatchError, export
 
     settings = {
-        "layers": training.chosen_layers(last, layer),
+        "layers": options.chosen_layers(last, layer),
         "batch_size": batch_size,
         "optimizer": optimizer,
         "momentum": momentum,
@@ -83,30 +85,38 @@ def export(
     }
     if not train and any(value is not None for value in settings.values()):
         raise typer.BadParameter("the settings of training apply to --train, which is not given")
-    with progress("Exporting and verifying" if verify or data else "Exporting") as advance:
-        report = write_export(
-            model,
-            output,
-            target,
-            name=name,
-            ram=ram,
-            blob=blob,
-            shared=shared,
-            signature=signature,
-            verify=verify,
-            data=options.chosen_data(data),
-            compiler=compiler,
-            train=settings if train else False,
-            progress=advance,
-        )
+    samples = options.chosen_data(data, data_format, mean, deviation, resize, limit)
+    try:
+        with progress("Exporting and verifying" if verify or data else "Exporting") as advance:
+            report = export(
+                model,
+                output,
+                target,
+                name=name,
+                ram=ram,
+                blob=blob,
+                shared=shared,
+                signature=signature,
+                verify=verify,
+                data=samples,
+                compiler=compiler,
+                train=settings if train else False,
+                progress=advance,
+            )
+    except MismatchError as error:
+        _show(error.report, output, as_json)
+        raise
+    _show(report, output, as_json)
+
+
+def _show(report: dict[str, Any], output: Path, as_json: bool) -> None:
     if as_json:
         show_json(report)
-    else:
-        _show_steps(report)
-        say()
-        _show_totals(report)
-        say(f"Wrote {', '.join(Path(file).name for file in report['files'])} in {output}")
-    expect_exact(report)
+        return
+    _show_steps(report)
+    say()
+    _show_totals(report)
+    say(f"Wrote {', '.join(Path(file).name for file in report['files'])} in {output}")
 
 
 def _show_steps(report: dict[str, Any]) -> None:
@@ -142,7 +152,7 @@ def _show_totals(report: dict[str, Any]) -> None:
         place = f"QEMU's {report['board']}" if report["board"] else "this machine"
         error = report["float_error"]
         within = f", floats to within {error:.1e} of the largest" * bool(error)
-        runs = f"{report['runs']} run{'s' * (report['runs'] > 1)}"
+        runs = counted(report["runs"], "run")
         say(
             f"Built by {report['compiler']}, it equals the reference in {runs} on {place}{within}.",
             "green",

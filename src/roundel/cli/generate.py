@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 from pathlib import Path
@@ -6,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from roundel.cli import options
-from roundel.cli.console import printable, progress, show_json
+from roundel.cli.console import counted, printable, progress, show_json
 
 if TYPE_CHECKING:
     from roundel.api.language import Generation
@@ -54,6 +55,8 @@ def generate(
 
     Example: roundel generate smol.circle "What is the capital of France?" --max-tokens 64
     """
+    if os.path.lexists(prompt) and not os.path.lexists(model):
+        raise typer.BadParameter(f"there is no file {model}: give the model before the prompt")
     from roundel.api.language import LanguageModel
 
     with progress("Opening"):
@@ -87,9 +90,7 @@ def _harmless(text: str) -> str:
 
 def _summary(reply: "Generation") -> str:
     def pace(count: int, rate: float | None) -> str:
-        return f"{count:,} token{'s' * (count != 1)}" + (
-            f" at {rate:,.1f} tokens/s" if rate else ""
-        )
+        return counted(count, "token") + (f" at {rate:,.1f} tokens/s" if rate else "")
 
     return (
         f"Prompt: {pace(len(reply.prompt_tokens), reply.prompt_tokens_per_second)}. "

@@ -3,15 +3,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from roundel.cli.console import say, show_json, show_table
-from roundel.cli.options import AsJson, HtmlPath, ModelPath, expect_html, expect_npz
+from roundel.cli import options
+from roundel.cli.console import progress, say, show_json, show_table
+from roundel.cli.destinations import PAGE, expect_destination
 
 if TYPE_CHECKING:
     from roundel.analysis.summary import Summary
 
 
 def inspect(
-    model: ModelPath,
+    model: options.ModelPath,
     nodes: Annotated[
         bool, typer.Option("--nodes", help="List each node, with its operands and options.")
     ] = False,
@@ -21,10 +22,12 @@ def inspect(
     constants: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the constants to a .npz file.")
     ] = None,
-    html: HtmlPath = None,
-    as_json: AsJson = False,
+    html: options.HtmlPath = None,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Show a model's inputs, outputs, operators and size, and which engines run it.
+    """Show a model's inputs, outputs, operators and size.
+
+    It also says which engines run the model, and what the others lack.
 
     Example: roundel inspect kws.tflite --html kws.html
     """
@@ -33,10 +36,11 @@ def inspect(
     from roundel.formats.arrays import write_arrays
     from roundel.formats.source import ModelFile
 
-    expect_html(html)
-    expect_npz(constants, "constants")
-    file = ModelFile(model)
-    summary = summarize(file)
+    expect_destination(html, "page", *PAGE)
+    expect_destination(constants, "constants", ".npz")
+    with progress("Reading"):
+        file = ModelFile(model)
+        summary = summarize(file)
     lists = {"nodes": contents.list_nodes(file.model)} if nodes else {}
     lists |= {"tensors": contents.list_tensors(file.model)} if tensors else {}
     if constants:

@@ -1,8 +1,11 @@
 """The `roundel` command."""
 
 import io
+import os
 import sys
 import warnings
+from collections.abc import Callable
+from inspect import cleandoc
 from typing import Annotated
 
 import typer
@@ -28,12 +31,39 @@ from roundel.cli import (
 from roundel.cli.console import complain, warn
 from roundel.errors import RoundelError
 
+_FAILURE = 1
+
+
+def _help(command: Callable[..., None]) -> str:
+    """Examples are marked so that they are not wrapped, and can be copied."""
+    return cleandoc(command.__doc__ or "").replace("\nExample:", "\n\b\nExample:")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"roundel {__version__}")
+        raise typer.Exit
+
+
+def roundel(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Compile, quantize and run TFLite, Circle and ONNX models, or export them as C.
+
+    Example: roundel bench model.tflite --against litert
+    """
+
+
 app = typer.Typer(
+    callback=roundel,
+    help=_help(roundel),
     add_completion=False,
-    no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
 for command in (
     demo.demo,
@@ -51,27 +81,37 @@ for command in (
     partition.partition,
     pack.pack,
 ):
-    app.command()(command)
-app.command(context_settings=onecc.SETTINGS)(onecc.onecc)
+    app.command(help=_help(command))(command)
+app.command(help=_help(onecc.onecc), context_settings=onecc.SETTINGS)(onecc.onecc)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"roundel {__version__}")
-        raise typer.Exit
+def _usage_problem(error: typer.TyperException) -> str:
+    problem = error.format_message().removeprefix("Invalid value: ").rstrip(".")
+    if problem.startswith("Got unexpected extra argument"):
+        problem += "; put quotes round text, and commas between numbers"
+    context = getattr(error, "ctx", None)
+    return f"{problem}; see {context.command_path if context else 'roundel'} --help"
 
 
-@app.callback()
-def roundel(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Compile and run TFLite and Circle models.
-
-    Example: roundel bench model.tflite --against litert
-    """
+def _status(words: list[str]) -> int:
+    try:
+        # Given the words, Typer leaves a * or a % in a prompt alone on Windows too.
+        status = app(words or ["--help"], prog_name="roundel", standalone_mode=False)
+        sys.stdout.flush()
+        return int(status or 0)
+    except typer.TyperException as error:
+        complain(_usage_problem(error))
+        return error.exit_code
+    except RoundelError as error:
+        complain(error)
+    except MemoryError:
+        complain("there is not enough free memory for this model and its data")
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            complain(f"{error.filename or 'cannot write'}: {error.strerror or error}")
+        # Python would try again at exit to write what standard output has refused.
+        sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
+    return _FAILURE
 
 
 def main() -> None:
@@ -79,11 +119,4 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A tensor's name may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="roundel")
-    except RoundelError as error:
-        complain(error)
-        sys.exit(1)
-    except MemoryError:
-        complain("there is not enough free memory for this model and its data")
-        sys.exit(1)
+    sys.exit(_status(sys.argv[1:]))

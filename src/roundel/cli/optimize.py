@@ -1,36 +1,22 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from roundel.cli.console import progress, say, show_json, show_table
-from roundel.cli.options import AsJson, InputPaths, ModelPath, MoreInputPaths, input_paths
+from roundel.cli import options
+from roundel.cli.console import progress, say, show_json, show_table, show_written
+from roundel.cli.destinations import MODEL, expect_destination
 
-
-def _list_passes(wanted: bool) -> None:
-    if wanted:
-        from roundel.passes.catalogue import catalogue
-
-        show_table(
-            ["Pass", "Runs", "Changes", "Does"],
-            [[*entry[:3], "; ".join(entry.summaries)] for entry in catalogue()],
-        )
-        raise typer.Exit
-
-
-def _numbers(listed: str) -> list[int]:
-    try:
-        return [int(item) for item in listed.replace(",", " ").split()]
-    except ValueError as error:
-        raise typer.BadParameter(f"{listed!r} is not a list of whole numbers") from error
+if TYPE_CHECKING:
+    from roundel.analysis.optimization import Optimization
 
 
 def optimize(
-    model: ModelPath,
+    model: Annotated[Path | None, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)] = None,
+    more_inputs: options.MoreInputPaths = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="Ends in .circle or .tflite.")
-    ],
-    more_inputs: MoreInputPaths = None,
+        Path | None, options.option("--output -o", "FILE", "Ends in .circle, .tflite or .recipe.")
+    ] = None,
     passes: Annotated[
         list[str] | None,
         typer.Option(
@@ -46,7 +32,7 @@ def optimize(
         bool,
         typer.Option("--verify", help="Compare results before and after, on -i or random inputs."),
     ] = False,
-    inputs: InputPaths = None,
+    inputs: options.InputPaths = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Say why each pass declined the nodes that it did.")
     ] = False,
@@ -67,51 +53,66 @@ def optimize(
     block_map: Annotated[
         str, typer.Option("--sparsify-block-map", metavar="0,1", help="The axes that blocks cut.")
     ] = "",
-    as_json: AsJson = False,
-    _: Annotated[
-        bool, typer.Option("--list", callback=_list_passes, is_eager=True, help="List the passes.")
-    ] = False,
+    as_json: options.AsJson = False,
+    list_passes: Annotated[bool, typer.Option("--list", help="Only list the passes.")] = False,
 ) -> None:
-    """Rewrite a model into a faster one that gives the same results.
+    """Rewrite a model into a faster one with the same results.
 
     Example: roundel optimize mobilenet.onnx -o mobilenet.tflite --verify
     """
-    from roundel.analysis import optimization
+    if list_passes:
+        _list_passes(as_json)
+        return
+    paths = options.input_paths(inputs, more_inputs)
+    if model is None or output is None:
+        raise typer.BadParameter("give MODEL and --output, or --list")
+    expect_destination(output, "model", *MODEL)
     from roundel.analysis.input_files import find_samples
-    from roundel.api import Model
-    from roundel.formats.source import ModelFile
-    from roundel.passes.pipeline import DEFAULT, NHWC_INTERFACE
+    from roundel.analysis.optimization import count_operators
+    from roundel.api.model import Model, ir_of, load
+    from roundel.api.optimizing import optimized
     from roundel.passes.sparsify import sparsified
 
-    names = [name for given in passes or [DEFAULT] for name in given.split(",") if name.strip()]
-    paths = input_paths(inputs, more_inputs)
+    names = passes and [name for given in passes for name in given.split(",") if name.strip()]
     with progress("Optimizing"):
-        original = ModelFile(model).model
-        samples = [sample.read(Model(original).inputs) for sample in find_samples(paths) if paths]
-        result = optimization.optimize(
-            original,
-            [*names, *(NHWC_INTERFACE if nhwc else ())],
-            verify=verify or bool(paths),
-            samples=samples,
-            explain=explain,
-        )
+        original = load(model)
+        samples = [sample.read(original.inputs) for sample in find_samples(paths) if paths]
+        result = optimized(original, names, nhwc=nhwc, verify=samples or verify, explain=explain)
         if sparsify is not None:
             sparse = sparsified(
                 result.model,
                 sparsify,
                 formats=formats.lower().replace(",", " ").split(),
-                traversal_order=_numbers(order),
-                block_size=_numbers(block_size),
-                block_map=_numbers(block_map),
+                traversal_order=options.numbers("--sparsify-traversal-order", order, int),
+                block_size=options.numbers("--sparsify-block-size", block_size, int),
+                block_map=options.numbers("--sparsify-block-map", block_map, int),
             )
             result = result._replace(model=sparse)
-        Model(result.model).save(output, weights=output.suffix.lower() == ".recipe")
+        Model(result.model).save(output, weights=True)
 
-    before, after = (optimization.count_operators(m).total() for m in (original, result.model))
+    nodes = [count_operators(each).total() for each in (ir_of(original), result.model)]
     if as_json:
-        report = result._asdict() | {"model": str(output), "verified": verify or bool(paths)}
-        show_json(report | {"nodes": [before, after]})
+        report = {name: value for name, value in result._asdict().items() if name != "model"}
+        report |= {"verified": verify or bool(paths), "nodes": nodes}
+        show_json({"output": str(output)} | report)
         return
+    _show(result, nodes)
+    if verify or paths:
+        say(f"The results are the same on {'the given' if paths else 'random'} inputs.")
+    show_written(output, as_json)
+
+
+def _list_passes(as_json: bool) -> None:
+    from roundel.passes.catalogue import catalogue
+
+    if as_json:
+        show_json({"passes": [entry._asdict() for entry in catalogue()]})
+    else:
+        rows = ([*entry[:3], "; ".join(entry.summaries)] for entry in catalogue())
+        show_table(["Pass", "Runs", "Changes", "Does"], rows)
+
+
+def _show(result: "Optimization", nodes: list[int]) -> None:
     if result.declined:
         show_table(["Pass", "Declined", "Because"], result.declined)
         say()
@@ -119,10 +120,7 @@ def optimize(
         show_table(["Pass", ">Rewrites"], result.passes.items())
         say()
         changes = [[kind, *counts] for kind, counts in result.operators.items()]
-        show_table(["Operator", ">Before", ">After"], [*changes, ["all", before, after]])
+        show_table(["Operator", ">Before", ">After"], [*changes, ["all", *nodes]])
         say()
     else:
         say("No pass found anything to change.")
-    if verify or paths:
-        say(f"The results are the same on {'the given' if paths else 'random'} inputs.")
-    say(f"Wrote {output} ({output.stat().st_size:,} bytes)")

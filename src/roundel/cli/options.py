@@ -1,19 +1,34 @@
 """Arguments that mean the same in every command that takes them."""
 
-import os
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-
-from roundel.errors import FileError, OptionError
 
 if TYPE_CHECKING:
     from roundel.data import Data
 
+
+def option(flags: str, metavar: str | None, help: str, **more: Any) -> Any:
+    """The help gives the default, if that is worth knowing."""
+    return typer.Option(*flags.split(), metavar=metavar, help=help, show_default=False, **more)
+
+
+class Engine(StrEnum):
+    NATIVE = "native"
+    REFERENCE = "reference"
+
+
+MODEL_HELP = "A .tflite, .circle or .onnx file, a recipe or an nnpackage."
 ModelPath = Annotated[
     Path,
-    typer.Argument(metavar="MODEL", help="A .tflite or .circle file, a recipe or an nnpackage."),
+    typer.Argument(metavar="MODEL", help=MODEL_HELP),
+]
+OutputModel = Annotated[Path, option("--output -o", "FILE", "Ends in .circle, .tflite or .recipe.")]
+EngineName = Annotated[Engine, typer.Option(case_sensitive=False, help="What runs the model.")]
+Signature = Annotated[
+    str | None, option("--signature", "KEY", "One of the model's signatures, if not its first.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 HtmlPath = Annotated[
@@ -46,7 +61,7 @@ InputPaths = Annotated[
     ),
 ]
 #: Lets one -i be followed by several files.
-MoreInputPaths = Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")]
+MoreInputPaths = Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="FILE")]
 
 DataPaths = Annotated[
     list[Path] | None,
@@ -92,18 +107,28 @@ RandomSamples = Annotated[
 ]
 
 
-def expect_html(path: Path | None) -> None:
-    """So that a slip of the arguments cannot put the page in a model's place."""
-    if path and path.suffix.lower() not in (".html", ".htm"):
-        raise OptionError(f"cannot write the page to {path}", remedy="end its name in .html")
-    # Before the long work, not after it.
-    if path and not os.path.isdir(path.parent):  # noqa: PTH112 (Path raises for too long a name)
-        raise FileError(f"cannot write {path}: there is no folder {path.parent}")
+BatchSize = Annotated[int | None, option("--batch-size", "N", "The samples in a step.", min=1)]
+Optimizer = Annotated[str | None, option("--optimizer", "NAME", "adam (the default) or sgd.")]
+Momentum = Annotated[float | None, option("--momentum", "M", "That of sgd, such as 0.9.")]
+Loss = Annotated[
+    str | None,
+    option(
+        "--loss",
+        "NAME",
+        "mse, mae, or cross-entropy: categorical, sparse or binary. By default, what suits.",
+    ),
+]
+Last = Annotated[int | None, option("--last", "N", "Train only the last N layers.", min=1)]
+Layers = Annotated[
+    list[str] | None,
+    option("--layer", "NAME", "Train only this layer or tensor. May be repeated, and hold *."),
+]
 
 
-def expect_npz(path: Path | None, content: str) -> None:
-    if path and path.suffix.lower() != ".npz":
-        raise OptionError(f"cannot write the {content} to {path}", remedy="end its name in .npz")
+def chosen_layers(last: int | None, names: list[str] | None) -> int | list[str] | None:
+    if last and names:
+        raise typer.BadParameter("give --last or --layer, but not both")
+    return last or names or None
 
 
 def chosen_data(
@@ -128,23 +153,24 @@ def chosen_data(
     return Data(
         paths,
         format=format,
-        mean=_decimals("--mean", mean),
-        deviation=_decimals("--deviation", deviation),
+        mean=None if mean is None else numbers("--mean", mean, float),
+        deviation=None if deviation is None else numbers("--deviation", deviation, float),
         resize=resize,
         limit=limit,
     )
 
 
-def _decimals(flag: str, listed: str | None) -> list[float] | None:
-    if listed is None:
-        return None
+def numbers(flag: str, listed: str, kind: type[int] | type[float]) -> list[Any]:
     try:
-        return [float(item) for item in listed.strip("[]()").replace(",", " ").split()]
+        return [kind(item) for item in listed.strip("[]()").replace(",", " ").split()]
     except ValueError as error:
-        raise typer.BadParameter(f"{listed!r} is not a list of numbers", param_hint=flag) from error
+        wanted = "whole numbers" if kind is int else "numbers"
+        raise typer.BadParameter(f"{flag} is {listed!r}, not a list of {wanted}") from error
 
 
 def input_paths(flagged: list[Path] | None, following: list[Path] | None) -> list[Path]:
+    if following and not flagged:
+        raise typer.BadParameter(f"{following[0]}: put -i before an input, or -o before an output")
     if following and len(flagged or ()) != 1:
         raise typer.BadParameter(
             f"{following[0]}: give one -i before all the files, or one before each"

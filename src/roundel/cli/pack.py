@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from roundel.cli.console import progress, say
+from roundel.cli import options
+from roundel.cli.console import progress, say, show_json
 
 
 def pack(
@@ -25,6 +26,7 @@ def pack(
         list[str] | None,
         typer.Option(metavar="END", help="The package's next output. Default: all unconnected."),
     ] = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """Put models in an nnpackage.
 
@@ -32,7 +34,7 @@ def pack(
 
     Example: roundel pack front.circle back.circle --connect 0:0:0=1:0:0 -o both
     """
-    from roundel import api
+    from roundel.api import packaging
 
     connections = []
     for given in connect or ():
@@ -41,11 +43,14 @@ def pack(
             raise typer.BadParameter(f"--connect {given}: write FROM=TO, such as 0:0:0=1:0:0")
         connections += [(source, target) for target in targets.split(",")]
     with progress("Packing"):
-        api.pack(
+        packaging.pack(
             models,
             output,
             connections=connections,
-            inputs=pkg_input or (),
-            outputs=pkg_output or (),
+            pkg_inputs=pkg_input or (),
+            pkg_outputs=pkg_output or (),
         )
-    say(f"Wrote {output}")
+    if as_json:
+        show_json({"output": str(output)})
+    else:
+        say(f"Wrote {output}")

@@ -3,12 +3,12 @@ from typing import Annotated
 
 import typer
 
+from roundel.cli import options
 from roundel.cli.console import progress, say, show_json, show_table
-from roundel.cli.options import AsJson, ModelPath
 
 
 def partition(
-    model: ModelPath,
+    model: options.ModelPath,
     part: Annotated[
         Path, typer.Option(metavar="FILE", help="The .part file, which gives nodes to backends.")
     ],
@@ -22,18 +22,18 @@ def partition(
     default: Annotated[
         str | None, typer.Option(metavar="A", help="In place of the file's default backend.")
     ] = None,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Cut a model into parts for several backends, with files that say how they connect.
+    """Cut a model into parts for several backends.
+
+    Two more files say how the parts connect.
 
     Example: roundel partition kws.circle --part kws.part -o parts
     """
-    from roundel.api.partitioning import write_partition
-    from roundel.formats.source import ModelFile
+    from roundel.api.packaging import write_partition
 
     with progress("Partitioning"):
-        folder = None if output is None else str(output)
-        written = write_partition(ModelFile(model), str(part), folder, backends, default)
+        written = write_partition(model, part, output, backends, default)
     parts = [
         {**entry._asdict(), "backend": backend, "nodes": len(piece.main.nodes)}
         for entry, (backend, piece) in zip(written.connections.parts, written.parts, strict=True)

@@ -1,38 +1,102 @@
 import math
-from collections.abc import Iterator, Sequence
-from enum import StrEnum
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from roundel.cli.console import progress, say, show_json, show_table
-from roundel.cli.options import (
-    AsJson,
-    Bfloat,
-    DataDeviation,
-    DataFormat,
-    DataLimit,
-    DataMean,
-    DataPaths,
-    DataResize,
-    InputPaths,
-    ModelPath,
-    MoreInputPaths,
-    TargetName,
-    Threads,
-    chosen_data,
-    expect_npz,
-    input_paths,
-)
-from roundel.errors import located
+from roundel.cli import options
+from roundel.cli.console import counted, progress, say, show_json, show_table
+from roundel.cli.destinations import expect_destination
 
 _VALUES_SHOWN = 12
 
 
-class Engine(StrEnum):
-    NATIVE = "native"
-    REFERENCE = "reference"
+def run(
+    model: options.ModelPath,
+    more_inputs: options.MoreInputPaths = None,
+    inputs: options.InputPaths = None,
+    data: options.DataPaths = None,
+    data_format: options.DataFormat = None,
+    mean: options.DataMean = None,
+    deviation: options.DataDeviation = None,
+    resize: options.DataResize = None,
+    limit: options.DataLimit = None,
+    random: options.RandomSamples = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A .npz file for output_0, output_1 and so on."
+        ),
+    ] = None,
+    engine: options.EngineName = options.Engine.NATIVE,
+    target: options.TargetName = "host",
+    threads: options.Threads = 1,
+    bf16: options.Bfloat = False,
+    float_io: Annotated[
+        bool, typer.Option("--float-io", help="Quantize float32 inputs and dequantize outputs.")
+    ] = False,
+    signature: options.Signature = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a model on arrays, images or a data set.
+
+    -i takes arrays as they are, or a folder of them. --data converts its samples, and with labels
+    gives the accuracy.
+
+    Example: roundel run kws.tflite -i clip.npy -o scores.npz
+
+    Example: roundel run resnet.tflite --data cat.jpg --mean 127.5 --std 127.5
+    """
+    paths = options.input_paths(inputs, more_inputs)
+    expect_destination(output, "outputs", ".npz", keep=[*paths, *(data or ())])
+    source = options.chosen_data(data, data_format, mean, deviation, resize, limit, random)
+    if source and paths:
+        raise typer.BadParameter(f"give -i or {'--data' if data else '--random'}, but not both")
+    from roundel.api.running import Runs
+    from roundel.api.session import Session
+    from roundel.formats.arrays import write_arrays
+
+    rows: list[dict[str, Any]] = []
+    with progress("Running") as advance:
+        session = Session(
+            model,
+            threads,
+            engine=engine.value,
+            target=target,
+            float_io=float_io,
+            signature=signature,
+            bf16=bf16,
+        )
+        runs = Runs(session, paths, source)
+
+        def results() -> Iterator[tuple[str, Any]]:
+            for key, sample, name, array in runs.outputs(advance):
+                rows.append({"key": key, "sample": sample, "name": name} | _glimpse(array))
+                yield key, array
+
+        if output:
+            write_arrays(output, results())
+        else:
+            deque(results(), maxlen=0)
+    if as_json:
+        show_json({"outputs": rows, "accuracy": runs.accuracy})
+        return
+    _show(rows, with_samples=bool(data))
+    if runs.accuracy is not None:
+        say(f"Accuracy is {runs.accuracy:.2%}: {runs.right:,} of {counted(runs.labels, 'label')}.")
+    if output:
+        say(f"Wrote {output}")
+
+
+def _glimpse(array: Any) -> dict[str, object]:
+    return {
+        "dtype": array.dtype.name,
+        "shape": array.shape,
+        "argmax": int(array.argmax()) if array.size and array.dtype.kind in "biuf" else None,
+        "first_values": list(map(_as_json, array.reshape(-1)[:_VALUES_SHOWN].tolist())),
+    }
 
 
 def _as_json(value: object) -> object:
@@ -41,114 +105,14 @@ def _as_json(value: object) -> object:
     return value if isinstance(value, int | float) and math.isfinite(value) else str(value)
 
 
-def run(
-    model: ModelPath,
-    more_inputs: MoreInputPaths = None,
-    inputs: InputPaths = None,
-    data: DataPaths = None,
-    data_format: DataFormat = None,
-    mean: DataMean = None,
-    deviation: DataDeviation = None,
-    resize: DataResize = None,
-    limit: DataLimit = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="A .npz file for output_0, output_1 and so on."
-        ),
-    ] = None,
-    engine: Annotated[
-        Engine, typer.Option(case_sensitive=False, help="What runs the model.")
-    ] = Engine.NATIVE,
-    target: TargetName = "host",
-    threads: Threads = 1,
-    bf16: Bfloat = False,
-    float_io: Annotated[
-        bool, typer.Option("--float-io", help="Quantize float32 inputs and dequantize outputs.")
-    ] = False,
-    signature: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", help="The signature to run, if not the first graph."),
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Run a model once, once for each file in a folder given to -i, or on each sample of --data.
-
-    Example: roundel run kws.tflite -i clip.npy -o scores.npz
-    """
-    from roundel.analysis.input_files import find_samples
-    from roundel.api import Session
-    from roundel.data import open_data
-    from roundel.formats.arrays import write_arrays
+def _show(rows: list[dict[str, Any]], *, with_samples: bool) -> None:
     from roundel.ir.dims import format_shape
 
-    expect_npz(output, "outputs")
-    paths = input_paths(inputs, more_inputs)
-    source = chosen_data(data, data_format, mean, deviation, resize, limit)
-    if source and paths:
-        raise typer.BadParameter("give -i or --data, but not both")
-    samples = find_samples(paths)
-    report: list[dict[str, Any]] = []
-    with progress("Running") as advance:
-        session = Session(
-            model,
-            engine=engine.value,
-            threads=threads,
-            bf16=bf16,
-            target=target,
-            float_io=float_io,
-            signature=signature,
-        )
-
-        def runs() -> Iterator[tuple[str, object, Sequence[Any]]]:
-            """What each is called among the outputs and in an error, and its inputs."""
-            if source is None:
-                for done, files in enumerate(samples):
-                    yield files.name, files, files.read(session.inputs)
-                    advance((done + 1) / len(samples))
-                return
-            dataset = open_data(source, session.inputs)
-            for done, sample in enumerate(dataset):
-                yield str(done), sample.name, sample.arrays
-                advance((done + 1) / (dataset.count or math.inf))
-
-        def results() -> Iterator[tuple[str, Any]]:
-            for name, place, arrays in runs():
-                session.reset()
-                with located(place):
-                    outputs = session.run(*arrays)
-                for number, (port, array) in enumerate(zip(session.outputs, outputs, strict=True)):
-                    key = f"{name}.output_{number}".removeprefix(".")
-                    first = array.reshape(-1)[:_VALUES_SHOWN]
-                    report.append(
-                        {
-                            "key": key,
-                            "sample": str(place) if name else None,
-                            "name": port.name,
-                            "dtype": array.dtype.name,
-                            "shape": array.shape,
-                            "argmax": int(array.argmax())
-                            if array.size and array.dtype.kind in "biuf"
-                            else None,
-                            "first_values": list(map(_as_json, first.tolist())),
-                        }
-                    )
-                    yield key, array
-
-        if output:
-            write_arrays(output, results())
-        else:
-            for _ in results():
-                pass
-
-    if as_json:
-        show_json({"outputs": report})
-        return
     show_table(
-        ["Sample"] * bool(source) + ["Output", "Name", "Type", ">Argmax", "First values"],
+        ["Sample"] * with_samples + ["Output", "Name", "Type", ">Argmax", "First values"],
         [
             [
-                *[row["sample"]] * bool(source),
+                *[row["sample"]] * with_samples,
                 row["key"],
                 row["name"],
                 row["dtype"] + format_shape(row["shape"]),
@@ -157,8 +121,6 @@ def run(
                     f"{v:.4g}" if isinstance(v, float) else str(v) for v in row["first_values"]
                 ),
             ]
-            for row in report
+            for row in rows
         ],
     )
-    if output:
-        say(f"Wrote {output}")

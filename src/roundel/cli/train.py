@@ -6,85 +6,59 @@ import typer
 
 from roundel.cli import options
 from roundel.cli.console import progress, say, show_json, show_table
-from roundel.errors import FileError, OptionError
+from roundel.cli.destinations import expect_destination
+from roundel.cli.options import option
+from roundel.errors import OptionError
 
 if TYPE_CHECKING:
     from roundel.training.fitting import Progress
 
 
-def _option(kind: str, text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, metavar=kind, help=text, **more)
-
-
-BatchSize = Annotated[int | None, _option("N", "The samples in a step.", "--batch-size", min=1)]
-Optimizer = Annotated[str | None, _option("NAME", "adam (the default) or sgd.", "--optimizer")]
-Momentum = Annotated[float | None, _option("M", "That of sgd, such as 0.9.", "--momentum")]
-Loss = Annotated[
-    str | None,
-    _option(
-        "NAME",
-        "mse, mae, or cross-entropy: categorical, sparse or binary. By default, what suits. "
-        "With commas, one for each output.",
-        "--loss",
-    ),
-]
-Last = Annotated[int | None, _option("N", "Train only the last N layers.", "--last", min=1)]
-Layers = Annotated[
-    list[str] | None,
-    _option("NAME", "Train only this layer or tensor. May be repeated, and hold *.", "--layer"),
-]
-
-
-def chosen_layers(last: int | None, names: list[str] | None) -> int | list[str] | None:
-    if last and names:
-        raise typer.BadParameter("give --last or --layer, but not both")
-    return last or names or None
-
-
 def train(
     model: options.ModelPath,
     output: Annotated[
-        Path | None, _option("FILE", "The trained model: .circle or .tflite.", "--output", "-o")
+        Path | None, option("--output -o", "FILE", "The trained model: .circle or .tflite.")
     ] = None,
     data: options.DataPaths = None,
     targets: Annotated[
         list[Path] | None,
-        _option("FILE", "A .npy file for each output, if the data has no `y`.", "--targets"),
+        option("--targets", "FILE", "A .npy file for each output, if the data has no `y`."),
     ] = None,
     validation: Annotated[
         str | None,
-        _option(
-            "PATH|SHARE", "Data to judge each epoch by, or a share such as 0.2.", "--validation"
+        option(
+            "--validation", "PATH|SHARE", "Data to judge each epoch by, or a share such as 0.2."
         ),
     ] = None,
-    epochs: Annotated[int | None, _option("N", "Passes over the data.", "--epochs", min=1)] = None,
-    batch_size: BatchSize = None,
-    optimizer: Optimizer = None,
+    epochs: Annotated[int | None, option("--epochs", "N", "Passes over the data.", min=1)] = None,
+    batch_size: options.BatchSize = None,
+    optimizer: options.Optimizer = None,
     learning_rate: Annotated[
-        float | None, _option("RATE", "0.001 by default.", "--learning-rate", "--lr")
+        float | None, option("--learning-rate --lr", "RATE", "0.001 by default.")
     ] = None,
     schedule: Annotated[
-        str | None, _option("NAME", "How the rate falls: constant or cosine.", "--schedule")
+        str | None, option("--schedule", "NAME", "How the rate falls: constant or cosine.")
     ] = None,
-    momentum: Momentum = None,
-    loss: Loss = None,
-    last: Last = None,
-    layer: Layers = None,
+    momentum: options.Momentum = None,
+    loss: options.Loss = None,
+    last: options.Last = None,
+    layer: options.Layers = None,
     metric: Annotated[
         list[str] | None,
-        _option("NAME", "accuracy, mse, mae or categorical. May be repeated.", "--metric"),
+        option("--metric", "NAME", "accuracy, mse, mae or categorical. May be repeated."),
     ] = None,
     checkpoint: Annotated[
-        Path | None, _option("FILE", "Keep the run here, and go on from it.", "--checkpoint")
+        Path | None, option("--checkpoint", "FILE", "Keep the run here, and go on from it.")
     ] = None,
     checkpoint_every: Annotated[
-        int | None, _option("N", "The steps between checkpoints.", "--checkpoint-every", min=1)
+        int | None, option("--checkpoint-every", "N", "The steps between checkpoints.", min=1)
     ] = None,
     shuffle: Annotated[
         bool, typer.Option(help="Take the samples in a new order each epoch.")
     ] = True,
-    seed: Annotated[int, _option("N", "Decides that order.", "--seed", min=0)] = 0,
-    threads: Annotated[int, _option("N", "The most threads to use.", "--threads", min=1)] = 1,
+    seed: Annotated[int, option("--seed", "N", "Decides that order.", min=0)] = 0,
+    threads: options.Threads = 1,
+    engine: options.EngineName = options.Engine.NATIVE,
     data_format: options.DataFormat = None,
     mean: options.DataMean = None,
     deviation: options.DataDeviation = None,
@@ -108,7 +82,9 @@ def train(
         return
     if output is None or not data:
         raise typer.BadParameter("give --data and --output, or --list")
-    _expect_writable(output, checkpoint)
+    expect_destination(output, "model", ".circle", ".tflite", keep=data)
+    if checkpoint and os.path.realpath(checkpoint) == os.path.realpath(output):
+        raise OptionError("the checkpoint and the output are the same file")
     held_out: object = None
     if validation is not None:
         try:
@@ -134,7 +110,7 @@ def train(
             schedule=schedule,
             momentum=momentum,
             loss=loss,
-            layers=chosen_layers(last, layer),
+            layers=options.chosen_layers(last, layer),
             validation=held_out,
             metrics=metric or None,
             checkpoint=checkpoint,
@@ -142,6 +118,7 @@ def train(
             shuffle=shuffle,
             seed=seed,
             threads=threads,
+            engine=engine.value,
             progress=report,
         )
     result.save(output)
@@ -151,18 +128,6 @@ def train(
     else:
         how = f"by {settings['optimizer']} on {settings['loss']}"
         say(f"Wrote {output}: {len(settings['layers'])} tensors trained {how}")
-
-
-def _expect_writable(output: Path, checkpoint: Path | None) -> None:
-    """Before the long work, not after it."""
-    if output.suffix.lower() not in (".circle", ".tflite"):
-        raise OptionError(
-            f"cannot write the model to {output}", remedy="end its name in .circle or .tflite"
-        )
-    if not os.path.isdir(output.parent):  # noqa: PTH112 (Path raises for too long a name)
-        raise FileError(f"cannot write {output}: there is no folder {output.parent}")
-    if checkpoint and os.path.realpath(checkpoint) == os.path.realpath(output):
-        raise OptionError("the checkpoint and the output are the same file")
 
 
 def _show_layers(model: Path, as_json: bool) -> None:

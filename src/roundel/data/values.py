@@ -87,6 +87,8 @@ class Converter:
     def _real(self, array: Array, pixels: bool) -> Array:
         if self._data.is_scaled:
             mean, deviation = self._data.mean, self._data.deviation
+            if (pixels or array.dtype == np.uint8) and 0 < max(mean) < 1 and max(deviation) < 1:
+                self._warn_of_unit_scale()
             array = (array - self._by_channel(mean, array)) / self._by_channel(deviation, array)
         elif array.dtype.kind in "iu":
             array = self._from_integers(array, pixels)
@@ -122,6 +124,17 @@ class Converter:
             f"but input {self.port} does not have {len(numbers)} channels"
         )
 
+    def _warn_of_unit_scale(self) -> None:
+        """PyTorch's means and deviations are for pixels that have been divided by 255."""
+        mean, deviation = (
+            ",".join(f"{255 * number:g}" for number in numbers)
+            for numbers in (self._data.mean, self._data.deviation)
+        )
+        self._warn(
+            "pixels run from 0 to 255, but the mean and deviation seem to be for 0 to 1; if so, ",
+            f"give --mean {mean} --std {deviation}",
+        )
+
     def _warn_of_clipping(self, real: Array) -> None:
         for port in self._ports:
             if port.scale is not None and real.size and not self._warned:
@@ -133,7 +146,7 @@ class Converter:
                         "sample lies outside that; if the data has another scale, "
                     )
 
-    def _warn(self, problem: str) -> None:
+    def _warn(self, problem: str, remedy: str = _SCALING) -> None:
         if not self._warned:
-            warnings.warn(problem + _SCALING, stacklevel=1)
+            warnings.warn(problem + remedy, stacklevel=1)
         self._warned = True

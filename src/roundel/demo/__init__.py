@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roundel.analysis.bench import Latency, time_in_turns
-from roundel.api import Session
 from roundel.api.comparing import Comparison, diff
 from roundel.api.exporting import export
 from roundel.api.quantizing import quantize
+from roundel.api.session import Session
 from roundel.formats.arrays import read_arrays
 from roundel.ir import Array
 

@@ -11,7 +11,7 @@ from roundel.firmware.plan import Plan
 from roundel.firmware.project import print_cmake, print_example
 from roundel.firmware.samples import random_samples
 from roundel.firmware.source import print_source
-from roundel.ir import Array, Graph, Model
+from roundel.ir import Array, DType, Graph, Model
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.options import one_of
 from roundel.runtime.host import choose_target
@@ -19,6 +19,13 @@ from roundel.runtime.subject import Subject
 
 #: Offsets and the distances between them then fit 32 bits.
 _MOST_BYTES = 1 << 30
+_WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
+#: Cores that run another's code.
+_RELATIVES = {
+    **dict.fromkeys(["cortex-m0+", "cortex-m0plus", "cortex-m3", "cortex-m23"], "cortex-m0"),
+    **dict.fromkeys(["cortex-m4f", "cortex-m7", "cortex-m33"], "cortex-m4"),
+    "cortex-m85": "cortex-m55",
+}
 
 
 class Code(NamedTuple):
@@ -32,6 +39,18 @@ class Code(NamedTuple):
     def blob(self) -> bytes | None:
         return self.files.get(f"{self.plan.name}.weights")
 
+    def advice(self) -> list[str]:
+        target = self.plan.target.name
+        weighted = (node for node in self.graph.nodes if node.op in _WEIGHTED)
+        if target in DEVICES.keys() - {"portable"} and any(
+            node.outputs[0].dtype is DType.FLOAT32 for node in weighted
+        ):
+            return [
+                f"Layers compute in floats, which are large and slow on {target}: "
+                "`roundel quantize` makes an int8 model."
+            ]
+        return []
+
     def random_samples(self) -> list[list[Array]]:
         fixed = {g.input: g.example for g in self.plan.guards if g.input is not None}
         return random_samples(self.graph.inputs, fixed)
@@ -40,6 +59,7 @@ class Code(NamedTuple):
 def target_named(name: object) -> Target:
     """`host` is the best that this CPU has, and a desktop target's own name picks that one."""
     known = TARGETS | DEVICES
+    name = _RELATIVES.get(str(name).strip().lower().replace("_", "-"), name)
     chosen = one_of("the target", name, [*DEVICES, "host", *TARGETS])
     return choose_target("host") if chosen == "host" else known[chosen]
 

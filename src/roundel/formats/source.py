@@ -13,6 +13,7 @@ from roundel.errors import FileError, located
 from roundel.files import PathLike, reading
 from roundel.formats.content import Content, rest_of
 from roundel.formats.dialect import Dialect
+from roundel.formats.foreign import explaining
 from roundel.ir import Model
 from roundel.ir.mapping import drop_pages
 from roundel.options import whole_number
@@ -63,10 +64,10 @@ class ModelFile:
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if the path may not be read)
             from roundel.formats.package.members import open_folder
 
-            with located(self.name):
+            with explaining(self.name), located(self.name):
                 self._folder = open_folder(Path(path))
             return
-        with reading(path) as file:
+        with explaining(self.name), reading(path) as file:
             header = file.read(_HEADER_BYTES)
             self.dialect = Dialect.of(header)
             self.format = self._recognize(header)
@@ -179,4 +180,6 @@ class ModelFile:
         from roundel.formats.package.members import open_zip
         from roundel.formats.package.reader import read_package
 
-        return read_package(self._folder or open_zip(self.content)), False
+        with explaining(self.name):
+            package = self._folder or open_zip(self.content)
+        return read_package(package), False

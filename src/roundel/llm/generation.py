@@ -61,14 +61,18 @@ class Generation:
     Its attributes cover what has been written so far. `text` is the whole, so it runs the rest.
     """
 
+    prompt_tokens: tuple[int, ...]
+    #: The reply's, without the token that stopped it.
+    tokens: list[int]
+    #: "end", "max_tokens" or "context", once it is complete.
+    stop_reason: str | None
+
     def __init__(
         self, predictor: Predictor, prompt: list[int], sampler: Sampler, max_tokens: int | None
     ) -> None:
         self.prompt_tokens = tuple(prompt)
-        #: The reply's, without the token that stopped it.
-        self.tokens: list[int] = []
-        #: "end", "max_tokens" or "context", once it is complete.
-        self.stop_reason: str | None = None
+        self.tokens = []
+        self.stop_reason = None
         self._prompt_seconds = self._step_seconds = 0.0
         self._steps = 0
         self._written: list[str] = []

@@ -10,7 +10,7 @@ from functools import cache
 from llvmlite import binding as llvm
 
 from roundel.errors import OptionError
-from roundel.lang.targets import TARGETS, Target
+from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.lang.targets.x86 import BFLOAT_FEATURE
 
 MOST_THREADS = 64
@@ -60,8 +60,14 @@ def available_targets() -> list[Target]:
 
 def choose_target(name: str | None) -> Target:
     available = available_targets()
+    name = None if name is None else str(name).strip().lower().replace("_", "-")
     if name in (None, "host"):
         return available[0]
+    if name in DEVICES.keys() - TARGETS.keys():
+        raise OptionError(
+            f"{name} is a microcontroller, and this runs models on the computer itself",
+            remedy=f"use roundel export --target {name} --verify",
+        )
     if name not in (target.name for target in available):
         problem = "this CPU cannot run the target" if name in TARGETS else "there is no target"
         choices = ", ".join(target.name for target in available)

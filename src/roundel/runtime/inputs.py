@@ -45,10 +45,9 @@ def _checked(port: Port, item: object) -> Array:
     if array.dtype.newbyteorder("=") != dtype:
         raise InputError(f"input {port} got {array.dtype.name} data", remedy=_retyping(port, array))
     if array.ndim != len(port.shape) or any(map(surely_differ, port.shape, array.shape)):
-        lacks_batch = array.shape == port.shape[1:] and not surely_differ(port.shape[0], 1)
         raise InputError(
             f"input {port} got the shape {format_shape(array.shape)}",
-            remedy="add the batch axis, as in x[None]" if lacks_batch else "",
+            remedy=_reshaping(port, array),
         )
     return np.require(array, dtype, ["C", "A"]).view(dtype)
 
@@ -61,6 +60,19 @@ def _as_bytes(port: Port, texts: Array) -> Array:
             )
         texts[place] = text.encode(errors="backslashreplace") if isinstance(text, str) else text
     return texts
+
+
+def _reshaping(port: Port, array: Array) -> str:
+    def fits(shape: Sequence[int]) -> bool:
+        return len(shape) == len(port.shape) and not any(map(surely_differ, port.shape, shape))
+
+    if fits((1, *array.shape)):
+        return "add the batch axis, as in x[None]"
+    batched, text = (array[None], "x[None]") if array.ndim == 3 else (array, "x")
+    for layout, axes in (("NCHW", (0, 3, 1, 2)), ("NHWC", (0, 2, 3, 1))):
+        if batched.ndim == 4 and fits(batched.transpose(axes).shape):
+            return f"the model seems to take {layout}, as {text}.transpose{axes} would be"
+    return ""
 
 
 def _retyping(port: Port, array: Array) -> str:

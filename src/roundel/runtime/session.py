@@ -21,6 +21,9 @@ class Session:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     signatures: tuple[str, ...]
+    engine: str
+    target: str | None
+    threads: int
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ _COMMANDS = {name.removeprefix("one-").replace("-", " "): tool for name, tool in
 _COMMANDS["create-quant-dataset"] = CreateQuantDataset
 #: On a command line, everything that a launcher does not know belongs to its program.
 _ONLY_IN_FILES = ("command", "backends")
+_FILE_FLAGS = {".cfg": "-C", ".json": "-W"}
 
 
 class UsageError(OptionError):
@@ -34,6 +35,8 @@ def plan_command(words: Sequence[str], choices: Choices) -> Step:
     """`words` start with the name of the command."""
     length = 2 if words[0] == "import" else 1
     command, words = " ".join(words[:length]), list(words[length:])
+    if flag := _FILE_FLAGS.get(Path(command).suffix.lower()):
+        raise UsageError(f"{command} is no command", remedy=f"put {flag} before it")
     if command not in _COMMANDS:
         raise _as_usage(unknown("command", command, _COMMANDS))
     kind = _COMMANDS[command]

@@ -9,7 +9,7 @@ import numpy as np
 
 from roundel.compat.onecc import tensorflow
 from roundel.compat.onecc.keys import key, split_list, whole_numbers
-from roundel.compat.onecc.tool import Advance, Conversion, warn, write_circle
+from roundel.compat.onecc.tool import Conversion, warn, write_circle
 from roundel.errors import FileError, OptionError, located
 from roundel.files import replacing
 from roundel.formats.dialect import Dialect
@@ -18,6 +18,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Model, Tensor
 from roundel.ops.inference import check_model
 from roundel.passes.rules.interface import single_batch
+from roundel.progress import Progress
 
 _TENSORFLOW_KEYS = (
     *("input_arrays", "input_shapes", "output_arrays"),
@@ -39,7 +40,7 @@ class ImportTflite(Conversion):
     example = "-i kws.tflite -o kws.circle"
     idle_keys = _TENSORFLOW_KEYS
 
-    def run(self, advance: Advance) -> Iterator[str]:
+    def run(self, progress: Progress) -> Iterator[str]:
         file = ModelFile(self.input_path)
         yield write_circle(file.model, self.output_path, external_buffers=file.external_buffers)
 
@@ -61,7 +62,7 @@ class ImportOnnx(Conversion):
     disable_ext: bool = key("Likewise.", False)
     experimental_disable_batchmatmul_unfold: bool = key("None is unfolded in any case.", False)
 
-    def run(self, advance: Advance) -> Iterator[str]:
+    def run(self, progress: Progress) -> Iterator[str]:
         unrolled = ["RNN"] * self.unroll_rnn + ["LSTM"] * self.unroll_lstm
         model = ModelFile(self.input_path, unrolled=unrolled).model
         if self.dynamic_batch_to_single_batch:
@@ -112,7 +113,7 @@ class ImportTf(_FromTensorFlow):
         "What the input is.", "graph_def", bare_choices=True
     )
 
-    def run(self, advance: Advance) -> Iterator[str]:
+    def run(self, progress: Progress) -> Iterator[str]:
         if self.model_format == "graph_def":
             content = self.frozen_graph.converted(self.converter_version)
         else:
@@ -127,7 +128,7 @@ class ImportBcq(_FromTensorFlow):
     name = "one-import-bcq"
     example = "-i bcq.pb -I Placeholder -O MatMul -o bcq.circle"
 
-    def run(self, advance: Advance) -> Iterator[str]:
+    def run(self, progress: Progress) -> Iterator[str]:
         graph = self.frozen_graph
         bundles = _bundles(graph.node_names(), self.input_path)
         # The converter keeps only what an output needs.

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 from roundel.compat.onecc.keys import Entries, Key, folded, key, split_list, unknown
-from roundel.compat.onecc.tool import Advance, Tool
+from roundel.compat.onecc.tool import Tool
 from roundel.errors import OptionError, RoundelError, UnsupportedError, nearest_hint
+from roundel.progress import Progress
 
 
 def _launch(program: str, arguments: Sequence[str]) -> None:
@@ -90,7 +91,7 @@ class Backend(Launcher):
             raise OptionError(f"it has no command for the backend {name!r:.80}")
         return replace(self, commands=commands)
 
-    def run(self, advance: Advance) -> Iterator[str]:
+    def run(self, progress: Progress) -> Iterator[str]:
         target = ["--target", self.target] if self.target else []
         for name, words in self.commands.items():
             _launch(name + self.program_suffix, [*target, *words])
@@ -125,7 +126,7 @@ class Infer(Launcher):
     driver: str = key("The program to run.", short="d")
     post_process: str = key("The script and its arguments.", "", spelling="post-process")
 
-    def run(self, advance: Advance) -> Iterator[str]:
+    def run(self, progress: Progress) -> Iterator[str]:
         _launch(self.driver, [*self.arguments, *self.command.split()])
         if self.post_process:
             _launch(sys.executable, self.post_process.split())

@@ -9,7 +9,7 @@ import numpy as np
 from roundel.analysis.optimization import optimize
 from roundel.compat.onecc.keys import Entries, Key, key, keys_of, split_list, whole_numbers
 from roundel.compat.onecc.origins import with_origins
-from roundel.compat.onecc.tool import Advance, Conversion, warn, write_circle
+from roundel.compat.onecc.tool import Conversion, warn, write_circle
 from roundel.formats.source import ModelFile
 from roundel.ir import DType, Model, Node, Tensor
 from roundel.ops.activation import Activation
@@ -20,6 +20,7 @@ from roundel.passes.expansion import Expansion, expand
 from roundel.passes.pipeline import NHWC_INTERFACE
 from roundel.passes.sparsify import sparsified
 from roundel.passes.surgery import with_outputs
+from roundel.progress import Progress
 
 _PASSES = {entry.name: Key(entry.name, bool, entry.summaries[0]) for entry in catalogue()}
 _TO_NHWC = "convert_nchw_to_nhwc"
@@ -59,7 +60,7 @@ class Optimize(Conversion):
     def _given(self, name: str) -> Any:
         return name in self.passes if name in _PASSES else getattr(self, name)
 
-    def run(self, advance: Advance) -> Iterator[str]:
+    def run(self, progress: Progress) -> Iterator[str]:
         file = ModelFile(self.input_path)
         model = file.model
         if self.change_outputs:

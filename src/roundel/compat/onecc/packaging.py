@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from roundel import api
+from roundel.api.model import load
+from roundel.api.packaging import pack, partition
 from roundel.compat.onecc.keys import key
-from roundel.compat.onecc.tool import Advance, Conversion, Tool
+from roundel.compat.onecc.tool import Conversion, Tool
+from roundel.progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,9 +19,9 @@ class Pack(Conversion):
     name = "one-pack"
     example = "-i kws.circle -o packages"
 
-    def run(self, advance: Advance) -> Iterator[str]:
-        model, package = api.load(self.input_path), self.output_path / self.input_path.stem
-        api.pack(model, package)
+    def run(self, progress: Progress) -> Iterator[str]:
+        model, package = load(self.input_path), self.output_path / self.input_path.stem
+        pack(model, package)
         yield f"Wrote {package}"
 
 
@@ -40,8 +42,8 @@ class Partition(Tool):
     def logged_file(self) -> Path:
         return Path(self.part_file.name)
 
-    def run(self, advance: Advance) -> Iterator[str]:
-        connections = api.partition(
+    def run(self, progress: Progress) -> Iterator[str]:
+        connections = partition(
             self.work_path / self.input_file,
             self.work_path / self.part_file,
             self.work_path,

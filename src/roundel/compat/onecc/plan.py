@@ -15,8 +15,9 @@ from roundel.compat.onecc.optimizing import Optimize
 from roundel.compat.onecc.packaging import Pack, Partition
 from roundel.compat.onecc.presets import preset
 from roundel.compat.onecc.quantizing import Quantize
-from roundel.compat.onecc.tool import Advance, Tool, warn
+from roundel.compat.onecc.tool import Tool, warn
 from roundel.errors import OptionError, located, nearest_hint
+from roundel.progress import Progress
 
 _KINDS: tuple[type[Tool], ...] = (
     *(ImportBcq, ImportOnnx, ImportTf, ImportTflite),
@@ -40,10 +41,10 @@ class Step(NamedTuple):
     place: str
     environment: Mapping[str, str] = {}
 
-    def run(self, advance: Advance) -> list[str]:
+    def run(self, progress: Progress) -> list[str]:
         """Returns the lines to show."""
         with located(self.place), _exported(self.environment):
-            return self.tool.perform(advance)
+            return self.tool.perform(progress)
 
 
 @contextmanager

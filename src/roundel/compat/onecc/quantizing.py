@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Literal
 
 from roundel.analysis.comparison import compare
-from roundel.api import Model as PublicModel
+from roundel.api.model import Model as PublicModel
 from roundel.compat.onecc.documents import JsonObject
 from roundel.compat.onecc.keys import key
 from roundel.compat.onecc.origins import with_origins
-from roundel.compat.onecc.tool import Advance, Conversion, Tool, warn, write_circle
+from roundel.compat.onecc.tool import Conversion, Tool, warn, write_circle
 from roundel.data import Data, Dataset, open_data
 from roundel.data.hdf5 import pack_list
 from roundel.errors import FileError, OptionError, located
 from roundel.files import replacing
 from roundel.formats.source import ModelFile
 from roundel.ir import Model
+from roundel.progress import Progress
 from roundel.quantization.applying import apply
 from roundel.quantization.bisection import bisect, check_bisection
 from roundel.quantization.calibration import Calibration, calibrate
@@ -132,10 +133,10 @@ class Quantize(Conversion):
         percentiles = self.min_percentile, self.max_percentile
         return Calibration(self.mode, *percentiles, self.moving_avg_batch, self.moving_avg_const)
 
-    def run(self, advance: Advance) -> Iterator[str]:
+    def run(self, progress: Progress) -> Iterator[str]:
         source = ModelFile(self.input_path).model
         changed = None if self.ampq else self._changed(source)
-        result = changed or (yield from self._quantized(source, advance))
+        result = changed or (yield from self._quantized(source, progress))
         result = with_origins(result, source if self.generate_profile_data else None)
         # Whatever is wrong with the test data shows before the output is replaced.
         findings = list(self._evaluate(source, result)) if self.evaluate_result else []
@@ -154,7 +155,7 @@ class Quantize(Conversion):
             return fake_quantize(model)
         return requantize(model) if self.requantize else None
 
-    def _quantized(self, source: Model, advance: Advance) -> Generator[str, None, Model]:
+    def _quantized(self, source: Model, progress: Progress) -> Generator[str, None, Model]:
         scheme = Scheme.of(
             self.quantized_dtype,
             granularity=self.granularity or ("channel" if self.ampq else None),
@@ -173,7 +174,7 @@ class Quantize(Conversion):
             yield from self._keep(model, ".weights_fake_quant.circle")
         elif self.ampq_algorithm == "bisection":
             check_bisection(scheme, self.ampq_qerror_ratio, self._side)
-        ranges = calibrate(model, data, self._calibration(), progress=advance)
+        ranges = calibrate(model, data, self._calibration(), progress=progress)
         yield from self._keep(with_recorded(model, ranges), ".minmax_recorded.circle")
         if self.ampq:
             scheme = self._mixed(model, ranges, data, scheme)
@@ -241,6 +242,6 @@ class CreateQuantDataset(Tool):
     data_list: Path = key("A line for each sample, with a file for each input.", short="l")
     output_path: Path = key("Where to write.", short="p")
 
-    def run(self, advance: Advance) -> Iterator[str]:
+    def run(self, progress: Progress) -> Iterator[str]:
         count = pack_list(self.data_list, self.output_path, raw=self.input_data_format == "rawdata")
         yield f"Wrote {self.output_path} ({count} sample{'s' * (count != 1)})"

@@ -3,11 +3,11 @@
 
 import shlex
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 from roundel.compat.onecc.keys import Entries, Key, folded, key, keys_of, unknown
 from roundel.errors import FileError, OptionError, RoundelError
@@ -15,9 +15,7 @@ from roundel.files import replacing
 from roundel.formats.dialect import Dialect
 from roundel.formats.writer import file_pieces
 from roundel.ir import Model
-
-#: Is told what share of the work is done.
-Advance: TypeAlias = Callable[[float], None]
+from roundel.progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,15 +60,15 @@ class Tool:
         """The log has this name, with `.log` added."""
         return None
 
-    def run(self, advance: Advance) -> Iterator[str]:
+    def run(self, progress: Progress) -> Iterator[str]:
         """Does the work, and yields what there is to say of it."""
         raise NotImplementedError
 
-    def perform(self, advance: Advance) -> list[str]:
+    def perform(self, progress: Progress) -> list[str]:
         """Runs, and writes the log whether or not that succeeds. Returns the lines to show."""
         log = [self._command_line()]
         try:
-            for line in self.run(advance):
+            for line in self.run(progress):
                 log.append(line)
         except RoundelError as error:
             with suppress(FileError):

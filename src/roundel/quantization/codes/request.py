@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
-from pathlib import Path
 
 from roundel.errors import OptionError
 from roundel.ir import DType
@@ -43,6 +42,11 @@ class Request:
 
         `others` are those that only the other kinds have, and are None unless they are given.
         """
+        if str(to).lower().replace("-", "") in ("4", "4bit", "int4", "q4"):
+            raise OptionError(
+                f"there are several types of 4 bits, and {to!r} names none",
+                remedy="choose w4, or for a language model q4_0 or bcq4",
+            )
         kind = to and one_of("the type to quantize to", to, [*FULL, *WEIGHTS_ONLY, *KINDS])
         for name, value in (("bits", bits), ("head bits", head_bits), ("group", group)):
             if value is not None and kind not in BINARY_BITS:
@@ -73,10 +77,6 @@ class Request:
 
     def block_type(self, *, is_head: bool) -> DType:
         return DType.GGML_Q8_0 if is_head else BLOCK_TYPES[self.to]
-
-    def check_destination(self, path: Path) -> None:
-        if path.suffix.lower() == ".tflite":
-            raise OptionError(f"TFLite has no {self.to}", remedy="end the output's name in .circle")
 
 
 def _refuse_others(kind: str, options: Options, others: Mapping[str, object]) -> None:

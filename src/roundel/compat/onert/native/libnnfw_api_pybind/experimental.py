@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from roundel.api import Model
-from roundel.api.model import ir_of
+from roundel.api.model import Model, ir_of
 from roundel.compat.onert.native.libnnfw_api_pybind import infer
 from roundel.compat.onert.native.libnnfw_api_pybind.exception import (
     OnertError,

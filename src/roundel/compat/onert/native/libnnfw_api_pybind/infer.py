@@ -9,7 +9,8 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from roundel.api import Model, Session, load
+from roundel.api.model import Model, load
+from roundel.api.session import Session
 from roundel.compat.onert.native.libnnfw_api_pybind.exception import (
     OnertError,
     OnertInvalidStateError,

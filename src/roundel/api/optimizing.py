@@ -1,0 +1,42 @@
+"""`roundel.optimize`."""
+
+from collections.abc import Iterable, Sequence
+
+from roundel.analysis import optimization
+from roundel.api.model import Model, ir_of
+from roundel.files import PathLike
+from roundel.ir import Array
+from roundel.passes.pipeline import DEFAULT, NHWC_INTERFACE
+
+
+def optimize(
+    model: Model | PathLike,
+    passes: Iterable[str] | None = None,
+    *,
+    nhwc: bool = False,
+    verify: bool | Iterable[Sequence[Array]] = False,
+) -> Model:
+    """A new model, rewritten by the named passes or by the default pipeline.
+
+    `nhwc` makes NCHW inputs and outputs NHWC. `verify` is true to compare results on random
+    inputs, or holds a list of inputs for each run.
+    """
+    return Model(optimized(model, passes, nhwc=nhwc, verify=verify).model)
+
+
+def optimized(
+    model: Model | PathLike,
+    passes: Iterable[str] | None,
+    *,
+    nhwc: bool,
+    verify: bool | Iterable[Sequence[Array]],
+    explain: bool = False,
+) -> optimization.Optimization:
+    names = [DEFAULT] if passes is None else [passes] if isinstance(passes, str) else passes
+    return optimization.optimize(
+        ir_of(model),
+        [*names, *(NHWC_INTERFACE if nhwc else ())],
+        verify=verify is not False,
+        samples=() if isinstance(verify, bool) else verify,
+        explain=explain,
+    )

@@ -1,0 +1,44 @@
+"""`roundel.Session`, and the operators that users define for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from roundel.api.model import Model, source_of
+from roundel.files import PathLike
+from roundel.runtime import session
+
+
+class Session(session.Session):
+    """A model made ready to run, by machine code compiled for it or by the reference."""
+
+    def __init__(
+        self,
+        model: Model | PathLike,
+        threads: int = 1,
+        *,
+        engine: str = "native",
+        target: str | None = None,
+        float_io: bool = False,
+        signature: str | None = None,
+        bf16: bool = False,
+    ) -> None:
+        super().__init__(
+            source_of(model),
+            threads=threads,
+            engine=engine,
+            target=target,
+            float_io=float_io,
+            signature=signature,
+            bf16=bf16,
+        )
+
+
+def register_operator(code: str, function: Callable[..., Any], *, options: bool = True) -> None:
+    """Defines a custom operator for every session in this process.
+
+    The function takes an array for each input, then the custom options as keywords unless
+    `options` is false. It returns an array, or a tuple of them.
+    """
+    from roundel.ops import user
+
+    user.register(code, function, options=options)

@@ -1,0 +1,61 @@
+"""What `roundel quantize` says when it is done."""
+
+from collections import Counter
+from math import inf
+from pathlib import Path
+
+from roundel.cli.console import say, show_table
+from roundel.quantization.outcome import Outcome, relative_error
+
+_MOST_LAYERS_SHOWN = 20
+
+
+def _show_layers(heading: str, rows: list[dict[str, str]], last: str) -> None:
+    if len(rows) > _MOST_LAYERS_SHOWN:
+        counts = Counter((row["operator"], row[last]) for row in rows).most_common()
+        shown = [[count, *kind] for kind, count in counts[:_MOST_LAYERS_SHOWN]]
+        show_table([f">{heading}", "Operator", last.title()], shown)
+        say(f"--json lists all {len(rows)}.")
+    elif rows:
+        show_table([heading, "Operator", last.title()], [row.values() for row in rows])
+    if rows:
+        say()
+
+
+def show_outcome(
+    outcome: Outcome, output: Path, before: int | None, after: int, *, is_random: bool
+) -> None:
+    report = outcome.to_json()
+    _show_layers("Of another type", report["layers"], "type")
+    _show_layers("Left in float", report["left_float"], "reason")
+    ratio = f", {after / before:.0%} of the original's {before:,}" if before else ""
+    say(f"Wrote {output} ({after:,} bytes{ratio})")
+    if bits := report.get("bits_per_weight"):
+        say(f"The encoded matrices take {bits:.2f} bits for each weight, scales included.")
+    if text := report.get("text"):
+        say(
+            "On the text's first {tokens:,} tokens, perplexity goes from {:.2f} to {:.2f}, and the "
+            "likeliest token is the same for {top1_match:.1%}.".format(
+                *(inf if each is None else each for each in text["perplexity"]), **text
+            )
+        )
+        return
+    if not (comparison := outcome.comparison):
+        if report["to"]:
+            say("The error was not measured, since that takes --data and an output of numbers.")
+        return
+    kind = "random samples, which say little about real ones" if is_random else "samples"
+    say(f"Against the original, on {comparison.samples} {kind}:")
+    rows = [
+        [
+            found.name,
+            f"{relative_error(found):.2%}",
+            f"{found.sqnr:.1f} dB",
+            f"{found.max_error:.3g}",
+            "" if found.top1_match is None else f"{found.top1_match:.1%}",
+        ]
+        for found in comparison.outputs
+    ]
+    show_table(["Output", ">Error", ">SQNR", ">Largest error", ">Same top-1"], rows)
+    if comparison.accuracy:
+        say("Accuracy goes from {:.1%} to {:.1%}.".format(*comparison.accuracy))
