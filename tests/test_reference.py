@@ -59,6 +59,18 @@ def test_int8_equals_tflite_micro(family, data):
     assert_agree(interpret(model, inputs), tflite_micro(with_a_bias(model))(inputs))
 
 
+@pytest.mark.parametrize("op", ["FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D"])
+def test_scales_are_multiplied_in_double_precision(op):
+    """Their product in float32 would take this sum of 11,746 to 27."""
+    sketch, ones = Sketch(), [1, 1] * (op == "CONV_2D")
+    scales = map(Quantization.of, (0.01810283959, 0.01208450459, 0.09344664216))
+    x, w = (sketch.given(np.int8(v).reshape(1, *ones, 2), next(scales)) for v in ([92, 62], [127, 1]))
+    options = {"adjoint_rhs": True} if op == "BATCH_MATMUL" else {}
+    model, inputs = sketch.case(sketch.add(op, x, w, quantization=next(scales), **options))
+    assert interpret(model, inputs)[0].item() == 28
+    assert tflite_micro(model)(inputs)[0].item() == 28
+
+
 _IN_FLOAT = "convolutions depthwise_convolutions dense_layers matrix_products pools binaries"
 _IN_FLOAT += " rectifiers conversions reductions softmaxes transposed_convolutions"
 

@@ -34,7 +34,6 @@ from roundel.ops.weighted import (
     Arithmetic,
     Weighted,
     expect_scalable,
-    product_multiplier,
     scale_wide,
 )
 
@@ -113,11 +112,6 @@ class FullyConnected(Weighted):
             stored = stored ^ 0x80 if stored.dtype == np.uint8 else stored
         return super().plain_weights(stored)
 
-    def multiplier(self) -> Multiplier:
-        if self.weights.scales.size > 1:
-            return super().multiplier()
-        return product_multiplier(self.x, self.weights, self.output)
-
     def infer(self) -> InferredShape:
         if self.keep_num_dims:
             return [*self.x.shape[:-1], self.channels]
@@ -187,7 +181,7 @@ class MatrixProduct(Operator):
         return self.rhs.shape[-2:][:: -1 if self.transposed[1] else 1]
 
     def multiplier(self) -> Multiplier:
-        return product_multiplier(self.lhs, self.rhs, self.output)
+        return Multiplier.of(self.lhs.scale * self.rhs.scale / self.output.scale)
 
     def infer(self) -> InferredShape:
         batch = broadcast(self.lhs.shape[:-2], self.rhs.shape[:-2])

@@ -202,12 +202,6 @@ def scale_wide(sums: Array, multiplier: Multiplier, zero_point: int) -> Array:
     return wrap32(((sums * mantissa + (1 << (shift - 1))) >> shift) + zero_point)
 
 
-def product_multiplier(a: Tensor, b: Tensor, output: Tensor) -> Multiplier:
-    """For the operators that round the product of two scales to float32."""
-    with np.errstate(over="ignore"):
-        return Multiplier.of(float(np.float32(a.scale * b.scale)) / output.scale)
-
-
 class Weighted(Summing):
     x: Tensor
     weights: Tensor
