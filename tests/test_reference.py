@@ -64,7 +64,9 @@ def test_scales_are_multiplied_in_double_precision(op):
     """Their product in float32 would take this sum of 11,746 to 27."""
     sketch, ones = Sketch(), [1, 1] * (op == "CONV_2D")
     scales = map(Quantization.of, (0.01810283959, 0.01208450459, 0.09344664216))
-    x, w = (sketch.given(np.int8(v).reshape(1, *ones, 2), next(scales)) for v in ([92, 62], [127, 1]))
+    x, w = (
+        sketch.given(np.int8(v).reshape(1, *ones, 2), next(scales)) for v in ([92, 62], [127, 1])
+    )
     options = {"adjoint_rhs": True} if op == "BATCH_MATMUL" else {}
     model, inputs = sketch.case(sketch.add(op, x, w, quantization=next(scales), **options))
     assert interpret(model, inputs)[0].item() == 28

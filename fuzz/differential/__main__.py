@@ -1,6 +1,7 @@
 """python -m fuzz.differential --minutes 30 --seed 0"""
 
 import argparse
+import gc
 import os
 import sys
 import time
@@ -37,6 +38,8 @@ def main() -> int:
     with TemporaryDirectory() as cache, suppress(KeyboardInterrupt):
         os.environ["ROUNDEL_CACHE_DIR"] = cache
         warm_up()
+        # A child's collector would otherwise touch, and so copy, every page of this process.
+        gc.freeze()
         if options.replay:
             case = Case.load(options.replay)
             campaign.try_case(case, expectations(case), options.replay.name)

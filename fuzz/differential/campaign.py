@@ -1,6 +1,7 @@
 """Tries case after case, keeps count, and saves those that fail."""
 
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +18,11 @@ from fuzz.differential.oracle import Expectations
 from fuzz.differential.shrinking import shrunk
 
 
+def _seconds_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 @dataclass
 class Campaign:
     engines: Mapping[str, Engine]
@@ -29,6 +35,7 @@ class Campaign:
     comparisons: Counter[str] = field(default_factory=Counter)
     declined: Counter[str] = field(default_factory=Counter)
     elements: Counter[str] = field(default_factory=Counter)
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     faults: list[str] = field(default_factory=list)
 
     def try_seed(self, seed: int) -> None:
@@ -49,7 +56,9 @@ class Campaign:
             lot = np.random.default_rng(list(f"{name} {label}".encode())).random()
             if not self.exhaustive and lot >= engine.share:
                 continue
+            self.seconds[label] -= _seconds_of_children()
             verdict = judge(engine, case, expected)
+            self.seconds[label] += _seconds_of_children()
             (self.comparisons if any(verdict) else self.declined)[label] += 1
             self.elements.update(compared=verdict.compared, left_open=verdict.left_open)
             if verdict.fault:
@@ -77,11 +86,12 @@ class Campaign:
 
     def summary(self) -> str:
         rows = (
-            f"{name:24}{self.comparisons[name]:9,}{self.declined[name]:9,}" for name in self.engines
+            f"{name:24}{self.comparisons[name]:9,}{self.declined[name]:9,}{self.seconds[name]:9.0f}"
+            for name in self.engines
         )
         return "\n".join(
             [
-                f"{'engine':24}{'compared':>9}{'declined':>9}",
+                f"{'engine':24}{'compared':>9}{'declined':>9}{'CPU s':>9}",
                 *rows,
                 f"{self.models:,} models of {self.operators.total():,} nodes in "
                 f"{len(self.operators)} kinds; {self.elements['compared']:,} elements compared, "

@@ -13,6 +13,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import format_shape
 from roundel.ir.state import State
+from roundel.ops import OPERATORS
 from roundel.ops.linking import link
 
 Sample = Sequence[Array]
@@ -24,12 +25,18 @@ class Case:
     samples: Sequence[Sample]
 
     def __str__(self) -> str:
-        lines = [line for n, graph in enumerate(self.model.graphs) for line in _listing(n, graph)]
+        graphs = ((n, graph) for n, graph in enumerate(self.model.graphs) if graph.outputs)
+        lines = [line for numbered in graphs for line in _listing(*numbered)]
         runs = (" ".join(format_shape(x.shape) for x in sample) for sample in self.samples)
         return "\n".join([*lines, *(f"run on {shapes}" for shapes in runs)])
 
     def with_main(self, main: Graph) -> "Case":
-        return replace(self, model=Model((main, *self.model.graphs[1:])))
+        """Subgraphs that nothing runs any more are emptied, which keeps the others' numbers."""
+        graphs, used = (main, *self.model.graphs[1:]), [0]
+        for number in used:
+            used += {n for node in graphs[number].nodes for n in subgraphs_of(node)} - {*used}
+        kept = (graphs[n] if n in used else Graph((), (), ()) for n in range(max(used) + 1))
+        return replace(self, model=Model(tuple(kept)))
 
     def with_outputs(self, outputs: Sequence[Tensor]) -> "Case":
         return self.with_main(replace(self.model.main, outputs=tuple(outputs)))
@@ -81,6 +88,11 @@ class Trial(NamedTuple):
 
 class DeclinedError(Exception):
     """The case is beyond the stated limits of an engine."""
+
+
+def subgraphs_of(node: Node) -> list[int]:
+    options = node.options
+    return [options.fields[name] for name in OPERATORS[node.kind].subgraph_options if options]
 
 
 def results_of(nodes: Collection[Node]) -> list[Tensor]:

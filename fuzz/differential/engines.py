@@ -12,6 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import roundel
 from fuzz.differential.case import Case, DeclinedError, Trial
 from fuzz.differential.litert import litert
@@ -23,6 +25,8 @@ from roundel.firmware.protocol import Job
 from roundel.firmware.running import Program, scratch_folder
 from roundel.lang.targets import TARGETS
 from roundel.ops.linking import link
+from roundel.passes.pipeline import DEFAULT
+from roundel.passes.registry import FOR_LITERT, REWRITES, Effect
 from tests.support.engines import HOST_TARGETS
 from tests.support.firmware import rig_for
 from tests.support.sketch import Sketch
@@ -49,13 +53,26 @@ def _cramped(case: Case, target: str) -> Trial:
     return _in_session(case, target=name)
 
 
-def _saved(case: Case, suffix: str, *, optimized: bool = False, engine: str = "reference") -> Trial:
+def _saved(case: Case, suffix: str, passes: Sequence[str] = (), engine: str = "reference") -> Trial:
     model = roundel.Model(case.model)
-    model = roundel.optimize(model) if optimized else model
+    model = roundel.optimize(model, passes) if passes else model
     with TemporaryDirectory() as folder:
         path = Path(folder, f"model{suffix}")
         model.save(path, weights=suffix == ".recipe")
         return _in_session(case, roundel.load(path), engine=engine)
+
+
+def _after_some_passes(case: Case) -> Trial:
+    """Any of those that promise the same results. The choice survives shrinking."""
+    names = {name for rewrite in REWRITES for name in rewrite.names}
+    names -= {name for r in REWRITES if r.effect > Effect.ROUNDING for name in r.names}
+    # These spell quantized operators out through floats, or start a layer afresh on each run.
+    names -= {FOR_LITERT, "unroll_unidirseqlstm"}
+    rng = np.random.default_rng(list(case.model.main.name.encode()))
+    share = rng.choice([0.2, 0.6, 0.95])
+    chosen = {name for name in sorted(names) if rng.random() < share}
+    chosen -= {name for r in REWRITES if chosen.intersection(r.names) for name in r.undoes.split()}
+    return _saved(case, ".circle", sorted(chosen))
 
 
 def _on_arm(case: Case, target: str) -> Trial:
@@ -112,10 +129,11 @@ def available_engines() -> dict[str, Engine]:
     engines = {
         "circle": Engine(partial(_saved, suffix=".circle"), 1),
         "recipe": Engine(partial(_saved, suffix=".recipe"), 0.1),
-        "optimized": Engine(partial(_saved, suffix=".circle", optimized=True), 1),
+        "optimized": Engine(partial(_saved, suffix=".circle", passes=[DEFAULT]), 1),
         "optimized-native": Engine(
-            partial(_saved, suffix=".circle", optimized=True, engine="native"), 0.1
+            partial(_saved, suffix=".circle", passes=[DEFAULT], engine="native"), 0.1
         ),
+        "passes": Engine(_after_some_passes, 1),
         "threads": Engine(partial(_in_session, target=best, threads=2), 0.25),
     }
     for target in HOST_TARGETS:
@@ -150,6 +168,6 @@ def warm_up() -> None:
         import_module("ai_edge_litert.interpreter")
     sketch = Sketch()
     model = sketch.model(sketch.add("RELU", sketch.operand([1])))
-    _saved(Case(model, [sketch.values]), ".circle", optimized=True, engine="native")
+    _saved(Case(model, [sketch.values]), ".circle", passes=[DEFAULT], engine="native")
     if _has(["cc"]):
         _exported(Case(model, [sketch.values]), "portable")

@@ -189,7 +189,9 @@ class Grower:
                 del items[length:]
 
     def graph(self, outputs: Sequence[Tensor]) -> Graph:
-        return Graph(tuple(self.inputs), tuple(outputs), tuple(self.nodes), self.name())
+        return Graph(
+            tuple(self.inputs), tuple(outputs), tuple(self.nodes), f"g{self.between(0, 9999)}"
+        )
 
 
 def _tells(estimate: Estimate) -> bool:

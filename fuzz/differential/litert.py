@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import roundel
-from fuzz.differential.case import Case, DeclinedError, Trial, results_of
+from fuzz.differential.case import Case, DeclinedError, Trial, results_of, subgraphs_of
 from fuzz.differential.departures import departs
 from fuzz.differential.isolation import ChildError, isolated
 from roundel.ir import Array, DType, Node
@@ -55,13 +55,11 @@ def _is_left_out(node: Node, case: Case) -> bool:
     tensors = *node.operands, *node.outputs
     if any(t.is_variable or t.dtype is DType.RESOURCE for t in tensors):
         return True
-    if node.op in ("IF", "WHILE"):
-        assert node.options
-        graphs = [case.model.graphs[number] for number in node.options.fields.values()]
-        # LiteRT fills only one of the places in which a subgraph gives the same tensor.
-        repeats = any(len(set(graph.outputs)) < len(graph.outputs) for graph in graphs)
-        return repeats or any(_is_left_out(n, case) for graph in graphs for n in graph.nodes)
-    return departs(node)
+    graphs = [case.model.graphs[number] for number in subgraphs_of(node)]
+    # LiteRT fills only one of the places in which a subgraph gives the same tensor.
+    repeats = any(len(set(graph.outputs)) < len(graph.outputs) for graph in graphs)
+    inner = (inside for graph in graphs for inside in graph.nodes)
+    return repeats or departs(node) or any(_is_left_out(inside, case) for inside in inner)
 
 
 def _outputs(case: Case) -> list[Array]:

@@ -48,7 +48,13 @@ def _outputs(g: Grower, last: Tensor) -> list[Tensor]:
     read = {tensor for node in g.nodes for tensor in node.operands}
     ends = [t for t in g.known if t not in read and t is not last and g.chance(0.9)]
     outputs = [last, *ends, *(g.pick(*g.known) for _ in range(g.pick(0, 0, 0, 1, 2)))]
+    if constants := [t for node in g.nodes for t in node.operands if t.is_constant]:
+        outputs += [g.pick(*constants)] * g.pick(*[0] * 30, 1, 2)
     return [outputs[number] for number in g.rng.permutation(len(outputs))]
+
+
+def _other_length(g: Grower, symbol: Symbol) -> int:
+    return g.pick(0, 1, 1, *(g.between(1, symbol.example + 6) for _ in range(12)))
 
 
 def _samples(g: Grower) -> list[Sample]:
@@ -57,7 +63,7 @@ def _samples(g: Grower) -> list[Sample]:
     samples: list[Sample] = [[g.value(tensor) for tensor in g.inputs]]
     for draw in (random_value, extreme_value, random_value):
         varies = draw is random_value or g.chance(0.3)
-        lengths = {s: g.between(1, s.example + 4) if varies else s.example for s in symbols}
+        lengths = {s: _other_length(g, s) if varies else s.example for s in symbols}
         shapes = (tuple(evaluate(dim, lengths) for dim in tensor.shape) for tensor in g.inputs)
         samples.append(
             [

@@ -23,6 +23,8 @@ def partner(g: Grower, x: Tensor) -> Tensor:
         shape[x.shape.index(1)] = 2
     while shape[:1] == [1] and g.chance(0.7):
         shape.pop(0)
+    if g.chance(0.05):
+        return g.add(g.pick("ABS", "NEG", "RELU"), g.constant(g.rng.normal(size=shape) * 3, x))
     if g.chance(0.15):
         return g.constant(np.full(shape, g.pick(0, 1, -1, 6, 0.5)), x)
     size = g.pick(1, g.magnitude(x) / 3) if is_real(x) else g.pick(3, 50)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fuzz.differential.estimate import Estimate
 from fuzz.differential.growing import F32, Grower, need
 from fuzz.differential.steps.registry import Kind, step
 from fuzz.differential.values import stored
@@ -73,6 +74,9 @@ def parameters(
             None if x.dtype is F32 else Quantization.of(quantization.scales * x.scale)
         )
     weights = Tensor.constant(g.name(), stored(numbers, dtype, quantization), quantization)
+    if not g.depth and g.chance(0.05):
+        weights = g.given(weights, Estimate.exactly(g.value(weights)))
+        g.pinned.add(weights)
     wide = g.pick(DType.INT64, DType.INT64, DType.INT32) if x.dtype is DType.INT16 else DType.INT32
     offsets = g.rng.normal(size=shape[axis]) / 2
     values = stored(offsets, F32 if x.dtype is F32 else wide, bias_quantization)
@@ -240,7 +244,7 @@ def prescribed(g: Grower, op: str, x: Tensor) -> Quantization | None:
 def repetition(g: Grower, x: Tensor) -> Tensor:
     """An earlier node again, with the same constants, and on the same tensor or a similar one."""
     plain = [n for n in g.nodes if len(n.outputs) == 1 and n.operands and n.operands[0] in g.known]
-    node = g.pick(*(n for n in plain if not any(t.is_variable for t in n.operands)))
+    node = g.pick(*(n for n in plain if not n.touches_state))
     first, (old,) = node.operands[0], node.outputs
     need(first.dtype not in (DType.INT32, DType.INT64) and node.op != "IF")
     inputs = g.pick(first, g.twin(first), g.twin(first)), *node.inputs[1:]
