@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import roundel
-from roundel.ir import Model, Symbol, Tensor
+from roundel.ir import Model, Quantization, Record, Symbol, Tensor
 from roundel.ops import OPERATORS, inference, linking, make_node
 from roundel.ops.activation import Activation
 from roundel.passes.pipeline import for_litert
@@ -121,3 +121,31 @@ def test_a_wide_reader_is_not_checked_again_for_each_input_that_changes(monkeypa
     checks = calls_of(monkeypatch, OPERATORS["PACK"], "check")
     assert operators(roundel.optimize(model)._ir) == {"PACK": 1}
     assert len(checks) < count / 2
+
+
+def with_a_needless_node(s, x):
+    return s.add("NEG", s.add("MUL", s.add("ABS", x), np.float32([1])))
+
+
+def test_metadata_that_numbers_tensors_or_nodes_goes_if_they_change():
+    s = Sketch(dtype=F32)
+    kept = ("note", b"mine"), ("TFLITE_METADATA", b"ports")
+    stale = ("OfflineMemoryAllocation", b"offsets"), ("ONE_op_table", b"nodes")
+    model = replace(s.model(with_a_needless_node(s, s.operand([4]))), metadata=kept + stale)
+    assert optimized(model).metadata == kept
+    assert optimized(model, ["fuse_gelu"]).metadata == kept + stale
+
+
+def test_blockwise_scales_follow_their_weights():
+    s = Sketch(dtype=F32)
+    x = with_a_needless_node(s, s.operand([1, 32]))
+    scales = Tensor.constant("scales", np.float16([[0.5]]))
+    listed = (*s.graph(x).tensors, scales)
+    fields = {"scales": len(listed) - 1, "zero_points": -1, "block_size": 32}
+    blocks = replace(Quantization.of([]), details=Record("BlockwiseQuantization", fields))
+    weights = Tensor.constant("weights", np.ones((1, 32), np.int8), blocks)
+    graph = replace(s.graph(s.add("FULLY_CONNECTED", x, weights, None)), listed_tensors=listed)
+    result = optimized(Model((graph,))).main
+    assert len(result.nodes) == 3
+    number = result.nodes[-1].inputs[1].quantization.details.fields["scales"]
+    assert result.tensors[number].name == "scales"

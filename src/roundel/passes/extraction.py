@@ -15,18 +15,10 @@ from roundel.formats.tensors import (
 )
 from roundel.ir import DType, Graph, Model, Node, Shape, Signature, Tensor
 from roundel.ops import OPERATORS, Operator
+from roundel.passes.numbering import BY_POSITION, without_metadata
 
 #: One side of a signature.
 Ports = tuple[tuple[str, Tensor], ...]
-#: Metadata that lays out memory, and so holds only for the shapes that it was made for.
-MEMORY_PLANS = frozenset({"OfflineMemoryAllocation", "ONE_execution_plan_table"})
-#: Metadata that speaks of inputs, outputs, nodes or tensors by their positions.
-_POSITIONAL = MEMORY_PLANS | {
-    "ONE_op_table",
-    "ONE_source_table",
-    "TFLITE_METADATA",
-    "model_control_dependencies",
-}
 
 
 def with_shapes(model: Model, shapes: Mapping[Tensor, Shape]) -> Model:
@@ -163,9 +155,9 @@ class Extractor:
                 s._replace(graph=numbers[s.graph]) if s.graph else _describing(s, main)
                 for s in signatures
             ),
-            metadata=tuple(entry for entry in model.metadata if entry[0] not in _POSITIONAL),
         )
-        extracted = rewired(extracted, moved)
+        # TFLite's own metadata describes the inputs and outputs in order.
+        extracted = without_metadata(rewired(extracted, moved), BY_POSITION | {"TFLITE_METADATA"})
         return with_shapes(extracted, {tensor: tensor.shape for tensor in extracted.main.inputs})
 
     def _main(

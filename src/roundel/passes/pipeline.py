@@ -10,6 +10,7 @@ from roundel.ops.linking import Linker
 from roundel.passes import rules  # noqa: F401 (they register themselves)
 from roundel.passes.driver import Driver, Log
 from roundel.passes.editor import Editor
+from roundel.passes.numbering import renumbered
 from roundel.passes.registry import FOR_LITERT, REWRITES, Preparation, Rewrite, Rule, Use
 from roundel.passes.simplify import infer_computed_shapes
 
@@ -42,7 +43,7 @@ def prepare(model: Model, rewrites: Mapping[Rewrite, str], log: Log) -> Model:
     """Runs those that work on the whole model, which are the ones that change its interface."""
     for rewrite, name in rewrites.items():
         if isinstance(rewrite, Preparation) and (changed := rewrite.function(model)) is not model:
-            model = changed
+            model = renumbered(model, changed)
             log.applied.append(name)
     return model
 
@@ -67,7 +68,7 @@ def rewrite_model(
                 zip((*old.inputs, *old.outputs), (*new.inputs, *new.outputs), strict=True)
             )
     signatures = tuple(_renamed(s, renamed, graphs[s.graph]) for s in model.signatures)
-    return replace(model, graphs=tuple(graphs), signatures=signatures)
+    return renumbered(model, replace(model, graphs=tuple(graphs), signatures=signatures))
 
 
 def _rewired(graph: Graph, replacements: Mapping[Tensor, Tensor]) -> Graph:

@@ -12,7 +12,8 @@ from roundel.ir.dims import format_shape
 from roundel.ops.inference import check_model
 from roundel.ops.shapes import with_minus_ones
 from roundel.passes.claims import inferred_claims
-from roundel.passes.extraction import MEMORY_PLANS, Extractor, with_shapes
+from roundel.passes.extraction import Extractor, with_shapes
+from roundel.passes.numbering import MEMORY_PLANS, without_metadata
 
 #: Each text is one name, or several with commas between.
 Names: TypeAlias = str | Iterable[str]
@@ -81,8 +82,7 @@ def with_input_shapes(model: Model, shapes: Shapes) -> Model:
     except RoundelError as error:
         listed = ", ".join(format_shape(with_minus_ones(shape)) for shape in wanted)
         raise OptionError(f"the model cannot take inputs of shape {listed}: {error}") from error
-    metadata = tuple(entry for entry in model.metadata if entry[0] not in MEMORY_PLANS)
-    return replace(resized, metadata=metadata)
+    return without_metadata(resized, MEMORY_PLANS)
 
 
 def _checked(model: Model) -> Model:

@@ -10,7 +10,7 @@ import numpy as np
 from roundel.errors import OptionError, nearest_hint
 from roundel.ir import Array, Graph, Model, Node, Signature, Tensor
 from roundel.ops import OPERATORS
-from roundel.passes.extraction import MEMORY_PLANS
+from roundel.passes.numbering import MEMORY_PLANS
 
 #: Metadata that no longer holds once types change, or nodes and tensors come and go.
 _OUTDATED = MEMORY_PLANS | {

@@ -10,7 +10,7 @@ from roundel.ops.inference import infer
 from roundel.ops.linking import Linker
 from roundel.ops.shapes import with_minus_ones
 from roundel.passes.arranging import has_channel_scales
-from roundel.passes.extraction import MEMORY_PLANS, rewired_ports
+from roundel.passes.extraction import rewired_ports
 from roundel.passes.making import int32
 from roundel.passes.registry import Effect, preparation
 from roundel.passes.surgery import with_input_shapes
@@ -63,9 +63,7 @@ def _with_nhwc_ports(model: Model, side: str) -> Model:
                 )
     if tuple(graphs) == model.graphs:
         return model
-    # A plan of memory that was made beforehand goes by the numbers of the tensors.
-    metadata = tuple(entry for entry in model.metadata if entry[0] not in MEMORY_PLANS)
-    return replace(model, graphs=tuple(graphs), signatures=tuple(signatures), metadata=metadata)
+    return replace(model, graphs=tuple(graphs), signatures=tuple(signatures))
 
 
 def _wrapped(
