@@ -149,3 +149,20 @@ def test_blockwise_scales_follow_their_weights():
     assert len(result.nodes) == 3
     number = result.nodes[-1].inputs[1].quantization.details.fields["scales"]
     assert result.tensors[number].name == "scales"
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_cache_that_attention_updates_is_not_folded_or_merged(computed):
+    s, shape = Sketch(dtype=F32), [1, 2, 1, 2]
+    keys, values = (
+        s.add("FILL", np.int32(shape), np.float32([0]), dtype=F32)
+        if computed
+        else Tensor.constant("cache", np.zeros(shape, np.float32))
+        for _ in range(2)
+    )
+    weights = [s.operand([2, 2], constant=True) for _ in range(4)]
+    tables = [s.operand([2], constant=True) for _ in range(3)]
+    position, attended = Tensor.constant("position", np.int32([0])), Tensor("attended", F32, (1, 2))
+    inputs = [s.operand([1, 2]), *weights, *tables, keys, values, position]
+    s.add_unchecked(make_node("ATTENTION", inputs, attended))
+    assert_same_results(*s.case(attended, s.add("NEG", keys)))

@@ -268,6 +268,15 @@ def bind(node: Node, *, shapes_known: bool = True) -> Operator:
     return bound
 
 
+def updated_inputs(node: Node) -> list[Tensor]:
+    """Those that are its declaration's `state_inputs`. The node need not be right."""
+    declaration = OPERATORS.get(node.kind)
+    if declaration is None or not declaration.state_inputs:
+        return []
+    named = zip(declaration.declared_inputs, node.inputs, strict=False)
+    return [tensor for name, tensor in named if tensor and name in declaration.state_inputs]
+
+
 def make_node(name: str, inputs: Sequence[Tensor | None], *outputs: Tensor, **options: Any) -> Node:
     """A new node with every option spelled out, since a file's defaults differ from ours.
 

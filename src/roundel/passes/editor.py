@@ -14,7 +14,7 @@ from roundel.ir import Array, DType, Graph, Node, Quantization, Shape, Tensor
 from roundel.ir.dims import is_static, surely_differ
 from roundel.ops import OPERATORS, Operator, bind, make_node
 from roundel.ops.creation import Fill
-from roundel.ops.declaration import ShapeUndecidedError
+from roundel.ops.declaration import ShapeUndecidedError, updated_inputs
 from roundel.ops.inference import infer
 from roundel.ops.movement import Reshape
 from roundel.ops.repeating import BroadcastTo
@@ -36,17 +36,6 @@ def decline(reason: str) -> NoReturn:
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         decline(otherwise)
-
-
-def is_pure(node: Node) -> bool:
-    """Whether the node only computes its outputs. No rule sees, moves or removes any other."""
-    kind = OPERATORS.get(node.kind)
-    if kind is None or kind.state_inputs or kind.subgraph_options or issubclass(kind, UserOperator):
-        return False
-    tensors = (*node.operands, *node.outputs)
-    return not node.templates and not any(
-        t.is_variable or t.dtype is DType.RESOURCE for t in tensors
-    )
 
 
 def same_quantization(a: Tensor, b: Tensor) -> bool:
@@ -72,6 +61,13 @@ class Editor:
         self.inputs = frozenset(graph.inputs)
         self._outputs = {tensor: tensor for tensor in graph.outputs}
         self._undecided = set(undecided)
+        #: Tensors that linking will make variables, though the file does not mark them so.
+        self._promoted = {
+            tensor
+            for node in graph.nodes
+            if OPERATORS.get(node.kind, Operator).promotes_state
+            for tensor in updated_inputs(node)
+        }
         self._places: dict[Node, tuple[int, int]] = {}
         self._producers: dict[Tensor, Node] = {}
         self._readers: dict[Tensor, dict[Node, None]] = defaultdict(dict)
@@ -104,10 +100,20 @@ class Editor:
         if node not in self._bound:
             try:
                 known = self.is_decided(node)
-                self._bound[node] = bind(node, shapes_known=known) if is_pure(node) else None
+                self._bound[node] = bind(node, shapes_known=known) if self._is_pure(node) else None
             except (RoundelError, ShapeUndecidedError):
                 self._bound[node] = None
         return self._bound[node]
+
+    def _is_pure(self, node: Node) -> bool:
+        """Whether the node only computes its outputs. No rule sees, moves or removes any other."""
+        kind = OPERATORS.get(node.kind, UserOperator)
+        if kind.state_inputs or kind.subgraph_options or issubclass(kind, UserOperator):
+            return False
+        return not node.templates and not any(
+            t.is_variable or t.dtype is DType.RESOURCE or t in self._promoted
+            for t in (*node.operands, *node.outputs)
+        )
 
     def is_decided(self, node: Node) -> bool:
         return self._undecided.isdisjoint((*node.operands, *node.outputs))
@@ -248,7 +254,9 @@ class Editor:
         for old, new in replacements.items():
             can_move = takeovers.get(new) is old or new.data is not None or not self.is_output(old)
             renames = new in self._producers and not self.is_output(new) and len(replacements) == 1
-            require(can_move or (renames and is_pure(self._producers[new])), "an output needs it")
+            require(
+                can_move or (renames and self._is_pure(self._producers[new])), "an output needs it"
+            )
         orphans = [self._producers[old] for old in replacements]
         # A new node may read what it replaces, which then lives on under another name.
         retired = {old: replace(old, name=f"{old.name}/before") for old in takeovers.values()}
@@ -320,7 +328,7 @@ class Editor:
         while candidates:
             node = candidates.pop()
             needed = any(self._readers.get(t) or self.is_output(t) for t in node.outputs)
-            if node in self and not needed and is_pure(node):
+            if node in self and not needed and self._is_pure(node):
                 self._remove(node)
                 removed += 1
                 candidates += filter(None, map(self._producers.get, node.operands))
@@ -340,7 +348,7 @@ class Editor:
             }
             for node in nodes
         }
-        for before, after in pairwise(node for node in nodes if not is_pure(node)):
+        for before, after in pairwise(node for node in nodes if not self._is_pure(node)):
             waits[after].add(before)
         followers: dict[Node, list[int]] = defaultdict(list)
         for number, node in enumerate(nodes):

@@ -14,7 +14,7 @@ from roundel.formats.tensors import (
     symbol_prefixes,
 )
 from roundel.ir import DType, Graph, Model, Node, Shape, Signature, Tensor
-from roundel.ops import OPERATORS, Operator
+from roundel.ops.declaration import updated_inputs
 from roundel.passes.numbering import BY_POSITION, without_metadata
 
 #: One side of a signature.
@@ -67,11 +67,8 @@ def unique_names(names: Iterable[str]) -> list[str]:
 
 
 def _state_of(node: Node) -> set[Tensor]:
-    declaration = OPERATORS.get(node.kind, Operator)
-    names = declaration.declared_inputs if declaration.state_inputs else ()
-    named = zip(names, node.inputs, strict=False)
-    updated = {tensor for name, tensor in named if tensor and name in declaration.state_inputs}
-    return updated | {tensor for tensor in (*node.operands, *node.outputs) if tensor.is_variable}
+    variables = (tensor for tensor in (*node.operands, *node.outputs) if tensor.is_variable)
+    return {*updated_inputs(node), *variables}
 
 
 class Extractor:

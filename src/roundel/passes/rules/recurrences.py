@@ -87,7 +87,7 @@ def _unrolled_lstm(op: SequenceLstm, b: Expansion) -> Tensor:
     return b.add("PACK", *outputs, values_count=steps, axis=op.time_axis)
 
 
-@preparation("unroll_unidirseqlstm", effect=Effect.ROUNDING)
+@preparation("unroll_unidirseqlstm", effect=Effect.RESULTS)
 def unroll_lstm(model: Model) -> Model:
     """A float UNIDIRECTIONAL_SEQUENCE_LSTM becomes its steps, and starts afresh on each run"""
     return expand(model, SequenceLstm, _unrolled_lstm)
