@@ -28,6 +28,9 @@ onnx.save(onnx.parser.parse_model(header + graph), "relu.onnx")
 """
 WRITE_IMAGE = "from PIL import Image; Image.new('L', (8, 8)).save('blank.png')"
 IMPORT_EXTRAS = "import h5py, huggingface_hub, jinja2, safetensors, tokenizers, ziglang"
+PRINT_VERSION = "import sys; print(list(sys.version_info[:3]))"
+#: As the markers in pyproject.toml have it.
+NO_PEERS_FROM = 3, 15
 
 
 def run(*command: str | Path, status: int = 0, **options: object) -> str:
@@ -49,6 +52,7 @@ class Environment:
         run("uv", "venv", "--python", python, folder / "venv", *["--seed"] * (installer == "pip"))
         self.folder, self._installer = folder, installer
         self._programs = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
+        self.version = tuple(json.loads(self.run("python", "-c", PRINT_VERSION)))
 
     def install(self, requirement: str) -> None:
         python = self._programs / "python"
@@ -108,7 +112,8 @@ def try_missing_extras(environment: Environment) -> None:
 def try_extras(environment: Environment) -> None:
     environment.run("python", "-c", "\n".join([WRITE_ONNX, WRITE_IMAGE, IMPORT_EXTRAS]))
     environment.roundel("run relu.onnx --data blank.png --mean 0")
-    environment.roundel("bench relu.onnx --against onnxruntime --seconds 0.01")
+    if environment.version < NO_PEERS_FROM:
+        environment.roundel("bench relu.onnx --against onnxruntime --against litert --seconds 0.01")
     environment.roundel("export demo/digits.tflite -o c --verify")
 
 
@@ -130,8 +135,8 @@ def main() -> None:
                     environment.install(f"roundel{extras} @ {url}")
                     try_main_job(environment)
                     (try_extras if extras else try_missing_extras)(environment)
-                    version = environment.run("python", "--version").strip()
-                    print(f"{version}, {kind}{extras}: works", flush=True)
+                    version = ".".join(map(str, environment.version))
+                    print(f"Python {version}, {kind}{extras}: works", flush=True)
                     shutil.rmtree(environment.folder)
 
 
