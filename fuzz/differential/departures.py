@@ -1,7 +1,7 @@
 """Where LiteRT is known to compute something else. docs/arithmetic.md has the reasons."""
 
 from roundel.ir import DType, Node, Tensor
-from roundel.ops import OPERATORS, bind
+from roundel.ops import OPERATORS
 from roundel.ops.conversion import needs_rescaling
 from roundel.ops.moving import Moving
 from roundel.ops.softmax import LogSoftmax, Softmax
@@ -32,8 +32,8 @@ def departs(node: Node) -> bool:
         return False
     if op in _WHEN_SCALES_DIFFER or issubclass(OPERATORS[op], Moving):
         return _differ_in_scale(scaled)
-    if isinstance(bound := bind(node, shapes_known=False), Softmax | LogSoftmax):
-        return not bound.is_standard
+    if op in ("SOFTMAX", "LOG_SOFTMAX"):
+        return not (Softmax if op == "SOFTMAX" else LogSoftmax)(node).is_standard
     if op in _LAYERS or op == "PRELU":
         rounds_once = op == "FULLY_CONNECTED" and node.outputs[0].is_quantized
         return rounds_once or node.operands[1].dtype is DType.INT16
