@@ -96,3 +96,12 @@ def test_a_tiles_inputs_do_not_crowd_one_set_of_the_cache(depth, is_crowded, mon
     compiled(sketch.model(y))
     ((rows, columns, _),) = tiles
     assert (rows * columns < 8) == is_crowded
+
+
+@pytest.mark.parametrize(("dtype", "rows", "channels"), [(F32, 11, 1), (I8, 2, 11)])
+def test_a_matrix_given_at_run_time_times_few_vectors_is_not_transposed(dtype, rows, channels):
+    sketch = Sketch(dtype=dtype)
+    x = sketch.operand([rows, 37])
+    case = sketch.case(sketch.weighted("FULLY_CONNECTED", x, [channels, 37], constant=False))
+    assert kernels_of(case.model) == {"RowDots"}
+    assert_native_agrees(*case, BEST)

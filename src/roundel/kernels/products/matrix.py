@@ -8,6 +8,7 @@ from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.products.contract_plan import contract
 from roundel.kernels.products.linear import Linear
+from roundel.kernels.products.row_dots import row_dots, suits_row_dots
 from roundel.kernels.view import View
 from roundel.lang.targets import Target
 
@@ -25,6 +26,8 @@ def as_window(x: View) -> Window:
 
 def matrix_product(target: Target, x: View, linear: Linear, finish: Finish) -> list[Kernel]:
     """x is [*batch, rows, depth]. The epilogue may have any shape with the output's elements."""
+    if suits_row_dots(target, x, linear):
+        return [row_dots(x, linear, finish)]
     *leading, _ = x.shape
 
     def as_image(expression: Expression) -> Epilogue:
