@@ -374,3 +374,10 @@ def test_hdf5_values_that_were_never_written_are_not_made_up(chunks):
         file.create_dataset("value/0/0", (10**8, 2, 3), "f", chunks=chunks)
     with pytest.raises(FileError, match="not written in full"):
         read("d.h5")
+
+
+def test_a_list_from_windows(tmp_path):
+    (tmp_path / "raw").mkdir()
+    X[0].tofile("raw/0")
+    (tmp_path / "list.txt").write_bytes(b"raw\\0\r\n")
+    assert_gives("list.txt", X[:1])

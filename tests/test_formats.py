@@ -12,6 +12,7 @@ import roundel
 from roundel.analysis.summary import summarize
 from roundel.formats.dialect import Dialect
 from roundel.formats.documents import parse_json
+from roundel.formats.ini import parse_ini
 from roundel.formats.reader import read_model
 from roundel.formats.schema import filled
 from roundel.formats.source import ModelFile
@@ -295,3 +296,14 @@ def test_json_with_half_a_character():
     assert parse_json(rb'["\ud83d\ude00"]') == ["\U0001f600"]
     with pytest.raises(roundel.FileError, match="which is no character"):
         parse_json(rb'{"path": "\ud83d"}')
+
+
+@pytest.mark.parametrize("wrong", [b"x" + b" " * 10**6 + b"y", b"=1\n" + b"x\n" * 10**5], ids=len)
+def test_an_ini_file_is_refused_at_its_first_wrong_line(wrong):
+    with pytest.raises(roundel.FileError, match="line 3 is not KEY=VALUE"):
+        parse_ini(b"[a]\nb = 1\n" + wrong)
+
+
+def test_a_model_without_tensors_is_no_recipe(tmp_path):
+    with pytest.raises(roundel.UnsupportedError, match="no tensors"):
+        roundel.Model(Model((Graph((), (), ()),))).save(tmp_path / "m.recipe")

@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import roundel
+from roundel.analysis.summary import constant_bytes
 from roundel.cli.main import app
 from roundel.formats.source import ModelFile
 from tests.support.onnx_models import SCALING, with_external_data, write_onnx
@@ -104,3 +105,10 @@ def test_the_list_of_operators_is_current():
     package("onnx")
     listed = subprocess.check_output([sys.executable, ROOT / "scripts" / "onnx_page.py"])
     assert listed == (ROOT / "docs" / "onnx.md").read_bytes(), "run `make docs`"
+
+
+def test_a_small_file_cannot_fold_into_a_huge_constant(tmp_path):
+    doublings = " ".join(f"c{n + 1} = Concat<axis=0>(c{n}, c{n})" for n in range(26))
+    text = f"g (float[1] x) => (float[?] y) {{ {doublings} y = Add(x, c26) }}"
+    model = ModelFile(write_onnx(tmp_path / "m.onnx", text, c0=np.ones(1, np.float32))).model
+    assert constant_bytes(model) < 1 << 20

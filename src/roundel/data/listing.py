@@ -67,6 +67,8 @@ def _files_in(line: str, folder: Path, place: str) -> list[Path]:
 
 
 def _found(name: str, folder: Path) -> Path | None:
-    """From the current folder, as in ONE, or else from the list's."""
-    places = (Path(name), folder / name)
+    """From the current folder, as in ONE, or else from the list's, which may be from Windows."""
+    places = (
+        start / path for path in (name, name.replace("\\", "/")) for start in (Path(), folder)
+    )
     return next(filter(os.path.isfile, places), None)

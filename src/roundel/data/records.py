@@ -1,7 +1,7 @@
 """Finds each input's array among named ones, or in an item of a Python iterable."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,16 @@ from roundel.ir import Array
 
 _LABELS = ("y", "label", "labels")
 _NAMES = "names"
+
+
+class Part(NamedTuple):
+    """What one file, folder or iterable holds."""
+
+    records: Callable[[], Iterable[Record]]
+    #: Of samples, if each record is one.
+    length: int | None
+    #: Whether an array that could be one large batch is taken as many samples.
+    stacked: bool = False
 
 
 def named_record(name: str, arrays: Mapping[Any, Any], ports: Sequence[Port]) -> Record:

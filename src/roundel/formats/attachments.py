@@ -19,9 +19,13 @@ def read_attachments(content: Content) -> tuple[tuple[str, bytes], ...]:
     if content[-_END_RECORD_BYTES:][:4] != _END_RECORD:
         return ()
     with opened_archive(content, "its attached zip archive") as archive:
-        if sum(entry.file_size for entry in archive.entries) > MAX_ATTACHED_BYTES:
-            raise FileError(f"its attached files pass the limit of {MAX_ATTACHED_BYTES} bytes")
+        check_attached_size(sum(entry.file_size for entry in archive.entries))
         return tuple((entry.filename, bytes(archive.read(entry))) for entry in archive.entries)
+
+
+def check_attached_size(total: int) -> None:
+    if total > MAX_ATTACHED_BYTES:
+        raise FileError(f"its attached files pass the limit of {MAX_ATTACHED_BYTES >> 20} MiB")
 
 
 def attached_archive(attachments: Sequence[tuple[str, bytes]], start: int) -> bytes:

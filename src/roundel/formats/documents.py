@@ -47,3 +47,19 @@ def without_repeats(
         if entries.setdefault(spelling(key), value) != value:
             raise FileError(f"it gives {key!r:.80} twice")
     return entries
+
+
+def parse_fields(content: Content) -> Any:
+    """JSON whose keys come in lower case, with hyphens for underscores."""
+    return parse_json(content, lambda key: key.strip().lower().replace("_", "-"))
+
+
+def list_in(owner: Any, key: str, *, required: bool = False) -> list[Any]:
+    if not isinstance(owner, dict):
+        raise FileError(f"it should have an object with `{key}` in place of {owner!r:.60}")
+    value = owner.get(key)
+    if value is None and not required:
+        return []
+    if not isinstance(value, list):
+        raise FileError(f"`{key}` should be a list, but is {value!r:.60}")
+    return value

@@ -2,6 +2,7 @@
 
 import configparser
 import re
+from collections.abc import Iterable, Iterator
 
 from roundel.errors import FileError
 from roundel.formats.content import Content
@@ -12,6 +13,30 @@ _CONTINUATION = re.compile(r"\s++(?!\[|\w[\w-]*+\s*+[=:])")
 _QUOTED = re.compile(r"""\A(["'])([^"']*)\1\Z""")
 
 
+class _Parser(configparser.ConfigParser):
+    """The library's own takes quadratic time over a run of blanks, and over many wrong lines."""
+
+    def __init__(self, delimiters: str, comment_marks: str) -> None:
+        # Any line matches, and a wrong one has no key.
+        key = rf"[^{delimiters}]++(?=[{delimiters}])|"
+        self.OPTCRE = re.compile(rf"(?P<option>{key})(?P<vi>.?)(?P<value>.*)")  # type: ignore[misc]
+        self._place = 0, ""
+        super().__init__(
+            inline_comment_prefixes=list(comment_marks), interpolation=None, default_section=""
+        )
+
+    def following(self, lines: Iterable[str]) -> Iterator[str]:
+        for number, line in enumerate(lines, 1):
+            self._place = number, line
+            yield line
+
+    def optionxform(self, optionstr: str) -> str:
+        if not optionstr:
+            number, line = self._place
+            raise FileError(f"line {number} is not KEY=VALUE: {line!r:.80}")
+        return optionstr
+
+
 def parse_ini(
     content: Content, *, by_hand: bool = False, as_python: bool = False
 ) -> dict[str, dict[str, str]]:
@@ -20,26 +45,17 @@ def parse_ini(
     In a file that is written `by_hand`, a value may be in quotes or have a comment after it.
     Only `=` assigns, unless `as_python`: then so does `:`, and a value may go on in indented lines.
     """
-    parser = configparser.ConfigParser(
-        delimiters=("=", ":") if as_python else ("=",),
-        inline_comment_prefixes=("#", ";") if by_hand else None,
-        interpolation=None,
-        default_section="",
-    )
-    parser.optionxform = str  # type: ignore[assignment, method-assign]
     try:
         lines = [
             line if as_python and _CONTINUATION.match(line) else line.strip()
             for line in str(content, "utf-8-sig").splitlines()
         ]
-        parser.read_file(lines)
+        parser = _Parser("=:" if as_python else "=", "#;" if by_hand else "")
+        parser.read_file(parser.following(lines))
     except UnicodeDecodeError as error:
         raise FileError("it is not text in UTF-8") from error
     except configparser.MissingSectionHeaderError as error:
         raise FileError(f"line {error.lineno} comes before any [section]") from error
-    except configparser.ParsingError as error:
-        number = error.errors[0][0]
-        raise FileError(f"line {number} is not KEY=VALUE: {lines[number - 1]!r:.80}") from error
     except configparser.DuplicateOptionError as error:
         raise FileError(f"line {error.lineno} gives {error.option!r:.80} again") from error
     except configparser.DuplicateSectionError as error:

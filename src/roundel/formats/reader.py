@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import numpy as np
 from circle_schema import circle
 from flatbuffers import number_types
-from flatbuffers.table import Table
 
 from roundel.errors import FileError, UnsupportedError
 from roundel.formats import schema
 from roundel.formats.attachments import read_attachments
 from roundel.formats.content import Content
 from roundel.formats.dialect import Dialect
+from roundel.formats.tables import checked, field_slot
 from roundel.formats.tensors import completed, quantization_from, symbol_prefixes
 from roundel.ir import Array, Graph, Model, Node, Quantization, Record, Signature, Tensor
 
@@ -56,22 +56,6 @@ def _pick(items: Sequence[_Item], index: int, what: str) -> _Item:
     return items[index]
 
 
-def _field_offset(table: Any, number: int) -> int:
-    """Where a field is within its table, or 0 if the file leaves it out."""
-    return int(table.Offset(4 + 2 * number))
-
-
-class _StrictTable(Table):  # type: ignore[misc]
-    """The library's own table returns what is left of a string that the file's end has cut."""
-
-    def String(self, offset: int) -> bytes:  # noqa: N802
-        stored: bytes = super().String(offset)
-        # A string is its length, its bytes and a zero.
-        if self.Indirect(offset) + 4 + len(stored) >= len(self.Bytes):
-            raise _damaged("it ends in the middle of a name")
-        return stored
-
-
 class _Reader:
     def __init__(self, content: Content, dialect: Dialect) -> None:
         self.content = content
@@ -80,7 +64,7 @@ class _Reader:
         # Many offsets may lead to one table, so a small file could describe a huge model.
         # Everything read is charged against the file's size.
         self.budget = 2 * len(content)
-        self.root = circle.Model.Model.GetRootAs(content, 0)
+        self.root = checked(circle.Model.Model.GetRootAs(content, 0))
         self.buffers = [self.buffer(table) for table in self.tables(self.root, "Buffers")]
         self.codes = [self.code(table) for table in self.tables(self.root, "OperatorCodes")]
 
@@ -92,7 +76,7 @@ class _Reader:
     def tables(self, owner: Any, field: str) -> Iterator[Any]:
         count = getattr(owner, f"{field}Length")()
         self.charge(4 * count)
-        return map(getattr(owner, field), range(count))
+        return map(checked, map(getattr(owner, field), range(count)))
 
     def vector(self, owner: Any, field: str) -> Array | None:
         if not getattr(owner, f"{field}Length")():
@@ -106,7 +90,6 @@ class _Reader:
         return [] if values is None else values.tolist()
 
     def text(self, owner: Any, field: str) -> str:
-        owner._tab = _StrictTable(owner._tab.Bytes, owner._tab.Pos)
         stored: bytes | None = getattr(owner, field)()
         self.charge(len(stored or b""))
         return (stored or b"").decode(errors="backslashreplace")
@@ -124,7 +107,7 @@ class _Reader:
     def refuse_newer_field(self, name: str, table: Any) -> None:
         if self.dialect is Dialect.TFLITE and name in schema.NEWER_TFLITE_FIELDS:
             number, field = schema.NEWER_TFLITE_FIELDS[name]
-            if _field_offset(table, number):
+            if table.Offset(field_slot(number)):
                 raise UnsupportedError(f"it uses {name}.{field}, from a newer TFLite schema")
 
     def external(self, offset: int, size: int) -> Array:
@@ -196,7 +179,7 @@ class _Reader:
         def tensor_at(index: int) -> Tensor:
             return _pick(tensors, index, "tensor")
 
-        slot = 4 + 2 * schema.DEBUG_METADATA_FIELD[self.dialect]
+        slot = field_slot(schema.DEBUG_METADATA_FIELD[self.dialect])
         return Graph(
             tuple(map(tensor_at, inputs)),
             tuple(map(tensor_at, self.numbers(table, "Outputs"))),
@@ -224,7 +207,7 @@ class _Reader:
     def tensor_extras(self, table: Any) -> dict[str, Any]:
         extras: dict[str, Any] = {}
         if (sparsity := table.Sparsity()) is not None:
-            self.tables(sparsity, "DimMetadata")
+            self.charge(4 * sparsity.DimMetadataLength())
             extras["sparsity"] = self.record("SparsityParameters", sparsity._tab)
         if table.VariantTensorsLength():
             variants = self.tables(table, "VariantTensors")
@@ -240,7 +223,7 @@ class _Reader:
     def quantization(self, table: Any) -> Quantization | None:
         if table is None:
             return None
-        details = None
+        table, details = checked(table), None
         if table.DetailsType() and table.Details() is not None:
             names = {code: n for n, code in schema.QUANTIZATION_DETAIL_CODES[self.dialect].items()}
             if table.DetailsType() not in names:

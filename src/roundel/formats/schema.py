@@ -121,7 +121,3 @@ def filled(table: str, /, **fields: Any) -> Any:
     for name, value in fields.items():
         setattr(made, field_names(table)[name], from_record(value))
     return made
-
-
-def int32s(numbers: Any) -> Any:
-    return np.array(list(numbers), np.int32)

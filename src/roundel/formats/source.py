@@ -5,15 +5,16 @@ import re
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias, cast
+from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
-from roundel.errors import FileError, located
+from roundel.errors import located
 from roundel.files import PathLike, reading
 from roundel.formats.content import Content, rest_of
 from roundel.formats.dialect import Dialect
 from roundel.formats.foreign import explaining
+from roundel.formats.recognition import HEADER_BYTES, Format, recognize
 from roundel.ir import Model
 from roundel.ir.mapping import drop_pages
 from roundel.options import whole_number
@@ -23,22 +24,7 @@ if TYPE_CHECKING:
     from roundel.formats.package.members import Package
     from roundel.formats.partition.connections import Connected
 
-Format: TypeAlias = Literal["circle", "tflite", "onnx", "recipe", "nnpackage", "connections"]
-
-_HEADER_BYTES = 64 << 10
 _HASHED_AT_ONCE = 16 << 20
-# Blanks and comments, then the first field. They may also fill the header.
-_RECIPE_START = re.compile(
-    rb"(\xef\xbb\xbf)?(\s|#[^\r\n]*+)*+([A-Za-z_]\w*+(\s|#[^\r\n]*+)*+[:{<]|(?<=[\s\S]{%d}))"
-    % _HEADER_BYTES
-)
-# A JSON object or an INI section, and somewhere a key or section that only a connection file has.
-_CONNECTIONS_START = re.compile(
-    rb'(\xef\xbb\xbf)?(\s|[#;].*+)*+(?=[{[])[\s\S]*?(\[ *(source|models) *]|"(source|parts)"\s*:)',
-    re.IGNORECASE,
-)
-# The IR version, then the tag of another of a model's fields.
-_ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")
 # The key under which a tensor names its file. Without it, the digest needs no parsing.
 _ONNX_LOCATION = re.compile(rb"location")
 
@@ -68,27 +54,10 @@ class ModelFile:
                 self._folder = open_folder(Path(path))
             return
         with explaining(self.name), reading(path) as file:
-            header = file.read(_HEADER_BYTES)
+            header = file.read(HEADER_BYTES)
             self.dialect = Dialect.of(header)
-            self.format = self._recognize(header)
+            self.format = recognize(self.name, header)
             self.content = rest_of(file, header, mapped=mapped)
-
-    def _recognize(self, header: bytes) -> Format:
-        if self.dialect:
-            return cast(Format, self.dialect.name.lower())
-        if header.startswith(b"PK\x03\x04"):
-            return "nnpackage"
-        if _ONNX_START.match(header):
-            return "onnx"
-        if _RECIPE_START.match(header):
-            return "recipe"
-        if _CONNECTIONS_START.match(header):
-            return "connections"
-        found = f"it starts with {header[:8]!r}" if header else "it is empty"
-        raise FileError(
-            f"{self.name} is not a TFLite or Circle model: {found}",
-            remedy="Roundel also reads ONNX, nnpackages, and recipes in UTF-8",
-        )
 
     @property
     def _parts(self) -> list[Content]:

@@ -7,6 +7,7 @@ from flatbuffers import number_types
 from flatbuffers.table import Table
 
 from roundel.errors import ModelError
+from roundel.formats.tables import field_slot
 from roundel.ir import Model
 
 _NAME, _IDENTIFIER = "CIRCLE_TRAINING", b"CTR0"
@@ -32,11 +33,11 @@ def stored_settings(model: Model) -> dict[str, Any]:
 
 
 def _place(table: Table, field: int) -> int:
-    return int(table.Offset(4 + 2 * field))
+    return int(table.Offset(field_slot(field)))
 
 
 def _number(table: Table, field: int, kind: object) -> Any:
-    return table.GetSlot(4 + 2 * field, 0, kind)
+    return table.GetSlot(field_slot(field), 0, kind)
 
 
 def _read(root: Table) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from roundel.formats.attachments import attached_archive
 from roundel.formats.content import Content
 from roundel.formats.dialect import Dialect
 from roundel.formats.layout import Buffer, lay_out
-from roundel.formats.schema import filled, int32s
+from roundel.formats.schema import filled
 from roundel.formats.tensors import shape_signature
 from roundel.ir import Array, Graph, Model, Node, Quantization, Signature, Tensor
 from roundel.ir.dims import example_shape
+from roundel.ops.terms import int32s
 
 _VERSIONS = {Dialect.CIRCLE: 0, Dialect.TFLITE: 3}
 
@@ -154,7 +155,7 @@ class _Writer:
         )
 
     def indices(self, tensors: Iterable[Tensor | None]) -> Any:
-        return int32s(-1 if tensor is None else self.numbers[-1][tensor] for tensor in tensors)
+        return int32s([-1 if tensor is None else self.numbers[-1][tensor] for tensor in tensors])
 
     def graph(self, graph: Graph) -> _SubGraph:
         self.numbers.append({tensor: number for number, tensor in enumerate(graph.tensors)})
@@ -203,10 +204,10 @@ class _Writer:
         for union, field in schema.OPTION_UNIONS.items():
             if node.options and (code := schema.enum_codes(union).get(node.options.table)):
                 options = {field: node.options, f"{field}_type": code}
-        least = (
-            schema.LEAST_TFLITE_VERSIONS.get(node.op, 0) if self.dialect is Dialect.TFLITE else 0
-        )
-        key = (node.op, max(node.version, least) if least else node.version, node.custom_code)
+        version = node.version
+        if self.dialect is Dialect.TFLITE:
+            version = max(version, schema.LEAST_TFLITE_VERSIONS.get(node.op, version))
+        key = (node.op, version, node.custom_code)
         return filled(
             "Operator",
             opcode_index=self.codes.setdefault(key, len(self.codes)),

@@ -150,14 +150,9 @@ class Tensor:
     def block_type(self) -> DType | None:
         """What a decoded matrix is stored as, if kernels take its blocks as they are."""
         stored: DType | None = self.extras.get("stored_type")
-        is_matrix = (
-            self.rank == 2 and 0 not in self.shape and not self.extras.get("stored_sparsity")
-        )
-        if (
-            stored not in (DType.GGML_Q4_0, DType.GGML_Q8_0)
-            or not is_matrix
-            or not self.is_constant
-        ):
+        if stored not in (DType.GGML_Q4_0, DType.GGML_Q8_0) or not self.is_constant:
+            return None
+        if self.rank != 2 or 0 in self.shape or self.extras.get("stored_sparsity"):
             return None
         return None if self.static_shape[1] % encodings.GGML_BLOCK else stored
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.builder import Builder
-from roundel.formats.onnx.values import Operand, Value, constant, fixed, int32s, where
+from roundel.formats.onnx.values import Operand, Value, constant, fixed, where
 from roundel.ir import Dim, DType, Symbol
 from roundel.ir.dims import is_static, product, terms_of
 from roundel.ops.checks import expect
 from roundel.ops.declaration import InferredShape
 from roundel.ops.fixed_point import INT32_MAX
 from roundel.ops.ranking import INDEX_CODES
+from roundel.ops.terms import int32s
 
 
 def _once(builder: Builder, key: object, make: Callable[[], Value]) -> Value:

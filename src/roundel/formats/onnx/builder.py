@@ -24,7 +24,8 @@ _SMALL_CONSTANT = 1 << 16
 class Builder:
     """Every tensor has a known rank. A length that is not known gets a symbol of its own."""
 
-    def __init__(self, unrolled: Collection[str] = ()) -> None:
+    def __init__(self, file_size: int, unrolled: Collection[str] = ()) -> None:
+        self._file_size = file_size
         #: The recurrent operators that become their steps one after another, and not a WHILE.
         self.unrolled = unrolled
         #: Begins the names of new tensors.
@@ -93,7 +94,7 @@ class Builder:
             for blank, shape in zip(blanks, shapes, strict=True)
         )
         node = replace(node, outputs=outputs, version=LEAST_TFLITE_VERSIONS.get(op, 1))
-        if _is_worth_folding(node):
+        if _is_worth_folding(node, self._file_size):
             outputs = tuple(map(reference.with_value, outputs, reference.evaluate(node)))
         elif (value := self.lengths.follow(operator)) is not None:
             outputs = (reference.with_value(outputs[0], value),)
@@ -122,11 +123,12 @@ def _merged(
     ]
 
 
-def _is_worth_folding(node: Node) -> bool:
+def _is_worth_folding(node: Node, file_size: int) -> bool:
     if any(tensor.data is None for tensor in node.operands):
         return False
     before, after = (sum(example(t.size) for t in side) for side in (node.operands, node.outputs))
-    return after <= max(before, _SMALL_CONSTANT)
+    # Joining a constant to itself again and again would otherwise double it each time.
+    return after <= max(min(before, file_size), _SMALL_CONSTANT)
 
 
 def needed_nodes(nodes: Sequence[Node], outputs: Sequence[Tensor]) -> tuple[Node, ...]:

@@ -48,7 +48,7 @@ def text(field: str | bytes) -> str:
 
 class Document:
     def __init__(self, content: Content, path: str) -> None:
-        self._path = Path(path)
+        self._path, self._own_size = Path(path), len(content)
         self.model = onnx.ModelProto()
         try:
             self.model.ParseFromString(bytes(content))
@@ -56,6 +56,11 @@ class Document:
             raise FileError("the ONNX file is truncated, damaged or nested too deeply") from error
         if not self.model.HasField("graph") or not self.model.opset_import:
             raise FileError("the ONNX file lacks its graph or its opset, so may be truncated")
+
+    @property
+    def size(self) -> int:
+        """In bytes, with the external data."""
+        return self._own_size + sum(map(len, self.external_files.values()))
 
     @cached_property
     def external_files(self) -> dict[str, Content]:

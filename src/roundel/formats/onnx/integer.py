@@ -101,10 +101,6 @@ def _unshifted(x: Value) -> Value:
     return x
 
 
-def _maker(x: Value) -> Node | None:
-    return x.builder.meanings.get(x.tensor) or x.builder.producers.get(x.tensor)
-
-
 def _again(
     node: Node, inputs: Sequence[Value | Tensor | None], like: Value, scales: Quantization | None
 ) -> Value:
@@ -132,7 +128,7 @@ def _commuted(node: Node, x: Value) -> Value | None:
 
 def _stored(x: Value, depth: int = 0) -> Value | None:
     """The bytes that a float tensor was dequantized from, moved as it has been since."""
-    node = _maker(x)
+    node = x.maker
     if node is None or depth > _MAX_CHAIN:
         return None
     source = Value(x.builder, node.operands[0])
@@ -146,10 +142,10 @@ def _stored(x: Value, depth: int = 0) -> Value | None:
 
 def _stored_weights(weights: Value, axis: int) -> Tensor | None:
     """Constant weights as int8 without zero points if that holds them, and otherwise as uint8."""
-    origin = _maker(weights)
+    origin = weights.maker
     for _ in range(_MAX_CHAIN):
         if origin and origin.op in _COMMUTING:
-            origin = _maker(Value(weights.builder, origin.operands[0]))
+            origin = Value(weights.builder, origin.operands[0]).maker
     if weights.array is None or origin is None or origin.op != "DEQUANTIZE":
         return None
     source = origin.operands[0]
@@ -212,7 +208,7 @@ def _on_stored_inputs(node: Node, x: Value, dtype: DType, scales: Quantization) 
 
 def _computed(x: Value, dtype: DType, scales: Quantization, depth: int = 0) -> Value | None:
     """In either type of byte, and on a scale that is no coarser than it has to be."""
-    node = _maker(x)
+    node = x.maker
     if (stored := _stored(x)) or node is None or depth > _MAX_CHAIN:
         return stored
     if node.op in _COMMUTING:

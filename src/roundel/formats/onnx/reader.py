@@ -19,7 +19,7 @@ from roundel.ops.checks import expect
 
 
 def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:
-    proto, builder = document.model.graph, Builder(unrolled)
+    proto, builder = document.model.graph, Builder(document.size, unrolled)
     walker = Walker(document, builder)
     scope = Scope(ChainMap(), schemas.opsets_of(document.model.opset_import), {})
     if (opset := scope.opsets.get("", 0)) > onnx.defs.onnx_opset_version():

@@ -9,8 +9,6 @@ from roundel.formats.onnx.builder import Builder
 from roundel.formats.onnx.values import Value
 from roundel.ir import DType
 
-#: Converts a node's subgraph for the given inputs, and returns its outputs.
-Subgraph: TypeAlias = Callable[[Sequence[Value]], list[Value]]
 #: The types that a converter gets in place of those that lack arithmetic.
 Widening: TypeAlias = Mapping[DType, DType]
 
@@ -27,7 +25,8 @@ class OnnxNode:
     builder: Builder
     op: str
     opset: int
-    #: With the schema's defaults. A tensor is an array, and a graph is a `Subgraph`.
+    #: With the schema's defaults. A tensor is an array, and a graph is a function that
+    #: converts it for a list of inputs and returns its outputs.
     attributes: Mapping[str, Any]
     #: Up to the last one that has a name.
     output_count: int = 1
@@ -62,7 +61,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Value | Sequence[Value]])
 def converts(
     *ops: str, widening: Widening = HALVES, takes_scales: bool = False
 ) -> Callable[[_Function], _Function]:
-    """Outputs of the type that the first input was widened to are narrowed again."""
+    """Outputs of the type that the first input was widened to are narrowed again.
+
+    With an empty `widening`, the converter gets every type as it is.
+    """
 
     def register(function: _Function) -> _Function:
         CONVERTERS.update(dict.fromkeys(ops, Converter(function, widening, takes_scales)))

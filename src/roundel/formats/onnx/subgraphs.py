@@ -9,11 +9,12 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import concat, count_to, cut, fill, scalar, unsqueeze
 from roundel.formats.onnx.builder import Builder, needed_nodes
-from roundel.formats.onnx.values import Value, int32s
+from roundel.formats.onnx.values import Value
 from roundel.ir import Dim, DType, Graph, Node, Tensor
 from roundel.ops import make_node
 from roundel.ops.checks import expect
 from roundel.ops.declaration import InferredShape
+from roundel.ops.terms import int32s
 
 
 class Step(NamedTuple):

@@ -11,8 +11,8 @@ import numpy as np
 from roundel.errors import ModelError, UnsupportedError
 from roundel.formats.onnx.builder import Builder
 from roundel.formats.onnx.lengths import is_short
-from roundel.ir import Array, Dim, DType, Shape, Tensor
-from roundel.ir.dims import example, surely_differ
+from roundel.ir import Array, Dim, DType, Node, Shape, Tensor
+from roundel.ir.dims import surely_differ
 from roundel.ops.checks import resolve_axis
 from roundel.ops.declaration import InferredShape
 
@@ -57,6 +57,11 @@ class Value:
         if fixed(self.size) and not is_short(self.tensor):
             raise ModelError(f"tensor {self.tensor} should hold a few integers")
         return list(self.builder.lengths.of(self.tensor).flat)
+
+    @property
+    def maker(self) -> Node | None:
+        """The operator that it stands for, if that had to be spelled out, or else its own."""
+        return self.builder.meanings.get(self.tensor) or self.builder.producers.get(self.tensor)
 
     def integers(self, role: str) -> list[int]:
         """The elements of an input that has to be a constant."""
@@ -160,16 +165,11 @@ def constant(builder: Builder, array: Array) -> Value:
     return Value(builder, Tensor.constant(builder.name("constant"), array))
 
 
-def int32s(numbers: Any) -> Array:
-    """LiteRT takes axes, permutations and shapes in no other type."""
-    return np.array(numbers, np.int32)
-
-
 def fixed(dim: Dim) -> int:
     """For a length that has to be a number."""
     if not isinstance(dim, int):
         raise UnsupportedError("with a dynamic length where it needs a fixed one")
-    return example(dim)
+    return dim
 
 
 def broadcast_shape(shapes: Sequence[InferredShape]) -> InferredShape:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from roundel.formats.onnx.arrays import cut, pad
+from roundel.formats.onnx.arrays import cut, move_axis, pad, squeeze, unsqueeze
 from roundel.formats.onnx.registry import OnnxNode
 from roundel.formats.onnx.values import Value, fixed
 from roundel.ir import Dim
@@ -108,3 +108,13 @@ def combined(op: str, x: Value, window: Window, filler: float) -> Value:
     for axis, slide in enumerate(window.slides, x.rank - len(window.slides)):
         x = reduce(lambda a, b: a.apply(op, b), taps_of(x, axis, slide))
     return x
+
+
+def as_image(x: Value) -> Value:
+    """With the channels last, and a single axis as one row."""
+    return move_axis(unsqueeze(x, 2) if x.rank == 3 else x, 1, -1)
+
+
+def from_image(image: Value, rank: int) -> Value:
+    x = move_axis(image, -1, 1)
+    return squeeze(x, 2) if rank == 3 else x

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from roundel.errors import FileError, ModelError, OptionError, UnsupportedError
 from roundel.formats.content import Content
-from roundel.formats.documents import parse_json
+from roundel.formats.documents import list_in, parse_fields
 
 MANIFEST_PATH = "metadata/MANIFEST"
 MAX_MANIFEST_BYTES = 1 << 20
@@ -102,19 +102,3 @@ def parse_manifest(content: Content) -> Manifest:
                 f"{name!r:.200} has the type {kind!r:.40}, which is neither circle nor tflite"
             )
     return manifest
-
-
-def parse_fields(content: Content) -> Any:
-    """JSON whose keys come in lower case, with hyphens for underscores."""
-    return parse_json(content, lambda key: key.strip().lower().replace("_", "-"))
-
-
-def list_in(owner: Any, key: str, *, required: bool = False) -> list[Any]:
-    if not isinstance(owner, dict):
-        raise FileError(f"it should have an object with `{key}` in place of {owner!r:.60}")
-    value = owner.get(key)
-    if value is None and not required:
-        return []
-    if not isinstance(value, list):
-        raise FileError(f"`{key}` should be a list, but is {value!r:.60}")
-    return value

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from roundel.errors import FileError, ModelError
 from roundel.formats.content import Content
+from roundel.formats.documents import list_in, parse_fields
+from roundel.formats.folders import folder_reader, read_listed
 from roundel.formats.ini import in_lower_case, parse_ini
-from roundel.formats.package.manifest import list_in, parse_fields
-from roundel.formats.package.members import folder_reader, read_listed
 
 MAX_PARTS = 10_000
 MAX_CONNECTION_BYTES = 64 << 20

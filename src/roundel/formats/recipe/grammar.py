@@ -162,10 +162,8 @@ def _describe(field: _Field, number: int) -> Any:
     described = descriptor_pb2.FieldDescriptorProto(name=field.name, number=number)
     described.label = described.LABEL_REPEATED if field.repeated else described.LABEL_OPTIONAL
     if field.type in _ENUMS:
-        described.type, described.type_name = (
-            described.TYPE_ENUM,
-            f".{field.type}Scope.{field.type}",
-        )
+        described.type = described.TYPE_ENUM
+        described.type_name = f".{field.type}Scope.{field.type}"
     elif field.type[0].isupper():
         described.type, described.type_name = described.TYPE_MESSAGE, f".{field.type}"
     else:

@@ -1,10 +1,9 @@
 """Where the recipe language departs from the schema. All else about it is derived."""
 
 import re
-from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from roundel.errors import ModelError
+from roundel.errors import ModelError, nearest_hint
 from roundel.formats import schema
 
 _TYPE_NAMES = {
@@ -185,8 +184,7 @@ def spelling_for_type(name: str) -> Spelling:
         code = int(numbered[1])
         if -(1 << 31) <= code < 1 << 31:
             return spelling_of(schema.OPERATOR_NAMES.get(code, f"BUILTIN_{code}"))
-    close = get_close_matches(_loosely(name[:100]), _BY_TYPE, n=1)
-    remedy = f"did you mean {_BY_TYPE[close[0]].type!r}?" if close else ""
+    remedy = nearest_hint(_loosely(name), (spelling.type for spelling in SPELLINGS.values()))
     raise ModelError(f"there is no operator {name!r:.100}", remedy=remedy)
 
 

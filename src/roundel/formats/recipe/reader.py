@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from roundel.errors import ModelError, located
-from roundel.formats.attachments import MAX_ATTACHED_BYTES
+from roundel.formats.attachments import check_attached_size
 from roundel.formats.recipe import fillers, language
 from roundel.formats.recipe.grammar import Message
 from roundel.formats.recipe.operands import element_count, read_operand
@@ -204,6 +204,5 @@ def _attachments(entries: Iterable[Message]) -> tuple[tuple[str, bytes], ...]:
             if not 0 < len(entry.name.encode()) <= _MAX_ZIP_NAME_BYTES or "\0" in entry.name:
                 raise ModelError("a zip archive cannot hold that name")
             attachments.append((entry.name, fillers.from_base64(entry.base64)))
-    if sum(len(content) for _, content in attachments) > MAX_ATTACHED_BYTES:
-        raise ModelError(f"its attached files pass the limit of {MAX_ATTACHED_BYTES} bytes")
+    check_attached_size(sum(len(content) for _, content in attachments))
     return tuple(attachments)

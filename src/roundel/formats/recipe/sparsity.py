@@ -10,6 +10,7 @@ from roundel.formats.recipe.grammar import Message
 from roundel.formats.recipe.language import INDEX_TABLES
 from roundel.formats.recipe.records import blank_record, set_number, typed_array
 from roundel.ir import Array, DType, Record, Tensor
+from roundel.ops.terms import int32s
 
 _FORMATS = schema.enum_codes("DimensionType")
 _ORDERS = ("traversal_order", "block_map")
@@ -38,7 +39,7 @@ def read_sparsity(message: Message) -> Record:
                 raise ModelError(f"its `{name}` has no type", remedy="add `type: INT32VEC`")
         axes.append(_axis(**fields))
     orders = {
-        name: schema.int32s(getattr(message, name).dim) if message.HasField(name) else None
+        name: int32s(getattr(message, name).dim) if message.HasField(name) else None
         for name in _ORDERS
     }
     return Record("SparsityParameters", {**orders, "dim_metadata": tuple(axes)})
@@ -90,8 +91,8 @@ def sparsify(tensor: Tensor) -> tuple[Array, Record]:
         **_index_fields("array_indices", 1, np.nonzero(rows)[1]),
     )
     fields = {
-        "traversal_order": schema.int32s(range(dense.ndim)),
-        "block_map": schema.int32s(()),
+        "traversal_order": int32s(range(dense.ndim)),
+        "block_map": int32s(()),
         "dim_metadata": (*(_axis(dense_size=length) for length in dense.shape[:-1]), last),
     }
     return rows[rows != 0].view(np.uint8), Record("SparsityParameters", fields)

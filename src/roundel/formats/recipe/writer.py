@@ -2,7 +2,7 @@
 
 from typing import BinaryIO
 
-from roundel.errors import located
+from roundel.errors import UnsupportedError, located
 from roundel.formats.recipe import fillers, language
 from roundel.formats.recipe.grammar import Message, new_recipe, print_recipe
 from roundel.formats.recipe.operands import element_count, write_operand
@@ -30,6 +30,8 @@ _RANDOM_TYPES = (
 def write_recipe(
     file: BinaryIO, model: Model, *, weights: bool, external_buffers: bool = False
 ) -> None:
+    if not model.main.tensors:
+        raise UnsupportedError("a recipe cannot describe a model that has no tensors")
     recipe = _Writer(model, lossless=weights).recipe()
     if external_buffers:
         recipe.ext_offset = True

@@ -9,10 +9,11 @@ from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import length, move_axis, scalar, take
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.subgraphs import Step, branch, repeat
-from roundel.formats.onnx.values import Value, constant, int32s
+from roundel.formats.onnx.values import Value, constant
 from roundel.ir import DType
 from roundel.ops.checks import expect
 from roundel.ops.fixed_point import INT32_MAX
+from roundel.ops.terms import int32s
 
 
 @converts("If")

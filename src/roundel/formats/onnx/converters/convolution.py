@@ -10,18 +10,19 @@ from roundel.formats.onnx.arrays import (
     move_axis,
     pad,
     reshape,
-    squeeze,
     take,
     transpose,
     unsqueeze,
     vector,
 )
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, fixed, int32s
+from roundel.formats.onnx.values import Value, fixed
 from roundel.formats.onnx.windows import (
     Margins,
     Window,
+    as_image,
     automatic_padding,
+    from_image,
     given_margins,
     is_same,
     slides_of,
@@ -31,15 +32,7 @@ from roundel.formats.onnx.windows import (
 from roundel.ir import Dim
 from roundel.ops.checks import expect_equal, expect_rank
 from roundel.ops.shapes import Padding, Slide
-
-
-def _as_image(x: Value) -> Value:
-    return move_axis(unsqueeze(x, 2) if x.rank == 3 else x, 1, -1)
-
-
-def _from_image(image: Value, rank: int) -> Value:
-    x = move_axis(image, -1, 1)
-    return squeeze(x, 2) if rank == 3 else x
+from roundel.ops.terms import int32s
 
 
 def _bias_or_zeros(bias: Value | None, filters: Value) -> Value:
@@ -51,9 +44,9 @@ def _convolved(x: Value, filters: Value, bias: Value | None, window: Window) -> 
     if x.rank > 4:
         return _by_planes(x, filters, bias, window)
     padding = Padding.SAME if is_same(window, x) else Padding.VALID
-    image = _as_image(x if padding is Padding.SAME else pad(x, window.margins(x)))
+    image = as_image(x if padding is Padding.SAME else pad(x, window.margins(x)))
     down, across = window.planar
-    op, weights, options = "CONV_2D", _as_image(filters), {}
+    op, weights, options = "CONV_2D", as_image(filters), {}
     if filters.shape[1] == 1 != x.shape[1]:
         op, weights = "DEPTHWISE_CONV_2D", transpose(weights, [3, 1, 2, 0])
         options = {"depth_multiplier": fixed(filters.shape[0]) // fixed(x.shape[1])}
@@ -70,7 +63,7 @@ def _convolved(x: Value, filters: Value, bias: Value | None, window: Window) -> 
         dilation_w_factor=across.dilation,
         **options,
     )
-    return _from_image(image, x.rank)
+    return from_image(image, x.rank)
 
 
 def _by_planes(x: Value, filters: Value, bias: Value | None, window: Window) -> Value:
@@ -82,8 +75,7 @@ def _by_planes(x: Value, filters: Value, bias: Value | None, window: Window) -> 
         batch, channels, depth, *plane = met.shape
         planes = reshape(move_axis(met, 2, 1), [batch * depth, channels, *plane])
         inner = Window(window.slides[1:], others)
-        term = _convolved(planes, take(filters, tap, 2), None if tap else bias, inner)
-        terms.append(term)
+        terms.append(_convolved(planes, take(filters, tap, 2), None if tap else bias, inner))
     total: Value = reduce(add, terms)
     return move_axis(reshape(total, [batch, depth, *total.shape[1:]]), 1, 2)
 
@@ -123,7 +115,7 @@ def transposed(node: OnnxNode, x: Value, filters: Value, bias: Value | None = No
     margins, groups = _transposed_margins(node, slides, list(x.shape[2:])), node["group"]
     if x.rank > 4 or groups != 1 or any(slide.dilation > 1 for slide in slides):
         return _by_convolution(x, filters, bias, Window(slides, margins), groups)
-    image, weights = _as_image(x), _as_image(move_axis(filters, 0, 1))
+    image, weights = as_image(x), as_image(move_axis(filters, 0, 1))
     down, across = planar = Window(slides, margins).planar
     reaches = [
         n * s.stride + (s.span - s.stride) for s, n in zip(planar, image.shape[1:3], strict=True)
@@ -141,7 +133,7 @@ def transposed(node: OnnxNode, x: Value, filters: Value, bias: Value | None = No
         stride_h=down.stride,
         stride_w=across.stride,
     )
-    result = pad(_from_image(image, x.rank), margins)
+    result = pad(from_image(image, x.rank), margins)
     return result + along(bias, 1, x.rank) if bias and is_extended else result
 
 

@@ -4,21 +4,20 @@ from math import inf, prod
 
 from roundel.formats.onnx.arrays import (
     fill,
-    move_axis,
     pad,
     positions,
     reduced,
     reshape,
-    squeeze,
     transpose,
-    unsqueeze,
 )
 from roundel.formats.onnx.registry import HALVES, OnnxNode, converts
 from roundel.formats.onnx.values import Value, where
 from roundel.formats.onnx.windows import (
     Window,
+    as_image,
     automatic_padding,
     combined,
+    from_image,
     is_same,
     taps_of,
     window_of,
@@ -54,7 +53,7 @@ def _is_builtin(window: Window) -> bool:
 
 def _pooled(op: str, x: Value, window: Window, padding: Padding) -> Value:
     down, across = window.planar
-    image = move_axis(unsqueeze(x, 2) if x.rank == 3 else x, 1, -1).apply(
+    image = as_image(x).apply(
         op,
         padding=padding,
         stride_h=down.stride,
@@ -62,7 +61,7 @@ def _pooled(op: str, x: Value, window: Window, padding: Padding) -> Value:
         filter_height=down.taps,
         filter_width=across.taps,
     )
-    return squeeze(move_axis(image, -1, 1), *[2] * (x.rank == 3))
+    return from_image(image, x.rank)
 
 
 def _means(x: Value, window: Window) -> Value:

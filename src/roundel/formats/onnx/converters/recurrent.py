@@ -9,8 +9,9 @@ from roundel.formats.onnx.arrays import cut, fill, length, move_axis, reshape, s
 from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import CONVERTERS, OnnxNode, converts
 from roundel.formats.onnx.subgraphs import Step, repeat
-from roundel.formats.onnx.values import Value, fixed, int32s, where
+from roundel.formats.onnx.values import Value, fixed, where
 from roundel.ops.checks import expect, expect_rank
+from roundel.ops.terms import int32s
 
 Function = Callable[[Value], Value]
 

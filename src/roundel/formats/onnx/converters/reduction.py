@@ -6,9 +6,10 @@ import numpy as np
 
 from roundel.formats.onnx.arrays import length, move_axis, reduced, scalar, unsqueeze
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
-from roundel.formats.onnx.values import Value, int32s, where
+from roundel.formats.onnx.values import Value, where
 from roundel.ir import DType
 from roundel.ops.ranking import INDEX_CODES
+from roundel.ops.terms import int32s
 
 Axes = Sequence[int] | Value
 _SAME = {"ReduceSum": "SUM", "ReduceMean": "MEAN", "ReduceProd": "REDUCE_PROD"}

@@ -8,10 +8,11 @@ from roundel.formats.onnx import arrays
 from roundel.formats.onnx.arrays import length, marks, reduced, reshape, take, vector
 from roundel.formats.onnx.lengths import is_natural
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, broadcast_shape, fixed, int32s, where
+from roundel.formats.onnx.values import Value, broadcast_shape, fixed, where
 from roundel.ir import Dim, DType
 from roundel.ir.dims import divide_exactly, is_static, product
 from roundel.ops.checks import expect
+from roundel.ops.terms import int32s
 
 
 def known_lengths(shape: Value) -> list[Dim | None]:

@@ -7,12 +7,13 @@ from roundel.formats.onnx.arrays import count_to, cut, length, reshape, scalar, 
 from roundel.formats.onnx.converters.shaping import known_lengths
 from roundel.formats.onnx.lengths import is_natural
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, fixed, int32s, where
+from roundel.formats.onnx.values import Value, fixed, where
 from roundel.ir import Dim, DType
 from roundel.ir.dims import divide_exactly
 from roundel.ops.checks import expect
 from roundel.ops.fixed_point import INT32_MAX
 from roundel.ops.movement import Mirror
+from roundel.ops.terms import int32s
 
 #: A constant this long that is cut to a dynamic length is a table of positions, which is meant to
 #: cover that length. Gathering from it keeps the length's symbol, so one program serves them all.

@@ -124,7 +124,7 @@ def as_gelu(a: Value, b: Value) -> Value | None:
 
 
 def _operands(x: Value, op: str) -> list[Value]:
-    made = x.builder.meanings.get(x.tensor) or x.builder.producers.get(x.tensor)
+    made = x.maker
     if made is None or (made.custom_code or made.op) != op:
         return []
     return [Value(x.builder, tensor) for tensor in made.operands]

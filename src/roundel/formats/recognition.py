@@ -1,0 +1,42 @@
+"""Tells a model's format by the start of its file, whatever the file's name."""
+
+import re
+from typing import Literal, TypeAlias, cast
+
+from roundel.errors import FileError
+from roundel.formats.dialect import Dialect
+
+Format: TypeAlias = Literal["circle", "tflite", "onnx", "recipe", "nnpackage", "connections"]
+
+HEADER_BYTES = 64 << 10
+# Blanks and comments, then the first field. They may also fill the header.
+_RECIPE_START = re.compile(
+    rb"(\xef\xbb\xbf)?(\s|#[^\r\n]*+)*+([A-Za-z_]\w*+(\s|#[^\r\n]*+)*+[:{<]|(?<=[\s\S]{%d}))"
+    % HEADER_BYTES
+)
+# A JSON object or an INI section, and somewhere a key or section that only a connection file has.
+_CONNECTIONS_START = re.compile(
+    rb'(\xef\xbb\xbf)?(\s|[#;].*+)*+(?=[{[])[\s\S]*?(\[ *(source|models) *]|"(source|parts)"\s*:)',
+    re.IGNORECASE,
+)
+# The IR version, then the tag of another of a model's fields.
+_ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")
+
+
+def recognize(name: str, header: bytes) -> Format:
+    """`header` is the first HEADER_BYTES of the file called `name`."""
+    if dialect := Dialect.of(header):
+        return cast(Format, dialect.name.lower())
+    if header.startswith(b"PK\x03\x04"):
+        return "nnpackage"
+    if _ONNX_START.match(header):
+        return "onnx"
+    if _RECIPE_START.match(header):
+        return "recipe"
+    if _CONNECTIONS_START.match(header):
+        return "connections"
+    found = f"it starts with {header[:8]!r}" if header else "it is empty"
+    raise FileError(
+        f"{name} is not a TFLite or Circle model: {found}",
+        remedy="Roundel also reads ONNX, nnpackages, and recipes in UTF-8",
+    )
