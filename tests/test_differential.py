@@ -24,7 +24,7 @@ def test_engines_agree_on_random_models(tmp_path):
     engines = {name: ENGINES[name] for name in ("optimized", f"{HOST_TARGETS[0]}-cramped")}
     campaign = Campaign(engines, tmp_path, exhaustive=True)
     for seed in range(4):
-        campaign.try_case(*random_case(seed, most_steps=4), str(seed))
+        campaign.try_case(*random_case(seed), str(seed))
     assert not campaign.faults
     assert campaign.comparisons == dict.fromkeys(engines, 4)
     assert campaign.elements["compared"] > 100 * campaign.elements["left_open"]

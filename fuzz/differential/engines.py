@@ -33,7 +33,7 @@ from tests.support.sketch import Sketch
 from tests.support.standalone import ARM_CPUS, run_on_emulated_arm
 
 #: With so little cache, small layers are fused by rows and copied in bands, as large ones are.
-_CRAMPED_CACHE_BYTES = 512
+_CRAMPED_CACHE_BYTES = 1024
 
 
 class Engine(NamedTuple):

@@ -5,42 +5,27 @@ import numpy as np
 from fuzz.differential import steps  # noqa: F401 (they register themselves)
 from fuzz.differential.case import Case, Sample
 from fuzz.differential.estimate import Estimate
-from fuzz.differential.growing import F32, Grower
+from fuzz.differential.growing import Grower
 from fuzz.differential.oracle import Expectations, OpenCourseError, Oracle
-from fuzz.differential.steps.layers import CHANNELS
-from fuzz.differential.steps.registry import Kind, grow
+from fuzz.differential.steps.registry import grow
+from fuzz.differential.themes import random_theme
 from fuzz.differential.values import extreme_value, random_value
 from roundel.errors import InputError, ModelError
-from roundel.ir import Dim, DType, Model, Symbol, Tensor
+from roundel.ir import Model, Symbol, Tensor
 from roundel.ir.dims import evaluate, symbols_in
 from roundel.ops.linking import link
 
-_TYPES = [F32] * 7 + [DType.INT8] * 7 + [DType.UINT8, DType.INT16] * 2 + [DType.INT32, DType.BOOL]
 
-
-def random_case(seed: int, most_steps: int = 10) -> tuple[Case, Expectations]:
+def random_case(seed: int) -> tuple[Case, Expectations]:
     g = Grower(np.random.default_rng(seed))
-    # A model that has few kinds of steps has longer runs of each.
-    taste = {kind: g.pick(0.1, 1, 1, 3) for kind in Kind}
-    shape = _shape(g)
-    x = g.input(g.pick(*_TYPES), shape)
+    dtype, lengths, taste, most_steps = random_theme(g)
+    dynamic = g.pick(*[()] * 12, (0,), (0,), (1,), (1,), (0, 1), (1, 2))
+    shape = [Symbol(f"n{axis}", n).dim if axis in dynamic else n for axis, n in enumerate(lengths)]
+    x = g.input(dtype, shape)
     if g.chance(0.2):
         g.input(x.dtype, shape)
     x = grow(g, x, g.between(2, most_steps), taste)
     return _judgeable(Case(Model((g.graph(_outputs(g, x)), *g.subgraphs)), _samples(g)))
-
-
-def _shape(g: Grower) -> list[Dim]:
-    batch, channels, side = g.pick(1, 1, 1, 2, 3), g.pick(*CHANNELS), g.pick(6, 12, 12, 24, 24)
-    lengths = g.pick(
-        *[[batch, g.between(1, side), g.between(1, side), channels]] * 12,
-        *[[batch, g.between(1, 2 * side), channels]] * 5,
-        [g.between(1, side), channels],
-        [g.between(1, 4) for _ in range(g.pick(0, 1, 5))],
-        [1, g.between(60, 96), g.between(60, 96), g.pick(3, 8)],
-    )
-    dynamic = g.pick(*[()] * 9, (0,), (0,), (1,), (1,), (0, 1), (1, 2))
-    return [Symbol(f"n{axis}", n).dim if axis in dynamic else n for axis, n in enumerate(lengths)]
 
 
 def _outputs(g: Grower, last: Tensor) -> list[Tensor]:

@@ -9,14 +9,14 @@ from fuzz.differential.estimate import Estimate
 from fuzz.differential.growing import Grower, need
 from fuzz.differential.steps.layers import ints
 from fuzz.differential.steps.movement import overwrite
-from fuzz.differential.steps.registry import Kind, grow, step
+from fuzz.differential.steps.registry import Kind, Taste, grow, step
 from roundel.ir import DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import make_node
 
 _DEEPEST = 2
 #: Most of these keep a tensor's shape, so that their results can be handed back.
-_TASTE = {Kind.ELEMENTWISE: 2, Kind.MOVEMENT: 0.4, Kind.BORROWED: 0}
+_TASTE: Taste = {Kind.ELEMENTWISE: 2, Kind.MOVEMENT: 0.4, Kind.BORROWED: 0}
 
 
 def _inner(g: Grower, arguments: Sequence[Tensor]) -> Grower:

@@ -44,7 +44,7 @@ def _filters(g: Grower, shape: list[int], axis: int, density: float) -> Array:
     """Some have dead channels on either side, as weight decay leaves them."""
     numbers = g.rng.normal(size=shape) / np.sqrt(prod(shape) / shape[axis] * density)
     numbers *= g.rng.random(shape) < density
-    if g.chance(0.3):
+    if g.chance(0.4):
         numbers *= g.rng.random(shape[-1]) < g.pick(0.2, 0.6)
     if g.chance(0.1):
         numbers[g.rng.random(shape[0]) < 0.3] = 0
@@ -124,9 +124,9 @@ def depthwise(g: Grower, x: Tensor) -> Tensor:
 def wide_block(g: Grower, x: Tensor) -> Tensor:
     """Wide enough for Winograd's method, for skipping zeros, and for pruning and bands to pay."""
     need(x.rank == 4)
-    depth, wide = length(x, 3), g.pick(16, 24, 32, 33, 48, 64)
+    depth, wide = length(x, 3), g.pick(24, 32, 33, 48, 64)
     y = g.add("CONV_2D", x, *parameters(g, x, [wide, 1, 1, depth], plain=True), **activation(g))
-    if g.chance(0.5):
+    if g.chance(0.6 if y.dtype is F32 else 0.2) and length(y, 1) <= 24:
         y = _image(g, y)
         operands = parameters(g, y, [wide, 3, 3, wide], plain=True)
         y = g.add("CONV_2D", y, *operands, padding=g.pick(0, 0, 1), **activation(g))

@@ -25,8 +25,8 @@ class Kind(Enum):
 
 
 STEPS: dict[Step, tuple[Kind, float]] = {}
-#: How much more often than usual the steps of a kind are taken.
-Taste = Mapping[Kind, float]
+#: How much more often than usual a step is taken, or those of a kind.
+Taste = Mapping[Kind | Step, float]
 
 
 def step(kind: Kind, weight: float = 1) -> Callable[[Step], Step]:
@@ -40,7 +40,9 @@ def step(kind: Kind, weight: float = 1) -> Callable[[Step], Step]:
 def grow(g: Grower, x: Tensor, steps: int, taste: Taste, straying: float = 0.15) -> Tensor:
     """Each step reads the last one's result or, by the chance of `straying`, any tensor."""
     functions = list(STEPS)
-    weights = np.array([weight * taste.get(kind, 1) for kind, weight in STEPS.values()])
+    weights = np.array(
+        [weight * taste.get(f, taste.get(kind, 1)) for f, (kind, weight) in STEPS.items()]
+    )
     for _ in range(steps * _TRIES_FOR_A_STEP):
         if not steps:
             break
