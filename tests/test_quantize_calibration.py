@@ -10,6 +10,7 @@ from roundel.api.model import ir_of
 from roundel.errors import InputError, OptionError
 from roundel.formats.dialect import Dialect
 from roundel.formats.writer import serialize
+from roundel.ir import DType, Tensor
 from roundel.quantization.calibration import METHODS, ONE_METHODS, Calibration
 from roundel.quantization.ranges import recorded
 from roundel.quantization.statistics import Histogram
@@ -194,3 +195,23 @@ def test_an_overflow_is_named():
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises(OptionError, match=message):
         roundel.calibrate(MODEL, SAMPLES, **options)
+
+
+@pytest.mark.parametrize(("to", "method"), [("int8", "histogram"), ("uint8", "percentile")])
+def test_a_model_that_remembers_is_calibrated_and_judged_with_its_memory(to, method):
+    s = Sketch(dtype=F32)
+    (handle,) = s.add_all("VAR_HANDLE", [], [Tensor("handle", DType.RESOURCE, ())], shared_name="h")
+    (before,) = s.add_all("READ_VARIABLE", [handle], [Tensor("before", F32, (1, 8))])
+    after = s.add("ADD", s.add("MUL", before, np.float32([0.9])), s.input(F32, [1, 8]))
+    s.add_all("ASSIGN_VARIABLE", [handle, after], [])
+    model, stream = roundel.Model(s.model(after)), normal(60, 8)
+    quantized = roundel.quantize(model, stream, to, method=method)
+
+    def streamed(model):
+        session = roundel.Session(model, engine="reference", float_io=True)
+        return np.array([session.run(x[np.newaxis]) for x in stream])
+
+    error = np.linalg.norm(streamed(quantized) - streamed(model)) / np.linalg.norm(streamed(model))
+    assert error < 0.05
+    (measured,) = roundel.diff(model, quantized, stream, layers=False).outputs
+    assert 10 ** (-measured.sqnr / 20) == pytest.approx(error, rel=0.01)

@@ -102,7 +102,8 @@ def compare(
         )
     dataset = paired_data(sides[0].tap.inputs, sides[1].tap.inputs, data, second_data)
     job = Measuring(sides, next(iter(dataset)), layers)
-    totals = map_merge(job, Totals.merged, dataset, executor, progress)
+    chunk_size = max(side.tap.chunk_size for side in sides)
+    totals = map_merge(job, Totals.merged, dataset, executor, progress, chunk_size)
 
     operators = {tensor: node.kind for node in second.main.nodes for tensor in node.outputs}
     found = [

@@ -1,6 +1,6 @@
 """The job that runs two models on some samples and tallies their differences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from roundel.ir import Array, DType, Model, Tensor
 #: Floats below this pad a MAX_POOL_2D's input, for which a type's least value does as well.
 _PADDING = -1e30
 
+_Values = dict[Tensor, Array]
+
 
 class Side:
     def __init__(self, model: Model, name: str, layers: bool) -> None:
@@ -36,9 +38,10 @@ class Side:
             if node.op in CONVERSIONS and node.operands[0] in self.factors:
                 self.factors.setdefault(node.outputs[0], self.factors[node.operands[0]])
 
-    def run(self, sample: Sample) -> dict[Tensor, Array]:
+    def runs(self, samples: Iterable[Sample]) -> Iterator[_Values]:
         with located(self.name):
-            return dict(zip(self.tap.tensors, self.tap.run(sample), strict=True))
+            for values in self.tap.runs(samples):
+                yield dict(zip(self.tap.tensors, values, strict=True))
 
     def original(self, tensor: Tensor, stored: Array) -> Array:
         """The real values, as they were before any equalization."""
@@ -75,9 +78,10 @@ class Measuring:
     def __init__(self, sides: tuple[Side, Side], probe: Sample, layers: bool) -> None:
         self.first, self.second = sides
         first, second = self.first.graph, self.second.graph
+        (probed,) = self._runs([probe])
         ours, theirs = (
             {tensor: side.original(tensor, stored) for tensor, stored in values.items()}
-            for side, values in zip(sides, self._run(probe), strict=True)
+            for side, values in zip(sides, probed, strict=True)
         )
         outputs = _ends(first.outputs, second.outputs)
         #: The second model's outputs that have no error to measure.
@@ -90,18 +94,19 @@ class Measuring:
             inner = (t for t in theirs if t in matches and t not in second.outputs)
             self.pairs += [_Pair(matches[tensor], tensor, False) for tensor in inner]
 
-    def _run(self, sample: Sample) -> tuple[dict[Tensor, Array], dict[Tensor, Array]]:
+    def _runs(self, samples: list[Sample]) -> Iterator[tuple[_Values, _Values]]:
         count = len(self.first.graph.inputs)
-        return (
-            self.first.run(sample._replace(arrays=sample.arrays[:count])),
-            self.second.run(sample._replace(arrays=sample.arrays[count:])),
+        return zip(
+            self.first.runs(sample._replace(arrays=sample.arrays[:count]) for sample in samples),
+            self.second.runs(sample._replace(arrays=sample.arrays[count:]) for sample in samples),
+            strict=True,
         )
 
     def __call__(self, samples: list[Sample]) -> Totals:
-        return reduce(Totals.merged, map(self._measured, samples))
+        pairs = zip(samples, self._runs(samples), strict=True)
+        return reduce(Totals.merged, (self._measured(sample, *both) for sample, both in pairs))
 
-    def _measured(self, sample: Sample) -> Totals:
-        ours, theirs = self._run(sample)
+    def _measured(self, sample: Sample, ours: _Values, theirs: _Values) -> Totals:
         tallies: list[Tally] = []
         marks: tuple[int, ...] = ()
         for (tensor, order), second, is_output in self.pairs:

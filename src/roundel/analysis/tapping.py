@@ -1,18 +1,25 @@
 """Runs a model on the native engine, and gives the values of any tensors of its main graph."""
 
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
+from roundel.analysis.parallel import CHUNK_SAMPLES
 from roundel.compiler.program import Port
 from roundel.data import Sample
 from roundel.data.values import as_stored
 from roundel.errors import located
-from roundel.ir import Array, Graph, Model, Tensor
+from roundel.ir import Array, Graph, Model, Node, Tensor
+from roundel.ops import OPERATORS, Operator
 from roundel.ops.checks import MOVABLE_TYPES
 from roundel.ops.linking import link
+from roundel.ops.recurrent.sequence import Recurrent
+from roundel.ops.variables import ReadVariable
 from roundel.runtime.session import Session
+
+#: A stream is cut into stretches, which can then run on different workers.
+_STREAM_SAMPLES = 256
 
 
 def constant_tensors(graph: Graph) -> set[Tensor]:
@@ -40,6 +47,21 @@ def real_values(array: Array, tensor: Tensor) -> Array:
     return stored.real(array)
 
 
+def is_streaming(model: Model) -> bool:
+    """Whether it is made to carry its state from run to run, so that its samples are a stream.
+
+    A recurrent layer that takes a whole sequence in one run is not: each sample is its own.
+    """
+
+    def carries_state(node: Node) -> bool:
+        if not any(tensor.is_variable for tensor in node.operands):
+            return node.op == ReadVariable.name
+        declaration = OPERATORS.get(node.kind, Operator)
+        return not issubclass(declaration, Recurrent) or declaration(node).steps == 1
+
+    return any(carries_state(node) for graph in model.graphs for node in graph.nodes)
+
+
 class Tap:
     """Compiled when first run, so it can be sent to a worker. Threads may share one.
 
@@ -51,25 +73,35 @@ class Tap:
         main = replace(model.main, outputs=self.tensors)
         self._model = Model((main, *model.graphs[1:]))
         self.inputs = tuple(map(Port.of, main.inputs))
+        self._is_streaming = is_streaming(model)
+        #: How many samples to give to `runs` at once.
+        self.chunk_size = _STREAM_SAMPLES if self._is_streaming else CHUNK_SAMPLES
         self._lock = threading.Lock()
-        self._session: Session | None = None
-        self._has_state = False
+        #: The sessions that are free to use. One without state always is.
+        self._idle: list[Session] = []
 
     def __reduce__(self) -> tuple[type["Tap"], tuple[Model]]:
         return Tap, (self._model,)
 
-    def _opened(self) -> Session:
-        with self._lock:
-            if self._session is None:
-                self._has_state = any(node.touches_state for node in link(self._model).nodes)
-                self._session = Session(self._model)
-            return self._session
+    @cached_property
+    def _has_state(self) -> bool:
+        return any(node.touches_state for node in link(self._model).nodes)
 
     def run(self, sample: Sample) -> list[Array]:
         """The stored values, from fresh state. Real inputs are quantized where they need to be."""
-        session = self._session or self._opened()
-        arrays = map(as_stored, sample.arrays, self.inputs)
-        with located(sample.name), self._lock if self._has_state else nullcontext():
-            if self._has_state:
+        (values,) = self.runs([sample])
+        return values
+
+    def runs(self, samples: Iterable[Sample]) -> Iterator[list[Array]]:
+        """Like `run` for each, but a streaming model has fresh state only for the first."""
+        with self._lock:
+            self._idle = self._idle or [Session(self._model)]
+            session = self._idle.pop() if self._has_state else self._idle[0]
+        for number, sample in enumerate(samples):
+            if self._has_state and not (number and self._is_streaming):
                 session.reset()
-            return session.run(*arrays)
+            with located(sample.name):
+                values = session.run(*map(as_stored, sample.arrays, self.inputs))
+            yield values
+        if self._has_state:
+            self._idle.append(session)

@@ -109,9 +109,10 @@ class Survey:
             self._fixed = dict(zip(tensors, calibration.one_ranges(chunks), strict=True))
             return
         job = _Observe(self.tap, model, histograms=calibration.method == "histogram")
-        seen = dict(zip(tensors, map_merge(job, add_each, data, executor, progress), strict=True))
+        found = map_merge(job, add_each, data, executor, progress, self.tap.chunk_size)
+        seen = dict(zip(tensors, found, strict=True))
         if calibration.method == "minmax":
-            self._fixed = {tensor: (found.low, found.high) for tensor, found in seen.items()}
+            self._fixed = {tensor: (own.low, own.high) for tensor, own in seen.items()}
         else:
             self._seen = seen
 
@@ -165,8 +166,8 @@ class _Observe:
 
     def __call__(self, samples: Sequence[Sample]) -> list[Statistics]:
         total: list[Statistics] = []
-        for sample in samples:
-            pairs = zip(self.tap.tensors, self.tap.run(sample), strict=True)
+        for sample, tapped in zip(samples, self.tap.runs(samples), strict=True):
+            pairs = zip(self.tap.tensors, tapped, strict=True)
             seen = [self._statistics(sample, tensor, values) for tensor, values in pairs]
             total = add_each(total, seen) if total else seen
         return total

@@ -73,7 +73,8 @@ def equalize(
         return model
     widths = {tensor: bundle.channels for bundle in bundles for tensor in bundle.tensors}
     job = _ChannelReach(Tap(model, list(widths)), list(widths.values()))
-    reach = dict(zip(widths, map_merge(job, add_each, data, executor, progress), strict=True))
+    found = map_merge(job, add_each, data, executor, progress, job.tap.chunk_size)
+    reach = dict(zip(widths, found, strict=True))
     constants = {node: _constants(node) for b in bundles for node in (*b.writers, *b.readers)}
     record: dict[str, list[int]] = {}
     for bundle in bundles:
@@ -155,5 +156,5 @@ class _ChannelReach:
     widths: list[int]
 
     def __call__(self, samples: Sequence[Sample]) -> list[_Reach]:
-        each = (list(map(_Reach.of, self.tap.run(sample), self.widths)) for sample in samples)
+        each = (list(map(_Reach.of, values, self.widths)) for values in self.tap.runs(samples))
         return reduce(add_each, each)

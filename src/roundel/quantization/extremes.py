@@ -27,7 +27,7 @@ def of_each_sample(
 ) -> Iterator[Array]:
     """Chunks of [sample, tensor, least or greatest]. NaN is skipped, as ONE does."""
     has_warned = False
-    for extremes, skipped in map_chunks(_Extremes(tap), data, executor, progress):
+    for extremes, skipped in map_chunks(_Extremes(tap), data, executor, progress, tap.chunk_size):
         if skipped and not has_warned:
             warnings.warn(f"{skipped}, which is skipped", stacklevel=1)
             has_warned = True
@@ -71,10 +71,8 @@ class _Extremes:
     def __call__(self, samples: Sequence[Sample]) -> tuple[Array, str]:
         extremes = np.zeros((len(samples), len(self.tap.tensors), 2), np.float32)
         skipped = ""
-        for sample, record in zip(samples, extremes, strict=True):
-            for tensor, values, ends in zip(
-                self.tap.tensors, self.tap.run(sample), record, strict=True
-            ):
+        for sample, tapped, record in zip(samples, self.tap.runs(samples), extremes, strict=True):
+            for tensor, values, ends in zip(self.tap.tensors, tapped, record, strict=True):
                 if values.size and not values.min() > _LOWEST:
                     if (is_nan := np.isnan(values)).all():
                         raise not_a_number(sample, tensor, "only NaN")

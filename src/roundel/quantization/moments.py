@@ -61,7 +61,7 @@ def measure_moments(
     if not probes:
         return {}
     job = _Accumulate(tap, list(probes.values()), -(-_PATCHES_WANTED // (data.count or 1)))
-    found = map_merge(job, add_each, data, executor, progress)
+    found = map_merge(job, add_each, data, executor, progress, tap.chunk_size)
     return {output: each for output, each in zip(probes, found, strict=True) if each.count}
 
 
@@ -102,8 +102,7 @@ class _Accumulate:
     def __call__(self, samples: Sequence[Sample]) -> list[Moments]:
         layouts: dict[int, Patches] = {}
         sampled: Mapping[int, list[Array]] = {number: [] for number in range(len(self.probes))}
-        for sample in samples:
-            values = self.tap.run(sample)
+        for sample, values in zip(samples, self.tap.runs(samples), strict=True):
             # The same patches wherever the sample was read from, and whichever worker has it.
             generator = np.random.default_rng([crc32(array.tobytes()) for array in values[:1]])
             for number, probe in enumerate(self.probes):
