@@ -27,10 +27,10 @@ graph = "g (float[1,8,8,1] x) => (float[1,8,8,1] y) { y = Relu(x) }"
 onnx.save(onnx.parser.parse_model(header + graph), "relu.onnx")
 """
 WRITE_IMAGE = "from PIL import Image; Image.new('L', (8, 8)).save('blank.png')"
-IMPORT_EXTRAS = "import h5py, huggingface_hub, jinja2, safetensors, tokenizers, ziglang"
+IMPORT_EXTRAS = "import huggingface_hub, jinja2, safetensors, tokenizers, ziglang"
 PRINT_VERSION = "import sys; print(list(sys.version_info[:3]))"
-#: As the markers in pyproject.toml have it.
-NO_PEERS_FROM = 3, 15
+#: The first Python for which pyproject.toml leaves out h5py and the peers.
+FEWER_WHEELS_FROM = 3, 15
 
 
 def run(*command: str | Path, status: int = 0, **options: object) -> str:
@@ -112,7 +112,8 @@ def try_missing_extras(environment: Environment) -> None:
 def try_extras(environment: Environment) -> None:
     environment.run("python", "-c", "\n".join([WRITE_ONNX, WRITE_IMAGE, IMPORT_EXTRAS]))
     environment.roundel("run relu.onnx --data blank.png --mean 0")
-    if environment.version < NO_PEERS_FROM:
+    if environment.version < FEWER_WHEELS_FROM:
+        environment.run("python", "-c", "import h5py")
         environment.roundel("bench relu.onnx --against onnxruntime --against litert --seconds 0.01")
     environment.roundel("export demo/digits.tflite -o c --verify")
 

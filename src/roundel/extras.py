@@ -37,8 +37,8 @@ def require(purpose: str, *modules: str) -> None:
 def install_hint(module: str) -> str:
     """Names the packages, since Roundel's own source may be a folder or a wheel that is gone."""
     extra = next(name for name, modules in EXTRAS.items() if module in modules)
-    # Not every peer is built for every platform, so each comes alone.
-    wanted = [EXTRAS[extra][module]] if extra == "bench" else list(EXTRAS[extra].values())
+    # A language model needs all of its extra. Others come alone, as not all have wheels everywhere.
+    wanted = list(EXTRAS[extra].values()) if extra == "llm" else [EXTRAS[extra][module]]
     return f"it is in the [{extra}] extra, or add it with: {install_command(*wanted)}"
 
 

@@ -174,7 +174,7 @@ def quantize(
     if as_json:
         show_json({"output": str(output), "bytes": sizes} | outcome.to_json())
     else:
-        show_outcome(outcome, output, *sizes, is_random=bool(random))
+        show_outcome(outcome, output, *sizes, has_data=bool(samples), is_random=bool(random))
 
 
 #: Each mode other than quantizing, with the options that it reads.

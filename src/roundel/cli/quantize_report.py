@@ -23,7 +23,13 @@ def _show_layers(heading: str, rows: list[dict[str, str]], last: str) -> None:
 
 
 def show_outcome(
-    outcome: Outcome, output: Path, before: int | None, after: int, *, is_random: bool
+    outcome: Outcome,
+    output: Path,
+    before: int | None,
+    after: int,
+    *,
+    has_data: bool,
+    is_random: bool,
 ) -> None:
     report = outcome.to_json()
     _show_layers("Of another type", report["layers"], "type")
@@ -42,7 +48,8 @@ def show_outcome(
         return
     if not (comparison := outcome.comparison):
         if report["to"]:
-            say("The error was not measured, since that takes --data and an output of numbers.")
+            lacking = "an output of numbers" if has_data else "--data"
+            say(f"The error was not measured, since that takes {lacking}.")
         return
     kind = "random samples, which say little about real ones" if is_random else "samples"
     say(f"Against the original, on {comparison.samples} {kind}:")
