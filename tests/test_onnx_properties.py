@@ -1,6 +1,7 @@
 """Random attributes against onnxruntime. ONNX's node tests give most of them at run time."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -49,6 +50,13 @@ def test_pools(tmp_path_factory, dims, data, taps, strides, before, after):
     assert_alike(
         tmp_path_factory, dims, f"{op} {window}, ceil_mode={data.draw(st.integers(0, 1))}>(x)"
     )
+
+
+@pytest.mark.parametrize("op", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1,"])
+@pytest.mark.parametrize(("taps", "pads"), [([30000, 30000], [0] * 4), ([4, 20], [0, 1, 1, 2])])
+def test_a_window_may_be_far_larger_than_its_image(tmp_path_factory, op, taps, pads):
+    window = f"kernel_shape={taps}, strides={taps}, pads={pads}, ceil_mode=1"
+    assert_alike(tmp_path_factory, "1, 2, 7, 6", f"{op} {window}>(x)")
 
 
 @given(

@@ -43,8 +43,15 @@ def _windows(node: OnnxNode, x: Value) -> tuple[Window, Window]:
     given = window_of(node, x, node["kernel_shape"])
     if given.explicit is None:
         return given, given
-    pairs = zip(given.explicit, _overhang(node, x, given), strict=True)
-    return given, given._replace(explicit=[(a, b + extra) for (a, b), (_, extra) in pairs])
+    is_dilated = any(slide.dilation > 1 for slide in given.slides)
+    slides, margins = [], []
+    axes = zip(given.slides, x.shape[2:], given.explicit, _overhang(node, x, given), strict=True)
+    for slide, dim, (before, after), (_, extra) in axes:
+        # Some networks pool globally by a huge window. Padding up to it would take gigabytes.
+        is_lone = not is_dilated and dim + before + after + extra == slide.span
+        slides.append(slide._replace(taps=slide.taps - extra) if is_lone else slide)
+        margins.append((before, after if is_lone else after + extra))
+    return Window(slides, given.explicit), Window(slides, margins)
 
 
 def _is_builtin(window: Window) -> bool:
