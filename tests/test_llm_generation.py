@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 import roundel
 from roundel.cli.main import main
 from roundel.llm import chat, text
+from roundel.llm.chat import render_chat
 from roundel.llm.metadata import Language
 from roundel.llm.sampling import Sampler
 from roundel.llm.scoring import compare_text
@@ -294,3 +295,9 @@ def test_the_command_streams_text_and_reports_its_pace(model, cli):
     status, out, err = cli("generate", "llama.circle", "x" * 200)
     assert (status, out) == (1, "")
     assert err.startswith("error: the prompt has 203 tokens")
+
+
+def test_a_template_may_mark_its_replies_for_training():
+    template = "a {%- generation %}\n{{ messages[0].content }}{% endgeneration -%} generation"
+    language = Language(8, (), template, {}, b"")
+    assert render_chat(language, [{"role": "user", "content": "b"}]) == "abgeneration"

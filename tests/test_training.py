@@ -19,8 +19,10 @@ from roundel.passes.pipeline import for_session
 from roundel.passes.simplify import simplify
 from roundel.quantization.ranges import recorded, with_recorded
 from roundel.training.network import Network
+from roundel.training.reading import read_examples
 from roundel.training.settings import MSE, Settings
 from roundel.training.step import Step
+from roundel.training.targets import for_losses
 from tests.support.cases.common import seeds
 from tests.support.derivatives import Draws, gradient_graph
 from tests.support.engines import assert_agree, assert_native_agrees, litert_reference, next_target
@@ -246,6 +248,13 @@ def test_ranges_that_were_recorded_for_the_old_weights_are_dropped():
     calibrated = with_recorded(model, dict.fromkeys(model.main.outputs, (0, 1)))
     assert recorded(calibrated)
     assert not recorded(ir_of(train(roundel.Model(calibrated), X, CLASSES).model))
+
+
+def test_class_numbers_become_rows_only_a_batch_at_a_time():
+    network = Network(ir_of(perceptron()), None)
+    examples = for_losses(read_examples(network, X, CLASSES), network, Settings(loss=MSE))
+    assert examples.groups[0].targets[0].shape == (10,)
+    np.testing.assert_array_equal(examples.batches(4)[0].read()[1][0], ONE_HOT[:4], strict=True)
 
 
 def test_every_form_of_data_gives_the_same_weights(tmp_path):

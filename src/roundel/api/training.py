@@ -69,8 +69,8 @@ def train(
             raise OptionError("checkpoint_every is given, but no checkpoint")
     network = Network(original, settings.layers)
     examples = read_examples(network, data, targets)
-    shapes, _, first_targets = examples.groups[0]
-    settings = with_losses(settings, network, shapes, first_targets)
+    first = examples.groups[0]
+    settings = with_losses(settings, network, first.shapes, first.targets)
     examples = for_losses(examples, network, settings)
     held_out: Examples | None = None
     if isinstance(validation, Real):

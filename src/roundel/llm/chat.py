@@ -1,6 +1,7 @@
 """A conversation as the text that a model was trained on, by its chat template."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +30,7 @@ def render_chat(language: Language, messages: Messages) -> str:
     environment.filters["tojson"] = _to_json
     variables = {"messages": messages, "add_generation_prompt": True, "tools": None}
     try:
-        template = environment.from_string(language.chat_template)
+        template = environment.from_string(_without_training_marks(language.chat_template))
         with _limited_steps():
             return template.render(language.special_tokens | variables)
     except RoundelError:
@@ -37,6 +38,11 @@ def render_chat(language: Language, messages: Messages) -> str:
     # A template can raise whatever Python's operators can.
     except Exception as error:
         raise _faulty(f"fails: {error!s:.200}") from error
+
+
+def _without_training_marks(template: str) -> str:
+    """`transformers` has a block, `generation`, that only tells training where the replies are."""
+    return re.sub(r"(?<={%)([-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", template)
 
 
 def _faulty(problem: str) -> ModelError:

@@ -9,7 +9,7 @@ import numpy as np
 from roundel.errors import InputError
 from roundel.formats.training import stored_settings
 from roundel.ir import Array, Model
-from roundel.training.examples import Examples
+from roundel.training.examples import Batch, Examples
 from roundel.training.network import Network
 from roundel.training.reading import read_examples
 from roundel.training.settings import Settings
@@ -55,8 +55,8 @@ def device_step(model: Model, given: Mapping[str, Any], data: object = None) -> 
         settings = with_losses(settings, network, shapes)
     else:
         examples = read_examples(network, data)
-        shapes, _, targets = examples.groups[0]
-        settings = with_losses(settings, network, shapes, targets)
+        shapes = examples.groups[0].shapes
+        settings = with_losses(settings, network, shapes, examples.groups[0].targets)
         samples = _steps(for_losses(examples, network, settings), settings)
     step = Step(network, settings, shapes, weighted=False)
     standalone, kept = step.standalone(), step.variables.shapes
@@ -74,7 +74,5 @@ def _steps(examples: Examples, settings: Settings) -> list[list[Array]]:
     if len(examples.groups) > 1 or len(examples) < size:
         raise InputError(f"the data must have {size} or more samples, all of one shape")
     batches = [batch for batch in examples.batches(size) if len(batch.numbers) == size]
-    return [
-        [*(array[numbers] for array in (*group.inputs, *group.targets)), rate]
-        for group, numbers in islice(cycle(batches), _MOST_STEPS)
-    ]
+    taken = map(Batch.read, islice(cycle(batches), _MOST_STEPS))
+    return [[*inputs, *targets, rate] for inputs, targets in taken]

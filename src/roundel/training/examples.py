@@ -1,7 +1,8 @@
 """Samples with their targets, kept so that any of them can be read in any order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +19,24 @@ class Group(NamedTuple):
     shapes: Shapes
     inputs: Sequence[Array]
     targets: Sequence[Array]
+    #: By output: the length of the one-hot rows that its targets, class numbers, stand for. Rows
+    #: are made for a batch at a time, since all of them could be far larger than the data.
+    one_hot: Mapping[int, int] = MappingProxyType({})
 
 
 class Batch(NamedTuple):
     group: Group
     numbers: Array
+
+    def read(self) -> tuple[list[Array], list[Array]]:
+        """The inputs and the targets."""
+        group, numbers = self
+        inputs, targets = (
+            [array.take(numbers, 0) for array in side] for side in (group.inputs, group.targets)
+        )
+        for output, classes in group.one_hot.items():
+            targets[output] = np.float32(1) * (targets[output][..., None] == np.arange(classes))
+        return inputs, targets
 
 
 @dataclass(frozen=True)
@@ -55,9 +69,6 @@ class Examples:
         pairs = list(zip(self.members, masks, strict=True))
         rest, held = [m[~mask] for m, mask in pairs], [m[mask] for m, mask in pairs]
         return replace(self, members=rest), replace(self, members=held)
-
-    def with_targets(self, change: Callable[[Group], Sequence[Array]]) -> "Examples":
-        return replace(self, groups=[g._replace(targets=change(g)) for g in self.groups])
 
     def digest(self) -> str:
         digest = blake3()

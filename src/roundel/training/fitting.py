@@ -120,10 +120,7 @@ class Run:
             self._trainer.restore(last.variables)
 
     def _take(self, batch: Batch, totals: dict[str, list[float]], rate: float | None) -> None:
-        group, numbers = batch
-        inputs, targets = (
-            [a.take(numbers, 0) for a in side] for side in (group.inputs, group.targets)
-        )
+        (group, numbers), (inputs, targets) = batch, batch.read()
         losses, outputs = self._trainer.run(group.shapes, [*inputs, *targets], rate)
         loss, count = sum(losses.tolist()), len(numbers)
         if not isfinite(loss):

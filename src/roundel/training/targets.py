@@ -34,11 +34,17 @@ def with_losses(
 def for_losses(examples: Examples, network: Network, settings: Settings) -> Examples:
     losses = settings.losses(len(network.outputs))
 
-    def change(group: Group) -> list[Array]:
+    def change(group: Group) -> Group:
         shapes, names = network.sample_shapes(group.shapes)[1], [t.name for t in network.outputs]
-        return list(map(_fitted, group.targets, shapes, losses, names))
+        targets = list(map(_fitted, group.targets, shapes, losses, names))
+        one_hot = {
+            output: shape[-1]
+            for output, shape in enumerate(shapes)
+            if targets[output].dtype == np.int32 and losses[output] != SPARSE
+        }
+        return group._replace(targets=targets, one_hot=one_hot)
 
-    return examples.with_targets(change)
+    return replace(examples, groups=list(map(change, examples.groups)))
 
 
 def _fits(targets: Array, shape: Sequence[int]) -> bool:
@@ -67,17 +73,14 @@ def _suggested_loss(targets: Array | None, shape: Sequence[int], last: Operator 
 
 
 def _fitted(targets: Array, shape: Sequence[int], loss: str, output: str) -> Array:
-    """As the loss takes them. Class numbers and one-hot rows stand in for each other."""
+    """Float rows, or int32 class numbers if they came as those or the loss is sparse."""
     with located(f"the targets of {output!r}"):
         _expect(np.isfinite(targets), targets, "mend the sample or leave it out")
         if _are_classes(targets, shape):
             least = IGNORED if loss in (SPARSE, CATEGORICAL) else 0
             is_class = (targets == np.floor(targets)) & (targets >= least) & (targets < shape[-1])
             _expect(is_class, targets, f"the classes are 0 to {shape[-1] - 1}")
-            classes = targets.astype(np.int32).reshape(len(targets), *shape[:-1])
-            if loss == SPARSE:
-                return classes
-            return np.asarray(classes[..., np.newaxis] == np.arange(shape[-1]), np.float32)
+            return targets.astype(np.int32).reshape(len(targets), *shape[:-1])
         if not _fits(targets, shape):
             raise InputError(
                 f"each has the shape {format_shape(targets.shape[1:])}",
