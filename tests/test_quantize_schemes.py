@@ -285,6 +285,7 @@ def test_a_loop_keeps_its_float_interface(calibrated):
 
 def test_variables_signatures_and_metadata_carry_over():
     notes = ("mine", b"kept"), ("OfflineMemoryAllocation", b"stale")
+    notes += (("model_control_dependencies", b"stale"),)
     model = replace(accumulator(), metadata=notes)
     x = np.float32([1, 2])
     result = through_circle(apply(model, ranges_of(model, [[x]]), Scheme()).model)

@@ -140,10 +140,12 @@ def test_half_precision_weights_are_widened_only_where_they_are_trained(tmp_path
     for shape in ([5, 4], [3, 5]):
         weights = s.add("DEQUANTIZE", s.random(F32, shape).astype(np.float16), dtype=F32)
         x = s.add("FULLY_CONNECTED", x, weights, None)
-    roundel.Model(s.model(x)).save(tmp_path / "half.tflite")
+    planned = replace(s.model(x), metadata=(("OfflineMemoryAllocation", bytes(12)),))
+    roundel.Model(planned).save(tmp_path / "half.tflite")
     trained = train(tmp_path / "half.tflite", X, CLASSES, layers=1)
     trained.save(tmp_path / "trained.tflite")
     graph = ir_of(tmp_path / "trained.tflite").main
+    assert not ir_of(trained.model).metadata, "the plan was for other tensors"
     assert [t.dtype for t in graph.tensors if t.is_constant] == ["float16", "float32"]
     assert_agree(
         litert_reference((tmp_path / "trained.tflite").read_bytes(), [X[:1]]),

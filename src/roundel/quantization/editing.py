@@ -10,15 +10,10 @@ import numpy as np
 from roundel.errors import OptionError, nearest_hint
 from roundel.ir import Array, Graph, Model, Node, Signature, Tensor
 from roundel.ops import OPERATORS
-from roundel.passes.numbering import MEMORY_PLANS
+from roundel.passes.numbering import renumbered, without_metadata
 
-#: Metadata that no longer holds once types change, or nodes and tensors come and go.
-_OUTDATED = MEMORY_PLANS | {
-    "ONE_op_table",
-    "ONE_source_table",
-    "min_runtime_version",
-    "reduced_precision_support",
-}
+#: Metadata that no longer holds once types change.
+_OUTDATED = {"min_runtime_version", "reduced_precision_support"}
 
 
 class Names:
@@ -79,13 +74,9 @@ def rebuilt(model: Model, graphs: Sequence[Graph], inner: Mapping[Tensor, Tensor
 
     `inner` says what has become of other tensors, which a signature may name too.
     """
-    graphs = tuple(replace(graph, listed_tensors=()) for graph in graphs)
-    return replace(
-        model,
-        graphs=graphs,
-        signatures=_signatures(model, graphs, inner),
-        metadata=tuple(entry for entry in model.metadata if entry[0] not in _OUTDATED),
-    )
+    unlisted = tuple(replace(graph, listed_tensors=()) for graph in graphs)
+    changed = without_metadata(renumbered(model, replace(model, graphs=unlisted)), _OUTDATED)
+    return replace(changed, signatures=_signatures(model, changed.graphs, inner))
 
 
 def _signatures(

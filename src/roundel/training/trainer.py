@@ -8,6 +8,7 @@ import numpy as np
 
 from roundel.ir import Array, DType, Model, Tensor
 from roundel.ir.state import State
+from roundel.passes.numbering import renumbered
 from roundel.runtime.session import Session
 from roundel.training.network import Network, Shapes
 from roundel.training.parameters import with_parameters
@@ -77,7 +78,17 @@ class Trainer:
             for parameter in self.network.sources
             if (key := (WEIGHTS, parameter.name)) in self.variables
         }
-        return _without_ranges(with_parameters(self.network.model, trained))
+        before = self.network.model
+        return _without_ranges(_with_right_numbers(before, with_parameters(before, trained)))
+
+
+def _with_right_numbers(before: Model, after: Model) -> Model:
+    """Tensors keep their numbers, unless weights were unpacked or merged ones were parted."""
+    pairs = zip(before.graphs, after.graphs, strict=True)
+    if all((len(a.tensors), len(a.nodes)) == (len(b.tensors), len(b.nodes)) for a, b in pairs):
+        return after
+    unlisted = tuple(replace(graph, listed_tensors=()) for graph in after.graphs)
+    return renumbered(before, replace(after, graphs=unlisted))
 
 
 def _without_ranges(model: Model) -> Model:
