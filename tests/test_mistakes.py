@@ -53,6 +53,7 @@ def contents():
         ("optimize model.circle -o absent/out.circle", 1, "there is no folder absent"),
         ("export model.circle -o model.c", 1, "an export is a folder"),
         ("export model.circle -o c --traget m4", 2, "--target, --train); see roundel export"),
+        ("quantise model.circle", 2, "Did you mean 'quantize'?\n"),
         ("onecc model.cfg", 2, "put -C before it"),
     ],
 )
@@ -125,3 +126,9 @@ def test_a_full_disk_a_closed_pipe_and_ctrl_c_end_quietly(desk, monkeypatch, err
     monkeypatch.setattr(sys, "stderr", errors := io.StringIO())
     assert desk.roundel("inspect model.circle --json").status == status
     assert errors.getvalue() == said
+
+
+def test_a_command_works_with_no_standard_output(desk, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    assert desk.roundel("convert model.tflite copy.circle").status == 0
+    assert roundel.load("copy.circle").inputs

@@ -85,7 +85,8 @@ def generate(
 def _harmless(text: str) -> str:
     """Without what would steer a terminal, or what its encoding lacks."""
     shown = _CONTROL_CODE.sub(lambda found: printable(found[0]), text)
-    return shown.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "replace").decode(encoding)
 
 
 def _summary(reply: "Generation") -> str:

@@ -1,7 +1,6 @@
 """The `roundel` command."""
 
 import io
-import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -51,7 +50,7 @@ def roundel(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Compile, quantize and run TFLite, Circle and ONNX models, or export them as C.
+    """Compile, quantize, run and export TFLite, Circle and ONNX models.
 
     Example: roundel bench model.tflite --against litert
     """
@@ -89,6 +88,8 @@ def _usage_problem(error: typer.TyperException) -> str:
     problem = error.format_message().removeprefix("Invalid value: ").rstrip(".")
     if problem.startswith("Got unexpected extra argument"):
         problem += "; put quotes round text, and commas between numbers"
+    if problem.endswith("?"):
+        return problem
     context = getattr(error, "ctx", None)
     return f"{problem}; see {context.command_path if context else 'roundel'} --help"
 
@@ -110,12 +111,14 @@ def _status(words: list[str]) -> int:
         if not isinstance(error, BrokenPipeError):
             complain(f"{error.filename or 'cannot write'}: {error.strerror or error}")
         # Python would try again at exit to write what standard output has refused.
-        sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
+        sys.stdout = io.StringIO()
     return _FAILURE
 
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: warn(message)
+    # It is None if it was closed, or under pythonw.
+    sys.stdout = sys.stdout or io.StringIO()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A tensor's name may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

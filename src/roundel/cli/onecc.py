@@ -15,7 +15,7 @@ def onecc(
     words: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[COMMAND ...]",
+            metavar="COMMAND",
             help="import tflite|onnx|tf|bcq, optimize, quantize, pack, partition, codegen, "
             "profile, infer or create-quant-dataset. Each has its own --help.",
         ),
