@@ -30,7 +30,9 @@ def parse_json(content: Content, spelling: Callable[[str], str] = str) -> Any:
     except json.JSONDecodeError as error:
         is_extra = error.doc.startswith(("/", "#", "}", "]"), error.pos)
         remedy = "JSON has no comments, and no comma after a last item" if is_extra else ""
-        raise FileError(f"it is not valid JSON: {error}", remedy=remedy) from error
+        rest = error.doc[error.pos : error.pos + 20].strip()
+        found = f"at {rest!r}" if rest else "where it ends" if error.pos else "as it is empty"
+        raise FileError(f"it is not valid JSON: {error}, {found}", remedy=remedy) from error
     except UnicodeEncodeError as error:
         raise FileError(f"it has {error.object[error.start]!a}, which is no character") from error
     except (ValueError, RecursionError) as error:
