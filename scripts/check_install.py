@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--python", action="append", help="May be repeated. By default, this one.")
     parser.add_argument("--installer", choices=["uv", "pip"], default="uv")
     arguments = parser.parse_args()
-    for name in ("PYTHONPATH", "CC", "VIRTUAL_ENV"):
+    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "CC", "VIRTUAL_ENV"):
         os.environ.pop(name, None)
     with TemporaryDirectory() as temporary:
         scratch = Path(temporary).resolve()
