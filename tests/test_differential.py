@@ -24,10 +24,13 @@ def test_engines_agree_on_random_models(tmp_path):
     engines = {name: ENGINES[name] for name in ("optimized", f"{HOST_TARGETS[0]}-cramped")}
     campaign = Campaign(engines, tmp_path, exhaustive=True)
     for seed in range(4):
-        campaign.try_case(*random_case(seed), str(seed))
+        case, expected = random_case(seed)
+        campaign.try_case(case, expected, str(seed))
+        # Only the first run is steered to be telling. In the one with NaN, all may be open.
+        is_open = np.concatenate([estimate.is_open.ravel() for estimate in expected[0]])
+        assert is_open.mean() < 0.01
     assert not campaign.faults
     assert campaign.comparisons == dict.fromkeys(engines, 4)
-    assert campaign.elements["compared"] > 100 * campaign.elements["left_open"]
 
 
 def test_a_fault_is_shrunk_to_its_node_and_replays(tmp_path):

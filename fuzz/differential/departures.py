@@ -14,7 +14,7 @@ _WHEN_SCALES_DIFFER = {
     *("MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN", "SELECT", "SELECT_V2", "TOPK_V2", "RELU6"),
     *("AVERAGE_POOL_2D", "MAX_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
 }
-_IN_INT16 = {"GELU", "RSQRT"}
+_IN_INT16 = {"GELU", "RSQRT", "SOFTMAX"}
 _COMPARISONS = {"LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "EQUAL", "NOT_EQUAL"}
 
 
@@ -32,13 +32,13 @@ def departs(node: Node) -> bool:
         return False
     if op in _WHEN_SCALES_DIFFER or issubclass(OPERATORS[op], Moving):
         return _differ_in_scale(scaled)
-    if op in ("SOFTMAX", "LOG_SOFTMAX"):
-        return not (Softmax if op == "SOFTMAX" else LogSoftmax)(node).is_standard
     if op in _LAYERS or op == "PRELU":
         rounds_once = op == "FULLY_CONNECTED" and node.outputs[0].is_quantized
         return rounds_once or node.operands[1].dtype is DType.INT16
     if scaled[0].dtype is DType.INT16 and op in _COMPARISONS | _IN_INT16:
         return op in _IN_INT16 or _differ_in_scale(scaled)
+    if op in ("SOFTMAX", "LOG_SOFTMAX"):
+        return not (Softmax if op == "SOFTMAX" else LogSoftmax)(node).is_standard
     return op in _WHEN_QUANTIZED and node.outputs[0].is_quantized
 
 

@@ -29,9 +29,11 @@ def random_case(seed: int) -> tuple[Case, Expectations]:
 
 
 def _outputs(g: Grower, last: Tensor) -> list[Tensor]:
-    """Nearly every loose end, and some tensors that are inputs, operands or outputs already."""
+    """Most loose ends, and some tensors that are inputs, operands or outputs already."""
     read = {tensor for node in g.nodes for tensor in node.operands}
-    ends = [t for t in g.known if t not in read and t is not last and g.chance(0.9)]
+    made = {tensor: len(node.outputs) for node in g.nodes for tensor in node.outputs}
+    loose = (tensor for tensor in g.known if tensor not in read and tensor is not last)
+    ends = [tensor for tensor in loose if g.chance(0.9 / made.get(tensor, 1))]
     outputs = [last, *ends, *(g.pick(*g.known) for _ in range(g.pick(0, 0, 0, 1, 2)))]
     if constants := [t for node in g.nodes for t in node.operands if t.is_constant]:
         outputs += [g.pick(*constants)] * g.pick(*[0] * 30, 1, 2)

@@ -30,10 +30,10 @@ def _bilinear(sums: Callable[[Array, Array], Array], a: Estimate, b: Estimate, t
     slack = sums(a.slack + _summing(terms) * a.size, b.size + b.slack)
     if not b.is_exact:
         slack = slack + sums(a.size, b.slack)
-    # An infinity takes the sign of what it meets.
+    # An infinity takes the sign of what it meets, and attention does not read what a mask hides.
     for order, (x, other) in ((1, (a, b)), (-1, (b, a))):
-        if not other.is_exact and np.isinf(x.value).any():
-            masks = np.isinf(x.value) + 0.0, (other.size <= other.slack) + 0.0
+        if not other.is_exact and not np.isfinite(x.value).all():
+            masks = ~np.isfinite(x.value) + 0.0, (other.size <= other.slack) + 0.0
             slack = np.where(sums(*masks[::order]), np.inf, slack)
     return slack
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuzz.differential.growing import F32, Grower
+from fuzz.differential.steps.control import loop
 from fuzz.differential.steps.idioms import attention, branches, long_tail
 from fuzz.differential.steps.layers import CHANNELS, convolution, depthwise, wide_block
 from fuzz.differential.steps.registry import Kind, Taste
@@ -24,7 +25,7 @@ class Theme(NamedTuple):
 
 
 def random_theme(g: Grower) -> Theme:
-    return g.pick(*[_anything] * 4, _wide_image, _wide_image, _large_image, _sequence)(g)
+    return g.pick(*[_anything] * 4, _wide_image, _wide_image, _large_image, _sequence, _control)(g)
 
 
 def _anything(g: Grower) -> Theme:
@@ -51,6 +52,12 @@ def _large_image(g: Grower) -> Theme:
     side = g.pick(40, 40, 40, 96)
     shape = 1, side - g.between(0, 12), side - g.between(0, 12), g.pick(3, 4, 8)
     return Theme(g.pick(F32, F32, F32, *_INTEGERS), shape, _CONVOLUTIONS, 3)
+
+
+def _control(g: Grower) -> Theme:
+    """For buffers that must outlast a loop, a branch or an assignment."""
+    shape = 1, g.between(2, 6), g.between(2, 6), g.pick(*CHANNELS[:12])
+    return Theme(g.pick(F32, F32, *_INTEGERS), shape, {Kind.CONTROL: 4, loop: 10}, 5)
 
 
 def _sequence(g: Grower) -> Theme:

@@ -119,7 +119,7 @@ def damaged_recipe(content: bytes, rng: Random) -> bytes:
 
 def _change_fields(root: Any, rng: Random) -> None:
     for _ in a_few(rng):
-        messages = list(_messages(root))
+        messages = [message for message in _messages(root) if message.DESCRIPTOR.fields]
         message = _one_of_a_kind(messages, rng)
         used = [field for field, _ in message.ListFields() if field.name != "doc_string"]
         field = rng.choice(used if used and rng.random() < 0.85 else message.DESCRIPTOR.fields)

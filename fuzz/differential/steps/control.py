@@ -42,13 +42,32 @@ def _standing_for(g: Grower, like: Tensor) -> Tensor:
     return g.add("QUANTIZE", x, quantization=like.quantization)
 
 
+def _stirred(g: Grower, x: Tensor, times: int) -> Tensor:
+    """Each time takes a buffer of the same size, and fuses with nothing."""
+    for _ in range(times if x.rank else 0):
+        x = g.add("REVERSE_V2", x, ints(g.between(0, x.rank - 1)))
+    return x
+
+
 def _body(inner: Grower, values: Sequence[Tensor]) -> list[Tensor]:
-    grow(inner, values[0], inner.between(0, 3), _TASTE, straying=0.4)
-    return [_standing_for(inner, tensor) for tensor in values]
+    """Some values pass through unchanged, and are read on the way."""
+    first, *others = values
+    x = first
+    if others and others[0].dtype is not DType.BOOL:
+        with inner.attempt():
+            x = _stirred(inner, inner.add("SUB", first, others[0]), inner.between(0, 3))
+    grow(inner, x, inner.between(0, 4), _TASTE, straying=0.2)
+    rest = (tensor if inner.chance(0.5) else _standing_for(inner, tensor) for tensor in others)
+    return [_standing_for(inner, first), *rest]
+
+
+def _argument(g: Grower, x: Tensor) -> Tensor:
+    """Often one that nothing else keeps alive."""
+    return _stirred(g, x, 1) if g.chance(0.5) else g.pick(g.twin(x), g.pick(*g.known))
 
 
 def _arguments(g: Grower, x: Tensor) -> list[Tensor]:
-    return [x, *(g.pick(g.twin(x), g.pick(*g.known)) for _ in range(g.between(0, 2)))]
+    return [x, *(_argument(g, x) for _ in range(g.pick(0, 1, 1, 2)))]
 
 
 def _results(g: Grower, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -74,7 +93,7 @@ def branch(g: Grower, x: Tensor) -> Tensor:
 def loop(g: Grower, x: Tensor) -> Tensor:
     values = [Tensor.constant(g.name(), np.array(0, np.int32)), *_arguments(g, x)]
     test, turn = _inner(g, values), _inner(g, values)
-    limit = np.array(g.between(0, 3), np.int32)
+    limit = np.array(g.pick(0, 1, 2, 2, 3, 3), np.int32)
     condition = _number(test, [test.add("LESS", test.inputs[0], limit, dtype=DType.BOOL)])
     counter, *carried = turn.inputs
     results = _body(turn, carried)
