@@ -212,6 +212,15 @@ def test_accuracy():
         assert compare(chain(), chain(), {"x": X, "y": labels + 16}).accuracy is None
 
 
+def test_a_single_score_may_be_a_logit_or_a_probability():
+    logits = np.float32([0.2, 0.4, -0.3, 4]).reshape(4, 1, 1)
+    data = {"x": logits, "y": np.array([1, 1, 0, 1])}
+    raw, squashed = single("RESHAPE", [1, 1], new_shape=(1, 1)), single("LOGISTIC", [1, 1])
+    assert compare(raw, squashed, data).accuracy == (1, 1)
+    data = {"x": np.float32([0.2, 0.4, -0.1, 1.2]).reshape(4, 1, 1), "y": np.array([0, 0, 0, 1])}
+    assert compare(raw, raw, data).accuracy == (1, 1)
+
+
 def test_each_model_may_have_its_own_data():
     assert compare(chain(), chain(), X, second_data=-X).outputs[0].cosine == pytest.approx(-1)
     with pytest.raises(InputError, match="the second model's data ends after 19 samples"):

@@ -164,12 +164,13 @@ def _warn_of_gaps(outputs: list[Difference], totals: Totals) -> None:
 
 
 def _accuracy(totals: Totals) -> tuple[float, float] | None:
-    if totals.strays:
+    first, second = totals.first_marks, totals.second_marks
+    if first.strays:
         warnings.warn(
-            f"there is no accuracy, since {totals.strays} of the {totals.labels} labels "
+            f"there is no accuracy, since {first.strays} of the {first.labels} labels "
             "are not classes that the models have",
             stacklevel=1,
         )
-    if totals.strays or not totals.labels:
+    if first.accuracy is None or second.accuracy is None:
         return None
-    return totals.first_right / totals.labels, totals.second_right / totals.labels
+    return first.accuracy, second.accuracy

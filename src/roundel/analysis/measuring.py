@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from roundel.analysis.accuracy import Marks, mark
 from roundel.analysis.equalization import channel_factors
 from roundel.analysis.matching import CONVERSIONS, Match, arranged, best_match, match_tensors
-from roundel.analysis.metrics import Difference, Tally, conclude, count_right, measure
+from roundel.analysis.metrics import Difference, Tally, conclude, measure
 from roundel.analysis.pairing import partners
 from roundel.analysis.tapping import Tap, activations, real_values
 from roundel.compiler.program import Port
@@ -63,15 +64,16 @@ class _Pair(NamedTuple):
 class Totals(NamedTuple):
     tallies: list[Tally]
     samples: int
-    labels: int = 0
-    first_right: int = 0
-    second_right: int = 0
-    #: Labels that name no class of the model's.
-    strays: int = 0
+    first_marks: Marks = Marks()
+    second_marks: Marks = Marks()
 
     def merged(self, other: "Totals") -> "Totals":
-        counts = (ours + theirs for ours, theirs in zip(self[1:], other[1:], strict=True))
-        return Totals(list(map(Tally.merged, self.tallies, other.tallies)), *counts)
+        return Totals(
+            list(map(Tally.merged, self.tallies, other.tallies)),
+            self.samples + other.samples,
+            self.first_marks.merged(other.first_marks),
+            self.second_marks.merged(other.second_marks),
+        )
 
 
 class Measuring:
@@ -108,7 +110,7 @@ class Measuring:
 
     def _measured(self, sample: Sample, ours: _Values, theirs: _Values) -> Totals:
         tallies: list[Tally] = []
-        marks: tuple[int, ...] = ()
+        marks = Marks(), Marks()
         for (tensor, order), second, is_output in self.pairs:
             a = arranged(self.first.original(tensor, ours[tensor]), order)
             b = real_values(theirs[second], second)
@@ -122,7 +124,8 @@ class Measuring:
                 # A symmetric grid ends one step short.
                 is_least = theirs[second] <= np.iinfo(theirs[second].dtype).min + 1
                 a = np.where((a < _PADDING) & is_least, b, a)
-            marks = marks or (count_right((a, b), sample.labels) if is_output else ())
+            if is_output and not marks[0].labels:
+                marks = mark(a, sample.labels), mark(b, sample.labels)
             tallies.append(measure(a, b, is_output=is_output))
         return Totals(tallies, 1, *marks)
 

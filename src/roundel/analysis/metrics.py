@@ -1,6 +1,5 @@
 """How far one tensor is from another over many samples, from sums that merge."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isfinite
 from typing import Any, NamedTuple
@@ -168,23 +167,3 @@ def conclude(
         top1_match=mean.top1 if isfinite(mean.top1) else None,
         top5_match=mean.top5 if isfinite(mean.top5) else None,
     )
-
-
-def count_right(scores: Sequence[Array], labels: tuple[int, ...]) -> tuple[int, ...]:
-    """The labels, how many each model gets right, and how many are no class of theirs.
-
-    It is empty unless the outputs have a row of scores for each label.
-    """
-    rows, size = len(labels), scores[0].size
-    if not rows or not size or size / rows not in (1, *scores[0].shape):
-        return ()
-    tables = [score.reshape(rows, -1) for score in scores]
-    classes: float = tables[0].shape[1]
-    if classes > 1:
-        chosen = [table.argmax(axis=1) for table in tables]
-    elif tables[0].dtype.kind == "f":
-        chosen, classes = [table[:, 0] > 0.5 for table in tables], 2
-    else:
-        chosen, classes = [table[:, 0] for table in tables], np.inf
-    strays = sum(not 0 <= label < classes for label in labels)
-    return rows, *(int(np.sum(choice == labels)) for choice in chosen), strays

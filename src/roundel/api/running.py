@@ -5,8 +5,8 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
+from roundel.analysis.accuracy import Marks, mark
 from roundel.analysis.input_files import find_samples
-from roundel.analysis.metrics import count_right
 from roundel.api.session import Session
 from roundel.data import Data, open_data
 from roundel.data.dataset import Sample
@@ -35,12 +35,8 @@ class Runs:
                 remedy="give arrays with -i, samples with --data, or try --random 1",
             )
         self._session, self._paths, self._data = session, paths, data
-        self.labels = self.right = self._strays = 0
-
-    @property
-    def accuracy(self) -> float | None:
-        """So far, if the data has labels and the model has a class for each."""
-        return self.right / self.labels if self.labels and not self._strays else None
+        #: Those of the runs so far.
+        self.marks = Marks()
 
     def outputs(self, progress: Progress) -> Iterator[Output]:
         ports = self._session.outputs
@@ -68,10 +64,5 @@ class Runs:
                 yield str(number), sample, (number + 1) / (dataset.count or inf)
 
     def _mark(self, outputs: Sequence[Array], labels: tuple[int, ...]) -> None:
-        counts = (
-            count_right([output], labels) for output in outputs if output.dtype.kind in "biuf"
-        )
-        rows, right, strays = next(filter(None, counts), (0, 0, 0))
-        self.labels += rows
-        self.right += right
-        self._strays += strays
+        marks = (mark(output, labels) for output in outputs if output.dtype.kind in "biuf")
+        self.marks = self.marks.merged(next((each for each in marks if each.labels), Marks()))

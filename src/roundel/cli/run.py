@@ -80,12 +80,13 @@ def run(
             write_arrays(output, results())
         else:
             deque(results(), maxlen=0)
+    marks = runs.marks
     if as_json:
-        show_json({"outputs": rows, "accuracy": runs.accuracy})
+        show_json({"outputs": rows, "accuracy": marks.accuracy})
         return
     _show(rows, with_samples=bool(data))
-    if runs.accuracy is not None:
-        say(f"Accuracy is {runs.accuracy:.2%}: {runs.right:,} of {counted(runs.labels, 'label')}.")
+    if (accuracy := marks.accuracy) is not None:
+        say(f"Accuracy is {accuracy:.2%}: {marks.right:,} of {counted(marks.labels, 'label')}.")
     if output:
         say(f"Wrote {output}")
 

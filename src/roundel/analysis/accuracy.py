@@ -1,0 +1,53 @@
+"""How many labels a model gets right, in counts that merge."""
+
+import operator
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.ir import Array
+
+#: A single score this far from 0.5 is a logit. A regression on 0 and 1 overshoots by less.
+_BEYOND_PROBABILITIES = 1.5
+
+
+class Marks(NamedTuple):
+    labels: int = 0
+    #: Labels that name no class of the model's.
+    strays: int = 0
+    #: Whether a single score is a logit may show only in a later sample, so both are counted.
+    right_as_scores: int = 0
+    right_as_logits: int = 0
+    sure_logits: int = 0
+
+    def merged(self, other: "Marks") -> "Marks":
+        return Marks(*map(operator.add, self, other))
+
+    @property
+    def right(self) -> int:
+        return self.right_as_logits if self.sure_logits else self.right_as_scores
+
+    @property
+    def accuracy(self) -> float | None:
+        """None unless there are labels, and the model has a class for each."""
+        return self.right / self.labels if self.labels and not self.strays else None
+
+
+def mark(scores: Array, labels: tuple[int, ...]) -> Marks:
+    """It counts no labels unless there is a row of scores for each."""
+    rows = len(labels)
+    if not rows or not scores.size or scores.size / rows not in (1, *scores.shape):
+        return Marks()
+    table = scores.reshape(rows, -1)
+    classes: float = table.shape[1]
+    sure_logits = 0
+    if classes > 1:
+        choices = [table.argmax(axis=1)] * 2
+    elif table.dtype.kind == "f":
+        choices, classes = [table[:, 0] > middle for middle in (0.5, 0)], 2
+        sure_logits = int(np.sum(np.abs(table - 0.5) > _BEYOND_PROBABILITIES))
+    else:
+        choices, classes = [table[:, 0]] * 2, np.inf
+    strays = sum(not 0 <= label < classes for label in labels)
+    as_scores, as_logits = (int(np.sum(choice == labels)) for choice in choices)
+    return Marks(rows, strays, as_scores, as_logits, sure_logits)
