@@ -40,7 +40,9 @@ print(time.perf_counter() - start, imported - start)
 def start_table(model: Path) -> list[str]:
     def seconds_to_open(cache: str) -> list[float]:
         command = [sys.executable, "-c", TIME_TO_OPEN, str(model)]
-        printed = subprocess.check_output(command, env=os.environ | {"ROUNDEL_CACHE_DIR": cache})
+        # An installed package has its bytecode, which a checkout gets only if Python may write it.
+        settings = {"ROUNDEL_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        printed = subprocess.check_output(command, env=os.environ | settings)
         return [float(seconds) for seconds in printed.split()]
 
     cold, warm, importing = [], [], []

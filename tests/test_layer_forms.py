@@ -46,6 +46,12 @@ def test_transposed_convolution_by_phases(dtype, taps, strides, lengths, padding
     assert_native_agrees(*case, BEST)
 
 
+@pytest.mark.parametrize(("dtype", "channels"), [(F32, 1), (I8, 3)])
+def test_transposed_filters_that_lie_side_by_side(dtype, channels):
+    case = upsampling(dtype, (5, 7), channels, (2, 3), (2, 3), (10, 21))
+    assert_native_agrees(*case, BEST)
+
+
 def test_a_transposed_convolution_needs_no_room_for_each_tap():
     case = upsampling(I8, (128, 128), 16, (9, 9), (1, 1), (128, 128))
     assert sum(each.size for each in compiled(case.model).manifest.temporaries) < 100_000

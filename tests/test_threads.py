@@ -86,6 +86,22 @@ def test_layers_with_one_row_are_divided_by_channels(pieces):
         assert (2, 3) in pieces
 
 
+@pytest.mark.parametrize(
+    ("op", "dtype"), [("MEAN", F32), ("MEAN", I8), ("SUM", F32), ("AVERAGE_POOL_2D", F32)]
+)
+def test_a_whole_image_is_summed_by_its_rows(op, dtype, pieces, monkeypatch):
+    # Its output alone would be too little to share.
+    monkeypatch.setattr("roundel.compiler.assemble.LEAST_SHARED_WORK", 1000)
+    sketch = Sketch(dtype=dtype)
+    x = sketch.operand([1, 9, 7, 19])
+    if op == "AVERAGE_POOL_2D":
+        y = sketch.add(op, x, filter_height=9, filter_width=7, stride_h=9, stride_w=7)
+    else:
+        y = sketch.add(op, x, np.int32([2, 1]))
+    assert_threads_agree(*sketch.case(y))
+    assert (8, 9) in pieces
+
+
 def test_fused_and_transformed_layers_give_the_same_in_pieces(pieces, monkeypatch):
     monkeypatch.setattr("roundel.compiler.banding.LARGE_TENSOR", 1e-9)
     for case in (expanding((11, 9)), dense_3x3((40, 30)), dense_3x3((9, 9)), pruned((16, 15))):

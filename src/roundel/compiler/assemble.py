@@ -17,20 +17,20 @@ from roundel.compiler.program import (
     Port,
     Program,
     Sharing,
+    Step,
     Temporary,
     Variable,
 )
 from roundel.ir import Dim, Tensor
-from roundel.ir.dims import example, symbols_in
+from roundel.ir.dims import example, product, symbols_in
 from roundel.kernels.control import Branch, Failing, Part, Repeat, Tree, While
 from roundel.kernels.kernel import Generated, Kernel, abstract, generate
 from roundel.lang.targets import Target
 
 #: In the units of `Step.work`. Beyond this, the time that a call takes decides.
 LEAST_SHARED_WORK = 20_000
-#: Nanoseconds. In a long program even a short call is shared, since its inputs already are.
-_SHORTEST_SHARED, _SHORTEST_IN_LONG_PROGRAM = 5_000, 1_000
 _LONG_PROGRAM_WORK = 25_000_000
+_MANY_MACS_EACH = 100
 
 
 def assemble(
@@ -51,7 +51,7 @@ def assemble(
         if lifetimes.users[tensor] == 1 and is_in_arena(tensor) and target.threads > 1
     }
     is_long = sum(example(lowered.step.work) for lowered in steps) >= _LONG_PROGRAM_WORK
-    walk = _Calls(target, private, _SHORTEST_IN_LONG_PROGRAM if is_long else _SHORTEST_SHARED)
+    walk = _Calls(target, private, is_long)
     calls = tuple(walk.of([step], "") for step in steps)
     words = {tensor: word for word, tensor in enumerate((*inputs, *outputs))}
     block = _Block(target.alignment)
@@ -107,6 +107,18 @@ def assemble(
     return Program(manifest, block.filled(), kernels, calls, words)
 
 
+def _shortest_shared(step: Step, in_long_program: bool) -> int | None:
+    """The nanoseconds from which the step's calls pay to be shared, if they ever may."""
+    if isinstance(step.work, int) and step.work < LEAST_SHARED_WORK:
+        return None
+    if in_long_program:
+        # Its inputs are in several cores' caches already.
+        return 1_000
+    # Otherwise every result may have to cross between cores, which only much work makes up for.
+    is_dense = example(step.macs) >= _MANY_MACS_EACH * example(product(step.output.shape))
+    return 5_000 if is_dense else 20_000
+
+
 def _padded(size: Dim) -> Dim:
     """So that no two threads write to one cache line."""
     return aligned(size) if isinstance(size, int) else size + ALIGNMENT
@@ -136,22 +148,21 @@ class _Block:
 
 
 class _Calls:
-    def __init__(self, target: Target, private: Mapping[Tensor, Dim], shortest: int) -> None:
-        self.target, self._private, self._shortest = target, private, shortest
+    def __init__(self, target: Target, private: Mapping[Tensor, Dim], is_long: bool) -> None:
+        self.target, self._private, self._is_long = target, private, is_long
         self.shared_calls = 0
         self.generated: dict[Kernel, Generated] = {}
         self.faults: list[tuple[str, str, str]] = []
         self.loops = False
 
     def of(
-        self, actions: Sequence[Nested], label: str, *, shares: bool = False
+        self, actions: Sequence[Nested], label: str, *, shortest: int | None = None
     ) -> list[Tree[Call]]:
         calls: list[Tree[Call]] = []
         for action in actions:
             if isinstance(action, Lowered):
-                work = action.step.work
-                is_long = not isinstance(work, int) or work >= LEAST_SHARED_WORK
-                calls += self.of(action.actions, action.step.label, shares=is_long)
+                least = _shortest_shared(action.step, self._is_long)
+                calls += self.of(action.actions, action.step.label, shortest=least)
             elif isinstance(action, Repeat):
                 calls.append(Repeat(action.counter, action.count, self.of(action.body, label)))
             elif isinstance(action, Branch):
@@ -162,21 +173,19 @@ class _Calls:
                 self.loops = True
                 test, condition = self.of(action.test, label), self._call(action.condition, label)
                 calls.append(While(test, condition, self.of(action.body, label), action.work))
-            elif shares and isinstance(action, Kernel):
-                calls.append(self._shared(self._call(action, label), action.grain))
+            elif shortest and isinstance(action, Kernel):
+                calls.append(self._shared(self._call(action, label), action.grain, shortest))
             else:
                 calls.append(self._call(action, label))
         return calls
 
-    def _shared(self, call: Call, grain: int) -> Call:
+    def _shared(self, call: Call, grain: int, shortest: int) -> Call:
         if self.target.threads == 1 or call.rows == 1:
             return call
         strides = tuple(self._private.get(tensor, 0) for tensor, _ in call.buffers)
         self.shared_calls += 1
         return call._replace(
-            sharing=Sharing(
-                self.shared_calls - 1, grain, self.target.threads, self._shortest, strides
-            )
+            sharing=Sharing(self.shared_calls - 1, grain, self.target.threads, shortest, strides)
         )
 
     def _call(self, action: Kernel | Failing | Part | Lowered, label: str) -> Call:

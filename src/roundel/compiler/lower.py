@@ -10,7 +10,7 @@ from roundel.compiler.fusion import Group, fuse
 from roundel.compiler.layout import Placement, place
 from roundel.compiler.program import Port, Step
 from roundel.ir import DType, Graph, Tensor
-from roundel.ir.dims import example, symbols_in
+from roundel.ir.dims import example, product, symbols_in
 from roundel.kernels.control import Branch, Failing, Holds, Part, Tree, While
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
@@ -23,7 +23,12 @@ from roundel.kernels.map import Map
 from roundel.kernels.view import NeedsStaticShapeError, View
 from roundel.lang.targets import Target
 from roundel.ops import control
+from roundel.ops.pooling import Pooling
+from roundel.ops.ranking import ArgExtreme, TopK
+from roundel.ops.reduction import Reduction
 from roundel.passes.simplify import remove_dead_nodes
+
+_FOLDING = Pooling, Reduction, ArgExtreme, TopK
 
 
 @dataclass(frozen=True)
@@ -144,7 +149,8 @@ def _describe(group: Group) -> Step:
     shown = next(iter((*group.outputs, *group.inputs)), Tensor("", DType.BOOL, ()))
     names = tuple(op.name for op in group.operators)
     multiplied = next((t.dtype for t in chief.node.operands if t.rank > 1), shown.dtype)
-    return Step(label, chief.node.origin, names, Port.of(shown), chief.macs(), multiplied)
+    folded = product(chief.x.shape) if isinstance(chief, _FOLDING) else 0
+    return Step(label, chief.node.origin, names, Port.of(shown), chief.macs(), multiplied, folded)
 
 
 class LoweredGraph(NamedTuple):

@@ -72,6 +72,8 @@ class Step(NamedTuple):
     macs: Dim
     #: The type that is multiplied, which sets the peak rate.
     multiplied: DType
+    #: The elements that a pool or a reduction reads, which its output says nothing of.
+    folded: Dim = 0
 
     @classmethod
     def joined(cls, steps: Sequence[Step]) -> Step:
@@ -79,12 +81,13 @@ class Step(NamedTuple):
         label = first.label if first is last else f"{first.label} to {last.label}"
         operators = tuple(name for step in steps for name in step.operators)
         macs: Dim = sum(step.macs for step in steps)
-        return cls(label, first.node, operators, last.output, macs, first.multiplied)
+        folded: Dim = sum(step.folded for step in steps)
+        return cls(label, first.node, operators, last.output, macs, first.multiplied, folded)
 
     @property
     def work(self) -> Dim:
         """A rough count of operations."""
-        return self.macs + 16 * product(self.output.shape)
+        return self.macs + 2 * self.folded + 16 * product(self.output.shape)
 
 
 class Manifest(NamedTuple):

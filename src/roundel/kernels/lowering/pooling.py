@@ -1,5 +1,6 @@
 """Pools."""
 
+from roundel.ir import DType
 from roundel.kernels.arithmetic.formulas import clamp, sqrt, square
 from roundel.kernels.arithmetic.nearest import as_int32, nearest, steps_of
 from roundel.kernels.arithmetic.rescale_between import rescaled
@@ -10,6 +11,7 @@ from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
 from roundel.kernels.reductions.fold import Average, Fold, Folding
+from roundel.kernels.reductions.reduce import reduced
 from roundel.kernels.view import Border, static
 from roundel.ops import pooling
 
@@ -18,6 +20,10 @@ def _window(op: pooling.Pooling, site: Site) -> Window:
     sizes = map(static, op.x.shape[1:3])
     rows, columns = (s.margins(n, op.padding_mode) for s, n in zip(op.slides, sizes, strict=True))
     return Window(site.view(op.x), op.output.shape[1:3], *op.slides, Border(*rows, *columns))
+
+
+def _is_global(op: pooling.Pool) -> bool:
+    return op.output.shape[1:3] == (1, 1) and op.x.shape[1:3] == (op.filter_height, op.filter_width)
 
 
 @lowers(pooling.MaxPool2D, layouts=Layouts.BORDERED, fuses=always)
@@ -37,6 +43,9 @@ def average_pool(op: pooling.AveragePool2D, site: Site) -> list[Kernel]:
     else:
         folding = Folding(Fold.SUM, steps_of(op.x), Average.REAL, wide)
         result = nearest(RESULT, op.output, op.fused_activation_function, op.unit)
+    if site.target.threads > 1 and op.x.dtype is DType.FLOAT32 and _is_global(op):
+        mean = Folding(Fold.SUM, average=Average.REAL)
+        return reduced(site.target, mean, site.view(op.x), [1, 2], site.finish(result))
     return [Pool(_window(op, site), site.finish(result), folding)]
 
 

@@ -16,7 +16,7 @@ from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.rules import Layouts, Site, always, lowers
 from roundel.kernels.reductions.fold import Average, Fold, Folding
-from roundel.kernels.reductions.reduce import Reduce, RescaledProduct
+from roundel.kernels.reductions.reduce import RescaledProduct, reduced
 from roundel.kernels.reductions.scan import Scan
 from roundel.kernels.view import static
 from roundel.lang import I32, Value, maximum, minimum
@@ -28,7 +28,7 @@ from roundel.ops.reduction import Cumsum, Reduction
 
 
 def _reduce(op: Reduction, site: Site, folding: Folding, result: Expression) -> list[Kernel]:
-    return [Reduce.of(folding, site.view(op.x), op.reduced_axes, site.finish(result))]
+    return reduced(site.target, folding, site.view(op.x), op.reduced_axes, site.finish(result))
 
 
 @lowers(reduction.ReduceAny, reduction.ReduceAll, reduction.All, fuses=always)

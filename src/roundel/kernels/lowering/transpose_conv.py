@@ -110,7 +110,10 @@ def _overlaid(op: Spreading, site: Site, layer: Layer) -> list[Action]:
     summed = DType.FLOAT32 if linear.is_float else DType.INT64 if linear.wide else DType.INT32
     spread = max(down.reach(rows), top + height), max(across.reach(columns), left + width)
     sums = View.scratch(summed, (batch, *spread, channels))
-    actions: list[Action] = [*layer.first, Copy.filling(sums, 0)]
+    # Where the filters lie side by side and cover all, each sum has one term.
+    covered = rows * down.taps, columns * across.taps
+    abuts = spread == covered and all(slide.taps == slide.stride for slide in op.slides)
+    actions: list[Action] = [*layer.first, *[Copy.filling(sums, 0)] * (not abuts)]
 
     if rows and columns:
         by_tap = linear.weights.transposed([1, 2, 0, 3])
@@ -125,13 +128,23 @@ def _overlaid(op: Spreading, site: Site, layer: Layer) -> list[Action]:
         pixels = layer.x.reshaped([flat.shape[0], depth])
         actions += matrix_product(site.target, pixels, plain, lambda e: Epilogue.of(flat, e))
 
-        y, x = Symbol("tap_row"), Symbol("tap_column")
-        image, row, column, _ = sums.strides
-        steps = image, row * down.stride, column * across.stride, 1
-        met = sums.restrided((batch, rows, columns, channels), steps, y.dim * row + x.dim * column)
-        overlay = Map.of(Epilogue.of(met, add(met, products.at(y.dim, 3).at(x.dim, 3))))
-        actions.append(Repeat(y, down.taps, [Repeat(x, across.taps, [overlay])]))
+        if abuts:
+            in_order = products.transposed([0, 1, 3, 2, 4, 5])
+            actions.append(Copy.of(in_order, sums.reshaped(in_order.shape)))
+        else:
+            actions.append(_added_by_tap(products, sums, down, across))
 
     kept = sums.sliced(1, top, height).sliced(2, left, width)
     started = add(kept, linear.start) if linear.start else kept
     return [*actions, Map.of(layer.finish(linear.finished(started)))]
+
+
+def _added_by_tap(products: View, sums: View, down: Slide, across: Slide) -> Action:
+    """`products` is [batch, row, column, tap row, tap column, channel]."""
+    y, x = Symbol("tap_row"), Symbol("tap_column")
+    terms = products.at(y.dim, 3).at(x.dim, 3)
+    image, row, column, _ = sums.strides
+    steps = image, row * down.stride, column * across.stride, 1
+    met = sums.restrided(terms.shape, steps, y.dim * row + x.dim * column)
+    overlay = Map.of(Epilogue.of(met, add(met, terms)))
+    return Repeat(y, down.taps, [Repeat(x, across.taps, [overlay])])

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from roundel.ir import Dim
-from roundel.ir.dims import product
+from roundel.ir import Dim, DType
+from roundel.ir.dims import is_static, product
 from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
 from roundel.kernels.kernel import Frame, Kernel, map_views, views_in
-from roundel.kernels.reductions.fold import Folding, stretches
+from roundel.kernels.reductions.fold import Average, Fold, Folding, stretches
 from roundel.kernels.view import View, as_rows, merge_axes
 from roundel.lang import I32, I64, Index, Pointer, Value, Variable, maximum, minimum, select
+from roundel.lang.targets import Target
 from roundel.lang.targets.product import Block, blocks_of
 from roundel.lang.types import lanes_for
 
@@ -123,6 +124,20 @@ class Reduce(_Reduction):
                 yield self._address(frame, first, [*position, start]), length, partial
                 for total, part in zip(totals, partial, strict=True):
                     total.value = self.folding.fold.combine(total.value, part.value)
+
+
+def reduced(
+    target: Target, folding: Folding, x: View, axes: Sequence[int], epilogue: Epilogue
+) -> list[Kernel]:
+    """Threads sum an image by its rows first, so that each reads only those that it has written."""
+    is_image = x.rank == 4 and x.shape[0] == 1 and sorted(axes) == [1, 2]
+    is_sum = folding == Folding(Fold.SUM) and x.dtype is not DType.INT64
+    is_mean = folding == Folding(Fold.SUM, average=Average.REAL) and x.dtype is DType.FLOAT32
+    if target.threads == 1 or not (is_image and is_static(x.shape) and (is_sum or is_mean)):
+        return [Reduce.of(folding, x, axes, epilogue)]
+    _, height, _, channels = x.shape
+    by_row = View.scratch(DType.FLOAT32 if x.element.is_float else DType.INT32, (height, channels))
+    return [Reduce.of(folding, x, [2], Epilogue(by_row)), Reduce.of(folding, by_row, [0], epilogue)]
 
 
 @dataclass(frozen=True)
