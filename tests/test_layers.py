@@ -51,6 +51,16 @@ def test_int16_equals_tflite_micro(layer, bias_type, data):
     assert_agree(interpret(model, inputs), tflite_micro(model)(inputs))
 
 
+def test_int16_transpose_conv_with_a_32_bit_bias_equals_litert():
+    sketch = Sketch(dtype=DType.INT16)
+    x, shape = sketch.operand([1, 6, 6, 8]), np.int32([1, 12, 12, 16])
+    options = {"stride_h": 2, "stride_w": 2, "bias_type": DType.INT32}
+    y = sketch.weighted("TRANSPOSE_CONV", x, [16, 2, 2, 8], before=[shape], **options)
+    model, inputs = sketch.case(y)
+    assert_agree(interpret(model, inputs), litert_reference(model, inputs))
+    assert_native_agrees(model, inputs)
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 @many
 @given(data=st.data())

@@ -13,7 +13,7 @@ import roundel
 from fuzz.differential.case import Case, DeclinedError, Trial, results_of, subgraphs_of
 from fuzz.differential.departures import departs
 from fuzz.differential.isolation import ChildError, isolated
-from roundel.ir import Array, DType, Node
+from roundel.ir import Array, DType, Graph, Node
 from tests.support.engines import litert_reference
 
 _MOST_REFUSALS = 12
@@ -58,8 +58,16 @@ def _is_left_out(node: Node, case: Case) -> bool:
     graphs = [case.model.graphs[number] for number in subgraphs_of(node)]
     # LiteRT fills only one of the places in which a subgraph gives the same tensor.
     repeats = any(len(set(graph.outputs)) < len(graph.outputs) for graph in graphs)
+    if node.op == "WHILE" and any(map(_moves_an_input, graphs)):
+        return True
     inner = (inside for graph in graphs for inside in graph.nodes)
     return repeats or departs(node) or any(_is_left_out(inside, case) for inside in inner)
+
+
+def _moves_an_input(body: Graph) -> bool:
+    """LiteRT may overwrite such a value before it has handed it on."""
+    pairs = zip(body.inputs, body.outputs, strict=False)
+    return any(result in body.inputs and result is not given for given, result in pairs)
 
 
 def _outputs(case: Case) -> list[Array]:

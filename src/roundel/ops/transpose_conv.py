@@ -47,7 +47,8 @@ class Spreading(Summing):
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return Arithmetic.WIDE if self.operands[0].dtype is DType.INT16 else super().arithmetic
+        x, _, bias = self.operands
+        return Arithmetic.WIDE if x.dtype is DType.INT16 and bias is None else super().arithmetic
 
     @property
     def slides(self) -> tuple[Slide, Slide]:
