@@ -32,7 +32,7 @@ def fill(tag: str, args: Sequence[str], dtype: DType, count: int, seed: Sequence
         case "constant":
             # Some of ONE's own recipes give more than one value, and it uses the first.
             _expect_arguments(tag, args[:1], 1, "one value")
-            return _stored(np.repeat(_parsed(args[:1], dtype), count), dtype)
+            return _repeated(_parsed(args[:1], dtype), dtype, count)
         case "gaussian":
             _expect_arguments(tag, args, 2, "a mean and a standard deviation")
             return _stored(_gaussian(_real(args[0]), _real(args[1]), dtype, count, seed), dtype)
@@ -84,18 +84,30 @@ def _element_type(dtype: DType) -> np.dtype[Any]:
 def _stored(values: Array, dtype: DType) -> Array:
     if dtype not in _NIBBLE_LIMITS:
         return values.view(np.uint8)
-    nibbles = np.pad(values, (0, values.size % 2)).view(np.uint8) & 15
-    return nibbles[::2] | nibbles[1::2] << 4
+    data = values.view(np.uint8)[::2] & 15
+    data[: values.size // 2] |= values.view(np.uint8)[1::2] << 4
+    return data
+
+
+def _repeated(value: Array, dtype: DType, count: int) -> Array:
+    if dtype not in _NIBBLE_LIMITS:
+        return _stored(np.repeat(value, count), dtype)
+    data = np.full(-(-count // 2), _stored(np.repeat(value, 2), dtype)[0])
+    data[count // 2 :] &= 15
+    return data
 
 
 def _explicit(args: Sequence[str], dtype: DType, count: int) -> Array:
     if dtype is DType.STRING:
         return _string_table([arg.encode() for arg in args], count)
-    if not args and (size := dtype.bytes_for(count)) is not None:
+    size = dtype.bytes_for(count)
+    if not args and size is not None:
         return np.zeros(size, np.uint8)
-    values = np.zeros(count, _element_type(dtype))
-    values[: len(args)] = _parsed(args, dtype)
-    return _stored(values, dtype)
+    given = _stored(_parsed(args, dtype), dtype)
+    # Zeros that are never written take no memory.
+    data = np.zeros(size or 0, np.uint8)
+    data[: given.size] = given
+    return data
 
 
 def _string_table(strings: Sequence[bytes], count: int) -> Array:
