@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from roundel.ir import DType, Quantization, Symbol, Tensor
+from roundel.ops.linking import link
+from roundel.passes.simplify import simplify
 from tests.support.engines import assert_agree, interpret
 from tests.support.optimizing import assert_same_results, operators, optimized, reasons
 from tests.support.sketch import F32, Sketch
@@ -50,6 +52,18 @@ def test_a_larger_result_is_folded_only_if_asked_for_by_name(name):
     y = s.add("MAXIMUM", s.operand(constant.shape), constant)
     assert after(s, y, [name]) == {"MAXIMUM": 1}
     assert after(s, y).total() == 2
+
+
+@pytest.mark.parametrize(("rows", "is_folded"), [(150, True), (300, False)])
+def test_a_constant_may_swell_on_its_way_to_a_smaller_one(rows, is_folded):
+    """As a table of positions does, when it is resized."""
+    s = Sketch(dtype=F32)
+    taps = s.add("GATHER", s.random(F32, (200, 400)), np.int32(np.arange(4 * rows) % 200))
+    taps = s.add("RESHAPE", taps, ints(rows, 4, 400))
+    table = s.add("SUM", s.add("MUL", taps, s.random(F32, (rows, 4, 1))), ints(1))
+    y = s.add("MAXIMUM", s.operand((rows, 400)), table)
+    assert (after(s, y) == {"MAXIMUM": 1}) == is_folded
+    assert len(simplify(link(s.model(y))).graph.nodes) == (1 if is_folded else 5)
 
 
 @pytest.mark.parametrize("name", ["default", "fold_reshape", "fold_squeeze", "fold_add_v2"])

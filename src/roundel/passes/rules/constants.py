@@ -26,6 +26,7 @@ from roundel.ops.slicing import Slice, StridedSlice
 from roundel.passes.arranging import READERS_SEEN, SMALL_BYTES
 from roundel.passes.editor import Editor, decline, require
 from roundel.passes.registry import Use, rule
+from roundel.passes.simplify import shrinks_again
 
 #: Compressed constants of up to this many bytes are no weights, but the numbers in a formula.
 _SCALAR_BYTES = 8
@@ -77,7 +78,8 @@ def folding(op: Operator, g: Editor) -> Sequence[Tensor]:
         require(size <= _SCALAR_BYTES, "compressed weights stay compressed")
     elif size > SMALL_BYTES:
         freed = sum(t.size_in_bytes for t in set(operands) if not _is_kept_for_others(t, op, g))
-        require(size <= freed + SMALL_BYTES, "the model would grow")
+        pays = size <= freed + SMALL_BYTES or shrinks_again(op.node, freed, g.readers)
+        require(pays, "the model would grow")
     return _evaluated(op)
 
 
