@@ -10,6 +10,7 @@ from roundel.quantization.options import Options
 from roundel.quantization.outcome import relative_error
 from roundel.quantization.pipeline import quantize
 from roundel.quantization.scheme import Scheme
+from roundel.quantization.search import _narrowed
 from tests.support.quantizing import normal, perceptron, random_layers
 from tests.support.sketch import F32, Sketch
 
@@ -128,3 +129,14 @@ def test_patterns_widen_a_variance_and_an_exponent():
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises(OptionError, match=message):
         roundel.quantize(MODEL, **{"data": SAMPLES} | options)
+
+
+def test_narrowing_takes_many_layers_at_once_and_keeps_those_that_are_needed():
+    layers, needed, tries = tuple(range(200)), {3, 150, 151}, []
+
+    def suffices(kept):
+        tries.append(kept)
+        return needed <= set(kept)
+
+    assert _narrowed(layers, layers, suffices, lambda _: None) == (3, 150, 151)
+    assert len(tries) < 50

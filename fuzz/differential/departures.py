@@ -25,7 +25,7 @@ def departs(node: Node) -> bool:
     # Its layers take float16 weights only through a DEQUANTIZE.
     if op in _LAYERS and node.operands[1].dtype is DType.FLOAT16:
         return True
-    if op == "TRANSPOSE" and not node.outputs[0].rank:
+    if op == "TRANSPOSE" and (not node.outputs[0].rank or node.operands[1].dtype is DType.INT64):
         return True
     scaled = [tensor for tensor in tensors if tensor.is_quantized]
     if not scaled:

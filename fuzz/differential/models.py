@@ -14,6 +14,7 @@ from roundel.errors import InputError, ModelError
 from roundel.ir import Model, Symbol, Tensor
 from roundel.ir.dims import evaluate, symbols_in
 from roundel.ops.linking import link
+from roundel.passes.simplify import simplify
 
 
 def random_case(seed: int) -> tuple[Case, Expectations]:
@@ -66,6 +67,8 @@ def _judgeable(case: Case) -> tuple[Case, Expectations]:
     graph, oracle, results = link(case.model), Oracle(), []
     for number, sample in enumerate(case.samples):
         try:
+            # A session checks the shapes in subgraphs too, whether or not they will run.
+            simplify(graph, [array.shape for array in sample])
             results.append(oracle.run(graph, list(map(Estimate.exactly, sample))))
         except (InputError, ModelError, OpenCourseError):
             return _judgeable(case.without_run(number))

@@ -109,7 +109,8 @@ def of_norm(op: Operator, operands: Sequence[Estimate], _: Estimate) -> Array:
     gamma, beta = [*(parameter.size for parameter in parameters), np.ones(()), np.ones(())][:2]
     if isinstance(op, InstanceNorm):
         axes, gamma, beta = op.pooled_axes, op.by_channel(gamma), op.by_channel(beta)
-        values, slack = values - values.mean(axes, keepdims=True), slack + 2 * _most(slack, axes)
+        mean = values.mean(axes, keepdims=True) if values.size else 0
+        values, slack = values - mean, slack + 2 * _most(slack, axes)
     count = prod(values.shape[axis] for axis in axes)
     squares = np.square(values).sum(axes, keepdims=True)
     if op.name == "L2_NORMALIZATION":

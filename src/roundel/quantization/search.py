@@ -4,9 +4,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
+from roundel.analysis.summary import macs_of
 from roundel.errors import OptionError
 from roundel.ir import DType, Model, Node
-from roundel.progress import Progress
+from roundel.ops.inference import infer
+from roundel.ops.linking import link
+from roundel.progress import Progress, stages_of
 from roundel.quantization.building import Builder, interface_types
 from roundel.quantization.conventions import HYBRID
 from roundel.quantization.floats import floats_in
@@ -14,9 +17,13 @@ from roundel.quantization.precisions import named_layers, widened
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.sensitivity import Source, sensitivities
 
-_SENSITIVITY_SAMPLES = 16
+#: Each sample runs once for each rounding, so a large model gets fewer: about a minute's worth.
+_MOST_SAMPLES, _LEAST_SAMPLES = 16, 2
+_SENSITIVITY_MACS = 2e12
 #: Errors only roughly add, so narrowing a layer again is tried unless it should miss by this much.
 _DOUBT = 4.0
+#: Each try is a compile, and the layers come in the order of their loss.
+_MOST_MISSES_IN_A_ROW = 24
 
 
 def search(
@@ -49,8 +56,9 @@ def search(
             f"the error is {error(free, types[-1]):.3g}",
             remedy="raise it, or give the inputs and outputs a wider type",
         )
-    data = builder.data.spread(_SENSITIVITY_SAMPLES)
-    costs = sensitivities(model, *builder.build_adjusted(scheme), data, builder.executor, progress)
+    data, stage = builder.data.spread(_affordable_samples(model)), stages_of(progress)
+    quantized, adjustments = builder.build_adjusted(scheme)
+    costs = sensitivities(model, quantized, adjustments, data, builder.executor, stage(0, 0.5))
     costs = _removable(costs, set(free), dtype, builder)
     steps = [*_greedy_steps(costs), free]
     meets = bisect_left(steps[:-1], True, key=lambda nodes: error(nodes, dtype) <= budget)
@@ -59,11 +67,36 @@ def search(
     def loss(node: Node) -> float:
         return sum(c for s, c in costs.items() if node in s.nodes and {*s.nodes} <= {*chosen})
 
-    for node in sorted(chosen, key=loss):
-        fewer = tuple(other for other in chosen if other is not node)
-        if loss(node) <= _DOUBT * budget**2 and error(fewer, dtype) <= budget:
-            chosen = fewer
+    doubtful = [node for node in sorted(chosen, key=loss) if loss(node) <= _DOUBT * budget**2]
+    chosen = _narrowed(chosen, doubtful, lambda nodes: error(nodes, dtype) <= budget, stage(0.5, 1))
     return widened(model, scheme, [node for node in free if node in chosen], dtype)
+
+
+def _affordable_samples(model: Model) -> int:
+    inference = infer(link(model))
+    nodes = inference.graph.nodes
+    each = len(nodes) * sum(macs_of(node, inference) or 0 for node in nodes)
+    return max(_LEAST_SAMPLES, min(_MOST_SAMPLES, int(_SENSITIVITY_MACS / max(each, 1))))
+
+
+def _narrowed(
+    chosen: tuple[Node, ...],
+    doubtful: Sequence[Node],
+    suffices: Callable[[tuple[Node, ...]], bool],
+    progress: Progress,
+) -> tuple[Node, ...]:
+    """Leaves out the doubtful nodes that it can, and twice as many at once after each success."""
+    done, count, misses = 0, 1, 0
+    while done < len(doubtful) and misses < _MOST_MISSES_IN_A_ROW:
+        tried = doubtful[done : done + count]
+        if suffices(fewer := tuple(node for node in chosen if node not in tried)):
+            chosen, done, count, misses = fewer, done + len(tried), 2 * count, 0
+        elif len(tried) > 1:
+            count = 1
+        else:
+            done, count, misses = done + 1, 1, misses + 1
+        progress(done / len(doubtful))
+    return chosen
 
 
 def _removable(
