@@ -60,6 +60,16 @@ def test_blocks_stay_as_small_as_in_the_file_and_near_the_float_product(dtype):
     assert_agree(Session(model).run(x), [expected], tolerance=0.01)
 
 
+@pytest.mark.parametrize("dtype", BLOCK_TYPES)
+def test_a_table_that_is_also_the_head_is_kept_once(dtype):
+    sketch = Sketch(dtype=F32)
+    table, tokens = block_matrix(sketch, dtype, 192, 3), sketch.given(np.int32([0, 191, 65, 31]))
+    rows = sketch.add("GATHER", table, tokens, dtype=F32)
+    model, inputs = sketch.case(rows, sketch.add("FULLY_CONNECTED", rows, table, None))
+    assert len(compiled(model).constants) < 1.1 * table.data.size
+    assert_native_agrees(model, inputs)
+
+
 def test_groups_of_binary_codes_are_one_step_that_keeps_their_bits():
     model, _ = coded_layer([128] * 4, [(3, 320)])
     assert steps_of(model) == ["FUSED_BCQ"]

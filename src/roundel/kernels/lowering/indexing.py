@@ -9,6 +9,7 @@ from roundel.ir.dims import example_shape, is_static, product
 from roundel.ir.encodings import GGML_BLOCK
 from roundel.kernels.arithmetic.formulas import dequantize, multiply, widen_half
 from roundel.kernels.arithmetic.nearest import as_float
+from roundel.kernels.codes.block_panels import SCALE_BYTES, PanelRows, panels_of
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Formula
@@ -85,12 +86,12 @@ def _nibble(_: Target, byte: Value, shift: Value) -> Value:
 
 def _gathered_blocks(op: indexing.Gathering, site: Site) -> list[Action]:
     """Only the rows that are asked for are decoded."""
-    count, stored = product(op.picks), op.params.stored_rows
+    count, panels = product(op.picks), panels_of(op.params, site.target)
     tuples = site.view(op.indices).reshaped([count, 1])
     numbers, actions = numbered(tuples, op.params.shape[:1], 0, op.fault)
-    blocks = count * (op.params.static_shape[1] // GGML_BLOCK)
-    size = stored.shape[1] * GGML_BLOCK // op.params.static_shape[1]
-    rows = rows_of(View.constant(stored.view(np.uint16)), numbers, actions)
+    in_row, size = op.params.static_shape[1] // GGML_BLOCK, SCALE_BYTES + panels.code_bytes
+    blocks, rows = count * in_row, View.scratch(DType.UINT16, (count, in_row, size // 2))
+    actions.append(PanelRows(panels, numbers, rows))
     scales = rows.restrided((blocks, 1, 1), (size // 2, 0, 0))
     half = GGML_BLOCK // 2
     steps: Expression = View(rows.buffer, DType.INT8, (blocks, 2, half), (size, half, 1), 2)
