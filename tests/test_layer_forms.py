@@ -111,3 +111,44 @@ def test_a_matrix_given_at_run_time_times_few_vectors_is_not_transposed(dtype, r
     case = sketch.case(sketch.weighted("FULLY_CONNECTED", x, [channels, 37], constant=False))
     assert kernels_of(case.model) == {"RowDots"}
     assert_native_agrees(*case, BEST)
+
+
+def operators_by_step(model):
+    return [step.operators for step in compiled(model).manifest.steps]
+
+
+def silu(sketch, x):
+    gate = sketch.add("LOGISTIC", x, quantization=Quantization.of(1 / 256, -128))
+    return sketch.add("MUL", x, gate, quantization=sketch.quantization(x.scale / 2)), gate
+
+
+def test_a_quantized_silu_is_one_look_up_after_its_layer():
+    sketch = Sketch()
+    x = sketch.weighted("CONV_2D", sketch.operand([1, 9, 9, 5]), [20, 3, 3, 5])
+    case = sketch.case(silu(sketch, x)[0])
+    assert operators_by_step(case.model) == [("CONV_2D", "FUSED_TABLE")]
+    assert_native_agrees(*case)
+
+
+def test_a_table_takes_in_floats_and_leaves_what_others_read():
+    sketch = Sketch()
+    x = sketch.given(np.arange(-128, 128, dtype=np.int8), Quantization.of(0.05, 3))
+    y, gate = silu(sketch, x)
+    wave = sketch.add(
+        "SIN", sketch.add("MUL", sketch.add("DEQUANTIZE", y, dtype=F32), np.float32([3]))
+    )
+    z = sketch.add("QUANTIZE", wave, dtype=I8, quantization=Quantization.of(1 / 127))
+    for outputs, steps in (
+        ([z], [("FUSED_TABLE",)]),
+        ([z, gate], [("LOGISTIC",), ("MUL", "FUSED_TABLE")]),
+    ):
+        case = sketch.case(*outputs)
+        assert operators_by_step(case.model) == steps
+        assert_native_agrees(*case, BEST)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(F32, 24), (I8, 128), (I8, 7)])
+def test_a_mean_for_each_of_few_channels_is_taken_from_many_pixels_at_once(dtype, width):
+    sketch = Sketch(dtype=dtype)
+    x = sketch.binary("SUB", sketch.operand([1, 5, width, 3]), sketch.operand([3], constant=True))
+    assert_native_agrees(*sketch.case(sketch.weighted("CONV_2D", x, [4, 3, 3, 3])), BEST)

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roundel.ir import Quantization, Tensor
+from roundel.ir import DType, Quantization, Tensor
 from roundel.kernels.arithmetic.rescale import Rescaling, as_line
 from roundel.kernels.arithmetic.weighted_sum import as_weighted_sum
 from roundel.ops import bind
 from roundel.ops.fixed_point import Multiplier
 from tests.support.cases.common import activations, seeds
-from tests.support.engines import assert_native_agrees
+from tests.support.engines import HOST_TARGETS, assert_native_agrees
 from tests.support.sketch import Sketch
 
 BYTES = np.arange(-128, 128, dtype=np.int8)
@@ -63,6 +63,18 @@ def _addition(seed, op="ADD", regime="typical", **options):
 def test_every_pair_of_bytes_adds_exactly(seed, op, activation, ties):
     regime = "ties" if ties else "typical"
     assert_native_agrees(*_addition(seed, op, regime, fused_activation_function=activation))
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(seed=seeds, activation=activations, ties=st.booleans(), unsigned=st.booleans())
+def test_every_pair_of_bytes_multiplies_exactly(seed, activation, ties, unsigned):
+    dtype = DType.UINT8 if unsigned else DType.INT8
+    sketch = Sketch(seed, dtype, regime="ties" if ties else "typical")
+    every = BYTES.view(dtype.numpy)
+    a = sketch.given(every[:, None], sketch.quantization(0.05))
+    b = sketch.given(every, sketch.quantization(0.03))
+    y = sketch.binary("MUL", a, b, fused_activation_function=activation)
+    assert_native_agrees(*sketch.case(y), HOST_TARGETS[:-1])
 
 
 def test_the_weighted_sum_is_found_for_a_true_table_and_not_for_one_wrong_entry():

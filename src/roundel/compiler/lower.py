@@ -18,7 +18,8 @@ from roundel.kernels.expression import Expression
 from roundel.kernels.idioms.wiring import Idiom
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import FillBorder
-from roundel.kernels.lowering import EXPRESSIONS, RULES, Site
+from roundel.kernels.lowering import RULES, Site
+from roundel.kernels.lowering.rules import expression_of
 from roundel.kernels.map import Map
 from roundel.kernels.view import NeedsStaticShapeError, View
 from roundel.lang.targets import Target
@@ -129,14 +130,14 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
         known = {group.main.output: expression} if group.main else {}
         for op in group.tail:
             operands = (known[t] if t in known else view(t) for t in op.node.operands)
-            expression = known[op.output] = EXPRESSIONS[op.name].express(op, *operands)
+            expression = known[op.output] = expression_of(op, target, *operands)
         return Epilogue.of(view(group.outputs[0]), expression)
 
     if group.main:
         site = Site(target, view, finish, group.padding)
         actions = list(RULES[group.main.name].lower(group.main, site))
     else:
-        mapped = Map.by_image_rows if target.frugal else Map.of
+        mapped = Map.by_image_rows if target.frugal else Map.in_full_vectors
         actions = [mapped(finish(view(group.outputs[0])))]
     actions += [FillBorder.of(v) for v in map(view, group.outputs) if not v.border.is_empty]
     written = placement.home(group.outputs[0]) if len(group.outputs) == 1 else None

@@ -3,14 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import gcd
+
+import numpy as np
 
 from roundel.ir import Dim
 from roundel.ir.dims import example, product
 from roundel.kernels.epilogue import Epilogue, Piece, Writer
 from roundel.kernels.kernel import Frame, Kernel, views_in
 from roundel.kernels.reach import Reach
-from roundel.kernels.view import View, as_rows
+from roundel.kernels.view import View, as_rows, merge_axes
 from roundel.lang.targets.product import blocks_of
+
+#: The elements of one vector of bytes on the widest target, and the channels that fill enough.
+_FULL_RUN, _MANY_CHANNELS = 64, 32
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,11 @@ class Map(Kernel):
     @classmethod
     def of(cls, epilogue: Epilogue) -> "Map":
         return cls(epilogue.rearranged(as_rows))
+
+    @classmethod
+    def in_full_vectors(cls, epilogue: Epilogue) -> "Map":
+        """At the cost of longer constants."""
+        return cls.of(epilogue.rearranged(_pixels_side_by_side))
 
     @classmethod
     def by_image_rows(cls, epilogue: Epilogue) -> "Map":
@@ -46,3 +57,26 @@ class Map(Kernel):
             for column, length in frame.sweep_vectors(width, lanes):
                 writer = Writer(frame, self.epilogue, [*position, column])
                 writer.write([Piece((), block) for block in blocks_of(length, lanes)])
+
+
+def _pixels_side_by_side(views: Sequence[View]) -> Sequence[View]:
+    """A constant for each of a few channels, such as an image's mean, is repeated for many."""
+    merged = merge_axes(views)
+    if merged[0].rank < 2:
+        return views
+    *outer, pixels, channels = merged[0].shape
+    if not (isinstance(pixels, int) and isinstance(channels, int) and channels < _MANY_CHANNELS):
+        return views
+    count = gcd(pixels, _FULL_RUN // gcd(channels, _FULL_RUN))
+    shape, joined = (*outer, pixels // count, count * channels), []
+    for view in merged:
+        *others, by_pixel, by_channel = view.strides
+        if by_pixel == by_channel * channels:
+            joined.append(view.restrided(shape, (*others, by_pixel * count, by_channel)))
+        elif set(view.strides[:-1]) == {0} and (value := view.value) is not None and value.size:
+            joined.append(
+                View.constant(np.tile(value[(0,) * (view.rank - 1)], count)).broadcast(shape)
+            )
+        else:
+            return views
+    return joined

@@ -4,6 +4,7 @@ The general form always applies. The others are used only where they are proved,
 is compiled, to give the same result for every input that can occur.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +69,12 @@ def zeroed(_: Target, steps: Value, zero_point: Operand, fit_words: bool) -> Val
 
 
 def as_short_shift(
-    target: Target, rescaling: Rescaling, least: Array, greatest: Array, flip: int = FLIP
+    target: Target,
+    rescaling: Rescaling,
+    least: Array,
+    greatest: Array,
+    flip: int = FLIP,
+    sums: Expression = RESULT,
 ) -> Expression | None:
     """A form for sums from `least` to `greatest`, if none is shifted left or can overflow.
 
@@ -86,7 +92,7 @@ def as_short_shift(
     numbers = parameters(np.int32, mantissa, *target.shift_operands(shift))
     # The least of the type is the usual one, and narrowing to unsigned bytes adds it for nothing.
     zero = zero_point if zero_point == -flip else parameters(np.int32, zero_point)[0]
-    steps = _scaled_down(RESULT, signed, *numbers)
+    steps = _scaled_down(sums, signed, *numbers)
     return bounded(zeroed(steps, zero, bool(reach <= I16.limits[1])), bounds)
 
 
@@ -115,7 +121,11 @@ _MAX_LINE_SHIFT = 22
 
 
 def as_line(
-    rescaling: Rescaling, least: Array, greatest: Array, flip: int = FLIP
+    rescaling: Rescaling,
+    least: Array,
+    greatest: Array,
+    flip: int = FLIP,
+    moved_sums: Callable[[Array], Expression] = lambda _: RESULT,
 ) -> tuple[Array, Expression] | None:
     """A float form for sums from `least` to `greatest`, and what to add to them first.
 
@@ -163,9 +173,22 @@ def as_line(
     floats = parameters(np.float32, *slopes, *offsets)
     negative = [*parameters(np.int32, moved), floats.pop()] if low < zero else []
     # A constant channel is brought near zero, where a kernel may sum it in floats.
-    return np.where(flat, -least, moved), bounded(
-        line(RESULT, flip, *floats, *negative), rescaling.bounds
-    )
+    added = np.where(flat, -least, moved)
+    return added, bounded(line(moved_sums(added), flip, *floats, *negative), rescaling.bounds)
+
+
+def as_proved(
+    target: Target, rescaling: Rescaling, sums: Expression, limits: Array, flip: int
+) -> Expression | None:
+    """The cheapest form for sums that have no bias to take an offset, within one pair of limits."""
+
+    def moved(offset: Array) -> Expression:
+        return add(sums, *parameters(np.int32, offset))
+
+    least, greatest = np.reshape(limits, (2, 1))
+    if target.rounds_down and (proved := as_line(rescaling, least, greatest, flip, moved)):
+        return proved[1]
+    return as_short_shift(target, rescaling, least, greatest, flip, sums)
 
 
 def _gaps(mantissa: Array, divisor: Array, constant: Array, steps: range) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from roundel.ir import Graph
 from roundel.kernels.idioms.attention import SpelledAttention
+from roundel.kernels.idioms.byte_function import ByteFunction
 from roundel.kernels.idioms.coded import CodedProduct
 from roundel.kernels.idioms.filter_gradient import FilterGradient
 from roundel.kernels.idioms.updates import updated_in_place
@@ -20,4 +21,8 @@ def with_idioms(graph: Graph) -> Sequence[Operator]:
         for find in _FINDERS:
             if wiring.is_free(op):
                 find(op, wiring)
+    # From the end, so that each is as long as it can be.
+    for op in reversed(wiring.operators):
+        if wiring.is_free(op):
+            ByteFunction.ending_in(op, wiring)
     return wiring.rewritten()

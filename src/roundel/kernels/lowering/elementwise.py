@@ -10,7 +10,7 @@ from roundel.ir import DType
 from roundel.kernels.arithmetic import division, formulas
 from roundel.kernels.arithmetic.casts import wrapping
 from roundel.kernels.arithmetic.formulas import add, clamp, multiply, subtract
-from roundel.kernels.arithmetic.rescale import Rescaling, bounded, parameters, scaled
+from roundel.kernels.arithmetic.rescale import Rescaling, as_proved, bounded, parameters, scaled
 from roundel.kernels.arithmetic.rescale_between import (
     centred,
     dequantized,
@@ -23,9 +23,10 @@ from roundel.kernels.arithmetic.weighted_sum import as_weighted_sum
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Table
-from roundel.kernels.lowering.rules import EXPRESSIONS, Site, always, expresses, lowers
+from roundel.kernels.lowering.rules import Site, always, expresses, expression_of, lowers, tunes
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
+from roundel.lang.targets import Target
 from roundel.ops import Operator
 from roundel.ops import elementwise as ops
 from roundel.ops.division import Div, FloorDiv, Flooring, FloorMod, Partial, Pow
@@ -39,7 +40,7 @@ _MAX_MULTIPLIED_POWER = 8
 def mapped(op: Operator, site: Site, *operands: View) -> Map:
     """For an operator that has an expression, but cannot be fused after another."""
     views = operands or map(site.view, op.node.operands)
-    return Map.of(site.finish(EXPRESSIONS[op.name].express(op, *views)))
+    return Map.of(site.finish(expression_of(op, site.target, *views)))
 
 
 def plain_result(op: ops.Numeric, x: Expression) -> Expression:
@@ -134,6 +135,22 @@ def product(op: ops.Mul, a: Expression, b: Expression) -> Expression:
     if op.is_quantized:
         return stored(op, multiply(centred(a, op.a), centred(b, op.b)))
     return plain_result(op, multiply(a, b))
+
+
+@tunes(ops.Mul)
+def product_of_bytes(
+    op: ops.Mul, target: Target, a: Expression, b: Expression
+) -> Expression | None:
+    """As in a gate. Its products are small, so the forms that serve a layer's sums mostly do."""
+    operands, dtype = op.node.operands, op.output.dtype
+    if not op.is_quantized or dtype is DType.INT16 or target.lanes == 1 or target.frugal:
+        return None
+    if any(t.scales.size > 1 or (t.is_constant and t.size == 1) for t in operands):
+        return None
+    corners = np.outer(*(np.subtract(t.dtype.limits, t.zero_point) for t in operands))
+    rescaling = Rescaling(op.multiplier(), op.output.zero_point, op.bounds)
+    products, limits = multiply(centred(a, op.a), centred(b, op.b)), [corners.min(), corners.max()]
+    return as_proved(target, rescaling, products, np.array(limits), -dtype.limits[0])
 
 
 @expresses(ops.Prelu)

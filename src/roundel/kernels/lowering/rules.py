@@ -81,6 +81,7 @@ class Elementwise(NamedTuple):
 
 RULES: dict[str, Rule] = {}
 EXPRESSIONS: dict[str, Elementwise] = {}
+_TUNED: dict[str, Callable[..., Expression | None]] = {}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -105,3 +106,18 @@ def expresses(
         return express
 
     return register
+
+
+def tunes(operator: type[Operator]) -> Callable[[_Function], _Function]:
+    """Registers a cheaper expression, which takes the target too and may give None."""
+
+    def register(tune: _Function) -> _Function:
+        _TUNED[operator.name] = tune
+        return tune
+
+    return register
+
+
+def expression_of(op: Operator, target: Target, *operands: Expression) -> Expression:
+    tuned = _TUNED[op.name](op, target, *operands) if op.name in _TUNED else None
+    return EXPRESSIONS[op.name].express(op, *operands) if tuned is None else tuned
