@@ -111,3 +111,11 @@ def test_bad_folders(save, tmp_path):
     (tmp_path / "a.png").write_bytes((tmp_path / "a.png").read_bytes()[:60])
     with pytest.raises(FileError, match=r"a\.png is not a whole image"):
         first(tmp_path, 4, 6, 3, format="images")
+
+
+def test_a_tiff_with_text_for_an_offset_is_named(save, tmp_path):
+    save("odd.tiff")
+    path, strip_offsets = tmp_path / "odd.tiff", b"\x11\x01"
+    path.write_bytes(path.read_bytes().replace(strip_offsets + b"\4\0", strip_offsets + b"\2\0"))
+    with pytest.raises(FileError, match=r"odd\.tiff is not a whole image"):
+        first(tmp_path, 1, 4, 6, 3)

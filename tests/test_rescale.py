@@ -9,6 +9,7 @@ from roundel.ir import DType, Quantization, Tensor
 from roundel.kernels.arithmetic.rescale import Rescaling, as_line
 from roundel.kernels.arithmetic.weighted_sum import as_weighted_sum
 from roundel.ops import bind
+from roundel.ops.activation import Activation
 from roundel.ops.fixed_point import Multiplier
 from tests.support.cases.common import activations, seeds
 from tests.support.engines import HOST_TARGETS, assert_native_agrees
@@ -44,8 +45,26 @@ def test_the_line_is_proved_for_ordinary_layers(zero_point, rng):
     assert as_line(rescaling, -reach, reach) is not None
 
 
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.RELU])
+def test_factors_above_a_half_take_the_line_and_are_exact(activation, rng):
+    """A channel that training has nearly switched off gives its layer such a factor."""
+    factors = np.concatenate([2.0 ** rng.uniform(-3, 6, 58), [0.5, 1, 1.5, 2, 0.75, 64]])
+    sketch, output = Sketch(), Quantization.of(1, -9)
+    y = sketch.add(
+        "FULLY_CONNECTED",
+        sketch.given(np.stack([BYTES] * 2, axis=1), Quantization.of(1)),
+        Tensor.constant("w", np.int8([[1, 0], [1, 1]] * 32), Quantization.of(factors)),
+        rng.integers(-3, 4, 64, np.int32),
+        quantization=output,
+        fused_activation_function=activation,
+    )
+    reach = np.full(64, 10**5)
+    assert as_line(Rescaling(Multiplier.of(factors), -9, (-128, 127)), -reach, reach) is not None
+    assert_native_agrees(*sketch.case(y), ["host"])
+
+
 @pytest.mark.parametrize(
-    ("factor", "reach"), [(1.5, 1000), (0.7, 1000), (2.0**-20, 2**29), (0.01, 2**31 - 1)]
+    ("factor", "reach"), [(1.5, 2**30), (700, 1000), (2.0**-20, 2**29), (0.01, 2**31 - 1)]
 )
 def test_the_line_is_declined_where_floats_could_err(factor, reach):
     rescaling = Rescaling(Multiplier.of(factor), 0, (-128, 127))

@@ -71,9 +71,9 @@ def read_image(path: Path, port: Port, resize: Resize | None) -> Array:
                 # Pillow would clip 16-bit grey, and not scale it.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             image = image.convert("RGBA")
-        except Image.DecompressionBombError as error:
+        except (Image.DecompressionBombError, MemoryError) as error:
             raise FileError(f"{path} is too large an image: {error}") from error
-        except (OSError, ValueError, SyntaxError) as error:
+        except Exception as error:  # Pillow's readers trip over damage in any number of ways.
             raise FileError(f"{path} is not a whole image of a known kind") from error
     with located(path):
         return _fitted(image, port, resize or "stretch")

@@ -117,7 +117,7 @@ def line(
 
 
 #: Beyond this, the constants below would overflow 64 bits.
-_MAX_LINE_SHIFT = 22
+_MAX_LINE_SHIFT, _MAX_LINE_LEFT_SHIFT = 22, 8
 
 
 def as_line(
@@ -136,18 +136,20 @@ def as_line(
     unsigned.
     """
     mantissa, exponent = (np.broadcast_to(part, least.shape) for part in rescaling.multiplier)
-    shift = -exponent
+    shift, left = np.maximum(-exponent, 0), np.maximum(exponent, 0)
     zero = rescaling.zero_point + flip
     low, high = (int(bound) + flip for bound in rescaling.bounds)
-    if max(-least.min(), greatest.max()) > 2**30 or (shift < 0).any():
+    if left.max() > _MAX_LINE_LEFT_SHIFT or (np.maximum(-least, greatest) << left).max() > 2**30:
         return None
     ends = [np.clip(rescaling.multiplier.apply(x) + zero, low, high) for x in (least, greatest)]
     flat = ends[0] == ends[1]
-    if not (flat | ((shift >= 1) & (shift <= _MAX_LINE_SHIFT))).all():
+    if not (flat | (shift <= _MAX_LINE_SHIFT)).all():
         return None
-    mantissa, shift = np.where(flat, 2**30, mantissa), np.where(flat, 1, shift)
+    mantissa, shift = np.where(flat, 2**30, mantissa << left), np.where(flat, 1, shift)
     divisor = 1 << (31 + shift)
-    constant = 2**30 + divisor // 2 + zero * divisor
+    # With no shift to the right there is one rounding, which treats both signs alike.
+    rounds_twice = shift > 0
+    constant = 2**30 + rounds_twice * (divisor // 2) + zero * divisor
     # Most of the constant moves into the sums, where it is free, and what is left is so small
     # that a float holds it almost exactly.
     moved = (constant + mantissa // 2) // mantissa
@@ -160,7 +162,7 @@ def as_line(
     offsets = []
     sides = [(constant, range(max(low, zero) + 1, high + 1))]
     if low < zero:
-        sides.append((constant - 2**31, range(low + 1, min(zero, high) + 1)))
+        sides.append((constant - rounds_twice * 2**31, range(low + 1, min(zero, high) + 1)))
     for side_constant, steps in sides:
         above, below = _gaps(mantissa, divisor, side_constant, steps)
         offset = (side_constant - moved * mantissa + (below - above) / 2) / divisor
