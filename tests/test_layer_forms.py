@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from roundel.compiler.pipeline import compile_declared
-from roundel.ir import Quantization
+from roundel.ir import DType, Quantization
 from roundel.kernels.products.tiling import choose_tile
 from roundel.lang.targets import TARGETS
 from roundel.ops.linking import link
 from roundel.ops.shapes import Padding
-from tests.support.engines import HOST_TARGETS, assert_native_agrees
+from tests.support.engines import HOST_TARGETS, assert_agree, assert_native_agrees, interpret
 from tests.support.sketch import F32, I8, Sketch
+from tests.support.standalone import run_as_c
 
 BEST = HOST_TARGETS[:1]
 
@@ -152,3 +153,21 @@ def test_a_mean_for_each_of_few_channels_is_taken_from_many_pixels_at_once(dtype
     sketch = Sketch(dtype=dtype)
     x = sketch.binary("SUB", sketch.operand([1, 5, width, 3]), sketch.operand([3], constant=True))
     assert_native_agrees(*sketch.case(sketch.weighted("CONV_2D", x, [4, 3, 3, 3])), BEST)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "left", "right", "turned"),
+    [
+        (I8, (2, 3, 13, 16), (2, 3, 37, 16), True),
+        (I8, (2, 9, 37), (37, 21), False),
+        (DType.UINT8, (8, 9), (3, 9, 70), False),
+    ],
+)
+def test_two_matrices_of_bytes_are_multiplied_in_pairs(dtype, left, right, turned):
+    sketch = Sketch(dtype=dtype)
+    a, b = sketch.operand(left), sketch.operand(right)
+    output = sketch.output_quantization(a.scale * b.scale, 4000 * left[-1] ** 0.5)
+    case = sketch.case(sketch.add("BATCH_MATMUL", a, b, quantization=output, adjoint_rhs=turned))
+    assert "Map" in kernels_of(case.model)
+    assert_native_agrees(*case)
+    assert_agree(run_as_c(*case, BEST[0]), interpret(*case))

@@ -139,7 +139,8 @@ class Contract(Windowed):
                     if isinstance(self.weights, View):
                         first = frame.pointer(self.weights, [*band.batch, 0, channel])
                         panel = Panel(first, frame.size(self.weights.strides[-2]), blocks)
-                        panel = panel._replace(channel_stride=static(self.weights.strides[-1]))
+                        spacing = static(self.weights.strides[-1]) // self.walk.depth
+                        panel = panel._replace(channel_stride=spacing)
                     else:
                         panel = self.weights.panel(
                             frame, self.walk, (group, in_group), blocks, tiles

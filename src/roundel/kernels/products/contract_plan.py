@@ -71,7 +71,7 @@ def contract(
     window = window.banded(target, band_bytes, tile.rows, product.input_type)
 
     if not packed:
-        matrices, copies = _channels_last(linear.weights, target)
+        matrices, copies = channels_last(linear.weights, target)
         matrices = matrices.broadcast((*window.image.shape[:-3], *matrices.shape[-2:]))
         product = replace(
             product,
@@ -220,7 +220,7 @@ def _prefetches(window: Window, tile: Tile, step_bytes: int, *, is_far: bool) ->
     return -(-step_bytes // (max(tiles, 1) * CACHE_LINE)) if is_worth_it else 0
 
 
-def _channels_last(weights: View, target: Target) -> tuple[View, list[Kernel]]:
+def channels_last(weights: View, target: Target) -> tuple[View, list[Kernel]]:
     """Run-time weights as [*batch, step, channel], copied only if channels are not neighbours."""
     *batch, channels, height, width, depth = weights.shape
     rank = len(batch)

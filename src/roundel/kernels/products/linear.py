@@ -8,7 +8,13 @@ import numpy as np
 
 from roundel.ir import Array, DType
 from roundel.kernels.arithmetic.formulas import clamp
-from roundel.kernels.arithmetic.rescale import Rescaling, as_line, as_short_shift, parameters
+from roundel.kernels.arithmetic.rescale import (
+    Rescaling,
+    as_line,
+    as_proved,
+    as_short_shift,
+    parameters,
+)
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Type, Value
@@ -128,6 +134,16 @@ class Linear:
             return self._rescaling(self.multiplier).of(sums)
         numbers = parameters(np.int64, *wide_factors(self.multiplier), self.output_zero_point)
         return clamp(_scaled_wide(sums, *numbers), *self.bounds)
+
+    def finished_within(self, target: Target, reach: int) -> Expression:
+        """The same for sums of at most that magnitude, without a bias, if a cheap form fits."""
+        if self.multiplier and not self.bias and self.output_type in (DType.INT8, DType.UINT8):
+            rescaling, flip = self._rescaling(self.multiplier), -self.output_type.limits[0]
+            if self.multiplier.mantissa.size == 1 and (
+                proved := as_proved(target, rescaling, RESULT, np.array([-reach, reach]), flip)
+            ):
+                return proved
+        return self.finished(RESULT)
 
     def _rescaling(self, multiplier: Multiplier) -> Rescaling:
         return Rescaling(multiplier, self.output_zero_point, self.bounds)

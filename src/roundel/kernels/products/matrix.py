@@ -8,6 +8,7 @@ from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.products.contract_plan import contract
 from roundel.kernels.products.linear import Linear
+from roundel.kernels.products.paired import paired_product, suits_pairs
 from roundel.kernels.products.row_dots import row_dots, suits_row_dots
 from roundel.kernels.view import View
 from roundel.lang.targets import Target
@@ -34,4 +35,6 @@ def matrix_product(target: Target, x: View, linear: Linear, finish: Finish) -> l
         shape = (*leading, 1, linear.weights.shape[-4])
         return finish(expression).changed(lambda view: view.reshaped(shape))
 
+    if suits_pairs(target, x, linear):
+        return paired_product(target, x, linear, as_image)
     return contract(target, as_window(x), linear, as_image)
