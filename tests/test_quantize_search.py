@@ -138,5 +138,6 @@ def test_narrowing_takes_many_layers_at_once_and_keeps_those_that_are_needed():
         tries.append(kept)
         return needed <= set(kept)
 
-    assert _narrowed(layers, layers, suffices, lambda _: None) == (3, 150, 151)
+    assert _narrowed(layers, layers, suffices, 999, lambda _: None) == (3, 150, 151)
     assert len(tries) < 50
+    assert _narrowed(layers, layers, suffices, 2, lambda _: None) == layers[3:]

@@ -22,8 +22,8 @@ _MOST_SAMPLES, _LEAST_SAMPLES = 16, 2
 _SENSITIVITY_MACS = 2e12
 #: Errors only roughly add, so narrowing a layer again is tried unless it should miss by this much.
 _DOUBT = 4.0
-#: Each try is a compile, and the layers come in the order of their loss.
-_MOST_MISSES_IN_A_ROW = 24
+#: Each try at narrowing compiles the model, so a large one gets fewer: so many nodes in all.
+_MOST_NODES_TRIED, _LEAST_TRIES = 15_000, 16
 
 
 def search(
@@ -68,7 +68,10 @@ def search(
         return sum(c for s, c in costs.items() if node in s.nodes and {*s.nodes} <= {*chosen})
 
     doubtful = [node for node in sorted(chosen, key=loss) if loss(node) <= _DOUBT * budget**2]
-    chosen = _narrowed(chosen, doubtful, lambda nodes: error(nodes, dtype) <= budget, stage(0.5, 1))
+    tries = max(_MOST_NODES_TRIED // len(free), _LEAST_TRIES)
+    chosen = _narrowed(
+        chosen, doubtful, lambda nodes: error(nodes, dtype) <= budget, tries, stage(0.5, 1)
+    )
     return widened(model, scheme, [node for node in free if node in chosen], dtype)
 
 
@@ -83,19 +86,19 @@ def _narrowed(
     chosen: tuple[Node, ...],
     doubtful: Sequence[Node],
     suffices: Callable[[tuple[Node, ...]], bool],
+    tries: int,
     progress: Progress,
 ) -> tuple[Node, ...]:
     """Leaves out the doubtful nodes that it can, and twice as many at once after each success."""
-    done, count, misses = 0, 1, 0
-    while done < len(doubtful) and misses < _MOST_MISSES_IN_A_ROW:
-        tried = doubtful[done : done + count]
+    done, count = 0, 1
+    for number in range(1, tries + 1):
+        if not (tried := doubtful[done : done + count]):
+            break
         if suffices(fewer := tuple(node for node in chosen if node not in tried)):
-            chosen, done, count, misses = fewer, done + len(tried), 2 * count, 0
-        elif len(tried) > 1:
-            count = 1
+            chosen, done, count = fewer, done + len(tried), 2 * count
         else:
-            done, count, misses = done + 1, 1, misses + 1
-        progress(done / len(doubtful))
+            done, count = done + (len(tried) == 1), 1
+        progress(max(done / len(doubtful), number / tries))
     return chosen
 
 
