@@ -381,3 +381,10 @@ def test_a_list_from_windows(tmp_path):
     X[0].tofile("raw/0")
     (tmp_path / "list.txt").write_bytes(b"raw\\0\r\n")
     assert_gives("list.txt", X[:1])
+
+
+def test_a_name_that_is_no_text_is_damage(tmp_path):
+    names = np.array([0x41, 0x7FFFFFFF], "<u4").view("<U1")
+    np.savez(tmp_path / "d.npz", x=np.zeros((2, 3), np.float32), names=names)
+    with pytest.raises(FileError, match=r"d\.npz is not a whole"):
+        list(open_data(tmp_path / "d.npz", [port(1, 3)]))

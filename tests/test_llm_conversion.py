@@ -155,12 +155,14 @@ def test_what_would_change_the_result_is_refused(tmp_path, changes, message):
     ("name", "content", "message"),
     [
         ("config.json", None, "has no config.json"),
-        ("config.json", b"{", "config.json is not valid JSON"),
+        ("config.json", b"{", "config.json: it is not valid JSON"),
         ("tokenizer.json", None, "has no tokenizer.json"),
         ("tokenizer.json", b"{}", "tokenizer cannot be read"),
         ("model-1.safetensors", None, "has no model-1.safetensors"),
         ("model-1.safetensors", b"version https://git-lfs", "cannot read model-1.safetensors"),
         ("model.safetensors.index.json", b'{"weight_map": {"a": "../b.safetensors"}}', "beside"),
+        ("tokenizer_config.json", rb'{"eos_token": "\ud800"}', "config.json: .* no character"),
+        ("tokenizer.json", b'{"model": {"vocab": {"a": 2147483647}}}', "passes the limit"),
     ],
 )
 def test_a_missing_or_damaged_file_is_named(tmp_path, name, content, message):

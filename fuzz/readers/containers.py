@@ -92,7 +92,7 @@ def _damaged_hdf5(content: bytes, rng: Random) -> bytes:
                 case "dataset":
                     types = [*_TYPES, *_ODD_TYPES, h5py.string_dtype(), *["<f4"] * 10]
                     chunks = (1,) * len(shape) if rng.random() < 0.5 else None
-                    root.create_dataset(name, shape, rng.choice(types), chunks=chunks)
+                    root.create_dataset(name, shape, rng.choice(types) or "f4", chunks=chunks)
                 case "link":
                     root[name] = h5py.SoftLink(rng.choice([f"/{name}", "/", "/absent"]))
                 case "group":

@@ -56,7 +56,11 @@ class StoredArray:
             yield from self._across_columns(stream, rows)
             return
         for _ in range(self.shape[0] // rows if rows else 1):
-            block = np.frombuffer(stream.read(size), self.dtype)
+            block = np.frombuffer(content := stream.read(size), self.dtype)
+            if self.dtype.kind == "U":
+                # NumPy would crash on a number that is no character.
+                order = "be" if self.dtype.str[0] == ">" else "le"
+                content.decode(f"utf-32-{order}", "surrogatepass")
             yield block.reshape(shape, order="F" if self.by_columns else "C")
 
     def _across_columns(self, stream: IO[bytes], rows: int) -> Iterator[Array]:

@@ -1,10 +1,10 @@
 """A JSON object whose entries are checked as they are read."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from roundel.errors import FileError, ModelError
+from roundel.errors import FileError, ModelError, located
+from roundel.formats.documents import parse_json
 
 _LARGEST_COUNT = 2**31 - 1
 _LARGEST_NUMBER = 1e30
@@ -18,10 +18,8 @@ class Settings:
 
     @classmethod
     def parse(cls, name: str, content: bytes) -> "Settings":
-        try:
-            entries = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise FileError(f"{name} is not valid JSON: {error}") from error
+        with located(name):
+            entries = parse_json(content)
         if not isinstance(entries, dict):
             raise FileError(f"{name} does not hold a JSON object")
         return cls(name, entries)

@@ -1,14 +1,22 @@
 """Text to tokens and back."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 from roundel.errors import InputError, ModelError
 from roundel.extras import require
 
+MAX_TOKENS = 1 << 24
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 #: In bytes, and so in tokens.
 _LONGEST_CHARACTER = 4
+
+
+def _expect_modest_numbers(vocabulary: object) -> None:
+    """The library makes room for every token up to the highest."""
+    if isinstance(vocabulary, dict) and max(vocabulary.values(), default=0) >= MAX_TOKENS:
+        raise ValueError(f"a token's number passes the limit of {MAX_TOKENS:,}")
 
 
 class Tokenizer:
@@ -19,6 +27,7 @@ class Tokenizer:
         import tokenizers
 
         try:
+            _expect_modest_numbers(json.loads(definition)["model"]["vocab"])
             loaded: Any = tokenizers.Tokenizer.from_str(definition)
             if hasattr(loaded, "compile"):
                 loaded.padding = loaded.truncation = None
