@@ -48,7 +48,7 @@ def test_the_line_is_proved_for_ordinary_layers(zero_point, rng):
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.RELU])
 def test_factors_above_a_half_take_the_line_and_are_exact(activation, rng):
     """A channel that training has nearly switched off gives its layer such a factor."""
-    factors = np.concatenate([2.0 ** rng.uniform(-3, 6, 58), [0.5, 1, 1.5, 2, 0.75, 64]])
+    factors = np.concatenate([2.0 ** rng.uniform(-3, 8, 58), [0.5, 1, 1.5, 2, 0.75, 64]])
     sketch, output = Sketch(), Quantization.of(1, -9)
     y = sketch.add(
         "FULLY_CONNECTED",

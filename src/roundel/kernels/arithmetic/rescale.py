@@ -160,7 +160,9 @@ def as_line(
     slope = (mantissa / divisor).astype(np.float32)
     slope_error = mantissa / divisor - slope
     offsets = []
-    sides = [(constant, range(max(low, zero) + 1, high + 1))]
+    # A gentle line cannot be moved as far as the step below zero, but a steep one can.
+    first = max(low + 1, zero + int(rounds_twice.all()))
+    sides = [(constant, range(first, high + 1))]
     if low < zero:
         sides.append((constant - rounds_twice * 2**31, range(low + 1, min(zero, high) + 1)))
     for side_constant, steps in sides:
