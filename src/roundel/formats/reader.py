@@ -17,8 +17,10 @@ from roundel.formats.dialect import Dialect
 from roundel.formats.tables import checked, field_slot
 from roundel.formats.tensors import completed, quantization_from, symbol_prefixes
 from roundel.ir import Array, Graph, Model, Node, Quantization, Record, Signature, Tensor
+from roundel.ir.mapping import drop_pages
 
 _Item = TypeVar("_Item")
+_LARGE_BUFFER = 64 << 10
 
 
 def read_model(content: Content, dialect: Dialect) -> Model:
@@ -43,7 +45,11 @@ def _within(content: Content) -> Iterator[None]:
 def has_external_buffers(content: Content) -> bool:
     """For content that `read_model` has accepted."""
     root = circle.Model.Model.GetRootAs(content, 0)
-    return any(root.Buffers(index).Offset() > 1 for index in range(root.BuffersLength()))
+    for index in range(root.BuffersLength()):
+        if root.Buffers(index).Offset() > 1:
+            return True
+        drop_pages(content)
+    return False
 
 
 def _damaged(evidence: str) -> FileError:
@@ -120,7 +126,11 @@ class _Reader:
     def buffer(self, table: Any) -> Array | None:
         if table.Offset() > 1:
             return self.external(table.Offset(), table.Size())
-        return table.DataAsNumpy() if table.DataLength() else None
+        data: Array | None = table.DataAsNumpy() if table.DataLength() else None
+        if data is not None and data.size >= _LARGE_BUFFER:
+            # Reading its length may have mapped megabytes around it.
+            drop_pages(data)
+        return data
 
     def code(self, table: Any) -> tuple[str, int, str | None]:
         narrow, wide = table.DeprecatedBuiltinCode(), table.BuiltinCode()
