@@ -1,5 +1,6 @@
 """A short run of the readers' fuzzer: each damaged file is used, or refused with a RoundelError."""
 
+import mmap
 import os
 import signal
 from collections import Counter
@@ -30,7 +31,8 @@ def test_damaged_files_are_used_or_refused(kind, tmp_path):
         (lambda: [][0], "IndexError at test_mutations.py"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "the process ends with status -9"),
         (lambda: sum(range(10**12)), "it takes over 0.3 s"),
-        (lambda: b"x" * (30 << 20), "it takes over 8 MiB"),
+        # New pages, since malloc may reuse some that the parent had resident.
+        (lambda: mmap.mmap(-1, 30 << 20).write(bytes(30 << 20)), "it takes over 8 MiB"),
     ],
 )
 def test_the_fuzzer_notices_each_sort_of_fault(use, outcome, tmp_path, monkeypatch):
