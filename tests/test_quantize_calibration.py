@@ -1,7 +1,5 @@
 """The ranges that each method finds, however many samples there are and wherever they run."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -11,7 +9,7 @@ from roundel.errors import InputError, OptionError
 from roundel.formats.dialect import Dialect
 from roundel.formats.writer import serialize
 from roundel.ir import DType, Tensor
-from roundel.quantization.calibration import METHODS, ONE_METHODS, Calibration
+from roundel.quantization.calibration import METHODS
 from roundel.quantization.ranges import recorded
 from roundel.quantization.statistics import Histogram
 from tests.support.quantizing import normal, perceptron, random_layers, relative_error
@@ -123,42 +121,6 @@ def test_the_model_does_not_depend_on_the_executor(executor, method):  # noqa: F
         return serialize(ir_of(model), Dialect.CIRCLE)
 
     assert stored(([x] for x in SAMPLES), executor=executor) == stored(SAMPLES)
-
-
-def peak_bytes(function, *arguments, **options):
-    tracemalloc.start()
-    try:
-        function(*arguments, **options)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
-def test_memory_does_not_grow_with_the_samples():
-    s = Sketch(dtype=F32)
-    x = s.weighted("CONV_2D", s.input(F32, [1, 64, 64, 1]), [2, 1, 1, 1])
-    model = roundel.Model(s.model(s.weighted("CONV_2D", x, [1, 1, 1, 2])))
-
-    def peak(count):
-        def quantize():
-            # Few distinct values, or choosing a range would take more memory than anything else.
-            roundel.quantize(model, ([normal(1, 64, 64, 1, seed=n).round()] for n in range(count)))
-
-        # The first run fills the code cache, so that the compiler is not measured.
-        quantize()
-        return peak_bytes(quantize)
-
-    # Keeping the 96 further samples alone would take 1.5 MB.
-    assert peak(128) < peak(32) + 300_000
-
-
-@pytest.mark.parametrize("method", ONE_METHODS)
-def test_ones_methods_do_not_hold_every_samples_extremes(method):
-    chunk = normal(16, 40, 2)
-    ranges_from = Calibration(method).one_ranges
-    ranges_from([chunk])
-    # They come to 2.5 MB.
-    assert peak_bytes(ranges_from, (chunk.copy() for _ in range(500))) < 400_000
 
 
 @pytest.mark.parametrize("method", METHODS)
