@@ -21,6 +21,8 @@ from roundel.lang.targets.product import Block, blocks_of
 
 #: The share of time that each further pixel of unrolled code must save.
 _CODE_PENALTY = 0.02
+#: So many vectors share the constants that rescale integers, even if weights then stay in memory.
+_RESCALED_TOGETHER = 8
 
 
 def depthwise(
@@ -31,14 +33,16 @@ def depthwise(
     by_dot = in_bytes and linear.multiplier and linear.is_packable
     if by_dot and DepthwiseDot.suits(target, window, linear):
         return DepthwiseDot.of(target, window, linear, finish)
-    rows, columns, unrolled = _choose_tile(target, window)
+    in_vectors = target.lanes > 1 and not target.frugal
+    sums_allowed = _RESCALED_TOGETHER if in_vectors and in_bytes and linear.multiplier else 1
+    rows, columns, unrolled = _choose_tile(target, window, sums_allowed)
     if linear.is_packable:
         (bias, expression), zero_point = linear.folded(target, window.image.bias), 0
     else:
         bias, expression = linear.start, linear.finished(RESULT)
         zero_point = linear.input_zero_point + window.image.bias
     weights, element = linear.weights.transposed([1, 2, 3, 0]), None
-    if target.lanes > 1 and not target.frugal and bias and _sums_fit_floats(linear, bias):
+    if in_vectors and bias and _sums_fit_floats(linear, bias):
         weights, bias, element = _as_floats(weights), _as_floats(bias), F32
     window = window.banded(target, target.cache_bytes // 2, rows, element)
     tile = (rows, columns), unrolled
@@ -56,8 +60,13 @@ def _as_floats(constant: View) -> View:
     return View.constant(np.array(constant.value, np.float32))
 
 
-def _choose_tile(target: Target, window: Window) -> tuple[int, int, tuple[int, int]]:
-    """The rows and columns that load least for each output, and the taps unrolled each way."""
+def _choose_tile(
+    target: Target, window: Window, sums_allowed: int
+) -> tuple[int, int, tuple[int, int]]:
+    """The rows and columns that load least for each output, and the taps unrolled each way.
+
+    A tile may have `sums_allowed` sums, or more if the target has room for them.
+    """
     down, across = window.down, window.across
     most_taps = max(target.registers // 3, 9)
     tap_columns = across.taps if across.taps <= most_taps else 1
@@ -89,7 +98,8 @@ def _choose_tile(target: Target, window: Window) -> tuple[int, int, tuple[int, i
         code *= tile[0] + (tile[0] > 1)
         return sum(count * loads(r, c) for count, r, c in parts) * (1 + _CODE_PENALTY * code)
 
-    most_sums = max(min(target.registers - taps - 2, 3 * target.unroll_budget // 2 // taps), 1)
+    room = min(target.registers - taps - 2, 3 * target.unroll_budget // 2 // taps)
+    most_sums = max(room, sums_allowed)
     tiles = [
         (rows, columns)
         for rows in range(1, min(height, 4) + 1)
