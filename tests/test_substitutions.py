@@ -310,3 +310,16 @@ def test_a_version_that_litert_lacks_is_raised():
 def test_a_model_with_nothing_of_circles_is_saved_as_it_is():
     model, _ = case_of(lambda s: s.Erf(s.dense(s.x(2, 3) * 2, 4)) + 0)
     assert for_litert(model).graphs == model.graphs
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("scale", [np.inf, np.nan, np.finfo(np.float32).max])
+def test_codes_that_decode_to_no_number_are_saved_without_numpys_warnings(scale):
+    def product(s):
+        scales, binary = codes(s)
+        operands = np.full_like(scales, scale), binary, s.c(5), CLUSTERS
+        return s.BCQ_FULLY_CONNECTED(s.x(40, 1), *operands, weights_hidden_size=40)
+
+    model, _ = case_of(product)
+    (layer,) = (node for node in for_litert(model).main.nodes if node.op == FC)
+    assert not np.isfinite(layer.inputs[1].value).all()

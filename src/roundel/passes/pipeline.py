@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from roundel.errors import OptionError, nearest_hint
 from roundel.ir import Graph, Model, Node, Shape, Signature, Tensor
 from roundel.ops import OPERATORS, Operator
@@ -60,7 +62,9 @@ def rewrite_model(
         }
         editor, before = Editor(_rewired(shaped, decoded), undecided), len(log.applied)
         log.applied += [DEAD_NODES] * (editor.remove_dead_nodes() if tidy else 0)
-        driver.settle(editor)
+        # Weights may be NaN or infinite. A rule that minds checks what it has computed.
+        with np.errstate(all="ignore"):
+            driver.settle(editor)
         if len(log.applied) > before:
             old = graphs[index]
             new = graphs[index] = _rewired(editor.graph(), {b: a for a, b in decoded.items()})
