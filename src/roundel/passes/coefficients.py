@@ -14,16 +14,14 @@ _MOST_CANCELLATION = 256
 
 
 def scaled(values: Array, scale: Array) -> Array:
-    with np.errstate(all="ignore"):
-        product = values * scale
-        lost = values.any() and scale.any() and np.abs(product).max() < np.finfo(np.float32).tiny
+    product = values * scale
+    lost = values.any() and scale.any() and np.abs(product).max() < np.finfo(np.float32).tiny
     require(not lost, "a constant would underflow")
     return floats(product)
 
 
 def shifted(first: Array, second: Array) -> Array:
-    with np.errstate(all="ignore"):
-        total = floats(first + second)
+    total = floats(first + second)
     before, after = (float(np.abs(values).max(initial=0)) for values in (first, total))
     require(before <= _MOST_CANCELLATION * after, "the shifts cancel")
     return total

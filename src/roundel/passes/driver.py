@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
 
+import numpy as np
+
 from roundel.errors import OptionError
 from roundel.ir import Node, Tensor
 from roundel.ops import Operator
@@ -47,6 +49,8 @@ class Driver:
             self._rules[kind] = [rule for rule in rules if issubclass(kind, rule.roots)]
         return self._rules[kind]
 
+    # Weights may be NaN or infinite. A rule that minds checks what it has computed.
+    @np.errstate(all="ignore")
     def settle(self, editor: Editor) -> None:
         """A worklist follows each change. Whole rounds then find what a deep pattern missed."""
         log = self.log

@@ -11,8 +11,7 @@ from roundel.passes.editor import Editor, require
 
 def floats(values: Array | float) -> Array:
     """A new constant. Declines one that float32 cannot hold."""
-    with np.errstate(all="ignore"):
-        rounded = np.asarray(values, np.float32)
+    rounded = np.asarray(values, np.float32)
     require(np.isfinite(rounded).all(), "a constant would not be finite")
     return rounded
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from roundel.errors import OptionError, nearest_hint
 from roundel.ir import Graph, Model, Node, Shape, Signature, Tensor
 from roundel.ops import OPERATORS, Operator
@@ -62,9 +60,7 @@ def rewrite_model(
         }
         editor, before = Editor(_rewired(shaped, decoded), undecided), len(log.applied)
         log.applied += [DEAD_NODES] * (editor.remove_dead_nodes() if tidy else 0)
-        # Weights may be NaN or infinite. A rule that minds checks what it has computed.
-        with np.errstate(all="ignore"):
-            driver.settle(editor)
+        driver.settle(editor)
         if len(log.applied) > before:
             old = graphs[index]
             new = graphs[index] = _rewired(editor.graph(), {b: a for a, b in decoded.items()})

@@ -123,13 +123,12 @@ def _polynomial_of(g: Editor, op: Operator, x: Tensor, depth: int = _DEEPEST) ->
     require(isinstance(op, (*AFFINE, Pow, Square)), "it is no polynomial")
     a, *rest = (_polynomial(g, tensor, x, depth) for tensor in op.node.operands)
     b = rest[0] if rest else a
-    with np.errstate(all="ignore"):
-        if isinstance(op, Add | Sub):
-            return np.asarray(polyadd(a, b) if isinstance(op, Add) else polysub(a, b))
-        if isinstance(op, Mul | Square):
-            return np.asarray(polymul(a, b))
-        require(b.size == 1 and (isinstance(op, Div) or b[0] in (2, 3)), "it is no polynomial")
-        return np.asarray(a / b if isinstance(op, Div) else polypow(a, int(b[0])))
+    if isinstance(op, Add | Sub):
+        return np.asarray(polyadd(a, b) if isinstance(op, Add) else polysub(a, b))
+    if isinstance(op, Mul | Square):
+        return np.asarray(polymul(a, b))
+    require(b.size == 1 and (isinstance(op, Div) or b[0] in (2, 3)), "it is no polynomial")
+    return np.asarray(a / b if isinstance(op, Div) else polypow(a, int(b[0])))
 
 
 def _gated(g: Editor, op: Operator) -> tuple[Mul, float]:

@@ -195,8 +195,7 @@ def norms_shift_before_dense(op: Binary, g: Editor) -> dict[Tensor, Tensor]:
     replacements = {}
     for layer in layers:
         weights = g.constant(layer.weights)
-        with np.errstate(all="ignore"):
-            bias = floats(bias_of(g, layer) + (weights * shift).sum(axis=1, dtype=np.float64))
+        bias = floats(bias_of(g, layer) + (weights * shift).sum(axis=1, dtype=np.float64))
         (replacements[layer.output],) = g.rebuilt(layer, x, layer.weights, bias)
     return replacements
 
