@@ -1,6 +1,7 @@
 """Data in each form that users keep it, and what is said when it does not suit the model."""
 
 import itertools
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -12,7 +13,6 @@ from roundel.data.hdf5 import pack_list
 from roundel.errors import FileError, InputError, OptionError, RoundelError
 from roundel.formats.arrays import read_arrays
 from roundel.ir import DType, Symbol
-from tests.support.memory import peak_bytes
 from tests.support.packages import write_zip
 from tests.support.tools import package
 
@@ -257,18 +257,18 @@ def test_random_data_follows_ones_rule():
 @pytest.mark.parametrize("form", ["npz", "iterator", "h5py"])
 def test_memory_does_not_grow_with_the_samples(form):
     shape = (128, 32768)
-    stored = None
+    source = (np.zeros(shape[1], np.float32) for _ in range(shape[0]))
     if form == "npz":
-        np.savez_compressed(stored := "big.npz", x=np.zeros(shape, np.float32))
+        np.savez_compressed(source := "big.npz", x=np.zeros(shape, np.float32))
     if form == "h5py":
-        stored = package("h5py").File("big.h5", "w").create_dataset("x", shape, "f")
-
-    def read_twice():
-        rows = (np.zeros(shape[1], np.float32) for _ in range(shape[0]))
-        dataset = open_data(rows if stored is None else stored, [port(1, shape[1])])
+        source = package("h5py").File("big.h5", "w").create_dataset("x", shape, "f")
+    tracemalloc.start()
+    try:
+        dataset = open_data(source, [port(1, shape[1])])
         assert [sum(1 for _ in dataset) for _ in range(2)] == [128, 128]
-
-    assert peak_bytes(read_twice) < 2 << 20
+        assert tracemalloc.get_traced_memory()[1] < 2 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.fixture

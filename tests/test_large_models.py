@@ -1,5 +1,6 @@
 """Constants that a FlatBuffer cannot hold go after it, and are not copied on the way in or out."""
 
+import tracemalloc
 from dataclasses import replace
 from itertools import pairwise
 
@@ -11,7 +12,6 @@ import roundel
 from roundel.formats.source import ModelFile
 from roundel.ir import Graph, Model, Tensor
 from tests.support.engines import assert_agree, interpret, litert_reference
-from tests.support.memory import peak_bytes
 from tests.support.networks import small_classifier
 from tests.support.recipes import DENSE
 from tests.support.sketch import F32
@@ -61,21 +61,18 @@ def test_no_step_copies_the_constants(tmp_path, monkeypatch, external):
     values = np.arange(size // 4, dtype=np.int32)
     constant = Tensor.constant("large", values)
     model = Model((Graph((), (constant,), ()),), attachments=(("labels", b"cat"),))
-
-    def opened():
-        file = ModelFile(tmp_path / "c.zip")
-        return file.digest, file.model
-
-    def every_step():
+    tracemalloc.start()
+    try:
         roundel.Model(model).save(tmp_path / "a.circle")
         roundel.load(tmp_path / "a.circle").save(tmp_path / "b.tflite")
         roundel.pack(tmp_path / "b.tflite", tmp_path / "folder")
         roundel.pack(tmp_path / "folder", tmp_path / "c.zip")
-        opened()
-
-    assert peak_bytes(every_step) < size / 4
-    _, unpacked = opened()
-    (loaded,) = unpacked.main.outputs
+        file = ModelFile(tmp_path / "c.zip")
+        _, (loaded,) = file.digest, file.model.main.outputs
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < size / 4
     assert ModelFile(tmp_path / "b.tflite").external_buffers == external
     assert np.array_equal(loaded.value, values)
-    assert (loaded.data.ctypes.data % 16, unpacked.attachments) == (0, model.attachments)
+    assert (loaded.data.ctypes.data % 16, file.model.attachments) == (0, model.attachments)

@@ -3,13 +3,32 @@
 These stand apart from the tests on executors, whose Dask cluster allocates as long as it lives.
 """
 
+import tracemalloc
+
 import pytest
 
 import roundel
 from roundel.quantization.calibration import ONE_METHODS, Calibration
-from tests.support.memory import peak_bytes
 from tests.support.quantizing import normal
 from tests.support.sketch import F32, Sketch
+
+
+def peak_bytes(work):
+    """The least of three runs, since all of the process is counted.
+
+    One run may pay for a table of the interpreter that happens to double. What the work needs each
+    time shows in all three, but what it caches on first use does not.
+    """
+    return min(peak_of_one_run(work) for _ in range(3))
+
+
+def peak_of_one_run(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def test_memory_does_not_grow_with_the_samples():
