@@ -1,7 +1,10 @@
 """Whole functions of Thumb instructions, for inner loops that need every register.
 
-A C compiler cannot be asked for all fourteen, and some builds keep one as a frame pointer. A
+A C compiler cannot be asked for all of them, and some builds keep one as a frame pointer. A
 routine saves what it uses and so works with any compiler at any level of optimization.
+
+No routine touches r9. It is the procedure call standard's platform register, which firmware may
+reserve (-ffixed-r9) and read in interrupt handlers, and no macro says whether it has.
 """
 
 from __future__ import annotations
@@ -19,6 +22,9 @@ class Register(NamedTuple):
 
 R = tuple(Register("r", number) for number in range(13))
 SP, LR, PC = (Register("r", number) for number in (13, 14, 15))
+PLATFORM_REGISTER = R[9]
+#: The core registers that a routine may use, in rising order.
+ALLOCATABLE = tuple(register for register in (*R, LR) if register != PLATFORM_REGISTER)
 #: Helium's vectors.
 Q = tuple(Register("q", number) for number in range(8))
 
@@ -92,6 +98,7 @@ class Assembler:
     def finished(self) -> Routine:
         """With the saving of the registers that callers rely on, and the return."""
         named = {r for line in self._lines for r in _registers_in(line)}
+        assert PLATFORM_REGISTER not in named, self._head
         saved = (_SAVED & named) | {LR}
         body = self._lines
         if not named.isdisjoint(Q[4:]):
@@ -144,9 +151,13 @@ class Assembler:
             yield length % size
 
     @contextmanager
-    def counted(self, turns: Register) -> Iterator[None]:
+    def counted(self, turns: Register | int) -> Iterator[None]:
         """Armv8.1-M's loop without overhead. It counts in lr."""
-        self("dls", LR, turns)
+        if isinstance(turns, Register):
+            self("dls", LR, turns)
+        else:
+            # DLS only copies the count to lr, so a constant can go there directly.
+            self.constant(LR, turns)
         top = self.here()
         yield
         self("le", LR, top)
@@ -190,6 +201,11 @@ class Cursor:
         """Moves with the access itself, so that a long walk of short steps costs nothing."""
         address, self._position = self.near(position), position
         return address._replace(moves=address.offset != 0)
+
+    def then(self, position: int) -> After:
+        """Accesses the current position, and moves to another by post-indexing."""
+        step, self._position = position - self._position, position
+        return After(self.register, step)
 
     def go(self, position: int) -> None:
         self._assembler.offset(self.register, self.register, position - self._position)

@@ -12,6 +12,32 @@ from roundel.lang.assembly import (
     Shifted,
 )
 
+#: A naked function has no frame, and its arguments are only in r0 to r3. Code that a compiler puts
+#: before the assembly would overwrite those, or the caller's stack.
+NAKED_MACRO = """\
+/* Nothing may be added to a routine in assembly: no stack canary, tracing call or counter. */
+#if __has_attribute(no_stack_protector)
+#define NO_CANARY no_stack_protector
+#else
+#define NO_CANARY optimize("no-stack-protector")
+#endif
+#if __has_attribute(no_profile_instrument_function)
+#define NO_COUNTERS no_profile_instrument_function
+#else
+#define NO_COUNTERS
+#endif
+#if __has_attribute(no_sanitize_coverage)
+#define NO_TRACING no_instrument_function, no_sanitize_coverage
+#elif defined(__clang__) && __clang_major__ >= 13
+#define NO_TRACING no_instrument_function, no_sanitize("coverage")
+#else
+#define NO_TRACING no_instrument_function
+#endif
+#define NAKED __attribute__((naked, noinline, NO_CANARY, NO_COUNTERS, NO_TRACING))
+
+/* Assembly comes in strings that are longer than ISO C promises to take. */
+#pragma GCC diagnostic ignored "-Woverlength-strings"
+"""
 _NAMES = {Register("r", 13): "sp", Register("r", 14): "lr", Register("r", 15): "pc"}
 
 
@@ -24,7 +50,7 @@ def print_routine(routine: Routine, name: str, types: list[str]) -> str:
     lines = "\n".join(f'    "{_line(line)}\\n"' for line in routine.lines)
     return (
         f"\n/* {routine.purpose} */\n"
-        f"__attribute__((naked, noinline)) static void {name}(\n    {parameters}) {{\n"
+        f"NAKED static void {name}(\n    {parameters}) {{\n"
         f"  __asm__ volatile(\n{lines});\n}}"
     )
 

@@ -22,6 +22,7 @@ from roundel.kernels.kernel import Frame
 from roundel.kernels.view import View
 from roundel.lang import Pointer
 from roundel.lang.assembly import (
+    ALLOCATABLE,
     LR,
     SP,
     After,
@@ -41,6 +42,7 @@ _FILTERS = {1: 4, 2: 3, 3: 2}
 #: The steps in a turn of the inner loop. Its code then fits the flash caches of small cores.
 _TURN = 8
 _INPUTS, _WEIGHTS = R[:2]
+_FREE = ALLOCATABLE[2:]
 
 
 class _Tile(NamedTuple):
@@ -54,8 +56,8 @@ class _Tile(NamedTuple):
 
     def spreading(self) -> Routine:
         a = Assembler("spread", "Widens patches, and interleaves them.", "halfwords", "patches")
-        sources, mask = R[1 : 1 + self.pixels], R[10]
-        firsts, seconds = R[4 : 4 + self.pixels], R[7 : 7 + self.pixels]
+        sources, mask = R[1 : 1 + self.pixels], R[11]
+        firsts, seconds = R[4 : 4 + self.pixels], ALLOCATABLE[7 : 7 + self.pixels]
         for pixel, source in enumerate(sources):
             a.offset(source, R[1], pixel * self.steps * _STEP)
         a("mov", mask, 0xFF00FF00)
@@ -73,23 +75,45 @@ class _Tile(NamedTuple):
                 a("stm", After(R[0]), frozenset((*firsts, *seconds)))
         return a.finished()
 
+    @property
+    def _turns(self) -> int:
+        """Of the inner loop, which takes a tile's last steps."""
+        return (self.steps - 1) // _TURN if self.steps > 2 * _TURN else 0
+
+    @property
+    def _output_slot(self) -> int:
+        """The stack offset of the output's address."""
+        return 16 if self.shares_factors else 4
+
+    def _has_counter(self, filters: int) -> bool:
+        """Whether a tile's sums, weights and inputs leave lr free to count the inner loop."""
+        return self.pixels * filters + filters + 2 * self.pixels < len(_FREE)
+
     def product(self) -> Routine:
-        """The stack holds the output's address, the count of tiles and any shared factors."""
+        """Multiplies the spread patches by every filter, a tile of filters at a time.
+
+        The stack holds the inputs' address, any shared factors, the output's address, the count of
+        tiles and, if the inner loop has no counter, the address where the inputs end.
+        """
         purpose = f"All {self.channels} channels of {self.pixels} pixels."
         a = Assembler("multiply", purpose, "halfwords", "weights", "output")
-        if self.shares_factors:
-            a.load_words(R[4:7], _WEIGHTS)
-        stacked = frozenset(R[2 : 7 if self.shares_factors else 4])
-        a("push", stacked)
         filters = _FILTERS[self.pixels]
         tiles, rest = divmod(self.channels, filters)
+        *factors, output, count, end = _FREE[: 6 if self.shares_factors else 3]
+        stacked = {_INPUTS, *factors, output, count}
+        a.offset(output, R[2], 0)
+        if factors:
+            a.load_words(factors, _WEIGHTS)
+        a.constant(count, tiles)
+        if self._turns and not self._has_counter(filters):
+            a.offset(end, _INPUTS, self.steps * self.pixels * 2 * _STEP)
+            stacked.add(end)
+        a("push", frozenset(stacked))
         if tiles:
-            a.constant(R[3], tiles)
-            a("str", R[3], At(SP, 4))
             top = a.here()
             output, count = self._tile(a, filters)
             a("subs", count, count, 1)
-            a("strd", output, count, At(SP))
+            a("strd", output, count, At(SP, self._output_slot))
             a("bne", top)
         if rest:
             self._tile(a, rest)
@@ -99,38 +123,54 @@ class _Tile(NamedTuple):
     def _tile(self, a: Assembler, filters: int) -> tuple[Register, Register]:
         """Returns the registers that hold the next output's address and the count."""
         # The first pixel's sums come last, since the others' first step reads the biases there.
-        sums = [R[2 + pixel * filters :][:filters] for pixel in reversed(range(self.pixels))]
-        operands = R[2 + self.pixels * filters :]
-        a.load_words(sums[-1], _WEIGHTS)
-        turns = (self.steps - 1) // _TURN if self.steps > 2 * _TURN else 0
-        for step in range(self.steps - turns * _TURN):
-            self._step(a, sums, operands, is_first=step == 0)
-        if turns:
-            with a.repeat(LR, turns):
-                for _ in range(_TURN):
-                    self._step(a, sums, operands, is_first=False)
-        a.offset(_INPUTS, _INPUTS, -self.steps * self.pixels * 2 * _STEP)
+        sums = [_FREE[pixel * filters :][:filters] for pixel in reversed(range(self.pixels))]
+        operands = _FREE[self.pixels * filters :]
+        self._accumulate(a, sums, operands)
 
-        *factors, spare, output = operands[:5]
+        *factors, spare = operands[:4]
         if self.shares_factors:
-            a("ldm", SP, frozenset(operands[:5]))
-            output, count, *factors = operands[:5]
-            spare = LR
+            a("ldm", SP, frozenset((_INPUTS, *factors)))
         for column in zip(*sums, strict=True):
             if not self.shares_factors:
                 a.load_words(factors, _WEIGHTS)
             for total in column:
                 a(*(("asr", total, total, 7) if self.paired else ("lsl", total, total, 1)))
                 self.finishing.on_scalar(a, total, factors, spare)
-        if not self.shares_factors:
-            count = LR
-            a("ldrd", output, count, At(SP))
+        output, count = operands[:2]
+        if self.shares_factors:
+            a("ldrd", output, count, At(SP, self._output_slot))
+        else:
+            a("ldm", SP, frozenset((_INPUTS, output, count)))
         results = Cursor(a, output, range(4096))
         for pixel, totals in enumerate(reversed(sums)):
             for channel, total in enumerate(totals):
-                a("strb", total, results.near(pixel * self.channels + channel))
-        results.go(filters)
+                if pixel or channel:
+                    a("strb", total, results.near(pixel * self.channels + channel))
+        # The first result goes last, so that its store can move on to the next tile.
+        results.go(0)
+        a("strb", sums[-1][0], results.then(filters))
         return output, count
+
+    def _accumulate(
+        self, a: Assembler, sums: Sequence[Sequence[Register]], operands: Sequence[Register]
+    ) -> None:
+        a.load_words(sums[-1], _WEIGHTS)
+        for step in range(self.steps - self._turns * _TURN):
+            self._step(a, sums, operands, is_first=step == 0)
+        if not self._turns:
+            return
+        has_counter = self._has_counter(len(sums[0]))
+        if has_counter:
+            a.constant(LR, self._turns)
+        top = a.here()
+        for _ in range(_TURN):
+            self._step(a, sums, operands, is_first=False)
+        if has_counter:
+            a("subs", LR, LR, 1)
+        else:
+            a("ldr", LR, At(SP, self._output_slot + 8))
+            a("cmp", _INPUTS, LR)
+        a("bne", top)
 
     def _step(
         self,

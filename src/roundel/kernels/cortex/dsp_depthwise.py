@@ -14,14 +14,29 @@ from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Frame
 from roundel.kernels.view import View, static
 from roundel.lang import I16, Pointer
-from roundel.lang.assembly import LR, Assembler, At, Cursor, R, Register, Routine
+from roundel.lang.assembly import (
+    ALLOCATABLE,
+    LR,
+    SP,
+    After,
+    Assembler,
+    At,
+    Cursor,
+    R,
+    Register,
+    Routine,
+)
 from roundel.ops.shapes import Slide
 
-_FREE = (*R[4:], LR)
+#: All but the three pointers. The counts of rows and columns wait on the stack.
+_FREE = ALLOCATABLE[3:]
 #: Of those, two hold inputs, and finishing needs four.
 _MOST_COLUMNS = 6
 _MOST_WEIGHT_WORDS = 6
 _COPIES_IN_A_TURN = 12
+#: The offsets that both LDR and LDRD take, and the longest step that both post-index by.
+_LOAD_REACH = range(-255, 1021)
+_MOST_POST_INDEX = 255
 
 #: The taps that the lower and upper half of a word meet or hold.
 _Pair: TypeAlias = tuple[int | None, int | None]
@@ -59,6 +74,11 @@ class DspDepthwise(Planewise):
     @property
     def _pitch(self) -> int:
         return self.padded_width + self.padded_width % 2
+
+    @property
+    def _row_step(self) -> int:
+        """The bytes of the plane between the windows of one output row and the next."""
+        return 2 * self.window.down.stride * self._pitch
 
     def plane_for(self, rows: int) -> View:
         return View.scratch(DType.INT16, (self.window.down.reach(rows), self._pitch))
@@ -99,11 +119,17 @@ class DspDepthwise(Planewise):
         most = min(len(_FREE) - 2 - len(_weight_words(across)), _MOST_COLUMNS)
         # Each tile must start on a word of the plane.
         tile = width if width <= most else most - most % 2
+        # A tile starts within the plane's first row, so one end address serves every tile.
+        a.constant(R[12], self._row_step)
+        a("mla", R[3], R[3], R[12], R[0])
         saved = frozenset((R[0], R[2], R[3], LR))
         for columns in a.pieces(width, tile, LR):
             a("push", saved)
-            with a.repeat(R[3]):
-                self._tile(a, _FREE[:columns], _FREE[columns:])
+            top = a.here()
+            self._tile(a, _FREE[:columns], _FREE[columns:])
+            a("ldr", R[3], At(SP, 4 * sorted(saved).index(R[3])))
+            a("cmp", R[0], R[3])
+            a("blo", top)
             a("pop", saved)
             a.offset(R[0], R[0], 2 * columns * across.stride)
             a.offset(R[2], R[2], columns * channels)
@@ -111,7 +137,7 @@ class DspDepthwise(Planewise):
 
     def _tile(self, a: Assembler, sums: Sequence[Register], spare: Sequence[Register]) -> None:
         down, across = self.window.down, self.window.across
-        plane, numbers = Cursor(a, R[0], range(1021)), R[1]
+        plane, numbers = Cursor(a, R[0], _LOAD_REACH), R[1]
         stored = _weight_words(across)
         inputs, weights = spare[:2], dict(zip(stored, spare[2:], strict=False))
         met = [_pairs(across, column) for column in range(len(sums))]
@@ -123,7 +149,10 @@ class DspDepthwise(Planewise):
             _load(a, list(weights.values()), numbers, 4 + 4 * row * len(stored))
             for first in dict.fromkeys(word - word % 2 for word in words):
                 here = [word for word in (first, first + 1) if word in words]
-                address = plane.near(2 * row * down.dilation * self._pitch + 4 * here[0])
+                position = 2 * row * down.dilation * self._pitch + 4 * here[0]
+                address: At | After = plane.near(position)
+                if position == 0 and self._row_step <= _MOST_POST_INDEX:
+                    address = plane.then(self._row_step)
                 a("ldrd" if len(here) == 2 else "ldr", *inputs[: len(here)], address)
                 for word, x in zip(here, inputs, strict=False):
                     for total, pairs in zip(sums, met, strict=True):
@@ -131,7 +160,7 @@ class DspDepthwise(Planewise):
                             addend = total if total in begun else sums[-1]
                             _multiply(a, total, x, pairs[word], weights, addend)
                             begun.add(total)
-        plane.next_origin(2 * down.stride * self._pitch)
+        plane.next_origin(self._row_step)
 
         _load(a, spare[:3], numbers, 4 + 4 * down.taps * len(stored))
         output = self.epilogue.output

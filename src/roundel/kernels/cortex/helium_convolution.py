@@ -26,9 +26,10 @@ _BLOCK = 64
 #: As many steps as a load's offset reaches from the middle of a patch.
 _MOST_UNROLLED = 15
 _TURN = 4
-#: Only even registers can take a sum, so the odd ones hold the addresses.
+#: Only even registers can take a sum, so the others hold the addresses.
 _SUMS = R[0:12:2]
-_PATCHES, (_WEIGHTS, _WAITING, _TILES) = R[1:6:2], R[7:12:2]
+_PATCHES = R[1:6:2]
+_WEIGHTS, _TILES, _WAITING = R[7], R[11], R[12]
 
 
 class _Product(NamedTuple):
@@ -77,11 +78,10 @@ class _Product(NamedTuple):
         patches = _PATCHES[: self.pixels]
         addresses: list[At | After] = [After(patch, _STEP) for patch in patches]
         turns = (self.steps - 1) // _TURN
-        a.constant(R[12], turns)
         with a.repeat(_TILES):
             for step in range(self.steps - turns * _TURN):
                 self._step(a, addresses, {}, is_first=step == 0)
-            with a.counted(R[12]):
+            with a.counted(turns):
                 for _ in range(_TURN):
                     self._step(a, addresses, {}, is_first=False)
             for patch in patches:

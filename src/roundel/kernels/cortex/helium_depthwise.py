@@ -23,7 +23,9 @@ from roundel.lang.assembly import Assembler, At, Cursor, Q, R, Register, Routine
 _LANES = 4
 _REACH = range(-127, 128)
 _SUMS, _SPARE, _ROW_OFFSETS = Q[:6], Q[6], Q[7]
-_BIAS, _FACTORS, _WEIGHTS = R[4], R[5:8], R[8:13]
+_BIAS, _FACTORS = R[4], R[5:8]
+#: The count of rows in r3 is not needed once the loop over them has begun.
+_WEIGHTS = R[3], R[8], *R[10:13]
 _COPIES_IN_A_TURN = 12
 
 

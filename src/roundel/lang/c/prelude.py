@@ -4,6 +4,7 @@ import math
 import struct
 
 from roundel.lang.c.ranges import wrapped
+from roundel.lang.print_assembly import NAKED_MACRO
 from roundel.lang.types import F32, U32, Kind, Type
 
 _ATTRIBUTES = """\
@@ -33,10 +34,6 @@ _FLOAT_RULES = """\
 #else
 #pragma STDC FP_CONTRACT OFF
 #endif
-"""
-_LONG_STRINGS = """\
-/* Assembly comes in strings that are longer than ISO C promises to take. */
-#pragma GCC diagnostic ignored "-Woverlength-strings"
 """
 _BUILTINS = {"INFINITY": "__builtin_inff()", "NAN": '__builtin_nanf("")'}
 _WRAPPING = {"add": "ADD", "subtract": "SUB", "multiply": "MUL", "shift_left": "SHL"}
@@ -91,7 +88,7 @@ class Prelude:
             _section("Vectors.", self._vectors),
             _section("Arithmetic that wraps, which signed numbers may not do in C.", self._macros),
             "\n".join(self._extremes.values()),
-            _LONG_STRINGS * self.has_assembly,
+            NAKED_MACRO * self.has_assembly,
             *self.declarations.values(),
         ]
         return "\n".join(section.strip("\n") + "\n" for section in sections if section)
