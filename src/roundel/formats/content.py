@@ -1,19 +1,18 @@
-"""A file's bytes in memory: copied if they are few, and otherwise mapped."""
+"""A file's bytes in memory: read if they are few, and otherwise mapped from a private copy."""
 
 import io
-import mmap
 import os
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
+from roundel.errors import FileError
 from roundel.files import PathLike, reading
-from roundel.ir.mapping import MappedFile
+from roundel.formats.snapshot import mapped_snapshot
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 Content: TypeAlias = bytes | memoryview
 
-# Overwriting a mapped file kills the process, so only files too large to copy are mapped.
 MAP_FROM_BYTES = 256 << 20
 
 
@@ -23,13 +22,32 @@ def read_content(path: PathLike) -> Content:
 
 
 def rest_of(file: BinaryIO, header: bytes, *, mapped: bool = False) -> Content:
-    """All of a file, of which `header` has been read already."""
-    if os.fstat(file.fileno()).st_size >= (1 if mapped else MAP_FROM_BYTES):
-        return memoryview(MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ))
+    """All of a file, of which `header` has been read already. Later writes do not show in it."""
     if not file.seekable():
         return header + file.read()
+    before = os.fstat(file.fileno())
+    is_large = before.st_size >= (1 if mapped else MAP_FROM_BYTES)
+    content = (mapped_snapshot(file, before.st_size) if is_large else None) or _read_all(file)
+    after = os.fstat(file.fileno())
+    was_written = (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns)
+    if was_written or content[: len(header)] != header:
+        raise FileError(
+            f"{file.name} changed while it was being read", remedy="try again once it is written"
+        )
+    return content
+
+
+def _read_all(file: BinaryIO) -> bytes:
+    # Going to the end drops what is buffered, which may be older than the file.
+    size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    return file.read()
+    try:
+        return file.read()
+    except MemoryError as error:
+        raise FileError(
+            f"{file.name} has {size:,} bytes, which fit neither in memory nor in a temporary file",
+            remedy="set TMPDIR to a folder with more room",
+        ) from error
 
 
 def as_stream(content: Content) -> io.BufferedReader:

@@ -40,6 +40,17 @@ def _source_digest() -> str:
     return digest.hexdigest()
 
 
+def _installation() -> object:
+    """Changes when Roundel is upgraded or removed."""
+    with suppress(OSError):
+        status = Path(__file__).stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+_INSTALLATION_AT_IMPORT = _installation()
+
+
 def make_key(*inputs: object) -> str:
     """Names the result of compiling `inputs` with this Roundel and LLVM, for this CPU."""
     system = (
@@ -98,7 +109,8 @@ def store(key: str, parts: Sequence[bytes | memoryview]) -> None:
     for part in parts:
         framed += [len(part).to_bytes(_LENGTH_BYTES, "little"), part, bytes(_padding(part))]
     size = sum(map(len, framed))
-    if size > MAX_CACHE_BYTES // 2:
+    # After an upgrade, a live process runs a mix of old and new modules, which no key describes.
+    if size > MAX_CACHE_BYTES // 2 or _installation() != _INSTALLATION_AT_IMPORT:
         return
     with suppress(OSError, FileError):
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
