@@ -5,8 +5,10 @@ outputs and runs. Anything else goes to a Python function, which converts or com
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -31,10 +33,15 @@ PYTHON_IMPORTS = (
 _OBJECT = U8.pointer
 _METH_FASTCALL_WITH_KEYWORDS = 0x82
 _CONTIGUOUS_AND_ALIGNED = 0x101
+#: Whether this build of CPython can run without the GIL. Before 3.14, Windows has no `abiflags`.
+_FREE_THREADED = "t" in getattr(sys, "abiflags", "") or "free-threading" in sys.version
 
 
 class _Array(IntEnum):
-    """The words of an ndarray after its object header, which NumPy's ABI fixes."""
+    """The words of an ndarray after its object header, which NumPy's ABI fixes.
+
+    The header is larger in free-threaded builds, but ends with the type in all.
+    """
 
     TYPE = -1
     DATA = 0
@@ -93,7 +100,7 @@ def builtin_function(entry: str) -> Function:
         with f.when(condition):
             f.return_(call(_State.FALLBACK, arguments, count, keywords))
 
-    fall_back_if(count.differs(inputs) | keywords.differs(null) | busy.load().differs(0))
+    fall_back_if(count.differs(inputs) | keywords.differs(null))
     word = f.variable(f.index(int(_State.PORTS)))
     with f.loop(0, inputs.to(INDEX)) as number:
         port = state + word.value
@@ -108,11 +115,19 @@ def builtin_function(entry: str) -> Function:
         shape = Pointer(_object_at(_field(array, _Array.SHAPE))).to(I64)
         with f.loop(0, rank.to(INDEX)) as axis:
             fall_back_if((shape + axis).load().differs((port + 2 + axis).load()))
-        (table + number).store(_field(array, _Array.DATA).load())
         word.value += 2 + rank.to(INDEX)
 
-    # The GIL has been held since the flag was read. From here on, other threads may run.
-    busy.store(1)
+    # The table and the arena serve one run at a time, so only the flag's owner may touch them.
+    if _FREE_THREADED:
+        fall_back_if(~busy.replace_if(0, 1))
+        set_busy = busy.store_shared
+    else:
+        # The GIL makes these two steps atomic, at less cost than a compare-and-swap.
+        fall_back_if(busy.load().differs(0))
+        busy.store(1)
+        set_busy = busy.store
+    with f.loop(0, inputs.to(INDEX)) as number:
+        (table + number).store(_field(_object_at(arguments + number), _Array.DATA).load())
     results = f.call("PyList_New", _OBJECT, outputs)
 
     def give_up_if(condition: Value, complain: bool = False) -> None:
@@ -120,7 +135,7 @@ def builtin_function(entry: str) -> Function:
             f.call_void("Py_DecRef", results)
             if complain:
                 call(_State.RAISE_FAULT, arguments, 0)
-            busy.store(0)
+            set_busy(0)
             f.return_(null)
 
     give_up_if(results.equals(null))
@@ -140,7 +155,7 @@ def builtin_function(entry: str) -> Function:
     (state + _State.STATUS).store(status.to(I64))
     give_up_if(status.equals(INTERRUPTED))
     give_up_if(status.differs(0), complain=True)
-    busy.store(0)
+    set_busy(0)
     f.return_(results)
     return f.function
 
@@ -164,10 +179,14 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
-_new_builtin = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-)(("PyCFunction_NewEx", ctypes.pythonapi))
 _Described = Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
+
+
+@cache
+def _builtin_constructor() -> Callable[..., Callable[..., list[Array]]]:
+    """Not looked up at import, since the reference engine also serves Pythons that lack it."""
+    signature = ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    return ctypes.PYFUNCTYPE(*signature)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 def make_builtin(
@@ -198,5 +217,4 @@ def make_builtin(
     definition = _MethodDefinition(b"run", address, _METH_FASTCALL_WITH_KEYWORDS, doc)
     # The builtin's `self`: everything whose address the state holds lives as long as it does.
     owner = (state, definition, table, inputs, outputs, fallback, raise_fault, np.empty, keeping)
-    builtin: Callable[..., list[Array]] = _new_builtin(ctypes.addressof(definition), owner, None)
-    return builtin
+    return _builtin_constructor()(ctypes.addressof(definition), owner, None)
