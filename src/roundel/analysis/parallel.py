@@ -6,7 +6,6 @@ not depend on the executor.
 
 import os
 import pickle
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
@@ -17,7 +16,9 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from roundel.data import Dataset, Sample
 from roundel.errors import OptionError
+from roundel.ir.locks import COMPILE_WAIT_SECONDS, ForkSafeLock
 from roundel.progress import Progress
+from roundel.runtime.cores import usable_cores
 
 Result = TypeVar("Result")
 Job: TypeAlias = Callable[[list[Sample]], Result]
@@ -25,14 +26,14 @@ Job: TypeAlias = Callable[[list[Sample]], Result]
 CHUNK_SAMPLES = 16
 _CHUNK_BYTES = 8 << 20
 #: An executor does not say how many workers it has, so this goes by the processors here.
-CHUNKS_IN_FLIGHT = min(max(2 * (os.cpu_count() or 1), 16), 64)
+CHUNKS_IN_FLIGHT = min(max(2 * usable_cores(), 16), 64)
 _JOBS_KEPT = 2
 
 #: The jobs that this process is running, which its threads can use as they are.
 _own_jobs: dict[str, Job[Any]] = {}
 #: The last few that it was sent as a worker.
 _sent_jobs: dict[str, Job[Any]] = {}
-_sent_lock = threading.Lock()
+_sent_lock = ForkSafeLock(COMPILE_WAIT_SECONDS)
 
 
 def map_merge(
@@ -98,7 +99,7 @@ def _work(task: _Task) -> list[Any]:
     """The result in a list, or nothing if this worker has yet to be sent the job."""
     job = _own_jobs.get(task.key)
     if job is None:
-        with _sent_lock:
+        with _sent_lock.held():
             if task.key not in _sent_jobs and task.pickled_job:
                 _sent_jobs[task.key] = pickle.loads(task.pickled_job)
                 for key in list(_sent_jobs)[:-_JOBS_KEPT]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from roundel.api.model import Model, source_of
 from roundel.files import PathLike
+from roundel.ir.locks import running
 from roundel.runtime import session
 
 
@@ -22,8 +23,10 @@ class Session(session.Session):
         signature: str | None = None,
         bf16: bool = False,
     ) -> None:
+        with running():
+            source = source_of(model)
         super().__init__(
-            source_of(model),
+            source,
             threads=threads,
             engine=engine,
             target=target,

@@ -1,12 +1,14 @@
 """The values that a session keeps from one run to the next."""
 
 import mmap
-import threading
+from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from roundel.errors import RoundelError
 from roundel.ir.dtypes import Array
+from roundel.ir.locks import RUN_WAIT_SECONDS, ForkSafeLock
 
 _LAZY_FROM_BYTES = 64 << 10
 
@@ -30,27 +32,39 @@ def _filled(size: int, initial: Array | int) -> Array:
 class State:
     """The bytes of each variable. They never move, so compiled code can hold their address."""
 
-    def __init__(self) -> None:
+    def __init__(self, fork_wait_seconds: float = RUN_WAIT_SECONDS) -> None:
         self._buffers: dict[str, _Buffer] = {}
-        #: Held for the whole of a run that may touch a variable.
-        self.lock = threading.RLock()
+        self._lock = ForkSafeLock(fork_wait_seconds)
+
+    def locked(self) -> AbstractContextManager[object]:
+        """For the whole of a run that may touch a variable."""
+        if self._lock.was_abandoned:
+            raise RoundelError(
+                "this process was forked during another thread's long run of the model, "
+                "so the model's variables are half updated",
+                remedy="call reset() on the session, or fork between runs",
+            )
+        return self._lock.held()
 
     def buffer(self, key: str, size: int, initial: Array | int) -> Array:
         """Made on first use, from its bytes or from one byte that fills it."""
         if key not in self._buffers:
-            self._buffers[key] = _Buffer(_filled(size, initial), initial)
+            # Of two threads that get here at once, both must use the same buffer.
+            self._buffers.setdefault(key, _Buffer(_filled(size, initial), initial))
         return self._buffers[key].current
 
     def reset(self) -> None:
-        with self.lock:
-            for current, initial in self._buffers.values():
+        with self._lock.held():
+            for current, initial in self._buffers.copy().values():
                 current[:] = initial
+            self._lock.was_abandoned = False
 
     def saved(self) -> Saved:
-        with self.lock:
-            return {key: (now.copy(), initial) for key, (now, initial) in self._buffers.items()}
+        with self.locked():
+            buffers = self._buffers.copy()
+            return {key: (now.copy(), initial) for key, (now, initial) in buffers.items()}
 
     def restore(self, saved: Saved) -> None:
-        with self.lock:
+        with self.locked():
             for key, (current, initial) in saved.items():
                 self.buffer(key, current.size, initial)[:] = current

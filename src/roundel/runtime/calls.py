@@ -20,14 +20,14 @@ class Caller:
     ) -> None:
         self._interface = interface
         self._run = run
-        self._lock = state.lock if interface.has_state else nullcontext()
+        self._locked = state.locked if interface.has_state else nullcontext
 
     def run(self, /, *inputs: object, **named: object) -> list[Array]:
         given = self._in_order(inputs, named)
         if self._is_stack(given):
             return self.run_many(self.run, given, {})
         arrays = checked_inputs(self._interface.inputs, given)
-        with self._lock:
+        with self._locked():
             return self._run(arrays)
 
     def _in_order(self, inputs: Sequence[object], named: Mapping[str, object]) -> list[object]:
@@ -83,7 +83,7 @@ class Caller:
         ]
         arrays = [a[:, np.newaxis] if merge else a for a, merge in zip(arrays, merged, strict=True)]
         results = []
-        with self._lock:
+        with self._locked():
             for number in range(*counts):
                 with located(f"sample {number}"):
                     results.append(run(*(array[number, ...] for array in arrays)))

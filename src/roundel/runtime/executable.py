@@ -11,6 +11,7 @@ from roundel.compiler.program import Manifest, Port
 from roundel.errors import InputError, RoundelError
 from roundel.ir import Array, Symbol
 from roundel.ir.dims import evaluate, from_terms, terms_of
+from roundel.ir.locks import compiling
 from roundel.ir.state import State
 from roundel.runtime.builtin import BUILTIN, PYTHON_IMPORTS, make_builtin
 from roundel.runtime.jit import Library
@@ -102,7 +103,8 @@ class Executable:
 
 def _fault(manifest: Manifest, table: Array, status: int) -> RoundelError:
     # The operators are slow to import, and a cached program needs them only now.
-    from roundel.ops.faults import Fault
+    with compiling():
+        from roundel.ops.faults import Fault
 
     label, *fields = manifest.faults[status - 1]
     error = Fault(*fields).error(

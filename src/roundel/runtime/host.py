@@ -1,17 +1,16 @@
 """What the CPU under this process can do."""
 
 import ctypes
-import os
-import platform
 import sys
 from dataclasses import replace
 from functools import cache
 
 from llvmlite import binding as llvm
 
-from roundel.errors import OptionError
+from roundel.errors import OptionError, UnsupportedError
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.lang.targets.x86 import BFLOAT_FEATURE
+from roundel.runtime.cores import usable_cores
 
 MOST_THREADS = 64
 #: Where Linux tells of each Arm feature, as an entry of the auxiliary vector and a bit of it.
@@ -19,9 +18,22 @@ _LINUX_FEATURES = {"dotprod": (16, 20), "i8mm": (26, 13)}
 _MACOS_FEATURES = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM"}
 
 
+@cache
 def architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    """That of this process, which under emulation or in a 32-bit Python is not the machine's."""
+    name = str(llvm.get_process_triple()).partition("-")[0]
+    return {"amd64": "x86_64", "arm64": "aarch64", "arm64e": "aarch64"}.get(name, name)
+
+
+def require_jit_support() -> None:
+    """Generated code assumes 64-bit pointers, CPython's objects and one of two architectures."""
+    bits, name = 8 * ctypes.sizeof(ctypes.c_void_p), sys.implementation.name
+    if (bits, name) != (64, "cpython") or architecture() not in ("x86_64", "aarch64"):
+        raise UnsupportedError(
+            "the native engine needs a 64-bit CPython for x86_64 or aarch64, "
+            f"but this is a {bits}-bit {name} for {architecture()}",
+            remedy='install such a Python, or use Session(..., engine="reference") or exported C',
+        )
 
 
 @cache
@@ -77,8 +89,7 @@ def choose_target(name: str | None) -> Target:
 
 def usable_threads(wanted: int) -> int:
     """More threads than cores would only wait for each other."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(wanted, cores or 1, MOST_THREADS)
+    return 1 if wanted == 1 else min(wanted, usable_cores(), MOST_THREADS)
 
 
 def session_target(name: str | None, threads: int, *, bf16: bool) -> Target:

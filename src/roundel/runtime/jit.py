@@ -1,25 +1,22 @@
 """From LLVM IR to machine code, and from machine code to addresses in this process."""
 
 import ctypes
-import os
 import sys
-import threading
 import weakref
 from collections.abc import Iterable
+from math import inf
 from typing import Any
 
 from llvmlite import binding as llvm
 
+from roundel.ir.locks import ForkSafeLock
 from roundel.lang.targets import Target
+from roundel.runtime.host import require_jit_support
 
 _ON_WINDOWS = sys.platform == "win32"
 
 # A child that was forked while another thread held LLVM's own lock could never take it.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+_lock = ForkSafeLock(wait_seconds=inf)
 
 
 def _process_triple() -> str:
@@ -41,7 +38,15 @@ def _machine(target: Target | None, triple: str | None = None) -> Any:
 
 def compile_object(source: str, target: Target, triple: str | None = None) -> bytes:
     """An object file. The source is vectorized already, so it needs few of LLVM's passes."""
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+    if triple is None:
+        require_jit_support()
+    with _lock.held():
+        return _compile(source, target, triple)
+
+
+def _compile(source: str, target: Target, triple: str | None) -> bytes:
+    """LLVM's objects are freed as this returns, which must be under the lock too."""
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         machine = _machine(target, triple)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
@@ -68,7 +73,7 @@ class Library:
         if _ON_WINDOWS:
             # Only its headers give the function the name that C does.
             linker.import_symbol("timespec_get", _address(ctypes.cdll.ucrtbase["_timespec64_get"]))
-        with _lock:
+        with _lock.held():
             # One engine each, because a shared one never gives all of a library's memory back.
             engine = llvm.create_lljit_compiler(_machine(None), use_jit_link=not _ON_WINDOWS)
             self._resources = linker.link(engine, "program")
@@ -83,6 +88,6 @@ def _address(function: Any) -> int | None:
 
 
 def _unload(resources: Any, engine: Any) -> None:
-    with _lock:
+    with _lock.held_by_finalizer():
         resources.close()
         engine.close()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from roundel.compiler.program import Manifest, from_json, to_json
 from roundel.ir import Array, Graph, Shape, Symbol
+from roundel.ir.locks import compiling
 from roundel.ir.state import State
 from roundel.lang.targets import Target
 from roundel.runtime import cache
@@ -51,6 +52,10 @@ class _Programs:
         self._specimens: dict[tuple[Shape, ...], Specimens] = {}
 
     def run_for(self, shapes: Shapes) -> Run:
+        with compiling():
+            return self._find_or_compile(shapes)
+
+    def _find_or_compile(self, shapes: Shapes) -> Run:
         general = self.general
         values = symbol_values(general.manifest, shapes) if general else None
         if not (general and values is not None and self._takes(general.manifest, values)):
@@ -167,7 +172,8 @@ class _Pool:
         try:
             runner = self._idle.pop()
         except IndexError:
-            runner = self._executable.runner(self._values, self._state)
+            with compiling():
+                runner = self._executable.runner(self._values, self._state)
         try:
             return runner(*arrays)
         finally:

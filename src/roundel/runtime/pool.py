@@ -2,23 +2,23 @@
 
 import ctypes
 import os
-import threading
 from functools import cache
 
 import numpy as np
 
 from roundel.compiler.allocation import aligned_bytes
+from roundel.ir.locks import COMPILE_WAIT_SECONDS, ForkSafeLock
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS
 from roundel.runtime import host, jit, pool_code
 
 _PAUSES = {"x86_64": "llvm.x86.sse2.pause"}
-_lock = threading.Lock()
+_lock = ForkSafeLock(COMPILE_WAIT_SECONDS)
 
 
 def pool_words() -> tuple[int, int]:
     """The address of the function that shares work, and that of the pool."""
-    with _lock:
+    with _lock.held():
         return _opened()
 
 

@@ -8,9 +8,10 @@ from roundel.compiler.program import Port
 from roundel.errors import OptionError
 from roundel.formats.source import ModelFile
 from roundel.ir import Array, Model
+from roundel.ir.locks import compiling, running
 from roundel.ir.state import Saved, State
 from roundel.runtime.calls import Caller
-from roundel.runtime.host import session_target
+from roundel.runtime.host import require_jit_support, session_target
 from roundel.runtime.native import NativeEngine
 from roundel.runtime.subject import Subject
 
@@ -43,7 +44,10 @@ class Session:
             )
         if not isinstance(threads, int) or threads < 1:
             raise OptionError(f"threads is {threads!r}, but must be a whole number from 1 up")
-        self._target = session_target(target, threads, bf16=bool(bf16))
+        if engine == "native":
+            require_jit_support()
+        with compiling():
+            self._target = session_target(target, threads, bf16=bool(bf16))
         self.engine = engine
         self.target = self._target.name if engine == "native" else None
         self.threads = self._target.threads if engine == "native" else 1
@@ -51,7 +55,8 @@ class Session:
         self._state = state or State()
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}
         self._recipe = source, options | {"bf16": bf16}
-        self._open(signature)
+        with compiling():
+            self._open(signature)
 
     def __getstate__(self) -> tuple[object, ...]:
         """The model, the options and the variables. The code is made anew for the CPU it meets."""
@@ -111,8 +116,9 @@ class Session:
         if key not in self._siblings:
             sibling = object.__new__(type(self))
             vars(sibling).update(vars(self))
-            sibling._open(key)
-            self._siblings[key] = sibling
+            with compiling():
+                sibling._open(key)
+            self._siblings.setdefault(key, sibling)
         return self._siblings[key]
 
     def reset(self) -> None:
@@ -121,10 +127,10 @@ class Session:
 
 
 def _locked(run: Callable[..., list[Array]], state: State) -> Callable[..., list[Array]]:
-    lock = state.lock
+    locked = state.locked
 
     def run_alone(*inputs: object, **named: object) -> list[Array]:
-        with lock:
+        with locked():
             return run(*inputs, **named)
 
     return run_alone
@@ -136,7 +142,8 @@ def _interpreter(subject: Subject, state: State) -> Callable[[Sequence[Array]], 
     check_shapes = lru_cache(subject.check_shapes)
 
     def run(arrays: Sequence[Array]) -> list[Array]:
-        check_shapes(tuple(array.shape for array in arrays))
-        return reference.run(subject.graph, arrays, state)
+        with running():
+            check_shapes(tuple(array.shape for array in arrays))
+            return reference.run(subject.graph, arrays, state)
 
     return run

@@ -61,6 +61,7 @@ class nnfw_session:
         self._inputs: dict[int, Array] = {}
         self._outputs: list[Array] | None = None
         self._pending: Future[None] | None = None
+        self._pending_process = 0
         self._is_prepared = False
         self._open = lru_cache(_RESIZED_SESSIONS_KEPT)(partial(_open, self._model))
 
@@ -128,6 +129,7 @@ class nnfw_session:
         if self._pending:
             raise OnertInvalidStateError("a run is under way", remedy="call wait first")
         worker = ThreadPoolExecutor(1)
+        self._pending_process = os.getpid()
         self._pending = worker.submit(self.run)
         worker.shutdown(wait=False)
 
@@ -135,6 +137,10 @@ class nnfw_session:
         pending, self._pending = self._pending, None
         if pending is None:
             raise OnertError("there is no run to wait for", remedy="call run_async first")
+        if self._pending_process != os.getpid():
+            raise OnertInvalidStateError(
+                "the run was started before this process was forked", remedy="run it again here"
+            )
         pending.result()
 
     def get_output(self, index: int) -> Array:
