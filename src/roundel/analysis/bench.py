@@ -16,6 +16,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Array, DType
 from roundel.ir.dims import example_shape
 from roundel.progress import Progress
+from roundel.runtime.host import architecture
 from roundel.runtime.session import Session
 
 #: Engines take turns this long, or of one run if that is longer.
@@ -50,7 +51,7 @@ def cpu_name() -> str:
             return (
                 f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
             )
-    return platform.processor() or platform.machine()
+    return platform.processor() or architecture()
 
 
 def random_inputs(ports: Sequence[Port], seed: int = 0, *, varied: bool = False) -> list[Array]:

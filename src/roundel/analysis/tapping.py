@@ -1,6 +1,5 @@
 """Runs a model on the native engine, and gives the values of any tensors of its main graph."""
 
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +10,7 @@ from roundel.data import Sample
 from roundel.data.values import as_stored
 from roundel.errors import located
 from roundel.ir import Array, Graph, Model, Node, Tensor
+from roundel.ir.locks import COMPILE_WAIT_SECONDS, ForkSafeLock
 from roundel.ops import OPERATORS, Operator
 from roundel.ops.checks import MOVABLE_TYPES
 from roundel.ops.linking import link
@@ -76,7 +76,7 @@ class Tap:
         self._is_streaming = is_streaming(model)
         #: How many samples to give to `runs` at once.
         self.chunk_size = _STREAM_SAMPLES if self._is_streaming else CHUNK_SAMPLES
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock(COMPILE_WAIT_SECONDS)
         #: The sessions that are free to use. One without state always is.
         self._idle: list[Session] = []
 
@@ -94,7 +94,7 @@ class Tap:
 
     def runs(self, samples: Iterable[Sample]) -> Iterator[list[Array]]:
         """Like `run` for each, but a streaming model has fresh state only for the first."""
-        with self._lock:
+        with self._lock.held():
             self._idle = self._idle or [Session(self._model)]
             session = self._idle.pop() if self._has_state else self._idle[0]
         for number, sample in enumerate(samples):

@@ -16,6 +16,7 @@ from roundel.formats.dialect import Dialect
 from roundel.formats.foreign import explaining
 from roundel.formats.recognition import HEADER_BYTES, Format, recognize
 from roundel.ir import Model
+from roundel.ir.locks import compiling
 from roundel.ir.mapping import drop_pages
 from roundel.options import whole_number
 
@@ -37,7 +38,7 @@ class ModelFile:
     ) -> None:
         """`unrolled` names the recurrent ONNX operators whose steps are to be spelled out.
 
-        A file that is `mapped` takes next to no memory, but must not be overwritten in place.
+        A file that is `mapped` takes next to no memory, however small it is.
         """
         self.name = os.fspath(path)
         self._seed, self._unrolled = whole_number("seed", seed, 0), sorted(unrolled)
@@ -101,7 +102,8 @@ class ModelFile:
     @property
     def model(self) -> Model:
         """The parsed and checked model."""
-        return self._parsed[0]
+        with compiling():
+            return self._parsed[0]
 
     @property
     def metadata(self) -> tuple[tuple[str | None, bytes], ...]:
