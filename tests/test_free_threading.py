@@ -3,6 +3,8 @@
 This file needs no extras, so that it also runs on a free-threaded Python.
 """
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,8 +20,8 @@ THREADS = 6
 RUNS = 3000
 
 
-@pytest.fixture(params=sorted({builtin._FREE_THREADED, True}), autouse=True)
-def _free_threaded_code(request, monkeypatch, code_cache):
+@pytest.fixture(params=sorted({builtin._FREE_THREADED, True}))
+def builtin_code(request, monkeypatch, code_cache):
     """The code for free-threaded builds is valid under the GIL too, so every Python tests it."""
     monkeypatch.setattr(builtin, "_FREE_THREADED", request.param)
     monkeypatch.setattr(build, "_python_side", build._python_side.__wrapped__)
@@ -37,6 +39,7 @@ def in_threads(job):
         return list(executor.map(start_together, range(THREADS)))
 
 
+@pytest.mark.usefixtures("builtin_code")
 @pytest.mark.parametrize("batches", [1, 3])
 def test_each_thread_gets_its_own_results(batches, tmp_path):
     (tmp_path / "dense.recipe").write_text(DENSE)
@@ -50,7 +53,25 @@ def test_each_thread_gets_its_own_results(batches, tmp_path):
     assert in_threads(wrong_results) == [0] * THREADS
 
 
+@pytest.mark.usefixtures("builtin_code")
 def test_no_update_of_a_variable_is_lost():
     session, ones = roundel.Session(roundel.Model(accumulator())), np.float32([1, 1])
     in_threads(lambda _: [session.signature("add").run(ones) for _ in range(RUNS)])
     assert session.signature("peek").run()[0][0] == 10 + THREADS * RUNS
+
+
+_FIRST_SESSIONS = """
+import sys, roundel
+from concurrent.futures import ThreadPoolExecutor
+Session, source = roundel.Session, sys.argv[1]
+with ThreadPoolExecutor(4) as executor:
+    list(executor.map(lambda engine: Session(source, engine=engine), ["native", "reference"] * 2))
+"""
+
+
+def test_threads_may_open_the_first_sessions_at_once(tmp_path, code_cache):
+    """They import the operators by different modules."""
+    roundel.Model(accumulator()).save(tmp_path / "total.circle")
+    command = [sys.executable, "-c", _FIRST_SESSIONS, tmp_path / "total.circle"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")

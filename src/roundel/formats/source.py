@@ -16,7 +16,7 @@ from roundel.formats.dialect import Dialect
 from roundel.formats.foreign import explaining
 from roundel.formats.recognition import HEADER_BYTES, Format, recognize
 from roundel.ir import Model
-from roundel.ir.locks import compiling
+from roundel.ir.locks import compiling, importing
 from roundel.ir.mapping import drop_pages
 from roundel.options import whole_number
 
@@ -49,7 +49,8 @@ class ModelFile:
         self.dialect: Dialect | None = None
         self.format: Format = "nnpackage"
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if the path may not be read)
-            from roundel.formats.package.members import open_folder
+            with importing():
+                from roundel.formats.package.members import open_folder
 
             with explaining(self.name), located(self.name):
                 self._folder = open_folder(Path(path))
@@ -72,7 +73,8 @@ class ModelFile:
 
     @cached_property
     def _onnx(self) -> "Document":
-        from roundel.formats.onnx.document import Document
+        with importing():
+            from roundel.formats.onnx.document import Document
 
         return Document(self.content, self.name)
 
@@ -95,7 +97,8 @@ class ModelFile:
 
     @cached_property
     def _connected(self) -> "Connected":
-        from roundel.formats.partition.connections import open_connected
+        with importing():
+            from roundel.formats.partition.connections import open_connected
 
         return open_connected(self.content, Path(self.name).parent)
 
@@ -110,7 +113,8 @@ class ModelFile:
         """That of a FlatBuffer is read without the graphs."""
         if not self.dialect:
             return self.model.metadata
-        from roundel.formats.reader import read_metadata
+        with importing():
+            from roundel.formats.reader import read_metadata
 
         with located(self.name):
             return read_metadata(self.content, self.dialect)
@@ -122,7 +126,8 @@ class ModelFile:
 
     @cached_property
     def _parsed(self) -> tuple[Model, bool]:
-        from roundel.ops.inference import check_model
+        with importing():
+            from roundel.ops.inference import check_model
 
         with located(self.name):
             model, external_buffers = self._read()
@@ -131,25 +136,30 @@ class ModelFile:
 
     def _read(self) -> tuple[Model, bool]:
         if self.dialect:
-            from roundel.formats.reader import has_external_buffers, read_model
+            with importing():
+                from roundel.formats.reader import has_external_buffers, read_model
 
             return read_model(self.content, self.dialect), has_external_buffers(self.content)
         if self.format == "onnx":
-            from roundel.formats.onnx.reader import read_onnx
+            with importing():
+                from roundel.formats.onnx.reader import read_onnx
 
             return read_onnx(self._onnx, self._unrolled), False
         if self.format == "recipe":
-            from roundel.formats.recipe.grammar import parse_recipe
-            from roundel.formats.recipe.reader import build_model
+            with importing():
+                from roundel.formats.recipe.grammar import parse_recipe
+                from roundel.formats.recipe.reader import build_model
 
             recipe = parse_recipe(self.content)
             return build_model(recipe, self._seed), recipe.ext_offset
         if self.format == "connections":
-            from roundel.formats.partition.reader import read_connected
+            with importing():
+                from roundel.formats.partition.reader import read_connected
 
             return read_connected(self._connected), False
-        from roundel.formats.package.members import open_zip
-        from roundel.formats.package.reader import read_package
+        with importing():
+            from roundel.formats.package.members import open_zip
+            from roundel.formats.package.reader import read_package
 
         with explaining(self.name):
             package = self._folder or open_zip(self.content)

@@ -48,8 +48,8 @@ class ForkSafeLock:
                 pass
         return self._lock  # type: ignore[no-any-return]
 
-    def held_by_finalizer(self) -> AbstractContextManager[object]:
-        """Does not queue behind a fork, since a finalizer may run under any other lock."""
+    def held_at_once(self) -> AbstractContextManager[object]:
+        """Does not queue behind a fork: for finalizers and imports, which run under any lock."""
         return self._lock  # type: ignore[no-any-return]
 
 
@@ -62,10 +62,20 @@ class _PerThread(threading.local):
 
 
 _thread = _PerThread()
+_import_lock = ForkSafeLock(COMPILE_WAIT_SECONDS)
+
+
+def importing() -> AbstractContextManager[object]:
+    """For deferred imports, which threads must do in turn.
+
+    Some packages import all their modules. If two threads enter one by different modules, each
+    waits for the other's module, and Python raises a deadlock error.
+    """
+    return _import_lock.held_at_once()
 
 
 def compiling() -> AbstractContextManager[object]:
-    """Delays forks, but not other threads, during a block that imports modules or compiles."""
+    """Delays forks, but not other threads, during a block that parses or compiles."""
     return _thread.compiling.held()
 
 

@@ -11,7 +11,7 @@ from roundel.compiler.program import Manifest, Port
 from roundel.errors import InputError, RoundelError
 from roundel.ir import Array, Symbol
 from roundel.ir.dims import evaluate, from_terms, terms_of
-from roundel.ir.locks import compiling
+from roundel.ir.locks import importing
 from roundel.ir.state import State
 from roundel.runtime.builtin import BUILTIN, PYTHON_IMPORTS, make_builtin
 from roundel.runtime.jit import Library
@@ -65,7 +65,8 @@ class Executable:
         words += [temporaries + offset for offset in offsets]
         words += [values[symbol] for symbol in manifest.symbols]
         if manifest.shared_calls:
-            from roundel.runtime.pool import pool_words
+            with importing():
+                from roundel.runtime.pool import pool_words
 
             words += [*[0] * (manifest.first_pool_word - len(words)), *pool_words()]
         words += [0] * (manifest.table_words + spare_words - len(words))
@@ -103,7 +104,7 @@ class Executable:
 
 def _fault(manifest: Manifest, table: Array, status: int) -> RoundelError:
     # The operators are slow to import, and a cached program needs them only now.
-    with compiling():
+    with importing():
         from roundel.ops.faults import Fault
 
     label, *fields = manifest.faults[status - 1]

@@ -88,6 +88,6 @@ def _address(function: Any) -> int | None:
 
 
 def _unload(resources: Any, engine: Any) -> None:
-    with _lock.held_by_finalizer():
+    with _lock.held_at_once():
         resources.close()
         engine.close()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from roundel.compiler.program import Manifest, from_json, to_json
 from roundel.ir import Array, Graph, Shape, Symbol
-from roundel.ir.locks import compiling
+from roundel.ir.locks import compiling, importing
 from roundel.ir.state import State
 from roundel.lang.targets import Target
 from roundel.runtime import cache
@@ -75,7 +75,8 @@ class _Programs:
         """Whether the lengths are soon found to be right."""
         if all(symbol.example == value for symbol, value in values.items()):
             return True
-        from roundel.runtime.rechecking import Specimens
+        with importing():
+            from roundel.runtime.rechecking import Specimens
 
         shapes = tuple(port.shape for port in manifest.inputs)
         if shapes not in self._specimens:
@@ -107,7 +108,8 @@ class _Programs:
         return self._in_steps(None).run
 
     def _in_steps(self, shapes: Sequence[Shape] | None) -> "Stepwise":
-        from roundel.runtime.stepwise import Stepwise
+        with importing():
+            from roundel.runtime.stepwise import Stepwise
 
         target, state = self.target, self.state
 
@@ -133,8 +135,9 @@ class _Programs:
     def _compile(
         self, shapes: Sequence[Shape] | None, key: str
     ) -> tuple[Interface, Executable | None]:
-        from roundel.compiler.pipeline import compile_declared, compile_graph
-        from roundel.runtime.build import object_code
+        with importing():
+            from roundel.compiler.pipeline import compile_declared, compile_graph
+            from roundel.runtime.build import object_code
 
         subject, target = self.subject, self.target
         if shapes is None:

@@ -8,7 +8,7 @@ from roundel.compiler.program import Port
 from roundel.errors import OptionError
 from roundel.formats.source import ModelFile
 from roundel.ir import Array, Model
-from roundel.ir.locks import compiling, running
+from roundel.ir.locks import compiling, importing, running
 from roundel.ir.state import Saved, State
 from roundel.runtime.calls import Caller
 from roundel.runtime.host import require_jit_support, session_target
@@ -137,7 +137,8 @@ def _locked(run: Callable[..., list[Array]], state: State) -> Callable[..., list
 
 
 def _interpreter(subject: Subject, state: State) -> Callable[[Sequence[Array]], list[Array]]:
-    from roundel import reference
+    with importing():
+        from roundel import reference
 
     check_shapes = lru_cache(subject.check_shapes)
 

@@ -10,6 +10,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Graph, Model, Shape, Signature, Tensor
 from roundel.ir.dims import format_shape
 from roundel.ir.fingerprint import fingerprint
+from roundel.ir.locks import importing
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,16 @@ class _Checked:
 
     @cached_property
     def _folded(self) -> Graph:
-        from roundel.passes.simplify import simplify
+        with importing():
+            from roundel.passes.simplify import simplify
 
         return simplify(self.graph, [None] * len(self.graph.inputs)).graph
 
     def check_shapes(self, shapes: Sequence[Shape]) -> None:
         """Runs every operator's checks again, now that the dynamic lengths are known."""
-        from roundel.ops.inference import refuse
-        from roundel.passes.simplify import simplify
+        with importing():
+            from roundel.ops.inference import refuse
+            from roundel.passes.simplify import simplify
 
         refuse(simplify(self._folded, shapes).unsupported)
 
@@ -81,16 +84,18 @@ class Subject(_Checked):
 
     @cached_property
     def _linked(self) -> Graph:
-        from roundel.ops.linking import link
+        with importing():
+            from roundel.ops.linking import link
 
         return link(self.model, self._index)
 
     @cached_property
     def graph(self) -> Graph:
         """Linked, and with inferred shapes. Raises if the reference cannot run it."""
-        from roundel.ops.checks import CARRIED_TYPES
-        from roundel.ops.inference import infer, refuse
-        from roundel.passes.float_io import with_float_io
+        with importing():
+            from roundel.ops.checks import CARRIED_TYPES
+            from roundel.ops.inference import infer, refuse
+            from roundel.passes.float_io import with_float_io
 
         graph = self._linked
         inference = infer(with_float_io(graph) if self._float_io else graph)
