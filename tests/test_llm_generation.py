@@ -301,3 +301,30 @@ def test_a_template_may_mark_its_replies_for_training():
     template = "a {%- generation %}\n{{ messages[0].content }}{% endgeneration -%} generation"
     language = Language(8, (), template, {}, b"")
     assert render_chat(language, [{"role": "user", "content": "b"}]) == "abgeneration"
+
+
+def test_a_raw_prompt_gets_one_start_token_and_no_end_token():
+    definition = byte_tokenizer()
+    pieces = {token["id"]: token["content"] for token in definition["added_tokens"]}
+    start, end = ({"SpecialToken": {"id": pieces[n], "type_id": 0}} for n in (START, END))
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    definition["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": [start, text, end],
+        "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {p: {"id": p, "ids": [n], "tokens": [p]} for n, p in pieces.items()},
+    }
+    tokenizer = Tokenizer(json.dumps(definition))
+    for prompt in ("hi", pieces[START] + "hi"):
+        assert tokenizer.encode_start(prompt) == [START, *b"hi"]
+
+
+def test_a_reply_ends_where_the_template_ends_a_turn(llama, monkeypatch):
+    model = roundel.LanguageModel(llama.folder / "llama.circle")
+    pieces = {token["id"]: token["content"] for token in byte_tokenizer()["added_tokens"]}
+    template = "{% for m in messages %}{{ m.content }} " + pieces[USER] + "\n{% endfor %}"
+    with_language(model, monkeypatch, chat_template=template, stop_tokens=(END,))
+    picks = iter([*b"ok", USER, *b"more"])
+    monkeypatch.setattr(Sampler, "pick", lambda *_: next(picks))
+    reply = model.generate("Hi", max_tokens=6)
+    assert (reply.text, reply.stop_reason) == ("ok", "end")

@@ -18,7 +18,7 @@ Messages = Sequence[Mapping[str, Any]]
 MAX_STEPS = 5_000_000
 
 
-def render_chat(language: Language, messages: Messages) -> str:
+def render_chat(language: Language, messages: Messages, *, opens_reply: bool = True) -> str:
     """Up to where the reply begins. Templates get the settings that `transformers` gives them."""
     require("a chat template", "jinja2")
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -28,7 +28,7 @@ def render_chat(language: Language, messages: Messages) -> str:
     )
     environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
     environment.filters["tojson"] = _to_json
-    variables = {"messages": messages, "add_generation_prompt": True, "tools": None}
+    variables = {"messages": messages, "add_generation_prompt": opens_reply, "tools": None}
     try:
         template = environment.from_string(_without_training_marks(language.chat_template))
         with _limited_steps():
@@ -38,6 +38,19 @@ def render_chat(language: Language, messages: Messages) -> str:
     # A template can raise whatever Python's operators can.
     except Exception as error:
         raise _faulty(f"fails: {error!s:.200}") from error
+
+
+def text_after_reply(language: Language) -> str:
+    """What the template writes after an assistant's message. Empty if it cannot write one."""
+    if not language.chat_template:
+        return ""
+    reply = "RoundelReply"
+    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
+    try:
+        text = render_chat(language, messages, opens_reply=False)
+    except (InputError, ModelError):
+        return ""
+    return text.partition(reply)[2].lstrip()
 
 
 def _without_training_marks(template: str) -> str:

@@ -24,7 +24,7 @@ def prompt_tokens(
         # The template writes the marks itself.
         tokens = predictor.tokenizer.encode(render_chat(language, messages), marked=False)
     elif isinstance(prompt, str) and system is None:
-        tokens = predictor.tokenizer.encode(prompt)
+        tokens = predictor.tokenizer.encode_start(prompt)
     else:
         cause = "the prompt is raw" if raw else "the model has none"
         raise OptionError(f"messages with roles need a chat template, but {cause}")
@@ -115,6 +115,7 @@ class Generation:
 
     def _write(self, predictor: Predictor, sampler: Sampler, most: int | None) -> Iterator[str]:
         language, sequence = predictor.language, list(self.prompt_tokens)
+        stop_tokens = {*language.stop_tokens, predictor.end_of_turn}
         decoder = predictor.tokenizer.stream(sequence)
         while True:
             if len(self.tokens) == most or len(sequence) == language.context:
@@ -122,7 +123,7 @@ class Generation:
                 break
             began = perf_counter()
             token = sampler.pick(predictor.next_logits(sequence))
-            ends = token in language.stop_tokens
+            ends = token in stop_tokens
             piece = "" if ends else decoder.step(token)
             self._record(perf_counter() - began)
             if ends:

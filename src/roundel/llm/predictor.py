@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Array, DType, Model
 from roundel.ir.locks import COMPILE_WAIT_SECONDS, ForkSafeLock
 from roundel.ir.state import State
+from roundel.llm.chat import text_after_reply
 from roundel.llm.metadata import Language
 from roundel.llm.text import Window, model_inputs
 from roundel.llm.tokenizer import Tokenizer
@@ -51,6 +53,11 @@ class Predictor:
         #: The list of tokens that the caches hold, and how many of them.
         self._held: list[int] | None = None
         self._length = 0
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The token that ends a reply in the chat template. Many checkpoints do not list it."""
+        return self.tokenizer.leading_added_token(text_after_reply(self.language))
 
     def next_logits(self, tokens: list[int]) -> Array:
         """For the token after these. If the last call had this very list, only what has since

@@ -53,6 +53,9 @@ def text_windows(tokenizer: Tokenizer, path: PathLike, length: int) -> list[Wind
         raise OptionError(f"a window of {length} has no room for text after the mark of its start")
     with located(path):
         tokens = tokenizer.encode(text, marked=False)
+        # Each window gets the start token, so the text's own would make two.
+        if tokens[: len(opening)] == opening:
+            del tokens[: len(opening)]
         if len(tokens) < 2 or text.isspace():
             raise InputError("it has too little text", remedy="give at least a few sentences")
     stretches = (tokens[start : start + step + 1] for start in range(0, len(tokens) - 1, step))

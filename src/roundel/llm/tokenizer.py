@@ -27,7 +27,9 @@ class Tokenizer:
         import tokenizers
 
         try:
-            _expect_modest_numbers(json.loads(definition)["model"]["vocab"])
+            entries = json.loads(definition)
+            _expect_modest_numbers(entries["model"]["vocab"])
+            self._added = [str(token["content"]) for token in entries.get("added_tokens") or ()]
             loaded: Any = tokenizers.Tokenizer.from_str(definition)
             if hasattr(loaded, "compile"):
                 loaded.padding = loaded.truncation = None
@@ -51,6 +53,16 @@ class Tokenizer:
             return list(self._loaded.encode(text, add_special_tokens=marked).ids)
         except Exception as error:
             raise InputError(f"the text cannot be tokenized: {error!s:.200}") from error
+
+    def encode_start(self, text: str) -> list[int]:
+        """A text to continue: one start token, if the model expects any, and no end token."""
+        opening, tokens = self.opening, self.encode(text, marked=False)
+        return tokens if tokens[: len(opening)] == opening else opening + tokens
+
+    def leading_added_token(self, text: str) -> int | None:
+        """The added token, such as `<|im_end|>`, with which the text starts."""
+        pieces = [piece for piece in self._added if piece.strip() and text.startswith(piece)]
+        return self.token(max(pieces, key=len)) if pieces else None
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._loaded.decode(list(tokens), skip_special_tokens=True))
