@@ -1,5 +1,7 @@
 """Language models: `roundel.convert`, `roundel.generate` and the names that go with them."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from roundel.api.model import Model, as_path, load, source_of
@@ -42,8 +44,20 @@ def convert(
                 f"a context is set when a checkpoint is converted, and {name} is none"
             )
     if output is not None:
+        if not weights:
+            _expect_source_survives(name, as_path(output, "a path"))
         converted.save(output, weights=weights)
     return converted
+
+
+def _expect_source_survives(source: str, output: str) -> None:
+    """A recipe without weights must not replace the only file that has them."""
+    with suppress(OSError):
+        if output.lower().endswith(".recipe") and Path(output).samefile(source):
+            raise OptionError(
+                f"writing a recipe without weights to {output} would destroy its source",
+                remedy="choose another name, or give weights=True",
+            )
 
 
 class LanguageModel:

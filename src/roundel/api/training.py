@@ -15,7 +15,7 @@ from roundel.training.metrics import ACCURACY, METRICS
 from roundel.training.network import Network
 from roundel.training.reading import read_examples
 from roundel.training.settings import CROSS_ENTROPIES, Settings, choice
-from roundel.training.targets import for_losses, with_losses
+from roundel.training.targets import for_losses, suited_to
 from roundel.training.trainer import Trainer
 
 
@@ -29,7 +29,8 @@ class Training(NamedTuple):
     settings: dict[str, Any]
 
     def save(self, path: PathLike) -> None:
-        self.model.save(path)
+        """Writes `.circle`, `.tflite` or `.recipe`, each with the trained weights."""
+        self.model.save(path, weights=True)
 
 
 def train(
@@ -69,8 +70,7 @@ def train(
             raise OptionError("checkpoint_every is given, but no checkpoint")
     network = Network(original, settings.layers)
     examples = read_examples(network, data, targets)
-    first = examples.groups[0]
-    settings = with_losses(settings, network, first.shapes, first.targets)
+    settings = suited_to(examples, network, settings)
     examples = for_losses(examples, network, settings)
     held_out: Examples | None = None
     if isinstance(validation, Real):

@@ -6,18 +6,29 @@ import typer
 
 from roundel.cli import options
 from roundel.cli.console import progress, say, show_json, show_table
-from roundel.cli.destinations import expect_destination
+from roundel.cli.destinations import MODEL, expect_destination
 from roundel.cli.options import option
 from roundel.errors import OptionError
 
 if TYPE_CHECKING:
     from roundel.training.fitting import Progress
 
+ClassAxis = Annotated[
+    list[int] | None,
+    option(
+        "--class-axis",
+        "N",
+        "The output's axis of classes, such as 1 for NCHW. By default the model's or the targets'. "
+        "May be repeated, for each output.",
+    ),
+]
+
 
 def train(
     model: options.ModelPath,
     output: Annotated[
-        Path | None, option("--output -o", "FILE", "The trained model: .circle or .tflite.")
+        Path | None,
+        option("--output -o", "FILE", "The trained model: .circle, .tflite or .recipe."),
     ] = None,
     data: options.DataPaths = None,
     targets: Annotated[
@@ -41,6 +52,7 @@ def train(
     ] = None,
     momentum: options.Momentum = None,
     loss: options.Loss = None,
+    class_axis: ClassAxis = None,
     last: options.Last = None,
     layer: options.Layers = None,
     metric: Annotated[
@@ -82,7 +94,7 @@ def train(
         return
     if output is None or not data:
         raise typer.BadParameter("give --data and --output, or --list")
-    expect_destination(output, "model", ".circle", ".tflite", keep=data)
+    expect_destination(output, "model", *MODEL, keep=data)
     if checkpoint and os.path.realpath(checkpoint) == os.path.realpath(output):
         raise OptionError("the checkpoint and the output are the same file")
     held_out: object = None
@@ -110,6 +122,7 @@ def train(
             schedule=schedule,
             momentum=momentum,
             loss=loss,
+            class_axis=class_axis or None,
             layers=options.chosen_layers(last, layer),
             validation=held_out,
             metrics=metric or None,

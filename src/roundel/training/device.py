@@ -11,10 +11,11 @@ from roundel.formats.training import stored_settings
 from roundel.ir import Array, Model
 from roundel.training.examples import Batch, Examples
 from roundel.training.network import Network
+from roundel.training.objectives import with_objectives
 from roundel.training.reading import read_examples
 from roundel.training.settings import Settings
 from roundel.training.step import Step
-from roundel.training.targets import for_losses, with_losses
+from roundel.training.targets import for_losses, suited_to
 from roundel.training.variables import WEIGHTS, state_key
 
 #: Of the steps that a verification takes.
@@ -52,11 +53,11 @@ def device_step(model: Model, given: Mapping[str, Any], data: object = None) -> 
     network = Network(model, settings.layers)
     shapes, samples = tuple(tensor.static_shape for tensor in network.inputs), []
     if data is None:
-        settings = with_losses(settings, network, shapes)
+        settings = with_objectives(settings, network.heads(shapes))
     else:
         examples = read_examples(network, data)
         shapes = examples.groups[0].shapes
-        settings = with_losses(settings, network, shapes, examples.groups[0].targets)
+        settings = suited_to(examples, network, settings)
         samples = _steps(for_losses(examples, network, settings), settings)
     step = Step(network, settings, shapes, weighted=False)
     standalone, kept = step.standalone(), step.variables.shapes

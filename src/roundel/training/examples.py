@@ -13,15 +13,22 @@ from roundel.ir import Array
 from roundel.training.network import Shapes
 
 
+class OneHot(NamedTuple):
+    """The one-hot targets that class numbers stand for."""
+
+    axis: int
+    classes: int
+
+
 class Group(NamedTuple):
     """The samples of one shape. Each array has an entry for each of them."""
 
     shapes: Shapes
     inputs: Sequence[Array]
     targets: Sequence[Array]
-    #: By output: the length of the one-hot rows that its targets, class numbers, stand for. Rows
-    #: are made for a batch at a time, since all of them could be far larger than the data.
-    one_hot: Mapping[int, int] = MappingProxyType({})
+    #: By output. One-hot targets are made for a batch at a time, since all of them could be far
+    #: larger than the data.
+    one_hot: Mapping[int, OneHot] = MappingProxyType({})
 
 
 class Batch(NamedTuple):
@@ -34,8 +41,9 @@ class Batch(NamedTuple):
         inputs, targets = (
             [array.take(numbers, 0) for array in side] for side in (group.inputs, group.targets)
         )
-        for output, classes in group.one_hot.items():
-            targets[output] = np.float32(1) * (targets[output][..., None] == np.arange(classes))
+        for output, (axis, classes) in group.one_hot.items():
+            is_class = targets[output][..., None] == np.arange(classes)
+            targets[output] = np.ascontiguousarray(np.moveaxis(is_class, -1, axis), np.float32)
         return inputs, targets
 
 

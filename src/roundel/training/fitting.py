@@ -14,7 +14,8 @@ import numpy as np
 from roundel.errors import DivergenceError, FileError, OptionError, located
 from roundel.training.checkpoint import Checkpoint, Position, model_digest
 from roundel.training.examples import Batch, Examples
-from roundel.training.metrics import Output, measured
+from roundel.training.metrics import measured
+from roundel.training.objectives import objectives
 from roundel.training.trainer import Trainer
 
 #: Unless steps are counted, the most time between checkpoints.
@@ -44,8 +45,7 @@ class Run:
         self._examples, self._validation, self._metrics = examples, validation, metrics
         self.position = Position()
         shapes = examples.groups[0].shapes
-        are_logits = trainer.network.gives_logits(shapes, self._settings.from_logits)
-        self._outputs = list(map(Output, self._settings.losses(len(are_logits)), are_logits))
+        self._outputs = objectives(self._settings, trainer.network.heads(shapes))
         trainer.session(shapes, learns=True)
         self._path: str | None = None
         self._every: int | None = None
@@ -61,7 +61,10 @@ class Run:
         for free in ("epochs", "learning_rate", "schedule"):
             del settings[free]
         names = [parameter.name for parameter in network.sources]
+        axes = self._settings.class_axes(len(self._outputs))
         settings |= {
+            # A checkpoint without this entry had all its classes on the last axis.
+            "class_axis": axes if any(o.class_axis != -1 for o in self._outputs) else None,
             "layers": sorted(names),
             "model": model_digest(network.model),
             "data": self._examples.digest(),

@@ -1,33 +1,36 @@
 """What is measured of the outputs beside the loss. Each gives a sum and what to divide it by."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from roundel.ir import Array
 from roundel.training.losses import LEAST_PROBABILITY
+from roundel.training.objectives import Objective
 from roundel.training.settings import BINARY, CATEGORICAL, CROSS_ENTROPIES, MAE, MSE
 
 ACCURACY = "accuracy"
 
 
-class Output(NamedTuple):
-    """What a metric must know of one of the model's outputs."""
-
-    loss: str
-    is_logits: bool
-
-
 def measured(
-    metric: str, outputs: Sequence[Output], results: Sequence[Array], targets: Sequence[Array]
+    metric: str, outputs: Sequence[Objective], results: Sequence[Array], targets: Sequence[Array]
 ) -> Iterator[tuple[float, int]]:
     """For each output. Beside outputs that classify, the others have no accuracy."""
     classifies = [output.loss in CROSS_ENTROPIES for output in outputs]
     skips_others = metric in (ACCURACY, CATEGORICAL) and any(classifies)
     for output, y, target, counts in zip(outputs, results, targets, classifies, strict=True):
         if counts or not skips_others:
-            yield METRICS[metric](y, target, output)
+            is_classes = target.dtype.kind == "i"
+            wanted = target if is_classes else np.moveaxis(target, output.class_axis, -1)
+            yield METRICS[metric](np.moveaxis(y, output.class_axis, -1), wanted, output)
+
+
+def threshold(objective: Objective, target: Array) -> float:
+    """The output above which a binary label counts as predicted."""
+    if objective.loss in CROSS_ENTROPIES:
+        return 0 if objective.is_logits else 0.5
+    # A regression meets its labels halfway, be they 0 and 1 or -1 and 1.
+    return 0 if target.min() < 0 else 0.5
 
 
 def _rows(y: Array, target: Array) -> Array:
@@ -36,9 +39,9 @@ def _rows(y: Array, target: Array) -> Array:
     return target[..., np.newaxis] == np.arange(y.shape[-1]) if is_classes else target
 
 
-def _accuracy(y: Array, target: Array, output: Output) -> tuple[float, int]:
+def _accuracy(y: Array, target: Array, output: Objective) -> tuple[float, int]:
     if output.loss == BINARY or y.ndim == 1 or y.shape[-1] == 1:
-        middle = 0 if output.is_logits else 0.5
+        middle = threshold(output, target)
         return int(np.count_nonzero((y > middle) == (target > 0.5))), y.size
     classes = (
         target if target.dtype.kind == "i" else np.where(target.any(-1), target.argmax(-1), -1)
@@ -46,7 +49,7 @@ def _accuracy(y: Array, target: Array, output: Output) -> tuple[float, int]:
     return int(np.count_nonzero(y.argmax(-1) == classes)), int(np.count_nonzero(classes >= 0))
 
 
-def _crossentropy(y: Array, target: Array, output: Output) -> tuple[float, int]:
+def _crossentropy(y: Array, target: Array, output: Objective) -> tuple[float, int]:
     if output.is_logits:
         logarithms = y - np.logaddexp.reduce(y, axis=-1, keepdims=True)
     else:
@@ -54,7 +57,7 @@ def _crossentropy(y: Array, target: Array, output: Output) -> tuple[float, int]:
     return -float((logarithms * _rows(y, target)).sum()), y.size // y.shape[-1]
 
 
-def _error(power: int) -> Callable[[Array, Array, Output], tuple[float, int]]:
+def _error(power: int) -> Callable[[Array, Array, Objective], tuple[float, int]]:
     return lambda y, target, _: (
         float((np.abs(y - _rows(y, target), dtype=float) ** power).sum()),
         y.size,

@@ -8,7 +8,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError, shortened
 from roundel.ir import DType, Graph, Model, Tensor
-from roundel.ops import Operator, bind
+from roundel.ops import bind
 from roundel.ops.elementwise import has_scale
 from roundel.ops.linking import link
 from roundel.ops.recurrent.sequence import Recurrent
@@ -17,7 +17,7 @@ from roundel.passes.pipeline import for_session
 from roundel.passes.simplify import remove_dead_nodes
 from roundel.training.batching import batched
 from roundel.training.differentiation import NoDerivativeError
-from roundel.training.losses import ending
+from roundel.training.heads import Head, find_heads
 from roundel.training.parameters import Weights, with_parameters
 from roundel.training.unrolling import unrolled
 
@@ -36,12 +36,14 @@ class Network:
         }
         numbered = tuple(replace(node, origin=n) for n, node in enumerate(model.main.nodes))
         graphs = (replace(model.main, nodes=numbered), *model.graphs[1:])
-        linked = link(with_parameters(replace(model, graphs=graphs), self.sources))
+        copies = {copy: tensor for p, tensor in self.sources.items() for copy in p.copies}
+        linked = link(with_parameters(replace(model, graphs=graphs), self.sources | copies))
         reals = tuple(t for t in linked.outputs if t.dtype is DType.FLOAT32 or has_scale(t))
         if not reals or not linked.inputs:
             raise UnsupportedError("the model needs an input and a float output to be trained")
         self._linked = remove_dead_nodes(replace(linked, outputs=reals))
         self.single, self.rows = cache(self._single), cache(self._rows)
+        self.heads = cache(self._heads)
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -77,14 +79,9 @@ class Network:
         )
         return inputs, outputs
 
-    def endings(self, shapes: Shapes) -> list[Operator | None]:
-        """For each output, the operator that makes it probabilities, if one does."""
-        graph = self.single(shapes)
-        makers = {tensor: node for node in graph.nodes for tensor in node.outputs}
-        return [ending(output, makers) for output in graph.outputs]
-
-    def gives_logits(self, shapes: Shapes, stated: bool | None) -> list[bool]:
-        return [last is None if stated is None else stated for last in self.endings(shapes)]
+    def _heads(self, shapes: Shapes) -> list[Head]:
+        names = [tensor.name for tensor in self.outputs]
+        return find_heads(self.single(shapes), names, self.sample_shapes(shapes)[1])
 
     def record(self, tape: Tape, shapes: Shapes, batch: int) -> tuple[list[Tensor], list[Term]]:
         """Returns the inputs and the float outputs, whose first axes count the samples."""

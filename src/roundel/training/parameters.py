@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -14,37 +14,12 @@ from roundel.ops import OPERATORS, Operator
 from roundel.ops.control import If, While
 from roundel.ops.elementwise import Add, AddV2, Mul
 from roundel.ops.movement import Reshaping, Transpose
+from roundel.training.layers import Layer, Parameter, Site
+from roundel.training.sharing import shared_parameters
 from roundel.training.unrolling import settled
 
 #: A greater constant is a mask, and not a bias.
 _LARGEST_BIAS = 1e3
-
-
-class Site(NamedTuple):
-    """An input of a node."""
-
-    graph: int
-    node: int
-    slot: int
-
-
-@dataclass(eq=False)
-class Parameter:
-    name: str
-    value: Array
-    sites: list[Site] = field(default_factory=list)
-    #: Whether it is trained without being named. A table of positions or a mask is not.
-    is_usual: bool = False
-
-
-@dataclass(eq=False)
-class Layer:
-    """An operator that has weights, with any scale and shift of its result."""
-
-    name: str
-    #: Of its nodes in the main graph, or of those that call them.
-    positions: list[int]
-    parameters: list[Parameter] = field(default_factory=list)
 
 
 class _Constant(NamedTuple):
@@ -54,9 +29,9 @@ class _Constant(NamedTuple):
 
 
 class Weights:
-    """The float constants of a model that a gradient could change."""
+    """The float constants of a model that a gradient could change, from the `root` graph on."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, root: int = 0) -> None:
         self._model = model
         self.layers: list[Layer] = []
         self._parameters: dict[Hashable, Parameter] = {}
@@ -64,7 +39,34 @@ class Weights:
         self._visited: set[int] = set()
         #: The layer whose result a tensor is, however rearranged.
         self._results: dict[Tensor, Layer] = {}
-        self._visit(0, {}, None)
+        self._visit(root, {}, None)
+        if root == 0 and len(model.graphs) > 1:
+            self._tie_copies()
+
+    def _tie_copies(self) -> None:
+        """Makes one parameter of the weights that several graphs share."""
+        graphs, seen = self._layers_by_graph(), set(self._visited)
+        entries = (signature.graph for signature in self._model.signatures)
+        for root in (*entries, *range(len(self._model.graphs))):
+            if root not in seen:
+                other = Weights(self._model, root)
+                for index, layers in other._layers_by_graph().items():
+                    graphs.setdefault(index, layers)
+                seen |= other._visited
+        originals = shared_parameters(list(graphs.values()))
+        for copy, original in originals.items():
+            original.copies.append(copy)
+        self._parameters = {key: originals.get(p, p) for key, p in self._parameters.items()}
+        for layer in self.layers:
+            layer.parameters = [originals.get(p, p) for p in layer.parameters]
+
+    def _layers_by_graph(self) -> dict[int, list[list[Parameter]]]:
+        """By the graph that holds the constants. One that is in no layer counts as a layer."""
+        loose = ([p] for p in self._parameters.values() if not p.is_usual)
+        graphs: dict[int, list[list[Parameter]]] = {}
+        for parameters in (*(layer.parameters for layer in self.layers), *loose):
+            graphs.setdefault(parameters[0].sites[0].graph, []).append(parameters)
+        return graphs
 
     def _visit(self, index: int, known: dict[Tensor, _Constant], caller: int | None) -> None:
         if index in self._visited:
@@ -146,8 +148,7 @@ class Weights:
             if name in self._names or not name:
                 name = f"{name}#{len(self._parameters)}"
             self._names.add(name)
-            assert tensor.value is not None
-            self._parameters[key] = Parameter(name, tensor.value)
+            self._parameters[key] = Parameter(name, tensor)
         self._parameters[key].sites.append(site)
         return self._parameters[key]
 

@@ -11,6 +11,7 @@ from typing import Any
 from roundel.errors import OptionError, nearest_hint
 from roundel.formats.training import stored_settings
 from roundel.ir import Model
+from roundel.ir.tensor import MAX_RANK
 from roundel.options import one_of, real_number, truth, whole_number
 
 MSE, MAE = "mean_squared_error", "mean_absolute_error"
@@ -56,6 +57,8 @@ class Settings:
     loss: str | None = None
     #: None means unless the model ends in SOFTMAX or LOGISTIC.
     from_logits: bool | None = None
+    #: An axis of the outputs, or one for each. None until the model or the targets have shown it.
+    class_axis: int | tuple[int, ...] | None = None
     reduction: str = "mean"
     #: All of them, the last so many, those with some names, or those at some positions.
     layers: int | tuple[str, ...] | frozenset[int] | None = None
@@ -92,6 +95,17 @@ class Settings:
             )
         return named * (outputs // len(named))
 
+    def class_axes(self, outputs: int) -> list[int | None]:
+        """That of each output."""
+        if not isinstance(self.class_axis, tuple):
+            return [self.class_axis] * outputs
+        if len(self.class_axis) != outputs:
+            raise OptionError(
+                f"there are {len(self.class_axis)} class axes for {outputs} outputs",
+                remedy="give one for all, or one for each",
+            )
+        return list(self.class_axis)
+
     def rate_at(self, share_done: float) -> float:
         factor = (1 + cos(pi * share_done)) / 2 if self.schedule == "cosine" else 1
         return self.learning_rate * factor
@@ -107,6 +121,10 @@ def _checked(name: str, value: Any) -> Any:
     if name == "loss":
         listed = value if isinstance(value, list | tuple) and value else str(value).split(",")
         return ",".join(choice(name, each, LOSSES) for each in listed)
+    if name == "class_axis":
+        given = value if isinstance(value, list | tuple) else [value]
+        axes = tuple(whole_number(name, axis, -MAX_RANK, MAX_RANK - 1) for axis in given)
+        return axes[0] if len(axes) == 1 else axes
     if name in _CHOICES:
         return choice(name, value, _CHOICES[name])
     return _layers(value) if name == "layers" else _CHECKS[name](name, value)

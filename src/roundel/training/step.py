@@ -16,6 +16,7 @@ from roundel.ops.terms import Tape, Term
 from roundel.training.differentiation import NoDerivativeError, gradients
 from roundel.training.losses import sample_losses, target_for
 from roundel.training.network import Network, Shapes
+from roundel.training.objectives import objectives
 from roundel.training.optimizers import descent
 from roundel.training.settings import Settings
 from roundel.training.variables import WEIGHTS, Key, Variables, assignments, reads
@@ -37,7 +38,7 @@ class Step:
         makers = {tensor: node for node in tape.nodes for tensor in node.outputs}
         tape.subject, tape.origin = "loss", None
         suffixes = [str(n) for n in range(len(outputs))] if outputs[1:] else [""]
-        kinds = settings.losses(len(outputs))
+        kinds = objectives(settings, network.heads(shapes))
         targets = [
             target_for(kind, y.tensor, f"target{suffix}")
             for kind, y, suffix in zip(kinds, outputs, suffixes, strict=True)
@@ -49,10 +50,9 @@ class Step:
         if weighted:
             shares = tape.term(Tensor("sample_weights", DType.FLOAT32, (batch,)))
             self._inputs.append(shares.tensor)
-        are_logits = network.gives_logits(shapes, settings.from_logits)
         each = [
-            sample_losses(kind, y, tape.term(target), is_logits, makers)
-            for kind, y, target, is_logits in zip(kinds, outputs, targets, are_logits, strict=True)
+            sample_losses(kind, y, tape.term(target), makers)
+            for kind, y, target in zip(kinds, outputs, targets, strict=True)
         ]
         self._seeds = {losses.tensor: shares for losses in each}
         first, *others = ((losses * shares).sum(0) for losses in each)

@@ -11,9 +11,11 @@ from roundel.files import PathLike
 from roundel.ir import Array, Model, Tensor
 from roundel.ir.dims import is_static
 from roundel.training.checkpoint import Checkpoint, Position
+from roundel.training.metrics import threshold
 from roundel.training.network import Network, Shapes
+from roundel.training.objectives import Labelled, objectives, with_objectives
 from roundel.training.parameters import Weights
-from roundel.training.settings import Settings
+from roundel.training.settings import BINARY, CATEGORICAL, Settings
 from roundel.training.trainer import Trainer
 
 
@@ -26,7 +28,9 @@ class Stepper:
         )
         network = Network(model, positions if self._learns else None)
         self.trainer = Trainer(network, Settings.of(model, given))
-        self.trainer.session(tuple(t.static_shape for t in network.inputs), learns=self._learns)
+        #: Those of the latest step.
+        self._shapes: Shapes = tuple(t.static_shape for t in network.inputs)
+        self.trainer.session(self._shapes, learns=self._learns)
 
     def step(
         self, inputs: Sequence[Array], targets: Sequence[Array], *, learns: bool
@@ -48,11 +52,44 @@ class Stepper:
                     f"expected the shape {[count, *shape]}, but got {list(array.shape)}"
                 )
             arrays.append(array.astype(dtype, copy=False).reshape(count, *shape))
+        self._shapes = shapes
+        if settings.class_axis is None and settings.loss == CATEGORICAL:
+            self._find_class_axes(arrays[len(taken) :])
         rate = settings.learning_rate if learns and self._learns else None
         losses, outputs = self.trainer.run(shapes, arrays, rate)
         if not isfinite(sum(listed := losses.tolist())):
             raise DivergenceError("the loss is NaN or infinite", remedy="lower the learning rate")
         return listed, outputs
+
+    def _find_class_axes(self, targets: Sequence[Array]) -> None:
+        """The first targets settle an axis that the model leaves open."""
+        before, heads = self.trainer.settings, self.trainer.network.heads(self._shapes)
+        after = with_objectives(before, heads, [[each] for each in map(Labelled, heads, targets)])
+        if objectives(after, heads) == objectives(before, heads):
+            self.trainer.settings = after
+        else:
+            self.trainer.reconfigure(after)
+
+    def class_scores(
+        self, outputs: Sequence[Array], targets: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """The latest step's arrays as [positions, classes]. A binary label is two classes."""
+        heads = self.trainer.network.heads(self._shapes)
+        scores, wanted = [], []
+        for head, objective, y, target in zip(
+            heads, objectives(self.trainer.settings, heads), outputs, targets, strict=True
+        ):
+            axis = objective.class_axis
+            pair = [np.reshape(array, (-1, *head.shape)) for array in (y, target)]
+            is_one_score = head.has_one_channel and objective.loss != CATEGORICAL
+            if objective.loss == BINARY or is_one_score or axis not in head.long_axes:
+                labels = pair[0].ravel() > threshold(objective, pair[1]), pair[1].ravel() > 0.5
+                pair = [np.stack([~label, label], 1) for label in labels]
+            else:
+                pair = [np.moveaxis(a, axis, -1).reshape(-1, head.shape[axis]) for a in pair]
+            scores.append(pair[0])
+            wanted.append(pair[1])
+        return scores, wanted
 
     def save(self, path: PathLike) -> None:
         Checkpoint(self._identity, Position(), self.trainer.variables).save(path)

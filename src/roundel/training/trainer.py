@@ -44,6 +44,11 @@ class Trainer:
                 self.variables[key] = stored(self._state, key, shape)
         return self._sessions[shapes, learns]
 
+    def reconfigure(self, settings: Settings) -> None:
+        """Changes how outputs meet their targets, and keeps the variables."""
+        self.settings = settings
+        self._sessions.clear()
+
     def run(
         self, shapes: Shapes, arrays: Sequence[Array], rate: float | None = None
     ) -> tuple[Array, list[Array]]:
@@ -73,11 +78,13 @@ class Trainer:
 
     def model(self) -> Model:
         """The model that it began with, but for the weights that have been trained."""
-        trained = {
-            parameter: Tensor.constant(parameter.name, self.variables[key].copy())
-            for parameter in self.network.sources
-            if (key := (WEIGHTS, parameter.name)) in self.variables
-        }
+        trained = {}
+        for parameter in self.network.sources:
+            if (key := (WEIGHTS, parameter.name)) in self.variables:
+                value = self.variables[key].copy()
+                trained[parameter] = Tensor.constant(parameter.name, value)
+                for copy in parameter.copies:
+                    trained[copy] = Tensor.constant(copy.name, value)
         before = self.network.model
         return _without_ranges(_with_right_numbers(before, with_parameters(before, trained)))
 

@@ -4,12 +4,20 @@ from typing import ClassVar
 
 from roundel.compat.onert.native.libnnfw_api_pybind import loss, loss_reduction, lossinfo
 
-__all__ = ["CategoricalCrossentropy", "LossFunction", "MeanSquaredError", "loss", "lossinfo"]
+__all__ = [
+    "BinaryCrossentropy",
+    "CategoricalCrossentropy",
+    "LossFunction",
+    "MeanSquaredError",
+    "loss",
+    "lossinfo",
+]
 _REDUCTIONS = {"mean": loss_reduction.SUM_OVER_BATCH_SIZE, "sum": loss_reduction.SUM}
 
 
 class LossFunction:
     kind: ClassVar[loss] = loss.UNDEFINED
+    class_axis: int | None = None
 
     def __init__(self, reduction: str = "mean") -> None:
         if reduction not in _REDUCTIONS:
@@ -22,4 +30,16 @@ class MeanSquaredError(LossFunction):
 
 
 class CategoricalCrossentropy(LossFunction):
+    """`class_axis` is Roundel's own, for a model and targets that leave the axis open."""
+
     kind = loss.CATEGORICAL_CROSSENTROPY
+
+    def __init__(self, reduction: str = "mean", *, class_axis: int | None = None) -> None:
+        super().__init__(reduction)
+        self.class_axis = class_axis
+
+
+class BinaryCrossentropy(LossFunction):
+    """For labels of 0 and 1. onert has no such loss."""
+
+    kind = loss.BINARY_CROSSENTROPY

@@ -10,6 +10,7 @@ import numpy as np
 from roundel.compat.onert.common import BaseSession
 from roundel.compat.onert.experimental.train.dataloader import DataLoader
 from roundel.compat.onert.experimental.train.losses import (
+    BinaryCrossentropy,
     CategoricalCrossentropy,
     LossFunction,
     MeanSquaredError,
@@ -25,6 +26,7 @@ _OPTIMIZERS = {"sgd": SGD, "adam": Adam}
 _LOSSES = {
     "mean_squared_error": MeanSquaredError,
     "categorical_crossentropy": CategoricalCrossentropy,
+    "binary_crossentropy": BinaryCrossentropy,
 }
 _METRICS = {"categorical_accuracy": CategoricalAccuracy}
 
@@ -72,7 +74,8 @@ class TrainSession(BaseSession):
             lossinfo(judge.kind, judge.reduction),
             descent.kind,
             descent.nums_trainable_ops,
-            {name: getattr(descent, name) for name in descent.settings},
+            {name: getattr(descent, name) for name in descent.settings}
+            | ({} if judge.class_axis is None else {"class_axis": judge.class_axis}),
         )
         start = perf_counter()
         self.session.train_set_traininfo(self.train_info)
@@ -141,7 +144,10 @@ class TrainSession(BaseSession):
         session.train(learns)
         time = _since(start)
         for metric in self.metrics if measures else ():
-            metric.update_state(outputs, expecteds)
+            if isinstance(metric, CategoricalAccuracy):
+                metric.update_state(*session.class_scores(outputs, expecteds))
+            else:
+                metric.update_state(outputs, expecteds)
         return list(map(session.train_get_loss, range(len(outputs)))), time
 
     def _measured(self) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """onert's lower-level session for training."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,8 @@ class loss(IntEnum):
     UNDEFINED = 0
     MEAN_SQUARED_ERROR = 1
     CATEGORICAL_CROSSENTROPY = 2
+    #: Roundel's own, for a model with one logit or with several labels.
+    BINARY_CROSSENTROPY = 100
 
 
 class loss_reduction(IntEnum):
@@ -139,9 +142,15 @@ class nnfw_session(infer.nnfw_session):
             raise OnertError(f"there is no output {index}: the model has {len(self._losses)}")
         return self._losses[index]
 
+    def class_scores(
+        self, outputs: Sequence[Array], expecteds: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """Roundel's own: the latest step's arrays with a row of class scores for each position."""
+        return self._prepared("class_scores").class_scores(outputs, expecteds)
+
     def train_export_circle(self, path: PathLike) -> None:
         with as_onert_errors():
-            Model(self._prepared("train_export_circle").trainer.model()).save(path)
+            Model(self._prepared("train_export_circle").trainer.model()).save(path, weights=True)
 
     def train_export_checkpoint(self, path: PathLike) -> None:
         with as_onert_errors():

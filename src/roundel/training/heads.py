@@ -1,0 +1,184 @@
+"""What a model's graph says about each output: its final activation and its channel axis.
+
+Both are found by forward dataflow analysis. Axes count from the end here, so that they hold with
+or without a batch axis.
+"""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from math import prod
+from typing import NamedTuple
+
+from roundel.ir import Graph, Node, Tensor
+from roundel.ops import Operator, bind
+from roundel.ops.activation import Activated, Activation
+from roundel.ops.conversion import Cast, Dequantize, FakeQuant, Quantize
+from roundel.ops.elementwise import Broadcasting, Mul
+from roundel.ops.indexing import EmbeddingLookup, Gather
+from roundel.ops.joining import Joining
+from roundel.ops.logic import Extreme, Maximum, SelectV2
+from roundel.ops.matmul import MatrixProduct
+from roundel.ops.movement import Reshaping, Transpose
+from roundel.ops.moving import Moving
+from roundel.ops.nonlinear import Logistic, Relu, Relu0To1, Relu6, ReluN1To1, Tanh
+from roundel.ops.pooling import AveragePool2D, MaxPool2D
+from roundel.ops.recurrent.sequence import Recurrent
+from roundel.ops.reduction import Mean, ReduceExtreme, Reduction, Sum
+from roundel.ops.resize import Resize
+from roundel.ops.softmax import LogSoftmax, Softmax
+from roundel.ops.weighted import Summing
+
+#: In place of an axis: the layer has one channel, which needs no axis of its own.
+_ONE_CHANNEL = 0
+
+
+class Ending(Enum):
+    """The last activation that an output's values went through."""
+
+    LINEAR = auto()
+    SOFTMAX = auto()
+    LOG_SOFTMAX = auto()
+    LOGISTIC = auto()
+    TANH = auto()
+    #: A ReLU, a hard sigmoid or the like, so the values are never negative.
+    RECTIFIER = auto()
+
+
+_ACTIVATIONS: dict[type[Operator], Ending] = {
+    Softmax: Ending.SOFTMAX,
+    LogSoftmax: Ending.LOG_SOFTMAX,
+    Logistic: Ending.LOGISTIC,
+    **dict.fromkeys([Tanh, ReluN1To1], Ending.TANH),
+    **dict.fromkeys([Relu, Relu6, Relu0To1], Ending.RECTIFIER),
+}
+_NEVER_NEGATIVE = (Ending.SOFTMAX, Ending.LOGISTIC, Ending.RECTIFIER)
+#: Conversions, selections and averages of probabilities are probabilities still.
+_KEEPS_RANGE = (
+    *(Cast, Quantize, Dequantize, FakeQuant),
+    *(Resize, AveragePool2D, MaxPool2D, Mean, ReduceExtreme),
+)
+
+
+class Head(NamedTuple):
+    """One output of a model."""
+
+    name: str
+    #: Of one sample.
+    shape: tuple[int, ...]
+    #: Of the output as the model has it, with any batch axis.
+    rank: int
+    ending: Ending
+    #: The axis of the last softmax or of the last layer's channels, if it can be followed.
+    channel_axis: int | None
+    has_one_channel: bool
+
+    @property
+    def long_axes(self) -> list[int]:
+        """Those that could hold classes."""
+        return [axis for axis in range(-len(self.shape), 0) if self.shape[axis] > 1]
+
+    @property
+    def is_normalized(self) -> bool:
+        return self.ending in (Ending.SOFTMAX, Ending.LOG_SOFTMAX)
+
+
+def find_heads(graph: Graph, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[Head]:
+    """Takes a straight-line graph, and the name and sample shape of each of its outputs."""
+    makers = {tensor: node for node in graph.nodes for tensor in node.outputs}
+    # Only tensors that depend on the inputs have entries.
+    endings = dict.fromkeys(graph.inputs, Ending.LINEAR)
+    axes: dict[Tensor, int | None] = dict.fromkeys(graph.inputs)
+    for node in graph.nodes:
+        if not endings.keys().isdisjoint(node.operands):
+            op = bind(node)
+            for output in node.outputs:
+                endings[output] = _ending(op, endings, makers)
+                axes[output] = _channel_axis(op, output, axes)
+    heads = []
+    for output, name, shape in zip(graph.outputs, names, shapes, strict=True):
+        axis = axes.get(output)
+        within_sample = axis if axis and -axis <= len(shape) else None
+        ending = endings.get(output, Ending.LINEAR)
+        heads.append(Head(name, shape, output.rank, ending, within_sample, axis == _ONE_CHANNEL))
+    return heads
+
+
+def _ending(
+    op: Operator, endings: Mapping[Tensor, Ending], makers: Mapping[Tensor, Node]
+) -> Ending:
+    if type(op) in _ACTIVATIONS:
+        return _ACTIVATIONS[type(op)]
+    if isinstance(op, Activated) and op.fused_activation_function:
+        is_signed = op.fused_activation_function in (Activation.TANH, Activation.RELU_N1_TO_1)
+        return Ending.TANH if is_signed else Ending.RECTIFIER
+    operands = op.node.operands
+    sources = op.sources if isinstance(op, Moving) else operands
+    if isinstance(op, Sum) and (interpolated := _interpolated(op, makers)):
+        return endings.get(interpolated, Ending.LINEAR)
+    found = {endings[tensor] for tensor in sources if tensor in endings} or {Ending.LINEAR}
+    if len(found) > 1:
+        is_mixed = isinstance(op, Joining) and not found.isdisjoint(_NEVER_NEGATIVE)
+        return Ending.RECTIFIER if is_mixed else Ending.LINEAR
+    (ending,) = found
+    scalars = [t.value.item() for t in operands if t.size == 1 and t.value is not None]
+    if isinstance(op, Maximum) and ending is Ending.LINEAR and scalars and scalars[0] >= 0:
+        return Ending.RECTIFIER
+    if isinstance(op, Mul) and ending in _NEVER_NEGATIVE and scalars and scalars[0] > 0:
+        return ending if scalars[0] == 1 else Ending.RECTIFIER
+    return ending if isinstance(op, (Moving, Extreme, *_KEEPS_RANGE)) else Ending.LINEAR
+
+
+def _interpolated(op: Sum, makers: Mapping[Tensor, Node]) -> Tensor | None:
+    """The gathered taps, if the sum ends a resize that is spelled as GATHER, MUL and SUM."""
+    tensor = op.x
+    for kind in (SelectV2, Mul):
+        if tensor in makers and makers[tensor].op == kind.name:
+            computed = [t for t in makers[tensor].operands if t in makers]
+            tensor = computed[0] if len(computed) == 1 else tensor
+    is_gathered = tensor in makers and makers[tensor].op == Gather.name
+    return tensor if is_gathered and tensor is not op.x else None
+
+
+def _channel_axis(op: Operator, output: Tensor, axes: Mapping[Tensor, int | None]) -> int | None:
+    axis = _new_channel_axis(op, axes)
+    if axis is not None and -axis <= output.rank:
+        return axis if output.static_shape[axis] > 1 else _ONE_CHANNEL
+    if isinstance(op, MatrixProduct):
+        return None
+    known = {t: axis for t in op.node.operands if (axis := axes.get(t)) is not None}
+    found = {moved_axis(op, t, axis, output) for t, axis in known.items() if axis != _ONE_CHANNEL}
+    if found:
+        return found.pop() if len(found) == 1 else None
+    # Single channels that are joined or broadcast may have become several.
+    grows = isinstance(op, Joining | Broadcasting) and not any(t.size == output.size for t in known)
+    return _ONE_CHANNEL if known and not grows else None
+
+
+def _new_channel_axis(op: Operator, axes: Mapping[Tensor, int | None]) -> int | None:
+    """The channel axis of a layer's own result. A matrix product's is that of its weights."""
+    if isinstance(op, MatrixProduct):
+        return -1 if op.rhs not in axes else -2 if op.lhs not in axes else None
+    is_embedding = isinstance(op, Gather | EmbeddingLookup) and op.params not in axes
+    return (
+        -1 if is_embedding or isinstance(op, Summing | Recurrent | Softmax | LogSoftmax) else None
+    )
+
+
+def moved_axis(op: Operator, source: Tensor, axis: int, output: Tensor) -> int | None:
+    """Where an operand's axis is in the output, or None if it is merged, split or reduced."""
+    before, after, index = source.static_shape, output.static_shape, source.rank + axis
+    if isinstance(op, Transpose):
+        return op.order.index(index) - output.rank
+    if isinstance(op, Reduction):
+        if index in op.reduced_axes:
+            return None
+        dropped = sum(reduced > index for reduced in op.reduced_axes)
+        return axis if output.rank == source.rank else axis + dropped
+    if isinstance(op, Gather) and source is op.params and index != op.indexed_axes.start:
+        return axis if index > op.indexed_axes.start else index - output.rank
+    same_length = [a for a in range(-output.rank, 0) if after[a] == before[axis]]
+    if isinstance(op, Reshaping):
+        return next((a for a in same_length if prod(after[a:]) == prod(before[axis:])), None)
+    if isinstance(op, Broadcasting) or output.rank == source.rank:
+        return axis if after[axis] > 1 else None
+    return same_length[0] if len(same_length) == 1 else None
