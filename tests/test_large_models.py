@@ -76,3 +76,14 @@ def test_no_step_copies_the_constants(tmp_path, monkeypatch, external):
     assert ModelFile(tmp_path / "b.tflite").external_buffers == external
     assert np.array_equal(loaded.value, values)
     assert (loaded.data.ctypes.data % 16, file.model.attachments) == (0, model.attachments)
+
+
+@pytest.mark.usefixtures("low_limits")
+def test_damage_to_a_mapped_model_in_an_archive_is_noticed(tmp_path):
+    constant = Tensor.constant("large", np.full(20_000, 7, np.uint8))
+    roundel.pack(roundel.Model(Model((Graph((), (constant,), ()),))), path := tmp_path / "m.zip")
+    damaged = bytearray(path.read_bytes())
+    damaged[damaged.index(b"\7" * 100) + 15_000] = 8
+    path.write_bytes(damaged)
+    with pytest.raises(roundel.FileError, match="damaged: Bad CRC"):
+        roundel.load(path)

@@ -10,6 +10,7 @@ from typing import IO
 from roundel.errors import FileError
 from roundel.formats import content as contents
 from roundel.formats.content import Content, as_stream
+from roundel.ir.mapping import drop_pages
 
 #: How the library reports it.
 ZIP_DAMAGE = (
@@ -24,6 +25,7 @@ ZIP_DAMAGE = (
 )
 # The part of an entry's header that precedes its name, ending in the lengths of what follows.
 _LOCAL_HEADER = struct.Struct("<26xHH")
+_CHECKED_AT_ONCE = 1 << 20
 
 
 @contextmanager
@@ -58,6 +60,9 @@ class Archive:
             if entry.compress_type or entry.file_size < contents.MAP_FROM_BYTES:
                 # Asking for one byte more reaches the end, where the checksum is compared.
                 return member.read(entry.file_size + 1)
+            # This only compares the checksum.
+            while member.read(_CHECKED_AT_ONCE):
+                drop_pages(self._content)
         name_and_extra = _LOCAL_HEADER.unpack_from(self._content, entry.header_offset)
         start = entry.header_offset + _LOCAL_HEADER.size + sum(name_and_extra)
         return memoryview(self._content)[start : start + entry.file_size]
