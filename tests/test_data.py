@@ -163,8 +163,13 @@ def test_quantized_inputs():
     assert read(np.array([-128, 0, 5, 127], np.int8), ports)[0].tolist() == [[-128, 0, 5, 127]]
     with pytest.raises(InputError, match="uint8 data, whose scale is not known"):
         read(np.zeros(4, np.uint8), ports)
-    with pytest.warns(UserWarning, match=r"holds -62.5 to 65, and 75% of a sample lies outside"):
-        read(np.array([0.0, 100, 200, 255]), ports)
+    too_large = np.array([0.0, 100, 200, 255])
+    with pytest.raises(InputError, match=r"holds -62.5 to 65, and 75% of the data .* --mean 0"):
+        read(too_large, ports)
+    with pytest.warns(UserWarning, match="is clipped"):
+        assert read(too_large, ports, mean=0)[0].tolist() == [[-3, 127, 127, 127]]
+    with_an_outlier = np.array([np.zeros(4)] * 3 + [too_large])
+    assert read(with_an_outlier, ports)[0][3].tolist() == [-3, 127, 127, 127]
 
 
 def test_plain_integers_must_fit():
@@ -298,7 +303,7 @@ def test_raw_files(raw):
         read("joined")
     with pytest.raises(InputError, match="line 1: it names 2 files, but the model takes 1"):
         read("list.txt")
-    with pytest.raises(FileError, match="or a list of files in UTF-8"):
+    with pytest.raises(FileError, match="or a list of files"):
         read("joined/8.bin")
     (raw / "apart/x10").unlink()
     with pytest.raises(FileError, match=r"list.txt, line 3: there is no file 'apart/x10'"):
@@ -345,9 +350,9 @@ def test_a_failed_packing_leaves_no_file(raw):
 
 @pytest.mark.parametrize("delimiter", ", ;")
 def test_a_table_of_numbers_is_not_taken_for_missing_files(delimiter):
-    np.savetxt("table.csv", X.reshape(5, 6) - 1, delimiter=delimiter)
-    with pytest.raises(FileError, match=r"line 1: it holds numbers.*numpy\.save"):
-        read("table.csv")
+    np.savetxt("table.txt", X.reshape(5, 6) - 1, delimiter=delimiter)
+    with pytest.raises(FileError, match=r"line 1: it holds numbers.*--data-format csv"):
+        read("table.txt")
 
 
 @pytest.mark.parametrize("descr", ["('<f4',)", "'<f4', 1: 2", "{[]}"])

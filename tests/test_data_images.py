@@ -48,11 +48,6 @@ def test_scaling(save, tmp_path):
     np.testing.assert_array_equal(first(tmp_path, 1, 4, 6, 3, **scaling)[0], expected)
     planes = first(tmp_path, 1, 3, 4, 6, **scaling)[0]
     np.testing.assert_array_equal(planes, expected.transpose(2, 0, 1))
-    with pytest.warns(UserWarning, match="from 0 to 255; if that is wrong, give the mean"):
-        plain = first(tmp_path, 4, 6, 3, dtype="float32", scale=None)
-    with pytest.warns(UserWarning, match="less 128"):
-        signed = first(tmp_path, 4, 6, 3, dtype="int8", scale=0.02, zero_point=-14)
-    np.testing.assert_array_equal([plain, signed + 128.0], [PIXELS, PIXELS])
 
 
 def test_resizing(save, tmp_path):
@@ -87,20 +82,11 @@ def test_a_photo_is_turned_upright(save, tmp_path):
     np.testing.assert_array_equal(first(tmp_path, 4, 6, 3), PIXELS)
 
 
-@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16"])
+@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK"])
 def test_other_modes(save, tmp_path, mode):
     grey = PIXELS[..., 0]
-    save("a.tiff", *((grey.astype(np.uint16) * 257,) if mode == "I;16" else (grey, mode)))
+    save("a.tiff", grey, mode)
     np.testing.assert_array_equal(first(tmp_path, 4, 6, 3), np.dstack([grey] * 3))
-
-
-@pytest.mark.parametrize(("names", "labels"), [("dog cat", [0, 1, 1]), ("10 2", [10, 2, 10])])
-def test_folders_are_classes(save, tmp_path, names, labels):
-    larger, smaller = names.split()
-    for name in (f"{larger}/a.jpg", f"{larger}/more/b.jpg", f"{smaller}/c.jpg", ".cache/d.jpg"):
-        save(name)
-    dataset = open_data(tmp_path, [port(1, 4, 6, 3, dtype="uint8")])
-    assert [sample.labels for sample in dataset] == [(label,) for label in labels]
 
 
 def test_bad_folders(save, tmp_path):

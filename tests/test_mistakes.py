@@ -72,7 +72,9 @@ def test_a_mistyped_path_is_not_taken_for_a_name_on_the_hub(newcomer):
 def test_pytorchs_own_mean_and_deviation_are_noticed(desk):
     np.save("pixels.npy", np.full((4, 4, 3), 200, np.uint8))
     line = "run model.circle --engine reference -d pixels.npy"
-    assert "give --mean 102 --std 51" in desk.roundel(f"{line} --mean 0.4 --std 0.2").err
+    refused = desk.roundel(f"{line} --mean 0.4 --std 0.2")
+    assert refused.status == 1
+    assert "give --mean 102 --std 51" in refused.err
     assert desk.roundel(f"{line} --mean 102 --std 51").err == ""
 
 

@@ -16,7 +16,6 @@ from roundel.compat.onecc.plan import Choices, plan_configuration
 from roundel.compat.onecc.workflow import plan_workflows
 from roundel.compiler.program import Port
 from roundel.data import open_data
-from roundel.data.images import SUFFIXES
 from roundel.formats.arrays import read_arrays
 from roundel.ir import DType, Symbol
 from roundel.training.fitting import Progress
@@ -93,7 +92,8 @@ def _json(document: object) -> bytes:
 
 
 def _read_samples(name: str, port: Port, resize: str | None = None) -> None:
-    for _ in open_data(roundel.Data(name, resize=resize, limit=100), [port]):
+    mean = 0 if resize else None
+    for _ in open_data(roundel.Data(name, mean=mean, resize=resize, limit=100), [port]):
         pass
 
 
@@ -131,7 +131,7 @@ def images(_thorough: bool) -> list[Original]:
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 7, 3), np.uint8))
     turned = Image.Exif()
     turned[0x0112] = 6
-    for suffix in SUFFIXES:
+    for suffix in (".jpg", ".png", ".bmp", ".gif", ".webp", ".tiff", ".ppm", ".pgm"):
         picture.save(f"colour{suffix}", exif=turned.tobytes())
     for mode in ("P", "LA", "I;16"):
         picture.convert("L").convert(mode).save(f"{mode[0]}.png")

@@ -12,7 +12,13 @@ EXTRAS = {
         "onert": "onert>=0.1",
         "onnxruntime": "onnxruntime>=1.20",
     },
-    "data": {"h5py": "h5py>=3.11", "PIL": "pillow>=10.3"},
+    "data": {
+        "h5py": "h5py>=3.11",
+        "imagecodecs": "imagecodecs>=2024.6",
+        "PIL": "pillow>=10.3",
+        "soundfile": "soundfile>=0.12",
+        "tifffile": "tifffile>=2024.8",
+    },
     "llm": {
         "huggingface_hub": "huggingface_hub>=0.30",
         "jinja2": "jinja2>=3.1.6",

@@ -5,13 +5,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from roundel.compiler.program import Port
-from roundel.data.images import is_image
+from roundel.data.audio import is_recording
+from roundel.data.decoding import is_image
+from roundel.data.description import Description
 from roundel.data.listing import folder_entries
-from roundel.errors import FileError, OptionError
+from roundel.data.names import InputNames, Name
+from roundel.data.tables import is_table
+from roundel.errors import FileError, OptionError, located
 from roundel.formats.arrays import SUFFIXES, read_arrays
 from roundel.ir import Array
 
-_USE_DATA = "roundel run takes images and raw files with --data"
+_USE_DATA = "roundel run takes images, CSV, WAV and raw files with --data"
 
 
 class InputFiles(NamedTuple):
@@ -23,23 +27,33 @@ class InputFiles(NamedTuple):
     def __str__(self) -> str:
         return ", ".join(map(str, self.files)) or "no input file was given"
 
-    def read(self, ports: Sequence[Port]) -> list[Array]:
-        """By name if a `.npz` file names all the inputs; otherwise in the order that they come."""
-        contents = [read_arrays(path) for path in self.files]
-        names = [port.name for port in ports]
-        if (
-            len(contents) == 1
-            and len(set(names)) == len(names)
-            and set(names) <= contents[0].keys()
-        ):
-            return [contents[0][name] for name in names]
-        return [array for arrays in contents for array in arrays.values()]
+    def read(self, ports: Sequence[Port], model: Description | None = None) -> list[Array]:
+        """An array that bears an input's name goes to that input. The others go in order."""
+        contents = [(path, read_arrays(path)) for path in self.files]
+        names: list[Name] = [
+            path if len(own) == 1 and key in ("", "arr_0") else key
+            for path, own in contents
+            for key in own
+        ]
+        arrays = [array for _, own in contents for array in own.values()]
+        inputs = InputNames(ports, model)
+        with located(self):
+            if len(arrays) == len(ports):
+                return [arrays[position] for position in inputs.order(names)]
+            # One `.npz` file may hold more than the inputs, such as labels.
+            named = {inputs.named(name): n for n, name in enumerate(names)}
+            named |= {n: names.index(p.name) for n, p in enumerate(ports) if p.name in names}
+        if len(contents) == 1 and named.keys() >= set(range(len(ports))):
+            return [arrays[named[number]] for number in range(len(ports))]
+        return arrays
 
 
 def find_samples(paths: Sequence[Path]) -> list[InputFiles]:
     """One sample of the given files, or one for each array file in the given folder."""
-    for path in filter(is_image, paths):
-        raise FileError(f"{path} is an image, but -i takes arrays", remedy=_USE_DATA)
+    kinds = {"an image": is_image, "a recording": is_recording, "a table": is_table}
+    for kind, is_of_kind in kinds.items():
+        for path in filter(is_of_kind, paths):
+            raise FileError(f"{path} is {kind}, but -i takes arrays", remedy=_USE_DATA)
     if not any(path.is_dir() for path in paths):
         return [InputFiles("", paths)]
     if len(paths) > 1:

@@ -2,11 +2,17 @@
 
 import os
 from concurrent.futures import Executor
+from dataclasses import replace
 
+from roundel import ir
 from roundel.analysis.comparison import Comparison, compare
 from roundel.analysis.metrics import Difference
 from roundel.api.model import Model, ir_of
-from roundel.data import Data
+from roundel.compiler.program import Port
+from roundel.data import Data, Description, for_model
+from roundel.data.description import PairDescription
+from roundel.data.names import InputNames
+from roundel.errors import InputError, ModelError
 from roundel.files import PathLike
 from roundel.progress import Progress
 
@@ -33,9 +39,19 @@ def diff(
     def name(model: Model | PathLike, place: str) -> str:
         return f"the {place} model" if isinstance(model, Model) else os.fsdecode(model)
 
+    reference, judged = ir_of(first), ir_of(second)
+    if second_data is not None:
+        data = for_model(data, Description(reference), "scored")
+        second_data = for_model(second_data, Description(judged), "incidental")
+    elif len(reference.main.inputs) == len(judged.main.inputs):
+        order = _matching_inputs(reference, judged)
+        data = for_model(data, PairDescription(reference, judged, order), "scored")
+        if order != sorted(order):
+            main = replace(judged.main, inputs=tuple(judged.main.inputs[n] for n in order))
+            judged = replace(judged, graphs=(main, *judged.graphs[1:]))
     return compare(
-        ir_of(first),
-        ir_of(second),
+        reference,
+        judged,
         data,
         second_data=second_data,
         layers=layers,
@@ -44,3 +60,17 @@ def diff(
         progress=progress,
         names=(name(first, "first"), name(second, "second")),
     )
+
+
+def _matching_inputs(first: ir.Model, second: ir.Model) -> list[int]:
+    """For each input of the first model, the position of the second's that has its name."""
+    inputs = InputNames(list(map(Port.of, first.main.inputs)), Description(first))
+    aliases = map(Description(second).aliases, range(len(inputs.ports)))
+    names = [next((n for n in own if inputs.named(n) is not None), own[0]) for own in aliases]
+    try:
+        return inputs.order(names)
+    except InputError as error:
+        raise ModelError(
+            f"the second model's inputs do not pair off with the first's: {error.problem}",
+            remedy="give the second model data of its own, with --second-data",
+        ) from error

@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from roundel.api.model import Model, ir_of
+from roundel.data import Description, for_model
 from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.llm.metadata import is_language_model
@@ -86,6 +87,7 @@ def quantize(
             "a language model is not made int8 by default",
             remedy="choose its format with --to: q4_0, q8_0, or bcq1 to bcq4",
         )
+    data = for_model(data, Description(original), "incidental")
     if request:
         return _Quantized(encode(original, data, request, executor, progress))
     scheme = Scheme.of(to, **types)
@@ -104,4 +106,6 @@ def calibrate(
 ) -> Model:
     """The float model with its activations' ranges stored in it, to be quantized without data."""
     calibration = Calibration.of(method, percentiles, moving_average)
-    return Model(pipeline.record_ranges(ir_of(model), data, calibration, executor, progress))
+    original = ir_of(model)
+    data = for_model(data, Description(original), "unused")
+    return Model(pipeline.record_ranges(original, data, calibration, executor, progress))

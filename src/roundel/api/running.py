@@ -8,7 +8,7 @@ from typing import NamedTuple
 from roundel.analysis.accuracy import Marks, mark
 from roundel.analysis.input_files import find_samples
 from roundel.api.session import Session
-from roundel.data import Data, open_data
+from roundel.data import Data, Description, for_model, open_data
 from roundel.data.dataset import Sample
 from roundel.data.values import as_real
 from roundel.errors import InputError, located
@@ -28,13 +28,16 @@ class Output(NamedTuple):
 class Runs:
     """One for each sample of the data, or else of the array files. Each has fresh variables."""
 
-    def __init__(self, session: Session, paths: Sequence[Path], data: Data | None) -> None:
+    def __init__(
+        self, session: Session, paths: Sequence[Path], data: Data | None, model: Description
+    ) -> None:
         if session.inputs and not paths and data is None:
             raise InputError(
                 f"nothing was given for {', '.join(map(str, session.inputs))}",
                 remedy="give arrays with -i, samples with --data, or try --random 1",
             )
         self._session, self._paths, self._data = session, paths, data
+        self._model = model
         #: Those of the runs so far.
         self.marks = Marks()
 
@@ -57,9 +60,10 @@ class Runs:
         if self._data is None:
             found = find_samples(self._paths)
             for number, files in enumerate(found, 1):
-                yield files.name, Sample(str(files), tuple(files.read(ports))), number / len(found)
+                arrays = tuple(files.read(ports, self._model))
+                yield files.name, Sample(str(files), arrays), number / len(found)
         else:
-            dataset = open_data(self._data, ports)
+            dataset = open_data(for_model(self._data, self._model, "scored"), ports)
             for number, sample in enumerate(dataset):
                 yield str(number), sample, (number + 1) / (dataset.count or inf)
 

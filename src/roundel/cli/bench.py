@@ -64,6 +64,7 @@ def bench(
     from roundel.analysis.bench import compare, cpu_name, random_inputs
     from roundel.analysis.input_files import find_samples
     from roundel.analysis.timeline import write_trace
+    from roundel.data import Description
     from roundel.formats.source import ModelFile
     from roundel.runtime.host import session_target
     from roundel.runtime.session import Session
@@ -73,7 +74,11 @@ def bench(
     file = ModelFile(model)
     with progress("Compiling"):
         session = Session(file, target=target, threads=threads, bf16=bf16)
-    arrays = sample.read(session.inputs) if sample.files else random_inputs(session.inputs)
+    arrays = (
+        sample.read(session.inputs, Description(model))
+        if sample.files
+        else random_inputs(session.inputs)
+    )
     with located(sample if sample.files else "random inputs"):
         session.run(*arrays)
     with progress("Measuring") as advance:

@@ -6,6 +6,7 @@ import typer
 
 from roundel.cli import diff_text, options
 from roundel.cli.console import counted, progress, say, show_json, show_table
+from roundel.cli.data_report import classes_json, show_classes
 from roundel.cli.destinations import PAGE, expect_destination
 
 if TYPE_CHECKING:
@@ -23,13 +24,22 @@ def diff(
     data: options.DataPaths = None,
     second_data: Annotated[
         list[Path] | None,
-        typer.Option(metavar="PATH", help="Data for B, as it is, if B cannot take that of A."),
+        typer.Option(metavar="PATH", help="Data for B, if B cannot take that of A."),
+    ] = None,
+    second_mean: Annotated[
+        str | None, options.option("--second-mean", "M[,M,M]", "As --mean, for --second-data.")
+    ] = None,
+    second_deviation: Annotated[
+        str | None,
+        options.option("--second-deviation --second-std", "D[,D,D]", "As --std, likewise."),
     ] = None,
     data_format: options.DataFormat = None,
     mean: options.DataMean = None,
     deviation: options.DataDeviation = None,
     resize: options.DataResize = None,
     limit: options.DataLimit = None,
+    classes: options.DataClasses = None,
+    label_column: options.DataLabelColumn = None,
     random: options.RandomSamples = None,
     layers: Annotated[
         bool | None,
@@ -63,10 +73,13 @@ def diff(
 
     Example: roundel diff smol.circle smol-q4_0.circle --text prose.txt
     """
+    if not second_data and (second_mean or second_deviation):
+        raise typer.BadParameter("--second-mean and --second-std apply to --second-data")
     if prose := text or diff_text.text_in_data(first, data):
         unused: dict[str, object] = {"--data": text and data, "--second-data": second_data}
         unused |= {"--data-format": data_format, "--mean": mean, "--deviation": deviation}
         unused |= {"--resize": resize, "--layers": layers or None, "--threshold": threshold}
+        unused |= {"--classes": classes, "--label-column": label_column}
         diff_text.refuse_unused(unused | {"--random": random, "--html": html})
         diff_text.diff_text(first, second, prose, window, limit, as_json)
         return
@@ -75,10 +88,22 @@ def diff(
     from roundel.api import comparing
 
     expect_destination(html, "page", *PAGE)
-    samples = options.chosen_data(data, data_format, mean, deviation, resize, limit, random)
+    samples = options.chosen_data(
+        data,
+        data_format,
+        mean,
+        deviation,
+        resize,
+        limit,
+        random,
+        classes=classes,
+        label_column=label_column,
+    )
     second_samples = None
     if second_data:
-        second_samples = options.chosen_data(second_data, data_format, resize=resize, limit=limit)
+        second_samples = options.chosen_data(
+            second_data, data_format, second_mean, second_deviation, resize, limit, classes=classes
+        )
     with progress("Comparing") as advance:
         comparison = comparing.diff(
             first,
@@ -92,11 +117,12 @@ def diff(
         if html:
             comparison.save_html(html)
     if as_json:
-        show_json(comparison.to_json())
+        show_json(comparison.to_json() | classes_json(samples))
         return
     say(f"{second} against {first}, on {counted(comparison.samples, 'sample')}", "bold")
     say()
     _show_outputs(comparison)
+    show_classes(samples)
     if comparison.layers:
         say()
         _show_layers(comparison, every=bool(layers))

@@ -71,12 +71,16 @@ def optimize(
     from roundel.analysis.optimization import count_operators
     from roundel.api.model import Model, ir_of, load
     from roundel.api.optimizing import optimized
+    from roundel.data import Description
     from roundel.passes.sparsify import sparsified
 
     names = passes and [name for given in passes for name in given.split(",") if name.strip()]
     with progress("Optimizing"):
         original = load(model)
-        samples = [sample.read(original.inputs) for sample in find_samples(paths) if paths]
+        described = Description(ir_of(original))
+        samples = [
+            sample.read(original.inputs, described) for sample in find_samples(paths) if paths
+        ]
         result = optimized(original, names, nhwc=nhwc, verify=samples or verify, explain=explain)
         if sparsify is not None:
             sparse = sparsified(

@@ -57,7 +57,7 @@ InputPaths = Annotated[
         "--input",
         "-i",
         metavar="FILE",
-        help="A .npy file for each input in order, or one .npz file with them all.",
+        help="A .npy file for each input, by name or in order, or one .npz file with them all.",
     ),
 ]
 #: Lets one -i be followed by several files.
@@ -69,8 +69,8 @@ DataPaths = Annotated[
         "--data",
         "-d",
         metavar="PATH",
-        help="Samples: .npy, .npz, HDF5, a list file, or a folder of arrays, images or raw files. "
-        "May be repeated, as with a .npy file for each input.",
+        help="Samples: .npy, .npz, CSV, HDF5, a list file, or a folder of arrays, images, WAV "
+        "or raw files. May be repeated, as with a .npy file for each input.",
     ),
 ]
 DataFormat = Annotated[
@@ -78,12 +78,16 @@ DataFormat = Annotated[
     typer.Option(
         "--data-format",
         metavar="NAME",
-        help="arrays, hdf5, list, directory or images, if the content does not show it.",
+        help="arrays, hdf5, list, directory, images, csv or wav, if the content does not show it.",
     ),
 ]
 DataMean = Annotated[
     str | None,
-    typer.Option("--mean", metavar="M[,M,M]", help="Subtracted from the data, such as pixels."),
+    typer.Option(
+        "--mean",
+        metavar="M[,M,M]",
+        help="Subtracted from the data. Images need it or --std, unless the model has them.",
+    ),
 ]
 DataDeviation = Annotated[
     str | None,
@@ -95,8 +99,21 @@ DataResize = Annotated[
         "--resize",
         metavar="HOW",
         help="stretch (the default), crop, or a size such as 256 or 240x320 to crop from. "
-        "Makes arrays of uint8 pixels count as images.",
+        "Makes arrays of uint8 pixels count as images. With crop, recordings are cut or padded.",
     ),
+]
+DataClasses = Annotated[
+    str | None,
+    option(
+        "--classes",
+        "NAMES",
+        "Numbers the class folders or text labels: a,b,c in the model's order, a=0,c=2, a file "
+        "of names, sorted (as torchvision does), numbers or none.",
+    ),
+]
+DataLabelColumn = Annotated[
+    str | None,
+    option("--label-column", "NAME", "The CSV column of labels: a name, a number, first or last."),
 ]
 DataLimit = Annotated[
     int | None, typer.Option("--limit", metavar="N", min=1, help="Use the first N samples only.")
@@ -139,14 +156,18 @@ def chosen_data(
     resize: str | None = None,
     limit: int | None = None,
     random: int | None = None,
+    *,
+    classes: str | None = None,
+    label_column: str | None = None,
 ) -> "Data | None":
     from roundel.data import Data
 
     if paths and random:
         raise typer.BadParameter("give --data or --random, but not both")
     if not paths:
-        flags = ("--data-format", "--mean", "--deviation", "--resize", "--limit")
-        for flag, value in zip(flags, (format, mean, deviation, resize, limit), strict=True):
+        flags: dict[str, object] = {"--data-format": format, "--mean": mean, "--limit": limit}
+        flags |= {"--deviation": deviation, "--resize": resize, "--classes": classes}
+        for flag, value in (flags | {"--label-column": label_column}).items():
             if value is not None:
                 raise typer.BadParameter(f"{flag} applies to --data, which is not given")
         return Data.random(random) if random else None
@@ -157,6 +178,8 @@ def chosen_data(
         deviation=None if deviation is None else numbers("--deviation", deviation, float),
         resize=resize,
         limit=limit,
+        classes=classes,
+        label_column=label_column,
     )
 
 

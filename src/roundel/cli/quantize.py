@@ -6,6 +6,7 @@ import typer
 
 from roundel.cli import options
 from roundel.cli.console import progress, show_json
+from roundel.cli.data_report import classes_json, show_classes
 from roundel.cli.destinations import MODEL, expect_destination
 from roundel.cli.options import option
 from roundel.errors import OptionError
@@ -34,6 +35,8 @@ def quantize(
     deviation: options.DataDeviation = None,
     resize: options.DataResize = None,
     limit: options.DataLimit = None,
+    classes: options.DataClasses = None,
+    label_column: options.DataLabelColumn = None,
     random: options.RandomSamples = None,
     granularity: Annotated[
         str | None, option("--granularity", "HOW", "A weight scale for each channel, or layer.")
@@ -123,7 +126,17 @@ def quantize(
     inputs = [None if mode else model, *(data or ())]
     expect_destination(output, "model", *MODEL, keep=inputs)
     expect_destination(save_config, "configuration", ".json")
-    samples = options.chosen_data(data, data_format, mean, deviation, resize, limit, random)
+    samples = options.chosen_data(
+        data,
+        data_format,
+        mean,
+        deviation,
+        resize,
+        limit,
+        random,
+        classes=classes,
+        label_column=label_column,
+    )
     from roundel.api import quantizing
     from roundel.api.model import Model
     from roundel.cli.quantize_report import show_outcome
@@ -172,13 +185,17 @@ def quantize(
         _save_configuration(outcome, save_config)
     sizes = size, output.stat().st_size
     if as_json:
-        show_json({"output": str(output), "bytes": sizes} | outcome.to_json())
+        show_json(
+            {"output": str(output), "bytes": sizes} | outcome.to_json() | classes_json(samples)
+        )
     else:
         show_outcome(outcome, output, *sizes, has_data=bool(samples), is_random=bool(random))
+        show_classes(samples)
 
 
 #: Each mode other than quantizing, with the options that it reads.
 _READING = {"data", "data_format", "mean", "deviation", "resize", "limit", "random"}
+_READING |= {"classes", "label_column"}
 _MODES = {
     "record_ranges": _READING | {"method", "percentiles", "moving_average"},
     "requantize": {"to"},

@@ -8,6 +8,7 @@ import typer
 
 from roundel.cli import options
 from roundel.cli.console import counted, progress, say, show_json, show_table
+from roundel.cli.data_report import classes_json, show_classes
 from roundel.cli.destinations import expect_destination
 
 _VALUES_SHOWN = 12
@@ -23,6 +24,8 @@ def run(
     deviation: options.DataDeviation = None,
     resize: options.DataResize = None,
     limit: options.DataLimit = None,
+    classes: options.DataClasses = None,
+    label_column: options.DataLabelColumn = None,
     random: options.RandomSamples = None,
     output: Annotated[
         Path | None,
@@ -51,11 +54,22 @@ def run(
     """
     paths = options.input_paths(inputs, more_inputs)
     expect_destination(output, "outputs", ".npz", keep=[*paths, *(data or ())])
-    source = options.chosen_data(data, data_format, mean, deviation, resize, limit, random)
+    source = options.chosen_data(
+        data,
+        data_format,
+        mean,
+        deviation,
+        resize,
+        limit,
+        random,
+        classes=classes,
+        label_column=label_column,
+    )
     if source and paths:
         raise typer.BadParameter(f"give -i or {'--data' if data else '--random'}, but not both")
     from roundel.api.running import Runs
     from roundel.api.session import Session
+    from roundel.data import Description
     from roundel.formats.arrays import write_arrays
 
     rows: list[dict[str, Any]] = []
@@ -69,7 +83,7 @@ def run(
             signature=signature,
             bf16=bf16,
         )
-        runs = Runs(session, paths, source)
+        runs = Runs(session, paths, source, Description(model, signature))
 
         def results() -> Iterator[tuple[str, Any]]:
             for key, sample, name, array in runs.outputs(advance):
@@ -82,11 +96,14 @@ def run(
             deque(results(), maxlen=0)
     marks = runs.marks
     if as_json:
-        show_json({"outputs": rows, "accuracy": marks.accuracy})
+        show_json({"outputs": rows, "accuracy": marks.accuracy} | classes_json(source))
         return
     _show(rows, with_samples=bool(data))
+    show_classes(source)
     if (accuracy := marks.accuracy) is not None:
         say(f"Accuracy is {accuracy:.2%}: {marks.right:,} of {counted(marks.labels, 'label')}.")
+    elif marks.strays:
+        say(f"There is no accuracy, since the model has no class for {marks.strays:,} labels.")
     if output:
         say(f"Wrote {output}")
 

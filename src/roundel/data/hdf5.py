@@ -1,6 +1,6 @@
 """ONE's HDF5 form: a dataset /value/RECORD/INPUT for each input of each sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from roundel.compiler.program import Port
 from roundel.data.listing import listed_files
+from roundel.data.names import InputNames
 from roundel.data.raw import expect_size, from_raw
 from roundel.data.stacks import Record
 from roundel.errors import FileError, InputError, located
@@ -50,7 +50,7 @@ def count_records(path: PathLike) -> int:
         return len(values)
 
 
-def read_records(path: PathLike, ports: Sequence[Port]) -> Iterator[Record]:
+def read_records(path: PathLike, inputs: InputNames) -> Iterator[Record]:
     count = count_records(path)
     for start in range(0, count, _RECORDS_FOR_EACH_OPENING):
         with _values(path) as values:
@@ -58,18 +58,21 @@ def read_records(path: PathLike, ports: Sequence[Port]) -> Iterator[Record]:
             for number in range(start, min(start + _RECORDS_FOR_EACH_OPENING, count)):
                 name = f"{path}, record {number}"
                 with located(name):
-                    arrays = _arrays(values.get(str(number)), ports, is_raw)
+                    arrays = _arrays(values.get(str(number)), inputs, is_raw)
                 yield Record(name, arrays)
 
 
-def _arrays(group: Any, ports: Sequence[Port], is_raw: bool) -> list[Array]:
-    h5py = _h5py()
+def _arrays(group: Any, inputs: InputNames, is_raw: bool) -> list[Array]:
+    h5py, ports = _h5py(), inputs.ports
     if not isinstance(group, h5py.Group):
         raise FileError("there is no such group", remedy=_LAYOUT)
     if len(group) != len(ports):
         raise InputError(f"it has {len(group)} inputs, but the model takes {len(ports)}")
     arrays = []
-    for number, port in enumerate(ports):
+    # A record that was packed from a list remembers the names of its files.
+    files = str(group.attrs.get("desc", "")).split(",") if len(ports) > 1 else []
+    order = inputs.order(list(map(Path, files))) if len(files) == len(ports) else range(len(ports))
+    for number, port in zip(order, ports, strict=True):
         stored = group.get(str(number))
         if not isinstance(stored, h5py.Dataset) or stored.shape is None:
             raise FileError(f"it has no dataset {number}", remedy=_LAYOUT)

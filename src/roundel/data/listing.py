@@ -3,17 +3,16 @@
 import os
 import re
 from collections.abc import Iterator
-from io import TextIOWrapper
 from pathlib import Path
 
+from roundel.data.text import lines_of, read_text
 from roundel.errors import FileError
-from roundel.files import PathLike, failing_as, reading
+from roundel.files import PathLike, failing_as
 
 _LEFT_BY_SYSTEMS = ("thumbs.db", "desktop.ini", "__macosx")
 _ENTRY = re.compile(r'"([^"]+)"|([^\s"]+)')
 #: A row of a table. Files may be named by whole numbers, so it has a decimal point or a comma.
 _NUMBERS = re.compile(r"[-+\d\s]*+[.,;][-+.,;eE\d\s]*+")
-_LONGEST_LINE = 1 << 20
 
 
 def folder_entries(folder: Path) -> list[Path]:
@@ -21,30 +20,25 @@ def folder_entries(folder: Path) -> list[Path]:
     with failing_as(f"cannot read {folder}"):
         names = [path.name for path in folder.iterdir()]
     shown = (n for n in names if not n.startswith(".") and n.lower() not in _LEFT_BY_SYSTEMS)
-    return [folder / name for name in sorted(shown, key=_counting_order)]
+    return [folder / name for name in sorted(shown, key=counting_order)]
 
 
-def _counting_order(name: str) -> tuple[list[str | int], str]:
+def counting_order(name: str) -> tuple[list[str | int], str]:
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
 
 
 def listed_files(path: PathLike) -> Iterator[tuple[str, list[Path]]]:
     """Each line that names files: where it is, and the files."""
-    with reading(path) as file:
-        text = TextIOWrapper(file, "utf-8-sig")
-        try:
-            for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
-                if "\0" in line:
-                    raise UnicodeError
-                place = f"{path}, line {number}"
-                if files := _files_in(line.strip(), Path(path).parent, place):
-                    yield place, files
-        except UnicodeError as error:
-            raise FileError(
-                f"{path} is not a .npy, .npz or HDF5 file, an image, or a list of files in UTF-8",
-                remedy="raw files go in a folder or a list",
-            ) from error
+    if (text := read_text(path)) is None:
+        raise FileError(
+            f"{path} is not a .npy, .npz, HDF5, CSV or WAV file, an image, or a list of files",
+            remedy="raw files go in a folder or a list",
+        )
+    for number, line in enumerate(lines_of(text), 1):
+        place = f"{path}, line {number}"
+        if files := _files_in(line.strip(), Path(path).parent, place):
+            yield place, files
 
 
 def _files_in(line: str, folder: Path, place: str) -> list[Path]:
@@ -56,7 +50,7 @@ def _files_in(line: str, folder: Path, place: str) -> list[Path]:
             if _NUMBERS.fullmatch(line):
                 raise FileError(
                     f"{place}: it holds numbers, where a list names files",
-                    remedy="save a table of samples with numpy.save",
+                    remedy="end a table's name in .csv, or give --data-format csv",
                 )
             raise FileError(
                 f"{place}: there is no file {quoted or bare!r:.200}",

@@ -1,112 +1,256 @@
 """Tells what a file or a folder of data holds, and reads its records."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from roundel.compiler.program import Port
 from roundel.data import hdf5
-from roundel.data.images import find_images, is_image, read_image
-from roundel.data.listing import folder_entries, listed_files
+from roundel.data.audio import is_recording, read_recording
+from roundel.data.classes import MissingClassesError, nested_classes_error, number_classes
+from roundel.data.decoding import decode_image, is_image
+from roundel.data.folders import Tree
+from roundel.data.images import fit_picture
+from roundel.data.listing import listed_files
+from roundel.data.names import InputNames, Name
 from roundel.data.raw import read_raw
 from roundel.data.records import Part, named_record
-from roundel.data.request import Data
-from roundel.data.stacks import Record, Stack
-from roundel.errors import FileError, InputError, located
+from roundel.data.request import Data, job_of
+from roundel.data.stacks import Record
+from roundel.data.tables import Table, is_table
+from roundel.errors import FileError, InputError, OptionError, located
 from roundel.files import reading
 from roundel.formats import arrays
-
-
-class PathReader:
-    def __init__(self, data: Data, ports: Sequence[Port]) -> None:
-        self.data, self.ports = data, ports
-
-    def parts(self, paths: list[Path]) -> list[Part | Record]:
-        """A Record is of arrays that may each be a stack of samples."""
-        if len(paths) == len(self.ports) > 1 and all(p.suffix.lower() == ".npy" for p in paths):
-            return [self._record(", ".join(map(str, paths)), paths)]
-        return list(map(self._path, paths))
-
-    def _path(self, path: Path) -> Part | Record:
-        is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises if it may not be read)
-        form = self.data.format or (None if is_folder else _recognized(path))
-        if form == "hdf5":
-            return Part(partial(hdf5.read_records, path, self.ports), hdf5.count_records(path))
-        if form == "list":
-            count = sum(1 for _ in listed_files(path))
-            if not count:
-                raise FileError(f"{path} lists no files")
-            return Part(lambda: (self._record(*line) for line in listed_files(path)), count)
-        if is_folder or form == "directory":
-            return self._folder(path, form)
-        if form == "images":
-            return Part(lambda: [self._image(path, None)], 1)
-        return self._arrays(path)
-
-    def _folder(self, folder: Path, form: str | None) -> Part:
-        files = list(filter(os.path.isfile, folder_entries(folder)))
-        stored = [p for p in files if _holds_arrays(p)] if form != "images" else []
-        images = find_images(folder) if form in (None, "images") else []
-        if stored and images:
-            raise FileError(
-                f"the folder {folder} has both arrays and images",
-                remedy="choose with --data-format arrays or images",
-            )
-        if stored:
-            return Part(lambda: map(self._arrays, stored), len(stored))
-        if images:
-            return Part(lambda: (self._image(*image) for image in images), len(images))
-        if not files or form in ("arrays", "images"):
-            wanted = form if form in ("arrays", "images") else "files of data"
-            raise FileError(f"the folder {folder} has no {wanted}")
-        return Part(lambda: map(self._raw, files), len(files))
-
-    def _arrays(self, path: Path) -> Record:
-        return named_record(str(path), arrays.find_arrays(path), self.ports)
-
-    def _image(self, path: Path, label: int | None) -> Record:
-        pixels = read_image(path, self.ports[0], self.data.resize)
-        return Record(str(path), [pixels], None if label is None else np.array(label), pixels=True)
-
-    def _raw(self, path: Path) -> Record:
-        with located(path):
-            return Record(str(path), read_raw(path, self.ports))
-
-    def _record(self, place: str, files: list[Path]) -> Record:
-        """From a file for each input, or one with them all."""
-        if len(files) == 1 and not is_image(files[0]):
-            with located(place):
-                record = self._arrays(files[0]) if _holds_arrays(files[0]) else self._raw(files[0])
-            return record._replace(name=f"{place}: {record.name}")
-        with located(place):
-            if len(files) != len(self.ports):
-                raise InputError(
-                    f"it names {len(files)} files, but the model takes {len(self.ports)} inputs"
-                )
-            stacks = list(map(self._input, files, self.ports))
-        return Record(place, stacks, pixels=any(map(is_image, files)))
-
-    def _input(self, path: Path, port: Port) -> Stack:
-        if is_image(path):
-            return read_image(path, port, self.data.resize)
-        if _holds_arrays(path):
-            return named_record(str(path), arrays.find_arrays(path), [port]).stacks[0]
-        with located(path):
-            return read_raw(path, [port])[0]
 
 
 def _holds_arrays(path: Path) -> bool:
     return path.suffix.lower() in arrays.SUFFIXES
 
 
+_KINDS: dict[str, Callable[[Path], bool]] = {
+    "arrays": _holds_arrays,
+    "wav": is_recording,
+    "csv": is_table,
+    "images": is_image,
+}
+
+
+class PathReader:
+    def __init__(self, data: Data, inputs: InputNames) -> None:
+        self.data, self.inputs, self.ports = data, inputs, inputs.ports
+        self._job = job_of(data)
+        #: The class names of all the paths, which are numbered together.
+        self._names: set[str] = set()
+        self._empty_folders: set[str] = set()
+        self._numbers: dict[str, int] = {}
+        self._notes: list[str] = []
+        self._has_tables = False
+
+    def parts(self, paths: list[Path]) -> list[Part | Record]:
+        """A Record is of arrays that may each be a stack of samples."""
+        self._job.findings.sample_rate, self._job.findings.columns = None, []
+        found: list[Part | Record | Table]
+        if self._is_one_for_each_input(paths):
+            found = [self._record(", ".join(map(str, paths)), paths)]
+        else:
+            found = list(map(self._path, paths))
+        self._number_classes()
+        return [each.record(self._numbers) if isinstance(each, Table) else each for each in found]
+
+    def _is_one_for_each_input(self, paths: list[Path]) -> bool:
+        if len(paths) != len(self.ports) or len(paths) == 1:
+            return False
+        if all(map(is_table, paths)):
+            # They may as well be tables with the columns of all the inputs.
+            return bool(self.inputs.claims(paths))
+        single = (p.suffix.lower() == ".npy" or _kind(p) in ("images", "wav", "csv") for p in paths)
+        return all(single)
+
+    def _path(self, path: Path) -> Part | Record | Table:
+        is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises if it may not be read)
+        form = self.data.format or (None if is_folder else _recognized(path))
+        if form == "hdf5":
+            return Part(partial(hdf5.read_records, path, self.inputs), hdf5.count_records(path))
+        if form == "list":
+            lines = list(listed_files(path))
+            if not lines:
+                raise FileError(f"{path} lists no files")
+            self._has_tables |= any(is_table(file) for _, files in lines for file in files)
+            return Part(lambda: (self._record(*line) for line in lines), len(lines))
+        if is_folder or form == "directory":
+            return self._folder(path, form)
+        if form == "csv":
+            self._has_tables = True
+            table = Table(path, self.inputs, self.data.label_column, self._job)
+            self._names |= table.class_names
+            return table
+        if form == "arrays":
+            return self._file(path, form)
+        return Part(lambda: [self._file(path, form)], 1)
+
+    def _folder(self, folder: Path, form: str | None) -> Part | Record:
+        everything = Tree.of(folder)
+        files = everything.loose
+        wanted = [form] if form in _KINDS else ["arrays"] if form else list(_KINDS)
+        trees = {kind: everything.only(_KINDS[kind]) for kind in wanted}
+        if "arrays" in trees:
+            # Arrays carry their own labels, and only those of the folder itself are read.
+            trees["arrays"] = Tree(trees["arrays"].loose, {})
+        kinds = [kind for kind, tree in trees.items() if tree.count]
+        # A stray file beside class folders, or a table beside other files, is not a sample.
+        strays = [k for k in kinds if not trees[k].classes and trees[k].count == 1]
+        if any(len(trees[kind].classes) > 1 for kind in kinds):
+            kinds = [kind for kind in kinds if kind not in strays]
+        if len(kinds) > 1 and "csv" in kinds:
+            kinds.remove("csv")
+        if len(kinds) > 1:
+            raise FileError(
+                f"the folder {folder} has both {kinds[0]} and {kinds[1]}",
+                remedy=f"choose with --data-format {kinds[0]} or {kinds[1]}",
+            )
+        # Nor does one table make a folder of raw files a folder of tables.
+        if not kinds or (not form and kinds == ["csv"] and 2 * trees["csv"].count < len(files)):
+            if not files or form in _KINDS:
+                raise FileError(
+                    f"the folder {folder} has no {form if form in _KINDS else 'files of data'}"
+                )
+            return Part(lambda: (self._file(path, None) for path in files), len(files))
+        kind, tree = kinds[0], trees[kinds[0]]
+        self._has_tables |= kind == "csv"
+        is_one_sample = not tree.classes and self._is_one_for_each_input(tree.loose)
+        if is_one_sample and len(self.inputs.claims(tree.loose)) == len(self.ports):
+            return self._record(str(folder), tree.loose)
+        return self._files_by_class(folder, tree, kind)
+
+    def _files_by_class(self, folder: Path, tree: Tree, kind: str) -> Part:
+        files, is_labelled = tree.files(), self._has_class_folders(folder, tree)
+        if is_labelled:
+            self._names |= tree.classes.keys()
+            self._empty_folders.update(tree.empty)
+        if is_labelled and tree.loose:
+            is_left_out = self._job.label_use == "trained"
+            files = files[len(tree.loose) :] + ([] if is_left_out else files[: len(tree.loose)])
+            more = f" and {len(tree.loose) - 1:,} more" if tree.loose[1:] else ""
+            fate = "left out" if is_left_out else "without a label"
+            self._notes.append(f"In no class folder, and so {fate}: {tree.loose[0]}{more}.")
+
+        def record(path: Path, name: str | None) -> Record:
+            found = self._file(path, kind)
+            if not is_labelled or name not in self._numbers or found.labels is not None:
+                return found
+            rows = found.stacks[0].shape[:1] if kind == "csv" else ()
+            return found._replace(labels=np.full(rows, self._numbers[name]))
+
+        return Part(lambda: (record(*file) for file in files), len(files))
+
+    def _has_class_folders(self, folder: Path, tree: Tree) -> bool:
+        data = self.data
+        if not tree.classes or not self._wants_labels:
+            return False
+        if data.classes or self._job.precedent.classes:
+            return True
+        if tree.is_mostly_loose:
+            self._notes.append(f"Most files of {folder} lie in no sub-folder, so it has no labels.")
+            return False
+        if inner := tree.shared_inner_folders():
+            raise nested_classes_error(folder, inner)
+        return True
+
+    @property
+    def _wants_labels(self) -> bool:
+        return self._job.label_use != "unused" and self.data.classes != "none"
+
+    def _number_classes(self) -> None:
+        data, given = self.data, self.data.classes
+        if data.label_column and not self._has_tables:
+            raise OptionError("a label column is given, but the data has no CSV file")
+        if not isinstance(given, dict):
+            given = self._job.precedent.classes or given
+        if self._wants_labels and len(self._names) > (0 if given else 1):
+            try:
+                self._numbers = number_classes(
+                    self._names, self._empty_folders, given, self._job.model
+                )
+            except MissingClassesError as error:
+                if self._job.label_use != "incidental":
+                    raise
+                self._notes.append(
+                    f"There is no accuracy: {error.problem}. Give them with --classes."
+                )
+        self._job.findings.classes = dict(sorted(self._numbers.items(), key=lambda pair: pair[1]))
+        self._job.findings.notes = self._notes if self._numbers or not data.classes else []
+
+    def _file(self, path: Path, kind: str | None, number: int | None = None) -> Record:
+        """The record in a file that is for the input of that number, or else for all of them."""
+        inputs = self.inputs if number is None else InputNames([self.ports[number]])
+        port = inputs.ports[0]
+        if kind == "arrays":
+            return named_record(str(path), arrays.find_arrays(path), inputs)
+        if kind == "csv":
+            table = Table(path, inputs, None if number else self.data.label_column, self._job)
+            if self._wants_labels and not table.class_names <= self._numbers.keys():
+                return table.record(self._listed_classes(path, table))
+            return table.record(self._numbers)
+        if kind == "wav":
+            return Record(str(path), [read_recording(path, port, self.data, number or 0)])
+        if kind == "images":
+            picture = decode_image(path)
+            with located(path):
+                pixels = fit_picture(picture, port, self.data.resize)
+            return Record(str(path), [pixels], image_types=[picture.pixels.dtype.name])
+        with located(path):
+            return Record(str(path), read_raw(path, inputs.ports))
+
+    def _listed_classes(self, path: Path, table: Table) -> dict[str, int]:
+        """For a table that is one of many, and so may have only some of the classes."""
+        given = self.data.classes or self._job.precedent.classes
+        with located(path):
+            if not isinstance(given, dict) or not given:
+                raise InputError(
+                    "its labels are names, and other files may have other ones",
+                    remedy="list them all with --classes, or give --classes none",
+                )
+            self._job.findings.classes = given
+            return number_classes(table.class_names, (), given, self._job.model)
+
+    def _record(self, place: str, files: list[Path]) -> Record:
+        """From a file for each input, or one with them all."""
+        with located(place):
+            if len(files) == 1:
+                record = self._file(files[0], _kind(files[0]))
+                return record._replace(name=f"{place}: {record.name}")
+            if len(files) != len(self.ports):
+                raise InputError(
+                    f"it names {len(files)} files, but the model takes {len(self.ports)} inputs"
+                )
+            ordered = [files[position] for position in self.inputs.order(list(map(_name, files)))]
+            records = [self._file(path, _kind(path), n) for n, path in enumerate(ordered)]
+        self._has_tables |= any(map(is_table, files))
+        return Record(
+            place,
+            [record.stacks[0] for record in records],
+            next((record.labels for record in records if record.labels is not None), None),
+            image_types=[next(iter(record.image_types), None) for record in records],
+        )
+
+
+def _kind(path: Path) -> str | None:
+    return next((kind for kind, is_of_kind in _KINDS.items() if is_of_kind(path)), None)
+
+
+def _name(path: Path) -> Name:
+    """A `.npz` file of one array goes by that array's name, if it was given one."""
+    keys = list(arrays.find_arrays(path)) if path.suffix.lower() == ".npz" else []
+    return keys[0] if len(keys) == 1 and keys != ["arr_0"] else path
+
+
 def _recognized(path: Path) -> str:
     with reading(path) as file:
         start = file.read(len(hdf5.MAGIC))
-    if start.startswith(arrays.MAGIC) or _holds_arrays(path):
+    if start.startswith(arrays.MAGIC):
         return "arrays"
     if start == hdf5.MAGIC or path.suffix.lower() in (".h5", ".hdf5"):
         return "hdf5"
-    return "images" if is_image(path) else "list"
+    return _kind(path) or "list"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roundel.compiler.program import Port
+from roundel.data.names import InputNames
 from roundel.data.stacks import Record, Stack
 from roundel.errors import InputError, located
 from roundel.formats.arrays import StoredArray
@@ -25,9 +26,9 @@ class Part(NamedTuple):
     stacked: bool = False
 
 
-def named_record(name: str, arrays: Mapping[Any, Any], ports: Sequence[Port]) -> Record:
+def named_record(name: str, arrays: Mapping[Any, Any], inputs: InputNames) -> Record:
     with located(name):
-        keys = _input_keys(list(arrays), ports)
+        keys = _input_keys(list(arrays), inputs)
         others = {key: arrays[key] for key in (*_LABELS, _NAMES) if key in arrays.keys() - keys}
         labels = next((others[key] for key in _LABELS if key in others), None)
         return Record(
@@ -38,19 +39,25 @@ def named_record(name: str, arrays: Mapping[Any, Any], ports: Sequence[Port]) ->
         )
 
 
-def _input_keys(keys: list[Any], ports: Sequence[Port]) -> list[Any]:
+def _input_keys(keys: list[Any], inputs: InputNames) -> list[Any]:
+    ports = inputs.ports
     names = [port.name for port in ports]
-    # As they were before TensorFlow's converter.
-    plain = [name.removeprefix("serving_default_").removesuffix(":0") for name in names]
-    for wanted in (names, plain, ["x"]):
+    for wanted in (names, ["x"]):
         if len(set(wanted) & set(keys)) == len(ports):
             return list(wanted)
-    rest = [key for key in keys if key not in (*_LABELS, _NAMES)]
-    unnamed = rest == [f"arr_{number}" for number in range(len(ports))]
-    # In the wrong order, inputs that all differ in shape would be refused and not misread.
-    distinct = len({port.shape for port in ports}) == len(ports)
-    if unnamed or (distinct and len(rest) == len(ports)):
-        return rest
+    if len(keys) == len(ports) == 1 and keys[0] not in (*_LABELS, _NAMES):
+        return keys
+    named = {inputs.named(key): key for key in keys}
+    rest = [key for key in keys if key not in (*_LABELS, _NAMES) or inputs.named(key) is not None]
+    if len(rest) != len(ports) and named.keys() >= set(range(len(ports))):
+        rest = [key for key in rest if inputs.named(key) is not None]
+    if len(rest) == len(ports):
+        claimed = inputs.claims(rest)
+        others = [port for number, port in enumerate(ports) if number not in claimed]
+        unnamed = rest == [f"arr_{number}" for number in range(len(ports))]
+        # In the wrong order, inputs that all differ in shape would be refused and not misread.
+        if unnamed or len({port.shape for port in others}) == len(others):
+            return [rest[position] for position in inputs.order(rest)]
     wanted_names = ", ".join(map(repr, names)) + " or 'x'" * (len(ports) == 1 and names != ["x"])
     found = f"the arrays {', '.join(map(repr, keys)):.200}" if keys else "no arrays"
     if keys == [""]:
@@ -58,10 +65,14 @@ def _input_keys(keys: list[Any], ports: Sequence[Port]) -> list[Any]:
     raise InputError(f"it has {found}", remedy=f"give arrays named {wanted_names}")
 
 
-def item_record(name: str, item: object, ports: Sequence[Port]) -> Record:
+def item_record(name: str, item: object, inputs: InputNames) -> Record:
     """From a mapping, one array, or a list of an array for each input and perhaps then a label."""
     if isinstance(item, Mapping):
-        return named_record(name, item, ports)
+        return named_record(name, item, inputs)
+    ports, fields = inputs.ports, getattr(item, "_fields", ())
+    if isinstance(item, tuple) and len(fields) >= len(ports) > 1:
+        order = inputs.order(fields[: len(ports)])
+        item = [*(item[position] for position in order), *item[len(ports) :]]
     with located(name):
         if not isinstance(item, list | tuple):
             return Record(name, [_as_array(item)])

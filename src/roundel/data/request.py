@@ -1,16 +1,20 @@
 """Where the data is, and how to read it."""
 
+import copy
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import isfinite
 from typing import NamedTuple, TypeAlias
 
+from roundel.data.classes import Findings, LabelUse, parse_classes
+from roundel.data.description import Description
 from roundel.errors import OptionError
+from roundel.files import PathLike
 from roundel.options import one_of, whole_number
 
-FORMATS = ("arrays", "hdf5", "list", "directory", "images")
+FORMATS = ("arrays", "hdf5", "list", "directory", "images", "csv", "wav")
 _SIZE = re.compile(r"([1-9][0-9]{0,3})(?:\s*[x×,]\s*([1-9][0-9]{0,3}))?")
-_ONE_SPELLINGS = {"h5": "hdf5", "filelist": "list", "dir": "directory"}
+_ONE_SPELLINGS = {"h5": "hdf5", "filelist": "list", "dir": "directory", "tsv": "csv"}
 
 #: "stretch", "crop", the length of the shorter side, or a height and a width.
 Resize: TypeAlias = str | tuple[int, ...]
@@ -21,6 +25,17 @@ class Random(NamedTuple):
     seed: int
 
 
+class Job(NamedTuple):
+    """What the reader of the data needs to know of the job that it is read for."""
+
+    model: Description
+    label_use: LabelUse
+    #: Copies of a `Data` share them, so the caller's own object learns what a job has found.
+    findings: Findings
+    #: The findings in the training data, if this is its validation data.
+    precedent: Findings
+
+
 class Data:
     """A source of samples, with the options for reading it.
 
@@ -28,7 +43,9 @@ class Data:
     (x - mean) / deviation. `resize` fits images to the model by "stretch" or by "crop", or is the
     size that they get before their middle is cut out. If it is given, arrays of uint8 pixels count
     as images too. `format` is found from the content unless it is given. `limit` keeps the first
-    samples only.
+    samples only. `classes` numbers the class folders or a table's text labels: the names in order,
+    a mapping, a file of names, "sorted", "numbers" or "none". `label_column` is a table's column of
+    labels: its name, its position from 1, "first" or "last".
     """
 
     def __init__(
@@ -36,10 +53,12 @@ class Data:
         source: object,
         *,
         format: str | None = None,
-        mean: float | Sequence[float] | None = None,
-        deviation: float | Sequence[float] | None = None,
+        mean: float | Sequence[float] | str | None = None,
+        deviation: float | Sequence[float] | str | None = None,
         resize: str | int | tuple[int, int] | None = None,
         limit: int | None = None,
+        classes: PathLike | Sequence[str] | Mapping[str, int] | None = None,
+        label_column: str | int | None = None,
     ) -> None:
         self.source = source
         self.format = None if format is None else _format(format)
@@ -50,6 +69,14 @@ class Data:
         self.limit = None if limit is None else whole_number("limit", limit, 1)
         if min(self.deviation) <= 0:
             raise OptionError(f"deviation is {deviation!r:.60}, but must be above 0")
+        self.classes = None if classes is None else parse_classes(classes)
+        self.label_column = None if label_column is None else str(label_column).strip()
+        self._job = Job(Description(), "scored", Findings(), Findings())
+
+    @property
+    def class_numbers(self) -> dict[str, int]:
+        """The number that each class name was given, when the data was last read."""
+        return dict(self._job.findings.classes)
 
     @classmethod
     def random(cls, count: int = 3, seed: int = 0) -> "Data":
@@ -57,6 +84,28 @@ class Data:
         return cls(
             Random(whole_number("the count of samples", count, 1), whole_number("seed", seed, 0))
         )
+
+
+def for_model(data: object, model: Description, label_use: LabelUse) -> Data:
+    """The same data, for a job on a model. The caller's own object is left as it is."""
+    request = _copied(data)
+    request._job = request._job._replace(model=model, label_use=label_use)
+    return request
+
+
+def as_validation(data: object, training: Data) -> Data:
+    """The same data, held to the class numbers and the sample rate of the training data."""
+    request = _copied(data)
+    request._job = request._job._replace(precedent=training._job.findings)
+    return request
+
+
+def job_of(data: Data) -> Job:
+    return data._job
+
+
+def _copied(data: object) -> Data:
+    return copy.copy(data) if isinstance(data, Data) else Data(data)
 
 
 def _format(given: object) -> str:
@@ -75,10 +124,10 @@ def _resize(given: object) -> Resize:
     return text
 
 
-def _numbers(what: str, given: float | Sequence[float]) -> tuple[float, ...]:
+def _numbers(what: str, given: float | Sequence[float] | str) -> tuple[float, ...]:
     try:
-        listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        numbers = tuple(map(float, listed))
+        listed = given.split(",") if isinstance(given, str) else given
+        numbers = tuple(map(float, listed if isinstance(listed, Iterable) else [listed]))
     except (TypeError, ValueError, OverflowError):
         numbers = ()
     if not numbers or not all(map(isfinite, numbers)):

@@ -11,10 +11,12 @@ import numpy as np
 
 from roundel.compiler.program import Port
 from roundel.data.dataset import Dataset, Sample, Spool
-from roundel.data.images import fit_pixels, holds_pixels
+from roundel.data.decoding import Picture
+from roundel.data.images import fit_picture, holds_pixels
+from roundel.data.names import InputNames
 from roundel.data.paths import PathReader
 from roundel.data.records import Part, item_record, named_record, stack_record
-from roundel.data.request import Data, Random
+from roundel.data.request import Data, Random, job_of
 from roundel.data.stacks import Cutter, Record
 from roundel.data.values import Converter, takes_reals
 from roundel.errors import InputError, OptionError, located
@@ -46,8 +48,10 @@ def open_data(source: object, ports: Sequence[Port], *, also: Sequence[Port] = (
 class _Opener:
     def __init__(self, data: Data, ports: Sequence[Port], also: Sequence[Port]) -> None:
         self.data, self.ports = data, ports
+        self.inputs = InputNames(ports, job_of(data).model)
         self.converters = [
-            Converter([port, *also[number : number + 1]], data) for number, port in enumerate(ports)
+            Converter([port, *also[number : number + 1]], data, number)
+            for number, port in enumerate(ports)
         ]
 
     def dataset(self) -> Dataset:
@@ -59,10 +63,10 @@ class _Opener:
         if isinstance(source, Random):
             return self._of([Part(partial(self._random, source), source.samples)])
         if paths := self._paths(source):
-            found = PathReader(self.data, self.ports).parts(paths)
+            found = PathReader(self.data, self.inputs).parts(paths)
             return self._of([self._stack(p) if isinstance(p, Record) else p for p in found])
         if isinstance(source, Mapping):
-            return self._of([self._stack(named_record("the data", source, self.ports))])
+            return self._of([self._stack(named_record("the data", source, self.inputs))])
         if hasattr(source, "__array__"):
             return self._of([self._stack(stack_record("the data", source))])
         if callable(source) and not isinstance(source, Iterable):
@@ -83,19 +87,25 @@ class _Opener:
             for part in parts:
                 for record in chain.from_iterable(map(self._resized, part.records())):
                     for sample in Cutter(record, self.ports, stacked=part.stacked).samples():
-                        yield self._converted(sample, record.pixels)
+                        yield self._converted(sample, record.image_types)
 
         counts = [part.length for part in parts]
         return Dataset(samples, None if None in counts else sum(filter(None, counts)))
 
-    def _converted(self, sample: Sample, pixels: bool) -> Sample:
-        pairs = zip(self.converters, sample.arrays, strict=True)
+    def _converted(self, sample: Sample, image_types: Sequence[str | None]) -> Sample:
+        types = image_types or [None] * len(self.ports)
         with located(sample.name):
-            return sample._replace(arrays=tuple(c.convert(a, pixels=pixels) for c, a in pairs))
+            arrays = tuple(
+                converter.convert(array, image_type, beside_image=any(types))
+                for converter, array, image_type in zip(
+                    self.converters, sample.arrays, types, strict=True
+                )
+            )
+        return sample._replace(arrays=arrays)
 
     def _pictures(self, record: Record) -> Cutter | None:
         """Cuts an array into images, if it is to be resized."""
-        is_wanted = self.data.resize and not record.pixels and len(record.stacks) == 1
+        is_wanted = self.data.resize and not any(record.image_types) and len(record.stacks) == 1
         if not is_wanted or not holds_pixels(record.stacks[0]):
             return None
         picture = self.ports[0]._replace(shape=(1, *record.stacks[0].shape[-3:]))
@@ -107,8 +117,8 @@ class _Opener:
             return
         for name, (batch,), _, target in pictures.samples():
             with located(name):
-                pixels = fit_pixels(batch[0], self.ports[0], self.data.resize)
-            yield Record(name, [pixels], target, pixels=True)
+                pixels = fit_picture(Picture.of(batch[0]), self.ports[0], self.data.resize)
+            yield Record(name, [pixels], target, image_types=["uint8"])
 
     def _stack(self, record: Record) -> Part:
         pictures = self._pictures(record)
@@ -117,7 +127,7 @@ class _Opener:
 
     def _items(self, items: Iterable[object]) -> Iterator[Record]:
         for number, item in enumerate(items):
-            yield item_record(f"sample {number}", item, self.ports)
+            yield item_record(f"sample {number}", item, self.inputs)
 
     def _random(self, request: Random) -> Iterator[Record]:
         generator = np.random.default_rng(request.seed)

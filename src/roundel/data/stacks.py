@@ -26,8 +26,8 @@ class Record(NamedTuple):
     labels: Stack | None = None
     #: What the samples are called.
     names: Stack | None = None
-    #: Whether the values are an image's.
-    pixels: bool = False
+    #: For each input that is an image, the type that its file stores a level in.
+    image_types: Sequence[str | None] = ()
 
 
 class _Cut(NamedTuple):

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.compiler.program import Port
-from roundel.data.request import Data
+from roundel.data import scaling
+from roundel.data.request import Data, job_of
 from roundel.errors import InputError
 from roundel.ir import Array, DType
 from roundel.ir.dims import format_shape
@@ -46,14 +47,21 @@ class Converter:
     different ways, the result is the real values, for each to store in its own.
     """
 
-    def __init__(self, ports: Sequence[Port], data: Data) -> None:
-        self.port, self._ports, self._data = ports[0], ports, data
+    def __init__(self, ports: Sequence[Port], data: Data, number: int) -> None:
+        self.port, self._ports, self._data, self._number = ports[0], ports, data, number
         kinds = {(port.dtype, port.scale, port.zero_point) for port in ports}
         self._stays_real = len(kinds) > 1 and all(map(takes_reals, ports))
         self._warned = False
+        #: The types of the images so far, and the counts of values and of clipped values.
+        self._image_types: set[str] = set()
+        self._values = self._clipped = 0
 
-    def convert(self, array: Array, *, pixels: bool = False) -> Array:
-        """A new array, since an iterator may fill the same one again."""
+    def convert(self, array: Array, image_type: str | None, *, beside_image: bool) -> Array:
+        """Returns a new array, since an iterator may fill the same one again.
+
+        `image_type` is the type of the file's levels, if the values are an image's. In a sample
+        that has an image, the mean and deviation are the image's, and other floats are kept.
+        """
         port, kind = self.port, array.dtype.kind
         if port.dtype is DType.STRING:
             return checked_inputs([port], [array])[0]
@@ -63,9 +71,10 @@ class Converter:
         with np.errstate(all="ignore"):
             if not takes_reals(port):
                 return self._exactly(array)
-            real = self._real(array, pixels)
+            is_exempt = beside_image and not image_type and kind == "f"
+            real = self._in_real_type(array if is_exempt else self._real(array, image_type))
             self._expect_finite(real, array)
-            self._warn_of_clipping(real)
+            self._check_clipping(real)
             return real if self._stays_real else as_stored(real, port)
 
     def _expect_finite(self, array: Array, given: Array) -> None:
@@ -84,33 +93,50 @@ class Converter:
             raise InputError(f"input {port} got {array[changed][0]}, which it cannot hold")
         return converted
 
-    def _real(self, array: Array, pixels: bool) -> Array:
-        if self._data.is_scaled:
-            mean, deviation = self._data.mean, self._data.deviation
-            if (pixels or array.dtype == np.uint8) and 0 < max(mean) < 1 and max(deviation) < 1:
-                self._warn_of_unit_scale()
-            array = (array - self._by_channel(mean, array)) / self._by_channel(deviation, array)
-        elif array.dtype.kind in "iu":
-            array = self._from_integers(array, pixels)
+    def _in_real_type(self, array: Array) -> Array:
         dtype = self.port.dtype if self.port.scale is None else DType.FLOAT32
         return np.array(array, np.float32 if self._stays_real else dtype.numpy, order="C")
 
-    def _from_integers(self, array: Array, pixels: bool) -> Array:
-        quantized = [port for port in self._ports if port.scale is not None]
-        for port in quantized:
-            if array.dtype.name == port.dtype:
+    def _real(self, array: Array, image_type: str | None) -> Array:
+        data = self._data
+        if data.is_scaled:
+            if image_type:
+                self._image_types.add(image_type)
+            if image_type or array.dtype == np.uint8:
+                types = self._image_types or {"uint8"}
+                scaling.check_stated_scale(array, types, data.mean, data.deviation)
+            return self._normalized(array, data.mean, data.deviation)
+        if image_type:
+            return self._from_pixels(array, image_type)
+        return self._from_integers(array) if array.dtype.kind in "iu" else array
+
+    def _from_pixels(self, array: Array, image_type: str) -> Array:
+        """The real values of an image for which the user has stated no scale."""
+        if image_type == "uint8":
+            stated = job_of(self._data).model.input(self._number).normalization
+            if scaling.store_pixels(self._ports, stated):
+                return as_real(array.astype(np.int16) + self.port.dtype.limits[0], self.port)
+            if stated:
+                return self._normalized(array, *stated)
+        raise scaling.unknown_scale(self.port, array, image_type)
+
+    def _from_integers(self, array: Array) -> Array:
+        for port in self._ports:
+            if port.scale is not None and array.dtype.name == port.dtype:
                 return as_real(array, port)
-        if not pixels:
-            raise InputError(
-                f"input {self.port} got {array.dtype.name} data, whose scale is not known",
-                remedy=f"{_SCALING}; --mean 0 takes it as it is",
-            )
-        for port in quantized:
-            if port.dtype is DType.INT8:
-                self._warn(f"pixels are given to input {port} less 128; if that is wrong, ")
-                return as_real(array.astype(np.int16) - 128, port)
-        self._warn(f"pixels are given to input {self.port} from 0 to 255; if that is wrong, ")
-        return array
+        remedy = f"{_SCALING}; --mean 0 takes it as it is"
+        if array.dtype == np.uint8:
+            if stated := job_of(self._data).model.input(self._number).normalization:
+                return self._normalized(array, *stated)
+            remedy = f"{remedy}; for pixels, {scaling.USUAL_CHOICES}" if array.ndim > 2 else remedy
+        raise InputError(
+            f"input {self.port} got {array.dtype.name} data, whose scale is not known",
+            remedy=remedy,
+        )
+
+    def _normalized(self, array: Array, mean: scaling.Numbers, deviation: scaling.Numbers) -> Array:
+        centred = array - self._by_channel(mean, array)
+        return np.asarray(centred / self._by_channel(deviation, array))
 
     def _by_channel(self, numbers: tuple[float, ...], array: Array) -> Array:
         """Channels come last or, failing that, before an image's height and width."""
@@ -124,29 +150,22 @@ class Converter:
             f"but input {self.port} does not have {len(numbers)} channels"
         )
 
-    def _warn_of_unit_scale(self) -> None:
-        """PyTorch's means and deviations are for pixels that have been divided by 255."""
-        mean, deviation = (
-            ",".join(f"{255 * number:g}" for number in numbers)
-            for numbers in (self._data.mean, self._data.deviation)
+    def _check_clipping(self, real: Array) -> None:
+        """Refuses data that a quantized input mostly clips, unless the user stated its scale."""
+        port = next((port for port in self._ports if port.scale is not None), None)
+        if port is None or port.scale is None or not real.size:
+            return
+        low, high = as_real(np.array(port.dtype.limits), port)
+        self._values += real.size
+        self._clipped += int(np.sum((real < low - port.scale) | (real > high + port.scale)))
+        if (share := self._clipped / self._values) <= _MOST_CLIPPED:
+            return
+        problem = (
+            f"input {port} holds {low:.4g} to {high:.4g}, "
+            f"and {share:.0%} of the data so far lies outside that"
         )
-        self._warn(
-            "pixels run from 0 to 255, but the mean and deviation seem to be for 0 to 1; if so, ",
-            f"give --mean {mean} --std {deviation}",
-        )
-
-    def _warn_of_clipping(self, real: Array) -> None:
-        for port in self._ports:
-            if port.scale is not None and real.size and not self._warned:
-                low, high = as_real(np.array(port.dtype.limits), port)
-                clipped = np.mean((real < low - port.scale) | (real > high + port.scale))
-                if clipped > _MOST_CLIPPED:
-                    self._warn(
-                        f"input {port} holds {low:.4g} to {high:.4g}, and {clipped:.0%} of a "
-                        "sample lies outside that; if the data has another scale, "
-                    )
-
-    def _warn(self, problem: str, remedy: str = _SCALING) -> None:
+        if not self._data.is_scaled:
+            raise InputError(problem, remedy=f"{_SCALING}; --mean 0 clips it as it is")
         if not self._warned:
-            warnings.warn(problem + remedy, stacklevel=1)
+            warnings.warn(f"{problem}, and is clipped", stacklevel=1)
         self._warned = True

@@ -13,7 +13,7 @@ from roundel.compat.onecc.documents import JsonObject
 from roundel.compat.onecc.keys import key
 from roundel.compat.onecc.origins import with_origins
 from roundel.compat.onecc.tool import Conversion, Tool, warn, write_circle
-from roundel.data import Data, Dataset, open_data
+from roundel.data import Data, Dataset, Description, for_model, open_data
 from roundel.data.hdf5 import pack_list
 from roundel.errors import FileError, OptionError, located
 from roundel.files import replacing
@@ -64,6 +64,8 @@ class Quantize(Conversion):
 
     input_data: Path | None = key("The samples. Without any, random ones.", None, short="d")
     input_data_format: _Format | None = key("By default it is recognized.", None, short="f")
+    mean: str | None = key("Subtracted from the samples, as in 127.5 or 124,116,104.", None)
+    std: str | None = key("Then divides them. Images need a mean or this.", None)
     input_model_dtype: _Source | None = key("float32, or int8 to requantize.", None)
     input_dtype: _Source | None = key("The earlier name of input_model_dtype.", None)
     quantized_dtype: Literal["uint8", "int16", "int8"] | None = key("By default uint8.", None)
@@ -203,7 +205,10 @@ class Quantize(Conversion):
     def _data(self, name: str, path: Path | None, model: Model) -> Dataset:
         if path is None:
             warn(f"no {name} is given, so the samples are random and say nothing of real ones")
-        request = Data.random() if path is None else Data(path, format=self.input_data_format)
+            request = Data.random()
+        else:
+            request = Data(path, format=self.input_data_format, mean=self.mean, deviation=self.std)
+        request = for_model(request, Description(model), "unused")
         return open_data(request, PublicModel(model).inputs)
 
     def _keep(self, model: Model, suffix: str) -> Iterator[str]:

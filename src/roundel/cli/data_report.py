@@ -1,0 +1,29 @@
+"""What the commands that take --data report about its classes."""
+
+from typing import TYPE_CHECKING
+
+from roundel.cli.console import say
+
+if TYPE_CHECKING:
+    from roundel.data import Data
+
+
+def classes_json(data: "Data | None") -> dict[str, object]:
+    """Nothing, unless the data has class names or something to say about its labels."""
+    from roundel.data.request import job_of
+
+    if data is None or not (job_of(data).findings.classes or job_of(data).findings.notes):
+        return {}
+    return {"classes": data.class_numbers, "data_notes": job_of(data).findings.notes}
+
+
+def show_classes(data: "Data | None") -> None:
+    from roundel.data.classes import format_classes
+    from roundel.data.request import job_of
+
+    if data is None:
+        return
+    if data.class_numbers:
+        say(f"Classes: {format_classes(data.class_numbers, most=40)}")
+    for note in job_of(data).findings.notes:
+        say(note)
