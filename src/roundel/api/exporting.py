@@ -52,7 +52,7 @@ def export(
     code is built and run, and results that differ from the reference's raise an error.
     `train` exports a step of training instead, and may hold settings of `roundel.train`.
     """
-    from roundel.data import open_data
+    from roundel.data import Description, for_model, open_data
     from roundel.firmware import verify as verifying
     from roundel.firmware.code import generate, target_named
     from roundel.firmware.folder import survey, write_folder
@@ -93,6 +93,7 @@ def export(
     else:
         code = build(parsed, signature=signature)
         if data is not None:
+            data = for_model(data, Description(parsed, signature), "unused")
             dataset = open_data(data, [slot.port for slot in code.plan.inputs]).first(_MOST_SAMPLES)
             samples = [sample.arrays for sample in dataset]
     files = {file: content for file, content in code.files.items() if file not in existing.kept}

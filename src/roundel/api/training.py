@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from roundel.api.model import Model, as_path, ir_of
+from roundel.data import Data, as_validation
 from roundel.errors import OptionError, located
 from roundel.files import PathLike
 from roundel.options import real_number, whole_number
@@ -69,6 +70,7 @@ def train(
         if checkpoint is None:
             raise OptionError("checkpoint_every is given, but no checkpoint")
     network = Network(original, settings.layers)
+    data = data if isinstance(data, Data) else Data(data)
     examples = read_examples(network, data, targets)
     settings = suited_to(examples, network, settings)
     examples = for_losses(examples, network, settings)
@@ -78,6 +80,7 @@ def train(
             examples, held_out = examples.split(share, settings.seed)
     elif validation is not None:
         with located("validation"):
+            validation = as_validation(validation, data)
             held_out = for_losses(read_examples(network, validation), network, settings)
     if metrics is None and set(settings.losses(len(network.outputs))) & set(CROSS_ENTROPIES):
         names = [ACCURACY]

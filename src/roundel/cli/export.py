@@ -55,6 +55,8 @@ def export(
     deviation: options.DataDeviation = None,
     resize: options.DataResize = None,
     limit: options.DataLimit = None,
+    classes: options.DataClasses = None,
+    label_column: options.DataLabelColumn = None,
     compiler: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="zig, gcc (arm-none-eabi-gcc for Arm), or a path."),
@@ -85,7 +87,16 @@ def export(
     }
     if not train and any(value is not None for value in settings.values()):
         raise typer.BadParameter("the settings of training apply to --train, which is not given")
-    samples = options.chosen_data(data, data_format, mean, deviation, resize, limit)
+    samples = options.chosen_data(
+        data,
+        data_format,
+        mean,
+        deviation,
+        resize,
+        limit,
+        classes=classes,
+        label_column=label_column,
+    )
     try:
         with progress("Exporting and verifying" if verify or data else "Exporting") as advance:
             report = export(

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -6,6 +7,7 @@ import typer
 
 from roundel.cli import options
 from roundel.cli.console import progress, say, show_json, show_table
+from roundel.cli.data_report import classes_json, show_classes
 from roundel.cli.destinations import MODEL, expect_destination
 from roundel.cli.options import option
 from roundel.errors import OptionError
@@ -76,6 +78,8 @@ def train(
     deviation: options.DataDeviation = None,
     resize: options.DataResize = None,
     limit: options.DataLimit = None,
+    classes: options.DataClasses = None,
+    label_column: options.DataLabelColumn = None,
     list_layers: Annotated[
         bool, typer.Option("--list", help="Only show the layers that can be trained.")
     ] = False,
@@ -97,12 +101,14 @@ def train(
     expect_destination(output, "model", *MODEL, keep=data)
     if checkpoint and os.path.realpath(checkpoint) == os.path.realpath(output):
         raise OptionError("the checkpoint and the output are the same file")
+    chosen = partial(options.chosen_data, classes=classes, label_column=label_column)
+    samples = chosen(data, data_format, mean, deviation, resize, limit)
     held_out: object = None
     if validation is not None:
         try:
             held_out = float(validation)
         except ValueError:
-            held_out = options.chosen_data([Path(validation)], data_format, mean, deviation, resize)
+            held_out = chosen([Path(validation)], data_format, mean, deviation, resize)
     with progress("Training") as advance:
 
         def report(now: "Progress") -> None:
@@ -113,7 +119,7 @@ def train(
 
         result = roundel.train(
             model,
-            options.chosen_data(data, data_format, mean, deviation, resize, limit),
+            samples,
             targets or None,
             epochs=epochs,
             batch_size=batch_size,
@@ -137,8 +143,10 @@ def train(
     result.save(output)
     settings = result.settings
     if as_json:
-        show_json({"output": str(output), "settings": settings, "history": result.history})
+        summary = {"output": str(output), "settings": settings, "history": result.history}
+        show_json(summary | classes_json(samples))
     else:
+        show_classes(samples)
         how = f"by {settings['optimizer']} on {settings['loss']}"
         say(f"Wrote {output}: {len(settings['layers'])} tensors trained {how}")
 

@@ -1,6 +1,5 @@
 """Reads the samples and their targets, in any form that users have them, into temporary files."""
 
-import copy
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from roundel.compiler.program import Port
-from roundel.data import Data, Sample, open_data
+from roundel.data import Data, Description, Sample, for_model, open_data
 from roundel.errors import FileError, InputError, located
 from roundel.formats.arrays import read_arrays
 from roundel.ir import Array
@@ -44,7 +43,9 @@ class _Column:
 
 def read_examples(network: Network, data: object, targets: object = None) -> Examples:
     """`targets` holds a stack for each output. Without it, the data's own labels serve."""
-    request = copy.copy(data) if isinstance(data, Data) else Data(data)
+    request = for_model(
+        data, Description(network.model), "trained" if targets is None else "unused"
+    )
     if targets is None and _is_pair(request.source, len(network.inputs)):
         request.source, targets = request.source  # type: ignore[misc]
     if _is_pair([request.source, targets], len(network.inputs)) and len(network.inputs) > 1:
