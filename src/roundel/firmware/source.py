@@ -13,6 +13,7 @@ from roundel.firmware.blob import IDENTITY_BYTES, BlobLayout
 from roundel.firmware.entry import MACROS, Entry, stored_type
 from roundel.firmware.plan import Constant, Plan, calls_in
 from roundel.firmware.text import MARK, comment
+from roundel.lang.c.floats import NO_UNSAFE_MATH
 from roundel.lang.c.prelude import Prelude
 from roundel.lang.print_c import Unit
 
@@ -62,6 +63,7 @@ def print_source(plan: Plan) -> Source:
     sections = [
         comment(f"The model {plan.name}, for {plan.target.name}. {MARK}") + "\n",
         *_requirements(plan),
+        NO_UNSAFE_MATH if unit.prelude.has_floats else "",
         str(unit.prelude),
         f'#include "{plan.name}.h"\n',
         *kernels,
@@ -96,11 +98,12 @@ def _requirements(plan: Plan) -> Iterator[str]:
     macros += ["__aarch64__"] * (target.architecture == "aarch64")
     if macros:
         lacking = " || ".join(f"!defined({macro})" for macro in macros)
-        remedy = (
-            f"add {' '.join(target.c_flags)}"
-            if target.c_flags
-            else "check the compiler and its -mcpu"
-        )
+        if target.c_flags:
+            remedy = f"add {' '.join(target.c_flags)}"
+        elif "mve" in target.features:
+            remedy = "check -mcpu, and that -mfloat-abi is hard or softfp, as Helium needs"
+        else:
+            remedy = "check the compiler and its -mcpu"
         yield f'#if {lacking}\n#error "this file is for {target.name}: {remedy}"\n#endif\n'
     yield (
         "#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__\n"

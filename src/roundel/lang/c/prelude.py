@@ -3,6 +3,7 @@
 import math
 import struct
 
+from roundel.lang.c.floats import NO_CONTRACTION, rounding_barrier
 from roundel.lang.c.ranges import wrapped
 from roundel.lang.print_assembly import NAKED_MACRO
 from roundel.lang.types import F32, U32, Kind, Type
@@ -23,16 +24,6 @@ _ATTRIBUTES = """\
 #define INLINE inline
 #define MAY_ALIAS
 #define NOINLINE
-#endif
-"""
-_FLOAT_RULES = """\
-/* A product is rounded before it is added to, whatever the compiler's default is. */
-#if defined(__FAST_MATH__)
-#error "-ffast-math and -Ofast change the results: build this file without them"
-#elif defined(__GNUC__) && !defined(__clang__)
-#pragma GCC optimize("fp-contract=off")
-#else
-#pragma STDC FP_CONTRACT OFF
 #endif
 """
 _BUILTINS = {"INFINITY": "__builtin_inff()", "NAN": '__builtin_nanf("")'}
@@ -59,6 +50,11 @@ def float_literal(number: float) -> str:
     return f"{exact:.9g}f"
 
 
+def double_literal(number: float) -> str:
+    """GCC's -fsingle-precision-constant rounds a literal without a suffix to a float."""
+    return f"(double){float(number).hex()}L"
+
+
 def short_name(type: Type) -> str:
     kind = "i" if type.kind is Kind.BOOL else type.kind.value
     return f"{kind}{type.bits}" + (f"x{type.lanes}" if type.lanes > 1 else "")
@@ -80,7 +76,7 @@ class Prelude:
 
     def __str__(self) -> str:
         sections = [
-            _FLOAT_RULES * self.has_floats,
+            NO_CONTRACTION * self.has_floats,
             "".join(f"#include <{header}>\n" for header in sorted(self.headers)),
             self._library_section(),
             _ATTRIBUTES,
@@ -144,7 +140,7 @@ class Prelude:
                 return self.library("NAN")
             if math.isinf(number):
                 return "-" * (number < 0) + self.library("INFINITY")
-            return repr(float(number)) if type.bits == 64 else float_literal(number)
+            return double_literal(number) if type.bits == 64 else float_literal(number)
         if type.kind is Kind.POINTER:
             return "NULL"
         whole = wrapped(type, number)
@@ -179,6 +175,12 @@ class Prelude:
             f"static inline {result} {name}({given} x) {{\n  {result} same_bits;\n"
             f"  {self.library('memcpy')}(&same_bits, &x, sizeof x);\n  return same_bits;\n}}"
         )
+        return name
+
+    def rounded(self, type: Type) -> str:
+        """A function that keeps a product from being fused with a sum."""
+        name = f"rounded_{short_name(type)}"
+        self.declarations[name] = rounding_barrier(name, self.type(type), type)
         return name
 
     def fused(self, type: Type) -> str | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from textwrap import wrap
 
 from roundel.lang.c.expressions import Binding, Code, Speller, called, element, moved, number
+from roundel.lang.c.floats import contractible_products
 from roundel.lang.c.flow import SETTING, Flow
 from roundel.lang.c.names import Namer, stem_for, stem_of
 from roundel.lang.c.prelude import Prelude
@@ -48,6 +49,7 @@ class Body:
         self._flow, self._prelude, self._written = flow, prelude, written
         self._call, self._returns = call, returns
         self._speller = Speller(prelude, flow.ranges)
+        self._contractible = contractible_products(flow)
         self._namer = Namer()
         self._names: dict[str, str] = {}
         self._stems: dict[str, str] = {}
@@ -229,6 +231,8 @@ class Body:
             self.line(f"{copy}(&{self.name(result)}, {source.text}, {size});")
             return
         code = self._speller.result(operation, codes, self._type(result))
+        if result.name in self._contractible:
+            code = called(self._prelude.rounded(result.type), code)
         has_pointers = any(argument.type.pointee is not None for argument in arguments)
         if operation.name == "read":
             self._reads.add(arguments[0].name)
