@@ -8,17 +8,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from roundel.errors import UnsupportedError, VerificationError
+from roundel.errors import UnsupportedError
 from roundel.firmware.code import generate, target_named
 from roundel.firmware.folder import write_folder
 from roundel.firmware.library import shared_library
 from roundel.firmware.plan import Status
-from roundel.firmware.running import Program
 from roundel.firmware.toolchains import native_toolchain
 from roundel.firmware.verify import verify
 from roundel.ir import DType, Model, Quantization, Tensor
 from tests.support.engines import interpret
-from tests.support.firmware import WARNINGS, assert_exports_agree, jobs_for, rig_for, whole_matrix
+from tests.support.firmware import WARNINGS, assert_exports_agree, jobs_for, patched, rig_for
 from tests.support.graphs import accumulator, choice, counted
 from tests.support.networks import small_classifier
 from tests.support.sketch import F32, I8, Case, Sketch
@@ -146,9 +145,9 @@ def test_clang_has_no_warning_either():
 @pytest.mark.parametrize(
     ("target", "compiler", "level"),
     [
-        pytest.param("cortex-m0", "gcc", "-Os", marks=whole_matrix),
-        pytest.param("cortex-m4", "gcc", "-O3", marks=whole_matrix),
-        pytest.param("cortex-m55", "gcc", "-O2", marks=whole_matrix),
+        ("cortex-m0", "gcc", "-Os"),
+        ("cortex-m4", "gcc", "-O3"),
+        ("cortex-m55", "gcc", "-O2"),
         ("cortex-m0", "zig", "-Os"),
         ("cortex-m4", "zig", "-O0"),
         ("cortex-m55", "zig", "-O2"),
@@ -164,13 +163,6 @@ def test_models_share_one_firmware(target, compiler, level):
     )
     assert 14_000 / 16 < results[0].instructions < 14_000 * 100
     assert 0 < results[0].stack_bytes < 1024
-
-
-def patched(case, target, statement):
-    """A job whose run begins with the statement."""
-    (job,) = jobs_for([case], target, runs=1)
-    source = job.code.files["case0.c"].replace(b"  STEP(0);", b"  STEP(0);" + statement.encode())
-    return job._replace(code=job.code._replace(files=job.code.files | {"case0.c": source}))
 
 
 @pytest.mark.parametrize("target", ["cortex-m0", "cortex-m55", "rv32imc"])
@@ -202,29 +194,6 @@ def test_wrong_code_is_found_out(statement, said):
     assert not result.exact
     assert said in result.difference
     assert 900 <= result.stack_bytes < 1100
-
-
-@pytest.mark.parametrize(
-    ("target", "statement", "said"),
-    [
-        (
-            "cortex-m0",
-            "__builtin_trap();",
-            "case0 failed on QEMU's microbit: the core took exception",
-        ),
-        (
-            "rv32imc",
-            "__builtin_trap();",
-            "case0 failed on QEMU's virt: the core took exception 0x0+2",
-        ),
-        ("cortex-m4", 'for (;;) __asm__ volatile("");', "had not finished after 1 s"),
-    ],
-)
-def test_a_fault_or_a_hang_is_reported(tmp_path, target, statement, said):
-    firmware = Program(rig_for(target, "zig"), [patched(look_up(), target, statement)], tmp_path)
-    firmware.build()
-    with pytest.raises(VerificationError, match=said):
-        firmware.run(seconds=1 if "finished" in said else None)
 
 
 def test_bad_operands_come_back_as_the_statuses_that_the_header_explains():

@@ -21,20 +21,20 @@ _SANITIZERS = {
 
 whole_matrix = pytest.mark.skipif(
     os.environ.get("ROUNDEL_EXPORTS") != "all",
-    reason="slow, or needs arm-none-eabi-gcc; set ROUNDEL_EXPORTS=all",
+    reason="slow; set ROUNDEL_EXPORTS=all",
 )
 
 
-def rig_for(target, compiler=None, level="-O2"):
+def rig_for(target, compiler=None, level="-O2", flags=()):
     """`compiler` is zig or gcc for a board. Elsewhere it is cc or clang, with the sanitizers."""
-    flags = (level, *WARNINGS)
+    flags = ("-std=c99", level, *WARNINGS, *flags)
     if target in BOARDS:
         program(BOARDS[target].emulator)
         program("arm-none-eabi-gcc") if compiler == "gcc" else package("ziglang")
     else:
         flags += _SANITIZERS[compiler or "cc"]
         compiler = program(compiler or "cc")
-    return Rig.of(target_named(target), compiler)._replace(flags=flags)
+    return Rig.of(target_named(target), compiler, flags)
 
 
 def jobs_for(cases, target, runs=2, **options):
@@ -43,6 +43,13 @@ def jobs_for(cases, target, runs=2, **options):
         Job(generate(model, target_named(target), f"case{number}", **options), [inputs] * runs)
         for number, (model, inputs) in enumerate(cases)
     ]
+
+
+def patched(case, target, statement):
+    """A job whose run begins with the statement."""
+    (job,) = jobs_for([case], target, runs=1)
+    source = job.code.files["case0.c"].replace(b"  STEP(0);", b"  STEP(0);" + statement.encode())
+    return job._replace(code=job.code._replace(files=job.code.files | {"case0.c": source}))
 
 
 def assert_exports_agree(cases, target, compiler=None, level="-O2", **options):

@@ -42,6 +42,7 @@ def export(
     verify: bool = False,
     data: object = None,
     compiler: str | None = None,
+    cflags: str | Sequence[str] | None = None,
     train: bool | Mapping[str, Any] = False,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
@@ -50,11 +51,13 @@ def export(
     `ram` is the most bytes that it may take, as in 65536 or "64K". `blob` puts the weights in a
     file of their own, and `shared` builds a shared library as well. With `verify` or `data`, the
     code is built and run, and results that differ from the reference's raise an error.
+    `cflags` are the compiler flags for those builds, as in "-Os -ffixed-r9".
     `train` exports a step of training instead, and may hold settings of `roundel.train`.
     """
     from roundel.data import Description, for_model, open_data
     from roundel.firmware import verify as verifying
     from roundel.firmware.code import generate, target_named
+    from roundel.firmware.flags import parse_flags
     from roundel.firmware.folder import survey, write_folder
     from roundel.firmware.library import shared_library
     from roundel.firmware.protocol import Job
@@ -71,11 +74,16 @@ def export(
             remedy=f"write to {destination.with_suffix('')}",
         )
     compiler = None if compiler is None else as_path(compiler, "a compiler")
+    flags, verifies = parse_flags(cflags), verify or data is not None
+    if flags and not (verifies or shared):
+        raise OptionError(
+            "compiler flags are given, but nothing is built", remedy="add --verify or --shared"
+        )
     if name is None:
         name = name_from(Path(source.name).stem if isinstance(source, ModelFile) else "model")
     existing = survey(destination, checked_name(name), with_blob=bool(blob))
     builder = native_toolchain(chosen, compiler) if shared else None
-    rig = Rig.of(chosen, compiler) if verify or data is not None else None
+    rig = Rig.of(chosen, compiler, flags) if verifies else None
     parsed = source.model if isinstance(source, ModelFile) else source
     build = partial(generate, target=chosen, name=name, ram=limit, blob=bool(blob))
     step = None
@@ -97,7 +105,7 @@ def export(
             dataset = open_data(data, [slot.port for slot in code.plan.inputs]).first(_MOST_SAMPLES)
             samples = [sample.arrays for sample in dataset]
     files = {file: content for file, content in code.files.items() if file not in existing.kept}
-    files |= shared_library(code, builder) if builder else {}
+    files |= shared_library(code, builder, flags) if builder else {}
     write_folder(destination, files)
     verification = None
     if rig:

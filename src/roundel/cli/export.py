@@ -61,6 +61,13 @@ def export(
         str | None,
         typer.Option(metavar="NAME", help="zig, gcc (arm-none-eabi-gcc for Arm), or a path."),
     ] = None,
+    cflags: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FLAGS",
+            help='Your compiler flags, for --verify and --shared, as in "-Os -ffixed-r9".',
+        ),
+    ] = None,
     train: Annotated[
         bool, typer.Option("--train", help="Export a step of training, which can also predict.")
     ] = False,
@@ -111,6 +118,7 @@ def export(
                 verify=verify,
                 data=samples,
                 compiler=compiler,
+                cflags=cflags,
                 train=settings if train else False,
                 progress=advance,
             )

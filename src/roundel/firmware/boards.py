@@ -41,9 +41,12 @@ SECTIONS {{
   . = {self.vectors:#x};
   .vectors : {{ KEEP(*(.vectors)) }}
   {start}
-  .text : {{ *(.text .text.*) }}
+  .text : {{ text_start = .; *(.text .text.*) text_end = .; }}
   .rodata : {{ *(.rodata .rodata.* .srodata .srodata.*) }}
+  .init_array : {{ *(.init_array* .fini_array*) }}
   . = ALIGN(4096);
+  data_start = .;
+  .got : {{ got_start = .; *(.got.plt .got) }}
   .data : {{ *(.data .data.* .sdata .sdata.*) }}
   .bss : {{ *(.bss .bss.* .sbss .sbss.* COMMON) }}
   heap_start = ALIGN(16);
@@ -83,7 +86,7 @@ BOARDS = {
         clang=("--target=thumbv7em-none-eabihf", *_M4),
         zig=("-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m4+vfp4d16sp"),
         gcc=_M4,
-        defines=("-DBOARD_FPGAIO=0x40028000",),
+        defines=("-DBOARD_FPGAIO=0x40028000", "-DBOARD_PMSA=7"),
     ),
     "cortex-m55": Board(
         "mps3-an547",
@@ -96,7 +99,7 @@ BOARDS = {
         clang=("--target=thumbv8.1m.main-none-eabihf", *_M55),
         zig=("-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m55+mve_fp"),
         gcc=_M55,
-        defines=("-DBOARD_FPGAIO=0x49302000",),
+        defines=("-DBOARD_FPGAIO=0x49302000", "-DBOARD_PMSA=8"),
     ),
     "rv32imc": Board(
         "virt",

@@ -1,20 +1,49 @@
-"""How much room the sections of an ELF file take."""
+"""Reads what verification needs of an ELF file: its size in flash, and its functions' addresses."""
 
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
-_ALLOCATED = 2
-_WITHOUT_BYTES = 8
+_SHF_ALLOC = 2
+_SHT_SYMTAB, _SHT_NOBITS = 2, 8
+_STT_FUNC = 2
+#: Of a 32-bit file: the name's offset, the address, the size and the type.
+_SYMBOL = struct.Struct("<IIIB3x")
+
+
+class _Section(NamedTuple):
+    kind: int
+    flags: int
+    offset: int
+    size: int
+    link: int
+
+
+def _sections(content: bytes) -> list[_Section]:
+    """A file of another format has none."""
+    if content[:4] != b"\x7fELF":
+        return []
+    is_32_bit = content[4] == 1
+    head, entry = ("<32xI10xHH", "<4xII4xIII") if is_32_bit else ("<40xQ10xHH", "<4xIQ8xQQI")
+    table, step, count = struct.unpack_from(head, content)
+    return [_Section(*struct.unpack_from(entry, content, table + step * n)) for n in range(count)]
 
 
 def flash_bytes(path: Path) -> int | None:
-    """Code, constants and the first values of data. None for a file of another format."""
+    """Code, constants and the first values of data. None for another format, or an LTO object."""
+    sections = _sections(path.read_bytes())
+    return sum(s.size for s in sections if s.flags & _SHF_ALLOC and s.kind != _SHT_NOBITS) or None
+
+
+def function_at(path: Path, address: int) -> str | None:
+    """Returns the name of the function at an address of a 32-bit program."""
     content = path.read_bytes()
-    if content[:4] != b"\x7fELF":
-        return None
-    head, section = ("<32xI10xHH", "<4xII8xI") if content[4] == 1 else ("<40xQ10xHH", "<4xIQ16xQ")
-    table, step, count = struct.unpack_from(head, content)
-    sections = (struct.unpack_from(section, content, table + step * n) for n in range(count))
-    return sum(
-        size for kind, flags, size in sections if flags & _ALLOCATED and kind != _WITHOUT_BYTES
-    )
+    sections = _sections(content)
+    for table in (section for section in sections if section.kind == _SHT_SYMTAB):
+        symbols = _SYMBOL.iter_unpack(content[table.offset : table.offset + table.size])
+        for name, start, size, info in symbols:
+            # The lowest bit of a function's address marks Thumb code.
+            if info & 15 == _STT_FUNC and 0 <= address - (start & ~1) < size:
+                first = sections[table.link].offset + name
+                return content[first : content.index(0, first)].decode(errors="replace")
+    return None

@@ -1,6 +1,7 @@
 """An export built as a shared library, for a desktop or a server."""
 
 import sys
+from collections.abc import Sequence
 
 from roundel.firmware.code import Code
 from roundel.firmware.running import scratch_folder
@@ -9,12 +10,13 @@ from roundel.firmware.toolchains import Toolchain
 _FILE_NAMES = {"darwin": "lib{}.dylib", "win32": "{}.dll"}
 
 
-def shared_library(code: Code, toolchain: Toolchain) -> dict[str, bytes]:
+def shared_library(code: Code, toolchain: Toolchain, flags: Sequence[str] = ()) -> dict[str, bytes]:
     """The file's name and content."""
     name = code.plan.name
     file_name = _FILE_NAMES.get(sys.platform, "lib{}.so").format(name)
     with scratch_folder() as folder:
         for source in (f"{name}.c", f"{name}.h"):
             (folder / source).write_bytes(code.files[source])
-        toolchain.compile(folder, [f"{name}.c"], ["-std=c99", "-O2", "-fPIC"])
-        return {file_name: toolchain.link(folder, file_name, ["-shared", f"{name}.o"]).read_bytes()}
+        toolchain.compile(folder, [f"{name}.c"], ["-std=c99", "-O2", *flags, "-fPIC"])
+        library = toolchain.link(folder, file_name, ["-shared", f"{name}.o"], flags)
+        return {file_name: library.read_bytes()}

@@ -40,6 +40,7 @@ def report(code: Code, rig: Rig | None, verification: Verification | None) -> di
         "weights_identity": code.blob and identity_of(code.blob).hex(),
         "runs": verification.compared if verification else 0,
         "compiler": rig and rig.toolchain.name,
+        "cflags": rig and list(rig.flags),
         "board": rig and _emulated(rig, plan),
         "inputs": list(map(_port, plan.inputs)),
         "outputs": list(map(_port, plan.outputs)),

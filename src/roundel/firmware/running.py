@@ -14,8 +14,11 @@ from typing import NamedTuple
 from roundel.errors import FileError, OptionError, UnsupportedError, VerificationError
 from roundel.firmware.boards import BOARDS, STACK_BYTES, Board
 from roundel.firmware.elf import flash_bytes
+from roundel.firmware.faults import describe_fault
+from roundel.firmware.flags import for_harness, reserves_r9
 from roundel.firmware.header import prototypes
 from roundel.firmware.plan import Plan
+from roundel.firmware.platform_register import first_write_to_r9
 from roundel.firmware.protocol import Job, Reply, ReplyReader, print_table, request
 from roundel.firmware.toolchains import (
     Toolchain,
@@ -43,29 +46,32 @@ class Rig(NamedTuple):
     toolchain: Toolchain
     board: Board | None
     #: For the models' own files.
-    flags: tuple[str, ...] = ("-O2",)
+    flags: tuple[str, ...]
     #: What runs a program for Linux whose instructions this CPU lacks.
     emulator: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, target: Target, compiler: str | None = None) -> "Rig":
-        """Raises if a tool is missing."""
+    def of(cls, target: Target, compiler: str | None = None, cflags: Sequence[str] = ()) -> "Rig":
+        """Raises if a tool is missing. With `cflags`, the dialect is theirs or the compiler's."""
+        flags = ("-O2", *cflags) if cflags else ("-O2", "-std=c99")
         board = BOARDS.get(target.name)
         if board is None:
             is_foreign = target.architecture not in ("", architecture())
             emulator = () if runs_here(target) else _user_emulator(target)
             toolchain = (linux_toolchain if is_foreign else native_toolchain)(target, compiler)
-            return cls(toolchain, None, emulator=emulator)
+            return cls(toolchain, None, flags, emulator)
         if not shutil.which(board.emulator):
             raise UnsupportedError(
                 f"verifying for {target.name} needs {board.emulator}, which is not on the PATH",
                 remedy=f"install QEMU, as with: apt install {board.package}",
             )
-        return cls(cross_toolchain(board, compiler), board)
+        return cls(cross_toolchain(board, compiler, flags), board, flags)
 
     @property
-    def sanitizers(self) -> tuple[str, ...]:
-        return tuple(flag for flag in self.flags if flag.startswith("-fsanitize"))
+    def harness_flags(self) -> tuple[str, ...]:
+        is_sanitized = not self.board and any(f.startswith("-fsanitize=") for f in self.flags)
+        defines = ["-DHARNESS_SANITIZED"] if is_sanitized else []
+        return "-O2", *for_harness(self.flags), *defines
 
 
 def _user_emulator(target: Target) -> tuple[str, ...]:
@@ -107,12 +113,12 @@ class Program:
             for name in (f"{code.plan.name}.c", f"{code.plan.name}.h"):
                 (folder / name).write_bytes(code.files[name])
         # No model's name has a hyphen.
-        harness = _harness(rig.toolchain, rig.board, rig.sanitizers)
+        harness = _harness(rig.toolchain, rig.board, rig.harness_flags)
         for name, content in harness.items():
             (folder / f"harness-{name}").write_bytes(content)
         table = f'#include "harness-harness.h"\n{print_table(plans)}'
         (folder / "harness-table.c").write_text(table)
-        rig.toolchain.compile(folder, ["harness-table.c"], ["-O2"])
+        rig.toolchain.compile(folder, ["harness-table.c"], rig.harness_flags)
         self._objects = [f"harness-{name}" for name in (*harness, "table.o") if name[-2:] == ".o"]
         self._objects += [f"{plan.name}.o" for plan in plans]
         with (folder / "request").open("wb") as file:
@@ -121,10 +127,24 @@ class Program:
     def build(self, *, marks_steps: bool = False) -> None:
         rig = self._rig
         sources = [f"{job.code.plan.name}.c" for job in self._jobs]
-        flags = ["-std=c99", *rig.flags, *["-DROUNDEL_PROFILE"] * marks_steps]
+        flags = [*rig.flags, "-DROUNDEL_PROFILE"] if marks_steps else rig.flags
         rig.toolchain.compile(self._folder, sources, flags)
-        options = self._board_options("board_start") if rig.board else rig.sanitizers
-        rig.toolchain.link(self._folder, _PROGRAM, [*options, *self._objects])
+        options = self._board_options("board_reset") if rig.board else []
+        rig.toolchain.link(self._folder, _PROGRAM, [*options, *self._objects], rig.flags)
+
+    def check_reserved_register(self) -> None:
+        """Raises if the flags reserve r9, and an instruction of a model writes it."""
+        rig = self._rig
+        for plan in (job.code.plan for job in self._jobs):
+            if plan.target.architecture != "thumb" or not reserves_r9(rig.flags):
+                continue
+            listing = rig.toolchain.listing(self._folder / f"{plan.name}.c", rig.flags)
+            if found := first_write_to_r9(listing):
+                function, instruction = found
+                raise VerificationError(
+                    f"the flags reserve r9, but {function} in {plan.name}.c writes it: "
+                    f"{instruction}"
+                )
 
     def _board_options(self, *roots: str) -> list[str]:
         kept = [f"-Wl,-u,{root}" for root in roots[1:]]
@@ -135,8 +155,10 @@ class Program:
         if not self._rig.board:
             return flash_bytes(self._folder / f"{plan.name}.o")
         roots = [f"{plan.name}_{function}" for function in prototypes(plan)]
-        arguments = [*self._board_options(*roots), f"{plan.name}.o", "harness-library.o"]
-        return flash_bytes(self._rig.toolchain.link(self._folder, "harness-alone", arguments))
+        objects = f"{plan.name}.o", "harness-library.o", "harness-hooks.o"
+        arguments = [*self._board_options(*roots), *objects]
+        alone = self._rig.toolchain.link(self._folder, "harness-alone", arguments, self._rig.flags)
+        return flash_bytes(alone)
 
     def run(self, seconds: float | None = None) -> list[Reply]:
         board, program = self._rig.board, str(self._folder / _PROGRAM)
@@ -178,6 +200,8 @@ def _outcome(command: Sequence[str], folder: Path, seconds: float) -> tuple[str,
         raise UnsupportedError(f"cannot start {command[0]}: {error.strerror}") from error
     if not done.returncode:
         return "", done.stderr
+    if fault := describe_fault(done.returncode, done.stderr, folder / _PROGRAM):
+        return fault, done.stderr
     lines = [line for line in done.stderr.splitlines() if any(map(str.isalpha, line))]
     ending = signal.strsignal(-done.returncode) if done.returncode < 0 else None
     return (lines[0][:300] if lines else ending or f"status {done.returncode}"), done.stderr
@@ -202,13 +226,12 @@ def _check_room(board: Board, jobs: Sequence[Job]) -> None:
 
 @cache
 def _harness(
-    toolchain: Toolchain, board: Board | None, sanitizers: tuple[str, ...]
+    toolchain: Toolchain, board: Board | None, shared_flags: tuple[str, ...]
 ) -> dict[str, bytes]:
     """The files that are the same for any model, with the sources compiled."""
-    stems = ["driver", "board", "library"] if board else ["driver", "desktop"]
-    flags = ["-O2", *(board.defines if board else ()), *["-DHARNESS_SANITIZED"] * bool(sanitizers)]
-    # Otherwise a compiler may turn the loop in memcpy into a call of memcpy.
-    flags += ["-fno-builtin"] * bool(board)
+    stems = ["driver", "hooks", *(["board", "library"] if board else ["desktop"])]
+    # Without -fno-builtin, a compiler may turn the loop in memcpy into a call of memcpy.
+    flags = [*shared_flags, *board.defines, "-fno-builtin"] if board else shared_flags
     with scratch_folder() as folder:
         for name in ("harness.h", *(f"{stem}.c" for stem in stems)):
             (folder / name).write_bytes((files(__package__) / "harness" / name).read_bytes())

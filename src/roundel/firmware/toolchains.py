@@ -1,7 +1,6 @@
 """The C compilers that build an export, and how their failures are reported."""
 
 import os
-import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -13,12 +12,13 @@ from typing import NamedTuple
 from roundel.errors import OptionError, UnsupportedError, VerificationError
 from roundel.extras import install_hint
 from roundel.firmware.boards import Board
+from roundel.firmware.flags import for_compiler, last_value, not_overridden, split_command
 from roundel.firmware.project import TUNING
 from roundel.lang.targets import Target
 from roundel.runtime.host import architecture
 
 _ARM_GCC = "arm-none-eabi-gcc"
-_BARE = "-ffreestanding", "-ffunction-sections", "-fdata-sections", "-fomit-frame-pointer"
+_BARE = "-ffreestanding", "-ffunction-sections", "-fdata-sections"
 
 
 class Linker(NamedTuple):
@@ -26,6 +26,14 @@ class Linker(NamedTuple):
     libraries: tuple[str, ...] = ()
     #: Whether it is the linker itself, which takes its options without "-Wl,".
     is_direct: bool = False
+    #: Whether it is the compiler's own driver, which takes the same flags when it links.
+    takes_flags: bool = True
+
+    def arguments(self, flags: Sequence[str], given: Sequence[str]) -> list[str]:
+        words = [*(f for f in flags if self.takes_flags or f.startswith("-Wl,")), *given]
+        if not self.is_direct:
+            return words
+        return [part for w in words for part in (w[4:].split(",") if w[:4] == "-Wl," else [w])]
 
 
 @dataclass(frozen=True)
@@ -40,12 +48,27 @@ class Toolchain:
         """Leaves an object file beside each."""
         # Given several, `zig cc` would merge them. On Windows it would end their names in .obj.
         for source in sources:
-            output = str(Path(source).with_suffix(".o"))
-            self._check(_ran([*self.compiler, *flags, "-c", source, "-o", output], folder))
+            self._translate(folder / source, (folder / source).with_suffix(".o"), [*flags, "-c"])
 
-    def link(self, folder: Path, output: str, arguments: Sequence[str]) -> Path:
+    def listing(self, source: Path, flags: Sequence[str]) -> str:
+        """Returns the assembly that the compiler makes of a source."""
+        output = source.with_suffix(".s")
+        self._translate(source, output, [*flags, "-fno-lto", "-S"])
+        return output.read_text(errors="replace")
+
+    def _translate(self, source: Path, output: Path, flags: Sequence[str]) -> None:
+        # It runs in the user's own folder, since their flags may hold relative paths.
+        command = [*self.compiler, *for_compiler(flags), str(source), "-o", str(output)]
+        done = _ran(command, None)
+        done.stderr = done.stderr.replace(f"{source.parent}{os.sep}", "")
+        self._check(done)
+
+    def link(
+        self, folder: Path, output: str, arguments: Sequence[str], flags: Sequence[str] = ()
+    ) -> Path:
+        """`flags` are those that the objects were compiled with."""
         for linker in self.linkers:
-            given = [word.removeprefix("-Wl," * linker.is_direct) for word in arguments]
+            given = linker.arguments(flags, arguments)
             done = _ran([*linker.command, *given, *linker.libraries, "-o", output], folder)
             if not done.returncode:
                 break
@@ -54,7 +77,8 @@ class Toolchain:
 
     def _check(self, done: subprocess.CompletedProcess[str]) -> None:
         if done.returncode:
-            lines = done.stderr.splitlines()
+            # The source that a compiler quotes, after a bar, only repeats an #error.
+            lines = [line for line in done.stderr.splitlines() if " | " not in line[:12]]
             telling = [line for line in lines if "error" in line.lower() or "undefined" in line]
             said = "; ".join((telling or lines)[:3])[:600] or f"status {done.returncode}"
             error = VerificationError(f"{self.name} could not build the C: {said}")
@@ -62,7 +86,7 @@ class Toolchain:
             raise error
 
 
-def _ran(command: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
+def _ran(command: Sequence[str], folder: Path | None) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
@@ -89,17 +113,11 @@ def _found(name: str) -> str | None:
     return path and str(Path(path).absolute())
 
 
-def _words(command: str) -> list[str]:
-    """On Windows a backslash is part of a path, and no escape."""
-    try:
-        return shlex.split(command.replace("\\", "/") if os.name == "nt" else command) or [command]
-    except ValueError as error:
-        raise OptionError(f"cannot read the compiler's command {command!r}: {error}") from error
-
-
-def cross_toolchain(board: Board, compiler: str | None) -> Toolchain:
+def cross_toolchain(board: Board, compiler: str | None, flags: Sequence[str] = ()) -> Toolchain:
     """`compiler` is "zig", "gcc" or the path of an arm-none-eabi-gcc. None takes what there is."""
     zig = _zig()
+    # Profiling needs the frame pointer, and GCC refuses to omit it.
+    bare = _BARE if "-pg" in flags else (*_BARE, "-fomit-frame-pointer")
     if compiler == "zig" or (compiler is None and (zig or not board.gcc or not _found(_ARM_GCC))):
         if not zig:
             other = f"{_ARM_GCC} or " * bool(board.gcc and compiler is None)
@@ -107,8 +125,14 @@ def cross_toolchain(board: Board, compiler: str | None) -> Toolchain:
         # `zig cc` first builds its runtime library, which takes a while and is seldom needed.
         headers = str(Path(zig).with_name("lib") / "include")
         clang = zig, "clang", *board.clang, "-nostdinc", "-isystem", headers
-        linkers = Linker((zig, "ld.lld"), is_direct=True), Linker((zig, "cc", *board.zig, "-O2"))
-        return Toolchain("zig", (*clang, *_BARE, *TUNING["Clang"]), linkers)
+        # The library must pass floats as the model's code does.
+        is_soft = last_value(flags, "-mfloat-abi=") in ("soft", "softfp")
+        system = [word.replace("eabihf", "eabi") if is_soft else word for word in board.zig]
+        linkers = (
+            Linker((zig, "ld.lld"), is_direct=True, takes_flags=False),
+            Linker((zig, "cc", *system, "-O2"), takes_flags=False),
+        )
+        return Toolchain("zig", (*clang, *bare, *TUNING["Clang"]), linkers)
     if not board.gcc:
         raise OptionError(f"{compiler} cannot build for this target", remedy="use zig")
     name = _ARM_GCC if compiler in (None, "gcc") else str(compiler)
@@ -118,9 +142,10 @@ def cross_toolchain(board: Board, compiler: str | None) -> Toolchain:
         )
     if not _ran([gcc, "-dumpmachine"], Path(gcc).parent).stdout.startswith("arm-"):
         raise OptionError(f"{name} does not build for Arm", remedy=f"use zig or an {_ARM_GCC}")
-    linker = gcc, *board.gcc, "-nostdlib"
+    core = not_overridden(board.gcc, flags)
+    linker = gcc, *core, "-nostdlib"
     linkers = Linker(linker, ("-lgcc",)), Linker(linker, ("-lm", "-lc", "-lgcc"))
-    return Toolchain(Path(name).name, (gcc, *board.gcc, *_BARE, *TUNING["GNU"]), linkers)
+    return Toolchain(Path(name).name, (gcc, *core, *bare, *TUNING["GNU"]), linkers)
 
 
 def linux_toolchain(target: Target, compiler: str | None) -> Toolchain:
@@ -158,7 +183,9 @@ def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
         # By default it would use all that this CPU has.
         command: tuple[str, ...] = zig, "cc", "-mcpu=baseline"
     else:
-        program, *options = [name] if _found(name) else _words(name)
+        program, *options = (
+            [name] if _found(name) else (split_command(name, "the compiler's command") or [name])
+        )
         if not (path := _found(program)):
             raise UnsupportedError(
                 f"there is no compiler {name!r}", remedy="choose another, or zig"

@@ -58,6 +58,7 @@ def verify(
     with scratch_folder() as folder:
         program = Program(rig, jobs, folder)
         program.build()
+        program.check_reserved_register()
         progress(0.4)
         replies = program.run()
         sizes = [program.flash_bytes(job.code.plan) if flash else None for job in jobs]

@@ -1,4 +1,6 @@
 /* The machine under the driver, when that is an operating system. It counts no instructions. */
+#define _XOPEN_SOURCE 700
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -26,7 +28,35 @@ void machine_clock(harness_time *now) { now->fine = now->coarse = 0; }
 
 void machine_spin(uint32_t turns) { (void)turns; }
 
+/* A sanitizer has its own handlers, which say more. */
+#if defined(SA_SIGINFO) && !defined(HARNESS_SANITIZED)
+
+/* The handler is reset as it starts, so the signal that it raises ends the program. */
+static void on_fault(int number, siginfo_t *fault, void *context) {
+  (void)context;
+  fprintf(stderr, "harness: signal at %llx\n", (unsigned long long)(uintptr_t)fault->si_addr);
+  raise(number);
+}
+
+static void catch_faults(void) {
+  static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP};
+  /* The fault may be that the program's own stack has run out. */
+  static char memory[256 << 10];
+  const stack_t stack = {.ss_sp = memory, .ss_size = sizeof memory};
+  struct sigaction action = {.sa_flags = (int)(SA_SIGINFO | SA_ONSTACK | SA_RESETHAND)};
+  action.sa_sigaction = on_fault;
+  sigaltstack(&stack, NULL);
+  for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) sigaction(faults[i], &action, NULL);
+}
+
+#else
+
+static void catch_faults(void) {}
+
+#endif
+
 int main(void) {
+  catch_faults();
   request = fopen("request", "rb");
   reply = fopen("reply", "wb");
   if (!request || !reply) return 1;

@@ -2,6 +2,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* For functions that must stay as written, even if a wrapper adds flags to every build. */
+#if __has_attribute(no_stack_protector)
+#define UNINSTRUMENTED __attribute__((no_instrument_function, no_stack_protector))
+#else
+#define UNINSTRUMENTED __attribute__((no_instrument_function))
+#endif
+
 typedef struct {
   uint32_t offset, size;
 } harness_slot;
