@@ -1,7 +1,7 @@
 """Float 3×3 convolutions by Winograd's method, where a cost model says that it pays.
 
-A NaN or an infinity would spread over a whole tile, so a run that meets one does the layer again
-in the plain way.
+Tiles whose rounding errors would exceed the tolerance are found on each run and recomputed by
+direct convolution: see `winograd_accuracy`.
 """
 
 from collections.abc import Callable
@@ -11,14 +11,15 @@ from roundel.ir import DType
 from roundel.ir.dims import is_static
 from roundel.kernels.arithmetic.formulas import add
 from roundel.kernels.banded import Banded, Link
-from roundel.kernels.control import Action
+from roundel.kernels.control import Action, Branch, Holds
+from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.products.contract_plan import contract
-from roundel.kernels.products.guard import Guard
 from roundel.kernels.products.linear import Linear
+from roundel.kernels.products.winograd_accuracy import DirectTiles, TileCheck, suits_winograd
 from roundel.kernels.products.winograd_transforms import (
     TILE_SIDES,
     FromPoints,
@@ -27,6 +28,7 @@ from roundel.kernels.products.winograd_transforms import (
 )
 from roundel.kernels.view import Border, View, static
 from roundel.lang.targets import Target
+from roundel.ops.checks import known
 from roundel.ops.convolution import Convolution
 from roundel.ops.shapes import Slide
 
@@ -65,7 +67,9 @@ def tile_side(op: Convolution, target: Target) -> int | None:
         return products(tiles, points) + transforms + _FIXED_COST
 
     best = min(TILE_SIDES, key=cost)
-    return best if cost(best) < MOST_COST * products(height * width, 9) else None
+    if cost(best) >= MOST_COST * products(height * width, 9):
+        return None
+    return best if suits_winograd(op.plain_weights(known(op.weights))) else None
 
 
 def whole_tiles(padding: Border, outputs: tuple[int, ...], side: int) -> Border:
@@ -87,11 +91,13 @@ def winograd(
     inputs, products = (
         View.scratch(DType.FLOAT32, (image.shape[0], *tiles, points * n)) for n in (depth, channels)
     )
-    slide, guard = Slide(side + 2, side), Guard.new()
+    slide = Slide(side + 2, side)
     tiled = Window(image, tiles, slide, slide, whole_tiles(window.padding, outputs, side))
     sums = add(RESULT, linear.bias) if linear.bias else RESULT
     first = ToPoints(tiled.banded(target, 4 * target.cache_bytes, 1, None), Epilogue(inputs))
-    last = FromPoints(products, side, finish(linear.finished(sums)), guard)
+    epilogue = finish(linear.finished(sums))
+    check = TileCheck.of(target, linear, epilogue, side)
+    last = FromPoints(products, side, epilogue, check)
     # Each point is a group of a pointwise convolution over the tiles.
     by_point = Linear(View.constant(filters.reshape(-1, 1, 1, depth)))
 
@@ -110,4 +116,6 @@ def winograd(
             target, Window(rows, (count, 1)), by_point, lambda s: Epilogue(results, s)
         )
         stages = [first, *middles, last]
-    return guard.around(stages, target, window, linear, finish)
+    repair = DirectTiles.of(target, window, linear.weights, epilogue, check.flags, side)
+    flagged = check.any_flagged
+    return [Copy.filling(flagged, False), *stages, Branch(Holds(flagged), [repair], [])]

@@ -16,9 +16,9 @@ from roundel.ir import Array, Dim
 from roundel.kernels.epilogue import Epilogue, Piece, Writer
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.products.guard import Guard
+from roundel.kernels.products.winograd_accuracy import TileCheck
 from roundel.kernels.view import View, static
-from roundel.lang import Index, Pointer, Value
+from roundel.lang import F32, Index, Pointer, Value, Variable, select
 from roundel.lang.targets.product import Block
 
 #: By the side of an output tile. Zero and infinity are points too.
@@ -103,24 +103,41 @@ class FromPoints(Kernel):
     products: View
     side: int
     epilogue: Epilogue
-    guard: Guard
+    check: TileCheck
 
     @property
     def rows(self) -> Dim:
         return self.products.shape[0] * self.products.shape[1]
 
     def emit(self, frame: Frame) -> None:
-        *_, width, channels = map(static, self.epilogue.output.shape[1:])
-        lanes = frame.target.lanes
-        with self.guard.watching(frame) as watch, frame.loop(frame.start, frame.stop) as number:
+        height, width, channels = map(static, self.epilogue.output.shape[1:])
+        side, lanes = self.side, frame.target.lanes
+        with frame.loop(frame.start, frame.stop) as number:
             batch, row = frame.unravel(number, self.products.shape[:2])
-            for column, columns in frame.sweep(0, width, self.side):
+            for column, columns in frame.sweep(0, width, side):
+                zeros = frame.constant(F32.of(lanes), 0)
+                totals = [frame.variable(zeros) for _ in range(side * columns + 1)]
                 for channel, length in frame.sweep(0, channels, lanes):
-                    block = Block(0, length, lanes)
-                    watch(self._tile(frame, [batch, row, column, channel], columns, block))
+                    place, block = [batch, row, column, channel], Block(0, length, lanes)
+                    self._tile(frame, place, columns, block, totals)
+                magnitudes = [total.value for total in totals]
+                # Rows below the image have no say: they repeat the first.
+                for y in range(height % side or side, side):
+                    is_inside = frame.index(row * side + y) < height
+                    for x in range(columns):
+                        own = magnitudes[y * columns + x]
+                        magnitudes[y * columns + x] = select(is_inside, own, magnitudes[x])
+                self.check.judge(frame, [batch, row, column // side], magnitudes)
 
-    def _tile(self, frame: Frame, place: Sequence[Index], columns: int, block: Block) -> Value:
-        """Returns the sum of the corners, in which every product has a part."""
+    def _tile(
+        self,
+        frame: Frame,
+        place: Sequence[Index],
+        columns: int,
+        block: Block,
+        magnitudes: Sequence[Variable],
+    ) -> None:
+        """Writes a block of channels, and adds them to the magnitudes that the check compares."""
         batch, row, column, channel = place
         height, _, channels = map(static, self.epilogue.output.shape[1:])
         first = frame.pointer(self.products, [batch, row, column // self.side, channel])
@@ -129,9 +146,12 @@ class FromPoints(Kernel):
             return (first + (y * (self.side + 2) + x) * channels).load(block.length, block.lanes)
 
         rows = [_from_points(each) for each in _down_columns(_from_points, load, self.side + 2)]
+        pixels = [total for sums in rows for total in sums[:columns]]
+        weight, terms = self.check.terms(frame, channel, block, pixels, load(1, 1))
+        for magnitude, term in zip(magnitudes, terms, strict=True):
+            magnitude.value = term.muladd(weight, magnitude.value)
         top, whole = frame.index(row * self.side), height % self.side or self.side
         for y, sums in enumerate(rows):
             with frame.when(top + y < height) if y >= whole else nullcontext():
                 pieces = [Piece((x,), block, total) for x, total in enumerate(sums[:columns])]
                 Writer(frame, self.epilogue, [batch, top + y, column, channel]).write(pieces)
-        return (rows[0][0] + rows[0][-1]) + (rows[-1][0] + rows[-1][-1])
