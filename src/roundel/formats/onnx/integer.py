@@ -13,7 +13,9 @@ from roundel.errors import RoundelError
 from roundel.formats.onnx.arrays import new_shape
 from roundel.formats.onnx.values import Value
 from roundel.ir import Array, DType, Node, Quantization, Tensor
+from roundel.ir.dims import divide_exactly
 from roundel.ops.fixed_point import INT32_MAX
+from roundel.ops.resize import WEIGHT_BITS
 
 _BYTES = (DType.INT8, DType.UINT8)
 #: Operators that give the same whether their first input is quantized before or after.
@@ -27,10 +29,26 @@ _RESCALING = {
     **dict.fromkeys(("ADD", "SUB", "MUL", "BATCH_MATMUL", "PRELU"), 2),
     **dict.fromkeys(("MEAN", "SUM", "LEAKY_RELU", "HARD_SWISH", "GELU"), 1),
 }
+#: What the importer puts between a pad and the pool that it belongs to.
+_REORDERING = {"RESHAPE", "EXPAND_DIMS", "TRANSPOSE"}
+#: Commuting operators that bring in a number of their own, which the input's scale may not hold.
+_WITH_CONSTANT = {"PADV2", "RELU6"}
 #: In LiteRT these keep their input's scale.
 _AVERAGING = {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
 #: The scale and int8 zero point that LiteRT prescribes for an output.
 _PRESCRIBED = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
+#: The same for an int16 output.
+_PRESCRIBED_INT16 = {"SOFTMAX": (2**-16, -(2**15)), "LOGISTIC": (2**-15, 0), "TANH": (2**-15, 0)}
+#: Rounding on a scale that is coarser than the output's by up to this loses less than a step.
+_MAX_BYTE_REFINEMENT = 1.8
+#: A byte less its zero point fits int16 on a scale that is this many times finer.
+_INT16_GAIN = 128
+#: LiteRT's int16 curves are good to a few of their steps, so serve scales up to this much finer.
+_MAX_CURVE_REFINEMENT = 16
+#: XNNPACK, which LiteRT uses by default, adds wrongly if the output's scale is this much finer.
+_MAX_SUM_REFINEMENT = 256
+#: LiteRT sums a pool's int16 window in 32 bits, which hold this many values.
+_MAX_INT16_WINDOW = 2**16
 #: The positions of the data and the weights, and the weights' channel axis. The bias comes last.
 _WEIGHTED = {
     "CONV_2D": (0, 1, 0),
@@ -102,13 +120,19 @@ def _unshifted(x: Value) -> Value:
 
 
 def _again(
-    node: Node, inputs: Sequence[Value | Tensor | None], like: Value, scales: Quantization | None
+    node: Node,
+    inputs: Sequence[Value | Tensor | None],
+    like: Value,
+    scales: Quantization | None,
+    dtype: DType | None = None,
 ) -> Value:
-    """The node on other inputs. Its output has the type of `like`."""
+    """The node on other inputs. Its output has the type of `like`, unless one is given."""
     tensors = [given.tensor if isinstance(given, Value) else given for given in inputs]
     options = node.options.fields if node.options else {}
     shapes = [node.outputs[0].shape]
-    (output,) = like.builder.add(node.op, tensors, [(like.dtype, scales)], shapes, **options)
+    (output,) = like.builder.add(
+        node.op, tensors, [(dtype or like.dtype, scales)], shapes, **options
+    )
     return Value(like.builder, output)
 
 
@@ -126,8 +150,25 @@ def _commuted(node: Node, x: Value) -> Value | None:
     return _again(node, [x, *others], x, scales)
 
 
-def _stored(x: Value, depth: int = 0) -> Value | None:
-    """The bytes that a float tensor was dequantized from, moved as it has been since."""
+def _keeps_constant(node: Node, x: Value, *, before_maximum: bool) -> bool:
+    """Whether the operator's own number, if it has one, loses nothing on the scale of x."""
+    if node.op not in _WITH_CONSTANT:
+        return True
+    constant = np.float32(6) if node.op == "RELU6" else node.operands[2].value
+    if constant is None:
+        return False
+    steps = constant.item() / x.tensor.scale + x.tensor.zero_point
+    least, greatest = x.dtype.limits
+    # A bound above every value, or padding that loses to every value, has no effect.
+    is_idle = steps >= greatest if node.op == "RELU6" else before_maximum and steps == -np.inf
+    return is_idle or (least <= steps <= greatest and abs(steps - round(steps)) < 1e-4)
+
+
+def _stored(x: Value, depth: int = 0, *, before_maximum: bool = False) -> Value | None:
+    """The bytes that a float tensor was dequantized from, moved as it has been since.
+
+    They stand for exactly the numbers in x, but for the padding of a max pool.
+    """
     node = x.maker
     if node is None or depth > _MAX_CHAIN:
         return None
@@ -135,7 +176,11 @@ def _stored(x: Value, depth: int = 0) -> Value | None:
     if node.op == "DEQUANTIZE":
         is_usable = source.dtype in _BYTES and source.tensor.scales.size == 1
         return _unshifted(source) if is_usable else None
-    if node.op in _COMMUTING and (stored := _stored(source, depth + 1)):
+    if node.op not in _COMMUTING:
+        return None
+    is_maximum = node.op == "MAX_POOL_2D" or (before_maximum and node.op in _REORDERING)
+    stored = _stored(source, depth + 1, before_maximum=is_maximum)
+    if stored and _keeps_constant(node, stored, before_maximum=before_maximum):
         return _commuted(node, stored)
     return None
 
@@ -195,15 +240,71 @@ def _on_stored_inputs(node: Node, x: Value, dtype: DType, scales: Quantization) 
     # LiteRT has the rest in int8 only.
     keeps_type = node.op in ("ADD", "SUB", "MUL", "MEAN", "CONCATENATION", *_AVERAGING)
     own = next((v.dtype for v in data if v.array is None and keeps_type), DType.INT8)
-    wanted: Quantization | None = _shifted(scales, dtype, own)
+    wanted = _shifted(scales, dtype, own)
     data = [_converted(v, own, wanted if node.op == "CONCATENATION" else None) for v in data]
+    refinement = max(v.tensor.scale for v in data) / float(scales.scales[0])
+    if node.op in ("ADD", "SUB") and refinement >= _MAX_SUM_REFINEMENT:
+        return None
     if node.op in _AVERAGING:
-        wanted = data[0].tensor.quantization
-    elif node.op in _PRESCRIBED:
-        wanted = Quantization.of(*_PRESCRIBED[node.op])
-        if scales.scales[0] < wanted.scales[0] / 2:
-            return None
+        return _averaged(node, data[0], _shifted(scales, dtype, DType.INT8))
+    if node.op in _PRESCRIBED:
+        return _on_prescribed_scale(node, data[0], wanted)
     return _again(node, [*data, *node.inputs[count:]], data[0], wanted)
+
+
+def _widened(x: Value) -> Value:
+    """The same numbers in int16, with seven bits of fraction for what is computed from them."""
+    finer = Quantization.of(x.tensor.scale / _INT16_GAIN)
+    return _emit(_converted(x, DType.INT8), "QUANTIZE", DType.INT16, finer)
+
+
+def _has_exact_positions(resize: Node) -> bool:
+    """Whether ten bits of fraction, which LiteRT has for int8 and int16, hold every position.
+
+    Otherwise their error grows along the image, to many steps at an edge in the picture.
+    """
+    assert resize.options is not None
+    options = resize.options.fields
+    unit = 2**WEIGHT_BITS // (2 if options.get("half_pixel_centers") else 1)
+    ends = 1 if options.get("align_corners") else 0
+    lengths = zip(resize.operands[0].shape[1:3], resize.outputs[0].shape[1:3], strict=True)
+    return all(
+        (ends and new == 1) or divide_exactly((old + -ends) * unit, new + -ends) is not None
+        for old, new in lengths
+    )
+
+
+def _averaged(node: Node, x: Value, scales: Quantization) -> Value | None:
+    """A pool or resize within a step of `scales`, which are for int8."""
+    refinement = x.tensor.scale / float(scales.scales[0])
+    in_bytes = refinement <= _MAX_BYTE_REFINEMENT
+    if node.op == "RESIZE_BILINEAR":
+        is_usable = (in_bytes and x.dtype is DType.UINT8) or _has_exact_positions(node)
+    else:
+        assert node.options is not None
+        window = node.options.fields["filter_height"] * node.options.fields["filter_width"]
+        is_usable = in_bytes or window <= _MAX_INT16_WINDOW
+    if not is_usable or refinement > _INT16_GAIN:
+        return None
+    x = x if in_bytes else _widened(x)
+    result = _again(node, [x, *node.inputs[1:]], x, x.tensor.quantization)
+    return result if in_bytes else _emit(result, "QUANTIZE", DType.INT8, scales)
+
+
+def _on_prescribed_scale(node: Node, x: Value, scales: Quantization) -> Value | None:
+    """A softmax, logistic or tanh of int8, by way of int16 if `scales` are finer than LiteRT's."""
+    prescribed = Quantization.of(*_PRESCRIBED[node.op])
+    refinement = prescribed.scales[0] / scales.scales[0]
+    # The prescribed scales stop a step short of 1, which finer ones that reach there would show.
+    greatest = (DType.INT8.limits[1] - scales.zero_points[0]) * scales.scales[0]
+    reaches_one = greatest > 1 - prescribed.scales[0]
+    if refinement <= (1 if reaches_one else _MAX_BYTE_REFINEMENT):
+        return _again(node, [x], x, prescribed)
+    if refinement > _MAX_CURVE_REFINEMENT:
+        return None
+    source = x if node.op == "SOFTMAX" else _widened(x)
+    fine = Quantization.of(*_PRESCRIBED_INT16[node.op])
+    return _emit(_again(node, [source], source, fine, DType.INT16), "QUANTIZE", DType.INT8, scales)
 
 
 def _computed(x: Value, dtype: DType, scales: Quantization, depth: int = 0) -> Value | None:
@@ -213,6 +314,9 @@ def _computed(x: Value, dtype: DType, scales: Quantization, depth: int = 0) -> V
         return stored
     if node.op in _COMMUTING:
         inner = _computed(Value(x.builder, node.operands[0]), dtype, scales, depth + 1)
+        if inner and node.op in _WITH_CONSTANT:
+            # The constant is rounded and clipped only once, on the scale of the result.
+            inner = _converted(inner, inner.dtype, _shifted(scales, dtype, inner.dtype))
         return inner and _commuted(node, inner)
     if node.op in _WEIGHTED:
         return _weighted(node, x, dtype, scales)
