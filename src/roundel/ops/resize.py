@@ -11,6 +11,7 @@ from roundel.ops.checks import INDEX_TYPES, REAL_TYPES, expect, expect_rank, kno
 from roundel.ops.conversion import needs_rescaling, rescale
 from roundel.ops.declaration import InferredShape, Operator, operator
 from roundel.ops.fixed_point import round_half_away, rounding_shift
+from roundel.ops.nearest import nearest
 from roundel.ops.terms import Gradients, Term
 
 #: Beyond this, float32 cannot tell neighbouring positions apart.
@@ -109,9 +110,18 @@ class ResizeBilinear(Resize):
             "options `align_corners` and `half_pixel_centers` cannot both be set",
         )
 
+    @property
+    def rescales(self) -> bool:
+        """TFLite does not define this. The blend is then rounded once, on the output's scale."""
+        return needs_rescaling(self.x, self.output)
+
+    @property
+    def in_fixed_point(self) -> bool:
+        """Otherwise the weights are float32, even for uint8."""
+        return self.x.dtype in (DType.INT8, DType.INT16) and not self.rescales
+
     def taps(self, axis: int) -> Taps:
-        """The weights are fixed-point for int8 and int16, and float32 otherwise, even for uint8."""
-        if self.x.dtype in (DType.FLOAT32, DType.UINT8):
+        if not self.in_fixed_point:
             positions = self.centres(axis) - np.float32(self.half_pixel_centers / 2)
             inputs = self.inside(axis, np.stack([np.floor(positions), np.ceil(positions)]))
             fractions = positions - inputs[0].astype(np.float32)
@@ -128,15 +138,18 @@ class ResizeBilinear(Resize):
         if not x.size:
             return np.empty(self.output.static_shape, x.dtype)
         (rows, row_weights), (columns, column_weights) = self.taps(1), self.taps(2)
-        wide = {DType.FLOAT32: np.float64, DType.UINT8: np.float32}.get(self.x.dtype, np.int64)
+        real = np.float64 if self.x.dtype is DType.FLOAT32 else np.float32
+        wide = np.int64 if self.in_fixed_point else real
         lines = x[:, rows].astype(wide).swapaxes(0, 1) * row_weights[:, None, :, None, None]
-        # In uint8 the order of these four terms decides some roundings.
+        # In float32 the order of these four terms decides some roundings.
         blend = np.zeros((), wide)
         for inputs, weights in zip(columns, column_weights, strict=True):
             for line in lines:
                 blend = blend + line[:, :, inputs] * weights[:, None]
+        if self.rescales:
+            return nearest(blend - np.float32(self.x.zero_point), self.output, unit=self.x.scale)
         if self.x.dtype is DType.UINT8:
             blend = np.clip(blend + np.float32(0.5), 0, 255)
         elif self.x.dtype is not DType.FLOAT32:
             blend = rounding_shift(blend, 2 * WEIGHT_BITS)
-        return rescale(blend.astype(x.dtype), self.x, self.output)
+        return blend.astype(x.dtype)

@@ -80,6 +80,8 @@ class Bilinear(_Resize):
     #: [lines, width * channels + a vector]. One line holds the sum of the two rows. Two keep
     #: them apart, for when the four terms must be rounded and added in a fixed order.
     lines: View
+    #: False to leave a blend of integers in float32, for an epilogue that rescales it.
+    rounds: bool
 
     def emit(self, frame: Frame) -> None:
         depth = frame.size(self.image.shape[3])
@@ -123,7 +125,8 @@ class Bilinear(_Resize):
             return ((total + (1 << bits - 1) + (total >> wide.bits - 1)) >> bits).to(I32)
         if len(loaded) > 2:
             first, *others = (value * weight for value, weight in loaded)
-            return (sum(others, first) + 0.5).to(I32)
+            blend = sum(others, first)
+            return (blend + 0.5).to(I32) if self.rounds else blend
         (left, left_weight), (right, right_weight) = loaded
         if self.image.element.is_float:
             return left.muladd(left_weight, right * right_weight)
