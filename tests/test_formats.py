@@ -233,7 +233,6 @@ def _node(stored, number):
         (lambda m: _tensor(m, 3), "shape", [1, 9, 8, 16], r"claims the shape .*9, 8, 16.* give"),
         (lambda m: _tensor(m, 0), "quantization", None, "'input0' .* has no scale"),
         (lambda m: _tensor(m, 0).quantization, "scale", [np.nan], "negative or not finite"),
-        (lambda m: _tensor(m, 3).quantization, "scale", [1e-30], "ask for a factor of"),
         (lambda m: _tensor(m, 0).quantization, "zeroPoint", [300], "zero point 300, outside"),
         (lambda m: _tensor(m, 1).quantization, "scale", [1, 2], "has 2 scales"),
     ],

@@ -69,10 +69,17 @@ class Rope(Operator):
             self.multipliers()
 
     def multipliers(self) -> list[Multiplier]:
-        """Products with a sine and a cosine become sixteenths of a step; their sum, whole ones."""
+        """Products with a sine and a cosine become sixteenths of a step; their sum, whole ones.
+
+        If those could overflow 32 bits, coarser parts are summed, so that the result saturates.
+        """
         tables = self.sines, self.cosines
         factors = [16 * self.x.scale * table.scale / self.output.scale for table in tables]
-        return [*map(Multiplier.of, factors), Multiplier.shift(4)]
+        largest_product = min(2 ** (16 * self.x.dtype.numpy.itemsize), 2**31)
+        excess = sum(factors) * largest_product / 2**30
+        if excess <= 1:
+            return [*map(Multiplier.of, factors), Multiplier.shift(4)]
+        return [*(Multiplier.of(f / excess) for f in factors), Multiplier.of(excess / 16)]
 
     def infer(self) -> InferredShape:
         return self.x.shape

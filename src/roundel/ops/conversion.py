@@ -19,7 +19,7 @@ from roundel.ops.checks import (
 )
 from roundel.ops.declaration import decided, operator
 from roundel.ops.elementwise import Unary, alike, has_scale, zero_points_of
-from roundel.ops.fixed_point import INT32_MAX, Multiplier, round_half_away, wrap32
+from roundel.ops.fixed_point import Multiplier, round_half_away, wrap32
 from roundel.ops.terms import Gradients, Term
 
 _STORED_TYPES = (*QUANTIZED_TYPES, DType.INT32)
@@ -34,8 +34,6 @@ class Requantization(NamedTuple):
     """From one tensor's steps to another's. Each part is one number, or one for each channel."""
 
     source_zero_point: Array
-    #: How far from zero a value can be before it surely saturates, and could overflow.
-    reach: Array
     multiplier: Multiplier
     zero_point: Array
     dtype: DType
@@ -43,18 +41,28 @@ class Requantization(NamedTuple):
     @classmethod
     def between(cls, source: Tensor, destination: Tensor) -> "Requantization":
         ratio = source.scales.astype(np.float64) / destination.scales
-        # Like the sums that it is made for, int32 wraps.
-        saturates = destination.dtype is not DType.INT32
-        multiplier = Multiplier.of(np.minimum(ratio, 2.0**17) if saturates else ratio)
-        grows = saturates & (multiplier.exponent >= 0)
-        reach = np.where(grows, 2**30 >> np.maximum(multiplier.exponent, 0), INT32_MAX)
         zero_points = zero_points_of(source), zero_points_of(destination)
-        return cls(zero_points[0], reach, multiplier, zero_points[1], destination.dtype)
+        return cls(zero_points[0], Multiplier.of(ratio), zero_points[1], destination.dtype)
+
+    @property
+    def may_overflow_int32(self) -> bool:
+        """If so, the product is taken in 64 bits, rounded once by `wide_shift`, and saturated."""
+        return self.dtype is DType.INT32 and bool(self.multiplier.left_shift.any())
+
+    @property
+    def wide_shift(self) -> Array:
+        return np.asarray(np.maximum(31 - self.multiplier.exponent, 0))
 
     def apply(self, x: Array) -> Array:
         steps = wrap32(x.astype(np.int64) - self.source_zero_point)
-        scaled = self.multiplier.apply(np.clip(steps, ~self.reach, self.reach))
-        stored = np.clip(wrap32(scaled + self.zero_point), *self.dtype.limits)
+        if self.may_overflow_int32:
+            scaled = (
+                steps * self.multiplier.mantissa + (1 << self.wide_shift >> 1)
+            ) >> self.wide_shift
+            stored = scaled + self.zero_point
+        else:
+            stored = wrap32(self.multiplier.apply(steps) + self.zero_point)
+        stored = np.clip(stored, *self.dtype.limits)
         return np.asarray(stored, self.dtype.numpy).reshape(x.shape)
 
 

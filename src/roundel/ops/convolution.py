@@ -132,6 +132,7 @@ class DepthwiseConv2D(Convolution):
     depth_multiplier: int = 1
 
     channel_axis = 3
+    has_narrow_16x8_kernel = False
 
     @property
     def quantizes_asymmetrically(self) -> bool:

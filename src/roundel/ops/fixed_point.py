@@ -8,10 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from roundel.errors import ModelError
 from roundel.ir import Array
 
 INT32_MAX = 2**31 - 1
+#: Shifted left this far, any integer but zero already saturates every 8- or 16-bit output.
+_MAX_LEFT_SHIFT = 30
+#: A left shift saturates here, which leaves room to add a zero point without overflow.
+_MAX_SHIFTED = 2**31 - 2**17
+#: Stands in for larger factors, including those that overflowed to infinity.
+_MAX_FACTOR = 2.0**100
 
 
 class Multiplier(NamedTuple):
@@ -22,10 +27,8 @@ class Multiplier(NamedTuple):
 
     @classmethod
     def of(cls, real: npt.ArrayLike) -> "Multiplier":
-        factors = np.array(real, np.float64, ndmin=1)
-        if not (np.abs(factors) < 2.0**30).all():
-            largest = np.abs(factors).max()
-            raise ModelError(f"its scales ask for a factor of {largest:g}; the limit is 2^30")
+        """Factors below 2**-32 become zero. There is no upper limit, since `apply` saturates."""
+        factors = np.nan_to_num(np.array(real, np.float64, ndmin=1)).clip(-_MAX_FACTOR, _MAX_FACTOR)
         fraction, exponent = np.frexp(factors)
         mantissa = round_half_away(fraction * 2.0**31).astype(np.int64)
         carried = mantissa == 2**31
@@ -38,11 +41,29 @@ class Multiplier(NamedTuple):
         """2**-bits, rounded only once: this mantissa leaves a number within 2**30 as it is."""
         return cls(np.array([INT32_MAX]), np.array([-bits]))
 
+    @property
+    def left_shift(self) -> Array:
+        return np.asarray(self.exponent.clip(0, _MAX_LEFT_SHIFT))
+
+    @property
+    def right_shift(self) -> Array:
+        return np.asarray(np.maximum(-self.exponent, 0))
+
+    @property
+    def input_limits(self) -> tuple[Array, Array]:
+        """What inputs are clamped to, so that the left shift saturates and does not overflow."""
+        grows, most = self.exponent > 0, _MAX_SHIFTED >> self.left_shift
+        return np.where(grows, -most, -INT32_MAX - 1), np.where(grows, most, INT32_MAX)
+
+    def saturates(self, largest: int) -> bool:
+        """Whether inputs of up to this magnitude can pass `input_limits`."""
+        return bool(self.input_limits[1].min() < min(largest, INT32_MAX))
+
     def apply(self, x: Array) -> Array:
         """x times the factors (along the last axis), rounded twice."""
-        shifted = wrap32(x << np.maximum(self.exponent, 0))
+        shifted = np.clip(wrap32(x), *self.input_limits) << self.left_shift
         scaled = doubling_high_multiply(shifted, self.mantissa)
-        return rounding_shift(scaled, np.maximum(-self.exponent, 0)).reshape(np.shape(x))
+        return rounding_shift(scaled, self.right_shift).reshape(np.shape(x))
 
 
 def round_half_away(x: npt.ArrayLike) -> Array:

@@ -33,7 +33,6 @@ from roundel.ops.terms import Gradients, Term
 from roundel.ops.weighted import (
     Arithmetic,
     Weighted,
-    expect_scalable,
     scale_wide,
 )
 
@@ -170,7 +169,6 @@ class MatrixProduct(Operator):
                 expect_zero_point_in_range(operand)
         elif self.arithmetic is not Arithmetic.FLOAT:
             expect_quantized(self.lhs, self.rhs, self.output)
-            expect_scalable(self.arithmetic, self.multiplier())
 
     @property
     def lhs_matrix(self) -> Shape:

@@ -20,9 +20,10 @@ from roundel.ops.checks import (
 )
 from roundel.ops.conversion import needs_rescaling, rescale
 from roundel.ops.declaration import InferredShape, Operator, custom_operator, operator
-from roundel.ops.fixed_point import INT32_MAX, Multiplier, rounding_shift, wrap32
+from roundel.ops.fixed_point import INT32_MAX, Multiplier, rounding_shift
 from roundel.ops.nearest import FLOAT_MAX
 from roundel.ops.terms import Gradients, Term
+from roundel.ops.weighted import WideFactors
 
 
 class Reduction(Operator):
@@ -166,22 +167,21 @@ class Mean(Sum):
 class ReduceProd(Reduction):
     """The product along the axes. Integers wrap; quantized ones are rescaled at each factor."""
 
-    #: Beyond this, a step would have no bits left to round.
-    MAX_FACTOR: ClassVar[int] = 2**13
-
     def check(self) -> None:
         if self.x.dtype in QUANTIZED_TYPES:
             expect_quantized(self.x, self.output)
-            factor = self.x.scale / min(self.output.scale, 1)
-            expect(
-                factor <= self.MAX_FACTOR,
-                f"its scales ask for a factor of {factor:g}; the limit is {self.MAX_FACTOR}",
-            )
 
-    def step(self, count: int) -> tuple[int, int]:
-        """A mantissa of 15 bits and a right shift that, used `count` times, give the output."""
-        mantissa, exponent = Multiplier.of(self.x.scale / self.output.scale ** (1 / count))
-        return min((int(mantissa[0]) + 2**15) >> 16, 2**15 - 1), 15 - int(exponent[0])
+    def step(self, count: int) -> tuple[int, int, int]:
+        """A mantissa and a right shift that, used `count` times, give the output.
+
+        The third number is the largest product that the mantissa can multiply in 64 bits.
+        """
+        factors = WideFactors.of(Multiplier.of(self.x.scale / self.output.scale ** (1 / count)))
+        return (
+            int(factors.mantissa[0]),
+            int(factors.shift[0]),
+            2**62 // max(int(factors.mantissa[0]), 1),
+        )
 
     @property
     def stored_one(self) -> int:
@@ -197,10 +197,12 @@ class ReduceProd(Reduction):
             return np.full(shape, self.stored_one, x.dtype)
         gone = self.reduced_axes
         factors = np.moveaxis(centred(x, self.x), gone, range(len(gone))).reshape(count, -1)
-        mantissa, shift = self.step(count)
+        mantissa, shift, limit = self.step(count)
         running = factors[0]
         for factor in (*factors[1:], 1):
-            running = wrap32((running * factor * mantissa + (1 << shift - 1)) >> shift)
+            product = np.clip(running * factor, -limit, limit)
+            scaled = (product * mantissa + (1 << shift - 1)) >> shift
+            running = np.clip(scaled, -INT32_MAX, INT32_MAX)
         stored = activate(running + self.output.zero_point, Activation.NONE, self.output)
         return stored.reshape(shape)
 
@@ -248,14 +250,11 @@ class Cumsum(AlongAxis):
         super().check()
         if self.x.dtype in QUANTIZED_TYPES:
             expect_quantized(self.x, self.output)
-            expect(
-                self.multiplier().exponent[0] <= 0,
-                f"its scales ask for a factor of {self.x.scale / self.output.scale:g}; "
-                f"the limit is 2^{self.HEADROOM}",
-            )
 
     def multiplier(self) -> Multiplier:
-        return Multiplier.of(min(self.x.scale / self.output.scale / 2**self.HEADROOM, 1))
+        """Capped just below 1, where any sum but zero already saturates the output."""
+        ratio = self.x.scale / self.output.scale
+        return Multiplier.of(min(ratio / 2**self.HEADROOM, INT32_MAX / 2**31))
 
     def infer(self) -> InferredShape:
         resolve_axes(known_list(self.axis), self.x)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.errors import ModelError
-from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir import Array, Dim, Tensor
 from roundel.ir.dims import example, format_shape, product, surely_differ
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.checks import (
@@ -19,7 +19,7 @@ from roundel.ops.checks import (
 from roundel.ops.declaration import InferredShape, custom_operator, decided, operator
 from roundel.ops.shapes import Padding, Slide
 from roundel.ops.terms import Gradients, Term
-from roundel.ops.weighted import WEIGHTED_TYPES, Arithmetic, Summing
+from roundel.ops.weighted import WEIGHTED_TYPES, Summing
 from roundel.ops.window_gradients import Sweep
 
 
@@ -44,11 +44,6 @@ class Spreading(Summing):
         )
         if 4 * largest > MAX_TENSOR_BYTES:
             raise ModelError(f"its partial sums are over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        x, _, bias = self.operands
-        return Arithmetic.WIDE if x.dtype is DType.INT16 and bias is None else super().arithmetic
 
     @property
     def slides(self) -> tuple[Slide, Slide]:

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from roundel.ops.checks import (
     expect_rank,
 )
 from roundel.ops.declaration import TypeSignature
-from roundel.ops.fixed_point import Multiplier, wrap32
+from roundel.ops.fixed_point import Multiplier
 from roundel.ops.hybrid import quantize_rows
 from roundel.ops.terms import Term
 
@@ -30,8 +30,10 @@ WEIGHTED_TYPES: tuple[TypeSignature, ...] = (
     (DType.UINT8, DType.UINT8, DType.INT32, (DType.UINT8, DType.INT16)),
     (DType.INT16, (DType.INT8, DType.INT16), (DType.INT32, DType.INT64), DType.INT16),
 )
-#: A 64-bit sum is scaled by a 16-bit mantissa, and must then be shifted right.
-_MOST_WIDE_EXPONENT = 14
+#: With this exponent, any sum but zero saturates an int16 output.
+_MAX_WIDE_EXPONENT = 18
+#: The largest sum whose product with a 16-bit mantissa fits in 64 bits.
+_MAX_WIDE_SUM = 2**48 - 1
 
 
 class Arithmetic(Enum):
@@ -45,16 +47,21 @@ class Arithmetic(Enum):
     WIDE = auto()
 
 
-def wide_factors(multiplier: Multiplier) -> tuple[Array, Array]:
-    """The mantissas, cut to 16 bits, and the right shifts that scale 64-bit sums."""
-    return np.minimum((multiplier.mantissa + 2**15) >> 16, 2**15 - 1), 15 - multiplier.exponent
+class WideFactors(NamedTuple):
+    """TFLite's requantization of 64-bit sums: a mantissa of 16 bits and one rounding shift."""
 
+    mantissa: Array
+    shift: Array
+    #: Sums are clamped to this magnitude, where the output is saturated and nothing overflows.
+    limit: Array
 
-def expect_scalable(arithmetic: Arithmetic, multiplier: Multiplier) -> None:
-    expect(
-        arithmetic is not Arithmetic.WIDE or multiplier.exponent.max() <= _MOST_WIDE_EXPONENT,
-        f"its scales ask for a factor of over 2^{_MOST_WIDE_EXPONENT} on 64-bit sums",
-    )
+    @classmethod
+    def of(cls, multiplier: Multiplier) -> "WideFactors":
+        exponent = np.minimum(multiplier.exponent, _MAX_WIDE_EXPONENT)
+        mantissa = np.minimum((multiplier.mantissa + 2**15) >> 16, 2**15 - 1)
+        shift = np.maximum(15 - exponent, 1)
+        limit = np.minimum(1 << (30 - exponent), _MAX_WIDE_SUM)
+        return cls(mantissa << (shift + exponent - 15), shift, limit)
 
 
 class Summing(Activated):
@@ -65,6 +72,8 @@ class Summing(Activated):
 
     weights_rank: ClassVar[int] = 4
     channel_axis: ClassVar[int] = 0
+    #: Whether TFLite has a kernel for int16 inputs that accumulates in 32 bits.
+    has_narrow_16x8_kernel: ClassVar[bool] = True
 
     learned_inputs = ("weights", "bias")
 
@@ -90,7 +99,6 @@ class Summing(Activated):
             )
         if x.dtype is not DType.FLOAT32:
             expect_quantized(x, self.output)
-            expect_scalable(self.arithmetic, self.multiplier())
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -107,8 +115,11 @@ class Summing(Activated):
                 if weights.dtype is DType.INT8 or mislabelled
                 else Arithmetic.FLOAT
             )
-        wide = weights.dtype is DType.INT16 or (bias is not None and bias.dtype is DType.INT64)
-        return Arithmetic.WIDE if wide else Arithmetic.INTEGER
+        if x.dtype is not DType.INT16:
+            return Arithmetic.INTEGER
+        # A 16x8 layer asks for 32-bit accumulators by having an int32 bias.
+        is_narrow = weights.dtype is DType.INT8 and bias is not None and bias.dtype is DType.INT32
+        return Arithmetic.INTEGER if is_narrow and self.has_narrow_16x8_kernel else Arithmetic.WIDE
 
     @property
     def channels(self) -> Dim:
@@ -198,8 +209,9 @@ class Summing(Activated):
 
 
 def scale_wide(sums: Array, multiplier: Multiplier, zero_point: int) -> Array:
-    mantissa, shift = wide_factors(multiplier)
-    return wrap32(((sums * mantissa + (1 << (shift - 1))) >> shift) + zero_point)
+    mantissa, shift, limit = WideFactors.of(multiplier)
+    products = np.clip(sums, -limit, limit) * mantissa
+    return np.asarray(((products + (1 << (shift - 1))) >> shift) + zero_point)
 
 
 class Weighted(Summing):

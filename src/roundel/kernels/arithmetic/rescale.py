@@ -16,7 +16,7 @@ from roundel.kernels.view import FLIP, View
 from roundel.lang import F32, I8, I16, I32, U8, Value, select
 from roundel.lang.targets import Target
 from roundel.lang.values import Operand
-from roundel.ops.fixed_point import Multiplier, doubling_high_multiply
+from roundel.ops.fixed_point import INT32_MAX, Multiplier, doubling_high_multiply
 
 
 def parameters(dtype: type, *rows: Array | float) -> list[View]:
@@ -32,15 +32,22 @@ def bounded(x: Expression, bounds: tuple[float, float]) -> Expression:
 
 
 @Formula
+def _as_int32(_: Target, x: Value) -> Value:
+    return x.to(I32)
+
+
+@Formula
 def _fixed_point(target: Target, x: Value, mantissa: Value, right: Value, left: Operand) -> Value:
     return target.rounding_shift(target.high_multiply(x.to(I32) << left, mantissa), right)
 
 
-def scaled(x: Expression, multiplier: Multiplier) -> Expression:
-    """The general form: x times the multiplier."""
-    shifts = np.maximum(-multiplier.exponent, 0), np.maximum(multiplier.exponent, 0)
+def scaled(x: Expression, multiplier: Multiplier, largest: int = INT32_MAX) -> Expression:
+    """The general form: x times the multiplier. `largest` bounds the magnitude of x."""
+    shifts = multiplier.right_shift, multiplier.left_shift
     mantissa, right, left = parameters(np.int32, multiplier.mantissa, *shifts)
-    return _fixed_point(x, mantissa, right, left if shifts[1].any() else 0)
+    if multiplier.saturates(largest):
+        x = clamp(_as_int32(x), *parameters(np.int32, *multiplier.input_limits))
+    return _fixed_point(x, mantissa, right, left if multiplier.left_shift.any() else 0)
 
 
 class Rescaling(NamedTuple):

@@ -4,10 +4,11 @@ import numpy as np
 
 from roundel.ir import DType, Tensor
 from roundel.kernels.arithmetic import casts, formulas
+from roundel.kernels.arithmetic.fixed_functions import shifted_half_up
 from roundel.kernels.arithmetic.formulas import add, clamp, subtract
 from roundel.kernels.arithmetic.rescale import parameters, scaled
 from roundel.kernels.expression import Expression, Formula
-from roundel.lang import Value, select
+from roundel.lang import I32, I64, Value, maximum, minimum, select
 from roundel.lang.targets import Target
 from roundel.lang.values import Operand
 from roundel.ops.conversion import Requantization, needs_rescaling
@@ -32,18 +33,38 @@ def rescaled(x: Expression, source: Tensor, destination: Tensor) -> Expression:
 
 
 def requantized(x: Expression, source: Tensor, destination: Tensor) -> Expression:
-    _, reach, multiplier, *_ = Requantization.between(source, destination)
-    steps = centred(x, source)
-    if reach.min() < min(2 ** (8 * source.dtype.numpy.itemsize), 2**31 - 1):
-        steps = clamp(steps, *parameters(np.int32, ~reach, reach))
-    return saturated(scaled(steps, multiplier), destination)
+    conversion = Requantization.between(source, destination)
+    steps, multiplier = centred(x, source), conversion.multiplier
+    if conversion.may_overflow_int32:
+        numbers = multiplier.mantissa, conversion.wide_shift, conversion.zero_point
+        return _scaled_to_int32(steps, *parameters(np.int64, *numbers))
+    return saturated(scaled(steps, multiplier, _largest_step(source)), destination)
+
+
+def _largest_step(tensor: Tensor) -> int:
+    """A bound on how far a stored value is from the zero point."""
+    least, greatest = tensor.dtype.limits
+    return int(greatest - least)
+
+
+@Formula
+def _scaled_to_int32(
+    _: Target, x: Value, mantissa: Value, shift: Value, zero_point: Value
+) -> Value:
+    stored = shifted_half_up(x.to(I64) * mantissa, shift) + zero_point
+    return minimum(maximum(stored, I32.limits[0]), I32.limits[1]).to(I32)
 
 
 @Formula
 def _two_slopes(target: Target, x: Value, alpha: Operand, *numbers: Value) -> Value:
     negative = x < 0
-    mantissa, left, right = (select(negative, numbers[n + 3], numbers[n]) for n in range(3))
+    mantissa, left, right, *limit = (
+        select(negative, below, above)
+        for above, below in zip(numbers[::2], numbers[1::2], strict=True)
+    )
     product = select(negative, x * alpha, x)
+    if limit:
+        product = minimum(maximum(product, limit[0]), limit[1])
     return target.rounding_shift(target.high_multiply(product << left, mantissa), right)
 
 
@@ -55,11 +76,20 @@ def two_slopes(
     destination: Tensor,
 ) -> Expression:
     """x by the first multiplier or, below its zero point, x * alpha by the second."""
-    numbers = [
-        number
-        for mantissa, exponent in multipliers
-        for number in parameters(np.int32, mantissa, exponent.clip(0), (-exponent).clip(0))
-    ]
+    # Both x and alpha are within 16 bits of their zero points.
+    largest = _largest_step(source)
+    may_saturate = multipliers[0].saturates(largest) or multipliers[1].saturates(largest << 16)
+    above, below = (
+        parameters(
+            np.int32,
+            m.mantissa,
+            m.left_shift,
+            m.right_shift,
+            *(m.input_limits if may_saturate else ()),
+        )
+        for m in multipliers
+    )
+    numbers = [number for pair in zip(above, below, strict=True) for number in pair]
     return saturated(_two_slopes(centred(x, source), alpha, *numbers), destination)
 
 

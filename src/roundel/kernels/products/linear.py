@@ -21,7 +21,7 @@ from roundel.lang import F32, I32, I64, Type, Value
 from roundel.lang.targets import Target
 from roundel.lang.values import Operand
 from roundel.ops.fixed_point import Multiplier
-from roundel.ops.weighted import wide_factors
+from roundel.ops.weighted import WideFactors
 
 
 @Formula
@@ -132,8 +132,19 @@ class Linear:
             return clamp(sums, *self.bounds)
         if not self.wide:
             return self._rescaling(self.multiplier).of(sums)
-        numbers = parameters(np.int64, *wide_factors(self.multiplier), self.output_zero_point)
+        mantissa, shift, limit = WideFactors.of(self.multiplier)
+        if not self._stays_within(limit):
+            sums = clamp(sums, *parameters(np.int64, -limit, limit))
+        numbers = parameters(np.int64, mantissa, shift, self.output_zero_point)
         return clamp(_scaled_wide(sums, *numbers), *self.bounds)
+
+    def _stays_within(self, limit: Array) -> bool:
+        """Whether the magnitude of each channel's sum, with its bias, is proved not to pass it."""
+        if not self.is_packable:
+            return False
+        bias = self.bias.value if self.bias else None
+        offsets = 0.0 if bias is None else np.abs(bias.astype(np.float64))
+        return bool((self.reach() + offsets <= limit).all())
 
     def finished_within(self, target: Target, reach: int) -> Expression:
         """The same for sums of at most that magnitude, without a bias, if a cheap form fits."""

@@ -147,6 +147,7 @@ class RescaledProduct(_Reduction):
     zero_point: int
     mantissa: int
     shift: int
+    limit: int
 
     @classmethod
     def of(
@@ -170,4 +171,6 @@ class RescaledProduct(_Reduction):
             Writer(frame, self.epilogue, origin).write([Piece((), one, steps)])
 
     def _rescaled(self, x: Value) -> Value:
-        return ((x * self.mantissa + (1 << self.shift - 1)) >> self.shift).to(I32).to(I64)
+        product = minimum(maximum(x, -self.limit), self.limit) * self.mantissa
+        scaled = (product + (1 << self.shift - 1)) >> self.shift
+        return minimum(maximum(scaled, -I32.limits[1]), I32.limits[1])
