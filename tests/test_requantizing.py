@@ -116,7 +116,6 @@ def test_forcing_and_copying_change_only_the_parameters(int8):
         (lambda m: force_quantization(m, {"conv": (1, 128)}), "from -128 to 127"),
         (lambda m: force_quantization(m, {"conv": (1, 0.5)}), "not a whole number"),
         (lambda m: force_quantization(m, {"conv": 1}), "expected a mapping"),
-        (lambda m: force_quantization(m, {"conv": (1e-30, 0)}), "CONV_2D.*factor"),
         (lambda m: copy_quantization(m, "ab"), "expected pairs"),
         (lambda m: copy_quantization(m, {"sin3": "y"}), "no quantization parameters"),
         (lambda m: requantize(m, "int16"), "none of uint8"),

@@ -106,6 +106,17 @@ def test_engines_saturate_alike(dtype, scales):
     assert_agree(run_as_c(*case, "portable"), expected)
 
 
+@pytest.mark.parametrize(("op", "scale"), [("MEAN", 1.0), ("SUM", 400.0 * 400)])
+def test_long_int16_sums_do_not_wrap(op, scale):
+    sketch = Sketch(dtype=I16)
+    levels = [30000, -32768, 5]
+    x = sketch.given(full(I16, [1, 400, 400, 3], levels), UNIT)
+    case = sketch.case(sketch.add(op, x, np.int32([1, 2]), quantization=Quantization.of(scale)))
+    (got,) = assert_native_agrees(*case)
+    assert got.tolist() == [levels]
+    assert_agree(run_as_c(*case, "portable"), [got])
+
+
 def test_quantizing_to_int32_saturates():
     sketch = Sketch(dtype=I16)
     x = sketch.given(np.int16([-32768, -3, 0, 1500, 32767]), UNIT)

@@ -65,6 +65,18 @@ class Multiplier(NamedTuple):
         scaled = doubling_high_multiply(shifted, self.mantissa)
         return rounding_shift(scaled, self.right_shift).reshape(np.shape(x))
 
+    def apply_wide(self, x: Array) -> Array:
+        """The same for 64-bit x, which does not wrap. The result is within 2**30."""
+        shifted = np.clip(x, -self.wide_limit, self.wide_limit) << self.left_shift
+        # In two halves, so that neither product overflows.
+        low = doubling_high_multiply(shifted & INT32_MAX, self.mantissa)
+        scaled = rounding_shift((shifted >> 31) * self.mantissa + low, self.right_shift)
+        return np.asarray(scaled.clip(-(2**30), 2**30)).reshape(np.shape(x))
+
+    @property
+    def wide_limit(self) -> Array:
+        return np.asarray(2**61 >> self.left_shift)
+
 
 def round_half_away(x: npt.ArrayLike) -> Array:
     wide = np.asarray(x, np.float64)

@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import example, example_shape, product
-from roundel.ops.activation import Activation, activate, centred, requantize
+from roundel.ops.activation import Activation, activate, centred
 from roundel.ops.checks import (
     INDEX_TYPES,
     NUMBER_TYPES,
@@ -118,7 +118,7 @@ class ReduceMin(ReduceExtreme):
 
 @operator("SUM", options="ReducerOptions")
 class Sum(Reduction):
-    """The sum along the axes. Integers wrap."""
+    """The sum along the axes. Plain integers wrap, and quantized ones saturate."""
 
     def check(self) -> None:
         if self.x.dtype in QUANTIZED_TYPES:
@@ -137,7 +137,8 @@ class Sum(Reduction):
         count = max(example(self.count), 1)
         if self.x.dtype in QUANTIZED_TYPES:
             sums = self.reduced(np.add, centred(x, self.x), 0)
-            return requantize(sums, self.multiplier(count), self.output)
+            steps = self.multiplier(count).apply_wide(sums)
+            return activate(steps + self.output.zero_point, Activation.NONE, self.output)
         return np.asarray(self.finish(self.reduced(np.add, _widened(x), 0), count)).astype(x.dtype)
 
     def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:

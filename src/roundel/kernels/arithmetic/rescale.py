@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array
+from roundel.kernels.arithmetic.fixed_functions import shifted_half_away, shifted_half_up
 from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.view import FLIP, View
-from roundel.lang import F32, I8, I16, I32, U8, Value, select
+from roundel.lang import F32, I8, I16, I32, U8, Value, maximum, minimum, select
 from roundel.lang.targets import Target
 from roundel.lang.values import Operand
 from roundel.ops.fixed_point import INT32_MAX, Multiplier, doubling_high_multiply
@@ -48,6 +49,21 @@ def scaled(x: Expression, multiplier: Multiplier, largest: int = INT32_MAX) -> E
     if multiplier.saturates(largest):
         x = clamp(_as_int32(x), *parameters(np.int32, *multiplier.input_limits))
     return _fixed_point(x, mantissa, right, left if multiplier.left_shift.any() else 0)
+
+
+@Formula
+def _fixed_point_wide(_: Target, x: Value, mantissa: Value, right: Value, left: Value) -> Value:
+    shifted = x << left
+    low = shifted_half_up((shifted & INT32_MAX) * mantissa, 31)
+    steps = shifted_half_away((shifted >> 31) * mantissa + low, right)
+    return minimum(maximum(steps, -(2**30)), 2**30).to(I32)
+
+
+def scaled_wide(x: Expression, multiplier: Multiplier) -> Expression:
+    """What `Multiplier.apply_wide` computes."""
+    limit, shifts = multiplier.wide_limit, (multiplier.right_shift, multiplier.left_shift)
+    least, greatest, *factor = parameters(np.int64, -limit, limit, multiplier.mantissa, *shifts)
+    return _fixed_point_wide(clamp(x, least, greatest), *factor)
 
 
 class Rescaling(NamedTuple):

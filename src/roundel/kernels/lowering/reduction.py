@@ -8,7 +8,7 @@ from roundel.ir import DType
 from roundel.kernels.arithmetic.fixed_functions import shifted_half_away
 from roundel.kernels.arithmetic.formulas import clamp, subtract
 from roundel.kernels.arithmetic.nearest import as_int32, steps_of
-from roundel.kernels.arithmetic.rescale import parameters, scaled
+from roundel.kernels.arithmetic.rescale import parameters, scaled, scaled_wide
 from roundel.kernels.arithmetic.rescale_between import rescaled, saturated
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
@@ -51,6 +51,12 @@ def extreme(op: reduction.ReduceExtreme, site: Site) -> list[Kernel]:
 def total(op: reduction.Sum, site: Site) -> list[Kernel]:
     if op.x.dtype in QUANTIZED_TYPES:
         count = static(op.count)
+        least, greatest = op.x.dtype.limits
+        largest = max(op.x.zero_point - least, greatest - op.x.zero_point)
+        if count * largest > INT32_MAX:
+            steps = scaled_wide(RESULT, op.multiplier(count))
+            folding = Folding(Fold.SUM, steps_of(op.x), wide=True)
+            return _reduce(op, site, folding, saturated(steps, op.output))
         sums = subtract(RESULT, *parameters(np.int32, wrap32(count * op.x.zero_point)))
         steps = scaled(sums, op.multiplier(max(count, 1)))
         return _reduce(op, site, Folding(Fold.SUM), saturated(steps, op.output))

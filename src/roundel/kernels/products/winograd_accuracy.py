@@ -53,7 +53,7 @@ def suits_winograd(filters: Array) -> bool:
     (Sobel, Laplacian), or one that ignores most of the input channels that the others read.
     """
     kernels = filters.reshape(len(filters), 9, -1)
-    reads = kernels.any(axis=1)
+    reads = np.asarray(kernels.any(axis=1))
     (live,) = np.nonzero(reads.any(axis=1))
     if len(live) < _MIN_FILTERS or 2 * reads[live].sum(axis=1).min() <= reads.any(axis=0).sum():
         return False
