@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import roundel
+from roundel.firmware.blob import identity_of
 from roundel.firmware.code import generate, target_named
 from roundel.firmware.library import shared_library
 from roundel.firmware.plan import Status
@@ -18,6 +19,7 @@ from roundel.ir import Model
 from tests.support.firmware import rig_for
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import program
+from tests.test_export import dense, rounding
 
 
 def trained(seed, classes=4):
@@ -84,3 +86,13 @@ def test_a_blob_is_refused_unless_it_is_whole_and_for_this_code(tmp_path):
     assert load(other.blob) == Status.FOREIGN_WEIGHTS
     assert load(signed(blob[:16] + other.blob[16:32] + blob[32:])) == Status.FOREIGN_WEIGHTS
     assert load(blob, shift=4) == Status.BAD_POINTER
+
+
+@pytest.mark.parametrize(
+    ("case", "identity"),
+    [(dense, "df736657cbe3b800b3271ada3177a368"), (rounding, "51649fcd9e3c7bf848a021e4631a02f6")],
+)
+def test_guards_against_compilers_make_no_stored_blob_foreign(case, identity):
+    """These are the first release's identities. A change to one makes devices refuse updates."""
+    code = generate(case().model, target_named("portable"), blob=True)
+    assert identity_of(code.blob).hex() == identity

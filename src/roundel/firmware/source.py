@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -40,10 +40,7 @@ def print_source(plan: Plan) -> Source:
     for number, tree in enumerate(program.calls):
         for call in calls_in(tree):
             steps_of[call.function][number] = None
-    used_kernels = [program.kernels[name] for name in steps_of]
-    unit = Unit(used_kernels, _read_only(plan), plan.target.features)
-    entry = Entry(plan, unit)
-    functions = [entry.run(), *([entry.reset()] if plan.state else [])]
+    unit, functions = _print_code(plan, steps_of, barriers=True)
     kernels = [
         f"{comment(_purpose(plan, list(steps)))}\n{unit.definitions[name]}"
         for name, steps in steps_of.items()
@@ -51,9 +48,11 @@ def print_source(plan: Plan) -> Source:
     blob = None
     if plan.has_blob:
         layout = BlobLayout(plan)
-        unit.prelude.library("memcpy")
         constants = [_offsets(layout)]
-        identity = _identity(plan, [str(unit.prelude), *constants, *kernels, *functions])
+        # Barriers change no result, so they do not make a blob foreign.
+        plain = _print_code(plan, steps_of, barriers=False)[0] if unit.with_floats else unit
+        definitions = [plain.definitions[name] for name in steps_of]
+        identity = _identity(plan, [str(plain.prelude), *constants, *definitions, *functions])
         functions.append(layout.loader(identity))
         blob = layout.content(identity)
     else:
@@ -74,6 +73,17 @@ def print_source(plan: Plan) -> Source:
     float_steps = {n for name in unit.with_floats for n in steps_of[name]}
     text = "\n".join(filter(None, sections))
     return Source(text, blob, unit.prelude.uses_libm, sorted(float_steps))
+
+
+def _print_code(plan: Plan, kernels: Iterable[str], *, barriers: bool) -> tuple[Unit, list[str]]:
+    """Returns the printed kernels, and the public functions that call them."""
+    used = [plan.static.program.kernels[name] for name in kernels]
+    unit = Unit(used, _read_only(plan), plan.target.features, barriers=barriers)
+    entry = Entry(plan, unit)
+    functions = [entry.run(), *([entry.reset()] if plan.state else [])]
+    if plan.has_blob:
+        unit.prelude.library("memcpy")
+    return unit, functions
 
 
 def _read_only(plan: Plan) -> dict[str, set[str]]:

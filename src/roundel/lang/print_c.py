@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from roundel.lang.assembly import Routine
 from roundel.lang.c.expressions import Code, called
+from roundel.lang.c.floats import contractible_products
 from roundel.lang.c.flow import Flow
 from roundel.lang.c.names import snake_case
 from roundel.lang.c.prelude import Prelude
@@ -47,14 +48,20 @@ class Signature(NamedTuple):
 
 
 class Unit:
-    """`read_only` gives, for a function, the parameters that only ever point to constants."""
+    """`read_only` gives, for a function, the parameters that only ever point to constants.
+
+    Without `barriers` the code means the same, but Clang's -ffp-contract=fast may fuse its floats.
+    """
 
     def __init__(
         self,
         functions: Sequence[Function],
         read_only: Mapping[str, Collection[str]] = {},
         features: Collection[str] = (),
+        *,
+        barriers: bool = True,
     ) -> None:
+        self._barriers = barriers
         self.prelude = Prelude(for_helium="mve" in features)
         self.signatures: dict[str, Signature] = {}
         self.definitions: dict[str, str] = {}
@@ -85,7 +92,8 @@ class Unit:
             written.update(parameter.name for parameter in function.parameters)
         if flow.has_floats:
             self.with_floats.add(function.name)
-        body = Body(flow, self.prelude, written, self._call, returns=returns)
+        products = contractible_products(flow) if self._barriers else ()
+        body = Body(flow, self.prelude, written, self._call, returns=returns, contractible=products)
         kept = list(compress(function.parameters, flow.kept))
         parameters = list(map(body.declare, kept)) or ["void"]
         for parameter in (p for p in kept if p.name not in flow.readers):

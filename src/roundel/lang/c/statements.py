@@ -1,12 +1,11 @@
 """The body of one function. A value that is read once waits, and is spelled where it is read."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from textwrap import wrap
 
 from roundel.lang.c.expressions import Binding, Code, Speller, called, element, moved, number
-from roundel.lang.c.floats import contractible_products
 from roundel.lang.c.flow import SETTING, Flow
 from roundel.lang.c.names import Namer, stem_for, stem_of
 from roundel.lang.c.prelude import Prelude
@@ -35,7 +34,10 @@ class _Waiting:
 
 
 class Body:
-    """`call` spells a call or a routine, given its arguments and whether each is const."""
+    """`call` spells a call or a routine, given its arguments and whether each is const.
+
+    The values named in `contractible` pass a barrier that keeps them from being fused with a sum.
+    """
 
     def __init__(
         self,
@@ -45,11 +47,12 @@ class Body:
         call: Callable[[Operation, Sequence[Code], Sequence[bool]], Code],
         *,
         returns: bool,
+        contractible: Collection[str],
     ) -> None:
         self._flow, self._prelude, self._written = flow, prelude, written
         self._call, self._returns = call, returns
         self._speller = Speller(prelude, flow.ranges)
-        self._contractible = contractible_products(flow)
+        self._contractible = contractible
         self._namer = Namer()
         self._names: dict[str, str] = {}
         self._stems: dict[str, str] = {}
