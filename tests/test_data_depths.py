@@ -60,6 +60,14 @@ def test_deep_tiffs(levels, options):
     assert_keeps("a.tif", levels)
 
 
+@pytest.mark.parametrize("tag", [b"\x11\x01\4\0", b"\x53\x01\3\0"], ids=["offsets", "format"])
+def test_a_deep_tiff_with_a_damaged_tag_is_refused(tag):
+    package("tifffile").imwrite("a.tif", np.float32(RAMP))
+    Path("a.tif").write_bytes(Path("a.tif").read_bytes().replace(tag, tag[:2] + b"\xff\0"))
+    with pytest.raises(FileError, match="is not a whole image"):
+        read("a.tif", 6, 8, 1)
+
+
 def test_tiffs_of_many_bands():
     bands = np.uint16([RAMP * n for n in range(1, 6)])
     package("tifffile").imwrite("a.tif", bands, photometric="minisblack", planarconfig="separate")

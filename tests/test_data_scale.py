@@ -41,6 +41,7 @@ def given(dtype, scale, zero_point, model=None):
         "diff plain.circle plain.circle -d photos",
         "diff plain.circle plain.circle -d photos --mean 0 --second-data photos",
         "train plain.circle -o t.circle -d photos",
+        "export plain.circle -o c -d photos",
         "onecc quantize -i plain.circle -o q.circle -d photos",
     ],
 )
@@ -73,6 +74,7 @@ def test_metadata_gives_the_scale_and_survives(desk):
         "optimize described.tflite -o fast.circle",
         "quantize fast.circle -o q.tflite -d photos",
         "diff plain.circle q.tflite -d photos",
+        "export q.tflite -o c --target host -d photos",
         "onecc quantize -i fast.circle -o one.circle -d photos",
     ):
         assert desk.roundel(line)[::2] == (0, "")

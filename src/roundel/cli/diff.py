@@ -86,6 +86,7 @@ def diff(
     if window:
         raise typer.BadParameter("--window applies to --text, which is not given")
     from roundel.api import comparing
+    from roundel.data.tables import is_table
 
     expect_destination(html, "page", *PAGE)
     samples = options.chosen_data(
@@ -102,7 +103,14 @@ def diff(
     second_samples = None
     if second_data:
         second_samples = options.chosen_data(
-            second_data, data_format, second_mean, second_deviation, resize, limit, classes=classes
+            second_data,
+            data_format,
+            second_mean,
+            second_deviation,
+            resize,
+            limit,
+            classes=classes,
+            label_column=label_column if any(map(is_table, second_data)) else None,
         )
     with progress("Comparing") as advance:
         comparison = comparing.diff(

@@ -4,7 +4,9 @@ Pillow reads 8-bit images. It clips, rescales or refuses most deeper ones, so ti
 TIFFs, and imagecodecs reads deep PNG and JPEG 2000 in colour.
 """
 
-from contextlib import suppress
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from math import prod
 from pathlib import Path
@@ -117,12 +119,29 @@ def _is_plain_tiff(image: "ImageFile") -> bool:
     return bool((bits <= 8).all() and (formats == 1).all() and extras.all())
 
 
+@contextmanager
+def _strict_tifffile() -> Iterator[None]:
+    """tifffile only logs the damage that it meets, and fills in what is missing with zeros."""
+
+    def raise_errors(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR:
+            raise ValueError(record.getMessage())
+        return False
+
+    logger = logging.getLogger("tifffile")
+    logger.addFilter(raise_errors)
+    try:
+        yield
+    finally:
+        logger.removeFilter(raise_errors)
+
+
 def _deep_tiff(file: BinaryIO) -> Picture:
     require("reading TIFFs of more than 8 bits", "tifffile", "imagecodecs")
     from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
     file.seek(0)
-    with TiffFile(file) as tiff:
+    with _strict_tifffile(), TiffFile(file) as tiff:
         page = tiff.pages.first
         if prod(page.shape) > _MAX_VALUES:
             raise MemoryError(f"it has over {_MAX_VALUES:,} values")
