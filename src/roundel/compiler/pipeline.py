@@ -67,6 +67,7 @@ def compile_graph(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -
     has_strings = any(t.dtype is DType.STRING for t in (*graph.inputs, *graph.outputs))
     if not inference.is_complete or has_strings or any(without_kernels(graph)):
         return None
+    target = target.with_strict_floats(graph.strict)
     try:
         lowered = lower_graph(without_unread_channels(for_session(graph)), target)
         return assemble(*in_bands(lowered, target), target)

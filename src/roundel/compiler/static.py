@@ -39,6 +39,7 @@ def compile_static(
     `ram` is the most that the arena and the variables may take together. With `any_weights`, the
     layers keep their shapes whatever their weights are. May raise `NeedsStaticShapeError`.
     """
+    target = target.with_strict_floats(graph.strict)
     graph = for_session(graph)
     graph = graph if any_weights else without_unread_channels(graph)
     lowered = lower_graph(in_thrifty_order(graph), target)

@@ -30,6 +30,9 @@ class Node:
     #: For a node whose shapes the host has worked out: an empty input for each output, shaped
     #: [0, *that output's shape]. Its lengths reach compiled code as those of any input do.
     templates: tuple[Tensor, ...] = ()
+    #: Whether its float arithmetic must give the same bits everywhere. Linking sets this on all
+    #: the nodes of a graph or on none; see `ops.strictness`.
+    strict: bool = False
 
     def __str__(self) -> str:
         position = "" if self.origin is None else f" {self.origin}"
@@ -75,6 +78,10 @@ class Graph:
     def tensors(self) -> list[Tensor]:
         used = (t for n in self.nodes for t in (*n.operands, *n.outputs, *n.intermediates))
         return list(dict.fromkeys([*self.listed_tensors, *self.inputs, *used, *self.outputs]))
+
+    @property
+    def strict(self) -> bool:
+        return any(node.strict for node in self.nodes)
 
     def rewired(self, replacements: Mapping[Tensor, Tensor]) -> Graph:
         """The same graph with some tensors exchanged for others, wherever they appear."""

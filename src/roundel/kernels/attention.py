@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product
-from roundel.kernels.arithmetic.transcendental import exp_of_negative
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue, Piece, Writer
 from roundel.kernels.expression import RESULT, Expression
@@ -19,6 +18,7 @@ from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
 from roundel.lang import F32, I32, INDEX, Index, Pointer, Value, Variable, maximum, minimum, select
+from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.shuffles import fold_each, transposed
 from roundel.lang.targets import Target
 from roundel.lang.targets.product import Block

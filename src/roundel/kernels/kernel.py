@@ -152,7 +152,7 @@ class Frame(Builder):
 
     def __init__(self, name: str, target: Target, key: Kernel) -> None:
         super().__init__(name)
-        self.target = target
+        self.target, self.strict = target, target.strict
         self.function.has_masks, self.function.tuning = target.has_masks, target.tuning
         self._buffers: dict[Tensor | int, Pointer] = {}
         for stem, view in _named_views(key):

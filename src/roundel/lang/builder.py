@@ -20,6 +20,8 @@ class Builder:
     def __init__(self, name: str, result: Type = I32, *, exported: bool = False) -> None:
         assert name.isidentifier() and name.isascii()
         self.function = Function(name, result, exported)
+        #: Whether multiplies and adds are kept from being fused.
+        self.strict = False
         self._block = self.function.body
         self._numbers = count()
 

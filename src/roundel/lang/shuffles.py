@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from roundel.lang.types import lanes_for
-from roundel.lang.values import Value
+from roundel.lang.values import Value, maximum
 
 
 def pick_lanes(parts: Sequence[Value], picks: Sequence[int | None]) -> Value:
@@ -72,3 +72,11 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
             for n in range(4)
         ]
     return rows
+
+
+def any_positive(x: Value) -> Value:
+    """Whether any lane of an integer vector is above zero, as one scalar condition."""
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = maximum(x.lanes_from(0, half), x.lanes_from(half, half))
+    return x > 0

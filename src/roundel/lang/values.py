@@ -127,11 +127,14 @@ class Value:
         """The only comparison that is true of NaN."""
         return self.compare("not_equal", other)
 
-    def muladd(self, factor: Operand, addend: Operand) -> Value:
-        """self * factor + addend, with one rounding or two, whichever is faster."""
+    def muladd(self, factor: Operand, addend: Operand, *, harmless: bool = False) -> Value:
+        """self * factor + addend, with one rounding or two, whichever is faster.
+
+        A strict builder always takes two, unless the caller knows that fusing is `harmless`.
+        """
         a, b = self.matched(factor)
         a, c = a.matched(addend)
-        if not a.type.is_float:
+        if not a.type.is_float or (self.builder.strict and not harmless):
             return a * b + c
         return self.builder.record("muladd", a.type, a, b.splat(a.lanes), c)
 

@@ -1,5 +1,6 @@
 """Circle's operators for language models: rotary positions, and one step of attention."""
 
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from math import sqrt
 
@@ -34,7 +35,7 @@ class Pairing(IntEnum):
     GPT_J = 1
 
 
-def _quarter_turn(x: Array, pairing: Pairing) -> Array:
+def rotate_half(x: Array, pairing: Pairing) -> Array:
     if pairing is Pairing.GPT_NEOX:
         first, second = np.split(x, 2, axis=-1)
         return np.concatenate([-second, first], axis=-1)
@@ -86,7 +87,7 @@ class Rope(Operator):
 
     def evaluate(self, x: Array, sines: Array, cosines: Array) -> Array:
         x = centred(x, self.x)
-        across = _quarter_turn(x, self.mode) * centred(sines, self.sines)
+        across = rotate_half(x, self.mode) * centred(sines, self.sines)
         along = x * centred(cosines, self.cosines)
         if self.x.dtype is DType.FLOAT32:
             return np.asarray(along + across, np.float32)
@@ -191,23 +192,35 @@ class Attention(Operator):
         return weights + 2 * self.positions * self.x.size
 
     def evaluate(self, *arrays: Array) -> Array:
+        return self.step(arrays, (self.asking, self.inward, self.outward), _attend)
+
+    def step(
+        self, arrays: Sequence[Array], projections: Sequence[Product], attend: Callable[..., Array]
+    ) -> Array:
+        """Updates the KV cache and attends to it. `attend` takes what `_attend` does."""
+        q_proj, kv_proj, o_proj = projections
         x, *_, cosines, sines, mask, keys, values, place = arrays
         weights = dict(zip(self.node.operands, arrays, strict=True))
         position = place.item()
         if not 0 <= position < self.positions:
             raise self.fault.error(position)
         heads, width = keys.shape[2:]
-        query = self.asking.apply(x.reshape(1, -1), weights).reshape(heads, -1, width)
-        key, value = self.inward.apply(x.reshape(1, -1), weights).reshape(2, heads, width)
+        query = q_proj.apply(x.reshape(1, -1), weights).reshape(heads, -1, width)
+        key, value = kv_proj.apply(x.reshape(1, -1), weights).reshape(2, heads, width)
         query, keys[0, position] = (
-            row * cosines.reshape(-1) + _quarter_turn(row, Pairing.GPT_NEOX) * sines.reshape(-1)
+            row * cosines.reshape(-1) + rotate_half(row, Pairing.GPT_NEOX) * sines.reshape(-1)
             for row in (query, key)
         )
         values[0, position] = value
         seen = min(-(-(position + 2) // CACHE_BLOCK) * CACHE_BLOCK, self.positions)
-        scores = np.einsum("hge,phe->hgp", query, keys[0, :seen]) / sqrt(width)
-        scores += mask.reshape(-1)[:seen]
-        shares = np.exp(scores - scores.max(axis=2, keepdims=True))
-        shares /= shares.sum(axis=2, keepdims=True)
-        mixed = np.einsum("hgp,phe->hge", shares, values[0, :seen])
-        return self.outward.apply(mixed.reshape(1, -1), weights).astype(np.float32).reshape(x.shape)
+        cached = (rows[: self.positions] for rows in (keys[0], values[0], mask.reshape(-1)))
+        mixed = attend(query, *cached, seen)
+        return o_proj.apply(mixed.reshape(1, -1), weights).astype(np.float32).reshape(x.shape)
+
+
+def _attend(query: Array, keys: Array, values: Array, mask: Array, seen: int) -> Array:
+    """From queries [head, group, entry] and caches [position, head, entry], to the first `seen`."""
+    scores = np.einsum("hge,phe->hgp", query, keys[:seen]) / sqrt(query.shape[-1]) + mask[:seen]
+    shares = np.exp(scores - scores.max(axis=2, keepdims=True))
+    shares /= shares.sum(axis=2, keepdims=True)
+    return np.asarray(np.einsum("hgp,phe->hge", shares, values[:seen]))

@@ -91,6 +91,8 @@ def rescale(x: Array, source: Tensor, destination: Tensor) -> Array:
 class ByChannel(Unary):
     """A conversion whose integer ends may have a scale and zero point for each channel."""
 
+    exact_in_floats = True
+
     @property
     def stored_ends(self) -> list[Tensor]:
         return [tensor for tensor in (self.x, self.output) if tensor.dtype in _STORED_TYPES]
@@ -205,6 +207,7 @@ class Cast(Unary):
     """x in another type, ignoring scales. Integers wrap; floats truncate and saturate, NaN to 0."""
 
     signatures = ((MOVABLE_TYPES, MOVABLE_TYPES),)
+    exact_in_floats = True
 
     def evaluate(self, x: Array) -> Array:
         dtype = self.output.dtype.numpy

@@ -75,6 +75,9 @@ class Operator:
     sized_by_data: ClassVar[bool] = False
     #: Whether the result depends on nothing but the shapes of the inputs.
     reads_only_shapes: ClassVar[bool] = False
+    #: Whether its float results are the same bits everywhere even without strict arithmetic,
+    #: because it only moves or converts values.
+    exact_in_floats: ClassVar[bool] = False
     #: The inputs that the operator updates. The update lasts if the input is a variable.
     state_inputs: ClassVar[tuple[str, ...]] = ()
     #: Whether a state input that the file does not mark as a variable is made one.

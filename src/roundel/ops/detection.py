@@ -1,5 +1,6 @@
 """The last step of TensorFlow's single-shot detectors."""
 
+from collections.abc import Callable
 from math import inf
 
 import numpy as np
@@ -21,6 +22,8 @@ from roundel.ops.ranking import descending
 from roundel.ops.suppression import Criteria, suppress
 
 _TYPES = (DType.FLOAT32, DType.UINT8, DType.INT8)
+#: See `DetectionPostProcess.half_size`.
+HalfSize = Callable[[Array, int], Array]
 
 
 def _real(x: Array, tensor: Tensor) -> Array:
@@ -129,16 +132,20 @@ class DetectionPostProcess(Operator):
         exponents = _real(encoded, self.encodings).astype(np.float64) / self.scales[2 + axis]
         return np.asarray(np.exp(exponents) / 2)
 
-    def decoded(self, encodings: Array, anchors: Array) -> Array:
+    def decoded(self, encodings: Array, anchors: Array, half_size: HalfSize) -> Array:
         """The corners of each box. As in TFLite, centres and sizes are worked out in doubles."""
         middles, sizes = np.split(_real(anchors, self.anchors).astype(np.float64), 2, axis=1)
         moves = _real(encodings[:, :2], self.encodings) / np.array(self.scales[:2])
-        shares = np.stack([self.half_size(encodings[:, 2 + axis], axis) for axis in (0, 1)], axis=1)
+        shares = np.stack([half_size(encodings[:, 2 + axis], axis) for axis in (0, 1)], axis=1)
         centres, halves = np.array([moves * sizes + middles, shares * sizes], np.float32)
         return np.concatenate([centres - halves, centres + halves], axis=1)
 
     def evaluate(self, encodings: Array, scores: Array, anchors: Array) -> list[Array]:
-        boxes = self.decoded(encodings[0], anchors)
+        return self.detect(encodings, scores, anchors, half_size=self.half_size)
+
+    def detect(self, *inputs: Array, half_size: HalfSize) -> list[Array]:
+        encodings, scores, anchors = inputs
+        boxes = self.decoded(encodings[0], anchors, half_size)
         scores = _real(scores[0, :, self.background :], self.scores)
         choose = self._by_class if self.use_regular_nms else self._by_box
         slots, chosen, classes, count = choose(boxes, scores)

@@ -126,6 +126,8 @@ class Pow(Partial):
     LEAST_LOG: ClassVar[float] = -2.0
     FRACTION_BITS: ClassVar[int] = 18
     FINE_BITS: ClassVar[int] = 11
+    #: Kernels multiply out a whole exponent from 1 to this.
+    MOST_MULTIPLICATIONS: ClassVar[int] = 8
 
     def refused(self) -> Refusal:
         problem = f"raises integers to tensor {quoted(self.b)}, which holds {{0}}"

@@ -14,6 +14,7 @@ from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import example_shape
 from roundel.ops import OPERATORS, Operator, make_node
 from roundel.ops.activation import Activated, Activation
+from roundel.ops.strictness import mark_if_strict
 from roundel.ops.variables import VarHandle
 
 MAX_NESTING = 16
@@ -22,7 +23,7 @@ MAX_CALLED_NODES = 200_000
 
 
 def link(model: Model, index: int = 0) -> Graph:
-    return Linker(model).link(index)
+    return mark_if_strict(Linker(model).link(index))
 
 
 def _variable(key: str, like: Tensor, *, with_data: bool = True) -> Tensor:

@@ -49,6 +49,8 @@ def box_of(x: Array, corner: Iterable[int], shape: Sequence[int]) -> Array:
 class Moving(Operator):
     """Each element of an output is one of an input's."""
 
+    exact_in_floats = True
+
     #: Whether values are converted if the two ends differ in scale or zero point. Otherwise the
     #: stored values are copied whatever they mean, as TFLite copies them.
     rescales: ClassVar[bool] = False

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from roundel.ir import Array, DType, Quantization, Tensor
+from roundel.lang.libm.exponential import GELU_CUBIC, GELU_SLOPE
 from roundel.ops import curves
 from roundel.ops.activation import centred
 from roundel.ops.checks import expect_quantized
@@ -16,8 +17,6 @@ from roundel.ops.fixed_point import Multiplier, wrap32
 from roundel.ops.terms import Gradients, Term
 from roundel.ops.unary import Function, Integral
 
-#: In the approximate GELU, tanh is taken of GELU_SLOPE * (x + GELU_CUBIC * x³).
-GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 

@@ -152,10 +152,15 @@ class FusedBatchNorm(Standardization):
         else:
             mean, variance = (self.by_channel(v.astype(np.float64)) for v in (mean, variance))
             deviations = x - mean
+        normalized = self.standardized(deviations, variance, gamma, beta)
+        return self.with_statistics(normalized, mean, variance)
+
+    def with_statistics(self, y: Array, mean: Array, variance: Array) -> list[Array]:
+        """As many of the outputs as the node has."""
         statistics = mean, variance * self.correction, mean, variance
         results = [
-            self.standardized(deviations, variance, gamma, beta),
-            *(np.broadcast_to(s.reshape(-1), x.shape[self.channel_axis]) for s in statistics),
+            y,
+            *(np.broadcast_to(s.reshape(-1), y.shape[self.channel_axis]) for s in statistics),
             np.zeros(()),
         ]
         return [result.astype(np.float32) for result in results[: len(self.outputs)]]

@@ -1,6 +1,7 @@
 """Non-maximum suppression: choosing the best boxes that do not overlap much."""
 
 import heapq
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ class Criteria(NamedTuple):
     sigma: float = 0.0
     #: Whether a chosen box stays a candidate until it suppresses itself, as in TFLite's builtins.
     repeats: bool = False
+    exp: Callable[[Array], Array] = np.exp
 
 
 def _overlaps(box: Array, others: Array) -> Array:
@@ -53,7 +55,7 @@ def suppress(boxes: Array, scores: Array, limit: int, criteria: Criteria) -> tup
         score, compared = -negated, count
         if criteria.sigma > 0:
             for overlap in overlaps[::-1]:
-                score *= np.exp(np.float32(-0.5) / criteria.sigma * overlap * overlap)
+                score *= criteria.exp(np.float32(-0.5) / criteria.sigma * overlap * overlap)
         if unchanged := score == -negated:
             chosen[count], final[count] = index, score
             count += 1
@@ -87,10 +89,12 @@ class NonMaxSuppression(Operator):
         expect(limit >= 0, f"tensor {self.max_output_size} is {limit}, but may not be negative")
         return [*[[limit]] * (len(self.outputs) - 1), []]
 
-    def chosen(self, boxes: Array, scores: Array, limit: Array, *numbers: Array) -> list[Array]:
+    def chosen(self, *inputs: Array, exp: Callable[[Array], Array] = np.exp) -> list[Array]:
         """The indices and the scores, both padded with zeros, and how many there are."""
+        boxes, scores, limit, *numbers = inputs
         overlap, floor, sigma = (number.reshape(-1)[0] for number in numbers)
-        found = suppress(boxes, scores, limit.item(), Criteria(overlap, floor, sigma, repeats=True))
+        criteria = Criteria(overlap, floor, sigma, repeats=True, exp=exp)
+        found = suppress(boxes, scores, limit.item(), criteria)
         count = len(found[0])
         padded = (np.pad(column, (0, limit.item() - count)) for column in found)
         return [*padded, np.array(count, np.int32)]
@@ -127,7 +131,7 @@ class NonMaxSuppressionV5(NonMaxSuppression):
             remedy="use 0 for plain suppression",
         )
 
-    def evaluate(self, *inputs: Array) -> list[Array]:
+    def evaluate(self, *inputs: Array, exp: Callable[[Array], Array] = np.exp) -> list[Array]:
         if inputs[-1].item() < 0:
             raise self.fault.error()
-        return self.chosen(*inputs)
+        return self.chosen(*inputs, exp=exp)

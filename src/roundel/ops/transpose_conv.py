@@ -1,6 +1,6 @@
 """Transposed convolutions: each input pixel adds a copy of the filter to the output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -58,15 +58,18 @@ class Spreading(Summing):
         x, weights, _ = self.operands
         return product([*x.shape[:3], weights.size])
 
-    def sums(self, x: Array, weights: Array) -> Array:
+    def sums(
+        self, x: Array, weights: Array, matmul: Callable[[Array, Array], Array] = np.matmul
+    ) -> Array:
         down, across = self.slides
         top, left = self.cropped(1), self.cropped(2)
         batch, height, width, channels = self.output.static_shape
         rows, columns = down.reach(x.shape[1]), across.reach(x.shape[2])
-        spread = np.zeros((batch, max(rows, top + height), max(columns, left + width), channels))
+        shape = batch, max(rows, top + height), max(columns, left + width), channels
+        spread = np.zeros(shape, x.dtype)
         for row, column in np.ndindex(down.taps, across.taps):
             met = spread[:, row :: down.stride, column :: across.stride]
-            met[:, : x.shape[1], : x.shape[2]] += x @ weights[:, row, column].T
+            met[:, : x.shape[1], : x.shape[2]] += matmul(x, weights[:, row, column].T)
         return spread[:, top : top + height, left : left + width]
 
     def gradients(self, g: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:

@@ -12,7 +12,7 @@ from roundel.errors import OptionError
 from roundel.ir import Node, Tensor
 from roundel.ops import Operator
 from roundel.passes.editor import DeclinedError, Editor
-from roundel.passes.registry import Replacement, Rewrite, Rule, Sweep
+from roundel.passes.registry import Effect, Replacement, Rewrite, Rule, Sweep
 
 #: Rules that undo each other are stopped after this many rewrites for each node.
 _MOST_REWRITES_EACH = 200
@@ -91,8 +91,11 @@ class Driver:
     def _try_rules(self, editor: Editor, operator: Operator) -> None:
         known = editor.is_decided(operator.node) and not operator.unknown_shape_inputs
         for rule in self.rules_for(type(operator)):
-            if (known or rule.any_shape) and self._attempt(editor, rule, operator, {}):
-                return
+            if not (known or rule.any_shape):
+                continue
+            with editor.rewriting(may_change_rounding=rule.effect > Effect.SAME):
+                if editor.operator(operator.node) and self._attempt(editor, rule, operator, {}):
+                    return
 
     def _attempt(
         self, editor: Editor, rewrite: Rewrite, root: Operator | None, made: Replacement

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from heapq import heapify, heappop, heappush
 from itertools import count, pairwise
@@ -20,6 +21,7 @@ from roundel.ops.movement import Reshape
 from roundel.ops.repeating import BroadcastTo
 from roundel.ops.shapes import with_minus_ones
 from roundel.ops.user import UserOperator
+from roundel.reference.strict import has_fixed_order
 
 _Kind = TypeVar("_Kind", bound=Operator)
 Operand = Tensor | Array | None
@@ -57,7 +59,7 @@ class Editor:
     """
 
     def __init__(self, graph: Graph, undecided: Iterable[Tensor] = ()) -> None:
-        self._graph = graph
+        self._graph, self._strict = graph, graph.strict
         self.inputs = frozenset(graph.inputs)
         self._outputs = {tensor: tensor for tensor in graph.outputs}
         self._undecided = set(undecided)
@@ -80,6 +82,7 @@ class Editor:
         self._names = {tensor.name for tensor in graph.tensors}
         #: The node whose name, place and origin new nodes take.
         self._root: Node | None = None
+        self._may_change_rounding = False
         #: The nodes that are new, or next to a change, since the driver last took them.
         self.touched: list[Node] = []
         for position, node in enumerate(graph.nodes):
@@ -96,7 +99,14 @@ class Editor:
         return self._places[node]
 
     def operator(self, node: Node) -> Operator | None:
-        """The node's checked declaration, if it is pure and Roundel can run it."""
+        """The node's checked declaration, if it is pure and Roundel can run it.
+
+        A strict node is hidden from the rewrites that could change its results.
+        """
+        found = self._bind(node)
+        return None if found and node.strict and self._must_keep(found) else found
+
+    def _bind(self, node: Node) -> Operator | None:
         if node not in self._bound:
             try:
                 known = self.is_decided(node)
@@ -104,6 +114,13 @@ class Editor:
             except (RoundelError, ShapeUndecidedError):
                 self._bound[node] = None
         return self._bound[node]
+
+    def _must_keep(self, op: Operator) -> bool:
+        """Whether a rewrite could change the bits of a strict node's results."""
+        computes_floats = not op.exact_in_floats and any(
+            t.dtype is DType.FLOAT32 for t in op.outputs
+        )
+        return has_fixed_order(op) or (self._may_change_rounding and computes_floats)
 
     def _is_pure(self, node: Node) -> bool:
         """Whether the node only computes its outputs. No rule sees, moves or removes any other."""
@@ -124,12 +141,12 @@ class Editor:
         if node is None:
             return None
         if node not in self._understood:
-            found = self.operator(node) if self.is_decided(node) else None
+            found = self._bind(node) if self.is_decided(node) else None
             # Only these are understood without the values of their shape inputs.
             self._understood[node] = found is not None and (
                 isinstance(found, Reshape | BroadcastTo | Fill) or not found.unknown_shape_inputs
             )
-        return self._bound[node] if self._understood[node] else None
+        return self.operator(node) if self._understood[node] else None
 
     def readers(self, tensor: Tensor) -> Iterator[Node]:
         return iter(self._readers.get(tensor, ()))
@@ -155,6 +172,15 @@ class Editor:
             decline(f"{tensor.name!r} is not a plain constant")
         require(dtype in (None, tensor.dtype), f"{tensor.name!r} is not {dtype}")
         return tensor.value
+
+    @contextmanager
+    def rewriting(self, *, may_change_rounding: bool) -> Iterator[None]:
+        """Says what the rule at work may do, and so which strict nodes it may see."""
+        self._may_change_rounding = may_change_rounding
+        try:
+            yield
+        finally:
+            self._may_change_rounding = False
 
     def begin(self, root: Node) -> None:
         """Starts a rewrite at a node, and forgets what was added for the last one."""
@@ -220,6 +246,8 @@ class Editor:
         assert self._root is not None
         if node.origin is None:
             node = replace(node, origin=self._root.origin)
+        if self._strict:
+            node = replace(node, strict=True)
         if self._undecided.isdisjoint(node.operands):
             try:
                 inference = infer(Graph((), node.outputs, (node,)))

@@ -15,6 +15,7 @@ from roundel.ops import Operator, bind
 from roundel.ops.control import Call, ControlFlow
 from roundel.ops.inference import output_shapes
 from roundel.ops.user import UserOperator
+from roundel.reference.strict import strict_meaning
 
 
 def run(graph: Graph, inputs: Sequence[Array], state: State | None = None) -> list[Array]:
@@ -75,7 +76,7 @@ def evaluate(node: Node, state: State | None = None, call: Call = run) -> list[A
                 arguments[number] = _updatable(tensor, state or State())
         if isinstance(operator, ControlFlow):
             arguments.insert(0, call)
-        returned = operator.evaluate(*arguments)
+        returned = (strict_meaning(operator) or operator.evaluate)(*arguments)
     results = [np.asarray(r) for r in ([returned] if operator.output_count == 1 else returned)]
     for result, tensor in zip(results, operator.outputs, strict=True):
         assert result.dtype == tensor.dtype.numpy, node

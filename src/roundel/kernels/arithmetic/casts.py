@@ -1,13 +1,13 @@
 """Conversions between types. float16 comes as its bits in int32, and complex64 in uint64."""
 
 from functools import cache
-from math import inf
 
 from roundel.ir import DType
 from roundel.kernels.arithmetic.formulas import nudged
 from roundel.kernels.expression import Formula
 from roundel.kernels.view import element_of
 from roundel.lang import F32, I32, I64, U32, U64, Type, Value, maximum, minimum, select
+from roundel.lang.libm.hypot import hypot
 from roundel.lang.targets import Target
 
 #: How much greater a float32's exponent field is than a float16's, in its place.
@@ -53,14 +53,7 @@ def imaginary_part(_: Target, z: Value) -> Value:
 
 @Formula
 def magnitude(_: Target, z: Value) -> Value:
-    a, b = (part.math("fabs") for part in _parts(z))
-    # A power of two brings the parts to where their squares neither overflow nor vanish.
-    larger = maximum(a, b)
-    one = z.builder.constant(a.type, 1.0)
-    factor = select(larger > 2.0**60, 2.0**-70, select(larger < 2.0**-50, 2.0**100, one))
-    near_a, near_b = a * factor, b * factor
-    length = near_a.muladd(near_a, near_b * near_b).math("sqrt") / factor
-    return select(a.equals(inf) | b.equals(inf), inf, length)
+    return hypot(*_parts(z))
 
 
 @Formula

@@ -1,17 +1,17 @@
 """Quotients, remainders and powers, and the kernel that refuses integers which have none."""
 
 from dataclasses import dataclass
-from functools import reduce
-from math import inf, log, nan
+from math import inf, nan
 
 from roundel.kernels.arithmetic.fixed_functions import bit_length, narrow_reciprocal_of_double
-from roundel.kernels.arithmetic.float_bits import times_sign_of
-from roundel.kernels.arithmetic.formulas import any_positive, nudged
-from roundel.kernels.arithmetic.transcendental import exp, log_parts
+from roundel.kernels.arithmetic.formulas import nudged
 from roundel.kernels.expression import Formula, Table
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Value, maximum, minimum, select
+from roundel.lang.libm import exponential
+from roundel.lang.libm.float_bits import is_odd, times_sign_of
+from roundel.lang.shuffles import any_positive
 from roundel.lang.targets import Target
 from roundel.ops.division import SATURATING_BITS, Pow
 
@@ -110,11 +110,6 @@ def quantized_divide(target: Target, a: Value, b: Value, mantissa: Value, expone
     return select(b.equals(0), unbounded, select(shift > 31, 0, steps))
 
 
-def _is_odd(whole: Value) -> Value:
-    half = whole * 0.5
-    return half > half.math("floor")
-
-
 def _integer_power(a: Value, b: Value) -> Value:
     frame = a.builder
     product, square, bits = map(frame.variable, (frame.constant(a.type, 1), a, b))
@@ -126,23 +121,21 @@ def _integer_power(a: Value, b: Value) -> Value:
 
 
 @Formula
-def power(target: Target, a: Value, b: Value) -> Value:
-    """With the special cases of C's pow."""
-    if not a.type.is_float:
-        return _integer_power(a, b)
-    size = a.math("fabs")
-    twos, rest = log_parts(size)
-    logarithm = select(size.equals(0.0), -inf, select(size < inf, twos.muladd(log(2), rest), size))
-    result = exp.compute(target, select(b.equals(0.0) | size.equals(1.0), 0.0, logarithm * b))
-    whole = b.equals(b.math("floor"))
-    result = select(whole & _is_odd(b), times_sign_of(result, a), result)
-    return select((a < 0.0) & (a > -inf), select(whole, result, nan), result)
+def power(_: Target, a: Value, b: Value) -> Value:
+    return exponential.power(a, b) if a.type.is_float else _integer_power(a, b)
 
 
 @Formula
 def whole_power(_: Target, a: Value, exponent: int) -> Value:
-    """For a small, positive exponent."""
-    return reduce(Value.__mul__, [a] * exponent)
+    return exponential.whole_power(a, exponent)
+
+
+@Formula
+def with_whole_powers(_: Target, power: Value, a: Value, b: Value) -> Value:
+    """Replaces the power wherever `b` is an exponent that would be multiplied out if constant."""
+    for exponent in range(1, Pow.MOST_MULTIPLICATIONS + 1):
+        power = select(b.equals(float(exponent)), exponential.whole_power(a, exponent), power)
+    return power
 
 
 @Formula
@@ -157,4 +150,4 @@ def quantized_power(
     fixed = (above_least * 2.0**Pow.FRACTION_BITS).to(I32)
     size = target.look_up(coarse, fixed >> Pow.FINE_BITS)
     steps = nudged(size * target.look_up(fine, fixed & (tables[2].length - 1))).to(I32)
-    return select((a < zero_point) & _is_odd(b.math("rint")), -steps, steps)
+    return select((a < zero_point) & is_odd(b.math("rint")), -steps, steps)

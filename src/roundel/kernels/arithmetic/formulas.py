@@ -6,7 +6,6 @@ import numpy as np
 
 from roundel import lang
 from roundel.kernels.expression import Formula
-from roundel.kernels.reductions.fold import Fold
 from roundel.lang import F32, I32, Value, select
 from roundel.lang.targets import Target
 from roundel.lang.values import Operand
@@ -95,11 +94,6 @@ def leaky(_: Target, x: Value, slope: Value) -> Value:
 @Formula
 def hard_swish(target: Target, x: Value) -> Value:
     return x * (clamp.compute(target, x + 3.0, 0.0, 6.0) * (1 / 6))
-
-
-def any_positive(x: Value) -> Value:
-    """One truth for all the lanes."""
-    return Fold.MAX.across_lanes(x) > 0
 
 
 def nudged(x: Value) -> Value:

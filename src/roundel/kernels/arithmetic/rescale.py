@@ -135,7 +135,7 @@ def line(
         offset = select(x < zero.to(x.type), negative_offset, offset)
     whole = [value.resized(target.lanes) for value in (x.to(F32), slope, slope_error, offset)]
     position, slope, slope_error, offset = whole
-    fraction = position.muladd(slope_error, offset)
+    fraction = position.muladd(slope_error, offset, harmless=True)
     return target.floor_muladd(position, slope, fraction).to(I32).resized(x.lanes) - flip
 
 

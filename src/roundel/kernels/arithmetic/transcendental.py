@@ -1,146 +1,24 @@
-"""Functions of float32 vectors, built from arithmetic alone so that no target needs a libm.
+"""The functions of `lang.libm`, as formulas that expressions can be built from."""
 
-Each is accurate to a few parts in a million of its result, however small, and passes NaN on.
-"""
+from collections.abc import Callable
 
-import math
-from collections.abc import Sequence
-from functools import cache
-from math import factorial, inf, nan
-
-import numpy as np
-
-from roundel.kernels.arithmetic.float_bits import ROUNDER, times_sign_of, whole_in
 from roundel.kernels.expression import Formula
-from roundel.lang import F32, I32, Value, maximum, minimum, select
-from roundel.lang.targets import Target
-from roundel.ops.nonlinear import GELU_CUBIC, GELU_SLOPE
-
-_LN2 = math.log(2)
-#: So few bits of ln 2 that their product with any exponent is exact.
-_LN2_HEAD = 0.693359375
+from roundel.lang import Value
+from roundel.lang.libm import exponential, trigonometric
 
 
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term comes first."""
-    total = x.muladd(coefficients[-1], coefficients[-2])
-    for coefficient in reversed(coefficients[:-2]):
-        total = total.muladd(x, coefficient)
-    return total
+def _formula(function: Callable[[Value], Value]) -> Formula:
+    return Formula(lambda _, x: function(x))
 
 
-def _power_of_two(exponent: Value) -> Value:
-    """Only the low bits of the exponent count."""
-    return ((exponent + 127) << 23).bits_as(F32)
-
-
-def _split_exponent(x: Value) -> tuple[Value, Value]:
-    """n + ROUNDER and r, where x = n ln 2 + r and r is as small as can be."""
-    shifted = x.muladd(1 / _LN2, ROUNDER)
-    twos = shifted - ROUNDER
-    return shifted, twos.muladd(_LN2_HEAD - _LN2, twos.muladd(-_LN2_HEAD, x))
-
-
-_EXP_SERIES = [1 / factorial(power) for power in range(8)]
-
-
-def exp_of_negative(x: Value) -> Value:
-    """e**x for x <= 0, within two units in the last place. Below 2**-126 it is 0."""
-    floor = -126 * _LN2
-    shifted, rest = _split_exponent(maximum(x, floor))
-    power = polynomial(rest, _EXP_SERIES) * _power_of_two(shifted.bits_as(I32))
-    return select(x < floor, 0.0, power)
-
-
-def expm1_of_negative(x: Value) -> Value:
-    """e**x - 1 for x <= 0."""
-    shifted, rest = _split_exponent(maximum(x, -20.0))
-    scale = _power_of_two(shifted.bits_as(I32))
-    return (polynomial(rest, _EXP_SERIES[1:]) * rest).muladd(scale, scale - 1.0)
-
-
-@Formula
-def exp(_: Target, x: Value) -> Value:
-    # What rounds to 0 is set aside, since arithmetic that underflows is slow.
-    vanishes = x < -104.0
-    shifted, rest = _split_exponent(select(vanishes, 0.0, minimum(x, 89.0)))
-    # In two halves, the power of two reaches both infinity and the subnormal numbers.
-    twos = whole_in(shifted)
-    half = twos >> 1
-    power = polynomial(rest, _EXP_SERIES) * _power_of_two(half) * _power_of_two(twos - half)
-    return select(vanishes, 0.0, power)
-
-
-def log_parts(x: Value) -> tuple[Value, Value]:
-    """n and ln m, where the finite and positive x is m * 2**n, and m is as near 1 as can be."""
-    subnormal = x < 2.0**-126
-    bits = select(subnormal, x * 2.0**23, x).bits_as(I32)
-    twos = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
-    mantissa = (bits - (twos << 23)).bits_as(F32)
-    ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    series = polynomial(ratio * ratio, [2 / odd for odd in range(1, 11, 2)])
-    return select(subnormal, twos - 23, twos).to(F32), ratio * series
-
-
-@Formula
-def log(_: Target, x: Value) -> Value:
-    twos, rest = log_parts(x)
-    ordinary = select(x < inf, twos.muladd(_LN2, rest), x)
-    return select(x > 0.0, ordinary, select(x.equals(0.0), -inf, x * nan))
-
-
-@Formula
-def logistic(_: Target, x: Value) -> Value:
-    """Below 2**-126 it is 0."""
-    power = exp_of_negative(-x.math("fabs"))
-    return select(x < 0.0, power, 1.0) / (power + 1.0)
-
-
-@Formula
-def tanh(_: Target, x: Value) -> Value:
-    less_one = expm1_of_negative(x.math("fabs") * -2.0)
-    return times_sign_of((less_one / (less_one + 2.0)).math("fabs"), x)
-
-
-@cache
-def _erfc_fit() -> list[float]:
-    """erfc(x) / (t * e**(-x*x)) as a polynomial in t = 2 / (2 + x), for x from 0 to 10."""
-
-    def wanted(t: float) -> float:
-        x = 2 / t - 2
-        return math.erfc(x) * math.exp(x * x) / t
-
-    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(wanted), 8, (1 / 6, 1))
-    return [float(term) for term in fit.convert(kind=np.polynomial.Polynomial).coef]
-
-
-def erfc_of_positive(x: Value) -> Value:
-    """1 - erf(x) for x >= 0."""
-    t = 2.0 / (x + 2.0)
-    return polynomial(t, _erfc_fit()) * t * exp_of_negative(-x * x)
-
-
-@Formula
-def erf(_: Target, x: Value) -> Value:
-    size = x.math("fabs")
-    terms = [2 / math.sqrt(math.pi) * (-1) ** n / (factorial(n) * (2 * n + 1)) for n in range(6)]
-    far = times_sign_of(1.0 - erfc_of_positive(size), x)
-    return select(size < 0.5, polynomial(x * x, terms) * x, far)
-
-
-@Formula
-def elu(_: Target, x: Value) -> Value:
-    return select(x < 0.0, expm1_of_negative(minimum(x, 0.0)), x)
-
-
-@Formula
-def gelu(_: Target, x: Value) -> Value:
-    tail = erfc_of_positive(x.math("fabs") * math.sqrt(0.5)) * 0.5
-    return x * select(x < 0.0, tail, 1.0 - tail)
-
-
-@Formula
-def gelu_by_tanh(target: Target, x: Value) -> Value:
-    """As the logistic curve, which unlike 1 + tanh keeps its precision far below zero."""
-    slope = 2 * GELU_SLOPE
-    return x * logistic.compute(target, x * (x * x).muladd(slope * GELU_CUBIC, slope))
+exp = _formula(exponential.exp)
+log = _formula(exponential.log)
+log1p = _formula(exponential.log1p)
+logistic = _formula(exponential.logistic)
+tanh = _formula(exponential.tanh)
+erf = _formula(exponential.erf)
+elu = _formula(exponential.elu)
+gelu = _formula(exponential.gelu)
+gelu_by_tanh = _formula(exponential.gelu_by_tanh)
+sin = Formula(trigonometric.sin)
+cos = Formula(trigonometric.cos)

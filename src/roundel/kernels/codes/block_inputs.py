@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim
 from roundel.ir.encodings import GGML_BLOCK
-from roundel.kernels.arithmetic.float_bits import ROUNDER, magnitude_bits, whole_in
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
 from roundel.lang import F32, I32, Index, Value, maximum
+from roundel.lang.libm.float_bits import ROUNDER, magnitude_bits, whole_in
 from roundel.lang.shuffles import fold_each
 from roundel.ops.hybrid import LEAST_BLOCK_REACH
 

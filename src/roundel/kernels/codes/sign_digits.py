@@ -4,12 +4,12 @@ A sum of four inputs is 21 bits, in three digits with a table each. One look-up 
 rows, and the digits of a byte's two halves can still be added as bytes.
 """
 
-from roundel.kernels.arithmetic.float_bits import ROUNDER, magnitude_bits
 from roundel.kernels.codes.sign_tables import SignTables
 from roundel.kernels.kernel import Frame
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import CACHE_LINE, static
 from roundel.lang import F32, I8, I16, I32, U8, Index, Pointer, Value, concatenate, maximum
+from roundel.lang.libm.float_bits import ROUNDER, magnitude_bits
 from roundel.lang.targets.arm import from_table, halves
 from roundel.ops.bcq import WORD_BITS
 

@@ -7,11 +7,11 @@ precise as float32, and integers add faster, by far on a core with no floating p
 from dataclasses import dataclass
 from typing import ClassVar
 
-from roundel.kernels.arithmetic.float_bits import magnitude_bits
 from roundel.kernels.kernel import Frame
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
 from roundel.lang import F32, I32, Index, Pointer, Value, maximum
+from roundel.lang.libm.float_bits import magnitude_bits
 from roundel.lang.targets import Target
 from roundel.ops.bcq import WORD_BITS
 

@@ -17,8 +17,10 @@ _FINDERS = (updated_in_place, SpelledAttention.around, CodedProduct.around, Filt
 def with_idioms(graph: Graph) -> Sequence[Operator]:
     """The graph's operators in order, with each idiom in the place of those that spell it."""
     wiring = Wiring([bind(node) for node in graph.nodes], graph.outputs)
+    # The others sum floats in an order of their own.
+    finders = (updated_in_place,) if graph.strict else _FINDERS
     for op in list(wiring.operators):
-        for find in _FINDERS:
+        for find in finders:
             if wiring.is_free(op):
                 find(op, wiring)
     # From the end, so that each is as long as it can be.

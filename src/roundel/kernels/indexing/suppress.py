@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.ir import DType
-from roundel.kernels.arithmetic.transcendental import exp_of_negative
 from roundel.kernels.indexing.heap import Entry, Heap
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View
 from roundel.lang import BOOL, I32, INDEX, Index, Value, Variable, maximum, minimum, select
+from roundel.lang.libm.exponential import exp_of_negative
 
 
 class _Box(NamedTuple):

@@ -1,39 +1,14 @@
-"""Angles, as expressions. Each is within a part in a million."""
+"""Angles, as elementwise expressions."""
 
-from math import pi, tan
-
-from roundel.kernels.arithmetic.float_bits import times_sign_of
-from roundel.kernels.arithmetic.transcendental import polynomial
 from roundel.kernels.expression import Expression, Formula
+from roundel.kernels.lowering.elementwise import without_negative_zero
 from roundel.kernels.lowering.rules import expresses
-from roundel.lang import I32, Value, select
-from roundel.lang.targets import Target
+from roundel.lang.libm.arctangent import atan2
 from roundel.ops.angles import Atan2
 
-#: atan(t) / t in powers of t², as far as float32 can tell for t up to tan(π / 8).
-_SERIES = [(-1) ** n / (2 * n + 1) for n in range(8)]
-
-
-def _within_an_octant(slope: Value) -> Value:
-    """The arctangent of a number from 0 to 1."""
-    is_steep = slope > tan(pi / 8)
-    t = select(is_steep, (slope - 1) / (slope + 1), slope)
-    angle = polynomial(t * t, _SERIES) * t
-    return select(is_steep, angle + pi / 4, angle)
-
-
-@Formula
-def _atan2(_: Target, y: Value, x: Value) -> Value:
-    y, x = y.matched(x)
-    rise, run = y.math("fabs"), x.math("fabs")
-    is_upright = rise > run
-    slope = select(is_upright, run, rise) / select(is_upright, rise, run)
-    # Two zeros lie along an axis, and two infinities on a diagonal.
-    angle = _within_an_octant(select(rise.equals(run), (rise > 0).to(slope.type.scalar), slope))
-    angle = select(is_upright, pi / 2 - angle, angle)
-    return times_sign_of(select(x.bits_as(I32) < 0, pi - angle, angle), y)
+_atan2 = Formula(lambda _, y, x: atan2(y, x))
 
 
 @expresses(Atan2)
-def angle(_: Atan2, a: Expression, b: Expression) -> Expression:
-    return _atan2(a, b)
+def angle(op: Atan2, a: Expression, b: Expression) -> Expression:
+    return _atan2(without_negative_zero(op, a), without_negative_zero(op, b))

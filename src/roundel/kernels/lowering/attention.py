@@ -1,7 +1,8 @@
 """Rotary positions and attention."""
 
 from collections.abc import Callable
-from math import sqrt
+from functools import partial
+from math import inf, sqrt
 
 import numpy as np
 
@@ -18,9 +19,12 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.indexing import numbered
 from roundel.kernels.lowering.rules import Site, lowers
 from roundel.kernels.map import Map
+from roundel.kernels.products.linear import Linear
+from roundel.kernels.products.matrix import as_filters, matrix_product
 from roundel.kernels.recurrent.product import Weights
+from roundel.kernels.reductions.softmax import FloatSoftmax
 from roundel.kernels.view import View, static
-from roundel.lang import I32, Value
+from roundel.lang import I32, Value, select
 from roundel.lang.targets import Target
 from roundel.ops.attention import CACHE_BLOCK, Attention, Pairing, Rope
 
@@ -69,6 +73,31 @@ def _last_seen(_: Target, position: Value) -> Value:
     return (position.to(I32) + 1) | (CACHE_BLOCK - 1)
 
 
+@Formula
+def _if_seen(_: Target, score: Value, position: Value, last: Value) -> Value:
+    return select(position.splat(score.lanes) <= last, score, -inf)
+
+
+def _attend_in_order(target: Target, *views: View, score: Expression, lasts: View) -> list[Kernel]:
+    """Strict attention, as two matrix products around a softmax. It takes what `attend` does."""
+    queries, keys, values, output = views
+    heads, group, _, width = queries.shape
+    positions = static(keys.shape[2])
+    scores, shares = (View.scratch(DType.FLOAT32, (heads, group, positions)) for _ in range(2))
+    numbers = View.constant(np.arange(positions, dtype=np.int32))
+    masked = Epilogue.of(scores, _if_seen(score, numbers, lasts))
+    by_key, by_value = (Linear(as_filters(m.at(0, 1))) for m in (keys, values.adjoint()))
+    rows, matrix = queries.reshaped([heads, group, width]), [heads * group, positions]
+    return [
+        # A float product without a bias has nothing to do to its sums but this.
+        *matrix_product(target, rows, by_key, lambda _: masked),
+        FloatSoftmax(scores.reshaped(matrix), shares.reshaped(matrix), 1.0),
+        *matrix_product(
+            target, shares, by_value, partial(Epilogue.of, output.reshaped(rows.shape))
+        ),
+    ]
+
+
 @lowers(Attention)
 def attention(op: Attention, site: Site) -> list[Action]:
     weights, row = Weights(site.target, site.view), (1, op.x.size)
@@ -95,7 +124,7 @@ def attention(op: Attention, site: Site) -> list[Action]:
     mask = weights.vector(op.mask).sliced(0, 0, op.positions)
     keys, values = (cache.transposed([1, 0, 2]).expanded(1) for cache in caches)
     actions.append(Map.of(Epilogue.of(last, _last_seen(position))))
-    actions += attend(
+    actions += (_attend_in_order if op.node.strict else attend)(
         site.target,
         queries.reshaped(by_head),
         keys,

@@ -33,8 +33,6 @@ from roundel.ops.division import Div, FloorDiv, Flooring, FloorMod, Partial, Pow
 
 #: An ADD_N of more is summed this many at a time, so that its code stays small.
 _MAX_ADDENDS = 8
-#: Up to this, a constant whole exponent is so many multiplications.
-_MAX_MULTIPLIED_POWER = 8
 
 
 def mapped(op: Operator, site: Site, *operands: View) -> Map:
@@ -51,6 +49,11 @@ def plain_result(op: ops.Numeric, x: Expression) -> Expression:
     least, greatest = dtype.limits
     ends = -inf if low == least else low, inf if high == greatest else high
     return clamp(wrapping(dtype)(x), *ends)
+
+
+def without_negative_zero(op: Operator, x: Expression) -> Expression:
+    """For an operand whose sign at zero would show in the result. See `reference.strict`."""
+    return add(x, 0.0) if op.node.strict and op.output.dtype is DType.FLOAT32 else x
 
 
 def stored(op: ops.Scaled, result: Expression) -> Expression:
@@ -177,7 +180,7 @@ def screened(op: Partial, site: Site) -> list[Action]:
 @_tabled_if_unary
 def quotient(op: Div, a: Expression, b: Expression) -> Expression:
     if not op.is_quantized:
-        return plain_result(op, division.truncating_divide(a, b))
+        return plain_result(op, division.truncating_divide(a, without_negative_zero(op, b)))
     *factor, zero_point = parameters(np.int32, *op.multiplier(), op.output.zero_point)
     steps = division.quantized_divide(centred(a, op.a), centred(b, op.b), *factor)
     return bounded(add(steps, zero_point), op.bounds)
@@ -189,7 +192,7 @@ def flooring(op: Flooring, a: Expression, b: Expression) -> Expression:
     formula = division.floor_divide if isinstance(op, FloorDiv) else division.floor_remainder
     if op.is_quantized:
         return quantized(formula(dequantized(a, op.a), dequantized(b, op.b)), op.output)
-    return plain_result(op, formula(a, b))
+    return plain_result(op, formula(a, without_negative_zero(op, b)))
 
 
 @expresses(Pow, when=_cannot_fail)
@@ -202,6 +205,9 @@ def power(op: Pow, a: Expression, b: Expression) -> Expression:
         steps = division.quantized_power(a, zero_point, dequantized(b, op.b), log_of_step, *tables)
         return saturated(steps, op.output)
     exponent = op.b.value.item() if op.b.value is not None and op.b.size == 1 else None
-    if exponent is not None and exponent in range(1, _MAX_MULTIPLIED_POWER + 1):
+    if exponent is not None and exponent in range(1, Pow.MOST_MULTIPLICATIONS + 1):
         return plain_result(op, division.whole_power(a, int(exponent)))
-    return plain_result(op, division.power(a, b))
+    power = division.power(without_negative_zero(op, a), b)
+    if op.node.strict and op.a.dtype is DType.FLOAT32 and exponent is None:
+        power = division.with_whole_powers(power, a, b)
+    return plain_result(op, power)

@@ -48,7 +48,7 @@ def _for_dot(op: Weighted, target: Target, _: Border) -> Layout:
 
 def _winograd_side(op: Convolution, target: Target) -> int | None:
     is_float = isinstance(op, Conv2D) and op.arithmetic is Arithmetic.FLOAT
-    return tile_side(op, target) if is_float else None
+    return tile_side(op, target) if is_float and not target.strict else None
 
 
 def _for_window(op: Convolution, target: Target, fused: Border) -> Layout:
@@ -96,6 +96,8 @@ def convolution(op: Conv2D, site: Site) -> Sequence[Action]:
     layer = Layer.of(op, site, x, lambda weights: weights, may_keep_zero_points=has_one_fill)
     if side := _winograd_side(op, site.target):
         return winograd(site.target, _window(op, site, layer.x), layer.linear, layer.finish, side)
+    if site.target.strict:
+        return _contraction(op, site, layer)
     skipping = sparse(site.target, _window(op, site, layer.x), layer.linear, layer.finish)
     return skipping or _contraction(op, site, layer)
 

@@ -115,9 +115,26 @@ class _Moments(NamedTuple):
     variance: Expression
 
 
+def _strict_moments(op: Standardization, x: View) -> _Moments:
+    """In two passes, as the operator's decomposition has them."""
+    axes = op.pooled_axes
+    mean, variance = _statistic(op, axes), _statistic(op, axes)
+    passes: list[tuple[Expression, View]] = [
+        (RESULT, mean),
+        (square(subtract(RESULT, mean)), variance),
+    ]
+    kernels: list[Kernel] = [
+        Reduce.of(Folding(Fold.SUM, term, Average.REAL), x, axes, Epilogue(statistic))
+        for term, statistic in passes
+    ]
+    return _Moments(kernels, subtract(x, mean), mean, variance)
+
+
 def _moments(op: Standardization, x: View) -> _Moments:
     """A rough mean is taken away first, and then what it missed, so that little cancels."""
     axes, is_float = op.pooled_axes, op.x.dtype is DType.FLOAT32
+    if is_float and op.node.strict:
+        return _strict_moments(op, x)
     rough = _statistic(op, axes, DType.FLOAT32 if is_float else DType.INT32)
     rest, variance = _statistic(op, axes), _statistic(op, axes)
     offset = subtract(RESULT, rough)

@@ -43,7 +43,8 @@ def average_pool(op: pooling.AveragePool2D, site: Site) -> list[Kernel]:
     else:
         folding = Folding(Fold.SUM, steps_of(op.x), Average.REAL, wide)
         result = nearest(RESULT, op.output, op.fused_activation_function, op.unit)
-    if site.target.threads > 1 and op.x.dtype is DType.FLOAT32 and _is_global(op):
+    may_reorder = op.x.dtype is DType.FLOAT32 and not site.target.strict
+    if site.target.threads > 1 and may_reorder and _is_global(op):
         mean = Folding(Fold.SUM, average=Average.REAL)
         return reduced(site.target, mean, site.view(op.x), [1, 2], site.finish(result))
     return [Pool(_window(op, site), site.finish(result), folding)]

@@ -6,7 +6,7 @@ from roundel.ir import Array, DType
 from roundel.ir.dims import product
 from roundel.kernels.arithmetic.formulas import add, clamp, subtract
 from roundel.kernels.arithmetic.nearest import nearest
-from roundel.kernels.arithmetic.transcendental import exp, log
+from roundel.kernels.arithmetic.transcendental import exp, log1p
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Formula
 from roundel.kernels.kernel import Kernel
@@ -74,11 +74,6 @@ def _except_at_zero(_: Target, gap: Value, weight: Value) -> Value:
     return select(gap.equals(0.0), gap, weight)
 
 
-@Formula
-def _log_one_plus(_: Target, x: Value, direct: Value) -> Value:
-    return select(x < 0.02, x * (1.0 - x * (0.5 - x * (1 / 3))), direct)
-
-
 @lowers(LogSoftmax, layouts=Layouts.FLIPPED)
 def log_softmax(op: LogSoftmax, site: Site) -> list[Kernel]:
     x, output = _matrices(op, site)
@@ -98,7 +93,7 @@ def log_softmax(op: LogSoftmax, site: Site) -> list[Kernel]:
             Folding(Fold.SUM, _except_at_zero(gap, exp(gap))),
             x,
             [1],
-            Epilogue(logarithm, _log_one_plus(excess, log(add(excess, 1.0)))),
+            Epilogue(logarithm, log1p(excess)),
         ),
         Map.of(Epilogue.of(output, subtract(subtract(x, greatest), logarithm))),
     ]

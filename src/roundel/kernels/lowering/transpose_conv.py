@@ -72,6 +72,8 @@ def _suits_phases(op: Spreading, layer: Layer, target: Target) -> bool:
     is_covered = all(op.cropped(n) + s.stride <= s.taps for n, s in ((1, down), (2, across)))
     return (
         is_covered
+        # Strict floats are summed tap by tap.
+        and not (target.strict and layer.linear.is_float)
         and layer.linear.is_packable
         and 0 not in layer.x.shape
         and down.stride * across.stride <= _MOST_PHASES

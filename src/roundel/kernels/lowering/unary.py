@@ -3,12 +3,12 @@
 import numpy as np
 
 from roundel.ir import DType
-from roundel.kernels.arithmetic import formulas, transcendental, trigonometric
+from roundel.kernels.arithmetic import formulas, transcendental
 from roundel.kernels.arithmetic.rescale import parameters
 from roundel.kernels.arithmetic.rescale_between import centred, two_slopes
 from roundel.kernels.arithmetic.tables import by_table
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.lowering.elementwise import plain_result, stored
+from roundel.kernels.lowering.elementwise import plain_result, stored, without_negative_zero
 from roundel.kernels.lowering.rules import expresses
 from roundel.ops import nonlinear, unary
 
@@ -25,8 +25,8 @@ _FORMULAS: dict[type[unary.Function], Formula] = {
     unary.Exp: transcendental.exp,
     unary.Log: transcendental.log,
     unary.Erf: transcendental.erf,
-    unary.Sin: trigonometric.sin,
-    unary.Cos: trigonometric.cos,
+    unary.Sin: transcendental.sin,
+    unary.Cos: transcendental.cos,
     nonlinear.Elu: transcendental.elu,
     nonlinear.Logistic: transcendental.logistic,
     nonlinear.Tanh: transcendental.tanh,
@@ -40,6 +40,7 @@ def _tabled(op: unary.Function, x: Expression) -> Expression:
 
 @expresses(*_FORMULAS)
 def function(op: unary.Function, x: Expression) -> Expression:
+    x = without_negative_zero(op, x) if isinstance(op, unary.Rsqrt) else x
     return _tabled(op, x) if op.is_quantized else plain_result(op, _FORMULAS[type(op)](x))
 
 

@@ -173,6 +173,7 @@ def _narrowed(product: Product, window: Window, depth: Dim, channels: int) -> Pr
     if (
         target.lanes < 8
         or not is_by_words
+        or (target.strict and is_float)
         or product.is_offset
         or product.prefers_words
         or window.image.strides[-1] != 1

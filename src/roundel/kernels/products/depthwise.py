@@ -155,6 +155,7 @@ class Depthwise(Windowed):
                 x * across.stride + tap[1] * across.dilation,
             )
             uses.setdefault(met, []).append((number, tap))
+        sums_integers = not self.summed.is_float
         looped = down.taps // self.unrolled_taps[0], across.taps // self.unrolled_taps[1]
         with frame.nest(looped) as (tap_row, tap_column):
             first = frame.pointer(self.weights, [tap_row, tap_column, 0, channel])
@@ -172,7 +173,8 @@ class Depthwise(Windowed):
                 )
                 for number, tap in uses[met]:
                     (total,) = sums[number]
-                    total.value = value.muladd(weights[tap].to(value.type), total.value)
+                    weight = weights[tap].to(value.type)
+                    total.value = value.muladd(weight, total.value, harmless=sums_integers)
         Writer(frame, self.epilogue, [*band.batch, *origin]).write(
             [Piece(pixel, block, total.value) for pixel, (total,) in zip(pixels, sums, strict=True)]
         )

@@ -79,6 +79,8 @@ def suits_row_dots(target: Target, x: View, linear: Linear) -> bool:
     """Whether either operand of a matrix product is a few vectors, and the rest allows it."""
     if linear.is_packable or linear.wide or target.lanes == 1:
         return False
+    if target.strict and linear.is_float:
+        return False
     (rows, depth), weights = x.shape[-2:], linear.weights
     is_deep = isinstance(depth, int) and depth >= 2 * target.lanes and depth == weights.shape[-1]
     is_few = isinstance(rows, int) and rows <= _MOST_VECTORS

@@ -28,7 +28,8 @@ class Remember(Kernel):
 
     def emit(self, frame: Frame) -> None:
         rank, steps = map(static, self.weights.shape[1:])
-        lanes = min(frame.target.lanes, lanes_for(steps))
+        in_order = frame.strict and self.sums.element.is_float
+        lanes = 1 if in_order else min(frame.target.lanes, lanes_for(steps))
         last = (steps - 1) // lanes * lanes
         with frame.nest(self.sums.shape, ranged=True) as (sequence, unit):
             total = frame.variable(frame.constant(self.sums.element.of(lanes), 0))

@@ -11,9 +11,10 @@ from roundel.kernels.kernel import Frame
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Builder, Index, Type, Value, maximum, minimum, select
 from roundel.lang.targets.base import PORTABLE
+from roundel.ops.strictness import TERMS_PER_ACCUMULATOR
 
 #: Adding a float to a much larger one loses it, so long sums are taken in stretches.
-STRETCH = 1024
+STRETCH = TERMS_PER_ACCUMULATOR
 
 
 class Fold(Enum):

@@ -10,12 +10,12 @@ from roundel.kernels.arithmetic.fixed_functions import (
     narrow_reciprocal_of_double,
     shifted_half_up,
 )
-from roundel.kernels.arithmetic.transcendental import exp_of_negative
 from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
 from roundel.lang import Index, Value
+from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.shuffles import pick_lanes
 from roundel.lang.targets import Target
 from roundel.lang.targets.product import blocks_of

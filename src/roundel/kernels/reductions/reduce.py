@@ -1,13 +1,14 @@
 """Reduce: folding some axes of a view into one value each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from roundel.ir import Dim, DType
 from roundel.ir.dims import is_static, product
 from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
 from roundel.kernels.kernel import Frame, Kernel, map_views, views_in
 from roundel.kernels.reductions.fold import Average, Fold, Folding, stretches
+from roundel.kernels.reductions.ordered import OrderedFold
 from roundel.kernels.view import View, as_rows, merge_axes
 from roundel.lang import I32, I64, Index, Pointer, Value, Variable, maximum, minimum, select
 from roundel.lang.targets import Target
@@ -42,9 +43,20 @@ class _Reduction(Kernel):
 def _arranged(x: View, axes: Sequence[int], others: Sequence[View]) -> list[View]:
     """The firsts and the span, then the views that have a value for each output."""
     firsts = x.transposed([axis for axis in range(x.rank) if axis not in axes])
-    (span,) = merge_axes([x.transposed(axes)])
     firsts, *others = as_rows([firsts, *(view.reshaped(firsts.shape) for view in others)])
-    return [firsts, span if span.rank else span.expanded(0), *others]
+    return [firsts, x.transposed(sorted(axes)), *others]
+
+
+def _merged(span: View) -> View:
+    (span,) = merge_axes([span])
+    return span if span.rank else span.expanded(0)
+
+
+def _without_ones(span: View) -> View:
+    for axis in reversed(range(span.rank)):
+        if span.shape[axis] == 1:
+            span = span.at(0, axis)
+    return span if span.rank else span.expanded(0)
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,12 @@ class Reduce(_Reduction):
         return cls(next(views), next(views), *map_views((epilogue, folding), lambda _: next(views)))
 
     def emit(self, frame: Frame) -> None:
+        # Strict order follows the axes as they are, since merging them depends on the layout.
+        rounds = self.span.element.is_float and self.folding.fold in (Fold.SUM, Fold.PRODUCT)
+        ordered = frame.strict and rounds
+        replace(self, span=(_without_ones if ordered else _merged)(self.span))._emit(frame, ordered)
+
+    def _emit(self, frame: Frame, ordered: bool) -> None:
         *outer, width = self.firsts.shape
         # Vectors run along whichever axis has neighbours in memory: a kept one or a folded one.
         along_kept = self.span.strides[-1] != 1 or (self.firsts.strides[-1] == 1 and width != 1)
@@ -67,7 +85,9 @@ class Reduce(_Reduction):
             for column, length in frame.sweep_vectors(width, lanes):
                 origin = [*position, column]
                 blocks = blocks_of(length, lanes)
-                if along_kept:
+                if ordered:
+                    totals = self._fold_in_order(frame, origin, blocks, along_kept)
+                elif along_kept:
                     totals = self._fold_vectors(frame, origin, blocks)
                 else:
                     totals = [self._fold_span(frame, origin)]
@@ -109,6 +129,38 @@ class Reduce(_Reduction):
                 total.value = fold.combine(total.value, fold.masked(term, count))
         return fold.across_lanes(totals[0].value)
 
+    def _fold_in_order(
+        self, frame: Frame, origin: Sequence[Index], blocks: Sequence[Block], along_kept: bool
+    ) -> list[Value]:
+        operands = [self._operands(frame, origin, block) for block in blocks]
+        spacing = frame.size(self.firsts.strides[-1])
+
+        def terms(first: Pointer, count: int) -> list[Value]:
+            if count > 1:
+                loaded = [first.load(count)]
+            else:
+                loaded = [
+                    load_block(frame, self.firsts, first + b.start * spacing, b) for b in blocks
+                ]
+            pairs = zip(loaded, operands, strict=True)
+            return [self.folding.term_of(frame, self.span, *pair) for pair in pairs]
+
+        def fold_from(axis: int, first: Pointer) -> list[Value]:
+            step, is_last = frame.size(self.span.strides[axis]), axis == self.span.rank - 1
+
+            def along_axis(index: Index, count: int) -> list[Value]:
+                address = first + index * step
+                return terms(address, count) if is_last else fold_from(axis + 1, address)
+
+            is_contiguous = is_last and not along_kept and self.span.strides[-1] == 1
+            lanes = frame.target.lanes if is_contiguous else 1
+            fold = OrderedFold(
+                frame, self.folding.fold, along_axis, [b.lanes for b in blocks], lanes
+            )
+            return fold.over(frame.size(self.span.shape[axis]))
+
+        return fold_from(0, frame.pointer(self.firsts, origin))
+
     def _totals(self, frame: Frame, lanes: Sequence[int]) -> list[Variable]:
         return [frame.variable(self.folding.start(frame, self.span, count)) for count in lanes]
 
@@ -133,7 +185,12 @@ def reduced(
     is_image = x.rank == 4 and x.shape[0] == 1 and sorted(axes) == [1, 2]
     is_sum = folding == Folding(Fold.SUM) and x.dtype is not DType.INT64
     is_mean = folding == Folding(Fold.SUM, average=Average.REAL) and x.dtype is DType.FLOAT32
-    if target.threads == 1 or not (is_image and is_static(x.shape) and (is_sum or is_mean)):
+    is_ordered = target.strict and x.element.is_float
+    if (
+        target.threads == 1
+        or is_ordered
+        or not (is_image and is_static(x.shape) and (is_sum or is_mean))
+    ):
         return [Reduce.of(folding, x, axes, epilogue)]
     _, height, _, channels = x.shape
     by_row = View.scratch(DType.FLOAT32 if x.element.is_float else DType.INT32, (height, channels))
@@ -154,7 +211,7 @@ class RescaledProduct(_Reduction):
         cls, x: View, axes: Sequence[int], epilogue: Epilogue, *numbers: int
     ) -> "RescaledProduct":
         firsts, span, *others = _arranged(x, axes, views_in(epilogue))
-        return cls(firsts, span, epilogue.rearranged(lambda _: others), *numbers)
+        return cls(firsts, _merged(span), epilogue.rearranged(lambda _: others), *numbers)
 
     def emit(self, frame: Frame) -> None:
         one = Block.of(1)

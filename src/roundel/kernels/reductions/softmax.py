@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from roundel.ir import Dim
-from roundel.kernels.arithmetic.transcendental import exp_of_negative
 from roundel.kernels.epilogue import load_block
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Fold, loaded_type, stretches
+from roundel.kernels.reductions.ordered import OrderedFold
 from roundel.kernels.reductions.reduce import lanes_along
 from roundel.kernels.view import View
 from roundel.lang import F32, Index, Value
+from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.targets.product import Block
 
 
@@ -46,17 +47,38 @@ class FloatSoftmax(RowKernel):
 
     def emit(self, frame: Frame) -> None:
         lanes = lanes_along(frame, self.x)
-        zeros = frame.constant(F32.of(lanes), 0)
+        store_weights = self._store_and_sum_in_order if frame.strict else self._store_and_sum
         with frame.loop(frame.start, frame.stop) as row:
-            greatest = self.greatest(frame, row)
-            total = frame.variable(zeros)
-            for stretch in stretches(frame, frame.size(self.x.shape[1]), lanes):
-                partial = frame.variable(zeros)
-                for column, block, x in self.vectors(frame, self.x, row, lanes, *stretch):
-                    weights = exp_of_negative((x - greatest) * self.beta)
-                    frame.pointer(self.output, [row, column]).store(weights, block.length)
-                    partial.value += Fold.SUM.masked(weights, block.length)
-                total.value += partial.value
-            share = 1.0 / Fold.SUM.across_lanes(total.value)
+            share = 1.0 / store_weights(frame, row, self.greatest(frame, row))
             for column, block, weights in self.vectors(frame, self.output, row, lanes):
                 frame.pointer(self.output, [row, column]).store(weights * share, block.length)
+
+    def _store(
+        self, frame: Frame, row: Index, greatest: Value, *stretch: Index
+    ) -> Iterator[tuple[Value, int]]:
+        """Stores the exponentials of a row or a stretch. Yields each vector and its length."""
+        for column, block, x in self.vectors(
+            frame, self.x, row, lanes_along(frame, self.x), *stretch
+        ):
+            weights = exp_of_negative((x - greatest) * self.beta)
+            frame.pointer(self.output, [row, column]).store(weights, block.length)
+            yield weights, block.length
+
+    def _store_and_sum(self, frame: Frame, row: Index, greatest: Value) -> Value:
+        lanes = lanes_along(frame, self.x)
+        zeros = frame.constant(F32.of(lanes), 0)
+        total = frame.variable(zeros)
+        for stretch in stretches(frame, frame.size(self.x.shape[1]), lanes):
+            partial = frame.variable(zeros)
+            for weights, length in self._store(frame, row, greatest, *stretch):
+                partial.value += Fold.SUM.masked(weights, length)
+            total.value += partial.value
+        return Fold.SUM.across_lanes(total.value)
+
+    def _store_and_sum_in_order(self, frame: Frame, row: Index, greatest: Value) -> Value:
+        def stored(column: Index, count: int) -> list[Value]:
+            return [frame.pointer(self.output, [row, column]).load(count)]
+
+        list(self._store(frame, row, greatest))
+        fold = OrderedFold(frame, Fold.SUM, stored, lanes=frame.target.lanes)
+        return fold.over(frame.size(self.x.shape[1]))[0]

@@ -1,8 +1,8 @@
 """What a kernel may ask of a CPU. Each primitive here is portable; targets override them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy.typing as npt
 
@@ -46,6 +46,8 @@ class Target:
     frugal: bool = False
     #: Whether products of floats are to use `bfloat_dot`.
     in_bfloat: bool = False
+    #: Whether float results must be the same bits on every target, as `reference.strict` has them.
+    strict: bool = False
     #: The most threads that share a kernel.
     threads: int = 1
     architecture: str = ""
@@ -54,6 +56,9 @@ class Target:
     #: The CPU that LLVM orders instructions for, which brings in none of its extensions.
     tuning: str = ""
     c_flags: tuple[str, ...] = ()
+
+    def with_strict_floats(self, strict: bool) -> Self:
+        return replace(self, strict=True, in_bfloat=False) if strict else self
 
     def lanes_of(self, element: Type) -> int:
         return max(self.lanes * 4 // element.bytes, 1) if self.lanes > 1 else 1

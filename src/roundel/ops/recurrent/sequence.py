@@ -159,8 +159,11 @@ class Recurrent(Operator):
         return product(self.x.shape[:-1]) * weights
 
     def evaluate(self, *arrays: Array) -> Array | list[Array]:
+        return self.run_layers(self.layers, arrays)
+
+    def run_layers(self, layers: Sequence[Layer], arrays: Sequence[Array]) -> Array | list[Array]:
         values = {t: array for t, array in zip(self.inputs, arrays, strict=True) if t is not None}
-        outputs = [self._run(layer, values, number > 0) for number, layer in enumerate(self.layers)]
+        outputs = [self._run(layer, values, number > 0) for number, layer in enumerate(layers)]
         if self.merges_outputs:
             outputs = [np.concatenate(outputs, axis=-1)]
         return outputs[0] if self.output_count == 1 else outputs

@@ -83,14 +83,19 @@ class Svdf(Operator):
     def macs(self) -> Dim:
         return self.x.shape[0] * (self.feature_weights.size + self.time_weights.size)
 
+    def remember(self, memory: Array, features: Array) -> Array:
+        """Shifts the newest features into the memory. Returns it as [sequence, filter, step]."""
+        kept = memory.reshape(len(features), *self.time_weights.static_shape)
+        kept[..., :-1] = kept[..., 1:].copy()
+        # tflite-micro clamps before it adds the zero point, so the sum may wrap.
+        kept[..., -1] = features + self.memory.zero_point
+        return kept
+
     def evaluate(
         self, x: Array, feature_weights: Array, weights: Array, bias: Array | None, memory: Array
     ) -> Array:
         values = {self.feature_weights: feature_weights, self.time_weights: weights}
-        kept = memory.reshape(len(x), *weights.shape)
-        kept[..., :-1] = kept[..., 1:].copy()
-        # tflite-micro clamps before it adds the zero point, so the sum may wrap.
-        kept[..., -1] = self.features().apply(x, values) + self.memory.zero_point
+        kept = self.remember(memory, self.features().apply(x, values))
         if self.x.dtype is _F32:
             weights = real(self.time_weights, values)
         terms = centred(kept, self.memory) * weights

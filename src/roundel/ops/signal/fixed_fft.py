@@ -54,7 +54,13 @@ class FixedFft:
 
     def __init__(self, dtype: DType, *, inverse: bool = False) -> None:
         self.dtype, self.inverse = dtype, inverse
-        self.one = dtype.limits[1]
+
+    @property
+    def one(self) -> int:
+        return self.dtype.limits[1]
+
+    def widened(self, x: Array) -> Array:
+        return x.astype(np.int64)
 
     def stored(self, x: Array) -> Array:
         return x.astype(self.dtype.numpy).astype(np.int64)
@@ -64,6 +70,10 @@ class FixedFft:
 
     def scaled(self, z: Array, factor: npt.ArrayLike) -> Array:
         return self.rounded(self.stored(z) * np.asarray(factor, np.int64))
+
+    def shrunk(self, z: Array, radix: int) -> Array:
+        """Makes room for a sum of that many numbers."""
+        return self.scaled(z, self.one // radix)
 
     def turned(self, z: Array, twiddle: Array) -> Array:
         z = self.stored(z)
@@ -76,9 +86,9 @@ class FixedFft:
     def real_forward(self, x: Array) -> Array:
         """From 2n samples to n + 1 bins."""
         length = x.shape[-1] // 2
-        z = self.complex(np.array([x[:, ::2], x[:, 1::2]], np.int64))
-        bins = np.zeros((2, len(x), length + 1), np.int64)
-        real, imaginary = self.scaled(z[..., 0], self.one // 2)
+        z = self.complex(self.widened(np.array([x[:, ::2], x[:, 1::2]])))
+        bins = np.zeros((2, len(x), length + 1), z.dtype)
+        real, imaginary = self.shrunk(z[..., 0], 2)
         bins[0, :, 0], bins[0, :, -1] = real + imaginary, real - imaginary
         low = np.arange(1, length // 2 + 1)
         even, odd = self._paired(z[..., low], z[..., length - low], length)
@@ -88,18 +98,23 @@ class FixedFft:
 
     def real_backward(self, bins: Array) -> Array:
         """From n + 1 bins to 2n samples."""
-        length = bins.shape[-1] - 1
+        length, bins = bins.shape[-1] - 1, self.widened(bins)
         z = np.zeros_like(bins[..., 1:])
         first, last = bins[0, :, 0], bins[0, :, -1]
-        z[..., 0] = self.scaled(np.array([first + last, first - last]), self.one // 2)
+        z[..., 0] = self.shrunk(np.array([first + last, first - last]), 2)
         low = np.arange(1, length // 2 + 1)
         even, odd = self._paired(bins[..., low], bins[..., length - low], length)
         z[..., low] = even + odd
         z[..., length - low] = _conjugate(even - odd)
-        return np.moveaxis(self.complex(z), 0, -1).reshape(bins.shape[1], 2 * length)
+        samples = self.complex(self.normalized(z, length))
+        return np.moveaxis(samples, 0, -1).reshape(bins.shape[1], 2 * length)
+
+    def normalized(self, z: Array, length: int) -> Array:
+        """What an inverse transform's passes start from. Integers are divided on the way."""
+        return z
 
     def _paired(self, low: Array, high: Array, length: int) -> tuple[Array, Array]:
-        a, b = (self.scaled(z, self.one // 2) for z in (low, _conjugate(high)))
+        a, b = (self.shrunk(z, 2) for z in (low, _conjugate(high)))
         pairing = pairing_twiddles(length, self.dtype, self.inverse)
         return self.stored(a + b), self.turned(a - b, pairing)
 
@@ -110,25 +125,30 @@ class FixedFft:
         z = z[..., np.newaxis]
         for radix in reversed(radices(length)):
             left, done = z.shape[2] // radix, z.shape[3]
-            parts = [self.scaled(part, self.one // radix) for part in np.split(z, radix, axis=2)]
+            parts = [self.shrunk(part, radix) for part in np.split(z, radix, axis=2)]
             z = np.concatenate(self._merged(parts, roots[:, ::left], done), axis=3)
         return self.stored(z).reshape(2, rows, length)
+
+    def turns(self, bins: int) -> bool:
+        """Whether a pass over so many bins applies its twiddles. Even a factor of 1 rounds here."""
+        return True
 
     def _merged(self, parts: list[Array], roots: Array, done: int) -> list[Array]:
         radix, bins = len(parts), np.arange(done)
         powers = (roots[:, number * bins] for number in range(1, radix))
-        terms = [parts[0], *map(self.turned, parts[1:], powers)]
+        terms = [parts[0], *map(self.turned, parts[1:], powers)] if self.turns(done) else parts
         if radix == 2:
             return [terms[0] + terms[1], terms[0] - terms[1]]
         if radix == 4:
             a, b, c, d = terms
+            even, odd = a + c, b + d
             across = _times_i(b - d if self.inverse else d - b)
-            return [a + b + c + d, a - c + across, a - b + c - d, a - c - across]
+            return [even + odd, a - c + across, even - odd, a - c - across]
         if radix == 3:
             a, b, c = terms
-            middle = a - (self.stored(b + c) >> 1)
+            middle = a - self.halved(self.stored(b + c))
             across = _times_i(self.scaled(b - c, roots[1, done]))
-            return [a + b + c, middle + across, middle - across]
+            return [a + (b + c), middle + across, middle - across]
         a, b, c, d, e = terms
         near, far = roots[:, done], roots[:, 2 * done]
         first = a + self.scaled(b + e, near[0]) + self.scaled(c + d, far[0])
@@ -136,7 +156,7 @@ class FixedFft:
         across_first = _times_i(self.scaled(b - e, near[1]) + self.scaled(c - d, far[1]))
         across_second = _times_i(self.scaled(b - e, far[1]) - self.scaled(c - d, near[1]))
         return [
-            a + b + c + d + e,
+            a + (b + e) + (c + d),
             first + across_first,
             second + across_second,
             second - across_second,

@@ -12,7 +12,7 @@ from roundel.ops.signal.fixed_fft import FixedFft, radices
 MAX_FFT_LENGTH = 1 << 20
 
 
-def _fitted(x: Array, lengths: list[int]) -> Array:
+def fitted_to(x: Array, lengths: list[int]) -> Array:
     """With the last axes cut, or padded with zeros, to the lengths."""
     fitted = np.zeros((*x.shape[: -len(lengths)], *lengths), x.dtype)
     shared = tuple(map(slice, np.minimum(x.shape, fitted.shape)))
@@ -46,7 +46,7 @@ class Rfft2D(Operator):
         return [*self.x.shape[:-2], height, width // 2 + 1]
 
     def evaluate(self, x: Array, fft_length: Array) -> Array:
-        signal = _fitted(x, fft_length.reshape(-1).tolist()).astype(np.float64)
+        signal = fitted_to(x, fft_length.reshape(-1).tolist()).astype(np.float64)
         return np.fft.rfft2(signal).astype(np.complex64)
 
 
@@ -83,7 +83,7 @@ class Rfft(SignalTransform):
         return [*self.x.shape[:-1], self.fft_length + 2]
 
     def evaluate(self, x: Array) -> Array:
-        rows = _fitted(x, [self.fft_length]).reshape(-1, self.fft_length)
+        rows = fitted_to(x, [self.fft_length]).reshape(-1, self.fft_length)
         if self.x.dtype is DType.FLOAT32:
             return self.shaped(np.fft.rfft(rows.astype(np.float64)).view(np.float64))
         return self.shaped(np.moveaxis(FixedFft(self.x.dtype).real_forward(rows), 0, -1))
@@ -108,4 +108,4 @@ class Irfft(SignalTransform):
         if self.x.dtype is DType.FLOAT32:
             return self.shaped(np.fft.irfft(bins[0] + 1j * bins[1].astype(np.float64)))
         backward = FixedFft(self.x.dtype, inverse=True).real_backward
-        return self.shaped(backward(bins.astype(np.int64)))
+        return self.shaped(backward(bins))

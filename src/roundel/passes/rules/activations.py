@@ -6,6 +6,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyadd, polymul, polypow, polysub
 
 from roundel.ir import Array, DType, Tensor
+from roundel.lang.libm.exponential import GELU_CUBIC, GELU_SLOPE
 from roundel.ops import Operator
 from roundel.ops.activation import Activation, real_bounds
 from roundel.ops.bcq import BcqFullyConnected
@@ -14,7 +15,7 @@ from roundel.ops.division import Div, Pow
 from roundel.ops.elementwise import Add, Binary, Mul, Sub
 from roundel.ops.logic import Maximum, Minimum
 from roundel.ops.matmul import FullyConnected
-from roundel.ops.nonlinear import GELU_CUBIC, GELU_SLOPE, Rectifier, Relu, Relu6, ReluN1To1, Tanh
+from roundel.ops.nonlinear import Rectifier, Relu, Relu6, ReluN1To1, Tanh
 from roundel.ops.pooling import Pool
 from roundel.ops.standardization import InstanceNorm
 from roundel.ops.unary import Abs, Erf, Square

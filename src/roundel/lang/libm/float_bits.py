@@ -20,3 +20,9 @@ def magnitude_bits(x: Value) -> Value:
 
 def times_sign_of(x: Value, signed: Value) -> Value:
     return (x.bits_as(I32) ^ (signed.bits_as(I32) & _SIGN_BIT)).bits_as(F32)
+
+
+def is_odd(whole: Value) -> Value:
+    """Whether a float that holds a whole number holds an odd one."""
+    half = whole * 0.5
+    return half > half.math("floor")

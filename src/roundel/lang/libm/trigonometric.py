@@ -1,13 +1,12 @@
-"""Sines and cosines of float32 vectors, as accurate for huge angles as for small ones."""
+"""Sines and cosines, by Cody-Waite range reduction, or Payne-Hanek for huge angles."""
 
 from itertools import pairwise
 from math import factorial, inf, nan, pi
 
-from roundel.kernels.arithmetic.float_bits import times_sign_of
-from roundel.kernels.arithmetic.formulas import any_positive
-from roundel.kernels.arithmetic.transcendental import polynomial
-from roundel.kernels.expression import Formula
 from roundel.lang import F32, I32, I64, U32, U64, Value, select
+from roundel.lang.libm.exponential import polynomial
+from roundel.lang.libm.float_bits import times_sign_of
+from roundel.lang.shuffles import any_positive
 from roundel.lang.targets import Target
 
 #: 2 / pi, to 224 binary places.
@@ -62,11 +61,9 @@ def _sine(target: Target, size: Value, quarters_ahead: int) -> Value:
     return select(size < inf, times_sign_of(result, (quarter << 30).bits_as(F32)), nan)
 
 
-@Formula
 def sin(target: Target, x: Value) -> Value:
     return times_sign_of(_sine(target, x.math("fabs"), 0), x)
 
 
-@Formula
 def cos(target: Target, x: Value) -> Value:
     return _sine(target, x.math("fabs"), 1)
