@@ -13,7 +13,9 @@ from roundel.firmware.folder import write_folder
 from roundel.firmware.platform_register import first_write_to_r9
 from roundel.firmware.running import Rig
 from roundel.firmware.verify import verify
-from roundel.lang.c.prelude import double_literal
+from roundel.lang import F32
+from roundel.lang.c.prelude import Prelude, double_literal
+from roundel.runtime.host import architecture
 from tests.support.firmware import WARNINGS, jobs_for, patched, rig_for
 from tests.support.sketch import Sketch
 from tests.support.tools import program
@@ -98,6 +100,26 @@ def test_the_parts_of_fast_math_are_refused_for_floats_alone(tmp_path, compiler)
     for flags in parts:
         with pytest.raises(VerificationError, match="change the results"):
             toolchain.compile(tmp_path, ["case1.c"], ["-O2", *flags.split()])
+    if compiler == "zig":
+        with pytest.raises(VerificationError, match="use of NaN"):
+            toolchain.compile(tmp_path, ["case1.c"], ["-O0", "-fno-honor-nans"])
+
+
+@pytest.mark.skipif(architecture() != "x86_64", reason="only x86 has VFMADDSUB")
+def test_gcc_does_not_vectorize_a_complex_product_into_a_fused_one():
+    prelude = Prelude()
+    rounded = prelude.rounded(F32)
+    source = f"""{prelude}
+    void rotate(float *restrict y, const float *restrict x, const float *restrict w) {{
+      for (int i = 0; i < 64; i += 2) {{
+        y[i] = {rounded}(x[i] * w[i]) - {rounded}(x[i + 1] * w[i + 1]);
+        y[i + 1] = {rounded}(x[i + 1] * w[i]) + {rounded}(x[i] * w[i + 1]);
+      }}
+    }}"""
+    command = program("gcc"), "-O3", "-march=haswell", "-S", "-xc", "-", "-o", "-"
+    listing = subprocess.run(command, input=source, text=True, capture_output=True).stdout
+    assert "vmul" in listing
+    assert "vfm" not in listing
 
 
 def test_a_double_constant_keeps_its_precision(tmp_path):

@@ -50,7 +50,7 @@ class Signature(NamedTuple):
 class Unit:
     """`read_only` gives, for a function, the parameters that only ever point to constants.
 
-    Without `barriers` the code means the same, but Clang's -ffp-contract=fast may fuse its floats.
+    Without `barriers` the code means the same, but some compilers may fuse its floats.
     """
 
     def __init__(

@@ -1,8 +1,9 @@
 """What keeps float arithmetic as it is written: IEEE operations, each rounded, in their order.
 
 GCC and Clang both contract a product and a sum into a fused multiply-add by default, and a pragma
-stops that. Clang's -ffp-contract=fast overrides the pragma, so a product that may reach a sum also
-passes an optimization barrier. A build whose flags allow other changes to the results is refused.
+stops that, with two exceptions: Clang's -ffp-contract=fast overrides it, and GCC 12's vectorizer
+still makes x86's VFMADDSUB. So a product that may reach a sum also passes an optimization barrier.
+A build whose flags allow other changes to the results is refused.
 """
 
 from roundel.lang.c.flow import Flow
@@ -54,8 +55,14 @@ __attribute__((used)) static void refuse_unsafe_math(float x) {{
     roundel_unsafe_math();
   }}
 }}
+#else
+/* Nothing is folded at -O0. There Clang warns of -fno-honor-nans and -fno-honor-infinities, which
+   change the results, and the pragmas below turn the other parts off. */
+#pragma clang diagnostic error "-Wnan-infinity-disabled"
+__attribute__((unused)) static int refuse_unsafe_math(float x) {{
+  return __builtin_isnan(x) || __builtin_isinf(x);
+}}
 #endif
-/* Nothing is folded at -O0, so there the parts are turned off instead. */
 #pragma float_control(precise, on)
 #pragma clang fp reassociate(off)
 #pragma clang diagnostic pop
@@ -90,7 +97,7 @@ def contractible_products(flow: Flow) -> set[str]:
 
 
 def rounding_barrier(function: str, spelled: str, type: Type) -> str:
-    """Returns a function that hides a value's origin from Clang, on CPUs that can fuse."""
+    """Returns a function that hides a value's origin from the compiler, on CPUs that can fuse."""
     is_scalar, size = type.lanes == 1, type.bytes
     # A value that no register holds goes through memory.
     constraints = {
@@ -110,10 +117,14 @@ def rounding_barrier(function: str, spelled: str, type: Type) -> str:
         f'#elif {condition}\n  __asm__("" : "+{constraint}"(x));\n'
         for condition, constraint in constraints.items()
     )
+    # GCC vectorizes only scalar code.
+    is_honored = "!defined(__clang__)"
+    if is_scalar:
+        is_honored += " && !(defined(__GNUC__) && defined(__FMA__))"
     return f"""\
 static INLINE {spelled} {function}({spelled} x) {{
-#ifndef __clang__
-  /* Only Clang's -ffp-contract=fast overrides the pragma, and would fuse this with a sum. */
+#if {is_honored}
+  /* The pragma is enough to keep this product from being fused with a sum. */
 {barriers}#endif
   return x;
 }}"""
