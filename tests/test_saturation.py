@@ -69,6 +69,7 @@ def every_rescaling(dtype, input_scale, output_scale):
         ("RELU", [x], {}, np.maximum(real, 0)),
         ("ABS", [x], {}, np.abs(real)),
         ("QUANTIZE", [x], {}, real),
+        ("CONCATENATION", [x], {}, real),
         ("AVERAGE_POOL_2D", [x], {}, real),
         ("MAX_POOL_2D", [x], {}, real),
         ("RESIZE_BILINEAR", [x, np.int32([1, 8])], {}, real),

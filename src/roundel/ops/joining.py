@@ -89,6 +89,9 @@ class Concatenation(Joining, Activated):
         """TFLite converts uint8, and only uint8. It does so in float32."""
         if output.dtype is not DType.UINT8 or not self.converts(source, output):
             return super().carried(x, source, output)
+        if source.scale >= 2**20 * output.scale or output.scale < np.finfo(np.float32).tiny:
+            # Float32 would overflow, or lose the zero point.
+            return super().carried(x, source, output)
         factor = np.float32(source.scale) * (np.float32(1) / np.float32(output.scale))
         steps = x.astype(np.float32) * factor + np.float32(-source.zero_point) * factor
         stored = round_half_away(np.nan_to_num(steps)) + output.zero_point
