@@ -81,6 +81,14 @@ def test_large_sums_before_a_bounded_activation(after, rng):
         assert_agree(session.run(x), interpret(model, [x]))
 
 
+def test_an_outlier_that_only_one_filter_reads(rng):
+    weights, x = trained(rng), noise(rng)
+    weights[1:, :, :, 0], x[0, 9, 9, 0] = 0, -9999
+    model = convolution(weights, after=[("TANH",)])
+    assert uses_winograd(model)
+    assert_agree(Session(model).run(x), interpret(model, [x]), tolerance=2e-5)
+
+
 @pytest.mark.parametrize("cancelled_by", ["filters", "bias"])
 def test_a_common_offset_that_cancels(cancelled_by, rng):
     weights, offset = trained(rng), 100

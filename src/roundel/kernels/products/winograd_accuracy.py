@@ -4,7 +4,7 @@ The transforms mix all of a tile's inputs, so each output's rounding error is pr
 largest values of the whole tile, and not to its own 3×3 window. That is harmless while the tile's
 pixels have outputs of like magnitude. `TileCheck` flags the other tiles: those with an outlier, a
 NaN, an all-zero window beside others, or a large offset that the filters or the bias cancel.
-`DirectTiles` then recomputes only those. The check sums over output channels, so layers in which
+`DirectTiles` then recomputes only those. The check pools the output channels, so layers in which
 one channel needs exactness on its own are left to direct convolution by `suits_winograd`.
 """
 
@@ -25,7 +25,7 @@ from roundel.kernels.products.contract_plan import contract
 from roundel.kernels.products.linear import Linear
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
-from roundel.lang import F32, Index, Value
+from roundel.lang import F32, I32, Index, Value, maximum, minimum
 from roundel.lang.shuffles import fold_each
 from roundel.lang.targets import Target
 from roundel.lang.targets.product import Block
@@ -34,6 +34,8 @@ from roundel.ops.shapes import Slide
 #: The largest ratio of magnitudes that a tile may hold. Winograd's error is a few millionths of
 #: the greater, so the lesser stays within the float tolerance of 1e-4.
 _MAX_MAGNITUDE_RATIO = 16
+#: The same between the sums and the range of a bounded activation that follows them.
+_MAX_SUM_OVER_RANGE = 16
 #: With fewer output channels, all of a pixel's outputs are often small by chance.
 _MIN_FILTERS = 4
 #: A filter whose weights are all below this only produces its bias.
@@ -79,8 +81,11 @@ def _value_range(expression: Expression) -> tuple[float, float]:
     if not isinstance(expression, Apply):
         return -inf, inf
     formula = expression.formula
-    if formula in (transcendental.tanh, transcendental.logistic):
+    if formula is transcendental.tanh:
         return -1, 1
+    if formula is transcendental.logistic:
+        # Its slope is a quarter, so it tolerates the errors of four times its range.
+        return 0, 4
     if formula not in (formulas.clamp, formulas.minimum, formulas.maximum):
         return -inf, inf
     lows, highs = zip(*map(_value_range, expression.arguments), strict=True)
@@ -92,7 +97,7 @@ def _value_range(expression: Expression) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class TileCheck:
-    """Compares the magnitudes of a tile's pixels: the sums over channels of |output| / ‖filter‖."""
+    """Compares the magnitudes of a tile's pixels: the greatest |output| / ‖filter‖ of each."""
 
     #: 1 / ‖filter‖ for each output channel, with zeros up to a whole vector.
     inverse_norms: View
@@ -109,10 +114,9 @@ class TileCheck:
         norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
         live = norms > _NEGLIGIBLE_WEIGHT
         inverses = np.pad(live / np.where(live, norms, 1), (0, -len(norms) % target.lanes))
-        # The magnitude of a pixel whose outputs are about 1.
-        unit = live.sum() / np.sqrt(np.mean(norms[live] ** 2)) if live.any() else 1
         largest_output = max(map(abs, _value_range(epilogue.expression)))
-        ceiling = np.fmin(_MAX_MAGNITUDE_RATIO * largest_output * unit, np.finfo(np.float32).max)
+        ceiling = _MAX_SUM_OVER_RANGE * largest_output / np.fmax(norms.max(), _NEGLIGIBLE_WEIGHT)
+        ceiling = np.fmin(ceiling, np.finfo(np.float32).max)
         batch, height, width, _ = epilogue.output.shape
         tiles = (-(-static(length) // side) for length in (height, width))
         return cls(
@@ -123,28 +127,36 @@ class TileCheck:
             View.scratch(DType.BOOL, (1,)),
         )
 
-    def terms(
+    def magnitudes(
         self, frame: Frame, channel: Index, block: Block, sums: Sequence[Value], product: Value
-    ) -> tuple[Value, list[Value]]:
-        """The weight of these channels, and what they add to each magnitude that `judge` takes.
+    ) -> list[Value]:
+        """For a block of channels, those of each pixel's sums and then that of `product`.
 
-        `product` is one in the Winograd domain, which an offset that the filters cancel inflates.
+        That is one in the Winograd domain, which an offset that the filters cancel inflates.
+        Magnitudes are the bits of floats as integers, which order NaN above every number.
         """
-        sizes = [value.math("fabs") for value in (*sums, product)]
+        inverse_norms = frame.pointer(self.inverse_norms, [channel]).load(block.lanes)
+
+        def magnitude(value: Value) -> Value:
+            return (value * inverse_norms).math("fabs").bits_as(I32)
+
+        found = [magnitude(value) for value in (*sums, product)]
         if self.bias:
             # One pixel is enough to show a bias that cancels the sums.
             bias = frame.pointer(self.bias, [channel]).load(block.length, block.lanes)
-            sizes[0] = Fold.MIN.combine((sums[0] + bias).math("fabs"), sizes[0])
-        return frame.pointer(self.inverse_norms, [channel]).load(block.lanes), sizes
+            found[0] = minimum(magnitude(sums[0] + bias), found[0])
+        return found
 
     def judge(self, frame: Frame, tile: Sequence[Index], magnitudes: Sequence[Value]) -> None:
-        """Flags the tile or clears its flag. The vectors' lanes have yet to be summed."""
+        """Flags the tile or clears its flag, given the greatest `magnitudes` in each lane."""
         *pixels, product = magnitudes
-        each = fold_each(pixels, Fold.SUM.combine)
-        least, greatest = Fold.MIN.across_lanes(each), Fold.MAX.across_lanes(each)
-        greatest = Fold.MAX.combine(greatest, Fold.SUM.across_lanes(product) * 0.5)
+        each = fold_each(pixels, Fold.MAX.combine)
+        least, greatest = (fold.across_lanes(each) for fold in (Fold.MIN, Fold.MAX))
+        # The product is about twice as large as the outputs on ordinary data.
+        halved = Fold.MAX.across_lanes(product).bits_as(F32) * 0.5
+        greatest = maximum(greatest, halved.bits_as(I32)).bits_as(F32)
         # NaN fails both comparisons, and infinity the second.
-        is_even = greatest <= least * _MAX_MAGNITUDE_RATIO
+        is_even = greatest <= least.bits_as(F32) * _MAX_MAGNITUDE_RATIO
         is_accurate = is_even & (greatest <= frame.pointer(self.ceiling).load())
         frame.pointer(self.flags, tile).store(0)
         with frame.when(~is_accurate):

@@ -18,7 +18,7 @@ from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.products.winograd_accuracy import TileCheck
 from roundel.kernels.view import View, static
-from roundel.lang import F32, Index, Pointer, Value, Variable, select
+from roundel.lang import I32, Index, Pointer, Value, Variable, maximum, select
 from roundel.lang.targets.product import Block
 
 #: By the side of an output tile. Zero and infinity are points too.
@@ -115,12 +115,12 @@ class FromPoints(Kernel):
         with frame.loop(frame.start, frame.stop) as number:
             batch, row = frame.unravel(number, self.products.shape[:2])
             for column, columns in frame.sweep(0, width, side):
-                zeros = frame.constant(F32.of(lanes), 0)
-                totals = [frame.variable(zeros) for _ in range(side * columns + 1)]
+                zeros = frame.constant(I32.of(lanes), 0)
+                greatest = [frame.variable(zeros) for _ in range(side * columns + 1)]
                 for channel, length in frame.sweep(0, channels, lanes):
                     place, block = [batch, row, column, channel], Block(0, length, lanes)
-                    self._tile(frame, place, columns, block, totals)
-                magnitudes = [total.value for total in totals]
+                    self._tile(frame, place, columns, block, greatest)
+                magnitudes = [variable.value for variable in greatest]
                 # Rows below the image have no say: they repeat the first.
                 for y in range(height % side or side, side):
                     is_inside = frame.index(row * side + y) < height
@@ -137,7 +137,7 @@ class FromPoints(Kernel):
         block: Block,
         magnitudes: Sequence[Variable],
     ) -> None:
-        """Writes a block of channels, and adds them to the magnitudes that the check compares."""
+        """Writes a block of channels, and updates the greatest magnitudes for the check."""
         batch, row, column, channel = place
         height, _, channels = map(static, self.epilogue.output.shape[1:])
         first = frame.pointer(self.products, [batch, row, column // self.side, channel])
@@ -147,9 +147,9 @@ class FromPoints(Kernel):
 
         rows = [_from_points(each) for each in _down_columns(_from_points, load, self.side + 2)]
         pixels = [total for sums in rows for total in sums[:columns]]
-        weight, terms = self.check.terms(frame, channel, block, pixels, load(1, 1))
-        for magnitude, term in zip(magnitudes, terms, strict=True):
-            magnitude.value = term.muladd(weight, magnitude.value)
+        found = self.check.magnitudes(frame, channel, block, pixels, load(1, 1))
+        for greatest, magnitude in zip(magnitudes, found, strict=True):
+            greatest.value = maximum(greatest.value, magnitude)
         top, whole = frame.index(row * self.side), height % self.side or self.side
         for y, sums in enumerate(rows):
             with frame.when(top + y < height) if y >= whole else nullcontext():
