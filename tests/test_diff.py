@@ -335,3 +335,19 @@ def test_a_layer_that_took_in_a_later_scale_is_no_divergence():
     result = roundel.diff(first, second, samples, threshold=15)
     assert result.first_divergence is None
     assert "folded" in result.unmatched
+
+
+def test_outputs_pair_by_name_as_far_as_their_names_match():
+    def model(*outputs):
+        s = Sketch(dtype=F32)
+        x = s.operand([1, 4])
+        return roundel.Model(s.model(*(s.add(op, x, name=name) for op, name in outputs)))
+
+    first = model(("ABS", "size"), ("NEG", "opposite"), ("EXP", "growth"))
+    second = model(("EXP", "growth"), ("ABS", "size"), ("NEG", "renamed"))
+    found = roundel.diff(first, second, roundel.Data.random(), layers=False).outputs
+    assert [(each.first_name, each.name, each.identical) for each in found] == [
+        ("size", "size", True),
+        ("opposite", "renamed", True),
+        ("growth", "growth", True),
+    ]

@@ -71,9 +71,9 @@ def test_weights_alone_need_no_data_and_random_data_is_called_so(run):
 
 
 @pytest.mark.filterwarnings("always")
-def test_a_ruined_model_is_written_with_a_warning(run):
+def test_a_named_type_that_ruins_the_model_is_obeyed_with_a_warning(run):
     fragile(4, 4, 1000, 4).save("fragile.tflite")
-    outcome = run("--data data.npy --json", "fragile.tflite")
+    outcome = run("--data data.npy --to int8 --json", "fragile.tflite")
     assert outcome.json["ruined"]
     assert outcome.err.startswith("warning: quantization has ruined the model: output 'layer4'")
     assert Path("out.circle").exists()
@@ -82,7 +82,27 @@ def test_a_ruined_model_is_written_with_a_warning(run):
 def test_a_winner_that_is_lost_beside_a_large_offset_counts_as_ruin():
     ((weights, bias),) = random_layers(8, 5)
     with pytest.warns(UserWarning, match="ruined the model"):
-        roundel.quantize(perceptron((weights, bias + 5000)), SAMPLES)
+        roundel.quantize(perceptron((weights, bias + 5000)), SAMPLES, to="int8")
+
+
+@pytest.mark.filterwarnings("error")
+def test_by_default_a_model_that_int8_ruins_becomes_w8(run):
+    ((weights, bias),) = random_layers(8, 5)
+    model = perceptron((weights, bias + 5000))
+    model.save("offset.tflite")
+    report = run("--data data.npy --json", "offset.tflite").json
+    assert (report["to"], report["ruined"]) == ("w8", False)
+    assert "is off by" in report["int8_rejected"]
+    winners = [roundel.Session(m).run_many(SAMPLES)[0].argmax(-1) for m in (model, "out.circle")]
+    assert np.mean(winners[0] == winners[1]) > 0.9
+    assert "It is w8" in run("--data data.npy", "offset.tflite").out
+
+
+def test_by_default_a_model_that_w8_ruins_too_is_not_written(run):
+    fragile(4, 4, 1000, 4).save("fragile.tflite")
+    outcome = run("--data data.npy", "fragile.tflite")
+    assert (outcome.status, Path("out.circle").exists()) == (1, False)
+    assert "--budget" in outcome.err
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,7 +1,7 @@
 """Gives two models the same samples, though their inputs may differ in type, order and layout."""
 
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import count, zip_longest
 
 import numpy as np
 
@@ -17,10 +17,17 @@ _LAYOUTS = ((0, 2, 3, 1), (0, 3, 1, 2))
 
 
 def partners(first: Sequence[Tensor | Port], second: Sequence[Tensor | Port]) -> list[int]:
-    """Where each of the first ports is among the second: by name if all have the same names."""
+    """The position of each of the first ports among the second.
+
+    Ports pair by name where each side has that name once, and the rest pair in order. Those left
+    over get positions past the end.
+    """
     ours, theirs = [port.name for port in first], [port.name for port in second]
-    by_name = len(set(ours)) == len(ours) and sorted(ours) == sorted(theirs)
-    return list(map(theirs.index, ours)) if by_name else list(range(len(ours)))
+    named = {
+        name: theirs.index(name) for name in ours if ours.count(name) == theirs.count(name) == 1
+    }
+    others = (position for position in count() if position not in named.values())
+    return [named[name] if name in named else next(others) for name in ours]
 
 
 def paired_data(

@@ -59,7 +59,8 @@ def quantize(
 ) -> Model:
     """A quantized model, calibrated on `data`: an iterable of input lists, a path or a `Data`.
 
-    `to` is int8 unless `config` has another default. Warns if the result is ruined.
+    With no type named the result is int8, or w8 if int8 would ruin the model. A type that is named
+    is obeyed, with a warning if the result is ruined.
     docs/quantization.md explains the options, and docs/binary-codes.md those of q4_0 and BCQ.
     """
     options = Options(
@@ -91,7 +92,11 @@ def quantize(
     if request:
         return _Quantized(encode(original, data, request, executor, progress))
     scheme = Scheme.of(to, **types)
-    return _Quantized(pipeline.quantize(original, data, scheme, options, executor, progress))
+    demands = to, budget, error_ratio, *types.values()
+    is_free = all(demand is None for demand in demands) and not (options.is_one or options.patterns)
+    return _Quantized(
+        pipeline.quantize(original, data, scheme, options, executor, progress, type_is_free=is_free)
+    )
 
 
 def calibrate(

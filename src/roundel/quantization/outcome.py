@@ -32,6 +32,8 @@ class Outcome:
     layers: Mapping[Node, DType] = field(default_factory=dict)
     #: With the original, on the samples or a part of them.
     comparison: Comparison | None = None
+    #: What int8 did to the model, if that is why it has another type.
+    int8_damage: str = ""
 
     @property
     def ruined(self) -> list[Difference]:
@@ -71,6 +73,7 @@ class Outcome:
             ],
             "accuracy": found and found.accuracy,
             "ruined": bool(self.damage),
+            "int8_rejected": self.int8_damage or None,
         }
 
 

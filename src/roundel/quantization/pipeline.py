@@ -2,15 +2,17 @@
 
 import warnings
 from concurrent.futures import Executor
+from dataclasses import replace
 
 from roundel.analysis.comparison import Comparison, compare
 from roundel.analysis.optimization import optimize
 from roundel.analysis.tapping import Tap
 from roundel.data import Data, Dataset, open_data
+from roundel.data.request import Random
 from roundel.errors import OptionError
 from roundel.ir import Model
 from roundel.llm.metadata import is_language_model
-from roundel.progress import Progress, stages_of
+from roundel.progress import Progress, Stages, stages_of
 from roundel.quantization.applying import Quantized, apply
 from roundel.quantization.bisection import bisect_depth
 from roundel.quantization.building import Builder
@@ -48,8 +50,10 @@ def quantize(
     options: Options,
     executor: Executor | None = None,
     progress: Progress | None = None,
+    *,
+    type_is_free: bool = False,
 ) -> Outcome:
-    """Warns if the result is ruined."""
+    """Warns if the result is ruined. If the `type_is_free`, it falls back to w8 instead."""
     options.check(scheme)
     plain = with_distinct_names(to_float(original))
     given = data if isinstance(data, Data) else Data(data)
@@ -61,15 +65,10 @@ def quantize(
     if given.source is None and (scheme.weights_only or _has_ranges(plain)):
         return _without_data(plain, scheme, options)
     dataset, stages = open_data(data, Tap(plain).inputs), stages_of(progress)
-    model, scheme = _prepared(plain, scheme, options, options.wants(options.optimize))
-    if options.wants(options.equalize) and scheme.to in ("int8", "uint8"):
-        model = equalize(model, dataset, scheme, executor, stages(0, 0.15))
-    builder = Builder(model, dataset, scheme, options, executor, stages)
-    judged = dataset.spread(MOST_JUDGED_SAMPLES)
-    scheme = _searched(builder, plain, judged, options, stages(0.85, 0.95))
-    quantized = builder.build(scheme)
-    comparison = judge(plain, quantized.model, judged, executor, stages(0.85, 1))
-    outcome = _outcome(model, quantized, scheme, comparison)
+    outcome = _calibrated(plain, dataset, scheme, options, executor, stages)
+    # An error on random samples says nothing of real ones.
+    if outcome.damage and type_is_free and not isinstance(given.source, Random):
+        return _fall_back(plain, dataset, outcome, options, executor, stages)
     if outcome.damage:
         warnings.warn(
             f"quantization has ruined the model: {outcome.damage}; "
@@ -79,6 +78,43 @@ def quantize(
             stacklevel=3,
         )
     return outcome
+
+
+def _calibrated(
+    plain: Model,
+    dataset: Dataset,
+    scheme: Scheme,
+    options: Options,
+    executor: Executor | None,
+    stages: Stages,
+) -> Outcome:
+    model, scheme = _prepared(plain, scheme, options, options.wants(options.optimize))
+    if options.wants(options.equalize) and scheme.to in ("int8", "uint8"):
+        model = equalize(model, dataset, scheme, executor, stages(0, 0.15))
+    builder = Builder(model, dataset, scheme, options, executor, stages)
+    judged = dataset.spread(MOST_JUDGED_SAMPLES)
+    scheme = _searched(builder, plain, judged, options, stages(0.85, 0.95))
+    quantized = builder.build(scheme)
+    comparison = judge(plain, quantized.model, judged, executor, stages(0.85, 1))
+    return _outcome(model, quantized, scheme, comparison)
+
+
+def _fall_back(
+    plain: Model,
+    dataset: Dataset,
+    ruined: Outcome,
+    options: Options,
+    executor: Executor | None,
+    stages: Stages,
+) -> Outcome:
+    """Dynamic-range quantization has no calibrated scales for an outlier to stretch."""
+    outcome = _calibrated(plain, dataset, Scheme.of("w8"), options, executor, stages)
+    if outcome.damage:
+        raise OptionError(
+            f"int8 ruins the model, since {ruined.damage}, and so does w8",
+            remedy="keep the fragile layers wide with --budget 0.05, or insist with --to int8",
+        )
+    return replace(outcome, int8_damage=ruined.damage)
 
 
 def _has_ranges(model: Model) -> bool:
