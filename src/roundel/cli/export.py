@@ -77,6 +77,7 @@ def export(
     optimizer: options.Optimizer = None,
     momentum: options.Momentum = None,
     loss: options.Loss = None,
+    class_axis: options.ClassAxis = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model as plain C, as for a microcontroller.
@@ -91,6 +92,7 @@ def export(
         "optimizer": optimizer,
         "momentum": momentum,
         "loss": loss,
+        "class_axis": class_axis or None,
     }
     if not train and any(value is not None for value in settings.values()):
         raise typer.BadParameter("the settings of training apply to --train, which is not given")

@@ -127,6 +127,15 @@ RandomSamples = Annotated[
 BatchSize = Annotated[int | None, option("--batch-size", "N", "The samples in a step.", min=1)]
 Optimizer = Annotated[str | None, option("--optimizer", "NAME", "adam (the default) or sgd.")]
 Momentum = Annotated[float | None, option("--momentum", "M", "That of sgd, such as 0.9.")]
+ClassAxis = Annotated[
+    list[int] | None,
+    option(
+        "--class-axis",
+        "N",
+        "The output's axis of classes, such as 1 for NCHW. By default the model's or the targets'. "
+        "May be repeated, for each output.",
+    ),
+]
 Loss = Annotated[
     str | None,
     option(

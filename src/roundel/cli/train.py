@@ -15,16 +15,6 @@ from roundel.errors import OptionError
 if TYPE_CHECKING:
     from roundel.training.fitting import Progress
 
-ClassAxis = Annotated[
-    list[int] | None,
-    option(
-        "--class-axis",
-        "N",
-        "The output's axis of classes, such as 1 for NCHW. By default the model's or the targets'. "
-        "May be repeated, for each output.",
-    ),
-]
-
 
 def train(
     model: options.ModelPath,
@@ -54,7 +44,7 @@ def train(
     ] = None,
     momentum: options.Momentum = None,
     loss: options.Loss = None,
-    class_axis: ClassAxis = None,
+    class_axis: options.ClassAxis = None,
     last: options.Last = None,
     layer: options.Layers = None,
     metric: Annotated[
