@@ -9,7 +9,7 @@ from roundel.compiler.pipeline import without_kernels
 from roundel.formats.source import ModelFile
 from roundel.ir import DType
 from roundel.ops.linking import link
-from roundel.passes.pipeline import for_litert
+from roundel.passes.legalization import for_litert
 from roundel.quantization.applying import apply
 from roundel.quantization.faking import fake_quantize
 from roundel.quantization.options import Options

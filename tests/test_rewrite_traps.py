@@ -9,7 +9,7 @@ import roundel
 from roundel.ir import Model, Quantization, Record, Symbol, Tensor
 from roundel.ops import OPERATORS, inference, linking, make_node
 from roundel.ops.activation import Activation
-from roundel.passes.pipeline import for_litert
+from roundel.passes.legalization import for_litert
 from tests.support.engines import assert_agree, interpret
 from tests.support.graphs import choice, counted, subgraph
 from tests.support.optimizing import assert_same_results, operators, optimized

@@ -11,7 +11,7 @@ from roundel.ops.activation import Activation
 from roundel.ops.attention import Pairing
 from roundel.ops.bcq import CodedMatrix
 from roundel.ops.matmul import WeightsFormat
-from roundel.passes.pipeline import for_litert
+from roundel.passes.legalization import for_litert
 from roundel.runtime.session import Session
 from tests.support.cases.recurrent import HYBRID, LSTM_EXTRAS, Layers
 from tests.support.engines import assert_agree, interpret, litert_reference
@@ -308,7 +308,7 @@ def test_a_version_that_litert_lacks_is_raised():
 
 
 def test_a_model_with_nothing_of_circles_is_saved_as_it_is():
-    model, _ = case_of(lambda s: s.Erf(s.dense(s.x(2, 3) * 2, 4)) + 0)
+    model, _ = case_of(lambda s: s.TANH(s.dense(s.x(2, 3) * 2, 4)) + 0)
     assert for_litert(model).graphs == model.graphs
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from roundel.analysis.metrics import finite
 from roundel.compiler.program import Port
+from roundel.formats.versions import version_to_write
 from roundel.ir import Array, Model, Node, Record, Tensor
 from roundel.ops.activation import Activation
 from roundel.ops.shapes import Padding
@@ -44,7 +45,7 @@ def list_nodes(model: Model) -> list[dict[str, Any]]:
             "graph": number,
             "position": position,
             "operator": node.custom_code or node.op,
-            "version": node.version,
+            "version": version_to_write(node),
             "inputs": [tensor and tensor.name for tensor in node.inputs],
             "outputs": [tensor.name for tensor in node.outputs],
             "options": options_of(node),

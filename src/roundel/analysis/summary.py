@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 from roundel.analysis.contents import shape_of
 from roundel.compiler.pipeline import without_kernels
 from roundel.compiler.program import Port
+from roundel.formats.runtimes import LITERT, MICRO
 from roundel.formats.source import ModelFile
 from roundel.ir import Model, Node
 from roundel.ir.dims import example
 from roundel.ops import bind
 from roundel.ops.inference import Inference, describe_obstacles, infer
 from roundel.ops.linking import link
+from roundel.passes.legalization import lacking, legalized
 
 
 class OperatorUse(NamedTuple):
@@ -19,6 +21,16 @@ class OperatorUse(NamedTuple):
     nodes: int
     #: At the example shapes. None if some of the nodes could not be analysed.
     macs: int | None
+
+
+class RuntimeSupport(NamedTuple):
+    """How another runtime of TFLite files fares with a model."""
+
+    name: str
+    #: The operators that it lacks or miscomputes in the model as it stands.
+    unsupported: list[str]
+    #: Those that are left once Roundel has saved the model as TFLite.
+    unsupported_when_saved: list[str]
 
 
 class Summary(NamedTuple):
@@ -36,6 +48,8 @@ class Summary(NamedTuple):
     obstacles: dict[str, list[str]]
     #: What the native engine leaves to the reference: operators on strings, and users' own.
     fallbacks: list[str]
+    #: By "litert" and "tflite-micro".
+    runtimes: dict[str, RuntimeSupport]
 
     @property
     def macs(self) -> int | None:
@@ -51,6 +65,10 @@ class Summary(NamedTuple):
             "operators": [use._asdict() for use in self.operators],
             "macs": self.macs,
             "engines": {name: {"runs": not lacks, "unsupported": lacks} for name, lacks in engines},
+            "runtimes": {
+                key: {"runs": not support.unsupported, **support._asdict()}
+                for key, support in self.runtimes.items()
+            },
         }
 
 
@@ -73,6 +91,19 @@ def constant_bytes(model: Model) -> int:
         if tensor.data is not None
     }
     return sum(buffers.values())
+
+
+def runtime_support(model: Model) -> dict[str, RuntimeSupport]:
+    lacks = {runtime: lacking(model, runtime) for runtime in (LITERT, MICRO)}
+    saved = legalized(model) if any(lacks.values()) else model
+    return {
+        runtime.name.lower(): RuntimeSupport(
+            runtime.name,
+            describe_obstacles(found),
+            describe_obstacles(found if saved is model else lacking(saved, runtime)),
+        )
+        for runtime, found in lacks.items()
+    }
 
 
 def summarize(file: ModelFile) -> Summary:
@@ -100,4 +131,5 @@ def summarize(file: ModelFile) -> Summary:
         operators,
         dict.fromkeys(("native", "reference"), describe_obstacles(inference.unsupported)),
         describe_obstacles((node, "") for node in without_kernels(inference.graph)),
+        runtime_support(model),
     )

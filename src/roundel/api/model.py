@@ -62,11 +62,11 @@ class Model:
     def save(self, path: PathLike, *, weights: bool = False) -> None:
         """Writes `.circle`, `.tflite` or `.recipe`, by the suffix.
 
-        For `.tflite`, operators that only Circle has are spelled out. A recipe loses nothing only
-        with `weights`. A failure leaves any old file whole.
+        For `.tflite`, what LiteRT lacks or miscomputes is rewritten, or else refused by name. A
+        recipe loses nothing only with `weights`. A failure leaves any old file whole.
         """
         from roundel.formats.saving import save_model
-        from roundel.passes.pipeline import for_litert
+        from roundel.passes.legalization import for_litert
 
         external = isinstance(self._source, ModelFile) and self._source.external_buffers
         path = as_path(path, "a path")

@@ -27,7 +27,7 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, operators and size.
 
-    It also says which engines run the model, and what the others lack.
+    It also says which engines run the model, and what LiteRT and tflite-micro lack.
 
     Example: roundel inspect kws.tflite --html kws.html
     """
@@ -130,3 +130,13 @@ def _show_summary(summary: "Summary") -> None:
         say(f"The {engine} engine {'lacks ' + ', '.join(lacks) if lacks else 'runs it'}.")
     if summary.fallbacks:
         say(f"The native engine leaves to the reference: {', '.join(summary.fallbacks)}.")
+    for support in summary.runtimes.values():
+        as_it_is, saved = support.unsupported, support.unsupported_when_saved
+        line = (
+            f"{support.name} lacks {', '.join(as_it_is)}."
+            if as_it_is
+            else f"{support.name} has all its operators."
+        )
+        if saved != as_it_is:
+            line += f" Once Roundel saves it as .tflite, it lacks {', '.join(saved) or 'nothing'}."
+        say(line)

@@ -16,6 +16,7 @@ from roundel.formats.content import Content
 from roundel.formats.dialect import Dialect
 from roundel.formats.tables import checked, field_slot
 from roundel.formats.tensors import completed, quantization_from, symbol_prefixes
+from roundel.formats.versions import as_stated
 from roundel.ir import Array, Graph, Model, Node, Quantization, Record, Signature, Tensor
 from roundel.ir.mapping import drop_pages
 
@@ -244,7 +245,7 @@ class _Reader:
 
     def node(self, table: Any, position: int, tensor_at: Callable[[int], Tensor]) -> Node:
         op, version, custom_code = _pick(self.codes, table.OpcodeIndex(), "operator code")
-        return Node(
+        node = Node(
             op,
             tuple(None if i == -1 else tensor_at(i) for i in self.numbers(table, "Inputs")),
             tuple(map(tensor_at, self.numbers(table, "Outputs"))),
@@ -255,6 +256,7 @@ class _Reader:
             tuple(map(tensor_at, self.numbers(table, "Intermediates"))),
             self.node_extras(table),
         )
+        return as_stated(node)
 
     def options(self, table: Any, op: str) -> Record | None:
         for union in schema.OPTION_UNIONS:

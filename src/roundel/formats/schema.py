@@ -41,8 +41,6 @@ QUANTIZATION_DETAIL_CODES = {
 }
 #: The field of a SubGraph that holds `debug_metadata_index`.
 DEBUG_METADATA_FIELD = {Dialect.CIRCLE: 6, Dialect.TFLITE: 5}
-#: LiteRT has withdrawn the earlier versions of these, which Circle's writers still give.
-LEAST_TFLITE_VERSIONS = {"BROADCAST_TO": 2}
 #: Fields that newer TFLite schemas have and Circle cannot hold, by table and field number.
 NEWER_TFLITE_FIELDS = {
     "Tensor": (10, "external_buffer"),

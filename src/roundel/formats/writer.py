@@ -16,6 +16,7 @@ from roundel.formats.dialect import Dialect
 from roundel.formats.layout import Buffer, lay_out
 from roundel.formats.schema import filled
 from roundel.formats.tensors import shape_signature
+from roundel.formats.versions import version_to_write
 from roundel.ir import Array, Graph, Model, Node, Quantization, Signature, Tensor
 from roundel.ir.dims import example_shape
 from roundel.ops.terms import int32s
@@ -204,10 +205,7 @@ class _Writer:
         for union, field in schema.OPTION_UNIONS.items():
             if node.options and (code := schema.enum_codes(union).get(node.options.table)):
                 options = {field: node.options, f"{field}_type": code}
-        version = node.version
-        if self.dialect is Dialect.TFLITE:
-            version = max(version, schema.LEAST_TFLITE_VERSIONS.get(node.op, version))
-        key = (node.op, version, node.custom_code)
+        key = (node.op, version_to_write(node, self.dialect), node.custom_code)
         return filled(
             "Operator",
             opcode_index=self.codes.setdefault(key, len(self.codes)),

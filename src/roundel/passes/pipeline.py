@@ -11,7 +11,7 @@ from roundel.passes import rules  # noqa: F401 (they register themselves)
 from roundel.passes.driver import Driver, Log
 from roundel.passes.editor import Editor
 from roundel.passes.numbering import renumbered
-from roundel.passes.registry import FOR_LITERT, REWRITES, Preparation, Rewrite, Rule, Use
+from roundel.passes.registry import REWRITES, Preparation, Rewrite, Use
 from roundel.passes.simplify import infer_computed_shapes
 
 #: Among the names of passes, this stands for the whole default pipeline.
@@ -54,7 +54,7 @@ def rewrite_model(
     """Runs all the others. A graph that none of them changes stays exactly as it was."""
     driver, graphs = Driver(rewrites, log), list(model.graphs)
     renamed: dict[Tensor, Tensor] = {}
-    for index, shaped, undecided in _with_inferred_shapes(model):
+    for index, shaped, undecided in with_inferred_shapes(model):
         decoded = {
             tensor: tensor.decoded for tensor in shaped.tensors if tensor.decoded is not tensor
         }
@@ -85,7 +85,7 @@ def _renamed(signature: Signature, renamed: Mapping[Tensor, Tensor], graph: Grap
     return signature._replace(inputs=inputs, outputs=outputs)
 
 
-def _with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor]]]:
+def with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor]]]:
     """Each graph that can run. A subgraph's inputs are undecided unless all its calls agree."""
     entries = {0, *(signature.graph for signature in model.signatures)}
     calls: dict[int, list[list[Shape] | None]] = {
@@ -134,17 +134,6 @@ def _callers_first(model: Model, entries: set[int]) -> list[int]:
     for entry in sorted(entries, reverse=True):
         visit(entry)
     return list(reversed(finished))
-
-
-def for_litert(model: Model) -> Model:
-    """Spells out the operators that only Circle has, and changes nothing else."""
-    rewrites = choose([FOR_LITERT])
-    model = prepare(model, rewrites, Log())
-    roots = tuple(root for r in rewrites if isinstance(r, Rule) for root in r.roots)
-    kinds = {OPERATORS.get(node.kind, Operator) for graph in model.graphs for node in graph.nodes}
-    if not any(issubclass(kind, roots) for kind in kinds):
-        return model
-    return rewrite_model(model, rewrites, Log(), tidy=False)
 
 
 def for_session(graph: Graph) -> Graph:

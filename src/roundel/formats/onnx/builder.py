@@ -10,7 +10,6 @@ from typing import Any
 from roundel import reference
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.lengths import Lengths
-from roundel.formats.schema import LEAST_TFLITE_VERSIONS
 from roundel.ir import Dim, DType, Graph, Node, Quantization, Symbol, Tensor
 from roundel.ir.dims import example, symbols_in
 from roundel.ops import bind, make_node
@@ -93,7 +92,7 @@ class Builder:
             self.tensor(blank.name, blank.dtype, shape, blank.quantization)
             for blank, shape in zip(blanks, shapes, strict=True)
         )
-        node = replace(node, outputs=outputs, version=LEAST_TFLITE_VERSIONS.get(op, 1))
+        node = replace(node, outputs=outputs)
         if _is_worth_folding(node, self._file_size):
             outputs = tuple(map(reference.with_value, outputs, reference.evaluate(node)))
         elif (value := self.lengths.follow(operator)) is not None:

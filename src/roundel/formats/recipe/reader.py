@@ -1,7 +1,7 @@
 """Builds the model that a recipe describes."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from roundel.formats.recipe.operands import element_count, read_operand
 from roundel.formats.recipe.operations import read_extras, read_options
 from roundel.formats.recipe.sparsity import sparsify
 from roundel.formats.tensors import completed, symbol_prefixes
+from roundel.formats.versions import as_stated
 from roundel.ir import Array, Graph, Model, Node, Signature, Tensor
 
 #: A few lines can ask for any amount, so the fillers of one recipe may make no more than this.
@@ -153,12 +154,12 @@ class _Builder:
             )
 
     def with_common_versions(self, graphs: Sequence[Graph]) -> tuple[Graph, ...]:
-        highest = highest_versions(graphs)
+        highest = highest_versions(graphs, lambda node: node.version)
 
         def versioned(node: Node, operation: Message) -> Node:
             if operation.HasField("exact_version"):
-                return replace(node, version=operation.exact_version)
-            return replace(node, version=highest[node.kind])
+                return as_stated(replace(node, version=operation.exact_version))
+            return as_stated(replace(node, version=highest[node.kind]))
 
         return tuple(
             replace(graph, nodes=tuple(map(versioned, graph.nodes, message.operation)))
@@ -184,11 +185,12 @@ class _Builder:
         return Signature(message.signature_key, number, inputs, outputs)
 
 
-def highest_versions(graphs: Iterable[Graph]) -> dict[str, int]:
+def highest_versions(graphs: Iterable[Graph], version_of: Callable[[Node], int]) -> dict[str, int]:
     """In a recipe, every use of an operator has the highest version that any of them states."""
     highest: dict[str, int] = {}
     for node in (node for graph in graphs for node in graph.nodes):
-        highest[node.kind] = max(node.version, highest.get(node.kind, node.version))
+        version = version_of(node)
+        highest[node.kind] = max(version, highest.get(node.kind, version))
     return highest
 
 

@@ -9,6 +9,7 @@ from roundel.formats.recipe.operands import element_count, write_operand
 from roundel.formats.recipe.operations import write_extras, write_options
 from roundel.formats.recipe.reader import highest_versions
 from roundel.formats.recipe.retention import kept_constants
+from roundel.formats.versions import version_to_write
 from roundel.formats.writer import circle_only_features
 from roundel.ir import Array, DType, Graph, Model, Node, Signature, Tensor
 
@@ -66,7 +67,7 @@ class _Writer:
         self.lossless = lossless
         self.tflchef = not _needs_circlechef(model)
         self.names = [_unique_names(graph) for graph in model.graphs]
-        self.versions = highest_versions(model.graphs)
+        self.versions = highest_versions(model.graphs, version_to_write)
         self.kept = set() if lossless else kept_constants(model)
         #: For bytes that are written already, the graph and the operand that have them.
         self.owners: dict[tuple[int, int], tuple[str, str]] = {}
@@ -130,8 +131,8 @@ class _Writer:
         highest = self.versions[node.kind]
         if highest != operation.version:
             operation.version = highest
-        if self.lossless and node.version != highest:
-            operation.exact_version = node.version
+        if self.lossless and (version := version_to_write(node)) != highest:
+            operation.exact_version = version
         if node.custom_code:
             operation.custom_code = node.custom_code
         write_options(node, operation, lossless=self.lossless, tflchef=self.tflchef)

@@ -5,6 +5,7 @@ import numpy as np
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops.convolution import Convolution
+from roundel.ops.weighted import Arithmetic
 from roundel.passes.editor import Editor, require
 from roundel.passes.registry import FOR_LITERT, rule
 
@@ -19,5 +20,6 @@ def zero_bias(op: Convolution, g: Editor) -> Tensor:
         return g.rebuilt(op, op.x, op.weights, np.zeros(channels, np.float32))[0]
     require(op.x.is_quantized and op.weights.is_quantized, "an operand has no scale")
     scales = Quantization.of(op.x.scale * op.weights.scales)
-    bias = Tensor.constant(g.fresh_name("bias"), np.zeros(channels, np.int32), scales)
+    zeros = np.zeros(channels, np.int64 if op.arithmetic is Arithmetic.WIDE else np.int32)
+    bias = Tensor.constant(g.fresh_name("bias"), zeros, scales)
     return g.rebuilt(op, op.x, op.weights, bias)[0]

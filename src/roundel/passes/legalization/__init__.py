@@ -1,0 +1,5 @@
+"""Legalization for TFLite: rewrites the nodes that its runtimes lack or miscompute."""
+
+from roundel.passes.legalization.pipeline import for_litert, lacking, legalized
+
+__all__ = ["for_litert", "lacking", "legalized"]

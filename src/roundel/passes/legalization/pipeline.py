@@ -1,0 +1,93 @@
+"""Takes a model through the legalizing rules, and refuses what LiteRT still lacks."""
+
+from collections.abc import Iterator
+
+from roundel.errors import UnsupportedError
+from roundel.formats.runtimes import LITERT, MICRO, Runtime
+from roundel.ir import DType, Model, Node
+from roundel.ops import Operator
+from roundel.ops.elementwise import has_scale
+from roundel.ops.inference import describe_obstacles
+from roundel.passes.driver import Log
+from roundel.passes.editor import Editor, require
+from roundel.passes.legalization import conversions, forms, integers, structure  # noqa: F401
+from roundel.passes.legalization.registry import LEGALIZATIONS, Legalization
+from roundel.passes.pipeline import choose, prepare, rewrite_model, with_inferred_shapes
+from roundel.passes.registry import FOR_LITERT, REWRITES, Replacement, Rewrite, Rule
+
+#: The imports have registered them. Those for particular operators are tried before the general.
+_LEGALIZATIONS = sorted(LEGALIZATIONS, key=lambda legalization: legalization.operators is None)
+
+
+def lacking(model: Model, runtime: Runtime) -> list[tuple[Node, str]]:
+    """The nodes that the runtime lacks or miscomputes, each with a phrase that says in what way."""
+    return [
+        (node, lack)
+        for node, shapes_known in _nodes(model)
+        if (lack := runtime.lack(node, shapes_known=shapes_known)) is not None
+    ]
+
+
+def _nodes(model: Model) -> Iterator[tuple[Node, bool]]:
+    for _, graph, undecided in with_inferred_shapes(model):
+        for node in graph.nodes:
+            decoded = node.rewired({tensor: tensor.decoded for tensor in node.operands})
+            yield decoded, undecided.isdisjoint((*node.operands, *node.outputs))
+
+
+def _as_rule(legalization: Legalization, runtime: Runtime) -> Rule:
+    def apply(op: Operator, g: Editor) -> Replacement:
+        names = legalization.operators
+        require(op.node.op != "CUSTOM" and (names is None or op.name in names), "another operator")
+        require(runtime.lack(op.node, shapes_known=g.is_decided(op.node)) is not None, "no need")
+        return legalization.function(op, g, runtime)
+
+    name = legalization.function.__name__
+    return Rule((name,), apply, roots=(Operator,), any_shape=legalization.any_shape)
+
+
+def _rewrites(*extra: Legalization) -> dict[Rewrite, str]:
+    """Those for LiteRT, with the given ones for tflite-micro."""
+    custom = [r for r in REWRITES if any(name.startswith("resolve_") for name in r.names)]
+    rules: list[Rewrite] = [*choose([FOR_LITERT]), *custom]
+    rules += [_as_rule(legalization, LITERT) for legalization in _LEGALIZATIONS]
+    rules += [_as_rule(legalization, MICRO) for legalization in extra]
+    return {rule: rule.names[0] for rule in rules}
+
+
+def _is_int8(model: Model) -> bool:
+    tensors = (
+        t for graph in model.graphs for node in graph.nodes for t in (*node.operands, *node.outputs)
+    )
+    return any(t.dtype is DType.INT8 and t.data is None and has_scale(t) for t in tensors)
+
+
+def legalized(model: Model) -> Model:
+    """Rewrites what LiteRT lacks and, in an int8 model, what tflite-micro lacks, as far as can be.
+
+    A graph with nothing of the kind stays exactly as it was.
+    """
+    model = structure.with_valid_channel_axes(structure.with_plain_activations(model))
+    model = prepare(structure.with_distinct_results(model), choose([FOR_LITERT]), Log())
+    if _is_int8(model) and lacking(model, MICRO):
+        exact = [legalization for legalization in _LEGALIZATIONS if legalization.exact]
+        whole = rewrite_model(model, _rewrites(*exact), Log(), tidy=False)
+        if not lacking(whole, MICRO):
+            return whole
+        quick = [legalization for legalization in exact if not legalization.slow]
+        return rewrite_model(model, _rewrites(*quick), Log(), tidy=False)
+    return rewrite_model(model, _rewrites(), Log(), tidy=False) if lacking(model, LITERT) else model
+
+
+def for_litert(model: Model) -> Model:
+    """The model to write as TFLite. Custom operators stay, since an application can supply them."""
+    model = legalized(model)
+    obstacles = [(node, lack) for node, lack in lacking(model, LITERT) if node.op != "CUSTOM"]
+    if obstacles:
+        remedy = "save the model as .circle"
+        if any("weights" in lack for _, lack in obstacles):
+            remedy += ", or quantize it to int8, w8 or w16, which LiteRT runs"
+        raise UnsupportedError(
+            f"LiteRT lacks {', '.join(describe_obstacles(obstacles))}", remedy=remedy
+        )
+    return model

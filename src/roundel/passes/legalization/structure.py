@@ -1,0 +1,86 @@
+"""Faults of a whole model that LiteRT minds, and that no one node shows."""
+
+from dataclasses import replace
+
+from roundel.formats.calls import graph_options
+from roundel.ir import DType, Graph, Model, Node, Tensor
+from roundel.ir.dims import is_static
+from roundel.ops import make_node
+from roundel.ops.activation import Activation
+from roundel.ops.linking import without_fused_tanh
+from roundel.passes.making import int32
+
+#: Integer layers ignore their activation option, but the kernels insist on these.
+_NOMINAL_ACTIVATIONS = {"SVDF": Activation.RELU, "UNIDIRECTIONAL_SEQUENCE_LSTM": Activation.TANH}
+
+
+def with_plain_activations(model: Model) -> Model:
+    """A fused TANH, which LiteRT ignores, becomes a node, and nominal activations are put right."""
+    graphs = list(model.graphs)
+    for index, graph in enumerate(graphs):
+        nodes = tuple(
+            _with_nominal_activation(part)
+            for node in graph.nodes
+            for part in without_fused_tanh(node)
+        )
+        graphs[index] = graph if nodes == graph.nodes else replace(graph, nodes=nodes)
+    return model if tuple(graphs) == model.graphs else replace(model, graphs=tuple(graphs))
+
+
+def _with_nominal_activation(node: Node) -> Node:
+    wanted, options, field = (
+        _NOMINAL_ACTIVATIONS.get(node.op),
+        node.options,
+        "fused_activation_function",
+    )
+    if not wanted or not options or options.fields.get(field) == wanted:
+        return node
+    if not node.outputs or node.outputs[0].dtype is DType.FLOAT32:
+        return node
+    return replace(node, options=options._replace(fields={**options.fields, field: wanted}))
+
+
+def with_valid_channel_axes(model: Model) -> Model:
+    """Early converters gave a bias the channel axis of its weights, and LiteRT now refuses that."""
+    mended = {
+        tensor: replace(tensor, quantization=replace(tensor.quantization, axis=0))
+        for graph in model.graphs
+        for tensor in graph.tensors
+        if tensor.quantization
+        and tensor.quantization.axis
+        and tensor.is_quantized
+        and tensor.rank == 1
+    }
+    return model.rewired(mended) if mended else model
+
+
+def with_distinct_results(model: Model) -> Model:
+    """Copies the results of subgraphs that LiteRT would leave unwritten, or overwrite too early.
+
+    Those are a tensor that is given twice, and a loop's input that is handed on in another place.
+    """
+    graphs = list(model.graphs)
+    for node in (node for graph in model.graphs for node in graph.nodes):
+        if node.op in ("IF", "WHILE"):
+            for option, (number,) in graph_options(node).items():
+                graphs[number] = _with_copies(graphs[number], is_body=option.startswith("body"))
+    return model if tuple(graphs) == model.graphs else replace(model, graphs=tuple(graphs))
+
+
+def _with_copies(graph: Graph, *, is_body: bool) -> Graph:
+    outputs, nodes = list(graph.outputs), list[Node]()
+    for place, tensor in enumerate(graph.outputs):
+        is_carried = is_body and graph.inputs[place : place + 1] == (tensor,)
+        is_moved = is_body and tensor in graph.inputs
+        if not is_carried and (is_moved or tensor in graph.outputs[:place]):
+            outputs[place] = Tensor(
+                f"{tensor.name}/copy{place}", tensor.dtype, tensor.shape, tensor.quantization
+            )
+            name = f"{outputs[place].name}/shape"
+            if tensor.data is not None and is_static(tensor.shape):
+                shape = Tensor.constant(name, int32(tensor.static_shape))
+            else:
+                shape = Tensor(name, DType.INT32, (tensor.rank,))
+                nodes.append(make_node("SHAPE", [tensor], shape, out_type=2))
+            nodes.append(make_node("RESHAPE", [tensor, shape], outputs[place]))
+    return replace(graph, nodes=(*graph.nodes, *nodes), outputs=tuple(outputs)) if nodes else graph
