@@ -219,7 +219,7 @@ def test_invalid_files_run_or_are_refused(corpus):
 def test_every_model_survives_conversion_to_circle_and_back(corpus, tmp_path):
     schema = package("ai_edge_litert.schema_py_generated")
     # LiteRT refuses the originals: one has wrong quantization axes, one has custom operators.
-    refused = {"person_detect_int8", "audio_preprocessor_int8"}
+    mended, refused = "person_detect_int8", {"person_detect_int8", "audio_preprocessor_int8"}
 
     def plain(item):
         if isinstance(item, np.ndarray):
@@ -238,6 +238,12 @@ def test_every_model_survives_conversion_to_circle_and_back(corpus, tmp_path):
             entry.buffer = model.buffers[entry.buffer]
             if -1 not in np.ravel(getattr(entry, "shapeSignature", -1)):
                 entry.shapeSignature = None
+            if (
+                path.stem == mended
+                and len(np.ravel(getattr(entry, "shape", ()))) == 1
+                and entry.quantization
+            ):
+                entry.quantization.quantizedDimension = 0
         for node in (node for graph in model.subgraphs for node in graph.operators):
             code = model.operatorCodes[node.opcodeIndex]
             number = max(code.builtinCode, code.deprecatedBuiltinCode)
@@ -250,6 +256,9 @@ def test_every_model_survives_conversion_to_circle_and_back(corpus, tmp_path):
         roundel.load(tmp_path / "model.circle").save(saved)
         assert as_litert_sees(saved) == as_litert_sees(path), path.name
         assert ModelFile(saved).model.attachments == original._ir.attachments
+        if path.stem == mended:
+            inputs, outputs = stored_sets(path)[0]
+            assert_agree(litert_reference(saved.read_bytes(), inputs), outputs, steps=1)
         if path.stem not in refused:
             inputs, _ = stored_sets(path)[0]
             np.testing.assert_equal(run_litert(saved, inputs), run_litert(path, inputs), path.name)

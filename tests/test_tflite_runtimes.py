@@ -157,7 +157,7 @@ def versions(path):
 @pytest.mark.parametrize("suffix", ["tflite", "circle", "recipe"])
 @pytest.mark.parametrize(
     ("to", "groups", "convolution", "dense"),
-    [("w8", 1, 5, 12), ("int8", 1, 3, 4), ("int8", 2, 6, 4)],
+    [("w8", 1, 5, 12), ("w4", 1, 8, 12), ("int8", 1, 3, 4), ("int8", 2, 6, 4)],
 )
 def test_versions_follow_the_types(to, groups, convolution, dense, suffix, tmp_path):
     model, _ = small_network(groups)
@@ -272,3 +272,11 @@ def test_inspect_names_what_each_runtime_lacks(tmp_path):
         "unsupported_when_saved": [],
     }
     assert runtimes["tflite-micro"]["unsupported_when_saved"]
+
+
+def test_int64_division_of_a_length_that_depends_on_data(tmp_path):
+    sketch = Sketch()
+    places = sketch.add("WHERE", sketch.given(np.arange(50) % 3 == 0), dtype=DType.INT64)
+    model, inputs = sketch.case(sketch.add("DIV", places, np.array(-7, np.int64)))
+    (quotients,) = litert_reference(saved(model, tmp_path), inputs, "AUTO")
+    assert quotients.ravel().tolist() == [-(n // 7) for n in range(0, 50, 3)]

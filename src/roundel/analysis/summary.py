@@ -13,7 +13,7 @@ from roundel.ir.dims import example
 from roundel.ops import bind
 from roundel.ops.inference import Inference, describe_obstacles, infer
 from roundel.ops.linking import link
-from roundel.passes.legalization import lacking, legalized
+from roundel.passes.legalization import lacking, lacking_when_saved
 
 
 class OperatorUse(NamedTuple):
@@ -95,12 +95,10 @@ def constant_bytes(model: Model) -> int:
 
 def runtime_support(model: Model) -> dict[str, RuntimeSupport]:
     lacks = {runtime: lacking(model, runtime) for runtime in (LITERT, MICRO)}
-    saved = legalized(model) if any(lacks.values()) else model
+    left = lacking_when_saved(model) if any(lacks.values()) else lacks
     return {
         runtime.name.lower(): RuntimeSupport(
-            runtime.name,
-            describe_obstacles(found),
-            describe_obstacles(found if saved is model else lacking(saved, runtime)),
+            runtime.name, describe_obstacles(found), describe_obstacles(left[runtime])
         )
         for runtime, found in lacks.items()
     }

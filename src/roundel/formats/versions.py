@@ -108,6 +108,9 @@ _WIDE_BROADCAST: _Test = lambda s: s.broadcasts_over_four_axes  # noqa: E731
 _RULES_BY_GROUP: dict[str, _Rules] = {
     "CONV_2D": (
         (_layer(I16, I8, "quantized_bias_type"), 8),
+        # LiteRT gives these two no version, and TensorFlow Lite 2.14 reads their weights as int8.
+        (_layer(F32, I4), 8),
+        (_layer(I16, I4), 8),
         (_is_grouped, 6),
         (_layer(I16, I16), 4),
         (_layer(I8, I8), 3),
@@ -126,6 +129,8 @@ _RULES_BY_GROUP: dict[str, _Rules] = {
     "FULLY_CONNECTED": (
         (_layer(I16, I4), 13),
         (lambda s: s.is_layer(F32, I8) and s.has_channel_scales(0), 12),
+        # LiteRT omits this case, though it needs the same per-channel kernel.
+        (lambda s: s.is_layer(F32, I4) and _has_many_scales(s.input(1)), 12),
         (_layer(I16, I8, "quantized_bias_type"), 11),
         (lambda s: _is_sparse(s.input(1)), 8),
         (_layer(I16, I16), 7),

@@ -9,6 +9,7 @@ from roundel.formats.runtimes.runtime import (
     Runtime,
     by_operator,
     data_inputs,
+    is_per_channel,
     stored_type,
     type_table,
 )
@@ -102,7 +103,7 @@ _REQUANTIZES = {
 def _has_layer(op: Summing) -> bool:
     x, weights, bias, output = shared.layer_types(op)
     stored = op.operands[1]
-    per_channel = stored.is_quantized and stored.scales.size > 1
+    per_channel = is_per_channel(stored)
     is_dense, is_depthwise = op.name == "FULLY_CONNECTED", op.name == "DEPTHWISE_CONV_2D"
     if bias is None and op.name.endswith("CONV_2D"):
         return False
@@ -215,11 +216,9 @@ def _conversions(op: Operator) -> Iterator[str]:
     x, output = op.node.operands[-1], op.output
     if op.name == "QUANTIZE" and output.dtype not in _REQUANTIZES[x.dtype]:
         yield f"from {x.dtype} to {output.dtype}"
-    elif (
-        op.name == "QUANTIZE" and x.dtype is not F32 and max(x.scales.size, output.scales.size) > 1
-    ):
+    elif op.name == "QUANTIZE" and x.dtype is not F32 and any(map(is_per_channel, (x, output))):
         yield "between per-channel scales"
-    elif op.name == "DEQUANTIZE" and x.dtype is I16 and x.scales.size > 1:
+    elif op.name == "DEQUANTIZE" and x.dtype is I16 and is_per_channel(x):
         yield "on per-channel int16"
     elif op.name == "CAST" and output.dtype is DType.UINT64:
         yield "to uint64"

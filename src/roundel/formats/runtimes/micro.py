@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 
 from roundel.formats.runtimes import shared
-from roundel.formats.runtimes.runtime import Runtime, by_operator, stored_type, type_table
+from roundel.formats.runtimes.runtime import (
+    Runtime,
+    by_operator,
+    is_per_channel,
+    stored_type,
+    type_table,
+)
 from roundel.ir import DType
 from roundel.ops import Operator
 from roundel.ops.activation import Activated, Activation
@@ -75,7 +81,7 @@ def _has_layer(op: Summing) -> bool:
         return weights is I8 and (bias is not I32 or op.name in ("CONV_2D", "FULLY_CONNECTED"))
     if (x, weights) == (I8, I4):
         return op.name.endswith("CONV_2D") or (
-            op.name == "FULLY_CONNECTED" and op.operands[1].scales.size == 1
+            op.name == "FULLY_CONNECTED" and not is_per_channel(op.operands[1])
         )
     return (x, weights) == (I8, I8) or (x is weights is F32 and bias in (None, F32))
 
@@ -113,7 +119,7 @@ def _forms(op: Operator) -> Iterator[str]:
     if op.name == "QUANTIZE" and output.dtype not in _REQUANTIZES[x.dtype]:
         yield f"from {x.dtype} to {output.dtype}"
     if op.name in ("QUANTIZE", "DEQUANTIZE") and any(
-        tensor.is_quantized and tensor.scales.size > 1 for tensor in (x, output)
+        is_per_channel(tensor) for tensor in (x, output)
     ):
         yield "with per-channel scales"
     if op.name == "CAST" and not MICRO.takes_type(op, output):
@@ -122,7 +128,12 @@ def _forms(op: Operator) -> Iterator[str]:
         yield f"of over {MOST_JOINED} tensors"
     if op.name == "RELU6" and needs_rescaling(x, output):
         yield "between different scales"
-    if op.name == "TANH" and x.dtype is I8 and (output.scale, output.zero_point) != (1 / 128, 0):
+    if (
+        op.name == "TANH"
+        and x.dtype is I8
+        and output.is_quantized
+        and (output.scale, output.zero_point) != (1 / 128, 0)
+    ):
         yield "to an output scale other than TFLite's"
     if (
         op.name == "ADD"
@@ -137,7 +148,7 @@ def _forms(op: Operator) -> Iterator[str]:
             yield "that pads int8"
     if op.name == "EMBEDDING_LOOKUP":
         table = op.node.operands[1]
-        if table.dtype is not output.dtype and (table.zero_point or table.scales.size > 1):
+        if table.dtype is not output.dtype and (table.zero_point or is_per_channel(table)):
             yield f"from {table.dtype} to {output.dtype}"
     fields = op.node.options.fields if op.node.options else {}
     if op.name == "STRIDED_SLICE" and (fields.get("ellipsis_mask") or fields.get("new_axis_mask")):

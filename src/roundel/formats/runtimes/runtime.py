@@ -46,6 +46,10 @@ def stored_type(tensor: Tensor) -> DType:
     return dtype
 
 
+def is_per_channel(tensor: Tensor) -> bool:
+    return tensor.is_quantized and tensor.scales.size > 1
+
+
 @cache
 def _is_index(declaration: type[Operator], entry: int) -> bool:
     types = set(types_of(declaration.signatures[0], entry))

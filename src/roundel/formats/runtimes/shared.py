@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from roundel.formats.runtimes.runtime import data_inputs, data_outputs, stored_type
+from roundel.formats.runtimes.runtime import data_inputs, data_outputs, is_per_channel, stored_type
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.activation import Activated, Activation
@@ -56,7 +56,7 @@ def misstates_bias_scale(op: Operator) -> bool:
     if not isinstance(op, Summing):
         return False
     x, weights, bias = op.operands
-    if bias is None or not has_scale(x) or weights.scales.size > 1:
+    if bias is None or not all(map(has_scale, (x, weights, op.output))) or is_per_channel(weights):
         return False
     if op.name != "FULLY_CONNECTED" and x.dtype is not DType.UINT8:
         return False
@@ -73,6 +73,8 @@ def activations(op: Operator) -> Iterator[str]:
 def scales(op: Operator) -> Iterator[str]:
     data = data_inputs(op)
     if not data or not has_scale(x := data[0]):
+        return
+    if any(y.dtype is x.dtype and not has_scale(y) for y in data_outputs(op)):
         return
     # The converter leaves it to the kernel to rescale what it joins in uint8.
     if changes_scale(op) and (op.name, x.dtype) != ("CONCATENATION", DType.UINT8):
@@ -133,7 +135,7 @@ def layer_types(op: Summing) -> tuple[DType, DType, DType | None, DType]:
 
 def describe_layer(op: Summing) -> str:
     x, weights, bias, output = layer_types(op)
-    scaled = op.operands[1].is_quantized and op.operands[1].scales.size > 1
+    scaled = is_per_channel(op.operands[1])
     result = "" if output is x else f" to {output}"
     kind = f"per-channel {weights}" if scaled else weights
     return f"on {x}{result} with {kind} weights and {bias or 'no'} bias"

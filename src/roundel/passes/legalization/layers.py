@@ -4,7 +4,7 @@ import numpy as np
 
 from roundel.formats.runtimes import LITERT, Runtime
 from roundel.formats.runtimes.litert import DENSIFIED_TYPES, unreadable_constants
-from roundel.formats.runtimes.runtime import stored_type
+from roundel.formats.runtimes.runtime import is_per_channel, stored_type
 from roundel.formats.runtimes.shared import misstates_bias_scale
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ops import Operator
@@ -55,7 +55,7 @@ def plain_constants(op: Operator, g: Editor, runtime: Runtime) -> tuple[Tensor, 
 def per_channel_int16(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
     """DEQUANTIZE(x) = DEQUANTIZE(x at the scale 1) * the scales"""
     (x,) = op.node.operands
-    require(x.dtype is DType.INT16 and x.scales.size > 1, "it has one scale")
+    require(x.dtype is DType.INT16 and is_per_channel(x), "it has one scale")
     return dequantized(g, x)
 
 

@@ -1,11 +1,12 @@
 """Takes a model through the legalizing rules, and refuses what LiteRT still lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from roundel.errors import UnsupportedError
 from roundel.formats.runtimes import LITERT, MICRO, Runtime
 from roundel.ir import DType, Model, Node
 from roundel.ops import Operator
+from roundel.ops.bcq import BcqFullyConnected, BcqGather
 from roundel.ops.elementwise import has_scale
 from roundel.ops.inference import describe_obstacles
 from roundel.passes.driver import Log
@@ -46,10 +47,13 @@ def _as_rule(legalization: Legalization, runtime: Runtime) -> Rule:
     return Rule((name,), apply, roots=(Operator,), any_shape=legalization.any_shape)
 
 
-def _rewrites(*extra: Legalization) -> dict[Rewrite, str]:
+def _rewrites(
+    extra: Iterable[Legalization], skipped: Collection[type[Operator]]
+) -> dict[Rewrite, str]:
     """Those for LiteRT, with the given ones for tflite-micro."""
     custom = [r for r in REWRITES if any(name.startswith("resolve_") for name in r.names)]
     rules: list[Rewrite] = [*choose([FOR_LITERT]), *custom]
+    rules = [r for r in rules if not (isinstance(r, Rule) and set(r.roots) & set(skipped))]
     rules += [_as_rule(legalization, LITERT) for legalization in _LEGALIZATIONS]
     rules += [_as_rule(legalization, MICRO) for legalization in extra]
     return {rule: rule.names[0] for rule in rules}
@@ -62,7 +66,7 @@ def _is_int8(model: Model) -> bool:
     return any(t.dtype is DType.INT8 and t.data is None and has_scale(t) for t in tensors)
 
 
-def legalized(model: Model) -> Model:
+def _legalized(model: Model, skipped: Collection[type[Operator]] = ()) -> Model:
     """Rewrites what LiteRT lacks and, in an int8 model, what tflite-micro lacks, as far as can be.
 
     A graph with nothing of the kind stays exactly as it was.
@@ -71,17 +75,35 @@ def legalized(model: Model) -> Model:
     model = prepare(structure.with_distinct_results(model), choose([FOR_LITERT]), Log())
     if _is_int8(model) and lacking(model, MICRO):
         exact = [legalization for legalization in _LEGALIZATIONS if legalization.exact]
-        whole = rewrite_model(model, _rewrites(*exact), Log(), tidy=False)
+        whole = rewrite_model(model, _rewrites(exact, skipped), Log(), tidy=False)
         if not lacking(whole, MICRO):
             return whole
         quick = [legalization for legalization in exact if not legalization.slow]
-        return rewrite_model(model, _rewrites(*quick), Log(), tidy=False)
-    return rewrite_model(model, _rewrites(), Log(), tidy=False) if lacking(model, LITERT) else model
+        return rewrite_model(model, _rewrites(quick, skipped), Log(), tidy=False)
+    return (
+        rewrite_model(model, _rewrites((), skipped), Log(), tidy=False)
+        if lacking(model, LITERT)
+        else model
+    )
+
+
+def lacking_when_saved(model: Model) -> dict[Runtime, list[tuple[Node, str]]]:
+    """What each runtime would still lack in the model saved as TFLite."""
+
+    def will_be_decoded(node: Node) -> bool:
+        return node.op.startswith("BCQ") and sum(t.data is None for t in node.operands) <= 1
+
+    # Decoding a language model's binary codes would take gigabytes, only to find plain layers.
+    saved = _legalized(model, skipped=(BcqFullyConnected, BcqGather))
+    return {
+        runtime: [found for found in lacking(saved, runtime) if not will_be_decoded(found[0])]
+        for runtime in (LITERT, MICRO)
+    }
 
 
 def for_litert(model: Model) -> Model:
     """The model to write as TFLite. Custom operators stay, since an application can supply them."""
-    model = legalized(model)
+    model = _legalized(model)
     obstacles = [(node, lack) for node, lack in lacking(model, LITERT) if node.op != "CUSTOM"]
     if obstacles:
         remedy = "save the model as .circle"

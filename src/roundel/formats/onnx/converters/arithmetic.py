@@ -55,7 +55,7 @@ def multiply(node: OnnxNode, a: Value, b: Value) -> Value:
 
 @converts("Div", widening=NUMBERS)
 def divide(node: OnnxNode, a: Value, b: Value) -> Value:
-    """LiteRT cannot divide int64, which lengths have no need of."""
+    """Lengths are divided in int32, since LiteRT needs dozens of operators to divide int64."""
     if a.dtype is DType.INT64 and _holds_lengths(a) and _holds_lengths(b):
         return (a.cast(DType.INT32) / b.cast(DType.INT32)).cast(DType.INT64)
     return a / b
