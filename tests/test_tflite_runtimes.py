@@ -3,7 +3,8 @@
 import json
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -16,9 +17,10 @@ from roundel.formats.dialect import Dialect
 from roundel.formats.runtimes import LITERT, MICRO
 from roundel.formats.source import ModelFile
 from roundel.formats.writer import serialize
-from roundel.ir import DType, Quantization
+from roundel.ir import DType, Quantization, Tensor
 from roundel.ops import OPERATORS
 from roundel.passes.legalization import for_litert, lacking
+from roundel.passes.sparsify import sparsified
 from roundel.runtime.host import architecture
 from tests.support import graphs
 from tests.support.engines import assert_agree, interpret, litert_reference, tflite_micro
@@ -51,8 +53,12 @@ def faults(run, cases, steps, tolerance=lambda name: 1e-4):
     }
 
 
-def _is_hybrid(name):
-    return name[1] in ("int8-weights", "int4-weights", "uint8-weights") and name[2] == "float32"
+def _tolerance(resolver, name):
+    """XNNPACK quantizes a hybrid layer's input in a way of its own."""
+    is_hybrid = (
+        name[1] in ("int8-weights", "int4-weights", "uint8-weights") and name[2] == "float32"
+    )
+    return 0.02 if resolver == "AUTO" and is_hybrid else 1e-4
 
 
 @pytest.mark.parametrize("resolver", ["AUTO", "BUILTIN_REF"])
@@ -67,11 +73,7 @@ def test_litert_computes_whatever_is_saved(resolver):
         # The reference kernel ends its window one channel short.
         cases = [c for c in saved_grid() if c[0][0] != "LOCAL_RESPONSE_NORMALIZATION"]
     assert len(cases) > 1000
-
-    def tolerance(name):
-        # XNNPACK quantizes a hybrid layer's input in a way of its own.
-        return 0.02 if resolver == "AUTO" and _is_hybrid(name) else 1e-4
-
+    tolerance = partial(_tolerance, resolver)
     # LiteRT rounds in other places, and interpolates int16 RSQRT from another table.
     assert faults(run, cases, lambda name: 2 if name[0] == "RSQRT" else 1, tolerance) == {}
 
@@ -227,6 +229,12 @@ NOT_IN_MICRO = {
         dtype=I8,
         quantization=x.quantization,
     ),
+    **{
+        op: lambda s, x, op=op: s.add(
+            op, s.add("CAST", x, dtype=DType.INT32), np.int32([[7], [-7], [3], [-1]])
+        )
+        for op in ("FLOOR_DIV", "FLOOR_MOD")
+    },
     "CONCATENATION": _joined,
     "STRIDED_SLICE": _sliced,
 }
@@ -280,3 +288,30 @@ def test_int64_division_of_a_length_that_depends_on_data(tmp_path):
     model, inputs = sketch.case(sketch.add("DIV", places, np.array(-7, np.int64)))
     (quotients,) = litert_reference(saved(model, tmp_path), inputs, "AUTO")
     assert quotients.ravel().tolist() == [-(n // 7) for n in range(0, 50, 3)]
+
+
+@pytest.mark.parametrize("resolver", ["AUTO", "BUILTIN_REF"])
+def test_litert_reads_sparse_weights_in_any_form(resolver):
+    blocks = [{"block_size": [n], "block_map": [1]} for n in (2, 4, 16)]
+    forms = [{}, {"formats": "ss"}, {"traversal_order": [1, 0]}, {"block_size": [2, 2]}, *blocks]
+    layers = [("FULLY_CONNECTED", [2, 32], (8, 32), form) for form in forms]
+    layers.append(("CONV_2D", [1, 4, 4, 8], (8, 3, 3, 8), {}))
+    cases = []
+    for (op, shape, filters, form), (dtype, weights), per_channel in product(
+        layers, [(F32, F32), (I8, I8), (F32, I8), (DType.INT16, I8)], [False, True]
+    ):
+        sketch = Sketch(dtype=dtype)
+        x = sketch.operand(shape)
+        case = sketch.case(
+            sketch.weighted(op, x, filters, weights_type=weights, per_channel=per_channel)
+        )
+        stored = case.model.main.nodes[0].inputs[1]
+        values = (
+            stored.value * (np.arange(filters[-1]) // 16 == 0) * (sketch.rng.random(filters) < 0.7)
+        )
+        thinned = Tensor.constant("thinned", values.astype(weights.numpy), stored.quantization)
+        model = sparsified(case.model.rewired({stored: thinned}), "thinned", **form)
+        name = op, f"{weights}-weights", str(dtype), str(form), per_channel
+        cases.append((name, case, for_litert(model), interpret(model, case.inputs)))
+    run = litert_runner(package("ai_edge_litert.interpreter"), resolver)
+    assert faults(run, cases, lambda _: 1, partial(_tolerance, resolver)) == {}

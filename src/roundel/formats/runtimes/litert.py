@@ -89,7 +89,8 @@ _RANKS = {
 #: XNNPACK, the default delegate, takes these on in its own types and then fails on many axes.
 _DELEGATED = {"CONCATENATION", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "SOFTMAX", "SPLIT", "SUM"}
 MOST_DELEGATED_AXES = 6
-DENSIFIED_TYPES = (F32, DType.FLOAT16, I8)
+#: DENSIFY also takes int8, but XNNPACK then fails on the layer that reads it.
+DENSIFIED_TYPES = (F32, DType.FLOAT16)
 #: The types that QUANTIZE can give, by that of its input.
 _REQUANTIZES = {
     F32: (I8, U8, I16),
@@ -149,7 +150,7 @@ def _reads_sparse(op: Operator, tensor: Tensor) -> bool:
         return tensor.dtype is F32
     block = 4 if tensor.dtype is F32 else 16
     is_by_rows = list(sparsity["block_map"]) == [1] and axes[2]["dense_size"] == block
-    return is_by_rows and stored_type(tensor) in (F32, I8)
+    return is_by_rows and stored_type(tensor) in (F32, I8) and op.x.dtype is not I16
 
 
 def unreadable_constants(op: Operator) -> list[Tensor]:

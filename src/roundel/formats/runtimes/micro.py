@@ -142,10 +142,10 @@ def _forms(op: Operator) -> Iterator[str]:
         and op.fused_activation_function
     ):
         yield "on int32 with a fused activation"
-    if op.name == "SPACE_TO_BATCH_ND" and x.dtype is I8:
+    if op.name == "SPACE_TO_BATCH_ND":
         edges = op.node.operands[2].value
         if edges is None or edges.any():
-            yield "that pads int8"
+            yield "that pads"
     if op.name == "EMBEDDING_LOOKUP":
         table = op.node.operands[1]
         if table.dtype is not output.dtype and (table.zero_point or is_per_channel(table)):

@@ -75,6 +75,8 @@ def copy(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
     x, *others = op.node.operands
     require(not others and not x.extras.get("stored_sparsity"), "it is no copy")
     require(not needs_rescaling(x, op.output), "it rescales")
+    if x.value is not None and not g.is_output(op.output):
+        return Tensor.constant(g.fresh_name("dense"), x.value, op.output.quantization)
     return g.add("RESHAPE", x, int32(with_minus_ones(x.shape)))
 
 
@@ -229,10 +231,10 @@ def join_in_groups(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
 
 @legalizes("SPACE_TO_BATCH_ND", any_shape=False)
 def pad_beforehand(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
-    """The padding becomes a PAD, which heeds the zero point"""
+    """The padding, which tflite-micro would leave unwritten, becomes a PAD"""
     x, blocks, paddings = op.node.operands
     edges = int32(g.constant(paddings, None))
-    require(runtime is MICRO and x.dtype is DType.INT8 and edges.any(), "it pads rightly")
+    require(runtime is MICRO and edges.any(), "it pads rightly")
     all_edges = np.pad(edges, [(1, x.rank - 1 - len(edges)), (0, 0)])
     return g.rebuilt(op, g.add("PAD", x, all_edges), blocks, np.zeros_like(edges))[0]
 

@@ -53,11 +53,22 @@ def long_division(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
     is_negative = g.add("NOT_EQUAL", _is_negative(g, a), _is_negative(g, b))
     sign = g.add("SELECT_V2", is_negative, _number(-1, a), _number(1, a), dtype=DType.INT64)
     quotient = reduce(lambda x, y: g.add("ADD", x, y), [*digits, g.add("MUL", fits, sign)])
-    if op.name == "DIV":
-        return quotient
-    is_inexact = g.add("NOT_EQUAL", g.add("MUL", quotient, b), a, dtype=DType.BOOL)
-    rounded_up = g.add("CAST", g.add("LOGICAL_AND", is_inexact, is_negative), dtype=DType.INT64)
-    return g.add("SUB", quotient, rounded_up)
+    return quotient if op.name == "DIV" else _floored(g, quotient, a, b)
+
+
+def _floored(g: Editor, truncated: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    is_inexact = g.add("NOT_EQUAL", g.add("MUL", truncated, b), a, dtype=DType.BOOL)
+    is_negative = g.add("NOT_EQUAL", _is_negative(g, a), _is_negative(g, b))
+    rounded_up = g.add("CAST", g.add("LOGICAL_AND", is_inexact, is_negative), dtype=a.dtype)
+    return g.add("SUB", truncated, rounded_up)
+
+
+@legalizes("FLOOR_DIV FLOOR_MOD", slow=True)
+def floor_division(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
+    """int32 FLOOR_DIV = DIV, less one where that rounded up, and FLOOR_MOD is what it leaves"""
+    a, b = _plain_operands(op, DType.INT32)
+    quotient = _floored(g, g.add("DIV", a, b), a, b)
+    return quotient if op.name == "FLOOR_DIV" else g.add("SUB", a, g.add("MUL", quotient, b))
 
 
 @legalizes("ABS SIGN SQUARE SQUARED_DIFFERENCE ADD_N")
