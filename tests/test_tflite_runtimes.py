@@ -315,3 +315,17 @@ def test_litert_reads_sparse_weights_in_any_form(resolver):
         cases.append((name, case, for_litert(model), interpret(model, case.inputs)))
     run = litert_runner(package("ai_edge_litert.interpreter"), resolver)
     assert faults(run, cases, lambda _: 1, partial(_tolerance, resolver)) == {}
+
+
+@pytest.mark.filterwarnings("ignore:nothing writes")
+def test_an_output_that_nothing_writes_is_zeros(tmp_path):
+    sketch = Sketch(dtype=F32)
+    model, inputs = sketch.case(sketch.add("ABS", sketch.operand([2])), Tensor("blank", F32, (3,)))
+    assert litert_reference(saved(model, tmp_path), inputs)[1].tolist() == [0, 0, 0]
+
+
+def test_ranks_are_checked_though_the_output_shape_comes_at_run_time():
+    sketch = Sketch(dtype=F32)
+    paddings = sketch.given(np.ones((7, 2), np.int32))
+    with pytest.raises(UnsupportedError, match="LiteRT lacks PAD of rank 7"):
+        for_litert(sketch.model(sketch.add("PAD", sketch.operand([1] * 7), paddings)))

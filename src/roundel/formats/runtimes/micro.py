@@ -161,6 +161,8 @@ def _constant_shapes(op: Operator) -> Iterator[str]:
     """It plans its memory once, from the shapes in the file."""
     if op.unknown_shape_inputs and op.name != "RESHAPE":
         yield "with a shape that comes at run time"
+    if any(0 in output.shape for output in op.outputs):
+        yield "with an empty output"
 
 
 MICRO = Runtime(

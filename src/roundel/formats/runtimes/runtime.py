@@ -100,6 +100,7 @@ class Runtime:
         """None if the runtime computes the node as Roundel does, to within its own rounding.
 
         Otherwise the phrase that follows the operator's name, which is empty if it has no kernel.
+        `shapes_known` is about the inputs.
         """
         if node.kind not in OPERATORS and node.op != "CUSTOM" and self.has_every_builtin:
             return None

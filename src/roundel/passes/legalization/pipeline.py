@@ -1,6 +1,7 @@
 """Takes a model through the legalizing rules, and refuses what LiteRT still lacks."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 from roundel.errors import UnsupportedError
 from roundel.formats.runtimes import LITERT, MICRO, Runtime
@@ -33,14 +34,15 @@ def _nodes(model: Model) -> Iterator[tuple[Node, bool]]:
     for _, graph, undecided in with_inferred_shapes(model):
         for node in graph.nodes:
             decoded = node.rewired({tensor: tensor.decoded for tensor in node.operands})
-            yield decoded, undecided.isdisjoint((*node.operands, *node.outputs))
+            yield decoded, undecided.isdisjoint(node.operands)
 
 
 def _as_rule(legalization: Legalization, runtime: Runtime) -> Rule:
     def apply(op: Operator, g: Editor) -> Replacement:
         names = legalization.operators
         require(op.node.op != "CUSTOM" and (names is None or op.name in names), "another operator")
-        require(runtime.lack(op.node, shapes_known=g.is_decided(op.node)) is not None, "no need")
+        shapes_known = g.is_decided(replace(op.node, outputs=()))
+        require(runtime.lack(op.node, shapes_known=shapes_known) is not None, "no need")
         return legalization.function(op, g, runtime)
 
     name = legalization.function.__name__
@@ -72,6 +74,7 @@ def _legalized(model: Model, skipped: Collection[type[Operator]] = ()) -> Model:
     A graph with nothing of the kind stays exactly as it was.
     """
     model = structure.with_valid_channel_axes(structure.with_plain_activations(model))
+    model = structure.with_written_outputs(model)
     model = prepare(structure.with_distinct_results(model), choose([FOR_LITERT]), Log())
     if _is_int8(model) and lacking(model, MICRO):
         exact = [legalization for legalization in _LEGALIZATIONS if legalization.exact]

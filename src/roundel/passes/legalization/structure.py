@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from roundel.formats.calls import graph_options
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import is_static
@@ -52,6 +54,19 @@ def with_valid_channel_axes(model: Model) -> Model:
         and tensor.rank == 1
     }
     return model.rewired(mended) if mended else model
+
+
+def with_written_outputs(model: Model) -> Model:
+    """An output that nothing writes is zeros in Roundel, and would have no memory in LiteRT."""
+    zeros = {}
+    for graph in model.graphs:
+        written = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
+        for tensor in graph.outputs:
+            is_blank = tensor not in written and tensor.data is None and not tensor.is_variable
+            if is_blank and tensor.size_in_bytes:
+                data = np.zeros(tensor.size_in_bytes, np.uint8)
+                zeros[tensor] = replace(tensor, shape=tensor.static_shape, data=data)
+    return model.rewired(zeros) if zeros else model
 
 
 def with_distinct_results(model: Model) -> Model:
