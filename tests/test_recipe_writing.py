@@ -15,7 +15,7 @@ from roundel.ir import DType, Graph, Model, Node, Quantization, Record, Tensor
 from tests.support.engines import assert_agree, interpret
 from tests.support.networks import exotic_model, small_classifier
 from tests.support.recipes import as_circle, assert_lossless, built, through_circle, written
-from tests.support.sketch import F32
+from tests.support.sketch import F32, Sketch
 
 
 def model_of(*nodes, tensors=()):
@@ -151,3 +151,12 @@ def test_constants_keep_their_values_if_and_only_if_they_matter():
     random = {name for name, (tag, *_) in fillers(model).items() if tag == "gaussian"}
     assert random == {"only measured", "reshaped", "quantized", "filter"}
     assert len(fillers(model)) == 10
+
+
+def test_a_model_that_no_file_holds_keeps_its_weights_in_a_recipe(tmp_path, rng):
+    s = Sketch(dtype=F32)
+    source = roundel.Model(s.model(s.weighted("FULLY_CONNECTED", s.operand([1, 64]), [32, 64])))
+    model, x = roundel.quantize(source, to="w8"), rng.normal(size=(1, 64)).astype(np.float32)
+    model.save(tmp_path / "model.recipe")
+    expected, got = (roundel.Session(m).run(x)[0] for m in (model, tmp_path / "model.recipe"))
+    np.testing.assert_array_equal(got, expected)

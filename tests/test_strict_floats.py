@@ -16,7 +16,7 @@ from tests.support.engines import HOST_TARGETS, assert_agree, interpret, next_ta
 from tests.support.firmware import assert_exports_agree
 from tests.support.float_operators import float_case
 from tests.support.networks import networks
-from tests.support.onnx_models import write_onnx
+from tests.support.onnx_models import operators, write_onnx
 from tests.support.sketch import F32, I8, Case, Sketch
 from tests.support.standalone import run_on_emulated_arm
 
@@ -188,3 +188,14 @@ def test_quantizing_to_int8_unpacks_ggml_blocks(rng):
     samples = rng.normal(size=(8, 1, 64)).astype(np.float32)
     quantized = roundel.quantize(roundel.quantize(model, to="q4_0"), samples, to="int8")
     assert {tensor.dtype for tensor in quantized._ir.main.tensors} == {I8, DType.INT32}
+
+
+def test_the_default_passes_keep_a_strict_models_bits():
+    s = Sketch(dtype=F32)
+
+    def scaled_layer(x):
+        return s.add("MUL", s.weighted("FULLY_CONNECTED", x, [40, 40]), np.float32([0.3]))
+
+    model = roundel.Model(s.model(requantized(s, scaled_layer)))
+    assert "MUL" in operators(roundel.optimize(model))
+    assert "MUL" not in operators(roundel.optimize(model, "fuse_mul_with_fullyconnected"))

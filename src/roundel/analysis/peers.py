@@ -13,6 +13,7 @@ from roundel.formats.dialect import Dialect
 from roundel.formats.source import ModelFile
 from roundel.formats.writer import serialize
 from roundel.ir import Array
+from roundel.passes.legalization import for_litert
 
 Run = Callable[..., Sequence[Array]]
 
@@ -21,7 +22,7 @@ def _litert(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
     from ai_edge_litert.interpreter import Interpreter
 
     as_is = file.dialect is Dialect.TFLITE
-    content = bytes(file.content) if as_is else serialize(file.model, Dialect.TFLITE)
+    content = bytes(file.content) if as_is else serialize(for_litert(file.model), Dialect.TFLITE)
     interpreter = Interpreter(model_content=content, num_threads=threads)
     details = interpreter.get_input_details()
     for detail, array in zip(details, inputs, strict=True):

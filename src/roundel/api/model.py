@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from roundel import ir
 from roundel.compiler.program import Port
@@ -59,19 +60,29 @@ class Model:
 
         return Model(with_input_shapes(self._ir, shapes))
 
-    def save(self, path: PathLike, *, weights: bool = False) -> None:
+    def save(self, path: PathLike, *, weights: bool | None = None) -> None:
         """Writes `.circle`, `.tflite` or `.recipe`, by the suffix.
 
-        For `.tflite`, what LiteRT lacks or miscomputes is rewritten, or else refused by name. A
-        recipe loses nothing only with `weights`. A failure leaves any old file whole.
+        For `.tflite`, what LiteRT lacks or miscomputes is rewritten, or else refused by name. By
+        default a recipe leaves out the weights only if another file still has them. A failure
+        leaves any old file whole.
         """
         from roundel.formats.saving import save_model
         from roundel.passes.legalization import for_litert
 
         external = isinstance(self._source, ModelFile) and self._source.external_buffers
         path = as_path(path, "a path")
+        if weights is None:
+            weights = not self._is_stored_apart_from(path)
         model = for_litert(self._ir) if path.lower().endswith(".tflite") else self._ir
         save_model(model, path, weights=weights, external_buffers=external)
+
+    def _is_stored_apart_from(self, path: str) -> bool:
+        """Whether the model is just as a file has it, and writing to `path` spares that file."""
+        if not isinstance(self._source, ModelFile):
+            return False
+        source = Path(self._source.name)
+        return source.exists() and not (Path(path).exists() and source.samefile(path))
 
 
 def load(path: PathLike, *, seed: int = 0) -> Model:

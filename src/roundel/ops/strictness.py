@@ -22,15 +22,18 @@ TERMS_PER_ACCUMULATOR = 1024
 
 
 def mark_if_strict(graph: Graph) -> Graph:
-    """Takes a linked graph, and sets `Node.strict` throughout it and its subgraphs."""
+    """Takes a linked graph, and sets `Node.strict` throughout it and its subgraphs if need be."""
     nodes = list(_all_nodes(graph, {}))
     is_quantized = any(
         has_scale(tensor) and tensor.data is None
         for node in nodes
         for tensor in (*node.operands, *node.outputs)
     )
-    strict = is_quantized and _integers_depend_on_rounding(nodes)
-    if all(node.strict == strict for node in nodes):
+    return with_strictness(graph, is_quantized and _integers_depend_on_rounding(nodes))
+
+
+def with_strictness(graph: Graph, strict: bool) -> Graph:
+    if all(node.strict == strict for node in graph.nodes):
         return graph
 
     @cache

@@ -6,7 +6,8 @@ from dataclasses import replace
 from roundel.errors import OptionError, nearest_hint
 from roundel.ir import Graph, Model, Node, Shape, Signature, Tensor
 from roundel.ops import OPERATORS, Operator
-from roundel.ops.linking import Linker
+from roundel.ops.linking import Linker, link
+from roundel.ops.strictness import with_strictness
 from roundel.passes import rules  # noqa: F401 (they register themselves)
 from roundel.passes.driver import Driver, Log
 from roundel.passes.editor import Editor
@@ -54,7 +55,10 @@ def rewrite_model(
     """Runs all the others. A graph that none of them changes stays exactly as it was."""
     driver, graphs = Driver(rewrites, log), list(model.graphs)
     renamed: dict[Tensor, Tensor] = {}
+    # The default pipeline promises the same integers. A pass that is named does as it says.
+    strict = all(rewrite.use for rewrite in rewrites) and link(model).strict
     for index, shaped, undecided in with_inferred_shapes(model):
+        shaped = with_strictness(shaped, strict)
         decoded = {
             tensor: tensor.decoded for tensor in shaped.tensors if tensor.decoded is not tensor
         }
@@ -63,7 +67,8 @@ def rewrite_model(
         driver.settle(editor)
         if len(log.applied) > before:
             old = graphs[index]
-            new = graphs[index] = _rewired(editor.graph(), {b: a for a, b in decoded.items()})
+            edited = with_strictness(editor.graph(), False)
+            new = graphs[index] = _rewired(edited, {b: a for a, b in decoded.items()})
             renamed.update(
                 zip((*old.inputs, *old.outputs), (*new.inputs, *new.outputs), strict=True)
             )
