@@ -162,7 +162,7 @@ def test_convert_writes_recipes_with_weights_or_with_seeded_fillers(cli):
     assert cli("convert model.tflite full.recipe --weights").status == 0
     assert cli("inspect full.recipe --json").json["format"] == "recipe"
     assert_agree(roundel.Session("full.recipe").run(X), interpret(MODEL, [X]))
-    roundel.Model(small_classifier(F32)[0]).save("bare.recipe")
+    roundel.Model(small_classifier(F32)[0]).save("bare.recipe", weights=False)
     built = []
     for flags in ("", "--seed 0", "--seed 1"):
         assert cli(f"convert bare.recipe bare.circle {flags}").status == 0

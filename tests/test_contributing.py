@@ -75,13 +75,15 @@ def cube_roots():
 
 def test_a_declaration_alone_is_saved_loaded_and_run(cube_roots, tmp_path):
     model, inputs = cube_roots
-    for suffix in ("circle", "tflite", "recipe"):
+    for suffix in ("circle", "recipe"):
         roundel.Model(model).save(path := tmp_path / f"model.{suffix}")
         outputs = roundel.Session(roundel.optimize(roundel.load(path))).run(*inputs)
         engines.assert_agree(outputs, engines.interpret(model, inputs))
 
 
 def test_a_declaration_alone_is_left_or_refused_by_name(cube_roots, tmp_path):
+    with pytest.raises(roundel.RoundelError, match="LiteRT lacks STABLEHLO_CBRT"):
+        roundel.Model(cube_roots.model).save(tmp_path / "model.tflite")
     model, (x,) = roundel.Model(cube_roots.model), cube_roots.inputs
     quantized = roundel.quantize(model, [[x], [-x]], to="int8")
     (root,) = (node for node in quantized._ir.main.nodes if node.op == "STABLEHLO_CBRT")

@@ -38,7 +38,7 @@ def test_saved_recipes_run_alike_with_weights_and_are_stable_without(tmp_path, d
     model, inputs = small_classifier(dtype)
     roundel.Model(model).save(tmp_path / "full.RECIPE", weights=True)
     assert_agree(roundel.Session(tmp_path / "full.RECIPE").run(*inputs), interpret(model, inputs))
-    roundel.Model(model).save(tmp_path / "a.recipe")
+    roundel.Model(model).save(tmp_path / "a.recipe", weights=False)
     roundel.load(tmp_path / "a.recipe").save(tmp_path / "a.circle")
     roundel.load(tmp_path / "a.circle").save(tmp_path / "b.recipe")
     roundel.load(tmp_path / "b.recipe").save(tmp_path / "b.circle")

@@ -198,4 +198,6 @@ def test_the_default_passes_keep_a_strict_models_bits():
 
     model = roundel.Model(s.model(requantized(s, scaled_layer)))
     assert "MUL" in operators(roundel.optimize(model))
-    assert "MUL" not in operators(roundel.optimize(model, "fuse_mul_with_fullyconnected"))
+    s = Sketch(dtype=F32)
+    in_floats = roundel.Model(s.model(scaled_layer(s.operand([2, 40]))))
+    assert "MUL" not in operators(roundel.optimize(in_floats))

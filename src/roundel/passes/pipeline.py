@@ -55,7 +55,7 @@ def rewrite_model(
     """Runs all the others. A graph that none of them changes stays exactly as it was."""
     driver, graphs = Driver(rewrites, log), list(model.graphs)
     renamed: dict[Tensor, Tensor] = {}
-    # The default pipeline promises the same integers. A pass that is named does as it says.
+    # The passes of the default pipeline promise the same integers. Others do as they say.
     strict = all(rewrite.use for rewrite in rewrites) and link(model).strict
     for index, shaped, undecided in with_inferred_shapes(model):
         shaped = with_strictness(shaped, strict)
