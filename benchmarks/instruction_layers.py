@@ -9,7 +9,7 @@ import numpy as np
 from instruction_counts import Goals
 
 from roundel.ir import DType, Tensor
-from roundel.ops.shapes import Padding
+from roundel.ops.core.shapes import Padding
 from tests.support.cases import language
 from tests.support.sketch import Sketch
 

@@ -18,7 +18,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Array, Model
 from roundel.ir.dims import example
 from roundel.lang.targets import TARGETS
-from roundel.ops.linking import link
+from roundel.ops.core.linking import link
 from roundel.runtime.session import Session
 from tests.support.engines import assert_agree
 

@@ -11,7 +11,7 @@ from command import finish
 
 import roundel
 from roundel.ir import Array, DType, Model, Tensor
-from roundel.ops.builder import GraphBuilder
+from roundel.ops.core.builder import GraphBuilder
 
 TOKENS, WIDTH, HEADS = 16, 64, 4
 NODE_COUNTS = (2_000, 20_000)

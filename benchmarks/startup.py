@@ -18,7 +18,7 @@ from command import corpus_parser, finish, models_in
 
 import roundel
 from roundel.ir import DType, Model, Node
-from roundel.ops.builder import GraphBuilder
+from roundel.ops.core.builder import GraphBuilder
 
 NODE_COUNTS = (1_000, 10_000)
 MOST_GROWTH = 13

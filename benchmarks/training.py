@@ -27,10 +27,10 @@ from roundel.api.model import ir_of
 from roundel.formats.saving import save_model
 from roundel.ir import Array, DType, Model, Tensor
 from roundel.ir.dims import example_shape
-from roundel.ops.activation import Activation
-from roundel.ops.builder import GraphBuilder
-from roundel.ops.inference import infer
-from roundel.ops.linking import link
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.inference import infer
+from roundel.ops.core.linking import link
 from roundel.runtime.host import choose_target
 from roundel.runtime.profile import time_steps
 from roundel.training.network import Network

@@ -18,7 +18,7 @@ from roundel.analysis.bench import compare, time_in_turns
 from roundel.analysis.peers import Run
 from roundel.formats.source import ModelFile
 from roundel.ir import Array, DType
-from roundel.ops.builder import GraphBuilder
+from roundel.ops.core.builder import GraphBuilder
 from roundel.runtime.session import Session
 
 LENGTHS, UNSEEN_LENGTHS = (16, 128), (5, 23, 50, 77, 100)

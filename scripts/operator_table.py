@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from roundel.ir import DType
 from roundel.kernels.lowering import EXPRESSIONS, RULES
 from roundel.ops import OPERATORS, Operator
-from roundel.ops.checks import CARRIED_TYPES, MOVABLE_TYPES
-from roundel.ops.declaration import Arity, TypeSignature, types_of
-from roundel.ops.variables import VarHandle
+from roundel.ops.control.variables import VarHandle
+from roundel.ops.core.checks import CARRIED_TYPES, MOVABLE_TYPES
+from roundel.ops.core.declaration import Arity, TypeSignature, types_of
 
 INTRODUCTION = """\
 # Operators

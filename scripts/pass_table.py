@@ -1,6 +1,6 @@
 """Prints docs/passes.md from the rewrites' declarations. `make docs` runs it."""
 
-from roundel.passes.catalogue import catalogue
+from roundel.passes.engine.catalogue import catalogue
 
 INTRODUCTION = """\
 # Passes

@@ -14,7 +14,7 @@ from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import format_shape
 from roundel.ir.state import State
 from roundel.ops import OPERATORS
-from roundel.ops.linking import link
+from roundel.ops.core.linking import link
 
 Sample = Sequence[Array]
 

@@ -19,14 +19,14 @@ from fuzz.differential.case import Case, DeclinedError, Trial
 from fuzz.differential.litert import litert
 from roundel.compiler.pipeline import compile_graph
 from roundel.errors import OptionError, UnsupportedError
-from roundel.firmware.boards import BOARDS
 from roundel.firmware.code import Code, generate, target_named
-from roundel.firmware.protocol import Job
-from roundel.firmware.running import Program, scratch_folder
+from roundel.firmware.verify.boards import BOARDS
+from roundel.firmware.verify.protocol import Job
+from roundel.firmware.verify.runner import Program, scratch_folder
 from roundel.lang.targets import TARGETS
-from roundel.ops.linking import link
+from roundel.ops.core.linking import link
+from roundel.passes.engine.registry import FOR_LITERT, REWRITES, Effect
 from roundel.passes.pipeline import DEFAULT
-from roundel.passes.registry import FOR_LITERT, REWRITES, Effect
 from tests.support.engines import HOST_TARGETS
 from tests.support.firmware import rig_for
 from tests.support.sketch import Sketch

@@ -17,9 +17,9 @@ from roundel.errors import RoundelError
 from roundel.ir import Array, Dim, DType, Graph, Model, Node, Quantization, Symbol, Tensor
 from roundel.ir.dims import example_shape
 from roundel.ops import OPERATORS, make_node
-from roundel.ops.inference import infer
-from roundel.ops.linking import link
-from roundel.ops.moving import Moving
+from roundel.ops.core.inference import infer
+from roundel.ops.core.linking import link
+from roundel.ops.tensor.base import Moving
 
 F32 = DType.FLOAT32
 _T = TypeVar("_T")

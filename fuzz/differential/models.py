@@ -13,7 +13,7 @@ from fuzz.differential.values import extreme_value, random_value
 from roundel.errors import InputError, ModelError
 from roundel.ir import Model, Symbol, Tensor
 from roundel.ir.dims import evaluate, symbols_in
-from roundel.ops.linking import link
+from roundel.ops.core.linking import link
 from roundel.passes.simplify import simplify
 
 

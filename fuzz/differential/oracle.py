@@ -11,7 +11,7 @@ from fuzz.differential.slack import slack_of
 from roundel import reference
 from roundel.ir import Array, Graph, Node
 from roundel.ir.state import State
-from roundel.ops.linking import link
+from roundel.ops.core.linking import link
 
 #: For each run and output.
 Expectations = list[list[Estimate]]

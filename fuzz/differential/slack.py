@@ -16,10 +16,10 @@ from fuzz.differential.slack_of_sums import ROUNDING
 from roundel import reference
 from roundel.ir import Array, DType, Tensor
 from roundel.ops import Operator
-from roundel.ops.elementwise import Broadcasting, Unary
-from roundel.ops.matmul import BatchMatMul
-from roundel.ops.moving import Moving
-from roundel.ops.weighted import Summing
+from roundel.ops.math.elementwise import Broadcasting, Unary
+from roundel.ops.nn.matmul import BatchMatMul
+from roundel.ops.nn.weighted import Summing
+from roundel.ops.tensor.base import Moving
 
 Given = Sequence[Estimate | None]
 

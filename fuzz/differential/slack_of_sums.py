@@ -8,10 +8,10 @@ import numpy as np
 from fuzz.differential.estimate import Estimate
 from roundel.ir import Array
 from roundel.ops import Operator
-from roundel.ops.hybrid import quantize_rows
-from roundel.ops.matmul import BatchMatMul
-from roundel.ops.standardization import InstanceNorm
-from roundel.ops.weighted import Arithmetic, Summing
+from roundel.ops.nn.instance_norm import InstanceNorm
+from roundel.ops.nn.matmul import BatchMatMul
+from roundel.ops.nn.weighted import Arithmetic, Summing
+from roundel.ops.numerics.hybrid import quantize_rows
 
 #: A few roundings of float32, as a share of the magnitude at which they happen.
 ROUNDING = 2.0**-21

@@ -13,8 +13,8 @@ import numpy as np
 from fuzz.readers.case import Original
 from fuzz.readers.using import use_model
 from roundel import RoundelError
-from roundel.formats.dialect import Dialect
-from roundel.formats.writer import serialize
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.writer import serialize
 from roundel.ir import Array, Model
 from tests.support.cases import FAMILIES, examples
 from tests.support.graphs import accumulator, choice, counted

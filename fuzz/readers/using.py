@@ -14,8 +14,8 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Array, Model
 from roundel.ir.dims import example, example_shape
 from roundel.ops import bind
-from roundel.ops.inference import infer
-from roundel.ops.linking import link
+from roundel.ops.core.inference import infer
+from roundel.ops.core.linking import link
 
 _MOST_ELEMENTS = 10**6
 _MOST_MACS = 10**8

@@ -6,11 +6,11 @@ import numpy as np
 
 from roundel import reference
 from roundel.ir import DType, Graph, Node, Tensor
-from roundel.ops.linking import link
-from roundel.ops.shapes import Padding, Slide
-from roundel.ops.terms import Tape, int32s
+from roundel.ops.core.linking import link
+from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.terms import Tape, int32s
 from roundel.passes.simplify import remove_dead_nodes
-from roundel.training.differentiation import gradients
+from roundel.training.autodiff import gradients
 from roundel.training.unrolling import unrolled
 from tests.support.sketch import F32, Sketch
 

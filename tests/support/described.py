@@ -7,7 +7,7 @@ import numpy as np
 
 import roundel
 from roundel.ir import DType, Tensor
-from roundel.ops.builder import GraphBuilder
+from roundel.ops.core.builder import GraphBuilder
 
 
 def colour_classifier():

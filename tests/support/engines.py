@@ -8,11 +8,11 @@ import pytest
 from hypothesis import settings
 
 from roundel import reference
-from roundel.formats.dialect import Dialect
-from roundel.formats.writer import serialize
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.writer import serialize
 from roundel.lang import I16, U8, U16
 from roundel.lang.targets import TARGETS
-from roundel.ops.linking import link
+from roundel.ops.core.linking import link
 from roundel.runtime.host import architecture, available_targets, features
 from roundel.runtime.session import Session
 from tests.support.tools import package

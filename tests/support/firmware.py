@@ -4,11 +4,11 @@ import os
 
 import pytest
 
-from roundel.firmware.boards import BOARDS
 from roundel.firmware.code import generate, target_named
-from roundel.firmware.protocol import Job
-from roundel.firmware.running import Rig
-from roundel.firmware.verify import verify
+from roundel.firmware.verify.boards import BOARDS
+from roundel.firmware.verify.compare import verify
+from roundel.firmware.verify.protocol import Job
+from roundel.firmware.verify.runner import Rig
 from tests.support.tools import package, program
 
 WARNINGS = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")

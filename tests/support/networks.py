@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from roundel.ir import DType, Graph, Model, Node, Quantization, Record, Signature, Symbol, Tensor
 from roundel.ir.dims import example
-from roundel.ops.shapes import Padding, Slide
+from roundel.ops.core.shapes import Padding, Slide
 from tests.support.cases.common import activations, broadcast_from, seeds, window_options
 from tests.support.sketch import F32, I8, Sketch
 

@@ -14,14 +14,14 @@ import typer
 
 import roundel
 from roundel.cli.main import app, main
-from roundel.formats.dialect import Dialect
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.writer import serialize
 from roundel.formats.source import ModelFile
-from roundel.formats.writer import serialize
 from roundel.ir import Tensor
+from tests.cli.test_commands import Outcome
 from tests.support.onnx_models import write_onnx
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import package
-from tests.test_cli import Outcome
 
 # Building it takes longer than most of these commands do.
 _COMMAND = typer.main.get_command(app)

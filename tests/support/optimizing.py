@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 
-from roundel.formats.dialect import Dialect
-from roundel.formats.reader import read_model
-from roundel.formats.writer import serialize
-from roundel.ops.inference import check_model
-from roundel.passes.driver import Log
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.reader import read_model
+from roundel.formats.flatbuffer.writer import serialize
+from roundel.ops.core.inference import check_model
+from roundel.passes.engine.driver import Log
 from roundel.passes.pipeline import choose, prepare, rewrite_model
 from tests.support.engines import assert_agree, interpret
 

@@ -10,12 +10,12 @@ import roundel
 from roundel import reference
 from roundel.ir import DType
 from roundel.ir.state import State
-from roundel.ops.builder import GraphBuilder
-from roundel.ops.elementwise import has_scale
-from roundel.ops.linking import link
-from roundel.quantization.applying import apply
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.linking import link
+from roundel.ops.math.elementwise import has_scale
 from roundel.quantization.floats import to_float
-from roundel.quantization.grid import Grid
+from roundel.quantization.ptq.convert import apply
+from roundel.quantization.ptq.qparams import Grid
 from roundel.quantization.scheme import Scheme
 
 #: Set ROUNDEL_ALL_SCHEMES to take every operator and every real model through every scheme.

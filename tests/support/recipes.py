@@ -2,12 +2,12 @@
 
 import io
 
-from roundel.formats.dialect import Dialect
-from roundel.formats.reader import read_model
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.reader import read_model
+from roundel.formats.flatbuffer.writer import serialize
 from roundel.formats.recipe.grammar import parse_recipe
 from roundel.formats.recipe.reader import build_model
 from roundel.formats.recipe.writer import write_recipe
-from roundel.formats.writer import serialize
 
 DENSE = """\
 # y = relu(x @ w.T)

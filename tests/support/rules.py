@@ -7,10 +7,10 @@ from pathlib import Path
 
 from roundel import ir
 from roundel.errors import RoundelError
-from roundel.formats.dialect import Dialect
-from roundel.formats.reader import read_model
-from roundel.formats.writer import serialize
-from roundel.ops.inference import check_model
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.reader import read_model
+from roundel.formats.flatbuffer.writer import serialize
+from roundel.ops.core.inference import check_model
 
 _RULE = re.compile(
     r"""RULE\s+(?P<name>"[^"]*"|\S+)\s+\$\((?P<call>.*?)\)

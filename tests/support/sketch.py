@@ -6,7 +6,7 @@ import numpy as np
 
 from roundel.ir import DType, Model, Quantization, Tensor
 from roundel.ir.dims import example_shape
-from roundel.ops.builder import GraphBuilder
+from roundel.ops.core.builder import GraphBuilder
 
 F32, I8 = DType.FLOAT32, DType.INT8
 #: How scales are chosen. `ties` makes every factor a power of two, so that halves are common.

@@ -14,7 +14,7 @@ from roundel.ir.dims import evaluate, product
 from roundel.lang.print_c import print_c
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS
-from roundel.ops.linking import link
+from roundel.ops.core.linking import link
 from roundel.runtime.executable import symbol_values
 from roundel.runtime.jit import compile_object
 from tests.support.tools import program as find_program

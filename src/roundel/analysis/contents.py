@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from roundel.analysis.metrics import finite
+from roundel.analysis.json_numbers import finite
 from roundel.compiler.program import Port
-from roundel.formats.versions import version_to_write
+from roundel.formats.flatbuffer.versions import version_to_write
 from roundel.ir import Array, Model, Node, Record, Tensor
-from roundel.ops.activation import Activation
-from roundel.ops.shapes import Padding
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.shapes import Padding
 
 _NAMED_VALUES: dict[str, type[Enum]] = {"fused_activation_function": Activation, "padding": Padding}
 

@@ -4,12 +4,12 @@ import ctypes
 import time
 from functools import cache
 
-from roundel.compiler.allocation import aligned_bytes
+from roundel.compiler.memory.allocation import aligned_bytes
 from roundel.ir import DType
+from roundel.kernels.gemm.microkernels.selection import byte_product, float_product
 from roundel.lang import F32, I8, I32, INDEX, U8, Builder, Pointer
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import Target
-from roundel.lang.targets.product_choice import byte_product, float_product
 from roundel.runtime.jit import Library, compile_object
 
 _STEPS = 200_000

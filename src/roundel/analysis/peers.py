@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory, TemporaryFile
 
 from roundel.errors import OptionError, RoundelError, UnsupportedError
 from roundel.extras import install_hint
-from roundel.formats.dialect import Dialect
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.writer import serialize
 from roundel.formats.source import ModelFile
-from roundel.formats.writer import serialize
 from roundel.ir import Array
 from roundel.passes.legalization import for_litert
 

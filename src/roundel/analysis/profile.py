@@ -7,8 +7,8 @@ from roundel.analysis.peak import peak_macs_per_second
 from roundel.ir import Array
 from roundel.lang.targets import Target
 from roundel.runtime.inputs import checked_inputs
+from roundel.runtime.lazy_graph import Subject
 from roundel.runtime.profile import time_steps
-from roundel.runtime.subject import Subject
 
 
 class Layer(NamedTuple):

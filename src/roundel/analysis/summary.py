@@ -11,8 +11,8 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Model, Node
 from roundel.ir.dims import example
 from roundel.ops import bind
-from roundel.ops.inference import Inference, describe_obstacles, infer
-from roundel.ops.linking import link
+from roundel.ops.core.inference import Inference, describe_obstacles, infer
+from roundel.ops.core.linking import link
 from roundel.passes.legalization import lacking, lacking_when_saved
 
 

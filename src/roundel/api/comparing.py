@@ -5,14 +5,14 @@ from concurrent.futures import Executor
 from dataclasses import replace
 
 from roundel import ir
-from roundel.analysis.comparison import Comparison, compare
-from roundel.analysis.metrics import Difference
 from roundel.api.model import Model, ir_of
 from roundel.compiler.program import Port
 from roundel.data import Data, Description, for_model
 from roundel.data.description import PairDescription
 from roundel.data.names import InputNames
 from roundel.errors import InputError, ModelError
+from roundel.evaluation.comparison import Comparison, compare
+from roundel.evaluation.metrics import Difference
 from roundel.files import PathLike
 from roundel.progress import Progress
 

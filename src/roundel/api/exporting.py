@@ -55,16 +55,16 @@ def export(
     `train` exports a step of training instead, and may hold settings of `roundel.train`.
     """
     from roundel.data import Description, for_model, open_data
-    from roundel.firmware import verify as verifying
     from roundel.firmware.code import generate, target_named
-    from roundel.firmware.flags import parse_flags
     from roundel.firmware.folder import survey, write_folder
     from roundel.firmware.library import shared_library
-    from roundel.firmware.protocol import Job
     from roundel.firmware.report import report
-    from roundel.firmware.running import Rig
     from roundel.firmware.text import checked_name, name_from
-    from roundel.firmware.toolchains import native_toolchain
+    from roundel.firmware.verify import compare as verifying
+    from roundel.firmware.verify.flags import parse_flags
+    from roundel.firmware.verify.protocol import Job
+    from roundel.firmware.verify.runner import Rig
+    from roundel.firmware.verify.toolchains import native_toolchain
 
     chosen, limit, source = target_named(target), _bytes(ram), source_of(model)
     destination = Path(as_path(output, "a folder"))

@@ -25,8 +25,8 @@ class Model:
 
     @cached_property
     def _inferred(self) -> ir.Graph:
-        from roundel.ops.inference import infer
-        from roundel.ops.linking import link
+        from roundel.ops.core.inference import infer
+        from roundel.ops.core.linking import link
 
         return infer(link(self._ir)).graph
 
@@ -40,7 +40,7 @@ class Model:
 
     def with_outputs(self, names: str | Iterable[str]) -> "Model":
         """The model with the named tensors as its outputs, less what they do not need."""
-        from roundel.passes.surgery import with_outputs
+        from roundel.passes.surgery.edit import with_outputs
 
         return Model(with_outputs(self._ir, names))
 
@@ -48,7 +48,7 @@ class Model:
         self, positions: str | int | Iterable[int] = (), *, names: str | Iterable[str] = ()
     ) -> "Model":
         """A model of some nodes, given by position, as in "1-3,5", or by their outputs' names."""
-        from roundel.passes.surgery import selected
+        from roundel.passes.surgery.edit import selected
 
         return Model(selected(self._ir, positions, names))
 
@@ -56,7 +56,7 @@ class Model:
         self, shapes: str | Sequence[Sequence[int] | None] | Mapping[str, Sequence[int]]
     ) -> "Model":
         """The model for inputs of other shapes, in order or by name. A length of -1 is dynamic."""
-        from roundel.passes.surgery import with_input_shapes
+        from roundel.passes.surgery.edit import with_input_shapes
 
         return Model(with_input_shapes(self._ir, shapes))
 

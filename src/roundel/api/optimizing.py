@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from roundel.analysis import optimization
 from roundel.api.model import Model, ir_of
+from roundel.evaluation import verified_optimization
 from roundel.files import PathLike
 from roundel.ir import Array
 from roundel.passes.pipeline import DEFAULT, NHWC_INTERFACE
@@ -31,9 +31,9 @@ def optimized(
     nhwc: bool,
     verify: bool | Iterable[Sequence[Array]],
     explain: bool = False,
-) -> optimization.Optimization:
+) -> verified_optimization.Optimization:
     names = [DEFAULT] if passes is None else [passes] if isinstance(passes, str) else passes
-    return optimization.optimize(
+    return verified_optimization.optimize(
         ir_of(model),
         [*names, *(NHWC_INTERFACE if nhwc else ())],
         verify=verify is not False,

@@ -13,7 +13,7 @@ from roundel.formats.partition.connections import Connections
 from roundel.formats.partition.table import read_table
 from roundel.formats.partition.writer import write_parts
 from roundel.formats.source import ModelFile
-from roundel.passes.partition import Part, partitioned
+from roundel.passes.surgery.partition import Part, partitioned
 
 
 def pack(

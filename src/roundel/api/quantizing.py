@@ -11,12 +11,12 @@ from roundel.files import PathLike
 from roundel.llm.metadata import is_language_model
 from roundel.progress import Progress
 from roundel.quantization import pipeline
-from roundel.quantization.calibration import Calibration
-from roundel.quantization.codes.pipeline import encode
-from roundel.quantization.codes.request import Request
+from roundel.quantization.calibration.collect import Calibration
 from roundel.quantization.options import Options, patterns_in
-from roundel.quantization.outcome import Outcome
+from roundel.quantization.result import Outcome
 from roundel.quantization.scheme import Scheme
+from roundel.quantization.weight_only.pipeline import encode
+from roundel.quantization.weight_only.request import Request
 
 
 class _Quantized(Model):

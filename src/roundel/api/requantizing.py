@@ -11,7 +11,7 @@ from roundel.options import one_of
 
 def requantize(model: Model | PathLike, to: str = "uint8") -> Model:
     """An int8 model as uint8, with the same scales: values and zero points grow by 128."""
-    from roundel.quantization import requantizing
+    from roundel.quantization.one import requantize as requantizing
 
     one_of("the type to requantize to", to, ["uint8"])
     return Model(requantizing.requantize(ir_of(model)))
@@ -19,16 +19,16 @@ def requantize(model: Model | PathLike, to: str = "uint8") -> Model:
 
 def fake_quantize(model: Model | PathLike) -> Model:
     """A float model that rounds its weights and activations as the quantized one does."""
-    from roundel.quantization import faking
+    from roundel.quantization.one import fake_quant
 
-    return Model(faking.fake_quantize(ir_of(model)))
+    return Model(fake_quant.fake_quantize(ir_of(model)))
 
 
 def force_quantization(
     model: Model | PathLike, parameters: Mapping[str, tuple[float, int]]
 ) -> Model:
     """Gives tensors, by name, a (scale, zero point). Stored values and biases stay as they are."""
-    from roundel.quantization.requantizing import force_parameters
+    from roundel.quantization.one.requantize import force_parameters
 
     wanted = "a mapping from names to (scale, zero point)"
     if not isinstance(parameters, Mapping):
@@ -41,7 +41,7 @@ def copy_quantization(
     model: Model | PathLike, pairs: Mapping[str, str] | Iterable[tuple[str, str]]
 ) -> Model:
     """For each (source, destination) in turn, gives the second the parameters of the first."""
-    from roundel.quantization.requantizing import copy_parameters
+    from roundel.quantization.one.requantize import copy_parameters
 
     wanted = "pairs of names, as (source, destination)"
     if not isinstance(pairs, Iterable):

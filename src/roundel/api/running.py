@@ -5,13 +5,13 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-from roundel.analysis.accuracy import Marks, mark
-from roundel.analysis.input_files import find_samples
 from roundel.api.session import Session
 from roundel.data import Data, Description, for_model, open_data
 from roundel.data.dataset import Sample
+from roundel.data.input_files import find_samples
 from roundel.data.values import as_real
 from roundel.errors import InputError, located
+from roundel.evaluation.accuracy import Marks, mark
 from roundel.ir import Array
 from roundel.progress import Progress
 

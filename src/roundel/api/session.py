@@ -42,6 +42,6 @@ def register_operator(code: str, function: Callable[..., Any], *, options: bool 
     The function takes an array for each input, then the custom options as keywords unless
     `options` is false. It returns an array, or a tuple of them.
     """
-    from roundel.ops import user
+    from roundel.ops.core import user_defined
 
-    user.register(code, function, options=options)
+    user_defined.register(code, function, options=options)

@@ -10,7 +10,7 @@ from roundel.api.model import Model, source_of
 from roundel.files import PathLike
 from roundel.ir import Array, Graph, Tensor
 from roundel.runtime.inputs import checked_inputs
-from roundel.runtime.subject import Subject
+from roundel.runtime.lazy_graph import Subject
 
 
 class Traced(NamedTuple):

@@ -62,13 +62,13 @@ def bench(
     expect_destination(trace, "trace", keep=[model, *paths])
     from roundel.analysis import profile as profiling
     from roundel.analysis.bench import compare, cpu_name, random_inputs
-    from roundel.analysis.input_files import find_samples
     from roundel.analysis.timeline import write_trace
     from roundel.data import Description
+    from roundel.data.input_files import find_samples
     from roundel.formats.source import ModelFile
     from roundel.runtime.host import session_target
+    from roundel.runtime.lazy_graph import Subject
     from roundel.runtime.session import Session
-    from roundel.runtime.subject import Subject
 
     sample = find_samples(paths)[0]
     file = ModelFile(model)

@@ -46,8 +46,8 @@ def inspect(
     if constants:
         write_arrays(constants, contents.constants(file.model))
     if html:
-        from roundel.analysis.page import write_page
-        from roundel.analysis.page.content import page_content
+        from roundel.evaluation.page import write_page
+        from roundel.evaluation.page.content import page_content
 
         write_page(html, page_content(file.model, file.name))
     if as_json:

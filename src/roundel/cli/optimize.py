@@ -8,7 +8,7 @@ from roundel.cli.console import progress, say, show_json, show_table, show_writt
 from roundel.cli.destinations import MODEL, expect_destination
 
 if TYPE_CHECKING:
-    from roundel.analysis.optimization import Optimization
+    from roundel.evaluation.verified_optimization import Optimization
 
 
 def optimize(
@@ -67,12 +67,12 @@ def optimize(
     if model is None or output is None:
         raise typer.BadParameter("give MODEL and --output, or --list")
     expect_destination(output, "model", *MODEL)
-    from roundel.analysis.input_files import find_samples
-    from roundel.analysis.optimization import count_operators
     from roundel.api.model import Model, ir_of, load
     from roundel.api.optimizing import optimized
     from roundel.data import Description
-    from roundel.passes.sparsify import sparsified
+    from roundel.data.input_files import find_samples
+    from roundel.evaluation.verified_optimization import count_operators
+    from roundel.passes.surgery.sparsify import sparsified
 
     names = passes and [name for given in passes for name in given.split(",") if name.strip()]
     with progress("Optimizing"):
@@ -107,7 +107,7 @@ def optimize(
 
 
 def _list_passes(as_json: bool) -> None:
-    from roundel.passes.catalogue import catalogue
+    from roundel.passes.engine.catalogue import catalogue
 
     if as_json:
         show_json({"passes": [entry._asdict() for entry in catalogue()]})

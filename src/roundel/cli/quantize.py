@@ -13,7 +13,7 @@ from roundel.errors import OptionError
 
 if TYPE_CHECKING:
     from roundel.api.model import Model
-    from roundel.quantization.outcome import Outcome
+    from roundel.quantization.result import Outcome
 
 
 def _switch(name: str, help: str) -> Any:
@@ -222,7 +222,7 @@ def _mode(context: typer.Context) -> str | None:
 
 
 def _check_codes(to: str | None, output: Path, configuration: Path | None) -> None:
-    from roundel.quantization.codes.request import KINDS
+    from roundel.quantization.weight_only.request import KINDS
 
     if (kind := str(to).strip().lower().replace("-", "_")) not in KINDS:
         return
@@ -235,7 +235,7 @@ def _check_codes(to: str | None, output: Path, configuration: Path | None) -> No
 def _changed(model: "Model", mode: str, to: str | None, entries: list[str]) -> "Model":
     from roundel.api import requantizing
     from roundel.api.model import Model, ir_of
-    from roundel.quantization.onnx_pairs import quantize_onnx_fq_model
+    from roundel.quantization.one.onnx_pairs import quantize_onnx_fq_model
 
     if mode == "requantize":
         return requantizing.requantize(model, to or "uint8")
@@ -266,7 +266,7 @@ def _copied(entry: str) -> tuple[str, str]:
 
 def _save_configuration(outcome: "Outcome", path: Path) -> None:
     from roundel.files import replacing
-    from roundel.quantization.configuration import configuration_of
+    from roundel.quantization.mixed_precision.configuration import configuration_of
 
     assert outcome.scheme is not None
     with replacing(path) as file:

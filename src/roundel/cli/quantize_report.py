@@ -5,7 +5,7 @@ from math import inf
 from pathlib import Path
 
 from roundel.cli.console import say, show_table
-from roundel.quantization.outcome import Outcome, relative_error
+from roundel.quantization.result import Outcome, relative_error
 
 _MOST_LAYERS_SHOWN = 20
 

@@ -3,14 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from roundel.compiler.patterns import with_idioms
 from roundel.ir import Graph, Tensor
-from roundel.kernels.idioms import with_idioms
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
-from roundel.kernels.lowering.rules import Rule
+from roundel.kernels.lowering.registry import Rule
 from roundel.kernels.view import Border
 from roundel.lang.targets.base import PORTABLE, Target
 from roundel.ops import Operator
-from roundel.ops.movement import Pad
+from roundel.ops.tensor.reshape_pad import Pad
 
 #: More would crowd a tile's sums out of the registers.
 _MAX_FUSED_AFTER = 6

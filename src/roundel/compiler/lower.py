@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from roundel.compiler.fusion import Group, fuse
-from roundel.compiler.layout import Placement, place
+from roundel.compiler.memory.buffer_assignment import Placement, place
+from roundel.compiler.patterns.use_def import Idiom
 from roundel.compiler.program import Port, Step
 from roundel.ir import DType, Graph, Tensor
 from roundel.ir.dims import example, product, symbols_in
@@ -15,18 +16,17 @@ from roundel.kernels.control import Branch, Failing, Holds, Part, Tree, While
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.idioms.wiring import Idiom
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import FillBorder
 from roundel.kernels.lowering import RULES, Site
-from roundel.kernels.lowering.rules import expression_of
+from roundel.kernels.lowering.registry import expression_of
 from roundel.kernels.map import Map
 from roundel.kernels.view import NeedsStaticShapeError, View
 from roundel.lang.targets import Target
-from roundel.ops import control
-from roundel.ops.pooling import Pooling
-from roundel.ops.ranking import ArgExtreme, TopK
-from roundel.ops.reduction import Reduction
+from roundel.ops.control import control_flow
+from roundel.ops.math.reduction import Reduction
+from roundel.ops.math.top_k import ArgExtreme, TopK
+from roundel.ops.nn.pooling import Pooling
 from roundel.passes.simplify import remove_dead_nodes
 
 _FOLDING = Pooling, Reduction, ArgExtreme, TopK
@@ -67,7 +67,7 @@ class Lowering:
         return list(map(self.placement.view, self.graph.outputs))
 
     def _lower(self, group: Group) -> Lowered | None:
-        if isinstance(group.main, control.ControlFlow):
+        if isinstance(group.main, control_flow.ControlFlow):
             return Lowered(_describe(group), self._control(group.main))
         return lower(group, self.placement, self.target)
 
@@ -75,23 +75,23 @@ class Lowering:
         outer = dict(zip(graph.inputs, map(self.placement.home, arguments), strict=True))
         return Lowering(graph, self.target, self.placement, outer)
 
-    def _call(self, graph: Graph, op: control.If | control.CallGraph) -> list[Nested]:
+    def _call(self, graph: Graph, op: control_flow.If | control_flow.CallGraph) -> list[Nested]:
         inner = self._inner(graph, op.arguments)
         return [*inner.steps, *_copies(inner.outputs, list(map(self.placement.view, op.outputs)))]
 
-    def _control(self, op: control.ControlFlow) -> list[Nested]:
+    def _control(self, op: control_flow.ControlFlow) -> list[Nested]:
         graphs, view = op.node.subgraphs, self.placement.view
-        if isinstance(op, control.CallGraph):
+        if isinstance(op, control_flow.CallGraph):
             return self._call(graphs[0], op)
-        if isinstance(op, control.If):
+        if isinstance(op, control_flow.If):
             return [Branch(Holds(view(op.condition)), *(self._call(g, op) for g in graphs))]
-        if isinstance(op, control.While):
+        if isinstance(op, control_flow.While):
             return self._loop(op)
-        assert isinstance(op, control.CallOnce) and op.done
+        assert isinstance(op, control_flow.CallOnce) and op.done
         first: list[Nested] = [*self._inner(graphs[0], ()).steps, Copy.filling(view(op.done), True)]
         return [Branch(Holds(view(op.done)), [], first)]
 
-    def _loop(self, op: control.While) -> list[Nested]:
+    def _loop(self, op: control_flow.While) -> list[Nested]:
         """The outputs carry the values. One that the body passes through is read where it is."""
         condition, body = op.node.subgraphs
         ends = zip(op.values, op.outputs, body.inputs, body.outputs, strict=True)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from roundel.compiler.assemble import assemble
-from roundel.compiler.banding import in_bands
+from roundel.compiler.build_program import assemble
+from roundel.compiler.channel_pruning import without_unread_channels
 from roundel.compiler.lower import lower_graph
 from roundel.compiler.program import Program
-from roundel.compiler.pruning import without_unread_channels
+from roundel.compiler.schedule.cache_fusion import in_bands
 from roundel.errors import ModelError
 from roundel.ir import DType, Graph, Node, Shape, Symbol
 from roundel.ir.dims import example, example_shape, is_static
@@ -14,7 +14,7 @@ from roundel.kernels.lowering import EXPRESSIONS, RULES
 from roundel.kernels.view import NeedsStaticShapeError
 from roundel.lang.targets import Target
 from roundel.ops import OPERATORS
-from roundel.ops.inference import refuse
+from roundel.ops.core.inference import refuse
 from roundel.passes.pipeline import for_session
 from roundel.passes.simplify import simplify
 

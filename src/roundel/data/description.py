@@ -9,7 +9,7 @@ from roundel.errors import InputError
 from roundel.ir import Model, Tensor
 
 if TYPE_CHECKING:
-    from roundel.formats.tflite_metadata import GraphMetadata, InputMetadata
+    from roundel.formats.flatbuffer.tflite_metadata import GraphMetadata, InputMetadata
 
 
 class Description:
@@ -37,13 +37,13 @@ class Description:
 
     @cached_property
     def metadata(self) -> "GraphMetadata":
-        from roundel.formats.tflite_metadata import GraphMetadata, read_tflite_metadata
+        from roundel.formats.flatbuffer.tflite_metadata import GraphMetadata, read_tflite_metadata
 
         model = self._tflite
         return read_tflite_metadata(model, self._graph(model)) if model else GraphMetadata()
 
     def input(self, number: int) -> "InputMetadata":
-        from roundel.formats.tflite_metadata import InputMetadata
+        from roundel.formats.flatbuffer.tflite_metadata import InputMetadata
 
         inputs = self.metadata.inputs
         return inputs[number] if number < len(inputs) else InputMetadata()

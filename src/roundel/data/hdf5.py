@@ -11,7 +11,7 @@ import numpy as np
 from roundel.data.listing import listed_files
 from roundel.data.names import InputNames
 from roundel.data.raw import expect_size, from_raw
-from roundel.data.stacks import Record
+from roundel.data.sample_splitting import Record
 from roundel.errors import FileError, InputError, located
 from roundel.extras import require
 from roundel.files import PathLike, reading, replacing

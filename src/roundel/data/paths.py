@@ -18,7 +18,7 @@ from roundel.data.names import InputNames, Name
 from roundel.data.raw import read_raw
 from roundel.data.records import Part, named_record
 from roundel.data.request import Data, job_of
-from roundel.data.stacks import Record
+from roundel.data.sample_splitting import Record
 from roundel.data.tables import Table, is_table
 from roundel.errors import FileError, InputError, OptionError, located
 from roundel.files import reading

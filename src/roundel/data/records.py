@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.compiler.program import Port
 from roundel.data.names import InputNames
-from roundel.data.stacks import Record, Stack
+from roundel.data.sample_splitting import Record, Stack
 from roundel.errors import InputError, located
 from roundel.formats.arrays import StoredArray
 from roundel.ir import Array

@@ -17,7 +17,7 @@ from roundel.data.names import InputNames
 from roundel.data.paths import PathReader
 from roundel.data.records import Part, item_record, named_record, stack_record
 from roundel.data.request import Data, Random, job_of
-from roundel.data.stacks import Cutter, Record
+from roundel.data.sample_splitting import Cutter, Record
 from roundel.data.values import Converter, takes_reals
 from roundel.errors import InputError, OptionError, located
 from roundel.ir import Array, DType

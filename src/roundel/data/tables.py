@@ -11,7 +11,7 @@ import numpy as np
 from roundel.compiler.program import Port
 from roundel.data.names import InputNames
 from roundel.data.request import Job
-from roundel.data.stacks import Record
+from roundel.data.sample_splitting import Record
 from roundel.data.table_text import TableText, is_number
 from roundel.errors import FileError, InputError, OptionError, located, nearest_hint
 from roundel.ir import Array

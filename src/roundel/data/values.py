@@ -27,7 +27,7 @@ def as_real(array: Array, port: Port) -> Array:
 
 def as_stored(array: Array, port: Port) -> Array:
     """Real values in the input's own type, by QUANTIZE's arithmetic if it has a scale."""
-    from roundel.ops.conversion import quantize_steps
+    from roundel.ops.math.conversion import quantize_steps
 
     if port.scale is None or array.dtype.kind != "f":
         return np.asarray(array, port.dtype.numpy)

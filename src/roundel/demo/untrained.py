@@ -5,9 +5,9 @@ from math import prod
 import numpy as np
 
 from roundel.ir import DType, Model, Symbol, Tensor
-from roundel.ops.activation import Activation
-from roundel.ops.builder import GraphBuilder
-from roundel.ops.shapes import Padding
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.shapes import Padding
 
 #: Of two unpadded convolutions, and of a dense layer over all that they leave of the image.
 _WEIGHT_SHAPES = ((16, 3, 3, 1), (32, 3, 3, 16), (10, 4 * 4 * 32))

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from roundel.compiler.memory import aligned
+from roundel.compiler.memory.greedy import aligned
 from roundel.firmware.plan import ALIGNMENT, Plan, Slot
 
 MAGIC = b"RNDW"

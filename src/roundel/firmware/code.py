@@ -3,19 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from roundel.compiler.static import compile_static
+from roundel.compiler.static_program import compile_static
 from roundel.errors import UnsupportedError
 from roundel.firmware.graph import static_graph
 from roundel.firmware.header import print_header
 from roundel.firmware.plan import Plan
 from roundel.firmware.project import print_cmake, print_example
-from roundel.firmware.samples import random_samples
 from roundel.firmware.source import print_source
+from roundel.firmware.verify.samples import random_samples
 from roundel.ir import Array, DType, Graph, Model
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.options import one_of
 from roundel.runtime.host import choose_target
-from roundel.runtime.subject import Subject
+from roundel.runtime.lazy_graph import Subject
 
 #: Offsets and the distances between them then fit 32 bits.
 _MOST_BYTES = 1 << 30

@@ -9,7 +9,7 @@ from roundel.errors import UnsupportedError
 from roundel.firmware.operands import Guard, settled
 from roundel.ir import DType, Graph, Node
 from roundel.ir.dims import format_shape, is_static
-from roundel.ops.inference import Inference, describe_obstacles, refuse
+from roundel.ops.core.inference import Inference, describe_obstacles, refuse
 from roundel.passes.simplify import simplify
 
 

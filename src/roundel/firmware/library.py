@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 
 from roundel.firmware.code import Code
-from roundel.firmware.running import scratch_folder
-from roundel.firmware.toolchains import Toolchain
+from roundel.firmware.verify.runner import scratch_folder
+from roundel.firmware.verify.toolchains import Toolchain
 
 _FILE_NAMES = {"darwin": "lib{}.dylib", "win32": "{}.dll"}
 

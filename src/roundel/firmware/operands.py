@@ -14,10 +14,10 @@ from roundel.errors import ModelError
 from roundel.ir import Array, DType, Graph, Node, Tensor
 from roundel.ir.dims import format_shape, is_static
 from roundel.ops import OPERATORS
-from roundel.ops.builder import GraphBuilder
-from roundel.ops.inference import infer
-from roundel.ops.movement import Pad, Reshape
-from roundel.ops.resize import Resize
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.inference import infer
+from roundel.ops.nn.resize import Resize
+from roundel.ops.tensor.reshape_pad import Pad, Reshape
 
 _MOST_TRIED = 256
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.compiler.memory import aligned
+from roundel.compiler.memory.greedy import aligned
 from roundel.compiler.program import Call, Manifest, Port
-from roundel.compiler.static import StaticProgram
+from roundel.compiler.static_program import StaticProgram
 from roundel.firmware.operands import Guard
 from roundel.ir import Array, Tensor
 from roundel.ir.dims import example, example_shape, product

@@ -5,8 +5,8 @@ from typing import Any
 from roundel.firmware.blob import identity_of
 from roundel.firmware.code import Code
 from roundel.firmware.plan import Plan, Slot
-from roundel.firmware.running import Rig
-from roundel.firmware.verify import Verification
+from roundel.firmware.verify.compare import Verification
+from roundel.firmware.verify.runner import Rig
 from roundel.ir.dims import example, example_shape
 
 _MEASURES = ("exact", "instructions", "stack_bytes", "flash_bytes", "float_error", "difference")

@@ -4,7 +4,7 @@ import re
 from typing import Literal, TypeAlias, cast
 
 from roundel.errors import FileError
-from roundel.formats.dialect import Dialect
+from roundel.formats.flatbuffer.dialect import Dialect
 
 Format: TypeAlias = Literal["circle", "tflite", "onnx", "recipe", "nnpackage", "connections"]
 

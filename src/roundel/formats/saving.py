@@ -4,8 +4,8 @@ from pathlib import PurePath
 
 from roundel.errors import OptionError
 from roundel.files import PathLike, replacing
-from roundel.formats.dialect import Dialect
-from roundel.formats.writer import file_pieces
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.writer import file_pieces
 from roundel.ir import Model
 
 

@@ -12,7 +12,7 @@ from blake3 import blake3
 from roundel.errors import located
 from roundel.files import PathLike, reading
 from roundel.formats.content import Content, rest_of
-from roundel.formats.dialect import Dialect
+from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.foreign import explaining
 from roundel.formats.recognition import HEADER_BYTES, Format, recognize
 from roundel.ir import Model
@@ -114,7 +114,7 @@ class ModelFile:
         if not self.dialect:
             return self.model.metadata
         with importing():
-            from roundel.formats.reader import read_metadata
+            from roundel.formats.flatbuffer.reader import read_metadata
 
         with located(self.name):
             return read_metadata(self.content, self.dialect)
@@ -127,7 +127,7 @@ class ModelFile:
     @cached_property
     def _parsed(self) -> tuple[Model, bool]:
         with importing():
-            from roundel.ops.inference import check_model
+            from roundel.ops.core.inference import check_model
 
         with located(self.name):
             model, external_buffers = self._read()
@@ -137,7 +137,7 @@ class ModelFile:
     def _read(self) -> tuple[Model, bool]:
         if self.dialect:
             with importing():
-                from roundel.formats.reader import has_external_buffers, read_model
+                from roundel.formats.flatbuffer.reader import has_external_buffers, read_model
 
             return read_model(self.content, self.dialect), has_external_buffers(self.content)
         if self.format == "onnx":

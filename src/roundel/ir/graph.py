@@ -31,7 +31,7 @@ class Node:
     #: [0, *that output's shape]. Its lengths reach compiled code as those of any input do.
     templates: tuple[Tensor, ...] = ()
     #: Whether its float arithmetic must give the same bits everywhere. Linking sets this on all
-    #: the nodes of a graph or on none; see `ops.strictness`.
+    #: the nodes of a graph or on none; see `ops.core.strictness`.
     strict: bool = False
 
     def __str__(self) -> str:

@@ -14,6 +14,7 @@ from roundel.ir.dims import product
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue, Piece, Writer
 from roundel.kernels.expression import RESULT, Expression
+from roundel.kernels.gemm.microkernels.base import Block
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
@@ -21,7 +22,6 @@ from roundel.lang import F32, I32, INDEX, Index, Pointer, Value, Variable, maxim
 from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.shuffles import fold_each, transposed
 from roundel.lang.targets import Target
-from roundel.lang.targets.product import Block
 
 
 class _Query(NamedTuple):

@@ -14,7 +14,7 @@ from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import Frame, Kernel, map_views
 from roundel.kernels.view import View, static
 from roundel.lang import Index, Value, Variable, maximum, minimum
-from roundel.ops.shapes import Slide
+from roundel.ops.core.shapes import Slide
 
 _ROW_AXIS = -3
 

@@ -10,7 +10,7 @@ from roundel.ir import Dim, Symbol, Tensor
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View
 from roundel.lang import I32
-from roundel.ops.faults import Fault
+from roundel.ops.core.faults import Fault
 
 Leaf = TypeVar("Leaf", covariant=True)
 

@@ -10,12 +10,12 @@ import numpy as np
 from roundel.ir import Array, Dim
 from roundel.ir.dims import is_static
 from roundel.kernels.epilogue import contiguous_runs
+from roundel.kernels.gemm.microkernels.bfloat16 import rounded_bits
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import FLIP, View, as_rows, merge_axes, static
 from roundel.lang import U16, Index, Pointer, Value, concatenate
 from roundel.lang.shuffles import pick_lanes
 from roundel.lang.targets import Target
-from roundel.lang.targets.bfloat_product import rounded_bits
 from roundel.lang.types import lanes_for
 
 _VECTORS_PER_TURN = 4

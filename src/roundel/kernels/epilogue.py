@@ -9,10 +9,10 @@ from typing import NamedTuple
 from roundel.ir import Dim
 from roundel.kernels.arithmetic.narrowing import Narrowing
 from roundel.kernels.expression import RESULT, Expression, Result, compute
+from roundel.kernels.gemm.microkernels.base import Block
 from roundel.kernels.kernel import Frame, map_views, views_in
 from roundel.kernels.view import View
 from roundel.lang import I32, Index, Pointer, Value, concatenate
-from roundel.lang.targets.product import Block
 
 
 @dataclass(frozen=True)

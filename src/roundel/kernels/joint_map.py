@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from roundel.ir import Dim
 from roundel.kernels.epilogue import Epilogue, load_block
 from roundel.kernels.expression import Expression, Result, compute_all
+from roundel.kernels.gemm.microkernels.base import Block, blocks_of
 from roundel.kernels.kernel import Frame, Kernel, map_views, views_in
 from roundel.kernels.view import View, as_rows
 from roundel.lang import Index, Value
-from roundel.lang.targets.product import Block, blocks_of
 
 
 @dataclass(frozen=True)

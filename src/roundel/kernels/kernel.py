@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from roundel.ir import Dim, DType, Symbol, Tensor
 from roundel.ir.dims import terms_of
-from roundel.kernels.reach import Reach
+from roundel.kernels.row_footprint import Reach
 from roundel.kernels.view import View
 from roundel.lang import I64, INDEX, Builder, Function, Index, Pointer, Value
 from roundel.lang.targets import Target

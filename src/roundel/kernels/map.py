@@ -10,10 +10,10 @@ import numpy as np
 from roundel.ir import Dim
 from roundel.ir.dims import example, product
 from roundel.kernels.epilogue import Epilogue, Piece, Writer
+from roundel.kernels.gemm.microkernels.base import blocks_of
 from roundel.kernels.kernel import Frame, Kernel, views_in
-from roundel.kernels.reach import Reach
+from roundel.kernels.row_footprint import Reach
 from roundel.kernels.view import View, as_rows, merge_axes
-from roundel.lang.targets.product import blocks_of
 
 #: The elements of one vector of bytes on the widest target, and the channels that fill enough.
 _FULL_RUN, _MANY_CHANNELS = 64, 32

@@ -8,7 +8,7 @@ from roundel.ir import Array, DType, Graph, Symbol, Tensor
 from roundel.llm.architecture import Architecture
 from roundel.llm.checkpoint import Checkpoint
 from roundel.ops import make_node
-from roundel.ops.builder import GraphBuilder
+from roundel.ops.core.builder import GraphBuilder
 
 
 def build_graph(architecture: Architecture, checkpoint: Checkpoint) -> Graph:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from roundel.analysis.metrics import finite
+from roundel.analysis.json_numbers import finite
 from roundel.errors import InputError, ModelError, OptionError
 from roundel.files import PathLike
 from roundel.ir import Array

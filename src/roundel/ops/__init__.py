@@ -13,7 +13,7 @@ Beside the families, these files serve them all:
 import importlib
 import pkgutil
 
-from roundel.ops.declaration import OPERATORS, Operator, bind, make_node
+from roundel.ops.core.declaration import OPERATORS, Operator, bind, make_node
 
 __all__ = ["OPERATORS", "Operator", "bind", "make_node"]
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 from roundel.errors import OptionError, nearest_hint
 from roundel.ir import Graph, Model, Node, Shape, Signature, Tensor
 from roundel.ops import OPERATORS, Operator
-from roundel.ops.linking import Linker, link
-from roundel.ops.strictness import with_strictness
+from roundel.ops.core.linking import Linker, link
+from roundel.ops.core.strictness import with_strictness
 from roundel.passes import rules  # noqa: F401 (they register themselves)
-from roundel.passes.driver import Driver, Log
-from roundel.passes.editor import Editor
-from roundel.passes.numbering import renumbered
-from roundel.passes.registry import REWRITES, Preparation, Rewrite, Use
+from roundel.passes.engine.driver import Driver, Log
+from roundel.passes.engine.editor import Editor
+from roundel.passes.engine.registry import REWRITES, Preparation, Rewrite, Use
 from roundel.passes.simplify import infer_computed_shapes
+from roundel.passes.surgery.indexed_metadata import renumbered
 
 #: Among the names of passes, this stands for the whole default pipeline.
 DEFAULT = "default"

@@ -13,8 +13,8 @@ from roundel.errors import InputError, ModelError
 from roundel.ir import Graph, Node, Shape, Tensor
 from roundel.ir.dims import example, is_static
 from roundel.ops import Operator
-from roundel.ops.inference import Inference, infer
-from roundel.ops.lengths import MAX_LENGTHS
+from roundel.ops.core.inference import Inference, infer
+from roundel.ops.core.shape_values import MAX_LENGTHS
 
 #: A constant may grow to this many elements by folding. Beyond, computing it takes less room.
 _SMALL_CONSTANT = 1 << 16

@@ -10,7 +10,7 @@ import numpy as np
 from roundel.errors import OptionError, nearest_hint
 from roundel.ir import Array, Graph, Model, Node, Signature, Tensor
 from roundel.ops import OPERATORS
-from roundel.passes.numbering import renumbered, without_metadata
+from roundel.passes.surgery.indexed_metadata import renumbered, without_metadata
 
 #: Metadata that no longer holds once types change.
 _OUTDATED = {"min_runtime_version", "reduced_precision_support"}

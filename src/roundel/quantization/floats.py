@@ -9,16 +9,16 @@ from roundel import reference
 from roundel.errors import UnsupportedError, located
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ops import OPERATORS, Operator
-from roundel.ops.conversion import Dequantize
-from roundel.ops.elementwise import has_scale
-from roundel.ops.indexing import EmbeddingLookup
-from roundel.ops.matmul import BatchMatMul
-from roundel.ops.recurrent.product import signed
+from roundel.ops.math.conversion import Dequantize
+from roundel.ops.math.elementwise import has_scale
+from roundel.ops.nn.matmul import BatchMatMul
+from roundel.ops.nn.weighted import Arithmetic, Summing
+from roundel.ops.recurrent.projection import signed
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
-from roundel.ops.weighted import Arithmetic, Summing
-from roundel.quantization.conventions import MOVING
+from roundel.ops.tensor.gather import EmbeddingLookup
 from roundel.quantization.editing import rebuilt, with_options
+from roundel.quantization.ptq.conventions import MOVING
 
 _F32 = DType.FLOAT32
 

@@ -8,8 +8,8 @@ from numbers import Real
 from roundel.errors import OptionError
 from roundel.ir import DType
 from roundel.options import one_of, truth
-from roundel.quantization.bisection import check_bisection
-from roundel.quantization.calibration import ONE_METHODS, Calibration
+from roundel.quantization.calibration.collect import ONE_METHODS, Calibration
+from roundel.quantization.mixed_precision.bisection import check_bisection
 from roundel.quantization.scheme import Scheme
 
 PATTERNS = ("layer_norm", "softmax")

@@ -4,30 +4,30 @@ import warnings
 from concurrent.futures import Executor
 from dataclasses import replace
 
-from roundel.analysis.comparison import Comparison, compare
-from roundel.analysis.optimization import optimize
-from roundel.analysis.tapping import Tap
 from roundel.data import Data, Dataset, open_data
 from roundel.data.request import Random
 from roundel.errors import OptionError
+from roundel.evaluation.comparison import Comparison, compare
+from roundel.evaluation.probe import Tap
+from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import Model
 from roundel.llm.metadata import is_language_model
 from roundel.progress import Progress, Stages, stages_of
-from roundel.quantization.applying import Quantized, apply
-from roundel.quantization.bisection import bisect_depth
-from roundel.quantization.building import Builder
-from roundel.quantization.calibration import Calibration, calibrate, float_activations
-from roundel.quantization.codes.language import text_files
-from roundel.quantization.equalization import equalize
+from roundel.quantization.calibration.collect import Calibration, calibrate, float_activations
+from roundel.quantization.calibration.ranges import recorded, with_recorded
 from roundel.quantization.floats import to_float
-from roundel.quantization.naming import renamed, with_distinct_names
+from roundel.quantization.mixed_precision.bisection import bisect_depth
+from roundel.quantization.mixed_precision.naming import renamed, with_distinct_names
+from roundel.quantization.mixed_precision.patterns import with_patterns
+from roundel.quantization.mixed_precision.precisions import named_layers
+from roundel.quantization.mixed_precision.search import search
 from roundel.quantization.options import PATTERNS, Options
-from roundel.quantization.outcome import MOST_JUDGED_SAMPLES, Outcome, judge, relative_error
-from roundel.quantization.patterns import with_patterns
-from roundel.quantization.precisions import named_layers
-from roundel.quantization.ranges import recorded, with_recorded
+from roundel.quantization.ptq.convert import Quantized, apply
+from roundel.quantization.ptq.equalization import equalize
+from roundel.quantization.ptq.quantizer import Builder
+from roundel.quantization.result import MOST_JUDGED_SAMPLES, Outcome, judge, relative_error
 from roundel.quantization.scheme import Scheme
-from roundel.quantization.search import search
+from roundel.quantization.weight_only.language import text_files
 
 
 def record_ranges(

@@ -60,7 +60,10 @@ class Scheme:
         default: str = "int8",
     ) -> "Scheme":
         """From options as users give them. Those that are None come from the configuration."""
-        from roundel.quantization.configuration import Configuration, read_configuration
+        from roundel.quantization.mixed_precision.configuration import (
+            Configuration,
+            read_configuration,
+        )
 
         stated = Configuration() if config is None else read_configuration(config)
         to = (stated.to or default) if to is None else to

@@ -12,9 +12,9 @@ from roundel.errors import located
 from roundel.ir import Array, Graph, Node, Tensor
 from roundel.ir.state import State
 from roundel.ops import Operator, bind
-from roundel.ops.control import Call, ControlFlow
-from roundel.ops.inference import output_shapes
-from roundel.ops.user import UserOperator
+from roundel.ops.control.control_flow import Call, ControlFlow
+from roundel.ops.core.inference import output_shapes
+from roundel.ops.core.user_defined import UserOperator
 from roundel.reference.strict import strict_meaning
 
 

@@ -8,8 +8,8 @@ from roundel.lang import Builder, Pointer
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS, Target
 from roundel.runtime import jit
-from roundel.runtime.builtin import builtin_function, signal_check
 from roundel.runtime.clock import CLOCK_WORDS, read_clock
+from roundel.runtime.cpython_builtin import builtin_function, signal_check
 from roundel.runtime.jit import compile_object
 
 

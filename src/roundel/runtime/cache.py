@@ -12,7 +12,7 @@ import llvmlite
 import platformdirs
 from blake3 import blake3
 
-from roundel.compiler.allocation import aligned_bytes
+from roundel.compiler.memory.allocation import aligned_bytes
 from roundel.compiler.program import ALIGNMENT
 from roundel.errors import FileError
 from roundel.files import UNFINISHED_PREFIX, replacing

@@ -11,7 +11,7 @@ from roundel.ir import Array
 from roundel.ir.dims import format_shape
 from roundel.ir.state import State
 from roundel.runtime.inputs import checked_inputs, expect_count
-from roundel.runtime.subject import Interface
+from roundel.runtime.lazy_graph import Interface
 
 
 class Caller:

@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from roundel.compiler.allocation import aligned_bytes
-from roundel.compiler.memory import plan_arena
+from roundel.compiler.memory.allocation import aligned_bytes
+from roundel.compiler.memory.greedy import plan_arena
 from roundel.compiler.program import Manifest, Port
 from roundel.errors import InputError, RoundelError
 from roundel.ir import Array, Symbol
 from roundel.ir.dims import evaluate, from_terms, terms_of
 from roundel.ir.locks import importing
 from roundel.ir.state import State
-from roundel.runtime.builtin import BUILTIN, PYTHON_IMPORTS, make_builtin
+from roundel.runtime.cpython_builtin import BUILTIN, PYTHON_IMPORTS, make_builtin
 from roundel.runtime.jit import Library
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -66,7 +66,7 @@ class Executable:
         words += [values[symbol] for symbol in manifest.symbols]
         if manifest.shared_calls:
             with importing():
-                from roundel.runtime.pool import pool_words
+                from roundel.runtime.thread_pool import pool_words
 
             words += [*[0] * (manifest.first_pool_word - len(words)), *pool_words()]
         words += [0] * (manifest.table_words + spare_words - len(words))
@@ -105,7 +105,7 @@ class Executable:
 def _fault(manifest: Manifest, table: Array, status: int) -> RoundelError:
     # The operators are slow to import, and a cached program needs them only now.
     with importing():
-        from roundel.ops.faults import Fault
+        from roundel.ops.core.faults import Fault
 
     label, *fields = manifest.faults[status - 1]
     error = Fault(*fields).error(

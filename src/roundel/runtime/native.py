@@ -13,11 +13,11 @@ from roundel.ir.state import State
 from roundel.lang.targets import Target
 from roundel.runtime import cache
 from roundel.runtime.executable import Executable, Runner, Shapes, symbol_values
-from roundel.runtime.subject import Interface, Part, Subject
+from roundel.runtime.lazy_graph import Interface, Part, Subject
 
 if TYPE_CHECKING:
-    from roundel.runtime.rechecking import Specimens
-    from roundel.runtime.stepwise import Stepwise
+    from roundel.runtime.partitioned import Stepwise
+    from roundel.runtime.shape_guards import Specimens
 
 #: How many sets of input shapes keep their memory plan and arena, and any code of their own.
 _SHAPES_KEPT = 16
@@ -76,7 +76,7 @@ class _Programs:
         if all(symbol.example == value for symbol, value in values.items()):
             return True
         with importing():
-            from roundel.runtime.rechecking import Specimens
+            from roundel.runtime.shape_guards import Specimens
 
         shapes = tuple(port.shape for port in manifest.inputs)
         if shapes not in self._specimens:
@@ -109,7 +109,7 @@ class _Programs:
 
     def _in_steps(self, shapes: Sequence[Shape] | None) -> "Stepwise":
         with importing():
-            from roundel.runtime.stepwise import Stepwise
+            from roundel.runtime.partitioned import Stepwise
 
         target, state = self.target, self.state
 

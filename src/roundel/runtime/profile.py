@@ -15,9 +15,9 @@ from roundel.lang.targets import Target
 from roundel.runtime.build import object_code
 from roundel.runtime.clock import CLOCK_WORDS
 from roundel.runtime.executable import Executable, symbol_values
+from roundel.runtime.lazy_graph import Part
 from roundel.runtime.native import NativeEngine
-from roundel.runtime.stepwise import Stepwise, needs_host
-from roundel.runtime.subject import Part
+from roundel.runtime.partitioned import Stepwise, needs_host
 
 _LEAST_RUNS = 5
 _MOST_RUNS = 2000

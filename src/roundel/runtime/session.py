@@ -12,8 +12,8 @@ from roundel.ir.locks import compiling, importing, running
 from roundel.ir.state import Saved, State
 from roundel.runtime.calls import Caller
 from roundel.runtime.host import require_jit_support, session_target
+from roundel.runtime.lazy_graph import Subject
 from roundel.runtime.native import NativeEngine
-from roundel.runtime.subject import Subject
 
 ENGINES = ("native", "reference")
 

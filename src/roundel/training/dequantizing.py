@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import OPERATORS, Operator
-from roundel.ops.conversion import Dequantize, Quantize
-from roundel.ops.elementwise import has_scale
-from roundel.ops.moving import Moving
-from roundel.ops.nonlinear import Logistic
-from roundel.ops.softmax import Softmax
-from roundel.ops.terms import Tape
+from roundel.ops.core.terms import Tape
+from roundel.ops.math.conversion import Dequantize, Quantize
+from roundel.ops.math.elementwise import has_scale
+from roundel.ops.nn.activations import Logistic
+from roundel.ops.nn.softmax import Softmax
+from roundel.ops.tensor.base import Moving
 
 
 def is_quantized(node: Node) -> bool:

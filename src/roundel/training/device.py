@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roundel.errors import InputError
-from roundel.formats.training import stored_settings
+from roundel.formats.flatbuffer.training_metadata import stored_settings
 from roundel.ir import Array, Model
 from roundel.training.examples import Batch, Examples
 from roundel.training.network import Network

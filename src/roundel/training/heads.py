@@ -11,22 +11,22 @@ from typing import NamedTuple
 
 from roundel.ir import Graph, Node, Tensor
 from roundel.ops import Operator, bind
-from roundel.ops.activation import Activated, Activation
-from roundel.ops.conversion import Cast, Dequantize, FakeQuant, Quantize
-from roundel.ops.elementwise import Broadcasting, Mul
-from roundel.ops.indexing import EmbeddingLookup, Gather
-from roundel.ops.joining import Joining
-from roundel.ops.logic import Extreme, Maximum, SelectV2
-from roundel.ops.matmul import MatrixProduct
-from roundel.ops.movement import Reshaping, Transpose
-from roundel.ops.moving import Moving
-from roundel.ops.nonlinear import Logistic, Relu, Relu0To1, Relu6, ReluN1To1, Tanh
-from roundel.ops.pooling import AveragePool2D, MaxPool2D
+from roundel.ops.core.fused_activation import Activated, Activation
+from roundel.ops.math.conversion import Cast, Dequantize, FakeQuant, Quantize
+from roundel.ops.math.elementwise import Broadcasting, Mul
+from roundel.ops.math.logic import Extreme, Maximum, SelectV2
+from roundel.ops.math.reduction import Mean, ReduceExtreme, Reduction, Sum
+from roundel.ops.nn.activations import Logistic, Relu, Relu0To1, Relu6, ReluN1To1, Tanh
+from roundel.ops.nn.matmul import MatrixProduct
+from roundel.ops.nn.pooling import AveragePool2D, MaxPool2D
+from roundel.ops.nn.resize import Resize
+from roundel.ops.nn.softmax import LogSoftmax, Softmax
+from roundel.ops.nn.weighted import Summing
 from roundel.ops.recurrent.sequence import Recurrent
-from roundel.ops.reduction import Mean, ReduceExtreme, Reduction, Sum
-from roundel.ops.resize import Resize
-from roundel.ops.softmax import LogSoftmax, Softmax
-from roundel.ops.weighted import Summing
+from roundel.ops.tensor.base import Moving
+from roundel.ops.tensor.concat_split import Joining
+from roundel.ops.tensor.gather import EmbeddingLookup, Gather
+from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 
 #: In place of an axis: the layer has one channel, which needs no axis of its own.
 _ONE_CHANNEL = 0

@@ -7,10 +7,10 @@ import numpy as np
 from roundel.errors import OptionError
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import bind
-from roundel.ops.movement import Reshaping, Transpose
-from roundel.ops.nonlinear import Logistic
-from roundel.ops.softmax import Softmax
-from roundel.ops.terms import Term, int32s
+from roundel.ops.core.terms import Term, int32s
+from roundel.ops.nn.activations import Logistic
+from roundel.ops.nn.softmax import Softmax
+from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 from roundel.training.heads import moved_axis
 from roundel.training.objectives import Objective, without_axis
 from roundel.training.settings import BINARY, CATEGORICAL, MAE, MSE, SPARSE

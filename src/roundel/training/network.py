@@ -9,17 +9,17 @@ import numpy as np
 from roundel.errors import UnsupportedError, shortened
 from roundel.ir import DType, Graph, Model, Tensor
 from roundel.ops import bind
-from roundel.ops.elementwise import has_scale
-from roundel.ops.linking import link
+from roundel.ops.core.linking import link
+from roundel.ops.core.terms import Tape, Term, int32s
+from roundel.ops.math.elementwise import has_scale
 from roundel.ops.recurrent.sequence import Recurrent
-from roundel.ops.terms import Tape, Term, int32s
 from roundel.passes.pipeline import for_session
 from roundel.passes.simplify import remove_dead_nodes
-from roundel.training.batching import batched
-from roundel.training.differentiation import NoDerivativeError
+from roundel.training.autodiff import NoDerivativeError
 from roundel.training.heads import Head, find_heads
 from roundel.training.parameters import Weights, with_parameters
 from roundel.training.unrolling import unrolled
+from roundel.training.vmap import batched
 
 #: The shape of each input, for one run of the model as its file has it.
 Shapes = tuple[tuple[int, ...], ...]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from roundel.ops.terms import Term
+from roundel.ops.core.terms import Term
 from roundel.training.settings import Settings
 from roundel.training.variables import Key, Variables
 

@@ -11,9 +11,9 @@ import numpy as np
 from roundel.errors import OptionError, RoundelError, UnsupportedError, nearest_hint
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ops import OPERATORS, Operator
-from roundel.ops.control import If, While
-from roundel.ops.elementwise import Add, AddV2, Mul
-from roundel.ops.movement import Reshaping, Transpose
+from roundel.ops.control.control_flow import If, While
+from roundel.ops.math.elementwise import Add, AddV2, Mul
+from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 from roundel.training.layers import Layer, Parameter, Site
 from roundel.training.sharing import shared_parameters
 from roundel.training.unrolling import settled

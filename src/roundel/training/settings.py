@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from roundel.errors import OptionError, nearest_hint
-from roundel.formats.training import stored_settings
+from roundel.formats.flatbuffer.training_metadata import stored_settings
 from roundel.ir import Model
 from roundel.ir.tensor import MAX_RANK
 from roundel.options import one_of, real_number, truth, whole_number

@@ -12,8 +12,8 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ops import make_node
-from roundel.ops.terms import Tape, Term
-from roundel.training.differentiation import NoDerivativeError, gradients
+from roundel.ops.core.terms import Tape, Term
+from roundel.training.autodiff import NoDerivativeError, gradients
 from roundel.training.losses import sample_losses, target_for
 from roundel.training.network import Network, Shapes
 from roundel.training.objectives import objectives

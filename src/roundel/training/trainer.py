@@ -8,7 +8,7 @@ import numpy as np
 
 from roundel.ir import Array, DType, Model, Tensor
 from roundel.ir.state import State
-from roundel.passes.numbering import renumbered
+from roundel.passes.surgery.indexed_metadata import renumbered
 from roundel.runtime.session import Session
 from roundel.training.network import Network, Shapes
 from roundel.training.parameters import with_parameters

@@ -10,13 +10,13 @@ from roundel.errors import UnsupportedError, located
 from roundel.ir import Graph, Node, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import Operator, bind
-from roundel.ops.control import CallGraph, ControlFlow, If, While
-from roundel.ops.inference import refuse
-from roundel.ops.terms import Tape
-from roundel.ops.variables import AssignVariable, ReadVariable
+from roundel.ops.control.control_flow import CallGraph, ControlFlow, If, While
+from roundel.ops.control.variables import AssignVariable, ReadVariable
+from roundel.ops.core.inference import refuse
+from roundel.ops.core.terms import Tape
 from roundel.passes.simplify import simplify
+from roundel.training.autodiff import Dependents
 from roundel.training.dequantizing import in_floats, is_quantized, within_range
-from roundel.training.differentiation import Dependents
 
 MAX_NODES = 50_000
 

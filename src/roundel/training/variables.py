@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from roundel.ir import Array, DType, Node, Tensor
 from roundel.ir.state import State
 from roundel.ops import make_node
-from roundel.ops.terms import Tape, Term
+from roundel.ops.core.terms import Tape, Term
 
 #: Containers. Any other is the optimizer's.
 WEIGHTS = "weights"

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from roundel import reference
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ops import OPERATORS, make_node
-from roundel.ops.checks import MOVABLE_TYPES, NUMBER_TYPES, QUANTIZED_TYPES
-from roundel.ops.declaration import types_of
-from roundel.ops.elementwise import Binary, dequantized
-from roundel.ops.logic import Comparison, Pairwise
-from roundel.ops.unary import Function
+from roundel.ops.core.checks import MOVABLE_TYPES, NUMBER_TYPES, QUANTIZED_TYPES
+from roundel.ops.core.declaration import types_of
+from roundel.ops.math.elementwise import Binary, dequantized
+from roundel.ops.math.logic import Comparison, Pairwise
+from roundel.ops.math.unary import Function
 from tests.support.cases.common import broadcast_from, family, mostly_true, shapes, sketches
 from tests.support.sketch import F32, I8
 

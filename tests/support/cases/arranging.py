@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ops import OPERATORS
-from roundel.ops.checks import MOVABLE_TYPES, QUANTIZED_TYPES
-from roundel.ops.declaration import types_of
+from roundel.ops.core.checks import MOVABLE_TYPES, QUANTIZED_TYPES
+from roundel.ops.core.declaration import types_of
 from tests.support.cases.common import family, seeds
 from tests.support.sketch import F32, Sketch
 

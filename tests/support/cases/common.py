@@ -3,9 +3,9 @@
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from roundel.ops.activation import Activation
-from roundel.ops.checks import INDEX_TYPES
-from roundel.ops.shapes import Padding, Slide
+from roundel.ops.core.checks import INDEX_TYPES
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.shapes import Padding, Slide
 from tests.support.sketch import REGIMES, Sketch
 
 seeds = st.integers(0, 2**32)

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from roundel.ir import DType, Model, Quantization, Tensor
-from roundel.ops.shapes import Padding
+from roundel.ops.core.shapes import Padding
 from tests.support.cases.common import (
     activations,
     broadcast_from,

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from roundel.ir import Tensor
-from roundel.ops.checks import MOVABLE_TYPES
+from roundel.ops.core.checks import MOVABLE_TYPES
 from tests.support.cases.common import (
     family,
     index_types,

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from roundel.ir import DType, Quantization, Tensor
-from roundel.ops.activation import Activation
-from roundel.ops.attention import Pairing
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.nn.attention import Pairing
 from tests.support.cases.common import broadcast_from, family, mostly_true, seeds
 from tests.support.sketch import F32, I8, Sketch
 

@@ -12,11 +12,11 @@ from roundel.compat.onecc.keys import key, split_list, whole_numbers
 from roundel.compat.onecc.tool import Conversion, warn, write_circle
 from roundel.errors import FileError, OptionError, located
 from roundel.files import replacing
-from roundel.formats.dialect import Dialect
-from roundel.formats.reader import read_model
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.reader import read_model
 from roundel.formats.source import ModelFile
 from roundel.ir import Model, Tensor
-from roundel.ops.inference import check_model
+from roundel.ops.core.inference import check_model
 from roundel.passes.rules.interface import single_batch
 from roundel.progress import Progress
 

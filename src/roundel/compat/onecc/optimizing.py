@@ -6,20 +6,20 @@ from typing import Any, Self
 
 import numpy as np
 
-from roundel.analysis.optimization import optimize
 from roundel.compat.onecc.keys import Entries, Key, key, keys_of, split_list, whole_numbers
 from roundel.compat.onecc.origins import with_origins
 from roundel.compat.onecc.tool import Conversion, warn, write_circle
+from roundel.evaluation.verified_optimization import optimize
 from roundel.formats.source import ModelFile
 from roundel.ir import DType, Model, Node, Tensor
-from roundel.ops.activation import Activation
-from roundel.ops.transpose_conv import TransposeConv
-from roundel.passes.catalogue import catalogue
-from roundel.passes.editor import require
-from roundel.passes.expansion import Expansion, expand
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.nn.transpose_conv import TransposeConv
+from roundel.passes.engine.catalogue import catalogue
+from roundel.passes.engine.decompose import Expansion, expand
+from roundel.passes.engine.editor import require
 from roundel.passes.pipeline import NHWC_INTERFACE
-from roundel.passes.sparsify import sparsified
-from roundel.passes.surgery import with_outputs
+from roundel.passes.surgery.edit import with_outputs
+from roundel.passes.surgery.sparsify import sparsified
 from roundel.progress import Progress
 
 _PASSES = {entry.name: Key(entry.name, bool, entry.summaries[0]) for entry in catalogue()}

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from roundel.analysis.comparison import compare
 from roundel.api.model import Model as PublicModel
 from roundel.compat.onecc.documents import JsonObject
 from roundel.compat.onecc.keys import key
@@ -16,22 +15,23 @@ from roundel.compat.onecc.tool import Conversion, Tool, warn, write_circle
 from roundel.data import Data, Dataset, Description, for_model, open_data
 from roundel.data.hdf5 import pack_list
 from roundel.errors import FileError, OptionError, located
+from roundel.evaluation.comparison import compare
 from roundel.files import replacing
 from roundel.formats.source import ModelFile
 from roundel.ir import Model
 from roundel.progress import Progress
-from roundel.quantization.applying import apply
-from roundel.quantization.bisection import bisect, check_bisection
-from roundel.quantization.calibration import Calibration, calibrate
-from roundel.quantization.configuration import configuration_of
-from roundel.quantization.faking import fake_quantize
+from roundel.quantization.calibration.collect import Calibration, calibrate
+from roundel.quantization.calibration.ranges import Ranges, with_recorded
 from roundel.quantization.floats import to_float
-from roundel.quantization.patterns import with_patterns
-from roundel.quantization.precisions import named_layers
-from roundel.quantization.ranges import Ranges, with_recorded
-from roundel.quantization.requantizing import copy_parameters, force_parameters, requantize
+from roundel.quantization.mixed_precision.bisection import bisect, check_bisection
+from roundel.quantization.mixed_precision.configuration import configuration_of
+from roundel.quantization.mixed_precision.patterns import with_patterns
+from roundel.quantization.mixed_precision.precisions import named_layers
+from roundel.quantization.one.fake_quant import fake_quantize
+from roundel.quantization.one.requantize import copy_parameters, force_parameters, requantize
+from roundel.quantization.ptq.convert import apply
+from roundel.quantization.ptq.weights import quantize_dequantize_weights
 from roundel.quantization.scheme import Scheme
-from roundel.quantization.weights import quantize_dequantize_weights
 
 _Format = Literal["h5", "hdf5", "list", "filelist", "dir", "directory"]
 _Source = Literal["float32", "int8"]

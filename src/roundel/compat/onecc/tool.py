@@ -12,8 +12,8 @@ from typing import Any, ClassVar, Self
 from roundel.compat.onecc.keys import Entries, Key, folded, key, keys_of, unknown
 from roundel.errors import FileError, OptionError, RoundelError
 from roundel.files import replacing
-from roundel.formats.dialect import Dialect
-from roundel.formats.writer import file_pieces
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.writer import file_pieces
 from roundel.ir import Model
 from roundel.progress import Progress
 

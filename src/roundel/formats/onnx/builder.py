@@ -13,8 +13,8 @@ from roundel.formats.onnx.lengths import Lengths
 from roundel.ir import Dim, DType, Graph, Node, Quantization, Symbol, Tensor
 from roundel.ir.dims import example, symbols_in
 from roundel.ops import bind, make_node
-from roundel.ops.declaration import InferredShape, ShapeUndecidedError
-from roundel.ops.inference import output_shapes
+from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
+from roundel.ops.core.inference import output_shapes
 
 #: A constant may grow to this many elements by folding. Beyond, computing it takes less room.
 _SMALL_CONSTANT = 1 << 16

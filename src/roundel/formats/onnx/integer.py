@@ -14,8 +14,8 @@ from roundel.formats.onnx.arrays import new_shape
 from roundel.formats.onnx.values import Value
 from roundel.ir import Array, DType, Node, Quantization, Tensor
 from roundel.ir.dims import divide_exactly
-from roundel.ops.fixed_point import INT32_MAX
-from roundel.ops.resize import WEIGHT_BITS
+from roundel.ops.nn.resize import WEIGHT_BITS
+from roundel.ops.numerics.fixed_point import INT32_MAX
 
 _BYTES = (DType.INT8, DType.UINT8)
 #: Operators that give the same whether their first input is quantized before or after.

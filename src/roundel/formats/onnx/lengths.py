@@ -8,11 +8,11 @@ import numpy as np
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly, is_static, terms_of
 from roundel.ops import Operator
-from roundel.ops.checks import INDEX_TYPES
-from roundel.ops.indexing import Gather
-from roundel.ops.joining import Joining
-from roundel.ops.movement import Reshaping
-from roundel.ops.slicing import StridedSlice
+from roundel.ops.core.checks import INDEX_TYPES
+from roundel.ops.tensor.concat_split import Joining
+from roundel.ops.tensor.gather import Gather
+from roundel.ops.tensor.reshape_pad import Reshaping
+from roundel.ops.tensor.slicing import StridedSlice
 
 #: A longer tensor is no shape.
 _MAX_LENGTHS = 64

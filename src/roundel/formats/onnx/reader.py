@@ -15,7 +15,7 @@ from roundel.formats.onnx.values import Value
 from roundel.formats.onnx.walker import Scope, Walker
 from roundel.ir import Dim, DType, Graph, Model, Symbol, Tensor
 from roundel.ops import make_node
-from roundel.ops.checks import expect
+from roundel.ops.core.checks import expect
 
 
 def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:

@@ -12,9 +12,9 @@ from roundel.formats.onnx.builder import Builder, needed_nodes
 from roundel.formats.onnx.values import Value
 from roundel.ir import Dim, DType, Graph, Node, Tensor
 from roundel.ops import make_node
-from roundel.ops.checks import expect
-from roundel.ops.declaration import InferredShape
-from roundel.ops.terms import int32s
+from roundel.ops.core.checks import expect
+from roundel.ops.core.declaration import InferredShape
+from roundel.ops.core.terms import int32s
 
 
 class Step(NamedTuple):

@@ -13,8 +13,8 @@ from roundel.formats.onnx.builder import Builder
 from roundel.formats.onnx.lengths import is_short
 from roundel.ir import Array, Dim, DType, Node, Shape, Tensor
 from roundel.ir.dims import surely_differ
-from roundel.ops.checks import resolve_axis
-from roundel.ops.declaration import InferredShape
+from roundel.ops.core.checks import resolve_axis
+from roundel.ops.core.declaration import InferredShape
 
 #: A plain number takes the type of the value that it meets.
 Operand: TypeAlias = "Value | Array | float"

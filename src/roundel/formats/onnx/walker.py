@@ -19,7 +19,7 @@ from roundel.formats.onnx.integer import relabelled
 from roundel.formats.onnx.registry import Converter, OnnxNode
 from roundel.formats.onnx.values import Value
 from roundel.ir import DType, Tensor
-from roundel.ops.checks import expect
+from roundel.ops.core.checks import expect
 
 #: Of subgraphs and functions together.
 MAX_DEPTH = 32

@@ -8,8 +8,8 @@ from roundel.formats.onnx.arrays import cut, move_axis, pad, squeeze, unsqueeze
 from roundel.formats.onnx.registry import OnnxNode
 from roundel.formats.onnx.values import Value, fixed
 from roundel.ir import Dim
-from roundel.ops.checks import expect
-from roundel.ops.shapes import MAX_WINDOW_SPAN, Padding, Slide
+from roundel.ops.core.checks import expect
+from roundel.ops.core.shapes import MAX_WINDOW_SPAN, Padding, Slide
 
 #: Where a window is spelled out tap by tap, the most taps along one axis.
 MAX_SPELLED_TAPS = 1024

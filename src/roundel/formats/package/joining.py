@@ -6,10 +6,15 @@ from itertools import accumulate
 from typing import Any
 
 from roundel.errors import ModelError, located
-from roundel.formats.calls import graph_options, with_graphs_renumbered
+from roundel.formats.flatbuffer.calls import graph_options, with_graphs_renumbered
+from roundel.formats.flatbuffer.tensors import (
+    completed,
+    reindexed,
+    shape_signature,
+    symbol_prefixes,
+)
 from roundel.formats.package.manifest import End
 from roundel.formats.package.wiring import Wiring
-from roundel.formats.tensors import completed, reindexed, shape_signature, symbol_prefixes
 from roundel.ir import Graph, Model, Node, Record, Tensor
 
 

@@ -2,14 +2,14 @@
 
 from roundel.errors import FileError, located
 from roundel.formats.content import Content
-from roundel.formats.dialect import Dialect
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.reader import read_model
 from roundel.formats.package.joining import join
 from roundel.formats.package.manifest import End
 from roundel.formats.package.members import Package
 from roundel.formats.package.wiring import Wiring
-from roundel.formats.reader import read_model
 from roundel.ir import Model
-from roundel.ops.inference import check_model
+from roundel.ops.core.inference import check_model
 
 
 def read_package(package: Package) -> Model:

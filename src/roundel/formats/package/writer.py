@@ -11,12 +11,12 @@ from typing import TypeAlias
 from roundel.errors import FileError, OptionError, RoundelError
 from roundel.files import UNFINISHED_PREFIX, PathLike, failing_as, replacing, write_files
 from roundel.formats.content import Content
-from roundel.formats.dialect import Dialect
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.writer import file_pieces
 from roundel.formats.package.manifest import MANIFEST_PATH, MAX_MODELS, End, Manifest
 from roundel.formats.package.members import open_folder
 from roundel.formats.package.wiring import Wiring
 from roundel.formats.source import ModelFile
-from roundel.formats.writer import file_pieces
 from roundel.ir import Model
 
 #: The pieces of each file, by its path in the package.

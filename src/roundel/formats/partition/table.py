@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from roundel.errors import FileError, OptionError, located, nearest_hint
 from roundel.files import PathLike
-from roundel.formats import schema
 from roundel.formats.documents import read_document
+from roundel.formats.flatbuffer import schema
 from roundel.formats.ini import in_lower_case, parse_ini
 from roundel.ir import Node
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from roundel.files import write_files
-from roundel.formats.dialect import Dialect
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.writer import file_pieces
 from roundel.formats.partition.connections import Connections, Entry
-from roundel.formats.writer import file_pieces
 from roundel.ir import Graph, Model
 
 

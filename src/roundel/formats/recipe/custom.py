@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from flatbuffers import flexbuffers
 
-from roundel.formats import schema
+from roundel.formats.flatbuffer import schema
 from roundel.formats.recipe.grammar import Message
 from roundel.formats.recipe.records import read_record
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from roundel.errors import FileError
-from roundel.formats import schema
 from roundel.formats.content import Content, as_stream
+from roundel.formats.flatbuffer import schema
 from roundel.formats.recipe import language
 
 #: An instance of one of the classes that are made here at run time.

@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from roundel.errors import ModelError, nearest_hint
-from roundel.formats import schema
+from roundel.formats.flatbuffer import schema
 
 _TYPE_NAMES = {
     "BATCH_MATMUL": "BatchMatMul",

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from roundel.errors import ModelError
-from roundel.formats import schema
-from roundel.formats.dialect import Dialect
+from roundel.formats.flatbuffer import schema
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.tensors import quantization_from, shape_signature
 from roundel.formats.recipe.grammar import Message
 from roundel.formats.recipe.language import DETAIL_FIELDS
 from roundel.formats.recipe.records import read_record, set_number, write_record
 from roundel.formats.recipe.sparsity import read_sparsity, stored_count, write_sparsity
-from roundel.formats.tensors import quantization_from, shape_signature
 from roundel.ir import Quantization, Tensor
 from roundel.ir.dims import example, example_shape
 

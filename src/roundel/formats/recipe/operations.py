@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from roundel.errors import ModelError
+from roundel.formats.flatbuffer.schema import field_types
 from roundel.formats.recipe import custom, language
 from roundel.formats.recipe.fillers import from_base64, to_base64
 from roundel.formats.recipe.grammar import Message
 from roundel.formats.recipe.language import NO_TABLE, Spelling
 from roundel.formats.recipe.records import blank_record, read_record, typed_array, write_record
-from roundel.formats.schema import field_types
 from roundel.ir import DType, Node, Record
 
 

@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from roundel.errors import ModelError, located
-from roundel.formats.attachments import check_attached_size
+from roundel.formats.flatbuffer.attachments import check_attached_size
+from roundel.formats.flatbuffer.tensors import completed, symbol_prefixes
+from roundel.formats.flatbuffer.versions import as_stated
 from roundel.formats.recipe import fillers, language
 from roundel.formats.recipe.grammar import Message
 from roundel.formats.recipe.operands import element_count, read_operand
 from roundel.formats.recipe.operations import read_extras, read_options
 from roundel.formats.recipe.sparsity import sparsify
-from roundel.formats.tensors import completed, symbol_prefixes
-from roundel.formats.versions import as_stated
 from roundel.ir import Array, Graph, Model, Node, Signature, Tensor
 
 #: A few lines can ask for any amount, so the fillers of one recipe may make no more than this.

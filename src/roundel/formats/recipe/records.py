@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from roundel.errors import ModelError, UnsupportedError
-from roundel.formats import schema
+from roundel.formats.flatbuffer import schema
 from roundel.formats.recipe import language
 from roundel.formats.recipe.grammar import Message
 from roundel.ir import Array, Record

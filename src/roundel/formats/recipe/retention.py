@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from roundel.formats.calls import graph_options
+from roundel.formats.flatbuffer.calls import graph_options
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import example
 

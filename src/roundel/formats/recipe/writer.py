@@ -3,14 +3,14 @@
 from typing import BinaryIO
 
 from roundel.errors import UnsupportedError, located
+from roundel.formats.flatbuffer.versions import version_to_write
+from roundel.formats.flatbuffer.writer import circle_only_features
 from roundel.formats.recipe import fillers, language
 from roundel.formats.recipe.grammar import Message, new_recipe, print_recipe
 from roundel.formats.recipe.operands import element_count, write_operand
 from roundel.formats.recipe.operations import write_extras, write_options
 from roundel.formats.recipe.reader import highest_versions
 from roundel.formats.recipe.retention import kept_constants
-from roundel.formats.versions import version_to_write
-from roundel.formats.writer import circle_only_features
 from roundel.ir import Array, DType, Graph, Model, Node, Signature, Tensor
 
 #: With weights, longer constants go as base64, which is far quicker to read.

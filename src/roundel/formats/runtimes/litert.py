@@ -15,13 +15,13 @@ from roundel.formats.runtimes.runtime import (
 )
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
-from roundel.ops.activation import Activation
-from roundel.ops.elementwise import Broadcasting, has_scale
-from roundel.ops.matmul import FullyConnected, WeightsFormat
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.math.elementwise import Broadcasting, has_scale
+from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
+from roundel.ops.nn.weighted import Summing
 from roundel.ops.recurrent.lstm import Gated
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
-from roundel.ops.weighted import Summing
 
 F32, I4, I8, U8 = DType.FLOAT32, DType.INT4, DType.INT8, DType.UINT8
 I16, I32, I64 = DType.INT16, DType.INT32, DType.INT64

@@ -12,9 +12,9 @@ from roundel.formats.runtimes.runtime import (
 )
 from roundel.ir import DType
 from roundel.ops import Operator
-from roundel.ops.activation import Activated, Activation
-from roundel.ops.conversion import needs_rescaling
-from roundel.ops.weighted import Summing
+from roundel.ops.core.fused_activation import Activated, Activation
+from roundel.ops.math.conversion import needs_rescaling
+from roundel.ops.nn.weighted import Summing
 
 F32, I4, I8, U8 = DType.FLOAT32, DType.INT4, DType.INT8, DType.UINT8
 I16, I32, I64 = DType.INT16, DType.INT32, DType.INT64

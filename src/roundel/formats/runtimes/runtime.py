@@ -6,12 +6,12 @@ from functools import cache
 from typing import TypeAlias, TypeVar
 
 from roundel.errors import RoundelError
-from roundel.formats.dialect import Dialect
-from roundel.formats.schema import TYPE_CODES
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.schema import TYPE_CODES
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import OPERATORS, Operator, bind
-from roundel.ops.declaration import ShapeUndecidedError, types_of
-from roundel.ops.elementwise import has_scale
+from roundel.ops.core.declaration import ShapeUndecidedError, types_of
+from roundel.ops.math.elementwise import has_scale
 
 _T = TypeVar("_T")
 _INDEX_TYPES = {DType.INT16, DType.INT32, DType.INT64}

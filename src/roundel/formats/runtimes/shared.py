@@ -7,16 +7,16 @@ import numpy as np
 from roundel.formats.runtimes.runtime import data_inputs, data_outputs, is_per_channel, stored_type
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
-from roundel.ops.activation import Activated, Activation
-from roundel.ops.conversion import needs_rescaling
-from roundel.ops.declaration import updated_inputs
-from roundel.ops.elementwise import has_scale
-from roundel.ops.logic import Comparison
-from roundel.ops.movement import ExpandDims, Reshape
-from roundel.ops.moving import Moving
-from roundel.ops.normalization import L2Normalization
-from roundel.ops.softmax import LogSoftmax, Softmax
-from roundel.ops.weighted import Summing
+from roundel.ops.core.declaration import updated_inputs
+from roundel.ops.core.fused_activation import Activated, Activation
+from roundel.ops.math.conversion import needs_rescaling
+from roundel.ops.math.elementwise import has_scale
+from roundel.ops.math.logic import Comparison
+from roundel.ops.nn.normalization import L2Normalization
+from roundel.ops.nn.softmax import LogSoftmax, Softmax
+from roundel.ops.nn.weighted import Summing
+from roundel.ops.tensor.base import Moving
+from roundel.ops.tensor.reshape_pad import ExpandDims, Reshape
 
 #: With the `Moving` operators that rescale, these copy stored values in TFLite.
 _ONE_SCALE = [

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf, nan
 
-from roundel.kernels.arithmetic.fixed_functions import bit_length, narrow_reciprocal_of_double
+from roundel.kernels.arithmetic.fixed_point_functions import bit_length, narrow_reciprocal_of_double
 from roundel.kernels.arithmetic.formulas import nudged
 from roundel.kernels.expression import Formula, Table
 from roundel.kernels.kernel import Frame, Kernel
@@ -13,7 +13,7 @@ from roundel.lang.libm import exponential
 from roundel.lang.libm.float_bits import is_odd, times_sign_of
 from roundel.lang.shuffles import any_positive
 from roundel.lang.targets import Target
-from roundel.ops.division import SATURATING_BITS, Pow
+from roundel.ops.math.division import SATURATING_BITS, Pow
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from roundel.kernels.arithmetic.formulas import clamp
-from roundel.kernels.arithmetic.rescale import line, zeroed
-from roundel.kernels.arithmetic.tables import translate
+from roundel.kernels.arithmetic.lookup_tables import translate
+from roundel.kernels.arithmetic.requantize import line, zeroed
 from roundel.kernels.expression import Apply, Expression, Formula, Table
 from roundel.kernels.kernel import Frame
 from roundel.kernels.view import FLIP, View

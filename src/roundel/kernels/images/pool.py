@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.gemm.microkernels.base import Block, blocks_of
 from roundel.kernels.images.window import images_in_range
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import Frame
 from roundel.kernels.reductions.fold import STRETCH, Fold, Folding, loaded_type
 from roundel.kernels.view import static
 from roundel.lang import I32, Index, Pointer, Value, Variable, maximum, minimum, select
-from roundel.lang.targets.product import Block, blocks_of
 from roundel.lang.types import lanes_for
-from roundel.ops.shapes import Slide
+from roundel.ops.core.shapes import Slide
 
 
 class _Patch(NamedTuple):

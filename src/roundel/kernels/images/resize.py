@@ -7,12 +7,12 @@ from functools import partial
 from roundel.ir import Dim
 from roundel.ir.dims import product
 from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.gemm.microkernels.base import Block, blocks_of
 from roundel.kernels.images.window import images_in_range
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View, static
 from roundel.lang import I32, I64, INDEX, Index, Pointer, Value
-from roundel.lang.targets.product import Block, blocks_of
-from roundel.ops.resize import WEIGHT_BITS
+from roundel.ops.nn.resize import WEIGHT_BITS
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from roundel.ir import Dim, DType, Shape
 from roundel.ir.dims import example, product
 from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import Frame
-from roundel.kernels.reach import Reach
+from roundel.kernels.row_footprint import Reach
 from roundel.kernels.view import NO_BORDER, Border, View, static
 from roundel.lang import F32, I8, I16, U8, U16, Index, Pointer, Type, maximum, minimum
 from roundel.lang.targets import Target
-from roundel.ops.shapes import Slide
+from roundel.ops.core.shapes import Slide
 
 _STAGED = {I8: DType.INT8, U8: DType.UINT8, I16: DType.INT16, U16: DType.UINT16, F32: DType.FLOAT32}
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from roundel.ir import Dim
 from roundel.kernels.epilogue import Epilogue, load_block
+from roundel.kernels.gemm.microkernels.base import Block
 from roundel.kernels.images.window import Band, Window
 from roundel.kernels.kernel import Frame, Kernel, views_in
-from roundel.kernels.reach import Reach
+from roundel.kernels.row_footprint import Reach
 from roundel.kernels.view import CACHE_LINE, View
 from roundel.lang import F32, Index, Type, Value, Variable
-from roundel.lang.targets.product import Block
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from roundel.ir import DType
 from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.gemm.microkernels.base import Block
 from roundel.kernels.indexing.heap import Entry, Heap
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View
 from roundel.lang import I32, INDEX, Index, Value, select
-from roundel.lang.targets.product import Block
 
 _ONE = Block.of(1)
 

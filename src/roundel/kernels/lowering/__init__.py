@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from roundel.kernels.lowering.rules import EXPRESSIONS, RULES, Layouts, Site
+from roundel.kernels.lowering.registry import EXPRESSIONS, RULES, Layouts, Site
 
 __all__ = ["EXPRESSIONS", "RULES", "Layouts", "Site"]
 

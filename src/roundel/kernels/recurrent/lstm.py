@@ -2,15 +2,15 @@
 
 from roundel.ir import DType
 from roundel.kernels.arithmetic import transcendental
-from roundel.kernels.arithmetic.fixed_functions import root_mantissa, root_shift
+from roundel.kernels.arithmetic.fixed_point_functions import root_mantissa, root_shift
 from roundel.kernels.arithmetic.formulas import add, clamp, multiply, rsqrt, subtract
-from roundel.kernels.arithmetic.rescale import Rescaling, bounded, scaled
+from roundel.kernels.arithmetic.requantize import Rescaling, bounded, scaled
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.recurrent import chords, series
+from roundel.kernels.recurrent import gemmlowp_activations, lut_activations
 from roundel.kernels.recurrent.steps import Step, activated, split
 from roundel.kernels.reductions.fold import Fold, Folding
 from roundel.kernels.reductions.reduce import Reduce
@@ -150,10 +150,14 @@ class IntegerStep(FloatStep):
         return scaled(weighted, self.layer.norm_multiplier(gate))
 
     def share(self, sums: Expression) -> Expression:
-        return (chords.logistic if self.layer.is_plain else series.logistic)(sums)
+        return (lut_activations.logistic if self.layer.is_plain else gemmlowp_activations.logistic)(
+            sums
+        )
 
     def _tanh(self, x: Expression, fraction_bits: int) -> Expression:
-        return (chords.tanh if self.layer.is_plain else series.tanh)(x, fraction_bits)
+        return (lut_activations.tanh if self.layer.is_plain else gemmlowp_activations.tanh)(
+            x, fraction_bits
+        )
 
     def candidate(self, sums: Expression) -> Expression:
         return self._tanh(sums, GATE_FRACTION_BITS)

@@ -10,9 +10,9 @@ from roundel.kernels.copy import Copy
 from roundel.kernels.expression import Expression
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.recurrent.product import Weights
+from roundel.kernels.recurrent.projection import Weights
 from roundel.kernels.view import View, static
-from roundel.ops.activation import Activation
+from roundel.ops.core.fused_activation import Activation
 from roundel.ops.recurrent.rnn import GruLayer, RnnLayer
 from roundel.ops.recurrent.sequence import float_bounds
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim, DType
 from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.gemm.microkernels.base import Block
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Fold, loaded_type
 from roundel.kernels.reductions.reduce import lanes_along
 from roundel.kernels.view import View
 from roundel.lang import I32, Index, Value, maximum, minimum, select
-from roundel.lang.targets.product import Block
 
 #: An index of this many bits fits in an int32 below a value of 16.
 _INDEX_BITS = 15

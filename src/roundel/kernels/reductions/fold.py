@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from enum import Enum
 from math import inf
 
-from roundel.kernels.arithmetic.fixed_functions import may_borrow_floats
+from roundel.kernels.arithmetic.fixed_point_functions import may_borrow_floats
 from roundel.kernels.expression import RESULT, Expression, Result, compute
 from roundel.kernels.kernel import Frame
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Builder, Index, Type, Value, maximum, minimum, select
 from roundel.lang.targets.base import PORTABLE
-from roundel.ops.strictness import TERMS_PER_ACCUMULATOR
+from roundel.ops.core.strictness import TERMS_PER_ACCUMULATOR
 
 #: Adding a float to a much larger one loses it, so long sums are taken in stretches.
 STRETCH = TERMS_PER_ACCUMULATOR

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import reduce
 
 from roundel.ir import Dim
-from roundel.kernels.arithmetic.fixed_functions import (
+from roundel.kernels.arithmetic.fixed_point_functions import (
     bit_length,
     narrow_reciprocal_of_double,
     shifted_half_up,
 )
 from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.gemm.microkernels.base import blocks_of
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Fold
 from roundel.kernels.view import View, static
@@ -18,8 +19,7 @@ from roundel.lang import Index, Value
 from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.shuffles import pick_lanes
 from roundel.lang.targets import Target
-from roundel.lang.targets.product import blocks_of
-from roundel.ops.softmax import SUM_INTEGER_BITS
+from roundel.ops.nn.softmax import SUM_INTEGER_BITS
 
 #: Parting the classes takes shuffles by the square of their number.
 _MOST_CLASSES = 8

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from roundel.kernels.kernel import Frame
 from roundel.kernels.reductions.fold import Fold, stretches
 from roundel.lang import F32, Index, Value, Variable
-from roundel.ops.strictness import ACCUMULATORS
+from roundel.ops.core.strictness import ACCUMULATORS
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from roundel.kernels.arithmetic.fixed_functions import (
+from roundel.kernels.arithmetic.fixed_point_functions import (
     interpolate,
     log_of_sum,
     normalized,
@@ -18,8 +18,8 @@ from roundel.kernels.reductions.reduce import lanes_along
 from roundel.kernels.reductions.softmax import RowKernel
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Value, maximum, minimum, select
-from roundel.ops.fixed_point import INT32_MAX
-from roundel.ops.softmax import EXPONENT_BITS, SUM_INTEGER_BITS
+from roundel.ops.nn.softmax import EXPONENT_BITS, SUM_INTEGER_BITS
+from roundel.ops.numerics.fixed_point import INT32_MAX
 
 #: From how far an input is below the greatest of its row, to its result.
 Finish = Callable[[Value], Value]

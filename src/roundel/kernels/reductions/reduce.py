@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from roundel.ir import Dim, DType
 from roundel.ir.dims import is_static, product
 from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.gemm.microkernels.base import Block, blocks_of
 from roundel.kernels.kernel import Frame, Kernel, map_views, views_in
 from roundel.kernels.reductions.fold import Average, Fold, Folding, stretches
 from roundel.kernels.reductions.ordered import OrderedFold
 from roundel.kernels.view import View, as_rows, merge_axes
 from roundel.lang import I32, I64, Index, Pointer, Value, Variable, maximum, minimum, select
 from roundel.lang.targets import Target
-from roundel.lang.targets.product import Block, blocks_of
 from roundel.lang.types import lanes_for
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim
 from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.gemm.microkernels.base import Block
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Folding, stretches
 from roundel.kernels.view import View
 from roundel.lang import Index
-from roundel.lang.targets.product import Block
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim
 from roundel.kernels.epilogue import load_block
+from roundel.kernels.gemm.microkernels.base import Block
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.reductions.fold import Fold, loaded_type, stretches
 from roundel.kernels.reductions.ordered import OrderedFold
@@ -12,7 +13,6 @@ from roundel.kernels.reductions.reduce import lanes_along
 from roundel.kernels.view import View
 from roundel.lang import F32, Index, Value
 from roundel.lang.libm.exponential import exp_of_negative
-from roundel.lang.targets.product import Block
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from roundel.ir import Dim
-from roundel.kernels.arithmetic.fixed_functions import bit_length
+from roundel.kernels.arithmetic.fixed_point_functions import bit_length
 from roundel.kernels.expression import Formula
 from roundel.kernels.kernel import Frame, Kernel
 from roundel.kernels.view import View, static

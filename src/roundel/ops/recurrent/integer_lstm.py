@@ -12,13 +12,13 @@ import numpy.typing as npt
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
-from roundel.ops.checks import expect, expect_quantized
-from roundel.ops.curves import logistic_of_words, tanh_of_words
-from roundel.ops.fixed_functions import inverse_root
-from roundel.ops.fixed_point import Multiplier, rounding_shift, wrap32
-from roundel.ops.recurrent import series
+from roundel.ops.core.checks import expect, expect_quantized
+from roundel.ops.numerics.fixed_point import Multiplier, rounding_shift, wrap32
+from roundel.ops.numerics.fixed_point_functions import inverse_root
+from roundel.ops.numerics.int16_luts import logistic_of_words, tanh_of_words
+from roundel.ops.recurrent import gemmlowp_activations
 from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer
-from roundel.ops.recurrent.product import Product, Values
+from roundel.ops.recurrent.projection import Product, Values
 
 _WORD = DType.INT16.limits
 GATE_FRACTION_BITS = 12
@@ -160,12 +160,12 @@ class IntegerLstmLayer(LstmLayer):
     def share(self, sums: Array) -> Array:
         if self.is_plain:
             return logistic_of_words(sums, 2.0**-GATE_FRACTION_BITS)
-        return series.logistic(sums)
+        return gemmlowp_activations.logistic(sums)
 
     def _tanh(self, x: Array, fraction_bits: int) -> Array:
         if self.is_plain:
             return tanh_of_words(x, 2.0**-fraction_bits)
-        return series.tanh(x, fraction_bits)
+        return gemmlowp_activations.tanh(x, fraction_bits)
 
     def candidate(self, sums: Array) -> Array:
         return self._tanh(sums, GATE_FRACTION_BITS)

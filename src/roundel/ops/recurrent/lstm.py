@@ -6,11 +6,11 @@ from typing import ClassVar
 
 from roundel.errors import UnsupportedError
 from roundel.ir import DType, Node, Tensor
-from roundel.ops.checks import expect
-from roundel.ops.declaration import TypeSignature, operator
+from roundel.ops.core.checks import expect
+from roundel.ops.core.declaration import TypeSignature, operator
 from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer
-from roundel.ops.recurrent.product import HYBRID, Product
+from roundel.ops.recurrent.projection import HYBRID, Product
 from roundel.ops.recurrent.sequence import Bidirectional, Layer, Recurrent, Sequential
 
 _F32, _I8, _I16, _I32 = DType.FLOAT32, DType.INT8, DType.INT16, DType.INT32

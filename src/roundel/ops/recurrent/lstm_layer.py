@@ -7,10 +7,10 @@ from enum import IntEnum
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ops.checks import expect_quantized
-from roundel.ops.recurrent.product import Product, Values, real
+from roundel.ops.core.checks import expect_quantized
+from roundel.ops.core.terms import Term
+from roundel.ops.recurrent.projection import Product, Values, real
 from roundel.ops.recurrent.sequence import Layer, activated, logistic, spelled_activation
-from roundel.ops.terms import Term
 
 #: Keeps layer normalization from dividing by zero.
 VARIANCE_FLOOR = 1e-8

@@ -8,10 +8,11 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
-from roundel.ops.activation import Activation
-from roundel.ops.checks import expect
-from roundel.ops.declaration import TypeSignature, operator
-from roundel.ops.recurrent.product import HYBRID, Product, Values
+from roundel.ops.core.checks import expect
+from roundel.ops.core.declaration import TypeSignature, operator
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.terms import Term
+from roundel.ops.recurrent.projection import HYBRID, Product, Values
 from roundel.ops.recurrent.sequence import (
     Bidirectional,
     Layer,
@@ -21,7 +22,6 @@ from roundel.ops.recurrent.sequence import (
     logistic,
     spelled_activation,
 )
-from roundel.ops.terms import Term
 
 _F32 = DType.FLOAT32
 

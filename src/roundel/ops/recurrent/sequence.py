@@ -10,11 +10,11 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import product, surely_differ
-from roundel.ops.activation import Activation, stored_bounds
-from roundel.ops.checks import expect, expect_equal, expect_rank
-from roundel.ops.declaration import InferredShape, Operator, decided
-from roundel.ops.recurrent.product import Product, Values
-from roundel.ops.terms import Term
+from roundel.ops.core.checks import expect, expect_equal, expect_rank
+from roundel.ops.core.declaration import InferredShape, Operator, decided
+from roundel.ops.core.fused_activation import Activation, stored_bounds
+from roundel.ops.core.terms import Term
+from roundel.ops.recurrent.projection import Product, Values
 
 _ANY_FLOAT = Tensor("", DType.FLOAT32, ())
 

@@ -5,11 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ops.activation import Activation, centred, requantize
-from roundel.ops.checks import expect, expect_equal, expect_positive, expect_quantized, expect_rank
-from roundel.ops.declaration import InferredShape, Operator, decided, operator
-from roundel.ops.fixed_point import Multiplier
-from roundel.ops.recurrent.product import HYBRID, Product, real
+from roundel.ops.core.checks import (
+    expect,
+    expect_equal,
+    expect_positive,
+    expect_quantized,
+    expect_rank,
+)
+from roundel.ops.core.declaration import InferredShape, Operator, decided, operator
+from roundel.ops.core.fused_activation import Activation, centred, requantize
+from roundel.ops.numerics.fixed_point import Multiplier
+from roundel.ops.recurrent.projection import HYBRID, Product, real
 from roundel.ops.recurrent.sequence import activated, expect_activation, expect_state
 
 _F32, _I8 = DType.FLOAT32, DType.INT8

@@ -8,10 +8,10 @@ from math import isqrt
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ops.checks import expect, expect_equal, expect_rank, expect_within
-from roundel.ops.declaration import InferredShape, Operator, custom_operator, decided
-from roundel.ops.faults import Fault, quoted
-from roundel.ops.fixed_point import INT32_MAX, bit_length, wrap32
+from roundel.ops.core.checks import expect, expect_equal, expect_rank, expect_within
+from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, decided
+from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.numerics.fixed_point import INT32_MAX, bit_length, wrap32
 
 _LOW_32 = 2**32 - 1
 

@@ -5,8 +5,8 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import example_shape, format_shape
 from roundel.ir.tensor import MAX_RANK
-from roundel.ops.checks import expect, expect_rank, expect_within, known_list
-from roundel.ops.declaration import InferredShape, Operator, custom_operator, decided, operator
+from roundel.ops.core.checks import expect, expect_rank, expect_within, known_list
+from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, decided, operator
 from roundel.ops.signal.fixed_fft import FixedFft, radices
 
 MAX_FFT_LENGTH = 1 << 20

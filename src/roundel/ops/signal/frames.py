@@ -4,8 +4,8 @@ import numpy as np
 
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.tensor import MAX_RANK
-from roundel.ops.checks import expect, expect_equal, expect_rank, expect_within
-from roundel.ops.declaration import InferredShape, Operator, custom_operator, decided
+from roundel.ops.core.checks import expect, expect_equal, expect_rank, expect_within
+from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, decided
 
 
 @custom_operator("SignalWindow")

@@ -10,9 +10,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import example
 from roundel.ir.tensor import MAX_RANK
-from roundel.ops.checks import expect, expect_rank, expect_within
-from roundel.ops.declaration import InferredShape, Operator, TypeSignature, custom_operator, decided
-from roundel.ops.fixed_point import INT32_MAX
+from roundel.ops.core.checks import expect, expect_rank, expect_within
+from roundel.ops.core.declaration import (
+    InferredShape,
+    Operator,
+    TypeSignature,
+    custom_operator,
+    decided,
+)
+from roundel.ops.numerics.fixed_point import INT32_MAX
 
 #: Counts of frames are kept among the int16 samples.
 _MAX_FRAMES = 2**15 - 2

@@ -15,14 +15,14 @@ from roundel.formats.runtimes.runtime import (
 from roundel.formats.runtimes.shared import changes_scale, relabels_scale
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
-from roundel.ops.conversion import needs_rescaling
-from roundel.ops.elementwise import Unary, has_scale
-from roundel.ops.moving import Moving
-from roundel.ops.weighted import Summing
-from roundel.passes.editor import Editor, require
+from roundel.ops.math.conversion import needs_rescaling
+from roundel.ops.math.elementwise import Unary, has_scale
+from roundel.ops.nn.weighted import Summing
+from roundel.ops.tensor.base import Moving
+from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.editor import Editor, require
 from roundel.passes.legalization.layers import dequantized
 from roundel.passes.legalization.registry import legalizes, retyped
-from roundel.passes.making import int32
 
 _SCATTERS = {"SCATTER_ND", "SPARSE_TO_DENSE", "ONE_HOT"}
 _CONVERSIONS = {"CAST", "QUANTIZE", "DEQUANTIZE"}

@@ -12,13 +12,13 @@ from roundel.formats.runtimes.shared import changes_scale, loose_shapes
 from roundel.ir import DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import Operator, make_node
-from roundel.ops.activation import Activated, Activation
-from roundel.ops.conversion import needs_rescaling
-from roundel.ops.nonlinear import Rectifier
-from roundel.ops.shapes import with_minus_ones
-from roundel.passes.editor import Editor, can_be_written, require
+from roundel.ops.core.fused_activation import Activated, Activation
+from roundel.ops.core.shapes import with_minus_ones
+from roundel.ops.math.conversion import needs_rescaling
+from roundel.ops.nn.activations import Rectifier
+from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.editor import Editor, can_be_written, require
 from roundel.passes.legalization.registry import legalizes, retyped
-from roundel.passes.making import int32
 
 
 def _static_shape(tensor: Tensor) -> tuple[int, ...]:

@@ -7,10 +7,10 @@ import numpy as np
 from roundel.formats.runtimes import LITERT, Runtime
 from roundel.ir import Array, DType, Tensor
 from roundel.ops import Operator
-from roundel.ops.elementwise import has_scale
-from roundel.passes.editor import Editor, require
+from roundel.ops.math.elementwise import has_scale
+from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.editor import Editor, require
 from roundel.passes.legalization.registry import legalizes, retyped
-from roundel.passes.making import int32
 
 #: Each estimate of a quotient is made this much too small, which outweighs float32's rounding.
 _SHORTFALL = np.array(1 - 2**-20, np.float32)

@@ -8,10 +8,10 @@ from roundel.formats.runtimes.runtime import is_per_channel, stored_type
 from roundel.formats.runtimes.shared import misstates_bias_scale
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ops import Operator
-from roundel.ops.weighted import Arithmetic, Summing
-from roundel.passes.editor import Editor, require
+from roundel.ops.nn.weighted import Arithmetic, Summing
+from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.editor import Editor, require
 from roundel.passes.legalization.registry import legalizes, retyped
-from roundel.passes.making import int32
 
 _LAYERS = "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED"
 

@@ -7,15 +7,15 @@ from roundel.errors import UnsupportedError
 from roundel.formats.runtimes import LITERT, MICRO, Runtime
 from roundel.ir import DType, Model, Node
 from roundel.ops import Operator
-from roundel.ops.bcq import BcqFullyConnected, BcqGather
-from roundel.ops.elementwise import has_scale
-from roundel.ops.inference import describe_obstacles
-from roundel.passes.driver import Log
-from roundel.passes.editor import Editor, require
+from roundel.ops.core.inference import describe_obstacles
+from roundel.ops.math.elementwise import has_scale
+from roundel.ops.nn.bcq import BcqFullyConnected, BcqGather
+from roundel.passes.engine.driver import Log
+from roundel.passes.engine.editor import Editor, require
+from roundel.passes.engine.registry import FOR_LITERT, REWRITES, Replacement, Rewrite, Rule
 from roundel.passes.legalization import conversions, forms, integers, structure  # noqa: F401
 from roundel.passes.legalization.registry import LEGALIZATIONS, Legalization
 from roundel.passes.pipeline import choose, prepare, rewrite_model, with_inferred_shapes
-from roundel.passes.registry import FOR_LITERT, REWRITES, Replacement, Rewrite, Rule
 
 #: The imports have registered them. Those for particular operators are tried before the general.
 _LEGALIZATIONS = sorted(LEGALIZATIONS, key=lambda legalization: legalization.operators is None)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 from roundel.formats.runtimes import Runtime
 from roundel.ir import Node, Tensor
 from roundel.ops import Operator
-from roundel.passes.editor import Editor
-from roundel.passes.registry import Replacement
+from roundel.passes.engine.editor import Editor
+from roundel.passes.engine.registry import Replacement
 
 _Function: TypeAlias = Callable[[Any, Editor, Runtime], Replacement]
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from roundel.formats.calls import graph_options
+from roundel.formats.flatbuffer.calls import graph_options
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import make_node
-from roundel.ops.activation import Activation
-from roundel.ops.linking import without_fused_tanh
-from roundel.passes.making import int32
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.linking import without_fused_tanh
+from roundel.passes.engine.build_helpers import int32
 
 #: Integer layers ignore their activation option, but the kernels insist on these.
 _NOMINAL_ACTIVATIONS = {"SVDF": Activation.RELU, "UNIDIRECTIONAL_SEQUENCE_LSTM": Activation.TANH}

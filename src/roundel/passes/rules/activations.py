@@ -8,21 +8,21 @@ from numpy.polynomial.polynomial import polyadd, polymul, polypow, polysub
 from roundel.ir import Array, DType, Tensor
 from roundel.lang.libm.exponential import GELU_CUBIC, GELU_SLOPE
 from roundel.ops import Operator
-from roundel.ops.activation import Activation, real_bounds
-from roundel.ops.bcq import BcqFullyConnected
-from roundel.ops.convolution import Convolution
-from roundel.ops.division import Div, Pow
-from roundel.ops.elementwise import Add, Binary, Mul, Sub
-from roundel.ops.logic import Maximum, Minimum
-from roundel.ops.matmul import FullyConnected
-from roundel.ops.nonlinear import Rectifier, Relu, Relu6, ReluN1To1, Tanh
-from roundel.ops.pooling import Pool
-from roundel.ops.standardization import InstanceNorm
-from roundel.ops.unary import Abs, Erf, Square
-from roundel.passes.coefficients import bias_of, scaled, weights_of
-from roundel.passes.editor import DeclinedError, Editor, decline, require
-from roundel.passes.making import activated
-from roundel.passes.matching import (
+from roundel.ops.core.fused_activation import Activation, real_bounds
+from roundel.ops.math.division import Div, Pow
+from roundel.ops.math.elementwise import Add, Binary, Mul, Sub
+from roundel.ops.math.logic import Maximum, Minimum
+from roundel.ops.math.unary import Abs, Erf, Square
+from roundel.ops.nn.activations import Rectifier, Relu, Relu6, ReluN1To1, Tanh
+from roundel.ops.nn.bcq import BcqFullyConnected
+from roundel.ops.nn.convolution import Convolution
+from roundel.ops.nn.instance_norm import InstanceNorm
+from roundel.ops.nn.matmul import FullyConnected
+from roundel.ops.nn.pooling import Pool
+from roundel.passes.engine.build_helpers import activated
+from roundel.passes.engine.constant_arithmetic import bias_of, scaled, weights_of
+from roundel.passes.engine.editor import DeclinedError, Editor, decline, require
+from roundel.passes.engine.matching import (
     AFFINE,
     activation_of,
     affine_step,
@@ -34,7 +34,7 @@ from roundel.passes.matching import (
     scaling,
     with_scalar,
 )
-from roundel.passes.registry import Effect, Use, rule
+from roundel.passes.engine.registry import Effect, Use, rule
 
 #: No part of a pattern here is a longer chain of operators.
 _DEEPEST = 6

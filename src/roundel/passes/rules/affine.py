@@ -4,23 +4,23 @@ import numpy as np
 
 from roundel.ir import Array, Tensor
 from roundel.ops import Operator
-from roundel.ops.activation import Activation
-from roundel.ops.attention import Rope
-from roundel.ops.conversion import Dequantize
-from roundel.ops.convolution import Conv2D, DepthwiseConv2D
-from roundel.ops.division import Div
-from roundel.ops.elementwise import Add, Binary, Mul, Sub
-from roundel.ops.matmul import BatchMatMul, FullyConnected
-from roundel.ops.movement import Reshaping, Transpose
-from roundel.ops.normalization import RmsNorm
-from roundel.ops.repeating import BroadcastTo
-from roundel.ops.standardization import InstanceNorm
-from roundel.ops.transpose_conv import TransposeConv
-from roundel.ops.weighted import Summing
-from roundel.passes.coefficients import bias_of, scaled, shifted, weights_of
-from roundel.passes.editor import Editor, decline, require
-from roundel.passes.making import activated, floats
-from roundel.passes.matching import (
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.math.conversion import Dequantize
+from roundel.ops.math.division import Div
+from roundel.ops.math.elementwise import Add, Binary, Mul, Sub
+from roundel.ops.nn.attention import Rope
+from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
+from roundel.ops.nn.instance_norm import InstanceNorm
+from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
+from roundel.ops.nn.normalization import RmsNorm
+from roundel.ops.nn.transpose_conv import TransposeConv
+from roundel.ops.nn.weighted import Summing
+from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.tile_reverse import BroadcastTo
+from roundel.passes.engine.build_helpers import activated, floats
+from roundel.passes.engine.constant_arithmetic import bias_of, scaled, shifted, weights_of
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.matching import (
     AFFINE,
     Step,
     activation_of,
@@ -31,7 +31,7 @@ from roundel.passes.matching import (
     scaling,
     shifting,
 )
-from roundel.passes.registry import Effect, Use, rule
+from roundel.passes.engine.registry import Effect, Use, rule
 
 #: Attention's scale comes this many operators after the projection of the keys, at most.
 _LONGEST_WAY = 10

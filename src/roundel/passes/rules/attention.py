@@ -3,15 +3,15 @@
 from roundel.ir import DType, Tensor
 from roundel.ir.dims import example
 from roundel.ops import Operator
-from roundel.ops.elementwise import Add, Mul
-from roundel.ops.joining import Concatenation, Split, SplitV
-from roundel.ops.logic import LogicalAnd, LogicalNot, Select, SelectV2
-from roundel.ops.slicing import Slice, StridedSlice
-from roundel.ops.unary import Neg
-from roundel.passes.editor import Editor, decline, require
-from roundel.passes.making import activated
-from roundel.passes.matching import either_way, inner
-from roundel.passes.registry import Effect, Use, rule
+from roundel.ops.math.elementwise import Add, Mul
+from roundel.ops.math.logic import LogicalAnd, LogicalNot, Select, SelectV2
+from roundel.ops.math.unary import Neg
+from roundel.ops.tensor.concat_split import Concatenation, Split, SplitV
+from roundel.ops.tensor.slicing import Slice, StridedSlice
+from roundel.passes.engine.build_helpers import activated
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.matching import either_way, inner
+from roundel.passes.engine.registry import Effect, Use, rule
 
 #: ONE takes a ROPE of no other rank.
 _ROPE_RANK = 4

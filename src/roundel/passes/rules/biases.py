@@ -4,10 +4,10 @@ import numpy as np
 
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ir.dims import is_static
-from roundel.ops.convolution import Convolution
-from roundel.ops.weighted import Arithmetic
-from roundel.passes.editor import Editor, require
-from roundel.passes.registry import FOR_LITERT, rule
+from roundel.ops.nn.convolution import Convolution
+from roundel.ops.nn.weighted import Arithmetic
+from roundel.passes.engine.editor import Editor, require
+from roundel.passes.engine.registry import FOR_LITERT, rule
 
 
 @rule(FOR_LITERT, Convolution, any_shape=True)

@@ -6,16 +6,16 @@ import numpy as np
 
 from roundel.ir import DType, Model, Node, Tensor
 from roundel.ops import make_node
-from roundel.ops.attention import Pairing, Rope
-from roundel.ops.bcq import BcqFullyConnected, BcqGather, CodedMatrix
-from roundel.ops.convolution import Conv2D, DepthwiseConv2D
-from roundel.ops.linking import without_fused_tanh
-from roundel.ops.matmul import FullyConnected, WeightsFormat
-from roundel.ops.normalization import RmsNorm, real_values
-from roundel.ops.standardization import InstanceNorm
-from roundel.passes.editor import Editor, decline, require
-from roundel.passes.making import floats, int32, transposed, vector
-from roundel.passes.registry import FOR_LITERT, Effect, preparation, rule
+from roundel.ops.core.linking import without_fused_tanh
+from roundel.ops.nn.attention import Pairing, Rope
+from roundel.ops.nn.bcq import BcqFullyConnected, BcqGather, CodedMatrix
+from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
+from roundel.ops.nn.instance_norm import InstanceNorm
+from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
+from roundel.ops.nn.normalization import RmsNorm, real_values
+from roundel.passes.engine.build_helpers import floats, int32, transposed, vector
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.registry import FOR_LITERT, Effect, preparation, rule
 
 
 def _will_be_rewritten(node: Node) -> bool:

@@ -8,21 +8,21 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import make_node
-from roundel.ops.diagonals import MatrixBandPart
-from roundel.ops.elementwise import AddV2
-from roundel.ops.joining import CustomSplitV
-from roundel.ops.matmul import BatchMatMulV2, MatMul
-from roundel.ops.pooling import MaxPoolWithArgmax
-from roundel.ops.ranking import INDEX_CODES
-from roundel.ops.reduction import All
-from roundel.ops.repeating import BroadcastTo, CustomBroadcastTo
-from roundel.ops.shapes import Padding, Slide, broadcast
-from roundel.ops.standardization import FusedBatchNorm
-from roundel.ops.unary import Erf
-from roundel.passes.editor import Editor, require
-from roundel.passes.making import floats, int32, transposed, vector
-from roundel.passes.matching import require_float
-from roundel.passes.registry import Effect, Use, rule, sweep
+from roundel.ops.core.shapes import Padding, Slide, broadcast
+from roundel.ops.math.elementwise import AddV2
+from roundel.ops.math.reduction import All
+from roundel.ops.math.top_k import INDEX_CODES
+from roundel.ops.math.unary import Erf
+from roundel.ops.nn.instance_norm import FusedBatchNorm
+from roundel.ops.nn.matmul import BatchMatMulV2, MatMul
+from roundel.ops.nn.pooling import MaxPoolWithArgmax
+from roundel.ops.tensor.concat_split import CustomSplitV
+from roundel.ops.tensor.diagonals import MatrixBandPart
+from roundel.ops.tensor.tile_reverse import BroadcastTo, CustomBroadcastTo
+from roundel.passes.engine.build_helpers import floats, int32, transposed, vector
+from roundel.passes.engine.editor import Editor, require
+from roundel.passes.engine.matching import require_float
+from roundel.passes.engine.registry import Effect, Use, rule, sweep
 
 #: erf(x) = tanh(x * p(x * x)) within a relative 4e-6. The coefficients of p, highest first.
 _ERF = (3.56189176e-5, -4.47402329e-4, -4.06097761e-4, 0.102851073, 1.12837501)

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 from roundel.ir import DType, Tensor
-from roundel.ops.activation import Activation
-from roundel.ops.conversion import Cast, Dequantize, FakeQuant, Quantize
-from roundel.ops.division import Div, FloorMod
-from roundel.ops.elementwise import ActivatedBinary, Add, Binary, Broadcasting, Mul, Sub
-from roundel.ops.indexing import Gather
-from roundel.ops.joining import Concatenation, Split, SplitV
-from roundel.ops.logic import Pairwise, SelectV2
-from roundel.ops.movement import Surrounding
-from roundel.ops.moving import Moving
-from roundel.ops.repeating import BroadcastTo, Tile
-from roundel.ops.shapes import broadcast
-from roundel.ops.slicing import Slice, StridedSlice
-from roundel.passes.arranging import MOST_BROADCAST_AXES, only_moves, standing_for
-from roundel.passes.editor import Editor, decline, require
-from roundel.passes.registry import Effect, Use, rule
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.shapes import broadcast
+from roundel.ops.math.conversion import Cast, Dequantize, FakeQuant, Quantize
+from roundel.ops.math.division import Div, FloorMod
+from roundel.ops.math.elementwise import ActivatedBinary, Add, Binary, Broadcasting, Mul, Sub
+from roundel.ops.math.logic import Pairwise, SelectV2
+from roundel.ops.tensor.base import Moving
+from roundel.ops.tensor.concat_split import Concatenation, Split, SplitV
+from roundel.ops.tensor.gather import Gather
+from roundel.ops.tensor.reshape_pad import Surrounding
+from roundel.ops.tensor.slicing import Slice, StridedSlice
+from roundel.ops.tensor.tile_reverse import BroadcastTo, Tile
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.registry import Effect, Use, rule
+from roundel.passes.engine.reshape_helpers import MOST_BROADCAST_AXES, only_moves, standing_for
 
 
 def _is_all(tensor: Tensor, number: object) -> bool:

@@ -6,15 +6,15 @@ from dataclasses import replace
 from roundel.ir import Graph, Model, Node, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import make_node
-from roundel.ops.inference import infer
-from roundel.ops.linking import Linker
-from roundel.ops.shapes import with_minus_ones
-from roundel.passes.arranging import has_channel_scales
-from roundel.passes.extraction import rewired_ports
-from roundel.passes.making import int32
-from roundel.passes.registry import Effect, preparation
-from roundel.passes.surgery import with_input_shapes
-from roundel.passes.turns import TO_NCHW, TO_NHWC, Order, reordered
+from roundel.ops.core.inference import infer
+from roundel.ops.core.linking import Linker
+from roundel.ops.core.shapes import with_minus_ones
+from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.registry import Effect, preparation
+from roundel.passes.engine.reshape_helpers import has_channel_scales
+from roundel.passes.layout.permutation import TO_NCHW, TO_NHWC, Order, reordered
+from roundel.passes.surgery.edit import with_input_shapes
+from roundel.passes.surgery.extraction import rewired_ports
 
 
 @preparation("dynamic_batch_to_single_batch", effect=Effect.INTERFACE)

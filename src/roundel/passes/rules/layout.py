@@ -4,14 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from roundel.ir import Tensor
-from roundel.ops.blocks import DepthToSpace, SpaceToDepth
-from roundel.ops.convolution import Convolution
-from roundel.ops.movement import Transpose
-from roundel.ops.pooling import Pooling
-from roundel.ops.reduction import Mean
-from roundel.ops.resize import Resize
-from roundel.ops.transpose_conv import Spreading
-from roundel.passes.arranging import (
+from roundel.ops.math.reduction import Mean
+from roundel.ops.nn.convolution import Convolution
+from roundel.ops.nn.pooling import Pooling
+from roundel.ops.nn.resize import Resize
+from roundel.ops.nn.transpose_conv import Spreading
+from roundel.ops.tensor.reshape_pad import Transpose
+from roundel.ops.tensor.space_to_depth import DepthToSpace, SpaceToDepth
+from roundel.passes.engine.editor import DeclinedError, Editor, decline
+from roundel.passes.engine.registry import Use, rule, sweep
+from roundel.passes.engine.reshape_helpers import (
     extra_ones,
     is_plain_reshape,
     only_moves,
@@ -19,11 +21,7 @@ from roundel.passes.arranging import (
     reshape_behind,
     reshaped,
 )
-from roundel.passes.editor import DeclinedError, Editor, decline
-from roundel.passes.following import as_follower
-from roundel.passes.regions import Region, regions
-from roundel.passes.registry import Use, rule, sweep
-from roundel.passes.turns import (
+from roundel.passes.layout.permutation import (
     PROPAGATING,
     TO_NCHW,
     TO_NHWC,
@@ -34,6 +32,8 @@ from roundel.passes.turns import (
     made,
     transpose_behind,
 )
+from roundel.passes.layout.regions import Region, regions
+from roundel.passes.layout.transpose_sinking import as_follower
 
 _ON_NHWC_IMAGES = (Convolution, Spreading, Pooling, Resize, DepthToSpace, SpaceToDepth)
 #: Fewer transposes are no gain if they move more than this many times the bytes.

@@ -7,14 +7,14 @@ import numpy as np
 
 from roundel.ir import Tensor
 from roundel.ops import Operator
-from roundel.ops.division import Div, Pow
-from roundel.ops.elementwise import Add, Mul, SquaredDifference, Sub
-from roundel.ops.logic import Maximum
-from roundel.ops.reduction import Reduction
-from roundel.ops.unary import Exp, Sqrt
-from roundel.passes.editor import Editor, decline, require
-from roundel.passes.making import activated
-from roundel.passes.matching import (
+from roundel.ops.math.division import Div, Pow
+from roundel.ops.math.elementwise import Add, Mul, SquaredDifference, Sub
+from roundel.ops.math.logic import Maximum
+from roundel.ops.math.reduction import Reduction
+from roundel.ops.math.unary import Exp, Sqrt
+from roundel.passes.engine.build_helpers import activated
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.matching import (
     activation_of,
     are_near,
     either_way,
@@ -31,7 +31,7 @@ from roundel.passes.matching import (
     squared,
     with_scalar,
 )
-from roundel.passes.registry import Effect, Use, rule
+from roundel.passes.engine.registry import Effect, Use, rule
 
 #: The axes that INSTANCE_NORM pools, for each rank that it takes.
 _INSTANCE_AXES = {3: {2}, 4: {1, 2}}

@@ -3,14 +3,17 @@
 from roundel.ir import Shape, Tensor
 from roundel.ir.dims import example_shape
 from roundel.ops import Operator
-from roundel.ops.elementwise import ActivatedBinary, Broadcasting, Unary
-from roundel.ops.joining import Pack, Unpack
-from roundel.ops.logic import Extreme
-from roundel.ops.movement import ExpandDims, Reshaping, Squeeze
-from roundel.ops.nonlinear import Rectifier
-from roundel.ops.reduction import Mean
-from roundel.ops.weighted import Summing
-from roundel.passes.arranging import (
+from roundel.ops.math.elementwise import ActivatedBinary, Broadcasting, Unary
+from roundel.ops.math.logic import Extreme
+from roundel.ops.math.reduction import Mean
+from roundel.ops.nn.activations import Rectifier
+from roundel.ops.nn.weighted import Summing
+from roundel.ops.tensor.concat_split import Pack, Unpack
+from roundel.ops.tensor.reshape_pad import ExpandDims, Reshaping, Squeeze
+from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.editor import Editor, require
+from roundel.passes.engine.registry import Replacement, Use, rule
+from roundel.passes.engine.reshape_helpers import (
     MOST_BROADCAST_AXES,
     can_copy,
     is_elementwise,
@@ -21,10 +24,7 @@ from roundel.passes.arranging import (
     reshaped,
     standing_for,
 )
-from roundel.passes.editor import Editor, require
-from roundel.passes.making import int32
-from roundel.passes.registry import Replacement, Use, rule
-from roundel.passes.turns import PROPAGATING
+from roundel.passes.layout.permutation import PROPAGATING
 
 
 @rule(f"remove_unnecessary_reshape {PROPAGATING}", Reshaping, use=Use.ALWAYS)

@@ -6,17 +6,17 @@ import numpy as np
 
 from roundel.ir import Array, Tensor
 from roundel.ops import Operator
-from roundel.ops.activation import Activation
-from roundel.ops.convolution import Conv2D
-from roundel.ops.elementwise import Add, Mul, Sub
-from roundel.ops.matmul import FullyConnected, WeightsFormat
-from roundel.ops.nonlinear import HardSwish
-from roundel.ops.shapes import Padding
-from roundel.ops.softmax import Softmax
-from roundel.passes.coefficients import bias_of, scaled, weights_of
-from roundel.passes.editor import DeclinedError, Editor, decline, require
-from roundel.passes.making import floats, int32
-from roundel.passes.matching import (
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.shapes import Padding
+from roundel.ops.math.elementwise import Add, Mul, Sub
+from roundel.ops.nn.activations import HardSwish
+from roundel.ops.nn.convolution import Conv2D
+from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
+from roundel.ops.nn.softmax import Softmax
+from roundel.passes.engine.build_helpers import floats, int32
+from roundel.passes.engine.constant_arithmetic import bias_of, scaled, weights_of
+from roundel.passes.engine.editor import DeclinedError, Editor, decline, require
+from roundel.passes.engine.matching import (
     along,
     either_way,
     first_match,
@@ -25,7 +25,7 @@ from roundel.passes.matching import (
     scaling,
     shifting,
 )
-from roundel.passes.registry import Effect, rule
+from roundel.passes.engine.registry import Effect, rule
 
 _SHUFFLED_ROWS = 16
 #: What ONE puts in place of a negative gamma.

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 from roundel.ir import Dim, Shape, Tensor
 from roundel.ir.dims import divide_exactly, product
-from roundel.ops.creation import ShapeOf
-from roundel.ops.matmul import BatchMatMul, FullyConnected
-from roundel.ops.movement import Transpose
-from roundel.passes.arranging import (
+from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
+from roundel.ops.tensor.creation import ShapeOf
+from roundel.ops.tensor.reshape_pad import Transpose
+from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.registry import Effect, Use, rule
+from roundel.passes.engine.reshape_helpers import (
     can_copy,
     is_plain_reshape,
     like,
@@ -15,10 +18,7 @@ from roundel.passes.arranging import (
     reshape_behind,
     standing_for,
 )
-from roundel.passes.editor import Editor, decline, require
-from roundel.passes.making import int32
-from roundel.passes.registry import Effect, Use, rule
-from roundel.passes.turns import (
+from roundel.passes.layout.permutation import (
     PROPAGATING,
     Turn,
     as_turn,

@@ -1,6 +1,6 @@
 """The meaning of float operators in a strict graph, where it must be the same bits everywhere.
 
-`ops.strictness` says which graphs are strict. Each step here is one correctly rounded float32
+`ops.core.strictness` says which graphs are strict. Each step here is one correctly rounded float32
 operation, sums have a fixed order, and functions such as exp are the polynomials of `lang.libm`.
 An operator that is not registered needs nothing special: its ordinary meaning is exact already.
 """

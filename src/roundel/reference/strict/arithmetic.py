@@ -9,7 +9,7 @@ import numpy as np
 from roundel.ir import Array
 from roundel.lang.interpreter import interpret
 from roundel.lang.libm import exponential
-from roundel.ops.strictness import ACCUMULATORS, TERMS_PER_ACCUMULATOR
+from roundel.ops.core.strictness import ACCUMULATORS, TERMS_PER_ACCUMULATOR
 
 exp = partial(interpret, exponential.exp)
 exp_of_negative = partial(interpret, exponential.exp_of_negative)

@@ -5,7 +5,7 @@ from math import sqrt
 import numpy as np
 
 from roundel.ir import Array
-from roundel.ops.attention import Attention, Rope, rotate_half
+from roundel.ops.nn.attention import Attention, Rope, rotate_half
 from roundel.reference.strict.arithmetic import ordered_matmul
 from roundel.reference.strict.recurrent import strict_product
 from roundel.reference.strict.reductions import ordered_softmax

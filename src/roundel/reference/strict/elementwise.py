@@ -16,10 +16,11 @@ from roundel.lang.libm import exponential, trigonometric
 from roundel.lang.libm.arctangent import atan2
 from roundel.lang.libm.hypot import hypot
 from roundel.lang.targets.base import PORTABLE
-from roundel.ops import nonlinear, unary
-from roundel.ops.angles import Atan2
-from roundel.ops.conversion import ComplexAbs
-from roundel.ops.division import Div, FloorDiv, Pow
+from roundel.ops.math import unary
+from roundel.ops.math.atan2 import Atan2
+from roundel.ops.math.conversion import ComplexAbs
+from roundel.ops.math.division import Div, FloorDiv, Pow
+from roundel.ops.nn import activations
 from roundel.reference.strict.arithmetic import rsqrt
 from roundel.reference.strict.registry import defines
 
@@ -29,9 +30,9 @@ _FUNCTIONS: dict[type[unary.Function], Callable[[Value], Value]] = {
     unary.Erf: exponential.erf,
     unary.Sin: partial(trigonometric.sin, PORTABLE),
     unary.Cos: partial(trigonometric.cos, PORTABLE),
-    nonlinear.Elu: exponential.elu,
-    nonlinear.Logistic: exponential.logistic,
-    nonlinear.Tanh: exponential.tanh,
+    activations.Elu: exponential.elu,
+    activations.Logistic: exponential.logistic,
+    activations.Tanh: exponential.tanh,
 }
 
 
@@ -44,18 +45,18 @@ def _function(op: unary.Function, x: Array) -> Array:
     return interpret(_FUNCTIONS[type(op)], x)
 
 
-@defines(nonlinear.Gelu)
-def _gelu(op: nonlinear.Gelu, x: Array) -> Array:
+@defines(activations.Gelu)
+def _gelu(op: activations.Gelu, x: Array) -> Array:
     return interpret(exponential.gelu_by_tanh if op.approximate else exponential.gelu, x)
 
 
-@defines(nonlinear.HardSwish)
-def _hard_swish(_: nonlinear.HardSwish, x: Array) -> Array:
+@defines(activations.HardSwish)
+def _hard_swish(_: activations.HardSwish, x: Array) -> Array:
     return np.asarray(x * (np.clip(x + 3, 0, 6) * np.float32(1 / 6)))
 
 
-@defines(nonlinear.LeakyRelu)
-def _leaky_relu(op: nonlinear.LeakyRelu, x: Array) -> Array:
+@defines(activations.LeakyRelu)
+def _leaky_relu(op: activations.LeakyRelu, x: Array) -> Array:
     return np.where(x >= 0, x, x * np.float32(op.alpha))
 
 

@@ -10,12 +10,12 @@ from math import prod
 import numpy as np
 
 from roundel.ir import Array
-from roundel.ops.bcq import BcqFullyConnected
-from roundel.ops.convolution import Conv2D, DepthwiseConv2D
-from roundel.ops.hybrid import quantize_rows
-from roundel.ops.matmul import FullyConnected, MatrixProduct
-from roundel.ops.transpose_conv import Spreading, TransposeConv
-from roundel.ops.weighted import Arithmetic, Summing
+from roundel.ops.nn.bcq import BcqFullyConnected
+from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
+from roundel.ops.nn.matmul import FullyConnected, MatrixProduct
+from roundel.ops.nn.transpose_conv import Spreading, TransposeConv
+from roundel.ops.nn.weighted import Arithmetic, Summing
+from roundel.ops.numerics.hybrid import quantize_rows
 from roundel.reference.strict.arithmetic import ordered_matmul
 from roundel.reference.strict.registry import defines
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from roundel.ir import Array
-from roundel.ops.activation import Activation
-from roundel.ops.hybrid import quantize_rows
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.numerics.hybrid import quantize_rows
 from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
-from roundel.ops.recurrent.product import Product, Values, real, signed
+from roundel.ops.recurrent.projection import Product, Values, real, signed
 from roundel.ops.recurrent.rnn import GruLayer, RnnLayer
 from roundel.ops.recurrent.sequence import Layer, Recurrent, activated
 from roundel.ops.recurrent.svdf import Svdf

@@ -9,11 +9,12 @@ import numpy as np
 from roundel.ir import Array
 from roundel.lang.interpreter import interpret
 from roundel.lang.libm.exponential import log1p
-from roundel.ops import normalization, pooling, reduction, softmax, standardization
-from roundel.ops.nearest import single
-from roundel.ops.normalization import real_values
-from roundel.ops.resize import ResizeBilinear
-from roundel.ops.strictness import TERMS_PER_ACCUMULATOR
+from roundel.ops.core.strictness import TERMS_PER_ACCUMULATOR
+from roundel.ops.math import reduction
+from roundel.ops.nn import instance_norm, normalization, pooling, softmax
+from roundel.ops.nn.normalization import real_values
+from roundel.ops.nn.resize import ResizeBilinear
+from roundel.ops.numerics.float_fallback import single
 from roundel.reference.strict.arithmetic import (
     exp,
     exp_of_negative,
@@ -133,20 +134,20 @@ def _local_response(op: normalization.LocalResponseNormalization, x: Array) -> A
     return np.asarray(x * (rsqrt(base) if op.beta == 0.5 else exp(log(base) * -single(op.beta))))
 
 
-def _moments(op: standardization.Standardization, x: Array) -> tuple[Array, Array]:
+def _moments(op: instance_norm.Standardization, x: Array) -> tuple[Array, Array]:
     mean = ordered_mean(x, op.pooled_axes)
     return mean, ordered_mean(np.square(x - mean), op.pooled_axes)
 
 
-@defines(standardization.InstanceNorm)
-def _instance_norm(op: standardization.InstanceNorm, x: Array, gamma: Array, beta: Array) -> Array:
+@defines(instance_norm.InstanceNorm)
+def _instance_norm(op: instance_norm.InstanceNorm, x: Array, gamma: Array, beta: Array) -> Array:
     mean, variance = _moments(op, x)
     return op.activate(op.standardized(x - mean, variance, gamma, beta))
 
 
-@defines(standardization.FusedBatchNorm)
+@defines(instance_norm.FusedBatchNorm)
 def _batch_norm(
-    op: standardization.FusedBatchNorm, x: Array, gamma: Array, beta: Array, *given: Array
+    op: instance_norm.FusedBatchNorm, x: Array, gamma: Array, beta: Array, *given: Array
 ) -> list[Array]:
     mean, variance = _moments(op, x) if op.is_training else map(op.by_channel, given)
     return op.with_statistics(op.standardized(x - mean, variance, gamma, beta), mean, variance)

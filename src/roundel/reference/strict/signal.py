@@ -4,10 +4,10 @@ import numpy as np
 import numpy.typing as npt
 
 from roundel.ir import Array, DType
-from roundel.ops.detection import DetectionPostProcess
+from roundel.ops.nn.detection import DetectionPostProcess
+from roundel.ops.nn.nms import NonMaxSuppressionV5
 from roundel.ops.signal.fixed_fft import FixedFft
 from roundel.ops.signal.fourier import Irfft, Rfft, Rfft2D, fitted_to
-from roundel.ops.suppression import NonMaxSuppressionV5
 from roundel.reference.strict.arithmetic import exp, exp_of_negative
 from roundel.reference.strict.registry import defines
 

@@ -12,7 +12,7 @@ from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import Value, where
 from roundel.ir import DType
 from roundel.ir.dims import example
-from roundel.ops.fixed_point import INT32_MAX
+from roundel.ops.numerics.fixed_point import INT32_MAX
 
 _SAME = {
     "Add": "ADD",

@@ -11,9 +11,9 @@ from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.subgraphs import Step, branch, repeat
 from roundel.formats.onnx.values import Value, constant
 from roundel.ir import DType
-from roundel.ops.checks import expect
-from roundel.ops.fixed_point import INT32_MAX
-from roundel.ops.terms import int32s
+from roundel.ops.core.checks import expect
+from roundel.ops.core.terms import int32s
+from roundel.ops.numerics.fixed_point import INT32_MAX
 
 
 @converts("If")

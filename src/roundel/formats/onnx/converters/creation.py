@@ -9,7 +9,7 @@ from roundel.formats.onnx.document import dtype_of
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import Value, constant, where
 from roundel.ir import Dim, DType
-from roundel.ops.checks import expect
+from roundel.ops.core.checks import expect
 
 
 @converts("Constant")

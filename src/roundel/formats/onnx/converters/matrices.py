@@ -18,7 +18,7 @@ from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import Value, where
 from roundel.ir import DType
 from roundel.ir.dims import product
-from roundel.ops.checks import expect, expect_equal, expect_rank
+from roundel.ops.core.checks import expect, expect_equal, expect_rank
 
 
 def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:

@@ -9,8 +9,8 @@ from roundel.formats.onnx.values import Value, fixed, where
 from roundel.formats.onnx.windows import Window, combined
 from roundel.ir import DType
 from roundel.ir.dims import product
-from roundel.ops.checks import expect
-from roundel.ops.shapes import Slide
+from roundel.ops.core.checks import expect
+from roundel.ops.core.shapes import Slide
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:

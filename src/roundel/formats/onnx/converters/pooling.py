@@ -23,7 +23,7 @@ from roundel.formats.onnx.windows import (
     window_of,
 )
 from roundel.ir import DType
-from roundel.ops.shapes import Padding
+from roundel.ops.core.shapes import Padding
 
 
 def _overhang(node: OnnxNode, x: Value, window: Window) -> list[tuple[int, int]]:

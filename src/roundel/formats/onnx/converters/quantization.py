@@ -17,7 +17,7 @@ from roundel.formats.onnx.values import Value, fixed, where
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ir.dims import product
 from roundel.ops import make_node
-from roundel.ops.checks import QUANTIZED_TYPES
+from roundel.ops.core.checks import QUANTIZED_TYPES
 
 _REAL = DType.FLOAT32
 #: Float32 holds any sum of so many products of two bytes exactly.

@@ -10,10 +10,10 @@ from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import Value, fixed, where
 from roundel.ir import Dim, DType
 from roundel.ir.dims import divide_exactly
-from roundel.ops.checks import expect
-from roundel.ops.fixed_point import INT32_MAX
-from roundel.ops.movement import Mirror
-from roundel.ops.terms import int32s
+from roundel.ops.core.checks import expect
+from roundel.ops.core.terms import int32s
+from roundel.ops.numerics.fixed_point import INT32_MAX
+from roundel.ops.tensor.reshape_pad import Mirror
 
 #: A constant this long that is cut to a dynamic length is a table of positions, which is meant to
 #: cover that length. Gathering from it keeps the length's symbol, so one program serves them all.

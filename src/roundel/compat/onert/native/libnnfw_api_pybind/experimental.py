@@ -178,7 +178,7 @@ class nnfw_session(infer.nnfw_session):
 
 def _stored_info(model: Model) -> traininfo:
     """As much of the CIRCLE_TRAINING metadata as onert's structure holds."""
-    from roundel.formats.training import stored_settings
+    from roundel.formats.flatbuffer.training_metadata import stored_settings
 
     stored, info = stored_settings(ir_of(model)), traininfo()
     if not stored:

@@ -1,0 +1,113 @@
+"""Leaves out the channels of integer layers that only zero weights ever meet.
+
+Training with weight decay kills many. Every output stays exactly as it was.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from roundel.ir import Array, Graph, Node, Tensor
+from roundel.ops import Operator, bind
+from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
+from roundel.ops.nn.matmul import FullyConnected
+from roundel.ops.nn.pooling import AveragePool2D, MaxPool2D
+from roundel.ops.nn.weighted import Arithmetic, Weighted
+from roundel.ops.tensor.reshape_pad import Pad
+
+#: Kernels take channels a word at a time.
+_MULTIPLE = 4
+
+
+def without_unread_channels(graph: Graph) -> Graph:
+    operators = [bind(node) for node in graph.nodes]
+    #: For each tensor that could be narrowed, the output of the layer that makes its channels.
+    origins: dict[Tensor, Tensor] = {}
+    for op in operators:
+        if _mixes_channels(op):
+            origins[op.output] = op.output
+        elif _keeps_channels_apart(op) and op.node.operands[0] in origins:
+            origins[op.output] = origins[op.node.operands[0]]
+    kept = _channels_read(graph, operators, origins)
+    narrowed = {
+        tensor: replace(tensor, shape=(*tensor.shape[:-1], len(kept[origin])))
+        for tensor, origin in origins.items()
+        if len(kept[origin]) != tensor.shape[-1]
+    }
+    channels = {tensor: kept[origins[tensor]] for tensor in narrowed}
+    nodes = (_with_fewer_weights(op, channels).rewired(narrowed) for op in operators)
+    return replace(graph, nodes=tuple(nodes)) if narrowed else graph
+
+
+def _has_integer_constants(op: Weighted) -> bool:
+    constants = op.node.operands[1:]
+    is_integer = op.arithmetic in (Arithmetic.INTEGER, Arithmetic.WIDE)
+    is_plain = not op.has_shuffled_weights and 0 not in op.weights.shape
+    return is_integer and is_plain and all(tensor.value is not None for tensor in constants)
+
+
+def _mixes_channels(op: Operator) -> bool:
+    return (
+        isinstance(op, Conv2D | FullyConnected)
+        and op.x.shape[-1:] == op.weights.shape[-1:]
+        and _has_integer_constants(op)
+    )
+
+
+def _keeps_channels_apart(op: Operator) -> bool:
+    if isinstance(op, DepthwiseConv2D):
+        return op.channels == op.x.shape[3] and _has_integer_constants(op)
+    if type(op) is Pad:
+        return op.paddings.value is not None and op.margins[-1] == (0, 0)
+    return isinstance(op, AveragePool2D | MaxPool2D)
+
+
+def _channels_read(
+    graph: Graph, operators: list[Operator], origins: dict[Tensor, Tensor]
+) -> dict[Tensor, Array]:
+    """For each origin, the numbers of the channels to keep."""
+    read = {origin: np.zeros(origin.static_shape[-1], bool) for origin in origins.values()}
+    kept: dict[Tensor, Array] = {}
+
+    def note(tensor: Tensor, channels: Array | bool) -> None:
+        if tensor in origins:
+            read[origins[tensor]] |= channels
+
+    for tensor in graph.outputs:
+        note(tensor, True)
+    for op in reversed(operators):
+        if isinstance(op, Weighted) and op.output in read:
+            wanted = read[op.output]
+            count = -(-max(int(wanted.sum()), 1) // _MULTIPLE) * _MULTIPLE
+            kept[op.output] = np.sort(np.argsort(~wanted, kind="stable")[:count])
+            assert op.weights.value is not None
+            filters = op.plain_weights(op.weights.value)[wanted]
+            note(op.x, np.count_nonzero(filters.reshape(-1, filters.shape[-1]), axis=0) > 0)
+        elif not any(tensor in origins for tensor in op.outputs):
+            for tensor in op.node.operands:
+                note(tensor, True)
+    return kept
+
+
+def _with_fewer_weights(op: Operator, channels: dict[Tensor, Array]) -> Node:
+    if not isinstance(op, Weighted) or not (op.x in channels or op.output in channels):
+        return op.node
+    weights, bias = op.weights, op.bias
+    if op.output in channels:
+        weights = _taken(weights, channels[op.output], op.channel_axis, op.channel_axis)
+        bias = bias and _taken(replace(bias, shape=(bias.size,)), channels[op.output], 0, 0)
+    if op.x in channels and not isinstance(op, DepthwiseConv2D):
+        weights = _taken(weights, channels[op.x], weights.rank - 1, op.channel_axis)
+    return replace(op.node, inputs=(op.x, weights, bias))
+
+
+def _taken(constant: Tensor, entries: Array, axis: int, scaled_axis: int) -> Tensor:
+    assert constant.value is not None
+    quantization = constant.quantization
+    if quantization and axis == scaled_axis:
+        scales, zero_points = (
+            numbers[entries] if numbers.size == constant.shape[axis] else numbers
+            for numbers in (quantization.scales, quantization.zero_points)
+        )
+        quantization = replace(quantization, scales=scales, zero_points=zero_points)
+    return Tensor.constant(constant.name, constant.value.take(entries, axis), quantization)

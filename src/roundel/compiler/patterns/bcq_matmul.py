@@ -1,0 +1,108 @@
+"""Binary-coded products, with the transposes around them and all their groups of columns."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from roundel.compiler.patterns.use_def import Idiom, Wiring
+from roundel.ir import Dim, Tensor
+from roundel.kernels.arithmetic.formulas import add, clamp
+from roundel.kernels.control import Action
+from roundel.kernels.copy import dense_copy
+from roundel.kernels.expression import Expression
+from roundel.kernels.low_bit.bcq_matmul import sign_product
+from roundel.kernels.lowering.registry import Site, lowers
+from roundel.kernels.lowering.tensor.indexing import gathered
+from roundel.kernels.map import Map
+from roundel.kernels.view import View
+from roundel.ops import Operator
+from roundel.ops.core.checks import known
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.math.elementwise import AddN
+from roundel.ops.nn.bcq import WORD_BITS, BcqFullyConnected
+from roundel.ops.tensor.concat_split import Splitting
+from roundel.ops.tensor.reshape_pad import Transpose
+
+
+class CodedProduct(Idiom):
+    name = "FUSED_BCQ"
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        groups: Sequence[BcqFullyConnected],
+        around: Sequence[Operator],
+        x: Tensor,
+        output: Tensor,
+    ) -> None:
+        self.groups, self.x = groups, wiring.source(x)
+        turn = wiring.reader(output)
+        #: Whether the output has the tokens first, unlike the operator's own.
+        self.is_transposed = _is_transpose(turn)
+        after = [turn] if turn and self.is_transposed else []
+        super().__init__(
+            groups[0],
+            [*groups[1:], *around, *after],
+            [self.x.tensor, *(group.bias for group in groups)],
+            after[0].outputs if after else (output,),
+        )
+
+    def macs(self) -> Dim:
+        return sum(group.macs() for group in self.groups)
+
+    @classmethod
+    def around(cls, op: Operator, wiring: Wiring) -> None:
+        if isinstance(op, BcqFullyConnected) and _has_constant_codes(op):
+            wiring.adopt(cls(wiring, [op], [], op.x, op.output))
+        if not isinstance(op, Splitting) or op.unknown_shape_inputs or op.parted_axis:
+            return
+        readers = [wiring.reader(piece) for piece in op.outputs]
+        groups = [reader for reader in readers if isinstance(reader, BcqFullyConnected)]
+        if len(groups) < len(readers) or not all(_is_group(g, groups) for g in groups):
+            return
+        total = wiring.reader(groups[0].output)
+        if not isinstance(total, AddN) or len(total.addends) != len(groups):
+            return
+        if all(wiring.reader(group.output) is total for group in groups):
+            wiring.adopt(cls(wiring, groups, [op, total], op.x, total.output))
+
+
+def _is_transpose(op: Operator | None) -> bool:
+    return isinstance(op, Transpose) and op.permutation.is_constant and op.order == (1, 0)
+
+
+def _has_constant_codes(op: BcqFullyConnected) -> bool:
+    constants = op.scales, op.binary, op.clusters
+    return all(tensor.is_constant for tensor in constants) and 0 not in op.output.shape
+
+
+def _is_group(op: BcqFullyConnected, groups: Sequence[BcqFullyConnected]) -> bool:
+    """Whether its columns can follow those of the others in one matrix."""
+    return (
+        _has_constant_codes(op)
+        and op.fused_activation_function is Activation.NONE
+        and (op is groups[-1] or op.weights_hidden_size % WORD_BITS == 0)
+        and np.array_equal(known(op.clusters), known(groups[0].clusters))
+    )
+
+
+@lowers(CodedProduct, fuses=lambda op: op.is_transposed)
+def coded_product(op: CodedProduct, site: Site) -> list[Action]:
+    x = op.x.at(site).transposed([1, 0])
+    x, copies = dense_copy(x) if x.strides[1] != 1 else (x, [])
+    kernels, sums, ranks = sign_product(site.target, x, [group.matrix for group in op.groups])
+    actions: list[Action] = [*copies, *kernels]
+    if ranks is not None:
+        by_rank, sums = sums, View.scratch(sums.dtype, sums.shape)
+        numbers = View.constant(ranks.astype(np.uint32)).expanded(0)
+        params, output = (view.expanded(0).expanded(3) for view in (by_rank, sums))
+        actions += gathered(params, numbers, output)
+
+    def spread(view: View) -> View:
+        view = view.broadcast(sums.shape)
+        return view if op.is_transposed else view.transposed([1, 0])
+
+    result: Expression = spread(sums)
+    for bias in filter(None, (group.bias for group in op.groups)):
+        result = add(result, spread(site.view(bias).reshaped([bias.size])))
+    return [*actions, Map.of(site.finish(clamp(result, *op.groups[0].bounds)))]

@@ -1,0 +1,157 @@
+"""The gradient of a convolution's filters, spelled as a convolution of transposed images."""
+
+from typing import NamedTuple
+
+from roundel.compiler.patterns.use_def import Idiom, Wiring, rearranging, seen_through
+from roundel.ir import Dim, DType, Tensor
+from roundel.ir.dims import is_static
+from roundel.kernels.conv.filter_gradient import TapSums
+from roundel.kernels.copy import Copy
+from roundel.kernels.kernel import Kernel
+from roundel.kernels.layout import Layout
+from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.view import Border, NeedsStaticShapeError, View, dense_strides, static
+from roundel.ops import Operator
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.shapes import Padding
+from roundel.ops.nn.convolution import Conv2D
+from roundel.ops.tensor.reshape_pad import Pad, Reshaping, Transpose
+from roundel.ops.tensor.slicing import Slice
+
+#: With fewer, the sums are stored too often, and transposing such small images costs little.
+_LEAST_PIXELS = 48
+
+
+class _Padded(NamedTuple):
+    image: Tensor
+    border: Border
+
+
+class FilterGradient(Idiom):
+    name = "FILTER_GRADIENT"
+
+    def __init__(self, chief: Conv2D, x: _Padded, g: Tensor, after: Transpose | None) -> None:
+        super().__init__(chief, filter(None, [after]), [x.image, g], (after or chief).outputs)
+        self.convolution, self.border = chief, x.border
+        self.order = after.order if after else (0, 1, 2, 3)
+
+    def macs(self) -> Dim:
+        return self.convolution.macs()
+
+    @classmethod
+    def around(cls, op: Operator, wiring: Wiring) -> None:
+        if not isinstance(op, Conv2D) or not _is_plain(op):
+            return
+        channels, height, width, batch = op.weights.static_shape
+        groups = op.x.static_shape[3] // batch
+        is_depthwise = groups == channels > 1 and op.x.shape[0] == 1
+        if not is_depthwise and (groups > 1 or height * width < _LEAST_PIXELS):
+            return
+        # Passes move transposes across padding, to wherever they cost less.
+        outer = _unpadded(op.x, Border(), wiring)
+        x, g = (_untransposed(tensor, batch, wiring) for tensor in (outer.image, op.weights))
+        if x and g:
+            reader = wiring.reader(op.output)
+            after = reader if isinstance(reader, Transpose) and rearranging(reader) else None
+            wiring.adopt(cls(op, _unpadded(x, outer.border, wiring), g, after))
+
+
+def _is_plain(op: Conv2D) -> bool:
+    return (
+        all(t.dtype is DType.FLOAT32 and t.data is None and t.size for t in op.node.operands)
+        and is_static([*op.x.shape, *op.weights.shape])
+        and op.bias is None
+        and op.padding is Padding.VALID
+        and op.fused_activation_function is Activation.NONE
+    )
+
+
+def _untransposed(tensor: Tensor, batch: int, wiring: Wiring) -> Tensor | None:
+    """The NHWC images that it holds as [channel of a group, height, width, group and image]."""
+    depth, height, width, last = tensor.static_shape
+    apart = (batch, height, width, last // batch, depth)
+    steps: list[Transpose | Reshaping] = []
+
+    def is_nhwc() -> bool:
+        if (view := seen_through(tensor, steps)) is None:
+            return False
+        try:
+            view = view.reshaped([depth, *apart[1:4], batch]).transposed([4, 1, 2, 3, 0])
+        except NeedsStaticShapeError:
+            return False
+        pairs = zip(apart, view.strides, dense_strides(apart), strict=True)
+        return all(length == 1 or stride == dense for length, stride, dense in pairs)
+
+    while True:
+        if tensor.shape == (batch, height, width, last // batch * depth) and is_nhwc():
+            return tensor
+        if (maker := rearranging(wiring.maker(tensor, private=False))) is None:
+            return None
+        # Strides cannot express the last reshape, which joins each group to its images.
+        tensor, steps = maker.x, [maker, *steps] if steps or isinstance(maker, Transpose) else []
+
+
+def _unpadded(tensor: Tensor, border: Border, wiring: Wiring) -> _Padded:
+    """Looks back through zeros around the images, and through the dropping of their last pixels."""
+    while maker := wiring.maker(tensor, private=False):
+        if (
+            not isinstance(maker, Pad | Slice)
+            or maker.x.shape[::3] != tensor.shape[::3]
+            or not is_static(maker.x.shape)
+        ):
+            break
+        if type(maker) is Pad and maker.x.size:
+            _, rows, columns, _ = maker.margins
+            top, bottom, left, right = (
+                a + b for a, b in zip(border, (*rows, *columns), strict=False)
+            )
+            border = Border(top, bottom, left, right)
+        elif not (isinstance(maker, Slice) and _drops_only_the_unread(maker, border)):
+            break
+        tensor = maker.x
+    return _Padded(tensor, border)
+
+
+def _drops_only_the_unread(op: Slice, border: Border) -> bool:
+    """What it drops must not be taken for the zeros that follow."""
+    ends = zip(op.x.shape[1:3], op.output.shape[1:3], (border.bottom, border.right), strict=True)
+    from_corner = op.begin.value is not None and not op.begin.value.any()
+    return from_corner and all(old == new or not zeros for old, new, zeros in ends)
+
+
+@lowers(FilterGradient, layouts=Layouts.BORDERED, prefers=lambda op, *_: Layout(border=op.border))
+def filter_gradient(op: FilterGradient, site: Site) -> list[Kernel]:
+    image, gradient = map(site.view, op.node.operands)
+    image, actions = _with_border(image, op.border)
+    # The convolution's strides are the filter's dilations, and the other way round.
+    down, across = op.convolution.slides
+    depth, height, width, channels = op.convolution.output.static_shape
+    sums = View.scratch(DType.FLOAT32, (height, width, depth, channels))
+    each, row, column, _ = map(static, image.strides)
+    taps, steps = [height, width, depth], [row * down.stride, column * across.stride, 1]
+    if depth == 1 or steps[1] == depth:
+        taps, steps = [height, width * depth], [steps[0], steps[1] // depth]
+    met = image.restrided(
+        [*gradient.shape[:3], *taps, channels],
+        [each, row * down.dilation, column * across.dilation, *steps, int(depth != image.shape[3])],
+    )
+    result = sums.transposed([2, 0, 1, 3]).transposed(op.order)
+    return [
+        *actions,
+        Copy.filling(sums, 0),
+        TapSums.of(site.target, met, gradient, sums.reshaped([*taps, channels])),
+        Copy.of(result, site.view(op.output)),
+    ]
+
+
+def _with_border(image: View, border: Border) -> tuple[View, list[Kernel]]:
+    """From the border's corner on. The image is copied unless its buffer has that border."""
+    batch, height, width, depth = image.shape
+    shape = (batch, height + border.top + border.bottom, width + border.left + border.right, depth)
+    if image.border.covers(border):
+        return image.restrided(
+            shape, image.strides, image.offset_of([0, -border.top, -border.left])
+        ), []
+    padded = View.scratch(image.dtype, shape)
+    inside = padded.sliced(1, border.top, height).sliced(2, border.left, width)
+    return padded, [Copy.filling(padded, 0), Copy.of(image, inside)]

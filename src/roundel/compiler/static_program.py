@@ -1,0 +1,72 @@
+"""A program whose every buffer has a fixed place in one arena, for running without Python."""
+
+from typing import NamedTuple
+
+from roundel.compiler.build_program import assemble
+from roundel.compiler.channel_pruning import without_unread_channels
+from roundel.compiler.lower import lower_graph
+from roundel.compiler.memory.arena import Usage
+from roundel.compiler.memory.greedy import aligned
+from roundel.compiler.memory.liveness import Lifetimes
+from roundel.compiler.memory.node_order import in_thrifty_order
+from roundel.compiler.program import Program
+from roundel.compiler.schedule.cache_fusion import in_bands
+from roundel.compiler.schedule.ram_budget import Plan, Thrift
+from roundel.errors import OptionError, shortened
+from roundel.ir import Graph
+from roundel.lang.targets import Target
+from roundel.passes.pipeline import for_session
+
+_TENSORS_NAMED = 4
+_NAME_LENGTH = 60
+
+
+class StaticProgram(NamedTuple):
+    program: Program
+    #: By its word in the program, where each input, output and temporary is in the arena.
+    offsets: dict[int, int]
+    #: Variables are not in the arena.
+    arena_bytes: int
+    #: For each of the manifest's steps.
+    usage: list[Usage]
+
+
+def compile_static(
+    graph: Graph, target: Target, *, ram: int | None = None, any_weights: bool = False
+) -> StaticProgram:
+    """Takes a linked and simplified graph whose shapes are numbers, and whose nodes have kernels.
+
+    `ram` is the most that the arena and the variables may take together. With `any_weights`, the
+    layers keep their shapes whatever their weights are. May raise `NeedsStaticShapeError`.
+    """
+    target = target.with_strict_floats(graph.strict)
+    graph = for_session(graph)
+    graph = graph if any_weights else without_unread_channels(graph)
+    lowered = lower_graph(in_thrifty_order(graph), target)
+    lowered = lowered if target.frugal or ram is not None else in_bands(lowered, target)
+    thrift = Thrift(lowered, target.alignment)
+    if ram is None:
+        plan = thrift.by_default() if target.frugal else thrift.whole()
+    else:
+        variables = (tensor for tensor in Lifetimes(lowered.steps).of if tensor.is_variable)
+        state = sum(aligned(tensor.size_in_bytes, target.alignment) for tensor in variables)
+        plan = thrift.within((ram - state) // target.alignment * target.alignment)
+        if plan.arena.size + state > ram:
+            raise _too_little(ram, state, plan)
+    program = assemble(*plan.graph, target, in_place=False)
+    offsets = {program.words[tensor]: offset for tensor, offset in plan.arena.offsets.items()}
+    return StaticProgram(program, offsets, plan.arena.size, plan.arena.usage())
+
+
+def _too_little(ram: int, state: int, plan: Plan) -> OptionError:
+    problem = f"{ram:,} bytes of RAM are too few: the least is {plan.arena.size + state:,}"
+    steps = zip(plan.graph.steps, plan.arena.usage(), strict=True)
+    if fullest := max(steps, key=lambda both: both[1].size, default=None):
+        step, (_, buffers) = fullest
+        named = [
+            f"{repr(shortened(name, _NAME_LENGTH)) if name else 'scratch'} ({size:,})"
+            for name, size in buffers
+        ]
+        held = ", ".join(named[:_TENSORS_NAMED]) + " and more" * (len(named) > _TENSORS_NAMED)
+        problem += f", which is set by {shortened(step.step.label, 100)} with {held}"
+    return OptionError(problem + f", beside {state:,} of variables" * bool(state))

@@ -1,0 +1,149 @@
+"""The job that runs two models on some samples and tallies their differences."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.compiler.program import Port
+from roundel.data import Sample
+from roundel.errors import ModelError, located
+from roundel.evaluation.accuracy import Marks, mark
+from roundel.evaluation.equalization_record import channel_factors
+from roundel.evaluation.input_pairing import partners
+from roundel.evaluation.metrics import Difference, Tally, conclude, measure
+from roundel.evaluation.probe import Tap, activations, real_values
+from roundel.evaluation.tensor_matching import (
+    CONVERSIONS,
+    Match,
+    arranged,
+    best_match,
+    match_tensors,
+)
+from roundel.ir import Array, DType, Model, Tensor
+
+#: Floats below this pad a MAX_POOL_2D's input, for which a type's least value does as well.
+_PADDING = -1e30
+
+_Values = dict[Tensor, Array]
+
+
+class Side:
+    def __init__(self, model: Model, name: str, layers: bool) -> None:
+        self.name, self.graph = name, model.main
+        inner = activations(self.graph) if layers else []
+        self.tap = Tap(model, list(dict.fromkeys([*self.graph.outputs, *inner])))
+        with located(name):
+            named = channel_factors(model)
+        self.factors = {
+            tensor: named[tensor.name]
+            for tensor in inner
+            if tensor.name in named and tensor.shape[-1:] == named[tensor.name].shape
+        }
+        for node in self.graph.nodes:
+            if node.op in CONVERSIONS and node.operands[0] in self.factors:
+                self.factors.setdefault(node.outputs[0], self.factors[node.operands[0]])
+
+    def runs(self, samples: Iterable[Sample]) -> Iterator[_Values]:
+        with located(self.name):
+            for values in self.tap.runs(samples):
+                yield dict(zip(self.tap.tensors, values, strict=True))
+
+    def original(self, tensor: Tensor, stored: Array) -> Array:
+        """The real values, as they were before any equalization."""
+        real = real_values(stored, tensor)
+        return real / self.factors[tensor] if tensor in self.factors else real
+
+
+class _Pair(NamedTuple):
+    first: Match
+    second: Tensor
+    is_output: bool
+
+    def concluded(self, tally: Tally, operator: str) -> Difference:
+        first, second = self.first.tensor, self.second
+        scale = Port.of(second).scale or Port.of(first).scale
+        return conclude(tally, (first.name, second.name), operator, scale, is_output=self.is_output)
+
+
+class Totals(NamedTuple):
+    tallies: list[Tally]
+    samples: int
+    first_marks: Marks = Marks()
+    second_marks: Marks = Marks()
+
+    def merged(self, other: "Totals") -> "Totals":
+        return Totals(
+            list(map(Tally.merged, self.tallies, other.tallies)),
+            self.samples + other.samples,
+            self.first_marks.merged(other.first_marks),
+            self.second_marks.merged(other.second_marks),
+        )
+
+
+class Measuring:
+    def __init__(self, sides: tuple[Side, Side], probe: Sample, layers: bool) -> None:
+        self.first, self.second = sides
+        first, second = self.first.graph, self.second.graph
+        (probed,) = self._runs([probe])
+        ours, theirs = (
+            {tensor: side.original(tensor, stored) for tensor, stored in values.items()}
+            for side, values in zip(sides, probed, strict=True)
+        )
+        outputs = _ends(first.outputs, second.outputs)
+        #: The second model's outputs that have no error to measure.
+        self.texts = [b for a, b in outputs if DType.STRING in (a.dtype, b.dtype)]
+        outputs = [(a, b) for a, b in outputs if b not in self.texts]
+        self.pairs = [_output_pair(a, b, ours[a], theirs[b]) for a, b in outputs]
+        if layers:
+            ports = [*outputs, *_ends(first.inputs, second.inputs)]
+            matches = match_tensors((first, second), (ours, theirs), ports)
+            inner = (t for t in theirs if t in matches and t not in second.outputs)
+            self.pairs += [_Pair(matches[tensor], tensor, False) for tensor in inner]
+
+    def _runs(self, samples: list[Sample]) -> Iterator[tuple[_Values, _Values]]:
+        count = len(self.first.graph.inputs)
+        return zip(
+            self.first.runs(sample._replace(arrays=sample.arrays[:count]) for sample in samples),
+            self.second.runs(sample._replace(arrays=sample.arrays[count:]) for sample in samples),
+            strict=True,
+        )
+
+    def __call__(self, samples: list[Sample]) -> Totals:
+        pairs = zip(samples, self._runs(samples), strict=True)
+        return reduce(Totals.merged, (self._measured(sample, *both) for sample, both in pairs))
+
+    def _measured(self, sample: Sample, ours: _Values, theirs: _Values) -> Totals:
+        tallies: list[Tally] = []
+        marks = Marks(), Marks()
+        for (tensor, order), second, is_output in self.pairs:
+            a = arranged(self.first.original(tensor, ours[tensor]), order)
+            b = real_values(theirs[second], second)
+            if a.size != b.size:
+                tallies.append(Tally.empty())
+                continue
+            # Errors and ranges are in the second's terms, like its scales.
+            a = a.reshape(b.shape)
+            a = a * self.second.factors[second] if second in self.second.factors else a
+            if second.is_quantized and theirs[second].dtype.kind in "iu" and not is_output:
+                # A symmetric grid ends one step short.
+                is_least = theirs[second] <= np.iinfo(theirs[second].dtype).min + 1
+                a = np.where((a < _PADDING) & is_least, b, a)
+            if is_output and not marks[0].labels:
+                marks = mark(a, sample.labels), mark(b, sample.labels)
+            tallies.append(measure(a, b, is_output=is_output))
+        return Totals(tallies, 1, *marks)
+
+
+def _ends(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    pairs = zip(first, partners(first, second), strict=True)
+    return [(tensor, second[number]) for tensor, number in pairs if number < len(second)]
+
+
+def _output_pair(first: Tensor, second: Tensor, ours: Array, theirs: Array) -> _Pair:
+    match = best_match(first, ours, theirs)
+    # Otherwise the data decides the size, which may agree on other samples.
+    if match is None and first.static_shape != second.static_shape:
+        raise ModelError(f"the outputs {first} and {second} cannot be compared")
+    return _Pair(match or Match(first), second, True)

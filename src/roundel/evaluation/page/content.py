@@ -1,0 +1,119 @@
+"""What the page shows, as plain data: a box for each input, node and output, with its place."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roundel.analysis.contents import options_of, shape_of
+from roundel.analysis.json_numbers import finite
+from roundel.analysis.summary import constant_bytes, macs_of
+from roundel.compiler.program import Port
+from roundel.evaluation.metrics import Difference
+from roundel.evaluation.page.layout import lay_out
+from roundel.evaluation.probe import constant_tensors
+from roundel.ir import Graph, Model, Node, Tensor
+from roundel.ops.core.checks import QUANTIZED_TYPES
+from roundel.ops.core.inference import infer
+from roundel.ops.core.linking import link
+
+
+class Findings(NamedTuple):
+    """What a comparison adds to the page of its second model."""
+
+    reference: str
+    report: dict[str, Any]
+    layers: Mapping[Tensor, Difference]
+    outputs: Mapping[Tensor, Difference]
+
+
+def page_content(model: Model, name: str, findings: Findings | None = None) -> dict[str, Any]:
+    describer = _Describer(model, findings)
+    content: dict[str, Any] = {
+        "name": PurePath(name).name or name,
+        "constant_bytes": constant_bytes(model),
+        "graphs": [describer.graph(graph) for graph in model.graphs],
+    }
+    if findings:
+        reference = PurePath(findings.reference).name
+        if reference == content["name"]:
+            reference, content["name"] = findings.reference, name
+        kept = {key: findings.report[key] for key in ("samples", "accuracy", "threshold")}
+        content["comparison"] = kept | {"reference": reference}
+    return content
+
+
+class _Describer:
+    def __init__(self, model: Model, findings: Findings | None) -> None:
+        self.layers = findings.layers if findings else {}
+        self.outputs = findings.outputs if findings else {}
+        self.inference = infer(link(model))
+        nodes = self.inference.graph.nodes
+        self.macs = {n.outputs[0]: macs_of(n, self.inference) for n in nodes if n.outputs}
+
+    def graph(self, graph: Graph) -> dict[str, Any]:
+        """Nodes that only unpack a constant are shown as that constant."""
+        constants = constant_tensors(graph)
+        stored: dict[Tensor, list[Tensor]] = {}
+        boxes = [self._port("input", tensor, self.layers) for tensor in graph.inputs]
+        writers = {tensor: number for number, tensor in enumerate(graph.inputs)}
+        for position, node in enumerate(graph.nodes):
+            held = [part for t in node.operands if t in constants for part in stored.get(t, [t])]
+            if node.op in ("DEQUANTIZE", "DENSIFY") and node.outputs[0] in constants:
+                stored[node.outputs[0]] = held
+                continue
+            sources = list(dict.fromkeys(writers[t] for t in node.operands if t in writers))
+            writers.update(dict.fromkeys(node.outputs, len(boxes)))
+            weights = [tensor for tensor in held if tensor.data is not None]
+            boxes.append(self._node(node, weights) | {"position": position, "sources": sources})
+        for tensor in graph.outputs:
+            sources = [writers[tensor]] if tensor in writers else []
+            boxes.append(self._port("output", tensor, self.outputs) | {"sources": sources})
+        layout = lay_out([box["sources"] for box in boxes])
+        for box, row, column, trunk in zip(boxes, *layout, strict=True):
+            box.update(row=row, column=column, trunk=trunk)
+        return {"name": graph.name, "boxes": boxes}
+
+    def _port(
+        self, role: str, tensor: Tensor, found: Mapping[Tensor, Difference]
+    ) -> dict[str, Any]:
+        return {
+            "role": role,
+            "operator": role.upper(),
+            "tensors": [self._tensor(tensor, found.get(tensor))],
+            "sources": [],
+        }
+
+    def _node(self, node: Node, weights: list[Tensor]) -> dict[str, Any]:
+        first = self.inference.tensors.get(node.outputs[0]) if node.outputs else None
+        return {
+            "role": "node",
+            "operator": node.custom_code or node.op,
+            "tensors": [self._tensor(tensor, self.layers.get(tensor)) for tensor in node.outputs],
+            "constants": [self._tensor(tensor, None) for tensor in weights],
+            "bytes": sum(tensor.data.size for tensor in weights if tensor.data is not None),
+            "macs": first and self.macs.get(first),
+            "options": options_of(node),
+        }
+
+    def _tensor(self, tensor: Tensor, difference: Difference | None) -> dict[str, Any]:
+        shape = shape_of(self.inference.tensors.get(tensor, tensor))
+        described = {"name": tensor.name, "dtype": str(tensor.dtype), "shape": shape}
+        return described | _ranges(tensor) | ({"error": difference.to_json()} if difference else {})
+
+
+def _ranges(tensor: Tensor) -> dict[str, Any]:
+    """The scales, and the real values that the tensor can hold or was calibrated to."""
+    port, recorded = Port.of(tensor), tensor.quantization
+    if port.scale is not None:
+        scales = [float(tensor.scales.min()), float(tensor.scales.max())]
+        ranges = {"scales": finite(scales), "channels": tensor.scales.size}
+        if tensor.scales.size == 1 and tensor.dtype in QUANTIZED_TYPES:
+            limits = [(limit - port.zero_point) * port.scale for limit in tensor.dtype.limits]
+            ranges |= {"zero_point": port.zero_point, "limits": finite(limits)}
+        return ranges
+    if recorded and recorded.minimum is not None and recorded.maximum is not None:
+        ends = np.concatenate([recorded.minimum, recorded.maximum])
+        return {"limits": finite([float(ends.min()), float(ends.max())])} if ends.size else {}
+    return {}

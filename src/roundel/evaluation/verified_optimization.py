@@ -1,0 +1,133 @@
+"""Optimizes a model, says what changed and, if asked, finds the rewrite that changed a result."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.analysis.bench import random_inputs
+from roundel.errors import InputError, RoundelError, VerificationError
+from roundel.ir import Array, Model
+from roundel.passes.engine.driver import Log
+from roundel.passes.pipeline import choose, prepare, rewrite_model
+from roundel.runtime.session import Session
+
+#: Of an output's largest magnitude. Integers must be equal.
+TOLERANCE = 1e-4
+_RANDOM_SAMPLES = 3
+
+
+class Optimization(NamedTuple):
+    model: Model
+    #: How many rewrites each pass made.
+    passes: dict[str, int]
+    #: For each kind of operator whose count changed: before and after.
+    operators: dict[str, tuple[int, int]]
+    #: The pass, the node and the reason.
+    declined: list[tuple[str, str, str]]
+
+
+def count_operators(model: Model) -> Counter[str]:
+    return Counter(node.kind for graph in model.graphs for node in graph.nodes)
+
+
+def optimize(
+    model: Model,
+    passes: Iterable[str] | None = None,
+    *,
+    verify: bool = False,
+    samples: Iterable[Sequence[Array]] = (),
+    explain: bool = False,
+) -> Optimization:
+    """With `verify`, the reference runs both models on the samples, or on random inputs.
+
+    Passes that change the interface run first, and what they give is what is compared against.
+    """
+    rewrites, first = choose(passes), Log()
+    prepared = prepare(model, rewrites, first)
+    log = Log(declined={} if explain else None)
+    result = rewrite_model(prepared, rewrites, log)
+    if verify:
+        judge = _Judge(prepared, list(samples))
+        if judge.difference(result):
+
+            def is_wrong(limit: int) -> bool:
+                return bool(judge.difference(rewrite_model(prepared, rewrites, Log(limit=limit))))
+
+            last = bisect_left(range(len(log.applied)), True, lo=1, key=is_wrong)
+            found = judge.difference(rewrite_model(prepared, rewrites, Log(limit=last)))
+            raise VerificationError(f"pass {log.applied[last - 1]} changes the result: {found}")
+    before, after = count_operators(model), count_operators(result)
+    return Optimization(
+        result,
+        dict(Counter(first.applied + log.applied).most_common()),
+        {
+            kind: (before[kind], after[kind])
+            for kind in before | after
+            if before[kind] != after[kind]
+        },
+        [(name, node, reason) for (name, node), reason in (log.declined or {}).items()],
+    )
+
+
+def _random_samples(model: Model, signature: str | None) -> list[Sequence[Array]]:
+    """Those on which the model gives numbers."""
+    session = Session(model, engine="reference", signature=signature)
+    samples: list[Sequence[Array]] = []
+    for seed in range(_RANDOM_SAMPLES):
+        sample = random_inputs(session.inputs, seed, varied=seed > 0)
+        with suppress(RoundelError):
+            results = session.run(*sample)
+            # Results that are all NaN would agree with anything.
+            if not results or not all(
+                a.dtype.kind == "f" and a.size and np.isnan(a).all() for a in results
+            ):
+                samples.append(sample)
+    if not samples:
+        raise InputError(
+            "the model gives no numbers on random inputs", remedy="verify it on your own"
+        )
+    return samples
+
+
+class _Judge:
+    """Compares every signature on random inputs, or the first graph on the given ones."""
+
+    def __init__(self, model: Model, samples: list[Sequence[Array]]) -> None:
+        keys = [] if samples else [s.key for s in model.signatures if s.graph]
+        self.samples: dict[str | None, list[Sequence[Array]]] = {}
+        for key in (None, *keys):
+            self.samples[key] = samples or _random_samples(model, key)
+        self.expected = self._outputs(model)
+
+    def _outputs(self, model: Model) -> list[tuple[str, Array]]:
+        outputs: list[tuple[str, Array]] = []
+        for key, samples in self.samples.items():
+            session = Session(model, engine="reference", signature=key)
+            for sample in samples:
+                outputs += zip((p.name for p in session.outputs), session.run(*sample), strict=True)
+        return outputs
+
+    def difference(self, model: Model) -> str:
+        """The first that there is, in words."""
+        try:
+            outputs = self._outputs(model)
+        except RoundelError as error:
+            return str(error)
+        for (name, old), (_, new) in zip(self.expected, outputs, strict=True):
+            if old.shape != new.shape:
+                return f"output {name!r} goes from the shape {list(old.shape)} to {list(new.shape)}"
+            if old.dtype.kind in "fc":
+                most = TOLERANCE * float(np.abs(old[np.isfinite(old)]).max(initial=0))
+                wrong = ~np.isclose(new, old, rtol=0, atol=most, equal_nan=True)
+            else:
+                wrong = np.asarray(new != old)
+            if wrong.any():
+                return (
+                    f"output {name!r} differs in {wrong.sum():,} of {old.size:,} elements, "
+                    f"the first going from {old[wrong][0]!s} to {new[wrong][0]!s}"
+                )
+        return ""

@@ -1,0 +1,173 @@
+"""Runs exported code, measures it, and compares what it gives with the reference."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel import reference
+from roundel.errors import InputError, ModelError
+from roundel.firmware.plan import Plan, Slot, Status
+from roundel.firmware.verify.protocol import Job, Reply, Run
+from roundel.firmware.verify.runner import Program, Rig, scratch_folder
+from roundel.ir import Array, DType, Graph, Node
+from roundel.ir.state import State
+from roundel.progress import Progress
+
+#: Of a float output's largest magnitude.
+TOLERANCE = 1e-4
+#: There the last bit of a float can make a layer's input round to the next step.
+HYBRID_TOLERANCE = 1e-2
+#: Roundings add up from step to step. It is of a magnitude of at least 1, since a loss near zero
+#: is what is left of much larger numbers.
+TRAINING_TOLERANCE = 1e-3
+
+
+class Verification(NamedTuple):
+    """The counts are the most that any run took."""
+
+    #: Whether every integer was equal, and every float within the tolerance.
+    exact: bool
+    #: The first that was found, in words.
+    difference: str
+    #: The largest in any float output, as a share of that output's largest magnitude.
+    float_error: float
+    #: The runs that gave outputs to compare, and why the reference refused the first other one.
+    compared: int
+    refusal: str
+    runs: list[Run]
+    instructions: int | None
+    step_instructions: list[int] | None
+    stack_bytes: int
+    flash_bytes: int | None
+
+
+def verify(
+    rig: Rig,
+    jobs: Sequence[Job],
+    *,
+    steps: bool = False,
+    flash: bool = False,
+    trains: bool = False,
+    progress: Progress = lambda _: None,
+) -> list[Verification]:
+    """`steps` costs a second build, so that marking them changes no other figure."""
+    expectations = list(map(_expected, jobs))
+    progress(0.1)
+    with scratch_folder() as folder:
+        program = Program(rig, jobs, folder)
+        program.build()
+        program.check_reserved_register()
+        progress(0.4)
+        replies = program.run()
+        sizes = [program.flash_bytes(job.code.plan) if flash else None for job in jobs]
+        marked: Sequence[Reply | None] = [None] * len(jobs)
+        if steps and rig.board:
+            progress(0.7)
+            program.build(marks_steps=True)
+            marked = program.run()
+    return list(map(partial(_judged, trains=trains), jobs, expectations, replies, marked, sizes))
+
+
+def _expected(job: Job) -> list[list[Array] | str]:
+    """For each run, the outputs or why the reference refuses its inputs."""
+    state = State()
+    results: list[list[Array] | str] = []
+    for sample in job.samples:
+        try:
+            results.append(reference.run(job.code.graph, sample, state))
+        except (InputError, ModelError) as error:
+            results.append(str(error))
+    return results
+
+
+def _judged(
+    job: Job,
+    expectations: Sequence[list[Array] | str],
+    reply: Reply,
+    marked: Reply | None,
+    flash_bytes: int | None,
+    trains: bool,
+) -> Verification:
+    plan, runs = job.code.plan, reply.runs
+    plain = TRAINING_TOLERANCE if trains else TOLERANCE
+    judge = _Judge(plan, HYBRID_TOLERANCE if _is_hybrid(job.code.graph) else plain, float(trains))
+    differences = [f"loading gave the status {reply.load_status}"] * bool(reply.load_status)
+    for number, (run, expected) in enumerate(zip(runs, expectations, strict=True)):
+        if difference := judge.difference(run, expected):
+            differences.append(f"in run {number}, {difference}")
+        # Nothing says how much of the state a run that fails has changed.
+        if run.status and plan.state:
+            break
+    longest = max(range(len(runs)), key=lambda n: (not runs[n].status, runs[n].instructions or 0))
+    return Verification(
+        exact=not differences,
+        difference=next(iter(differences), ""),
+        float_error=judge.float_error,
+        compared=judge.compared,
+        refusal=next((expected for expected in expectations if isinstance(expected, str)), ""),
+        runs=runs,
+        instructions=runs[longest].instructions,
+        step_instructions=marked.runs[longest].step_instructions if marked else None,
+        stack_bytes=max(run.stack_bytes for run in runs),
+        flash_bytes=None if flash_bytes is None else flash_bytes + len(job.code.blob or b""),
+    )
+
+
+def _is_hybrid(graph: Graph) -> bool:
+    """Whether some layer quantizes its float inputs, for weights that are integers."""
+
+    def quantizes(node: Node) -> bool:
+        integers = (t for t in node.operands if t.is_quantized and t.dtype.numpy.kind in "iu")
+        has_floats = any(t.dtype is DType.FLOAT32 and t.data is None for t in node.operands)
+        has_blocks = any(tensor.block_type for tensor in node.operands[1:])
+        return has_floats and (has_blocks or any(tensor.rank > 1 for tensor in integers))
+
+    return any(quantizes(node) or any(map(_is_hybrid, node.subgraphs)) for node in graph.nodes)
+
+
+class _Judge:
+    def __init__(self, plan: Plan, tolerance: float, least_magnitude: float) -> None:
+        self._plan, self._tolerance, self._least = plan, tolerance, least_magnitude
+        self.float_error = 0.0
+        self.compared = 0
+
+    def difference(self, run: Run, expected: list[Array] | str) -> str:
+        if not run.stayed_inside:
+            return "the code wrote outside its arena"
+        is_refused, slots = run.status >= Status.FAULT, self._plan.outputs
+        if isinstance(expected, str):
+            return "" if is_refused else f"the code took what the reference refuses ({expected})"
+        if [slot.shape for slot in slots] != [array.shape for array in expected]:
+            return "" if is_refused else "the reference gives outputs of other shapes"
+        if is_refused:
+            fault = run.status - Status.FAULT
+            # The reference does not mind an operand that sets other shapes than the file's.
+            is_guard = fault >= len(self._plan.manifest.faults)
+            return "" if is_guard else f"the code failed at {self._plan.faults[fault]}"
+        if run.status:
+            return f"the code gave the status {run.status}"
+        self.compared += 1
+        found = list(map(self._in_output, slots, run.outputs, expected))
+        return next(filter(None, found), "")
+
+    def _in_output(self, slot: Slot, got: Array, expected: Array) -> str:
+        if expected.dtype.kind in "fc":
+            finite = np.isfinite(expected)
+            largest = float(np.abs(expected[finite]).max(initial=self._least))
+            ours, theirs = (a.astype(np.result_type(a, np.float64)) for a in (got, expected))
+            wrong = ~np.isclose(
+                ours, theirs, rtol=0, atol=self._tolerance * largest, equal_nan=True
+            )
+            both = finite & np.isfinite(got)
+            gaps = np.abs(ours[both] - theirs[both])
+            self.float_error = max(self.float_error, float(gaps.max(initial=0)) / (largest or 1))
+        else:
+            wrong = np.asarray(got != expected)
+        if not wrong.any():
+            return ""
+        return (
+            f"output {slot.port.name!r} differs in {wrong.sum():,} of {wrong.size:,} elements, "
+            f"the first being {got[wrong][0]!s} for the reference's {expected[wrong][0]!s}"
+        )

@@ -1,0 +1,137 @@
+"""Python's side of harness/driver.c: the table of models, the request and the reply."""
+
+import io
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.firmware.code import Code
+from roundel.firmware.plan import Plan
+from roundel.firmware.verify.boards import CLOCK_SHIFT, Board
+from roundel.ir import Array
+
+_SPIN_INSTRUCTIONS = 2 << 18
+_Time = tuple[int, int]
+
+
+class Job(NamedTuple):
+    """A model, and the inputs of the runs that it makes one after another."""
+
+    code: Code
+    samples: Sequence[Sequence[Array]]
+
+
+class Run(NamedTuple):
+    status: int
+    outputs: list[Array]
+    stack_bytes: int
+    #: Whether the bytes around the arena and the state are as they were.
+    stayed_inside: bool
+    #: None where there is no board to count them.
+    instructions: int | None
+    #: Means something only if the model was built to mark its steps.
+    step_instructions: list[int]
+
+
+class Reply(NamedTuple):
+    load_status: int
+    runs: list[Run]
+
+
+def print_table(plans: Sequence[Plan]) -> str:
+    listed = "".join(f"&entry_{number}, " for number in range(len(plans)))
+    entries = [_entry(plan, number) for number, plan in enumerate(plans)]
+    table = f"const harness_model *const harness_models[] = {{{listed}0}};\n"
+    return "\n".join([*entries, table])
+
+
+def _entry(plan: Plan, n: int) -> str:
+    name, macro = plan.name, plan.macro
+    more = ["state"] * bool(plan.state) + [f"&weights_{n}"] * plan.has_blob
+    places = (f"{macro}_{slot.label.upper()}" for slot in (*plan.inputs, *plan.outputs))
+    slots = "".join(f"{{{place}_OFFSET, {place}_BYTES}}, " for place in places)
+    lines = [
+        f'#include "{name}.h"',
+        f"static const harness_slot slots_{n}[] = {{{slots}{{0, 0}}}};",
+    ]
+    load = reset = state_bytes = "0"
+    if plan.has_blob:
+        load = f"load_{n}"
+        lines.append(f"static {name}_weights weights_{n};")
+        lines.append(f"static int {load}(const void *blob, size_t size) {{")
+        lines.append(f"  return {name}_load(&weights_{n}, blob, size);\n}}")
+    if plan.state:
+        reset, state_bytes = f"reset_{n}", f"{macro}_STATE_BYTES"
+        lines.append(
+            f"static int {reset}(void *state) {{ return {name}_reset({', '.join(more)}); }}"
+        )
+    counts = f"{len(plan.manifest.steps)}, {len(plan.inputs)}, {len(plan.outputs)}"
+    return "\n".join(
+        [
+            *lines,
+            f"static int run_{n}(void *arena, void *state) {{",
+            f"  (void)state;\n  return {name}_run({', '.join(['arena', *more])});\n}}",
+            f"static const harness_model entry_{n} = {{",
+            f"  {macro}_ARENA_BYTES, {state_bytes}, {counts}, slots_{n},",
+            f"  {load}, {reset}, run_{n}}};",
+        ]
+    )
+
+
+def request(jobs: Sequence[Job]) -> Iterator[bytes]:
+    for code, samples in jobs:
+        blob = code.blob or b""
+        yield struct.pack("<II", len(samples), len(blob)) + blob
+        for sample in samples:
+            for slot, array in zip(code.plan.inputs, sample, strict=True):
+                assert array.nbytes == slot.size, slot
+                yield array.tobytes()
+
+
+class ReplyReader:
+    """Raises EOFError where the reply breaks off."""
+
+    def __init__(self, content: bytes, board: Board | None) -> None:
+        self._file, self._board = io.BytesIO(content), board
+        empty, mark, spin = (self._times(2) for _ in range(3))
+        # The rate is measured, since it differs between versions of QEMU. It is whole megahertz.
+        ticks = (spin[1][0] - spin[0][0]) % 2**32
+        self._megahertz = round(ticks / _SPIN_INSTRUCTIONS * 1000 / (1 << CLOCK_SHIFT))
+        self._run_cost, self._mark_cost = self._between(*empty), self._between(*mark)
+
+    def reply(self, job: Job) -> Reply:
+        (status,) = struct.unpack("<i", self._take(4))
+        return Reply(status, [self._run(job.code.plan) for _ in job.samples])
+
+    def _run(self, plan: Plan) -> Run:
+        status, stack_bytes, is_intact = struct.unpack("<iII", self._take(12))
+        total = self._between(*self._times(2)) - self._run_cost
+        marks = self._times(len(plan.manifest.steps) + 1)
+        steps = [max(self._between(*pair) - self._mark_cost, 0) for pair in pairwise(marks)]
+        outputs = [
+            np.frombuffer(self._take(slot.size), slot.port.dtype.numpy).reshape(slot.shape)
+            for slot in plan.outputs
+        ]
+        instructions = total if self._board else None
+        return Run(status, outputs, stack_bytes, bool(is_intact), instructions, steps)
+
+    def _take(self, size: int) -> bytes:
+        content = self._file.read(size)
+        if len(content) < size:
+            raise EOFError
+        return content
+
+    def _times(self, count: int) -> list[_Time]:
+        return list(struct.iter_unpack("<II", self._take(8 * count)))
+
+    def _between(self, start: _Time, end: _Time) -> int:
+        """In instructions."""
+        if not self._board or not self._megahertz:
+            return 0
+        ticks, slow_ticks = ((b - a) % 2**32 for a, b in zip(start, end, strict=True))
+        roughly = slow_ticks / self._board.coarse_hertz * self._megahertz * 1e6
+        ticks += round((roughly - ticks) / 2**32) * 2**32
+        return round(ticks * 1000 / self._megahertz / (1 << CLOCK_SHIFT))

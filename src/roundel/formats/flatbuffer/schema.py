@@ -1,0 +1,121 @@
+"""Circle's generated classes as the IR's names and records, and where TFLite differs from them."""
+
+import re
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from circle_schema import circle
+from flatbuffers.number_types import to_numpy_type
+
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.ir import DType, Record
+
+
+@cache
+def enum_codes(name: str) -> dict[str, int]:
+    """The members of one of the schema's enumerations or unions."""
+    members = vars(getattr(getattr(circle, name), name))
+    return {member: code for member, code in members.items() if not member.startswith("_")}
+
+
+OPERATOR_NAMES = {code: name for name, code in enum_codes("BuiltinOperator").items()}
+#: In the one-byte field of an operator code, this says that the 32-bit field holds the code.
+WIDE_OPERATOR_CODE = 127
+
+#: The two unions that hold an operator's options, with the schema's name for each one's field.
+OPTION_UNIONS = {"BuiltinOptions": "builtin_options", "BuiltinOptions2": "builtin_options2"}
+OPTION_TABLES = {
+    union: {code: table for table, code in enum_codes(union).items()} for union in OPTION_UNIONS
+}
+
+_CIRCLE_TYPES = {DType[name]: code for name, code in enum_codes("TensorType").items()}
+TYPE_CODES = {
+    Dialect.CIRCLE: _CIRCLE_TYPES,
+    Dialect.TFLITE: {t: code for t, code in _CIRCLE_TYPES.items() if code >= 0} | {DType.UINT4: 20},
+}
+QUANTIZATION_DETAIL_CODES = {
+    Dialect.CIRCLE: {"CustomQuantization": 1, "MXQuantization": 2, "BlockwiseQuantization": 3},
+    Dialect.TFLITE: {"CustomQuantization": 1, "BlockwiseQuantization": 2},
+}
+#: The field of a SubGraph that holds `debug_metadata_index`.
+DEBUG_METADATA_FIELD = {Dialect.CIRCLE: 6, Dialect.TFLITE: 5}
+#: Fields that newer TFLite schemas have and Circle cannot hold, by table and field number.
+NEWER_TFLITE_FIELDS = {
+    "Tensor": (10, "external_buffer"),
+    "FullyConnectedOptions": (5, "quant_spec"),
+    "BlockwiseQuantization": (3, "block_shape"),
+}
+
+
+def object_class(table: str) -> Any:
+    return getattr(getattr(circle, table), f"{table}T")
+
+
+@cache
+def field_names(table: str) -> dict[str, str]:
+    """The schema's name for each attribute of a table's generated class."""
+    return {
+        re.sub("(?=[A-Z])", "_", attribute).lower(): attribute
+        for attribute in vars(object_class(table)())
+    }
+
+
+class FieldType(NamedTuple):
+    #: Of kind "S" for a string.
+    dtype: np.dtype[Any]
+    is_vector: bool
+
+
+@cache
+def field_types(table: str) -> dict[str, FieldType]:
+    """For a table that holds no other tables.
+
+    The generated classes do not list their types, so each accessor is run on a stand-in for the
+    file that answers with the type asked for.
+    """
+    reader = getattr(getattr(circle, table), table)()
+    reader._tab = SimpleNamespace(
+        Pos=0,
+        Offset=lambda _: 1,
+        String=lambda _: np.dtype(bytes),
+        Get=lambda flags, _: to_numpy_type(flags),
+        GetVectorAsNumpy=lambda flags, _: to_numpy_type(flags),
+    )
+    types = {}
+    for name, attribute in field_names(table).items():
+        accessor = attribute[0].upper() + attribute[1:]
+        vector = getattr(reader, f"{accessor}AsNumpy", None)
+        answer = (vector or getattr(reader, accessor))()
+        types[name] = FieldType(
+            np.dtype(bool if isinstance(answer, bool) else answer), bool(vector)
+        )
+    return types
+
+
+def to_record(item: Any) -> Any:
+    """Turns generated objects into records, all the way down."""
+    if isinstance(item, list):
+        return tuple(map(to_record, item))
+    if not hasattr(item, "Pack"):
+        return item
+    table = type(item).__name__.removesuffix("T")
+    names = field_names(table).items()
+    return Record(table, {name: to_record(getattr(item, attribute)) for name, attribute in names})
+
+
+def from_record(item: Any) -> Any:
+    if isinstance(item, Record):
+        return filled(item.table, **item.fields)
+    if isinstance(item, tuple):
+        return [from_record(element) for element in item]
+    return item
+
+
+def filled(table: str, /, **fields: Any) -> Any:
+    """A generated object with the given fields. Arrays must already have the schema's type."""
+    made = object_class(table)()
+    for name, value in fields.items():
+        setattr(made, field_names(table)[name], from_record(value))
+    return made

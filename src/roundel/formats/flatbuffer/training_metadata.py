@@ -1,0 +1,65 @@
+"""The settings in a model's CIRCLE_TRAINING metadata, which is a FlatBuffer of its own."""
+
+import struct
+from typing import Any
+
+from flatbuffers import number_types
+from flatbuffers.table import Table
+
+from roundel.errors import ModelError
+from roundel.formats.flatbuffer.tables import field_slot
+from roundel.ir import Model
+
+_NAME, _IDENTIFIER = "CIRCLE_TRAINING", b"CTR0"
+_OPTIMIZERS = ("sgd", "adam")
+_LOSSES = ("sparse_categorical_crossentropy", "categorical_crossentropy", "mean_squared_error")
+_REDUCTIONS = ("mean", "sum")
+#: By the type of the union, the fields of its table.
+_OPTIMIZER_OPTIONS = {1: ["learning_rate"], 2: ["learning_rate", "beta1", "beta2", "epsilon"]}
+_BYTE, _INT, _FLOAT = number_types.Uint8Flags, number_types.Int32Flags, number_types.Float32Flags
+
+
+def stored_settings(model: Model) -> dict[str, Any]:
+    """By the names of Roundel's own settings. A number that is left at zero is left out."""
+    stored = dict(model.metadata).get(_NAME)
+    if stored is None:
+        return {}
+    try:
+        if stored[4:8] != _IDENTIFIER:
+            raise ValueError
+        return _read(Table(bytes(stored), int.from_bytes(stored[:4], "little")))
+    except (ValueError, TypeError, IndexError, struct.error) as error:
+        raise ModelError(f"its {_NAME} metadata is damaged, or of an unknown kind") from error
+
+
+def _place(table: Table, field: int) -> int:
+    return int(table.Offset(field_slot(field)))
+
+
+def _number(table: Table, field: int, kind: object) -> Any:
+    return table.GetSlot(field_slot(field), 0, kind)
+
+
+def _read(root: Table) -> dict[str, Any]:
+    def union(field: int) -> tuple[int, Table]:
+        place, inner = _place(root, field + 1), Table(root.Bytes, 0)
+        if place:
+            root.Union(inner, place)
+        return place and _number(root, field, _BYTE), inner
+
+    numbers = {"epochs": _number(root, 7, _INT), "batch_size": _number(root, 8, _INT)}
+    kind, options = union(2)
+    for field, name in enumerate(_OPTIMIZER_OPTIONS.get(kind, ())):
+        numbers[name] = _number(options, field, _FLOAT)
+    settings = {name: value for name, value in numbers.items() if value}
+    settings["optimizer"] = _OPTIMIZERS[_number(root, 1, _BYTE)]
+    settings["loss"] = _LOSSES[_number(root, 4, _BYTE)]
+    settings["reduction"] = _REDUCTIONS[_number(root, 9, _BYTE)]
+    kind, options = union(5)
+    if kind in (1, 2) and _number(options, 0, _BYTE):
+        settings["from_logits"] = True
+    if place := _place(root, 10):
+        positions = root.GetVectorAsNumpy(_INT, place).tolist()
+        if positions and min(positions) >= 0:
+            settings["layers"] = frozenset(positions)
+    return settings

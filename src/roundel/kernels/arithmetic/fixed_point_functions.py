@@ -1,0 +1,123 @@
+"""The fixed-point functions that are needed once for a row. They work on int64, for its room."""
+
+from roundel.kernels.expression import Formula
+from roundel.kernels.kernel import Frame
+from roundel.lang import F32, I32, I64, Pointer, Value, maximum, minimum, select
+from roundel.lang.targets import Target
+from roundel.lang.values import Operand
+from roundel.ops.numerics import fixed_point_functions as constants
+from roundel.ops.numerics.fixed_point import INT32_MAX, to_fixed
+
+
+def times(a: Value, b: Operand) -> Value:
+    """a * b / 2**31, with ties rounded up."""
+    return (a * b + 2**30) >> 31
+
+
+def shifted_half_up(x: Value, bits: Operand) -> Value:
+    """x / 2**bits, with ties rounded up."""
+    return (x + ((x.builder.constant(x.type, 1) << bits) >> 1)) >> bits
+
+
+def shifted_half_away(x: Value, bits: Operand) -> Value:
+    """x / 2**bits, with ties rounded away from zero."""
+    return select(x < 0, -shifted_half_up(-x, bits), shifted_half_up(x, bits))
+
+
+def _saturated(x: Value) -> Value:
+    return minimum(maximum(x, -INT32_MAX - 1), INT32_MAX)
+
+
+def _shifted_down(x: Value, bits: Value) -> Value:
+    """Or up, by a negative number of bits."""
+    return (x >> maximum(bits, 0)) << maximum(-bits, 0)
+
+
+def may_borrow_floats(x: Value) -> bool:
+    """Whether floats may stand in for what vectors lack. A device need not have any."""
+    return x.lanes > 1 and not (isinstance(x.builder, Frame) and x.builder.target.frugal)
+
+
+def bit_length(x: Value) -> Value:
+    """Of 32-bit or 64-bit numbers that are not negative."""
+    if may_borrow_floats(x) and x.type.scalar == I32:
+        # A float's exponent. With the second bit cleared, rounding cannot carry into it.
+        return maximum(((x & ~(x >> 1)).to(F32).bits_as(I32) >> 23) - 126, 0)
+    bits = x.builder.constant(x.type, 0)
+    for step in (step for step in (32, 16, 8, 4, 2, 1) if step < x.type.bits):
+        reaches = x >= 1 << step
+        x, bits = select(reaches, x >> step, x), select(reaches, bits + step, bits)
+    return bits + x
+
+
+def normalized(x: Value) -> tuple[Value, Value]:
+    """A positive number shifted until it has 31 bits, and how many it had."""
+    bits = bit_length(x)
+    return _shifted_down(x, bits - 31), bits
+
+
+def reciprocal_of_double(half: Value) -> Value:
+    """1 / (2 * half) for `half` from 1/2 to 1, both in Q0.31, by Newton's method in Q2.29."""
+    estimate = times(half, to_fixed(-32 / 17, 29)) + to_fixed(48 / 17, 29)
+    for _ in range(3):
+        estimate += times((1 << 29) - times(estimate, half), estimate) << 2
+    return minimum(estimate << 1, INT32_MAX)
+
+
+def narrow_reciprocal_of_double(target: Target, half: Value) -> Value:
+    """The same on int32, for vectors."""
+    slope = half.builder.constant(half.type, to_fixed(-32 / 17, 29))
+    estimate = target.high_multiply(slope, half) + to_fixed(48 / 17, 29)
+    for _ in range(3):
+        error = 2**29 - target.high_multiply(half, estimate)
+        estimate += target.high_multiply(error, estimate) << 2
+    return select(estimate >= 2**30, INT32_MAX, estimate << 1)
+
+
+def log_of_sum(total: Value) -> Value:
+    """The logarithm in Q.26 of a number in Q.19 that is at least one."""
+    leading, bits = normalized(total)
+    excess = maximum(bits - 31, 0)
+    x = total >> excess
+    fewer = bit_length(times(x, constants.ROOT_HALF))
+    odd = times(leading, constants.ROOT_HALF) << 1
+    r = _saturated(minimum(odd, x << (31 - fewer)))
+    quarters = maximum((bits - 20) * 4 + 1, (fewer + excess - 19) * 4 - 1)
+    middle, q = (r + (constants.FOURTH_ROOT_HALF + 1)) >> 1, (r - constants.FOURTH_ROOT_HALF) * 2
+    square = times(q, q)
+    above = times(q, r) + times(times(q, square), constants.CUBIC)
+    below = times(middle, q + constants.CONSTANT + times(square, constants.QUADRATIC))
+    below += times(q, constants.LINEAR)
+    fraction = times(shifted_half_away(above, 6), reciprocal_of_double((below + 2**31) >> 1))
+    return (times(quarters << 23, constants.LOG_TWO) + fraction) * 2
+
+
+def _inverse_root(x: Value) -> Value:
+    """The mantissa of 1 / sqrt(x) in Q0.31, by Newton's method in Q3.28. Zero counts as one."""
+    pairs = (bit_length(x) - 28) >> 1
+    half = shifted_half_up(_shifted_down(x, pairs * 2) >> 1, 1)
+    estimate = x.builder.constant(x.type, 1 << 28)
+    for _ in range(5):
+        cube = _saturated(times(times(estimate, estimate), estimate) << 6)
+        estimate = _saturated((times(estimate, 3 << 27) - times(half, cube)) << 3)
+    mantissa = times(estimate, constants.ROOT_HALF) << maximum(-11 - pairs, 0)
+    return select(x > 1, mantissa, INT32_MAX)
+
+
+@Formula
+def root_mantissa(_: Target, x: Value) -> Value:
+    return _inverse_root(x).to(I32)
+
+
+@Formula
+def root_shift(_: Target, x: Value) -> Value:
+    """The right shift that goes with `root_mantissa`."""
+    return maximum(((bit_length(x) - 28) >> 1) + 11, 0).to(I32)
+
+
+def interpolate(table: Pointer, position: Value) -> Value:
+    """Reads a table of 513 at a position that is clamped to 16 bits without a sign."""
+    position = minimum(maximum(position, 0), 2**16 - 1)
+    entry = table + (position >> 7)
+    low, high = entry.load().to(I64), (entry + 1).load().to(I64)
+    return low + (((high - low) * (position & 127) + 64) >> 7)

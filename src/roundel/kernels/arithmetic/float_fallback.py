@@ -1,0 +1,36 @@
+"""The way into float32 and back, for the operators that `ops.numerics.float_fallback` describes."""
+
+import numpy as np
+
+from roundel.ir import DType, Tensor
+from roundel.kernels.arithmetic.formulas import clamp, quantize, subtract
+from roundel.kernels.arithmetic.requantize import parameters
+from roundel.kernels.expression import RESULT, Expression, Formula
+from roundel.lang import F32, I32, Value
+from roundel.lang.targets import Target
+from roundel.ops.core.fused_activation import Activation, stored_bounds
+from roundel.ops.numerics.float_fallback import single
+
+
+@Formula
+def as_float(_: Target, x: Value) -> Value:
+    return x.to(F32)
+
+
+@Formula
+def as_int32(_: Target, x: Value) -> Value:
+    return x.to(I32)
+
+
+def steps_of(tensor: Tensor, x: Expression = RESULT) -> Expression:
+    """Stored values less the zero point, at whatever width they come."""
+    return subtract(x, tensor.zero_point)
+
+
+def nearest(
+    x: Expression, output: Tensor, activation: Activation = Activation.NONE, unit: float = 1.0
+) -> Expression:
+    if output.dtype is not DType.FLOAT32:
+        step = parameters(np.float32, single(output.scale / unit))
+        x = quantize(x, *step, *parameters(np.int32, output.zero_point))
+    return clamp(x, *stored_bounds(activation, output))

@@ -1,0 +1,36 @@
+"""Operators on 8 or 16 bits as tables of what their meanings give."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from roundel.ir import Array, DType
+from roundel.kernels.arithmetic.formulas import add
+from roundel.kernels.arithmetic.requantize import bounded, parameters
+from roundel.kernels.expression import Expression, Formula, Table
+from roundel.lang import Value
+from roundel.lang.targets import Target
+
+
+def every_value(dtype: DType) -> Array:
+    """In the order of their bits."""
+    return np.arange(256**dtype.numpy.itemsize).astype(dtype.numpy)
+
+
+@Formula
+def translate(target: Target, x: Value, table: Table) -> Value:
+    return target.translate(table.pointer(x.builder), x)
+
+
+def by_table(meaning: Callable[[Array], Array], x: Expression, dtype: DType) -> Expression:
+    """For a meaning whose results are as wide as its operand, which is of type `dtype`."""
+    values = every_value(dtype)
+    with np.errstate(all="ignore"):
+        results = meaning(values)
+    # Many tables only move the zero point and clamp.
+    bounds = int(results.min()), int(results.max())
+    offsets = results.astype(np.int32) - values
+    offset = offsets[np.argmax((results > bounds[0]) & (results < bounds[1]))]
+    if (np.clip(values + offset, *bounds) == results).all():
+        return bounded(add(x, *parameters(np.int32, offset)) if offset else x, bounds)
+    return translate(x, Table.of(results))

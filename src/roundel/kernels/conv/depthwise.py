@@ -1,0 +1,183 @@
+"""Depthwise convolution with a lane for each channel: floats, and integers without a fast dot."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from roundel.ir import DType
+from roundel.kernels.conv.depthwise_dot import DepthwiseDot
+from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.expression import RESULT, Expression
+from roundel.kernels.gemm.microkernels.base import Block, blocks_of
+from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.images.window import Band, Window
+from roundel.kernels.images.windowed import Windowed
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.view import View, static
+from roundel.lang import F32, Index, Type, Value
+from roundel.lang.targets import Target
+
+#: The share of time that each further pixel of unrolled code must save.
+_CODE_PENALTY = 0.02
+#: So many vectors share the constants that rescale integers, even if weights then stay in memory.
+_RESCALED_TOGETHER = 8
+
+
+def depthwise(
+    target: Target, window: Window, linear: Linear, finish: Callable[[Expression], Epilogue]
+) -> Kernel:
+    """The weights are [channels, height, width, 1], with channels next to each other."""
+    in_bytes = window.image.element.bits == 8 and linear.output_type is not DType.INT16
+    by_dot = in_bytes and linear.multiplier and linear.is_packable
+    if by_dot and DepthwiseDot.suits(target, window, linear):
+        return DepthwiseDot.of(target, window, linear, finish)
+    in_vectors = target.lanes > 1 and not target.frugal
+    sums_allowed = _RESCALED_TOGETHER if in_vectors and in_bytes and linear.multiplier else 1
+    rows, columns, unrolled = _choose_tile(target, window, sums_allowed)
+    if linear.is_packable:
+        (bias, expression), zero_point = linear.folded(target, window.image.bias), 0
+    else:
+        bias, expression = linear.start, linear.finished(RESULT)
+        zero_point = linear.input_zero_point + window.image.bias
+    weights, element = linear.weights.transposed([1, 2, 3, 0]), None
+    if in_vectors and bias and _sums_fit_floats(linear, bias):
+        weights, bias, element = _as_floats(weights), _as_floats(bias), F32
+    window = window.banded(target, target.cache_bytes // 2, rows, element)
+    tile = (rows, columns), unrolled
+    return Depthwise(window, finish(expression), weights, bias, zero_point, linear.summed, *tile)
+
+
+def _sums_fit_floats(linear: Linear, starts: View) -> bool:
+    """Whether float32 holds every partial sum exactly. It multiplies and adds in one step."""
+    if linear.is_float or not linear.is_packable or starts.value is None:
+        return False
+    return bool((np.abs(starts.value, dtype=np.int64) + linear.reach() < 2**24).all())
+
+
+def _as_floats(constant: View) -> View:
+    return View.constant(np.array(constant.value, np.float32))
+
+
+def _choose_tile(
+    target: Target, window: Window, sums_allowed: int
+) -> tuple[int, int, tuple[int, int]]:
+    """The rows and columns that load least for each output, and the taps unrolled each way.
+
+    A tile may have `sums_allowed` sums, or more if the target has room for them.
+    """
+    down, across = window.down, window.across
+    most_taps = max(target.registers // 3, 9)
+    tap_columns = across.taps if across.taps <= most_taps else 1
+    tap_rows = down.taps if down.taps * across.taps <= most_taps else 1
+    taps = tap_rows * tap_columns
+    height, width = map(static, window.outputs_for(target.threads))
+
+    def loads(rows: int, columns: int) -> float:
+        ys = {
+            y * down.stride + t * down.dilation
+            for y, t in itertools.product(range(rows), range(tap_rows))
+        }
+        xs = {
+            x * across.stride + t * across.dilation
+            for x, t in itertools.product(range(columns), range(tap_columns))
+        }
+        return (
+            max(len(ys) * len(xs) + taps, rows * columns * taps, 4 * taps)
+            + len(ys) * len(xs) / 2
+            + taps
+        )
+
+    def cost(tile: tuple[int, int]) -> float:
+        row_parts = [(tile[0], height // tile[0]), (1, height % tile[0])]
+        column_parts = [(tile[1], width // tile[1]), (width % tile[1], width % tile[1] > 0)]
+        parts = [(a * b, r, c) for (r, a), (c, b) in itertools.product(row_parts, column_parts)]
+        # A range of rows can always leave single ones, so their code is there even if unused.
+        code = width % tile[1] + tile[1]
+        code *= tile[0] + (tile[0] > 1)
+        return sum(count * loads(r, c) for count, r, c in parts) * (1 + _CODE_PENALTY * code)
+
+    room = min(target.registers - taps - 2, 3 * target.unroll_budget // 2 // taps)
+    most_sums = max(room, sums_allowed)
+    tiles = [
+        (rows, columns)
+        for rows in range(1, min(height, 4) + 1)
+        for columns in range(1, min(width, most_sums // rows) + 1)
+    ]
+    return *min(tiles, key=cost), (tap_rows, tap_columns)
+
+
+@dataclass(frozen=True)
+class Depthwise(Windowed):
+    #: [height, width, 1, channels]
+    weights: View
+    bias: View | None
+    #: What to subtract from each input as it is stored.
+    zero_point: int
+    summed: Type
+    tile: tuple[int, int]
+    unrolled_taps: tuple[int, int]
+
+    @property
+    def grain(self) -> int:
+        return self.tile[0]
+
+    def emit(self, frame: Frame) -> None:
+        *_, width, channels = self.epilogue.output.shape
+        lanes = frame.target.lanes
+        for band in self.bands(frame):
+            for row, rows in frame.sweep(band.first, band.end, self.tile[0]):
+                for column, columns in frame.sweep(0, static(width), self.tile[1]):
+                    pixels = list(itertools.product(range(rows), range(columns)))
+                    for channel, length in frame.sweep(0, static(channels), lanes):
+                        (block,) = blocks_of(length, lanes)
+                        self._emit_tile(frame, band, (row, column, channel), pixels, block)
+
+    def _emit_tile(
+        self,
+        frame: Frame,
+        band: Band,
+        origin: tuple[Index, Index, Index],
+        pixels: Sequence[tuple[int, int]],
+        block: Block,
+    ) -> None:
+        window = self.window
+        down, across = window.down, window.across
+        row, column, channel = origin
+        sums = self.start_sums(frame, self.bias, self.summed, channel, [block], len(pixels))
+        # Each input is loaded once, and goes to every output of the tile that needs it.
+        uses: dict[tuple[int, int], list[tuple[int, tuple[int, int]]]] = {}
+        taps = list(itertools.product(range(self.unrolled_taps[0]), range(self.unrolled_taps[1])))
+        for (number, (y, x)), tap in itertools.product(enumerate(pixels), taps):
+            met = (
+                y * down.stride + tap[0] * down.dilation,
+                x * across.stride + tap[1] * across.dilation,
+            )
+            uses.setdefault(met, []).append((number, tap))
+        sums_integers = not self.summed.is_float
+        looped = down.taps // self.unrolled_taps[0], across.taps // self.unrolled_taps[1]
+        with frame.nest(looped) as (tap_row, tap_column):
+            first = frame.pointer(self.weights, [tap_row, tap_column, 0, channel])
+            weights = {
+                tap: load_block(
+                    frame, self.weights, first + static(self.weights.offset_of(tap)), block
+                )
+                for tap in taps
+            }
+            corner = window.corner(frame, band, row, column) + channel
+            corner = window.tap(frame, corner, tap_row, tap_column)
+            for met in sorted(uses):
+                value = self._widened(
+                    (corner + static(window.offset(*met))).load(block.length, block.lanes)
+                )
+                for number, tap in uses[met]:
+                    (total,) = sums[number]
+                    weight = weights[tap].to(value.type)
+                    total.value = value.muladd(weight, total.value, harmless=sums_integers)
+        Writer(frame, self.epilogue, [*band.batch, *origin]).write(
+            [Piece(pixel, block, total.value) for pixel, (total,) in zip(pixels, sums, strict=True)]
+        )
+
+    def _widened(self, stored: Value) -> Value:
+        return stored if stored.type.is_float else stored.to(self.summed) - self.zero_point

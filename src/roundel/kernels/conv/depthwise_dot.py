@@ -1,0 +1,301 @@
+"""Depthwise int8 convolution on the four-byte dot product.
+
+The unit of work is a strip: one vector of output bytes, which is some channels of one pixel or
+all the channels of a few. The inputs of four taps are interleaved so that each 32-bit lane holds
+one channel's four, and a dot then does the work of four multiplies. A strip moves down its
+column, and keeps the interleaved rows that the next output row will need again.
+
+NEON without a dot walks the same way, but multiplies the taps as they are, two at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.ir import Array
+from roundel.kernels.arithmetic.narrowing import Narrowing
+from roundel.kernels.epilogue import Epilogue, contiguous_runs
+from roundel.kernels.expression import Expression, Result, compute
+from roundel.kernels.gemm.microkernels.neon import PairedBytes
+from roundel.kernels.gemm.operands import Linear, byte_offset
+from roundel.kernels.images.window import Band, Window
+from roundel.kernels.images.windowed import Windowed
+from roundel.kernels.kernel import Frame, map_views
+from roundel.kernels.view import View, static
+from roundel.lang import I8, I16, I32, Index, Pointer, Value, Variable, concatenate
+from roundel.lang.targets import Target
+from roundel.lang.targets.arm import halves, widening_multiply
+from roundel.lang.types import lanes_for
+
+#: Up to four (row, column) positions in the filter.
+Quad = tuple[tuple[int, int], ...]
+#: For each quad, its vectors.
+ByQuad = Sequence[Sequence[Value]]
+#: Larger filters are walked by a loop, a row of the filter to a turn.
+_MAX_UNROLLED_QUADS = 10
+
+
+class Strip(NamedTuple):
+    """`pixels` neighbouring pixels, with `channels` of the `pitch` lanes that each has."""
+
+    pixels: int
+    channels: int
+    pitch: int
+
+
+def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
+    """The taps in fours, and how many times a loop must repeat them down the filter."""
+    height, width = window.down.taps, window.across.taps
+
+    def in_fours(taps: Sequence[tuple[int, int]]) -> list[Quad]:
+        return [tuple(taps[first : first + 4]) for first in range(0, len(taps), 4)]
+
+    rows = [[(y, x) for x in range(width)] for y in range(height)]
+    by_row = [quad for row in rows for quad in in_fours(row)]
+    mixed = in_fours([tap for row in rows for tap in row])
+    if len(by_row) <= min(len(mixed), 3):
+        return tuple(by_row), 1
+    if len(mixed) <= _MAX_UNROLLED_QUADS:
+        return tuple(mixed), 1
+    return tuple(in_fours(rows[0])), height
+
+
+def _offset(target: Target, linear: Linear) -> int | None:
+    """What must be added to the weights for the target to multiply them, if anything will do."""
+    filters, least = linear.filters, -128 if target.dot_input else PairedBytes.least_weight
+    return 0 if filters.dtype == np.int8 and filters.min() >= least else byte_offset(filters, least)
+
+
+def _lane_channels(target: Target, channels: int) -> Array:
+    """The channel of each 32-bit lane, as [strip, lane]. A spare lane has one past the last."""
+    size = 4 * target.lanes
+    order = np.array(target.narrow_order)
+    strips = []
+    for first in range(0, channels, size):
+        length = min(size, channels - first)
+        within = order % lanes_for(length)
+        strips.append(np.where(within < length, first + within, channels))
+    return np.array(strips)
+
+
+@dataclass(frozen=True)
+class DepthwiseDot(Windowed):
+    quads: tuple[Quad, ...]
+    repeats: int
+    #: [strip, repeat, quad, vector, bytes]
+    weights: View
+    #: This and the views in the expression are [strip, lane].
+    bias: View
+    #: For weights that were moved to fit bytes, what makes up for it: [taps in a quad - 1, bytes].
+    offsets: View | None
+
+    @staticmethod
+    def suits(target: Target, window: Window, linear: Linear) -> bool:
+        has_product = target.dot_input or target.multiplies_by_lane
+        is_narrow = window.across.taps <= 4 * _MAX_UNROLLED_QUADS
+        return bool(has_product and is_narrow) and _offset(target, linear) not in (None, -128)
+
+    @classmethod
+    def of(
+        cls,
+        target: Target,
+        window: Window,
+        linear: Linear,
+        finish: Callable[[Expression], Epilogue],
+    ) -> DepthwiseDot:
+        # A strip touches only its own channels, so a band can be larger than the cache.
+        window = window.banded(target, 4 * target.cache_bytes, 4, target.dot_input or I8)
+        quads, repeats = _quads(window)
+        offset = _offset(target, linear) or 0
+        filters = np.pad(linear.filters[..., 0] + np.int16(offset), [(0, 1), (0, 0), (0, 0)])
+        lanes = _lane_channels(target, len(filters) - 1)
+        weights = np.zeros((len(lanes), repeats, len(quads), lanes.shape[1], 4), np.int8)
+        for number, quad in enumerate(quads):
+            for place, (row, column) in enumerate(quad):
+                taps = filters[:, row : row + repeats, column][lanes]
+                weights[:, :, number, :, place] = taps.transpose(0, 2, 1)
+
+        def by_lane(view: View) -> View:
+            assert view.value is not None
+            return View.constant(np.take(view.value, lanes, mode="clip"))
+
+        bias, expression = linear.folded(target, window.bias)
+        assert bias is not None
+        epilogue = Epilogue(finish(expression).output, map_views(expression, by_lane))
+        weights = weights if target.dot_input else weights.swapaxes(3, 4)
+        packed = View.constant(weights.reshape(*weights.shape[:3], 4, -1))
+        by_taps = np.tile(np.tri(4, dtype=np.int8) * np.int8(-offset), target.lanes)
+        offsets = View.constant(by_taps) if offset else None
+        return cls(window, epilogue, quads, repeats, packed, by_lane(bias), offsets)
+
+    def emit(self, frame: Frame) -> None:
+        width, channels = map(static, self.epilogue.output.shape[-2:])
+        size, walker = 4 * frame.target.lanes, _Column if frame.target.dot_input else _PairedColumn
+        for band in self.bands(frame):
+            for channel, length in frame.sweep(0, channels, size):
+                pitch = lanes_for(length)
+                for column, pixels in frame.sweep(0, width, size // pitch):
+                    walker(self, frame, Strip(pixels, length, pitch), channel).emit(band, column)
+
+
+class _Column:
+    """Generates the walk of one strip down the rows of a band."""
+
+    def __init__(self, kernel: DepthwiseDot, frame: Frame, strip: Strip, channel: Index) -> None:
+        self.kernel = kernel
+        self.frame = frame
+        self.strip = strip
+        self.channel = channel
+        self.size = 4 * frame.target.lanes
+        self.strip_number = channel // self.size
+
+    def emit(self, band: Band, column: Index) -> None:
+        kernel, frame, window = self.kernel, self.frame, self.kernel.window
+        weights = self._weights(0) if kernel.repeats == 1 else []
+        successors, offsets = self._successors(), self._offsets()
+        top = window.corner(frame, band, band.first, column) + self.channel
+        kept = {
+            number: [frame.variable(v) for v in self._inputs(top, kernel.quads[number])]
+            for number in successors
+        }
+        with frame.loop(band.first, band.end) as row:
+            corner = window.corner(frame, band, row, column) + self.channel
+            sums = [frame.variable(self._per_lane(kernel.bias, vector)) for vector in range(4)]
+            with frame.loop(0, kernel.repeats) as repeat:
+                corner = window.tap(frame, corner, repeat, 0)
+                inputs = [
+                    [v.value for v in kept[n]] if n in kept else self._inputs(corner, quad)
+                    for n, quad in enumerate(kernel.quads)
+                ]
+                self._add(sums, inputs, weights or self._weights(repeat), offsets)
+                for number, successor in successors.items():
+                    for variable, value in zip(kept[number], inputs[successor], strict=True):
+                        variable.value = value
+            origin = [*band.batch, row, column, self.channel]
+            self._store(
+                [total.value for total in sums], frame.pointer(kernel.epilogue.output, origin)
+            )
+
+    def _add(
+        self, sums: Sequence[Variable], inputs: ByQuad, weights: ByQuad, offsets: dict[int, Value]
+    ) -> None:
+        moved = [[offsets[len(quad)]] * 4 for quad in self.kernel.quads] if offsets else []
+        for vectors, factors in zip([*inputs, *inputs], [*weights, *moved], strict=False):
+            for total, x, w in zip(sums, vectors, factors, strict=True):
+                total.value = self.frame.target.dot(total.value, x, w)
+
+    def _successors(self) -> dict[int, int]:
+        """For each quad, the one whose inputs it will need for the next output row."""
+        down, quads = self.kernel.window.down, self.kernel.quads
+        if down.stride % down.dilation:
+            return {}
+        lower = [tuple((y + down.stride // down.dilation, x) for y, x in quad) for quad in quads]
+        return {number: quads.index(quad) for number, quad in enumerate(lower) if quad in quads}
+
+    def _weights(self, repeat: Index) -> list[list[Value]]:
+        first = self.frame.pointer(self.kernel.weights, [self.strip_number, repeat])
+        return [
+            [(first + (4 * quad + vector) * self.size).load(self.size) for vector in range(4)]
+            for quad in range(len(self.kernel.quads))
+        ]
+
+    def _offsets(self) -> dict[int, Value]:
+        """By the number of taps in a quad."""
+        view, counts = self.kernel.offsets, sorted(set(map(len, self.kernel.quads)))
+        if view is None:
+            return {}
+        return {n: self.frame.pointer(view, [n - 1]).load(self.size) for n in counts}
+
+    def _per_lane(self, view: View, vector: int) -> Value:
+        lanes = self.frame.target.lanes
+        return self.frame.pointer(view, [self.strip_number, vector * lanes]).load(lanes)
+
+    def _runs(self, pixel_stride: int) -> list[list[int]]:
+        """The strip's pixels, grouped where they lie in memory just as they do in the vector."""
+        pixels, channels, pitch = self.strip
+        stride = pixel_stride if channels == pitch else pitch + 1
+        return list(contiguous_runs((pixel * stride, pitch) for pixel in range(pixels)))
+
+    def _load(self, first: Pointer) -> Value:
+        pixels, channels, pitch = self.strip
+        step = static(self.kernel.window.offset(0, self.kernel.window.across.stride))
+        if len(self._runs(step)) == 1:
+            return first.load(pixels * channels, self.size)
+        parts = [(first + pixel * step).load(channels, pitch) for pixel in range(pixels)]
+        return concatenate(parts).resized(self.size)
+
+    def _taps(self, corner: Pointer, quad: Quad) -> list[Value]:
+        window = self.kernel.window
+        offsets = [
+            window.offset(y * window.down.dilation, x * window.across.dilation) for y, x in quad
+        ]
+        return [self._load(corner + static(offset)) for offset in offsets]
+
+    def _inputs(self, corner: Pointer, quad: Quad) -> list[Value]:
+        """Four vectors whose 32-bit lanes each hold a channel's taps, in `narrow_order`."""
+        taps = self._taps(corner, quad)
+        # The weight of a missing tap is zero, so any bytes will do for it.
+        a, b, c, d = (taps[min(place, len(taps) - 1)] for place in range(4))
+        pairs = [[_zip(x, y, half).bits_as(I16) for half in (0, 1)] for x, y in ((a, b), (c, d))]
+        return [
+            _zip(pairs[0][half], pairs[1][half], quarter).bits_as(a.type.scalar)
+            for half in (0, 1)
+            for quarter in (0, 1)
+        ]
+
+    def _store(self, sums: Sequence[Value], first: Pointer) -> None:
+        frame, output = self.frame, self.kernel.epilogue.output
+        narrowing = Narrowing(frame, output, self.kernel.epilogue.expression)
+
+        def finished(vector: int) -> Value:
+            def leaf(view: View | Result) -> Value:
+                return sums[vector] if isinstance(view, Result) else self._per_lane(view, vector)
+
+            return compute(narrowing.expression, frame.target, leaf)
+
+        packed = narrowing.pack([finished(vector) for vector in range(4)])
+        step = static(output.strides[-2])
+        for run in self._runs(step):
+            length = len(run) * self.strip.channels
+            (first + run[0] * step).store(
+                packed.lanes_from(run[0] * self.strip.pitch, length), length
+            )
+
+
+class _PairedColumn(_Column):
+    """No weight is -128, so the products of two taps add up in 16 bits."""
+
+    def _inputs(self, corner: Pointer, quad: Quad) -> list[Value]:
+        return self._taps(corner, quad)
+
+    def _add(
+        self, sums: Sequence[Variable], inputs: ByQuad, weights: ByQuad, offsets: dict[int, Value]
+    ) -> None:
+        taps = [
+            (halves(x), halves(w))
+            for vectors, factors in zip(inputs, weights, strict=True)
+            for x, w in zip(vectors, factors, strict=False)
+        ]
+        for half in (0, 1):
+            totals = sums[2 * half : 2 * half + 2]
+            for first in range(0, len(taps), 2):
+                pair = [widening_multiply(x[half], w[half]) for x, w in taps[first : first + 2]]
+                for total, part in zip(totals, halves(sum(pair[1:], pair[0])), strict=True):
+                    total.value += part.to(I32)
+            if offsets:
+                offset = next(iter(offsets.values())).lane(0).to(I16).splat(4)
+                widened = [x[half].to(I16) for x, _ in taps]
+                for total, part in zip(totals, halves(sum(widened[1:], widened[0])), strict=True):
+                    total.value += widening_multiply(part, offset)
+
+
+def _zip(a: Value, b: Value, half: int) -> Value:
+    """Alternates the lanes in the low or high half of each 128 bits, as hardware unpacks."""
+    group = 128 // a.type.bits
+    starts = range(half * group // 2, a.lanes, group)
+    lanes = [start + lane for start in starts for lane in range(group // 2)]
+    return a.shuffle([lane + source for lane in lanes for source in (0, a.lanes)], b)

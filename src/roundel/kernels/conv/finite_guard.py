@@ -1,0 +1,52 @@
+"""For faster convolutions that are right only for finite numbers: others get the plain one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from roundel.ir import DType
+from roundel.kernels.control import Action, Branch, Holds
+from roundel.kernels.copy import Copy
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.expression import Expression
+from roundel.kernels.gemm.conv_gemm_plan import contract
+from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.images.window import Window
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.reductions.fold import Fold
+from roundel.kernels.view import View
+from roundel.lang import F32, Value
+from roundel.lang.targets import Target
+
+
+@dataclass(frozen=True)
+class Guard:
+    spoiled: View
+
+    @classmethod
+    def new(cls) -> "Guard":
+        return cls(View.scratch(DType.BOOL, (1,)))
+
+    @contextmanager
+    def watching(self, frame: Frame) -> Iterator[Callable[[Value], None]]:
+        """Gives a function that takes whole vectors, any lane of which may spoil the result."""
+        zeros = frame.variable(frame.constant(F32.of(frame.target.lanes), 0))
+
+        def watch(vector: Value) -> None:
+            zeros.value += vector - vector
+
+        yield watch
+        total = Fold.SUM.across_lanes(zeros.value)
+        with frame.when(total.differs(total)):
+            frame.pointer(self.spoiled).store(1)
+
+    def around(
+        self,
+        kernels: Sequence[Kernel],
+        target: Target,
+        window: Window,
+        linear: Linear,
+        finish: Callable[[Expression], Epilogue],
+    ) -> list[Action]:
+        again = contract(target, window, linear, finish, small=True)
+        return [Copy.filling(self.spoiled, False), *kernels, Branch(Holds(self.spoiled), again, [])]

@@ -1,0 +1,121 @@
+"""Float 3×3 convolutions by Winograd's method, where a cost model says that it pays.
+
+Tiles whose rounding errors would exceed the tolerance are found on each run and recomputed by
+direct convolution: see `winograd_accuracy`.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from roundel.ir import DType
+from roundel.ir.dims import is_static
+from roundel.kernels.arithmetic.formulas import add
+from roundel.kernels.banded import Banded, Link
+from roundel.kernels.control import Action, Branch, Holds
+from roundel.kernels.conv.winograd_accuracy import DirectTiles, TileCheck, suits_winograd
+from roundel.kernels.conv.winograd_transforms import (
+    TILE_SIDES,
+    FromPoints,
+    ToPoints,
+    transformed_filters,
+)
+from roundel.kernels.copy import Copy
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.expression import RESULT, Expression
+from roundel.kernels.gemm.conv_gemm_plan import contract
+from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.images.window import Window
+from roundel.kernels.kernel import Kernel
+from roundel.kernels.view import Border, View, static
+from roundel.lang.targets import Target
+from roundel.ops.core.checks import known
+from roundel.ops.core.shapes import Slide
+from roundel.ops.nn.convolution import Convolution
+
+# Costs are counted in multiply-adds of whole vectors.
+#: For each point and vector of channels: its transform, and its way to memory and back.
+_POINT_COST = {2: 4, 4: 6}
+#: Weights beyond the caches arrive at this rate, and hold up the products if those are faster.
+_STREAMED_BYTES = 5
+_CACHED_WEIGHTS = 32
+#: Of the plain way's cost. The rest is for the code and weights that come on top.
+MOST_COST = 0.8
+_FIXED_COST = 4000
+_TILES_IN_A_BAND = 14
+
+
+def tile_side(op: Convolution, target: Target) -> int | None:
+    """None unless the method applies and is expected to be faster."""
+    is_plain = op.slides == (Slide(3), Slide(3))
+    is_known = all(tensor.is_constant for tensor in op.node.operands[1:])
+    if not (is_plain and is_known and is_static(op.output.shape[1:])) or target.frugal:
+        return None
+    if op.weights.shape[3] != op.x.shape[3] or op.x.shape[3] == 0 or target.lanes == 1:
+        return None
+    _, height, width, channels = op.output.static_shape
+    depth = op.weights.static_shape[3]
+    inward, outward = (-(-length // target.lanes) for length in (depth, channels))
+
+    def products(count: int, taps: int) -> float:
+        weight_bytes = 4 * taps * depth * channels
+        is_streamed = weight_bytes > _CACHED_WEIGHTS * target.cache_bytes
+        return max(count * taps * depth * outward, is_streamed * weight_bytes / _STREAMED_BYTES)
+
+    def cost(side: int) -> float:
+        tiles, points = -(-height // side) * -(-width // side), (side + 2) ** 2
+        transforms = tiles * points * (inward + outward) * _POINT_COST[side]
+        return products(tiles, points) + transforms + _FIXED_COST
+
+    best = min(TILE_SIDES, key=cost)
+    if cost(best) >= MOST_COST * products(height * width, 9):
+        return None
+    return best if suits_winograd(op.plain_weights(known(op.weights))) else None
+
+
+def whole_tiles(padding: Border, outputs: tuple[int, ...], side: int) -> Border:
+    rows, columns = (-length % side for length in outputs)
+    return padding._replace(bottom=padding.bottom + rows, right=padding.right + columns)
+
+
+def winograd(
+    target: Target,
+    window: Window,
+    linear: Linear,
+    finish: Callable[[Expression], Epilogue],
+    side: int,
+) -> list[Action]:
+    image, outputs, points = window.image, tuple(map(static, window.outputs)), (side + 2) ** 2
+    tiles = tuple(-(-length // side) for length in outputs)
+    filters = transformed_filters(linear.filters, side)
+    channels, depth = filters.shape[2:]
+    inputs, products = (
+        View.scratch(DType.FLOAT32, (image.shape[0], *tiles, points * n)) for n in (depth, channels)
+    )
+    slide = Slide(side + 2, side)
+    tiled = Window(image, tiles, slide, slide, whole_tiles(window.padding, outputs, side))
+    sums = add(RESULT, linear.bias) if linear.bias else RESULT
+    first = ToPoints(tiled.banded(target, 4 * target.cache_bytes, 1, None), Epilogue(inputs))
+    epilogue = finish(linear.finished(sums))
+    check = TileCheck.of(target, linear, epilogue, side)
+    last = FromPoints(products, side, epilogue, check)
+    # Each point is a group of a pointwise convolution over the tiles.
+    by_point = Linear(View.constant(filters.reshape(-1, 1, 1, depth)))
+
+    band = -(-_TILES_IN_A_BAND // tiles[1])
+    stages: list[Kernel]
+    if image.shape[0] == 1 and tiles[0] >= 3 * band:
+        alone = replace(target, threads=1)
+        (middle,) = contract(
+            alone, Window(inputs, tiles), by_point, lambda s: Epilogue(products, s), band
+        )
+        stages = [Banded.of([first, middle, last], [Link(inputs), Link(products)], band)]
+    else:
+        count = image.shape[0] * tiles[0] * tiles[1]
+        rows, results = (v.reshaped([count, 1, v.shape[3]]) for v in (inputs, products))
+        middles = contract(
+            target, Window(rows, (count, 1)), by_point, lambda s: Epilogue(results, s)
+        )
+        stages = [first, *middles, last]
+    repair = DirectTiles.of(target, window, linear.weights, epilogue, check.flags, side)
+    flagged = check.any_flagged
+    return [Copy.filling(flagged, False), *stages, Branch(Holds(flagged), [repair], [])]

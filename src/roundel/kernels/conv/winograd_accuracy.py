@@ -1,0 +1,241 @@
+"""Keeps Winograd convolutions as accurate as direct ones, by finding the tiles that are not.
+
+The transforms mix all of a tile's inputs, so each output's rounding error is proportional to the
+largest values of the whole tile, and not to its own 3×3 window. That is harmless while the tile's
+pixels have outputs of like magnitude. `TileCheck` flags the other tiles: those with an outlier, a
+NaN, an all-zero window beside others, or a large offset that the filters or the bias cancel.
+`DirectTiles` then recomputes only those. The check pools the output channels, so layers in which
+one channel needs exactness on its own are left to direct convolution by `suits_winograd`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf
+
+import numpy as np
+
+from roundel.ir import Array, Dim, DType
+from roundel.kernels.arithmetic import formulas, transcendental
+from roundel.kernels.copy import copy_run
+from roundel.kernels.epilogue import Epilogue, Piece, Writer
+from roundel.kernels.expression import Apply, Expression
+from roundel.kernels.gemm.conv_gemm_plan import contract
+from roundel.kernels.gemm.microkernels.base import Block
+from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.images.window import Window
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.reductions.fold import Fold
+from roundel.kernels.view import View, static
+from roundel.lang import F32, I32, Index, Value, maximum, minimum
+from roundel.lang.shuffles import fold_each
+from roundel.lang.targets import Target
+from roundel.ops.core.shapes import Slide
+
+#: The largest ratio of magnitudes that a tile may hold. Winograd's error is a few millionths of
+#: the greater, so the lesser stays within the float tolerance of 1e-4.
+_MAX_MAGNITUDE_RATIO = 16
+#: The same between the sums and the range of a bounded activation that follows them.
+_MAX_SUM_OVER_RANGE = 16
+#: With fewer output channels, all of a pixel's outputs are often small by chance.
+_MIN_FILTERS = 4
+#: A filter whose weights are all below this only produces its bias.
+_NEGLIGIBLE_WEIGHT = 1e-30
+#: Weights that are multiples of this give exact sums on masks and other integer-valued data.
+_EXACT_WEIGHT_STEP = 2.0**-8
+#: A 3×3 kernel is a difference filter if its sum is below this share of its absolute sum.
+_ZERO_SUM_SHARE = 1e-3
+#: Trained filters are told from designed ones by a few input channels, which is much quicker.
+_SAMPLED_CHANNELS = 8
+
+
+def suits_winograd(filters: Array) -> bool:
+    """Whether `TileCheck` can vouch for these filters, given as [output, 3, 3, input].
+
+    It cannot for a filter whose direct sums are exact (as in counting a mask), a difference filter
+    (Sobel, Laplacian), or one that ignores most of the input channels that the others read.
+    """
+    kernels = filters.reshape(len(filters), 9, -1)
+    reads = np.asarray(kernels.any(axis=1))
+    (live,) = np.nonzero(reads.any(axis=1))
+    if len(live) < _MIN_FILTERS or 2 * reads[live].sum(axis=1).min() <= reads.any(axis=0).sum():
+        return False
+    suspects = live[_is_designed(kernels[live, :, :_SAMPLED_CHANNELS])]
+    return not _is_designed(kernels[suspects]).any()
+
+
+def _is_designed(kernels: Array) -> Array:
+    """For each filter of [output, tap, input], whether it is an exact or a difference filter."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        steps = kernels / _EXACT_WEIGHT_STEP
+        cancels = np.abs(kernels.sum(axis=1)) <= _ZERO_SUM_SHARE * np.abs(kernels).sum(axis=1)
+    return np.asarray((steps == np.rint(steps)).all(axis=(1, 2)) | cancels.all(axis=1))
+
+
+def _value_range(expression: Expression) -> tuple[float, float]:
+    """Bounds on an epilogue's values, by interval arithmetic on clamps and squashing functions."""
+    if isinstance(expression, int | float):
+        return expression, expression
+    if isinstance(expression, View) and not any(expression.strides):
+        value = expression.restrided((), ()).value
+        return (-inf, inf) if value is None else (value.item(), value.item())
+    if not isinstance(expression, Apply):
+        return -inf, inf
+    formula = expression.formula
+    if formula is transcendental.tanh:
+        return -1, 1
+    if formula is transcendental.logistic:
+        # Its slope is a quarter, so it tolerates the errors of four times its range.
+        return 0, 4
+    if formula not in (formulas.clamp, formulas.minimum, formulas.maximum):
+        return -inf, inf
+    lows, highs = zip(*map(_value_range, expression.arguments), strict=True)
+    if formula is formulas.clamp:
+        return max(lows[:2]), min(highs[::2])
+    keep = min if formula is formulas.minimum else max
+    return keep(lows), keep(highs)
+
+
+@dataclass(frozen=True)
+class TileCheck:
+    """Compares the magnitudes of a tile's pixels: the greatest |output| / ‖filter‖ of each."""
+
+    #: 1 / ‖filter‖ for each output channel, with zeros up to a whole vector.
+    inverse_norms: View
+    bias: View | None
+    #: The largest magnitude whose error is within tolerance of a bounded activation's range.
+    ceiling: View
+    #: [batch, tile row, tile]: whether each tile must be recomputed.
+    flags: View
+    any_flagged: View
+
+    @classmethod
+    def of(cls, target: Target, linear: Linear, epilogue: Epilogue, side: int) -> "TileCheck":
+        rows = linear.filters.reshape(len(linear.filters), -1)
+        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+        live = norms > _NEGLIGIBLE_WEIGHT
+        inverses = np.pad(live / np.where(live, norms, 1), (0, -len(norms) % target.lanes))
+        largest_output = max(map(abs, _value_range(epilogue.expression)))
+        ceiling = _MAX_SUM_OVER_RANGE * largest_output / np.fmax(norms.max(), _NEGLIGIBLE_WEIGHT)
+        ceiling = np.fmin(ceiling, np.finfo(np.float32).max)
+        batch, height, width, _ = epilogue.output.shape
+        tiles = (-(-static(length) // side) for length in (height, width))
+        return cls(
+            View.constant(np.nan_to_num(inverses).astype(np.float32)),
+            linear.bias,
+            View.constant(np.array([ceiling], np.float32)),
+            View.scratch(DType.BOOL, (batch, *tiles)),
+            View.scratch(DType.BOOL, (1,)),
+        )
+
+    def magnitudes(
+        self, frame: Frame, channel: Index, block: Block, sums: Sequence[Value], product: Value
+    ) -> list[Value]:
+        """For a block of channels, those of each pixel's sums and then that of `product`.
+
+        That is one in the Winograd domain, which an offset that the filters cancel inflates.
+        Magnitudes are the bits of floats as integers, which order NaN above every number.
+        """
+        inverse_norms = frame.pointer(self.inverse_norms, [channel]).load(block.lanes)
+
+        def magnitude(value: Value) -> Value:
+            return (value * inverse_norms).math("fabs").bits_as(I32)
+
+        found = [magnitude(value) for value in (*sums, product)]
+        if self.bias:
+            # One pixel is enough to show a bias that cancels the sums.
+            bias = frame.pointer(self.bias, [channel]).load(block.length, block.lanes)
+            found[0] = minimum(magnitude(sums[0] + bias), found[0])
+        return found
+
+    def judge(self, frame: Frame, tile: Sequence[Index], magnitudes: Sequence[Value]) -> None:
+        """Flags the tile or clears its flag, given the greatest `magnitudes` in each lane."""
+        *pixels, product = magnitudes
+        each = fold_each(pixels, Fold.MAX.combine)
+        least, greatest = (fold.across_lanes(each) for fold in (Fold.MIN, Fold.MAX))
+        # The product is about twice as large as the outputs on ordinary data.
+        halved = Fold.MAX.across_lanes(product).bits_as(F32) * 0.5
+        greatest = maximum(greatest, halved.bits_as(I32)).bits_as(F32)
+        # NaN fails both comparisons, and infinity the second.
+        is_even = greatest <= least.bits_as(F32) * _MAX_MAGNITUDE_RATIO
+        is_accurate = is_even & (greatest <= frame.pointer(self.ceiling).load())
+        frame.pointer(self.flags, tile).store(0)
+        with frame.when(~is_accurate):
+            frame.pointer(self.flags, tile).store(1)
+            frame.pointer(self.any_flagged).store(1)
+
+
+@dataclass(frozen=True)
+class DirectTiles(Kernel):
+    """Recomputes the flagged tiles by direct convolution. Its rows are those of tiles."""
+
+    image: View
+    top: int
+    left: int
+    flags: View
+    #: Scratch for one tile: its padded inputs and its sums, each [row, column, channel].
+    patch: View
+    sums: View
+    #: From the one to the other.
+    convolution: Kernel
+    epilogue: Epilogue
+
+    @classmethod
+    def of(
+        cls,
+        target: Target,
+        window: Window,
+        weights: View,
+        epilogue: Epilogue,
+        flags: View,
+        side: int,
+    ) -> "DirectTiles":
+        channels, _, _, depth = weights.shape
+        patch = View.scratch(DType.FLOAT32, (1, side + 2, side + 2, depth))
+        sums = View.scratch(DType.FLOAT32, (1, side, side, channels))
+        (convolution,) = contract(
+            replace(target, threads=1),
+            Window(patch, (side, side), Slide(3), Slide(3)),
+            Linear(weights),
+            lambda expression: Epilogue(sums, expression),
+        )
+        top, _, left, *_ = window.padding
+        return cls(window.image, top, left, flags, patch.at(0), sums.at(0), convolution, epilogue)
+
+    @property
+    def rows(self) -> Dim:
+        return self.flags.shape[0] * self.flags.shape[1]
+
+    def emit(self, frame: Frame) -> None:
+        side = static(self.sums.shape[0])
+        with frame.loop(frame.start, frame.stop) as number:
+            batch, row = frame.unravel(number, self.flags.shape[:2])
+            with (
+                frame.loop(0, static(self.flags.shape[2])) as column,
+                frame.when(frame.pointer(self.flags, [batch, row, column]).load().differs(0)),
+            ):
+                corner = batch, row * side, column * side
+                self._gather(frame, *corner)
+                with frame.part(frame.index(0), frame.index(side), {}):
+                    self.convolution.emit(frame)
+                self._write(frame, *corner)
+
+    def _gather(self, frame: Frame, batch: Index, top: Index, left: Index) -> None:
+        height, width, depth = map(static, self.image.shape[1:])
+        with frame.nest(self.patch.shape[:2]) as (y, x):
+            row, column = frame.index(top + y - self.top), frame.index(left + x - self.left)
+            into = frame.pointer(self.patch, [y, x])
+            with frame.when((row >= 0) & (row < height) & (column >= 0) & (column < width)):
+                copy_run(frame, into, frame.pointer(self.image, [batch, row, column]), depth)
+            with frame.otherwise():
+                copy_run(frame, into, frame.constant(F32, 0), depth)
+
+    def _write(self, frame: Frame, batch: Index, top: Index, left: Index) -> None:
+        height, width, channels = map(static, self.epilogue.output.shape[1:])
+        lanes = frame.target.lanes
+        with frame.nest(self.sums.shape[:2]) as (y, x):
+            row, column = frame.index(top + y), frame.index(left + x)
+            with frame.when((row < height) & (column < width)):
+                for channel, length in frame.sweep(0, channels, lanes):
+                    total = frame.pointer(self.sums, [y, x, channel]).load(length, lanes)
+                    writer = Writer(frame, self.epilogue, [batch, row, column, channel])
+                    writer.write([Piece((), Block(0, length, lanes), total)])

@@ -1,0 +1,157 @@
+"""The transforms of Winograd's F(2, 3) and F(4, 3), in which 3×3 taps become one product each.
+
+A tile's inputs and a filter are evaluated as polynomials at a few points, multiplied there, and
+interpolated back. The points come in pairs of opposite sign, which share their arithmetic. They lie
+on both sides of 1, so that their powers, and with them the rounding errors, stay small.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from roundel.ir import Array, Dim
+from roundel.kernels.conv.winograd_accuracy import TileCheck
+from roundel.kernels.epilogue import Epilogue, Piece, Writer
+from roundel.kernels.gemm.microkernels.base import Block
+from roundel.kernels.images.windowed import Windowed
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.view import View, static
+from roundel.lang import I32, Index, Pointer, Value, Variable, maximum, select
+
+#: By the side of an output tile. Zero and infinity are points too.
+_PAIRS = {2: (1.0,), 4: (0.75, 1.5)}
+TILE_SIDES = tuple(_PAIRS)
+
+
+def transformed_filters(filters: Array, side: int) -> Array:
+    """From [output, 3, 3, input] to [point down, point across, output, input]."""
+    points = [0.0, *(sign * point for point in _PAIRS[side] for sign in (1, -1))]
+    rows = [np.array([1, p, p * p]) / prod(p - q for q in points if q != p) for p in points]
+    matrix = np.array([*rows, [0, 0, 1]])
+    both = np.kron(matrix, matrix).astype(np.float32)
+    return np.asarray(both @ filters.transpose(1, 2, 0, 3).reshape(9, -1)).reshape(
+        side + 2, side + 2, len(filters), -1
+    )
+
+
+def _to_points(x: Sequence[Value]) -> list[Value]:
+    if len(x) == 4:
+        return [x[2] - x[0], x[2] + x[1], x[2] - x[1], x[3] - x[1]]
+    a, b = _PAIRS[4]
+    first, last = (
+        x[n].muladd(a * a * b * b, x[n + 2].muladd(-a * a - b * b, x[n + 4])) for n in (0, 1)
+    )
+    paired = []
+    for own, other in ((a, b), (b, a)):
+        even, odd = (x[n].muladd(-other * other, x[n + 2]) for n in (2, 1))
+        paired += [odd.muladd(own, even), odd.muladd(-own, even)]
+    return [first, *paired, last]
+
+
+def _from_points(m: Sequence[Value]) -> list[Value]:
+    if len(m) == 4:
+        return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
+    a, b = _PAIRS[4]
+    evens, odds = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+    return [
+        m[0] + evens[0] + evens[1],
+        odds[0].muladd(a, odds[1] * b),
+        evens[0].muladd(a**2, evens[1] * b**2),
+        odds[0].muladd(a**3, odds[1].muladd(b**3, m[5])),
+    ]
+
+
+def _down_columns(
+    transform: Callable[[Sequence[Value]], list[Value]], load: Callable[[int, int], Value], n: int
+) -> list[tuple[Value, ...]]:
+    """The rows that come of transforming each column."""
+    return list(zip(*(transform([load(y, x) for y in range(n)]) for x in range(n)), strict=True))
+
+
+@dataclass(frozen=True)
+class ToPoints(Windowed):
+    """The window's steps are whole tiles. The output is [1, tile row, tile, point × channel]."""
+
+    def emit(self, frame: Frame) -> None:
+        columns, depth = static(self.window.outputs[1]), static(self.window.image.shape[-1])
+        for band in self.bands(frame):
+            with frame.loop(band.first, band.end) as row, frame.loop(0, columns) as column:
+                for channel, length in frame.sweep(0, depth, frame.target.lanes):
+                    corner = self.window.corner(frame, band, row, column) + channel
+                    into = frame.pointer(self.epilogue.output, [*band.batch, row, column, channel])
+                    self._tile(corner, into, length)
+
+    def _tile(self, corner: Pointer, into: Pointer, length: int) -> None:
+        side, depth = self.window.down.taps, static(self.window.image.shape[-1])
+
+        def load(y: int, x: int) -> Value:
+            return (corner + static(self.window.offset(y, x))).load(length)
+
+        for y, row in enumerate(_down_columns(_to_points, load, side)):
+            for x, value in enumerate(_to_points(row)):
+                (into + (y * side + x) * depth).store(value, length)
+
+
+@dataclass(frozen=True)
+class FromPoints(Kernel):
+    """Its rows are those of tiles. The epilogue is [batch, row, column, channel]."""
+
+    #: [batch, tile row, tile, point × channel]
+    products: View
+    side: int
+    epilogue: Epilogue
+    check: TileCheck
+
+    @property
+    def rows(self) -> Dim:
+        return self.products.shape[0] * self.products.shape[1]
+
+    def emit(self, frame: Frame) -> None:
+        height, width, channels = map(static, self.epilogue.output.shape[1:])
+        side, lanes = self.side, frame.target.lanes
+        with frame.loop(frame.start, frame.stop) as number:
+            batch, row = frame.unravel(number, self.products.shape[:2])
+            for column, columns in frame.sweep(0, width, side):
+                zeros = frame.constant(I32.of(lanes), 0)
+                greatest = [frame.variable(zeros) for _ in range(side * columns + 1)]
+                for channel, length in frame.sweep(0, channels, lanes):
+                    place, block = [batch, row, column, channel], Block(0, length, lanes)
+                    self._tile(frame, place, columns, block, greatest)
+                magnitudes = [variable.value for variable in greatest]
+                # Rows below the image have no say: they repeat the first.
+                for y in range(height % side or side, side):
+                    is_inside = frame.index(row * side + y) < height
+                    for x in range(columns):
+                        own = magnitudes[y * columns + x]
+                        magnitudes[y * columns + x] = select(is_inside, own, magnitudes[x])
+                self.check.judge(frame, [batch, row, column // side], magnitudes)
+
+    def _tile(
+        self,
+        frame: Frame,
+        place: Sequence[Index],
+        columns: int,
+        block: Block,
+        magnitudes: Sequence[Variable],
+    ) -> None:
+        """Writes a block of channels, and updates the greatest magnitudes for the check."""
+        batch, row, column, channel = place
+        height, _, channels = map(static, self.epilogue.output.shape[1:])
+        first = frame.pointer(self.products, [batch, row, column // self.side, channel])
+
+        def load(y: int, x: int) -> Value:
+            return (first + (y * (self.side + 2) + x) * channels).load(block.length, block.lanes)
+
+        rows = [_from_points(each) for each in _down_columns(_from_points, load, self.side + 2)]
+        pixels = [total for sums in rows for total in sums[:columns]]
+        found = self.check.magnitudes(frame, channel, block, pixels, load(1, 1))
+        for greatest, magnitude in zip(magnitudes, found, strict=True):
+            greatest.value = maximum(greatest.value, magnitude)
+        top, whole = frame.index(row * self.side), height % self.side or self.side
+        for y, sums in enumerate(rows):
+            with frame.when(top + y < height) if y >= whole else nullcontext():
+                pieces = [Piece((x,), block, total) for x, total in enumerate(sums[:columns])]
+                Writer(frame, self.epilogue, [batch, top + y, column, channel]).write(pieces)

@@ -1,1 +1,0 @@
-"""int8 layers for Cortex-M. The kernel language walks the images, and assembly does the sums."""

@@ -1,0 +1,136 @@
+"""Depthwise convolution one channel at a time, from a padded copy of that channel's plane.
+
+Neighbours in a plane meet the same few weights, so instructions can take several at once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from roundel.ir import Array, DType
+from roundel.ir.dims import example_shape
+from roundel.kernels.cortex_m.requantize import Channels, Finishing
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.images.window import Window, images_in_range
+from roundel.kernels.images.windowed import Windowed
+from roundel.kernels.kernel import Frame
+from roundel.kernels.view import View, static
+from roundel.lang import Index, Pointer, maximum, minimum
+from roundel.lang.assembly import Routine
+
+#: A tile's code grows with the filter, and its weights must be within a load's reach.
+MOST_TAPS = 81
+#: What a call for one channel costs beyond its outputs, counted in outputs.
+_CALL_COST = 5
+#: The share of a row's time that goes to copying it.
+_COPY_SHARE = 0.15
+
+
+class Strand(NamedTuple):
+    """Evenly spaced rows of the padded image that are copied together."""
+
+    first: int
+    stride: int
+    #: Where in the plane the first goes, and how much further each next one, in its elements.
+    offset: int
+    pitch: int
+
+
+@dataclass(frozen=True)
+class Planewise(Windowed):
+    """Images are dense. The window's `band_rows` is how many output rows the plane serves."""
+
+    finishing: Finishing
+    #: [channel, word]
+    numbers: View
+    #: The input's zero point.
+    fill: View
+    plane: View
+
+    @classmethod
+    def of(cls, window: Window, layer: Channels, output: View, fill: View, most_bytes: int) -> Self:
+        numbers = View.constant(cls.packed(window, layer))
+        blank = View.scratch(DType.INT8, (0,))
+        kernel = cls(window, Epilogue(output), layer.finishing, numbers, fill, blank)
+        rows = static(window.outputs[0])
+        while rows > kernel.grain and kernel.plane_for(rows).size_in_bytes > most_bytes:
+            rows = max(rows * 7 // 8 // kernel.grain, 1) * kernel.grain
+        return kernel.limited(rows)
+
+    @classmethod
+    def packed(cls, window: Window, layer: Channels) -> Array:
+        raise NotImplementedError
+
+    def plane_for(self, rows: int) -> View:
+        raise NotImplementedError
+
+    def strands(self) -> Sequence[Strand]:
+        raise NotImplementedError
+
+    def clear(self, frame: Frame) -> None:
+        raise NotImplementedError
+
+    def copying(self) -> Routine:
+        """Takes a place in the plane, a pixel of the image and a count of a strand's rows."""
+        raise NotImplementedError
+
+    def filtering(self) -> Routine:
+        """Takes the plane, the channel's numbers, its first output and a count of rows."""
+        raise NotImplementedError
+
+    @property
+    def padded_width(self) -> int:
+        padding = self.window.padding
+        return padding.left + static(self.window.image.shape[2]) + padding.right
+
+    def limited(self, rows: int) -> Self:
+        rows = min(rows, self.window.band_rows or rows)
+        return replace(
+            self, window=replace(self.window, band_rows=rows), plane=self.plane_for(rows)
+        )
+
+    def effort(self, rows: int) -> float:
+        down, width = self.window.down, static(self.window.outputs[1])
+        copied_again = max(down.span / down.stride - 1, 0)
+        bands = -(-rows // (self.window.band_rows or rows))
+        return rows + -rows % self.grain + bands * (copied_again * _COPY_SHARE + _CALL_COST / width)
+
+    @property
+    def overwritable(self) -> Sequence[View]:
+        """A channel's outputs replace only its own inputs, if all of those are in the plane."""
+        return [self.window.image] if self.window.band_rows == self.window.outputs[0] else []
+
+    def emit(self, frame: Frame) -> None:
+        window = self.window
+        height, band = static(window.outputs[0]), window.band_rows
+        assert band is not None
+        for batch, first, end in images_in_range(frame, window.image.shape[:1], height):
+            with frame.loop(first, end, band) as row:
+                self._emit_band(frame, batch, row, minimum(end - row, band))
+
+    def _emit_band(self, frame: Frame, batch: list[Index], row: Index, rows: Index) -> None:
+        window, output = self.window, self.epilogue.output
+        _, height, _, depth = example_shape(window.image.shape)
+        channels = static(output.shape[3])
+        top = row * window.down.stride - window.padding.top
+        bottom = minimum(top + (rows - 1) * window.down.stride + window.down.span, height)
+        copies: list[tuple[Pointer, Index, Index]] = []
+        for first, stride, offset, pitch in self.strands():
+            start, stop = (
+                (maximum(edge - top - first, 0) + (stride - 1)) // stride for edge in (0, bottom)
+            )
+            into = frame.pointer(self.plane) + (start * pitch + offset)
+            copies.append((into, top + first + start * stride, stop - start))
+        self.clear(frame)
+        with frame.loop(0, channels) as channel:
+            for into, source_row, count in copies:
+                with frame.when(frame.index(count) > 0):
+                    position = [*batch, source_row, 0, channel // (channels // depth)]
+                    frame.run(self.copying(), into, frame.pointer(window.image, position), count)
+            frame.run(
+                self.filtering(),
+                frame.pointer(self.plane),
+                frame.pointer(self.numbers, [channel]),
+                frame.pointer(output, [*batch, row, 0, channel]),
+                rows,
+            )

@@ -1,0 +1,237 @@
+"""Convolutions and dense layers by SMLAD, which multiplies two pairs of halfwords.
+
+Weights stay bytes in flash, and widening them would take two instructions for each word. One is
+enough. Weights p and q are stored as the halfword W = 256p + q, and their inputs x and y are spread
+once into a = x - 128 and b = 256y + 127 - x. Then Wa + qb = 256(px + qy) - 32768p - q, so W is used
+as it is loaded, and the bias takes up the constant. W must fit a halfword, and 256 times the
+sum a word. Where they do not, both bytes are widened.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.ir import DType
+from roundel.kernels.cortex_m.im2col import Patchwise, in_steps, patch_scratch, pixels_in_tile
+from roundel.kernels.cortex_m.requantize import SMALL_SUM, Channels, Finishing, as_words
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.images.window import Window
+from roundel.kernels.kernel import Frame
+from roundel.kernels.view import View
+from roundel.lang import Pointer
+from roundel.lang.assembly import (
+    ALLOCATABLE,
+    LR,
+    SP,
+    After,
+    Assembler,
+    At,
+    Cursor,
+    R,
+    Register,
+    Routine,
+    Shifted,
+)
+
+#: The inputs in a word.
+_STEP = 4
+#: For each number of pixels, as many filters as the registers hold.
+_FILTERS = {1: 4, 2: 3, 3: 2}
+#: The steps in a turn of the inner loop. Its code then fits the flash caches of small cores.
+_TURN = 8
+_INPUTS, _WEIGHTS = R[:2]
+_FREE = ALLOCATABLE[2:]
+
+
+class _Tile(NamedTuple):
+    pixels: int
+    channels: int
+    steps: int
+    #: Whether weights are stored as 256p + q.
+    paired: bool
+    shares_factors: bool
+    finishing: Finishing
+
+    def spreading(self) -> Routine:
+        a = Assembler("spread", "Widens patches, and interleaves them.", "halfwords", "patches")
+        sources, mask = R[1 : 1 + self.pixels], R[11]
+        firsts, seconds = R[4 : 4 + self.pixels], ALLOCATABLE[7 : 7 + self.pixels]
+        for pixel, source in enumerate(sources):
+            a.offset(source, R[1], pixel * self.steps * _STEP)
+        a("mov", mask, 0xFF00FF00)
+        for steps in a.pieces(self.steps, 4, LR):
+            for _ in range(steps):
+                for source, second in zip(sources, seconds, strict=True):
+                    a("ldr", second, After(source, _STEP))
+                for first, second in zip(firsts, seconds, strict=True):
+                    if self.paired:
+                        a("eor", second, second, 0x007F007F)
+                        a("orn", first, mask, second)
+                    else:
+                        a("sxtb16", first, second)
+                        a("sxtb16", second, Shifted(second, "ror", 8))
+                a("stm", After(R[0]), frozenset((*firsts, *seconds)))
+        return a.finished()
+
+    @property
+    def _turns(self) -> int:
+        """Of the inner loop, which takes a tile's last steps."""
+        return (self.steps - 1) // _TURN if self.steps > 2 * _TURN else 0
+
+    @property
+    def _output_slot(self) -> int:
+        """The stack offset of the output's address."""
+        return 16 if self.shares_factors else 4
+
+    def _has_counter(self, filters: int) -> bool:
+        """Whether a tile's sums, weights and inputs leave lr free to count the inner loop."""
+        return self.pixels * filters + filters + 2 * self.pixels < len(_FREE)
+
+    def product(self) -> Routine:
+        """Multiplies the spread patches by every filter, a tile of filters at a time.
+
+        The stack holds the inputs' address, any shared factors, the output's address, the count of
+        tiles and, if the inner loop has no counter, the address where the inputs end.
+        """
+        purpose = f"All {self.channels} channels of {self.pixels} pixels."
+        a = Assembler("multiply", purpose, "halfwords", "weights", "output")
+        filters = _FILTERS[self.pixels]
+        tiles, rest = divmod(self.channels, filters)
+        *factors, output, count, end = _FREE[: 6 if self.shares_factors else 3]
+        stacked = {_INPUTS, *factors, output, count}
+        a.offset(output, R[2], 0)
+        if factors:
+            a.load_words(factors, _WEIGHTS)
+        a.constant(count, tiles)
+        if self._turns and not self._has_counter(filters):
+            a.offset(end, _INPUTS, self.steps * self.pixels * 2 * _STEP)
+            stacked.add(end)
+        a("push", frozenset(stacked))
+        if tiles:
+            top = a.here()
+            output, count = self._tile(a, filters)
+            a("subs", count, count, 1)
+            a("strd", output, count, At(SP, self._output_slot))
+            a("bne", top)
+        if rest:
+            self._tile(a, rest)
+        a("add", SP, SP, 4 * len(stacked))
+        return a.finished()
+
+    def _tile(self, a: Assembler, filters: int) -> tuple[Register, Register]:
+        """Returns the registers that hold the next output's address and the count."""
+        # The first pixel's sums come last, since the others' first step reads the biases there.
+        sums = [_FREE[pixel * filters :][:filters] for pixel in reversed(range(self.pixels))]
+        operands = _FREE[self.pixels * filters :]
+        self._accumulate(a, sums, operands)
+
+        *factors, spare = operands[:4]
+        if self.shares_factors:
+            a("ldm", SP, frozenset((_INPUTS, *factors)))
+        for column in zip(*sums, strict=True):
+            if not self.shares_factors:
+                a.load_words(factors, _WEIGHTS)
+            for total in column:
+                a(*(("asr", total, total, 7) if self.paired else ("lsl", total, total, 1)))
+                self.finishing.on_scalar(a, total, factors, spare)
+        output, count = operands[:2]
+        if self.shares_factors:
+            a("ldrd", output, count, At(SP, self._output_slot))
+        else:
+            a("ldm", SP, frozenset((_INPUTS, output, count)))
+        results = Cursor(a, output, range(4096))
+        for pixel, totals in enumerate(reversed(sums)):
+            for channel, total in enumerate(totals):
+                if pixel or channel:
+                    a("strb", total, results.near(pixel * self.channels + channel))
+        # The first result goes last, so that its store can move on to the next tile.
+        results.go(0)
+        a("strb", sums[-1][0], results.then(filters))
+        return output, count
+
+    def _accumulate(
+        self, a: Assembler, sums: Sequence[Sequence[Register]], operands: Sequence[Register]
+    ) -> None:
+        a.load_words(sums[-1], _WEIGHTS)
+        for step in range(self.steps - self._turns * _TURN):
+            self._step(a, sums, operands, is_first=step == 0)
+        if not self._turns:
+            return
+        has_counter = self._has_counter(len(sums[0]))
+        if has_counter:
+            a.constant(LR, self._turns)
+        top = a.here()
+        for _ in range(_TURN):
+            self._step(a, sums, operands, is_first=False)
+        if has_counter:
+            a("subs", LR, LR, 1)
+        else:
+            a("ldr", LR, At(SP, self._output_slot + 8))
+            a("cmp", _INPUTS, LR)
+        a("bne", top)
+
+    def _step(
+        self,
+        a: Assembler,
+        sums: Sequence[Sequence[Register]],
+        operands: Sequence[Register],
+        *,
+        is_first: bool,
+    ) -> None:
+        weights, inputs = operands[: len(sums[0])], operands[len(sums[0]) :]
+        at_once = len(inputs) >= 2 * self.pixels
+        halves = inputs[: self.pixels], inputs[self.pixels * at_once :][: self.pixels]
+        for second, half in enumerate(halves):
+            if not (second and at_once):
+                a.load_words(inputs[: self.pixels * (1 + at_once)], _INPUTS)
+            if not self.paired:
+                a.load_words(weights, _WEIGHTS, moves=bool(second))
+            elif not second:
+                a.load_words(weights, _WEIGHTS)
+            for weight in weights if second or not self.paired else ():
+                rotated = second and not self.paired
+                a("sxtb16", weight, Shifted(weight, "ror", 8) if rotated else weight)
+            for totals, x in zip(sums, reversed(half), strict=True):
+                before = sums[-1] if is_first and not second else totals
+                for total, weight, addend in zip(totals, weights, before, strict=True):
+                    a("smlad", total, x, weight, addend)
+
+
+@dataclass(frozen=True)
+class DspConvolution(Patchwise):
+    tile: _Tile
+    #: Any shared factors, then for each group of filters its biases, weights and own factors.
+    weights: View
+    halfwords: View
+
+    @classmethod
+    def of(cls, window: Window, layer: Channels, output: View, fill: View) -> "DspConvolution":
+        weights, starts = in_steps(layer.filters, _STEP), layer.starts
+        p, q = (weights[..., half::2].astype(np.int64) for half in (0, 1))
+        paired = layer.reach < SMALL_SUM and bool((256 * p + q >= -(2**15)).all())
+        if paired:
+            weights = (256 * p + q).astype(np.int16)
+            starts = 256 * starts + (2**15 * p + q).sum(axis=(1, 2))
+        channels, steps, _ = weights.shape
+        pixels, shared = pixels_in_tile(window), layer.shares_factors
+        parts = [layer.factors[0]] * shared
+        for first in range(0, channels, _FILTERS[pixels]):
+            group = slice(first, first + _FILTERS[pixels])
+            parts += [starts[group], weights[group].transpose(1, 0, 2)]
+            parts += [layer.factors[group]] * (not shared)
+        return cls(
+            window,
+            Epilogue(output),
+            patch_scratch(window, steps * _STEP),
+            fill,
+            _Tile(pixels, channels, steps, paired, shared, layer.finishing),
+            View.constant(as_words(*parts)),
+            View.scratch(DType.INT32, (steps, 2, pixels)),
+        )
+
+    def multiply(self, frame: Frame, patches: Pointer, output: Pointer) -> None:
+        halfwords = frame.pointer(self.halfwords)
+        frame.run(self.tile.spreading(), halfwords, patches)
+        frame.run(self.tile.product(), halfwords, frame.pointer(self.weights), output)

@@ -1,0 +1,194 @@
+"""Depthwise convolution by SMLAD, on planes of halfwords: two neighbours meet two taps at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from roundel.ir import Array, DType
+from roundel.ir.dims import example_shape
+from roundel.kernels.cortex_m.channel_planes import Planewise, Strand
+from roundel.kernels.cortex_m.requantize import Channels, as_words
+from roundel.kernels.images.window import Window
+from roundel.kernels.kernel import Frame
+from roundel.kernels.view import View, static
+from roundel.lang import I16, Pointer
+from roundel.lang.assembly import (
+    ALLOCATABLE,
+    LR,
+    SP,
+    After,
+    Assembler,
+    At,
+    Cursor,
+    R,
+    Register,
+    Routine,
+)
+from roundel.ops.core.shapes import Slide
+
+#: All but the three pointers. The counts of rows and columns wait on the stack.
+_FREE = ALLOCATABLE[3:]
+#: Of those, two hold inputs, and finishing needs four.
+_MOST_COLUMNS = 6
+_MOST_WEIGHT_WORDS = 6
+_COPIES_IN_A_TURN = 12
+#: The offsets that both LDR and LDRD take, and the longest step that both post-index by.
+_LOAD_REACH = range(-255, 1021)
+_MOST_POST_INDEX = 255
+
+#: The taps that the lower and upper half of a word meet or hold.
+_Pair: TypeAlias = tuple[int | None, int | None]
+
+
+def _pairs(across: Slide, column: int) -> dict[int, _Pair]:
+    """For each word of a row of the plane that an output reads, the taps that meet it."""
+    taps = {column * across.stride + tap * across.dilation: tap for tap in range(across.taps)}
+    words = sorted({place // 2 for place in taps})
+    return {word: (taps.get(2 * word), taps.get(2 * word + 1)) for word in words}
+
+
+def _weight_words(across: Slide) -> list[_Pair]:
+    """The words that one row of a filter is stored as. A lone tap may be found in any of them."""
+    met = [pair for column in (0, 1) for pair in _pairs(across, column).values()]
+    words = list(dict.fromkeys(pair for pair in met if None not in pair))
+    lone = [tap for tap in range(across.taps) if not any(tap in word for word in words)]
+    return [*words, *zip(lone[::2], [*lone[1::2], None], strict=False)]
+
+
+def fits_registers(window: Window) -> bool:
+    return len(_weight_words(window.across)) <= _MOST_WEIGHT_WORDS
+
+
+@dataclass(frozen=True)
+class DspDepthwise(Planewise):
+    @classmethod
+    def packed(cls, window: Window, layer: Channels) -> Array:
+        """The bias, each row's weights, then the factors. Finishing wants sums doubled."""
+        taps = [tap or 0 for word in _weight_words(window.across) for tap in word]
+        weights = 2 * layer.filters[:, :, taps, 0].astype(np.int16)
+        parts = zip(2 * layer.starts[:, np.newaxis], weights, layer.factors, strict=True)
+        return np.stack([as_words(*channel) for channel in parts])
+
+    @property
+    def _pitch(self) -> int:
+        return self.padded_width + self.padded_width % 2
+
+    @property
+    def _row_step(self) -> int:
+        """The bytes of the plane between the windows of one output row and the next."""
+        return 2 * self.window.down.stride * self._pitch
+
+    def plane_for(self, rows: int) -> View:
+        return View.scratch(DType.INT16, (self.window.down.reach(rows), self._pitch))
+
+    def strands(self) -> Sequence[Strand]:
+        return [Strand(0, 1, self.window.padding.left, self._pitch)]
+
+    def clear(self, frame: Frame) -> None:
+        if not self.window.padding.is_empty:
+            fill, plane = frame.pointer(self.fill).load().to(I16), frame.pointer(self.plane)
+            for first, count in frame.sweep(0, self.plane.size_in_bytes // 2, 8):
+                into: Pointer = plane + first
+                for offset in range(count):
+                    (into + offset).store(fill)
+
+    def copying(self) -> Routine:
+        a = Assembler("widen", "Copies one channel to a plane.", "plane", "image", "rows")
+        *_, width, depth = example_shape(self.window.image.shape)
+        plane, image = Cursor(a, R[0], range(4096)), Cursor(a, R[1], range(4096))
+        with a.repeat(R[2]):
+            for columns in a.pieces(width, _COPIES_IN_A_TURN, R[3]):
+                # Loads that follow each other take a cycle less.
+                for first in range(0, columns, 2):
+                    held = dict(zip(range(first, columns), (R[12], LR), strict=False))
+                    for column, register in held.items():
+                        a("ldrsb", register, image.near(column * depth))
+                    for column, register in held.items():
+                        a("strh", register, plane.near(2 * column))
+                image.next_origin(columns * depth)
+                plane.next_origin(2 * columns)
+            plane.next_origin(2 * (self._pitch - width))
+        return a.finished()
+
+    def filtering(self) -> Routine:
+        a = Assembler("filter", "One channel's rows.", "plane", "numbers", "output", "rows")
+        across = self.window.across
+        *_, width, channels = example_shape(self.epilogue.output.shape)
+        most = min(len(_FREE) - 2 - len(_weight_words(across)), _MOST_COLUMNS)
+        # Each tile must start on a word of the plane.
+        tile = width if width <= most else most - most % 2
+        # A tile starts within the plane's first row, so one end address serves every tile.
+        a.constant(R[12], self._row_step)
+        a("mla", R[3], R[3], R[12], R[0])
+        saved = frozenset((R[0], R[2], R[3], LR))
+        for columns in a.pieces(width, tile, LR):
+            a("push", saved)
+            top = a.here()
+            self._tile(a, _FREE[:columns], _FREE[columns:])
+            a("ldr", R[3], At(SP, 4 * sorted(saved).index(R[3])))
+            a("cmp", R[0], R[3])
+            a("blo", top)
+            a("pop", saved)
+            a.offset(R[0], R[0], 2 * columns * across.stride)
+            a.offset(R[2], R[2], columns * channels)
+        return a.finished()
+
+    def _tile(self, a: Assembler, sums: Sequence[Register], spare: Sequence[Register]) -> None:
+        down, across = self.window.down, self.window.across
+        plane, numbers = Cursor(a, R[0], _LOAD_REACH), R[1]
+        stored = _weight_words(across)
+        inputs, weights = spare[:2], dict(zip(stored, spare[2:], strict=False))
+        met = [_pairs(across, column) for column in range(len(sums))]
+        words = sorted({word for pairs in met for word in pairs})
+        # The bias waits in the last sum, which is the last to be begun.
+        a("ldr", sums[-1], At(numbers))
+        begun = {sums[-1]}
+        for row in range(down.taps):
+            _load(a, list(weights.values()), numbers, 4 + 4 * row * len(stored))
+            for first in dict.fromkeys(word - word % 2 for word in words):
+                here = [word for word in (first, first + 1) if word in words]
+                position = 2 * row * down.dilation * self._pitch + 4 * here[0]
+                address: At | After = plane.near(position)
+                if position == 0 and self._row_step <= _MOST_POST_INDEX:
+                    address = plane.then(self._row_step)
+                a("ldrd" if len(here) == 2 else "ldr", *inputs[: len(here)], address)
+                for word, x in zip(here, inputs, strict=False):
+                    for total, pairs in zip(sums, met, strict=True):
+                        if word in pairs:
+                            addend = total if total in begun else sums[-1]
+                            _multiply(a, total, x, pairs[word], weights, addend)
+                            begun.add(total)
+        plane.next_origin(self._row_step)
+
+        _load(a, spare[:3], numbers, 4 + 4 * down.taps * len(stored))
+        output = self.epilogue.output
+        results = Cursor(a, R[2], range(4096))
+        for total in sums:
+            self.finishing.on_scalar(a, total, spare[:3], spare[3])
+        for column, total in enumerate(sums):
+            a("strb", total, results.near(column * static(output.shape[3])))
+        results.next_origin(static(output.strides[1]))
+
+
+def _load(a: Assembler, registers: Sequence[Register], base: Register, offset: int) -> None:
+    for first in range(0, len(registers), 2):
+        pair = registers[first : first + 2]
+        a("ldrd" if len(pair) == 2 else "ldr", *pair, At(base, offset + 4 * first))
+
+
+def _multiply(
+    a: Assembler,
+    total: Register,
+    x: Register,
+    taps: _Pair,
+    weights: dict[_Pair, Register],
+    addend: Register,
+) -> None:
+    if None not in taps:
+        a("smlad", total, x, weights[taps], addend)
+        return
+    half = int(taps[0] is None)
+    word = next(word for word in weights if taps[half] in word)
+    a(f"smla{'bt'[half]}{'bt'[word.index(taps[half])]}", total, x, weights[word], addend)

@@ -1,0 +1,133 @@
+"""Depthwise convolution with a lane for each of four rows.
+
+Helium multiplies and adds only by a scalar, so the lanes must share their weight: one channel.
+A plane holds each column's rows side by side, apart for each remainder of the stride.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from roundel.ir import Array, DType
+from roundel.ir.dims import example_shape
+from roundel.kernels.copy import copy_run
+from roundel.kernels.cortex_m.channel_planes import Planewise, Strand
+from roundel.kernels.cortex_m.im2col import in_steps
+from roundel.kernels.cortex_m.requantize import Channels, as_words
+from roundel.kernels.images.window import Window
+from roundel.kernels.kernel import Frame
+from roundel.kernels.view import View, static
+from roundel.lang.assembly import Assembler, At, Cursor, Q, R, Register, Routine
+
+_LANES = 4
+_REACH = range(-127, 128)
+_SUMS, _SPARE, _ROW_OFFSETS = Q[:6], Q[6], Q[7]
+_BIAS, _FACTORS = R[4], R[5:8]
+#: The count of rows in r3 is not needed once the loop over them has begun.
+_WEIGHTS = R[3], R[8], *R[10:13]
+_COPIES_IN_A_TURN = 12
+
+
+@dataclass(frozen=True)
+class HeliumDepthwise(Planewise):
+    @property
+    def grain(self) -> int:
+        return _LANES
+
+    @classmethod
+    def packed(cls, window: Window, layer: Channels) -> Array:
+        """The bias, the factors, then the weights."""
+        numbers = np.column_stack([layer.starts, layer.vector_factors])
+        parts = zip(numbers, in_steps(layer.filters, 4), strict=True)
+        return np.stack([as_words(*channel) for channel in parts])
+
+    @property
+    def _remainders(self) -> list[int]:
+        down = self.window.down
+        return sorted({tap * down.dilation % down.stride for tap in range(down.taps)})
+
+    def plane_for(self, rows: int) -> View:
+        down = self.window.down
+        slots = rows + (down.span - 1) // down.stride
+        return View.scratch(DType.INT8, (len(self._remainders), self.padded_width, slots))
+
+    def _place(self, row: int, column: int) -> int:
+        slot, remainder = divmod(row, self.window.down.stride)
+        return static(self.plane.offset_of([self._remainders.index(remainder), column, slot]))
+
+    def strands(self) -> Sequence[Strand]:
+        stride, left = self.window.down.stride, self.window.padding.left
+        return [Strand(row, stride, self._place(row, left), 1) for row in self._remainders]
+
+    def clear(self, frame: Frame) -> None:
+        if not self.window.padding.is_empty:
+            fill = frame.pointer(self.fill).load()
+            copy_run(frame, frame.pointer(self.plane), fill, self.plane.size_in_bytes)
+
+    def copying(self) -> Routine:
+        a = Assembler("transpose", "Copies one channel to a plane.", "plane", "image", "rows")
+        *_, width, depth = example_shape(self.window.image.shape)
+        step, pitch = self.window.down.stride * width * depth, static(self.plane.strides[1])
+        plane = Cursor(a, R[0], _REACH)
+        _lane_offsets(a, Q[1], step)
+        with a.over_lanes(R[2]):
+            for columns in a.pieces(width, _COPIES_IN_A_TURN, R[3]):
+                for column in range(columns):
+                    a("vldrb.s32", Q[0], At(R[1], Q[1]))
+                    a.offset(R[1], R[1], depth)
+                    a("vstrb.32", Q[0], plane.at(column * pitch))
+                plane.next_origin(columns * pitch)
+            plane.next_origin(_LANES - width * pitch)
+            a.offset(R[1], R[1], _LANES * step - width * depth)
+        return a.finished()
+
+    def filtering(self) -> Routine:
+        a = Assembler("filter", "One channel's rows.", "plane", "numbers", "output", "rows")
+        *_, width, channels = example_shape(self.epilogue.output.shape)
+        _lane_offsets(a, _ROW_OFFSETS, width * channels)
+        a.load_words([_BIAS, *_FACTORS], R[1])
+        saved = frozenset((R[0], R[2], R[3], R[12]))
+        for columns in a.pieces(width, len(_SUMS), R[12]):
+            a("push", saved)
+            with a.over_lanes(R[3]):
+                self._tile(a, _SUMS[:columns])
+            a("pop", saved)
+            a.offset(R[0], R[0], self._place(0, columns * self.window.across.stride))
+            a.offset(R[2], R[2], columns * channels)
+        return a.finished()
+
+    def _tile(self, a: Assembler, sums: Sequence[Register]) -> None:
+        down, across = self.window.down, self.window.across
+        plane = Cursor(a, R[0], _REACH)
+        for total in sums:
+            a("vdup.32", total, _BIAS)
+        for row in range(down.taps):
+            for first in range(0, across.taps, len(_WEIGHTS)):
+                # Each input is loaded once, and goes to every sum that needs it.
+                uses: dict[int, list[tuple[Register, Register]]] = {}
+                for tap, weight in zip(range(first, across.taps), _WEIGHTS, strict=False):
+                    a("ldrsb", weight, At(R[1], row * across.taps + tap))
+                    for column, total in enumerate(sums):
+                        met = column * across.stride + tap * across.dilation
+                        uses.setdefault(met, []).append((total, weight))
+                for met in sorted(uses):
+                    a("vldrb.s32", _SPARE, plane.at(self._place(row * down.dilation, met)))
+                    for total, weight in uses[met]:
+                        a("vmla.s32", total, _SPARE, weight)
+        plane.next_origin(_LANES)
+
+        *_, width, channels = example_shape(self.epilogue.output.shape)
+        results = Cursor(a, R[2], _REACH)
+        for column, total in enumerate(sums):
+            self.finishing.on_vector(a, total, _FACTORS, _SPARE)
+            results.go(column * channels)
+            a("vstrb.32", total, At(R[2], _ROW_OFFSETS))
+        results.next_origin(_LANES * width * channels)
+
+
+def _lane_offsets(a: Assembler, vector: Register, step: int) -> None:
+    a.constant(R[12], 0)
+    a("vidup.u32", vector, R[12], 1)
+    a.constant(R[12], step)
+    a("vmul.i32", vector, vector, R[12])

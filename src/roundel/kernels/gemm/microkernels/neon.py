@@ -1,0 +1,213 @@
+"""NEON's products. One load fetches a pixel's inputs for several steps, and each takes a lane.
+
+The code is recorded in the order in which it needs the fewest registers.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy.typing as npt
+
+from roundel.kernels.gemm.microkernels.base import Block, Product, Sums, blocks_of
+from roundel.lang.builder import Variable
+from roundel.lang.pointers import Pointer
+from roundel.lang.shuffles import concatenate
+from roundel.lang.targets.arm import halves, instruction, pair_sums, widening_multiply
+from roundel.lang.types import I8, I16, I32, I64, Type
+from roundel.lang.values import Value
+
+#: Four pipes that each take two cycles to add to the same sum again.
+_LEAST_SUMS_IN_FLIGHT = 8
+
+
+class LaneProduct(Product):
+    """Of floats. Costs are counted in vector instructions."""
+
+    span = 4
+    #: For each vector of sums in a step, and for each pixel.
+    instructions: ClassVar[tuple[float, float]] = 1, 0
+
+    def fits(self, pixels: int, blocks: int) -> bool:
+        # A pair of weights, or two pairs where LLVM loads ahead for a core that runs in order.
+        spare = 2 if self.target.tuning else 4
+        return pixels * (blocks + 1) + spare <= self.target.registers
+
+    def cycles(self, pixels: int, blocks: Sequence[Block]) -> float:
+        for_sums, for_pixels = self.instructions
+        loads = len(blocks) + pixels / self.span
+        computing = pixels * (len(blocks) * for_sums + for_pixels)
+        return max(computing, 1.5 * loads, _LEAST_SUMS_IN_FLIGHT) + loads / 3
+
+    def load_lanes(self, inputs: Pointer, available: int) -> Value:
+        """With a lane for each step."""
+        return inputs.load(available)
+
+    def spread(self, loaded: Value, step: int, lanes: int) -> Value:
+        return loaded.shuffle([step] * lanes)
+
+    def load_pair(self, weights: Pointer, blocks: Sequence[Block], *, padded: bool) -> list[Value]:
+        return [self.load_weights(weights, block, padded=padded) for block in blocks]
+
+    def steps(
+        self,
+        sums: Sums,
+        inputs: Sequence[Pointer],
+        weights: Sequence[Pointer],
+        blocks: Sequence[Block],
+        *,
+        available: int,
+        padded: bool,
+    ) -> None:
+        loaded = [self.load_lanes(pixel, available) for pixel in inputs]
+        for step, place in enumerate(weights):
+            for first in range(0, len(blocks), 2):
+                pair = blocks[first : first + 2]
+                vectors = self.load_pair(place, pair, padded=padded)
+                for totals, lanes in zip(sums, loaded, strict=True):
+                    for total, block, vector in zip(totals[first:], pair, vectors, strict=False):
+                        spread = self.spread(lanes, step, block.lanes)
+                        total.value = self.accumulate(total.value, spread, vector)
+
+
+class _WholeVectors(LaneProduct):
+    """The weights are packed, and have no zero point."""
+
+    def blocks(self, channels: int) -> list[Block]:
+        return blocks_of(channels, 4, least_lanes=4)
+
+    def load_weights(self, weights: Pointer, block: Block, *, padded: bool) -> Value:
+        return (weights + self.depth * block.start).load(self.depth * block.lanes)
+
+
+class WideningProduct(_WholeVectors):
+    """Of int16, by SMLAL. Bytes widen as they load."""
+
+    span = 8
+    prefers_words = True
+
+    def load_lanes(self, inputs: Pointer, available: int) -> Value:
+        return inputs.load(available).to(I16)
+
+    def load_pair(self, weights: Pointer, blocks: Sequence[Block], *, padded: bool) -> list[Value]:
+        both = (weights + blocks[0].start).load(4 * len(blocks)).to(I16)
+        return halves(both) if len(blocks) == 2 else [both]
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        return sums + widening_multiply(weights, inputs)
+
+
+class LaneDot(_WholeVectors):
+    """Of four bytes at a step, by SDOT."""
+
+    depth = 4
+
+    @property
+    def input_type(self) -> Type | None:
+        return I8
+
+    def load_lanes(self, inputs: Pointer, available: int) -> Value:
+        return inputs.load(available, max(available, self.depth)).bits_as(I32)
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        return self.target.dot(sums, weights, inputs.bits_as(I8))
+
+
+class PairedBytes(LaneDot):
+    """Without SDOT: two products add in 16 bits, which is exact if no weight is -128."""
+
+    least_weight = -127
+    instructions = 3, 2
+
+    def fits(self, pixels: int, blocks: int) -> bool:
+        # All of a step's weights are held, with the spread inputs and products under way.
+        return pixels * (blocks + 1) + 3 * blocks + 2 <= self.target.registers
+
+    def pack(self, steps: npt.NDArray[Any]) -> npt.NDArray[Any]:
+        """The first two weights of a vector's four channels, and then their last two."""
+        return super().pack(steps).reshape(-1, 4, 2, 2).transpose(0, 2, 1, 3).reshape(-1)
+
+    def steps(
+        self,
+        sums: Sums,
+        inputs: Sequence[Pointer],
+        weights: Sequence[Pointer],
+        blocks: Sequence[Block],
+        *,
+        available: int,
+        padded: bool,
+    ) -> None:
+        loaded = [self.load_lanes(pixel, available).bits_as(I16) for pixel in inputs]
+        for step, place in enumerate(weights):
+            vectors = [[(place + 4 * b.start + n).load(8) for n in (0, 8)] for b in blocks]
+            for totals, pairs in zip(sums, loaded, strict=True):
+                spread = [pairs.shuffle([2 * step + n] * 4).bits_as(I8) for n in (0, 1)]
+                # Stage by stage, for cores that run in order.
+                products = [list(map(widening_multiply, both, spread)) for both in vectors]
+                added = [first + second for first, second in products]
+                for total, halfwords in zip(totals, added, strict=True):
+                    total.value += pair_sums(halfwords)
+
+
+class ByteMatrices(LaneDot):
+    """Of eight bytes at a step, by SMMLA. A vector of sums is two channels by two pixels."""
+
+    depth = 8
+    span = 2
+    instructions = 1, 0.5
+
+    def fits(self, pixels: int, blocks: int) -> bool:
+        return super().fits(pixels + pixels % 2, blocks)
+
+    def cycles(self, pixels: int, blocks: Sequence[Block]) -> float:
+        pixels += pixels % 2
+        loads = 2 * len(blocks) + pixels / self.span
+        computing = pixels * (len(blocks) + self.instructions[1])
+        return max(computing, 1.5 * loads, _LEAST_SUMS_IN_FLIGHT) + loads / 3
+
+    def start(self, starts: Sequence[Value], pixels: int) -> list[list[Variable]]:
+        """The first of two pixels holds the first two channels of each block, for both."""
+        doubled = [[start.shuffle([n, n, n + 1, n + 1]) for start in starts] for n in (0, 2)]
+        variable = starts[0].builder.variable
+        return [list(map(variable, doubled[n % 2])) for n in range(pixels + pixels % 2)]
+
+    def totals(self, sums: Sums, pixel: int) -> list[Value]:
+        first, second = sums[pixel - pixel % 2 :][:2]
+        return [parted(a.value, b.value, pixel % 2) for a, b in zip(first, second, strict=True)]
+
+    def steps(
+        self,
+        sums: Sums,
+        inputs: Sequence[Pointer],
+        weights: Sequence[Pointer],
+        blocks: Sequence[Block],
+        *,
+        available: int,
+        padded: bool,
+    ) -> None:
+        paired = [two_rows(inputs[n : n + 2], available) for n in range(0, len(inputs), 2)]
+        for step, place in enumerate(weights):
+            for number, block in enumerate(blocks):
+                both = [(place + self.depth * block.start + 16 * n).load(16) for n in (0, 1)]
+                for row, totals in enumerate(sums):
+                    total, rows = totals[number], paired[row // 2][step]
+                    total.value = multiply_matrices(total.value, both[row % 2], rows)
+
+
+def parted(first: Value, second: Value, row: int) -> Value:
+    """One row's four channels, from two vectors of SMMLA's sums."""
+    return first.shuffle(range(row, 8, 2), second)
+
+
+def two_rows(rows: Sequence[Pointer], available: int) -> list[Value]:
+    """For each step of up to 16 bytes, eight of each row. A single row stands for both."""
+    loaded = [row.load(available, max(available, 8)) for row in rows]
+    if available <= 8:
+        return [concatenate([loaded[0], loaded[-1]])]
+    first, second = loaded[0].bits_as(I64), loaded[-1].bits_as(I64)
+    # The high halves come first, so that the low ones can be joined in place.
+    high, low = (first.shuffle([half, 2 + half], second).bits_as(I8) for half in (1, 0))
+    return [low, high]
+
+
+def multiply_matrices(sums: Value, weights: Value, rows: Value) -> Value:
+    return instruction("smmla.v4i32.v16i8", "vmmlaq_s32", sums.type, sums, weights, rows)

@@ -1,0 +1,35 @@
+"""Which of the products is fastest on a target, for each kind of operand."""
+
+from roundel.kernels.gemm.microkernels.base import DotProduct, Product, WordProduct
+from roundel.kernels.gemm.microkernels.neon import (
+    ByteMatrices,
+    LaneDot,
+    LaneProduct,
+    PairedBytes,
+    WideningProduct,
+)
+from roundel.lang.targets.base import Target
+
+
+def float_product(target: Target) -> Product:
+    """For inputs that are neighbours in memory."""
+    return LaneProduct(target) if target.multiplies_by_lane else Product(target)
+
+
+def word_product(target: Target) -> Product:
+    """For packed weights and inputs that fit int16."""
+    if target.multiplies_by_lane:
+        return WideningProduct(target)
+    return WordProduct(target) if target.multiplies_words else Product(target)
+
+
+def byte_product(target: Target, *, pixels: int = 2, runs: int = 1, length: int = 64) -> Product:
+    """For packed bytes, where each of the pixels sums so many runs of such a length."""
+    if not target.multiplies_by_lane:
+        return DotProduct(target) if target.dot_input else word_product(target)
+    if not target.dot_input:
+        return PairedBytes(target)
+    # The matrices' inputs must be interleaved, and their sums parted again.
+    by_dots, by_matrices = runs * -(-length // 4), 1.15 * runs * -(-length // 8) + 1
+    has_matrices = "i8mm" in target.features and pixels > 1
+    return ByteMatrices(target) if has_matrices and by_matrices < by_dots else LaneDot(target)

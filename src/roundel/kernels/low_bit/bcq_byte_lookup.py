@@ -1,0 +1,83 @@
+"""Looking up signed sums by the byte, where a register holds only 16 of those.
+
+A sum of four inputs is 21 bits, in three digits with a table each. One look-up then serves 16
+rows, and the digits of a byte's two halves can still be added as bytes.
+"""
+
+from roundel.kernels.kernel import Frame
+from roundel.kernels.low_bit.bcq_tables import SignTables
+from roundel.kernels.reductions.fold import Fold
+from roundel.kernels.view import CACHE_LINE, static
+from roundel.lang import F32, I8, I16, I32, U8, Index, Pointer, Value, concatenate, maximum
+from roundel.lang.libm.float_bits import ROUNDER, magnitude_bits
+from roundel.lang.targets.arm import from_table, halves
+from roundel.ops.nn.bcq import WORD_BITS
+
+_FIELD_BITS = 4
+_ENTRIES = 2**_FIELD_BITS
+_DIGITS, _DIGIT_BITS = 3, 7
+#: The int32 that the tables of one word take.
+WORD_TABLES = WORD_BITS // _FIELD_BITS, _DIGITS * _ENTRIES // 4
+#: The digits of so many words add up within int16.
+MOST_WORDS = 32
+_PREFETCH_BYTES = 4096
+
+
+class DigitTables(SignTables):
+    #: No sum of four is more than four times the greatest input, nor reaches 2**20 steps.
+    STEPS = 2.0**18 - 1
+
+    def magnitude(self, frame: Frame, token: Index) -> Value:
+        greatest = frame.variable(frame.constant(I32.of(4), 0))
+        for first, count in frame.sweep(0, static(self.x.shape[1]), 4):
+            bits = magnitude_bits(frame.pointer(self.x, [token, first]).load(count, 4))
+            greatest.value = maximum(greatest.value, bits)
+        return Fold.MAX.across_lanes(greatest.value).bits_as(F32)
+
+    def fill_word(
+        self, frame: Frame, tables: Pointer, x: Pointer, count: int, inverse: Value
+    ) -> None:
+        size = _DIGITS * _ENTRIES
+        for first, inputs in frame.sweep(0, count, _FIELD_BITS):
+            loaded = (x + first).load(inputs, 4) * inverse
+            _store_digits(tables.to(U8) + first // _FIELD_BITS * size, loaded)
+        for field in range(-(-count // _FIELD_BITS), WORD_TABLES[0]):
+            for digit in range(_DIGITS):
+                (tables.to(U8) + field * size + digit * _ENTRIES).store(0, _ENTRIES)
+
+
+def _store_digits(tables: Pointer, steps: Value) -> None:
+    frame = steps.builder
+    signs = [frame.constant(F32.of(4), s) for s in ((-1.0, 1.0, -1.0, 1.0), (-1.0, -1.0, 1.0, 1.0))]
+    low, high = (signs[0].muladd(steps.lane(n), signs[1] * steps.lane(n + 1)) for n in (0, 2))
+    sums = concatenate([(low + high.lane(n) + ROUNDER).bits_as(I32) for n in range(4)])
+    for digit in range(_DIGITS):
+        bits = (sums >> digit * _DIGIT_BITS).to(U8)
+        # The last is signed, and its byte has the sign twice.
+        (tables + digit * _ENTRIES).store(bits if digit == _DIGITS - 1 else bits & 127)
+
+
+def digit_sums(frame: Frame, codes: Pointer, tables: Pointer, words: int, rows: int) -> list[Value]:
+    """Vectors of int32 for the rows in turn. The codes are [word, byte, row]."""
+    zeros = frame.constant(I16.of(8), 0)
+    sums = [[frame.variable(zeros) for _ in range(rows // 8)] for _ in range(_DIGITS)]
+    with frame.loop(0, 4 * words, 2) as first:
+        here, entries = (
+            codes.to(U8) + first * rows,
+            tables.to(U8) + first * (2 * _DIGITS * _ENTRIES),
+        )
+        for line in range(0, 2 * rows, CACHE_LINE):
+            here.prefetch(_PREFETCH_BYTES + line)
+        for byte in range(2):
+            stored = [(here + byte * rows + row).load(16) for row in range(0, rows, 16)]
+            fields = [(both & 15, both >> 4) for both in stored]
+            for digit, totals in enumerate(sums):
+                places = ((2 * byte + half) * _DIGITS + digit for half in (0, 1))
+                pair = [[(entries + place * _ENTRIES).load(_ENTRIES)] for place in places]
+                for number, indices in enumerate(fields):
+                    low, high = map(from_table, pair, indices)
+                    found = (low + high).bits_as(I8 if digit == _DIGITS - 1 else U8)
+                    for total, half in zip(totals[2 * number :], halves(found), strict=False):
+                        total.value += half.to(I16)
+    parts = [[half.to(I32) for total in totals for half in halves(total.value)] for totals in sums]
+    return [a + (b << _DIGIT_BITS) + (c << 2 * _DIGIT_BITS) for a, b, c in zip(*parts, strict=True)]

@@ -1,0 +1,219 @@
+"""Products with binary-coded matrices, by looking up sums and never expanding the weights.
+
+A few neighbouring inputs have so few signed sums that one register holds them all. The bits of a
+plane pick from it, with a lane for each row. Rows are sorted by their number of planes, so that
+each plane serves a run of them and every vector of signs is alike, whatever the clusters are.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.ir import Array, Dim, DType
+from roundel.ir.mapping import drop_pages
+from roundel.kernels.copy import Copy
+from roundel.kernels.deferred_constant import deferred
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.low_bit.bcq_byte_lookup import MOST_WORDS, WORD_TABLES, DigitTables, digit_sums
+from roundel.kernels.low_bit.bcq_tables import SignTables, fields_of
+from roundel.kernels.view import CACHE_LINE, View, static
+from roundel.lang import F32, I32, INDEX, U8, Index, Pointer, Type, Value, Variable
+from roundel.lang.targets import Target
+from roundel.ops.nn.bcq import CodedMatrix
+
+_PREFETCH_BYTES = 8192
+_PANELS_IN_A_PIECE = 64
+
+
+def _vectors_in_panel(target: Target) -> int:
+    if target.translates_bytes:
+        return 8
+    return 8 if target.registers >= 32 else 4 if target.lanes > 1 else 2
+
+
+def _tokens_in_tile(target: Target) -> int:
+    """Each token has a sum for each vector. A small device has room for one token's tables."""
+    vectors = _vectors_in_panel(target)
+    is_alone = target.frugal or target.translates_bytes
+    return 1 if is_alone else max((target.registers - 2 * vectors) // vectors, 1)
+
+
+@dataclass(frozen=True)
+class SignProduct(Kernel):
+    """Adds to sums that were cleared. Its rows are stripes of the matrix, one for each thread."""
+
+    tables: SignTables
+    #: The words in each group of columns, which has scales of its own.
+    groups: tuple[int, ...]
+    #: For each panel and group: each word of each vector, and then the vectors' scales.
+    codes: View
+    #: The first panel of each stripe, and the end of the last.
+    stripes: View
+    #: For each vector, the first of the sorted rows that it adds to.
+    places: View
+    #: [token, sorted row]
+    sums: View
+
+    @property
+    def rows(self) -> Dim:
+        return static(self.stripes.shape[0]) - 1
+
+    def emit(self, frame: Frame) -> None:
+        vectors = _vectors_in_panel(frame.target)
+        stride = (sum(self.groups) + len(self.groups)) * vectors * frame.target.lanes
+        start, stop = (
+            frame.pointer(self.stripes, [n]).load().to(INDEX) for n in (frame.start, frame.stop)
+        )
+        count, tile = frame.size(self.sums.shape[0]), static(self.tables.steps.shape[0])
+        for first, tokens in frame.sweep(0, count, tile):
+            with frame.loop(0, tokens) as token:
+                self.tables.fill(frame, first + token, token)
+            with frame.loop(start, stop) as panel:
+                totals = self._panel(frame, frame.pointer(self.codes) + panel * stride, tokens)
+                places = frame.pointer(self.places) + panel * vectors
+                for number in range(vectors):
+                    row = (places + number).load().to(INDEX)
+                    for token, total in enumerate(each[number].value for each in totals):
+                        place = frame.pointer(self.sums, [first + token, row])
+                        step = frame.pointer(self.tables.steps, [token]).load()
+                        place.store(total.muladd(step, place.load(total.lanes)))
+
+    def _panel(self, frame: Frame, codes: Pointer, tokens: int) -> list[list[Variable]]:
+        lanes, vectors = frame.target.lanes, _vectors_in_panel(frame.target)
+        width = vectors * lanes
+
+        totals, words_before = _cleared(frame, F32, tokens), 0
+        for words, alike in groupby(self.groups):
+            count = len(list(alike))
+            with frame.loop(0, count) as group:
+                here = codes + group * ((words + 1) * width)
+                for sums in self._sums(frame, here, words_before + group * words, words, tokens):
+                    for number in range(vectors):
+                        scale = (here + words * width + number * lanes).load(lanes).bits_as(F32)
+                        for total, part in zip(totals, sums, strict=True):
+                            real = part[number].to(F32)
+                            total[number].value = real.muladd(scale, total[number].value)
+            codes += count * (words + 1) * width
+            words_before += count * words
+        return totals
+
+    def _sums(
+        self, frame: Frame, codes: Pointer, first: Index, words: int, tokens: int
+    ) -> Iterator[list[list[Value]]]:
+        """Yields, perhaps inside a loop, the int32 sums of each token over parts of a group."""
+        width = _vectors_in_panel(frame.target) * frame.target.lanes
+        if isinstance(self.tables, DigitTables):
+            for word, count in frame.sweep(0, words, MOST_WORDS):
+                tables = frame.pointer(self.tables.entries, [0, first + word])
+                yield [digit_sums(frame, codes + word * width, tables, count, width)]
+            return
+        sums = _cleared(frame, I32, tokens)
+        with frame.loop(0, words) as word:
+            tables = frame.pointer(self.tables.entries, [0, first + word])
+            self._word(frame, codes + word * width, tables, sums)
+        yield [[total.value for total in each] for each in sums]
+
+    def _word(
+        self, frame: Frame, codes: Pointer, tables: Pointer, sums: Sequence[Sequence[Variable]]
+    ) -> None:
+        target, lanes, vectors = frame.target, frame.target.lanes, len(sums[0])
+        for line in range(0, 4 * vectors * lanes, CACHE_LINE) if not target.frugal else ():
+            codes.prefetch(_PREFETCH_BYTES + line)
+        # Shifts compete with the look-ups, and a load from a later byte does as well as one.
+        by_bytes = lanes > 1 and 8 % target.pick_bits == 0
+        fields = 8 // target.pick_bits if by_bytes else len(fields_of(target))
+        entries = self.tables.entries
+        with frame.loop(0, 4 if by_bytes else 1) as byte:
+            here = (codes.to(U8) + byte).to(I32) if by_bytes else codes
+            first = tables + byte * static(entries.offset_of([0, 0, fields]))
+            words = [(here + n * lanes).load(lanes) for n in range(vectors)]
+            for field in range(fields):
+                indices = [word >> field * target.pick_bits for word in words]
+                for token, totals in enumerate(sums):
+                    table = first + static(entries.offset_of([token, 0, field]))
+                    for total, index in zip(totals, indices, strict=True):
+                        total.value += target.pick(table, index)
+
+
+def _cleared(frame: Frame, element: Type, tokens: int) -> list[list[Variable]]:
+    zeros = frame.constant(element.of(frame.target.lanes), 0)
+    vectors = _vectors_in_panel(frame.target)
+    return [[frame.variable(zeros) for _ in range(vectors)] for _ in range(tokens)]
+
+
+class Sorted(NamedTuple):
+    kernels: list[Kernel]
+    #: [token, sorted row]
+    sums: View
+    #: Where each row is among the sorted, unless they are in order.
+    ranks: Array | None
+
+
+def sign_product(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sorted:
+    """x is [token, column]. The groups are constants, and have the same clusters."""
+    lanes, vectors = target.lanes, _vectors_in_panel(target)
+    bits, first_planes = groups[0].planes_by_row()
+    order = np.argsort(-bits, kind="stable")
+    planes, places = [], []
+    for bit in range(bits.max()):
+        rows = order[: np.count_nonzero(bits > bit)]
+        planes.append(np.pad(first_planes[rows] + bit, (0, -len(rows) % lanes), constant_values=-1))
+        places.append(np.arange(0, len(rows), lanes))
+    panels, firsts, stripes = _in_stripes(
+        np.concatenate(planes).reshape(-1, lanes), np.concatenate(places), vectors, target.threads
+    )
+
+    words = tuple(static(group.binary.shape[1]) for group in groups)
+    length = panels.size * (sum(words) + len(words))
+    tokens = _tokens_in_tile(target)
+    tokens = min(tokens, x.shape[0]) if isinstance(x.shape[0], int) else tokens
+    by_bytes = target.translates_bytes
+    entries = WORD_TABLES if by_bytes else (len(fields_of(target)), 2**target.pick_bits)
+    tables = View.scratch(DType.INT32, (tokens, sum(words), *entries))
+    sums = View.scratch(DType.FLOAT32, (x.shape[0], len(bits) + -len(bits) % lanes))
+    kernel = SignProduct(
+        (DigitTables if by_bytes else SignTables)(
+            x, tables, View.scratch(DType.FLOAT32, (tokens,))
+        ),
+        words,
+        deferred(DType.INT32, length, partial(_packed, groups, panels, by_bytes)),
+        View.constant(stripes),
+        View.constant(firsts).at(0),
+        sums,
+    )
+    ranks = None if (np.diff(order) > 0).all() else np.argsort(order)
+    return Sorted([Copy.filling(sums, 0), kernel], sums.sliced(1, 0, len(bits)), ranks)
+
+
+def _in_stripes(
+    planes: Array, places: Array, vectors: int, count: int
+) -> tuple[Array, Array, Array]:
+    """Vectors as whole panels, with their places and each stripe's first. No two share a row."""
+    counts = np.cumsum(np.bincount(places))
+    owners = (counts[places] - 1) * count // len(places)
+    stripes = [np.flatnonzero(owners == owner) for owner in np.unique(owners)]
+    # A stripe is filled up with copies of its last vector, which add nothing.
+    whole = [np.pad(stripe, (0, -len(stripe) % vectors), "edge") for stripe in stripes]
+    chosen = np.concatenate(whole)
+    panels = np.where(np.diff(chosen, prepend=-1)[:, np.newaxis], planes[chosen], -1)
+    starts = np.cumsum([0, *map(len, whole)]) // vectors
+    return panels.reshape(starts[-1], -1), places[chosen].astype(np.int32), starts.astype(np.int32)
+
+
+def _packed(groups: Sequence[CodedMatrix], panels: Array, by_bytes: bool) -> Iterator[Array]:
+    """`panels` holds the plane of each lane, or -1 for one that adds nothing."""
+    for first in range(0, len(panels), _PANELS_IN_A_PIECE):
+        planes, parts = panels[first : first + _PANELS_IN_A_PIECE], []
+        for group in groups:
+            assert group.binary.value is not None and group.scales.value is not None
+            scales = np.where(planes < 0, np.float32(0), group.scales.value[planes])
+            words = group.binary.value[planes]
+            # The same byte of each lane, where a look-up is by bytes.
+            codes = words.view(np.uint8).mT.copy().view(np.int32) if by_bytes else words.mT
+            parts += [codes.reshape(words.mT.shape), scales.view(np.int32)[:, np.newaxis]]
+        drop_pages(groups[0].binary.data)
+        yield np.concatenate(parts, axis=1)

@@ -1,0 +1,124 @@
+"""Matrix products with GGML's `q4_0` and `q8_0` weights, for one row or many.
+
+One row waits on memory, so a panel's stream is fetched far ahead. Many rows share each unpacked
+vector.
+"""
+
+from dataclasses import dataclass
+
+from roundel.ir import Dim, DType, Tensor
+from roundel.ir.encodings import GGML_BLOCK
+from roundel.kernels.epilogue import Epilogue, Piece, Writer
+from roundel.kernels.gemm.microkernels.base import Block
+from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.low_bit.ggml_activations import QuantizeBlocks
+from roundel.kernels.low_bit.ggml_microkernels import BlockSteps
+from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, Panels, panels_of
+from roundel.kernels.view import CACHE_LINE, View, static
+from roundel.lang import F32, U8, U16, Index, Pointer, Variable, minimum
+from roundel.lang.targets import Target
+
+_PREFETCH_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class BlockProduct(Kernel):
+    """Its rows are the panels."""
+
+    inputs: QuantizeBlocks
+    panels: Panels
+    #: [row, channel]
+    epilogue: Epilogue
+
+    @property
+    def steps(self) -> BlockSteps:
+        return self.panels.steps
+
+    @property
+    def _panel_bytes(self) -> int:
+        return static(self.inputs.steps.shape[1]) * self.panels.block_bytes
+
+    @property
+    def rows(self) -> Dim:
+        return -(-static(self.epilogue.output.shape[1]) // self.panels.width)
+
+    def emit(self, frame: Frame) -> None:
+        whole, rest = divmod(static(self.epilogue.output.shape[1]), self.panels.width)
+        with frame.loop(frame.start, frame.stop) as panel:
+            if not (whole and rest):
+                self._panel(frame, panel, rest or self.panels.width)
+                return
+            with frame.when(frame.index(panel) < whole):
+                self._panel(frame, panel, self.panels.width)
+            with frame.otherwise():
+                self._panel(frame, panel, rest)
+
+    def _panel(self, frame: Frame, panel: Index, channels: int) -> None:
+        lanes = frame.target.lanes
+        blocks = [Block(n, min(lanes, channels - n), lanes) for n in range(0, channels, lanes)]
+        stream = frame.pointer(self.panels.stream).to(U8) + panel * self._panel_bytes
+        lookahead = frame.variable(frame.index(self._panel_bytes))
+        rows = frame.size(self.epilogue.output.shape[0])
+        for first, count in frame.sweep(0, rows, self.steps.rows, self.steps.rows // 2):
+            totals = self._tile(frame, stream, lookahead, first, count, len(blocks))
+            Writer(frame, self.epilogue, [first, panel * self.panels.width]).write(
+                [
+                    Piece((row,), block, total.value)
+                    for row, sums in enumerate(totals)
+                    for block, total in zip(blocks, sums, strict=True)
+                ]
+            )
+
+    def _tile(
+        self,
+        frame: Frame,
+        stream: Pointer,
+        lookahead: Variable,
+        first: Index,
+        rows: int,
+        vectors: int,
+    ) -> list[list[Variable]]:
+        inputs, target, lanes = self.inputs, frame.target, frame.target.lanes
+        zeros = frame.constant(F32.of(lanes), 0)
+        totals = [[frame.variable(zeros) for _ in range(vectors)] for _ in range(rows)]
+        with frame.loop(0, static(inputs.steps.shape[1])) as block:
+            here = stream + block * self.panels.block_bytes
+            if not target.frugal and rows < self.steps.rows:
+                for line in range(0, self.panels.block_bytes, CACHE_LINE):
+                    here.prefetch(_PREFETCH_BYTES + line)
+            elif not target.frugal:
+                for _ in range(self.steps.bits // 4):
+                    stream.prefetch(lookahead.value)
+                    lookahead.value = minimum(lookahead.value + CACHE_LINE, 2 * self._panel_bytes)
+
+            def each_row(view: View) -> list[Pointer]:
+                corner = frame.pointer(view, [first, block])
+                return [corner + row * static(view.strides[0]) for row in range(rows)]
+
+            starts = [[start.load().splat(lanes)] * vectors for start in each_row(inputs.starts)]
+            codes = here + SCALE_BYTES * self.panels.width
+            sums = self.steps.sums(frame, codes, each_row(inputs.steps), starts)
+            halves = [(here.to(U16) + n * lanes).load(lanes) for n in range(vectors)]
+            weight_scales = list(map(target.widen_half, halves))
+            for row_totals, row_sums, place in zip(
+                totals, sums, each_row(inputs.scales), strict=True
+            ):
+                scale = place.load()
+                for total, part, weight in zip(row_totals, row_sums, weight_scales, strict=True):
+                    total.value = part.to(F32).muladd(weight * scale, total.value)
+        return totals
+
+
+def block_product(target: Target, x: View, weights: Tensor, epilogue: Epilogue) -> list[Kernel]:
+    """x is [row, depth], and the epilogue [row, channel]."""
+    panels = panels_of(weights, target)
+    steps = panels.steps
+    shape = x.shape[0], weights.static_shape[1] // GGML_BLOCK, GGML_BLOCK
+    inputs = QuantizeBlocks(
+        x.divided(1, *shape[1:]),
+        View.scratch(steps.input_type, shape),
+        View.scratch(DType.FLOAT32, shape[:2]),
+        View.scratch(DType.INT32, shape[:2]),
+        steps.weight_offset,
+    )
+    return [inputs, BlockProduct(inputs, panels, epilogue)]

@@ -1,0 +1,92 @@
+"""NEON's ways of summing a block of GGML weights, with one load for 16 inputs of a row."""
+
+from collections.abc import Sequence
+
+from roundel.ir.encodings import GGML_BLOCK
+from roundel.kernels.gemm.microkernels.neon import multiply_matrices, parted, two_rows
+from roundel.kernels.kernel import Frame
+from roundel.kernels.low_bit.ggml_microkernels import BlockSteps, Sums
+from roundel.lang import I8, I16, I32, U8, Pointer, Value
+from roundel.lang.targets import Target
+from roundel.lang.targets.arm import pair_sums, widening_multiply
+
+_HALF = GGML_BLOCK // 2
+
+
+class LaneSteps(BlockSteps):
+    """By SDOT."""
+
+    def _unpacked(self, codes: Pointer, step: int, size: int) -> list[list[Value]]:
+        """The weights of a step in vectors of `size` bytes, for each half of the block."""
+        width = self.run * self.target.lanes * self.vectors
+        firsts = [step] if self.bits == 4 else [step, step + _HALF // self.run]
+        stored = [
+            [(codes.to(U8) + first * width + n).load(size) for n in range(0, width, size)]
+            for first in firsts
+        ]
+        if self.bits == 4:
+            stored = [[both & 15 for both in stored[0]], [both >> 4 for both in stored[0]]]
+        return [[vector.bits_as(I8) for vector in half] for half in stored]
+
+    def sums(self, frame: Frame, codes: Pointer, rows: Sequence[Pointer], starts: Sums) -> Sums:
+        sums = [list(row) for row in starts]
+        inputs = [[(row + first).to(I32).load(4) for first in (0, _HALF)] for row in rows]
+        for step in range(_HALF // self.run):
+            for half, weights in enumerate(self._unpacked(codes, step, 16)):
+                for totals, loaded in zip(sums, inputs, strict=True):
+                    x = loaded[half].shuffle([step] * 4).bits_as(I8)
+                    totals[:] = map(self.target.dot, totals, weights, [x] * len(totals))
+        return sums
+
+
+class PairedSteps(LaneSteps):
+    """By SMLAL. No input is -128, so 16 bits hold two products, or 16 with four-bit weights."""
+
+    run = 2
+
+    def sums(self, frame: Frame, codes: Pointer, rows: Sequence[Pointer], starts: Sums) -> Sums:
+        is_small = self.bits == 4
+        zeros = frame.constant(I16.of(8), 0)
+        sums = [[zeros] * len(row) if is_small else list(row) for row in starts]
+        inputs = [[(row + first).to(I16).load(8) for first in (0, _HALF)] for row in rows]
+        for step in range(_HALF // self.run):
+            weights = list(zip(*self._unpacked(codes, step, 8), strict=True))
+            for totals, loaded in zip(sums, inputs, strict=True):
+                spread = [half.shuffle([step] * 4).bits_as(I8) for half in loaded]
+                for n, total in enumerate(totals):
+                    low, high = map(widening_multiply, weights[n], spread)
+                    totals[n] = total + low + high if is_small else total + pair_sums(low + high)
+        if not is_small:
+            return sums
+        return [
+            [start + pair_sums(total) for start, total in zip(*both, strict=True)]
+            for both in zip(starts, sums, strict=True)
+        ]
+
+
+class MatrixSteps(LaneSteps):
+    """By SMMLA, whose vector of sums is two channels by two rows."""
+
+    run = 8
+
+    def sums(self, frame: Frame, codes: Pointer, rows: Sequence[Pointer], starts: Sums) -> Sums:
+        steps = [self._unpacked(codes, step, 16) for step in range(_HALF // self.run)]
+        results = []
+        for first in range(0, len(rows), 2):
+            pair, begun = rows[first : first + 2], starts[first : first + 2]
+            sums = [begun[0][0].shuffle([0, 4, 1, 5], begun[-1][0])] * (2 * self.vectors)
+            for half in (0, 1):
+                inputs = two_rows([row + half * _HALF for row in pair], _HALF)
+                for weights, x in zip(steps, inputs, strict=True):
+                    sums = list(map(multiply_matrices, sums, weights[half], [x] * len(sums)))
+            for row in range(len(pair)):
+                results.append(
+                    [parted(sums[2 * n], sums[2 * n + 1], row) for n in range(len(begun[0]))]
+                )
+        return results
+
+
+def lane_steps_for(target: Target, bits: int) -> BlockSteps:
+    if not target.dot_input:
+        return PairedSteps(target, bits)
+    return (MatrixSteps if "i8mm" in target.features else LaneSteps)(target, bits)

@@ -1,0 +1,213 @@
+"""Arithmetic on two or more tensors, as expressions."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce, wraps
+from math import inf
+
+import numpy as np
+
+from roundel.ir import DType
+from roundel.kernels.arithmetic import division, formulas
+from roundel.kernels.arithmetic.casts import wrapping
+from roundel.kernels.arithmetic.formulas import add, clamp, multiply, subtract
+from roundel.kernels.arithmetic.lookup_tables import by_table, every_value
+from roundel.kernels.arithmetic.quantized_add import as_weighted_sum
+from roundel.kernels.arithmetic.requantize import Rescaling, as_proved, bounded, parameters, scaled
+from roundel.kernels.arithmetic.rescale import (
+    centred,
+    dequantized,
+    quantized,
+    saturated,
+    two_slopes,
+)
+from roundel.kernels.control import Action, Failing
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.expression import Expression, Table
+from roundel.kernels.lowering.registry import Site, always, expresses, expression_of, lowers, tunes
+from roundel.kernels.map import Map
+from roundel.kernels.view import View
+from roundel.lang.targets import Target
+from roundel.ops import Operator
+from roundel.ops.math import elementwise as ops
+from roundel.ops.math.division import Div, FloorDiv, Flooring, FloorMod, Partial, Pow
+
+#: An ADD_N of more is summed this many at a time, so that its code stays small.
+_MAX_ADDENDS = 8
+
+
+def mapped(op: Operator, site: Site, *operands: View) -> Map:
+    """For an operator that has an expression, but cannot be fused after another."""
+    views = operands or map(site.view, op.node.operands)
+    return Map.of(site.finish(expression_of(op, site.target, *views)))
+
+
+def plain_result(op: ops.Numeric, x: Expression) -> Expression:
+    """Floats or plain integers, wrapped to their type and then clamped."""
+    dtype, (low, high) = op.output.dtype, op.bounds
+    if dtype is DType.FLOAT32:
+        return clamp(x, low, high)
+    least, greatest = dtype.limits
+    ends = -inf if low == least else low, inf if high == greatest else high
+    return clamp(wrapping(dtype)(x), *ends)
+
+
+def without_negative_zero(op: Operator, x: Expression) -> Expression:
+    """For an operand whose sign at zero would show in the result. See `reference.strict`."""
+    return add(x, 0.0) if op.node.strict and op.output.dtype is DType.FLOAT32 else x
+
+
+def stored(op: ops.Scaled, result: Expression) -> Expression:
+    return Rescaling(op.multiplier(), op.output.zero_point, op.bounds).of(result)
+
+
+def _tabled_if_unary(express: Callable[..., Expression]) -> Callable[..., Expression]:
+    """Quantized bytes and one constant number are a function of the bytes alone."""
+
+    @wraps(express)
+    def expression(op: ops.Binary, a: Expression, b: Expression) -> Expression:
+        if op.is_quantized and op.output.dtype is not DType.INT16:
+            if op.b.value is not None and op.b.size == 1:
+                last = op.b.value.reshape(())
+                return by_table(lambda x: op.evaluate(x, last), a, op.a.dtype)
+            if op.a.value is not None and op.a.size == 1:
+                return by_table(partial(op.evaluate, op.a.value.reshape(())), b, op.b.dtype)
+        return express(op, a, b)
+
+    return expression
+
+
+def _terms(op: ops.OnCommonScale, *operands: Expression) -> list[Expression]:
+    if not op.is_quantized:
+        return list(operands)
+    parts = zip(operands, op.node.operands, op.operand_multipliers(), strict=True)
+    return [scaled(multiply(centred(x, t), 1 << op.headroom), factor) for x, t, factor in parts]
+
+
+def _finished(op: ops.Scaled, result: Expression) -> Expression:
+    return stored(op, result) if op.is_quantized else plain_result(op, result)
+
+
+@expresses(ops.Add, ops.AddV2, ops.Sub)
+def additive(op: ops.Additive, a: Expression, b: Expression) -> Expression:
+    if op.is_quantized and op.output.dtype is not DType.INT16:
+        every = np.sort(every_value(op.output.dtype))
+        slopes = op.a.scale / op.output.scale, op.sign * op.b.scale / op.output.scale
+        intercept = op.output.zero_point - slopes[0] * op.a.zero_point - slopes[1] * op.b.zero_point
+        wanted = op.evaluate(every[:, np.newaxis], every)
+        if proved := as_weighted_sum(a, b, wanted, slopes, intercept, op.bounds):
+            return proved
+    return _finished(op, (add if op.sign > 0 else subtract)(*_terms(op, a, b)))
+
+
+def _total(terms: Sequence[Expression]) -> Expression:
+    return reduce(add, terms)
+
+
+def _is_short(op: ops.AddN) -> bool:
+    """A fused expression holds a copy of an addend for each use, so repeats would multiply."""
+    return len(set(op.addends)) == len(op.addends) <= _MAX_ADDENDS
+
+
+@expresses(ops.AddN, when=_is_short)
+def short_sum(op: ops.AddN, *addends: Expression) -> Expression:
+    return _finished(op, _total(_terms(op, *addends)))
+
+
+@lowers(ops.AddN, fuses=always)
+def long_sum(op: ops.AddN, site: Site) -> list[Action]:
+    terms = _terms(op, *map(site.view, op.addends))
+    wide = op.output.dtype if op.output.dtype.numpy.itemsize >= 4 else DType.INT32
+    sums = View.scratch(wide, op.output.shape)
+    actions: list[Action] = []
+    for first in range(0, len(terms), _MAX_ADDENDS):
+        so_far = [sums] if first else []
+        total = _total([*so_far, *terms[first : first + _MAX_ADDENDS]])
+        actions.append(Map.of(Epilogue.of(sums, total)))
+    return [*actions, Map.of(site.finish(_finished(op, sums)))]
+
+
+@expresses(ops.SquaredDifference)
+@_tabled_if_unary
+def squared_difference(op: ops.SquaredDifference, a: Expression, b: Expression) -> Expression:
+    return _finished(op, formulas.square(subtract(*_terms(op, a, b))))
+
+
+@expresses(ops.Mul)
+@_tabled_if_unary
+def product(op: ops.Mul, a: Expression, b: Expression) -> Expression:
+    if op.is_quantized:
+        return stored(op, multiply(centred(a, op.a), centred(b, op.b)))
+    return plain_result(op, multiply(a, b))
+
+
+@tunes(ops.Mul)
+def product_of_bytes(
+    op: ops.Mul, target: Target, a: Expression, b: Expression
+) -> Expression | None:
+    """As in a gate. Its products are small, so the forms that serve a layer's sums mostly do."""
+    operands, dtype = op.node.operands, op.output.dtype
+    if not op.is_quantized or dtype is DType.INT16 or target.lanes == 1 or target.frugal:
+        return None
+    if any(t.scales.size > 1 or (t.is_constant and t.size == 1) for t in operands):
+        return None
+    corners = np.outer(*(np.subtract(t.dtype.limits, t.zero_point) for t in operands))
+    rescaling = Rescaling(op.multiplier(), op.output.zero_point, op.bounds)
+    products, limits = multiply(centred(a, op.a), centred(b, op.b)), [corners.min(), corners.max()]
+    return as_proved(target, rescaling, products, np.array(limits), -dtype.limits[0])
+
+
+@expresses(ops.Prelu)
+def prelu(op: ops.Prelu, x: Expression, alpha: Expression) -> Expression:
+    if op.is_quantized:
+        return two_slopes(x, op.x, centred(alpha, op.alpha), op.multipliers(), op.output)
+    return formulas.leaky(x, alpha)
+
+
+def _cannot_fail(op: Partial) -> bool:
+    refusal = op.refusal
+    return refusal is None or (op.b.value is not None and not refusal.among(op.b.value).size)
+
+
+@lowers(Div, FloorDiv, FloorMod, Pow, fuses=always)
+def screened(op: Partial, site: Site) -> list[Action]:
+    assert op.refusal
+    least, greatest, fault = op.refusal
+    screen = division.Screen(site.view(op.b).reshaped([op.b.size]), least, greatest)
+    return [Failing(screen, fault), mapped(op, site)]
+
+
+@expresses(Div, when=_cannot_fail)
+@_tabled_if_unary
+def quotient(op: Div, a: Expression, b: Expression) -> Expression:
+    if not op.is_quantized:
+        return plain_result(op, division.truncating_divide(a, without_negative_zero(op, b)))
+    *factor, zero_point = parameters(np.int32, *op.multiplier(), op.output.zero_point)
+    steps = division.quantized_divide(centred(a, op.a), centred(b, op.b), *factor)
+    return bounded(add(steps, zero_point), op.bounds)
+
+
+@expresses(FloorDiv, FloorMod, when=_cannot_fail)
+@_tabled_if_unary
+def flooring(op: Flooring, a: Expression, b: Expression) -> Expression:
+    formula = division.floor_divide if isinstance(op, FloorDiv) else division.floor_remainder
+    if op.is_quantized:
+        return quantized(formula(dequantized(a, op.a), dequantized(b, op.b)), op.output)
+    return plain_result(op, formula(a, without_negative_zero(op, b)))
+
+
+@expresses(Pow, when=_cannot_fail)
+@_tabled_if_unary
+def power(op: Pow, a: Expression, b: Expression) -> Expression:
+    if op.is_quantized:
+        tables = map(Table.of, (op.logarithms(every_value(op.a.dtype)), *op.power_tables()))
+        (zero_point,) = parameters(np.int32, op.a.zero_point)
+        (log_of_step,) = parameters(np.float32, op.log_of_step)
+        steps = division.quantized_power(a, zero_point, dequantized(b, op.b), log_of_step, *tables)
+        return saturated(steps, op.output)
+    exponent = op.b.value.item() if op.b.value is not None and op.b.size == 1 else None
+    if exponent is not None and exponent in range(1, Pow.MOST_MULTIPLICATIONS + 1):
+        return plain_result(op, division.whole_power(a, int(exponent)))
+    power = division.power(without_negative_zero(op, a), b)
+    if op.node.strict and op.a.dtype is DType.FLOAT32 and exponent is None:
+        power = division.with_whole_powers(power, a, b)
+    return plain_result(op, power)

@@ -1,0 +1,79 @@
+"""Comparisons, truths and choices, as expressions. A truth is 1 or 0 in int32."""
+
+import operator
+from collections.abc import Callable
+
+from roundel.ir import DType, Tensor
+from roundel.kernels.arithmetic import formulas
+from roundel.kernels.arithmetic.requantize import scaled
+from roundel.kernels.arithmetic.rescale import centred, dequantized, rescaled
+from roundel.kernels.control import Action
+from roundel.kernels.expression import Expression, Formula
+from roundel.kernels.lowering.math.elementwise import mapped
+from roundel.kernels.lowering.registry import Site, always, expresses, lowers
+from roundel.lang import I32, Value, select
+from roundel.lang.targets import Target
+from roundel.ops.math import logic
+from roundel.ops.numerics.fixed_point import Multiplier
+
+
+def _truth_of(relation: Callable[[Value, Value], Value]) -> Formula:
+    return Formula(lambda _, a, b: relation(a, b).to(I32))
+
+
+_RELATIONS: dict[type[logic.Comparison], Formula] = {
+    logic.Equal: _truth_of(Value.equals),
+    logic.NotEqual: _truth_of(Value.differs),
+    logic.Less: _truth_of(operator.lt),
+    logic.LessEqual: _truth_of(operator.le),
+    logic.Greater: _truth_of(operator.gt),
+    logic.GreaterEqual: _truth_of(operator.ge),
+}
+_both = _truth_of(lambda a, b: a.differs(0) & b.differs(0))
+_either = _truth_of(lambda a, b: (a | b).differs(0))
+
+
+@Formula
+def _choose(_: Target, condition: Value, a: Value, b: Value) -> Value:
+    return select(condition.differs(0), a, b)
+
+
+@expresses(*_RELATIONS)
+def comparison(op: logic.Comparison, a: Expression, b: Expression) -> Expression:
+    def comparable(x: Expression, tensor: Tensor) -> Expression:
+        if not op.is_quantized:
+            # A file may store true as any byte but 0.
+            return _RELATIONS[logic.NotEqual](x, 0) if tensor.dtype is DType.BOOL else x
+        if not op.in_fixed_point:
+            return dequantized(x, tensor)
+        fine = formulas.multiply(centred(x, tensor), 1 << op.FRACTION_BITS)
+        return scaled(fine, Multiplier.of(tensor.scale))
+
+    return _RELATIONS[type(op)](comparable(a, op.a), comparable(b, op.b))
+
+
+@expresses(logic.LogicalAnd, logic.LogicalOr)
+def connective(op: logic.Pairwise, a: Expression, b: Expression) -> Expression:
+    return _both(a, b) if isinstance(op, logic.LogicalAnd) else _either(a, b)
+
+
+@expresses(logic.LogicalNot)
+def negation(_: logic.LogicalNot, x: Expression) -> Expression:
+    return _RELATIONS[logic.Equal](x, 0)
+
+
+@expresses(logic.Maximum, logic.Minimum)
+def extreme(op: logic.Extreme, a: Expression, b: Expression) -> Expression:
+    keep = formulas.maximum if isinstance(op, logic.Maximum) else formulas.minimum
+    return keep(rescaled(a, op.a, op.output), rescaled(b, op.b, op.output))
+
+
+@expresses(logic.Select, logic.SelectV2, when=lambda op: not op.added_axes)
+def choice(op: logic.SelectV2, condition: Expression, a: Expression, b: Expression) -> Expression:
+    return _choose(condition, rescaled(a, op.a, op.output), rescaled(b, op.b, op.output))
+
+
+@lowers(logic.Select, fuses=always)
+def choice_of_rows(op: logic.Select, site: Site) -> list[Action]:
+    condition = site.view(op.condition).reshaped(op.condition.shape + op.added_axes)
+    return [mapped(op, site, condition, site.view(op.a), site.view(op.b))]

@@ -1,0 +1,70 @@
+"""Functions of one tensor, as expressions. Quantized, most are tables."""
+
+import numpy as np
+
+from roundel.ir import DType
+from roundel.kernels.arithmetic import formulas, transcendental
+from roundel.kernels.arithmetic.lookup_tables import by_table
+from roundel.kernels.arithmetic.requantize import parameters
+from roundel.kernels.arithmetic.rescale import centred, two_slopes
+from roundel.kernels.expression import Expression, Formula
+from roundel.kernels.lowering.math.elementwise import plain_result, stored, without_negative_zero
+from roundel.kernels.lowering.registry import expresses
+from roundel.ops.math import unary
+from roundel.ops.nn import activations
+
+_FORMULAS: dict[type[unary.Function], Formula] = {
+    unary.Abs: formulas.absolute,
+    unary.Neg: formulas.negate,
+    unary.Square: formulas.square,
+    unary.Sign: formulas.sign,
+    unary.Sqrt: formulas.sqrt,
+    unary.Rsqrt: formulas.rsqrt,
+    unary.Floor: formulas.floor,
+    unary.Ceil: formulas.ceil,
+    unary.Round: formulas.round_to_even,
+    unary.Exp: transcendental.exp,
+    unary.Log: transcendental.log,
+    unary.Erf: transcendental.erf,
+    unary.Sin: transcendental.sin,
+    unary.Cos: transcendental.cos,
+    activations.Elu: transcendental.elu,
+    activations.Logistic: transcendental.logistic,
+    activations.Tanh: transcendental.tanh,
+    activations.HardSwish: formulas.hard_swish,
+}
+
+
+def _tabled(op: unary.Function, x: Expression) -> Expression:
+    return by_table(op.evaluate, x, op.x.dtype)
+
+
+@expresses(*_FORMULAS)
+def function(op: unary.Function, x: Expression) -> Expression:
+    x = without_negative_zero(op, x) if isinstance(op, unary.Rsqrt) else x
+    return _tabled(op, x) if op.is_quantized else plain_result(op, _FORMULAS[type(op)](x))
+
+
+@expresses(activations.Gelu)
+def gelu(op: activations.Gelu, x: Expression) -> Expression:
+    if op.is_quantized:
+        return _tabled(op, x)
+    return transcendental.gelu_by_tanh(x) if op.approximate else transcendental.gelu(x)
+
+
+@expresses(activations.Relu, activations.Relu6, activations.ReluN1To1, activations.Relu0To1)
+def rectifier(op: activations.Rectifier, x: Expression) -> Expression:
+    if not op.is_quantized:
+        return plain_result(op, x)
+    # For 16 bits, arithmetic is faster than a table and far smaller.
+    rescales = op.x.dtype is DType.INT16 and op.x.scale != op.output.scale
+    return stored(op, centred(x, op.x)) if rescales else _tabled(op, x)
+
+
+@expresses(activations.LeakyRelu)
+def leaky_relu(op: activations.LeakyRelu, x: Expression) -> Expression:
+    if not op.is_quantized:
+        return formulas.leaky(x, *parameters(np.float32, op.alpha))
+    if op.x.dtype is DType.INT16 and op.alpha >= 0:
+        return two_slopes(x, op.x, 1, op.multipliers(), op.output)
+    return _tabled(op, x)

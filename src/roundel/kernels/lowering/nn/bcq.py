@@ -1,0 +1,108 @@
+"""Rows of a binary-coded table, and the uses of a matrix that have to expand all of it.
+
+A product with constant codes is an idiom, and never comes here.
+"""
+
+import numpy as np
+
+from roundel.ir import Array, DType, Symbol
+from roundel.ir.dims import product
+from roundel.kernels.arithmetic.formulas import add, subtract
+from roundel.kernels.control import Action, Repeat
+from roundel.kernels.copy import Copy
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.expression import Formula
+from roundel.kernels.gemm.matmul import as_filters, matrix_product
+from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.lowering.registry import Site, lowers
+from roundel.kernels.lowering.tensor.indexing import gathered, numbered, rows_of
+from roundel.kernels.map import Map
+from roundel.kernels.view import View
+from roundel.lang import Value, select
+from roundel.lang.targets import Target
+from roundel.ops.nn.bcq import WORD_BITS, BcqFullyConnected, BcqGather, CodedMatrix
+
+
+@Formula
+def _with_plane(_: Target, total: Value, scale: Value, word: Value, bit: Value) -> Value:
+    return total + select(((word >> bit) & 1).differs(0), scale, -scale)
+
+
+def _adding(total: View, scale: View, word: View) -> Map:
+    bits = View.constant(np.arange(WORD_BITS, dtype=np.int32))
+    return Map.of(Epilogue.of(total, _with_plane(total, scale, word, bits)))
+
+
+def _expanded(matrix: CodedMatrix, site: Site) -> tuple[View, list[Action]]:
+    words = -(-matrix.columns // WORD_BITS)
+    expanded = View.scratch(DType.FLOAT32, (matrix.rows, words, WORD_BITS))
+    plane = Symbol("plane")
+    actions: list[Action] = [Copy.filling(expanded, 0)] if matrix.rows else []
+    for first_row, rows, first_plane, planes in filter(lambda c: c.rows, matrix.clusters()):
+        first = first_plane + plane.dim
+        scale = site.view(matrix.scales).restrided((rows, 1, 1), (planes, 0, 0), first)
+        word = site.view(matrix.binary).restrided(
+            (rows, words, 1), (planes * words, 1, 0), first * words
+        )
+        total = expanded.sliced(0, first_row, rows)
+        actions.append(Repeat(plane, planes, [_adding(total, scale, word)]))
+    return expanded.restrided((matrix.rows, matrix.columns), (words * WORD_BITS, 1)), actions
+
+
+@lowers(BcqFullyConnected)
+def fully_connected(op: BcqFullyConnected, site: Site) -> list[Action]:
+    weights, actions = _expanded(op.matrix, site)
+    bias = site.view(op.bias).reshaped(weights.shape[:1]) if op.bias else None
+    # Both x and the output have the batch last.
+    x, output = (View.scratch(DType.FLOAT32, t.shape[::-1]) for t in (op.x, op.output))
+    given = site.view(op.x).transposed([1, 0])
+    linear = Linear(as_filters(weights), bias, op.bounds)
+    return [
+        *actions,
+        Map.of(Epilogue.of(x, add(given, subtract(given, given)))),
+        *matrix_product(site.target, x, linear, lambda sums: Epilogue.of(output, sums)),
+        Copy.of(output.transposed([1, 0]), site.view(op.output)),
+    ]
+
+
+def _entries(op: BcqGather, site: Site, scales: Array, binary: Array) -> list[Action]:
+    """Decodes only what is asked for. A row with fewer planes than the most gets blank ones."""
+    matrix, count = op.matrix, product(op.indices.shape)
+    bits, firsts = matrix.planes_by_row()
+    most, words = int(bits.max()), binary.shape[1]
+    indices = site.view(op.indices).reshaped([count, 1])
+    numbers, actions = numbered(indices, (matrix.rows,), 0, op.fault)
+    if (bits == most).all():
+        tables = scales.reshape(-1, most), binary.reshape(-1, most * words)
+    else:
+        planes = np.arange(most) + firsts[:, np.newaxis]
+        planes[np.arange(most) >= bits[:, np.newaxis]] = len(scales)
+        numbers = rows_of(View.constant(planes.astype(np.uint32)), numbers, actions)
+        numbers = numbers.reshaped([count * most])
+        tables = np.pad(scales, (0, 1))[:, np.newaxis], np.pad(binary, [(0, 1), (0, 0)])
+    scale_rows, word_rows = (rows_of(View.constant(table), numbers, actions) for table in tables)
+    plane, total = Symbol("plane"), View.scratch(DType.FLOAT32, (count, words, WORD_BITS))
+    scale = scale_rows.restrided((count, 1, 1), (most, 0, 0), plane.dim)
+    word = word_rows.restrided((count, words, 1), (most * words, 1, 0), plane.dim * words)
+    decoded = total.restrided((count, matrix.columns), (words * WORD_BITS, 1))
+    return [
+        *actions,
+        Copy.filling(total, 0),
+        Repeat(plane, most, [_adding(total, scale, word)]),
+        Copy.of(decoded, site.view(op.output).reshaped(decoded.shape)),
+    ]
+
+
+@lowers(BcqGather)
+def gather(op: BcqGather, site: Site) -> list[Action]:
+    scales, binary = op.scales.value, op.binary.value
+    if scales is not None and binary is not None and scales.size and not op.axis:
+        return _entries(op, site, scales, binary)
+    matrix, actions = _expanded(op.matrix, site)
+    params = matrix.expanded(2) if op.axis else matrix.expanded(0)
+    outer, length, inner = params.shape
+    picks = product(op.indices.shape)
+    indices = site.view(op.indices).reshaped([picks, 1])
+    numbers, locating = numbered(indices, (length,), op.axis, op.fault)
+    output = site.view(op.output).reshaped([1, outer, picks, inner])
+    return [*actions, *locating, *gathered(params.expanded(0), numbers.expanded(0), output)]

@@ -1,0 +1,104 @@
+"""A convolution's or a matrix product's operands, in the types that its kernels will multiply."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.ir import DType, Tensor
+from roundel.kernels.arithmetic.formulas import add, clamp, dequantize, subtract, widen_half
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.expression import Expression
+from roundel.kernels.gemm.hybrid import Quantized, dot_input_for
+from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.kernel import Kernel
+from roundel.kernels.lowering.registry import Site
+from roundel.kernels.map import Map
+from roundel.kernels.view import View
+from roundel.ops.nn.weighted import Arithmetic, Summing
+
+
+class Layer(NamedTuple):
+    x: View
+    linear: Linear
+    #: Takes the expression that `linear` ends in.
+    finish: Callable[[Expression], Epilogue]
+    #: What must run before the product.
+    first: Sequence[Kernel]
+    #: Those of a hybrid layer's x, if it has kept them.
+    zero_points: View | None = None
+
+    @classmethod
+    def of(
+        cls,
+        op: Summing,
+        site: Site,
+        x: View,
+        arrange: Callable[[View], View],
+        *,
+        may_keep_zero_points: bool = False,
+    ) -> "Layer":
+        """`arrange` takes the weights as the file has them to the axes of a `Linear`."""
+        source, weights, stored_bias = op.operands
+        first: list[Kernel] = []
+        filters = arrange(_plain_weights(op, site.view(weights), first))
+        bias = plain_bias(stored_bias, site, first).reshaped([op.channels]) if stored_bias else None
+        if op.arithmetic is Arithmetic.FLOAT:
+            return cls(x, Linear(filters, bias, op.bounds), site.finish, first)
+        if op.arithmetic is Arithmetic.HYBRID:
+            dot_input = dot_input_for(site.target, filters) if may_keep_zero_points else None
+            inputs = Quantized.of(
+                x, op.hybrid_axes, asymmetric=op.quantizes_asymmetrically, dot_input=dot_input
+            ).reshaped((*op.output.shape[: -op.hybrid_axes], *[1] * op.hybrid_axes))
+            plain = inputs.linear(filters)
+
+            def finish(sums: Expression) -> Epilogue:
+                real = inputs.real(sums, plain, weights.scales)
+                return site.finish(clamp(add(real, bias) if bias else real, *op.bounds))
+
+            return cls(inputs.steps, plain, finish, [*first, *inputs.kernels], inputs.zero_points)
+        linear = Linear(
+            filters,
+            bias,
+            op.bounds,
+            op.multiplier(),
+            input_zero_point=source.zero_point,
+            output_zero_point=op.output.zero_point,
+            input_limits=source.dtype.limits,
+            output_type=op.output.dtype,
+            wide=op.arithmetic is Arithmetic.WIDE,
+        )
+        return cls(x, linear, site.finish, first)
+
+
+def _computed(expression: Expression, dtype: DType, like: View, first: list[Kernel]) -> View:
+    scratch = View.scratch(dtype, like.shape)
+    if 0 not in like.shape:
+        first.append(Map.of(Epilogue.of(scratch, expression)))
+    return scratch
+
+
+def _plain_weights(op: Summing, stored: View, first: list[Kernel]) -> View:
+    is_float = op.arithmetic is Arithmetic.FLOAT
+    changes = op.weight_zero_points.any() or (is_float and stored.dtype is not DType.FLOAT32)
+    if stored.value is not None and (changes or op.has_shuffled_weights):
+        return View.constant(op.plain_weights(stored.value))
+    if not changes:
+        return replace(stored, dtype=DType.INT8) if op.arithmetic is Arithmetic.HYBRID else stored
+    if stored.dtype is DType.FLOAT16:
+        return _computed(widen_half(stored), DType.FLOAT32, stored, first)
+    zero_points = View.constant(op.along_channels(op.weight_zero_points).astype(np.int32))
+    if not is_float:
+        return _computed(subtract(stored, zero_points), DType.INT16, stored, first)
+    scales = View.constant(op.along_channels(op.operands[1].scales))
+    return _computed(dequantize(stored, scales, zero_points), DType.FLOAT32, stored, first)
+
+
+def plain_bias(bias: Tensor, site: Site, first: list[Kernel]) -> View:
+    view = site.view(bias)
+    if bias.dtype is not DType.FLOAT16:
+        return view
+    if view.value is not None:
+        return View.constant(view.value.astype(np.float32))
+    return _computed(widen_half(view), DType.FLOAT32, view, first)

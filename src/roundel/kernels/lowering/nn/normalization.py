@@ -1,0 +1,224 @@
+"""Normalizations: reductions that find the statistics, and then a map that applies them."""
+
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.ir import DType, Tensor
+from roundel.ir.dims import product
+from roundel.kernels.arithmetic.fixed_point_functions import root_mantissa, root_shift
+from roundel.kernels.arithmetic.float_fallback import as_float, nearest, steps_of
+from roundel.kernels.arithmetic.formulas import (
+    add,
+    clamp,
+    dequantize,
+    multiply,
+    rsqrt,
+    square,
+    subtract,
+)
+from roundel.kernels.arithmetic.transcendental import exp, log
+from roundel.kernels.copy import Copy
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.expression import RESULT, Expression, Formula, Table
+from roundel.kernels.kernel import Kernel
+from roundel.kernels.lowering.registry import Layouts, Site, always, lowers
+from roundel.kernels.map import Map
+from roundel.kernels.reductions.fold import Average, Fold, Folding
+from roundel.kernels.reductions.reduce import Reduce
+from roundel.kernels.view import View, static
+from roundel.lang import F32, I32, Value, maximum, minimum
+from roundel.lang.targets import Target
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.nn.instance_norm import FusedBatchNorm, InstanceNorm, Standardization
+from roundel.ops.nn.normalization import (
+    L2Normalization,
+    LocalResponseNormalization,
+    Normalization,
+    RmsNorm,
+    channel_parameters,
+)
+from roundel.ops.numerics.float_fallback import single
+
+
+def _statistic(op: Normalization, axes: tuple[int, ...], dtype: DType = DType.FLOAT32) -> View:
+    return View.scratch(dtype, tuple(1 if n in axes else dim for n, dim in enumerate(op.x.shape)))
+
+
+def _by_channel(op: Normalization, site: Site, tensor: Tensor, axis: int) -> Expression:
+    """The real values of a tensor that has one element, or one for each entry of an axis."""
+
+    def spread(view: View) -> View:
+        return view.reshaped([product(view.shape), *[1] * (op.x.rank - 1 - axis)])
+
+    stored = spread(site.view(tensor))
+    if tensor.dtype is DType.FLOAT32:
+        return stored
+    scales, zero_points = channel_parameters(tensor)
+    numbers = View.constant(scales), View.constant(zero_points.astype(np.int32))
+    return dequantize(stored, *map(spread, numbers))
+
+
+def _squares(op: Normalization, average: Average | None = None) -> Folding:
+    return Folding(Fold.SUM, square(steps_of(op.x)), average, wide=True)
+
+
+@Formula
+def _inverse_length(_: Target, squares: Value, least: float) -> Value:
+    return 1.0 / maximum(squares.to(F32).math("sqrt"), least)
+
+
+@Formula
+def _over_root(target: Target, steps: Value, mantissa: Value, shift: Value, most: int) -> Value:
+    """With seven bits of fraction, up to `most` of which come off the shift."""
+    cancelled = minimum(shift, most)
+    scaled = target.high_multiply(steps << (7 - cancelled), mantissa)
+    return target.rounding_shift(scaled, shift - cancelled)
+
+
+@lowers(L2Normalization, layouts=Layouts.BORDERED, fuses=always)
+def l2_normalization(op: L2Normalization, site: Site) -> list[Kernel]:
+    x, last = site.view(op.x), (op.x.rank - 1,)
+    if not op.is_standard:
+        factor = _statistic(op, last)
+        inverse = Epilogue(factor, _inverse_length(RESULT, op.least_length))
+        real = multiply(as_float(steps_of(op.x, x)), factor)
+        result = site.finish(nearest(real, op.output, op.fused_activation_function))
+        return [Reduce.of(_squares(op), x, last, inverse), Map.of(result)]
+    squares = _statistic(op, last, DType.INT64)
+    mantissa, shift = (_statistic(op, last, DType.INT32) for _ in range(2))
+    steps = _over_root(steps_of(op.x, x), mantissa, shift, 7 if op.x.dtype is DType.INT8 else 0)
+    return [
+        Reduce.of(_squares(op), x, last, Epilogue(squares)),
+        Map.of(Epilogue(mantissa, root_mantissa(squares))),
+        Map.of(Epilogue(shift, root_shift(squares))),
+        Map.of(site.finish(clamp(add(steps, op.output.zero_point), *op.bounds))),
+    ]
+
+
+@lowers(RmsNorm, layouts=Layouts.BORDERED, fuses=always)
+def rms_norm(op: RmsNorm, site: Site) -> list[Kernel]:
+    x, last = site.view(op.x), op.x.rank - 1
+    factor = _statistic(op, (last,))
+    inverse = Epilogue(factor, rsqrt(add(RESULT, op.in_square_steps(op.epsilon))))
+    normal = multiply(as_float(steps_of(op.x, x)), factor)
+    result = nearest(multiply(normal, _by_channel(op, site, op.gamma, last)), op.output)
+    return [Reduce.of(_squares(op, Average.REAL), x, [last], inverse), Map.of(site.finish(result))]
+
+
+class _Moments(NamedTuple):
+    kernels: list[Kernel]
+    #: The input less its mean.
+    deviations: Expression
+    mean: Expression
+    variance: Expression
+
+
+def _strict_moments(op: Standardization, x: View) -> _Moments:
+    """In two passes, as the operator's decomposition has them."""
+    axes = op.pooled_axes
+    mean, variance = _statistic(op, axes), _statistic(op, axes)
+    passes: list[tuple[Expression, View]] = [
+        (RESULT, mean),
+        (square(subtract(RESULT, mean)), variance),
+    ]
+    kernels: list[Kernel] = [
+        Reduce.of(Folding(Fold.SUM, term, Average.REAL), x, axes, Epilogue(statistic))
+        for term, statistic in passes
+    ]
+    return _Moments(kernels, subtract(x, mean), mean, variance)
+
+
+def _moments(op: Standardization, x: View) -> _Moments:
+    """A rough mean is taken away first, and then what it missed, so that little cancels."""
+    axes, is_float = op.pooled_axes, op.x.dtype is DType.FLOAT32
+    if is_float and op.node.strict:
+        return _strict_moments(op, x)
+    rough = _statistic(op, axes, DType.FLOAT32 if is_float else DType.INT32)
+    rest, variance = _statistic(op, axes), _statistic(op, axes)
+    offset = subtract(RESULT, rough)
+    spread = clamp(subtract(RESULT, square(rest)), 0.0, inf)
+    passes: list[tuple[Expression, Average, Epilogue]] = [
+        (RESULT, Average.REAL if is_float else Average.ROUNDED, Epilogue(rough)),
+        (offset, Average.REAL, Epilogue(rest)),
+        (square(offset), Average.REAL, Epilogue(variance, spread)),
+    ]
+    kernels: list[Kernel] = [
+        Reduce.of(Folding(Fold.SUM, term, average, wide=True), x, axes, epilogue)
+        for term, average, epilogue in passes
+    ]
+    deviations = subtract(as_float(subtract(x, rough)), rest)
+    return _Moments(kernels, deviations, add(as_float(rough), rest), variance)
+
+
+def _standardize(
+    op: Standardization, site: Site, moments: _Moments, activation: Activation
+) -> list[Kernel]:
+    factor = _statistic(op, op.pooled_axes)
+    inverse = rsqrt(add(moments.variance, op.in_square_steps(op.epsilon)))
+    gamma, beta = (_by_channel(op, site, t, op.channel_axis) for t in (op.gamma, op.beta))
+    real = add(multiply(multiply(moments.deviations, factor), gamma), beta)
+    result = site.finish(nearest(real, op.output, activation))
+    return [*moments.kernels, Map.of(Epilogue.of(factor, inverse)), Map.of(result)]
+
+
+@lowers(InstanceNorm, layouts=Layouts.BORDERED, fuses=always)
+def instance_norm(op: InstanceNorm, site: Site) -> list[Kernel]:
+    return _standardize(op, site, _moments(op, site.view(op.x)), op.fused_activation_function)
+
+
+@lowers(FusedBatchNorm, fuses=lambda op: len(op.outputs) == 1)
+def batch_norm(op: FusedBatchNorm, site: Site) -> list[Kernel]:
+    x = site.view(op.x)
+    if op.is_training:
+        moments = _moments(op, x)
+    else:
+        assert op.mean and op.variance
+        mean, variance = (_by_channel(op, site, t, op.channel_axis) for t in (op.mean, op.variance))
+        moments = _Moments([], subtract(x, mean), mean, variance)
+    kernels = _standardize(op, site, moments, Activation.NONE)
+    if len(op.outputs) > 1:
+        static(op.x.size)  # The correction depends on the number of pixels.
+    unbiased = multiply(moments.variance, op.correction)
+    statistics = moments.mean, unbiased, moments.mean, moments.variance
+    shape = _statistic(op, op.pooled_axes).shape
+    for tensor, statistic in zip(op.outputs[1:], statistics, strict=False):
+        kernels.append(Map.of(Epilogue.of(site.view(tensor).reshaped(shape), statistic)))
+    return [*kernels, *(Copy.filling(site.view(tensor), 0) for tensor in op.outputs[5:])]
+
+
+@Formula
+def _tabled_power(target: Target, base: Value, of_twos: Table, of_mantissas: Table) -> Value:
+    def read(table: Table, places: Value) -> Value:
+        return target.look_up(table.pointer(base.builder), places)
+
+    bits, rest_bits = base.bits_as(I32), 23 - LocalResponseNormalization.TABLE_BITS
+    entry = (bits & (2**23 - 1)) >> rest_bits
+    fraction = (bits & (2**rest_bits - 1)).to(F32) * 2.0**-rest_bits
+    low, high = read(of_mantissas, entry), read(of_mantissas, entry + 1)
+    power: Value = (high - low) * fraction + low
+    return power * read(of_twos, (bits >> 23) & 255)
+
+
+@lowers(LocalResponseNormalization, layouts=Layouts.FLIPPED, fuses=always)
+def local_response(op: LocalResponseNormalization, site: Site) -> list[Kernel]:
+    x, last = site.view(op.x), op.x.rank - 1
+    depth = static(op.x.shape[last])
+    padded = View.scratch(op.x.dtype, (*op.x.shape[:last], depth + 2 * op.reach))
+    windows = padded.restrided((*op.x.shape, 2 * op.reach + 1), (*padded.strides, 1))
+    base = add(multiply(as_float(RESULT), op.weight), single(op.bias))
+    real = as_float(steps_of(op.x, x))
+    if op.x.dtype is not DType.FLOAT32:
+        real = multiply(real, _tabled_power(base, *map(Table.of, op.power_tables())))
+    elif op.beta == 0.5:
+        real = multiply(real, rsqrt(base))
+    elif op.beta:
+        real = multiply(real, exp(multiply(log(base), -op.beta)))
+    return [
+        Copy.filling(padded, op.x.zero_point),
+        Copy.of(x, padded.sliced(last, op.reach, depth)),
+        Reduce.of(
+            _squares(op), windows, [last + 1], site.finish(nearest(real, op.output, unit=op.unit))
+        ),
+    ]

@@ -1,0 +1,105 @@
+"""Recurrent operators: one product for the inputs of all steps, and then a loop over the steps."""
+
+from functools import partial
+
+from roundel.ir import Dim, DType, Symbol
+from roundel.kernels.arithmetic.formulas import add
+from roundel.kernels.arithmetic.requantize import Rescaling
+from roundel.kernels.control import Action, Repeat
+from roundel.kernels.copy import Copy
+from roundel.kernels.expression import Expression
+from roundel.kernels.kernel import Kernel
+from roundel.kernels.lowering.registry import Site, always, lowers
+from roundel.kernels.map import Map
+from roundel.kernels.recurrent.lstm import FloatStep, IntegerStep
+from roundel.kernels.recurrent.projection import Weights
+from roundel.kernels.recurrent.steps import Step, activated, gru_step, rnn_step
+from roundel.kernels.recurrent.svdf import Remember
+from roundel.kernels.view import View
+from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
+from roundel.ops.recurrent.lstm import BidirectionalLstm, Lstm, SequenceLstm
+from roundel.ops.recurrent.lstm_layer import LstmLayer
+from roundel.ops.recurrent.rnn import BidirectionalRnn, Gru, GruLayer, Rnn, RnnLayer, SequenceRnn
+from roundel.ops.recurrent.sequence import Layer, Recurrent
+from roundel.ops.recurrent.svdf import Svdf
+
+_TIME = Symbol("time")
+
+
+def _step(layer: Layer, step: Step) -> list[Kernel]:
+    if isinstance(layer, IntegerLstmLayer):
+        return IntegerStep(layer, step).build()
+    if isinstance(layer, LstmLayer):
+        return FloatStep(layer, step).build()
+    if isinstance(layer, GruLayer):
+        return gru_step(layer, step)
+    assert isinstance(layer, RnnLayer)
+    return rnn_step(layer, step)
+
+
+def _plus(earlier: Expression, sums: Expression) -> Expression:
+    return add(sums, earlier)
+
+
+def _sums_type(x: DType) -> DType:
+    return x if x is DType.FLOAT32 else DType.INT32
+
+
+def _outputs(op: Recurrent, site: Site) -> list[View]:
+    """Where each layer writes."""
+    if not op.merges_outputs:
+        return list(map(site.view, op.outputs))
+    output, widths = site.view(op.output), [layer.recurrent.depth for layer in op.layers]
+    return [output.sliced(output.rank - 1, sum(widths[:n]), w) for n, w in enumerate(widths)]
+
+
+def _run(op: Recurrent, site: Site, layer: Layer, output: View, time: Dim) -> list[Action]:
+    weights = Weights(site.target, site.view)
+    before: list[Action] = []
+    states = []
+    for tensor, width in layer.states:
+        view, copies = site.state(tensor)
+        states.append(view.reshaped([op.batch, width]))
+        before += copies
+    results = len(layer.recurrent.weights) * layer.recurrent.units
+    fed = View.scratch(_sums_type(op.x.dtype), (*op.x.shape[:-1], results))
+    flat = fed.reshaped([op.steps * op.batch, results])
+    for feed in layer.feeds if op.steps != 0 else ():
+        rows = site.view(feed.x).reshaped([flat.shape[0], feed.depth])
+        earlier = 0 if feed is layer.feeds[0] else flat
+        before += weights.multiply(feed, rows, flat, partial(_plus, earlier))
+
+    def now(view: View) -> View:
+        return view.at(time, op.time_axis) if op.input_rank == 3 else view
+
+    step = Step(weights, now(fed), states, now(output) if op.returns_sequences else output.at(0))
+    loop = [Repeat(_TIME, op.steps, _step(layer, step))] if op.steps != 0 else []
+    if not op.returns_sequences:
+        before.append(Copy.of(states[0], output.at(0)))
+    return [*weights.setup, *before, *loop]
+
+
+@lowers(Lstm, SequenceLstm, BidirectionalLstm, Rnn, SequenceRnn, BidirectionalRnn, Gru)
+def recurrent(op: Recurrent, site: Site) -> list[Action]:
+    times = _TIME.dim, op.steps + -1 + _TIME.dim * -1
+    passes = zip(op.layers, _outputs(op, site), times, strict=False)
+    return [action for each in passes for action in _run(op, site, *each)]
+
+
+@lowers(Svdf, fuses=always)
+def svdf(op: Svdf, site: Site) -> list[Action]:
+    weights, (memory, copies) = Weights(site.target, site.view), site.state(op.memory)
+    sums = View.scratch(_sums_type(op.x.dtype), op.output.shape)
+    features = View.scratch(sums.dtype, (op.x.shape[0], op.feature_weights.shape[0]))
+    product = weights.multiply(op.features(), site.view(op.x), features)
+    result: Expression = add(sums, weights.vector(op.bias)) if op.bias else sums
+    if op.x.dtype is DType.FLOAT32:
+        over_time = weights.real(op.time_weights)
+        result = activated(result, op.fused_activation_function)
+    else:
+        over_time = weights.vector(op.time_weights)
+        result = Rescaling(op.multiplier(), op.output.zero_point, op.output.dtype.limits).of(result)
+    shape = (*sums.shape, op.rank, op.time_weights.shape[1])
+    views = features.reshaped(shape[:3]), memory.reshaped(shape), over_time.reshaped(shape[1:])
+    remember = Remember(*views, sums, op.memory.zero_point)
+    return [*weights.setup, *copies, *product, remember, Map.of(site.finish(result))]

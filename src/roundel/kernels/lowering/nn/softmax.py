@@ -1,0 +1,99 @@
+"""Softmax and its logarithm."""
+
+import numpy as np
+
+from roundel.ir import Array, DType
+from roundel.ir.dims import product
+from roundel.kernels.arithmetic.float_fallback import nearest
+from roundel.kernels.arithmetic.formulas import add, clamp, subtract
+from roundel.kernels.arithmetic.transcendental import exp, log1p
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.expression import RESULT, Formula
+from roundel.kernels.kernel import Kernel
+from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.map import Map
+from roundel.kernels.reductions import quantized_softmax as quantized
+from roundel.kernels.reductions.fold import Fold, Folding
+from roundel.kernels.reductions.narrow_softmax import (
+    NarrowByteSoftmax,
+    NarrowFloatSoftmax,
+    is_narrow,
+)
+from roundel.kernels.reductions.reduce import Reduce
+from roundel.kernels.reductions.softmax import FloatSoftmax
+from roundel.kernels.view import View
+from roundel.lang import Value
+from roundel.lang.targets import Target
+from roundel.lang.values import select
+from roundel.ops.nn.softmax import Exponential, LogSoftmax, Softmax
+
+
+def _matrices(op: Exponential, site: Site) -> tuple[View, View]:
+    shape = product(op.x.shape[:-1]), op.x.shape[-1]
+    return site.view(op.x).reshaped(shape), site.view(op.output).reshaped(shape)
+
+
+def _table(entries: Array) -> View:
+    return View.constant(entries.astype(np.int32))
+
+
+def _epilogue(op: Softmax | LogSoftmax, output: View) -> Epilogue:
+    """The standard kernels give steps of the output, and the others floats."""
+    if op.is_standard:
+        return Epilogue(output, clamp(add(RESULT, op.output.zero_point), *op.output.dtype.limits))
+    return Epilogue.of(output, nearest(RESULT, op.output))
+
+
+@lowers(Softmax, layouts=Layouts.FLIPPED)
+def softmax(op: Softmax, site: Site) -> list[Kernel]:
+    x, output = _matrices(op, site)
+    if op.x.dtype is DType.FLOAT32:
+        if is_narrow(x, site.target):
+            return [NarrowFloatSoftmax(x, Epilogue(output), op.beta)]
+        return [FloatSoftmax(x, output, op.beta)]
+    epilogue = _epilogue(op, output)
+    if op.is_standard and op.x.dtype is DType.INT16:
+        (mantissa,), (exponent,) = op.int16_multiplier()
+        tables = View.constant(op.int16_tables().astype(np.int16))
+        return [quantized.Int16Softmax(x, epilogue, tables, int(mantissa), int(exponent))]
+    tables = _table(op.exponentials())
+    if not op.is_standard:
+        return [quantized.RealSoftmax(x, epilogue, tables)]
+    if is_narrow(x, site.target):
+        return [NarrowByteSoftmax(x, epilogue, tables)]
+    return [quantized.ByteSoftmax(x, epilogue, tables, View.scratch(DType.INT32, (1, x.shape[1])))]
+
+
+@Formula
+def _one_at_zero(_: Target, gap: Value) -> Value:
+    return select(gap.equals(0.0), gap + 1.0, 0.0)
+
+
+@Formula
+def _except_at_zero(_: Target, gap: Value, weight: Value) -> Value:
+    return select(gap.equals(0.0), gap, weight)
+
+
+@lowers(LogSoftmax, layouts=Layouts.FLIPPED)
+def log_softmax(op: LogSoftmax, site: Site) -> list[Kernel]:
+    x, output = _matrices(op, site)
+    if op.x.dtype is not DType.FLOAT32:
+        common = x, _epilogue(op, output), _table(op.exponentials())
+        if op.is_standard:
+            return [quantized.ByteLogSoftmax(*common, _table(op.exponents()))]
+        return [quantized.RealLogSoftmax(*common, op.x.scale)]
+    # The greatest weighs exactly 1. Added to it, small weights would be rounded away.
+    greatest, ties, logarithm = (View.scratch(DType.FLOAT32, (x.shape[0], 1)) for _ in range(3))
+    gap = subtract(RESULT, greatest)
+    excess = add(RESULT, subtract(ties, 1.0))
+    return [
+        Reduce.of(Folding(Fold.MAX), x, [1], Epilogue(greatest)),
+        Reduce.of(Folding(Fold.SUM, _one_at_zero(gap)), x, [1], Epilogue(ties)),
+        Reduce.of(
+            Folding(Fold.SUM, _except_at_zero(gap, exp(gap))),
+            x,
+            [1],
+            Epilogue(logarithm, log1p(excess)),
+        ),
+        Map.of(Epilogue.of(output, subtract(subtract(x, greatest), logarithm))),
+    ]

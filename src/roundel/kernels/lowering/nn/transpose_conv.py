@@ -1,0 +1,152 @@
+"""Transposed convolutions.
+
+The outputs that lie a whole number of strides apart form a phase. They meet the same few taps, so
+each phase is an ordinary convolution. Where that does not suit, one matrix product serves all the
+taps, and its columns are overlaid.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from math import inf
+from typing import NamedTuple
+
+from roundel.ir import DType, Symbol
+from roundel.ir.dims import product
+from roundel.kernels.arithmetic.formulas import add
+from roundel.kernels.control import Action, Repeat
+from roundel.kernels.copy import Copy
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.expression import Expression
+from roundel.kernels.gemm.conv_gemm_plan import contract
+from roundel.kernels.gemm.matmul import as_filters, matrix_product
+from roundel.kernels.images.window import Window
+from roundel.kernels.kernel import Kernel
+from roundel.kernels.lowering.nn.layer_operands import Layer
+from roundel.kernels.lowering.registry import Site, always, lowers
+from roundel.kernels.map import Map
+from roundel.kernels.view import Border, View, static
+from roundel.lang.targets import Target
+from roundel.ops.core.shapes import Slide
+from roundel.ops.nn.transpose_conv import Spreading, TransposeConv, TransposeConvWithBias
+
+#: Each is a call of its own, with its own weights.
+_MOST_PHASES = 64
+#: With fewer channels than this share of a vector, only all the taps together fill the lanes.
+_LEAST_LANES_USED = 0.25
+
+
+class _Phase(NamedTuple):
+    """Along one axis: every `stride`th output from the first, as a convolution with stride 1."""
+
+    stride: int
+    first: int
+    outputs: int
+    #: The taps that it meets are a stride apart, and in reverse order.
+    last_tap: int
+    taps: int
+    before: int
+    after: int
+
+    def of_output(self, view: View, axis: int) -> View:
+        return view.stepped(axis, self.first, self.outputs, self.stride)
+
+    def of_filters(self, view: View, axis: int) -> View:
+        return view.stepped(axis, self.last_tap, self.taps, -self.stride)
+
+
+def _phases(op: Spreading, axis: int) -> Iterator[_Phase]:
+    slide = op.slides[axis - 1]
+    inputs, length = static(op.operands[0].shape[axis]), static(op.output.shape[axis])
+    for first in range(min(slide.stride, length)):
+        nearest, tap = divmod(first + op.cropped(axis), slide.stride)
+        taps = range(tap, slide.taps, slide.stride)
+        outputs = len(range(first, length, slide.stride))
+        margins = len(taps) - 1 - nearest, max(outputs + nearest - inputs, 0)
+        yield _Phase(slide.stride, first, outputs, taps[-1], len(taps), *margins)
+
+
+def _suits_phases(op: Spreading, layer: Layer, target: Target) -> bool:
+    down, across = op.slides
+    # Otherwise some phase has no taps, or skips its first inputs.
+    is_covered = all(op.cropped(n) + s.stride <= s.taps for n, s in ((1, down), (2, across)))
+    return (
+        is_covered
+        # Strict floats are summed tap by tap.
+        and not (target.strict and layer.linear.is_float)
+        and layer.linear.is_packable
+        and 0 not in layer.x.shape
+        and down.stride * across.stride <= _MOST_PHASES
+        and static(op.channels) >= _LEAST_LANES_USED * target.lanes
+    )
+
+
+@lowers(TransposeConv, TransposeConvWithBias, fuses=always, any_sizes=True)
+def transposed_convolution(op: Spreading, site: Site) -> list[Action]:
+    layer = Layer.of(op, site, site.view(op.operands[0]), lambda weights: weights)
+    if not _suits_phases(op, layer, site.target):
+        return _overlaid(op, site, layer)
+    actions: list[Action] = [*layer.first]
+    for down, across in itertools.product(_phases(op, 1), _phases(op, 2)):
+        actions += _convolved(layer, site.target, down, across)
+    return actions
+
+
+def _convolved(layer: Layer, target: Target, down: _Phase, across: _Phase) -> list[Kernel]:
+    def finish(expression: Expression) -> Epilogue:
+        return layer.finish(expression).changed(lambda v: across.of_output(down.of_output(v, 1), 2))
+
+    linear, outputs = layer.linear, (down.outputs, across.outputs)
+    padding = Border(down.before, down.after, across.before, across.after, linear.input_zero_point)
+    window = Window(layer.x, outputs, Slide(down.taps), Slide(across.taps), padding)
+    filters = across.of_filters(down.of_filters(linear.weights, 1), 2)
+    return contract(target, window, replace(linear, weights=filters), finish)
+
+
+def _overlaid(op: Spreading, site: Site, layer: Layer) -> list[Action]:
+    linear, (down, across) = layer.linear, op.slides
+    batch, *size, depth = layer.x.shape
+    rows, columns = map(static, size)
+    height, width, channels = map(static, op.output.shape[1:])
+    top, left = op.cropped(1), op.cropped(2)
+    summed = DType.FLOAT32 if linear.is_float else DType.INT64 if linear.wide else DType.INT32
+    spread = max(down.reach(rows), top + height), max(across.reach(columns), left + width)
+    sums = View.scratch(summed, (batch, *spread, channels))
+    # Where the filters lie side by side and cover all, each sum has one term.
+    covered = rows * down.taps, columns * across.taps
+    abuts = spread == covered and all(slide.taps == slide.stride for slide in op.slides)
+    actions: list[Action] = [*layer.first, *[Copy.filling(sums, 0)] * (not abuts)]
+
+    if rows and columns:
+        by_tap = linear.weights.transposed([1, 2, 0, 3])
+        if by_tap.value is None:
+            actions.append(Copy.of(by_tap, matrix := View.scratch(by_tap.dtype, by_tap.shape)))
+        else:
+            matrix = View.constant(by_tap.value)
+        filters = as_filters(matrix.reshaped([down.taps * across.taps * channels, depth]))
+        plain = replace(linear, weights=filters, bias=None, bounds=(-inf, inf), multiplier=None)
+        products = View.scratch(summed, (batch, rows, columns, down.taps, across.taps, channels))
+        flat = products.reshaped([product([batch, rows, columns]), filters.shape[0]])
+        pixels = layer.x.reshaped([flat.shape[0], depth])
+        actions += matrix_product(site.target, pixels, plain, lambda e: Epilogue.of(flat, e))
+
+        if abuts:
+            in_order = products.transposed([0, 1, 3, 2, 4, 5])
+            actions.append(Copy.of(in_order, sums.reshaped(in_order.shape)))
+        else:
+            actions.append(_added_by_tap(products, sums, down, across))
+
+    kept = sums.sliced(1, top, height).sliced(2, left, width)
+    started = add(kept, linear.start) if linear.start else kept
+    return [*actions, Map.of(layer.finish(linear.finished(started)))]
+
+
+def _added_by_tap(products: View, sums: View, down: Slide, across: Slide) -> Action:
+    """`products` is [batch, row, column, tap row, tap column, channel]."""
+    y, x = Symbol("tap_row"), Symbol("tap_column")
+    terms = products.at(y.dim, 3).at(x.dim, 3)
+    image, row, column, _ = sums.strides
+    steps = image, row * down.stride, column * across.stride, 1
+    met = sums.restrided(terms.shape, steps, y.dim * row + x.dim * column)
+    overlay = Map.of(Epilogue.of(met, add(met, terms)))
+    return Repeat(y, down.taps, [Repeat(x, across.taps, [overlay])])

@@ -1,0 +1,71 @@
+"""Joining and parting, as a copy for each piece. Equal pieces share their code."""
+
+from collections.abc import Iterator, Sequence
+
+from roundel.ir import Dim, DType, Tensor
+from roundel.kernels.arithmetic.formulas import clamp
+from roundel.kernels.arithmetic.lookup_tables import by_table
+from roundel.kernels.arithmetic.rescale import rescaled
+from roundel.kernels.control import Action
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.expression import Expression
+from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.lowering.tensor.copies import copied, fitted, joined, moved
+from roundel.kernels.map import Map
+from roundel.kernels.view import View
+from roundel.ops.tensor.concat_split import (
+    Concatenation,
+    CustomSplitV,
+    Pack,
+    Parting,
+    Split,
+    SplitV,
+    Unpack,
+)
+
+
+def _pieces(whole: View, axis: int, lengths: Sequence[Dim]) -> Iterator[View]:
+    start: Dim = 0
+    for length in lengths:
+        yield whole.sliced(axis, start, length)
+        start += length
+
+
+def _converted(op: Concatenation | Pack, x: View, source: Tensor) -> Expression:
+    expression = rescaled(x, source, op.output)
+    if not isinstance(op, Concatenation):
+        return expression
+    if source.dtype is DType.UINT8 and op.converts(source, op.output):
+        expression = by_table(lambda codes: op.carried(codes, source, op.output), x, source.dtype)
+    return clamp(expression, *op.bounds) if op.is_activated else expression
+
+
+@lowers(Concatenation, Pack, layouts=Layouts.BORDERED)
+def join(op: Concatenation | Pack, site: Site) -> list[Action]:
+    axis, output = op.joined_axis, site.view(op.output)
+    views = [v if v.rank == output.rank else v.expanded(axis) for v in map(site.view, op.values)]
+    pairs = list(zip(views, _pieces(output, axis, [v.shape[axis] for v in views]), strict=True))
+    is_activated = isinstance(op, Concatenation) and op.is_activated
+    changes = [is_activated or op.converts(source, op.output) for source in op.values]
+    if not any(changes):
+        return joined(site, pairs, output, axis)
+    actions: list[Action] = []
+    for source, (view, piece), changed in zip(op.values, pairs, changes, strict=True):
+        if changed and 0 not in piece.shape:
+            actions.append(Map.of(Epilogue.of(piece, _converted(op, fitted(view, piece), source))))
+        else:
+            actions += copied(view, piece)
+    return actions
+
+
+@lowers(
+    Split, SplitV, CustomSplitV, layouts=Layouts.BORDERED, any_sizes=True, needs_values=("axis",)
+)
+@lowers(Unpack, layouts=Layouts.BORDERED)
+def part(op: Parting, site: Site) -> list[Action]:
+    (source,), axis = op.sources, op.parted_axis
+    actions: list[Action] = []
+    for piece, output in zip(_pieces(site.view(source), axis, op.lengths), op.outputs, strict=True):
+        view = piece if output.rank == source.rank else piece.at(0, axis)
+        actions += moved(op, source, view, output, site.view(output))
+    return actions

@@ -1,0 +1,88 @@
+"""What the rules of operators that move elements are made from."""
+
+from collections.abc import Sequence
+
+from roundel.ir import DType, Tensor
+from roundel.kernels.arithmetic.rescale import rescaled
+from roundel.kernels.control import Action, Failing
+from roundel.kernels.copy import Copy, Interleave, ShiftedCopy
+from roundel.kernels.epilogue import Epilogue
+from roundel.kernels.indexing.gather import Coordinate, Locate
+from roundel.kernels.lowering.registry import Site
+from roundel.kernels.map import Map
+from roundel.kernels.view import View
+from roundel.ops.core.faults import Fault
+from roundel.ops.tensor.base import Moving
+
+
+def scalar(view: View) -> View:
+    return view.restrided((), ())
+
+
+def fitted(source: View, destination: View) -> View:
+    """The checks hold the two shapes equal, even where their symbols differ."""
+    if not source.rank:
+        return source.broadcast(destination.shape)
+    return source.restrided(destination.shape, source.strides)
+
+
+def copied(source: View, destination: View) -> list[Action]:
+    """The source is a scalar, or has the destination's shape."""
+    if 0 in destination.shape:
+        return []
+    return [Copy.of(fitted(source, destination), destination)]
+
+
+def moved(op: Moving, source: Tensor, view: View, output: Tensor, into: View) -> list[Action]:
+    """Copies a view of `source` to a view of `output`, rescaling if the operator does."""
+    if 0 in into.shape or not op.converts(source, output):
+        return copied(view, into)
+    return [Map.of(Epilogue.of(into, rescaled(fitted(view, into), source, output)))]
+
+
+def rescaled_in_place(op: Moving, site: Site) -> list[Action]:
+    """For an output that has been filled with the source's stored values."""
+    (source,), output = op.sources, site.view(op.output)
+    return moved(op, source, output, op.output, output) if op.converts(source, op.output) else []
+
+
+def as_stored(op: Moving, site: Site, source: Tensor) -> tuple[View, list[Action]]:
+    """An input in the output's scale, and what must be done first."""
+    if not op.converts(source, op.output):
+        return site.view(source), []
+    converted = View.scratch(source.dtype, source.shape)
+    return converted, moved(op, source, site.view(source), op.output, converted)
+
+
+def joined(site: Site, pairs: Sequence[tuple[View, View]], whole: View, axis: int) -> list[Action]:
+    """Copies each source to its piece of `whole`. The pieces follow each other along an axis."""
+    sources = [fitted(source, piece) for source, piece in pairs if 0 not in piece.shape]
+    if len(sources) > 1 and (kernel := Interleave.of(sources, whole, axis, site.target)):
+        return [kernel]
+    return [action for pair in pairs for action in copied(*pair)]
+
+
+def shifted(
+    ends: tuple[View, View],
+    moving_end: View,
+    corner: View,
+    coordinates: Sequence[Coordinate],
+    fault: Fault | None = None,
+) -> list[Action]:
+    """A copy, one of whose two ends starts at a position that `corner` holds at run time."""
+    if 0 in ends[1].shape:
+        return []
+    distance = View.scratch(DType.INT64, (1,))
+    locate = Locate(corner.expanded(0), tuple(coordinates), distance)
+    copy = ShiftedCopy(Copy.of(fitted(*ends), ends[1]), moving_end, distance)
+    return [Failing(locate, fault) if fault else locate, copy]
+
+
+def placed(source: View, whole: View, corner: View) -> list[Action]:
+    """Copies into a box of `whole` that starts at `corner`, or as near to it as fits."""
+    coordinates = [
+        Coordinate(axis, axis, whole.shape[axis], whole.strides[axis], extent, clamps=True)
+        for axis, extent in enumerate(source.shape)
+    ]
+    box = whole.restrided(source.shape, whole.strides)
+    return shifted((source, box), box, corner, coordinates)

@@ -1,0 +1,185 @@
+"""Reshapes, transposes, pads, repeats and blocks, as copies between views."""
+
+from collections.abc import Sequence
+
+from roundel.ir.dims import product
+from roundel.kernels.control import Action, Failing
+from roundel.kernels.indexing.dynamic_copy import ReverseAxes, ReversePrefixes
+from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.lowering.tensor.copies import (
+    as_stored,
+    copied,
+    joined,
+    moved,
+    placed,
+    rescaled_in_place,
+    scalar,
+)
+from roundel.kernels.view import View
+from roundel.ops.core.checks import known_list, resolve_axes
+from roundel.ops.tensor import reshape_pad, space_to_depth, tile_reverse
+from roundel.ops.tensor.base import zero_of
+
+
+@lowers(
+    reshape_pad.Reshape,
+    reshape_pad.Squeeze,
+    reshape_pad.ExpandDims,
+    reshape_pad.Densify,
+    layouts=Layouts.FLIPPED,
+    any_sizes=True,
+)
+def reshape(op: reshape_pad.Reshaping, site: Site) -> list[Action]:
+    """Used only where the two tensors cannot simply share a buffer."""
+    source = site.view(op.x).reshaped(op.output.shape)
+    return moved(op, op.x, source, op.output, site.view(op.output))
+
+
+@lowers(reshape_pad.Transpose, layouts=Layouts.BORDERED)
+def transpose(op: reshape_pad.Transpose, site: Site) -> list[Action]:
+    return copied(site.view(op.x).transposed(op.order), site.view(op.output))
+
+
+def _padded(
+    site: Site, x: View, margins: Sequence[tuple[int, int]], value: View, inside: View
+) -> list[Action]:
+    axes = [axis for axis, ends in enumerate(margins) if any(ends)]
+    actions: list[Action] = []
+    for axis in axes:
+        (before, after), length = margins[axis], x.shape[axis]
+        first, last = inside.sliced(axis, 0, before), inside.sliced(axis, before + length, after)
+        middle = inside.sliced(axis, before, length)
+        if axis == axes[-1]:
+            return actions + joined(
+                site, [(value, first), (x, middle), (value, last)], inside, axis
+            )
+        actions += copied(value, first) + copied(value, last)
+        inside = middle
+    return copied(x, inside)
+
+
+def _pad_value(op: reshape_pad.Pad, site: Site) -> tuple[View, list[Action]]:
+    if not isinstance(op, reshape_pad.PadV2) or op.value is None:
+        return View.constant(zero_of(op.output)), []
+    if op.value.value is None:
+        return as_stored(op, site, op.value)
+    value = op.carried(op.value.value, op.value, op.output)
+    return View.constant(value.astype(op.output.dtype.numpy)), []
+
+
+@lowers(reshape_pad.Pad, reshape_pad.PadV2, layouts=Layouts.BORDERED, any_sizes=True)
+def pad(op: reshape_pad.Pad, site: Site) -> list[Action]:
+    (x, converting), (value, preparing) = as_stored(op, site, op.x), _pad_value(op, site)
+    output = site.view(op.output)
+    if op.paddings.value is not None:
+        return converting + preparing + _padded(site, x, op.margins, scalar(value), output)
+    befores = site.view(op.paddings).at(0, axis=1)
+    return converting + preparing + copied(scalar(value), output) + placed(x, output, befores)
+
+
+@lowers(reshape_pad.MirrorPad, layouts=Layouts.BORDERED)
+def mirror_pad(op: reshape_pad.MirrorPad, site: Site) -> list[Action]:
+    """Fills the middle, then mirrors what is there so far along each axis, from the last."""
+    regions = [site.view(op.output)]
+    for axis, (before, _) in enumerate(op.margins):
+        regions.append(regions[-1].sliced(axis, before, op.x.shape[axis]))
+    actions = moved(op, op.x, site.view(op.x), op.output, regions[-1])
+    for axis, (before, after) in reversed(list(enumerate(op.margins))):
+        region, end = regions[axis], before + op.x.shape[axis]
+        sides = (before + op.skipped, 0, before), (end + -(op.skipped + after), end, after)
+        for source, destination, length in sides:
+            mirrored = region.sliced(axis, source, length).reversed(axis)
+            actions += copied(mirrored, region.sliced(axis, destination, length))
+    return actions
+
+
+@lowers(tile_reverse.Tile, layouts=Layouts.BORDERED)
+def tile(op: tile_reverse.Tile, site: Site) -> list[Action]:
+    x, output = site.view(op.x), site.view(op.output)
+    for axis, times in reversed(list(enumerate(known_list(op.multiples)))):
+        x, output = x.expanded(axis), output.divided(axis, times, op.x.shape[axis])
+    return copied(x, output) + rescaled_in_place(op, site)
+
+
+@lowers(
+    tile_reverse.BroadcastTo,
+    tile_reverse.CustomBroadcastTo,
+    layouts=Layouts.BORDERED,
+    any_sizes=True,
+)
+def broadcast_to(op: tile_reverse.BroadcastTo, site: Site) -> list[Action]:
+    x, actions = as_stored(op, site, op.x)
+    return actions + copied(x.broadcast(op.output.shape), site.view(op.output))
+
+
+@lowers(tile_reverse.Reverse)
+def reverse(op: tile_reverse.Reverse, site: Site) -> list[Action]:
+    x, output = site.view(op.x), site.view(op.output)
+    if op.axes.value is None:
+        axes = site.view(op.axes).reshaped([op.axes.size])
+        return [Failing(ReverseAxes(x, axes, output), op.fault), *rescaled_in_place(op, site)]
+    for axis in resolve_axes(known_list(op.axes), op.x):
+        x = x.reversed(axis)
+    return moved(op, op.x, x, op.output, output)
+
+
+@lowers(tile_reverse.ReverseSequence, layouts=Layouts.FLIPPED)
+def reverse_sequence(op: tile_reverse.ReverseSequence, site: Site) -> list[Action]:
+    (batch, sequence), kept = op.axes, max(op.axes) + 1
+    shape = [*op.x.shape[:kept], product(op.x.shape[kept:])]
+    order = [batch, *(axis for axis in range(kept) if axis not in op.axes), sequence, kept]
+    x, output = (site.view(t).reshaped(shape).transposed(order) for t in (op.x, op.output))
+    reversing = Failing(ReversePrefixes(x, site.view(op.lengths), output), op.fault)
+    return [reversing, *rescaled_in_place(op, site)]
+
+
+@lowers(space_to_depth.SpaceToDepth, space_to_depth.DepthToSpace, layouts=Layouts.BORDERED)
+def depth_blocks(
+    op: space_to_depth.SpaceToDepth | space_to_depth.DepthToSpace, site: Site
+) -> list[Action]:
+    to_depth, side = isinstance(op, space_to_depth.SpaceToDepth), op.block_size
+    x, output = site.view(op.x), site.view(op.output)
+    space, depth = (x, output) if to_depth else (output, x)
+    _, height, width, _ = depth.shape
+    # [batch, row, row in block, column, column in block, channel], with the middle two swapped
+    # for depth. The order of the output is kept, so that it is written straight through.
+    depth = depth.divided(3, side, side, space.shape[3])
+    space = space.divided(2, width, side).divided(1, height, side)
+    source, destination = (space, depth) if to_depth else (depth, space)
+    return copied(source.transposed([0, 1, 3, 2, 4, 5]), destination) + rescaled_in_place(op, site)
+
+
+def _in_blocks(op: space_to_depth.BatchBlocks, space: View, batched: View) -> tuple[View, View]:
+    """Both as [*block, batch, *grid, ...]."""
+    batch = space.shape[0]
+    for axis, side in reversed(list(enumerate(op.block, 1))):
+        space = space.divided(axis, batched.shape[axis], side)
+    order = [op.interleaving.index(axis) for axis in range(space.rank)]
+    return space.transposed(order), batched.divided(0, *op.block, batch)
+
+
+def _with_margins(op: space_to_depth.BatchBlocks, inner: View) -> View:
+    """The view itself if there are no margins, and otherwise scratch that has room for them."""
+    shape = tuple(dim + sum(ends) for dim, ends in zip(inner.shape, op.margins, strict=True))
+    return inner if shape == inner.shape else View.scratch(inner.dtype, shape)
+
+
+@lowers(space_to_depth.SpaceToBatch, layouts=Layouts.BORDERED)
+def space_to_batch(op: space_to_depth.SpaceToBatch, site: Site) -> list[Action]:
+    x, actions = as_stored(op, site, op.x)
+    whole = _with_margins(op, x)
+    if whole is not x:
+        actions += _padded(site, x, op.margins, View.constant(zero_of(op.output)), whole)
+    return actions + copied(*_in_blocks(op, whole, site.view(op.output)))
+
+
+@lowers(space_to_depth.BatchToSpace, layouts=Layouts.BORDERED)
+def batch_to_space(op: space_to_depth.BatchToSpace, site: Site) -> list[Action]:
+    output = site.view(op.output)
+    whole = _with_margins(op, output)
+    space, x = (v.transposed(op.interleaving) for v in _in_blocks(op, whole, site.view(op.x)))
+    actions = moved(op, op.x, x, op.output, space)
+    if whole is output:
+        return actions
+    corner = whole.offset_of([before for before, _ in op.margins])
+    return actions + copied(whole.restrided(output.shape, whole.strides, corner), output)

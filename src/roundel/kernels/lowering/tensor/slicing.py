@@ -1,0 +1,80 @@
+"""Slices. A start that comes at run time moves the copy, and needs no new code."""
+
+from roundel.ir import Dim
+from roundel.kernels.control import Action
+from roundel.kernels.indexing.gather import Coordinate
+from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.lowering.tensor.copies import (
+    as_stored,
+    copied,
+    moved,
+    placed,
+    rescaled_in_place,
+    shifted,
+)
+from roundel.kernels.view import static
+from roundel.ops.core.checks import known_list
+from roundel.ops.tensor.slicing import Cut, DynamicUpdateSlice, Slice, StridedSlice
+
+#: A longer step, times a symbolic stride, might overflow an index.
+_MAX_SYMBOLIC_STEP = 1 << 16
+
+
+@lowers(Slice, layouts=Layouts.BORDERED, any_sizes=True)
+def box(op: Slice, site: Site) -> list[Action]:
+    x, output = site.view(op.x), site.view(op.output)
+    if op.begin.value is not None:
+        source = x.restrided(output.shape, x.strides, x.offset_of(known_list(op.begin)))
+        return moved(op, op.x, source, op.output, output)
+    coordinates = [
+        Coordinate(axis, axis, x.shape[axis], x.strides[axis], extent)
+        for axis, extent in enumerate(output.shape)
+    ]
+    actions = shifted((x, output), x, site.view(op.begin), coordinates, op.fault)
+    return actions + rescaled_in_place(op, site)
+
+
+def _known_start(op: StridedSlice, cut: Cut) -> Dim | None:
+    """Where a cut starts, unless that takes a comparison at run time."""
+    length = op.x.shape[cut.axis]
+    if cut.begin is None:
+        return 0 if cut.step > 0 else length + -1
+    if op.begin.value is None:
+        return None
+    begin = known_list(op.begin)[cut.begin]
+    if isinstance(length, int):
+        return min(max(begin + length * (begin < 0), 0), length - 1)
+    if cut.becomes is None or (begin, cut.step > 0) in ((0, True), (-1, False)):
+        return begin + length * (begin < 0)
+    return None
+
+
+@lowers(StridedSlice, layouts=Layouts.BORDERED, any_sizes=True, needs_values=("strides",))
+def strided(op: StridedSlice, site: Site) -> list[Action]:
+    x, output = site.view(op.x), site.view(op.output)
+    strides: list[Dim] = [0] * output.rank
+    corner: Dim = 0
+    coordinates = []
+    for cut, length, stride in zip(op.cuts()[0], x.shape, x.strides, strict=True):
+        if cut.becomes is not None:
+            if abs(cut.step) > _MAX_SYMBOLIC_STEP:
+                static(output.shape[cut.becomes])
+            strides[cut.becomes] = stride * cut.step if output.shape[cut.becomes] != 1 else 0
+        if (start := _known_start(op, cut)) is not None:
+            corner += start * stride
+        elif cut.begin is not None:
+            clamps = cut.becomes is not None
+            coordinates.append(
+                Coordinate(cut.begin, cut.axis, length, stride, wraps=True, clamps=clamps)
+            )
+    source = x.restrided(output.shape, strides, corner)
+    if not coordinates:
+        return copied(source, output)
+    return shifted((source, output), source, site.view(op.begin), coordinates, op.fault)
+
+
+@lowers(DynamicUpdateSlice, layouts=Layouts.BORDERED)
+def update(op: DynamicUpdateSlice, site: Site) -> list[Action]:
+    output, (patch, converting) = site.view(op.output), as_stored(op, site, op.update)
+    writing = placed(patch, output, site.view(op.start))
+    return converting + moved(op, op.x, site.view(op.x), op.output, output) + writing

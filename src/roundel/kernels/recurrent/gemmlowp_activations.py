@@ -1,0 +1,46 @@
+"""The int16 logistic and tanh of LiteRT's LSTM, in 32-bit lanes. Results are in Q0.15."""
+
+from math import exp
+
+from roundel.kernels.expression import Formula
+from roundel.lang import Value, maximum, minimum, select
+from roundel.lang.targets import Target
+from roundel.lang.values import Operand
+from roundel.ops.numerics.fixed_point import to_fixed
+from roundel.ops.recurrent.gemmlowp_activations import ONE
+
+
+def _times(a: Value, b: Operand) -> Value:
+    return (a * b + 2**14) >> 15
+
+
+def _twice_logistic(x: Value, fraction_bits: int) -> Value:
+    """2 / (1 + e**-|x|) in Q2.13, for an x that is not zero."""
+    below = maximum(x, -x) - 1
+    # -|x| is the quarters in the high bits of `below`, and less than one more.
+    offset = 2**12 - (((below & (1 << fraction_bits - 2) - 1) + 1) << 15 - fraction_bits)
+    square = _times(offset, offset)
+    higher = ((_times(square, square) + 2) >> 2) + _times(square, offset)
+    series = offset + ((_times(higher, to_fixed(1 / 3, 15)) + square + 1) >> 1)
+    centre = to_fixed(exp(-1 / 8), 15)
+    power = minimum(_times(series, centre) + centre, ONE)
+    for bit in range(17 - fraction_bits):
+        scaled = _times(power, to_fixed(exp(-(2.0**bit) / 4), 15))
+        power = select((below & 1 << fraction_bits - 2 + bit).differs(0), scaled, power)
+    half = (power + 2**15) >> 1
+    estimate = _times(half, to_fixed(-32 / 17, 13)) + to_fixed(48 / 17, 13)
+    for _ in range(3):
+        estimate += _times(estimate, 2**13 - _times(half, estimate)) << 2
+    return estimate
+
+
+@Formula
+def logistic(_: Target, x: Value) -> Value:
+    upper = minimum(_twice_logistic(x, 12) << 1, ONE)
+    return select(x > 0, upper, select(x < 0, ONE - upper, 2**14))
+
+
+@Formula
+def tanh(_: Target, x: Value, fraction_bits: int) -> Value:
+    upper = minimum((_twice_logistic(x, fraction_bits - 1) - 2**13) << 2, ONE)
+    return select(x > 0, upper, select(x < 0, -upper, 0))

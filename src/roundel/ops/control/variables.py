@@ -1,0 +1,60 @@
+"""Resource variables. Linking puts the variable itself where the file has a handle to it."""
+
+from roundel.errors import UnsupportedError
+from roundel.ir import Array, DType, Tensor
+from roundel.ir.dims import surely_differ
+from roundel.ops.core.checks import MOVABLE_TYPES
+from roundel.ops.core.declaration import InferredShape, Operator, operator
+
+
+@operator("VAR_HANDLE", options="VarHandleOptions")
+class VarHandle(Operator):
+    """Names a variable, which every graph and signature of the model shares."""
+
+    container: str = ""
+    shared_name: str = ""
+
+    signatures = ((DType.RESOURCE,),)
+
+    def check(self) -> None:
+        raise UnsupportedError("whose handle is passed on, not just read and assigned")
+
+
+@operator("READ_VARIABLE", options="ReadVariableOptions")
+class ReadVariable(Operator):
+    """The variable's present value: zero until something is assigned."""
+
+    variable: Tensor
+
+    signatures = tuple((dtype, dtype) for dtype in MOVABLE_TYPES)
+    state_inputs = ("variable",)
+
+    def infer(self) -> InferredShape:
+        return self.variable.shape
+
+    def evaluate(self, variable: Array) -> Array:
+        return variable.copy()
+
+
+@operator("ASSIGN_VARIABLE", options="AssignVariableOptions")
+class AssignVariable(Operator):
+    """Gives the variable a value, which it keeps until the next, or until a reset."""
+
+    variable: Tensor
+    value: Tensor
+
+    signatures = tuple((dtype, dtype) for dtype in MOVABLE_TYPES)
+    output_count = 0
+    state_inputs = ("variable",)
+
+    def check(self) -> None:
+        old, new = self.variable.shape, self.value.shape
+        if len(old) != len(new) or any(map(surely_differ, old, new)):
+            raise UnsupportedError(f"that changes the shape of {self.variable} to {self.value}")
+
+    def infer_all(self) -> list[InferredShape]:
+        return []
+
+    def evaluate(self, variable: Array, value: Array) -> list[Array]:
+        variable[...] = value
+        return []

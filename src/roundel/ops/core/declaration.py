@@ -1,0 +1,311 @@
+"""How an operator is declared, and how a declaration is bound to a node."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, IntEnum, auto
+from functools import lru_cache
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
+
+from roundel.errors import ModelError, UnsupportedError
+from roundel.ir import Array, Dim, DType, Node, Record, Tensor
+from roundel.ops.core.custom_options import custom_options, encode_custom_options
+
+if TYPE_CHECKING:
+    from roundel.ops.core.terms import Gradients, Term
+
+#: An entry for each declared input, then for each output; the last serves any further outputs.
+#: An entry is a type, or several of which any will do.
+TypeSignature: TypeAlias = tuple[DType | tuple[DType, ...], ...]
+#: None stands for a length that cannot be written in terms of the input's symbols.
+InferredShape: TypeAlias = Sequence[Dim | None]
+
+#: By `Node.kind`.
+OPERATORS: dict[str, type["Operator"]] = {}
+
+
+class ShapeUndecidedError(Exception):
+    """Raised by a check or shape rule that cannot go on until the symbols have values."""
+
+
+def decided(dim: Dim) -> int:
+    """For a rule that needs a number. A dynamic model then gets code for each of its shapes."""
+    if not isinstance(dim, int):
+        raise ShapeUndecidedError
+    return dim
+
+
+class Arity(Enum):
+    REQUIRED = auto()
+    OPTIONAL = auto()
+    #: All the remaining inputs.
+    VARIADIC = auto()
+
+
+_ARITIES: dict[object, Arity] = {
+    Tensor: Arity.REQUIRED,
+    Tensor | None: Arity.OPTIONAL,
+    tuple[Tensor, ...]: Arity.VARIADIC,
+}
+
+
+class Operator:
+    """The base of declarations. An instance is a declaration bound to one node.
+
+    Attributes annotated as in `_ARITIES` are the inputs in order. Other annotated attributes
+    are options, named as in the schema or the custom options; the class gives their defaults.
+    """
+
+    name: ClassVar[str]
+    options_table: ClassVar[str]
+    #: The combinations of types that Roundel can run.
+    signatures: ClassVar[Sequence[TypeSignature]]
+    #: None if any number may be right, in which case `infer_all` decides.
+    output_count: ClassVar[int | None] = 1
+    #: The inputs whose values, not just their shapes, decide the shape of an output.
+    shape_inputs: ClassVar[tuple[str, ...]] = ()
+    #: Whether the first output's first axis is only as long as the data make it. See `capacity`.
+    sized_by_data: ClassVar[bool] = False
+    #: Whether the result depends on nothing but the shapes of the inputs.
+    reads_only_shapes: ClassVar[bool] = False
+    #: Whether its float results are the same bits everywhere even without strict arithmetic,
+    #: because it only moves or converts values.
+    exact_in_floats: ClassVar[bool] = False
+    #: The inputs that the operator updates. The update lasts if the input is a variable.
+    state_inputs: ClassVar[tuple[str, ...]] = ()
+    #: Whether a state input that the file does not mark as a variable is made one.
+    promotes_state: ClassVar[bool] = False
+    #: The options that hold the numbers of subgraphs, in the order of `Node.subgraphs`.
+    subgraph_options: ClassVar[tuple[str, ...]] = ()
+    #: The inputs that training changes, where they are float constants.
+    learned_inputs: ClassVar[tuple[str, ...]] = ()
+
+    #: Filled in from the annotations.
+    declared_inputs: ClassVar[dict[str, Arity]]
+    declared_options: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        cls.declared_inputs, cls.declared_options = {}, {}
+        for name, annotation in get_type_hints(cls).items():
+            if annotation in _ARITIES:
+                cls.declared_inputs[name] = _ARITIES[annotation]
+            elif get_origin(annotation) is not ClassVar:
+                cls.declared_options[name] = annotation
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.outputs = node.outputs
+        #: If `sized_by_data`, where a kernel writes the length: one more output, an int64.
+        self.length: Tensor | None = None
+        if self.sized_by_data and node.templates:
+            self.outputs, self.length = node.outputs[:-1], node.outputs[-1]
+        self._bind_inputs()
+        self.bind_options()
+
+    def _bind_inputs(self) -> None:
+        node, declared = self.node, self.declared_inputs
+        variadic = Arity.VARIADIC in declared.values()
+        too_many = len(node.inputs) > len(declared) and not variadic
+        if too_many or self.output_count not in (None, len(self.outputs)):
+            gives = "several" if self.output_count is None else self.output_count
+            raise ModelError(
+                f"has {len(node.inputs)} inputs and {len(node.outputs)} outputs, but takes "
+                f"{len(declared)} ({', '.join(declared)}) and gives {gives}"
+            )
+        self.inputs = node.inputs + (None,) * (len(declared) - variadic - len(node.inputs))
+        for number, (name, arity) in enumerate(declared.items()):
+            taken = self.inputs[number : None if arity is Arity.VARIADIC else number + 1]
+            if arity is not Arity.OPTIONAL and None in taken:
+                raise ModelError(f"lacks its input `{name}`")
+            setattr(self, name, taken if arity is Arity.VARIADIC else taken[0])
+
+    def bind_options(self) -> None:
+        node, declared = self.node, self.declared_options
+        if not declared or not (node.options or node.op == "CUSTOM"):
+            return
+        if node.op == "CUSTOM" or node.options is None:
+            given = custom_options(node, declared)
+        elif node.options.table == self.options_table:
+            given = dict(node.options.fields)
+        else:
+            raise ModelError(f"has {node.options.table} in place of {self.options_table}")
+        for name in declared.keys() & given.keys():
+            setattr(self, name, _option(name, declared[name], given[name]))
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each result needs only the elements at its own place, after broadcasting.
+
+        Passes then move reshapes and transposes past the operator.
+        """
+        return False
+
+    def check(self) -> None:
+        """Raises ModelError if the node is wrong, or UnsupportedError if it asks too much.
+
+        Runs only once the types are known to be one of `signatures`.
+        """
+
+    def infer(self) -> InferredShape:
+        """The output's shape. Runs after `check`, and only when `shape_inputs` have values."""
+        raise NotImplementedError
+
+    def infer_all(self) -> Sequence[InferredShape]:
+        """Takes the place of `infer` in an operator that has other than one output."""
+        return [self.infer()]
+
+    def capacity(self) -> Dim:
+        """If `sized_by_data`, the most that the length can be."""
+        raise NotImplementedError
+
+    def hidden_state(self) -> Tensor | None:
+        """What the operator remembers between runs without the file saying so, if anything.
+
+        It arrives as a variable in the last declared input. This runs before `check`.
+        """
+        return None
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Array | Sequence[Array]:
+        """The operator's meaning: takes an array for each input, None for one left out.
+
+        It returns an array if `output_count` is 1, and otherwise a sequence. It updates the
+        arrays of its `state_inputs` in place.
+        """
+        raise NotImplementedError
+
+    def derivative(self, *args: Any, **kwargs: Any) -> "Gradients":
+        """The gradients of the inputs. Takes that of the output, the output, then each input.
+
+        Unless `output_count` is 1, the first two are lists. Everything is float32 and has a known
+        shape. The caller sees to a fused activation, and sums a gradient back over broadcast axes.
+        """
+        raise NotImplementedError
+
+    def spelled(self, *args: Any, **kwargs: Any) -> Sequence["Term"]:
+        """In place of `derivative`: the outputs from the inputs, by operators that have one."""
+        raise NotImplementedError
+
+    @classmethod
+    def defines(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Operator, method)
+
+    def macs(self) -> Dim:
+        """The multiply-accumulates in one evaluation."""
+        return 0
+
+    def check_types(self) -> None:
+        inputs = tuple([tensor and tensor.dtype for tensor in self.inputs])
+        declaration: type = type(self)
+        if not _takes(declaration, inputs, tuple([tensor.dtype for tensor in self.outputs])):
+            given, made = (
+                ", ".join(str(tensor.dtype) for tensor in side[:24])
+                for side in (self.node.operands, self.outputs)
+            )
+            raise UnsupportedError(f"from {given} to {made}")
+        if any(tensor.is_encoded for tensor in self.node.operands):
+            raise UnsupportedError("with a compressed input, or a sparse one that is no constant")
+
+    @property
+    def unknown_shape_inputs(self) -> list[Tensor]:
+        """Those of `shape_inputs` whose values come only at run time."""
+        tensors = (getattr(self, name) for name in self.shape_inputs)
+        return [tensor for tensor in tensors if tensor is not None and tensor.value is None]
+
+
+def types_of(signature: TypeSignature, entry: int) -> tuple[DType, ...]:
+    allowed = signature[min(entry, len(signature) - 1)]
+    return allowed if isinstance(allowed, tuple) else (allowed,)
+
+
+@lru_cache(maxsize=1024)
+def _takes(
+    declaration: type[Operator], inputs: tuple[DType | None, ...], outputs: tuple[DType, ...]
+) -> bool:
+    declared = len(declaration.declared_inputs)
+    entries = {(min(number, declared - 1), dtype) for number, dtype in enumerate(inputs) if dtype}
+    entries.update(enumerate(outputs, declared))
+    return any(
+        all(dtype in types_of(signature, entry) for entry, dtype in entries)
+        for signature in declaration.signatures
+    )
+
+
+_Declaration = TypeVar("_Declaration", bound=type[Operator])
+
+
+def operator(name: str, options: str = "") -> Callable[[_Declaration], _Declaration]:
+    """Registers a declaration under Circle's name for it, with its table of options."""
+
+    def register(declaration: _Declaration) -> _Declaration:
+        declaration.name = name
+        declaration.options_table = options
+        OPERATORS[name] = declaration
+        return declaration
+
+    return register
+
+
+def custom_operator(code: str) -> Callable[[_Declaration], _Declaration]:
+    return operator(Node("CUSTOM", (), (), custom_code=code).kind)
+
+
+def bind(node: Node, *, shapes_known: bool = True) -> Operator:
+    """The node's declaration, with its operands and options filled in and checked."""
+    if node.kind not in OPERATORS:
+        raise UnsupportedError("")
+    bound = OPERATORS[node.kind](node)
+    bound.check_types()
+    if shapes_known:
+        bound.check()
+    return bound
+
+
+def updated_inputs(node: Node) -> list[Tensor]:
+    """Those that are its declaration's `state_inputs`. The node need not be right."""
+    declaration = OPERATORS.get(node.kind)
+    if declaration is None or not declaration.state_inputs:
+        return []
+    named = zip(declaration.declared_inputs, node.inputs, strict=False)
+    return [tensor for name, tensor in named if tensor and name in declaration.state_inputs]
+
+
+def make_node(name: str, inputs: Sequence[Tensor | None], *outputs: Tensor, **options: Any) -> Node:
+    """A new node with every option spelled out, since a file's defaults differ from ours.
+
+    A name that is not that of a builtin operator is the code of a custom one.
+    """
+    if name not in OPERATORS:
+        extras = {"custom_options": encode_custom_options(options)}
+        return Node("CUSTOM", tuple(inputs), outputs, custom_code=name, extras=extras)
+    declaration = OPERATORS[name]
+    defaults = {option: getattr(declaration, option) for option in declaration.declared_options}
+    table = declaration.options_table
+    return Node(name, tuple(inputs), outputs, Record(table, defaults | options) if table else None)
+
+
+def _option(name: str, annotation: Any, stored: Any) -> Any:
+    if type(stored) is annotation:
+        return stored
+    try:
+        if get_origin(annotation) is tuple:
+            return () if stored is None else tuple(map(get_args(annotation)[0], stored))
+        if annotation is str:
+            return stored.decode(errors="replace") if isinstance(stored, bytes) else stored or ""
+        return annotation(stored)
+    except (TypeError, ValueError, OverflowError) as error:
+        wanted = f"no {annotation.__name__}"
+        if isinstance(annotation, type) and issubclass(annotation, IntEnum):
+            wanted = f"none of {', '.join(member.name for member in annotation)}"
+            wanted = f"text, not a {annotation.__name__}" if isinstance(stored, str) else wanted
+        raise ModelError(f"option `{name}` is {stored!s:.40}, which is {wanted}") from error

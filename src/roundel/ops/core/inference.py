@@ -1,0 +1,234 @@
+"""Checks a graph and infers its shapes, so that nothing later has to trust the file."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from roundel.errors import InputError, ModelError, UnsupportedError, located
+from roundel.ir import Graph, Model, Node, Shape, Symbol, Tensor
+from roundel.ir.dims import example, format_shape, surely_differ, symbols_in
+from roundel.ops import Operator, bind
+from roundel.ops.control.control_flow import ControlFlow
+from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
+from roundel.ops.core.linking import Linker
+from roundel.ops.core.shape_values import Lengths
+
+#: Gives constants to take the place of a node's outputs, if it can.
+Fold = Callable[[Operator, Sequence[Tensor]], Sequence[Tensor] | None]
+#: Nodes that Roundel cannot run, each with what is lacking beyond the operator's name.
+Obstacles = tuple[tuple[Node, str], ...]
+
+
+@dataclass(frozen=True)
+class Inference:
+    #: The graph with inferred shapes. Undecided tensors keep what the file claims.
+    graph: Graph
+    #: Tensors whose shape depends on data, or on a node that Roundel cannot run.
+    undecided: frozenset[Tensor]
+    unsupported: Obstacles
+    #: Whether every node, in the subgraphs too, has been checked and knows its shapes.
+    is_complete: bool
+    #: What has become of each tensor that is decided: itself with a shape, or a constant.
+    tensors: Mapping[Tensor, Tensor]
+
+
+def infer(
+    graph: Graph, input_shapes: Sequence[Shape | None] | None = None, fold: Fold | None = None
+) -> Inference:
+    """Checks each node of a linked graph, from the given input shapes or the declared ones.
+
+    None in place of one shape leaves it undecided.
+    """
+    return _Inferrer(fold, "", {}).run(graph, input_shapes)
+
+
+class _Inferrer:
+    def __init__(self, fold: Fold | None, caller: str, lacks: dict[Graph, Obstacles]) -> None:
+        self.fold = fold
+        #: In a subgraph, the start of the name of every new symbol. Otherwise empty.
+        self.caller = caller
+        #: What each subgraph lacks whatever its shapes. Nested calls would ask again and again.
+        self.lacks = lacks
+        self.stems = Counter[str]()
+        self.inferred: dict[Tensor, Tensor] = {}
+        self.undecided: set[Tensor] = set()
+        self.unsupported: list[tuple[Node, str]] = []
+        self.nodes: list[Node] = []
+        self.lengths = Lengths()
+        self.is_complete = True
+
+    def run(self, graph: Graph, input_shapes: Sequence[Shape | None] | None) -> Inference:
+        if input_shapes is not None:
+            for tensor, shape in zip(graph.inputs, input_shapes, strict=True):
+                if shape is None:
+                    self.undecided.add(tensor)
+                else:
+                    self.inferred[tensor] = replace(tensor, shape=shape)
+        for position, declared in enumerate(graph.nodes):
+            node = declared.rewired(self.inferred)
+            with located(node):
+                try:
+                    self.add(node, position if node.origin is None else node.origin)
+                    continue
+                except UnsupportedError as lack:
+                    self.unsupported.append((node, lack.problem))
+                except ShapeUndecidedError:
+                    pass
+                self.leave_undecided(node)
+        inferred = replace(replace(graph, nodes=()).rewired(self.inferred), nodes=tuple(self.nodes))
+        undecided, unsupported = frozenset(self.undecided), tuple(self.unsupported)
+        return Inference(inferred, undecided, unsupported, self.is_complete, self.inferred)
+
+    def leave_undecided(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.undecided.update(node.outputs)
+        self.is_complete = False
+        for subgraph in node.subgraphs:
+            if subgraph not in self.lacks:
+                inner = _Inferrer(None, "", self.lacks).run(subgraph, [None] * len(subgraph.inputs))
+                self.lacks[subgraph] = inner.unsupported
+            self.unsupported += self.lacks[subgraph]
+
+    def new_stem(self, node: Node, position: int) -> str:
+        """What a node's new symbols are named after. Lengths of one name are taken to be equal.
+
+        A position alone would not do: each graph has its own, and passes make nodes share one.
+        """
+        read = symbols_in(dim for tensor in node.operands for dim in tensor.shape)
+        stem = plain = f"{self.caller}node{position}"
+        while self.stems[stem] or any(symbol.name.startswith(f"{stem}_") for symbol in read):
+            stem = f"{plain}v{self.stems[plain]}"
+            self.stems[plain] += 1
+        self.stems[stem] += 1
+        return stem
+
+    def folded(self, operator: Operator, outputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        if self.fold is None:
+            return None
+        try:
+            constants = self.fold(operator, outputs)
+            return self.lengths.follow(operator, outputs) if constants is None else constants
+        except InputError:
+            # A subgraph may never run, so its faults wait until it does.
+            if self.caller:
+                return None
+            raise
+
+    def add(self, node: Node, position: int) -> None:
+        shapes_known = self.undecided.isdisjoint(node.operands)
+        operator = bind(node, shapes_known=shapes_known)
+        shapes: Sequence[InferredShape]
+        if shapes_known and node.templates:
+            shapes = [template.shape[1:] for template in node.templates]
+        elif not shapes_known:
+            raise ShapeUndecidedError
+        elif operator.unknown_shape_inputs:
+            shapes = [self.lengths.shape_of(operator)]
+        elif isinstance(operator, ControlFlow):
+            shapes, subgraphs = self.enter(operator, f"{self.new_stem(node, position)}_")
+            node = replace(node, subgraphs=subgraphs)
+        else:
+            shapes = output_shapes(operator)
+        stem = self.new_stem(node, position) if any(None in shape for shape in shapes) else ""
+        outputs = [
+            _shaped(tensor, shape, f"{stem}_{number}" if number else stem)
+            for number, (tensor, shape) in enumerate(zip(node.outputs, shapes, strict=True))
+        ]
+        constants = self.folded(operator, outputs)
+        self.inferred.update(zip(node.outputs, constants or outputs, strict=True))
+        if constants is None:
+            self.nodes.append(replace(node, outputs=tuple(outputs)))
+
+    def enter(self, operator: ControlFlow, stem: str) -> tuple[Sequence[Shape], tuple[Graph, ...]]:
+        subgraphs = list(operator.node.subgraphs)
+
+        def infer_subgraph(number: int, shapes: Sequence[Shape] | None) -> Sequence[Shape] | None:
+            with located(f"subgraph {subgraphs[number].name!r}"):
+                inference = _Inferrer(self.fold, stem, self.lacks).run(subgraphs[number], shapes)
+            subgraphs[number] = inference.graph
+            return [t.shape for t in inference.graph.outputs] if inference.is_complete else None
+
+        shapes = operator.infer_graphs(infer_subgraph)
+        if shapes is None:
+            raise ShapeUndecidedError
+        return shapes, tuple(subgraphs)
+
+
+def output_shapes(operator: Operator) -> Sequence[InferredShape]:
+    shapes = operator.infer_all()
+    if len(shapes) != len(operator.outputs):
+        raise ModelError(f"has {len(operator.outputs)} outputs, but gives {len(shapes)}")
+    return shapes
+
+
+def _shaped(tensor: Tensor, lengths: InferredShape, prefix: str) -> Tensor:
+    claimed = tensor.shape if tensor.rank == len(lengths) else [1] * len(lengths)
+    shape = tuple(
+        Symbol(f"{prefix}_axis{axis}", example(claimed[axis])).dim if dim is None else dim
+        for axis, dim in enumerate(lengths)
+    )
+    shaped = replace(tensor, shape=shape)
+    shaped.check_limits()
+    return shaped
+
+
+def check_model(model: Model) -> None:
+    """Raises ModelError unless the model is wired properly and its claims match inference."""
+    for graph in model.graphs:
+        _check_wiring(graph)
+    linker = Linker(model)
+    # Other graphs get their input shapes from their callers, whatever they declare.
+    for index in sorted({0, *(signature.graph for signature in model.signatures)}):
+        graph = linker.link(index)
+        for declared, node in zip(graph.nodes, infer(graph).graph.nodes, strict=True):
+            for claimed, inferred in zip(declared.outputs, node.outputs, strict=True):
+                if _contradicts(claimed.shape, inferred.shape):
+                    raise ModelError(
+                        f"{node}: the file claims the shape {format_shape(claimed.shape)}, "
+                        f"but the inputs give {format_shape(inferred.shape)}"
+                    )
+
+
+def _contradicts(claimed: Shape, inferred: Shape) -> bool:
+    # Converters write an empty shape where they do not know one, and [1] for a scalar.
+    if not claimed or (claimed == (1,) and not inferred):
+        return False
+    return len(claimed) != len(inferred) or any(map(surely_differ, claimed, inferred))
+
+
+def _check_wiring(graph: Graph) -> None:
+    if len(set(graph.inputs)) < len(graph.inputs):
+        raise ModelError("a tensor is listed twice among the inputs")
+    ready = {*graph.inputs, *(t for t in graph.tensors if t.data is not None or t.is_variable)}
+    for node in graph.nodes:
+        for tensor in node.operands:
+            if tensor not in ready:
+                raise ModelError(f"{node}: reads tensor {tensor}, which nothing has written yet")
+        for tensor in node.outputs:
+            if tensor in ready and not tensor.is_variable:
+                raise ModelError(f"{node}: writes tensor {tensor}, which already has a value")
+            ready.add(tensor)
+    for tensor in graph.outputs:
+        if tensor not in ready:
+            # ONE and LiteRT both take such a model.
+            warnings.warn(f"nothing writes the output {tensor}, so it is all zeros", stacklevel=1)
+
+
+def describe_obstacles(obstacles: Iterable[tuple[Node, str]]) -> list[str]:
+    """One phrase for each kind of obstacle, with the nodes that have it."""
+    kinds: dict[str, list[Node]] = {}
+    for node, detail in obstacles:
+        kinds.setdefault(f"{node.kind} {detail}".strip(), []).append(node)
+    phrases = []
+    for kind, nodes in kinds.items():
+        where = f"node {nodes[0].origin}" if nodes[0].origin is not None else "one node"
+        more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+        phrases.append(f"{kind} ({where}{more})")
+    return phrases
+
+
+def refuse(obstacles: Iterable[tuple[Node, str]], remedy: str = "") -> None:
+    """Raises one error that lists all the obstacles, if there are any."""
+    if phrases := describe_obstacles(obstacles):
+        raise UnsupportedError(f"unsupported operators: {', '.join(phrases)}", remedy=remedy)

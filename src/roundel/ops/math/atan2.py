@@ -1,0 +1,22 @@
+"""Operators that give an angle."""
+
+import numpy as np
+
+from roundel.ir import DType
+from roundel.ops.core.declaration import operator
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.math.elementwise import alike
+from roundel.ops.math.logic import Pairwise
+
+
+@operator("ATAN2", options="ATan2Options")
+class Atan2(Pairwise):
+    """The angle of the point (b, a), from -π to π."""
+
+    signatures = alike(3, DType.FLOAT32)
+    function = np.arctan2
+    broadcasts_in_litert = False
+
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        share = g / (a * a + b * b)
+        return [share * b, -(share * a)]

@@ -1,0 +1,171 @@
+"""Quotients, remainders and powers: the arithmetic that some integers have no answer for."""
+
+from math import log2
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from roundel.ir import Array, DType
+from roundel.ops.core.declaration import operator
+from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.math.conversion import quantize_steps
+from roundel.ops.math.elementwise import ActivatedBinary, Binary, dequantized
+from roundel.ops.numerics.fixed_point import (
+    Multiplier,
+    bit_length,
+    doubling_high_multiply,
+    reciprocal_of_one_plus,
+    rounding_shift,
+)
+
+#: So many steps from the zero point that any quantized type saturates.
+SATURATING_BITS = 17
+
+
+class Refusal(NamedTuple):
+    """The values that `b` must not hold, and the fault, which takes the first that it does."""
+
+    least: int
+    greatest: int
+    fault: Fault
+
+    def among(self, b: Array) -> Array:
+        return np.asarray(b[(b >= self.least) & (b <= self.greatest)])
+
+
+class Partial(Binary):
+    """Plain integers in `b` can be an error. Floats give inf or NaN; quantized ones saturate."""
+
+    @property
+    def refusal(self) -> Refusal | None:
+        return None if self.is_quantized or self.b.dtype is DType.FLOAT32 else self.refused()
+
+    def refused(self) -> Refusal:
+        problem = f"divides by tensor {quoted(self.b)}, which holds {{0}}"
+        return Refusal(0, 0, Fault(problem, remedy="keep integer divisors away from 0"))
+
+    def evaluate(self, *operands: Array) -> Array:
+        a, b = operands
+        if a.size and (refusal := self.refusal) and (refused := refusal.among(b)).size:
+            raise refusal.fault.error(int(refused[0]))
+        return super().evaluate(a, b)
+
+
+@operator("DIV", options="DivOptions")
+class Div(Partial, ActivatedBinary):
+    """a / b, which for plain integers rounds toward zero"""
+
+    def multiplier(self) -> Multiplier:
+        return Multiplier.of(self.a.scale / (self.b.scale * self.output.scale))
+
+    def plain(self, a: Array, b: Array) -> Array:
+        if a.dtype.kind == "f":
+            return np.asarray(a / b)
+        return np.asarray(a // b + ((a % b != 0) & ((a < 0) != (b < 0))))
+
+    def quantized(self, a: Array, b: Array) -> Array:
+        """Multiplies by the divisor's reciprocal, with both shifted as far left as they go."""
+        a, b = centred(a, self.a), centred(b, self.b)
+        dividend, divisor = np.where(b < 0, -a, a), np.maximum(np.abs(b), 1)
+        length = bit_length(divisor)
+        reciprocal = reciprocal_of_one_plus((divisor << (32 - length)) - 2**31)
+        headroom = 31 - bit_length(np.where(dividend < 0, ~dividend, dividend))
+        mantissa, exponent = (int(part[0]) for part in self.multiplier())
+        quotient = doubling_high_multiply(dividend << headroom, reciprocal)
+        shift = np.clip(length - 1 + headroom - exponent, 1, 32)
+        steps = rounding_shift(doubling_high_multiply(quotient, mantissa), shift)
+        return np.where(b == 0, np.sign(a) << SATURATING_BITS, steps) + self.output.zero_point
+
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return [g / b, -(g * y / b)]
+
+
+class Flooring(Partial):
+    """Quantized operands are taken as the float32 numbers that they stand for."""
+
+    def quantized(self, a: Array, b: Array) -> Array:
+        real = self.plain(dequantized(a, self.a), dequantized(b, self.b))
+        return quantize_steps(real / np.float32(self.output.scale)) + self.output.zero_point
+
+
+@operator("FLOOR_DIV", options="FloorDivOptions")
+class FloorDiv(Flooring):
+    """a / b, rounded down"""
+
+    def plain(self, a: Array, b: Array) -> Array:
+        if a.dtype.kind != "f":
+            return np.asarray(a // b)
+        # A quotient just short of a whole number can round up to it. The remainder tells.
+        whole = np.floor(a / b)
+        rounded_up = (whole == a / b) & (np.abs(a % b) * 2 > np.abs(b))
+        return np.where(rounded_up, whole - 1, whole)
+
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return []
+
+
+@operator("FLOOR_MOD", options="FloorModOptions")
+class FloorMod(Flooring):
+    """What FLOOR_DIV leaves, which has the sign of b."""
+
+    def plain(self, a: Array, b: Array) -> Array:
+        return np.asarray(a % b)
+
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return [g, -(g * a.apply("FLOOR_DIV", b))]
+
+
+@operator("POW", options="PowOptions")
+class Pow(Partial):
+    """a to the power b"""
+
+    #: A quantized power is 2**(b * log2 a) by tables, so that every target gives the same bits.
+    #: Its logarithm in output steps runs from LEAST_LOG to SATURATING_BITS, in fixed point.
+    LEAST_LOG: ClassVar[float] = -2.0
+    FRACTION_BITS: ClassVar[int] = 18
+    FINE_BITS: ClassVar[int] = 11
+    #: Kernels multiply out a whole exponent from 1 to this.
+    MOST_MULTIPLICATIONS: ClassVar[int] = 8
+
+    def refused(self) -> Refusal:
+        problem = f"raises integers to tensor {quoted(self.b)}, which holds {{0}}"
+        fault = Fault(problem, remedy="keep integer exponents from being negative")
+        return Refusal(DType.INT64.limits[0], -1, fault)
+
+    def plain(self, a: Array, b: Array) -> Array:
+        # NumPy would take a lone exponent of 0.5 for a square root, which differs at -inf.
+        return np.asarray(np.power(*map(np.array, np.broadcast_arrays(a, b))))
+
+    def logarithms(self, a: Array) -> Array:
+        """That of 0 is finite, so that an exponent of 0 still gives 1."""
+        size = np.abs(centred(a, self.a)) * self.a.scale
+        return np.log2(size, out=np.full(size.shape, -1e30), where=size > 0).astype(np.float32)
+
+    @property
+    def log_of_step(self) -> float:
+        return float(np.float32(log2(self.output.scale)))
+
+    @classmethod
+    def power_tables(cls) -> tuple[Array, Array]:
+        """The factors for the high bits of a logarithm, and for its low bits."""
+        unit, span = 2.0**-cls.FRACTION_BITS, 2**cls.FINE_BITS
+        coarse = np.arange(cls.LEAST_LOG, SATURATING_BITS + unit, span * unit)
+        fine = (np.arange(span) + 0.5) * unit
+        return np.exp2(coarse).astype(np.float32), np.exp2(fine).astype(np.float32)
+
+    def quantized(self, a: Array, b: Array) -> Array:
+        """The power of a negative base has the sign that the nearest whole exponent gives."""
+        exponent = dequantized(b, self.b)
+        log = self.logarithms(a) * exponent - self.log_of_step
+        log = np.minimum(np.fmax(log, self.LEAST_LOG), SATURATING_BITS)
+        fixed = ((log - self.LEAST_LOG) * 2**self.FRACTION_BITS).astype(np.int64)
+        coarse, fine = self.power_tables()
+        steps = quantize_steps(coarse[fixed >> self.FINE_BITS] * fine[fixed % len(fine)])
+        negative = (a < self.a.zero_point) & (np.rint(exponent) % 2 == 1)
+        return np.where(negative, -steps, steps) + self.output.zero_point
+
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        by_base = b.equals(0).choose(0, a.apply("POW", b - 1) * b)
+        return [by_base * g, (a > 0).choose(a.apply("LOG") * y * g, 0)]

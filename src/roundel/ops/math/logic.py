@@ -1,0 +1,219 @@
+"""Comparing elements, combining truths, and choosing between elements."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from roundel.ir import Array, DType, Shape, Tensor
+from roundel.ops.core.checks import (
+    MOVABLE_TYPES,
+    NUMBER_TYPES,
+    QUANTIZED_TYPES,
+    expect_equal,
+    expect_quantized,
+)
+from roundel.ops.core.declaration import operator
+from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.math.conversion import needs_rescaling, rescale
+from roundel.ops.math.elementwise import Broadcasting, Unary, alike, dequantized, has_scale
+from roundel.ops.numerics.fixed_point import Multiplier
+
+
+class Pairwise(Broadcasting):
+    a: Tensor
+    b: Tensor
+
+    function: ClassVar[np.ufunc]
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return np.asarray(self.function(a, b))
+
+
+class Comparison(Pairwise):
+    """Quantized operands are compared as the float32 numbers that they stand for.
+
+    But where TFLite rounds them to 256ths first, as it can if scales are below 1, so does this.
+    """
+
+    FRACTION_BITS: ClassVar[int] = 8
+    fixed_point_types: ClassVar[tuple[DType, ...]] = (DType.INT8, DType.UINT8)
+
+    signatures = tuple((dtype, dtype, DType.BOOL) for dtype in NUMBER_TYPES)
+
+    @property
+    def is_quantized(self) -> bool:
+        return has_scale(self.a) and has_scale(self.b)
+
+    @property
+    def in_fixed_point(self) -> bool:
+        return self.a.dtype in self.fixed_point_types and max(self.a.scale, self.b.scale) < 1
+
+    def check(self) -> None:
+        if self.is_quantized:
+            expect_quantized(self.a, self.b)
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return super().evaluate(self._comparable(a, self.a), self._comparable(b, self.b))
+
+    def _comparable(self, x: Array, tensor: Tensor) -> Array:
+        if not self.is_quantized:
+            return x
+        if self.in_fixed_point:
+            return Multiplier.of(tensor.scale).apply(centred(x, tensor) << self.FRACTION_BITS)
+        return dequantized(x, tensor)
+
+
+class Equality(Comparison):
+    fixed_point_types = QUANTIZED_TYPES
+    signatures = tuple((t, t, DType.BOOL) for t in (*NUMBER_TYPES, DType.BOOL, DType.STRING))
+
+
+@operator("EQUAL", options="EqualOptions")
+class Equal(Equality):
+    """a == b"""
+
+    function = np.equal
+
+
+@operator("NOT_EQUAL", options="NotEqualOptions")
+class NotEqual(Equality):
+    """a != b"""
+
+    function = np.not_equal
+
+
+@operator("LESS", options="LessOptions")
+class Less(Comparison):
+    """a < b"""
+
+    function = np.less
+
+
+@operator("LESS_EQUAL", options="LessEqualOptions")
+class LessEqual(Comparison):
+    """a <= b"""
+
+    function = np.less_equal
+
+
+@operator("GREATER", options="GreaterOptions")
+class Greater(Comparison):
+    """a > b"""
+
+    function = np.greater
+
+
+@operator("GREATER_EQUAL", options="GreaterEqualOptions")
+class GreaterEqual(Comparison):
+    """a >= b"""
+
+    function = np.greater_equal
+
+
+@operator("LOGICAL_AND", options="LogicalAndOptions")
+class LogicalAnd(Pairwise):
+    """a and b"""
+
+    function = np.logical_and
+    signatures = alike(3, DType.BOOL)
+
+
+@operator("LOGICAL_OR", options="LogicalOrOptions")
+class LogicalOr(Pairwise):
+    """a or b"""
+
+    function = np.logical_or
+    signatures = alike(3, DType.BOOL)
+
+
+@operator("LOGICAL_NOT", options="LogicalNotOptions")
+class LogicalNot(Unary):
+    """not x"""
+
+    signatures = alike(2, DType.BOOL)
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.logical_not(x))
+
+
+class Extreme(Pairwise):
+    signatures = alike(3, *NUMBER_TYPES)
+
+    def check(self) -> None:
+        for operand in (self.a, self.b):
+            needs_rescaling(operand, self.output)
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return super().evaluate(rescale(a, self.a, self.output), rescale(b, self.b, self.output))
+
+    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+        is_first = y.equals(a)
+        return [is_first.choose(g, 0), is_first.choose(0, g)]
+
+
+@operator("MAXIMUM", options="MaximumMinimumOptions")
+class Maximum(Extreme):
+    """The greater of a and b, or NaN if either is."""
+
+    function = np.maximum
+
+
+@operator("MINIMUM", options="MaximumMinimumOptions")
+class Minimum(Extreme):
+    """The lesser of a and b, or NaN if either is."""
+
+    function = np.minimum
+
+
+@operator("SELECT_V2", options="SelectV2Options")
+class SelectV2(Broadcasting):
+    """a where the condition holds, and b elsewhere"""
+
+    condition: Tensor
+    a: Tensor
+    b: Tensor
+
+    signatures = tuple((DType.BOOL, dtype, dtype, dtype) for dtype in MOVABLE_TYPES)
+
+    @property
+    def added_axes(self) -> Shape:
+        """The axes of length 1 that the condition gains at its end."""
+        return ()
+
+    def check(self) -> None:
+        for operand in (self.a, self.b):
+            needs_rescaling(operand, self.output)
+
+    def evaluate(self, condition: Array, a: Array, b: Array) -> Array:
+        aligned = condition[(..., *(np.newaxis for _ in self.added_axes))]
+        return np.where(aligned, rescale(a, self.a, self.output), rescale(b, self.b, self.output))
+
+    def derivative(self, g: Term, y: Term, condition: Term, *_: Term) -> Gradients:
+        aligned = condition.reshaped([*condition.shape, *[1] * len(self.added_axes)])
+        return [None, aligned.choose(g, 0), aligned.choose(0, g)]
+
+
+@operator("SELECT", options="SelectOptions")
+class Select(SelectV2):
+    """SELECT_V2, except that a condition of rank 1 chooses along the first axis."""
+
+    broadcasts_in_litert = False
+
+    @property
+    def added_axes(self) -> Shape:
+        return (1,) * (self.a.rank - 1) if self.condition.rank == 1 else ()
+
+    @property
+    def is_elementwise(self) -> bool:
+        """A condition that is broadcast would mean something else if it came to have rank 1."""
+        return self.condition.shape in ((), self.a.shape) and self.a.shape == self.b.shape
+
+    def check(self) -> None:
+        super().check()
+        if self.added_axes:
+            first = self.condition.shape[0], self.a.shape[0]
+            expect_equal("the first length", self.condition, first[0], self.a, first[1])
+
+    def shapes(self) -> list[Shape]:
+        return [self.condition.shape + self.added_axes, self.a.shape, self.b.shape]

@@ -1,0 +1,285 @@
+"""Reductions over any set of axes, and running sums along one."""
+
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir.dims import example, example_shape, product
+from roundel.ops.core.checks import (
+    INDEX_TYPES,
+    NUMBER_TYPES,
+    QUANTIZED_TYPES,
+    expect,
+    expect_quantized,
+    known_list,
+    resolve_axes,
+    resolve_axis,
+)
+from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, operator
+from roundel.ops.core.fused_activation import Activation, activate, centred
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.math.conversion import needs_rescaling, rescale
+from roundel.ops.nn.weighted import WideFactors
+from roundel.ops.numerics.fixed_point import INT32_MAX, Multiplier, rounding_shift
+from roundel.ops.numerics.float_fallback import FLOAT_MAX
+
+
+class Reduction(Operator):
+    x: Tensor
+    axes: Tensor
+    keep_dims: bool = False
+
+    signatures = tuple((dtype, INDEX_TYPES, dtype) for dtype in NUMBER_TYPES)
+    shape_inputs = ("axes",)
+
+    @cached_property
+    def reduced_axes(self) -> tuple[int, ...]:
+        """A scalar has none, whatever is asked."""
+        return resolve_axes(known_list(self.axes), self.x) if self.x.rank else ()
+
+    @property
+    def count(self) -> Dim:
+        """The elements that go into each output."""
+        return product(self.x.shape[axis] for axis in self.reduced_axes)
+
+    def infer(self) -> InferredShape:
+        gone = self.reduced_axes
+        if self.keep_dims:
+            return [1 if axis in gone else dim for axis, dim in enumerate(self.x.shape)]
+        return [dim for axis, dim in enumerate(self.x.shape) if axis not in gone]
+
+    def reduced(self, function: np.ufunc, x: Array, initial: float) -> Array:
+        return np.asarray(
+            function.reduce(x, self.reduced_axes, keepdims=self.keep_dims, initial=initial)
+        )
+
+    def aligned(self, result: Term) -> Term:
+        """With the reduced axes in their places."""
+        lengths = enumerate(self.x.static_shape)
+        return result.reshaped([1 if axis in self.reduced_axes else n for axis, n in lengths])
+
+
+@operator("REDUCE_ANY", options="ReducerOptions")
+class ReduceAny(Reduction):
+    """True where any element along the axes is true; false over an empty axis."""
+
+    signatures = ((DType.BOOL, INDEX_TYPES, DType.BOOL),)
+
+    def evaluate(self, x: Array, axes: Array) -> Array:
+        return self.reduced(np.logical_or, x, False)
+
+
+@operator("REDUCE_ALL", options="ReducerOptions")
+class ReduceAll(Reduction):
+    """True where every element along the axes is true, and over an empty axis."""
+
+    signatures = ReduceAny.signatures
+
+    def evaluate(self, x: Array, axes: Array) -> Array:
+        return self.reduced(np.logical_and, x, True)
+
+
+@custom_operator("All")
+class All(ReduceAll):
+    """REDUCE_ALL under TensorFlow's name."""
+
+
+class ReduceExtreme(Reduction):
+    def check(self) -> None:
+        needs_rescaling(self.x, self.output)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return (-FLOAT_MAX, FLOAT_MAX) if self.x.dtype is DType.FLOAT32 else self.x.dtype.limits
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        """Elements that tie share the gradient."""
+        hits = x.equals(self.aligned(y)).cast()
+        return [hits * (self.aligned(g) / hits.sum(*self.reduced_axes))]
+
+
+@operator("REDUCE_MAX", options="ReducerOptions")
+class ReduceMax(ReduceExtreme):
+    """The greatest along the axes, or NaN; never less than the type's least finite value."""
+
+    def evaluate(self, x: Array, axes: Array) -> Array:
+        return rescale(self.reduced(np.maximum, x, self.limits[0]), self.x, self.output)
+
+
+@operator("REDUCE_MIN", options="ReducerOptions")
+class ReduceMin(ReduceExtreme):
+    """The least along the axes, or NaN; never more than the type's greatest finite value."""
+
+    def evaluate(self, x: Array, axes: Array) -> Array:
+        return rescale(self.reduced(np.minimum, x, self.limits[1]), self.x, self.output)
+
+
+@operator("SUM", options="ReducerOptions")
+class Sum(Reduction):
+    """The sum along the axes. Plain integers wrap, and quantized ones saturate."""
+
+    def check(self) -> None:
+        if self.x.dtype in QUANTIZED_TYPES:
+            expect_quantized(self.x, self.output)
+            self.multiplier(count=1)
+
+    def multiplier(self, count: int) -> Multiplier:
+        """From a sum of so many stored values to the output's steps."""
+        return Multiplier.of(self.x.scale / self.output.scale)
+
+    def finish(self, sums: Array, count: int) -> Array:
+        """For the types that are not quantized."""
+        return sums
+
+    def evaluate(self, x: Array, axes: Array) -> Array:
+        count = max(example(self.count), 1)
+        if self.x.dtype in QUANTIZED_TYPES:
+            sums = self.reduced(np.add, centred(x, self.x), 0)
+            steps = self.multiplier(count).apply_wide(sums)
+            return activate(steps + self.output.zero_point, Activation.NONE, self.output)
+        return np.asarray(self.finish(self.reduced(np.add, _widened(x), 0), count)).astype(x.dtype)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        return [self.aligned(g).broadcast(x.shape)]
+
+
+@operator("MEAN", options="ReducerOptions")
+class Mean(Sum):
+    """The mean along the axes, toward zero in int32 and int64; zero over an empty axis."""
+
+    def multiplier(self, count: int) -> Multiplier:
+        """The ratio of the scales with the division by `count` folded in, truncating."""
+        mantissa, exponent = super().multiplier(count)
+        gained = np.minimum(min(count.bit_length() - 1, 32), 31 + exponent)
+        return Multiplier((mantissa << gained) // count, exponent - gained)
+
+    def finish(self, sums: Array, count: int) -> Array:
+        if self.x.dtype is DType.FLOAT32:
+            return np.asarray(sums / count)
+        return np.asarray((sums - np.fmod(sums, count)) // count)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        return [self.aligned(g * (y.size / x.size)).broadcast(x.shape)]
+
+
+@operator("REDUCE_PROD", options="ReducerOptions")
+class ReduceProd(Reduction):
+    """The product along the axes. Integers wrap; quantized ones are rescaled at each factor."""
+
+    def check(self) -> None:
+        if self.x.dtype in QUANTIZED_TYPES:
+            expect_quantized(self.x, self.output)
+
+    def step(self, count: int) -> tuple[int, int, int]:
+        """A mantissa and a right shift that, used `count` times, give the output.
+
+        The third number is the largest product that the mantissa can multiply in 64 bits.
+        """
+        factors = WideFactors.of(Multiplier.of(self.x.scale / self.output.scale ** (1 / count)))
+        return (
+            int(factors.mantissa[0]),
+            int(factors.shift[0]),
+            2**62 // max(int(factors.mantissa[0]), 1),
+        )
+
+    @property
+    def stored_one(self) -> int:
+        """A quantized product of no factors."""
+        steps = round(1 / self.output.scale) + self.output.zero_point
+        return min(steps, self.output.dtype.limits[1])
+
+    def evaluate(self, x: Array, axes: Array) -> Array:
+        if self.x.dtype not in QUANTIZED_TYPES:
+            return self.reduced(np.multiply, _widened(x), 1).astype(x.dtype)
+        shape, count = example_shape(self.output.shape), example(self.count)
+        if not x.size:
+            return np.full(shape, self.stored_one, x.dtype)
+        gone = self.reduced_axes
+        factors = np.moveaxis(centred(x, self.x), gone, range(len(gone))).reshape(count, -1)
+        mantissa, shift, limit = self.step(count)
+        running = factors[0]
+        for factor in (*factors[1:], 1):
+            product = np.clip(running * factor, -limit, limit)
+            scaled = (product * mantissa + (1 << shift - 1)) >> shift
+            running = np.clip(scaled, -INT32_MAX, INT32_MAX)
+        stored = activate(running + self.output.zero_point, Activation.NONE, self.output)
+        return stored.reshape(shape)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        """The product of the other elements, which dividing cannot give where one is zero."""
+        is_zero, axes = x.equals(0), self.reduced_axes
+        factors, zeros = is_zero.choose(1, x), is_zero.cast()
+        others = factors.reduced(self.name, axes) / factors
+        return [zeros.sum(*axes).equals(zeros).choose(others * self.aligned(g), 0)]
+
+
+class AlongAxis(Operator):
+    x: Tensor
+    axis: Tensor
+
+    shape_inputs = ("axis",)
+
+    def check(self) -> None:
+        expect(example(self.axis.size) == 1, f"tensor {self.axis} should hold one axis")
+
+    @property
+    def chosen_axis(self) -> int:
+        return resolve_axis(known_list(self.axis)[0], self.x)
+
+    @property
+    def in_three(self) -> tuple[Dim, Dim, Dim]:
+        """The input's shape with the axes before the chosen one merged, and those after it."""
+        axis, shape = self.chosen_axis, self.x.shape
+        return product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
+
+
+@operator("CUMSUM", options="CumsumOptions")
+class Cumsum(AlongAxis):
+    """Running sums along an axis, from either end, with or without each element itself."""
+
+    exclusive: bool = False
+    reverse: bool = False
+
+    signatures = Reduction.signatures
+
+    #: Quantized sums gain this many bits before they are scaled.
+    HEADROOM: ClassVar[int] = 19
+
+    def check(self) -> None:
+        super().check()
+        if self.x.dtype in QUANTIZED_TYPES:
+            expect_quantized(self.x, self.output)
+
+    def multiplier(self) -> Multiplier:
+        """Capped just below 1, where any sum but zero already saturates the output."""
+        ratio = self.x.scale / self.output.scale
+        return Multiplier.of(min(ratio / 2**self.HEADROOM, INT32_MAX / 2**31))
+
+    def infer(self) -> InferredShape:
+        resolve_axes(known_list(self.axis), self.x)
+        return self.x.shape
+
+    def evaluate(self, x: Array, axis: Array) -> Array:
+        is_quantized = self.x.dtype in QUANTIZED_TYPES
+        direction = -1 if self.reverse else 1
+        terms = centred(x, self.x) if is_quantized else _widened(x)
+        sums = np.cumsum(np.moveaxis(terms, self.chosen_axis, 0)[::direction], axis=0)
+        if self.exclusive:
+            sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
+        sums = np.moveaxis(sums[::direction], 0, self.chosen_axis)
+        if not is_quantized:
+            return sums.astype(x.dtype)
+        (mantissa,), (exponent,) = self.multiplier()
+        lost = 31 - self.HEADROOM
+        scaled = (np.clip(sums, -INT32_MAX, INT32_MAX) * mantissa + (1 << lost - 1)) >> lost
+        steps = rounding_shift(scaled, -exponent)
+        return activate(steps + self.output.zero_point, Activation.NONE, self.output)
+
+    def derivative(self, g: Term, y: Term, x: Term, axis: Term) -> Gradients:
+        return [g.apply(self.name, axis, exclusive=self.exclusive, reverse=not self.reverse)]
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(np.float64 if x.dtype.kind == "f" else np.int64)

@@ -1,0 +1,101 @@
+"""Operators that find the greatest or least elements. Ties go to the lower index."""
+
+from math import inf
+from typing import ClassVar
+
+import numpy as np
+
+from roundel.ir import Array, DType, Tensor
+from roundel.ir.dims import example
+from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.checks import (
+    INDEX_TYPES,
+    NUMBER_TYPES,
+    expect,
+    expect_numbered,
+    expect_one_element,
+    expect_rank,
+    known_list,
+)
+from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.math.conversion import needs_rescaling, rescale
+from roundel.ops.math.reduction import AlongAxis
+
+#: The schema's numbers for the types of indices.
+INDEX_CODES = {DType.INT32: 2, DType.INT64: 4}
+_COUNT_TYPES = (DType.INT16, *INDEX_TYPES)
+
+
+def descending(x: Array) -> Array:
+    """The order of the last axis from the greatest down, with NaN first."""
+    return np.asarray(x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1])
+
+
+class ArgExtreme(AlongAxis):
+    output_type: int = INDEX_CODES[DType.INT64]
+
+    signatures = (((*NUMBER_TYPES, DType.BOOL), INDEX_TYPES, INDEX_TYPES),)
+    seeks_greatest: ClassVar[bool]
+
+    def infer(self) -> InferredShape:
+        axis = self.chosen_axis
+        others = [dim for number, dim in enumerate(self.x.shape) if number != axis]
+        length = self.x.shape[axis]
+        expect(length != 0 or 0 in others, f"axis {axis} of tensor {self.x} is empty")
+        expect_numbered(example(length), self.x, DType.INT32)
+        return others
+
+    def evaluate(self, x: Array, axis: Array) -> Array:
+        if not x.size:
+            return np.empty(self.output.static_shape, self.output.dtype.numpy)
+        if self.x.dtype is DType.FLOAT32:
+            x = np.where(np.isnan(x), -inf if self.seeks_greatest else inf, x)
+        found = x.argmax(self.chosen_axis) if self.seeks_greatest else x.argmin(self.chosen_axis)
+        return np.asarray(found, self.output.dtype.numpy)
+
+
+@operator("ARG_MAX", options="ArgMaxOptions")
+class ArgMax(ArgExtreme):
+    """The index of the first greatest element along an axis. NaN counts as minus infinity."""
+
+    seeks_greatest = True
+
+
+@operator("ARG_MIN", options="ArgMinOptions")
+class ArgMin(ArgExtreme):
+    """The index of the first least element along an axis. NaN counts as infinity."""
+
+    seeks_greatest = False
+
+
+@operator("TOPK_V2", options="TopKV2Options")
+class TopK(Operator):
+    """The k greatest of the last axis in order, and their indices. NaN is the greatest."""
+
+    x: Tensor
+    k: Tensor
+
+    signatures = tuple((dtype, _COUNT_TYPES, dtype, _COUNT_TYPES) for dtype in NUMBER_TYPES)
+    output_count = 2
+    shape_inputs = ("k",)
+
+    def check(self) -> None:
+        expect_rank(self.x, 1, MAX_RANK)
+        expect_one_element(self.k)
+        needs_rescaling(self.x, self.output)
+        for index_type in (DType.INT32, self.outputs[1].dtype):
+            expect_numbered(example(self.x.shape[-1]), self.x, index_type)
+
+    def infer_all(self) -> list[InferredShape]:
+        (k,) = known_list(self.k)
+        *outer, length = self.x.shape
+        expect(
+            k >= 0 and (not isinstance(length, int) or k <= length),
+            f"k is {k}, but must be from 0 to the length of the last axis of tensor {self.x}",
+        )
+        return [[*outer, k]] * 2
+
+    def evaluate(self, x: Array, k: Array) -> list[Array]:
+        order = descending(x)[..., : k.item()]
+        values = rescale(np.take_along_axis(x, order, -1), self.x, self.output)
+        return [values, order.astype(self.outputs[1].dtype.numpy)]

@@ -1,0 +1,227 @@
+"""Mathematical functions of each element."""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from roundel.ir import Array, DType
+from roundel.ops.core.checks import NUMBER_TYPES, REAL_TYPES
+from roundel.ops.core.declaration import custom_operator, operator
+from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.math.conversion import quantize_steps
+from roundel.ops.math.elementwise import Numeric, Scaled, Unary, alike, dequantized, scale_ratio
+from roundel.ops.numerics import int16_luts
+from roundel.ops.numerics.fixed_point import Multiplier
+from roundel.ops.numerics.fixed_point_functions import inverse_root
+
+
+class Function(Numeric, Unary):
+    """Quantized, it is the float32 result in the output's steps, where NaN counts as zero."""
+
+    #: The function, which is given float64 in place of float32.
+    exact: ClassVar[np.ufunc | np.vectorize]
+    #: Whether TensorFlow Lite computes int16 by `curves.interpolated`.
+    interpolates: ClassVar[bool] = False
+
+    signatures = alike(2, *REAL_TYPES)
+    takes_plain_integers = False
+
+    def plain(self, x: Array) -> Array:
+        return np.asarray(self.meaning(x.astype(np.float64) if x.dtype.kind == "f" else x), x.dtype)
+
+    def meaning(self, x: Array) -> Array:
+        return np.asarray(self.exact(x))
+
+    def tabulated(self, x: Array) -> Array:
+        """The float32 function that quantized results are taken from."""
+        return self.plain(x)
+
+    def quantized(self, x: Array) -> Array:
+        return self.steps(centred(x, self.x)) + self.output.zero_point
+
+    def steps(self, x: Array) -> Array:
+        """From steps above the input's zero point to steps above the output's."""
+        symmetric = self.x.dtype is DType.INT16 and self.x.zero_point == self.output.zero_point == 0
+        if self.interpolates and symmetric:
+            return int16_luts.interpolated(self.tabulated, x, self.x.scale, self.output.scale)
+        real = self.tabulated(np.asarray(x * self.x.scale, np.float32))
+        return quantize_steps(real * (1 / np.float32(self.output.scale)))
+
+
+class Integral(Function):
+    """A function that makes sense of plain integers too."""
+
+    signatures = alike(2, *NUMBER_TYPES)
+    takes_plain_integers = True
+
+
+@operator("ABS", options="AbsOptions")
+class Abs(Integral, Scaled):
+    """|x|"""
+
+    exact = np.abs
+
+    def multiplier(self) -> Multiplier:
+        return scale_ratio(self.output, self.x.scale)
+
+    def quantized(self, x: Array) -> Array:
+        return self.stored(np.abs(centred(x, self.x)))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [x.apply("SIGN") * g]
+
+
+@operator("NEG", options="NegOptions")
+class Neg(Integral):
+    """-x"""
+
+    exact = np.negative
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [-g]
+
+
+@operator("SQUARE", options="SquareOptions")
+class Square(Integral):
+    """x²"""
+
+    exact = np.square
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g * x * 2]
+
+
+@operator("SIGN", options="SignOptions")
+class Sign(Integral):
+    """1 where x > 0, -1 where x < 0, and otherwise 0, even for NaN."""
+
+    def meaning(self, x: Array) -> Array:
+        return np.asarray((x > 0).astype(np.int8) - (x < 0))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return []
+
+
+@operator("SQRT")
+class Sqrt(Function):
+    """√x. As in LiteRT, int8 and int16 results are rounded down."""
+
+    exact = np.sqrt
+
+    def quantized(self, x: Array) -> Array:
+        steps = self.plain(dequantized(x, self.x)) / np.float32(self.output.scale)
+        steps = steps if self.x.dtype is DType.UINT8 else np.floor(steps)
+        return quantize_steps(steps) + self.output.zero_point
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g * 0.5 / y]
+
+
+@operator("RSQRT")
+class Rsqrt(Function, Scaled):
+    """1 / √x. Quantized, it is the greatest value where x <= 0."""
+
+    _FRACTION_BITS: ClassVar[int] = 20
+
+    def meaning(self, x: Array) -> Array:
+        return np.asarray(1 / np.sqrt(x))
+
+    def multiplier(self) -> Multiplier:
+        return scale_ratio(self.output, 2.0**-self._FRACTION_BITS / math.sqrt(self.x.scale))
+
+    def quantized(self, x: Array) -> Array:
+        steps = centred(x, self.x)
+        mantissa, shift = inverse_root(steps)
+        root = Multiplier(mantissa, self._FRACTION_BITS - shift).apply(np.ones_like(steps))
+        return np.where(steps > 0, self.stored(root), self.output.dtype.limits[1])
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g * y / x * -0.5]
+
+
+@operator("EXP", options="ExpOptions")
+class Exp(Function):
+    """e to the power x"""
+
+    exact = np.exp
+    interpolates = True
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g * y]
+
+
+@operator("LOG")
+class Log(Function):
+    """The natural logarithm. Quantized, it is the least value where x <= 0."""
+
+    exact = np.log
+    interpolates = True
+
+    def tabulated(self, x: Array) -> Array:
+        least = np.float32(self.output.dtype.limits[0] - self.output.zero_point)
+        return np.where(x > 0, self.plain(x), least * np.float32(self.output.scale))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g / x]
+
+
+@operator("SIN")
+class Sin(Function):
+    """sin x"""
+
+    exact = np.sin
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [x.apply("COS") * g]
+
+
+@operator("COS", options="CosOptions")
+class Cos(Function):
+    """cos x"""
+
+    exact = np.cos
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [-x.apply("SIN") * g]
+
+
+@custom_operator("Erf")
+class Erf(Function):
+    """The error function."""
+
+    exact = np.vectorize(math.erf, otypes=[np.float64])
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(-(x * x)).apply("EXP") * g * (2 / math.sqrt(math.pi))]
+
+
+@operator("FLOOR")
+class Floor(Function):
+    """The greatest whole number that is not above x."""
+
+    exact = np.floor
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return []
+
+
+@operator("CEIL")
+class Ceil(Function):
+    """The least whole number that is not below x."""
+
+    exact = np.ceil
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return []
+
+
+@operator("ROUND")
+class Round(Function):
+    """The nearest whole number, and of two the even one."""
+
+    exact = np.rint
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return []

@@ -1,0 +1,218 @@
+"""Activation functions that are operators of their own."""
+
+import math
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from roundel.ir import Array, DType, Quantization, Tensor
+from roundel.lang.libm.exponential import GELU_CUBIC, GELU_SLOPE
+from roundel.ops.core.checks import expect_quantized
+from roundel.ops.core.declaration import operator
+from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.math.elementwise import Scaled, scale_ratio
+from roundel.ops.math.unary import Function, Integral
+from roundel.ops.numerics import int16_luts
+from roundel.ops.numerics.fixed_point import Multiplier, wrap32
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+
+class Rectifier(Integral, Scaled):
+    ends: ClassVar[tuple[float, float]]
+
+    @property
+    def real_bounds(self) -> tuple[float, float]:
+        return self.ends
+
+    def multiplier(self) -> Multiplier:
+        return scale_ratio(self.output, self.x.scale)
+
+    def plain(self, x: Array) -> Array:
+        return x
+
+    def quantized(self, x: Array) -> Array:
+        return self.stored(centred(x, self.x))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [g.unless_clamped(y, *self.ends)]
+
+
+@operator("RELU")
+class Relu(Rectifier):
+    """max(x, 0)"""
+
+    ends = 0.0, math.inf
+
+
+@operator("RELU6")
+class Relu6(Rectifier):
+    """min(max(x, 0), 6)"""
+
+    ends = 0.0, 6.0
+
+
+@operator("RELU_N1_TO_1")
+class ReluN1To1(Rectifier):
+    """min(max(x, -1), 1)"""
+
+    ends = -1.0, 1.0
+
+
+@operator("RELU_0_TO_1")
+class Relu0To1(Rectifier):
+    """min(max(x, 0), 1)"""
+
+    ends = 0.0, 1.0
+
+
+@operator("LEAKY_RELU", options="LeakyReluOptions")
+class LeakyRelu(Function):
+    """x, times alpha where x < 0"""
+
+    alpha: float = 0.0
+
+    def check_quantized(self) -> None:
+        super().check_quantized()
+        self.multipliers()
+
+    def multipliers(self) -> tuple[Multiplier, Multiplier]:
+        """For x from zero upward, and for x below it."""
+        return (
+            scale_ratio(self.output, self.x.scale),
+            scale_ratio(self.output, self.x.scale, self.alpha),
+        )
+
+    def meaning(self, x: Array) -> Array:
+        return np.where(x >= 0, x, x * self.alpha)
+
+    def quantized(self, x: Array) -> Array:
+        steps, (above, below) = centred(x, self.x), self.multipliers()
+        scaled = np.where(steps >= 0, above.apply(steps), below.apply(steps))
+        return wrap32(scaled + self.output.zero_point)
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(x < 0).choose(g * self.alpha, g)]
+
+
+@operator("ELU")
+class Elu(Function):
+    """x, or where that is negative, EXP(x) - 1"""
+
+    def meaning(self, x: Array) -> Array:
+        return np.where(x < 0, np.expm1(x), x)
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(x < 0).choose((y + 1) * g, g)]
+
+
+@operator("GELU", options="GeluOptions")
+class Gelu(Function):
+    """x times the normal distribution function of x, or its approximation by tanh."""
+
+    approximate: bool = False
+
+    interpolates = True
+
+    def meaning(self, x: Array) -> Array:
+        if self.approximate:
+            return np.asarray(x / (1 + np.exp(-2 * GELU_SLOPE * (x + GELU_CUBIC * x**3))))
+        return np.asarray(x / 2 * _erfc(x * -math.sqrt(0.5)))
+
+    def tabulated(self, x: Array) -> Array:
+        """With each step rounded to float32, as LiteRT's tables have it."""
+        if self.approximate:
+            inner = GELU_SLOPE * (x + GELU_CUBIC * x * x * x)
+            return np.asarray(x / 2 * (1 + np.tanh(inner, dtype=np.float64).astype(np.float32)))
+        return np.asarray(x / 2 * _erfc(x * -math.sqrt(0.5)).astype(np.float32))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        square = x * x
+        if self.approximate:
+            share = ((square * GELU_CUBIC + 1) * x * (2 * GELU_SLOPE)).apply("LOGISTIC")
+            density = (square * (3 * GELU_CUBIC) + 1) * (2 * GELU_SLOPE) * share * (1 - share)
+        else:
+            # Circle has no error function, but the result holds one.
+            share = (square < 1e-12).choose(0.5, y / x)
+            density = (square * -0.5).apply("EXP") * (GELU_SLOPE / 2)
+        return [(density * x + share) * g]
+
+
+@operator("HARD_SWISH", options="HardSwishOptions")
+class HardSwish(Function):
+    """x * RELU6(x + 3) / 6"""
+
+    def meaning(self, x: Array) -> Array:
+        return np.asarray(x * np.clip(x + 3, 0, 6) / 6)
+
+    def steps(self, x: Array) -> Array:
+        if self.x.dtype is not DType.INT16:
+            steps = int16_luts.hard_swish_of_bytes(x, self.x.scale, self.output.scale)
+            if steps is not None:
+                return steps
+        return super().steps(x)
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(x > 3).choose(g, (x > -3).choose((x / 3 + 0.5) * g, 0))]
+
+
+class Sigmoid(Function):
+    """int8 and int16 go by fixed point if the output has the scale that TFLite prescribes."""
+
+    #: The output's fraction bits in int8.
+    byte_bits: ClassVar[int]
+
+    def check_quantized(self) -> None:
+        # LiteRT takes any zero point for uint8, and files do give it that of int8.
+        expect_quantized(*map(_with_any_zero_point, (self.x, self.output)))
+
+    def steps(self, x: Array) -> Array:
+        scale, output_scale = self.x.scale, self.output.scale
+        if self.x.dtype is DType.INT8 and scale < 4:
+            if int16_luts.is_near_power_of_two(output_scale, -self.byte_bits):
+                return self.of_bytes(x, scale)
+        elif self.x.dtype is DType.INT16 and int16_luts.is_near_power_of_two(output_scale, -15):
+            return self.of_words(x, min(scale, 16.0))
+        return super().steps(x)
+
+    def of_bytes(self, x: Array, scale: float) -> Array:
+        raise NotImplementedError
+
+    def of_words(self, x: Array, scale: float) -> Array:
+        raise NotImplementedError
+
+
+def _with_any_zero_point(tensor: Tensor) -> Tensor:
+    if tensor.dtype is DType.UINT8 and tensor.is_quantized and -128 <= tensor.zero_point < 0:
+        return replace(tensor, quantization=Quantization.of(tensor.scales))
+    return tensor
+
+
+@operator("LOGISTIC")
+class Logistic(Sigmoid):
+    """1 / (1 + EXP(-x))"""
+
+    byte_bits = 8
+    of_bytes = staticmethod(int16_luts.logistic_of_bytes)
+    of_words = staticmethod(int16_luts.logistic_of_words)
+
+    def meaning(self, x: Array) -> Array:
+        return np.asarray(1 / (1 + np.exp(-x)))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(1 - y) * y * g]
+
+
+@operator("TANH")
+class Tanh(Sigmoid):
+    """tanh x"""
+
+    exact = np.tanh
+    byte_bits = 7
+    of_bytes = staticmethod(int16_luts.tanh_of_bytes)
+    of_words = staticmethod(int16_luts.tanh_of_words)
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [(1 - y * y) * g]

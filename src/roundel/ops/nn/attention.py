@@ -1,0 +1,226 @@
+"""Circle's operators for language models: rotary positions, and one step of attention."""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from math import sqrt
+
+import numpy as np
+
+from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir.dims import surely_differ
+from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.checks import (
+    INDEX_TYPES,
+    QUANTIZED_TYPES,
+    expect,
+    expect_equal,
+    expect_quantized,
+    expect_rank,
+)
+from roundel.ops.core.declaration import InferredShape, Operator, decided, operator
+from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.fused_activation import centred, requantize
+from roundel.ops.core.terms import Term
+from roundel.ops.numerics.fixed_point import Multiplier, wrap32
+from roundel.ops.recurrent.projection import Product
+from roundel.ops.recurrent.sequence import expect_apart
+
+
+class Pairing(IntEnum):
+    """Which entries of a row are rotated together."""
+
+    #: Those half a row apart.
+    GPT_NEOX = 0
+    #: Neighbours.
+    GPT_J = 1
+
+
+def rotate_half(x: Array, pairing: Pairing) -> Array:
+    if pairing is Pairing.GPT_NEOX:
+        first, second = np.split(x, 2, axis=-1)
+        return np.concatenate([-second, first], axis=-1)
+    return np.stack([-x[..., 1::2], x[..., ::2]], axis=-1).reshape(x.shape)
+
+
+@operator("ROPE", options="RoPEOptions")
+class Rope(Operator):
+    """Rotates pairs along the last axis of x, by tables that broadcast over its other axes."""
+
+    x: Tensor
+    sines: Tensor
+    cosines: Tensor
+    mode: Pairing = Pairing.GPT_NEOX
+
+    signatures = tuple((dtype,) for dtype in (DType.FLOAT32, *QUANTIZED_TYPES))
+
+    def check(self) -> None:
+        x = self.x
+        expect_rank(x, 1, MAX_RANK)
+        expect(decided(x.shape[-1]) % 2 == 0, f"the rows of tensor {x} do not divide into pairs")
+        for table in (self.sines, self.cosines):
+            expect_rank(table, 1, x.rank)
+            expect_equal("the row length", x, x.shape[-1], table, table.shape[-1])
+            lengths = zip(table.shape, x.shape[-table.rank :], strict=True)
+            expect(
+                not any(own != 1 and surely_differ(own, wanted) for own, wanted in lengths),
+                f"tensor {table} does not broadcast to {x}",
+            )
+        if x.dtype is not DType.FLOAT32:
+            expect_quantized(x, self.sines, self.cosines, self.output)
+            self.multipliers()
+
+    def multipliers(self) -> list[Multiplier]:
+        """Products with a sine and a cosine become sixteenths of a step; their sum, whole ones.
+
+        If those could overflow 32 bits, coarser parts are summed, so that the result saturates.
+        """
+        tables = self.sines, self.cosines
+        factors = [16 * self.x.scale * table.scale / self.output.scale for table in tables]
+        largest_product = min(2 ** (16 * self.x.dtype.numpy.itemsize), 2**31)
+        excess = sum(factors) * largest_product / 2**30
+        if excess <= 1:
+            return [*map(Multiplier.of, factors), Multiplier.shift(4)]
+        return [*(Multiplier.of(f / excess) for f in factors), Multiplier.of(excess / 16)]
+
+    def infer(self) -> InferredShape:
+        return self.x.shape
+
+    def evaluate(self, x: Array, sines: Array, cosines: Array) -> Array:
+        x = centred(x, self.x)
+        across = rotate_half(x, self.mode) * centred(sines, self.sines)
+        along = x * centred(cosines, self.cosines)
+        if self.x.dtype is DType.FLOAT32:
+            return np.asarray(along + across, np.float32)
+        of_sines, of_cosines, whole = self.multipliers()
+        sums = of_sines.apply(wrap32(across)) + of_cosines.apply(wrap32(along))
+        return requantize(sums, whole, self.output)
+
+    def spelled(self, x: Term, sines: Term, cosines: Term) -> list[Term]:
+        half = x.shape[-1] // 2
+        pairs = x.reshaped([-1, 2, half if self.mode is Pairing.GPT_NEOX else 1])
+        turned = pairs.reversed(1) * np.array([[-1], [1]], np.float32)
+        return [x * cosines + turned.reshaped(x.shape) * sines]
+
+
+#: A step attends to the caches in whole blocks of this many rows, and leaves the rest to its mask.
+CACHE_BLOCK = 32
+
+
+@operator("ATTENTION", options="AttentionOptions")
+class Attention(Operator):
+    """Self-attention with rotary positions for one token, whose key and value join the caches."""
+
+    x: Tensor
+    query_weights: Tensor
+    key_weights: Tensor
+    value_weights: Tensor
+    output_weights: Tensor
+    cosines: Tensor
+    sines: Tensor
+    #: Added to the score of each position.
+    mask: Tensor
+    #: Each is [1, position, head, entry].
+    keys: Tensor
+    values: Tensor
+    position: Tensor
+
+    signatures = tuple(
+        (DType.FLOAT32, *[weights] * 4, *[DType.FLOAT32] * 5, INDEX_TYPES, DType.FLOAT32)
+        for weights in (DType.FLOAT32, DType.INT8)
+    )
+    state_inputs = ("keys", "values")
+    promotes_state = True
+
+    @property
+    def asking(self) -> Product:
+        return Product(self.x, (self.query_weights,))
+
+    @property
+    def inward(self) -> Product:
+        """The caches may have fewer heads than the queries, each of which then serves a group."""
+        return Product(self.x, (self.key_weights, self.value_weights))
+
+    @property
+    def outward(self) -> Product:
+        return Product(self.x, (self.output_weights,))
+
+    @property
+    def positions(self) -> int:
+        """Those that both the caches and the mask have."""
+        return min(decided(self.keys.shape[1]), decided(self.mask.size))
+
+    @property
+    def fault(self) -> Fault:
+        """Takes the position."""
+        return Fault(
+            f"tensor {quoted(self.position)} holds position {{0}}, "
+            f"but the caches and the mask have room for {self.positions}",
+            remedy=f"keep positions from 0 to below {self.positions}",
+        )
+
+    def check(self) -> None:
+        x, keys = self.x, self.keys
+        expect_rank(x, 1, MAX_RANK)
+        expect_rank(keys, 4)
+        expect_rank(self.mask, 1, MAX_RANK)
+        expect_apart([keys, self.values])
+        batch, _, heads, width = map(decided, keys.shape)
+        expect(keys.shape == self.values.shape, f"tensors {keys} and {self.values} differ in shape")
+        expect(batch == 1, f"tensor {keys} should hold one sequence")
+        expect(width % 2 == 0, f"the heads of tensor {keys} do not divide into pairs")
+        for tensor in (x, self.mask):
+            expect(decided(tensor.size) == tensor.shape[-1], f"tensor {tensor} should be one row")
+        expect(decided(self.position.size) == 1, f"tensor {self.position} should have one element")
+        expect(
+            heads * width > 0 and decided(x.size) % (heads * width) == 0,
+            f"the model's width in tensor {x} does not divide among the heads of tensor {keys}",
+        )
+        for table in (self.cosines, self.sines):
+            expect_equal("the length of a head", keys, width, table, table.size)
+        for product in (self.asking, self.inward, self.outward):
+            product.check()
+            product.expect_depth(x, x.size)
+        for product in (self.asking, self.outward):
+            product.expect_one_per_unit(x)
+        expect_equal("the heads' width", self.key_weights, self.inward.units, keys, heads * width)
+
+    def infer(self) -> InferredShape:
+        return self.x.shape
+
+    def macs(self) -> Dim:
+        weights = self.asking.size + self.inward.size + self.outward.size
+        return weights + 2 * self.positions * self.x.size
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return self.step(arrays, (self.asking, self.inward, self.outward), _attend)
+
+    def step(
+        self, arrays: Sequence[Array], projections: Sequence[Product], attend: Callable[..., Array]
+    ) -> Array:
+        """Updates the KV cache and attends to it. `attend` takes what `_attend` does."""
+        q_proj, kv_proj, o_proj = projections
+        x, *_, cosines, sines, mask, keys, values, place = arrays
+        weights = dict(zip(self.node.operands, arrays, strict=True))
+        position = place.item()
+        if not 0 <= position < self.positions:
+            raise self.fault.error(position)
+        heads, width = keys.shape[2:]
+        query = q_proj.apply(x.reshape(1, -1), weights).reshape(heads, -1, width)
+        key, value = kv_proj.apply(x.reshape(1, -1), weights).reshape(2, heads, width)
+        query, keys[0, position] = (
+            row * cosines.reshape(-1) + rotate_half(row, Pairing.GPT_NEOX) * sines.reshape(-1)
+            for row in (query, key)
+        )
+        values[0, position] = value
+        seen = min(-(-(position + 2) // CACHE_BLOCK) * CACHE_BLOCK, self.positions)
+        cached = (rows[: self.positions] for rows in (keys[0], values[0], mask.reshape(-1)))
+        mixed = attend(query, *cached, seen)
+        return o_proj.apply(mixed.reshape(1, -1), weights).astype(np.float32).reshape(x.shape)
+
+
+def _attend(query: Array, keys: Array, values: Array, mask: Array, seen: int) -> Array:
+    """From queries [head, group, entry] and caches [position, head, entry], to the first `seen`."""
+    scores = np.einsum("hge,phe->hgp", query, keys[:seen]) / sqrt(query.shape[-1]) + mask[:seen]
+    shares = np.exp(scores - scores.max(axis=2, keepdims=True))
+    shares /= shares.sum(axis=2, keepdims=True)
+    return np.asarray(np.einsum("hgp,phe->hge", shares, values[:seen]))

@@ -1,0 +1,162 @@
+"""Convolutions over NHWC images."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from roundel.errors import ModelError
+from roundel.ir import Array, Dim
+from roundel.ir.dims import divide_exactly, example, is_static, product
+from roundel.ir.tensor import MAX_TENSOR_BYTES
+from roundel.ops.core.checks import expect, expect_positive, expect_rank
+from roundel.ops.core.declaration import InferredShape, operator
+from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.terms import Gradients, Term, int32s
+from roundel.ops.nn.weighted import Weighted
+from roundel.ops.nn.window_gradients import Sweep
+
+
+class Convolution(Weighted):
+    padding: Padding = Padding.SAME
+    stride_h: int = 1
+    stride_w: int = 1
+    dilation_h_factor: int = 1
+    dilation_w_factor: int = 1
+
+    def check(self) -> None:
+        super().check()
+        expect_rank(self.x, 4)
+        expect(0 not in self.weights.shape, f"the filter {self.weights} is empty")
+        expect_positive(
+            stride_h=self.stride_h,
+            stride_w=self.stride_w,
+            dilation_h_factor=self.dilation_h_factor,
+            dilation_w_factor=self.dilation_w_factor,
+        )
+
+    @property
+    def slides(self) -> tuple[Slide, Slide]:
+        _, height, width, _ = map(example, self.weights.shape)
+        return (
+            Slide(height, self.stride_h, self.dilation_h_factor),
+            Slide(width, self.stride_w, self.dilation_w_factor),
+        )
+
+    def infer(self) -> InferredShape:
+        batch, height, width, depth = self.x.shape
+        if not is_static(self.weights.shape):
+            return [batch, None, None, self.channels]
+        down, across = self.slides
+        shape = [batch, down.outputs(height, self.padding), across.outputs(width, self.padding)]
+        padded = product([height + down.span, width + across.span, depth])
+        if example(padded) * self.x.dtype.numpy.itemsize > MAX_TENSOR_BYTES:
+            raise ModelError(
+                f"tensor {self.x} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB once padded"
+            )
+        return [*shape, self.channels]
+
+    def macs(self) -> Dim:
+        return product([*self.output.shape[:3], self.weights.size])
+
+    def taps(self, x: Array) -> Iterator[tuple[int, int, Array]]:
+        """For each position in the filter, the pixel that it meets at every output."""
+        down, across = self.slides
+        margins = [
+            slide.margins(length, self.padding)
+            for slide, length in zip(self.slides, x.shape[1:3], strict=True)
+        ]
+        padded = np.pad(x, [(0, 0), *margins, (0, 0)])
+        _, height, width, _ = map(example, self.output.shape)
+        for row, column in np.ndindex(down.taps, across.taps):
+            shifted = padded[:, row * down.dilation :, column * across.dilation :]
+            yield row, column, shifted[:, :: down.stride, :: across.stride][:, :height, :width]
+
+
+@operator("CONV_2D", options="Conv2DOptions")
+class Conv2D(Convolution):
+    """Filters are [out, height, width, in]. Those shallower than the input split it into groups."""
+
+    def check(self) -> None:
+        super().check()
+        depth, filter_depth = self.x.shape[3], self.weights.shape[3]
+        if is_static([depth, *self.weights.shape]):
+            groups = divide_exactly(depth, filter_depth)
+            expect(
+                groups and divide_exactly(self.channels, groups) is not None,
+                f"tensor {self.x} has {depth} channels, which the filter {self.weights} "
+                "cannot split into equal groups",
+            )
+
+    def sums(self, x: Array, weights: Array) -> Array:
+        channels, *_, depth = weights.shape
+        groups = x.shape[3] // depth
+        filters = weights.reshape(groups, -1, *weights.shape[1:])
+        positions = [example(dim) for dim in self.output.shape[:3]]
+        sums = np.zeros((groups, np.prod(positions), channels // groups))
+        for row, column, pixels in self.taps(x):
+            grouped = pixels.reshape(-1, groups, depth).transpose(1, 0, 2)
+            sums += grouped @ filters[:, :, row, column].transpose(0, 2, 1)
+        return sums.transpose(1, 0, 2).reshape(*positions, channels)
+
+    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        sweep, filters = Sweep.over(x, self.slides, self.padding), self.real_weights(weights)
+        _, height, width, depth = weights.shape
+        groups = x.shape[3] // depth
+        is_strided = self.stride_h * self.stride_w > 1
+        if is_strided and groups == self.dilation_h_factor == self.dilation_w_factor == 1:
+            by_x = g.tape.apply(
+                "TRANSPOSE_CONV",
+                int32s(x.shape),
+                filters.transposed([3, 1, 2, 0]),
+                g,
+                None,
+                padding=self.padding,
+                stride_h=self.stride_h,
+                stride_w=self.stride_w,
+            )
+        else:
+            exchanged = filters.reshaped([groups, -1, height * width, depth]).transposed(
+                [0, 3, 2, 1]
+            )
+            filters = exchanged.reshaped([x.shape[3], height, width, -1])
+            by_x = sweep.image_gradient(self.name, x, g, filters)
+        by_weights = sweep.filter_gradient(x, g, groups).transposed([3, 1, 2, 0])
+        return [by_x, by_weights, self.bias_gradient(g, bias)]
+
+
+@operator("DEPTHWISE_CONV_2D", options="DepthwiseConv2DOptions")
+class DepthwiseConv2D(Convolution):
+    """Filters are [1, height, width, out]. Each input channel feeds out / in adjacent outputs."""
+
+    #: Written for other engines. The shapes decide, as they do in LiteRT.
+    depth_multiplier: int = 1
+
+    channel_axis = 3
+    has_narrow_16x8_kernel = False
+
+    @property
+    def quantizes_asymmetrically(self) -> bool:
+        return True
+
+    def check(self) -> None:
+        super().check()
+        expect(self.weights.shape[0] == 1, f"the filter {self.weights} must start with a 1")
+        if is_static([self.channels, self.x.shape[3]]):
+            expect(
+                divide_exactly(self.channels, self.x.shape[3]),
+                f"the channels of the filter {self.weights} are no multiple of those of {self.x}",
+            )
+
+    def sums(self, x: Array, weights: Array) -> Array:
+        repeated = np.repeat(x, weights.shape[3] // x.shape[3], axis=3)
+        sums = np.zeros([example(dim) for dim in self.output.shape])
+        for row, column, pixels in self.taps(repeated):
+            sums += pixels * weights[0, row, column]
+        return sums
+
+    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        sweep = Sweep.over(x, self.slides, self.padding)
+        by_copy = sweep.image_gradient(self.name, x, g, self.real_weights(weights))
+        if by_copy.shape != x.shape:
+            by_copy = by_copy.reshaped([*x.shape, -1]).sum(4).reshaped(x.shape)
+        return [by_copy, sweep.filter_gradient(x, g, x.shape[3]), self.bias_gradient(g, bias)]

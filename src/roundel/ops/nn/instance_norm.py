@@ -1,0 +1,171 @@
+"""Operators that take away a mean and divide by a standard deviation, channel by channel."""
+
+import numpy as np
+
+from roundel.errors import UnsupportedError
+from roundel.ir import Array, DType, Tensor
+from roundel.ir.dims import example, product
+from roundel.ops.core.checks import REAL_TYPES, expect, expect_finite, expect_rank
+from roundel.ops.core.declaration import InferredShape, custom_operator, operator
+from roundel.ops.core.fused_activation import Activated, centred
+from roundel.ops.core.terms import Term
+from roundel.ops.nn.normalization import Normalization, real_values
+from roundel.ops.numerics.float_fallback import nearest, real_mean, rounded_quotient
+
+
+class Standardization(Normalization):
+    """gamma * (x - mean) / sqrt(variance + epsilon) + beta, with a gamma and beta by channel."""
+
+    gamma: Tensor
+    beta: Tensor
+    epsilon: float = 0.0
+
+    learned_inputs = ("gamma", "beta")
+
+    def check(self) -> None:
+        super().check()
+        expect_finite(epsilon=self.epsilon)
+        self.expect_per_channel(self.channel_axis, self.gamma, self.beta)
+
+    @property
+    def channel_axis(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def pooled_axes(self) -> tuple[int, ...]:
+        """Those that the statistics are taken over."""
+        raise NotImplementedError
+
+    def by_channel(self, values: Array) -> Array:
+        return values.reshape(values.size, *[1] * (self.x.rank - 1 - self.channel_axis))
+
+    def deviations(self, x: Array) -> tuple[Array, Array]:
+        """Each element less the mean, and the variance."""
+        axes, steps = self.pooled_axes, centred(x, self.x)
+        if self.x.dtype is DType.FLOAT32:
+            steps -= real_mean(steps, axes)
+            return steps, real_mean(steps**2, axes)
+        # Whole steps of the mean go first, so that little is left to cancel in float32.
+        count = max(example(product(x.shape[axis] for axis in axes)), 1)
+        offsets = x - rounded_quotient(x.sum(axes, np.int64, keepdims=True), count)
+        rest = real_mean(offsets, axes)
+        variance = np.maximum(real_mean(offsets**2, axes) - rest * rest, 0)
+        return offsets.astype(np.float32) - rest, variance
+
+    def standardized(self, deviations: Array, variance: Array, gamma: Array, beta: Array) -> Array:
+        factor = 1 / np.sqrt(variance + self.in_square_steps(self.epsilon))
+        gamma, beta = real_values(gamma, self.gamma), real_values(beta, self.beta)
+        return np.asarray(deviations * factor * self.by_channel(gamma) + self.by_channel(beta))
+
+    def spelled_by(self, x: Term, gamma: Term, beta: Term, *statistics: Term) -> Term:
+        """Without a given mean and variance, it goes by those of x."""
+        trailing = [1] * (x.rank - 1 - self.channel_axis)
+        gamma, beta, *given = (t.reshaped([t.size, *trailing]) for t in (gamma, beta, *statistics))
+        deviations = x - (given[0] if given else x.mean(*self.pooled_axes))
+        variance = given[1] if given else (deviations * deviations).mean(*self.pooled_axes)
+        return deviations * (variance + self.epsilon).apply("RSQRT") * gamma + beta
+
+
+@operator("INSTANCE_NORM", options="InstanceNormOptions")
+class InstanceNorm(Standardization, Activated):
+    """Standardizes each channel of each NHWC image or NCL sequence, then scales and shifts it."""
+
+    signatures = tuple((dtype, REAL_TYPES, REAL_TYPES, dtype) for dtype in REAL_TYPES)
+
+    def check(self) -> None:
+        expect_rank(self.x, 3, 4)
+        super().check()
+
+    @property
+    def channel_axis(self) -> int:
+        return 3 if self.x.rank == 4 else 1
+
+    @property
+    def pooled_axes(self) -> tuple[int, ...]:
+        return (1, 2) if self.x.rank == 4 else (2,)
+
+    def evaluate(self, x: Array, gamma: Array, beta: Array) -> Array:
+        real = self.standardized(*self.deviations(x), gamma, beta)
+        return nearest(real, self.output, self.fused_activation_function)
+
+    def spelled(self, x: Term, gamma: Term, beta: Term) -> list[Term]:
+        return [self.spelled_by(x, gamma, beta).clamped(*self.bounds)]
+
+
+@custom_operator("FusedBatchNormV3")
+class FusedBatchNorm(Standardization):
+    """Standardizes each channel by the batch's own statistics if training, else by given ones.
+
+    Any further outputs are TensorFlow's: the mean, the unbiased variance, the mean again, the
+    variance that was used, and a scalar zero.
+    """
+
+    mean: Tensor | None
+    variance: Tensor | None
+    epsilon: float = 1e-4
+    is_training: bool = True
+    data_format: str = "NHWC"
+    exponential_avg_factor: float = 1.0
+
+    signatures = ((DType.FLOAT32,),)
+    output_count = None
+
+    def check(self) -> None:
+        expect_rank(self.x, 4, 5)
+        expect(
+            self.data_format in ("NHWC", "NCHW", "NDHWC", "NCDHW"),
+            f"option `data_format` is {self.data_format!r:.40}, not NHWC, NCHW, NDHWC or NCDHW",
+        )
+        expect(1 <= len(self.outputs) <= 6, f"has {len(self.outputs)} outputs, but gives 1 to 6")
+        super().check()
+        if not self.is_training:
+            given = [tensor for tensor in (self.mean, self.variance) if tensor]
+            expect(len(given) == 2, "lacks the mean and variance that it needs unless training")
+            self.expect_per_channel(self.channel_axis, *given)
+        elif len(self.outputs) > 1 and self.exponential_avg_factor != 1:
+            raise UnsupportedError("with moving averages")
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.data_format.startswith("NC") else self.x.rank - 1
+
+    @property
+    def pooled_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(self.x.rank) if axis != self.channel_axis)
+
+    @property
+    def correction(self) -> float:
+        """The factor that makes the variance unbiased."""
+        count = example(product(self.x.shape[axis] for axis in self.pooled_axes))
+        return count / max(count - 1, 1) if self.is_training else 1.0
+
+    def infer_all(self) -> list[InferredShape]:
+        shapes: list[InferredShape] = [self.x.shape, *[[self.x.shape[self.channel_axis]]] * 4, []]
+        return shapes[: len(self.outputs)]
+
+    def evaluate(
+        self, x: Array, gamma: Array, beta: Array, mean: Array, variance: Array
+    ) -> list[Array]:
+        if self.is_training:
+            mean = real_mean(x.astype(np.float64), self.pooled_axes)
+            deviations, variance = self.deviations(x)
+        else:
+            mean, variance = (self.by_channel(v.astype(np.float64)) for v in (mean, variance))
+            deviations = x - mean
+        normalized = self.standardized(deviations, variance, gamma, beta)
+        return self.with_statistics(normalized, mean, variance)
+
+    def with_statistics(self, y: Array, mean: Array, variance: Array) -> list[Array]:
+        """As many of the outputs as the node has."""
+        statistics = mean, variance * self.correction, mean, variance
+        results = [
+            y,
+            *(np.broadcast_to(s.reshape(-1), y.shape[self.channel_axis]) for s in statistics),
+            np.zeros(()),
+        ]
+        return [result.astype(np.float32) for result in results[: len(self.outputs)]]
+
+    def spelled(self, x: Term, gamma: Term, beta: Term, *statistics: Term) -> list[Term]:
+        if len(self.outputs) > 1:
+            raise UnsupportedError("that also gives its statistics")
+        return [self.spelled_by(x, gamma, beta, *(() if self.is_training else statistics))]

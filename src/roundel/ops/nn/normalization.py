@@ -1,0 +1,208 @@
+"""Operators that divide by a statistic of their input.
+
+Quantized, they work in steps of the input as `ops.numerics.float_fallback` describes,
+so each epsilon is scaled.
+"""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from roundel.errors import UnsupportedError
+from roundel.ir import Array, DType, Tensor
+from roundel.ir.dims import example, surely_differ
+from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.checks import (
+    REAL_TYPES,
+    expect,
+    expect_finite,
+    expect_quantized,
+    expect_quantized_weights,
+    expect_rank,
+)
+from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.fused_activation import Activated, centred
+from roundel.ops.core.terms import Term
+from roundel.ops.numerics.fixed_point import doubling_high_multiply, rounding_shift
+from roundel.ops.numerics.fixed_point_functions import inverse_root
+from roundel.ops.numerics.float_fallback import nearest, real_mean, single
+
+
+def channel_parameters(tensor: Tensor) -> tuple[Array, Array]:
+    """The scales and zero points of a gamma or beta: one of each, or one for each element."""
+    assert tensor.quantization is not None
+    return tensor.scales, np.resize(tensor.quantization.zero_points, tensor.scales.shape)
+
+
+def real_values(values: Array, tensor: Tensor) -> Array:
+    if tensor.dtype is DType.FLOAT32:
+        return values.reshape(-1)
+    scales, zero_points = channel_parameters(tensor)
+    return np.asarray((values.reshape(-1) - zero_points).astype(np.float32) * scales)
+
+
+class Normalization(Operator):
+    x: Tensor
+
+    signatures = tuple((dtype, dtype) for dtype in REAL_TYPES)
+
+    def check(self) -> None:
+        super().check()
+        expect_rank(self.x, 1, MAX_RANK)
+        if self.x.dtype is not DType.FLOAT32:
+            expect_quantized(self.x, self.output)
+
+    def expect_per_channel(self, axis: int, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            expect(
+                example(tensor.size) == 1 or not surely_differ(tensor.size, self.x.shape[axis]),
+                f"tensor {tensor} should have one element, "
+                f"or one for each entry of axis {axis} of tensor {self.x}",
+            )
+            if tensor.dtype is not DType.FLOAT32:
+                expect_quantized_weights(replace(tensor, shape=(tensor.size,)), 0)
+                low, high = tensor.dtype.limits
+                zero_points = channel_parameters(tensor)[1]
+                expect(
+                    ((low <= zero_points) & (zero_points <= high)).all(),
+                    f"tensor {tensor} has a zero point outside its type",
+                )
+
+    def infer(self) -> InferredShape:
+        return self.x.shape
+
+    @property
+    def unit(self) -> float:
+        """What one step of the input is worth."""
+        return 1.0 if self.x.dtype is DType.FLOAT32 else self.x.scale
+
+    @property
+    def real(self) -> type[np.floating]:
+        """The type that the meaning is worked out in."""
+        return np.float64 if self.x.dtype is DType.FLOAT32 else np.float32
+
+    def in_square_steps(self, epsilon: float) -> float:
+        return single(single(epsilon) / self.unit**2)
+
+
+@operator("L2_NORMALIZATION", options="L2NormOptions")
+class L2Normalization(Normalization, Activated):
+    """x divided by the Euclidean length of the last axis, or by 1e-6 if that is more."""
+
+    @property
+    def least_length(self) -> float:
+        return single(1e-6 / self.unit)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether the output is as TFLite prescribes, and so is the arithmetic."""
+        middle = {DType.INT8: 0, DType.UINT8: 128}.get(self.x.dtype)
+        return self.output.zero_point == middle and self.output.scale == 1 / 128
+
+    def evaluate(self, x: Array) -> Array:
+        steps = centred(x, self.x)
+        squares = (steps**2).sum(-1, keepdims=True)
+        if not self.is_standard:
+            length = np.maximum(np.sqrt(squares.astype(self.real)), self.least_length)
+            scaled = steps.astype(self.real) * (1 / length)
+            return nearest(scaled, self.output, self.fused_activation_function)
+        mantissa, shift = inverse_root(squares)
+        # The output has seven bits of fraction. For int8, they come off the shift where they can.
+        cancelled = np.minimum(shift, 7) * (self.x.dtype is DType.INT8)
+        scaled = doubling_high_multiply(steps << (7 - cancelled), mantissa)
+        return self.activate(rounding_shift(scaled, shift - cancelled) + self.output.zero_point)
+
+    def spelled(self, x: Term) -> list[Term]:
+        squares = (x * x).sum(x.rank - 1).apply("MAXIMUM", self.least_length**2)
+        return [(x * squares.apply("RSQRT")).clamped(*self.bounds)]
+
+
+@operator("RMS_NORM", options="RmsNormOptions")
+class RmsNorm(Normalization):
+    """gamma * x / sqrt(epsilon + the mean square of the last axis)"""
+
+    gamma: Tensor
+    epsilon: float = 0.0
+
+    signatures = tuple((dtype, REAL_TYPES, dtype) for dtype in REAL_TYPES)
+    learned_inputs = ("gamma",)
+
+    def check(self) -> None:
+        super().check()
+        expect_finite(epsilon=self.epsilon)
+        self.expect_per_channel(self.x.rank - 1, self.gamma)
+
+    def evaluate(self, x: Array, gamma: Array) -> Array:
+        steps = centred(x, self.x)
+        factor = 1 / np.sqrt(real_mean(steps**2, (-1,)) + self.in_square_steps(self.epsilon))
+        return nearest(
+            steps.astype(self.real) * factor * real_values(gamma, self.gamma), self.output
+        )
+
+    def spelled(self, x: Term, gamma: Term) -> list[Term]:
+        factor = ((x * x).mean(x.rank - 1) + self.epsilon).apply("RSQRT")
+        return [x * factor * gamma.reshaped([gamma.size])]
+
+
+@operator("LOCAL_RESPONSE_NORMALIZATION", options="LocalResponseNormalizationOptions")
+class LocalResponseNormalization(Normalization):
+    """x / (bias + alpha * the sum of squares within `radius` along the last axis) ** beta"""
+
+    radius: int = 0
+    bias: float = 1.0
+    alpha: float = 1.0
+    beta: float = 0.5
+
+    #: Quantized, the power is interpolated between this many bits of its base's mantissa.
+    TABLE_BITS: ClassVar[int] = 9
+
+    def check(self) -> None:
+        super().check()
+        expect(self.radius >= 0, f"option `radius` is {self.radius}, but may not be negative")
+        expect_finite(bias=self.bias, alpha=self.alpha, beta=self.beta)
+        if min(self.bias, self.alpha) < 0:
+            raise UnsupportedError("with a negative bias or alpha")
+
+    @property
+    def reach(self) -> int:
+        """The radius, or as much of it as there are channels for."""
+        return min(self.radius, max(example(self.x.shape[-1]) - 1, 0))
+
+    @property
+    def weight(self) -> float:
+        """Alpha, for squares of steps."""
+        return single(single(self.alpha) * self.unit**2)
+
+    def power_tables(self) -> tuple[Array, Array]:
+        """The power -beta of each float32 exponent, and of evenly spaced mantissas."""
+        twos = np.array([0, *2.0 ** np.arange(-126, 128), np.inf])
+        mantissas = np.linspace(1, 2, 2**self.TABLE_BITS + 1)
+        power = -single(self.beta)
+        with np.errstate(all="ignore"):
+            return (twos**power).astype(np.float32), (mantissas**power).astype(np.float32)
+
+    def evaluate(self, x: Array) -> Array:
+        steps = centred(x, self.x)
+        squares = steps**2
+        sums = squares.copy()
+        for distance in range(1, self.reach + 1 if x.size else 0):
+            sums[..., distance:] += squares[..., :-distance]
+            sums[..., :-distance] += squares[..., distance:]
+        base = sums.astype(self.real) * self.weight + single(self.bias)
+        if self.x.dtype is DType.FLOAT32:
+            return nearest(steps * base ** -single(self.beta), self.output)
+        of_twos, of_mantissas = self.power_tables()
+        exponent, mantissa = np.divmod(base.view(np.int32), 2**23)
+        spacing = 2 ** (23 - self.TABLE_BITS)
+        entry, rest = np.divmod(mantissa, spacing)
+        slope = of_mantissas[entry + 1] - of_mantissas[entry]
+        power = slope * (rest.astype(np.float32) / spacing) + of_mantissas[entry]
+        power *= of_twos[exponent]
+        return nearest(steps.astype(np.float32) * power, self.output, unit=self.unit)
+
+    def spelled(self, x: Term) -> list[Term]:
+        channels = np.arange(x.shape[-1])
+        is_near = np.abs(channels - channels[:, np.newaxis]) <= self.reach
+        sums = (x * x).reshaped([-1, len(channels)]).matmul(is_near.astype(np.float32))
+        return [(sums.reshaped(x.shape) * self.alpha + self.bias).apply("POW", -self.beta) * x]

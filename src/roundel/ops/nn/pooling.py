@@ -1,0 +1,215 @@
+"""Pooling over NHWC images. Padding takes no part in a window."""
+
+from collections.abc import Callable
+from math import inf
+
+import numpy as np
+
+from roundel.errors import UnsupportedError
+from roundel.ir import Array, DType, Tensor
+from roundel.ir.dims import example
+from roundel.ops.core.checks import (
+    INDEX_TYPES,
+    REAL_TYPES,
+    expect,
+    expect_numbered,
+    expect_positive,
+    expect_quantized,
+    expect_rank,
+)
+from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, operator
+from roundel.ops.core.fused_activation import Activated, centred
+from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.math.conversion import needs_rescaling, rescale
+from roundel.ops.nn.window_gradients import Cells, Sweep
+from roundel.ops.numerics.float_fallback import nearest, rounded_quotient
+
+
+class Pooling(Operator):
+    x: Tensor
+
+    def check(self) -> None:
+        super().check()
+        expect_rank(self.x, 4)
+        if self.x.dtype is not DType.FLOAT32:
+            expect_quantized(self.x, self.output)
+
+    @property
+    def slides(self) -> tuple[Slide, Slide]:
+        raise NotImplementedError
+
+    @property
+    def padding_mode(self) -> Padding:
+        raise NotImplementedError
+
+    def infer(self) -> InferredShape:
+        batch, height, width, depth = self.x.shape
+        down, across = self.slides
+        mode = self.padding_mode
+        return [batch, down.outputs(height, mode), across.outputs(width, mode), depth]
+
+    def windows(self, axis: int) -> list[slice]:
+        """What each output covers of the input's rows, which are axis 1, or of its columns."""
+        slide = self.slides[axis - 1]
+        before, _ = slide.margins(example(self.x.shape[axis]), self.padding_mode)
+        starts = (n * slide.stride - before for n in range(example(self.output.shape[axis])))
+        return [slice(max(start, 0), start + slide.taps) for start in starts]
+
+    def along(self, axis: int, x: Array, reduce: Callable[..., Array]) -> Array:
+        lines = np.moveaxis(x, axis, 0)
+        reduced = [reduce(lines[window], axis=0) for window in self.windows(axis)]
+        return np.stack(reduced, axis)
+
+    def pooled(self, x: Array, reduce: Callable[..., Array]) -> Array:
+        """Reduces every window, along its rows first."""
+        if not x.size:
+            return np.empty(self.output.static_shape, x.dtype)
+        return self.along(1, self.along(2, x, reduce), reduce)
+
+
+class Pool(Pooling, Activated):
+    padding: Padding = Padding.SAME
+    stride_h: int = 1
+    stride_w: int = 1
+    filter_height: int = 1
+    filter_width: int = 1
+
+    signatures = tuple((dtype, dtype) for dtype in REAL_TYPES)
+
+    def check(self) -> None:
+        super().check()
+        expect_positive(
+            stride_h=self.stride_h,
+            stride_w=self.stride_w,
+            filter_height=self.filter_height,
+            filter_width=self.filter_width,
+        )
+
+    @property
+    def slides(self) -> tuple[Slide, Slide]:
+        return Slide(self.filter_height, self.stride_h), Slide(self.filter_width, self.stride_w)
+
+    @property
+    def padding_mode(self) -> Padding:
+        return self.padding
+
+    @property
+    def unit(self) -> float:
+        """What one step of the input is worth."""
+        return 1.0 if self.x.dtype is DType.FLOAT32 else self.x.scale
+
+    def counts(self, x: Array) -> Array:
+        return self.pooled(np.ones_like(x[:1, :, :, :1], np.int64), np.sum)
+
+    def means(self, terms: Array) -> Array:
+        """Exact sums of integers are divided in float32."""
+        real = np.float64 if terms.dtype.kind == "f" else np.float32
+        return np.asarray(self.pooled(terms, np.sum).astype(real) / self.counts(terms).astype(real))
+
+    def nearest(self, steps: Array) -> Array:
+        return nearest(steps, self.output, self.fused_activation_function, self.unit)
+
+    def cells(self, x: Term, y: Term) -> Cells:
+        return Cells(Sweep.over(x, self.slides, self.padding), x, y)
+
+    def shared_out(self, g: Term, x: Term) -> Term:
+        """Each output's value, in equal parts among the pixels of its window."""
+        shares = (1 / self.counts(np.empty((1, *x.shape[1:3], 1)))).astype(np.float32)
+        return self.cells(x, g).overlaid([Cells.for_each_window(g * shares)])
+
+
+@operator("AVERAGE_POOL_2D", options="Pool2DOptions")
+class AveragePool2D(Pool):
+    """The mean of each window. Quantized, it is rounded once, with ties away from zero."""
+
+    @property
+    def averages_stored_values(self) -> bool:
+        return self.x.dtype is not DType.FLOAT32 and not needs_rescaling(self.x, self.output)
+
+    def evaluate(self, x: Array) -> Array:
+        if not self.averages_stored_values:
+            return self.nearest(self.means(centred(x, self.x)))
+        sums = self.pooled(x.astype(np.int64), np.sum)
+        return self.activate(rounded_quotient(sums, self.counts(x)))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [self.shared_out(g, x)]
+
+
+@operator("L2_POOL_2D", options="Pool2DOptions")
+class L2Pool2D(Pool):
+    """The root of the mean square of each window."""
+
+    def evaluate(self, x: Array) -> Array:
+        return self.nearest(np.sqrt(self.means(centred(x, self.x) ** 2)))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return [self.shared_out((y > 0).choose(g / y, 0), x) * x]
+
+
+@operator("MAX_POOL_2D", options="Pool2DOptions")
+class MaxPool2D(Pool):
+    """The greatest value of each window."""
+
+    def evaluate(self, x: Array) -> Array:
+        return self.activate(rescale(self.pooled(x, np.max), self.x, self.output))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        """Pixels that tie share the gradient."""
+        cells, greatest = self.cells(x, y), Cells.for_each_window(y)
+        hits = [piece.equals(greatest).cast() for piece in cells.pieces(-inf)]
+        first, *others = (hit.sum(2, 4) for hit in hits)
+        share = Cells.for_each_window(g) / sum(others, first).apply("MAXIMUM", 1)
+        return [cells.overlaid([hit * share for hit in hits])]
+
+
+@custom_operator("MaxPoolWithArgmax")
+class MaxPoolWithArgmax(Pooling):
+    """The first greatest of each window, and its flat index. NaN counts as minus infinity."""
+
+    ksize: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    padding: str = ""
+    include_batch_in_index: bool = False
+
+    signatures = tuple((dtype, dtype, INDEX_TYPES) for dtype in REAL_TYPES)
+    output_count = 2
+
+    def check(self) -> None:
+        super().check()
+        modes = Padding.__members__
+        expect(
+            self.padding in modes, f"option `padding` is {self.padding!r:.40}, not SAME or VALID"
+        )
+        for name, numbers in (("ksize", self.ksize), ("strides", self.strides)):
+            expect(
+                len(numbers) == 4 and all(0 < number < 2**31 for number in numbers),
+                f"option `{name}` is {list(numbers)!s:.60}, but must be four positive numbers",
+            )
+            if numbers[::3] != (1, 1):
+                raise UnsupportedError("across images or channels")
+        expect_numbered(example(self.x.size), self.x, self.outputs[1].dtype)
+
+    @property
+    def slides(self) -> tuple[Slide, Slide]:
+        return Slide(self.ksize[1], self.strides[1]), Slide(self.ksize[2], self.strides[2])
+
+    @property
+    def padding_mode(self) -> Padding:
+        return Padding[self.padding]
+
+    def infer_all(self) -> list[InferredShape]:
+        return [self.infer()] * 2
+
+    def evaluate(self, x: Array) -> list[Array]:
+        flat = (np.where(np.isnan(x), -inf, x) if x.dtype.kind == "f" else x).reshape(-1)
+
+        def first_greatest(places: Array, axis: int) -> Array:
+            return np.asarray(np.take_along_axis(places, flat[places].argmax(axis)[None], axis)[0])
+
+        places = self.pooled(np.arange(x.size).reshape(x.shape), first_greatest)
+        values = rescale(flat[places], self.x, self.output)
+        if x.size and not self.include_batch_in_index:
+            places %= x[0].size
+        return [values, places.astype(self.outputs[1].dtype.numpy)]

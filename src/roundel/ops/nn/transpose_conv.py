@@ -1,0 +1,173 @@
+"""Transposed convolutions: each input pixel adds a copy of the filter to the output."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from roundel.errors import ModelError
+from roundel.ir import Array, Dim, Tensor
+from roundel.ir.dims import example, format_shape, product, surely_differ
+from roundel.ir.tensor import MAX_TENSOR_BYTES
+from roundel.ops.core.checks import (
+    INDEX_TYPES,
+    expect,
+    expect_equal,
+    expect_positive,
+    expect_rank,
+    known_list,
+)
+from roundel.ops.core.declaration import InferredShape, custom_operator, decided, operator
+from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.nn.weighted import WEIGHTED_TYPES, Summing
+from roundel.ops.nn.window_gradients import Sweep
+
+
+class Spreading(Summing):
+    """Filters are [out, height, width, in]."""
+
+    padding: Padding = Padding.SAME
+    stride_h: int = 1
+    stride_w: int = 1
+
+    def check(self) -> None:
+        super().check()
+        x, weights, _ = self.operands
+        expect_rank(x, 4)
+        expect(0 not in weights.shape, f"the filter {weights} is empty")
+        expect_positive(stride_h=self.stride_h, stride_w=self.stride_w)
+        expect_equal("the input channel count", x, x.shape[3], weights, weights.shape[3])
+        reaches = [s.reach(example(n)) for s, n in zip(self.slides, x.shape[1:3], strict=True)]
+        largest = max(
+            example(product([x.shape[0], *reaches, self.channels])),
+            example(product([*x.shape[:3], *weights.shape[:3]])),
+        )
+        if 4 * largest > MAX_TENSOR_BYTES:
+            raise ModelError(f"its partial sums are over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
+
+    @property
+    def slides(self) -> tuple[Slide, Slide]:
+        _, height, width, _ = map(decided, self.operands[1].shape)
+        return Slide(height, self.stride_h), Slide(width, self.stride_w)
+
+    def cropped(self, axis: int) -> int:
+        """The rows (axis 1) or columns (axis 2) that fall off the start of the output."""
+        raise NotImplementedError
+
+    def macs(self) -> Dim:
+        x, weights, _ = self.operands
+        return product([*x.shape[:3], weights.size])
+
+    def sums(
+        self, x: Array, weights: Array, matmul: Callable[[Array, Array], Array] = np.matmul
+    ) -> Array:
+        down, across = self.slides
+        top, left = self.cropped(1), self.cropped(2)
+        batch, height, width, channels = self.output.static_shape
+        rows, columns = down.reach(x.shape[1]), across.reach(x.shape[2])
+        shape = batch, max(rows, top + height), max(columns, left + width), channels
+        spread = np.zeros(shape, x.dtype)
+        for row, column in np.ndindex(down.taps, across.taps):
+            met = spread[:, row :: down.stride, column :: across.stride]
+            met[:, : x.shape[1], : x.shape[2]] += matmul(x, weights[:, row, column].T)
+        return spread[:, top : top + height, left : left + width]
+
+    def gradients(self, g: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        sweep = Sweep(*self.slides, self.cropped(1), self.cropped(2))
+        by_x = sweep.covered(g, x).apply(
+            "CONV_2D",
+            self.real_weights(weights).transposed([3, 1, 2, 0]),
+            None,
+            padding=Padding.VALID,
+            stride_h=self.stride_h,
+            stride_w=self.stride_w,
+        )
+        return [by_x, sweep.filter_gradient(g, x), self.bias_gradient(g, bias)]
+
+
+@operator("TRANSPOSE_CONV", options="TransposeConvOptions")
+class TransposeConv(Spreading):
+    """The gradient of the CONV_2D that would take an image of `output_shape`."""
+
+    output_shape: Tensor
+    weights: Tensor
+    x: Tensor
+    bias: Tensor | None
+
+    signatures = tuple((INDEX_TYPES, w, x, bias, output) for x, w, bias, output in WEIGHTED_TYPES)
+    shape_inputs = ("output_shape",)
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.x, self.weights, self.bias
+
+    def infer(self) -> InferredShape:
+        return self.shaped_as(known_list(self.output_shape))
+
+    def shaped_as(self, shape: Sequence[Dim]) -> InferredShape:
+        batch = self.x.shape[0]
+        expect(
+            len(shape) == 4 and not any(map(surely_differ, shape[::3], (batch, self.channels))),
+            f"its shape {format_shape(shape[:8])} should be [{batch}, H, W, {self.channels}]",
+        )
+        return [batch, *shape[1:3], self.channels]
+
+    def cropped(self, axis: int) -> int:
+        slide, length = self.slides[axis - 1], decided(self.output.shape[axis])
+        if self.padding is Padding.VALID:
+            return 0
+        return max(slide.reach(-(-length // slide.stride)) - length, 0) // 2
+
+    def evaluate(self, output_shape: Array, weights: Array, x: Array, bias: Array | None) -> Array:
+        return self.weigh(x, weights, bias)
+
+    def derivative(
+        self, g: Term, y: Term, _: Term, weights: Term, x: Term, bias: Term | None
+    ) -> Gradients:
+        by_x, by_weights, by_bias = self.gradients(g, x, weights, bias)
+        return [None, by_weights, by_x, by_bias]
+
+
+@custom_operator("Convolution2DTransposeBias")
+class TransposeConvWithBias(Spreading):
+    """MediaPipe's transposed convolution, whose output shape follows from its padding."""
+
+    x: Tensor
+    weights: Tensor
+    bias: Tensor | None
+
+    signatures = WEIGHTED_TYPES[:1]
+
+    def bind_options(self) -> None:
+        """They are a C structure, not a map."""
+        stored = bytes(self.node.extras.get("custom_options", b""))
+        expect(len(stored) >= 12, "its custom options lack the padding and the strides")
+        padding, self.stride_w, self.stride_h = np.frombuffer(stored[:12], "<i4").tolist()
+        expect(padding in (1, 2), f"its padding is {padding}, not 1 (SAME) or 2 (VALID)")
+        self.padding = Padding(padding - 1)
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.x, self.weights, self.bias
+
+    def _margins(self, axis: int) -> int:
+        slide, length = self.slides[axis - 1], decided(self.x.shape[axis])
+        if self.padding is Padding.VALID or not length:
+            return 0
+        return max(slide.taps - (length - 1) % slide.stride - 1, 0)
+
+    def infer(self) -> InferredShape:
+        lengths = [
+            self.slides[axis - 1].reach(decided(self.x.shape[axis])) - self._margins(axis)
+            for axis in (1, 2)
+        ]
+        return [self.x.shape[0], *lengths, self.channels]
+
+    def cropped(self, axis: int) -> int:
+        return self._margins(axis) // 2
+
+    def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Array:
+        return self.weigh(x, weights, bias)
+
+    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        return self.gradients(g, x, weights, bias)

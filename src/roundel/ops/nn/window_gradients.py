@@ -1,0 +1,122 @@
+"""The parts that the derivatives of convolutions and pools are made from. Images are NHWC."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.terms import Term
+
+
+class Sweep(NamedTuple):
+    """How a filter passes over an image."""
+
+    down: Slide
+    across: Slide
+    #: The padding before the image.
+    top: int
+    left: int
+
+    @classmethod
+    def over(cls, x: Term, slides: Sequence[Slide], padding: Padding) -> "Sweep":
+        down, across = slides
+        top, left = down.margins(x.shape[1], padding)[0], across.margins(x.shape[2], padding)[0]
+        return cls(down, across, top, left)
+
+    def covered(self, x: Term, outputs: Term) -> Term:
+        """Just what the filter meets: with the padding, and without pixels that are left over."""
+        (batch, *_, depth), (_, height, width, _) = x.shape, outputs.shape
+        shape = [batch, self.down.reach(height), self.across.reach(width), depth]
+        return x.placed([0, self.top, self.left, 0], shape)
+
+    def filter_gradient(self, x: Term, g: Term, groups: int = 1) -> Term:
+        """As [input channel of a group, height, width, output channel].
+
+        It is a convolution of the image by the gradient, with batch and channels exchanged, and
+        strides and dilations too.
+        """
+        batch, height, width, depth = x.shape
+        if groups == 1 and self.down == self.across == Slide(1) and x.shape[:3] == g.shape[:3]:
+            pixels, rows = x.reshaped([-1, depth]), g.reshaped([-1, g.shape[3]])
+            return pixels.matmul(rows, left=True).reshaped([depth, 1, 1, -1])
+        if groups == 1:
+            image = x.transposed([3, 1, 2, 0])
+        else:
+            grouped = x.reshaped([batch, height, width, groups, depth // groups])
+            image = grouped.transposed([4, 1, 2, 3, 0]).reshaped(
+                [-1, height, width, groups * batch]
+            )
+        return self.covered(image, g).apply(
+            "CONV_2D",
+            g.transposed([3, 1, 2, 0]),
+            None,
+            padding=Padding.VALID,
+            stride_h=self.down.dilation,
+            stride_w=self.across.dilation,
+            dilation_h_factor=self.down.stride,
+            dilation_w_factor=self.across.stride,
+        )
+
+    def image_gradient(self, op: str, x: Term, g: Term, filters: Term) -> Term:
+        """Convolves the gradient, spread out to the image's pixels, with turned filters."""
+        down, across = self.down, self.across
+        _, height, width, _ = x.shape
+        shape = [g.shape[0], height + down.span - 1, width + across.span - 1, g.shape[3]]
+        corner = [0, down.span - 1 - self.top, across.span - 1 - self.left, 0]
+        return (
+            g.spread([1, down.stride, across.stride])
+            .placed(corner, shape)
+            .apply(
+                op,
+                filters.reversed(1, 2),
+                None,
+                padding=Padding.VALID,
+                dilation_h_factor=down.dilation,
+                dilation_w_factor=across.dilation,
+            )
+        )
+
+
+class Cells:
+    """An image cut into cells of one stride each way, so that a pool's window is a few of them.
+
+    A piece is [batch, output row, row of the cell, output column, column of the cell, channel].
+    """
+
+    def __init__(self, sweep: Sweep, x: Term, y: Term) -> None:
+        self._x, self._corner = x, [0, sweep.top, sweep.left, 0]
+        batch, height, width, depth = y.shape
+        rows, down, row_parts = self._along(sweep.down, height)
+        columns, across, column_parts = self._along(sweep.across, width)
+        self._grid = [batch, rows, down, columns, across, depth]
+        self._flat = [batch, rows * down, columns * across, depth]
+        self._boxes = [
+            ([0, row, 0, column, 0, 0], [batch, height, tall, width, wide, depth])
+            for (row, tall), (column, wide) in product(row_parts, column_parts)
+        ]
+
+    @staticmethod
+    def _along(slide: Slide, outputs: int) -> tuple[int, int, list[tuple[int, int]]]:
+        """The count and the size of the cells, and how much of each the first window covers."""
+        size = slide.stride if outputs > 1 else slide.taps
+        parts = [min(size, slide.taps - first) for first in range(0, slide.taps, size)]
+        return outputs + len(parts) - 1, size, list(enumerate(parts))
+
+    @staticmethod
+    def for_each_window(values: Term) -> Term:
+        batch, height, width, depth = values.shape
+        return values.reshaped([batch, height, 1, width, 1, depth])
+
+    def pieces(self, padding: float) -> list[Term]:
+        grid = self._x.placed(self._corner, self._flat, padding).reshaped(self._grid)
+        return [grid.box(*box) for box in self._boxes]
+
+    def overlaid(self, pieces: Sequence[Term]) -> Term:
+        """The image in which the pieces add up. One piece alone stands for all."""
+        every = pieces if len(pieces) > 1 else [*pieces] * len(self._boxes)
+        first, *others = (
+            piece.broadcast(shape).placed(firsts, self._grid)
+            for piece, (firsts, shape) in zip(every, self._boxes, strict=True)
+        )
+        total = sum(others, first).reshaped(self._flat)
+        return total.placed([-n for n in self._corner], self._x.shape)

@@ -1,0 +1,42 @@
+"""Quantized results that TFLite does not define, which are worked out in float32 and rounded.
+
+Sums are taken in integers, and all else is correctly rounded operations in a fixed order, so the
+bits are the same on every target.
+"""
+
+import numpy as np
+
+from roundel.ir import Array, DType, Tensor
+from roundel.ops.core.fused_activation import Activation, activate
+from roundel.ops.numerics.fixed_point import round_half_away
+
+FLOAT_MAX = float(np.finfo(np.float32).max)
+
+
+def single(number: float) -> float:
+    """The nearest finite float32."""
+    return float(np.float32(np.clip(number, -FLOAT_MAX, FLOAT_MAX)))
+
+
+def nearest(
+    x: Array, output: Tensor, activation: Activation = Activation.NONE, unit: float = 1.0
+) -> Array:
+    """What `output` stores for x times `unit`. A float output takes x as it is."""
+    if output.dtype is not DType.FLOAT32:
+        steps = x / np.float32(single(output.scale / unit))
+        x = round_half_away(np.nan_to_num(steps)) + output.zero_point
+    return activate(x, activation, output)
+
+
+def real_mean(terms: Array, axes: tuple[int, ...]) -> Array:
+    """The mean, with the axes kept. That of integers is their exact sum, divided in float32."""
+    count = max(int(np.prod([terms.shape[axis] for axis in axes])), 1)
+    sums = terms.sum(axis=axes, keepdims=True)
+    if terms.dtype.kind == "f":
+        return np.asarray(sums / count)
+    return np.asarray(sums.astype(np.float32) / np.float32(count))
+
+
+def rounded_quotient(sums: Array, counts: Array | int) -> Array:
+    """Of integers, with ties away from zero."""
+    return np.asarray(np.sign(sums) * ((np.abs(sums) + counts // 2) // counts))

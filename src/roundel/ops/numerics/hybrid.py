@@ -1,0 +1,47 @@
+"""Hybrid layers have int8 weights, and quantize their float inputs afresh on each run."""
+
+import numpy as np
+
+from roundel.ir import Array
+from roundel.ir.encodings import GGML_BLOCK
+from roundel.ops.numerics.fixed_point import round_half_away
+
+#: A block of smaller inputs counts as zeros, since the inverse of its scale might overflow.
+LEAST_BLOCK_REACH = 2.0**-120
+
+
+def quantize_rows(rows: Array, *, asymmetric: bool) -> tuple[Array, Array]:
+    """Each row as steps from its zero point, and the scales, with a last axis of length 1.
+
+    Every operation is in float32, so that a kernel can pick the same steps.
+    """
+    least = rows.min(axis=-1, keepdims=True, initial=0)
+    greatest = rows.max(axis=-1, keepdims=True, initial=0)
+    if asymmetric:
+        scales = (greatest - least) / np.float32(255)
+        inverses = np.float32(1) / scales
+        zero_points = _rounded(np.float32(-128) - least * inverses, -128)
+    else:
+        reach = np.maximum(greatest, -least)
+        scales, inverses = reach / np.float32(127), np.float32(127) / reach
+        zero_points = np.zeros_like(scales)
+    steps = _rounded(rows * inverses + zero_points, -128 if asymmetric else -127)
+    return np.asarray(steps - zero_points, np.int64), scales
+
+
+def in_block_steps(rows: Array) -> Array:
+    """The real values of int8 steps that have a scale for each block, as GGML's weights meet."""
+    blocks = rows.reshape(-1, GGML_BLOCK)
+    reach = np.abs(blocks).max(axis=1, keepdims=True)
+    steps = np.rint(blocks * (np.float32(127) / np.maximum(reach, np.float32(LEAST_BLOCK_REACH))))
+    return np.asarray(steps.astype(np.float64) * (reach / np.float32(127))).reshape(rows.shape)
+
+
+def _rounded(x: Array, least: int) -> Array:
+    return np.asarray(round_half_away(np.clip(np.nan_to_num(x), least, 127)), np.float32)
+
+
+def hybrid_product(rows: Array, weights: Array, weight_scales: Array, *, asymmetric: bool) -> Array:
+    """rows @ (weights * weight_scales[:, None]).T, as float64."""
+    steps, scales = quantize_rows(rows, asymmetric=asymmetric)
+    return np.asarray(steps.astype(np.float64) @ weights.T * scales * weight_scales)

@@ -1,0 +1,132 @@
+"""The matrix products inside recurrent operators: float, hybrid or integer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import TypeAlias
+
+import numpy as np
+
+from roundel.errors import UnsupportedError
+from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ops.core.checks import (
+    expect,
+    expect_equal,
+    expect_quantized,
+    expect_quantized_weights,
+    expect_rank,
+)
+from roundel.ops.core.declaration import decided
+from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.terms import Term
+from roundel.ops.nn.weighted import scale_wide
+from roundel.ops.numerics.fixed_point import Multiplier, wrap32
+from roundel.ops.numerics.hybrid import hybrid_product
+
+Values: TypeAlias = Mapping[Tensor, Array]
+
+#: The weights of a hybrid layer. Old converters wrote int8 values under the type uint8.
+HYBRID = (DType.INT8, DType.UINT8)
+
+
+def signed(weights: Array) -> Array:
+    return weights.view(np.int8) if weights.dtype == np.uint8 else weights
+
+
+def real(tensor: Tensor, values: Values) -> Array:
+    """Weights that even a hybrid layer uses as floats."""
+    if tensor.dtype is DType.FLOAT32:
+        return values[tensor]
+    return np.asarray(signed(values[tensor]) * np.float32(tensor.scale))
+
+
+@dataclass(frozen=True)
+class Product:
+    """x @ weights.T + bias, with the results of several gates side by side."""
+
+    #: Says what the rows are stored as. Its shape is not used.
+    x: Tensor
+    weights: tuple[Tensor, ...]
+    #: One for each gate, or none.
+    biases: tuple[Tensor, ...] = ()
+    #: How a hybrid product quantizes its rows.
+    asymmetric: bool = False
+    #: The rest is for integers: how their sums are scaled, and then stored.
+    multiplier: Multiplier | None = None
+    zero_point: int = 0
+    bounds: tuple[float, float] = (-inf, inf)
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.x.dtype is DType.FLOAT32 and self.weights[0].dtype is not DType.FLOAT32
+
+    @property
+    def units(self) -> int:
+        """The results of each gate."""
+        return decided(self.weights[0].shape[0])
+
+    @property
+    def depth(self) -> int:
+        return decided(self.weights[0].shape[1])
+
+    @property
+    def size(self) -> int:
+        return len(self.weights) * self.units * self.depth
+
+    @property
+    def weight_scales(self) -> Array:
+        """As [gate, unit]."""
+        return np.array([np.broadcast_to(w.scales, self.units) for w in self.weights], np.float32)
+
+    def check(self) -> None:
+        first = self.weights[0]
+        for weights in self.weights:
+            expect_rank(weights, 2)
+            expect(0 not in weights.shape, f"tensor {weights} is empty")
+            for axis, what in enumerate(("the unit count", "the row length")):
+                expect_equal(what, first, decided(first.shape[axis]), weights, weights.shape[axis])
+            expect(weights.dtype is first.dtype, f"tensors {first} and {weights} differ in type")
+            if weights.dtype is not DType.FLOAT32:
+                expect_quantized_weights(weights, 0)
+                if weights.zero_point:
+                    raise UnsupportedError("with weights that have a zero point")
+        self.expect_one_per_unit(*self.biases)
+        if self.x.dtype is not DType.FLOAT32:
+            expect_quantized(self.x)
+
+    def expect_one_per_unit(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            expect_equal("the unit count", self.weights[0], self.units, tensor, tensor.size)
+
+    def expect_depth(self, tensor: Tensor, length: Dim) -> None:
+        expect_equal("the row length", self.weights[0], self.depth, tensor, length)
+
+    def apply(self, rows: Array, values: Values) -> Array:
+        """The result is float64 or int64."""
+        weights = signed(np.concatenate([values[tensor] for tensor in self.weights]))
+        biases = [values[tensor].reshape(-1) for tensor in self.biases]
+        bias = np.concatenate(biases) if biases else 0
+        if self.is_hybrid:
+            scales = self.weight_scales.reshape(-1)
+            sums = hybrid_product(
+                rows.astype(np.float32), weights, scales, asymmetric=self.asymmetric
+            )
+        else:
+            sums = centred(rows, self.x).astype(np.float64) @ weights.T
+        if self.multiplier is None:
+            return np.asarray(np.clip(sums + bias, *self.bounds))
+        sums = sums.astype(np.int64) + bias
+        if self.x.dtype is DType.INT16:
+            steps = scale_wide(sums, self.multiplier, self.zero_point)
+        else:
+            steps = self.multiplier.apply(wrap32(sums)) + self.zero_point
+        return np.asarray(np.clip(wrap32(steps), *self.bounds), np.int64)
+
+    def spelled(self, rows: Term) -> Term:
+        if self.weights[0].dtype is not DType.FLOAT32:
+            raise UnsupportedError("with integer weights")
+        weights, *more = map(rows.tape.term, self.weights)
+        biases = [rows.tape.term(bias).reshaped([self.units]) for bias in self.biases]
+        bias = biases[0].joined(biases[1:], 0) if biases else None
+        sums = rows.apply("FULLY_CONNECTED", weights.joined(more, 0), bias, keep_num_dims=True)
+        return sums.clamped(*self.bounds)

@@ -1,0 +1,311 @@
+"""Operators that join tensors along an axis, or part one."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from roundel.errors import ModelError, UnsupportedError
+from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir.dims import divide_exactly, format_shape, is_static, surely_differ
+from roundel.ops.core.checks import (
+    QUANTIZED_TYPES,
+    expect,
+    expect_one_element,
+    expect_quantized,
+    known_list,
+    resolve_axis,
+)
+from roundel.ops.core.declaration import InferredShape, custom_operator, decided, operator
+from roundel.ops.core.fused_activation import Activated, Activation
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.numerics.fixed_point import round_half_away
+from roundel.ops.tensor.base import DATA, INDEX, Moving, each_type
+from roundel.ops.tensor.reshape_pad import resolve_new_axis
+
+
+class Joining(Moving):
+    values: tuple[Tensor, ...]
+    axis: int = 0
+
+    signatures = each_type(DATA, DATA)
+    rescales = True
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return self.values
+
+    def check(self) -> None:
+        expect(self.values, "has no inputs")
+        super().check()
+
+    def shared_shape(self, free_axis: int | None = None) -> list[Dim]:
+        """The shape that the inputs agree on, with a number wherever one of them has it."""
+        shape = list(self.values[0].shape)
+        for tensor in self.values:
+            lengths = list(enumerate(zip(shape, tensor.shape, strict=False)))
+            if tensor.rank != len(shape) or any(
+                surely_differ(*both) for axis, both in lengths if axis != free_axis
+            ):
+                raise ModelError(f"tensors {self.values[0]} and {tensor} do not fit together")
+            shape = [mine if isinstance(mine, int) else theirs for _, (mine, theirs) in lengths]
+        return shape
+
+    def all_carried(self, values: Sequence[Array]) -> list[Array]:
+        return [self.carried(*both, self.output) for both in zip(values, self.values, strict=True)]
+
+
+@operator("CONCATENATION", options="ConcatenationOptions")
+class Concatenation(Joining, Activated):
+    """Joins tensors along an axis. Scalars make a vector."""
+
+    @property
+    def is_activated(self) -> bool:
+        return self.fused_activation_function is not Activation.NONE
+
+    def check(self) -> None:
+        super().check()
+        Activated.check(self)
+        if self.is_activated and self.output.dtype in QUANTIZED_TYPES:
+            expect_quantized(self.output)
+        elif self.is_activated and self.output.dtype is not DType.FLOAT32:
+            raise UnsupportedError(f"with a fused activation on {self.output.dtype}")
+
+    @property
+    def joined_axis(self) -> int:
+        first = self.values[0]
+        return resolve_axis(self.axis, first) if first.rank else resolve_new_axis(self.axis, first)
+
+    def infer(self) -> InferredShape:
+        axis = self.joined_axis
+        shape = self.shared_shape(axis)
+        if not shape:
+            return [len(self.values)]
+        shape[axis] = sum(tensor.shape[axis] for tensor in self.values)
+        return shape
+
+    def carried(self, x: Array, source: Tensor, output: Tensor) -> Array:
+        """TFLite converts uint8, and only uint8. It does so in float32."""
+        if output.dtype is not DType.UINT8 or not self.converts(source, output):
+            return super().carried(x, source, output)
+        if source.scale >= 2**20 * output.scale or output.scale < np.finfo(np.float32).tiny:
+            # Float32 would overflow, or lose the zero point.
+            return super().carried(x, source, output)
+        factor = np.float32(source.scale) * (np.float32(1) / np.float32(output.scale))
+        steps = x.astype(np.float32) * factor + np.float32(-source.zero_point) * factor
+        stored = round_half_away(np.nan_to_num(steps)) + output.zero_point
+        return np.asarray(np.clip(stored, 0, 255), np.uint8)
+
+    def evaluate(self, *values: Array) -> Array:
+        parts = [np.atleast_1d(part) for part in self.all_carried(values)]
+        joined = np.concatenate(parts, self.joined_axis)
+        return self.activate(joined) if self.is_activated else joined
+
+    def derivative(self, g: Term, y: Term, *values: Term) -> Gradients:
+        axis = self.joined_axis
+        lengths = [value.shape[axis] if value.rank else 1 for value in values]
+        parts = zip(values, accumulate(lengths, initial=0), lengths, strict=False)
+        return [g.cut(axis, first, length).reshaped(value.shape) for value, first, length in parts]
+
+
+@operator("PACK", options="PackOptions")
+class Pack(Joining):
+    """Joins tensors of one shape along a new axis."""
+
+    values_count: int = 0
+
+    def check(self) -> None:
+        super().check()
+        expect(
+            self.values_count == len(self.values),
+            f"option `values_count` is {self.values_count}, but it has {len(self.values)} inputs",
+        )
+
+    @property
+    def joined_axis(self) -> int:
+        return resolve_new_axis(self.axis, self.values[0])
+
+    def infer(self) -> InferredShape:
+        shape = self.shared_shape()
+        shape.insert(self.joined_axis, len(self.values))
+        return shape
+
+    def evaluate(self, *values: Array) -> Array:
+        return np.stack(self.all_carried(values), self.joined_axis)
+
+    def derivative(self, g: Term, y: Term, *values: Term) -> Gradients:
+        return [part.reshaped(values[0].shape) for part in g.split(len(values), self.joined_axis)]
+
+
+class Parting(Moving):
+    """The outputs are the consecutive pieces of one input along an axis."""
+
+    output_count: ClassVar[int | None] = None
+
+    @property
+    def parted_axis(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def lengths(self) -> list[Dim]:
+        """Of the pieces, once the outputs have their shapes."""
+        axis = self.parted_axis
+        return [output.shape[axis] for output in self.outputs]
+
+    def expect_outputs(self, option: str, count: int) -> None:
+        expect(
+            count == len(self.outputs) > 0,
+            f"option `{option}` is {count}, but it has {len(self.outputs)} outputs",
+        )
+
+    def shapes_with(self, lengths: Sequence[Dim | None]) -> list[InferredShape]:
+        axis, shape = self.parted_axis, self.sources[0].shape
+        return [[*shape[:axis], length, *shape[axis + 1 :]] for length in lengths]
+
+    def pieces(self, x: Array) -> list[Array]:
+        cuts = list(accumulate(self.lengths))[:-1]
+        return [
+            self.carried(piece, self.sources[0], output).reshape(output.static_shape)
+            for piece, output in zip(
+                np.split(x, np.array(cuts, int), self.parted_axis), self.outputs, strict=True
+            )
+        ]
+
+    def derivative(self, g: list[Term], y: list[Term], *_: Term) -> Gradients:
+        (x,), axis = self.sources, self.parted_axis
+        before, after = x.static_shape[:axis], x.static_shape[axis + 1 :]
+        first, *others = (
+            part.reshaped([*before, decided(length), *after])
+            for part, length in zip(g, self.lengths, strict=True)
+            if length
+        )
+        return [first.joined(others, axis) if tensor is x else None for tensor in self.inputs]
+
+
+def _known_axis(axis: Tensor, x: Tensor) -> int:
+    expect_one_element(axis)
+    return resolve_axis(known_list(axis)[0], x)
+
+
+@operator("UNPACK", options="UnpackOptions")
+class Unpack(Parting):
+    """An output for each entry of an axis."""
+
+    x: Tensor
+    num: int = 0
+    axis: int = 0
+
+    signatures = each_type(DATA, DATA)
+    rescales = True
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return [self.x]
+
+    @property
+    def parted_axis(self) -> int:
+        return resolve_axis(self.axis, self.x)
+
+    @property
+    def lengths(self) -> list[Dim]:
+        return [1] * self.num
+
+    def check(self) -> None:
+        super().check()
+        self.expect_outputs("num", self.num)
+        expect(
+            not surely_differ(self.x.shape[self.parted_axis], self.num),
+            f"axis {self.axis} of tensor {self.x} does not have {self.num} entries",
+        )
+
+    def infer_all(self) -> list[InferredShape]:
+        axis = self.parted_axis
+        return [(*self.x.shape[:axis], *self.x.shape[axis + 1 :])] * self.num
+
+    def evaluate(self, x: Array) -> list[Array]:
+        return self.pieces(x)
+
+
+class Splitting(Parting):
+    """Takes its axis as an input."""
+
+    if TYPE_CHECKING:
+        # Each operator declares these itself, since their order is that of its inputs.
+        x: Tensor
+        axis: Tensor
+        num_splits: int
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return [self.x]
+
+    @property
+    def parted_axis(self) -> int:
+        return _known_axis(self.axis, self.x)
+
+    def check(self) -> None:
+        self.expect_outputs("num_splits", self.num_splits)
+
+
+@operator("SPLIT", options="SplitOptions")
+class Split(Splitting):
+    """Equal pieces along an axis."""
+
+    axis: Tensor
+    x: Tensor
+    num_splits: int = 0
+
+    signatures = each_type(INDEX, DATA, DATA)
+    shape_inputs = ("axis",)
+
+    def infer_all(self) -> list[InferredShape]:
+        whole = self.x.shape[self.parted_axis]
+        length = divide_exactly(whole, self.num_splits)
+        expect(
+            length is not None or not is_static([whole]),
+            f"axis {self.parted_axis} of tensor {self.x} has no {self.num_splits} equal pieces",
+        )
+        return self.shapes_with([length] * self.num_splits)
+
+    def evaluate(self, axis: Array, x: Array) -> list[Array]:
+        return self.pieces(x)
+
+
+@operator("SPLIT_V", options="SplitVOptions")
+class SplitV(Splitting):
+    """Pieces of the given sizes along an axis. One size may be -1."""
+
+    x: Tensor
+    sizes: Tensor
+    axis: Tensor
+    num_splits: int = 0
+
+    signatures = each_type(DATA, INDEX, INDEX, DATA)
+    shape_inputs = ("sizes", "axis")
+
+    def infer_all(self) -> list[InferredShape]:
+        sizes, whole = known_list(self.sizes), self.x.shape[self.parted_axis]
+        expect(
+            len(sizes) == self.num_splits,
+            f"tensor {self.sizes} should hold a size for each of the {self.num_splits} outputs",
+        )
+        rest = whole - sum(max(size, 0) for size in sizes) if isinstance(whole, int) else None
+        fits = rest is None or (rest >= 0 if -1 in sizes else rest == 0)
+        expect(
+            fits and min(sizes) >= -1 and sizes.count(-1) <= 1,
+            f"axis {self.parted_axis} of tensor {self.x} "
+            f"cannot be cut into {format_shape(sizes[:16])}",
+        )
+        return self.shapes_with([rest if size == -1 else size for size in sizes])
+
+    def evaluate(self, x: Array, sizes: Array, axis: Array) -> list[Array]:
+        return self.pieces(x)
+
+
+@custom_operator("SplitV")
+class CustomSplitV(SplitV):
+    """TensorFlow's name for SPLIT_V."""
+
+    def bind_options(self) -> None:
+        self.num_splits = len(self.outputs)

@@ -1,0 +1,207 @@
+"""Operators that make a tensor from a shape or from a few numbers."""
+
+from collections.abc import Sequence
+from math import ceil
+
+import numpy as np
+
+from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ops.core.checks import (
+    CARRIED_TYPES,
+    expect,
+    expect_one_element,
+    expect_rank,
+    known,
+    known_list,
+)
+from roundel.ops.core.declaration import InferredShape, Operator, decided, operator
+from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.tensor.base import DATA, INDEX, Moving, each_type, filled, zero_of
+from roundel.ops.tensor.reshape_pad import resolve_new_axis
+
+
+class Measuring(Operator):
+    x: Tensor
+
+    signatures = ((CARRIED_TYPES, INDEX),)
+    reads_only_shapes = True
+
+
+@operator("SHAPE", options="ShapeOptions")
+class ShapeOf(Measuring):
+    """The length of each axis, in the output's type."""
+
+    def infer(self) -> InferredShape:
+        return [self.x.rank]
+
+    def evaluate(self, x: Array) -> Array:
+        return np.array(x.shape, np.int64).astype(self.output.dtype.numpy)
+
+
+@operator("RANK", options="RankOptions")
+class Rank(Measuring):
+    """The number of axes."""
+
+    def infer(self) -> InferredShape:
+        return []
+
+    def evaluate(self, x: Array) -> Array:
+        return np.array(x.ndim, self.output.dtype.numpy)
+
+
+@operator("BROADCAST_ARGS")
+class BroadcastArgs(Operator):
+    """The shape that two shapes broadcast to."""
+
+    a: Tensor
+    b: Tensor
+
+    signatures = each_type(DATA, DATA, DATA, among=INDEX)
+
+    @property
+    def fault(self) -> Fault:
+        """Takes the two lengths."""
+        return Fault(
+            f"the shapes in {quoted(self.a)} and {quoted(self.b)} do not broadcast: "
+            "{0} meets {1}"
+        )
+
+    def check(self) -> None:
+        expect_rank(self.a, 1)
+        expect_rank(self.b, 1)
+
+    def infer(self) -> InferredShape:
+        return [max(decided(self.a.size), decided(self.b.size))]
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        rank = max(len(a), len(b))
+        a, b = (np.concatenate([np.ones(rank - len(s), s.dtype), s]) for s in (a, b))
+        for axis in np.flatnonzero((a != b) & (a != 1) & (b != 1))[:1]:
+            raise self.fault.error(a[axis], b[axis])
+        return np.where(a == 1, b, a)
+
+
+@operator("ZEROS_LIKE", options="ZerosLikeOptions")
+class ZerosLike(Operator):
+    """Zeros in the input's shape. A quantized zero is the output's zero point."""
+
+    x: Tensor
+
+    signatures = each_type(DATA, DATA)
+
+    def check(self) -> None:
+        zero_of(self.output)
+
+    def infer(self) -> InferredShape:
+        return self.x.shape
+
+    def evaluate(self, x: Array) -> Array:
+        return filled(self.output, zero_of(self.output))
+
+    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+        return []
+
+
+@operator("FILL", options="FillOptions")
+class Fill(Moving):
+    """A tensor of shape `dims` with `value` in every element."""
+
+    dims: Tensor
+    value: Tensor
+
+    signatures = each_type(INDEX, DATA, DATA)
+    shape_inputs = ("dims",)
+    rescales = True
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return [self.value]
+
+    def check(self) -> None:
+        super().check()
+        expect_rank(self.dims, 1)
+        expect_one_element(self.value)
+
+    def infer(self) -> InferredShape:
+        return self.shaped_as(known_list(self.dims))
+
+    def shaped_as(self, shape: Sequence[Dim]) -> InferredShape:
+        return shape
+
+    def evaluate(self, dims: Array, value: Array) -> Array:
+        return filled(self.output, self.carried(value, self.value, self.output))
+
+    def derivative(self, g: Term, y: Term, dims: Term, value: Term) -> Gradients:
+        return [None, g.sum(*range(g.rank)).reshaped(value.shape)]
+
+
+@operator("RANGE", options="RangeOptions")
+class Range(Operator):
+    """From `start` to short of `limit`, each number `delta` more than the one before."""
+
+    start: Tensor
+    limit: Tensor
+    delta: Tensor
+
+    signatures = each_type(DATA, DATA, DATA, DATA, among=(DType.FLOAT32, *INDEX))
+    shape_inputs = ("start", "limit", "delta")
+
+    def check(self) -> None:
+        expect_one_element(self.start, self.limit, self.delta)
+
+    def infer(self) -> InferredShape:
+        start, limit, delta = (known(t).reshape(()) for t in (self.start, self.limit, self.delta))
+        problem = f"steps of {delta} do not lead from {start} to {limit}"
+        expect((delta > 0 and start <= limit) or (delta < 0 and start >= limit), problem)
+        if self.output.dtype is not DType.FLOAT32:
+            return [-((int(start) - int(limit)) // int(delta))]
+        with np.errstate(all="ignore"):
+            count = (limit - start) / delta
+        expect(np.isfinite(count), problem)
+        return [ceil(count)]
+
+    def evaluate(self, start: Array, limit: Array, delta: Array) -> Array:
+        steps = filled(self.output, delta)
+        steps[:1] = start.reshape(())
+        return np.cumsum(steps, dtype=steps.dtype)
+
+
+@operator("ONE_HOT", options="OneHotOptions")
+class OneHot(Moving):
+    """A new axis with `on` at each index and `off` elsewhere. An index out of range has no `on`."""
+
+    indices: Tensor
+    depth: Tensor
+    on: Tensor
+    off: Tensor
+    axis: int = -1
+
+    signatures = each_type(INDEX, INDEX, DATA, DATA, DATA)
+    shape_inputs = ("depth",)
+    rescales = True
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return [self.on, self.off]
+
+    @property
+    def new_axis(self) -> int:
+        return resolve_new_axis(self.axis, self.indices)
+
+    def check(self) -> None:
+        super().check()
+        expect_one_element(self.depth, self.on, self.off)
+
+    def infer(self) -> InferredShape:
+        shape, axis = self.indices.shape, self.new_axis
+        return [*shape[:axis], *known_list(self.depth), *shape[axis:]]
+
+    def evaluate(self, indices: Array, depth: Array, on: Array, off: Array) -> Array:
+        result = filled(self.output, self.carried(off, self.off, self.output))
+        rows = np.moveaxis(result, self.new_axis, -1)[np.newaxis]
+        indices = indices[np.newaxis]
+        valid = (indices >= 0) & (indices < rows.shape[-1])
+        marked = (*np.nonzero(valid), indices[valid])
+        rows[marked] = self.carried(on, self.on, self.output).reshape(1)
+        return result

@@ -1,0 +1,237 @@
+"""Operators that pick elements by index. Indices are checked, and negative ones do not wrap."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from roundel.ir import Array, DType, Shape, Tensor
+from roundel.ir.dims import example_shape
+from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.checks import (
+    QUANTIZED_TYPES,
+    expect,
+    expect_equal,
+    expect_quantized_weights,
+    expect_rank,
+    resolve_axis,
+)
+from roundel.ops.core.declaration import InferredShape, decided, operator
+from roundel.ops.core.faults import Fault, index_out_of_range
+from roundel.ops.core.terms import Gradients, Term, int32s
+from roundel.ops.tensor.base import DATA, INDEX, Moving, each_type
+
+_INDEX = (DType.INT16, *INDEX)
+
+
+def slice_numbers(tuples: Array, lengths: Sequence[int], first_axis: int, fault: Fault) -> Array:
+    """Where each tuple of indices, along the last axis, comes in row-major order."""
+    for place in np.argwhere((tuples < 0) | (tuples >= np.array(lengths, np.int64)))[:1]:
+        raise fault.error(int(tuples[tuple(place)]), first_axis + place[-1], lengths[place[-1]])
+    steps = np.array([prod(lengths[entry + 1 :]) for entry in range(len(lengths))], np.int64)
+    return np.asarray(tuples @ steps)
+
+
+class Gathering(Moving):
+    if TYPE_CHECKING:
+        # The operators declare these, since they differ in the order.
+        params: Tensor
+        indices: Tensor
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return [self.params]
+
+    def check(self) -> None:
+        super().check()
+        expect_rank(self.params, 1, MAX_RANK)
+
+    @property
+    def batch_rank(self) -> int:
+        """The leading axes that params and indices share."""
+        return 0
+
+    @property
+    def indexed_axes(self) -> range:
+        """The axes of params that one tuple of indices selects along."""
+        raise NotImplementedError
+
+    @property
+    def picks(self) -> Shape:
+        """The shape of the tuples of indices within one batch."""
+        raise NotImplementedError
+
+    @property
+    def fault(self) -> Fault:
+        return index_out_of_range(self.indices, self.params)
+
+    def infer(self) -> InferredShape:
+        axes, shape = self.indexed_axes, self.params.shape
+        return [*shape[: axes.start], *self.picks, *shape[axes.stop :]]
+
+    def gathered(self, params: Array, indices: Array) -> Array:
+        shape = example_shape(self.output.shape)
+        if 0 in shape:
+            return np.empty(shape, params.dtype)
+        axes = self.indexed_axes
+        lengths = params.shape[axes.start : axes.stop]
+        batches = prod(params.shape[: self.batch_rank])
+        picks = prod(shape[axes.start :][: len(self.picks)])
+        tuples = indices.reshape(batches, picks, len(axes))
+        numbers = slice_numbers(tuples, lengths, axes.start, self.fault)
+        slices = params.reshape(batches, -1, prod(lengths), prod(params.shape[axes.stop :]))
+        chosen = numbers[:, np.newaxis, :, np.newaxis]
+        picked = np.take_along_axis(slices, chosen, axis=2).reshape(shape)
+        return self.carried(picked, self.params, self.output)
+
+    def derivative(self, g: Term, y: Term, *_: Term) -> Gradients:
+        """Each slice of the gradient is added where its slice of the table came from."""
+        axes, shape = self.indexed_axes, self.params.static_shape
+        batches, outer = prod(shape[: self.batch_rank]), prod(shape[self.batch_rank : axes.start])
+        lengths, inner = shape[axes.start : axes.stop], prod(shape[axes.stop :])
+        picks = g.size // (batches * outer * inner)
+        places = g.tape.term(self.indices).cast(DType.INT32).reshaped([batches * picks, len(axes)])
+        if batches > 1:
+            numbers = int32s(np.repeat(np.arange(batches), picks)[:, np.newaxis])
+            places = g.tape.term(numbers).joined([places], 1)
+        slices = g.reshaped([batches, outer, picks, inner]).transposed([0, 2, 1, 3])
+        sums = g.tape.apply(
+            "SCATTER_ND",
+            places,
+            slices.reshaped([batches * picks, outer * inner]),
+            int32s([*[batches] * (batches > 1), *lengths, outer * inner]),
+        )
+        table = sums.reshaped([batches, prod(lengths), outer, inner]).transposed([0, 2, 1, 3])
+        return [table.reshaped(shape) if t is self.params else None for t in self.inputs]
+
+
+@operator("GATHER", options="GatherOptions")
+class Gather(Gathering):
+    """Replaces one axis of params by the entries that the indices name."""
+
+    params: Tensor
+    indices: Tensor
+    axis: int = 0
+    batch_dims: int = 0
+
+    signatures = each_type(DATA, _INDEX, DATA)
+    learned_inputs = ("params",)
+
+    def check(self) -> None:
+        super().check()
+        axis = self.indexed_axes.start
+        expect(
+            0 <= self.batch_rank <= min(axis, self.indices.rank),
+            f"option `batch_dims` is {self.batch_dims}, but it may not pass the axis, {axis}, "
+            f"nor the rank of tensor {self.indices}",
+        )
+        for shared in range(self.batch_rank):
+            mine, theirs = self.params.shape[shared], self.indices.shape[shared]
+            expect_equal(f"batch axis {shared}", self.params, mine, self.indices, theirs)
+
+    @property
+    def batch_rank(self) -> int:
+        return self.batch_dims + self.indices.rank if self.batch_dims < 0 else self.batch_dims
+
+    @property
+    def indexed_axes(self) -> range:
+        axis = resolve_axis(self.axis, self.params)
+        return range(axis, axis + 1)
+
+    @property
+    def picks(self) -> Shape:
+        return self.indices.shape[self.batch_rank :]
+
+    def evaluate(self, params: Array, indices: Array) -> Array:
+        return self.gathered(params, indices)
+
+
+@operator("GATHER_ND", options="GatherNdOptions")
+class GatherNd(Gathering):
+    """Each row of the indices is a position along the leading axes of params."""
+
+    params: Tensor
+    indices: Tensor
+
+    signatures = each_type(DATA, _INDEX, DATA)
+    rescales = True
+
+    def check(self) -> None:
+        super().check()
+        expect_rank(self.indices, 1, MAX_RANK)
+        expect(
+            len(self.indexed_axes) <= self.params.rank,
+            f"the rows of tensor {self.indices} are longer than the rank of tensor {self.params}",
+        )
+
+    @property
+    def indexed_axes(self) -> range:
+        return range(decided(self.indices.shape[-1]))
+
+    @property
+    def picks(self) -> Shape:
+        return self.indices.shape[:-1]
+
+    def evaluate(self, params: Array, indices: Array) -> Array:
+        return self.gathered(params, indices)
+
+
+@operator("EMBEDDING_LOOKUP")
+class EmbeddingLookup(Gathering):
+    """The rows of a table. An integer table, with one scale or one for each row, can give floats.
+
+    As in TFLite, a uint8 table that has no zero point then holds int8 values.
+    """
+
+    indices: Tensor
+    params: Tensor
+
+    signatures = (*each_type(_INDEX, DATA, DATA), (_INDEX, QUANTIZED_TYPES, DType.FLOAT32))
+    rescales = True
+    learned_inputs = ("params",)
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.params.dtype is not self.output.dtype
+
+    def check(self) -> None:
+        super().check()
+        if self.is_hybrid:
+            expect_quantized_weights(self.params, 0)
+            low, high = self.params.dtype.limits
+            expect(
+                self.zero_points.size in (1, self.params.scales.size)
+                and low <= self.zero_points.min() <= self.zero_points.max() <= high,
+                f"the zero points of tensor {self.params} do not suit its scales or its type",
+            )
+
+    @property
+    def zero_points(self) -> Array:
+        assert self.params.quantization is not None
+        zero_points = self.params.quantization.zero_points
+        return zero_points if zero_points.any() else np.zeros(1, np.int64)
+
+    @property
+    def stored_type(self) -> DType:
+        is_signed = self.params.dtype is DType.UINT8 and not self.zero_points.any()
+        return DType.INT8 if is_signed else self.params.dtype
+
+    @property
+    def indexed_axes(self) -> range:
+        return range(1)
+
+    @property
+    def picks(self) -> Shape:
+        return self.indices.shape
+
+    def evaluate(self, indices: Array, params: Array) -> Array:
+        rows = self.gathered(params, indices)
+        if not self.is_hybrid or not rows.size:
+            return rows.astype(self.output.dtype.numpy)
+        scales, zero_points = (
+            np.broadcast_to(numbers, len(params))[indices.reshape(-1), np.newaxis]
+            for numbers in (self.params.scales, self.zero_points)
+        )
+        steps = rows.view(self.stored_type.numpy).reshape(indices.size, -1) - zero_points
+        return np.asarray(steps.astype(np.float32) * scales).reshape(rows.shape)

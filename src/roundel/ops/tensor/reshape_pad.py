@@ -1,0 +1,282 @@
+"""Operators that give elements another shape, reorder their axes or surround them."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from math import prod
+
+import numpy as np
+
+from roundel.errors import ModelError, UnsupportedError
+from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir.dims import divide_exactly, format_shape, is_static, product, surely_differ
+from roundel.ops.core.checks import (
+    expect,
+    expect_one_element,
+    known,
+    known_list,
+    resolve_axes,
+    resolve_axis,
+)
+from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError, decided, operator
+from roundel.ops.core.shapes import with_minus_ones
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.tensor.base import DATA, INDEX, Rearranging, box_of, each_type, filled, zero_of
+
+
+class Reshaping(Rearranging):
+    """The same elements in the same order, under another shape."""
+
+    @property
+    def keeps_bytes(self) -> bool:
+        """Whether the output can be another name for the input's buffer."""
+        return not self.converts(self.x, self.output)
+
+    def arrange(self, x: Array, *_: Array | None) -> Array:
+        return x.reshape(self.output.static_shape)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        return [g.reshaped(x.shape)]
+
+
+@operator("RESHAPE", options="ReshapeOptions")
+class Reshape(Reshaping):
+    """The shape is the second input if that is a vector, else the option. One entry may be -1.
+
+    As in ONE, a 0 keeps the length of that axis unless the input is empty, and a node that gives
+    no shape takes the one that its output is declared with.
+    """
+
+    shape: Tensor | None
+    new_shape: tuple[int, ...] = ()
+
+    signatures = each_type(DATA, INDEX, DATA)
+    shape_inputs = ("shape",)
+
+    def _asked(self) -> Sequence[Dim]:
+        if self.shape is not None and (self.shape.rank == 1 or not self.new_shape):
+            return known_list(self.shape)
+        if not self.new_shape and (self.node.options is None or surely_differ(self.x.size, 1)):
+            return with_minus_ones(self.output.shape)
+        # Old converters wrote a scalar's shape as [0].
+        return [] if self.new_shape == (0,) and self.x.size == 1 else self.new_shape
+
+    def infer(self) -> InferredShape:
+        return self.shaped_as(self._asked())
+
+    def shaped_as(self, asked: Sequence[Dim]) -> InferredShape:
+        x = self.x
+        refusal = ModelError(f"tensor {x} cannot take the shape {format_shape(asked[:16])}")
+        if asked.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in asked):
+            raise refusal
+        wanted = list(asked)
+        if 0 in asked and decided(x.size):
+            wanted[: x.rank] = (mine or kept for mine, kept in zip(asked, x.shape, strict=False))
+        given = product(length for length in wanted if length != -1)
+        if -1 not in wanted:
+            if surely_differ(x.size, given):
+                raise refusal
+            return wanted
+        rest = divide_exactly(x.size, given)
+        if given == x.size == 0:
+            # Any length would do. TFLite finds it among the lengths that are not 0.
+            before, after = (prod(abs(decided(d)) or 1 for d in s) for s in (x.shape, wanted))
+            rest = before // after
+        if rest is None and is_static([x.size, given]):
+            raise refusal
+        return [rest if length == -1 else length for length in wanted]
+
+
+@operator("SQUEEZE", options="SqueezeOptions")
+class Squeeze(Reshaping):
+    """Drops the listed axes, which must have length 1; with none listed, all that have."""
+
+    squeeze_dims: tuple[int, ...] = ()
+
+    signatures = each_type(DATA, DATA)
+    rescales = True
+
+    def infer(self) -> InferredShape:
+        if not self.squeeze_dims:
+            if not is_static(self.x.shape):
+                raise ShapeUndecidedError
+            return [dim for dim in self.x.shape if dim != 1]
+        gone = resolve_axes(self.squeeze_dims, self.x)
+        for axis in gone:
+            expect(
+                not surely_differ(self.x.shape[axis], 1),
+                f"axis {axis} of tensor {self.x} cannot be dropped: its length is not 1",
+            )
+        return [dim for axis, dim in enumerate(self.x.shape) if axis not in gone]
+
+
+def resolve_new_axis(axis: int, tensor: Tensor) -> int:
+    """Where an axis that is added to the tensor comes among those of the result."""
+    places = tensor.rank + 1
+    expect(-places <= axis < places, f"tensor {tensor} cannot get a new axis {axis}")
+    return axis % places
+
+
+@operator("EXPAND_DIMS", options="ExpandDimsOptions")
+class ExpandDims(Reshaping):
+    """Adds an axis of length 1. A scalar becomes a vector whatever the axis, as ONE allows."""
+
+    axis: Tensor
+
+    signatures = each_type(DATA, INDEX, DATA)
+    shape_inputs = ("axis",)
+    rescales = True
+
+    def infer(self) -> InferredShape:
+        expect_one_element(self.axis)
+        axis = resolve_new_axis(known_list(self.axis)[0], self.x) if self.x.rank else 0
+        return [*self.x.shape[:axis], 1, *self.x.shape[axis:]]
+
+
+@operator("DENSIFY", options="DensifyOptions")
+class Densify(Reshaping):
+    """A sparse constant with its zeros written out."""
+
+    signatures = each_type(DATA, DATA)
+
+    def infer(self) -> InferredShape:
+        return self.x.shape
+
+
+@operator("TRANSPOSE", options="TransposeOptions")
+class Transpose(Rearranging):
+    """Axis i of the output is axis permutation[i] of the input."""
+
+    permutation: Tensor
+
+    signatures = each_type(DATA, INDEX, DATA)
+    shape_inputs = ("permutation",)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return tuple(resolve_axis(axis, self.x) for axis in known_list(self.permutation))
+
+    def infer(self) -> InferredShape:
+        expect(
+            sorted(self.order) == list(range(self.x.rank)),
+            f"{format_shape(self.order[:16])} is not a permutation of the axes of tensor {self.x}",
+        )
+        return [self.x.shape[axis] for axis in self.order]
+
+    def arrange(self, x: Array, permutation: Array) -> Array:
+        return x.transpose(self.order)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        return [g.transposed(np.argsort(self.order).tolist())]
+
+
+def known_pairs(pairs: Tensor, count: int, x: Tensor) -> list[tuple[int, int]]:
+    """How much lies before and after each of `count` axes of `x`."""
+    expect(
+        pairs.shape == (count, 2),
+        f"tensor {pairs} should hold two numbers for each of {count} axes of tensor {x}",
+    )
+    expect((known(pairs) >= 0).all(), f"tensor {pairs} has a negative entry")
+    return [(int(before), int(after)) for before, after in known(pairs)]
+
+
+class Surrounding(Rearranging):
+    """Lengthens each axis at both ends."""
+
+    paddings: Tensor
+
+    signatures = each_type(DATA, INDEX, DATA)
+    shape_inputs = ("paddings",)
+    rescales = True
+
+    @property
+    def margins(self) -> list[tuple[int, int]]:
+        return known_pairs(self.paddings, self.x.rank, self.x)
+
+    def infer(self) -> InferredShape:
+        return [dim + sum(ends) for dim, ends in zip(self.x.shape, self.margins, strict=True)]
+
+
+@operator("PAD", options="PadOptions")
+class Pad(Surrounding):
+    """Adds zeros before and after each axis. A quantized zero is the output's zero point."""
+
+    def check(self) -> None:
+        super().check()
+        zero_of(self.output)
+
+    def arrange(self, x: Array, paddings: Array, value: Array | None = None) -> Array:
+        padded = filled(self.output, zero_of(self.output) if value is None else value)
+        box_of(padded, (before for before, _ in self.margins), x.shape)[...] = x
+        return padded
+
+    def derivative(
+        self, g: Term, y: Term, x: Term, paddings: Term, value: Term | None = None
+    ) -> Gradients:
+        inner = g.box([before for before, _ in self.margins], x.shape)
+        axes = range(x.rank)
+        return [inner, None, value and (g.sum(*axes) - inner.sum(*axes)).reshaped(value.shape)]
+
+
+@operator("PADV2", options="PadV2Options")
+class PadV2(Pad):
+    """PAD with a value of one's choice."""
+
+    value: Tensor | None
+
+    # One of ONE's recipes pads floats with an integer constant.
+    signatures = (
+        *each_type(DATA, INDEX, DATA, DATA),
+        (DType.FLOAT32, INDEX, DType.INT32, DType.FLOAT32),
+    )
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return [self.x, self.value] if self.value else [self.x]
+
+    def check(self) -> None:
+        super().check()
+        if self.value:
+            expect_one_element(self.value)
+            if self.value.dtype is not self.x.dtype and self.value.value is None:
+                raise UnsupportedError("with a value of another type that is no constant")
+
+    def arrange(self, x: Array, paddings: Array, value: Array | None = None) -> Array:
+        if self.value and value is not None:
+            value = self.carried(value, self.value, self.output)
+        return super().arrange(x, paddings, value)
+
+
+class Mirror(IntEnum):
+    REFLECT = 0
+    SYMMETRIC = 1
+
+
+@operator("MIRROR_PAD", options="MirrorPadOptions")
+class MirrorPad(Surrounding):
+    """Pads with a mirror image. SYMMETRIC repeats the element at the edge, and REFLECT does not."""
+
+    mode: Mirror = Mirror.REFLECT
+
+    @property
+    def skipped(self) -> int:
+        """The elements at each edge that are not repeated."""
+        return int(self.mode is Mirror.REFLECT)
+
+    def infer(self) -> InferredShape:
+        for axis, (dim, ends) in enumerate(zip(self.x.shape, self.margins, strict=True)):
+            expect(
+                not isinstance(dim, int) or max(ends) <= max(dim - self.skipped, 0),
+                f"axis {axis} of tensor {self.x} is too short to mirror {max(ends)} elements",
+            )
+        return super().infer()
+
+    def arrange(self, x: Array, paddings: Array) -> Array:
+        return np.pad(x, self.margins, "reflect" if self.skipped else "symmetric") if x.ndim else x
+
+    def spelled(self, x: Term, paddings: Term) -> list[Term]:
+        for axis, (before, after) in enumerate(self.margins):
+            ends = [(self.skipped, before), (x.shape[axis] - self.skipped - after, after)]
+            head, tail = ([x.cut(axis, *end).reversed(axis)] if end[1] else [] for end in ends)
+            parts = [*head, x, *tail]
+            x = parts[0].joined(parts[1:], axis)
+        return [x]

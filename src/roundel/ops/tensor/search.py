@@ -1,0 +1,100 @@
+"""Operators that look for values: those that are true, those that are new, or given keys."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.checks import CARRIED_TYPES, expect_equal, expect_rank
+from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.tensor.base import DATA, INDEX, blank, each_type, filled
+
+_COMPARABLE = tuple(t for t in CARRIED_TYPES if t not in (DType.FLOAT16, DType.COMPLEX64))
+
+
+@operator("WHERE", options="WhereOptions")
+class Where(Operator):
+    """The position of each element that does not store 0, one to a row, in row-major order."""
+
+    x: Tensor
+
+    signatures = ((tuple(t for t in _COMPARABLE if t is not DType.STRING), INDEX),)
+    sized_by_data = True
+
+    def infer(self) -> InferredShape:
+        return [None, self.x.rank]
+
+    def capacity(self) -> Dim:
+        return self.x.size
+
+    def evaluate(self, x: Array) -> Array:
+        return np.argwhere(x).astype(self.output.dtype.numpy)
+
+
+@operator("UNIQUE", options="UniqueOptions")
+class Unique(Operator):
+    """The distinct values as they first appear, and each element's place among them.
+
+    Every NaN is distinct, and the two zeros are one value.
+    """
+
+    x: Tensor
+
+    signatures = each_type(DATA, DATA, INDEX, among=_COMPARABLE)
+    output_count: ClassVar[int | None] = 2
+    sized_by_data = True
+
+    def check(self) -> None:
+        expect_rank(self.x, 1)
+
+    def infer_all(self) -> list[InferredShape]:
+        return [[None], self.x.shape]
+
+    def capacity(self) -> Dim:
+        return self.x.size
+
+    def evaluate(self, x: Array) -> list[Array]:
+        _, firsts, sorted_places = np.unique(x, True, True, equal_nan=False)
+        order = np.argsort(firsts)
+        places = np.argsort(order)[sorted_places]
+        return [x[firsts[order]], places.astype(self.outputs[1].dtype.numpy)]
+
+
+@operator("HASHTABLE_LOOKUP")
+class HashtableLookup(Operator):
+    """The row of `values` for each key asked for, or stored zeros, and whether it was found.
+
+    The keys must not decrease.
+    """
+
+    asked: Tensor
+    keys: Tensor
+    values: Tensor
+
+    signatures = each_type(INDEX, INDEX, DATA, DATA, (DType.UINT8, DType.BOOL))
+    output_count: ClassVar[int | None] = 2
+
+    @property
+    def fault(self) -> Fault:
+        """Takes two neighbouring keys."""
+        return Fault(f"tensor {quoted(self.keys)} holds {{0}} before {{1}}", remedy="sort the keys")
+
+    def check(self) -> None:
+        expect_rank(self.asked, 1)
+        expect_rank(self.keys, 1)
+        expect_rank(self.values, 1, MAX_RANK)
+        rows = self.values.shape[0]
+        expect_equal("the number of rows", self.keys, self.keys.size, self.values, rows)
+
+    def infer_all(self) -> list[InferredShape]:
+        return [[self.asked.size, *self.values.shape[1:]], self.asked.shape]
+
+    def evaluate(self, asked: Array, keys: Array, values: Array) -> list[Array]:
+        for place in np.flatnonzero(keys[:-1] > keys[1:])[: len(asked)]:
+            raise self.fault.error(*keys[place : place + 2])
+        found = np.isin(asked, keys)
+        rows = filled(self.output, blank(self.output))
+        rows[found] = values[np.searchsorted(keys, asked[found])]
+        return [rows, found.astype(self.outputs[1].dtype.numpy)]

@@ -1,0 +1,247 @@
+"""Operators that read or write a box of elements."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.errors import ModelError, UnsupportedError
+from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir.dims import example, surely_differ
+from roundel.ops.core.checks import expect, expect_rank, known_list
+from roundel.ops.core.declaration import InferredShape, operator
+from roundel.ops.core.faults import Fault, index_out_of_range, quoted
+from roundel.ops.core.terms import Gradients, Term, int32s
+from roundel.ops.numerics.fixed_point import INT32_MAX
+from roundel.ops.tensor.base import DATA, INDEX, Rearranging, box_of, each_type
+
+
+def expect_entry_for_each_axis(vector: Tensor, x: Tensor) -> None:
+    expect(
+        vector.rank == 1 and not surely_differ(vector.size, x.rank),
+        f"tensor {vector} should hold a number for each axis of tensor {x}",
+    )
+
+
+@operator("SLICE", options="SliceOptions")
+class Slice(Rearranging):
+    """`size` elements from `begin` along each axis. A size of -1 takes the rest."""
+
+    begin: Tensor
+    size: Tensor
+
+    signatures = each_type(DATA, INDEX, INDEX, DATA)
+    shape_inputs = ("begin", "size")
+    rescales = True
+
+    @property
+    def unknown_shape_inputs(self) -> list[Tensor]:
+        is_fixed = self.size.value is not None and -1 not in self.size.value
+        return [] if is_fixed else super().unknown_shape_inputs
+
+    @property
+    def fault(self) -> Fault:
+        """Takes the start, the axis and its length."""
+        return Fault(
+            f"the slice from {{0}} does not lie within axis {{1}} of {quoted(self.x)}, "
+            "which has {2} entries"
+        )
+
+    def check(self) -> None:
+        super().check()
+        expect_entry_for_each_axis(self.begin, self.x)
+        expect_entry_for_each_axis(self.size, self.x)
+
+    def infer(self) -> InferredShape:
+        starts = [0] * self.x.rank if self.begin.value is None else known_list(self.begin)
+        shape: list[Dim | None] = []
+        for axis, (start, size) in enumerate(zip(starts, known_list(self.size), strict=True)):
+            dim = self.x.shape[axis]
+            expect(size >= -1, f"tensor {self.size} holds the size {size}")
+            if start < 0 or (isinstance(dim, int) and start + max(size, 0) > dim):
+                raise ModelError(self.fault.problem.format(start, axis, dim))
+            shape.append(size if size >= 0 else dim + -start if start <= example(dim) else None)
+        return shape
+
+    def arrange(self, x: Array, begin: Array, size: Array) -> Array:
+        return box_of(x, begin.tolist(), self.output.static_shape)
+
+    def derivative(self, g: Term, y: Term, x: Term, begin: Term, size: Term) -> Gradients:
+        if self.begin.value is None:
+            return [g.tape.zeros(x.shape).apply("DYNAMIC_UPDATE_SLICE", g, begin.cast(DType.INT32))]
+        return [g.placed(self.begin.value.tolist(), x.shape)]
+
+
+class Cut(NamedTuple):
+    """What a STRIDED_SLICE does to one axis of its input."""
+
+    axis: int
+    #: The axis of the output that it becomes, or None if one entry of it is picked.
+    becomes: int | None
+    #: The entries of `begin` and `end` that bound it. None stands for the end of the axis.
+    begin: int | None = None
+    end: int | None = None
+    step: int = 1
+
+
+@operator("STRIDED_SLICE", options="StridedSliceOptions")
+class StridedSlice(Rearranging):
+    """NumPy's x[begin:end:stride, ...]. With `offset`, each end counts from its begin."""
+
+    begin: Tensor
+    end: Tensor
+    strides: Tensor
+    begin_mask: int = 0
+    end_mask: int = 0
+    ellipsis_mask: int = 0
+    new_axis_mask: int = 0
+    shrink_axis_mask: int = 0
+    offset: bool = False
+
+    signatures = each_type(DATA, INDEX, INDEX, INDEX, DATA)
+    shape_inputs = ("begin", "end", "strides")
+
+    def _marked(self, mask: int) -> set[int]:
+        return {entry for entry in range(min(example(self.strides.size), 32)) if mask >> entry & 1}
+
+    @property
+    def unknown_shape_inputs(self) -> list[Tensor]:
+        """Bounds that are masked, or that pick one entry, have no bearing on the shape."""
+        if self.strides.value is None or self.strides.value.size > 32:
+            return super().unknown_shape_inputs
+        unbounded = self.shrink_axis_mask | self.ellipsis_mask | self.new_axis_mask
+        return [
+            bound
+            for bound, mask in ((self.begin, self.begin_mask), (self.end, self.end_mask))
+            if bound.value is None and self._marked(~(unbounded | mask))
+        ]
+
+    @property
+    def fault(self) -> Fault:
+        return index_out_of_range(self.begin, self.x)._replace(remedy="")
+
+    def check(self) -> None:
+        for vector in (self.begin, self.end, self.strides):
+            expect_rank(vector, 1)
+            expect(
+                not surely_differ(vector.size, self.strides.size),
+                f"tensors {vector} and {self.strides} must have the same length",
+            )
+
+    def cuts(self) -> tuple[list[Cut], int]:
+        """A cut for each axis of the input, and the rank of the output."""
+        steps = known_list(self.strides)
+        ellipses = self._marked(self.ellipsis_mask)
+        added = self._marked(self.new_axis_mask) - ellipses
+        unnamed = self.x.rank - (len(steps) - len(ellipses) - len(added))
+        expect(len(ellipses) <= 1, "option `ellipsis_mask` marks more than one entry")
+        expect(unnamed >= 0, f"tensor {self.begin} names more axes than tensor {self.x} has")
+        cuts: list[Cut] = []
+        rank = 0
+        for entry in range(len(steps) + (not ellipses)):
+            if entry in ellipses or entry == len(steps):
+                cuts += [Cut(len(cuts) + n, rank + n) for n in range(unnamed)]
+                rank += unnamed
+            elif entry in added:
+                rank += 1
+            else:
+                expect(steps[entry], f"tensor {self.strides} holds a stride of 0")
+                shrinks = self.shrink_axis_mask >> entry & 1
+                begin, end = (
+                    None if mask >> entry & 1 else entry
+                    for mask in (self.begin_mask, self.end_mask | self.shrink_axis_mask)
+                )
+                cuts.append(Cut(len(cuts), None if shrinks else rank, begin, end, steps[entry]))
+                rank += 1 - shrinks
+        return cuts, rank
+
+    def span(self, cut: Cut) -> tuple[Dim, Dim] | None:
+        """The first entry and the count, or None if they are not polynomials of the length."""
+        dim = self.x.shape[cut.axis]
+        begin = None if cut.begin is None else known_list(self.begin)[cut.begin]
+        end = None if cut.end is None else known_list(self.end)[cut.end]
+        if cut.becomes is None:
+            index = -(cut.step < 0) if begin is None else begin
+            if isinstance(dim, int) and not -dim <= index < dim:
+                raise ModelError(self.fault.problem.format(index, cut.axis, dim))
+            return index if index >= 0 else dim + index, 1
+        if isinstance(dim, int):
+            if self.offset and end is not None:
+                end += slice(begin, None, cut.step).indices(dim)[0]
+            entries = range(dim)[begin : end : cut.step]
+            return entries.start, len(entries)
+        if cut.step == 1 and not begin and (end is None or end >= INT32_MAX):
+            return 0, dim
+        return (dim + -1, dim) if cut.step == -1 and begin in (None, -1) and end is None else None
+
+    def infer(self) -> InferredShape:
+        cuts, rank = self.cuts()
+        shape: list[Dim | None] = [1] * rank
+        for cut in cuts:
+            if cut.begin is None or self.begin.value is not None:
+                span = self.span(cut)
+                if cut.becomes is not None:
+                    shape[cut.becomes] = span[1] if span else None
+        return shape
+
+    def arrange(self, x: Array, *_: Array) -> Array:
+        for cut in self.cuts()[0]:
+            span = self.span(cut)
+            assert span is not None
+            first, count = map(example, span)
+            x = x.swapaxes(0, cut.axis)[first :: cut.step][:count].swapaxes(0, cut.axis)
+        return x.reshape(self.output.static_shape)
+
+    def taken(self) -> list[range]:
+        """The entries of each axis of the input, whose lengths must be known."""
+        if any(tensor.value is None for tensor in (self.begin, self.end)):
+            raise UnsupportedError("with bounds that come at run time")
+        spans = [(*map(example, self.span(cut) or ()), cut.step) for cut in self.cuts()[0]]
+        return [range(first, first + count * step, step) for first, count, step in spans]
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        taken = self.taken()
+        backward = [axis for axis, entries in enumerate(taken) if entries.step < 0]
+        ordered = g.reshaped(list(map(len, taken))).reversed(*backward)
+        spread = ordered.spread([abs(entries.step) for entries in taken])
+        return [spread.placed(list(map(min, taken)), x.shape)]
+
+
+@operator("DYNAMIC_UPDATE_SLICE", options="DynamicUpdateSliceOptions")
+class DynamicUpdateSlice(Rearranging):
+    """x with `update` written at `start`, which is moved as far as it must be to fit."""
+
+    update: Tensor
+    start: Tensor
+
+    signatures = each_type(DATA, DATA, (DType.INT16, *INDEX), DATA)
+    rescales = True
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return [self.x, self.update]
+
+    def check(self) -> None:
+        super().check()
+        expect_entry_for_each_axis(self.start, self.x)
+        expect_rank(self.update, self.x.rank)
+        for small, large in zip(self.update.shape, self.x.shape, strict=True):
+            expect(
+                not surely_differ(small, large) or example(small) < example(large),
+                f"tensor {self.update} does not fit into tensor {self.x}",
+            )
+
+    def infer(self) -> InferredShape:
+        return self.x.shape
+
+    def arrange(self, x: Array, update: Array, start: Array) -> Array:
+        corner = np.clip(start, 0, np.subtract(x.shape, update.shape))
+        updated = x.copy()
+        box_of(updated, corner, update.shape)[...] = self.carried(update, self.update, self.output)
+        return updated
+
+    def derivative(self, g: Term, y: Term, x: Term, update: Term, start: Term) -> Gradients:
+        room = int32s(np.subtract(x.shape, update.shape))
+        corner = start.cast(DType.INT32).apply("MAXIMUM", int32s(0)).apply("MINIMUM", room)
+        cleared = g.apply(self.name, g.tape.zeros(update.shape), start)
+        return [cleared, g.apply("SLICE", corner, int32s(update.shape))]

@@ -1,0 +1,167 @@
+"""Operators that repeat elements or reverse their order."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir.dims import format_shape, surely_differ
+from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.checks import (
+    expect,
+    expect_equal,
+    expect_rank,
+    known_list,
+    resolve_axes,
+    resolve_axis,
+)
+from roundel.ops.core.declaration import InferredShape, custom_operator, operator
+from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.tensor.base import DATA, INDEX, Rearranging, each_type
+from roundel.ops.tensor.slicing import expect_entry_for_each_axis
+
+
+@operator("TILE", options="TileOptions")
+class Tile(Rearranging):
+    """Repeats the whole input along each axis."""
+
+    multiples: Tensor
+
+    signatures = each_type(DATA, INDEX, DATA)
+    shape_inputs = ("multiples",)
+    rescales = True
+
+    def check(self) -> None:
+        super().check()
+        expect_entry_for_each_axis(self.multiples, self.x)
+
+    def infer(self) -> InferredShape:
+        multiples = known_list(self.multiples)
+        expect(min(multiples, default=0) >= 0, f"tensor {self.multiples} has a negative entry")
+        return [dim * times for dim, times in zip(self.x.shape, multiples, strict=True)]
+
+    def arrange(self, x: Array, multiples: Array) -> Array:
+        return np.tile(x, multiples)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        for axis, length in enumerate(x.shape):
+            before, after = g.shape[:axis], g.shape[axis + 1 :]
+            copies = g.reshaped([prod(before), g.shape[axis] // length, length * prod(after)])
+            g = copies.sum(1).reshaped([*before, length, *after])
+        return [g]
+
+
+@operator("BROADCAST_TO", options="BroadcastToOptions")
+class BroadcastTo(Rearranging):
+    """Repeats axes of length 1, and adds leading ones, to reach a shape."""
+
+    shape: Tensor
+
+    signatures = each_type(DATA, INDEX, DATA)
+    shape_inputs = ("shape",)
+    rescales = True
+
+    def check(self) -> None:
+        super().check()
+        expect_rank(self.shape, 1)
+
+    def infer(self) -> InferredShape:
+        return self.shaped_as(known_list(self.shape))
+
+    def shaped_as(self, shape: Sequence[Dim]) -> InferredShape:
+        pairs = zip(reversed(self.x.shape), reversed(shape), strict=False)
+        expect(
+            len(shape) >= self.x.rank and not any(a != 1 and surely_differ(a, b) for a, b in pairs),
+            f"tensor {self.x} cannot be broadcast to {format_shape(shape[:16])}",
+        )
+        return shape
+
+    def arrange(self, x: Array, shape: Array) -> Array:
+        return np.broadcast_to(x, self.output.static_shape)
+
+    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+        return [g]
+
+
+@custom_operator("BroadcastTo")
+class CustomBroadcastTo(BroadcastTo):
+    """BROADCAST_TO, as files from before it was a builtin have it."""
+
+
+@operator("REVERSE_V2", options="ReverseV2Options")
+class Reverse(Rearranging):
+    """Reverses the listed axes."""
+
+    axes: Tensor
+
+    signatures = each_type(DATA, INDEX, DATA)
+    rescales = True
+
+    @property
+    def fault(self) -> Fault:
+        """Takes the axis."""
+        return Fault(f"axis {{0}} is outside tensor {quoted(self.x)}")
+
+    def check(self) -> None:
+        super().check()
+        expect_rank(self.x, 1, MAX_RANK)
+        expect_rank(self.axes, 0, 1)
+
+    def infer(self) -> InferredShape:
+        if self.axes.value is not None:
+            resolve_axes(known_list(self.axes), self.x)
+        return self.x.shape
+
+    def arrange(self, x: Array, axes: Array) -> Array:
+        return np.flip(x, resolve_axes(known_list(self.axes), self.x))
+
+    def derivative(self, g: Term, y: Term, x: Term, axes: Term) -> Gradients:
+        return [g.apply(self.name, axes)]
+
+
+@operator("REVERSE_SEQUENCE", options="ReverseSequenceOptions")
+class ReverseSequence(Rearranging):
+    """Reverses the first lengths[i] entries of `seq_dim`, for each entry i of `batch_dim`."""
+
+    lengths: Tensor
+    seq_dim: int = 0
+    batch_dim: int = 0
+
+    signatures = each_type(DATA, (DType.INT16, *INDEX), DATA)
+    rescales = True
+
+    @property
+    def axes(self) -> tuple[int, int]:
+        return resolve_axis(self.batch_dim, self.x), resolve_axis(self.seq_dim, self.x)
+
+    @property
+    def fault(self) -> Fault:
+        """Takes the length and the greatest that it may be."""
+        return Fault(
+            f"tensor {quoted(self.lengths)} holds the length {{0}}",
+            remedy="keep lengths from 0 to {1}",
+        )
+
+    def check(self) -> None:
+        super().check()
+        batch, sequence = self.axes
+        expect(batch != sequence, "options `seq_dim` and `batch_dim` name the same axis")
+        expect_rank(self.lengths, 1)
+        expect_equal("the batch", self.x, self.x.shape[batch], self.lengths, self.lengths.size)
+
+    def infer(self) -> InferredShape:
+        return self.x.shape
+
+    def arrange(self, x: Array, lengths: Array) -> Array:
+        result = x.copy()
+        sequences = np.moveaxis(result, self.axes, (0, 1))
+        for sequence, length in zip(sequences, lengths.tolist(), strict=True):
+            if not 0 <= length <= len(sequence):
+                raise self.fault.error(length, len(sequence))
+            sequence[:length] = sequence[:length][::-1].copy()
+        return result
+
+    def derivative(self, g: Term, y: Term, x: Term, lengths: Term) -> Gradients:
+        return [g.apply(self.name, lengths, seq_dim=self.seq_dim, batch_dim=self.batch_dim)]

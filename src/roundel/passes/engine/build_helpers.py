@@ -1,0 +1,46 @@
+"""Small pieces that rules put into a graph."""
+
+import numpy as np
+import numpy.typing as npt
+
+from roundel.ir import Array, Tensor
+from roundel.ops.core.fused_activation import Activation
+from roundel.ops.tensor.reshape_pad import Transpose
+from roundel.passes.engine.editor import Editor, require
+
+
+def floats(values: Array | float) -> Array:
+    """A new constant. Declines one that float32 cannot hold."""
+    rounded = np.asarray(values, np.float32)
+    require(np.isfinite(rounded).all(), "a constant would not be finite")
+    return rounded
+
+
+def int32(values: npt.ArrayLike) -> Array:
+    return np.asarray(values).astype(np.int32)
+
+
+def activated(g: Editor, x: Tensor, activation: Activation) -> Tensor:
+    return x if activation is Activation.NONE else g.add(activation.name, x)
+
+
+def vector(g: Editor, tensor: Tensor) -> Tensor:
+    """The elements of a tensor along one axis."""
+    if tensor.rank == 1:
+        return tensor
+    if tensor.value is not None:
+        return Tensor.constant(g.fresh_name("vector"), tensor.value.reshape(-1))
+    return g.add("RESHAPE", tensor, int32([-1]), new_shape=(-1,))
+
+
+def transposed(g: Editor, matrix: Tensor) -> Tensor:
+    if matrix.value is not None:
+        return Tensor.constant(g.fresh_name("transposed"), matrix.value.T)
+    op = g.producer(matrix)
+    if (
+        isinstance(op, Transpose)
+        and op.permutation.value is not None
+        and op.permutation.value.tolist() == [1, 0]
+    ):
+        return op.x
+    return g.add("TRANSPOSE", matrix, int32([1, 0]))

@@ -1,0 +1,41 @@
+"""Combines constants, and declines where float32 would not keep the result."""
+
+import numpy as np
+
+from roundel.ir import Array
+from roundel.ops.nn.matmul import FullyConnected
+from roundel.ops.nn.weighted import Summing
+from roundel.passes.engine.build_helpers import floats
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.matching import own_constant
+
+#: Shifts that cancel by more than this round what lies between them, perhaps on purpose.
+_MOST_CANCELLATION = 256
+
+
+def scaled(values: Array, scale: Array) -> Array:
+    product = values * scale
+    lost = values.any() and scale.any() and np.abs(product).max() < np.finfo(np.float32).tiny
+    require(not lost, "a constant would underflow")
+    return floats(product)
+
+
+def shifted(first: Array, second: Array) -> Array:
+    total = floats(first + second)
+    before, after = (float(np.abs(values).max(initial=0)) for values in (first, total))
+    require(before <= _MOST_CANCELLATION * after, "the shifts cancel")
+    return total
+
+
+def bias_of(g: Editor, layer: Summing) -> Array:
+    _, weights, bias = layer.operands
+    channels = weights.shape[layer.channel_axis]
+    if not isinstance(channels, int):
+        decline("the channel count is dynamic")
+    return np.zeros(channels, np.float32) if bias is None else g.constant(bias).reshape(-1)
+
+
+def weights_of(g: Editor, layer: Summing) -> Array:
+    shuffled = isinstance(layer, FullyConnected) and layer.has_shuffled_weights
+    require(not shuffled, "the weights are shuffled")
+    return own_constant(g, layer.operands[1])

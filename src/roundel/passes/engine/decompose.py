@@ -1,0 +1,129 @@
+"""Replaces nodes where the editor cannot: it sees no state, and adds no subgraphs."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any, TypeVar
+
+import numpy as np
+
+from roundel.errors import RoundelError
+from roundel.ir import Array, DType, Graph, Model, Node, Tensor
+from roundel.ops import Operator, bind, make_node
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.declaration import ShapeUndecidedError
+from roundel.ops.core.inference import infer
+from roundel.ops.core.linking import Linker
+from roundel.passes.engine.editor import DeclinedError, require
+
+_Kind = TypeVar("_Kind", bound=Operator)
+
+
+class Expansion(GraphBuilder):
+    """The nodes that take the place of one, or a subgraph that they call."""
+
+    def __init__(self, stem: str, graphs: list[Graph], uses: Counter[Tensor]) -> None:
+        super().__init__()
+        self._stem, self._graphs, self._uses = stem, graphs, uses
+        self._serial = count()
+        self._handles: dict[Tensor, Tensor] = {}
+
+    def named(self, what: str) -> str:
+        return f"{self._stem}/{what.lower()}{next(self._serial)}"
+
+    def add(self, op: str, *inputs: Tensor | Array | None, **options: Any) -> Tensor:
+        return super().add(op, *inputs, name=self.named(op), **options)
+
+    def parts(self, op: str, number: int, *inputs: Tensor | Array, **options: Any) -> list[Tensor]:
+        """The float outputs of an operator that has several."""
+        outputs = [Tensor(self.named(op), DType.FLOAT32, ()) for _ in range(number)]
+        return list(self.add_all(op, inputs, outputs, **options))
+
+    def reshaped(self, x: Tensor | Array, *shape: int) -> Tensor:
+        value = x.value if isinstance(x, Tensor) else x
+        if value is not None:
+            return Tensor.constant(self.named("constant"), value.reshape(shape))
+        return self.add("RESHAPE", x, np.array(shape, np.int32), new_shape=shape)
+
+    def subgraph(self) -> "Expansion":
+        return Expansion(self.named("graph"), self._graphs, self._uses)
+
+    def finish(self, *outputs: Tensor) -> int:
+        """Adds this to the model as a subgraph, and gives its number."""
+        self._graphs.append(self.graph(*outputs, name=self._stem))
+        return len(self._graphs) - 1
+
+    def append(self, op: str, inputs: Sequence[Tensor], *outputs: Tensor, **options: Any) -> None:
+        """A node whose outputs have the shapes that they are given."""
+        self._nodes.append(make_node(op, inputs, *outputs, **options))
+
+    def require_unshared(self, state: Tensor) -> None:
+        require(self._uses[state] == 1, f"something else needs the state {state.name!r}")
+
+    def read_state(self, state: Tensor) -> Tensor:
+        """Keeps the state in a resource variable, which a subgraph fills before the first run."""
+        self.require_unshared(state)
+        key, setup = self.named("state"), self.subgraph()
+        handle, first = (
+            Tensor(builder.named("handle"), DType.RESOURCE, ()) for builder in (self, setup)
+        )
+        start = initial_value(state)
+        setup.append("VAR_HANDLE", [], first, shared_name=key)
+        setup.append("ASSIGN_VARIABLE", [first, start])
+        self.append("CALL_ONCE", [], init_subgraph_index=setup.finish())
+        self.append("VAR_HANDLE", [], handle, shared_name=key)
+        value = Tensor(key, start.dtype, start.shape)
+        self.append("READ_VARIABLE", [handle], value)
+        self._handles[state] = handle
+        return value
+
+    def write_state(self, state: Tensor, value: Tensor) -> None:
+        """Does nothing unless the state was read by `read_state`."""
+        if state in self._handles:
+            shaped = self.reshaped(value, *state.static_shape)
+            self.append("ASSIGN_VARIABLE", [self._handles[state], shaped])
+
+
+def initial_value(state: Tensor) -> Tensor:
+    value = replace(state, is_variable=False).value
+    zeros = np.zeros(state.static_shape, state.dtype.numpy)
+    return Tensor.constant(f"{state.name}/initial", zeros if value is None else value)
+
+
+def expand(model: Model, kind: type[_Kind], spell: Callable[[_Kind, Expansion], Tensor]) -> Model:
+    """`spell` gives the result of a node, from a node that it has added, or else declines."""
+    graphs, linker = list(model.graphs), Linker(model)
+    for index, graph in enumerate(model.graphs):
+        if not any(node.kind == kind.name for node in graph.nodes):
+            continue
+        uses = Counter(tensor for node in graph.nodes for tensor in node.operands)
+        uses.update([*graph.outputs, *(tensor for tensor in graph.inputs if tensor.is_variable)])
+        shaped, nodes = _shaped(linker.link(index)), list[Node]()
+        for position, node in enumerate(graph.nodes):
+            if node.kind != kind.name:
+                nodes.append(node)
+                continue
+            known = len(graphs)
+            builder = Expansion(f"{node.outputs[0].name[:200]}/{index}_{position}", graphs, uses)
+            seen = {t: shaped.get(t, t.decoded) for t in node.operands}
+            uses.update({new: uses[old] for old, new in seen.items() if new not in uses})
+            try:
+                operator = bind(node.rewired(seen))
+                assert isinstance(operator, kind)
+                result = spell(operator, builder)
+            except (DeclinedError, RoundelError, ShapeUndecidedError):
+                del graphs[known:]
+                nodes.append(node)
+                continue
+            back = {new: old for old, new in seen.items()} | {result: node.outputs[0]}
+            nodes += (replace(n.rewired(back), origin=node.origin) for n in builder.graph().nodes)
+        if nodes != list(graph.nodes):
+            graphs[index] = replace(graph, nodes=tuple(nodes), listed_tensors=())
+    return model if graphs == list(model.graphs) else replace(model, graphs=tuple(graphs))
+
+
+def _shaped(linked: Graph) -> dict[Tensor, Tensor]:
+    """Each computed tensor with its inferred shape, since a file may claim none."""
+    pairs = zip(linked.nodes, infer(linked).graph.nodes, strict=True)
+    return {a: b for old, new in pairs for a, b in zip(old.outputs, new.outputs, strict=True)}

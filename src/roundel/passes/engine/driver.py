@@ -1,0 +1,127 @@
+"""Applies rewrites to one graph until none applies."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count
+
+import numpy as np
+
+from roundel.errors import OptionError
+from roundel.ir import Node, Tensor
+from roundel.ops import Operator
+from roundel.passes.engine.editor import DeclinedError, Editor
+from roundel.passes.engine.registry import Effect, Replacement, Rewrite, Rule, Sweep
+
+#: Rules that undo each other are stopped after this many rewrites for each node.
+_MOST_REWRITES_EACH = 200
+
+
+@dataclass
+class Log:
+    #: The pass behind each rewrite, in order.
+    applied: list[str] = field(default_factory=list)
+    #: If given, gathers the last reason why each pass declined each node.
+    declined: dict[tuple[str, str], str] | None = None
+    #: If given, no more rewrites than this are made.
+    limit: int | None = None
+    #: Called after each rewrite.
+    after_each: Callable[[Editor], None] | None = None
+
+    @property
+    def is_full(self) -> bool:
+        return self.limit is not None and len(self.applied) >= self.limit
+
+
+class Driver:
+    """Takes each rewrite with the name to report it under."""
+
+    def __init__(self, rewrites: Mapping[Rewrite, str], log: Log) -> None:
+        self.names, self.log = rewrites, log
+        self.sweeps = [rewrite for rewrite in rewrites if isinstance(rewrite, Sweep)]
+        self._rules: dict[type[Operator], list[Rule]] = {}
+        self.most = 0
+
+    def rules_for(self, kind: type[Operator]) -> list[Rule]:
+        if kind not in self._rules:
+            rules = (rewrite for rewrite in self.names if isinstance(rewrite, Rule))
+            self._rules[kind] = [rule for rule in rules if issubclass(kind, rule.roots)]
+        return self._rules[kind]
+
+    # Weights may be NaN or infinite. A rule that minds checks what it has computed.
+    @np.errstate(all="ignore")
+    def settle(self, editor: Editor) -> None:
+        """A worklist follows each change. Whole rounds then find what a deep pattern missed."""
+        log = self.log
+        self.most = len(log.applied) + _MOST_REWRITES_EACH * (len(editor.nodes()) + 50)
+        self._sweep(editor, first=True)
+        while not log.is_full:
+            before = len(log.applied)
+            self._work_through(editor, editor.nodes())
+            self._sweep(editor, first=False)
+            if len(log.applied) == before:
+                break
+
+    def _sweep(self, editor: Editor, *, first: bool) -> None:
+        for rewrite in self.sweeps:
+            if rewrite.comes_first == first:
+                for replacements in rewrite.function(editor):
+                    self._attempt(editor, rewrite, None, replacements)
+
+    def _work_through(self, editor: Editor, nodes: Iterable[Node]) -> None:
+        heap: list[tuple[tuple[int, int], int, Node]] = []
+        waiting: set[Node] = set()
+        tiebreak = count()
+        while not self.log.is_full:
+            for node in nodes:
+                if node in editor and node not in waiting:
+                    waiting.add(node)
+                    heappush(heap, (editor.place(node), next(tiebreak), node))
+            if not heap:
+                return
+            *_, node = heappop(heap)
+            waiting.remove(node)
+            editor.touched.clear()
+            if node in editor and (operator := editor.operator(node)):
+                self._try_rules(editor, operator)
+            made = (t for changed in editor.touched if changed in editor for t in changed.outputs)
+            nodes = [*editor.touched, *(reader for t in made for reader in editor.readers(t))]
+
+    def _try_rules(self, editor: Editor, operator: Operator) -> None:
+        known = editor.is_decided(operator.node) and not operator.unknown_shape_inputs
+        for rule in self.rules_for(type(operator)):
+            if not (known or rule.any_shape):
+                continue
+            with editor.rewriting(may_change_rounding=rule.effect > Effect.SAME):
+                if editor.operator(operator.node) and self._attempt(editor, rule, operator, {}):
+                    return
+
+    def _attempt(
+        self, editor: Editor, rewrite: Rewrite, root: Operator | None, made: Replacement
+    ) -> bool:
+        log, name = self.log, self.names[rewrite]
+        if log.is_full:
+            return False
+        try:
+            if root is None:
+                editor.touched.clear()
+            else:
+                editor.begin(root.node)
+                made = rewrite.function(root, editor)
+            if not isinstance(made, Mapping):
+                assert root is not None
+                results = [made] if isinstance(made, Tensor) else made
+                made = dict(zip(root.outputs, results, strict=True))
+            editor.commit(made)
+        except DeclinedError as reason:
+            if log.declined is not None and root is not None:
+                log.declined[name, str(root.node)] = str(reason)
+            return False
+        log.applied.append(name)
+        if log.after_each:
+            log.after_each(editor)
+        if len(log.applied) > self.most:
+            cycling = " and ".join(Counter(log.applied[-100:]))
+            raise OptionError(f"the passes {cycling} undo each other", remedy="leave one out")
+        return True

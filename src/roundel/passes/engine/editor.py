@@ -1,0 +1,396 @@
+"""A graph that rules can look into and change, at a cost that depends only on the change."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from heapq import heapify, heappop, heappush
+from itertools import count, pairwise
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from roundel.errors import RoundelError
+from roundel.ir import Array, DType, Graph, Node, Quantization, Shape, Tensor
+from roundel.ir.dims import is_static, surely_differ
+from roundel.ops import OPERATORS, Operator, bind, make_node
+from roundel.ops.core.declaration import ShapeUndecidedError, updated_inputs
+from roundel.ops.core.inference import infer
+from roundel.ops.core.shapes import with_minus_ones
+from roundel.ops.core.user_defined import UserOperator
+from roundel.ops.tensor.creation import Fill
+from roundel.ops.tensor.reshape_pad import Reshape
+from roundel.ops.tensor.tile_reverse import BroadcastTo
+from roundel.reference.strict import has_fixed_order
+
+_Kind = TypeVar("_Kind", bound=Operator)
+Operand = Tensor | Array | None
+
+
+class DeclinedError(Exception):
+    """Says why a rule does not apply."""
+
+
+def decline(reason: str) -> NoReturn:
+    raise DeclinedError(reason)
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        decline(otherwise)
+
+
+def same_quantization(a: Tensor, b: Tensor) -> bool:
+    if a.dtype is DType.FLOAT32 or a.quantization is None or b.quantization is None:
+        return a.dtype is DType.FLOAT32 or a.is_quantized == b.is_quantized
+    mine, theirs = ((q.scales, q.zero_points) for q in (a.quantization, b.quantization))
+    return all(map(np.array_equal, mine, theirs))
+
+
+def can_be_written(shape: Shape) -> bool:
+    """Whether a RESHAPE's constant can give it."""
+    return is_static(shape) or (sum(not isinstance(d, int) for d in shape) == 1 and 0 not in shape)
+
+
+class Editor:
+    """Nodes that a rule adds wait until `commit`, so a rule may decline at any point.
+
+    The graph's shapes must be inferred. Those of `undecided` tensors are only what a file claims.
+    """
+
+    def __init__(self, graph: Graph, undecided: Iterable[Tensor] = ()) -> None:
+        self._graph, self._strict = graph, graph.strict
+        self.inputs = frozenset(graph.inputs)
+        self._outputs = {tensor: tensor for tensor in graph.outputs}
+        self._undecided = set(undecided)
+        #: Tensors that linking will make variables, though the file does not mark them so.
+        self._promoted = {
+            tensor
+            for node in graph.nodes
+            if OPERATORS.get(node.kind, Operator).promotes_state
+            for tensor in updated_inputs(node)
+        }
+        self._places: dict[Node, tuple[int, int]] = {}
+        self._producers: dict[Tensor, Node] = {}
+        self._readers: dict[Tensor, dict[Node, None]] = defaultdict(dict)
+        self._bound: dict[Node, Operator | None] = {}
+        #: Whether `producer` shows each node. Judging one takes as long as it has tensors.
+        self._understood: dict[Node, bool] = {}
+        self._pending: list[Node] = []
+        self._pending_producers: dict[Tensor, Node] = {}
+        self._serial = count()
+        self._names = {tensor.name for tensor in graph.tensors}
+        #: The node whose name, place and origin new nodes take.
+        self._root: Node | None = None
+        self._may_change_rounding = False
+        #: The nodes that are new, or next to a change, since the driver last took them.
+        self.touched: list[Node] = []
+        for position, node in enumerate(graph.nodes):
+            self._insert(node, position)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._places
+
+    def nodes(self) -> list[Node]:
+        return sorted(self._places, key=self._places.__getitem__)
+
+    def place(self, node: Node) -> tuple[int, int]:
+        """Nodes that came earlier in the file have lesser places."""
+        return self._places[node]
+
+    def operator(self, node: Node) -> Operator | None:
+        """The node's checked declaration, if it is pure and Roundel can run it.
+
+        A strict node is hidden from the rewrites that could change its results.
+        """
+        found = self._bind(node)
+        return None if found and node.strict and self._must_keep(found) else found
+
+    def _bind(self, node: Node) -> Operator | None:
+        if node not in self._bound:
+            try:
+                known = self.is_decided(node)
+                self._bound[node] = bind(node, shapes_known=known) if self._is_pure(node) else None
+            except (RoundelError, ShapeUndecidedError):
+                self._bound[node] = None
+        return self._bound[node]
+
+    def _must_keep(self, op: Operator) -> bool:
+        """Whether a rewrite could change the bits of a strict node's results."""
+        computes_floats = not op.exact_in_floats and any(
+            t.dtype is DType.FLOAT32 for t in op.outputs
+        )
+        return has_fixed_order(op) or (self._may_change_rounding and computes_floats)
+
+    def _is_pure(self, node: Node) -> bool:
+        """Whether the node only computes its outputs. No rule sees, moves or removes any other."""
+        kind = OPERATORS.get(node.kind, UserOperator)
+        if kind.state_inputs or kind.subgraph_options or issubclass(kind, UserOperator):
+            return False
+        return not node.templates and not any(
+            t.is_variable or t.dtype is DType.RESOURCE or t in self._promoted
+            for t in (*node.operands, *node.outputs)
+        )
+
+    def is_decided(self, node: Node) -> bool:
+        return self._undecided.isdisjoint((*node.operands, *node.outputs))
+
+    def producer(self, tensor: Tensor) -> Operator | None:
+        """None unless a pure node with known shapes computes the tensor."""
+        node = self._producers.get(tensor) or self._pending_producers.get(tensor)
+        if node is None:
+            return None
+        if node not in self._understood:
+            found = self._bind(node) if self.is_decided(node) else None
+            # Only these are understood without the values of their shape inputs.
+            self._understood[node] = found is not None and (
+                isinstance(found, Reshape | BroadcastTo | Fill) or not found.unknown_shape_inputs
+            )
+        return self.operator(node) if self._understood[node] else None
+
+    def readers(self, tensor: Tensor) -> Iterator[Node]:
+        return iter(self._readers.get(tensor, ()))
+
+    def is_output(self, tensor: Tensor) -> bool:
+        return tensor in self._outputs
+
+    def is_private(self, tensor: Tensor) -> bool:
+        """Whether just one node needs the tensor."""
+        return len(self._readers.get(tensor, ())) <= 1 and not self.is_output(tensor)
+
+    def made_by(self, tensor: Tensor, kind: type[_Kind], *, private: bool = True) -> _Kind:
+        """The tensor's producer. Declines if it is of another kind, or must stay for others."""
+        found = self.producer(tensor)
+        if not isinstance(found, kind):
+            decline(f"{tensor.name!r} does not come from {getattr(kind, 'name', kind.__name__)}")
+        require(not private or self.is_private(tensor), f"something else needs {tensor.name!r}")
+        return found
+
+    def constant(self, tensor: Tensor, dtype: DType | None = DType.FLOAT32) -> Array:
+        """The value of a plain constant. Declines one that is packed, or of another type."""
+        if "stored_type" in tensor.extras or tensor.value is None:
+            decline(f"{tensor.name!r} is not a plain constant")
+        require(dtype in (None, tensor.dtype), f"{tensor.name!r} is not {dtype}")
+        return tensor.value
+
+    @contextmanager
+    def rewriting(self, *, may_change_rounding: bool) -> Iterator[None]:
+        """Says what the rule at work may do, and so which strict nodes it may see."""
+        self._may_change_rounding = may_change_rounding
+        try:
+            yield
+        finally:
+            self._may_change_rounding = False
+
+    def begin(self, root: Node) -> None:
+        """Starts a rewrite at a node, and forgets what was added for the last one."""
+        for node in self._pending:
+            self._forget(node)
+        self._root, self._pending, self._pending_producers = root, [], {}
+
+    def fresh_name(self, suffix: str) -> str:
+        assert self._root is not None
+        stem = f"{self._root.outputs[0].name[:200] if self._root.outputs else ''}/{suffix}"
+        name = stem if stem not in self._names else f"{stem}_{next(self._serial)}"
+        self._names.add(name)
+        return name
+
+    def add(
+        self,
+        op: str,
+        *inputs: Operand,
+        dtype: DType | None = None,
+        quantization: Quantization | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """A new node's output, which has the first input's type and scale unless told otherwise."""
+        if dtype is None:
+            first = self._as_tensor(inputs[0])
+            assert first is not None
+            dtype, quantization = first.dtype, quantization or first.quantization
+        output = Tensor(self.fresh_name(op.lower()), dtype, (), quantization)
+        node = make_node(op, list(map(self._as_tensor, inputs)), output, **options)
+        return self.add_node(node)[0]
+
+    def rebuilt(self, op: Operator, *inputs: Operand, **options: Any) -> tuple[Tensor, ...]:
+        """The outputs of a copy of a node with other inputs, and with some options changed."""
+        node, record = op.node, op.node.options
+        if options:
+            record = record or make_node(op.name, []).options
+            assert record is not None
+            record = record._replace(fields={**record.fields, **options})
+        outputs = tuple(replace(t, name=self.fresh_name(node.op.lower())) for t in node.outputs)
+        operands = tuple(map(self._as_tensor, inputs))
+        return self.add_node(replace(node, inputs=operands, outputs=outputs, options=record))
+
+    def reshaped(self, x: Tensor, shape: Shape) -> Tensor:
+        """Declines if more than one length is dynamic."""
+        if shape == x.shape:
+            return x
+        wanted = with_minus_ones(shape)
+        require(can_be_written(shape), "a shape is dynamic")
+        return self.add("RESHAPE", x, np.array(wanted, np.int32), new_shape=wanted)
+
+    def with_shape(self, new: Tensor, shape: Shape) -> Tensor:
+        """An output of the last node added, with its dynamic lengths under other symbols."""
+        if new.shape == shape:
+            return new
+        shaped = replace(new, shape=shape)
+        self._check(new, shaped)
+        node = self._pending[-1] = self._pending[-1].rewired({new: shaped})
+        self._pending_producers.update(dict.fromkeys(node.outputs, node))
+        return shaped
+
+    def add_node(self, node: Node) -> tuple[Tensor, ...]:
+        """Checks the node and infers its outputs' shapes. Declines one that Roundel refuses."""
+        assert self._root is not None
+        if node.origin is None:
+            node = replace(node, origin=self._root.origin)
+        if self._strict:
+            node = replace(node, strict=True)
+        if self._undecided.isdisjoint(node.operands):
+            try:
+                inference = infer(Graph((), node.outputs, (node,)))
+            except RoundelError as error:
+                decline(f"the result would be wrong: {error}")
+            require(not inference.unsupported, f"Roundel has no such {node.kind}")
+            (node,) = inference.graph.nodes
+            self._undecided.update(inference.undecided)
+        else:
+            self._undecided.update(node.outputs)
+        self._pending.append(node)
+        self._pending_producers.update(dict.fromkeys(node.outputs, node))
+        return node.outputs
+
+    def _as_tensor(self, given: Operand) -> Tensor | None:
+        if isinstance(given, np.ndarray | np.generic):
+            return Tensor.constant(self.fresh_name("constant"), np.asarray(given))
+        return given
+
+    def commit(self, replacements: Mapping[Tensor, Tensor]) -> None:
+        """Puts each value in the place of its key. A newly computed one takes the key's name."""
+        assert self._root is not None
+        for old, new in replacements.items():
+            self._check(old, new)
+        position = self._places[self._root][0]
+        # The first tensor that a newly computed one replaces is written in its stead.
+        takeovers: dict[Tensor, Tensor] = {}
+        for old, new in replacements.items():
+            if new in self._pending_producers:
+                takeovers.setdefault(new, old)
+        # An output keeps its name, so something must be free to write it, or it must be constant.
+        for old, new in replacements.items():
+            can_move = takeovers.get(new) is old or new.data is not None or not self.is_output(old)
+            renames = new in self._producers and not self.is_output(new) and len(replacements) == 1
+            require(
+                can_move or (renames and self._is_pure(self._producers[new])), "an output needs it"
+            )
+        orphans = [self._producers[old] for old in replacements]
+        # A new node may read what it replaces, which then lives on under another name.
+        retired = {old: replace(old, name=f"{old.name}/before") for old in takeovers.values()}
+        for old, twin in retired.items():
+            self._rewire(self._producers[old], {old: twin}, inputs=False)
+            self._undecided.update([twin] if old in self._undecided else [])
+        for node in self._pending:
+            self._insert(node.rewired(takeovers | retired), position)
+        for old, new in replacements.items():
+            if takeovers.get(new) is not old:
+                self._redirect(old, takeovers.get(new, new))
+        self._remove_unneeded([*orphans, *self.touched])
+
+    def _check(self, old: Tensor, new: Tensor) -> None:
+        require(old is not new, "nothing would change")
+        require(new.dtype is old.dtype and same_quantization(old, new), "the type would change")
+        if self._undecided.isdisjoint((old, new)):
+            fits = new.rank == old.rank and not any(map(surely_differ, new.shape, old.shape))
+            require(fits, "the shape would change")
+
+    def _redirect(self, old: Tensor, new: Tensor) -> None:
+        if self.is_output(old) and new.data is None:
+            self._rewire(self._producers[old], {old: replace(old)}, inputs=False)
+            self._rewire(self._producers[new], {new: old}, inputs=False)
+            old, new = new, old
+        elif self.is_output(old):
+            new = replace(new, name=old.name)
+            self._outputs[new] = self._outputs.pop(old)
+        for reader in list(self.readers(old)):
+            self._rewire(reader, {old: new}, inputs=True)
+
+    def _rewire(self, node: Node, swap: Mapping[Tensor, Tensor], *, inputs: bool) -> None:
+        """Changes the node's inputs, or else its outputs."""
+        if inputs:
+            rewired = replace(
+                node,
+                inputs=tuple(t and swap.get(t, t) for t in node.inputs),
+                templates=tuple(swap.get(t, t) for t in node.templates),
+            )
+        else:
+            rewired = replace(node, outputs=tuple(swap.get(t, t) for t in node.outputs))
+        place = self._places[node]
+        self._remove(node)
+        self._insert(rewired, *place)
+
+    def _insert(self, node: Node, position: int, serial: int | None = None) -> None:
+        self._places[node] = position, next(self._serial) if serial is None else serial
+        for tensor in node.operands:
+            self._readers[tensor][node] = None
+        self._producers.update(dict.fromkeys(node.outputs, node))
+        self.touched.append(node)
+
+    def _remove(self, node: Node) -> None:
+        del self._places[node]
+        self._forget(node)
+        for tensor in node.operands:
+            self._readers[tensor].pop(node, None)
+        for tensor in node.outputs:
+            if self._producers.get(tensor) is node:
+                del self._producers[tensor]
+
+    def _forget(self, node: Node) -> None:
+        self._bound.pop(node, None)
+        self._understood.pop(node, None)
+
+    def _remove_unneeded(self, candidates: list[Node]) -> int:
+        """Removes those that nothing needs, and whatever only they needed."""
+        removed = 0
+        while candidates:
+            node = candidates.pop()
+            needed = any(self._readers.get(t) or self.is_output(t) for t in node.outputs)
+            if node in self and not needed and self._is_pure(node):
+                self._remove(node)
+                removed += 1
+                candidates += filter(None, map(self._producers.get, node.operands))
+        return removed
+
+    def remove_dead_nodes(self) -> int:
+        return self._remove_unneeded(list(self._places))
+
+    def graph(self) -> Graph:
+        """In the order of the file as far as can be. Nodes that are not pure keep theirs."""
+        nodes = self.nodes()
+        waits: dict[Node, set[Node]] = {
+            node: {
+                self._producers[t]
+                for t in node.operands
+                if t in self._producers and not t.is_variable
+            }
+            for node in nodes
+        }
+        for before, after in pairwise(node for node in nodes if not self._is_pure(node)):
+            waits[after].add(before)
+        followers: dict[Node, list[int]] = defaultdict(list)
+        for number, node in enumerate(nodes):
+            for earlier in waits[node]:
+                followers[earlier].append(number)
+        ready, ordered = [n for n, node in enumerate(nodes) if not waits[node]], []
+        heapify(ready)
+        while ready:
+            ordered.append(done := nodes[heappop(ready)])
+            for number in followers[done]:
+                waits[nodes[number]].remove(done)
+                if not waits[nodes[number]]:
+                    heappush(ready, number)
+        assert len(ordered) == len(nodes), "a rule made a cycle"
+        current = {original: tensor for tensor, original in self._outputs.items()}
+        outputs: Sequence[Tensor] = [current[tensor] for tensor in self._graph.outputs]
+        return replace(self._graph, nodes=tuple(ordered), outputs=tuple(outputs), listed_tensors=())

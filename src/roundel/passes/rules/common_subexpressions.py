@@ -1,0 +1,110 @@
+"""What a graph computes or stores twice."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+
+from roundel.ir import DType, Tensor
+from roundel.ops import Operator
+from roundel.ops.tensor.reshape_pad import Reshaping
+from roundel.passes.engine.editor import DeclinedError, Editor, require
+from roundel.passes.engine.registry import Use, sweep
+from roundel.passes.engine.reshape_helpers import copied
+
+#: Constants of up to this many bytes are told apart by their bytes, and others by a digest.
+_SHORT_BYTES = 256
+#: Unasked, constants of fewer bytes are left: there are many, and each costs a rewrite.
+_WORTH_SHARING = 4096
+_Changes = Iterator[Mapping[Tensor, Tensor]]
+
+
+def _meaning(tensor: Tensor) -> Hashable:
+    """All that is needed to read its bytes."""
+    q = tensor.quantization
+    if q is None or tensor.dtype is DType.FLOAT32:
+        return tensor.dtype, tensor.shape
+    return tensor.dtype, tensor.shape, q.scales.tobytes(), q.zero_points.tobytes(), q.axis
+
+
+def _is_plain_constant(tensor: Tensor) -> bool:
+    is_packed = tensor.is_encoded or "stored_type" in tensor.extras
+    return tensor.data is not None and not is_packed and not tensor.is_variable
+
+
+def _identity(tensor: Tensor | None) -> Hashable:
+    if tensor is None or tensor.data is None or tensor.data.size > _SHORT_BYTES:
+        return tensor
+    return (_meaning(tensor), tensor.data.tobytes()) if _is_plain_constant(tensor) else tensor
+
+
+def _computation(op: Operator) -> Hashable:
+    options = tuple(getattr(op, name) for name in op.declared_options)
+    results = tuple(map(_meaning, (*op.outputs, *op.node.intermediates)))
+    return op.name, tuple(map(_identity, op.inputs)), options, results
+
+
+@sweep("common_subexpression_elimination", use=Use.ALWAYS)
+def computing_once(g: Editor) -> _Changes:
+    """Operators with equal inputs and options are computed once."""
+    firsts: dict[Hashable, Tensor] = {}
+    for result in [node.outputs[0] for node in g.nodes() if node.outputs]:
+        if (op := g.producer(result)) is None:
+            continue
+        key = _computation(op)
+        first = g.producer(firsts.setdefault(key, result))
+        if first is None or first.output is result:
+            firsts[key] = result
+            continue
+        g.begin(op.node)
+        try:
+            merged = _merged(g, op, first)
+        except DeclinedError:
+            continue
+        yield merged
+
+
+def _merged(g: Editor, op: Operator, first: Operator) -> dict[Tensor, Tensor]:
+    """Each output of the graph keeps its own name, so it may have to be a copy."""
+    merged = dict(zip(op.outputs, first.outputs, strict=True))
+    for old, new in merged.items():
+        if g.is_output(old) and (g.is_output(new) or len(merged) > 1):
+            require(not isinstance(op, Reshaping), "a copy would be no better")
+            merged[old] = copied(g, new)
+    return merged
+
+
+def _sharing(g: Editor, least_bytes: int) -> _Changes:
+    alike: dict[Hashable, list[Tensor]] = defaultdict(list)
+    for tensor in dict.fromkeys(t for node in g.nodes() for t in node.operands):
+        data = tensor.data
+        if data is not None and data.size >= least_bytes and _is_plain_constant(tensor):
+            alike[_meaning(tensor), data[:_SHORT_BYTES].tobytes()].append(tensor)
+    swaps: dict[Tensor, Tensor] = {}
+    for group in (group for group in alike.values() if len(group) > 1):
+        firsts: dict[bytes, Tensor] = {}
+        for tensor in group:
+            assert tensor.data is not None
+            first = firsts.setdefault(hashlib.sha256(tensor.data.data).digest(), tensor)
+            if first is not tensor:
+                swaps[tensor] = first
+    readers = [node for node in g.nodes() if not swaps.keys().isdisjoint(node.operands)]
+    for result in [node.outputs[0] for node in readers if node.outputs]:
+        if op := g.producer(result):
+            g.begin(op.node)
+            try:
+                outputs = g.rebuilt(op, *op.node.rewired(swaps).inputs)
+            except DeclinedError:
+                continue
+            yield dict(zip(op.outputs, outputs, strict=True))
+
+
+@sweep("remove_duplicate_const", use=Use.DEFAULT)
+def storing_weights_once(g: Editor) -> _Changes:
+    """Large constants that are equal become one tensor."""
+    return _sharing(g, _WORTH_SHARING)
+
+
+@sweep("remove_duplicate_const")
+def storing_once(g: Editor) -> _Changes:
+    """If asked for by name: so do small ones."""
+    return _sharing(g, 0)

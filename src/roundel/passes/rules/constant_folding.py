@@ -1,0 +1,152 @@
+"""Constant folding, which is the reference interpreter at work."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+
+from roundel import reference
+from roundel.errors import RoundelError
+from roundel.ir import Array, Tensor
+from roundel.ir.dims import is_static
+from roundel.ops import Operator
+from roundel.ops.core.declaration import ShapeUndecidedError
+from roundel.ops.core.shapes import with_minus_ones
+from roundel.ops.math.conversion import Cast, Dequantize
+from roundel.ops.math.division import Div
+from roundel.ops.math.elementwise import Add, AddV2, Mul
+from roundel.ops.nn.convolution import DepthwiseConv2D
+from roundel.ops.nn.matmul import FullyConnected
+from roundel.ops.tensor.creation import Fill, Measuring, OneHot, Range, Rank, ShapeOf
+from roundel.ops.tensor.gather import Gather
+from roundel.ops.tensor.reshape_pad import Densify, Reshape, Squeeze
+from roundel.ops.tensor.scatter import SparseToDense
+from roundel.ops.tensor.slicing import Slice, StridedSlice
+from roundel.ops.tensor.tile_reverse import BroadcastTo, Tile
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.registry import Use, rule
+from roundel.passes.engine.reshape_helpers import READERS_SEEN, SMALL_BYTES
+from roundel.passes.simplify import shrinks_again
+
+#: Compressed constants of up to this many bytes are no weights, but the numbers in a formula.
+_SCALAR_BYTES = 8
+_MOST_BYTES = 1 << 30
+#: The operators that each pass folds however large the result.
+_FOLDED_BY_NAME: dict[str, tuple[type[Operator], ...]] = {
+    "fold_constants": (Fill, Tile, BroadcastTo, Range, OneHot),
+    "fold_add_v2": (AddV2,),
+    "fold_cast": (Cast,),
+    "fold_densify": (Densify,),
+    "fold_dequantize": (Dequantize,),
+    "fold_dwconv": (DepthwiseConv2D,),
+    "fold_fully_connected": (FullyConnected,),
+    "fold_gather": (Gather,),
+    "fold_mul": (Mul,),
+    "fold_reshape": (Reshape,),
+    "fold_sparse_to_dense": (SparseToDense,),
+    "fold_squeeze": (Squeeze,),
+}
+
+
+def _result_bytes(op: Operator) -> int:
+    """Declines unless the inputs are constants that the operator accepts."""
+    is_constant = all(t.data is not None and not t.is_encoded for t in op.node.operands)
+    require(is_constant, "an input is no constant")
+    try:
+        return sum(tensor.size_in_bytes for tensor in reference.prepare(op.node).outputs)
+    except (RoundelError, ShapeUndecidedError) as error:
+        decline(f"it fails when it runs: {error}")
+
+
+def _evaluated(op: Operator) -> list[Tensor]:
+    try:
+        results = reference.evaluate(op.node)
+    except RoundelError as error:
+        decline(f"it fails when it runs: {error}")
+    return [reference.with_value(*both) for both in zip(op.outputs, results, strict=True)]
+
+
+def _is_kept_for_others(tensor: Tensor, op: Operator, g: Editor) -> bool:
+    return any(reader.op != op.node.op for reader in islice(g.readers(tensor), READERS_SEEN))
+
+
+@rule(" ".join(_FOLDED_BY_NAME), Operator, use=Use.DEFAULT, any_shape=True)
+def folding(op: Operator, g: Editor) -> Sequence[Tensor]:
+    """f(constants) = a constant, unless that makes the model larger"""
+    size, operands = _result_bytes(op), op.node.operands
+    if isinstance(op, Dequantize | Densify) or any("stored_type" in t.extras for t in operands):
+        require(size <= _SCALAR_BYTES, "compressed weights stay compressed")
+    elif size > SMALL_BYTES:
+        freed = sum(t.size_in_bytes for t in set(operands) if not _is_kept_for_others(t, op, g))
+        pays = size <= freed + SMALL_BYTES or shrinks_again(op.node, freed, g.readers)
+        require(pays, "the model would grow")
+    return _evaluated(op)
+
+
+def folding_as_asked(op: Operator, g: Editor) -> Sequence[Tensor]:
+    """If asked for by name: the pass's own operators are folded whatever the size."""
+    require(_result_bytes(op) <= _MOST_BYTES, f"the result is over {_MOST_BYTES >> 30} GiB")
+    return _evaluated(op)
+
+
+for _name, _roots in _FOLDED_BY_NAME.items():
+    rule(_name, *_roots, any_shape=True)(folding_as_asked)
+
+
+@rule("fold_dequantize", Dequantize)
+def dequantizing_a_table(op: Dequantize, g: Editor) -> Tensor:
+    """DEQUANTIZE(GATHER(constant, i)) = GATHER(DEQUANTIZE(constant), i)"""
+    gather = g.made_by(op.x, Gather, private=False)
+    table = gather.params
+    if table.value is None:
+        decline("the table is no constant")
+    require(not op.x.is_quantized or op.x.scales.size == 1, "it has a scale for each channel")
+    require(4 * table.value.size <= _MOST_BYTES, f"the result is over {_MOST_BYTES >> 30} GiB")
+    floats = Tensor.constant(g.fresh_name("table"), op.convert(table.value))
+    return g.add("GATHER", floats, gather.indices, axis=gather.axis, batch_dims=gather.batch_dims)
+
+
+def _numbers(numbers: Array | Sequence[object] | int, like: Tensor) -> Tensor:
+    return reference.with_value(like, np.array(numbers).astype(like.dtype.numpy))
+
+
+@rule("fold_shape fold_constants", Measuring, use=Use.DEFAULT)
+def measuring(op: Measuring, g: Editor) -> Tensor:
+    """RANK(x), and SHAPE(x) of a static shape = a constant"""
+    if isinstance(op, Rank):
+        return _numbers(op.x.rank, op.output)
+    require(is_static(op.x.shape), "the shape is dynamic")
+    return _numbers(op.x.shape, op.output)
+
+
+@rule("fold_shape fold_constants", Gather, Slice, StridedSlice, use=Use.DEFAULT)
+def picking_static_lengths(op: Gather | Slice | StridedSlice, g: Editor) -> Tensor:
+    """SHAPE(x)[i] = a constant, if those lengths are static"""
+    whole, *places = op.node.operands
+    shape = g.made_by(whole, ShapeOf, private=False).x.shape
+    require(all(t.value is not None for t in places), "the entries are chosen at run time")
+    marked = _numbers(with_minus_ones(shape), whole)
+    (picked,) = _evaluated(type(op)(op.node.rewired({whole: marked})))
+    require((g.constant(picked, None) >= 0).all(), "a length is dynamic")
+    return picked
+
+
+@rule("fold_shape fold_constants", Reshape, use=Use.ALWAYS, any_shape=True)
+def reshaping_to_a_computed_shape(op: Reshape, g: Editor) -> Tensor:
+    """RESHAPE(x, a computed shape with one dynamic length) = RESHAPE(x, a constant with -1)"""
+    require(op.unknown_shape_inputs and g.is_decided(op.node), "there is nothing to work out")
+    wanted = with_minus_ones(op.output.shape)
+    require(wanted.count(-1) <= 1 and 0 not in wanted, "more than one length is dynamic")
+    return g.rebuilt(op, op.x, np.array(wanted, np.int32), new_shape=wanted)[0]
+
+
+@rule("expand_broadcast_const", Add, Mul, Div)
+def expanding_a_constant(op: Add | Mul | Div, g: Editor) -> Sequence[Tensor]:
+    """x + c = x + BROADCAST_TO(c), and likewise for MUL and DIV"""
+    require(is_static(op.output.shape), "the shape is dynamic")
+    require(0 < op.output.size_in_bytes <= _MOST_BYTES, "the result is empty or too large")
+    small = [t for t in (op.a, op.b) if t.data is not None and t.shape != op.output.shape]
+    require(small, "no constant is broadcast")
+    full = np.broadcast_to(g.constant(small[0], None), op.output.static_shape)
+    expanded = Tensor.constant(g.fresh_name("constant"), full, small[0].quantization)
+    return g.rebuilt(op, *(expanded if t is small[0] else t for t in (op.a, op.b)))

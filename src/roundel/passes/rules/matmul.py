@@ -1,0 +1,111 @@
+"""Matrix products, and the transposes, reshapes and scales that they can take in."""
+
+from roundel.ir import DType, Tensor
+from roundel.ops import Operator
+from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
+from roundel.ops.tensor.reshape_pad import Reshape, Transpose
+from roundel.passes.engine.build_helpers import activated, int32, vector
+from roundel.passes.engine.constant_arithmetic import scaled
+from roundel.passes.engine.editor import Editor, require
+from roundel.passes.engine.matching import inner, own_constant, require_float, scaling
+from roundel.passes.engine.registry import Effect, Use, rule
+
+#: LiteRT's BATCH_MATMUL has no more axes.
+_MOST_AXES = 5
+
+
+def _unswapped(g: Editor, tensor: Tensor) -> tuple[Tensor, bool]:
+    """Looks through a TRANSPOSE of the last two axes, and says whether there was one."""
+    op, rank = g.producer(tensor), tensor.rank
+    if isinstance(op, Transpose) and op.permutation.value is not None and g.is_private(tensor):
+        swaps = op.permutation.value.tolist() == [*range(rank - 2), rank - 1, rank - 2]
+        if swaps and tensor.dtype is DType.FLOAT32:
+            return op.x, True
+    return tensor, False
+
+
+@rule("fuse_batch_matmul", BatchMatMul, effect=Effect.ROUNDING, use=Use.ALWAYS)
+def constant_matrix(op: BatchMatMul, g: Editor) -> Tensor:
+    """BATCH_MATMUL(x, w) = FC(x, w.T), for one constant matrix w"""
+    require_float(op)
+    matrix = g.constant(op.rhs)
+    require(not op.adjoint_lhs, "the left side is transposed")
+    require(set(matrix.shape[:-2]) <= {1} and matrix.size, "the right side is not one matrix")
+    require(matrix.ndim <= op.lhs.rank, "the right side adds axes")
+    if op.adjoint_rhs and matrix.ndim == 2:
+        return g.add("FULLY_CONNECTED", op.lhs, op.rhs, None, keep_num_dims=True)
+    matrix = own_constant(g, op.rhs).reshape(matrix.shape[-2:])
+    weights = matrix if op.adjoint_rhs else matrix.T
+    return g.add("FULLY_CONNECTED", op.lhs, weights, None, keep_num_dims=True)
+
+
+@rule("fuse_batch_matmul", BatchMatMul, effect=Effect.ROUNDING, use=Use.DEFAULT)
+def transposed_right_side(op: BatchMatMul, g: Editor) -> Tensor:
+    """BATCH_MATMUL(a, TRANSPOSE(b)) = BATCH_MATMUL(a, b) with its option to transpose"""
+    rhs, swapped = _unswapped(g, op.rhs)
+    require(swapped, "the right side is not just transposed")
+    return g.rebuilt(op, op.lhs, rhs, adjoint_rhs=not op.adjoint_rhs)[0]
+
+
+@rule("fuse_batch_matmul", BatchMatMul, effect=Effect.ROUNDING, use=Use.DEFAULT)
+def both_sides_scaled(op: BatchMatMul, g: Editor) -> Tensor:
+    """BATCH_MATMUL(a * s, b * t) = BATCH_MATMUL(a * (s * t), b), for single constants"""
+    (lhs, s), (rhs, t) = (scaling(g, inner(g, side, Operator)) for side in (op.lhs, op.rhs))
+    require(s.size == t.size == 1, "a scale is not a single constant")
+    return g.rebuilt(op, g.add("MUL", lhs, scaled(s, t.reshape(()))), rhs)[0]
+
+
+@rule("fuse_batch_matmul", Reshape, use=Use.DEFAULT)
+def flattened_batch(op: Reshape, g: Editor) -> Tensor:
+    """RESHAPE(BATCH_MATMUL(RESHAPE(a), RESHAPE(b))) = BATCH_MATMUL(a, b), if only batches merge"""
+    product = inner(g, op.x, BatchMatMul)
+    batch = op.output.shape[:-2]
+    require(op.output.shape[-2:] == op.x.shape[-2:], "the matrices are reshaped")
+    require(op.output.rank <= _MOST_AXES, "there would be too many axes")
+    operands = []
+    for side in (product.lhs, product.rhs):
+        require(side.shape[:-2] == op.x.shape[:-2], "a side is broadcast")
+        operands.append(g.reshaped(inner(g, side, Reshape).x, (*batch, *side.shape[-2:])))
+    return g.rebuilt(product, *operands)[0]
+
+
+@rule("fuse_batch_matmul", Reshape, use=Use.DEFAULT)
+def flattened_swap(op: Reshape, g: Editor) -> Tensor:
+    """RESHAPE(TRANSPOSE(RESHAPE(x))) = TRANSPOSE(x), if it swaps the last two axes of a batch"""
+    merged, swapped = _unswapped(g, op.x)
+    require(swapped, "the last two axes are not just swapped")
+    x = inner(g, merged, Reshape, private=False).x
+    fits = x.shape[-2:] == merged.shape[-2:] and op.output.shape == (
+        *x.shape[:-2],
+        *op.x.shape[-2:],
+    )
+    require(fits, "the reshapes do more than merge the batch and part it again")
+    return g.add("TRANSPOSE", x, int32([*range(x.rank - 2), x.rank - 1, x.rank - 2]))
+
+
+@rule("fuse_batch_matmul", Reshape, use=Use.DEFAULT)
+def flattened_rows(op: Reshape, g: Editor) -> Tensor:
+    """RESHAPE(FC(RESHAPE(x))) = FC(x), if the reshapes only merge rows and part them again"""
+    layer = g.made_by(op.x, FullyConnected)
+    x = inner(g, layer.x, Reshape, private=False).x
+    fits = x.shape[-1:] == layer.weights.shape[1:] and x.shape[:-1] == op.output.shape[:-1]
+    require(fits and x.rank == op.output.rank, "the reshapes do more than that")
+    return g.rebuilt(layer, x, layer.weights, layer.bias, keep_num_dims=True)[0]
+
+
+@rule("replace_non_const_fc_with_batch_matmul", FullyConnected, effect=Effect.ROUNDING)
+def computed_weights(op: FullyConnected, g: Editor) -> Tensor:
+    """FC(x, w, b) = BATCH_MATMUL(x, w.T) + b, for weights that are not a constant"""
+    require(op.weights.data is None, "the weights are a constant")
+    require(all(t.dtype is DType.FLOAT32 for t in op.node.operands), "it is not float32")
+    x = op.x
+    if not 2 <= x.rank <= _MOST_AXES or x.shape[-1] != op.weights.shape[1]:
+        require(op.output.rank == 2 or x.rank == 1, "it has too many axes")
+        x = g.reshaped(x, (op.output.shape[0] if op.output.rank == 2 else 1, op.weights.shape[1]))
+    (lhs, left), (rhs, right) = _unswapped(g, x), _unswapped(g, op.weights)
+    y = g.add("BATCH_MATMUL", lhs, rhs, adjoint_lhs=left, adjoint_rhs=not right)
+    y = g.reshaped(y, op.output.shape)
+    if op.bias is None:
+        return activated(g, y, op.fused_activation_function)
+    bias = vector(g, op.bias)
+    return g.add("ADD", y, bias, fused_activation_function=op.fused_activation_function)

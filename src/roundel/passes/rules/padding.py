@@ -1,0 +1,141 @@
+"""Pads and slices of an image that a neighbour can do by itself."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+
+import numpy as np
+
+from roundel.ir import Dim, Quantization, Tensor
+from roundel.ir.dims import is_static
+from roundel.ops.core.checks import known_list
+from roundel.ops.core.fused_activation import Activated, Activation
+from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.nn.activations import Relu, Relu0To1, Relu6
+from roundel.ops.nn.convolution import Convolution
+from roundel.ops.nn.pooling import MaxPool2D
+from roundel.ops.nn.transpose_conv import TransposeConv
+from roundel.ops.nn.weighted import Arithmetic
+from roundel.ops.tensor.reshape_pad import Pad, PadV2
+from roundel.ops.tensor.slicing import Slice
+from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.registry import Use, rule
+from roundel.passes.engine.reshape_helpers import can_copy, like, only_moves
+
+
+def _padding_value(pad: Pad, g: Editor) -> float:
+    if not isinstance(pad, PadV2) or pad.value is None:
+        return 0
+    return float(g.constant(pad.value, None).flat[0]) - pad.value.zero_point
+
+
+@rule("substitute_padv2_to_pad", PadV2, use=Use.ALWAYS)
+def padding_with_zero(op: PadV2, g: Editor) -> Tensor:
+    """PADV2(x, 0) = PAD(x)"""
+    require(op.x.dtype.numpy.kind in "fiu" and only_moves(op), "its types or scales differ")
+    require(_padding_value(op, g) == 0, "it pads with something else")
+    return g.add("PAD", op.x, op.paddings)
+
+
+def _image_margins(pad: Pad) -> list[tuple[int, int]]:
+    batch, *margins, channels = pad.margins
+    require(batch == channels == (0, 0), "the batch or the channels are padded")
+    require(only_moves(pad), "the scales differ")
+    return margins
+
+
+@rule("substitute_padv2_to_pad", MaxPool2D, use=Use.DEFAULT)
+def padding_what_is_not_negative(op: MaxPool2D, g: Editor) -> Sequence[Tensor]:
+    """MAX_POOL_2D(PADV2(x, c)) = MAX_POOL_2D(PAD(x)), if c <= 0 <= x and each window meets x"""
+    pad = g.made_by(op.x, PadV2)
+    margins = _image_margins(pad)
+    require(_padding_value(pad, g) <= 0, "it pads with a positive number")
+    before = g.producer(pad.x)
+    activation = before.fused_activation_function if isinstance(before, Activated) else None
+    is_rectified = activation in (Activation.RELU, Activation.RELU6)
+    require(is_rectified or isinstance(before, Relu | Relu6 | Relu0To1), "x may be negative")
+    for slide, ends, length in zip(op.slides, margins, pad.x.shape[1:3], strict=True):
+        overhang = slide.taps // 2 if op.padding is Padding.SAME else 0
+        require(max(ends) + overhang < slide.taps and length != 0, "a window holds only padding")
+    return g.rebuilt(op, g.add("PAD", pad.x, pad.paddings))
+
+
+def _is_same_padding(slide: Slide, ends: tuple[int, int], length: Dim) -> bool:
+    if not isinstance(length, int):
+        return slide.stride == 1 and ends == slide.margins(1, Padding.SAME)
+    (before, after), outputs = (
+        slide.margins(length, Padding.SAME),
+        slide.outputs(length, Padding.SAME),
+    )
+    is_enough = ends[0] == before and ends[1] >= after
+    return is_enough and outputs == slide.outputs(length + sum(ends), Padding.VALID)
+
+
+@rule("fuse_pad", Convolution, MaxPool2D, use=Use.DEFAULT)
+def same_padding(op: Convolution | MaxPool2D, g: Editor) -> Sequence[Tensor]:
+    """A VALID convolution or MAX_POOL_2D of an image that is padded as SAME would = a SAME one"""
+    pad = g.made_by(op.x, Pad, private=False)
+    require(op.padding is Padding.VALID, "it pads by itself too")
+    if isinstance(op, Convolution):
+        require(op.arithmetic is not Arithmetic.HYBRID, "its input is quantized on each run")
+        require(is_static(op.weights.shape), "the filter's shape is dynamic")
+    margins = _image_margins(pad)
+    unseen = 0 if isinstance(op, Convolution) else -inf
+    require(_padding_value(pad, g) == unseen, "the padding has an effect")
+    fits = map(_is_same_padding, op.slides, margins, pad.x.shape[1:3])
+    require(all(fits), "SAME pads by other amounts")
+    return g.rebuilt(op, pad.x, *op.node.inputs[1:], padding=Padding.SAME)
+
+
+def _channels_of(g: Editor, constant: Tensor, kept: slice) -> Tensor:
+    require(can_copy(g, constant), "the weights are shared, or no plain constant")
+    cut, q = like(g, constant, g.constant(constant, None)[kept]), constant.quantization
+    if q is None or q.scales.size <= 1:
+        return cut
+    zero_points = np.broadcast_to(q.zero_points if q.zero_points.size else 0, q.scales.shape)
+    return replace(cut, quantization=Quantization.of(q.scales[kept], zero_points[kept]))
+
+
+def _cropped(op: Slice, g: Editor, *, as_usual: bool) -> Sequence[Tensor]:
+    """`as_usual` asks for a shape that a convolution takes back to that of the input."""
+    conv = g.made_by(op.x, TransposeConv)
+    g.constant(op.begin, None)
+    _, *starts, channel = known_list(op.begin)
+    _, *lengths, channels = op.output.static_shape
+    require(op.output.shape[0] == op.x.shape[0] and op.output.size != 0, "it cuts the batch")
+    require(only_moves(op), "its scales differ")
+    weights, bias = conv.weights, conv.bias
+    if channels != op.x.shape[3]:
+        require(conv.x.dtype is weights.dtype, "its weights have another type than its input")
+        kept = slice(channel, channel + channels)
+        weights, bias = _channels_of(g, weights, kept), bias and _channels_of(g, bias, kept)
+    shape = int32([known_list(conv.output_shape)[0], *lengths, channels])
+    wanted = [conv.cropped(axis) + start for axis, start in enumerate(starts, 1)]
+    for padding in (conv.padding, Padding(1 - conv.padding)):
+        (result,) = g.rebuilt(conv, shape, weights, conv.x, bias, padding=padding)
+        trial = g.made_by(result, TransposeConv)
+        if [trial.cropped(1), trial.cropped(2)] == wanted and (not as_usual or _is_usual(trial)):
+            return [result]
+    decline("neither SAME nor VALID crops in that way")
+
+
+def _is_usual(conv: TransposeConv) -> bool:
+    sides = zip(conv.slides, conv.x.shape[1:3], conv.output.static_shape[1:3], strict=True)
+    return all(
+        (conv.padding is Padding.SAME or after >= slide.span)
+        and slide.outputs(after, conv.padding) == before
+        for slide, before, after in sides
+    )
+
+
+@rule("fuse_slice_with_tconv", Slice, use=Use.DEFAULT)
+def cropping(op: Slice, g: Editor) -> Sequence[Tensor]:
+    """SLICE(TRANSPOSE_CONV(x)) = a smaller TRANSPOSE_CONV(x), if SAME or VALID crops like that"""
+    return _cropped(op, g, as_usual=True)
+
+
+@rule("fuse_slice_with_tconv", Slice)
+def cropping_as_asked(op: Slice, g: Editor) -> Sequence[Tensor]:
+    """If asked for by name: also to shapes that do not suit the stride, which LiteRT refuses."""
+    return _cropped(op, g, as_usual=False)

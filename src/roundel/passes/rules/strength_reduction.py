@@ -1,0 +1,59 @@
+"""Simpler operators for the same work."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from roundel.ir import DType, Tensor
+from roundel.ir.dims import is_static
+from roundel.ops import make_node
+from roundel.ops.core.shapes import with_minus_ones
+from roundel.ops.math.reduction import Mean
+from roundel.ops.tensor.concat_split import SplitV
+from roundel.ops.tensor.gather import Gather
+from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.editor import Editor, require
+from roundel.passes.engine.registry import Effect, Use, rule
+from roundel.passes.engine.reshape_helpers import standing_for, stores_alike
+
+#: LiteRT slices no more axes than this.
+_MOST_SLICED_AXES = 5
+
+
+@rule("substitute_splitv_to_split", SplitV, use=Use.DEFAULT)
+def equal_pieces(op: SplitV, g: Editor) -> Sequence[Tensor]:
+    """SPLIT_V(x, equal sizes) = SPLIT(x)"""
+    whole = op.x.shape[op.parted_axis]
+    require(len(set(op.lengths)) == 1 and is_static([whole]), "the sizes may differ")
+    axis = Tensor.constant(g.fresh_name("axis"), np.array(op.parted_axis, np.int32))
+    outputs = (replace(tensor, name=g.fresh_name("split")) for tensor in op.outputs)
+    return g.add_node(make_node("SPLIT", [axis, op.x], *outputs, num_splits=op.num_splits))
+
+
+@rule("substitute_gather_to_slice", Gather, use=Use.ALWAYS)
+def gathering_a_range(op: Gather, g: Editor) -> Tensor:
+    """GATHER(x, [i, i + 1, ...]) = SLICE(x)"""
+    picked, x, axis = g.constant(op.indices, None), op.params, op.indexed_axes.start
+    require(x.data is None and not op.batch_dims, "it is a constant, or in batches")
+    require(picked.ndim == 1 and picked.size > 1, "the indices are no list")
+    require((np.diff(picked.astype(np.int64)) == 1).all(), "the indices are no range")
+    length = x.shape[axis]
+    require(isinstance(length, int) and 0 <= picked[0] < picked[-1] < length, "they may not fit")
+    require(stores_alike(x, op.output) and x.rank <= _MOST_SLICED_AXES, "SLICE cannot do it")
+    if picked.size == length:
+        return standing_for(g, op.output, x)
+    begin = int32([picked[0] if number == axis else 0 for number in range(x.rank)])
+    size = int32(with_minus_ones(op.output.shape))
+    return g.add("SLICE", x, begin, size)
+
+
+@rule("fuse_mean_with_mean", Mean, effect=Effect.ROUNDING, use=Use.ALWAYS)
+def two_means(op: Mean, g: Editor) -> Tensor:
+    """MEAN(MEAN(x)) = MEAN(x) over the axes of both"""
+    first = g.made_by(op.x, Mean)
+    require(op.x.dtype is DType.FLOAT32, "a mean of integers is rounded")
+    left = [a for a in range(first.x.rank) if first.keep_dims or a not in first.reduced_axes]
+    axes = sorted({*first.reduced_axes, *(left[axis] for axis in op.reduced_axes)})
+    mean = g.add("MEAN", first.x, int32(axes), keep_dims=first.keep_dims and op.keep_dims)
+    return g.reshaped(mean, op.output.shape)

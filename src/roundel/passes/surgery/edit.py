@@ -1,0 +1,199 @@
+"""Edits to the interface of a model's main graph. They take their arguments as users give them."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import TypeAlias, TypeVar
+
+from roundel.errors import OptionError, RoundelError, nearest_hint
+from roundel.ir import DType, Model, Shape, Symbol, Tensor
+from roundel.ir.dims import format_shape
+from roundel.ops.core.inference import check_model
+from roundel.ops.core.shapes import with_minus_ones
+from roundel.passes.surgery.extraction import Extractor, with_shapes
+from roundel.passes.surgery.indexed_metadata import MEMORY_PLANS, without_metadata
+from roundel.passes.surgery.refresh_shapes import inferred_claims
+
+#: Each text is one name, or several with commas between.
+Names: TypeAlias = str | Iterable[str]
+#: As in "1-3,5", or the numbers themselves.
+Positions: TypeAlias = str | int | Iterable[int]
+#: In order, by name, or as in "[1,2],[3,4]" or "x=[1,2]".
+Shapes: TypeAlias = str | Sequence[Sequence[int] | None] | Mapping[str, Sequence[int]]
+
+_Item = TypeVar("_Item")
+_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
+_SHAPE = re.compile(r"\s*(?:([^\[\s][^=]*)=\s*)?\[([^\[\]]*)\]\s*(?:[,;]\s*|$)")
+
+
+def with_outputs(model: Model, names: Names) -> Model:
+    """The named tensors become the outputs. The inputs stay, whether they are still read or not."""
+    main, extractor = model.main, Extractor(model)
+    written = {tensor for node in main.nodes for tensor in node.outputs}
+    tensors = [t for t in main.tensors if t in written or not extractor.is_passed(t)]
+    known = _by_name((t.name, t) for t in (*main.inputs, *tensors))
+    public = (port for s in model.signatures if s.graph == 0 for port in s.outputs)
+    outputs = _look_up(names, _by_name(public) | known, "tensor")
+    if not outputs:
+        raise OptionError("no outputs are named")
+    shared = any(signature.graph for signature in model.signatures)
+    nodes = extractor.needed_for(outputs, state=shared)
+    return _checked(extractor.extract(nodes, main.inputs, outputs, model.signatures))
+
+
+def selected(model: Model, positions: Positions = (), names: Names = ()) -> Model:
+    """A model of just these nodes. What they read from the others, or give to them, is a port."""
+    model = with_shapes(model, inferred_claims(model))
+    main, extractor = model.main, Extractor(model)
+    known = _by_name((tensor.name, node) for node in main.nodes for tensor in node.outputs)
+    chosen = {main.nodes[position] for position in _positions(positions, len(main.nodes))}
+    chosen.update(_look_up(names, known, "node"))
+    if not chosen:
+        raise OptionError("no nodes are selected")
+    nodes = [node for node in main.nodes if node in chosen]
+    inside, outside = set[Tensor](), set(main.outputs)
+    for node in main.nodes:
+        (inside if node in chosen else outside).update(node.operands)
+    inputs = extractor.inputs_of(nodes)
+    for tensor in inputs:
+        if tensor.dtype is DType.RESOURCE:
+            raise OptionError(
+                f"the handle {tensor.name!r} cannot be an input", remedy="select its node too"
+            )
+    written = (t for node in nodes for t in node.outputs if t.dtype is not DType.RESOURCE)
+    outputs = [tensor for tensor in written if tensor in outside or tensor not in inside]
+    signatures = [signature for signature in model.signatures if signature.graph == 0]
+    inputs, outputs = _ordered(inputs, main.inputs), _ordered(outputs, main.outputs)
+    return _checked(extractor.extract(nodes, inputs, outputs, signatures))
+
+
+def with_input_shapes(model: Model, shapes: Shapes) -> Model:
+    """A length of -1 is dynamic. An input that is not named, or whose shape is None, stays."""
+    given = _shapes_by_input(model, _parse_shapes(shapes) if isinstance(shapes, str) else shapes)
+    wanted = [
+        _shape(given[tensor], tensor, position) if tensor in given else tensor.shape
+        for position, tensor in enumerate(model.main.inputs)
+    ]
+    try:
+        for tensor, shape in zip(model.main.inputs, wanted, strict=True):
+            replace(tensor, shape=shape).check_limits()
+        resized = _checked(with_shapes(model, inferred_claims(model, wanted)))
+    except RoundelError as error:
+        listed = ", ".join(format_shape(with_minus_ones(shape)) for shape in wanted)
+        raise OptionError(f"the model cannot take inputs of shape {listed}: {error}") from error
+    return without_metadata(resized, MEMORY_PLANS)
+
+
+def _checked(model: Model) -> Model:
+    check_model(model)
+    return model
+
+
+def _ordered(ports: Sequence[Tensor], old: Sequence[Tensor]) -> list[Tensor]:
+    """Those that the model already had come first, in their old order."""
+    present = set(ports)
+    return list(dict.fromkeys([*(tensor for tensor in old if tensor in present), *ports]))
+
+
+def _listed(given: object, wanted: str) -> list[object]:
+    if isinstance(given, str | Integral):
+        return [given]
+    try:
+        return list(given)  # type: ignore[call-overload, no-any-return]
+    except TypeError as error:
+        raise OptionError(f"expected {wanted}, but got {given!r:.60}") from error
+
+
+def _by_name(pairs: Iterable[tuple[str, _Item]]) -> dict[str, set[_Item]]:
+    items: dict[str, set[_Item]] = {}
+    for name, item in pairs:
+        items.setdefault(name, set()).add(item)
+    return items
+
+
+def _named(name: object, known: Mapping[str, set[_Item]], what: str) -> _Item:
+    if not isinstance(name, str):
+        raise OptionError(f"expected the name of a {what}, but got {name!r:.60}")
+    if name not in known:
+        remedy = nearest_hint(name, known)
+        raise OptionError(f"the model has no {what} named {name!r:.200}", remedy=remedy)
+    if len(known[name]) > 1:
+        raise OptionError(f"{len(known[name])} {what}s are named {name!r:.200}")
+    return next(iter(known[name]))
+
+
+def _look_up(names: Names, known: Mapping[str, set[_Item]], what: str) -> list[_Item]:
+    single: list[object] = []
+    for text in _listed(names, "names"):
+        if isinstance(text, str) and text not in known:
+            single += filter(None, map(str.strip, text.split(",")))
+        else:
+            single.append(text)
+    return list(dict.fromkeys(_named(name, known, what) for name in single))
+
+
+def _positions(given: Positions, count: int) -> set[int]:
+    positions: set[int] = set()
+    pieces = (p for item in _listed(given, "positions of nodes") for p in str(item).split(","))
+    for piece in filter(str.strip, pieces):
+        found = _RANGE.fullmatch(piece)
+        if found is None or int(found[1]) > int(found[2] or found[1]):
+            raise OptionError(
+                f"{piece!r:.60} is not a node's position or a rising range of them",
+                remedy="write them as in 1-3,5",
+            )
+        first, last = int(found[1]), int(found[2] or found[1])
+        if last >= count:
+            raise OptionError(f"there is no node {last}: the model has {count}, numbered from 0")
+        positions.update(range(first, last + 1))
+    return positions
+
+
+def _parse_shapes(text: str) -> list[list[int]] | dict[str, list[int]]:
+    refusal = OptionError(
+        f"cannot read the shapes {text!r:.80}", remedy='write "[1,2],[3,4]" or "x=[1,2],y=[3,4]"'
+    )
+    names, shapes, end = [], [], 0
+    while found := _SHAPE.match(text, end):
+        try:
+            shapes.append([int(length) for length in found[2].replace(",", " ").split()])
+        except ValueError as error:
+            raise refusal from error
+        names += [found[1].strip()] if found[1] else []
+        end = found.end()
+    if end < len(text) or not shapes or (names and len(set(names)) < len(shapes)):
+        raise refusal
+    return dict(zip(names, shapes, strict=True)) if names else shapes
+
+
+def _shapes_by_input(model: Model, shapes: object) -> dict[Tensor, object]:
+    inputs = model.main.inputs
+    if isinstance(shapes, Mapping):
+        public = (port for s in model.signatures if s.graph == 0 for port in s.inputs)
+        known = _by_name(public) | _by_name((tensor.name, tensor) for tensor in inputs)
+        return {_named(name, known, "input"): shape for name, shape in shapes.items()}
+    listed = _listed(shapes, "a shape for each input")
+    if len(listed) != len(inputs):
+        raise OptionError(
+            f"{len(listed)} shapes are given, but the model has {len(inputs)} inputs: "
+            + ", ".join(map(str, inputs[:8])),
+            remedy="give a list of lengths for each, or name those that change",
+        )
+    return {t: shape for t, shape in zip(inputs, listed, strict=True) if shape is not None}
+
+
+def _shape(given: object, tensor: Tensor, position: int) -> Shape:
+    lengths = _listed(given, f"a shape for {tensor.name!r}")
+    numbers = [int(length) for length in lengths if isinstance(length, Integral)]
+    if isinstance(given, Integral) or len(numbers) < len(lengths) or min(numbers, default=0) < -1:
+        raise OptionError(
+            f"{given!r:.60} is no shape for the input {tensor.name!r}",
+            remedy="list whole numbers, with -1 for a dynamic length",
+        )
+    # The old lengths are known to suit the model, so the file shows them for dynamic ones.
+    examples = tensor.static_shape if tensor.rank == len(numbers) else [1] * len(numbers)
+    return tuple(
+        Symbol(f"input{position}_axis{axis}", examples[axis]).dim if length == -1 else length
+        for axis, length in enumerate(numbers)
+    )

@@ -1,0 +1,201 @@
+"""Runs a float model on samples, and finds a range for each activation of its main graph."""
+
+from collections.abc import Container, Iterable, Sequence
+from concurrent.futures import Executor
+from dataclasses import astuple, dataclass
+from functools import cache
+from math import inf, isfinite
+from typing import Any
+
+import numpy as np
+
+from roundel.data import Dataset, Sample
+from roundel.errors import OptionError
+from roundel.evaluation.map_reduce import map_merge
+from roundel.evaluation.probe import Tap, activations
+from roundel.ir import Array, DType, Model, Tensor
+from roundel.options import one_of, real_number, whole_number
+from roundel.progress import Progress
+from roundel.quantization.calibration import histogram, percentile
+from roundel.quantization.calibration.ranges import Range, Ranges
+from roundel.quantization.calibration.statistics import (
+    Histogram,
+    Statistics,
+    add_each,
+    levels_of,
+    not_a_number,
+)
+from roundel.quantization.ptq.conventions import WEIGHTED
+from roundel.quantization.wiring import Wiring
+
+ONE_METHODS = ("percentile", "moving_average")
+METHODS = ("histogram", "minmax", *ONE_METHODS)
+#: Values below this stand for minus infinity, as in an attention mask.
+_MASKED = -1e30
+#: A row of a softmax whose values all lie below this has been masked whole.
+_MASKED_ROW = -1e3
+#: Sixteen bits can spare one for values beyond those that were seen.
+_WIDE_HEADROOM = 2.0
+_RANKING = {"SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "ARG_MIN", "TOPK_V2"}
+_SUMMING = WEIGHTED | {"BATCH_MATMUL"}
+
+
+@dataclass(frozen=True)
+class Calibration:
+    method: str = "histogram"
+    min_percentile: float = 1.0
+    max_percentile: float = 99.0
+    moving_avg_batch: int = 16
+    moving_avg_const: float = 0.1
+
+    @classmethod
+    def of(cls, method: str, percentiles: object, moving_average: object) -> "Calibration":
+        """From options as users give them. Those of another method must be at their defaults."""
+        numbers: list[Any] = []
+        for name, pair in (("percentiles", percentiles), ("moving_average", moving_average)):
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise OptionError(f"{name} is {pair!r:.60}, but must be two numbers")
+            numbers += pair
+        given = cls(method, *numbers)
+        for name, part in zip(ONE_METHODS, (slice(1, 3), slice(3, 5)), strict=True):
+            if given.method != name and astuple(given)[part] != astuple(cls())[part]:
+                raise OptionError(f"there are numbers for {name}, but the method is {given.method}")
+        return given
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "method", one_of("the method", self.method, METHODS))
+        real_number("min_percentile", self.min_percentile, 0, 100)
+        real_number("max_percentile", self.max_percentile, 0, 100)
+        whole_number("moving_avg_batch", self.moving_avg_batch, 1)
+        real_number("moving_avg_const", self.moving_avg_const, 0, 1)
+
+    def one_ranges(self, chunks: Iterable[Array]) -> list[Range]:
+        if self.method == "percentile":
+            return percentile.percentiles(chunks, self.min_percentile, self.max_percentile)
+        return percentile.moving_averages(chunks, self.moving_avg_batch, self.moving_avg_const)
+
+
+def calibrate(
+    model: Model,
+    data: Dataset,
+    calibration: Calibration,
+    *,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Ranges:
+    """The ranges for eight bits."""
+    return Survey(model, data, calibration, executor, progress).ranges()
+
+
+def float_activations(model: Model) -> list[Tensor]:
+    return [tensor for tensor in activations(model.main) if tensor.dtype is DType.FLOAT32]
+
+
+class Survey:
+    """One pass over the samples, from which ranges for any precision follow."""
+
+    def __init__(
+        self,
+        model: Model,
+        data: Dataset,
+        calibration: Calibration,
+        executor: Executor | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._outputs, self._wiring = set(model.main.outputs), Wiring(model.main)
+        self.tap = Tap(model, float_activations(model))
+        self._fixed: dict[Tensor, Range] = {}
+        self._seen: dict[Tensor, Statistics] = {}
+        self._chosen = cache(self._choose)
+        tensors = self.tap.tensors
+        if not tensors:
+            return
+        if calibration.method in ONE_METHODS:
+            chunks = percentile.of_each_sample(self.tap, data, executor, progress)
+            self._fixed = dict(zip(tensors, calibration.one_ranges(chunks), strict=True))
+            return
+        job = _Observe(self.tap, model, histograms=calibration.method == "histogram")
+        found = map_merge(job, add_each, data, executor, progress, self.tap.chunk_size)
+        seen = dict(zip(tensors, found, strict=True))
+        if calibration.method == "minmax":
+            self._fixed = {tensor: (own.low, own.high) for tensor, own in seen.items()}
+        else:
+            self._seen = seen
+
+    def ranges(self, wide: Container[Tensor] = ()) -> Ranges:
+        """`wide` holds the tensors that are never stored in eight bits."""
+        return self._fixed | {t: self._chosen(t, 16 if t in wide else 8) for t in self._seen}
+
+    def _choose(self, tensor: Tensor, bits: int) -> Range:
+        seen, readers = self._seen[tensor], self._wiring.readers[tensor]
+        if bits == 8 and (exact := histogram.lattice_range(seen.levels)):
+            return exact
+        is_output = tensor in self._outputs
+        least, most = histogram.felt_by(() if is_output else readers, seen, bits)
+        floor, ceiling = histogram.reached_by(self._wiring.producers.get(tensor))
+        least, most = max(least, floor), min(most, ceiling)
+        low, high = max(seen.low, least), min(seen.high, most)
+        if not isfinite(low):
+            return low, high
+        down, up = (_WIDE_HEADROOM, _WIDE_HEADROOM) if bits > 8 else histogram.foreseen(seen)
+        if bits == 8 and seen.histogram and not self._is_decisive(tensor):
+            low, high = histogram.least_error_range(seen.histogram, low, high)
+        return max(min(low, 0) * down, min(least, 0)), min(max(high, 0) * up, most)
+
+    def _is_decisive(self, tensor: Tensor) -> bool:
+        """Whether its extremes are the answer, as logits are: no sum of products comes after it."""
+        waiting, met = [tensor], set()
+        while waiting:
+            tensor = waiting.pop()
+            if tensor in self._outputs:
+                return True
+            for node in self._wiring.readers[tensor]:
+                if node.op in _RANKING:
+                    return True
+                if node.op not in _SUMMING and node not in met:
+                    met.add(node)
+                    waiting += node.outputs
+        return False
+
+
+class _Observe:
+    def __init__(self, tap: Tap, model: Model, *, histograms: bool) -> None:
+        self.tap, self.histograms = tap, histograms
+        graph = model.main
+        self.inputs = set(graph.inputs)
+        self.logits = {node.inputs[0] for node in graph.nodes if node.op == "SOFTMAX"}
+        self.padded = {node.outputs[0] for node in graph.nodes if node.op == "PADV2"}
+        constants = (t.value for t in graph.tensors if t.dtype is DType.FLOAT32)
+        self.has_masks = any(
+            value is not None and value.min(initial=0) < _MASKED for value in constants
+        )
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Statistics]:
+        total: list[Statistics] = []
+        for sample, tapped in zip(samples, self.tap.runs(samples), strict=True):
+            pairs = zip(self.tap.tensors, tapped, strict=True)
+            seen = [self._statistics(sample, tensor, values) for tensor, values in pairs]
+            total = add_each(total, seen) if total else seen
+        return total
+
+    def _statistics(self, sample: Sample, tensor: Tensor, values: Array) -> Statistics:
+        values = np.asarray(values if values.size else [0], np.float32)
+        low, high = float(values.min()), float(values.max())
+        if np.isnan(low):
+            raise not_a_number(sample, tensor, "NaN")
+        if high == inf or (low == -inf and not self.has_masks):
+            raise not_a_number(sample, tensor, "infinity")
+        kept = values
+        if low < _MASKED:
+            kept = np.where(values < _MASKED, np.float32(0), values)
+            # Padding only has to lose to every real value. A mask has no range that would do.
+            low = float(kept.min()) if tensor in self.padded else -inf
+        if not self.histograms:
+            return Statistics(1, low, high, low, high)
+        peaks = values.max(axis=-1) if tensor in self.logits else np.array(-inf)
+        return Statistics(
+            *(1, low, high, low, high),
+            Histogram.of(kept),
+            levels_of(values) if tensor in self.inputs else None,
+            float(peaks.min(initial=high, where=peaks > _MASKED_ROW)),
+        )

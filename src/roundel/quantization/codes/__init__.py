@@ -1,1 +1,0 @@
-"""Matrices in few bits while all else stays float: GGML's blocks, and binary codes."""

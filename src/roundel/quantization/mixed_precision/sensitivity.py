@@ -1,0 +1,133 @@
+"""Measures what each rounding in a quantized model costs alone.
+
+One float model is compiled in which each rounding has a switch, so a measurement is only a run.
+"""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+from operator import add
+
+import numpy as np
+
+from roundel.data import Dataset, Sample
+from roundel.evaluation.map_reduce import map_merge
+from roundel.evaluation.probe import Tap
+from roundel.ir import Array, DType, Model, Node, Tensor
+from roundel.ops import make_node
+from roundel.progress import Progress
+from roundel.quantization.editing import input_named, with_inputs
+from roundel.quantization.floats import floats_in
+from roundel.quantization.ptq.conventions import MOVING
+from roundel.quantization.ptq.convert import Quantized
+from roundel.quantization.ptq.weights import Adjustment, WeightedLayer
+
+#: These round nothing anew, so their outputs belong with their inputs.
+_CARRYING = MOVING | {"MAX_POOL_2D"}
+
+
+@dataclass(eq=False)
+class Source:
+    """A rounding: of a layer's weights, or of an activation and what it is moved into."""
+
+    #: It goes only if all of these are widened.
+    nodes: list[Node]
+    #: There are none for weights.
+    tensors: list[Tensor] = field(default_factory=list)
+
+
+def sensitivities(
+    model: Model,
+    quantized: Quantized,
+    adjustments: Mapping[Tensor, Adjustment],
+    data: Dataset,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> dict[Source, float]:
+    """The squared relative error that each gives the outputs. Such errors roughly add up."""
+    probe = _Probe(quantized, adjustments)
+    graph = model.main
+    for tensor in graph.inputs:
+        probe.round_activation(tensor, [])
+    for node in graph.nodes:
+        probe.add(node)
+    outputs = tuple(probe.switched.get(tensor, tensor) for tensor in graph.outputs)
+    inputs = (*graph.inputs, *probe.switches.values())
+    main = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(probe.nodes))
+    job = _Switching(Tap(Model((main, *model.graphs[1:]))), len(probe.switches))
+    energy, *noises = map_merge(job, add, data, executor, progress, chunk_size=2)
+    shares = (np.nansum(noise / np.where(energy > 0, energy, 1)) for noise in noises)
+    return dict(zip(probe.switches, map(float, shares), strict=True))
+
+
+class _Probe:
+    def __init__(self, quantized: Quantized, adjustments: Mapping[Tensor, Adjustment]) -> None:
+        self._quantized, self._adjustments = quantized, adjustments
+        self._sources: dict[Tensor, Source] = {}
+        self.nodes: list[Node] = []
+        self.switches: dict[Source, Tensor] = {}
+        self.switched: dict[Tensor, Tensor] = {}
+
+    def add(self, node: Node) -> None:
+        read = [self._sources[t] for t in dict.fromkeys(node.operands) if t in self._sources]
+        for source in read:
+            source.nodes.append(node)
+        copy = node.rewired(self.switched)
+        if node.outputs and (layer := self._quantized.layers.get(node.outputs[0])):
+            copy = self._round_weights(copy, layer, Source([node]))
+        self.nodes.append(copy)
+        for tensor in floats_in(node.outputs):
+            if node.op in _CARRYING and read:
+                self._sources[tensor] = read[0]
+                read[0].tensors.append(tensor)
+            else:
+                self.round_activation(tensor, [node])
+
+    def round_activation(self, tensor: Tensor, producers: list[Node]) -> None:
+        stored = self._quantized.tensors.get(tensor)
+        if stored is None or not stored.is_quantized or stored.is_variable:
+            return
+        source = self._sources[tensor] = Source(producers, [tensor])
+        stored, restored = replace(stored), replace(tensor)
+        self.nodes.append(make_node("QUANTIZE", [tensor], stored))
+        self.nodes.append(make_node("DEQUANTIZE", [stored], restored))
+        self.switched[tensor] = self._either(source, restored, tensor)
+
+    def _round_weights(self, node: Node, layer: WeightedLayer, source: Source) -> Node:
+        stored, bias = self._adjustments.get(node.outputs[0], Adjustment())
+        stored = layer.grid.round(layer.weights) if stored is None else stored
+        for name, value in (("weights", layer.grid.real(stored)), ("bias", bias)):
+            if value is not None and (exact := input_named(node, name)):
+                rounded = Tensor.constant(exact.name, value.reshape(exact.static_shape))
+                node = with_inputs(node, **{name: self._either(source, rounded, exact)})
+        return node
+
+    def _either(self, source: Source, rounded: Tensor, exact: Tensor) -> Tensor:
+        switch = Tensor(f"switch {len(self.switches)}", DType.BOOL, ())
+        chosen = Tensor(exact.name, DType.FLOAT32, exact.shape)
+        operands = [self.switches.setdefault(source, switch), rounded, exact]
+        self.nodes.append(make_node("SELECT_V2", operands, chosen))
+        return chosen
+
+
+@dataclass(frozen=True)
+class _Switching:
+    """Gives a column for each output: its energy, then that of its error for each switch."""
+
+    tap: Tap
+    switches: int
+
+    def __call__(self, samples: Sequence[Sample]) -> Array:
+        totals = np.zeros((self.switches + 1, len(self.tap.tensors)))
+        for sample in samples:
+            exact = self._run(sample, None)
+            totals[0] += [np.square(output).sum() for output in exact]
+            for switch in range(self.switches):
+                for place, (a, b) in enumerate(zip(exact, self._run(sample, switch), strict=True)):
+                    totals[switch + 1, place] += np.square(a - b if a.shape == b.shape else a).sum()
+        return totals
+
+    def _run(self, sample: Sample, on: int | None) -> list[Array]:
+        switches = (np.array(number == on) for number in range(self.switches))
+        outputs = self.tap.run(sample._replace(arrays=(*sample.arrays, *switches)))
+        return [np.asarray(a if a.dtype.kind in "biuf" else 0, np.float64) for a in outputs]

@@ -1,0 +1,117 @@
+"""Quantizes a model in which custom ONNXQuantizeLinear and ONNXDequantizeLinear give the scales."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from roundel import reference
+from roundel.errors import UnsupportedError, located
+from roundel.ir import DType, Graph, Model, Node, Quantization, Tensor
+from roundel.ops.core.checks import QUANTIZED_TYPES, expect, resolve_axis
+from roundel.ops.core.custom_options import custom_options
+from roundel.quantization.editing import input_named, rebuilt
+from roundel.quantization.floats import floats_in, is_constant, value_of
+from roundel.quantization.ptq.conventions import MOVING, WEIGHTED
+from roundel.quantization.ptq.convert import apply
+from roundel.quantization.ptq.qparams import Grid
+from roundel.quantization.scheme import Layer, Scheme
+
+_QUANTIZE, _DEQUANTIZE = "ONNXQuantizeLinear", "ONNXDequantizeLinear"
+
+
+def quantize_onnx_fq_model(model: Model) -> Model:
+    """The pairs go, and the tensors before them take their parameters. Others stay float."""
+    grids: dict[Tensor, Grid] = {}
+    model = rebuilt(model, [_without_pairs(graph, grids) for graph in model.graphs], {})
+    nodes = [node for graph in model.graphs for node in graph.nodes]
+    for node in nodes:
+        source = next(iter(floats_in(node.operands)), None)
+        if node.op in MOVING | {"MAX_POOL_2D"} and source in grids:
+            grids = dict.fromkeys(node.outputs, grids[source]) | grids
+    ranges = {t: (g.ends[0].item(), g.ends[1].item()) for t, g in grids.items() if t.data is None}
+    if not ranges:
+        raise UnsupportedError(f"the model has no {_QUANTIZE} that an {_DEQUANTIZE} follows")
+    layers = tuple(
+        Layer(node.outputs, grid.dtype, None if grid.dtype is DType.INT16 else _granularity(node))
+        for node in nodes
+        if node.outputs and (grid := grids.get(node.outputs[0]))
+    )
+    inputs, outputs = (
+        tuple(grids[t].dtype if t in ranges else DType.FLOAT32 for t in side)
+        for side in (model.main.inputs, model.main.outputs)
+    )
+    ((usual, _),) = Counter(grids[tensor].dtype for tensor in ranges).most_common(1)
+    return apply(
+        model, ranges, Scheme(str(usual), "channel", inputs, outputs, layers), {}, grids
+    ).model
+
+
+def _granularity(node: Node) -> str:
+    weights = input_named(node, "weights") if node.op in WEIGHTED else None
+    has_channel_scales = weights and not (weights.is_quantized and weights.scales.size == 1)
+    return "channel" if has_channel_scales else "layer"
+
+
+def _without_pairs(graph: Graph, grids: dict[Tensor, Grid]) -> Graph:
+    """Constants become floats that carry their parameters. Adds each single scale to `grids`."""
+    before: dict[Tensor, tuple[Tensor, Grid]] = {}
+    moved: dict[Tensor, Tensor] = {}
+    nodes = []
+    for original in graph.nodes:
+        node = original.rewired(moved)
+        with located(node):
+            if node.custom_code == _QUANTIZE:
+                before[node.outputs[0]] = node.operands[0], _grid(node)
+            elif node.custom_code == _DEQUANTIZE:
+                source, grid = _source(node, before)
+                moved[node.outputs[0]] = source
+                if grid.scales.size == 1:
+                    grids.setdefault(source, grid)
+            elif not before.keys().isdisjoint(node.operands):
+                raise UnsupportedError(f"it reads what an {_QUANTIZE} gives, in place of floats")
+            elif node.op in ("TRANSPOSE", "RESHAPE") and all(map(is_constant, node.operands)):
+                (value,), (output,) = reference.evaluate(node), node.outputs
+                moved[output] = Tensor.constant(output.name, value, node.operands[0].quantization)
+            else:
+                nodes.append(node)
+    if not before.keys().isdisjoint(graph.outputs):
+        raise UnsupportedError(f"an output comes from an {_QUANTIZE}, with no {_DEQUANTIZE} after")
+    return replace(graph, nodes=tuple(nodes), outputs=tuple(moved.get(t, t) for t in graph.outputs))
+
+
+def _grid(node: Node) -> Grid:
+    expect(len(node.operands) == 3 == 3 * len(node.outputs), "it should have 3 inputs and 1 output")
+    x, scale, zero_point = node.operands
+    expect(is_constant(scale) and is_constant(zero_point), "its parameters are not constants")
+    is_integer = zero_point.dtype in (*QUANTIZED_TYPES, DType.INT32)
+    expect(scale.dtype is DType.FLOAT32 and is_integer, "its parameters are of the wrong types")
+    scales, zero_points = value_of(scale).reshape(-1), value_of(zero_point).reshape(-1)
+    axis = custom_options(node, ["axis"]).get("axis", 0) if scales.size != 1 else 0
+    expect(isinstance(axis, int), "option `axis` is not a whole number")
+    axis = resolve_axis(axis, x) if scales.size != 1 else 0
+    expect(
+        (scales.size == 1 or scales.size == x.shape[axis]) and zero_points.size == scales.size,
+        f"its scales and zero points do not fit tensor {x}",
+    )
+    expect((np.isfinite(scales) & (scales > 0)).all(), "it has a scale that is not positive")
+    return Grid.of(zero_point.dtype, scales, zero_points, axis)
+
+
+def _source(node: Node, before: dict[Tensor, tuple[Tensor, Grid]]) -> tuple[Tensor, Grid]:
+    """The float tensor that an ONNXDequantizeLinear stands for."""
+    grid, stored = _grid(node), node.operands[0]
+    source, earlier = before.get(stored, (stored, grid))
+    if is_constant(source):
+        values = value_of(source) if source is stored else earlier.round(value_of(source))
+        # Only uint8 weights have any use for a zero point.
+        zero_points = grid.zero_points + 128 * (grid.dtype is DType.INT8)
+        carried = Quantization.of(grid.scales, zero_points, grid.axis)
+        return Tensor.constant(source.name, grid.real(values), carried), grid
+    if source is stored or earlier.key != grid.key:
+        raise UnsupportedError(f"it does not follow an {_QUANTIZE} with the same parameters")
+    if grid.scales.size > 1 or grid.dtype not in QUANTIZED_TYPES:
+        raise UnsupportedError(
+            f"an activation cannot be {grid.dtype} with {grid.scales.size} scales"
+        )
+    return source, grid

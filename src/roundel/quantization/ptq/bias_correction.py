@@ -1,0 +1,67 @@
+"""Chooses a layer's stored weights and its bias so that its output changes the least."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from roundel.ir import Array
+from roundel.quantization.calibration.moments import Moments
+from roundel.quantization.ptq.gptq import round_compensating
+from roundel.quantization.ptq.weights import Adjustment, WeightedLayer
+
+_LEAST_DAMPING = 0.01
+#: Fewer patches than columns leave directions that seem free, but are only unseen.
+_SCARCITY_DAMPING = 0.3
+#: The shares of a filter's greatest weight that are tried as the end of a coarse grid.
+_CLIPPING_TRIALS = np.linspace(1, 0.5, 11, dtype=np.float32)
+
+
+def adjusted(
+    layer: WeightedLayer, exact: Array, moments: Moments, *, rounding: bool, bias: bool
+) -> Adjustment:
+    """`exact` are the weights before any clipping."""
+    patches, grid, count = moments.patches, layer.grid, moments.count
+    if not np.isfinite(moments.products).all():
+        return Adjustment()
+    stored, weights = grid.round(exact), patches.matrices(exact)
+    if rounding and grid.limits[1] < 256:
+        along = [-1] + [1] * (exact.ndim - 1 - layer.axis)
+        steps, zero_points = grid.scales.reshape(along), grid.zero_points.reshape(along)
+        least, greatest = (patches.matrices(limit - zero_points) for limit in grid.limits)
+        centred = round_compensating(
+            weights,
+            moments.products,
+            patches.matrices(steps, 1),
+            least,
+            greatest,
+            damping=_LEAST_DAMPING + _SCARCITY_DAMPING * weights.shape[-1] / count,
+        )
+        stored = grid.clamped(patches.weights(centred) + zero_points)
+    if not bias:
+        return Adjustment(stored)
+    errors = patches.matrices(grid.real(stored)) - weights
+    shift = patches.response(errors, moments.sums / count)
+    shift += patches.response(weights, _significant_drift(moments))
+    return Adjustment(stored, np.asarray(layer.bias - shift, np.float32))
+
+
+def _significant_drift(moments: Moments) -> Array:
+    """The mean error of each stored input, shrunk by the part of it that may be chance."""
+    mean = moments.drift / moments.count
+    chance = moments.drift_squared / moments.count**2
+    return np.asarray(mean * (1 - chance / np.maximum(mean**2, 1e-60)).clip(min=0))
+
+
+def clipped(layer: WeightedLayer, moments: Moments) -> Array:
+    """The weights, cut to where finer steps gain more than the outliers lose."""
+    patches, weights, grid = moments.patches, layer.weights, layer.grid
+    energy = np.einsum("...ii->...i", moments.products).astype(np.float64)
+    errors = []
+    for share in _CLIPPING_TRIALS:
+        finer = replace(grid, scales=grid.scales * share)
+        lost = np.square(finer.real(finer.round(weights)) - weights)
+        errors.append(patches.response(patches.matrices(lost), energy))
+    totals = np.array(errors) if grid.scales.size > 1 else np.sum(errors, axis=1, keepdims=True)
+    ends = grid.scales * _CLIPPING_TRIALS[np.nan_to_num(totals).argmin(axis=0)] * grid.limits[1]
+    ends = ends.reshape([-1] + [1] * (weights.ndim - 1 - layer.axis))
+    return np.asarray(np.clip(weights, -ends, ends))

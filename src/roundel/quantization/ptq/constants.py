@@ -1,0 +1,80 @@
+"""Makes the quantized copies of a model's constants."""
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from roundel.ir import Array, DType, Model, Quantization, Tensor
+from roundel.ops.numerics.fixed_point import round_half_away
+from roundel.quantization.editing import Names
+from roundel.quantization.floats import value_of
+from roundel.quantization.ptq.qparams import Grid
+
+#: How far a sum may reach, by the type of its bias: half of what it can hold, which leaves room
+#: for a corrected bias. 64-bit sums are multiplied by a 16-bit mantissa, so hold 47 bits.
+_ROOM = {DType.INT32: 2.0**30, DType.INT64: 2.0**46}
+#: A fixed-point factor that is much smaller counts as zero.
+_LEAST_FACTOR = 2.0**-31
+
+
+def _bias_type(x: Tensor) -> DType:
+    return DType.INT64 if x.dtype is DType.INT16 else DType.INT32
+
+
+def fitting_scales(rows: Array, bias: Array, x: Tensor, output_scale: float) -> Array:
+    """The least scale for each row of weights with which no sum, bias included, can overflow."""
+    least, greatest = x.dtype.limits
+    reach = max(x.zero_point - least, greatest - x.zero_point)
+    weight = np.abs(rows).sum(axis=tuple(range(1, rows.ndim)), dtype=np.float64)
+    largest = np.abs(bias.astype(np.float64)) / x.scale + reach * weight
+    # Rounding can add half a step to each weight, and at most doubles it.
+    room = _ROOM[_bias_type(x)]
+    room = max(room - reach * prod(rows.shape[1:]) / 2, room / 2)
+    return np.asarray(np.maximum(largest / room, _LEAST_FACTOR * output_scale / x.scale))
+
+
+class Constants:
+    """The first copy of a constant keeps its name. Uses that store it alike share a copy."""
+
+    def __init__(self, model: Model, *, save_min_max: bool) -> None:
+        self.names = Names(tensor.name for graph in model.graphs for tensor in graph.tensors)
+        self._with_range = save_min_max
+        self._copied: set[Tensor] = set()
+        self._rounded: dict[tuple[Tensor, object], Tensor] = {}
+
+    def name_for(self, source: Tensor) -> str:
+        is_first = source not in self._copied
+        self._copied.add(source)
+        return source.name if is_first else self.names.fresh(source.name)
+
+    def stored(self, source: Tensor, grid: Grid, stored: Array) -> Tensor:
+        return grid.constant(self.name_for(source), stored, with_range=self._with_range)
+
+    def on_grid(self, source: Tensor, grid: Grid, *, as_float: bool = False) -> Tensor:
+        if (key := (source, grid.key)) not in self._rounded:
+            stored = grid.round(value_of(source))
+            self._rounded[key] = tensor = self.stored(source, grid, stored)
+            if as_float:
+                rounded = Tensor.constant(tensor.name, grid.real(stored), tensor.quantization)
+                self._rounded[key] = rounded
+        return self._rounded[key]
+
+    def as_scales(self, source: Tensor, dtype: DType) -> Tensor:
+        """ONE's form for one value a channel: it is the scale, and all that is stored is a sign."""
+        values = value_of(source)
+        is_negative = values < 0
+        if dtype is DType.UINT8:
+            stored, zero_points = np.where(is_negative, 0, 1), is_negative.reshape(-1)
+        else:
+            stored, zero_points = np.where(is_negative, -1, 1), np.zeros(values.size, bool)
+        grid = Grid.of(dtype, np.abs(values).reshape(-1), zero_points, values.ndim - 1)
+        return grid.constant(self.name_for(source), grid.clamped(stored))
+
+    def bias(self, source: Tensor, values: Array, x: Tensor, weights: Grid) -> Tensor:
+        dtype = _bias_type(x)
+        scales = np.float32(x.scale) * weights.scales
+        steps = round_half_away(values * (np.float32(1) / scales))
+        stored = np.clip(steps, -1.5 * _ROOM[dtype], 1.5 * _ROOM[dtype]).astype(dtype.numpy)
+        quantization = replace(Quantization.of(scales), axis=max(values.ndim - 1, 0))
+        return Tensor.constant(self.name_for(source), stored.reshape(values.shape), quantization)

@@ -1,0 +1,103 @@
+"""Finds the tensors whose channels can be rescaled, with no effect beyond the layers around."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from roundel.ir import DType, Graph, Node, Tensor
+from roundel.ops.core.fused_activation import Activation
+from roundel.quantization.editing import input_named, option
+from roundel.quantization.floats import is_constant, value_of
+from roundel.quantization.ptq.conventions import WEIGHTED
+from roundel.quantization.ptq.plan import weights_obstacle
+from roundel.quantization.wiring import Wiring
+
+#: f(x * s) = f(x) * s in each channel of their first input, for RELU6 as long as x * s is below 6.
+_PASSING = {
+    *("RELU", "RELU6", "LEAKY_RELU", "PRELU", "MAX_POOL_2D", "AVERAGE_POOL_2D"),
+    *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"),
+}
+_REDUCING = {"MEAN", "SUM", "REDUCE_MAX"}
+_CLAMPS = (None, Activation.NONE, Activation.RELU, Activation.RELU6)
+
+
+@dataclass
+class Bundle:
+    """Tensors whose channels must share their factors, with the layers at its two ends."""
+
+    tensors: list[Tensor]
+    writers: list[Node] = field(default_factory=list)
+    readers: list[Node] = field(default_factory=list)
+    channels: int = 0
+
+
+def find_bundles(graph: Graph) -> Iterator[Bundle]:
+    wiring, met = Wiring(graph), set()
+    for node in filter(_is_layer, graph.nodes):
+        if node.outputs[0] in met:
+            continue
+        bundle, is_closed = Bundle([node.outputs[0]]), True
+        members = set(bundle.tensors)
+        for tensor in bundle.tensors:
+            joined: list[Tensor] = []
+            writer = wiring.producers.get(tensor)
+            if writer and _is_layer(writer):
+                bundle.writers.append(writer)
+                is_closed &= option(writer, "fused_activation_function") in _CLAMPS
+            else:
+                joined += _passed(writer) if writer else ()
+                is_closed &= bool(joined)
+            for reader in wiring.readers[tensor]:
+                if _is_layer(reader):
+                    bundle.readers.append(reader)
+                elif tensor in (passed := _passed(reader)):
+                    joined += reader.outputs
+                    is_closed &= tensor not in reader.operands[len(passed) :]
+                else:
+                    is_closed = False
+            bundle.tensors += [t for t in dict.fromkeys(joined) if t not in members]
+            members.update(joined)
+        met |= members
+        if is_closed and members.isdisjoint(graph.outputs) and _settle_channels(bundle):
+            yield bundle
+
+
+def _settle_channels(bundle: Bundle) -> bool:
+    """Whether an element's place in memory tells its channel, in every tensor and layer."""
+    counts = {_output_channels(node) for node in bundle.writers}
+    bundle.channels = channels = counts.pop()
+    dense = (node for node in bundle.readers if node.op == "FULLY_CONNECTED")
+    lengths = [node.operands[1].shape[-1] for node in dense]
+    lengths += [tensor.shape[-1] if tensor.rank else 1 for tensor in bundle.tensors]
+    return (
+        not counts
+        and channels > 1
+        and all(isinstance(length, int) and length % channels == 0 for length in lengths)
+        and all(t.dtype is DType.FLOAT32 and not t.is_variable for t in bundle.tensors)
+    )
+
+
+def _is_layer(node: Node) -> bool:
+    return node.op in WEIGHTED and not weights_obstacle(node)
+
+
+def _passed(node: Node) -> Sequence[Tensor]:
+    """The inputs whose factors the output has too, if they all have the same."""
+    if option(node, "fused_activation_function") not in _CLAMPS:
+        return ()
+    if node.op in ("ADD", "SUB"):
+        return node.operands if len({t.shape[-1:] for t in node.operands}) == 1 else ()
+    if node.op in _PASSING:
+        return node.operands[:1]
+    if node.op in (*_REDUCING, "PAD", "MIRROR_PAD") and is_constant(node.operands[1]):
+        x, given = node.operands[0], value_of(node.operands[1])
+        touches = np.isin(given, (-1, x.rank - 1)) if node.op in _REDUCING else given[-1:]
+        return () if touches.any() else (x,)
+    return ()
+
+
+def _output_channels(layer: Node) -> int:
+    weights = input_named(layer, "weights")
+    assert weights is not None
+    return weights.static_shape[-1 if layer.op == "DEPTHWISE_CONV_2D" else 0]

@@ -1,0 +1,186 @@
+"""Decides the type that each node computes in, and says why one must stay float."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from roundel.ir import DType, Graph, Node, Tensor
+from roundel.quantization.calibration.ranges import HUGE, Range, Ranges, is_usable
+from roundel.quantization.editing import input_named
+from roundel.quantization.floats import floats_in, is_constant, value_of
+from roundel.quantization.mixed_precision.precisions import FLOAT, Precision, usual_precision
+from roundel.quantization.ptq import lstm
+from roundel.quantization.ptq.conventions import (
+    JOINING,
+    LSTM,
+    MEASURING,
+    MOVING,
+    TFLITE,
+    WEIGHTED,
+    convention_for,
+)
+from roundel.quantization.ptq.qparams import Grid
+from roundel.quantization.scheme import Scheme
+from roundel.quantization.wiring import Wiring
+
+_F32 = DType.FLOAT32
+#: On the way to a SOFTMAX, this much is a mask: beside it, the true scores would share a step.
+_MASKING = 1000.0
+#: A mask keeps its size on the way through these.
+_CARRYING = MOVING | JOINING | {"ADD", "SUB", "MUL"}
+
+
+def pads_with_the_least(node: Node) -> bool:
+    """Such a PADV2 serves a MAX_POOL_2D, for which the least stored value does as well."""
+    value = input_named(node, "value") if node.op == "PADV2" else None
+    return bool(value and is_constant(value) and (value_of(value) < -HUGE).all())
+
+
+def _without_padding(graph: Graph, ranges: Ranges) -> Ranges:
+    """What has been padded with the least value keeps the range that it had before."""
+    kept: dict[Tensor, Range] = {}
+    for node in graph.nodes:
+        source = next(iter(floats_in(node.operands)), None)
+        if source and source in ranges and pads_with_the_least(node):
+            kept[node.outputs[0]] = kept.get(source, ranges[source])
+        elif source and source in kept and node.op in MOVING:
+            kept |= dict.fromkeys(node.outputs, kept[source])
+    return {**ranges, **kept} if kept else ranges
+
+
+def weights_obstacle(node: Node) -> str | None:
+    """Why the weights of a convolution or FULLY_CONNECTED cannot be quantized, if so."""
+    for name in ("weights", "bias"):
+        if (tensor := input_named(node, name)) is None:
+            continue
+        if not is_constant(tensor):
+            return f"it is given its {name} at run time"
+        if tensor.dtype is not _F32 or not (np.abs(value_of(tensor)) < HUGE).all():
+            return _fits_no_scale(tensor)
+    return None
+
+
+def _fits_no_scale(tensor: Tensor) -> str:
+    return f"tensor {tensor.name!r} holds NaN, or a value too large for any scale"
+
+
+class Plan(Wiring):
+    """The precision of each of a graph's nodes that touches floats."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        ranges: Ranges,
+        scheme: Scheme,
+        named: Mapping[Node, Precision],
+        refused: Mapping[Node, str],
+        grids: Mapping[Tensor, Grid],
+    ) -> None:
+        """`refused` holds the nodes that an earlier plan gave scales that they cannot have."""
+        super().__init__(graph)
+        self.graph, self.scheme, self.grids = graph, scheme, grids
+        self.ranges = _without_padding(graph, ranges)
+        self.precisions: dict[Node, Precision] = {}
+        #: Why each node is float that was not asked to be.
+        self.reasons: dict[Node, str] = {}
+        self._masks, self._lengths = self._find_masks(), self._find_lengths()
+        for node in graph.nodes:
+            if node.op in MEASURING or not floats_in((*node.operands, *node.outputs)):
+                continue
+            precision = named.get(node, usual_precision(scheme))
+            if precision != FLOAT:
+                reason = refused.get(node) or next(self._obstacles(node, precision.dtype), None)
+                if reason:
+                    precision, self.reasons[node] = FLOAT, reason
+            self.precisions[node] = precision
+        self._keep_company(named)
+
+    def _obstacles(self, node: Node, dtype: DType) -> Iterator[str]:
+        convention = convention_for(dtype, self.scheme)
+        if node.kind not in convention.runs[dtype]:
+            yield f"{convention.name} has no {dtype} form of it"
+        if node.op in WEIGHTED and (reason := weights_obstacle(node)):
+            yield reason
+        if node.op == "SPACE_TO_BATCH_ND" and convention is TFLITE:
+            margins = node.operands[2].value
+            if margins is None or margins.any():
+                yield "tflite-micro pads it with stored zeros, whatever the zero point"
+        state = [tensor for tensor in (*node.operands, *node.outputs) if tensor.is_variable]
+        if node.op == LSTM:
+            yield from lstm.obstacles(node, self.readers, self.graph)
+        elif state:
+            yield f"it touches the variable {state[0].name!r}"
+        if not self._lengths.isdisjoint(node.outputs):
+            yield "it works out a shape, which must be exact"
+        if not self._masks.isdisjoint((*node.operands, *node.outputs)):
+            yield "a mask makes its range too wide for integers"
+        for tensor in floats_in((*node.operands, *node.outputs)):
+            if tensor in state:
+                continue
+            if is_constant(tensor):
+                if not (np.abs(value_of(tensor)) < HUGE).all() and not pads_with_the_least(node):
+                    yield _fits_no_scale(tensor)
+            elif tensor not in self.ranges:
+                yield f"calibration gave no range for tensor {tensor.name!r}"
+            elif not is_usable(self.ranges[tensor]):
+                low, high = self.ranges[tensor]
+                yield f"tensor {tensor.name!r} ranges from {low:g} to {high:g}"
+
+    def _find_masks(self) -> set[Tensor]:
+        """Constants tell too, since calibration may meet no masked value, or pass over it."""
+        nodes = [n for n in self.graph.nodes if n.op in _CARRYING and not pads_with_the_least(n)]
+        scores = {node.operands[0] for node in self.graph.nodes if node.op == "SOFTMAX"}
+        for node in reversed(nodes):
+            if not scores.isdisjoint(node.outputs):
+                scores.update(node.operands)
+        masks: set[Tensor] = set()
+        for node in nodes:
+            constants = filter(is_constant, floats_in(node.operands))
+            sizes = [np.abs(value_of(tensor)).max(initial=0) for tensor in constants]
+            is_score = not scores.isdisjoint(node.outputs)
+            if is_score:
+                sizes += [-self.ranges.get(tensor, (0, 0))[0] for tensor in node.outputs]
+            if max(sizes, default=0) >= (_MASKING if is_score else HUGE):
+                # The other factor says where the mask lies, and may have been all zeros so far.
+                masks.update(node.outputs, floats_in(node.operands) if node.op == "MUL" else ())
+            elif not masks.isdisjoint(node.operands):
+                masks.update(node.outputs)
+        return masks
+
+    def _find_lengths(self) -> set[Tensor]:
+        """What is worked out from shapes alone, and is turned back into integers."""
+        derived: set[Tensor] = set()
+        for node in self.graph.nodes:
+            computed = [tensor for tensor in node.operands if not is_constant(tensor)]
+            if node.op in MEASURING or (computed and derived.issuperset(computed)):
+                derived.update(node.outputs)
+        lengths: set[Tensor] = set()
+        for node in reversed(self.graph.nodes):
+            if any(t in lengths or (t in derived and t.dtype is not _F32) for t in node.outputs):
+                lengths.update(derived.intersection(node.operands))
+        return lengths
+
+    def _keep_company(self, named: Mapping[Node, Precision]) -> None:
+        """What only moves values between layers of a wider type takes that type too."""
+        wider = {_F32, DType.INT16} if self.scheme.dtype is DType.INT8 else {_F32}
+        following: dict[Node, Precision] = {}
+
+        def precision(node: Node | None) -> Precision | None:
+            return (following.get(node) or self.precisions.get(node)) if node else None
+
+        for node in self.graph.nodes:
+            sources = floats_in(node.operands)
+            if node.op not in MOVING or node in named or node in self.reasons or not sources:
+                continue
+            before = precision(self.producers.get(sources[0]))
+            if before and before.dtype in wider:
+                runs = convention_for(before.dtype, self.scheme).runs
+                if before == FLOAT or node.op in runs[before.dtype]:
+                    following[node] = before
+        for node in reversed(list(following)):
+            after = [precision(reader) for t in node.outputs for reader in self.readers[t]]
+            if {other.dtype for other in after if other} != {following[node].dtype}:
+                del following[node]
+        self.precisions.update(following)
+        floats = (node for node, kept in following.items() if kept == FLOAT)
+        self.reasons |= dict.fromkeys(floats, "it only moves values between float layers")

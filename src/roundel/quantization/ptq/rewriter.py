@@ -1,0 +1,157 @@
+"""Writes one graph in the types that a plan gives it, with conversions where they meet."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from roundel.ir import DType, Graph, Node, Tensor
+from roundel.ops import make_node
+from roundel.quantization.calibration.ranges import noted
+from roundel.quantization.editing import input_named, with_options
+from roundel.quantization.floats import floats_in, is_constant, value_of
+from roundel.quantization.mixed_precision.precisions import FLOAT, Precision
+from roundel.quantization.ptq.constants import Constants
+from roundel.quantization.ptq.conventions import (
+    LSTM,
+    TFLITE,
+    WEIGHTED,
+    Convention,
+    convention_for,
+)
+from roundel.quantization.ptq.lstm import integer_lstm
+from roundel.quantization.ptq.plan import Plan
+from roundel.quantization.ptq.qparams import Grid, extremes
+from roundel.quantization.ptq.scale_limits import complaint
+from roundel.quantization.ptq.scale_propagation import Spans, shares_its_scale
+from roundel.quantization.ptq.weights import Adjustment, WeightedLayer
+
+_F32 = DType.FLOAT32
+
+
+class Rewriter:
+    def __init__(
+        self,
+        plan: Plan,
+        input_types: Sequence[DType],
+        output_types: Sequence[DType],
+        adjustments: Mapping[Tensor, Adjustment],
+        constants: Constants,
+    ) -> None:
+        self._plan, self._adjustments, self._constants = plan, adjustments, constants
+        self._homes = dict(zip(plan.graph.inputs, input_types, strict=True))
+        for node, precision in plan.precisions.items():
+            self._homes |= dict.fromkeys(floats_in(node.outputs), precision.dtype)
+        self._outputs = list(zip(plan.graph.outputs, output_types, strict=True))
+        self._spans = Spans(plan, self._homes, self._outputs)
+        self._nodes: list[Node] = []
+        self._views: dict[tuple[Tensor, object], Tensor] = {}
+        #: Each float tensor as its producer now writes it.
+        self.tensors: dict[Tensor, Tensor] = {}
+        self.layers: dict[Tensor, WeightedLayer] = {}
+        #: The nodes that cannot have the scales that they were given, each with its complaint.
+        self.refused: dict[Node, str] = {}
+
+    def graph(self) -> Graph:
+        graph = self._plan.graph
+        inputs = tuple(map(self._written, graph.inputs))
+        for node in graph.nodes:
+            precision = self._plan.precisions.get(node)
+            if precision is None:
+                rewritten = node.rewired(self.tensors)
+            elif precision == FLOAT:
+                operands = tuple(t and self._read(t, _F32) for t in node.inputs)
+                outputs = tuple(map(self._written, node.outputs))
+                rewritten = replace(node, inputs=operands, outputs=outputs)
+            else:
+                rewritten = self._quantized(node, precision)
+                convention = convention_for(precision.dtype, self._plan.scheme)
+                if problem := complaint(rewritten, node, convention):
+                    self.refused[node] = f"in {precision.dtype}, {problem}"
+            self._nodes.append(rewritten)
+        outputs = tuple(self._read(*slot) for slot in self._outputs)
+        graph = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(self._nodes))
+        return self._with_output_names(graph) if self._plan.scheme.dtype is DType.INT8 else graph
+
+    def _with_output_names(self, graph: Graph) -> Graph:
+        """ONE names an output after its conversion. In int8 the interface keeps its names."""
+        renamed: dict[Tensor, Tensor] = {}
+        for old, new in dict(zip(self._plan.graph.outputs, graph.outputs, strict=True)).items():
+            inner = self.tensors.get(old, new)
+            if inner is not new and inner not in (*graph.inputs, *graph.outputs):
+                name = self._constants.names.fresh(f"{old.name}_{inner.dtype}")
+                renamed |= {inner: replace(inner, name=name), new: replace(new, name=old.name)}
+                self.tensors[old] = renamed[inner]
+        return graph.rewired(renamed) if renamed else graph
+
+    def _stored(self, tensor: Tensor, name: str, grid: Grid | None) -> Tensor:
+        keeps_range = self._plan.scheme.save_min_max and tensor in self._plan.ranges
+        if grid is None:
+            is_plain = tensor.quantization is None or keeps_range
+            if is_plain and name == tensor.name:
+                return tensor
+            return replace(tensor, name=name, quantization=None)
+        quantization = grid.quantization()
+        if keeps_range:
+            quantization = noted(quantization, self._spans[tensor, grid.dtype][:2])
+        return replace(tensor, name=name, dtype=grid.dtype, quantization=quantization)
+
+    def _written(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype is not _F32 or tensor.is_variable:
+            return tensor
+        dtype = self._homes[tensor]
+        grid = None if dtype is _F32 else self._spans.grid(tensor, dtype)
+        self.tensors[tensor] = stored = self._stored(tensor, tensor.name, grid)
+        self._views[tensor, grid and grid.key] = stored
+        return stored
+
+    def _read(self, tensor: Tensor, dtype: DType, grid: Grid | None = None) -> Tensor:
+        """The tensor in a type, and on its usual grid there unless another is given."""
+        if tensor.dtype is not _F32 or (dtype is _F32 and tensor not in self.tensors):
+            return tensor
+        grid = None if dtype is _F32 else grid or self._spans.grid(tensor, dtype)
+        if grid and is_constant(tensor):
+            return self._constants.on_grid(tensor, grid)
+        if (key := (tensor, grid and grid.key)) not in self._views:
+            op = "QUANTIZE" if grid else "DEQUANTIZE"
+            name = self._constants.names.fresh(f"{tensor.name}_{op.title()}")
+            self._views[key] = self._stored(tensor, name, grid)
+            self._nodes.append(make_node(op, [self.tensors[tensor]], self._views[key]))
+        return self._views[key]
+
+    def _quantized(self, node: Node, precision: Precision) -> Node:
+        dtype, scheme = precision.dtype, self._plan.scheme
+        outputs = tuple(map(self._written, node.outputs))
+        if node.op in (LSTM, *WEIGHTED) and (source := input_named(node, "x")):
+            x = self._read(source, dtype)
+            if node.op == LSTM:
+                return integer_lstm(node, x, outputs[0], self._constants)
+            layer = WeightedLayer(node, x, outputs[0], precision, scheme)
+            self.layers[node.outputs[0]] = layer
+            adjustment = self._adjustments.get(node.outputs[0], Adjustment())
+            return layer.quantized(adjustment, self._constants)
+        convention = convention_for(dtype, scheme)
+        inputs = tuple(
+            tensor and self._operand(node, number, tensor, precision, convention)
+            for number, tensor in enumerate(node.inputs)
+        )
+        node = replace(node, inputs=inputs, outputs=outputs)
+        # With this option LiteRT has other arithmetic for scales that are all powers of two.
+        return with_options(node, pot_scale_int16=False) if dtype is DType.INT16 else node
+
+    def _operand(
+        self, node: Node, number: int, tensor: Tensor, precision: Precision, convention: Convention
+    ) -> Tensor:
+        dtype = precision.dtype
+        if tensor.dtype is not _F32:
+            return tensor
+        if shares_its_scale(node, convention) and (is_constant(tensor) or convention.joins_alike):
+            return self._read(tensor, dtype, self._spans.grid(node.outputs[0], dtype))
+        if not is_constant(tensor) or not number:
+            return self._read(tensor, dtype)
+        is_a_vector = tensor.rank and tensor.size == tensor.shape[-1]
+        if node.op in convention.scaling and precision.per_channel and is_a_vector:
+            return self._constants.as_scales(tensor, dtype)
+        if node.op == "BATCH_MATMUL" and convention is TFLITE:
+            least = convention.least_scale[dtype]
+            grid = Grid.symmetric(dtype, *extremes(value_of(tensor)), least)
+            return self._read(tensor, dtype, grid)
+        return self._read(tensor, dtype)

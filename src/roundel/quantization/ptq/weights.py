@@ -1,0 +1,144 @@
+"""The weights and biases of convolutions and FULLY_CONNECTED."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel.errors import OptionError
+from roundel.ir import Array, DType, Model, Node, Tensor
+from roundel.quantization.editing import input_named, with_inputs, with_nodes, with_options
+from roundel.quantization.floats import to_float, value_of
+from roundel.quantization.mixed_precision.precisions import (
+    FLOAT,
+    Precision,
+    named_layers,
+    usual_precision,
+)
+from roundel.quantization.ptq.constants import Constants, fitting_scales
+from roundel.quantization.ptq.conventions import HYBRID, TFLITE, WEIGHTED, convention_for
+from roundel.quantization.ptq.plan import weights_obstacle
+from roundel.quantization.ptq.qparams import Grid, extremes
+from roundel.quantization.scheme import Scheme
+
+
+class Adjustment(NamedTuple):
+    """What takes the place of a layer's rounded weights, or of its float bias."""
+
+    weights: Array | None = None
+    bias: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedLayer:
+    """A float layer, with the grid that its weights get."""
+
+    node: Node
+    #: The input and the output as the quantized layer has them.
+    x: Tensor
+    output: Tensor
+    precision: Precision
+    scheme: Scheme
+
+    @property
+    def source(self) -> Tensor:
+        weights = input_named(self.node, "weights")
+        assert weights is not None
+        return weights
+
+    @property
+    def weights(self) -> Array:
+        return value_of(self.source)
+
+    @property
+    def axis(self) -> int:
+        """That of the output channels."""
+        return 3 if self.node.op == "DEPTHWISE_CONV_2D" else 0
+
+    @property
+    def bias(self) -> Array:
+        if (bias := input_named(self.node, "bias")) is None:
+            return np.zeros(self.weights.shape[self.axis], np.float32)
+        return value_of(bias).reshape(-1)
+
+    @cached_property
+    def grid(self) -> Grid:
+        convention = convention_for(self.precision.dtype, self.scheme)
+        dtype = self.precision.dtype
+        dtype = dtype if self.scheme.weights_only else convention.weights[dtype]
+        axis = self.axis if self.precision.per_channel else None
+        least = np.array([convention.least_scale[dtype]])
+        if self.x.dtype is not DType.FLOAT32:
+            rows = np.moveaxis(self.weights, self.axis, 0)
+            fitting = fitting_scales(rows, self.bias, self.x, self.output.scale)
+            least = np.maximum(least, fitting.max(initial=0) if axis is None else fitting)
+        fit = Grid.asymmetric if dtype is DType.UINT8 else Grid.symmetric
+        grid = replace(fit(dtype, *extremes(self.weights, axis), least), axis=axis or 0)
+        return self._earlier_grid(grid, least) or grid
+
+    def _earlier_grid(self, fresh: Grid, least: Array) -> Grid | None:
+        """That which the weights carry and lie on, widened where the bias needs it."""
+        kept = self.source.quantization
+        if not kept or not kept.scales.shape == kept.zero_points.shape == fresh.scales.shape:
+            return None
+        if not (np.isfinite(kept.scales) & (kept.scales >= np.finfo(np.float32).tiny)).all():
+            return None
+        is_signed = fresh.dtype is not DType.UINT8
+        zero_points = fresh.zero_points if is_signed else kept.zero_points.clip(*fresh.limits)
+        grid = replace(fresh, scales=kept.scales, zero_points=zero_points)
+        if not np.allclose(grid.real(grid.round(self.weights)), self.weights, rtol=1e-5, atol=0):
+            return None
+        return replace(grid, scales=np.maximum(kept.scales, least.astype(np.float32)))
+
+    def quantized(self, adjustment: Adjustment, constants: Constants) -> Node:
+        weights, bias = self.weights, self.bias
+        for given, own in zip(adjustment, (weights, bias), strict=True):
+            if given is not None and (given.shape != own.shape or not np.isfinite(given).all()):
+                raise OptionError(f"{self.node}: an adjustment is not finite, or of another shape")
+        if adjustment.weights is None:
+            stored = constants.on_grid(self.source, self.grid)
+        else:
+            stored = constants.stored(self.source, self.grid, self.grid.clamped(adjustment.weights))
+        node = replace(with_inputs(self.node, x=self.x, weights=stored), outputs=(self.output,))
+        own_bias = input_named(node, "bias")
+        is_hybrid = self.x.dtype is DType.FLOAT32
+        if is_hybrid:
+            node = with_options(node, asymmetric_quantize_inputs=True)
+        # In TFLite's kernels it is the bias that makes the sums of an int16 layer 64 bits wide.
+        needed = not is_hybrid and convention_for(self.precision.dtype, self.scheme) is TFLITE
+        if adjustment.bias is None and (is_hybrid or not (own_bias or needed)):
+            return node
+        bias = bias if adjustment.bias is None else adjustment.bias.astype(np.float32)
+        source = own_bias or Tensor.constant(f"{self.output.name}_bias", bias)
+        bias = bias.reshape(source.static_shape)
+        if is_hybrid:
+            return with_inputs(node, bias=Tensor.constant(constants.name_for(source), bias))
+        return with_inputs(node, bias=constants.bias(source, bias, self.x, self.grid))
+
+
+def hybrid_layers(model: Model, scheme: Scheme) -> Iterator[tuple[Node, WeightedLayer | str]]:
+    """Each layer whose weights alone are to be quantized, or the reason that they cannot be."""
+    named = named_layers(model, scheme)
+    for node in (node for graph in model.graphs for node in graph.nodes):
+        precision = named.get(node, usual_precision(scheme))
+        x = input_named(node, "x") if node.op in WEIGHTED else None
+        if x is None or x.dtype is not DType.FLOAT32 or precision == FLOAT:
+            continue
+        if scheme.weights_only and node.op not in HYBRID:
+            yield node, "it has no form with only its weights quantized"
+        else:
+            layer = WeightedLayer(node, x, node.outputs[0], precision, scheme)
+            yield node, weights_obstacle(node) or layer
+
+
+def quantize_dequantize_weights(model: Model, scheme: Scheme) -> Model:
+    """The float model with its weights rounded. They carry the parameters that they will have."""
+    model = to_float(model)
+    constants, changed = Constants(model, save_min_max=True), {}
+    for node, layer in hybrid_layers(model, scheme):
+        if isinstance(layer, WeightedLayer):
+            rounded = constants.on_grid(layer.source, layer.grid, as_float=True)
+            changed[node] = with_inputs(node, weights=rounded)
+    return with_nodes(model, changed)

@@ -1,0 +1,103 @@
+"""A quantized model with its error, and the verdict on that."""
+
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from math import inf, isnan, sqrt
+from typing import Any
+
+from roundel.analysis.json_numbers import finite
+from roundel.data import Dataset
+from roundel.evaluation.comparison import Comparison, NothingToCompareError, compare
+from roundel.evaluation.metrics import Difference
+from roundel.ir import DType, Model, Node
+from roundel.progress import Progress
+from roundel.quantization.scheme import Scheme
+
+MOST_JUDGED_SAMPLES = 256
+_RUINOUS_ERROR = 0.3
+#: Logits may share a large offset, beside which any error is small. They are ruined all the same
+#: if the winner mostly changes, and the error is this share of their range.
+_RUINOUS_SHARE_OF_RANGE = 0.03
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Model
+    #: With the layers that a search has chosen.
+    scheme: Scheme | None = None
+    #: Each with the reason.
+    left_float: Mapping[Node, str] = field(default_factory=dict)
+    #: The layers whose type is not the scheme's own, by request or by search.
+    layers: Mapping[Node, DType] = field(default_factory=dict)
+    #: With the original, on the samples or a part of them.
+    comparison: Comparison | None = None
+    #: What int8 did to the model, if that is why it has another type.
+    int8_damage: str = ""
+
+    @property
+    def ruined(self) -> list[Difference]:
+        # The brightest pixel of a mask or an image is no answer, as the winning class is.
+        images = {t.name for t in self.model.main.outputs if sum(n != 1 for n in t.shape[1:]) > 1}
+        outputs = self.comparison.outputs if self.comparison else ()
+        return [
+            found for found in outputs if _is_ruined(found, has_winner=found.name not in images)
+        ]
+
+    @property
+    def damage(self) -> str:
+        """In words, if it is ruinous."""
+        worst = max(self.ruined, key=relative_error, default=None)
+        return f"output {worst.name!r} is off by {relative_error(worst):.0%}" if worst else ""
+
+    def to_json(self) -> dict[str, Any]:
+        def listed(nodes: Mapping[Node, str], key: str) -> list[dict[str, str]]:
+            return [
+                {
+                    "name": "".join(t.name for t in node.outputs[:1]),
+                    "operator": node.kind,
+                    key: text,
+                }
+                for node, text in nodes.items()
+            ]
+
+        found = self.comparison
+        return {
+            "to": self.scheme and self.scheme.to,
+            "layers": listed(self.layers, "type"),
+            "left_float": listed(self.left_float, "reason"),
+            "samples": found.samples if found else 0,
+            "outputs": [
+                output.to_json() | {"error": finite(relative_error(output))}
+                for output in (found.outputs if found else ())
+            ],
+            "accuracy": found and found.accuracy,
+            "ruined": bool(self.damage),
+            "int8_rejected": self.int8_damage or None,
+        }
+
+
+def judge(
+    original: Model, quantized: Model, data: Dataset, executor: Executor | None, progress: Progress
+) -> Comparison | None:
+    """Outputs that have no measurable error, such as labels, are no reason to lose the model."""
+    try:
+        return compare(
+            original, quantized, data, layers=False, executor=executor, progress=progress
+        )
+    except NothingToCompareError as error:
+        warnings.warn(f"the error is not known: {error}", stacklevel=1)
+        return None
+
+
+def relative_error(output: Difference) -> float:
+    """The error's root mean square, over that of the original's values."""
+    return inf if isnan(output.sqnr) else float(10 ** (-output.sqnr / 20))
+
+
+def _is_ruined(output: Difference, *, has_winner: bool) -> bool:
+    low, high = output.first_range
+    is_noisy = sqrt(output.mse) > _RUINOUS_SHARE_OF_RANGE * (high - low)
+    is_reordered = has_winner and output.top1_match is not None and output.top1_match < 0.5
+    return relative_error(output) > _RUINOUS_ERROR or (is_noisy and is_reordered)

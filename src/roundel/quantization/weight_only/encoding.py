@@ -1,0 +1,52 @@
+"""Encodes a stack of matrices, a bounded number of rows at a time."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from roundel.ir import Array, DType, Tensor
+from roundel.quantization.weight_only.bcq import Planes, encode_planes, group_borders
+from roundel.quantization.weight_only.curvature import Curvature
+from roundel.quantization.weight_only.emit import Code
+from roundel.quantization.weight_only.ggml import encode_blocks
+from roundel.quantization.weight_only.matrices import Matrix, Stack
+from roundel.quantization.weight_only.sensitivity import split_rows
+
+#: Each column costs a few NumPy calls, so a band has many rows; each weight costs some 30 bytes.
+_BAND_WEIGHTS = 1 << 22
+_LEAST_BAND_ROWS = 256
+
+
+def _bands(stack: Stack) -> Iterator[tuple[slice, Array]]:
+    weights = np.concatenate([m.weights for m in stack]) if len(stack) > 1 else stack[0].weights
+    step = max(_BAND_WEIGHTS // stack[0].columns, _LEAST_BAND_ROWS)
+    for start in range(0, len(weights), step):
+        yield slice(start, start + step), weights[start : start + step]
+
+
+def as_blocks(stack: Stack, dtype: DType, curvature: Curvature | None) -> list[Tensor]:
+    rows = np.concatenate([encode_blocks(band, dtype, curvature) for _, band in _bands(stack)])
+    rows.flags.writeable = False
+    return [
+        replace(matrix.tensor, dtype=dtype, quantization=None, data=own.reshape(-1), extras={})
+        for matrix, own in zip(stack, split_rows(stack, rows), strict=True)
+    ]
+
+
+def as_codes(
+    stack: Stack, planned: Mapping[Matrix, Array], group: int | None, curvature: Curvature | None
+) -> list[Code]:
+    borders = group_borders(stack[0].columns, group or stack[0].columns)
+    bits = np.concatenate([planned[matrix] for matrix in stack])
+    bands = [encode_planes(band, bits[rows], borders, curvature) for rows, band in _bands(stack)]
+    groups = [
+        Planes(*map(np.concatenate, zip(*pieces, strict=True)))
+        for pieces in zip(*bands, strict=True)
+    ]
+    codes, start = [], 0
+    for matrix in stack:
+        own = slice(start, start := start + int(planned[matrix].sum()))
+        planes = [Planes(scales[own], words[own]) for scales, words in groups]
+        codes.append(Code.of(matrix.tensor.name, planned[matrix], borders, planes))
+    return codes

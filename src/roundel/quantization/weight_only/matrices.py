@@ -1,0 +1,164 @@
+"""Finds the matrices that can be encoded, and the part that each plays in the model."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+import numpy as np
+
+from roundel.errors import ModelError
+from roundel.ir import Array, DType, Graph, Model, Node, Tensor
+from roundel.ops import make_node
+from roundel.quantization.editing import option, rebuilt
+from roundel.quantization.floats import is_constant, value_of
+from roundel.quantization.ptq.conventions import MOVING
+from roundel.quantization.wiring import Wiring
+
+#: Where each operator has its matrix.
+_PLACES = {"FULLY_CONNECTED": 1, "GATHER": 0}
+#: Values below this stand for minus infinity.
+_MASKED = -1e4
+
+
+@dataclass(eq=False)
+class Matrix:
+    tensor: Tensor
+    products: list[Node] = field(default_factory=list)
+    lookups: list[Node] = field(default_factory=list)
+    #: Whether it scores the entries of an embedding table, which it may be itself.
+    is_head: bool = False
+
+    @property
+    def weights(self) -> Array:
+        return value_of(self.tensor)
+
+    @property
+    def rows(self) -> int:
+        return self.tensor.static_shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.tensor.static_shape[1]
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.products, *self.lookups]
+
+    def check_finite(self) -> None:
+        if not np.isfinite([self.weights.min(), self.weights.max()]).all():
+            what = "NaN" if np.isnan(self.weights).any() else "infinity"
+            raise ModelError(f"tensor {self.tensor} holds {what}, which no code stands for")
+
+
+#: Matrices that meet the same inputs, as queries, keys and values do. They are encoded as one.
+Stack = tuple[Matrix, ...]
+
+
+def stacks_of(matrices: Iterable[Matrix]) -> list[Stack]:
+    stacks: dict[object, list[Matrix]] = defaultdict(list)
+    for matrix in matrices:
+        inputs = frozenset(node.operands[0] for node in matrix.products)
+        is_alone = matrix.lookups or matrix.is_head
+        stacks[matrix if is_alone else (inputs, matrix.columns)].append(matrix)
+    return list(map(tuple, stacks.values()))
+
+
+def with_plain_products(model: Model) -> Model:
+    """Products with a constant matrix become FULLY_CONNECTED, and equal matrices one tensor."""
+    known: dict[tuple[object, ...], list[Tensor]] = defaultdict(list)
+
+    def shared(tensor: Tensor) -> Tensor:
+        value = value_of(tensor)
+        alike = known[value.shape, value[0].tobytes(), value[-1].tobytes()]
+        equal = (t for t in alike if t is tensor or np.array_equal(value_of(t), value))
+        if (found := next(equal, None)) is None:
+            alike.append(found := tensor)
+        return found
+
+    def plain(node: Node) -> Node:
+        node = _as_fully_connected(node) if node.op == "BATCH_MATMUL" else node
+        matrix = _matrix_of(node)
+        return node.rewired({matrix: shared(matrix)}) if matrix else node
+
+    return rebuilt(model, [replace(g, nodes=tuple(map(plain, g.nodes))) for g in model.graphs], {})
+
+
+def _is_weights(tensor: Tensor) -> bool:
+    return is_constant(tensor) and tensor.dtype is DType.FLOAT32 and tensor.size != 0
+
+
+def _matrix_of(node: Node) -> Tensor | None:
+    matrix = node.inputs[_PLACES[node.op]] if node.op in _PLACES else None
+    if matrix is None or matrix.rank != 2 or not _is_weights(matrix):
+        return None
+    takes_rows = (option(node, "axis") or 0) in (0, -2) and not option(node, "batch_dims")
+    return matrix if takes_rows and node.outputs[0].dtype is DType.FLOAT32 else None
+
+
+def _as_fully_connected(node: Node) -> Node:
+    x, matrix = node.operands
+    is_one_matrix = set(matrix.shape[:-2]) <= {1} and matrix.rank <= max(x.rank, 2)
+    if option(node, "adjoint_lhs") or not _is_weights(matrix) or not is_one_matrix:
+        return node
+    value = value_of(matrix).reshape(matrix.static_shape[-2:])
+    weights = Tensor.constant(matrix.name, value if option(node, "adjoint_rhs") else value.T)
+    product = make_node("FULLY_CONNECTED", [x, weights, None], *node.outputs, keep_num_dims=True)
+    return replace(product, origin=node.origin)
+
+
+def find_matrices(model: Model) -> tuple[list[Matrix], dict[Node, str]]:
+    """Also gives the layers that must stay float, each with the reason."""
+    found: dict[Tensor, Matrix] = {}
+    left: dict[Node, str] = {}
+    for graph in model.graphs:
+        wiring = Wiring(graph)
+        for node in graph.nodes:
+            if not (tensor := _matrix_of(node)):
+                continue
+            if node.op == "GATHER" and (reason := _why_no_embedding(node, tensor, wiring)):
+                left[node] = reason
+                continue
+            matrix = found.setdefault(tensor, Matrix(tensor))
+            (matrix.lookups if node.op == "GATHER" else matrix.products).append(node)
+    products = {node for matrix in found.values() for node in matrix.products}
+    last = set(chain.from_iterable(_last_of(graph, products) for graph in model.graphs))
+    vocabularies = {matrix.rows for matrix in found.values() if matrix.lookups}
+    for matrix in found.values():
+        is_tied = bool(matrix.products and matrix.lookups)
+        is_vocabulary = matrix.rows in vocabularies and matrix.rows > matrix.columns
+        matrix.is_head = is_tied or (is_vocabulary and not last.isdisjoint(matrix.products))
+    return list(found.values()), left
+
+
+def _last_of(graph: Graph, products: set[Node]) -> Iterator[Node]:
+    """Those whose results reach no other."""
+    needed: set[Tensor] = set()
+    for node in reversed(graph.nodes):
+        is_needed = not needed.isdisjoint(node.outputs)
+        if node in products and not is_needed:
+            yield node
+        if node in products or is_needed:
+            needed.update(node.operands)
+
+
+def _why_no_embedding(lookup: Node, table: Tensor, wiring: Wiring) -> str:
+    """Tables of positions hold exact values, which are not learnt and bear no noise."""
+    values = value_of(table)
+    low, high = float(values.min()), float(values.max())
+    if low <= _MASKED and high in (0, 1):
+        return "its table is a mask"
+    waiting, met = list(lookup.outputs), set()
+    while waiting:
+        for node in wiring.readers[waiting.pop()]:
+            scales = node.op == "MUL" and not any(map(is_constant, node.operands))
+            if (scales or node.op == "ROPE") and np.isin(values[0], (0, 1)).all() and high <= 1:
+                return "its table holds rotations or a mask"
+            if (node.op in MOVING or node.op == "CONCATENATION") and node not in met:
+                met.add(node)
+                waiting += node.outputs
+    return ""

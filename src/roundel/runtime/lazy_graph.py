@@ -1,0 +1,152 @@
+"""The graph that a session runs, which is parsed and checked only if something needs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from roundel.compiler.program import Port
+from roundel.errors import InputError, ModelError, OptionError, UnsupportedError
+from roundel.formats.source import ModelFile
+from roundel.ir import Graph, Model, Shape, Signature, Tensor
+from roundel.ir.dims import format_shape
+from roundel.ir.fingerprint import fingerprint
+from roundel.ir.locks import importing
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    #: For each input, the other name that it answers to: its tensor's, or its signature's.
+    aliases: tuple[str, ...]
+    signatures: tuple[str, ...]
+    has_state: bool
+
+
+class _Checked:
+    @cached_property
+    def graph(self) -> Graph:
+        raise NotImplementedError
+
+    @cached_property
+    def _folded(self) -> Graph:
+        with importing():
+            from roundel.passes.simplify import simplify
+
+        return simplify(self.graph, [None] * len(self.graph.inputs)).graph
+
+    def check_shapes(self, shapes: Sequence[Shape]) -> None:
+        """Runs every operator's checks again, now that the dynamic lengths are known."""
+        with importing():
+            from roundel.ops.core.inference import refuse
+            from roundel.passes.simplify import simplify
+
+        refuse(simplify(self._folded, shapes).unsupported)
+
+
+class Subject(_Checked):
+    """Imports are put off in here because a model in the code cache opens without them."""
+
+    def __init__(
+        self, source: Model | ModelFile, *, float_io: bool, signature: str | None = None
+    ) -> None:
+        self._source = source
+        self._float_io = float_io
+        self._key = signature
+
+    @property
+    def model(self) -> Model:
+        return self._source.model if isinstance(self._source, ModelFile) else self._source
+
+    @cached_property
+    def identity(self) -> object:
+        if isinstance(self._source, ModelFile):
+            return self._source.digest, self._float_io, self._key
+        return fingerprint(self._linked), self._float_io, self._key, repr(self.model.signatures)
+
+    @cached_property
+    def _signature(self) -> Signature | None:
+        """The one that was asked for or, if none was, one that describes the first graph."""
+        signatures = self.model.signatures
+        if self._key is None:
+            return next((signature for signature in signatures if signature.graph == 0), None)
+        for signature in signatures:
+            if signature.key == self._key:
+                return signature
+        keys = ", ".join(repr(signature.key) for signature in signatures)
+        raise OptionError(
+            f"the model has no signature {self._key!r}", remedy=keys and f"choose from {keys}"
+        )
+
+    @property
+    def _index(self) -> int:
+        return self._signature.graph if self._signature else 0
+
+    @cached_property
+    def _linked(self) -> Graph:
+        with importing():
+            from roundel.ops.core.linking import link
+
+        return link(self.model, self._index)
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Linked, and with inferred shapes. Raises if the reference cannot run it."""
+        with importing():
+            from roundel.ops.core.checks import CARRIED_TYPES
+            from roundel.ops.core.inference import infer, refuse
+            from roundel.passes.surgery.float_io import with_float_io
+
+        graph = self._linked
+        inference = infer(with_float_io(graph) if self._float_io else graph)
+        custom = any(node.op == "CUSTOM" and not lack for node, lack in inference.unsupported)
+        remedy = "a custom one can be defined with roundel.register_operator"
+        refuse(inference.unsupported, remedy if custom else "")
+        for tensor in (*graph.inputs, *graph.outputs):
+            if tensor.dtype not in CARRIED_TYPES or tensor.is_encoded:
+                raise UnsupportedError(f"tensor {tensor} cannot be an input or an output")
+        return inference.graph
+
+    @cached_property
+    def interface(self) -> Interface:
+        declared, signature = self.model.graphs[self._index], self._signature
+        sides = []
+        for tensors, originals, named in (
+            (self.graph.inputs, declared.inputs, signature and signature.inputs),
+            (self.graph.outputs, declared.outputs, signature and signature.outputs),
+        ):
+            unused: dict[Tensor, list[str]] = {}
+            for name, tensor in reversed(named or ()):
+                unused.setdefault(tensor, []).append(name)
+            ports = []
+            for tensor, original in zip(tensors, originals, strict=True):
+                names = [tensor.name, (unused.get(original) or [tensor.name]).pop()]
+                name, alias = names if self._key is None else names[::-1]
+                ports.append((Port.of(tensor)._replace(name=name), alias))
+            sides.append(ports)
+        inputs, outputs = (tuple(port for port, _ in side) for side in sides)
+        keys = tuple(signature.key for signature in self.model.signatures)
+        has_state = any(node.touches_state for node in self.graph.nodes)
+        return Interface(inputs, outputs, tuple(alias for _, alias in sides[0]), keys, has_state)
+
+    def check_shapes(self, shapes: Sequence[Shape]) -> None:
+        try:
+            for tensor, shape in zip(self.graph.inputs, shapes, strict=True):
+                replace(tensor, shape=shape).check_limits()
+            super().check_shapes(shapes)
+        except (ModelError, UnsupportedError) as error:
+            given = ", ".join(map(format_shape, shapes))
+            raise InputError(f"the model cannot take inputs of shape {given}: {error}") from error
+
+
+class Part(_Checked):
+    """Some nodes of a linked graph, or a subgraph. Its inputs may come in any shapes."""
+
+    interface = Interface((), (), (), (), False)
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    @cached_property
+    def identity(self) -> object:
+        return fingerprint(self.graph)

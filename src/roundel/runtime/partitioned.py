@@ -1,0 +1,185 @@
+"""Runs a graph that cannot be one program, as compiled parts with host steps between them.
+
+The host works out shapes that depend on data, steers loops and branches whose shapes change, and
+calls operators that have no kernel: those on strings, and users' own.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel import reference
+from roundel.compiler.pipeline import has_kernel
+from roundel.errors import located
+from roundel.ir import Array, DType, Graph, Node, Shape, Tensor
+from roundel.ir.dims import symbols_in
+from roundel.ir.state import State
+from roundel.kernels.lowering import RULES
+from roundel.ops import OPERATORS
+from roundel.ops.core.inference import infer
+from roundel.passes.simplify import simplify
+from roundel.runtime.executable import Shapes
+
+Run = Callable[[Sequence[Array]], list[Array]]
+#: Makes the native engine for a graph.
+Open = Callable[[Graph], Run]
+
+#: How many values of its shape inputs a node keeps its shapes for, and any code of their own.
+_VALUES_KEPT = 64
+
+
+class Stage(NamedTuple):
+    graph: Graph
+    run: Run
+    #: The values that nothing needs afterwards.
+    finished: list[Tensor]
+
+
+class Stepwise:
+    """Given symbolic input shapes, the host also works out lengths that no polynomial gives."""
+
+    def __init__(
+        self, graph: Graph, engine: Open, state: State, shapes: Sequence[Shape] | None = None
+    ) -> None:
+        self.graph = graph = simplify(graph, [None] * len(graph.inputs)).graph
+        self.with_new_lengths = set(_with_new_lengths(graph, shapes) if shapes else ())
+        hosted = self.with_new_lengths.union(filter(needs_host, graph.nodes))
+        groups = list(_groups(graph.nodes, hosted))
+        needed = set(graph.outputs)
+        self.stages: list[Stage] = []
+        for nodes in reversed(groups):
+            written = [tensor for node in nodes for tensor in node.outputs]
+            alone = nodes[0] in hosted
+            outputs = tuple(tensor for tensor in written if alone or tensor in needed)
+            read = dict.fromkeys(t for node in nodes for t in node.operands if _is_computed(t))
+            inner = set(written)
+            part = Graph(tuple(t for t in read if t not in inner), outputs, nodes)
+            if not alone or (nodes[0].subgraphs and len(groups) > 1):
+                run = engine(part)
+            elif nodes[0].subgraphs or not has_kernel(nodes[0]):
+                run = _Evaluated(part, engine, state).run
+            else:
+                run = _Sized(part, engine).run
+            self.stages.append(Stage(part, run, [t for t in part.inputs if t not in needed]))
+            needed.update(part.inputs)
+        self.stages.reverse()
+
+    def run(
+        self, arrays: Sequence[Array], after_stage: Callable[[], None] = lambda: None
+    ) -> list[Array]:
+        values = dict(zip(self.graph.inputs, arrays, strict=True))
+        for part, run, finished in self.stages:
+            results = run([values[tensor] for tensor in part.inputs])
+            values.update(zip(part.outputs, results, strict=True))
+            for tensor in finished:
+                del values[tensor]
+            after_stage()
+        return [np.array(values.get(tensor, tensor.value)) for tensor in self.graph.outputs]
+
+
+def needs_host(node: Node) -> bool:
+    """Control flow is set apart too, but is compiled if its shapes turn out to allow that."""
+    if node.subgraphs or not has_kernel(node):
+        return True
+    operator = OPERATORS[node.kind](node)
+    return operator.sized_by_data or bool(operator.unknown_shape_inputs)
+
+
+def _with_new_lengths(graph: Graph, shapes: Sequence[Shape]) -> Iterator[Node]:
+    """The nodes, such as x[1:], whose kernels could serve all lengths if they were told them."""
+    inference = infer(graph, shapes)
+    for node, inferred in zip(graph.nodes, inference.graph.nodes, strict=True):
+        read, written = (
+            symbols_in(dim for tensor in side for dim in tensor.shape)
+            for side in (inferred.operands, inferred.outputs)
+        )
+        can_be_told = node.kind in RULES and RULES[node.kind].any_sizes and not node.templates
+        if inference.is_complete and written - read and can_be_told:
+            yield node
+
+
+def _groups(nodes: Sequence[Node], hosted: set[Node]) -> Iterator[tuple[Node, ...]]:
+    for alone, run in groupby(nodes, hosted.__contains__):
+        together = tuple(run)
+        yield from ((node,) for node in together) if alone else [together]
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    return tensor.data is None and not tensor.is_variable
+
+
+def _with_values(node: Node, tensors: Sequence[Tensor], arrays: Sequence[Array]) -> Node:
+    return node.rewired(
+        {t: reference.with_value(t, a) for t, a in zip(tensors, arrays, strict=True)}
+    )
+
+
+class _Evaluated:
+    """A node that goes by its reference meaning. Any subgraphs are still compiled."""
+
+    def __init__(self, part: Graph, engine: Open, state: State) -> None:
+        self.part, self.engine, self.state = part, cache(engine), state
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        node = _with_values(self.part.nodes[0], self.part.inputs, arrays)
+        results = reference.evaluate(
+            node, self.state, lambda g, given: self.engine(g)(_plain(given))
+        )
+        return _plain(results)
+
+
+def _plain(arrays: Sequence[Array]) -> list[Array]:
+    return [np.require(array, requirements=["C", "A"]) for array in arrays]
+
+
+class _Sized:
+    """A node whose shapes the host works out before its kernels run."""
+
+    def __init__(self, part: Graph, engine: Open) -> None:
+        (self.node,) = part.nodes
+        self.part, self.engine = part, engine
+        operator = OPERATORS[self.node.kind](self.node)
+        self.trims = operator.sized_by_data
+        self.deciding = list(dict.fromkeys(operator.unknown_shape_inputs))
+        rule = RULES[self.node.kind]
+        needed = [getattr(operator, name) for name in rule.needs_values]
+        self.baked = [t for t in self.deciding if t in needed or not rule.any_sizes]
+        self.passed = tuple(tensor for tensor in part.inputs if tensor not in self.baked)
+        self.engine_for = lru_cache(_VALUES_KEPT)(self._engine_for)
+        self.plan_for = lru_cache(_VALUES_KEPT)(self._plan_for)
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        values = dict(zip(self.part.inputs, arrays, strict=True))
+        shapes = tuple(array.shape for array in arrays)
+        run, templates = self.plan_for(shapes, *(values[t].tobytes() for t in self.deciding))
+        results = run([*(values[tensor] for tensor in self.passed), *templates])
+        if self.trims:
+            length = int(results.pop())
+            results[0] = results[0][:length]
+        return results
+
+    def _plan_for(self, shapes: Shapes, *stored: bytes) -> tuple[Run, list[Array]]:
+        """The code and the templates for inputs of these shapes, and these deciding values."""
+        sized = {t: replace(t, shape=s) for t, s in zip(self.part.inputs, shapes, strict=True)}
+        data = dict(zip(self.deciding, stored, strict=True))
+        sized.update({t: _holding(t, sized[t].static_shape, data[t]) for t in data})
+        with located(self.node):
+            outputs = reference.prepare(self.node.rewired(sized)).outputs
+        lengths = [tensor.static_shape for tensor in outputs] + [()] * self.trims
+        run = self.engine_for(*((sized[t].static_shape, data[t]) for t in self.baked))
+        return run, [np.empty((0, *shape), bool) for shape in lengths]
+
+    def _engine_for(self, *stored: tuple[tuple[int, ...], bytes]) -> Run:
+        constants = {t: _holding(t, *value) for t, value in zip(self.baked, stored, strict=True)}
+        outputs = (*self.node.outputs, *[Tensor("length", DType.INT64, ())] * self.trims)
+        templates = tuple(Tensor("template", DType.BOOL, (0,)) for _ in outputs)
+        node = replace(self.node.rewired(constants), outputs=outputs, templates=templates)
+        return self.engine(Graph((*self.passed, *templates), outputs, (node,)))
+
+
+def _holding(tensor: Tensor, shape: tuple[int, ...], data: bytes) -> Tensor:
+    return reference.with_value(tensor, np.frombuffer(data, tensor.dtype.numpy).reshape(shape))

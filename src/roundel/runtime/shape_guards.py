@@ -1,0 +1,79 @@
+"""Checks new lengths on one node of each kind, since a deep model repeats a few."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+from roundel.errors import RoundelError
+from roundel.ir import DType, Graph, Node, Shape, Symbol, Tensor
+from roundel.ir.dims import evaluate, example, is_static
+from roundel.ops import bind
+from roundel.ops.core.declaration import ShapeUndecidedError
+from roundel.ops.core.inference import infer, output_shapes
+from roundel.passes.simplify import simplify
+
+#: The values of a larger constant have no say in a shape.
+_MOST_COMPARED = 64
+
+
+class Specimens:
+    """The nodes that meet a symbol, when the graph's inputs have the given shapes."""
+
+    def __init__(self, graph: Graph, shapes: Sequence[Shape]) -> None:
+        inference = simplify(graph, shapes)
+        self._is_complete = inference.is_complete
+        self._inputs = inference.graph.inputs
+        nodes = (
+            node
+            for node in inference.graph.nodes
+            if not all(is_static(tensor.shape) for tensor in (*node.operands, *node.outputs))
+        )
+        self._nodes = list({_likeness(node): node for node in nodes}.values())
+
+    def take(self, values: Mapping[Symbol, int]) -> bool:
+        """Whether each passes its checks and gives the shapes that the program expects.
+
+        If not, only checking the whole graph can tell whether something is wrong, and what.
+        """
+
+        @cache
+        def sized(dtype: DType, shape: Shape) -> Shape:
+            numbers = tuple(evaluate(dim, values) for dim in shape)
+            Tensor("", dtype, numbers).check_limits()
+            return numbers
+
+        def resized(node: Node) -> Node:
+            varying = (t for t in (*node.operands, *node.outputs) if not is_static(t.shape))
+            return node.rewired({t: replace(t, shape=sized(t.dtype, t.shape)) for t in varying})
+
+        if not self._is_complete or 0 in values.values():
+            return False
+        try:
+            for tensor in self._inputs:
+                sized(tensor.dtype, tensor.shape)
+            return all(_holds(resized(node)) for node in self._nodes)
+        except (RoundelError, ShapeUndecidedError):
+            return False
+
+
+def _holds(node: Node) -> bool:
+    op = bind(node)
+    if op.unknown_shape_inputs and not node.templates:
+        # Its shape is made of other lengths, and was worked out for all of their values.
+        return True
+    expected = [tensor.shape for tensor in node.outputs]
+    if not (node.subgraphs or node.templates):
+        return list(map(tuple, output_shapes(op))) == expected
+    inference = infer(Graph((), node.outputs, (node,)))
+    return inference.is_complete and [t.shape for t in inference.graph.outputs] == expected
+
+
+def _likeness(node: Node) -> Hashable:
+    def of(tensor: Tensor) -> Hashable:
+        is_short = tensor.is_constant and example(tensor.size) <= _MOST_COMPARED
+        value = tensor.data.tobytes() if is_short and tensor.data is not None else None
+        return tensor.dtype, tensor.shape, tensor.quantization, tensor.is_constant, value
+
+    if node.subgraphs or node.templates or node.op == "CUSTOM":
+        return node
+    return node.op, repr(node.options), *(t and of(t) for t in (*node.inputs, *node.outputs))

@@ -1,0 +1,98 @@
+"""The weights as a blob that is replaced in the field."""
+
+import ctypes
+import struct
+import zlib
+
+import numpy as np
+import pytest
+
+import roundel
+from roundel.firmware.blob import identity_of
+from roundel.firmware.code import generate, target_named
+from roundel.firmware.library import shared_library
+from roundel.firmware.plan import Status
+from roundel.firmware.verify.compare import verify
+from roundel.firmware.verify.protocol import Job
+from roundel.firmware.verify.toolchains import native_toolchain
+from roundel.ir import Model
+from tests.firmware.test_export import dense, rounding
+from tests.support.firmware import rig_for
+from tests.support.sketch import F32, Sketch
+from tests.support.tools import program
+
+
+def trained(seed, classes=4):
+    """The same layers with other weights, quantized on other data."""
+    sketch = Sketch(seed, F32)
+    x = sketch.operand([1, 8, 8, 3])
+    first = sketch.weighted("CONV_2D", x, [8, 3, 3, 3], fused_activation_function=1)
+    second = sketch.weighted("DEPTHWISE_CONV_2D", first, [1, 3, 3, 8], fused_activation_function=3)
+    third = sketch.weighted("CONV_2D", second, [8, 1, 1, 8])
+    mean = sketch.add("MEAN", sketch.add("ADD", first, third), np.int32([1, 2]))
+    scores = sketch.weighted("FULLY_CONNECTED", mean, [classes, 8], name=f"scores of run {seed}")
+    model = roundel.Model(sketch.model(scores, sketch.add("SOFTMAX", scores)))
+    data = [[sketch.random(F32, x.shape) * (seed + 1) + seed] for _ in range(4)]
+    quantized = roundel.quantize(model, data, to="int8")._ir
+    assert isinstance(quantized, Model)
+    return quantized
+
+
+@pytest.mark.parametrize("target", ["cortex-m0", "cortex-m4", "cortex-m55"])
+def test_old_code_runs_a_retrained_model(target):
+    old, new = (
+        generate(trained(seed), target_named(target), name, blob=True)
+        for seed, name in ((0, "net"), (1, "net_v2"))
+    )
+    assert old.blob != new.blob
+    updated = old._replace(files=old.files | {"net.weights": new.blob}, graph=new.graph)
+    (result,) = verify(rig_for(target, "zig"), [Job(updated, new.random_samples())])
+    assert result.exact, result.difference
+    assert len({run.outputs[0].tobytes() for run in result.runs}) > 1
+
+
+def test_a_blob_is_refused_unless_it_is_whole_and_for_this_code(tmp_path):
+    portable = target_named("portable")
+    code, other = (generate(trained(0, classes), portable, blob=True) for classes in (4, 3))
+    ((name, content),) = shared_library(code, native_toolchain(portable, program("cc"))).items()
+    (tmp_path / name).write_bytes(content)
+    library = ctypes.CDLL(tmp_path / name)
+    weights, arena = (ctypes.c_int64 * 8)(), (ctypes.c_int64 * code.plan.arena_bytes)()
+
+    def load(blob, shift=0):
+        memory = (ctypes.c_int64 * (len(blob) // 8 + 2))()
+        ctypes.memmove(ctypes.byref(memory, shift), blob, len(blob))
+        status = library.model_load(
+            weights, ctypes.byref(memory, shift), ctypes.c_size_t(len(blob))
+        )
+        assert library.model_run(arena, weights) == (Status.BAD_POINTER if status else Status.OK)
+        return status
+
+    def signed(blob):
+        return blob[:12] + struct.pack("<I", zlib.crc32(blob[16:])) + blob[16:]
+
+    blob = code.blob
+    assert struct.unpack_from("<4sII", blob) == (b"RNDW", 1, len(blob))
+    assert signed(blob) == blob
+    assert load(blob) == load(blob + b"\xff" * 100) == Status.OK
+    port = code.plan.inputs[0].port
+    assert struct.unpack_from("<fi", weights, 8) == (port.scale, port.zero_point)
+    for place in range(len(blob)):
+        flipped = blob[:place] + bytes([blob[place] ^ 1 << place % 8]) + blob[place + 1 :]
+        assert load(flipped) == (
+            Status.FOREIGN_WEIGHTS if place // 4 == 1 else Status.DAMAGED_WEIGHTS
+        )
+    assert {load(blob[:size]) for size in (0, 3, 31, 32, len(blob) - 1)} == {Status.DAMAGED_WEIGHTS}
+    assert load(other.blob) == Status.FOREIGN_WEIGHTS
+    assert load(signed(blob[:16] + other.blob[16:32] + blob[32:])) == Status.FOREIGN_WEIGHTS
+    assert load(blob, shift=4) == Status.BAD_POINTER
+
+
+@pytest.mark.parametrize(
+    ("case", "identity"),
+    [(dense, "df736657cbe3b800b3271ada3177a368"), (rounding, "51649fcd9e3c7bf848a021e4631a02f6")],
+)
+def test_guards_against_compilers_make_no_stored_blob_foreign(case, identity):
+    """These are the first release's identities. A change to one makes devices refuse updates."""
+    code = generate(case().model, target_named("portable"), blob=True)
+    assert identity_of(code.blob).hex() == identity

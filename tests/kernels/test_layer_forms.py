@@ -1,0 +1,173 @@
+"""Layers whose shapes call for another form than the usual one, or else for too much memory."""
+
+import numpy as np
+import pytest
+
+from roundel.compiler.pipeline import compile_declared
+from roundel.ir import DType, Quantization
+from roundel.kernels.gemm.tiling import choose_tile
+from roundel.lang.targets import TARGETS
+from roundel.ops.core.linking import link
+from roundel.ops.core.shapes import Padding
+from tests.support.engines import HOST_TARGETS, assert_agree, assert_native_agrees, interpret
+from tests.support.sketch import F32, I8, Sketch
+from tests.support.standalone import run_as_c
+
+BEST = HOST_TARGETS[:1]
+
+
+def compiled(model):
+    return compile_declared(link(model), TARGETS["avx512-vnni"])
+
+
+def kernels_of(model):
+    return {name.split("_")[0] for name in compiled(model).kernels}
+
+
+def upsampling(dtype, size, channels, taps, strides, lengths, padding=Padding.SAME):
+    sketch = Sketch(dtype=dtype)
+    x, shape = sketch.operand([2, *size, 5]), np.int32([2, *lengths, channels])
+    options = {
+        "before": [shape],
+        "padding": padding,
+        "stride_h": strides[0],
+        "stride_w": strides[1],
+    }
+    y = sketch.weighted("TRANSPOSE_CONV", x, [channels, *taps, 5], **options)
+    return sketch.case(sketch.binary("ADD", y, sketch.operand(y.shape)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "taps", "strides", "lengths", "padding"),
+    [(F32, (5, 2), (2, 1), (5, 4), Padding.SAME), (I8, (1, 4), (1, 3), (3, 14), Padding.VALID)],
+)
+def test_transposed_convolution_by_phases(dtype, taps, strides, lengths, padding):
+    case = upsampling(dtype, (3, 4), 6, taps, strides, lengths, padding)
+    assert kernels_of(case.model) == {"Contract"}
+    assert_native_agrees(*case, BEST)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [(F32, 1), (I8, 3)])
+def test_transposed_filters_that_lie_side_by_side(dtype, channels):
+    case = upsampling(dtype, (5, 7), channels, (2, 3), (2, 3), (10, 21))
+    assert_native_agrees(*case, BEST)
+
+
+def test_a_transposed_convolution_needs_no_room_for_each_tap():
+    case = upsampling(I8, (128, 128), 16, (9, 9), (1, 1), (128, 128))
+    assert sum(each.size for each in compiled(case.model).manifest.temporaries) < 100_000
+
+
+@pytest.mark.parametrize(("dtype", "classes"), [(F32, 3), (I8, 2), (I8, 7)])
+def test_softmax_of_few_classes_at_many_places(dtype, classes):
+    sketch = Sketch(dtype=dtype)
+    x = sketch.operand([203, classes], scale=0.03)
+    if dtype is F32:
+        sketch.values[0][[1, 20, 202], 1] = np.nan, np.inf, -np.inf
+    output = Quantization.of(1 / 256, -128) if dtype is I8 else None
+    case = sketch.case(sketch.add("SOFTMAX", x, quantization=output))
+    assert all(name.startswith("Narrow") for name in kernels_of(case.model))
+    assert_native_agrees(*case, HOST_TARGETS[-2:-1] + BEST)
+
+
+def test_sums_of_repeated_addends_do_not_multiply_into_one_expression():
+    sketch = Sketch(dtype=F32)
+    x = sketch.operand([5])
+    for _ in range(6):
+        x = sketch.add("ADD_N", *[x] * 8)
+    case = sketch.case(x)
+    assert len(compiled(case.model).manifest.steps) == 6
+    assert_native_agrees(*case, BEST)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_hybrid_padding_holds_each_images_own_zero_point(batch):
+    sketch = Sketch(dtype=F32)
+    x = sketch.operand([batch, 3, 3, 5])
+    sketch.values[0][-1] += 2
+    y = sketch.weighted("CONV_2D", x, [6, 3, 3, 5], weights_type=I8)
+    assert_native_agrees(*sketch.case(y), BEST)
+
+
+@pytest.mark.parametrize(("depth", "is_crowded"), [(1024, True), (1040, False)])
+def test_a_tiles_inputs_do_not_crowd_one_set_of_the_cache(depth, is_crowded, monkeypatch):
+    tiles = []
+
+    def noting(*arguments):
+        tiles.append(choose_tile(*arguments))
+        return tiles[-1]
+
+    monkeypatch.setattr("roundel.kernels.gemm.conv_gemm_plan.choose_tile", noting)
+    sketch = Sketch(dtype=F32)
+    y = sketch.weighted("CONV_2D", sketch.operand([1, 2, 14, depth]), [32, 1, 1, depth])
+    compiled(sketch.model(y))
+    ((rows, columns, _),) = tiles
+    assert (rows * columns < 8) == is_crowded
+
+
+@pytest.mark.parametrize(("dtype", "rows", "channels"), [(F32, 11, 1), (I8, 2, 11)])
+def test_a_matrix_given_at_run_time_times_few_vectors_is_not_transposed(dtype, rows, channels):
+    sketch = Sketch(dtype=dtype)
+    x = sketch.operand([rows, 37])
+    case = sketch.case(sketch.weighted("FULLY_CONNECTED", x, [channels, 37], constant=False))
+    assert kernels_of(case.model) == {"RowDots"}
+    assert_native_agrees(*case, BEST)
+
+
+def operators_by_step(model):
+    return [step.operators for step in compiled(model).manifest.steps]
+
+
+def silu(sketch, x):
+    gate = sketch.add("LOGISTIC", x, quantization=Quantization.of(1 / 256, -128))
+    return sketch.add("MUL", x, gate, quantization=sketch.quantization(x.scale / 2)), gate
+
+
+def test_a_quantized_silu_is_one_look_up_after_its_layer():
+    sketch = Sketch()
+    x = sketch.weighted("CONV_2D", sketch.operand([1, 9, 9, 5]), [20, 3, 3, 5])
+    case = sketch.case(silu(sketch, x)[0])
+    assert operators_by_step(case.model) == [("CONV_2D", "FUSED_TABLE")]
+    assert_native_agrees(*case)
+
+
+def test_a_table_takes_in_floats_and_leaves_what_others_read():
+    sketch = Sketch()
+    x = sketch.given(np.arange(-128, 128, dtype=np.int8), Quantization.of(0.05, 3))
+    y, gate = silu(sketch, x)
+    wave = sketch.add(
+        "SIN", sketch.add("MUL", sketch.add("DEQUANTIZE", y, dtype=F32), np.float32([3]))
+    )
+    z = sketch.add("QUANTIZE", wave, dtype=I8, quantization=Quantization.of(1 / 127))
+    for outputs, steps in (
+        ([z], [("FUSED_TABLE",)]),
+        ([z, gate], [("LOGISTIC",), ("MUL", "FUSED_TABLE")]),
+    ):
+        case = sketch.case(*outputs)
+        assert operators_by_step(case.model) == steps
+        assert_native_agrees(*case, BEST)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(F32, 24), (I8, 128), (I8, 7)])
+def test_a_mean_for_each_of_few_channels_is_taken_from_many_pixels_at_once(dtype, width):
+    sketch = Sketch(dtype=dtype)
+    x = sketch.binary("SUB", sketch.operand([1, 5, width, 3]), sketch.operand([3], constant=True))
+    assert_native_agrees(*sketch.case(sketch.weighted("CONV_2D", x, [4, 3, 3, 3])), BEST)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "left", "right", "turned"),
+    [
+        (I8, (2, 3, 13, 16), (2, 3, 37, 16), True),
+        (I8, (2, 9, 37), (37, 21), False),
+        (DType.UINT8, (8, 9), (3, 9, 70), False),
+    ],
+)
+def test_two_matrices_of_bytes_are_multiplied_in_pairs(dtype, left, right, turned):
+    sketch = Sketch(dtype=dtype)
+    a, b = sketch.operand(left), sketch.operand(right)
+    output = sketch.output_quantization(a.scale * b.scale, 4000 * left[-1] ** 0.5)
+    case = sketch.case(sketch.add("BATCH_MATMUL", a, b, quantization=output, adjoint_rhs=turned))
+    assert "Map" in kernels_of(case.model)
+    assert_native_agrees(*case)
+    assert_agree(run_as_c(*case, BEST[0]), interpret(*case))
