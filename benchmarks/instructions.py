@@ -16,7 +16,7 @@ from roundel.analysis.bench import random_inputs
 from roundel.compiler.pipeline import compile_declared
 from roundel.formats.source import ModelFile
 from roundel.ir import Array, Model
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
 from roundel.runtime.session import Session
@@ -75,7 +75,7 @@ def main() -> None:
         model = ModelFile(models / f"{name}.tflite").model
         program = compile_declared(link(model), TARGETS["portable"])
         assert program is not None
-        macs = sum(example(step.macs) for step in program.manifest.steps)
+        macs = sum(size_hint(step.macs) for step in program.manifest.steps)
         runs = counted(model, random_inputs(program.manifest.inputs))
         counts = [sum(stretch.executed for stretch in stretches) for stretches in runs]
         missed += row(name, macs, counts, goals)

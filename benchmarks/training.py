@@ -26,7 +26,7 @@ from roundel.analysis.bench import cpu_name
 from roundel.api.model import ir_of
 from roundel.formats.saving import save_model
 from roundel.ir import Array, DType, Model, Tensor
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.inference import infer
@@ -98,7 +98,7 @@ def onert_engine(model: Model, settings: Settings, batches: Batches, folder: Pat
 def torch_engine(
     python: str, model: Model, settings: Settings, batches: Batches, folder: Path, layout: str
 ) -> Iterator[Engine]:
-    graph = infer(link(model), [example_shape(model.main.inputs[0].shape)]).graph
+    graph = infer(link(model), [shape_hint(model.main.inputs[0].shape)]).graph
     names = {tensor: f"t{number}" for number, tensor in enumerate(graph.tensors)}
     arrays: dict[str, Any] = {names[t]: t.value for t in graph.tensors if t.value is not None}
     nodes = [

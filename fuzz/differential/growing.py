@@ -15,11 +15,11 @@ from fuzz.differential.values import QUANTIZED, fitted, random_value, real, stor
 from roundel import reference
 from roundel.errors import RoundelError
 from roundel.ir import Array, Dim, DType, Graph, Model, Node, Quantization, Symbol, Tensor
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.ops import OPERATORS, make_node
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
-from roundel.ops.tensor.base import Moving
+from roundel.ops.tensor.base import DataMovement
 
 F32 = DType.FLOAT32
 _T = TypeVar("_T")
@@ -87,7 +87,7 @@ class Grower:
     def input(self, dtype: DType, shape: Sequence[Dim], like: Quantization | None = None) -> Tensor:
         if dtype in QUANTIZED:
             like = like or fitted(self.rng, self.rng.normal(size=8), dtype)
-        value = random_value(self.rng, dtype, example_shape(tuple(shape)))
+        value = random_value(self.rng, dtype, shape_hint(tuple(shape)))
         return self.given(Tensor("", dtype, tuple(shape), like), Estimate.exactly(value))
 
     def given(self, like: Tensor, estimate: Estimate) -> Tensor:
@@ -129,7 +129,7 @@ class Grower:
         ]
         if first.is_quantized and quantization is None and (dtype or first.dtype) in QUANTIZED:
             declared = OPERATORS[op]
-            moves = issubclass(declared, Moving)
+            moves = issubclass(declared, DataMovement)
             may_change = getattr(declared, "rescales", True) and op != "CAST"
             keeps = moves or "POOL" in op or "RESIZE" in op or "IMUM" in op
             quantization = first.quantization

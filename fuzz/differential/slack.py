@@ -18,8 +18,8 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import Broadcasting, Unary
 from roundel.ops.nn.matmul import BatchMatMul
-from roundel.ops.nn.weighted import Summing
-from roundel.ops.tensor.base import Moving
+from roundel.ops.nn.weighted import WeightedSum
+from roundel.ops.tensor.base import DataMovement
 
 Given = Sequence[Estimate | None]
 
@@ -47,7 +47,7 @@ def slack_of(op: Operator, given: Given, values: Sequence[Array]) -> list[Array]
     operands = [estimate for estimate in given if estimate]
     is_exact = all(estimate.is_exact for estimate in operands)
     floats = [value.dtype.kind in "fc" for value in values]
-    keeps = isinstance(op, Moving) or op.name in _NEVER_ROUND or not any(floats)
+    keeps = isinstance(op, DataMovement) or op.name in _NEVER_ROUND or not any(floats)
     if op.reads_only_shapes or (is_exact and keeps):
         return [np.zeros(value.shape) for value in values]
     with np.errstate(all="ignore"):
@@ -72,13 +72,13 @@ def _promised(op: Operator, value: Array) -> Array:
 def _by_rule(op: Operator, given: Given, value: Array) -> list[Array] | None:
     operands = [estimate for estimate in given if estimate]
     x, result = operands[0], Estimate.exactly(value)
-    if isinstance(op, Moving):
+    if isinstance(op, DataMovement):
         return _moved(op, given, op.sources)
     if op.name in _PICK:
         return _moved(op, given, op.node.operands[:1])
     if op.name in _AVERAGE:
         return _averaged(op, given, x, value)
-    if isinstance(op, Summing):
+    if isinstance(op, WeightedSum):
         return [sums.of_layer(op, given) + _LEAST * (value.dtype.kind == "f")]
     if isinstance(op, BatchMatMul):
         return [sums.of_product(op, *operands) + _LEAST * (value.dtype.kind == "f")]

@@ -10,7 +10,7 @@ from roundel.ir import Array
 from roundel.ops import Operator
 from roundel.ops.nn.instance_norm import InstanceNorm
 from roundel.ops.nn.matmul import BatchMatMul
-from roundel.ops.nn.weighted import Arithmetic, Summing
+from roundel.ops.nn.weighted import Arithmetic, WeightedSum
 from roundel.ops.numerics.hybrid import quantize_rows
 
 #: A few roundings of float32, as a share of the magnitude at which they happen.
@@ -57,7 +57,7 @@ def _as_quantized(x: Estimate, axes: int, *, asymmetric: bool) -> Estimate:
     return Estimate((steps * scales).reshape(shape), slack.reshape(shape))
 
 
-def of_layer(op: Summing, given: Sequence[Estimate | None]) -> Array:
+def of_layer(op: WeightedSum, given: Sequence[Estimate | None]) -> Array:
     known = {tensor: x for tensor, x in zip(op.node.inputs, given, strict=True) if x}
     source, stored, offsets = op.operands
     x, plain = known[source], op.plain_weights(known[stored].value).astype(np.float64)

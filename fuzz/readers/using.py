@@ -12,7 +12,7 @@ from roundel.analysis.summary import summarize
 from roundel.files import PathLike
 from roundel.formats.source import ModelFile
 from roundel.ir import Array, Model
-from roundel.ir.dims import example, example_shape
+from roundel.ir.dims import shape_hint, size_hint
 from roundel.ops import bind
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
@@ -55,8 +55,8 @@ def _is_small(model: Model) -> bool:
     inference = infer(link(model))
     decided = (n for n in inference.graph.nodes if inference.undecided.isdisjoint(n.outputs))
     tensors = [t for graph in (inference.graph, *model.graphs) for t in graph.tensors]
-    return all(example(t.size) < _MOST_ELEMENTS for t in tensors) and all(
-        example(bind(node).macs()) < _MOST_MACS for node in decided if node.outputs
+    return all(size_hint(t.size) < _MOST_ELEMENTS for t in tensors) and all(
+        size_hint(bind(node).macs()) < _MOST_MACS for node in decided if node.outputs
     )
 
 
@@ -67,7 +67,7 @@ def _stop(*_: object) -> None:
 def run_model(file: ModelFile, engine: str, inputs: Sequence[Array] = ()) -> None:
     """With `inputs` if they fit. A loop may rightly be endless, so it gets a second."""
     session = roundel.Session(roundel.Model(file), engine=engine)
-    wanted = [(port.dtype.numpy, example_shape(port.shape)) for port in session.inputs]
+    wanted = [(port.dtype.numpy, shape_hint(port.shape)) for port in session.inputs]
     fits = [(array.dtype, array.shape) for array in inputs] == wanted
     previous = signal.signal(signal.SIGALRM, _stop)
     try:

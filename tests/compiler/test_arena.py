@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roundel.compiler.channel_pruning import without_unread_channels
-from roundel.compiler.memory.node_order import in_thrifty_order
+from roundel.compiler.memory.node_order import min_peak_memory_order
 from roundel.compiler.memory.search import Overlap, pack
 from roundel.compiler.program import Temporary
 from roundel.compiler.static_program import compile_static
@@ -101,7 +101,7 @@ def test_a_branch_is_finished_before_the_next_is_begun():
     x = sketch.operand([1, 8])
     wide = [sketch.weighted("FULLY_CONNECTED", x, [1000, 8]) for _ in range(3)]
     case = sketch.case(*(sketch.weighted("FULLY_CONNECTED", w, [4, 1000]) for w in wide))
-    ordered = in_thrifty_order(link(case.model))
+    ordered = min_peak_memory_order(link(case.model))
     assert [node.outputs[0].shape[1] for node in ordered.nodes] == [1000, 4] * 3
     assert planned(case).arena_bytes < 2000
 

@@ -52,7 +52,7 @@ class LoneKernel:
             for tensor, _ in self.arguments
         }
         (source,) = graph.inputs
-        flip = 0x80 * layouts[0].flipped
+        flip = 0x80 * layouts[0].stored_unsigned
         self.memory[source][:] = (source.zero_point & 0xFF) ^ flip
         self.elements(source)[...] = (x.view(np.uint8) ^ flip).view(x.dtype)
 
@@ -87,7 +87,7 @@ def test_a_convolution_in_two_row_ranges_equals_the_whole(op, filters, dtype, de
     lone = LoneKernel(model, x, TARGETS[target], [Layout()] * 2 if dense else bordered)
     # Without a dot x86 widens bytes. Plain NEON may too, for a weight of -128.
     may_widen = dtype is I8 and not TARGETS[target].dot_input and TARGETS[target].lanes > 1
-    if dense or not (may_widen and TARGETS[target].multiplies_by_lane):
+    if dense or not (may_widen and TARGETS[target].has_lane_multiply):
         assert (lone.kernel.window.staging is not None) == (dense or may_widen)
 
     for split in range(lone.kernel.rows + 1):

@@ -6,10 +6,10 @@ import pytest
 from roundel.compiler.pipeline import compile_declared
 from roundel.errors import InputError
 from roundel.ir import DType, Symbol, Tensor
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
-from roundel.runtime.lazy_graph import Subject
+from roundel.runtime.lazy_graph import LazyGraph
 from roundel.runtime.session import Session
 from tests.support.cases.language import (
     BLOCK_TYPES,
@@ -106,7 +106,7 @@ def test_exported_attention_is_one_step_with_no_transposes():
 def test_a_cache_is_never_copied():
     room = 4000
     temporaries = compiled(cached(room).model).manifest.temporaries
-    assert max(example(temporary.size) for temporary in temporaries) < 2 * room * 8 * 4
+    assert max(size_hint(temporary.size) for temporary in temporaries) < 2 * room * 8 * 4
 
 
 def test_scores_that_are_an_output_too_are_still_computed():
@@ -153,7 +153,7 @@ def test_a_llama_is_one_program_whose_new_lengths_are_checked_in_brief(tmp_path,
     model = llama.model()
     assert steps_of(model).count("FUSED_ATTENTION") == steps_of(model).count("UPDATE_VARIABLE") / 2
     assert "BATCH_MATMUL" not in steps_of(model)
-    monkeypatch.setattr(Subject, "check_shapes", lambda *_: pytest.fail("checked every node"))
+    monkeypatch.setattr(LazyGraph, "check_shapes", lambda *_: pytest.fail("checked every node"))
     session = Session(model)
     for count in (7, 23):
         inputs = inputs_for(list(range(count)))

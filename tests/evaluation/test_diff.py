@@ -18,7 +18,7 @@ from roundel.errors import InputError, ModelError
 from roundel.evaluation.comparison import compare
 from roundel.evaluation.equalization_record import EQUALIZATION
 from roundel.evaluation.metrics import Tally, conclude, measure
-from roundel.evaluation.probe import Tap, activations
+from roundel.evaluation.probe import ActivationProbe, activations
 from roundel.ir import DType, Model, Quantization, Symbol
 from roundel.ops.core.builder import GraphBuilder
 from tests.support.graphs import accumulator, counted
@@ -243,7 +243,7 @@ def test_models_that_cannot_be_compared(other, message):
 
 def test_a_tap_starts_each_sample_from_fresh_state():
     model = accumulator()
-    tap = Tap(model, activations(model.main))
+    tap = ActivationProbe(model, activations(model.main))
     for _ in range(2):
         values = tap.run(Sample("", (np.float32([1, 2]),)))
         assert np.array(values).tolist() == [[1, 2], [10, 20], [11, 22]]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from roundel.ir import DType, Quantization, Tensor
 from roundel.kernels.arithmetic.quantized_add import as_weighted_sum
-from roundel.kernels.arithmetic.requantize import Rescaling, as_line
+from roundel.kernels.arithmetic.requantize import Requantizer, as_line
 from roundel.ops import bind
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.numerics.fixed_point import Multiplier
@@ -40,7 +40,9 @@ def test_every_sum_in_a_wide_range_is_rescaled_exactly(seed, activation, ties):
 
 @pytest.mark.parametrize("zero_point", [-128, 5])
 def test_the_line_is_proved_for_ordinary_layers(zero_point, rng):
-    rescaling = Rescaling(Multiplier.of(2.0 ** -rng.uniform(4, 14, 2000)), zero_point, (-128, 127))
+    rescaling = Requantizer(
+        Multiplier.of(2.0 ** -rng.uniform(4, 14, 2000)), zero_point, (-128, 127)
+    )
     reach = np.full(2000, 10**7)
     assert as_line(rescaling, -reach, reach) is not None
 
@@ -59,7 +61,7 @@ def test_factors_above_a_half_take_the_line_and_are_exact(activation, rng):
         fused_activation_function=activation,
     )
     reach = np.full(64, 10**5)
-    assert as_line(Rescaling(Multiplier.of(factors), -9, (-128, 127)), -reach, reach) is not None
+    assert as_line(Requantizer(Multiplier.of(factors), -9, (-128, 127)), -reach, reach) is not None
     assert_native_agrees(*sketch.case(y), ["host"])
 
 
@@ -67,7 +69,7 @@ def test_factors_above_a_half_take_the_line_and_are_exact(activation, rng):
     ("factor", "reach"), [(1.5, 2**30), (700, 1000), (2.0**-20, 2**29), (0.01, 2**31 - 1)]
 )
 def test_the_line_is_declined_where_floats_could_err(factor, reach):
-    rescaling = Rescaling(Multiplier.of(factor), 0, (-128, 127))
+    rescaling = Requantizer(Multiplier.of(factor), 0, (-128, 127))
     assert as_line(rescaling, np.array([-reach]), np.array([reach])) is None
 
 

@@ -141,8 +141,8 @@ def test_a_targets_instructions_equal_the_portable_definitions(execute, name, rn
             a, b, c, d = ((source + row * (4 * lanes) + n * lanes).load(lanes) for n in range(4))
             for side, kind in enumerate((type(target), portable)):
                 computed = [
-                    kind.dot(target, a, b.bits_as(target.dot_input or I8), c.bits_as(I8)),
-                    kind.pair_dot(target, a, b.bits_as(I16), c.bits_as(I16)),
+                    kind.dot(target, a, b.bitcast(target.dot_input or I8), c.bitcast(I8)),
+                    kind.pair_dot(target, a, b.bitcast(I16), c.bitcast(I16)),
                     kind.narrow(target, [a, b, c, d], I8),
                     kind.narrow(target, [a, b, c, d], U8),
                     kind.high_multiply(target, a, b & (2**31 - 1)),
@@ -150,7 +150,7 @@ def test_a_targets_instructions_equal_the_portable_definitions(execute, name, rn
                 ]
                 for number, value in enumerate(computed):
                     (out + row * (6 * lanes) + (side * 64 * 6 + number) * lanes).store(
-                        value.bits_as(I32)
+                        value.bitcast(I32)
                     )
 
     execute(body, words, results, target=target)

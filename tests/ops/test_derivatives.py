@@ -31,7 +31,7 @@ def test_every_derivative_has_a_case():
     differentiable = {
         name.removeprefix("CUSTOM ").strip("'")
         for name, declaration in OPERATORS.items()
-        if declaration.defines("derivative") or declaration.defines("spelled")
+        if declaration.defines("vjp") or declaration.defines("spelled")
     }
     assert differentiable == {*CASES, STRAIGHT_THROUGH}
 

@@ -108,11 +108,13 @@ def test_every_kernel_stays_within_its_buffers():
     shapes = (40, 1), (), (40,), (40,), ()
     dtypes = I64, I64, I32, I32, I64
     outputs = tuple(Tensor("out", *both) for both in zip(dtypes, shapes, strict=True))
-    templates = tuple(Tensor("template", DType.BOOL, (0, *shape)) for shape in shapes)
-    where = Node("WHERE", (x,), outputs[:2], templates=templates[:2])
-    unique = Node("UNIQUE", (x,), outputs[2:], templates=templates[2:])
-    model = Model((Graph((x, *templates), outputs, (where, unique)),))
-    results = run_as_c(model, [numbers, *(np.empty(t.shape, bool) for t in templates)], "portable")
+    output_shape_hints = tuple(Tensor("template", DType.BOOL, (0, *shape)) for shape in shapes)
+    where = Node("WHERE", (x,), outputs[:2], output_shape_hints=output_shape_hints[:2])
+    unique = Node("UNIQUE", (x,), outputs[2:], output_shape_hints=output_shape_hints[2:])
+    model = Model((Graph((x, *output_shape_hints), outputs, (where, unique)),))
+    results = run_as_c(
+        model, [numbers, *(np.empty(t.shape, bool) for t in output_shape_hints)], "portable"
+    )
     places, count = numbers - 1, np.array(40)
     assert_agree(results, [places[:, None].astype(np.int64), count, numbers, places, count])
 

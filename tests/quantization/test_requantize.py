@@ -13,7 +13,7 @@ from roundel.api.requantizing import (
 from roundel.errors import RoundelError
 from roundel.ir import DType, Tensor
 from roundel.quantization.one.onnx_pairs import quantize_onnx_fq_model
-from roundel.quantization.ptq.qparams import Grid
+from roundel.quantization.ptq.qparams import QParams
 from tests.support.engines import interpret
 from tests.support.float_operators import image, lstm, vector
 from tests.support.optimizing import operators
@@ -143,10 +143,10 @@ def test_onnx_pairs_give_tensors_their_parameters(dtype):
         return custom("ONNXDequantizeLinear", stored, grid, F32)
 
     first, last = (
-        Grid.of(dtype, scale / (200 if dtype is I16 else 1), {U8: 120, I8: -8, I16: 0}[dtype])
+        QParams.of(dtype, scale / (200 if dtype is I16 else 1), {U8: 120, I8: -8, I16: 0}[dtype])
         for scale in (0.03, 0.11)
     )
-    by_row = Grid.of(
+    by_row = QParams.of(
         I8 if dtype is I8 else U8, [0.01, 0.02, 0.015], 0 if dtype is I8 else [128, 120, 99]
     )
     values, bias = by_row.round(s.random(F32, [3, 8])), s.random(F32, [3])
@@ -158,7 +158,7 @@ def test_onnx_pairs_give_tensors_their_parameters(dtype):
     assert operators(result) == {"RESHAPE": 1, "FULLY_CONNECTED": 1}
     tensors = named(result)
     for name, grid in ((x.name, first), ("flat", first), ("y", last)):
-        assert Grid.of(dtype, tensors[name].scale, tensors[name].zero_point).key == grid.key
+        assert QParams.of(dtype, tensors[name].scale, tensors[name].zero_point).key == grid.key
     np.testing.assert_array_equal(tensors["w"].scales, by_row.scales)
     expected = first.real(first.round(s.values[0]))[:, 0] @ by_row.real(values).T + bias
     np.testing.assert_allclose(results(result, s.values)[0], expected, 0, last.scales[0])

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import settings
 
 import roundel
+from roundel.runtime import thread_pool
 from roundel.runtime.session import Session
 from tests.support.cases import FAMILIES, examples
 from tests.support.cases.language import grouped_codes

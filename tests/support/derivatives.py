@@ -7,7 +7,7 @@ import numpy as np
 from roundel import reference
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ops.core.linking import link
-from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.terms import Tape, int32s
 from roundel.passes.simplify import remove_dead_nodes
 from roundel.training.autodiff import gradients
@@ -57,7 +57,8 @@ class Draws(Sketch):
     def window(self, depth, dilations=(1,)):
         """An image, the slides of a window that fits it, and their options."""
         down, across = (
-            Slide(self.number(1, 4), self.number(1, 3), self.pick(*dilations)) for _ in range(2)
+            WindowAxis(self.number(1, 4), self.number(1, 3), self.pick(*dilations))
+            for _ in range(2)
         )
         padding = self.pick(*Padding)
         size = [self.number(0, 5) + (s.span if padding else 1) for s in (down, across)]

@@ -24,12 +24,12 @@ class _WithByteDot(type(_best)):
     """Without VNNI, the kernels that are written for it run on this stand-in for its dot."""
 
     def dot(self, sums, inputs, weights):
-        x, w = inputs.bits_as(U16), weights.bits_as(I16)
-        even = self.pair_dot(sums, (x & 0xFF).bits_as(I16), (w << 8) >> 8)
-        return self.pair_dot(even, (x >> 8).bits_as(I16), w >> 8)
+        x, w = inputs.bitcast(U16), weights.bitcast(I16)
+        even = self.pair_dot(sums, (x & 0xFF).bitcast(I16), (w << 8) >> 8)
+        return self.pair_dot(even, (x >> 8).bitcast(I16), w >> 8)
 
 
-if _best.multiplies_words and not _best.dot_input:
+if _best.has_int16_dot and not _best.dot_input:
     TARGETS["byte-dot"] = _WithByteDot(**vars(_best) | {"name": "byte-dot", "dot_input": U8})
 if {"avx512vnni", "avx512vl"} <= features() and "avxvnni" not in features():
     # The same instructions in their EVEX encoding stand in.

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from roundel.ir import DType, Graph, Model, Node, Quantization, Record, Signature, Symbol, Tensor
-from roundel.ir.dims import example
-from roundel.ops.core.shapes import Padding, Slide
+from roundel.ir.dims import size_hint
+from roundel.ops.core.shapes import Padding, WindowAxis
 from tests.support.cases.common import activations, broadcast_from, seeds, window_options
 from tests.support.sketch import F32, I8, Sketch
 
@@ -17,7 +17,7 @@ _CHANNELS = st.sampled_from([1, 3, 8, 16, 20, 64, 72])
 
 def _convolution(draw, sketch, x, _):
     slides = [
-        Slide(*map(draw, map(st.sampled_from, ([1, 3, 3, 2], [1, 1, 2], [1, 1, 2]))))
+        WindowAxis(*map(draw, map(st.sampled_from, ([1, 3, 3, 2], [1, 1, 2], [1, 1, 2]))))
         for _ in range(2)
     ]
     fits = all(slide.span <= length for slide, length in zip(slides, x.shape[1:3], strict=True))
@@ -93,7 +93,7 @@ def networks(draw, dtype, batches=_BATCHES, convolutional=False):
     sketch = Sketch(draw(seeds), dtype, draw(st.sampled_from(["typical", "ties"])))
     batch = draw(st.sampled_from(batches))
     shape = [batch, draw(st.integers(1, 20)), draw(st.integers(1, 20)), draw(_CHANNELS)]
-    given = [example(batch) if isinstance(batch, int) else draw(st.integers(0, 3)), *shape[1:]]
+    given = [size_hint(batch) if isinstance(batch, int) else draw(st.integers(0, 3)), *shape[1:]]
     tensors = [sketch.given(sketch.random(dtype, given), sketch.quantization(), shape)]
     layers = [_convolution] * 6 + [_pad, _pool, _binary] if convolutional else _LAYERS
     for _ in range(draw(st.integers(2, 9))):

@@ -15,7 +15,7 @@ from roundel.ops.core.linking import link
 from roundel.ops.math.elementwise import has_scale
 from roundel.quantization.floats import to_float
 from roundel.quantization.ptq.convert import apply
-from roundel.quantization.ptq.qparams import Grid
+from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.scheme import Scheme
 
 #: Set ROUNDEL_ALL_SCHEMES to take every operator and every real model through every scheme.
@@ -49,7 +49,7 @@ def quantized(model, samples, to="int8", **options):
 
 
 def grid_of(tensor):
-    return Grid.of(tensor.dtype, tensor.scale, tensor.zero_point)
+    return QParams.of(tensor.dtype, tensor.scale, tensor.zero_point)
 
 
 def stored_inputs(model, inputs):

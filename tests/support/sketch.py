@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import DType, Model, Quantization, Tensor
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.ops.core.builder import GraphBuilder
 
 F32, I8 = DType.FLOAT32, DType.INT8
@@ -39,7 +39,7 @@ class Sketch(GraphBuilder):
         return Case(self.model(*outputs), self.values)
 
     def random(self, dtype, shape):
-        shape = example_shape(tuple(shape))
+        shape = shape_hint(tuple(shape))
         if dtype in (F32, DType.FLOAT16):
             return np.asarray(self.rng.normal(size=shape), dtype.numpy)
         if dtype is DType.COMPLEX64:

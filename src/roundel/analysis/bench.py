@@ -14,7 +14,7 @@ from roundel.analysis.peers import Run, open_peer
 from roundel.compiler.program import Port
 from roundel.formats.source import ModelFile
 from roundel.ir import Array, DType
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.progress import Progress
 from roundel.runtime.host import architecture
 from roundel.runtime.session import Session
@@ -62,7 +62,7 @@ def random_inputs(ports: Sequence[Port], seed: int = 0, *, varied: bool = False)
     generator = np.random.default_rng(seed)
 
     def values(port: Port) -> Array:
-        shape = example_shape(port.shape)
+        shape = shape_hint(port.shape)
         if port.dtype is DType.STRING:
             return np.full(shape, b"text", object)
         if port.dtype.numpy.kind in "fc":

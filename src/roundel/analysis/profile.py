@@ -7,7 +7,7 @@ from roundel.analysis.peak import peak_macs_per_second
 from roundel.ir import Array
 from roundel.lang.targets import Target
 from roundel.runtime.inputs import checked_inputs
-from roundel.runtime.lazy_graph import Subject
+from roundel.runtime.lazy_graph import LazyGraph
 from roundel.runtime.profile import time_steps
 
 
@@ -30,7 +30,7 @@ class Profile(NamedTuple):
     peak_gmacs_per_second: dict[str, float]
 
 
-def profile(subject: Subject, target: Target, inputs: Sequence[Array], seconds: float) -> Profile:
+def profile(subject: LazyGraph, target: Target, inputs: Sequence[Array], seconds: float) -> Profile:
     arrays = checked_inputs(subject.interface.inputs, inputs)
     times = time_steps(subject.graph, target, arrays, seconds)
     multiplied = {timed.step.multiplied for timed in times if timed.macs}

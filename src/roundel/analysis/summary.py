@@ -9,7 +9,7 @@ from roundel.compiler.program import Port
 from roundel.formats.runtimes import LITERT, MICRO
 from roundel.formats.source import ModelFile
 from roundel.ir import Model, Node
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.ops import bind
 from roundel.ops.core.inference import Inference, describe_obstacles, infer
 from roundel.ops.core.linking import link
@@ -79,7 +79,7 @@ def describe_port(port: Port) -> dict[str, Any]:
 def macs_of(node: Node, inference: Inference) -> int | None:
     """For a node of the inferred graph, at the example shapes."""
     is_decided = node.outputs and inference.undecided.isdisjoint(node.outputs)
-    return example(bind(node).macs()) if is_decided else None
+    return size_hint(bind(node).macs()) if is_decided else None
 
 
 def constant_bytes(model: Model) -> int:

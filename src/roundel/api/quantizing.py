@@ -13,21 +13,21 @@ from roundel.progress import Progress
 from roundel.quantization import pipeline
 from roundel.quantization.calibration.collect import Calibration
 from roundel.quantization.options import Options, patterns_in
-from roundel.quantization.result import Outcome
+from roundel.quantization.result import QuantizationResult
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.weight_only.pipeline import encode
 from roundel.quantization.weight_only.request import Request
 
 
 class _Quantized(Model):
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: QuantizationResult) -> None:
         super().__init__(outcome.model)
         self._outcome = outcome
 
 
-def outcome_of(model: Model) -> Outcome:
+def outcome_of(model: Model) -> QuantizationResult:
     """With the layers' types and the error, if `quantize` made it."""
-    return model._outcome if isinstance(model, _Quantized) else Outcome(ir_of(model))
+    return model._outcome if isinstance(model, _Quantized) else QuantizationResult(ir_of(model))
 
 
 def quantize(

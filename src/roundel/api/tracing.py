@@ -10,7 +10,7 @@ from roundel.api.model import Model, source_of
 from roundel.files import PathLike
 from roundel.ir import Array, Graph, Tensor
 from roundel.runtime.inputs import checked_inputs
-from roundel.runtime.lazy_graph import Subject
+from roundel.runtime.lazy_graph import LazyGraph
 
 
 class Traced(NamedTuple):
@@ -27,7 +27,7 @@ class Traced(NamedTuple):
 
 def trace(model: Model | PathLike, *inputs: Any) -> Iterator[Traced]:
     """Runs the model in the reference engine, and yields each operator of its main graph."""
-    subject = Subject(source_of(model), float_io=False)
+    subject = LazyGraph(source_of(model), float_io=False)
     arrays = checked_inputs(subject.interface.inputs, inputs)
     subject.check_shapes([array.shape for array in arrays])
     return _operators(subject.graph, arrays)

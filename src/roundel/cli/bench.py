@@ -67,7 +67,7 @@ def bench(
     from roundel.data.input_files import find_samples
     from roundel.formats.source import ModelFile
     from roundel.runtime.host import session_target
-    from roundel.runtime.lazy_graph import Subject
+    from roundel.runtime.lazy_graph import LazyGraph
     from roundel.runtime.session import Session
 
     sample = find_samples(paths)[0]
@@ -87,7 +87,7 @@ def bench(
     layers = None
     if profile or trace:
         with progress("Profiling"):
-            subject = Subject(file, float_io=False)
+            subject = LazyGraph(file, float_io=False)
             layers = profiling.profile(
                 subject, session_target(target, threads, bf16=bf16), arrays, seconds
             )

@@ -13,7 +13,7 @@ from roundel.errors import OptionError
 
 if TYPE_CHECKING:
     from roundel.api.model import Model
-    from roundel.quantization.result import Outcome
+    from roundel.quantization.result import QuantizationResult
 
 
 def _switch(name: str, help: str) -> Any:
@@ -264,7 +264,7 @@ def _copied(entry: str) -> tuple[str, str]:
     return source, destination
 
 
-def _save_configuration(outcome: "Outcome", path: Path) -> None:
+def _save_configuration(outcome: "QuantizationResult", path: Path) -> None:
     from roundel.files import replacing
     from roundel.quantization.mixed_precision.configuration import configuration_of
 

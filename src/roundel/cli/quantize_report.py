@@ -5,7 +5,7 @@ from math import inf
 from pathlib import Path
 
 from roundel.cli.console import say, show_table
-from roundel.quantization.result import Outcome, relative_error
+from roundel.quantization.result import QuantizationResult, relative_error
 
 _MOST_LAYERS_SHOWN = 20
 
@@ -23,7 +23,7 @@ def _show_layers(heading: str, rows: list[dict[str, str]], last: str) -> None:
 
 
 def show_outcome(
-    outcome: Outcome,
+    outcome: QuantizationResult,
     output: Path,
     before: int | None,
     after: int,

@@ -22,7 +22,7 @@ from roundel.compiler.program import (
     Variable,
 )
 from roundel.ir import Dim, Tensor
-from roundel.ir.dims import example, product, symbols_in
+from roundel.ir.dims import product, size_hint, symbols_in
 from roundel.kernels.control import Branch, Failing, Part, Repeat, Tree, While
 from roundel.kernels.kernel import Generated, Kernel, abstract, generate
 from roundel.lang.targets import Target
@@ -33,7 +33,7 @@ _LONG_PROGRAM_WORK = 25_000_000
 _MANY_MACS_EACH = 100
 
 
-def assemble(
+def build_program(
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
     steps: Sequence[Lowered],
@@ -50,7 +50,7 @@ def assemble(
         for tensor in lifetimes.of.keys() - {*inputs, *outputs}
         if lifetimes.users[tensor] == 1 and is_in_arena(tensor) and target.threads > 1
     }
-    is_long = sum(example(lowered.step.work) for lowered in steps) >= _LONG_PROGRAM_WORK
+    is_long = sum(size_hint(lowered.step.work) for lowered in steps) >= _LONG_PROGRAM_WORK
     walk = _Calls(target, private, is_long)
     calls = tuple(walk.of([step], "") for step in steps)
     words = {tensor: word for word, tensor in enumerate((*inputs, *outputs))}
@@ -115,7 +115,7 @@ def _shortest_shared(step: Step, in_long_program: bool) -> int | None:
         # Its inputs are in several cores' caches already.
         return 1_000
     # Otherwise every result may have to cross between cores, which only much work makes up for.
-    is_dense = example(step.macs) >= _MANY_MACS_EACH * example(product(step.output.shape))
+    is_dense = size_hint(step.macs) >= _MANY_MACS_EACH * size_hint(product(step.output.shape))
     return 5_000 if is_dense else 20_000
 
 

@@ -65,7 +65,7 @@ class _Part:
             function.name = f"part_{len(self.parts)}"
             self.parts.append(function)
             status = self.f.call(function.name, I32, self.table.value)
-            with self.f.when(status.differs(0)):
+            with self.f.when(status.not_equal(0)):
                 self.f.return_(status)
 
     def record(self, item: _Item) -> None:
@@ -78,7 +78,7 @@ class _Part:
                 self.sequence(item.body)
                 del self.counters[item.counter]
         elif isinstance(item, Branch):
-            with f.when(self.call(item.condition).differs(0)):
+            with f.when(self.call(item.condition).not_equal(0)):
                 self.sequence(item.then)
             with f.otherwise():
                 self.sequence(item.otherwise)
@@ -89,13 +89,13 @@ class _Part:
         else:
             status = self.call(item)
             if item.fault is not None:
-                with f.when(status.differs(0)):
+                with f.when(status.not_equal(0)):
                     f.return_(item.fault + 1)
 
     def loop(self, loop: While[Call | _BeforeStep]) -> None:
         def holds() -> Value:
             self.sequence(loop.test)
-            return self.call(loop.condition).differs(0)
+            return self.call(loop.condition).not_equal(0)
 
         f, worked = self.f, self.table + self.program.manifest.work_word
         with f.while_(holds):
@@ -104,7 +104,7 @@ class _Part:
             worked.store(total)
             with f.when(total >= _WORK_BETWEEN_POLLS):
                 worked.store(0)
-                with f.when(f.call(POLL, I32).differs(0)):
+                with f.when(f.call(POLL, I32).not_equal(0)):
                     f.return_(INTERRUPTED)
 
     def share(self, call: Call, sharing: Sharing) -> None:
@@ -116,7 +116,7 @@ class _Part:
         self.parts.append(job.f.function)
         f, words = self.f, self.table + self.program.manifest.first_pool_word
         function, pool = ((words + n).to(U8.pointer).load() for n in range(POOL_WORDS))
-        site, address = words + POOL_WORDS + sharing.number, f.address_of(job.f.function.name)
+        context, address = words + POOL_WORDS + sharing.number, f.address_of(job.f.function.name)
         numbers = map(
             f.index,
             (
@@ -126,7 +126,7 @@ class _Part:
                 sharing.shortest,
             ),
         )
-        f.call_through(function, I32, pool, site.value, address, self.table.value, *numbers)
+        f.call_through(function, I32, pool, context.value, address, self.table.value, *numbers)
 
     def value_of(self, symbol: Symbol) -> Value:
         if symbol in self.counters:

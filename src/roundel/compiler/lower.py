@@ -8,17 +8,17 @@ from typing import NamedTuple, TypeAlias
 
 from roundel.compiler.fusion import Group, fuse
 from roundel.compiler.memory.buffer_assignment import Placement, place
-from roundel.compiler.patterns.use_def import Idiom
+from roundel.compiler.patterns.use_def import FusedOp
 from roundel.compiler.program import Port, Step
 from roundel.ir import DType, Graph, Tensor
-from roundel.ir.dims import example, product, symbols_in
+from roundel.ir.dims import product, size_hint, symbols_in
 from roundel.kernels.control import Branch, Failing, Holds, Part, Tree, While
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import FillBorder
-from roundel.kernels.lowering import RULES, Site
+from roundel.kernels.lowering import RULES, LoweringContext
 from roundel.kernels.lowering.registry import expression_of
 from roundel.kernels.map import Map
 from roundel.kernels.view import NeedsStaticShapeError, View
@@ -100,7 +100,7 @@ class Lowering:
         firsts, outputs, carried = (
             list(map(self.placement.view, tensors)) for tensors in (op.values, op.outputs, current)
         )
-        work = sum(example(lowered.step.work) + 64 for lowered in (*test.steps, *turn.steps)) + 64
+        work = sum(size_hint(lowered.step.work) + 64 for lowered in (*test.steps, *turn.steps)) + 64
         again: list[Nested] = [*turn.steps, *_copies(turn.outputs, carried)]
         return [*_copies(firsts, outputs), While(test.steps, Holds(test.outputs[0]), again, work)]
 
@@ -134,10 +134,10 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
         return Epilogue.of(view(group.outputs[0]), expression)
 
     if group.main:
-        site = Site(target, view, finish, group.padding)
-        actions = list(RULES[group.main.name].lower(group.main, site))
+        context = LoweringContext(target, view, finish, group.padding)
+        actions = list(RULES[group.main.name].lower(group.main, context))
     else:
-        mapped = Map.by_image_rows if target.frugal else Map.in_full_vectors
+        mapped = Map.by_image_rows if target.minimize_ram else Map.in_full_vectors
         actions = [mapped(finish(view(group.outputs[0])))]
     actions += [FillBorder.of(v) for v in map(view, group.outputs) if not v.border.is_empty]
     written = placement.home(group.outputs[0]) if len(group.outputs) == 1 else None
@@ -146,7 +146,7 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
 
 def _describe(group: Group) -> Step:
     chief = group.main or group.tail[0]
-    label = str(chief.chief.node if isinstance(chief, Idiom) else chief.node)
+    label = str(chief.chief.node if isinstance(chief, FusedOp) else chief.node)
     shown = next(iter((*group.outputs, *group.inputs)), Tensor("", DType.BOOL, ()))
     names = tuple(op.name for op in group.operators)
     multiplied = next((t.dtype for t in chief.node.operands if t.rank > 1), shown.dtype)

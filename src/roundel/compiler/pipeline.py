@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
-from roundel.compiler.build_program import assemble
+from roundel.compiler.build_program import build_program
 from roundel.compiler.channel_pruning import without_unread_channels
 from roundel.compiler.lower import lower_graph
 from roundel.compiler.program import Program
 from roundel.compiler.schedule.cache_fusion import in_bands
 from roundel.errors import ModelError
 from roundel.ir import DType, Graph, Node, Shape, Symbol
-from roundel.ir.dims import example, example_shape, is_static
+from roundel.ir.dims import is_static, shape_hint, size_hint
 from roundel.kernels.lowering import EXPRESSIONS, RULES
 from roundel.kernels.view import NeedsStaticShapeError
 from roundel.lang.targets import Target
 from roundel.ops import OPERATORS
-from roundel.ops.core.inference import refuse
+from roundel.ops.core.inference import raise_if_unsupported
 from roundel.passes.pipeline import for_session
 from roundel.passes.simplify import simplify
 
@@ -39,7 +39,7 @@ def compile_declared(graph: Graph, target: Target) -> Program | None:
 
     Failing that, one for the example shapes in the file; None if there can be none for those.
     """
-    examples = [example_shape(tensor.shape) for tensor in graph.inputs]
+    examples = [shape_hint(tensor.shape) for tensor in graph.inputs]
     if not all(is_static(tensor.shape) for tensor in graph.inputs):
         try:
             simplify(graph, examples)
@@ -54,7 +54,7 @@ def compile_declared(graph: Graph, target: Target) -> Program | None:
 def _tied(shape: Shape) -> Shape:
     """Guesses that inputs agree on each dynamic axis, as a batch does. Files do not say."""
     return tuple(
-        dim if isinstance(dim, int) else Symbol(f"axis{axis}_{example(dim)}", example(dim)).dim
+        dim if isinstance(dim, int) else Symbol(f"axis{axis}_{size_hint(dim)}", size_hint(dim)).dim
         for axis, dim in enumerate(shape)
     )
 
@@ -62,7 +62,7 @@ def _tied(shape: Shape) -> Shape:
 def compile_graph(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> Program | None:
     """None if the graph needs the host between its steps, or numbers in place of symbols."""
     inference = simplify(graph, input_shapes)
-    refuse(inference.unsupported)
+    raise_if_unsupported(inference.unsupported)
     graph = inference.graph
     has_strings = any(t.dtype is DType.STRING for t in (*graph.inputs, *graph.outputs))
     if not inference.is_complete or has_strings or any(without_kernels(graph)):
@@ -70,6 +70,6 @@ def compile_graph(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -
     target = target.with_strict_floats(graph.strict)
     try:
         lowered = lower_graph(without_unread_channels(for_session(graph)), target)
-        return assemble(*in_bands(lowered, target), target)
+        return build_program(*in_bands(lowered, target), target)
     except NeedsStaticShapeError:
         return None

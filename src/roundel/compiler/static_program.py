@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from roundel.compiler.build_program import assemble
+from roundel.compiler.build_program import build_program
 from roundel.compiler.channel_pruning import without_unread_channels
 from roundel.compiler.lower import lower_graph
 from roundel.compiler.memory.arena import Usage
 from roundel.compiler.memory.greedy import aligned
 from roundel.compiler.memory.liveness import Lifetimes
-from roundel.compiler.memory.node_order import in_thrifty_order
+from roundel.compiler.memory.node_order import min_peak_memory_order
 from roundel.compiler.program import Program
 from roundel.compiler.schedule.cache_fusion import in_bands
-from roundel.compiler.schedule.ram_budget import Plan, Thrift
+from roundel.compiler.schedule.ram_budget import Plan, RamScheduler
 from roundel.errors import OptionError, shortened
 from roundel.ir import Graph
 from roundel.lang.targets import Target
@@ -42,18 +42,18 @@ def compile_static(
     target = target.with_strict_floats(graph.strict)
     graph = for_session(graph)
     graph = graph if any_weights else without_unread_channels(graph)
-    lowered = lower_graph(in_thrifty_order(graph), target)
-    lowered = lowered if target.frugal or ram is not None else in_bands(lowered, target)
-    thrift = Thrift(lowered, target.alignment)
+    lowered = lower_graph(min_peak_memory_order(graph), target)
+    lowered = lowered if target.minimize_ram or ram is not None else in_bands(lowered, target)
+    thrift = RamScheduler(lowered, target.alignment)
     if ram is None:
-        plan = thrift.by_default() if target.frugal else thrift.whole()
+        plan = thrift.by_default() if target.minimize_ram else thrift.whole()
     else:
         variables = (tensor for tensor in Lifetimes(lowered.steps).of if tensor.is_variable)
         state = sum(aligned(tensor.size_in_bytes, target.alignment) for tensor in variables)
         plan = thrift.within((ram - state) // target.alignment * target.alignment)
         if plan.arena.size + state > ram:
             raise _too_little(ram, state, plan)
-    program = assemble(*plan.graph, target, in_place=False)
+    program = build_program(*plan.graph, target, in_place=False)
     offsets = {program.words[tensor]: offset for tensor, offset in plan.arena.offsets.items()}
     return StaticProgram(program, offsets, plan.arena.size, plan.arena.usage())
 

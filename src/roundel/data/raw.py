@@ -11,7 +11,7 @@ from roundel.compiler.program import Port
 from roundel.errors import InputError
 from roundel.files import PathLike, reading
 from roundel.ir import Array, DType
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 
 
 def read_raw(path: PathLike, ports: Sequence[Port]) -> list[Array]:
@@ -25,7 +25,7 @@ def from_raw(content: bytes, ports: Sequence[Port]) -> list[Array]:
     expect_size(len(content), ports)
     starts = accumulate(map(_size, ports), initial=0)
     return [
-        np.ndarray(example_shape(port.shape), port.dtype.numpy.newbyteorder("<"), content, start)
+        np.ndarray(shape_hint(port.shape), port.dtype.numpy.newbyteorder("<"), content, start)
         for port, start in zip(ports, starts, strict=False)
     ]
 
@@ -41,4 +41,4 @@ def expect_size(size: int, ports: Sequence[Port]) -> None:
 def _size(port: Port) -> int:
     if port.dtype is DType.STRING:
         raise InputError(f"input {port} cannot be given as raw bytes")
-    return prod(example_shape(port.shape)) * port.dtype.numpy.itemsize
+    return prod(shape_hint(port.shape)) * port.dtype.numpy.itemsize

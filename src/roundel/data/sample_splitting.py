@@ -13,7 +13,7 @@ from roundel.data.images import holds_pixels
 from roundel.errors import InputError, located
 from roundel.formats.arrays import StoredArray
 from roundel.ir import Array
-from roundel.ir.dims import example, format_shape, is_static, surely_differ
+from roundel.ir.dims import format_shape, is_static, size_hint, surely_differ
 
 Stack: TypeAlias = Array | StoredArray
 
@@ -107,7 +107,7 @@ def _cut(stack: Stack, port: Port, stacked: bool) -> _Cut:
         return _Cut(1, fitted)
     if (fitted := _fitted(shape, port)) is not None:
         return _Cut(0, fitted)
-    batch = example(port.shape[0]) if len(port.shape) > 1 else 0
+    batch = size_hint(port.shape[0]) if len(port.shape) > 1 else 0
     if shape and 1 < batch < shape[0] and (fitted := _fitted((batch, *shape[1:]), port)):
         return _Cut(batch, fitted)
     raise InputError(f"input {port} got the shape {format_shape(shape)}", remedy=_fix(stack, port))
@@ -129,7 +129,7 @@ def _fitted(shape: tuple[int, ...], port: Port) -> tuple[int, ...] | None:
     for tried in (shape, (1, *shape)):
         if len(tried) == len(port.shape) and not any(map(surely_differ, port.shape, tried)):
             return tried
-    lengths = tuple(map(example, port.shape))
+    lengths = tuple(map(size_hint, port.shape))
     if is_static(port.shape[1:]):
         lengths = lengths if is_static(port.shape) else (1, *lengths[1:])
         if [n for n in shape if n != 1] == [n for n in lengths if n != 1]:

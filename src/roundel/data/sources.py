@@ -21,7 +21,7 @@ from roundel.data.sample_splitting import Cutter, Record
 from roundel.data.values import Converter, takes_reals
 from roundel.errors import InputError, OptionError, located
 from roundel.ir import Array, DType
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 
 _ITERATION = ("__iter__", "__getitem__")
 _GIVE_DATA = (
@@ -146,7 +146,7 @@ class _Opener:
 
 
 def _drawn(generator: np.random.Generator, port: Port) -> Array:
-    shape = example_shape(port.shape)
+    shape = shape_hint(port.shape)
     if port.dtype is DType.STRING:
         return np.full(shape, b"text", object)
     if port.dtype.numpy.kind in "fc":

@@ -15,7 +15,7 @@ from roundel.data.sample_splitting import Record
 from roundel.data.table_text import TableText, is_number
 from roundel.errors import FileError, InputError, OptionError, located, nearest_hint
 from roundel.ir import Array
-from roundel.ir.dims import example_shape, is_static
+from roundel.ir.dims import is_static, shape_hint
 
 _LABEL_NAMES = ("label", "labels", "class", "target")
 #: What pandas calls its index when it writes one, and when it has read that back.
@@ -167,7 +167,7 @@ def _has_decimal_commas(text: TableText, columns: list[int]) -> bool:
 
 
 def _sample_shape(port: Port) -> tuple[int, ...]:
-    shape = example_shape(port.shape)
+    shape = shape_hint(port.shape)
     return shape[1:] if len(shape) > 1 else shape
 
 

@@ -13,7 +13,7 @@ from roundel.evaluation.accuracy import Marks, mark
 from roundel.evaluation.equalization_record import channel_factors
 from roundel.evaluation.input_pairing import partners
 from roundel.evaluation.metrics import Difference, Tally, conclude, measure
-from roundel.evaluation.probe import Tap, activations, real_values
+from roundel.evaluation.probe import ActivationProbe, activations, real_values
 from roundel.evaluation.tensor_matching import (
     CONVERSIONS,
     Match,
@@ -33,7 +33,7 @@ class Side:
     def __init__(self, model: Model, name: str, layers: bool) -> None:
         self.name, self.graph = name, model.main
         inner = activations(self.graph) if layers else []
-        self.tap = Tap(model, list(dict.fromkeys([*self.graph.outputs, *inner])))
+        self.tap = ActivationProbe(model, list(dict.fromkeys([*self.graph.outputs, *inner])))
         with located(name):
             named = channel_factors(model)
         self.factors = {

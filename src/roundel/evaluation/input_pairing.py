@@ -10,7 +10,7 @@ from roundel.data import Dataset, Sample, open_data
 from roundel.data.values import takes_reals
 from roundel.errors import InputError, ModelError
 from roundel.ir import Array, Shape, Tensor
-from roundel.ir.dims import example_shape, surely_differ
+from roundel.ir.dims import shape_hint, surely_differ
 
 _SEPARATE = "give the second model data of its own, with --second-data"
 _LAYOUTS = ((0, 2, 3, 1), (0, 3, 1, 2))
@@ -68,7 +68,7 @@ class _Fit:
         turned = (o for o in layouts if _agree(tuple(given.shape[a] for a in o), wanted.shape))
         self._order = next(turned, None)
         if self._order is None:
-            shapes = example_shape(given.shape), example_shape(wanted.shape)
+            shapes = shape_hint(given.shape), shape_hint(wanted.shape)
             if [n for n in shapes[0] if n != 1] != [n for n in shapes[1] if n != 1]:
                 raise refusal
             self._shape = shapes[1]

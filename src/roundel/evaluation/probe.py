@@ -62,7 +62,7 @@ def is_streaming(model: Model) -> bool:
     return any(carries_state(node) for graph in model.graphs for node in graph.nodes)
 
 
-class Tap:
+class ActivationProbe:
     """Compiled when first run, so it can be sent to a worker. Threads may share one.
 
     `tensors` defaults to the outputs. What happens inside a subgraph shows in its node's outputs.
@@ -80,8 +80,8 @@ class Tap:
         #: The sessions that are free to use. One without state always is.
         self._idle: list[Session] = []
 
-    def __reduce__(self) -> tuple[type["Tap"], tuple[Model]]:
-        return Tap, (self._model,)
+    def __reduce__(self) -> tuple[type["ActivationProbe"], tuple[Model]]:
+        return ActivationProbe, (self._model,)
 
     @cached_property
     def _has_state(self) -> bool:

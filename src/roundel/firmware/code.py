@@ -15,7 +15,7 @@ from roundel.ir import Array, DType, Graph, Model
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.options import one_of
 from roundel.runtime.host import choose_target
-from roundel.runtime.lazy_graph import Subject
+from roundel.runtime.lazy_graph import LazyGraph
 
 #: Offsets and the distances between them then fit 32 bits.
 _MOST_BYTES = 1 << 30
@@ -76,7 +76,7 @@ def generate(
     variables: Mapping[str, str] | None = None,
 ) -> Code:
     """`about` adds notes. The header shows where `variables` are, which are described by key."""
-    graph = Subject(model, float_io=False, signature=signature).graph
+    graph = LazyGraph(model, float_io=False, signature=signature).graph
     static, guards, notes = static_graph(graph)
     notes += about
     program = compile_static(static, target, ram=ram, any_weights=blob)

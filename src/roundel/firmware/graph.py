@@ -9,7 +9,7 @@ from roundel.errors import UnsupportedError
 from roundel.firmware.operands import Guard, settled
 from roundel.ir import DType, Graph, Node
 from roundel.ir.dims import format_shape, is_static
-from roundel.ops.core.inference import Inference, describe_obstacles, refuse
+from roundel.ops.core.inference import Inference, describe_obstacles, raise_if_unsupported
 from roundel.passes.simplify import simplify
 
 
@@ -30,7 +30,7 @@ def static_graph(graph: Graph) -> StaticGraph:
     ]
     shapes = [tensor.static_shape for tensor in graph.inputs]
     inference = simplify(graph, shapes)
-    refuse(inference.unsupported)
+    raise_if_unsupported(inference.unsupported)
     if phrases := describe_obstacles((node, "") for node in without_kernels(inference.graph)):
         raise UnsupportedError(
             f"cannot export {', '.join(phrases)}: C has no kernel for an operator on strings or "
@@ -50,7 +50,7 @@ def static_graph(graph: Graph) -> StaticGraph:
         nodes = (new for old in graph.nodes for new in (fixed.nodes if old is node else [old]))
         outputs = *graph.outputs, *(guard.holds for guard in fixed.guards)
         inference = simplify(replace(graph, nodes=tuple(nodes), outputs=outputs), shapes)
-        refuse(inference.unsupported)
+        raise_if_unsupported(inference.unsupported)
     return StaticGraph(inference.graph, guards, notes)
 
 

@@ -145,7 +145,7 @@ def _with_any_margins(op: Pad) -> Settled | None:
     example = np.array([[total // 2, total - total // 2] for total in added], kind)
     problem = f"{op.node}: tensor {paddings.name!r} does not add {format_shape(added)} in all"
     guard = Guard(paddings, example, _all(builder, agrees), problem)
-    sized = replace(op.node, templates=(Tensor("template", DType.BOOL, (0, *stated)),))
+    sized = replace(op.node, output_shape_hints=(Tensor("template", DType.BOOL, (0, *stated)),))
     return Settled([*_checks(builder, op.node), sized], [guard])
 
 

@@ -13,7 +13,7 @@ from roundel.compiler.program import Call, Manifest, Port
 from roundel.compiler.static_program import StaticProgram
 from roundel.firmware.operands import Guard
 from roundel.ir import Array, Tensor
-from roundel.ir.dims import example, example_shape, product
+from roundel.ir.dims import product, shape_hint, size_hint
 from roundel.kernels.control import Branch, Repeat, Tree, While
 from roundel.lang.c.names import Namer, stem_of
 from roundel.lang.targets import Target
@@ -41,11 +41,11 @@ class Slot(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return example_shape(self.port.shape)
+        return shape_hint(self.port.shape)
 
     @property
     def elements(self) -> int:
-        return example(product(self.shape))
+        return size_hint(product(self.shape))
 
     @property
     def size(self) -> int:

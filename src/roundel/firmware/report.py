@@ -7,7 +7,7 @@ from roundel.firmware.code import Code
 from roundel.firmware.plan import Plan, Slot
 from roundel.firmware.verify.compare import Verification
 from roundel.firmware.verify.runner import Rig
-from roundel.ir.dims import example, example_shape
+from roundel.ir.dims import shape_hint, size_hint
 
 _MEASURES = ("exact", "instructions", "stack_bytes", "flash_bytes", "float_error", "difference")
 
@@ -20,8 +20,8 @@ def report(code: Code, rig: Rig | None, verification: Verification | None) -> di
             "node": step.node,
             "operators": list(step.operators),
             "output": step.output.name,
-            "shape": list(example_shape(step.output.shape)),
-            "macs": example(step.macs),
+            "shape": list(shape_hint(step.output.shape)),
+            "macs": size_hint(step.macs),
             "ram_bytes": usage.size + plan.state_bytes,
             "buffers": [{"name": name, "bytes": size} for name, size in usage.buffers],
             "instructions": counts[number] if counts else None,
@@ -65,7 +65,7 @@ def _port(slot: Slot) -> dict[str, Any]:
 def _buffers(plan: Plan) -> list[dict[str, Any]]:
     manifest, offsets = plan.manifest, plan.static.offsets
     first = manifest.first_symbol_word - len(manifest.temporaries)
-    sizes = {first + n: example(t.size) for n, t in enumerate(manifest.temporaries)}
+    sizes = {first + n: size_hint(t.size) for n, t in enumerate(manifest.temporaries)}
     return [
         {
             "name": tensor.name,

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 
 class Symbol(NamedTuple):
-    """A length known only at run time. `example` is the value the model file shows for it."""
+    """A length known only at run time. `size_hint` is the value the model file shows for it."""
 
     name: str
     example: int = 1
@@ -100,12 +100,12 @@ def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
     )
 
 
-def example(dim: Dim) -> int:
+def size_hint(dim: Dim) -> int:
     return evaluate(dim, {})
 
 
-def example_shape(shape: Shape) -> tuple[int, ...]:
-    return tuple(map(example, shape))
+def shape_hint(shape: Shape) -> tuple[int, ...]:
+    return tuple(map(size_hint, shape))
 
 
 def is_static(shape: Iterable[Dim]) -> bool:

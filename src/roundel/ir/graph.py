@@ -29,7 +29,7 @@ class Node:
     subgraphs: tuple[Graph, ...] = field(default=(), repr=False)
     #: For a node whose shapes the host has worked out: an empty input for each output, shaped
     #: [0, *that output's shape]. Its lengths reach compiled code as those of any input do.
-    templates: tuple[Tensor, ...] = ()
+    output_shape_hints: tuple[Tensor, ...] = ()
     #: Whether its float arithmetic must give the same bits everywhere. Linking sets this on all
     #: the nodes of a graph or on none; see `ops.core.strictness`.
     strict: bool = False
@@ -58,7 +58,7 @@ class Node:
             self,
             inputs=tuple(t and replacements.get(t, t) for t in self.inputs),
             outputs=tuple(replacements.get(t, t) for t in self.outputs),
-            templates=tuple(replacements.get(t, t) for t in self.templates),
+            output_shape_hints=tuple(replacements.get(t, t) for t in self.output_shape_hints),
         )
 
 

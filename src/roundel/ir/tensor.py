@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from roundel.errors import ModelError, located
 from roundel.ir import encodings
-from roundel.ir.dims import Dim, Shape, example, example_shape, format_shape, product
+from roundel.ir.dims import Dim, Shape, format_shape, product, shape_hint, size_hint
 from roundel.ir.dtypes import Array, DType
 from roundel.ir.mapping import drop_pages
 
@@ -100,11 +100,11 @@ class Tensor:
     @property
     def static_shape(self) -> tuple[int, ...]:
         """With each dynamic length at its example."""
-        return example_shape(self.shape)
+        return shape_hint(self.shape)
 
     @property
     def size_in_bytes(self) -> int:
-        return self.dtype.bytes_for(example(self.size)) or 0
+        return self.dtype.bytes_for(size_hint(self.size)) or 0
 
     @cached_property
     def decoded(self) -> Tensor:
@@ -128,7 +128,7 @@ class Tensor:
             if sparsity := self.extras.get("stored_sparsity"):
                 flat = encodings.densify(self.data, dtype, shape, sparsity)
             else:
-                flat = encodings.elements(self.data, dtype, example(self.size))
+                flat = encodings.elements(self.data, dtype, size_hint(self.size))
         flat.flags.writeable = False
         return flat.reshape(shape)
 
@@ -161,7 +161,7 @@ class Tensor:
         """The bytes of each row of a matrix that has a `block_type`."""
         assert self.data is not None and self.block_type
         with located(f"tensor {self.name!r}"):
-            stored = encodings.bytes_of(self.data, self.block_type, example(self.size))
+            stored = encodings.bytes_of(self.data, self.block_type, size_hint(self.size))
         return stored.reshape(self.static_shape[0], -1)
 
     @property
@@ -194,10 +194,10 @@ class Tensor:
     def check_limits(self) -> None:
         if self.rank > MAX_RANK:
             raise ModelError(f"tensor {self.name!r} has rank {self.rank}; the limit is {MAX_RANK}")
-        lengths = [example(dim) for dim in self.shape]
+        lengths = [size_hint(dim) for dim in self.shape]
         if min(lengths, default=0) < 0:
             raise ModelError(f"tensor {self} has a negative dimension")
         # An empty axis does not excuse the others: strides and loops are still made from them.
-        count = example(product(max(length, 1) for length in lengths))
+        count = size_hint(product(max(length, 1) for length in lengths))
         if (self.dtype.bytes_for(count) or count) > MAX_TENSOR_BYTES:
             raise ModelError(f"tensor {self} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product
 from roundel.kernels.copy import dense_copy
-from roundel.kernels.epilogue import Epilogue, Piece, Writer
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.expression import RESULT, Expression
-from roundel.kernels.gemm.microkernels.base import Block
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.reductions.fold import Fold
-from roundel.kernels.view import View, static
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, INDEX, Index, Pointer, Value, Variable, maximum, minimum, select
 from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.shuffles import fold_each, transposed
@@ -34,13 +34,13 @@ class _Query(NamedTuple):
 
 def _tile_of(target: Target) -> tuple[int, int]:
     """The queries and the vectors whose sums fill the registers."""
-    if target.multiplies_by_lane:
+    if target.has_lane_multiply:
         return 5, 4
     return (6, 4) if target.registers >= 32 else (6, 2) if target.lanes > 1 else (1, 4)
 
 
 @dataclass(frozen=True)
-class Attend(Kernel):
+class FusedAttention(Kernel):
     """Its rows are the heads of the keys, each of which serves a group of the queries'."""
 
     #: [*head, head of the group, token, entry]
@@ -63,70 +63,72 @@ class Attend(Kernel):
     def rows(self) -> Dim:
         return product(self.keys.shape[:-2])
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         group, tokens = self.queries.shape[-3:-1]
-        tile = static(self.scores.shape[0])
-        with frame.loop(frame.start, frame.stop) as row:
-            head = frame.unravel(row, self.keys.shape[:-2])
-            if frame.target.lanes > 1:
-                self._lay_across(frame, head, self._seen_by_any(frame, head))
-            for first, count in frame.sweep(0, frame.size(tokens * group), tile, min(tile, 3)):
+        tile = require_static(self.scores.shape[0])
+        with builder.loop(builder.start, builder.stop) as row:
+            head = builder.unravel(row, self.keys.shape[:-2])
+            if builder.target.lanes > 1:
+                self._lay_across(builder, head, self._seen_by_any(builder, head))
+            for first, count in builder.sweep(0, builder.size(tokens * group), tile, min(tile, 3)):
                 queries = []
                 for n in range(count):
-                    token, member = frame.unravel(first + n, [tokens, group])
-                    position, scores = [*head, member, token], frame.pointer(self.scores, [n])
-                    queries.append(_Query(position, scores, self._seen(frame, position)))
-                self._attend(frame, head, queries)
+                    token, member = builder.unravel(first + n, [tokens, group])
+                    position, scores = [*head, member, token], builder.pointer(self.scores, [n])
+                    queries.append(_Query(position, scores, self._seen(builder, position)))
+                self._attend(builder, head, queries)
 
-    def _seen(self, frame: Frame, position: Sequence[Index]) -> Value:
-        every = frame.index(frame.size(self.keys.shape[-2])).to(I32)
+    def _seen(self, builder: KernelBuilder, position: Sequence[Index]) -> Value:
+        every = builder.index(builder.size(self.keys.shape[-2])).to(I32)
         if self.lasts is None:
             return every
-        return maximum(minimum(frame.pointer(self.lasts, position).load(), every - 1), -1) + 1
+        return maximum(minimum(builder.pointer(self.lasts, position).load(), every - 1), -1) + 1
 
-    def _seen_by_any(self, frame: Frame, head: list[Index]) -> Index:
+    def _seen_by_any(self, builder: KernelBuilder, head: list[Index]) -> Index:
         if self.lasts is None:
-            return frame.size(self.keys.shape[-2])
-        most = frame.variable(frame.constant(I32, 1))
-        with frame.nest(self.queries.shape[-3:-1]) as query:
-            most.value = maximum(most.value, self._seen(frame, [*head, *query]))
+            return builder.size(self.keys.shape[-2])
+        most = builder.variable(builder.constant(I32, 1))
+        with builder.nest(self.queries.shape[-3:-1]) as query:
+            most.value = maximum(most.value, self._seen(builder, [*head, *query]))
         return most.value.to(INDEX)
 
-    def _lay_across(self, frame: Frame, head: list[Index], end: Index) -> None:
+    def _lay_across(self, builder: KernelBuilder, head: list[Index], end: Index) -> None:
         """The last key stands in for any that the last vector lacks."""
-        lanes, keys = frame.target.lanes, frame.pointer(self.keys, head)
-        stride = frame.size(self.keys.strides[-2])
-        with frame.loop(0, end, lanes) as first:
-            for entry, count in frame.sweep(0, static(self.keys.shape[-1]), lanes):
+        lanes, keys = builder.target.lanes, builder.pointer(self.keys, head)
+        stride = builder.size(self.keys.strides[-2])
+        with builder.loop(0, end, lanes) as first:
+            for entry, count in builder.sweep(0, require_static(self.keys.shape[-1]), lanes):
                 places = (keys + entry + minimum(first + n, end - 1) * stride for n in range(lanes))
-                into = frame.pointer(self.across, [first // lanes, entry])
+                into = builder.pointer(self.across, [first // lanes, entry])
                 columns = transposed([place.load(count, lanes) for place in places])
                 for n, column in enumerate(columns[:count]):
                     (into + n * lanes).store(column)
 
-    def _attend(self, frame: Frame, head: list[Index], queries: Sequence[_Query]) -> None:
-        end = frame.size(self.keys.shape[-2])
+    def _attend(self, builder: KernelBuilder, head: list[Index], queries: Sequence[_Query]) -> None:
+        end = builder.size(self.keys.shape[-2])
         if self.lasts is not None:
-            most = frame.constant(I32, 1)
+            most = builder.constant(I32, 1)
             for query in queries:
                 most = maximum(most, query.seen)
             end = most.to(INDEX)
-        self._multiply(frame, head, queries, end)
+        self._multiply(builder, head, queries, end)
         if self.scoring.expression is not RESULT:
-            self._score(frame, queries, end)
-        self._mix(frame, head, queries, end, 1.0 / self._exponentiate(frame, queries, end))
+            self._score(builder, queries, end)
+        self._mix(builder, head, queries, end, 1.0 / self._exponentiate(builder, queries, end))
 
     def _multiply(
-        self, frame: Frame, head: list[Index], queries: Sequence[_Query], end: Index
+        self, builder: KernelBuilder, head: list[Index], queries: Sequence[_Query], end: Index
     ) -> None:
-        lanes, vectors = frame.target.lanes, _tile_of(frame.target)[1]
+        lanes, vectors = builder.target.lanes, _tile_of(builder.target)[1]
         source, start = (self.across, []) if lanes > 1 else (self.keys, head)
-        between, along = map(frame.size, source.strides[len(start) :][:2])
-        rows = [frame.pointer(self.queries, query.position) for query in queries]
-        for first, count in frame.sweep(0, (end + (lanes - 1)) // lanes, vectors):
-            sums, keys = _cleared(frame, queries, count), frame.pointer(source, [*start, first])
-            stride = frame.size(self.queries.strides[-1])
-            for entry, scalars in _scalars(frame, rows, static(self.keys.shape[-1]), stride):
+        between, along = map(builder.size, source.strides[len(start) :][:2])
+        rows = [builder.pointer(self.queries, query.position) for query in queries]
+        for first, count in builder.sweep(0, (end + (lanes - 1)) // lanes, vectors):
+            sums, keys = _cleared(builder, queries, count), builder.pointer(source, [*start, first])
+            stride = builder.size(self.queries.strides[-1])
+            for entry, scalars in _scalars(
+                builder, rows, require_static(self.keys.shape[-1]), stride
+            ):
                 here = keys + entry * along
                 _add_products(
                     sums, scalars, [(here + n * between).load(lanes) for n in range(count)]
@@ -136,67 +138,78 @@ class Attend(Kernel):
                 for n, total in enumerate(totals):
                     (into + n * lanes).store(total.value)
 
-    def _score(self, frame: Frame, queries: Sequence[_Query], end: Index) -> None:
-        lanes = frame.target.lanes
-        for first, count in frame.sweep(0, end, lanes, min(lanes, 4)):
-            block = Block(0, count, lanes)
+    def _score(self, builder: KernelBuilder, queries: Sequence[_Query], end: Index) -> None:
+        lanes = builder.target.lanes
+        for first, count in builder.sweep(0, end, lanes, min(lanes, 4)):
+            block = ChannelBlock(0, count, lanes)
             for query in queries:
                 place = query.scores + first
-                writer = Writer(frame, self.scoring, [*query.position, first])
-                place.store(writer.finished(Piece((), block, place.load(count, lanes))), count)
+                writer = EpilogueWriter(builder, self.scoring, [*query.position, first])
+                place.store(
+                    writer.finished(OutputVector((), block, place.load(count, lanes))), count
+                )
 
-    def _exponentiate(self, frame: Frame, queries: Sequence[_Query], end: Index) -> Value:
+    def _exponentiate(self, builder: KernelBuilder, queries: Sequence[_Query], end: Index) -> Value:
         """Returns each query's sum in a lane."""
-        lanes = frame.target.lanes
+        lanes = builder.target.lanes
 
         def vectors() -> Iterator[tuple[int, Pointer, Value]]:
-            with frame.loop(0, end, lanes) as first:
-                numbers = frame.constant(I32.of(lanes), tuple(range(lanes)) if lanes > 1 else 0)
-                keys = numbers + frame.index(first).to(I32)
+            with builder.loop(0, end, lanes) as first:
+                numbers = builder.constant(I32.of(lanes), tuple(range(lanes)) if lanes > 1 else 0)
+                keys = numbers + builder.index(first).to(I32)
                 for n, query in enumerate(queries):
                     place = query.scores + first
                     yield n, place, select(keys < query.seen, place.load(lanes), -inf)
 
-        highs = [frame.variable(frame.constant(F32.of(lanes), -inf)) for _ in queries]
+        highs = [builder.variable(builder.constant(F32.of(lanes), -inf)) for _ in queries]
         for n, _, scores in vectors():
             highs[n].value = maximum(highs[n].value, scores)
         greatest = fold_each([high.value for high in highs], maximum)
         tops = [greatest.lane(n) for n in range(len(queries))]
-        sums = [total for (total,) in _cleared(frame, queries, 1)]
+        sums = [total for (total,) in _cleared(builder, queries, 1)]
         for n, place, scores in vectors():
             shares = exp_of_negative((scores - tops[n]) * self.beta)
             place.store(shares)
             sums[n].value += shares
-        return fold_each([total.value for total in sums], Fold.SUM.combine)
+        return fold_each([total.value for total in sums], ReduceOp.SUM.combine)
 
     def _mix(
-        self, frame: Frame, head: list[Index], queries: Sequence[_Query], end: Index, factors: Value
+        self,
+        builder: KernelBuilder,
+        head: list[Index],
+        queries: Sequence[_Query],
+        end: Index,
+        factors: Value,
     ) -> None:
-        lanes, vectors = frame.target.lanes, _tile_of(frame.target)[1]
-        for first, count in frame.sweep(0, static(self.values.shape[-1]), vectors * lanes):
+        lanes, vectors = builder.target.lanes, _tile_of(builder.target)[1]
+        for first, count in builder.sweep(
+            0, require_static(self.values.shape[-1]), vectors * lanes
+        ):
             lengths = {start: min(lanes, count - start) for start in range(0, count, lanes)}
-            sums = _cleared(frame, queries, len(lengths))
-            for key, scalars in _scalars(frame, [query.scores for query in queries], end, 1):
-                here = frame.pointer(self.values, [*head, key, first])
+            sums = _cleared(builder, queries, len(lengths))
+            for key, scalars in _scalars(builder, [query.scores for query in queries], end, 1):
+                here = builder.pointer(self.values, [*head, key, first])
                 loaded = [(here + start).load(n, lanes) for start, n in lengths.items()]
                 _add_products(sums, scalars, loaded)
             for number, (query, totals) in enumerate(zip(queries, sums, strict=True)):
-                into = frame.pointer(self.output, [*query.position, first])
+                into = builder.pointer(self.output, [*query.position, first])
                 for (start, length), total in zip(lengths.items(), totals, strict=True):
                     (into + start).store(total.value * factors.lane(number), length)
 
 
-def _cleared(frame: Frame, queries: Sequence[_Query], vectors: int) -> list[list[Variable]]:
-    zeros = frame.constant(F32.of(frame.target.lanes), 0)
-    return [[frame.variable(zeros) for _ in range(vectors)] for _ in queries]
+def _cleared(
+    builder: KernelBuilder, queries: Sequence[_Query], vectors: int
+) -> list[list[Variable]]:
+    zeros = builder.constant(F32.of(builder.target.lanes), 0)
+    return [[builder.variable(zeros) for _ in range(vectors)] for _ in queries]
 
 
 def _scalars(
-    frame: Frame, rows: Sequence[Pointer], length: Index, stride: Index
+    builder: KernelBuilder, rows: Sequence[Pointer], length: Index, stride: Index
 ) -> Iterator[tuple[Index, list[Value]]]:
     """Yields, inside loops, each position and the rows' values there."""
-    shares_loads = frame.target.multiplies_by_lane and stride == 1
-    for first, count in frame.sweep(0, length, frame.target.lanes if shares_loads else 1):
+    shares_loads = builder.target.has_lane_multiply and stride == 1
+    for first, count in builder.sweep(0, length, builder.target.lanes if shares_loads else 1):
         moved = first * stride
         loaded = [(row + moved).load(count) for row in rows]
         for lane in range(count):
@@ -247,7 +260,7 @@ def attend(
     room = count + (-count % lanes if isinstance(count, int) else lanes)
     scores = View.scratch(DType.FLOAT32, (_tile_of(target)[0], room))
     across = View.scratch(DType.FLOAT32, (room * depth * (lanes > 1),))
-    kernel = Attend(
+    kernel = FusedAttention(
         grouped(queries, depth),
         keys,
         values,

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from roundel.ir import Dim, Tensor
 from roundel.kernels.copy import copy_run
-from roundel.kernels.kernel import Frame, Kernel, map_views
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import Kernel, KernelBuilder, map_views
+from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Value, Variable, maximum, minimum
-from roundel.ops.core.shapes import Slide
+from roundel.ops.core.shapes import WindowAxis
 
 _ROW_AXIS = -3
 
@@ -23,19 +23,19 @@ class Link(NamedTuple):
     """One image that a kernel writes, and how the next slides down it."""
 
     image: View
-    down: Slide = Slide(1)
+    down: WindowAxis = WindowAxis(1)
     top: int = 0
 
     @property
     def row_bytes(self) -> int:
-        return static(self.image.strides[_ROW_AXIS]) * self.image.element.bytes
+        return require_static(self.image.strides[_ROW_AXIS]) * self.image.element.bytes
 
 
 @dataclass(frozen=True)
 class _Line:
     #: As if all of the image were in the buffer, which has room for `capacity` rows.
     image: View
-    down: Slide
+    down: WindowAxis
     top: int
     capacity: int
     #: The elements before the first row, and what they and the rest of a border hold.
@@ -44,41 +44,43 @@ class _Line:
 
     @property
     def height(self) -> int:
-        return static(self.image.shape[_ROW_AXIS])
+        return require_static(self.image.shape[_ROW_AXIS])
 
     @property
     def pitch(self) -> int:
-        return static(self.image.strides[_ROW_AXIS])
+        return require_static(self.image.strides[_ROW_AXIS])
 
     def read_by(self, start: Index, stop: Index) -> tuple[Index, Index]:
         first, last = (row * self.down.stride - self.top for row in (start, stop - 1))
         return first, last + self.down.span
 
-    def clear_sides(self, frame: Frame) -> None:
+    def clear_sides(self, builder: KernelBuilder) -> None:
         if self.fill is None:
             return
-        fill, first = frame.pointer(self.fill).load(), frame.pointer(self.image)
-        used = static(self.image.shape[-2] * self.image.shape[-1])
-        copy_run(frame, first + -self.lead, fill, self.lead)
-        with frame.loop(0, self.capacity) as row:
-            copy_run(frame, first + row * self.pitch + used, fill, self.pitch - used)
+        fill, first = builder.pointer(self.fill).load(), builder.pointer(self.image)
+        used = require_static(self.image.shape[-2] * self.image.shape[-1])
+        copy_run(builder, first + -self.lead, fill, self.lead)
+        with builder.loop(0, self.capacity) as row:
+            copy_run(builder, first + row * self.pitch + used, fill, self.pitch - used)
 
-    def move_on(self, frame: Frame, held: Sequence[Variable], low: Value, high: Value) -> Value:
+    def move_on(
+        self, builder: KernelBuilder, held: Sequence[Variable], low: Value, high: Value
+    ) -> Value:
         """Makes room for rows from low to high, and returns the first that is not there yet."""
         base, end = (variable.value for variable in held)
-        first = frame.pointer(self.image)
+        first = builder.pointer(self.image)
         if self.down.span > self.down.stride:
-            with frame.loop(low, end) as row:
+            with builder.loop(low, end) as row:
                 into, source = (first + (row - origin) * self.pitch for origin in (low, base))
-                copy_run(frame, into, source, self.pitch)
+                copy_run(builder, into, source, self.pitch)
         fresh = maximum(end, low)
         if self.fill is not None:
             with (
-                frame.loop(fresh, high) as row,
-                frame.when((frame.index(row) < 0) | (frame.index(row) >= self.height)),
+                builder.loop(fresh, high) as row,
+                builder.when((builder.index(row) < 0) | (builder.index(row) >= self.height)),
             ):
-                fill = frame.pointer(self.fill).load()
-                copy_run(frame, first + (row - low) * self.pitch, fill, self.pitch)
+                fill = builder.pointer(self.fill).load()
+                copy_run(builder, first + (row - low) * self.pitch, fill, self.pitch)
         held[0].value, held[1].value = low, maximum(high, fresh)
         return fresh
 
@@ -109,23 +111,25 @@ class Banded(Kernel):
     def grain(self) -> int:
         return self.band
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         # Each line holds the rows from its first variable up to its second: none at first.
-        before = frame.index(-(2**30))
-        held = [[frame.variable(before) for _ in range(2)] for _ in self.lines]
+        before = builder.index(-(2**30))
+        held = [[builder.variable(before) for _ in range(2)] for _ in self.lines]
         for line in self.lines:
-            line.clear_sides(frame)
-        with frame.loop(frame.start, frame.stop, self.band) as first:
-            spans = [(frame.index(first), minimum(frame.index(first) + self.band, frame.stop))]
+            line.clear_sides(builder)
+        with builder.loop(builder.start, builder.stop, self.band) as first:
+            spans = [
+                (builder.index(first), minimum(builder.index(first) + self.band, builder.stop))
+            ]
             shifts: dict[View, Index] = {}
             for line, rows in zip(self.lines[::-1], held[::-1], strict=True):
-                low, high = map(frame.index, line.read_by(*spans[0]))
-                start = minimum(maximum(line.move_on(frame, rows, low, high), 0), line.height)
+                low, high = map(builder.index, line.read_by(*spans[0]))
+                start = minimum(maximum(line.move_on(builder, rows, low, high), 0), line.height)
                 spans.insert(0, (start, maximum(minimum(high, line.height), start)))
                 shifts[line.image] = low * -line.pitch
             for stage, (start, stop) in zip(self.stages, spans, strict=True):
-                with frame.when(start < stop), frame.part(start, stop, shifts):
-                    stage.emit(frame)
+                with builder.when(start < stop), builder.part(start, stop, shifts):
+                    stage.emit(builder)
 
 
 def capacities(links: Sequence[Link], band: int) -> list[int]:
@@ -138,8 +142,8 @@ def capacities(links: Sequence[Link], band: int) -> list[int]:
 
 def _line(link: Link, capacity: int) -> _Line:
     image, border = link.image, link.image.border
-    pitch = static(image.strides[_ROW_AXIS])
-    lead = static(image.offset) - border.top * pitch
+    pitch = require_static(image.strides[_ROW_AXIS])
+    lead = require_static(image.offset) - border.top * pitch
     buffer = Tensor("", image.dtype, (lead + capacity * pitch,))
     fill = None if border.is_empty else image.stored_constant(border.fill)
     return _Line(replace(image, buffer=buffer, offset=lead), *link[1:], capacity, lead, fill)

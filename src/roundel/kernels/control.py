@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
 from roundel.ir import Dim, Symbol, Tensor
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import I32
 from roundel.ops.core.faults import Fault
@@ -48,7 +48,7 @@ Tree: TypeAlias = Leaf | Repeat[Leaf] | Branch[Leaf] | While[Leaf]
 
 @dataclass(frozen=True)
 class Failing:
-    """A kernel that may call `Frame.fail`, with what that means."""
+    """A kernel that may call `KernelBuilder.fail`, with what that means."""
 
     kernel: Kernel
     fault: Fault
@@ -75,5 +75,5 @@ class Holds(Kernel):
 
     truth: View
 
-    def emit(self, frame: Frame) -> None:
-        frame.return_(frame.pointer(self.truth).load().differs(0).to(I32))
+    def emit(self, builder: KernelBuilder) -> None:
+        builder.return_(builder.pointer(self.truth).load().not_equal(0).to(I32))

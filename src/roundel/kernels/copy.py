@@ -11,8 +11,8 @@ from roundel.ir import Array, Dim
 from roundel.ir.dims import is_static
 from roundel.kernels.epilogue import contiguous_runs
 from roundel.kernels.gemm.microkernels.bfloat16 import rounded_bits
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.view import FLIP, View, as_rows, merge_axes, static
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.view import FLIP, View, as_rows, merge_axes, require_static
 from roundel.lang import U16, Index, Pointer, Value, concatenate
 from roundel.lang.shuffles import pick_lanes
 from roundel.lang.targets import Target
@@ -34,14 +34,16 @@ def _as_stored_in(destination: Pointer, value: Value) -> Value:
         return rounded_bits(value)
     if value.type.scalar == destination.element or value.type.bits < destination.element.bits:
         return value.to(destination.element)
-    return (value ^ FLIP).bits_as(destination.element)
+    return (value ^ FLIP).bitcast(destination.element)
 
 
-def copy_run(frame: Frame, destination: Pointer, source: Pointer | Value, length: Index) -> None:
+def copy_run(
+    builder: KernelBuilder, destination: Pointer, source: Pointer | Value, length: Index
+) -> None:
     """Copies neighbouring elements, or fills them with one value."""
-    lanes = frame.target.lanes_of(destination.element)
+    lanes = builder.target.lanes_of(destination.element)
     turn = lanes * _VECTORS_PER_TURN if lanes > 1 else 1
-    for start, span in frame.sweep(0, length, turn, lanes):
+    for start, span in builder.sweep(0, length, turn, lanes):
         into = destination + start
         origin = source + start if isinstance(source, Pointer) else source
         for offset in range(0, span, lanes):
@@ -70,26 +72,32 @@ class Copy(Kernel):
     def rows(self) -> Dim:
         return self.destination.shape[0]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         *outer, width = self.destination.shape
         reading, writing = self.source.strides, self.destination.strides
-        if (axis := self._axis_to_shuffle(frame.target)) is not None:
-            _shuffle_rows(frame, [self.source], self.destination, axis)
+        if (axis := self._axis_to_shuffle(builder.target)) is not None:
+            _shuffle_rows(builder, [self.source], self.destination, axis)
         elif writing[-1] == 1 and reading[-1] in (0, 1):
-            with frame.nest(outer, ranged=True) as position:
-                source = frame.pointer(self.source, position)
-                destination = frame.pointer(self.destination, position)
+            with builder.nest(outer, ranged=True) as position:
+                source = builder.pointer(self.source, position)
+                destination = builder.pointer(self.destination, position)
                 copy_run(
-                    frame, destination, source if reading[-1] else source.load(), frame.size(width)
+                    builder,
+                    destination,
+                    source if reading[-1] else source.load(),
+                    builder.size(width),
                 )
         elif (
-            writing[-1] == 1 and 1 in reading and frame.target.lanes > 1 and self._tiles_are_static
+            writing[-1] == 1
+            and 1 in reading
+            and builder.target.lanes > 1
+            and self._tiles_are_static
         ):
-            self._transpose(frame, reading.index(1))
+            self._transpose(builder, reading.index(1))
         else:
-            with frame.nest(self.destination.shape, ranged=True) as position:
-                destination = frame.pointer(self.destination, position)
-                value = frame.pointer(self.source, position).load()
+            with builder.nest(self.destination.shape, ranged=True) as position:
+                destination = builder.pointer(self.destination, position)
+                value = builder.pointer(self.source, position).load()
                 destination.store(_as_stored_in(destination, value))
 
     def _axis_to_shuffle(self, target: Target) -> int | None:
@@ -123,28 +131,32 @@ class Copy(Kernel):
             [shape[axis], shape[-1], self.source.strides[-1], self.destination.strides[axis]]
         )
 
-    def _transpose(self, frame: Frame, axis: int) -> None:
+    def _transpose(self, builder: KernelBuilder, axis: int) -> None:
         """Reads along `axis` and writes along the last one, a tile of a few vectors at a time."""
         shape = self.destination.shape
-        lanes = frame.target.lanes_of(self.source.element)
+        lanes = builder.target.lanes_of(self.source.element)
         room = _VECTORS_PER_TURN * lanes
         side = 1 << (room.bit_length() - 1) // 2
-        across = min(static(shape[-1]), lanes, room // lanes_for(min(static(shape[axis]), side)))
-        down = min(static(shape[axis]), lanes, room // lanes_for(across))
+        across = min(
+            require_static(shape[-1]),
+            lanes,
+            room // lanes_for(min(require_static(shape[axis]), side)),
+        )
+        down = min(require_static(shape[axis]), lanes, room // lanes_for(across))
         others = [1 if number == axis else dim for number, dim in enumerate(shape[:-1])]
-        span = (frame.start, frame.stop) if axis == 0 else (0, static(shape[axis]))
-        with frame.nest(others, ranged=axis != 0) as position:
-            for position[axis], height in frame.sweep(*span, down):
-                for column, width in frame.sweep(0, static(shape[-1]), across):
-                    self._permute_tile(frame, [*position, column], axis, height, width)
+        span = (builder.start, builder.stop) if axis == 0 else (0, require_static(shape[axis]))
+        with builder.nest(others, ranged=axis != 0) as position:
+            for position[axis], height in builder.sweep(*span, down):
+                for column, width in builder.sweep(0, require_static(shape[-1]), across):
+                    self._permute_tile(builder, [*position, column], axis, height, width)
 
     def _permute_tile(
-        self, frame: Frame, origin: Sequence[Index], axis: int, height: int, width: int
+        self, builder: KernelBuilder, origin: Sequence[Index], axis: int, height: int, width: int
     ) -> None:
-        lanes = frame.target.lanes_of(self.source.element)
-        source, destination = (frame.pointer(v, origin) for v in (self.source, self.destination))
-        column_step = static(self.source.strides[-1])
-        row_step = static(self.destination.strides[axis])
+        lanes = builder.target.lanes_of(self.source.element)
+        source, destination = (builder.pointer(v, origin) for v in (self.source, self.destination))
+        column_step = require_static(self.source.strides[-1])
+        row_step = require_static(self.destination.strides[axis])
         cells = [
             (i + j * column_step, j + i * row_step) for i, j in product(range(height), range(width))
         ]
@@ -197,9 +209,9 @@ class ShiftedCopy(Kernel):
     def rows(self) -> Dim:
         return self.copy.rows
 
-    def emit(self, frame: Frame) -> None:
-        frame.advance(self.shifted, frame.pointer(self.distance).load())
-        self.copy.emit(frame)
+    def emit(self, builder: KernelBuilder) -> None:
+        builder.advance(self.shifted, builder.pointer(self.distance).load())
+        self.copy.emit(builder)
 
 
 @dataclass(frozen=True)
@@ -223,7 +235,7 @@ class Interleave(Kernel):
         numbers = [view.strides[-1:] for view in outer] + [part for both in inner for part in both]
         if not outer[0].rank or not all(map(is_static, numbers)):
             return None
-        width = prod(map(static, inner[-1][0]))
+        width = prod(map(require_static, inner[-1][0]))
         if not 1 < width <= min(_shuffled_lanes(target, destination), _MAX_NARROW_WIDTH):
             return None
         *merged, whole = (
@@ -236,8 +248,8 @@ class Interleave(Kernel):
     def rows(self) -> Dim:
         return self.destination.shape[0]
 
-    def emit(self, frame: Frame) -> None:
-        _shuffle_rows(frame, self.sources, self.destination, self.axis)
+    def emit(self, builder: KernelBuilder) -> None:
+        _shuffle_rows(builder, self.sources, self.destination, self.axis)
 
 
 def _shuffled_lanes(target: Target, view: View) -> int:
@@ -246,8 +258,10 @@ def _shuffled_lanes(target: Target, view: View) -> int:
 
 def _offsets(view: View, axis: int, count: int) -> Array:
     """Of the elements in `count` entries of an axis, with a row for each entry."""
-    places = np.indices([count, *map(static, view.shape[axis + 1 :])])
-    return np.tensordot(list(map(static, view.strides[axis:])), places, 1).reshape(count, -1)
+    places = np.indices([count, *map(require_static, view.shape[axis + 1 :])])
+    return np.tensordot(list(map(require_static, view.strides[axis:])), places, 1).reshape(
+        count, -1
+    )
 
 
 def _windows(offsets: Array, lanes: int) -> list[range]:
@@ -262,17 +276,19 @@ def _windows(offsets: Array, lanes: int) -> list[range]:
     return windows
 
 
-def _shuffle_rows(frame: Frame, sources: Sequence[View], destination: View, axis: int) -> None:
+def _shuffle_rows(
+    builder: KernelBuilder, sources: Sequence[View], destination: View, axis: int
+) -> None:
     """Takes a vector's worth of entries of `axis` at a time. Each is the sources' side by side."""
-    lanes = _shuffled_lanes(frame.target, destination)
-    span = (0, frame.size(destination.shape[axis])) if axis else (frame.start, frame.stop)
-    with frame.nest(destination.shape[:axis], ranged=axis > 0) as position:
-        for entry, count in frame.sweep(*span, lanes):
-            into = frame.pointer(destination, [*position, entry])
+    lanes = _shuffled_lanes(builder.target, destination)
+    span = (0, builder.size(destination.shape[axis])) if axis else (builder.start, builder.stop)
+    with builder.nest(destination.shape[:axis], ranged=axis > 0) as position:
+        for entry, count in builder.sweep(*span, lanes):
+            into = builder.pointer(destination, [*position, entry])
             vectors: list[Value] = []
             picks = []
             for source in sources:
-                origin = frame.pointer(source, [*position, entry])
+                origin = builder.pointer(source, [*position, entry])
                 offsets = _offsets(source, axis, count)
                 picks.append(np.zeros_like(offsets))
                 for window in _windows(offsets, lanes):

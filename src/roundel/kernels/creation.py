@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from roundel.ir import Shape
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I64, U32, U64, Value, select
 from roundel.ops.math.random import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS, SEED_KEY
 
@@ -17,10 +17,10 @@ class WriteLengths(Kernel):
     lengths: Shape
     output: View
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         for place, dim in enumerate(self.lengths):
-            length = frame.index(frame.size(dim)).to(self.output.element)
-            (frame.pointer(self.output) + place).store(length)
+            length = builder.index(builder.size(dim)).to(self.output.element)
+            (builder.pointer(self.output) + place).store(length)
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,20 @@ class BroadcastLengths(Kernel):
     b: View
     output: View
 
-    def emit(self, frame: Frame) -> None:
-        rank = static(self.output.shape[0])
-        with frame.loop(0, rank) as axis:
+    def emit(self, builder: KernelBuilder) -> None:
+        rank = require_static(self.output.shape[0])
+        with builder.loop(0, rank) as axis:
             lengths = []
             for shape in (self.a, self.b):
-                length = frame.variable(frame.constant(shape.element, 1))
-                place = frame.index(axis) - (rank - static(shape.shape[0]))
-                with frame.when(place >= 0):
-                    length.value = frame.pointer(shape, [place]).load()
+                length = builder.variable(builder.constant(shape.element, 1))
+                place = builder.index(axis) - (rank - require_static(shape.shape[0]))
+                with builder.when(place >= 0):
+                    length.value = builder.pointer(shape, [place]).load()
                 lengths.append(length.value)
             a, b = lengths
-            with frame.when(a.differs(b) & a.differs(1) & b.differs(1)):
-                frame.fail(a, b)
-            frame.pointer(self.output, [axis]).store(select(a.equals(1), b, a))
+            with builder.when(a.not_equal(b) & a.not_equal(1) & b.not_equal(1)):
+                builder.fail(a, b)
+            builder.pointer(self.output, [axis]).store(select(a.equals(1), b, a))
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,11 @@ class Count(Kernel):
     step: View
     output: View
 
-    def emit(self, frame: Frame) -> None:
-        number = frame.variable(frame.pointer(self.start).load())
-        step = frame.pointer(self.step).load()
-        with frame.loop(0, frame.size(self.output.shape[0])) as place:
-            frame.pointer(self.output, [place]).store(number.value)
+    def emit(self, builder: KernelBuilder) -> None:
+        number = builder.variable(builder.pointer(self.start).load())
+        step = builder.pointer(self.step).load()
+        with builder.loop(0, builder.size(self.output.shape[0])) as place:
+            builder.pointer(self.output, [place]).store(number.value)
             number.value += step
 
 
@@ -81,14 +81,14 @@ class RandomUniform(Kernel):
     seed: View
     output: View
 
-    def emit(self, frame: Frame) -> None:
-        seeds = [frame.pointer(self.seed, [n]).load().to(I64) for n in (0, 1)]
+    def emit(self, builder: KernelBuilder) -> None:
+        seeds = [builder.pointer(self.seed, [n]).load().to(I64) for n in (0, 1)]
         words = [(seed >> shift).to(U32) for seed in seeds for shift in (0, 32)]
-        scrambled = _philox(words, [frame.constant(U32, word) for word in SEED_KEY])
-        total = frame.index(frame.size(self.output.shape[0]))
-        with frame.loop(0, total, 4) as first:
-            counter = (frame.index(first) >> 2).to(U32), frame.constant(U32, 0), *scrambled[2:]
+        scrambled = _philox(words, [builder.constant(U32, word) for word in SEED_KEY])
+        total = builder.index(builder.size(self.output.shape[0]))
+        with builder.loop(0, total, 4) as first:
+            counter = (builder.index(first) >> 2).to(U32), builder.constant(U32, 0), *scrambled[2:]
             for n, bits in enumerate(_philox(counter, scrambled[:2])):
-                fraction = ((bits & 0x7FFFFF) | _BITS_OF_ONE).bits_as(F32) - 1.0
-                with frame.when(total > first + n):
-                    frame.pointer(self.output, [first + n]).store(fraction)
+                fraction = ((bits & 0x7FFFFF) | _BITS_OF_ONE).bitcast(F32) - 1.0
+                with builder.when(total > first + n):
+                    builder.pointer(self.output, [first + n]).store(fraction)

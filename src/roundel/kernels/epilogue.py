@@ -9,8 +9,8 @@ from typing import NamedTuple
 from roundel.ir import Dim
 from roundel.kernels.arithmetic.narrowing import Narrowing
 from roundel.kernels.expression import RESULT, Expression, Result, compute
-from roundel.kernels.gemm.microkernels.base import Block
-from roundel.kernels.kernel import Frame, map_views, views_in
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.kernel import KernelBuilder, map_views, views_in
 from roundel.kernels.view import View
 from roundel.lang import I32, Index, Pointer, Value, concatenate
 
@@ -39,11 +39,11 @@ class Epilogue:
         return views_in(self.expression)
 
 
-class Piece(NamedTuple):
+class OutputVector(NamedTuple):
     """Neighbouring outputs along the last axis, at `position` from a writer's origin."""
 
     position: tuple[int, ...]
-    block: Block
+    block: ChannelBlock
     result: Value | None = None
     #: The positions of more such blocks, whose outputs follow at once and share the vector.
     followers: tuple[tuple[int, ...], ...] = ()
@@ -59,7 +59,7 @@ class _Finished(NamedTuple):
     value: Value
 
 
-def load_block(frame: Frame, view: View, pointer: Pointer, block: Block) -> Value:
+def load_block(builder: KernelBuilder, view: View, pointer: Pointer, block: ChannelBlock) -> Value:
     """Neighbours along the last axis as the tensor's own values, widened to at least 32 bits."""
     stride = view.strides[-1]
     if stride == 1:
@@ -67,25 +67,29 @@ def load_block(frame: Frame, view: View, pointer: Pointer, block: Block) -> Valu
     elif stride == 0:
         loaded = pointer.load().splat(block.lanes)
     else:
-        step = frame.size(stride)
+        step = builder.size(stride)
         lanes = [(pointer + lane * step).load() for lane in range(block.length)]
         loaded = concatenate(lanes).resized(block.lanes)
     return loaded.to(I32) - view.bias if view.element.bits < 32 else loaded
 
 
-class Writer:
+class EpilogueWriter:
     """Finishes and stores the pieces of one tile, whose first element is at `origin`."""
 
-    def __init__(self, frame: Frame, epilogue: Epilogue, origin: Sequence[Index]) -> None:
-        self.frame = frame
+    def __init__(self, builder: KernelBuilder, epilogue: Epilogue, origin: Sequence[Index]) -> None:
+        self.builder = builder
         self.epilogue = epilogue
-        self.pointers = {view: frame.pointer(view, origin) for view in views_in(epilogue)}
-        self.loaded: dict[tuple[View, Dim, Block], Value] = {}
+        self.pointers = {view: builder.pointer(view, origin) for view in views_in(epilogue)}
+        self.loaded: dict[tuple[View, Dim, ChannelBlock], Value] = {}
 
-    def write(self, pieces: Sequence[Piece]) -> None:
+    def write(self, pieces: Sequence[OutputVector]) -> None:
         output, pieces = self.epilogue.output, self._joined(pieces)
-        if output.element.bits == 8 and pieces[0].block.lanes > 1 and self.frame.target.packs_bytes:
-            narrowing = Narrowing(self.frame, output, self.epilogue.expression)
+        if (
+            output.element.bits == 8
+            and pieces[0].block.lanes > 1
+            and self.builder.target.packs_bytes
+        ):
+            narrowing = Narrowing(self.builder, output, self.epilogue.expression)
             for group in self._groups(pieces):
                 finished = [self._finish(narrowing.expression, piece) for piece in group]
                 self._store_bytes(narrowing.pack([f.value for f in finished]), finished)
@@ -94,62 +98,64 @@ class Writer:
             offset, length, value = self._finish(self.epilogue.expression, piece)
             self._address(output, offset).store((value + output.bias).to(output.element), length)
 
-    def finished(self, piece: Piece) -> Value:
+    def finished(self, piece: OutputVector) -> Value:
         """For a kernel that stores the piece itself."""
         return self._finish(self.epilogue.expression, piece).value
 
-    def _joined(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+    def _joined(self, pieces: Sequence[OutputVector]) -> Sequence[OutputVector]:
         """Pixels with few channels share a vector, so that one finishing serves them all."""
         block, output = pieces[0].block, self.epilogue.output
         results = [piece.result for piece in pieces if piece.result is not None]
-        is_narrow = 1 < block.length == block.lanes < self.frame.target.lanes
+        is_narrow = 1 < block.length == block.lanes < self.builder.target.lanes
         if not (is_narrow and results) or any(piece.block != block for piece in pieces):
             return pieces
         joined = []
         for run in contiguous_runs((self._offset(output, piece), block.length) for piece in pieces):
             while run:
-                count = min(self.frame.target.lanes // block.lanes, 1 << len(run).bit_length() - 1)
+                count = min(
+                    self.builder.target.lanes // block.lanes, 1 << len(run).bit_length() - 1
+                )
                 first, *others = (pieces[n].position for n in run[:count])
                 result = concatenate([results[n] for n in run[:count]])
-                joined.append(Piece(first, block, result, tuple(others)))
+                joined.append(OutputVector(first, block, result, tuple(others)))
                 run = run[count:]
         return joined
 
-    def _load(self, view: View, piece: Piece) -> Value:
+    def _load(self, view: View, piece: OutputVector) -> Value:
         positions, block = (piece.position, *piece.followers), piece.block._replace(start=0)
         offsets = [self._offset(view, piece._replace(position=each)) for each in positions]
         if piece.followers and view.strides[-1] == 1:
             runs = contiguous_runs((offset, block.length) for offset in offsets)
             if len(list(runs)) == 1:
-                offsets, block = offsets[:1], Block(0, piece.length, piece.length)
+                offsets, block = offsets[:1], ChannelBlock(0, piece.length, piece.length)
         for offset in offsets:
             if (view, offset, block) not in self.loaded:
                 address = self._address(view, offset)
-                self.loaded[view, offset, block] = load_block(self.frame, view, address, block)
+                self.loaded[view, offset, block] = load_block(self.builder, view, address, block)
         return concatenate([self.loaded[view, offset, block] for offset in offsets])
 
-    def _offset(self, view: View, piece: Piece) -> Dim:
+    def _offset(self, view: View, piece: OutputVector) -> Dim:
         leading = (0,) * (view.rank - len(piece.position) - 1)
         return view.offset_of((*leading, *piece.position, piece.block.start))
 
     def _address(self, view: View, offset: Dim) -> Pointer:
-        return self.pointers[view] + self.frame.size(offset)
+        return self.pointers[view] + self.builder.size(offset)
 
-    def _finish(self, expression: Expression, piece: Piece) -> _Finished:
+    def _finish(self, expression: Expression, piece: OutputVector) -> _Finished:
         def leaf(view: View | Result) -> Value:
             if isinstance(view, Result):
                 assert piece.result is not None
                 return piece.result
             return self._load(view, piece)
 
-        value = compute(expression, self.frame.target, leaf)
+        value = compute(expression, self.builder.target, leaf)
         return _Finished(self._offset(self.epilogue.output, piece), piece.length, value)
 
-    def _groups(self, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    def _groups(self, pieces: Sequence[OutputVector]) -> Iterator[list[OutputVector]]:
         """Up to four pieces at a time, without parting neighbours that could share a store."""
         output = self.epilogue.output
         spans = [(self._offset(output, piece), piece.length) for piece in pieces]
-        group: list[Piece] = []
+        group: list[OutputVector] = []
         for run in contiguous_runs(spans):
             for first in range(0, len(run), 4):
                 together = [pieces[number] for number in run[first : first + 4]]
@@ -160,7 +166,7 @@ class Writer:
         yield group
 
     def _store_bytes(self, packed: Value, finished: Sequence[_Finished]) -> None:
-        target = self.frame.target
+        target = self.builder.target
         order = target.narrow_order
         places = [order[n * target.lanes :][: part.length] for n, part in enumerate(finished)]
         # One shuffle puts every run in order, each starting where it is cheap to extract.

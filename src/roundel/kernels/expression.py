@@ -8,7 +8,7 @@ from enum import Enum
 from typing import TypeAlias
 
 from roundel.ir import Array
-from roundel.kernels.kernel import Frame
+from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import Builder, Pointer, Value
 from roundel.lang.targets import Target
@@ -55,9 +55,9 @@ class Table:
     def of(cls, entries: Array) -> Table:
         return cls(View.constant(entries).at(0), len(entries))
 
-    def pointer(self, frame: Builder) -> Pointer:
-        assert isinstance(frame, Frame)
-        return frame.pointer(self.first)
+    def pointer(self, builder: Builder) -> Pointer:
+        assert isinstance(builder, KernelBuilder)
+        return builder.pointer(self.first)
 
 
 Expression: TypeAlias = Apply | View | Result | Table | float | bytes

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from roundel.ir import Dim
 from roundel.kernels.epilogue import Epilogue, load_block
 from roundel.kernels.expression import Expression, Result, compute_all
-from roundel.kernels.gemm.microkernels.base import Block, blocks_of
-from roundel.kernels.kernel import Frame, Kernel, map_views, views_in
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
+from roundel.kernels.kernel import Kernel, KernelBuilder, map_views, views_in
 from roundel.kernels.view import View, as_rows
 from roundel.lang import Index, Value
 
@@ -25,44 +25,48 @@ class JointMap(Kernel):
     def rows(self) -> Dim:
         return self.epilogues[0].output.shape[0]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         *outer, width = self.epilogues[0].output.shape
         in_line = all(epilogue.output.strides[-1] in (1, -1) for epilogue in self.epilogues)
-        lanes = frame.target.lanes if in_line else 1
-        with frame.nest(outer, ranged=True) as position:
-            for column, length in frame.sweep(0, frame.size(width), lanes):
-                self._emit_block(frame, [*position, column], *blocks_of(length, lanes))
+        lanes = builder.target.lanes if in_line else 1
+        with builder.nest(outer, ranged=True) as position:
+            for column, length in builder.sweep(0, builder.size(width), lanes):
+                self._emit_block(builder, [*position, column], *blocks_of(length, lanes))
 
-    def _emit_block(self, frame: Frame, origin: Sequence[Index], block: Block) -> None:
+    def _emit_block(
+        self, builder: KernelBuilder, origin: Sequence[Index], block: ChannelBlock
+    ) -> None:
         loaded: dict[View, Value] = {}
 
         def leaf(view: View | Result) -> Value:
             assert isinstance(view, View)
             if view not in loaded:
-                loaded[view] = _load(frame, view, origin, block)
+                loaded[view] = _load(builder, view, origin, block)
             return loaded[view]
 
         expressions = [epilogue.expression for epilogue in self.epilogues]
-        values = compute_all(expressions, frame.target, leaf)
+        values = compute_all(expressions, builder.target, leaf)
         for epilogue, value in zip(self.epilogues, values, strict=True):
             output = epilogue.output
-            address = frame.pointer(output, origin)
+            address = builder.pointer(output, origin)
             stored = (value + output.bias).to(output.element)
             if output.strides[-1] == -1:
                 address, stored = address + (1 - block.length), _reversed(stored, block)
             address.store(stored, block.length)
 
 
-def _reversed(vector: Value, block: Block) -> Value:
+def _reversed(vector: Value, block: ChannelBlock) -> Value:
     return vector.shuffle([*reversed(range(block.length)), *range(block.length, block.lanes)])
 
 
-def _load(frame: Frame, view: View, origin: Sequence[Index], block: Block) -> Value:
-    address = frame.pointer(view, origin)
+def _load(
+    builder: KernelBuilder, view: View, origin: Sequence[Index], block: ChannelBlock
+) -> Value:
+    address = builder.pointer(view, origin)
     if view.strides[-1] != -1:
-        return load_block(frame, view, address, block)
+        return load_block(builder, view, address, block)
     forward = view.restrided([block.length], [1])
-    return _reversed(load_block(frame, forward, address + (1 - block.length), block), block)
+    return _reversed(load_block(builder, forward, address + (1 - block.length), block), block)
 
 
 def assign(*assignments: tuple[View, Expression]) -> list[Kernel]:

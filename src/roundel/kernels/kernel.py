@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from roundel.ir import Dim, DType, Symbol, Tensor
 from roundel.ir.dims import terms_of
-from roundel.kernels.row_footprint import Reach
+from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View
 from roundel.lang import I64, INDEX, Builder, Function, Index, Pointer, Value
 from roundel.lang.targets import Target
@@ -42,7 +42,7 @@ class Kernel:
         """Inputs that the output may replace: no element is written before its last reading."""
         return ()
 
-    def by_row(self) -> list[Reach]:
+    def by_row(self) -> list[RowFootprint]:
         """What each row touches of the output and then of each input, if the kernel can say."""
         return []
 
@@ -54,7 +54,7 @@ class Kernel:
         """Roughly what a call for so many rows costs, counted in rows."""
         return rows
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         raise NotImplementedError
 
 
@@ -131,10 +131,10 @@ def abstract(kernel: Kernel) -> tuple[Kernel, list[Argument]]:
 
 
 def generate(key: Kernel, name: str, target: Target) -> Generated:
-    frame = Frame(name, target, key)
-    key.emit(frame)
-    frame.return_(0)
-    return Generated(frame.function, tuple(frame.extra_parameters))
+    builder = KernelBuilder(name, target, key)
+    key.emit(builder)
+    builder.return_(0)
+    return Generated(builder.function, tuple(builder.extra_parameters))
 
 
 def compute_dim(dim: Dim, value_of: Callable[[Symbol], Value]) -> Index:
@@ -147,7 +147,7 @@ def compute_dim(dim: Dim, value_of: Callable[[Symbol], Value]) -> Index:
     return total
 
 
-class Frame(Builder):
+class KernelBuilder(Builder):
     """A builder that knows views, symbolic lengths and the range to compute."""
 
     def __init__(self, name: str, target: Target, key: Kernel) -> None:

@@ -8,11 +8,11 @@ from math import gcd
 import numpy as np
 
 from roundel.ir import Dim
-from roundel.ir.dims import example, product
-from roundel.kernels.epilogue import Epilogue, Piece, Writer
+from roundel.ir.dims import product, size_hint
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.gemm.microkernels.base import blocks_of
-from roundel.kernels.kernel import Frame, Kernel, views_in
-from roundel.kernels.row_footprint import Reach
+from roundel.kernels.kernel import Kernel, KernelBuilder, views_in
+from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View, as_rows, merge_axes
 
 #: The elements of one vector of bytes on the widest target, and the channels that fill enough.
@@ -35,7 +35,7 @@ class Map(Kernel):
     @classmethod
     def by_image_rows(cls, epilogue: Epilogue) -> "Map":
         """With the rows that a convolution would have, so that the two can take turns."""
-        width = example(product(epilogue.output.shape[2:]))
+        width = size_hint(product(epilogue.output.shape[2:]))
         return cls(epilogue.rearranged(partial(as_rows, widths=[width] if width >= 16 else ())))
 
     @property
@@ -46,17 +46,17 @@ class Map(Kernel):
     def overwritable(self) -> Sequence[View]:
         return self.epilogue.operands
 
-    def by_row(self) -> list[Reach]:
-        return [Reach.of(view, 1) for view in views_in(self.epilogue)]
+    def by_row(self) -> list[RowFootprint]:
+        return [RowFootprint.of(view, 1) for view in views_in(self.epilogue)]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         output = self.epilogue.output
         *outer, width = output.shape
-        lanes = frame.target.lanes if output.strides[-1] == 1 else 1
-        with frame.nest(outer, ranged=True) as position:
-            for column, length in frame.sweep_vectors(width, lanes):
-                writer = Writer(frame, self.epilogue, [*position, column])
-                writer.write([Piece((), block) for block in blocks_of(length, lanes)])
+        lanes = builder.target.lanes if output.strides[-1] == 1 else 1
+        with builder.nest(outer, ranged=True) as position:
+            for column, length in builder.sweep_vectors(width, lanes):
+                writer = EpilogueWriter(builder, self.epilogue, [*position, column])
+                writer.write([OutputVector((), block) for block in blocks_of(length, lanes)])
 
 
 def _pixels_side_by_side(views: Sequence[View]) -> Sequence[View]:

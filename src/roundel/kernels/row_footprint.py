@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array, Tensor
-from roundel.ir.dims import example, example_shape
+from roundel.ir.dims import shape_hint, size_hint
 from roundel.kernels.view import View
 
 
-class Reach(NamedTuple):
+class RowFootprint(NamedTuple):
     """For each row, the first byte that it touches and the one after the last."""
 
     tensor: Tensor
@@ -17,11 +17,11 @@ class Reach(NamedTuple):
     ends: Array
 
     @classmethod
-    def of(cls, view: View, axes: int) -> "Reach":
+    def of(cls, view: View, axes: int) -> "RowFootprint":
         """For a kernel whose rows are the entries of the view's leading axes."""
         assert isinstance(view.buffer, Tensor)
-        shape, strides = example_shape(view.shape), example_shape(view.strides)
-        offsets = np.array([example(view.offset)])
+        shape, strides = shape_hint(view.shape), shape_hint(view.strides)
+        offsets = np.array([size_hint(view.offset)])
         for length, stride in zip(shape[:axes], strides, strict=False):
             offsets = np.add.outer(offsets, np.arange(length) * stride).reshape(-1)
         spans = [(n - 1) * stride for n, stride in zip(shape[axes:], strides[axes:], strict=True)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from roundel import lang
 from roundel.ir import Array, Dim, DType, Shape, Tensor
-from roundel.ir.dims import divide_exactly, example, example_shape, is_static, product
+from roundel.ir.dims import divide_exactly, is_static, product, shape_hint, size_hint
 
 _ELEMENTS = {
     DType.FLOAT32: lang.F32,
@@ -41,7 +41,7 @@ class NeedsStaticShapeError(Exception):
     """A kernel cannot take this length at run time, so the model is compiled for each shape."""
 
 
-def static(dim: Dim) -> int:
+def require_static(dim: Dim) -> int:
     if not isinstance(dim, int):
         raise NeedsStaticShapeError
     return dim
@@ -79,31 +79,33 @@ class View:
     strides: Shape
     offset: Dim = 0
     #: Whether int8 is stored with its sign bit flipped, which makes it unsigned.
-    flipped: bool = False
+    stored_unsigned: bool = False
     border: Border = NO_BORDER
 
     @classmethod
-    def dense(cls, tensor: Tensor, *, flipped: bool = False) -> View:
-        return cls(tensor, tensor.dtype, tensor.shape, dense_strides(tensor.shape), 0, flipped)
+    def dense(cls, tensor: Tensor, *, stored_unsigned: bool = False) -> View:
+        return cls(
+            tensor, tensor.dtype, tensor.shape, dense_strides(tensor.shape), 0, stored_unsigned
+        )
 
     @classmethod
     def constant(cls, value: Array) -> View:
         return cls.dense(Tensor.constant("", value))
 
     @classmethod
-    def scratch(cls, dtype: DType, shape: Shape, *, flipped: bool = False) -> View:
+    def scratch(cls, dtype: DType, shape: Shape, *, stored_unsigned: bool = False) -> View:
         """Memory that lasts for one step of the program."""
-        return cls.dense(Tensor("", dtype, shape), flipped=flipped)
+        return cls.dense(Tensor("", dtype, shape), stored_unsigned=stored_unsigned)
 
     @property
     def element(self) -> lang.Type:
         """The type as stored."""
-        return lang.U8 if self.flipped else _ELEMENTS[self.dtype]
+        return lang.U8 if self.stored_unsigned else _ELEMENTS[self.dtype]
 
     @property
     def bias(self) -> int:
         """How much greater a stored value is than the tensor's."""
-        return FLIP * self.flipped
+        return FLIP * self.stored_unsigned
 
     @property
     def rank(self) -> int:
@@ -111,7 +113,7 @@ class View:
 
     @property
     def size_in_bytes(self) -> int:
-        return example(product(self.shape)) * self.element.bytes
+        return size_hint(product(self.shape)) * self.element.bytes
 
     @property
     def value(self) -> Array | None:
@@ -120,9 +122,9 @@ class View:
         if whole is None or not is_static([self.offset]):
             return None
         flat = whole.reshape(-1).view(self.dtype.numpy)
-        steps = [example(stride) * flat.itemsize for stride in self.strides]
+        steps = [size_hint(stride) * flat.itemsize for stride in self.strides]
         # A dynamic length that a constant was broadcast to has a stride of 0, so any will do.
-        shape, start = example_shape(self.shape), example(self.offset) * flat.itemsize
+        shape, start = shape_hint(self.shape), size_hint(self.offset) * flat.itemsize
         return np.ndarray(shape, flat.dtype, flat, 0 if 0 in shape else start, steps)
 
     def parts(self) -> View:
@@ -132,7 +134,7 @@ class View:
 
     def stored_constant(self, value: float) -> View:
         """A scalar that holds `value` as this view would."""
-        dtype = DType.UINT8 if self.flipped else self.dtype
+        dtype = DType.UINT8 if self.stored_unsigned else self.dtype
         return View.constant(np.array(value + self.bias, dtype.numpy))
 
     def offset_of(self, position: Sequence[Dim]) -> Dim:
@@ -144,7 +146,9 @@ class View:
 
     def restrided(self, shape: Sequence[Dim], strides: Sequence[Dim], moved: Dim = 0) -> View:
         offset = self.offset + moved
-        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), offset, self.flipped)
+        return View(
+            self.buffer, self.dtype, tuple(shape), tuple(strides), offset, self.stored_unsigned
+        )
 
     def transposed(self, order: Sequence[int]) -> View:
         return self.restrided([self.shape[a] for a in order], [self.strides[a] for a in order])

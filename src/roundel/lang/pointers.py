@@ -50,20 +50,20 @@ class Pointer:
         builder = self.base.builder
         builder.effect("prefetch", self.value, builder.index(distance), detail=to_write)
 
-    def load_shared(self) -> Value:
+    def atomic_load(self) -> Value:
         """Like the next three, it is atomic and keeps its order. Only LLVM is printed for them."""
-        return self.base.builder.record("load_shared", self.element, self.value)
+        return self.base.builder.record("atomic_load", self.element, self.value)
 
-    def store_shared(self, value: Value | int) -> None:
-        self.base.builder.effect("store_shared", self.value, self._as_element(value))
+    def atomic_store(self, value: Value | int) -> None:
+        self.base.builder.effect("atomic_store", self.value, self._as_element(value))
 
-    def add_shared(self, value: Value) -> None:
-        self.base.builder.record("add_shared", self.element, self.value, value)
+    def atomic_add(self, value: Value) -> None:
+        self.base.builder.record("atomic_add", self.element, self.value, value)
 
-    def replace_if(self, expected: Value | int, new: Value | int) -> Value:
+    def compare_exchange(self, expected: Value | int, new: Value | int) -> Value:
         """Whether it held the expected value, and now holds the new one."""
         values = map(self._as_element, (expected, new))
-        return self.base.builder.record("replace_if", BOOL, self.value, *values)
+        return self.base.builder.record("compare_exchange", BOOL, self.value, *values)
 
     def _as_element(self, value: Value | int) -> Value:
         return (

@@ -264,7 +264,7 @@ class _FunctionPrinter:
                 if operation.name == "declare":
                     self.allocations.append(f"%{slot.name} = alloca {_type(slot.type)}")
                 return f"store {_typed(value)}, ptr %{slot.name}"
-            case "store_shared", (pointer, value):
+            case "atomic_store", (pointer, value):
                 return f"store atomic {_typed(value, pointer)} seq_cst, align {value.type.bytes}"
             case "call", arguments_:
                 return self.call(operation.detail, "void", arguments_)
@@ -319,11 +319,11 @@ class _FunctionPrinter:
                 return self.call(f"llvm.fmuladd.{_suffix(type)}", result, values)
             case "intrinsic", values:
                 return self.call(detail.llvm, result, values)
-            case "load_shared", (pointer,):
+            case "atomic_load", (pointer,):
                 return f"load atomic {result}, {_typed(pointer)} seq_cst, align {type.bytes}"
-            case "add_shared", values:
+            case "atomic_add", values:
                 return f"atomicrmw add {_typed(*values)} seq_cst"
-            case "replace_if", (pointer, old, new):
+            case "compare_exchange", (pointer, old, new):
                 both = self.temporary(f"cmpxchg {_typed(pointer, old, new)} seq_cst seq_cst")
                 return f"extractvalue {{ {_type(old.type)}, i1 }} {both}, 1"
             case "address_of", ():

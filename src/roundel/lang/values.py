@@ -123,7 +123,7 @@ class Value:
     def equals(self, other: Operand) -> Value:
         return self.compare("equal", other)
 
-    def differs(self, other: Operand) -> Value:
+    def not_equal(self, other: Operand) -> Value:
         """The only comparison that is true of NaN."""
         return self.compare("not_equal", other)
 
@@ -149,7 +149,7 @@ class Value:
         wanted = element.of(self.lanes)
         return self if wanted == self.type else self.builder.record("convert", wanted, self)
 
-    def bits_as(self, element: Type) -> Value:
+    def bitcast(self, element: Type) -> Value:
         """The same bits, as however many lanes of `element` they make."""
         wanted = element.of(self.type.bytes // element.scalar.bytes)
         return self if wanted == self.type else self.builder.record("reinterpret", wanted, self)

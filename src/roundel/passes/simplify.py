@@ -11,7 +11,7 @@ import numpy as np
 from roundel import reference
 from roundel.errors import InputError, ModelError
 from roundel.ir import Graph, Node, Shape, Tensor
-from roundel.ir.dims import example, is_static
+from roundel.ir.dims import is_static, size_hint
 from roundel.ops import Operator
 from roundel.ops.core.inference import Inference, infer
 from roundel.ops.core.shape_values import MAX_LENGTHS
@@ -45,7 +45,7 @@ def infer_computed_shapes(graph: Graph, input_shapes: Sequence[Shape | None] | N
 
 
 def folded_if_short(operator: Operator, outputs: Sequence[Tensor]) -> list[Tensor] | None:
-    is_short = all(example(tensor.size) <= MAX_LENGTHS for tensor in outputs)
+    is_short = all(size_hint(tensor.size) <= MAX_LENGTHS for tensor in outputs)
     return _folded(operator, outputs) if is_short else None
 
 
@@ -58,7 +58,7 @@ def _folded(
             t and np.broadcast_to(np.zeros((), bool), t.static_shape) for t in operator.inputs
         ]
         results = [np.asarray(operator.evaluate(*blanks))]
-    elif node.subgraphs or node.templates or not _is_worth_folding(node, outputs, readers):
+    elif node.subgraphs or node.output_shape_hints or not _is_worth_folding(node, outputs, readers):
         return None
     else:
         results = reference.evaluate(node)
@@ -68,7 +68,7 @@ def _folded(
 def _is_worth_folding(node: Node, outputs: Sequence[Tensor], readers: Readers) -> bool:
     if not all(tensor.is_constant for tensor in node.operands):
         return False
-    before, after = (sum(example(t.size) for t in side) for side in (node.operands, outputs))
+    before, after = (sum(size_hint(t.size) for t in side) for side in (node.operands, outputs))
     if after <= max(before, _SMALL_CONSTANT):
         return True
     return shrinks_again(node, sum(tensor.size_in_bytes for tensor in node.operands), readers)

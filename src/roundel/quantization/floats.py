@@ -12,7 +12,7 @@ from roundel.ops import OPERATORS, Operator
 from roundel.ops.math.conversion import Dequantize
 from roundel.ops.math.elementwise import has_scale
 from roundel.ops.nn.matmul import BatchMatMul
-from roundel.ops.nn.weighted import Arithmetic, Summing
+from roundel.ops.nn.weighted import Arithmetic, WeightedSum
 from roundel.ops.recurrent.projection import signed
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
@@ -120,7 +120,7 @@ def _with_float_tables(graph: Graph) -> list[Node]:
 
 def _with_float_weights(node: Node, shared: dict[tuple[Tensor, str], Tensor]) -> Node:
     declaration = OPERATORS.get(node.kind, Operator)
-    weighs = issubclass(declaration, Summing | Recurrent | Svdf | BatchMatMul | EmbeddingLookup)
+    weighs = issubclass(declaration, WeightedSum | Recurrent | Svdf | BatchMatMul | EmbeddingLookup)
     if not weighs or node.outputs[0].dtype is not _F32:
         return node
     operator = declaration(node.rewired({tensor: tensor.decoded for tensor in node.operands}))
@@ -129,7 +129,7 @@ def _with_float_weights(node: Node, shared: dict[tuple[Tensor, str], Tensor]) ->
         for tensor in node.operands
         if is_constant(tensor) and (tensor.dtype is DType.FLOAT16 or has_scale(tensor.decoded))
     ]
-    if isinstance(operator, Summing) and operator.has_shuffled_weights:
+    if isinstance(operator, WeightedSum) and operator.has_shuffled_weights:
         packed.append(node.operands[1])
     for tensor in packed:
         if (tensor, node.op) not in shared:
@@ -142,7 +142,7 @@ def _with_float_weights(node: Node, shared: dict[tuple[Tensor, str], Tensor]) ->
 def _real_weights(operator: Operator, tensor: Tensor) -> Array:
     """Each kind of operator has its own axis of scales, and its own view of zero points."""
     stored = value_of(tensor)
-    if isinstance(operator, Summing) and tensor is operator.operands[1]:
+    if isinstance(operator, WeightedSum) and tensor is operator.operands[1]:
         weights = operator.plain_weights(stored)
         is_hybrid = operator.arithmetic is Arithmetic.HYBRID
         return weights * operator.along_channels(tensor.scales) if is_hybrid else weights

@@ -8,7 +8,7 @@ from roundel.data import Data, Dataset, open_data
 from roundel.data.request import Random
 from roundel.errors import OptionError
 from roundel.evaluation.comparison import Comparison, compare
-from roundel.evaluation.probe import Tap
+from roundel.evaluation.probe import ActivationProbe
 from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import Model
 from roundel.llm.metadata import is_language_model
@@ -25,7 +25,12 @@ from roundel.quantization.options import PATTERNS, Options
 from roundel.quantization.ptq.convert import Quantized, apply
 from roundel.quantization.ptq.equalization import equalize
 from roundel.quantization.ptq.quantizer import Builder
-from roundel.quantization.result import MOST_JUDGED_SAMPLES, Outcome, judge, relative_error
+from roundel.quantization.result import (
+    MOST_JUDGED_SAMPLES,
+    QuantizationResult,
+    judge,
+    relative_error,
+)
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.weight_only.language import text_files
 
@@ -38,7 +43,7 @@ def record_ranges(
     progress: Progress | None = None,
 ) -> Model:
     plain = to_float(model)
-    dataset = open_data(data, Tap(plain).inputs)
+    dataset = open_data(data, ActivationProbe(plain).inputs)
     ranges = calibrate(plain, dataset, calibration, executor=executor, progress=progress)
     return with_recorded(plain, ranges)
 
@@ -52,7 +57,7 @@ def quantize(
     progress: Progress | None = None,
     *,
     type_is_free: bool = False,
-) -> Outcome:
+) -> QuantizationResult:
     """Warns if the result is ruined. If the `type_is_free`, it falls back to w8 instead."""
     options.check(scheme)
     plain = with_distinct_names(to_float(original))
@@ -64,7 +69,7 @@ def quantize(
         )
     if given.source is None and (scheme.weights_only or _has_ranges(plain)):
         return _without_data(plain, scheme, options)
-    dataset, stages = open_data(data, Tap(plain).inputs), stages_of(progress)
+    dataset, stages = open_data(data, ActivationProbe(plain).inputs), stages_of(progress)
     outcome = _calibrated(plain, dataset, scheme, options, executor, stages)
     # An error on random samples says nothing of real ones.
     if outcome.damage and type_is_free and not isinstance(given.source, Random):
@@ -87,7 +92,7 @@ def _calibrated(
     options: Options,
     executor: Executor | None,
     stages: Stages,
-) -> Outcome:
+) -> QuantizationResult:
     model, scheme = _prepared(plain, scheme, options, options.wants(options.optimize))
     if options.wants(options.equalize) and scheme.to in ("int8", "uint8"):
         model = equalize(model, dataset, scheme, executor, stages(0, 0.15))
@@ -102,11 +107,11 @@ def _calibrated(
 def _fall_back(
     plain: Model,
     dataset: Dataset,
-    ruined: Outcome,
+    ruined: QuantizationResult,
     options: Options,
     executor: Executor | None,
     stages: Stages,
-) -> Outcome:
+) -> QuantizationResult:
     """Dynamic-range quantization has no calibrated scales for an outlier to stretch."""
     outcome = _calibrated(plain, dataset, Scheme.of("w8"), options, executor, stages)
     if outcome.damage:
@@ -133,7 +138,7 @@ def _prepared(
     return model, with_patterns(model, renamed(scheme, plain, model), **found)
 
 
-def _without_data(plain: Model, scheme: Scheme, options: Options) -> Outcome:
+def _without_data(plain: Model, scheme: Scheme, options: Options) -> QuantizationResult:
     if options.budget is not None or options.error_ratio is not None:
         raise OptionError("a search needs data to measure the error on", remedy="give some")
     if options.equalize or options.compensate or options.correct_bias:
@@ -172,11 +177,11 @@ def _searched(
 
 def _outcome(
     model: Model, quantized: Quantized, scheme: Scheme, comparison: Comparison | None
-) -> Outcome:
+) -> QuantizationResult:
     left = {tensor for node in quantized.left_float for tensor in node.outputs}
     layers = {
         node: precision.dtype
         for node, precision in named_layers(model, scheme).items()
         if precision.dtype is not scheme.dtype and left.isdisjoint(node.outputs)
     }
-    return Outcome(quantized.model, scheme, quantized.left_float, layers, comparison)
+    return QuantizationResult(quantized.model, scheme, quantized.left_float, layers, comparison)

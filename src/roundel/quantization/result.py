@@ -23,7 +23,7 @@ _RUINOUS_SHARE_OF_RANGE = 0.03
 
 
 @dataclass(frozen=True)
-class Outcome:
+class QuantizationResult:
     model: Model
     #: With the layers that a search has chosen.
     scheme: Scheme | None = None

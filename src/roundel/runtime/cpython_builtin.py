@@ -100,30 +100,32 @@ def builtin_function(entry: str) -> Function:
         with f.when(condition):
             f.return_(call(_State.FALLBACK, arguments, count, keywords))
 
-    fall_back_if(count.differs(inputs) | keywords.differs(null))
+    fall_back_if(count.not_equal(inputs) | keywords.not_equal(null))
     word = f.variable(f.index(int(_State.PORTS)))
     with f.loop(0, inputs.to(INDEX)) as number:
         port = state + word.value
         array = _object_at(arguments + number)
-        fall_back_if(_field(array, _Array.TYPE).load().differs((state + _State.ARRAY_TYPE).load()))
+        fall_back_if(
+            _field(array, _Array.TYPE).load().not_equal((state + _State.ARRAY_TYPE).load())
+        )
         rank, flags = (_field(array, word).to(I32).load() for word in (_Array.RANK, _Array.FLAGS))
         fall_back_if(
-            _field(array, _Array.DTYPE).load().differs(port.load())
-            | rank.to(I64).differs((port + 1).load())
-            | (flags & _CONTIGUOUS_AND_ALIGNED).differs(_CONTIGUOUS_AND_ALIGNED)
+            _field(array, _Array.DTYPE).load().not_equal(port.load())
+            | rank.to(I64).not_equal((port + 1).load())
+            | (flags & _CONTIGUOUS_AND_ALIGNED).not_equal(_CONTIGUOUS_AND_ALIGNED)
         )
         shape = Pointer(_object_at(_field(array, _Array.SHAPE))).to(I64)
         with f.loop(0, rank.to(INDEX)) as axis:
-            fall_back_if((shape + axis).load().differs((port + 2 + axis).load()))
+            fall_back_if((shape + axis).load().not_equal((port + 2 + axis).load()))
         word.value += 2 + rank.to(INDEX)
 
     # The table and the arena serve one run at a time, so only the flag's owner may touch them.
     if _FREE_THREADED:
-        fall_back_if(~busy.replace_if(0, 1))
-        set_busy = busy.store_shared
+        fall_back_if(~busy.compare_exchange(0, 1))
+        set_busy = busy.atomic_store
     else:
         # The GIL makes these two steps atomic, at less cost than a compare-and-swap.
-        fall_back_if(busy.load().differs(0))
+        fall_back_if(busy.load().not_equal(0))
         busy.store(1)
         set_busy = busy.store
     with f.loop(0, inputs.to(INDEX)) as number:
@@ -145,7 +147,7 @@ def builtin_function(entry: str) -> Function:
         f.call("PyList_SetItem", I32, results, f.index(number).to(I64), array)
         (table + inputs + number).store(_field(array, _Array.DATA).load())
 
-    releases = (state + _State.RELEASES_GIL).load().differs(0)
+    releases = (state + _State.RELEASES_GIL).load().not_equal(0)
     thread = f.variable(null)
     with f.when(releases):
         thread.value = f.call("PyEval_SaveThread", _OBJECT)
@@ -154,7 +156,7 @@ def builtin_function(entry: str) -> Function:
         f.call_void("PyEval_RestoreThread", thread.value)
     (state + _State.STATUS).store(status.to(I64))
     give_up_if(status.equals(INTERRUPTED))
-    give_up_if(status.differs(0), complain=True)
+    give_up_if(status.not_equal(0), complain=True)
     set_busy(0)
     f.return_(results)
     return f.function

@@ -38,13 +38,13 @@ class _Checked:
     def check_shapes(self, shapes: Sequence[Shape]) -> None:
         """Runs every operator's checks again, now that the dynamic lengths are known."""
         with importing():
-            from roundel.ops.core.inference import refuse
+            from roundel.ops.core.inference import raise_if_unsupported
             from roundel.passes.simplify import simplify
 
-        refuse(simplify(self._folded, shapes).unsupported)
+        raise_if_unsupported(simplify(self._folded, shapes).unsupported)
 
 
-class Subject(_Checked):
+class LazyGraph(_Checked):
     """Imports are put off in here because a model in the code cache opens without them."""
 
     def __init__(
@@ -94,14 +94,14 @@ class Subject(_Checked):
         """Linked, and with inferred shapes. Raises if the reference cannot run it."""
         with importing():
             from roundel.ops.core.checks import CARRIED_TYPES
-            from roundel.ops.core.inference import infer, refuse
+            from roundel.ops.core.inference import infer, raise_if_unsupported
             from roundel.passes.surgery.float_io import with_float_io
 
         graph = self._linked
         inference = infer(with_float_io(graph) if self._float_io else graph)
         custom = any(node.op == "CUSTOM" and not lack for node, lack in inference.unsupported)
         remedy = "a custom one can be defined with roundel.register_operator"
-        refuse(inference.unsupported, remedy if custom else "")
+        raise_if_unsupported(inference.unsupported, remedy if custom else "")
         for tensor in (*graph.inputs, *graph.outputs):
             if tensor.dtype not in CARRIED_TYPES or tensor.is_encoded:
                 raise UnsupportedError(f"tensor {tensor} cannot be an input or an output")

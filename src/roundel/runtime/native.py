@@ -13,7 +13,7 @@ from roundel.ir.state import State
 from roundel.lang.targets import Target
 from roundel.runtime import cache
 from roundel.runtime.executable import Executable, Runner, Shapes, symbol_values
-from roundel.runtime.lazy_graph import Interface, Part, Subject
+from roundel.runtime.lazy_graph import Interface, LazyGraph, Part
 
 if TYPE_CHECKING:
     from roundel.runtime.partitioned import Stepwise
@@ -26,7 +26,7 @@ Run = Callable[[Sequence[Array]], list[Array]]
 
 
 class NativeEngine:
-    def __init__(self, subject: Subject | Part, target: Target, state: State) -> None:
+    def __init__(self, subject: LazyGraph | Part, target: Target, state: State) -> None:
         self._programs = _Programs(subject, target, state)
         self._run_for = lru_cache(_SHAPES_KEPT)(self._programs.run_for)
 
@@ -41,7 +41,7 @@ class NativeEngine:
 
 
 class _Programs:
-    def __init__(self, subject: Subject | Part, target: Target, state: State) -> None:
+    def __init__(self, subject: LazyGraph | Part, target: Target, state: State) -> None:
         self.subject, self.target, self.state = subject, target, state
         #: The program that is tried first.
         self.general: Executable | None = None

@@ -97,7 +97,9 @@ def _with_new_lengths(graph: Graph, shapes: Sequence[Shape]) -> Iterator[Node]:
             symbols_in(dim for tensor in side for dim in tensor.shape)
             for side in (inferred.operands, inferred.outputs)
         )
-        can_be_told = node.kind in RULES and RULES[node.kind].any_sizes and not node.templates
+        can_be_told = (
+            node.kind in RULES and RULES[node.kind].any_sizes and not node.output_shape_hints
+        )
         if inference.is_complete and written - read and can_be_told:
             yield node
 
@@ -155,8 +157,10 @@ class _Sized:
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         values = dict(zip(self.part.inputs, arrays, strict=True))
         shapes = tuple(array.shape for array in arrays)
-        run, templates = self.plan_for(shapes, *(values[t].tobytes() for t in self.deciding))
-        results = run([*(values[tensor] for tensor in self.passed), *templates])
+        run, output_shape_hints = self.plan_for(
+            shapes, *(values[t].tobytes() for t in self.deciding)
+        )
+        results = run([*(values[tensor] for tensor in self.passed), *output_shape_hints])
         if self.trims:
             length = int(results.pop())
             results[0] = results[0][:length]
@@ -176,9 +180,11 @@ class _Sized:
     def _engine_for(self, *stored: tuple[tuple[int, ...], bytes]) -> Run:
         constants = {t: _holding(t, *value) for t, value in zip(self.baked, stored, strict=True)}
         outputs = (*self.node.outputs, *[Tensor("length", DType.INT64, ())] * self.trims)
-        templates = tuple(Tensor("template", DType.BOOL, (0,)) for _ in outputs)
-        node = replace(self.node.rewired(constants), outputs=outputs, templates=templates)
-        return self.engine(Graph((*self.passed, *templates), outputs, (node,)))
+        output_shape_hints = tuple(Tensor("template", DType.BOOL, (0,)) for _ in outputs)
+        node = replace(
+            self.node.rewired(constants), outputs=outputs, output_shape_hints=output_shape_hints
+        )
+        return self.engine(Graph((*self.passed, *output_shape_hints), outputs, (node,)))
 
 
 def _holding(tensor: Tensor, shape: tuple[int, ...], data: bytes) -> Tensor:

@@ -12,7 +12,7 @@ from roundel.ir.locks import compiling, importing, running
 from roundel.ir.state import Saved, State
 from roundel.runtime.calls import Caller
 from roundel.runtime.host import require_jit_support, session_target
-from roundel.runtime.lazy_graph import Subject
+from roundel.runtime.lazy_graph import LazyGraph
 from roundel.runtime.native import NativeEngine
 
 ENGINES = ("native", "reference")
@@ -51,7 +51,7 @@ class Session:
         self.engine = engine
         self.target = self._target.name if engine == "native" else None
         self.threads = self._target.threads if engine == "native" else 1
-        self._subject_for = partial(Subject, source, float_io=bool(float_io))
+        self._subject_for = partial(LazyGraph, source, float_io=bool(float_io))
         self._state = state or State()
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}
         self._recipe = source, options | {"bf16": bf16}
@@ -136,7 +136,7 @@ def _locked(run: Callable[..., list[Array]], state: State) -> Callable[..., list
     return run_alone
 
 
-def _interpreter(subject: Subject, state: State) -> Callable[[Sequence[Array]], list[Array]]:
+def _interpreter(subject: LazyGraph, state: State) -> Callable[[Sequence[Array]], list[Array]]:
     with importing():
         from roundel import reference
 

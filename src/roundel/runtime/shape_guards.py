@@ -6,7 +6,7 @@ from functools import cache
 
 from roundel.errors import RoundelError
 from roundel.ir import DType, Graph, Node, Shape, Symbol, Tensor
-from roundel.ir.dims import evaluate, example, is_static
+from roundel.ir.dims import evaluate, is_static, size_hint
 from roundel.ops import bind
 from roundel.ops.core.declaration import ShapeUndecidedError
 from roundel.ops.core.inference import infer, output_shapes
@@ -58,11 +58,11 @@ class Specimens:
 
 def _holds(node: Node) -> bool:
     op = bind(node)
-    if op.unknown_shape_inputs and not node.templates:
+    if op.unknown_shape_inputs and not node.output_shape_hints:
         # Its shape is made of other lengths, and was worked out for all of their values.
         return True
     expected = [tensor.shape for tensor in node.outputs]
-    if not (node.subgraphs or node.templates):
+    if not (node.subgraphs or node.output_shape_hints):
         return list(map(tuple, output_shapes(op))) == expected
     inference = infer(Graph((), node.outputs, (node,)))
     return inference.is_complete and [t.shape for t in inference.graph.outputs] == expected
@@ -70,10 +70,10 @@ def _holds(node: Node) -> bool:
 
 def _likeness(node: Node) -> Hashable:
     def of(tensor: Tensor) -> Hashable:
-        is_short = tensor.is_constant and example(tensor.size) <= _MOST_COMPARED
+        is_short = tensor.is_constant and size_hint(tensor.size) <= _MOST_COMPARED
         value = tensor.data.tobytes() if is_short and tensor.data is not None else None
         return tensor.dtype, tensor.shape, tensor.quantization, tensor.is_constant, value
 
-    if node.subgraphs or node.templates or node.op == "CUSTOM":
+    if node.subgraphs or node.output_shape_hints or node.op == "CUSTOM":
         return node
     return node.op, repr(node.options), *(t and of(t) for t in (*node.inputs, *node.outputs))

@@ -103,26 +103,26 @@ def _work() -> Function:
     f = Builder("work", I64)
     pool, own = Pointer(f.parameter("pool", I64.pointer)), f.parameter("thread", I64)
     done, other = f.variable(f.constant(I64, 0)), f.variable(f.constant(I64, 0))
-    threads = (_slot(pool, own) + _Slot.RANGE).load_shared() >> 2 * _ROW_BITS
+    threads = (_slot(pool, own) + _Slot.RANGE).atomic_load() >> 2 * _ROW_BITS
     with f.while_(lambda: other.value < threads):
         place = _slot(pool, (own + other.value) % threads) + _Slot.RANGE
-        word = place.load_shared()
+        word = place.atomic_load()
         first, end = _bounds(word)
         # By now the range may be a later job's, which has no scratch for this thread.
         with f.when((first >= end) | (own >= word >> 2 * _ROW_BITS)):
             other.value += 1
         with f.otherwise():
-            least, grain = ((pool + n).load_shared() for n in (_Pool.LEAST_ROWS, _Pool.GRAIN))
+            least, grain = ((pool + n).atomic_load() for n in (_Pool.LEAST_ROWS, _Pool.GRAIN))
             half = ((end - first + 1) // 2 + grain - 1) // grain * grain
             count = select(end - first < 2 * least, end - first, minimum(half, end - first))
             is_own = other.value.equals(0)
             rest = select(is_own, word + (count << _ROW_BITS), word - count)
-            with f.when(place.replace_if(word, rest)):
+            with f.when(place.compare_exchange(word, rest)):
                 # The job cannot end before this piece does, so its description holds still.
                 job, table = ((pool + n).to(_OBJECT).load() for n in (_Pool.JOB, _Pool.TABLE))
                 start = select(is_own, first, end - count)
                 f.call_through(job, I32, table, start, start + count, own)
-                (pool + _Pool.ROWS_LEFT).add_shared(-count)
+                (pool + _Pool.ROWS_LEFT).atomic_add(-count)
                 done.value += count
     f.return_(done.value)
     return f.function
@@ -137,7 +137,7 @@ def _serve(pause: str | None, can_yield: bool) -> Function:
     since, asleep = f.variable(_now(f, slot)), slot + _Slot.ASLEEP
 
     def has_work() -> Value:
-        first, end = _bounds((slot + _Slot.RANGE).load_shared())
+        first, end = _bounds((slot + _Slot.RANGE).atomic_load())
         return first < end
 
     with f.while_(lambda: number > 0):
@@ -147,12 +147,12 @@ def _serve(pause: str | None, can_yield: bool) -> Function:
         waited = _now(f, slot) - since.value
         _idle(f, waited, pause, can_yield)
         with f.when((waited > _SPIN_BEFORE_SLEEP) | (waited < 0)):
-            asleep.store_shared(1)
+            asleep.atomic_store(1)
             # Whoever clears the flag sees to the waking, and a caller does so by the lock.
             must_wait = f.variable(f.constant(I32, 1))
-            with f.when(has_work()), f.when(asleep.replace_if(1, 0)):
+            with f.when(has_work()), f.when(asleep.compare_exchange(1, 0)):
                 must_wait.value = f.constant(I32, 0)
-            with f.when(must_wait.value.differs(0)):
+            with f.when(must_wait.value.not_equal(0)):
                 f.call("PyThread_acquire_lock", I32, lock, must_wait.value)
             since.value = _now(f, slot)
     f.return_(0)
@@ -174,24 +174,24 @@ def _share(pause: str | None, can_yield: bool) -> Function:
 
     with f.when((rows < 2) | (rows > _MOST_ROWS) | ((known > 0) & (known < shortest))):
         run_alone()
-    with f.when(~in_use.replace_if(0, 1)):
+    with f.when(~in_use.compare_exchange(0, 1)):
         run_alone()
     began = _now(f, _slot(pool, 0))
     rest = (pool + _Pool.RESTS_UNTIL).load() - began
     with f.when((rest > 0) & (rest <= _MOST_REST)):
-        in_use.store_shared(0)
+        in_use.atomic_store(0)
         run_alone()
 
     threads = minimum(minimum(threads, rows), _hire(f, pool, threads - 1) + 1)
     for word, address in ((_Pool.JOB, job), (_Pool.TABLE, table)):
         (pool + word).to(_OBJECT).store(address)
     (pool + _Pool.ROWS_LEFT).store(rows)
-    (pool + _Pool.GRAIN).store_shared(grain)
-    (pool + _Pool.LEAST_ROWS).store_shared(rows * _LEAST_PIECE // maximum(known, 1) + grain)
+    (pool + _Pool.GRAIN).atomic_store(grain)
+    (pool + _Pool.LEAST_ROWS).atomic_store(rows * _LEAST_PIECE // maximum(known, 1) + grain)
     _deal(f, pool, rows, threads)
     own_rows = f.call("work", I64, pool.value, zero)
     worked = _now(f, _slot(pool, 0))
-    with f.while_(lambda: (pool + _Pool.ROWS_LEFT).load_shared() > 0):
+    with f.while_(lambda: (pool + _Pool.ROWS_LEFT).atomic_load() > 0):
         _idle(f, _now(f, _slot(pool, 0)) - worked, pause, can_yield)
     ended = _now(f, _slot(pool, 0))
 
@@ -200,7 +200,7 @@ def _share(pause: str | None, can_yield: bool) -> Function:
         site.store(select((known > 0) & (known < alone), known, alone))
         # A caller that lost its core meanwhile would overrate the work.
         _account(f, pool, minimum(alone, 2 * site.load()) - (ended - began), ended)
-    in_use.store_shared(0)
+    in_use.atomic_store(0)
     f.return_(0)
     return f.function
 
@@ -211,12 +211,12 @@ def _hire(f: Builder, pool: Pointer, wanted: Value) -> Value:
     with f.loop(tries.to(INDEX), wanted.to(INDEX)):
         number = workers.load() + 1
         slot, lock = _slot(pool, number), f.call("PyThread_allocate_lock", _OBJECT)
-        with f.when(lock.differs(0)):
+        with f.when(lock.not_equal(0)):
             f.call("PyThread_acquire_lock", I32, lock, f.constant(I32, 1))
             (slot + _Slot.LOCK).to(_OBJECT).store(lock)
             (slot + _Slot.NUMBER).store(number)
             started = f.call("PyThread_start_new_thread", I32, f.address_of("serve"), slot.value)
-            with f.when(started.differs(-1)):
+            with f.when(started.not_equal(-1)):
                 workers.store(number)
     return workers.load()
 
@@ -226,9 +226,9 @@ def _deal(f: Builder, pool: Pointer, rows: Value, threads: Value) -> None:
         thread = f.index(counter).to(I64)
         slot = _slot(pool, thread)
         first, end = ((rows * n + threads - 1) // threads for n in (thread, thread + 1))
-        (slot + _Slot.RANGE).store_shared(threads << 2 * _ROW_BITS | first << _ROW_BITS | end)
+        (slot + _Slot.RANGE).atomic_store(threads << 2 * _ROW_BITS | first << _ROW_BITS | end)
         asleep = slot + _Slot.ASLEEP
-        with f.when(asleep.load_shared().differs(0)), f.when(asleep.replace_if(1, 0)):
+        with f.when(asleep.atomic_load().not_equal(0)), f.when(asleep.compare_exchange(1, 0)):
             f.call_void("PyThread_release_lock", (slot + _Slot.LOCK).to(_OBJECT).load())
 
 

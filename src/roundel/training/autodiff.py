@@ -55,7 +55,7 @@ def gradients(
 
 def _backward(tape: Tape, node: Node, given: Sequence[Term | None]) -> Gradients:
     op = bind(node)
-    if not op.defines("derivative"):
+    if not op.defines("vjp"):
         raise NoDerivativeError(node)
     if any(tensor.dtype is not DType.FLOAT32 for tensor in node.outputs):
         raise NoDerivativeError(node, f"in {op.output.dtype}")
@@ -73,8 +73,8 @@ def _derivative(
     op: Operator, given: list[Term], outputs: list[Term], inputs: Sequence[Term | None]
 ) -> Gradients:
     if op.output_count != 1:
-        return op.derivative(given, outputs, *inputs)
+        return op.vjp(given, outputs, *inputs)
     (g,), (y,) = given, outputs
     if isinstance(op, Activated):
         g = g.unless_clamped(y, *op.bounds)
-    return op.derivative(g, y, *inputs)
+    return op.vjp(g, y, *inputs)

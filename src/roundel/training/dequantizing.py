@@ -9,7 +9,7 @@ from roundel.ops.math.conversion import Dequantize, Quantize
 from roundel.ops.math.elementwise import has_scale
 from roundel.ops.nn.activations import Logistic
 from roundel.ops.nn.softmax import Softmax
-from roundel.ops.tensor.base import Moving
+from roundel.ops.tensor.base import DataMovement
 
 
 def is_quantized(node: Node) -> bool:
@@ -32,7 +32,7 @@ def in_floats(node: Node, tape: Tape) -> Node:
 def within_range(node: Node, declared: Tensor, result: Tensor, tape: Tape) -> Tensor:
     """Converters leave out a RELU that the range implies. The loss needs probabilities whole."""
     if not has_scale(declared) or issubclass(
-        OPERATORS.get(node.kind, Operator), Moving | Softmax | Logistic
+        OPERATORS.get(node.kind, Operator), DataMovement | Softmax | Logistic
     ):
         return result
     low, high = ((limit - declared.zero_point) * declared.scale for limit in declared.dtype.limits)

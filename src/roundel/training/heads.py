@@ -21,9 +21,9 @@ from roundel.ops.nn.matmul import MatrixProduct
 from roundel.ops.nn.pooling import AveragePool2D, MaxPool2D
 from roundel.ops.nn.resize import Resize
 from roundel.ops.nn.softmax import LogSoftmax, Softmax
-from roundel.ops.nn.weighted import Summing
+from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.recurrent.sequence import Recurrent
-from roundel.ops.tensor.base import Moving
+from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.concat_split import Joining
 from roundel.ops.tensor.gather import EmbeddingLookup, Gather
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
@@ -112,7 +112,7 @@ def _ending(
         is_signed = op.fused_activation_function in (Activation.TANH, Activation.RELU_N1_TO_1)
         return Ending.TANH if is_signed else Ending.RECTIFIER
     operands = op.node.operands
-    sources = op.sources if isinstance(op, Moving) else operands
+    sources = op.sources if isinstance(op, DataMovement) else operands
     if isinstance(op, Sum) and (interpolated := _interpolated(op, makers)):
         return endings.get(interpolated, Ending.LINEAR)
     found = {endings[tensor] for tensor in sources if tensor in endings} or {Ending.LINEAR}
@@ -125,7 +125,7 @@ def _ending(
         return Ending.RECTIFIER
     if isinstance(op, Mul) and ending in _NEVER_NEGATIVE and scalars and scalars[0] > 0:
         return ending if scalars[0] == 1 else Ending.RECTIFIER
-    return ending if isinstance(op, (Moving, Extreme, *_KEEPS_RANGE)) else Ending.LINEAR
+    return ending if isinstance(op, (DataMovement, Extreme, *_KEEPS_RANGE)) else Ending.LINEAR
 
 
 def _interpolated(op: Sum, makers: Mapping[Tensor, Node]) -> Tensor | None:
@@ -160,7 +160,9 @@ def _new_channel_axis(op: Operator, axes: Mapping[Tensor, int | None]) -> int | 
         return -1 if op.rhs not in axes else -2 if op.lhs not in axes else None
     is_embedding = isinstance(op, Gather | EmbeddingLookup) and op.params not in axes
     return (
-        -1 if is_embedding or isinstance(op, Summing | Recurrent | Softmax | LogSoftmax) else None
+        -1
+        if is_embedding or isinstance(op, WeightedSum | Recurrent | Softmax | LogSoftmax)
+        else None
     )
 
 

@@ -13,7 +13,7 @@ from roundel.data import Data, Description, Sample, for_model, open_data
 from roundel.errors import FileError, InputError, located
 from roundel.formats.arrays import read_arrays
 from roundel.ir import Array
-from roundel.ir.dims import example_shape, format_shape
+from roundel.ir.dims import format_shape, shape_hint
 from roundel.training.examples import Examples, Group
 from roundel.training.network import Network, Shapes
 
@@ -116,7 +116,7 @@ def _own(sample: Sample, rows: int) -> Array:
 
 def _rows(network: Network, request: Data) -> Iterator[tuple[Sample, Shapes, Sequence[Array]]]:
     """With each item, the shapes of its run and its inputs, whose first axis counts samples."""
-    declared = tuple(example_shape(tensor.shape) for tensor in network.inputs)
+    declared = tuple(shape_hint(tensor.shape) for tensor in network.inputs)
     ports = list(map(Port.of, network.inputs))
     if any(port.dtype.numpy.kind == "O" for port in ports):
         raise InputError("a model that takes strings cannot be trained")

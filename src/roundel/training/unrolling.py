@@ -12,7 +12,7 @@ from roundel.ir.dims import is_static
 from roundel.ops import Operator, bind
 from roundel.ops.control.control_flow import CallGraph, ControlFlow, If, While
 from roundel.ops.control.variables import AssignVariable, ReadVariable
-from roundel.ops.core.inference import refuse
+from roundel.ops.core.inference import raise_if_unsupported
 from roundel.ops.core.terms import Tape
 from roundel.passes.simplify import simplify
 from roundel.training.autodiff import Dependents
@@ -35,7 +35,7 @@ def unrolled(graph: Graph, inputs: Sequence[Tensor], sources: Iterable[Tensor]) 
 def settled(node: Node) -> Graph:
     """The node alone, with inferred shapes. Nothing is left of it if its results are constants."""
     inference = simplify(Graph((), node.outputs, (node,)))
-    refuse(inference.unsupported)
+    raise_if_unsupported(inference.unsupported)
     shapes = (tensor.shape for tensor in inference.graph.outputs)
     if not inference.is_complete or not all(map(is_static, shapes)):
         raise UnsupportedError(f"{node} has a shape that depends on data, so it cannot be trained")

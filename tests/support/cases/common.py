@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from roundel.ops.core.checks import INDEX_TYPES
 from roundel.ops.core.fused_activation import Activation
-from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.shapes import Padding, WindowAxis
 from tests.support.sketch import REGIMES, Sketch
 
 seeds = st.integers(0, 2**32)
@@ -40,7 +40,9 @@ def windows(draw, most_taps=5, dilations=(1, 1, 1, 2, 3)):
     padding = draw(paddings)
     taps = st.sampled_from([1, 2, 3, 3, 3, *range(4, most_taps + 1)])
     slides = [
-        Slide(draw(taps), draw(st.sampled_from([1, 1, 2, 3])), draw(st.sampled_from(dilations)))
+        WindowAxis(
+            draw(taps), draw(st.sampled_from([1, 1, 2, 3])), draw(st.sampled_from(dilations))
+        )
         for _ in range(2)
     ]
     size = [draw(st.integers(0, 18)) + (s.span if padding is Padding.VALID else 1) for s in slides]

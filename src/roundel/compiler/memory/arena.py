@@ -9,7 +9,7 @@ from roundel.compiler.memory.liveness import Lifetimes
 from roundel.compiler.memory.search import Overlap, pack
 from roundel.compiler.program import Temporary
 from roundel.ir import Tensor
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 
 
 class Usage(NamedTuple):
@@ -65,7 +65,7 @@ class Arena:
         self.offsets = dict(zip(spans, offsets, strict=True))
 
     def extent(self, tensor: Tensor) -> tuple[int, int]:
-        return self.offsets[tensor], self.offsets[tensor] + example(self._buffers[tensor].size)
+        return self.offsets[tensor], self.offsets[tensor] + size_hint(self._buffers[tensor].size)
 
     def usage(self) -> list[Usage]:
         present: list[list[Tensor]] = [[] for _ in self._starts]
@@ -80,5 +80,5 @@ class Arena:
         for start, end in sorted(map(self.extent, tensors)):
             covered += max(end - max(start, reached), 0)
             reached = max(reached, end)
-        sizes = [(tensor.name, example(self._buffers[tensor].size)) for tensor in tensors]
+        sizes = [(tensor.name, size_hint(self._buffers[tensor].size)) for tensor in tensors]
         return Usage(covered, tuple(sorted(sizes, key=lambda named: -named[1])))

@@ -54,14 +54,14 @@ def place(
     for group in groups:
         for tensor in map(placement.home, (*group.inputs, *group.outputs)):
             allowed[tensor] = min(allowed[tensor], group.layouts)
-        if group.rule and group.inputs and not target.frugal:
+        if group.rule and group.inputs and not target.minimize_ram:
             wish = group.rule.prefers(group.main, target, group.padding)
             first = placement.home(group.inputs[0])
             wishes[first] = _merged(wishes.get(first, Layout()), wish)
     fixed = set(map(placement.home, (*graph.inputs, *graph.outputs)))
     for tensor, wish in wishes.items():
         if tensor not in fixed and tensor.data is None and 0 not in tensor.shape:
-            flipped = wish.flipped and allowed[tensor] >= Layouts.FLIPPED
+            flipped = wish.stored_unsigned and allowed[tensor] >= Layouts.FLIPPED
             border = wish.border if allowed[tensor] >= Layouts.BORDERED else Border()
             placement.layouts[tensor] = Layout(flipped, border)
     return placement
@@ -72,7 +72,7 @@ def _merged(first: Layout, second: Layout) -> Layout:
     if second.border.fill == border.fill:
         top, bottom, left, right = map(max, border[:4], second.border[:4])
         border = Border(top, bottom, left, right, border.fill)
-    return Layout(first.flipped or second.flipped, border)
+    return Layout(first.stored_unsigned or second.stored_unsigned, border)
 
 
 def _share_reshapes(graph: Graph, groups: Sequence[Group]) -> dict[Tensor, Tensor]:

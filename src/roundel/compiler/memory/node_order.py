@@ -21,7 +21,7 @@ class _Partial(NamedTuple):
     ready: tuple[int, ...]
 
 
-def in_thrifty_order(graph: Graph) -> Graph:
+def min_peak_memory_order(graph: Graph) -> Graph:
     """By a beam search. The file's order stays unless another is better."""
     search = _Search(graph)
     as_given = search.start

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from roundel.compiler.memory.greedy import aligned, alive_together, plan_by_reuse
 from roundel.compiler.program import Temporary
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 
 #: The dead ends that a search may meet before it gives up, and the sizes that are tried.
 _DEAD_ENDS = 3000
@@ -33,7 +33,7 @@ def pack(
 
     The keys of `overlaps` are the numbers of an input and of an output.
     """
-    sizes = [example(buffer.size) for buffer in buffers]
+    sizes = [size_hint(buffer.size) for buffer in buffers]
     rivals = alive_together(buffers)
     if rivals is None:
         return plan_by_reuse(buffers, [aligned(size, alignment) for size in sizes])

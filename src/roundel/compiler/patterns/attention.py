@@ -5,13 +5,13 @@ from math import inf
 
 import numpy as np
 
-from roundel.compiler.patterns.use_def import Idiom, Wiring
+from roundel.compiler.patterns.use_def import FusedOp, Wiring
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.kernels.attention import attend
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import EXPRESSIONS, Site, lowers
+from roundel.kernels.lowering.registry import EXPRESSIONS, LoweringContext, lowers
 from roundel.ops import Operator
 from roundel.ops.math.logic import GreaterEqual, LessEqual, Select, SelectV2
 from roundel.ops.nn.matmul import BatchMatMul
@@ -21,7 +21,7 @@ from roundel.ops.nn.weighted import Arithmetic
 _MOST_SCORING_STEPS = 6
 
 
-class SpelledAttention(Idiom):
+class SpelledAttention(FusedOp):
     name = "FUSED_ATTENTION"
 
     def __init__(
@@ -102,20 +102,20 @@ def _last_keys_seen(op: Operator, wiring: Wiring) -> Tensor | None:
 
 
 @lowers(SpelledAttention)
-def attention(op: SpelledAttention, site: Site) -> list[Kernel]:
-    queries, keys, values = (source.at(site) for source in op.sources)
+def attention(op: SpelledAttention, context: LoweringContext) -> list[Kernel]:
+    queries, keys, values = (source.at(context) for source in op.sources)
     score: Expression = RESULT
     before = op.first.output
     for step in op.scoring:
-        operands = (score if t is before else site.view(t) for t in step.node.operands)
+        operands = (score if t is before else context.view(t) for t in step.node.operands)
         score, before = EXPRESSIONS[step.name].express(step, *operands), step.output
     return attend(
-        site.target,
+        context.target,
         queries.adjoint() if op.first.adjoint_lhs else queries,
         keys if op.first.adjoint_rhs else keys.adjoint(),
         values.adjoint() if op.second.adjoint_rhs else values,
-        op.result.at(site),
+        op.result.at(context),
         score=score,
-        lasts=site.view(op.lasts) if op.lasts else None,
+        lasts=context.view(op.lasts) if op.lasts else None,
         beta=op.beta,
     )

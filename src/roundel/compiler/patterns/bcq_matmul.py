@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from roundel.compiler.patterns.use_def import Idiom, Wiring
+from roundel.compiler.patterns.use_def import FusedOp, Wiring
 from roundel.ir import Dim, Tensor
 from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.control import Action
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.expression import Expression
 from roundel.kernels.low_bit.bcq_matmul import sign_product
-from roundel.kernels.lowering.registry import Site, lowers
+from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.lowering.tensor.indexing import gathered
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
@@ -24,7 +24,7 @@ from roundel.ops.tensor.concat_split import Splitting
 from roundel.ops.tensor.reshape_pad import Transpose
 
 
-class CodedProduct(Idiom):
+class CodedProduct(FusedOp):
     name = "FUSED_BCQ"
 
     def __init__(
@@ -87,10 +87,10 @@ def _is_group(op: BcqFullyConnected, groups: Sequence[BcqFullyConnected]) -> boo
 
 
 @lowers(CodedProduct, fuses=lambda op: op.is_transposed)
-def coded_product(op: CodedProduct, site: Site) -> list[Action]:
-    x = op.x.at(site).transposed([1, 0])
+def coded_product(op: CodedProduct, context: LoweringContext) -> list[Action]:
+    x = op.x.at(context).transposed([1, 0])
     x, copies = dense_copy(x) if x.strides[1] != 1 else (x, [])
-    kernels, sums, ranks = sign_product(site.target, x, [group.matrix for group in op.groups])
+    kernels, sums, ranks = sign_product(context.target, x, [group.matrix for group in op.groups])
     actions: list[Action] = [*copies, *kernels]
     if ranks is not None:
         by_rank, sums = sums, View.scratch(sums.dtype, sums.shape)
@@ -104,5 +104,5 @@ def coded_product(op: CodedProduct, site: Site) -> list[Action]:
 
     result: Expression = spread(sums)
     for bias in filter(None, (group.bias for group in op.groups)):
-        result = add(result, spread(site.view(bias).reshaped([bias.size])))
-    return [*actions, Map.of(site.finish(clamp(result, *op.groups[0].bounds)))]
+        result = add(result, spread(context.view(bias).reshaped([bias.size])))
+    return [*actions, Map.of(context.finish(clamp(result, *op.groups[0].bounds)))]

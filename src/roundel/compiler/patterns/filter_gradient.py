@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-from roundel.compiler.patterns.use_def import Idiom, Wiring, rearranging, seen_through
+from roundel.compiler.patterns.use_def import FusedOp, Wiring, rearranging, seen_through
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import is_static
-from roundel.kernels.conv.filter_gradient import TapSums
+from roundel.kernels.conv.filter_gradient import ConvFilterGradient
 from roundel.kernels.copy import Copy
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import Layout
-from roundel.kernels.lowering.registry import Layouts, Site, lowers
-from roundel.kernels.view import Border, NeedsStaticShapeError, View, dense_strides, static
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
+from roundel.kernels.view import Border, NeedsStaticShapeError, View, dense_strides, require_static
 from roundel.ops import Operator
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.shapes import Padding
@@ -27,7 +27,7 @@ class _Padded(NamedTuple):
     border: Border
 
 
-class FilterGradient(Idiom):
+class FilterGradient(FusedOp):
     name = "FILTER_GRADIENT"
 
     def __init__(self, chief: Conv2D, x: _Padded, g: Tensor, after: Transpose | None) -> None:
@@ -120,14 +120,14 @@ def _drops_only_the_unread(op: Slice, border: Border) -> bool:
 
 
 @lowers(FilterGradient, layouts=Layouts.BORDERED, prefers=lambda op, *_: Layout(border=op.border))
-def filter_gradient(op: FilterGradient, site: Site) -> list[Kernel]:
-    image, gradient = map(site.view, op.node.operands)
+def filter_gradient(op: FilterGradient, context: LoweringContext) -> list[Kernel]:
+    image, gradient = map(context.view, op.node.operands)
     image, actions = _with_border(image, op.border)
     # The convolution's strides are the filter's dilations, and the other way round.
-    down, across = op.convolution.slides
+    down, across = op.convolution.window_axes
     depth, height, width, channels = op.convolution.output.static_shape
     sums = View.scratch(DType.FLOAT32, (height, width, depth, channels))
-    each, row, column, _ = map(static, image.strides)
+    each, row, column, _ = map(require_static, image.strides)
     taps, steps = [height, width, depth], [row * down.stride, column * across.stride, 1]
     if depth == 1 or steps[1] == depth:
         taps, steps = [height, width * depth], [steps[0], steps[1] // depth]
@@ -139,8 +139,8 @@ def filter_gradient(op: FilterGradient, site: Site) -> list[Kernel]:
     return [
         *actions,
         Copy.filling(sums, 0),
-        TapSums.of(site.target, met, gradient, sums.reshaped([*taps, channels])),
-        Copy.of(result, site.view(op.output)),
+        ConvFilterGradient.of(context.target, met, gradient, sums.reshaped([*taps, channels])),
+        Copy.of(result, context.view(op.output)),
     ]
 
 

@@ -1,21 +1,21 @@
 """A variable that is read, partly overwritten and assigned again, as a cache of keys is."""
 
-from roundel.compiler.patterns.use_def import Idiom, Wiring
+from roundel.compiler.patterns.use_def import FusedOp, Wiring
 from roundel.kernels.control import Action
-from roundel.kernels.lowering.registry import Site, lowers
+from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import placed
 from roundel.ops import Operator, bind, make_node
 from roundel.ops.control.variables import AssignVariable, ReadVariable
 from roundel.ops.tensor.slicing import DynamicUpdateSlice
 
 
-class UpdateVariable(Idiom):
+class UpdateVariable(FusedOp):
     name = "UPDATE_VARIABLE"
 
 
 @lowers(UpdateVariable)
-def update_variable(op: UpdateVariable, site: Site) -> list[Action]:
-    variable, update, start = map(site.view, op.node.operands)
+def update_variable(op: UpdateVariable, context: LoweringContext) -> list[Action]:
+    variable, update, start = map(context.view, op.node.operands)
     return placed(update, variable, start)
 
 

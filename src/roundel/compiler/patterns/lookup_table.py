@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from roundel.compiler.patterns.use_def import Idiom, Wiring
+from roundel.compiler.patterns.use_def import FusedOp, Wiring
 from roundel.ir import Array, DType, Tensor
 from roundel.kernels.arithmetic.lookup_tables import by_table
 from roundel.kernels.expression import Expression
@@ -13,7 +13,7 @@ _BYTES = DType.INT8, DType.UINT8
 _MOST_PARTS = 16
 
 
-class ByteFunction(Idiom):
+class ByteFunction(FusedOp):
     """Its chief is the last of them, and the other parts go back from there."""
 
     name = "FUSED_TABLE"
@@ -48,7 +48,11 @@ def looked_up(op: ByteFunction, x: Expression) -> Expression:
 
 def _is_by_element(op: Operator) -> bool:
     """Whether it does the same at every place, whatever the shapes are."""
-    if op.name not in EXPRESSIONS or isinstance(op, Idiom) or not EXPRESSIONS[op.name].applies(op):
+    if (
+        op.name not in EXPRESSIONS
+        or isinstance(op, FusedOp)
+        or not EXPRESSIONS[op.name].applies(op)
+    ):
         return False
     tensors = *op.node.operands, op.output
     return all(t.size == 1 and t.value is not None for t in tensors if t.is_constant) and all(

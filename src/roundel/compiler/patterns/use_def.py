@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Node, Tensor
-from roundel.kernels.lowering.registry import Site
+from roundel.kernels.lowering.registry import LoweringContext
 from roundel.kernels.view import NeedsStaticShapeError, View
 from roundel.ops import Operator
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 
 
-class Idiom(Operator):
+class FusedOp(Operator):
     """Only the compiler makes one. It is named for its chief part, and the rest are its own."""
 
     def __init__(
@@ -40,8 +40,8 @@ class Alias(NamedTuple):
         assert isinstance(self.view.buffer, Tensor)
         return self.view.buffer
 
-    def at(self, site: Site) -> View:
-        return site.view(self.tensor).restrided(self.view.shape, self.view.strides)
+    def at(self, context: LoweringContext) -> View:
+        return context.view(self.tensor).restrided(self.view.shape, self.view.strides)
 
 
 class Wiring:
@@ -98,7 +98,7 @@ class Wiring:
             for tensor in op.node.operands:
                 self.readers[tensor].append(op)
 
-    def adopt(self, idiom: Idiom) -> None:
+    def adopt(self, idiom: FusedOp) -> None:
         self.replace(idiom.parts, max(idiom.parts, key=self.places.__getitem__), idiom)
 
     def rewritten(self) -> list[Operator]:

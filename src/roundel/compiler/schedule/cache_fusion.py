@@ -28,8 +28,8 @@ def in_bands(graph: LoweredGraph, target: Target) -> LoweredGraph:
 
     def size_between(number: int) -> int:
         step = graph.steps[number]
-        is_private = step.written not in kept and users[step.written or 0] == len(step.actions) + 1
-        return step.written.size_in_bytes if step.written and is_private else 0
+        has_one_use = step.written not in kept and users[step.written or 0] == len(step.actions) + 1
+        return step.written.size_in_bytes if step.written and has_one_use else 0
 
     # The steps so far that end with each one, and those that start with it.
     ending = {number: [step] for number, step in enumerate(graph.steps)}

@@ -10,7 +10,7 @@ from roundel.compiler.program import Step
 from roundel.compiler.schedule.line_buffers import Chain
 from roundel.ir import DType, Symbol, Tensor
 from roundel.kernels.control import Part, Repeat
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
 
 _TURN = Symbol("turn")
@@ -25,11 +25,11 @@ class Slide(Kernel):
     source: View
     destination: View
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         source, destination = (
-            frame.pointer(v, [frame.start]) for v in (self.source, self.destination)
+            builder.pointer(v, [builder.start]) for v in (self.source, self.destination)
         )
-        destination.take(source, frame.stop - frame.start)
+        destination.take(source, builder.stop - builder.start)
 
 
 class _Move(NamedTuple):

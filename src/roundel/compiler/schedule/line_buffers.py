@@ -17,9 +17,9 @@ from roundel.compiler.memory.arena import is_in_arena
 from roundel.compiler.memory.greedy import aligned
 from roundel.compiler.memory.search import Overlap
 from roundel.ir import Array, Tensor
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.kernels.kernel import Kernel, views_in
-from roundel.kernels.row_footprint import Reach
+from roundel.kernels.row_footprint import RowFootprint
 
 #: In the units of `Step.work`: one call, and one byte that slides.
 _CALL_WORK = 400
@@ -33,9 +33,9 @@ class Link(NamedTuple):
 
     step: Lowered
     kernel: Kernel
-    output: Reach
+    output: RowFootprint
     #: Each bound covers other rows too: `firsts` those that follow, and `ends` those before.
-    inputs: Sequence[Reach]
+    inputs: Sequence[RowFootprint]
     #: Every buffer that is not scratch.
     operands: Collection[object]
 
@@ -54,9 +54,11 @@ class Link(NamedTuple):
         everywhere = np.zeros_like(output.firsts)
         for tensor in (t for t, unknown in uses.items() if unknown and t in lasting):
             assert isinstance(tensor, Tensor)
-            inputs.append(Reach(tensor, everywhere, everywhere + tensor.size_in_bytes))
+            inputs.append(RowFootprint(tensor, everywhere, everywhere + tensor.size_in_bytes))
         inputs = [
-            Reach(tensor, np.minimum.accumulate(firsts[::-1])[::-1], np.maximum.accumulate(ends))
+            RowFootprint(
+                tensor, np.minimum.accumulate(firsts[::-1])[::-1], np.maximum.accumulate(ends)
+            )
             for tensor, firsts, ends in inputs
             if tensor in lasting
         ]
@@ -107,7 +109,7 @@ class Chain:
         self, links: Sequence[Link], band: int, ending: Collection[Tensor], alignment: int
     ) -> None:
         self.links, self.band, self._ending, self.alignment = links, band, ending, alignment
-        self._readers: dict[Tensor, list[tuple[int, Reach]]] = {}
+        self._readers: dict[Tensor, list[tuple[int, RowFootprint]]] = {}
         for number, link in enumerate(links):
             for reach in link.inputs:
                 self._readers.setdefault(reach.tensor, []).append((number, reach))
@@ -205,5 +207,5 @@ class Chain:
             calls = Counter(rows[rows > 0].tolist())
             effort = sum(count * kernel.effort(n) for n, count in calls.items())
             lost = max(effort - link.kernel.effort(link.rows), 0) / link.rows
-            work += lost * example(link.step.step.work) + _CALL_WORK * calls.total()
+            work += lost * size_hint(link.step.step.work) + _CALL_WORK * calls.total()
         return work

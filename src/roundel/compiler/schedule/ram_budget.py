@@ -15,7 +15,7 @@ from roundel.compiler.memory.liveness import Lifetimes
 from roundel.compiler.schedule.emit_bands import Turns
 from roundel.compiler.schedule.line_buffers import Chain, Link
 from roundel.ir import Tensor
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 
 _BANDS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LONGEST_CHAIN = 12
@@ -42,13 +42,13 @@ class Plan(NamedTuple):
     arena: Arena
 
 
-class Thrift:
+class RamScheduler:
     def __init__(self, graph: LoweredGraph, alignment: int) -> None:
         self._graph, self._alignment = graph, alignment
         lifetimes = Lifetimes(graph.steps)
         spans = spans_in_arena(graph, lifetimes)
         self._sizes = {
-            tensor: aligned(example(graph.placement.size_in_bytes(tensor)), alignment)
+            tensor: aligned(size_hint(graph.placement.size_in_bytes(tensor)), alignment)
             for tensor in spans
         }
         changes = np.zeros(lifetimes.time + 3, np.int64)
@@ -78,7 +78,7 @@ class Thrift:
 
     def by_default(self) -> Plan:
         """The least memory that costs next to no time."""
-        spare = _FREE_SHARE * sum(example(step.step.work) for step in self._graph.steps)
+        spare = _FREE_SHARE * sum(size_hint(step.step.work) for step in self._graph.steps)
         return self._plan(self._choose(self._least_limit(spare)))
 
     def within(self, limit: int) -> Plan:

@@ -26,7 +26,7 @@ from roundel.firmware.verify.toolchains import (
     linux_toolchain,
     native_toolchain,
 )
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.lang.targets import Target
 from roundel.runtime.host import architecture, runs_here
 
@@ -208,7 +208,7 @@ def _outcome(command: Sequence[str], folder: Path, seconds: float) -> tuple[str,
 
 
 def _work(job: Job) -> int:
-    return len(job.samples) * sum(example(step.work) for step in job.code.plan.manifest.steps)
+    return len(job.samples) * sum(size_hint(step.work) for step in job.code.plan.manifest.steps)
 
 
 def _check_room(board: Board, jobs: Sequence[Job]) -> None:

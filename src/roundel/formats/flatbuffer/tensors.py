@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, Quantization, Record, Symbol, Tensor
-from roundel.ir.dims import example, example_shape, is_static
+from roundel.ir.dims import is_static, shape_hint, size_hint
 
 
 def symbol_prefixes(count: int, inputs: Sequence[int]) -> list[str]:
@@ -24,7 +24,7 @@ def shape_signature(tensor: Tensor) -> list[int] | None:
 
 def completed(stored: Tensor, signature: Sequence[int], prefix: str, *, written: bool) -> Tensor:
     """The checked tensor, with a symbol for each length that it or its signature gives as -1."""
-    lengths = example_shape(stored.shape)
+    lengths = shape_hint(stored.shape)
     # A file cannot tell no bytes from no data.
     data = stored.data if stored.data is not None and stored.data.size else None
     if len(signature) != len(lengths):
@@ -39,7 +39,7 @@ def completed(stored: Tensor, signature: Sequence[int], prefix: str, *, written:
         data, shape = np.frombuffer(b"", np.uint8), list(lengths)
     tensor = replace(stored, shape=tuple(shape), data=data)
     tensor.check_limits()
-    needed = tensor.dtype.bytes_for(example(tensor.size))
+    needed = tensor.dtype.bytes_for(size_hint(tensor.size))
     if data is not None and not tensor.is_encoded and needed not in (None, data.size):
         raise ModelError(f"tensor {tensor} needs {needed} bytes, but its buffer has {data.size}")
     return tensor

@@ -18,7 +18,7 @@ from roundel.formats.flatbuffer.schema import filled
 from roundel.formats.flatbuffer.tensors import shape_signature
 from roundel.formats.flatbuffer.versions import version_to_write
 from roundel.ir import Array, Graph, Model, Node, Quantization, Signature, Tensor
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.ops.core.terms import int32s
 
 _VERSIONS = {Dialect.CIRCLE: 0, Dialect.TFLITE: 3}
@@ -175,7 +175,7 @@ class _Writer:
             "Tensor",
             name=tensor.name,
             type=schema.TYPE_CODES[self.dialect][tensor.dtype],
-            shape=int32s(example_shape(tensor.shape)),
+            shape=int32s(shape_hint(tensor.shape)),
             shape_signature=signature and int32s(signature),
             buffer=self.buffer(tensor.data, external=self.external_buffers),
             quantization=tensor.quantization and self.quantization(tensor.quantization),

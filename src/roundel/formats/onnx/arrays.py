@@ -8,7 +8,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.builder import Builder
-from roundel.formats.onnx.values import Operand, Value, constant, fixed, where
+from roundel.formats.onnx.values import Operand, Value, constant, require_static, where
 from roundel.ir import Dim, DType, Symbol
 from roundel.ir.dims import is_static, product, terms_of
 from roundel.ops.core.checks import expect
@@ -197,6 +197,6 @@ def spread(entries: Value, axes: Value | None, defaults: Value) -> Value:
     """The vector `defaults`, which has a number for each axis, with entries for some axes."""
     if axes is None:
         return entries
-    chosen = marks(axes, fixed(defaults.size))
+    chosen = marks(axes, require_static(defaults.size))
     placed = reduced("SUM", where(chosen, unsqueeze(entries, 1), 0), [0])
     return where(reduced("REDUCE_ANY", chosen, [0]), placed, defaults)

@@ -11,7 +11,7 @@ from roundel import reference
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.lengths import Lengths
 from roundel.ir import Dim, DType, Graph, Node, Quantization, Symbol, Tensor
-from roundel.ir.dims import example, symbols_in
+from roundel.ir.dims import size_hint, symbols_in
 from roundel.ops import bind, make_node
 from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 from roundel.ops.core.inference import output_shapes
@@ -125,7 +125,7 @@ def _merged(
 def _is_worth_folding(node: Node, file_size: int) -> bool:
     if any(tensor.data is None for tensor in node.operands):
         return False
-    before, after = (sum(example(t.size) for t in side) for side in (node.operands, node.outputs))
+    before, after = (sum(size_hint(t.size) for t in side) for side in (node.operands, node.outputs))
     # Joining a constant to itself again and again would otherwise double it each time.
     return after <= max(min(before, file_size), _SMALL_CONSTANT)
 

@@ -54,7 +54,7 @@ class Value:
     @property
     def lengths(self) -> list[Dim | None]:
         """What is known of each element of a list of lengths or axes."""
-        if fixed(self.size) and not is_short(self.tensor):
+        if require_static(self.size) and not is_short(self.tensor):
             raise ModelError(f"tensor {self.tensor} should hold a few integers")
         return list(self.builder.lengths.of(self.tensor).flat)
 
@@ -165,7 +165,7 @@ def constant(builder: Builder, array: Array) -> Value:
     return Value(builder, Tensor.constant(builder.name("constant"), array))
 
 
-def fixed(dim: Dim) -> int:
+def require_static(dim: Dim) -> int:
     """For a length that has to be a number."""
     if not isinstance(dim, int):
         raise UnsupportedError("with a dynamic length where it needs a fixed one")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from roundel.formats.onnx.arrays import cut, move_axis, pad, squeeze, unsqueeze
 from roundel.formats.onnx.registry import OnnxNode
-from roundel.formats.onnx.values import Value, fixed
+from roundel.formats.onnx.values import Value, require_static
 from roundel.ir import Dim
 from roundel.ops.core.checks import expect
-from roundel.ops.core.shapes import MAX_WINDOW_SPAN, Padding, Slide
+from roundel.ops.core.shapes import MAX_WINDOW_SPAN, Padding, WindowAxis
 
 #: Where a window is spelled out tap by tap, the most taps along one axis.
 MAX_SPELLED_TAPS = 1024
@@ -18,33 +18,33 @@ Margins = list[tuple[int, int]]
 
 
 class Window(NamedTuple):
-    slides: Sequence[Slide]
+    window_axes: Sequence[WindowAxis]
     #: None if they are those of SAME padding, which may depend on a dynamic length.
     explicit: Margins | None
 
     def margins(self, x: Value) -> Margins:
         if self.explicit is not None:
             return self.explicit
-        return _same_margins(self.slides, x.shape[2:])
+        return _same_margins(self.window_axes, x.shape[2:])
 
     @property
-    def planar(self) -> tuple[Slide, Slide]:
+    def planar(self) -> tuple[WindowAxis, WindowAxis]:
         """One axis counts as an image of one row."""
-        down, across = [Slide(1), *self.slides][-2:]
+        down, across = [WindowAxis(1), *self.window_axes][-2:]
         return down, across
 
 
-def _same_margins(slides: Sequence[Slide], lengths: Sequence[Dim]) -> Margins:
+def _same_margins(slides: Sequence[WindowAxis], lengths: Sequence[Dim]) -> Margins:
     return [
-        slide.margins(fixed(dim) if slide.stride > 1 else slide.span, Padding.SAME)
+        slide.margins(require_static(dim) if slide.stride > 1 else slide.span, Padding.SAME)
         for slide, dim in zip(slides, lengths, strict=True)
     ]
 
 
-def slides_of(node: OnnxNode, taps: Sequence[int]) -> list[Slide]:
+def slides_of(node: OnnxNode, taps: Sequence[int]) -> list[WindowAxis]:
     ones = [1] * len(taps)
     entries = zip(taps, node.get("strides") or ones, node.get("dilations") or ones, strict=True)
-    slides = [Slide(*entry) for entry in entries]
+    slides = [WindowAxis(*entry) for entry in entries]
     expect(slides, "its window has no axes")
     for slide in slides:
         expect(
@@ -80,7 +80,7 @@ def is_same(window: Window, x: Value) -> bool:
     if window.explicit is None:
         return True
     for slide, dim, (before, after) in zip(
-        window.slides, x.shape[2:], window.explicit, strict=True
+        window.window_axes, x.shape[2:], window.explicit, strict=True
     ):
         if slide.stride > 1 and not isinstance(dim, int):
             return False
@@ -91,7 +91,7 @@ def is_same(window: Window, x: Value) -> bool:
     return True
 
 
-def taps_of(x: Value, axis: int, slide: Slide) -> Iterator[Value]:
+def taps_of(x: Value, axis: int, slide: WindowAxis) -> Iterator[Value]:
     """For each position in a window, what it meets along an axis that is padded already."""
     expect(
         slide.taps <= MAX_SPELLED_TAPS,
@@ -105,7 +105,7 @@ def taps_of(x: Value, axis: int, slide: Slide) -> Iterator[Value]:
 def combined(op: str, x: Value, window: Window, filler: float) -> Value:
     """Each window's elements under an operator that may take them in any order."""
     x = pad(x, window.margins(x), filler)
-    for axis, slide in enumerate(window.slides, x.rank - len(window.slides)):
+    for axis, slide in enumerate(window.window_axes, x.rank - len(window.window_axes)):
         x = reduce(lambda a, b: a.apply(op, b), taps_of(x, axis, slide))
     return x
 

@@ -13,7 +13,7 @@ from roundel.formats.recipe.language import DETAIL_FIELDS
 from roundel.formats.recipe.records import read_record, set_number, write_record
 from roundel.formats.recipe.sparsity import read_sparsity, stored_count, write_sparsity
 from roundel.ir import Quantization, Tensor
-from roundel.ir.dims import example, example_shape
+from roundel.ir.dims import shape_hint, size_hint
 
 _TYPE_CODES = schema.TYPE_CODES[Dialect.CIRCLE]
 _TYPES = {code: dtype for dtype, code in _TYPE_CODES.items()}
@@ -22,7 +22,7 @@ _VECTORS = {"scale": np.float32, "zero_point": np.int64, "min": np.float32, "max
 
 def element_count(tensor: Tensor) -> int:
     """How many values its filler gives."""
-    count = example(tensor.size)
+    count = size_hint(tensor.size)
     return stored_count(tensor.extras["sparsity"], count) if "sparsity" in tensor.extras else count
 
 
@@ -67,7 +67,7 @@ def write_operand(tensor: Tensor, operand: Message, *, lossless: bool) -> None:
     """The operand already has its name, which differs from the tensor's if that is ambiguous."""
     operand.type = _TYPE_CODES[tensor.dtype]
     operand.shape.SetInParent()
-    operand.shape.dim.extend(example_shape(tensor.shape))
+    operand.shape.dim.extend(shape_hint(tensor.shape))
     if signature := shape_signature(tensor):
         operand.shape_signature.dim.extend(signature)
     if tensor.quantization:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from roundel.formats.flatbuffer.calls import graph_options
 from roundel.ir import DType, Graph, Model, Node, Tensor
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 
 #: A constant this small is a parameter, such as an exponent, for which noise would make no sense.
 MAX_PARAMETER_ELEMENTS = 64
@@ -64,7 +64,7 @@ def kept_constants(model: Model) -> set[Tensor]:
     shaping = _upstream(model, nodes)
 
     def is_kept(tensor: Tensor) -> bool:
-        count = example(tensor.size)
+        count = size_hint(tensor.size)
         if tensor in shaping or tensor.dtype.bytes_for(1) is None:
             return True
         if tensor in random:

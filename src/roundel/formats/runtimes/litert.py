@@ -18,7 +18,7 @@ from roundel.ops import Operator
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.math.elementwise import Broadcasting, has_scale
 from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
-from roundel.ops.nn.weighted import Summing
+from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.recurrent.lstm import Gated
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
@@ -101,7 +101,7 @@ _REQUANTIZES = {
 }
 
 
-def _has_layer(op: Summing) -> bool:
+def _has_layer(op: WeightedSum) -> bool:
     x, weights, bias, output = shared.layer_types(op)
     stored = op.operands[1]
     per_channel = is_per_channel(stored)
@@ -122,7 +122,7 @@ def _has_layer(op: Summing) -> bool:
     return (weights is not I16 or is_dense) and not (x is I16 and is_depthwise and bias is I32)
 
 
-def _is_plain_convolution(op: Summing) -> bool:
+def _is_plain_convolution(op: WeightedSum) -> bool:
     x, weights, _ = op.operands
     return op.name == "CONV_2D" and (x.rank != 4 or x.shape[3:] == weights.shape[3:])
 
@@ -130,7 +130,7 @@ def _is_plain_convolution(op: Summing) -> bool:
 def _layers(op: Operator) -> Iterator[str]:
     if isinstance(op, FullyConnected) and op.weights_format is WeightsFormat.SHUFFLED16x1FLOAT32:
         yield f"with {op.weights_format.name} weights"
-    if isinstance(op, Summing) and not _has_layer(op):
+    if isinstance(op, WeightedSum) and not _has_layer(op):
         yield shared.describe_layer(op)
     if op.name == "BATCH_MATMUL" and [t.dtype for t in op.node.operands] == [I16, I8]:
         yield "on int16 with int8 weights"
@@ -155,7 +155,7 @@ def _reads_sparse(op: Operator, tensor: Tensor) -> bool:
 
 def unreadable_constants(op: Operator) -> list[Tensor]:
     """The operands that are packed or sparse in a way that the kernel does not read."""
-    reads_int4 = isinstance(op, Summing) or op.name in ("DEQUANTIZE", "EMBEDDING_LOOKUP")
+    reads_int4 = isinstance(op, WeightedSum) or op.name in ("DEQUANTIZE", "EMBEDDING_LOOKUP")
     reads_int4 &= op.name != "EMBEDDING_LOOKUP" or op.output.dtype is F32
     return [
         tensor

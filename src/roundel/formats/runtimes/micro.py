@@ -14,7 +14,7 @@ from roundel.ir import DType
 from roundel.ops import Operator
 from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.math.conversion import needs_rescaling
-from roundel.ops.nn.weighted import Summing
+from roundel.ops.nn.weighted import WeightedSum
 
 F32, I4, I8, U8 = DType.FLOAT32, DType.INT4, DType.INT8, DType.UINT8
 I16, I32, I64 = DType.INT16, DType.INT32, DType.INT64
@@ -72,7 +72,7 @@ _REQUANTIZES = {
 }
 
 
-def _has_layer(op: Summing) -> bool:
+def _has_layer(op: WeightedSum) -> bool:
     x, weights, bias, output = shared.layer_types(op)
     is_depthwise = op.name == "DEPTHWISE_CONV_2D"
     if output is not x or (is_depthwise and bias is None):
@@ -87,7 +87,7 @@ def _has_layer(op: Summing) -> bool:
 
 
 def _layers(op: Operator) -> Iterator[str]:
-    if isinstance(op, Summing) and not _has_layer(op):
+    if isinstance(op, WeightedSum) and not _has_layer(op):
         yield shared.describe_layer(op)
     elif op.name in ("BATCH_MATMUL", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM"):
         x, weights = op.node.operands[:2]
@@ -108,7 +108,7 @@ def _constants(op: Operator) -> Iterator[str]:
     for tensor in op.node.operands:
         if tensor.extras.get("stored_sparsity"):
             yield f"on sparse {stored_type(tensor)}"
-        elif stored_type(tensor) is not tensor.dtype and not isinstance(op, Summing):
+        elif stored_type(tensor) is not tensor.dtype and not isinstance(op, WeightedSum):
             yield f"on {stored_type(tensor)}"
 
 

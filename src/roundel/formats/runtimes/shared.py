@@ -14,11 +14,11 @@ from roundel.ops.math.elementwise import has_scale
 from roundel.ops.math.logic import Comparison
 from roundel.ops.nn.normalization import L2Normalization
 from roundel.ops.nn.softmax import LogSoftmax, Softmax
-from roundel.ops.nn.weighted import Summing
-from roundel.ops.tensor.base import Moving
+from roundel.ops.nn.weighted import WeightedSum
+from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.reshape_pad import ExpandDims, Reshape
 
-#: With the `Moving` operators that rescale, these copy stored values in TFLite.
+#: With the `DataMovement` operators that rescale, these copy stored values in TFLite.
 _ONE_SCALE = [
     "AVERAGE_POOL_2D",
     "MAX_POOL_2D",
@@ -39,7 +39,7 @@ _WRONG_WHEN_QUANTIZED = {"DIV", "FLOOR_DIV", "FLOOR_MOD", "NEG", "ADD_N", "CUMSU
 
 def changes_scale(op: Operator) -> bool:
     """Whether Roundel rescales values that TFLite's kernel would copy, or refuse."""
-    if not (op.rescales if isinstance(op, Moving) else op.name in _ONE_SCALE):
+    if not (op.rescales if isinstance(op, DataMovement) else op.name in _ONE_SCALE):
         return False
     sources = [t for t in data_inputs(op) if has_scale(t)]
     return any(needs_rescaling(a, b) for a in sources for b in data_outputs(op))
@@ -53,7 +53,7 @@ def relabels_scale(op: Operator) -> bool:
 
 def misstates_bias_scale(op: Operator) -> bool:
     """A bias is added to the sums as it is, yet kernels with one weight scale check its scale."""
-    if not isinstance(op, Summing):
+    if not isinstance(op, WeightedSum):
         return False
     x, weights, bias = op.operands
     if bias is None or not all(map(has_scale, (x, weights, op.output))) or is_per_channel(weights):
@@ -127,13 +127,13 @@ def _factor(op: Operator, data: list[Tensor]) -> float:
     return ratio / 256 if op.name == "HARD_SWISH" else 0.0
 
 
-def layer_types(op: Summing) -> tuple[DType, DType, DType | None, DType]:
+def layer_types(op: WeightedSum) -> tuple[DType, DType, DType | None, DType]:
     """Those of the input, the weights as they are stored, the bias and the output."""
     x, weights, bias = op.operands
     return x.dtype, stored_type(weights), bias.dtype if bias else None, op.output.dtype
 
 
-def describe_layer(op: Summing) -> str:
+def describe_layer(op: WeightedSum) -> str:
     x, weights, bias, output = layer_types(op)
     scaled = is_per_channel(op.operands[1])
     result = "" if output is x else f" to {output}"

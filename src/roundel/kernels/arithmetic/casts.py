@@ -18,12 +18,12 @@ _HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
 def _to_half(x: Value) -> Value:
     """With ties to even."""
     size = x.math("fabs")
-    bits = size.bits_as(I32)
+    bits = size.bitcast(I32)
     normal = minimum((bits - _REBIAS + 0xFFF + ((bits >> 13) & 1)) >> 13, _HALF_INFINITY)
     # The last place of 0.5 is worth as much as that of a subnormal float16.
-    subnormal = (size + 0.5).bits_as(I32) & 0x7FF
-    half = select(x.differs(x), _HALF_NAN, select(size < 2.0**-14, subnormal, normal))
-    return half | ((x.bits_as(I32) >> 16) & 0x8000)
+    subnormal = (size + 0.5).bitcast(I32) & 0x7FF
+    half = select(x.not_equal(x), _HALF_NAN, select(size < 2.0**-14, subnormal, normal))
+    return half | ((x.bitcast(I32) >> 16) & 0x8000)
 
 
 def _held_as(element: Type) -> Type:
@@ -33,12 +33,12 @@ def _held_as(element: Type) -> Type:
 def _saturated(x: Value, element: Type) -> Value:
     least, greatest = element.limits
     under, over = x < float(least), x >= float(greatest + 1)
-    inside = select(under | over | x.differs(x), 0.0, x).to(_held_as(element))
+    inside = select(under | over | x.not_equal(x), 0.0, x).to(_held_as(element))
     return select(over, greatest, select(under, least, inside))
 
 
 def _parts(z: Value) -> tuple[Value, Value]:
-    return z.to(U32).bits_as(F32), (z >> 32).to(U32).bits_as(F32)
+    return z.to(U32).bitcast(F32), (z >> 32).to(U32).bitcast(F32)
 
 
 @Formula
@@ -76,17 +76,17 @@ def cast(source: DType, wanted: DType) -> Formula:
         if source is DType.COMPLEX64:
             x, imaginary = _parts(x)
             if wanted is DType.BOOL:
-                return (x.differs(0.0) | imaginary.differs(0.0)).to(I32)
+                return (x.not_equal(0.0) | imaginary.not_equal(0.0)).to(I32)
         elif source is DType.FLOAT16:
             x = target.widen_half(x)
         if DType.BOOL in (source, wanted):
-            x = x.differs(0).to(I32)
+            x = x.not_equal(0).to(I32)
         if wanted is DType.FLOAT32:
             return x.to(F32)
         if wanted is DType.FLOAT16:
             return _to_half(x.to(F32))
         if wanted is DType.COMPLEX64:
-            return x.to(F32).bits_as(U32).to(U64)
+            return x.to(F32).bitcast(U32).to(U64)
         if x.type.is_float:
             return _saturated(x, element_of(wanted))
         return wrapping(wanted).compute(target, x)

@@ -6,7 +6,7 @@ from math import inf, nan
 from roundel.kernels.arithmetic.fixed_point_functions import bit_length, narrow_reciprocal_of_double
 from roundel.kernels.arithmetic.formulas import nudged
 from roundel.kernels.expression import Formula, Table
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Value, maximum, minimum, select
 from roundel.lang.libm import exponential
@@ -25,11 +25,11 @@ class Screen(Kernel):
     least: int
     greatest: int
 
-    def emit(self, frame: Frame) -> None:
-        with frame.nest(self.x.shape) as position:
-            value = frame.pointer(self.x, position).load().to(I64)
-            with frame.when(maximum(minimum(value, self.greatest), self.least).equals(value)):
-                frame.fail(value)
+    def emit(self, builder: KernelBuilder) -> None:
+        with builder.nest(self.x.shape) as position:
+            value = builder.pointer(self.x, position).load().to(I64)
+            with builder.when(maximum(minimum(value, self.greatest), self.least).equals(value)):
+                builder.fail(value)
 
 
 def _divided(a: Value, b: Value) -> tuple[Value, Value]:
@@ -44,7 +44,7 @@ def _float_remainder(a: Value, b: Value) -> Value:
     """C's fmod, exactly: long division of the mantissas, many bits at a time."""
 
     def split(x: Value) -> tuple[Value, Value]:
-        bits = x.math("fabs").bits_as(I32)
+        bits = x.math("fabs").bitcast(I32)
         exponent = maximum(bits >> 23, 1)
         return bits - ((exponent - 1) << 23), exponent
 
@@ -53,25 +53,25 @@ def _float_remainder(a: Value, b: Value) -> Value:
 
     def reduced(rest: Value, bits: Value) -> Value:
         # The float quotient is right or one too great, and the difference is exact if it wraps.
-        power = ((bits + 127) << 23).bits_as(F32)
+        power = ((bits + 127) << 23).bitcast(F32)
         rest = (rest << bits) - (rest.to(F32) * power / divisor.to(F32)).to(I32) * divisor
         return select(rest < 0, rest + divisor, rest)
 
-    frame = a.builder
-    running = frame.variable(reduced(rest, frame.constant(rest.type, 0)))
-    bits_left = frame.variable(maximum(a_exponent - exponent, 0))
-    with frame.while_(lambda: any_positive(bits_left.value)):
+    builder = a.builder
+    running = builder.variable(reduced(rest, builder.constant(rest.type, 0)))
+    bits_left = builder.variable(maximum(a_exponent - exponent, 0))
+    with builder.while_(lambda: any_positive(bits_left.value)):
         bits = minimum(bits_left.value, 23)
         running.value = reduced(running.value, bits)
         bits_left.value -= bits
-    size = running.value.to(F32) * 2.0**-23 * (exponent << 23).bits_as(F32)
+    size = running.value.to(F32) * 2.0**-23 * (exponent << 23).bitcast(F32)
     remainder = select(a.math("fabs") < b.math("fabs"), a, times_sign_of(size, a))
     return select((a.math("fabs") < inf) & (b.math("fabs") > 0.0), remainder, nan)
 
 
 def _is_overshoot(remainder: Value, b: Value) -> Value:
     """Whether the quotient toward zero is above the one rounded down."""
-    return remainder.differs(0) & ((remainder < 0) ^ (b < 0))
+    return remainder.not_equal(0) & ((remainder < 0) ^ (b < 0))
 
 
 @Formula
@@ -111,10 +111,10 @@ def quantized_divide(target: Target, a: Value, b: Value, mantissa: Value, expone
 
 
 def _integer_power(a: Value, b: Value) -> Value:
-    frame = a.builder
-    product, square, bits = map(frame.variable, (frame.constant(a.type, 1), a, b))
-    with frame.while_(lambda: any_positive(bits.value)):
-        product.value *= select((bits.value & 1).differs(0), square.value, 1)
+    builder = a.builder
+    product, square, bits = map(builder.variable, (builder.constant(a.type, 1), a, b))
+    with builder.while_(lambda: any_positive(bits.value)):
+        product.value *= select((bits.value & 1).not_equal(0), square.value, 1)
         square.value *= square.value
         bits.value >>= 1
     return product.value

@@ -1,7 +1,7 @@
 """The fixed-point functions that are needed once for a row. They work on int64, for its room."""
 
 from roundel.kernels.expression import Formula
-from roundel.kernels.kernel import Frame
+from roundel.kernels.kernel import KernelBuilder
 from roundel.lang import F32, I32, I64, Pointer, Value, maximum, minimum, select
 from roundel.lang.targets import Target
 from roundel.lang.values import Operand
@@ -35,14 +35,16 @@ def _shifted_down(x: Value, bits: Value) -> Value:
 
 def may_borrow_floats(x: Value) -> bool:
     """Whether floats may stand in for what vectors lack. A device need not have any."""
-    return x.lanes > 1 and not (isinstance(x.builder, Frame) and x.builder.target.frugal)
+    return x.lanes > 1 and not (
+        isinstance(x.builder, KernelBuilder) and x.builder.target.minimize_ram
+    )
 
 
 def bit_length(x: Value) -> Value:
     """Of 32-bit or 64-bit numbers that are not negative."""
     if may_borrow_floats(x) and x.type.scalar == I32:
         # A float's exponent. With the second bit cleared, rounding cannot carry into it.
-        return maximum(((x & ~(x >> 1)).to(F32).bits_as(I32) >> 23) - 126, 0)
+        return maximum(((x & ~(x >> 1)).to(F32).bitcast(I32) >> 23) - 126, 0)
     bits = x.builder.constant(x.type, 0)
     for step in (step for step in (32, 16, 8, 4, 2, 1) if step < x.type.bits):
         reaches = x >= 1 << step

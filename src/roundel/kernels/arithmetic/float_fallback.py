@@ -9,7 +9,7 @@ from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.lang import F32, I32, Value
 from roundel.lang.targets import Target
 from roundel.ops.core.fused_activation import Activation, stored_bounds
-from roundel.ops.numerics.float_fallback import single
+from roundel.ops.numerics.float_fallback import to_float32
 
 
 @Formula
@@ -27,10 +27,10 @@ def steps_of(tensor: Tensor, x: Expression = RESULT) -> Expression:
     return subtract(x, tensor.zero_point)
 
 
-def nearest(
+def round_to_output(
     x: Expression, output: Tensor, activation: Activation = Activation.NONE, unit: float = 1.0
 ) -> Expression:
     if output.dtype is not DType.FLOAT32:
-        step = parameters(np.float32, single(output.scale / unit))
+        step = parameters(np.float32, to_float32(output.scale / unit))
         x = quantize(x, *step, *parameters(np.int32, output.zero_point))
     return clamp(x, *stored_bounds(activation, output))

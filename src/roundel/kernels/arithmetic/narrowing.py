@@ -6,7 +6,7 @@ from roundel.kernels.arithmetic.formulas import clamp
 from roundel.kernels.arithmetic.lookup_tables import translate
 from roundel.kernels.arithmetic.requantize import line, zeroed
 from roundel.kernels.expression import Apply, Expression, Formula, Table
-from roundel.kernels.kernel import Frame
+from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import FLIP, View
 from roundel.lang import I8, I16, U8, Type, Value, concatenate, maximum, minimum
 
@@ -17,12 +17,12 @@ class Narrowing:
     It keeps the numbers that it loads, so its uses must be in one stretch of code.
     """
 
-    def __init__(self, frame: Frame, output: View, expression: Expression) -> None:
-        self.frame, self.output, self.expression = frame, output, expression
+    def __init__(self, builder: KernelBuilder, output: View, expression: Expression) -> None:
+        self.builder, self.output, self.expression = builder, output, expression
         self._loaded: dict[View, Value] = {}
-        is_int8 = output.flipped or output.element == I8
+        is_int8 = output.stored_unsigned or output.element == I8
         limits = (I8 if is_int8 else U8).limits
-        self._table = self._taken(translate) if frame.target.translates_bytes else ()
+        self._table = self._taken(translate) if builder.target.translates_bytes else ()
         if self._table:
             return
         self._bounds = self._taken(clamp) or limits
@@ -44,12 +44,12 @@ class Narrowing:
 
     def pack(self, vectors: Sequence[Value]) -> Value:
         """Up to four vectors as stored bytes, in the target's `narrow_order`."""
-        target, element = self.frame.target, self.output.element
+        target, element = self.builder.target, self.output.element
         whole = [vectors[n % len(vectors)].resized(target.lanes) for n in range(4)]
         if self._table:
             (table,), codes = self._table, concatenate(whole).to(U8)
             assert isinstance(table, Table)
-            return target.translate_bytes(table.pointer(self.frame), codes).bits_as(element)
+            return target.translate_bytes(table.pointer(self.builder), codes).bitcast(element)
         byte, bias, word = self._byte, self._bias, None
         if self._zero_point is None:
             whole = [vector + bias for vector in whole]
@@ -59,16 +59,16 @@ class Narrowing:
         for bound, limit, keep in zip(self._bounds, byte.limits, (maximum, minimum), strict=True):
             if isinstance(bound, View) or (isinstance(bound, int) and bound + bias != limit):
                 packed = keep(packed, self._number(bound, byte))
-        return (packed if byte == element else packed ^ FLIP).bits_as(element)
+        return (packed if byte == element else packed ^ FLIP).bitcast(element)
 
     def _number(self, number: Expression, element: Type) -> Value:
         """In every lane, with the bias that the bytes have."""
-        frame = self.frame
-        lanes = frame.target.lanes_of(element)
+        builder = self.builder
+        lanes = builder.target.lanes_of(element)
         if not isinstance(number, View):
             assert isinstance(number, int)
-            return frame.constant(element.of(lanes), number + self._bias)
+            return builder.constant(element.of(lanes), number + self._bias)
         if number not in self._loaded:
-            loaded = frame.pointer(number).load() + self._bias
+            loaded = builder.pointer(number).load() + self._bias
             self._loaded[number] = loaded.to(element).splat(lanes)
         return self._loaded[number]

@@ -66,7 +66,7 @@ def scaled_wide(x: Expression, multiplier: Multiplier) -> Expression:
     return _fixed_point_wide(clamp(x, least, greatest), *factor)
 
 
-class Rescaling(NamedTuple):
+class Requantizer(NamedTuple):
     """How sums become int8: the factor, then the zero point, then the clamp."""
 
     multiplier: Multiplier
@@ -93,7 +93,7 @@ def zeroed(_: Target, steps: Value, zero_point: Operand, fit_words: bool) -> Val
 
 def as_short_shift(
     target: Target,
-    rescaling: Rescaling,
+    rescaling: Requantizer,
     least: Array,
     greatest: Array,
     flip: int = FLIP,
@@ -144,7 +144,7 @@ _MAX_LINE_SHIFT, _MAX_LINE_LEFT_SHIFT = 22, 8
 
 
 def as_line(
-    rescaling: Rescaling,
+    rescaling: Requantizer,
     least: Array,
     greatest: Array,
     flip: int = FLIP,
@@ -205,7 +205,7 @@ def as_line(
 
 
 def as_proved(
-    target: Target, rescaling: Rescaling, sums: Expression, limits: Array, flip: int
+    target: Target, rescaling: Requantizer, sums: Expression, limits: Array, flip: int
 ) -> Expression | None:
     """The cheapest form for sums that have no bias to take an offset, within one pair of limits."""
 
@@ -213,7 +213,7 @@ def as_proved(
         return add(sums, *parameters(np.int32, offset))
 
     least, greatest = np.reshape(limits, (2, 1))
-    if target.rounds_down and (proved := as_line(rescaling, least, greatest, flip, moved)):
+    if target.has_fma_round_down and (proved := as_line(rescaling, least, greatest, flip, moved)):
         return proved[1]
     return as_short_shift(target, rescaling, least, greatest, flip, sums)
 

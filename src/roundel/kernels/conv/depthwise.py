@@ -8,14 +8,14 @@ import numpy as np
 
 from roundel.ir import DType
 from roundel.kernels.conv.depthwise_dot import DepthwiseDot
-from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.expression import RESULT, Expression
-from roundel.kernels.gemm.microkernels.base import Block, blocks_of
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Band, Window
 from roundel.kernels.images.windowed import Windowed
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.view import View, require_static
 from roundel.lang import F32, Index, Type, Value
 from roundel.lang.targets import Target
 
@@ -26,14 +26,14 @@ _RESCALED_TOGETHER = 8
 
 
 def depthwise(
-    target: Target, window: Window, linear: Linear, finish: Callable[[Expression], Epilogue]
+    target: Target, window: Window, linear: GemmOperands, finish: Callable[[Expression], Epilogue]
 ) -> Kernel:
     """The weights are [channels, height, width, 1], with channels next to each other."""
     in_bytes = window.image.element.bits == 8 and linear.output_type is not DType.INT16
     by_dot = in_bytes and linear.multiplier and linear.is_packable
     if by_dot and DepthwiseDot.suits(target, window, linear):
         return DepthwiseDot.of(target, window, linear, finish)
-    in_vectors = target.lanes > 1 and not target.frugal
+    in_vectors = target.lanes > 1 and not target.minimize_ram
     sums_allowed = _RESCALED_TOGETHER if in_vectors and in_bytes and linear.multiplier else 1
     rows, columns, unrolled = _choose_tile(target, window, sums_allowed)
     if linear.is_packable:
@@ -49,7 +49,7 @@ def depthwise(
     return Depthwise(window, finish(expression), weights, bias, zero_point, linear.summed, *tile)
 
 
-def _sums_fit_floats(linear: Linear, starts: View) -> bool:
+def _sums_fit_floats(linear: GemmOperands, starts: View) -> bool:
     """Whether float32 holds every partial sum exactly. It multiplies and adds in one step."""
     if linear.is_float or not linear.is_packable or starts.value is None:
         return False
@@ -72,7 +72,7 @@ def _choose_tile(
     tap_columns = across.taps if across.taps <= most_taps else 1
     tap_rows = down.taps if down.taps * across.taps <= most_taps else 1
     taps = tap_rows * tap_columns
-    height, width = map(static, window.outputs_for(target.threads))
+    height, width = map(require_static, window.outputs_for(target.threads))
 
     def loads(rows: int, columns: int) -> float:
         ys = {
@@ -123,29 +123,29 @@ class Depthwise(Windowed):
     def grain(self) -> int:
         return self.tile[0]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         *_, width, channels = self.epilogue.output.shape
-        lanes = frame.target.lanes
-        for band in self.bands(frame):
-            for row, rows in frame.sweep(band.first, band.end, self.tile[0]):
-                for column, columns in frame.sweep(0, static(width), self.tile[1]):
+        lanes = builder.target.lanes
+        for band in self.bands(builder):
+            for row, rows in builder.sweep(band.first, band.end, self.tile[0]):
+                for column, columns in builder.sweep(0, require_static(width), self.tile[1]):
                     pixels = list(itertools.product(range(rows), range(columns)))
-                    for channel, length in frame.sweep(0, static(channels), lanes):
+                    for channel, length in builder.sweep(0, require_static(channels), lanes):
                         (block,) = blocks_of(length, lanes)
-                        self._emit_tile(frame, band, (row, column, channel), pixels, block)
+                        self._emit_tile(builder, band, (row, column, channel), pixels, block)
 
     def _emit_tile(
         self,
-        frame: Frame,
+        builder: KernelBuilder,
         band: Band,
         origin: tuple[Index, Index, Index],
         pixels: Sequence[tuple[int, int]],
-        block: Block,
+        block: ChannelBlock,
     ) -> None:
         window = self.window
         down, across = window.down, window.across
         row, column, channel = origin
-        sums = self.start_sums(frame, self.bias, self.summed, channel, [block], len(pixels))
+        sums = self.start_sums(builder, self.bias, self.summed, channel, [block], len(pixels))
         # Each input is loaded once, and goes to every output of the tile that needs it.
         uses: dict[tuple[int, int], list[tuple[int, tuple[int, int]]]] = {}
         taps = list(itertools.product(range(self.unrolled_taps[0]), range(self.unrolled_taps[1])))
@@ -157,26 +157,32 @@ class Depthwise(Windowed):
             uses.setdefault(met, []).append((number, tap))
         sums_integers = not self.summed.is_float
         looped = down.taps // self.unrolled_taps[0], across.taps // self.unrolled_taps[1]
-        with frame.nest(looped) as (tap_row, tap_column):
-            first = frame.pointer(self.weights, [tap_row, tap_column, 0, channel])
+        with builder.nest(looped) as (tap_row, tap_column):
+            first = builder.pointer(self.weights, [tap_row, tap_column, 0, channel])
             weights = {
                 tap: load_block(
-                    frame, self.weights, first + static(self.weights.offset_of(tap)), block
+                    builder,
+                    self.weights,
+                    first + require_static(self.weights.offset_of(tap)),
+                    block,
                 )
                 for tap in taps
             }
-            corner = window.corner(frame, band, row, column) + channel
-            corner = window.tap(frame, corner, tap_row, tap_column)
+            corner = window.corner(builder, band, row, column) + channel
+            corner = window.tap(builder, corner, tap_row, tap_column)
             for met in sorted(uses):
                 value = self._widened(
-                    (corner + static(window.offset(*met))).load(block.length, block.lanes)
+                    (corner + require_static(window.offset(*met))).load(block.length, block.lanes)
                 )
                 for number, tap in uses[met]:
                     (total,) = sums[number]
                     weight = weights[tap].to(value.type)
                     total.value = value.muladd(weight, total.value, harmless=sums_integers)
-        Writer(frame, self.epilogue, [*band.batch, *origin]).write(
-            [Piece(pixel, block, total.value) for pixel, (total,) in zip(pixels, sums, strict=True)]
+        EpilogueWriter(builder, self.epilogue, [*band.batch, *origin]).write(
+            [
+                OutputVector(pixel, block, total.value)
+                for pixel, (total,) in zip(pixels, sums, strict=True)
+            ]
         )
 
     def _widened(self, stored: Value) -> Value:

@@ -21,11 +21,11 @@ from roundel.kernels.arithmetic.narrowing import Narrowing
 from roundel.kernels.epilogue import Epilogue, contiguous_runs
 from roundel.kernels.expression import Expression, Result, compute
 from roundel.kernels.gemm.microkernels.neon import PairedBytes
-from roundel.kernels.gemm.operands import Linear, byte_offset
+from roundel.kernels.gemm.operands import GemmOperands, byte_offset
 from roundel.kernels.images.window import Band, Window
 from roundel.kernels.images.windowed import Windowed
-from roundel.kernels.kernel import Frame, map_views
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import KernelBuilder, map_views
+from roundel.kernels.view import View, require_static
 from roundel.lang import I8, I16, I32, Index, Pointer, Value, Variable, concatenate
 from roundel.lang.targets import Target
 from roundel.lang.targets.arm import halves, widening_multiply
@@ -64,7 +64,7 @@ def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
     return tuple(in_fours(rows[0])), height
 
 
-def _offset(target: Target, linear: Linear) -> int | None:
+def _offset(target: Target, linear: GemmOperands) -> int | None:
     """What must be added to the weights for the target to multiply them, if anything will do."""
     filters, least = linear.filters, -128 if target.dot_input else PairedBytes.least_weight
     return 0 if filters.dtype == np.int8 and filters.min() >= least else byte_offset(filters, least)
@@ -94,8 +94,8 @@ class DepthwiseDot(Windowed):
     offsets: View | None
 
     @staticmethod
-    def suits(target: Target, window: Window, linear: Linear) -> bool:
-        has_product = target.dot_input or target.multiplies_by_lane
+    def suits(target: Target, window: Window, linear: GemmOperands) -> bool:
+        has_product = target.dot_input or target.has_lane_multiply
         is_narrow = window.across.taps <= 4 * _MAX_UNROLLED_QUADS
         return bool(has_product and is_narrow) and _offset(target, linear) not in (None, -128)
 
@@ -104,7 +104,7 @@ class DepthwiseDot(Windowed):
         cls,
         target: Target,
         window: Window,
-        linear: Linear,
+        linear: GemmOperands,
         finish: Callable[[Expression], Epilogue],
     ) -> DepthwiseDot:
         # A strip touches only its own channels, so a band can be larger than the cache.
@@ -132,41 +132,46 @@ class DepthwiseDot(Windowed):
         offsets = View.constant(by_taps) if offset else None
         return cls(window, epilogue, quads, repeats, packed, by_lane(bias), offsets)
 
-    def emit(self, frame: Frame) -> None:
-        width, channels = map(static, self.epilogue.output.shape[-2:])
-        size, walker = 4 * frame.target.lanes, _Column if frame.target.dot_input else _PairedColumn
-        for band in self.bands(frame):
-            for channel, length in frame.sweep(0, channels, size):
+    def emit(self, builder: KernelBuilder) -> None:
+        width, channels = map(require_static, self.epilogue.output.shape[-2:])
+        size, walker = (
+            4 * builder.target.lanes,
+            _Column if builder.target.dot_input else _PairedColumn,
+        )
+        for band in self.bands(builder):
+            for channel, length in builder.sweep(0, channels, size):
                 pitch = lanes_for(length)
-                for column, pixels in frame.sweep(0, width, size // pitch):
-                    walker(self, frame, Strip(pixels, length, pitch), channel).emit(band, column)
+                for column, pixels in builder.sweep(0, width, size // pitch):
+                    walker(self, builder, Strip(pixels, length, pitch), channel).emit(band, column)
 
 
 class _Column:
     """Generates the walk of one strip down the rows of a band."""
 
-    def __init__(self, kernel: DepthwiseDot, frame: Frame, strip: Strip, channel: Index) -> None:
+    def __init__(
+        self, kernel: DepthwiseDot, builder: KernelBuilder, strip: Strip, channel: Index
+    ) -> None:
         self.kernel = kernel
-        self.frame = frame
+        self.builder = builder
         self.strip = strip
         self.channel = channel
-        self.size = 4 * frame.target.lanes
+        self.size = 4 * builder.target.lanes
         self.strip_number = channel // self.size
 
     def emit(self, band: Band, column: Index) -> None:
-        kernel, frame, window = self.kernel, self.frame, self.kernel.window
+        kernel, builder, window = self.kernel, self.builder, self.kernel.window
         weights = self._weights(0) if kernel.repeats == 1 else []
         successors, offsets = self._successors(), self._offsets()
-        top = window.corner(frame, band, band.first, column) + self.channel
+        top = window.corner(builder, band, band.first, column) + self.channel
         kept = {
-            number: [frame.variable(v) for v in self._inputs(top, kernel.quads[number])]
+            number: [builder.variable(v) for v in self._inputs(top, kernel.quads[number])]
             for number in successors
         }
-        with frame.loop(band.first, band.end) as row:
-            corner = window.corner(frame, band, row, column) + self.channel
-            sums = [frame.variable(self._per_lane(kernel.bias, vector)) for vector in range(4)]
-            with frame.loop(0, kernel.repeats) as repeat:
-                corner = window.tap(frame, corner, repeat, 0)
+        with builder.loop(band.first, band.end) as row:
+            corner = window.corner(builder, band, row, column) + self.channel
+            sums = [builder.variable(self._per_lane(kernel.bias, vector)) for vector in range(4)]
+            with builder.loop(0, kernel.repeats) as repeat:
+                corner = window.tap(builder, corner, repeat, 0)
                 inputs = [
                     [v.value for v in kept[n]] if n in kept else self._inputs(corner, quad)
                     for n, quad in enumerate(kernel.quads)
@@ -177,7 +182,7 @@ class _Column:
                         variable.value = value
             origin = [*band.batch, row, column, self.channel]
             self._store(
-                [total.value for total in sums], frame.pointer(kernel.epilogue.output, origin)
+                [total.value for total in sums], builder.pointer(kernel.epilogue.output, origin)
             )
 
     def _add(
@@ -186,7 +191,7 @@ class _Column:
         moved = [[offsets[len(quad)]] * 4 for quad in self.kernel.quads] if offsets else []
         for vectors, factors in zip([*inputs, *inputs], [*weights, *moved], strict=False):
             for total, x, w in zip(sums, vectors, factors, strict=True):
-                total.value = self.frame.target.dot(total.value, x, w)
+                total.value = self.builder.target.dot(total.value, x, w)
 
     def _successors(self) -> dict[int, int]:
         """For each quad, the one whose inputs it will need for the next output row."""
@@ -197,7 +202,7 @@ class _Column:
         return {number: quads.index(quad) for number, quad in enumerate(lower) if quad in quads}
 
     def _weights(self, repeat: Index) -> list[list[Value]]:
-        first = self.frame.pointer(self.kernel.weights, [self.strip_number, repeat])
+        first = self.builder.pointer(self.kernel.weights, [self.strip_number, repeat])
         return [
             [(first + (4 * quad + vector) * self.size).load(self.size) for vector in range(4)]
             for quad in range(len(self.kernel.quads))
@@ -208,11 +213,11 @@ class _Column:
         view, counts = self.kernel.offsets, sorted(set(map(len, self.kernel.quads)))
         if view is None:
             return {}
-        return {n: self.frame.pointer(view, [n - 1]).load(self.size) for n in counts}
+        return {n: self.builder.pointer(view, [n - 1]).load(self.size) for n in counts}
 
     def _per_lane(self, view: View, vector: int) -> Value:
-        lanes = self.frame.target.lanes
-        return self.frame.pointer(view, [self.strip_number, vector * lanes]).load(lanes)
+        lanes = self.builder.target.lanes
+        return self.builder.pointer(view, [self.strip_number, vector * lanes]).load(lanes)
 
     def _runs(self, pixel_stride: int) -> list[list[int]]:
         """The strip's pixels, grouped where they lie in memory just as they do in the vector."""
@@ -222,7 +227,7 @@ class _Column:
 
     def _load(self, first: Pointer) -> Value:
         pixels, channels, pitch = self.strip
-        step = static(self.kernel.window.offset(0, self.kernel.window.across.stride))
+        step = require_static(self.kernel.window.offset(0, self.kernel.window.across.stride))
         if len(self._runs(step)) == 1:
             return first.load(pixels * channels, self.size)
         parts = [(first + pixel * step).load(channels, pitch) for pixel in range(pixels)]
@@ -233,32 +238,32 @@ class _Column:
         offsets = [
             window.offset(y * window.down.dilation, x * window.across.dilation) for y, x in quad
         ]
-        return [self._load(corner + static(offset)) for offset in offsets]
+        return [self._load(corner + require_static(offset)) for offset in offsets]
 
     def _inputs(self, corner: Pointer, quad: Quad) -> list[Value]:
         """Four vectors whose 32-bit lanes each hold a channel's taps, in `narrow_order`."""
         taps = self._taps(corner, quad)
         # The weight of a missing tap is zero, so any bytes will do for it.
         a, b, c, d = (taps[min(place, len(taps) - 1)] for place in range(4))
-        pairs = [[_zip(x, y, half).bits_as(I16) for half in (0, 1)] for x, y in ((a, b), (c, d))]
+        pairs = [[_zip(x, y, half).bitcast(I16) for half in (0, 1)] for x, y in ((a, b), (c, d))]
         return [
-            _zip(pairs[0][half], pairs[1][half], quarter).bits_as(a.type.scalar)
+            _zip(pairs[0][half], pairs[1][half], quarter).bitcast(a.type.scalar)
             for half in (0, 1)
             for quarter in (0, 1)
         ]
 
     def _store(self, sums: Sequence[Value], first: Pointer) -> None:
-        frame, output = self.frame, self.kernel.epilogue.output
-        narrowing = Narrowing(frame, output, self.kernel.epilogue.expression)
+        builder, output = self.builder, self.kernel.epilogue.output
+        narrowing = Narrowing(builder, output, self.kernel.epilogue.expression)
 
         def finished(vector: int) -> Value:
             def leaf(view: View | Result) -> Value:
                 return sums[vector] if isinstance(view, Result) else self._per_lane(view, vector)
 
-            return compute(narrowing.expression, frame.target, leaf)
+            return compute(narrowing.expression, builder.target, leaf)
 
         packed = narrowing.pack([finished(vector) for vector in range(4)])
-        step = static(output.strides[-2])
+        step = require_static(output.strides[-2])
         for run in self._runs(step):
             length = len(run) * self.strip.channels
             (first + run[0] * step).store(

@@ -9,11 +9,11 @@ from roundel.kernels.control import Action, Branch, Holds
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.gemm.conv_gemm_plan import contract
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.reductions.fold import Fold
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View
 from roundel.lang import F32, Value
 from roundel.lang.targets import Target
@@ -28,25 +28,25 @@ class Guard:
         return cls(View.scratch(DType.BOOL, (1,)))
 
     @contextmanager
-    def watching(self, frame: Frame) -> Iterator[Callable[[Value], None]]:
+    def watching(self, builder: KernelBuilder) -> Iterator[Callable[[Value], None]]:
         """Gives a function that takes whole vectors, any lane of which may spoil the result."""
-        zeros = frame.variable(frame.constant(F32.of(frame.target.lanes), 0))
+        zeros = builder.variable(builder.constant(F32.of(builder.target.lanes), 0))
 
         def watch(vector: Value) -> None:
             zeros.value += vector - vector
 
         yield watch
-        total = Fold.SUM.across_lanes(zeros.value)
-        with frame.when(total.differs(total)):
-            frame.pointer(self.spoiled).store(1)
+        total = ReduceOp.SUM.across_lanes(zeros.value)
+        with builder.when(total.not_equal(total)):
+            builder.pointer(self.spoiled).store(1)
 
     def around(
         self,
         kernels: Sequence[Kernel],
         target: Target,
         window: Window,
-        linear: Linear,
+        linear: GemmOperands,
         finish: Callable[[Expression], Epilogue],
     ) -> list[Action]:
-        again = contract(target, window, linear, finish, small=True)
+        again = conv_gemm(target, window, linear, finish, small=True)
         return [Copy.filling(self.spoiled, False), *kernels, Branch(Holds(self.spoiled), again, [])]

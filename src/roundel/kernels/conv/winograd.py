@@ -22,14 +22,14 @@ from roundel.kernels.conv.winograd_transforms import (
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
-from roundel.kernels.gemm.conv_gemm_plan import contract
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.view import Border, View, static
+from roundel.kernels.view import Border, View, require_static
 from roundel.lang.targets import Target
 from roundel.ops.core.checks import known
-from roundel.ops.core.shapes import Slide
+from roundel.ops.core.shapes import WindowAxis
 from roundel.ops.nn.convolution import Convolution
 
 # Costs are counted in multiply-adds of whole vectors.
@@ -46,9 +46,9 @@ _TILES_IN_A_BAND = 14
 
 def tile_side(op: Convolution, target: Target) -> int | None:
     """None unless the method applies and is expected to be faster."""
-    is_plain = op.slides == (Slide(3), Slide(3))
+    is_plain = op.window_axes == (WindowAxis(3), WindowAxis(3))
     is_known = all(tensor.is_constant for tensor in op.node.operands[1:])
-    if not (is_plain and is_known and is_static(op.output.shape[1:])) or target.frugal:
+    if not (is_plain and is_known and is_static(op.output.shape[1:])) or target.minimize_ram:
         return None
     if op.weights.shape[3] != op.x.shape[3] or op.x.shape[3] == 0 or target.lanes == 1:
         return None
@@ -80,18 +80,22 @@ def whole_tiles(padding: Border, outputs: tuple[int, ...], side: int) -> Border:
 def winograd(
     target: Target,
     window: Window,
-    linear: Linear,
+    linear: GemmOperands,
     finish: Callable[[Expression], Epilogue],
     side: int,
 ) -> list[Action]:
-    image, outputs, points = window.image, tuple(map(static, window.outputs)), (side + 2) ** 2
+    image, outputs, points = (
+        window.image,
+        tuple(map(require_static, window.outputs)),
+        (side + 2) ** 2,
+    )
     tiles = tuple(-(-length // side) for length in outputs)
     filters = transformed_filters(linear.filters, side)
     channels, depth = filters.shape[2:]
     inputs, products = (
         View.scratch(DType.FLOAT32, (image.shape[0], *tiles, points * n)) for n in (depth, channels)
     )
-    slide = Slide(side + 2, side)
+    slide = WindowAxis(side + 2, side)
     tiled = Window(image, tiles, slide, slide, whole_tiles(window.padding, outputs, side))
     sums = add(RESULT, linear.bias) if linear.bias else RESULT
     first = ToPoints(tiled.banded(target, 4 * target.cache_bytes, 1, None), Epilogue(inputs))
@@ -99,20 +103,20 @@ def winograd(
     check = TileCheck.of(target, linear, epilogue, side)
     last = FromPoints(products, side, epilogue, check)
     # Each point is a group of a pointwise convolution over the tiles.
-    by_point = Linear(View.constant(filters.reshape(-1, 1, 1, depth)))
+    by_point = GemmOperands(View.constant(filters.reshape(-1, 1, 1, depth)))
 
     band = -(-_TILES_IN_A_BAND // tiles[1])
     stages: list[Kernel]
     if image.shape[0] == 1 and tiles[0] >= 3 * band:
         alone = replace(target, threads=1)
-        (middle,) = contract(
+        (middle,) = conv_gemm(
             alone, Window(inputs, tiles), by_point, lambda s: Epilogue(products, s), band
         )
         stages = [Banded.of([first, middle, last], [Link(inputs), Link(products)], band)]
     else:
         count = image.shape[0] * tiles[0] * tiles[1]
         rows, results = (v.reshaped([count, 1, v.shape[3]]) for v in (inputs, products))
-        middles = contract(
+        middles = conv_gemm(
             target, Window(rows, (count, 1)), by_point, lambda s: Epilogue(results, s)
         )
         stages = [first, *middles, last]

@@ -17,19 +17,19 @@ import numpy as np
 from roundel.ir import Array, Dim, DType
 from roundel.kernels.arithmetic import formulas, transcendental
 from roundel.kernels.copy import copy_run
-from roundel.kernels.epilogue import Epilogue, Piece, Writer
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.expression import Apply, Expression
-from roundel.kernels.gemm.conv_gemm_plan import contract
-from roundel.kernels.gemm.microkernels.base import Block
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.reductions.fold import Fold
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, Index, Value, maximum, minimum
 from roundel.lang.shuffles import fold_each
 from roundel.lang.targets import Target
-from roundel.ops.core.shapes import Slide
+from roundel.ops.core.shapes import WindowAxis
 
 #: The largest ratio of magnitudes that a tile may hold. Winograd's error is a few millionths of
 #: the greater, so the lesser stays within the float tolerance of 1e-4.
@@ -109,7 +109,7 @@ class TileCheck:
     any_flagged: View
 
     @classmethod
-    def of(cls, target: Target, linear: Linear, epilogue: Epilogue, side: int) -> "TileCheck":
+    def of(cls, target: Target, linear: GemmOperands, epilogue: Epilogue, side: int) -> "TileCheck":
         rows = linear.filters.reshape(len(linear.filters), -1)
         norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
         live = norms > _NEGLIGIBLE_WEIGHT
@@ -118,7 +118,7 @@ class TileCheck:
         ceiling = _MAX_SUM_OVER_RANGE * largest_output / np.fmax(norms.max(), _NEGLIGIBLE_WEIGHT)
         ceiling = np.fmin(ceiling, np.finfo(np.float32).max)
         batch, height, width, _ = epilogue.output.shape
-        tiles = (-(-static(length) // side) for length in (height, width))
+        tiles = (-(-require_static(length) // side) for length in (height, width))
         return cls(
             View.constant(np.nan_to_num(inverses).astype(np.float32)),
             linear.bias,
@@ -128,40 +128,47 @@ class TileCheck:
         )
 
     def magnitudes(
-        self, frame: Frame, channel: Index, block: Block, sums: Sequence[Value], product: Value
+        self,
+        builder: KernelBuilder,
+        channel: Index,
+        block: ChannelBlock,
+        sums: Sequence[Value],
+        product: Value,
     ) -> list[Value]:
         """For a block of channels, those of each pixel's sums and then that of `product`.
 
         That is one in the Winograd domain, which an offset that the filters cancel inflates.
         Magnitudes are the bits of floats as integers, which order NaN above every number.
         """
-        inverse_norms = frame.pointer(self.inverse_norms, [channel]).load(block.lanes)
+        inverse_norms = builder.pointer(self.inverse_norms, [channel]).load(block.lanes)
 
         def magnitude(value: Value) -> Value:
-            return (value * inverse_norms).math("fabs").bits_as(I32)
+            return (value * inverse_norms).math("fabs").bitcast(I32)
 
         found = [magnitude(value) for value in (*sums, product)]
         if self.bias:
             # One pixel is enough to show a bias that cancels the sums.
-            bias = frame.pointer(self.bias, [channel]).load(block.length, block.lanes)
+            bias = builder.pointer(self.bias, [channel]).load(block.length, block.lanes)
             found[0] = minimum(magnitude(sums[0] + bias), found[0])
         return found
 
-    def judge(self, frame: Frame, tile: Sequence[Index], magnitudes: Sequence[Value]) -> None:
+    def judge(
+        self, builder: KernelBuilder, tile: Sequence[Index], magnitudes: Sequence[Value]
+    ) -> None:
         """Flags the tile or clears its flag, given the greatest `magnitudes` in each lane."""
         *pixels, product = magnitudes
-        each = fold_each(pixels, Fold.MAX.combine)
-        least, greatest = (fold.across_lanes(each) for fold in (Fold.MIN, Fold.MAX))
+        each = fold_each(pixels, ReduceOp.MAX.combine)
+        least, greatest = (fold.across_lanes(each) for fold in (ReduceOp.MIN, ReduceOp.MAX))
         # The product is about twice as large as the outputs on ordinary data.
-        halved = Fold.MAX.across_lanes(product).bits_as(F32) * 0.5
-        greatest = maximum(greatest, halved.bits_as(I32)).bits_as(F32)
+        halved = ReduceOp.MAX.across_lanes(product).bitcast(F32) * 0.5
+        greatest = maximum(greatest, halved.bitcast(I32)).bitcast(F32)
         # NaN fails both comparisons, and infinity the second.
-        is_even = greatest <= least.bits_as(F32) * _MAX_MAGNITUDE_RATIO
-        is_accurate = is_even & (greatest <= frame.pointer(self.ceiling).load())
-        frame.pointer(self.flags, tile).store(0)
-        with frame.when(~is_accurate):
-            frame.pointer(self.flags, tile).store(1)
-            frame.pointer(self.any_flagged).store(1)
+        is_even = greatest <= least.bitcast(F32) * _MAX_MAGNITUDE_RATIO
+        is_accurate = is_even & (greatest <= builder.pointer(self.ceiling).load())
+        builder.pointer(self.flags, tile).store(0)
+        with builder.when(~is_accurate):
+            builder.pointer(self.flags, tile).store(1)
+            builder.pointer(self.any_flagged).store(1)
 
 
 @dataclass(frozen=True)
@@ -192,10 +199,10 @@ class DirectTiles(Kernel):
         channels, _, _, depth = weights.shape
         patch = View.scratch(DType.FLOAT32, (1, side + 2, side + 2, depth))
         sums = View.scratch(DType.FLOAT32, (1, side, side, channels))
-        (convolution,) = contract(
+        (convolution,) = conv_gemm(
             replace(target, threads=1),
-            Window(patch, (side, side), Slide(3), Slide(3)),
-            Linear(weights),
+            Window(patch, (side, side), WindowAxis(3), WindowAxis(3)),
+            GemmOperands(weights),
             lambda expression: Epilogue(sums, expression),
         )
         top, _, left, *_ = window.padding
@@ -205,37 +212,37 @@ class DirectTiles(Kernel):
     def rows(self) -> Dim:
         return self.flags.shape[0] * self.flags.shape[1]
 
-    def emit(self, frame: Frame) -> None:
-        side = static(self.sums.shape[0])
-        with frame.loop(frame.start, frame.stop) as number:
-            batch, row = frame.unravel(number, self.flags.shape[:2])
+    def emit(self, builder: KernelBuilder) -> None:
+        side = require_static(self.sums.shape[0])
+        with builder.loop(builder.start, builder.stop) as number:
+            batch, row = builder.unravel(number, self.flags.shape[:2])
             with (
-                frame.loop(0, static(self.flags.shape[2])) as column,
-                frame.when(frame.pointer(self.flags, [batch, row, column]).load().differs(0)),
+                builder.loop(0, require_static(self.flags.shape[2])) as column,
+                builder.when(builder.pointer(self.flags, [batch, row, column]).load().not_equal(0)),
             ):
                 corner = batch, row * side, column * side
-                self._gather(frame, *corner)
-                with frame.part(frame.index(0), frame.index(side), {}):
-                    self.convolution.emit(frame)
-                self._write(frame, *corner)
+                self._gather(builder, *corner)
+                with builder.part(builder.index(0), builder.index(side), {}):
+                    self.convolution.emit(builder)
+                self._write(builder, *corner)
 
-    def _gather(self, frame: Frame, batch: Index, top: Index, left: Index) -> None:
-        height, width, depth = map(static, self.image.shape[1:])
-        with frame.nest(self.patch.shape[:2]) as (y, x):
-            row, column = frame.index(top + y - self.top), frame.index(left + x - self.left)
-            into = frame.pointer(self.patch, [y, x])
-            with frame.when((row >= 0) & (row < height) & (column >= 0) & (column < width)):
-                copy_run(frame, into, frame.pointer(self.image, [batch, row, column]), depth)
-            with frame.otherwise():
-                copy_run(frame, into, frame.constant(F32, 0), depth)
+    def _gather(self, builder: KernelBuilder, batch: Index, top: Index, left: Index) -> None:
+        height, width, depth = map(require_static, self.image.shape[1:])
+        with builder.nest(self.patch.shape[:2]) as (y, x):
+            row, column = builder.index(top + y - self.top), builder.index(left + x - self.left)
+            into = builder.pointer(self.patch, [y, x])
+            with builder.when((row >= 0) & (row < height) & (column >= 0) & (column < width)):
+                copy_run(builder, into, builder.pointer(self.image, [batch, row, column]), depth)
+            with builder.otherwise():
+                copy_run(builder, into, builder.constant(F32, 0), depth)
 
-    def _write(self, frame: Frame, batch: Index, top: Index, left: Index) -> None:
-        height, width, channels = map(static, self.epilogue.output.shape[1:])
-        lanes = frame.target.lanes
-        with frame.nest(self.sums.shape[:2]) as (y, x):
-            row, column = frame.index(top + y), frame.index(left + x)
-            with frame.when((row < height) & (column < width)):
-                for channel, length in frame.sweep(0, channels, lanes):
-                    total = frame.pointer(self.sums, [y, x, channel]).load(length, lanes)
-                    writer = Writer(frame, self.epilogue, [batch, row, column, channel])
-                    writer.write([Piece((), Block(0, length, lanes), total)])
+    def _write(self, builder: KernelBuilder, batch: Index, top: Index, left: Index) -> None:
+        height, width, channels = map(require_static, self.epilogue.output.shape[1:])
+        lanes = builder.target.lanes
+        with builder.nest(self.sums.shape[:2]) as (y, x):
+            row, column = builder.index(top + y), builder.index(left + x)
+            with builder.when((row < height) & (column < width)):
+                for channel, length in builder.sweep(0, channels, lanes):
+                    total = builder.pointer(self.sums, [y, x, channel]).load(length, lanes)
+                    writer = EpilogueWriter(builder, self.epilogue, [batch, row, column, channel])
+                    writer.write([OutputVector((), ChannelBlock(0, length, lanes), total)])

@@ -14,11 +14,11 @@ import numpy as np
 
 from roundel.ir import Array, Dim
 from roundel.kernels.conv.winograd_accuracy import TileCheck
-from roundel.kernels.epilogue import Epilogue, Piece, Writer
-from roundel.kernels.gemm.microkernels.base import Block
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.images.windowed import Windowed
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Index, Pointer, Value, Variable, maximum, select
 
 #: By the side of an output tile. Zero and infinity are points too.
@@ -75,20 +75,25 @@ def _down_columns(
 class ToPoints(Windowed):
     """The window's steps are whole tiles. The output is [1, tile row, tile, point × channel]."""
 
-    def emit(self, frame: Frame) -> None:
-        columns, depth = static(self.window.outputs[1]), static(self.window.image.shape[-1])
-        for band in self.bands(frame):
-            with frame.loop(band.first, band.end) as row, frame.loop(0, columns) as column:
-                for channel, length in frame.sweep(0, depth, frame.target.lanes):
-                    corner = self.window.corner(frame, band, row, column) + channel
-                    into = frame.pointer(self.epilogue.output, [*band.batch, row, column, channel])
+    def emit(self, builder: KernelBuilder) -> None:
+        columns, depth = (
+            require_static(self.window.outputs[1]),
+            require_static(self.window.image.shape[-1]),
+        )
+        for band in self.bands(builder):
+            with builder.loop(band.first, band.end) as row, builder.loop(0, columns) as column:
+                for channel, length in builder.sweep(0, depth, builder.target.lanes):
+                    corner = self.window.corner(builder, band, row, column) + channel
+                    into = builder.pointer(
+                        self.epilogue.output, [*band.batch, row, column, channel]
+                    )
                     self._tile(corner, into, length)
 
     def _tile(self, corner: Pointer, into: Pointer, length: int) -> None:
-        side, depth = self.window.down.taps, static(self.window.image.shape[-1])
+        side, depth = self.window.down.taps, require_static(self.window.image.shape[-1])
 
         def load(y: int, x: int) -> Value:
-            return (corner + static(self.window.offset(y, x))).load(length)
+            return (corner + require_static(self.window.offset(y, x))).load(length)
 
         for y, row in enumerate(_down_columns(_to_points, load, side)):
             for x, value in enumerate(_to_points(row)):
@@ -109,49 +114,53 @@ class FromPoints(Kernel):
     def rows(self) -> Dim:
         return self.products.shape[0] * self.products.shape[1]
 
-    def emit(self, frame: Frame) -> None:
-        height, width, channels = map(static, self.epilogue.output.shape[1:])
-        side, lanes = self.side, frame.target.lanes
-        with frame.loop(frame.start, frame.stop) as number:
-            batch, row = frame.unravel(number, self.products.shape[:2])
-            for column, columns in frame.sweep(0, width, side):
-                zeros = frame.constant(I32.of(lanes), 0)
-                greatest = [frame.variable(zeros) for _ in range(side * columns + 1)]
-                for channel, length in frame.sweep(0, channels, lanes):
-                    place, block = [batch, row, column, channel], Block(0, length, lanes)
-                    self._tile(frame, place, columns, block, greatest)
+    def emit(self, builder: KernelBuilder) -> None:
+        height, width, channels = map(require_static, self.epilogue.output.shape[1:])
+        side, lanes = self.side, builder.target.lanes
+        with builder.loop(builder.start, builder.stop) as number:
+            batch, row = builder.unravel(number, self.products.shape[:2])
+            for column, columns in builder.sweep(0, width, side):
+                zeros = builder.constant(I32.of(lanes), 0)
+                greatest = [builder.variable(zeros) for _ in range(side * columns + 1)]
+                for channel, length in builder.sweep(0, channels, lanes):
+                    place, block = [batch, row, column, channel], ChannelBlock(0, length, lanes)
+                    self._tile(builder, place, columns, block, greatest)
                 magnitudes = [variable.value for variable in greatest]
                 # Rows below the image have no say: they repeat the first.
                 for y in range(height % side or side, side):
-                    is_inside = frame.index(row * side + y) < height
+                    is_inside = builder.index(row * side + y) < height
                     for x in range(columns):
                         own = magnitudes[y * columns + x]
                         magnitudes[y * columns + x] = select(is_inside, own, magnitudes[x])
-                self.check.judge(frame, [batch, row, column // side], magnitudes)
+                self.check.judge(builder, [batch, row, column // side], magnitudes)
 
     def _tile(
         self,
-        frame: Frame,
+        builder: KernelBuilder,
         place: Sequence[Index],
         columns: int,
-        block: Block,
+        block: ChannelBlock,
         magnitudes: Sequence[Variable],
     ) -> None:
         """Writes a block of channels, and updates the greatest magnitudes for the check."""
         batch, row, column, channel = place
-        height, _, channels = map(static, self.epilogue.output.shape[1:])
-        first = frame.pointer(self.products, [batch, row, column // self.side, channel])
+        height, _, channels = map(require_static, self.epilogue.output.shape[1:])
+        first = builder.pointer(self.products, [batch, row, column // self.side, channel])
 
         def load(y: int, x: int) -> Value:
             return (first + (y * (self.side + 2) + x) * channels).load(block.length, block.lanes)
 
         rows = [_from_points(each) for each in _down_columns(_from_points, load, self.side + 2)]
         pixels = [total for sums in rows for total in sums[:columns]]
-        found = self.check.magnitudes(frame, channel, block, pixels, load(1, 1))
+        found = self.check.magnitudes(builder, channel, block, pixels, load(1, 1))
         for greatest, magnitude in zip(magnitudes, found, strict=True):
             greatest.value = maximum(greatest.value, magnitude)
-        top, whole = frame.index(row * self.side), height % self.side or self.side
+        top, whole = builder.index(row * self.side), height % self.side or self.side
         for y, sums in enumerate(rows):
-            with frame.when(top + y < height) if y >= whole else nullcontext():
-                pieces = [Piece((x,), block, total) for x, total in enumerate(sums[:columns])]
-                Writer(frame, self.epilogue, [batch, top + y, column, channel]).write(pieces)
+            with builder.when(top + y < height) if y >= whole else nullcontext():
+                pieces = [
+                    OutputVector((x,), block, total) for x, total in enumerate(sums[:columns])
+                ]
+                EpilogueWriter(builder, self.epilogue, [batch, top + y, column, channel]).write(
+                    pieces
+                )

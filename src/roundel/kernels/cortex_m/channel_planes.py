@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from roundel.ir import Array, DType
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.kernels.cortex_m.requantize import Channels, Finishing
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window, images_in_range
 from roundel.kernels.images.windowed import Windowed
-from roundel.kernels.kernel import Frame
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import KernelBuilder
+from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Pointer, maximum, minimum
 from roundel.lang.assembly import Routine
 
@@ -52,7 +52,7 @@ class Planewise(Windowed):
         numbers = View.constant(cls.packed(window, layer))
         blank = View.scratch(DType.INT8, (0,))
         kernel = cls(window, Epilogue(output), layer.finishing, numbers, fill, blank)
-        rows = static(window.outputs[0])
+        rows = require_static(window.outputs[0])
         while rows > kernel.grain and kernel.plane_for(rows).size_in_bytes > most_bytes:
             rows = max(rows * 7 // 8 // kernel.grain, 1) * kernel.grain
         return kernel.limited(rows)
@@ -67,7 +67,7 @@ class Planewise(Windowed):
     def strands(self) -> Sequence[Strand]:
         raise NotImplementedError
 
-    def clear(self, frame: Frame) -> None:
+    def clear(self, builder: KernelBuilder) -> None:
         raise NotImplementedError
 
     def copying(self) -> Routine:
@@ -81,7 +81,7 @@ class Planewise(Windowed):
     @property
     def padded_width(self) -> int:
         padding = self.window.padding
-        return padding.left + static(self.window.image.shape[2]) + padding.right
+        return padding.left + require_static(self.window.image.shape[2]) + padding.right
 
     def limited(self, rows: int) -> Self:
         rows = min(rows, self.window.band_rows or rows)
@@ -90,7 +90,7 @@ class Planewise(Windowed):
         )
 
     def effort(self, rows: int) -> float:
-        down, width = self.window.down, static(self.window.outputs[1])
+        down, width = self.window.down, require_static(self.window.outputs[1])
         copied_again = max(down.span / down.stride - 1, 0)
         bands = -(-rows // (self.window.band_rows or rows))
         return rows + -rows % self.grain + bands * (copied_again * _COPY_SHARE + _CALL_COST / width)
@@ -100,18 +100,20 @@ class Planewise(Windowed):
         """A channel's outputs replace only its own inputs, if all of those are in the plane."""
         return [self.window.image] if self.window.band_rows == self.window.outputs[0] else []
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         window = self.window
-        height, band = static(window.outputs[0]), window.band_rows
+        height, band = require_static(window.outputs[0]), window.band_rows
         assert band is not None
-        for batch, first, end in images_in_range(frame, window.image.shape[:1], height):
-            with frame.loop(first, end, band) as row:
-                self._emit_band(frame, batch, row, minimum(end - row, band))
+        for batch, first, end in images_in_range(builder, window.image.shape[:1], height):
+            with builder.loop(first, end, band) as row:
+                self._emit_band(builder, batch, row, minimum(end - row, band))
 
-    def _emit_band(self, frame: Frame, batch: list[Index], row: Index, rows: Index) -> None:
+    def _emit_band(
+        self, builder: KernelBuilder, batch: list[Index], row: Index, rows: Index
+    ) -> None:
         window, output = self.window, self.epilogue.output
-        _, height, _, depth = example_shape(window.image.shape)
-        channels = static(output.shape[3])
+        _, height, _, depth = shape_hint(window.image.shape)
+        channels = require_static(output.shape[3])
         top = row * window.down.stride - window.padding.top
         bottom = minimum(top + (rows - 1) * window.down.stride + window.down.span, height)
         copies: list[tuple[Pointer, Index, Index]] = []
@@ -119,18 +121,20 @@ class Planewise(Windowed):
             start, stop = (
                 (maximum(edge - top - first, 0) + (stride - 1)) // stride for edge in (0, bottom)
             )
-            into = frame.pointer(self.plane) + (start * pitch + offset)
+            into = builder.pointer(self.plane) + (start * pitch + offset)
             copies.append((into, top + first + start * stride, stop - start))
-        self.clear(frame)
-        with frame.loop(0, channels) as channel:
+        self.clear(builder)
+        with builder.loop(0, channels) as channel:
             for into, source_row, count in copies:
-                with frame.when(frame.index(count) > 0):
+                with builder.when(builder.index(count) > 0):
                     position = [*batch, source_row, 0, channel // (channels // depth)]
-                    frame.run(self.copying(), into, frame.pointer(window.image, position), count)
-            frame.run(
+                    builder.run(
+                        self.copying(), into, builder.pointer(window.image, position), count
+                    )
+            builder.run(
                 self.filtering(),
-                frame.pointer(self.plane),
-                frame.pointer(self.numbers, [channel]),
-                frame.pointer(output, [*batch, row, 0, channel]),
+                builder.pointer(self.plane),
+                builder.pointer(self.numbers, [channel]),
+                builder.pointer(output, [*batch, row, 0, channel]),
                 rows,
             )

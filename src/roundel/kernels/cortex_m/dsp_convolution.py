@@ -18,7 +18,7 @@ from roundel.kernels.cortex_m.im2col import Patchwise, in_steps, patch_scratch, 
 from roundel.kernels.cortex_m.requantize import SMALL_SUM, Channels, Finishing, as_words
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window
-from roundel.kernels.kernel import Frame
+from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import Pointer
 from roundel.lang.assembly import (
@@ -231,7 +231,7 @@ class DspConvolution(Patchwise):
             View.scratch(DType.INT32, (steps, 2, pixels)),
         )
 
-    def multiply(self, frame: Frame, patches: Pointer, output: Pointer) -> None:
-        halfwords = frame.pointer(self.halfwords)
-        frame.run(self.tile.spreading(), halfwords, patches)
-        frame.run(self.tile.product(), halfwords, frame.pointer(self.weights), output)
+    def multiply(self, builder: KernelBuilder, patches: Pointer, output: Pointer) -> None:
+        halfwords = builder.pointer(self.halfwords)
+        builder.run(self.tile.spreading(), halfwords, patches)
+        builder.run(self.tile.product(), halfwords, builder.pointer(self.weights), output)

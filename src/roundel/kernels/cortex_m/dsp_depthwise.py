@@ -7,12 +7,12 @@ from typing import TypeAlias
 import numpy as np
 
 from roundel.ir import Array, DType
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.kernels.cortex_m.channel_planes import Planewise, Strand
 from roundel.kernels.cortex_m.requantize import Channels, as_words
 from roundel.kernels.images.window import Window
-from roundel.kernels.kernel import Frame
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import KernelBuilder
+from roundel.kernels.view import View, require_static
 from roundel.lang import I16, Pointer
 from roundel.lang.assembly import (
     ALLOCATABLE,
@@ -26,7 +26,7 @@ from roundel.lang.assembly import (
     Register,
     Routine,
 )
-from roundel.ops.core.shapes import Slide
+from roundel.ops.core.shapes import WindowAxis
 
 #: All but the three pointers. The counts of rows and columns wait on the stack.
 _FREE = ALLOCATABLE[3:]
@@ -42,14 +42,14 @@ _MOST_POST_INDEX = 255
 _Pair: TypeAlias = tuple[int | None, int | None]
 
 
-def _pairs(across: Slide, column: int) -> dict[int, _Pair]:
+def _pairs(across: WindowAxis, column: int) -> dict[int, _Pair]:
     """For each word of a row of the plane that an output reads, the taps that meet it."""
     taps = {column * across.stride + tap * across.dilation: tap for tap in range(across.taps)}
     words = sorted({place // 2 for place in taps})
     return {word: (taps.get(2 * word), taps.get(2 * word + 1)) for word in words}
 
 
-def _weight_words(across: Slide) -> list[_Pair]:
+def _weight_words(across: WindowAxis) -> list[_Pair]:
     """The words that one row of a filter is stored as. A lone tap may be found in any of them."""
     met = [pair for column in (0, 1) for pair in _pairs(across, column).values()]
     words = list(dict.fromkeys(pair for pair in met if None not in pair))
@@ -86,17 +86,17 @@ class DspDepthwise(Planewise):
     def strands(self) -> Sequence[Strand]:
         return [Strand(0, 1, self.window.padding.left, self._pitch)]
 
-    def clear(self, frame: Frame) -> None:
+    def clear(self, builder: KernelBuilder) -> None:
         if not self.window.padding.is_empty:
-            fill, plane = frame.pointer(self.fill).load().to(I16), frame.pointer(self.plane)
-            for first, count in frame.sweep(0, self.plane.size_in_bytes // 2, 8):
+            fill, plane = builder.pointer(self.fill).load().to(I16), builder.pointer(self.plane)
+            for first, count in builder.sweep(0, self.plane.size_in_bytes // 2, 8):
                 into: Pointer = plane + first
                 for offset in range(count):
                     (into + offset).store(fill)
 
     def copying(self) -> Routine:
         a = Assembler("widen", "Copies one channel to a plane.", "plane", "image", "rows")
-        *_, width, depth = example_shape(self.window.image.shape)
+        *_, width, depth = shape_hint(self.window.image.shape)
         plane, image = Cursor(a, R[0], range(4096)), Cursor(a, R[1], range(4096))
         with a.repeat(R[2]):
             for columns in a.pieces(width, _COPIES_IN_A_TURN, R[3]):
@@ -115,7 +115,7 @@ class DspDepthwise(Planewise):
     def filtering(self) -> Routine:
         a = Assembler("filter", "One channel's rows.", "plane", "numbers", "output", "rows")
         across = self.window.across
-        *_, width, channels = example_shape(self.epilogue.output.shape)
+        *_, width, channels = shape_hint(self.epilogue.output.shape)
         most = min(len(_FREE) - 2 - len(_weight_words(across)), _MOST_COLUMNS)
         # Each tile must start on a word of the plane.
         tile = width if width <= most else most - most % 2
@@ -168,8 +168,8 @@ class DspDepthwise(Planewise):
         for total in sums:
             self.finishing.on_scalar(a, total, spare[:3], spare[3])
         for column, total in enumerate(sums):
-            a("strb", total, results.near(column * static(output.shape[3])))
-        results.next_origin(static(output.strides[1]))
+            a("strb", total, results.near(column * require_static(output.shape[3])))
+        results.next_origin(require_static(output.strides[1]))
 
 
 def _load(a: Assembler, registers: Sequence[Register], base: Register, offset: int) -> None:

@@ -14,7 +14,7 @@ from roundel.kernels.cortex_m.im2col import Patchwise, in_steps, patch_scratch, 
 from roundel.kernels.cortex_m.requantize import Channels, Finishing, as_words
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window
-from roundel.kernels.kernel import Frame
+from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import Pointer
 from roundel.lang.assembly import After, Assembler, At, Q, R, Register, Routine
@@ -178,11 +178,11 @@ class HeliumConvolution(Patchwise):
             View.scratch(DType.INT32, (pixels, product.block)),
         )
 
-    def multiply(self, frame: Frame, patches: Pointer, output: Pointer) -> None:
-        product, sums = self.product, frame.pointer(self.sums)
+    def multiply(self, builder: KernelBuilder, patches: Pointer, output: Pointer) -> None:
+        product, sums = self.product, builder.pointer(self.sums)
         words_in_block = _BLOCK + 3 * _LANES if self.finish.shares_factors else 4 * _BLOCK
-        for first, count in frame.sweep(0, self.finish.channels, _BLOCK):
-            weights = frame.pointer(self.weights) + first * (product.steps * _STEP)
-            numbers = frame.pointer(self.numbers) + first // _BLOCK * words_in_block
-            frame.run(product.routine(), patches, weights, sums, -(-count // product.filters))
-            frame.run(self.finish.routine(), sums, numbers, output + first, count)
+        for first, count in builder.sweep(0, self.finish.channels, _BLOCK):
+            weights = builder.pointer(self.weights) + first * (product.steps * _STEP)
+            numbers = builder.pointer(self.numbers) + first // _BLOCK * words_in_block
+            builder.run(product.routine(), patches, weights, sums, -(-count // product.filters))
+            builder.run(self.finish.routine(), sums, numbers, output + first, count)

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from roundel.ir import Array, DType
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.kernels.copy import copy_run
 from roundel.kernels.cortex_m.channel_planes import Planewise, Strand
 from roundel.kernels.cortex_m.im2col import in_steps
 from roundel.kernels.cortex_m.requantize import Channels, as_words
 from roundel.kernels.images.window import Window
-from roundel.kernels.kernel import Frame
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import KernelBuilder
+from roundel.kernels.view import View, require_static
 from roundel.lang.assembly import Assembler, At, Cursor, Q, R, Register, Routine
 
 _LANES = 4
@@ -54,21 +54,23 @@ class HeliumDepthwise(Planewise):
 
     def _place(self, row: int, column: int) -> int:
         slot, remainder = divmod(row, self.window.down.stride)
-        return static(self.plane.offset_of([self._remainders.index(remainder), column, slot]))
+        return require_static(
+            self.plane.offset_of([self._remainders.index(remainder), column, slot])
+        )
 
     def strands(self) -> Sequence[Strand]:
         stride, left = self.window.down.stride, self.window.padding.left
         return [Strand(row, stride, self._place(row, left), 1) for row in self._remainders]
 
-    def clear(self, frame: Frame) -> None:
+    def clear(self, builder: KernelBuilder) -> None:
         if not self.window.padding.is_empty:
-            fill = frame.pointer(self.fill).load()
-            copy_run(frame, frame.pointer(self.plane), fill, self.plane.size_in_bytes)
+            fill = builder.pointer(self.fill).load()
+            copy_run(builder, builder.pointer(self.plane), fill, self.plane.size_in_bytes)
 
     def copying(self) -> Routine:
         a = Assembler("transpose", "Copies one channel to a plane.", "plane", "image", "rows")
-        *_, width, depth = example_shape(self.window.image.shape)
-        step, pitch = self.window.down.stride * width * depth, static(self.plane.strides[1])
+        *_, width, depth = shape_hint(self.window.image.shape)
+        step, pitch = self.window.down.stride * width * depth, require_static(self.plane.strides[1])
         plane = Cursor(a, R[0], _REACH)
         _lane_offsets(a, Q[1], step)
         with a.over_lanes(R[2]):
@@ -84,7 +86,7 @@ class HeliumDepthwise(Planewise):
 
     def filtering(self) -> Routine:
         a = Assembler("filter", "One channel's rows.", "plane", "numbers", "output", "rows")
-        *_, width, channels = example_shape(self.epilogue.output.shape)
+        *_, width, channels = shape_hint(self.epilogue.output.shape)
         _lane_offsets(a, _ROW_OFFSETS, width * channels)
         a.load_words([_BIAS, *_FACTORS], R[1])
         saved = frozenset((R[0], R[2], R[3], R[12]))
@@ -117,7 +119,7 @@ class HeliumDepthwise(Planewise):
                         a("vmla.s32", total, _SPARE, weight)
         plane.next_origin(_LANES)
 
-        *_, width, channels = example_shape(self.epilogue.output.shape)
+        *_, width, channels = shape_hint(self.epilogue.output.shape)
         results = Cursor(a, R[2], _REACH)
         for column, total in enumerate(sums):
             self.finishing.on_vector(a, total, _FACTORS, _SPARE)

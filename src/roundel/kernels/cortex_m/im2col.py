@@ -6,14 +6,14 @@ from math import prod
 import numpy as np
 
 from roundel.ir import Array, Dim, DType
-from roundel.ir.dims import example, example_shape
+from roundel.ir.dims import shape_hint, size_hint
 from roundel.kernels.images.window import Window
 from roundel.kernels.images.windowed import Windowed
-from roundel.kernels.kernel import Frame
-from roundel.kernels.row_footprint import Reach
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import KernelBuilder
+from roundel.kernels.row_footprint import RowFootprint
+from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Pointer, maximum, minimum
-from roundel.ops.core.shapes import Slide
+from roundel.ops.core.shapes import WindowAxis
 
 _MOST_PIXELS = 3
 #: The loads and stores that a copy may take before it becomes a loop.
@@ -21,7 +21,7 @@ _UNROLLED_COPIES = 12
 
 
 def pixels_in_tile(window: Window) -> int:
-    return min(example(window.rows * window.outputs[1]), _MOST_PIXELS)
+    return min(size_hint(window.rows * window.outputs[1]), _MOST_PIXELS)
 
 
 def in_steps(filters: Array, step: int) -> Array:
@@ -54,78 +54,82 @@ class Patchwise(Windowed):
 
     @property
     def _width(self) -> int:
-        return static(self.window.outputs[1])
+        return require_static(self.window.outputs[1])
 
     @property
     def rows(self) -> Dim:
         """A row that is narrower than a tile cannot be computed alone."""
         return self.window.rows if self._width >= self.pixels else 1
 
-    def by_row(self) -> list[Reach]:
+    def by_row(self) -> list[RowFootprint]:
         return super().by_row() if self.rows == self.window.rows else []
 
     def effort(self, rows: int) -> float:
         return (rows * self._width + -rows * self._width % self.pixels) / self._width
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         image, output = self.window.image, self.epilogue.output
-        shape = example_shape(output.shape[:-1])
-        per_row = prod(shape) // static(self.rows)
-        end = frame.stop * per_row
-        with frame.loop(frame.start * per_row, end, self.pixels) as wanted:
+        shape = shape_hint(output.shape[:-1])
+        per_row = prod(shape) // require_static(self.rows)
+        end = builder.stop * per_row
+        with builder.loop(builder.start * per_row, end, self.pixels) as wanted:
             first = minimum(wanted, end - self.pixels) if per_row % self.pixels else wanted
             if self.patches is None:
-                patches = frame.pointer(image) + first * static(image.shape[-1])
+                patches = builder.pointer(image) + first * require_static(image.shape[-1])
             else:
-                patches = frame.pointer(self.patches)
-                with frame.loop(0, self.pixels) as pixel:
-                    patch = frame.pointer(self.patches, [pixel])
-                    self._gather(frame, patch, frame.unravel(first + pixel, shape))
-            self.multiply(frame, patches, frame.pointer(output) + first * static(output.shape[-1]))
+                patches = builder.pointer(self.patches)
+                with builder.loop(0, self.pixels) as pixel:
+                    patch = builder.pointer(self.patches, [pixel])
+                    self._gather(builder, patch, builder.unravel(first + pixel, shape))
+            self.multiply(
+                builder, patches, builder.pointer(output) + first * require_static(output.shape[-1])
+            )
 
-    def multiply(self, frame: Frame, patches: Pointer, output: Pointer) -> None:
+    def multiply(self, builder: KernelBuilder, patches: Pointer, output: Pointer) -> None:
         raise NotImplementedError
 
-    def _gather(self, frame: Frame, patch: Pointer, position: list[Index]) -> None:
+    def _gather(self, builder: KernelBuilder, patch: Pointer, position: list[Index]) -> None:
         window = self.window
         *batch, row, column = position
-        height, width, _ = example_shape(window.image.shape[-3:])
-        top = frame.index(row * window.down.stride - window.padding.top)
-        left = frame.index(column * window.across.stride - window.padding.left)
+        height, width, _ = shape_hint(window.image.shape[-3:])
+        top = builder.index(row * window.down.stride - window.padding.top)
+        left = builder.index(column * window.across.stride - window.padding.left)
         if window.padding.is_empty:
-            self._gather_inside(frame, patch, [*batch, top, left])
+            self._gather_inside(builder, patch, [*batch, top, left])
             return
         if window.down.span > height or window.across.span > width:
-            self._gather_at_edge(frame, patch, [*batch, top, left])
+            self._gather_at_edge(builder, patch, [*batch, top, left])
             return
         inside = (top >= 0) & (top <= height - window.down.span)
-        with frame.when(inside & (left >= 0) & (left <= width - window.across.span)):
-            self._gather_inside(frame, patch, [*batch, top, left])
-        with frame.otherwise():
-            self._gather_at_edge(frame, patch, [*batch, top, left])
+        with builder.when(inside & (left >= 0) & (left <= width - window.across.span)):
+            self._gather_inside(builder, patch, [*batch, top, left])
+        with builder.otherwise():
+            self._gather_at_edge(builder, patch, [*batch, top, left])
 
-    def _gather_inside(self, frame: Frame, patch: Pointer, corner: list[Index]) -> None:
+    def _gather_inside(self, builder: KernelBuilder, patch: Pointer, corner: list[Index]) -> None:
         window = self.window
-        depth = static(window.image.shape[-1])
+        depth = require_static(window.image.shape[-1])
         runs = 1 if window.across.dilation == 1 else window.across.taps
         length = window.across.taps * depth // runs
-        source = frame.pointer(window.image, corner)
-        together = max(_UNROLLED_COPIES // len(_pieces(frame, length)), 1) if runs == 1 else 1
-        for first, count in frame.sweep(0, window.down.taps, together):
-            with frame.loop(0, runs) as run:
+        source = builder.pointer(window.image, corner)
+        together = max(_UNROLLED_COPIES // len(_pieces(builder, length)), 1) if runs == 1 else 1
+        for first, count in builder.sweep(0, window.down.taps, together):
+            with builder.loop(0, runs) as run:
                 into = patch + (first * runs + run) * length
-                origin = window.tap(frame, source, first, run)
+                origin = window.tap(builder, source, first, run)
                 for row in range(count):
-                    _copy(frame, into + row * length, window.tap(frame, origin, row, 0), length)
+                    _copy(builder, into + row * length, window.tap(builder, origin, row, 0), length)
 
-    def _gather_at_edge(self, frame: Frame, patch: Pointer, corner: list[Index]) -> None:
+    def _gather_at_edge(self, builder: KernelBuilder, patch: Pointer, corner: list[Index]) -> None:
         window = self.window
         assert self.patches is not None
         *batch, top, left = corner
-        height, width, depth = example_shape(window.image.shape[-3:])
-        unit = _pieces(frame, static(self.patches.shape[1]))[0][1]
-        fill = frame.pointer(self.fill).load().splat(unit)
-        for start, span in frame.sweep(0, static(self.patches.shape[1]), unit * _UNROLLED_COPIES):
+        height, width, depth = shape_hint(window.image.shape[-3:])
+        unit = _pieces(builder, require_static(self.patches.shape[1]))[0][1]
+        fill = builder.pointer(self.fill).load().splat(unit)
+        for start, span in builder.sweep(
+            0, require_static(self.patches.shape[1]), unit * _UNROLLED_COPIES
+        ):
             into = patch + start
             for offset in range(0, span, unit):
                 (into + offset).store(fill)
@@ -133,26 +137,26 @@ class Patchwise(Windowed):
             _taps_inside(top, window.down, height),
             _taps_inside(left, window.across, width),
         )
-        with frame.loop(*rows) as row, frame.loop(*columns) as column:
+        with builder.loop(*rows) as row, builder.loop(*columns) as column:
             pixel = top + row * window.down.dilation, left + column * window.across.dilation
             into = patch + (row * window.across.taps + column) * depth
-            _copy(frame, into, frame.pointer(window.image, [*batch, *pixel]), depth)
+            _copy(builder, into, builder.pointer(window.image, [*batch, *pixel]), depth)
 
 
-def _taps_inside(first: Index, slide: Slide, length: int) -> tuple[Index, Index]:
+def _taps_inside(first: Index, slide: WindowAxis, length: int) -> tuple[Index, Index]:
     """The range of a filter's taps that meet the image, when the first meets pixel `first`."""
     start, stop = (maximum(edge - first, 0) + (slide.dilation - 1) for edge in (0, length))
     return start // slide.dilation, minimum(stop // slide.dilation, slide.taps)
 
 
-def _pieces(frame: Frame, length: int) -> list[tuple[int, int]]:
+def _pieces(builder: KernelBuilder, length: int) -> list[tuple[int, int]]:
     """The offsets and size of the fewest equal accesses that cover some bytes. Two may overlap."""
-    size = next(n for n in (4 * frame.target.lanes, 4, 1) if n <= length)
+    size = next(n for n in (4 * builder.target.lanes, 4, 1) if n <= length)
     return [(min(offset, length - size), size) for offset in range(0, length, size)]
 
 
-def _copy(frame: Frame, destination: Pointer, source: Pointer, length: int) -> None:
-    for start, span in frame.sweep(0, length, _pieces(frame, length)[0][1] * _UNROLLED_COPIES):
+def _copy(builder: KernelBuilder, destination: Pointer, source: Pointer, length: int) -> None:
+    for start, span in builder.sweep(0, length, _pieces(builder, length)[0][1] * _UNROLLED_COPIES):
         into, origin = destination + start, source + start
-        for offset, size in _pieces(frame, span):
+        for offset, size in _pieces(builder, span):
             (into + offset).store((origin + offset).load(size))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array, DType
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.view import View
 from roundel.lang import I8
 from roundel.lang.assembly import Assembler, Condition, Register, Shifted
@@ -90,7 +90,7 @@ class Channels(NamedTuple):
     finishing: Finishing
 
     @classmethod
-    def of(cls, linear: Linear, x: View) -> "Channels | None":
+    def of(cls, linear: GemmOperands, x: View) -> "Channels | None":
         """None for a layer that needs the general kernels."""
         all_int8 = x.dtype is linear.output_type is DType.INT8
         if not (all_int8 and linear.multiplier and linear.is_packable):

@@ -9,7 +9,7 @@ from roundel.kernels.cortex_m.dsp_depthwise import DspDepthwise, fits_registers
 from roundel.kernels.cortex_m.helium_convolution import HeliumConvolution
 from roundel.kernels.cortex_m.helium_depthwise import HeliumDepthwise
 from roundel.kernels.cortex_m.requantize import Channels
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.view import View
@@ -22,7 +22,9 @@ def is_candidate(op: Weighted, target: Target) -> bool:
     return "dsp" in target.features and op.x.dtype is op.output.dtype is DType.INT8
 
 
-def convolution(target: Target, window: Window, linear: Linear, output: View) -> Kernel | None:
+def convolution(
+    target: Target, window: Window, linear: GemmOperands, output: View
+) -> Kernel | None:
     layer = Channels.of(linear, window.image)
     if layer is None or layer.filters.shape[3] != window.image.shape[-1]:
         return None
@@ -31,7 +33,7 @@ def convolution(target: Target, window: Window, linear: Linear, output: View) ->
     return kernel.of(window, layer, output, fill)
 
 
-def depthwise(target: Target, window: Window, linear: Linear, output: View) -> Kernel | None:
+def depthwise(target: Target, window: Window, linear: GemmOperands, output: View) -> Kernel | None:
     layer = Channels.of(linear, window.image)
     has_helium = "mve" in target.features
     if layer is None or layer.filters[0].size > MOST_TAPS:

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.ir import Dim
-from roundel.kernels.epilogue import Piece, Writer
-from roundel.kernels.gemm.microkernels.base import Block, Product
+from roundel.kernels.epilogue import EpilogueWriter, OutputVector
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel
 from roundel.kernels.gemm.tiling import Tile
 from roundel.kernels.images.window import Band
 from roundel.kernels.images.windowed import Windowed
-from roundel.kernels.kernel import Frame
-from roundel.kernels.view import CACHE_LINE, View, static
+from roundel.kernels.kernel import KernelBuilder
+from roundel.kernels.view import CACHE_LINE, View, require_static
 from roundel.lang import Index, Pointer, Variable, maximum, minimum
 
 _STREAM_BYTES = 4096
 
 
-class Walk(NamedTuple):
+class KLoop(NamedTuple):
     """The order in which a window's inputs are read: runs of neighbours, a step at a time."""
 
     rows: int
@@ -31,7 +31,11 @@ class Walk(NamedTuple):
 
     @property
     def steps_per_run(self) -> Dim:
-        return self.run_length if self.depth == 1 else -(-static(self.run_length) // self.depth)
+        return (
+            self.run_length
+            if self.depth == 1
+            else -(-require_static(self.run_length) // self.depth)
+        )
 
     @property
     def steps(self) -> Dim:
@@ -50,7 +54,7 @@ class Panel(NamedTuple):
     first: Pointer
     #: How far apart the weights of two steps are.
     stride: Index
-    blocks: Sequence[Block]
+    blocks: Sequence[ChannelBlock]
     lookahead: Lookahead | None = None
     #: Other than 1 only where a block is one channel.
     channel_stride: int = 1
@@ -69,18 +73,18 @@ class PackedWeights:
 
     def panel(
         self,
-        frame: Frame,
-        walk: Walk,
+        builder: KernelBuilder,
+        walk: KLoop,
         place: Sequence[Index],
-        blocks: Sequence[Block],
+        blocks: Sequence[ChannelBlock],
         tiles: Index,
     ) -> Panel:
         """At a group and a channel. The next is fetched while the tiles use this one."""
         group, channel = place
         lanes, size = sum(block.lanes for block in blocks), self.view.element.bytes
         if self.offset_after:
-            channel += channel // self.offset_after * frame.target.lanes
-        first = frame.pointer(self.view, [group, channel * self.per_channel])
+            channel += channel // self.offset_after * builder.target.lanes
+        first = builder.pointer(self.view, [group, channel * self.per_channel])
         if not self.prefetches:
             return Panel(first, lanes * walk.depth, blocks)
         shares = maximum(tiles, 1) * self.prefetches
@@ -89,14 +93,14 @@ class PackedWeights:
         # A lone tile has no time to fetch a whole panel ahead, and keeps just ahead of itself.
         is_alone = isinstance(tiles, int) and tiles == 1
         ahead = _STREAM_BYTES if is_alone else lanes * self.per_channel * size
-        distance = frame.variable(frame.index(ahead))
+        distance = builder.variable(builder.index(ahead))
         return Panel(first, lanes * walk.depth, blocks, Lookahead(distance, stride))
 
 
 @dataclass(frozen=True)
-class Contract(Windowed):
-    walk: Walk
-    product: Product
+class ConvGemm(Windowed):
+    walk: KLoop
+    product: Microkernel
     tile: Tile
     groups: int
     #: A plain view is [*batch, step, channel].
@@ -109,7 +113,7 @@ class Contract(Windowed):
     def rows(self) -> Dim:
         if not self.by_channels:
             return super().rows
-        channels = static(self.epilogue.output.shape[-1])
+        channels = require_static(self.epilogue.output.shape[-1])
         return self.groups if self.groups > 1 else -(-channels // self.tile.channels)
 
     @property
@@ -120,55 +124,63 @@ class Contract(Windowed):
     def by_image_rows(self) -> bool:
         return not self.by_channels
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         tile, window = self.tile, self.window
         *_, height, width, channels = self.epilogue.output.shape
-        per_group = frame.size(channels) // self.groups
+        per_group = builder.size(channels) // self.groups
         groups = (
-            (frame.start, frame.stop) if self.by_channels and self.groups > 1 else (0, self.groups)
+            (builder.start, builder.stop)
+            if self.by_channels and self.groups > 1
+            else (0, self.groups)
         )
-        every_row = 0, frame.size(window.rows)
-        for band in window.bands(frame, every_row) if self.by_channels else self.bands(frame):
+        every_row = 0, builder.size(window.rows)
+        for band in window.bands(builder, every_row) if self.by_channels else self.bands(builder):
             is_known = isinstance(height, int)
-            in_band = window.band_rows or static(height) if is_known else band.end - band.first
-            tiles = (in_band + (tile.rows - 1)) // tile.rows * -(-static(width) // tile.columns)
-            with frame.loop(*groups) as group:
-                for in_group, length in self._panels(frame, per_group):
+            in_band = (
+                window.band_rows or require_static(height) if is_known else band.end - band.first
+            )
+            tiles = (
+                (in_band + (tile.rows - 1)) // tile.rows * -(-require_static(width) // tile.columns)
+            )
+            with builder.loop(*groups) as group:
+                for in_group, length in self._panels(builder, per_group):
                     channel, blocks = group * per_group + in_group, self.product.blocks(length)
                     blocks = self.product.with_offset(blocks)
                     if isinstance(self.weights, View):
-                        first = frame.pointer(self.weights, [*band.batch, 0, channel])
-                        panel = Panel(first, frame.size(self.weights.strides[-2]), blocks)
-                        spacing = static(self.weights.strides[-1]) // self.walk.depth
+                        first = builder.pointer(self.weights, [*band.batch, 0, channel])
+                        panel = Panel(first, builder.size(self.weights.strides[-2]), blocks)
+                        spacing = require_static(self.weights.strides[-1]) // self.walk.depth
                         panel = panel._replace(channel_stride=spacing)
                     else:
                         panel = self.weights.panel(
-                            frame, self.walk, (group, in_group), blocks, tiles
+                            builder, self.walk, (group, in_group), blocks, tiles
                         )
-                    for row, rows in frame.sweep(band.first, band.end, *tile.heights(height)):
-                        for column, columns in frame.sweep(0, static(width), tile.columns):
+                    for row, rows in builder.sweep(band.first, band.end, *tile.heights(height)):
+                        for column, columns in builder.sweep(
+                            0, require_static(width), tile.columns
+                        ):
                             pixels = list(itertools.product(range(rows), range(columns)))
                             self._emit_tile(
-                                frame, band, panel, group, (row, column, channel), pixels
+                                builder, band, panel, group, (row, column, channel), pixels
                             )
 
-    def _panels(self, frame: Frame, channels: Index) -> Iterator[tuple[Index, int]]:
+    def _panels(self, builder: KernelBuilder, channels: Index) -> Iterator[tuple[Index, int]]:
         """Yields, inside loops, the first channel and the number of them."""
         size = self.tile.channels
         if not self.by_channels or self.groups > 1:
-            yield from frame.sweep(0, channels, size, frame.target.lanes)
+            yield from builder.sweep(0, channels, size, builder.target.lanes)
             return
         assert isinstance(channels, int)
         whole, rest = divmod(channels, size)
-        with frame.loop(frame.start, minimum(frame.stop, whole)) as panel:
+        with builder.loop(builder.start, minimum(builder.stop, whole)) as panel:
             yield panel * size, size
         if rest:
-            with frame.when(frame.stop > whole):
+            with builder.when(builder.stop > whole):
                 yield whole * size, rest
 
     def _emit_tile(
         self,
-        frame: Frame,
+        builder: KernelBuilder,
         band: Band,
         panel: Panel,
         group: Index,
@@ -178,20 +190,20 @@ class Contract(Windowed):
         window, product = self.window, self.product
         blocks = panel.blocks[: len(panel.blocks) - product.is_offset]
         row, column, channel = origin
-        starts = self.starts(frame, self.bias, product.summed, channel, blocks)
-        starts += [frame.constant(starts[0].type, 0)] * product.is_offset
+        starts = self.starts(builder, self.bias, product.summed, channel, blocks)
+        starts += [builder.constant(starts[0].type, 0)] * product.is_offset
         sums = product.start(starts, len(pixels))
-        corner = window.corner(frame, band, row, column)
+        corner = window.corner(builder, band, row, column)
         if self.groups > 1:
-            corner += group * (static(window.image.shape[-1]) // self.groups)
+            corner += group * (require_static(window.image.shape[-1]) // self.groups)
         offsets = [
-            frame.size(window.offset(y * window.down.stride, x * window.across.stride))
+            builder.size(window.offset(y * window.down.stride, x * window.across.stride))
             for y, x in pixels
         ]
         packed = self.weights if isinstance(self.weights, PackedWeights) else None
         # On NEON one pixel's loads leave no slots for prefetches, and the CPU follows one stream.
-        has_slots = len(pixels) > 1 or not frame.target.multiplies_by_lane
-        for inputs, available, weights in self._steps(frame, corner, panel, len(pixels)):
+        has_slots = len(pixels) > 1 or not builder.target.has_lane_multiply
+        for inputs, available, weights in self._steps(builder, corner, panel, len(pixels)):
             if packed and has_slots and (lookahead := panel.lookahead):
                 for _ in range(-(-packed.prefetches * len(weights) // product.span)):
                     panel.first.prefetch(lookahead.distance.value)
@@ -203,27 +215,27 @@ class Contract(Windowed):
         for pixel, totals in zip(pixels, product.all_totals(sums, len(pixels)), strict=True):
             if product.is_offset:
                 totals = [total - totals[-1].resized(total.lanes) for total in totals[:-1]]
-            pieces += [Piece(pixel, *each) for each in zip(blocks, totals, strict=True)]
-        Writer(frame, self.epilogue, [*band.batch, *origin]).write(pieces)
+            pieces += [OutputVector(pixel, *each) for each in zip(blocks, totals, strict=True)]
+        EpilogueWriter(builder, self.epilogue, [*band.batch, *origin]).write(pieces)
 
     def _steps(
-        self, frame: Frame, corner: Pointer, panel: Panel, pixels: int
+        self, builder: KernelBuilder, corner: Pointer, panel: Panel, pixels: int
     ) -> Iterator[tuple[Pointer, int, list[Pointer]]]:
         """Yields, inside loops, the inputs of a few steps, how many there are, and the weights."""
         window, walk, depth = self.window, self.walk, self.walk.depth
-        length = frame.size(walk.run_length)
+        length = builder.size(walk.run_length)
         whole = length // depth
         span = self.product.span
-        spans = max(frame.target.unroll_budget // (span * pixels * len(panel.blocks)), 1)
+        spans = max(builder.target.unroll_budget // (span * pixels * len(panel.blocks)), 1)
         if isinstance(whole, int) and whole // span > spans:
             # A loop is needed anyway, so a shorter body that leaves no remainder will do.
             spans = max(n for n in range(1, max(spans // 2, 1) + 1) if whole // span % n == 0)
-        input_stride = depth * frame.size(window.source.strides[-1])
-        with frame.nest([walk.rows, walk.runs_per_row]) as (row, run):
-            inputs = window.tap(frame, corner, row, run)
-            steps_before = (row * walk.runs_per_row + run) * frame.size(walk.steps_per_run)
+        input_stride = depth * builder.size(window.source.strides[-1])
+        with builder.nest([walk.rows, walk.runs_per_row]) as (row, run):
+            inputs = window.tap(builder, corner, row, run)
+            steps_before = (row * walk.runs_per_row + run) * builder.size(walk.steps_per_run)
             weights = panel.first + steps_before * panel.stride
-            for first, count in frame.sweep(0, whole, spans * span):
+            for first, count in builder.sweep(0, whole, spans * span):
                 x, w = inputs + first * input_stride, weights + first * panel.stride
                 for steps in _in_spans(count, span):
                     places = [w + step * panel.stride for step in steps]

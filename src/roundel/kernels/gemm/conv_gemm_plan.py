@@ -6,20 +6,20 @@ from dataclasses import replace
 import numpy as np
 
 from roundel.ir import Array, Dim
-from roundel.ir.dims import divide_exactly, example, is_static
+from roundel.ir.dims import divide_exactly, is_static, size_hint
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
-from roundel.kernels.gemm.conv_gemm import Contract, PackedWeights, Walk
-from roundel.kernels.gemm.microkernels.base import Product
+from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights
+from roundel.kernels.gemm.microkernels.base import Microkernel
 from roundel.kernels.gemm.microkernels.bfloat16 import BfloatProduct, rounded_array
 from roundel.kernels.gemm.microkernels.few_channels import NarrowProduct
 from roundel.kernels.gemm.microkernels.selection import byte_product, float_product, word_product
-from roundel.kernels.gemm.operands import Linear, byte_offset
+from roundel.kernels.gemm.operands import GemmOperands, byte_offset
 from roundel.kernels.gemm.tiling import LIKELY_LENGTHS, Tile, choose_tile, most_pixels
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.view import CACHE_LINE, View, merge_axes, static
+from roundel.kernels.view import CACHE_LINE, View, merge_axes, require_static
 from roundel.lang import I32, U16
 from roundel.lang.targets import Target
 
@@ -31,10 +31,10 @@ _FOLD_STEPS = 2.5
 _NEAR_WEIGHTS = 16
 
 
-def contract(
+def conv_gemm(
     target: Target,
     window: Window,
-    linear: Linear,
+    linear: GemmOperands,
     finish: Callable[[Expression], Epilogue],
     band: int | None = None,
     *,
@@ -45,29 +45,31 @@ def contract(
     `band` is the rows of a call, if it has only a few. A `small` kernel is slow, for rare use.
     """
     *_, channels, _, _, depth = linear.weights.shape
-    groups = static(divide_exactly(window.image.shape[-1], depth) or 1)
-    per_group = channels if groups == 1 else static(channels) // groups
+    groups = require_static(divide_exactly(window.image.shape[-1], depth) or 1)
+    per_group = channels if groups == 1 else require_static(channels) // groups
     packed = linear.is_packable and 0 not in linear.weights.shape and not small
     product = _choose_product(target, window, linear, packed=packed)
-    product = _narrowed(product, window, depth, static(per_group)) if packed else product
+    product = _narrowed(product, window, depth, require_static(per_group)) if packed else product
     walk = _walk(window, depth, product)
     height, width = window.outputs_for(target.threads)
     pixels = most_pixels(target, _pixel_bytes(window, product))
-    steps = example(walk.steps)
+    steps = size_hint(walk.steps)
     tile = choose_tile(product, band or height, width, per_group, steps, linear.is_float, pixels)
     tile = Tile(1, 1, min(tile.channels, 4 * target.lanes)) if small else tile
-    widened = product.prefers_words and example(window.rows * window.outputs[1]) > _FEW_PIXELS
+    widened = product.prefers_words and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
     rounded = product.input_type == U16
     stored_bytes = linear.filters.itemsize if packed else linear.weights.element.bytes
     element_bytes = 2 if widened or rounded else 1 if product.is_offset else stored_bytes
-    weight_bytes = example(channels * walk.steps) * walk.depth * element_bytes
+    weight_bytes = size_hint(channels * walk.steps) * walk.depth * element_bytes
     # Small weights stay cached whatever happens. Large ones are fetched once for each band.
     least = target.cache_bytes // 2
     band_bytes = (
-        least if target.frugal else max(least, min(weight_bytes // groups, 8 * target.cache_bytes))
+        least
+        if target.minimize_ram
+        else max(least, min(weight_bytes // groups, 8 * target.cache_bytes))
     )
     # Each group reads only its own part of a band.
-    band_bytes *= 1 if target.frugal else groups
+    band_bytes *= 1 if target.minimize_ram else groups
     window = window.banded(target, band_bytes, tile.rows, product.input_type)
 
     if not packed:
@@ -80,32 +82,32 @@ def contract(
             summed=linear.summed,
         )
         epilogue = finish(linear.finished(RESULT))
-        kernel = Contract(window, epilogue, walk, product, tile, groups, matrices, linear.start)
+        kernel = ConvGemm(window, epilogue, walk, product, tile, groups, matrices, linear.start)
         return [*copies, kernel]
     filters = linear.filters.astype(np.int16) if widened else linear.filters
     filters = rounded_array(filters) if rounded else filters
     view = View.constant(_panels(product, filters, walk, groups, tile.channels))
-    prefetch = target.lanes > 1 and not target.frugal and weight_bytes > least
+    prefetch = target.lanes > 1 and not target.minimize_ram and weight_bytes > least
     span_bytes = product.span * walk.depth * view.element.bytes
     window = replace(window, band_rows=band or window.band_rows)
     is_far = weight_bytes > _NEAR_WEIGHTS * target.cache_bytes
     lines = _prefetches(window, tile, tile.channels * span_bytes, is_far=is_far) if prefetch else 0
     weights = PackedWeights(
         view,
-        static(walk.steps) * walk.depth,
+        require_static(walk.steps) * walk.depth,
         lines,
         product.span,
         tile.channels * product.is_offset,
     )
     bias, expression = linear.folded(target, window.bias)
-    grain = tile.channels if groups == 1 else static(per_group)
-    divided = _divides_by_channels(target, window, grain, static(channels), weight_bytes)
+    grain = tile.channels if groups == 1 else require_static(per_group)
+    divided = _divides_by_channels(target, window, grain, require_static(channels), weight_bytes)
     return [
-        Contract(window, finish(expression), walk, product, tile, groups, weights, bias, divided)
+        ConvGemm(window, finish(expression), walk, product, tile, groups, weights, bias, divided)
     ]
 
 
-def _pixel_bytes(window: Window, product: Product) -> Dim:
+def _pixel_bytes(window: Window, product: Microkernel) -> Dim:
     """How far apart the inputs of two neighbouring outputs are."""
     axis, slide = (-3, window.down) if window.outputs[1] == 1 else (-2, window.across)
     element = product.input_type or window.image.element
@@ -130,26 +132,30 @@ def _divides_by_channels(
     return by_channels * (0.9 if is_heavy else 1.2) < by_rows
 
 
-def _choose_product(target: Target, window: Window, linear: Linear, *, packed: bool) -> Product:
+def _choose_product(
+    target: Target, window: Window, linear: GemmOperands, *, packed: bool
+) -> Microkernel:
     if linear.is_float and window.image.strides[-1] == 1:
         in_pairs = packed and target.in_bfloat and linear.filters.shape[-1] % 2 == 0
         return BfloatProduct(target) if in_pairs else float_product(target)
     if not packed or linear.summed != I32 or window.image.strides[-1] != 1:
-        return Product(target, summed=linear.summed)
+        return Microkernel(target, summed=linear.summed)
     filters = linear.filters
     if window.image.element.bits == 8 and filters.itemsize <= 2:
-        rows, runs, length, _ = _walk(window, filters.shape[-1], Product(target))
+        rows, runs, length, _ = _walk(window, filters.shape[-1], Microkernel(target))
         pixels = window.rows * window.outputs[1]
         pixels = pixels if isinstance(pixels, int) else min(LIKELY_LENGTHS)
-        product = byte_product(target, pixels=pixels, runs=rows * runs, length=static(length))
+        product = byte_product(
+            target, pixels=pixels, runs=rows * runs, length=require_static(length)
+        )
         if product.least_weight <= filters.min() and filters.dtype == np.int8:
             return product
         if product.depth >= 4 and byte_offset(filters, product.least_weight) is not None:
             return replace(product, is_offset=True)
-    return word_product(target) if filters.itemsize <= 2 else Product(target)
+    return word_product(target) if filters.itemsize <= 2 else Microkernel(target)
 
 
-def _panels(product: Product, filters: Array, walk: Walk, groups: int, channels: int) -> Array:
+def _panels(product: Microkernel, filters: Array, walk: KLoop, groups: int, channels: int) -> Array:
     """As [group, one panel after another]."""
     offset = byte_offset(filters, product.least_weight) if product.is_offset else None
     if offset is not None:
@@ -165,7 +171,7 @@ def _panels(product: Product, filters: Array, walk: Walk, groups: int, channels:
     return np.concatenate(panels, axis=None).reshape(groups, -1)
 
 
-def _narrowed(product: Product, window: Window, depth: Dim, channels: int) -> Product:
+def _narrowed(product: Microkernel, window: Window, depth: Dim, channels: int) -> Microkernel:
     """With several steps to a vector, if the channels leave room and that takes fewer of them."""
     target, is_float = product.target, window.image.element.is_float
     plain = _walk(window, depth, product)
@@ -179,30 +185,32 @@ def _narrowed(product: Product, window: Window, depth: Dim, channels: int) -> Pr
         or window.image.strides[-1] != 1
     ):
         return product
-    best, least = product, float(static(plain.steps))
+    best, least = product, float(require_static(plain.steps))
     for folds in (2, 4):
         narrow = NarrowProduct(target, summed=product.summed, inner=product, folds=folds)
         walk = plain._replace(depth=narrow.depth)
         # A short step meets some inputs again with zeros, which would make NaN of an infinity.
-        if channels * folds > target.lanes or (is_float and static(walk.run_length) % walk.depth):
+        if channels * folds > target.lanes or (
+            is_float and require_static(walk.run_length) % walk.depth
+        ):
             continue
-        if (cost := static(walk.steps) + _FOLD_STEPS * (folds // 2)) < least:
+        if (cost := require_static(walk.steps) + _FOLD_STEPS * (folds // 2)) < least:
             best, least = narrow, cost
     return best
 
 
-def _walk(window: Window, channels: Dim, product: Product) -> Walk:
+def _walk(window: Window, channels: Dim, product: Microkernel) -> KLoop:
     """A whole row of the filter is one run, if its pixels are next to each other."""
     _, column_stride, channel_stride = window.image.strides[-3:]
     down, across = window.down, window.across
     if across.taps == 1 or column_stride * across.dilation == channels * channel_stride:
-        return Walk(down.taps, 1, across.taps * channels, product.depth)
-    return Walk(down.taps, across.taps, channels, product.depth)
+        return KLoop(down.taps, 1, across.taps * channels, product.depth)
+    return KLoop(down.taps, across.taps, channels, product.depth)
 
 
-def _in_steps(filters: Array, walk: Walk) -> Array:
+def _in_steps(filters: Array, walk: KLoop) -> Array:
     """As [channel, step, depth], with zeros for what a short last step reads again or lacks."""
-    length = static(walk.run_length)
+    length = require_static(walk.run_length)
     runs = filters.reshape(len(filters), -1, length)
     if rest := length % walk.depth:
         whole = length - rest
@@ -216,7 +224,9 @@ def _prefetches(window: Window, tile: Tile, step_bytes: int, *, is_far: bool) ->
     """Enough to fetch the next panel, often from DRAM, while the tiles use this one."""
     height, width = window.outputs
     rows = height if isinstance(height, int) else min(LIKELY_LENGTHS)
-    tiles = -(-min(window.band_rows or rows, rows) // tile.rows) * -(-static(width) // tile.columns)
+    tiles = -(-min(window.band_rows or rows, rows) // tile.rows) * -(
+        -require_static(width) // tile.columns
+    )
     is_worth_it = tiles > 1 or is_far or not isinstance(height, int)
     return -(-step_bytes // (max(tiles, 1) * CACHE_LINE)) if is_worth_it else 0
 

@@ -8,20 +8,20 @@ from collections.abc import Callable
 import numpy as np
 
 from roundel.ir import DType
-from roundel.ir.dims import example, is_static
+from roundel.ir.dims import is_static, size_hint
 from roundel.kernels.arithmetic.formulas import subtract
 from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.gemm.conv_gemm import Contract, Walk
+from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop
 from roundel.kernels.gemm.conv_gemm_plan import channels_last
 from roundel.kernels.gemm.microkernels.base import WordProduct
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.gemm.tiling import choose_tile, most_pixels
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.map import Map
-from roundel.kernels.view import View, static
+from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Value
 from roundel.lang.targets import Target
 
@@ -29,16 +29,16 @@ from roundel.lang.targets import Target
 _LEAST_SIDE = 8
 
 
-def suits_pairs(target: Target, x: View, linear: Linear) -> bool:
+def suits_pairs(target: Target, x: View, linear: GemmOperands) -> bool:
     *_, channels, _, _, depth = linear.weights.shape
     return (
-        target.multiplies_words
-        and not (target.multiplies_by_lane or target.frugal or linear.is_packable)
+        target.has_int16_dot
+        and not (target.has_lane_multiply or target.minimize_ram or linear.is_packable)
         and x.element.bits == linear.weights.element.bits == 8
         and linear.summed == I32
         and x.strides[-1] == 1
         and is_static([channels, depth])
-        and min(map(example, (x.shape[-2], channels, depth))) >= _LEAST_SIDE
+        and min(map(size_hint, (x.shape[-2], channels, depth))) >= _LEAST_SIDE
     )
 
 
@@ -55,14 +55,14 @@ def _distinct(matrices: View) -> View:
     return matrices
 
 
-def _in_pairs(target: Target, linear: Linear) -> tuple[View, list[Kernel]]:
+def _in_pairs(target: Target, linear: GemmOperands) -> tuple[View, list[Kernel]]:
     """The weights as [*batch, step, channel], each with the next of its sum behind it."""
     matrices, kernels = channels_last(linear.weights, target)
     matrices = _distinct(matrices)
     *batch, depth, channels = matrices.shape
-    whole, is_odd = divmod(static(depth), 2)
+    whole, is_odd = divmod(require_static(depth), 2)
     # A product loads whole vectors, and does not store what it makes of the spare lanes.
-    room = static(channels) + -static(channels) % target.lanes
+    room = require_static(channels) + -require_static(channels) % target.lanes
     pairs = View.scratch(DType.INT32, (*batch, whole + is_odd, room))
     axis, (zero_point,) = len(batch), parameters(np.int32, linear.weight_zero_point)
 
@@ -79,7 +79,7 @@ def _in_pairs(target: Target, linear: Linear) -> tuple[View, list[Kernel]]:
 
 
 def paired_product(
-    target: Target, x: View, linear: Linear, finish: Callable[[Expression], Epilogue]
+    target: Target, x: View, linear: GemmOperands, finish: Callable[[Expression], Epilogue]
 ) -> list[Kernel]:
     """x is [*batch, rows, depth], and the epilogue [*batch, rows, 1, channels]."""
     *batch, rows, depth = x.shape
@@ -90,11 +90,11 @@ def paired_product(
     centred = subtract(_distinct(x), *parameters(np.int32, linear.input_zero_point))
     kernels.append(Map.of(Epilogue.of(words, centred)))
 
-    walk = Walk(1, 1, depth, product.depth)
+    walk = KLoop(1, 1, depth, product.depth)
     window = Window(words.broadcast(x.shape).expanded(x.rank - 1), (rows, 1))
     height, _ = window.outputs_for(target.threads)
     pixels = most_pixels(target, 2 * depth)
-    tile = choose_tile(product, height, 1, channels, example(walk.steps), False, pixels)
+    tile = choose_tile(product, height, 1, channels, size_hint(walk.steps), False, pixels)
     window = window.banded(target, target.cache_bytes // 2, tile.rows, product.input_type)
-    epilogue = finish(linear.finished_within(target, static(depth) * 255**2))
-    return [*kernels, Contract(window, epilogue, walk, product, tile, 1, weights, linear.start)]
+    epilogue = finish(linear.finished_within(target, require_static(depth) * 255**2))
+    return [*kernels, ConvGemm(window, epilogue, walk, product, tile, 1, weights, linear.start)]

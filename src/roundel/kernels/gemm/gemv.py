@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim
 from roundel.kernels.arithmetic.formulas import add
-from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.expression import RESULT, Expression
-from roundel.kernels.gemm.microkernels.base import Block
-from roundel.kernels.gemm.operands import Linear
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.reductions.fold import Fold, loaded_type
-from roundel.kernels.view import View, static
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.gemm.operands import GemmOperands
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp, loaded_type
+from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Value
 from roundel.lang.shuffles import fold_each
 from roundel.lang.targets import Target
@@ -30,13 +30,13 @@ class Factor:
     view: View
     zero_point: int
 
-    def load(self, frame: Frame, position: list[Index], block: Block) -> Value:
-        address = frame.pointer(self.view, position)
-        return load_block(frame, self.view, address, block) - self.zero_point
+    def load(self, builder: KernelBuilder, position: list[Index], block: ChannelBlock) -> Value:
+        address = builder.pointer(self.view, position)
+        return load_block(builder, self.view, address, block) - self.zero_point
 
 
 @dataclass(frozen=True)
-class RowDots(Kernel):
+class Gemv(Kernel):
     """Its rows are those of the matrices."""
 
     vectors: Factor
@@ -52,30 +52,36 @@ class RowDots(Kernel):
     def grain(self) -> int:
         return _ROWS_IN_A_TILE
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         *batches, vectors, _ = self.epilogue.output.shape
-        tile = min(_ROWS_IN_A_TILE, frame.target.lanes)
-        with frame.nest(batches) as batch:
-            for row, count in frame.sweep(frame.start, frame.stop, tile):
-                with frame.loop(0, frame.size(vectors)) as vector:
-                    sums = self._sums(frame, batch, vector, [row + n for n in range(count)])
-                    writer = Writer(frame, self.epilogue, [*batch, vector, row])
-                    writer.write([Piece((), Block.of(count), sums)])
+        tile = min(_ROWS_IN_A_TILE, builder.target.lanes)
+        with builder.nest(batches) as batch:
+            for row, count in builder.sweep(builder.start, builder.stop, tile):
+                with builder.loop(0, builder.size(vectors)) as vector:
+                    sums = self._sums(builder, batch, vector, [row + n for n in range(count)])
+                    writer = EpilogueWriter(builder, self.epilogue, [*batch, vector, row])
+                    writer.write([OutputVector((), ChannelBlock.of(count), sums)])
 
-    def _sums(self, frame: Frame, batch: list[Index], vector: Index, rows: list[Index]) -> Value:
+    def _sums(
+        self, builder: KernelBuilder, batch: list[Index], vector: Index, rows: list[Index]
+    ) -> Value:
         """With a lane for each row."""
-        lanes, matrix = frame.target.lanes, self.matrix
-        zeros = frame.constant(loaded_type(matrix.view).of(lanes), 0)
-        sums = [frame.variable(zeros) for _ in rows]
-        for entry, length in frame.sweep(0, static(matrix.view.shape[-1]), lanes):
-            block = Block(0, length, lanes)
-            x = Fold.SUM.masked(self.vectors.load(frame, [*batch, vector, entry], block), length)
+        lanes, matrix = builder.target.lanes, self.matrix
+        zeros = builder.constant(loaded_type(matrix.view).of(lanes), 0)
+        sums = [builder.variable(zeros) for _ in rows]
+        for entry, length in builder.sweep(0, require_static(matrix.view.shape[-1]), lanes):
+            block = ChannelBlock(0, length, lanes)
+            x = ReduceOp.SUM.masked(
+                self.vectors.load(builder, [*batch, vector, entry], block), length
+            )
             for total, row in zip(sums, rows, strict=True):
-                total.value = x.muladd(matrix.load(frame, [*batch, row, entry], block), total.value)
-        return fold_each([total.value for total in sums], Fold.SUM.combine)
+                total.value = x.muladd(
+                    matrix.load(builder, [*batch, row, entry], block), total.value
+                )
+        return fold_each([total.value for total in sums], ReduceOp.SUM.combine)
 
 
-def suits_row_dots(target: Target, x: View, linear: Linear) -> bool:
+def suits_row_dots(target: Target, x: View, linear: GemmOperands) -> bool:
     """Whether either operand of a matrix product is a few vectors, and the rest allows it."""
     if linear.is_packable or linear.wide or target.lanes == 1:
         return False
@@ -89,7 +95,7 @@ def suits_row_dots(target: Target, x: View, linear: Linear) -> bool:
     )
 
 
-def row_dots(x: View, linear: Linear, finish: Callable[[Expression], Epilogue]) -> RowDots:
+def row_dots(x: View, linear: GemmOperands, finish: Callable[[Expression], Epilogue]) -> Gemv:
     """Takes what `matrix_product` does."""
     weights = linear.weights.at(0, linear.weights.rank - 2).at(0, linear.weights.rank - 3)
     weights = weights.broadcast((*x.shape[:-2], *weights.shape[-2:]))
@@ -99,5 +105,5 @@ def row_dots(x: View, linear: Linear, finish: Callable[[Expression], Epilogue]) 
     epilogue = finish(linear.finished(sums)).changed(lambda view: view.reshaped(shape))
     output = epilogue.output
     if output.shape[-1] == 1 and output.strides[-2] == 1:
-        return RowDots(factors[1], factors[0], epilogue.changed(View.adjoint))
-    return RowDots(*factors, epilogue)
+        return Gemv(factors[1], factors[0], epilogue.changed(View.adjoint))
+    return Gemv(*factors, epilogue)

@@ -12,9 +12,9 @@ from roundel.kernels.arithmetic.formulas import multiply, nudged, subtract
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.gemm.matmul import Finish, as_filters, matrix_product
-from roundel.kernels.gemm.operands import Linear
-from roundel.kernels.kernel import Frame, Kernel, map_views
-from roundel.kernels.reductions.fold import Fold
+from roundel.kernels.gemm.operands import GemmOperands
+from roundel.kernels.kernel import Kernel, KernelBuilder, map_views
+from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, dense_strides
 from roundel.lang import F32, I32, U8, Index, Type, Value, maximum, minimum, select
 from roundel.lang.targets import Target
@@ -33,36 +33,38 @@ class QuantizeRows(Kernel):
     def rows(self) -> Dim:
         return self.x.shape[0]
 
-    def _vectors(self, frame: Frame, row: Index) -> Iterator[tuple[Index, int, Value]]:
+    def _vectors(self, builder: KernelBuilder, row: Index) -> Iterator[tuple[Index, int, Value]]:
         """Spare lanes hold zero, which every range includes anyway."""
-        lanes = frame.target.lanes
-        for column, length in frame.sweep(0, frame.size(self.x.shape[1]), lanes):
-            yield column, length, frame.pointer(self.x, [row, column]).load(length, lanes)
+        lanes = builder.target.lanes
+        for column, length in builder.sweep(0, builder.size(self.x.shape[1]), lanes):
+            yield column, length, builder.pointer(self.x, [row, column]).load(length, lanes)
 
-    def emit(self, frame: Frame) -> None:
-        with frame.loop(frame.start, frame.stop) as row:
-            zero = frame.constant(F32.of(frame.target.lanes), 0)
-            lows, highs, nans = (frame.variable(zero) for _ in range(3))
-            for _, _, x in self._vectors(frame, row):
+    def emit(self, builder: KernelBuilder) -> None:
+        with builder.loop(builder.start, builder.stop) as row:
+            zero = builder.constant(F32.of(builder.target.lanes), 0)
+            lows, highs, nans = (builder.variable(zero) for _ in range(3))
+            for _, _, x in self._vectors(builder, row):
                 lows.value, highs.value = minimum(lows.value, x), maximum(highs.value, x)
-                nans.value = select(x.differs(x), x, nans.value)
-            least = Fold.MIN.across_lanes(lows.value + nans.value)
-            greatest = Fold.MAX.across_lanes(highs.value + nans.value)
+                nans.value = select(x.not_equal(x), x, nans.value)
+            least = ReduceOp.MIN.across_lanes(lows.value + nans.value)
+            greatest = ReduceOp.MAX.across_lanes(highs.value + nans.value)
             if self.asymmetric:
                 scale = (greatest - least) / 255.0
                 inverse = 1.0 / scale
                 zero_point = _rounded(-128.0 - least * inverse, -128)
             else:
                 reach = maximum(greatest, -least)
-                scale, inverse, zero_point = reach / 127.0, 127.0 / reach, frame.constant(I32, 0)
-            frame.pointer(self.scales, [row]).store(scale)
+                scale, inverse, zero_point = reach / 127.0, 127.0 / reach, builder.constant(I32, 0)
+            builder.pointer(self.scales, [row]).store(scale)
             if self.zero_points:
-                frame.pointer(self.zero_points, [row]).store(_stored(zero_point, self.zero_points))
-            for column, length, x in self._vectors(frame, row):
+                builder.pointer(self.zero_points, [row]).store(
+                    _stored(zero_point, self.zero_points)
+                )
+            for column, length, x in self._vectors(builder, row):
                 moved = x * inverse + zero_point.to(F32) if self.asymmetric else x * inverse
                 steps = _rounded(moved, -128 if self.asymmetric else -127)
                 stored = _stored(steps if self.zero_points else steps - zero_point, self.steps)
-                frame.pointer(self.steps, [row, column]).store(stored, length)
+                builder.pointer(self.steps, [row, column]).store(stored, length)
 
 
 def _stored(x: Value, view: View) -> Value:
@@ -100,19 +102,19 @@ class Quantized(NamedTuple):
         leading = x.shape[: x.rank - shared_axes]
         matrix = product(leading), product(x.shape[len(leading) :])
         dtype = DType.INT16 if asymmetric and not dot_input else DType.INT8
-        steps = View.scratch(dtype, x.shape, flipped=dot_input == U8)
+        steps = View.scratch(dtype, x.shape, stored_unsigned=dot_input == U8)
         scales = View.scratch(DType.FLOAT32, (*leading, *[1] * shared_axes))
         zero_points = None
         if asymmetric and dot_input:
-            zero_points = View.scratch(dtype, scales.shape, flipped=steps.flipped)
+            zero_points = View.scratch(dtype, scales.shape, stored_unsigned=steps.stored_unsigned)
         ends = (view.restrided(matrix, dense_strides(matrix)) for view in (x, steps))
         by_row = map_views((scales, zero_points), lambda view: view.restrided(matrix[:1], [1]))
         kernels.append(QuantizeRows(next(ends), next(ends), *by_row, asymmetric))
         return cls(steps, scales, zero_points, kernels)
 
-    def linear(self, filters: View) -> Linear:
+    def linear(self, filters: View) -> GemmOperands:
         limits = (-255, 255) if self.steps.dtype is DType.INT16 else DType.INT8.limits
-        return Linear(filters, input_limits=limits)
+        return GemmOperands(filters, input_limits=limits)
 
     def reshaped(self, shape: Shape) -> "Quantized":
         """For a result whose axes are not the input's: with the scales in this shape."""
@@ -121,7 +123,7 @@ class Quantized(NamedTuple):
         )
         return self._replace(scales=scales, zero_points=zero_points)
 
-    def real(self, sums: Expression, linear: Linear, weight_scales: Array) -> Expression:
+    def real(self, sums: Expression, linear: GemmOperands, weight_scales: Array) -> Expression:
         """The sums of a product with these steps, as floats."""
         if self.zero_points:
             totals = View.constant(linear.totals.astype(np.int32))
@@ -131,7 +133,7 @@ class Quantized(NamedTuple):
 
 def dot_input_for(target: Target, filters: View) -> Type | None:
     """Zero points can be taken off after a product only if the weights' totals are known."""
-    return target.dot_input if Linear(filters).is_packable else None
+    return target.dot_input if GemmOperands(filters).is_packable else None
 
 
 def hybrid_matrix_product(

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.gemm.conv_gemm_plan import contract
+from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
 from roundel.kernels.gemm.dynamic_int8_matmul import paired_product, suits_pairs
 from roundel.kernels.gemm.gemv import row_dots, suits_row_dots
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.view import View
@@ -17,7 +17,7 @@ Finish = Callable[[Expression], Epilogue]
 
 
 def as_filters(matrices: View) -> View:
-    """[*batch, channels, depth] as the weights of a `Linear`."""
+    """[*batch, channels, depth] as the weights of a `GemmOperands`."""
     return matrices.expanded(matrices.rank - 1).expanded(matrices.rank)
 
 
@@ -25,7 +25,7 @@ def as_window(x: View) -> Window:
     return Window(x.expanded(x.rank - 1), (x.shape[-2], 1))
 
 
-def matrix_product(target: Target, x: View, linear: Linear, finish: Finish) -> list[Kernel]:
+def matrix_product(target: Target, x: View, linear: GemmOperands, finish: Finish) -> list[Kernel]:
     """x is [*batch, rows, depth]. The epilogue may have any shape with the output's elements."""
     if suits_row_dots(target, x, linear):
         return [row_dots(x, linear, finish)]
@@ -37,4 +37,4 @@ def matrix_product(target: Target, x: View, linear: Linear, finish: Finish) -> l
 
     if suits_pairs(target, x, linear):
         return paired_product(target, x, linear, as_image)
-    return contract(target, as_window(x), linear, as_image)
+    return conv_gemm(target, as_window(x), linear, as_image)

@@ -9,7 +9,7 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.kernels.arithmetic.formulas import clamp
 from roundel.kernels.arithmetic.requantize import (
-    Rescaling,
+    Requantizer,
     as_line,
     as_proved,
     as_short_shift,
@@ -42,7 +42,7 @@ def byte_offset(filters: Array, least: int = -128) -> int | None:
 
 
 @dataclass(frozen=True)
-class Linear:
+class GemmOperands:
     """Integer operands with no multiplier leave their plain sums, bias included, as the result."""
 
     #: [*batch, output channels, height, width, input channels]
@@ -156,8 +156,8 @@ class Linear:
                 return proved
         return self.finished(RESULT)
 
-    def _rescaling(self, multiplier: Multiplier) -> Rescaling:
-        return Rescaling(multiplier, self.output_zero_point, self.bounds)
+    def _rescaling(self, multiplier: Multiplier) -> Requantizer:
+        return Requantizer(multiplier, self.output_zero_point, self.bounds)
 
     def folded(self, target: Target, stored_bias: int) -> tuple[View | None, Expression]:
         """Where sums begin and how they end, if packed weights meet inputs just as stored."""
@@ -167,14 +167,14 @@ class Linear:
         to_bytes = self.output_type in (DType.INT8, DType.UINT8)
         if (
             target.lanes > 1
-            and not target.frugal
+            and not target.minimize_ram
             and self.multiplier
             and to_bytes
             and not self.wide
         ):
             least, greatest = self.sum_limits()
             rescaling, flip = self._rescaling(self.multiplier), -self.output_type.limits[0]
-            if target.rounds_down and (proved := as_line(rescaling, least, greatest, flip)):
+            if target.has_fma_round_down and (proved := as_line(rescaling, least, greatest, flip)):
                 start, expression = start + proved[0], proved[1]
             else:
                 expression = as_short_shift(target, rescaling, least, greatest, flip)

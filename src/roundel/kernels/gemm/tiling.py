@@ -6,9 +6,9 @@ from math import gcd
 from typing import NamedTuple
 
 from roundel.ir import Dim
-from roundel.ir.dims import example
-from roundel.kernels.gemm.microkernels.base import Product
-from roundel.kernels.view import static
+from roundel.ir.dims import size_hint
+from roundel.kernels.gemm.microkernels.base import Microkernel
+from roundel.kernels.view import require_static
 from roundel.lang.targets import Target
 
 #: What a dynamic length is assumed to grow to. A tile must suit these and the example.
@@ -42,7 +42,7 @@ def _parts(length: int, size: int) -> list[tuple[int, int]]:
 
 def most_pixels(target: Target, pixel_bytes: Dim) -> int:
     """In a tile whose inputs lie so far apart. More would evict each other at every step."""
-    if target.frugal or not isinstance(pixel_bytes, int):
+    if target.minimize_ram or not isinstance(pixel_bytes, int):
         return target.registers
     sets = _CACHE_WAY_BYTES // gcd(pixel_bytes or 1, _CACHE_WAY_BYTES)
     return min(_PIXELS_IN_A_SET * sets, target.registers)
@@ -50,7 +50,7 @@ def most_pixels(target: Target, pixel_bytes: Dim) -> int:
 
 @cache
 def choose_tile(
-    product: Product,
+    product: Microkernel,
     height: Dim,
     width: Dim,
     channels: Dim,
@@ -58,10 +58,10 @@ def choose_tile(
     is_float: bool,
     pixels: int,
 ) -> Tile:
-    lanes, columns_in_all = product.target.lanes, static(width)
+    lanes, columns_in_all = product.target.lanes, require_static(width)
 
     def lengths(dim: Dim) -> set[int]:
-        return {max(example(dim), 1)} | (set() if isinstance(dim, int) else LIKELY_LENGTHS)
+        return {max(size_hint(dim), 1)} | (set() if isinstance(dim, int) else LIKELY_LENGTHS)
 
     @cache
     def tile_cycles(pixels: int, length: int) -> float:

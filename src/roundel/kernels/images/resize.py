@@ -6,11 +6,11 @@ from functools import partial
 
 from roundel.ir import Dim
 from roundel.ir.dims import product
-from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
-from roundel.kernels.gemm.microkernels.base import Block, blocks_of
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.images.window import images_in_range
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.view import View, require_static
 from roundel.lang import I32, I64, INDEX, Index, Pointer, Value
 from roundel.ops.nn.resize import WEIGHT_BITS
 
@@ -33,41 +33,53 @@ class _Resize(Kernel):
     def overwritable(self) -> Sequence[View]:
         return self.epilogue.operands
 
-    def _rows(self, frame: Frame) -> Iterator[tuple[Index, Index]]:
+    def _rows(self, builder: KernelBuilder) -> Iterator[tuple[Index, Index]]:
         batches, height, *_ = self.epilogue.output.shape
-        for (batch,), first, end in images_in_range(frame, (batches,), height):
-            with frame.loop(first, end) as row:
+        for (batch,), first, end in images_in_range(builder, (batches,), height):
+            with builder.loop(first, end) as row:
                 yield batch, row
 
     def _write_pixel(
-        self, frame: Frame, pixel: Sequence[Index], result: Callable[[Index, Block], Value]
+        self,
+        builder: KernelBuilder,
+        pixel: Sequence[Index],
+        result: Callable[[Index, ChannelBlock], Value],
     ) -> None:
-        lanes = frame.target.lanes
-        for channel, length in frame.sweep_vectors(self.image.shape[3], lanes):
-            pieces = [Piece((), b, result(channel + b.start, b)) for b in blocks_of(length, lanes)]
-            Writer(frame, self.epilogue, [*pixel, channel]).write(pieces)
+        lanes = builder.target.lanes
+        for channel, length in builder.sweep_vectors(self.image.shape[3], lanes):
+            pieces = [
+                OutputVector((), b, result(channel + b.start, b)) for b in blocks_of(length, lanes)
+            ]
+            EpilogueWriter(builder, self.epilogue, [*pixel, channel]).write(pieces)
 
 
-def _taps(frame: Frame, table: View, output: Index) -> list[Value]:
-    return [frame.pointer(table, [tap, output]).load() for tap in range(static(table.shape[0]))]
+def _taps(builder: KernelBuilder, table: View, output: Index) -> list[Value]:
+    return [
+        builder.pointer(table, [tap, output]).load()
+        for tap in range(require_static(table.shape[0]))
+    ]
 
 
-def _places(frame: Frame, table: View, output: Index) -> list[Value]:
-    return [place.to(INDEX) for place in _taps(frame, table, output)]
+def _places(builder: KernelBuilder, table: View, output: Index) -> list[Value]:
+    return [place.to(INDEX) for place in _taps(builder, table, output)]
 
 
 @dataclass(frozen=True)
 class Nearest(_Resize):
-    def emit(self, frame: Frame) -> None:
-        for batch, row in self._rows(frame):
-            (y,) = _places(frame, self.input_rows, row)
-            with frame.loop(0, frame.size(self.input_columns.shape[1])) as column:
-                (x,) = _places(frame, self.input_columns, column)
-                pixel = frame.pointer(self.image, [batch, y, x])
-                self._write_pixel(frame, [batch, row, column], partial(self._load, frame, pixel))
+    def emit(self, builder: KernelBuilder) -> None:
+        for batch, row in self._rows(builder):
+            (y,) = _places(builder, self.input_rows, row)
+            with builder.loop(0, builder.size(self.input_columns.shape[1])) as column:
+                (x,) = _places(builder, self.input_columns, column)
+                pixel = builder.pointer(self.image, [batch, y, x])
+                self._write_pixel(
+                    builder, [batch, row, column], partial(self._load, builder, pixel)
+                )
 
-    def _load(self, frame: Frame, pixel: Pointer, channel: Index, block: Block) -> Value:
-        return load_block(frame, self.image, pixel + channel, block)
+    def _load(
+        self, builder: KernelBuilder, pixel: Pointer, channel: Index, block: ChannelBlock
+    ) -> Value:
+        return load_block(builder, self.image, pixel + channel, block)
 
 
 @dataclass(frozen=True)
@@ -83,39 +95,48 @@ class Bilinear(_Resize):
     #: False to leave a blend of integers in float32, for an epilogue that rescales it.
     rounds: bool
 
-    def emit(self, frame: Frame) -> None:
-        depth = frame.size(self.image.shape[3])
-        lines = [frame.pointer(self.lines, [n]) for n in range(static(self.lines.shape[0]))]
+    def emit(self, builder: KernelBuilder) -> None:
+        depth = builder.size(self.image.shape[3])
+        lines = [
+            builder.pointer(self.lines, [n]) for n in range(require_static(self.lines.shape[0]))
+        ]
         # Whole vectors are read from the lines, so what follows their last pixel must be tame.
         for line in lines:
-            (line + frame.size(self.image.shape[2]) * depth).store(0, frame.target.lanes)
-        for batch, row in self._rows(frame):
-            self._weigh_rows(frame, batch, row, lines)
-            with frame.loop(0, frame.size(self.input_columns.shape[1])) as column:
-                places = _places(frame, self.input_columns, column)
-                weights = _taps(frame, self.column_weights, column)
+            (line + builder.size(self.image.shape[2]) * depth).store(0, builder.target.lanes)
+        for batch, row in self._rows(builder):
+            self._weigh_rows(builder, batch, row, lines)
+            with builder.loop(0, builder.size(self.input_columns.shape[1])) as column:
+                places = _places(builder, self.input_columns, column)
+                weights = _taps(builder, self.column_weights, column)
                 terms = [
                     (line + place * depth, weight)
                     for place, weight in zip(places, weights, strict=True)
                     for line in lines
                 ]
-                self._write_pixel(frame, [batch, row, column], partial(self._blend, terms))
+                self._write_pixel(builder, [batch, row, column], partial(self._blend, terms))
 
-    def _weigh_rows(self, frame: Frame, batch: Index, row: Index, lines: list[Pointer]) -> None:
-        rows = [frame.pointer(self.image, [batch, y]) for y in _places(frame, self.input_rows, row)]
-        weights = _taps(frame, self.row_weights, row)
-        length = frame.size(product(self.image.shape[2:]))
-        for start, count in frame.sweep(0, length, frame.target.lanes):
-            block = Block.of(count)
+    def _weigh_rows(
+        self, builder: KernelBuilder, batch: Index, row: Index, lines: list[Pointer]
+    ) -> None:
+        rows = [
+            builder.pointer(self.image, [batch, y]) for y in _places(builder, self.input_rows, row)
+        ]
+        weights = _taps(builder, self.row_weights, row)
+        length = builder.size(product(self.image.shape[2:]))
+        for start, count in builder.sweep(0, length, builder.target.lanes):
+            block = ChannelBlock.of(count)
             top, bottom = (
-                load_block(frame, self.image, first + start, block).to(self.lines.element) * weight
+                load_block(builder, self.image, first + start, block).to(self.lines.element)
+                * weight
                 for first, weight in zip(rows, weights, strict=True)
             )
             parts = [top + bottom] if len(lines) == 1 else [top, bottom]
             for line, part in zip(lines, parts, strict=True):
                 (line + start).store(part, count)
 
-    def _blend(self, terms: list[tuple[Pointer, Value]], channel: Index, block: Block) -> Value:
+    def _blend(
+        self, terms: list[tuple[Pointer, Value]], channel: Index, block: ChannelBlock
+    ) -> Value:
         loaded = [((pixel + channel).load(block.lanes), weight) for pixel, weight in terms]
         if not self.lines.element.is_float:
             wide = I32 if self.image.element.bits == 8 else I64

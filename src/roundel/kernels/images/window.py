@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Dim, DType, Shape
-from roundel.ir.dims import example, product
+from roundel.ir.dims import product, size_hint
 from roundel.kernels.copy import copy_run
-from roundel.kernels.kernel import Frame
-from roundel.kernels.row_footprint import Reach
-from roundel.kernels.view import NO_BORDER, Border, View, static
+from roundel.kernels.kernel import KernelBuilder
+from roundel.kernels.row_footprint import RowFootprint
+from roundel.kernels.view import NO_BORDER, Border, View, require_static
 from roundel.lang import F32, I8, I16, U8, U16, Index, Pointer, Type, maximum, minimum
 from roundel.lang.targets import Target
-from roundel.ops.core.shapes import Slide
+from roundel.ops.core.shapes import WindowAxis
 
 _STAGED = {I8: DType.INT8, U8: DType.UINT8, I16: DType.INT16, U16: DType.UINT16, F32: DType.FLOAT32}
 
@@ -38,8 +38,8 @@ class Window:
     image: View
     #: The height and width of the output.
     outputs: Shape
-    down: Slide = Slide(1)
-    across: Slide = Slide(1)
+    down: WindowAxis = WindowAxis(1)
+    across: WindowAxis = WindowAxis(1)
     padding: Border = NO_BORDER
     #: The most output rows in a band, or None for all of them.
     band_rows: int | None = None
@@ -53,12 +53,12 @@ class Window:
     ) -> Window:
         """With bands whose input fits the cache, and is stored as `element` if that is given."""
         image = self.image
-        width = self.across.reach(static(self.outputs[1]))
+        width = self.across.reach(require_static(self.outputs[1]))
         element = element or image.element
-        row_bytes = max(width * example(image.shape[-1]) * element.bytes, 1)
+        row_bytes = max(width * size_hint(image.shape[-1]) * element.bytes, 1)
         fitting = (cache_bytes // row_bytes - self.down.span) // self.down.stride + 1
         in_place = image.border.covers(self.padding) and element == image.element
-        if not in_place and not target.frugal:
+        if not in_place and not target.minimize_ram:
             # Each band copies the rows between dilated taps again, which only a long one repays.
             fitting = max(fitting, 2 * (self.down.span - self.down.taps) // self.down.stride)
         rows = max(fitting // multiple, 1) * multiple
@@ -68,8 +68,12 @@ class Window:
         banded = replace(self, band_rows=None if whole else rows, padding=padding, fill=None)
         if in_place:
             return banded
-        padded_width = self.padding.left + static(image.shape[-2]) + self.padding.right
-        shape = (self.down.reach(static(height) if whole else rows), padded_width, image.shape[-1])
+        padded_width = self.padding.left + require_static(image.shape[-2]) + self.padding.right
+        shape = (
+            self.down.reach(require_static(height) if whole else rows),
+            padded_width,
+            image.shape[-1],
+        )
         staged = replace(banded, staging=View.scratch(_STAGED[element], shape))
         fill = self.fill or staged.source.stored_constant(self.padding.fill + staged.bias)
         return staged if self.padding.is_empty else replace(staged, fill=fill)
@@ -78,25 +82,25 @@ class Window:
         """The height and width that each thread computes."""
         height, width = self.outputs
         is_divided = isinstance(height, int) and self.rows == height
-        return -(-static(height) // threads) if is_divided else height, width
+        return -(-require_static(height) // threads) if is_divided else height, width
 
     def limited(self, rows: int) -> Window:
         """With bands of no more than so many rows, if that saves scratch."""
-        if self.staging is None or rows >= (self.band_rows or example(self.outputs[0])):
+        if self.staging is None or rows >= (self.band_rows or size_hint(self.outputs[0])):
             return self
         staging = View.scratch(self.staging.dtype, (self.down.reach(rows), *self.staging.shape[1:]))
         return replace(self, band_rows=rows, staging=staging)
 
-    def by_row(self) -> Reach:
+    def by_row(self) -> RowFootprint:
         """What each row of the output reads of the image."""
-        height = example(self.image.shape[-3])
-        tops = np.arange(example(self.outputs[0])) * self.down.stride - self.padding.top
-        each = Reach.of(self.image, self.image.rank - 2)
+        height = size_hint(self.image.shape[-3])
+        tops = np.arange(size_hint(self.outputs[0])) * self.down.stride - self.padding.top
+        each = RowFootprint.of(self.image, self.image.rank - 2)
         firsts, ends = (
             limit.reshape(-1, height)[:, rows.clip(0, height - 1)].reshape(-1)
             for limit, rows in ((each.firsts, tops), (each.ends, tops + self.down.span - 1))
         )
-        return Reach(each.tensor, firsts, ends)
+        return RowFootprint(each.tensor, firsts, ends)
 
     @property
     def bias(self) -> int:
@@ -118,63 +122,68 @@ class Window:
         row_stride, column_stride, _ = self.source.strides[-3:]
         return row * row_stride + column * column_stride
 
-    def corner(self, frame: Frame, band: Band, row: Index, column: Index) -> Pointer:
+    def corner(self, builder: KernelBuilder, band: Band, row: Index, column: Index) -> Pointer:
         """The first input under the window of an output pixel."""
-        down = (row - band.first) * frame.size(self.offset(self.down.stride, 0))
-        return band.corner + down + column * frame.size(self.offset(0, self.across.stride))
+        down = (row - band.first) * builder.size(self.offset(self.down.stride, 0))
+        return band.corner + down + column * builder.size(self.offset(0, self.across.stride))
 
-    def tap(self, frame: Frame, corner: Pointer, row: Index, column: Index) -> Pointer:
+    def tap(self, builder: KernelBuilder, corner: Pointer, row: Index, column: Index) -> Pointer:
         """The input that a position in the filter meets."""
-        down = row * frame.size(self.offset(self.down.dilation, 0))
-        return corner + down + column * frame.size(self.offset(0, self.across.dilation))
+        down = row * builder.size(self.offset(self.down.dilation, 0))
+        return corner + down + column * builder.size(self.offset(0, self.across.dilation))
 
-    def bands(self, frame: Frame, span: tuple[Index, Index] | None = None) -> Iterator[Band]:
+    def bands(
+        self, builder: KernelBuilder, span: tuple[Index, Index] | None = None
+    ) -> Iterator[Band]:
         """Yields inside loops that cover the span or the kernel's range, in rows across images."""
         if self.staging is not None and (self.padding.left or self.padding.right):
-            self._fill(frame, frame.pointer(self.staging), product(self.staging.shape))
+            self._fill(builder, builder.pointer(self.staging), product(self.staging.shape))
         for batch, first, end in images_in_range(
-            frame, self.image.shape[:-3], self.outputs[0], span
+            builder, self.image.shape[:-3], self.outputs[0], span
         ):
             if self.band_rows is None:
-                yield self._band(frame, batch, first, end)
+                yield self._band(builder, batch, first, end)
             else:
-                with frame.loop(first, end, self.band_rows) as row:
-                    yield self._band(frame, batch, row, minimum(row + self.band_rows, end))
+                with builder.loop(first, end, self.band_rows) as row:
+                    yield self._band(builder, batch, row, minimum(row + self.band_rows, end))
 
-    def _band(self, frame: Frame, batch: list[Index], first: Index, end: Index) -> Band:
+    def _band(self, builder: KernelBuilder, batch: list[Index], first: Index, end: Index) -> Band:
         top = first * self.down.stride - self.padding.top
         if self.staging is None:
             return Band(
-                batch, first, end, frame.pointer(self.image, [*batch, top, -self.padding.left])
+                batch, first, end, builder.pointer(self.image, [*batch, top, -self.padding.left])
             )
         height, width, depth = self.image.shape[-3:]
-        with frame.loop(0, (end - first - 1) * self.down.stride + self.down.span) as staged:
-            into = frame.pointer(self.staging, [staged, self.padding.left])
-            row = frame.index(top + staged)
-            with frame.when((row >= 0) & (row < frame.size(height))):
+        with builder.loop(0, (end - first - 1) * self.down.stride + self.down.span) as staged:
+            into = builder.pointer(self.staging, [staged, self.padding.left])
+            row = builder.index(top + staged)
+            with builder.when((row >= 0) & (row < builder.size(height))):
                 copy_run(
-                    frame, into, frame.pointer(self.image, [*batch, row]), frame.size(width * depth)
+                    builder,
+                    into,
+                    builder.pointer(self.image, [*batch, row]),
+                    builder.size(width * depth),
                 )
             if self.padding.top or self.padding.bottom:
-                with frame.otherwise():
-                    self._fill(frame, into, width * depth)
-        return Band(batch, first, end, frame.pointer(self.staging))
+                with builder.otherwise():
+                    self._fill(builder, into, width * depth)
+        return Band(batch, first, end, builder.pointer(self.staging))
 
-    def _fill(self, frame: Frame, pointer: Pointer, length: Dim) -> None:
+    def _fill(self, builder: KernelBuilder, pointer: Pointer, length: Dim) -> None:
         assert self.fill is not None
-        copy_run(frame, pointer, frame.pointer(self.fill).load(), frame.size(length))
+        copy_run(builder, pointer, builder.pointer(self.fill).load(), builder.size(length))
 
 
 def images_in_range(
-    frame: Frame, batch_shape: Shape, height: Dim, span: tuple[Index, Index] | None = None
+    builder: KernelBuilder, batch_shape: Shape, height: Dim, span: tuple[Index, Index] | None = None
 ) -> Iterator[tuple[list[Index], Index, Index]]:
     """Yields, inside a loop over images, each one's position and its rows that are in range."""
-    start, stop = span or (frame.start, frame.stop)
+    start, stop = span or (builder.start, builder.stop)
     if product(batch_shape) == 1:
         yield [0] * len(batch_shape), start, stop
         return
-    rows = maximum(frame.size(height), 1)
-    with frame.loop(frame.index(start) // rows, (stop + (rows - 1)) // rows) as image:
+    rows = maximum(builder.size(height), 1)
+    with builder.loop(builder.index(start) // rows, (stop + (rows - 1)) // rows) as image:
         before = image * rows
         first, end = maximum(start - before, 0), minimum(stop - before, rows)
-        yield frame.unravel(image, batch_shape), first, end
+        yield builder.unravel(image, batch_shape), first, end

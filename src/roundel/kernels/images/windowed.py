@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from roundel.ir import Dim
 from roundel.kernels.epilogue import Epilogue, load_block
-from roundel.kernels.gemm.microkernels.base import Block
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.images.window import Band, Window
-from roundel.kernels.kernel import Frame, Kernel, views_in
-from roundel.kernels.row_footprint import Reach
+from roundel.kernels.kernel import Kernel, KernelBuilder, views_in
+from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import CACHE_LINE, View
 from roundel.lang import F32, Index, Type, Value, Variable
 
@@ -33,49 +33,58 @@ class Windowed(Kernel):
     def overwritable(self) -> Sequence[View]:
         return self.epilogue.operands
 
-    def by_row(self) -> list[Reach]:
+    def by_row(self) -> list[RowFootprint]:
         if not self.by_image_rows:
             return []
         axes = self.epilogue.output.rank - 2
-        output, *operands = (Reach.of(view, axes) for view in views_in(self.epilogue))
+        output, *operands = (RowFootprint.of(view, axes) for view in views_in(self.epilogue))
         return [output, self.window.by_row(), *operands]
 
     def limited(self, rows: int) -> Kernel:
         return replace(self, window=self.window.limited(rows))
 
-    def bands(self, frame: Frame) -> Iterator[Band]:
-        if frame.target.threads > 1 and not frame.is_part and self.rows == self.window.outputs[0]:
-            self._fetch_edges(frame)
-        return self.window.bands(frame)
+    def bands(self, builder: KernelBuilder) -> Iterator[Band]:
+        if (
+            builder.target.threads > 1
+            and not builder.is_part
+            and self.rows == self.window.outputs[0]
+        ):
+            self._fetch_edges(builder)
+        return self.window.bands(builder)
 
-    def _fetch_edges(self, frame: Frame) -> None:
+    def _fetch_edges(self, builder: KernelBuilder) -> None:
         """Asks at once for the rows that two threads touch. One by one, each line would stall."""
         window, output = self.window, self.epilogue.output
         down, top = window.down, window.padding.top
         if down.span > down.stride:
-            for edge in (frame.start, frame.stop):
+            for edge in (builder.start, builder.stop):
                 first = edge * down.stride - top
-                _fetch(frame, window.image, first, down.span - down.stride, to_write=False)
+                _fetch(builder, window.image, first, down.span - down.stride, to_write=False)
         if not output.border.is_empty:
             above, below = output.border.bottom, output.border.top
-            _fetch(frame, output, frame.start, above, to_write=True)
-            _fetch(frame, output, frame.stop - below, below, to_write=True)
+            _fetch(builder, output, builder.start, above, to_write=True)
+            _fetch(builder, output, builder.stop - below, below, to_write=True)
 
     def start_sums(
         self,
-        frame: Frame,
+        builder: KernelBuilder,
         bias: View | None,
         summed: Type,
         channel: Index,
-        blocks: Sequence[Block],
+        blocks: Sequence[ChannelBlock],
         pixels: int,
     ) -> list[list[Variable]]:
         """A sum for each pixel and block, holding the bias."""
-        starts = self.starts(frame, bias, summed, channel, blocks)
-        return [[frame.variable(start) for start in starts] for _ in range(pixels)]
+        starts = self.starts(builder, bias, summed, channel, blocks)
+        return [[builder.variable(start) for start in starts] for _ in range(pixels)]
 
     def starts(
-        self, frame: Frame, bias: View | None, summed: Type, channel: Index, blocks: Sequence[Block]
+        self,
+        builder: KernelBuilder,
+        bias: View | None,
+        summed: Type,
+        channel: Index,
+        blocks: Sequence[ChannelBlock],
     ) -> list[Value]:
         if bias is None:
             element = (
@@ -83,13 +92,13 @@ class Windowed(Kernel):
                 if any(v.element.is_float for v in (self.window.image, self.window.source))
                 else summed
             )
-            return [frame.constant(element.of(block.lanes), 0) for block in blocks]
-        first = frame.pointer(bias, [channel])
-        return [load_block(frame, bias, first + block.start, block) for block in blocks]
+            return [builder.constant(element.of(block.lanes), 0) for block in blocks]
+        first = builder.pointer(bias, [channel])
+        return [load_block(builder, bias, first + block.start, block) for block in blocks]
 
 
-def _fetch(frame: Frame, image: View, first: Index, rows: int, *, to_write: bool) -> None:
-    row_bytes = frame.size(image.strides[-3]) * image.element.bytes
-    start, skipped = frame.pointer(image), first * row_bytes
-    with frame.loop(0, rows * row_bytes, CACHE_LINE) as distance:
+def _fetch(builder: KernelBuilder, image: View, first: Index, rows: int, *, to_write: bool) -> None:
+    row_bytes = builder.size(image.strides[-3]) * image.element.bytes
+    start, skipped = builder.pointer(image), first * row_bytes
+    with builder.loop(0, rows * row_bytes, CACHE_LINE) as distance:
         start.prefetch(skipped + distance, to_write=to_write)

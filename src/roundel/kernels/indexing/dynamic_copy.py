@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim
 from roundel.kernels.copy import copy_run
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import I64, INDEX, minimum, select
 
@@ -21,22 +21,22 @@ class ReverseAxes(Kernel):
     def rows(self) -> Dim:
         return self.source.shape[0]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         shape, rank = self.source.shape, self.source.rank
-        listed = frame.variable(frame.constant(I64, 0))
-        with frame.loop(0, frame.size(self.axes.shape[0])) as entry:
-            axis = frame.pointer(self.axes, [entry]).load().to(I64)
-            with frame.when((axis < -rank) | (axis >= rank)):
-                frame.fail(axis)
-            listed.value |= frame.constant(I64, 1) << select(axis < 0, axis + rank, axis)
-        turned = [(listed.value & (1 << axis)).differs(0) for axis in range(rank)]
-        with frame.nest(shape, ranged=True) as position:
+        listed = builder.variable(builder.constant(I64, 0))
+        with builder.loop(0, builder.size(self.axes.shape[0])) as entry:
+            axis = builder.pointer(self.axes, [entry]).load().to(I64)
+            with builder.when((axis < -rank) | (axis >= rank)):
+                builder.fail(axis)
+            listed.value |= builder.constant(I64, 1) << select(axis < 0, axis + rank, axis)
+        turned = [(listed.value & (1 << axis)).not_equal(0) for axis in range(rank)]
+        with builder.nest(shape, ranged=True) as position:
             origin = [
-                select(turns, frame.size(dim) - 1 - index, frame.index(index))
+                select(turns, builder.size(dim) - 1 - index, builder.index(index))
                 for turns, dim, index in zip(turned, shape, position, strict=True)
             ]
-            value = frame.pointer(self.source, origin).load()
-            frame.pointer(self.destination, position).store(value)
+            value = builder.pointer(self.source, origin).load()
+            builder.pointer(self.destination, position).store(value)
 
 
 @dataclass(frozen=True)
@@ -53,18 +53,18 @@ class ReversePrefixes(Kernel):
     def rows(self) -> Dim:
         return self.source.shape[0]
 
-    def emit(self, frame: Frame) -> None:
-        *_, whole, width = map(frame.size, self.source.shape)
-        with frame.loop(frame.start, frame.stop) as batch:
-            given = frame.pointer(self.lengths, [batch]).load().to(I64)
-            with frame.when((given < 0) | (given > frame.index(whole).to(I64))):
-                frame.fail(given, whole)
+    def emit(self, builder: KernelBuilder) -> None:
+        *_, whole, width = map(builder.size, self.source.shape)
+        with builder.loop(builder.start, builder.stop) as batch:
+            given = builder.pointer(self.lengths, [batch]).load().to(I64)
+            with builder.when((given < 0) | (given > builder.index(whole).to(I64))):
+                builder.fail(given, whole)
             length = given.to(INDEX)
-            with frame.nest(self.source.shape[1:-1]) as (*others, step):
+            with builder.nest(self.source.shape[1:-1]) as (*others, step):
                 origin = select(length > step, length - 1 - step, step)
-                source = frame.pointer(self.source, [batch, *others, origin])
-                destination = frame.pointer(self.destination, [batch, *others, step])
-                copy_run(frame, destination, source, width)
+                source = builder.pointer(self.source, [batch, *others, origin])
+                destination = builder.pointer(self.destination, [batch, *others, step])
+                copy_run(builder, destination, source, width)
 
 
 @dataclass(frozen=True)
@@ -81,18 +81,18 @@ class CopyBand(Kernel):
     def rows(self) -> Dim:
         return self.source.shape[0]
 
-    def emit(self, frame: Frame) -> None:
-        height, width = (frame.index(frame.size(dim)) for dim in self.source.shape[1:])
+    def emit(self, builder: KernelBuilder) -> None:
+        height, width = (builder.index(builder.size(dim)) for dim in self.source.shape[1:])
         reaches = []
         for bound, most in ((self.lower, height), (self.upper, width)):
-            given = frame.pointer(bound).load().to(I64)
+            given = builder.pointer(bound).load().to(I64)
             reaches.append(select(given < 0, most, minimum(given, most.to(I64)).to(INDEX)))
         below, above = reaches
-        with frame.nest(self.source.shape[:2], ranged=True) as (matrix, row):
+        with builder.nest(self.source.shape[:2], ranged=True) as (matrix, row):
             start = minimum(row - minimum(below, row), width)
             stop = minimum(above + row + 1, width)
             source, destination = (
-                frame.pointer(view, [matrix, row, start])
+                builder.pointer(view, [matrix, row, start])
                 for view in (self.source, self.destination)
             )
-            copy_run(frame, destination, source, stop - start)
+            copy_run(builder, destination, source, stop - start)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim, DType
 from roundel.kernels.copy import copy_run
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import I64, INDEX, U64, Index, Value, maximum, minimum, select
 
@@ -28,15 +28,15 @@ class Coordinate:
     #: Whether an index out of range is moved into it, and is no fault.
     clamps: bool = False
 
-    def checked(self, frame: Frame, given: Value) -> Value:
-        length = frame.index(frame.size(self.length)).to(I64)
-        last = length - frame.index(frame.size(self.extent)).to(I64)
+    def checked(self, builder: KernelBuilder, given: Value) -> Value:
+        length = builder.index(builder.size(self.length)).to(I64)
+        last = length - builder.index(builder.size(self.extent)).to(I64)
         index = select(given < 0, given + length, given) if self.wraps else given
         if self.clamps:
             return maximum(minimum(index, last), 0)
         # As an unsigned number, a negative index is too great.
-        with frame.when(index.bits_as(U64) >= (last + 1).bits_as(U64)):
-            frame.fail(given, self.axis, length)
+        with builder.when(index.bitcast(U64) >= (last + 1).bitcast(U64)):
+            builder.fail(given, self.axis, length)
         return index
 
 
@@ -54,13 +54,15 @@ class Locate(Kernel):
     def rows(self) -> Dim:
         return self.numbers.shape[0]
 
-    def emit(self, frame: Frame) -> None:
-        with frame.loop(frame.start, frame.stop) as row:
-            number = frame.index(0)
+    def emit(self, builder: KernelBuilder) -> None:
+        with builder.loop(builder.start, builder.stop) as row:
+            number = builder.index(0)
             for coordinate in self.coordinates:
-                given = frame.pointer(self.indices, [row, coordinate.entry]).load().to(I64)
-                number += coordinate.checked(frame, given).to(INDEX) * frame.size(coordinate.stride)
-            frame.pointer(self.numbers, [row]).store(number.to(self.numbers.element))
+                given = builder.pointer(self.indices, [row, coordinate.entry]).load().to(I64)
+                number += coordinate.checked(builder, given).to(INDEX) * builder.size(
+                    coordinate.stride
+                )
+            builder.pointer(self.numbers, [row]).store(number.to(self.numbers.element))
 
 
 @dataclass(frozen=True)
@@ -81,26 +83,26 @@ class Gather(Kernel):
         batches, outer, picks, _ = self.output.shape
         return picks if self._is_flat else batches * outer
 
-    def _places(self, frame: Frame, together: int) -> Iterator[list[Index]]:
+    def _places(self, builder: KernelBuilder, together: int) -> Iterator[list[Index]]:
         def picks(leading: list[Index], start: Index, stop: Index) -> Iterator[list[Index]]:
-            for first, count in frame.sweep(start, stop, together):
+            for first, count in builder.sweep(start, stop, together):
                 yield from ([*leading, first + n] for n in range(count))
 
         if self._is_flat:
-            yield from picks([0, 0], frame.start, frame.stop)
+            yield from picks([0, 0], builder.start, builder.stop)
             return
-        with frame.loop(frame.start, frame.stop) as row:
-            leading = frame.unravel(row, self.output.shape[:2])
-            yield from picks(leading, 0, frame.size(self.output.shape[2]))
+        with builder.loop(builder.start, builder.stop) as row:
+            leading = builder.unravel(row, self.output.shape[:2])
+            yield from picks(leading, 0, builder.size(self.output.shape[2]))
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         width = self.output.shape[3]
-        is_short = isinstance(width, int) and width < frame.target.lanes
-        for batch, outer, pick in self._places(frame, _UNROLLED if is_short else 1):
-            number = frame.pointer(self.numbers, [batch, pick]).load().to(INDEX)
-            source = frame.pointer(self.params, [batch, outer, number])
-            destination = frame.pointer(self.output, [batch, outer, pick])
-            copy_run(frame, destination, source, frame.size(width))
+        is_short = isinstance(width, int) and width < builder.target.lanes
+        for batch, outer, pick in self._places(builder, _UNROLLED if is_short else 1):
+            number = builder.pointer(self.numbers, [batch, pick]).load().to(INDEX)
+            source = builder.pointer(self.params, [batch, outer, number])
+            destination = builder.pointer(self.output, [batch, outer, pick])
+            copy_run(builder, destination, source, builder.size(width))
 
 
 @dataclass(frozen=True)
@@ -115,13 +117,13 @@ class Scatter(Kernel):
     output: View
     adds: bool
 
-    def emit(self, frame: Frame) -> None:
-        lanes = frame.target.lanes_of(self.output.element)
-        with frame.loop(0, frame.size(self.numbers.shape[0])) as pick:
-            number = frame.pointer(self.numbers, [pick]).load().to(INDEX)
-            source = frame.pointer(self.updates, [pick])
-            destination = frame.pointer(self.output, [number])
-            for column, count in frame.sweep(0, frame.size(self.output.shape[1]), lanes):
+    def emit(self, builder: KernelBuilder) -> None:
+        lanes = builder.target.lanes_of(self.output.element)
+        with builder.loop(0, builder.size(self.numbers.shape[0])) as pick:
+            number = builder.pointer(self.numbers, [pick]).load().to(INDEX)
+            source = builder.pointer(self.updates, [pick])
+            destination = builder.pointer(self.output, [number])
+            for column, count in builder.sweep(0, builder.size(self.output.shape[1]), lanes):
                 value = (source + column).load(count)
                 if self.adds:
                     before = (destination + column).load(count)
@@ -143,10 +145,10 @@ class MarkHot(Kernel):
     def rows(self) -> Dim:
         return self.indices.shape[0]
 
-    def emit(self, frame: Frame) -> None:
-        value = frame.pointer(self.value).load()
-        depth = frame.index(frame.size(self.output.shape[1])).to(I64)
-        with frame.nest(self.indices.shape, ranged=True) as (outer, inner):
-            index = frame.pointer(self.indices, [outer, inner]).load().to(I64)
-            with frame.when((index >= 0) & (index < depth)):
-                frame.pointer(self.output, [outer, index.to(INDEX), inner]).store(value)
+    def emit(self, builder: KernelBuilder) -> None:
+        value = builder.pointer(self.value).load()
+        depth = builder.index(builder.size(self.output.shape[1])).to(I64)
+        with builder.nest(self.indices.shape, ranged=True) as (outer, inner):
+            index = builder.pointer(self.indices, [outer, inner]).load().to(I64)
+            with builder.when((index >= 0) & (index < depth)):
+                builder.pointer(self.output, [outer, index.to(INDEX), inner]).store(value)

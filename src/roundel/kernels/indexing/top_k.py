@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from roundel.ir import DType
-from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
-from roundel.kernels.gemm.microkernels.base import Block
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.indexing.heap import Entry, Heap
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import I32, INDEX, Index, Value, select
 
-_ONE = Block.of(1)
+_ONE = ChannelBlock.of(1)
 
 
 @dataclass(frozen=True)
@@ -34,34 +34,38 @@ class TopK(Kernel):
         heap = (View.scratch(dtype, indices.shape[1:]) for dtype in (key_type, DType.INT32))
         return cls(x, values, indices, next(heap), next(heap), picks)
 
-    def emit(self, frame: Frame) -> None:
-        rows, k = map(frame.size, self.indices.shape)
-        heap = Heap(frame, frame.pointer(self.heap_keys), frame.pointer(self.heap_indices), False)
-        with frame.when(frame.index(k) > 0), frame.loop(0, rows) as row:
-            source = frame.pointer(self.picks, [row]).load().to(INDEX) if self.picks else row
-            with frame.loop(0, k) as index:
-                heap.write(index, self._entry(frame, source, index))
+    def emit(self, builder: KernelBuilder) -> None:
+        rows, k = map(builder.size, self.indices.shape)
+        heap = Heap(
+            builder, builder.pointer(self.heap_keys), builder.pointer(self.heap_indices), False
+        )
+        with builder.when(builder.index(k) > 0), builder.loop(0, rows) as row:
+            source = builder.pointer(self.picks, [row]).load().to(INDEX) if self.picks else row
+            with builder.loop(0, k) as index:
+                heap.write(index, self._entry(builder, source, index))
             heap.arrange(k)
-            with frame.loop(k, frame.size(self.x.shape[1])) as index:
-                entry = self._entry(frame, source, index)
-                with frame.when(entry.key > heap.read(0).key):
+            with builder.loop(k, builder.size(self.x.shape[1])) as index:
+                entry = self._entry(builder, source, index)
+                with builder.when(entry.key > heap.read(0).key):
                     heap.sink(entry, 0, k)
             # The worst leaves first, so the outputs fill from the end.
-            with frame.loop(0, k) as turn:
+            with builder.loop(0, k) as turn:
                 last, leaving = k - 1 - turn, heap.read(0).index
-                frame.pointer(self.indices, [row, last]).store(leaving.to(self.indices.element))
-                value = self._load(frame, source, leaving.to(INDEX))
-                Writer(frame, self.values, [row, last]).write([Piece((), _ONE, value)])
+                builder.pointer(self.indices, [row, last]).store(leaving.to(self.indices.element))
+                value = self._load(builder, source, leaving.to(INDEX))
+                EpilogueWriter(builder, self.values, [row, last]).write(
+                    [OutputVector((), _ONE, value)]
+                )
                 heap.sink(heap.read(last), 0, last)
 
-    def _load(self, frame: Frame, row: Index, index: Index) -> Value:
-        return load_block(frame, self.x, frame.pointer(self.x, [row, index]), _ONE)
+    def _load(self, builder: KernelBuilder, row: Index, index: Index) -> Value:
+        return load_block(builder, self.x, builder.pointer(self.x, [row, index]), _ONE)
 
-    def _entry(self, frame: Frame, row: Index, index: Index) -> Entry:
-        key = x = self._load(frame, row, index)
+    def _entry(self, builder: KernelBuilder, row: Index, index: Index) -> Entry:
+        key = x = self._load(builder, row, index)
         if x.type.is_float:
             # Integers in the same order as the floats, with both zeros alike.
-            bits = x.bits_as(I32)
+            bits = x.bitcast(I32)
             magnitude = bits & I32.limits[1]
-            key = select(x.differs(x), I32.limits[1], select(bits < 0, -magnitude, magnitude))
-        return Entry(key, frame.index(index).to(I32))
+            key = select(x.not_equal(x), I32.limits[1], select(bits < 0, -magnitude, magnitude))
+        return Entry(key, builder.index(index).to(I32))

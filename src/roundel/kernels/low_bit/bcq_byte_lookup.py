@@ -4,10 +4,10 @@ A sum of four inputs is 21 bits, in three digits with a table each. One look-up 
 rows, and the digits of a byte's two halves can still be added as bytes.
 """
 
-from roundel.kernels.kernel import Frame
+from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.low_bit.bcq_tables import SignTables
-from roundel.kernels.reductions.fold import Fold
-from roundel.kernels.view import CACHE_LINE, static
+from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.view import CACHE_LINE, require_static
 from roundel.lang import F32, I8, I16, I32, U8, Index, Pointer, Value, concatenate, maximum
 from roundel.lang.libm.float_bits import ROUNDER, magnitude_bits
 from roundel.lang.targets.arm import from_table, halves
@@ -27,18 +27,18 @@ class DigitTables(SignTables):
     #: No sum of four is more than four times the greatest input, nor reaches 2**20 steps.
     STEPS = 2.0**18 - 1
 
-    def magnitude(self, frame: Frame, token: Index) -> Value:
-        greatest = frame.variable(frame.constant(I32.of(4), 0))
-        for first, count in frame.sweep(0, static(self.x.shape[1]), 4):
-            bits = magnitude_bits(frame.pointer(self.x, [token, first]).load(count, 4))
+    def magnitude(self, builder: KernelBuilder, token: Index) -> Value:
+        greatest = builder.variable(builder.constant(I32.of(4), 0))
+        for first, count in builder.sweep(0, require_static(self.x.shape[1]), 4):
+            bits = magnitude_bits(builder.pointer(self.x, [token, first]).load(count, 4))
             greatest.value = maximum(greatest.value, bits)
-        return Fold.MAX.across_lanes(greatest.value).bits_as(F32)
+        return ReduceOp.MAX.across_lanes(greatest.value).bitcast(F32)
 
     def fill_word(
-        self, frame: Frame, tables: Pointer, x: Pointer, count: int, inverse: Value
+        self, builder: KernelBuilder, tables: Pointer, x: Pointer, count: int, inverse: Value
     ) -> None:
         size = _DIGITS * _ENTRIES
-        for first, inputs in frame.sweep(0, count, _FIELD_BITS):
+        for first, inputs in builder.sweep(0, count, _FIELD_BITS):
             loaded = (x + first).load(inputs, 4) * inverse
             _store_digits(tables.to(U8) + first // _FIELD_BITS * size, loaded)
         for field in range(-(-count // _FIELD_BITS), WORD_TABLES[0]):
@@ -47,21 +47,25 @@ class DigitTables(SignTables):
 
 
 def _store_digits(tables: Pointer, steps: Value) -> None:
-    frame = steps.builder
-    signs = [frame.constant(F32.of(4), s) for s in ((-1.0, 1.0, -1.0, 1.0), (-1.0, -1.0, 1.0, 1.0))]
+    builder = steps.builder
+    signs = [
+        builder.constant(F32.of(4), s) for s in ((-1.0, 1.0, -1.0, 1.0), (-1.0, -1.0, 1.0, 1.0))
+    ]
     low, high = (signs[0].muladd(steps.lane(n), signs[1] * steps.lane(n + 1)) for n in (0, 2))
-    sums = concatenate([(low + high.lane(n) + ROUNDER).bits_as(I32) for n in range(4)])
+    sums = concatenate([(low + high.lane(n) + ROUNDER).bitcast(I32) for n in range(4)])
     for digit in range(_DIGITS):
         bits = (sums >> digit * _DIGIT_BITS).to(U8)
         # The last is signed, and its byte has the sign twice.
         (tables + digit * _ENTRIES).store(bits if digit == _DIGITS - 1 else bits & 127)
 
 
-def digit_sums(frame: Frame, codes: Pointer, tables: Pointer, words: int, rows: int) -> list[Value]:
+def digit_sums(
+    builder: KernelBuilder, codes: Pointer, tables: Pointer, words: int, rows: int
+) -> list[Value]:
     """Vectors of int32 for the rows in turn. The codes are [word, byte, row]."""
-    zeros = frame.constant(I16.of(8), 0)
-    sums = [[frame.variable(zeros) for _ in range(rows // 8)] for _ in range(_DIGITS)]
-    with frame.loop(0, 4 * words, 2) as first:
+    zeros = builder.constant(I16.of(8), 0)
+    sums = [[builder.variable(zeros) for _ in range(rows // 8)] for _ in range(_DIGITS)]
+    with builder.loop(0, 4 * words, 2) as first:
         here, entries = (
             codes.to(U8) + first * rows,
             tables.to(U8) + first * (2 * _DIGITS * _ENTRIES),
@@ -76,7 +80,7 @@ def digit_sums(frame: Frame, codes: Pointer, tables: Pointer, words: int, rows: 
                 pair = [[(entries + place * _ENTRIES).load(_ENTRIES)] for place in places]
                 for number, indices in enumerate(fields):
                     low, high = map(from_table, pair, indices)
-                    found = (low + high).bits_as(I8 if digit == _DIGITS - 1 else U8)
+                    found = (low + high).bitcast(I8 if digit == _DIGITS - 1 else U8)
                     for total, half in zip(totals[2 * number :], halves(found), strict=False):
                         total.value += half.to(I16)
     parts = [[half.to(I32) for total in totals for half in halves(total.value)] for totals in sums]

@@ -17,10 +17,10 @@ from roundel.ir import Array, Dim, DType
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.copy import Copy
 from roundel.kernels.deferred_constant import deferred
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.low_bit.bcq_byte_lookup import MOST_WORDS, WORD_TABLES, DigitTables, digit_sums
 from roundel.kernels.low_bit.bcq_tables import SignTables, fields_of
-from roundel.kernels.view import CACHE_LINE, View, static
+from roundel.kernels.view import CACHE_LINE, View, require_static
 from roundel.lang import F32, I32, INDEX, U8, Index, Pointer, Type, Value, Variable
 from roundel.lang.targets import Target
 from roundel.ops.nn.bcq import CodedMatrix
@@ -38,7 +38,7 @@ def _vectors_in_panel(target: Target) -> int:
 def _tokens_in_tile(target: Target) -> int:
     """Each token has a sum for each vector. A small device has room for one token's tables."""
     vectors = _vectors_in_panel(target)
-    is_alone = target.frugal or target.translates_bytes
+    is_alone = target.minimize_ram or target.translates_bytes
     return 1 if is_alone else max((target.registers - 2 * vectors) // vectors, 1)
 
 
@@ -60,40 +60,41 @@ class SignProduct(Kernel):
 
     @property
     def rows(self) -> Dim:
-        return static(self.stripes.shape[0]) - 1
+        return require_static(self.stripes.shape[0]) - 1
 
-    def emit(self, frame: Frame) -> None:
-        vectors = _vectors_in_panel(frame.target)
-        stride = (sum(self.groups) + len(self.groups)) * vectors * frame.target.lanes
+    def emit(self, builder: KernelBuilder) -> None:
+        vectors = _vectors_in_panel(builder.target)
+        stride = (sum(self.groups) + len(self.groups)) * vectors * builder.target.lanes
         start, stop = (
-            frame.pointer(self.stripes, [n]).load().to(INDEX) for n in (frame.start, frame.stop)
+            builder.pointer(self.stripes, [n]).load().to(INDEX)
+            for n in (builder.start, builder.stop)
         )
-        count, tile = frame.size(self.sums.shape[0]), static(self.tables.steps.shape[0])
-        for first, tokens in frame.sweep(0, count, tile):
-            with frame.loop(0, tokens) as token:
-                self.tables.fill(frame, first + token, token)
-            with frame.loop(start, stop) as panel:
-                totals = self._panel(frame, frame.pointer(self.codes) + panel * stride, tokens)
-                places = frame.pointer(self.places) + panel * vectors
+        count, tile = builder.size(self.sums.shape[0]), require_static(self.tables.steps.shape[0])
+        for first, tokens in builder.sweep(0, count, tile):
+            with builder.loop(0, tokens) as token:
+                self.tables.fill(builder, first + token, token)
+            with builder.loop(start, stop) as panel:
+                totals = self._panel(builder, builder.pointer(self.codes) + panel * stride, tokens)
+                places = builder.pointer(self.places) + panel * vectors
                 for number in range(vectors):
                     row = (places + number).load().to(INDEX)
                     for token, total in enumerate(each[number].value for each in totals):
-                        place = frame.pointer(self.sums, [first + token, row])
-                        step = frame.pointer(self.tables.steps, [token]).load()
+                        place = builder.pointer(self.sums, [first + token, row])
+                        step = builder.pointer(self.tables.steps, [token]).load()
                         place.store(total.muladd(step, place.load(total.lanes)))
 
-    def _panel(self, frame: Frame, codes: Pointer, tokens: int) -> list[list[Variable]]:
-        lanes, vectors = frame.target.lanes, _vectors_in_panel(frame.target)
+    def _panel(self, builder: KernelBuilder, codes: Pointer, tokens: int) -> list[list[Variable]]:
+        lanes, vectors = builder.target.lanes, _vectors_in_panel(builder.target)
         width = vectors * lanes
 
-        totals, words_before = _cleared(frame, F32, tokens), 0
+        totals, words_before = _cleared(builder, F32, tokens), 0
         for words, alike in groupby(self.groups):
             count = len(list(alike))
-            with frame.loop(0, count) as group:
+            with builder.loop(0, count) as group:
                 here = codes + group * ((words + 1) * width)
-                for sums in self._sums(frame, here, words_before + group * words, words, tokens):
+                for sums in self._sums(builder, here, words_before + group * words, words, tokens):
                     for number in range(vectors):
-                        scale = (here + words * width + number * lanes).load(lanes).bits_as(F32)
+                        scale = (here + words * width + number * lanes).load(lanes).bitcast(F32)
                         for total, part in zip(totals, sums, strict=True):
                             real = part[number].to(F32)
                             total[number].value = real.muladd(scale, total[number].value)
@@ -102,47 +103,51 @@ class SignProduct(Kernel):
         return totals
 
     def _sums(
-        self, frame: Frame, codes: Pointer, first: Index, words: int, tokens: int
+        self, builder: KernelBuilder, codes: Pointer, first: Index, words: int, tokens: int
     ) -> Iterator[list[list[Value]]]:
         """Yields, perhaps inside a loop, the int32 sums of each token over parts of a group."""
-        width = _vectors_in_panel(frame.target) * frame.target.lanes
+        width = _vectors_in_panel(builder.target) * builder.target.lanes
         if isinstance(self.tables, DigitTables):
-            for word, count in frame.sweep(0, words, MOST_WORDS):
-                tables = frame.pointer(self.tables.entries, [0, first + word])
-                yield [digit_sums(frame, codes + word * width, tables, count, width)]
+            for word, count in builder.sweep(0, words, MOST_WORDS):
+                tables = builder.pointer(self.tables.entries, [0, first + word])
+                yield [digit_sums(builder, codes + word * width, tables, count, width)]
             return
-        sums = _cleared(frame, I32, tokens)
-        with frame.loop(0, words) as word:
-            tables = frame.pointer(self.tables.entries, [0, first + word])
-            self._word(frame, codes + word * width, tables, sums)
+        sums = _cleared(builder, I32, tokens)
+        with builder.loop(0, words) as word:
+            tables = builder.pointer(self.tables.entries, [0, first + word])
+            self._word(builder, codes + word * width, tables, sums)
         yield [[total.value for total in each] for each in sums]
 
     def _word(
-        self, frame: Frame, codes: Pointer, tables: Pointer, sums: Sequence[Sequence[Variable]]
+        self,
+        builder: KernelBuilder,
+        codes: Pointer,
+        tables: Pointer,
+        sums: Sequence[Sequence[Variable]],
     ) -> None:
-        target, lanes, vectors = frame.target, frame.target.lanes, len(sums[0])
-        for line in range(0, 4 * vectors * lanes, CACHE_LINE) if not target.frugal else ():
+        target, lanes, vectors = builder.target, builder.target.lanes, len(sums[0])
+        for line in range(0, 4 * vectors * lanes, CACHE_LINE) if not target.minimize_ram else ():
             codes.prefetch(_PREFETCH_BYTES + line)
         # Shifts compete with the look-ups, and a load from a later byte does as well as one.
         by_bytes = lanes > 1 and 8 % target.pick_bits == 0
         fields = 8 // target.pick_bits if by_bytes else len(fields_of(target))
         entries = self.tables.entries
-        with frame.loop(0, 4 if by_bytes else 1) as byte:
+        with builder.loop(0, 4 if by_bytes else 1) as byte:
             here = (codes.to(U8) + byte).to(I32) if by_bytes else codes
-            first = tables + byte * static(entries.offset_of([0, 0, fields]))
+            first = tables + byte * require_static(entries.offset_of([0, 0, fields]))
             words = [(here + n * lanes).load(lanes) for n in range(vectors)]
             for field in range(fields):
                 indices = [word >> field * target.pick_bits for word in words]
                 for token, totals in enumerate(sums):
-                    table = first + static(entries.offset_of([token, 0, field]))
+                    table = first + require_static(entries.offset_of([token, 0, field]))
                     for total, index in zip(totals, indices, strict=True):
                         total.value += target.pick(table, index)
 
 
-def _cleared(frame: Frame, element: Type, tokens: int) -> list[list[Variable]]:
-    zeros = frame.constant(element.of(frame.target.lanes), 0)
-    vectors = _vectors_in_panel(frame.target)
-    return [[frame.variable(zeros) for _ in range(vectors)] for _ in range(tokens)]
+def _cleared(builder: KernelBuilder, element: Type, tokens: int) -> list[list[Variable]]:
+    zeros = builder.constant(element.of(builder.target.lanes), 0)
+    vectors = _vectors_in_panel(builder.target)
+    return [[builder.variable(zeros) for _ in range(vectors)] for _ in range(tokens)]
 
 
 class Sorted(NamedTuple):
@@ -167,7 +172,7 @@ def sign_product(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sort
         np.concatenate(planes).reshape(-1, lanes), np.concatenate(places), vectors, target.threads
     )
 
-    words = tuple(static(group.binary.shape[1]) for group in groups)
+    words = tuple(require_static(group.binary.shape[1]) for group in groups)
     length = panels.size * (sum(words) + len(words))
     tokens = _tokens_in_tile(target)
     tokens = min(tokens, x.shape[0]) if isinstance(x.shape[0], int) else tokens

@@ -7,9 +7,9 @@ precise as float32, and integers add faster, by far on a core with no floating p
 from dataclasses import dataclass
 from typing import ClassVar
 
-from roundel.kernels.kernel import Frame
-from roundel.kernels.reductions.fold import Fold
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, Index, Pointer, Value, maximum
 from roundel.lang.libm.float_bits import magnitude_bits
 from roundel.lang.targets import Target
@@ -35,52 +35,52 @@ class SignTables:
     #: Those in a token's `magnitude`.
     STEPS: ClassVar[float] = 2.0**30
 
-    def fill(self, frame: Frame, token: Index, slot: Index) -> None:
+    def fill(self, builder: KernelBuilder, token: Index, slot: Index) -> None:
         """With NaN or an infinity among the inputs, the step is NaN and the entries are left."""
-        total = maximum(self.magnitude(frame, token), _LEAST_TOTAL)
+        total = maximum(self.magnitude(builder, token), _LEAST_TOTAL)
         step = total * (1 / self.STEPS) + (total - total)
-        frame.pointer(self.steps, [slot]).store(step)
+        builder.pointer(self.steps, [slot]).store(step)
         inverse = 1.0 / step
-        with frame.when(step.equals(step)):
-            for first, count in frame.sweep(0, static(self.x.shape[1]), WORD_BITS):
-                x = frame.pointer(self.x, [token, first])
-                tables = frame.pointer(self.entries, [slot, first // WORD_BITS])
-                self.fill_word(frame, tables, x, count, inverse)
+        with builder.when(step.equals(step)):
+            for first, count in builder.sweep(0, require_static(self.x.shape[1]), WORD_BITS):
+                x = builder.pointer(self.x, [token, first])
+                tables = builder.pointer(self.entries, [slot, first // WORD_BITS])
+                self.fill_word(builder, tables, x, count, inverse)
 
     def fill_word(
-        self, frame: Frame, tables: Pointer, x: Pointer, count: int, inverse: Value
+        self, builder: KernelBuilder, tables: Pointer, x: Pointer, count: int, inverse: Value
     ) -> None:
-        bits, fields = frame.target.pick_bits, fields_of(frame.target)
-        if frame.target.lanes == 1 and count == WORD_BITS:
-            with frame.loop(0, len(fields)) as field:
-                _table(frame, tables + field * 2**bits, x + field * bits, bits, inverse)
+        bits, fields = builder.target.pick_bits, fields_of(builder.target)
+        if builder.target.lanes == 1 and count == WORD_BITS:
+            with builder.loop(0, len(fields)) as field:
+                _table(builder, tables + field * 2**bits, x + field * bits, bits, inverse)
             return
         for field, start in enumerate(fields):
             inputs = min(max(count - start, 0), bits)
-            _table(frame, tables + field * 2**bits, x + start, inputs, inverse)
+            _table(builder, tables + field * 2**bits, x + start, inputs, inverse)
 
-    def magnitude(self, frame: Frame, token: Index) -> Value:
-        lanes = frame.target.lanes
-        total = frame.variable(frame.constant(F32.of(lanes), 0))
-        for first, count in frame.sweep(0, static(self.x.shape[1]), lanes):
-            bits = magnitude_bits(frame.pointer(self.x, [token, first]).load(count, lanes))
-            total.value += bits.bits_as(F32)
-        return Fold.SUM.across_lanes(total.value)
+    def magnitude(self, builder: KernelBuilder, token: Index) -> Value:
+        lanes = builder.target.lanes
+        total = builder.variable(builder.constant(F32.of(lanes), 0))
+        for first, count in builder.sweep(0, require_static(self.x.shape[1]), lanes):
+            bits = magnitude_bits(builder.pointer(self.x, [token, first]).load(count, lanes))
+            total.value += bits.bitcast(F32)
+        return ReduceOp.SUM.across_lanes(total.value)
 
 
-def _table(frame: Frame, table: Pointer, x: Pointer, count: int, inverse: Value) -> None:
+def _table(builder: KernelBuilder, table: Pointer, x: Pointer, count: int, inverse: Value) -> None:
     """Of the first `count` inputs. The other bits are padding."""
-    entries, inputs = 2**frame.target.pick_bits, [(x + n).load() for n in range(count)]
-    if (lanes := frame.target.lanes) == 1:
-        sums = [frame.constant(I32, 0)]
+    entries, inputs = 2**builder.target.pick_bits, [(x + n).load() for n in range(count)]
+    if (lanes := builder.target.lanes) == 1:
+        sums = [builder.constant(I32, 0)]
         for steps in ((value * inverse).to(I32) for value in inputs):
             sums = [total - steps for total in sums] + [total + steps for total in sums]
         for entry in range(entries):
             (table + entry).store(sums[entry % len(sums)])
         return
     for first in range(0, entries, lanes):
-        total = frame.constant(F32.of(lanes), 0)
+        total = builder.constant(F32.of(lanes), 0)
         for bit, value in enumerate(inputs):
             signs = tuple(1.0 if (first + lane) >> bit & 1 else -1.0 for lane in range(lanes))
-            total = frame.constant(total.type, signs).muladd(value, total)
+            total = builder.constant(total.type, signs).muladd(value, total)
         (table + first).store((total * inverse).to(I32))

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim
 from roundel.ir.encodings import GGML_BLOCK
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.reductions.fold import Fold
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, Index, Value, maximum
 from roundel.lang.libm.float_bits import ROUNDER, magnitude_bits, whole_in
 from roundel.lang.shuffles import fold_each
@@ -31,42 +31,42 @@ class QuantizeBlocks(Kernel):
     def rows(self) -> Dim:
         return self.x.shape[0]
 
-    def emit(self, frame: Frame) -> None:
-        together = min(_TOGETHER, frame.target.lanes)
-        with frame.loop(frame.start, frame.stop) as row:
-            for first, count in frame.sweep(0, static(self.x.shape[1]), together):
+    def emit(self, builder: KernelBuilder) -> None:
+        together = min(_TOGETHER, builder.target.lanes)
+        with builder.loop(builder.start, builder.stop) as row:
+            for first, count in builder.sweep(0, require_static(self.x.shape[1]), together):
                 blocks = [[row, first + n] for n in range(count)]
-                greatest = [self._greatest_bits(frame, block) for block in blocks]
-                reaches = fold_each(greatest, maximum).bits_as(F32)
+                greatest = [self._greatest_bits(builder, block) for block in blocks]
+                reaches = fold_each(greatest, maximum).bitcast(F32)
                 # The difference makes an infinity NaN, whatever steps it leads to.
                 scales = reaches / 127.0 + (reaches - reaches)
-                frame.pointer(self.scales, blocks[0]).store(scales, count)
+                builder.pointer(self.scales, blocks[0]).store(scales, count)
                 inverses = 127.0 / maximum(reaches, LEAST_BLOCK_REACH)
-                sums = [self._round(frame, b, inverses.lane(n)) for n, b in enumerate(blocks)]
-                starts = fold_each(sums, Fold.SUM.combine) * -self.weight_offset
-                frame.pointer(self.starts, blocks[0]).store(starts, count)
+                sums = [self._round(builder, b, inverses.lane(n)) for n, b in enumerate(blocks)]
+                starts = fold_each(sums, ReduceOp.SUM.combine) * -self.weight_offset
+                builder.pointer(self.starts, blocks[0]).store(starts, count)
 
-    def _entries(self, frame: Frame) -> tuple[int, int]:
+    def _entries(self, builder: KernelBuilder) -> tuple[int, int]:
         """The entries in a turn of a loop, and in a vector."""
-        lanes = frame.target.lanes
+        lanes = builder.target.lanes
         return GGML_BLOCK if lanes > 1 else 1, lanes
 
-    def _greatest_bits(self, frame: Frame, block: list[Index]) -> Value:
-        turn, lanes = self._entries(frame)
-        greatest = frame.variable(frame.constant(I32.of(lanes), 0))
-        with frame.loop(0, GGML_BLOCK, turn) as first:
-            x = frame.pointer(self.x, [*block, first])
+    def _greatest_bits(self, builder: KernelBuilder, block: list[Index]) -> Value:
+        turn, lanes = self._entries(builder)
+        greatest = builder.variable(builder.constant(I32.of(lanes), 0))
+        with builder.loop(0, GGML_BLOCK, turn) as first:
+            x = builder.pointer(self.x, [*block, first])
             for entry in range(0, turn, lanes):
                 bits = magnitude_bits((x + entry).load(lanes))
                 greatest.value = maximum(greatest.value, bits)
         return greatest.value
 
-    def _round(self, frame: Frame, block: list[Index], inverse: Value) -> Value:
+    def _round(self, builder: KernelBuilder, block: list[Index], inverse: Value) -> Value:
         """Returns the sums of the steps in each lane."""
-        turn, lanes = self._entries(frame)
-        sums = frame.variable(frame.constant(I32.of(lanes), 0))
-        with frame.loop(0, GGML_BLOCK, turn) as first:
-            x, into = (frame.pointer(view, [*block, first]) for view in (self.x, self.steps))
+        turn, lanes = self._entries(builder)
+        sums = builder.variable(builder.constant(I32.of(lanes), 0))
+        with builder.loop(0, GGML_BLOCK, turn) as first:
+            x, into = (builder.pointer(view, [*block, first]) for view in (self.x, self.steps))
             for entry in range(0, turn, lanes):
                 steps = whole_in((x + entry).load(lanes) * inverse + ROUNDER)
                 (into + entry).store(steps.to(into.element))

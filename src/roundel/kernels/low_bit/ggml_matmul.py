@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.encodings import GGML_BLOCK
-from roundel.kernels.epilogue import Epilogue, Piece, Writer
-from roundel.kernels.gemm.microkernels.base import Block
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.low_bit.ggml_activations import QuantizeBlocks
 from roundel.kernels.low_bit.ggml_microkernels import BlockSteps
 from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, Panels, panels_of
-from roundel.kernels.view import CACHE_LINE, View, static
+from roundel.kernels.view import CACHE_LINE, View, require_static
 from roundel.lang import F32, U8, U16, Index, Pointer, Variable, minimum
 from roundel.lang.targets import Target
 
@@ -36,34 +36,36 @@ class BlockProduct(Kernel):
 
     @property
     def _panel_bytes(self) -> int:
-        return static(self.inputs.steps.shape[1]) * self.panels.block_bytes
+        return require_static(self.inputs.steps.shape[1]) * self.panels.block_bytes
 
     @property
     def rows(self) -> Dim:
-        return -(-static(self.epilogue.output.shape[1]) // self.panels.width)
+        return -(-require_static(self.epilogue.output.shape[1]) // self.panels.width)
 
-    def emit(self, frame: Frame) -> None:
-        whole, rest = divmod(static(self.epilogue.output.shape[1]), self.panels.width)
-        with frame.loop(frame.start, frame.stop) as panel:
+    def emit(self, builder: KernelBuilder) -> None:
+        whole, rest = divmod(require_static(self.epilogue.output.shape[1]), self.panels.width)
+        with builder.loop(builder.start, builder.stop) as panel:
             if not (whole and rest):
-                self._panel(frame, panel, rest or self.panels.width)
+                self._panel(builder, panel, rest or self.panels.width)
                 return
-            with frame.when(frame.index(panel) < whole):
-                self._panel(frame, panel, self.panels.width)
-            with frame.otherwise():
-                self._panel(frame, panel, rest)
+            with builder.when(builder.index(panel) < whole):
+                self._panel(builder, panel, self.panels.width)
+            with builder.otherwise():
+                self._panel(builder, panel, rest)
 
-    def _panel(self, frame: Frame, panel: Index, channels: int) -> None:
-        lanes = frame.target.lanes
-        blocks = [Block(n, min(lanes, channels - n), lanes) for n in range(0, channels, lanes)]
-        stream = frame.pointer(self.panels.stream).to(U8) + panel * self._panel_bytes
-        lookahead = frame.variable(frame.index(self._panel_bytes))
-        rows = frame.size(self.epilogue.output.shape[0])
-        for first, count in frame.sweep(0, rows, self.steps.rows, self.steps.rows // 2):
-            totals = self._tile(frame, stream, lookahead, first, count, len(blocks))
-            Writer(frame, self.epilogue, [first, panel * self.panels.width]).write(
+    def _panel(self, builder: KernelBuilder, panel: Index, channels: int) -> None:
+        lanes = builder.target.lanes
+        blocks = [
+            ChannelBlock(n, min(lanes, channels - n), lanes) for n in range(0, channels, lanes)
+        ]
+        stream = builder.pointer(self.panels.stream).to(U8) + panel * self._panel_bytes
+        lookahead = builder.variable(builder.index(self._panel_bytes))
+        rows = builder.size(self.epilogue.output.shape[0])
+        for first, count in builder.sweep(0, rows, self.steps.rows, self.steps.rows // 2):
+            totals = self._tile(builder, stream, lookahead, first, count, len(blocks))
+            EpilogueWriter(builder, self.epilogue, [first, panel * self.panels.width]).write(
                 [
-                    Piece((row,), block, total.value)
+                    OutputVector((row,), block, total.value)
                     for row, sums in enumerate(totals)
                     for block, total in zip(blocks, sums, strict=True)
                 ]
@@ -71,33 +73,33 @@ class BlockProduct(Kernel):
 
     def _tile(
         self,
-        frame: Frame,
+        builder: KernelBuilder,
         stream: Pointer,
         lookahead: Variable,
         first: Index,
         rows: int,
         vectors: int,
     ) -> list[list[Variable]]:
-        inputs, target, lanes = self.inputs, frame.target, frame.target.lanes
-        zeros = frame.constant(F32.of(lanes), 0)
-        totals = [[frame.variable(zeros) for _ in range(vectors)] for _ in range(rows)]
-        with frame.loop(0, static(inputs.steps.shape[1])) as block:
+        inputs, target, lanes = self.inputs, builder.target, builder.target.lanes
+        zeros = builder.constant(F32.of(lanes), 0)
+        totals = [[builder.variable(zeros) for _ in range(vectors)] for _ in range(rows)]
+        with builder.loop(0, require_static(inputs.steps.shape[1])) as block:
             here = stream + block * self.panels.block_bytes
-            if not target.frugal and rows < self.steps.rows:
+            if not target.minimize_ram and rows < self.steps.rows:
                 for line in range(0, self.panels.block_bytes, CACHE_LINE):
                     here.prefetch(_PREFETCH_BYTES + line)
-            elif not target.frugal:
+            elif not target.minimize_ram:
                 for _ in range(self.steps.bits // 4):
                     stream.prefetch(lookahead.value)
                     lookahead.value = minimum(lookahead.value + CACHE_LINE, 2 * self._panel_bytes)
 
             def each_row(view: View) -> list[Pointer]:
-                corner = frame.pointer(view, [first, block])
-                return [corner + row * static(view.strides[0]) for row in range(rows)]
+                corner = builder.pointer(view, [first, block])
+                return [corner + row * require_static(view.strides[0]) for row in range(rows)]
 
             starts = [[start.load().splat(lanes)] * vectors for start in each_row(inputs.starts)]
             codes = here + SCALE_BYTES * self.panels.width
-            sums = self.steps.sums(frame, codes, each_row(inputs.steps), starts)
+            sums = self.steps.sums(builder, codes, each_row(inputs.steps), starts)
             halves = [(here.to(U16) + n * lanes).load(lanes) for n in range(vectors)]
             weight_scales = list(map(target.widen_half, halves))
             for row_totals, row_sums, place in zip(

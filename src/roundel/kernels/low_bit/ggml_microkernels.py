@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from roundel.ir import DType
 from roundel.ir.encodings import GGML_BLOCK
-from roundel.kernels.kernel import Frame
+from roundel.kernels.kernel import KernelBuilder
 from roundel.lang import I8, I16, I32, U8, U32, Pointer, Value
 from roundel.lang.targets import Target
 
@@ -49,13 +49,15 @@ class BlockSteps:
         """Those in a tile. The float sums may spill, since they are met once in a block."""
         return 8 if self.vectors == 1 else 4 if self.target.lanes > 1 else 2
 
-    def sums(self, frame: Frame, codes: Pointer, rows: Sequence[Pointer], starts: Sums) -> Sums:
-        sums = [list(map(frame.variable, row)) for row in starts]
+    def sums(
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Sums
+    ) -> Sums:
+        sums = [list(map(builder.variable, row)) for row in starts]
         size, count = self.run * self.target.lanes, GGML_BLOCK * self.bits // 8 // self.run
         # Given a whole block at once, LLVM loads more ahead than the registers hold.
         is_whole = self.target.lanes > 1 and (self.vectors == 1 or len(rows) == 1)
         turn = count if is_whole else 1
-        with frame.loop(0, count, turn) as first:
+        with builder.loop(0, count, turn) as first:
             here, inputs = (
                 codes + first * (size * self.vectors),
                 [r + first * self.run for r in rows],
@@ -80,7 +82,7 @@ class BlockSteps:
     def _add(self, sums: Value, weights: Value, x: Value) -> Value:
         # The weights take the place of the operand that may have to be unsigned.
         assert self.target.dot_input
-        return self.target.dot(sums, weights.bits_as(self.target.dot_input), x.bits_as(I8))
+        return self.target.dot(sums, weights.bitcast(self.target.dot_input), x.bitcast(I8))
 
 
 def _halves(stored: Sequence[Value], low_bits: int) -> dict[int, list[Value]]:
@@ -93,16 +95,18 @@ def _halves(stored: Sequence[Value], low_bits: int) -> dict[int, list[Value]]:
 class NibbleSteps(BlockSteps):
     """Products with four bits are so small that a whole block's sums fit 16 bits."""
 
-    def sums(self, frame: Frame, codes: Pointer, rows: Sequence[Pointer], starts: Sums) -> Sums:
-        zeros, ones = (frame.constant(I16.of(2 * self.target.lanes), n) for n in (0, 1))
-        halves = super().sums(frame, codes, rows, [[zeros] * len(row) for row in starts])
+    def sums(
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Sums
+    ) -> Sums:
+        zeros, ones = (builder.constant(I16.of(2 * self.target.lanes), n) for n in (0, 1))
+        halves = super().sums(builder, codes, rows, [[zeros] * len(row) for row in starts])
         return [
             [self.target.pair_dot(start, half, ones) for start, half in zip(*both, strict=True)]
             for both in zip(starts, halves, strict=True)
         ]
 
     def _add(self, sums: Value, weights: Value, x: Value) -> Value:
-        return self.target.small_pair_dot(sums, weights.bits_as(U8), x.bits_as(I8))
+        return self.target.small_pair_dot(sums, weights.bitcast(U8), x.bitcast(I8))
 
 
 class WordSteps(BlockSteps):
@@ -115,7 +119,7 @@ class WordSteps(BlockSteps):
         return {0: [place.to(I8).load(self.run * self.target.lanes).to(I16) for place in places]}
 
     def _add(self, sums: Value, weights: Value, x: Value) -> Value:
-        return self.target.pair_dot(sums, x.bits_as(I16), weights)
+        return self.target.pair_dot(sums, x.bitcast(I16), weights)
 
 
 class PlainSteps(BlockSteps):
@@ -138,6 +142,6 @@ class PlainSteps(BlockSteps):
 def steps_for(target: Target, bits: int) -> BlockSteps:
     if target.dot_input:
         return BlockSteps(target, bits)
-    if target.multiplies_words:
+    if target.has_int16_dot:
         return (NibbleSteps if bits == 4 else WordSteps)(target, bits)
     return PlainSteps(target, bits)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from roundel.ir.encodings import GGML_BLOCK
 from roundel.kernels.gemm.microkernels.neon import multiply_matrices, parted, two_rows
-from roundel.kernels.kernel import Frame
+from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.low_bit.ggml_microkernels import BlockSteps, Sums
 from roundel.lang import I8, I16, I32, U8, Pointer, Value
 from roundel.lang.targets import Target
@@ -26,15 +26,17 @@ class LaneSteps(BlockSteps):
         ]
         if self.bits == 4:
             stored = [[both & 15 for both in stored[0]], [both >> 4 for both in stored[0]]]
-        return [[vector.bits_as(I8) for vector in half] for half in stored]
+        return [[vector.bitcast(I8) for vector in half] for half in stored]
 
-    def sums(self, frame: Frame, codes: Pointer, rows: Sequence[Pointer], starts: Sums) -> Sums:
+    def sums(
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Sums
+    ) -> Sums:
         sums = [list(row) for row in starts]
         inputs = [[(row + first).to(I32).load(4) for first in (0, _HALF)] for row in rows]
         for step in range(_HALF // self.run):
             for half, weights in enumerate(self._unpacked(codes, step, 16)):
                 for totals, loaded in zip(sums, inputs, strict=True):
-                    x = loaded[half].shuffle([step] * 4).bits_as(I8)
+                    x = loaded[half].shuffle([step] * 4).bitcast(I8)
                     totals[:] = map(self.target.dot, totals, weights, [x] * len(totals))
         return sums
 
@@ -44,15 +46,17 @@ class PairedSteps(LaneSteps):
 
     run = 2
 
-    def sums(self, frame: Frame, codes: Pointer, rows: Sequence[Pointer], starts: Sums) -> Sums:
+    def sums(
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Sums
+    ) -> Sums:
         is_small = self.bits == 4
-        zeros = frame.constant(I16.of(8), 0)
+        zeros = builder.constant(I16.of(8), 0)
         sums = [[zeros] * len(row) if is_small else list(row) for row in starts]
         inputs = [[(row + first).to(I16).load(8) for first in (0, _HALF)] for row in rows]
         for step in range(_HALF // self.run):
             weights = list(zip(*self._unpacked(codes, step, 8), strict=True))
             for totals, loaded in zip(sums, inputs, strict=True):
-                spread = [half.shuffle([step] * 4).bits_as(I8) for half in loaded]
+                spread = [half.shuffle([step] * 4).bitcast(I8) for half in loaded]
                 for n, total in enumerate(totals):
                     low, high = map(widening_multiply, weights[n], spread)
                     totals[n] = total + low + high if is_small else total + pair_sums(low + high)
@@ -69,7 +73,9 @@ class MatrixSteps(LaneSteps):
 
     run = 8
 
-    def sums(self, frame: Frame, codes: Pointer, rows: Sequence[Pointer], starts: Sums) -> Sums:
+    def sums(
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Sums
+    ) -> Sums:
         steps = [self._unpacked(codes, step, 16) for step in range(_HALF // self.run)]
         results = []
         for first in range(0, len(rows), 2):

@@ -16,10 +16,10 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.encodings import GGML_BLOCK
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.deferred_constant import deferred
-from roundel.kernels.kernel import Frame, Kernel
+from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.low_bit.ggml_microkernels import BlockSteps, steps_for
 from roundel.kernels.low_bit.ggml_neon import lane_steps_for
-from roundel.kernels.view import View, static
+from roundel.kernels.view import View, require_static
 from roundel.lang import INDEX, U8, U16
 from roundel.lang.targets import Target
 
@@ -53,7 +53,7 @@ def panels_of(weights: Tensor, target: Target) -> Panels:
     """The same for all the nodes that read the matrix."""
     known = _packed.setdefault(weights, {})
     if target not in known:
-        choose = lane_steps_for if target.multiplies_by_lane else steps_for
+        choose = lane_steps_for if target.has_lane_multiply else steps_for
         steps = choose(target, 4 if weights.block_type is DType.GGML_Q4_0 else 8)
         (channels, depth), width = weights.static_shape, steps.vectors * target.lanes
         row = depth // GGML_BLOCK, SCALE_BYTES + GGML_BLOCK * steps.bits // 8
@@ -95,16 +95,16 @@ class PanelRows(Kernel):
     def rows(self) -> Dim:
         return self.output.shape[0]
 
-    def emit(self, frame: Frame) -> None:
-        panels, blocks = self.panels, static(self.output.shape[1])
+    def emit(self, builder: KernelBuilder) -> None:
+        panels, blocks = self.panels, require_static(self.output.shape[1])
         width, run = panels.width, panels.steps.run
-        stream = frame.pointer(panels.stream).to(U8)
-        with frame.loop(frame.start, frame.stop) as pick, frame.loop(0, blocks) as block:
-            number = frame.pointer(self.numbers, [pick]).load().to(INDEX)
+        stream = builder.pointer(panels.stream).to(U8)
+        with builder.loop(builder.start, builder.stop) as pick, builder.loop(0, blocks) as block:
+            number = builder.pointer(self.numbers, [pick]).load().to(INDEX)
             here = stream + (number // width * blocks + block) * panels.block_bytes
-            lane, written = number % width, frame.pointer(self.output, [pick, block])
+            lane, written = number % width, builder.pointer(self.output, [pick, block])
             written.store((here.to(U16) + lane).load())
-            with frame.loop(0, panels.code_bytes, run) as first:
+            with builder.loop(0, panels.code_bytes, run) as first:
                 codes = here + SCALE_BYTES * width + first * width + lane * run
                 for byte in range(run):
                     code = (codes + byte).load() ^ _flipped_bit(panels.steps)

@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from roundel.kernels.lowering.registry import EXPRESSIONS, RULES, Layouts, Site
+from roundel.kernels.lowering.registry import EXPRESSIONS, RULES, Layouts, LoweringContext
 
-__all__ = ["EXPRESSIONS", "RULES", "Layouts", "Site"]
+__all__ = ["EXPRESSIONS", "RULES", "Layouts", "LoweringContext"]
 
 # A rule registers itself, so a new family needs no mention here.
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):

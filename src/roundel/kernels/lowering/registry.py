@@ -25,7 +25,7 @@ class Layouts(IntEnum):
 
 
 @dataclass
-class Site:
+class LoweringContext:
     """What the compiler has settled about an operator's surroundings."""
 
     target: Target
@@ -55,13 +55,13 @@ def never(_: Operator) -> bool:
 class Rule:
     """A rule is not asked about a node whose outputs are all empty, unless it has state."""
 
-    lower: Callable[[Any, Site], Sequence[Action]]
+    lower: Callable[[Any, LoweringContext], Sequence[Action]]
     layouts: Layouts = Layouts.DENSE
-    #: Whether elementwise operators can be fused after this one, by way of `Site.finish`.
+    #: Whether elementwise operators can be fused after this one, by `LoweringContext.finish`.
     fuses: Callable[[Any], bool] = never
     #: The exceptions to that on some target.
     stands_alone: Callable[[Any, Target], bool] = lambda *_: False
-    #: Whether a PAD of the first input's rows and columns can be fused, as `Site.padding`.
+    #: Whether a PAD of the input's rows and columns can be fused, as `LoweringContext.padding`.
     pads: Callable[[Any], bool] = never
     #: The layout in which the kernels read the first input fastest, given any fused padding.
     prefers: Callable[[Any, Target, Border], Layout] = lambda *_: Layout()

@@ -26,7 +26,7 @@ def _twice_logistic(x: Value, fraction_bits: int) -> Value:
     power = minimum(_times(series, centre) + centre, ONE)
     for bit in range(17 - fraction_bits):
         scaled = _times(power, to_fixed(exp(-(2.0**bit) / 4), 15))
-        power = select((below & 1 << fraction_bits - 2 + bit).differs(0), scaled, power)
+        power = select((below & 1 << fraction_bits - 2 + bit).not_equal(0), scaled, power)
     half = (power + 2**15) >> 1
     estimate = _times(half, to_fixed(-32 / 17, 13)) + to_fixed(48 / 17, 13)
     for _ in range(3):

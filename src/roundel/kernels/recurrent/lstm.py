@@ -4,7 +4,7 @@ from roundel.ir import DType
 from roundel.kernels.arithmetic import transcendental
 from roundel.kernels.arithmetic.fixed_point_functions import root_mantissa, root_shift
 from roundel.kernels.arithmetic.formulas import add, clamp, multiply, rsqrt, subtract
-from roundel.kernels.arithmetic.requantize import Rescaling, bounded, scaled
+from roundel.kernels.arithmetic.requantize import Requantizer, bounded, scaled
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
@@ -12,7 +12,7 @@ from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.recurrent import gemmlowp_activations, lut_activations
 from roundel.kernels.recurrent.steps import Step, activated, split
-from roundel.kernels.reductions.fold import Fold, Folding
+from roundel.kernels.reductions.fold import ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.view import View
 from roundel.lang import I32, Value, select
@@ -73,7 +73,7 @@ class FloatStep:
         dtype = DType.FLOAT32 if values.dtype is DType.FLOAT32 else DType.INT64
         column, folding = (
             View.scratch(dtype, (values.shape[0], 1)),
-            Folding(Fold.SUM, term, wide=True),
+            Reducer(ReduceOp.SUM, term, wide=True),
         )
         self.kernels.append(Reduce.of(folding, values, [1], Epilogue.of(column, finished)))
         return column
@@ -172,5 +172,5 @@ class IntegerStep(FloatStep):
 
     def released(self, share: Expression, cell: Expression) -> Expression:
         layer, hidden = self.layer, self.layer.unprojected
-        rescaling = Rescaling(layer.hidden_multiplier(), hidden.zero_point, hidden.dtype.limits)
+        rescaling = Requantizer(layer.hidden_multiplier(), hidden.zero_point, hidden.dtype.limits)
         return rescaling.of(multiply(share, self._tanh(cell, layer.cell_fraction_bits)))

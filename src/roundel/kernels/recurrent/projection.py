@@ -14,12 +14,12 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
 from roundel.kernels.gemm.hybrid import hybrid_matrix_product
 from roundel.kernels.gemm.matmul import as_filters, matrix_product
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.view import View, static
+from roundel.kernels.view import View, require_static
 from roundel.lang.targets import Target
-from roundel.ops.recurrent.projection import Product
+from roundel.ops.recurrent.projection import Projection
 
 
 def _signed(weights: View) -> View:
@@ -56,14 +56,14 @@ class Weights:
             return parts[0]
         if len(values) == len(parts):
             return View.constant(np.concatenate(values))
-        length = static(parts[0].shape[0])
+        length = require_static(parts[0].shape[0])
         whole = View.scratch(parts[0].dtype, (len(parts) * length,))
         self.setup += [Copy.of(p, whole.sliced(0, n * length, length)) for n, p in enumerate(parts)]
         return whole
 
     def multiply(
         self,
-        product: Product,
+        product: Projection,
         rows: View,
         output: View,
         then: Callable[[Expression], Expression] = lambda result: result,
@@ -84,7 +84,7 @@ class Weights:
                 lambda sums: finish(clamp(add(sums, bias or 0), *product.bounds)),
                 asymmetric=product.asymmetric,
             )
-        linear = Linear(as_filters(matrix), bias, product.bounds)
+        linear = GemmOperands(as_filters(matrix), bias, product.bounds)
         if product.multiplier is not None:
             linear = replace(
                 linear,

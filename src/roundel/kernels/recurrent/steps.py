@@ -11,7 +11,7 @@ from roundel.kernels.expression import Expression
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.recurrent.projection import Weights
-from roundel.kernels.view import View, static
+from roundel.kernels.view import View, require_static
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.recurrent.rnn import GruLayer, RnnLayer
 from roundel.ops.recurrent.sequence import float_bounds
@@ -33,7 +33,7 @@ def activated(x: Expression, activation: Activation) -> Expression:
 
 
 def split(view: View, count: int) -> list[View]:
-    width = static(view.shape[1]) // count
+    width = require_static(view.shape[1]) // count
     return [view.sliced(1, number * width, width) for number in range(count)]
 
 

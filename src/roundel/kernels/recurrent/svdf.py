@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from roundel.ir import Dim
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.reductions.fold import Fold
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Pointer, Value, Variable
 from roundel.lang.types import lanes_for
 
@@ -26,28 +26,30 @@ class Remember(Kernel):
     def rows(self) -> Dim:
         return self.sums.shape[0]
 
-    def emit(self, frame: Frame) -> None:
-        rank, steps = map(static, self.weights.shape[1:])
-        in_order = frame.strict and self.sums.element.is_float
-        lanes = 1 if in_order else min(frame.target.lanes, lanes_for(steps))
+    def emit(self, builder: KernelBuilder) -> None:
+        rank, steps = map(require_static, self.weights.shape[1:])
+        in_order = builder.strict and self.sums.element.is_float
+        lanes = 1 if in_order else min(builder.target.lanes, lanes_for(steps))
         last = (steps - 1) // lanes * lanes
-        with frame.nest(self.sums.shape, ranged=True) as (sequence, unit):
-            total = frame.variable(frame.constant(self.sums.element.of(lanes), 0))
-            with frame.loop(0, rank) as part:
-                memory = frame.pointer(self.memory, [sequence, unit, part])
-                weights = frame.pointer(self.weights, [unit, part])
-                for step, _ in frame.sweep(0, last, lanes):
+        with builder.nest(self.sums.shape, ranged=True) as (sequence, unit):
+            total = builder.variable(builder.constant(self.sums.element.of(lanes), 0))
+            with builder.loop(0, rank) as part:
+                memory = builder.pointer(self.memory, [sequence, unit, part])
+                weights = builder.pointer(self.weights, [unit, part])
+                for step, _ in builder.sweep(0, last, lanes):
                     moved = (memory + step + 1).load(lanes)
                     self._keep(total, moved, memory + step, weights + step, lanes)
                 count = steps - last
-                newest = frame.pointer(self.features, [sequence, unit, part]).load()
+                newest = builder.pointer(self.features, [sequence, unit, part]).load()
                 newest = (newest + self.zero_point).to(self.memory.element)
                 if lanes > 1:
                     # Loading what was stored as one vector spares the wait for a split store.
                     picks = [*range(1, count), lanes, *range(count, lanes)]
                     newest = (memory + last).load(count, lanes).shuffle(picks, newest.splat(lanes))
                 self._keep(total, newest, memory + last, weights + last, count)
-            frame.pointer(self.sums, [sequence, unit]).store(Fold.SUM.across_lanes(total.value))
+            builder.pointer(self.sums, [sequence, unit]).store(
+                ReduceOp.SUM.across_lanes(total.value)
+            )
 
     def _keep(
         self, total: Variable, values: Value, memory: Pointer, weights: Pointer, count: int

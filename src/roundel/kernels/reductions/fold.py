@@ -7,7 +7,7 @@ from math import inf
 
 from roundel.kernels.arithmetic.fixed_point_functions import may_borrow_floats
 from roundel.kernels.expression import RESULT, Expression, Result, compute
-from roundel.kernels.kernel import Frame
+from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Builder, Index, Type, Value, maximum, minimum, select
 from roundel.lang.targets.base import PORTABLE
@@ -17,7 +17,7 @@ from roundel.ops.core.strictness import TERMS_PER_ACCUMULATOR
 STRETCH = TERMS_PER_ACCUMULATOR
 
 
-class Fold(Enum):
+class ReduceOp(Enum):
     SUM = "sum"
     PRODUCT = "product"
     MAX = "max"
@@ -25,17 +25,22 @@ class Fold(Enum):
 
     def identity(self, builder: Builder, type: Type) -> Value:
         least, greatest = (-inf, inf) if type.is_float else type.limits
-        numbers = {Fold.SUM: 0, Fold.PRODUCT: 1, Fold.MAX: least, Fold.MIN: greatest}
+        numbers = {
+            ReduceOp.SUM: 0,
+            ReduceOp.PRODUCT: 1,
+            ReduceOp.MAX: least,
+            ReduceOp.MIN: greatest,
+        }
         return builder.constant(type, numbers[self])
 
     def combine(self, a: Value, b: Value) -> Value:
         """NaN if either is."""
-        if self is Fold.SUM:
+        if self is ReduceOp.SUM:
             return a + b
-        if self is Fold.PRODUCT:
+        if self is ReduceOp.PRODUCT:
             return a * b
-        target = a.builder.target if isinstance(a.builder, Frame) else PORTABLE
-        return target.extreme(a, b, greater=self is Fold.MAX)
+        target = a.builder.target if isinstance(a.builder, KernelBuilder) else PORTABLE
+        return target.extreme(a, b, greater=self is ReduceOp.MAX)
 
     def across_lanes(self, vector: Value) -> Value:
         while vector.lanes > 1:
@@ -64,30 +69,30 @@ class Average(Enum):
 
 
 @dataclass(frozen=True)
-class Folding:
+class Reducer:
     """A fold of a term of each element. Floats stay floats; integers have at least 32 bits."""
 
-    fold: Fold
+    fold: ReduceOp
     #: RESULT stands for the element. Any views have one value for each output.
     term: Expression = RESULT
     average: Average | None = None
     #: Whether integers are widened to 64 bits, before the term.
     wide: bool = False
 
-    def start(self, frame: Frame, view: View, lanes: int) -> Value:
-        return self.fold.identity(frame, self._element(view).of(lanes))
+    def start(self, builder: KernelBuilder, view: View, lanes: int) -> Value:
+        return self.fold.identity(builder, self._element(view).of(lanes))
 
     def _element(self, view: View) -> Type:
         return I64 if self.wide and not view.element.is_float else loaded_type(view)
 
     def term_of(
-        self, frame: Frame, view: View, loaded: Value, operands: Mapping[View, Value]
+        self, builder: KernelBuilder, view: View, loaded: Value, operands: Mapping[View, Value]
     ) -> Value:
         def leaf(part: View | Result) -> Value:
             value = operands[part] if isinstance(part, View) else loaded
             return value.to(self._element(view))
 
-        return compute(self.term, frame.target, leaf)
+        return compute(self.term, builder.target, leaf)
 
     def finish(self, total: Value, count: Index) -> Value:
         if self.average is None:
@@ -108,11 +113,13 @@ def loaded_type(view: View) -> Type:
     return I32 if view.element.bits < 32 else view.element
 
 
-def stretches(frame: Frame, length: Index, lanes: int = 1) -> Iterator[tuple[Index, Index]]:
+def stretches(
+    builder: KernelBuilder, length: Index, lanes: int = 1
+) -> Iterator[tuple[Index, Index]]:
     """Yields the start and length of each, inside loops. Each lane sums a stretch of its own."""
     size = STRETCH * lanes
     if isinstance(length, int):
-        yield from frame.sweep(0, length, size)
+        yield from builder.sweep(0, length, size)
     else:
-        with frame.loop(0, length, size) as start:
+        with builder.loop(0, length, size) as start:
             yield start, minimum(length - start, size)

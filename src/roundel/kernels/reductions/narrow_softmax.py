@@ -10,11 +10,11 @@ from roundel.kernels.arithmetic.fixed_point_functions import (
     narrow_reciprocal_of_double,
     shifted_half_up,
 )
-from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import blocks_of
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.reductions.fold import Fold
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Value
 from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.shuffles import pick_lanes
@@ -30,7 +30,7 @@ _GRAIN = 16
 def is_narrow(x: View, target: Target) -> bool:
     rows, classes = x.shape
     is_long = not isinstance(rows, int) or rows >= _GRAIN
-    has_vectors = target.lanes > 1 and not target.frugal
+    has_vectors = target.lanes > 1 and not target.minimize_ram
     return is_long and has_vectors and isinstance(classes, int) and classes <= _MOST_CLASSES
 
 
@@ -48,21 +48,23 @@ class _NarrowSoftmax(Kernel):
     def grain(self) -> int:
         return _GRAIN
 
-    def emit(self, frame: Frame) -> None:
-        classes = static(self.x.shape[1])
-        for row, count in frame.sweep(frame.start, frame.stop, frame.target.lanes):
-            self._emit_rows(frame, row, count, classes)
+    def emit(self, builder: KernelBuilder) -> None:
+        classes = require_static(self.x.shape[1])
+        for row, count in builder.sweep(builder.start, builder.stop, builder.target.lanes):
+            self._emit_rows(builder, row, count, classes)
 
-    def _emit_rows(self, frame: Frame, row: Index, count: int, classes: int) -> None:
-        first, blocks = frame.pointer(self.x, [row]), blocks_of(count * classes, count)
-        stored = [load_block(frame, self.x, first + block.start, block) for block in blocks]
+    def _emit_rows(self, builder: KernelBuilder, row: Index, count: int, classes: int) -> None:
+        first, blocks = builder.pointer(self.x, [row]), blocks_of(count * classes, count)
+        stored = [load_block(builder, self.x, first + block.start, block) for block in blocks]
         by_class = [pick_lanes(stored, range(n, count * classes, classes)) for n in range(classes)]
-        shares = self._shares(frame, by_class, reduce(Fold.MAX.combine, by_class))
+        shares = self._shares(builder, by_class, reduce(ReduceOp.MAX.combine, by_class))
         order = [n * count + lane for lane in range(count) for n in range(classes)]
-        pieces = [Piece((), b, pick_lanes(shares, order[b.start :][:count])) for b in blocks]
-        Writer(frame, self.epilogue, [row]).write(pieces)
+        pieces = [OutputVector((), b, pick_lanes(shares, order[b.start :][:count])) for b in blocks]
+        EpilogueWriter(builder, self.epilogue, [row]).write(pieces)
 
-    def _shares(self, frame: Frame, by_class: Sequence[Value], greatest: Value) -> list[Value]:
+    def _shares(
+        self, builder: KernelBuilder, by_class: Sequence[Value], greatest: Value
+    ) -> list[Value]:
         raise NotImplementedError
 
 
@@ -70,9 +72,11 @@ class _NarrowSoftmax(Kernel):
 class NarrowFloatSoftmax(_NarrowSoftmax):
     beta: float
 
-    def _shares(self, frame: Frame, by_class: Sequence[Value], greatest: Value) -> list[Value]:
+    def _shares(
+        self, builder: KernelBuilder, by_class: Sequence[Value], greatest: Value
+    ) -> list[Value]:
         weights = [exp_of_negative((x - greatest) * self.beta) for x in by_class]
-        share = 1.0 / reduce(Fold.SUM.combine, weights)
+        share = 1.0 / reduce(ReduceOp.SUM.combine, weights)
         return [weight * share for weight in weights]
 
 
@@ -83,12 +87,14 @@ class NarrowByteSoftmax(_NarrowSoftmax):
     #: The exponential of each distance below the greatest, in Q0.31.
     table: View
 
-    def _shares(self, frame: Frame, by_class: Sequence[Value], greatest: Value) -> list[Value]:
-        target, table = frame.target, frame.pointer(self.table)
+    def _shares(
+        self, builder: KernelBuilder, by_class: Sequence[Value], greatest: Value
+    ) -> list[Value]:
+        target, table = builder.target, builder.pointer(self.table)
         weights = [target.look_up(table, greatest - x) for x in by_class]
         # The shift is taken in two, since adding its half to the greatest weight would overflow.
         summands = [shifted_half_up(weight >> SUM_INTEGER_BITS - 1, 1) for weight in weights]
-        total = reduce(Fold.SUM.combine, summands)
+        total = reduce(ReduceOp.SUM.combine, summands)
         bits = bit_length(total)
         reciprocal = narrow_reciprocal_of_double(target, total << (31 - bits))
         shift = bits + (SUM_INTEGER_BITS - 1 - self.epilogue.output.element.bits)

@@ -8,8 +8,8 @@ terms are read in several strided passes, each for as many accumulators as there
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from roundel.kernels.kernel import Frame
-from roundel.kernels.reductions.fold import Fold, stretches
+from roundel.kernels.kernel import KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp, stretches
 from roundel.lang import F32, Index, Value, Variable
 from roundel.ops.core.strictness import ACCUMULATORS
 
@@ -18,8 +18,8 @@ from roundel.ops.core.strictness import ACCUMULATORS
 class OrderedFold:
     """Folds one axis. Either vectors run along it, or each lane of a term has its own result."""
 
-    frame: Frame
-    fold: Fold
+    builder: KernelBuilder
+    fold: ReduceOp
     #: Takes a position on the axis and how many neighbours to load. Gives a value for each result.
     terms: Callable[[Index, int], Sequence[Value]]
     #: The lanes of each result.
@@ -29,7 +29,7 @@ class OrderedFold:
 
     def over(self, length: Index) -> list[Value]:
         totals = self._accumulators(1)
-        for start, count in stretches(self.frame, length, ACCUMULATORS):
+        for start, count in stretches(self.builder, length, ACCUMULATORS):
             subtotals, dealt = self._accumulators(1), count - count % ACCUMULATORS
             if not isinstance(dealt, int) or dealt:
                 joined = self._interleaved(start, start + dealt, self.lanes)
@@ -37,7 +37,7 @@ class OrderedFold:
                     subtotals, map(self.fold.across_lanes, joined) if self.lanes > 1 else joined
                 )
             if not isinstance(count, int) or count % ACCUMULATORS:
-                with self.frame.loop(start + dealt, start + count) as index:
+                with self.builder.loop(start + dealt, start + count) as index:
                     self._add(subtotals, self.terms(index, 1))
             self._add(totals, (subtotal.value for subtotal in subtotals))
         return [total.value for total in totals]
@@ -46,16 +46,16 @@ class OrderedFold:
         """Joins the accumulators that are a multiple of `stride` past those of the first term."""
         totals = self._accumulators(self.lanes)
         if stride == ACCUMULATORS:
-            with self.frame.loop(first, end, ACCUMULATORS) as index:
+            with self.builder.loop(first, end, ACCUMULATORS) as index:
                 self._add(totals, self.terms(index, self.lanes))
         else:
-            with self.frame.loop(0, 2 * stride, stride) as offset:
+            with self.builder.loop(0, 2 * stride, stride) as offset:
                 self._add(totals, self._interleaved(first + offset, end, 2 * stride))
         return [total.value for total in totals]
 
     def _accumulators(self, lanes: int) -> list[Variable]:
         types = (F32.of(lanes * each) for each in self.result_lanes)
-        return [self.frame.variable(self.fold.identity(self.frame, type)) for type in types]
+        return [self.builder.variable(self.fold.identity(self.builder, type)) for type in types]
 
     def _add(self, totals: Sequence[Variable], terms: Iterable[Value]) -> None:
         for total, term in zip(totals, list(terms), strict=True):

@@ -12,8 +12,8 @@ from roundel.kernels.arithmetic.fixed_point_functions import (
     shifted_half_up,
     times,
 )
-from roundel.kernels.epilogue import Epilogue, Piece, Writer
-from roundel.kernels.kernel import Frame
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
+from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.reductions.reduce import lanes_along
 from roundel.kernels.reductions.softmax import RowKernel
 from roundel.kernels.view import View
@@ -39,32 +39,34 @@ class _Tabled(RowKernel):
     #: As the operator makes them: [tables, entries].
     tables: View
 
-    def emit(self, frame: Frame) -> None:
-        with frame.loop(frame.start, frame.stop) as row:
-            greatest = self.greatest(frame, row)
-            total = frame.variable(frame.constant(I64, 0))
-            for _, _, x in self.vectors(frame, self.x, row, 1):
-                total.value += self._term(frame, (greatest - x).to(I64))
-            finish = self._finisher(frame, maximum(total.value, _LEAST_SUM))
-            for column, block, x in self.vectors(frame, self.x, row, 1):
+    def emit(self, builder: KernelBuilder) -> None:
+        with builder.loop(builder.start, builder.stop) as row:
+            greatest = self.greatest(builder, row)
+            total = builder.variable(builder.constant(I64, 0))
+            for _, _, x in self.vectors(builder, self.x, row, 1):
+                total.value += self._term(builder, (greatest - x).to(I64))
+            finish = self._finisher(builder, maximum(total.value, _LEAST_SUM))
+            for column, block, x in self.vectors(builder, self.x, row, 1):
                 result = finish((greatest - x).to(I64))
                 result = result if result.type.is_float else result.to(I32)
-                Writer(frame, self.epilogue, [row, column]).write([Piece((), block, result)])
+                EpilogueWriter(builder, self.epilogue, [row, column]).write(
+                    [OutputVector((), block, result)]
+                )
 
-    def _weight(self, frame: Frame, below: Value) -> Value:
+    def _weight(self, builder: KernelBuilder, below: Value) -> Value:
         """The exponential in Q0.31."""
         if self.tables.shape[0] == 1:
-            return frame.pointer(self.tables, [0, below]).load().to(I64)
+            return builder.pointer(self.tables, [0, below]).load().to(I64)
         low, high = (
-            frame.pointer(self.tables, [table, byte]).load().to(I64)
+            builder.pointer(self.tables, [table, byte]).load().to(I64)
             for table, byte in enumerate((below & 255, below >> 8))
         )
         return times(low, high)
 
-    def _term(self, frame: Frame, below: Value) -> Value:
-        return _summand(self._weight(frame, below))
+    def _term(self, builder: KernelBuilder, below: Value) -> Value:
+        return _summand(self._weight(builder, below))
 
-    def _finisher(self, frame: Frame, total: Value) -> Finish:
+    def _finisher(self, builder: KernelBuilder, total: Value) -> Finish:
         raise NotImplementedError
 
 
@@ -75,23 +77,25 @@ class ByteSoftmax(_Tabled):
     #: Scratch for a row's exponentials, so that vectors can finish them.
     weights: View
 
-    def emit(self, frame: Frame) -> None:
-        target, lanes = frame.target, lanes_along(frame, self.x)
-        with frame.loop(frame.start, frame.stop) as row:
-            greatest = self.greatest(frame, row)
-            total = frame.variable(frame.constant(I64, 0))
-            for column, _, x in self.vectors(frame, self.x, row, 1):
-                weight = self._weight(frame, (greatest - x).to(I64))
-                frame.pointer(self.weights, [0, column]).store(weight.to(I32))
+    def emit(self, builder: KernelBuilder) -> None:
+        target, lanes = builder.target, lanes_along(builder, self.x)
+        with builder.loop(builder.start, builder.stop) as row:
+            greatest = self.greatest(builder, row)
+            total = builder.variable(builder.constant(I64, 0))
+            for column, _, x in self.vectors(builder, self.x, row, 1):
+                weight = self._weight(builder, (greatest - x).to(I64))
+                builder.pointer(self.weights, [0, column]).store(weight.to(I32))
                 total.value += _summand(weight)
             leading, bits = normalized(maximum(total.value, _LEAST_SUM))
             shift = bits + (SUM_INTEGER_BITS - 1 - self.epilogue.output.element.bits)
             # A longer shift than a vector can do would leave nothing.
             reciprocal = select(shift < 32, reciprocal_of_double(leading), 0).to(I32)
             shift = minimum(shift, 31).to(I32)
-            for column, block, weights in self.vectors(frame, self.weights, 0, lanes):
+            for column, block, weights in self.vectors(builder, self.weights, 0, lanes):
                 shares = target.rounding_shift(target.high_multiply(weights, reciprocal), shift)
-                Writer(frame, self.epilogue, [row, column]).write([Piece((), block, shares)])
+                EpilogueWriter(builder, self.epilogue, [row, column]).write(
+                    [OutputVector((), block, shares)]
+                )
 
 
 @dataclass(frozen=True)
@@ -101,28 +105,28 @@ class Int16Softmax(_Tabled):
     mantissa: int
     exponent: int
 
-    def _term(self, frame: Frame, below: Value) -> Value:
+    def _term(self, builder: KernelBuilder, below: Value) -> Value:
         lifted = minimum(below << max(self.exponent, 0), INT32_MAX)
         distance = shifted_half_up(-times(-lifted, self.mantissa), max(-self.exponent, 0))
-        return interpolate(frame.pointer(self.tables, [0]), (2**16 - 1) - distance)
+        return interpolate(builder.pointer(self.tables, [0]), (2**16 - 1) - distance)
 
-    def _finisher(self, frame: Frame, total: Value) -> Finish:
+    def _finisher(self, builder: KernelBuilder, total: Value) -> Finish:
         leading, bits = normalized(total)
         position = shifted_half_up(leading, 14) - 2**16
-        reciprocal = interpolate(frame.pointer(self.tables, [1]), position)
-        return lambda below: shifted_half_up(self._term(frame, below) * reciprocal, bits - 1)
+        reciprocal = interpolate(builder.pointer(self.tables, [1]), position)
+        return lambda below: shifted_half_up(self._term(builder, below) * reciprocal, bits - 1)
 
 
 @dataclass(frozen=True)
 class RealSoftmax(_Tabled):
     """Shares as floats."""
 
-    def _term(self, frame: Frame, below: Value) -> Value:
-        return self._weight(frame, below)
+    def _term(self, builder: KernelBuilder, below: Value) -> Value:
+        return self._weight(builder, below)
 
-    def _finisher(self, frame: Frame, total: Value) -> Finish:
+    def _finisher(self, builder: KernelBuilder, total: Value) -> Finish:
         divisor = total.to(F32)
-        return lambda below: self._weight(frame, below).to(F32) / divisor
+        return lambda below: self._weight(builder, below).to(F32) / divisor
 
 
 @dataclass(frozen=True)
@@ -131,11 +135,11 @@ class ByteLogSoftmax(_Tabled):
 
     exponents: View
 
-    def _finisher(self, frame: Frame, total: Value) -> Finish:
+    def _finisher(self, builder: KernelBuilder, total: Value) -> Finish:
         logarithm = log_of_sum(total)
 
         def finish(below: Value) -> Value:
-            exponent = frame.pointer(self.exponents, [below]).load().to(I64)
+            exponent = builder.pointer(self.exponents, [below]).load().to(I64)
             return shifted_half_away(exponent - logarithm, EXPONENT_BITS - 4)
 
         return finish
@@ -147,6 +151,6 @@ class RealLogSoftmax(_Tabled):
 
     scale: float
 
-    def _finisher(self, frame: Frame, total: Value) -> Finish:
+    def _finisher(self, builder: KernelBuilder, total: Value) -> Finish:
         logarithm = log_of_sum(total).to(F32) * 2.0**-EXPONENT_BITS
         return lambda below: -below.to(F32) * self.scale - logarithm

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from roundel.ir import Dim, DType
 from roundel.ir.dims import is_static, product
-from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
-from roundel.kernels.gemm.microkernels.base import Block, blocks_of
-from roundel.kernels.kernel import Frame, Kernel, map_views, views_in
-from roundel.kernels.reductions.fold import Average, Fold, Folding, stretches
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
+from roundel.kernels.kernel import Kernel, KernelBuilder, map_views, views_in
+from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer, stretches
 from roundel.kernels.reductions.ordered import OrderedFold
 from roundel.kernels.view import View, as_rows, merge_axes
 from roundel.lang import I32, I64, Index, Pointer, Value, Variable, maximum, minimum, select
@@ -16,9 +16,9 @@ from roundel.lang.targets import Target
 from roundel.lang.types import lanes_for
 
 
-def lanes_along(frame: Frame, view: View) -> int:
+def lanes_along(builder: KernelBuilder, view: View) -> int:
     """The lanes of the vectors that run along a view's last axis."""
-    lanes, length = frame.target.lanes if view.strides[-1] == 1 else 1, view.shape[-1]
+    lanes, length = builder.target.lanes if view.strides[-1] == 1 else 1, view.shape[-1]
     return min(lanes, lanes_for(max(length, 1))) if isinstance(length, int) else lanes
 
 
@@ -34,9 +34,11 @@ class _Reduction(Kernel):
     def rows(self) -> Dim:
         return self.firsts.shape[0]
 
-    def _address(self, frame: Frame, first: Pointer, position: Sequence[Index]) -> Pointer:
+    def _address(
+        self, builder: KernelBuilder, first: Pointer, position: Sequence[Index]
+    ) -> Pointer:
         for index, stride in zip(position, self.span.strides, strict=False):
-            first += index * frame.size(stride)
+            first += index * builder.size(stride)
         return first
 
 
@@ -61,130 +63,147 @@ def _without_ones(span: View) -> View:
 
 @dataclass(frozen=True)
 class Reduce(_Reduction):
-    folding: Folding
+    folding: Reducer
 
     @classmethod
-    def of(cls, folding: Folding, x: View, axes: Sequence[int], epilogue: Epilogue) -> "Reduce":
+    def of(cls, folding: Reducer, x: View, axes: Sequence[int], epilogue: Epilogue) -> "Reduce":
         views = iter(_arranged(x, axes, views_in((epilogue, folding))))
         return cls(next(views), next(views), *map_views((epilogue, folding), lambda _: next(views)))
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, builder: KernelBuilder) -> None:
         # Strict order follows the axes as they are, since merging them depends on the layout.
-        rounds = self.span.element.is_float and self.folding.fold in (Fold.SUM, Fold.PRODUCT)
-        ordered = frame.strict and rounds
-        replace(self, span=(_without_ones if ordered else _merged)(self.span))._emit(frame, ordered)
+        rounds = self.span.element.is_float and self.folding.fold in (
+            ReduceOp.SUM,
+            ReduceOp.PRODUCT,
+        )
+        ordered = builder.strict and rounds
+        replace(self, span=(_without_ones if ordered else _merged)(self.span))._emit(
+            builder, ordered
+        )
 
-    def _emit(self, frame: Frame, ordered: bool) -> None:
+    def _emit(self, builder: KernelBuilder, ordered: bool) -> None:
         *outer, width = self.firsts.shape
         # Vectors run along whichever axis has neighbours in memory: a kept one or a folded one.
         along_kept = self.span.strides[-1] != 1 or (self.firsts.strides[-1] == 1 and width != 1)
         along_kept = along_kept and self.epilogue.output.strides[-1] == 1
-        lanes = frame.target.lanes if along_kept else 1
-        count = frame.size(product(self.span.shape))
-        with frame.nest(outer, ranged=True) as position:
-            for column, length in frame.sweep_vectors(width, lanes):
+        lanes = builder.target.lanes if along_kept else 1
+        count = builder.size(product(self.span.shape))
+        with builder.nest(outer, ranged=True) as position:
+            for column, length in builder.sweep_vectors(width, lanes):
                 origin = [*position, column]
                 blocks = blocks_of(length, lanes)
                 if ordered:
-                    totals = self._fold_in_order(frame, origin, blocks, along_kept)
+                    totals = self._fold_in_order(builder, origin, blocks, along_kept)
                 elif along_kept:
-                    totals = self._fold_vectors(frame, origin, blocks)
+                    totals = self._fold_vectors(builder, origin, blocks)
                 else:
-                    totals = [self._fold_span(frame, origin)]
+                    totals = [self._fold_span(builder, origin)]
                 results = (self.folding.finish(total, count) for total in totals)
-                pieces = [Piece((), *both) for both in zip(blocks, results, strict=True)]
-                Writer(frame, self.epilogue, origin).write(pieces)
+                pieces = [OutputVector((), *both) for both in zip(blocks, results, strict=True)]
+                EpilogueWriter(builder, self.epilogue, origin).write(pieces)
 
-    def _operands(self, frame: Frame, origin: Sequence[Index], block: Block) -> dict[View, Value]:
+    def _operands(
+        self, builder: KernelBuilder, origin: Sequence[Index], block: ChannelBlock
+    ) -> dict[View, Value]:
         position = [*origin[:-1], origin[-1] + block.start]
         return {
-            view: load_block(frame, view, frame.pointer(view, position), block)
+            view: load_block(builder, view, builder.pointer(view, position), block)
             for view in views_in(self.folding)
         }
 
     def _fold_vectors(
-        self, frame: Frame, origin: Sequence[Index], blocks: Sequence[Block]
+        self, builder: KernelBuilder, origin: Sequence[Index], blocks: Sequence[ChannelBlock]
     ) -> list[Value]:
-        totals = self._totals(frame, [block.lanes for block in blocks])
-        operands = [self._operands(frame, origin, block) for block in blocks]
-        step, spacing = frame.size(self.span.strides[-1]), frame.size(self.firsts.strides[-1])
-        for first, length, partial in self._stretches(frame, origin, totals, 1):
-            with frame.loop(0, length) as index:
+        totals = self._totals(builder, [block.lanes for block in blocks])
+        operands = [self._operands(builder, origin, block) for block in blocks]
+        step, spacing = builder.size(self.span.strides[-1]), builder.size(self.firsts.strides[-1])
+        for first, length, partial in self._stretches(builder, origin, totals, 1):
+            with builder.loop(0, length) as index:
                 line = first + index * step
                 for total, block, given in zip(partial, blocks, operands, strict=True):
-                    loaded = load_block(frame, self.firsts, line + block.start * spacing, block)
-                    term = self.folding.term_of(frame, self.span, loaded, given)
+                    loaded = load_block(builder, self.firsts, line + block.start * spacing, block)
+                    term = self.folding.term_of(builder, self.span, loaded, given)
                     total.value = self.folding.fold.combine(total.value, term)
         return [total.value for total in totals]
 
-    def _fold_span(self, frame: Frame, origin: Sequence[Index]) -> Value:
-        fold, lanes = self.folding.fold, lanes_along(frame, self.span)
-        totals = self._totals(frame, [lanes])
-        operands = self._operands(frame, origin, Block.of(1))
-        step = frame.size(self.span.strides[-1])
-        for first, length, (total,) in self._stretches(frame, origin, totals, lanes):
-            for index, count in frame.sweep(0, length, lanes):
-                loaded = load_block(frame, self.span, first + index * step, Block(0, count, lanes))
-                term = self.folding.term_of(frame, self.span, loaded, operands)
+    def _fold_span(self, builder: KernelBuilder, origin: Sequence[Index]) -> Value:
+        fold, lanes = self.folding.fold, lanes_along(builder, self.span)
+        totals = self._totals(builder, [lanes])
+        operands = self._operands(builder, origin, ChannelBlock.of(1))
+        step = builder.size(self.span.strides[-1])
+        for first, length, (total,) in self._stretches(builder, origin, totals, lanes):
+            for index, count in builder.sweep(0, length, lanes):
+                loaded = load_block(
+                    builder, self.span, first + index * step, ChannelBlock(0, count, lanes)
+                )
+                term = self.folding.term_of(builder, self.span, loaded, operands)
                 total.value = fold.combine(total.value, fold.masked(term, count))
         return fold.across_lanes(totals[0].value)
 
     def _fold_in_order(
-        self, frame: Frame, origin: Sequence[Index], blocks: Sequence[Block], along_kept: bool
+        self,
+        builder: KernelBuilder,
+        origin: Sequence[Index],
+        blocks: Sequence[ChannelBlock],
+        along_kept: bool,
     ) -> list[Value]:
-        operands = [self._operands(frame, origin, block) for block in blocks]
-        spacing = frame.size(self.firsts.strides[-1])
+        operands = [self._operands(builder, origin, block) for block in blocks]
+        spacing = builder.size(self.firsts.strides[-1])
 
         def terms(first: Pointer, count: int) -> list[Value]:
             if count > 1:
                 loaded = [first.load(count)]
             else:
                 loaded = [
-                    load_block(frame, self.firsts, first + b.start * spacing, b) for b in blocks
+                    load_block(builder, self.firsts, first + b.start * spacing, b) for b in blocks
                 ]
             pairs = zip(loaded, operands, strict=True)
-            return [self.folding.term_of(frame, self.span, *pair) for pair in pairs]
+            return [self.folding.term_of(builder, self.span, *pair) for pair in pairs]
 
         def fold_from(axis: int, first: Pointer) -> list[Value]:
-            step, is_last = frame.size(self.span.strides[axis]), axis == self.span.rank - 1
+            step, is_last = builder.size(self.span.strides[axis]), axis == self.span.rank - 1
 
             def along_axis(index: Index, count: int) -> list[Value]:
                 address = first + index * step
                 return terms(address, count) if is_last else fold_from(axis + 1, address)
 
             is_contiguous = is_last and not along_kept and self.span.strides[-1] == 1
-            lanes = frame.target.lanes if is_contiguous else 1
+            lanes = builder.target.lanes if is_contiguous else 1
             fold = OrderedFold(
-                frame, self.folding.fold, along_axis, [b.lanes for b in blocks], lanes
+                builder, self.folding.fold, along_axis, [b.lanes for b in blocks], lanes
             )
-            return fold.over(frame.size(self.span.shape[axis]))
+            return fold.over(builder.size(self.span.shape[axis]))
 
-        return fold_from(0, frame.pointer(self.firsts, origin))
+        return fold_from(0, builder.pointer(self.firsts, origin))
 
-    def _totals(self, frame: Frame, lanes: Sequence[int]) -> list[Variable]:
-        return [frame.variable(self.folding.start(frame, self.span, count)) for count in lanes]
+    def _totals(self, builder: KernelBuilder, lanes: Sequence[int]) -> list[Variable]:
+        return [builder.variable(self.folding.start(builder, self.span, count)) for count in lanes]
 
     def _stretches(
-        self, frame: Frame, origin: Sequence[Index], totals: Sequence[Variable], lanes: int
+        self,
+        builder: KernelBuilder,
+        origin: Sequence[Index],
+        totals: Sequence[Variable],
+        lanes: int,
     ) -> Iterator[tuple[Pointer, Index, list[Variable]]]:
         """Yields stretches of the span's last axis, each with fresh totals to fold into."""
         *outer, width = self.span.shape
-        first = frame.pointer(self.firsts, origin)
-        with frame.nest(outer) as position:
-            for start, length in stretches(frame, frame.size(width), lanes):
-                partial = self._totals(frame, [total.value.lanes for total in totals])
-                yield self._address(frame, first, [*position, start]), length, partial
+        first = builder.pointer(self.firsts, origin)
+        with builder.nest(outer) as position:
+            for start, length in stretches(builder, builder.size(width), lanes):
+                partial = self._totals(builder, [total.value.lanes for total in totals])
+                yield self._address(builder, first, [*position, start]), length, partial
                 for total, part in zip(totals, partial, strict=True):
                     total.value = self.folding.fold.combine(total.value, part.value)
 
 
 def reduced(
-    target: Target, folding: Folding, x: View, axes: Sequence[int], epilogue: Epilogue
+    target: Target, folding: Reducer, x: View, axes: Sequence[int], epilogue: Epilogue
 ) -> list[Kernel]:
     """Threads sum an image by its rows first, so that each reads only those that it has written."""
     is_image = x.rank == 4 and x.shape[0] == 1 and sorted(axes) == [1, 2]
-    is_sum = folding == Folding(Fold.SUM) and x.dtype is not DType.INT64
-    is_mean = folding == Folding(Fold.SUM, average=Average.REAL) and x.dtype is DType.FLOAT32
+    is_sum = folding == Reducer(ReduceOp.SUM) and x.dtype is not DType.INT64
+    is_mean = folding == Reducer(ReduceOp.SUM, average=Average.REAL) and x.dtype is DType.FLOAT32
     is_ordered = target.strict and x.element.is_float
     if (
         target.threads == 1
@@ -213,19 +232,21 @@ class RescaledProduct(_Reduction):
         firsts, span, *others = _arranged(x, axes, views_in(epilogue))
         return cls(firsts, _merged(span), epilogue.rearranged(lambda _: others), *numbers)
 
-    def emit(self, frame: Frame) -> None:
-        one = Block.of(1)
-        with frame.nest(self.firsts.shape, ranged=True) as origin:
-            first = frame.pointer(self.firsts, origin)
-            running = frame.variable(frame.constant(I64, 0))
-            with frame.nest(self.span.shape) as position:
-                loaded = load_block(frame, self.span, self._address(frame, first, position), one)
+    def emit(self, builder: KernelBuilder) -> None:
+        one = ChannelBlock.of(1)
+        with builder.nest(self.firsts.shape, ranged=True) as origin:
+            first = builder.pointer(self.firsts, origin)
+            running = builder.variable(builder.constant(I64, 0))
+            with builder.nest(self.span.shape) as position:
+                loaded = load_block(
+                    builder, self.span, self._address(builder, first, position), one
+                )
                 factor = (loaded - self.zero_point).to(I64)
-                is_first = frame.index(sum(position)).equals(0)
+                is_first = builder.index(sum(position)).equals(0)
                 running.value = select(is_first, factor, self._rescaled(running.value * factor))
             # Far enough out to saturate, with room left for a zero point.
             steps = minimum(maximum(self._rescaled(running.value), -(2**30)), 2**30).to(I32)
-            Writer(frame, self.epilogue, origin).write([Piece((), one, steps)])
+            EpilogueWriter(builder, self.epilogue, origin).write([OutputVector((), one, steps)])
 
     def _rescaled(self, x: Value) -> Value:
         product = minimum(maximum(x, -self.limit), self.limit) * self.mantissa

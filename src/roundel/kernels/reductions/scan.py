@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from roundel.ir import Dim
-from roundel.kernels.epilogue import Epilogue, Piece, Writer, load_block
-from roundel.kernels.gemm.microkernels.base import Block
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.reductions.fold import Folding, stretches
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import Reducer, stretches
 from roundel.kernels.view import View
 from roundel.lang import Index
 
@@ -16,7 +16,7 @@ class Scan(Kernel):
     #: [outer, the axis, inner], as is the output.
     x: View
     epilogue: Epilogue
-    folding: Folding
+    folding: Reducer
     exclusive: bool
     reverse: bool
 
@@ -24,23 +24,25 @@ class Scan(Kernel):
     def rows(self) -> Dim:
         return self.x.shape[0]
 
-    def emit(self, frame: Frame) -> None:
-        lanes = frame.target.lanes
-        with frame.loop(frame.start, frame.stop) as row:
-            for column, count in frame.sweep(0, frame.size(self.x.shape[2]), lanes):
-                self._scan(frame, row, column, Block.of(count))
+    def emit(self, builder: KernelBuilder) -> None:
+        lanes = builder.target.lanes
+        with builder.loop(builder.start, builder.stop) as row:
+            for column, count in builder.sweep(0, builder.size(self.x.shape[2]), lanes):
+                self._scan(builder, row, column, ChannelBlock.of(count))
 
-    def _scan(self, frame: Frame, row: Index, column: Index, block: Block) -> None:
-        length, combine = frame.size(self.x.shape[1]), self.folding.fold.combine
-        nothing = self.folding.start(frame, self.x, block.lanes)
-        earlier = frame.variable(nothing)
-        for start, count in stretches(frame, length):
-            partial = frame.variable(nothing)
-            with frame.loop(start, start + count) as turn:
+    def _scan(self, builder: KernelBuilder, row: Index, column: Index, block: ChannelBlock) -> None:
+        length, combine = builder.size(self.x.shape[1]), self.folding.fold.combine
+        nothing = self.folding.start(builder, self.x, block.lanes)
+        earlier = builder.variable(nothing)
+        for start, count in stretches(builder, length):
+            partial = builder.variable(nothing)
+            with builder.loop(start, start + count) as turn:
                 position = [row, length - 1 - turn if self.reverse else turn, column]
-                loaded = load_block(frame, self.x, frame.pointer(self.x, position), block)
+                loaded = load_block(builder, self.x, builder.pointer(self.x, position), block)
                 before = partial.value
-                partial.value = combine(before, self.folding.term_of(frame, self.x, loaded, {}))
+                partial.value = combine(before, self.folding.term_of(builder, self.x, loaded, {}))
                 total = combine(earlier.value, before if self.exclusive else partial.value)
-                Writer(frame, self.epilogue, position).write([Piece((), block, total)])
+                EpilogueWriter(builder, self.epilogue, position).write(
+                    [OutputVector((), block, total)]
+                )
             earlier.value = combine(earlier.value, partial.value)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from roundel.ir import Dim
 from roundel.kernels.arithmetic.fixed_point_functions import bit_length
 from roundel.kernels.expression import Formula
-from roundel.kernels.kernel import Frame, Kernel
-from roundel.kernels.view import View, static
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.view import View, require_static
 from roundel.lang import I16, I32, I64, INDEX, U32, U64, Value, maximum, minimum, select
 from roundel.lang.targets import Target
 from roundel.lang.values import Operand
@@ -83,24 +83,24 @@ class FilterBank(Kernel):
     bands: tuple[View, ...]
     output: View
 
-    def emit(self, frame: Frame) -> None:
-        carried = frame.variable(frame.constant(I64, 0))
-        with frame.loop(0, static(self.output.shape[0]) + 1) as band:
+    def emit(self, builder: KernelBuilder) -> None:
+        carried = builder.variable(builder.constant(I64, 0))
+        with builder.loop(0, require_static(self.output.shape[0]) + 1) as band:
             frequency, first, width = (
-                frame.pointer(view, [band]).load().to(INDEX) for view in self.bands
+                builder.pointer(view, [band]).load().to(INDEX) for view in self.bands
             )
-            outside = (frequency < 0) | (frequency + width > frame.size(self.x.shape[0]))
-            outside |= (first < 0) | (first + width > frame.size(self.weights.shape[0]))
-            with frame.when(outside & (width > 0)):
-                frame.fail(band)
-            total = frame.variable(carried.value)
-            carried.value = frame.constant(I64, 0)
-            with frame.loop(0, width) as step:
-                energy = frame.pointer(self.x, [frequency + step]).load().to(I64)
+            outside = (frequency < 0) | (frequency + width > builder.size(self.x.shape[0]))
+            outside |= (first < 0) | (first + width > builder.size(self.weights.shape[0]))
+            with builder.when(outside & (width > 0)):
+                builder.fail(band)
+            total = builder.variable(carried.value)
+            carried.value = builder.constant(I64, 0)
+            with builder.loop(0, width) as step:
+                energy = builder.pointer(self.x, [frequency + step]).load().to(I64)
                 for sums, view in ((total, self.weights), (carried, self.unweights)):
-                    sums.value += energy * frame.pointer(view, [first + step]).load().to(I64)
-            with frame.when(frame.index(band) > 0):
-                frame.pointer(self.output, [band - 1]).store(total.value.to(U64))
+                    sums.value += energy * builder.pointer(view, [first + step]).load().to(I64)
+            with builder.when(builder.index(band) > 0):
+                builder.pointer(self.output, [band - 1]).store(total.value.to(U64))
 
 
 @dataclass(frozen=True)
@@ -115,19 +115,19 @@ class Pcan(Kernel):
     def rows(self) -> Dim:
         return self.x.shape[0]
 
-    def emit(self, frame: Frame) -> None:
-        with frame.loop(frame.start, frame.stop) as channel:
-            x, noise = (frame.pointer(view, [channel]).load() for view in (self.x, self.noise))
-            gain = self._gain(frame, noise).to(I32).to(U32)
+    def emit(self, builder: KernelBuilder) -> None:
+        with builder.loop(builder.start, builder.stop) as channel:
+            x, noise = (builder.pointer(view, [channel]).load() for view in (self.x, self.noise))
+            gain = self._gain(builder, noise).to(I32).to(U32)
             ratio = ((x.to(U64) * gain.to(U64)) >> self.shift).to(U32)
             shrunk = select(ratio < 2 << 12, (ratio * ratio) >> 20, (ratio >> 6) - 64)
-            frame.pointer(self.output, [channel]).store(shrunk)
+            builder.pointer(self.output, [channel]).store(shrunk)
 
-    def _gain(self, frame: Frame, noise: Value) -> Value:
+    def _gain(self, builder: KernelBuilder, noise: Value) -> Value:
         normal, bits = _normalized(noise)
         along = ((normal >> 21) & 0x3FF).to(I32)
         # The first three gains are read as parabolas too: `along` is 0 for them.
-        entries = frame.pointer(self.gains) + select(noise <= 2, noise, bits * 4 - 6).to(INDEX)
+        entries = builder.pointer(self.gains) + select(noise <= 2, noise, bits * 4 - 6).to(INDEX)
         base, slope, bend = ((entries + number).load().to(I32) for number in range(3))
         rise = (((bend * along) >> 5) + (slope << 5)) * along
         return (base + ((rise + 2**14) >> 15)).to(I16)

@@ -15,7 +15,7 @@ from roundel.kernels.expression import Expression
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.signal.butterflies import Arithmetic, Complex
-from roundel.kernels.view import View, static
+from roundel.kernels.view import View, require_static
 from roundel.ops.signal.fixed_fft import pairing_twiddles, radices, twiddles
 
 
@@ -32,7 +32,7 @@ def _twiddle_planes(points: Array) -> View:
 
 def as_planes(samples: View) -> View:
     """Neighbouring pairs as planes."""
-    return samples.reshaped([static(samples.shape[0]) // 2, 2]).transposed([1, 0])
+    return samples.reshaped([require_static(samples.shape[0]) // 2, 2]).transposed([1, 0])
 
 
 def _halves(planes: View, length: int) -> tuple[View, View]:
@@ -44,7 +44,7 @@ def _halves(planes: View, length: int) -> tuple[View, View]:
 
 def complex_transform(arithmetic: Arithmetic, z: View) -> tuple[View, list[Kernel]]:
     """Transforms each column of dense planes [2, length, columns], and returns the new planes."""
-    length, columns = map(static, z.shape[1:])
+    length, columns = map(require_static, z.shape[1:])
     roots = twiddles(length, z.dtype, arithmetic.inverse)
     kernels: list[Kernel] = []
     # There are `left` subsequences, each transformed into `done` bins. Vectors run across the
@@ -86,7 +86,7 @@ def _merged(
 
 def real_transform(samples: View, bins: View) -> list[Kernel]:
     """From dense samples [2n] to planes [2, n + 1], by one complex transform of length n."""
-    arithmetic, length = Arithmetic(samples.dtype), static(samples.shape[0]) // 2
+    arithmetic, length = Arithmetic(samples.dtype), require_static(samples.shape[0]) // 2
     packed = View.scratch(samples.dtype, (2, length))
     z, passes = complex_transform(arithmetic, packed.reshaped([2, length, 1]))
     z = z.reshaped([2, length])
@@ -109,7 +109,7 @@ def real_transform(samples: View, bins: View) -> list[Kernel]:
 
 def inverse_real_transform(bins: View, samples: View) -> list[Kernel]:
     """From planes [2, n + 1] to dense samples [2n]."""
-    arithmetic, length = Arithmetic(samples.dtype, True), static(samples.shape[0]) // 2
+    arithmetic, length = Arithmetic(samples.dtype, True), require_static(samples.shape[0]) // 2
     spectrum, z = (View.scratch(bins.dtype, (2, count)) for count in (length + 1, length))
     first, last = (spectrum.at(0).sliced(0, end, 1) for end in (0, length))
     ends = arithmetic.stored(Complex(add(first, last), subtract(first, last)))

@@ -26,4 +26,4 @@ def atan2(y: Value, x: Value) -> Value:
     # Two zeros lie along an axis, and two infinities on a diagonal.
     angle = _within_an_octant(select(rise.equals(run), (rise > 0).to(slope.type.scalar), slope))
     angle = select(is_upright, pi / 2 - angle, angle)
-    return times_sign_of(select(x.bits_as(I32) < 0, pi - angle, angle), y)
+    return times_sign_of(select(x.bitcast(I32) < 0, pi - angle, angle), y)

@@ -30,7 +30,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _power_of_two(exponent: Value) -> Value:
     """Only the low bits of the exponent count."""
-    return ((exponent + 127) << 23).bits_as(F32)
+    return ((exponent + 127) << 23).bitcast(F32)
 
 
 def _split_exponent(x: Value) -> tuple[Value, Value]:
@@ -47,14 +47,14 @@ def exp_of_negative(x: Value) -> Value:
     """e**x for x <= 0, within two units in the last place. Below 2**-126 it is 0."""
     floor = -126 * _LN2
     shifted, rest = _split_exponent(maximum(x, floor))
-    power = polynomial(rest, _EXP_SERIES) * _power_of_two(shifted.bits_as(I32))
+    power = polynomial(rest, _EXP_SERIES) * _power_of_two(shifted.bitcast(I32))
     return select(x < floor, 0.0, power)
 
 
 def expm1_of_negative(x: Value) -> Value:
     """e**x - 1 for x <= 0."""
     shifted, rest = _split_exponent(maximum(x, -20.0))
-    scale = _power_of_two(shifted.bits_as(I32))
+    scale = _power_of_two(shifted.bitcast(I32))
     return (polynomial(rest, _EXP_SERIES[1:]) * rest).muladd(scale, scale - 1.0)
 
 
@@ -72,9 +72,9 @@ def exp(x: Value) -> Value:
 def log_parts(x: Value) -> tuple[Value, Value]:
     """n and ln m, where the finite and positive x is m * 2**n, and m is as near 1 as can be."""
     subnormal = x < 2.0**-126
-    bits = select(subnormal, x * 2.0**23, x).bits_as(I32)
+    bits = select(subnormal, x * 2.0**23, x).bitcast(I32)
     twos = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
-    mantissa = (bits - (twos << 23)).bits_as(F32)
+    mantissa = (bits - (twos << 23)).bitcast(F32)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     series = polynomial(ratio * ratio, [2 / odd for odd in range(1, 11, 2)])
     return select(subnormal, twos - 23, twos).to(F32), ratio * series

@@ -10,16 +10,16 @@ _SIGN_BIT = -(2**31)
 
 def whole_in(shifted: Value) -> Value:
     """The int32 that a float was rounded to when ROUNDER was added."""
-    return shifted.bits_as(I32) - _ROUNDER_BITS
+    return shifted.bitcast(I32) - _ROUNDER_BITS
 
 
 def magnitude_bits(x: Value) -> Value:
     """As int32 these are in the order of the magnitudes, and NaN is beyond them all."""
-    return x.bits_as(I32) & ~_SIGN_BIT
+    return x.bitcast(I32) & ~_SIGN_BIT
 
 
 def times_sign_of(x: Value, signed: Value) -> Value:
-    return (x.bits_as(I32) ^ (signed.bits_as(I32) & _SIGN_BIT)).bits_as(F32)
+    return (x.bitcast(I32) ^ (signed.bitcast(I32) & _SIGN_BIT)).bitcast(F32)
 
 
 def is_odd(whole: Value) -> Value:

@@ -35,14 +35,14 @@ def _reduced(size: Value) -> tuple[Value, Value]:
 
 def _reduced_from_afar(target: Target, size: Value) -> tuple[Value, Value]:
     """Whole turns drop off the top of an integer product, which leaves the angle exact."""
-    bits = size.bits_as(I32)
-    mantissa = ((bits & (2**23 - 1)) | 2**23).bits_as(U32).to(U64)
+    bits = size.bitcast(I32)
+    mantissa = ((bits & (2**23 - 1)) | 2**23).bitcast(U32).to(U64)
     low, middle, high = (
         mantissa * target.look_up(size.builder.table(U32, words), bits >> 23).to(U64)
         for words in ([(turns >> shift) % 2**32 for turns in _TURNS] for shift in (0, 32, 64))
     )
     turn = (high << 32) + middle + (low >> 32)
-    angle = (turn << 2).bits_as(I64).to(F32) * (pi / 2 * 2.0**-64)
+    angle = (turn << 2).bitcast(I64).to(F32) * (pi / 2 * 2.0**-64)
     return ((turn + 2**61) >> 62).to(I32), angle
 
 
@@ -57,8 +57,8 @@ def _sine(target: Target, size: Value, quarters_ahead: int) -> Value:
         polynomial(angle * angle, [(-1) ** n / factorial(2 * n + odd) for n in range(5)])
         for odd in (0, 1)
     )
-    result = select((quarter & 1).differs(0), cosine, sine * angle)
-    return select(size < inf, times_sign_of(result, (quarter << 30).bits_as(F32)), nan)
+    result = select((quarter & 1).not_equal(0), cosine, sine * angle)
+    return select(size < inf, times_sign_of(result, (quarter << 30).bitcast(F32)), nan)
 
 
 def sin(target: Target, x: Value) -> Value:

@@ -106,7 +106,7 @@ class Neon(Target):
 
     def narrow_to_words(self, low: Value, high: Value, *, fitting: bool) -> Value:
         if fitting:
-            return low.bits_as(I16).shuffle(range(0, 16, 2), high.bits_as(I16))
+            return low.bitcast(I16).shuffle(range(0, 16, 2), high.bitcast(I16))
         return concatenate(
             [instruction("sqxtn.v4i16", "vqmovn_s32", I16.of(4), v) for v in (low, high)]
         )
@@ -123,7 +123,7 @@ NEON = Neon(
     "neon",
     lanes=4,
     registers=32,
-    multiplies_by_lane=True,
+    has_lane_multiply=True,
     translates_bytes=True,
     unroll_budget=64,
     architecture="aarch64",

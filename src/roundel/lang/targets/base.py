@@ -23,9 +23,9 @@ class Target:
     #: The 8-bit type that `dot` wants its inputs in, or None if there is no fast `dot`.
     dot_input: Type | None = None
     #: Whether `pair_dot` is fast.
-    multiplies_words: bool = False
+    has_int16_dot: bool = False
     #: Whether a multiply can take an operand from any one lane of a vector, as NEON's do.
-    multiplies_by_lane: bool = False
+    has_lane_multiply: bool = False
     #: Whether loads and stores of part of a vector are single, fast instructions.
     has_masks: bool = False
     #: Whether `translate_bytes` exists.
@@ -33,7 +33,7 @@ class Target:
     #: The bits of an index that `pick` reads.
     pick_bits: int = 4
     #: Whether `floor_muladd` exists.
-    rounds_down: bool = False
+    has_fma_round_down: bool = False
     #: Whether `narrow` is fast. Otherwise each vector is narrowed as it is stored.
     packs_bytes: bool = True
     #: The most multiplications that a kernel may unroll into one straight run of code.
@@ -43,7 +43,7 @@ class Target:
     #: What the address of every buffer is a multiple of.
     alignment: int = 64
     #: Whether memory is scarce. Buffers are then dense, and no scratch is to exceed `cache_bytes`.
-    frugal: bool = False
+    minimize_ram: bool = False
     #: Whether products of floats are to use `bfloat_dot`.
     in_bfloat: bool = False
     #: Whether float results must be the same bits on every target, as `reference.strict` has them.
@@ -77,9 +77,9 @@ class Target:
 
     def bfloat_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         """Adds to each float lane the products of the two bfloat16 at the same place."""
-        x, w = inputs.bits_as(U32), weights.bits_as(U32)
-        low = (x << 16).bits_as(F32).muladd((w << 16).bits_as(F32), sums)
-        return (x & 0xFFFF0000).bits_as(F32).muladd((w & 0xFFFF0000).bits_as(F32), low)
+        x, w = inputs.bitcast(U32), weights.bitcast(U32)
+        low = (x << 16).bitcast(F32).muladd((w << 16).bitcast(F32), sums)
+        return (x & 0xFFFF0000).bitcast(F32).muladd((w & 0xFFFF0000).bitcast(F32), low)
 
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         """x * mantissa / 2**31 with ties rounded up. The mantissa is not negative."""
@@ -87,11 +87,11 @@ class Target:
         if x.lanes == 1:
             return ((x.to(I64) * mantissa.to(I64) + 2**30) >> 31).to(I32)
         # Even and odd lanes apart, since vector units widen 32 bits to 64 only in place.
-        a, b = x.bits_as(I64), mantissa.bits_as(I64)
+        a, b = x.bitcast(I64), mantissa.bitcast(I64)
         even = ((a << 32) >> 32) * ((b << 32) >> 32) + 2**30
         odd = (a >> 32) * (b >> 32) + 2**30
         picks = [lane + x.lanes * (lane % 2) for lane in range(x.lanes)]
-        return (even.bits_as(U64) >> 31).bits_as(I32).shuffle(picks, (odd << 1).bits_as(I32))
+        return (even.bitcast(U64) >> 31).bitcast(I32).shuffle(picks, (odd << 1).bitcast(I32))
 
     def rounding_shift(self, x: Value, bits: Value) -> Value:
         """x / 2**bits with ties away from zero, for bits from 0 to 31."""
@@ -112,7 +112,9 @@ class Target:
     def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
         """The greater or the lesser, which is NaN if either is."""
         found = maximum(a, b) if greater else minimum(a, b)
-        return select(b.differs(b), b, found) if isinstance(b, Value) and b.type.is_float else found
+        return (
+            select(b.not_equal(b), b, found) if isinstance(b, Value) and b.type.is_float else found
+        )
 
     def floor_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
         """x * factor + addend on whole float vectors, rounded once and toward minus infinity."""
@@ -163,8 +165,8 @@ class Target:
         magnitude = bits & 0x7FFF
         rebased = (magnitude << 13) + ((127 - 15) << 23)
         normal = select(magnitude >= 0x7C00, rebased | 0x7F800000, rebased)
-        subnormal = (magnitude.to(F32) * 2.0**-24).bits_as(I32)
-        return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bits_as(F32)
+        subnormal = (magnitude.to(F32) * 2.0**-24).bitcast(I32)
+        return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bitcast(F32)
 
     def translate(self, table: Pointer, codes: Value) -> Value:
         """From int32 codes to int32, by a table of 2**8 bytes or 2**16 words. Low bits count."""

@@ -29,7 +29,9 @@ class Helium(Target):
         return _instruction("vrshlq_s32", nudged, leftward)
 
 
-ANY_DEVICE = Target("portable", unroll_budget=8, cache_bytes=4 << 10, alignment=8, frugal=True)
+ANY_DEVICE = Target(
+    "portable", unroll_budget=8, cache_bytes=4 << 10, alignment=8, minimize_ram=True
+)
 CORTEX_M0 = replace(ANY_DEVICE, name="cortex-m0", registers=6, architecture="thumb")
 CORTEX_M4 = replace(
     ANY_DEVICE, name="cortex-m4", registers=10, architecture="thumb", features=("dsp",)
@@ -42,7 +44,7 @@ CORTEX_M55 = Helium(
     unroll_budget=8,
     cache_bytes=4 << 10,
     alignment=8,
-    frugal=True,
+    minimize_ram=True,
     architecture="thumb",
     features=("dsp", "mve"),
 )

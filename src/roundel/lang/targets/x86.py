@@ -80,7 +80,7 @@ class Avx2(Target):
         every = builder.constant((BOOL if wide else I32).of(self.lanes), -1)
         zeros, size = builder.constant(indices.type, 0), builder.constant(I32 if wide else I8, 4)
         words = builder.intrinsic(intrinsic, indices.type, zeros, table.value, indices, every, size)
-        return words.bits_as(table.element)
+        return words.bitcast(table.element)
 
     def translate(self, table: Pointer, codes: Value) -> Value:
         """Fetches the 32 bits that each entry lies in, and shifts the others out."""
@@ -89,8 +89,8 @@ class Avx2(Target):
         entry = table.element
         whole = codes.shuffle([lane % codes.lanes for lane in range(self.lanes)])
         word = self._word_with(table, whole) << ((~whole * entry.bits) & (32 - entry.bits))
-        entries = word.bits_as(I32 if entry.is_signed else U32) >> (32 - entry.bits)
-        return entries.bits_as(I32).resized(codes.lanes)
+        entries = word.bitcast(I32 if entry.is_signed else U32) >> (32 - entry.bits)
+        return entries.bitcast(I32).resized(codes.lanes)
 
     def _word_with(self, table: Pointer, codes: Value) -> Value:
         if table.element.bits == 16:
@@ -137,7 +137,7 @@ class Avx512(Avx2):
         if BFLOAT_FEATURE not in self.features:
             return super().bfloat_dot(sums, inputs, weights)
         bits = sums.type.bytes * 8
-        operands = (x.bits_as(BF16) for x in (inputs, weights))
+        operands = (x.bitcast(BF16) for x in (inputs, weights))
         intrinsic = Intrinsic(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", "", "")
         return sums.builder.intrinsic(intrinsic, sums.type, sums, *operands)
 
@@ -177,7 +177,7 @@ AVX2 = Avx2(
     lanes=8,
     registers=16,
     dot_temporaries=1,
-    multiplies_words=True,
+    has_int16_dot=True,
     pick_bits=3,
     unroll_budget=32,
     **_needing("avx2", "fma", "f16c"),
@@ -187,7 +187,7 @@ AVX2_VNNI = Avx2Vnni(
     lanes=8,
     registers=16,
     dot_input=U8,
-    multiplies_words=True,
+    has_int16_dot=True,
     pick_bits=3,
     unroll_budget=48,
     **_needing(*AVX2.features, "avxvnni"),
@@ -197,9 +197,9 @@ AVX512 = Avx512(
     lanes=16,
     registers=32,
     dot_temporaries=2,
-    multiplies_words=True,
+    has_int16_dot=True,
     has_masks=True,
-    rounds_down=True,
+    has_fma_round_down=True,
     unroll_budget=48,
     **_needing(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
 )
@@ -208,9 +208,9 @@ AVX512_VNNI = Avx512Vnni(
     lanes=16,
     registers=32,
     dot_input=U8,
-    multiplies_words=True,
+    has_int16_dot=True,
     has_masks=True,
-    rounds_down=True,
+    has_fma_round_down=True,
     unroll_budget=96,
     **_needing(*AVX512.features, "avx512vnni"),
 )

@@ -35,7 +35,7 @@ class ShapeUndecidedError(Exception):
     """Raised by a check or shape rule that cannot go on until the symbols have values."""
 
 
-def decided(dim: Dim) -> int:
+def require_static(dim: Dim) -> int:
     """For a rule that needs a number. A dynamic model then gets code for each of its shapes."""
     if not isinstance(dim, int):
         raise ShapeUndecidedError
@@ -104,7 +104,7 @@ class Operator:
         self.outputs = node.outputs
         #: If `sized_by_data`, where a kernel writes the length: one more output, an int64.
         self.length: Tensor | None = None
-        if self.sized_by_data and node.templates:
+        if self.sized_by_data and node.output_shape_hints:
             self.outputs, self.length = node.outputs[:-1], node.outputs[-1]
         self._bind_inputs()
         self.bind_options()
@@ -184,7 +184,7 @@ class Operator:
         """
         raise NotImplementedError
 
-    def derivative(self, *args: Any, **kwargs: Any) -> "Gradients":
+    def vjp(self, *args: Any, **kwargs: Any) -> "Gradients":
         """The gradients of the inputs. Takes that of the output, the output, then each input.
 
         Unless `output_count` is 1, the first two are lists. Everything is float32 and has a known
@@ -193,7 +193,7 @@ class Operator:
         raise NotImplementedError
 
     def spelled(self, *args: Any, **kwargs: Any) -> Sequence["Term"]:
-        """In place of `derivative`: the outputs from the inputs, by operators that have one."""
+        """In place of `vjp`: the outputs from the inputs, by operators that have one."""
         raise NotImplementedError
 
     @classmethod

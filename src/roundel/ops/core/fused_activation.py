@@ -57,7 +57,7 @@ def requantize(
     return activate(wrap32(multiplier.apply(wrap32(sums)) + output.zero_point), activation, output)
 
 
-def centred(x: Array, tensor: Tensor) -> Array:
+def without_zero_point(x: Array, tensor: Tensor) -> Array:
     """Stored values less the zero point, in a type wide enough that nothing rounds."""
     if tensor.dtype is DType.FLOAT32:
         return x.astype(np.float64)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from roundel.errors import InputError, ModelError, UnsupportedError, located
 from roundel.ir import Graph, Model, Node, Shape, Symbol, Tensor
-from roundel.ir.dims import example, format_shape, surely_differ, symbols_in
+from roundel.ir.dims import format_shape, size_hint, surely_differ, symbols_in
 from roundel.ops import Operator, bind
 from roundel.ops.control.control_flow import ControlFlow
 from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
@@ -119,8 +119,8 @@ class _Inferrer:
         shapes_known = self.undecided.isdisjoint(node.operands)
         operator = bind(node, shapes_known=shapes_known)
         shapes: Sequence[InferredShape]
-        if shapes_known and node.templates:
-            shapes = [template.shape[1:] for template in node.templates]
+        if shapes_known and node.output_shape_hints:
+            shapes = [template.shape[1:] for template in node.output_shape_hints]
         elif not shapes_known:
             raise ShapeUndecidedError
         elif operator.unknown_shape_inputs:
@@ -165,7 +165,7 @@ def output_shapes(operator: Operator) -> Sequence[InferredShape]:
 def _shaped(tensor: Tensor, lengths: InferredShape, prefix: str) -> Tensor:
     claimed = tensor.shape if tensor.rank == len(lengths) else [1] * len(lengths)
     shape = tuple(
-        Symbol(f"{prefix}_axis{axis}", example(claimed[axis])).dim if dim is None else dim
+        Symbol(f"{prefix}_axis{axis}", size_hint(claimed[axis])).dim if dim is None else dim
         for axis, dim in enumerate(lengths)
     )
     shaped = replace(tensor, shape=shape)
@@ -228,7 +228,7 @@ def describe_obstacles(obstacles: Iterable[tuple[Node, str]]) -> list[str]:
     return phrases
 
 
-def refuse(obstacles: Iterable[tuple[Node, str]], remedy: str = "") -> None:
+def raise_if_unsupported(obstacles: Iterable[tuple[Node, str]], remedy: str = "") -> None:
     """Raises one error that lists all the obstacles, if there are any."""
     if phrases := describe_obstacles(obstacles):
         raise UnsupportedError(f"unsupported operators: {', '.join(phrases)}", remedy=remedy)

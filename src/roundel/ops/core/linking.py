@@ -11,7 +11,7 @@ import numpy as np
 
 from roundel.errors import ModelError, RoundelError, located
 from roundel.ir import DType, Graph, Model, Node, Tensor
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.ops import OPERATORS, Operator, make_node
 from roundel.ops.control.variables import VarHandle
 from roundel.ops.core.fused_activation import Activated, Activation
@@ -29,7 +29,7 @@ def link(model: Model, index: int = 0) -> Graph:
 def _variable(key: str, like: Tensor, *, with_data: bool = True) -> Tensor:
     value = like.value if with_data else None
     data = None if value is None else Tensor.constant("", value).data
-    shape = example_shape(like.shape)
+    shape = shape_hint(like.shape)
     return Tensor(like.name, like.dtype, shape, like.quantization, data, True, {"state": key})
 
 

@@ -37,7 +37,7 @@ class Padding(IntEnum):
     VALID = 1
 
 
-class Slide(NamedTuple):
+class WindowAxis(NamedTuple):
     """How a window moves along one axis of an image."""
 
     taps: int

@@ -11,7 +11,7 @@ import numpy as np
 
 from roundel.errors import located
 from roundel.ir import Array, DType, Node, Tensor
-from roundel.ops.core.declaration import bind, decided, make_node
+from roundel.ops.core.declaration import bind, make_node, require_static
 
 Operand: TypeAlias = "Term | Array | float"
 #: For the first inputs of an operator, in order. None is zero.
@@ -51,7 +51,7 @@ class Tape:
     def add(self, node: Node) -> list[Term]:
         """Adds the node with new outputs, which are like its own but for their shapes."""
         with located(node):
-            shapes = [tuple(map(decided, shape)) for shape in bind(node).infer_all()]  # type: ignore[arg-type]
+            shapes = [tuple(map(require_static, shape)) for shape in bind(node).infer_all()]  # type: ignore[arg-type]
             outputs = tuple(replace(t, shape=s) for t, s in zip(node.outputs, shapes, strict=True))
             for tensor in outputs:
                 tensor.check_limits()

@@ -5,7 +5,7 @@ import numpy as np
 from roundel.ir import DType
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.terms import Gradients, Term
-from roundel.ops.math.elementwise import alike
+from roundel.ops.math.elementwise import same_type
 from roundel.ops.math.logic import Pairwise
 
 
@@ -13,10 +13,10 @@ from roundel.ops.math.logic import Pairwise
 class Atan2(Pairwise):
     """The angle of the point (b, a), from -π to π."""
 
-    signatures = alike(3, DType.FLOAT32)
+    signatures = same_type(3, DType.FLOAT32)
     function = np.arctan2
     broadcasts_in_litert = False
 
-    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
         share = g / (a * a + b * b)
         return [share * b, -(share * a)]

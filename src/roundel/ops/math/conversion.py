@@ -17,9 +17,9 @@ from roundel.ops.core.checks import (
     expect_quantized_weights,
     resolve_axis,
 )
-from roundel.ops.core.declaration import decided, operator
+from roundel.ops.core.declaration import operator, require_static
 from roundel.ops.core.terms import Gradients, Term
-from roundel.ops.math.elementwise import Unary, alike, has_scale, zero_points_of
+from roundel.ops.math.elementwise import Unary, has_scale, same_type, zero_points_of
 from roundel.ops.numerics.fixed_point import Multiplier, round_half_away, wrap32
 
 _STORED_TYPES = (*QUANTIZED_TYPES, DType.INT32)
@@ -113,7 +113,7 @@ class ByChannel(Unary):
         for end in self.stored_ends:
             if end.is_quantized and end.scales.size > 1:
                 axis = self.x.rank - 1 - self.axes_after_channels
-                decided(self.x.shape[axis])
+                require_static(self.x.shape[axis])
                 expect_quantized_weights(replace(end, shape=self.x.shape), axis)
             else:
                 expect_quantized(end)
@@ -171,7 +171,7 @@ class FakeQuant(Unary):
     num_bits: int = 8
     narrow_range: bool = False
 
-    signatures = alike(2, DType.FLOAT32)
+    signatures = same_type(2, DType.FLOAT32)
 
     def check(self) -> None:
         bits = self.num_bits
@@ -196,7 +196,7 @@ class FakeQuant(Unary):
         level = round_half_away((np.clip(x, lowest, highest) - lowest) * per_unit)
         return np.asarray(level.astype(np.float32) * step + lowest)
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         """Straight through the rounding, as training for quantization takes it."""
         lowest, highest, *_ = map(float, self.levels)
         return [(x < lowest).choose(0, (x > highest).choose(0, g))]
@@ -221,7 +221,7 @@ class Cast(Unary):
         inside = np.where(over, 0, np.maximum(wide, float(least))).astype(dtype)
         return np.where(over, dtype.type(greatest), inside)
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.faults import Fault, quoted
-from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.math.conversion import quantize_steps
 from roundel.ops.math.elementwise import ActivatedBinary, Binary, dequantized
@@ -67,7 +67,7 @@ class Div(Partial, ActivatedBinary):
 
     def quantized(self, a: Array, b: Array) -> Array:
         """Multiplies by the divisor's reciprocal, with both shifted as far left as they go."""
-        a, b = centred(a, self.a), centred(b, self.b)
+        a, b = without_zero_point(a, self.a), without_zero_point(b, self.b)
         dividend, divisor = np.where(b < 0, -a, a), np.maximum(np.abs(b), 1)
         length = bit_length(divisor)
         reciprocal = reciprocal_of_one_plus((divisor << (32 - length)) - 2**31)
@@ -78,7 +78,7 @@ class Div(Partial, ActivatedBinary):
         steps = rounding_shift(doubling_high_multiply(quotient, mantissa), shift)
         return np.where(b == 0, np.sign(a) << SATURATING_BITS, steps) + self.output.zero_point
 
-    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
         return [g / b, -(g * y / b)]
 
 
@@ -102,7 +102,7 @@ class FloorDiv(Flooring):
         rounded_up = (whole == a / b) & (np.abs(a % b) * 2 > np.abs(b))
         return np.where(rounded_up, whole - 1, whole)
 
-    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
         return []
 
 
@@ -113,7 +113,7 @@ class FloorMod(Flooring):
     def plain(self, a: Array, b: Array) -> Array:
         return np.asarray(a % b)
 
-    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
         return [g, -(g * a.apply("FLOOR_DIV", b))]
 
 
@@ -140,7 +140,7 @@ class Pow(Partial):
 
     def logarithms(self, a: Array) -> Array:
         """That of 0 is finite, so that an exponent of 0 still gives 1."""
-        size = np.abs(centred(a, self.a)) * self.a.scale
+        size = np.abs(without_zero_point(a, self.a)) * self.a.scale
         return np.log2(size, out=np.full(size.shape, -1e30), where=size > 0).astype(np.float32)
 
     @property
@@ -166,6 +166,6 @@ class Pow(Partial):
         negative = (a < self.a.zero_point) & (np.rint(exponent) % 2 == 1)
         return np.where(negative, -steps, steps) + self.output.zero_point
 
-    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
         by_base = b.equals(0).choose(0, a.apply("POW", b - 1) * b)
         return [by_base * g, (a > 0).choose(a.apply("LOG") * y * g, 0)]

@@ -26,17 +26,17 @@ from roundel.ops.core.declaration import (
 from roundel.ops.core.fused_activation import (
     Activated,
     Activation,
-    centred,
     real_bounds,
     requantize,
     stored_range,
+    without_zero_point,
 )
 from roundel.ops.core.shapes import broadcast
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 
 
-def alike(tensors: int, *dtypes: DType) -> tuple[TypeSignature, ...]:
+def same_type(tensors: int, *dtypes: DType) -> tuple[TypeSignature, ...]:
     """Signatures in which all the inputs and outputs have one type."""
     return tuple((dtype,) * tensors for dtype in dtypes)
 
@@ -47,7 +47,7 @@ def has_scale(tensor: Tensor) -> bool:
 
 
 def dequantized(x: Array, tensor: Tensor) -> Array:
-    return np.asarray(centred(x, tensor) * tensor.scale, np.float32)
+    return np.asarray(without_zero_point(x, tensor) * tensor.scale, np.float32)
 
 
 def scale_ratio(output: Tensor, *factors: Array | float) -> Multiplier:
@@ -159,7 +159,7 @@ class Binary(Broadcasting, Numeric):
     a: Tensor
     b: Tensor
 
-    signatures = alike(3, *NUMBER_TYPES)
+    signatures = same_type(3, *NUMBER_TYPES)
 
 
 class ActivatedBinary(Binary, Scaled, Activated):
@@ -193,7 +193,10 @@ class OnCommonScale(Scaled):
 
     def terms(self, *operands: Array) -> list[Array]:
         parts = zip(operands, self.node.operands, self.operand_multipliers(), strict=True)
-        return [factor.apply(centred(x, tensor) << self.headroom) for x, tensor, factor in parts]
+        return [
+            factor.apply(without_zero_point(x, tensor) << self.headroom)
+            for x, tensor, factor in parts
+        ]
 
 
 class Additive(ActivatedBinary, OnCommonScale):
@@ -206,7 +209,7 @@ class Additive(ActivatedBinary, OnCommonScale):
     def quantized(self, a: Array, b: Array) -> Array:
         return self.stored(self.combine(*self.terms(a, b)))
 
-    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
         return [g, g * self.sign]
 
 
@@ -215,7 +218,7 @@ class Add(Additive):
     """a + b, which joins strings"""
 
     combine, sign = np.add, 1
-    signatures = alike(3, *NUMBER_TYPES, DType.STRING)
+    signatures = same_type(3, *NUMBER_TYPES, DType.STRING)
 
 
 @custom_operator("AddV2")
@@ -238,7 +241,7 @@ class AddN(Broadcasting, OnCommonScale):
 
     addends: tuple[Tensor, ...]
 
-    signatures = alike(2, *NUMBER_TYPES)
+    signatures = same_type(2, *NUMBER_TYPES)
 
     def check(self) -> None:
         expect(self.addends, "has no inputs")
@@ -250,7 +253,7 @@ class AddN(Broadcasting, OnCommonScale):
     def quantized(self, *addends: Array) -> Array:
         return self.stored(self.plain(*self.terms(*addends)))
 
-    def derivative(self, g: Term, y: Term, *addends: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, *addends: Term) -> Gradients:
         return [g] * len(addends)
 
 
@@ -271,7 +274,7 @@ class SquaredDifference(Binary, OnCommonScale):
     def quantized(self, a: Array, b: Array) -> Array:
         return self.stored(self.plain(*self.terms(a, b)))
 
-    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
         slope = (a - b) * g * 2
         return [slope, -slope]
 
@@ -287,9 +290,9 @@ class Mul(ActivatedBinary):
         return np.asarray(a * b)
 
     def quantized(self, a: Array, b: Array) -> Array:
-        return self.stored(centred(a, self.a) * centred(b, self.b))
+        return self.stored(without_zero_point(a, self.a) * without_zero_point(b, self.b))
 
-    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
         return [g * b, g * a]
 
 
@@ -300,7 +303,7 @@ class Prelu(Broadcasting, Numeric):
     x: Tensor
     alpha: Tensor
 
-    signatures = (*alike(3, *REAL_TYPES), (DType.INT16, DType.INT8, DType.INT16))
+    signatures = (*same_type(3, *REAL_TYPES), (DType.INT16, DType.INT8, DType.INT16))
     takes_plain_integers = False
     learned_inputs = ("alpha",)
 
@@ -324,12 +327,12 @@ class Prelu(Broadcasting, Numeric):
         return np.where(x >= 0, x, x * alpha)
 
     def quantized(self, x: Array, alpha: Array) -> Array:
-        steps, (above, below) = centred(x, self.x), self.multipliers()
+        steps, (above, below) = without_zero_point(x, self.x), self.multipliers()
         products = wrap32(steps * (alpha.astype(np.int64) - zero_points_of(self.alpha)))
         scaled = np.where(steps >= 0, above.apply(steps), below.apply(products))
         return wrap32(scaled + self.output.zero_point)
 
-    def derivative(self, g: Term, y: Term, x: Term, alpha: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, alpha: Term) -> Gradients:
         return [(x < 0).choose(g * alpha, g), x.apply("MINIMUM", 0) * g]
 
 

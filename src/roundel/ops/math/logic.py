@@ -13,10 +13,10 @@ from roundel.ops.core.checks import (
     expect_quantized,
 )
 from roundel.ops.core.declaration import operator
-from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.math.conversion import needs_rescaling, rescale
-from roundel.ops.math.elementwise import Broadcasting, Unary, alike, dequantized, has_scale
+from roundel.ops.math.elementwise import Broadcasting, Unary, dequantized, has_scale, same_type
 from roundel.ops.numerics.fixed_point import Multiplier
 
 
@@ -60,7 +60,9 @@ class Comparison(Pairwise):
         if not self.is_quantized:
             return x
         if self.in_fixed_point:
-            return Multiplier.of(tensor.scale).apply(centred(x, tensor) << self.FRACTION_BITS)
+            return Multiplier.of(tensor.scale).apply(
+                without_zero_point(x, tensor) << self.FRACTION_BITS
+            )
         return dequantized(x, tensor)
 
 
@@ -116,7 +118,7 @@ class LogicalAnd(Pairwise):
     """a and b"""
 
     function = np.logical_and
-    signatures = alike(3, DType.BOOL)
+    signatures = same_type(3, DType.BOOL)
 
 
 @operator("LOGICAL_OR", options="LogicalOrOptions")
@@ -124,21 +126,21 @@ class LogicalOr(Pairwise):
     """a or b"""
 
     function = np.logical_or
-    signatures = alike(3, DType.BOOL)
+    signatures = same_type(3, DType.BOOL)
 
 
 @operator("LOGICAL_NOT", options="LogicalNotOptions")
 class LogicalNot(Unary):
     """not x"""
 
-    signatures = alike(2, DType.BOOL)
+    signatures = same_type(2, DType.BOOL)
 
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.logical_not(x))
 
 
 class Extreme(Pairwise):
-    signatures = alike(3, *NUMBER_TYPES)
+    signatures = same_type(3, *NUMBER_TYPES)
 
     def check(self) -> None:
         for operand in (self.a, self.b):
@@ -147,7 +149,7 @@ class Extreme(Pairwise):
     def evaluate(self, a: Array, b: Array) -> Array:
         return super().evaluate(rescale(a, self.a, self.output), rescale(b, self.b, self.output))
 
-    def derivative(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
         is_first = y.equals(a)
         return [is_first.choose(g, 0), is_first.choose(0, g)]
 
@@ -189,7 +191,7 @@ class SelectV2(Broadcasting):
         aligned = condition[(..., *(np.newaxis for _ in self.added_axes))]
         return np.where(aligned, rescale(a, self.a, self.output), rescale(b, self.b, self.output))
 
-    def derivative(self, g: Term, y: Term, condition: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, condition: Term, *_: Term) -> Gradients:
         aligned = condition.reshaped([*condition.shape, *[1] * len(self.added_axes)])
         return [None, aligned.choose(g, 0), aligned.choose(0, g)]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import example, surely_differ
+from roundel.ir.dims import size_hint, surely_differ
 from roundel.ops.core.checks import INDEX_TYPES, expect, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator
 
@@ -50,7 +50,7 @@ class StatelessRandomUniform(Operator):
     def evaluate(self, shape: Array, seed: Array) -> Array:
         words = [number >> shift & _WORD for number in known_list(self.seed) for shift in (0, 32)]
         scrambled = [int(word) for word in philox(words, SEED_KEY)]
-        count = example(self.output.size)
+        count = size_hint(self.output.size)
         groups = philox([np.arange(-(-count // 4)), 0, *scrambled[2:]], scrambled[:2])
         fractions = np.stack(groups, axis=1).reshape(-1)[:count] % 2**23
         return np.asarray(fractions / 2**23, np.float32).reshape(self.output.static_shape)

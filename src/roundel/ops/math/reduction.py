@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import example, example_shape, product
+from roundel.ir.dims import product, shape_hint, size_hint
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     NUMBER_TYPES,
@@ -18,7 +18,7 @@ from roundel.ops.core.checks import (
     resolve_axis,
 )
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, operator
-from roundel.ops.core.fused_activation import Activation, activate, centred
+from roundel.ops.core.fused_activation import Activation, activate, without_zero_point
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.nn.weighted import WideFactors
@@ -94,7 +94,7 @@ class ReduceExtreme(Reduction):
     def limits(self) -> tuple[float, float]:
         return (-FLOAT_MAX, FLOAT_MAX) if self.x.dtype is DType.FLOAT32 else self.x.dtype.limits
 
-    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         """Elements that tie share the gradient."""
         hits = x.equals(self.aligned(y)).cast()
         return [hits * (self.aligned(g) / hits.sum(*self.reduced_axes))]
@@ -134,14 +134,14 @@ class Sum(Reduction):
         return sums
 
     def evaluate(self, x: Array, axes: Array) -> Array:
-        count = max(example(self.count), 1)
+        count = max(size_hint(self.count), 1)
         if self.x.dtype in QUANTIZED_TYPES:
-            sums = self.reduced(np.add, centred(x, self.x), 0)
+            sums = self.reduced(np.add, without_zero_point(x, self.x), 0)
             steps = self.multiplier(count).apply_wide(sums)
             return activate(steps + self.output.zero_point, Activation.NONE, self.output)
         return np.asarray(self.finish(self.reduced(np.add, _widened(x), 0), count)).astype(x.dtype)
 
-    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         return [self.aligned(g).broadcast(x.shape)]
 
 
@@ -160,7 +160,7 @@ class Mean(Sum):
             return np.asarray(sums / count)
         return np.asarray((sums - np.fmod(sums, count)) // count)
 
-    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         return [self.aligned(g * (y.size / x.size)).broadcast(x.shape)]
 
 
@@ -193,11 +193,13 @@ class ReduceProd(Reduction):
     def evaluate(self, x: Array, axes: Array) -> Array:
         if self.x.dtype not in QUANTIZED_TYPES:
             return self.reduced(np.multiply, _widened(x), 1).astype(x.dtype)
-        shape, count = example_shape(self.output.shape), example(self.count)
+        shape, count = shape_hint(self.output.shape), size_hint(self.count)
         if not x.size:
             return np.full(shape, self.stored_one, x.dtype)
         gone = self.reduced_axes
-        factors = np.moveaxis(centred(x, self.x), gone, range(len(gone))).reshape(count, -1)
+        factors = np.moveaxis(without_zero_point(x, self.x), gone, range(len(gone))).reshape(
+            count, -1
+        )
         mantissa, shift, limit = self.step(count)
         running = factors[0]
         for factor in (*factors[1:], 1):
@@ -207,7 +209,7 @@ class ReduceProd(Reduction):
         stored = activate(running + self.output.zero_point, Activation.NONE, self.output)
         return stored.reshape(shape)
 
-    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         """The product of the other elements, which dividing cannot give where one is zero."""
         is_zero, axes = x.equals(0), self.reduced_axes
         factors, zeros = is_zero.choose(1, x), is_zero.cast()
@@ -222,7 +224,7 @@ class AlongAxis(Operator):
     shape_inputs = ("axis",)
 
     def check(self) -> None:
-        expect(example(self.axis.size) == 1, f"tensor {self.axis} should hold one axis")
+        expect(size_hint(self.axis.size) == 1, f"tensor {self.axis} should hold one axis")
 
     @property
     def chosen_axis(self) -> int:
@@ -264,7 +266,7 @@ class Cumsum(AlongAxis):
     def evaluate(self, x: Array, axis: Array) -> Array:
         is_quantized = self.x.dtype in QUANTIZED_TYPES
         direction = -1 if self.reverse else 1
-        terms = centred(x, self.x) if is_quantized else _widened(x)
+        terms = without_zero_point(x, self.x) if is_quantized else _widened(x)
         sums = np.cumsum(np.moveaxis(terms, self.chosen_axis, 0)[::direction], axis=0)
         if self.exclusive:
             sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
@@ -277,7 +279,7 @@ class Cumsum(AlongAxis):
         steps = rounding_shift(scaled, -exponent)
         return activate(steps + self.output.zero_point, Activation.NONE, self.output)
 
-    def derivative(self, g: Term, y: Term, x: Term, axis: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, axis: Term) -> Gradients:
         return [g.apply(self.name, axis, exclusive=self.exclusive, reverse=not self.reverse)]
 
 

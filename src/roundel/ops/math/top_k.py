@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import (
     INDEX_TYPES,
@@ -42,7 +42,7 @@ class ArgExtreme(AlongAxis):
         others = [dim for number, dim in enumerate(self.x.shape) if number != axis]
         length = self.x.shape[axis]
         expect(length != 0 or 0 in others, f"axis {axis} of tensor {self.x} is empty")
-        expect_numbered(example(length), self.x, DType.INT32)
+        expect_numbered(size_hint(length), self.x, DType.INT32)
         return others
 
     def evaluate(self, x: Array, axis: Array) -> Array:
@@ -84,7 +84,7 @@ class TopK(Operator):
         expect_one_element(self.k)
         needs_rescaling(self.x, self.output)
         for index_type in (DType.INT32, self.outputs[1].dtype):
-            expect_numbered(example(self.x.shape[-1]), self.x, index_type)
+            expect_numbered(size_hint(self.x.shape[-1]), self.x, index_type)
 
     def infer_all(self) -> list[InferredShape]:
         (k,) = known_list(self.k)

@@ -8,10 +8,10 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.ops.core.checks import NUMBER_TYPES, REAL_TYPES
 from roundel.ops.core.declaration import custom_operator, operator
-from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.math.conversion import quantize_steps
-from roundel.ops.math.elementwise import Numeric, Scaled, Unary, alike, dequantized, scale_ratio
+from roundel.ops.math.elementwise import Numeric, Scaled, Unary, dequantized, same_type, scale_ratio
 from roundel.ops.numerics import int16_luts
 from roundel.ops.numerics.fixed_point import Multiplier
 from roundel.ops.numerics.fixed_point_functions import inverse_root
@@ -25,7 +25,7 @@ class Function(Numeric, Unary):
     #: Whether TensorFlow Lite computes int16 by `curves.interpolated`.
     interpolates: ClassVar[bool] = False
 
-    signatures = alike(2, *REAL_TYPES)
+    signatures = same_type(2, *REAL_TYPES)
     takes_plain_integers = False
 
     def plain(self, x: Array) -> Array:
@@ -39,7 +39,7 @@ class Function(Numeric, Unary):
         return self.plain(x)
 
     def quantized(self, x: Array) -> Array:
-        return self.steps(centred(x, self.x)) + self.output.zero_point
+        return self.steps(without_zero_point(x, self.x)) + self.output.zero_point
 
     def steps(self, x: Array) -> Array:
         """From steps above the input's zero point to steps above the output's."""
@@ -53,7 +53,7 @@ class Function(Numeric, Unary):
 class Integral(Function):
     """A function that makes sense of plain integers too."""
 
-    signatures = alike(2, *NUMBER_TYPES)
+    signatures = same_type(2, *NUMBER_TYPES)
     takes_plain_integers = True
 
 
@@ -67,9 +67,9 @@ class Abs(Integral, Scaled):
         return scale_ratio(self.output, self.x.scale)
 
     def quantized(self, x: Array) -> Array:
-        return self.stored(np.abs(centred(x, self.x)))
+        return self.stored(np.abs(without_zero_point(x, self.x)))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [x.apply("SIGN") * g]
 
 
@@ -79,7 +79,7 @@ class Neg(Integral):
 
     exact = np.negative
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [-g]
 
 
@@ -89,7 +89,7 @@ class Square(Integral):
 
     exact = np.square
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g * x * 2]
 
 
@@ -100,7 +100,7 @@ class Sign(Integral):
     def meaning(self, x: Array) -> Array:
         return np.asarray((x > 0).astype(np.int8) - (x < 0))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return []
 
 
@@ -115,7 +115,7 @@ class Sqrt(Function):
         steps = steps if self.x.dtype is DType.UINT8 else np.floor(steps)
         return quantize_steps(steps) + self.output.zero_point
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g * 0.5 / y]
 
 
@@ -132,12 +132,12 @@ class Rsqrt(Function, Scaled):
         return scale_ratio(self.output, 2.0**-self._FRACTION_BITS / math.sqrt(self.x.scale))
 
     def quantized(self, x: Array) -> Array:
-        steps = centred(x, self.x)
+        steps = without_zero_point(x, self.x)
         mantissa, shift = inverse_root(steps)
         root = Multiplier(mantissa, self._FRACTION_BITS - shift).apply(np.ones_like(steps))
         return np.where(steps > 0, self.stored(root), self.output.dtype.limits[1])
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g * y / x * -0.5]
 
 
@@ -148,7 +148,7 @@ class Exp(Function):
     exact = np.exp
     interpolates = True
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g * y]
 
 
@@ -163,7 +163,7 @@ class Log(Function):
         least = np.float32(self.output.dtype.limits[0] - self.output.zero_point)
         return np.where(x > 0, self.plain(x), least * np.float32(self.output.scale))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g / x]
 
 
@@ -173,7 +173,7 @@ class Sin(Function):
 
     exact = np.sin
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [x.apply("COS") * g]
 
 
@@ -183,7 +183,7 @@ class Cos(Function):
 
     exact = np.cos
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [-x.apply("SIN") * g]
 
 
@@ -193,7 +193,7 @@ class Erf(Function):
 
     exact = np.vectorize(math.erf, otypes=[np.float64])
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(-(x * x)).apply("EXP") * g * (2 / math.sqrt(math.pi))]
 
 
@@ -203,7 +203,7 @@ class Floor(Function):
 
     exact = np.floor
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return []
 
 
@@ -213,7 +213,7 @@ class Ceil(Function):
 
     exact = np.ceil
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return []
 
 
@@ -223,5 +223,5 @@ class Round(Function):
 
     exact = np.rint
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return []

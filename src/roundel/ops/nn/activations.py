@@ -10,7 +10,7 @@ from roundel.ir import Array, DType, Quantization, Tensor
 from roundel.lang.libm.exponential import GELU_CUBIC, GELU_SLOPE
 from roundel.ops.core.checks import expect_quantized
 from roundel.ops.core.declaration import operator
-from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.math.elementwise import Scaled, scale_ratio
 from roundel.ops.math.unary import Function, Integral
@@ -34,9 +34,9 @@ class Rectifier(Integral, Scaled):
         return x
 
     def quantized(self, x: Array) -> Array:
-        return self.stored(centred(x, self.x))
+        return self.stored(without_zero_point(x, self.x))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g.unless_clamped(y, *self.ends)]
 
 
@@ -89,11 +89,11 @@ class LeakyRelu(Function):
         return np.where(x >= 0, x, x * self.alpha)
 
     def quantized(self, x: Array) -> Array:
-        steps, (above, below) = centred(x, self.x), self.multipliers()
+        steps, (above, below) = without_zero_point(x, self.x), self.multipliers()
         scaled = np.where(steps >= 0, above.apply(steps), below.apply(steps))
         return wrap32(scaled + self.output.zero_point)
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(x < 0).choose(g * self.alpha, g)]
 
 
@@ -104,7 +104,7 @@ class Elu(Function):
     def meaning(self, x: Array) -> Array:
         return np.where(x < 0, np.expm1(x), x)
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(x < 0).choose((y + 1) * g, g)]
 
 
@@ -128,7 +128,7 @@ class Gelu(Function):
             return np.asarray(x / 2 * (1 + np.tanh(inner, dtype=np.float64).astype(np.float32)))
         return np.asarray(x / 2 * _erfc(x * -math.sqrt(0.5)).astype(np.float32))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         square = x * x
         if self.approximate:
             share = ((square * GELU_CUBIC + 1) * x * (2 * GELU_SLOPE)).apply("LOGISTIC")
@@ -154,7 +154,7 @@ class HardSwish(Function):
                 return steps
         return super().steps(x)
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(x > 3).choose(g, (x > -3).choose((x / 3 + 0.5) * g, 0))]
 
 
@@ -201,7 +201,7 @@ class Logistic(Sigmoid):
     def meaning(self, x: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-x)))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(1 - y) * y * g]
 
 
@@ -214,5 +214,5 @@ class Tanh(Sigmoid):
     of_bytes = staticmethod(int16_luts.tanh_of_bytes)
     of_words = staticmethod(int16_luts.tanh_of_words)
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(1 - y * y) * g]

@@ -17,12 +17,12 @@ from roundel.ops.core.checks import (
     expect_quantized,
     expect_rank,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, decided, operator
+from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, quoted
-from roundel.ops.core.fused_activation import centred, requantize
+from roundel.ops.core.fused_activation import requantize, without_zero_point
 from roundel.ops.core.terms import Term
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
-from roundel.ops.recurrent.projection import Product
+from roundel.ops.recurrent.projection import Projection
 from roundel.ops.recurrent.sequence import expect_apart
 
 
@@ -56,7 +56,9 @@ class Rope(Operator):
     def check(self) -> None:
         x = self.x
         expect_rank(x, 1, MAX_RANK)
-        expect(decided(x.shape[-1]) % 2 == 0, f"the rows of tensor {x} do not divide into pairs")
+        expect(
+            require_static(x.shape[-1]) % 2 == 0, f"the rows of tensor {x} do not divide into pairs"
+        )
         for table in (self.sines, self.cosines):
             expect_rank(table, 1, x.rank)
             expect_equal("the row length", x, x.shape[-1], table, table.shape[-1])
@@ -86,9 +88,9 @@ class Rope(Operator):
         return self.x.shape
 
     def evaluate(self, x: Array, sines: Array, cosines: Array) -> Array:
-        x = centred(x, self.x)
-        across = rotate_half(x, self.mode) * centred(sines, self.sines)
-        along = x * centred(cosines, self.cosines)
+        x = without_zero_point(x, self.x)
+        across = rotate_half(x, self.mode) * without_zero_point(sines, self.sines)
+        along = x * without_zero_point(cosines, self.cosines)
         if self.x.dtype is DType.FLOAT32:
             return np.asarray(along + across, np.float32)
         of_sines, of_cosines, whole = self.multipliers()
@@ -132,22 +134,22 @@ class Attention(Operator):
     promotes_state = True
 
     @property
-    def asking(self) -> Product:
-        return Product(self.x, (self.query_weights,))
+    def asking(self) -> Projection:
+        return Projection(self.x, (self.query_weights,))
 
     @property
-    def inward(self) -> Product:
+    def inward(self) -> Projection:
         """The caches may have fewer heads than the queries, each of which then serves a group."""
-        return Product(self.x, (self.key_weights, self.value_weights))
+        return Projection(self.x, (self.key_weights, self.value_weights))
 
     @property
-    def outward(self) -> Product:
-        return Product(self.x, (self.output_weights,))
+    def outward(self) -> Projection:
+        return Projection(self.x, (self.output_weights,))
 
     @property
     def positions(self) -> int:
         """Those that both the caches and the mask have."""
-        return min(decided(self.keys.shape[1]), decided(self.mask.size))
+        return min(require_static(self.keys.shape[1]), require_static(self.mask.size))
 
     @property
     def fault(self) -> Fault:
@@ -164,15 +166,21 @@ class Attention(Operator):
         expect_rank(keys, 4)
         expect_rank(self.mask, 1, MAX_RANK)
         expect_apart([keys, self.values])
-        batch, _, heads, width = map(decided, keys.shape)
+        batch, _, heads, width = map(require_static, keys.shape)
         expect(keys.shape == self.values.shape, f"tensors {keys} and {self.values} differ in shape")
         expect(batch == 1, f"tensor {keys} should hold one sequence")
         expect(width % 2 == 0, f"the heads of tensor {keys} do not divide into pairs")
         for tensor in (x, self.mask):
-            expect(decided(tensor.size) == tensor.shape[-1], f"tensor {tensor} should be one row")
-        expect(decided(self.position.size) == 1, f"tensor {self.position} should have one element")
+            expect(
+                require_static(tensor.size) == tensor.shape[-1],
+                f"tensor {tensor} should be one row",
+            )
         expect(
-            heads * width > 0 and decided(x.size) % (heads * width) == 0,
+            require_static(self.position.size) == 1,
+            f"tensor {self.position} should have one element",
+        )
+        expect(
+            heads * width > 0 and require_static(x.size) % (heads * width) == 0,
             f"the model's width in tensor {x} does not divide among the heads of tensor {keys}",
         )
         for table in (self.cosines, self.sines):
@@ -195,7 +203,10 @@ class Attention(Operator):
         return self.step(arrays, (self.asking, self.inward, self.outward), _attend)
 
     def step(
-        self, arrays: Sequence[Array], projections: Sequence[Product], attend: Callable[..., Array]
+        self,
+        arrays: Sequence[Array],
+        projections: Sequence[Projection],
+        attend: Callable[..., Array],
     ) -> Array:
         """Updates the KV cache and attends to it. `attend` takes what `_attend` does."""
         q_proj, kv_proj, o_proj = projections

@@ -19,7 +19,7 @@ from roundel.ops.core.checks import (
     expect_rank,
     known,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, decided, operator
+from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
 from roundel.ops.core.fused_activation import Activated
 
@@ -51,7 +51,7 @@ class CodedMatrix(NamedTuple):
             "the plane count", self.scales, self.scales.size, self.binary, self.binary.shape[0]
         )
         expect(
-            decided(self.binary.shape[1]) == -(-self.columns // WORD_BITS),
+            require_static(self.binary.shape[1]) == -(-self.columns // WORD_BITS),
             f"the rows of tensor {self.binary} should hold {self.columns} bits",
         )
 
@@ -64,7 +64,7 @@ class CodedMatrix(NamedTuple):
             )
         planes = int((bits * rows).sum())
         expect(
-            planes == decided(self.scales.size),
+            planes == require_static(self.scales.size),
             f"the clusters have {planes} planes, but there is a scale for each in {self.scales}",
         )
         return bits, rows

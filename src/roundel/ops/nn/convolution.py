@@ -6,11 +6,11 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim
-from roundel.ir.dims import divide_exactly, example, is_static, product
+from roundel.ir.dims import divide_exactly, is_static, product, size_hint
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.checks import expect, expect_positive, expect_rank
 from roundel.ops.core.declaration import InferredShape, operator
-from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.terms import Gradients, Term, int32s
 from roundel.ops.nn.weighted import Weighted
 from roundel.ops.nn.window_gradients import Sweep
@@ -35,21 +35,21 @@ class Convolution(Weighted):
         )
 
     @property
-    def slides(self) -> tuple[Slide, Slide]:
-        _, height, width, _ = map(example, self.weights.shape)
+    def window_axes(self) -> tuple[WindowAxis, WindowAxis]:
+        _, height, width, _ = map(size_hint, self.weights.shape)
         return (
-            Slide(height, self.stride_h, self.dilation_h_factor),
-            Slide(width, self.stride_w, self.dilation_w_factor),
+            WindowAxis(height, self.stride_h, self.dilation_h_factor),
+            WindowAxis(width, self.stride_w, self.dilation_w_factor),
         )
 
     def infer(self) -> InferredShape:
         batch, height, width, depth = self.x.shape
         if not is_static(self.weights.shape):
             return [batch, None, None, self.channels]
-        down, across = self.slides
+        down, across = self.window_axes
         shape = [batch, down.outputs(height, self.padding), across.outputs(width, self.padding)]
         padded = product([height + down.span, width + across.span, depth])
-        if example(padded) * self.x.dtype.numpy.itemsize > MAX_TENSOR_BYTES:
+        if size_hint(padded) * self.x.dtype.numpy.itemsize > MAX_TENSOR_BYTES:
             raise ModelError(
                 f"tensor {self.x} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB once padded"
             )
@@ -60,13 +60,13 @@ class Convolution(Weighted):
 
     def taps(self, x: Array) -> Iterator[tuple[int, int, Array]]:
         """For each position in the filter, the pixel that it meets at every output."""
-        down, across = self.slides
+        down, across = self.window_axes
         margins = [
             slide.margins(length, self.padding)
-            for slide, length in zip(self.slides, x.shape[1:3], strict=True)
+            for slide, length in zip(self.window_axes, x.shape[1:3], strict=True)
         ]
         padded = np.pad(x, [(0, 0), *margins, (0, 0)])
-        _, height, width, _ = map(example, self.output.shape)
+        _, height, width, _ = map(size_hint, self.output.shape)
         for row, column in np.ndindex(down.taps, across.taps):
             shifted = padded[:, row * down.dilation :, column * across.dilation :]
             yield row, column, shifted[:, :: down.stride, :: across.stride][:, :height, :width]
@@ -91,15 +91,15 @@ class Conv2D(Convolution):
         channels, *_, depth = weights.shape
         groups = x.shape[3] // depth
         filters = weights.reshape(groups, -1, *weights.shape[1:])
-        positions = [example(dim) for dim in self.output.shape[:3]]
+        positions = [size_hint(dim) for dim in self.output.shape[:3]]
         sums = np.zeros((groups, np.prod(positions), channels // groups))
         for row, column, pixels in self.taps(x):
             grouped = pixels.reshape(-1, groups, depth).transpose(1, 0, 2)
             sums += grouped @ filters[:, :, row, column].transpose(0, 2, 1)
         return sums.transpose(1, 0, 2).reshape(*positions, channels)
 
-    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
-        sweep, filters = Sweep.over(x, self.slides, self.padding), self.real_weights(weights)
+    def vjp(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        sweep, filters = Sweep.over(x, self.window_axes, self.padding), self.real_weights(weights)
         _, height, width, depth = weights.shape
         groups = x.shape[3] // depth
         is_strided = self.stride_h * self.stride_w > 1
@@ -149,13 +149,13 @@ class DepthwiseConv2D(Convolution):
 
     def sums(self, x: Array, weights: Array) -> Array:
         repeated = np.repeat(x, weights.shape[3] // x.shape[3], axis=3)
-        sums = np.zeros([example(dim) for dim in self.output.shape])
+        sums = np.zeros([size_hint(dim) for dim in self.output.shape])
         for row, column, pixels in self.taps(repeated):
             sums += pixels * weights[0, row, column]
         return sums
 
-    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
-        sweep = Sweep.over(x, self.slides, self.padding)
+    def vjp(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+        sweep = Sweep.over(x, self.window_axes, self.padding)
         by_copy = sweep.image_gradient(self.name, x, g, self.real_weights(weights))
         if by_copy.shape != x.shape:
             by_copy = by_copy.reshaped([*x.shape, -1]).sum(4).reshaped(x.shape)

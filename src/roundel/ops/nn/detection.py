@@ -6,7 +6,7 @@ from math import inf
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import example, surely_differ
+from roundel.ir.dims import size_hint, surely_differ
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -15,11 +15,11 @@ from roundel.ops.core.checks import (
     expect_quantized,
     expect_rank,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, decided
-from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
+from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.math.top_k import descending
 from roundel.ops.nn.nms import Criteria, suppress
-from roundel.ops.numerics.float_fallback import single
+from roundel.ops.numerics.float_fallback import to_float32
 
 _TYPES = (DType.FLOAT32, DType.UINT8, DType.INT8)
 #: See `DetectionPostProcess.half_size`.
@@ -29,7 +29,7 @@ HalfSize = Callable[[Array, int], Array]
 def _real(x: Array, tensor: Tensor) -> Array:
     if tensor.dtype is DType.FLOAT32:
         return x
-    return np.asarray(centred(x, tensor).astype(np.float32) * np.float32(tensor.scale))
+    return np.asarray(without_zero_point(x, tensor).astype(np.float32) * np.float32(tensor.scale))
 
 
 @custom_operator("TFLite_Detection_PostProcess")
@@ -91,7 +91,7 @@ class DetectionPostProcess(Operator):
         for tensor in (encodings, scores):
             expect(not surely_differ(tensor.shape[0], 1), f"tensor {tensor} must be a batch of one")
         expect(
-            decided(encodings.shape[2]) >= 4 == decided(anchors.shape[1]),
+            require_static(encodings.shape[2]) >= 4 == require_static(anchors.shape[1]),
             f"tensors {encodings} and {anchors} should have four coordinates for each box",
         )
         expect(
@@ -99,29 +99,31 @@ class DetectionPostProcess(Operator):
             f"tensor {scores} should have {self.num_classes} classes, as option `num_classes` "
             "says, or one more for the background",
         )
-        expect_numbered(example(scores.size), scores, DType.INT32)
+        expect_numbered(size_hint(scores.size), scores, DType.INT32)
 
     @property
     def background(self) -> int:
-        return decided(self.scores.shape[2]) - self.num_classes
+        return require_static(self.scores.shape[2]) - self.num_classes
 
     @property
     def scales(self) -> list[float]:
-        return [single(scale) for scale in (self.y_scale, self.x_scale, self.h_scale, self.w_scale)]
+        return [
+            to_float32(scale) for scale in (self.y_scale, self.x_scale, self.h_scale, self.w_scale)
+        ]
 
     @property
     def criteria(self) -> Criteria:
         """Here a score may equal its threshold, and an overlap may too."""
         overlap = np.nextafter(np.float32(self.nms_iou_threshold), np.float32(inf))
         with np.errstate(over="ignore"):
-            floor = np.nextafter(np.float32(single(self.nms_score_threshold)), np.float32(-inf))
+            floor = np.nextafter(np.float32(to_float32(self.nms_score_threshold)), np.float32(-inf))
         return Criteria(float(overlap), float(floor))
 
     @property
     def limit(self) -> int:
         """The most boxes that one suppression needs to choose."""
         each = self.detections_per_class if self.use_regular_nms else self.max_detections
-        return min(each, self.max_detections, example(self.scores.shape[1]))
+        return min(each, self.max_detections, size_hint(self.scores.shape[1]))
 
     def infer_all(self) -> list[InferredShape]:
         slots = self.max_detections * self.max_classes_per_detection

@@ -4,13 +4,13 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import example, product
+from roundel.ir.dims import product, size_hint
 from roundel.ops.core.checks import REAL_TYPES, expect, expect_finite, expect_rank
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator
-from roundel.ops.core.fused_activation import Activated, centred
+from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.terms import Term
 from roundel.ops.nn.normalization import Normalization, real_values
-from roundel.ops.numerics.float_fallback import nearest, real_mean, rounded_quotient
+from roundel.ops.numerics.float_fallback import real_mean, round_to_output, rounded_quotient
 
 
 class Standardization(Normalization):
@@ -41,12 +41,12 @@ class Standardization(Normalization):
 
     def deviations(self, x: Array) -> tuple[Array, Array]:
         """Each element less the mean, and the variance."""
-        axes, steps = self.pooled_axes, centred(x, self.x)
+        axes, steps = self.pooled_axes, without_zero_point(x, self.x)
         if self.x.dtype is DType.FLOAT32:
             steps -= real_mean(steps, axes)
             return steps, real_mean(steps**2, axes)
         # Whole steps of the mean go first, so that little is left to cancel in float32.
-        count = max(example(product(x.shape[axis] for axis in axes)), 1)
+        count = max(size_hint(product(x.shape[axis] for axis in axes)), 1)
         offsets = x - rounded_quotient(x.sum(axes, np.int64, keepdims=True), count)
         rest = real_mean(offsets, axes)
         variance = np.maximum(real_mean(offsets**2, axes) - rest * rest, 0)
@@ -86,7 +86,7 @@ class InstanceNorm(Standardization, Activated):
 
     def evaluate(self, x: Array, gamma: Array, beta: Array) -> Array:
         real = self.standardized(*self.deviations(x), gamma, beta)
-        return nearest(real, self.output, self.fused_activation_function)
+        return round_to_output(real, self.output, self.fused_activation_function)
 
     def spelled(self, x: Term, gamma: Term, beta: Term) -> list[Term]:
         return [self.spelled_by(x, gamma, beta).clamped(*self.bounds)]
@@ -136,7 +136,7 @@ class FusedBatchNorm(Standardization):
     @property
     def correction(self) -> float:
         """The factor that makes the variance unbiased."""
-        count = example(product(self.x.shape[axis] for axis in self.pooled_axes))
+        count = size_hint(product(self.x.shape[axis] for axis in self.pooled_axes))
         return count / max(count - 1, 1) if self.is_training else 1.0
 
     def infer_all(self) -> list[InferredShape]:

@@ -25,7 +25,7 @@ from roundel.ops.core.declaration import (
     custom_operator,
     operator,
 )
-from roundel.ops.core.fused_activation import Activation, activate, centred, requantize
+from roundel.ops.core.fused_activation import Activation, activate, requantize, without_zero_point
 from roundel.ops.core.shapes import broadcast
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.nn.weighted import (
@@ -126,7 +126,7 @@ class FullyConnected(Weighted):
         rows = x.reshape(*self.output.static_shape[:-1], weights.shape[1])
         return self.weigh(in_block_steps(rows) if self.has_blocks else rows, weights, bias)
 
-    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
         units, depth = weights.shape
         rows, g = x.reshaped([-1, depth]), g.reshaped([-1, units])
         by_x = g.matmul(self.real_weights(weights)).reshaped(x.shape)
@@ -193,7 +193,9 @@ class MatrixProduct(Operator):
         if self.arithmetic is Arithmetic.HYBRID:
             steps, scales = quantize_rows(a, asymmetric=self.quantizes_asymmetrically)
             return np.asarray(steps.astype(np.float64) @ b * scales * self.rhs.scales, np.float32)
-        sums = centred(a, self.lhs).astype(np.float64) @ centred(b, self.rhs).astype(np.float64)
+        sums = without_zero_point(a, self.lhs).astype(np.float64) @ without_zero_point(
+            b, self.rhs
+        ).astype(np.float64)
         if self.arithmetic is Arithmetic.FLOAT:
             return sums.astype(np.float32)
         if self.output.dtype is DType.INT32:
@@ -203,7 +205,7 @@ class MatrixProduct(Operator):
             return activate(steps, Activation.NONE, self.output)
         return requantize(sums.astype(np.int64), self.multiplier(), self.output)
 
-    def derivative(self, g: Term, y: Term, lhs: Term, rhs: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, lhs: Term, rhs: Term) -> Gradients:
         if self.arithmetic is not Arithmetic.FLOAT:
             raise UnsupportedError("with integer weights")
         left, right = self.transposed

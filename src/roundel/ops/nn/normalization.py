@@ -11,7 +11,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import example, surely_differ
+from roundel.ir.dims import size_hint, surely_differ
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import (
     REAL_TYPES,
@@ -22,11 +22,11 @@ from roundel.ops.core.checks import (
     expect_rank,
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator
-from roundel.ops.core.fused_activation import Activated, centred
+from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.terms import Term
 from roundel.ops.numerics.fixed_point import doubling_high_multiply, rounding_shift
 from roundel.ops.numerics.fixed_point_functions import inverse_root
-from roundel.ops.numerics.float_fallback import nearest, real_mean, single
+from roundel.ops.numerics.float_fallback import real_mean, round_to_output, to_float32
 
 
 def channel_parameters(tensor: Tensor) -> tuple[Array, Array]:
@@ -56,7 +56,7 @@ class Normalization(Operator):
     def expect_per_channel(self, axis: int, *tensors: Tensor) -> None:
         for tensor in tensors:
             expect(
-                example(tensor.size) == 1 or not surely_differ(tensor.size, self.x.shape[axis]),
+                size_hint(tensor.size) == 1 or not surely_differ(tensor.size, self.x.shape[axis]),
                 f"tensor {tensor} should have one element, "
                 f"or one for each entry of axis {axis} of tensor {self.x}",
             )
@@ -83,7 +83,7 @@ class Normalization(Operator):
         return np.float64 if self.x.dtype is DType.FLOAT32 else np.float32
 
     def in_square_steps(self, epsilon: float) -> float:
-        return single(single(epsilon) / self.unit**2)
+        return to_float32(to_float32(epsilon) / self.unit**2)
 
 
 @operator("L2_NORMALIZATION", options="L2NormOptions")
@@ -92,7 +92,7 @@ class L2Normalization(Normalization, Activated):
 
     @property
     def least_length(self) -> float:
-        return single(1e-6 / self.unit)
+        return to_float32(1e-6 / self.unit)
 
     @property
     def is_standard(self) -> bool:
@@ -101,12 +101,12 @@ class L2Normalization(Normalization, Activated):
         return self.output.zero_point == middle and self.output.scale == 1 / 128
 
     def evaluate(self, x: Array) -> Array:
-        steps = centred(x, self.x)
+        steps = without_zero_point(x, self.x)
         squares = (steps**2).sum(-1, keepdims=True)
         if not self.is_standard:
             length = np.maximum(np.sqrt(squares.astype(self.real)), self.least_length)
             scaled = steps.astype(self.real) * (1 / length)
-            return nearest(scaled, self.output, self.fused_activation_function)
+            return round_to_output(scaled, self.output, self.fused_activation_function)
         mantissa, shift = inverse_root(squares)
         # The output has seven bits of fraction. For int8, they come off the shift where they can.
         cancelled = np.minimum(shift, 7) * (self.x.dtype is DType.INT8)
@@ -134,9 +134,9 @@ class RmsNorm(Normalization):
         self.expect_per_channel(self.x.rank - 1, self.gamma)
 
     def evaluate(self, x: Array, gamma: Array) -> Array:
-        steps = centred(x, self.x)
+        steps = without_zero_point(x, self.x)
         factor = 1 / np.sqrt(real_mean(steps**2, (-1,)) + self.in_square_steps(self.epsilon))
-        return nearest(
+        return round_to_output(
             steps.astype(self.real) * factor * real_values(gamma, self.gamma), self.output
         )
 
@@ -167,31 +167,31 @@ class LocalResponseNormalization(Normalization):
     @property
     def reach(self) -> int:
         """The radius, or as much of it as there are channels for."""
-        return min(self.radius, max(example(self.x.shape[-1]) - 1, 0))
+        return min(self.radius, max(size_hint(self.x.shape[-1]) - 1, 0))
 
     @property
     def weight(self) -> float:
         """Alpha, for squares of steps."""
-        return single(single(self.alpha) * self.unit**2)
+        return to_float32(to_float32(self.alpha) * self.unit**2)
 
     def power_tables(self) -> tuple[Array, Array]:
         """The power -beta of each float32 exponent, and of evenly spaced mantissas."""
         twos = np.array([0, *2.0 ** np.arange(-126, 128), np.inf])
         mantissas = np.linspace(1, 2, 2**self.TABLE_BITS + 1)
-        power = -single(self.beta)
+        power = -to_float32(self.beta)
         with np.errstate(all="ignore"):
             return (twos**power).astype(np.float32), (mantissas**power).astype(np.float32)
 
     def evaluate(self, x: Array) -> Array:
-        steps = centred(x, self.x)
+        steps = without_zero_point(x, self.x)
         squares = steps**2
         sums = squares.copy()
         for distance in range(1, self.reach + 1 if x.size else 0):
             sums[..., distance:] += squares[..., :-distance]
             sums[..., :-distance] += squares[..., distance:]
-        base = sums.astype(self.real) * self.weight + single(self.bias)
+        base = sums.astype(self.real) * self.weight + to_float32(self.bias)
         if self.x.dtype is DType.FLOAT32:
-            return nearest(steps * base ** -single(self.beta), self.output)
+            return round_to_output(steps * base ** -to_float32(self.beta), self.output)
         of_twos, of_mantissas = self.power_tables()
         exponent, mantissa = np.divmod(base.view(np.int32), 2**23)
         spacing = 2 ** (23 - self.TABLE_BITS)
@@ -199,7 +199,7 @@ class LocalResponseNormalization(Normalization):
         slope = of_mantissas[entry + 1] - of_mantissas[entry]
         power = slope * (rest.astype(np.float32) / spacing) + of_mantissas[entry]
         power *= of_twos[exponent]
-        return nearest(steps.astype(np.float32) * power, self.output, unit=self.unit)
+        return round_to_output(steps.astype(np.float32) * power, self.output, unit=self.unit)
 
     def spelled(self, x: Term) -> list[Term]:
         channels = np.arange(x.shape[-1])

@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     REAL_TYPES,
@@ -18,12 +18,12 @@ from roundel.ops.core.checks import (
     expect_rank,
 )
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, operator
-from roundel.ops.core.fused_activation import Activated, centred
-from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.fused_activation import Activated, without_zero_point
+from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.nn.window_gradients import Cells, Sweep
-from roundel.ops.numerics.float_fallback import nearest, rounded_quotient
+from roundel.ops.numerics.float_fallback import round_to_output, rounded_quotient
 
 
 class Pooling(Operator):
@@ -36,7 +36,7 @@ class Pooling(Operator):
             expect_quantized(self.x, self.output)
 
     @property
-    def slides(self) -> tuple[Slide, Slide]:
+    def window_axes(self) -> tuple[WindowAxis, WindowAxis]:
         raise NotImplementedError
 
     @property
@@ -45,15 +45,15 @@ class Pooling(Operator):
 
     def infer(self) -> InferredShape:
         batch, height, width, depth = self.x.shape
-        down, across = self.slides
+        down, across = self.window_axes
         mode = self.padding_mode
         return [batch, down.outputs(height, mode), across.outputs(width, mode), depth]
 
     def windows(self, axis: int) -> list[slice]:
         """What each output covers of the input's rows, which are axis 1, or of its columns."""
-        slide = self.slides[axis - 1]
-        before, _ = slide.margins(example(self.x.shape[axis]), self.padding_mode)
-        starts = (n * slide.stride - before for n in range(example(self.output.shape[axis])))
+        slide = self.window_axes[axis - 1]
+        before, _ = slide.margins(size_hint(self.x.shape[axis]), self.padding_mode)
+        starts = (n * slide.stride - before for n in range(size_hint(self.output.shape[axis])))
         return [slice(max(start, 0), start + slide.taps) for start in starts]
 
     def along(self, axis: int, x: Array, reduce: Callable[..., Array]) -> Array:
@@ -87,8 +87,10 @@ class Pool(Pooling, Activated):
         )
 
     @property
-    def slides(self) -> tuple[Slide, Slide]:
-        return Slide(self.filter_height, self.stride_h), Slide(self.filter_width, self.stride_w)
+    def window_axes(self) -> tuple[WindowAxis, WindowAxis]:
+        return WindowAxis(self.filter_height, self.stride_h), WindowAxis(
+            self.filter_width, self.stride_w
+        )
 
     @property
     def padding_mode(self) -> Padding:
@@ -108,10 +110,10 @@ class Pool(Pooling, Activated):
         return np.asarray(self.pooled(terms, np.sum).astype(real) / self.counts(terms).astype(real))
 
     def nearest(self, steps: Array) -> Array:
-        return nearest(steps, self.output, self.fused_activation_function, self.unit)
+        return round_to_output(steps, self.output, self.fused_activation_function, self.unit)
 
     def cells(self, x: Term, y: Term) -> Cells:
-        return Cells(Sweep.over(x, self.slides, self.padding), x, y)
+        return Cells(Sweep.over(x, self.window_axes, self.padding), x, y)
 
     def shared_out(self, g: Term, x: Term) -> Term:
         """Each output's value, in equal parts among the pixels of its window."""
@@ -129,11 +131,11 @@ class AveragePool2D(Pool):
 
     def evaluate(self, x: Array) -> Array:
         if not self.averages_stored_values:
-            return self.nearest(self.means(centred(x, self.x)))
+            return self.nearest(self.means(without_zero_point(x, self.x)))
         sums = self.pooled(x.astype(np.int64), np.sum)
         return self.activate(rounded_quotient(sums, self.counts(x)))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [self.shared_out(g, x)]
 
 
@@ -142,9 +144,9 @@ class L2Pool2D(Pool):
     """The root of the mean square of each window."""
 
     def evaluate(self, x: Array) -> Array:
-        return self.nearest(np.sqrt(self.means(centred(x, self.x) ** 2)))
+        return self.nearest(np.sqrt(self.means(without_zero_point(x, self.x) ** 2)))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [self.shared_out((y > 0).choose(g / y, 0), x) * x]
 
 
@@ -155,7 +157,7 @@ class MaxPool2D(Pool):
     def evaluate(self, x: Array) -> Array:
         return self.activate(rescale(self.pooled(x, np.max), self.x, self.output))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         """Pixels that tie share the gradient."""
         cells, greatest = self.cells(x, y), Cells.for_each_window(y)
         hits = [piece.equals(greatest).cast() for piece in cells.pieces(-inf)]
@@ -189,11 +191,13 @@ class MaxPoolWithArgmax(Pooling):
             )
             if numbers[::3] != (1, 1):
                 raise UnsupportedError("across images or channels")
-        expect_numbered(example(self.x.size), self.x, self.outputs[1].dtype)
+        expect_numbered(size_hint(self.x.size), self.x, self.outputs[1].dtype)
 
     @property
-    def slides(self) -> tuple[Slide, Slide]:
-        return Slide(self.ksize[1], self.strides[1]), Slide(self.ksize[2], self.strides[2])
+    def window_axes(self) -> tuple[WindowAxis, WindowAxis]:
+        return WindowAxis(self.ksize[1], self.strides[1]), WindowAxis(
+            self.ksize[2], self.strides[2]
+        )
 
     @property
     def padding_mode(self) -> Padding:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.ops.core.checks import INDEX_TYPES, REAL_TYPES, expect, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.numerics.fixed_point import round_half_away, rounding_shift
-from roundel.ops.numerics.float_fallback import nearest
+from roundel.ops.numerics.float_fallback import round_to_output
 
 #: Beyond this, float32 cannot tell neighbouring positions apart.
 MAX_RESIZED_LENGTH = 1 << 24
@@ -37,7 +37,9 @@ class Resize(Operator):
 
     def check(self) -> None:
         expect_rank(self.x, 4)
-        expect(example(self.size.size) == 2, f"tensor {self.size} should hold a height and a width")
+        expect(
+            size_hint(self.size.size) == 2, f"tensor {self.size} should hold a height and a width"
+        )
         expect(0 not in self.x.shape[1:3], f"tensor {self.x} has no pixels to resize")
         needs_rescaling(self.x, self.output)
 
@@ -51,23 +53,23 @@ class Resize(Operator):
 
     def ratio(self, axis: int) -> tuple[int, int]:
         """So many pixels of the input span so many of the output."""
-        old, new = example(self.x.shape[axis]), example(self.output.shape[axis])
+        old, new = size_hint(self.x.shape[axis]), size_hint(self.output.shape[axis])
         return (old - 1, new - 1) if self.align_corners and new > 1 else (old, new)
 
     def centres(self, axis: int) -> Array:
         """Where each output lies in the input, in float32."""
         old, new = self.ratio(axis)
-        outputs = np.arange(example(self.output.shape[axis]), dtype=np.float32)
+        outputs = np.arange(size_hint(self.output.shape[axis]), dtype=np.float32)
         scale = np.float32(old) / np.float32(new)
         return np.asarray((outputs + np.float32(self.half_pixel_centers / 2)) * scale)
 
     def inside(self, axis: int, pixels: Array) -> Array:
-        return np.asarray(np.clip(pixels.astype(np.int64), 0, example(self.x.shape[axis]) - 1))
+        return np.asarray(np.clip(pixels.astype(np.int64), 0, size_hint(self.x.shape[axis]) - 1))
 
     def taps(self, axis: int) -> Taps:
         raise NotImplementedError
 
-    def derivative(self, g: Term, y: Term, x: Term, size: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, size: Term) -> Gradients:
         """Along each axis, resizing is a product with a matrix."""
         for axis in (1, 2):
             old, new = x.shape[axis], y.shape[axis]
@@ -129,7 +131,7 @@ class ResizeBilinear(Resize):
         one = 1 << WEIGHT_BITS
         old, new = self.ratio(axis)
         step = (one * old + new // 2) // new
-        fixed = np.arange(example(self.output.shape[axis])) * step
+        fixed = np.arange(size_hint(self.output.shape[axis])) * step
         fixed += (step // 2 - one // 2) * self.half_pixel_centers
         inputs = self.inside(axis, np.stack([fixed, fixed + one - 1]) // one)
         return Taps(inputs, np.stack([one - fixed % one, fixed % one]).astype(np.int32))
@@ -147,7 +149,9 @@ class ResizeBilinear(Resize):
             for line in lines:
                 blend = blend + line[:, :, inputs] * weights[:, None]
         if self.rescales:
-            return nearest(blend - np.float32(self.x.zero_point), self.output, unit=self.x.scale)
+            return round_to_output(
+                blend - np.float32(self.x.zero_point), self.output, unit=self.x.scale
+            )
         if self.x.dtype is DType.UINT8:
             blend = np.clip(blend + np.float32(0.5), 0, 255)
         elif self.x.dtype is not DType.FLOAT32:

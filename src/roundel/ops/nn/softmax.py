@@ -29,7 +29,7 @@ from roundel.ops.numerics.fixed_point_functions import (
     log_of_sum,
     table_of,
 )
-from roundel.ops.numerics.float_fallback import nearest, single
+from roundel.ops.numerics.float_fallback import round_to_output, to_float32
 
 #: Exponentials are Q0.31; they lose this many bits so that their sum has room to grow.
 SUM_INTEGER_BITS = 12
@@ -120,7 +120,7 @@ class Softmax(Exponential):
 
     @property
     def rate(self) -> float:
-        return single(self.beta) * self.x.scale
+        return to_float32(self.beta) * self.x.scale
 
     @property
     def output_bits(self) -> int:
@@ -151,7 +151,9 @@ class Softmax(Exponential):
         weights = self.weights(below)
         if not self.is_standard:
             total = weights.sum(-1, keepdims=True)
-            return nearest(weights.astype(np.float32) / total.astype(np.float32), self.output)
+            return round_to_output(
+                weights.astype(np.float32) / total.astype(np.float32), self.output
+            )
         total = _total(weights)
         reciprocal = fixed_point.reciprocal_of_one_plus(2 * leading_bits(total) - 2**31)
         shift = bit_length(total) + SUM_INTEGER_BITS - 1 - self.output_bits
@@ -168,7 +170,7 @@ class Softmax(Exponential):
         reciprocal = interpolate(reciprocals, rounding_shift(leading_bits(total), 14) - 2**16)
         return self.stored(rounding_shift(weights * reciprocal, bit_length(total) - 1))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(g - (g * y).sum(x.rank - 1)) * y * self.beta]
 
 
@@ -190,7 +192,9 @@ class LogSoftmax(Exponential):
             exact = self.exponents()[below] - logarithm
             return self.stored(rounding_shift(exact, EXPONENT_BITS - 4))
         lowered = -below.astype(np.float32) * np.float32(self.x.scale)
-        return nearest(lowered - logarithm.astype(np.float32) / 2**EXPONENT_BITS, self.output)
+        return round_to_output(
+            lowered - logarithm.astype(np.float32) / 2**EXPONENT_BITS, self.output
+        )
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g - y.apply("EXP") * g.sum(x.rank - 1)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, Tensor
-from roundel.ir.dims import example, format_shape, product, surely_differ
+from roundel.ir.dims import format_shape, product, size_hint, surely_differ
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.checks import (
     INDEX_TYPES,
@@ -16,14 +16,14 @@ from roundel.ops.core.checks import (
     expect_rank,
     known_list,
 )
-from roundel.ops.core.declaration import InferredShape, custom_operator, decided, operator
-from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
+from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.terms import Gradients, Term
-from roundel.ops.nn.weighted import WEIGHTED_TYPES, Summing
+from roundel.ops.nn.weighted import WEIGHTED_TYPES, WeightedSum
 from roundel.ops.nn.window_gradients import Sweep
 
 
-class Spreading(Summing):
+class TransposedConvolution(WeightedSum):
     """Filters are [out, height, width, in]."""
 
     padding: Padding = Padding.SAME
@@ -37,18 +37,20 @@ class Spreading(Summing):
         expect(0 not in weights.shape, f"the filter {weights} is empty")
         expect_positive(stride_h=self.stride_h, stride_w=self.stride_w)
         expect_equal("the input channel count", x, x.shape[3], weights, weights.shape[3])
-        reaches = [s.reach(example(n)) for s, n in zip(self.slides, x.shape[1:3], strict=True)]
+        reaches = [
+            s.reach(size_hint(n)) for s, n in zip(self.window_axes, x.shape[1:3], strict=True)
+        ]
         largest = max(
-            example(product([x.shape[0], *reaches, self.channels])),
-            example(product([*x.shape[:3], *weights.shape[:3]])),
+            size_hint(product([x.shape[0], *reaches, self.channels])),
+            size_hint(product([*x.shape[:3], *weights.shape[:3]])),
         )
         if 4 * largest > MAX_TENSOR_BYTES:
             raise ModelError(f"its partial sums are over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
 
     @property
-    def slides(self) -> tuple[Slide, Slide]:
-        _, height, width, _ = map(decided, self.operands[1].shape)
-        return Slide(height, self.stride_h), Slide(width, self.stride_w)
+    def window_axes(self) -> tuple[WindowAxis, WindowAxis]:
+        _, height, width, _ = map(require_static, self.operands[1].shape)
+        return WindowAxis(height, self.stride_h), WindowAxis(width, self.stride_w)
 
     def cropped(self, axis: int) -> int:
         """The rows (axis 1) or columns (axis 2) that fall off the start of the output."""
@@ -61,7 +63,7 @@ class Spreading(Summing):
     def sums(
         self, x: Array, weights: Array, matmul: Callable[[Array, Array], Array] = np.matmul
     ) -> Array:
-        down, across = self.slides
+        down, across = self.window_axes
         top, left = self.cropped(1), self.cropped(2)
         batch, height, width, channels = self.output.static_shape
         rows, columns = down.reach(x.shape[1]), across.reach(x.shape[2])
@@ -73,7 +75,7 @@ class Spreading(Summing):
         return spread[:, top : top + height, left : left + width]
 
     def gradients(self, g: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
-        sweep = Sweep(*self.slides, self.cropped(1), self.cropped(2))
+        sweep = Sweep(*self.window_axes, self.cropped(1), self.cropped(2))
         by_x = sweep.covered(g, x).apply(
             "CONV_2D",
             self.real_weights(weights).transposed([3, 1, 2, 0]),
@@ -86,7 +88,7 @@ class Spreading(Summing):
 
 
 @operator("TRANSPOSE_CONV", options="TransposeConvOptions")
-class TransposeConv(Spreading):
+class TransposeConv(TransposedConvolution):
     """The gradient of the CONV_2D that would take an image of `output_shape`."""
 
     output_shape: Tensor
@@ -113,7 +115,7 @@ class TransposeConv(Spreading):
         return [batch, *shape[1:3], self.channels]
 
     def cropped(self, axis: int) -> int:
-        slide, length = self.slides[axis - 1], decided(self.output.shape[axis])
+        slide, length = self.window_axes[axis - 1], require_static(self.output.shape[axis])
         if self.padding is Padding.VALID:
             return 0
         return max(slide.reach(-(-length // slide.stride)) - length, 0) // 2
@@ -121,7 +123,7 @@ class TransposeConv(Spreading):
     def evaluate(self, output_shape: Array, weights: Array, x: Array, bias: Array | None) -> Array:
         return self.weigh(x, weights, bias)
 
-    def derivative(
+    def vjp(
         self, g: Term, y: Term, _: Term, weights: Term, x: Term, bias: Term | None
     ) -> Gradients:
         by_x, by_weights, by_bias = self.gradients(g, x, weights, bias)
@@ -129,7 +131,7 @@ class TransposeConv(Spreading):
 
 
 @custom_operator("Convolution2DTransposeBias")
-class TransposeConvWithBias(Spreading):
+class TransposeConvWithBias(TransposedConvolution):
     """MediaPipe's transposed convolution, whose output shape follows from its padding."""
 
     x: Tensor
@@ -151,14 +153,15 @@ class TransposeConvWithBias(Spreading):
         return self.x, self.weights, self.bias
 
     def _margins(self, axis: int) -> int:
-        slide, length = self.slides[axis - 1], decided(self.x.shape[axis])
+        slide, length = self.window_axes[axis - 1], require_static(self.x.shape[axis])
         if self.padding is Padding.VALID or not length:
             return 0
         return max(slide.taps - (length - 1) % slide.stride - 1, 0)
 
     def infer(self) -> InferredShape:
         lengths = [
-            self.slides[axis - 1].reach(decided(self.x.shape[axis])) - self._margins(axis)
+            self.window_axes[axis - 1].reach(require_static(self.x.shape[axis]))
+            - self._margins(axis)
             for axis in (1, 2)
         ]
         return [self.x.shape[0], *lengths, self.channels]
@@ -169,5 +172,5 @@ class TransposeConvWithBias(Spreading):
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Array:
         return self.weigh(x, weights, bias)
 
-    def derivative(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
         return self.gradients(g, x, weights, bias)

@@ -16,7 +16,7 @@ from roundel.ops.core.checks import (
     expect_rank,
 )
 from roundel.ops.core.declaration import TypeSignature
-from roundel.ops.core.fused_activation import Activated, centred
+from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.terms import Term
 from roundel.ops.numerics.fixed_point import Multiplier
 from roundel.ops.numerics.hybrid import quantize_rows
@@ -64,7 +64,7 @@ class WideFactors(NamedTuple):
         return cls(mantissa << (shift + exponent - 15), shift, limit)
 
 
-class Summing(Activated):
+class WeightedSum(Activated):
     """Sums of inputs times weights, plus a bias for each output channel.
 
     Subclasses declare `x`, `weights` and `bias`, in the order that their operator has them.
@@ -187,7 +187,10 @@ class Summing(Activated):
             sums = self.sums(steps.reshape(x.shape).astype(np.float64), weights)
             scales = scales.reshape(*leading, *[1] * self.hybrid_axes)
             return self.activate(sums * scales * stored.scales + offsets)
-        sums = self.sums(centred(x, source).astype(np.float64), weights).astype(np.int64) + offsets
+        sums = (
+            self.sums(without_zero_point(x, source).astype(np.float64), weights).astype(np.int64)
+            + offsets
+        )
         if self.arithmetic is Arithmetic.INTEGER:
             return self.requantize(sums, self.multiplier())
         return self.activate(scale_wide(sums, self.multiplier(), self.output.zero_point))
@@ -214,7 +217,7 @@ def scale_wide(sums: Array, multiplier: Multiplier, zero_point: int) -> Array:
     return np.asarray(((products + (1 << (shift - 1))) >> shift) + zero_point)
 
 
-class Weighted(Summing):
+class Weighted(WeightedSum):
     x: Tensor
     weights: Tensor
     bias: Tensor | None

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.terms import Term
 
 
 class Sweep(NamedTuple):
     """How a filter passes over an image."""
 
-    down: Slide
-    across: Slide
+    down: WindowAxis
+    across: WindowAxis
     #: The padding before the image.
     top: int
     left: int
 
     @classmethod
-    def over(cls, x: Term, slides: Sequence[Slide], padding: Padding) -> "Sweep":
+    def over(cls, x: Term, slides: Sequence[WindowAxis], padding: Padding) -> "Sweep":
         down, across = slides
         top, left = down.margins(x.shape[1], padding)[0], across.margins(x.shape[2], padding)[0]
         return cls(down, across, top, left)
@@ -36,7 +36,7 @@ class Sweep(NamedTuple):
         strides and dilations too.
         """
         batch, height, width, depth = x.shape
-        if groups == 1 and self.down == self.across == Slide(1) and x.shape[:3] == g.shape[:3]:
+        if groups == 1 and self.down == self.across == WindowAxis(1) and x.shape[:3] == g.shape[:3]:
             pixels, rows = x.reshaped([-1, depth]), g.reshaped([-1, g.shape[3]])
             return pixels.matmul(rows, left=True).reshaped([depth, 1, 1, -1])
         if groups == 1:
@@ -96,7 +96,7 @@ class Cells:
         ]
 
     @staticmethod
-    def _along(slide: Slide, outputs: int) -> tuple[int, int, list[tuple[int, int]]]:
+    def _along(slide: WindowAxis, outputs: int) -> tuple[int, int, list[tuple[int, int]]]:
         """The count and the size of the cells, and how much of each the first window covers."""
         size = slide.stride if outputs > 1 else slide.taps
         parts = [min(size, slide.taps - first) for first in range(0, slide.taps, size)]

@@ -13,17 +13,17 @@ from roundel.ops.numerics.fixed_point import round_half_away
 FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
-def single(number: float) -> float:
+def to_float32(number: float) -> float:
     """The nearest finite float32."""
     return float(np.float32(np.clip(number, -FLOAT_MAX, FLOAT_MAX)))
 
 
-def nearest(
+def round_to_output(
     x: Array, output: Tensor, activation: Activation = Activation.NONE, unit: float = 1.0
 ) -> Array:
     """What `output` stores for x times `unit`. A float output takes x as it is."""
     if output.dtype is not DType.FLOAT32:
-        steps = x / np.float32(single(output.scale / unit))
+        steps = x / np.float32(to_float32(output.scale / unit))
         x = round_half_away(np.nan_to_num(steps)) + output.zero_point
     return activate(x, activation, output)
 

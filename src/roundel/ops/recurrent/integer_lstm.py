@@ -18,7 +18,7 @@ from roundel.ops.numerics.fixed_point_functions import inverse_root
 from roundel.ops.numerics.int16_luts import logistic_of_words, tanh_of_words
 from roundel.ops.recurrent import gemmlowp_activations
 from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer
-from roundel.ops.recurrent.projection import Product, Values
+from roundel.ops.recurrent.projection import Projection, Values
 
 _WORD = DType.INT16.limits
 GATE_FRACTION_BITS = 12
@@ -77,7 +77,7 @@ class IntegerLstmLayer(LstmLayer):
     def prepared(self) -> "IntegerLstmLayer":
         scales = [[self.gate_scale(gate)] for gate in self.gates]
 
-        def scaled(product: Product, bounds: tuple[int, int]) -> Product:
+        def scaled(product: Projection, bounds: tuple[int, int]) -> Projection:
             multiplier = _single_factor(product.weight_scales, product.x.scale, scales)
             return replace(product, multiplier=multiplier, bounds=bounds)
 

@@ -10,7 +10,7 @@ from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import TypeSignature, operator
 from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer
-from roundel.ops.recurrent.projection import HYBRID, Product
+from roundel.ops.recurrent.projection import HYBRID, Projection
 from roundel.ops.recurrent.sequence import Bidirectional, Layer, Recurrent, Sequential
 
 _F32, _I8, _I16, _I32 = DType.FLOAT32, DType.INT8, DType.INT16, DType.INT32
@@ -78,19 +78,19 @@ class Gated(Recurrent):
         peepholes = _all_or_none("peepholes", own[8:11][used])
         biases = _all_or_none("a bias", own[11:15][used])
         scales = _all_or_none("layer normalization", norms[used])
-        feeds = [Product(sources[0], weights, () if scales else biases, asymmetric)]
+        feeds = [Projection(sources[0], weights, () if scales else biases, asymmetric)]
         if len(sources) > 1:
             aux = _all_or_none("auxiliary weights", aux_weights[used])
-            feeds.append(Product(sources[1], aux, (), asymmetric))
+            feeds.append(Projection(sources[1], aux, (), asymmetric))
         (hidden, cell), (projection, bias) = states, own[15:]
         expect(projection or not bias, "it has a bias for a projection, but no projection")
         projecting = None
         if projection:
             biased, bounds = (bias,) if bias else (), _within(self.proj_clip)
-            projecting = Product(hidden, (projection,), biased, asymmetric, bounds=bounds)
+            projecting = Projection(hidden, (projection,), biased, asymmetric, bounds=bounds)
         layer = LstmLayer(
             feeds=tuple(feeds),
-            recurrent=Product(hidden, recurrent, (), asymmetric),
+            recurrent=Projection(hidden, recurrent, (), asymmetric),
             activation=self.fused_activation_function,
             cell=cell,
             gates=gates,

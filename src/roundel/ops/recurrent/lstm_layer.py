@@ -9,7 +9,7 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.checks import expect_quantized
 from roundel.ops.core.terms import Term
-from roundel.ops.recurrent.projection import Product, Values, real
+from roundel.ops.recurrent.projection import Projection, Values, real
 from roundel.ops.recurrent.sequence import Layer, activated, logistic, spelled_activation
 
 #: Keeps layer normalization from dividing by zero.
@@ -31,7 +31,7 @@ class LstmLayer(Layer):
     peepholes: Mapping[Gate, Tensor]
     #: Each gate's weights and bias after layer normalization.
     norms: Mapping[Gate, tuple[Tensor, Tensor]]
-    projection: Product | None
+    projection: Projection | None
     cell_bounds: tuple[float, float]
 
     @property
@@ -39,7 +39,7 @@ class LstmLayer(Layer):
         return [*super().states, (self.cell, self.recurrent.units)]
 
     @property
-    def products(self) -> list[Product]:
+    def products(self) -> list[Projection]:
         return [*super().products, *filter(None, [self.projection])]
 
     def check(self) -> None:

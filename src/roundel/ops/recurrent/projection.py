@@ -16,8 +16,8 @@ from roundel.ops.core.checks import (
     expect_quantized_weights,
     expect_rank,
 )
-from roundel.ops.core.declaration import decided
-from roundel.ops.core.fused_activation import centred
+from roundel.ops.core.declaration import require_static
+from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.terms import Term
 from roundel.ops.nn.weighted import scale_wide
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
@@ -41,7 +41,7 @@ def real(tensor: Tensor, values: Values) -> Array:
 
 
 @dataclass(frozen=True)
-class Product:
+class Projection:
     """x @ weights.T + bias, with the results of several gates side by side."""
 
     #: Says what the rows are stored as. Its shape is not used.
@@ -63,11 +63,11 @@ class Product:
     @property
     def units(self) -> int:
         """The results of each gate."""
-        return decided(self.weights[0].shape[0])
+        return require_static(self.weights[0].shape[0])
 
     @property
     def depth(self) -> int:
-        return decided(self.weights[0].shape[1])
+        return require_static(self.weights[0].shape[1])
 
     @property
     def size(self) -> int:
@@ -84,7 +84,9 @@ class Product:
             expect_rank(weights, 2)
             expect(0 not in weights.shape, f"tensor {weights} is empty")
             for axis, what in enumerate(("the unit count", "the row length")):
-                expect_equal(what, first, decided(first.shape[axis]), weights, weights.shape[axis])
+                expect_equal(
+                    what, first, require_static(first.shape[axis]), weights, weights.shape[axis]
+                )
             expect(weights.dtype is first.dtype, f"tensors {first} and {weights} differ in type")
             if weights.dtype is not DType.FLOAT32:
                 expect_quantized_weights(weights, 0)
@@ -112,7 +114,7 @@ class Product:
                 rows.astype(np.float32), weights, scales, asymmetric=self.asymmetric
             )
         else:
-            sums = centred(rows, self.x).astype(np.float64) @ weights.T
+            sums = without_zero_point(rows, self.x).astype(np.float64) @ weights.T
         if self.multiplier is None:
             return np.asarray(np.clip(sums + bias, *self.bounds))
         sums = sums.astype(np.int64) + bias

@@ -12,7 +12,7 @@ from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import TypeSignature, operator
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.terms import Term
-from roundel.ops.recurrent.projection import HYBRID, Product, Values
+from roundel.ops.recurrent.projection import HYBRID, Projection, Values
 from roundel.ops.recurrent.sequence import (
     Bidirectional,
     Layer,
@@ -55,10 +55,10 @@ class Plain(Recurrent):
     ) -> Layer:
         weights, recurrent, bias, hidden = own
         asymmetric = self.asymmetric_quantize_inputs
-        feeds = [Product(sources[0], (weights,), (bias,), asymmetric)]
+        feeds = [Projection(sources[0], (weights,), (bias,), asymmetric)]
         if aux_weights:
-            feeds.append(Product(sources[1], (aux_weights,), (), asymmetric))
-        back = Product(hidden, (recurrent,), (), asymmetric)
+            feeds.append(Projection(sources[1], (aux_weights,), (), asymmetric))
+        back = Projection(hidden, (recurrent,), (), asymmetric)
         return RnnLayer(tuple(feeds), back, self.fused_activation_function)
 
     def unchecked_layers(self) -> list[Layer]:
@@ -152,7 +152,7 @@ class Gru(Recurrent):
         if self.weights.shape[1:] != self.x.shape[2:] == self.recurrent_weights.shape[1:]:
             pairs.reverse()
         feed, recurrent = (
-            Product(source, (weights,), (bias,) if bias else ())
+            Projection(source, (weights,), (bias,) if bias else ())
             for source, (weights, bias) in zip((self.x, self.hidden), pairs, strict=True)
         )
         return [GruLayer((feed,), recurrent, Activation.TANH)]

@@ -11,10 +11,10 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import product, surely_differ
 from roundel.ops.core.checks import expect, expect_equal, expect_rank
-from roundel.ops.core.declaration import InferredShape, Operator, decided
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.fused_activation import Activation, stored_bounds
 from roundel.ops.core.terms import Term
-from roundel.ops.recurrent.projection import Product, Values
+from roundel.ops.recurrent.projection import Projection, Values
 
 _ANY_FLOAT = Tensor("", DType.FLOAT32, ())
 
@@ -59,9 +59,9 @@ class Layer:
     """One pass through a sequence."""
 
     #: The products of the input and any auxiliary one, which need no state and are added up.
-    feeds: tuple[Product, ...]
+    feeds: tuple[Projection, ...]
     #: The product of the hidden state, which is also what each step puts out.
-    recurrent: Product
+    recurrent: Projection
     activation: Activation
 
     @property
@@ -70,7 +70,7 @@ class Layer:
         return [(self.recurrent.x, self.recurrent.depth)]
 
     @property
-    def products(self) -> list[Product]:
+    def products(self) -> list[Projection]:
         return [*self.feeds, self.recurrent]
 
     def check(self) -> None:
@@ -191,7 +191,7 @@ class Recurrent(Operator):
         return [outputs[0].joined(outputs[1:], x.rank - 1)] if self.merges_outputs else outputs
 
     def _unrolled(self, x: Term, layer: Layer, backward: bool) -> Term:
-        steps, batch, axis = decided(self.steps), decided(self.batch), self.time_axis
+        steps, batch, axis = require_static(self.steps), require_static(self.batch), self.time_axis
         first, *others = (feed.spelled(x.tape.term(feed.x)) for feed in layer.feeds)
         states = [x.tape.term(state).reshaped([batch, width]) for state, width in layer.states]
         shape = [batch, 1, -1] if axis else [1, batch, -1]

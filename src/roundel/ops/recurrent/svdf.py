@@ -12,10 +12,10 @@ from roundel.ops.core.checks import (
     expect_quantized,
     expect_rank,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, decided, operator
-from roundel.ops.core.fused_activation import Activation, centred, requantize
+from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
+from roundel.ops.core.fused_activation import Activation, requantize, without_zero_point
 from roundel.ops.numerics.fixed_point import Multiplier
-from roundel.ops.recurrent.projection import HYBRID, Product, real
+from roundel.ops.recurrent.projection import HYBRID, Projection, real
 from roundel.ops.recurrent.sequence import activated, expect_activation, expect_state
 
 _F32, _I8 = DType.FLOAT32, DType.INT8
@@ -53,7 +53,7 @@ class Svdf(Operator):
         features.expect_depth(self.x, self.x.shape[1])
         filters = features.units
         expect_equal("the filter count", self.feature_weights, filters, weights, weights.shape[0])
-        expect(decided(weights.size), f"tensor {weights} is empty")
+        expect(require_static(weights.size), f"tensor {weights} is empty")
         expect(filters % self.rank == 0, f"`rank` {self.rank} does not divide {filters} filters")
         expect_state(self.memory, self.x.shape[0], weights.size)
         if self.bias:
@@ -66,14 +66,14 @@ class Svdf(Operator):
             self.multiplier()
 
     @property
-    def _unscaled_features(self) -> Product:
-        return Product(self.x, (self.feature_weights,), (), self.asymmetric_quantize_inputs)
+    def _unscaled_features(self) -> Projection:
+        return Projection(self.x, (self.feature_weights,), (), self.asymmetric_quantize_inputs)
 
     @property
     def units(self) -> int:
         return self._unscaled_features.units // self.rank
 
-    def features(self) -> Product:
+    def features(self) -> Projection:
         plain, memory = self._unscaled_features, self.memory
         if self.x.dtype is _F32:
             return plain
@@ -104,7 +104,7 @@ class Svdf(Operator):
         kept = self.remember(memory, self.features().apply(x, values))
         if self.x.dtype is _F32:
             weights = real(self.time_weights, values)
-        terms = centred(kept, self.memory) * weights
+        terms = without_zero_point(kept, self.memory) * weights
         sums = terms.reshape(len(x), self.units, self.rank * weights.shape[1]).sum(axis=2)
         sums = sums if bias is None else sums + bias.reshape(-1)
         if self.x.dtype is _F32:

@@ -9,7 +9,7 @@ import numpy as np
 
 from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.checks import expect, expect_equal, expect_rank, expect_within
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, decided
+from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.numerics.fixed_point import INT32_MAX, bit_length, wrap32
 
@@ -43,7 +43,7 @@ class FilterBank(Operator):
         expect_within(1, INT32_MAX, num_channels=self.num_channels)
         for tensor in (self.frequency_starts, self.weight_starts, self.widths):
             expect(
-                decided(tensor.size) > self.num_channels,
+                require_static(tensor.size) > self.num_channels,
                 f"tensor {tensor} is too short for {self.num_channels} channels, "
                 f"which take {self.num_channels + 1} bands",
             )
@@ -86,7 +86,7 @@ class SquareRoot(Operator):
 
     def check(self) -> None:
         expect_rank(self.bits, 0, min(self.x.rank, 1))
-        expect(decided(self.bits.size) == 1, f"tensor {self.bits} should have one element")
+        expect(require_static(self.bits.size) == 1, f"tensor {self.bits} should have one element")
 
     def infer(self) -> InferredShape:
         return self.x.shape
@@ -126,7 +126,7 @@ class SpectralSubtraction(Operator):
     def check(self) -> None:
         expect_rank(self.x, 1)
         expect(
-            decided(self.x.size) == self.num_channels,
+            require_static(self.x.size) == self.num_channels,
             f"option `num_channels` is {self.num_channels}, but its input is {self.x}",
         )
         expect(self.noise and self.noise.shape == self.x.shape, "it should have one input")
@@ -172,7 +172,9 @@ class Pcan(Operator):
     def check(self) -> None:
         expect_equal("the channel count", self.x, self.x.size, self.noise, self.noise.size)
         expect_rank(self.gains, 1)
-        expect(decided(self.gains.size) >= 125, f"tensor {self.gains} should have 125 entries")
+        expect(
+            require_static(self.gains.size) >= 125, f"tensor {self.gains} should have 125 entries"
+        )
         expect_within(0, 63, snr_shift=self.snr_shift)
 
     def infer(self) -> InferredShape:

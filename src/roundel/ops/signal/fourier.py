@@ -3,10 +3,16 @@
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import example_shape, format_shape
+from roundel.ir.dims import format_shape, shape_hint
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_rank, expect_within, known_list
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, decided, operator
+from roundel.ops.core.declaration import (
+    InferredShape,
+    Operator,
+    custom_operator,
+    operator,
+    require_static,
+)
 from roundel.ops.signal.fixed_fft import FixedFft, radices
 
 MAX_FFT_LENGTH = 1 << 20
@@ -33,7 +39,8 @@ class Rfft2D(Operator):
     def check(self) -> None:
         expect_rank(self.x, 2, MAX_RANK)
         expect(
-            decided(self.fft_length.size) == 2, f"tensor {self.fft_length} should hold 2 lengths"
+            require_static(self.fft_length.size) == 2,
+            f"tensor {self.fft_length} should hold 2 lengths",
         )
 
     def infer(self) -> InferredShape:
@@ -65,7 +72,7 @@ class SignalTransform(Operator):
         radices(self.fft_length // 2)
 
     def shaped(self, result: Array) -> Array:
-        return result.astype(self.x.dtype.numpy).reshape(example_shape(self.output.shape))
+        return result.astype(self.x.dtype.numpy).reshape(shape_hint(self.output.shape))
 
 
 @custom_operator("SignalRfft")
@@ -75,7 +82,7 @@ class Rfft(SignalTransform):
     def check(self) -> None:
         super().check()
         expect(
-            decided(self.x.shape[-1]) <= self.fft_length,
+            require_static(self.x.shape[-1]) <= self.fft_length,
             f"the rows of tensor {self.x} are longer than `fft_length`, which is {self.fft_length}",
         )
 
@@ -96,7 +103,7 @@ class Irfft(SignalTransform):
     def check(self) -> None:
         super().check()
         expect(
-            decided(self.x.shape[-1]) == self.fft_length + 2,
+            require_static(self.x.shape[-1]) == self.fft_length + 2,
             f"the rows of tensor {self.x} should be `fft_length` + 2 = {self.fft_length + 2} long",
         )
 

@@ -5,7 +5,7 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_equal, expect_rank, expect_within
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, decided
+from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
 
 
 @custom_operator("SignalWindow")
@@ -62,13 +62,15 @@ class Energy(Operator):
 
     def check(self) -> None:
         expect_rank(self.x, 1, MAX_RANK)
-        expect(decided(self.x.shape[-1]) % 2 == 0, f"tensor {self.x} does not divide into pairs")
+        expect(
+            require_static(self.x.shape[-1]) % 2 == 0, f"tensor {self.x} does not divide into pairs"
+        )
         expect_within(0, self.bins, start_index=self.start_index)
         expect_within(self.start_index, self.bins, end_index=self.end_index)
 
     @property
     def bins(self) -> int:
-        return decided(self.x.shape[-1]) // 2
+        return require_static(self.x.shape[-1]) // 2
 
     def infer(self) -> InferredShape:
         return [*self.x.shape[:-1], self.bins]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_rank, expect_within
 from roundel.ops.core.declaration import (
@@ -16,7 +16,7 @@ from roundel.ops.core.declaration import (
     Operator,
     TypeSignature,
     custom_operator,
-    decided,
+    require_static,
 )
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
@@ -43,7 +43,7 @@ class Streaming(Operator):
 
     @property
     def streams(self) -> int:
-        return prod(map(example, self.x.shape[: -self.own_axes]))
+        return prod(map(size_hint, self.x.shape[: -self.own_axes]))
 
     def check_options(self) -> None:
         raise NotImplementedError
@@ -56,7 +56,7 @@ class Streaming(Operator):
         return memory
 
     def check(self) -> None:
-        decided(self.x.size)
+        require_static(self.x.size)
         wanted = self.hidden_state().shape
         expect(
             self.memory and self.memory.shape == wanted,
@@ -119,7 +119,7 @@ class Framer(Framing):
 
     @property
     def frames(self) -> int:
-        return decided(self.x.shape[-1]) // self.frame_step
+        return require_static(self.x.shape[-1]) // self.frame_step
 
     def check_options(self) -> None:
         expect_within(1, INT32_MAX, frame_step=self.frame_step)
@@ -196,10 +196,10 @@ class OverlapAdd(Streaming):
 
     @property
     def history(self) -> int:
-        return example(self.x.shape[-1]) - self.frame_step
+        return size_hint(self.x.shape[-1]) - self.frame_step
 
     def check_options(self) -> None:
-        expect_within(1, example(self.x.shape[-1]), frame_step=self.frame_step)
+        expect_within(1, size_hint(self.x.shape[-1]), frame_step=self.frame_step)
 
     def infer(self) -> InferredShape:
         return [*self.x.shape[:-2], self.x.shape[-2] * self.frame_step]

@@ -46,7 +46,7 @@ def box_of(x: Array, corner: Iterable[int], shape: Sequence[int]) -> Array:
     return x[box] if box else x
 
 
-class Moving(Operator):
+class DataMovement(Operator):
     """Each element of an output is one of an input's."""
 
     exact_in_floats = True
@@ -73,7 +73,7 @@ class Moving(Operator):
         return np.asarray(rescale(x, source, output)) if self.converts(source, output) else x
 
 
-class Rearranging(Moving):
+class UnaryDataMovement(DataMovement):
     """Moves the elements of its first input to its one output."""
 
     x: Tensor

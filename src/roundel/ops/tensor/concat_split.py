@@ -17,15 +17,15 @@ from roundel.ops.core.checks import (
     known_list,
     resolve_axis,
 )
-from roundel.ops.core.declaration import InferredShape, custom_operator, decided, operator
+from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
 from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.numerics.fixed_point import round_half_away
-from roundel.ops.tensor.base import DATA, INDEX, Moving, each_type
+from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 from roundel.ops.tensor.reshape_pad import resolve_new_axis
 
 
-class Joining(Moving):
+class Joining(DataMovement):
     values: tuple[Tensor, ...]
     axis: int = 0
 
@@ -102,7 +102,7 @@ class Concatenation(Joining, Activated):
         joined = np.concatenate(parts, self.joined_axis)
         return self.activate(joined) if self.is_activated else joined
 
-    def derivative(self, g: Term, y: Term, *values: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, *values: Term) -> Gradients:
         axis = self.joined_axis
         lengths = [value.shape[axis] if value.rank else 1 for value in values]
         parts = zip(values, accumulate(lengths, initial=0), lengths, strict=False)
@@ -134,11 +134,11 @@ class Pack(Joining):
     def evaluate(self, *values: Array) -> Array:
         return np.stack(self.all_carried(values), self.joined_axis)
 
-    def derivative(self, g: Term, y: Term, *values: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, *values: Term) -> Gradients:
         return [part.reshaped(values[0].shape) for part in g.split(len(values), self.joined_axis)]
 
 
-class Parting(Moving):
+class Parting(DataMovement):
     """The outputs are the consecutive pieces of one input along an axis."""
 
     output_count: ClassVar[int | None] = None
@@ -172,11 +172,11 @@ class Parting(Moving):
             )
         ]
 
-    def derivative(self, g: list[Term], y: list[Term], *_: Term) -> Gradients:
+    def vjp(self, g: list[Term], y: list[Term], *_: Term) -> Gradients:
         (x,), axis = self.sources, self.parted_axis
         before, after = x.static_shape[:axis], x.static_shape[axis + 1 :]
         first, *others = (
-            part.reshaped([*before, decided(length), *after])
+            part.reshaped([*before, require_static(length), *after])
             for part, length in zip(g, self.lengths, strict=True)
             if length
         )

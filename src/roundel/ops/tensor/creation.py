@@ -14,10 +14,10 @@ from roundel.ops.core.checks import (
     known,
     known_list,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, decided, operator
+from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.terms import Gradients, Term
-from roundel.ops.tensor.base import DATA, INDEX, Moving, each_type, filled, zero_of
+from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type, filled, zero_of
 from roundel.ops.tensor.reshape_pad import resolve_new_axis
 
 
@@ -72,7 +72,7 @@ class BroadcastArgs(Operator):
         expect_rank(self.b, 1)
 
     def infer(self) -> InferredShape:
-        return [max(decided(self.a.size), decided(self.b.size))]
+        return [max(require_static(self.a.size), require_static(self.b.size))]
 
     def evaluate(self, a: Array, b: Array) -> Array:
         rank = max(len(a), len(b))
@@ -99,12 +99,12 @@ class ZerosLike(Operator):
     def evaluate(self, x: Array) -> Array:
         return filled(self.output, zero_of(self.output))
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return []
 
 
 @operator("FILL", options="FillOptions")
-class Fill(Moving):
+class Fill(DataMovement):
     """A tensor of shape `dims` with `value` in every element."""
 
     dims: Tensor
@@ -132,7 +132,7 @@ class Fill(Moving):
     def evaluate(self, dims: Array, value: Array) -> Array:
         return filled(self.output, self.carried(value, self.value, self.output))
 
-    def derivative(self, g: Term, y: Term, dims: Term, value: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, dims: Term, value: Term) -> Gradients:
         return [None, g.sum(*range(g.rank)).reshaped(value.shape)]
 
 
@@ -168,7 +168,7 @@ class Range(Operator):
 
 
 @operator("ONE_HOT", options="OneHotOptions")
-class OneHot(Moving):
+class OneHot(DataMovement):
     """A new axis with `on` at each index and `off` elsewhere. An index out of range has no `on`."""
 
     indices: Tensor

@@ -6,8 +6,16 @@ from roundel.ir import Array, Dim, Tensor
 from roundel.ir.dims import surely_differ
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_one_element, expect_rank
-from roundel.ops.core.declaration import InferredShape, custom_operator, decided, operator
-from roundel.ops.tensor.base import DATA, INDEX, Rearranging, blank, each_type, filled, zero_of
+from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
+from roundel.ops.tensor.base import (
+    DATA,
+    INDEX,
+    UnaryDataMovement,
+    blank,
+    each_type,
+    filled,
+    zero_of,
+)
 
 
 def _with_diagonal(matrices: Array, diagonal: Array) -> Array:
@@ -17,7 +25,7 @@ def _with_diagonal(matrices: Array, diagonal: Array) -> Array:
 
 
 @operator("MATRIX_DIAG", options="MatrixDiagOptions")
-class MatrixDiag(Rearranging):
+class MatrixDiag(UnaryDataMovement):
     """Square matrices with the given diagonals. Elsewhere they store 0, whatever the zero point."""
 
     signatures = each_type(DATA, DATA)
@@ -33,7 +41,7 @@ class MatrixDiag(Rearranging):
 
 
 @operator("MATRIX_SET_DIAG", options="MatrixSetDiagOptions")
-class MatrixSetDiag(Rearranging):
+class MatrixSetDiag(UnaryDataMovement):
     """Replaces the main diagonals."""
 
     diagonal: Tensor
@@ -43,7 +51,9 @@ class MatrixSetDiag(Rearranging):
     def check(self) -> None:
         expect_rank(self.x, 2, MAX_RANK)
         *batch, rows, columns = self.x.shape
-        length: Dim = rows if rows == columns else min(decided(rows), decided(columns))
+        length: Dim = (
+            rows if rows == columns else min(require_static(rows), require_static(columns))
+        )
         expect(
             self.diagonal.rank == self.x.rank - 1
             and not any(map(surely_differ, self.diagonal.shape, [*batch, length])),
@@ -58,7 +68,7 @@ class MatrixSetDiag(Rearranging):
 
 
 @custom_operator("MatrixBandPart")
-class MatrixBandPart(Rearranging):
+class MatrixBandPart(UnaryDataMovement):
     """Zeroes all but `lower` diagonals below the main one and `upper` above. -1 keeps all."""
 
     lower: Tensor

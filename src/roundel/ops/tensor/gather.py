@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from roundel.ir import Array, DType, Shape, Tensor
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import (
     QUANTIZED_TYPES,
@@ -17,10 +17,10 @@ from roundel.ops.core.checks import (
     expect_rank,
     resolve_axis,
 )
-from roundel.ops.core.declaration import InferredShape, decided, operator
+from roundel.ops.core.declaration import InferredShape, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
 from roundel.ops.core.terms import Gradients, Term, int32s
-from roundel.ops.tensor.base import DATA, INDEX, Moving, each_type
+from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 
 _INDEX = (DType.INT16, *INDEX)
 
@@ -33,7 +33,7 @@ def slice_numbers(tuples: Array, lengths: Sequence[int], first_axis: int, fault:
     return np.asarray(tuples @ steps)
 
 
-class Gathering(Moving):
+class Gathering(DataMovement):
     if TYPE_CHECKING:
         # The operators declare these, since they differ in the order.
         params: Tensor
@@ -71,7 +71,7 @@ class Gathering(Moving):
         return [*shape[: axes.start], *self.picks, *shape[axes.stop :]]
 
     def gathered(self, params: Array, indices: Array) -> Array:
-        shape = example_shape(self.output.shape)
+        shape = shape_hint(self.output.shape)
         if 0 in shape:
             return np.empty(shape, params.dtype)
         axes = self.indexed_axes
@@ -85,7 +85,7 @@ class Gathering(Moving):
         picked = np.take_along_axis(slices, chosen, axis=2).reshape(shape)
         return self.carried(picked, self.params, self.output)
 
-    def derivative(self, g: Term, y: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, *_: Term) -> Gradients:
         """Each slice of the gradient is added where its slice of the table came from."""
         axes, shape = self.indexed_axes, self.params.static_shape
         batches, outer = prod(shape[: self.batch_rank]), prod(shape[self.batch_rank : axes.start])
@@ -167,7 +167,7 @@ class GatherNd(Gathering):
 
     @property
     def indexed_axes(self) -> range:
-        return range(decided(self.indices.shape[-1]))
+        return range(require_static(self.indices.shape[-1]))
 
     @property
     def picks(self) -> Shape:

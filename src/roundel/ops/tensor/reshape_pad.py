@@ -17,13 +17,26 @@ from roundel.ops.core.checks import (
     resolve_axes,
     resolve_axis,
 )
-from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError, decided, operator
+from roundel.ops.core.declaration import (
+    InferredShape,
+    ShapeUndecidedError,
+    operator,
+    require_static,
+)
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.terms import Gradients, Term
-from roundel.ops.tensor.base import DATA, INDEX, Rearranging, box_of, each_type, filled, zero_of
+from roundel.ops.tensor.base import (
+    DATA,
+    INDEX,
+    UnaryDataMovement,
+    box_of,
+    each_type,
+    filled,
+    zero_of,
+)
 
 
-class Reshaping(Rearranging):
+class Reshaping(UnaryDataMovement):
     """The same elements in the same order, under another shape."""
 
     @property
@@ -34,7 +47,7 @@ class Reshaping(Rearranging):
     def arrange(self, x: Array, *_: Array | None) -> Array:
         return x.reshape(self.output.static_shape)
 
-    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         return [g.reshaped(x.shape)]
 
 
@@ -69,7 +82,7 @@ class Reshape(Reshaping):
         if asked.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in asked):
             raise refusal
         wanted = list(asked)
-        if 0 in asked and decided(x.size):
+        if 0 in asked and require_static(x.size):
             wanted[: x.rank] = (mine or kept for mine, kept in zip(asked, x.shape, strict=False))
         given = product(length for length in wanted if length != -1)
         if -1 not in wanted:
@@ -79,7 +92,9 @@ class Reshape(Reshaping):
         rest = divide_exactly(x.size, given)
         if given == x.size == 0:
             # Any length would do. TFLite finds it among the lengths that are not 0.
-            before, after = (prod(abs(decided(d)) or 1 for d in s) for s in (x.shape, wanted))
+            before, after = (
+                prod(abs(require_static(d)) or 1 for d in s) for s in (x.shape, wanted)
+            )
             rest = before // after
         if rest is None and is_static([x.size, given]):
             raise refusal
@@ -143,7 +158,7 @@ class Densify(Reshaping):
 
 
 @operator("TRANSPOSE", options="TransposeOptions")
-class Transpose(Rearranging):
+class Transpose(UnaryDataMovement):
     """Axis i of the output is axis permutation[i] of the input."""
 
     permutation: Tensor
@@ -165,7 +180,7 @@ class Transpose(Rearranging):
     def arrange(self, x: Array, permutation: Array) -> Array:
         return x.transpose(self.order)
 
-    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         return [g.transposed(np.argsort(self.order).tolist())]
 
 
@@ -179,7 +194,7 @@ def known_pairs(pairs: Tensor, count: int, x: Tensor) -> list[tuple[int, int]]:
     return [(int(before), int(after)) for before, after in known(pairs)]
 
 
-class Surrounding(Rearranging):
+class Surrounding(UnaryDataMovement):
     """Lengthens each axis at both ends."""
 
     paddings: Tensor
@@ -209,7 +224,7 @@ class Pad(Surrounding):
         box_of(padded, (before for before, _ in self.margins), x.shape)[...] = x
         return padded
 
-    def derivative(
+    def vjp(
         self, g: Term, y: Term, x: Term, paddings: Term, value: Term | None = None
     ) -> Gradients:
         inner = g.box([before for before, _ in self.margins], x.shape)

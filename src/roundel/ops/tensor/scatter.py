@@ -16,7 +16,7 @@ from roundel.ops.core.checks import (
     known,
     known_list,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, decided, operator
+from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
 from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.tensor.base import DATA, INDEX, each_type, filled
@@ -43,7 +43,7 @@ class Scattering(Operator):
     def numbers(self, indices: Array) -> Array:
         count, depth = self.tuples
         lengths = self.output.static_shape[:depth]
-        return slice_numbers(indices.reshape(decided(count), depth), lengths, 0, self.fault)
+        return slice_numbers(indices.reshape(require_static(count), depth), lengths, 0, self.fault)
 
     def summed(self, indices: Array, updates: Array) -> Array:
         """Adds in the order given, in the output's own type."""
@@ -71,12 +71,12 @@ class ScatterNd(Scattering):
 
     @property
     def tuples(self) -> tuple[Dim, int]:
-        return product(self.indices.shape[:-1]), decided(self.indices.shape[-1])
+        return product(self.indices.shape[:-1]), require_static(self.indices.shape[-1])
 
     def check(self) -> None:
         expect_rank(self.indices, 1, MAX_RANK)
         expect_rank(self.shape, 1)
-        decided(self.indices.shape[-1])
+        require_static(self.indices.shape[-1])
 
     def infer(self) -> InferredShape:
         shape, (_, depth) = known_list(self.shape), self.tuples
@@ -93,7 +93,7 @@ class ScatterNd(Scattering):
     def evaluate(self, indices: Array, updates: Array, shape: Array) -> Array:
         return self.summed(indices, updates)
 
-    def derivative(self, g: Term, y: Term, indices: Term, updates: Term, shape: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, indices: Term, updates: Term, shape: Term) -> Gradients:
         return [None, g.apply("GATHER_ND", indices).reshaped(updates.shape)]
 
 
@@ -152,7 +152,7 @@ class SparseToDense(Scattering):
     @property
     def tuples(self) -> tuple[Dim, int]:
         count, depth, *_ = *self.indices.shape, 1, 1
-        return count, decided(depth)
+        return count, require_static(depth)
 
     def check(self) -> None:
         expect_rank(self.indices, 0, 2)

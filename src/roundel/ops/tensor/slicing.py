@@ -7,13 +7,13 @@ import numpy as np
 
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import example, surely_differ
+from roundel.ir.dims import size_hint, surely_differ
 from roundel.ops.core.checks import expect, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.faults import Fault, index_out_of_range, quoted
 from roundel.ops.core.terms import Gradients, Term, int32s
 from roundel.ops.numerics.fixed_point import INT32_MAX
-from roundel.ops.tensor.base import DATA, INDEX, Rearranging, box_of, each_type
+from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, box_of, each_type
 
 
 def expect_entry_for_each_axis(vector: Tensor, x: Tensor) -> None:
@@ -24,7 +24,7 @@ def expect_entry_for_each_axis(vector: Tensor, x: Tensor) -> None:
 
 
 @operator("SLICE", options="SliceOptions")
-class Slice(Rearranging):
+class Slice(UnaryDataMovement):
     """`size` elements from `begin` along each axis. A size of -1 takes the rest."""
 
     begin: Tensor
@@ -60,13 +60,13 @@ class Slice(Rearranging):
             expect(size >= -1, f"tensor {self.size} holds the size {size}")
             if start < 0 or (isinstance(dim, int) and start + max(size, 0) > dim):
                 raise ModelError(self.fault.problem.format(start, axis, dim))
-            shape.append(size if size >= 0 else dim + -start if start <= example(dim) else None)
+            shape.append(size if size >= 0 else dim + -start if start <= size_hint(dim) else None)
         return shape
 
     def arrange(self, x: Array, begin: Array, size: Array) -> Array:
         return box_of(x, begin.tolist(), self.output.static_shape)
 
-    def derivative(self, g: Term, y: Term, x: Term, begin: Term, size: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, begin: Term, size: Term) -> Gradients:
         if self.begin.value is None:
             return [g.tape.zeros(x.shape).apply("DYNAMIC_UPDATE_SLICE", g, begin.cast(DType.INT32))]
         return [g.placed(self.begin.value.tolist(), x.shape)]
@@ -85,7 +85,7 @@ class Cut(NamedTuple):
 
 
 @operator("STRIDED_SLICE", options="StridedSliceOptions")
-class StridedSlice(Rearranging):
+class StridedSlice(UnaryDataMovement):
     """NumPy's x[begin:end:stride, ...]. With `offset`, each end counts from its begin."""
 
     begin: Tensor
@@ -102,7 +102,9 @@ class StridedSlice(Rearranging):
     shape_inputs = ("begin", "end", "strides")
 
     def _marked(self, mask: int) -> set[int]:
-        return {entry for entry in range(min(example(self.strides.size), 32)) if mask >> entry & 1}
+        return {
+            entry for entry in range(min(size_hint(self.strides.size), 32)) if mask >> entry & 1
+        }
 
     @property
     def unknown_shape_inputs(self) -> list[Tensor]:
@@ -188,7 +190,7 @@ class StridedSlice(Rearranging):
         for cut in self.cuts()[0]:
             span = self.span(cut)
             assert span is not None
-            first, count = map(example, span)
+            first, count = map(size_hint, span)
             x = x.swapaxes(0, cut.axis)[first :: cut.step][:count].swapaxes(0, cut.axis)
         return x.reshape(self.output.static_shape)
 
@@ -196,10 +198,10 @@ class StridedSlice(Rearranging):
         """The entries of each axis of the input, whose lengths must be known."""
         if any(tensor.value is None for tensor in (self.begin, self.end)):
             raise UnsupportedError("with bounds that come at run time")
-        spans = [(*map(example, self.span(cut) or ()), cut.step) for cut in self.cuts()[0]]
+        spans = [(*map(size_hint, self.span(cut) or ()), cut.step) for cut in self.cuts()[0]]
         return [range(first, first + count * step, step) for first, count, step in spans]
 
-    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         taken = self.taken()
         backward = [axis for axis, entries in enumerate(taken) if entries.step < 0]
         ordered = g.reshaped(list(map(len, taken))).reversed(*backward)
@@ -208,7 +210,7 @@ class StridedSlice(Rearranging):
 
 
 @operator("DYNAMIC_UPDATE_SLICE", options="DynamicUpdateSliceOptions")
-class DynamicUpdateSlice(Rearranging):
+class DynamicUpdateSlice(UnaryDataMovement):
     """x with `update` written at `start`, which is moved as far as it must be to fit."""
 
     update: Tensor
@@ -227,7 +229,7 @@ class DynamicUpdateSlice(Rearranging):
         expect_rank(self.update, self.x.rank)
         for small, large in zip(self.update.shape, self.x.shape, strict=True):
             expect(
-                not surely_differ(small, large) or example(small) < example(large),
+                not surely_differ(small, large) or size_hint(small) < size_hint(large),
                 f"tensor {self.update} does not fit into tensor {self.x}",
             )
 
@@ -240,7 +242,7 @@ class DynamicUpdateSlice(Rearranging):
         box_of(updated, corner, update.shape)[...] = self.carried(update, self.update, self.output)
         return updated
 
-    def derivative(self, g: Term, y: Term, x: Term, update: Term, start: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, update: Term, start: Term) -> Gradients:
         room = int32s(np.subtract(x.shape, update.shape))
         corner = start.cast(DType.INT32).apply("MAXIMUM", int32s(0)).apply("MINIMUM", room)
         cleared = g.apply(self.name, g.tape.zeros(update.shape), start)

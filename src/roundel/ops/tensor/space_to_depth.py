@@ -6,11 +6,11 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, Tensor
-from roundel.ir.dims import divide_exactly, example
+from roundel.ir.dims import divide_exactly, size_hint
 from roundel.ops.core.checks import expect, expect_positive, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.terms import Gradients, Term
-from roundel.ops.tensor.base import DATA, INDEX, Rearranging, box_of, each_type, zero_of
+from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, box_of, each_type, zero_of
 from roundel.ops.tensor.reshape_pad import known_pairs
 
 
@@ -22,7 +22,7 @@ def _divided(length: Dim, by: int, axis: int, x: Tensor) -> Dim | None:
     return divide_exactly(length, by)
 
 
-class _DepthBlocks(Rearranging):
+class _DepthBlocks(UnaryDataMovement):
     block_size: int = 1
 
     signatures = each_type(DATA, DATA)
@@ -48,7 +48,7 @@ class SpaceToDepth(_DepthBlocks):
         blocks = x.reshape(batch, height, self.block_size, width, -1)
         return blocks.swapaxes(2, 3).reshape(shape)
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g.apply("DEPTH_TO_SPACE", block_size=self.block_size)]
 
 
@@ -64,11 +64,11 @@ class DepthToSpace(_DepthBlocks):
         blocks = x.reshape(*x.shape[:3], self.block_size, -1)
         return blocks.swapaxes(2, 3).reshape(self.output.static_shape)
 
-    def derivative(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g.apply("SPACE_TO_DEPTH", block_size=self.block_size)]
 
 
-class BatchBlocks(Rearranging):
+class BatchBlocks(UnaryDataMovement):
     """The axes after the first are spatial for as far as `block_shape` goes."""
 
     block_shape: Tensor
@@ -81,7 +81,7 @@ class BatchBlocks(Rearranging):
     @property
     def block(self) -> list[int]:
         expect(
-            self.block_shape.rank == 1 and example(self.block_shape.size) < self.x.rank,
+            self.block_shape.rank == 1 and size_hint(self.block_shape.size) < self.x.rank,
             f"tensor {self.block_shape} should hold a number for each spatial axis of {self.x}",
         )
         block = known_list(self.block_shape)
@@ -125,7 +125,7 @@ class SpaceToBatch(BatchBlocks):
         blocks[...] = padded.reshape(blocks.shape)
         return result
 
-    def derivative(self, g: Term, y: Term, x: Term, *others: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *others: Term) -> Gradients:
         return [g.apply("BATCH_TO_SPACE_ND", *others)]
 
 
@@ -142,7 +142,7 @@ class BatchToSpace(BatchBlocks):
                 not isinstance(length, int) or length >= 0,
                 f"tensor {self.edges} crops more than there is of axis {axis}",
             )
-            lengths.append(length if example(length) >= 0 else None)
+            lengths.append(length if size_hint(length) >= 0 else None)
         return [_divided(shape[0], prod(block), 0, self.x), *lengths, *shape[len(block) + 1 :]]
 
     def arrange(self, x: Array, *_: Array) -> Array:
@@ -151,5 +151,5 @@ class BatchToSpace(BatchBlocks):
         whole = blocks.reshape([n + sum(ends) for n, ends in zip(shape, margins, strict=True)])
         return box_of(whole, (before for before, _ in margins), shape)
 
-    def derivative(self, g: Term, y: Term, x: Term, *others: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *others: Term) -> Gradients:
         return [g.apply("SPACE_TO_BATCH_ND", *others)]

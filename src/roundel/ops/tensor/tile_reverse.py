@@ -19,12 +19,12 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.terms import Gradients, Term
-from roundel.ops.tensor.base import DATA, INDEX, Rearranging, each_type
+from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type
 from roundel.ops.tensor.slicing import expect_entry_for_each_axis
 
 
 @operator("TILE", options="TileOptions")
-class Tile(Rearranging):
+class Tile(UnaryDataMovement):
     """Repeats the whole input along each axis."""
 
     multiples: Tensor
@@ -45,7 +45,7 @@ class Tile(Rearranging):
     def arrange(self, x: Array, multiples: Array) -> Array:
         return np.tile(x, multiples)
 
-    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         for axis, length in enumerate(x.shape):
             before, after = g.shape[:axis], g.shape[axis + 1 :]
             copies = g.reshaped([prod(before), g.shape[axis] // length, length * prod(after)])
@@ -54,7 +54,7 @@ class Tile(Rearranging):
 
 
 @operator("BROADCAST_TO", options="BroadcastToOptions")
-class BroadcastTo(Rearranging):
+class BroadcastTo(UnaryDataMovement):
     """Repeats axes of length 1, and adds leading ones, to reach a shape."""
 
     shape: Tensor
@@ -81,7 +81,7 @@ class BroadcastTo(Rearranging):
     def arrange(self, x: Array, shape: Array) -> Array:
         return np.broadcast_to(x, self.output.static_shape)
 
-    def derivative(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         return [g]
 
 
@@ -91,7 +91,7 @@ class CustomBroadcastTo(BroadcastTo):
 
 
 @operator("REVERSE_V2", options="ReverseV2Options")
-class Reverse(Rearranging):
+class Reverse(UnaryDataMovement):
     """Reverses the listed axes."""
 
     axes: Tensor
@@ -117,12 +117,12 @@ class Reverse(Rearranging):
     def arrange(self, x: Array, axes: Array) -> Array:
         return np.flip(x, resolve_axes(known_list(self.axes), self.x))
 
-    def derivative(self, g: Term, y: Term, x: Term, axes: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, axes: Term) -> Gradients:
         return [g.apply(self.name, axes)]
 
 
 @operator("REVERSE_SEQUENCE", options="ReverseSequenceOptions")
-class ReverseSequence(Rearranging):
+class ReverseSequence(UnaryDataMovement):
     """Reverses the first lengths[i] entries of `seq_dim`, for each entry i of `batch_dim`."""
 
     lengths: Tensor
@@ -163,5 +163,5 @@ class ReverseSequence(Rearranging):
             sequence[:length] = sequence[:length][::-1].copy()
         return result
 
-    def derivative(self, g: Term, y: Term, x: Term, lengths: Term) -> Gradients:
+    def vjp(self, g: Term, y: Term, x: Term, lengths: Term) -> Gradients:
         return [g.apply(self.name, lengths, seq_dim=self.seq_dim, batch_dim=self.batch_dim)]

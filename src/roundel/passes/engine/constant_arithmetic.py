@@ -4,7 +4,7 @@ import numpy as np
 
 from roundel.ir import Array
 from roundel.ops.nn.matmul import FullyConnected
-from roundel.ops.nn.weighted import Summing
+from roundel.ops.nn.weighted import WeightedSum
 from roundel.passes.engine.build_helpers import floats
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.matching import own_constant
@@ -27,7 +27,7 @@ def shifted(first: Array, second: Array) -> Array:
     return total
 
 
-def bias_of(g: Editor, layer: Summing) -> Array:
+def bias_of(g: Editor, layer: WeightedSum) -> Array:
     _, weights, bias = layer.operands
     channels = weights.shape[layer.channel_axis]
     if not isinstance(channels, int):
@@ -35,7 +35,7 @@ def bias_of(g: Editor, layer: Summing) -> Array:
     return np.zeros(channels, np.float32) if bias is None else g.constant(bias).reshape(-1)
 
 
-def weights_of(g: Editor, layer: Summing) -> Array:
+def weights_of(g: Editor, layer: WeightedSum) -> Array:
     shuffled = isinstance(layer, FullyConnected) and layer.has_shuffled_weights
     require(not shuffled, "the weights are shuffled")
     return own_constant(g, layer.operands[1])

@@ -127,7 +127,7 @@ class Editor:
         kind = OPERATORS.get(node.kind, UserOperator)
         if kind.state_inputs or kind.subgraph_options or issubclass(kind, UserOperator):
             return False
-        return not node.templates and not any(
+        return not node.output_shape_hints and not any(
             t.is_variable or t.dtype is DType.RESOURCE or t in self._promoted
             for t in (*node.operands, *node.outputs)
         )
@@ -154,16 +154,16 @@ class Editor:
     def is_output(self, tensor: Tensor) -> bool:
         return tensor in self._outputs
 
-    def is_private(self, tensor: Tensor) -> bool:
+    def has_one_use(self, tensor: Tensor) -> bool:
         """Whether just one node needs the tensor."""
         return len(self._readers.get(tensor, ())) <= 1 and not self.is_output(tensor)
 
-    def made_by(self, tensor: Tensor, kind: type[_Kind], *, private: bool = True) -> _Kind:
+    def match_producer(self, tensor: Tensor, kind: type[_Kind], *, private: bool = True) -> _Kind:
         """The tensor's producer. Declines if it is of another kind, or must stay for others."""
         found = self.producer(tensor)
         if not isinstance(found, kind):
             decline(f"{tensor.name!r} does not come from {getattr(kind, 'name', kind.__name__)}")
-        require(not private or self.is_private(tensor), f"something else needs {tensor.name!r}")
+        require(not private or self.has_one_use(tensor), f"something else needs {tensor.name!r}")
         return found
 
     def constant(self, tensor: Tensor, dtype: DType | None = DType.FLOAT32) -> Array:
@@ -322,7 +322,7 @@ class Editor:
             rewired = replace(
                 node,
                 inputs=tuple(t and swap.get(t, t) for t in node.inputs),
-                templates=tuple(swap.get(t, t) for t in node.templates),
+                output_shape_hints=tuple(swap.get(t, t) for t in node.output_shape_hints),
             )
         else:
             rewired = replace(node, outputs=tuple(swap.get(t, t) for t in node.outputs))

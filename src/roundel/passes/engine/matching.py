@@ -37,13 +37,13 @@ def require_float(op: Operator) -> None:
 
 def inner(g: Editor, tensor: Tensor, kind: type[_Kind], *, private: bool = True) -> _Kind:
     """The producer of a tensor within a pattern: float32, and with no fused activation."""
-    op = g.made_by(tensor, kind, private=private)
+    op = g.match_producer(tensor, kind, private=private)
     require(tensor.dtype is DType.FLOAT32, "it is not float32")
     require(activation_of(op) is Activation.NONE, "an activation comes between")
     return op
 
 
-def either_way(op: Binary | Pairwise, match: Callable[[Tensor, Tensor], _Found]) -> _Found:
+def match_commutative(op: Binary | Pairwise, match: Callable[[Tensor, Tensor], _Found]) -> _Found:
     """Matches the operands of a commutative operator in one order, or else in the other."""
     try:
         return match(op.a, op.b)
@@ -85,7 +85,7 @@ def are_near(values: Iterable[float], wanted: Iterable[float]) -> bool:
 def own_constant(g: Editor, tensor: Tensor) -> Array:
     """A constant that one reader may change without making the model much larger."""
     value = g.constant(tensor)
-    require(g.is_private(tensor) or value.size <= _WORTH_COPYING, f"{tensor.name!r} is shared")
+    require(g.has_one_use(tensor) or value.size <= _WORTH_COPYING, f"{tensor.name!r} is shared")
     return value
 
 
@@ -168,7 +168,7 @@ def over_root(g: Editor, op: Mul | Div) -> tuple[Tensor, Tensor]:
     """The x and y of x / sqrt(y)."""
     if isinstance(op, Div):
         return op.a, root_of(g, op.b)
-    return either_way(op, lambda x, factor: (x, inverse_root_of(g, factor)))
+    return match_commutative(op, lambda x, factor: (x, inverse_root_of(g, factor)))
 
 
 def reduction(g: Editor, tensor: Tensor, name: str, *, private: bool = True) -> Reduction:

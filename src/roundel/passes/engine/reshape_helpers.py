@@ -5,7 +5,7 @@ from itertools import islice
 from roundel.ir import Array, Shape, Tensor
 from roundel.ops import Operator
 from roundel.ops.core.shapes import with_minus_ones
-from roundel.ops.tensor.base import Moving
+from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.reshape_pad import Densify, Reshaping
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, can_be_written, require, same_quantization
@@ -27,7 +27,7 @@ def stores_alike(a: Tensor, b: Tensor) -> bool:
     return a.dtype is b.dtype and same_quantization(a, b) and not has_channel_scales(a)
 
 
-def only_moves(op: Moving) -> bool:
+def only_moves(op: DataMovement) -> bool:
     return all(stores_alike(tensor, op.output) for tensor in (*op.sources, *op.outputs))
 
 
@@ -41,7 +41,7 @@ def is_plain_reshape(op: Operator | None) -> bool:
 
 
 def reshape_behind(g: Editor, tensor: Tensor, *, private: bool = True) -> Reshaping:
-    found = g.made_by(tensor, Reshaping, private=private)
+    found = g.match_producer(tensor, Reshaping, private=private)
     require(is_plain_reshape(found), "it does more than reshape")
     return found
 
@@ -86,7 +86,7 @@ def reading(g: Editor, tensor: Tensor, most: int | None = None) -> list[Operator
 def can_copy(g: Editor, constant: Tensor) -> bool:
     """Whether a rearranged copy of a constant leaves the model no larger."""
     is_plain = "stored_type" not in constant.extras and constant.value is not None
-    return is_plain and (constant.size_in_bytes <= SMALL_BYTES or g.is_private(constant))
+    return is_plain and (constant.size_in_bytes <= SMALL_BYTES or g.has_one_use(constant))
 
 
 def like(g: Editor, constant: Tensor, value: Array) -> Tensor:

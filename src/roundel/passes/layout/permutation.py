@@ -40,7 +40,7 @@ def keeps_element_order(shape: Shape, order: Order) -> bool:
     return moved == sorted(moved)
 
 
-class Turn(NamedTuple):
+class Permuted(NamedTuple):
     """A tensor with its axes in another order."""
 
     source: Tensor
@@ -64,42 +64,44 @@ class Turn(NamedTuple):
         """Equal for equal results: axes of length 1 can be exchanged unnoticed."""
         return self.source, self.shape, tuple(a for a in self.order if self.source.shape[a] != 1)
 
-    def then(self, order: Order) -> "Turn":
-        return Turn(self.source, composed(self.order, order))
+    def then(self, order: Order) -> "Permuted":
+        return Permuted(self.source, composed(self.order, order))
 
 
-def as_turn(op: Operator | None) -> Turn | None:
+def as_turn(op: Operator | None) -> Permuted | None:
     """What a TRANSPOSE does, or a RESHAPE that only moves axes of length 1."""
     if isinstance(op, Transpose):
-        return Turn(op.x, op.order) if only_moves(op) else None
+        return Permuted(op.x, op.order) if only_moves(op) else None
     if not isinstance(op, Reshaping) or op.x.rank != op.output.rank:
         return None
     before, after = (
         sorted(range(t.rank), key=[dim == 1 for dim in t.shape].__getitem__)
         for t in (op.x, op.output)
     )
-    turn = Turn(op.x, composed(tuple(before), inverse(after)))
+    turn = Permuted(op.x, composed(tuple(before), inverse(after)))
     return turn if turn.shape == op.output.shape and is_plain_reshape(op) else None
 
 
-def transpose_behind(g: Editor, tensor: Tensor, *, private: bool = True) -> Turn:
-    return as_turn(g.made_by(tensor, Transpose, private=private)) or decline("its scales differ")
+def transpose_behind(g: Editor, tensor: Tensor, *, private: bool = True) -> Permuted:
+    return as_turn(g.match_producer(tensor, Transpose, private=private)) or decline(
+        "its scales differ"
+    )
 
 
-def turn_of(g: Editor, x: Tensor, order: Order) -> Turn:
+def turn_of(g: Editor, x: Tensor, order: Order) -> Permuted:
     """The transposed tensor, from before any transpose that made it."""
     earlier = as_turn(g.producer(x))
-    return earlier.then(order) if earlier else Turn(x, order)
+    return earlier.then(order) if earlier else Permuted(x, order)
 
 
-def already_made(g: Editor, turn: Turn) -> Tensor | None:
+def already_made(g: Editor, turn: Permuted) -> Tensor | None:
     for op in reading(g, turn.source, READERS_SEEN):
         if op and (other := as_turn(op)) and other.key == turn.key:
             return op.output
     return None
 
 
-def made(g: Editor, turn: Turn) -> Tensor:
+def materialize(g: Editor, turn: Permuted) -> Tensor:
     """At the least cost: as it is, as the graph has it already, as a RESHAPE or as a TRANSPOSE."""
     if turn.is_nothing:
         return turn.source

@@ -11,12 +11,12 @@ from roundel.passes.engine.editor import DeclinedError, Editor
 from roundel.passes.engine.reshape_helpers import reading, standing_for
 from roundel.passes.layout.permutation import (
     Order,
-    Turn,
+    Permuted,
     already_made,
     as_turn,
     composed,
     inverse,
-    made,
+    materialize,
     reordered,
     turn_of,
 )
@@ -37,7 +37,7 @@ class Cost(NamedTuple):
     entering_from_inputs: int
 
 
-def _cost(g: Editor, entering: Iterable[Turn], leaving: Iterable[Turn]) -> Cost:
+def _cost(g: Editor, entering: Iterable[Permuted], leaving: Iterable[Permuted]) -> Cost:
     entries, exits = (
         [turn for turn in side if not turn.is_nothing] for side in (entering, leaving)
     )
@@ -47,7 +47,7 @@ def _cost(g: Editor, entering: Iterable[Turn], leaving: Iterable[Turn]) -> Cost:
     return Cost(len(sizes), sum(sizes), reshapes, len(entries) - from_inputs, from_inputs)
 
 
-def _distinct(turns: Iterable[Turn]) -> list[Turn]:
+def _distinct(turns: Iterable[Permuted]) -> list[Permuted]:
     return list({turn.key: turn for turn in turns}.values())
 
 
@@ -55,7 +55,7 @@ class _Exit(NamedTuple):
     tensor: Tensor
     maker: Follower
     #: The transposes that read it.
-    turns: list[Turn]
+    turns: list[Permuted]
     #: Whether something outside the region needs it as it is.
     is_needed: bool
 
@@ -90,11 +90,11 @@ class Region:
         return _Exit(tensor, maker, [turn for turn in turns if turn], is_needed)
 
     @property
-    def entering(self) -> list[Turn]:
+    def entering(self) -> list[Permuted]:
         return [turn for t, turn in self.entries.items() if turn and t.rank == self.rank]
 
     @property
-    def leaving(self) -> list[Turn]:
+    def leaving(self) -> list[Permuted]:
         return [turn for way in self.exits if way.maker.keeps_rank for turn in way.turns]
 
     def neighbours(self) -> Iterator[Operator | None]:
@@ -117,7 +117,7 @@ class Region:
         for tensor in self.entries:
             if tensor.rank < self.rank:
                 full = (1,) * (self.rank - tensor.rank) + tensor.shape
-                entering.append(Turn(replace(tensor, shape=full), order))
+                entering.append(Permuted(replace(tensor, shape=full), order))
                 continue
             turn = turn_of(self.g, tensor, order)
             found = already_made(self.g, turn)
@@ -130,8 +130,8 @@ class Region:
             if turns or is_needed:
                 back = maker.back(order)
                 flipped = replace(tensor, shape=reordered(tensor.shape, inverse(back)))
-                leaving += [Turn(flipped, composed(back, turn.order)) for turn in turns]
-                leaving += [Turn(flipped, back)] * is_needed
+                leaving += [Permuted(flipped, composed(back, turn.order)) for turn in turns]
+                leaving += [Permuted(flipped, back)] * is_needed
         return _cost(self.g, _distinct(entering), _distinct(leaving))
 
     def flip(self, order: Order) -> Iterator[Mapping[Tensor, Tensor]]:
@@ -142,7 +142,7 @@ class Region:
             if member := as_follower(g, g.producer(first)):
                 g.begin(member.op.node)
                 try:
-                    results = member.flipped(g, order)
+                    results = member.stored_unsigned(g, order)
                 except DeclinedError:
                     continue
                 yield dict(zip(member.op.outputs, results, strict=True))
@@ -156,7 +156,7 @@ def _merge_turns_after(g: Editor, tensor: Tensor) -> Iterator[Mapping[Tensor, Te
         if op and (turn := as_turn(op)) and as_turn(g.producer(turn.source)):
             g.begin(op.node)
             try:
-                merged = standing_for(g, result, made(g, turn_of(g, *turn)))
+                merged = standing_for(g, result, materialize(g, turn_of(g, *turn)))
             except DeclinedError:
                 continue
             yield {result: merged}

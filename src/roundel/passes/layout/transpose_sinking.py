@@ -21,10 +21,10 @@ from roundel.passes.engine.editor import Editor, can_be_written
 from roundel.passes.engine.reshape_helpers import can_copy, has_channel_scales, is_elementwise, like
 from roundel.passes.layout.permutation import (
     Order,
-    Turn,
+    Permuted,
     inverse,
     keeps_element_order,
-    made,
+    materialize,
     reordered,
     turn_of,
 )
@@ -123,7 +123,7 @@ class Follower(NamedTuple):
         dropped = _dropped_axes(self.op)
         return inverse([axis for axis in order if axis not in dropped])
 
-    def flipped(self, g: Editor, order: Order) -> list[Tensor]:
+    def stored_unsigned(self, g: Editor, order: Order) -> list[Tensor]:
         """Equal outputs, which are computed with the axes in that order."""
         op = self.op
         changes = next(_CHANGES[kind] for kind in _KINDS if isinstance(op, kind))(op, order)
@@ -140,7 +140,7 @@ class Follower(NamedTuple):
             g.with_shape(new, reordered(old.shape, inverse(back)))
             for old, new in zip(op.outputs, g.rebuilt(op, *inputs, **changes), strict=True)
         ]
-        return [made(g, Turn(result, back)) for result in results]
+        return [materialize(g, Permuted(result, back)) for result in results]
 
 
 def _transposed(g: Editor, x: Tensor, order: Order) -> Tensor:
@@ -152,10 +152,10 @@ def _transposed(g: Editor, x: Tensor, order: Order) -> Tensor:
     if x.value is not None:
         return like(g, x, x.value[(np.newaxis,) * (len(order) - x.rank)].transpose(order))
     if x.rank == len(order):
-        return made(g, turn_of(g, x, order))
+        return materialize(g, turn_of(g, x, order))
     if keeps_element_order(full, order):
         return g.reshaped(x, shape)
-    return made(g, Turn(g.reshaped(x, full), order))
+    return materialize(g, Permuted(g.reshaped(x, full), order))
 
 
 def as_follower(g: Editor, op: Operator | None) -> Follower | None:

@@ -17,8 +17,8 @@ from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.math.conversion import needs_rescaling
 from roundel.ops.math.elementwise import Unary, has_scale
-from roundel.ops.nn.weighted import Summing
-from roundel.ops.tensor.base import Moving
+from roundel.ops.nn.weighted import WeightedSum
+from roundel.ops.tensor.base import DataMovement
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.legalization.layers import dequantized
@@ -146,7 +146,7 @@ def wider_type(op: Operator, g: Editor, runtime: Runtime) -> list[Tensor]:
     data = data_inputs(op)
     require(data and op.name not in _CONVERSIONS and not runtime.takes_type(op, data[0]), "no need")
     x = data[0]
-    only_moves = op.name in _SCATTERS or (isinstance(op, Moving) and op.name != "ZEROS_LIKE")
+    only_moves = op.name in _SCATTERS or (isinstance(op, DataMovement) and op.name != "ZEROS_LIKE")
     require(not has_scale(x) or (only_moves and runtime.has_every_builtin), "it needs the scale")
     candidates = _WIDER.get(x.dtype, ())
     # Other rules see to arithmetic on int32, which wraps as the narrow types do.
@@ -170,7 +170,7 @@ def through_floats(op: Operator, g: Editor, runtime: Runtime) -> list[Tensor]:
     """
     data = data_inputs(op)
     require(data and all(map(has_scale, data)), "it is not quantized")
-    is_layer = isinstance(op, Summing) or op.name == "BATCH_MATMUL"
+    is_layer = isinstance(op, WeightedSum) or op.name == "BATCH_MATMUL"
     require(not is_layer and op.name not in _CONVERSIONS, "floats would not be equal")
     is_coarse = op.name == "SQUARED_DIFFERENCE" and data[0].dtype is DType.INT16
     require(not is_coarse, "its integer arithmetic is far from the float result")

@@ -8,7 +8,7 @@ from roundel.formats.runtimes.runtime import is_per_channel, stored_type
 from roundel.formats.runtimes.shared import misstates_bias_scale
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ops import Operator
-from roundel.ops.nn.weighted import Arithmetic, Summing
+from roundel.ops.nn.weighted import Arithmetic, WeightedSum
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.legalization.registry import legalizes, retyped
@@ -16,7 +16,7 @@ from roundel.passes.legalization.registry import legalizes, retyped
 _LAYERS = "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED"
 
 
-def _with(g: Editor, op: Summing, swaps: dict[Tensor, Tensor]) -> Tensor:
+def _with(g: Editor, op: WeightedSum, swaps: dict[Tensor, Tensor]) -> Tensor:
     inputs = [tensor and swaps.get(tensor, tensor) for tensor in op.node.inputs]
     return retyped(g, op, inputs, op.outputs)[0]
 
@@ -60,7 +60,7 @@ def per_channel_int16(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
 
 
 @legalizes(_LAYERS)
-def float_bias(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
+def float_bias(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     """A float16 bias becomes float32"""
     bias = op.operands[2]
     require(bias and bias.dtype is DType.FLOAT16, "the bias is not float16")
@@ -73,7 +73,7 @@ def float_bias(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
 
 
 @legalizes(_LAYERS)
-def bias_scale(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
+def bias_scale(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     """A bias states the scale that it is used at, which is the input's times the weights'"""
     x, weights, bias = op.operands
     require(misstates_bias_scale(op), "its scale is right")
@@ -85,7 +85,7 @@ def bias_scale(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
 
 
 @legalizes(_LAYERS)
-def byte_weights(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
+def byte_weights(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     """Weights of four bits, and int8 weights that are labelled uint8, become plain bytes"""
     x, weights, bias = op.operands
     require(bias or not op.name.endswith("CONV_2D"), "a bias may be all that it lacks")
@@ -100,7 +100,7 @@ def byte_weights(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
 
 
 @legalizes(_LAYERS, exact=False)
-def dequantized_weights(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
+def dequantized_weights(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     """A float layer reads its float16, int16 or uint8 weights through a DEQUANTIZE"""
     weights = op.operands[1]
     require(op.arithmetic is Arithmetic.FLOAT and weights.dtype is not DType.FLOAT32, "no need")
@@ -109,7 +109,7 @@ def dequantized_weights(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
 
 
 @legalizes("DEPTHWISE_CONV_2D")
-def channel_scales(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
+def channel_scales(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     """A hybrid depthwise layer repeats its one scale for each channel"""
     weights = op.operands[1]
     require(
@@ -122,7 +122,7 @@ def channel_scales(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
 
 
 @legalizes("CONV_2D TRANSPOSE_CONV", exact=False)
-def rounded_input(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
+def rounded_input(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     """A hybrid layer with one scale = the float layer on its input rounded to 127 steps each way"""
     x, weights, bias = op.operands
     require(op.arithmetic is Arithmetic.HYBRID and not op.quantizes_asymmetrically, "no need")
@@ -139,7 +139,7 @@ def rounded_input(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
 
 
 @legalizes("DEPTHWISE_CONV_2D", exact=False)
-def wide_bias(op: Summing, g: Editor, runtime: Runtime) -> Tensor:
+def wide_bias(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     """An int16 depthwise layer takes its bias in 64 bits"""
     x, _, bias = op.operands
     require(x.dtype is DType.INT16 and bias, "it is no int16 layer with a bias")

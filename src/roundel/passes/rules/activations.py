@@ -27,8 +27,8 @@ from roundel.passes.engine.matching import (
     activation_of,
     affine_step,
     are_near,
-    either_way,
     inner,
+    match_commutative,
     require_float,
     scalar,
     scaling,
@@ -74,7 +74,7 @@ def _steps(tensor: Tensor) -> tuple[DType, float, int] | None:
 def fused_activation(op: Operator, g: Editor) -> Tensor:
     """A RELU, RELU6 or RELU_N1_TO_1 becomes the fused activation of the operator before it"""
     x, low, high = _clamp(op)
-    layer = g.made_by(x, Operator)
+    layer = g.match_producer(x, Operator)
     require(isinstance(layer, _CLAMPING), f"{layer.name} takes no activation")
     exact = x.dtype is DType.FLOAT32 or (x.is_quantized and _steps(x) == _steps(op.output))
     require(exact, "the activation rescales integers")
@@ -175,7 +175,7 @@ def _gelu(g: Editor, op: Operator) -> tuple[Tensor, bool, float]:
             require(are_near(_polynomial(g, sigmoid.x, x), wanted), "the constants are not GELU's")
         return x, approximate, 2 * factor * weight * height
 
-    return either_way(product, match)
+    return match_commutative(product, match)
 
 
 @rule("fuse_gelu", Mul, Div, effect=Effect.ROUNDING, use=Use.ALWAYS)
@@ -202,11 +202,11 @@ def hard_swish(op: Binary, g: Editor) -> Tensor:
 
     def match(plain: Tensor, gate: Tensor) -> Tensor:
         ramp, height, lift = _peeled(g, gate)
-        line, low, high = g.made_by(ramp, Operator), -inf, inf
+        line, low, high = g.match_producer(ramp, Operator), -inf, inf
         for _ in range(2):
             if isinstance(line, Rectifier | Minimum | Maximum):
                 ramp, least, most = _clamp(line)
-                line, low, high = g.made_by(ramp, Operator), max(low, least), min(high, most)
+                line, low, high = g.match_producer(ramp, Operator), max(low, least), min(high, most)
         least, most = real_bounds(activation_of(line))
         low, high = max(low, least), min(high, most)
         require(low == 0 < high < inf, "neither factor is a ramp")
@@ -217,7 +217,7 @@ def hard_swish(op: Binary, g: Editor) -> Tensor:
         )
         return x
 
-    return activated(g, g.add("HARD_SWISH", either_way(product, match)), activation_of(op))
+    return activated(g, g.add("HARD_SWISH", match_commutative(product, match)), activation_of(op))
 
 
 @rule("fuse_prelu", Add, effect=Effect.ROUNDING, use=Use.DEFAULT)
@@ -235,4 +235,4 @@ def prelu(op: Add, g: Editor) -> Tensor:
         require(x.rank <= _PRELU_RANK, "it has too many axes")
         return g.add("PRELU", x, scaled(slope, np.array(2)))
 
-    return activated(g, either_way(op, match), op.fused_activation_function)
+    return activated(g, match_commutative(op, match), op.fused_activation_function)

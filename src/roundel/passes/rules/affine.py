@@ -14,7 +14,7 @@ from roundel.ops.nn.instance_norm import InstanceNorm
 from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
 from roundel.ops.nn.normalization import RmsNorm
 from roundel.ops.nn.transpose_conv import TransposeConv
-from roundel.ops.nn.weighted import Summing
+from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 from roundel.ops.tensor.tile_reverse import BroadcastTo
 from roundel.passes.engine.build_helpers import activated, floats
@@ -26,8 +26,8 @@ from roundel.passes.engine.matching import (
     activation_of,
     affine_step,
     along,
-    either_way,
     inner,
+    match_commutative,
     scaling,
     shifting,
 )
@@ -49,7 +49,7 @@ def _commutes(op: Operator, step: Step) -> bool:
     return isinstance(op, Reshaping) and x.shape[-1:] == op.output.shape[-1:]
 
 
-def _into_layer(g: Editor, op: Binary, kind: type[Summing]) -> Tensor:
+def _into_layer(g: Editor, op: Binary, kind: type[WeightedSum]) -> Tensor:
     step = affine_step(g, op)
     scale, shift = (None if c is None else along(c, step.x) for c in (step.scale, step.shift))
     x, way = step.x, list[Operator]()
@@ -123,13 +123,15 @@ def dequantized_bias(op: Add, g: Editor) -> Tensor:
 
     def match(product: Tensor, addend: Tensor) -> Tensor:
         layer = inner(g, product, FullyConnected)
-        require(g.made_by(addend, Dequantize, private=False).x.data is not None, "it is computed")
+        require(
+            g.match_producer(addend, Dequantize, private=False).x.data is not None, "it is computed"
+        )
         require(layer.bias is None or not g.constant(layer.bias).any(), "there is a bias already")
         require(addend.shape == product.shape[-1:], "the addend is not one value for each channel")
         options = {"fused_activation_function": op.fused_activation_function}
         return g.rebuilt(layer, layer.x, layer.weights, addend, **options)[0]
 
-    return either_way(op, match)
+    return match_commutative(op, match)
 
 
 @rule("fuse_mul_with_rmsnorm fuse_layer_norm", Mul, Div, effect=Effect.ROUNDING, use=Use.ALWAYS)
@@ -190,7 +192,7 @@ def norms_shift_before_dense(op: Binary, g: Editor) -> dict[Tensor, Tensor]:
     """FC(RMS_NORM(x) + t, w, b) = FC(RMS_NORM(x), w, b + w @ t)"""
     x, shift = shifting(g, op)
     # Anything else may have a large mean for the shift to take away, and sums would lose the rest.
-    g.made_by(x, RmsNorm, private=False)
+    g.match_producer(x, RmsNorm, private=False)
     layers, shift = _dense_readers(g, op, shift)
     replacements = {}
     for layer in layers:

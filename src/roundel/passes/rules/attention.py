@@ -1,7 +1,7 @@
 """Rotary positions and masks, as exporters spell them around the products of attention."""
 
 from roundel.ir import DType, Tensor
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import Add, Mul
 from roundel.ops.math.logic import LogicalAnd, LogicalNot, Select, SelectV2
@@ -10,7 +10,7 @@ from roundel.ops.tensor.concat_split import Concatenation, Split, SplitV
 from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.passes.engine.build_helpers import activated
 from roundel.passes.engine.editor import Editor, decline, require
-from roundel.passes.engine.matching import either_way, inner
+from roundel.passes.engine.matching import inner, match_commutative
 from roundel.passes.engine.registry import Effect, Use, rule
 
 #: ONE takes a ROPE of no other rank.
@@ -21,7 +21,7 @@ def _half(g: Editor, tensor: Tensor) -> tuple[Tensor, int]:
     """The tensor that this is half the last axis of, and where it starts."""
     op = inner(g, tensor, Operator)
     if isinstance(op, Split | SplitV) and len(op.outputs) == 2:
-        start = op.outputs.index(tensor) * example(tensor.shape[-1])
+        start = op.outputs.index(tensor) * size_hint(tensor.shape[-1])
     elif isinstance(op, Slice):
         start = int(g.constant(op.begin, None)[-1])
     elif isinstance(op, StridedSlice):
@@ -35,7 +35,7 @@ def _half(g: Editor, tensor: Tensor) -> tuple[Tensor, int]:
         decline("it is not a slice")
     halved = op.x.shape == (*tensor.shape[:-1], tensor.shape[-1] * 2)
     require(halved and isinstance(tensor.shape[-1], int), "it is not half of the last axis")
-    return op.x, start + example(op.x.shape[-1]) * (start < 0)
+    return op.x, start + size_hint(op.x.shape[-1]) * (start < 0)
 
 
 def _rotation(g: Editor, op: Add) -> tuple[Tensor, Tensor, Tensor]:
@@ -50,12 +50,12 @@ def _rotation(g: Editor, op: Add) -> tuple[Tensor, Tensor, Tensor]:
         return x, sines
 
     def match(along: Tensor, across: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, sines = either_way(inner(g, across, Mul), match_turn)
+        x, sines = match_commutative(inner(g, across, Mul), match_turn)
         straight = inner(g, along, Mul)
         require(x in (straight.a, straight.b), "the terms have different inputs")
         return x, sines, straight.b if straight.a is x else straight.a
 
-    x, sines, cosines = either_way(op, match)
+    x, sines, cosines = match_commutative(op, match)
     require(x.rank == _ROPE_RANK, "ROPE has four axes")
     for table in (sines, cosines):
         lengths = zip(reversed(table.shape), reversed(x.shape), strict=False)
@@ -103,7 +103,7 @@ def settled_choice(op: SelectV2, g: Editor) -> Tensor:
 @rule("fuse_mask", SelectV2, use=Use.DEFAULT)
 def negated_condition(op: SelectV2, g: Editor) -> Tensor:
     """SELECT(NOT c, a, b) = SELECT(c, b, a)"""
-    condition = g.made_by(op.condition, LogicalNot).x
+    condition = g.match_producer(op.condition, LogicalNot).x
     is_symmetric = not isinstance(op, Select) or op.a.rank == op.b.rank
     require(is_symmetric, "the rank of the first choice decides which axis the condition is for")
     return g.rebuilt(op, condition, op.b, op.a)[0]
@@ -121,7 +121,9 @@ def mask_joined_with_true(op: Add, g: Editor) -> Tensor:
         choice = inner(g, offsets, SelectV2, private=False)
         require(choice.name == SelectV2.name and x.shape == op.output.shape, "it enlarges x")
         require(choice.a.size == choice.b.size == 1, "the choices are not single values")
-        mask = either_way(g.made_by(choice.condition, LogicalAnd, private=False), match_mask)
+        mask = match_commutative(
+            g.match_producer(choice.condition, LogicalAnd, private=False), match_mask
+        )
         return g.rebuilt(op, x, g.rebuilt(choice, mask, choice.a, choice.b)[0])[0]
 
-    return either_way(op, match)
+    return match_commutative(op, match)

@@ -8,7 +8,7 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import make_node
-from roundel.ops.core.shapes import Padding, Slide, broadcast
+from roundel.ops.core.shapes import Padding, WindowAxis, broadcast
 from roundel.ops.math.elementwise import AddV2
 from roundel.ops.math.reduction import All
 from roundel.ops.math.top_k import INDEX_CODES
@@ -80,7 +80,7 @@ def reduce_all(op: All, g: Editor) -> Tensor:
     return g.add("REDUCE_ALL", op.x, op.axes, keep_dims=op.keep_dims)
 
 
-def _windows(slide: Slide, length: int, padding: Padding) -> Array:
+def _windows(slide: WindowAxis, length: int, padding: Padding) -> Array:
     """[output, tap] pixels. A tap in the padding repeats the nearest, which moves no maximum."""
     count, (before, _) = slide.outputs(length, padding), slide.margins(length, padding)
     assert isinstance(count, int)
@@ -93,7 +93,7 @@ def _windows(slide: Slide, length: int, padding: Padding) -> Array:
 @rule("resolve_customop_max_pool_with_argmax", MaxPoolWithArgmax, use=Use.DEFAULT)
 def max_pool_with_argmax(op: MaxPoolWithArgmax, g: Editor) -> Sequence[Tensor]:
     """MaxPoolWithArgmax = MAX_POOL_2D, and an ARG_MAX over the pixels gathered for each window"""
-    x, (values, indices), (down, across) = op.x, op.outputs, op.slides
+    x, (values, indices), (down, across) = op.x, op.outputs, op.window_axes
     needed = x.shape[0 if op.include_batch_in_index else 1 :]
     require(is_static(needed) and 0 not in x.shape, "a length is dynamic or zero")
     count, height, width, depth = x.static_shape

@@ -9,7 +9,7 @@ from roundel.ops.math.conversion import Cast, Dequantize, FakeQuant, Quantize
 from roundel.ops.math.division import Div, FloorMod
 from roundel.ops.math.elementwise import ActivatedBinary, Add, Binary, Broadcasting, Mul, Sub
 from roundel.ops.math.logic import Pairwise, SelectV2
-from roundel.ops.tensor.base import Moving
+from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.concat_split import Concatenation, Split, SplitV
 from roundel.ops.tensor.gather import Gather
 from roundel.ops.tensor.reshape_pad import Surrounding
@@ -62,7 +62,7 @@ def casting_to_the_same(op: Cast, g: Editor) -> Tensor:
     return standing_for(g, op.output, op.x)
 
 
-def _all_of_it(op: Moving, g: Editor) -> Tensor:
+def _all_of_it(op: DataMovement, g: Editor) -> Tensor:
     """For an operator that keeps the order of elements, and never both adds and drops some."""
     x = op.sources[0]
     require(x.size == op.output.size != 0 and len(op.outputs) == 1, "it adds or drops elements")
@@ -131,7 +131,7 @@ def fake_quantizing(op: FakeQuant, g: Editor) -> Tensor:
 
 
 def _before_quantizing(op: Dequantize, g: Editor) -> Tensor:
-    x = g.made_by(op.x, Quantize, private=False).x
+    x = g.match_producer(op.x, Quantize, private=False).x
     require(x.dtype is DType.FLOAT32, "what was quantized is not float32")
     return x
 
@@ -145,14 +145,14 @@ def quantizing_there_and_back(op: Dequantize, g: Editor) -> Tensor:
 @rule("remove_redundant_quantize", Quantize, effect=Effect.RESULTS)
 def quantizing_twice(op: Quantize, g: Editor) -> Sequence[Tensor]:
     """QUANTIZE(QUANTIZE(x)) becomes QUANTIZE(x), with the last one's scale"""
-    return g.rebuilt(op, g.made_by(op.x, Quantize, private=False).x)
+    return g.rebuilt(op, g.match_producer(op.x, Quantize, private=False).x)
 
 
 @rule("remove_qdq_for_mpo", Dequantize, effect=Effect.RESULTS)
 def rounding_twice(op: Dequantize, g: Editor) -> Sequence[Tensor]:
     """Of two pairs of QUANTIZE and DEQUANTIZE in a row, only the second stays."""
-    second = g.made_by(op.x, Quantize, private=False)
-    x = _before_quantizing(g.made_by(second.x, Dequantize, private=False), g)
+    second = g.match_producer(op.x, Quantize, private=False)
+    x = _before_quantizing(g.match_producer(second.x, Dequantize, private=False), g)
     return g.rebuilt(op, *g.rebuilt(second, x))
 
 
@@ -161,8 +161,8 @@ def guarding_indices(op: Gather, g: Editor) -> Sequence[Tensor]:
     """GATHER(x, FLOOR_MOD(i + n, n)) becomes GATHER(x, i), where n is the length of that axis"""
     length = op.params.shape[op.indexed_axes.start]
     require(isinstance(length, int), "the length is dynamic")
-    remainder = g.made_by(op.indices, FloorMod, private=False)
-    total = g.made_by(remainder.a, Add, private=False)
+    remainder = g.match_producer(op.indices, FloorMod, private=False)
+    total = g.match_producer(remainder.a, Add, private=False)
     require(total.fused_activation_function is Activation.NONE, "the sum has an activation")
     for i, n in ((total.a, total.b), (total.b, total.a)):
         if _is_all(n, length) and _is_all(remainder.b, length) and i.shape == op.indices.shape:

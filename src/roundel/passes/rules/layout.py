@@ -8,7 +8,7 @@ from roundel.ops.math.reduction import Mean
 from roundel.ops.nn.convolution import Convolution
 from roundel.ops.nn.pooling import Pooling
 from roundel.ops.nn.resize import Resize
-from roundel.ops.nn.transpose_conv import Spreading
+from roundel.ops.nn.transpose_conv import TransposedConvolution
 from roundel.ops.tensor.reshape_pad import Transpose
 from roundel.ops.tensor.space_to_depth import DepthToSpace, SpaceToDepth
 from roundel.passes.engine.editor import DeclinedError, Editor, decline
@@ -26,16 +26,16 @@ from roundel.passes.layout.permutation import (
     TO_NCHW,
     TO_NHWC,
     Order,
-    Turn,
+    Permuted,
     as_turn,
     inverse,
-    made,
+    materialize,
     transpose_behind,
 )
 from roundel.passes.layout.regions import Region, regions
 from roundel.passes.layout.transpose_sinking import as_follower
 
-_ON_NHWC_IMAGES = (Convolution, Spreading, Pooling, Resize, DepthToSpace, SpaceToDepth)
+_ON_NHWC_IMAGES = (Convolution, TransposedConvolution, Pooling, Resize, DepthToSpace, SpaceToDepth)
 #: Fewer transposes are no gain if they move more than this many times the bytes.
 _MOST_GROWTH = 2
 _Changes = Iterator[Mapping[Tensor, Tensor]]
@@ -83,17 +83,25 @@ def _without(order: Order, axes: Sequence[int]) -> Order:
 def _before_adding_axes(g: Editor, op: Transpose) -> dict[Tensor, Tensor]:
     x = reshape_behind(g, op.x, private=False).x
     added = extra_ones(op.x.shape, x.shape) or decline("no axes are added")
-    return {op.output: reshaped(g, made(g, Turn(x, _without(op.order, added))), op.output.shape)}
+    return {
+        op.output: reshaped(
+            g, materialize(g, Permuted(x, _without(op.order, added))), op.output.shape
+        )
+    }
 
 
 def _after_dropping_axes(g: Editor, op: Transpose) -> dict[Tensor, Tensor]:
     reader, *_ = *reading(g, op.output, 1), None
-    if not reader or not is_plain_reshape(reader) or not g.is_private(op.output):
+    if not reader or not is_plain_reshape(reader) or not g.has_one_use(op.output):
         decline("no reshape alone reads it")
     gone = extra_ones(op.output.shape, reader.output.shape) or decline("no axes are dropped")
     dropped = [op.order[axis] for axis in gone]
     shape = tuple(dim for axis, dim in enumerate(op.x.shape) if axis not in dropped)
-    return {reader.output: made(g, Turn(reshaped(g, op.x, shape), _without(op.order, dropped)))}
+    return {
+        reader.output: materialize(
+            g, Permuted(reshaped(g, op.x, shape), _without(op.order, dropped))
+        )
+    }
 
 
 @sweep(PROPAGATING, use=Use.ALWAYS)
@@ -110,7 +118,7 @@ def forwarding(g: Editor) -> _Changes:
 
 def _is_nhwc(region: Region) -> bool:
     ends = ((region.entering, TO_NHWC), (region.leaving, TO_NCHW))
-    if any(turn.key == Turn(turn.source, order).key for turns, order in ends for turn in turns):
+    if any(turn.key == Permuted(turn.source, order).key for turns, order in ends for turn in turns):
         return True
     return any(isinstance(op, _ON_NHWC_IMAGES) for op in region.neighbours())
 
@@ -129,4 +137,4 @@ def mean_of_transposed(op: Mean, g: Editor) -> Sequence[Tensor]:
     """MEAN(TRANSPOSE(x), axes) = MEAN(x, the axes that those were)"""
     turn = transpose_behind(g, op.x)
     follower = as_follower(g, op) or decline("its axes cannot be moved")
-    return follower.flipped(g, inverse(turn.order))
+    return follower.stored_unsigned(g, inverse(turn.order))

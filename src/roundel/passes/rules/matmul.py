@@ -17,7 +17,7 @@ _MOST_AXES = 5
 def _unswapped(g: Editor, tensor: Tensor) -> tuple[Tensor, bool]:
     """Looks through a TRANSPOSE of the last two axes, and says whether there was one."""
     op, rank = g.producer(tensor), tensor.rank
-    if isinstance(op, Transpose) and op.permutation.value is not None and g.is_private(tensor):
+    if isinstance(op, Transpose) and op.permutation.value is not None and g.has_one_use(tensor):
         swaps = op.permutation.value.tolist() == [*range(rank - 2), rank - 1, rank - 2]
         if swaps and tensor.dtype is DType.FLOAT32:
             return op.x, True
@@ -86,7 +86,7 @@ def flattened_swap(op: Reshape, g: Editor) -> Tensor:
 @rule("fuse_batch_matmul", Reshape, use=Use.DEFAULT)
 def flattened_rows(op: Reshape, g: Editor) -> Tensor:
     """RESHAPE(FC(RESHAPE(x))) = FC(x), if the reshapes only merge rows and part them again"""
-    layer = g.made_by(op.x, FullyConnected)
+    layer = g.match_producer(op.x, FullyConnected)
     x = inner(g, layer.x, Reshape, private=False).x
     fits = x.shape[-1:] == layer.weights.shape[1:] and x.shape[:-1] == op.output.shape[:-1]
     require(fits and x.rank == op.output.rank, "the reshapes do more than that")

@@ -17,10 +17,10 @@ from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.matching import (
     activation_of,
     are_near,
-    either_way,
     first_match,
     inner,
     inverse_root_of,
+    match_commutative,
     over_root,
     reduction,
     require_float,
@@ -102,17 +102,17 @@ def _as_batch_norm(g: Editor, op: Add) -> _Standardized:
 
     def match(scaled: Tensor, offset: Tensor) -> _Standardized:
         difference, product = inner(g, offset, Sub), inner(g, scaled, Mul)
-        mean, a = either_way(inner(g, difference.b, Mul), match_factor)
+        mean, a = match_commutative(inner(g, difference.b, Mul), match_factor)
         require({product.a, product.b} == {mean.x, a}, "x and its mean have different factors")
         spread, gamma = first_match(
-            lambda: either_way(inner(g, a, Mul, private=False), match_gamma),
+            lambda: match_commutative(inner(g, a, Mul, private=False), match_gamma),
             lambda: (inverse_root_of(g, a, private=False), None),
         )
         variance, epsilon = _less_epsilon(g, spread)
         _require_variance(g, variance, mean)
         return _Standardized(mean, epsilon, gamma, difference.a)
 
-    return either_way(op, match)
+    return match_commutative(op, match)
 
 
 def _standardized(g: Editor, op: Mul | Div | Add) -> _Standardized:

@@ -10,7 +10,7 @@ from roundel.ir import Dim, Quantization, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops.core.checks import known_list
 from roundel.ops.core.fused_activation import Activated, Activation
-from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.nn.activations import Relu, Relu0To1, Relu6
 from roundel.ops.nn.convolution import Convolution
 from roundel.ops.nn.pooling import MaxPool2D
@@ -48,20 +48,20 @@ def _image_margins(pad: Pad) -> list[tuple[int, int]]:
 @rule("substitute_padv2_to_pad", MaxPool2D, use=Use.DEFAULT)
 def padding_what_is_not_negative(op: MaxPool2D, g: Editor) -> Sequence[Tensor]:
     """MAX_POOL_2D(PADV2(x, c)) = MAX_POOL_2D(PAD(x)), if c <= 0 <= x and each window meets x"""
-    pad = g.made_by(op.x, PadV2)
+    pad = g.match_producer(op.x, PadV2)
     margins = _image_margins(pad)
     require(_padding_value(pad, g) <= 0, "it pads with a positive number")
     before = g.producer(pad.x)
     activation = before.fused_activation_function if isinstance(before, Activated) else None
     is_rectified = activation in (Activation.RELU, Activation.RELU6)
     require(is_rectified or isinstance(before, Relu | Relu6 | Relu0To1), "x may be negative")
-    for slide, ends, length in zip(op.slides, margins, pad.x.shape[1:3], strict=True):
+    for slide, ends, length in zip(op.window_axes, margins, pad.x.shape[1:3], strict=True):
         overhang = slide.taps // 2 if op.padding is Padding.SAME else 0
         require(max(ends) + overhang < slide.taps and length != 0, "a window holds only padding")
     return g.rebuilt(op, g.add("PAD", pad.x, pad.paddings))
 
 
-def _is_same_padding(slide: Slide, ends: tuple[int, int], length: Dim) -> bool:
+def _is_same_padding(slide: WindowAxis, ends: tuple[int, int], length: Dim) -> bool:
     if not isinstance(length, int):
         return slide.stride == 1 and ends == slide.margins(1, Padding.SAME)
     (before, after), outputs = (
@@ -75,7 +75,7 @@ def _is_same_padding(slide: Slide, ends: tuple[int, int], length: Dim) -> bool:
 @rule("fuse_pad", Convolution, MaxPool2D, use=Use.DEFAULT)
 def same_padding(op: Convolution | MaxPool2D, g: Editor) -> Sequence[Tensor]:
     """A VALID convolution or MAX_POOL_2D of an image that is padded as SAME would = a SAME one"""
-    pad = g.made_by(op.x, Pad, private=False)
+    pad = g.match_producer(op.x, Pad, private=False)
     require(op.padding is Padding.VALID, "it pads by itself too")
     if isinstance(op, Convolution):
         require(op.arithmetic is not Arithmetic.HYBRID, "its input is quantized on each run")
@@ -83,7 +83,7 @@ def same_padding(op: Convolution | MaxPool2D, g: Editor) -> Sequence[Tensor]:
     margins = _image_margins(pad)
     unseen = 0 if isinstance(op, Convolution) else -inf
     require(_padding_value(pad, g) == unseen, "the padding has an effect")
-    fits = map(_is_same_padding, op.slides, margins, pad.x.shape[1:3])
+    fits = map(_is_same_padding, op.window_axes, margins, pad.x.shape[1:3])
     require(all(fits), "SAME pads by other amounts")
     return g.rebuilt(op, pad.x, *op.node.inputs[1:], padding=Padding.SAME)
 
@@ -99,7 +99,7 @@ def _channels_of(g: Editor, constant: Tensor, kept: slice) -> Tensor:
 
 def _cropped(op: Slice, g: Editor, *, as_usual: bool) -> Sequence[Tensor]:
     """`as_usual` asks for a shape that a convolution takes back to that of the input."""
-    conv = g.made_by(op.x, TransposeConv)
+    conv = g.match_producer(op.x, TransposeConv)
     g.constant(op.begin, None)
     _, *starts, channel = known_list(op.begin)
     _, *lengths, channels = op.output.static_shape
@@ -114,14 +114,14 @@ def _cropped(op: Slice, g: Editor, *, as_usual: bool) -> Sequence[Tensor]:
     wanted = [conv.cropped(axis) + start for axis, start in enumerate(starts, 1)]
     for padding in (conv.padding, Padding(1 - conv.padding)):
         (result,) = g.rebuilt(conv, shape, weights, conv.x, bias, padding=padding)
-        trial = g.made_by(result, TransposeConv)
+        trial = g.match_producer(result, TransposeConv)
         if [trial.cropped(1), trial.cropped(2)] == wanted and (not as_usual or _is_usual(trial)):
             return [result]
     decline("neither SAME nor VALID crops in that way")
 
 
 def _is_usual(conv: TransposeConv) -> bool:
-    sides = zip(conv.slides, conv.x.shape[1:3], conv.output.static_shape[1:3], strict=True)
+    sides = zip(conv.window_axes, conv.x.shape[1:3], conv.output.static_shape[1:3], strict=True)
     return all(
         (conv.padding is Padding.SAME or after >= slide.span)
         and slide.outputs(after, conv.padding) == before

@@ -6,13 +6,13 @@ from math import inf, sqrt
 import numpy as np
 
 from roundel.ir import Array, DType, Model, Tensor
-from roundel.ops.core.declaration import decided
+from roundel.ops.core.declaration import require_static
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.math.top_k import INDEX_CODES
 from roundel.ops.nn.attention import CACHE_BLOCK, Attention
 from roundel.ops.recurrent.lstm import SequenceLstm
 from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
-from roundel.ops.recurrent.projection import Product
+from roundel.ops.recurrent.projection import Projection
 from roundel.ops.recurrent.rnn import Gru
 from roundel.passes.engine.build_helpers import floats, int32
 from roundel.passes.engine.decompose import Expansion, expand, initial_value
@@ -23,7 +23,7 @@ from roundel.passes.engine.registry import FOR_LITERT, Effect, preparation
 _MOST_UNROLLED_STEPS = 2048
 
 
-def _dense(b: Expansion, x: Tensor, product: Product, gate: int = 0) -> Tensor:
+def _dense(b: Expansion, x: Tensor, product: Projection, gate: int = 0) -> Tensor:
     bias = product.biases[gate] if product.biases else None
     bias = b.reshaped(bias, -1) if bias and bias.rank != 1 else bias
     return b.add("FULLY_CONNECTED", x, product.weights[gate], bias, keep_num_dims=True)
@@ -69,7 +69,7 @@ def _lstm_step(
 
 
 def _unrolled_lstm(op: SequenceLstm, b: Expansion) -> Tensor:
-    (layer,), steps = op.layers, decided(op.steps)
+    (layer,), steps = op.layers, require_static(op.steps)
     assert isinstance(layer, LstmLayer)
     require(all(t.dtype is DType.FLOAT32 for t in op.node.operands), "it is not float32")
     require(0 < steps <= _MOST_UNROLLED_STEPS, "the sequence is empty or very long")
@@ -93,7 +93,7 @@ def unroll_lstm(model: Model) -> Model:
     return expand(model, SequenceLstm, _unrolled_lstm)
 
 
-def _gru_step(b: Expansion, fed: Tensor, hidden: Tensor, recurrent: Product) -> Tensor:
+def _gru_step(b: Expansion, fed: Tensor, hidden: Tensor, recurrent: Projection) -> Tensor:
     new, old = (
         b.parts("SPLIT", 3, int32(1), sums, num_splits=3)
         for sums in (fed, _dense(b, hidden, recurrent))

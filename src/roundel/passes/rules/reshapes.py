@@ -1,13 +1,13 @@
 """Reshapes under other names, chains of them, and operators that they can move past."""
 
 from roundel.ir import Shape, Tensor
-from roundel.ir.dims import example_shape
+from roundel.ir.dims import shape_hint
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import ActivatedBinary, Broadcasting, Unary
 from roundel.ops.math.logic import Extreme
 from roundel.ops.math.reduction import Mean
 from roundel.ops.nn.activations import Rectifier
-from roundel.ops.nn.weighted import Summing
+from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.tensor.concat_split import Pack, Unpack
 from roundel.ops.tensor.reshape_pad import ExpandDims, Reshaping, Squeeze
 from roundel.passes.engine.build_helpers import int32
@@ -89,7 +89,7 @@ def _before_reshaping(op: Operator, g: Editor, shape: Shape) -> Tensor:
         else:
             require(can_copy(g, x), "a constant is shared or packed")
             wanted = (shape[-1:] if x.size != 1 else ()) if is_row else shape
-            inputs.append(like(g, x, g.constant(x, None).reshape(example_shape(wanted))))
+            inputs.append(like(g, x, g.constant(x, None).reshape(shape_hint(wanted))))
     (result,) = g.rebuilt(op, *inputs)
     require(result.shape == shape, "the shapes differ")
     return result
@@ -98,7 +98,7 @@ def _before_reshaping(op: Operator, g: Editor, shape: Shape) -> Tensor:
 @rule("remove_unnecessary_reshape", Reshaping, use=Use.ALWAYS)
 def reshaping_there_and_back(op: Reshaping, g: Editor) -> Tensor:
     """RESHAPE(f(RESHAPE(x)), the shape of x) = f(x), for an elementwise f"""
-    function = g.made_by(op.x, Operator)
+    function = g.match_producer(op.x, Operator)
     require(is_plain_reshape(op), "it does more than reshape")
     require(_computed(function), "its input is a constant")
     return _before_reshaping(function, g, op.output.shape)
@@ -118,7 +118,7 @@ def reaching_a_layer(op: Operator, g: Editor) -> Replacement:
     """f(RESHAPE(layer(x))) = RESHAPE(f(layer(x))), for a scale, shift or clamp that may fuse"""
     computed = _computed(op)
     require(len(computed) == 1, "it does not have just one computed input")
-    g.made_by(reshape_behind(g, computed[0]).x, Summing)
+    g.match_producer(reshape_behind(g, computed[0]).x, WeightedSum)
     return reshaping_afterwards(op, g)
 
 

@@ -51,7 +51,7 @@ def gathering_a_range(op: Gather, g: Editor) -> Tensor:
 @rule("fuse_mean_with_mean", Mean, effect=Effect.ROUNDING, use=Use.ALWAYS)
 def two_means(op: Mean, g: Editor) -> Tensor:
     """MEAN(MEAN(x)) = MEAN(x) over the axes of both"""
-    first = g.made_by(op.x, Mean)
+    first = g.match_producer(op.x, Mean)
     require(op.x.dtype is DType.FLOAT32, "a mean of integers is rounded")
     left = [a for a in range(first.x.rank) if first.keep_dims or a not in first.reduced_axes]
     axes = sorted({*first.reduced_axes, *(left[axis] for axis in op.reduced_axes)})

@@ -18,9 +18,9 @@ from roundel.passes.engine.constant_arithmetic import bias_of, scaled, weights_o
 from roundel.passes.engine.editor import DeclinedError, Editor, decline, require
 from roundel.passes.engine.matching import (
     along,
-    either_way,
     first_match,
     inner,
+    match_commutative,
     require_float,
     scaling,
     shifting,
@@ -119,7 +119,9 @@ def _with_larger_bias(g: Editor, x: Tensor, shift: Array) -> Tensor:
 
     def from_sum() -> Tensor:
         total = inner(g, x, Add, private=False)
-        return either_way(total, lambda y, rest: g.rebuilt(total, from_convolution(y), rest)[0])
+        return match_commutative(
+            total, lambda y, rest: g.rebuilt(total, from_convolution(y), rest)[0]
+        )
 
     return first_match(lambda: from_convolution(x, private=False), from_sum)
 
@@ -141,10 +143,10 @@ def preactivation(op: Add, g: Editor) -> Mapping[Tensor, Tensor]:
     require(all(layer.weights.shape[3] == gamma.size for layer in layers), "one is grouped")
     shift, replacements = floats(beta.astype(np.float64) / gamma), {}
     try:
-        require(g.is_private(x) or np.abs(shift).max() <= _MOST_BORROWED, "the shift is large")
+        require(g.has_one_use(x) or np.abs(shift).max() <= _MOST_BORROWED, "the shift is large")
         moved = _with_larger_bias(g, x, shift)
         rectified = g.add("RELU", moved)
-        if not g.is_private(x):
+        if not g.has_one_use(x):
             replacements[x] = g.add("SUB", moved, shift)
     except DeclinedError:
         rectified = g.rebuilt(op, x, shift)[0]

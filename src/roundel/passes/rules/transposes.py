@@ -20,11 +20,11 @@ from roundel.passes.engine.reshape_helpers import (
 )
 from roundel.passes.layout.permutation import (
     PROPAGATING,
-    Turn,
+    Permuted,
     as_turn,
     inverse,
     keeps_element_order,
-    made,
+    materialize,
     transpose_behind,
 )
 
@@ -36,7 +36,7 @@ _Run = tuple[Dim, Dim]
 def two_transposes(op: Transpose, g: Editor) -> Tensor:
     """TRANSPOSE(TRANSPOSE(x)) = one TRANSPOSE, or none"""
     first = as_turn(g.producer(op.x)) or decline("its input is not transposed")
-    return standing_for(g, op.output, made(g, first.then(op.order)))
+    return standing_for(g, op.output, materialize(g, first.then(op.order)))
 
 
 @rule(f"substitute_transpose_to_reshape {PROPAGATING}", Transpose, use=Use.ALWAYS)
@@ -56,7 +56,7 @@ def _joined(runs: Sequence[_Run]) -> list[_Run]:
     return joined
 
 
-def _runs_by_axis(turn: Turn, shape: Shape) -> list[list[_Run]]:
+def _runs_by_axis(turn: Permuted, shape: Shape) -> list[list[_Run]]:
     """What each axis is made of once the transposed tensor is reshaped."""
     lengths = turn.source.shape
     left = _joined([(lengths[axis], product(lengths[axis + 1 :])) for axis in turn.order])

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from roundel.errors import ModelError, RoundelError, UnsupportedError, located
 from roundel.formats.flatbuffer.calls import called_graphs
 from roundel.ir import Graph, Model, Node, Shape, Symbol, Tensor
-from roundel.ir.dims import example, format_shape, is_static
+from roundel.ir.dims import format_shape, is_static, size_hint
 from roundel.ops import Operator
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
@@ -50,7 +50,7 @@ def _is_fixed_reshape(node: Node) -> bool:
 def _unknown(lengths: Iterable[object], like: Shape) -> Shape:
     """`like`, with a dynamic length wherever `lengths` has another."""
     return tuple(
-        dim if dim == length else Symbol("unknown", example(dim)).dim
+        dim if dim == length else Symbol("unknown", size_hint(dim)).dim
         for dim, length in zip(like, lengths, strict=True)
     )
 

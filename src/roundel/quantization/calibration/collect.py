@@ -12,7 +12,7 @@ import numpy as np
 from roundel.data import Dataset, Sample
 from roundel.errors import OptionError
 from roundel.evaluation.map_reduce import map_merge
-from roundel.evaluation.probe import Tap, activations
+from roundel.evaluation.probe import ActivationProbe, activations
 from roundel.ir import Array, DType, Model, Tensor
 from roundel.options import one_of, real_number, whole_number
 from roundel.progress import Progress
@@ -103,7 +103,7 @@ class Survey:
         progress: Progress | None = None,
     ) -> None:
         self._outputs, self._wiring = set(model.main.outputs), Wiring(model.main)
-        self.tap = Tap(model, float_activations(model))
+        self.tap = ActivationProbe(model, float_activations(model))
         self._fixed: dict[Tensor, Range] = {}
         self._seen: dict[Tensor, Statistics] = {}
         self._chosen = cache(self._choose)
@@ -159,7 +159,7 @@ class Survey:
 
 
 class _Observe:
-    def __init__(self, tap: Tap, model: Model, *, histograms: bool) -> None:
+    def __init__(self, tap: ActivationProbe, model: Model, *, histograms: bool) -> None:
         self.tap, self.histograms = tap, histograms
         graph = model.main
         self.inputs = set(graph.inputs)

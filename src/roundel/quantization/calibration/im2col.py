@@ -7,9 +7,9 @@ import numpy as np
 
 from roundel.ir import Array, Node
 from roundel.ops import OPERATORS
-from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.nn.convolution import Convolution
-from roundel.ops.nn.transpose_conv import Spreading
+from roundel.ops.nn.transpose_conv import TransposedConvolution
 from roundel.quantization.editing import input_named
 
 #: A wider layer is cut into blocks of columns, whose errors do not make up for one another's.
@@ -26,7 +26,7 @@ class Patches:
     op: str
     shape: tuple[int, ...]
     groups: int = 1
-    slides: tuple[Slide, ...] = ()
+    window_axes: tuple[WindowAxis, ...] = ()
     padding: Padding = Padding.VALID
     #: Of a transposed convolution: the output pixels among which one input pixel's taps fall.
     spread: int = 1
@@ -39,8 +39,8 @@ class Patches:
         shape = weights.static_shape
         if isinstance(operator, Convolution):
             groups = depth if node.op == "DEPTHWISE_CONV_2D" else depth // shape[3]
-            return cls(node.op, shape, groups, operator.slides, operator.padding)
-        if isinstance(operator, Spreading):
+            return cls(node.op, shape, groups, operator.window_axes, operator.padding)
+        if isinstance(operator, TransposedConvolution):
             return cls(node.op, shape, spread=operator.stride_h * operator.stride_w)
         return cls(node.op, shape)
 
@@ -52,7 +52,7 @@ class Patches:
 
     @property
     def _columns(self) -> int:
-        return prod(self.shape[axis] for axis in self._order[1 if self.slides else -1 :])
+        return prod(self.shape[axis] for axis in self._order[1 if self.window_axes else -1 :])
 
     def _blocked(self, rows: Array, filler: float = 0) -> Array:
         blocks = -(-self._columns // _MOST_COLUMNS)
@@ -81,13 +81,13 @@ class Patches:
         def chosen(count: int) -> Array:
             return generator.choice(count, min(most, count), replace=False)
 
-        if not self.slides:
+        if not self.window_axes:
             rows = x.reshape(-1, self._columns)
             return self._blocked(rows[None, chosen(len(rows))])
-        axes = list(zip(self.slides, x.shape[1:3], strict=True))
+        axes = list(zip(self.window_axes, x.shape[1:3], strict=True))
         margins = [slide.margins(length, self.padding) for slide, length in axes]
         padded = np.pad(x, [(0, 0), *margins, (0, 0)]) if np.any(margins) else x
-        down, across = self.slides
+        down, across = self.window_axes
         windows = np.lib.stride_tricks.sliding_window_view(padded, (down.span, across.span), (1, 2))
         windows = windows[
             :, :: down.stride, :: across.stride, :, :: down.dilation, :: across.dilation

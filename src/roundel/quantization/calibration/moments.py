@@ -9,13 +9,13 @@ import numpy as np
 
 from roundel.data import Dataset, Sample
 from roundel.evaluation.map_reduce import map_merge
-from roundel.evaluation.probe import Tap
+from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, Node, Tensor
 from roundel.progress import Progress
 from roundel.quantization.calibration.im2col import Patches
 from roundel.quantization.calibration.statistics import add_each, expect_finite
 from roundel.quantization.editing import input_named
-from roundel.quantization.ptq.qparams import Grid
+from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.ptq.weights import WeightedLayer
 
 #: For each layer, over all the samples. More add time, but little accuracy.
@@ -44,7 +44,7 @@ class Moments:
 
 
 def measure_moments(
-    tap: Tap,
+    tap: ActivationProbe,
     layers: Sequence[WeightedLayer],
     data: Dataset,
     executor: Executor | None = None,
@@ -65,16 +65,16 @@ def measure_moments(
     return {output: each for output, each in zip(probes, found, strict=True) if each.count}
 
 
-def _grid_of(x: Tensor) -> Grid | None:
+def _grid_of(x: Tensor) -> QParams | None:
     is_stored = x.is_quantized and x.dtype.numpy.kind != "f"
-    return Grid.of(x.dtype, x.scale, x.zero_point) if is_stored else None
+    return QParams.of(x.dtype, x.scale, x.zero_point) if is_stored else None
 
 
 @dataclass(frozen=True)
 class _Probe:
     node: Node
     place: int
-    grid: Grid | None
+    grid: QParams | None
 
     def moments(self, patches: Patches, sampled: list[Array]) -> Moments:
         rows = np.concatenate(sampled, axis=2)
@@ -95,7 +95,7 @@ class _Probe:
 
 @dataclass(frozen=True)
 class _Accumulate:
-    tap: Tap
+    tap: ActivationProbe
     probes: list[_Probe]
     patches_per_sample: int
 

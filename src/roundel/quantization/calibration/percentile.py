@@ -12,7 +12,7 @@ import numpy as np
 
 from roundel.data import Dataset, Sample
 from roundel.evaluation.map_reduce import map_chunks
-from roundel.evaluation.probe import Tap
+from roundel.evaluation.probe import ActivationProbe
 from roundel.files import keeping_aside
 from roundel.ir import Array
 from roundel.progress import Progress
@@ -23,7 +23,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def of_each_sample(
-    tap: Tap, data: Dataset, executor: Executor | None, progress: Progress | None
+    tap: ActivationProbe, data: Dataset, executor: Executor | None, progress: Progress | None
 ) -> Iterator[Array]:
     """Chunks of [sample, tensor, least or greatest]. NaN is skipped, as ONE does."""
     has_warned = False
@@ -66,7 +66,7 @@ def moving_averages(chunks: Iterable[Array], batch: int, weight: float) -> list[
 class _Extremes:
     """Also says where it first skipped a NaN."""
 
-    tap: Tap
+    tap: ActivationProbe
 
     def __call__(self, samples: Sequence[Sample]) -> tuple[Array, str]:
         extremes = np.zeros((len(samples), len(self.tap.tensors), 2), np.float32)

@@ -12,7 +12,7 @@ import numpy as np
 
 from roundel.data import Dataset, Sample
 from roundel.evaluation.map_reduce import map_merge
-from roundel.evaluation.probe import Tap
+from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, DType, Model, Node, Tensor
 from roundel.ops import make_node
 from roundel.progress import Progress
@@ -54,7 +54,7 @@ def sensitivities(
     outputs = tuple(probe.switched.get(tensor, tensor) for tensor in graph.outputs)
     inputs = (*graph.inputs, *probe.switches.values())
     main = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(probe.nodes))
-    job = _Switching(Tap(Model((main, *model.graphs[1:]))), len(probe.switches))
+    job = _Switching(ActivationProbe(Model((main, *model.graphs[1:]))), len(probe.switches))
     energy, *noises = map_merge(job, add, data, executor, progress, chunk_size=2)
     shares = (np.nansum(noise / np.where(energy > 0, energy, 1)) for noise in noises)
     return dict(zip(probe.switches, map(float, shares), strict=True))
@@ -114,7 +114,7 @@ class _Probe:
 class _Switching:
     """Gives a column for each output: its energy, then that of its error for each switch."""
 
-    tap: Tap
+    tap: ActivationProbe
     switches: int
 
     def __call__(self, samples: Sequence[Sample]) -> Array:

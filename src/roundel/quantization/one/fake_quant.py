@@ -11,7 +11,7 @@ from roundel.ops.core.checks import expect
 from roundel.ops.core.inference import check_model
 from roundel.ops.math.conversion import needs_rescaling
 from roundel.ops.math.elementwise import has_scale
-from roundel.ops.nn.weighted import Summing
+from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
 from roundel.quantization.editing import Names, rebuilt, with_options
@@ -117,7 +117,7 @@ class _Faker:
     def _add_in_float(self, node: Node, declaration: type[Operator]) -> None:
         is_integer = any(map(has_scale, node.outputs))
         # These have constants of 32 bits or more, or whose scales may all be zero.
-        weighs = issubclass(declaration, Summing | Recurrent | Svdf) or node.op in ONE.scaling
+        weighs = issubclass(declaration, WeightedSum | Recurrent | Svdf) or node.op in ONE.scaling
         own = self._layer_constants(node, declaration) if is_integer else {}
         inputs = tuple(
             t and (own.get(t) or self._read(t, any_integer=is_integer and weighs))
@@ -140,7 +140,7 @@ class _Faker:
 
     def _layer_constants(self, node: Node, declaration: type[Operator]) -> dict[Tensor, Tensor]:
         """A layer goes by its own axis of scales, and by the scale of its sums for the bias."""
-        if not issubclass(declaration, Summing):
+        if not issubclass(declaration, WeightedSum):
             return {}
         layer = declaration(node.rewired({t: t.decoded for t in node.operands}))
         x, weights, bias = layer.operands

@@ -14,7 +14,7 @@ from roundel.quantization.editing import input_named, rebuilt
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.ptq.conventions import MOVING, WEIGHTED
 from roundel.quantization.ptq.convert import apply
-from roundel.quantization.ptq.qparams import Grid
+from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.scheme import Layer, Scheme
 
 _QUANTIZE, _DEQUANTIZE = "ONNXQuantizeLinear", "ONNXDequantizeLinear"
@@ -22,7 +22,7 @@ _QUANTIZE, _DEQUANTIZE = "ONNXQuantizeLinear", "ONNXDequantizeLinear"
 
 def quantize_onnx_fq_model(model: Model) -> Model:
     """The pairs go, and the tensors before them take their parameters. Others stay float."""
-    grids: dict[Tensor, Grid] = {}
+    grids: dict[Tensor, QParams] = {}
     model = rebuilt(model, [_without_pairs(graph, grids) for graph in model.graphs], {})
     nodes = [node for graph in model.graphs for node in graph.nodes]
     for node in nodes:
@@ -53,9 +53,9 @@ def _granularity(node: Node) -> str:
     return "channel" if has_channel_scales else "layer"
 
 
-def _without_pairs(graph: Graph, grids: dict[Tensor, Grid]) -> Graph:
+def _without_pairs(graph: Graph, grids: dict[Tensor, QParams]) -> Graph:
     """Constants become floats that carry their parameters. Adds each single scale to `grids`."""
-    before: dict[Tensor, tuple[Tensor, Grid]] = {}
+    before: dict[Tensor, tuple[Tensor, QParams]] = {}
     moved: dict[Tensor, Tensor] = {}
     nodes = []
     for original in graph.nodes:
@@ -80,7 +80,7 @@ def _without_pairs(graph: Graph, grids: dict[Tensor, Grid]) -> Graph:
     return replace(graph, nodes=tuple(nodes), outputs=tuple(moved.get(t, t) for t in graph.outputs))
 
 
-def _grid(node: Node) -> Grid:
+def _grid(node: Node) -> QParams:
     expect(len(node.operands) == 3 == 3 * len(node.outputs), "it should have 3 inputs and 1 output")
     x, scale, zero_point = node.operands
     expect(is_constant(scale) and is_constant(zero_point), "its parameters are not constants")
@@ -95,10 +95,10 @@ def _grid(node: Node) -> Grid:
         f"its scales and zero points do not fit tensor {x}",
     )
     expect((np.isfinite(scales) & (scales > 0)).all(), "it has a scale that is not positive")
-    return Grid.of(zero_point.dtype, scales, zero_points, axis)
+    return QParams.of(zero_point.dtype, scales, zero_points, axis)
 
 
-def _source(node: Node, before: dict[Tensor, tuple[Tensor, Grid]]) -> tuple[Tensor, Grid]:
+def _source(node: Node, before: dict[Tensor, tuple[Tensor, QParams]]) -> tuple[Tensor, QParams]:
     """The float tensor that an ONNXDequantizeLinear stands for."""
     grid, stored = _grid(node), node.operands[0]
     source, earlier = before.get(stored, (stored, grid))

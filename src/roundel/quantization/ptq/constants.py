@@ -9,7 +9,7 @@ from roundel.ir import Array, DType, Model, Quantization, Tensor
 from roundel.ops.numerics.fixed_point import round_half_away
 from roundel.quantization.editing import Names
 from roundel.quantization.floats import value_of
-from roundel.quantization.ptq.qparams import Grid
+from roundel.quantization.ptq.qparams import QParams
 
 #: How far a sum may reach, by the type of its bias: half of what it can hold, which leaves room
 #: for a corrected bias. 64-bit sums are multiplied by a 16-bit mantissa, so hold 47 bits.
@@ -48,10 +48,10 @@ class Constants:
         self._copied.add(source)
         return source.name if is_first else self.names.fresh(source.name)
 
-    def stored(self, source: Tensor, grid: Grid, stored: Array) -> Tensor:
+    def stored(self, source: Tensor, grid: QParams, stored: Array) -> Tensor:
         return grid.constant(self.name_for(source), stored, with_range=self._with_range)
 
-    def on_grid(self, source: Tensor, grid: Grid, *, as_float: bool = False) -> Tensor:
+    def on_grid(self, source: Tensor, grid: QParams, *, as_float: bool = False) -> Tensor:
         if (key := (source, grid.key)) not in self._rounded:
             stored = grid.round(value_of(source))
             self._rounded[key] = tensor = self.stored(source, grid, stored)
@@ -68,10 +68,10 @@ class Constants:
             stored, zero_points = np.where(is_negative, 0, 1), is_negative.reshape(-1)
         else:
             stored, zero_points = np.where(is_negative, -1, 1), np.zeros(values.size, bool)
-        grid = Grid.of(dtype, np.abs(values).reshape(-1), zero_points, values.ndim - 1)
+        grid = QParams.of(dtype, np.abs(values).reshape(-1), zero_points, values.ndim - 1)
         return grid.constant(self.name_for(source), grid.clamped(stored))
 
-    def bias(self, source: Tensor, values: Array, x: Tensor, weights: Grid) -> Tensor:
+    def bias(self, source: Tensor, values: Array, x: Tensor, weights: QParams) -> Tensor:
         dtype = _bias_type(x)
         scales = np.float32(x.scale) * weights.scales
         steps = round_half_away(values * (np.float32(1) / scales))

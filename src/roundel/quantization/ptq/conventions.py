@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy.typing as npt
 
 from roundel.ir import DType
-from roundel.quantization.ptq.qparams import Grid
+from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.scheme import Scheme
 
 _I4, _I8, _U8, _I16 = DType.INT4, DType.INT8, DType.UINT8, DType.INT16
@@ -77,9 +77,9 @@ class Convention:
 
     def grid(
         self, dtype: DType, low: npt.ArrayLike, high: npt.ArrayLike, least: npt.ArrayLike = 0
-    ) -> Grid:
+    ) -> QParams:
         """For an activation, or a constant that stands in for one."""
-        fit = Grid.symmetric if dtype is _I16 else Grid.asymmetric
+        fit = QParams.symmetric if dtype is _I16 else QParams.asymmetric
         return fit(dtype, low, high, least or self.least_scale[dtype])
 
 

@@ -16,7 +16,7 @@ from roundel.quantization.floats import floats_in, is_constant, to_float, value_
 from roundel.quantization.mixed_precision.precisions import Precision, named_layers
 from roundel.quantization.ptq.constants import Constants
 from roundel.quantization.ptq.plan import Plan
-from roundel.quantization.ptq.qparams import Grid, extremes
+from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.ptq.rewriter import Rewriter
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer, hybrid_layers
 from roundel.quantization.scheme import LAYER_TYPES, Scheme
@@ -41,7 +41,7 @@ def apply(
     ranges: Ranges | None,
     scheme: Scheme,
     adjustments: Mapping[Tensor, Adjustment] = MappingProxyType({}),
-    grids: Mapping[Tensor, Grid] = MappingProxyType({}),
+    grids: Mapping[Tensor, QParams] = MappingProxyType({}),
 ) -> Quantized:
     """Without `ranges`, they are those that the model records.
 

@@ -15,7 +15,7 @@ import numpy as np
 from roundel.data import Dataset, Sample
 from roundel.evaluation.equalization_record import EQUALIZATION, STEPS_PER_DOUBLING, channel_factors
 from roundel.evaluation.map_reduce import map_merge
-from roundel.evaluation.probe import Tap
+from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, Model, Node, Tensor
 from roundel.progress import Progress
 from roundel.quantization.calibration.statistics import add_each
@@ -72,7 +72,7 @@ def equalize(
     if not bundles or channel_factors(model):
         return model
     widths = {tensor: bundle.channels for bundle in bundles for tensor in bundle.tensors}
-    job = _ChannelReach(Tap(model, list(widths)), list(widths.values()))
+    job = _ChannelReach(ActivationProbe(model, list(widths)), list(widths.values()))
     found = map_merge(job, add_each, data, executor, progress, job.tap.chunk_size)
     reach = dict(zip(widths, found, strict=True))
     constants = {node: _constants(node) for b in bundles for node in (*b.writers, *b.readers)}
@@ -152,7 +152,7 @@ def _channels_met(node: Node, channels: int) -> Array:
 
 @dataclass(frozen=True)
 class _ChannelReach:
-    tap: Tap
+    tap: ActivationProbe
     widths: list[int]
 
     def __call__(self, samples: Sequence[Sample]) -> list[_Reach]:

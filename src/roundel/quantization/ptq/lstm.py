@@ -14,7 +14,7 @@ from roundel.quantization.editing import with_inputs
 from roundel.quantization.floats import is_constant, value_of
 from roundel.quantization.ptq.constants import Constants, fitting_scales
 from roundel.quantization.ptq.conventions import TFLITE
-from roundel.quantization.ptq.qparams import Grid, extremes
+from roundel.quantization.ptq.qparams import QParams, extremes
 
 _GATES = ("input", "forget", "cell", "output")
 #: The input, two matrices and a bias for each gate, and two states.
@@ -55,7 +55,7 @@ def integer_lstm(node: Node, x: Tensor, output: Tensor, constants: Constants) ->
             offsets = value_of(bias).reshape(-1) if source is x else np.zeros(1)
             fitting = fitting_scales(value_of(weights), offsets, source, 2.0**-GATE_FRACTION_BITS)
             least = fitting.max(initial=TFLITE.least_scale[DType.INT8])
-            grid = Grid.symmetric(DType.INT8, *extremes(value_of(weights)), least)
+            grid = QParams.symmetric(DType.INT8, *extremes(value_of(weights)), least)
             inputs[name] = constants.on_grid(weights, grid)
         inputs[f"{gate}_bias"] = constants.bias(bias, value_of(bias), x, grid)
     # LiteRT wants five, and reads the scale of the last.

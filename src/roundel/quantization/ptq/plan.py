@@ -19,7 +19,7 @@ from roundel.quantization.ptq.conventions import (
     WEIGHTED,
     convention_for,
 )
-from roundel.quantization.ptq.qparams import Grid
+from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.wiring import Wiring
 
@@ -74,7 +74,7 @@ class Plan(Wiring):
         scheme: Scheme,
         named: Mapping[Node, Precision],
         refused: Mapping[Node, str],
-        grids: Mapping[Tensor, Grid],
+        grids: Mapping[Tensor, QParams],
     ) -> None:
         """`refused` holds the nodes that an earlier plan gave scales that they cannot have."""
         super().__init__(graph)

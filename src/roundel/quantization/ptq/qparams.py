@@ -13,7 +13,7 @@ _REACH = {DType.INT4: 7, DType.INT8: 127, DType.INT16: 32767}
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class QParams:
     """The real numbers that a tensor can store, with one scale or one for each entry of `axis`."""
 
     dtype: DType
@@ -26,7 +26,7 @@ class Grid:
     @classmethod
     def of(
         cls, dtype: DType, scale: npt.ArrayLike, zero_point: npt.ArrayLike = 0, axis: int = 0
-    ) -> "Grid":
+    ) -> "QParams":
         given = Quantization.of(scale, zero_point)
         limits = (-8, 7) if dtype is DType.INT4 else dtype.limits
         return cls(dtype, given.scales, given.zero_points, limits, axis)
@@ -34,7 +34,7 @@ class Grid:
     @classmethod
     def symmetric(
         cls, dtype: DType, low: npt.ArrayLike, high: npt.ArrayLike, least: npt.ArrayLike
-    ) -> "Grid":
+    ) -> "QParams":
         """With a zero point of 0, and a scale of at least `least`."""
         reach = _REACH[dtype]
         magnitude = np.maximum(np.abs(low), np.abs(high), dtype=np.float64)
@@ -43,7 +43,7 @@ class Grid:
     @classmethod
     def asymmetric(
         cls, dtype: DType, low: npt.ArrayLike, high: npt.ArrayLike, least: npt.ArrayLike
-    ) -> "Grid":
+    ) -> "QParams":
         """The range is stretched to take in zero, then moved so that zero falls on a step."""
         first, last = dtype.limits
         low, high = np.minimum(low, 0, dtype=np.float64), np.maximum(high, 0, dtype=np.float64)

@@ -9,7 +9,7 @@ from itertools import cycle
 import numpy as np
 
 from roundel.data import Dataset
-from roundel.evaluation.probe import Tap
+from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import DType, Graph, Model, Tensor
 from roundel.progress import Stages
 from roundel.quantization.calibration.collect import Survey, float_activations
@@ -101,7 +101,9 @@ class Builder:
             tap = self._survey.tap
         else:
             inputs = {input_named(layer.node, "x") for layer in layers.values()}
-            tap = Tap(self.model, [t for t in float_activations(self.model) if t in inputs])
+            tap = ActivationProbe(
+                self.model, [t for t in float_activations(self.model) if t in inputs]
+            )
         data, progress = self.data.spread(_MOST_MOMENT_SAMPLES), self._stages(0.45, 0.7)
         return measure_moments(tap, list(layers.values()), data, self.executor, progress)
 

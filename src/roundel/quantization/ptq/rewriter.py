@@ -19,7 +19,7 @@ from roundel.quantization.ptq.conventions import (
 )
 from roundel.quantization.ptq.lstm import integer_lstm
 from roundel.quantization.ptq.plan import Plan
-from roundel.quantization.ptq.qparams import Grid, extremes
+from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.ptq.scale_limits import complaint
 from roundel.quantization.ptq.scale_propagation import Spans, shares_its_scale
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer
@@ -82,7 +82,7 @@ class Rewriter:
                 self.tensors[old] = renamed[inner]
         return graph.rewired(renamed) if renamed else graph
 
-    def _stored(self, tensor: Tensor, name: str, grid: Grid | None) -> Tensor:
+    def _stored(self, tensor: Tensor, name: str, grid: QParams | None) -> Tensor:
         keeps_range = self._plan.scheme.save_min_max and tensor in self._plan.ranges
         if grid is None:
             is_plain = tensor.quantization is None or keeps_range
@@ -103,7 +103,7 @@ class Rewriter:
         self._views[tensor, grid and grid.key] = stored
         return stored
 
-    def _read(self, tensor: Tensor, dtype: DType, grid: Grid | None = None) -> Tensor:
+    def _read(self, tensor: Tensor, dtype: DType, grid: QParams | None = None) -> Tensor:
         """The tensor in a type, and on its usual grid there unless another is given."""
         if tensor.dtype is not _F32 or (dtype is _F32 and tensor not in self.tensors):
             return tensor
@@ -152,6 +152,6 @@ class Rewriter:
             return self._constants.as_scales(tensor, dtype)
         if node.op == "BATCH_MATMUL" and convention is TFLITE:
             least = convention.least_scale[dtype]
-            grid = Grid.symmetric(dtype, *extremes(value_of(tensor)), least)
+            grid = QParams.symmetric(dtype, *extremes(value_of(tensor)), least)
             return self._read(tensor, dtype, grid)
         return self._read(tensor, dtype)

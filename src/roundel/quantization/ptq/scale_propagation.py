@@ -11,7 +11,7 @@ from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.mixed_precision.precisions import FLOAT
 from roundel.quantization.ptq.conventions import LSTM, TFLITE, Convention, convention_for
 from roundel.quantization.ptq.plan import Plan, pads_with_the_least
-from roundel.quantization.ptq.qparams import Grid, extremes
+from roundel.quantization.ptq.qparams import QParams, extremes
 
 #: A float tensor as it is stored in one type. Nodes of different types read different slots.
 Slot: TypeAlias = tuple[Tensor, DType]
@@ -23,7 +23,7 @@ class Span(NamedTuple):
     #: The operator that made the values, if that has a say in their scale.
     maker: str = ""
     #: The grid that the model was trained for, if it was.
-    given: Grid | None = None
+    given: QParams | None = None
 
     @property
     def is_settled(self) -> bool:
@@ -60,11 +60,11 @@ class Spans:
             self._spans[slot] = self._own(*slot)
         return self._spans[slot]
 
-    def grid(self, tensor: Tensor, dtype: DType) -> Grid:
+    def grid(self, tensor: Tensor, dtype: DType) -> QParams:
         convention = convention_for(dtype, self._plan.scheme)
         low, high, maker, given = self[tensor, dtype]
         if fixed := convention.fixed.get(maker, {}).get(dtype):
-            return Grid.of(dtype, *fixed)
+            return QParams.of(dtype, *fixed)
         if given:
             return given
         if convention is TFLITE and low == high == 0:
@@ -72,7 +72,7 @@ class Spans:
             high = 1.0
         grid = convention.grid(dtype, low, high)
         if maker in convention.whole:
-            return Grid.of(dtype, round_half_away(grid.scales).clip(min=1), grid.zero_points)
+            return QParams.of(dtype, round_half_away(grid.scales).clip(min=1), grid.zero_points)
         return grid
 
     def _own(self, tensor: Tensor, dtype: DType) -> Span:

@@ -20,7 +20,7 @@ from roundel.quantization.mixed_precision.precisions import (
 from roundel.quantization.ptq.constants import Constants, fitting_scales
 from roundel.quantization.ptq.conventions import HYBRID, TFLITE, WEIGHTED, convention_for
 from roundel.quantization.ptq.plan import weights_obstacle
-from roundel.quantization.ptq.qparams import Grid, extremes
+from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.scheme import Scheme
 
 
@@ -64,7 +64,7 @@ class WeightedLayer:
         return value_of(bias).reshape(-1)
 
     @cached_property
-    def grid(self) -> Grid:
+    def grid(self) -> QParams:
         convention = convention_for(self.precision.dtype, self.scheme)
         dtype = self.precision.dtype
         dtype = dtype if self.scheme.weights_only else convention.weights[dtype]
@@ -74,11 +74,11 @@ class WeightedLayer:
             rows = np.moveaxis(self.weights, self.axis, 0)
             fitting = fitting_scales(rows, self.bias, self.x, self.output.scale)
             least = np.maximum(least, fitting.max(initial=0) if axis is None else fitting)
-        fit = Grid.asymmetric if dtype is DType.UINT8 else Grid.symmetric
+        fit = QParams.asymmetric if dtype is DType.UINT8 else QParams.symmetric
         grid = replace(fit(dtype, *extremes(self.weights, axis), least), axis=axis or 0)
         return self._earlier_grid(grid, least) or grid
 
-    def _earlier_grid(self, fresh: Grid, least: Array) -> Grid | None:
+    def _earlier_grid(self, fresh: QParams, least: Array) -> QParams | None:
         """That which the weights carry and lie on, widened where the bias needs it."""
         kept = self.source.quantization
         if not kept or not kept.scales.shape == kept.zero_points.shape == fresh.scales.shape:

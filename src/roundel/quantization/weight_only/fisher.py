@@ -16,7 +16,7 @@ import numpy as np
 from roundel.data import Dataset, Sample
 from roundel.errors import InputError
 from roundel.evaluation.map_reduce import CHUNK_SAMPLES, map_merge
-from roundel.evaluation.probe import Tap
+from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, DType, Graph, Model, Tensor
 from roundel.ops.core.checks import MOVABLE_TYPES
 from roundel.progress import Progress
@@ -125,7 +125,7 @@ class _Study:
     def __init__(self, model: Model, stacks: Sequence[Stack], gives_logits: bool) -> None:
         self.graph, self.stacks, self.gives_logits = model.main, stacks, gives_logits
         self.results = {n.outputs[0] for stack in stacks for matrix in stack for n in matrix.nodes}
-        self.tap = Tap(model, _on_the_way_back(model.main, self.results))
+        self.tap = ActivationProbe(model, _on_the_way_back(model.main, self.results))
 
     def __call__(self, samples: Sequence[Sample]) -> _Moments:
         moments: _Moments = {}

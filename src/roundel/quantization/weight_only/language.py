@@ -11,7 +11,7 @@ import numpy as np
 
 from roundel.data import Data, Dataset, Sample, open_data
 from roundel.errors import RoundelError
-from roundel.evaluation.probe import Tap
+from roundel.evaluation.probe import ActivationProbe
 from roundel.formats.arrays import SUFFIXES
 from roundel.ir import Array, Model, Tensor
 from roundel.llm.chat import render_chat
@@ -57,7 +57,7 @@ class Reader:
     def samples(self, data: Data) -> Dataset:
         count = data.limit or _WINDOWS
         if not (paths := text_files(data)):
-            given = open_data(data, Tap(self.model).inputs).spread(count)
+            given = open_data(data, ActivationProbe(self.model).inputs).spread(count)
             return self._dataset(sample.arrays[0].ravel().tolist() for sample in given)
         windows = [w for path in paths for w in text_windows(self._tokenizer, path, self._length)]
         if len(windows) >= count + JUDGED_WINDOWS:

@@ -7,7 +7,7 @@ from typing import Any
 
 from roundel.data import Data, open_data
 from roundel.errors import OptionError, RoundelError, UnsupportedError, located
-from roundel.evaluation.probe import Tap
+from roundel.evaluation.probe import ActivationProbe
 from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import Model, Node, Tensor
 from roundel.llm.metadata import is_language_model
@@ -15,7 +15,7 @@ from roundel.llm.predictor import Predictor
 from roundel.llm.scoring import TextComparison, compare_text
 from roundel.progress import Progress, stages_of
 from roundel.quantization.floats import to_float
-from roundel.quantization.result import MOST_JUDGED_SAMPLES, Outcome, judge
+from roundel.quantization.result import MOST_JUDGED_SAMPLES, QuantizationResult, judge
 from roundel.quantization.weight_only import language
 from roundel.quantization.weight_only.bit_allocation import plan_bits
 from roundel.quantization.weight_only.emit import Code, with_encoded
@@ -39,7 +39,7 @@ _RUINOUS_PERPLEXITY = 3
 
 
 @dataclass(frozen=True)
-class Encoded(Outcome):
+class Encoded(QuantizationResult):
     to: str = ""
     #: Over the encoded matrices, with their scales and clusters.
     bits_per_weight: float = 0
@@ -135,7 +135,7 @@ def _opened(data: object, model: Model) -> Data | None:
         return None
     if is_language_model(model.metadata) and language.text_files(given):
         return given
-    return Data(open_data(given, Tap(model).inputs), limit=given.limit)
+    return Data(open_data(given, ActivationProbe(model).inputs), limit=given.limit)
 
 
 def _evidence(
@@ -157,7 +157,7 @@ def _evidence(
         model, frequencies = reader.model, reader.frequencies
         samples = reader.samples(data) if data else reader.invented_samples()
     elif data:
-        samples = open_data(data, Tap(model).inputs).spread(_MOST_STUDIED_SAMPLES)
+        samples = open_data(data, ActivationProbe(model).inputs).spread(_MOST_STUDIED_SAMPLES)
     elif invented := invented_samples(model.main, matrices):
         samples = invented
     elif request.compensate:
@@ -217,5 +217,5 @@ def _judged(
             first, second, paths[0], window=window, limit=language.JUDGED_WINDOWS, progress=progress
         )
         return replace(outcome, text=text)
-    judged = open_data(data, Tap(plain).inputs).spread(MOST_JUDGED_SAMPLES)
+    judged = open_data(data, ActivationProbe(plain).inputs).spread(MOST_JUDGED_SAMPLES)
     return replace(outcome, comparison=judge(plain, outcome.model, judged, executor, progress))

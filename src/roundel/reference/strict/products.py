@@ -13,8 +13,8 @@ from roundel.ir import Array
 from roundel.ops.nn.bcq import BcqFullyConnected
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.matmul import FullyConnected, MatrixProduct
-from roundel.ops.nn.transpose_conv import Spreading, TransposeConv
-from roundel.ops.nn.weighted import Arithmetic, Summing
+from roundel.ops.nn.transpose_conv import TransposeConv, TransposedConvolution
+from roundel.ops.nn.weighted import Arithmetic, WeightedSum
 from roundel.ops.numerics.hybrid import quantize_rows
 from roundel.reference.strict.arithmetic import ordered_matmul
 from roundel.reference.strict.registry import defines
@@ -26,7 +26,7 @@ def scale_hybrid(sums: Array, input_scales: Array, weight_scales: Array) -> Arra
 
 
 def _layer(
-    op: Summing,
+    op: WeightedSum,
     x: Array,
     weights: Array,
     bias: Array | None,
@@ -89,8 +89,8 @@ def _depthwise(op: DepthwiseConv2D, x: Array, weights: Array, bias: Array | None
     return _layer(op, x, weights, bias, float_sums)
 
 
-@defines(Spreading)
-def _transposed(op: Spreading, x: Array, weights: Array, bias: Array | None) -> Array:
+@defines(TransposedConvolution)
+def _transposed(op: TransposedConvolution, x: Array, weights: Array, bias: Array | None) -> Array:
     """Each tap's products are summed apart. The taps are then overlaid, and the bias comes last."""
     return _layer(op, x, weights, bias, lambda w, start: op.sums(x, w, ordered_matmul) + start)
 

@@ -10,7 +10,7 @@ from roundel.ir import Array
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.numerics.hybrid import quantize_rows
 from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
-from roundel.ops.recurrent.projection import Product, Values, real, signed
+from roundel.ops.recurrent.projection import Projection, Values, real, signed
 from roundel.ops.recurrent.rnn import GruLayer, RnnLayer
 from roundel.ops.recurrent.sequence import Layer, Recurrent, activated
 from roundel.ops.recurrent.svdf import Svdf
@@ -23,7 +23,7 @@ def _activated(x: Array, activation: Activation) -> Array:
     return tanh(x) if activation is Activation.TANH else activated(x, activation)
 
 
-class _StrictProduct(Product):
+class _StrictProduct(Projection):
     def apply(self, rows: Array, values: Values) -> Array:
         weights = signed(np.concatenate([values[tensor] for tensor in self.weights]))
         biases = [values[tensor].reshape(-1) for tensor in self.biases]
@@ -75,13 +75,13 @@ _STRICT_LAYERS: dict[type[Layer], type[Layer]] = {
 }
 
 
-def strict_product(product: Product) -> Product:
+def strict_product(product: Projection) -> Projection:
     return _StrictProduct(**vars(product))
 
 
 def _strict_layer(layer: Layer) -> Layer:
     fields: dict[str, Any] = {
-        name: strict_product(value) if isinstance(value, Product) else value
+        name: strict_product(value) if isinstance(value, Projection) else value
         for name, value in vars(layer).items()
     }
     strict = _STRICT_LAYERS[type(layer)](**fields)

@@ -14,7 +14,7 @@ from roundel.ops.math import reduction
 from roundel.ops.nn import instance_norm, normalization, pooling, softmax
 from roundel.ops.nn.normalization import real_values
 from roundel.ops.nn.resize import ResizeBilinear
-from roundel.ops.numerics.float_fallback import single
+from roundel.ops.numerics.float_fallback import to_float32
 from roundel.reference.strict.arithmetic import (
     exp,
     exp_of_negative,
@@ -120,7 +120,7 @@ def _l2_normalization(op: normalization.L2Normalization, x: Array) -> Array:
 
 @defines(normalization.RmsNorm)
 def _rms_norm(op: normalization.RmsNorm, x: Array, gamma: Array) -> Array:
-    factor = rsqrt(ordered_mean(x * x, [x.ndim - 1]) + single(op.epsilon))
+    factor = rsqrt(ordered_mean(x * x, [x.ndim - 1]) + to_float32(op.epsilon))
     return np.asarray(x * factor * real_values(gamma, op.gamma))
 
 
@@ -130,8 +130,10 @@ def _local_response(op: normalization.LocalResponseNormalization, x: Array) -> A
         return x
     squares = np.pad(x * x, [*[(0, 0)] * (x.ndim - 1), (op.reach, op.reach)])
     windows = np.lib.stride_tricks.sliding_window_view(squares, 2 * op.reach + 1, axis=-1)
-    base = ordered_sum(windows, [x.ndim])[..., 0] * op.weight + single(op.bias)
-    return np.asarray(x * (rsqrt(base) if op.beta == 0.5 else exp(log(base) * -single(op.beta))))
+    base = ordered_sum(windows, [x.ndim])[..., 0] * op.weight + to_float32(op.bias)
+    return np.asarray(
+        x * (rsqrt(base) if op.beta == 0.5 else exp(log(base) * -to_float32(op.beta)))
+    )
 
 
 def _moments(op: instance_norm.Standardization, x: Array) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from roundel.formats.onnx.lengths import is_short
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import Value, where
 from roundel.ir import DType
-from roundel.ir.dims import example
+from roundel.ir.dims import size_hint
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
 _SAME = {
@@ -63,7 +63,7 @@ def divide(node: OnnxNode, a: Value, b: Value) -> Value:
 
 def _holds_lengths(x: Value) -> bool:
     return is_short(x.tensor) and all(
-        dim is not None and abs(example(dim)) <= INT32_MAX for dim in x.lengths
+        dim is not None and abs(size_hint(dim)) <= INT32_MAX for dim in x.lengths
     )
 
 

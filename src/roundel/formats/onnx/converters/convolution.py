@@ -16,7 +16,7 @@ from roundel.formats.onnx.arrays import (
     vector,
 )
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, fixed
+from roundel.formats.onnx.values import Value, require_static
 from roundel.formats.onnx.windows import (
     Margins,
     Window,
@@ -31,7 +31,7 @@ from roundel.formats.onnx.windows import (
 )
 from roundel.ir import Dim
 from roundel.ops.core.checks import expect_equal, expect_rank
-from roundel.ops.core.shapes import Padding, Slide
+from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.terms import int32s
 
 
@@ -49,7 +49,9 @@ def _convolved(x: Value, filters: Value, bias: Value | None, window: Window) -> 
     op, weights, options = "CONV_2D", as_image(filters), {}
     if filters.shape[1] == 1 != x.shape[1]:
         op, weights = "DEPTHWISE_CONV_2D", transpose(weights, [3, 1, 2, 0])
-        options = {"depth_multiplier": fixed(filters.shape[0]) // fixed(x.shape[1])}
+        options = {
+            "depth_multiplier": require_static(filters.shape[0]) // require_static(x.shape[1])
+        }
     image = image.apply(
         op,
         weights,
@@ -71,10 +73,10 @@ def _by_planes(x: Value, filters: Value, bias: Value | None, window: Window) -> 
     first, *others = window.margins(x)
     padded = pad(x, [first, *[(0, 0)] * len(others)])
     terms = []
-    for tap, met in enumerate(taps_of(padded, 2, window.slides[0])):
+    for tap, met in enumerate(taps_of(padded, 2, window.window_axes[0])):
         batch, channels, depth, *plane = met.shape
         planes = reshape(move_axis(met, 2, 1), [batch * depth, channels, *plane])
-        inner = Window(window.slides[1:], others)
+        inner = Window(window.window_axes[1:], others)
         terms.append(_convolved(planes, take(filters, tap, 2), None if tap else bias, inner))
     total: Value = reduce(add, terms)
     return move_axis(reshape(total, [batch, depth, *total.shape[1:]]), 1, 2)
@@ -87,17 +89,19 @@ def convolution(node: OnnxNode, x: Value, filters: Value, bias: Value | None = N
     expect_equal("the input channel count", x.tensor, x.shape[1], filters.tensor, channels)
     if x.shape[1] != channels:
         x = reshape(x, [x.shape[0], channels, *x.shape[2:]])
-    return _convolved(x, filters, bias, window_of(node, x, [fixed(n) for n in filters.shape[2:]]))
+    return _convolved(
+        x, filters, bias, window_of(node, x, [require_static(n) for n in filters.shape[2:]])
+    )
 
 
-def _transposed_margins(node: OnnxNode, slides: list[Slide], lengths: list[Dim]) -> Margins:
+def _transposed_margins(node: OnnxNode, slides: list[WindowAxis], lengths: list[Dim]) -> Margins:
     """What to add at each end of all that the filters reach. Mostly they are negative."""
     mode, asked = automatic_padding(node), node.get("output_shape")
     extras = node.get("output_padding") or [0] * len(slides)
     crops = given_margins(node, len(slides)) if mode == "NOTSET" else [(0, 0)] * len(slides)
     for axis, (slide, extra) in enumerate(zip(slides, extras, strict=True)):
         if asked:
-            total = slide.reach(fixed(lengths[axis])) + extra - asked[axis - len(slides)]
+            total = slide.reach(require_static(lengths[axis])) + extra - asked[axis - len(slides)]
         elif mode.startswith("SAME"):
             total = slide.span + extra - slide.stride
         else:
@@ -111,7 +115,7 @@ def _transposed_margins(node: OnnxNode, slides: list[Slide], lengths: list[Dim])
 def transposed(node: OnnxNode, x: Value, filters: Value, bias: Value | None = None) -> Value:
     expect_rank(filters.tensor, x.rank)
     expect_equal("the input channel count", x.tensor, x.shape[1], filters.tensor, filters.shape[0])
-    slides = slides_of(node, [fixed(n) for n in filters.shape[2:]])
+    slides = slides_of(node, [require_static(n) for n in filters.shape[2:]])
     margins, groups = _transposed_margins(node, slides, list(x.shape[2:])), node["group"]
     if x.rank > 4 or groups != 1 or any(slide.dilation > 1 for slide in slides):
         return _by_convolution(x, filters, bias, Window(slides, margins), groups)
@@ -143,7 +147,7 @@ def _by_convolution(
     """Spreads the input out with zeros, and convolves that with the mirrored filters."""
     margins = []
     for axis, (slide, (before, after)) in enumerate(
-        zip(window.slides, window.margins(x), strict=True), 2
+        zip(window.window_axes, window.margins(x), strict=True), 2
     ):
         if slide.stride > 1:
             spaced = pad(
@@ -153,9 +157,9 @@ def _by_convolution(
                 spaced, [*x.shape[:axis], x.shape[axis] * slide.stride, *x.shape[axis + 1 :]]
             )
         margins.append((slide.span - 1 + before, slide.span - slide.stride + after))
-    inputs, outputs, *taps = map(fixed, filters.shape)
+    inputs, outputs, *taps = map(require_static, filters.shape)
     grouped = move_axis(reshape(filters, [groups, inputs // groups, outputs, prod(taps)]), 1, 2)
     mirrored = grouped.apply("REVERSE_V2", int32s([3]))
     weights = reshape(mirrored, [groups * outputs, inputs // groups, *taps])
-    dense = [slide._replace(stride=1) for slide in window.slides]
+    dense = [slide._replace(stride=1) for slide in window.window_axes]
     return _convolved(x, weights, bias, Window(dense, margins))

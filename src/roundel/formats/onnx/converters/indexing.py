@@ -20,7 +20,7 @@ from roundel.formats.onnx.arrays import (
     wrapped,
 )
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
-from roundel.formats.onnx.values import Value, fixed, where
+from roundel.formats.onnx.values import Value, require_static, where
 from roundel.ir import Dim, DType
 
 
@@ -39,7 +39,7 @@ def _coordinates(x: Value, indices: Value, axis: int) -> Value:
 
 
 def _tuples(x: Value, indices: Value, first_axis: int = 0) -> Value:
-    lengths = x.shape[first_axis : first_axis + fixed(indices.shape[-1])]
+    lengths = x.shape[first_axis : first_axis + require_static(indices.shape[-1])]
     return wrapped(indices, vector(x.builder, lengths))
 
 
@@ -71,7 +71,7 @@ def _scattered(node: OnnxNode, x: Value, tuples: Value, updates: Value) -> Value
     if node.choice("reduction", "none", "add") == "add":
         return x + summed(updates, x.shape)
     # SCATTER_ND adds up what meets. ONNX forbids repeats, but those that agree are common.
-    indexed = x.shape[: fixed(tuples.shape[-1])]
+    indexed = x.shape[: require_static(tuples.shape[-1])]
     wide = DType.INT32 if x.dtype is DType.BOOL else x.dtype
     counts = summed(fill(x.of(np.ones((), wide.numpy)), tuples.shape[:-1]), indexed)
     counts = along(counts, 0, x.rank)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import along, move_axis, reduced, reshape
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, fixed, where
+from roundel.formats.onnx.values import Value, require_static, where
 from roundel.formats.onnx.windows import Window, combined
 from roundel.ir import DType
 from roundel.ir.dims import product
 from roundel.ops.core.checks import expect
-from roundel.ops.core.shapes import Slide
+from roundel.ops.core.shapes import WindowAxis
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
@@ -54,7 +54,7 @@ def instance_norm(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
 
 @converts("GroupNormalization")
 def group_norm(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
-    groups, channels = node["num_groups"], fixed(x.shape[1])
+    groups, channels = node["num_groups"], require_static(x.shape[1])
     expect(groups > 0 and not channels % groups, f"{channels} channels are not {groups} groups")
     grouped = reshape(x, [x.shape[0], groups, product(x.shape[2:]) * (channels // groups)])
     standard = _standardized(grouped, [2], node["epsilon"])
@@ -99,6 +99,6 @@ def local_response_norm(node: OnnxNode, x: Value) -> Value:
         return move_axis(
             pixels.apply(op, radius=size // 2, bias=bias, alpha=alpha, beta=beta), -1, 1
         )
-    window = Window([Slide(size)], [((size - 1) // 2, size // 2)])
+    window = Window([WindowAxis(size)], [((size - 1) // 2, size // 2)])
     squares = move_axis(combined("ADD", pixels * pixels, window, 0), -1, 1)
     return x / (squares * float(alpha) + float(bias)).apply("POW", beta)

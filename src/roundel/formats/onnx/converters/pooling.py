@@ -29,9 +29,9 @@ from roundel.ops.core.shapes import Padding
 def _overhang(node: OnnxNode, x: Value, window: Window) -> list[tuple[int, int]]:
     """The further margins that round the outputs up, short of a window of nothing but padding."""
     if not node.get("ceil_mode") or automatic_padding(node) != "NOTSET":
-        return [(0, 0)] * len(window.slides)
+        return [(0, 0)] * len(window.window_axes)
     extra = []
-    for slide, dim, margins in zip(window.slides, x.shape[2:], window.margins(x), strict=True):
+    for slide, dim, margins in zip(window.window_axes, x.shape[2:], window.margins(x), strict=True):
         most = max(min(slide.stride - 1, slide.span - 1 - margins[1]), 0)
         needed = (slide.span - dim - sum(margins)) % slide.stride if isinstance(dim, int) else most
         extra.append((0, needed if needed <= most else 0))
@@ -43,9 +43,11 @@ def _windows(node: OnnxNode, x: Value) -> tuple[Window, Window]:
     given = window_of(node, x, node["kernel_shape"])
     if given.explicit is None:
         return given, given
-    is_dilated = any(slide.dilation > 1 for slide in given.slides)
+    is_dilated = any(slide.dilation > 1 for slide in given.window_axes)
     slides, margins = [], []
-    axes = zip(given.slides, x.shape[2:], given.explicit, _overhang(node, x, given), strict=True)
+    axes = zip(
+        given.window_axes, x.shape[2:], given.explicit, _overhang(node, x, given), strict=True
+    )
     for slide, dim, (before, after), (_, extra) in axes:
         # Some networks pool globally by a huge window. Padding up to it would take gigabytes.
         is_lone = not is_dilated and dim + before + after + extra == slide.span
@@ -55,7 +57,7 @@ def _windows(node: OnnxNode, x: Value) -> tuple[Window, Window]:
 
 
 def _is_builtin(window: Window) -> bool:
-    return len(window.slides) <= 2 and all(slide.dilation == 1 for slide in window.slides)
+    return len(window.window_axes) <= 2 and all(slide.dilation == 1 for slide in window.window_axes)
 
 
 def _pooled(op: str, x: Value, window: Window, padding: Padding) -> Value:
@@ -75,7 +77,7 @@ def _means(x: Value, window: Window) -> Value:
     """With all the padding counted, as zeros."""
     if _is_builtin(window):
         return _pooled("AVERAGE_POOL_2D", pad(x, window.margins(x)), window, Padding.VALID)
-    return combined("ADD", x, window, 0) / prod(slide.taps for slide in window.slides)
+    return combined("ADD", x, window, 0) / prod(slide.taps for slide in window.window_axes)
 
 
 @converts("MaxPool", widening={**HALVES, DType.INT8: DType.FLOAT32, DType.UINT8: DType.FLOAT32})
@@ -96,7 +98,7 @@ def _maxima_and_indices(x: Value, window: Window, *, is_column_major: bool) -> l
     numbers = reshape(positions(x.builder, x.size), [x.shape[axis] for axis in order])
     margins = window.margins(x)
     best, indices = pad(x, margins, -inf), pad(transpose(numbers, order), margins, -1)
-    for axis, slide in reversed(list(enumerate(window.slides, 2))):
+    for axis, slide in reversed(list(enumerate(window.window_axes, 2))):
         taps = zip(taps_of(best, axis, slide), taps_of(indices, axis, slide), strict=True)
         (best, indices), *others = taps
         for value, index in others:
@@ -113,11 +115,11 @@ def average_pool(node: OnnxNode, x: Value) -> Value:
         return _pooled("AVERAGE_POOL_2D", x, window, Padding.SAME)
     means = _means(x, window)
     # PyTorch and onnxruntime never count the overhang. ONNX's own example, which is dilated, does.
-    is_dilated = any(slide.dilation > 1 for slide in window.slides)
+    is_dilated = any(slide.dilation > 1 for slide in window.window_axes)
     counted = (
         (window if is_dilated else given).margins(x)
         if counts_padding
-        else [(0, 0)] * len(window.slides)
+        else [(0, 0)] * len(window.window_axes)
     )
     if counted == window.margins(x):
         return means
@@ -130,7 +132,7 @@ def average_pool(node: OnnxNode, x: Value) -> Value:
 @converts("LpPool")
 def norm_pool(node: OnnxNode, x: Value) -> Value:
     _, window = _windows(node, x)
-    sums = _means(abs(x).apply("POW", node["p"]), window) * prod(s.taps for s in window.slides)
+    sums = _means(abs(x).apply("POW", node["p"]), window) * prod(s.taps for s in window.window_axes)
     return sums.apply("POW", 1 / node["p"])
 
 

@@ -13,7 +13,7 @@ from roundel.formats.onnx.converters.convolution import convolution
 from roundel.formats.onnx.converters.matrices import matmul
 from roundel.formats.onnx.document import TYPE_CODES, dtype_of
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, fixed, where
+from roundel.formats.onnx.values import Value, require_static, where
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ir.dims import product
 from roundel.ops import make_node
@@ -113,7 +113,7 @@ def integer_product(
     node: OnnxNode, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     a, b = _centred(_on_axis(node, -2), a, a_zero), _centred(_on_axis(node, -1), b, b_zero)
-    starts = range(0, max(fixed(b.shape[max(b.rank - 2, 0)]), 1), _EXACT_TERMS)
+    starts = range(0, max(require_static(b.shape[max(b.rank - 2, 0)]), 1), _EXACT_TERMS)
     parts = (
         matmul(cut(a, {a.rank - 1: part}), cut(b, {max(b.rank - 2, 0): part})).cast(DType.INT32)
         for part in (slice(start, start + _EXACT_TERMS) for start in starts)
@@ -131,7 +131,7 @@ def integer_convolution(
     filter_zero: Value | None = None,
 ) -> Value:
     x, filters = _centred(node, x, zero), _centred(_on_axis(node, 0), filters, filter_zero)
-    depth, taps = fixed(filters.shape[1]), fixed(product(filters.shape[2:]))
+    depth, taps = require_static(filters.shape[1]), require_static(product(filters.shape[2:]))
     share = _EXACT_TERMS // taps
     if depth <= share:
         return convolution(node, x, filters).cast(DType.INT32)

@@ -9,7 +9,7 @@ from roundel.formats.onnx.arrays import cut, fill, length, move_axis, reshape, s
 from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import CONVERTERS, OnnxNode, converts
 from roundel.formats.onnx.subgraphs import Step, repeat
-from roundel.formats.onnx.values import Value, fixed, where
+from roundel.formats.onnx.values import Value, require_static, where
 from roundel.ops.core.checks import expect, expect_rank
 from roundel.ops.core.terms import int32s
 
@@ -45,7 +45,7 @@ class Cell(NamedTuple):
 
     @property
     def units(self) -> int:
-        return fixed(self.weights.shape[1])
+        return require_static(self.weights.shape[1])
 
     def gates(self, x: Value, first: int, count: int = 1, axis: int = -1) -> Value:
         return cut(x, {x.axis(axis): slice(first * self.units, (first + count) * self.units)})

@@ -18,7 +18,7 @@ from roundel.formats.onnx.arrays import (
     vector,
 )
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, fixed, where
+from roundel.formats.onnx.values import Value, require_static, where
 from roundel.ir import DType
 
 _REAL = DType.FLOAT32
@@ -139,7 +139,7 @@ def _as_builtin(node: OnnxNode, x: Value, stretches: list[Stretch]) -> Value | N
         # LiteRT takes the ratio of the lengths for the scale.
         scale, old, new = stretch.numerator.number, x.shape[stretch.axis], stretch.outputs.number
         is_whole = scale is not None and scale >= 1 and scale % 1 == 0
-        is_exact = scale is not None and new is not None and scale * fixed(old) == new
+        is_exact = scale is not None and new is not None and scale * require_static(old) == new
         if stretch.denominator.number == 1 and not (is_whole or is_exact):
             return None
         if transform == "pytorch_half_pixel" and not is_whole and new in (None, 1):

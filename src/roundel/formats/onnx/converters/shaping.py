@@ -8,7 +8,7 @@ from roundel.formats.onnx import arrays
 from roundel.formats.onnx.arrays import length, marks, reduced, reshape, take, vector
 from roundel.formats.onnx.lengths import is_natural
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, broadcast_shape, fixed, where
+from roundel.formats.onnx.values import Value, broadcast_shape, require_static, where
 from roundel.ir import Dim, DType
 from roundel.ir.dims import divide_exactly, is_static, product
 from roundel.ops.core.checks import expect
@@ -77,9 +77,9 @@ def _named(axes: Value, rank: int) -> Value:
 def squeeze(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
     if axes is None or axes.array is not None:
         listed = axes.integers("axes") if axes else node.get("axes")
-        ones = (axis for axis, dim in enumerate(x.shape) if fixed(dim) == 1)
+        ones = (axis for axis, dim in enumerate(x.shape) if require_static(dim) == 1)
         return arrays.squeeze(x, *(listed or ones))
-    rank = x.rank - fixed(axes.size)
+    rank = x.rank - require_static(axes.size)
     kept = (~_named(axes, x.rank)).apply("WHERE", dtype=DType.INT64)
     shape = take(vector(node.builder, x.shape), reshape(kept, [rank]))
     return x.apply("RESHAPE", shape, shape=[None] * rank)
@@ -95,7 +95,7 @@ def unsqueeze(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
         for axis in added:
             x = arrays.unsqueeze(x, axis)
         return x
-    rank = x.rank + fixed(axes.size)
+    rank = x.rank + require_static(axes.size)
     is_new = _named(axes, rank)
     sources = (~is_new).cast(DType.INT32).apply("CUMSUM", int32s(0), exclusive=True)
     shape = where(is_new, 1, take(vector(node.builder, [*x.shape, 1]), sources))
@@ -130,7 +130,7 @@ def tile(node: OnnxNode, x: Value, repeats: Value) -> Value:
 
 def _quotient(dim: Dim, divisor: int) -> Dim:
     quotient = divide_exactly(dim, divisor)
-    return fixed(dim) // divisor if quotient is None else quotient
+    return require_static(dim) // divisor if quotient is None else quotient
 
 
 @converts("DepthToSpace", "SpaceToDepth", widening={})

@@ -7,7 +7,7 @@ from roundel.formats.onnx.arrays import count_to, cut, length, reshape, scalar, 
 from roundel.formats.onnx.converters.shaping import known_lengths
 from roundel.formats.onnx.lengths import is_natural
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, fixed, where
+from roundel.formats.onnx.values import Value, require_static, where
 from roundel.ir import Dim, DType
 from roundel.ir.dims import divide_exactly
 from roundel.ops.core.checks import expect
@@ -34,7 +34,7 @@ def slice_of(node: OnnxNode, x: Value, *given: Value | None) -> Value:
     starts, ends, axes, steps = (*given, None, None)[:4]
     assert starts is not None
     assert ends is not None
-    count = fixed(starts.size)
+    count = require_static(starts.size)
     expect(count <= x.rank, f"it names more axes than tensor {x.tensor} has")
     axes, steps = axes or x.of(int32s(range(count))), steps or x.of(int32s([1] * count))
     known = [bounds.lengths for bounds in (axes, starts, ends, steps)]
@@ -52,7 +52,9 @@ def slice_of(node: OnnxNode, x: Value, *given: Value | None) -> Value:
                 slices[x.axis(axis)] = slice(start, None if is_open else end, step)
             elif end and is_natural(end) and (start, step) == (0, 1) and x.array is not None:
                 prefixes[x.axis(axis)] = end
-    if len(slices | prefixes) == count and all(fixed(x.shape[a]) >= _LEAST_TABLE for a in prefixes):
+    if len(slices | prefixes) == count and all(
+        require_static(x.shape[a]) >= _LEAST_TABLE for a in prefixes
+    ):
         x = cut(x, slices)
         for axis, dim in prefixes.items():
             x = take(x, arrays.positions(node.builder, dim), axis)
@@ -80,7 +82,11 @@ def split(node: OnnxNode, x: Value, sizes: Value | None = None) -> list[Value]:
     dims: list[Dim | None]
     if sizes or "split" in node.attributes:
         sizes = sizes.cast(DType.INT32) if sizes else x.of(int32s(node["split"]))
-        dims = [None] * fixed(sizes.size) if sizes.array is None else [*sizes.integers("split")]
+        dims = (
+            [None] * require_static(sizes.size)
+            if sizes.array is None
+            else [*sizes.integers("split")]
+        )
     elif (share := divide_exactly(x.shape[axis], count)) is not None:
         sizes, dims = vector(node.builder, [share] * count), [share] * count
     else:

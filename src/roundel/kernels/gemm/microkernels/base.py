@@ -18,7 +18,7 @@ _MULTIPLY_LATENCY = 4
 Sums = Sequence[Sequence[Variable]]
 
 
-class Block(NamedTuple):
+class ChannelBlock(NamedTuple):
     """Neighbouring channels that share a vector: `length` of its `lanes` are in use."""
 
     start: int
@@ -26,19 +26,19 @@ class Block(NamedTuple):
     lanes: int
 
     @classmethod
-    def of(cls, length: int) -> "Block":
+    def of(cls, length: int) -> "ChannelBlock":
         """The first channels, in the narrowest vector that holds them."""
         return cls(0, length, lanes_for(length))
 
 
-def blocks_of(channels: int, lanes: int, least_lanes: int = 1) -> list[Block]:
+def blocks_of(channels: int, lanes: int, least_lanes: int = 1) -> list[ChannelBlock]:
     """Splits channels among vectors. The last is no wider than it has to be."""
     lengths = {start: min(lanes, channels - start) for start in range(0, channels, lanes)}
-    return [Block(start, n, max(lanes_for(n), least_lanes)) for start, n in lengths.items()]
+    return [ChannelBlock(start, n, max(lanes_for(n), least_lanes)) for start, n in lengths.items()]
 
 
 @dataclass(frozen=True)
-class Product:
+class Microkernel:
     """Multiplies one input, spread over a vector, by a weight for each channel.
 
     This serves floats, and integers that are widened and lose their zero points.
@@ -69,19 +69,19 @@ class Product:
         """The type that inputs must be stored as, if it matters."""
         return None
 
-    def blocks(self, channels: int) -> list[Block]:
+    def blocks(self, channels: int) -> list[ChannelBlock]:
         return blocks_of(channels, self.target.lanes)
 
-    def with_offset(self, blocks: Sequence[Block]) -> list[Block]:
+    def with_offset(self, blocks: Sequence[ChannelBlock]) -> list[ChannelBlock]:
         """The blocks that a step multiplies by."""
         lanes = [block.lanes for block in blocks]
-        return [*blocks, *[Block(sum(lanes), lanes[0], lanes[0])] * self.is_offset]
+        return [*blocks, *[ChannelBlock(sum(lanes), lanes[0], lanes[0])] * self.is_offset]
 
     def fits(self, pixels: int, blocks: int) -> bool:
         """Whether a tile's sums stay in registers, beside the operands of one step."""
         return pixels * blocks + (blocks if pixels > 1 else 1) + 1 <= self.target.registers
 
-    def cycles(self, pixels: int, blocks: Sequence[Block]) -> float:
+    def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
         """An estimate for one step of a tile: it waits on multiplies, loads or latency."""
         vectors = sum(max(block.lanes / self.target.lanes, 0.5) for block in blocks)
         loads = pixels / 2 + vectors
@@ -92,7 +92,7 @@ class Product:
         spare = sum(block.lanes for block in self.blocks(len(steps))) - len(steps)
         return np.pad(steps, [(0, spare), (0, 0), (0, 0)]).transpose(1, 0, 2).reshape(-1)
 
-    def load_weights(self, weights: Pointer, block: Block, *, padded: bool) -> Value:
+    def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
         loaded = (weights + block.start).load(block.lanes if padded else block.length, block.lanes)
         return loaded if loaded.type.is_float else loaded.to(self.summed) - self.weight_zero_point
 
@@ -121,7 +121,7 @@ class Product:
         sums: Sums,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
-        blocks: Sequence[Block],
+        blocks: Sequence[ChannelBlock],
         *,
         available: int,
         padded: bool,
@@ -137,7 +137,7 @@ class Product:
                 total.value = self.accumulate(total.value, spread, vector)
 
 
-class DotProduct(Product):
+class DotProduct(Microkernel):
     """Multiplies four bytes at a step. The weights are packed, and have no zero point."""
 
     depth = 4
@@ -146,7 +146,7 @@ class DotProduct(Product):
     def input_type(self) -> Type | None:
         return self.target.dot_input
 
-    def blocks(self, channels: int) -> list[Block]:
+    def blocks(self, channels: int) -> list[ChannelBlock]:
         return blocks_of(channels, self.target.lanes, least_lanes=4)
 
     def fits(self, pixels: int, blocks: int) -> bool:
@@ -154,15 +154,15 @@ class DotProduct(Product):
             pixels * blocks + blocks + self.target.dot_temporaries < self.target.registers
         )
 
-    def load_weights(self, weights: Pointer, block: Block, *, padded: bool) -> Value:
+    def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
         return (weights + self.depth * block.start).load(self.depth * block.lanes)
 
     def load_input(self, inputs: Pointer, available: int, lanes: int) -> Value:
-        return inputs.load(available, self.depth).bits_as(I32).splat(lanes)
+        return inputs.load(available, self.depth).bitcast(I32).splat(lanes)
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
         assert self.input_type is not None
-        return self.target.dot(sums, inputs.resized(sums.lanes).bits_as(self.input_type), weights)
+        return self.target.dot(sums, inputs.resized(sums.lanes).bitcast(self.input_type), weights)
 
 
 class WordProduct(DotProduct):
@@ -180,7 +180,7 @@ class WordProduct(DotProduct):
         return super().fits(pixels, blocks) and pixels * blocks <= 16
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return self.target.pair_dot(sums, inputs.resized(sums.lanes).bits_as(I16), weights)
+        return self.target.pair_dot(sums, inputs.resized(sums.lanes).bitcast(I16), weights)
 
-    def load_weights(self, weights: Pointer, block: Block, *, padded: bool) -> Value:
+    def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
         return super().load_weights(weights, block, padded=padded).to(I16)

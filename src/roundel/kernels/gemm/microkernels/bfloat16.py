@@ -12,9 +12,9 @@ from roundel.lang.values import Value, select
 
 def rounded_bits(x: Value) -> Value:
     """Float32 to the bits of the nearest bfloat16, with ties to even."""
-    bits = x.bits_as(U32)
+    bits = x.bitcast(U32)
     nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return select(x.differs(x), 0x7FC0, nearest).to(U16)
+    return select(x.not_equal(x), 0x7FC0, nearest).to(U16)
 
 
 def rounded_array(x: npt.NDArray[Any]) -> npt.NDArray[np.uint16]:
@@ -33,4 +33,4 @@ class BfloatProduct(DotProduct):
         return U16
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return self.target.bfloat_dot(sums, inputs.resized(sums.lanes).bits_as(U16), weights)
+        return self.target.bfloat_dot(sums, inputs.resized(sums.lanes).bitcast(U16), weights)

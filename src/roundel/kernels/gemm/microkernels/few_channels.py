@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from roundel.kernels.gemm.microkernels.base import Block, Product, Sums
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel, Sums
 from roundel.lang.builder import Variable
 from roundel.lang.pointers import Pointer
 from roundel.lang.types import I32, I64, Type
@@ -11,13 +11,13 @@ from roundel.lang.values import Value
 
 
 @dataclass(frozen=True)
-class NarrowProduct(Product):
+class NarrowProduct(Microkernel):
     """Each channel has `folds` neighbouring lanes, for as many steps of the inner product at once.
 
     They are added up at the end. The weights are packed, and the channels make one block.
     """
 
-    inner: Product = field(kw_only=True)
+    inner: Microkernel = field(kw_only=True)
     folds: int = field(kw_only=True)
 
     @property
@@ -28,18 +28,18 @@ class NarrowProduct(Product):
     def input_type(self) -> Type | None:
         return self.inner.input_type
 
-    def blocks(self, channels: int) -> list[Block]:
-        return [Block(0, channels, self.target.lanes // self.folds)]
+    def blocks(self, channels: int) -> list[ChannelBlock]:
+        return [ChannelBlock(0, channels, self.target.lanes // self.folds)]
 
     def fits(self, pixels: int, blocks: int) -> bool:
         return self.inner.fits(pixels, blocks)
 
-    def cycles(self, pixels: int, blocks: Sequence[Block]) -> float:
+    def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
         return self.inner.cycles(pixels, [self._whole] * len(blocks))
 
     @property
-    def _whole(self) -> Block:
-        return Block(0, self.target.lanes, self.target.lanes)
+    def _whole(self) -> ChannelBlock:
+        return ChannelBlock(0, self.target.lanes, self.target.lanes)
 
     def start(self, starts: Sequence[Value], pixels: int) -> list[list[Variable]]:
         (start,) = starts
@@ -65,7 +65,7 @@ class NarrowProduct(Product):
         sums: Sums,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
-        blocks: Sequence[Block],
+        blocks: Sequence[ChannelBlock],
         *,
         available: int,
         padded: bool,
@@ -73,7 +73,7 @@ class NarrowProduct(Product):
         vector = self.inner.load_weights(weights[0], self._whole, padded=True)
         for (total,), pixel in zip(sums, inputs, strict=True):
             # As 64-bit lanes, the inputs are spread by the load itself.
-            loaded = pixel.load(available, self.depth).bits_as(I64)
+            loaded = pixel.load(available, self.depth).bitcast(I64)
             spread = loaded.shuffle([n % loaded.lanes for n in range(self.target.lanes // 2)])
             element = total.value.type.scalar if pixel.element.is_float else I32
-            total.value = self.inner.accumulate(total.value, spread.bits_as(element), vector)
+            total.value = self.inner.accumulate(total.value, spread.bitcast(element), vector)

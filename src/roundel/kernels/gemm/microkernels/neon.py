@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy.typing as npt
 
-from roundel.kernels.gemm.microkernels.base import Block, Product, Sums, blocks_of
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel, Sums, blocks_of
 from roundel.lang.builder import Variable
 from roundel.lang.pointers import Pointer
 from roundel.lang.shuffles import concatenate
@@ -20,7 +20,7 @@ from roundel.lang.values import Value
 _LEAST_SUMS_IN_FLIGHT = 8
 
 
-class LaneProduct(Product):
+class LaneProduct(Microkernel):
     """Of floats. Costs are counted in vector instructions."""
 
     span = 4
@@ -32,7 +32,7 @@ class LaneProduct(Product):
         spare = 2 if self.target.tuning else 4
         return pixels * (blocks + 1) + spare <= self.target.registers
 
-    def cycles(self, pixels: int, blocks: Sequence[Block]) -> float:
+    def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
         for_sums, for_pixels = self.instructions
         loads = len(blocks) + pixels / self.span
         computing = pixels * (len(blocks) * for_sums + for_pixels)
@@ -45,7 +45,9 @@ class LaneProduct(Product):
     def spread(self, loaded: Value, step: int, lanes: int) -> Value:
         return loaded.shuffle([step] * lanes)
 
-    def load_pair(self, weights: Pointer, blocks: Sequence[Block], *, padded: bool) -> list[Value]:
+    def load_pair(
+        self, weights: Pointer, blocks: Sequence[ChannelBlock], *, padded: bool
+    ) -> list[Value]:
         return [self.load_weights(weights, block, padded=padded) for block in blocks]
 
     def steps(
@@ -53,7 +55,7 @@ class LaneProduct(Product):
         sums: Sums,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
-        blocks: Sequence[Block],
+        blocks: Sequence[ChannelBlock],
         *,
         available: int,
         padded: bool,
@@ -72,10 +74,10 @@ class LaneProduct(Product):
 class _WholeVectors(LaneProduct):
     """The weights are packed, and have no zero point."""
 
-    def blocks(self, channels: int) -> list[Block]:
+    def blocks(self, channels: int) -> list[ChannelBlock]:
         return blocks_of(channels, 4, least_lanes=4)
 
-    def load_weights(self, weights: Pointer, block: Block, *, padded: bool) -> Value:
+    def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
         return (weights + self.depth * block.start).load(self.depth * block.lanes)
 
 
@@ -88,7 +90,9 @@ class WideningProduct(_WholeVectors):
     def load_lanes(self, inputs: Pointer, available: int) -> Value:
         return inputs.load(available).to(I16)
 
-    def load_pair(self, weights: Pointer, blocks: Sequence[Block], *, padded: bool) -> list[Value]:
+    def load_pair(
+        self, weights: Pointer, blocks: Sequence[ChannelBlock], *, padded: bool
+    ) -> list[Value]:
         both = (weights + blocks[0].start).load(4 * len(blocks)).to(I16)
         return halves(both) if len(blocks) == 2 else [both]
 
@@ -106,10 +110,10 @@ class LaneDot(_WholeVectors):
         return I8
 
     def load_lanes(self, inputs: Pointer, available: int) -> Value:
-        return inputs.load(available, max(available, self.depth)).bits_as(I32)
+        return inputs.load(available, max(available, self.depth)).bitcast(I32)
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return self.target.dot(sums, weights, inputs.bits_as(I8))
+        return self.target.dot(sums, weights, inputs.bitcast(I8))
 
 
 class PairedBytes(LaneDot):
@@ -131,16 +135,16 @@ class PairedBytes(LaneDot):
         sums: Sums,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
-        blocks: Sequence[Block],
+        blocks: Sequence[ChannelBlock],
         *,
         available: int,
         padded: bool,
     ) -> None:
-        loaded = [self.load_lanes(pixel, available).bits_as(I16) for pixel in inputs]
+        loaded = [self.load_lanes(pixel, available).bitcast(I16) for pixel in inputs]
         for step, place in enumerate(weights):
             vectors = [[(place + 4 * b.start + n).load(8) for n in (0, 8)] for b in blocks]
             for totals, pairs in zip(sums, loaded, strict=True):
-                spread = [pairs.shuffle([2 * step + n] * 4).bits_as(I8) for n in (0, 1)]
+                spread = [pairs.shuffle([2 * step + n] * 4).bitcast(I8) for n in (0, 1)]
                 # Stage by stage, for cores that run in order.
                 products = [list(map(widening_multiply, both, spread)) for both in vectors]
                 added = [first + second for first, second in products]
@@ -158,7 +162,7 @@ class ByteMatrices(LaneDot):
     def fits(self, pixels: int, blocks: int) -> bool:
         return super().fits(pixels + pixels % 2, blocks)
 
-    def cycles(self, pixels: int, blocks: Sequence[Block]) -> float:
+    def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
         pixels += pixels % 2
         loads = 2 * len(blocks) + pixels / self.span
         computing = pixels * (len(blocks) + self.instructions[1])
@@ -179,7 +183,7 @@ class ByteMatrices(LaneDot):
         sums: Sums,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
-        blocks: Sequence[Block],
+        blocks: Sequence[ChannelBlock],
         *,
         available: int,
         padded: bool,
@@ -203,9 +207,9 @@ def two_rows(rows: Sequence[Pointer], available: int) -> list[Value]:
     loaded = [row.load(available, max(available, 8)) for row in rows]
     if available <= 8:
         return [concatenate([loaded[0], loaded[-1]])]
-    first, second = loaded[0].bits_as(I64), loaded[-1].bits_as(I64)
+    first, second = loaded[0].bitcast(I64), loaded[-1].bitcast(I64)
     # The high halves come first, so that the low ones can be joined in place.
-    high, low = (first.shuffle([half, 2 + half], second).bits_as(I8) for half in (1, 0))
+    high, low = (first.shuffle([half, 2 + half], second).bitcast(I8) for half in (1, 0))
     return [low, high]
 
 

@@ -10,7 +10,13 @@ from roundel.kernels.arithmetic.rescale import dequantized, quantized, requantiz
 from roundel.kernels.control import Action
 from roundel.kernels.expression import Expression
 from roundel.kernels.kernel import map_views
-from roundel.kernels.lowering.registry import EXPRESSIONS, Site, always, expresses, lowers
+from roundel.kernels.lowering.registry import (
+    EXPRESSIONS,
+    LoweringContext,
+    always,
+    expresses,
+    lowers,
+)
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
 from roundel.ops.math import conversion as ops
@@ -43,13 +49,13 @@ def dequantize(op: ops.Dequantize, x: Expression) -> Expression:
 
 
 @lowers(ops.Quantize, ops.Dequantize, fuses=always)
-def by_earlier_axis(op: ops.ByChannel, site: Site) -> list[Action]:
-    x = site.view(op.x)
+def by_earlier_axis(op: ops.ByChannel, context: LoweringContext) -> list[Action]:
+    x = context.view(op.x)
 
     def aligned(view: View) -> View:
         return view if view is x else view.reshaped(view.shape + (1,) * op.axes_after_channels)
 
-    return [Map.of(site.finish(map_views(EXPRESSIONS[op.name].express(op, x), aligned)))]
+    return [Map.of(context.finish(map_views(EXPRESSIONS[op.name].express(op, x), aligned)))]
 
 
 @expresses(ops.FakeQuant)

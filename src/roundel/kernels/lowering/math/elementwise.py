@@ -12,7 +12,13 @@ from roundel.kernels.arithmetic.casts import wrapping
 from roundel.kernels.arithmetic.formulas import add, clamp, multiply, subtract
 from roundel.kernels.arithmetic.lookup_tables import by_table, every_value
 from roundel.kernels.arithmetic.quantized_add import as_weighted_sum
-from roundel.kernels.arithmetic.requantize import Rescaling, as_proved, bounded, parameters, scaled
+from roundel.kernels.arithmetic.requantize import (
+    Requantizer,
+    as_proved,
+    bounded,
+    parameters,
+    scaled,
+)
 from roundel.kernels.arithmetic.rescale import (
     centred,
     dequantized,
@@ -23,7 +29,14 @@ from roundel.kernels.arithmetic.rescale import (
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Table
-from roundel.kernels.lowering.registry import Site, always, expresses, expression_of, lowers, tunes
+from roundel.kernels.lowering.registry import (
+    LoweringContext,
+    always,
+    expresses,
+    expression_of,
+    lowers,
+    tunes,
+)
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
 from roundel.lang.targets import Target
@@ -35,10 +48,10 @@ from roundel.ops.math.division import Div, FloorDiv, Flooring, FloorMod, Partial
 _MAX_ADDENDS = 8
 
 
-def mapped(op: Operator, site: Site, *operands: View) -> Map:
+def mapped(op: Operator, context: LoweringContext, *operands: View) -> Map:
     """For an operator that has an expression, but cannot be fused after another."""
-    views = operands or map(site.view, op.node.operands)
-    return Map.of(site.finish(expression_of(op, site.target, *views)))
+    views = operands or map(context.view, op.node.operands)
+    return Map.of(context.finish(expression_of(op, context.target, *views)))
 
 
 def plain_result(op: ops.Numeric, x: Expression) -> Expression:
@@ -57,7 +70,7 @@ def without_negative_zero(op: Operator, x: Expression) -> Expression:
 
 
 def stored(op: ops.Scaled, result: Expression) -> Expression:
-    return Rescaling(op.multiplier(), op.output.zero_point, op.bounds).of(result)
+    return Requantizer(op.multiplier(), op.output.zero_point, op.bounds).of(result)
 
 
 def _tabled_if_unary(express: Callable[..., Expression]) -> Callable[..., Expression]:
@@ -114,8 +127,8 @@ def short_sum(op: ops.AddN, *addends: Expression) -> Expression:
 
 
 @lowers(ops.AddN, fuses=always)
-def long_sum(op: ops.AddN, site: Site) -> list[Action]:
-    terms = _terms(op, *map(site.view, op.addends))
+def long_sum(op: ops.AddN, context: LoweringContext) -> list[Action]:
+    terms = _terms(op, *map(context.view, op.addends))
     wide = op.output.dtype if op.output.dtype.numpy.itemsize >= 4 else DType.INT32
     sums = View.scratch(wide, op.output.shape)
     actions: list[Action] = []
@@ -123,7 +136,7 @@ def long_sum(op: ops.AddN, site: Site) -> list[Action]:
         so_far = [sums] if first else []
         total = _total([*so_far, *terms[first : first + _MAX_ADDENDS]])
         actions.append(Map.of(Epilogue.of(sums, total)))
-    return [*actions, Map.of(site.finish(_finished(op, sums)))]
+    return [*actions, Map.of(context.finish(_finished(op, sums)))]
 
 
 @expresses(ops.SquaredDifference)
@@ -146,12 +159,12 @@ def product_of_bytes(
 ) -> Expression | None:
     """As in a gate. Its products are small, so the forms that serve a layer's sums mostly do."""
     operands, dtype = op.node.operands, op.output.dtype
-    if not op.is_quantized or dtype is DType.INT16 or target.lanes == 1 or target.frugal:
+    if not op.is_quantized or dtype is DType.INT16 or target.lanes == 1 or target.minimize_ram:
         return None
     if any(t.scales.size > 1 or (t.is_constant and t.size == 1) for t in operands):
         return None
     corners = np.outer(*(np.subtract(t.dtype.limits, t.zero_point) for t in operands))
-    rescaling = Rescaling(op.multiplier(), op.output.zero_point, op.bounds)
+    rescaling = Requantizer(op.multiplier(), op.output.zero_point, op.bounds)
     products, limits = multiply(centred(a, op.a), centred(b, op.b)), [corners.min(), corners.max()]
     return as_proved(target, rescaling, products, np.array(limits), -dtype.limits[0])
 
@@ -169,11 +182,11 @@ def _cannot_fail(op: Partial) -> bool:
 
 
 @lowers(Div, FloorDiv, FloorMod, Pow, fuses=always)
-def screened(op: Partial, site: Site) -> list[Action]:
+def screened(op: Partial, context: LoweringContext) -> list[Action]:
     assert op.refusal
     least, greatest, fault = op.refusal
-    screen = division.Screen(site.view(op.b).reshaped([op.b.size]), least, greatest)
-    return [Failing(screen, fault), mapped(op, site)]
+    screen = division.Screen(context.view(op.b).reshaped([op.b.size]), least, greatest)
+    return [Failing(screen, fault), mapped(op, context)]
 
 
 @expresses(Div, when=_cannot_fail)

@@ -10,7 +10,7 @@ from roundel.kernels.arithmetic.rescale import centred, dequantized, rescaled
 from roundel.kernels.control import Action
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.lowering.math.elementwise import mapped
-from roundel.kernels.lowering.registry import Site, always, expresses, lowers
+from roundel.kernels.lowering.registry import LoweringContext, always, expresses, lowers
 from roundel.lang import I32, Value, select
 from roundel.lang.targets import Target
 from roundel.ops.math import logic
@@ -23,19 +23,19 @@ def _truth_of(relation: Callable[[Value, Value], Value]) -> Formula:
 
 _RELATIONS: dict[type[logic.Comparison], Formula] = {
     logic.Equal: _truth_of(Value.equals),
-    logic.NotEqual: _truth_of(Value.differs),
+    logic.NotEqual: _truth_of(Value.not_equal),
     logic.Less: _truth_of(operator.lt),
     logic.LessEqual: _truth_of(operator.le),
     logic.Greater: _truth_of(operator.gt),
     logic.GreaterEqual: _truth_of(operator.ge),
 }
-_both = _truth_of(lambda a, b: a.differs(0) & b.differs(0))
-_either = _truth_of(lambda a, b: (a | b).differs(0))
+_both = _truth_of(lambda a, b: a.not_equal(0) & b.not_equal(0))
+_either = _truth_of(lambda a, b: (a | b).not_equal(0))
 
 
 @Formula
 def _choose(_: Target, condition: Value, a: Value, b: Value) -> Value:
-    return select(condition.differs(0), a, b)
+    return select(condition.not_equal(0), a, b)
 
 
 @expresses(*_RELATIONS)
@@ -74,6 +74,6 @@ def choice(op: logic.SelectV2, condition: Expression, a: Expression, b: Expressi
 
 
 @lowers(logic.Select, fuses=always)
-def choice_of_rows(op: logic.Select, site: Site) -> list[Action]:
-    condition = site.view(op.condition).reshaped(op.condition.shape + op.added_axes)
-    return [mapped(op, site, condition, site.view(op.a), site.view(op.b))]
+def choice_of_rows(op: logic.Select, context: LoweringContext) -> list[Action]:
+    condition = context.view(op.condition).reshaped(op.condition.shape + op.added_axes)
+    return [mapped(op, context, condition, context.view(op.a), context.view(op.b))]

@@ -14,11 +14,11 @@ from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Layouts, Site, always, lowers
-from roundel.kernels.reductions.fold import Average, Fold, Folding
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
+from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import RescaledProduct, reduced
 from roundel.kernels.reductions.scan import Scan
-from roundel.kernels.view import static
+from roundel.kernels.view import require_static
 from roundel.lang import I32, Value, maximum, minimum
 from roundel.lang.targets import Target
 from roundel.ops.core.checks import QUANTIZED_TYPES
@@ -27,54 +27,60 @@ from roundel.ops.math.reduction import Cumsum, Reduction
 from roundel.ops.numerics.fixed_point import INT32_MAX, wrap32
 
 
-def _reduce(op: Reduction, site: Site, folding: Folding, result: Expression) -> list[Kernel]:
-    return reduced(site.target, folding, site.view(op.x), op.reduced_axes, site.finish(result))
+def _reduce(
+    op: Reduction, context: LoweringContext, folding: Reducer, result: Expression
+) -> list[Kernel]:
+    return reduced(
+        context.target, folding, context.view(op.x), op.reduced_axes, context.finish(result)
+    )
 
 
 @lowers(reduction.ReduceAny, reduction.ReduceAll, reduction.All, fuses=always)
-def logical(op: Reduction, site: Site) -> list[Kernel]:
-    fold = Fold.MAX if isinstance(op, reduction.ReduceAny) else Fold.MIN
-    return _reduce(op, site, Folding(fold), clamp(RESULT, 0, 1))
+def logical(op: Reduction, context: LoweringContext) -> list[Kernel]:
+    fold = ReduceOp.MAX if isinstance(op, reduction.ReduceAny) else ReduceOp.MIN
+    return _reduce(op, context, Reducer(fold), clamp(RESULT, 0, 1))
 
 
 @lowers(reduction.ReduceMax, reduction.ReduceMin, layouts=Layouts.BORDERED, fuses=always)
-def extreme(op: reduction.ReduceExtreme, site: Site) -> list[Kernel]:
-    fold = Fold.MAX if isinstance(op, reduction.ReduceMax) else Fold.MIN
+def extreme(op: reduction.ReduceExtreme, context: LoweringContext) -> list[Kernel]:
+    fold = ReduceOp.MAX if isinstance(op, reduction.ReduceMax) else ReduceOp.MIN
     least, greatest = op.limits
     if op.x.dtype is DType.FLOAT32:
-        least, greatest = (least, inf) if fold is Fold.MAX else (-inf, greatest)
+        least, greatest = (least, inf) if fold is ReduceOp.MAX else (-inf, greatest)
     result = clamp(RESULT, least, greatest)
-    return _reduce(op, site, Folding(fold), rescaled(result, op.x, op.output))
+    return _reduce(op, context, Reducer(fold), rescaled(result, op.x, op.output))
 
 
 @lowers(reduction.Sum, reduction.Mean, layouts=Layouts.BORDERED, fuses=always)
-def total(op: reduction.Sum, site: Site) -> list[Kernel]:
+def total(op: reduction.Sum, context: LoweringContext) -> list[Kernel]:
     if op.x.dtype in QUANTIZED_TYPES:
-        count = static(op.count)
+        count = require_static(op.count)
         least, greatest = op.x.dtype.limits
         largest = max(op.x.zero_point - least, greatest - op.x.zero_point)
         if count * largest > INT32_MAX:
             steps = scaled_wide(RESULT, op.multiplier(count))
-            folding = Folding(Fold.SUM, steps_of(op.x), wide=True)
-            return _reduce(op, site, folding, saturated(steps, op.output))
+            folding = Reducer(ReduceOp.SUM, steps_of(op.x), wide=True)
+            return _reduce(op, context, folding, saturated(steps, op.output))
         sums = subtract(RESULT, *parameters(np.int32, wrap32(count * op.x.zero_point)))
         steps = scaled(sums, op.multiplier(max(count, 1)))
-        return _reduce(op, site, Folding(Fold.SUM), saturated(steps, op.output))
+        return _reduce(op, context, Reducer(ReduceOp.SUM), saturated(steps, op.output))
     if not isinstance(op, reduction.Mean):
-        return _reduce(op, site, Folding(Fold.SUM), RESULT)
+        return _reduce(op, context, Reducer(ReduceOp.SUM), RESULT)
     if op.x.dtype is DType.FLOAT32:
-        return _reduce(op, site, Folding(Fold.SUM, average=Average.REAL), RESULT)
+        return _reduce(op, context, Reducer(ReduceOp.SUM, average=Average.REAL), RESULT)
     result = as_int32(RESULT) if op.x.dtype is DType.INT32 else RESULT
-    return _reduce(op, site, Folding(Fold.SUM, average=Average.TOWARD_ZERO, wide=True), result)
+    return _reduce(
+        op, context, Reducer(ReduceOp.SUM, average=Average.TOWARD_ZERO, wide=True), result
+    )
 
 
 @lowers(reduction.ReduceProd, layouts=Layouts.BORDERED)
-def product(op: reduction.ReduceProd, site: Site) -> list[Kernel]:
+def product(op: reduction.ReduceProd, context: LoweringContext) -> list[Kernel]:
     if op.x.dtype not in QUANTIZED_TYPES:
-        return _reduce(op, site, Folding(Fold.PRODUCT), RESULT)
-    if not (count := static(op.count)):
-        return [Copy.filling(site.view(op.output), op.stored_one)]
-    x, epilogue = site.view(op.x), site.finish(saturated(RESULT, op.output))
+        return _reduce(op, context, Reducer(ReduceOp.PRODUCT), RESULT)
+    if not (count := require_static(op.count)):
+        return [Copy.filling(context.view(op.output), op.stored_one)]
+    x, epilogue = context.view(op.x), context.finish(saturated(RESULT, op.output))
     return [RescaledProduct.of(x, op.reduced_axes, epilogue, op.x.zero_point, *op.step(count))]
 
 
@@ -87,12 +93,12 @@ def _scaled_running_sum(_: Target, sums: Value, mantissa: int, shift: int) -> Va
 
 
 @lowers(Cumsum, layouts=Layouts.FLIPPED)
-def running_sum(op: Cumsum, site: Site) -> list[Kernel]:
-    x, output = (site.view(tensor).reshaped(op.in_three) for tensor in (op.x, op.output))
-    folding, epilogue = Folding(Fold.SUM), Epilogue(output)
+def running_sum(op: Cumsum, context: LoweringContext) -> list[Kernel]:
+    x, output = (context.view(tensor).reshaped(op.in_three) for tensor in (op.x, op.output))
+    folding, epilogue = Reducer(ReduceOp.SUM), Epilogue(output)
     if op.x.dtype in QUANTIZED_TYPES:
         (mantissa,), (exponent,) = op.multiplier()
-        folding = Folding(Fold.SUM, steps_of(op.x), wide=True)
+        folding = Reducer(ReduceOp.SUM, steps_of(op.x), wide=True)
         steps = _scaled_running_sum(RESULT, int(mantissa), -int(exponent))
         epilogue = Epilogue.of(output, saturated(steps, op.output))
     return [Scan(x, epilogue, folding, op.exclusive, op.reverse)]

@@ -8,22 +8,22 @@ import numpy as np
 
 from roundel.ir import DType
 from roundel.kernels.arithmetic.formulas import add, multiply, subtract
-from roundel.kernels.arithmetic.requantize import Rescaling, parameters, scaled
+from roundel.kernels.arithmetic.requantize import Requantizer, parameters, scaled
 from roundel.kernels.attention import attend
 from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.gemm.matmul import as_filters, matrix_product
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.indexing.gather import Scatter
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Site, lowers
+from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.lowering.tensor.indexing import numbered
 from roundel.kernels.map import Map
 from roundel.kernels.recurrent.projection import Weights
 from roundel.kernels.reductions.softmax import FloatSoftmax
-from roundel.kernels.view import View, static
+from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Value, select
 from roundel.lang.targets import Target
 from roundel.ops.nn.attention import CACHE_BLOCK, Attention, Pairing, Rope
@@ -38,7 +38,7 @@ def _in_floats(own: View, partner: View, sine: View, cosine: View, sign: int) ->
 
 def _pairs(view: View, pairing: Pairing) -> list[View]:
     """The first of each pair, and the second."""
-    half, step = static(view.shape[-1]) // 2, view.strides[-1]
+    half, step = require_static(view.shape[-1]) // 2, view.strides[-1]
     apart, stride = (half * step, step) if pairing is Pairing.GPT_NEOX else (step, 2 * step)
     shape, strides = (*view.shape[:-1], half), (*view.strides[:-1], stride)
     return [view.restrided(shape, strides, moved) for moved in (0, apart)]
@@ -53,7 +53,7 @@ def _rotate(pairing: Pairing, rotation: _Rotation, *views: View) -> list[Kernel]
 
 
 @lowers(Rope)
-def rope(op: Rope, site: Site) -> list[Kernel]:
+def rope(op: Rope, context: LoweringContext) -> list[Kernel]:
     def in_integers(own: View, partner: View, sine: View, cosine: View, sign: int) -> Expression:
         x_zero, sine_zero, cosine_zero = parameters(
             np.int32, *(tensor.zero_point for tensor in op.node.operands)
@@ -62,10 +62,10 @@ def rope(op: Rope, site: Site) -> list[Kernel]:
         along = multiply(subtract(own, x_zero), subtract(cosine, cosine_zero))
         of_sines, of_cosines, whole = op.multipliers()
         sums = add(scaled(across, of_sines), scaled(along, of_cosines))
-        return Rescaling(whole, op.output.zero_point, op.output.dtype.limits).of(sums)
+        return Requantizer(whole, op.output.zero_point, op.output.dtype.limits).of(sums)
 
     rotation: _Rotation = _in_floats if op.x.dtype is DType.FLOAT32 else in_integers
-    return _rotate(op.mode, rotation, *map(site.view, (*op.node.operands, op.output)))
+    return _rotate(op.mode, rotation, *map(context.view, (*op.node.operands, op.output)))
 
 
 @Formula
@@ -82,11 +82,11 @@ def _attend_in_order(target: Target, *views: View, score: Expression, lasts: Vie
     """Strict attention, as two matrix products around a softmax. It takes what `attend` does."""
     queries, keys, values, output = views
     heads, group, _, width = queries.shape
-    positions = static(keys.shape[2])
+    positions = require_static(keys.shape[2])
     scores, shares = (View.scratch(DType.FLOAT32, (heads, group, positions)) for _ in range(2))
     numbers = View.constant(np.arange(positions, dtype=np.int32))
     masked = Epilogue.of(scores, _if_seen(score, numbers, lasts))
-    by_key, by_value = (Linear(as_filters(m.at(0, 1))) for m in (keys, values.adjoint()))
+    by_key, by_value = (GemmOperands(as_filters(m.at(0, 1))) for m in (keys, values.adjoint()))
     rows, matrix = queries.reshaped([heads, group, width]), [heads * group, positions]
     return [
         # A float product without a bias has nothing to do to its sums but this.
@@ -99,21 +99,21 @@ def _attend_in_order(target: Target, *views: View, score: Expression, lasts: Vie
 
 
 @lowers(Attention)
-def attention(op: Attention, site: Site) -> list[Action]:
-    weights, row = Weights(site.target, site.view), (1, op.x.size)
+def attention(op: Attention, context: LoweringContext) -> list[Action]:
+    weights, row = Weights(context.target, context.view), (1, op.x.size)
     heads, width = op.keys.static_shape[2:]
-    group = static(op.x.size) // (heads * width)
-    x, output = (site.view(tensor).reshaped(row) for tensor in (op.x, op.output))
+    group = require_static(op.x.size) // (heads * width)
+    x, output = (context.view(tensor).reshaped(row) for tensor in (op.x, op.output))
     # The queries and then the key, which are rotated together, and then the value.
     own = View.scratch(DType.FLOAT32, ((group + 2) * heads, width))
     queries, joining = own.sliced(0, 0, group * heads), own.sliced(0, group * heads, 2 * heads)
     turned, tables = own.sliced(0, 0, (group + 1) * heads), (op.sines, op.cosines)
-    position = site.view(op.position).reshaped([1, 1])
+    position = context.view(op.position).reshaped([1, 1])
     number, actions = numbered(position, (op.positions,), 0, op.fault)
     actions += weights.multiply(op.asking, x, queries.reshaped(row))
     actions += weights.multiply(op.inward, x, joining.reshaped([1, 2 * heads * width]))
     actions += _rotate(Pairing.GPT_NEOX, _in_floats, turned, *map(weights.vector, tables), turned)
-    caches = [site.view(t).at(0).sliced(0, 0, op.positions) for t in (op.keys, op.values)]
+    caches = [context.view(t).at(0).sliced(0, 0, op.positions) for t in (op.keys, op.values)]
     for n, cache in enumerate(caches):
         entries = joining.sliced(0, n * heads, heads).reshaped([1, heads * width])
         actions.append(
@@ -125,7 +125,7 @@ def attention(op: Attention, site: Site) -> list[Action]:
     keys, values = (cache.transposed([1, 0, 2]).expanded(1) for cache in caches)
     actions.append(Map.of(Epilogue.of(last, _last_seen(position))))
     actions += (_attend_in_order if op.node.strict else attend)(
-        site.target,
+        context.target,
         queries.reshaped(by_head),
         keys,
         values,

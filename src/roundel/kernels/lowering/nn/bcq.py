@@ -13,8 +13,8 @@ from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Formula
 from roundel.kernels.gemm.matmul import as_filters, matrix_product
-from roundel.kernels.gemm.operands import Linear
-from roundel.kernels.lowering.registry import Site, lowers
+from roundel.kernels.gemm.operands import GemmOperands
+from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.lowering.tensor.indexing import gathered, numbered, rows_of
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
@@ -25,7 +25,7 @@ from roundel.ops.nn.bcq import WORD_BITS, BcqFullyConnected, BcqGather, CodedMat
 
 @Formula
 def _with_plane(_: Target, total: Value, scale: Value, word: Value, bit: Value) -> Value:
-    return total + select(((word >> bit) & 1).differs(0), scale, -scale)
+    return total + select(((word >> bit) & 1).not_equal(0), scale, -scale)
 
 
 def _adding(total: View, scale: View, word: View) -> Map:
@@ -33,15 +33,15 @@ def _adding(total: View, scale: View, word: View) -> Map:
     return Map.of(Epilogue.of(total, _with_plane(total, scale, word, bits)))
 
 
-def _expanded(matrix: CodedMatrix, site: Site) -> tuple[View, list[Action]]:
+def _expanded(matrix: CodedMatrix, context: LoweringContext) -> tuple[View, list[Action]]:
     words = -(-matrix.columns // WORD_BITS)
     expanded = View.scratch(DType.FLOAT32, (matrix.rows, words, WORD_BITS))
     plane = Symbol("plane")
     actions: list[Action] = [Copy.filling(expanded, 0)] if matrix.rows else []
     for first_row, rows, first_plane, planes in filter(lambda c: c.rows, matrix.clusters()):
         first = first_plane + plane.dim
-        scale = site.view(matrix.scales).restrided((rows, 1, 1), (planes, 0, 0), first)
-        word = site.view(matrix.binary).restrided(
+        scale = context.view(matrix.scales).restrided((rows, 1, 1), (planes, 0, 0), first)
+        word = context.view(matrix.binary).restrided(
             (rows, words, 1), (planes * words, 1, 0), first * words
         )
         total = expanded.sliced(0, first_row, rows)
@@ -50,27 +50,27 @@ def _expanded(matrix: CodedMatrix, site: Site) -> tuple[View, list[Action]]:
 
 
 @lowers(BcqFullyConnected)
-def fully_connected(op: BcqFullyConnected, site: Site) -> list[Action]:
-    weights, actions = _expanded(op.matrix, site)
-    bias = site.view(op.bias).reshaped(weights.shape[:1]) if op.bias else None
+def fully_connected(op: BcqFullyConnected, context: LoweringContext) -> list[Action]:
+    weights, actions = _expanded(op.matrix, context)
+    bias = context.view(op.bias).reshaped(weights.shape[:1]) if op.bias else None
     # Both x and the output have the batch last.
     x, output = (View.scratch(DType.FLOAT32, t.shape[::-1]) for t in (op.x, op.output))
-    given = site.view(op.x).transposed([1, 0])
-    linear = Linear(as_filters(weights), bias, op.bounds)
+    given = context.view(op.x).transposed([1, 0])
+    linear = GemmOperands(as_filters(weights), bias, op.bounds)
     return [
         *actions,
         Map.of(Epilogue.of(x, add(given, subtract(given, given)))),
-        *matrix_product(site.target, x, linear, lambda sums: Epilogue.of(output, sums)),
-        Copy.of(output.transposed([1, 0]), site.view(op.output)),
+        *matrix_product(context.target, x, linear, lambda sums: Epilogue.of(output, sums)),
+        Copy.of(output.transposed([1, 0]), context.view(op.output)),
     ]
 
 
-def _entries(op: BcqGather, site: Site, scales: Array, binary: Array) -> list[Action]:
+def _entries(op: BcqGather, context: LoweringContext, scales: Array, binary: Array) -> list[Action]:
     """Decodes only what is asked for. A row with fewer planes than the most gets blank ones."""
     matrix, count = op.matrix, product(op.indices.shape)
     bits, firsts = matrix.planes_by_row()
     most, words = int(bits.max()), binary.shape[1]
-    indices = site.view(op.indices).reshaped([count, 1])
+    indices = context.view(op.indices).reshaped([count, 1])
     numbers, actions = numbered(indices, (matrix.rows,), 0, op.fault)
     if (bits == most).all():
         tables = scales.reshape(-1, most), binary.reshape(-1, most * words)
@@ -89,20 +89,20 @@ def _entries(op: BcqGather, site: Site, scales: Array, binary: Array) -> list[Ac
         *actions,
         Copy.filling(total, 0),
         Repeat(plane, most, [_adding(total, scale, word)]),
-        Copy.of(decoded, site.view(op.output).reshaped(decoded.shape)),
+        Copy.of(decoded, context.view(op.output).reshaped(decoded.shape)),
     ]
 
 
 @lowers(BcqGather)
-def gather(op: BcqGather, site: Site) -> list[Action]:
+def gather(op: BcqGather, context: LoweringContext) -> list[Action]:
     scales, binary = op.scales.value, op.binary.value
     if scales is not None and binary is not None and scales.size and not op.axis:
-        return _entries(op, site, scales, binary)
-    matrix, actions = _expanded(op.matrix, site)
+        return _entries(op, context, scales, binary)
+    matrix, actions = _expanded(op.matrix, context)
     params = matrix.expanded(2) if op.axis else matrix.expanded(0)
     outer, length, inner = params.shape
     picks = product(op.indices.shape)
-    indices = site.view(op.indices).reshaped([picks, 1])
+    indices = context.view(op.indices).reshaped([picks, 1])
     numbers, locating = numbered(indices, (length,), op.axis, op.fault)
-    output = site.view(op.output).reshaped([1, outer, picks, inner])
+    output = context.view(op.output).reshaped([1, outer, picks, inner])
     return [*actions, *locating, *gathered(params.expanded(0), numbers.expanded(0), output)]

@@ -13,17 +13,17 @@ from roundel.kernels.conv.winograd import tile_side, whole_tiles, winograd
 from roundel.kernels.copy import Copy
 from roundel.kernels.cortex_m import selection as cortex
 from roundel.kernels.expression import RESULT
-from roundel.kernels.gemm.conv_gemm_plan import contract
+from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
 from roundel.kernels.gemm.hybrid import hybrid_matrix_product
 from roundel.kernels.gemm.matmul import as_filters, as_window, matrix_product
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import Layout
 from roundel.kernels.low_bit.ggml_matmul import block_product
 from roundel.kernels.lowering.nn.layer_operands import Layer, plain_bias
-from roundel.kernels.lowering.registry import Layouts, Site, always, lowers
-from roundel.kernels.view import Border, View, static
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
+from roundel.kernels.view import Border, View, require_static
 from roundel.lang import U8
 from roundel.lang.targets import Target
 from roundel.ops.core.checks import QUANTIZED_TYPES
@@ -35,15 +35,15 @@ _BYTES = DType.INT8, DType.UINT8
 
 
 def _padding(op: Convolution, fused: Border) -> Border:
-    sizes = map(static, op.x.shape[1:3])
-    rows, columns = (s.margins(n, op.padding) for s, n in zip(op.slides, sizes, strict=True))
+    sizes = map(require_static, op.x.shape[1:3])
+    rows, columns = (s.margins(n, op.padding) for s, n in zip(op.window_axes, sizes, strict=True))
     margins = (own + more for own, more in zip((*rows, *columns), fused[:4], strict=True))
     top, bottom, left, right = margins
     return Border(top, bottom, left, right, op.x.zero_point)
 
 
 def _for_dot(op: Weighted, target: Target, _: Border) -> Layout:
-    return Layout(flipped=op.x.dtype is DType.INT8 and target.dot_input == U8)
+    return Layout(stored_unsigned=op.x.dtype is DType.INT8 and target.dot_input == U8)
 
 
 def _winograd_side(op: Convolution, target: Target) -> int | None:
@@ -57,18 +57,18 @@ def _for_window(op: Convolution, target: Target, fused: Border) -> Layout:
         padding = whole_tiles(padding, op.output.static_shape[1:3], side)
     # Inputs that are widened, flipped or quantized first are padded in the copy that that makes.
     by_dot = target.dot_input and op.weights.dtype in _BYTES
-    widened = op.x.dtype in _BYTES and target.multiplies_words and not by_dot
-    flipped = op.x.dtype is DType.UINT8 and target.multiplies_by_lane
+    widened = op.x.dtype in _BYTES and target.has_int16_dot and not by_dot
+    flipped = op.x.dtype is DType.UINT8 and target.has_lane_multiply
     copied = widened or flipped or op.arithmetic is Arithmetic.HYBRID
     return _for_dot(op, target, fused)._replace(
         border=Border() if copied or padding.is_empty else padding
     )
 
 
-def _window(op: Convolution, site: Site, image: View) -> Window:
+def _window(op: Convolution, context: LoweringContext, image: View) -> Window:
     for dim in (op.x.shape[3], *op.weights.shape):
-        static(dim)
-    return Window(image, op.output.shape[1:3], *op.slides, _padding(op, site.padding))
+        require_static(dim)
+    return Window(image, op.output.shape[1:3], *op.window_axes, _padding(op, context.padding))
 
 
 _WINDOWED = {
@@ -79,27 +79,29 @@ _WINDOWED = {
 }
 
 
-def _contraction(op: Convolution, site: Site, layer: Layer) -> list[Kernel]:
-    window = replace(_window(op, site, layer.x), fill=layer.zero_points)
-    if cortex.is_candidate(op, site.target) and (
-        tuned := cortex.convolution(site.target, window, layer.linear, site.view(op.output))
+def _contraction(op: Convolution, context: LoweringContext, layer: Layer) -> list[Kernel]:
+    window = replace(_window(op, context, layer.x), fill=layer.zero_points)
+    if cortex.is_candidate(op, context.target) and (
+        tuned := cortex.convolution(context.target, window, layer.linear, context.view(op.output))
     ):
         return [tuned]
-    return [*layer.first, *contract(site.target, window, layer.linear, layer.finish)]
+    return [*layer.first, *conv_gemm(context.target, window, layer.linear, layer.finish)]
 
 
 @lowers(Conv2D, fuses=always, **_WINDOWED)
-def convolution(op: Conv2D, site: Site) -> Sequence[Action]:
+def convolution(op: Conv2D, context: LoweringContext) -> Sequence[Action]:
     # A hybrid layer's padding must hold the zero point, which differs from image to image.
-    has_one_fill = op.x.shape[0] == 1 or _padding(op, site.padding).is_empty
-    x = site.view(op.x)
-    layer = Layer.of(op, site, x, lambda weights: weights, may_keep_zero_points=has_one_fill)
-    if side := _winograd_side(op, site.target):
-        return winograd(site.target, _window(op, site, layer.x), layer.linear, layer.finish, side)
-    if site.target.strict:
-        return _contraction(op, site, layer)
-    skipping = sparse(site.target, _window(op, site, layer.x), layer.linear, layer.finish)
-    return skipping or _contraction(op, site, layer)
+    has_one_fill = op.x.shape[0] == 1 or _padding(op, context.padding).is_empty
+    x = context.view(op.x)
+    layer = Layer.of(op, context, x, lambda weights: weights, may_keep_zero_points=has_one_fill)
+    if side := _winograd_side(op, context.target):
+        return winograd(
+            context.target, _window(op, context, layer.x), layer.linear, layer.finish, side
+        )
+    if context.target.strict:
+        return _contraction(op, context, layer)
+    skipping = sparse(context.target, _window(op, context, layer.x), layer.linear, layer.finish)
+    return skipping or _contraction(op, context, layer)
 
 
 def _has_lanes_in_order(op: DepthwiseConv2D) -> bool:
@@ -107,23 +109,25 @@ def _has_lanes_in_order(op: DepthwiseConv2D) -> bool:
 
 
 @lowers(DepthwiseConv2D, fuses=_has_lanes_in_order, **_WINDOWED)
-def depthwise_convolution(op: DepthwiseConv2D, site: Site) -> list[Kernel]:
-    layer = Layer.of(op, site, site.view(op.x), lambda weights: weights.transposed([3, 1, 2, 0]))
+def depthwise_convolution(op: DepthwiseConv2D, context: LoweringContext) -> list[Kernel]:
+    layer = Layer.of(
+        op, context, context.view(op.x), lambda weights: weights.transposed([3, 1, 2, 0])
+    )
     image, linear, finish, first, _ = layer
     if image.shape[3] == 1:
-        return _contraction(op, site, layer)
-    if cortex.is_candidate(op, site.target) and (
+        return _contraction(op, context, layer)
+    if cortex.is_candidate(op, context.target) and (
         tuned := cortex.depthwise(
-            site.target, _window(op, site, image), linear, site.view(op.output)
+            context.target, _window(op, context, image), linear, context.view(op.output)
         )
     ):
         return [tuned]
-    copies = static(op.channels) // static(image.shape[3])
+    copies = require_static(op.channels) // require_static(image.shape[3])
     if copies > 1:
         repeated = View.scratch(image.dtype, (*image.shape, copies))
         first = [*first, Copy.of(image.expanded(4), repeated)]
         image = repeated.reshaped((*image.shape[:3], op.channels))
-    return [*first, depthwise(site.target, _window(op, site, image), linear, finish)]
+    return [*first, depthwise(context.target, _window(op, context, image), linear, finish)]
 
 
 @lowers(
@@ -133,36 +137,38 @@ def depthwise_convolution(op: DepthwiseConv2D, site: Site) -> list[Kernel]:
     stands_alone=cortex.is_candidate,
     prefers=_for_dot,
 )
-def fully_connected(op: FullyConnected, site: Site) -> list[Kernel]:
-    rows = site.view(op.x).reshaped([product(op.output.shape[:-1]), op.weights.shape[1]])
+def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Kernel]:
+    rows = context.view(op.x).reshaped([product(op.output.shape[:-1]), op.weights.shape[1]])
     if op.has_blocks:
         first: list[Kernel] = []
-        bias = op.bias and plain_bias(op.bias, site, first).reshaped([op.channels])
-        epilogue = site.finish(clamp(add(RESULT, bias) if bias else RESULT, *op.bounds))
+        bias = op.bias and plain_bias(op.bias, context, first).reshaped([op.channels])
+        epilogue = context.finish(clamp(add(RESULT, bias) if bias else RESULT, *op.bounds))
         flat = epilogue.changed(lambda view: view.reshaped([rows.shape[0], op.channels]))
-        return [*first, *block_product(site.target, rows, op.weights, flat)]
-    x, linear, finish, before, _ = Layer.of(op, site, rows, as_filters, may_keep_zero_points=True)
-    if cortex.is_candidate(op, site.target):
-        output = site.view(op.output).reshaped([x.shape[0], 1, op.channels])
-        if tuned := cortex.convolution(site.target, as_window(x), linear, output):
+        return [*first, *block_product(context.target, rows, op.weights, flat)]
+    x, linear, finish, before, _ = Layer.of(
+        op, context, rows, as_filters, may_keep_zero_points=True
+    )
+    if cortex.is_candidate(op, context.target):
+        output = context.view(op.output).reshaped([x.shape[0], 1, op.channels])
+        if tuned := cortex.convolution(context.target, as_window(x), linear, output):
             return [tuned]
-    return [*before, *matrix_product(site.target, x, linear, finish)]
+    return [*before, *matrix_product(context.target, x, linear, finish)]
 
 
 @lowers(BatchMatMul, BatchMatMulV2, MatMul, layouts=Layouts.FLIPPED, fuses=always)
-def batch_matmul(op: MatrixProduct, site: Site) -> list[Kernel]:
+def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel]:
     def matrices(view: View, transposed: bool) -> View:
         view = view.broadcast((*op.output.shape[:-2], *view.shape[-2:]))
         return view.adjoint() if transposed else view
 
-    x = matrices(site.view(op.lhs), op.transposed[0])
-    weights = matrices(site.view(op.rhs), not op.transposed[1])
+    x = matrices(context.view(op.lhs), op.transposed[0])
+    weights = matrices(context.view(op.rhs), not op.transposed[1])
     if op.arithmetic is Arithmetic.HYBRID:
         asymmetric = op.quantizes_asymmetrically
         return hybrid_matrix_product(
-            site.target, x, weights, op.rhs.scales, site.finish, asymmetric=asymmetric
+            context.target, x, weights, op.rhs.scales, context.finish, asymmetric=asymmetric
         )
-    linear = Linear(as_filters(weights))
+    linear = GemmOperands(as_filters(weights))
     if op.arithmetic is not Arithmetic.FLOAT:
         linear = replace(
             linear,
@@ -179,4 +185,4 @@ def batch_matmul(op: MatrixProduct, site: Site) -> list[Kernel]:
             output_zero_point=op.output.zero_point,
             output_type=op.output.dtype,
         )
-    return matrix_product(site.target, x, linear, site.finish)
+    return matrix_product(context.target, x, linear, context.finish)

@@ -18,11 +18,11 @@ from roundel.kernels.indexing.detections import DetectionsByBox, DetectionsByCla
 from roundel.kernels.indexing.nms import Suppress
 from roundel.kernels.indexing.top_k import TopK
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Site, lowers
+from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.reductions.fold import Fold, Folding
+from roundel.kernels.reductions.fold import ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import Reduce
-from roundel.kernels.view import View, static
+from roundel.kernels.view import View, require_static
 from roundel.lang import F32, F64, Value
 from roundel.lang.targets import Target
 from roundel.ops.nn.detection import DetectionPostProcess
@@ -34,21 +34,21 @@ def _filled(value: float, *views: View) -> list[Kernel]:
 
 
 @lowers(NonMaxSuppressionV4, NonMaxSuppressionV5, any_sizes=True)
-def suppression(op: NonMaxSuppression, site: Site) -> list[Action]:
-    boxes, chosen = site.view(op.boxes), site.view(op.output)
+def suppression(op: NonMaxSuppression, context: LoweringContext) -> list[Action]:
+    boxes, chosen = context.view(op.boxes), context.view(op.output)
     sigma, scores = None, View.scratch(DType.FLOAT32, chosen.shape)
     if isinstance(op, NonMaxSuppressionV5):
-        sigma, scores = site.view(op.sigma), site.view(op.outputs[1])
+        sigma, scores = context.view(op.sigma), context.view(op.outputs[1])
     kernel = Suppress(
         boxes=boxes,
-        scores=site.view(op.scores).expanded(0),
-        overlap=site.view(op.iou_threshold),
-        floor=site.view(op.score_threshold),
+        scores=context.view(op.scores).expanded(0),
+        overlap=context.view(op.iou_threshold),
+        floor=context.view(op.score_threshold),
         sigma=sigma,
         repeats=True,
         chosen=chosen.expanded(0),
         chosen_scores=scores.expanded(0),
-        counts=site.view(op.outputs[-1]).expanded(0),
+        counts=context.view(op.outputs[-1]).expanded(0),
         scratch=Suppress.scratch_for(boxes),
     )
     choose = Failing(kernel, op.fault) if isinstance(op, NonMaxSuppressionV5) else kernel
@@ -79,8 +79,8 @@ def _half_size(op: DetectionPostProcess, encoded: View, axis: int, size: Express
     return _tabled_half(encoded, Table.of(shares), size)
 
 
-def _decode(op: DetectionPostProcess, site: Site, boxes: View) -> list[Kernel]:
-    encodings, anchors = site.view(op.encodings).at(0), site.view(op.anchors)
+def _decode(op: DetectionPostProcess, context: LoweringContext, boxes: View) -> list[Kernel]:
+    encodings, anchors = context.view(op.encodings).at(0), context.view(op.anchors)
     kernels: list[Kernel] = []
     for axis in (0, 1):
         middle, size = (_real(anchors.at(n, axis=1), op.anchors) for n in (axis, axis + 2))
@@ -126,7 +126,7 @@ def _by_box(
     top_scores, top_classes = _ranking(op.limit, min(slots, op.num_classes))
     score = _real(RESULT, op.scores)
     return [
-        Reduce.of(Folding(Fold.MAX), scores, [1], Epilogue(best, score)),
+        Reduce.of(Reducer(ReduceOp.MAX), scores, [1], Epilogue(best, score)),
         *_filled(0, chosen),
         suppress,
         TopK.of(scores, Epilogue(top_scores, score), top_classes, picks=chosen.at(0)),
@@ -154,12 +154,16 @@ def _by_class(
 
 
 @lowers(DetectionPostProcess)
-def post_process(op: DetectionPostProcess, site: Site) -> list[Kernel]:
-    (count,) = {static(tensor.shape[-2]) for tensor in op.node.operands}
-    outputs = tuple(site.view(tensor).at(0) for tensor in op.outputs)
+def post_process(op: DetectionPostProcess, context: LoweringContext) -> list[Kernel]:
+    (count,) = {require_static(tensor.shape[-2]) for tensor in op.node.operands}
+    outputs = tuple(context.view(tensor).at(0) for tensor in op.outputs)
     if not op.limit:
         return _filled(0, *outputs)
     boxes = View.scratch(DType.FLOAT32, (4, count)).transposed([1, 0])
-    scores = site.view(op.scores).at(0).sliced(1, op.background, op.num_classes)
+    scores = context.view(op.scores).at(0).sliced(1, op.background, op.num_classes)
     choose = _by_class if op.use_regular_nms else _by_box
-    return [*_filled(0, *outputs), *_decode(op, site, boxes), *choose(op, boxes, scores, outputs)]
+    return [
+        *_filled(0, *outputs),
+        *_decode(op, context, boxes),
+        *choose(op, boxes, scores, outputs),
+    ]

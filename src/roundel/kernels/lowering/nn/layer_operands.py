@@ -11,17 +11,17 @@ from roundel.kernels.arithmetic.formulas import add, clamp, dequantize, subtract
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
 from roundel.kernels.gemm.hybrid import Quantized, dot_input_for
-from roundel.kernels.gemm.operands import Linear
+from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Site
+from roundel.kernels.lowering.registry import LoweringContext
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
-from roundel.ops.nn.weighted import Arithmetic, Summing
+from roundel.ops.nn.weighted import Arithmetic, WeightedSum
 
 
 class Layer(NamedTuple):
     x: View
-    linear: Linear
+    linear: GemmOperands
     #: Takes the expression that `linear` ends in.
     finish: Callable[[Expression], Epilogue]
     #: What must run before the product.
@@ -32,22 +32,24 @@ class Layer(NamedTuple):
     @classmethod
     def of(
         cls,
-        op: Summing,
-        site: Site,
+        op: WeightedSum,
+        context: LoweringContext,
         x: View,
         arrange: Callable[[View], View],
         *,
         may_keep_zero_points: bool = False,
     ) -> "Layer":
-        """`arrange` takes the weights as the file has them to the axes of a `Linear`."""
+        """`arrange` takes the weights as the file has them to the axes of a `GemmOperands`."""
         source, weights, stored_bias = op.operands
         first: list[Kernel] = []
-        filters = arrange(_plain_weights(op, site.view(weights), first))
-        bias = plain_bias(stored_bias, site, first).reshaped([op.channels]) if stored_bias else None
+        filters = arrange(_plain_weights(op, context.view(weights), first))
+        bias = (
+            plain_bias(stored_bias, context, first).reshaped([op.channels]) if stored_bias else None
+        )
         if op.arithmetic is Arithmetic.FLOAT:
-            return cls(x, Linear(filters, bias, op.bounds), site.finish, first)
+            return cls(x, GemmOperands(filters, bias, op.bounds), context.finish, first)
         if op.arithmetic is Arithmetic.HYBRID:
-            dot_input = dot_input_for(site.target, filters) if may_keep_zero_points else None
+            dot_input = dot_input_for(context.target, filters) if may_keep_zero_points else None
             inputs = Quantized.of(
                 x, op.hybrid_axes, asymmetric=op.quantizes_asymmetrically, dot_input=dot_input
             ).reshaped((*op.output.shape[: -op.hybrid_axes], *[1] * op.hybrid_axes))
@@ -55,10 +57,10 @@ class Layer(NamedTuple):
 
             def finish(sums: Expression) -> Epilogue:
                 real = inputs.real(sums, plain, weights.scales)
-                return site.finish(clamp(add(real, bias) if bias else real, *op.bounds))
+                return context.finish(clamp(add(real, bias) if bias else real, *op.bounds))
 
             return cls(inputs.steps, plain, finish, [*first, *inputs.kernels], inputs.zero_points)
-        linear = Linear(
+        linear = GemmOperands(
             filters,
             bias,
             op.bounds,
@@ -69,7 +71,7 @@ class Layer(NamedTuple):
             output_type=op.output.dtype,
             wide=op.arithmetic is Arithmetic.WIDE,
         )
-        return cls(x, linear, site.finish, first)
+        return cls(x, linear, context.finish, first)
 
 
 def _computed(expression: Expression, dtype: DType, like: View, first: list[Kernel]) -> View:
@@ -79,7 +81,7 @@ def _computed(expression: Expression, dtype: DType, like: View, first: list[Kern
     return scratch
 
 
-def _plain_weights(op: Summing, stored: View, first: list[Kernel]) -> View:
+def _plain_weights(op: WeightedSum, stored: View, first: list[Kernel]) -> View:
     is_float = op.arithmetic is Arithmetic.FLOAT
     changes = op.weight_zero_points.any() or (is_float and stored.dtype is not DType.FLOAT32)
     if stored.value is not None and (changes or op.has_shuffled_weights):
@@ -95,8 +97,8 @@ def _plain_weights(op: Summing, stored: View, first: list[Kernel]) -> View:
     return _computed(dequantize(stored, scales, zero_points), DType.FLOAT32, stored, first)
 
 
-def plain_bias(bias: Tensor, site: Site, first: list[Kernel]) -> View:
-    view = site.view(bias)
+def plain_bias(bias: Tensor, context: LoweringContext, first: list[Kernel]) -> View:
+    view = context.view(bias)
     if bias.dtype is not DType.FLOAT16:
         return view
     if view.value is not None:

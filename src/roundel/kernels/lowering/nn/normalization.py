@@ -8,7 +8,7 @@ import numpy as np
 from roundel.ir import DType, Tensor
 from roundel.ir.dims import product
 from roundel.kernels.arithmetic.fixed_point_functions import root_mantissa, root_shift
-from roundel.kernels.arithmetic.float_fallback import as_float, nearest, steps_of
+from roundel.kernels.arithmetic.float_fallback import as_float, round_to_output, steps_of
 from roundel.kernels.arithmetic.formulas import (
     add,
     clamp,
@@ -23,11 +23,11 @@ from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula, Table
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Layouts, Site, always, lowers
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.reductions.fold import Average, Fold, Folding
+from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import Reduce
-from roundel.kernels.view import View, static
+from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, Value, maximum, minimum
 from roundel.lang.targets import Target
 from roundel.ops.core.fused_activation import Activation
@@ -39,20 +39,22 @@ from roundel.ops.nn.normalization import (
     RmsNorm,
     channel_parameters,
 )
-from roundel.ops.numerics.float_fallback import single
+from roundel.ops.numerics.float_fallback import to_float32
 
 
 def _statistic(op: Normalization, axes: tuple[int, ...], dtype: DType = DType.FLOAT32) -> View:
     return View.scratch(dtype, tuple(1 if n in axes else dim for n, dim in enumerate(op.x.shape)))
 
 
-def _by_channel(op: Normalization, site: Site, tensor: Tensor, axis: int) -> Expression:
+def _by_channel(
+    op: Normalization, context: LoweringContext, tensor: Tensor, axis: int
+) -> Expression:
     """The real values of a tensor that has one element, or one for each entry of an axis."""
 
     def spread(view: View) -> View:
         return view.reshaped([product(view.shape), *[1] * (op.x.rank - 1 - axis)])
 
-    stored = spread(site.view(tensor))
+    stored = spread(context.view(tensor))
     if tensor.dtype is DType.FLOAT32:
         return stored
     scales, zero_points = channel_parameters(tensor)
@@ -60,8 +62,8 @@ def _by_channel(op: Normalization, site: Site, tensor: Tensor, axis: int) -> Exp
     return dequantize(stored, *map(spread, numbers))
 
 
-def _squares(op: Normalization, average: Average | None = None) -> Folding:
-    return Folding(Fold.SUM, square(steps_of(op.x)), average, wide=True)
+def _squares(op: Normalization, average: Average | None = None) -> Reducer:
+    return Reducer(ReduceOp.SUM, square(steps_of(op.x)), average, wide=True)
 
 
 @Formula
@@ -78,13 +80,13 @@ def _over_root(target: Target, steps: Value, mantissa: Value, shift: Value, most
 
 
 @lowers(L2Normalization, layouts=Layouts.BORDERED, fuses=always)
-def l2_normalization(op: L2Normalization, site: Site) -> list[Kernel]:
-    x, last = site.view(op.x), (op.x.rank - 1,)
+def l2_normalization(op: L2Normalization, context: LoweringContext) -> list[Kernel]:
+    x, last = context.view(op.x), (op.x.rank - 1,)
     if not op.is_standard:
         factor = _statistic(op, last)
         inverse = Epilogue(factor, _inverse_length(RESULT, op.least_length))
         real = multiply(as_float(steps_of(op.x, x)), factor)
-        result = site.finish(nearest(real, op.output, op.fused_activation_function))
+        result = context.finish(round_to_output(real, op.output, op.fused_activation_function))
         return [Reduce.of(_squares(op), x, last, inverse), Map.of(result)]
     squares = _statistic(op, last, DType.INT64)
     mantissa, shift = (_statistic(op, last, DType.INT32) for _ in range(2))
@@ -93,18 +95,21 @@ def l2_normalization(op: L2Normalization, site: Site) -> list[Kernel]:
         Reduce.of(_squares(op), x, last, Epilogue(squares)),
         Map.of(Epilogue(mantissa, root_mantissa(squares))),
         Map.of(Epilogue(shift, root_shift(squares))),
-        Map.of(site.finish(clamp(add(steps, op.output.zero_point), *op.bounds))),
+        Map.of(context.finish(clamp(add(steps, op.output.zero_point), *op.bounds))),
     ]
 
 
 @lowers(RmsNorm, layouts=Layouts.BORDERED, fuses=always)
-def rms_norm(op: RmsNorm, site: Site) -> list[Kernel]:
-    x, last = site.view(op.x), op.x.rank - 1
+def rms_norm(op: RmsNorm, context: LoweringContext) -> list[Kernel]:
+    x, last = context.view(op.x), op.x.rank - 1
     factor = _statistic(op, (last,))
     inverse = Epilogue(factor, rsqrt(add(RESULT, op.in_square_steps(op.epsilon))))
     normal = multiply(as_float(steps_of(op.x, x)), factor)
-    result = nearest(multiply(normal, _by_channel(op, site, op.gamma, last)), op.output)
-    return [Reduce.of(_squares(op, Average.REAL), x, [last], inverse), Map.of(site.finish(result))]
+    result = round_to_output(multiply(normal, _by_channel(op, context, op.gamma, last)), op.output)
+    return [
+        Reduce.of(_squares(op, Average.REAL), x, [last], inverse),
+        Map.of(context.finish(result)),
+    ]
 
 
 class _Moments(NamedTuple):
@@ -124,7 +129,7 @@ def _strict_moments(op: Standardization, x: View) -> _Moments:
         (square(subtract(RESULT, mean)), variance),
     ]
     kernels: list[Kernel] = [
-        Reduce.of(Folding(Fold.SUM, term, Average.REAL), x, axes, Epilogue(statistic))
+        Reduce.of(Reducer(ReduceOp.SUM, term, Average.REAL), x, axes, Epilogue(statistic))
         for term, statistic in passes
     ]
     return _Moments(kernels, subtract(x, mean), mean, variance)
@@ -145,7 +150,7 @@ def _moments(op: Standardization, x: View) -> _Moments:
         (square(offset), Average.REAL, Epilogue(variance, spread)),
     ]
     kernels: list[Kernel] = [
-        Reduce.of(Folding(Fold.SUM, term, average, wide=True), x, axes, epilogue)
+        Reduce.of(Reducer(ReduceOp.SUM, term, average, wide=True), x, axes, epilogue)
         for term, average, epilogue in passes
     ]
     deviations = subtract(as_float(subtract(x, rough)), rest)
@@ -153,39 +158,41 @@ def _moments(op: Standardization, x: View) -> _Moments:
 
 
 def _standardize(
-    op: Standardization, site: Site, moments: _Moments, activation: Activation
+    op: Standardization, context: LoweringContext, moments: _Moments, activation: Activation
 ) -> list[Kernel]:
     factor = _statistic(op, op.pooled_axes)
     inverse = rsqrt(add(moments.variance, op.in_square_steps(op.epsilon)))
-    gamma, beta = (_by_channel(op, site, t, op.channel_axis) for t in (op.gamma, op.beta))
+    gamma, beta = (_by_channel(op, context, t, op.channel_axis) for t in (op.gamma, op.beta))
     real = add(multiply(multiply(moments.deviations, factor), gamma), beta)
-    result = site.finish(nearest(real, op.output, activation))
+    result = context.finish(round_to_output(real, op.output, activation))
     return [*moments.kernels, Map.of(Epilogue.of(factor, inverse)), Map.of(result)]
 
 
 @lowers(InstanceNorm, layouts=Layouts.BORDERED, fuses=always)
-def instance_norm(op: InstanceNorm, site: Site) -> list[Kernel]:
-    return _standardize(op, site, _moments(op, site.view(op.x)), op.fused_activation_function)
+def instance_norm(op: InstanceNorm, context: LoweringContext) -> list[Kernel]:
+    return _standardize(op, context, _moments(op, context.view(op.x)), op.fused_activation_function)
 
 
 @lowers(FusedBatchNorm, fuses=lambda op: len(op.outputs) == 1)
-def batch_norm(op: FusedBatchNorm, site: Site) -> list[Kernel]:
-    x = site.view(op.x)
+def batch_norm(op: FusedBatchNorm, context: LoweringContext) -> list[Kernel]:
+    x = context.view(op.x)
     if op.is_training:
         moments = _moments(op, x)
     else:
         assert op.mean and op.variance
-        mean, variance = (_by_channel(op, site, t, op.channel_axis) for t in (op.mean, op.variance))
+        mean, variance = (
+            _by_channel(op, context, t, op.channel_axis) for t in (op.mean, op.variance)
+        )
         moments = _Moments([], subtract(x, mean), mean, variance)
-    kernels = _standardize(op, site, moments, Activation.NONE)
+    kernels = _standardize(op, context, moments, Activation.NONE)
     if len(op.outputs) > 1:
-        static(op.x.size)  # The correction depends on the number of pixels.
+        require_static(op.x.size)  # The correction depends on the number of pixels.
     unbiased = multiply(moments.variance, op.correction)
     statistics = moments.mean, unbiased, moments.mean, moments.variance
     shape = _statistic(op, op.pooled_axes).shape
     for tensor, statistic in zip(op.outputs[1:], statistics, strict=False):
-        kernels.append(Map.of(Epilogue.of(site.view(tensor).reshaped(shape), statistic)))
-    return [*kernels, *(Copy.filling(site.view(tensor), 0) for tensor in op.outputs[5:])]
+        kernels.append(Map.of(Epilogue.of(context.view(tensor).reshaped(shape), statistic)))
+    return [*kernels, *(Copy.filling(context.view(tensor), 0) for tensor in op.outputs[5:])]
 
 
 @Formula
@@ -193,7 +200,7 @@ def _tabled_power(target: Target, base: Value, of_twos: Table, of_mantissas: Tab
     def read(table: Table, places: Value) -> Value:
         return target.look_up(table.pointer(base.builder), places)
 
-    bits, rest_bits = base.bits_as(I32), 23 - LocalResponseNormalization.TABLE_BITS
+    bits, rest_bits = base.bitcast(I32), 23 - LocalResponseNormalization.TABLE_BITS
     entry = (bits & (2**23 - 1)) >> rest_bits
     fraction = (bits & (2**rest_bits - 1)).to(F32) * 2.0**-rest_bits
     low, high = read(of_mantissas, entry), read(of_mantissas, entry + 1)
@@ -202,12 +209,12 @@ def _tabled_power(target: Target, base: Value, of_twos: Table, of_mantissas: Tab
 
 
 @lowers(LocalResponseNormalization, layouts=Layouts.FLIPPED, fuses=always)
-def local_response(op: LocalResponseNormalization, site: Site) -> list[Kernel]:
-    x, last = site.view(op.x), op.x.rank - 1
-    depth = static(op.x.shape[last])
+def local_response(op: LocalResponseNormalization, context: LoweringContext) -> list[Kernel]:
+    x, last = context.view(op.x), op.x.rank - 1
+    depth = require_static(op.x.shape[last])
     padded = View.scratch(op.x.dtype, (*op.x.shape[:last], depth + 2 * op.reach))
     windows = padded.restrided((*op.x.shape, 2 * op.reach + 1), (*padded.strides, 1))
-    base = add(multiply(as_float(RESULT), op.weight), single(op.bias))
+    base = add(multiply(as_float(RESULT), op.weight), to_float32(op.bias))
     real = as_float(steps_of(op.x, x))
     if op.x.dtype is not DType.FLOAT32:
         real = multiply(real, _tabled_power(base, *map(Table.of, op.power_tables())))
@@ -219,6 +226,9 @@ def local_response(op: LocalResponseNormalization, site: Site) -> list[Kernel]:
         Copy.filling(padded, op.x.zero_point),
         Copy.of(x, padded.sliced(last, op.reach, depth)),
         Reduce.of(
-            _squares(op), windows, [last + 1], site.finish(nearest(real, op.output, unit=op.unit))
+            _squares(op),
+            windows,
+            [last + 1],
+            context.finish(round_to_output(real, op.output, unit=op.unit)),
         ),
     ]

@@ -1,7 +1,7 @@
 """Pools."""
 
 from roundel.ir import DType
-from roundel.kernels.arithmetic.float_fallback import as_int32, nearest, steps_of
+from roundel.kernels.arithmetic.float_fallback import as_int32, round_to_output, steps_of
 from roundel.kernels.arithmetic.formulas import clamp, sqrt, square
 from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.epilogue import Epilogue
@@ -9,17 +9,21 @@ from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.images.pool import Pool, PoolWithIndices
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Layouts, Site, always, lowers
-from roundel.kernels.reductions.fold import Average, Fold, Folding
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
+from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import reduced
-from roundel.kernels.view import Border, static
+from roundel.kernels.view import Border, require_static
 from roundel.ops.nn import pooling
 
 
-def _window(op: pooling.Pooling, site: Site) -> Window:
-    sizes = map(static, op.x.shape[1:3])
-    rows, columns = (s.margins(n, op.padding_mode) for s, n in zip(op.slides, sizes, strict=True))
-    return Window(site.view(op.x), op.output.shape[1:3], *op.slides, Border(*rows, *columns))
+def _window(op: pooling.Pooling, context: LoweringContext) -> Window:
+    sizes = map(require_static, op.x.shape[1:3])
+    rows, columns = (
+        s.margins(n, op.padding_mode) for s, n in zip(op.window_axes, sizes, strict=True)
+    )
+    return Window(
+        context.view(op.x), op.output.shape[1:3], *op.window_axes, Border(*rows, *columns)
+    )
 
 
 def _is_global(op: pooling.Pool) -> bool:
@@ -27,38 +31,38 @@ def _is_global(op: pooling.Pool) -> bool:
 
 
 @lowers(pooling.MaxPool2D, layouts=Layouts.BORDERED, fuses=always)
-def max_pool(op: pooling.MaxPool2D, site: Site) -> list[Kernel]:
+def max_pool(op: pooling.MaxPool2D, context: LoweringContext) -> list[Kernel]:
     result = clamp(rescaled(RESULT, op.x, op.output), *op.bounds)
-    return [Pool(_window(op, site), site.finish(result), Folding(Fold.MAX))]
+    return [Pool(_window(op, context), context.finish(result), Reducer(ReduceOp.MAX))]
 
 
 @lowers(pooling.AveragePool2D, layouts=Layouts.BORDERED, fuses=always)
-def average_pool(op: pooling.AveragePool2D, site: Site) -> list[Kernel]:
+def average_pool(op: pooling.AveragePool2D, context: LoweringContext) -> list[Kernel]:
     largest_sum = op.filter_height * op.filter_width * 256**op.x.dtype.numpy.itemsize
     wide = largest_sum >= 2**31
     if op.averages_stored_values:
         average = Average.ROUNDED_SMALL if largest_sum < 2**23 else Average.ROUNDED
-        folding = Folding(Fold.SUM, RESULT, average, wide)
+        folding = Reducer(ReduceOp.SUM, RESULT, average, wide)
         result: Expression = clamp(as_int32(RESULT), *op.bounds)
     else:
-        folding = Folding(Fold.SUM, steps_of(op.x), Average.REAL, wide)
-        result = nearest(RESULT, op.output, op.fused_activation_function, op.unit)
-    may_reorder = op.x.dtype is DType.FLOAT32 and not site.target.strict
-    if site.target.threads > 1 and may_reorder and _is_global(op):
-        mean = Folding(Fold.SUM, average=Average.REAL)
-        return reduced(site.target, mean, site.view(op.x), [1, 2], site.finish(result))
-    return [Pool(_window(op, site), site.finish(result), folding)]
+        folding = Reducer(ReduceOp.SUM, steps_of(op.x), Average.REAL, wide)
+        result = round_to_output(RESULT, op.output, op.fused_activation_function, op.unit)
+    may_reorder = op.x.dtype is DType.FLOAT32 and not context.target.strict
+    if context.target.threads > 1 and may_reorder and _is_global(op):
+        mean = Reducer(ReduceOp.SUM, average=Average.REAL)
+        return reduced(context.target, mean, context.view(op.x), [1, 2], context.finish(result))
+    return [Pool(_window(op, context), context.finish(result), folding)]
 
 
 @lowers(pooling.L2Pool2D, layouts=Layouts.BORDERED, fuses=always)
-def l2_pool(op: pooling.L2Pool2D, site: Site) -> list[Kernel]:
-    folding = Folding(Fold.SUM, square(steps_of(op.x)), Average.REAL, wide=True)
-    result = nearest(sqrt(RESULT), op.output, op.fused_activation_function, op.unit)
-    return [Pool(_window(op, site), site.finish(result), folding)]
+def l2_pool(op: pooling.L2Pool2D, context: LoweringContext) -> list[Kernel]:
+    folding = Reducer(ReduceOp.SUM, square(steps_of(op.x)), Average.REAL, wide=True)
+    result = round_to_output(sqrt(RESULT), op.output, op.fused_activation_function, op.unit)
+    return [Pool(_window(op, context), context.finish(result), folding)]
 
 
 @lowers(pooling.MaxPoolWithArgmax, layouts=Layouts.BORDERED)
-def max_pool_with_argmax(op: pooling.MaxPoolWithArgmax, site: Site) -> list[Kernel]:
-    values = Epilogue.of(site.view(op.output), rescaled(RESULT, op.x, op.output))
-    indices = Epilogue(site.view(op.outputs[1]))
-    return [PoolWithIndices(_window(op, site), values, indices, op.include_batch_in_index)]
+def max_pool_with_argmax(op: pooling.MaxPoolWithArgmax, context: LoweringContext) -> list[Kernel]:
+    values = Epilogue.of(context.view(op.output), rescaled(RESULT, op.x, op.output))
+    indices = Epilogue(context.view(op.outputs[1]))
+    return [PoolWithIndices(_window(op, context), values, indices, op.include_batch_in_index)]

@@ -4,12 +4,12 @@ from functools import partial
 
 from roundel.ir import Dim, DType, Symbol
 from roundel.kernels.arithmetic.formulas import add
-from roundel.kernels.arithmetic.requantize import Rescaling
+from roundel.kernels.arithmetic.requantize import Requantizer
 from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.expression import Expression
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Site, always, lowers
+from roundel.kernels.lowering.registry import LoweringContext, always, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.recurrent.lstm import FloatStep, IntegerStep
 from roundel.kernels.recurrent.projection import Weights
@@ -45,27 +45,29 @@ def _sums_type(x: DType) -> DType:
     return x if x is DType.FLOAT32 else DType.INT32
 
 
-def _outputs(op: Recurrent, site: Site) -> list[View]:
+def _outputs(op: Recurrent, context: LoweringContext) -> list[View]:
     """Where each layer writes."""
     if not op.merges_outputs:
-        return list(map(site.view, op.outputs))
-    output, widths = site.view(op.output), [layer.recurrent.depth for layer in op.layers]
+        return list(map(context.view, op.outputs))
+    output, widths = context.view(op.output), [layer.recurrent.depth for layer in op.layers]
     return [output.sliced(output.rank - 1, sum(widths[:n]), w) for n, w in enumerate(widths)]
 
 
-def _run(op: Recurrent, site: Site, layer: Layer, output: View, time: Dim) -> list[Action]:
-    weights = Weights(site.target, site.view)
+def _run(
+    op: Recurrent, context: LoweringContext, layer: Layer, output: View, time: Dim
+) -> list[Action]:
+    weights = Weights(context.target, context.view)
     before: list[Action] = []
     states = []
     for tensor, width in layer.states:
-        view, copies = site.state(tensor)
+        view, copies = context.state(tensor)
         states.append(view.reshaped([op.batch, width]))
         before += copies
     results = len(layer.recurrent.weights) * layer.recurrent.units
     fed = View.scratch(_sums_type(op.x.dtype), (*op.x.shape[:-1], results))
     flat = fed.reshaped([op.steps * op.batch, results])
     for feed in layer.feeds if op.steps != 0 else ():
-        rows = site.view(feed.x).reshaped([flat.shape[0], feed.depth])
+        rows = context.view(feed.x).reshaped([flat.shape[0], feed.depth])
         earlier = 0 if feed is layer.feeds[0] else flat
         before += weights.multiply(feed, rows, flat, partial(_plus, earlier))
 
@@ -80,26 +82,28 @@ def _run(op: Recurrent, site: Site, layer: Layer, output: View, time: Dim) -> li
 
 
 @lowers(Lstm, SequenceLstm, BidirectionalLstm, Rnn, SequenceRnn, BidirectionalRnn, Gru)
-def recurrent(op: Recurrent, site: Site) -> list[Action]:
+def recurrent(op: Recurrent, context: LoweringContext) -> list[Action]:
     times = _TIME.dim, op.steps + -1 + _TIME.dim * -1
-    passes = zip(op.layers, _outputs(op, site), times, strict=False)
-    return [action for each in passes for action in _run(op, site, *each)]
+    passes = zip(op.layers, _outputs(op, context), times, strict=False)
+    return [action for each in passes for action in _run(op, context, *each)]
 
 
 @lowers(Svdf, fuses=always)
-def svdf(op: Svdf, site: Site) -> list[Action]:
-    weights, (memory, copies) = Weights(site.target, site.view), site.state(op.memory)
+def svdf(op: Svdf, context: LoweringContext) -> list[Action]:
+    weights, (memory, copies) = Weights(context.target, context.view), context.state(op.memory)
     sums = View.scratch(_sums_type(op.x.dtype), op.output.shape)
     features = View.scratch(sums.dtype, (op.x.shape[0], op.feature_weights.shape[0]))
-    product = weights.multiply(op.features(), site.view(op.x), features)
+    product = weights.multiply(op.features(), context.view(op.x), features)
     result: Expression = add(sums, weights.vector(op.bias)) if op.bias else sums
     if op.x.dtype is DType.FLOAT32:
         over_time = weights.real(op.time_weights)
         result = activated(result, op.fused_activation_function)
     else:
         over_time = weights.vector(op.time_weights)
-        result = Rescaling(op.multiplier(), op.output.zero_point, op.output.dtype.limits).of(result)
+        result = Requantizer(op.multiplier(), op.output.zero_point, op.output.dtype.limits).of(
+            result
+        )
     shape = (*sums.shape, op.rank, op.time_weights.shape[1])
     views = features.reshaped(shape[:3]), memory.reshaped(shape), over_time.reshaped(shape[1:])
     remember = Remember(*views, sums, op.memory.zero_point)
-    return [*weights.setup, *copies, *product, remember, Map.of(site.finish(result))]
+    return [*weights.setup, *copies, *product, remember, Map.of(context.finish(result))]

@@ -3,24 +3,26 @@
 import numpy as np
 
 from roundel.ir import Array, DType
-from roundel.kernels.arithmetic.float_fallback import nearest, steps_of
+from roundel.kernels.arithmetic.float_fallback import round_to_output, steps_of
 from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.expression import RESULT
 from roundel.kernels.images.resize import Bilinear, Nearest
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Layouts, Site, always, lowers
-from roundel.kernels.view import View, static
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
+from roundel.kernels.view import View, require_static
 from roundel.ops.nn.resize import WEIGHT_BITS, Resize, ResizeBilinear, ResizeNearestNeighbor, Taps
 
 #: A byte times two weights with this many bits of fraction is exact in float32, as are the sums.
 _EXACT_WEIGHT_BITS = 7
 
 
-def _image(op: Resize, site: Site) -> View:
+def _image(op: Resize, context: LoweringContext) -> View:
     batch, height, width, depth = op.x.shape
-    image = site.view(op.x)
+    image = context.view(op.x)
     # The tables are made for one size.
-    return image.restrided((batch, static(height), static(width), depth), image.strides)
+    return image.restrided(
+        (batch, require_static(height), require_static(width), depth), image.strides
+    )
 
 
 def _table(inputs: Array) -> View:
@@ -28,18 +30,18 @@ def _table(inputs: Array) -> View:
 
 
 @lowers(ResizeNearestNeighbor, layouts=Layouts.BORDERED, fuses=always)
-def nearest_neighbor(op: ResizeNearestNeighbor, site: Site) -> list[Kernel]:
-    epilogue = site.finish(rescaled(RESULT, op.x, op.output))
-    return [Nearest(_image(op, site), epilogue, _table(op.sources(1)), _table(op.sources(2)))]
+def nearest_neighbor(op: ResizeNearestNeighbor, context: LoweringContext) -> list[Kernel]:
+    epilogue = context.finish(rescaled(RESULT, op.x, op.output))
+    return [Nearest(_image(op, context), epilogue, _table(op.sources(1)), _table(op.sources(2)))]
 
 
 @lowers(ResizeBilinear, layouts=Layouts.BORDERED, fuses=always)
-def bilinear(op: ResizeBilinear, site: Site) -> list[Kernel]:
-    result = nearest(steps_of(op.x), op.output, unit=op.x.scale) if op.rescales else RESULT
-    ends = _image(op, site), site.finish(result)
+def bilinear(op: ResizeBilinear, context: LoweringContext) -> list[Kernel]:
+    result = round_to_output(steps_of(op.x), op.output, unit=op.x.scale) if op.rescales else RESULT
+    ends = _image(op, context), context.finish(result)
     rows, columns = op.taps(1), op.taps(2)
     is_exact = not any((t.weights * 2**_EXACT_WEIGHT_BITS % 1).any() for t in (rows, columns))
-    if op.x.dtype is DType.UINT8 and is_exact and site.target.frugal and not op.rescales:
+    if op.x.dtype is DType.UINT8 and is_exact and context.target.minimize_ram and not op.rescales:
         # No float is rounded, so fixed point gives the same, and a small core may have no FPU.
         rows, columns = (
             Taps(t.inputs, np.ldexp(t.weights, WEIGHT_BITS).astype(np.int32))
@@ -47,7 +49,7 @@ def bilinear(op: ResizeBilinear, site: Site) -> list[Kernel]:
         )
     weights = View.constant(rows.weights), View.constant(columns.weights)
     apart = op.rescales or (op.x.dtype is DType.UINT8 and not is_exact)
-    length = op.x.shape[2] * op.x.shape[3] + site.target.lanes
+    length = op.x.shape[2] * op.x.shape[3] + context.target.lanes
     lines = View.scratch(weights[0].dtype, (2 if apart else 1, length))
     places = _table(rows.inputs), _table(columns.inputs)
     return [Bilinear(*ends, *places, *weights, lines, rounds=not op.rescales)]

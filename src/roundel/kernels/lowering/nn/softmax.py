@@ -4,16 +4,16 @@ import numpy as np
 
 from roundel.ir import Array, DType
 from roundel.ir.dims import product
-from roundel.kernels.arithmetic.float_fallback import nearest
+from roundel.kernels.arithmetic.float_fallback import round_to_output
 from roundel.kernels.arithmetic.formulas import add, clamp, subtract
 from roundel.kernels.arithmetic.transcendental import exp, log1p
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Formula
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.reductions import quantized_softmax as quantized
-from roundel.kernels.reductions.fold import Fold, Folding
+from roundel.kernels.reductions.fold import ReduceOp, Reducer
 from roundel.kernels.reductions.narrow_softmax import (
     NarrowByteSoftmax,
     NarrowFloatSoftmax,
@@ -28,9 +28,9 @@ from roundel.lang.values import select
 from roundel.ops.nn.softmax import Exponential, LogSoftmax, Softmax
 
 
-def _matrices(op: Exponential, site: Site) -> tuple[View, View]:
+def _matrices(op: Exponential, context: LoweringContext) -> tuple[View, View]:
     shape = product(op.x.shape[:-1]), op.x.shape[-1]
-    return site.view(op.x).reshaped(shape), site.view(op.output).reshaped(shape)
+    return context.view(op.x).reshaped(shape), context.view(op.output).reshaped(shape)
 
 
 def _table(entries: Array) -> View:
@@ -41,14 +41,14 @@ def _epilogue(op: Softmax | LogSoftmax, output: View) -> Epilogue:
     """The standard kernels give steps of the output, and the others floats."""
     if op.is_standard:
         return Epilogue(output, clamp(add(RESULT, op.output.zero_point), *op.output.dtype.limits))
-    return Epilogue.of(output, nearest(RESULT, op.output))
+    return Epilogue.of(output, round_to_output(RESULT, op.output))
 
 
 @lowers(Softmax, layouts=Layouts.FLIPPED)
-def softmax(op: Softmax, site: Site) -> list[Kernel]:
-    x, output = _matrices(op, site)
+def softmax(op: Softmax, context: LoweringContext) -> list[Kernel]:
+    x, output = _matrices(op, context)
     if op.x.dtype is DType.FLOAT32:
-        if is_narrow(x, site.target):
+        if is_narrow(x, context.target):
             return [NarrowFloatSoftmax(x, Epilogue(output), op.beta)]
         return [FloatSoftmax(x, output, op.beta)]
     epilogue = _epilogue(op, output)
@@ -59,7 +59,7 @@ def softmax(op: Softmax, site: Site) -> list[Kernel]:
     tables = _table(op.exponentials())
     if not op.is_standard:
         return [quantized.RealSoftmax(x, epilogue, tables)]
-    if is_narrow(x, site.target):
+    if is_narrow(x, context.target):
         return [NarrowByteSoftmax(x, epilogue, tables)]
     return [quantized.ByteSoftmax(x, epilogue, tables, View.scratch(DType.INT32, (1, x.shape[1])))]
 
@@ -75,8 +75,8 @@ def _except_at_zero(_: Target, gap: Value, weight: Value) -> Value:
 
 
 @lowers(LogSoftmax, layouts=Layouts.FLIPPED)
-def log_softmax(op: LogSoftmax, site: Site) -> list[Kernel]:
-    x, output = _matrices(op, site)
+def log_softmax(op: LogSoftmax, context: LoweringContext) -> list[Kernel]:
+    x, output = _matrices(op, context)
     if op.x.dtype is not DType.FLOAT32:
         common = x, _epilogue(op, output), _table(op.exponentials())
         if op.is_standard:
@@ -87,10 +87,10 @@ def log_softmax(op: LogSoftmax, site: Site) -> list[Kernel]:
     gap = subtract(RESULT, greatest)
     excess = add(RESULT, subtract(ties, 1.0))
     return [
-        Reduce.of(Folding(Fold.MAX), x, [1], Epilogue(greatest)),
-        Reduce.of(Folding(Fold.SUM, _one_at_zero(gap)), x, [1], Epilogue(ties)),
+        Reduce.of(Reducer(ReduceOp.MAX), x, [1], Epilogue(greatest)),
+        Reduce.of(Reducer(ReduceOp.SUM, _one_at_zero(gap)), x, [1], Epilogue(ties)),
         Reduce.of(
-            Folding(Fold.SUM, _except_at_zero(gap, exp(gap))),
+            Reducer(ReduceOp.SUM, _except_at_zero(gap, exp(gap))),
             x,
             [1],
             Epilogue(logarithm, log1p(excess)),

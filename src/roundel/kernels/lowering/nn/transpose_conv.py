@@ -18,17 +18,21 @@ from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.gemm.conv_gemm_plan import contract
+from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
 from roundel.kernels.gemm.matmul import as_filters, matrix_product
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.nn.layer_operands import Layer
-from roundel.kernels.lowering.registry import Site, always, lowers
+from roundel.kernels.lowering.registry import LoweringContext, always, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.view import Border, View, static
+from roundel.kernels.view import Border, View, require_static
 from roundel.lang.targets import Target
-from roundel.ops.core.shapes import Slide
-from roundel.ops.nn.transpose_conv import Spreading, TransposeConv, TransposeConvWithBias
+from roundel.ops.core.shapes import WindowAxis
+from roundel.ops.nn.transpose_conv import (
+    TransposeConv,
+    TransposeConvWithBias,
+    TransposedConvolution,
+)
 
 #: Each is a call of its own, with its own weights.
 _MOST_PHASES = 64
@@ -55,9 +59,12 @@ class _Phase(NamedTuple):
         return view.stepped(axis, self.last_tap, self.taps, -self.stride)
 
 
-def _phases(op: Spreading, axis: int) -> Iterator[_Phase]:
-    slide = op.slides[axis - 1]
-    inputs, length = static(op.operands[0].shape[axis]), static(op.output.shape[axis])
+def _phases(op: TransposedConvolution, axis: int) -> Iterator[_Phase]:
+    slide = op.window_axes[axis - 1]
+    inputs, length = (
+        require_static(op.operands[0].shape[axis]),
+        require_static(op.output.shape[axis]),
+    )
     for first in range(min(slide.stride, length)):
         nearest, tap = divmod(first + op.cropped(axis), slide.stride)
         taps = range(tap, slide.taps, slide.stride)
@@ -66,8 +73,8 @@ def _phases(op: Spreading, axis: int) -> Iterator[_Phase]:
         yield _Phase(slide.stride, first, outputs, taps[-1], len(taps), *margins)
 
 
-def _suits_phases(op: Spreading, layer: Layer, target: Target) -> bool:
-    down, across = op.slides
+def _suits_phases(op: TransposedConvolution, layer: Layer, target: Target) -> bool:
+    down, across = op.window_axes
     # Otherwise some phase has no taps, or skips its first inputs.
     is_covered = all(op.cropped(n) + s.stride <= s.taps for n, s in ((1, down), (2, across)))
     return (
@@ -77,18 +84,18 @@ def _suits_phases(op: Spreading, layer: Layer, target: Target) -> bool:
         and layer.linear.is_packable
         and 0 not in layer.x.shape
         and down.stride * across.stride <= _MOST_PHASES
-        and static(op.channels) >= _LEAST_LANES_USED * target.lanes
+        and require_static(op.channels) >= _LEAST_LANES_USED * target.lanes
     )
 
 
 @lowers(TransposeConv, TransposeConvWithBias, fuses=always, any_sizes=True)
-def transposed_convolution(op: Spreading, site: Site) -> list[Action]:
-    layer = Layer.of(op, site, site.view(op.operands[0]), lambda weights: weights)
-    if not _suits_phases(op, layer, site.target):
-        return _overlaid(op, site, layer)
+def transposed_convolution(op: TransposedConvolution, context: LoweringContext) -> list[Action]:
+    layer = Layer.of(op, context, context.view(op.operands[0]), lambda weights: weights)
+    if not _suits_phases(op, layer, context.target):
+        return _overlaid(op, context, layer)
     actions: list[Action] = [*layer.first]
     for down, across in itertools.product(_phases(op, 1), _phases(op, 2)):
-        actions += _convolved(layer, site.target, down, across)
+        actions += _convolved(layer, context.target, down, across)
     return actions
 
 
@@ -98,23 +105,23 @@ def _convolved(layer: Layer, target: Target, down: _Phase, across: _Phase) -> li
 
     linear, outputs = layer.linear, (down.outputs, across.outputs)
     padding = Border(down.before, down.after, across.before, across.after, linear.input_zero_point)
-    window = Window(layer.x, outputs, Slide(down.taps), Slide(across.taps), padding)
+    window = Window(layer.x, outputs, WindowAxis(down.taps), WindowAxis(across.taps), padding)
     filters = across.of_filters(down.of_filters(linear.weights, 1), 2)
-    return contract(target, window, replace(linear, weights=filters), finish)
+    return conv_gemm(target, window, replace(linear, weights=filters), finish)
 
 
-def _overlaid(op: Spreading, site: Site, layer: Layer) -> list[Action]:
-    linear, (down, across) = layer.linear, op.slides
+def _overlaid(op: TransposedConvolution, context: LoweringContext, layer: Layer) -> list[Action]:
+    linear, (down, across) = layer.linear, op.window_axes
     batch, *size, depth = layer.x.shape
-    rows, columns = map(static, size)
-    height, width, channels = map(static, op.output.shape[1:])
+    rows, columns = map(require_static, size)
+    height, width, channels = map(require_static, op.output.shape[1:])
     top, left = op.cropped(1), op.cropped(2)
     summed = DType.FLOAT32 if linear.is_float else DType.INT64 if linear.wide else DType.INT32
     spread = max(down.reach(rows), top + height), max(across.reach(columns), left + width)
     sums = View.scratch(summed, (batch, *spread, channels))
     # Where the filters lie side by side and cover all, each sum has one term.
     covered = rows * down.taps, columns * across.taps
-    abuts = spread == covered and all(slide.taps == slide.stride for slide in op.slides)
+    abuts = spread == covered and all(slide.taps == slide.stride for slide in op.window_axes)
     actions: list[Action] = [*layer.first, *[Copy.filling(sums, 0)] * (not abuts)]
 
     if rows and columns:
@@ -128,7 +135,7 @@ def _overlaid(op: Spreading, site: Site, layer: Layer) -> list[Action]:
         products = View.scratch(summed, (batch, rows, columns, down.taps, across.taps, channels))
         flat = products.reshaped([product([batch, rows, columns]), filters.shape[0]])
         pixels = layer.x.reshaped([flat.shape[0], depth])
-        actions += matrix_product(site.target, pixels, plain, lambda e: Epilogue.of(flat, e))
+        actions += matrix_product(context.target, pixels, plain, lambda e: Epilogue.of(flat, e))
 
         if abuts:
             in_order = products.transposed([0, 1, 3, 2, 4, 5])
@@ -141,7 +148,7 @@ def _overlaid(op: Spreading, site: Site, layer: Layer) -> list[Action]:
     return [*actions, Map.of(layer.finish(linear.finished(started)))]
 
 
-def _added_by_tap(products: View, sums: View, down: Slide, across: Slide) -> Action:
+def _added_by_tap(products: View, sums: View, down: WindowAxis, across: WindowAxis) -> Action:
     """`products` is [batch, row, column, tap row, tap column, channel]."""
     y, x = Symbol("tap_row"), Symbol("tap_column")
     terms = products.at(y.dim, 3).at(x.dim, 3)

@@ -11,8 +11,8 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Site, expresses, lowers
-from roundel.kernels.reductions.fold import Fold, Folding
+from roundel.kernels.lowering.registry import LoweringContext, expresses, lowers
+from roundel.kernels.reductions.fold import ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.signal import features
 from roundel.kernels.signal.features import shifted_left, shifted_right, weighted_sum
@@ -26,33 +26,35 @@ def window(op: frames.Window, x: Expression, weights: Expression) -> Expression:
 
 
 @lowers(frames.FftAutoScale)
-def auto_scale(op: frames.FftAutoScale, site: Site) -> list[Kernel]:
-    x = site.view(op.x).reshaped([op.x.size])
-    scaled, bits = map(site.view, op.outputs)
+def auto_scale(op: frames.FftAutoScale, context: LoweringContext) -> list[Kernel]:
+    x = context.view(op.x).reshaped([op.x.size])
+    scaled, bits = map(context.view, op.outputs)
     if 0 in x.shape:
         return [Copy.filling(bits, 15)]
     magnitudes = View.scratch(DType.INT32, x.shape)
     return [
         *assign((magnitudes, maximum(x, multiply(x, -1)))),
-        Reduce.of(Folding(Fold.MAX), magnitudes, [0], Epilogue(bits, features.headroom(RESULT))),
+        Reduce.of(
+            Reducer(ReduceOp.MAX), magnitudes, [0], Epilogue(bits, features.headroom(RESULT))
+        ),
         *assign((scaled.reshaped(x.shape), shifted_left(x, bits))),
     ]
 
 
 @lowers(frames.Energy)
-def energy(op: frames.Energy, site: Site) -> list[Kernel]:
+def energy(op: frames.Energy, context: LoweringContext) -> list[Kernel]:
     axis, span = op.x.rank - 1, (op.start_index, op.end_index - op.start_index)
-    output = site.view(op.output)
-    pairs = site.view(op.x).reshaped([*output.shape, 2]).sliced(axis, *span)
+    output = context.view(op.output)
+    pairs = context.view(op.x).reshaped([*output.shape, 2]).sliced(axis, *span)
     real, imaginary = (pairs.at(part, axis + 1) for part in (0, 1))
     squares = add(multiply(real, real), multiply(imaginary, imaginary))
     return [Copy.filling(output, 0), *assign((output.sliced(axis, *span), squares))]
 
 
 @lowers(filter_bank.FilterBank)
-def accumulate_bands(op: filter_bank.FilterBank, site: Site) -> list[Action]:
-    x, weights, unweights, *bands = map(site.view, op.node.operands)
-    kernel = features.FilterBank(x, weights, unweights, tuple(bands), site.view(op.output))
+def accumulate_bands(op: filter_bank.FilterBank, context: LoweringContext) -> list[Action]:
+    x, weights, unweights, *bands = map(context.view, op.node.operands)
+    kernel = features.FilterBank(x, weights, unweights, tuple(bands), context.view(op.output))
     return [Failing(kernel, op.fault)]
 
 
@@ -62,9 +64,9 @@ def square_root(_: filter_bank.SquareRoot, x: Expression, bits: Expression) -> E
 
 
 @lowers(filter_bank.SpectralSubtraction)
-def subtract_noise(op: filter_bank.SpectralSubtraction, site: Site) -> list[Action]:
+def subtract_noise(op: filter_bank.SpectralSubtraction, context: LoweringContext) -> list[Action]:
     assert op.noise is not None
-    x, (noise, setup) = site.view(op.x), site.state(op.noise)
+    x, (noise, setup) = context.view(op.x), context.state(op.noise)
     coefficients, bits = View.constant(op.coefficients), op.spectral_subtraction_bits
     signal = shifted_left(x, op.smoothing_bits)
     estimate = weighted_sum(bits, signal, coefficients.at(0), noise, coefficients.at(1))
@@ -72,14 +74,14 @@ def subtract_noise(op: filter_bank.SpectralSubtraction, site: Site) -> list[Acti
     floor = weighted_sum(bits, x, *parameters(np.uint32, op.min_signal_remaining))
     rest = maximum(shifted_right(subtract(signal, removed), op.smoothing_bits), floor)
     kept = removed if op.clamping else estimate
-    output, noise_output = map(site.view, op.outputs)
+    output, noise_output = map(context.view, op.outputs)
     return [*setup, *assign((output, rest), (noise_output, kept), (noise, kept))]
 
 
 @lowers(filter_bank.Pcan)
-def normalize_gain(op: filter_bank.Pcan, site: Site) -> list[Kernel]:
-    x, noise, output = (site.view(t).reshaped([op.x.size]) for t in (op.x, op.noise, op.output))
-    return [features.Pcan(x, noise, site.view(op.gains), output, op.snr_shift)]
+def normalize_gain(op: filter_bank.Pcan, context: LoweringContext) -> list[Kernel]:
+    x, noise, output = (context.view(t).reshaped([op.x.size]) for t in (op.x, op.noise, op.output))
+    return [features.Pcan(x, noise, context.view(op.gains), output, op.snr_shift)]
 
 
 @expresses(filter_bank.Logarithm)

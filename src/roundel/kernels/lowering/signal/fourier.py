@@ -5,7 +5,7 @@ from roundel.ir.dims import product
 from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import Site, lowers
+from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.signal.butterflies import Arithmetic
 from roundel.kernels.signal.fft import (
     as_planes,
@@ -13,7 +13,7 @@ from roundel.kernels.signal.fft import (
     inverse_real_transform,
     real_transform,
 )
-from roundel.kernels.view import View, static
+from roundel.kernels.view import View, require_static
 from roundel.ops.core.checks import known_list
 from roundel.ops.signal.fourier import Irfft, Rfft, Rfft2D
 
@@ -22,7 +22,7 @@ _IMAGE, _ROW = Symbol("image"), Symbol("row")
 
 def _fitted(samples: View, length: int) -> tuple[View, list[Kernel]]:
     """Cut, or padded with zeros, to the length."""
-    given = static(samples.shape[0])
+    given = require_static(samples.shape[0])
     if given >= length:
         return samples.sliced(0, 0, length), []
     padded = View.scratch(samples.dtype, (length,))
@@ -36,27 +36,27 @@ def _each(view: View, rank: int, counter: Symbol) -> View:
 
 
 @lowers(Rfft)
-def rfft(op: Rfft, site: Site) -> list[Action]:
-    x, bins = (_each(site.view(tensor), 1, _ROW) for tensor in (op.x, op.output))
+def rfft(op: Rfft, context: LoweringContext) -> list[Action]:
+    x, bins = (_each(context.view(tensor), 1, _ROW) for tensor in (op.x, op.output))
     samples, padding = _fitted(x, op.fft_length)
     body = [*padding, *real_transform(samples, as_planes(bins))]
     return [Repeat(_ROW, product(op.x.shape[:-1]), body)]
 
 
 @lowers(Irfft)
-def irfft(op: Irfft, site: Site) -> list[Action]:
-    bins, samples = (_each(site.view(tensor), 1, _ROW) for tensor in (op.x, op.output))
+def irfft(op: Irfft, context: LoweringContext) -> list[Action]:
+    bins, samples = (_each(context.view(tensor), 1, _ROW) for tensor in (op.x, op.output))
     body = inverse_real_transform(as_planes(bins), samples)
     return [Repeat(_ROW, product(op.x.shape[:-1]), body)]
 
 
 @lowers(Rfft2D)
-def rfft_2d(op: Rfft2D, site: Site) -> list[Action]:
+def rfft_2d(op: Rfft2D, context: LoweringContext) -> list[Action]:
     height, width = known_list(op.fft_length)
-    x = _each(site.view(op.x), 2, _IMAGE)
-    output = _each(site.view(op.output), 2, _IMAGE).parts().transposed([2, 0, 1])
+    x = _each(context.view(op.x), 2, _IMAGE)
+    output = _each(context.view(op.output), 2, _IMAGE).parts().transposed([2, 0, 1])
     planes = output if height == 1 else View.scratch(x.dtype, output.shape)
-    rows = min(static(x.shape[0]), height)
+    rows = min(require_static(x.shape[0]), height)
     samples, each_row = _fitted(x.at(_ROW.dim), width)
     bins = planes.at(_ROW.dim, 1)
     if width == 1:

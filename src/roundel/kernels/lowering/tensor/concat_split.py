@@ -9,7 +9,7 @@ from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import copied, fitted, joined, moved
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
@@ -41,14 +41,14 @@ def _converted(op: Concatenation | Pack, x: View, source: Tensor) -> Expression:
 
 
 @lowers(Concatenation, Pack, layouts=Layouts.BORDERED)
-def join(op: Concatenation | Pack, site: Site) -> list[Action]:
-    axis, output = op.joined_axis, site.view(op.output)
-    views = [v if v.rank == output.rank else v.expanded(axis) for v in map(site.view, op.values)]
+def join(op: Concatenation | Pack, context: LoweringContext) -> list[Action]:
+    axis, output = op.joined_axis, context.view(op.output)
+    views = [v if v.rank == output.rank else v.expanded(axis) for v in map(context.view, op.values)]
     pairs = list(zip(views, _pieces(output, axis, [v.shape[axis] for v in views]), strict=True))
     is_activated = isinstance(op, Concatenation) and op.is_activated
     changes = [is_activated or op.converts(source, op.output) for source in op.values]
     if not any(changes):
-        return joined(site, pairs, output, axis)
+        return joined(context, pairs, output, axis)
     actions: list[Action] = []
     for source, (view, piece), changed in zip(op.values, pairs, changes, strict=True):
         if changed and 0 not in piece.shape:
@@ -62,10 +62,12 @@ def join(op: Concatenation | Pack, site: Site) -> list[Action]:
     Split, SplitV, CustomSplitV, layouts=Layouts.BORDERED, any_sizes=True, needs_values=("axis",)
 )
 @lowers(Unpack, layouts=Layouts.BORDERED)
-def part(op: Parting, site: Site) -> list[Action]:
+def part(op: Parting, context: LoweringContext) -> list[Action]:
     (source,), axis = op.sources, op.parted_axis
     actions: list[Action] = []
-    for piece, output in zip(_pieces(site.view(source), axis, op.lengths), op.outputs, strict=True):
+    for piece, output in zip(
+        _pieces(context.view(source), axis, op.lengths), op.outputs, strict=True
+    ):
         view = piece if output.rank == source.rank else piece.at(0, axis)
-        actions += moved(op, source, view, output, site.view(output))
+        actions += moved(op, source, view, output, context.view(output))
     return actions

@@ -8,11 +8,11 @@ from roundel.kernels.control import Action, Failing
 from roundel.kernels.copy import Copy, Interleave, ShiftedCopy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.indexing.gather import Coordinate, Locate
-from roundel.kernels.lowering.registry import Site
+from roundel.kernels.lowering.registry import LoweringContext
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
 from roundel.ops.core.faults import Fault
-from roundel.ops.tensor.base import Moving
+from roundel.ops.tensor.base import DataMovement
 
 
 def scalar(view: View) -> View:
@@ -33,31 +33,35 @@ def copied(source: View, destination: View) -> list[Action]:
     return [Copy.of(fitted(source, destination), destination)]
 
 
-def moved(op: Moving, source: Tensor, view: View, output: Tensor, into: View) -> list[Action]:
+def moved(op: DataMovement, source: Tensor, view: View, output: Tensor, into: View) -> list[Action]:
     """Copies a view of `source` to a view of `output`, rescaling if the operator does."""
     if 0 in into.shape or not op.converts(source, output):
         return copied(view, into)
     return [Map.of(Epilogue.of(into, rescaled(fitted(view, into), source, output)))]
 
 
-def rescaled_in_place(op: Moving, site: Site) -> list[Action]:
+def rescaled_in_place(op: DataMovement, context: LoweringContext) -> list[Action]:
     """For an output that has been filled with the source's stored values."""
-    (source,), output = op.sources, site.view(op.output)
+    (source,), output = op.sources, context.view(op.output)
     return moved(op, source, output, op.output, output) if op.converts(source, op.output) else []
 
 
-def as_stored(op: Moving, site: Site, source: Tensor) -> tuple[View, list[Action]]:
+def as_stored(
+    op: DataMovement, context: LoweringContext, source: Tensor
+) -> tuple[View, list[Action]]:
     """An input in the output's scale, and what must be done first."""
     if not op.converts(source, op.output):
-        return site.view(source), []
+        return context.view(source), []
     converted = View.scratch(source.dtype, source.shape)
-    return converted, moved(op, source, site.view(source), op.output, converted)
+    return converted, moved(op, source, context.view(source), op.output, converted)
 
 
-def joined(site: Site, pairs: Sequence[tuple[View, View]], whole: View, axis: int) -> list[Action]:
+def joined(
+    context: LoweringContext, pairs: Sequence[tuple[View, View]], whole: View, axis: int
+) -> list[Action]:
     """Copies each source to its piece of `whole`. The pieces follow each other along an axis."""
     sources = [fitted(source, piece) for source, piece in pairs if 0 not in piece.shape]
-    if len(sources) > 1 and (kernel := Interleave.of(sources, whole, axis, site.target)):
+    if len(sources) > 1 and (kernel := Interleave.of(sources, whole, axis, context.target)):
         return [kernel]
     return [action for pair in pairs for action in copied(*pair)]
 

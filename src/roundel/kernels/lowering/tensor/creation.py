@@ -5,7 +5,7 @@ from roundel.kernels.control import Action, Failing
 from roundel.kernels.creation import BroadcastLengths, Count, RandomUniform, WriteLengths
 from roundel.kernels.indexing.dynamic_copy import CopyBand
 from roundel.kernels.indexing.gather import MarkHot
-from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import as_stored, copied, scalar
 from roundel.kernels.view import View
 from roundel.ops.math.random import StatelessRandomUniform
@@ -14,46 +14,46 @@ from roundel.ops.tensor.base import blank, zero_of
 
 
 @lowers(creation.ShapeOf, creation.Rank, layouts=Layouts.BORDERED)
-def measure(op: creation.Measuring, site: Site) -> list[Action]:
+def measure(op: creation.Measuring, context: LoweringContext) -> list[Action]:
     """Used only for symbolic lengths. Otherwise the node is folded."""
     lengths = op.x.shape if isinstance(op, creation.ShapeOf) else (op.x.rank,)
-    return [WriteLengths(lengths, site.view(op.output))]
+    return [WriteLengths(lengths, context.view(op.output))]
 
 
 @lowers(creation.BroadcastArgs)
-def broadcast_args(op: creation.BroadcastArgs, site: Site) -> list[Action]:
-    return [Failing(BroadcastLengths(*map(site.view, (op.a, op.b, op.output))), op.fault)]
+def broadcast_args(op: creation.BroadcastArgs, context: LoweringContext) -> list[Action]:
+    return [Failing(BroadcastLengths(*map(context.view, (op.a, op.b, op.output))), op.fault)]
 
 
 @lowers(creation.ZerosLike, layouts=Layouts.BORDERED)
-def zeros_like(op: creation.ZerosLike, site: Site) -> list[Action]:
-    return copied(View.constant(zero_of(op.output)), site.view(op.output))
+def zeros_like(op: creation.ZerosLike, context: LoweringContext) -> list[Action]:
+    return copied(View.constant(zero_of(op.output)), context.view(op.output))
 
 
 @lowers(creation.Fill, layouts=Layouts.BORDERED, any_sizes=True)
-def fill(op: creation.Fill, site: Site) -> list[Action]:
-    value, converting = as_stored(op, site, op.value)
-    return converting + copied(scalar(value), site.view(op.output))
+def fill(op: creation.Fill, context: LoweringContext) -> list[Action]:
+    value, converting = as_stored(op, context, op.value)
+    return converting + copied(scalar(value), context.view(op.output))
 
 
 @lowers(creation.Range, any_sizes=True)
-def count(op: creation.Range, site: Site) -> list[Action]:
-    return [Count(*map(site.view, (op.start, op.delta, op.output)))]
+def count(op: creation.Range, context: LoweringContext) -> list[Action]:
+    return [Count(*map(context.view, (op.start, op.delta, op.output)))]
 
 
 @lowers(creation.OneHot, any_sizes=True)
-def one_hot(op: creation.OneHot, site: Site) -> list[Action]:
-    axis, shape, output = op.new_axis, op.indices.shape, site.view(op.output)
+def one_hot(op: creation.OneHot, context: LoweringContext) -> list[Action]:
+    axis, shape, output = op.new_axis, op.indices.shape, context.view(op.output)
     outer, inner = product(shape[:axis]), product(shape[axis:])
-    indices = site.view(op.indices).reshaped([outer, inner])
+    indices = context.view(op.indices).reshaped([outer, inner])
     rows = output.reshaped([outer, output.shape[axis], inner])
-    (on, for_on), (off, for_off) = as_stored(op, site, op.on), as_stored(op, site, op.off)
+    (on, for_on), (off, for_off) = as_stored(op, context, op.on), as_stored(op, context, op.off)
     return [*for_on, *for_off, *copied(scalar(off), output), MarkHot(indices, on, rows)]
 
 
 @lowers(StatelessRandomUniform, any_sizes=True)
-def random_uniform(op: StatelessRandomUniform, site: Site) -> list[Action]:
-    seed, output = site.view(op.seed), site.view(op.output)
+def random_uniform(op: StatelessRandomUniform, context: LoweringContext) -> list[Action]:
+    seed, output = context.view(op.seed), context.view(op.output)
     return [RandomUniform(seed.reshaped([2]), output.reshaped([op.output.size]))]
 
 
@@ -63,20 +63,22 @@ def _onto_diagonal(diagonal: View, matrices: View) -> list[Action]:
 
 
 @lowers(diagonals.MatrixDiag, layouts=Layouts.BORDERED)
-def matrix_diag(op: diagonals.MatrixDiag, site: Site) -> list[Action]:
-    output = site.view(op.output)
-    return copied(View.constant(blank(op.output)), output) + _onto_diagonal(site.view(op.x), output)
+def matrix_diag(op: diagonals.MatrixDiag, context: LoweringContext) -> list[Action]:
+    output = context.view(op.output)
+    return copied(View.constant(blank(op.output)), output) + _onto_diagonal(
+        context.view(op.x), output
+    )
 
 
 @lowers(diagonals.MatrixSetDiag, layouts=Layouts.BORDERED)
-def matrix_set_diag(op: diagonals.MatrixSetDiag, site: Site) -> list[Action]:
-    output = site.view(op.output)
-    return copied(site.view(op.x), output) + _onto_diagonal(site.view(op.diagonal), output)
+def matrix_set_diag(op: diagonals.MatrixSetDiag, context: LoweringContext) -> list[Action]:
+    output = context.view(op.output)
+    return copied(context.view(op.x), output) + _onto_diagonal(context.view(op.diagonal), output)
 
 
 @lowers(diagonals.MatrixBandPart, layouts=Layouts.FLIPPED)
-def matrix_band_part(op: diagonals.MatrixBandPart, site: Site) -> list[Action]:
+def matrix_band_part(op: diagonals.MatrixBandPart, context: LoweringContext) -> list[Action]:
     shape = [product(op.x.shape[:-2]), *op.x.shape[-2:]]
-    x, output = (site.view(tensor).reshaped(shape) for tensor in (op.x, op.output))
-    band = CopyBand(x, site.view(op.lower), site.view(op.upper), output)
+    x, output = (context.view(tensor).reshaped(shape) for tensor in (op.x, op.output))
+    band = CopyBand(x, context.view(op.lower), context.view(op.upper), output)
     return [*copied(View.constant(zero_of(op.output)), output), band]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from roundel.ir import Array, DType, Shape
-from roundel.ir.dims import example_shape, is_static, product
+from roundel.ir.dims import is_static, product, shape_hint
 from roundel.ir.encodings import GGML_BLOCK
 from roundel.kernels.arithmetic.float_fallback import as_float
 from roundel.kernels.arithmetic.formulas import dequantize, multiply, widen_half
@@ -15,7 +15,7 @@ from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.indexing.gather import Coordinate, Gather, Locate, Scatter
 from roundel.kernels.indexing.search import ExpectSorted, ListDistinct, ListTruths, LookUp
 from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, PanelRows, panels_of
-from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import copied, rescaled_in_place, scalar
 from roundel.kernels.map import Map
 from roundel.kernels.view import View, dense_strides
@@ -33,7 +33,7 @@ def numbered(
     """The row-major number of each tuple in [tuple, entry], and what must be done first."""
     strides, tuples = dense_strides(lengths), indices.value
     if tuples is not None and is_static([*lengths, *indices.shape]):
-        limits, steps = (np.array(example_shape(dims), np.int64) for dims in (lengths, strides))
+        limits, steps = (np.array(shape_hint(dims), np.int64) for dims in (lengths, strides))
         if ((tuples >= 0) & (tuples < limits)).all():
             return View.constant((tuples @ steps).astype(np.uint32)), []
     coordinates = tuple(
@@ -85,10 +85,10 @@ def _nibble(_: Target, byte: Value, shift: Value) -> Value:
     return ((byte >> shift) & 15) - 8
 
 
-def _gathered_blocks(op: indexing.Gathering, site: Site) -> list[Action]:
+def _gathered_blocks(op: indexing.Gathering, context: LoweringContext) -> list[Action]:
     """Only the rows that are asked for are decoded."""
-    count, panels = product(op.picks), panels_of(op.params, site.target)
-    tuples = site.view(op.indices).reshaped([count, 1])
+    count, panels = product(op.picks), panels_of(op.params, context.target)
+    tuples = context.view(op.indices).reshaped([count, 1])
     numbers, actions = numbered(tuples, op.params.shape[:1], 0, op.fault)
     in_row, size = op.params.static_shape[1] // GGML_BLOCK, SCALE_BYTES + panels.code_bytes
     blocks, rows = count * in_row, View.scratch(DType.UINT16, (count, in_row, size // 2))
@@ -99,48 +99,50 @@ def _gathered_blocks(op: indexing.Gathering, site: Site) -> list[Action]:
     if op.params.block_type is DType.GGML_Q4_0:
         codes = View(rows.buffer, DType.UINT8, (blocks, 1, half), (size, 0, 1), 2)
         steps = _nibble(codes, View.constant(np.array([[0], [4]], np.int32)))
-    output = site.view(op.output).reshaped([blocks, 2, half])
+    output = context.view(op.output).reshaped([blocks, 2, half])
     return [*actions, Map.of(Epilogue.of(output, multiply(as_float(steps), widen_half(scales))))]
 
 
 @lowers(indexing.Gather, indexing.GatherNd, layouts=Layouts.FLIPPED)
-def gather(op: indexing.Gathering, site: Site) -> list[Action]:
+def gather(op: indexing.Gathering, context: LoweringContext) -> list[Action]:
     axes, shape = op.indexed_axes, op.params.shape
     if op.params.block_type and axes == range(1) and op.output.dtype is DType.FLOAT32:
-        return _gathered_blocks(op, site)
+        return _gathered_blocks(op, context)
     lengths, width = shape[axes.start : axes.stop], product(shape[axes.stop :])
     batch = product(op.indices.shape[: op.batch_rank])
     outer = product(shape[op.batch_rank : axes.start])
-    tuples = site.view(op.indices).reshaped([batch * product(op.picks), len(axes)])
+    tuples = context.view(op.indices).reshaped([batch * product(op.picks), len(axes)])
     numbers, actions = numbered(tuples, lengths, axes.start, op.fault)
     actions += gathered(
-        site.view(op.params).reshaped([batch, outer, product(lengths), width]),
+        context.view(op.params).reshaped([batch, outer, product(lengths), width]),
         numbers.reshaped([batch, *op.picks]),
-        site.view(op.output).reshaped([batch, outer, *op.picks, width]),
+        context.view(op.output).reshaped([batch, outer, *op.picks, width]),
     )
-    return actions + rescaled_in_place(op, site)
+    return actions + rescaled_in_place(op, context)
 
 
 @lowers(indexing.EmbeddingLookup)
-def embedding_lookup(op: indexing.EmbeddingLookup, site: Site) -> list[Action]:
+def embedding_lookup(op: indexing.EmbeddingLookup, context: LoweringContext) -> list[Action]:
     if not op.is_hybrid:
-        return gather(op, site)
+        return gather(op, context)
     count, width = op.indices.size, product(op.params.shape[1:])
-    tuples = site.view(op.indices).reshaped([count, 1])
+    tuples = context.view(op.indices).reshaped([count, 1])
     numbers, actions = numbered(tuples, op.params.shape[:1], 0, op.fault)
-    table = site.view(op.params).reshaped([op.params.shape[0], width])
+    table = context.view(op.params).reshaped([op.params.shape[0], width])
     steps = rows_of(replace(table, dtype=op.stored_type), numbers, actions)
     columns = (View.constant(c[:, None]) for c in (op.params.scales, op.zero_points.astype("i4")))
     scale, zero_point = (c if c.shape == (1, 1) else rows_of(c, numbers, actions) for c in columns)
-    output = site.view(op.output).reshaped([count, width])
+    output = context.view(op.output).reshaped([count, width])
     return [*actions, Map.of(Epilogue.of(output, dequantize(steps, scale, zero_point)))]
 
 
-def _scattered(op: scatter.Scattering, site: Site, updates: View, *, adds: bool) -> list[Action]:
-    (count, depth), output = op.tuples, site.view(op.output)
+def _scattered(
+    op: scatter.Scattering, context: LoweringContext, updates: View, *, adds: bool
+) -> list[Action]:
+    (count, depth), output = op.tuples, context.view(op.output)
     if count == 0:
         return []
-    tuples = site.view(op.positions).reshaped([count, depth])
+    tuples = context.view(op.positions).reshaped([count, depth])
     numbers, actions = numbered(tuples, output.shape[:depth], 0, op.fault)
     width = product(output.shape[depth:])
     rows = output.reshaped([product(output.shape[:depth]), width])
@@ -153,39 +155,41 @@ def _scattered(op: scatter.Scattering, site: Site, updates: View, *, adds: bool)
 
 
 @lowers(scatter.ScatterNd, scatter.SegmentSum, any_sizes=True)
-def scatter_sums(op: scatter.ScatterNd | scatter.SegmentSum, site: Site) -> list[Action]:
-    clearing = copied(View.constant(blank(op.output)), site.view(op.output))
-    return clearing + _scattered(op, site, site.view(op.updates), adds=True)
+def scatter_sums(
+    op: scatter.ScatterNd | scatter.SegmentSum, context: LoweringContext
+) -> list[Action]:
+    clearing = copied(View.constant(blank(op.output)), context.view(op.output))
+    return clearing + _scattered(op, context, context.view(op.updates), adds=True)
 
 
 @lowers(scatter.SparseToDense, any_sizes=True)
-def sparse_to_dense(op: scatter.SparseToDense, site: Site) -> list[Action]:
-    clearing = copied(scalar(site.view(op.default)), site.view(op.output))
-    return clearing + _scattered(op, site, site.view(op.values), adds=False)
+def sparse_to_dense(op: scatter.SparseToDense, context: LoweringContext) -> list[Action]:
+    clearing = copied(scalar(context.view(op.default)), context.view(op.output))
+    return clearing + _scattered(op, context, context.view(op.values), adds=False)
 
 
 @lowers(search.Where)
-def where(op: search.Where, site: Site) -> list[Action]:
+def where(op: search.Where, context: LoweringContext) -> list[Action]:
     assert op.length
     if 0 in op.x.shape:
-        return copied(View.constant(blank(op.length)), site.view(op.length))
-    return [ListTruths(*map(site.view, (op.x, op.output, op.length)))]
+        return copied(View.constant(blank(op.length)), context.view(op.length))
+    return [ListTruths(*map(context.view, (op.x, op.output, op.length)))]
 
 
 @lowers(search.Unique)
-def unique(op: search.Unique, site: Site) -> list[Action]:
+def unique(op: search.Unique, context: LoweringContext) -> list[Action]:
     assert op.length
-    x = site.view(op.x)
+    x = context.view(op.x)
     slots = ListDistinct.slots_for(x)
-    listing = ListDistinct(x, slots, *map(site.view, (*op.outputs, op.length)))
+    listing = ListDistinct(x, slots, *map(context.view, (*op.outputs, op.length)))
     return [*copied(slots.stored_constant(0), slots), listing]
 
 
 @lowers(search.HashtableLookup)
-def hashtable_lookup(op: search.HashtableLookup, site: Site) -> list[Action]:
-    width, keys = product(op.values.shape[1:]), site.view(op.keys)
-    values, output = (site.view(t).reshaped([t.shape[0], width]) for t in (op.values, op.output))
-    finding = LookUp(site.view(op.asked), keys, values, output, site.view(op.outputs[1]))
+def hashtable_lookup(op: search.HashtableLookup, context: LoweringContext) -> list[Action]:
+    width, keys = product(op.values.shape[1:]), context.view(op.keys)
+    values, output = (context.view(t).reshaped([t.shape[0], width]) for t in (op.values, op.output))
+    finding = LookUp(context.view(op.asked), keys, values, output, context.view(op.outputs[1]))
     if keys.value is not None and (keys.value[:-1] <= keys.value[1:]).all():
         return [finding]
     return [Failing(ExpectSorted(keys), op.fault), finding]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.indexing.dynamic_copy import ReverseAxes, ReversePrefixes
-from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import (
     as_stored,
     copied,
@@ -29,19 +29,19 @@ from roundel.ops.tensor.base import zero_of
     layouts=Layouts.FLIPPED,
     any_sizes=True,
 )
-def reshape(op: reshape_pad.Reshaping, site: Site) -> list[Action]:
+def reshape(op: reshape_pad.Reshaping, context: LoweringContext) -> list[Action]:
     """Used only where the two tensors cannot simply share a buffer."""
-    source = site.view(op.x).reshaped(op.output.shape)
-    return moved(op, op.x, source, op.output, site.view(op.output))
+    source = context.view(op.x).reshaped(op.output.shape)
+    return moved(op, op.x, source, op.output, context.view(op.output))
 
 
 @lowers(reshape_pad.Transpose, layouts=Layouts.BORDERED)
-def transpose(op: reshape_pad.Transpose, site: Site) -> list[Action]:
-    return copied(site.view(op.x).transposed(op.order), site.view(op.output))
+def transpose(op: reshape_pad.Transpose, context: LoweringContext) -> list[Action]:
+    return copied(context.view(op.x).transposed(op.order), context.view(op.output))
 
 
 def _padded(
-    site: Site, x: View, margins: Sequence[tuple[int, int]], value: View, inside: View
+    context: LoweringContext, x: View, margins: Sequence[tuple[int, int]], value: View, inside: View
 ) -> list[Action]:
     axes = [axis for axis, ends in enumerate(margins) if any(ends)]
     actions: list[Action] = []
@@ -51,39 +51,39 @@ def _padded(
         middle = inside.sliced(axis, before, length)
         if axis == axes[-1]:
             return actions + joined(
-                site, [(value, first), (x, middle), (value, last)], inside, axis
+                context, [(value, first), (x, middle), (value, last)], inside, axis
             )
         actions += copied(value, first) + copied(value, last)
         inside = middle
     return copied(x, inside)
 
 
-def _pad_value(op: reshape_pad.Pad, site: Site) -> tuple[View, list[Action]]:
+def _pad_value(op: reshape_pad.Pad, context: LoweringContext) -> tuple[View, list[Action]]:
     if not isinstance(op, reshape_pad.PadV2) or op.value is None:
         return View.constant(zero_of(op.output)), []
     if op.value.value is None:
-        return as_stored(op, site, op.value)
+        return as_stored(op, context, op.value)
     value = op.carried(op.value.value, op.value, op.output)
     return View.constant(value.astype(op.output.dtype.numpy)), []
 
 
 @lowers(reshape_pad.Pad, reshape_pad.PadV2, layouts=Layouts.BORDERED, any_sizes=True)
-def pad(op: reshape_pad.Pad, site: Site) -> list[Action]:
-    (x, converting), (value, preparing) = as_stored(op, site, op.x), _pad_value(op, site)
-    output = site.view(op.output)
+def pad(op: reshape_pad.Pad, context: LoweringContext) -> list[Action]:
+    (x, converting), (value, preparing) = as_stored(op, context, op.x), _pad_value(op, context)
+    output = context.view(op.output)
     if op.paddings.value is not None:
-        return converting + preparing + _padded(site, x, op.margins, scalar(value), output)
-    befores = site.view(op.paddings).at(0, axis=1)
+        return converting + preparing + _padded(context, x, op.margins, scalar(value), output)
+    befores = context.view(op.paddings).at(0, axis=1)
     return converting + preparing + copied(scalar(value), output) + placed(x, output, befores)
 
 
 @lowers(reshape_pad.MirrorPad, layouts=Layouts.BORDERED)
-def mirror_pad(op: reshape_pad.MirrorPad, site: Site) -> list[Action]:
+def mirror_pad(op: reshape_pad.MirrorPad, context: LoweringContext) -> list[Action]:
     """Fills the middle, then mirrors what is there so far along each axis, from the last."""
-    regions = [site.view(op.output)]
+    regions = [context.view(op.output)]
     for axis, (before, _) in enumerate(op.margins):
         regions.append(regions[-1].sliced(axis, before, op.x.shape[axis]))
-    actions = moved(op, op.x, site.view(op.x), op.output, regions[-1])
+    actions = moved(op, op.x, context.view(op.x), op.output, regions[-1])
     for axis, (before, after) in reversed(list(enumerate(op.margins))):
         region, end = regions[axis], before + op.x.shape[axis]
         sides = (before + op.skipped, 0, before), (end + -(op.skipped + after), end, after)
@@ -94,11 +94,11 @@ def mirror_pad(op: reshape_pad.MirrorPad, site: Site) -> list[Action]:
 
 
 @lowers(tile_reverse.Tile, layouts=Layouts.BORDERED)
-def tile(op: tile_reverse.Tile, site: Site) -> list[Action]:
-    x, output = site.view(op.x), site.view(op.output)
+def tile(op: tile_reverse.Tile, context: LoweringContext) -> list[Action]:
+    x, output = context.view(op.x), context.view(op.output)
     for axis, times in reversed(list(enumerate(known_list(op.multiples)))):
         x, output = x.expanded(axis), output.divided(axis, times, op.x.shape[axis])
-    return copied(x, output) + rescaled_in_place(op, site)
+    return copied(x, output) + rescaled_in_place(op, context)
 
 
 @lowers(
@@ -107,38 +107,38 @@ def tile(op: tile_reverse.Tile, site: Site) -> list[Action]:
     layouts=Layouts.BORDERED,
     any_sizes=True,
 )
-def broadcast_to(op: tile_reverse.BroadcastTo, site: Site) -> list[Action]:
-    x, actions = as_stored(op, site, op.x)
-    return actions + copied(x.broadcast(op.output.shape), site.view(op.output))
+def broadcast_to(op: tile_reverse.BroadcastTo, context: LoweringContext) -> list[Action]:
+    x, actions = as_stored(op, context, op.x)
+    return actions + copied(x.broadcast(op.output.shape), context.view(op.output))
 
 
 @lowers(tile_reverse.Reverse)
-def reverse(op: tile_reverse.Reverse, site: Site) -> list[Action]:
-    x, output = site.view(op.x), site.view(op.output)
+def reverse(op: tile_reverse.Reverse, context: LoweringContext) -> list[Action]:
+    x, output = context.view(op.x), context.view(op.output)
     if op.axes.value is None:
-        axes = site.view(op.axes).reshaped([op.axes.size])
-        return [Failing(ReverseAxes(x, axes, output), op.fault), *rescaled_in_place(op, site)]
+        axes = context.view(op.axes).reshaped([op.axes.size])
+        return [Failing(ReverseAxes(x, axes, output), op.fault), *rescaled_in_place(op, context)]
     for axis in resolve_axes(known_list(op.axes), op.x):
         x = x.reversed(axis)
     return moved(op, op.x, x, op.output, output)
 
 
 @lowers(tile_reverse.ReverseSequence, layouts=Layouts.FLIPPED)
-def reverse_sequence(op: tile_reverse.ReverseSequence, site: Site) -> list[Action]:
+def reverse_sequence(op: tile_reverse.ReverseSequence, context: LoweringContext) -> list[Action]:
     (batch, sequence), kept = op.axes, max(op.axes) + 1
     shape = [*op.x.shape[:kept], product(op.x.shape[kept:])]
     order = [batch, *(axis for axis in range(kept) if axis not in op.axes), sequence, kept]
-    x, output = (site.view(t).reshaped(shape).transposed(order) for t in (op.x, op.output))
-    reversing = Failing(ReversePrefixes(x, site.view(op.lengths), output), op.fault)
-    return [reversing, *rescaled_in_place(op, site)]
+    x, output = (context.view(t).reshaped(shape).transposed(order) for t in (op.x, op.output))
+    reversing = Failing(ReversePrefixes(x, context.view(op.lengths), output), op.fault)
+    return [reversing, *rescaled_in_place(op, context)]
 
 
 @lowers(space_to_depth.SpaceToDepth, space_to_depth.DepthToSpace, layouts=Layouts.BORDERED)
 def depth_blocks(
-    op: space_to_depth.SpaceToDepth | space_to_depth.DepthToSpace, site: Site
+    op: space_to_depth.SpaceToDepth | space_to_depth.DepthToSpace, context: LoweringContext
 ) -> list[Action]:
     to_depth, side = isinstance(op, space_to_depth.SpaceToDepth), op.block_size
-    x, output = site.view(op.x), site.view(op.output)
+    x, output = context.view(op.x), context.view(op.output)
     space, depth = (x, output) if to_depth else (output, x)
     _, height, width, _ = depth.shape
     # [batch, row, row in block, column, column in block, channel], with the middle two swapped
@@ -146,7 +146,9 @@ def depth_blocks(
     depth = depth.divided(3, side, side, space.shape[3])
     space = space.divided(2, width, side).divided(1, height, side)
     source, destination = (space, depth) if to_depth else (depth, space)
-    return copied(source.transposed([0, 1, 3, 2, 4, 5]), destination) + rescaled_in_place(op, site)
+    return copied(source.transposed([0, 1, 3, 2, 4, 5]), destination) + rescaled_in_place(
+        op, context
+    )
 
 
 def _in_blocks(op: space_to_depth.BatchBlocks, space: View, batched: View) -> tuple[View, View]:
@@ -165,19 +167,19 @@ def _with_margins(op: space_to_depth.BatchBlocks, inner: View) -> View:
 
 
 @lowers(space_to_depth.SpaceToBatch, layouts=Layouts.BORDERED)
-def space_to_batch(op: space_to_depth.SpaceToBatch, site: Site) -> list[Action]:
-    x, actions = as_stored(op, site, op.x)
+def space_to_batch(op: space_to_depth.SpaceToBatch, context: LoweringContext) -> list[Action]:
+    x, actions = as_stored(op, context, op.x)
     whole = _with_margins(op, x)
     if whole is not x:
-        actions += _padded(site, x, op.margins, View.constant(zero_of(op.output)), whole)
-    return actions + copied(*_in_blocks(op, whole, site.view(op.output)))
+        actions += _padded(context, x, op.margins, View.constant(zero_of(op.output)), whole)
+    return actions + copied(*_in_blocks(op, whole, context.view(op.output)))
 
 
 @lowers(space_to_depth.BatchToSpace, layouts=Layouts.BORDERED)
-def batch_to_space(op: space_to_depth.BatchToSpace, site: Site) -> list[Action]:
-    output = site.view(op.output)
+def batch_to_space(op: space_to_depth.BatchToSpace, context: LoweringContext) -> list[Action]:
+    output = context.view(op.output)
     whole = _with_margins(op, output)
-    space, x = (v.transposed(op.interleaving) for v in _in_blocks(op, whole, site.view(op.x)))
+    space, x = (v.transposed(op.interleaving) for v in _in_blocks(op, whole, context.view(op.x)))
     actions = moved(op, op.x, x, op.output, space)
     if whole is output:
         return actions

@@ -3,7 +3,7 @@
 from roundel.ir import Dim
 from roundel.kernels.control import Action
 from roundel.kernels.indexing.gather import Coordinate
-from roundel.kernels.lowering.registry import Layouts, Site, lowers
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import (
     as_stored,
     copied,
@@ -12,7 +12,7 @@ from roundel.kernels.lowering.tensor.copies import (
     rescaled_in_place,
     shifted,
 )
-from roundel.kernels.view import static
+from roundel.kernels.view import require_static
 from roundel.ops.core.checks import known_list
 from roundel.ops.tensor.slicing import Cut, DynamicUpdateSlice, Slice, StridedSlice
 
@@ -21,8 +21,8 @@ _MAX_SYMBOLIC_STEP = 1 << 16
 
 
 @lowers(Slice, layouts=Layouts.BORDERED, any_sizes=True)
-def box(op: Slice, site: Site) -> list[Action]:
-    x, output = site.view(op.x), site.view(op.output)
+def box(op: Slice, context: LoweringContext) -> list[Action]:
+    x, output = context.view(op.x), context.view(op.output)
     if op.begin.value is not None:
         source = x.restrided(output.shape, x.strides, x.offset_of(known_list(op.begin)))
         return moved(op, op.x, source, op.output, output)
@@ -30,8 +30,8 @@ def box(op: Slice, site: Site) -> list[Action]:
         Coordinate(axis, axis, x.shape[axis], x.strides[axis], extent)
         for axis, extent in enumerate(output.shape)
     ]
-    actions = shifted((x, output), x, site.view(op.begin), coordinates, op.fault)
-    return actions + rescaled_in_place(op, site)
+    actions = shifted((x, output), x, context.view(op.begin), coordinates, op.fault)
+    return actions + rescaled_in_place(op, context)
 
 
 def _known_start(op: StridedSlice, cut: Cut) -> Dim | None:
@@ -50,15 +50,15 @@ def _known_start(op: StridedSlice, cut: Cut) -> Dim | None:
 
 
 @lowers(StridedSlice, layouts=Layouts.BORDERED, any_sizes=True, needs_values=("strides",))
-def strided(op: StridedSlice, site: Site) -> list[Action]:
-    x, output = site.view(op.x), site.view(op.output)
+def strided(op: StridedSlice, context: LoweringContext) -> list[Action]:
+    x, output = context.view(op.x), context.view(op.output)
     strides: list[Dim] = [0] * output.rank
     corner: Dim = 0
     coordinates = []
     for cut, length, stride in zip(op.cuts()[0], x.shape, x.strides, strict=True):
         if cut.becomes is not None:
             if abs(cut.step) > _MAX_SYMBOLIC_STEP:
-                static(output.shape[cut.becomes])
+                require_static(output.shape[cut.becomes])
             strides[cut.becomes] = stride * cut.step if output.shape[cut.becomes] != 1 else 0
         if (start := _known_start(op, cut)) is not None:
             corner += start * stride
@@ -70,11 +70,11 @@ def strided(op: StridedSlice, site: Site) -> list[Action]:
     source = x.restrided(output.shape, strides, corner)
     if not coordinates:
         return copied(source, output)
-    return shifted((source, output), source, site.view(op.begin), coordinates, op.fault)
+    return shifted((source, output), source, context.view(op.begin), coordinates, op.fault)
 
 
 @lowers(DynamicUpdateSlice, layouts=Layouts.BORDERED)
-def update(op: DynamicUpdateSlice, site: Site) -> list[Action]:
-    output, (patch, converting) = site.view(op.output), as_stored(op, site, op.update)
-    writing = placed(patch, output, site.view(op.start))
-    return converting + moved(op, op.x, site.view(op.x), op.output, output) + writing
+def update(op: DynamicUpdateSlice, context: LoweringContext) -> list[Action]:
+    output, (patch, converting) = context.view(op.output), as_stored(op, context, op.update)
+    writing = placed(patch, output, context.view(op.start))
+    return converting + moved(op, op.x, context.view(op.x), op.output, output) + writing

@@ -2,17 +2,17 @@
 
 from roundel.kernels.control import Action
 from roundel.kernels.copy import Copy
-from roundel.kernels.lowering.registry import Site, lowers
+from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.ops.control.variables import AssignVariable, ReadVariable
 
 
 @lowers(ReadVariable)
-def read(op: ReadVariable, site: Site) -> list[Action]:
-    variable, output = site.view(op.variable), site.view(op.output)
+def read(op: ReadVariable, context: LoweringContext) -> list[Action]:
+    variable, output = context.view(op.variable), context.view(op.output)
     return [] if output.buffer is variable.buffer else [Copy.of(variable, output)]
 
 
 @lowers(AssignVariable)
-def assign(op: AssignVariable, site: Site) -> list[Action]:
-    value, variable = site.view(op.value), site.view(op.variable)
+def assign(op: AssignVariable, context: LoweringContext) -> list[Action]:
+    value, variable = context.view(op.value), context.view(op.variable)
     return [] if value.buffer is variable.buffer else [Copy.of(value, variable)]
