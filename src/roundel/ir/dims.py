@@ -23,7 +23,7 @@ class Symbol(NamedTuple):
 Term: TypeAlias = tuple[tuple[Symbol, ...], int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Polynomial:
     """A sum of terms in canonical order, at least one of which has a symbol."""
 
@@ -37,6 +37,15 @@ class Polynomial:
             (mine + theirs, a * b) for mine, a in self.terms for theirs, b in terms_of(other)
         )
 
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -45,7 +54,9 @@ class Polynomial:
             names = [symbol.name for symbol in symbols]
             return "*".join(names if names and factor == 1 else [*names, str(factor)])
 
-        return "+".join(spell(*term) for term in reversed(self.terms))
+        return "+".join(spell(*term) for term in reversed(self.terms)).replace("+-", "-")
+
+    __repr__ = __str__
 
 
 Dim: TypeAlias = int | Polynomial
@@ -62,6 +73,10 @@ def from_terms(terms: Iterable[Term]) -> Dim:
         totals[tuple(sorted(symbols))] += factor
     kept = tuple(sorted(term for term in totals.items() if term[1]))
     return Polynomial(kept) if any(symbols for symbols, _ in kept) else totals[()]
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
