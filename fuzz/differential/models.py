@@ -42,7 +42,7 @@ def _outputs(g: Grower, last: Tensor) -> list[Tensor]:
 
 
 def _other_length(g: Grower, symbol: Symbol) -> int:
-    return g.pick(0, 1, 1, *(g.between(1, symbol.example + 6) for _ in range(12)))
+    return g.pick(0, 1, 1, *(g.between(1, symbol.hint + 6) for _ in range(12)))
 
 
 def _samples(g: Grower) -> list[Sample]:
@@ -51,7 +51,7 @@ def _samples(g: Grower) -> list[Sample]:
     samples: list[Sample] = [[g.value(tensor) for tensor in g.inputs]]
     for draw in (random_value, extreme_value, random_value):
         varies = draw is random_value or g.chance(0.3)
-        lengths = {s: _other_length(g, s) if varies else s.example for s in symbols}
+        lengths = {s: _other_length(g, s) if varies else s.hint for s in symbols}
         shapes = (tuple(evaluate(dim, lengths) for dim in tensor.shape) for tensor in g.inputs)
         samples.append(
             [

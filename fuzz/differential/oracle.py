@@ -56,7 +56,7 @@ class Oracle:
         )
         bound = replace(node, inputs=tuple(inputs))
         values = reference.evaluate(bound, self._state)
-        keys = [tensor.extras["state"] for tensor in node.operands if tensor.is_variable]
+        keys = [tensor.state_key for tensor in node.operands if tensor.is_variable]
         slacks = self._slack_of_variables
         if node.op == "ASSIGN_VARIABLE" and given[1]:
             slacks[keys[0]] = given[1].slack

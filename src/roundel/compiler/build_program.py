@@ -67,7 +67,7 @@ def build_program(
             fill, start = initial, None
         else:
             fill, start = 0, block.reserve(Tensor.constant("", initial))
-        variables.append(Variable(tensor.extras["state"], tensor.size_in_bytes, fill, start))
+        variables.append(Variable(tensor.state_key, tensor.size_in_bytes, fill, start))
 
     first_temporary = len(words)
     temporaries: list[Temporary] = []
@@ -140,7 +140,7 @@ class _Block:
     def filled(self) -> memoryview:
         block = aligned_bytes(self._size)
         for constant, start in self._starts:
-            for piece in constant.pieces():
+            for piece in constant.chunks():
                 stored = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
                 block[start : start + stored.size] = stored
                 start += stored.size

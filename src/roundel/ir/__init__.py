@@ -1,4 +1,4 @@
-"""The model as immutable values: Circle's operators, tensors and quantization, by their names."""
+"""The intermediate representation: immutable models, graphs and tensors, in Circle's terms."""
 
 from roundel.ir.dims import Dim, Polynomial, Shape, Symbol
 from roundel.ir.dtypes import Array, DType

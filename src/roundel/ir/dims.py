@@ -1,4 +1,4 @@
-"""Dimensions: numbers, or polynomials in named symbols, so that equal lengths compare equal."""
+"""Defines symbolic dimensions: polynomials in canonical form, so equal ones compare equal."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeAlias
 
 
 class Symbol(NamedTuple):
-    """A length known only at run time. `size_hint` is the value the model file shows for it."""
+    """A size known only at run time. `hint` is the value that the model file shows for it."""
 
     name: str
-    example: int = 1
+    hint: int = 1
 
     @property
     def dim(self) -> Polynomial:
@@ -50,11 +50,11 @@ class Polynomial:
     __rmul__ = __mul__
 
     def __str__(self) -> str:
-        def spell(symbols: tuple[Symbol, ...], factor: int) -> str:
+        def format_term(symbols: tuple[Symbol, ...], factor: int) -> str:
             names = [symbol.name for symbol in symbols]
             return "*".join(names if names and factor == 1 else [*names, str(factor)])
 
-        return "+".join(spell(*term) for term in reversed(self.terms)).replace("+-", "-")
+        return "+".join(format_term(*term) for term in reversed(self.terms)).replace("+-", "-")
 
     __repr__ = __str__
 
@@ -106,11 +106,11 @@ def symbols_in(dims: Iterable[Dim]) -> set[Symbol]:
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
-    """The number that `dim` stands for. A symbol without a value takes its example."""
+    """Substitutes the values into `dim`. A symbol without a value takes its hint."""
     if isinstance(dim, int):
         return dim
     return sum(
-        factor * prod(values.get(symbol, symbol.example) for symbol in symbols)
+        factor * prod(values.get(symbol, symbol.hint) for symbol in symbols)
         for symbols, factor in dim.terms
     )
 
@@ -128,7 +128,7 @@ def is_static(shape: Iterable[Dim]) -> bool:
 
 
 def surely_differ(a: Dim, b: Dim) -> bool:
-    """Symbolic lengths get the benefit of the doubt: they are checked again once known."""
+    """Whether two static sizes differ. Symbolic ones are checked again once they are known."""
     return isinstance(a, int) and isinstance(b, int) and a != b
 
 

@@ -1,10 +1,12 @@
-"""Element types."""
+"""Defines the element types of tensors, and their sizes in storage."""
 
 from enum import StrEnum
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+
+from roundel.ir.dims import ceil_div
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -45,7 +47,7 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        """A string is a `bytes` object."""
+        """The NumPy type. Strings are arrays of `bytes` objects."""
         return np.dtype(object if self is DType.STRING else self.value)
 
     @property
@@ -55,11 +57,11 @@ class DType(StrEnum):
         return info.min, info.max
 
     def bytes_for(self, count: int) -> int | None:
-        """The storage that `count` elements take, or None if the type does not fix it."""
+        """The bytes that `count` elements take, or None if the type does not fix it."""
         if self in _UNSIZED:
             return None
         elements, size = _BLOCKS.get(self) or (1, self.numpy.itemsize)
-        return -(-count // elements) * size
+        return ceil_div(count, elements) * size
 
 
 # Elements per block, and bytes per block.

@@ -1,4 +1,4 @@
-"""Constants that are stored as something other than their elements in order."""
+"""Decodes packed constants: 4-bit integers, GGML blocks, strings and sparse (CSR) tensors."""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,7 +9,7 @@ import numpy as np
 from roundel.errors import ModelError
 from roundel.ir.dtypes import Array, DType
 
-#: What the types that pack several elements together become once decoded.
+#: The type that each packed type is decoded to.
 DECODED_TYPES = {
     DType.INT4: DType.INT8,
     DType.UINT4: DType.UINT8,
@@ -24,7 +24,7 @@ _DENSE = 0
 
 
 def bytes_of(data: Array, dtype: DType, count: int) -> Array:
-    """Just those that hold the first `count` elements."""
+    """Returns the bytes that hold the first `count` elements."""
     size = dtype.bytes_for(count) or 0
     if data.size < size:
         raise ModelError(f"{count} elements need {size} bytes, but there are {data.size}")
@@ -32,7 +32,7 @@ def bytes_of(data: Array, dtype: DType, count: int) -> Array:
 
 
 def elements(data: Array, dtype: DType, count: int) -> Array:
-    """The first `count` elements that the bytes hold, as a vector."""
+    """Decodes the first `count` elements into a vector."""
     if dtype is DType.STRING:
         return _strings(data, count)
     data = bytes_of(data, dtype, count)
@@ -54,7 +54,7 @@ def elements(data: Array, dtype: DType, count: int) -> Array:
 
 
 def encode_strings(strings: Array) -> Array:
-    """A count, where each string starts and the last ends, then the text."""
+    """Encodes TFLite's string tensor: a count, a table of offsets, then the text."""
     items = strings.reshape(-1).tolist()
     offsets = np.cumsum([4 * (len(items) + 2), *map(len, items)])
     header = np.array([len(items), *offsets], np.int32).tobytes()
@@ -78,29 +78,29 @@ def densify(data: Array, dtype: DType, shape: Sequence[int], sparsity: Any) -> A
     levels, rank = [level.fields for level in sparsity.fields["dim_metadata"] or ()], len(shape)
     _expect(sorted(order) == list(range(rank + len(blocked))) and len(levels) == len(order))
     _expect(len(set(blocked)) == len(blocked) and set(blocked) <= set(range(rank)))
-    lengths = [*shape, *(levels[order.index(rank + n)]["dense_size"] for n in range(len(blocked)))]
-    steps = [prod(shape[axis + 1 :]) for axis in range(rank)]
-    for axis, size in zip(blocked, lengths[rank:], strict=True):
+    sizes = [*shape, *(levels[order.index(rank + n)]["dense_size"] for n in range(len(blocked)))]
+    strides = [prod(shape[axis + 1 :]) for axis in range(rank)]
+    for axis, size in zip(blocked, sizes[rank:], strict=True):
         _expect(size > 0 and shape[axis] % size == 0)
-        steps.append(steps[axis])
-        lengths[axis], steps[axis] = shape[axis] // size, steps[axis] * size
-    places = np.zeros(1, np.int64)
+        strides.append(strides[axis])
+        sizes[axis], strides[axis] = shape[axis] // size, strides[axis] * size
+    offsets = np.zeros(1, np.int64)
     for axis, level in zip(order, levels, strict=True):
         if level["format"] == _DENSE:
-            places = (places[:, np.newaxis] + steps[axis] * np.arange(lengths[axis])).reshape(-1)
+            offsets = (offsets[:, np.newaxis] + strides[axis] * np.arange(sizes[axis])).reshape(-1)
             continue
         segments, indices = (
             np.array(_numbers(level[name] and level[name].fields["values"]), np.int64)
             for name in ("array_segments", "array_indices")
         )
         counts = np.diff(segments)
-        _expect(counts.size == places.size and counts.sum() == indices.size)
-        _expect(((counts >= 0) & (counts <= lengths[axis])).all())
-        _expect(((indices >= 0) & (indices < lengths[axis])).all())
-        places = np.repeat(places, counts) + steps[axis] * indices
-    stored = elements(data, dtype, places.size)
+        _expect(counts.size == offsets.size and counts.sum() == indices.size)
+        _expect(((counts >= 0) & (counts <= sizes[axis])).all())
+        _expect(((indices >= 0) & (indices < sizes[axis])).all())
+        offsets = np.repeat(offsets, counts) + strides[axis] * indices
+    stored = elements(data, dtype, offsets.size)
     dense = np.zeros(prod(shape), stored.dtype)
-    dense[places] = stored
+    dense[offsets] = stored
     return dense
 
 

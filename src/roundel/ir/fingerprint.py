@@ -1,4 +1,4 @@
-"""A digest of everything about a graph that can show in its compiled form."""
+"""Hashes everything about a graph that affects its compiled code, for the code cache's keys."""
 
 from collections.abc import Mapping
 from dataclasses import fields

@@ -1,4 +1,4 @@
-"""Nodes, graphs and models."""
+"""Defines the graph IR: immutable nodes in topological order, grouped into graphs and models."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ class Node:
     version: int = 1
     custom_code: str | None = None
     intermediates: tuple[Tensor, ...] = ()
-    #: Schema fields that only travel from file to file, such as `custom_options`.
+    #: Other schema fields, kept for saving, such as `custom_options`.
     extras: Mapping[str, Any] = field(default_factory=dict, repr=False)
     #: The graphs that its options name by number. Linking fills them in.
     subgraphs: tuple[Graph, ...] = field(default=(), repr=False)
-    #: For a node whose shapes the host has worked out: an empty input for each output, shaped
-    #: [0, *that output's shape]. Its lengths reach compiled code as those of any input do.
+    #: For a node whose output shapes Python computes at run time: an empty tensor for each output,
+    #: shaped [0, *that shape]. Its dimensions reach compiled code as those of any input do.
     output_shape_hints: tuple[Tensor, ...] = ()
     #: Whether its float arithmetic must give the same bits everywhere. Linking sets this on all
     #: the nodes of a graph or on none; see `ops.core.strictness`.
@@ -41,7 +41,7 @@ class Node:
 
     @property
     def kind(self) -> str:
-        """The operator as users know it: a custom one goes by its own name."""
+        """The operator's name, or for a custom operator its custom code."""
         return f"CUSTOM {self.custom_code!r}" if self.op == "CUSTOM" else self.op
 
     @cached_property
@@ -84,7 +84,7 @@ class Graph:
         return any(node.strict for node in self.nodes)
 
     def rewired(self, replacements: Mapping[Tensor, Tensor]) -> Graph:
-        """The same graph with some tensors exchanged for others, wherever they appear."""
+        """Returns the graph with some tensors replaced by others, wherever they appear."""
 
         def swap(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return tuple(replacements.get(tensor, tensor) for tensor in tensors)
@@ -122,7 +122,7 @@ class Model:
         return self.graphs[0]
 
     def rewired(self, replacements: Mapping[Tensor, Tensor]) -> Model:
-        """The same model with some tensors exchanged for others, in its signatures too."""
+        """Returns the model with some tensors replaced by others, in its signatures too."""
 
         def swap(entries: tuple[tuple[str, Tensor], ...]) -> tuple[tuple[str, Tensor], ...]:
             return tuple((name, replacements.get(tensor, tensor)) for name, tensor in entries)

@@ -1,4 +1,4 @@
-"""Fork-safe locks.
+"""Provides locks that stay usable in a forked child, by `os.register_at_fork` handlers.
 
 A forked child has only the thread that forked, so it could never take a lock that another thread
 held, and would find that thread's work half done. A fork therefore first waits for each

@@ -1,4 +1,4 @@
-"""Files that are mapped into memory, whose pages need not stay there once they have been read."""
+"""Releases the pages of memory-mapped model files once their weights have been read."""
 
 import mmap
 
@@ -6,11 +6,11 @@ import numpy as np
 
 
 class MappedFile(mmap.mmap):
-    """Always read-only, so a page that is dropped comes back from the file."""
+    """A read-only mapping, so a dropped page is simply read from the file again."""
 
 
 def drop_pages(part: object) -> None:
-    """Takes an array or a view of bytes. If it lies in a mapped file, frees all that is read."""
+    """If an array or memoryview lies in a mapped file, drops all of that file's pages."""
     while isinstance(part, np.ndarray | memoryview):
         part = part.base if isinstance(part, np.ndarray) else part.obj
     if isinstance(part, MappedFile) and hasattr(mmap, "MADV_DONTNEED"):

@@ -1,4 +1,4 @@
-"""The values that a session keeps from one run to the next."""
+"""Holds the variables that a session keeps between runs, such as RNN state or a KV cache."""
 
 import mmap
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ from roundel.ir.locks import RUN_WAIT_SECONDS, ForkSafeLock
 _LAZY_FROM_BYTES = 64 << 10
 
 
-#: By key, each variable as it is and as it began.
+#: Each variable's current and initial contents, by key.
 Saved: TypeAlias = dict[str, tuple[Array, Array | int]]
 
 
@@ -23,7 +23,7 @@ class _Buffer(NamedTuple):
 
 
 def _filled(size: int, initial: Array | int) -> Array:
-    """Zeros that span pages take memory only once they are written, as a cache of keys is."""
+    """Large zeroed buffers are mapped lazily, so a KV cache takes memory only as it fills."""
     if isinstance(initial, int) and not initial and size >= _LAZY_FROM_BYTES:
         return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
     return np.full(size, initial, np.uint8)
@@ -37,7 +37,7 @@ class State:
         self._lock = ForkSafeLock(fork_wait_seconds)
 
     def locked(self) -> AbstractContextManager[object]:
-        """For the whole of a run that may touch a variable."""
+        """Returns the lock to hold during a run that may touch a variable."""
         if self._lock.was_abandoned:
             raise RoundelError(
                 "this process was forked during another thread's long run of the model, "
@@ -47,7 +47,7 @@ class State:
         return self._lock.held()
 
     def buffer(self, key: str, size: int, initial: Array | int) -> Array:
-        """Made on first use, from its bytes or from one byte that fills it."""
+        """Returns a variable's bytes, which are allocated and initialized on first use."""
         if key not in self._buffers:
             # Of two threads that get here at once, both must use the same buffer.
             self._buffers.setdefault(key, _Buffer(_filled(size, initial), initial))

@@ -1,4 +1,4 @@
-"""Tensors and their quantization parameters."""
+"""Defines tensors, the edges of a graph, and their affine quantization parameters."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from roundel.ir.mapping import drop_pages
 
 MAX_RANK = 8
 MAX_TENSOR_BYTES = 4 << 30
-_PIECE = 1 << 20
+_CHUNK_ELEMENTS = 1 << 20
 
 
 class Record(NamedTuple):
-    """A table of the schema, held without interpretation. Field names are the schema's."""
+    """A FlatBuffers table that is kept uninterpreted, under the schema's field names."""
 
     table: str
     fields: Mapping[str, Any]
@@ -48,7 +48,7 @@ class Quantization:
         return cls(scales, np.broadcast_to(zero_point, scales.shape).astype(np.int64), axis)
 
     def real(self, stored: Array) -> Array:
-        """What stored integers stand for, in float32. A vector's scales run along its one axis."""
+        """Dequantizes stored integers to float32. A vector's scales run along its only axis."""
         zero_points = self.zero_points if self.zero_points.size else np.zeros(1, np.int64)
         after = stored.ndim - 1 - self.axis % max(stored.ndim, 1)
         scales, offsets = (n.reshape(-1, *[1] * after) for n in (self.scales, zero_points))
@@ -68,8 +68,13 @@ class Tensor:
     #: A constant's bytes, as a file stores them.
     data: Array | None = field(default=None, repr=False)
     is_variable: bool = False
-    #: Schema fields that only travel from file to file, such as `sparsity`.
+    #: Other schema fields, kept for saving. `sparsity` and `compression_type` mark encoded data.
     extras: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    #: For a variable of a linked graph, its key in the session's `State`.
+    state_key: str = field(default="", repr=False)
+    #: For a `decoded` constant, the type and any sparse format that `data` is stored in.
+    stored_type: DType | None = field(default=None, repr=False)
+    stored_sparsity: Record | None = field(default=None, repr=False)
 
     @classmethod
     def constant(cls, name: str, value: Array, quantization: Quantization | None = None) -> Tensor:
@@ -99,7 +104,7 @@ class Tensor:
 
     @property
     def static_shape(self) -> tuple[int, ...]:
-        """With each dynamic length at its example."""
+        """The shape with each symbolic dimension replaced by its size hint."""
         return shape_hint(self.shape)
 
     @property
@@ -108,24 +113,36 @@ class Tensor:
 
     @cached_property
     def decoded(self) -> Tensor:
-        """A packed or sparse constant as a plain one, which is worked out when first read."""
+        """A plain view of a packed or sparse constant. It is unpacked when `value` is read."""
         packed = self.dtype in encodings.DECODED_TYPES or "sparsity" in self.extras
         if self.data is None or not packed or "compression_type" in self.extras:
             return self
         dtype = encodings.DECODED_TYPES.get(self.dtype, self.dtype)
         if not dtype.in_numpy or dtype is DType.STRING:
             return self
-        stored = {"stored_type": self.dtype, "stored_sparsity": self.extras.get("sparsity")}
-        return replace(self, dtype=dtype, extras=stored)
+        sparsity = self.extras.get("sparsity")
+        return replace(
+            self, dtype=dtype, extras={}, stored_type=self.dtype, stored_sparsity=sparsity
+        )
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether this is the `decoded` view of a packed or sparse constant."""
+        return self.stored_type is not None
+
+    @property
+    def file_dtype(self) -> DType:
+        """The element type in the file, which differs from `dtype` for a decoded constant."""
+        return self.stored_type or self.dtype
 
     @cached_property
     def value(self) -> Array | None:
-        """A constant's elements, read-only, or None if they are not at hand."""
+        """A constant's elements, read-only, or None if this is no readable constant."""
         if self.data is None or not self.is_constant:
             return None
-        dtype, shape = self.extras.get("stored_type", self.dtype), self.static_shape
+        dtype, shape = self.file_dtype, self.static_shape
         with located(f"tensor {self.name!r}"):
-            if sparsity := self.extras.get("stored_sparsity"):
+            if sparsity := self.stored_sparsity:
                 flat = encodings.densify(self.data, dtype, shape, sparsity)
             else:
                 flat = encodings.elements(self.data, dtype, size_hint(self.size))
@@ -134,25 +151,25 @@ class Tensor:
 
     @property
     def is_constant(self) -> bool:
-        """Whether it has a `value`. Asking decodes nothing."""
-        is_at_hand = self.data is not None and self.dtype.in_numpy and not self.is_encoded
-        return is_at_hand and not self.is_variable
+        """Whether the tensor has a `value`. This does not decode the data."""
+        is_readable = self.data is not None and self.dtype.in_numpy and not self.is_encoded
+        return is_readable and not self.is_variable
 
-    def pieces(self) -> Iterator[Array]:
-        """A constant's elements, in arrays that follow each other."""
+    def chunks(self) -> Iterator[Array]:
+        """Yields a constant's elements in chunks, and frees a mapped file's pages after each."""
         assert self.value is not None
         flat = self.value.reshape(-1)
-        for first in range(0, flat.size, _PIECE):
-            yield flat[first : first + _PIECE]
+        for first in range(0, flat.size, _CHUNK_ELEMENTS):
+            yield flat[first : first + _CHUNK_ELEMENTS]
             drop_pages(flat)
 
     @property
     def block_type(self) -> DType | None:
-        """What a decoded matrix is stored as, if kernels take its blocks as they are."""
-        stored: DType | None = self.extras.get("stored_type")
+        """The GGML type of a decoded matrix, if kernels can read its blocks directly."""
+        stored = self.stored_type
         if stored not in (DType.GGML_Q4_0, DType.GGML_Q8_0) or not self.is_constant:
             return None
-        if self.rank != 2 or 0 in self.shape or self.extras.get("stored_sparsity"):
+        if self.rank != 2 or 0 in self.shape or self.stored_sparsity:
             return None
         return None if self.static_shape[1] % encodings.GGML_BLOCK else stored
 
@@ -166,7 +183,7 @@ class Tensor:
 
     @property
     def initial_bytes(self) -> Array | int:
-        """What a variable starts as: its data, or the one byte that fills it."""
+        """A variable's initial contents: its data, or one byte value that fills it."""
         if self.data is not None:
             return self.data
         return self.zero_point & 0xFF if self.dtype is DType.INT8 else 0
@@ -194,10 +211,10 @@ class Tensor:
     def check_limits(self) -> None:
         if self.rank > MAX_RANK:
             raise ModelError(f"tensor {self.name!r} has rank {self.rank}; the limit is {MAX_RANK}")
-        lengths = [size_hint(dim) for dim in self.shape]
-        if min(lengths, default=0) < 0:
+        sizes = [size_hint(dim) for dim in self.shape]
+        if min(sizes, default=0) < 0:
             raise ModelError(f"tensor {self} has a negative dimension")
         # An empty axis does not excuse the others: strides and loops are still made from them.
-        count = size_hint(product(max(length, 1) for length in lengths))
+        count = size_hint(product(max(size, 1) for size in sizes))
         if (self.dtype.bytes_for(count) or count) > MAX_TENSOR_BYTES:
             raise ModelError(f"tensor {self} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")

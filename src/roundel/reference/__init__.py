@@ -88,7 +88,7 @@ def evaluate(node: Node, state: State | None = None, call: Call = run) -> list[A
 def _updatable(tensor: Tensor, state: State) -> Array:
     if not tensor.is_variable:
         return np.array(tensor.value)
-    stored = state.buffer(tensor.extras["state"], tensor.size_in_bytes, tensor.initial_bytes)
+    stored = state.buffer(tensor.state_key, tensor.size_in_bytes, tensor.initial_bytes)
     return stored.view(tensor.dtype.numpy).reshape(tensor.static_shape)
 
 

@@ -73,7 +73,7 @@ class _Programs:
 
     def _takes(self, manifest: Manifest, values: Mapping[Symbol, int]) -> bool:
         """Whether the lengths are soon found to be right."""
-        if all(symbol.example == value for symbol, value in values.items()):
+        if all(symbol.hint == value for symbol, value in values.items()):
             return True
         with importing():
             from roundel.runtime.shape_guards import Specimens

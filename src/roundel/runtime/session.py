@@ -85,7 +85,7 @@ class Session:
         self._run: Callable[..., list[Array]] = self._caller.run
         if executable:
             # A builtin for the shapes that the file shows. It passes other calls on.
-            examples = {symbol: symbol.example for symbol in executable.manifest.symbols}
+            examples = {symbol: symbol.hint for symbol in executable.manifest.symbols}
             self._run = executable.runner(examples, state, fallback=self._caller.run)
             if interface.has_state:
                 self._run = _locked(self._run, state)

@@ -127,6 +127,6 @@ def _stateless(node: Node) -> Node:
 
     def initial(variable: Tensor) -> Tensor:
         stored = np.full(variable.size_in_bytes, variable.initial_bytes, np.uint8)
-        return replace(variable, data=stored, is_variable=False, extras={})
+        return replace(variable, data=stored, is_variable=False, state_key="")
 
     return node.rewired({t: initial(t) for t in node.operands if t.is_variable})

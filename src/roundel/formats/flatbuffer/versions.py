@@ -33,8 +33,7 @@ class _Signature:
 
     def type(self, number: int) -> DType:
         tensor = self.input(number)
-        stored: DType = tensor.extras.get("stored_type", tensor.dtype)
-        return stored
+        return tensor.file_dtype
 
     def has(self, option: str) -> bool:
         return bool(self.options.get(option))
@@ -68,7 +67,7 @@ def _is_dilated(s: _Signature) -> bool:
 
 
 def _is_sparse(tensor: Tensor) -> bool:
-    return bool(tensor.extras.get("sparsity") or tensor.extras.get("stored_sparsity"))
+    return bool(tensor.extras.get("sparsity") or tensor.stored_sparsity)
 
 
 def _product_grows(s: _Signature) -> bool:

@@ -10,7 +10,6 @@ from roundel.formats.runtimes.runtime import (
     by_operator,
     data_inputs,
     is_per_channel,
-    stored_type,
     type_table,
 )
 from roundel.ir import DType, Tensor
@@ -139,10 +138,11 @@ def _layers(op: Operator) -> Iterator[str]:
 def _reads_sparse(op: Operator, tensor: Tensor) -> bool:
     """FULLY_CONNECTED has kernels for compressed rows, of single weights or of short blocks."""
     if op.name == "DENSIFY":
-        return stored_type(tensor) in DENSIFIED_TYPES
+        return tensor.file_dtype in DENSIFIED_TYPES
     if not isinstance(op, FullyConnected) or tensor is not op.weights:
         return False
-    sparsity = tensor.extras["stored_sparsity"].fields
+    assert tensor.stored_sparsity is not None
+    sparsity = tensor.stored_sparsity.fields
     order, axes = list(sparsity["traversal_order"]), [d.fields for d in sparsity["dim_metadata"]]
     if order != sorted(order) or [int(axis["format"]) for axis in axes] not in ([0, 1], [0, 1, 0]):
         return False
@@ -150,7 +150,7 @@ def _reads_sparse(op: Operator, tensor: Tensor) -> bool:
         return tensor.dtype is F32
     block = 4 if tensor.dtype is F32 else 16
     is_by_rows = list(sparsity["block_map"]) == [1] and axes[2]["dense_size"] == block
-    return is_by_rows and stored_type(tensor) in (F32, I8) and op.x.dtype is not I16
+    return is_by_rows and tensor.file_dtype in (F32, I8) and op.x.dtype is not I16
 
 
 def unreadable_constants(op: Operator) -> list[Tensor]:
@@ -160,10 +160,10 @@ def unreadable_constants(op: Operator) -> list[Tensor]:
     return [
         tensor
         for tensor in op.node.operands
-        if (tensor.extras.get("stored_sparsity") and not _reads_sparse(op, tensor))
+        if (tensor.stored_sparsity and not _reads_sparse(op, tensor))
         or (
-            stored_type(tensor) is not tensor.dtype
-            and not (stored_type(tensor) is I4 and reads_int4)
+            tensor.file_dtype is not tensor.dtype
+            and not (tensor.file_dtype is I4 and reads_int4)
             and op.name != "CAST"
         )
     ]
@@ -171,8 +171,8 @@ def unreadable_constants(op: Operator) -> list[Tensor]:
 
 def _constants(op: Operator) -> Iterator[str]:
     for tensor in unreadable_constants(op):
-        yield f"on {'sparse ' if tensor.extras.get('stored_sparsity') else ''}{stored_type(tensor)}"
-    if op.name == "DENSIFY" and not op.node.operands[0].extras.get("stored_sparsity"):
+        yield f"on {'sparse ' if tensor.stored_sparsity else ''}{tensor.file_dtype}"
+    if op.name == "DENSIFY" and not op.node.operands[0].stored_sparsity:
         yield "of a dense tensor"
 
 

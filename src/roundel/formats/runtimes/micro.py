@@ -7,7 +7,6 @@ from roundel.formats.runtimes.runtime import (
     Runtime,
     by_operator,
     is_per_channel,
-    stored_type,
     type_table,
 )
 from roundel.ir import DType
@@ -106,10 +105,10 @@ def _layers(op: Operator) -> Iterator[str]:
 
 def _constants(op: Operator) -> Iterator[str]:
     for tensor in op.node.operands:
-        if tensor.extras.get("stored_sparsity"):
-            yield f"on sparse {stored_type(tensor)}"
-        elif stored_type(tensor) is not tensor.dtype and not isinstance(op, WeightedSum):
-            yield f"on {stored_type(tensor)}"
+        if tensor.stored_sparsity:
+            yield f"on sparse {tensor.file_dtype}"
+        elif tensor.file_dtype is not tensor.dtype and not isinstance(op, WeightedSum):
+            yield f"on {tensor.file_dtype}"
 
 
 def _forms(op: Operator) -> Iterator[str]:

@@ -41,11 +41,6 @@ def type_table(table: Mapping[str, str]) -> dict[str, frozenset[str]]:
     return {op: frozenset(expanded(names)) for op, names in by_operator(table).items()}
 
 
-def stored_type(tensor: Tensor) -> DType:
-    dtype: DType = tensor.extras.get("stored_type", tensor.dtype)
-    return dtype
-
-
 def is_per_channel(tensor: Tensor) -> bool:
     return tensor.is_quantized and tensor.scales.size > 1
 
@@ -104,7 +99,7 @@ class Runtime:
         """
         if node.kind not in OPERATORS and node.op != "CUSTOM" and self.has_every_builtin:
             return None
-        stored = (stored_type(tensor) for tensor in node.operands)
+        stored = (tensor.file_dtype for tensor in node.operands)
         if dtype := next((t for t in stored if t not in TYPE_CODES[Dialect.TFLITE]), None):
             return f"on {dtype}"
         name = node.custom_code if node.op == "CUSTOM" else node.op

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from roundel.formats.runtimes.runtime import data_inputs, data_outputs, is_per_channel, stored_type
+from roundel.formats.runtimes.runtime import data_inputs, data_outputs, is_per_channel
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.core.declaration import updated_inputs
@@ -130,7 +130,7 @@ def _factor(op: Operator, data: list[Tensor]) -> float:
 def layer_types(op: WeightedSum) -> tuple[DType, DType, DType | None, DType]:
     """Those of the input, the weights as they are stored, the bias and the output."""
     x, weights, bias = op.operands
-    return x.dtype, stored_type(weights), bias.dtype if bias else None, op.output.dtype
+    return x.dtype, weights.file_dtype, bias.dtype if bias else None, op.output.dtype
 
 
 def describe_layer(op: WeightedSum) -> str:

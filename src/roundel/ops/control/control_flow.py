@@ -84,7 +84,7 @@ class CallOnce(ControlFlow):
     def hidden_state(self) -> Tensor:
         # Every signature that names the subgraph shares the flag.
         key = f"initialized by {self.init_subgraph_index}"
-        return Tensor("done", DType.BOOL, (), extras={"state": key})
+        return Tensor("done", DType.BOOL, (), state_key=key)
 
     def check(self) -> None:
         expect(self.done and self.done.shape == (), "it takes no input")

@@ -30,7 +30,7 @@ def _variable(key: str, like: Tensor, *, with_data: bool = True) -> Tensor:
     value = like.value if with_data else None
     data = None if value is None else Tensor.constant("", value).data
     shape = shape_hint(like.shape)
-    return Tensor(like.name, like.dtype, shape, like.quantization, data, True, {"state": key})
+    return Tensor(like.name, like.dtype, shape, like.quantization, data, True, state_key=key)
 
 
 def _zeros(tensor: Tensor) -> Tensor:
@@ -188,7 +188,7 @@ class _StateRewrite:
         with suppress(RoundelError):
             if len(inputs) < len(names) and (hidden := declaration(node).hidden_state()):
                 hidden.check_limits()
-                key = hidden.extras.get("state", key)
+                key = hidden.state_key or key
                 inputs += [*[None] * (len(names) - len(inputs) - 1), _variable(key, hidden)]
         outputs = tuple(map(self.plain, node.outputs))
         self.nodes.append(replace(node, inputs=tuple(inputs), outputs=outputs))

@@ -106,7 +106,7 @@ class WeightedSum(Activated):
         if x.dtype is DType.FLOAT32:
             # Early converters wrote a hybrid layer's int8 weights under the type uint8.
             mislabelled = (
-                weights.extras.get("stored_type", weights.dtype) is DType.UINT8
+                weights.file_dtype is DType.UINT8
                 and self.weight_zero_points.tolist() == [0]
                 and weights.scales.size == 1
             )

@@ -168,7 +168,7 @@ class Editor:
 
     def constant(self, tensor: Tensor, dtype: DType | None = DType.FLOAT32) -> Array:
         """The value of a plain constant. Declines one that is packed, or of another type."""
-        if "stored_type" in tensor.extras or tensor.value is None:
+        if tensor.is_decoded or tensor.value is None:
             decline(f"{tensor.name!r} is not a plain constant")
         require(dtype in (None, tensor.dtype), f"{tensor.name!r} is not {dtype}")
         return tensor.value

@@ -85,7 +85,7 @@ def reading(g: Editor, tensor: Tensor, most: int | None = None) -> list[Operator
 
 def can_copy(g: Editor, constant: Tensor) -> bool:
     """Whether a rearranged copy of a constant leaves the model no larger."""
-    is_plain = "stored_type" not in constant.extras and constant.value is not None
+    is_plain = not constant.is_decoded and constant.value is not None
     return is_plain and (constant.size_in_bytes <= SMALL_BYTES or g.has_one_use(constant))
 
 

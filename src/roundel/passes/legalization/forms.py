@@ -73,7 +73,7 @@ def unchanged_scalar(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
 def copy(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
     """The sum of one tensor, or the dense form of a dense one, is that tensor"""
     x, *others = op.node.operands
-    require(not others and not x.extras.get("stored_sparsity"), "it is no copy")
+    require(not others and not x.stored_sparsity, "it is no copy")
     require(not needs_rescaling(x, op.output), "it rescales")
     if x.value is not None and not g.is_output(op.output):
         return Tensor.constant(g.fresh_name("dense"), x.value, op.output.quantization)

@@ -4,7 +4,7 @@ import numpy as np
 
 from roundel.formats.runtimes import LITERT, Runtime
 from roundel.formats.runtimes.litert import DENSIFIED_TYPES, unreadable_constants
-from roundel.formats.runtimes.runtime import is_per_channel, stored_type
+from roundel.formats.runtimes.runtime import is_per_channel
 from roundel.formats.runtimes.shared import misstates_bias_scale
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ops import Operator
@@ -37,7 +37,7 @@ def dequantized(g: Editor, tensor: Tensor) -> Tensor:
 def _plain(g: Editor, tensor: Tensor) -> Tensor:
     # A layer quantizes its input to match GGML's blocks, so plain weights would not be equal.
     require(not tensor.block_type, "it holds GGML's blocks")
-    if tensor.extras.get("stored_sparsity") and stored_type(tensor) in DENSIFIED_TYPES:
+    if tensor.stored_sparsity and tensor.file_dtype in DENSIFIED_TYPES:
         return g.add("DENSIFY", tensor)
     assert tensor.value is not None
     return Tensor.constant(g.fresh_name("plain"), tensor.value, tensor.quantization)
@@ -91,7 +91,7 @@ def byte_weights(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     require(bias or not op.name.endswith("CONV_2D"), "a bias may be all that it lacks")
     require(runtime is LITERT or x.dtype is DType.INT8, "bytes would not help")
     is_mislabelled = op.arithmetic is Arithmetic.HYBRID and weights.dtype is DType.UINT8
-    is_packed = stored_type(weights) in (DType.INT4, DType.UINT4)
+    is_packed = weights.file_dtype in (DType.INT4, DType.UINT4)
     require(weights.value is not None and (is_mislabelled or is_packed), "the weights are plain")
     assert weights.value is not None
     values = weights.value.view(np.int8) if is_mislabelled else weights.value

@@ -27,7 +27,7 @@ def _meaning(tensor: Tensor) -> Hashable:
 
 
 def _is_plain_constant(tensor: Tensor) -> bool:
-    is_packed = tensor.is_encoded or "stored_type" in tensor.extras
+    is_packed = tensor.is_encoded or tensor.is_decoded
     return tensor.data is not None and not is_packed and not tensor.is_variable
 
 

@@ -74,7 +74,7 @@ def _is_kept_for_others(tensor: Tensor, op: Operator, g: Editor) -> bool:
 def folding(op: Operator, g: Editor) -> Sequence[Tensor]:
     """f(constants) = a constant, unless that makes the model larger"""
     size, operands = _result_bytes(op), op.node.operands
-    if isinstance(op, Dequantize | Densify) or any("stored_type" in t.extras for t in operands):
+    if isinstance(op, Dequantize | Densify) or any(t.is_decoded for t in operands):
         require(size <= _SCALAR_BYTES, "compressed weights stay compressed")
     elif size > SMALL_BYTES:
         freed = sum(t.size_in_bytes for t in set(operands) if not _is_kept_for_others(t, op, g))

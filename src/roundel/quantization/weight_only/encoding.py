@@ -1,7 +1,6 @@
 """Encodes a stack of matrices, a bounded number of rows at a time."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -29,7 +28,7 @@ def as_blocks(stack: Stack, dtype: DType, curvature: Curvature | None) -> list[T
     rows = np.concatenate([encode_blocks(band, dtype, curvature) for _, band in _bands(stack)])
     rows.flags.writeable = False
     return [
-        replace(matrix.tensor, dtype=dtype, quantization=None, data=own.reshape(-1), extras={})
+        Tensor(matrix.tensor.name, dtype, matrix.tensor.shape, data=own.reshape(-1))
         for matrix, own in zip(stack, split_rows(stack, rows), strict=True)
     ]
 
