@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from roundel.compiler.lower import lower_graph
 from roundel.firmware.code import target_named
 from roundel.ir import Quantization, Tensor
-from roundel.kernels.cortex_m.channel_planes import Planewise
-from roundel.kernels.cortex_m.im2col import Patchwise
+from roundel.kernels.cortex_m.channel_planes import PlanarDepthwise
+from roundel.kernels.cortex_m.im2col import Im2colConvolution
 from roundel.ops.core.linking import link
 from tests.support.cases import examples
 from tests.support.cases.linear import convolutions, dense_layers, depthwise_convolutions
@@ -23,7 +23,9 @@ ROUNDS = range(max(settings().max_examples // 40, 1))
 
 def has_assembly(case, target):
     steps = lower_graph(link(case.model), target_named(target)).steps
-    return any(isinstance(a, Patchwise | Planewise) for step in steps for a in step.actions)
+    return any(
+        isinstance(a, Im2colConvolution | PlanarDepthwise) for step in steps for a in step.actions
+    )
 
 
 def layer(op, image, filters, seed=0, **options):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roundel.compiler.pipeline import compile_declared
-from roundel.kernels.gemm.microkernels.bfloat16 import rounded_array
+from roundel.kernels.gemm.microkernels.bfloat16 import array_to_bfloat16
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
 from roundel.runtime.session import Session
@@ -36,16 +36,16 @@ def kernels_of(model, target=VECTOR_TARGET):
 @pytest.fixture
 def eager(monkeypatch, code_cache):
     """Each method is used wherever it applies, whether or not it pays."""
-    monkeypatch.setattr("roundel.kernels.conv.winograd.MOST_COST", np.inf)
-    monkeypatch.setattr("roundel.kernels.conv.sparse.MOST_COST", np.inf)
+    monkeypatch.setattr("roundel.kernels.conv.winograd.MAX_RELATIVE_COST", np.inf)
+    monkeypatch.setattr("roundel.kernels.conv.sparse.MAX_RELATIVE_COST", np.inf)
     monkeypatch.setattr("roundel.compiler.schedule.cache_fusion.LARGE_TENSOR", 1e-9)
 
 
 def test_each_is_chosen_where_it_pays_and_not_elsewhere():
-    assert "FromPoints" in kernels_of(dense_3x3((12, 12)).model)
-    assert "FromPoints" not in kernels_of(dense_3x3((2, 2), 3, 4).model)
-    assert "SparseProduct" in kernels_of(pruned((16, 16)).model)
-    assert "SparseProduct" not in kernels_of(pruned((16, 16), density=0.8).model)
+    assert "WinogradOutputTransform" in kernels_of(dense_3x3((12, 12)).model)
+    assert "WinogradOutputTransform" not in kernels_of(dense_3x3((2, 2), 3, 4).model)
+    assert "SparseConv" in kernels_of(pruned((16, 16)).model)
+    assert "SparseConv" not in kernels_of(pruned((16, 16), density=0.8).model)
     assert kernels_of(expanding((120, 120)).model) == {"Banded"}
     assert "Banded" not in kernels_of(expanding((20, 20)).model)
 
@@ -87,7 +87,7 @@ def test_networks_fused_by_rows_equal_reference(eager, dtype, data):
 
 def test_they_stay_within_their_buffers(eager):
     for case in (expanding((11, 9)), dense_3x3((23, 29), 5, 5), pruned((3, 7), 5, 3)):
-        assert kernels_of(case.model) & {"Banded", "SparseProduct"}
+        assert kernels_of(case.model) & {"Banded", "SparseConv"}
         assert_agree(run_as_c(*case, VECTOR_TARGET), interpret(*case))
 
 
@@ -102,7 +102,7 @@ def test_narrow_layers_equal_reference(dtype, channels):
 
 def test_bfloat16_rounds_both_operands_and_adds_in_float32(monkeypatch, code_cache):
     def rounded(x):
-        return (rounded_array(x).astype(np.uint32) << 16).view(np.float32)
+        return (array_to_bfloat16(x).astype(np.uint32) << 16).view(np.float32)
 
     assert rounded(np.float32([1 + 2**-8, 1 + 3 * 2**-8, np.inf])).tolist() == [
         1,

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roundel.ir import DType, Quantization, Tensor
-from roundel.kernels.arithmetic.quantized_add import as_weighted_sum
-from roundel.kernels.arithmetic.requantize import Requantizer, as_line
+from roundel.kernels.arithmetic.quantized_add import fixed_point_add
+from roundel.kernels.arithmetic.requantize import Requantizer, float_requant
 from roundel.ops import bind
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.numerics.fixed_point import Multiplier
@@ -44,7 +44,7 @@ def test_the_line_is_proved_for_ordinary_layers(zero_point, rng):
         Multiplier.of(2.0 ** -rng.uniform(4, 14, 2000)), zero_point, (-128, 127)
     )
     reach = np.full(2000, 10**7)
-    assert as_line(rescaling, -reach, reach) is not None
+    assert float_requant(rescaling, -reach, reach) is not None
 
 
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.RELU])
@@ -61,7 +61,10 @@ def test_factors_above_a_half_take_the_line_and_are_exact(activation, rng):
         fused_activation_function=activation,
     )
     reach = np.full(64, 10**5)
-    assert as_line(Requantizer(Multiplier.of(factors), -9, (-128, 127)), -reach, reach) is not None
+    assert (
+        float_requant(Requantizer(Multiplier.of(factors), -9, (-128, 127)), -reach, reach)
+        is not None
+    )
     assert_native_agrees(*sketch.case(y), ["host"])
 
 
@@ -70,7 +73,7 @@ def test_factors_above_a_half_take_the_line_and_are_exact(activation, rng):
 )
 def test_the_line_is_declined_where_floats_could_err(factor, reach):
     rescaling = Requantizer(Multiplier.of(factor), 0, (-128, 127))
-    assert as_line(rescaling, np.array([-reach]), np.array([reach])) is None
+    assert float_requant(rescaling, np.array([-reach]), np.array([reach])) is None
 
 
 def _addition(seed, op="ADD", regime="typical", **options):
@@ -103,6 +106,6 @@ def test_the_weighted_sum_is_found_for_a_true_table_and_not_for_one_wrong_entry(
     slopes = add.a.scale / add.output.scale, add.b.scale / add.output.scale
     intercept = add.output.zero_point - slopes[0] * add.a.zero_point - slopes[1] * add.b.zero_point
     table = add.evaluate(BYTES[:, None], BYTES)
-    assert as_weighted_sum(0, 0, table, slopes, intercept, add.bounds) is not None
+    assert fixed_point_add(0, 0, table, slopes, intercept, add.bounds) is not None
     table[tuple(np.argwhere(table == 0)[7])] += 2
-    assert as_weighted_sum(0, 0, table, slopes, intercept, add.bounds) is None
+    assert fixed_point_add(0, 0, table, slopes, intercept, add.bounds) is None

@@ -12,7 +12,7 @@ from roundel.compiler.patterns.use_def import FusedOp
 from roundel.compiler.program import Port, Step
 from roundel.ir import DType, Graph, Tensor
 from roundel.ir.dims import product, size_hint, symbols_in
-from roundel.kernels.control import Branch, Failing, Holds, Part, Tree, While
+from roundel.kernels.control import Branch, Failing, Part, ReadFlag, Tree, While
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
@@ -84,12 +84,12 @@ class Lowering:
         if isinstance(op, control_flow.CallGraph):
             return self._call(graphs[0], op)
         if isinstance(op, control_flow.If):
-            return [Branch(Holds(view(op.condition)), *(self._call(g, op) for g in graphs))]
+            return [Branch(ReadFlag(view(op.condition)), *(self._call(g, op) for g in graphs))]
         if isinstance(op, control_flow.While):
             return self._loop(op)
         assert isinstance(op, control_flow.CallOnce) and op.done
         first: list[Nested] = [*self._inner(graphs[0], ()).steps, Copy.filling(view(op.done), True)]
-        return [Branch(Holds(view(op.done)), [], first)]
+        return [Branch(ReadFlag(view(op.done)), [], first)]
 
     def _loop(self, op: control_flow.While) -> list[Nested]:
         """The outputs carry the values. One that the body passes through is read where it is."""
@@ -102,7 +102,10 @@ class Lowering:
         )
         work = sum(size_hint(lowered.step.work) + 64 for lowered in (*test.steps, *turn.steps)) + 64
         again: list[Nested] = [*turn.steps, *_copies(turn.outputs, carried)]
-        return [*_copies(firsts, outputs), While(test.steps, Holds(test.outputs[0]), again, work)]
+        return [
+            *_copies(firsts, outputs),
+            While(test.steps, ReadFlag(test.outputs[0]), again, work),
+        ]
 
 
 def _copies(sources: Sequence[View], destinations: Sequence[View]) -> list[Kernel]:

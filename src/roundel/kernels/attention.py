@@ -51,7 +51,7 @@ class FusedAttention(Kernel):
     #: From a product to its score, for every query and key. It stores to the one row in scratch.
     scoring: Epilogue
     #: The last key that each query sees.
-    lasts: View | None
+    causal_limit: View | None
     #: What the scores are multiplied by. It is positive.
     beta: float
     output: View
@@ -80,12 +80,14 @@ class FusedAttention(Kernel):
 
     def _seen(self, builder: KernelBuilder, position: Sequence[Index]) -> Value:
         every = builder.index(builder.size(self.keys.shape[-2])).to(I32)
-        if self.lasts is None:
+        if self.causal_limit is None:
             return every
-        return maximum(minimum(builder.pointer(self.lasts, position).load(), every - 1), -1) + 1
+        return (
+            maximum(minimum(builder.pointer(self.causal_limit, position).load(), every - 1), -1) + 1
+        )
 
     def _seen_by_any(self, builder: KernelBuilder, head: list[Index]) -> Index:
-        if self.lasts is None:
+        if self.causal_limit is None:
             return builder.size(self.keys.shape[-2])
         most = builder.variable(builder.constant(I32, 1))
         with builder.nest(self.queries.shape[-3:-1]) as query:
@@ -106,7 +108,7 @@ class FusedAttention(Kernel):
 
     def _attend(self, builder: KernelBuilder, head: list[Index], queries: Sequence[_Query]) -> None:
         end = builder.size(self.keys.shape[-2])
-        if self.lasts is not None:
+        if self.causal_limit is not None:
             most = builder.constant(I32, 1)
             for query in queries:
                 most = maximum(most, query.seen)
@@ -224,7 +226,7 @@ def _add_products(
             total.value = vector.muladd(scalar, total.value)
 
 
-def attend(
+def fused_attention(
     target: Target,
     queries: View,
     keys: View,
@@ -232,7 +234,7 @@ def attend(
     output: View,
     *,
     score: Expression = RESULT,
-    lasts: View | None = None,
+    causal_limit: View | None = None,
     beta: float = 1.0,
 ) -> list[Kernel]:
     """The views are [*batch, token or key, entry], and those of `score` [*batch, token, key].
@@ -265,7 +267,7 @@ def attend(
         keys,
         values,
         Epilogue(scores.at(0).sliced(0, 0, count), score).changed(lambda v: grouped(v, count)),
-        lasts and grouped(lasts, 1),
+        causal_limit and grouped(causal_limit, 1),
         beta,
         grouped(output, output.shape[-1]),
         across.restrided((1, depth, lanes), (depth * lanes, lanes, 1)),

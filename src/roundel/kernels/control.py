@@ -26,7 +26,7 @@ class Repeat(Generic[Leaf]):
 
 @dataclass(frozen=True)
 class Branch(Generic[Leaf]):
-    #: A `Holds`.
+    #: A `ReadFlag`.
     condition: Leaf
     then: Sequence[Tree[Leaf]]
     otherwise: Sequence[Tree[Leaf]]
@@ -70,7 +70,7 @@ Action: TypeAlias = Tree[Kernel | Failing]
 
 
 @dataclass(frozen=True)
-class Holds(Kernel):
+class ReadFlag(Kernel):
     """Returns whether a boolean is true."""
 
     truth: View

@@ -10,9 +10,9 @@ import numpy as np
 from roundel.ir import Array, Dim
 from roundel.ir.dims import is_static
 from roundel.kernels.epilogue import contiguous_runs
-from roundel.kernels.gemm.microkernels.bfloat16 import rounded_bits
+from roundel.kernels.gemm.microkernels.bfloat16 import to_bfloat16
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.view import FLIP, View, as_rows, merge_axes, require_static
+from roundel.kernels.view import UNSIGNED_OFFSET, View, as_rows, merge_axes, require_static
 from roundel.lang import U16, Index, Pointer, Value, concatenate
 from roundel.lang.shuffles import pick_lanes
 from roundel.lang.targets import Target
@@ -31,10 +31,10 @@ def _as_stored_in(destination: Pointer, value: Value) -> Value:
     Floats that go to 16 bits become bfloat16.
     """
     if value.type.is_float and destination.element == U16:
-        return rounded_bits(value)
+        return to_bfloat16(value)
     if value.type.scalar == destination.element or value.type.bits < destination.element.bits:
         return value.to(destination.element)
-    return (value ^ FLIP).bitcast(destination.element)
+    return (value ^ UNSIGNED_OFFSET).bitcast(destination.element)
 
 
 def copy_run(

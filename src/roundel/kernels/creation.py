@@ -13,7 +13,7 @@ _BITS_OF_ONE = 0x3F800000
 
 
 @dataclass(frozen=True)
-class WriteLengths(Kernel):
+class WriteShape(Kernel):
     lengths: Shape
     output: View
 
@@ -24,7 +24,7 @@ class WriteLengths(Kernel):
 
 
 @dataclass(frozen=True)
-class BroadcastLengths(Kernel):
+class BroadcastShapes(Kernel):
     """Fails with two lengths that do not broadcast."""
 
     a: View
@@ -48,7 +48,7 @@ class BroadcastLengths(Kernel):
 
 
 @dataclass(frozen=True)
-class Count(Kernel):
+class FillRange(Kernel):
     """Adds the step again and again, so that floats round as TFLite's do."""
 
     start: View

@@ -10,7 +10,7 @@ from roundel.kernels.view import View
 
 
 @dataclass(frozen=True, eq=False)
-class Deferred(Tensor):
+class DeferredConstant(Tensor):
     """Packing a large model's weights then takes no memory beyond where they end up."""
 
     #: Yields arrays whose bytes follow each other.
@@ -31,4 +31,4 @@ class Deferred(Tensor):
 
 def deferred(dtype: DType, length: int, make: Callable[[], Iterator[Array]]) -> View:
     """Its first element alone, so that the length is no part of a kernel's key."""
-    return View.dense(Deferred("", dtype, (length,), make=make)).at(0)
+    return View.dense(DeferredConstant("", dtype, (length,), make=make)).at(0)

@@ -70,7 +70,7 @@ def load_block(builder: KernelBuilder, view: View, pointer: Pointer, block: Chan
         step = builder.size(stride)
         lanes = [(pointer + lane * step).load() for lane in range(block.length)]
         loaded = concatenate(lanes).resized(block.lanes)
-    return loaded.to(I32) - view.bias if view.element.bits < 32 else loaded
+    return loaded.to(I32) - view.stored_offset if view.element.bits < 32 else loaded
 
 
 class EpilogueWriter:
@@ -96,7 +96,9 @@ class EpilogueWriter:
             return
         for piece in pieces:
             offset, length, value = self._finish(self.epilogue.expression, piece)
-            self._address(output, offset).store((value + output.bias).to(output.element), length)
+            self._address(output, offset).store(
+                (value + output.stored_offset).to(output.element), length
+            )
 
     def finished(self, piece: OutputVector) -> Value:
         """For a kernel that stores the piece itself."""

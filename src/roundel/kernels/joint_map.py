@@ -49,7 +49,7 @@ class JointMap(Kernel):
         for epilogue, value in zip(self.epilogues, values, strict=True):
             output = epilogue.output
             address = builder.pointer(output, origin)
-            stored = (value + output.bias).to(output.element)
+            stored = (value + output.stored_offset).to(output.element)
             if output.strides[-1] == -1:
                 address, stored = address + (1 - block.length), _reversed(stored, block)
             address.store(stored, block.length)

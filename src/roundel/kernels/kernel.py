@@ -42,15 +42,15 @@ class Kernel:
         """Inputs that the output may replace: no element is written before its last reading."""
         return ()
 
-    def by_row(self) -> list[RowFootprint]:
+    def row_footprints(self) -> list[RowFootprint]:
         """What each row touches of the output and then of each input, if the kernel can say."""
         return []
 
-    def limited(self, rows: int) -> Kernel:
+    def with_max_rows(self, rows: int) -> Kernel:
         """The kernel with only the scratch that it needs for so many rows at a time."""
         return self
 
-    def effort(self, rows: int) -> float:
+    def relative_cost(self, rows: int) -> float:
         """Roughly what a call for so many rows costs, counted in rows."""
         return rows
 

@@ -46,7 +46,7 @@ class Map(Kernel):
     def overwritable(self) -> Sequence[View]:
         return self.epilogue.operands
 
-    def by_row(self) -> list[RowFootprint]:
+    def row_footprints(self) -> list[RowFootprint]:
         return [RowFootprint.of(view, 1) for view in views_in(self.epilogue)]
 
     def emit(self, builder: KernelBuilder) -> None:

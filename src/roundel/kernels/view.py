@@ -29,7 +29,7 @@ _ELEMENTS = {
     DType.COMPLEX64: lang.U64,
 }
 #: Stored as unsigned, an int8 value is this much greater.
-FLIP = 128
+UNSIGNED_OFFSET = 128
 CACHE_LINE = 64
 
 
@@ -103,9 +103,9 @@ class View:
         return lang.U8 if self.stored_unsigned else _ELEMENTS[self.dtype]
 
     @property
-    def bias(self) -> int:
+    def stored_offset(self) -> int:
         """How much greater a stored value is than the tensor's."""
-        return FLIP * self.stored_unsigned
+        return UNSIGNED_OFFSET * self.stored_unsigned
 
     @property
     def rank(self) -> int:
@@ -135,7 +135,7 @@ class View:
     def stored_constant(self, value: float) -> View:
         """A scalar that holds `value` as this view would."""
         dtype = DType.UINT8 if self.stored_unsigned else self.dtype
-        return View.constant(np.array(value + self.bias, dtype.numpy))
+        return View.constant(np.array(value + self.stored_offset, dtype.numpy))
 
     def offset_of(self, position: Sequence[Dim]) -> Dim:
         """How far a position, given for the leading axes, is from the first element."""

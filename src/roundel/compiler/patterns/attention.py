@@ -8,7 +8,7 @@ import numpy as np
 from roundel.compiler.patterns.use_def import FusedOp, Wiring
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import is_static
-from roundel.kernels.attention import attend
+from roundel.kernels.attention import fused_attention
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import EXPRESSIONS, LoweringContext, lowers
@@ -33,13 +33,13 @@ class SpelledAttention(FusedOp):
         second: BatchMatMul,
     ) -> None:
         self.first, self.second, self.beta = first, second, softmax.beta
-        self.lasts = _last_keys_seen(scoring[-1], wiring) if scoring else None
-        self.scoring = scoring[:-1] if self.lasts else scoring
+        self.causal_limit = _last_keys_seen(scoring[-1], wiring) if scoring else None
+        self.scoring = scoring[:-1] if self.causal_limit else scoring
         self.sources = [wiring.source(tensor) for tensor in (first.lhs, first.rhs, second.rhs)]
         self.result = wiring.destination(second.output)
         inner = {op.output for op in (first, *scoring)}
         masks = [t for op in self.scoring for t in op.node.operands if t not in inner]
-        inputs = [*(source.tensor for source in self.sources), *masks, self.lasts]
+        inputs = [*(source.tensor for source in self.sources), *masks, self.causal_limit]
         super().__init__(
             softmax, [first, *scoring, second, *self.result.steps], inputs, (self.result.tensor,)
         )
@@ -94,11 +94,11 @@ def _last_keys_seen(op: Operator, wiring: Wiring) -> Tensor | None:
         return None
     if not isinstance(test, LessEqual | GreaterEqual):
         return None
-    keys, lasts = test.node.operands[:: 1 if isinstance(test, LessEqual) else -1]
+    keys, causal_limit = test.node.operands[:: 1 if isinstance(test, LessEqual) else -1]
     if keys.value is None or not keys.shape[-1:] == op.output.shape[-1:] == (keys.size,):
         return None
-    is_column = lasts.dtype is DType.INT32 and lasts.shape[-1:] in ((), (1,))
-    return lasts if is_column and (keys.value == np.arange(keys.value.size)).all() else None
+    is_column = causal_limit.dtype is DType.INT32 and causal_limit.shape[-1:] in ((), (1,))
+    return causal_limit if is_column and (keys.value == np.arange(keys.value.size)).all() else None
 
 
 @lowers(SpelledAttention)
@@ -109,13 +109,13 @@ def attention(op: SpelledAttention, context: LoweringContext) -> list[Kernel]:
     for step in op.scoring:
         operands = (score if t is before else context.view(t) for t in step.node.operands)
         score, before = EXPRESSIONS[step.name].express(step, *operands), step.output
-    return attend(
+    return fused_attention(
         context.target,
         queries.adjoint() if op.first.adjoint_lhs else queries,
         keys if op.first.adjoint_rhs else keys.adjoint(),
         values.adjoint() if op.second.adjoint_rhs else values,
         op.result.at(context),
         score=score,
-        lasts=context.view(op.lasts) if op.lasts else None,
+        causal_limit=context.view(op.causal_limit) if op.causal_limit else None,
         beta=op.beta,
     )

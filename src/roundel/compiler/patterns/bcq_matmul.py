@@ -10,7 +10,7 @@ from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.control import Action
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.expression import Expression
-from roundel.kernels.low_bit.bcq_matmul import sign_product
+from roundel.kernels.low_bit.bcq_matmul import bcq_matmul
 from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.lowering.tensor.indexing import gathered
 from roundel.kernels.map import Map
@@ -90,7 +90,7 @@ def _is_group(op: BcqFullyConnected, groups: Sequence[BcqFullyConnected]) -> boo
 def coded_product(op: CodedProduct, context: LoweringContext) -> list[Action]:
     x = op.x.at(context).transposed([1, 0])
     x, copies = dense_copy(x) if x.strides[1] != 1 else (x, [])
-    kernels, sums, ranks = sign_product(context.target, x, [group.matrix for group in op.groups])
+    kernels, sums, ranks = bcq_matmul(context.target, x, [group.matrix for group in op.groups])
     actions: list[Action] = [*copies, *kernels]
     if ranks is not None:
         by_rank, sums = sums, View.scratch(sums.dtype, sums.shape)

@@ -58,7 +58,7 @@ def _links(stages: Sequence[Windowed]) -> Iterator[Link]:
     for writer, reader in pairwise(stages):
         image, window = writer.epilogue.output, reader.window
         if window.image == image and [v.buffer for v in views_in(reader)].count(image.buffer) == 1:
-            yield Link(image, window.down, window.padding.top)
+            yield Link(image, window.row_axis, window.padding.top)
 
 
 def _band_for(chain: Sequence[Lowered], target: Target) -> int | None:

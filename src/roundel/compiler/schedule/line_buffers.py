@@ -43,7 +43,7 @@ class Link(NamedTuple):
     def of(cls, step: Lowered, lasting: Collection[Tensor]) -> "Link | None":
         """`lasting` holds the buffers that are not one step's scratch."""
         kernel = step.actions[0] if len(step.actions) == 1 else None
-        if not isinstance(kernel, Kernel) or not (reaches := kernel.by_row()):
+        if not isinstance(kernel, Kernel) or not (reaches := kernel.row_footprints()):
             return None
         output, *inputs = reaches
         seams = np.append(0, output.ends), np.append(output.firsts, output.tensor.size_in_bytes)
@@ -161,7 +161,7 @@ class Chain:
     @cached_property
     def kernels(self) -> list[Kernel]:
         most = (self.stops - self.starts).max(axis=1)
-        return [link.kernel.limited(int(n)) for link, n in zip(self.links, most, strict=True)]
+        return [link.kernel.with_max_rows(int(n)) for link, n in zip(self.links, most, strict=True)]
 
     @cached_property
     def scratch_bytes(self) -> int:
@@ -205,7 +205,7 @@ class Chain:
         bands = self.stops - self.starts
         for link, kernel, rows in zip(self.links, self.kernels, bands, strict=True):
             calls = Counter(rows[rows > 0].tolist())
-            effort = sum(count * kernel.effort(n) for n, count in calls.items())
-            lost = max(effort - link.kernel.effort(link.rows), 0) / link.rows
+            effort = sum(count * kernel.relative_cost(n) for n, count in calls.items())
+            lost = max(effort - link.kernel.relative_cost(link.rows), 0) / link.rows
             work += lost * size_hint(link.step.step.work) + _CALL_WORK * calls.total()
         return work

@@ -3,7 +3,7 @@
 from functools import cache
 
 from roundel.ir import DType
-from roundel.kernels.arithmetic.formulas import nudged
+from roundel.kernels.arithmetic.formulas import add_rounding_half
 from roundel.kernels.expression import Formula
 from roundel.kernels.view import element_of
 from roundel.lang import F32, I32, I64, U32, U64, Type, Value, maximum, minimum, select
@@ -58,7 +58,7 @@ def magnitude(_: Target, z: Value) -> Value:
 
 @Formula
 def quantize_to_int32(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
-    steps = _saturated(minimum(maximum(nudged(x / scale), -(2.0**33)), 2.0**33), I64)
+    steps = _saturated(minimum(maximum(add_rounding_half(x / scale), -(2.0**33)), 2.0**33), I64)
     least, greatest = I32.limits
     return minimum(maximum(steps + zero_point.to(I64), least), greatest).to(I32)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf, nan
 
 from roundel.kernels.arithmetic.fixed_point_functions import bit_length, narrow_reciprocal_of_double
-from roundel.kernels.arithmetic.formulas import nudged
+from roundel.kernels.arithmetic.formulas import add_rounding_half
 from roundel.kernels.expression import Formula, Table
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
@@ -17,7 +17,7 @@ from roundel.ops.math.division import SATURATING_BITS, Pow
 
 
 @dataclass(frozen=True)
-class Screen(Kernel):
+class RejectRange(Kernel):
     """Fails with the first element that lies from `least` to `greatest`."""
 
     #: [element]
@@ -149,5 +149,5 @@ def quantized_power(
     above_least = minimum(logarithm, float(SATURATING_BITS)) - Pow.LEAST_LOG
     fixed = (above_least * 2.0**Pow.FRACTION_BITS).to(I32)
     size = target.look_up(coarse, fixed >> Pow.FINE_BITS)
-    steps = nudged(size * target.look_up(fine, fixed & (tables[2].length - 1))).to(I32)
+    steps = add_rounding_half(size * target.look_up(fine, fixed & (tables[2].length - 1))).to(I32)
     return select((a < zero_point) & is_odd(b.math("rint")), -steps, steps)

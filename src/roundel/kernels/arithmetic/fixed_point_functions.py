@@ -9,7 +9,7 @@ from roundel.ops.numerics import fixed_point_functions as constants
 from roundel.ops.numerics.fixed_point import INT32_MAX, to_fixed
 
 
-def times(a: Value, b: Operand) -> Value:
+def q31_multiply(a: Value, b: Operand) -> Value:
     """a * b / 2**31, with ties rounded up."""
     return (a * b + 2**30) >> 31
 
@@ -33,7 +33,7 @@ def _shifted_down(x: Value, bits: Value) -> Value:
     return (x >> maximum(bits, 0)) << maximum(-bits, 0)
 
 
-def may_borrow_floats(x: Value) -> bool:
+def may_use_floats(x: Value) -> bool:
     """Whether floats may stand in for what vectors lack. A device need not have any."""
     return x.lanes > 1 and not (
         isinstance(x.builder, KernelBuilder) and x.builder.target.minimize_ram
@@ -42,7 +42,7 @@ def may_borrow_floats(x: Value) -> bool:
 
 def bit_length(x: Value) -> Value:
     """Of 32-bit or 64-bit numbers that are not negative."""
-    if may_borrow_floats(x) and x.type.scalar == I32:
+    if may_use_floats(x) and x.type.scalar == I32:
         # A float's exponent. With the second bit cleared, rounding cannot carry into it.
         return maximum(((x & ~(x >> 1)).to(F32).bitcast(I32) >> 23) - 126, 0)
     bits = x.builder.constant(x.type, 0)
@@ -60,9 +60,9 @@ def normalized(x: Value) -> tuple[Value, Value]:
 
 def reciprocal_of_double(half: Value) -> Value:
     """1 / (2 * half) for `half` from 1/2 to 1, both in Q0.31, by Newton's method in Q2.29."""
-    estimate = times(half, to_fixed(-32 / 17, 29)) + to_fixed(48 / 17, 29)
+    estimate = q31_multiply(half, to_fixed(-32 / 17, 29)) + to_fixed(48 / 17, 29)
     for _ in range(3):
-        estimate += times((1 << 29) - times(estimate, half), estimate) << 2
+        estimate += q31_multiply((1 << 29) - q31_multiply(estimate, half), estimate) << 2
     return minimum(estimate << 1, INT32_MAX)
 
 
@@ -81,17 +81,17 @@ def log_of_sum(total: Value) -> Value:
     leading, bits = normalized(total)
     excess = maximum(bits - 31, 0)
     x = total >> excess
-    fewer = bit_length(times(x, constants.ROOT_HALF))
-    odd = times(leading, constants.ROOT_HALF) << 1
+    fewer = bit_length(q31_multiply(x, constants.ROOT_HALF))
+    odd = q31_multiply(leading, constants.ROOT_HALF) << 1
     r = _saturated(minimum(odd, x << (31 - fewer)))
     quarters = maximum((bits - 20) * 4 + 1, (fewer + excess - 19) * 4 - 1)
     middle, q = (r + (constants.FOURTH_ROOT_HALF + 1)) >> 1, (r - constants.FOURTH_ROOT_HALF) * 2
-    square = times(q, q)
-    above = times(q, r) + times(times(q, square), constants.CUBIC)
-    below = times(middle, q + constants.CONSTANT + times(square, constants.QUADRATIC))
-    below += times(q, constants.LINEAR)
-    fraction = times(shifted_half_away(above, 6), reciprocal_of_double((below + 2**31) >> 1))
-    return (times(quarters << 23, constants.LOG_TWO) + fraction) * 2
+    square = q31_multiply(q, q)
+    above = q31_multiply(q, r) + q31_multiply(q31_multiply(q, square), constants.CUBIC)
+    below = q31_multiply(middle, q + constants.CONSTANT + q31_multiply(square, constants.QUADRATIC))
+    below += q31_multiply(q, constants.LINEAR)
+    fraction = q31_multiply(shifted_half_away(above, 6), reciprocal_of_double((below + 2**31) >> 1))
+    return (q31_multiply(quarters << 23, constants.LOG_TWO) + fraction) * 2
 
 
 def _inverse_root(x: Value) -> Value:
@@ -100,20 +100,20 @@ def _inverse_root(x: Value) -> Value:
     half = shifted_half_up(_shifted_down(x, pairs * 2) >> 1, 1)
     estimate = x.builder.constant(x.type, 1 << 28)
     for _ in range(5):
-        cube = _saturated(times(times(estimate, estimate), estimate) << 6)
-        estimate = _saturated((times(estimate, 3 << 27) - times(half, cube)) << 3)
-    mantissa = times(estimate, constants.ROOT_HALF) << maximum(-11 - pairs, 0)
+        cube = _saturated(q31_multiply(q31_multiply(estimate, estimate), estimate) << 6)
+        estimate = _saturated((q31_multiply(estimate, 3 << 27) - q31_multiply(half, cube)) << 3)
+    mantissa = q31_multiply(estimate, constants.ROOT_HALF) << maximum(-11 - pairs, 0)
     return select(x > 1, mantissa, INT32_MAX)
 
 
 @Formula
-def root_mantissa(_: Target, x: Value) -> Value:
+def rsqrt_mantissa(_: Target, x: Value) -> Value:
     return _inverse_root(x).to(I32)
 
 
 @Formula
-def root_shift(_: Target, x: Value) -> Value:
-    """The right shift that goes with `root_mantissa`."""
+def rsqrt_shift(_: Target, x: Value) -> Value:
+    """The right shift that goes with `rsqrt_mantissa`."""
     return maximum(((bit_length(x) - 28) >> 1) + 11, 0).to(I32)
 
 

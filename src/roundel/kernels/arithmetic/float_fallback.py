@@ -22,7 +22,7 @@ def as_int32(_: Target, x: Value) -> Value:
     return x.to(I32)
 
 
-def steps_of(tensor: Tensor, x: Expression = RESULT) -> Expression:
+def subtract_zero_point(tensor: Tensor, x: Expression = RESULT) -> Expression:
     """Stored values less the zero point, at whatever width they come."""
     return subtract(x, tensor.zero_point)
 

@@ -96,7 +96,7 @@ def hard_swish(target: Target, x: Value) -> Value:
     return x * (clamp.compute(target, x + 3.0, 0.0, 6.0) * (1 / 6))
 
 
-def nudged(x: Value) -> Value:
+def add_rounding_half(x: Value) -> Value:
     """Moved so that dropping its fraction rounds it, with ties away from zero."""
     # Adding a half would carry the float just below it up to one.
     nudge = float(np.nextafter(np.float32(0.5), np.float32(0)))
@@ -104,9 +104,11 @@ def nudged(x: Value) -> Value:
 
 
 @Formula
-def snap(_: Target, x: Value, lowest: Value, highest: Value, step: Value, per_unit: Value) -> Value:
+def fake_quantize(
+    _: Target, x: Value, lowest: Value, highest: Value, step: Value, per_unit: Value
+) -> Value:
     """The nearest of evenly spaced levels."""
-    level = nudged((lang.minimum(lang.maximum(x, lowest), highest) - lowest) * per_unit)
+    level = add_rounding_half((lang.minimum(lang.maximum(x, lowest), highest) - lowest) * per_unit)
     return level.math("trunc") * step + lowest
 
 
@@ -115,7 +117,7 @@ def quantize(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
     """Not yet clamped to the type's range, but within int32."""
     steps = x / scale
     steps = select(steps.equals(steps), lang.minimum(lang.maximum(steps, -(2.0**17)), 2.0**17), 0.0)
-    return nudged(steps).to(I32) + zero_point
+    return add_rounding_half(steps).to(I32) + zero_point
 
 
 @Formula

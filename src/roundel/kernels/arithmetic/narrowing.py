@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from roundel.kernels.arithmetic.formulas import clamp
 from roundel.kernels.arithmetic.lookup_tables import translate
-from roundel.kernels.arithmetic.requantize import line, zeroed
+from roundel.kernels.arithmetic.requantize import add_zero_point, float_multiply_floor
 from roundel.kernels.expression import Apply, Expression, Formula, Table
 from roundel.kernels.kernel import KernelBuilder
-from roundel.kernels.view import FLIP, View
+from roundel.kernels.view import UNSIGNED_OFFSET, View
 from roundel.lang import I8, I16, U8, Type, Value, concatenate, maximum, minimum
 
 
@@ -26,13 +26,16 @@ class Narrowing:
         if self._table:
             return
         self._bounds = self._taken(clamp) or limits
-        zeroing = self._taken(zeroed)
+        zeroing = self._taken(add_zero_point)
         self._zero_point = zeroing[0] if zeroing else None
         self._fit_words = bool(zeroing and zeroing[1])
-        # `line` ends by subtracting what this adds back, so that neither is executed.
-        by_line = isinstance(self.expression, Apply) and self.expression.formula is line
-        unsigned = by_line or output.element == U8 or self._zero_point == -FLIP
-        self._byte, self._bias = (U8, FLIP * is_int8) if unsigned else (I8, 0)
+        # `float_multiply_floor` ends by subtracting the offset that `pack` adds back, so that the
+        # two cancel and neither is executed.
+        by_line = (
+            isinstance(self.expression, Apply) and self.expression.formula is float_multiply_floor
+        )
+        unsigned = by_line or output.element == U8 or self._zero_point == -UNSIGNED_OFFSET
+        self._byte, self._bias = (U8, UNSIGNED_OFFSET * is_int8) if unsigned else (I8, 0)
 
     def _taken(self, formula: Formula) -> tuple[Expression, ...]:
         """If the expression ends in the formula, takes it off and gives its other arguments."""
@@ -59,7 +62,7 @@ class Narrowing:
         for bound, limit, keep in zip(self._bounds, byte.limits, (maximum, minimum), strict=True):
             if isinstance(bound, View) or (isinstance(bound, int) and bound + bias != limit):
                 packed = keep(packed, self._number(bound, byte))
-        return (packed if byte == element else packed ^ FLIP).bitcast(element)
+        return (packed if byte == element else packed ^ UNSIGNED_OFFSET).bitcast(element)
 
     def _number(self, number: Expression, element: Type) -> Value:
         """In every lane, with the bias that the bytes have."""

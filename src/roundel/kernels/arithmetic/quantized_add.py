@@ -20,7 +20,7 @@ _BYTES = np.arange(-128, 128)
 _SEARCH_RADIUS = 4
 
 
-def as_weighted_sum(
+def fixed_point_add(
     a: Expression,
     b: Expression,
     wanted: Array,

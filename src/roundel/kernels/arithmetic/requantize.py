@@ -13,7 +13,7 @@ from roundel.ir import Array
 from roundel.kernels.arithmetic.fixed_point_functions import shifted_half_away, shifted_half_up
 from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.expression import RESULT, Expression, Formula
-from roundel.kernels.view import FLIP, View
+from roundel.kernels.view import UNSIGNED_OFFSET, View
 from roundel.lang import F32, I8, I16, I32, U8, Value, maximum, minimum, select
 from roundel.lang.targets import Target
 from roundel.lang.values import Operand
@@ -86,17 +86,17 @@ def _scaled_down(target: Target, x: Value, signed: bool, mantissa: Value, *shift
 
 
 @Formula
-def zeroed(_: Target, steps: Value, zero_point: Operand, fit_words: bool) -> Value:
+def add_zero_point(_: Target, steps: Value, zero_point: Operand, fit_words: bool) -> Value:
     """Plus the zero point, which a narrowing adds later. It may know that the steps fit int16."""
     return steps + zero_point
 
 
-def as_short_shift(
+def single_shift_requant(
     target: Target,
     rescaling: Requantizer,
     least: Array,
     greatest: Array,
-    flip: int = FLIP,
+    flip: int = UNSIGNED_OFFSET,
     sums: Expression = RESULT,
 ) -> Expression | None:
     """A form for sums from `least` to `greatest`, if none is shifted left or can overflow.
@@ -116,11 +116,11 @@ def as_short_shift(
     # The least of the type is the usual one, and narrowing to unsigned bytes adds it for nothing.
     zero = zero_point if zero_point == -flip else parameters(np.int32, zero_point)[0]
     steps = _scaled_down(sums, signed, *numbers)
-    return bounded(zeroed(steps, zero, bool(reach <= I16.limits[1])), bounds)
+    return bounded(add_zero_point(steps, zero, bool(reach <= I16.limits[1])), bounds)
 
 
 @Formula
-def line(
+def float_multiply_floor(
     target: Target,
     x: Value,
     flip: int,
@@ -143,11 +143,11 @@ def line(
 _MAX_LINE_SHIFT, _MAX_LINE_LEFT_SHIFT = 22, 8
 
 
-def as_line(
+def float_requant(
     rescaling: Requantizer,
     least: Array,
     greatest: Array,
-    flip: int = FLIP,
+    flip: int = UNSIGNED_OFFSET,
     moved_sums: Callable[[Array], Expression] = lambda _: RESULT,
 ) -> tuple[Array, Expression] | None:
     """A float form for sums from `least` to `greatest`, and what to add to them first.
@@ -201,10 +201,12 @@ def as_line(
     negative = [*parameters(np.int32, moved), floats.pop()] if low < zero else []
     # A constant channel is brought near zero, where a kernel may sum it in floats.
     added = np.where(flat, -least, moved)
-    return added, bounded(line(moved_sums(added), flip, *floats, *negative), rescaling.bounds)
+    return added, bounded(
+        float_multiply_floor(moved_sums(added), flip, *floats, *negative), rescaling.bounds
+    )
 
 
-def as_proved(
+def cheapest_requant(
     target: Target, rescaling: Requantizer, sums: Expression, limits: Array, flip: int
 ) -> Expression | None:
     """The cheapest form for sums that have no bias to take an offset, within one pair of limits."""
@@ -213,9 +215,11 @@ def as_proved(
         return add(sums, *parameters(np.int32, offset))
 
     least, greatest = np.reshape(limits, (2, 1))
-    if target.has_fma_round_down and (proved := as_line(rescaling, least, greatest, flip, moved)):
+    if target.has_fma_round_down and (
+        proved := float_requant(rescaling, least, greatest, flip, moved)
+    ):
         return proved[1]
-    return as_short_shift(target, rescaling, least, greatest, flip, sums)
+    return single_shift_requant(target, rescaling, least, greatest, flip, sums)
 
 
 def _gaps(mantissa: Array, divisor: Array, constant: Array, steps: range) -> tuple[Array, Array]:

@@ -68,7 +68,7 @@ def _two_slopes(target: Target, x: Value, alpha: Operand, *numbers: Value) -> Va
     return target.rounding_shift(target.high_multiply(product << left, mantissa), right)
 
 
-def two_slopes(
+def quantized_prelu(
     x: Expression,
     source: Tensor,
     alpha: Expression,

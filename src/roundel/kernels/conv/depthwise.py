@@ -37,23 +37,28 @@ def depthwise(
     sums_allowed = _RESCALED_TOGETHER if in_vectors and in_bytes and linear.multiplier else 1
     rows, columns, unrolled = _choose_tile(target, window, sums_allowed)
     if linear.is_packable:
-        (bias, expression), zero_point = linear.folded(target, window.image.bias), 0
+        (bias, expression), zero_point = (
+            linear.fold_zero_points(target, window.image.stored_offset),
+            0,
+        )
     else:
-        bias, expression = linear.start, linear.finished(RESULT)
-        zero_point = linear.input_zero_point + window.image.bias
+        bias, expression = linear.initial_accumulators, linear.output_expression(RESULT)
+        zero_point = linear.input_zero_point + window.image.stored_offset
     weights, element = linear.weights.transposed([1, 2, 3, 0]), None
     if in_vectors and bias and _sums_fit_floats(linear, bias):
         weights, bias, element = _as_floats(weights), _as_floats(bias), F32
     window = window.banded(target, target.cache_bytes // 2, rows, element)
     tile = (rows, columns), unrolled
-    return Depthwise(window, finish(expression), weights, bias, zero_point, linear.summed, *tile)
+    return Depthwise(
+        window, finish(expression), weights, bias, zero_point, linear.accumulator_type, *tile
+    )
 
 
 def _sums_fit_floats(linear: GemmOperands, starts: View) -> bool:
     """Whether float32 holds every partial sum exactly. It multiplies and adds in one step."""
     if linear.is_float or not linear.is_packable or starts.value is None:
         return False
-    return bool((np.abs(starts.value, dtype=np.int64) + linear.reach() < 2**24).all())
+    return bool((np.abs(starts.value, dtype=np.int64) + linear.accumulator_bound() < 2**24).all())
 
 
 def _as_floats(constant: View) -> View:
@@ -67,20 +72,20 @@ def _choose_tile(
 
     A tile may have `sums_allowed` sums, or more if the target has room for them.
     """
-    down, across = window.down, window.across
+    row_axis, column_axis = window.row_axis, window.column_axis
     most_taps = max(target.registers // 3, 9)
-    tap_columns = across.taps if across.taps <= most_taps else 1
-    tap_rows = down.taps if down.taps * across.taps <= most_taps else 1
+    tap_columns = column_axis.taps if column_axis.taps <= most_taps else 1
+    tap_rows = row_axis.taps if row_axis.taps * column_axis.taps <= most_taps else 1
     taps = tap_rows * tap_columns
     height, width = map(require_static, window.outputs_for(target.threads))
 
     def loads(rows: int, columns: int) -> float:
         ys = {
-            y * down.stride + t * down.dilation
+            y * row_axis.stride + t * row_axis.dilation
             for y, t in itertools.product(range(rows), range(tap_rows))
         }
         xs = {
-            x * across.stride + t * across.dilation
+            x * column_axis.stride + t * column_axis.dilation
             for x, t in itertools.product(range(columns), range(tap_columns))
         }
         return (
@@ -115,7 +120,7 @@ class Depthwise(Windowed):
     bias: View | None
     #: What to subtract from each input as it is stored.
     zero_point: int
-    summed: Type
+    accumulator_type: Type
     tile: tuple[int, int]
     unrolled_taps: tuple[int, int]
 
@@ -143,20 +148,22 @@ class Depthwise(Windowed):
         block: ChannelBlock,
     ) -> None:
         window = self.window
-        down, across = window.down, window.across
+        row_axis, column_axis = window.row_axis, window.column_axis
         row, column, channel = origin
-        sums = self.start_sums(builder, self.bias, self.summed, channel, [block], len(pixels))
+        sums = self.start_sums(
+            builder, self.bias, self.accumulator_type, channel, [block], len(pixels)
+        )
         # Each input is loaded once, and goes to every output of the tile that needs it.
         uses: dict[tuple[int, int], list[tuple[int, tuple[int, int]]]] = {}
         taps = list(itertools.product(range(self.unrolled_taps[0]), range(self.unrolled_taps[1])))
         for (number, (y, x)), tap in itertools.product(enumerate(pixels), taps):
             met = (
-                y * down.stride + tap[0] * down.dilation,
-                x * across.stride + tap[1] * across.dilation,
+                y * row_axis.stride + tap[0] * row_axis.dilation,
+                x * column_axis.stride + tap[1] * column_axis.dilation,
             )
             uses.setdefault(met, []).append((number, tap))
-        sums_integers = not self.summed.is_float
-        looped = down.taps // self.unrolled_taps[0], across.taps // self.unrolled_taps[1]
+        sums_integers = not self.accumulator_type.is_float
+        looped = row_axis.taps // self.unrolled_taps[0], column_axis.taps // self.unrolled_taps[1]
         with builder.nest(looped) as (tap_row, tap_column):
             first = builder.pointer(self.weights, [tap_row, tap_column, 0, channel])
             weights = {
@@ -186,4 +193,6 @@ class Depthwise(Windowed):
         )
 
     def _widened(self, stored: Value) -> Value:
-        return stored if stored.type.is_float else stored.to(self.summed) - self.zero_point
+        return (
+            stored if stored.type.is_float else stored.to(self.accumulator_type) - self.zero_point
+        )

@@ -20,7 +20,7 @@ from roundel.ir import Array
 from roundel.kernels.arithmetic.narrowing import Narrowing
 from roundel.kernels.epilogue import Epilogue, contiguous_runs
 from roundel.kernels.expression import Expression, Result, compute
-from roundel.kernels.gemm.microkernels.neon import PairedBytes
+from roundel.kernels.gemm.microkernels.neon import NeonInt8MullMicrokernel
 from roundel.kernels.gemm.operands import GemmOperands, byte_offset
 from roundel.kernels.images.window import Band, Window
 from roundel.kernels.images.windowed import Windowed
@@ -49,7 +49,7 @@ class Strip(NamedTuple):
 
 def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
     """The taps in fours, and how many times a loop must repeat them down the filter."""
-    height, width = window.down.taps, window.across.taps
+    height, width = window.row_axis.taps, window.column_axis.taps
 
     def in_fours(taps: Sequence[tuple[int, int]]) -> list[Quad]:
         return [tuple(taps[first : first + 4]) for first in range(0, len(taps), 4)]
@@ -66,7 +66,10 @@ def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
 
 def _offset(target: Target, linear: GemmOperands) -> int | None:
     """What must be added to the weights for the target to multiply them, if anything will do."""
-    filters, least = linear.filters, -128 if target.dot_input else PairedBytes.least_weight
+    filters, least = (
+        linear.filters,
+        -128 if target.dot_input else NeonInt8MullMicrokernel.min_weight,
+    )
     return 0 if filters.dtype == np.int8 and filters.min() >= least else byte_offset(filters, least)
 
 
@@ -96,7 +99,7 @@ class DepthwiseDot(Windowed):
     @staticmethod
     def suits(target: Target, window: Window, linear: GemmOperands) -> bool:
         has_product = target.dot_input or target.has_lane_multiply
-        is_narrow = window.across.taps <= 4 * _MAX_UNROLLED_QUADS
+        is_narrow = window.column_axis.taps <= 4 * _MAX_UNROLLED_QUADS
         return bool(has_product and is_narrow) and _offset(target, linear) not in (None, -128)
 
     @classmethod
@@ -123,7 +126,7 @@ class DepthwiseDot(Windowed):
             assert view.value is not None
             return View.constant(np.take(view.value, lanes, mode="clip"))
 
-        bias, expression = linear.folded(target, window.bias)
+        bias, expression = linear.fold_zero_points(target, window.stored_offset)
         assert bias is not None
         epilogue = Epilogue(finish(expression).output, map_views(expression, by_lane))
         weights = weights if target.dot_input else weights.swapaxes(3, 4)
@@ -195,10 +198,12 @@ class _Column:
 
     def _successors(self) -> dict[int, int]:
         """For each quad, the one whose inputs it will need for the next output row."""
-        down, quads = self.kernel.window.down, self.kernel.quads
-        if down.stride % down.dilation:
+        row_axis, quads = self.kernel.window.row_axis, self.kernel.quads
+        if row_axis.stride % row_axis.dilation:
             return {}
-        lower = [tuple((y + down.stride // down.dilation, x) for y, x in quad) for quad in quads]
+        lower = [
+            tuple((y + row_axis.stride // row_axis.dilation, x) for y, x in quad) for quad in quads
+        ]
         return {number: quads.index(quad) for number, quad in enumerate(lower) if quad in quads}
 
     def _weights(self, repeat: Index) -> list[list[Value]]:
@@ -227,7 +232,7 @@ class _Column:
 
     def _load(self, first: Pointer) -> Value:
         pixels, channels, pitch = self.strip
-        step = require_static(self.kernel.window.offset(0, self.kernel.window.across.stride))
+        step = require_static(self.kernel.window.offset(0, self.kernel.window.column_axis.stride))
         if len(self._runs(step)) == 1:
             return first.load(pixels * channels, self.size)
         parts = [(first + pixel * step).load(channels, pitch) for pixel in range(pixels)]
@@ -236,7 +241,8 @@ class _Column:
     def _taps(self, corner: Pointer, quad: Quad) -> list[Value]:
         window = self.kernel.window
         offsets = [
-            window.offset(y * window.down.dilation, x * window.across.dilation) for y, x in quad
+            window.offset(y * window.row_axis.dilation, x * window.column_axis.dilation)
+            for y, x in quad
         ]
         return [self._load(corner + require_static(offset)) for offset in offsets]
 

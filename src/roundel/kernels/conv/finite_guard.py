@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from roundel.ir import DType
-from roundel.kernels.control import Action, Branch, Holds
+from roundel.kernels.control import Action, Branch, ReadFlag
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
@@ -20,11 +20,11 @@ from roundel.lang.targets import Target
 
 
 @dataclass(frozen=True)
-class Guard:
+class FiniteGuard:
     spoiled: View
 
     @classmethod
-    def new(cls) -> "Guard":
+    def new(cls) -> "FiniteGuard":
         return cls(View.scratch(DType.BOOL, (1,)))
 
     @contextmanager
@@ -49,4 +49,8 @@ class Guard:
         finish: Callable[[Expression], Epilogue],
     ) -> list[Action]:
         again = conv_gemm(target, window, linear, finish, small=True)
-        return [Copy.filling(self.spoiled, False), *kernels, Branch(Holds(self.spoiled), again, [])]
+        return [
+            Copy.filling(self.spoiled, False),
+            *kernels,
+            Branch(ReadFlag(self.spoiled), again, []),
+        ]

@@ -11,7 +11,7 @@ import numpy as np
 from roundel.ir import Dim, DType
 from roundel.ir.dims import is_static, product
 from roundel.kernels.control import Action
-from roundel.kernels.conv.finite_guard import Guard
+from roundel.kernels.conv.finite_guard import FiniteGuard
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
@@ -25,7 +25,7 @@ from roundel.lang.targets import Target
 
 # Costs are counted in multiply-adds of whole vectors, for a vector of pixels.
 _CHANNEL_COST = 9
-MOST_COST = 0.85
+MAX_RELATIVE_COST = 0.85
 
 
 def _block_of(target: Target) -> tuple[int, float]:
@@ -34,7 +34,7 @@ def _block_of(target: Target) -> tuple[int, float]:
 
 
 @dataclass(frozen=True)
-class SparseProduct(Kernel):
+class SparseConv(Kernel):
     """Its rows are the blocks of pixels. The last pixel stands in for any that a block lacks."""
 
     x: View
@@ -45,7 +45,7 @@ class SparseProduct(Kernel):
     weights: View
     bias: View
     epilogue: Epilogue
-    guard: Guard
+    guard: FiniteGuard
     #: Scratch: [input channel, pixel], and the same for a vector of output channels.
     across: View
     sums: View
@@ -131,17 +131,17 @@ def sparse(
     pixels, filters = require_static(product(x.shape[:-1])), linear.filters.reshape(channels, depth)
     cost = np.count_nonzero(filters) * weight_cost + (depth + channels) * _CHANNEL_COST
     plain = pixels * depth * (channels + -channels % target.lanes)
-    if cost * (pixels + -pixels % size) >= MOST_COST * plain:
+    if cost * (pixels + -pixels % size) >= MAX_RELATIVE_COST * plain:
         return None
     outputs, inputs = np.nonzero(filters)
-    guard = Guard.new()
-    kernel = SparseProduct(
+    guard = FiniteGuard.new()
+    kernel = SparseConv(
         x,
         View.constant(np.searchsorted(outputs, np.arange(channels + 1)).astype(np.int32)),
         View.constant(np.append(inputs * size, 0).astype(np.int32)).at(0),
         View.constant(np.append(filters[outputs, inputs], np.float32(0))).at(0),
         linear.bias or View.constant(np.zeros(channels, np.float32)),
-        finish(linear.finished(RESULT)),
+        finish(linear.output_expression(RESULT)),
         guard,
         View.scratch(DType.FLOAT32, (depth, size)),
         View.scratch(DType.FLOAT32, (target.lanes, size)),

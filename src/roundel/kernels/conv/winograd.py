@@ -11,12 +11,12 @@ from roundel.ir import DType
 from roundel.ir.dims import is_static
 from roundel.kernels.arithmetic.formulas import add
 from roundel.kernels.banded import Banded, Link
-from roundel.kernels.control import Action, Branch, Holds
+from roundel.kernels.control import Action, Branch, ReadFlag
 from roundel.kernels.conv.winograd_accuracy import DirectTiles, TileCheck, suits_winograd
 from roundel.kernels.conv.winograd_transforms import (
     TILE_SIDES,
-    FromPoints,
-    ToPoints,
+    WinogradInputTransform,
+    WinogradOutputTransform,
     transformed_filters,
 )
 from roundel.kernels.copy import Copy
@@ -39,7 +39,7 @@ _POINT_COST = {2: 4, 4: 6}
 _STREAMED_BYTES = 5
 _CACHED_WEIGHTS = 32
 #: Of the plain way's cost. The rest is for the code and weights that come on top.
-MOST_COST = 0.8
+MAX_RELATIVE_COST = 0.8
 _FIXED_COST = 4000
 _TILES_IN_A_BAND = 14
 
@@ -67,7 +67,7 @@ def tile_side(op: Convolution, target: Target) -> int | None:
         return products(tiles, points) + transforms + _FIXED_COST
 
     best = min(TILE_SIDES, key=cost)
-    if cost(best) >= MOST_COST * products(height * width, 9):
+    if cost(best) >= MAX_RELATIVE_COST * products(height * width, 9):
         return None
     return best if suits_winograd(op.plain_weights(known(op.weights))) else None
 
@@ -98,10 +98,12 @@ def winograd(
     slide = WindowAxis(side + 2, side)
     tiled = Window(image, tiles, slide, slide, whole_tiles(window.padding, outputs, side))
     sums = add(RESULT, linear.bias) if linear.bias else RESULT
-    first = ToPoints(tiled.banded(target, 4 * target.cache_bytes, 1, None), Epilogue(inputs))
-    epilogue = finish(linear.finished(sums))
+    first = WinogradInputTransform(
+        tiled.banded(target, 4 * target.cache_bytes, 1, None), Epilogue(inputs)
+    )
+    epilogue = finish(linear.output_expression(sums))
     check = TileCheck.of(target, linear, epilogue, side)
-    last = FromPoints(products, side, epilogue, check)
+    last = WinogradOutputTransform(products, side, epilogue, check)
     # Each point is a group of a pointwise convolution over the tiles.
     by_point = GemmOperands(View.constant(filters.reshape(-1, 1, 1, depth)))
 
@@ -122,4 +124,4 @@ def winograd(
         stages = [first, *middles, last]
     repair = DirectTiles.of(target, window, linear.weights, epilogue, check.flags, side)
     flagged = check.any_flagged
-    return [Copy.filling(flagged, False), *stages, Branch(Holds(flagged), [repair], [])]
+    return [Copy.filling(flagged, False), *stages, Branch(ReadFlag(flagged), [repair], [])]

@@ -72,7 +72,7 @@ def _down_columns(
 
 
 @dataclass(frozen=True)
-class ToPoints(Windowed):
+class WinogradInputTransform(Windowed):
     """The window's steps are whole tiles. The output is [1, tile row, tile, point × channel]."""
 
     def emit(self, builder: KernelBuilder) -> None:
@@ -90,7 +90,7 @@ class ToPoints(Windowed):
                     self._tile(corner, into, length)
 
     def _tile(self, corner: Pointer, into: Pointer, length: int) -> None:
-        side, depth = self.window.down.taps, require_static(self.window.image.shape[-1])
+        side, depth = self.window.row_axis.taps, require_static(self.window.image.shape[-1])
 
         def load(y: int, x: int) -> Value:
             return (corner + require_static(self.window.offset(y, x))).load(length)
@@ -101,7 +101,7 @@ class ToPoints(Windowed):
 
 
 @dataclass(frozen=True)
-class FromPoints(Kernel):
+class WinogradOutputTransform(Kernel):
     """Its rows are those of tiles. The epilogue is [batch, row, column, channel]."""
 
     #: [batch, tile row, tile, point × channel]

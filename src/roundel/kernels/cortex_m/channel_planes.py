@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from roundel.ir import Array, DType
 from roundel.ir.dims import shape_hint
-from roundel.kernels.cortex_m.requantize import Channels, Finishing
+from roundel.kernels.cortex_m.requantize import ChannelParams, RequantEmitter
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window, images_in_range
 from roundel.kernels.images.windowed import Windowed
@@ -19,14 +19,14 @@ from roundel.lang import Index, Pointer, maximum, minimum
 from roundel.lang.assembly import Routine
 
 #: A tile's code grows with the filter, and its weights must be within a load's reach.
-MOST_TAPS = 81
+MAX_TAPS = 81
 #: What a call for one channel costs beyond its outputs, counted in outputs.
 _CALL_COST = 5
 #: The share of a row's time that goes to copying it.
 _COPY_SHARE = 0.15
 
 
-class Strand(NamedTuple):
+class RowGroup(NamedTuple):
     """Evenly spaced rows of the padded image that are copied together."""
 
     first: int
@@ -37,10 +37,10 @@ class Strand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Planewise(Windowed):
+class PlanarDepthwise(Windowed):
     """Images are dense. The window's `band_rows` is how many output rows the plane serves."""
 
-    finishing: Finishing
+    finishing: RequantEmitter
     #: [channel, word]
     numbers: View
     #: The input's zero point.
@@ -48,23 +48,25 @@ class Planewise(Windowed):
     plane: View
 
     @classmethod
-    def of(cls, window: Window, layer: Channels, output: View, fill: View, most_bytes: int) -> Self:
+    def of(
+        cls, window: Window, layer: ChannelParams, output: View, fill: View, most_bytes: int
+    ) -> Self:
         numbers = View.constant(cls.packed(window, layer))
         blank = View.scratch(DType.INT8, (0,))
         kernel = cls(window, Epilogue(output), layer.finishing, numbers, fill, blank)
         rows = require_static(window.outputs[0])
         while rows > kernel.grain and kernel.plane_for(rows).size_in_bytes > most_bytes:
             rows = max(rows * 7 // 8 // kernel.grain, 1) * kernel.grain
-        return kernel.limited(rows)
+        return kernel.with_max_rows(rows)
 
     @classmethod
-    def packed(cls, window: Window, layer: Channels) -> Array:
+    def packed(cls, window: Window, layer: ChannelParams) -> Array:
         raise NotImplementedError
 
     def plane_for(self, rows: int) -> View:
         raise NotImplementedError
 
-    def strands(self) -> Sequence[Strand]:
+    def strands(self) -> Sequence[RowGroup]:
         raise NotImplementedError
 
     def clear(self, builder: KernelBuilder) -> None:
@@ -83,15 +85,15 @@ class Planewise(Windowed):
         padding = self.window.padding
         return padding.left + require_static(self.window.image.shape[2]) + padding.right
 
-    def limited(self, rows: int) -> Self:
+    def with_max_rows(self, rows: int) -> Self:
         rows = min(rows, self.window.band_rows or rows)
         return replace(
             self, window=replace(self.window, band_rows=rows), plane=self.plane_for(rows)
         )
 
-    def effort(self, rows: int) -> float:
-        down, width = self.window.down, require_static(self.window.outputs[1])
-        copied_again = max(down.span / down.stride - 1, 0)
+    def relative_cost(self, rows: int) -> float:
+        row_axis, width = self.window.row_axis, require_static(self.window.outputs[1])
+        copied_again = max(row_axis.span / row_axis.stride - 1, 0)
         bands = -(-rows // (self.window.band_rows or rows))
         return rows + -rows % self.grain + bands * (copied_again * _COPY_SHARE + _CALL_COST / width)
 
@@ -114,8 +116,8 @@ class Planewise(Windowed):
         window, output = self.window, self.epilogue.output
         _, height, _, depth = shape_hint(window.image.shape)
         channels = require_static(output.shape[3])
-        top = row * window.down.stride - window.padding.top
-        bottom = minimum(top + (rows - 1) * window.down.stride + window.down.span, height)
+        top = row * window.row_axis.stride - window.padding.top
+        bottom = minimum(top + (rows - 1) * window.row_axis.stride + window.row_axis.span, height)
         copies: list[tuple[Pointer, Index, Index]] = []
         for first, stride, offset, pitch in self.strands():
             start, stop = (

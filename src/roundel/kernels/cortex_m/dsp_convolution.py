@@ -14,8 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import DType
-from roundel.kernels.cortex_m.im2col import Patchwise, in_steps, patch_scratch, pixels_in_tile
-from roundel.kernels.cortex_m.requantize import SMALL_SUM, Channels, Finishing, as_words
+from roundel.kernels.cortex_m.im2col import (
+    Im2colConvolution,
+    in_steps,
+    patch_scratch,
+    pixels_in_tile,
+)
+from roundel.kernels.cortex_m.requantize import SMALL_SUM, ChannelParams, RequantEmitter, as_words
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
@@ -52,7 +57,7 @@ class _Tile(NamedTuple):
     #: Whether weights are stored as 256p + q.
     paired: bool
     shares_factors: bool
-    finishing: Finishing
+    finishing: RequantEmitter
 
     def spreading(self) -> Routine:
         a = Assembler("spread", "Widens patches, and interleaves them.", "halfwords", "patches")
@@ -200,14 +205,14 @@ class _Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DspConvolution(Patchwise):
+class DspConvolution(Im2colConvolution):
     tile: _Tile
     #: Any shared factors, then for each group of filters its biases, weights and own factors.
     weights: View
     halfwords: View
 
     @classmethod
-    def of(cls, window: Window, layer: Channels, output: View, fill: View) -> "DspConvolution":
+    def of(cls, window: Window, layer: ChannelParams, output: View, fill: View) -> "DspConvolution":
         weights, starts = in_steps(layer.filters, _STEP), layer.starts
         p, q = (weights[..., half::2].astype(np.int64) for half in (0, 1))
         paired = layer.reach < SMALL_SUM and bool((256 * p + q >= -(2**15)).all())

@@ -8,8 +8,8 @@ import numpy as np
 
 from roundel.ir import Array, DType
 from roundel.ir.dims import shape_hint
-from roundel.kernels.cortex_m.channel_planes import Planewise, Strand
-from roundel.kernels.cortex_m.requantize import Channels, as_words
+from roundel.kernels.cortex_m.channel_planes import PlanarDepthwise, RowGroup
+from roundel.kernels.cortex_m.requantize import ChannelParams, as_words
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View, require_static
@@ -42,31 +42,34 @@ _MOST_POST_INDEX = 255
 _Pair: TypeAlias = tuple[int | None, int | None]
 
 
-def _pairs(across: WindowAxis, column: int) -> dict[int, _Pair]:
+def _pairs(column_axis: WindowAxis, column: int) -> dict[int, _Pair]:
     """For each word of a row of the plane that an output reads, the taps that meet it."""
-    taps = {column * across.stride + tap * across.dilation: tap for tap in range(across.taps)}
+    taps = {
+        column * column_axis.stride + tap * column_axis.dilation: tap
+        for tap in range(column_axis.taps)
+    }
     words = sorted({place // 2 for place in taps})
     return {word: (taps.get(2 * word), taps.get(2 * word + 1)) for word in words}
 
 
-def _weight_words(across: WindowAxis) -> list[_Pair]:
+def _weight_words(column_axis: WindowAxis) -> list[_Pair]:
     """The words that one row of a filter is stored as. A lone tap may be found in any of them."""
-    met = [pair for column in (0, 1) for pair in _pairs(across, column).values()]
+    met = [pair for column in (0, 1) for pair in _pairs(column_axis, column).values()]
     words = list(dict.fromkeys(pair for pair in met if None not in pair))
-    lone = [tap for tap in range(across.taps) if not any(tap in word for word in words)]
+    lone = [tap for tap in range(column_axis.taps) if not any(tap in word for word in words)]
     return [*words, *zip(lone[::2], [*lone[1::2], None], strict=False)]
 
 
 def fits_registers(window: Window) -> bool:
-    return len(_weight_words(window.across)) <= _MOST_WEIGHT_WORDS
+    return len(_weight_words(window.column_axis)) <= _MOST_WEIGHT_WORDS
 
 
 @dataclass(frozen=True)
-class DspDepthwise(Planewise):
+class DspDepthwise(PlanarDepthwise):
     @classmethod
-    def packed(cls, window: Window, layer: Channels) -> Array:
+    def packed(cls, window: Window, layer: ChannelParams) -> Array:
         """The bias, each row's weights, then the factors. Finishing wants sums doubled."""
-        taps = [tap or 0 for word in _weight_words(window.across) for tap in word]
+        taps = [tap or 0 for word in _weight_words(window.column_axis) for tap in word]
         weights = 2 * layer.filters[:, :, taps, 0].astype(np.int16)
         parts = zip(2 * layer.starts[:, np.newaxis], weights, layer.factors, strict=True)
         return np.stack([as_words(*channel) for channel in parts])
@@ -78,13 +81,13 @@ class DspDepthwise(Planewise):
     @property
     def _row_step(self) -> int:
         """The bytes of the plane between the windows of one output row and the next."""
-        return 2 * self.window.down.stride * self._pitch
+        return 2 * self.window.row_axis.stride * self._pitch
 
     def plane_for(self, rows: int) -> View:
-        return View.scratch(DType.INT16, (self.window.down.reach(rows), self._pitch))
+        return View.scratch(DType.INT16, (self.window.row_axis.reach(rows), self._pitch))
 
-    def strands(self) -> Sequence[Strand]:
-        return [Strand(0, 1, self.window.padding.left, self._pitch)]
+    def strands(self) -> Sequence[RowGroup]:
+        return [RowGroup(0, 1, self.window.padding.left, self._pitch)]
 
     def clear(self, builder: KernelBuilder) -> None:
         if not self.window.padding.is_empty:
@@ -114,9 +117,9 @@ class DspDepthwise(Planewise):
 
     def filtering(self) -> Routine:
         a = Assembler("filter", "One channel's rows.", "plane", "numbers", "output", "rows")
-        across = self.window.across
+        column_axis = self.window.column_axis
         *_, width, channels = shape_hint(self.epilogue.output.shape)
-        most = min(len(_FREE) - 2 - len(_weight_words(across)), _MOST_COLUMNS)
+        most = min(len(_FREE) - 2 - len(_weight_words(column_axis)), _MOST_COLUMNS)
         # Each tile must start on a word of the plane.
         tile = width if width <= most else most - most % 2
         # A tile starts within the plane's first row, so one end address serves every tile.
@@ -131,25 +134,25 @@ class DspDepthwise(Planewise):
             a("cmp", R[0], R[3])
             a("blo", top)
             a("pop", saved)
-            a.offset(R[0], R[0], 2 * columns * across.stride)
+            a.offset(R[0], R[0], 2 * columns * column_axis.stride)
             a.offset(R[2], R[2], columns * channels)
         return a.finished()
 
     def _tile(self, a: Assembler, sums: Sequence[Register], spare: Sequence[Register]) -> None:
-        down, across = self.window.down, self.window.across
+        row_axis, column_axis = self.window.row_axis, self.window.column_axis
         plane, numbers = Cursor(a, R[0], _LOAD_REACH), R[1]
-        stored = _weight_words(across)
+        stored = _weight_words(column_axis)
         inputs, weights = spare[:2], dict(zip(stored, spare[2:], strict=False))
-        met = [_pairs(across, column) for column in range(len(sums))]
+        met = [_pairs(column_axis, column) for column in range(len(sums))]
         words = sorted({word for pairs in met for word in pairs})
         # The bias waits in the last sum, which is the last to be begun.
         a("ldr", sums[-1], At(numbers))
         begun = {sums[-1]}
-        for row in range(down.taps):
+        for row in range(row_axis.taps):
             _load(a, list(weights.values()), numbers, 4 + 4 * row * len(stored))
             for first in dict.fromkeys(word - word % 2 for word in words):
                 here = [word for word in (first, first + 1) if word in words]
-                position = 2 * row * down.dilation * self._pitch + 4 * here[0]
+                position = 2 * row * row_axis.dilation * self._pitch + 4 * here[0]
                 address: At | After = plane.near(position)
                 if position == 0 and self._row_step <= _MOST_POST_INDEX:
                     address = plane.then(self._row_step)
@@ -162,7 +165,7 @@ class DspDepthwise(Planewise):
                             begun.add(total)
         plane.next_origin(self._row_step)
 
-        _load(a, spare[:3], numbers, 4 + 4 * down.taps * len(stored))
+        _load(a, spare[:3], numbers, 4 + 4 * row_axis.taps * len(stored))
         output = self.epilogue.output
         results = Cursor(a, R[2], range(4096))
         for total in sums:

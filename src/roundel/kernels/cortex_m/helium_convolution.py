@@ -10,8 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import DType
-from roundel.kernels.cortex_m.im2col import Patchwise, in_steps, patch_scratch, pixels_in_tile
-from roundel.kernels.cortex_m.requantize import Channels, Finishing, as_words
+from roundel.kernels.cortex_m.im2col import (
+    Im2colConvolution,
+    in_steps,
+    patch_scratch,
+    pixels_in_tile,
+)
+from roundel.kernels.cortex_m.requantize import ChannelParams, RequantEmitter, as_words
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
@@ -115,7 +120,7 @@ class _Finish(NamedTuple):
     block: int
     channels: int
     shares_factors: bool
-    finishing: Finishing
+    finishing: RequantEmitter
 
     def routine(self) -> Routine:
         purpose = "Adds the biases to the sums, and scales them to bytes."
@@ -141,7 +146,7 @@ class _Finish(NamedTuple):
 
 
 @dataclass(frozen=True)
-class HeliumConvolution(Patchwise):
+class HeliumConvolution(Im2colConvolution):
     product: _Product
     finish: _Finish
     #: For each tile, a step of each of its filters after another.
@@ -151,7 +156,9 @@ class HeliumConvolution(Patchwise):
     sums: View
 
     @classmethod
-    def of(cls, window: Window, layer: Channels, output: View, fill: View) -> "HeliumConvolution":
+    def of(
+        cls, window: Window, layer: ChannelParams, output: View, fill: View
+    ) -> "HeliumConvolution":
         channels, pixels = len(layer.filters), pixels_in_tile(window)
         weights = in_steps(layer.filters, _STEP)
         spare = -channels % _LANES

@@ -12,9 +12,9 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.ir.dims import shape_hint
 from roundel.kernels.copy import copy_run
-from roundel.kernels.cortex_m.channel_planes import Planewise, Strand
+from roundel.kernels.cortex_m.channel_planes import PlanarDepthwise, RowGroup
 from roundel.kernels.cortex_m.im2col import in_steps
-from roundel.kernels.cortex_m.requantize import Channels, as_words
+from roundel.kernels.cortex_m.requantize import ChannelParams, as_words
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View, require_static
@@ -30,13 +30,13 @@ _COPIES_IN_A_TURN = 12
 
 
 @dataclass(frozen=True)
-class HeliumDepthwise(Planewise):
+class HeliumDepthwise(PlanarDepthwise):
     @property
     def grain(self) -> int:
         return _LANES
 
     @classmethod
-    def packed(cls, window: Window, layer: Channels) -> Array:
+    def packed(cls, window: Window, layer: ChannelParams) -> Array:
         """The bias, the factors, then the weights."""
         numbers = np.column_stack([layer.starts, layer.vector_factors])
         parts = zip(numbers, in_steps(layer.filters, 4), strict=True)
@@ -44,23 +44,23 @@ class HeliumDepthwise(Planewise):
 
     @property
     def _remainders(self) -> list[int]:
-        down = self.window.down
-        return sorted({tap * down.dilation % down.stride for tap in range(down.taps)})
+        row_axis = self.window.row_axis
+        return sorted({tap * row_axis.dilation % row_axis.stride for tap in range(row_axis.taps)})
 
     def plane_for(self, rows: int) -> View:
-        down = self.window.down
-        slots = rows + (down.span - 1) // down.stride
+        row_axis = self.window.row_axis
+        slots = rows + (row_axis.span - 1) // row_axis.stride
         return View.scratch(DType.INT8, (len(self._remainders), self.padded_width, slots))
 
     def _place(self, row: int, column: int) -> int:
-        slot, remainder = divmod(row, self.window.down.stride)
+        slot, remainder = divmod(row, self.window.row_axis.stride)
         return require_static(
             self.plane.offset_of([self._remainders.index(remainder), column, slot])
         )
 
-    def strands(self) -> Sequence[Strand]:
-        stride, left = self.window.down.stride, self.window.padding.left
-        return [Strand(row, stride, self._place(row, left), 1) for row in self._remainders]
+    def strands(self) -> Sequence[RowGroup]:
+        stride, left = self.window.row_axis.stride, self.window.padding.left
+        return [RowGroup(row, stride, self._place(row, left), 1) for row in self._remainders]
 
     def clear(self, builder: KernelBuilder) -> None:
         if not self.window.padding.is_empty:
@@ -70,7 +70,10 @@ class HeliumDepthwise(Planewise):
     def copying(self) -> Routine:
         a = Assembler("transpose", "Copies one channel to a plane.", "plane", "image", "rows")
         *_, width, depth = shape_hint(self.window.image.shape)
-        step, pitch = self.window.down.stride * width * depth, require_static(self.plane.strides[1])
+        step, pitch = (
+            self.window.row_axis.stride * width * depth,
+            require_static(self.plane.strides[1]),
+        )
         plane = Cursor(a, R[0], _REACH)
         _lane_offsets(a, Q[1], step)
         with a.over_lanes(R[2]):
@@ -95,26 +98,26 @@ class HeliumDepthwise(Planewise):
             with a.over_lanes(R[3]):
                 self._tile(a, _SUMS[:columns])
             a("pop", saved)
-            a.offset(R[0], R[0], self._place(0, columns * self.window.across.stride))
+            a.offset(R[0], R[0], self._place(0, columns * self.window.column_axis.stride))
             a.offset(R[2], R[2], columns * channels)
         return a.finished()
 
     def _tile(self, a: Assembler, sums: Sequence[Register]) -> None:
-        down, across = self.window.down, self.window.across
+        row_axis, column_axis = self.window.row_axis, self.window.column_axis
         plane = Cursor(a, R[0], _REACH)
         for total in sums:
             a("vdup.32", total, _BIAS)
-        for row in range(down.taps):
-            for first in range(0, across.taps, len(_WEIGHTS)):
+        for row in range(row_axis.taps):
+            for first in range(0, column_axis.taps, len(_WEIGHTS)):
                 # Each input is loaded once, and goes to every sum that needs it.
                 uses: dict[int, list[tuple[Register, Register]]] = {}
-                for tap, weight in zip(range(first, across.taps), _WEIGHTS, strict=False):
-                    a("ldrsb", weight, At(R[1], row * across.taps + tap))
+                for tap, weight in zip(range(first, column_axis.taps), _WEIGHTS, strict=False):
+                    a("ldrsb", weight, At(R[1], row * column_axis.taps + tap))
                     for column, total in enumerate(sums):
-                        met = column * across.stride + tap * across.dilation
+                        met = column * column_axis.stride + tap * column_axis.dilation
                         uses.setdefault(met, []).append((total, weight))
                 for met in sorted(uses):
-                    a("vldrb.s32", _SPARE, plane.at(self._place(row * down.dilation, met)))
+                    a("vldrb.s32", _SPARE, plane.at(self._place(row * row_axis.dilation, met)))
                     for total, weight in uses[met]:
                         a("vmla.s32", total, _SPARE, weight)
         plane.next_origin(_LANES)

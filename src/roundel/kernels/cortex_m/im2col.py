@@ -32,7 +32,7 @@ def in_steps(filters: Array, step: int) -> Array:
 
 def patch_scratch(window: Window, depth: int) -> View | None:
     """Room for a tile's patches, unless the image's own pixels will do."""
-    slides = window.down, window.across
+    slides = window.row_axis, window.column_axis
     as_stored = all((slide.taps, slide.stride) == (1, 1) for slide in slides)
     if as_stored and window.padding.is_empty and window.image.shape[-1] == depth:
         return None
@@ -40,7 +40,7 @@ def patch_scratch(window: Window, depth: int) -> View | None:
 
 
 @dataclass(frozen=True)
-class Patchwise(Windowed):
+class Im2colConvolution(Windowed):
     """Images are dense. Tiles run on from row to row, and the last backs up to stay whole."""
 
     #: [pixel, the window's bytes and then any]
@@ -61,10 +61,10 @@ class Patchwise(Windowed):
         """A row that is narrower than a tile cannot be computed alone."""
         return self.window.rows if self._width >= self.pixels else 1
 
-    def by_row(self) -> list[RowFootprint]:
-        return super().by_row() if self.rows == self.window.rows else []
+    def row_footprints(self) -> list[RowFootprint]:
+        return super().row_footprints() if self.rows == self.window.rows else []
 
-    def effort(self, rows: int) -> float:
+    def relative_cost(self, rows: int) -> float:
         return (rows * self._width + -rows * self._width % self.pixels) / self._width
 
     def emit(self, builder: KernelBuilder) -> None:
@@ -92,16 +92,16 @@ class Patchwise(Windowed):
         window = self.window
         *batch, row, column = position
         height, width, _ = shape_hint(window.image.shape[-3:])
-        top = builder.index(row * window.down.stride - window.padding.top)
-        left = builder.index(column * window.across.stride - window.padding.left)
+        top = builder.index(row * window.row_axis.stride - window.padding.top)
+        left = builder.index(column * window.column_axis.stride - window.padding.left)
         if window.padding.is_empty:
             self._gather_inside(builder, patch, [*batch, top, left])
             return
-        if window.down.span > height or window.across.span > width:
+        if window.row_axis.span > height or window.column_axis.span > width:
             self._gather_at_edge(builder, patch, [*batch, top, left])
             return
-        inside = (top >= 0) & (top <= height - window.down.span)
-        with builder.when(inside & (left >= 0) & (left <= width - window.across.span)):
+        inside = (top >= 0) & (top <= height - window.row_axis.span)
+        with builder.when(inside & (left >= 0) & (left <= width - window.column_axis.span)):
             self._gather_inside(builder, patch, [*batch, top, left])
         with builder.otherwise():
             self._gather_at_edge(builder, patch, [*batch, top, left])
@@ -109,11 +109,11 @@ class Patchwise(Windowed):
     def _gather_inside(self, builder: KernelBuilder, patch: Pointer, corner: list[Index]) -> None:
         window = self.window
         depth = require_static(window.image.shape[-1])
-        runs = 1 if window.across.dilation == 1 else window.across.taps
-        length = window.across.taps * depth // runs
+        runs = 1 if window.column_axis.dilation == 1 else window.column_axis.taps
+        length = window.column_axis.taps * depth // runs
         source = builder.pointer(window.image, corner)
         together = max(_UNROLLED_COPIES // len(_pieces(builder, length)), 1) if runs == 1 else 1
-        for first, count in builder.sweep(0, window.down.taps, together):
+        for first, count in builder.sweep(0, window.row_axis.taps, together):
             with builder.loop(0, runs) as run:
                 into = patch + (first * runs + run) * length
                 origin = window.tap(builder, source, first, run)
@@ -134,12 +134,15 @@ class Patchwise(Windowed):
             for offset in range(0, span, unit):
                 (into + offset).store(fill)
         rows, columns = (
-            _taps_inside(top, window.down, height),
-            _taps_inside(left, window.across, width),
+            _taps_inside(top, window.row_axis, height),
+            _taps_inside(left, window.column_axis, width),
         )
         with builder.loop(*rows) as row, builder.loop(*columns) as column:
-            pixel = top + row * window.down.dilation, left + column * window.across.dilation
-            into = patch + (row * window.across.taps + column) * depth
+            pixel = (
+                top + row * window.row_axis.dilation,
+                left + column * window.column_axis.dilation,
+            )
+            into = patch + (row * window.column_axis.taps + column) * depth
             _copy(builder, into, builder.pointer(window.image, [*batch, *pixel]), depth)
 
 

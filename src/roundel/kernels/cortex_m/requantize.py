@@ -24,7 +24,7 @@ SMALL_SUM = 2**23
 _TOP_BYTE = 24
 
 
-class Finishing(NamedTuple):
+class RequantEmitter(NamedTuple):
     """What the code depends on."""
 
     bounds: tuple[int, int]
@@ -77,7 +77,7 @@ def _spread(a: Assembler, vector: Register, byte: int) -> None:
     a(*(("vmov.i32", vector, byte) if byte >= 0 else ("vmvn.i32", vector, ~byte)))
 
 
-class Channels(NamedTuple):
+class ChannelParams(NamedTuple):
     """A layer's numbers. Each array's first axis is the output channel."""
 
     filters: Array
@@ -87,17 +87,17 @@ class Channels(NamedTuple):
     factors: Array
     #: The greatest magnitude that a sum can have.
     reach: int
-    finishing: Finishing
+    finishing: RequantEmitter
 
     @classmethod
-    def of(cls, linear: GemmOperands, x: View) -> "Channels | None":
+    def of(cls, linear: GemmOperands, x: View) -> "ChannelParams | None":
         """None for a layer that needs the general kernels."""
         all_int8 = x.dtype is linear.output_type is DType.INT8
         if not (all_int8 and linear.multiplier and linear.is_packable):
             return None
         if linear.filters.dtype != np.int8 or 0 in (*linear.filters.shape, *x.shape):
             return None
-        least, greatest = linear.sum_limits()
+        least, greatest = linear.accumulator_limits()
         reach = np.maximum(-least, greatest)
         mantissa, exponent = (np.broadcast_to(part, reach.shape) for part in linear.multiplier)
         zero_point, (low, high) = linear.output_zero_point, map(int, linear.bounds)
@@ -114,10 +114,10 @@ class Channels(NamedTuple):
         addend = ((np.where(live, zero_point, lowest) - late) << shift) + (1 << (shift - 1))
         return cls(
             linear.filters * live.reshape(-1, 1, 1, 1),
-            linear.sums_at_zero() * live,
+            linear.accumulators_at_zero() * live,
             np.stack([mantissa * live, addend, shift], axis=1),
             int((reach * live).max()),
-            Finishing((low, high), low < zero_point, late),
+            RequantEmitter((low, high), low < zero_point, late),
         )
 
     @property

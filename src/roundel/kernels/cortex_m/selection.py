@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from roundel.ir import DType
-from roundel.kernels.cortex_m.channel_planes import MOST_TAPS
+from roundel.kernels.cortex_m.channel_planes import MAX_TAPS
 from roundel.kernels.cortex_m.dsp_convolution import DspConvolution
 from roundel.kernels.cortex_m.dsp_depthwise import DspDepthwise, fits_registers
 from roundel.kernels.cortex_m.helium_convolution import HeliumConvolution
 from roundel.kernels.cortex_m.helium_depthwise import HeliumDepthwise
-from roundel.kernels.cortex_m.requantize import Channels
+from roundel.kernels.cortex_m.requantize import ChannelParams
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
@@ -25,7 +25,7 @@ def is_candidate(op: Weighted, target: Target) -> bool:
 def convolution(
     target: Target, window: Window, linear: GemmOperands, output: View
 ) -> Kernel | None:
-    layer = Channels.of(linear, window.image)
+    layer = ChannelParams.of(linear, window.image)
     if layer is None or layer.filters.shape[3] != window.image.shape[-1]:
         return None
     window, fill = _without_fill(window)
@@ -34,9 +34,9 @@ def convolution(
 
 
 def depthwise(target: Target, window: Window, linear: GemmOperands, output: View) -> Kernel | None:
-    layer = Channels.of(linear, window.image)
+    layer = ChannelParams.of(linear, window.image)
     has_helium = "mve" in target.features
-    if layer is None or layer.filters[0].size > MOST_TAPS:
+    if layer is None or layer.filters[0].size > MAX_TAPS:
         return None
     if not (has_helium or fits_registers(window)):
         return None

@@ -188,16 +188,16 @@ class ConvGemm(Windowed):
         pixels: Sequence[tuple[int, int]],
     ) -> None:
         window, product = self.window, self.product
-        blocks = panel.blocks[: len(panel.blocks) - product.is_offset]
+        blocks = panel.blocks[: len(panel.blocks) - product.has_weight_offset]
         row, column, channel = origin
-        starts = self.starts(builder, self.bias, product.summed, channel, blocks)
-        starts += [builder.constant(starts[0].type, 0)] * product.is_offset
+        starts = self.starts(builder, self.bias, product.accumulator_type, channel, blocks)
+        starts += [builder.constant(starts[0].type, 0)] * product.has_weight_offset
         sums = product.start(starts, len(pixels))
         corner = window.corner(builder, band, row, column)
         if self.groups > 1:
             corner += group * (require_static(window.image.shape[-1]) // self.groups)
         offsets = [
-            builder.size(window.offset(y * window.down.stride, x * window.across.stride))
+            builder.size(window.offset(y * window.row_axis.stride, x * window.column_axis.stride))
             for y, x in pixels
         ]
         packed = self.weights if isinstance(self.weights, PackedWeights) else None
@@ -213,7 +213,7 @@ class ConvGemm(Windowed):
             product.steps(sums, each, weights, spaced, available=available, padded=bool(packed))
         pieces = []
         for pixel, totals in zip(pixels, product.all_totals(sums, len(pixels)), strict=True):
-            if product.is_offset:
+            if product.has_weight_offset:
                 totals = [total - totals[-1].resized(total.lanes) for total in totals[:-1]]
             pieces += [OutputVector(pixel, *each) for each in zip(blocks, totals, strict=True)]
         EpilogueWriter(builder, self.epilogue, [*band.batch, *origin]).write(pieces)

@@ -12,11 +12,11 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights
 from roundel.kernels.gemm.microkernels.base import Microkernel
-from roundel.kernels.gemm.microkernels.bfloat16 import BfloatProduct, rounded_array
-from roundel.kernels.gemm.microkernels.few_channels import NarrowProduct
+from roundel.kernels.gemm.microkernels.bfloat16 import Bfloat16Microkernel, array_to_bfloat16
+from roundel.kernels.gemm.microkernels.few_channels import SplitKMicrokernel
 from roundel.kernels.gemm.microkernels.selection import byte_product, float_product, word_product
 from roundel.kernels.gemm.operands import GemmOperands, byte_offset
-from roundel.kernels.gemm.tiling import LIKELY_LENGTHS, Tile, choose_tile, most_pixels
+from roundel.kernels.gemm.tiling import LIKELY_DIMS, Tile, choose_tile, max_tile_pixels
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.view import CACHE_LINE, View, merge_axes, require_static
@@ -52,14 +52,14 @@ def conv_gemm(
     product = _narrowed(product, window, depth, require_static(per_group)) if packed else product
     walk = _walk(window, depth, product)
     height, width = window.outputs_for(target.threads)
-    pixels = most_pixels(target, _pixel_bytes(window, product))
+    pixels = max_tile_pixels(target, _pixel_bytes(window, product))
     steps = size_hint(walk.steps)
     tile = choose_tile(product, band or height, width, per_group, steps, linear.is_float, pixels)
     tile = Tile(1, 1, min(tile.channels, 4 * target.lanes)) if small else tile
-    widened = product.prefers_words and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
+    widened = product.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
     rounded = product.input_type == U16
     stored_bytes = linear.filters.itemsize if packed else linear.weights.element.bytes
-    element_bytes = 2 if widened or rounded else 1 if product.is_offset else stored_bytes
+    element_bytes = 2 if widened or rounded else 1 if product.has_weight_offset else stored_bytes
     weight_bytes = size_hint(channels * walk.steps) * walk.depth * element_bytes
     # Small weights stay cached whatever happens. Large ones are fetched once for each band.
     least = target.cache_bytes // 2
@@ -77,15 +77,17 @@ def conv_gemm(
         matrices = matrices.broadcast((*window.image.shape[:-3], *matrices.shape[-2:]))
         product = replace(
             product,
-            input_zero_point=linear.input_zero_point + window.bias,
-            weight_zero_point=linear.weight_zero_point + matrices.bias,
-            summed=linear.summed,
+            input_zero_point=linear.input_zero_point + window.stored_offset,
+            weight_zero_point=linear.weight_zero_point + matrices.stored_offset,
+            accumulator_type=linear.accumulator_type,
         )
-        epilogue = finish(linear.finished(RESULT))
-        kernel = ConvGemm(window, epilogue, walk, product, tile, groups, matrices, linear.start)
+        epilogue = finish(linear.output_expression(RESULT))
+        kernel = ConvGemm(
+            window, epilogue, walk, product, tile, groups, matrices, linear.initial_accumulators
+        )
         return [*copies, kernel]
     filters = linear.filters.astype(np.int16) if widened else linear.filters
-    filters = rounded_array(filters) if rounded else filters
+    filters = array_to_bfloat16(filters) if rounded else filters
     view = View.constant(_panels(product, filters, walk, groups, tile.channels))
     prefetch = target.lanes > 1 and not target.minimize_ram and weight_bytes > least
     span_bytes = product.span * walk.depth * view.element.bytes
@@ -97,9 +99,9 @@ def conv_gemm(
         require_static(walk.steps) * walk.depth,
         lines,
         product.span,
-        tile.channels * product.is_offset,
+        tile.channels * product.has_weight_offset,
     )
-    bias, expression = linear.folded(target, window.bias)
+    bias, expression = linear.fold_zero_points(target, window.stored_offset)
     grain = tile.channels if groups == 1 else require_static(per_group)
     divided = _divides_by_channels(target, window, grain, require_static(channels), weight_bytes)
     return [
@@ -109,7 +111,7 @@ def conv_gemm(
 
 def _pixel_bytes(window: Window, product: Microkernel) -> Dim:
     """How far apart the inputs of two neighbouring outputs are."""
-    axis, slide = (-3, window.down) if window.outputs[1] == 1 else (-2, window.across)
+    axis, slide = (-3, window.row_axis) if window.outputs[1] == 1 else (-2, window.column_axis)
     element = product.input_type or window.image.element
     return window.image.strides[axis] * slide.stride * element.bytes
 
@@ -137,27 +139,27 @@ def _choose_product(
 ) -> Microkernel:
     if linear.is_float and window.image.strides[-1] == 1:
         in_pairs = packed and target.in_bfloat and linear.filters.shape[-1] % 2 == 0
-        return BfloatProduct(target) if in_pairs else float_product(target)
-    if not packed or linear.summed != I32 or window.image.strides[-1] != 1:
-        return Microkernel(target, summed=linear.summed)
+        return Bfloat16Microkernel(target) if in_pairs else float_product(target)
+    if not packed or linear.accumulator_type != I32 or window.image.strides[-1] != 1:
+        return Microkernel(target, accumulator_type=linear.accumulator_type)
     filters = linear.filters
     if window.image.element.bits == 8 and filters.itemsize <= 2:
         rows, runs, length, _ = _walk(window, filters.shape[-1], Microkernel(target))
         pixels = window.rows * window.outputs[1]
-        pixels = pixels if isinstance(pixels, int) else min(LIKELY_LENGTHS)
+        pixels = pixels if isinstance(pixels, int) else min(LIKELY_DIMS)
         product = byte_product(
             target, pixels=pixels, runs=rows * runs, length=require_static(length)
         )
-        if product.least_weight <= filters.min() and filters.dtype == np.int8:
+        if product.min_weight <= filters.min() and filters.dtype == np.int8:
             return product
-        if product.depth >= 4 and byte_offset(filters, product.least_weight) is not None:
-            return replace(product, is_offset=True)
+        if product.depth >= 4 and byte_offset(filters, product.min_weight) is not None:
+            return replace(product, has_weight_offset=True)
     return word_product(target) if filters.itemsize <= 2 else Microkernel(target)
 
 
 def _panels(product: Microkernel, filters: Array, walk: KLoop, groups: int, channels: int) -> Array:
     """As [group, one panel after another]."""
-    offset = byte_offset(filters, product.least_weight) if product.is_offset else None
+    offset = byte_offset(filters, product.min_weight) if product.has_weight_offset else None
     if offset is not None:
         filters = (filters + np.int16(offset)).astype(np.int8)
     panels = []
@@ -180,14 +182,16 @@ def _narrowed(product: Microkernel, window: Window, depth: Dim, channels: int) -
         target.lanes < 8
         or not is_by_words
         or (target.strict and is_float)
-        or product.is_offset
-        or product.prefers_words
+        or product.has_weight_offset
+        or product.prefers_int16
         or window.image.strides[-1] != 1
     ):
         return product
     best, least = product, float(require_static(plain.steps))
     for folds in (2, 4):
-        narrow = NarrowProduct(target, summed=product.summed, inner=product, folds=folds)
+        narrow = SplitKMicrokernel(
+            target, accumulator_type=product.accumulator_type, inner=product, folds=folds
+        )
         walk = plain._replace(depth=narrow.depth)
         # A short step meets some inputs again with zeros, which would make NaN of an infinity.
         if channels * folds > target.lanes or (
@@ -202,10 +206,10 @@ def _narrowed(product: Microkernel, window: Window, depth: Dim, channels: int) -
 def _walk(window: Window, channels: Dim, product: Microkernel) -> KLoop:
     """A whole row of the filter is one run, if its pixels are next to each other."""
     _, column_stride, channel_stride = window.image.strides[-3:]
-    down, across = window.down, window.across
-    if across.taps == 1 or column_stride * across.dilation == channels * channel_stride:
-        return KLoop(down.taps, 1, across.taps * channels, product.depth)
-    return KLoop(down.taps, across.taps, channels, product.depth)
+    row_axis, column_axis = window.row_axis, window.column_axis
+    if column_axis.taps == 1 or column_stride * column_axis.dilation == channels * channel_stride:
+        return KLoop(row_axis.taps, 1, column_axis.taps * channels, product.depth)
+    return KLoop(row_axis.taps, column_axis.taps, channels, product.depth)
 
 
 def _in_steps(filters: Array, walk: KLoop) -> Array:
@@ -223,7 +227,7 @@ def _in_steps(filters: Array, walk: KLoop) -> Array:
 def _prefetches(window: Window, tile: Tile, step_bytes: int, *, is_far: bool) -> int:
     """Enough to fetch the next panel, often from DRAM, while the tiles use this one."""
     height, width = window.outputs
-    rows = height if isinstance(height, int) else min(LIKELY_LENGTHS)
+    rows = height if isinstance(height, int) else min(LIKELY_DIMS)
     tiles = -(-min(window.band_rows or rows, rows) // tile.rows) * -(
         -require_static(width) // tile.columns
     )

@@ -15,9 +15,9 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop
 from roundel.kernels.gemm.conv_gemm_plan import channels_last
-from roundel.kernels.gemm.microkernels.base import WordProduct
+from roundel.kernels.gemm.microkernels.base import Int16DotMicrokernel
 from roundel.kernels.gemm.operands import GemmOperands
-from roundel.kernels.gemm.tiling import choose_tile, most_pixels
+from roundel.kernels.gemm.tiling import choose_tile, max_tile_pixels
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.map import Map
@@ -29,13 +29,13 @@ from roundel.lang.targets import Target
 _LEAST_SIDE = 8
 
 
-def suits_pairs(target: Target, x: View, linear: GemmOperands) -> bool:
+def suits_dynamic_int8_matmul(target: Target, x: View, linear: GemmOperands) -> bool:
     *_, channels, _, _, depth = linear.weights.shape
     return (
         target.has_int16_dot
         and not (target.has_lane_multiply or target.minimize_ram or linear.is_packable)
         and x.element.bits == linear.weights.element.bits == 8
-        and linear.summed == I32
+        and linear.accumulator_type == I32
         and x.strides[-1] == 1
         and is_static([channels, depth])
         and min(map(size_hint, (x.shape[-2], channels, depth))) >= _LEAST_SIDE
@@ -78,12 +78,12 @@ def _in_pairs(target: Target, linear: GemmOperands) -> tuple[View, list[Kernel]]
     return View(pairs.buffer, DType.INT16, pairs.shape, strides), kernels
 
 
-def paired_product(
+def dynamic_int8_matmul(
     target: Target, x: View, linear: GemmOperands, finish: Callable[[Expression], Epilogue]
 ) -> list[Kernel]:
     """x is [*batch, rows, depth], and the epilogue [*batch, rows, 1, channels]."""
     *batch, rows, depth = x.shape
-    channels, product = linear.weights.shape[-4], WordProduct(target)
+    channels, product = linear.weights.shape[-4], Int16DotMicrokernel(target)
     weights, kernels = _in_pairs(target, linear)
     weights = weights.broadcast((*batch, *weights.shape[-2:]))
     words = View.scratch(DType.INT16, _distinct(x).shape)
@@ -93,8 +93,11 @@ def paired_product(
     walk = KLoop(1, 1, depth, product.depth)
     window = Window(words.broadcast(x.shape).expanded(x.rank - 1), (rows, 1))
     height, _ = window.outputs_for(target.threads)
-    pixels = most_pixels(target, 2 * depth)
+    pixels = max_tile_pixels(target, 2 * depth)
     tile = choose_tile(product, height, 1, channels, size_hint(walk.steps), False, pixels)
     window = window.banded(target, target.cache_bytes // 2, tile.rows, product.input_type)
-    epilogue = finish(linear.finished_within(target, require_static(depth) * 255**2))
-    return [*kernels, ConvGemm(window, epilogue, walk, product, tile, 1, weights, linear.start)]
+    epilogue = finish(linear.bounded_output_expression(target, require_static(depth) * 255**2))
+    return [
+        *kernels,
+        ConvGemm(window, epilogue, walk, product, tile, 1, weights, linear.initial_accumulators),
+    ]

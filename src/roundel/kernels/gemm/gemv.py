@@ -25,7 +25,7 @@ _ROWS_IN_A_TILE = 8
 
 
 @dataclass(frozen=True)
-class Factor:
+class GemvOperand:
     #: [*batch, row, depth]
     view: View
     zero_point: int
@@ -39,8 +39,8 @@ class Factor:
 class Gemv(Kernel):
     """Its rows are those of the matrices."""
 
-    vectors: Factor
-    matrix: Factor
+    vectors: GemvOperand
+    matrix: GemvOperand
     #: [*batch, vector, row of the matrix]
     epilogue: Epilogue
 
@@ -81,7 +81,7 @@ class Gemv(Kernel):
         return fold_each([total.value for total in sums], ReduceOp.SUM.combine)
 
 
-def suits_row_dots(target: Target, x: View, linear: GemmOperands) -> bool:
+def suits_gemv(target: Target, x: View, linear: GemmOperands) -> bool:
     """Whether either operand of a matrix product is a few vectors, and the rest allows it."""
     if linear.is_packable or linear.wide or target.lanes == 1:
         return False
@@ -95,14 +95,17 @@ def suits_row_dots(target: Target, x: View, linear: GemmOperands) -> bool:
     )
 
 
-def row_dots(x: View, linear: GemmOperands, finish: Callable[[Expression], Epilogue]) -> Gemv:
+def gemv(x: View, linear: GemmOperands, finish: Callable[[Expression], Epilogue]) -> Gemv:
     """Takes what `matrix_product` does."""
     weights = linear.weights.at(0, linear.weights.rank - 2).at(0, linear.weights.rank - 3)
     weights = weights.broadcast((*x.shape[:-2], *weights.shape[-2:]))
-    factors = Factor(x, linear.input_zero_point), Factor(weights, linear.weight_zero_point)
-    sums = add(RESULT, linear.start) if linear.start else RESULT
+    factors = (
+        GemvOperand(x, linear.input_zero_point),
+        GemvOperand(weights, linear.weight_zero_point),
+    )
+    sums = add(RESULT, linear.initial_accumulators) if linear.initial_accumulators else RESULT
     shape = (*x.shape[:-1], weights.shape[-2])
-    epilogue = finish(linear.finished(sums)).changed(lambda view: view.reshaped(shape))
+    epilogue = finish(linear.output_expression(sums)).changed(lambda view: view.reshaped(shape))
     output = epilogue.output
     if output.shape[-1] == 1 and output.strides[-2] == 1:
         return Gemv(factors[1], factors[0], epilogue.changed(View.adjoint))

@@ -8,10 +8,10 @@ import numpy as np
 
 from roundel.ir import Array, Dim, DType, Shape
 from roundel.ir.dims import product
-from roundel.kernels.arithmetic.formulas import multiply, nudged, subtract
+from roundel.kernels.arithmetic.formulas import add_rounding_half, multiply, subtract
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.gemm.matmul import Finish, as_filters, matrix_product
+from roundel.kernels.gemm.matmul import MakeEpilogue, as_filters, matmul
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.kernel import Kernel, KernelBuilder, map_views
 from roundel.kernels.reductions.fold import ReduceOp
@@ -68,12 +68,12 @@ class QuantizeRows(Kernel):
 
 
 def _stored(x: Value, view: View) -> Value:
-    return (x + view.bias).to(view.element)
+    return (x + view.stored_offset).to(view.element)
 
 
 def _rounded(x: Value, least: int) -> Value:
     x = select(x.equals(x), minimum(maximum(x, float(least)), 127.0), 0.0)
-    return nudged(x).to(I32)
+    return add_rounding_half(x).to(I32)
 
 
 @Formula
@@ -81,7 +81,7 @@ def _real(_: Target, sums: Value, row_scale: Value, weight_scale: Value) -> Valu
     return sums.to(F32) * (row_scale * weight_scale)
 
 
-class Quantized(NamedTuple):
+class DynamicQuantized(NamedTuple):
     """A float view as integers, and the kernels that make them."""
 
     steps: View
@@ -94,7 +94,7 @@ class Quantized(NamedTuple):
     @classmethod
     def of(
         cls, x: View, shared_axes: int, *, asymmetric: bool, dot_input: Type | None = None
-    ) -> "Quantized":
+    ) -> "DynamicQuantized":
         """Steps from a zero point take nine bits. For a `dot`, they keep it and so stay bytes."""
         kernels: list[Kernel] = []
         if x.strides != dense_strides(x.shape) and 0 not in x.shape:
@@ -116,7 +116,7 @@ class Quantized(NamedTuple):
         limits = (-255, 255) if self.steps.dtype is DType.INT16 else DType.INT8.limits
         return GemmOperands(filters, input_limits=limits)
 
-    def reshaped(self, shape: Shape) -> "Quantized":
+    def reshaped(self, shape: Shape) -> "DynamicQuantized":
         """For a result whose axes are not the input's: with the scales in this shape."""
         scales, zero_points = map_views(
             (self.scales, self.zero_points), lambda v: v.reshaped(shape)
@@ -126,7 +126,7 @@ class Quantized(NamedTuple):
     def real(self, sums: Expression, linear: GemmOperands, weight_scales: Array) -> Expression:
         """The sums of a product with these steps, as floats."""
         if self.zero_points:
-            totals = View.constant(linear.totals.astype(np.int32))
+            totals = View.constant(linear.weight_sums.astype(np.int32))
             sums = subtract(sums, multiply(self.zero_points, totals))
         return _real(sums, self.scales, View.constant(np.squeeze(weight_scales)))
 
@@ -136,17 +136,19 @@ def dot_input_for(target: Target, filters: View) -> Type | None:
     return target.dot_input if GemmOperands(filters).is_packable else None
 
 
-def hybrid_matrix_product(
-    target: Target, x: View, weights: View, scales: Array, finish: Finish, *, asymmetric: bool
+def hybrid_matmul(
+    target: Target, x: View, weights: View, scales: Array, finish: MakeEpilogue, *, asymmetric: bool
 ) -> list[Kernel]:
     """x [*batch, rows, depth] times int8 weights [*batch, channels, depth], to a float result.
 
     The epilogue's shape is [*batch, rows, channels].
     """
     filters = as_filters(weights)
-    inputs = Quantized.of(x, 1, asymmetric=asymmetric, dot_input=dot_input_for(target, filters))
+    inputs = DynamicQuantized.of(
+        x, 1, asymmetric=asymmetric, dot_input=dot_input_for(target, filters)
+    )
     linear = inputs.linear(filters)
-    kernels = matrix_product(
+    kernels = matmul(
         target, inputs.steps, linear, lambda sums: finish(inputs.real(sums, linear, scales))
     )
     return [*inputs.kernels, *kernels]

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
 from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
-from roundel.kernels.gemm.dynamic_int8_matmul import paired_product, suits_pairs
-from roundel.kernels.gemm.gemv import row_dots, suits_row_dots
+from roundel.kernels.gemm.dynamic_int8_matmul import dynamic_int8_matmul, suits_dynamic_int8_matmul
+from roundel.kernels.gemm.gemv import gemv, suits_gemv
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.view import View
 from roundel.lang.targets import Target
 
-Finish = Callable[[Expression], Epilogue]
+MakeEpilogue = Callable[[Expression], Epilogue]
 
 
 def as_filters(matrices: View) -> View:
@@ -25,16 +25,16 @@ def as_window(x: View) -> Window:
     return Window(x.expanded(x.rank - 1), (x.shape[-2], 1))
 
 
-def matrix_product(target: Target, x: View, linear: GemmOperands, finish: Finish) -> list[Kernel]:
+def matmul(target: Target, x: View, linear: GemmOperands, finish: MakeEpilogue) -> list[Kernel]:
     """x is [*batch, rows, depth]. The epilogue may have any shape with the output's elements."""
-    if suits_row_dots(target, x, linear):
-        return [row_dots(x, linear, finish)]
+    if suits_gemv(target, x, linear):
+        return [gemv(x, linear, finish)]
     *leading, _ = x.shape
 
     def as_image(expression: Expression) -> Epilogue:
         shape = (*leading, 1, linear.weights.shape[-4])
         return finish(expression).changed(lambda view: view.reshaped(shape))
 
-    if suits_pairs(target, x, linear):
-        return paired_product(target, x, linear, as_image)
+    if suits_dynamic_int8_matmul(target, x, linear):
+        return dynamic_int8_matmul(target, x, linear, as_image)
     return conv_gemm(target, as_window(x), linear, as_image)

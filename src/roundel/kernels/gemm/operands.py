@@ -10,10 +10,10 @@ from roundel.ir import Array, DType
 from roundel.kernels.arithmetic.formulas import clamp
 from roundel.kernels.arithmetic.requantize import (
     Requantizer,
-    as_line,
-    as_proved,
-    as_short_shift,
+    cheapest_requant,
+    float_requant,
     parameters,
+    single_shift_requant,
 )
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.view import View
@@ -85,7 +85,7 @@ class GemmOperands:
         fitting = (t for t in (np.int8, np.int16) if (steps.astype(t) == steps).all())
         return steps.astype(next(fitting, np.int32))
 
-    def reach(self) -> Array:
+    def accumulator_bound(self) -> Array:
         """For each channel of packable weights, the most that any sum of its products can be."""
         least, greatest = self.input_limits
         # Bytes may be stored flipped, and any input may or may not have lost its zero point.
@@ -93,19 +93,19 @@ class GemmOperands:
         return np.asarray(largest * np.abs(self.filters, dtype=np.int64).sum(axis=(1, 2, 3)))
 
     @cached_property
-    def totals(self) -> Array:
+    def weight_sums(self) -> Array:
         """Of each channel's weights."""
         return np.asarray(self.filters.sum(axis=(1, 2, 3), dtype=np.int64))
 
-    def sums_at_zero(self) -> Array:
+    def accumulators_at_zero(self) -> Array:
         """Each channel's sum, with its `start`, for inputs that are all stored as 0."""
-        bias = self.start.value if self.start else None
-        return np.asarray((0 if bias is None else bias) - self.input_zero_point * self.totals)
+        bias = self.initial_accumulators.value if self.initial_accumulators else None
+        return np.asarray((0 if bias is None else bias) - self.input_zero_point * self.weight_sums)
 
-    def sum_limits(self) -> tuple[Array, Array]:
+    def accumulator_limits(self) -> tuple[Array, Array]:
         """The least and the greatest that each channel's sum can be."""
         positive = np.maximum(self.filters, 0).sum(axis=(1, 2, 3), dtype=np.int64)
-        negative, at_zero = self.totals - positive, self.sums_at_zero()
+        negative, at_zero = self.weight_sums - positive, self.accumulators_at_zero()
         low, high = self.input_limits
         return (
             at_zero + low * positive + high * negative,
@@ -113,18 +113,22 @@ class GemmOperands:
         )
 
     @cached_property
-    def summed(self) -> Type:
+    def accumulator_type(self) -> Type:
         """What a kernel adds in. Wide sums often fit 32 bits until they meet their bias."""
         if self.is_float:
             return F32
-        return I64 if self.wide and not (self.is_packable and (self.reach() < 2**31).all()) else I32
+        return (
+            I64
+            if self.wide and not (self.is_packable and (self.accumulator_bound() < 2**31).all())
+            else I32
+        )
 
     @property
-    def start(self) -> View | None:
+    def initial_accumulators(self) -> View | None:
         """Where sums of products without zero points begin."""
         return None if self.wide else self.bias
 
-    def finished(self, sums: Expression) -> Expression:
+    def output_expression(self, sums: Expression) -> Expression:
         """From those sums to the output."""
         if self.wide:
             sums = _widened_sum(sums, *filter(None, [self.bias]))
@@ -144,26 +148,28 @@ class GemmOperands:
             return False
         bias = self.bias.value if self.bias else None
         offsets = 0.0 if bias is None else np.abs(bias.astype(np.float64))
-        return bool((self.reach() + offsets <= limit).all())
+        return bool((self.accumulator_bound() + offsets <= limit).all())
 
-    def finished_within(self, target: Target, reach: int) -> Expression:
+    def bounded_output_expression(self, target: Target, reach: int) -> Expression:
         """The same for sums of at most that magnitude, without a bias, if a cheap form fits."""
         if self.multiplier and not self.bias and self.output_type in (DType.INT8, DType.UINT8):
             rescaling, flip = self._rescaling(self.multiplier), -self.output_type.limits[0]
             if self.multiplier.mantissa.size == 1 and (
-                proved := as_proved(target, rescaling, RESULT, np.array([-reach, reach]), flip)
+                proved := cheapest_requant(
+                    target, rescaling, RESULT, np.array([-reach, reach]), flip
+                )
             ):
                 return proved
-        return self.finished(RESULT)
+        return self.output_expression(RESULT)
 
     def _rescaling(self, multiplier: Multiplier) -> Requantizer:
         return Requantizer(multiplier, self.output_zero_point, self.bounds)
 
-    def folded(self, target: Target, stored_bias: int) -> tuple[View | None, Expression]:
+    def fold_zero_points(self, target: Target, stored_bias: int) -> tuple[View | None, Expression]:
         """Where sums begin and how they end, if packed weights meet inputs just as stored."""
         if self.is_float:
-            return self.bias, self.finished(RESULT)
-        start, expression = self.sums_at_zero() - stored_bias * self.totals, None
+            return self.bias, self.output_expression(RESULT)
+        start, expression = self.accumulators_at_zero() - stored_bias * self.weight_sums, None
         to_bytes = self.output_type in (DType.INT8, DType.UINT8)
         if (
             target.lanes > 1
@@ -172,11 +178,13 @@ class GemmOperands:
             and to_bytes
             and not self.wide
         ):
-            least, greatest = self.sum_limits()
+            least, greatest = self.accumulator_limits()
             rescaling, flip = self._rescaling(self.multiplier), -self.output_type.limits[0]
-            if target.has_fma_round_down and (proved := as_line(rescaling, least, greatest, flip)):
+            if target.has_fma_round_down and (
+                proved := float_requant(rescaling, least, greatest, flip)
+            ):
                 start, expression = start + proved[0], proved[1]
             else:
-                expression = as_short_shift(target, rescaling, least, greatest, flip)
-        starts = start.astype(np.int64 if self.summed == I64 else np.int32)
-        return View.constant(starts), expression or self.finished(RESULT)
+                expression = single_shift_requant(target, rescaling, least, greatest, flip)
+        starts = start.astype(np.int64 if self.accumulator_type == I64 else np.int32)
+        return View.constant(starts), expression or self.output_expression(RESULT)

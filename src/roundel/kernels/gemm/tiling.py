@@ -12,7 +12,7 @@ from roundel.kernels.view import require_static
 from roundel.lang.targets import Target
 
 #: What a dynamic length is assumed to grow to. A tile must suit these and the example.
-LIKELY_LENGTHS = {16, 128}
+LIKELY_DIMS = {16, 128}
 _MAX_BLOCKS = 10
 _TILE_OVERHEAD_CYCLES = 12
 _STORE_CYCLES = 2
@@ -40,7 +40,7 @@ def _parts(length: int, size: int) -> list[tuple[int, int]]:
     return [(part, count) for part, count in parts if part and count]
 
 
-def most_pixels(target: Target, pixel_bytes: Dim) -> int:
+def max_tile_pixels(target: Target, pixel_bytes: Dim) -> int:
     """In a tile whose inputs lie so far apart. More would evict each other at every step."""
     if target.minimize_ram or not isinstance(pixel_bytes, int):
         return target.registers
@@ -61,7 +61,7 @@ def choose_tile(
     lanes, columns_in_all = product.target.lanes, require_static(width)
 
     def lengths(dim: Dim) -> set[int]:
-        return {max(size_hint(dim), 1)} | (set() if isinstance(dim, int) else LIKELY_LENGTHS)
+        return {max(size_hint(dim), 1)} | (set() if isinstance(dim, int) else LIKELY_DIMS)
 
     @cache
     def tile_cycles(pixels: int, length: int) -> float:
@@ -94,6 +94,6 @@ def choose_tile(
         for blocks in range(1, min(-(-max(lengths(channels)) // lanes), _MAX_BLOCKS) + 1)
         for columns in range(1, min(columns_in_all, pixels) + 1)
         for rows in range(1, min(max(lengths(height)), pixels // columns) + 1)
-        if product.fits(rows * columns, blocks + product.is_offset)
+        if product.fits(rows * columns, blocks + product.has_weight_offset)
     )
     return min(candidates, key=cost)

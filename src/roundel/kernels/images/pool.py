@@ -9,7 +9,7 @@ from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.images.window import images_in_range
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder
-from roundel.kernels.reductions.fold import STRETCH, ReduceOp, Reducer, loaded_type
+from roundel.kernels.reductions.fold import CHUNK_LENGTH, ReduceOp, Reducer, loaded_type
 from roundel.kernels.view import require_static
 from roundel.lang import I32, Index, Pointer, Value, Variable, maximum, minimum, select
 from roundel.lang.types import lanes_for
@@ -37,8 +37,8 @@ class _Pooling(Windowed):
                 builder.loop(first, end) as row,
                 builder.loop(0, require_static(window.outputs[1])) as column,
             ):
-                y, rows = _inside(row, window.down, top, bottom, require_static(height))
-                x, columns = _inside(column, window.across, left, right, require_static(width))
+                y, rows = _inside(row, window.row_axis, top, bottom, require_static(height))
+                x, columns = _inside(column, window.column_axis, left, right, require_static(width))
                 for channel, length in builder.sweep_vectors(channels, lanes, vectors):
                     output, corner = [*batch, row, column, channel], [*batch, y, x, channel]
                     yield _Patch(output, corner, rows, columns, blocks_of(length, lanes))
@@ -73,7 +73,10 @@ class Pool(_Pooling):
         best = builder.variable(ReduceOp.MAX.identity(builder, image.element.of(lanes_for(length))))
         with builder.loop(0, patch.rows) as y, builder.loop(0, patch.columns) as x:
             best.value = maximum(best.value, self._pixel(builder, patch, y, x).load(length))
-        return [best.value.lanes_from(b.start, b.length).to(I32) - image.bias for b in patch.blocks]
+        return [
+            best.value.lanes_from(b.start, b.length).to(I32) - image.stored_offset
+            for b in patch.blocks
+        ]
 
     def _fold(self, builder: KernelBuilder, patch: _Patch) -> list[Value]:
         window, combine = self.window, self.folding.fold.combine
@@ -83,7 +86,7 @@ class Pool(_Pooling):
             return list(map(builder.variable, starts))
 
         totals = fresh()
-        by_rows = window.down.taps * window.across.taps > STRETCH
+        by_rows = window.row_axis.taps * window.column_axis.taps > CHUNK_LENGTH
         with builder.loop(0, patch.rows) as y:
             partial = fresh() if by_rows else totals
             with builder.loop(0, patch.columns) as x:

@@ -38,8 +38,8 @@ class Window:
     image: View
     #: The height and width of the output.
     outputs: Shape
-    down: WindowAxis = WindowAxis(1)
-    across: WindowAxis = WindowAxis(1)
+    row_axis: WindowAxis = WindowAxis(1)
+    column_axis: WindowAxis = WindowAxis(1)
     padding: Border = NO_BORDER
     #: The most output rows in a band, or None for all of them.
     band_rows: int | None = None
@@ -53,14 +53,16 @@ class Window:
     ) -> Window:
         """With bands whose input fits the cache, and is stored as `element` if that is given."""
         image = self.image
-        width = self.across.reach(require_static(self.outputs[1]))
+        width = self.column_axis.reach(require_static(self.outputs[1]))
         element = element or image.element
         row_bytes = max(width * size_hint(image.shape[-1]) * element.bytes, 1)
-        fitting = (cache_bytes // row_bytes - self.down.span) // self.down.stride + 1
+        fitting = (cache_bytes // row_bytes - self.row_axis.span) // self.row_axis.stride + 1
         in_place = image.border.covers(self.padding) and element == image.element
         if not in_place and not target.minimize_ram:
             # Each band copies the rows between dilated taps again, which only a long one repays.
-            fitting = max(fitting, 2 * (self.down.span - self.down.taps) // self.down.stride)
+            fitting = max(
+                fitting, 2 * (self.row_axis.span - self.row_axis.taps) // self.row_axis.stride
+            )
         rows = max(fitting // multiple, 1) * multiple
         height = self.outputs[0]
         whole = isinstance(height, int) and height <= rows
@@ -70,12 +72,12 @@ class Window:
             return banded
         padded_width = self.padding.left + require_static(image.shape[-2]) + self.padding.right
         shape = (
-            self.down.reach(require_static(height) if whole else rows),
+            self.row_axis.reach(require_static(height) if whole else rows),
             padded_width,
             image.shape[-1],
         )
         staged = replace(banded, staging=View.scratch(_STAGED[element], shape))
-        fill = self.fill or staged.source.stored_constant(self.padding.fill + staged.bias)
+        fill = self.fill or staged.source.stored_constant(self.padding.fill + staged.stored_offset)
         return staged if self.padding.is_empty else replace(staged, fill=fill)
 
     def outputs_for(self, threads: int) -> Shape:
@@ -84,29 +86,33 @@ class Window:
         is_divided = isinstance(height, int) and self.rows == height
         return -(-require_static(height) // threads) if is_divided else height, width
 
-    def limited(self, rows: int) -> Window:
+    def with_max_rows(self, rows: int) -> Window:
         """With bands of no more than so many rows, if that saves scratch."""
         if self.staging is None or rows >= (self.band_rows or size_hint(self.outputs[0])):
             return self
-        staging = View.scratch(self.staging.dtype, (self.down.reach(rows), *self.staging.shape[1:]))
+        staging = View.scratch(
+            self.staging.dtype, (self.row_axis.reach(rows), *self.staging.shape[1:])
+        )
         return replace(self, band_rows=rows, staging=staging)
 
-    def by_row(self) -> RowFootprint:
+    def row_footprints(self) -> RowFootprint:
         """What each row of the output reads of the image."""
         height = size_hint(self.image.shape[-3])
-        tops = np.arange(size_hint(self.outputs[0])) * self.down.stride - self.padding.top
+        tops = np.arange(size_hint(self.outputs[0])) * self.row_axis.stride - self.padding.top
         each = RowFootprint.of(self.image, self.image.rank - 2)
         firsts, ends = (
             limit.reshape(-1, height)[:, rows.clip(0, height - 1)].reshape(-1)
-            for limit, rows in ((each.firsts, tops), (each.ends, tops + self.down.span - 1))
+            for limit, rows in ((each.firsts, tops), (each.ends, tops + self.row_axis.span - 1))
         )
         return RowFootprint(each.tensor, firsts, ends)
 
     @property
-    def bias(self) -> int:
+    def stored_offset(self) -> int:
         """How much greater what the kernel reads is than the tensor's values."""
         stored, read = self.image.element, self.source.element
-        return self.image.bias + (read.limits[0] - stored.limits[0] if read.bits == 8 else 0)
+        return self.image.stored_offset + (
+            read.limits[0] - stored.limits[0] if read.bits == 8 else 0
+        )
 
     @property
     def source(self) -> View:
@@ -124,13 +130,19 @@ class Window:
 
     def corner(self, builder: KernelBuilder, band: Band, row: Index, column: Index) -> Pointer:
         """The first input under the window of an output pixel."""
-        down = (row - band.first) * builder.size(self.offset(self.down.stride, 0))
-        return band.corner + down + column * builder.size(self.offset(0, self.across.stride))
+        row_offset = (row - band.first) * builder.size(self.offset(self.row_axis.stride, 0))
+        return (
+            band.corner
+            + row_offset
+            + column * builder.size(self.offset(0, self.column_axis.stride))
+        )
 
     def tap(self, builder: KernelBuilder, corner: Pointer, row: Index, column: Index) -> Pointer:
         """The input that a position in the filter meets."""
-        down = row * builder.size(self.offset(self.down.dilation, 0))
-        return corner + down + column * builder.size(self.offset(0, self.across.dilation))
+        row_offset = row * builder.size(self.offset(self.row_axis.dilation, 0))
+        return (
+            corner + row_offset + column * builder.size(self.offset(0, self.column_axis.dilation))
+        )
 
     def bands(
         self, builder: KernelBuilder, span: tuple[Index, Index] | None = None
@@ -148,13 +160,15 @@ class Window:
                     yield self._band(builder, batch, row, minimum(row + self.band_rows, end))
 
     def _band(self, builder: KernelBuilder, batch: list[Index], first: Index, end: Index) -> Band:
-        top = first * self.down.stride - self.padding.top
+        top = first * self.row_axis.stride - self.padding.top
         if self.staging is None:
             return Band(
                 batch, first, end, builder.pointer(self.image, [*batch, top, -self.padding.left])
             )
         height, width, depth = self.image.shape[-3:]
-        with builder.loop(0, (end - first - 1) * self.down.stride + self.down.span) as staged:
+        with builder.loop(
+            0, (end - first - 1) * self.row_axis.stride + self.row_axis.span
+        ) as staged:
             into = builder.pointer(self.staging, [staged, self.padding.left])
             row = builder.index(top + staged)
             with builder.when((row >= 0) & (row < builder.size(height))):

@@ -33,15 +33,15 @@ class Windowed(Kernel):
     def overwritable(self) -> Sequence[View]:
         return self.epilogue.operands
 
-    def by_row(self) -> list[RowFootprint]:
+    def row_footprints(self) -> list[RowFootprint]:
         if not self.by_image_rows:
             return []
         axes = self.epilogue.output.rank - 2
         output, *operands = (RowFootprint.of(view, axes) for view in views_in(self.epilogue))
-        return [output, self.window.by_row(), *operands]
+        return [output, self.window.row_footprints(), *operands]
 
-    def limited(self, rows: int) -> Kernel:
-        return replace(self, window=self.window.limited(rows))
+    def with_max_rows(self, rows: int) -> Kernel:
+        return replace(self, window=self.window.with_max_rows(rows))
 
     def bands(self, builder: KernelBuilder) -> Iterator[Band]:
         if (
@@ -55,11 +55,13 @@ class Windowed(Kernel):
     def _fetch_edges(self, builder: KernelBuilder) -> None:
         """Asks at once for the rows that two threads touch. One by one, each line would stall."""
         window, output = self.window, self.epilogue.output
-        down, top = window.down, window.padding.top
-        if down.span > down.stride:
+        row_axis, top = window.row_axis, window.padding.top
+        if row_axis.span > row_axis.stride:
             for edge in (builder.start, builder.stop):
-                first = edge * down.stride - top
-                _fetch(builder, window.image, first, down.span - down.stride, to_write=False)
+                first = edge * row_axis.stride - top
+                _fetch(
+                    builder, window.image, first, row_axis.span - row_axis.stride, to_write=False
+                )
         if not output.border.is_empty:
             above, below = output.border.bottom, output.border.top
             _fetch(builder, output, builder.start, above, to_write=True)
@@ -69,20 +71,20 @@ class Windowed(Kernel):
         self,
         builder: KernelBuilder,
         bias: View | None,
-        summed: Type,
+        accumulator_type: Type,
         channel: Index,
         blocks: Sequence[ChannelBlock],
         pixels: int,
     ) -> list[list[Variable]]:
         """A sum for each pixel and block, holding the bias."""
-        starts = self.starts(builder, bias, summed, channel, blocks)
+        starts = self.starts(builder, bias, accumulator_type, channel, blocks)
         return [[builder.variable(start) for start in starts] for _ in range(pixels)]
 
     def starts(
         self,
         builder: KernelBuilder,
         bias: View | None,
-        summed: Type,
+        accumulator_type: Type,
         channel: Index,
         blocks: Sequence[ChannelBlock],
     ) -> list[Value]:
@@ -90,7 +92,7 @@ class Windowed(Kernel):
             element = (
                 F32
                 if any(v.element.is_float for v in (self.window.image, self.window.source))
-                else summed
+                else accumulator_type
             )
             return [builder.constant(element.of(block.lanes), 0) for block in blocks]
         first = builder.pointer(bias, [channel])

@@ -41,7 +41,7 @@ class Coordinate:
 
 
 @dataclass(frozen=True)
-class Locate(Kernel):
+class FlattenIndices(Kernel):
     """Sums each tuple's indices times their strides. Fails with an index, its axis and length."""
 
     #: [tuple, entry]
@@ -132,7 +132,7 @@ class Scatter(Kernel):
 
 
 @dataclass(frozen=True)
-class MarkHot(Kernel):
+class ScatterOneHot(Kernel):
     """Writes one value wherever an index that is in range points."""
 
     #: [outer, inner]

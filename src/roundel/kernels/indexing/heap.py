@@ -6,11 +6,11 @@ from roundel.lang import BOOL, Builder, Index, Pointer, Value, minimum, select
 
 
 @dataclass(frozen=True)
-class Entry:
+class HeapEntry:
     key: Value
     index: Value
 
-    def outranks(self, other: "Entry") -> Value:
+    def outranks(self, other: "HeapEntry") -> Value:
         """The greater key is the better, and between equal keys the lower index."""
         return (self.key > other.key) | (self.key.equals(other.key) & (self.index < other.index))
 
@@ -23,17 +23,17 @@ class Heap:
     #: Whether the root is the best entry, or the worst.
     best_first: bool
 
-    def read(self, place: Index) -> Entry:
-        return Entry((self.keys + place).load(), (self.indices + place).load())
+    def read(self, place: Index) -> HeapEntry:
+        return HeapEntry((self.keys + place).load(), (self.indices + place).load())
 
-    def write(self, place: Index, entry: Entry) -> None:
+    def write(self, place: Index, entry: HeapEntry) -> None:
         (self.keys + place).store(entry.key)
         (self.indices + place).store(entry.index)
 
-    def _above(self, a: Entry, b: Entry) -> Value:
+    def _above(self, a: HeapEntry, b: HeapEntry) -> Value:
         return a.outranks(b) if self.best_first else b.outranks(a)
 
-    def sink(self, entry: Entry, place: Index, size: Index) -> None:
+    def sink(self, entry: HeapEntry, place: Index, size: Index) -> None:
         """Puts an entry in place of another, and lets it go down to where it belongs."""
         builder, end = self.builder, self.builder.index(size)
         hole = builder.variable(builder.index(place))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.ir import DType
-from roundel.kernels.indexing.heap import Entry, Heap
+from roundel.kernels.indexing.heap import Heap, HeapEntry
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import BOOL, I32, INDEX, Index, Value, Variable, maximum, minimum, select
@@ -33,7 +33,7 @@ class _Box(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Suppress(Kernel):
+class SelectBoxes(Kernel):
     """Chooses boxes for each class, as `ops.nn.nms` does. Fails if sigma is negative.
 
     Outputs past a class's count are left as they were.
@@ -80,7 +80,7 @@ class Suppress(Kernel):
         with builder.loop(0, builder.size(self.scores.shape[1])) as box:
             score = builder.pointer(self.scores, [row, box]).load()
             with builder.when(score > floor):
-                heap.write(size.value, Entry(score, builder.index(box).to(I32)))
+                heap.write(size.value, HeapEntry(score, builder.index(box).to(I32)))
                 builder.pointer(self.scratch[2], [box]).store(0)
                 size.value += 1
         heap.arrange(size.value)
@@ -103,11 +103,11 @@ class Suppress(Kernel):
             stays &= score.not_equal(best.key)
         last = heap.read(size.value - 1)
         size.value = select(stays, size.value, size.value - 1)
-        entry = Entry(select(stays, score, last.key), select(stays, best.index, last.index))
+        entry = HeapEntry(select(stays, score, last.key), select(stays, best.index, last.index))
         heap.sink(entry, 0, size.value)
 
     def _compare(
-        self, builder: KernelBuilder, row: Index, candidate: Entry, first: Value, end: Value
+        self, builder: KernelBuilder, row: Index, candidate: HeapEntry, first: Value, end: Value
     ) -> tuple[Value, Value]:
         """Whether a candidate survives some of the chosen boxes, and with what score."""
         box, too_much = self._box(builder, candidate.index), builder.pointer(self.overlap).load()

@@ -14,7 +14,7 @@ _MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 @dataclass(frozen=True)
-class ListTruths(Kernel):
+class NonZeroIndices(Kernel):
     x: View
     #: [as many as x has elements, axis]
     positions: View
@@ -32,7 +32,7 @@ class ListTruths(Kernel):
 
 
 @dataclass(frozen=True)
-class ListDistinct(Kernel):
+class UniqueValues(Kernel):
     """Looks each element up in a hash table with open addressing."""
 
     x: View
@@ -101,7 +101,7 @@ class ExpectSorted(Kernel):
 
 
 @dataclass(frozen=True)
-class LookUp(Kernel):
+class SortedLookup(Kernel):
     """Finds each key by bisection, and copies its row or writes zeros."""
 
     asked: View

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from roundel.ir import DType
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
-from roundel.kernels.indexing.heap import Entry, Heap
+from roundel.kernels.indexing.heap import Heap, HeapEntry
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import I32, INDEX, Index, Value, select
@@ -61,11 +61,11 @@ class TopK(Kernel):
     def _load(self, builder: KernelBuilder, row: Index, index: Index) -> Value:
         return load_block(builder, self.x, builder.pointer(self.x, [row, index]), _ONE)
 
-    def _entry(self, builder: KernelBuilder, row: Index, index: Index) -> Entry:
+    def _entry(self, builder: KernelBuilder, row: Index, index: Index) -> HeapEntry:
         key = x = self._load(builder, row, index)
         if x.type.is_float:
             # Integers in the same order as the floats, with both zeros alike.
             bits = x.bitcast(I32)
             magnitude = bits & I32.limits[1]
             key = select(x.not_equal(x), I32.limits[1], select(bits < 0, -magnitude, magnitude))
-        return Entry(key, builder.index(index).to(I32))
+        return HeapEntry(key, builder.index(index).to(I32))

@@ -5,7 +5,7 @@ rows, and the digits of a byte's two halves can still be added as bytes.
 """
 
 from roundel.kernels.kernel import KernelBuilder
-from roundel.kernels.low_bit.bcq_tables import SignTables
+from roundel.kernels.low_bit.bcq_tables import BcqTables
 from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import CACHE_LINE, require_static
 from roundel.lang import F32, I8, I16, I32, U8, Index, Pointer, Value, concatenate, maximum
@@ -19,11 +19,11 @@ _DIGITS, _DIGIT_BITS = 3, 7
 #: The int32 that the tables of one word take.
 WORD_TABLES = WORD_BITS // _FIELD_BITS, _DIGITS * _ENTRIES // 4
 #: The digits of so many words add up within int16.
-MOST_WORDS = 32
+MAX_WORDS = 32
 _PREFETCH_BYTES = 4096
 
 
-class DigitTables(SignTables):
+class BcqDigitTables(BcqTables):
     #: No sum of four is more than four times the greatest input, nor reaches 2**20 steps.
     STEPS = 2.0**18 - 1
 

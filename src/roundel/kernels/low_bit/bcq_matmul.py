@@ -18,8 +18,13 @@ from roundel.ir.mapping import drop_pages
 from roundel.kernels.copy import Copy
 from roundel.kernels.deferred_constant import deferred
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.low_bit.bcq_byte_lookup import MOST_WORDS, WORD_TABLES, DigitTables, digit_sums
-from roundel.kernels.low_bit.bcq_tables import SignTables, fields_of
+from roundel.kernels.low_bit.bcq_byte_lookup import (
+    MAX_WORDS,
+    WORD_TABLES,
+    BcqDigitTables,
+    digit_sums,
+)
+from roundel.kernels.low_bit.bcq_tables import BcqTables, fields_of
 from roundel.kernels.view import CACHE_LINE, View, require_static
 from roundel.lang import F32, I32, INDEX, U8, Index, Pointer, Type, Value, Variable
 from roundel.lang.targets import Target
@@ -43,10 +48,10 @@ def _tokens_in_tile(target: Target) -> int:
 
 
 @dataclass(frozen=True)
-class SignProduct(Kernel):
+class BcqMatmul(Kernel):
     """Adds to sums that were cleared. Its rows are stripes of the matrix, one for each thread."""
 
-    tables: SignTables
+    tables: BcqTables
     #: The words in each group of columns, which has scales of its own.
     groups: tuple[int, ...]
     #: For each panel and group: each word of each vector, and then the vectors' scales.
@@ -107,8 +112,8 @@ class SignProduct(Kernel):
     ) -> Iterator[list[list[Value]]]:
         """Yields, perhaps inside a loop, the int32 sums of each token over parts of a group."""
         width = _vectors_in_panel(builder.target) * builder.target.lanes
-        if isinstance(self.tables, DigitTables):
-            for word, count in builder.sweep(0, words, MOST_WORDS):
+        if isinstance(self.tables, BcqDigitTables):
+            for word, count in builder.sweep(0, words, MAX_WORDS):
                 tables = builder.pointer(self.tables.entries, [0, first + word])
                 yield [digit_sums(builder, codes + word * width, tables, count, width)]
             return
@@ -150,7 +155,7 @@ def _cleared(builder: KernelBuilder, element: Type, tokens: int) -> list[list[Va
     return [[builder.variable(zeros) for _ in range(vectors)] for _ in range(tokens)]
 
 
-class Sorted(NamedTuple):
+class SortedResult(NamedTuple):
     kernels: list[Kernel]
     #: [token, sorted row]
     sums: View
@@ -158,7 +163,7 @@ class Sorted(NamedTuple):
     ranks: Array | None
 
 
-def sign_product(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sorted:
+def bcq_matmul(target: Target, x: View, groups: Sequence[CodedMatrix]) -> SortedResult:
     """x is [token, column]. The groups are constants, and have the same clusters."""
     lanes, vectors = target.lanes, _vectors_in_panel(target)
     bits, first_planes = groups[0].planes_by_row()
@@ -180,8 +185,8 @@ def sign_product(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sort
     entries = WORD_TABLES if by_bytes else (len(fields_of(target)), 2**target.pick_bits)
     tables = View.scratch(DType.INT32, (tokens, sum(words), *entries))
     sums = View.scratch(DType.FLOAT32, (x.shape[0], len(bits) + -len(bits) % lanes))
-    kernel = SignProduct(
-        (DigitTables if by_bytes else SignTables)(
+    kernel = BcqMatmul(
+        (BcqDigitTables if by_bytes else BcqTables)(
             x, tables, View.scratch(DType.FLOAT32, (tokens,))
         ),
         words,
@@ -191,7 +196,7 @@ def sign_product(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sort
         sums,
     )
     ranks = None if (np.diff(order) > 0).all() else np.argsort(order)
-    return Sorted([Copy.filling(sums, 0), kernel], sums.sliced(1, 0, len(bits)), ranks)
+    return SortedResult([Copy.filling(sums, 0), kernel], sums.sliced(1, 0, len(bits)), ranks)
 
 
 def _in_stripes(

@@ -25,7 +25,7 @@ def fields_of(target: Target) -> range:
 
 
 @dataclass(frozen=True)
-class SignTables:
+class BcqTables:
     #: [token, column]
     x: View
     #: Scratch: [slot, word, field, entry], and each slot's step.

@@ -12,8 +12,8 @@ from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.low_bit.ggml_activations import QuantizeBlocks
-from roundel.kernels.low_bit.ggml_microkernels import BlockSteps
-from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, Panels, panels_of
+from roundel.kernels.low_bit.ggml_microkernels import GgmlMicrokernel
+from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, GgmlPanels, panels_of
 from roundel.kernels.view import CACHE_LINE, View, require_static
 from roundel.lang import F32, U8, U16, Index, Pointer, Variable, minimum
 from roundel.lang.targets import Target
@@ -22,16 +22,16 @@ _PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class BlockProduct(Kernel):
+class GgmlMatmul(Kernel):
     """Its rows are the panels."""
 
     inputs: QuantizeBlocks
-    panels: Panels
+    panels: GgmlPanels
     #: [row, channel]
     epilogue: Epilogue
 
     @property
-    def steps(self) -> BlockSteps:
+    def steps(self) -> GgmlMicrokernel:
         return self.panels.steps
 
     @property
@@ -111,7 +111,7 @@ class BlockProduct(Kernel):
         return totals
 
 
-def block_product(target: Target, x: View, weights: Tensor, epilogue: Epilogue) -> list[Kernel]:
+def ggml_matmul(target: Target, x: View, weights: Tensor, epilogue: Epilogue) -> list[Kernel]:
     """x is [row, depth], and the epilogue [row, channel]."""
     panels = panels_of(weights, target)
     steps = panels.steps
@@ -123,4 +123,4 @@ def block_product(target: Target, x: View, weights: Tensor, epilogue: Epilogue) 
         View.scratch(DType.INT32, shape[:2]),
         steps.weight_offset,
     )
-    return [inputs, BlockProduct(inputs, panels, epilogue)]
+    return [inputs, GgmlMatmul(inputs, panels, epilogue)]

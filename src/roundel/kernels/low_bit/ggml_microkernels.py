@@ -15,11 +15,11 @@ from roundel.lang import I8, I16, I32, U8, U32, Pointer, Value
 from roundel.lang.targets import Target
 
 #: For each row, a vector for each of the panel's.
-Sums = list[list[Value]]
+Accumulators = list[list[Value]]
 
 
 @dataclass(frozen=True)
-class BlockSteps:
+class GgmlMicrokernel:
     """By the target's dot of four bytes."""
 
     target: Target
@@ -50,8 +50,8 @@ class BlockSteps:
         return 8 if self.vectors == 1 else 4 if self.target.lanes > 1 else 2
 
     def sums(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Sums
-    ) -> Sums:
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
+    ) -> Accumulators:
         sums = [list(map(builder.variable, row)) for row in starts]
         size, count = self.run * self.target.lanes, GGML_BLOCK * self.bits // 8 // self.run
         # Given a whole block at once, LLVM loads more ahead than the registers hold.
@@ -92,12 +92,12 @@ def _halves(stored: Sequence[Value], low_bits: int) -> dict[int, list[Value]]:
     }
 
 
-class NibbleSteps(BlockSteps):
+class GgmlNibbleMicrokernel(GgmlMicrokernel):
     """Products with four bits are so small that a whole block's sums fit 16 bits."""
 
     def sums(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Sums
-    ) -> Sums:
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
+    ) -> Accumulators:
         zeros, ones = (builder.constant(I16.of(2 * self.target.lanes), n) for n in (0, 1))
         halves = super().sums(builder, codes, rows, [[zeros] * len(row) for row in starts])
         return [
@@ -109,7 +109,7 @@ class NibbleSteps(BlockSteps):
         return self.target.small_pair_dot(sums, weights.bitcast(U8), x.bitcast(I8))
 
 
-class WordSteps(BlockSteps):
+class GgmlInt16Microkernel(GgmlMicrokernel):
     """Bytes are widened, where the only product of them could saturate."""
 
     run = 2
@@ -122,7 +122,7 @@ class WordSteps(BlockSteps):
         return self.target.pair_dot(sums, x.bitcast(I16), weights)
 
 
-class PlainSteps(BlockSteps):
+class GgmlGenericMicrokernel(GgmlMicrokernel):
     """A byte at a time."""
 
     run = 1
@@ -139,9 +139,9 @@ class PlainSteps(BlockSteps):
         return sums + weights * x
 
 
-def steps_for(target: Target, bits: int) -> BlockSteps:
+def ggml_microkernel_for(target: Target, bits: int) -> GgmlMicrokernel:
     if target.dot_input:
-        return BlockSteps(target, bits)
+        return GgmlMicrokernel(target, bits)
     if target.has_int16_dot:
-        return (NibbleSteps if bits == 4 else WordSteps)(target, bits)
-    return PlainSteps(target, bits)
+        return (GgmlNibbleMicrokernel if bits == 4 else GgmlInt16Microkernel)(target, bits)
+    return GgmlGenericMicrokernel(target, bits)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from roundel.ir.encodings import GGML_BLOCK
-from roundel.kernels.gemm.microkernels.neon import multiply_matrices, parted, two_rows
+from roundel.kernels.gemm.microkernels.neon import interleave_rows, smmla, smmla_row
 from roundel.kernels.kernel import KernelBuilder
-from roundel.kernels.low_bit.ggml_microkernels import BlockSteps, Sums
+from roundel.kernels.low_bit.ggml_microkernels import Accumulators, GgmlMicrokernel
 from roundel.lang import I8, I16, I32, U8, Pointer, Value
 from roundel.lang.targets import Target
 from roundel.lang.targets.arm import pair_sums, widening_multiply
@@ -13,7 +13,7 @@ from roundel.lang.targets.arm import pair_sums, widening_multiply
 _HALF = GGML_BLOCK // 2
 
 
-class LaneSteps(BlockSteps):
+class GgmlNeonDotMicrokernel(GgmlMicrokernel):
     """By SDOT."""
 
     def _unpacked(self, codes: Pointer, step: int, size: int) -> list[list[Value]]:
@@ -29,8 +29,8 @@ class LaneSteps(BlockSteps):
         return [[vector.bitcast(I8) for vector in half] for half in stored]
 
     def sums(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Sums
-    ) -> Sums:
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
+    ) -> Accumulators:
         sums = [list(row) for row in starts]
         inputs = [[(row + first).to(I32).load(4) for first in (0, _HALF)] for row in rows]
         for step in range(_HALF // self.run):
@@ -41,14 +41,14 @@ class LaneSteps(BlockSteps):
         return sums
 
 
-class PairedSteps(LaneSteps):
+class GgmlNeonMullMicrokernel(GgmlNeonDotMicrokernel):
     """By SMLAL. No input is -128, so 16 bits hold two products, or 16 with four-bit weights."""
 
     run = 2
 
     def sums(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Sums
-    ) -> Sums:
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
+    ) -> Accumulators:
         is_small = self.bits == 4
         zeros = builder.constant(I16.of(8), 0)
         sums = [[zeros] * len(row) if is_small else list(row) for row in starts]
@@ -68,31 +68,33 @@ class PairedSteps(LaneSteps):
         ]
 
 
-class MatrixSteps(LaneSteps):
+class GgmlNeonI8mmMicrokernel(GgmlNeonDotMicrokernel):
     """By SMMLA, whose vector of sums is two channels by two rows."""
 
     run = 8
 
     def sums(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Sums
-    ) -> Sums:
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
+    ) -> Accumulators:
         steps = [self._unpacked(codes, step, 16) for step in range(_HALF // self.run)]
         results = []
         for first in range(0, len(rows), 2):
             pair, begun = rows[first : first + 2], starts[first : first + 2]
             sums = [begun[0][0].shuffle([0, 4, 1, 5], begun[-1][0])] * (2 * self.vectors)
             for half in (0, 1):
-                inputs = two_rows([row + half * _HALF for row in pair], _HALF)
+                inputs = interleave_rows([row + half * _HALF for row in pair], _HALF)
                 for weights, x in zip(steps, inputs, strict=True):
-                    sums = list(map(multiply_matrices, sums, weights[half], [x] * len(sums)))
+                    sums = list(map(smmla, sums, weights[half], [x] * len(sums)))
             for row in range(len(pair)):
                 results.append(
-                    [parted(sums[2 * n], sums[2 * n + 1], row) for n in range(len(begun[0]))]
+                    [smmla_row(sums[2 * n], sums[2 * n + 1], row) for n in range(len(begun[0]))]
                 )
         return results
 
 
-def lane_steps_for(target: Target, bits: int) -> BlockSteps:
+def neon_ggml_microkernel_for(target: Target, bits: int) -> GgmlMicrokernel:
     if not target.dot_input:
-        return PairedSteps(target, bits)
-    return (MatrixSteps if "i8mm" in target.features else LaneSteps)(target, bits)
+        return GgmlNeonMullMicrokernel(target, bits)
+    return (GgmlNeonI8mmMicrokernel if "i8mm" in target.features else GgmlNeonDotMicrokernel)(
+        target, bits
+    )

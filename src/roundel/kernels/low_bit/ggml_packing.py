@@ -17,8 +17,8 @@ from roundel.ir.encodings import GGML_BLOCK
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.deferred_constant import deferred
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.low_bit.ggml_microkernels import BlockSteps, steps_for
-from roundel.kernels.low_bit.ggml_neon import lane_steps_for
+from roundel.kernels.low_bit.ggml_microkernels import GgmlMicrokernel, ggml_microkernel_for
+from roundel.kernels.low_bit.ggml_neon import neon_ggml_microkernel_for
 from roundel.kernels.view import View, require_static
 from roundel.lang import INDEX, U8, U16
 from roundel.lang.targets import Target
@@ -28,8 +28,8 @@ _PANELS_IN_A_PIECE = 64
 
 
 @dataclass(frozen=True)
-class Panels:
-    steps: BlockSteps
+class GgmlPanels:
+    steps: GgmlMicrokernel
     stream: View
 
     @property
@@ -46,29 +46,29 @@ class Panels:
         return self.width * (SCALE_BYTES + self.code_bytes)
 
 
-_packed: WeakKeyDictionary[Tensor, dict[Target, Panels]] = WeakKeyDictionary()
+_packed: WeakKeyDictionary[Tensor, dict[Target, GgmlPanels]] = WeakKeyDictionary()
 
 
-def panels_of(weights: Tensor, target: Target) -> Panels:
+def panels_of(weights: Tensor, target: Target) -> GgmlPanels:
     """The same for all the nodes that read the matrix."""
     known = _packed.setdefault(weights, {})
     if target not in known:
-        choose = lane_steps_for if target.has_lane_multiply else steps_for
+        choose = neon_ggml_microkernel_for if target.has_lane_multiply else ggml_microkernel_for
         steps = choose(target, 4 if weights.block_type is DType.GGML_Q4_0 else 8)
         (channels, depth), width = weights.static_shape, steps.vectors * target.lanes
         row = depth // GGML_BLOCK, SCALE_BYTES + GGML_BLOCK * steps.bits // 8
         stored = weights.stored_rows.reshape(channels, *row)
         halfwords = (channels + -channels % width) * prod(row) // 2
         stream = deferred(DType.UINT16, halfwords, partial(_pieces, stored, steps, width))
-        known[target] = Panels(steps, stream)
+        known[target] = GgmlPanels(steps, stream)
     return known[target]
 
 
-def _flipped_bit(steps: BlockSteps) -> int:
+def _flipped_bit(steps: GgmlMicrokernel) -> int:
     return steps.weight_offset & 0x80
 
 
-def _pieces(stored: Array, steps: BlockSteps, width: int) -> Iterator[Array]:
+def _pieces(stored: Array, steps: GgmlMicrokernel, width: int) -> Iterator[Array]:
     """From the file's [channel, block, byte]."""
     for first in range(0, len(stored), width * _PANELS_IN_A_PIECE):
         piece = stored[first : first + width * _PANELS_IN_A_PIECE]
@@ -83,10 +83,10 @@ def _pieces(stored: Array, steps: BlockSteps, width: int) -> Iterator[Array]:
 
 
 @dataclass(frozen=True)
-class PanelRows(Kernel):
+class GatherPackedRows(Kernel):
     """Writes the numbered channels as the file has them."""
 
-    panels: Panels
+    panels: GgmlPanels
     numbers: View
     #: [pick, block, halfword]
     output: View

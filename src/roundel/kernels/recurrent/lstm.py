@@ -2,7 +2,7 @@
 
 from roundel.ir import DType
 from roundel.kernels.arithmetic import transcendental
-from roundel.kernels.arithmetic.fixed_point_functions import root_mantissa, root_shift
+from roundel.kernels.arithmetic.fixed_point_functions import rsqrt_mantissa, rsqrt_shift
 from roundel.kernels.arithmetic.formulas import add, clamp, multiply, rsqrt, subtract
 from roundel.kernels.arithmetic.requantize import Requantizer, bounded, scaled
 from roundel.kernels.copy import Copy
@@ -11,7 +11,7 @@ from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.recurrent import gemmlowp_activations, lut_activations
-from roundel.kernels.recurrent.steps import Step, activated, split
+from roundel.kernels.recurrent.steps import RecurrentStep, activated, split
 from roundel.kernels.reductions.fold import ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.view import View
@@ -21,10 +21,10 @@ from roundel.ops.recurrent.integer_lstm import GATE_FRACTION_BITS, IntegerLstmLa
 from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
 
 
-class FloatStep:
+class FloatLstmStep:
     """Builds the expression of each new state, and gathers the kernels that must come before."""
 
-    def __init__(self, layer: LstmLayer, step: Step) -> None:
+    def __init__(self, layer: LstmLayer, step: RecurrentStep) -> None:
         self.layer, self.step = layer, step
         self.kernels: list[Kernel] = []
         self.sums = View.scratch(step.fed.dtype, step.fed.shape)
@@ -126,7 +126,7 @@ def _weighted_deviation(target: Target, weights: Value, bias: Value, *wide: Valu
     return target.rounding_shift(deviation * weights + bias, x.builder.constant(I32, 10))
 
 
-class IntegerStep(FloatStep):
+class IntegerLstmStep(FloatLstmStep):
     layer: IntegerLstmLayer
 
     def stored(self, sums: Expression) -> Expression:
@@ -145,7 +145,7 @@ class IntegerStep(FloatStep):
             values, multiply(RESULT, RESULT), _variance(RESULT, mean, count, least)
         )
         mantissa, shift = (View.scratch(DType.INT32, mean.shape) for _ in range(2))
-        self.kernels += assign((mantissa, root_mantissa(variance)), (shift, root_shift(variance)))
+        self.kernels += assign((mantissa, rsqrt_mantissa(variance)), (shift, rsqrt_shift(variance)))
         weighted = _weighted_deviation(weights, bias, values, mean, mantissa, shift)
         return scaled(weighted, self.layer.norm_multiplier(gate))
 

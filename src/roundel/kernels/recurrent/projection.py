@@ -12,8 +12,8 @@ from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.gemm.hybrid import hybrid_matrix_product
-from roundel.kernels.gemm.matmul import as_filters, matrix_product
+from roundel.kernels.gemm.hybrid import hybrid_matmul
+from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
@@ -26,7 +26,7 @@ def _signed(weights: View) -> View:
     return replace(weights, dtype=DType.INT8) if weights.dtype is DType.UINT8 else weights
 
 
-class Weights:
+class RecurrentWeights:
     """Readies an operator's weights. Any that come at run time are gathered by `setup`."""
 
     def __init__(self, target: Target, view: Callable[[Tensor], View]) -> None:
@@ -76,7 +76,7 @@ class Weights:
             return Epilogue.of(output, then(result))
 
         if product.is_hybrid:
-            return hybrid_matrix_product(
+            return hybrid_matmul(
                 self.target,
                 rows,
                 matrix,
@@ -95,4 +95,4 @@ class Weights:
                 output_type=output.dtype,
                 wide=rows.dtype is DType.INT16,
             )
-        return matrix_product(self.target, rows, linear, finish)
+        return matmul(self.target, rows, linear, finish)

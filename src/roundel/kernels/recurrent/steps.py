@@ -10,17 +10,17 @@ from roundel.kernels.copy import Copy
 from roundel.kernels.expression import Expression
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.recurrent.projection import Weights
+from roundel.kernels.recurrent.projection import RecurrentWeights
 from roundel.kernels.view import View, require_static
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.recurrent.rnn import GruLayer, RnnLayer
 from roundel.ops.recurrent.sequence import float_bounds
 
 
-class Step(NamedTuple):
+class RecurrentStep(NamedTuple):
     """Each view has a row for each sequence."""
 
-    weights: Weights
+    weights: RecurrentWeights
     #: The sum of the layer's feeds.
     fed: View
     states: Sequence[View]
@@ -37,7 +37,7 @@ def split(view: View, count: int) -> list[View]:
     return [view.sliced(1, number * width, width) for number in range(count)]
 
 
-def rnn_step(layer: RnnLayer, step: Step) -> list[Kernel]:
+def rnn_step(layer: RnnLayer, step: RecurrentStep) -> list[Kernel]:
     def finished(sums: Expression) -> Expression:
         return activated(add(sums, step.fed), layer.activation)
 
@@ -46,7 +46,7 @@ def rnn_step(layer: RnnLayer, step: Step) -> list[Kernel]:
     return [*product, Copy.of(step.output, hidden)]
 
 
-def gru_step(layer: GruLayer, step: Step) -> list[Kernel]:
+def gru_step(layer: GruLayer, step: RecurrentStep) -> list[Kernel]:
     (hidden,) = step.states
     sums = View.scratch(DType.FLOAT32, step.fed.shape)
     new, old = split(step.fed, 3), split(sums, 3)

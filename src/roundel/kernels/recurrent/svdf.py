@@ -11,7 +11,7 @@ from roundel.lang.types import lanes_for
 
 
 @dataclass(frozen=True)
-class Remember(Kernel):
+class SvdfTimeFilter(Kernel):
     #: [sequence, unit, rank], without the zero point.
     features: View
     #: [sequence, unit, rank, step]

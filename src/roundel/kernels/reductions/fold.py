@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from math import inf
 
-from roundel.kernels.arithmetic.fixed_point_functions import may_borrow_floats
+from roundel.kernels.arithmetic.fixed_point_functions import may_use_floats
 from roundel.kernels.expression import RESULT, Expression, Result, compute
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
@@ -14,7 +14,7 @@ from roundel.lang.targets.base import PORTABLE
 from roundel.ops.core.strictness import TERMS_PER_ACCUMULATOR
 
 #: Adding a float to a much larger one loses it, so long sums are taken in stretches.
-STRETCH = TERMS_PER_ACCUMULATOR
+CHUNK_LENGTH = TERMS_PER_ACCUMULATOR
 
 
 class ReduceOp(Enum):
@@ -103,7 +103,7 @@ class Reducer:
         divisor = divisor.to(total.type.scalar)
         if self.average is not Average.TOWARD_ZERO:
             total = select(total > 0, total + (divisor >> 1), total - (divisor >> 1))
-        if self.average is Average.ROUNDED_SMALL and may_borrow_floats(total):
+        if self.average is Average.ROUNDED_SMALL and may_use_floats(total):
             return (total.to(F32) / divisor.to(F32)).to(I32)
         return total // divisor
 
@@ -113,11 +113,11 @@ def loaded_type(view: View) -> Type:
     return I32 if view.element.bits < 32 else view.element
 
 
-def stretches(
+def summation_chunks(
     builder: KernelBuilder, length: Index, lanes: int = 1
 ) -> Iterator[tuple[Index, Index]]:
     """Yields the start and length of each, inside loops. Each lane sums a stretch of its own."""
-    size = STRETCH * lanes
+    size = CHUNK_LENGTH * lanes
     if isinstance(length, int):
         yield from builder.sweep(0, length, size)
     else:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from roundel.kernels.kernel import KernelBuilder
-from roundel.kernels.reductions.fold import ReduceOp, stretches
+from roundel.kernels.reductions.fold import ReduceOp, summation_chunks
 from roundel.lang import F32, Index, Value, Variable
 from roundel.ops.core.strictness import ACCUMULATORS
 
@@ -29,7 +29,7 @@ class OrderedFold:
 
     def over(self, length: Index) -> list[Value]:
         totals = self._accumulators(1)
-        for start, count in stretches(self.builder, length, ACCUMULATORS):
+        for start, count in summation_chunks(self.builder, length, ACCUMULATORS):
             subtotals, dealt = self._accumulators(1), count - count % ACCUMULATORS
             if not isinstance(dealt, int) or dealt:
                 joined = self._interleaved(start, start + dealt, self.lanes)

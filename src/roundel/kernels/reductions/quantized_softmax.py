@@ -7,10 +7,10 @@ from roundel.kernels.arithmetic.fixed_point_functions import (
     interpolate,
     log_of_sum,
     normalized,
+    q31_multiply,
     reciprocal_of_double,
     shifted_half_away,
     shifted_half_up,
-    times,
 )
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.kernel import KernelBuilder
@@ -61,7 +61,7 @@ class _Tabled(RowKernel):
             builder.pointer(self.tables, [table, byte]).load().to(I64)
             for table, byte in enumerate((below & 255, below >> 8))
         )
-        return times(low, high)
+        return q31_multiply(low, high)
 
     def _term(self, builder: KernelBuilder, below: Value) -> Value:
         return _summand(self._weight(builder, below))
@@ -107,7 +107,7 @@ class Int16Softmax(_Tabled):
 
     def _term(self, builder: KernelBuilder, below: Value) -> Value:
         lifted = minimum(below << max(self.exponent, 0), INT32_MAX)
-        distance = shifted_half_up(-times(-lifted, self.mantissa), max(-self.exponent, 0))
+        distance = shifted_half_up(-q31_multiply(-lifted, self.mantissa), max(-self.exponent, 0))
         return interpolate(builder.pointer(self.tables, [0]), (2**16 - 1) - distance)
 
     def _finisher(self, builder: KernelBuilder, total: Value) -> Finish:

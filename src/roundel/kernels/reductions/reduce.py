@@ -8,7 +8,7 @@ from roundel.ir.dims import is_static, product
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.kernel import Kernel, KernelBuilder, map_views, views_in
-from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer, stretches
+from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer, summation_chunks
 from roundel.kernels.reductions.ordered import OrderedFold
 from roundel.kernels.view import View, as_rows, merge_axes
 from roundel.lang import I32, I64, Index, Pointer, Value, Variable, maximum, minimum, select
@@ -190,7 +190,7 @@ class Reduce(_Reduction):
         *outer, width = self.span.shape
         first = builder.pointer(self.firsts, origin)
         with builder.nest(outer) as position:
-            for start, length in stretches(builder, builder.size(width), lanes):
+            for start, length in summation_chunks(builder, builder.size(width), lanes):
                 partial = self._totals(builder, [total.value.lanes for total in totals])
                 yield self._address(builder, first, [*position, start]), length, partial
                 for total, part in zip(totals, partial, strict=True):

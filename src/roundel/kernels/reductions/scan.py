@@ -6,7 +6,7 @@ from roundel.ir import Dim
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.reductions.fold import Reducer, stretches
+from roundel.kernels.reductions.fold import Reducer, summation_chunks
 from roundel.kernels.view import View
 from roundel.lang import Index
 
@@ -34,7 +34,7 @@ class Scan(Kernel):
         length, combine = builder.size(self.x.shape[1]), self.folding.fold.combine
         nothing = self.folding.start(builder, self.x, block.lanes)
         earlier = builder.variable(nothing)
-        for start, count in stretches(builder, length):
+        for start, count in summation_chunks(builder, length):
             partial = builder.variable(nothing)
             with builder.loop(start, start + count) as turn:
                 position = [row, length - 1 - turn if self.reverse else turn, column]

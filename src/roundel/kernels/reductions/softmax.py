@@ -7,7 +7,7 @@ from roundel.ir import Dim
 from roundel.kernels.epilogue import load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.reductions.fold import ReduceOp, loaded_type, stretches
+from roundel.kernels.reductions.fold import ReduceOp, loaded_type, summation_chunks
 from roundel.kernels.reductions.ordered import OrderedFold
 from roundel.kernels.reductions.reduce import lanes_along
 from roundel.kernels.view import View
@@ -74,7 +74,7 @@ class FloatSoftmax(RowKernel):
         lanes = lanes_along(builder, self.x)
         zeros = builder.constant(F32.of(lanes), 0)
         total = builder.variable(zeros)
-        for stretch in stretches(builder, builder.size(self.x.shape[1]), lanes):
+        for stretch in summation_chunks(builder, builder.size(self.x.shape[1]), lanes):
             partial = builder.variable(zeros)
             for weights, length in self._store(builder, row, greatest, *stretch):
                 partial.value += ReduceOp.SUM.masked(weights, length)

@@ -65,7 +65,7 @@ def _products(_: Target, bits: int, a: Value, b: Operand, *more: Value) -> Value
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class FftArithmetic:
     """Integers are held in 32 bits, and wrap to their own width only where that matters."""
 
     dtype: DType

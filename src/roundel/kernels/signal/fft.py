@@ -14,7 +14,7 @@ from roundel.kernels.copy import Copy
 from roundel.kernels.expression import Expression
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.signal.butterflies import Arithmetic, Complex
+from roundel.kernels.signal.butterflies import Complex, FftArithmetic
 from roundel.kernels.view import View, require_static
 from roundel.ops.signal.fixed_fft import pairing_twiddles, radices, twiddles
 
@@ -42,7 +42,7 @@ def _halves(planes: View, length: int) -> tuple[View, View]:
     return low, last.restrided(last.shape, (last.strides[0], last.strides[1] * -1))
 
 
-def complex_transform(arithmetic: Arithmetic, z: View) -> tuple[View, list[Kernel]]:
+def complex_transform(arithmetic: FftArithmetic, z: View) -> tuple[View, list[Kernel]]:
     """Transforms each column of dense planes [2, length, columns], and returns the new planes."""
     length, columns = map(require_static, z.shape[1:])
     roots = twiddles(length, z.dtype, arithmetic.inverse)
@@ -73,7 +73,7 @@ def complex_transform(arithmetic: Arithmetic, z: View) -> tuple[View, list[Kerne
 
 
 def _merged(
-    arithmetic: Arithmetic, parts: Sequence[Complex], roots: Array, bins: Array
+    arithmetic: FftArithmetic, parts: Sequence[Complex], roots: Array, bins: Array
 ) -> list[Complex]:
     """One pass: from the same bins of several subsequences, that many bins of their union."""
     if arithmetic.is_float and bins.size == 1:
@@ -86,7 +86,7 @@ def _merged(
 
 def real_transform(samples: View, bins: View) -> list[Kernel]:
     """From dense samples [2n] to planes [2, n + 1], by one complex transform of length n."""
-    arithmetic, length = Arithmetic(samples.dtype), require_static(samples.shape[0]) // 2
+    arithmetic, length = FftArithmetic(samples.dtype), require_static(samples.shape[0]) // 2
     packed = View.scratch(samples.dtype, (2, length))
     z, passes = complex_transform(arithmetic, packed.reshaped([2, length, 1]))
     z = z.reshaped([2, length])
@@ -109,7 +109,7 @@ def real_transform(samples: View, bins: View) -> list[Kernel]:
 
 def inverse_real_transform(bins: View, samples: View) -> list[Kernel]:
     """From planes [2, n + 1] to dense samples [2n]."""
-    arithmetic, length = Arithmetic(samples.dtype, True), require_static(samples.shape[0]) // 2
+    arithmetic, length = FftArithmetic(samples.dtype, True), require_static(samples.shape[0]) // 2
     spectrum, z = (View.scratch(bins.dtype, (2, count)) for count in (length + 1, length))
     first, last = (spectrum.at(0).sliced(0, end, 1) for end in (0, length))
     ends = arithmetic.stored(Complex(add(first, last), subtract(first, last)))

@@ -15,7 +15,7 @@ from roundel.lang.values import Value
 
 _MULTIPLY_LATENCY = 4
 #: For each pixel, one for each block.
-Sums = Sequence[Sequence[Variable]]
+Accumulators = Sequence[Sequence[Variable]]
 
 
 class ChannelBlock(NamedTuple):
@@ -48,16 +48,16 @@ class Microkernel:
     input_zero_point: int = 0
     weight_zero_point: int = 0
     #: What integers are widened to.
-    summed: Type = I32
+    accumulator_type: Type = I32
     #: Whether packed weights were moved to fit a byte. One more block's sums then make up for it.
-    is_offset: bool = False
+    has_weight_offset: bool = False
 
     #: The most steps that share one load of inputs.
     span: ClassVar[int] = 1
     #: Whether packed bytes are better stored as int16, if they are used often.
-    prefers_words: ClassVar[bool] = False
+    prefers_int16: ClassVar[bool] = False
     #: For a product of bytes, the least weight for which it is exact.
-    least_weight: ClassVar[int] = -128
+    min_weight: ClassVar[int] = -128
 
     @property
     def depth(self) -> int:
@@ -75,7 +75,7 @@ class Microkernel:
     def with_offset(self, blocks: Sequence[ChannelBlock]) -> list[ChannelBlock]:
         """The blocks that a step multiplies by."""
         lanes = [block.lanes for block in blocks]
-        return [*blocks, *[ChannelBlock(sum(lanes), lanes[0], lanes[0])] * self.is_offset]
+        return [*blocks, *[ChannelBlock(sum(lanes), lanes[0], lanes[0])] * self.has_weight_offset]
 
     def fits(self, pixels: int, blocks: int) -> bool:
         """Whether a tile's sums stay in registers, beside the operands of one step."""
@@ -94,12 +94,18 @@ class Microkernel:
 
     def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
         loaded = (weights + block.start).load(block.lanes if padded else block.length, block.lanes)
-        return loaded if loaded.type.is_float else loaded.to(self.summed) - self.weight_zero_point
+        return (
+            loaded
+            if loaded.type.is_float
+            else loaded.to(self.accumulator_type) - self.weight_zero_point
+        )
 
     def load_input(self, inputs: Pointer, available: int, lanes: int) -> Value:
         loaded = inputs.load()
         return (
-            loaded if loaded.type.is_float else loaded.to(self.summed) - self.input_zero_point
+            loaded
+            if loaded.type.is_float
+            else loaded.to(self.accumulator_type) - self.input_zero_point
         ).splat(lanes)
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
@@ -109,16 +115,16 @@ class Microkernel:
         """A tile's sums, from the value that each block begins with."""
         return [[start.builder.variable(start) for start in starts] for _ in range(pixels)]
 
-    def totals(self, sums: Sums, pixel: int) -> list[Value]:
+    def totals(self, sums: Accumulators, pixel: int) -> list[Value]:
         """One pixel's, with a lane for each channel."""
         return [total.value for total in sums[pixel]]
 
-    def all_totals(self, sums: Sums, pixels: int) -> list[list[Value]]:
+    def all_totals(self, sums: Accumulators, pixels: int) -> list[list[Value]]:
         return [self.totals(sums, pixel) for pixel in range(pixels)]
 
     def steps(
         self,
-        sums: Sums,
+        sums: Accumulators,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
         blocks: Sequence[ChannelBlock],
@@ -137,7 +143,7 @@ class Microkernel:
                 total.value = self.accumulate(total.value, spread, vector)
 
 
-class DotProduct(Microkernel):
+class Int8DotMicrokernel(Microkernel):
     """Multiplies four bytes at a step. The weights are packed, and have no zero point."""
 
     depth = 4
@@ -165,11 +171,11 @@ class DotProduct(Microkernel):
         return self.target.dot(sums, inputs.resized(sums.lanes).bitcast(self.input_type), weights)
 
 
-class WordProduct(DotProduct):
+class Int16DotMicrokernel(Int8DotMicrokernel):
     """Multiplies two int16 at a step. Packed weights may be bytes, which widen as they load."""
 
     depth = 2
-    prefers_words = True
+    prefers_int16 = True
 
     @property
     def input_type(self) -> Type | None:

@@ -5,25 +5,25 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from roundel.kernels.gemm.microkernels.base import DotProduct
+from roundel.kernels.gemm.microkernels.base import Int8DotMicrokernel
 from roundel.lang.types import U16, U32, Type
 from roundel.lang.values import Value, select
 
 
-def rounded_bits(x: Value) -> Value:
+def to_bfloat16(x: Value) -> Value:
     """Float32 to the bits of the nearest bfloat16, with ties to even."""
     bits = x.bitcast(U32)
     nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return select(x.not_equal(x), 0x7FC0, nearest).to(U16)
 
 
-def rounded_array(x: npt.NDArray[Any]) -> npt.NDArray[np.uint16]:
+def array_to_bfloat16(x: npt.NDArray[Any]) -> npt.NDArray[np.uint16]:
     bits = np.ascontiguousarray(x, np.float32).view(np.uint32)
     nearest = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16
     return np.where(np.isnan(x), 0x7FC0, nearest).astype(np.uint16)
 
 
-class BfloatProduct(DotProduct):
+class Bfloat16Microkernel(Int8DotMicrokernel):
     """Multiplies two at a step, and adds in float32."""
 
     depth = 2

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel, Sums
+from roundel.kernels.gemm.microkernels.base import Accumulators, ChannelBlock, Microkernel
 from roundel.lang.builder import Variable
 from roundel.lang.pointers import Pointer
 from roundel.lang.types import I32, I64, Type
@@ -11,7 +11,7 @@ from roundel.lang.values import Value
 
 
 @dataclass(frozen=True)
-class NarrowProduct(Microkernel):
+class SplitKMicrokernel(Microkernel):
     """Each channel has `folds` neighbouring lanes, for as many steps of the inner product at once.
 
     They are added up at the end. The weights are packed, and the channels make one block.
@@ -50,7 +50,7 @@ class NarrowProduct(Microkernel):
             [spread.shuffle(picks, start.builder.constant(spread.type, 0))], pixels
         )
 
-    def all_totals(self, sums: Sums, pixels: int) -> list[list[Value]]:
+    def all_totals(self, sums: Accumulators, pixels: int) -> list[list[Value]]:
         """Neighbouring pixels share the shuffles, and end up side by side."""
         vectors, lanes = [total.value for (total,) in sums], self.target.lanes
         for _ in range(self.folds.bit_length() - 1):
@@ -62,7 +62,7 @@ class NarrowProduct(Microkernel):
 
     def steps(
         self,
-        sums: Sums,
+        sums: Accumulators,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
         blocks: Sequence[ChannelBlock],

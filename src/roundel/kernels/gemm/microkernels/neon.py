@@ -8,7 +8,12 @@ from typing import Any, ClassVar
 
 import numpy.typing as npt
 
-from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel, Sums, blocks_of
+from roundel.kernels.gemm.microkernels.base import (
+    Accumulators,
+    ChannelBlock,
+    Microkernel,
+    blocks_of,
+)
 from roundel.lang.builder import Variable
 from roundel.lang.pointers import Pointer
 from roundel.lang.shuffles import concatenate
@@ -20,7 +25,7 @@ from roundel.lang.values import Value
 _LEAST_SUMS_IN_FLIGHT = 8
 
 
-class LaneProduct(Microkernel):
+class NeonFloatMicrokernel(Microkernel):
     """Of floats. Costs are counted in vector instructions."""
 
     span = 4
@@ -52,7 +57,7 @@ class LaneProduct(Microkernel):
 
     def steps(
         self,
-        sums: Sums,
+        sums: Accumulators,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
         blocks: Sequence[ChannelBlock],
@@ -71,7 +76,7 @@ class LaneProduct(Microkernel):
                         total.value = self.accumulate(total.value, spread, vector)
 
 
-class _WholeVectors(LaneProduct):
+class _WholeVectors(NeonFloatMicrokernel):
     """The weights are packed, and have no zero point."""
 
     def blocks(self, channels: int) -> list[ChannelBlock]:
@@ -81,11 +86,11 @@ class _WholeVectors(LaneProduct):
         return (weights + self.depth * block.start).load(self.depth * block.lanes)
 
 
-class WideningProduct(_WholeVectors):
+class NeonInt16Microkernel(_WholeVectors):
     """Of int16, by SMLAL. Bytes widen as they load."""
 
     span = 8
-    prefers_words = True
+    prefers_int16 = True
 
     def load_lanes(self, inputs: Pointer, available: int) -> Value:
         return inputs.load(available).to(I16)
@@ -100,7 +105,7 @@ class WideningProduct(_WholeVectors):
         return sums + widening_multiply(weights, inputs)
 
 
-class LaneDot(_WholeVectors):
+class NeonInt8DotMicrokernel(_WholeVectors):
     """Of four bytes at a step, by SDOT."""
 
     depth = 4
@@ -116,10 +121,10 @@ class LaneDot(_WholeVectors):
         return self.target.dot(sums, weights, inputs.bitcast(I8))
 
 
-class PairedBytes(LaneDot):
+class NeonInt8MullMicrokernel(NeonInt8DotMicrokernel):
     """Without SDOT: two products add in 16 bits, which is exact if no weight is -128."""
 
-    least_weight = -127
+    min_weight = -127
     instructions = 3, 2
 
     def fits(self, pixels: int, blocks: int) -> bool:
@@ -132,7 +137,7 @@ class PairedBytes(LaneDot):
 
     def steps(
         self,
-        sums: Sums,
+        sums: Accumulators,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
         blocks: Sequence[ChannelBlock],
@@ -152,7 +157,7 @@ class PairedBytes(LaneDot):
                     total.value += pair_sums(halfwords)
 
 
-class ByteMatrices(LaneDot):
+class NeonI8mmMicrokernel(NeonInt8DotMicrokernel):
     """Of eight bytes at a step, by SMMLA. A vector of sums is two channels by two pixels."""
 
     depth = 8
@@ -174,13 +179,13 @@ class ByteMatrices(LaneDot):
         variable = starts[0].builder.variable
         return [list(map(variable, doubled[n % 2])) for n in range(pixels + pixels % 2)]
 
-    def totals(self, sums: Sums, pixel: int) -> list[Value]:
+    def totals(self, sums: Accumulators, pixel: int) -> list[Value]:
         first, second = sums[pixel - pixel % 2 :][:2]
-        return [parted(a.value, b.value, pixel % 2) for a, b in zip(first, second, strict=True)]
+        return [smmla_row(a.value, b.value, pixel % 2) for a, b in zip(first, second, strict=True)]
 
     def steps(
         self,
-        sums: Sums,
+        sums: Accumulators,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
         blocks: Sequence[ChannelBlock],
@@ -188,21 +193,21 @@ class ByteMatrices(LaneDot):
         available: int,
         padded: bool,
     ) -> None:
-        paired = [two_rows(inputs[n : n + 2], available) for n in range(0, len(inputs), 2)]
+        paired = [interleave_rows(inputs[n : n + 2], available) for n in range(0, len(inputs), 2)]
         for step, place in enumerate(weights):
             for number, block in enumerate(blocks):
                 both = [(place + self.depth * block.start + 16 * n).load(16) for n in (0, 1)]
                 for row, totals in enumerate(sums):
                     total, rows = totals[number], paired[row // 2][step]
-                    total.value = multiply_matrices(total.value, both[row % 2], rows)
+                    total.value = smmla(total.value, both[row % 2], rows)
 
 
-def parted(first: Value, second: Value, row: int) -> Value:
+def smmla_row(first: Value, second: Value, row: int) -> Value:
     """One row's four channels, from two vectors of SMMLA's sums."""
     return first.shuffle(range(row, 8, 2), second)
 
 
-def two_rows(rows: Sequence[Pointer], available: int) -> list[Value]:
+def interleave_rows(rows: Sequence[Pointer], available: int) -> list[Value]:
     """For each step of up to 16 bytes, eight of each row. A single row stands for both."""
     loaded = [row.load(available, max(available, 8)) for row in rows]
     if available <= 8:
@@ -213,5 +218,5 @@ def two_rows(rows: Sequence[Pointer], available: int) -> list[Value]:
     return [low, high]
 
 
-def multiply_matrices(sums: Value, weights: Value, rows: Value) -> Value:
+def smmla(sums: Value, weights: Value, rows: Value) -> Value:
     return instruction("smmla.v4i32.v16i8", "vmmlaq_s32", sums.type, sums, weights, rows)

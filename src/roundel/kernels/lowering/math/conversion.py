@@ -60,7 +60,7 @@ def by_earlier_axis(op: ops.ByChannel, context: LoweringContext) -> list[Action]
 
 @expresses(ops.FakeQuant)
 def fake_quant(op: ops.FakeQuant, x: Expression) -> Expression:
-    return formulas.snap(x, *parameters(np.float32, *map(float, op.levels)))
+    return formulas.fake_quantize(x, *parameters(np.float32, *map(float, op.levels)))
 
 
 @expresses(ops.Cast)

@@ -11,11 +11,11 @@ from roundel.kernels.arithmetic import division, formulas
 from roundel.kernels.arithmetic.casts import wrapping
 from roundel.kernels.arithmetic.formulas import add, clamp, multiply, subtract
 from roundel.kernels.arithmetic.lookup_tables import by_table, every_value
-from roundel.kernels.arithmetic.quantized_add import as_weighted_sum
+from roundel.kernels.arithmetic.quantized_add import fixed_point_add
 from roundel.kernels.arithmetic.requantize import (
     Requantizer,
-    as_proved,
     bounded,
+    cheapest_requant,
     parameters,
     scaled,
 )
@@ -23,8 +23,8 @@ from roundel.kernels.arithmetic.rescale import (
     centred,
     dequantized,
     quantized,
+    quantized_prelu,
     saturated,
-    two_slopes,
 )
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
@@ -107,7 +107,7 @@ def additive(op: ops.Additive, a: Expression, b: Expression) -> Expression:
         slopes = op.a.scale / op.output.scale, op.sign * op.b.scale / op.output.scale
         intercept = op.output.zero_point - slopes[0] * op.a.zero_point - slopes[1] * op.b.zero_point
         wanted = op.evaluate(every[:, np.newaxis], every)
-        if proved := as_weighted_sum(a, b, wanted, slopes, intercept, op.bounds):
+        if proved := fixed_point_add(a, b, wanted, slopes, intercept, op.bounds):
             return proved
     return _finished(op, (add if op.sign > 0 else subtract)(*_terms(op, a, b)))
 
@@ -166,13 +166,13 @@ def product_of_bytes(
     corners = np.outer(*(np.subtract(t.dtype.limits, t.zero_point) for t in operands))
     rescaling = Requantizer(op.multiplier(), op.output.zero_point, op.bounds)
     products, limits = multiply(centred(a, op.a), centred(b, op.b)), [corners.min(), corners.max()]
-    return as_proved(target, rescaling, products, np.array(limits), -dtype.limits[0])
+    return cheapest_requant(target, rescaling, products, np.array(limits), -dtype.limits[0])
 
 
 @expresses(ops.Prelu)
 def prelu(op: ops.Prelu, x: Expression, alpha: Expression) -> Expression:
     if op.is_quantized:
-        return two_slopes(x, op.x, centred(alpha, op.alpha), op.multipliers(), op.output)
+        return quantized_prelu(x, op.x, centred(alpha, op.alpha), op.multipliers(), op.output)
     return formulas.leaky(x, alpha)
 
 
@@ -185,7 +185,7 @@ def _cannot_fail(op: Partial) -> bool:
 def screened(op: Partial, context: LoweringContext) -> list[Action]:
     assert op.refusal
     least, greatest, fault = op.refusal
-    screen = division.Screen(context.view(op.b).reshaped([op.b.size]), least, greatest)
+    screen = division.RejectRange(context.view(op.b).reshaped([op.b.size]), least, greatest)
     return [Failing(screen, fault), mapped(op, context)]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from roundel.ir import DType
 from roundel.kernels.arithmetic.fixed_point_functions import shifted_half_away
-from roundel.kernels.arithmetic.float_fallback import as_int32, steps_of
+from roundel.kernels.arithmetic.float_fallback import as_int32, subtract_zero_point
 from roundel.kernels.arithmetic.formulas import clamp, subtract
 from roundel.kernels.arithmetic.requantize import parameters, scaled, scaled_wide
 from roundel.kernels.arithmetic.rescale import rescaled, saturated
@@ -59,7 +59,7 @@ def total(op: reduction.Sum, context: LoweringContext) -> list[Kernel]:
         largest = max(op.x.zero_point - least, greatest - op.x.zero_point)
         if count * largest > INT32_MAX:
             steps = scaled_wide(RESULT, op.multiplier(count))
-            folding = Reducer(ReduceOp.SUM, steps_of(op.x), wide=True)
+            folding = Reducer(ReduceOp.SUM, subtract_zero_point(op.x), wide=True)
             return _reduce(op, context, folding, saturated(steps, op.output))
         sums = subtract(RESULT, *parameters(np.int32, wrap32(count * op.x.zero_point)))
         steps = scaled(sums, op.multiplier(max(count, 1)))
@@ -98,7 +98,7 @@ def running_sum(op: Cumsum, context: LoweringContext) -> list[Kernel]:
     folding, epilogue = Reducer(ReduceOp.SUM), Epilogue(output)
     if op.x.dtype in QUANTIZED_TYPES:
         (mantissa,), (exponent,) = op.multiplier()
-        folding = Reducer(ReduceOp.SUM, steps_of(op.x), wide=True)
+        folding = Reducer(ReduceOp.SUM, subtract_zero_point(op.x), wide=True)
         steps = _scaled_running_sum(RESULT, int(mantissa), -int(exponent))
         epilogue = Epilogue.of(output, saturated(steps, op.output))
     return [Scan(x, epilogue, folding, op.exclusive, op.reverse)]

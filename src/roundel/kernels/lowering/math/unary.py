@@ -6,7 +6,7 @@ from roundel.ir import DType
 from roundel.kernels.arithmetic import formulas, transcendental
 from roundel.kernels.arithmetic.lookup_tables import by_table
 from roundel.kernels.arithmetic.requantize import parameters
-from roundel.kernels.arithmetic.rescale import centred, two_slopes
+from roundel.kernels.arithmetic.rescale import centred, quantized_prelu
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.lowering.math.elementwise import plain_result, stored, without_negative_zero
 from roundel.kernels.lowering.registry import expresses
@@ -66,5 +66,5 @@ def leaky_relu(op: activations.LeakyRelu, x: Expression) -> Expression:
     if not op.is_quantized:
         return formulas.leaky(x, *parameters(np.float32, op.alpha))
     if op.x.dtype is DType.INT16 and op.alpha >= 0:
-        return two_slopes(x, op.x, 1, op.multipliers(), op.output)
+        return quantized_prelu(x, op.x, 1, op.multipliers(), op.output)
     return _tabled(op, x)

@@ -9,11 +9,11 @@ import numpy as np
 from roundel.ir import DType
 from roundel.kernels.arithmetic.formulas import add, multiply, subtract
 from roundel.kernels.arithmetic.requantize import Requantizer, parameters, scaled
-from roundel.kernels.attention import attend
+from roundel.kernels.attention import fused_attention
 from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
-from roundel.kernels.gemm.matmul import as_filters, matrix_product
+from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.indexing.gather import Scatter
 from roundel.kernels.joint_map import assign
@@ -21,7 +21,7 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.lowering.tensor.indexing import numbered
 from roundel.kernels.map import Map
-from roundel.kernels.recurrent.projection import Weights
+from roundel.kernels.recurrent.projection import RecurrentWeights
 from roundel.kernels.reductions.softmax import FloatSoftmax
 from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Value, select
@@ -78,29 +78,29 @@ def _if_seen(_: Target, score: Value, position: Value, last: Value) -> Value:
     return select(position.splat(score.lanes) <= last, score, -inf)
 
 
-def _attend_in_order(target: Target, *views: View, score: Expression, lasts: View) -> list[Kernel]:
-    """Strict attention, as two matrix products around a softmax. It takes what `attend` does."""
+def _attend_in_order(
+    target: Target, *views: View, score: Expression, causal_limit: View
+) -> list[Kernel]:
+    """Strict attention, as two matrix products around a softmax. See `fused_attention`."""
     queries, keys, values, output = views
     heads, group, _, width = queries.shape
     positions = require_static(keys.shape[2])
     scores, shares = (View.scratch(DType.FLOAT32, (heads, group, positions)) for _ in range(2))
     numbers = View.constant(np.arange(positions, dtype=np.int32))
-    masked = Epilogue.of(scores, _if_seen(score, numbers, lasts))
+    masked = Epilogue.of(scores, _if_seen(score, numbers, causal_limit))
     by_key, by_value = (GemmOperands(as_filters(m.at(0, 1))) for m in (keys, values.adjoint()))
     rows, matrix = queries.reshaped([heads, group, width]), [heads * group, positions]
     return [
         # A float product without a bias has nothing to do to its sums but this.
-        *matrix_product(target, rows, by_key, lambda _: masked),
+        *matmul(target, rows, by_key, lambda _: masked),
         FloatSoftmax(scores.reshaped(matrix), shares.reshaped(matrix), 1.0),
-        *matrix_product(
-            target, shares, by_value, partial(Epilogue.of, output.reshaped(rows.shape))
-        ),
+        *matmul(target, shares, by_value, partial(Epilogue.of, output.reshaped(rows.shape))),
     ]
 
 
 @lowers(Attention)
 def attention(op: Attention, context: LoweringContext) -> list[Action]:
-    weights, row = Weights(context.target, context.view), (1, op.x.size)
+    weights, row = RecurrentWeights(context.target, context.view), (1, op.x.size)
     heads, width = op.keys.static_shape[2:]
     group = require_static(op.x.size) // (heads * width)
     x, output = (context.view(tensor).reshaped(row) for tensor in (op.x, op.output))
@@ -124,14 +124,14 @@ def attention(op: Attention, context: LoweringContext) -> list[Action]:
     mask = weights.vector(op.mask).sliced(0, 0, op.positions)
     keys, values = (cache.transposed([1, 0, 2]).expanded(1) for cache in caches)
     actions.append(Map.of(Epilogue.of(last, _last_seen(position))))
-    actions += (_attend_in_order if op.node.strict else attend)(
+    actions += (_attend_in_order if op.node.strict else fused_attention)(
         context.target,
         queries.reshaped(by_head),
         keys,
         values,
         mixed.reshaped(by_head),
         score=add(multiply(RESULT, 1 / sqrt(width)), mask),
-        lasts=last,
+        causal_limit=last,
     )
     actions += weights.multiply(op.outward, mixed, output)
     return [*weights.setup, *actions]

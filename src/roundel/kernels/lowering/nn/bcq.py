@@ -12,7 +12,7 @@ from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Formula
-from roundel.kernels.gemm.matmul import as_filters, matrix_product
+from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.lowering.tensor.indexing import gathered, numbered, rows_of
@@ -60,7 +60,7 @@ def fully_connected(op: BcqFullyConnected, context: LoweringContext) -> list[Act
     return [
         *actions,
         Map.of(Epilogue.of(x, add(given, subtract(given, given)))),
-        *matrix_product(context.target, x, linear, lambda sums: Epilogue.of(output, sums)),
+        *matmul(context.target, x, linear, lambda sums: Epilogue.of(output, sums)),
         Copy.of(output.transposed([1, 0]), context.view(op.output)),
     ]
 

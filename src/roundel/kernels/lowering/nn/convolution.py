@@ -14,13 +14,13 @@ from roundel.kernels.copy import Copy
 from roundel.kernels.cortex_m import selection as cortex
 from roundel.kernels.expression import RESULT
 from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
-from roundel.kernels.gemm.hybrid import hybrid_matrix_product
-from roundel.kernels.gemm.matmul import as_filters, as_window, matrix_product
+from roundel.kernels.gemm.hybrid import hybrid_matmul
+from roundel.kernels.gemm.matmul import as_filters, as_window, matmul
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import Layout
-from roundel.kernels.low_bit.ggml_matmul import block_product
+from roundel.kernels.low_bit.ggml_matmul import ggml_matmul
 from roundel.kernels.lowering.nn.layer_operands import Layer, plain_bias
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
 from roundel.kernels.view import Border, View, require_static
@@ -144,7 +144,7 @@ def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Kernel
         bias = op.bias and plain_bias(op.bias, context, first).reshaped([op.channels])
         epilogue = context.finish(clamp(add(RESULT, bias) if bias else RESULT, *op.bounds))
         flat = epilogue.changed(lambda view: view.reshaped([rows.shape[0], op.channels]))
-        return [*first, *block_product(context.target, rows, op.weights, flat)]
+        return [*first, *ggml_matmul(context.target, rows, op.weights, flat)]
     x, linear, finish, before, _ = Layer.of(
         op, context, rows, as_filters, may_keep_zero_points=True
     )
@@ -152,7 +152,7 @@ def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Kernel
         output = context.view(op.output).reshaped([x.shape[0], 1, op.channels])
         if tuned := cortex.convolution(context.target, as_window(x), linear, output):
             return [tuned]
-    return [*before, *matrix_product(context.target, x, linear, finish)]
+    return [*before, *matmul(context.target, x, linear, finish)]
 
 
 @lowers(BatchMatMul, BatchMatMulV2, MatMul, layouts=Layouts.FLIPPED, fuses=always)
@@ -165,7 +165,7 @@ def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel]:
     weights = matrices(context.view(op.rhs), not op.transposed[1])
     if op.arithmetic is Arithmetic.HYBRID:
         asymmetric = op.quantizes_asymmetrically
-        return hybrid_matrix_product(
+        return hybrid_matmul(
             context.target, x, weights, op.rhs.scales, context.finish, asymmetric=asymmetric
         )
     linear = GemmOperands(as_filters(weights))
@@ -185,4 +185,4 @@ def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel]:
             output_zero_point=op.output.zero_point,
             output_type=op.output.dtype,
         )
-    return matrix_product(context.target, x, linear, context.finish)
+    return matmul(context.target, x, linear, context.finish)

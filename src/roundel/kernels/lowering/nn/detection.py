@@ -5,7 +5,7 @@ from math import inf
 import numpy as np
 
 from roundel.ir import DType, Tensor
-from roundel.kernels.arithmetic.float_fallback import as_float, steps_of
+from roundel.kernels.arithmetic.float_fallback import as_float, subtract_zero_point
 from roundel.kernels.arithmetic.formulas import add, divide, multiply, subtract
 from roundel.kernels.arithmetic.lookup_tables import every_value
 from roundel.kernels.arithmetic.requantize import parameters
@@ -15,7 +15,7 @@ from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula, Table
 from roundel.kernels.indexing.detections import DetectionsByBox, DetectionsByClass
-from roundel.kernels.indexing.nms import Suppress
+from roundel.kernels.indexing.nms import SelectBoxes
 from roundel.kernels.indexing.top_k import TopK
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import LoweringContext, lowers
@@ -39,7 +39,7 @@ def suppression(op: NonMaxSuppression, context: LoweringContext) -> list[Action]
     sigma, scores = None, View.scratch(DType.FLOAT32, chosen.shape)
     if isinstance(op, NonMaxSuppressionV5):
         sigma, scores = context.view(op.sigma), context.view(op.outputs[1])
-    kernel = Suppress(
+    kernel = SelectBoxes(
         boxes=boxes,
         scores=context.view(op.scores).expanded(0),
         overlap=context.view(op.iou_threshold),
@@ -49,7 +49,7 @@ def suppression(op: NonMaxSuppression, context: LoweringContext) -> list[Action]
         chosen=chosen.expanded(0),
         chosen_scores=scores.expanded(0),
         counts=context.view(op.outputs[-1]).expanded(0),
-        scratch=Suppress.scratch_for(boxes),
+        scratch=SelectBoxes.scratch_for(boxes),
     )
     choose = Failing(kernel, op.fault) if isinstance(op, NonMaxSuppressionV5) else kernel
     return [*_filled(0, chosen, scores), choose]
@@ -58,7 +58,7 @@ def suppression(op: NonMaxSuppression, context: LoweringContext) -> list[Action]
 def _real(x: Expression, tensor: Tensor) -> Expression:
     if tensor.dtype is DType.FLOAT32:
         return x
-    return multiply(as_float(steps_of(tensor, x)), tensor.scale)
+    return multiply(as_float(subtract_zero_point(tensor, x)), tensor.scale)
 
 
 @Formula
@@ -96,10 +96,10 @@ def _decode(op: DetectionPostProcess, context: LoweringContext, boxes: View) -> 
     return kernels
 
 
-def _suppress(op: DetectionPostProcess, boxes: View, scores: View) -> Suppress:
+def _suppress(op: DetectionPostProcess, boxes: View, scores: View) -> SelectBoxes:
     overlap, floor = parameters(np.float32, op.criteria.overlap, op.criteria.floor)
     shape = scores.shape[0], op.limit
-    return Suppress(
+    return SelectBoxes(
         boxes=boxes,
         scores=scores,
         overlap=overlap,
@@ -109,7 +109,7 @@ def _suppress(op: DetectionPostProcess, boxes: View, scores: View) -> Suppress:
         chosen=View.scratch(DType.INT32, shape),
         chosen_scores=View.scratch(DType.FLOAT32, shape),
         counts=View.scratch(DType.INT32, shape[:1]),
-        scratch=Suppress.scratch_for(boxes),
+        scratch=SelectBoxes.scratch_for(boxes),
     )
 
 

@@ -10,7 +10,7 @@ from roundel.ir import DType, Tensor
 from roundel.kernels.arithmetic.formulas import add, clamp, dequantize, subtract, widen_half
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.gemm.hybrid import Quantized, dot_input_for
+from roundel.kernels.gemm.hybrid import DynamicQuantized, dot_input_for
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import LoweringContext
@@ -50,7 +50,7 @@ class Layer(NamedTuple):
             return cls(x, GemmOperands(filters, bias, op.bounds), context.finish, first)
         if op.arithmetic is Arithmetic.HYBRID:
             dot_input = dot_input_for(context.target, filters) if may_keep_zero_points else None
-            inputs = Quantized.of(
+            inputs = DynamicQuantized.of(
                 x, op.hybrid_axes, asymmetric=op.quantizes_asymmetrically, dot_input=dot_input
             ).reshaped((*op.output.shape[: -op.hybrid_axes], *[1] * op.hybrid_axes))
             plain = inputs.linear(filters)

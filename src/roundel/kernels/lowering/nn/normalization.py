@@ -7,8 +7,8 @@ import numpy as np
 
 from roundel.ir import DType, Tensor
 from roundel.ir.dims import product
-from roundel.kernels.arithmetic.fixed_point_functions import root_mantissa, root_shift
-from roundel.kernels.arithmetic.float_fallback import as_float, round_to_output, steps_of
+from roundel.kernels.arithmetic.fixed_point_functions import rsqrt_mantissa, rsqrt_shift
+from roundel.kernels.arithmetic.float_fallback import as_float, round_to_output, subtract_zero_point
 from roundel.kernels.arithmetic.formulas import (
     add,
     clamp,
@@ -63,7 +63,7 @@ def _by_channel(
 
 
 def _squares(op: Normalization, average: Average | None = None) -> Reducer:
-    return Reducer(ReduceOp.SUM, square(steps_of(op.x)), average, wide=True)
+    return Reducer(ReduceOp.SUM, square(subtract_zero_point(op.x)), average, wide=True)
 
 
 @Formula
@@ -85,16 +85,18 @@ def l2_normalization(op: L2Normalization, context: LoweringContext) -> list[Kern
     if not op.is_standard:
         factor = _statistic(op, last)
         inverse = Epilogue(factor, _inverse_length(RESULT, op.least_length))
-        real = multiply(as_float(steps_of(op.x, x)), factor)
+        real = multiply(as_float(subtract_zero_point(op.x, x)), factor)
         result = context.finish(round_to_output(real, op.output, op.fused_activation_function))
         return [Reduce.of(_squares(op), x, last, inverse), Map.of(result)]
     squares = _statistic(op, last, DType.INT64)
     mantissa, shift = (_statistic(op, last, DType.INT32) for _ in range(2))
-    steps = _over_root(steps_of(op.x, x), mantissa, shift, 7 if op.x.dtype is DType.INT8 else 0)
+    steps = _over_root(
+        subtract_zero_point(op.x, x), mantissa, shift, 7 if op.x.dtype is DType.INT8 else 0
+    )
     return [
         Reduce.of(_squares(op), x, last, Epilogue(squares)),
-        Map.of(Epilogue(mantissa, root_mantissa(squares))),
-        Map.of(Epilogue(shift, root_shift(squares))),
+        Map.of(Epilogue(mantissa, rsqrt_mantissa(squares))),
+        Map.of(Epilogue(shift, rsqrt_shift(squares))),
         Map.of(context.finish(clamp(add(steps, op.output.zero_point), *op.bounds))),
     ]
 
@@ -104,7 +106,7 @@ def rms_norm(op: RmsNorm, context: LoweringContext) -> list[Kernel]:
     x, last = context.view(op.x), op.x.rank - 1
     factor = _statistic(op, (last,))
     inverse = Epilogue(factor, rsqrt(add(RESULT, op.in_square_steps(op.epsilon))))
-    normal = multiply(as_float(steps_of(op.x, x)), factor)
+    normal = multiply(as_float(subtract_zero_point(op.x, x)), factor)
     result = round_to_output(multiply(normal, _by_channel(op, context, op.gamma, last)), op.output)
     return [
         Reduce.of(_squares(op, Average.REAL), x, [last], inverse),
@@ -215,7 +217,7 @@ def local_response(op: LocalResponseNormalization, context: LoweringContext) -> 
     padded = View.scratch(op.x.dtype, (*op.x.shape[:last], depth + 2 * op.reach))
     windows = padded.restrided((*op.x.shape, 2 * op.reach + 1), (*padded.strides, 1))
     base = add(multiply(as_float(RESULT), op.weight), to_float32(op.bias))
-    real = as_float(steps_of(op.x, x))
+    real = as_float(subtract_zero_point(op.x, x))
     if op.x.dtype is not DType.FLOAT32:
         real = multiply(real, _tabled_power(base, *map(Table.of, op.power_tables())))
     elif op.beta == 0.5:

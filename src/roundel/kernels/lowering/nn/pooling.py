@@ -1,7 +1,7 @@
 """Pools."""
 
 from roundel.ir import DType
-from roundel.kernels.arithmetic.float_fallback import as_int32, round_to_output, steps_of
+from roundel.kernels.arithmetic.float_fallback import as_int32, round_to_output, subtract_zero_point
 from roundel.kernels.arithmetic.formulas import clamp, sqrt, square
 from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.epilogue import Epilogue
@@ -45,7 +45,7 @@ def average_pool(op: pooling.AveragePool2D, context: LoweringContext) -> list[Ke
         folding = Reducer(ReduceOp.SUM, RESULT, average, wide)
         result: Expression = clamp(as_int32(RESULT), *op.bounds)
     else:
-        folding = Reducer(ReduceOp.SUM, steps_of(op.x), Average.REAL, wide)
+        folding = Reducer(ReduceOp.SUM, subtract_zero_point(op.x), Average.REAL, wide)
         result = round_to_output(RESULT, op.output, op.fused_activation_function, op.unit)
     may_reorder = op.x.dtype is DType.FLOAT32 and not context.target.strict
     if context.target.threads > 1 and may_reorder and _is_global(op):
@@ -56,7 +56,7 @@ def average_pool(op: pooling.AveragePool2D, context: LoweringContext) -> list[Ke
 
 @lowers(pooling.L2Pool2D, layouts=Layouts.BORDERED, fuses=always)
 def l2_pool(op: pooling.L2Pool2D, context: LoweringContext) -> list[Kernel]:
-    folding = Reducer(ReduceOp.SUM, square(steps_of(op.x)), Average.REAL, wide=True)
+    folding = Reducer(ReduceOp.SUM, square(subtract_zero_point(op.x)), Average.REAL, wide=True)
     result = round_to_output(sqrt(RESULT), op.output, op.fused_activation_function, op.unit)
     return [Pool(_window(op, context), context.finish(result), folding)]
 

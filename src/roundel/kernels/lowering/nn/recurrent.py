@@ -11,10 +11,10 @@ from roundel.kernels.expression import Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import LoweringContext, always, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.recurrent.lstm import FloatStep, IntegerStep
-from roundel.kernels.recurrent.projection import Weights
-from roundel.kernels.recurrent.steps import Step, activated, gru_step, rnn_step
-from roundel.kernels.recurrent.svdf import Remember
+from roundel.kernels.recurrent.lstm import FloatLstmStep, IntegerLstmStep
+from roundel.kernels.recurrent.projection import RecurrentWeights
+from roundel.kernels.recurrent.steps import RecurrentStep, activated, gru_step, rnn_step
+from roundel.kernels.recurrent.svdf import SvdfTimeFilter
 from roundel.kernels.view import View
 from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm import BidirectionalLstm, Lstm, SequenceLstm
@@ -26,11 +26,11 @@ from roundel.ops.recurrent.svdf import Svdf
 _TIME = Symbol("time")
 
 
-def _step(layer: Layer, step: Step) -> list[Kernel]:
+def _step(layer: Layer, step: RecurrentStep) -> list[Kernel]:
     if isinstance(layer, IntegerLstmLayer):
-        return IntegerStep(layer, step).build()
+        return IntegerLstmStep(layer, step).build()
     if isinstance(layer, LstmLayer):
-        return FloatStep(layer, step).build()
+        return FloatLstmStep(layer, step).build()
     if isinstance(layer, GruLayer):
         return gru_step(layer, step)
     assert isinstance(layer, RnnLayer)
@@ -56,7 +56,7 @@ def _outputs(op: Recurrent, context: LoweringContext) -> list[View]:
 def _run(
     op: Recurrent, context: LoweringContext, layer: Layer, output: View, time: Dim
 ) -> list[Action]:
-    weights = Weights(context.target, context.view)
+    weights = RecurrentWeights(context.target, context.view)
     before: list[Action] = []
     states = []
     for tensor, width in layer.states:
@@ -74,7 +74,9 @@ def _run(
     def now(view: View) -> View:
         return view.at(time, op.time_axis) if op.input_rank == 3 else view
 
-    step = Step(weights, now(fed), states, now(output) if op.returns_sequences else output.at(0))
+    step = RecurrentStep(
+        weights, now(fed), states, now(output) if op.returns_sequences else output.at(0)
+    )
     loop = [Repeat(_TIME, op.steps, _step(layer, step))] if op.steps != 0 else []
     if not op.returns_sequences:
         before.append(Copy.of(states[0], output.at(0)))
@@ -90,7 +92,10 @@ def recurrent(op: Recurrent, context: LoweringContext) -> list[Action]:
 
 @lowers(Svdf, fuses=always)
 def svdf(op: Svdf, context: LoweringContext) -> list[Action]:
-    weights, (memory, copies) = Weights(context.target, context.view), context.state(op.memory)
+    weights, (memory, copies) = (
+        RecurrentWeights(context.target, context.view),
+        context.state(op.memory),
+    )
     sums = View.scratch(_sums_type(op.x.dtype), op.output.shape)
     features = View.scratch(sums.dtype, (op.x.shape[0], op.feature_weights.shape[0]))
     product = weights.multiply(op.features(), context.view(op.x), features)
@@ -105,5 +110,5 @@ def svdf(op: Svdf, context: LoweringContext) -> list[Action]:
         )
     shape = (*sums.shape, op.rank, op.time_weights.shape[1])
     views = features.reshaped(shape[:3]), memory.reshaped(shape), over_time.reshaped(shape[1:])
-    remember = Remember(*views, sums, op.memory.zero_point)
+    remember = SvdfTimeFilter(*views, sums, op.memory.zero_point)
     return [*weights.setup, *copies, *product, remember, Map.of(context.finish(result))]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from roundel.ir import Array, DType
-from roundel.kernels.arithmetic.float_fallback import round_to_output, steps_of
+from roundel.kernels.arithmetic.float_fallback import round_to_output, subtract_zero_point
 from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.expression import RESULT
 from roundel.kernels.images.resize import Bilinear, Nearest
@@ -37,7 +37,11 @@ def nearest_neighbor(op: ResizeNearestNeighbor, context: LoweringContext) -> lis
 
 @lowers(ResizeBilinear, layouts=Layouts.BORDERED, fuses=always)
 def bilinear(op: ResizeBilinear, context: LoweringContext) -> list[Kernel]:
-    result = round_to_output(steps_of(op.x), op.output, unit=op.x.scale) if op.rescales else RESULT
+    result = (
+        round_to_output(subtract_zero_point(op.x), op.output, unit=op.x.scale)
+        if op.rescales
+        else RESULT
+    )
     ends = _image(op, context), context.finish(result)
     rows, columns = op.taps(1), op.taps(2)
     is_exact = not any((t.weights * 2**_EXACT_WEIGHT_BITS % 1).any() for t in (rows, columns))

@@ -19,7 +19,7 @@ from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
 from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
-from roundel.kernels.gemm.matmul import as_filters, matrix_product
+from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.nn.layer_operands import Layer
@@ -135,7 +135,7 @@ def _overlaid(op: TransposedConvolution, context: LoweringContext, layer: Layer)
         products = View.scratch(summed, (batch, rows, columns, down.taps, across.taps, channels))
         flat = products.reshaped([product([batch, rows, columns]), filters.shape[0]])
         pixels = layer.x.reshaped([flat.shape[0], depth])
-        actions += matrix_product(context.target, pixels, plain, lambda e: Epilogue.of(flat, e))
+        actions += matmul(context.target, pixels, plain, lambda e: Epilogue.of(flat, e))
 
         if abuts:
             in_order = products.transposed([0, 1, 3, 2, 4, 5])
@@ -144,8 +144,8 @@ def _overlaid(op: TransposedConvolution, context: LoweringContext, layer: Layer)
             actions.append(_added_by_tap(products, sums, down, across))
 
     kept = sums.sliced(1, top, height).sliced(2, left, width)
-    started = add(kept, linear.start) if linear.start else kept
-    return [*actions, Map.of(layer.finish(linear.finished(started)))]
+    started = add(kept, linear.initial_accumulators) if linear.initial_accumulators else kept
+    return [*actions, Map.of(layer.finish(linear.output_expression(started)))]
 
 
 def _added_by_tap(products: View, sums: View, down: WindowAxis, across: WindowAxis) -> Action:

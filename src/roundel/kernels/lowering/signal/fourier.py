@@ -6,7 +6,7 @@ from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import LoweringContext, lowers
-from roundel.kernels.signal.butterflies import Arithmetic
+from roundel.kernels.signal.butterflies import FftArithmetic
 from roundel.kernels.signal.fft import (
     as_planes,
     complex_transform,
@@ -67,6 +67,6 @@ def rfft_2d(op: Rfft2D, context: LoweringContext) -> list[Action]:
     if rows < height:
         body.append(Copy.filling(planes.sliced(1, rows, height - rows), 0))
     if height > 1:
-        transformed, passes = complex_transform(Arithmetic(x.dtype), planes)
+        transformed, passes = complex_transform(FftArithmetic(x.dtype), planes)
         body += [*passes, Copy.of(transformed, output)]
     return [Repeat(_IMAGE, product(op.x.shape[:-2]), body)]

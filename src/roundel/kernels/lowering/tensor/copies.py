@@ -7,7 +7,7 @@ from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.copy import Copy, Interleave, ShiftedCopy
 from roundel.kernels.epilogue import Epilogue
-from roundel.kernels.indexing.gather import Coordinate, Locate
+from roundel.kernels.indexing.gather import Coordinate, FlattenIndices
 from roundel.kernels.lowering.registry import LoweringContext
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
@@ -77,7 +77,7 @@ def shifted(
     if 0 in ends[1].shape:
         return []
     distance = View.scratch(DType.INT64, (1,))
-    locate = Locate(corner.expanded(0), tuple(coordinates), distance)
+    locate = FlattenIndices(corner.expanded(0), tuple(coordinates), distance)
     copy = ShiftedCopy(Copy.of(fitted(*ends), ends[1]), moving_end, distance)
     return [Failing(locate, fault) if fault else locate, copy]
 

@@ -2,9 +2,9 @@
 
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Failing
-from roundel.kernels.creation import BroadcastLengths, Count, RandomUniform, WriteLengths
+from roundel.kernels.creation import BroadcastShapes, FillRange, RandomUniform, WriteShape
 from roundel.kernels.indexing.dynamic_copy import CopyBand
-from roundel.kernels.indexing.gather import MarkHot
+from roundel.kernels.indexing.gather import ScatterOneHot
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import as_stored, copied, scalar
 from roundel.kernels.view import View
@@ -17,12 +17,12 @@ from roundel.ops.tensor.base import blank, zero_of
 def measure(op: creation.Measuring, context: LoweringContext) -> list[Action]:
     """Used only for symbolic lengths. Otherwise the node is folded."""
     lengths = op.x.shape if isinstance(op, creation.ShapeOf) else (op.x.rank,)
-    return [WriteLengths(lengths, context.view(op.output))]
+    return [WriteShape(lengths, context.view(op.output))]
 
 
 @lowers(creation.BroadcastArgs)
 def broadcast_args(op: creation.BroadcastArgs, context: LoweringContext) -> list[Action]:
-    return [Failing(BroadcastLengths(*map(context.view, (op.a, op.b, op.output))), op.fault)]
+    return [Failing(BroadcastShapes(*map(context.view, (op.a, op.b, op.output))), op.fault)]
 
 
 @lowers(creation.ZerosLike, layouts=Layouts.BORDERED)
@@ -38,7 +38,7 @@ def fill(op: creation.Fill, context: LoweringContext) -> list[Action]:
 
 @lowers(creation.Range, any_sizes=True)
 def count(op: creation.Range, context: LoweringContext) -> list[Action]:
-    return [Count(*map(context.view, (op.start, op.delta, op.output)))]
+    return [FillRange(*map(context.view, (op.start, op.delta, op.output)))]
 
 
 @lowers(creation.OneHot, any_sizes=True)
@@ -48,7 +48,7 @@ def one_hot(op: creation.OneHot, context: LoweringContext) -> list[Action]:
     indices = context.view(op.indices).reshaped([outer, inner])
     rows = output.reshaped([outer, output.shape[axis], inner])
     (on, for_on), (off, for_off) = as_stored(op, context, op.on), as_stored(op, context, op.off)
-    return [*for_on, *for_off, *copied(scalar(off), output), MarkHot(indices, on, rows)]
+    return [*for_on, *for_off, *copied(scalar(off), output), ScatterOneHot(indices, on, rows)]
 
 
 @lowers(StatelessRandomUniform, any_sizes=True)

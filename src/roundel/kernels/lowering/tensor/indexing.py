@@ -12,9 +12,9 @@ from roundel.kernels.arithmetic.formulas import dequantize, multiply, widen_half
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.indexing.gather import Coordinate, Gather, Locate, Scatter
-from roundel.kernels.indexing.search import ExpectSorted, ListDistinct, ListTruths, LookUp
-from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, PanelRows, panels_of
+from roundel.kernels.indexing.gather import Coordinate, FlattenIndices, Gather, Scatter
+from roundel.kernels.indexing.search import ExpectSorted, NonZeroIndices, SortedLookup, UniqueValues
+from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, GatherPackedRows, panels_of
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import copied, rescaled_in_place, scalar
 from roundel.kernels.map import Map
@@ -41,7 +41,7 @@ def numbered(
         for entry, axis in enumerate(zip(lengths, strides, strict=True))
     )
     numbers = View.scratch(DType.UINT32, indices.shape[:1])
-    return numbers, [Failing(Locate(indices, coordinates, numbers), fault)]
+    return numbers, [Failing(FlattenIndices(indices, coordinates, numbers), fault)]
 
 
 def _even_steps(numbers: Array) -> list[int] | None:
@@ -92,7 +92,7 @@ def _gathered_blocks(op: indexing.Gathering, context: LoweringContext) -> list[A
     numbers, actions = numbered(tuples, op.params.shape[:1], 0, op.fault)
     in_row, size = op.params.static_shape[1] // GGML_BLOCK, SCALE_BYTES + panels.code_bytes
     blocks, rows = count * in_row, View.scratch(DType.UINT16, (count, in_row, size // 2))
-    actions.append(PanelRows(panels, numbers, rows))
+    actions.append(GatherPackedRows(panels, numbers, rows))
     scales = rows.restrided((blocks, 1, 1), (size // 2, 0, 0))
     half = GGML_BLOCK // 2
     steps: Expression = View(rows.buffer, DType.INT8, (blocks, 2, half), (size, half, 1), 2)
@@ -173,15 +173,15 @@ def where(op: search.Where, context: LoweringContext) -> list[Action]:
     assert op.length
     if 0 in op.x.shape:
         return copied(View.constant(blank(op.length)), context.view(op.length))
-    return [ListTruths(*map(context.view, (op.x, op.output, op.length)))]
+    return [NonZeroIndices(*map(context.view, (op.x, op.output, op.length)))]
 
 
 @lowers(search.Unique)
 def unique(op: search.Unique, context: LoweringContext) -> list[Action]:
     assert op.length
     x = context.view(op.x)
-    slots = ListDistinct.slots_for(x)
-    listing = ListDistinct(x, slots, *map(context.view, (*op.outputs, op.length)))
+    slots = UniqueValues.slots_for(x)
+    listing = UniqueValues(x, slots, *map(context.view, (*op.outputs, op.length)))
     return [*copied(slots.stored_constant(0), slots), listing]
 
 
@@ -189,7 +189,9 @@ def unique(op: search.Unique, context: LoweringContext) -> list[Action]:
 def hashtable_lookup(op: search.HashtableLookup, context: LoweringContext) -> list[Action]:
     width, keys = product(op.values.shape[1:]), context.view(op.keys)
     values, output = (context.view(t).reshaped([t.shape[0], width]) for t in (op.values, op.output))
-    finding = LookUp(context.view(op.asked), keys, values, output, context.view(op.outputs[1]))
+    finding = SortedLookup(
+        context.view(op.asked), keys, values, output, context.view(op.outputs[1])
+    )
     if keys.value is not None and (keys.value[:-1] <= keys.value[1:]).all():
         return [finding]
     return [Failing(ExpectSorted(keys), op.fault), finding]
