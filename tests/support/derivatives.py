@@ -6,10 +6,10 @@ import numpy as np
 
 from roundel import reference
 from roundel.ir import DType, Graph, Node, Tensor
+from roundel.ir.analysis import remove_dead_nodes
 from roundel.ops.core.linking import link
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.terms import Tape, int32s
-from roundel.passes.simplify import remove_dead_nodes
 from roundel.training.autodiff import gradients
 from roundel.training.unrolling import unrolled
 from tests.support.sketch import F32, Sketch

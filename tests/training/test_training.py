@@ -9,7 +9,7 @@ from hypothesis import given, settings
 import roundel
 from roundel import demo
 from roundel.api.model import ir_of
-from roundel.compiler.patterns import with_idioms
+from roundel.compiler.patterns import with_fused_patterns
 from roundel.demo.untrained import untrained
 from roundel.ir import Model, Symbol, Tensor
 from roundel.ops.core.inference import infer
@@ -373,7 +373,9 @@ def test_compiled_filter_gradients_equal_the_references(op, seed):
     # In a whole step, the layer itself reads any padded image too.
     padded = [node.outputs[0] for node in graph.nodes if node.outputs[0].name == x.name]
     graph = replace(graph, outputs=(graph.outputs[1], *padded))
-    assert "FILTER_GRADIENT" in [op.name for op in with_idioms(for_session(simplify(graph).graph))]
+    assert "FILTER_GRADIENT" in [
+        op.name for op in with_fused_patterns(for_session(simplify(graph).graph))
+    ]
     assert_native_agrees(Model((graph,)), [*s.values, s.random(F32, y.shape)], next_target(op))
 
 

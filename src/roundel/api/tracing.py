@@ -1,6 +1,5 @@
 """Watching a model run, one operator at a time."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import MappingProxyType
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from roundel.api.model import Model, source_of
 from roundel.files import PathLike
 from roundel.ir import Array, Graph, Tensor
+from roundel.ir.analysis import use_counts
 from roundel.runtime.inputs import checked_inputs
 from roundel.runtime.lazy_graph import LazyGraph
 
@@ -37,7 +37,7 @@ def _operators(graph: Graph, arrays: list[Array]) -> Iterator[Traced]:
     from roundel import reference
 
     computed = reference.trace(graph, arrays)
-    readers = Counter(tensor for node in graph.nodes for tensor in node.operands)
+    readers = use_counts(graph.nodes)
     live: dict[Tensor, Array] = {}
 
     def advance(count: int) -> None:

@@ -1,10 +1,10 @@
 """Gathers nodes into the groups that will each become one step of the program."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
-from roundel.compiler.patterns import with_idioms
+from roundel.compiler.patterns import with_fused_patterns
 from roundel.ir import Graph, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
 from roundel.kernels.lowering.registry import Rule
 from roundel.kernels.view import Border
@@ -57,15 +57,14 @@ class Group:
 
 def fuse(graph: Graph, target: Target = PORTABLE) -> list[Group]:
     """The groups in execution order. Each runs where its last node stood."""
-    operators = with_idioms(graph)
-    readers = Counter(t for op in operators for t in set(op.node.operands))
-    readers.update(graph.outputs)
+    operators = with_fused_patterns(graph)
+    use_def = UseDef((op.node for op in operators), graph.outputs)
     producing: dict[Tensor, Group] = {}
     # The keys are the groups, and the values where each stands.
     order: dict[Group, int] = {}
     for position, op in enumerate(operators):
         node = op.node
-        private = [producing[t] for t in node.operands if t in producing and readers[t] == 1]
+        private = [producing[t] for t in node.operands if t in producing and use_def.has_one_use(t)]
         if op.name in EXPRESSIONS and EXPRESSIONS[op.name].applies(op):
             # The latest candidate, so that the group is put off as little as can be.
             hosts = [group for group in private if _takes(group, op, target)]

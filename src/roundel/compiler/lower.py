@@ -11,6 +11,7 @@ from roundel.compiler.memory.buffer_assignment import Placement, place
 from roundel.compiler.patterns.use_def import FusedOp
 from roundel.compiler.program import Port, Step
 from roundel.ir import DType, Graph, Tensor
+from roundel.ir.analysis import remove_dead_nodes
 from roundel.ir.dims import product, size_hint, symbols_in
 from roundel.kernels.control import Branch, Failing, Part, ReadFlag, Tree, While
 from roundel.kernels.copy import Copy
@@ -27,7 +28,6 @@ from roundel.ops.control import control_flow
 from roundel.ops.math.reduction import Reduction
 from roundel.ops.math.top_k import ArgExtreme, TopK
 from roundel.ops.nn.pooling import Pooling
-from roundel.passes.simplify import remove_dead_nodes
 
 _FOLDING = Pooling, Reduction, ArgExtreme, TopK
 
@@ -149,7 +149,7 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
 
 def _describe(group: Group) -> Step:
     chief = group.main or group.tail[0]
-    label = str(chief.chief.node if isinstance(chief, FusedOp) else chief.node)
+    label = str(chief.anchor.node if isinstance(chief, FusedOp) else chief.node)
     shown = next(iter((*group.outputs, *group.inputs)), Tensor("", DType.BOOL, ()))
     names = tuple(op.name for op in group.operators)
     multiplied = next((t.dtype for t in chief.node.operands if t.rank > 1), shown.dtype)

@@ -15,6 +15,7 @@ from roundel.evaluation.metrics import Difference
 from roundel.evaluation.probe import activations
 from roundel.files import PathLike
 from roundel.ir import DType, Model, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.progress import Progress
 
 #: The SQNR in decibels below which a layer has diverged: an error of 10%, or of 0.1% if neither
@@ -105,7 +106,7 @@ def compare(
     chunk_size = max(side.tap.chunk_size for side in sides)
     totals = map_merge(job, Totals.merged, dataset, executor, progress, chunk_size)
 
-    operators = {tensor: node.kind for node in second.main.nodes for tensor in node.outputs}
+    operators = {tensor: node.kind for tensor, node in UseDef.of(second.main).producers.items()}
     found = [
         (pair, pair.concluded(tally, operators.get(pair.second, "INPUT")))
         for pair, tally in zip(job.pairs, totals.tallies, strict=True)

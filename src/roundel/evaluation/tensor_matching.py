@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from roundel.ir import Array, Graph, Node, Tensor
+from roundel.ir.analysis import UseDef
 
 Order: TypeAlias = tuple[int, ...] | None
 Values: TypeAlias = Mapping[Tensor, Array]
@@ -105,7 +106,7 @@ class _Matcher:
         first, self.second = graphs
         self.first_values, self.second_values = values
         self.matches: dict[Tensor, Match] = {}
-        self._operators = {t: node.kind for node in first.nodes for t in node.outputs}
+        self._operators = {t: node.kind for t, node in UseDef.of(first).producers.items()}
         self._sketches: dict[tuple[int, ...], tuple[list[Match], Array]] = {}
         #: The first graph's conversions, each with what it started as, and the reverse.
         self._origins: dict[Tensor, Tensor] = {}

@@ -1,7 +1,6 @@
 """Rewrites that change neither a graph's interface nor any value that it computes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import TypeAlias
@@ -11,6 +10,7 @@ import numpy as np
 from roundel import reference
 from roundel.errors import InputError, ModelError
 from roundel.ir import Graph, Node, Shape, Tensor
+from roundel.ir.analysis import UseDef, remove_dead_nodes
 from roundel.ir.dims import is_static, size_hint
 from roundel.ops import Operator
 from roundel.ops.core.inference import Inference, infer
@@ -27,11 +27,7 @@ Readers: TypeAlias = Callable[[Tensor], Iterable[Node]]
 def simplify(graph: Graph, input_shapes: Sequence[Shape | None] | None = None) -> Inference:
     """Infers shapes while folding constants, since each can be what the other waits for."""
     graph = remove_dead_nodes(graph)
-    readers: dict[Tensor, list[Node]] = {}
-    for node in graph.nodes:
-        for tensor in node.operands:
-            readers.setdefault(tensor, []).append(node)
-    return infer(graph, input_shapes, partial(_folded, readers=lambda t: readers.get(t, ())))
+    return infer(graph, input_shapes, partial(_folded, readers=UseDef.of(graph).consumers))
 
 
 def infer_computed_shapes(graph: Graph, input_shapes: Sequence[Shape | None] | None) -> Inference:
@@ -89,13 +85,3 @@ def shrinks_again(node: Node, size: int, readers: Readers) -> bool:
         if sum(tensor.size_in_bytes for tensor in node.outputs) <= size:
             return True
     return False
-
-
-def remove_dead_nodes(graph: Graph) -> Graph:
-    needed = set(graph.outputs)
-    kept = []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs) or node.touches_state:
-            needed.update(node.operands)
-            kept.append(node)
-    return replace(graph, nodes=tuple(reversed(kept)), listed_tensors=())

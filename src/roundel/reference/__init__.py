@@ -1,6 +1,5 @@
 """The reference interpreter: runs a linked graph as written, by its operators' NumPy meanings."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +9,7 @@ import numpy as np
 
 from roundel.errors import located
 from roundel.ir import Array, Graph, Node, Tensor
+from roundel.ir.analysis import use_counts
 from roundel.ir.state import State
 from roundel.ops import Operator, bind
 from roundel.ops.control.control_flow import Call, ControlFlow
@@ -30,7 +30,7 @@ def trace(
 ) -> Iterator[tuple[Tensor, Array]]:
     """Yields each input and each computed tensor with its value, in execution order."""
     state = state or State()
-    readers = Counter(tensor for node in graph.nodes for tensor in node.operands)
+    readers = use_counts(graph.nodes)
     live: dict[Tensor, Tensor] = {}
     for tensor, value in zip(graph.inputs, inputs, strict=True):
         live[tensor] = with_value(tensor, value)

@@ -10,6 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from roundel.ir import Graph, Node, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.ops import Operator, bind
 from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.math.conversion import Cast, Dequantize, FakeQuant, Quantize
@@ -84,7 +85,7 @@ class Head(NamedTuple):
 
 def find_heads(graph: Graph, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[Head]:
     """Takes a straight-line graph, and the name and sample shape of each of its outputs."""
-    makers = {tensor: node for node in graph.nodes for tensor in node.outputs}
+    makers = UseDef.of(graph).producers
     # Only tensors that depend on the inputs have entries.
     endings = dict.fromkeys(graph.inputs, Ending.LINEAR)
     axes: dict[Tensor, int | None] = dict.fromkeys(graph.inputs)

@@ -8,13 +8,13 @@ import numpy as np
 
 from roundel.errors import UnsupportedError, shortened
 from roundel.ir import DType, Graph, Model, Tensor
+from roundel.ir.analysis import remove_dead_nodes
 from roundel.ops import bind
 from roundel.ops.core.linking import link
 from roundel.ops.core.terms import Tape, Term, int32s
 from roundel.ops.math.elementwise import has_scale
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.passes.pipeline import for_session
-from roundel.passes.simplify import remove_dead_nodes
 from roundel.training.autodiff import NoDerivativeError
 from roundel.training.heads import Head, find_heads
 from roundel.training.parameters import Weights, with_parameters

@@ -11,6 +11,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import DType, Graph, Model, Node, Tensor
+from roundel.ir.analysis import UseDef, live_nodes
 from roundel.ops import make_node
 from roundel.ops.core.terms import Tape, Term
 from roundel.training.autodiff import NoDerivativeError, gradients
@@ -35,7 +36,7 @@ class Step:
         self._rate = Tensor("learning_rate", DType.FLOAT32, ())
         batch = settings.batch_size
         self._inputs, outputs = network.record(tape, shapes, batch)
-        makers = {tensor: node for node in tape.nodes for tensor in node.outputs}
+        makers = UseDef(tape.nodes).producers
         tape.subject, tape.origin = "loss", None
         suffixes = [str(n) for n in range(len(outputs))] if outputs[1:] else [""]
         kinds = objectives(settings, network.heads(shapes))
@@ -74,7 +75,7 @@ class Step:
         forward = len(tape.nodes)
         self._descend()
         # Read again in the branch, the weights are not copied for it.
-        backward = _needed([*reads(self._weights), *tape.nodes[forward:]], ())
+        backward = live_nodes([*reads(self._weights), *tape.nodes[forward:]], ())
         made = {tensor for node in backward for tensor in node.outputs}
         read = (tensor for node in backward for tensor in node.operands)
         passed = tuple(dict.fromkeys(t for t in read if t not in made and t.data is None))
@@ -89,7 +90,7 @@ class Step:
         model = self._model([*self._inputs, self._rate], [*tape.nodes[:forward], branch], [start])
         added = (
             Graph((), (), tuple(assignments(initial)), "initialize"),
-            _own(Graph(passed, (), tuple(backward), "learn")),
+            _own(Graph(passed, (), backward, "learn")),
             _own(Graph(passed, (), (), "predict")),
         )
         return replace(model, graphs=(*model.graphs, *added))
@@ -117,22 +118,12 @@ class Step:
     def _model(
         self, inputs: Sequence[Tensor], nodes: Sequence[Node], first: Sequence[Node] = ()
     ) -> Model:
-        kept = _needed([*first, *reads(self._weights), *nodes], self._outputs)
+        kept = live_nodes([*first, *reads(self._weights), *nodes], self._outputs)
         unlinked = tuple(replace(node, subgraphs=()) for node in kept)
         graph = Graph(tuple(inputs), tuple(self._outputs), unlinked, "step")
         names = zip(self._outputs, self._names, strict=True)
         named = graph.rewired({t: replace(t, name=name) for t, name in names})
         return Model((named, *self._subgraphs(nodes)), "A step of training")
-
-
-def _needed(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> list[Node]:
-    """A node without outputs is there for its effect on variables."""
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not node.outputs or not needed.isdisjoint(node.outputs):
-            needed.update(node.operands)
-            kept.append(node)
-    return kept[::-1]
 
 
 def _own(graph: Graph) -> Graph:

@@ -14,7 +14,7 @@ from roundel.ops import Operator, bind
 _FINDERS = (updated_in_place, SpelledAttention.around, CodedProduct.around, FilterGradient.around)
 
 
-def with_idioms(graph: Graph) -> Sequence[Operator]:
+def with_fused_patterns(graph: Graph) -> Sequence[Operator]:
     """The graph's operators in order, with each idiom in the place of those that spell it."""
     wiring = Wiring([bind(node) for node in graph.nodes], graph.outputs)
     # The others sum floats in an order of their own.

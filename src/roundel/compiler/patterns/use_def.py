@@ -14,18 +14,18 @@ from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 
 
 class FusedOp(Operator):
-    """Only the compiler makes one. It is named for its chief part, and the rest are its own."""
+    """Only the compiler makes one. It is named for its anchor part, and the rest are its own."""
 
     def __init__(
         self,
-        chief: Operator,
+        anchor: Operator,
         parts: Iterable[Operator],
         inputs: Iterable[Tensor | None],
         outputs: tuple[Tensor, ...],
     ) -> None:
-        self.chief, self.parts = chief, [chief, *parts]
+        self.anchor, self.parts = anchor, [anchor, *parts]
         self.inputs, self.outputs = tuple(inputs), outputs
-        self.node = Node(self.name, self.inputs, outputs, origin=chief.node.origin)
+        self.node = Node(self.name, self.inputs, outputs, origin=anchor.node.origin)
 
 
 class Alias(NamedTuple):

@@ -128,12 +128,3 @@ def _is_worth_folding(node: Node, file_size: int) -> bool:
     before, after = (sum(size_hint(t.size) for t in side) for side in (node.operands, node.outputs))
     # Joining a constant to itself again and again would otherwise double it each time.
     return after <= max(min(before, file_size), _SMALL_CONSTANT)
-
-
-def needed_nodes(nodes: Sequence[Node], outputs: Sequence[Tensor]) -> tuple[Node, ...]:
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.operands)
-            kept.append(node)
-    return tuple(reversed(kept))

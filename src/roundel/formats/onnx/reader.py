@@ -9,11 +9,12 @@ import onnx
 from roundel.errors import ModelError, UnsupportedError, located
 from roundel.formats.onnx import schemas
 from roundel.formats.onnx.arrays import new_shape
-from roundel.formats.onnx.builder import Builder, needed_nodes
+from roundel.formats.onnx.builder import Builder
 from roundel.formats.onnx.document import Document, dtype_of, text
 from roundel.formats.onnx.values import Value
 from roundel.formats.onnx.walker import Scope, Walker
 from roundel.ir import Dim, DType, Graph, Model, Symbol, Tensor
+from roundel.ir.analysis import live_nodes
 from roundel.ops import make_node
 from roundel.ops.core.checks import expect
 
@@ -49,7 +50,7 @@ def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:
     builder.names.update(
         {t: text(port.name) for t, port in zip(outputs, proto.output, strict=True)}
     )
-    main = Graph(tuple(inputs), outputs, needed_nodes(builder.nodes, outputs), text(proto.name))
+    main = Graph(tuple(inputs), outputs, live_nodes(builder.nodes, outputs), text(proto.name))
     graphs = [_finished(graph, builder) for graph in (_with_input_scales(main), *builder.subgraphs)]
     producer = f"{text(document.model.producer_name)} {text(document.model.producer_version)}"
     return Model(tuple(graphs), f"Imported from ONNX {producer}".strip())
@@ -113,7 +114,7 @@ def _with_input_scales(graph: Graph) -> Graph:
         if copy.is_quantized and copy.shape == port.shape and copy not in graph.outputs:
             scaled = replace(port, quantization=copy.quantization)
             nodes = [node for node in graph.nodes if node is not readers[0]]
-            graph = replace(graph, nodes=needed_nodes(nodes, graph.outputs))
+            graph = replace(graph, nodes=live_nodes(nodes, graph.outputs))
             graph = graph.rewired({port: scaled, copy: scaled})
     return graph
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import concat, count_to, cut, fill, scalar, unsqueeze
-from roundel.formats.onnx.builder import Builder, needed_nodes
+from roundel.formats.onnx.builder import Builder
 from roundel.formats.onnx.values import Value
 from roundel.ir import Dim, DType, Graph, Node, Tensor
+from roundel.ir.analysis import live_nodes
 from roundel.ops import make_node
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import InferredShape
@@ -34,7 +35,7 @@ class _Body(NamedTuple):
     @classmethod
     def of(cls, nodes: Sequence[Node], outputs: Sequence[Value]) -> "_Body":
         tensors = tuple(value.tensor for value in outputs)
-        return cls(needed_nodes(nodes, tensors), tensors)
+        return cls(live_nodes(nodes, tensors), tensors)
 
     @property
     def reads(self) -> list[Tensor]:

@@ -86,7 +86,7 @@ class Driver:
             if node in editor and (operator := editor.operator(node)):
                 self._try_rules(editor, operator)
             made = (t for changed in editor.touched if changed in editor for t in changed.outputs)
-            nodes = [*editor.touched, *(reader for t in made for reader in editor.readers(t))]
+            nodes = [*editor.touched, *(reader for t in made for reader in editor.consumers(t))]
 
     def _try_rules(self, editor: Editor, operator: Operator) -> None:
         known = editor.is_decided(operator.node) and not operator.unknown_shape_inputs

@@ -1,7 +1,7 @@
 """A graph that rules can look into and change, at a cost that depends only on the change."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from heapq import heapify, heappop, heappush
@@ -12,6 +12,7 @@ import numpy as np
 
 from roundel.errors import RoundelError
 from roundel.ir import Array, DType, Graph, Node, Quantization, Shape, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.ir.dims import is_static, surely_differ
 from roundel.ops import OPERATORS, Operator, bind, make_node
 from roundel.ops.core.declaration import ShapeUndecidedError, updated_inputs
@@ -71,8 +72,7 @@ class Editor:
             for tensor in updated_inputs(node)
         }
         self._places: dict[Node, tuple[int, int]] = {}
-        self._producers: dict[Tensor, Node] = {}
-        self._readers: dict[Tensor, dict[Node, None]] = defaultdict(dict)
+        self._use_def = UseDef(outputs=graph.outputs)
         self._bound: dict[Node, Operator | None] = {}
         #: Whether `producer` shows each node. Judging one takes as long as it has tensors.
         self._understood: dict[Node, bool] = {}
@@ -137,7 +137,7 @@ class Editor:
 
     def producer(self, tensor: Tensor) -> Operator | None:
         """None unless a pure node with known shapes computes the tensor."""
-        node = self._producers.get(tensor) or self._pending_producers.get(tensor)
+        node = self._use_def.producers.get(tensor) or self._pending_producers.get(tensor)
         if node is None:
             return None
         if node not in self._understood:
@@ -148,15 +148,15 @@ class Editor:
             )
         return self.operator(node) if self._understood[node] else None
 
-    def readers(self, tensor: Tensor) -> Iterator[Node]:
-        return iter(self._readers.get(tensor, ()))
+    def consumers(self, tensor: Tensor) -> Collection[Node]:
+        return self._use_def.consumers(tensor)
 
     def is_output(self, tensor: Tensor) -> bool:
-        return tensor in self._outputs
+        return self._use_def.is_output(tensor)
 
     def has_one_use(self, tensor: Tensor) -> bool:
         """Whether just one node needs the tensor."""
-        return len(self._readers.get(tensor, ())) <= 1 and not self.is_output(tensor)
+        return self._use_def.has_one_use(tensor)
 
     def match_producer(self, tensor: Tensor, kind: type[_Kind], *, private: bool = True) -> _Kind:
         """The tensor's producer. Declines if it is of another kind, or must stay for others."""
@@ -281,22 +281,27 @@ class Editor:
         # An output keeps its name, so something must be free to write it, or it must be constant.
         for old, new in replacements.items():
             can_move = takeovers.get(new) is old or new.data is not None or not self.is_output(old)
-            renames = new in self._producers and not self.is_output(new) and len(replacements) == 1
-            require(
-                can_move or (renames and self._is_pure(self._producers[new])), "an output needs it"
+            renames = (
+                new in self._use_def.producers
+                and not self.is_output(new)
+                and len(replacements) == 1
             )
-        orphans = [self._producers[old] for old in replacements]
+            require(
+                can_move or (renames and self._is_pure(self._use_def.producers[new])),
+                "an output needs it",
+            )
+        orphans = [self._use_def.producers[old] for old in replacements]
         # A new node may read what it replaces, which then lives on under another name.
         retired = {old: replace(old, name=f"{old.name}/before") for old in takeovers.values()}
         for old, twin in retired.items():
-            self._rewire(self._producers[old], {old: twin}, inputs=False)
+            self._rewire(self._use_def.producers[old], {old: twin}, inputs=False)
             self._undecided.update([twin] if old in self._undecided else [])
         for node in self._pending:
             self._insert(node.rewired(takeovers | retired), position)
         for old, new in replacements.items():
             if takeovers.get(new) is not old:
                 self._redirect(old, takeovers.get(new, new))
-        self._remove_unneeded([*orphans, *self.touched])
+        self._remove_dead([*orphans, *self.touched])
 
     def _check(self, old: Tensor, new: Tensor) -> None:
         require(old is not new, "nothing would change")
@@ -307,13 +312,15 @@ class Editor:
 
     def _redirect(self, old: Tensor, new: Tensor) -> None:
         if self.is_output(old) and new.data is None:
-            self._rewire(self._producers[old], {old: replace(old)}, inputs=False)
-            self._rewire(self._producers[new], {new: old}, inputs=False)
+            self._rewire(self._use_def.producers[old], {old: replace(old)}, inputs=False)
+            self._rewire(self._use_def.producers[new], {new: old}, inputs=False)
             old, new = new, old
         elif self.is_output(old):
             new = replace(new, name=old.name)
             self._outputs[new] = self._outputs.pop(old)
-        for reader in list(self.readers(old)):
+            self._use_def.outputs.remove(old)
+            self._use_def.outputs.add(new)
+        for reader in list(self.consumers(old)):
             self._rewire(reader, {old: new}, inputs=True)
 
     def _rewire(self, node: Node, swap: Mapping[Tensor, Tensor], *, inputs: bool) -> None:
@@ -332,47 +339,36 @@ class Editor:
 
     def _insert(self, node: Node, position: int, serial: int | None = None) -> None:
         self._places[node] = position, next(self._serial) if serial is None else serial
-        for tensor in node.operands:
-            self._readers[tensor][node] = None
-        self._producers.update(dict.fromkeys(node.outputs, node))
+        self._use_def.add(node)
         self.touched.append(node)
 
     def _remove(self, node: Node) -> None:
         del self._places[node]
         self._forget(node)
-        for tensor in node.operands:
-            self._readers[tensor].pop(node, None)
-        for tensor in node.outputs:
-            if self._producers.get(tensor) is node:
-                del self._producers[tensor]
+        self._use_def.remove(node)
 
     def _forget(self, node: Node) -> None:
         self._bound.pop(node, None)
         self._understood.pop(node, None)
 
-    def _remove_unneeded(self, candidates: list[Node]) -> int:
-        """Removes those that nothing needs, and whatever only they needed."""
-        removed = 0
-        while candidates:
-            node = candidates.pop()
-            needed = any(self._readers.get(t) or self.is_output(t) for t in node.outputs)
-            if node in self and not needed and self._is_pure(node):
-                self._remove(node)
-                removed += 1
-                candidates += filter(None, map(self._producers.get, node.operands))
-        return removed
+    def _remove_dead(self, candidates: Iterable[Node]) -> int:
+        dead = self._use_def.remove_dead(candidates, lambda n: n in self and self._is_pure(n))
+        for node in dead:
+            del self._places[node]
+            self._forget(node)
+        return len(dead)
 
     def remove_dead_nodes(self) -> int:
-        return self._remove_unneeded(list(self._places))
+        return self._remove_dead(list(self._places))
 
     def graph(self) -> Graph:
         """In the order of the file as far as can be. Nodes that are not pure keep theirs."""
         nodes = self.nodes()
         waits: dict[Node, set[Node]] = {
             node: {
-                self._producers[t]
+                self._use_def.producers[t]
                 for t in node.operands
-                if t in self._producers and not t.is_variable
+                if t in self._use_def.producers and not t.is_variable
             }
             for node in nodes
         }

@@ -79,7 +79,7 @@ def copied(g: Editor, x: Tensor) -> Tensor:
 
 def reading(g: Editor, tensor: Tensor, most: int | None = None) -> list[Operator | None]:
     """The operators that read a tensor. None stands for one that rules cannot look into."""
-    nodes = islice(g.readers(tensor), most)
+    nodes = islice(g.consumers(tensor), most)
     return [g.producer(node.outputs[0]) if node.outputs else None for node in nodes]
 
 

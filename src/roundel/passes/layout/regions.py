@@ -81,7 +81,7 @@ class Region:
         self.is_knotted = any(turn and turn.source in computed for turn in self.entries.values())
 
     def _is_needed_beyond(self, tensor: Tensor, nodes: set[Node]) -> bool:
-        return self.g.is_output(tensor) or not nodes.issuperset(self.g.readers(tensor))
+        return self.g.is_output(tensor) or not nodes.issuperset(self.g.consumers(tensor))
 
     def _exit(self, tensor: Tensor, maker: Follower, nodes: set[Node]) -> _Exit:
         inside = nodes if maker.keeps_rank else set()

@@ -162,7 +162,7 @@ def _dense_readers(g: Editor, op: Binary, values: Array) -> tuple[list[FullyConn
     require(activation_of(op) is Activation.NONE, "an activation comes between")
     require(not g.is_output(op.output), "the result is an output")
     layers = []
-    for node in g.readers(op.output):
+    for node in g.consumers(op.output):
         layer = g.operator(node) if node.op == FullyConnected.name else None
         if not isinstance(layer, FullyConnected) or not g.is_decided(node):
             decline("something other than FULLY_CONNECTED reads the result")

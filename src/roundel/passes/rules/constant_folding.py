@@ -67,7 +67,7 @@ def _evaluated(op: Operator) -> list[Tensor]:
 
 
 def _is_kept_for_others(tensor: Tensor, op: Operator, g: Editor) -> bool:
-    return any(reader.op != op.node.op for reader in islice(g.readers(tensor), READERS_SEEN))
+    return any(reader.op != op.node.op for reader in islice(g.consumers(tensor), READERS_SEEN))
 
 
 @rule(" ".join(_FOLDED_BY_NAME), Operator, use=Use.DEFAULT, any_shape=True)
@@ -78,7 +78,7 @@ def folding(op: Operator, g: Editor) -> Sequence[Tensor]:
         require(size <= _SCALAR_BYTES, "compressed weights stay compressed")
     elif size > SMALL_BYTES:
         freed = sum(t.size_in_bytes for t in set(operands) if not _is_kept_for_others(t, op, g))
-        pays = size <= freed + SMALL_BYTES or shrinks_again(op.node, freed, g.readers)
+        pays = size <= freed + SMALL_BYTES or shrinks_again(op.node, freed, g.consumers)
         require(pays, "the model would grow")
     return _evaluated(op)
 

@@ -151,7 +151,7 @@ def band(op: MatrixBandPart, g: Editor) -> Tensor:
 @rule("resolve_customops", FusedBatchNorm, effect=Effect.ROUNDING, use=Use.DEFAULT)
 def batch_norm(op: FusedBatchNorm, g: Editor) -> dict[Tensor, Tensor]:
     """FusedBatchNormV3(x) = (x - mean) * (gamma * RSQRT(variance + epsilon)) + beta"""
-    unused = not any(g.is_output(t) or any(g.readers(t)) for t in op.outputs[1:])
+    unused = not any(g.is_output(t) or any(g.consumers(t)) for t in op.outputs[1:])
     require(unused, "something needs its statistics")
 
     def by_channel(tensor: Tensor | None) -> Tensor:

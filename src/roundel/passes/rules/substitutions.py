@@ -137,7 +137,7 @@ def preactivation(op: Add, g: Editor) -> Mapping[Tensor, Tensor]:
     require((gamma >= 0).all(), "a gamma is negative")
     gamma = np.maximum(gamma, _NEARLY_ZERO)
     require(not g.is_output(op.output), "the result is an output")
-    readers: list[Operator | None] = [g.operator(node) for node in g.readers(op.output)]
+    readers: list[Operator | None] = [g.operator(node) for node in g.consumers(op.output)]
     layers = [layer for layer in readers if isinstance(layer, Conv2D) and layer.x is op.output]
     require(len(layers) == len(readers) > 0, "something other than a convolution reads the result")
     require(all(layer.weights.shape[3] == gamma.size for layer in layers), "one is grouped")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from roundel.errors import OptionError
 from roundel.ir import Node, Tensor
+from roundel.ir.analysis import UseDef
 
 
 @dataclass(eq=False)
@@ -51,13 +52,10 @@ def _hosts_of_constants(
     nodes: Sequence[Node], backends: Mapping[Node, str], inputs: set[Tensor], tied: Collection[Node]
 ) -> dict[Node, Node]:
     """A node that only prepares constants for one other of its backend goes where that one goes."""
-    readers: dict[Tensor, set[Node]] = {}
-    for node in nodes:
-        for tensor in node.operands:
-            readers.setdefault(tensor, set()).add(node)
+    use_def = UseDef(nodes)
     hosts, prepared = dict[Node, Node](), set[Tensor]()
     for node in nodes:
-        served = {reader for tensor in node.outputs for reader in readers.get(tensor, ())}
+        served = {reader for tensor in node.outputs for reader in use_def.consumers(tensor)}
         is_constant = all(t.data is not None or t in prepared for t in node.operands)
         is_free = node not in tied and inputs.isdisjoint(node.operands)
         if is_constant and is_free and [backends[reader] for reader in served] == [backends[node]]:

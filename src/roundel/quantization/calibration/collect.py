@@ -14,6 +14,7 @@ from roundel.errors import OptionError
 from roundel.evaluation.map_reduce import map_merge
 from roundel.evaluation.probe import ActivationProbe, activations
 from roundel.ir import Array, DType, Model, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.options import one_of, real_number, whole_number
 from roundel.progress import Progress
 from roundel.quantization.calibration import histogram, percentile
@@ -26,7 +27,6 @@ from roundel.quantization.calibration.statistics import (
     not_a_number,
 )
 from roundel.quantization.ptq.conventions import WEIGHTED
-from roundel.quantization.wiring import Wiring
 
 ONE_METHODS = ("percentile", "moving_average")
 METHODS = ("histogram", "minmax", *ONE_METHODS)
@@ -102,7 +102,7 @@ class Survey:
         executor: Executor | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._outputs, self._wiring = set(model.main.outputs), Wiring(model.main)
+        self._outputs, self._use_def = set(model.main.outputs), UseDef.of(model.main)
         self.tap = ActivationProbe(model, float_activations(model))
         self._fixed: dict[Tensor, Range] = {}
         self._seen: dict[Tensor, Statistics] = {}
@@ -127,12 +127,12 @@ class Survey:
         return self._fixed | {t: self._chosen(t, 16 if t in wide else 8) for t in self._seen}
 
     def _choose(self, tensor: Tensor, bits: int) -> Range:
-        seen, readers = self._seen[tensor], self._wiring.readers[tensor]
+        seen, readers = self._seen[tensor], self._use_def.consumers(tensor)
         if bits == 8 and (exact := histogram.lattice_range(seen.levels)):
             return exact
         is_output = tensor in self._outputs
         least, most = histogram.felt_by(() if is_output else readers, seen, bits)
-        floor, ceiling = histogram.reached_by(self._wiring.producers.get(tensor))
+        floor, ceiling = histogram.reached_by(self._use_def.producers.get(tensor))
         least, most = max(least, floor), min(most, ceiling)
         low, high = max(seen.low, least), min(seen.high, most)
         if not isfinite(low):
@@ -149,7 +149,7 @@ class Survey:
             tensor = waiting.pop()
             if tensor in self._outputs:
                 return True
-            for node in self._wiring.readers[tensor]:
+            for node in self._use_def.consumers(tensor):
                 if node.op in _RANKING:
                     return True
                 if node.op not in _SUMMING and node not in met:

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from roundel.errors import OptionError
 from roundel.ir import Graph, Model, Node, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.quantization.editing import Names
 from roundel.quantization.mixed_precision.precisions import named_layers
 from roundel.quantization.scheme import Layer, Scheme
-from roundel.quantization.wiring import Wiring
 
 
 def with_distinct_names(model: Model) -> Model:
@@ -61,14 +61,14 @@ def _heirs(original: Graph, optimized: Graph) -> dict[Node, list[Node]]:
     for node in (node for node in optimized.nodes if node.outputs):
         by_origin[node.origin] += [node] * (node.origin is not None)
         by_name[node.outputs[0].name].append(node)
-    wiring, heirs = Wiring(original), {}
+    use_def, heirs = UseDef.of(original), {}
     for node in (node for node in original.nodes if node.outputs):
         heirs[node] = [*by_origin[node.origin], *by_name[node.outputs[0].name]]
-        sources = [tensor for tensor in node.operands if tensor in wiring.producers]
+        sources = [tensor for tensor in node.operands if tensor in use_def.producers]
         if not heirs[node] and len(sources) == 1 and not by_name[sources[0].name]:
             # Its input has gone too, so it went into the layer before it.
-            heirs[node] = heirs[wiring.producers[sources[0]]] * (node.op not in ("PAD", "PADV2"))
+            heirs[node] = heirs[use_def.producers[sources[0]]] * (node.op not in ("PAD", "PADV2"))
     for node in reversed(list(heirs)):
-        after = (heirs.get(reader, []) for t in node.outputs for reader in wiring.readers[t])
+        after = (heirs.get(reader, []) for t in node.outputs for reader in use_def.consumers(t))
         heirs[node] = heirs[node] or list(dict.fromkeys(heir for some in after for heir in some))
     return heirs

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from roundel.ir import DType, Graph, Model, Node, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.quantization.floats import is_constant
 from roundel.quantization.mixed_precision.precisions import widened
 from roundel.quantization.scheme import Scheme
-from roundel.quantization.wiring import Wiring
 
 
 def with_patterns(model: Model, scheme: Scheme, *, layer_norm: bool, softmax: bool) -> Scheme:
@@ -21,7 +21,7 @@ def with_patterns(model: Model, scheme: Scheme, *, layer_norm: bool, softmax: bo
 
 class _Finder:
     def __init__(self, graph: Graph) -> None:
-        self._producers = Wiring(graph).producers
+        self._producers = UseDef.of(graph).producers
 
     def _before(self, node: Node, *kinds: str) -> Iterator[Node]:
         producers = map(self._producers.get, dict.fromkeys(node.operands))

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from roundel.ir import DType, Graph, Node, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.ops.core.fused_activation import Activation
 from roundel.quantization.editing import input_named, option
 from roundel.quantization.floats import is_constant, value_of
 from roundel.quantization.ptq.conventions import WEIGHTED
 from roundel.quantization.ptq.plan import weights_obstacle
-from roundel.quantization.wiring import Wiring
 
 #: f(x * s) = f(x) * s in each channel of their first input, for RELU6 as long as x * s is below 6.
 _PASSING = {
@@ -33,7 +33,7 @@ class Bundle:
 
 
 def find_bundles(graph: Graph) -> Iterator[Bundle]:
-    wiring, met = Wiring(graph), set()
+    use_def, met = UseDef.of(graph), set()
     for node in filter(_is_layer, graph.nodes):
         if node.outputs[0] in met:
             continue
@@ -41,14 +41,14 @@ def find_bundles(graph: Graph) -> Iterator[Bundle]:
         members = set(bundle.tensors)
         for tensor in bundle.tensors:
             joined: list[Tensor] = []
-            writer = wiring.producers.get(tensor)
+            writer = use_def.producers.get(tensor)
             if writer and _is_layer(writer):
                 bundle.writers.append(writer)
                 is_closed &= option(writer, "fused_activation_function") in _CLAMPS
             else:
                 joined += _passed(writer) if writer else ()
                 is_closed &= bool(joined)
-            for reader in wiring.readers[tensor]:
+            for reader in use_def.consumers(tensor):
                 if _is_layer(reader):
                     bundle.readers.append(reader)
                 elif tensor in (passed := _passed(reader)):

@@ -1,12 +1,13 @@
 """TFLite's integer LSTM, in the plain form that tflite-micro runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil, log2
 
 import numpy as np
 
 from roundel.ir import DType, Graph, Node, Quantization, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.recurrent.integer_lstm import GATE_FRACTION_BITS
 from roundel.ops.recurrent.lstm import SequenceLstm
@@ -23,7 +24,7 @@ _PLAIN_OPERANDS = 15
 _CELL_REACH = 32.0
 
 
-def obstacles(node: Node, readers: Mapping[Tensor, Sequence[Node]], graph: Graph) -> Iterator[str]:
+def obstacles(node: Node, use_def: UseDef, graph: Graph) -> Iterator[str]:
     lstm = SequenceLstm(node)
     states = lstm.hidden, lstm.cell
     if len(node.operands) != _PLAIN_OPERANDS or not (lstm.input_to_input and lstm.input_bias):
@@ -33,7 +34,7 @@ def obstacles(node: Node, readers: Mapping[Tensor, Sequence[Node]], graph: Graph
     if lstm.x.is_variable or not all(map(is_constant, node.operands[1:-2])):
         yield "it is given its weights at run time"
     for state in states:
-        is_seen = len(readers[state]) > 1 or state in (*graph.inputs, *graph.outputs)
+        is_seen = len(use_def.consumers(state)) > 1 or state in (*graph.inputs, *graph.outputs)
         if is_seen or not state.is_variable or state.data is not None:
             yield f"its state {state.name!r} is no variable of its own that starts at zero"
 

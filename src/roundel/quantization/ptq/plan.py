@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from roundel.ir import DType, Graph, Node, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.quantization.calibration.ranges import HUGE, Range, Ranges, is_usable
 from roundel.quantization.editing import input_named
 from roundel.quantization.floats import floats_in, is_constant, value_of
@@ -21,7 +22,6 @@ from roundel.quantization.ptq.conventions import (
 )
 from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.scheme import Scheme
-from roundel.quantization.wiring import Wiring
 
 _F32 = DType.FLOAT32
 #: On the way to a SOFTMAX, this much is a mask: beside it, the true scores would share a step.
@@ -64,7 +64,7 @@ def _fits_no_scale(tensor: Tensor) -> str:
     return f"tensor {tensor.name!r} holds NaN, or a value too large for any scale"
 
 
-class Plan(Wiring):
+class Plan:
     """The precision of each of a graph's nodes that touches floats."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Plan(Wiring):
         grids: Mapping[Tensor, QParams],
     ) -> None:
         """`refused` holds the nodes that an earlier plan gave scales that they cannot have."""
-        super().__init__(graph)
+        self.use_def = UseDef.of(graph)
         self.graph, self.scheme, self.grids = graph, scheme, grids
         self.ranges = _without_padding(graph, ranges)
         self.precisions: dict[Node, Precision] = {}
@@ -107,7 +107,7 @@ class Plan(Wiring):
                 yield "tflite-micro pads it with stored zeros, whatever the zero point"
         state = [tensor for tensor in (*node.operands, *node.outputs) if tensor.is_variable]
         if node.op == LSTM:
-            yield from lstm.obstacles(node, self.readers, self.graph)
+            yield from lstm.obstacles(node, self.use_def, self.graph)
         elif state:
             yield f"it touches the variable {state[0].name!r}"
         if not self._lengths.isdisjoint(node.outputs):
@@ -172,13 +172,15 @@ class Plan(Wiring):
             sources = floats_in(node.operands)
             if node.op not in MOVING or node in named or node in self.reasons or not sources:
                 continue
-            before = precision(self.producers.get(sources[0]))
+            before = precision(self.use_def.producers.get(sources[0]))
             if before and before.dtype in wider:
                 runs = convention_for(before.dtype, self.scheme).runs
                 if before == FLOAT or node.op in runs[before.dtype]:
                     following[node] = before
         for node in reversed(list(following)):
-            after = [precision(reader) for t in node.outputs for reader in self.readers[t]]
+            after = [
+                precision(reader) for t in node.outputs for reader in self.use_def.consumers(t)
+            ]
             if {other.dtype for other in after if other} != {following[node].dtype}:
                 del following[node]
         self.precisions.update(following)

@@ -82,7 +82,7 @@ class Spans:
             least, greatest = extremes(value_of(tensor))
             return Span(least.item(), greatest.item(), "", given)
         convention = convention_for(dtype, self._plan.scheme)
-        maker = producer.op if (producer := self._plan.producers.get(tensor)) else ""
+        maker = producer.op if (producer := self._plan.use_def.producers.get(tensor)) else ""
         has_a_say = dtype in convention.fixed.get(maker, ()) or maker in (LSTM, *convention.whole)
         low, high = self._plan.ranges[tensor]
         return Span(float(low), float(high), maker if has_a_say else "", given)

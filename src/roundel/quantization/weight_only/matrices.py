@@ -9,11 +9,11 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
+from roundel.ir.analysis import UseDef
 from roundel.ops import make_node
 from roundel.quantization.editing import option, rebuilt
 from roundel.quantization.floats import is_constant, value_of
 from roundel.quantization.ptq.conventions import MOVING
-from roundel.quantization.wiring import Wiring
 
 #: Where each operator has its matrix.
 _PLACES = {"FULLY_CONNECTED": 1, "GATHER": 0}
@@ -116,11 +116,11 @@ def find_matrices(model: Model) -> tuple[list[Matrix], dict[Node, str]]:
     found: dict[Tensor, Matrix] = {}
     left: dict[Node, str] = {}
     for graph in model.graphs:
-        wiring = Wiring(graph)
+        use_def = UseDef.of(graph)
         for node in graph.nodes:
             if not (tensor := _matrix_of(node)):
                 continue
-            if node.op == "GATHER" and (reason := _why_no_embedding(node, tensor, wiring)):
+            if node.op == "GATHER" and (reason := _why_no_embedding(node, tensor, use_def)):
                 left[node] = reason
                 continue
             matrix = found.setdefault(tensor, Matrix(tensor))
@@ -146,7 +146,7 @@ def _last_of(graph: Graph, products: set[Node]) -> Iterator[Node]:
             needed.update(node.operands)
 
 
-def _why_no_embedding(lookup: Node, table: Tensor, wiring: Wiring) -> str:
+def _why_no_embedding(lookup: Node, table: Tensor, use_def: UseDef) -> str:
     """Tables of positions hold exact values, which are not learnt and bear no noise."""
     values = value_of(table)
     low, high = float(values.min()), float(values.max())
@@ -154,7 +154,7 @@ def _why_no_embedding(lookup: Node, table: Tensor, wiring: Wiring) -> str:
         return "its table is a mask"
     waiting, met = list(lookup.outputs), set()
     while waiting:
-        for node in wiring.readers[waiting.pop()]:
+        for node in use_def.consumers(waiting.pop()):
             scales = node.op == "MUL" and not any(map(is_constant, node.operands))
             if (scales or node.op == "ROPE") and np.isin(values[0], (0, 1)).all() and high <= 1:
                 return "its table holds rotations or a mask"
