@@ -83,7 +83,7 @@ def main() -> None:
     models = models_in(arguments.corpus)
     first = [models / f"{name}.tflite" for name in HEADLINE]
     paths = [*first, *sorted(set(models.glob("*.tflite")) - set(first))]
-    machine = f"{cpu_name()}, target `{choose_target(None).name}`"
+    machine = f"{cpu_name()}, target `{choose_target(None).isa.name}`"
     print(f"{machine}, LiteRT {version('ai-edge-litert')}.\n")
     ratios: dict[str, float] = {}
     for line in rows(paths, arguments.seconds, ratios):

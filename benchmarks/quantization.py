@@ -159,7 +159,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not ((corpus := arguments.corpus) / "data").is_dir():
         parser.error(f"there is no folder {corpus / 'data'}")
-    print(f"{cpu_name()}, target {choose_target(None).name}, one thread.")
+    print(f"{cpu_name()}, target {choose_target(None).isa.name}, one thread.")
     missed = []
     with TemporaryDirectory() as folder:
         tables = {

@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each model")
     arguments = parser.parse_args()
     models = models_in(arguments.corpus)
-    names = [target.name for target in available_targets()]
+    names = [target.isa.name for target in available_targets()]
     print(f"{cpu_name()}, one thread. Microseconds, and the share of {names[0]}'s speed.\n")
     print(f"| Model | {' | '.join(names)} | Integer outputs |\n|---|{'--:|' * len(names)}---|")
     missed = []

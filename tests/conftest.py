@@ -50,7 +50,7 @@ def compiles(code_cache, monkeypatch):
 
     def counting(source, target):
         sources.append(source)
-        return compile_object(source, target)
+        return compile_object(source, target.isa)
 
     monkeypatch.setattr(build, "compile_object", counting)
     return sources

@@ -23,7 +23,7 @@ from roundel.firmware.code import Code, generate, target_named
 from roundel.firmware.verify.boards import BOARDS
 from roundel.firmware.verify.protocol import Job
 from roundel.firmware.verify.runner import Program, scratch_folder
-from roundel.lang.targets import TARGETS
+from roundel.lang.targets import TARGETS, CompileOptions, Target
 from roundel.ops.core.linking import link
 from roundel.passes.engine.registry import FOR_LITERT, REWRITES, Effect
 from roundel.passes.pipeline import DEFAULT
@@ -49,7 +49,9 @@ def _in_session(case: Case, model: roundel.Model | None = None, **options: Any) 
 
 def _cramped(case: Case, target: str) -> Trial:
     name = f"{target}-cramped"
-    TARGETS[name] = replace(TARGETS[target], name=name, cache_bytes=_CRAMPED_CACHE_BYTES)
+    TARGETS[name] = Target(
+        replace(TARGETS[target].isa, name=name), CompileOptions(cache_bytes=_CRAMPED_CACHE_BYTES)
+    )
     return _in_session(case, target=name)
 
 

@@ -44,7 +44,7 @@ class LoneKernel:
         self.kernel = lower(group, self.placement, target).actions[0]
         key, self.arguments = abstract(self.kernel)
         function = replace(generate(key, "kernel", target).function, exported=True)
-        self.library = Library([compile_object(print_llvm([function]), target)], ["kernel"])
+        self.library = Library([compile_object(print_llvm([function]), target.isa)], ["kernel"])
         self.memory = {
             tensor: np.full(self.placement.size_in_bytes(tensor), UNTOUCHED, np.uint8)
             if tensor.data is None
@@ -79,15 +79,15 @@ def test_a_convolution_in_two_row_ranges_equals_the_whole(op, filters, dtype, de
     output = sketch.weighted(op, source, filters)
     model, (x,) = sketch.case(output)
     (whole,) = interpret(model, [x])
-    flipped = dtype is I8 and TARGETS[target].dot_input == U8
+    flipped = dtype is I8 and TARGETS[target].isa.dot_input == U8
     bordered = [
         Layout(flipped, Border(1, 1, 1, 1, source.zero_point)),
         Layout(False, Border(2, 0, 1, 1)),
     ]
     lone = LoneKernel(model, x, TARGETS[target], [Layout()] * 2 if dense else bordered)
     # Without a dot x86 widens bytes. Plain NEON may too, for a weight of -128.
-    may_widen = dtype is I8 and not TARGETS[target].dot_input and TARGETS[target].lanes > 1
-    if dense or not (may_widen and TARGETS[target].has_lane_multiply):
+    may_widen = dtype is I8 and not TARGETS[target].isa.dot_input and TARGETS[target].isa.lanes > 1
+    if dense or not (may_widen and TARGETS[target].isa.has_lane_multiply):
         assert (lone.kernel.window.staging is not None) == (dense or may_widen)
 
     for split in range(lone.kernel.rows + 1):

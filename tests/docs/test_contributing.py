@@ -8,7 +8,7 @@ import pytest
 
 import roundel
 from roundel.formats.flatbuffer import schema
-from roundel.lang.targets import TARGETS
+from roundel.lang.targets import TARGETS, Target
 from roundel.ops import OPERATORS
 from roundel.ops.core.declaration import operator
 from roundel.ops.math.unary import Function
@@ -54,8 +54,10 @@ def test_the_pass():
 
 
 def test_the_target(monkeypatch):
-    monkeypatch.setitem(TARGETS, "sse4", executed(THE_TARGET[0])["SSE4"])
-    monkeypatch.setattr(engines, "HOST_TARGETS", [target.name for target in available_targets()])
+    monkeypatch.setitem(TARGETS, "sse4", Target(executed(THE_TARGET[0])["SSE4"]))
+    monkeypatch.setattr(
+        engines, "HOST_TARGETS", [target.isa.name for target in available_targets()]
+    )
     run_tests_of(THE_TARGET[1])
 
 

@@ -75,7 +75,7 @@ def test_two_models_in_one_image_are_right_under_common_flags(target, compiler, 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_no_product_is_fused_with_a_sum_on_this_machine(target, compiler):
     chosen = target_named(target)
-    flags = [*target_named("host").c_flags, "-O3", "-ffp-contract=fast", *WARNINGS]
+    flags = [*target_named("host").isa.c_flags, "-O3", "-ffp-contract=fast", *WARNINGS]
     flags += ["-fstack-protector-all", "-finstrument-functions"]
     assert_agree(Rig.of(chosen, program(compiler), flags), jobs_for([rounding()], target, runs=1))
 

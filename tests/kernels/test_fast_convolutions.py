@@ -1,7 +1,5 @@
 """Winograd, sparse weights, fusion by rows, narrow layers and bfloat16, against the reference."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -115,9 +113,9 @@ def test_bfloat16_rounds_both_operands_and_adds_in_float32(monkeypatch, code_cac
     exact, coarse = x @ weights.T + bias, rounded(x) @ rounded(weights).T + bias
     assert np.abs(exact - coarse).max() > 1e-3
     session = Session(model, bf16=True)
-    assert_agree(session.run(x), [coarse if session._target.in_bfloat else exact])
+    assert_agree(session.run(x), [coarse if session._target.options.bfloat16 else exact])
     assert_agree(Session(model).run(x), [exact])
     # The same kernels on any CPU, by the instruction's portable definition.
-    monkeypatch.setattr("roundel.runtime.host.with_bfloat", lambda t: replace(t, in_bfloat=True))
+    monkeypatch.setattr("roundel.runtime.host.with_bfloat", lambda t: t.with_options(bfloat16=True))
     monkeypatch.setenv("ROUNDEL_CACHE_DIR", str(code_cache / "other"))
     assert_agree(Session(model, bf16=True).run(x), [coarse])

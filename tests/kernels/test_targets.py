@@ -111,7 +111,7 @@ def test_an_arm_target_is_chosen_by_what_linux_says(monkeypatch, capabilities, b
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(host, "architecture", lambda: "aarch64")
     monkeypatch.setattr(host, "features", host.features.__wrapped__)
-    assert host.choose_target(None).name == best
+    assert host.choose_target(None).isa.name == best
 
 
 def test_an_export_for_another_architecture_is_verified_under_qemu(tmp_path):
@@ -122,7 +122,7 @@ def test_an_export_for_another_architecture_is_verified_under_qemu(tmp_path):
     model = roundel.Model(extreme_layer("CONV_2D", I8, [4, 1, 1, 32]).model)
     report = roundel.export(model, tmp_path, target, verify=True)
     assert (report["exact"], report["board"]) == (True, other)
-    assert " ".join(TARGETS[target].c_flags) in (tmp_path / "CMakeLists.txt").read_text()
+    assert " ".join(TARGETS[target].isa.c_flags) in (tmp_path / "CMakeLists.txt").read_text()
 
 
 def test_verifying_is_refused_where_nothing_can_run_the_code(tmp_path, monkeypatch):

@@ -45,19 +45,19 @@ TYPES = {
 def execute(request, tmp_path):
     """Records `body(builder, *pointers)` and runs it on the arrays, which it may change."""
 
-    def run(body, *arrays, target=TARGETS["portable"]):
+    def run(body, *arrays, isa=TARGETS["portable"].isa):
         f = Builder("main_function", exported=True)
         body(f, *(Pointer(f.parameter("p", TYPES[array.dtype.name].pointer)) for array in arrays))
         f.return_(0)
         if request.param == "llvm":
-            library = Library([compile_object(print_llvm([f.function]), target)], ["main_function"])
+            library = Library([compile_object(print_llvm([f.function]), isa)], ["main_function"])
             function = ctypes.CFUNCTYPE(ctypes.c_int)(library.address("main_function"))
         else:
             shared = tmp_path / f"{len(list(tmp_path.iterdir()))}.so"
             command = [
                 program("cc"),
                 *STRICT,
-                *target.c_flags,
+                *isa.c_flags,
                 "-O2",
                 "-shared",
                 "-fPIC",
@@ -129,8 +129,8 @@ def test_loops_branches_variables_tables_and_early_return(execute):
 
 @pytest.mark.parametrize("name", [name for name in HOST_TARGETS if name != "portable"])
 def test_a_targets_instructions_equal_the_portable_definitions(execute, name, rng):
-    target = TARGETS[name]
-    portable, lanes = type(TARGETS["portable"]), target.lanes
+    isa = TARGETS[name].isa
+    portable, lanes = type(TARGETS["portable"].isa), isa.lanes
     words = rng.integers(-(2**31), 2**31, (64, 4, lanes), np.int32) >> rng.integers(
         0, 31, (64, 4, lanes), np.int32
     )
@@ -139,21 +139,21 @@ def test_a_targets_instructions_equal_the_portable_definitions(execute, name, rn
     def body(f, source, out):
         with f.loop(0, 64) as row:
             a, b, c, d = ((source + row * (4 * lanes) + n * lanes).load(lanes) for n in range(4))
-            for side, kind in enumerate((type(target), portable)):
+            for side, kind in enumerate((type(isa), portable)):
                 computed = [
-                    kind.dot(target, a, b.bitcast(target.dot_input or I8), c.bitcast(I8)),
-                    kind.pair_dot(target, a, b.bitcast(I16), c.bitcast(I16)),
-                    kind.narrow(target, [a, b, c, d], I8),
-                    kind.narrow(target, [a, b, c, d], U8),
-                    kind.high_multiply(target, a, b & (2**31 - 1)),
-                    kind.rounding_shift(target, a, b & 31),
+                    kind.dot(isa, a, b.bitcast(isa.dot_input or I8), c.bitcast(I8)),
+                    kind.pair_dot(isa, a, b.bitcast(I16), c.bitcast(I16)),
+                    kind.narrow(isa, [a, b, c, d], I8),
+                    kind.narrow(isa, [a, b, c, d], U8),
+                    kind.high_multiply(isa, a, b & (2**31 - 1)),
+                    kind.rounding_shift(isa, a, b & 31),
                 ]
                 for number, value in enumerate(computed):
                     (out + row * (6 * lanes) + (side * 64 * 6 + number) * lanes).store(
                         value.bitcast(I32)
                     )
 
-    execute(body, words, results, target=target)
+    execute(body, words, results, isa=isa)
     assert results.any(axis=(0, 1, 3)).all()
     np.testing.assert_array_equal(*results)
 

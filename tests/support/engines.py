@@ -11,13 +11,13 @@ from roundel import reference
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import serialize
 from roundel.lang import I16, U8, U16
-from roundel.lang.targets import TARGETS
+from roundel.lang.targets import TARGETS, Target
 from roundel.ops.core.linking import link
 from roundel.runtime.host import architecture, available_targets, features
 from roundel.runtime.session import Session
 from tests.support.tools import package
 
-_best = available_targets()[0]
+_best = available_targets()[0].isa
 
 
 class _WithByteDot(type(_best)):
@@ -30,12 +30,16 @@ class _WithByteDot(type(_best)):
 
 
 if _best.has_int16_dot and not _best.dot_input:
-    TARGETS["byte-dot"] = _WithByteDot(**vars(_best) | {"name": "byte-dot", "dot_input": U8})
+    TARGETS["byte-dot"] = Target(
+        _WithByteDot(**vars(_best) | {"name": "byte-dot", "dot_input": U8})
+    )
 if {"avx512vnni", "avx512vl"} <= features() and "avxvnni" not in features():
     # The same instructions in their EVEX encoding stand in.
     _needed = {"features": _best.features, "c_flags": _best.c_flags}
-    TARGETS["avx2-vnni-evex"] = replace(TARGETS["avx2-vnni"], name="avx2-vnni-evex", **_needed)
-HOST_TARGETS = [target.name for target in available_targets()]
+    TARGETS["avx2-vnni-evex"] = Target(
+        replace(TARGETS["avx2-vnni"].isa, name="avx2-vnni-evex", **_needed)
+    )
+HOST_TARGETS = [target.isa.name for target in available_targets()]
 FLOAT_TOLERANCE = 1e-4
 
 

@@ -40,8 +40,8 @@ def _compiled(model, inputs, target):
 def run_as_c(model, inputs, target_name):
     target = TARGETS[target_name]
     program = _compiled(model, inputs, target)
-    pedantic = ["-Wpedantic"] if target.lanes == 1 else []
-    compiler = [find_program("cc"), *STRICT, *pedantic, *SANITIZERS, *target.c_flags]
+    pedantic = ["-Wpedantic"] if target.isa.lanes == 1 else []
+    compiler = [find_program("cc"), *STRICT, *pedantic, *SANITIZERS, *target.isa.c_flags]
     source = print_c(program_functions(program)).encode()
     return _build_and_run(program, inputs, compiler, "program.c", source)
 
@@ -50,12 +50,12 @@ def run_on_emulated_arm(model, inputs, target_name, printer, qemu_options=()):
     target = TARGETS[target_name]
     program = _compiled(model, inputs, target)
     functions = program_functions(program)
-    compiler = [find_program("aarch64-linux-gnu-gcc"), "-static", *STRICT, *target.c_flags]
+    compiler = [find_program("aarch64-linux-gnu-gcc"), "-static", *STRICT, *target.isa.c_flags]
     emulator = [find_program("qemu-aarch64"), "-cpu", ARM_CPUS[target_name], *qemu_options]
     if printer == "c":
         code = "program.c", print_c(functions).encode()
     else:
-        code = "program.o", compile_object(print_llvm(functions), target, "aarch64-linux-gnu")
+        code = "program.o", compile_object(print_llvm(functions), target.isa, "aarch64-linux-gnu")
     return _build_and_run(program, inputs, compiler, *code, emulator)
 
 

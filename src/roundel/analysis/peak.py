@@ -21,17 +21,17 @@ _BLOCKS = 2
 def peak_macs_per_second(target: Target, dtype: DType) -> float:
     """The best rate of a tile that fills the registers, and whose operands never leave L1."""
     is_float = dtype is DType.FLOAT32
-    product = float_product(target) if is_float else byte_product(target)
-    pixels = max(n for n in range(1, target.registers) if product.fits(n, _BLOCKS))
-    blocks = product.blocks(_BLOCKS * target.lanes)
+    product = float_product(target.isa) if is_float else byte_product(target.isa)
+    pixels = max(n for n in range(1, target.isa.registers) if product.fits(n, _BLOCKS))
+    blocks = product.blocks(_BLOCKS * target.isa.lanes)
     summed = F32 if is_float else I32
 
     f = Builder("peak", exported=True)
-    f.function.tuning = target.tuning
+    f.function.tuning = target.isa.tuning
     memory = Pointer(f.parameter("memory", U8.pointer))
     inputs = memory.to(F32 if is_float else product.input_type or I8)
     weights, totals = inputs if inputs.element.bits > 8 else memory.to(I8), memory.to(summed)
-    zero = f.constant(summed.of(target.lanes), 0)
+    zero = f.constant(summed.of(target.isa.lanes), 0)
     sums = product.start([zero] * _BLOCKS, pixels)
     inputs_per_turn = product.span * product.depth
     with f.loop(0, f.parameter("steps", INDEX)) as step:
@@ -40,10 +40,10 @@ def peak_macs_per_second(target: Target, dtype: DType) -> float:
         places = [weights + moving + 64 * n for n in range(product.span)]
         product.steps(sums, rows, places, blocks, available=inputs_per_turn, padded=True)
     for number, total in enumerate(total for row in sums for total in row):
-        (totals + number * target.lanes).store(total.value)
+        (totals + number * target.isa.lanes).store(total.value)
     f.return_(0)
 
-    library = Library([compile_object(print_llvm([f.function]), target)], ["peak"])
+    library = Library([compile_object(print_llvm([f.function]), target.isa)], ["peak"])
     function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_ssize_t)(
         library.address("peak")
     )
@@ -55,5 +55,5 @@ def peak_macs_per_second(target: Target, dtype: DType) -> float:
         function(zeros.ctypes.data, _STEPS)
         return time.perf_counter() - start
 
-    macs = _STEPS * pixels * _BLOCKS * target.lanes * inputs_per_turn
+    macs = _STEPS * pixels * _BLOCKS * target.isa.lanes * inputs_per_turn
     return macs / min(seconds() for _ in range(_ATTEMPTS))

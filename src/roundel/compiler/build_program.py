@@ -48,13 +48,13 @@ def build_program(
     private = {
         tensor: _padded(placement.size_in_bytes(tensor))
         for tensor in lifetimes.of.keys() - {*inputs, *outputs}
-        if lifetimes.users[tensor] == 1 and is_in_arena(tensor) and target.threads > 1
+        if lifetimes.users[tensor] == 1 and is_in_arena(tensor) and target.options.threads > 1
     }
     is_long = sum(size_hint(lowered.step.work) for lowered in steps) >= _LONG_PROGRAM_WORK
     walk = _Calls(target, private, is_long)
     calls = tuple(walk.of([step], "") for step in steps)
     words = {tensor: word for word, tensor in enumerate((*inputs, *outputs))}
-    block = _Block(target.alignment)
+    block = _Block(target.options.alignment)
     constants, variables = [], []
     for tensor in lifetimes.of:
         if tensor not in words and tensor.is_constant:
@@ -75,7 +75,7 @@ def build_program(
         if tensor in words:
             continue
         size = (
-            private[tensor] * target.threads
+            private[tensor] * target.options.threads
             if tensor in private
             else placement.size_in_bytes(tensor)
         )
@@ -180,12 +180,14 @@ class _Calls:
         return calls
 
     def _shared(self, call: Call, grain: int, shortest: int) -> Call:
-        if self.target.threads == 1 or call.rows == 1:
+        if self.target.options.threads == 1 or call.rows == 1:
             return call
         strides = tuple(self._private.get(tensor, 0) for tensor, _ in call.buffers)
         self.shared_calls += 1
         return call._replace(
-            sharing=Sharing(self.shared_calls - 1, grain, self.target.threads, shortest, strides)
+            sharing=Sharing(
+                self.shared_calls - 1, grain, self.target.options.threads, shortest, strides
+            )
         )
 
     def _call(self, action: Kernel | Failing | Part | Lowered, label: str) -> Call:

@@ -8,7 +8,7 @@ from roundel.ir.analysis import UseDef
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
 from roundel.kernels.lowering.registry import Rule
 from roundel.kernels.view import Border
-from roundel.lang.targets.base import PORTABLE, Target
+from roundel.lang.targets import TARGETS, Target
 from roundel.ops import Operator
 from roundel.ops.tensor.reshape_pad import Pad
 
@@ -55,7 +55,7 @@ class Group:
         return Border(*rows, *columns)
 
 
-def fuse(graph: Graph, target: Target = PORTABLE) -> list[Group]:
+def fuse(graph: Graph, target: Target = TARGETS["portable"]) -> list[Group]:
     """The groups in execution order. Each runs where its last node stood."""
     operators = with_fused_patterns(graph)
     use_def = UseDef((op.node for op in operators), graph.outputs)

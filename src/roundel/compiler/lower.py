@@ -140,7 +140,7 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
         context = LoweringContext(target, view, finish, group.padding)
         actions = list(RULES[group.main.name].lower(group.main, context))
     else:
-        mapped = Map.by_image_rows if target.minimize_ram else Map.in_full_vectors
+        mapped = Map.by_image_rows if target.options.minimize_ram else Map.in_full_vectors
         actions = [mapped(finish(view(group.outputs[0])))]
     actions += [FillBorder.of(v) for v in map(view, group.outputs) if not v.border.is_empty]
     written = placement.home(group.outputs[0]) if len(group.outputs) == 1 else None

@@ -43,14 +43,16 @@ def compile_static(
     graph = for_session(graph)
     graph = graph if any_weights else without_unread_channels(graph)
     lowered = lower_graph(min_peak_memory_order(graph), target)
-    lowered = lowered if target.minimize_ram or ram is not None else in_bands(lowered, target)
-    thrift = RamScheduler(lowered, target.alignment)
+    lowered = (
+        lowered if target.options.minimize_ram or ram is not None else in_bands(lowered, target)
+    )
+    thrift = RamScheduler(lowered, target.options.alignment)
     if ram is None:
-        plan = thrift.by_default() if target.minimize_ram else thrift.whole()
+        plan = thrift.by_default() if target.options.minimize_ram else thrift.whole()
     else:
         variables = (tensor for tensor in Lifetimes(lowered.steps).of if tensor.is_variable)
-        state = sum(aligned(tensor.size_in_bytes, target.alignment) for tensor in variables)
-        plan = thrift.within((ram - state) // target.alignment * target.alignment)
+        state = sum(aligned(tensor.size_in_bytes, target.options.alignment) for tensor in variables)
+        plan = thrift.within((ram - state) // target.options.alignment * target.options.alignment)
         if plan.arena.size + state > ram:
             raise _too_little(ram, state, plan)
     program = build_program(*plan.graph, target, in_place=False)

@@ -25,7 +25,7 @@ class BlobLayout:
         self.size = _HEAD_BYTES + _QUANTIZATION.size * len(self.quantized)
         self.offsets: dict[str, int] = {}
         for constant in plan.arrays:
-            self.offsets[constant.name] = aligned(self.size, plan.target.alignment)
+            self.offsets[constant.name] = aligned(self.size, plan.target.options.alignment)
             self.size = self.offsets[constant.name] + constant.value.nbytes
 
     def content(self, identity: bytes) -> bytes:

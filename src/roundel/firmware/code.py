@@ -40,7 +40,7 @@ class Code(NamedTuple):
         return self.files.get(f"{self.plan.name}.weights")
 
     def advice(self) -> list[str]:
-        target = self.plan.target.name
+        target = self.plan.target.isa.name
         weighted = (node for node in self.graph.nodes if node.op in _WEIGHTED)
         if target in DEVICES.keys() - {"portable"} and any(
             node.outputs[0].dtype is DType.FLOAT32 for node in weighted

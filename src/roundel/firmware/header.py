@@ -38,7 +38,7 @@ def prototypes(plan: Plan) -> dict[str, str]:
 def print_header(plan: Plan, notes: Sequence[str], variables: Mapping[str, str]) -> str:
     guard = f"ROUNDEL_{plan.macro}_H"
     sections = [
-        comment(f"The model {plan.name}, for {plan.target.name}. {MARK}", *notes),
+        comment(f"The model {plan.name}, for {plan.target.isa.name}. {MARK}", *notes),
         f"#ifndef {guard}\n#define {guard}",
         "#include <stddef.h>\n#include <stdint.h>",
         '#ifdef __cplusplus\nextern "C" {\n#endif',
@@ -54,7 +54,7 @@ def print_header(plan: Plan, notes: Sequence[str], variables: Mapping[str, str])
 
 
 def _memory(plan: Plan) -> Iterator[str]:
-    macro, best = plan.macro, plan.target.alignment
+    macro, best = plan.macro, plan.target.options.alignment
     arena = comment(
         "The arena holds the inputs, the outputs and all scratch. It keeps nothing from one run "
         "to the next, so models that take turns may share one. Declare it as",

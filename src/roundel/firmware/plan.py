@@ -162,7 +162,7 @@ class Plan:
             if key not in by_key:
                 initial = bytes([fill]) if start is None else block[start : start + size]
                 constant = Constant(f"variable{len(by_key)}", np.frombuffer(initial, np.uint8))
-                by_key[key] = Kept(key, aligned(end, self.target.alignment), size, constant)
+                by_key[key] = Kept(key, aligned(end, self.target.options.alignment), size, constant)
                 end = by_key[key].offset + size
         return {first + n: by_key[variable.key] for n, variable in enumerate(manifest.variables)}
 

@@ -83,11 +83,11 @@ def print_cmake(plan: Plan, *, uses_libm: bool) -> str:
         f"target_compile_features({library} PUBLIC c_std_99)",
         f'target_include_directories({library} PUBLIC "${{CMAKE_CURRENT_SOURCE_DIR}}")',
     ]
-    if target.c_flags:
-        lines.append(f"target_compile_options({library} PRIVATE {' '.join(target.c_flags)})")
-    if target.architecture in ("thumb", "riscv32"):
+    if target.isa.c_flags:
+        lines.append(f"target_compile_options({library} PRIVATE {' '.join(target.isa.c_flags)})")
+    if target.isa.architecture in ("thumb", "riscv32"):
         lines.append("# The flags that choose the CPU come from your toolchain file.")
-    if target.architecture in ("thumb", "riscv32", "aarch64"):
+    if target.isa.architecture in ("thumb", "riscv32", "aarch64"):
         for compiler, flags in TUNING.items():
             lines += [
                 f'if(CMAKE_C_COMPILER_ID MATCHES "{compiler}")',

@@ -32,7 +32,7 @@ def report(code: Code, rig: Rig | None, verification: Verification | None) -> di
     ]
     return {
         "name": plan.name,
-        "target": plan.target.name,
+        "target": plan.target.isa.name,
         **{measure: getattr(verification, measure, None) for measure in _MEASURES},
         "arena_bytes": plan.ram_bytes,
         "state_bytes": plan.state_bytes,
@@ -52,7 +52,7 @@ def report(code: Code, rig: Rig | None, verification: Verification | None) -> di
 def _emulated(rig: Rig, plan: Plan) -> str | None:
     if rig.board:
         return rig.board.name
-    return plan.target.architecture if rig.emulator else None
+    return plan.target.isa.architecture if rig.emulator else None
 
 
 def _port(slot: Slot) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def print_source(plan: Plan) -> Source:
         used = set(re.findall(r"\w+", "".join(functions)))
         constants = [_array(plan, c, unit.prelude) for c in plan.arrays if c.name in used]
     sections = [
-        comment(f"The model {plan.name}, for {plan.target.name}. {MARK}") + "\n",
+        comment(f"The model {plan.name}, for {plan.target.isa.name}. {MARK}") + "\n",
         *_requirements(plan),
         NO_UNSAFE_MATH if unit.prelude.has_floats else "",
         str(unit.prelude),
@@ -78,7 +78,7 @@ def print_source(plan: Plan) -> Source:
 def _print_code(plan: Plan, kernels: Iterable[str], *, barriers: bool) -> tuple[Unit, list[str]]:
     """Returns the printed kernels, and the public functions that call them."""
     used = [plan.static.program.kernels[name] for name in kernels]
-    unit = Unit(used, _read_only(plan), plan.target.features, barriers=barriers)
+    unit = Unit(used, _read_only(plan), plan.target.isa.features, barriers=barriers)
     entry = Entry(plan, unit)
     functions = [entry.run(), *([entry.reset()] if plan.state else [])]
     if plan.has_blob:
@@ -104,17 +104,17 @@ def _purpose(plan: Plan, steps: list[int]) -> str:
 
 def _requirements(plan: Plan) -> Iterator[str]:
     target = plan.target
-    macros = [_FEATURE_MACROS.get(name, f"__{name.upper()}__") for name in target.features]
-    macros += ["__aarch64__"] * (target.architecture == "aarch64")
+    macros = [_FEATURE_MACROS.get(name, f"__{name.upper()}__") for name in target.isa.features]
+    macros += ["__aarch64__"] * (target.isa.architecture == "aarch64")
     if macros:
         lacking = " || ".join(f"!defined({macro})" for macro in macros)
-        if target.c_flags:
-            remedy = f"add {' '.join(target.c_flags)}"
-        elif "mve" in target.features:
+        if target.isa.c_flags:
+            remedy = f"add {' '.join(target.isa.c_flags)}"
+        elif "mve" in target.isa.features:
             remedy = "check -mcpu, and that -mfloat-abi is hard or softfp, as Helium needs"
         else:
             remedy = "check the compiler and its -mcpu"
-        yield f'#if {lacking}\n#error "this file is for {target.name}: {remedy}"\n#endif\n'
+        yield f'#if {lacking}\n#error "this file is for {target.isa.name}: {remedy}"\n#endif\n'
     yield (
         "#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__\n"
         '#error "the weights are packed for a little-endian CPU"\n#endif\n'
@@ -141,7 +141,7 @@ def _array(plan: Plan, constant: Constant, prelude: Prelude) -> str:
     head = f"static const {prelude.type(type)} {constant.name}[{len(entries)}]"
     body = ",\n    ".join(rows)
     gap = "\n    " if len(body) > 30 else ""
-    return f"{origin}{head} ALIGNED({plan.target.alignment}) = {{{gap}{body}}};\n"
+    return f"{origin}{head} ALIGNED({plan.target.options.alignment}) = {{{gap}{body}}};\n"
 
 
 def _offsets(layout: BlobLayout) -> str:
@@ -158,4 +158,4 @@ def _identity(plan: Plan, code: list[str]) -> bytes:
         for slot in (*plan.inputs, *plan.outputs)
     ]
     tokens = re.findall(r"\w+|\S", re.sub(public, "", text))
-    return blake3(repr((plan.target.name, slots, tokens)).encode()).digest(IDENTITY_BYTES)
+    return blake3(repr((plan.target.isa.name, slots, tokens)).encode()).digest(IDENTITY_BYTES)

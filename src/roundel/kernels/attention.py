@@ -21,7 +21,7 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, INDEX, Index, Pointer, Value, Variable, maximum, minimum, select
 from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.shuffles import fold_each, transposed
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 
 
 class _Query(NamedTuple):
@@ -32,11 +32,11 @@ class _Query(NamedTuple):
     seen: Value
 
 
-def _tile_of(target: Target) -> tuple[int, int]:
+def _tile_of(isa: Isa) -> tuple[int, int]:
     """The queries and the vectors whose sums fill the registers."""
-    if target.has_lane_multiply:
+    if isa.has_lane_multiply:
         return 5, 4
-    return (6, 4) if target.registers >= 32 else (6, 2) if target.lanes > 1 else (1, 4)
+    return (6, 4) if isa.registers >= 32 else (6, 2) if isa.lanes > 1 else (1, 4)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class FusedAttention(Kernel):
         tile = require_static(self.scores.shape[0])
         with builder.loop(builder.start, builder.stop) as row:
             head = builder.unravel(row, self.keys.shape[:-2])
-            if builder.target.lanes > 1:
+            if builder.isa.lanes > 1:
                 self._lay_across(builder, head, self._seen_by_any(builder, head))
             for first, count in builder.sweep(0, builder.size(tokens * group), tile, min(tile, 3)):
                 queries = []
@@ -96,7 +96,7 @@ class FusedAttention(Kernel):
 
     def _lay_across(self, builder: KernelBuilder, head: list[Index], end: Index) -> None:
         """The last key stands in for any that the last vector lacks."""
-        lanes, keys = builder.target.lanes, builder.pointer(self.keys, head)
+        lanes, keys = builder.isa.lanes, builder.pointer(self.keys, head)
         stride = builder.size(self.keys.strides[-2])
         with builder.loop(0, end, lanes) as first:
             for entry, count in builder.sweep(0, require_static(self.keys.shape[-1]), lanes):
@@ -121,7 +121,7 @@ class FusedAttention(Kernel):
     def _multiply(
         self, builder: KernelBuilder, head: list[Index], queries: Sequence[_Query], end: Index
     ) -> None:
-        lanes, vectors = builder.target.lanes, _tile_of(builder.target)[1]
+        lanes, vectors = builder.isa.lanes, _tile_of(builder.isa)[1]
         source, start = (self.across, []) if lanes > 1 else (self.keys, head)
         between, along = map(builder.size, source.strides[len(start) :][:2])
         rows = [builder.pointer(self.queries, query.position) for query in queries]
@@ -141,7 +141,7 @@ class FusedAttention(Kernel):
                     (into + n * lanes).store(total.value)
 
     def _score(self, builder: KernelBuilder, queries: Sequence[_Query], end: Index) -> None:
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         for first, count in builder.sweep(0, end, lanes, min(lanes, 4)):
             block = ChannelBlock(0, count, lanes)
             for query in queries:
@@ -153,7 +153,7 @@ class FusedAttention(Kernel):
 
     def _exponentiate(self, builder: KernelBuilder, queries: Sequence[_Query], end: Index) -> Value:
         """Returns each query's sum in a lane."""
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
 
         def vectors() -> Iterator[tuple[int, Pointer, Value]]:
             with builder.loop(0, end, lanes) as first:
@@ -183,7 +183,7 @@ class FusedAttention(Kernel):
         end: Index,
         factors: Value,
     ) -> None:
-        lanes, vectors = builder.target.lanes, _tile_of(builder.target)[1]
+        lanes, vectors = builder.isa.lanes, _tile_of(builder.isa)[1]
         for first, count in builder.sweep(
             0, require_static(self.values.shape[-1]), vectors * lanes
         ):
@@ -202,7 +202,7 @@ class FusedAttention(Kernel):
 def _cleared(
     builder: KernelBuilder, queries: Sequence[_Query], vectors: int
 ) -> list[list[Variable]]:
-    zeros = builder.constant(F32.of(builder.target.lanes), 0)
+    zeros = builder.constant(F32.of(builder.isa.lanes), 0)
     return [[builder.variable(zeros) for _ in range(vectors)] for _ in queries]
 
 
@@ -210,8 +210,8 @@ def _scalars(
     builder: KernelBuilder, rows: Sequence[Pointer], length: Index, stride: Index
 ) -> Iterator[tuple[Index, list[Value]]]:
     """Yields, inside loops, each position and the rows' values there."""
-    shares_loads = builder.target.has_lane_multiply and stride == 1
-    for first, count in builder.sweep(0, length, builder.target.lanes if shares_loads else 1):
+    shares_loads = builder.isa.has_lane_multiply and stride == 1
+    for first, count in builder.sweep(0, length, builder.isa.lanes if shares_loads else 1):
         moved = first * stride
         loaded = [(row + moved).load(count) for row in rows]
         for lane in range(count):
@@ -258,9 +258,9 @@ def fused_attention(
         view = view.broadcast((*output.shape[:-1], length))
         return view if is_grouped else view.expanded(axis)
 
-    lanes, (count, depth) = target.lanes, keys.shape[-2:]
+    lanes, (count, depth) = target.isa.lanes, keys.shape[-2:]
     room = count + (-count % lanes if isinstance(count, int) else lanes)
-    scores = View.scratch(DType.FLOAT32, (_tile_of(target)[0], room))
+    scores = View.scratch(DType.FLOAT32, (_tile_of(target.isa)[0], room))
     across = View.scratch(DType.FLOAT32, (room * depth * (lanes > 1),))
     kernel = FusedAttention(
         grouped(queries, depth),

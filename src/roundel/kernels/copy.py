@@ -15,7 +15,7 @@ from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import UNSIGNED_OFFSET, View, as_rows, merge_axes, require_static
 from roundel.lang import U16, Index, Pointer, Value, concatenate
 from roundel.lang.shuffles import pick_lanes
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 from roundel.lang.types import lanes_for
 
 _VECTORS_PER_TURN = 4
@@ -41,7 +41,7 @@ def copy_run(
     builder: KernelBuilder, destination: Pointer, source: Pointer | Value, length: Index
 ) -> None:
     """Copies neighbouring elements, or fills them with one value."""
-    lanes = builder.target.lanes_of(destination.element)
+    lanes = builder.isa.lanes_of(destination.element)
     turn = lanes * _VECTORS_PER_TURN if lanes > 1 else 1
     for start, span in builder.sweep(0, length, turn, lanes):
         into = destination + start
@@ -75,7 +75,7 @@ class Copy(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         *outer, width = self.destination.shape
         reading, writing = self.source.strides, self.destination.strides
-        if (axis := self._axis_to_shuffle(builder.target)) is not None:
+        if (axis := self._axis_to_shuffle(builder.isa)) is not None:
             _shuffle_rows(builder, [self.source], self.destination, axis)
         elif writing[-1] == 1 and reading[-1] in (0, 1):
             with builder.nest(outer, ranged=True) as position:
@@ -87,12 +87,7 @@ class Copy(Kernel):
                     source if reading[-1] else source.load(),
                     builder.size(width),
                 )
-        elif (
-            writing[-1] == 1
-            and 1 in reading
-            and builder.target.lanes > 1
-            and self._tiles_are_static
-        ):
+        elif writing[-1] == 1 and 1 in reading and builder.isa.lanes > 1 and self._tiles_are_static:
             self._transpose(builder, reading.index(1))
         else:
             with builder.nest(self.destination.shape, ranged=True) as position:
@@ -100,13 +95,13 @@ class Copy(Kernel):
                 value = builder.pointer(self.source, position).load()
                 destination.store(_as_stored_in(destination, value))
 
-    def _axis_to_shuffle(self, target: Target) -> int | None:
+    def _axis_to_shuffle(self, isa: Isa) -> int | None:
         """An axis whose entries are narrow and lie close together in the source, if there is one.
 
         That covers reversals, small strides, short repeats and blocks of a few channels.
         """
         source, destination = self.source, self.destination
-        lanes = _shuffled_lanes(target, destination)
+        lanes = _shuffled_lanes(isa, destination)
         width, run = 1, 1
         for axis in reversed(range(destination.rank)):
             length, step = source.shape[axis], source.strides[axis]
@@ -134,7 +129,7 @@ class Copy(Kernel):
     def _transpose(self, builder: KernelBuilder, axis: int) -> None:
         """Reads along `axis` and writes along the last one, a tile of a few vectors at a time."""
         shape = self.destination.shape
-        lanes = builder.target.lanes_of(self.source.element)
+        lanes = builder.isa.lanes_of(self.source.element)
         room = _VECTORS_PER_TURN * lanes
         side = 1 << (room.bit_length() - 1) // 2
         across = min(
@@ -153,7 +148,7 @@ class Copy(Kernel):
     def _permute_tile(
         self, builder: KernelBuilder, origin: Sequence[Index], axis: int, height: int, width: int
     ) -> None:
-        lanes = builder.target.lanes_of(self.source.element)
+        lanes = builder.isa.lanes_of(self.source.element)
         source, destination = (builder.pointer(v, origin) for v in (self.source, self.destination))
         column_step = require_static(self.source.strides[-1])
         row_step = require_static(self.destination.strides[axis])
@@ -236,7 +231,7 @@ class Interleave(Kernel):
         if not outer[0].rank or not all(map(is_static, numbers)):
             return None
         width = prod(map(require_static, inner[-1][0]))
-        if not 1 < width <= min(_shuffled_lanes(target, destination), _MAX_NARROW_WIDTH):
+        if not 1 < width <= min(_shuffled_lanes(target.isa, destination), _MAX_NARROW_WIDTH):
             return None
         *merged, whole = (
             view.restrided((*view.shape, *shape), (*view.strides, *strides))
@@ -252,8 +247,8 @@ class Interleave(Kernel):
         _shuffle_rows(builder, self.sources, self.destination, self.axis)
 
 
-def _shuffled_lanes(target: Target, view: View) -> int:
-    return min(target.lanes_of(view.element), _MAX_SHUFFLED_LANES)
+def _shuffled_lanes(isa: Isa, view: View) -> int:
+    return min(isa.lanes_of(view.element), _MAX_SHUFFLED_LANES)
 
 
 def _offsets(view: View, axis: int, count: int) -> Array:
@@ -280,7 +275,7 @@ def _shuffle_rows(
     builder: KernelBuilder, sources: Sequence[View], destination: View, axis: int
 ) -> None:
     """Takes a vector's worth of entries of `axis` at a time. Each is the sources' side by side."""
-    lanes = _shuffled_lanes(builder.target, destination)
+    lanes = _shuffled_lanes(builder.isa, destination)
     span = (0, builder.size(destination.shape[axis])) if axis else (builder.start, builder.stop)
     with builder.nest(destination.shape[:axis], ranged=axis > 0) as position:
         for entry, count in builder.sweep(*span, lanes):

@@ -84,11 +84,7 @@ class EpilogueWriter:
 
     def write(self, pieces: Sequence[OutputVector]) -> None:
         output, pieces = self.epilogue.output, self._joined(pieces)
-        if (
-            output.element.bits == 8
-            and pieces[0].block.lanes > 1
-            and self.builder.target.packs_bytes
-        ):
+        if output.element.bits == 8 and pieces[0].block.lanes > 1 and self.builder.isa.packs_bytes:
             narrowing = Narrowing(self.builder, output, self.epilogue.expression)
             for group in self._groups(pieces):
                 finished = [self._finish(narrowing.expression, piece) for piece in group]
@@ -108,15 +104,13 @@ class EpilogueWriter:
         """Pixels with few channels share a vector, so that one finishing serves them all."""
         block, output = pieces[0].block, self.epilogue.output
         results = [piece.result for piece in pieces if piece.result is not None]
-        is_narrow = 1 < block.length == block.lanes < self.builder.target.lanes
+        is_narrow = 1 < block.length == block.lanes < self.builder.isa.lanes
         if not (is_narrow and results) or any(piece.block != block for piece in pieces):
             return pieces
         joined = []
         for run in contiguous_runs((self._offset(output, piece), block.length) for piece in pieces):
             while run:
-                count = min(
-                    self.builder.target.lanes // block.lanes, 1 << len(run).bit_length() - 1
-                )
+                count = min(self.builder.isa.lanes // block.lanes, 1 << len(run).bit_length() - 1)
                 first, *others = (pieces[n].position for n in run[:count])
                 result = concatenate([results[n] for n in run[:count]])
                 joined.append(OutputVector(first, block, result, tuple(others)))
@@ -150,7 +144,7 @@ class EpilogueWriter:
                 return piece.result
             return self._load(view, piece)
 
-        value = compute(expression, self.builder.target, leaf)
+        value = compute(expression, self.builder.isa, leaf)
         return _Finished(self._offset(self.epilogue.output, piece), piece.length, value)
 
     def _groups(self, pieces: Sequence[OutputVector]) -> Iterator[list[OutputVector]]:
@@ -168,16 +162,16 @@ class EpilogueWriter:
         yield group
 
     def _store_bytes(self, packed: Value, finished: Sequence[_Finished]) -> None:
-        target = self.builder.target
-        order = target.narrow_order
-        places = [order[n * target.lanes :][: part.length] for n, part in enumerate(finished)]
+        isa = self.builder.isa
+        order = isa.narrow_order
+        places = [order[n * isa.lanes :][: part.length] for n, part in enumerate(finished)]
         # One shuffle puts every run in order, each starting where it is cheap to extract.
         runs = list(contiguous_runs((part.offset, part.length) for part in finished))
         picks: list[int | None] = [None] * packed.lanes
         stores = []
         for run in runs:
             chosen = [place for number in run for place in places[number]]
-            first = run[0] * target.lanes
+            first = run[0] * isa.lanes
             picks[first : first + len(chosen)] = chosen
             stores.append((finished[run[0]].offset, first, len(chosen)))
         ordered = packed.shuffle(picks)

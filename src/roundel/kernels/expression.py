@@ -11,7 +11,7 @@ from roundel.ir import Array
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import Builder, Pointer, Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 
 
 class Result(Enum):
@@ -63,14 +63,12 @@ class Table:
 Expression: TypeAlias = Apply | View | Result | Table | float | bytes
 
 
-def compute(
-    expression: Expression, target: Target, leaf: Callable[[View | Result], Value]
-) -> Value:
-    return compute_all([expression], target, leaf)[0]
+def compute(expression: Expression, isa: Isa, leaf: Callable[[View | Result], Value]) -> Value:
+    return compute_all([expression], isa, leaf)[0]
 
 
 def compute_all(
-    expressions: Sequence[Expression], target: Target, leaf: Callable[[View | Result], Value]
+    expressions: Sequence[Expression], isa: Isa, leaf: Callable[[View | Result], Value]
 ) -> list[Value]:
     """Records each distinct part of the expressions once."""
     done: dict[Expression, Value] = {}
@@ -81,7 +79,7 @@ def compute_all(
         if not isinstance(part, Apply):
             return part
         if part not in done:
-            done[part] = part.formula.compute(target, *map(value, part.arguments))
+            done[part] = part.formula.compute(isa, *map(value, part.arguments))
         return done[part]
 
     results = [result for result in map(value, expressions) if isinstance(result, Value)]

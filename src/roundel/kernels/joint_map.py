@@ -28,7 +28,7 @@ class JointMap(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         *outer, width = self.epilogues[0].output.shape
         in_line = all(epilogue.output.strides[-1] in (1, -1) for epilogue in self.epilogues)
-        lanes = builder.target.lanes if in_line else 1
+        lanes = builder.isa.lanes if in_line else 1
         with builder.nest(outer, ranged=True) as position:
             for column, length in builder.sweep(0, builder.size(width), lanes):
                 self._emit_block(builder, [*position, column], *blocks_of(length, lanes))
@@ -45,7 +45,7 @@ class JointMap(Kernel):
             return loaded[view]
 
         expressions = [epilogue.expression for epilogue in self.epilogues]
-        values = compute_all(expressions, builder.target, leaf)
+        values = compute_all(expressions, builder.isa, leaf)
         for epilogue, value in zip(self.epilogues, values, strict=True):
             output = epilogue.output
             address = builder.pointer(output, origin)

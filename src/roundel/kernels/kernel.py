@@ -13,7 +13,7 @@ from roundel.ir.dims import terms_of
 from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View
 from roundel.lang import I64, INDEX, Builder, Function, Index, Pointer, Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 
 _Holder = TypeVar("_Holder")
 #: Better names for what some fields hold. An empty one keeps that of the field around it.
@@ -72,7 +72,7 @@ class Generated(NamedTuple):
 
 @cache
 def _may_hold_views(kind: type) -> bool:
-    return is_dataclass(kind) and not issubclass(kind, Target)
+    return is_dataclass(kind) and not issubclass(kind, Isa | Target)
 
 
 def map_views(holder: _Holder, change: Callable[[View], View]) -> _Holder:
@@ -152,8 +152,9 @@ class KernelBuilder(Builder):
 
     def __init__(self, name: str, target: Target, key: Kernel) -> None:
         super().__init__(name)
-        self.target, self.strict = target, target.strict
-        self.function.has_masks, self.function.tuning = target.has_masks, target.tuning
+        self.isa, self.options = target.isa, target.options
+        self.strict = target.options.strict
+        self.function.has_masks, self.function.tuning = target.isa.has_masks, target.isa.tuning
         self._buffers: dict[Tensor | int, Pointer] = {}
         for stem, view in _named_views(key):
             if view.buffer not in self._buffers:

@@ -52,7 +52,7 @@ class Map(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         output = self.epilogue.output
         *outer, width = output.shape
-        lanes = builder.target.lanes if output.strides[-1] == 1 else 1
+        lanes = builder.isa.lanes if output.strides[-1] == 1 else 1
         with builder.nest(outer, ranged=True) as position:
             for column, length in builder.sweep_vectors(width, lanes):
                 writer = EpilogueWriter(builder, self.epilogue, [*position, column])

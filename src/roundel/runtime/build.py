@@ -16,7 +16,7 @@ from roundel.runtime.jit import compile_object
 @cache
 def _python_side() -> bytes:
     functions = [signal_check(POLL), builtin_function(ENTRY)]
-    return jit.compile_object(print_llvm(functions), TARGETS["portable"])
+    return jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)
 
 
 def object_code(program: Program, target: Target, *, timed: bool = False) -> list[bytes]:
@@ -30,4 +30,4 @@ def object_code(program: Program, target: Target, *, timed: bool = False) -> lis
             read_clock(builder, table + program.manifest.table_words + CLOCK_WORDS * reading)
 
     functions = program_functions(program, before_step if timed else None)
-    return [compile_object(print_llvm(functions), target), _python_side()]
+    return [compile_object(print_llvm(functions), target.isa), _python_side()]

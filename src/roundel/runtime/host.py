@@ -62,7 +62,9 @@ def _macos_has(key: str) -> bool:
 
 
 def runs_here(target: Target) -> bool:
-    return target.architecture in ("", architecture()) and features().issuperset(target.features)
+    return target.isa.architecture in ("", architecture()) and features().issuperset(
+        target.isa.features
+    )
 
 
 def available_targets() -> list[Target]:
@@ -80,9 +82,9 @@ def choose_target(name: str | None) -> Target:
             f"{name} is a microcontroller, and this runs models on the computer itself",
             remedy=f"use roundel export --target {name} --verify",
         )
-    if name not in (target.name for target in available):
+    if name not in (target.isa.name for target in available):
         problem = "this CPU cannot run the target" if name in TARGETS else "there is no target"
-        choices = ", ".join(target.name for target in available)
+        choices = ", ".join(target.isa.name for target in available)
         raise OptionError(f"{problem} {name!r}", remedy=f"choose from {choices}")
     return TARGETS[name]
 
@@ -93,12 +95,13 @@ def usable_threads(wanted: int) -> int:
 
 
 def session_target(name: str | None, threads: int, *, bf16: bool) -> Target:
-    target = replace(choose_target(name), threads=usable_threads(threads))
+    target = choose_target(name).with_options(threads=usable_threads(threads))
     return with_bfloat(target) if bf16 else target
 
 
 def with_bfloat(target: Target) -> Target:
     """It stays as it is unless it is faster in bfloat16 on this CPU."""
-    if BFLOAT_FEATURE not in features() or "avx512f" not in target.features:
+    if BFLOAT_FEATURE not in features() or "avx512f" not in target.isa.features:
         return target
-    return replace(target, in_bfloat=True, features=(*target.features, BFLOAT_FEATURE))
+    isa = replace(target.isa, features=(*target.isa.features, BFLOAT_FEATURE))
+    return Target(isa, replace(target.options, bfloat16=True))

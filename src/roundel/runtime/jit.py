@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from roundel.ir.locks import ForkSafeLock
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.runtime.host import require_jit_support
 
 _ON_WINDOWS = sys.platform == "win32"
@@ -24,11 +24,11 @@ def _process_triple() -> str:
     return str(llvm.get_process_triple()) + ("-elf" if _ON_WINDOWS else "")
 
 
-def _machine(target: Target | None, triple: str | None = None) -> Any:
+def _machine(isa: Isa | None, triple: str | None = None) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The CPU stays unnamed: a name would bring in instructions beyond the target's.
-    names = target.features if target else ()
+    names = isa.features if isa else ()
     # A CPU with AVX2 that cannot prefetch for writing ignores the instruction.
     features = ",".join(f"+{name}" for name in (*names, *["prfchw"] * ("avx2" in names)))
     return llvm.Target.from_triple(triple or _process_triple()).create_target_machine(
@@ -36,18 +36,18 @@ def _machine(target: Target | None, triple: str | None = None) -> Any:
     )
 
 
-def compile_object(source: str, target: Target, triple: str | None = None) -> bytes:
+def compile_object(source: str, isa: Isa, triple: str | None = None) -> bytes:
     """An object file. The source is vectorized already, so it needs few of LLVM's passes."""
     if triple is None:
         require_jit_support()
     with _lock.held():
-        return _compile(source, target, triple)
+        return _compile(source, isa, triple)
 
 
-def _compile(source: str, target: Target, triple: str | None) -> bytes:
+def _compile(source: str, isa: Isa, triple: str | None) -> bytes:
     """LLVM's objects are freed as this returns, which must be under the lock too."""
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        machine = _machine(target, triple)
+        machine = _machine(isa, triple)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         passes = llvm.create_new_module_pass_manager()

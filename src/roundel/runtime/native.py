@@ -122,7 +122,11 @@ class _Programs:
         """The code for these input shapes or, given None, for those that the model declares."""
         subject, target = self.subject, self.target
         key = cache.make_key(
-            subject.identity, target.name, target.threads, target.in_bfloat, shapes
+            subject.identity,
+            target.isa.name,
+            target.options.threads,
+            target.options.bfloat16,
+            shapes,
         )
         if stored := cache.load(key):
             description, *code, constants = stored

@@ -49,8 +49,8 @@ class Session:
         with compiling():
             self._target = session_target(target, threads, bf16=bool(bf16))
         self.engine = engine
-        self.target = self._target.name if engine == "native" else None
-        self.threads = self._target.threads if engine == "native" else 1
+        self.target = self._target.isa.name if engine == "native" else None
+        self.threads = self._target.options.threads if engine == "native" else 1
         self._subject_for = partial(LazyGraph, source, float_io=bool(float_io))
         self._state = state or State()
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}

@@ -26,7 +26,7 @@ def pool_words() -> tuple[int, int]:
 def _opened() -> tuple[int, int]:
     pause = _PAUSES.get(host.architecture())
     functions = thread_pool_code.pool_functions(pause, can_yield=hasattr(os, "sched_yield"))
-    code = jit.compile_object(print_llvm(functions), TARGETS["portable"])
+    code = jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)
     library = jit.Library([code], [thread_pool_code.SHARE], thread_pool_code.PYTHON_IMPORTS)
     memory = aligned_bytes(thread_pool_code.POOL_WORDS * np.dtype(np.int64).itemsize)
     # Workers still sleep in this code as the interpreter shuts down, so it is never freed.

@@ -54,7 +54,7 @@ def place(
     for group in groups:
         for tensor in map(placement.home, (*group.inputs, *group.outputs)):
             allowed[tensor] = min(allowed[tensor], group.layouts)
-        if group.rule and group.inputs and not target.minimize_ram:
+        if group.rule and group.inputs and not target.options.minimize_ram:
             wish = group.rule.prefers(group.main, target, group.padding)
             first = placement.home(group.inputs[0])
             wishes[first] = _merged(wishes.get(first, Layout()), wish)

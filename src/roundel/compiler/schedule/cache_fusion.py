@@ -35,7 +35,7 @@ def in_bands(graph: LoweredGraph, target: Target) -> LoweredGraph:
     ending = {number: [step] for number, step in enumerate(graph.steps)}
     starting = dict(ending)
     for number in sorted(range(len(graph.steps) - 1), key=size_between, reverse=True):
-        if size_between(number) < LARGE_TENSOR * target.cache_bytes:
+        if size_between(number) < LARGE_TENSOR * target.options.cache_bytes:
             break
         before, after = ending[number], starting[number + 1]
         if _band_for(both := [*before, *after], target):
@@ -64,7 +64,7 @@ def _links(stages: Sequence[Windowed]) -> Iterator[Link]:
 def _band_for(chain: Sequence[Lowered], target: Target) -> int | None:
     """The rows in a turn, if the steps can be fused and gain by it."""
     stages = [stage for step in chain if (stage := _stage(step))]
-    links, unit = list(_links(stages)), target.cache_bytes
+    links, unit = list(_links(stages)), target.options.cache_bytes
     if not len(chain) == len(stages) == len(links) + 1 <= _LONGEST_CHAIN:
         return None
     buffers = {view.buffer for view in views_in(tuple(stages))}

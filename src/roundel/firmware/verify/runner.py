@@ -54,15 +54,15 @@ class Rig(NamedTuple):
     def of(cls, target: Target, compiler: str | None = None, cflags: Sequence[str] = ()) -> "Rig":
         """Raises if a tool is missing. With `cflags`, the dialect is theirs or the compiler's."""
         flags = ("-O2", *cflags) if cflags else ("-O2", "-std=c99")
-        board = BOARDS.get(target.name)
+        board = BOARDS.get(target.isa.name)
         if board is None:
-            is_foreign = target.architecture not in ("", architecture())
+            is_foreign = target.isa.architecture not in ("", architecture())
             emulator = () if runs_here(target) else _user_emulator(target)
             toolchain = (linux_toolchain if is_foreign else native_toolchain)(target, compiler)
             return cls(toolchain, None, flags, emulator)
         if not shutil.which(board.emulator):
             raise UnsupportedError(
-                f"verifying for {target.name} needs {board.emulator}, which is not on the PATH",
+                f"verifying for {target.isa.name} needs {board.emulator}, which is not on the PATH",
                 remedy=f"install QEMU, as with: apt install {board.package}",
             )
         return cls(cross_toolchain(board, compiler, flags), board, flags)
@@ -75,15 +75,15 @@ class Rig(NamedTuple):
 
 
 def _user_emulator(target: Target) -> tuple[str, ...]:
-    name = f"qemu-{target.architecture}"
-    if lacking := [feature for feature in target.features if feature in _NOT_EMULATED]:
+    name = f"qemu-{target.isa.architecture}"
+    if lacking := [feature for feature in target.isa.features if feature in _NOT_EMULATED]:
         raise OptionError(
-            f"neither this CPU nor QEMU can run {target.name}, which needs {lacking[0]}",
+            f"neither this CPU nor QEMU can run {target.isa.name}, which needs {lacking[0]}",
             remedy="verify on a CPU that has it, or for the target avx2",
         )
     if not shutil.which(name):
         raise UnsupportedError(
-            f"verifying for {target.name} on this CPU needs {name}, which is not on the PATH",
+            f"verifying for {target.isa.name} on this CPU needs {name}, which is not on the PATH",
             remedy="install QEMU on Linux, as with: apt install qemu-user",
         )
     return name, "-cpu", "max"
@@ -136,7 +136,7 @@ class Program:
         """Raises if the flags reserve r9, and an instruction of a model writes it."""
         rig = self._rig
         for plan in (job.code.plan for job in self._jobs):
-            if plan.target.architecture != "thumb" or not reserves_r9(rig.flags):
+            if plan.target.isa.architecture != "thumb" or not reserves_r9(rig.flags):
                 continue
             listing = rig.toolchain.listing(self._folder / f"{plan.name}.c", rig.flags)
             if found := first_write_to_r9(listing):

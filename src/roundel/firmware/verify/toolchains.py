@@ -150,31 +150,33 @@ def cross_toolchain(board: Board, compiler: str | None, flags: Sequence[str] = (
 
 def linux_toolchain(target: Target, compiler: str | None) -> Toolchain:
     """For another architecture. It links statically, so that QEMU needs no libraries."""
-    gcc = f"{target.architecture}-linux-gnu-gcc"
+    gcc = f"{target.isa.architecture}-linux-gnu-gcc"
     if compiler == "zig" or (compiler is None and not _found(gcc)):
         if not (zig := _zig()):
             raise _no_zig(f"verifying needs a cross compiler, {gcc} or zig")
         # Zig has its own names for the extensions.
-        names = ("baseline", *target.features)
-        system = f"{target.architecture}-linux-musl"
+        names = ("baseline", *target.isa.features)
+        system = f"{target.isa.architecture}-linux-musl"
         command: tuple[str, ...] = zig, "cc", "-target", system, f"-mcpu={'+'.join(names)}"
         return Toolchain("zig", command, (Linker((*command, "-static"), ("-lm",)),))
     name = gcc if compiler in (None, "gcc") else str(compiler)
     if not (path := _found(name)):
         raise UnsupportedError(f"there is no compiler {name!r}", remedy=f"use zig or {gcc}")
-    if not _ran([path, "-dumpmachine"], Path(path).parent).stdout.startswith(target.architecture):
+    if not _ran([path, "-dumpmachine"], Path(path).parent).stdout.startswith(
+        target.isa.architecture
+    ):
         raise OptionError(
-            f"{name} does not build for {target.architecture}", remedy=f"use zig or {gcc}"
+            f"{name} does not build for {target.isa.architecture}", remedy=f"use zig or {gcc}"
         )
     linker = Linker((path, "-static"), ("-lm",))
-    return Toolchain(Path(name).name, (path, *target.c_flags), (linker,))
+    return Toolchain(Path(name).name, (path, *target.isa.c_flags), (linker,))
 
 
 def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
     """`compiler` is "zig" or a command. None takes $CC, then cc, then zig."""
-    if target.architecture not in ("", architecture()):
+    if target.isa.architecture not in ("", architecture()):
         raise OptionError(
-            f"cannot build {target.name} code for this machine", remedy="use the target host"
+            f"cannot build {target.isa.name} code for this machine", remedy="use the target host"
         )
     name = compiler or os.environ.get("CC") or ("cc" if _found("cc") else "zig")
     if name == "zig":
@@ -191,5 +193,5 @@ def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
                 f"there is no compiler {name!r}", remedy="choose another, or zig"
             )
         command = path, *options
-    flags = *target.c_flags, "-fno-asynchronous-unwind-tables"
+    flags = *target.isa.c_flags, "-fno-asynchronous-unwind-tables"
     return Toolchain(Path(name).name, (*command, *flags), (Linker(command, ("-lm",)),))

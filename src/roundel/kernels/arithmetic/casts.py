@@ -8,7 +8,7 @@ from roundel.kernels.expression import Formula
 from roundel.kernels.view import element_of
 from roundel.lang import F32, I32, I64, U32, U64, Type, Value, maximum, minimum, select
 from roundel.lang.libm.hypot import hypot
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 
 #: How much greater a float32's exponent field is than a float16's, in its place.
 _REBIAS = (127 - 15) << 23
@@ -42,22 +42,22 @@ def _parts(z: Value) -> tuple[Value, Value]:
 
 
 @Formula
-def real_part(_: Target, z: Value) -> Value:
+def real_part(_: Isa, z: Value) -> Value:
     return _parts(z)[0]
 
 
 @Formula
-def imaginary_part(_: Target, z: Value) -> Value:
+def imaginary_part(_: Isa, z: Value) -> Value:
     return _parts(z)[1]
 
 
 @Formula
-def magnitude(_: Target, z: Value) -> Value:
+def magnitude(_: Isa, z: Value) -> Value:
     return hypot(*_parts(z))
 
 
 @Formula
-def quantize_to_int32(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
+def quantize_to_int32(_: Isa, x: Value, scale: Value, zero_point: Value) -> Value:
     steps = _saturated(minimum(maximum(add_rounding_half(x / scale), -(2.0**33)), 2.0**33), I64)
     least, greatest = I32.limits
     return minimum(maximum(steps + zero_point.to(I64), least), greatest).to(I32)
@@ -72,13 +72,13 @@ def wrapping(dtype: DType) -> Formula:
 
 @cache
 def cast(source: DType, wanted: DType) -> Formula:
-    def converted(target: Target, x: Value) -> Value:
+    def converted(isa: Isa, x: Value) -> Value:
         if source is DType.COMPLEX64:
             x, imaginary = _parts(x)
             if wanted is DType.BOOL:
                 return (x.not_equal(0.0) | imaginary.not_equal(0.0)).to(I32)
         elif source is DType.FLOAT16:
-            x = target.widen_half(x)
+            x = isa.widen_half(x)
         if DType.BOOL in (source, wanted):
             x = x.not_equal(0).to(I32)
         if wanted is DType.FLOAT32:
@@ -89,6 +89,6 @@ def cast(source: DType, wanted: DType) -> Formula:
             return x.to(F32).bitcast(U32).to(U64)
         if x.type.is_float:
             return _saturated(x, element_of(wanted))
-        return wrapping(wanted).compute(target, x)
+        return wrapping(wanted).compute(isa, x)
 
     return Formula(converted)

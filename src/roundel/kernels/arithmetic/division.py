@@ -12,7 +12,7 @@ from roundel.lang import F32, I32, I64, Value, maximum, minimum, select
 from roundel.lang.libm import exponential
 from roundel.lang.libm.float_bits import is_odd, times_sign_of
 from roundel.lang.shuffles import any_positive
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.math.division import SATURATING_BITS, Pow
 
 
@@ -75,37 +75,37 @@ def _is_overshoot(remainder: Value, b: Value) -> Value:
 
 
 @Formula
-def truncating_divide(_: Target, a: Value, b: Value) -> Value:
+def truncating_divide(_: Isa, a: Value, b: Value) -> Value:
     return a / b if a.type.is_float else _divided(a, b)[0]
 
 
 @Formula
-def floor_remainder(_: Target, a: Value, b: Value) -> Value:
+def floor_remainder(_: Isa, a: Value, b: Value) -> Value:
     remainder = _float_remainder(a, b) if a.type.is_float else _divided(a, b)[1]
     return select(_is_overshoot(remainder, b), remainder + b, remainder)
 
 
 @Formula
-def floor_divide(target: Target, a: Value, b: Value) -> Value:
+def floor_divide(isa: Isa, a: Value, b: Value) -> Value:
     if not a.type.is_float:
         quotient, remainder = _divided(a, b)
         return select(_is_overshoot(remainder, b), quotient - 1, quotient)
     quotient = a / b
     whole = quotient.math("floor")
-    nearly_all = floor_remainder.compute(target, a, b).math("fabs") * 2.0 > b.math("fabs")
+    nearly_all = floor_remainder.compute(isa, a, b).math("fabs") * 2.0 > b.math("fabs")
     return select(whole.equals(quotient) & nearly_all, whole - 1.0, whole)
 
 
 @Formula
-def quantized_divide(target: Target, a: Value, b: Value, mantissa: Value, exponent: Value) -> Value:
+def quantized_divide(isa: Isa, a: Value, b: Value, mantissa: Value, exponent: Value) -> Value:
     """From steps about the zero points to the same, as `Div.quantized` has it."""
     dividend, divisor = select(b < 0, -a, a), maximum(maximum(b, -b), 1)
     length = bit_length(divisor)
-    reciprocal = narrow_reciprocal_of_double(target, divisor << (31 - length))
+    reciprocal = narrow_reciprocal_of_double(isa, divisor << (31 - length))
     headroom = 31 - bit_length(dividend ^ (dividend >> 31))
-    quotient = target.high_multiply(dividend << headroom, reciprocal)
+    quotient = isa.high_multiply(dividend << headroom, reciprocal)
     shift = maximum(length - 1 + headroom - exponent, 1)
-    steps = target.rounding_shift(target.high_multiply(quotient, mantissa), minimum(shift, 31))
+    steps = isa.rounding_shift(isa.high_multiply(quotient, mantissa), minimum(shift, 31))
     unbounded = minimum(maximum(a, -1), 1) << SATURATING_BITS
     return select(b.equals(0), unbounded, select(shift > 31, 0, steps))
 
@@ -121,17 +121,17 @@ def _integer_power(a: Value, b: Value) -> Value:
 
 
 @Formula
-def power(_: Target, a: Value, b: Value) -> Value:
+def power(_: Isa, a: Value, b: Value) -> Value:
     return exponential.power(a, b) if a.type.is_float else _integer_power(a, b)
 
 
 @Formula
-def whole_power(_: Target, a: Value, exponent: int) -> Value:
+def whole_power(_: Isa, a: Value, exponent: int) -> Value:
     return exponential.whole_power(a, exponent)
 
 
 @Formula
-def with_whole_powers(_: Target, power: Value, a: Value, b: Value) -> Value:
+def with_whole_powers(_: Isa, power: Value, a: Value, b: Value) -> Value:
     """Replaces the power wherever `b` is an exponent that would be multiplied out if constant."""
     for exponent in range(1, Pow.MOST_MULTIPLICATIONS + 1):
         power = select(b.equals(float(exponent)), exponential.whole_power(a, exponent), power)
@@ -140,14 +140,14 @@ def with_whole_powers(_: Target, power: Value, a: Value, b: Value) -> Value:
 
 @Formula
 def quantized_power(
-    target: Target, a: Value, zero_point: Value, b: Value, log_of_step: Value, *tables: Table
+    isa: Isa, a: Value, zero_point: Value, b: Value, log_of_step: Value, *tables: Table
 ) -> Value:
     """From a stored base and a real exponent to steps, as `Pow.quantized` has it."""
     logarithms, coarse, fine = (table.pointer(a.builder) for table in tables)
-    logarithm = target.look_up(logarithms, a & (tables[0].length - 1)) * b - log_of_step
+    logarithm = isa.look_up(logarithms, a & (tables[0].length - 1)) * b - log_of_step
     logarithm = select(logarithm > Pow.LEAST_LOG, logarithm, Pow.LEAST_LOG)
     above_least = minimum(logarithm, float(SATURATING_BITS)) - Pow.LEAST_LOG
     fixed = (above_least * 2.0**Pow.FRACTION_BITS).to(I32)
-    size = target.look_up(coarse, fixed >> Pow.FINE_BITS)
-    steps = add_rounding_half(size * target.look_up(fine, fixed & (tables[2].length - 1))).to(I32)
+    size = isa.look_up(coarse, fixed >> Pow.FINE_BITS)
+    steps = add_rounding_half(size * isa.look_up(fine, fixed & (tables[2].length - 1))).to(I32)
     return select((a < zero_point) & is_odd(b.math("rint")), -steps, steps)

@@ -3,7 +3,7 @@
 from roundel.kernels.expression import Formula
 from roundel.kernels.kernel import KernelBuilder
 from roundel.lang import F32, I32, I64, Pointer, Value, maximum, minimum, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.numerics import fixed_point_functions as constants
 from roundel.ops.numerics.fixed_point import INT32_MAX, to_fixed
@@ -36,7 +36,7 @@ def _shifted_down(x: Value, bits: Value) -> Value:
 def may_use_floats(x: Value) -> bool:
     """Whether floats may stand in for what vectors lack. A device need not have any."""
     return x.lanes > 1 and not (
-        isinstance(x.builder, KernelBuilder) and x.builder.target.minimize_ram
+        isinstance(x.builder, KernelBuilder) and x.builder.options.minimize_ram
     )
 
 
@@ -66,13 +66,13 @@ def reciprocal_of_double(half: Value) -> Value:
     return minimum(estimate << 1, INT32_MAX)
 
 
-def narrow_reciprocal_of_double(target: Target, half: Value) -> Value:
+def narrow_reciprocal_of_double(isa: Isa, half: Value) -> Value:
     """The same on int32, for vectors."""
     slope = half.builder.constant(half.type, to_fixed(-32 / 17, 29))
-    estimate = target.high_multiply(slope, half) + to_fixed(48 / 17, 29)
+    estimate = isa.high_multiply(slope, half) + to_fixed(48 / 17, 29)
     for _ in range(3):
-        error = 2**29 - target.high_multiply(half, estimate)
-        estimate += target.high_multiply(error, estimate) << 2
+        error = 2**29 - isa.high_multiply(half, estimate)
+        estimate += isa.high_multiply(error, estimate) << 2
     return select(estimate >= 2**30, INT32_MAX, estimate << 1)
 
 
@@ -107,12 +107,12 @@ def _inverse_root(x: Value) -> Value:
 
 
 @Formula
-def rsqrt_mantissa(_: Target, x: Value) -> Value:
+def rsqrt_mantissa(_: Isa, x: Value) -> Value:
     return _inverse_root(x).to(I32)
 
 
 @Formula
-def rsqrt_shift(_: Target, x: Value) -> Value:
+def rsqrt_shift(_: Isa, x: Value) -> Value:
     """The right shift that goes with `rsqrt_mantissa`."""
     return maximum(((bit_length(x) - 28) >> 1) + 11, 0).to(I32)
 

@@ -7,77 +7,77 @@ import numpy as np
 from roundel import lang
 from roundel.kernels.expression import Formula
 from roundel.lang import F32, I32, Value, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 
 
 @Formula
-def add(_: Target, a: Value, b: Operand) -> Value:
+def add(_: Isa, a: Value, b: Operand) -> Value:
     return a + b
 
 
 @Formula
-def subtract(_: Target, a: Value, b: Operand) -> Value:
+def subtract(_: Isa, a: Value, b: Operand) -> Value:
     return a - b
 
 
 @Formula
-def multiply(_: Target, a: Value, b: Operand) -> Value:
+def multiply(_: Isa, a: Value, b: Operand) -> Value:
     return a * b
 
 
 @Formula
-def divide(_: Target, a: Value, b: Operand) -> Value:
+def divide(_: Isa, a: Value, b: Operand) -> Value:
     """Of floats."""
     return a / b
 
 
 @Formula
-def sqrt(_: Target, x: Value) -> Value:
+def sqrt(_: Isa, x: Value) -> Value:
     return x.math("sqrt")
 
 
 @Formula
-def rsqrt(_: Target, x: Value) -> Value:
+def rsqrt(_: Isa, x: Value) -> Value:
     return 1.0 / x.math("sqrt")
 
 
 @Formula
-def maximum(target: Target, a: Value, b: Operand) -> Value:
+def maximum(isa: Isa, a: Value, b: Operand) -> Value:
     """NaN if either is."""
-    return target.extreme(a, b, greater=True)
+    return isa.extreme(a, b, greater=True)
 
 
 @Formula
-def minimum(target: Target, a: Value, b: Operand) -> Value:
+def minimum(isa: Isa, a: Value, b: Operand) -> Value:
     """NaN if either is."""
-    return target.extreme(a, b, greater=False)
+    return isa.extreme(a, b, greater=False)
 
 
 @Formula
-def clamp(target: Target, x: Value, least: Operand, greatest: Operand) -> Value:
+def clamp(isa: Isa, x: Value, least: Operand, greatest: Operand) -> Value:
     """NaN passes through."""
-    x = x if least == -inf else target.extreme(x, least, greater=True)
-    return x if greatest == inf else target.extreme(x, greatest, greater=False)
+    x = x if least == -inf else isa.extreme(x, least, greater=True)
+    return x if greatest == inf else isa.extreme(x, greatest, greater=False)
 
 
 @Formula
-def negate(_: Target, x: Value) -> Value:
+def negate(_: Isa, x: Value) -> Value:
     return -x
 
 
 @Formula
-def absolute(_: Target, x: Value) -> Value:
+def absolute(_: Isa, x: Value) -> Value:
     return x.math("fabs") if x.type.is_float else lang.maximum(x, -x)
 
 
 @Formula
-def square(_: Target, x: Value) -> Value:
+def square(_: Isa, x: Value) -> Value:
     return x * x
 
 
 @Formula
-def sign(_: Target, x: Value) -> Value:
+def sign(_: Isa, x: Value) -> Value:
     return ((x > 0).to(I32) - (x < 0).to(I32)).to(x.type.scalar)
 
 
@@ -87,13 +87,13 @@ round_to_even = Formula(lambda _, x: x.math("rint"))
 
 
 @Formula
-def leaky(_: Target, x: Value, slope: Value) -> Value:
+def leaky(_: Isa, x: Value, slope: Value) -> Value:
     return select(x >= 0.0, x, x * slope)
 
 
 @Formula
-def hard_swish(target: Target, x: Value) -> Value:
-    return x * (clamp.compute(target, x + 3.0, 0.0, 6.0) * (1 / 6))
+def hard_swish(isa: Isa, x: Value) -> Value:
+    return x * (clamp.compute(isa, x + 3.0, 0.0, 6.0) * (1 / 6))
 
 
 def add_rounding_half(x: Value) -> Value:
@@ -105,7 +105,7 @@ def add_rounding_half(x: Value) -> Value:
 
 @Formula
 def fake_quantize(
-    _: Target, x: Value, lowest: Value, highest: Value, step: Value, per_unit: Value
+    _: Isa, x: Value, lowest: Value, highest: Value, step: Value, per_unit: Value
 ) -> Value:
     """The nearest of evenly spaced levels."""
     level = add_rounding_half((lang.minimum(lang.maximum(x, lowest), highest) - lowest) * per_unit)
@@ -113,7 +113,7 @@ def fake_quantize(
 
 
 @Formula
-def quantize(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
+def quantize(_: Isa, x: Value, scale: Value, zero_point: Value) -> Value:
     """Not yet clamped to the type's range, but within int32."""
     steps = x / scale
     steps = select(steps.equals(steps), lang.minimum(lang.maximum(steps, -(2.0**17)), 2.0**17), 0.0)
@@ -121,10 +121,10 @@ def quantize(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
 
 
 @Formula
-def dequantize(_: Target, x: Value, scale: Value, zero_point: Value) -> Value:
+def dequantize(_: Isa, x: Value, scale: Value, zero_point: Value) -> Value:
     return (x - zero_point).to(F32) * scale
 
 
 @Formula
-def widen_half(target: Target, bits: Value) -> Value:
-    return target.widen_half(bits)
+def widen_half(isa: Isa, bits: Value) -> Value:
+    return isa.widen_half(bits)

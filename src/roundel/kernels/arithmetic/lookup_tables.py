@@ -9,7 +9,7 @@ from roundel.kernels.arithmetic.formulas import add
 from roundel.kernels.arithmetic.requantize import bounded, parameters
 from roundel.kernels.expression import Expression, Formula, Table
 from roundel.lang import Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 
 
 def every_value(dtype: DType) -> Array:
@@ -18,8 +18,8 @@ def every_value(dtype: DType) -> Array:
 
 
 @Formula
-def translate(target: Target, x: Value, table: Table) -> Value:
-    return target.translate(table.pointer(x.builder), x)
+def translate(isa: Isa, x: Value, table: Table) -> Value:
+    return isa.translate(table.pointer(x.builder), x)
 
 
 def by_table(meaning: Callable[[Array], Array], x: Expression, dtype: DType) -> Expression:

@@ -22,7 +22,7 @@ class Narrowing:
         self._loaded: dict[View, Value] = {}
         is_int8 = output.stored_unsigned or output.element == I8
         limits = (I8 if is_int8 else U8).limits
-        self._table = self._taken(translate) if builder.target.translates_bytes else ()
+        self._table = self._taken(translate) if builder.isa.translates_bytes else ()
         if self._table:
             return
         self._bounds = self._taken(clamp) or limits
@@ -47,18 +47,18 @@ class Narrowing:
 
     def pack(self, vectors: Sequence[Value]) -> Value:
         """Up to four vectors as stored bytes, in the target's `narrow_order`."""
-        target, element = self.builder.target, self.output.element
-        whole = [vectors[n % len(vectors)].resized(target.lanes) for n in range(4)]
+        isa, element = self.builder.isa, self.output.element
+        whole = [vectors[n % len(vectors)].resized(isa.lanes) for n in range(4)]
         if self._table:
             (table,), codes = self._table, concatenate(whole).to(U8)
             assert isinstance(table, Table)
-            return target.translate_bytes(table.pointer(self.builder), codes).bitcast(element)
+            return isa.translate_bytes(table.pointer(self.builder), codes).bitcast(element)
         byte, bias, word = self._byte, self._bias, None
         if self._zero_point is None:
             whole = [vector + bias for vector in whole]
         elif self._zero_point != -bias:
             word = self._number(self._zero_point, I16)
-        packed = target.narrow(whole, byte, word, fit_words=self._fit_words)
+        packed = isa.narrow(whole, byte, word, fit_words=self._fit_words)
         for bound, limit, keep in zip(self._bounds, byte.limits, (maximum, minimum), strict=True):
             if isinstance(bound, View) or (isinstance(bound, int) and bound + bias != limit):
                 packed = keep(packed, self._number(bound, byte))
@@ -67,7 +67,7 @@ class Narrowing:
     def _number(self, number: Expression, element: Type) -> Value:
         """In every lane, with the bias that the bytes have."""
         builder = self.builder
-        lanes = builder.target.lanes_of(element)
+        lanes = builder.isa.lanes_of(element)
         if not isinstance(number, View):
             assert isinstance(number, int)
             return builder.constant(element.of(lanes), number + self._bias)

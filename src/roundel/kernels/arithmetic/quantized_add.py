@@ -6,12 +6,12 @@ from roundel.ir import Array
 from roundel.kernels.arithmetic.requantize import bounded, parameters
 from roundel.kernels.expression import Expression, Formula
 from roundel.lang import Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.numerics.fixed_point import wrap32
 
 
 @Formula
-def _weighted_sum(_: Target, a: Value, b: Value, *numbers: Value) -> Value:
+def _weighted_sum(_: Isa, a: Value, b: Value, *numbers: Value) -> Value:
     a_weight, b_weight, offset, bits = numbers
     return (a * a_weight + b * b_weight + offset) >> bits
 

@@ -15,7 +15,7 @@ from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.view import UNSIGNED_OFFSET, View
 from roundel.lang import F32, I8, I16, I32, U8, Value, maximum, minimum, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.numerics.fixed_point import INT32_MAX, Multiplier, doubling_high_multiply
 
@@ -33,13 +33,13 @@ def bounded(x: Expression, bounds: tuple[float, float]) -> Expression:
 
 
 @Formula
-def _as_int32(_: Target, x: Value) -> Value:
+def _as_int32(_: Isa, x: Value) -> Value:
     return x.to(I32)
 
 
 @Formula
-def _fixed_point(target: Target, x: Value, mantissa: Value, right: Value, left: Operand) -> Value:
-    return target.rounding_shift(target.high_multiply(x.to(I32) << left, mantissa), right)
+def _fixed_point(isa: Isa, x: Value, mantissa: Value, right: Value, left: Operand) -> Value:
+    return isa.rounding_shift(isa.high_multiply(x.to(I32) << left, mantissa), right)
 
 
 def scaled(x: Expression, multiplier: Multiplier, largest: int = INT32_MAX) -> Expression:
@@ -52,7 +52,7 @@ def scaled(x: Expression, multiplier: Multiplier, largest: int = INT32_MAX) -> E
 
 
 @Formula
-def _fixed_point_wide(_: Target, x: Value, mantissa: Value, right: Value, left: Value) -> Value:
+def _fixed_point_wide(_: Isa, x: Value, mantissa: Value, right: Value, left: Value) -> Value:
     shifted = x << left
     low = shifted_half_up((shifted & INT32_MAX) * mantissa, 31)
     steps = shifted_half_away((shifted >> 31) * mantissa + low, right)
@@ -79,20 +79,20 @@ class Requantizer(NamedTuple):
 
 
 @Formula
-def _scaled_down(target: Target, x: Value, signed: bool, mantissa: Value, *shift: Value) -> Value:
+def _scaled_down(isa: Isa, x: Value, signed: bool, mantissa: Value, *shift: Value) -> Value:
     x = x.to(I32)
-    high = target.high_multiply(x, mantissa)
-    return target.shift_ties_up(high + (x >> 31) if signed else high, *shift)
+    high = isa.high_multiply(x, mantissa)
+    return isa.shift_ties_up(high + (x >> 31) if signed else high, *shift)
 
 
 @Formula
-def add_zero_point(_: Target, steps: Value, zero_point: Operand, fit_words: bool) -> Value:
+def add_zero_point(_: Isa, steps: Value, zero_point: Operand, fit_words: bool) -> Value:
     """Plus the zero point, which a narrowing adds later. It may know that the steps fit int16."""
     return steps + zero_point
 
 
 def single_shift_requant(
-    target: Target,
+    isa: Isa,
     rescaling: Requantizer,
     least: Array,
     greatest: Array,
@@ -112,7 +112,7 @@ def single_shift_requant(
     if (doubling_high_multiply(greatest, mantissa) + ((1 << shift) >> 1)).max() >= 2**31:
         return None
     reach = max(np.abs(multiplier.apply(end)).max() for end in (least, greatest))
-    numbers = parameters(np.int32, mantissa, *target.shift_operands(shift))
+    numbers = parameters(np.int32, mantissa, *isa.shift_operands(shift))
     # The least of the type is the usual one, and narrowing to unsigned bytes adds it for nothing.
     zero = zero_point if zero_point == -flip else parameters(np.int32, zero_point)[0]
     steps = _scaled_down(sums, signed, *numbers)
@@ -121,7 +121,7 @@ def single_shift_requant(
 
 @Formula
 def float_multiply_floor(
-    target: Target,
+    isa: Isa,
     x: Value,
     flip: int,
     slope: Value,
@@ -133,10 +133,10 @@ def float_multiply_floor(
     if negative:
         zero, negative_offset = negative
         offset = select(x < zero.to(x.type), negative_offset, offset)
-    whole = [value.resized(target.lanes) for value in (x.to(F32), slope, slope_error, offset)]
+    whole = [value.resized(isa.lanes) for value in (x.to(F32), slope, slope_error, offset)]
     position, slope, slope_error, offset = whole
     fraction = position.muladd(slope_error, offset, harmless=True)
-    return target.floor_muladd(position, slope, fraction).to(I32).resized(x.lanes) - flip
+    return isa.floor_muladd(position, slope, fraction).to(I32).resized(x.lanes) - flip
 
 
 #: Beyond this, the constants below would overflow 64 bits.
@@ -207,7 +207,7 @@ def float_requant(
 
 
 def cheapest_requant(
-    target: Target, rescaling: Requantizer, sums: Expression, limits: Array, flip: int
+    isa: Isa, rescaling: Requantizer, sums: Expression, limits: Array, flip: int
 ) -> Expression | None:
     """The cheapest form for sums that have no bias to take an offset, within one pair of limits."""
 
@@ -215,11 +215,11 @@ def cheapest_requant(
         return add(sums, *parameters(np.int32, offset))
 
     least, greatest = np.reshape(limits, (2, 1))
-    if target.has_fma_round_down and (
+    if isa.has_fma_round_down and (
         proved := float_requant(rescaling, least, greatest, flip, moved)
     ):
         return proved[1]
-    return single_shift_requant(target, rescaling, least, greatest, flip, sums)
+    return single_shift_requant(isa, rescaling, least, greatest, flip, sums)
 
 
 def _gaps(mantissa: Array, divisor: Array, constant: Array, steps: range) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from roundel.kernels.arithmetic.formulas import add, clamp, subtract
 from roundel.kernels.arithmetic.requantize import parameters, scaled
 from roundel.kernels.expression import Expression, Formula
 from roundel.lang import I32, I64, Value, maximum, minimum, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.math.conversion import Requantization, needs_rescaling
 from roundel.ops.math.elementwise import zero_points_of
@@ -48,15 +48,13 @@ def _largest_step(tensor: Tensor) -> int:
 
 
 @Formula
-def _scaled_to_int32(
-    _: Target, x: Value, mantissa: Value, shift: Value, zero_point: Value
-) -> Value:
+def _scaled_to_int32(_: Isa, x: Value, mantissa: Value, shift: Value, zero_point: Value) -> Value:
     stored = shifted_half_up(x.to(I64) * mantissa, shift) + zero_point
     return minimum(maximum(stored, I32.limits[0]), I32.limits[1]).to(I32)
 
 
 @Formula
-def _two_slopes(target: Target, x: Value, alpha: Operand, *numbers: Value) -> Value:
+def _two_slopes(isa: Isa, x: Value, alpha: Operand, *numbers: Value) -> Value:
     negative = x < 0
     mantissa, left, right, *limit = (
         select(negative, below, above)
@@ -65,7 +63,7 @@ def _two_slopes(target: Target, x: Value, alpha: Operand, *numbers: Value) -> Va
     product = select(negative, x * alpha, x)
     if limit:
         product = minimum(maximum(product, limit[0]), limit[1])
-    return target.rounding_shift(target.high_multiply(product << left, mantissa), right)
+    return isa.rounding_shift(isa.high_multiply(product << left, mantissa), right)
 
 
 def quantized_prelu(

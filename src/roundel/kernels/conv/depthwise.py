@@ -33,7 +33,7 @@ def depthwise(
     by_dot = in_bytes and linear.multiplier and linear.is_packable
     if by_dot and DepthwiseDot.suits(target, window, linear):
         return DepthwiseDot.of(target, window, linear, finish)
-    in_vectors = target.lanes > 1 and not target.minimize_ram
+    in_vectors = target.isa.lanes > 1 and not target.options.minimize_ram
     sums_allowed = _RESCALED_TOGETHER if in_vectors and in_bytes and linear.multiplier else 1
     rows, columns, unrolled = _choose_tile(target, window, sums_allowed)
     if linear.is_packable:
@@ -47,7 +47,7 @@ def depthwise(
     weights, element = linear.weights.transposed([1, 2, 3, 0]), None
     if in_vectors and bias and _sums_fit_floats(linear, bias):
         weights, bias, element = _as_floats(weights), _as_floats(bias), F32
-    window = window.banded(target, target.cache_bytes // 2, rows, element)
+    window = window.banded(target, target.options.cache_bytes // 2, rows, element)
     tile = (rows, columns), unrolled
     return Depthwise(
         window, finish(expression), weights, bias, zero_point, linear.accumulator_type, *tile
@@ -73,11 +73,11 @@ def _choose_tile(
     A tile may have `sums_allowed` sums, or more if the target has room for them.
     """
     row_axis, column_axis = window.row_axis, window.column_axis
-    most_taps = max(target.registers // 3, 9)
+    most_taps = max(target.isa.registers // 3, 9)
     tap_columns = column_axis.taps if column_axis.taps <= most_taps else 1
     tap_rows = row_axis.taps if row_axis.taps * column_axis.taps <= most_taps else 1
     taps = tap_rows * tap_columns
-    height, width = map(require_static, window.outputs_for(target.threads))
+    height, width = map(require_static, window.outputs_for(target.options.threads))
 
     def loads(rows: int, columns: int) -> float:
         ys = {
@@ -103,7 +103,7 @@ def _choose_tile(
         code *= tile[0] + (tile[0] > 1)
         return sum(count * loads(r, c) for count, r, c in parts) * (1 + _CODE_PENALTY * code)
 
-    room = min(target.registers - taps - 2, 3 * target.unroll_budget // 2 // taps)
+    room = min(target.isa.registers - taps - 2, 3 * target.isa.unroll_budget // 2 // taps)
     most_sums = max(room, sums_allowed)
     tiles = [
         (rows, columns)
@@ -130,7 +130,7 @@ class Depthwise(Windowed):
 
     def emit(self, builder: KernelBuilder) -> None:
         *_, width, channels = self.epilogue.output.shape
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         for band in self.bands(builder):
             for row, rows in builder.sweep(band.first, band.end, self.tile[0]):
                 for column, columns in builder.sweep(0, require_static(width), self.tile[1]):

@@ -27,7 +27,7 @@ from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder, map_views
 from roundel.kernels.view import View, require_static
 from roundel.lang import I8, I16, I32, Index, Pointer, Value, Variable, concatenate
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 from roundel.lang.targets.arm import halves, widening_multiply
 from roundel.lang.types import lanes_for
 
@@ -64,19 +64,19 @@ def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
     return tuple(in_fours(rows[0])), height
 
 
-def _offset(target: Target, linear: GemmOperands) -> int | None:
+def _offset(isa: Isa, linear: GemmOperands) -> int | None:
     """What must be added to the weights for the target to multiply them, if anything will do."""
     filters, least = (
         linear.filters,
-        -128 if target.dot_input else NeonInt8MullMicrokernel.min_weight,
+        -128 if isa.dot_input else NeonInt8MullMicrokernel.min_weight,
     )
     return 0 if filters.dtype == np.int8 and filters.min() >= least else byte_offset(filters, least)
 
 
-def _lane_channels(target: Target, channels: int) -> Array:
+def _lane_channels(isa: Isa, channels: int) -> Array:
     """The channel of each 32-bit lane, as [strip, lane]. A spare lane has one past the last."""
-    size = 4 * target.lanes
-    order = np.array(target.narrow_order)
+    size = 4 * isa.lanes
+    order = np.array(isa.narrow_order)
     strips = []
     for first in range(0, channels, size):
         length = min(size, channels - first)
@@ -98,9 +98,9 @@ class DepthwiseDot(Windowed):
 
     @staticmethod
     def suits(target: Target, window: Window, linear: GemmOperands) -> bool:
-        has_product = target.dot_input or target.has_lane_multiply
+        has_product = target.isa.dot_input or target.isa.has_lane_multiply
         is_narrow = window.column_axis.taps <= 4 * _MAX_UNROLLED_QUADS
-        return bool(has_product and is_narrow) and _offset(target, linear) not in (None, -128)
+        return bool(has_product and is_narrow) and _offset(target.isa, linear) not in (None, -128)
 
     @classmethod
     def of(
@@ -111,11 +111,13 @@ class DepthwiseDot(Windowed):
         finish: Callable[[Expression], Epilogue],
     ) -> DepthwiseDot:
         # A strip touches only its own channels, so a band can be larger than the cache.
-        window = window.banded(target, 4 * target.cache_bytes, 4, target.dot_input or I8)
+        window = window.banded(
+            target, 4 * target.options.cache_bytes, 4, target.isa.dot_input or I8
+        )
         quads, repeats = _quads(window)
-        offset = _offset(target, linear) or 0
+        offset = _offset(target.isa, linear) or 0
         filters = np.pad(linear.filters[..., 0] + np.int16(offset), [(0, 1), (0, 0), (0, 0)])
-        lanes = _lane_channels(target, len(filters) - 1)
+        lanes = _lane_channels(target.isa, len(filters) - 1)
         weights = np.zeros((len(lanes), repeats, len(quads), lanes.shape[1], 4), np.int8)
         for number, quad in enumerate(quads):
             for place, (row, column) in enumerate(quad):
@@ -129,17 +131,17 @@ class DepthwiseDot(Windowed):
         bias, expression = linear.fold_zero_points(target, window.stored_offset)
         assert bias is not None
         epilogue = Epilogue(finish(expression).output, map_views(expression, by_lane))
-        weights = weights if target.dot_input else weights.swapaxes(3, 4)
+        weights = weights if target.isa.dot_input else weights.swapaxes(3, 4)
         packed = View.constant(weights.reshape(*weights.shape[:3], 4, -1))
-        by_taps = np.tile(np.tri(4, dtype=np.int8) * np.int8(-offset), target.lanes)
+        by_taps = np.tile(np.tri(4, dtype=np.int8) * np.int8(-offset), target.isa.lanes)
         offsets = View.constant(by_taps) if offset else None
         return cls(window, epilogue, quads, repeats, packed, by_lane(bias), offsets)
 
     def emit(self, builder: KernelBuilder) -> None:
         width, channels = map(require_static, self.epilogue.output.shape[-2:])
         size, walker = (
-            4 * builder.target.lanes,
-            _Column if builder.target.dot_input else _PairedColumn,
+            4 * builder.isa.lanes,
+            _Column if builder.isa.dot_input else _PairedColumn,
         )
         for band in self.bands(builder):
             for channel, length in builder.sweep(0, channels, size):
@@ -158,7 +160,7 @@ class _Column:
         self.builder = builder
         self.strip = strip
         self.channel = channel
-        self.size = 4 * builder.target.lanes
+        self.size = 4 * builder.isa.lanes
         self.strip_number = channel // self.size
 
     def emit(self, band: Band, column: Index) -> None:
@@ -194,7 +196,7 @@ class _Column:
         moved = [[offsets[len(quad)]] * 4 for quad in self.kernel.quads] if offsets else []
         for vectors, factors in zip([*inputs, *inputs], [*weights, *moved], strict=False):
             for total, x, w in zip(sums, vectors, factors, strict=True):
-                total.value = self.builder.target.dot(total.value, x, w)
+                total.value = self.builder.isa.dot(total.value, x, w)
 
     def _successors(self) -> dict[int, int]:
         """For each quad, the one whose inputs it will need for the next output row."""
@@ -221,7 +223,7 @@ class _Column:
         return {n: self.builder.pointer(view, [n - 1]).load(self.size) for n in counts}
 
     def _per_lane(self, view: View, vector: int) -> Value:
-        lanes = self.builder.target.lanes
+        lanes = self.builder.isa.lanes
         return self.builder.pointer(view, [self.strip_number, vector * lanes]).load(lanes)
 
     def _runs(self, pixel_stride: int) -> list[list[int]]:
@@ -266,7 +268,7 @@ class _Column:
             def leaf(view: View | Result) -> Value:
                 return sums[vector] if isinstance(view, Result) else self._per_lane(view, vector)
 
-            return compute(narrowing.expression, builder.target, leaf)
+            return compute(narrowing.expression, builder.isa, leaf)
 
         packed = narrowing.pack([finished(vector) for vector in range(4)])
         step = require_static(output.strides[-2])

@@ -31,11 +31,11 @@ class ConvFilterGradient(Kernel):
     @classmethod
     def of(cls, target: Target, met: View, gradient: View, sums: View) -> "ConvFilterGradient":
         """Cuts the last axis of taps into rows of a length that suits the registers."""
-        product, (taps, channels) = Microkernel(target), map(require_static, sums.shape[-2:])
+        product, (taps, channels) = Microkernel(target.isa), map(require_static, sums.shape[-2:])
         tiles = [
-            (length, blocks_of(min(count * target.lanes, channels), target.lanes))
+            (length, blocks_of(min(count * target.isa.lanes, channels), target.isa.lanes))
             for count in range(1, _MOST_BLOCKS + 1)
-            for length in range(1, min(taps, target.registers) + 1)
+            for length in range(1, min(taps, target.isa.registers) + 1)
             if taps % length == 0 and product.fits(length, count)
         ]
 
@@ -48,7 +48,9 @@ class ConvFilterGradient(Kernel):
         length, width = min(shapes, key=lambda shape: cycles(*shape))
         met, sums = (view.divided(view.rank - 2, taps // length, length) for view in (met, sums))
         row_bytes = 4 * (abs(require_static(met.strides[1])) + require_static(gradient.strides[1]))
-        return cls(met, gradient, sums, width, max(target.cache_bytes // 2 // max(row_bytes, 1), 1))
+        return cls(
+            met, gradient, sums, width, max(target.options.cache_bytes // 2 // max(row_bytes, 1), 1)
+        )
 
     @property
     def rows(self) -> Dim:
@@ -80,7 +82,7 @@ class ConvFilterGradient(Kernel):
         met, gradient = self.met, self.gradient
         taps, blocks = (
             range(require_static(self.sums.shape[-2])),
-            blocks_of(length, builder.target.lanes),
+            blocks_of(length, builder.isa.lanes),
         )
         corner = builder.pointer(self.sums, [*place, 0, channel])
         homes = {

@@ -30,7 +30,7 @@ class FiniteGuard:
     @contextmanager
     def watching(self, builder: KernelBuilder) -> Iterator[Callable[[Value], None]]:
         """Gives a function that takes whole vectors, any lane of which may spoil the result."""
-        zeros = builder.variable(builder.constant(F32.of(builder.target.lanes), 0))
+        zeros = builder.variable(builder.constant(F32.of(builder.isa.lanes), 0))
 
         def watch(vector: Value) -> None:
             zeros.value += vector - vector

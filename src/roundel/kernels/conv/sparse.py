@@ -21,16 +21,16 @@ from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View, require_static
 from roundel.lang import INDEX, Index, Value, Variable, minimum
 from roundel.lang.shuffles import transposed
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 
 # Costs are counted in multiply-adds of whole vectors, for a vector of pixels.
 _CHANNEL_COST = 9
 MAX_RELATIVE_COST = 0.85
 
 
-def _block_of(target: Target) -> tuple[int, float]:
+def _block_of(isa: Isa) -> tuple[int, float]:
     """The vectors of pixels in a block, and a weight's cost. On NEON loads are the limit."""
-    return (8, 1.9) if target.has_lane_multiply else (4, 1.4)
+    return (8, 1.9) if isa.has_lane_multiply else (4, 1.4)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class SparseConv(Kernel):
         return -(-self._pixels // require_static(self.across.shape[1]))
 
     def emit(self, builder: KernelBuilder) -> None:
-        lanes, size = builder.target.lanes, require_static(self.across.shape[1])
+        lanes, size = builder.isa.lanes, require_static(self.across.shape[1])
         with (
             self.guard.watching(builder) as watch,
             builder.loop(builder.start, builder.stop) as block,
@@ -75,13 +75,13 @@ class SparseConv(Kernel):
                     self._write(builder, block * size + pixel, pixel, channel, count)
 
     def _positions(self, builder: KernelBuilder, first: Index) -> list[list[Index]]:
-        pixels = (minimum(first + n, self._pixels - 1) for n in range(builder.target.lanes))
+        pixels = (minimum(first + n, self._pixels - 1) for n in range(builder.isa.lanes))
         return [builder.unravel(pixel, self.x.shape[:-1]) for pixel in pixels]
 
     def _lay_across(
         self, builder: KernelBuilder, first: Index, pixel: Index, watch: Callable[[Value], None]
     ) -> None:
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         pixels = [builder.pointer(self.x, position) for position in self._positions(builder, first)]
         for channel, count in builder.sweep(0, require_static(self.x.shape[-1]), lanes):
             loaded = [(each + channel).load(count, lanes) for each in pixels]
@@ -91,7 +91,7 @@ class SparseConv(Kernel):
             watch(sum(loaded[1:], loaded[0]))
 
     def _sum(self, builder: KernelBuilder, channel: Index, number: Index) -> None:
-        lanes, (vectors, _) = builder.target.lanes, _block_of(builder.target)
+        lanes, (vectors, _) = builder.isa.lanes, _block_of(builder.isa)
         bias = builder.pointer(self.bias, [channel]).load().splat(lanes)
         sums: Sequence[Variable] = [builder.variable(bias) for _ in range(vectors)]
         start, stop = (
@@ -108,7 +108,7 @@ class SparseConv(Kernel):
     def _write(
         self, builder: KernelBuilder, first: Index, pixel: Index, channel: Index, count: int
     ) -> None:
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         rows = [builder.pointer(self.sums, [min(n, count - 1), pixel]) for n in range(lanes)]
         results = transposed([row.load(lanes) for row in rows])
         for position, result in zip(self._positions(builder, first), results, strict=True):
@@ -120,17 +120,22 @@ def sparse(
     target: Target, window: Window, linear: GemmOperands, finish: Callable[[Expression], Epilogue]
 ) -> list[Action] | None:
     """None unless the layer is of that kind and is expected to be faster so."""
-    vectors, weight_cost = _block_of(target)
-    x, size = window.image, vectors * target.lanes
-    if not (linear.is_float and linear.is_packable and is_static(x.shape)) or target.lanes == 1:
+    vectors, weight_cost = _block_of(target.isa)
+    x, size = window.image, vectors * target.isa.lanes
+    if not (linear.is_float and linear.is_packable and is_static(x.shape)) or target.isa.lanes == 1:
         return None
     channels, *taps, depth = linear.filters.shape
     is_pointwise = taps == [1, 1] and x.shape[1:] == (*window.outputs, depth)
-    if not is_pointwise or not window.padding.is_empty or target.minimize_ram or target.in_bfloat:
+    if (
+        not is_pointwise
+        or not window.padding.is_empty
+        or target.options.minimize_ram
+        or target.options.bfloat16
+    ):
         return None
     pixels, filters = require_static(product(x.shape[:-1])), linear.filters.reshape(channels, depth)
     cost = np.count_nonzero(filters) * weight_cost + (depth + channels) * _CHANNEL_COST
-    plain = pixels * depth * (channels + -channels % target.lanes)
+    plain = pixels * depth * (channels + -channels % target.isa.lanes)
     if cost * (pixels + -pixels % size) >= MAX_RELATIVE_COST * plain:
         return None
     outputs, inputs = np.nonzero(filters)
@@ -144,6 +149,6 @@ def sparse(
         finish(linear.output_expression(RESULT)),
         guard,
         View.scratch(DType.FLOAT32, (depth, size)),
-        View.scratch(DType.FLOAT32, (target.lanes, size)),
+        View.scratch(DType.FLOAT32, (target.isa.lanes, size)),
     )
     return guard.around([kernel], target, window, linear, finish)

@@ -5,7 +5,6 @@ direct convolution: see `winograd_accuracy`.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from roundel.ir import DType
 from roundel.ir.dims import is_static
@@ -48,17 +47,20 @@ def tile_side(op: Convolution, target: Target) -> int | None:
     """None unless the method applies and is expected to be faster."""
     is_plain = op.window_axes == (WindowAxis(3), WindowAxis(3))
     is_known = all(tensor.is_constant for tensor in op.node.operands[1:])
-    if not (is_plain and is_known and is_static(op.output.shape[1:])) or target.minimize_ram:
+    if (
+        not (is_plain and is_known and is_static(op.output.shape[1:]))
+        or target.options.minimize_ram
+    ):
         return None
-    if op.weights.shape[3] != op.x.shape[3] or op.x.shape[3] == 0 or target.lanes == 1:
+    if op.weights.shape[3] != op.x.shape[3] or op.x.shape[3] == 0 or target.isa.lanes == 1:
         return None
     _, height, width, channels = op.output.static_shape
     depth = op.weights.static_shape[3]
-    inward, outward = (-(-length // target.lanes) for length in (depth, channels))
+    inward, outward = (-(-length // target.isa.lanes) for length in (depth, channels))
 
     def products(count: int, taps: int) -> float:
         weight_bytes = 4 * taps * depth * channels
-        is_streamed = weight_bytes > _CACHED_WEIGHTS * target.cache_bytes
+        is_streamed = weight_bytes > _CACHED_WEIGHTS * target.options.cache_bytes
         return max(count * taps * depth * outward, is_streamed * weight_bytes / _STREAMED_BYTES)
 
     def cost(side: int) -> float:
@@ -99,7 +101,7 @@ def winograd(
     tiled = Window(image, tiles, slide, slide, whole_tiles(window.padding, outputs, side))
     sums = add(RESULT, linear.bias) if linear.bias else RESULT
     first = WinogradInputTransform(
-        tiled.banded(target, 4 * target.cache_bytes, 1, None), Epilogue(inputs)
+        tiled.banded(target, 4 * target.options.cache_bytes, 1, None), Epilogue(inputs)
     )
     epilogue = finish(linear.output_expression(sums))
     check = TileCheck.of(target, linear, epilogue, side)
@@ -110,7 +112,7 @@ def winograd(
     band = -(-_TILES_IN_A_BAND // tiles[1])
     stages: list[Kernel]
     if image.shape[0] == 1 and tiles[0] >= 3 * band:
-        alone = replace(target, threads=1)
+        alone = target.with_options(threads=1)
         (middle,) = conv_gemm(
             alone, Window(inputs, tiles), by_point, lambda s: Epilogue(products, s), band
         )

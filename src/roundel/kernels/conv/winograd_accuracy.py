@@ -9,7 +9,7 @@ one channel needs exactness on its own are left to direct convolution by `suits_
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import inf
 
 import numpy as np
@@ -113,7 +113,7 @@ class TileCheck:
         rows = linear.filters.reshape(len(linear.filters), -1)
         norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
         live = norms > _NEGLIGIBLE_WEIGHT
-        inverses = np.pad(live / np.where(live, norms, 1), (0, -len(norms) % target.lanes))
+        inverses = np.pad(live / np.where(live, norms, 1), (0, -len(norms) % target.isa.lanes))
         largest_output = max(map(abs, _value_range(epilogue.expression)))
         ceiling = _MAX_SUM_OVER_RANGE * largest_output / np.fmax(norms.max(), _NEGLIGIBLE_WEIGHT)
         ceiling = np.fmin(ceiling, np.finfo(np.float32).max)
@@ -200,7 +200,7 @@ class DirectTiles(Kernel):
         patch = View.scratch(DType.FLOAT32, (1, side + 2, side + 2, depth))
         sums = View.scratch(DType.FLOAT32, (1, side, side, channels))
         (convolution,) = conv_gemm(
-            replace(target, threads=1),
+            target.with_options(threads=1),
             Window(patch, (side, side), WindowAxis(3), WindowAxis(3)),
             GemmOperands(weights),
             lambda expression: Epilogue(sums, expression),
@@ -238,7 +238,7 @@ class DirectTiles(Kernel):
 
     def _write(self, builder: KernelBuilder, batch: Index, top: Index, left: Index) -> None:
         height, width, channels = map(require_static, self.epilogue.output.shape[1:])
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         with builder.nest(self.sums.shape[:2]) as (y, x):
             row, column = builder.index(top + y), builder.index(left + x)
             with builder.when((row < height) & (column < width)):

@@ -82,7 +82,7 @@ class WinogradInputTransform(Windowed):
         )
         for band in self.bands(builder):
             with builder.loop(band.first, band.end) as row, builder.loop(0, columns) as column:
-                for channel, length in builder.sweep(0, depth, builder.target.lanes):
+                for channel, length in builder.sweep(0, depth, builder.isa.lanes):
                     corner = self.window.corner(builder, band, row, column) + channel
                     into = builder.pointer(
                         self.epilogue.output, [*band.batch, row, column, channel]
@@ -116,7 +116,7 @@ class WinogradOutputTransform(Kernel):
 
     def emit(self, builder: KernelBuilder) -> None:
         height, width, channels = map(require_static, self.epilogue.output.shape[1:])
-        side, lanes = self.side, builder.target.lanes
+        side, lanes = self.side, builder.isa.lanes
         with builder.loop(builder.start, builder.stop) as number:
             batch, row = builder.unravel(number, self.products.shape[:2])
             for column, columns in builder.sweep(0, width, side):

@@ -154,7 +154,7 @@ def _taps_inside(first: Index, slide: WindowAxis, length: int) -> tuple[Index, I
 
 def _pieces(builder: KernelBuilder, length: int) -> list[tuple[int, int]]:
     """The offsets and size of the fewest equal accesses that cover some bytes. Two may overlap."""
-    size = next(n for n in (4 * builder.target.lanes, 4, 1) if n <= length)
+    size = next(n for n in (4 * builder.isa.lanes, 4, 1) if n <= length)
     return [(min(offset, length - size), size) for offset in range(0, length, size)]
 
 

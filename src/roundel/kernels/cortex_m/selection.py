@@ -19,7 +19,7 @@ from roundel.ops.nn.weighted import Weighted
 
 def is_candidate(op: Weighted, target: Target) -> bool:
     """Nothing is fused after such a layer, since its finishing is part of the assembly."""
-    return "dsp" in target.features and op.x.dtype is op.output.dtype is DType.INT8
+    return "dsp" in target.isa.features and op.x.dtype is op.output.dtype is DType.INT8
 
 
 def convolution(
@@ -29,20 +29,20 @@ def convolution(
     if layer is None or layer.filters.shape[3] != window.image.shape[-1]:
         return None
     window, fill = _without_fill(window)
-    kernel = HeliumConvolution if "mve" in target.features else DspConvolution
+    kernel = HeliumConvolution if "mve" in target.isa.features else DspConvolution
     return kernel.of(window, layer, output, fill)
 
 
 def depthwise(target: Target, window: Window, linear: GemmOperands, output: View) -> Kernel | None:
     layer = ChannelParams.of(linear, window.image)
-    has_helium = "mve" in target.features
+    has_helium = "mve" in target.isa.features
     if layer is None or layer.filters[0].size > MAX_TAPS:
         return None
     if not (has_helium or fits_registers(window)):
         return None
     window, fill = _without_fill(window)
     kernel = HeliumDepthwise if has_helium else DspDepthwise
-    return kernel.of(window, layer, output, fill, target.cache_bytes)
+    return kernel.of(window, layer, output, fill, target.options.cache_bytes)
 
 
 def _without_fill(window: Window) -> tuple[Window, View]:

@@ -83,7 +83,7 @@ class PackedWeights:
         group, channel = place
         lanes, size = sum(block.lanes for block in blocks), self.view.element.bytes
         if self.offset_after:
-            channel += channel // self.offset_after * builder.target.lanes
+            channel += channel // self.offset_after * builder.isa.lanes
         first = builder.pointer(self.view, [group, channel * self.per_channel])
         if not self.prefetches:
             return Panel(first, lanes * walk.depth, blocks)
@@ -168,7 +168,7 @@ class ConvGemm(Windowed):
         """Yields, inside loops, the first channel and the number of them."""
         size = self.tile.channels
         if not self.by_channels or self.groups > 1:
-            yield from builder.sweep(0, channels, size, builder.target.lanes)
+            yield from builder.sweep(0, channels, size, builder.isa.lanes)
             return
         assert isinstance(channels, int)
         whole, rest = divmod(channels, size)
@@ -202,7 +202,7 @@ class ConvGemm(Windowed):
         ]
         packed = self.weights if isinstance(self.weights, PackedWeights) else None
         # On NEON one pixel's loads leave no slots for prefetches, and the CPU follows one stream.
-        has_slots = len(pixels) > 1 or not builder.target.has_lane_multiply
+        has_slots = len(pixels) > 1 or not builder.isa.has_lane_multiply
         for inputs, available, weights in self._steps(builder, corner, panel, len(pixels)):
             if packed and has_slots and (lookahead := panel.lookahead):
                 for _ in range(-(-packed.prefetches * len(weights) // product.span)):
@@ -226,7 +226,7 @@ class ConvGemm(Windowed):
         length = builder.size(walk.run_length)
         whole = length // depth
         span = self.product.span
-        spans = max(builder.target.unroll_budget // (span * pixels * len(panel.blocks)), 1)
+        spans = max(builder.isa.unroll_budget // (span * pixels * len(panel.blocks)), 1)
         if isinstance(whole, int) and whole // span > spans:
             # A loop is needed anyway, so a shorter body that leaves no remainder will do.
             spans = max(n for n in range(1, max(spans // 2, 1) + 1) if whole // span % n == 0)

@@ -21,7 +21,7 @@ from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.view import CACHE_LINE, View, merge_axes, require_static
 from roundel.lang import I32, U16
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 
 #: With no more outputs than this, fetching wider weights costs more than widening them.
 _FEW_PIXELS = 4
@@ -49,31 +49,33 @@ def conv_gemm(
     per_group = channels if groups == 1 else require_static(channels) // groups
     packed = linear.is_packable and 0 not in linear.weights.shape and not small
     product = _choose_product(target, window, linear, packed=packed)
-    product = _narrowed(product, window, depth, require_static(per_group)) if packed else product
+    product = (
+        _narrowed(target, product, window, depth, require_static(per_group)) if packed else product
+    )
     walk = _walk(window, depth, product)
-    height, width = window.outputs_for(target.threads)
+    height, width = window.outputs_for(target.options.threads)
     pixels = max_tile_pixels(target, _pixel_bytes(window, product))
     steps = size_hint(walk.steps)
     tile = choose_tile(product, band or height, width, per_group, steps, linear.is_float, pixels)
-    tile = Tile(1, 1, min(tile.channels, 4 * target.lanes)) if small else tile
+    tile = Tile(1, 1, min(tile.channels, 4 * target.isa.lanes)) if small else tile
     widened = product.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
     rounded = product.input_type == U16
     stored_bytes = linear.filters.itemsize if packed else linear.weights.element.bytes
     element_bytes = 2 if widened or rounded else 1 if product.has_weight_offset else stored_bytes
     weight_bytes = size_hint(channels * walk.steps) * walk.depth * element_bytes
     # Small weights stay cached whatever happens. Large ones are fetched once for each band.
-    least = target.cache_bytes // 2
+    least = target.options.cache_bytes // 2
     band_bytes = (
         least
-        if target.minimize_ram
-        else max(least, min(weight_bytes // groups, 8 * target.cache_bytes))
+        if target.options.minimize_ram
+        else max(least, min(weight_bytes // groups, 8 * target.options.cache_bytes))
     )
     # Each group reads only its own part of a band.
-    band_bytes *= 1 if target.minimize_ram else groups
+    band_bytes *= 1 if target.options.minimize_ram else groups
     window = window.banded(target, band_bytes, tile.rows, product.input_type)
 
     if not packed:
-        matrices, copies = channels_last(linear.weights, target)
+        matrices, copies = channels_last(linear.weights, target.isa)
         matrices = matrices.broadcast((*window.image.shape[:-3], *matrices.shape[-2:]))
         product = replace(
             product,
@@ -89,10 +91,10 @@ def conv_gemm(
     filters = linear.filters.astype(np.int16) if widened else linear.filters
     filters = array_to_bfloat16(filters) if rounded else filters
     view = View.constant(_panels(product, filters, walk, groups, tile.channels))
-    prefetch = target.lanes > 1 and not target.minimize_ram and weight_bytes > least
+    prefetch = target.isa.lanes > 1 and not target.options.minimize_ram and weight_bytes > least
     span_bytes = product.span * walk.depth * view.element.bytes
     window = replace(window, band_rows=band or window.band_rows)
-    is_far = weight_bytes > _NEAR_WEIGHTS * target.cache_bytes
+    is_far = weight_bytes > _NEAR_WEIGHTS * target.options.cache_bytes
     lines = _prefetches(window, tile, tile.channels * span_bytes, is_far=is_far) if prefetch else 0
     weights = PackedWeights(
         view,
@@ -122,15 +124,15 @@ def _divides_by_channels(
     """Threads that divide the rows find inputs in their own caches, but all read all weights."""
 
     def slowest_share(length: int, piece: int) -> float:
-        return min(-(-length // (piece * target.threads)) * piece / length, 1)
+        return min(-(-length // (piece * target.options.threads)) * piece / length, 1)
 
-    if target.threads == 1 or channels <= grain:
+    if target.options.threads == 1 or channels <= grain:
         return False
     if not isinstance(window.rows, int):
-        return weight_bytes > 4 * target.cache_bytes
+        return weight_bytes > 4 * target.options.cache_bytes
     by_rows = slowest_share(max(window.rows, 1), 1)
     by_channels = slowest_share(channels, grain)
-    is_heavy = weight_bytes > 16 * max(window.image.size_in_bytes, target.cache_bytes)
+    is_heavy = weight_bytes > 16 * max(window.image.size_in_bytes, target.options.cache_bytes)
     return by_channels * (0.9 if is_heavy else 1.2) < by_rows
 
 
@@ -138,23 +140,23 @@ def _choose_product(
     target: Target, window: Window, linear: GemmOperands, *, packed: bool
 ) -> Microkernel:
     if linear.is_float and window.image.strides[-1] == 1:
-        in_pairs = packed and target.in_bfloat and linear.filters.shape[-1] % 2 == 0
-        return Bfloat16Microkernel(target) if in_pairs else float_product(target)
+        in_pairs = packed and target.options.bfloat16 and linear.filters.shape[-1] % 2 == 0
+        return Bfloat16Microkernel(target.isa) if in_pairs else float_product(target.isa)
     if not packed or linear.accumulator_type != I32 or window.image.strides[-1] != 1:
-        return Microkernel(target, accumulator_type=linear.accumulator_type)
+        return Microkernel(target.isa, accumulator_type=linear.accumulator_type)
     filters = linear.filters
     if window.image.element.bits == 8 and filters.itemsize <= 2:
-        rows, runs, length, _ = _walk(window, filters.shape[-1], Microkernel(target))
+        rows, runs, length, _ = _walk(window, filters.shape[-1], Microkernel(target.isa))
         pixels = window.rows * window.outputs[1]
         pixels = pixels if isinstance(pixels, int) else min(LIKELY_DIMS)
         product = byte_product(
-            target, pixels=pixels, runs=rows * runs, length=require_static(length)
+            target.isa, pixels=pixels, runs=rows * runs, length=require_static(length)
         )
         if product.min_weight <= filters.min() and filters.dtype == np.int8:
             return product
         if product.depth >= 4 and byte_offset(filters, product.min_weight) is not None:
             return replace(product, has_weight_offset=True)
-    return word_product(target) if filters.itemsize <= 2 else Microkernel(target)
+    return word_product(target.isa) if filters.itemsize <= 2 else Microkernel(target.isa)
 
 
 def _panels(product: Microkernel, filters: Array, walk: KLoop, groups: int, channels: int) -> Array:
@@ -173,15 +175,17 @@ def _panels(product: Microkernel, filters: Array, walk: KLoop, groups: int, chan
     return np.concatenate(panels, axis=None).reshape(groups, -1)
 
 
-def _narrowed(product: Microkernel, window: Window, depth: Dim, channels: int) -> Microkernel:
+def _narrowed(
+    target: Target, product: Microkernel, window: Window, depth: Dim, channels: int
+) -> Microkernel:
     """With several steps to a vector, if the channels leave room and that takes fewer of them."""
-    target, is_float = product.target, window.image.element.is_float
+    is_float = window.image.element.is_float
     plain = _walk(window, depth, product)
     is_by_words = product.input_type is not None or is_float
     if (
-        target.lanes < 8
+        target.isa.lanes < 8
         or not is_by_words
-        or (target.strict and is_float)
+        or (target.options.strict and is_float)
         or product.has_weight_offset
         or product.prefers_int16
         or window.image.strides[-1] != 1
@@ -190,11 +194,11 @@ def _narrowed(product: Microkernel, window: Window, depth: Dim, channels: int) -
     best, least = product, float(require_static(plain.steps))
     for folds in (2, 4):
         narrow = SplitKMicrokernel(
-            target, accumulator_type=product.accumulator_type, inner=product, folds=folds
+            target.isa, accumulator_type=product.accumulator_type, inner=product, folds=folds
         )
         walk = plain._replace(depth=narrow.depth)
         # A short step meets some inputs again with zeros, which would make NaN of an infinity.
-        if channels * folds > target.lanes or (
+        if channels * folds > target.isa.lanes or (
             is_float and require_static(walk.run_length) % walk.depth
         ):
             continue
@@ -235,7 +239,7 @@ def _prefetches(window: Window, tile: Tile, step_bytes: int, *, is_far: bool) ->
     return -(-step_bytes // (max(tiles, 1) * CACHE_LINE)) if is_worth_it else 0
 
 
-def channels_last(weights: View, target: Target) -> tuple[View, list[Kernel]]:
+def channels_last(weights: View, isa: Isa) -> tuple[View, list[Kernel]]:
     """Run-time weights as [*batch, step, channel], copied only if channels are not neighbours."""
     *batch, channels, height, width, depth = weights.shape
     rank = len(batch)
@@ -243,7 +247,7 @@ def channels_last(weights: View, target: Target) -> tuple[View, list[Kernel]]:
     matrix = (height * width * depth, channels)
     if height == width == 1 and (moved.strides[-1] == 1 or channels == 1):
         return moved.restrided((*batch, *matrix), (*moved.strides[:rank], moved.strides[-2], 1)), []
-    if target.lanes == 1 and is_static(weights.shape) and not batch and 0 not in matrix:
+    if isa.lanes == 1 and is_static(weights.shape) and not batch and 0 not in matrix:
         # Without vectors any strides will do, and a device has no room for the copy.
         (run,) = merge_axes([weights.at(0)])
         if run.strides == (1,):

@@ -23,7 +23,7 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.map import Map
 from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 
 #: With fewer rows or channels, pairing an operand takes as long as it saves.
 _LEAST_SIDE = 8
@@ -32,8 +32,8 @@ _LEAST_SIDE = 8
 def suits_dynamic_int8_matmul(target: Target, x: View, linear: GemmOperands) -> bool:
     *_, channels, _, _, depth = linear.weights.shape
     return (
-        target.has_int16_dot
-        and not (target.has_lane_multiply or target.minimize_ram or linear.is_packable)
+        target.isa.has_int16_dot
+        and not (target.isa.has_lane_multiply or target.options.minimize_ram or linear.is_packable)
         and x.element.bits == linear.weights.element.bits == 8
         and linear.accumulator_type == I32
         and x.strides[-1] == 1
@@ -43,7 +43,7 @@ def suits_dynamic_int8_matmul(target: Target, x: View, linear: GemmOperands) -> 
 
 
 @Formula
-def _paired(_: Target, low: Value, high: Value, zero_point: Value) -> Value:
+def _paired(_: Isa, low: Value, high: Value, zero_point: Value) -> Value:
     return (low - zero_point) & 0xFFFF | (high - zero_point) << 16
 
 
@@ -55,14 +55,14 @@ def _distinct(matrices: View) -> View:
     return matrices
 
 
-def _in_pairs(target: Target, linear: GemmOperands) -> tuple[View, list[Kernel]]:
+def _in_pairs(isa: Isa, linear: GemmOperands) -> tuple[View, list[Kernel]]:
     """The weights as [*batch, step, channel], each with the next of its sum behind it."""
-    matrices, kernels = channels_last(linear.weights, target)
+    matrices, kernels = channels_last(linear.weights, isa)
     matrices = _distinct(matrices)
     *batch, depth, channels = matrices.shape
     whole, is_odd = divmod(require_static(depth), 2)
     # A product loads whole vectors, and does not store what it makes of the spare lanes.
-    room = require_static(channels) + -require_static(channels) % target.lanes
+    room = require_static(channels) + -require_static(channels) % isa.lanes
     pairs = View.scratch(DType.INT32, (*batch, whole + is_odd, room))
     axis, (zero_point,) = len(batch), parameters(np.int32, linear.weight_zero_point)
 
@@ -83,8 +83,8 @@ def dynamic_int8_matmul(
 ) -> list[Kernel]:
     """x is [*batch, rows, depth], and the epilogue [*batch, rows, 1, channels]."""
     *batch, rows, depth = x.shape
-    channels, product = linear.weights.shape[-4], Int16DotMicrokernel(target)
-    weights, kernels = _in_pairs(target, linear)
+    channels, product = linear.weights.shape[-4], Int16DotMicrokernel(target.isa)
+    weights, kernels = _in_pairs(target.isa, linear)
     weights = weights.broadcast((*batch, *weights.shape[-2:]))
     words = View.scratch(DType.INT16, _distinct(x).shape)
     centred = subtract(_distinct(x), *parameters(np.int32, linear.input_zero_point))
@@ -92,10 +92,10 @@ def dynamic_int8_matmul(
 
     walk = KLoop(1, 1, depth, product.depth)
     window = Window(words.broadcast(x.shape).expanded(x.rank - 1), (rows, 1))
-    height, _ = window.outputs_for(target.threads)
+    height, _ = window.outputs_for(target.options.threads)
     pixels = max_tile_pixels(target, 2 * depth)
     tile = choose_tile(product, height, 1, channels, size_hint(walk.steps), False, pixels)
-    window = window.banded(target, target.cache_bytes // 2, tile.rows, product.input_type)
+    window = window.banded(target, target.options.cache_bytes // 2, tile.rows, product.input_type)
     epilogue = finish(linear.bounded_output_expression(target, require_static(depth) * 255**2))
     return [
         *kernels,

@@ -54,7 +54,7 @@ class Gemv(Kernel):
 
     def emit(self, builder: KernelBuilder) -> None:
         *batches, vectors, _ = self.epilogue.output.shape
-        tile = min(_ROWS_IN_A_TILE, builder.target.lanes)
+        tile = min(_ROWS_IN_A_TILE, builder.isa.lanes)
         with builder.nest(batches) as batch:
             for row, count in builder.sweep(builder.start, builder.stop, tile):
                 with builder.loop(0, builder.size(vectors)) as vector:
@@ -66,7 +66,7 @@ class Gemv(Kernel):
         self, builder: KernelBuilder, batch: list[Index], vector: Index, rows: list[Index]
     ) -> Value:
         """With a lane for each row."""
-        lanes, matrix = builder.target.lanes, self.matrix
+        lanes, matrix = builder.isa.lanes, self.matrix
         zeros = builder.constant(loaded_type(matrix.view).of(lanes), 0)
         sums = [builder.variable(zeros) for _ in rows]
         for entry, length in builder.sweep(0, require_static(matrix.view.shape[-1]), lanes):
@@ -83,12 +83,14 @@ class Gemv(Kernel):
 
 def suits_gemv(target: Target, x: View, linear: GemmOperands) -> bool:
     """Whether either operand of a matrix product is a few vectors, and the rest allows it."""
-    if linear.is_packable or linear.wide or target.lanes == 1:
+    if linear.is_packable or linear.wide or target.isa.lanes == 1:
         return False
-    if target.strict and linear.is_float:
+    if target.options.strict and linear.is_float:
         return False
     (rows, depth), weights = x.shape[-2:], linear.weights
-    is_deep = isinstance(depth, int) and depth >= 2 * target.lanes and depth == weights.shape[-1]
+    is_deep = (
+        isinstance(depth, int) and depth >= 2 * target.isa.lanes and depth == weights.shape[-1]
+    )
     is_few = isinstance(rows, int) and rows <= _MOST_VECTORS
     return (
         is_deep and x.strides[-1] == weights.strides[-1] == 1 and (is_few or weights.shape[-4] == 1)

@@ -17,7 +17,7 @@ from roundel.kernels.kernel import Kernel, KernelBuilder, map_views
 from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, dense_strides
 from roundel.lang import F32, I32, U8, Index, Type, Value, maximum, minimum, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class QuantizeRows(Kernel):
 
     def _vectors(self, builder: KernelBuilder, row: Index) -> Iterator[tuple[Index, int, Value]]:
         """Spare lanes hold zero, which every range includes anyway."""
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         for column, length in builder.sweep(0, builder.size(self.x.shape[1]), lanes):
             yield column, length, builder.pointer(self.x, [row, column]).load(length, lanes)
 
     def emit(self, builder: KernelBuilder) -> None:
         with builder.loop(builder.start, builder.stop) as row:
-            zero = builder.constant(F32.of(builder.target.lanes), 0)
+            zero = builder.constant(F32.of(builder.isa.lanes), 0)
             lows, highs, nans = (builder.variable(zero) for _ in range(3))
             for _, _, x in self._vectors(builder, row):
                 lows.value, highs.value = minimum(lows.value, x), maximum(highs.value, x)
@@ -77,7 +77,7 @@ def _rounded(x: Value, least: int) -> Value:
 
 
 @Formula
-def _real(_: Target, sums: Value, row_scale: Value, weight_scale: Value) -> Value:
+def _real(_: Isa, sums: Value, row_scale: Value, weight_scale: Value) -> Value:
     return sums.to(F32) * (row_scale * weight_scale)
 
 
@@ -131,9 +131,9 @@ class DynamicQuantized(NamedTuple):
         return _real(sums, self.scales, View.constant(np.squeeze(weight_scales)))
 
 
-def dot_input_for(target: Target, filters: View) -> Type | None:
+def dot_input_for(isa: Isa, filters: View) -> Type | None:
     """Zero points can be taken off after a product only if the weights' totals are known."""
-    return target.dot_input if GemmOperands(filters).is_packable else None
+    return isa.dot_input if GemmOperands(filters).is_packable else None
 
 
 def hybrid_matmul(
@@ -145,7 +145,7 @@ def hybrid_matmul(
     """
     filters = as_filters(weights)
     inputs = DynamicQuantized.of(
-        x, 1, asymmetric=asymmetric, dot_input=dot_input_for(target, filters)
+        x, 1, asymmetric=asymmetric, dot_input=dot_input_for(target.isa, filters)
     )
     linear = inputs.linear(filters)
     kernels = matmul(

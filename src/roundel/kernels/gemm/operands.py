@@ -18,19 +18,19 @@ from roundel.kernels.arithmetic.requantize import (
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Type, Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 from roundel.lang.values import Operand
 from roundel.ops.nn.weighted import WideFactors
 from roundel.ops.numerics.fixed_point import Multiplier
 
 
 @Formula
-def _widened_sum(_: Target, x: Value, *others: Value) -> Value:
+def _widened_sum(_: Isa, x: Value, *others: Value) -> Value:
     return sum((other.to(I64) for other in others), x.to(I64))
 
 
 @Formula
-def _scaled_wide(_: Target, x: Value, mantissa: Value, shift: Value, zero_point: Operand) -> Value:
+def _scaled_wide(_: Isa, x: Value, mantissa: Value, shift: Value, zero_point: Operand) -> Value:
     half = x.builder.constant(shift.type, 1) << (shift - 1)
     return (((x * mantissa + half) >> shift) + zero_point).to(I32)
 
@@ -156,7 +156,7 @@ class GemmOperands:
             rescaling, flip = self._rescaling(self.multiplier), -self.output_type.limits[0]
             if self.multiplier.mantissa.size == 1 and (
                 proved := cheapest_requant(
-                    target, rescaling, RESULT, np.array([-reach, reach]), flip
+                    target.isa, rescaling, RESULT, np.array([-reach, reach]), flip
                 )
             ):
                 return proved
@@ -172,19 +172,19 @@ class GemmOperands:
         start, expression = self.accumulators_at_zero() - stored_bias * self.weight_sums, None
         to_bytes = self.output_type in (DType.INT8, DType.UINT8)
         if (
-            target.lanes > 1
-            and not target.minimize_ram
+            target.isa.lanes > 1
+            and not target.options.minimize_ram
             and self.multiplier
             and to_bytes
             and not self.wide
         ):
             least, greatest = self.accumulator_limits()
             rescaling, flip = self._rescaling(self.multiplier), -self.output_type.limits[0]
-            if target.has_fma_round_down and (
+            if target.isa.has_fma_round_down and (
                 proved := float_requant(rescaling, least, greatest, flip)
             ):
                 start, expression = start + proved[0], proved[1]
             else:
-                expression = single_shift_requant(target, rescaling, least, greatest, flip)
+                expression = single_shift_requant(target.isa, rescaling, least, greatest, flip)
         starts = start.astype(np.int64 if self.accumulator_type == I64 else np.int32)
         return View.constant(starts), expression or self.output_expression(RESULT)

@@ -42,10 +42,10 @@ def _parts(length: int, size: int) -> list[tuple[int, int]]:
 
 def max_tile_pixels(target: Target, pixel_bytes: Dim) -> int:
     """In a tile whose inputs lie so far apart. More would evict each other at every step."""
-    if target.minimize_ram or not isinstance(pixel_bytes, int):
-        return target.registers
+    if target.options.minimize_ram or not isinstance(pixel_bytes, int):
+        return target.isa.registers
     sets = _CACHE_WAY_BYTES // gcd(pixel_bytes or 1, _CACHE_WAY_BYTES)
-    return min(_PIXELS_IN_A_SET * sets, target.registers)
+    return min(_PIXELS_IN_A_SET * sets, target.isa.registers)
 
 
 @cache
@@ -58,7 +58,7 @@ def choose_tile(
     is_float: bool,
     pixels: int,
 ) -> Tile:
-    lanes, columns_in_all = product.target.lanes, require_static(width)
+    lanes, columns_in_all = product.isa.lanes, require_static(width)
 
     def lengths(dim: Dim) -> set[int]:
         return {max(size_hint(dim), 1)} | (set() if isinstance(dim, int) else LIKELY_DIMS)

@@ -29,7 +29,7 @@ class _Patch(NamedTuple):
 @dataclass(frozen=True)
 class _Pooling(Windowed):
     def _patches(self, builder: KernelBuilder, vectors: int) -> Iterator[_Patch]:
-        window, lanes = self.window, builder.target.lanes
+        window, lanes = self.window, builder.isa.lanes
         batches, height, width, channels = window.image.shape
         top, bottom, left, right, _ = window.padding
         for batch, first, end in images_in_range(builder, (batches,), window.outputs[0]):

@@ -45,7 +45,7 @@ class _Resize(Kernel):
         pixel: Sequence[Index],
         result: Callable[[Index, ChannelBlock], Value],
     ) -> None:
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         for channel, length in builder.sweep_vectors(self.image.shape[3], lanes):
             pieces = [
                 OutputVector((), b, result(channel + b.start, b)) for b in blocks_of(length, lanes)
@@ -102,7 +102,7 @@ class Bilinear(_Resize):
         ]
         # Whole vectors are read from the lines, so what follows their last pixel must be tame.
         for line in lines:
-            (line + builder.size(self.image.shape[2]) * depth).store(0, builder.target.lanes)
+            (line + builder.size(self.image.shape[2]) * depth).store(0, builder.isa.lanes)
         for batch, row in self._rows(builder):
             self._weigh_rows(builder, batch, row, lines)
             with builder.loop(0, builder.size(self.input_columns.shape[1])) as column:
@@ -123,7 +123,7 @@ class Bilinear(_Resize):
         ]
         weights = _taps(builder, self.row_weights, row)
         length = builder.size(product(self.image.shape[2:]))
-        for start, count in builder.sweep(0, length, builder.target.lanes):
+        for start, count in builder.sweep(0, length, builder.isa.lanes):
             block = ChannelBlock.of(count)
             top, bottom = (
                 load_block(builder, self.image, first + start, block).to(self.lines.element)

@@ -58,7 +58,7 @@ class Window:
         row_bytes = max(width * size_hint(image.shape[-1]) * element.bytes, 1)
         fitting = (cache_bytes // row_bytes - self.row_axis.span) // self.row_axis.stride + 1
         in_place = image.border.covers(self.padding) and element == image.element
-        if not in_place and not target.minimize_ram:
+        if not in_place and not target.options.minimize_ram:
             # Each band copies the rows between dilated taps again, which only a long one repays.
             fitting = max(
                 fitting, 2 * (self.row_axis.span - self.row_axis.taps) // self.row_axis.stride

@@ -45,7 +45,7 @@ class Windowed(Kernel):
 
     def bands(self, builder: KernelBuilder) -> Iterator[Band]:
         if (
-            builder.target.threads > 1
+            builder.options.threads > 1
             and not builder.is_part
             and self.rows == self.window.outputs[0]
         ):

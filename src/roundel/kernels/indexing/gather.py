@@ -97,7 +97,7 @@ class Gather(Kernel):
 
     def emit(self, builder: KernelBuilder) -> None:
         width = self.output.shape[3]
-        is_short = isinstance(width, int) and width < builder.target.lanes
+        is_short = isinstance(width, int) and width < builder.isa.lanes
         for batch, outer, pick in self._places(builder, _UNROLLED if is_short else 1):
             number = builder.pointer(self.numbers, [batch, pick]).load().to(INDEX)
             source = builder.pointer(self.params, [batch, outer, number])
@@ -118,7 +118,7 @@ class Scatter(Kernel):
     adds: bool
 
     def emit(self, builder: KernelBuilder) -> None:
-        lanes = builder.target.lanes_of(self.output.element)
+        lanes = builder.isa.lanes_of(self.output.element)
         with builder.loop(0, builder.size(self.numbers.shape[0])) as pick:
             number = builder.pointer(self.numbers, [pick]).load().to(INDEX)
             source = builder.pointer(self.updates, [pick])

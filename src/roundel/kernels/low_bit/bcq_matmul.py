@@ -27,24 +27,24 @@ from roundel.kernels.low_bit.bcq_byte_lookup import (
 from roundel.kernels.low_bit.bcq_tables import BcqTables, fields_of
 from roundel.kernels.view import CACHE_LINE, View, require_static
 from roundel.lang import F32, I32, INDEX, U8, Index, Pointer, Type, Value, Variable
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 from roundel.ops.nn.bcq import CodedMatrix
 
 _PREFETCH_BYTES = 8192
 _PANELS_IN_A_PIECE = 64
 
 
-def _vectors_in_panel(target: Target) -> int:
-    if target.translates_bytes:
+def _vectors_in_panel(isa: Isa) -> int:
+    if isa.translates_bytes:
         return 8
-    return 8 if target.registers >= 32 else 4 if target.lanes > 1 else 2
+    return 8 if isa.registers >= 32 else 4 if isa.lanes > 1 else 2
 
 
 def _tokens_in_tile(target: Target) -> int:
     """Each token has a sum for each vector. A small device has room for one token's tables."""
-    vectors = _vectors_in_panel(target)
-    is_alone = target.minimize_ram or target.translates_bytes
-    return 1 if is_alone else max((target.registers - 2 * vectors) // vectors, 1)
+    vectors = _vectors_in_panel(target.isa)
+    is_alone = target.options.minimize_ram or target.isa.translates_bytes
+    return 1 if is_alone else max((target.isa.registers - 2 * vectors) // vectors, 1)
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class BcqMatmul(Kernel):
         return require_static(self.stripes.shape[0]) - 1
 
     def emit(self, builder: KernelBuilder) -> None:
-        vectors = _vectors_in_panel(builder.target)
-        stride = (sum(self.groups) + len(self.groups)) * vectors * builder.target.lanes
+        vectors = _vectors_in_panel(builder.isa)
+        stride = (sum(self.groups) + len(self.groups)) * vectors * builder.isa.lanes
         start, stop = (
             builder.pointer(self.stripes, [n]).load().to(INDEX)
             for n in (builder.start, builder.stop)
@@ -89,7 +89,7 @@ class BcqMatmul(Kernel):
                         place.store(total.muladd(step, place.load(total.lanes)))
 
     def _panel(self, builder: KernelBuilder, codes: Pointer, tokens: int) -> list[list[Variable]]:
-        lanes, vectors = builder.target.lanes, _vectors_in_panel(builder.target)
+        lanes, vectors = builder.isa.lanes, _vectors_in_panel(builder.isa)
         width = vectors * lanes
 
         totals, words_before = _cleared(builder, F32, tokens), 0
@@ -111,7 +111,7 @@ class BcqMatmul(Kernel):
         self, builder: KernelBuilder, codes: Pointer, first: Index, words: int, tokens: int
     ) -> Iterator[list[list[Value]]]:
         """Yields, perhaps inside a loop, the int32 sums of each token over parts of a group."""
-        width = _vectors_in_panel(builder.target) * builder.target.lanes
+        width = _vectors_in_panel(builder.isa) * builder.isa.lanes
         if isinstance(self.tables, BcqDigitTables):
             for word, count in builder.sweep(0, words, MAX_WORDS):
                 tables = builder.pointer(self.tables.entries, [0, first + word])
@@ -130,28 +130,30 @@ class BcqMatmul(Kernel):
         tables: Pointer,
         sums: Sequence[Sequence[Variable]],
     ) -> None:
-        target, lanes, vectors = builder.target, builder.target.lanes, len(sums[0])
-        for line in range(0, 4 * vectors * lanes, CACHE_LINE) if not target.minimize_ram else ():
+        isa, lanes, vectors = builder.isa, builder.isa.lanes, len(sums[0])
+        for line in (
+            range(0, 4 * vectors * lanes, CACHE_LINE) if not builder.options.minimize_ram else ()
+        ):
             codes.prefetch(_PREFETCH_BYTES + line)
         # Shifts compete with the look-ups, and a load from a later byte does as well as one.
-        by_bytes = lanes > 1 and 8 % target.pick_bits == 0
-        fields = 8 // target.pick_bits if by_bytes else len(fields_of(target))
+        by_bytes = lanes > 1 and 8 % isa.pick_bits == 0
+        fields = 8 // isa.pick_bits if by_bytes else len(fields_of(isa))
         entries = self.tables.entries
         with builder.loop(0, 4 if by_bytes else 1) as byte:
             here = (codes.to(U8) + byte).to(I32) if by_bytes else codes
             first = tables + byte * require_static(entries.offset_of([0, 0, fields]))
             words = [(here + n * lanes).load(lanes) for n in range(vectors)]
             for field in range(fields):
-                indices = [word >> field * target.pick_bits for word in words]
+                indices = [word >> field * isa.pick_bits for word in words]
                 for token, totals in enumerate(sums):
                     table = first + require_static(entries.offset_of([token, 0, field]))
                     for total, index in zip(totals, indices, strict=True):
-                        total.value += target.pick(table, index)
+                        total.value += isa.pick(table, index)
 
 
 def _cleared(builder: KernelBuilder, element: Type, tokens: int) -> list[list[Variable]]:
-    zeros = builder.constant(element.of(builder.target.lanes), 0)
-    vectors = _vectors_in_panel(builder.target)
+    zeros = builder.constant(element.of(builder.isa.lanes), 0)
+    vectors = _vectors_in_panel(builder.isa)
     return [[builder.variable(zeros) for _ in range(vectors)] for _ in range(tokens)]
 
 
@@ -165,7 +167,7 @@ class SortedResult(NamedTuple):
 
 def bcq_matmul(target: Target, x: View, groups: Sequence[CodedMatrix]) -> SortedResult:
     """x is [token, column]. The groups are constants, and have the same clusters."""
-    lanes, vectors = target.lanes, _vectors_in_panel(target)
+    lanes, vectors = target.isa.lanes, _vectors_in_panel(target.isa)
     bits, first_planes = groups[0].planes_by_row()
     order = np.argsort(-bits, kind="stable")
     planes, places = [], []
@@ -174,15 +176,18 @@ def bcq_matmul(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sorted
         planes.append(np.pad(first_planes[rows] + bit, (0, -len(rows) % lanes), constant_values=-1))
         places.append(np.arange(0, len(rows), lanes))
     panels, firsts, stripes = _in_stripes(
-        np.concatenate(planes).reshape(-1, lanes), np.concatenate(places), vectors, target.threads
+        np.concatenate(planes).reshape(-1, lanes),
+        np.concatenate(places),
+        vectors,
+        target.options.threads,
     )
 
     words = tuple(require_static(group.binary.shape[1]) for group in groups)
     length = panels.size * (sum(words) + len(words))
     tokens = _tokens_in_tile(target)
     tokens = min(tokens, x.shape[0]) if isinstance(x.shape[0], int) else tokens
-    by_bytes = target.translates_bytes
-    entries = WORD_TABLES if by_bytes else (len(fields_of(target)), 2**target.pick_bits)
+    by_bytes = target.isa.translates_bytes
+    entries = WORD_TABLES if by_bytes else (len(fields_of(target.isa)), 2**target.isa.pick_bits)
     tables = View.scratch(DType.INT32, (tokens, sum(words), *entries))
     sums = View.scratch(DType.FLOAT32, (x.shape[0], len(bits) + -len(bits) % lanes))
     kernel = BcqMatmul(

@@ -12,16 +12,16 @@ from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, Index, Pointer, Value, maximum
 from roundel.lang.libm.float_bits import magnitude_bits
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.nn.bcq import WORD_BITS
 
 #: Less than this counts as zero, since the inverse of its step might overflow.
 _LEAST_TOTAL = 2.0**-90
 
 
-def fields_of(target: Target) -> range:
+def fields_of(isa: Isa) -> range:
     """Where in a word the bits of each look-up start."""
-    return range(0, WORD_BITS, target.pick_bits)
+    return range(0, WORD_BITS, isa.pick_bits)
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class BcqTables:
     def fill_word(
         self, builder: KernelBuilder, tables: Pointer, x: Pointer, count: int, inverse: Value
     ) -> None:
-        bits, fields = builder.target.pick_bits, fields_of(builder.target)
-        if builder.target.lanes == 1 and count == WORD_BITS:
+        bits, fields = builder.isa.pick_bits, fields_of(builder.isa)
+        if builder.isa.lanes == 1 and count == WORD_BITS:
             with builder.loop(0, len(fields)) as field:
                 _table(builder, tables + field * 2**bits, x + field * bits, bits, inverse)
             return
@@ -60,7 +60,7 @@ class BcqTables:
             _table(builder, tables + field * 2**bits, x + start, inputs, inverse)
 
     def magnitude(self, builder: KernelBuilder, token: Index) -> Value:
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         total = builder.variable(builder.constant(F32.of(lanes), 0))
         for first, count in builder.sweep(0, require_static(self.x.shape[1]), lanes):
             bits = magnitude_bits(builder.pointer(self.x, [token, first]).load(count, lanes))
@@ -70,8 +70,8 @@ class BcqTables:
 
 def _table(builder: KernelBuilder, table: Pointer, x: Pointer, count: int, inverse: Value) -> None:
     """Of the first `count` inputs. The other bits are padding."""
-    entries, inputs = 2**builder.target.pick_bits, [(x + n).load() for n in range(count)]
-    if (lanes := builder.target.lanes) == 1:
+    entries, inputs = 2**builder.isa.pick_bits, [(x + n).load() for n in range(count)]
+    if (lanes := builder.isa.lanes) == 1:
         sums = [builder.constant(I32, 0)]
         for steps in ((value * inverse).to(I32) for value in inputs):
             sums = [total - steps for total in sums] + [total + steps for total in sums]

@@ -32,7 +32,7 @@ class QuantizeBlocks(Kernel):
         return self.x.shape[0]
 
     def emit(self, builder: KernelBuilder) -> None:
-        together = min(_TOGETHER, builder.target.lanes)
+        together = min(_TOGETHER, builder.isa.lanes)
         with builder.loop(builder.start, builder.stop) as row:
             for first, count in builder.sweep(0, require_static(self.x.shape[1]), together):
                 blocks = [[row, first + n] for n in range(count)]
@@ -48,7 +48,7 @@ class QuantizeBlocks(Kernel):
 
     def _entries(self, builder: KernelBuilder) -> tuple[int, int]:
         """The entries in a turn of a loop, and in a vector."""
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         return GGML_BLOCK if lanes > 1 else 1, lanes
 
     def _greatest_bits(self, builder: KernelBuilder, block: list[Index]) -> Value:

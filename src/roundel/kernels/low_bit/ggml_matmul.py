@@ -16,7 +16,7 @@ from roundel.kernels.low_bit.ggml_microkernels import GgmlMicrokernel
 from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, GgmlPanels, panels_of
 from roundel.kernels.view import CACHE_LINE, View, require_static
 from roundel.lang import F32, U8, U16, Index, Pointer, Variable, minimum
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 
 _PREFETCH_BYTES = 4096
 
@@ -54,7 +54,7 @@ class GgmlMatmul(Kernel):
                 self._panel(builder, panel, rest)
 
     def _panel(self, builder: KernelBuilder, panel: Index, channels: int) -> None:
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         blocks = [
             ChannelBlock(n, min(lanes, channels - n), lanes) for n in range(0, channels, lanes)
         ]
@@ -80,15 +80,15 @@ class GgmlMatmul(Kernel):
         rows: int,
         vectors: int,
     ) -> list[list[Variable]]:
-        inputs, target, lanes = self.inputs, builder.target, builder.target.lanes
+        inputs, isa, lanes = self.inputs, builder.isa, builder.isa.lanes
         zeros = builder.constant(F32.of(lanes), 0)
         totals = [[builder.variable(zeros) for _ in range(vectors)] for _ in range(rows)]
         with builder.loop(0, require_static(inputs.steps.shape[1])) as block:
             here = stream + block * self.panels.block_bytes
-            if not target.minimize_ram and rows < self.steps.rows:
+            if not builder.options.minimize_ram and rows < self.steps.rows:
                 for line in range(0, self.panels.block_bytes, CACHE_LINE):
                     here.prefetch(_PREFETCH_BYTES + line)
-            elif not target.minimize_ram:
+            elif not builder.options.minimize_ram:
                 for _ in range(self.steps.bits // 4):
                     stream.prefetch(lookahead.value)
                     lookahead.value = minimum(lookahead.value + CACHE_LINE, 2 * self._panel_bytes)
@@ -101,7 +101,7 @@ class GgmlMatmul(Kernel):
             codes = here + SCALE_BYTES * self.panels.width
             sums = self.steps.sums(builder, codes, each_row(inputs.steps), starts)
             halves = [(here.to(U16) + n * lanes).load(lanes) for n in range(vectors)]
-            weight_scales = list(map(target.widen_half, halves))
+            weight_scales = list(map(isa.widen_half, halves))
             for row_totals, row_sums, place in zip(
                 totals, sums, each_row(inputs.scales), strict=True
             ):
@@ -111,9 +111,9 @@ class GgmlMatmul(Kernel):
         return totals
 
 
-def ggml_matmul(target: Target, x: View, weights: Tensor, epilogue: Epilogue) -> list[Kernel]:
+def ggml_matmul(isa: Isa, x: View, weights: Tensor, epilogue: Epilogue) -> list[Kernel]:
     """x is [row, depth], and the epilogue [row, channel]."""
-    panels = panels_of(weights, target)
+    panels = panels_of(weights, isa)
     steps = panels.steps
     shape = x.shape[0], weights.static_shape[1] // GGML_BLOCK, GGML_BLOCK
     inputs = QuantizeBlocks(

@@ -12,7 +12,7 @@ from roundel.ir import DType
 from roundel.ir.encodings import GGML_BLOCK
 from roundel.kernels.kernel import KernelBuilder
 from roundel.lang import I8, I16, I32, U8, U32, Pointer, Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 
 #: For each row, a vector for each of the panel's.
 Accumulators = list[list[Value]]
@@ -22,7 +22,7 @@ Accumulators = list[list[Value]]
 class GgmlMicrokernel:
     """By the target's dot of four bytes."""
 
-    target: Target
+    isa: Isa
     bits: int
 
     #: The bytes of one channel that lie together.
@@ -32,12 +32,12 @@ class GgmlMicrokernel:
     @property
     def weight_offset(self) -> int:
         """How much greater a stored weight is than its value."""
-        return 8 if self.bits == 4 else 128 * (self.target.dot_input == U8)
+        return 8 if self.bits == 4 else 128 * (self.isa.dot_input == U8)
 
     @property
     def _takes_inputs_from_memory(self) -> bool:
         """Whether the dot itself spreads an input over the lanes, so that none need be shared."""
-        return self.target.dot_input == U8 and self.target.lanes == 16
+        return self.isa.dot_input == U8 and self.isa.lanes == 16
 
     @property
     def vectors(self) -> int:
@@ -47,15 +47,15 @@ class GgmlMicrokernel:
     @property
     def rows(self) -> int:
         """Those in a tile. The float sums may spill, since they are met once in a block."""
-        return 8 if self.vectors == 1 else 4 if self.target.lanes > 1 else 2
+        return 8 if self.vectors == 1 else 4 if self.isa.lanes > 1 else 2
 
     def sums(
         self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
     ) -> Accumulators:
         sums = [list(map(builder.variable, row)) for row in starts]
-        size, count = self.run * self.target.lanes, GGML_BLOCK * self.bits // 8 // self.run
+        size, count = self.run * self.isa.lanes, GGML_BLOCK * self.bits // 8 // self.run
         # Given a whole block at once, LLVM loads more ahead than the registers hold.
-        is_whole = self.target.lanes > 1 and (self.vectors == 1 or len(rows) == 1)
+        is_whole = self.isa.lanes > 1 and (self.vectors == 1 or len(rows) == 1)
         turn = count if is_whole else 1
         with builder.loop(0, count, turn) as first:
             here, inputs = (
@@ -73,16 +73,16 @@ class GgmlMicrokernel:
 
     def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
         """By how much further on the inputs are that they meet."""
-        stored = [place.to(U32).load(self.target.lanes) for place in places]
+        stored = [place.to(U32).load(self.isa.lanes) for place in places]
         return {0: stored} if self.bits == 8 else _halves(stored, 0x0F0F0F0F)
 
     def _input(self, place: Pointer) -> Value:
-        return place.to(I32).load().splat(self.target.lanes)
+        return place.to(I32).load().splat(self.isa.lanes)
 
     def _add(self, sums: Value, weights: Value, x: Value) -> Value:
         # The weights take the place of the operand that may have to be unsigned.
-        assert self.target.dot_input
-        return self.target.dot(sums, weights.bitcast(self.target.dot_input), x.bitcast(I8))
+        assert self.isa.dot_input
+        return self.isa.dot(sums, weights.bitcast(self.isa.dot_input), x.bitcast(I8))
 
 
 def _halves(stored: Sequence[Value], low_bits: int) -> dict[int, list[Value]]:
@@ -98,15 +98,15 @@ class GgmlNibbleMicrokernel(GgmlMicrokernel):
     def sums(
         self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
     ) -> Accumulators:
-        zeros, ones = (builder.constant(I16.of(2 * self.target.lanes), n) for n in (0, 1))
+        zeros, ones = (builder.constant(I16.of(2 * self.isa.lanes), n) for n in (0, 1))
         halves = super().sums(builder, codes, rows, [[zeros] * len(row) for row in starts])
         return [
-            [self.target.pair_dot(start, half, ones) for start, half in zip(*both, strict=True)]
+            [self.isa.pair_dot(start, half, ones) for start, half in zip(*both, strict=True)]
             for both in zip(starts, halves, strict=True)
         ]
 
     def _add(self, sums: Value, weights: Value, x: Value) -> Value:
-        return self.target.small_pair_dot(sums, weights.bitcast(U8), x.bitcast(I8))
+        return self.isa.small_pair_dot(sums, weights.bitcast(U8), x.bitcast(I8))
 
 
 class GgmlInt16Microkernel(GgmlMicrokernel):
@@ -116,10 +116,10 @@ class GgmlInt16Microkernel(GgmlMicrokernel):
     input_type = DType.INT16
 
     def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
-        return {0: [place.to(I8).load(self.run * self.target.lanes).to(I16) for place in places]}
+        return {0: [place.to(I8).load(self.run * self.isa.lanes).to(I16) for place in places]}
 
     def _add(self, sums: Value, weights: Value, x: Value) -> Value:
-        return self.target.pair_dot(sums, x.bitcast(I16), weights)
+        return self.isa.pair_dot(sums, x.bitcast(I16), weights)
 
 
 class GgmlGenericMicrokernel(GgmlMicrokernel):
@@ -129,7 +129,7 @@ class GgmlGenericMicrokernel(GgmlMicrokernel):
 
     def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
         byte = I8 if self.bits == 8 else U8
-        stored = [place.to(byte).load(self.target.lanes).to(I32) for place in places]
+        stored = [place.to(byte).load(self.isa.lanes).to(I32) for place in places]
         return {0: stored} if self.bits == 8 else _halves(stored, 0x0F)
 
     def _input(self, place: Pointer) -> Value:
@@ -139,9 +139,9 @@ class GgmlGenericMicrokernel(GgmlMicrokernel):
         return sums + weights * x
 
 
-def ggml_microkernel_for(target: Target, bits: int) -> GgmlMicrokernel:
-    if target.dot_input:
-        return GgmlMicrokernel(target, bits)
-    if target.has_int16_dot:
-        return (GgmlNibbleMicrokernel if bits == 4 else GgmlInt16Microkernel)(target, bits)
-    return GgmlGenericMicrokernel(target, bits)
+def ggml_microkernel_for(isa: Isa, bits: int) -> GgmlMicrokernel:
+    if isa.dot_input:
+        return GgmlMicrokernel(isa, bits)
+    if isa.has_int16_dot:
+        return (GgmlNibbleMicrokernel if bits == 4 else GgmlInt16Microkernel)(isa, bits)
+    return GgmlGenericMicrokernel(isa, bits)

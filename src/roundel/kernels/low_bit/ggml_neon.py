@@ -7,7 +7,7 @@ from roundel.kernels.gemm.microkernels.neon import interleave_rows, smmla, smmla
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.low_bit.ggml_microkernels import Accumulators, GgmlMicrokernel
 from roundel.lang import I8, I16, I32, U8, Pointer, Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.lang.targets.arm import pair_sums, widening_multiply
 
 _HALF = GGML_BLOCK // 2
@@ -18,7 +18,7 @@ class GgmlNeonDotMicrokernel(GgmlMicrokernel):
 
     def _unpacked(self, codes: Pointer, step: int, size: int) -> list[list[Value]]:
         """The weights of a step in vectors of `size` bytes, for each half of the block."""
-        width = self.run * self.target.lanes * self.vectors
+        width = self.run * self.isa.lanes * self.vectors
         firsts = [step] if self.bits == 4 else [step, step + _HALF // self.run]
         stored = [
             [(codes.to(U8) + first * width + n).load(size) for n in range(0, width, size)]
@@ -37,7 +37,7 @@ class GgmlNeonDotMicrokernel(GgmlMicrokernel):
             for half, weights in enumerate(self._unpacked(codes, step, 16)):
                 for totals, loaded in zip(sums, inputs, strict=True):
                     x = loaded[half].shuffle([step] * 4).bitcast(I8)
-                    totals[:] = map(self.target.dot, totals, weights, [x] * len(totals))
+                    totals[:] = map(self.isa.dot, totals, weights, [x] * len(totals))
         return sums
 
 
@@ -92,9 +92,9 @@ class GgmlNeonI8mmMicrokernel(GgmlNeonDotMicrokernel):
         return results
 
 
-def neon_ggml_microkernel_for(target: Target, bits: int) -> GgmlMicrokernel:
-    if not target.dot_input:
-        return GgmlNeonMullMicrokernel(target, bits)
-    return (GgmlNeonI8mmMicrokernel if "i8mm" in target.features else GgmlNeonDotMicrokernel)(
-        target, bits
+def neon_ggml_microkernel_for(isa: Isa, bits: int) -> GgmlMicrokernel:
+    if not isa.dot_input:
+        return GgmlNeonMullMicrokernel(isa, bits)
+    return (GgmlNeonI8mmMicrokernel if "i8mm" in isa.features else GgmlNeonDotMicrokernel)(
+        isa, bits
     )

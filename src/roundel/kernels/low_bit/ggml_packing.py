@@ -21,7 +21,7 @@ from roundel.kernels.low_bit.ggml_microkernels import GgmlMicrokernel, ggml_micr
 from roundel.kernels.low_bit.ggml_neon import neon_ggml_microkernel_for
 from roundel.kernels.view import View, require_static
 from roundel.lang import INDEX, U8, U16
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 
 SCALE_BYTES = 2
 _PANELS_IN_A_PIECE = 64
@@ -34,7 +34,7 @@ class GgmlPanels:
 
     @property
     def width(self) -> int:
-        return self.steps.vectors * self.steps.target.lanes
+        return self.steps.vectors * self.steps.isa.lanes
 
     @property
     def code_bytes(self) -> int:
@@ -46,22 +46,22 @@ class GgmlPanels:
         return self.width * (SCALE_BYTES + self.code_bytes)
 
 
-_packed: WeakKeyDictionary[Tensor, dict[Target, GgmlPanels]] = WeakKeyDictionary()
+_packed: WeakKeyDictionary[Tensor, dict[Isa, GgmlPanels]] = WeakKeyDictionary()
 
 
-def panels_of(weights: Tensor, target: Target) -> GgmlPanels:
+def panels_of(weights: Tensor, isa: Isa) -> GgmlPanels:
     """The same for all the nodes that read the matrix."""
     known = _packed.setdefault(weights, {})
-    if target not in known:
-        choose = neon_ggml_microkernel_for if target.has_lane_multiply else ggml_microkernel_for
-        steps = choose(target, 4 if weights.block_type is DType.GGML_Q4_0 else 8)
-        (channels, depth), width = weights.static_shape, steps.vectors * target.lanes
+    if isa not in known:
+        choose = neon_ggml_microkernel_for if isa.has_lane_multiply else ggml_microkernel_for
+        steps = choose(isa, 4 if weights.block_type is DType.GGML_Q4_0 else 8)
+        (channels, depth), width = weights.static_shape, steps.vectors * isa.lanes
         row = depth // GGML_BLOCK, SCALE_BYTES + GGML_BLOCK * steps.bits // 8
         stored = weights.stored_rows.reshape(channels, *row)
         halfwords = (channels + -channels % width) * prod(row) // 2
         stream = deferred(DType.UINT16, halfwords, partial(_pieces, stored, steps, width))
-        known[target] = GgmlPanels(steps, stream)
-    return known[target]
+        known[isa] = GgmlPanels(steps, stream)
+    return known[isa]
 
 
 def _flipped_bit(steps: GgmlMicrokernel) -> int:

@@ -4,7 +4,7 @@ from math import exp
 
 from roundel.kernels.expression import Formula
 from roundel.lang import Value, maximum, minimum, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.numerics.fixed_point import to_fixed
 from roundel.ops.recurrent.gemmlowp_activations import ONE
@@ -35,12 +35,12 @@ def _twice_logistic(x: Value, fraction_bits: int) -> Value:
 
 
 @Formula
-def logistic(_: Target, x: Value) -> Value:
+def logistic(_: Isa, x: Value) -> Value:
     upper = minimum(_twice_logistic(x, 12) << 1, ONE)
     return select(x > 0, upper, select(x < 0, ONE - upper, 2**14))
 
 
 @Formula
-def tanh(_: Target, x: Value, fraction_bits: int) -> Value:
+def tanh(_: Isa, x: Value, fraction_bits: int) -> Value:
     upper = minimum((_twice_logistic(x, fraction_bits - 1) - 2**13) << 2, ONE)
     return select(x > 0, upper, select(x < 0, -upper, 0))

@@ -16,7 +16,7 @@ from roundel.kernels.reductions.fold import ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.view import View
 from roundel.lang import I32, Value, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.recurrent.integer_lstm import GATE_FRACTION_BITS, IntegerLstmLayer
 from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
 
@@ -108,22 +108,22 @@ class FloatLstmStep:
 
 
 @Formula
-def _mean(_: Target, total: Value, count: int) -> Value:
+def _mean(_: Isa, total: Value, count: int) -> Value:
     """With 10 bits of fraction."""
     return (total << 10) // count
 
 
 @Formula
-def _variance(_: Target, squares: Value, mean: Value, count: int, least: int) -> Value:
+def _variance(_: Isa, squares: Value, mean: Value, count: int, least: int) -> Value:
     variance = (squares * (2**20 // count) - mean * mean) >> 20
     return select(variance < 1, least, variance)
 
 
 @Formula
-def _weighted_deviation(target: Target, weights: Value, bias: Value, *wide: Value) -> Value:
+def _weighted_deviation(isa: Isa, weights: Value, bias: Value, *wide: Value) -> Value:
     x, mean, mantissa, shift = (value.to(I32) for value in wide)
-    deviation = target.rounding_shift(target.high_multiply((x << 10) - mean, mantissa), shift)
-    return target.rounding_shift(deviation * weights + bias, x.builder.constant(I32, 10))
+    deviation = isa.rounding_shift(isa.high_multiply((x << 10) - mean, mantissa), shift)
+    return isa.rounding_shift(deviation * weights + bias, x.builder.constant(I32, 10))
 
 
 class IntegerLstmStep(FloatLstmStep):

@@ -7,30 +7,30 @@ import numpy as np
 
 from roundel.kernels.expression import Formula
 from roundel.lang import I32, Value, maximum, minimum, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.numerics.int16_luts import logistic_knots
 
 
-def _along_chords(target: Target, position: Value, bits: int, beyond: int) -> Value:
+def _along_chords(isa: Isa, position: Value, bits: int, beyond: int) -> Value:
     """The logistic curve in Q0.(16 + bits). Knots are 2**bits apart, and `beyond` is the last."""
     knots = logistic_knots()
     # One look-up gives a knot and the rise to the next.
     entries = [*(knots[:-1] + (np.diff(knots) << 16)).tolist(), beyond]
     size = maximum(position, -position)
-    entry = target.look_up(position.builder.table(I32, entries), minimum(size >> bits, 255))
+    entry = isa.look_up(position.builder.table(I32, entries), minimum(size >> bits, 255))
     return ((entry & 0xFFFF) << bits) + (size & (1 << bits) - 1) * (entry >> 16)
 
 
 @Formula
-def logistic(target: Target, x: Value) -> Value:
+def logistic(isa: Isa, x: Value) -> Value:
     """x is in Q3.12."""
-    upper = _along_chords(target, x * 3, 9, 2**16 - 2)
+    upper = _along_chords(isa, x * 3, 9, 2**16 - 2)
     return (select(x < 0, 2**25 - 1 - upper, upper) + 2**9) >> 10
 
 
 @Formula
-def tanh(target: Target, x: Value, fraction_bits: int) -> Value:
+def tanh(isa: Isa, x: Value, fraction_bits: int) -> Value:
     left, right = max(12 - fraction_bits, 0), max(fraction_bits - 12, 0)
     position = (x * (3 << left) + (1 << right >> 1)) >> right
-    upper = _along_chords(target, position, 8, 2**16 - 1)
+    upper = _along_chords(isa, position, 8, 2**16 - 1)
     return (select(position < 0, 2**23 - 1 - upper, upper - 2**23) + 2**7) >> 8

@@ -29,7 +29,7 @@ class SvdfTimeFilter(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         rank, steps = map(require_static, self.weights.shape[1:])
         in_order = builder.strict and self.sums.element.is_float
-        lanes = 1 if in_order else min(builder.target.lanes, lanes_for(steps))
+        lanes = 1 if in_order else min(builder.isa.lanes, lanes_for(steps))
         last = (steps - 1) // lanes * lanes
         with builder.nest(self.sums.shape, ranged=True) as (sequence, unit):
             total = builder.variable(builder.constant(self.sums.element.of(lanes), 0))

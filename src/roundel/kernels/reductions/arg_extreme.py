@@ -34,7 +34,7 @@ class ArgExtreme(Kernel):
         _, inner, length = self.x.shape
         is_short = isinstance(length, int) and length <= _INDEX_MASK
         with builder.loop(builder.start, builder.stop) as row:
-            for column, count in builder.sweep(0, builder.size(inner), builder.target.lanes):
+            for column, count in builder.sweep(0, builder.size(inner), builder.isa.lanes):
                 block = ChannelBlock.of(count)
                 if inner != 1:
                     found = self._side_by_side(builder, row, column, block)

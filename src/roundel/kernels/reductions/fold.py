@@ -39,8 +39,8 @@ class ReduceOp(Enum):
             return a + b
         if self is ReduceOp.PRODUCT:
             return a * b
-        target = a.builder.target if isinstance(a.builder, KernelBuilder) else PORTABLE
-        return target.extreme(a, b, greater=self is ReduceOp.MAX)
+        isa = a.builder.isa if isinstance(a.builder, KernelBuilder) else PORTABLE
+        return isa.extreme(a, b, greater=self is ReduceOp.MAX)
 
     def across_lanes(self, vector: Value) -> Value:
         while vector.lanes > 1:
@@ -92,7 +92,7 @@ class Reducer:
             value = operands[part] if isinstance(part, View) else loaded
             return value.to(self._element(view))
 
-        return compute(self.term, builder.target, leaf)
+        return compute(self.term, builder.isa, leaf)
 
     def finish(self, total: Value, count: Index) -> Value:
         if self.average is None:

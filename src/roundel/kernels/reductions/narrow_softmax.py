@@ -30,7 +30,7 @@ _GRAIN = 16
 def is_narrow(x: View, target: Target) -> bool:
     rows, classes = x.shape
     is_long = not isinstance(rows, int) or rows >= _GRAIN
-    has_vectors = target.lanes > 1 and not target.minimize_ram
+    has_vectors = target.isa.lanes > 1 and not target.options.minimize_ram
     return is_long and has_vectors and isinstance(classes, int) and classes <= _MOST_CLASSES
 
 
@@ -50,7 +50,7 @@ class _NarrowSoftmax(Kernel):
 
     def emit(self, builder: KernelBuilder) -> None:
         classes = require_static(self.x.shape[1])
-        for row, count in builder.sweep(builder.start, builder.stop, builder.target.lanes):
+        for row, count in builder.sweep(builder.start, builder.stop, builder.isa.lanes):
             self._emit_rows(builder, row, count, classes)
 
     def _emit_rows(self, builder: KernelBuilder, row: Index, count: int, classes: int) -> None:
@@ -90,12 +90,12 @@ class NarrowByteSoftmax(_NarrowSoftmax):
     def _shares(
         self, builder: KernelBuilder, by_class: Sequence[Value], greatest: Value
     ) -> list[Value]:
-        target, table = builder.target, builder.pointer(self.table)
-        weights = [target.look_up(table, greatest - x) for x in by_class]
+        isa, table = builder.isa, builder.pointer(self.table)
+        weights = [isa.look_up(table, greatest - x) for x in by_class]
         # The shift is taken in two, since adding its half to the greatest weight would overflow.
         summands = [shifted_half_up(weight >> SUM_INTEGER_BITS - 1, 1) for weight in weights]
         total = reduce(ReduceOp.SUM.combine, summands)
         bits = bit_length(total)
-        reciprocal = narrow_reciprocal_of_double(target, total << (31 - bits))
+        reciprocal = narrow_reciprocal_of_double(isa, total << (31 - bits))
         shift = bits + (SUM_INTEGER_BITS - 1 - self.epilogue.output.element.bits)
-        return [target.rounding_shift(target.high_multiply(w, reciprocal), shift) for w in weights]
+        return [isa.rounding_shift(isa.high_multiply(w, reciprocal), shift) for w in weights]

@@ -78,7 +78,7 @@ class ByteSoftmax(_Tabled):
     weights: View
 
     def emit(self, builder: KernelBuilder) -> None:
-        target, lanes = builder.target, lanes_along(builder, self.x)
+        isa, lanes = builder.isa, lanes_along(builder, self.x)
         with builder.loop(builder.start, builder.stop) as row:
             greatest = self.greatest(builder, row)
             total = builder.variable(builder.constant(I64, 0))
@@ -92,7 +92,7 @@ class ByteSoftmax(_Tabled):
             reciprocal = select(shift < 32, reciprocal_of_double(leading), 0).to(I32)
             shift = minimum(shift, 31).to(I32)
             for column, block, weights in self.vectors(builder, self.weights, 0, lanes):
-                shares = target.rounding_shift(target.high_multiply(weights, reciprocal), shift)
+                shares = isa.rounding_shift(isa.high_multiply(weights, reciprocal), shift)
                 EpilogueWriter(builder, self.epilogue, [row, column]).write(
                     [OutputVector((), block, shares)]
                 )

@@ -18,7 +18,7 @@ from roundel.lang.types import lanes_for
 
 def lanes_along(builder: KernelBuilder, view: View) -> int:
     """The lanes of the vectors that run along a view's last axis."""
-    lanes, length = builder.target.lanes if view.strides[-1] == 1 else 1, view.shape[-1]
+    lanes, length = builder.isa.lanes if view.strides[-1] == 1 else 1, view.shape[-1]
     return min(lanes, lanes_for(max(length, 1))) if isinstance(length, int) else lanes
 
 
@@ -86,7 +86,7 @@ class Reduce(_Reduction):
         # Vectors run along whichever axis has neighbours in memory: a kept one or a folded one.
         along_kept = self.span.strides[-1] != 1 or (self.firsts.strides[-1] == 1 and width != 1)
         along_kept = along_kept and self.epilogue.output.strides[-1] == 1
-        lanes = builder.target.lanes if along_kept else 1
+        lanes = builder.isa.lanes if along_kept else 1
         count = builder.size(product(self.span.shape))
         with builder.nest(outer, ranged=True) as position:
             for column, length in builder.sweep_vectors(width, lanes):
@@ -168,7 +168,7 @@ class Reduce(_Reduction):
                 return terms(address, count) if is_last else fold_from(axis + 1, address)
 
             is_contiguous = is_last and not along_kept and self.span.strides[-1] == 1
-            lanes = builder.target.lanes if is_contiguous else 1
+            lanes = builder.isa.lanes if is_contiguous else 1
             fold = OrderedFold(
                 builder, self.folding.fold, along_axis, [b.lanes for b in blocks], lanes
             )
@@ -204,9 +204,9 @@ def reduced(
     is_image = x.rank == 4 and x.shape[0] == 1 and sorted(axes) == [1, 2]
     is_sum = folding == Reducer(ReduceOp.SUM) and x.dtype is not DType.INT64
     is_mean = folding == Reducer(ReduceOp.SUM, average=Average.REAL) and x.dtype is DType.FLOAT32
-    is_ordered = target.strict and x.element.is_float
+    is_ordered = target.options.strict and x.element.is_float
     if (
-        target.threads == 1
+        target.options.threads == 1
         or is_ordered
         or not (is_image and is_static(x.shape) and (is_sum or is_mean))
     ):

@@ -25,7 +25,7 @@ class Scan(Kernel):
         return self.x.shape[0]
 
     def emit(self, builder: KernelBuilder) -> None:
-        lanes = builder.target.lanes
+        lanes = builder.isa.lanes
         with builder.loop(builder.start, builder.stop) as row:
             for column, count in builder.sweep(0, builder.size(self.x.shape[2]), lanes):
                 self._scan(builder, row, column, ChannelBlock.of(count))

@@ -86,5 +86,5 @@ class FloatSoftmax(RowKernel):
             return [builder.pointer(self.output, [row, column]).load(count)]
 
         list(self._store(builder, row, greatest))
-        fold = OrderedFold(builder, ReduceOp.SUM, stored, lanes=builder.target.lanes)
+        fold = OrderedFold(builder, ReduceOp.SUM, stored, lanes=builder.isa.lanes)
         return fold.over(builder.size(self.x.shape[1]))[0]

@@ -12,7 +12,7 @@ from roundel.kernels.arithmetic.formulas import add, multiply, subtract
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.view import View
 from roundel.lang import I32, I64, Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.signal.fixed_fft import twiddles
 
@@ -43,17 +43,17 @@ class Complex(NamedTuple):
 
 
 @Formula
-def _wrapped(_: Target, x: Value, bits: int) -> Value:
+def _wrapped(_: Isa, x: Value, bits: int) -> Value:
     return (x << 32 - bits) >> 32 - bits
 
 
 @Formula
-def _halved(_: Target, x: Value) -> Value:
+def _halved(_: Isa, x: Value) -> Value:
     return x * 0.5 if x.type.is_float else x >> 1
 
 
 @Formula
-def _products(_: Target, bits: int, a: Value, b: Operand, *more: Value) -> Value:
+def _products(_: Isa, bits: int, a: Value, b: Operand, *more: Value) -> Value:
     """a * b, plus the product of any two more. Integers are fractions of `bits`, rounded once."""
     if a.type.is_float:
         return a.muladd(b, more[0] * more[1]) if more else a * b

@@ -8,7 +8,7 @@ from roundel.kernels.expression import Formula
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View, require_static
 from roundel.lang import I16, I32, I64, INDEX, U32, U64, Value, maximum, minimum, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.signal.filter_bank import LN_2, logarithm_corrections
 
@@ -20,23 +20,23 @@ def _normalized(x: Value) -> tuple[Value, Value]:
 
 
 @Formula
-def shifted_right(_: Target, x: Value, bits: Operand) -> Value:
+def shifted_right(_: Isa, x: Value, bits: Operand) -> Value:
     return x >> bits
 
 
 @Formula
-def shifted_left(_: Target, x: Value, bits: Operand) -> Value:
+def shifted_left(_: Isa, x: Value, bits: Operand) -> Value:
     return x << bits
 
 
 @Formula
-def headroom(_: Target, peak: Value) -> Value:
+def headroom(_: Isa, peak: Value) -> Value:
     """The bits by which int16 values up to that magnitude can be shifted left."""
     return maximum(16 - _normalized(peak.to(U32) * 2 + 1)[1].to(I32), 0)
 
 
 @Formula
-def square_root(_: Target, x: Value, bits: Value) -> Value:
+def square_root(_: Isa, x: Value, bits: Value) -> Value:
     """Finds the root a bit at a time, and rounds it."""
     builder = x.builder
     rest, root, bit = map(builder.variable, (x, x * 0, builder.constant(U64, 1 << 62)))
@@ -52,7 +52,7 @@ def square_root(_: Target, x: Value, bits: Value) -> Value:
 
 
 @Formula
-def weighted_sum(_: Target, bits: int, *factors: Value) -> Value:
+def weighted_sum(_: Isa, bits: int, *factors: Value) -> Value:
     """The products of pairs of uint32, summed in 64 bits and shifted right."""
     first, *others = (
         a.to(U64) * b.to(U64) for a, b in zip(factors[::2], factors[1::2], strict=True)
@@ -61,11 +61,11 @@ def weighted_sum(_: Target, bits: int, *factors: Value) -> Value:
 
 
 @Formula
-def logarithm(target: Target, x: Value, scale: int) -> Value:
+def logarithm(isa: Isa, x: Value, scale: int) -> Value:
     normal, bits = _normalized(x)
     fraction = ((normal >> 15) & 0xFFFF).to(I32)
     table = x.builder.table(I16, logarithm_corrections().tolist())
-    left, right = (target.look_up(table + side, fraction >> 9).to(I32) for side in (0, 1))
+    left, right = (isa.look_up(table + side, fraction >> 9).to(I32) for side in (0, 1))
     fraction += left + (((right - left) * (fraction & 511)) >> 16)
     binary = ((bits - 1) << 16) + fraction.to(U32)
     natural = ((binary.to(U64) * LN_2 + 2**15) >> 16).to(U32)

@@ -7,7 +7,7 @@ from roundel.lang import F32, I32, I64, U32, U64, Value, select
 from roundel.lang.libm.exponential import polynomial
 from roundel.lang.libm.float_bits import times_sign_of
 from roundel.lang.shuffles import any_positive
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 
 #: 2 / pi, to 224 binary places.
 _TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB
@@ -33,12 +33,12 @@ def _reduced(size: Value) -> tuple[Value, Value]:
     return quarters, size
 
 
-def _reduced_from_afar(target: Target, size: Value) -> tuple[Value, Value]:
+def _reduced_from_afar(isa: Isa, size: Value) -> tuple[Value, Value]:
     """Whole turns drop off the top of an integer product, which leaves the angle exact."""
     bits = size.bitcast(I32)
     mantissa = ((bits & (2**23 - 1)) | 2**23).bitcast(U32).to(U64)
     low, middle, high = (
-        mantissa * target.look_up(size.builder.table(U32, words), bits >> 23).to(U64)
+        mantissa * isa.look_up(size.builder.table(U32, words), bits >> 23).to(U64)
         for words in ([(turns >> shift) % 2**32 for turns in _TURNS] for shift in (0, 32, 64))
     )
     turn = (high << 32) + middle + (low >> 32)
@@ -46,11 +46,11 @@ def _reduced_from_afar(target: Target, size: Value) -> tuple[Value, Value]:
     return ((turn + 2**61) >> 62).to(I32), angle
 
 
-def _sine(target: Target, size: Value, quarters_ahead: int) -> Value:
+def _sine(isa: Isa, size: Value, quarters_ahead: int) -> Value:
     frame, moderate = size.builder, size <= _MODERATE
     reduction = [frame.variable(part) for part in _reduced(select(moderate, size, 0.0))]
     with frame.when(any_positive(1 - moderate.to(I32))):
-        for variable, part in zip(reduction, _reduced_from_afar(target, size), strict=True):
+        for variable, part in zip(reduction, _reduced_from_afar(isa, size), strict=True):
             variable.value = select(moderate, variable.value, part)
     quarter, angle = reduction[0].value + quarters_ahead, reduction[1].value
     cosine, sine = (
@@ -61,9 +61,9 @@ def _sine(target: Target, size: Value, quarters_ahead: int) -> Value:
     return select(size < inf, times_sign_of(result, (quarter << 30).bitcast(F32)), nan)
 
 
-def sin(target: Target, x: Value) -> Value:
-    return times_sign_of(_sine(target, x.math("fabs"), 0), x)
+def sin(isa: Isa, x: Value) -> Value:
+    return times_sign_of(_sine(isa, x.math("fabs"), 0), x)
 
 
-def cos(target: Target, x: Value) -> Value:
-    return _sine(target, x.math("fabs"), 1)
+def cos(isa: Isa, x: Value) -> Value:
+    return _sine(isa, x.math("fabs"), 1)

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from roundel.lang.pointers import Pointer
 from roundel.lang.shuffles import concatenate
 from roundel.lang.syntax import Intrinsic
-from roundel.lang.targets.base import Target
+from roundel.lang.targets.base import Isa
 from roundel.lang.types import F32, I8, I16, I32, U8, U16, Kind, Type
 from roundel.lang.values import Operand, Value
 
@@ -56,7 +56,7 @@ def from_table(parts: Sequence[Value], indices: Value, beyond: Value | None = No
     return indices.builder.intrinsic(intrinsic, U8.of(16), *arguments)
 
 
-class Neon(Target):
+class Neon(Isa):
     def dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         if "dotprod" in self.features:
             return instruction("sdot.v4i32.v16i8", "vdotq_s32", _WORDS, sums, inputs, weights)

@@ -1,8 +1,8 @@
 """What a kernel may ask of a CPU. Each primitive here is portable; targets override them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy.typing as npt
 
@@ -13,7 +13,7 @@ from roundel.lang.values import Operand, Value, maximum, minimum, select
 
 
 @dataclass(frozen=True)
-class Target:
+class Isa:
     name: str
     #: The 32-bit lanes of a vector. With one, kernels are scalar throughout.
     lanes: int = 1
@@ -38,27 +38,12 @@ class Target:
     packs_bytes: bool = True
     #: The most multiplications that a kernel may unroll into one straight run of code.
     unroll_budget: int = 16
-    #: The bytes of data that stay in the fastest cache.
-    cache_bytes: int = 32 << 10
-    #: What the address of every buffer is a multiple of.
-    alignment: int = 64
-    #: Whether memory is scarce. Buffers are then dense, and no scratch is to exceed `cache_bytes`.
-    minimize_ram: bool = False
-    #: Whether products of floats are to use `bfloat_dot`.
-    in_bfloat: bool = False
-    #: Whether float results must be the same bits on every target, as `reference.strict` has them.
-    strict: bool = False
-    #: The most threads that share a kernel.
-    threads: int = 1
     architecture: str = ""
     #: The instruction set extensions that the code needs, by LLVM's names.
     features: tuple[str, ...] = ()
     #: The CPU that LLVM orders instructions for, which brings in none of its extensions.
     tuning: str = ""
     c_flags: tuple[str, ...] = ()
-
-    def with_strict_floats(self, strict: bool) -> Self:
-        return replace(self, strict=True, in_bfloat=False) if strict else self
 
     def lanes_of(self, element: Type) -> int:
         return max(self.lanes * 4 // element.bytes, 1) if self.lanes > 1 else 1
@@ -197,4 +182,4 @@ def _sum_of_products(sums: Value, inputs: Value, weights: Value) -> Value:
     return sums
 
 
-PORTABLE = Target("portable")
+PORTABLE = Isa("portable")

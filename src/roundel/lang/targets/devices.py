@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from roundel.lang.syntax import Intrinsic
-from roundel.lang.targets.base import Target
+from roundel.lang.targets.base import Isa
+from roundel.lang.targets.options import CompileOptions
 from roundel.lang.types import I32
 from roundel.lang.values import Value
 
@@ -14,7 +15,7 @@ def _instruction(name: str, *arguments: Value) -> Value:
     return arguments[0].builder.intrinsic(intrinsic, I32.of(4), *arguments)
 
 
-class Helium(Target):
+class Helium(Isa):
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         if x.lanes != self.lanes:
             return super().high_multiply(x, mantissa)
@@ -29,9 +30,8 @@ class Helium(Target):
         return _instruction("vrshlq_s32", nudged, leftward)
 
 
-ANY_DEVICE = Target(
-    "portable", unroll_budget=8, cache_bytes=4 << 10, alignment=8, minimize_ram=True
-)
+DEVICE_OPTIONS = CompileOptions(minimize_ram=True, cache_bytes=4 << 10, alignment=8)
+ANY_DEVICE = Isa("portable", unroll_budget=8)
 CORTEX_M0 = replace(ANY_DEVICE, name="cortex-m0", registers=6, architecture="thumb")
 CORTEX_M4 = replace(
     ANY_DEVICE, name="cortex-m4", registers=10, architecture="thumb", features=("dsp",)
@@ -42,9 +42,6 @@ CORTEX_M55 = Helium(
     registers=8,
     packs_bytes=False,
     unroll_budget=8,
-    cache_bytes=4 << 10,
-    alignment=8,
-    minimize_ram=True,
     architecture="thumb",
     features=("dsp", "mve"),
 )

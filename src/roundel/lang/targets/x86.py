@@ -6,7 +6,7 @@ from typing import Any
 
 from roundel.lang.pointers import Pointer
 from roundel.lang.syntax import Intrinsic
-from roundel.lang.targets.base import Target
+from roundel.lang.targets.base import Isa
 from roundel.lang.types import BF16, BOOL, F32, I8, I16, I32, U8, U16, U32, Type
 from roundel.lang.values import Value, select
 
@@ -29,7 +29,7 @@ def _integer_instruction(llvm: str, c: str, element: Type, *arguments: Value) ->
     return arguments[0].builder.intrinsic(intrinsic, element.of(bits // element.bits), *arguments)
 
 
-class Avx2(Target):
+class Avx2(Isa):
     def _pack(self, llvm: str, c: str, element: Type, low: Value, high: Value) -> Value:
         name = f"avx512.{llvm}.512" if low.type.bytes == 64 else f"avx2.{llvm}"
         return _integer_instruction(name, c, element, low, high)
@@ -120,7 +120,7 @@ class Avx512(Avx2):
 
     def widen_half(self, bits: Value) -> Value:
         if bits.lanes != self.lanes:
-            return Target.widen_half(self, bits)
+            return Isa.widen_half(self, bits)
         builder, call = bits.builder, "_mm512_cvtph_ps((__m256i){0})"
         intrinsic = Intrinsic("llvm.x86.avx512.mask.vcvtph2ps.512", call, "immintrin.h")
         rest = (F32.of(16), 0), (I16, -1), (I32, _ROUND_AS_USUAL)

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from roundel.lang.builder import Variable
 from roundel.lang.pointers import Pointer
-from roundel.lang.targets.base import Target
+from roundel.lang.targets.base import Isa
 from roundel.lang.types import I16, I32, Type, lanes_for
 from roundel.lang.values import Value
 
@@ -44,7 +44,7 @@ class Microkernel:
     This serves floats, and integers that are widened and lose their zero points.
     """
 
-    target: Target
+    isa: Isa
     input_zero_point: int = 0
     weight_zero_point: int = 0
     #: What integers are widened to.
@@ -70,7 +70,7 @@ class Microkernel:
         return None
 
     def blocks(self, channels: int) -> list[ChannelBlock]:
-        return blocks_of(channels, self.target.lanes)
+        return blocks_of(channels, self.isa.lanes)
 
     def with_offset(self, blocks: Sequence[ChannelBlock]) -> list[ChannelBlock]:
         """The blocks that a step multiplies by."""
@@ -79,11 +79,11 @@ class Microkernel:
 
     def fits(self, pixels: int, blocks: int) -> bool:
         """Whether a tile's sums stay in registers, beside the operands of one step."""
-        return pixels * blocks + (blocks if pixels > 1 else 1) + 1 <= self.target.registers
+        return pixels * blocks + (blocks if pixels > 1 else 1) + 1 <= self.isa.registers
 
     def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
         """An estimate for one step of a tile: it waits on multiplies, loads or latency."""
-        vectors = sum(max(block.lanes / self.target.lanes, 0.5) for block in blocks)
+        vectors = sum(max(block.lanes / self.isa.lanes, 0.5) for block in blocks)
         loads = pixels / 2 + vectors
         return max(pixels * vectors, loads, _MULTIPLY_LATENCY) + (pixels / 2 + 2 * vectors) / 8
 
@@ -150,14 +150,14 @@ class Int8DotMicrokernel(Microkernel):
 
     @property
     def input_type(self) -> Type | None:
-        return self.target.dot_input
+        return self.isa.dot_input
 
     def blocks(self, channels: int) -> list[ChannelBlock]:
-        return blocks_of(channels, self.target.lanes, least_lanes=4)
+        return blocks_of(channels, self.isa.lanes, least_lanes=4)
 
     def fits(self, pixels: int, blocks: int) -> bool:
         return super().fits(pixels, blocks) and (
-            pixels * blocks + blocks + self.target.dot_temporaries < self.target.registers
+            pixels * blocks + blocks + self.isa.dot_temporaries < self.isa.registers
         )
 
     def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
@@ -168,7 +168,7 @@ class Int8DotMicrokernel(Microkernel):
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
         assert self.input_type is not None
-        return self.target.dot(sums, inputs.resized(sums.lanes).bitcast(self.input_type), weights)
+        return self.isa.dot(sums, inputs.resized(sums.lanes).bitcast(self.input_type), weights)
 
 
 class Int16DotMicrokernel(Int8DotMicrokernel):
@@ -186,7 +186,7 @@ class Int16DotMicrokernel(Int8DotMicrokernel):
         return super().fits(pixels, blocks) and pixels * blocks <= 16
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return self.target.pair_dot(sums, inputs.resized(sums.lanes).bitcast(I16), weights)
+        return self.isa.pair_dot(sums, inputs.resized(sums.lanes).bitcast(I16), weights)
 
     def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
         return super().load_weights(weights, block, padded=padded).to(I16)

@@ -33,4 +33,4 @@ class Bfloat16Microkernel(Int8DotMicrokernel):
         return U16
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return self.target.bfloat_dot(sums, inputs.resized(sums.lanes).bitcast(U16), weights)
+        return self.isa.bfloat_dot(sums, inputs.resized(sums.lanes).bitcast(U16), weights)

@@ -29,7 +29,7 @@ class SplitKMicrokernel(Microkernel):
         return self.inner.input_type
 
     def blocks(self, channels: int) -> list[ChannelBlock]:
-        return [ChannelBlock(0, channels, self.target.lanes // self.folds)]
+        return [ChannelBlock(0, channels, self.isa.lanes // self.folds)]
 
     def fits(self, pixels: int, blocks: int) -> bool:
         return self.inner.fits(pixels, blocks)
@@ -39,11 +39,11 @@ class SplitKMicrokernel(Microkernel):
 
     @property
     def _whole(self) -> ChannelBlock:
-        return ChannelBlock(0, self.target.lanes, self.target.lanes)
+        return ChannelBlock(0, self.isa.lanes, self.isa.lanes)
 
     def start(self, starts: Sequence[Value], pixels: int) -> list[list[Variable]]:
         (start,) = starts
-        lanes = range(self.target.lanes)
+        lanes = range(self.isa.lanes)
         spread = start.shuffle([lane // self.folds for lane in lanes])
         picks = [lane + len(lanes) * (lane % self.folds > 0) for lane in lanes]
         return super().start(
@@ -52,7 +52,7 @@ class SplitKMicrokernel(Microkernel):
 
     def all_totals(self, sums: Accumulators, pixels: int) -> list[list[Value]]:
         """Neighbouring pixels share the shuffles, and end up side by side."""
-        vectors, lanes = [total.value for (total,) in sums], self.target.lanes
+        vectors, lanes = [total.value for (total,) in sums], self.isa.lanes
         for _ in range(self.folds.bit_length() - 1):
             even, odd = (range(first, 2 * lanes, 2) for first in (0, 1))
             pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
@@ -74,6 +74,6 @@ class SplitKMicrokernel(Microkernel):
         for (total,), pixel in zip(sums, inputs, strict=True):
             # As 64-bit lanes, the inputs are spread by the load itself.
             loaded = pixel.load(available, self.depth).bitcast(I64)
-            spread = loaded.shuffle([n % loaded.lanes for n in range(self.target.lanes // 2)])
+            spread = loaded.shuffle([n % loaded.lanes for n in range(self.isa.lanes // 2)])
             element = total.value.type.scalar if pixel.element.is_float else I32
             total.value = self.inner.accumulate(total.value, spread.bitcast(element), vector)

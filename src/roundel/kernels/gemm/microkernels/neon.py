@@ -34,8 +34,8 @@ class NeonFloatMicrokernel(Microkernel):
 
     def fits(self, pixels: int, blocks: int) -> bool:
         # A pair of weights, or two pairs where LLVM loads ahead for a core that runs in order.
-        spare = 2 if self.target.tuning else 4
-        return pixels * (blocks + 1) + spare <= self.target.registers
+        spare = 2 if self.isa.tuning else 4
+        return pixels * (blocks + 1) + spare <= self.isa.registers
 
     def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
         for_sums, for_pixels = self.instructions
@@ -118,7 +118,7 @@ class NeonInt8DotMicrokernel(_WholeVectors):
         return inputs.load(available, max(available, self.depth)).bitcast(I32)
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return self.target.dot(sums, weights, inputs.bitcast(I8))
+        return self.isa.dot(sums, weights, inputs.bitcast(I8))
 
 
 class NeonInt8MullMicrokernel(NeonInt8DotMicrokernel):
@@ -129,7 +129,7 @@ class NeonInt8MullMicrokernel(NeonInt8DotMicrokernel):
 
     def fits(self, pixels: int, blocks: int) -> bool:
         # All of a step's weights are held, with the spread inputs and products under way.
-        return pixels * (blocks + 1) + 3 * blocks + 2 <= self.target.registers
+        return pixels * (blocks + 1) + 3 * blocks + 2 <= self.isa.registers
 
     def pack(self, steps: npt.NDArray[Any]) -> npt.NDArray[Any]:
         """The first two weights of a vector's four channels, and then their last two."""

@@ -159,14 +159,19 @@ def product_of_bytes(
 ) -> Expression | None:
     """As in a gate. Its products are small, so the forms that serve a layer's sums mostly do."""
     operands, dtype = op.node.operands, op.output.dtype
-    if not op.is_quantized or dtype is DType.INT16 or target.lanes == 1 or target.minimize_ram:
+    if (
+        not op.is_quantized
+        or dtype is DType.INT16
+        or target.isa.lanes == 1
+        or target.options.minimize_ram
+    ):
         return None
     if any(t.scales.size > 1 or (t.is_constant and t.size == 1) for t in operands):
         return None
     corners = np.outer(*(np.subtract(t.dtype.limits, t.zero_point) for t in operands))
     rescaling = Requantizer(op.multiplier(), op.output.zero_point, op.bounds)
     products, limits = multiply(centred(a, op.a), centred(b, op.b)), [corners.min(), corners.max()]
-    return cheapest_requant(target, rescaling, products, np.array(limits), -dtype.limits[0])
+    return cheapest_requant(target.isa, rescaling, products, np.array(limits), -dtype.limits[0])
 
 
 @expresses(ops.Prelu)

@@ -12,7 +12,7 @@ from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.lowering.math.elementwise import mapped
 from roundel.kernels.lowering.registry import LoweringContext, always, expresses, lowers
 from roundel.lang import I32, Value, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.math import logic
 from roundel.ops.numerics.fixed_point import Multiplier
 
@@ -34,7 +34,7 @@ _either = _truth_of(lambda a, b: (a | b).not_equal(0))
 
 
 @Formula
-def _choose(_: Target, condition: Value, a: Value, b: Value) -> Value:
+def _choose(_: Isa, condition: Value, a: Value, b: Value) -> Value:
     return select(condition.not_equal(0), a, b)
 
 

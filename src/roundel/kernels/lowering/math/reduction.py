@@ -20,7 +20,7 @@ from roundel.kernels.reductions.reduce import RescaledProduct, reduced
 from roundel.kernels.reductions.scan import Scan
 from roundel.kernels.view import require_static
 from roundel.lang import I32, Value, maximum, minimum
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.core.checks import QUANTIZED_TYPES
 from roundel.ops.math import reduction
 from roundel.ops.math.reduction import Cumsum, Reduction
@@ -85,7 +85,7 @@ def product(op: reduction.ReduceProd, context: LoweringContext) -> list[Kernel]:
 
 
 @Formula
-def _scaled_running_sum(_: Target, sums: Value, mantissa: int, shift: int) -> Value:
+def _scaled_running_sum(_: Isa, sums: Value, mantissa: int, shift: int) -> Value:
     bounded = minimum(maximum(sums, -INT32_MAX), INT32_MAX)
     lost = 31 - Cumsum.HEADROOM
     steps = shifted_half_away((bounded * mantissa + (1 << lost - 1)) >> lost, shift)

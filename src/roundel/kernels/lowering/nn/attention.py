@@ -25,7 +25,7 @@ from roundel.kernels.recurrent.projection import RecurrentWeights
 from roundel.kernels.reductions.softmax import FloatSoftmax
 from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Value, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 from roundel.ops.nn.attention import CACHE_BLOCK, Attention, Pairing, Rope
 
 #: From an entry, its partner, the sine, the cosine and the sine's sign, to the rotated entry.
@@ -69,12 +69,12 @@ def rope(op: Rope, context: LoweringContext) -> list[Kernel]:
 
 
 @Formula
-def _last_seen(_: Target, position: Value) -> Value:
+def _last_seen(_: Isa, position: Value) -> Value:
     return (position.to(I32) + 1) | (CACHE_BLOCK - 1)
 
 
 @Formula
-def _if_seen(_: Target, score: Value, position: Value, last: Value) -> Value:
+def _if_seen(_: Isa, score: Value, position: Value, last: Value) -> Value:
     return select(position.splat(score.lanes) <= last, score, -inf)
 
 

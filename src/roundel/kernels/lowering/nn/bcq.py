@@ -19,12 +19,12 @@ from roundel.kernels.lowering.tensor.indexing import gathered, numbered, rows_of
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
 from roundel.lang import Value, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.nn.bcq import WORD_BITS, BcqFullyConnected, BcqGather, CodedMatrix
 
 
 @Formula
-def _with_plane(_: Target, total: Value, scale: Value, word: Value, bit: Value) -> Value:
+def _with_plane(_: Isa, total: Value, scale: Value, word: Value, bit: Value) -> Value:
     return total + select(((word >> bit) & 1).not_equal(0), scale, -scale)
 
 

@@ -43,12 +43,12 @@ def _padding(op: Convolution, fused: Border) -> Border:
 
 
 def _for_dot(op: Weighted, target: Target, _: Border) -> Layout:
-    return Layout(stored_unsigned=op.x.dtype is DType.INT8 and target.dot_input == U8)
+    return Layout(stored_unsigned=op.x.dtype is DType.INT8 and target.isa.dot_input == U8)
 
 
 def _winograd_side(op: Convolution, target: Target) -> int | None:
     is_float = isinstance(op, Conv2D) and op.arithmetic is Arithmetic.FLOAT
-    return tile_side(op, target) if is_float and not target.strict else None
+    return tile_side(op, target) if is_float and not target.options.strict else None
 
 
 def _for_window(op: Convolution, target: Target, fused: Border) -> Layout:
@@ -56,9 +56,9 @@ def _for_window(op: Convolution, target: Target, fused: Border) -> Layout:
     if side := _winograd_side(op, target):
         padding = whole_tiles(padding, op.output.static_shape[1:3], side)
     # Inputs that are widened, flipped or quantized first are padded in the copy that that makes.
-    by_dot = target.dot_input and op.weights.dtype in _BYTES
-    widened = op.x.dtype in _BYTES and target.has_int16_dot and not by_dot
-    flipped = op.x.dtype is DType.UINT8 and target.has_lane_multiply
+    by_dot = target.isa.dot_input and op.weights.dtype in _BYTES
+    widened = op.x.dtype in _BYTES and target.isa.has_int16_dot and not by_dot
+    flipped = op.x.dtype is DType.UINT8 and target.isa.has_lane_multiply
     copied = widened or flipped or op.arithmetic is Arithmetic.HYBRID
     return _for_dot(op, target, fused)._replace(
         border=Border() if copied or padding.is_empty else padding
@@ -98,7 +98,7 @@ def convolution(op: Conv2D, context: LoweringContext) -> Sequence[Action]:
         return winograd(
             context.target, _window(op, context, layer.x), layer.linear, layer.finish, side
         )
-    if context.target.strict:
+    if context.target.options.strict:
         return _contraction(op, context, layer)
     skipping = sparse(context.target, _window(op, context, layer.x), layer.linear, layer.finish)
     return skipping or _contraction(op, context, layer)
@@ -144,7 +144,7 @@ def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Kernel
         bias = op.bias and plain_bias(op.bias, context, first).reshaped([op.channels])
         epilogue = context.finish(clamp(add(RESULT, bias) if bias else RESULT, *op.bounds))
         flat = epilogue.changed(lambda view: view.reshaped([rows.shape[0], op.channels]))
-        return [*first, *ggml_matmul(context.target, rows, op.weights, flat)]
+        return [*first, *ggml_matmul(context.target.isa, rows, op.weights, flat)]
     x, linear, finish, before, _ = Layer.of(
         op, context, rows, as_filters, may_keep_zero_points=True
     )

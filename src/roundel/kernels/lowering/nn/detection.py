@@ -24,7 +24,7 @@ from roundel.kernels.reductions.fold import ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.view import View, require_static
 from roundel.lang import F32, F64, Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.nn.detection import DetectionPostProcess
 from roundel.ops.nn.nms import NonMaxSuppression, NonMaxSuppressionV4, NonMaxSuppressionV5
 
@@ -62,13 +62,13 @@ def _real(x: Expression, tensor: Tensor) -> Expression:
 
 
 @Formula
-def _centre(_: Target, encoded: Value, scale: float, size: Value, middle: Value) -> Value:
+def _centre(_: Isa, encoded: Value, scale: float, size: Value, middle: Value) -> Value:
     return (encoded.to(F64) / scale * size.to(F64) + middle.to(F64)).to(F32)
 
 
 @Formula
-def _tabled_half(target: Target, encoded: Value, shares: Table, size: Value) -> Value:
-    return (target.look_up(shares.pointer(size.builder), encoded & 255) * size.to(F64)).to(F32)
+def _tabled_half(isa: Isa, encoded: Value, shares: Table, size: Value) -> Value:
+    return (isa.look_up(shares.pointer(size.builder), encoded & 255) * size.to(F64)).to(F32)
 
 
 def _half_size(op: DetectionPostProcess, encoded: View, axis: int, size: Expression) -> Expression:

@@ -49,7 +49,7 @@ class Layer(NamedTuple):
         if op.arithmetic is Arithmetic.FLOAT:
             return cls(x, GemmOperands(filters, bias, op.bounds), context.finish, first)
         if op.arithmetic is Arithmetic.HYBRID:
-            dot_input = dot_input_for(context.target, filters) if may_keep_zero_points else None
+            dot_input = dot_input_for(context.target.isa, filters) if may_keep_zero_points else None
             inputs = DynamicQuantized.of(
                 x, op.hybrid_axes, asymmetric=op.quantizes_asymmetrically, dot_input=dot_input
             ).reshaped((*op.output.shape[: -op.hybrid_axes], *[1] * op.hybrid_axes))

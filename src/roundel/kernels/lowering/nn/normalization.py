@@ -29,7 +29,7 @@ from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, Value, maximum, minimum
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.nn.instance_norm import FusedBatchNorm, InstanceNorm, Standardization
 from roundel.ops.nn.normalization import (
@@ -67,16 +67,16 @@ def _squares(op: Normalization, average: Average | None = None) -> Reducer:
 
 
 @Formula
-def _inverse_length(_: Target, squares: Value, least: float) -> Value:
+def _inverse_length(_: Isa, squares: Value, least: float) -> Value:
     return 1.0 / maximum(squares.to(F32).math("sqrt"), least)
 
 
 @Formula
-def _over_root(target: Target, steps: Value, mantissa: Value, shift: Value, most: int) -> Value:
+def _over_root(isa: Isa, steps: Value, mantissa: Value, shift: Value, most: int) -> Value:
     """With seven bits of fraction, up to `most` of which come off the shift."""
     cancelled = minimum(shift, most)
-    scaled = target.high_multiply(steps << (7 - cancelled), mantissa)
-    return target.rounding_shift(scaled, shift - cancelled)
+    scaled = isa.high_multiply(steps << (7 - cancelled), mantissa)
+    return isa.rounding_shift(scaled, shift - cancelled)
 
 
 @lowers(L2Normalization, layouts=Layouts.BORDERED, fuses=always)
@@ -198,9 +198,9 @@ def batch_norm(op: FusedBatchNorm, context: LoweringContext) -> list[Kernel]:
 
 
 @Formula
-def _tabled_power(target: Target, base: Value, of_twos: Table, of_mantissas: Table) -> Value:
+def _tabled_power(isa: Isa, base: Value, of_twos: Table, of_mantissas: Table) -> Value:
     def read(table: Table, places: Value) -> Value:
-        return target.look_up(table.pointer(base.builder), places)
+        return isa.look_up(table.pointer(base.builder), places)
 
     bits, rest_bits = base.bitcast(I32), 23 - LocalResponseNormalization.TABLE_BITS
     entry = (bits & (2**23 - 1)) >> rest_bits

@@ -47,8 +47,8 @@ def average_pool(op: pooling.AveragePool2D, context: LoweringContext) -> list[Ke
     else:
         folding = Reducer(ReduceOp.SUM, subtract_zero_point(op.x), Average.REAL, wide)
         result = round_to_output(RESULT, op.output, op.fused_activation_function, op.unit)
-    may_reorder = op.x.dtype is DType.FLOAT32 and not context.target.strict
-    if context.target.threads > 1 and may_reorder and _is_global(op):
+    may_reorder = op.x.dtype is DType.FLOAT32 and not context.target.options.strict
+    if context.target.options.threads > 1 and may_reorder and _is_global(op):
         mean = Reducer(ReduceOp.SUM, average=Average.REAL)
         return reduced(context.target, mean, context.view(op.x), [1, 2], context.finish(result))
     return [Pool(_window(op, context), context.finish(result), folding)]

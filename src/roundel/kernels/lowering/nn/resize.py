@@ -45,7 +45,12 @@ def bilinear(op: ResizeBilinear, context: LoweringContext) -> list[Kernel]:
     ends = _image(op, context), context.finish(result)
     rows, columns = op.taps(1), op.taps(2)
     is_exact = not any((t.weights * 2**_EXACT_WEIGHT_BITS % 1).any() for t in (rows, columns))
-    if op.x.dtype is DType.UINT8 and is_exact and context.target.minimize_ram and not op.rescales:
+    if (
+        op.x.dtype is DType.UINT8
+        and is_exact
+        and context.target.options.minimize_ram
+        and not op.rescales
+    ):
         # No float is rounded, so fixed point gives the same, and a small core may have no FPU.
         rows, columns = (
             Taps(t.inputs, np.ldexp(t.weights, WEIGHT_BITS).astype(np.int32))
@@ -53,7 +58,7 @@ def bilinear(op: ResizeBilinear, context: LoweringContext) -> list[Kernel]:
         )
     weights = View.constant(rows.weights), View.constant(columns.weights)
     apart = op.rescales or (op.x.dtype is DType.UINT8 and not is_exact)
-    length = op.x.shape[2] * op.x.shape[3] + context.target.lanes
+    length = op.x.shape[2] * op.x.shape[3] + context.target.isa.lanes
     lines = View.scratch(weights[0].dtype, (2 if apart else 1, length))
     places = _table(rows.inputs), _table(columns.inputs)
     return [Bilinear(*ends, *places, *weights, lines, rounds=not op.rescales)]

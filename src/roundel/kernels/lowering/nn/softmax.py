@@ -23,7 +23,7 @@ from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.reductions.softmax import FloatSoftmax
 from roundel.kernels.view import View
 from roundel.lang import Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.lang.values import select
 from roundel.ops.nn.softmax import Exponential, LogSoftmax, Softmax
 
@@ -65,12 +65,12 @@ def softmax(op: Softmax, context: LoweringContext) -> list[Kernel]:
 
 
 @Formula
-def _one_at_zero(_: Target, gap: Value) -> Value:
+def _one_at_zero(_: Isa, gap: Value) -> Value:
     return select(gap.equals(0.0), gap + 1.0, 0.0)
 
 
 @Formula
-def _except_at_zero(_: Target, gap: Value, weight: Value) -> Value:
+def _except_at_zero(_: Isa, gap: Value, weight: Value) -> Value:
     return select(gap.equals(0.0), gap, weight)
 
 

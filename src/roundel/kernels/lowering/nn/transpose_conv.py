@@ -80,11 +80,11 @@ def _suits_phases(op: TransposedConvolution, layer: Layer, target: Target) -> bo
     return (
         is_covered
         # Strict floats are summed tap by tap.
-        and not (target.strict and layer.linear.is_float)
+        and not (target.options.strict and layer.linear.is_float)
         and layer.linear.is_packable
         and 0 not in layer.x.shape
         and down.stride * across.stride <= _MOST_PHASES
-        and require_static(op.channels) >= _LEAST_LANES_USED * target.lanes
+        and require_static(op.channels) >= _LEAST_LANES_USED * target.isa.lanes
     )
 
 

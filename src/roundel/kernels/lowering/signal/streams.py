@@ -12,7 +12,7 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Value, select
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.signal.streams import Delay, Framer, OverlapAdd, Stacker, Streaming
 
@@ -20,12 +20,12 @@ _FRAME = Symbol("frame")
 
 
 @Formula
-def _equals(_: Target, x: Value, number: int) -> Value:
+def _equals(_: Isa, x: Value, number: int) -> Value:
     return x.equals(number).to(I32)
 
 
 @Formula
-def _if_equal(_: Target, x: Value, number: int, then: Operand, otherwise: Value) -> Value:
+def _if_equal(_: Isa, x: Value, number: int, then: Operand, otherwise: Value) -> Value:
     return select(x.equals(number), then, otherwise)
 
 

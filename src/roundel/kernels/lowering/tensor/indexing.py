@@ -20,7 +20,7 @@ from roundel.kernels.lowering.tensor.copies import copied, rescaled_in_place, sc
 from roundel.kernels.map import Map
 from roundel.kernels.view import View, dense_strides
 from roundel.lang import Value
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa
 from roundel.ops.core.faults import Fault
 from roundel.ops.tensor import gather as indexing
 from roundel.ops.tensor import scatter, search
@@ -81,13 +81,13 @@ def rows_of(table: View, numbers: View, actions: list[Action]) -> View:
 
 
 @Formula
-def _nibble(_: Target, byte: Value, shift: Value) -> Value:
+def _nibble(_: Isa, byte: Value, shift: Value) -> Value:
     return ((byte >> shift) & 15) - 8
 
 
 def _gathered_blocks(op: indexing.Gathering, context: LoweringContext) -> list[Action]:
     """Only the rows that are asked for are decoded."""
-    count, panels = product(op.picks), panels_of(op.params, context.target)
+    count, panels = product(op.picks), panels_of(op.params, context.target.isa)
     tuples = context.view(op.indices).reshaped([count, 1])
     numbers, actions = numbered(tuples, op.params.shape[:1], 0, op.fault)
     in_row, size = op.params.static_shape[1] // GGML_BLOCK, SCALE_BYTES + panels.code_bytes

@@ -1,0 +1,38 @@
+"""Defines the compile options, and the target that pairs them with an instruction set."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from roundel.lang.targets.base import Isa
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """The choices that shape generated code and do not follow from the instruction set."""
+
+    #: The most threads that share a kernel.
+    threads: int = 1
+    #: Whether float matrix products use `Isa.bfloat_dot`.
+    bfloat16: bool = False
+    #: Whether float results must be the same bits on every target, as `reference.strict` has them.
+    strict: bool = False
+    #: Whether memory is scarce. Buffers are then dense, and no scratch is to exceed `cache_bytes`.
+    minimize_ram: bool = False
+    #: The working set that tiling aims for, which is the size of the L1 data cache on a host.
+    cache_bytes: int = 32 << 10
+    #: What the address of every buffer is a multiple of.
+    alignment: int = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    """An instruction set and the options to compile for it with."""
+
+    isa: Isa
+    options: CompileOptions = CompileOptions()
+
+    def with_options(self, **changes: Any) -> "Target":
+        return Target(self.isa, replace(self.options, **changes))
+
+    def with_strict_floats(self, strict: bool) -> "Target":
+        return self.with_options(strict=True, bfloat16=False) if strict else self
