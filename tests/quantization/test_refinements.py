@@ -11,8 +11,8 @@ from roundel.data import open_data
 from roundel.evaluation.equalization_record import channel_factors
 from roundel.quantization.calibration.im2col import Patches
 from roundel.quantization.editing import input_named
+from roundel.quantization.gptq import round_to_integers
 from roundel.quantization.ptq.equalization import equalize
-from roundel.quantization.ptq.gptq import round_compensating
 from roundel.quantization.scheme import Scheme
 from tests.support.cases.common import seeds
 from tests.support.engines import assert_agree, interpret
@@ -112,7 +112,7 @@ def test_compensated_rounding_is_the_nearest_plane_rule(seed, columns):
     x = rng.normal(size=(200, columns)) @ (np.eye(columns) + rng.normal(size=columns) / 2)
     hessian, weights = x.T @ x, np.float32(rng.normal(size=(3, columns)))
     steps = np.float32([[0.25], [0.5], [0.1]])
-    got = round_compensating(weights, hessian, steps, -7, 7)
+    got = round_to_integers(weights, hessian, steps, -7, 7)
 
     damped = hessian + 0.01 * hessian.diagonal().mean() * np.eye(columns)
     order = np.argsort(-hessian.diagonal())
@@ -126,7 +126,7 @@ def test_compensated_rounding_is_the_nearest_plane_rule(seed, columns):
 
 def test_inputs_that_are_always_zero_leave_plain_rounding():
     weights = normal(3, 5)
-    got = round_compensating(weights, np.zeros((5, 5)), np.float32([[0.1]]), -127, 127)
+    got = round_to_integers(weights, np.zeros((5, 5)), np.float32([[0.1]]), -127, 127)
     np.testing.assert_array_equal(got, np.rint(weights / 0.1))
 
 

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roundel.ir import DType, Tensor
+from roundel.quantization.gptq import BlockDiagonalGptq
 from roundel.quantization.weight_only.bcq import clusters_of, encode_planes, group_borders
 from roundel.quantization.weight_only.bcq_levels import Codebook, fit_scales
 from roundel.quantization.weight_only.bit_allocation import share_bits
-from roundel.quantization.weight_only.curvature import Curvature
 from roundel.quantization.weight_only.ggml import encode_blocks
 from tests.support.quantizing import normal
 
@@ -19,19 +19,19 @@ Q4, Q8 = DType.GGML_Q4_0, DType.GGML_Q8_0
 SEEDS = st.integers(0, 2**16)
 
 
-def through_blocks(weights, dtype, curvature=None):
-    data = encode_blocks(weights, dtype, curvature).reshape(-1)
+def through_blocks(weights, dtype, gptq=None):
+    data = encode_blocks(weights, dtype, gptq).reshape(-1)
     assert data.size == dtype.bytes_for(weights.size)
     return Tensor("w", dtype, weights.shape, data=data).decoded.value
 
 
-def through_planes(weights, bits, group=None, curvature=None):
+def through_planes(weights, bits, group=None, gptq=None):
     """Decodes by the documented formula, and not by the operator."""
     bits = np.broadcast_to(bits, len(weights))
     borders = group_borders(weights.shape[1], group or weights.shape[1])
     groups = []
     for (scales, words), width in zip(
-        encode_planes(weights, bits, borders, curvature), np.diff(borders), strict=True
+        encode_planes(weights, bits, borders, gptq), np.diff(borders), strict=True
     ):
         columns = np.arange(width)
         planes = scales[:, None] * ((words[:, columns // 32] >> columns % 32 & 1) * 2.0 - 1)
@@ -133,19 +133,17 @@ def test_scales_serve_the_columns_that_cost_most():
 @pytest.mark.parametrize(
     "encode",
     [
-        lambda weights, curvature: through_blocks(weights, Q4, curvature),
-        lambda weights, curvature: through_planes(weights, 3, None, curvature),
-        lambda weights, curvature: through_planes(weights, np.arange(24) % 3 + 2, 32, curvature),
+        lambda weights, gptq: through_blocks(weights, Q4, gptq),
+        lambda weights, gptq: through_planes(weights, 3, None, gptq),
+        lambda weights, gptq: through_planes(weights, np.arange(24) % 3 + 2, 32, gptq),
     ],
 )
 def test_compensation_cancels_errors_on_unseen_inputs(encode, cuts):
     mixing = normal(8, 96, seed=2)
     seen, unseen = (normal(500, 8, seed=n) @ mixing + normal(500, 96, seed=n) / 4 for n in (3, 4))
-    curvature = Curvature([part.T @ part for part in np.hsplit(seen, cuts)], 0.01, 0.01)
+    gptq = BlockDiagonalGptq([part.T @ part for part in np.hsplit(seen, cuts)], 0.01, 0.01)
     weights = normal(24, 96)
-    plain, careful = (
-        lost(unseen @ encode(weights, c).T, unseen @ weights.T) for c in (None, curvature)
-    )
+    plain, careful = (lost(unseen @ encode(weights, c).T, unseen @ weights.T) for c in (None, gptq))
     assert careful < plain / 2
 
 

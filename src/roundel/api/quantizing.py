@@ -9,6 +9,7 @@ from roundel.data import Description, for_model
 from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.llm.metadata import is_language_model
+from roundel.llm.quantizing import TextWorkload, refuse_text
 from roundel.progress import Progress
 from roundel.quantization import pipeline
 from roundel.quantization.calibration.collect import Calibration
@@ -17,6 +18,7 @@ from roundel.quantization.result import QuantizationResult
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.weight_only.pipeline import encode
 from roundel.quantization.weight_only.request import Request
+from roundel.quantization.weight_only.workload import Workload
 
 
 class _Quantized(Model):
@@ -83,15 +85,21 @@ def quantize(
     }
     request = Request.of(to, options, types, bits=bits, head_bits=head_bits, group=group)
     original = ir_of(model)
-    if to is None and config is None and is_language_model(original.metadata):
+    is_language = is_language_model(original.metadata)
+    if to is None and config is None and is_language:
         raise OptionError(
             "a language model is not made int8 by default",
             remedy="choose its format with --to: q4_0, q8_0, or bcq1 to bcq4",
         )
     data = for_model(data, Description(original), "incidental")
     if request:
-        return _Quantized(encode(original, data, request, executor, progress))
+        workload = TextWorkload if is_language else Workload
+        return _Quantized(
+            encode(original, data, request, executor, progress, workload_type=workload)
+        )
     scheme = Scheme.of(to, **types)
+    if is_language:
+        refuse_text(data, scheme.to)
     demands = to, budget, error_ratio, *types.values()
     is_free = all(demand is None for demand in demands) and not (options.is_one or options.patterns)
     return _Quantized(

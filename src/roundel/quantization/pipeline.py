@@ -11,7 +11,6 @@ from roundel.evaluation.comparison import Comparison, compare
 from roundel.evaluation.probe import ActivationProbe
 from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import Model
-from roundel.llm.metadata import is_language_model
 from roundel.progress import Progress, Stages, stages_of
 from roundel.quantization.calibration.collect import Calibration, calibrate, float_activations
 from roundel.quantization.calibration.ranges import recorded, with_recorded
@@ -32,7 +31,6 @@ from roundel.quantization.result import (
     relative_error,
 )
 from roundel.quantization.scheme import Scheme
-from roundel.quantization.weight_only.language import text_files
 
 
 def record_ranges(
@@ -62,11 +60,6 @@ def quantize(
     options.check(scheme)
     plain = with_distinct_names(to_float(original))
     given = data if isinstance(data, Data) else Data(data)
-    if is_language_model(plain.metadata) and text_files(given):
-        raise OptionError(
-            f"{scheme.to} cannot be calibrated on a text",
-            remedy="quantize to q4_0 or a binary code, or to w8 without data",
-        )
     if given.source is None and (scheme.weights_only or _has_ranges(plain)):
         return _without_data(plain, scheme, options)
     dataset, stages = open_data(data, ActivationProbe(plain).inputs), stages_of(progress)

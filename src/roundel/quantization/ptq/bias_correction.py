@@ -6,7 +6,7 @@ import numpy as np
 
 from roundel.ir import Array
 from roundel.quantization.calibration.moments import Moments
-from roundel.quantization.ptq.gptq import round_compensating
+from roundel.quantization.gptq import round_to_integers
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer
 
 _LEAST_DAMPING = 0.01
@@ -28,7 +28,7 @@ def adjusted(
         along = [-1] + [1] * (exact.ndim - 1 - layer.axis)
         steps, zero_points = grid.scales.reshape(along), grid.zero_points.reshape(along)
         least, greatest = (patches.matrices(limit - zero_points) for limit in grid.limits)
-        centred = round_compensating(
+        centred = round_to_integers(
             weights,
             moments.products,
             patches.matrices(steps, 1),

@@ -8,8 +8,8 @@ import numpy as np
 
 from roundel.ir import Array
 from roundel.ops.nn.bcq import WORD_BITS
+from roundel.quantization.gptq import BlockDiagonalGptq
 from roundel.quantization.weight_only.bcq_levels import Codebook, fit_scales
-from roundel.quantization.weight_only.curvature import Curvature
 
 #: Weights that are worked on at once, where that can be as few as stay in the cache.
 _CACHED = 1 << 17
@@ -38,7 +38,7 @@ def encode_planes(
     weights: Array,
     bits: Array,
     borders: Sequence[int],
-    curvature: Curvature | None = None,
+    gptq: BlockDiagonalGptq | None = None,
 ) -> list[Planes]:
     """`bits` has a count for each row."""
     order = np.argsort(-bits, kind="stable")
@@ -46,7 +46,7 @@ def encode_planes(
     ends = pairwise([0, *np.cumsum(runs[:, 1]).tolist()])
     alike = dict(zip(runs[:, 0].tolist(), (slice(*pair) for pair in ends), strict=True))
     groups = [slice(*pair) for pair in pairwise(borders)]
-    costs = curvature.costs if curvature else None
+    costs = gptq.column_costs if gptq else None
     scales = [
         [
             _fitted(weights[rows, group], count, None if costs is None else costs[group])
@@ -54,7 +54,7 @@ def encode_planes(
         ]
         for group in groups
     ]
-    codes = _codes(weights, list(map(Codebook, scales)), groups, curvature)
+    codes = _codes(weights, list(map(Codebook, scales)), groups, gptq)
     firsts = (np.cumsum(bits) - bits)[order]
     encoded = [_no_planes(int(bits.sum()), group.stop - group.start) for group in groups]
     for number, (count, rows) in enumerate(alike.items()):
@@ -82,13 +82,13 @@ def _fitted(weights: Array, bits: int, costs: Array | None) -> Array:
 
 
 def _codes(
-    weights: Array, books: list[Codebook], groups: list[slice], curvature: Curvature | None
+    weights: Array, books: list[Codebook], groups: list[slice], gptq: BlockDiagonalGptq | None
 ) -> Array:
     columns = np.ascontiguousarray(weights.T)
     pairs = list(zip(books, groups, strict=True))
-    if curvature:
+    if gptq:
         book_of = [book for book, group in pairs for _ in range(group.start, group.stop)]
-        columns = curvature.targets(columns, lambda column, values: book_of[column].nearest(values))
+        columns = gptq.compensate(columns, lambda column, values: book_of[column].nearest(values))
     codes = [
         book.codes(columns[group][part])
         for book, group in pairs

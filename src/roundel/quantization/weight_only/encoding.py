@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
+from roundel.quantization.gptq import BlockDiagonalGptq
 from roundel.quantization.weight_only.bcq import Planes, encode_planes, group_borders
-from roundel.quantization.weight_only.curvature import Curvature
 from roundel.quantization.weight_only.emit import Code
 from roundel.quantization.weight_only.ggml import encode_blocks
 from roundel.quantization.weight_only.matrices import Matrix, Stack
@@ -24,8 +24,8 @@ def _bands(stack: Stack) -> Iterator[tuple[slice, Array]]:
         yield slice(start, start + step), weights[start : start + step]
 
 
-def as_blocks(stack: Stack, dtype: DType, curvature: Curvature | None) -> list[Tensor]:
-    rows = np.concatenate([encode_blocks(band, dtype, curvature) for _, band in _bands(stack)])
+def as_blocks(stack: Stack, dtype: DType, gptq: BlockDiagonalGptq | None) -> list[Tensor]:
+    rows = np.concatenate([encode_blocks(band, dtype, gptq) for _, band in _bands(stack)])
     rows.flags.writeable = False
     return [
         Tensor(matrix.tensor.name, dtype, matrix.tensor.shape, data=own.reshape(-1))
@@ -34,11 +34,11 @@ def as_blocks(stack: Stack, dtype: DType, curvature: Curvature | None) -> list[T
 
 
 def as_codes(
-    stack: Stack, planned: Mapping[Matrix, Array], group: int | None, curvature: Curvature | None
+    stack: Stack, planned: Mapping[Matrix, Array], group: int | None, gptq: BlockDiagonalGptq | None
 ) -> list[Code]:
     borders = group_borders(stack[0].columns, group or stack[0].columns)
     bits = np.concatenate([planned[matrix] for matrix in stack])
-    bands = [encode_planes(band, bits[rows], borders, curvature) for rows, band in _bands(stack)]
+    bands = [encode_planes(band, bits[rows], borders, gptq) for rows, band in _bands(stack)]
     groups = [
         Planes(*map(np.concatenate, zip(*pieces, strict=True)))
         for pieces in zip(*bands, strict=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType
-from roundel.quantization.weight_only.curvature import Curvature
+from roundel.quantization.gptq import BlockDiagonalGptq
 
 BLOCK = 32
 _LIMITS = {DType.GGML_Q4_0: (-8, 7), DType.GGML_Q8_0: (-127, 127)}
@@ -28,11 +28,11 @@ def blocks_obstacle(weights: Array, dtype: DType) -> str:
     return "its weights are too small for float16 scales" if 0 < scale < _LEAST_SCALE else ""
 
 
-def encode_blocks(weights: Array, dtype: DType, curvature: Curvature | None = None) -> Array:
+def encode_blocks(weights: Array, dtype: DType, gptq: BlockDiagonalGptq | None = None) -> Array:
     """The stored bytes of each row."""
     rows, (least, most) = len(weights), _LIMITS[dtype]
     columns = np.ascontiguousarray(weights.T)
-    costs = curvature.costs if curvature else np.ones(len(columns), np.float32)
+    costs = gptq.column_costs if gptq else np.ones(len(columns), np.float32)
     pairs = zip(columns.reshape(-1, BLOCK, rows), costs.reshape(-1, BLOCK), strict=True)
     scales = np.stack([_scales(block, cost, dtype) for block, cost in pairs])
     steps = scales.astype(np.float32)
@@ -42,7 +42,7 @@ def encode_blocks(weights: Array, dtype: DType, curvature: Curvature | None = No
         whole = np.rint(values * inverses[column // BLOCK])
         return np.asarray(np.minimum(np.maximum(whole, least), most) * steps[column // BLOCK])
 
-    targets = curvature.targets(columns, nearest) if curvature else columns
+    targets = gptq.compensate(columns, nearest) if gptq else columns
     scaled = targets.reshape(-1, BLOCK, rows) * inverses[:, np.newaxis]
     whole = np.rint(scaled).clip(least, most).astype(np.int8).transpose(2, 0, 1)
     if dtype is DType.GGML_Q4_0:

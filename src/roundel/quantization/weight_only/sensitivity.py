@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array
-from roundel.quantization.weight_only.curvature import Curvature
+from roundel.quantization.gptq import BlockDiagonalGptq
 from roundel.quantization.weight_only.fisher import Moment
 from roundel.quantization.weight_only.matrices import Matrix, Stack
 
@@ -19,7 +19,7 @@ _DOUBT_IF_INVENTED, _DOUBT_IF_ALONE = 0.3, 4
 
 
 class Evidence(NamedTuple):
-    curvature: Curvature
+    gptq: BlockDiagonalGptq
     #: What it would cost to lose each row of each matrix, if any gradient has reached them.
     stakes: list[Array] | None
 
@@ -35,20 +35,22 @@ def weigh(
     blocks = [np.tensordot(factors, part, axes=1) for part in parts]
     doubt = _DOUBT_IF_INVENTED * is_invented + _DOUBT_IF_ALONE / count
     damping = _DAMPING + doubt
-    curvature = Curvature(blocks, damping + _DAMPING_PER_COLUMN * len(blocks[0]) / count, damping)
+    gptq = BlockDiagonalGptq(
+        blocks, damping + _DAMPING_PER_COLUMN * len(blocks[0]) / count, damping
+    )
     if not felt:
-        return Evidence(curvature, None)
+        return Evidence(gptq, None)
     shares = np.mean([moment.energies / moment.energies.sum() for moment in felt], axis=0)
     stakes = []
     for matrix, own in zip(stack, split_rows(stack, shares), strict=True):
         smoothed = _smoothed(matrix, own, vocabulary, min(_SPREAD + doubt, 1))
         weights = matrix.weights
-        energies = np.einsum("rc,rc,c->r", weights, weights, curvature.costs, dtype=np.float64)
+        energies = np.einsum("rc,rc,c->r", weights, weights, gptq.column_costs, dtype=np.float64)
         if matrix.lookups:
             # A short row, as markers have, may be normalized before it is used.
             energies = np.maximum(energies, np.median(energies))
-        stakes.append(smoothed * energies * curvature.level)
-    return Evidence(curvature, stakes)
+        stakes.append(smoothed * energies * gptq.cost_unit)
+    return Evidence(gptq, stakes)
 
 
 def split_rows(stack: Stack, values: Array) -> list[Array]:
