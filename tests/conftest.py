@@ -48,9 +48,9 @@ def compiles(code_cache, monkeypatch):
 
     sources, compile_object = [], build.compile_object
 
-    def counting(source, target):
+    def counting(source, isa):
         sources.append(source)
-        return compile_object(source, target.isa)
+        return compile_object(source, isa)
 
     monkeypatch.setattr(build, "compile_object", counting)
     return sources
