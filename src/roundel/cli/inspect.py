@@ -1,3 +1,6 @@
+"""The `inspect` command describes a model, or one stage of compiling it."""
+
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -6,9 +9,18 @@ import typer
 from roundel.cli import options
 from roundel.cli.console import progress, say, show_json, show_table
 from roundel.cli.destinations import PAGE, expect_destination
+from roundel.errors import OptionError
 
 if TYPE_CHECKING:
     from roundel.analysis.summary import Summary
+
+
+class Stage(StrEnum):
+    GRAPH = "graph"
+    GROUPS = "groups"
+    MEMORY = "memory"
+    LLVM = "llvm"
+    ASM = "asm"
 
 
 def inspect(
@@ -23,14 +35,41 @@ def inspect(
         Path | None, typer.Option(metavar="FILE", help="Write the constants to a .npz file.")
     ] = None,
     html: options.HtmlPath = None,
+    dump: Annotated[
+        Stage | None,
+        typer.Option(
+            metavar="STAGE",
+            case_sensitive=False,
+            help="Show a stage of compiling instead: graph (optimized), groups (fused, with "
+            "their kernels), memory (the arena plan), llvm or asm.",
+        ),
+    ] = None,
+    target: options.TargetName = "host",
+    signature: options.Signature = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, operators and size.
 
-    It also says which engines run the model, and what LiteRT and tflite-micro lack.
+    It also says which engines run the model, and what LiteRT and tflite-micro lack. With --dump
+    it shows what the compiler makes of the model, for any --target, even one that this CPU lacks.
 
     Example: roundel inspect kws.tflite --html kws.html
+
+    Example: roundel inspect kws.tflite --dump asm --target neon-dot
     """
+    if dump:
+        if nodes or tensors or constants or html:
+            raise OptionError(
+                "--dump cannot be combined with --nodes, --tensors, --constants or --html",
+                remedy="run the command once for each",
+            )
+        _dump(model, dump, target, signature, as_json)
+        return
+    if target != "host" or signature is not None:
+        raise OptionError(
+            "--target and --signature apply only to --dump", remedy="add --dump STAGE"
+        )
+
     from roundel.analysis import contents
     from roundel.analysis.summary import summarize
     from roundel.formats.arrays import write_arrays
@@ -60,6 +99,21 @@ def inspect(
         _show_tensors(lists["tensors"])
     for path in filter(None, (constants, html)):
         say(f"Wrote {path}")
+
+
+def _dump(model: Path, stage: Stage, target: str, signature: str | None, as_json: bool) -> None:
+    from roundel.analysis.dump import dump_stage
+    from roundel.cli.inspect_dump import show_dump
+    from roundel.formats.source import ModelFile
+    from roundel.runtime.lazy_graph import LazyGraph
+
+    with progress("Compiling"):
+        graph = LazyGraph(ModelFile(model), float_io=False, signature=signature).graph
+        report = dump_stage(graph, stage.value, target)
+    if as_json:
+        show_json(report)
+    else:
+        show_dump(report)
 
 
 def _show_nodes(nodes: list[dict[str, Any]]) -> None:
@@ -93,7 +147,7 @@ def _show_tensors(tensors: list[dict[str, Any]]) -> None:
             [
                 *(tensor[key] for key in ("graph", "name", "dtype")),
                 format_shape(tensor["shape"]),
-                "yes" * tensor["constant"],
+                "yes" if tensor["constant"] else "",
                 *(span(tensor[key]) for key in ("scales", "zero_points", "minimum", "maximum")),
             ]
             for tensor in tensors

@@ -104,7 +104,8 @@ def build_program(
         walk.shared_calls,
     )
     kernels = {function.name: function for function, _ in walk.generated.values()}
-    return Program(manifest, block.filled(), kernels, calls, words)
+    keys = {function.name: key for key, (function, _) in walk.generated.items()}
+    return Program(manifest, block.filled(), kernels, calls, words, keys)
 
 
 def _shortest_shared(step: Step, in_long_program: bool) -> int | None:

@@ -1,10 +1,11 @@
 """The compiler's stages in order, and the choice between one program and one for each shape."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from roundel.compiler.build_program import build_program
 from roundel.compiler.channel_pruning import without_unread_channels
-from roundel.compiler.lower import lower_graph
+from roundel.compiler.lower import LoweredGraph, lower_graph
 from roundel.compiler.program import Program
 from roundel.compiler.schedule.cache_fusion import in_bands
 from roundel.errors import ModelError
@@ -17,6 +18,14 @@ from roundel.ops import OPERATORS
 from roundel.ops.core.inference import raise_if_unsupported
 from roundel.passes.pipeline import for_session
 from roundel.passes.simplify import simplify
+
+
+class Stages(NamedTuple):
+    """The result of each stage of one compilation."""
+
+    optimized: Graph
+    lowered: LoweredGraph
+    program: Program
 
 
 def has_kernel(node: Node) -> bool:
@@ -35,20 +44,32 @@ def without_kernels(graph: Graph) -> Iterator[Node]:
 
 
 def compile_declared(graph: Graph, target: Target) -> Program | None:
-    """One program for all the shapes that the graph declares, if its kernels allow that.
+    """Returns the program of `run_stages_as_declared`."""
+    stages = run_stages_as_declared(graph, target)
+    return stages.program if stages else None
 
-    Failing that, one for the example shapes in the file; None if there can be none for those.
+
+def compile_graph(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> Program | None:
+    """Returns the program of `run_stages`."""
+    stages = run_stages(graph, target, input_shapes)
+    return stages.program if stages else None
+
+
+def run_stages_as_declared(graph: Graph, target: Target) -> Stages | None:
+    """Compiles one program for all the shapes that the graph declares, if its kernels allow that.
+
+    Otherwise it compiles for the example shapes in the file, and returns None if that fails too.
     """
     examples = [shape_hint(tensor.shape) for tensor in graph.inputs]
     if not all(is_static(tensor.shape) for tensor in graph.inputs):
         try:
             simplify(graph, examples)
-            if program := compile_graph(graph, target, [_tied(t.shape) for t in graph.inputs]):
-                return program
-            return compile_graph(graph, target, examples)
+            if stages := run_stages(graph, target, [_tied(t.shape) for t in graph.inputs]):
+                return stages
+            return run_stages(graph, target, examples)
         except ModelError:
             return None
-    return compile_graph(graph, target, examples)
+    return run_stages(graph, target, examples)
 
 
 def _tied(shape: Shape) -> Shape:
@@ -59,8 +80,11 @@ def _tied(shape: Shape) -> Shape:
     )
 
 
-def compile_graph(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> Program | None:
-    """None if the graph needs the host between its steps, or numbers in place of symbols."""
+def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> Stages | None:
+    """Optimizes, lowers, schedules and builds the graph for the given input shapes.
+
+    Returns None if the graph needs Python between its steps, or a kernel needs a static shape.
+    """
     inference = simplify(graph, input_shapes)
     raise_if_unsupported(inference.unsupported)
     graph = inference.graph
@@ -69,7 +93,8 @@ def compile_graph(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -
         return None
     target = target.with_strict_floats(graph.strict)
     try:
-        lowered = lower_graph(without_unread_channels(for_session(graph)), target)
-        return build_program(*in_bands(lowered, target), target)
+        optimized = without_unread_channels(for_session(graph))
+        lowered = in_bands(lower_graph(optimized, target), target)
+        return Stages(optimized, lowered, build_program(*lowered, target))
     except NeedsStaticShapeError:
         return None

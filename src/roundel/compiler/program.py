@@ -12,6 +12,7 @@ from roundel.ir.dims import format_shape, product
 
 if TYPE_CHECKING:
     from roundel.kernels.control import Tree
+    from roundel.kernels.kernel import Kernel
     from roundel.lang import Function
 
 ALIGNMENT = 64
@@ -172,6 +173,8 @@ class Program:
     calls: Sequence[Sequence[Tree[Call]]]
     #: Where each buffer's address is in the table.
     words: dict[Tensor, int]
+    #: The kernel that each of `kernels` was generated from, by the name of the function.
+    kernel_keys: dict[str, Kernel]
 
 
 _DECODERS: dict[str, Callable[..., object]] = {

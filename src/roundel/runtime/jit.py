@@ -44,7 +44,13 @@ def compile_object(source: str, isa: Isa, triple: str | None = None) -> bytes:
         return _compile(source, isa, triple)
 
 
-def _compile(source: str, isa: Isa, triple: str | None) -> bytes:
+def compile_assembly(source: str, isa: Isa, triple: str | None = None) -> str:
+    """Returns the code of `compile_object` as assembly text."""
+    with _lock.held():
+        return _compile(source, isa, triple, as_text=True).decode()
+
+
+def _compile(source: str, isa: Isa, triple: str | None, *, as_text: bool = False) -> bytes:
     """LLVM's objects are freed as this returns, which must be under the lock too."""
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         machine = _machine(isa, triple)
@@ -54,6 +60,8 @@ def _compile(source: str, isa: Isa, triple: str | None) -> bytes:
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        if as_text:
+            return str(machine.emit_assembly(module)).encode()
         return bytes(machine.emit_object(module))
 
 

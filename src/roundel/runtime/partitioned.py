@@ -48,19 +48,14 @@ class Stepwise:
         self.graph = graph = simplify(graph, [None] * len(graph.inputs)).graph
         self.with_new_lengths = set(_with_new_lengths(graph, shapes) if shapes else ())
         hosted = self.with_new_lengths.union(filter(needs_host, graph.nodes))
-        groups = list(_groups(graph.nodes, hosted))
+        parts = _split(graph, hosted)
         needed = set(graph.outputs)
         self.stages: list[Stage] = []
-        for nodes in reversed(groups):
-            written = [tensor for node in nodes for tensor in node.outputs]
-            alone = nodes[0] in hosted
-            outputs = tuple(tensor for tensor in written if alone or tensor in needed)
-            read = dict.fromkeys(t for node in nodes for t in node.operands if _is_computed(t))
-            inner = set(written)
-            part = Graph(tuple(t for t in read if t not in inner), outputs, nodes)
-            if not alone or (nodes[0].subgraphs and len(groups) > 1):
+        for part in reversed(parts):
+            first = part.nodes[0]
+            if first not in hosted or (first.subgraphs and len(parts) > 1):
                 run = engine(part)
-            elif nodes[0].subgraphs or not has_kernel(nodes[0]):
+            elif first.subgraphs or not has_kernel(first):
                 run = _Evaluated(part, engine, state).run
             else:
                 run = _Sized(part, engine).run
@@ -79,6 +74,26 @@ class Stepwise:
                 del values[tensor]
             after_stage()
         return [np.array(values.get(tensor, tensor.value)) for tensor in self.graph.outputs]
+
+
+def partition(graph: Graph) -> list[Graph]:
+    """Returns the parts in which a graph runs when it cannot be one program."""
+    graph = simplify(graph, [None] * len(graph.inputs)).graph
+    return _split(graph, set(filter(needs_host, graph.nodes)))
+
+
+def _split(graph: Graph, hosted: set[Node]) -> list[Graph]:
+    """Returns a part for each hosted node, and one for each run of other nodes, in order."""
+    needed = set(graph.outputs)
+    parts = []
+    for nodes in reversed(list(_groups(graph.nodes, hosted))):
+        written = dict.fromkeys(tensor for node in nodes for tensor in node.outputs)
+        read = dict.fromkeys(t for node in nodes for t in node.operands if _is_computed(t))
+        inputs = tuple(tensor for tensor in read if tensor not in written)
+        outputs = tuple(tensor for tensor in written if nodes[0] in hosted or tensor in needed)
+        parts.append(Graph(inputs, outputs, nodes))
+        needed.update(inputs)
+    return parts[::-1]
 
 
 def needs_host(node: Node) -> bool:
