@@ -10,8 +10,9 @@ from roundel.ir import DType
 from roundel.ir.dims import is_static
 from roundel.ops import OPERATORS
 from roundel.ops.core.linking import link
+from roundel.ops.core.traits import ScaleRule
 from roundel.quantization.one.fake_quant import fake_quantize
-from roundel.quantization.ptq.conventions import ONE, TFLITE, WEIGHTED, convention_for
+from roundel.quantization.ptq.conventions import ONE, convention_for
 from roundel.quantization.ptq.convert import apply
 from roundel.quantization.scheme import LAYER_TYPES, Layer, Scheme
 from roundel.runtime.session import Session
@@ -56,7 +57,8 @@ _LITERT_DIFFERS = {"FULLY_CONNECTED": 1, "UNIDIRECTIONAL_SEQUENCE_LSTM": 2}
 
 def names_in(form):
     dtype, scheme = FORMS[form]
-    kinds = convention_for(dtype, scheme).runs[dtype]
+    convention = convention_for(dtype, scheme)
+    kinds = [kind for kind, op in OPERATORS.items() if convention.runs(op, dtype)]
     return sorted(kind.removeprefix("CUSTOM ").strip("'") for kind in kinds)
 
 
@@ -69,14 +71,6 @@ def in_form(form, model, inputs):
     return result.model, stored_inputs(result.model, inputs)
 
 
-def test_the_tables_name_only_operators():
-    for table in (ONE, TFLITE):
-        runs = frozenset().union(*table.runs.values())
-        assert runs <= OPERATORS.keys()
-        named = table.forward | table.backward | table.joining | table.whole | table.scaling
-        assert named | table.fixed.keys() <= ONE.runs[U8]
-
-
 @pytest.mark.parametrize("form", FORMS)
 def test_each_operator_is_near_the_float_one(form):
     dtype, scheme = FORMS[form]
@@ -85,7 +79,8 @@ def test_each_operator_is_near_the_float_one(form):
             case = float_case([name], seed)
             model, stored = in_form(form, *case)
             outputs = interpret(model, stored)
-            has_int8_weights = scheme.to == "int8" and name in WEIGHTED
+            is_weighted = name in OPERATORS and OPERATORS[name].weight_channel_axis is not None
+            has_int8_weights = scheme.to == "int8" and is_weighted
             most = 0.001 if dtype is I16 and not has_int8_weights else 0.015
             error = error_of(real_outputs(model, outputs), interpret(*case))
             is_exact = outputs[0].dtype.kind == "b" or name.startswith("ARG_")
@@ -114,7 +109,12 @@ def test_each_operator_runs_natively(form):
 @pytest.mark.parametrize("dtype", [U8, I16])
 def test_what_only_moves_values_keeps_their_meaning_between_scales(dtype):
     """These are all that ONE gives an output range of their own, late parameters included."""
-    copying = {kind for kind in ONE.runs[dtype] if kind in MAKERS} - ONE.forward
+    copying = {
+        kind
+        for kind, op in OPERATORS.items()
+        if kind in MAKERS and ONE.runs(op, dtype)
+        if op.one_scale not in (ScaleRule.FROM_INPUT, ScaleRule.SHARED)
+    }
     s = Arranger(dtype is U8, dtype, late=0.3, unlike=1, most_rank=4)
     model = s.model(*(output for name in sorted(copying) for output in MAKERS[name](s)))
     outputs = interpret(model, s.values)

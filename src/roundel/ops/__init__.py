@@ -13,9 +13,9 @@ Beside the families, these files serve them all:
 import importlib
 import pkgutil
 
-from roundel.ops.core.declaration import OPERATORS, Operator, bind, make_node
+from roundel.ops.core.declaration import OPERATORS, Operator, bind, declaration_of, make_node
 
-__all__ = ["OPERATORS", "Operator", "bind", "make_node"]
+__all__ = ["OPERATORS", "Operator", "bind", "declaration_of", "make_node"]
 
 # A declaration registers itself, so a new family needs no mention here.
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):

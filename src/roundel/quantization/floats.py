@@ -8,8 +8,8 @@ import numpy as np
 from roundel import reference
 from roundel.errors import UnsupportedError, located
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
-from roundel.ops import OPERATORS, Operator
-from roundel.ops.math.conversion import Dequantize
+from roundel.ops import Operator, declaration_of
+from roundel.ops.math.conversion import Dequantize, Quantize
 from roundel.ops.math.elementwise import has_scale
 from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.nn.weighted import Arithmetic, WeightedSum
@@ -17,8 +17,9 @@ from roundel.ops.recurrent.projection import signed
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
 from roundel.ops.tensor.gather import EmbeddingLookup
+from roundel.ops.tensor.reshape_pad import Densify, Reshape, Transpose
 from roundel.quantization.editing import rebuilt, with_options
-from roundel.quantization.ptq.conventions import MOVING
+from roundel.quantization.node_traits import copies_values
 
 _F32 = DType.FLOAT32
 
@@ -28,7 +29,9 @@ def to_float(model: Model) -> Model:
     model = with_float_constants(model)
     for graph in model.graphs:
         # A float model may still take or give integers, which it converts at once.
-        ends = {t for n in graph.nodes if n.op == "QUANTIZE" for t in n.outputs} & {*graph.outputs}
+        ends = {t for n in graph.nodes if n.op == Quantize.name for t in n.outputs} & {
+            *graph.outputs
+        }
         computed = (t for node in graph.nodes for t in node.outputs if t not in ends)
         if quantized := next(filter(has_scale, computed), None):
             raise UnsupportedError(
@@ -89,8 +92,8 @@ def _float_graph(graph: Graph) -> Graph:
 
 def _only_unpacks(node: Node) -> bool:
     """Converters also leave transposes and the like between weights and their layer."""
-    rearranges = node.op in ("TRANSPOSE", "RESHAPE") and node.outputs[0].dtype is _F32
-    return (rearranges or node.op in ("DEQUANTIZE", "DENSIFY")) and all(
+    rearranges = node.op in (Transpose.name, Reshape.name) and node.outputs[0].dtype is _F32
+    return (rearranges or node.op in (Dequantize.name, Densify.name)) and all(
         map(is_constant, node.operands)
     )
 
@@ -100,7 +103,7 @@ def _with_float_tables(graph: Graph) -> list[Node]:
     lookups = {
         node.outputs[0]: (node, table)
         for node in graph.nodes
-        if node.op in MOVING and len(node.outputs) == 1 and node.outputs[0] not in graph.outputs
+        if copies_values(node) and len(node.outputs) == 1 and node.outputs[0] not in graph.outputs
         for table in node.operands
         if is_constant(table) and (table.dtype is DType.FLOAT16 or has_scale(table))
         if table.dtype is node.outputs[0].dtype
@@ -119,7 +122,7 @@ def _with_float_tables(graph: Graph) -> list[Node]:
 
 
 def _with_float_weights(node: Node, shared: dict[tuple[Tensor, str], Tensor]) -> Node:
-    declaration = OPERATORS.get(node.kind, Operator)
+    declaration = declaration_of(node)
     weighs = issubclass(declaration, WeightedSum | Recurrent | Svdf | BatchMatMul | EmbeddingLookup)
     if not weighs or node.outputs[0].dtype is not _F32:
         return node

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from roundel.ir import DType, Node, Tensor
-from roundel.ops import OPERATORS, Operator
+from roundel.ops import declaration_of
 from roundel.ops.core.terms import Tape
 from roundel.ops.math.conversion import Dequantize, Quantize
 from roundel.ops.math.elementwise import has_scale
@@ -32,7 +32,7 @@ def in_floats(node: Node, tape: Tape) -> Node:
 def within_range(node: Node, declared: Tensor, result: Tensor, tape: Tape) -> Tensor:
     """Converters leave out a RELU that the range implies. The loss needs probabilities whole."""
     if not has_scale(declared) or issubclass(
-        OPERATORS.get(node.kind, Operator), DataMovement | Softmax | Logistic
+        declaration_of(node), DataMovement | Softmax | Logistic
     ):
         return result
     low, high = ((limit - declared.zero_point) * declared.scale for limit in declared.dtype.limits)

@@ -5,7 +5,6 @@ or without a batch axis.
 """
 
 from collections.abc import Mapping, Sequence
-from enum import Enum, auto
 from math import prod
 from typing import NamedTuple
 
@@ -13,17 +12,11 @@ from roundel.ir import Graph, Node, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ops import Operator, bind
 from roundel.ops.core.fused_activation import Activated, Activation
-from roundel.ops.math.conversion import Cast, Dequantize, FakeQuant, Quantize
+from roundel.ops.core.traits import ActivationKind
 from roundel.ops.math.elementwise import Broadcasting, Mul
-from roundel.ops.math.logic import Extreme, Maximum, SelectV2
-from roundel.ops.math.reduction import Mean, ReduceExtreme, Reduction, Sum
-from roundel.ops.nn.activations import Logistic, Relu, Relu0To1, Relu6, ReluN1To1, Tanh
+from roundel.ops.math.logic import Maximum, SelectV2
+from roundel.ops.math.reduction import Reduction, Sum
 from roundel.ops.nn.matmul import MatrixProduct
-from roundel.ops.nn.pooling import AveragePool2D, MaxPool2D
-from roundel.ops.nn.resize import Resize
-from roundel.ops.nn.softmax import LogSoftmax, Softmax
-from roundel.ops.nn.weighted import WeightedSum
-from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.concat_split import Joining
 from roundel.ops.tensor.gather import EmbeddingLookup, Gather
@@ -33,31 +26,7 @@ from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 _ONE_CHANNEL = 0
 
 
-class Ending(Enum):
-    """The last activation that an output's values went through."""
-
-    LINEAR = auto()
-    SOFTMAX = auto()
-    LOG_SOFTMAX = auto()
-    LOGISTIC = auto()
-    TANH = auto()
-    #: A ReLU, a hard sigmoid or the like, so the values are never negative.
-    RECTIFIER = auto()
-
-
-_ACTIVATIONS: dict[type[Operator], Ending] = {
-    Softmax: Ending.SOFTMAX,
-    LogSoftmax: Ending.LOG_SOFTMAX,
-    Logistic: Ending.LOGISTIC,
-    **dict.fromkeys([Tanh, ReluN1To1], Ending.TANH),
-    **dict.fromkeys([Relu, Relu6, Relu0To1], Ending.RECTIFIER),
-}
-_NEVER_NEGATIVE = (Ending.SOFTMAX, Ending.LOGISTIC, Ending.RECTIFIER)
-#: Conversions, selections and averages of probabilities are probabilities still.
-_KEEPS_RANGE = (
-    *(Cast, Quantize, Dequantize, FakeQuant),
-    *(Resize, AveragePool2D, MaxPool2D, Mean, ReduceExtreme),
-)
+_NEVER_NEGATIVE = (ActivationKind.SOFTMAX, ActivationKind.LOGISTIC, ActivationKind.RECTIFIER)
 
 
 class Head(NamedTuple):
@@ -68,7 +37,7 @@ class Head(NamedTuple):
     shape: tuple[int, ...]
     #: Of the output as the model has it, with any batch axis.
     rank: int
-    ending: Ending
+    ending: ActivationKind
     #: The axis of the last softmax or of the last layer's channels, if it can be followed.
     channel_axis: int | None
     has_one_channel: bool
@@ -80,14 +49,14 @@ class Head(NamedTuple):
 
     @property
     def is_normalized(self) -> bool:
-        return self.ending in (Ending.SOFTMAX, Ending.LOG_SOFTMAX)
+        return self.ending in (ActivationKind.SOFTMAX, ActivationKind.LOG_SOFTMAX)
 
 
 def find_heads(graph: Graph, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[Head]:
     """Takes a straight-line graph, and the name and sample shape of each of its outputs."""
     makers = UseDef.of(graph).producers
     # Only tensors that depend on the inputs have entries.
-    endings = dict.fromkeys(graph.inputs, Ending.LINEAR)
+    endings = dict.fromkeys(graph.inputs, ActivationKind.LINEAR)
     axes: dict[Tensor, int | None] = dict.fromkeys(graph.inputs)
     for node in graph.nodes:
         if not endings.keys().isdisjoint(node.operands):
@@ -99,34 +68,34 @@ def find_heads(graph: Graph, names: Sequence[str], shapes: Sequence[tuple[int, .
     for output, name, shape in zip(graph.outputs, names, shapes, strict=True):
         axis = axes.get(output)
         within_sample = axis if axis and -axis <= len(shape) else None
-        ending = endings.get(output, Ending.LINEAR)
+        ending = endings.get(output, ActivationKind.LINEAR)
         heads.append(Head(name, shape, output.rank, ending, within_sample, axis == _ONE_CHANNEL))
     return heads
 
 
 def _ending(
-    op: Operator, endings: Mapping[Tensor, Ending], makers: Mapping[Tensor, Node]
-) -> Ending:
-    if type(op) in _ACTIVATIONS:
-        return _ACTIVATIONS[type(op)]
+    op: Operator, endings: Mapping[Tensor, ActivationKind], makers: Mapping[Tensor, Node]
+) -> ActivationKind:
+    if op.activation_kind:
+        return op.activation_kind
     if isinstance(op, Activated) and op.fused_activation_function:
         is_signed = op.fused_activation_function in (Activation.TANH, Activation.RELU_N1_TO_1)
-        return Ending.TANH if is_signed else Ending.RECTIFIER
+        return ActivationKind.TANH if is_signed else ActivationKind.RECTIFIER
     operands = op.node.operands
     sources = op.sources if isinstance(op, DataMovement) else operands
     if isinstance(op, Sum) and (interpolated := _interpolated(op, makers)):
-        return endings.get(interpolated, Ending.LINEAR)
-    found = {endings[tensor] for tensor in sources if tensor in endings} or {Ending.LINEAR}
+        return endings.get(interpolated, ActivationKind.LINEAR)
+    found = {endings[tensor] for tensor in sources if tensor in endings} or {ActivationKind.LINEAR}
     if len(found) > 1:
         is_mixed = isinstance(op, Joining) and not found.isdisjoint(_NEVER_NEGATIVE)
-        return Ending.RECTIFIER if is_mixed else Ending.LINEAR
+        return ActivationKind.RECTIFIER if is_mixed else ActivationKind.LINEAR
     (ending,) = found
     scalars = [t.value.item() for t in operands if t.size == 1 and t.value is not None]
-    if isinstance(op, Maximum) and ending is Ending.LINEAR and scalars and scalars[0] >= 0:
-        return Ending.RECTIFIER
+    if isinstance(op, Maximum) and ending is ActivationKind.LINEAR and scalars and scalars[0] >= 0:
+        return ActivationKind.RECTIFIER
     if isinstance(op, Mul) and ending in _NEVER_NEGATIVE and scalars and scalars[0] > 0:
-        return ending if scalars[0] == 1 else Ending.RECTIFIER
-    return ending if isinstance(op, (DataMovement, Extreme, *_KEEPS_RANGE)) else Ending.LINEAR
+        return ending if scalars[0] == 1 else ActivationKind.RECTIFIER
+    return ending if op.keeps_range else ActivationKind.LINEAR
 
 
 def _interpolated(op: Sum, makers: Mapping[Tensor, Node]) -> Tensor | None:
@@ -160,11 +129,7 @@ def _new_channel_axis(op: Operator, axes: Mapping[Tensor, int | None]) -> int | 
     if isinstance(op, MatrixProduct):
         return -1 if op.rhs not in axes else -2 if op.lhs not in axes else None
     is_embedding = isinstance(op, Gather | EmbeddingLookup) and op.params not in axes
-    return (
-        -1
-        if is_embedding or isinstance(op, WeightedSum | Recurrent | Softmax | LogSoftmax)
-        else None
-    )
+    return -1 if is_embedding or op.defines_channels else None
 
 
 def moved_axis(op: Operator, source: Tensor, axis: int, output: Tensor) -> int | None:

@@ -9,7 +9,8 @@ import numpy as np
 from roundel.errors import InputError, OptionError, located
 from roundel.ir import Array
 from roundel.ir.dims import format_shape
-from roundel.training.heads import Ending, Head
+from roundel.ops.core.traits import ActivationKind
+from roundel.training.heads import Head
 from roundel.training.settings import BINARY, CATEGORICAL, MSE, SPARSE, Settings
 
 _Length = TypeVar("_Length")
@@ -67,8 +68,11 @@ def objectives(settings: Settings, heads: Sequence[Head]) -> list[Objective]:
     ):
         is_logits = settings.from_logits
         if is_logits is None:
-            is_squashed = head.ending is Ending.RECTIFIER and loss == BINARY
-            is_logits = not is_squashed and head.ending not in (Ending.SOFTMAX, Ending.LOGISTIC)
+            is_squashed = head.ending is ActivationKind.RECTIFIER and loss == BINARY
+            is_logits = not is_squashed and head.ending not in (
+                ActivationKind.SOFTMAX,
+                ActivationKind.LOGISTIC,
+            )
         found.append(Objective(loss, _from_end(head, axis) or _usual_axis(head), is_logits))
     return found
 
@@ -115,7 +119,11 @@ def _usual_axis(head: Head) -> int:
 
 def _expect_evident_axis(head: Head) -> None:
     # After a softmax, the sum of -t log p over a sample is the same along any axis.
-    if head.channel_axis is None and len(head.long_axes) > 1 and head.ending is not Ending.SOFTMAX:
+    if (
+        head.channel_axis is None
+        and len(head.long_axes) > 1
+        and head.ending is not ActivationKind.SOFTMAX
+    ):
         raise _ambiguous(head)
 
 
@@ -136,7 +144,7 @@ def _axis_of_targets(head: Head, data: Sequence[Labelled], loss: str | None) -> 
     if own in fitting or not fitting:
         return own if fitting else None
     if data[0].has_rows():
-        is_elementwise = head.ending is Ending.LOGISTIC or (
+        is_elementwise = head.ending is ActivationKind.LOGISTIC or (
             head.has_one_channel and len(head.long_axes) > 1
         )
         if loss not in (SPARSE, CATEGORICAL) and (loss or is_elementwise):
@@ -163,23 +171,23 @@ def _default_loss(
     if not data:
         return _loss_without_targets(head)
     if axis and data[0].has_classes(axis):
-        return BINARY if head.ending is Ending.LOGISTIC else SPARSE
-    if head.ending is Ending.SOFTMAX:
+        return BINARY if head.ending is ActivationKind.LOGISTIC else SPARSE
+    if head.ending is ActivationKind.SOFTMAX:
         return CATEGORICAL
     are_shares = all(0 <= d.targets.min() <= d.targets.max() <= 1 for d in data)
-    if head.ending is Ending.LOG_SOFTMAX:
+    if head.ending is ActivationKind.LOG_SOFTMAX:
         return CATEGORICAL if are_shares else MSE
-    if head.ending is Ending.LOGISTIC and are_shares:
+    if head.ending is ActivationKind.LOGISTIC and are_shares:
         return BINARY
     # Stating from_logits, either way, asks for a cross-entropy.
     is_stated = from_logits is not None
-    may_be_logits = head.ending is Ending.LINEAR or is_stated
+    may_be_logits = head.ending is ActivationKind.LINEAR or is_stated
     are_bits = _hold_only(data, 0, 1)
     if axis and all(d.has_distributions(axis) for d in data) and (are_bits or may_be_logits):
         return CATEGORICAL
     if may_be_logits and (are_bits or (is_stated and are_shares)):
         return BINARY
-    if (may_be_logits or head.ending is Ending.LOGISTIC) and _hold_only(data, 0, 255):
+    if (may_be_logits or head.ending is ActivationKind.LOGISTIC) and _hold_only(data, 0, 255):
         raise InputError(
             "its targets are all 0 or 255, as in masks that were saved as images",
             remedy="divide them by 255, or choose the loss mse for regression",
@@ -188,13 +196,15 @@ def _default_loss(
 
 
 def _loss_without_targets(head: Head) -> str:
-    if head.ending is Ending.LINEAR:
+    if head.ending is ActivationKind.LINEAR:
         raise OptionError(
             "it may hold logits or the values of a regression, which need different losses",
             remedy="give --data, or --loss: sparse for classes, binary for labels of 0 and 1, "
             "or mse for regression",
         )
-    return SPARSE if head.is_normalized else BINARY if head.ending is Ending.LOGISTIC else MSE
+    return (
+        SPARSE if head.is_normalized else BINARY if head.ending is ActivationKind.LOGISTIC else MSE
+    )
 
 
 def _hold_only(data: Sequence[Labelled], low: int, high: int) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from roundel.errors import OptionError, RoundelError, UnsupportedError, nearest_hint
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
-from roundel.ops import OPERATORS, Operator
+from roundel.ops import Operator, declaration_of
 from roundel.ops.control.control_flow import If, While
 from roundel.ops.math.elementwise import Add, AddV2, Mul
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
@@ -74,7 +74,7 @@ class Weights:
         self._visited.add(index)
         for position, node in enumerate(self._model.graphs[index].nodes):
             known.update((t, _Constant(t.decoded)) for t in node.operands if t.decoded.is_constant)
-            declaration = OPERATORS.get(node.kind, Operator)
+            declaration = declaration_of(node)
             constants = {
                 slot: known[t]._replace(site=known[t].site or Site(index, position, slot))
                 for slot, t in enumerate(node.inputs)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum, auto
 from functools import lru_cache
+from math import inf
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -17,8 +18,18 @@ from typing import (
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Node, Record, Tensor
 from roundel.ops.core.custom_options import custom_options, encode_custom_options
+from roundel.ops.core.traits import (
+    ActivationKind,
+    AxisOrder,
+    Changes,
+    FixedScale,
+    Forms,
+    ScaleRule,
+    ValueFlow,
+)
 
 if TYPE_CHECKING:
+    from roundel.ops.core.batching import Batch, BatchResults
     from roundel.ops.core.terms import Gradients, Term
 
 #: An entry for each declared input, then for each output; the last serves any further outputs.
@@ -61,6 +72,9 @@ class Operator:
 
     Attributes annotated as in `_ARITIES` are the inputs in order. Other annotated attributes
     are options, named as in the schema or the custom options; the class gives their defaults.
+
+    Class variables are traits: the quantizer, the passes and training read them, and keep no
+    lists of operators. The defaults are safe, and base classes set most of the rest.
     """
 
     name: ClassVar[str]
@@ -84,8 +98,38 @@ class Operator:
     promotes_state: ClassVar[bool] = False
     #: The options that hold the numbers of subgraphs, in the order of `Node.subgraphs`.
     subgraph_options: ClassVar[tuple[str, ...]] = ()
+
+    # What the operator does to values.
+
+    #: Whether it computes new values, or only copies them.
+    value_flow: ClassVar[ValueFlow] = ValueFlow.COMPUTED
+    #: Whether it only converts, selects or averages values, so that probabilities stay such.
+    keeps_range: ClassVar[bool] = False
+    #: Whether its result turns on which inputs are the greatest. Calibration does not clip those.
+    ranks_values: ClassVar[bool] = False
+    #: Whether it takes quantized values as plain integers, so a new zero point changes its result.
+    ignores_scales: ClassVar[bool] = False
+
+    # Quantization. See also `sensitive_range`, `homogeneous_inputs` and `tflite_scale_ratio`.
+
+    #: The forms that `quantize` may give it. With none, it stays in float.
+    quantized_forms: ClassVar[Forms] = Forms.NONE
+    #: Where its output's scale comes from, by TFLite's convention and by ONE's.
+    tflite_scale: ClassVar[ScaleRule | FixedScale] = ScaleRule.CALIBRATED
+    one_scale: ClassVar[ScaleRule | FixedScale] = ScaleRule.CALIBRATED
+    #: The output-channel axis of `weights`, if it is quantized as a layer of x, weights and bias.
+    weight_channel_axis: ClassVar[int | None] = None
+    #: Whether its constants hold a number for each channel, which ONE stores as their scales.
+    has_channel_constants: ClassVar[bool] = False
+
+    # Training. See also `vjp` and `vmap`.
+
     #: The inputs that training changes, where they are float constants.
     learned_inputs: ClassVar[tuple[str, ...]] = ()
+    #: The family of activation function that it belongs to, if any.
+    activation_kind: ClassVar[ActivationKind | None] = None
+    #: Whether the last axis of its output holds channels or classes, whatever its input's did.
+    defines_channels: ClassVar[bool] = False
 
     #: Filled in from the annotations.
     declared_inputs: ClassVar[dict[str, Arity]]
@@ -196,6 +240,50 @@ class Operator:
         """In place of `vjp`: the outputs from the inputs, by operators that have one."""
         raise NotImplementedError
 
+    def vmap(self, batch: "Batch") -> "BatchResults":
+        """The batching rule: returns the outputs for all the copies of the graph in `batch`.
+
+        With None, the operator runs once for each copy.
+        """
+        return None
+
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        """The layout rule: the positions of the inputs through which a transpose can be sunk.
+
+        Given these inputs transposed, and the changes from `permuted`, the operator gives its
+        outputs transposed likewise. It is empty if the operator is tied to its layout.
+        """
+        return range(len(self.node.operands)) if self.is_elementwise else ()
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        """Returns the options and constants that change if `permutable_inputs` are transposed."""
+        return {}
+
+    @property
+    def dropped_axes(self) -> tuple[int, ...]:
+        """The axes of `permutable_inputs` that the outputs lack."""
+        return ()
+
+    @classmethod
+    def sensitive_range(cls, decay: float) -> tuple[float, float]:
+        """Returns the input range beyond which the result changes by less than exp(-decay).
+
+        Calibration spends no quantized values outside it.
+        """
+        return -inf, inf
+
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        """Returns the leading inputs for which f(x * s) = f(x) * s, with s > 0 for each channel.
+
+        Cross-layer equalization passes its factors through them. It checks fused activations.
+        """
+        return ()
+
+    def tflite_scale_ratio(self) -> float:
+        """Returns the ratio of a quantized node's scales that TFLite's kernels need below 1."""
+        return 0.0
+
     @classmethod
     def defines(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Operator, method)
@@ -258,6 +346,11 @@ def operator(name: str, options: str = "") -> Callable[[_Declaration], _Declarat
 
 def custom_operator(code: str) -> Callable[[_Declaration], _Declaration]:
     return operator(Node("CUSTOM", (), (), custom_code=code).kind)
+
+
+def declaration_of(node: Node) -> type[Operator]:
+    """Returns the node's class, for its traits. An unknown operator has those of `Operator`."""
+    return OPERATORS.get(node.kind, Operator)
 
 
 def bind(node: Node, *, shapes_known: bool = True) -> Operator:

@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     MOVABLE_TYPES,
     QUANTIZED_TYPES,
@@ -92,6 +93,7 @@ class ByChannel(Unary):
     """A conversion whose integer ends may have a scale and zero point for each channel."""
 
     exact_in_floats = True
+    keeps_range = True
 
     @property
     def stored_ends(self) -> list[Tensor]:
@@ -128,6 +130,10 @@ class ByChannel(Unary):
     def convert(self, x: Array) -> Array:
         """With any channels along the last axis."""
         raise NotImplementedError
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        is_per_channel = any(tensor.scales.size > 1 for tensor in self.stored_ends)
+        return None if is_per_channel else super().vmap(batch)
 
 
 @operator("QUANTIZE", options="QuantizeOptions")
@@ -172,6 +178,7 @@ class FakeQuant(Unary):
     narrow_range: bool = False
 
     signatures = same_type(2, DType.FLOAT32)
+    keeps_range = True
 
     def check(self) -> None:
         bits = self.num_bits
@@ -208,6 +215,8 @@ class Cast(Unary):
 
     signatures = ((MOVABLE_TYPES, MOVABLE_TYPES),)
     exact_in_floats = True
+    keeps_range = True
+    ignores_scales = True
 
     def evaluate(self, x: Array) -> Array:
         dtype = self.output.dtype.numpy

@@ -10,6 +10,7 @@ from roundel.ops.core.declaration import operator
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import Forms, ScaleRule
 from roundel.ops.math.conversion import quantize_steps
 from roundel.ops.math.elementwise import ActivatedBinary, Binary, dequantized
 from roundel.ops.numerics.fixed_point import (
@@ -37,6 +38,8 @@ class Refusal(NamedTuple):
 
 class Partial(Binary):
     """Plain integers in `b` can be an error. Floats give inf or NaN; quantized ones saturate."""
+
+    quantized_forms = Forms.ONE
 
     @property
     def refusal(self) -> Refusal | None:
@@ -84,6 +87,8 @@ class Div(Partial, ActivatedBinary):
 
 class Flooring(Partial):
     """Quantized operands are taken as the float32 numbers that they stand for."""
+
+    one_scale = ScaleRule.WHOLE
 
     def quantized(self, a: Array, b: Array) -> Array:
         real = self.plain(dequantized(a, self.a), dequantized(b, self.b))

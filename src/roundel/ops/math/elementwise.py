@@ -1,5 +1,6 @@
 """What elementwise operators share, and sums and products with NumPy's broadcasting."""
 
+from collections.abc import Sequence
 from functools import reduce
 from math import prod
 from typing import Any, ClassVar
@@ -7,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from roundel.ir import Array, DType, Shape, Tensor
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     NUMBER_TYPES,
     QUANTIZED_TYPES,
@@ -33,6 +35,7 @@ from roundel.ops.core.fused_activation import (
 )
 from roundel.ops.core.shapes import broadcast
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import Forms
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 
 
@@ -70,6 +73,9 @@ class Unary(Operator):
     def evaluate(self, x: Array) -> Array:
         raise NotImplementedError
 
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_row(self, self.x)
+
 
 class Broadcasting(Operator):
     """Elementwise, on inputs that broadcast to one shape as in NumPy."""
@@ -93,6 +99,9 @@ class Broadcasting(Operator):
                 raise ShapeUndecidedError
             shape = broadcast(known, other)
         return shape
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.broadcasting(self, 1)
 
 
 class Numeric(Operator):
@@ -212,6 +221,10 @@ class Additive(ActivatedBinary, OnCommonScale):
     def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
         return [g, g * self.sign]
 
+    def tflite_scale_ratio(self) -> float:
+        headroom = 2**15 if self.output.dtype is DType.INT16 else 2**20
+        return self.common_scale / self.output.scale / headroom
+
 
 @operator("ADD", options="AddOptions")
 class Add(Additive):
@@ -219,6 +232,10 @@ class Add(Additive):
 
     combine, sign = np.add, 1
     signatures = same_type(3, *NUMBER_TYPES, DType.STRING)
+    quantized_forms = Forms.ALL_INTEGER
+
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.a, self.b] if self.a.shape[-1:] == self.b.shape[-1:] else []
 
 
 @custom_operator("AddV2")
@@ -233,6 +250,10 @@ class Sub(Additive):
     """a - b"""
 
     combine, sign = np.subtract, -1
+    quantized_forms = Forms.ALL_INTEGER
+
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.a, self.b] if self.a.shape[-1:] == self.b.shape[-1:] else []
 
 
 @operator("ADD_N", options="AddNOptions")
@@ -242,6 +263,7 @@ class AddN(Broadcasting, OnCommonScale):
     addends: tuple[Tensor, ...]
 
     signatures = same_type(2, *NUMBER_TYPES)
+    quantized_forms = Forms.ONE
 
     def check(self) -> None:
         expect(self.addends, "has no inputs")
@@ -261,6 +283,8 @@ class AddN(Broadcasting, OnCommonScale):
 class SquaredDifference(Binary, OnCommonScale):
     """(a - b)²"""
 
+    quantized_forms = Forms.INT8 | Forms.ONE
+
     @property
     def headroom(self) -> int:
         return 0 if self.output.dtype is DType.INT16 else 7
@@ -278,10 +302,15 @@ class SquaredDifference(Binary, OnCommonScale):
         slope = (a - b) * g * 2
         return [slope, -slope]
 
+    def tflite_scale_ratio(self) -> float:
+        return self.common_scale**2 / self.output.scale / 2**14
+
 
 @operator("MUL", options="MulOptions")
 class Mul(ActivatedBinary):
     """a * b"""
+
+    quantized_forms = Forms.ALL_INTEGER
 
     def multiplier(self) -> Multiplier:
         return scale_ratio(self.output, self.a.scale, self.b.scale)
@@ -306,6 +335,8 @@ class Prelu(Broadcasting, Numeric):
     signatures = (*same_type(3, *REAL_TYPES), (DType.INT16, DType.INT8, DType.INT16))
     takes_plain_integers = False
     learned_inputs = ("alpha",)
+    quantized_forms = Forms.INT8 | Forms.ONE
+    has_channel_constants = True
 
     def check_quantized(self) -> None:
         expect_quantized(self.x, self.output)
@@ -334,6 +365,9 @@ class Prelu(Broadcasting, Numeric):
 
     def vjp(self, g: Term, y: Term, x: Term, alpha: Term) -> Gradients:
         return [(x < 0).choose(g * alpha, g), x.apply("MINIMUM", 0) * g]
+
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.x]
 
 
 def zero_points_of(tensor: Tensor) -> Array:

@@ -5,6 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from roundel.ir import Array, DType, Shape, Tensor
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     MOVABLE_TYPES,
     NUMBER_TYPES,
@@ -15,6 +16,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import Forms, ScaleRule, ValueFlow
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.math.elementwise import Broadcasting, Unary, dequantized, has_scale, same_type
 from roundel.ops.numerics.fixed_point import Multiplier
@@ -40,6 +42,7 @@ class Comparison(Pairwise):
     fixed_point_types: ClassVar[tuple[DType, ...]] = (DType.INT8, DType.UINT8)
 
     signatures = tuple((dtype, dtype, DType.BOOL) for dtype in NUMBER_TYPES)
+    quantized_forms = Forms.INT8 | Forms.ONE
 
     @property
     def is_quantized(self) -> bool:
@@ -64,6 +67,9 @@ class Comparison(Pairwise):
                 without_zero_point(x, tensor) << self.FRACTION_BITS
             )
         return dequantized(x, tensor)
+
+    def tflite_scale_ratio(self) -> float:
+        return max(self.a.scale, self.b.scale)
 
 
 class Equality(Comparison):
@@ -141,6 +147,9 @@ class LogicalNot(Unary):
 
 class Extreme(Pairwise):
     signatures = same_type(3, *NUMBER_TYPES)
+    keeps_range = True
+    quantized_forms = Forms.ALL_INTEGER
+    tflite_scale = ScaleRule.FROM_OUTPUT
 
     def check(self) -> None:
         for operand in (self.a, self.b):
@@ -177,6 +186,9 @@ class SelectV2(Broadcasting):
     b: Tensor
 
     signatures = tuple((DType.BOOL, dtype, dtype, dtype) for dtype in MOVABLE_TYPES)
+    value_flow = ValueFlow.MERGED
+    quantized_forms = Forms.ALL_INTEGER
+    tflite_scale = ScaleRule.FROM_OUTPUT
 
     @property
     def added_axes(self) -> Shape:
@@ -219,3 +231,6 @@ class Select(SelectV2):
 
     def shapes(self) -> list[Shape]:
         return [self.condition.shape + self.added_axes, self.a.shape, self.b.shape]
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        return None if self.added_axes else batch.broadcasting(self, 1, *self.node.operands)

@@ -1,5 +1,6 @@
 """Reductions over any set of axes, and running sums along one."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import ClassVar
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import product, shape_hint, size_hint
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     NUMBER_TYPES,
@@ -19,7 +21,8 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, operator
 from roundel.ops.core.fused_activation import Activation, activate, without_zero_point
-from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.terms import Gradients, Term, int32s
+from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.nn.weighted import WideFactors
 from roundel.ops.numerics.fixed_point import INT32_MAX, Multiplier, rounding_shift
@@ -60,6 +63,27 @@ class Reduction(Operator):
         lengths = enumerate(self.x.static_shape)
         return result.reshaped([1 if axis in self.reduced_axes else n for axis, n in lengths])
 
+    def _x_unless_channels_are_reduced(self) -> Sequence[Tensor]:
+        axes = self.axes.decoded.value
+        return [] if axes is None or np.isin(axes, (-1, self.x.rank - 1)).any() else [self.x]
+
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        return [0]
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        axes = resolve_axes(known_list(self.axes), self.x)
+        return {"axes": int32s(sorted(map(order.index, axes)))}
+
+    @property
+    def dropped_axes(self) -> tuple[int, ...]:
+        return () if self.keep_dims else self.reduced_axes
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        new_axis = 0 in self.reduced_axes
+        axes = [axis + 1 for axis in self.reduced_axes] if new_axis else self.reduced_axes
+        return batch.apply(self, x=batch.operand(self.x, new_axis), axes=batch.indices(axes))
+
 
 @operator("REDUCE_ANY", options="ReducerOptions")
 class ReduceAny(Reduction):
@@ -87,6 +111,10 @@ class All(ReduceAll):
 
 
 class ReduceExtreme(Reduction):
+    keeps_range = True
+    quantized_forms = Forms.INT8 | Forms.ONE
+    tflite_scale = ScaleRule.SHARED
+
     def check(self) -> None:
         needs_rescaling(self.x, self.output)
 
@@ -107,6 +135,9 @@ class ReduceMax(ReduceExtreme):
     def evaluate(self, x: Array, axes: Array) -> Array:
         return rescale(self.reduced(np.maximum, x, self.limits[0]), self.x, self.output)
 
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return self._x_unless_channels_are_reduced()
+
 
 @operator("REDUCE_MIN", options="ReducerOptions")
 class ReduceMin(ReduceExtreme):
@@ -119,6 +150,8 @@ class ReduceMin(ReduceExtreme):
 @operator("SUM", options="ReducerOptions")
 class Sum(Reduction):
     """The sum along the axes. Plain integers wrap, and quantized ones saturate."""
+
+    quantized_forms = Forms.ALL_INTEGER
 
     def check(self) -> None:
         if self.x.dtype in QUANTIZED_TYPES:
@@ -144,10 +177,15 @@ class Sum(Reduction):
     def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         return [self.aligned(g).broadcast(x.shape)]
 
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return self._x_unless_channels_are_reduced()
+
 
 @operator("MEAN", options="ReducerOptions")
 class Mean(Sum):
     """The mean along the axes, toward zero in int32 and int64; zero over an empty axis."""
+
+    keeps_range = True
 
     def multiplier(self, count: int) -> Multiplier:
         """The ratio of the scales with the division by `count` folded in, truncating."""
@@ -167,6 +205,8 @@ class Mean(Sum):
 @operator("REDUCE_PROD", options="ReducerOptions")
 class ReduceProd(Reduction):
     """The product along the axes. Integers wrap; quantized ones are rescaled at each factor."""
+
+    quantized_forms = Forms.ALL_INTEGER
 
     def check(self) -> None:
         if self.x.dtype in QUANTIZED_TYPES:
@@ -216,6 +256,11 @@ class ReduceProd(Reduction):
         others = factors.reduced(self.name, axes) / factors
         return [zeros.sum(*axes).equals(zeros).choose(others * self.aligned(g), 0)]
 
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        """A quantized product is rounded after each factor, so their order matters."""
+        return [0] if self.x.dtype is DType.FLOAT32 else []
+
 
 class AlongAxis(Operator):
     x: Tensor
@@ -236,6 +281,21 @@ class AlongAxis(Operator):
         axis, shape = self.chosen_axis, self.x.shape
         return product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
 
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        return [0]
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        return {"axis": int32s(order.index(self.chosen_axis))}
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        if self.axis.value is None:
+            return None
+        axis = self.chosen_axis
+        return batch.apply(
+            self, x=batch.operand(self.x, axis == 0), axis=batch.indices(max(axis, 1))
+        )
+
 
 @operator("CUMSUM", options="CumsumOptions")
 class Cumsum(AlongAxis):
@@ -248,6 +308,7 @@ class Cumsum(AlongAxis):
 
     #: Quantized sums gain this many bits before they are scaled.
     HEADROOM: ClassVar[int] = 19
+    quantized_forms = Forms.ONE
 
     def check(self) -> None:
         super().check()

@@ -18,6 +18,7 @@ from roundel.ops.core.checks import (
     known_list,
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.traits import Forms, ScaleRule
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.math.reduction import AlongAxis
 
@@ -36,6 +37,8 @@ class ArgExtreme(AlongAxis):
 
     signatures = (((*NUMBER_TYPES, DType.BOOL), INDEX_TYPES, INDEX_TYPES),)
     seeks_greatest: ClassVar[bool]
+    ranks_values = True
+    quantized_forms = Forms.INT8 | Forms.ONE
 
     def infer(self) -> InferredShape:
         axis = self.chosen_axis
@@ -52,6 +55,10 @@ class ArgExtreme(AlongAxis):
             x = np.where(np.isnan(x), -inf if self.seeks_greatest else inf, x)
         found = x.argmax(self.chosen_axis) if self.seeks_greatest else x.argmin(self.chosen_axis)
         return np.asarray(found, self.output.dtype.numpy)
+
+    @property
+    def dropped_axes(self) -> tuple[int, ...]:
+        return (self.chosen_axis,)
 
 
 @operator("ARG_MAX", options="ArgMaxOptions")
@@ -78,6 +85,9 @@ class TopK(Operator):
     signatures = tuple((dtype, _COUNT_TYPES, dtype, _COUNT_TYPES) for dtype in NUMBER_TYPES)
     output_count = 2
     shape_inputs = ("k",)
+    ranks_values = True
+    quantized_forms = Forms.ALL_INTEGER
+    tflite_scale = ScaleRule.SHARED
 
     def check(self) -> None:
         expect_rank(self.x, 1, MAX_RANK)

@@ -10,6 +10,7 @@ from roundel.ops.core.checks import NUMBER_TYPES, REAL_TYPES
 from roundel.ops.core.declaration import custom_operator, operator
 from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import Forms, ScaleRule
 from roundel.ops.math.conversion import quantize_steps
 from roundel.ops.math.elementwise import Numeric, Scaled, Unary, dequantized, same_type, scale_ratio
 from roundel.ops.numerics import int16_luts
@@ -27,6 +28,7 @@ class Function(Numeric, Unary):
 
     signatures = same_type(2, *REAL_TYPES)
     takes_plain_integers = False
+    quantized_forms = Forms.ONE
 
     def plain(self, x: Array) -> Array:
         return np.asarray(self.meaning(x.astype(np.float64) if x.dtype.kind == "f" else x), x.dtype)
@@ -62,6 +64,7 @@ class Abs(Integral, Scaled):
     """|x|"""
 
     exact = np.abs
+    quantized_forms = Forms.ALL_INTEGER
 
     def multiplier(self) -> Multiplier:
         return scale_ratio(self.output, self.x.scale)
@@ -124,6 +127,7 @@ class Rsqrt(Function, Scaled):
     """1 / √x. Quantized, it is the greatest value where x <= 0."""
 
     _FRACTION_BITS: ClassVar[int] = 20
+    quantized_forms = Forms.ALL_INTEGER
 
     def meaning(self, x: Array) -> Array:
         return np.asarray(1 / np.sqrt(x))
@@ -202,6 +206,7 @@ class Floor(Function):
     """The greatest whole number that is not above x."""
 
     exact = np.floor
+    one_scale = ScaleRule.WHOLE
 
     def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return []
@@ -212,6 +217,7 @@ class Ceil(Function):
     """The least whole number that is not below x."""
 
     exact = np.ceil
+    one_scale = ScaleRule.WHOLE
 
     def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return []

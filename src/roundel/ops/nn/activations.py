@@ -1,6 +1,7 @@
 """Activation functions that are operators of their own."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -12,6 +13,7 @@ from roundel.ops.core.checks import expect_quantized
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import ActivationKind, FixedScale, Forms, ScaleRule
 from roundel.ops.math.elementwise import Scaled, scale_ratio
 from roundel.ops.math.unary import Function, Integral
 from roundel.ops.numerics import int16_luts
@@ -22,6 +24,7 @@ _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 class Rectifier(Integral, Scaled):
     ends: ClassVar[tuple[float, float]]
+    activation_kind = ActivationKind.RECTIFIER
 
     @property
     def real_bounds(self) -> tuple[float, float]:
@@ -39,12 +42,20 @@ class Rectifier(Integral, Scaled):
     def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [g.unless_clamped(y, *self.ends)]
 
+    @classmethod
+    def sensitive_range(cls, decay: float) -> tuple[float, float]:
+        return cls.ends
+
 
 @operator("RELU")
 class Relu(Rectifier):
     """max(x, 0)"""
 
     ends = 0.0, math.inf
+    quantized_forms = Forms.ALL_INTEGER
+
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.x]
 
 
 @operator("RELU6")
@@ -52,6 +63,12 @@ class Relu6(Rectifier):
     """min(max(x, 0), 6)"""
 
     ends = 0.0, 6.0
+    quantized_forms = Forms.ALL_INTEGER
+    tflite_scale = ScaleRule.FROM_INPUT
+
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        """This holds below 6, and equalization never widens a tensor's range."""
+        return [self.x]
 
 
 @operator("RELU_N1_TO_1")
@@ -59,6 +76,8 @@ class ReluN1To1(Rectifier):
     """min(max(x, -1), 1)"""
 
     ends = -1.0, 1.0
+    quantized_forms = Forms.INT8 | Forms.ONE
+    activation_kind = ActivationKind.TANH
 
 
 @operator("RELU_0_TO_1")
@@ -66,6 +85,7 @@ class Relu0To1(Rectifier):
     """min(max(x, 0), 1)"""
 
     ends = 0.0, 1.0
+    quantized_forms = Forms.INT8 | Forms.ONE
 
 
 @operator("LEAKY_RELU", options="LeakyReluOptions")
@@ -73,6 +93,8 @@ class LeakyRelu(Function):
     """x, times alpha where x < 0"""
 
     alpha: float = 0.0
+
+    quantized_forms = Forms.ALL_INTEGER
 
     def check_quantized(self) -> None:
         super().check_quantized()
@@ -96,16 +118,25 @@ class LeakyRelu(Function):
     def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(x < 0).choose(g * self.alpha, g)]
 
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.x]
+
 
 @operator("ELU")
 class Elu(Function):
     """x, or where that is negative, EXP(x) - 1"""
+
+    quantized_forms = Forms.INT8 | Forms.ONE
 
     def meaning(self, x: Array) -> Array:
         return np.where(x < 0, np.expm1(x), x)
 
     def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(x < 0).choose((y + 1) * g, g)]
+
+    @classmethod
+    def sensitive_range(cls, decay: float) -> tuple[float, float]:
+        return -decay, math.inf
 
 
 @operator("GELU", options="GeluOptions")
@@ -115,6 +146,7 @@ class Gelu(Function):
     approximate: bool = False
 
     interpolates = True
+    quantized_forms = Forms.ALL_INTEGER
 
     def meaning(self, x: Array) -> Array:
         if self.approximate:
@@ -139,10 +171,16 @@ class Gelu(Function):
             density = (square * -0.5).apply("EXP") * (GELU_SLOPE / 2)
         return [(density * x + share) * g]
 
+    @classmethod
+    def sensitive_range(cls, decay: float) -> tuple[float, float]:
+        return -decay / 2, math.inf
+
 
 @operator("HARD_SWISH", options="HardSwishOptions")
 class HardSwish(Function):
     """x * RELU6(x + 3) / 6"""
+
+    quantized_forms = Forms.INT8 | Forms.ONE
 
     def meaning(self, x: Array) -> Array:
         return np.asarray(x * np.clip(x + 3, 0, 6) / 6)
@@ -157,12 +195,20 @@ class HardSwish(Function):
     def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(x > 3).choose(g, (x > -3).choose((x / 3 + 0.5) * g, 0))]
 
+    @classmethod
+    def sensitive_range(cls, decay: float) -> tuple[float, float]:
+        return -3.0, math.inf
+
+    def tflite_scale_ratio(self) -> float:
+        return self.x.scale / self.output.scale / 128
+
 
 class Sigmoid(Function):
     """int8 and int16 go by fixed point if the output has the scale that TFLite prescribes."""
 
     #: The output's fraction bits in int8.
     byte_bits: ClassVar[int]
+    quantized_forms = Forms.ALL_INTEGER
 
     def check_quantized(self) -> None:
         # LiteRT takes any zero point for uint8, and files do give it that of int8.
@@ -197,12 +243,19 @@ class Logistic(Sigmoid):
     byte_bits = 8
     of_bytes = staticmethod(int16_luts.logistic_of_bytes)
     of_words = staticmethod(int16_luts.logistic_of_words)
+    tflite_scale = FixedScale((1 / 256, -128), (1 / 32768, 0))
+    one_scale = FixedScale((1 / 256, 0), (1 / 32768, 0))
+    activation_kind = ActivationKind.LOGISTIC
 
     def meaning(self, x: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-x)))
 
     def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(1 - y) * y * g]
+
+    @classmethod
+    def sensitive_range(cls, decay: float) -> tuple[float, float]:
+        return -decay, decay
 
 
 @operator("TANH")
@@ -213,6 +266,13 @@ class Tanh(Sigmoid):
     byte_bits = 7
     of_bytes = staticmethod(int16_luts.tanh_of_bytes)
     of_words = staticmethod(int16_luts.tanh_of_words)
+    tflite_scale = FixedScale((1 / 128, 0), (1 / 32768, 0))
+    one_scale = FixedScale((2 / 256, 128), (1 / 32768, 0))
+    activation_kind = ActivationKind.TANH
 
     def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(1 - y * y) * g]
+
+    @classmethod
+    def sensitive_range(cls, decay: float) -> tuple[float, float]:
+        return -decay / 2 - 0.35, decay / 2 + 0.35

@@ -9,6 +9,7 @@ import numpy as np
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import surely_differ
 from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     QUANTIZED_TYPES,
@@ -21,6 +22,7 @@ from roundel.ops.core.declaration import InferredShape, Operator, operator, requ
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import requantize, without_zero_point
 from roundel.ops.core.terms import Term
+from roundel.ops.core.traits import Forms
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 from roundel.ops.recurrent.projection import Projection
 from roundel.ops.recurrent.sequence import expect_apart
@@ -52,6 +54,7 @@ class Rope(Operator):
     mode: Pairing = Pairing.GPT_NEOX
 
     signatures = tuple((dtype,) for dtype in (DType.FLOAT32, *QUANTIZED_TYPES))
+    quantized_forms = Forms.ONE
 
     def check(self) -> None:
         x = self.x
@@ -102,6 +105,9 @@ class Rope(Operator):
         pairs = x.reshaped([-1, 2, half if self.mode is Pairing.GPT_NEOX else 1])
         turned = pairs.reversed(1) * np.array([[-1], [1]], np.float32)
         return [x * cosines + turned.reshaped(x.shape) * sines]
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.broadcasting(self, 3, self.x)
 
 
 #: A step attends to the caches in whole blocks of this many rows, and leaves the rest to its mask.

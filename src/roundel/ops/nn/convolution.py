@@ -8,6 +8,7 @@ from roundel.errors import ModelError
 from roundel.ir import Array, Dim
 from roundel.ir.dims import divide_exactly, is_static, product, size_hint
 from roundel.ir.tensor import MAX_TENSOR_BYTES
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import expect, expect_positive, expect_rank
 from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.shapes import Padding, WindowAxis
@@ -71,10 +72,15 @@ class Convolution(Weighted):
             shifted = padded[:, row * down.dilation :, column * across.dilation :]
             yield row, column, shifted[:, :: down.stride, :: across.stride][:, :height, :width]
 
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_image(self, self.x)
+
 
 @operator("CONV_2D", options="Conv2DOptions")
 class Conv2D(Convolution):
     """Filters are [out, height, width, in]. Those shallower than the input split it into groups."""
+
+    weight_channel_axis = 0
 
     def check(self) -> None:
         super().check()
@@ -133,6 +139,7 @@ class DepthwiseConv2D(Convolution):
 
     channel_axis = 3
     has_narrow_16x8_kernel = False
+    weight_channel_axis = 3
 
     @property
     def quantizes_asymmetrically(self) -> bool:

@@ -5,10 +5,12 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import product, size_hint
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import REAL_TYPES, expect, expect_finite, expect_rank
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator
 from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.terms import Term
+from roundel.ops.core.traits import Forms
 from roundel.ops.nn.normalization import Normalization, real_values
 from roundel.ops.numerics.float_fallback import real_mean, round_to_output, rounded_quotient
 
@@ -71,6 +73,8 @@ class InstanceNorm(Standardization, Activated):
     """Standardizes each channel of each NHWC image or NCL sequence, then scales and shifts it."""
 
     signatures = tuple((dtype, REAL_TYPES, REAL_TYPES, dtype) for dtype in REAL_TYPES)
+    quantized_forms = Forms.ONE
+    has_channel_constants = True
 
     def check(self) -> None:
         expect_rank(self.x, 3, 4)
@@ -90,6 +94,9 @@ class InstanceNorm(Standardization, Activated):
 
     def spelled(self, x: Term, gamma: Term, beta: Term) -> list[Term]:
         return [self.spelled_by(x, gamma, beta).clamped(*self.bounds)]
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_image(self, self.x)
 
 
 @custom_operator("FusedBatchNormV3")

@@ -10,6 +10,7 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.dims import divide_exactly, is_static
 from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -28,6 +29,7 @@ from roundel.ops.core.declaration import (
 from roundel.ops.core.fused_activation import Activation, activate, requantize, without_zero_point
 from roundel.ops.core.shapes import broadcast
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import Forms
 from roundel.ops.nn.weighted import (
     Arithmetic,
     Weighted,
@@ -59,6 +61,7 @@ class FullyConnected(Weighted):
     asymmetric_quantize_inputs: bool = False
 
     weights_rank = 2
+    weight_channel_axis = 0
 
     def check(self) -> None:
         super().check()
@@ -131,6 +134,9 @@ class FullyConnected(Weighted):
         rows, g = x.reshaped([-1, depth]), g.reshaped([-1, units])
         by_x = g.matmul(self.real_weights(weights)).reshaped(x.shape)
         return [by_x, g.matmul(rows, left=True), self.bias_gradient(g, bias)]
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_row(self, self.x)
 
 
 class MatrixProduct(Operator):
@@ -215,6 +221,9 @@ class MatrixProduct(Operator):
             lhs, g = lhs.reshaped([-1, lhs.shape[-1]]), g.reshaped([-1, g.shape[-1]])
         return [by_lhs, g.matmul(lhs, True, left) if right else lhs.matmul(g, not left)]
 
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.broadcasting(self, 3)
+
 
 @operator("BATCH_MATMUL", options="BatchMatMulOptions")
 class BatchMatMul(MatrixProduct):
@@ -230,6 +239,7 @@ class BatchMatMul(MatrixProduct):
         (DType.UINT8,) * 3,
         (DType.INT16, (DType.INT8, DType.INT16), DType.INT16),
     )
+    quantized_forms = Forms.ALL_INTEGER
 
     @property
     def transposed(self) -> tuple[bool, bool]:

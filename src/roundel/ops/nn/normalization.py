@@ -13,6 +13,7 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import size_hint, surely_differ
 from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     REAL_TYPES,
     expect,
@@ -24,6 +25,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.terms import Term
+from roundel.ops.core.traits import FixedScale, Forms
 from roundel.ops.numerics.fixed_point import doubling_high_multiply, rounding_shift
 from roundel.ops.numerics.fixed_point_functions import inverse_root
 from roundel.ops.numerics.float_fallback import real_mean, round_to_output, to_float32
@@ -90,6 +92,9 @@ class Normalization(Operator):
 class L2Normalization(Normalization, Activated):
     """x divided by the Euclidean length of the last axis, or by 1e-6 if that is more."""
 
+    quantized_forms = Forms.INT8 | Forms.ONE
+    tflite_scale = FixedScale((1 / 128, 0))
+
     @property
     def least_length(self) -> float:
         return to_float32(1e-6 / self.unit)
@@ -117,6 +122,9 @@ class L2Normalization(Normalization, Activated):
         squares = (x * x).sum(x.rank - 1).apply("MAXIMUM", self.least_length**2)
         return [(x * squares.apply("RSQRT")).clamped(*self.bounds)]
 
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_row(self, self.x)
+
 
 @operator("RMS_NORM", options="RmsNormOptions")
 class RmsNorm(Normalization):
@@ -127,6 +135,8 @@ class RmsNorm(Normalization):
 
     signatures = tuple((dtype, REAL_TYPES, dtype) for dtype in REAL_TYPES)
     learned_inputs = ("gamma",)
+    quantized_forms = Forms.ONE
+    has_channel_constants = True
 
     def check(self) -> None:
         super().check()
@@ -144,6 +154,9 @@ class RmsNorm(Normalization):
         factor = ((x * x).mean(x.rank - 1) + self.epsilon).apply("RSQRT")
         return [x * factor * gamma.reshaped([gamma.size])]
 
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_row(self, self.x)
+
 
 @operator("LOCAL_RESPONSE_NORMALIZATION", options="LocalResponseNormalizationOptions")
 class LocalResponseNormalization(Normalization):
@@ -156,6 +169,7 @@ class LocalResponseNormalization(Normalization):
 
     #: Quantized, the power is interpolated between this many bits of its base's mantissa.
     TABLE_BITS: ClassVar[int] = 9
+    quantized_forms = Forms.ONE
 
     def check(self) -> None:
         super().check()
@@ -206,3 +220,6 @@ class LocalResponseNormalization(Normalization):
         is_near = np.abs(channels - channels[:, np.newaxis]) <= self.reach
         sums = (x * x).reshaped([-1, len(channels)]).matmul(is_near.astype(np.float32))
         return [(sums.reshaped(x.shape) * self.alpha + self.bias).apply("POW", -self.beta) * x]
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_row(self, self.x)

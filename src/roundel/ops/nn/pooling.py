@@ -1,6 +1,6 @@
 """Pooling over NHWC images. Padding takes no part in a window."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import size_hint
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     REAL_TYPES,
@@ -21,6 +22,7 @@ from roundel.ops.core.declaration import InferredShape, Operator, custom_operato
 from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import Forms, ScaleRule
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.nn.window_gradients import Cells, Sweep
 from roundel.ops.numerics.float_fallback import round_to_output, rounded_quotient
@@ -120,10 +122,17 @@ class Pool(Pooling, Activated):
         shares = (1 / self.counts(np.empty((1, *x.shape[1:3], 1)))).astype(np.float32)
         return self.cells(x, g).overlaid([Cells.for_each_window(g * shares)])
 
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_image(self, self.x)
+
 
 @operator("AVERAGE_POOL_2D", options="Pool2DOptions")
 class AveragePool2D(Pool):
     """The mean of each window. Quantized, it is rounded once, with ties away from zero."""
+
+    keeps_range = True
+    quantized_forms = Forms.ALL_INTEGER
+    tflite_scale = ScaleRule.SHARED
 
     @property
     def averages_stored_values(self) -> bool:
@@ -138,10 +147,15 @@ class AveragePool2D(Pool):
     def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [self.shared_out(g, x)]
 
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.x]
+
 
 @operator("L2_POOL_2D", options="Pool2DOptions")
 class L2Pool2D(Pool):
     """The root of the mean square of each window."""
+
+    quantized_forms = Forms.ONE
 
     def evaluate(self, x: Array) -> Array:
         return self.nearest(np.sqrt(self.means(without_zero_point(x, self.x) ** 2)))
@@ -154,6 +168,10 @@ class L2Pool2D(Pool):
 class MaxPool2D(Pool):
     """The greatest value of each window."""
 
+    keeps_range = True
+    quantized_forms = Forms.ALL_INTEGER
+    tflite_scale = ScaleRule.SHARED
+
     def evaluate(self, x: Array) -> Array:
         return self.activate(rescale(self.pooled(x, np.max), self.x, self.output))
 
@@ -164,6 +182,9 @@ class MaxPool2D(Pool):
         first, *others = (hit.sum(2, 4) for hit in hits)
         share = Cells.for_each_window(g) / sum(others, first).apply("MAXIMUM", 1)
         return [cells.overlaid([hit * share for hit in hits])]
+
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.x]
 
 
 @custom_operator("MaxPoolWithArgmax")
@@ -177,6 +198,7 @@ class MaxPoolWithArgmax(Pooling):
 
     signatures = tuple((dtype, dtype, INDEX_TYPES) for dtype in REAL_TYPES)
     output_count = 2
+    quantized_forms = Forms.ONE
 
     def check(self) -> None:
         super().check()

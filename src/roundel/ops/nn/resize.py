@@ -1,5 +1,6 @@
 """Resizing NHWC images. Positions are worked out as TFLite does, with the same roundings."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import size_hint
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import INDEX_TYPES, REAL_TYPES, expect, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import Forms, ScaleRule, ValueFlow
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.numerics.fixed_point import round_half_away, rounding_shift
 from roundel.ops.numerics.float_fallback import round_to_output
@@ -34,6 +37,8 @@ class Resize(Operator):
     half_pixel_centers: bool = False
 
     shape_inputs = ("size",)
+    keeps_range = True
+    tflite_scale = ScaleRule.SHARED
 
     def check(self) -> None:
         expect_rank(self.x, 4)
@@ -81,12 +86,20 @@ class Resize(Operator):
             g = g.tape.term(matrix).matmul(lines).reshaped([*before, old, *after])
         return [g]
 
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.x]
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_image(self, self.x)
+
 
 @operator("RESIZE_NEAREST_NEIGHBOR", options="ResizeNearestNeighborOptions")
 class ResizeNearestNeighbor(Resize):
     """Each output pixel is the input pixel that it falls in, or the nearest if corners align."""
 
     signatures = tuple((dtype, INDEX_TYPES, dtype) for dtype in (*REAL_TYPES, *INDEX_TYPES))
+    value_flow = ValueFlow.COPIED
+    quantized_forms = Forms.ALL_INTEGER
 
     def sources(self, axis: int) -> Array:
         centres = self.centres(axis)
@@ -104,6 +117,7 @@ class ResizeBilinear(Resize):
     """Each output pixel is a blend of the four input pixels around it."""
 
     signatures = tuple((dtype, INDEX_TYPES, dtype) for dtype in REAL_TYPES)
+    quantized_forms = Forms.INT8 | Forms.ONE
 
     def check(self) -> None:
         super().check()

@@ -14,6 +14,7 @@ from roundel.ops.core.checks import REAL_TYPES, expect_finite, expect_quantized,
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import Activation, activate
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import ActivationKind, FixedScale, Forms
 from roundel.ops.math.elementwise import Unary
 from roundel.ops.numerics import fixed_point
 from roundel.ops.numerics.fixed_point import (
@@ -39,6 +40,8 @@ EXPONENT_BITS = 26
 
 class Exponential(Unary):
     signatures = tuple((dtype, dtype) for dtype in REAL_TYPES)
+    ranks_values = True
+    defines_channels = True
 
     @property
     def is_elementwise(self) -> bool:
@@ -111,6 +114,10 @@ class Softmax(Exponential):
     beta: float = 1.0
 
     signatures = (*Exponential.signatures, ((DType.INT8, DType.UINT8), DType.INT16))
+    quantized_forms = Forms.ALL_INTEGER
+    tflite_scale = FixedScale((1 / 256, -128), (1 / 32768, 0))
+    one_scale = FixedScale((1 / 255, 0), (1 / 32767, 0))
+    activation_kind = ActivationKind.SOFTMAX
 
     def check(self) -> None:
         super().check()
@@ -173,10 +180,17 @@ class Softmax(Exponential):
     def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
         return [(g - (g * y).sum(x.rank - 1)) * y * self.beta]
 
+    def tflite_scale_ratio(self) -> float:
+        return 2**-26 / (self.x.scale * (self.beta or 1.0)) if self.x.dtype is DType.INT8 else 0.0
+
 
 @operator("LOG_SOFTMAX", options="LogSoftmaxOptions")
 class LogSoftmax(Exponential):
     """x less the logarithm of the sum of exp(x) along the last axis."""
+
+    quantized_forms = Forms.INT8 | Forms.ONE
+    tflite_scale = FixedScale((16 / 256, 127))
+    activation_kind = ActivationKind.LOG_SOFTMAX
 
     @property
     def is_standard(self) -> bool:

@@ -8,6 +8,7 @@ from roundel.errors import ModelError
 from roundel.ir import Array, Dim, Tensor
 from roundel.ir.dims import format_shape, product, size_hint, surely_differ
 from roundel.ir.tensor import MAX_TENSOR_BYTES
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     expect,
@@ -19,6 +20,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import Forms
 from roundel.ops.nn.weighted import WEIGHTED_TYPES, WeightedSum
 from roundel.ops.nn.window_gradients import Sweep
 
@@ -98,6 +100,8 @@ class TransposeConv(TransposedConvolution):
 
     signatures = tuple((INDEX_TYPES, w, x, bias, output) for x, w, bias, output in WEIGHTED_TYPES)
     shape_inputs = ("output_shape",)
+    quantized_forms = Forms.ALL_INTEGER
+    weight_channel_axis = 0
 
     @property
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -128,6 +132,12 @@ class TransposeConv(TransposedConvolution):
     ) -> Gradients:
         by_x, by_weights, by_bias = self.gradients(g, x, weights, bias)
         return [None, by_weights, by_x, by_bias]
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        if not batch.varies_only(self, self.x):
+            return None
+        shape = batch.indices(batch.batched_shape(self.output))
+        return batch.apply(self, x=batch.operand(self.x), output_shape=shape)
 
 
 @custom_operator("Convolution2DTransposeBias")
@@ -174,3 +184,6 @@ class TransposeConvWithBias(TransposedConvolution):
 
     def vjp(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
         return self.gradients(g, x, weights, bias)
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_image(self, self.x)

@@ -18,6 +18,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import TypeSignature
 from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.terms import Term
+from roundel.ops.core.traits import Forms
 from roundel.ops.numerics.fixed_point import Multiplier
 from roundel.ops.numerics.hybrid import quantize_rows
 
@@ -76,6 +77,7 @@ class WeightedSum(Activated):
     has_narrow_16x8_kernel: ClassVar[bool] = True
 
     learned_inputs = ("weights", "bias")
+    defines_channels = True
 
     @property
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -210,6 +212,11 @@ class WeightedSum(Activated):
     def bias_gradient(g: Term, bias: Term | None) -> Term | None:
         return bias and g.sum(*range(g.rank - 1)).reshaped(bias.shape)
 
+    def tflite_scale_ratio(self) -> float:
+        """LiteRT's default kernels take multipliers below 256."""
+        x, weights, *_ = self.operands
+        return x.scale * float(weights.scales.max()) / self.output.scale / 256
+
 
 def scale_wide(sums: Array, multiplier: Multiplier, zero_point: int) -> Array:
     mantissa, shift, limit = WideFactors.of(multiplier)
@@ -223,6 +230,7 @@ class Weighted(WeightedSum):
     bias: Tensor | None
 
     signatures = WEIGHTED_TYPES
+    quantized_forms = Forms.ALL_INTEGER | Forms.HYBRID
 
     @property
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -8,6 +8,7 @@ from roundel.errors import UnsupportedError
 from roundel.ir import DType, Node, Tensor
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import TypeSignature, operator
+from roundel.ops.core.traits import Forms
 from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer
 from roundel.ops.recurrent.projection import HYBRID, Projection
@@ -134,6 +135,7 @@ class SequenceLstm(OneWay, Sequential):
     diagonal_recurrent_tensors: bool = False
 
     is_in_micro = True
+    quantized_forms = Forms.INT8
 
     def check(self) -> None:
         if self.diagonal_recurrent_tensors:

@@ -102,6 +102,7 @@ class Recurrent(Operator):
 
     #: With rank 2, the input is one step of each sequence.
     input_rank: ClassVar[int] = 3
+    defines_channels = True
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

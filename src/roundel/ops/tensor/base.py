@@ -12,6 +12,7 @@ from roundel.ops.core.checks import (
     expect_zero_point_in_range,
 )
 from roundel.ops.core.declaration import Operator, TypeSignature
+from roundel.ops.core.traits import Forms, ScaleRule, ValueFlow
 from roundel.ops.math.conversion import needs_rescaling, rescale
 
 #: In `each_type`, stands for the type of the elements.
@@ -54,6 +55,10 @@ class DataMovement(Operator):
     #: Whether values are converted if the two ends differ in scale or zero point. Otherwise the
     #: stored values are copied whatever they mean, as TFLite copies them.
     rescales: ClassVar[bool] = False
+    keeps_range = True
+    value_flow = ValueFlow.COPIED
+    quantized_forms = Forms.ALL_INTEGER
+    tflite_scale = ScaleRule.SHARED
 
     @property
     def sources(self) -> Sequence[Tensor]:

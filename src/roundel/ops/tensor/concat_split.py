@@ -9,6 +9,7 @@ import numpy as np
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly, format_shape, is_static, surely_differ
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     QUANTIZED_TYPES,
     expect,
@@ -19,7 +20,8 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
 from roundel.ops.core.fused_activation import Activated, Activation
-from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.terms import Gradients, Term, int32s
+from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, ValueFlow
 from roundel.ops.numerics.fixed_point import round_half_away
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 from roundel.ops.tensor.reshape_pad import resolve_new_axis
@@ -31,6 +33,9 @@ class Joining(DataMovement):
 
     signatures = each_type(DATA, DATA)
     rescales = True
+    value_flow = ValueFlow.MERGED
+    tflite_scale = ScaleRule.FROM_OUTPUT
+    one_scale = ScaleRule.FROM_OUTPUT
 
     @property
     def sources(self) -> Sequence[Tensor]:
@@ -54,6 +59,13 @@ class Joining(DataMovement):
 
     def all_carried(self, values: Sequence[Array]) -> list[Array]:
         return [self.carried(*both, self.output) for both in zip(values, self.values, strict=True)]
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        axis: int = self.joined_axis  # type: ignore[attr-defined]
+        if not self.values[0].rank or not self.node.options:
+            return None
+        values = [batch.operand(value, axis == 0).tensor for value in self.values]
+        return batch.apply_to(self, values, {"axis": max(axis, 1)})
 
 
 @operator("CONCATENATION", options="ConcatenationOptions")
@@ -108,6 +120,13 @@ class Concatenation(Joining, Activated):
         parts = zip(values, accumulate(lengths, initial=0), lengths, strict=False)
         return [g.cut(axis, first, length).reshaped(value.shape) for value, first, length in parts]
 
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        return range(len(self.values))
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        return {"axis": order.index(self.joined_axis)}
+
 
 @operator("PACK", options="PackOptions")
 class Pack(Joining):
@@ -142,6 +161,7 @@ class Parting(DataMovement):
     """The outputs are the consecutive pieces of one input along an axis."""
 
     output_count: ClassVar[int | None] = None
+    one_scale = ScaleRule.FROM_INPUT
 
     @property
     def parted_axis(self) -> int:
@@ -226,6 +246,21 @@ class Unpack(Parting):
     def evaluate(self, x: Array) -> list[Array]:
         return self.pieces(x)
 
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        return [0]
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        return {"axis": order.index(self.parted_axis)}
+
+    @property
+    def dropped_axes(self) -> tuple[int, ...]:
+        return (self.parted_axis,)
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        axis = self.parted_axis
+        return batch.apply(self, {"axis": max(axis, 1)}, x=batch.operand(self.x, axis == 0))
+
 
 class Splitting(Parting):
     """Takes its axis as an input."""
@@ -246,6 +281,17 @@ class Splitting(Parting):
 
     def check(self) -> None:
         self.expect_outputs("num_splits", self.num_splits)
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        return {"axis": int32s(order.index(self.parted_axis))}
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        if self.axis.value is None:
+            return None
+        axis = self.parted_axis
+        return batch.apply(
+            self, x=batch.operand(self.x, axis == 0), axis=batch.indices(max(axis, 1))
+        )
 
 
 @operator("SPLIT", options="SplitOptions")
@@ -270,6 +316,10 @@ class Split(Splitting):
 
     def evaluate(self, axis: Array, x: Array) -> list[Array]:
         return self.pieces(x)
+
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        return [1]
 
 
 @operator("SPLIT_V", options="SplitVOptions")
@@ -302,10 +352,17 @@ class SplitV(Splitting):
     def evaluate(self, x: Array, sizes: Array, axis: Array) -> list[Array]:
         return self.pieces(x)
 
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        return [0]
+
 
 @custom_operator("SplitV")
 class CustomSplitV(SplitV):
     """TensorFlow's name for SPLIT_V."""
+
+    value_flow = ValueFlow.COMPUTED
+    quantized_forms = Forms.NONE
 
     def bind_options(self) -> None:
         self.num_splits = len(self.outputs)

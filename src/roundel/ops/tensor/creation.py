@@ -17,6 +17,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import Forms, ScaleRule, ValueFlow
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type, filled, zero_of
 from roundel.ops.tensor.reshape_pad import resolve_new_axis
 
@@ -89,6 +90,7 @@ class ZerosLike(Operator):
     x: Tensor
 
     signatures = each_type(DATA, DATA)
+    quantized_forms = Forms.ONE
 
     def check(self) -> None:
         zero_of(self.output)
@@ -113,6 +115,8 @@ class Fill(DataMovement):
     signatures = each_type(INDEX, DATA, DATA)
     shape_inputs = ("dims",)
     rescales = True
+    value_flow = ValueFlow.COMPUTED
+    quantized_forms = Forms.ONE
 
     @property
     def sources(self) -> Sequence[Tensor]:
@@ -180,6 +184,9 @@ class OneHot(DataMovement):
     signatures = each_type(INDEX, INDEX, DATA, DATA, DATA)
     shape_inputs = ("depth",)
     rescales = True
+    value_flow = ValueFlow.COMPUTED
+    quantized_forms = Forms.ONE
+    one_scale = ScaleRule.FROM_OUTPUT
 
     @property
     def sources(self) -> Sequence[Tensor]:

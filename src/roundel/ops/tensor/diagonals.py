@@ -7,6 +7,7 @@ from roundel.ir.dims import surely_differ
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_one_element, expect_rank
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
+from roundel.ops.core.traits import Forms, ValueFlow
 from roundel.ops.tensor.base import (
     DATA,
     INDEX,
@@ -29,6 +30,9 @@ class MatrixDiag(UnaryDataMovement):
     """Square matrices with the given diagonals. Elsewhere they store 0, whatever the zero point."""
 
     signatures = each_type(DATA, DATA)
+    value_flow = ValueFlow.COMPUTED
+    quantized_forms = Forms.NONE
+    ignores_scales = True
 
     def check(self) -> None:
         expect_rank(self.x, 1, MAX_RANK)
@@ -47,6 +51,8 @@ class MatrixSetDiag(UnaryDataMovement):
     diagonal: Tensor
 
     signatures = each_type(DATA, DATA, DATA)
+    value_flow = ValueFlow.COMPUTED
+    quantized_forms = Forms.NONE
 
     def check(self) -> None:
         expect_rank(self.x, 2, MAX_RANK)
@@ -75,6 +81,8 @@ class MatrixBandPart(UnaryDataMovement):
     upper: Tensor
 
     signatures = each_type(DATA, INDEX, INDEX, DATA)
+    value_flow = ValueFlow.COMPUTED
+    quantized_forms = Forms.NONE
 
     def check(self) -> None:
         expect_rank(self.x, 2, MAX_RANK)

@@ -9,6 +9,7 @@ import numpy as np
 from roundel.ir import Array, DType, Shape, Tensor
 from roundel.ir.dims import shape_hint
 from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     QUANTIZED_TYPES,
     expect,
@@ -20,6 +21,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
 from roundel.ops.core.terms import Gradients, Term, int32s
+from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 
 _INDEX = (DType.INT16, *INDEX)
@@ -117,6 +119,8 @@ class Gather(Gathering):
 
     signatures = each_type(DATA, _INDEX, DATA)
     learned_inputs = ("params",)
+    quantized_forms = Forms.INT8 | Forms.ONE
+    one_scale = ScaleRule.FROM_INPUT
 
     def check(self) -> None:
         super().check()
@@ -146,6 +150,27 @@ class Gather(Gathering):
     def evaluate(self, params: Array, indices: Array) -> Array:
         return self.gathered(params, indices)
 
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        is_simple = self.indices.rank <= 1 and not self.batch_dims
+        return [0] if is_simple and self.params.data is None else []
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        return {"axis": order.index(self.indexed_axes.start)}
+
+    @property
+    def dropped_axes(self) -> tuple[int, ...]:
+        return () if self.indices.rank else tuple(self.indexed_axes)
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        axis = self.indexed_axes.start
+        if batch.varies_only(self, self.indices) and axis == 0:
+            return batch.apply(self, indices=batch.operand(self.indices))
+        if batch.varies_only(self, self.params) and not self.batch_rank and self.node.options:
+            params = batch.operand(self.params, axis == 0)
+            return batch.apply(self, {"axis": max(axis, 1)}, params=params)
+        return None
+
 
 @operator("GATHER_ND", options="GatherNdOptions")
 class GatherNd(Gathering):
@@ -156,6 +181,7 @@ class GatherNd(Gathering):
 
     signatures = each_type(DATA, _INDEX, DATA)
     rescales = True
+    quantized_forms = Forms.INT8 | Forms.ONE
 
     def check(self) -> None:
         super().check()
@@ -190,6 +216,7 @@ class EmbeddingLookup(Gathering):
     signatures = (*each_type(_INDEX, DATA, DATA), (_INDEX, QUANTIZED_TYPES, DType.FLOAT32))
     rescales = True
     learned_inputs = ("params",)
+    quantized_forms = Forms.INT8 | Forms.ONE
 
     @property
     def is_hybrid(self) -> bool:
@@ -235,3 +262,8 @@ class EmbeddingLookup(Gathering):
         )
         steps = rows.view(self.stored_type.numpy).reshape(indices.size, -1) - zero_points
         return np.asarray(steps.astype(np.float32) * scales).reshape(rows.shape)
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        if not batch.varies_only(self, self.indices):
+            return None
+        return batch.apply(self, indices=batch.operand(self.indices))

@@ -9,6 +9,7 @@ import numpy as np
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly, format_shape, is_static, product, surely_differ
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     expect,
     expect_one_element,
@@ -25,6 +26,7 @@ from roundel.ops.core.declaration import (
 )
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, ValueFlow
 from roundel.ops.tensor.base import (
     DATA,
     INDEX,
@@ -50,6 +52,9 @@ class Reshaping(UnaryDataMovement):
     def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         return [g.reshaped(x.shape)]
 
+    def vmap(self, batch: Batch) -> BatchResults:
+        return [batch.operand(self.x)] if self.keeps_bytes else None
+
 
 @operator("RESHAPE", options="ReshapeOptions")
 class Reshape(Reshaping):
@@ -64,6 +69,7 @@ class Reshape(Reshaping):
 
     signatures = each_type(DATA, INDEX, DATA)
     shape_inputs = ("shape",)
+    one_scale = ScaleRule.SHARED
 
     def _asked(self) -> Sequence[Dim]:
         if self.shape is not None and (self.shape.rank == 1 or not self.new_shape):
@@ -100,6 +106,9 @@ class Reshape(Reshaping):
             raise refusal
         return [rest if length == -1 else length for length in wanted]
 
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.x]
+
 
 @operator("SQUEEZE", options="SqueezeOptions")
 class Squeeze(Reshaping):
@@ -122,6 +131,9 @@ class Squeeze(Reshaping):
                 f"axis {axis} of tensor {self.x} cannot be dropped: its length is not 1",
             )
         return [dim for axis, dim in enumerate(self.x.shape) if axis not in gone]
+
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.x]
 
 
 def resolve_new_axis(axis: int, tensor: Tensor) -> int:
@@ -146,12 +158,17 @@ class ExpandDims(Reshaping):
         axis = resolve_new_axis(known_list(self.axis)[0], self.x) if self.x.rank else 0
         return [*self.x.shape[:axis], 1, *self.x.shape[axis:]]
 
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return [self.x]
+
 
 @operator("DENSIFY", options="DensifyOptions")
 class Densify(Reshaping):
     """A sparse constant with its zeros written out."""
 
     signatures = each_type(DATA, DATA)
+    value_flow = ValueFlow.COMPUTED
+    quantized_forms = Forms.NONE
 
     def infer(self) -> InferredShape:
         return self.x.shape
@@ -165,6 +182,7 @@ class Transpose(UnaryDataMovement):
 
     signatures = each_type(DATA, INDEX, DATA)
     shape_inputs = ("permutation",)
+    one_scale = ScaleRule.SHARED
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -182,6 +200,13 @@ class Transpose(UnaryDataMovement):
 
     def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         return [g.transposed(np.argsort(self.order).tolist())]
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        new_axis = self.order[:1] != (0,)
+        order = [0, *(axis + 1 for axis in self.order)] if new_axis else self.order
+        return batch.apply(
+            self, x=batch.operand(self.x, new_axis), permutation=batch.indices(order)
+        )
 
 
 def known_pairs(pairs: Tensor, count: int, x: Tensor) -> list[tuple[int, int]]:
@@ -209,6 +234,24 @@ class Surrounding(UnaryDataMovement):
 
     def infer(self) -> InferredShape:
         return [dim + sum(ends) for dim, ends in zip(self.x.shape, self.margins, strict=True)]
+
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        pads = self.paddings.decoded.value
+        return [] if pads is None or pads[-1:].any() else [self.x]
+
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        return [0]
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        return {"paddings": known(self.paddings)[list(order)]}
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        if not batch.varies_only(self, self.x) or not self.x.rank:
+            return None
+        new_axis = any(self.margins[0])
+        pads = [(0, 0), *self.margins] if new_axis else self.margins
+        return batch.apply(self, x=batch.operand(self.x, new_axis), paddings=batch.indices(pads))
 
 
 @operator("PAD", options="PadOptions")
@@ -243,6 +286,9 @@ class PadV2(Pad):
         *each_type(DATA, INDEX, DATA, DATA),
         (DType.FLOAT32, INDEX, DType.INT32, DType.FLOAT32),
     )
+    value_flow = ValueFlow.MERGED
+    tflite_scale = ScaleRule.FROM_OUTPUT
+    one_scale = ScaleRule.FROM_OUTPUT
 
     @property
     def sources(self) -> Sequence[Tensor]:
@@ -260,6 +306,9 @@ class PadV2(Pad):
             value = self.carried(value, self.value, self.output)
         return super().arrange(x, paddings, value)
 
+    def homogeneous_inputs(self) -> Sequence[Tensor]:
+        return []
+
 
 class Mirror(IntEnum):
     REFLECT = 0
@@ -271,6 +320,8 @@ class MirrorPad(Surrounding):
     """Pads with a mirror image. SYMMETRIC repeats the element at the edge, and REFLECT does not."""
 
     mode: Mirror = Mirror.REFLECT
+
+    quantized_forms = Forms.INT8 | Forms.ONE
 
     @property
     def skipped(self) -> int:

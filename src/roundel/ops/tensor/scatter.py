@@ -64,6 +64,7 @@ class ScatterNd(Scattering):
 
     signatures = each_type(INDEX, DATA, INDEX, DATA, among=_SUMMED)
     shape_inputs = ("shape",)
+    ignores_scales = True
 
     @property
     def positions(self) -> Tensor:

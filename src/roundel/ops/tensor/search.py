@@ -22,6 +22,7 @@ class Where(Operator):
 
     signatures = ((tuple(t for t in _COMPARABLE if t is not DType.STRING), INDEX),)
     sized_by_data = True
+    ignores_scales = True
 
     def infer(self) -> InferredShape:
         return [None, self.x.rank]
@@ -75,6 +76,7 @@ class HashtableLookup(Operator):
 
     signatures = each_type(INDEX, INDEX, DATA, DATA, (DType.UINT8, DType.BOOL))
     output_count: ClassVar[int | None] = 2
+    ignores_scales = True
 
     @property
     def fault(self) -> Fault:

@@ -8,10 +8,12 @@ import numpy as np
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import size_hint, surely_differ
-from roundel.ops.core.checks import expect, expect_rank, known_list
+from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.checks import expect, expect_rank, known, known_list
 from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.faults import Fault, index_out_of_range, quoted
 from roundel.ops.core.terms import Gradients, Term, int32s
+from roundel.ops.core.traits import AxisOrder, Changes, ScaleRule, ValueFlow
 from roundel.ops.numerics.fixed_point import INT32_MAX
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, box_of, each_type
 
@@ -71,6 +73,19 @@ class Slice(UnaryDataMovement):
             return [g.tape.zeros(x.shape).apply("DYNAMIC_UPDATE_SLICE", g, begin.cast(DType.INT32))]
         return [g.placed(self.begin.value.tolist(), x.shape)]
 
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        return [0] if all(tensor.value is not None for tensor in self.node.operands[1:]) else []
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        return {"begin": known(self.begin)[list(order)], "size": known(self.size)[list(order)]}
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        if not _can_batch(self):
+            return None
+        spans = zip(known_list(self.begin), self.output.static_shape, strict=True)
+        return _batched_slice(batch, self.x, [range(first, first + n) for first, n in spans])
+
 
 class Cut(NamedTuple):
     """What a STRIDED_SLICE does to one axis of its input."""
@@ -100,6 +115,7 @@ class StridedSlice(UnaryDataMovement):
 
     signatures = each_type(DATA, INDEX, INDEX, INDEX, DATA)
     shape_inputs = ("begin", "end", "strides")
+    one_scale = ScaleRule.FROM_INPUT
 
     def _marked(self, mask: int) -> set[int]:
         return {
@@ -208,6 +224,28 @@ class StridedSlice(UnaryDataMovement):
         spread = ordered.spread([abs(entries.step) for entries in taken])
         return [spread.placed(list(map(min, taken)), x.shape)]
 
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        is_constant = all(tensor.value is not None for tensor in self.node.operands[1:])
+        names_each_axis = self.begin.size == self.x.rank and not self.ellipsis_mask
+        return [0] if is_constant and names_each_axis and not self.new_axis_mask else []
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        changes: Changes = {}
+        for name in ("begin_mask", "end_mask", "shrink_axis_mask"):
+            mask = getattr(self, name)
+            changes[name] = sum((mask >> old & 1) << new for new, old in enumerate(order))
+        for name in ("begin", "end", "strides"):
+            changes[name] = known(getattr(self, name))[list(order)]
+        return changes
+
+    @property
+    def dropped_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(self.x.rank) if self.shrink_axis_mask >> axis & 1)
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        return _batched_slice(batch, self.x, self.taken()) if _can_batch(self) else None
+
 
 @operator("DYNAMIC_UPDATE_SLICE", options="DynamicUpdateSliceOptions")
 class DynamicUpdateSlice(UnaryDataMovement):
@@ -218,6 +256,8 @@ class DynamicUpdateSlice(UnaryDataMovement):
 
     signatures = each_type(DATA, DATA, (DType.INT16, *INDEX), DATA)
     rescales = True
+    value_flow = ValueFlow.MERGED
+    tflite_scale = ScaleRule.FROM_OUTPUT
 
     @property
     def sources(self) -> Sequence[Tensor]:
@@ -247,3 +287,24 @@ class DynamicUpdateSlice(UnaryDataMovement):
         corner = start.cast(DType.INT32).apply("MAXIMUM", int32s(0)).apply("MINIMUM", room)
         cleared = g.apply(self.name, g.tape.zeros(update.shape), start)
         return [cleared, g.apply("SLICE", corner, int32s(update.shape))]
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        if self.start.value is None:
+            return None
+        x, update = batch.operand(self.x, True), batch.operand(self.update, True)
+        return batch.apply(self, x=x, update=update, start=batch.indices([0, *self.start.value]))
+
+
+def _can_batch(op: Slice | StridedSlice) -> bool:
+    is_constant = all(tensor.value is not None for tensor in op.node.operands[1:])
+    return is_constant and op.x.rank > 0 and not op.converts(op.x, op.output)
+
+
+def _batched_slice(batch: Batch, source: Tensor, taken: Sequence[range]) -> BatchResults:
+    new_axis = taken[0] != range(source.static_shape[0])
+    x = batch.operand(source, new_axis)
+    taken = [range(x.shape[0]), *(taken if new_axis else taken[1:])]
+    # Counted from the end, a stop before the first entry is still before it.
+    stops = [r.stop if r.stop >= 0 else -n - 1 for r, n in zip(taken, x.shape, strict=True)]
+    bounds = [r.start for r in taken], stops, [r.step for r in taken]
+    return [x.apply(StridedSlice.name, *map(int32s, bounds))]

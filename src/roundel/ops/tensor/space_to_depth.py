@@ -7,9 +7,11 @@ import numpy as np
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, Tensor
 from roundel.ir.dims import divide_exactly, size_hint
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import expect, expect_positive, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.traits import Forms
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, box_of, each_type, zero_of
 from roundel.ops.tensor.reshape_pad import known_pairs
 
@@ -27,11 +29,15 @@ class _DepthBlocks(UnaryDataMovement):
 
     signatures = each_type(DATA, DATA)
     rescales = True
+    quantized_forms = Forms.INT8 | Forms.ONE
 
     def check(self) -> None:
         super().check()
         expect_rank(self.x, 4)
         expect_positive(block_size=self.block_size)
+
+    def vmap(self, batch: Batch) -> BatchResults:
+        return batch.per_image(self, self.x)
 
 
 @operator("SPACE_TO_DEPTH", options="SpaceToDepthOptions")
@@ -77,6 +83,7 @@ class BatchBlocks(UnaryDataMovement):
     signatures = each_type(DATA, INDEX, INDEX, DATA)
     shape_inputs = ("block_shape", "edges")
     rescales = True
+    quantized_forms = Forms.INT8 | Forms.ONE
 
     @property
     def block(self) -> list[int]:

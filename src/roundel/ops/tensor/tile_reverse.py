@@ -8,17 +8,20 @@ import numpy as np
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import format_shape, surely_differ
 from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
     expect_rank,
+    known,
     known_list,
     resolve_axes,
     resolve_axis,
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator
 from roundel.ops.core.faults import Fault, quoted
-from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.terms import Gradients, Term, int32s
+from roundel.ops.core.traits import AxisOrder, Changes, Forms, ValueFlow
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type
 from roundel.ops.tensor.slicing import expect_entry_for_each_axis
 
@@ -52,6 +55,13 @@ class Tile(UnaryDataMovement):
             g = copies.sum(1).reshaped([*before, length, *after])
         return [g]
 
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        return [0]
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        return {"multiples": known(self.multiples)[list(order)]}
+
 
 @operator("BROADCAST_TO", options="BroadcastToOptions")
 class BroadcastTo(UnaryDataMovement):
@@ -84,10 +94,20 @@ class BroadcastTo(UnaryDataMovement):
     def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
         return [g]
 
+    def vmap(self, batch: Batch) -> BatchResults:
+        shape, ones = self.output.static_shape, [1] * (self.output.rank - self.x.rank)
+        if self.x.rank and not ones and self.x.shape[0] == shape[0]:
+            return [batch.operand(self.x).broadcast(batch.batched_shape(self.output))]
+        aligned = batch.operand(self.x).reshaped([batch.copies, *ones, *self.x.static_shape])
+        return [aligned.broadcast([batch.copies, *shape])]
+
 
 @custom_operator("BroadcastTo")
 class CustomBroadcastTo(BroadcastTo):
     """BROADCAST_TO, as files from before it was a builtin have it."""
+
+    value_flow = ValueFlow.COMPUTED
+    quantized_forms = Forms.NONE
 
 
 @operator("REVERSE_V2", options="ReverseV2Options")
@@ -120,6 +140,14 @@ class Reverse(UnaryDataMovement):
     def vjp(self, g: Term, y: Term, x: Term, axes: Term) -> Gradients:
         return [g.apply(self.name, axes)]
 
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        return [] if self.axes.value is None else [0]
+
+    def permuted(self, order: AxisOrder) -> Changes:
+        axes = resolve_axes(known_list(self.axes), self.x)
+        return {"axes": int32s(sorted(map(order.index, axes)))}
+
 
 @operator("REVERSE_SEQUENCE", options="ReverseSequenceOptions")
 class ReverseSequence(UnaryDataMovement):
@@ -131,6 +159,7 @@ class ReverseSequence(UnaryDataMovement):
 
     signatures = each_type(DATA, (DType.INT16, *INDEX), DATA)
     rescales = True
+    quantized_forms = Forms.ONE
 
     @property
     def axes(self) -> tuple[int, int]:

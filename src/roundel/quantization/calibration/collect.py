@@ -15,6 +15,10 @@ from roundel.evaluation.map_reduce import map_merge
 from roundel.evaluation.probe import ActivationProbe, activations
 from roundel.ir import Array, DType, Model, Tensor
 from roundel.ir.analysis import UseDef
+from roundel.ops import declaration_of
+from roundel.ops.nn.matmul import BatchMatMul
+from roundel.ops.nn.softmax import Softmax
+from roundel.ops.tensor.reshape_pad import PadV2
 from roundel.options import one_of, real_number, whole_number
 from roundel.progress import Progress
 from roundel.quantization.calibration import histogram, percentile
@@ -26,7 +30,7 @@ from roundel.quantization.calibration.statistics import (
     levels_of,
     not_a_number,
 )
-from roundel.quantization.ptq.conventions import WEIGHTED
+from roundel.quantization.node_traits import is_weighted
 
 ONE_METHODS = ("percentile", "moving_average")
 METHODS = ("histogram", "minmax", *ONE_METHODS)
@@ -36,8 +40,6 @@ _MASKED = -1e30
 _MASKED_ROW = -1e3
 #: Sixteen bits can spare one for values beyond those that were seen.
 _WIDE_HEADROOM = 2.0
-_RANKING = {"SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "ARG_MIN", "TOPK_V2"}
-_SUMMING = WEIGHTED | {"BATCH_MATMUL"}
 
 
 @dataclass(frozen=True)
@@ -150,9 +152,10 @@ class Survey:
             if tensor in self._outputs:
                 return True
             for node in self._use_def.consumers(tensor):
-                if node.op in _RANKING:
+                if declaration_of(node).ranks_values:
                     return True
-                if node.op not in _SUMMING and node not in met:
+                sums_products = is_weighted(node) or node.op == BatchMatMul.name
+                if not sums_products and node not in met:
                     met.add(node)
                     waiting += node.outputs
         return False
@@ -163,8 +166,8 @@ class _Observe:
         self.tap, self.histograms = tap, histograms
         graph = model.main
         self.inputs = set(graph.inputs)
-        self.logits = {node.inputs[0] for node in graph.nodes if node.op == "SOFTMAX"}
-        self.padded = {node.outputs[0] for node in graph.nodes if node.op == "PADV2"}
+        self.logits = {node.inputs[0] for node in graph.nodes if node.op == Softmax.name}
+        self.padded = {node.outputs[0] for node in graph.nodes if node.op == PadV2.name}
         constants = (t.value for t in graph.tensors if t.dtype is DType.FLOAT32)
         self.has_masks = any(
             value is not None and value.min(initial=0) < _MASKED for value in constants

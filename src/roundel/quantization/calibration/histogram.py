@@ -6,7 +6,10 @@ from math import inf, log
 import numpy as np
 
 from roundel.ir import Array, Node
+from roundel.ops import declaration_of
 from roundel.ops.core.fused_activation import Activation, real_bounds
+from roundel.ops.nn.activations import Rectifier
+from roundel.ops.nn.softmax import Softmax
 from roundel.quantization.calibration.ranges import Range
 from roundel.quantization.calibration.statistics import Histogram, Statistics
 from roundel.quantization.editing import option
@@ -21,30 +24,16 @@ _CLIPPING_WEIGHT = 8.0
 _SAMPLES_FORESEEN = 128
 _FEWEST_LEVELS = 32
 
-_CLAMPS = {
-    "RELU": (0.0, inf),
-    "RELU6": (0.0, 6.0),
-    "RELU_N1_TO_1": (-1.0, 1.0),
-    "RELU_0_TO_1": (0.0, 1.0),
-}
-
 
 def felt_by(readers: Iterable[Node], seen: Statistics, bits: int) -> Range:
     """Beyond this range, no reader's result changes by half a step."""
     fade = (bits + 1) * log(2)
-    saturating = _CLAMPS | {
-        "HARD_SWISH": (-3.0, inf),
-        "GELU": (-fade / 2, inf),
-        "ELU": (-fade, inf),
-        "LOGISTIC": (-fade, fade),
-        "TANH": (-fade / 2 - 0.35, fade / 2 + 0.35),
-    }
 
     def felt(node: Node) -> Range:
-        if node.op == "SOFTMAX" and (beta := option(node, "beta") or 0) > 0:
+        if node.op == Softmax.name and (beta := option(node, "beta") or 0) > 0:
             # Twice as far, since a whole row of such values may add up.
             return seen.least_peak - 2 * fade / beta, inf
-        return saturating.get(node.op, (-inf, inf))
+        return declaration_of(node).sensitive_range(fade)
 
     lows, highs = zip(*(list(map(felt, readers)) or [(-inf, inf)]), strict=True)
     return min(lows), max(highs)
@@ -57,7 +46,8 @@ def reached_by(producer: Node | None) -> Range:
     fused = option(producer, "fused_activation_function")
     if fused in (Activation.RELU6, Activation.RELU_N1_TO_1):
         return real_bounds(Activation(fused))
-    return _CLAMPS.get(producer.op, (-inf, inf))
+    declaration = declaration_of(producer)
+    return declaration.ends if issubclass(declaration, Rectifier) else (-inf, inf)
 
 
 def lattice_range(levels: Array | None) -> Range | None:

@@ -8,7 +8,7 @@ import numpy as np
 from roundel.ir import Array, Node
 from roundel.ops import OPERATORS
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.ops.nn.convolution import Convolution
+from roundel.ops.nn.convolution import Convolution, DepthwiseConv2D
 from roundel.ops.nn.transpose_conv import TransposedConvolution
 from roundel.quantization.editing import input_named
 
@@ -38,7 +38,7 @@ class Patches:
         assert weights is not None
         shape = weights.static_shape
         if isinstance(operator, Convolution):
-            groups = depth if node.op == "DEPTHWISE_CONV_2D" else depth // shape[3]
+            groups = depth if node.op == DepthwiseConv2D.name else depth // shape[3]
             return cls(node.op, shape, groups, operator.window_axes, operator.padding)
         if isinstance(operator, TransposedConvolution):
             return cls(node.op, shape, spread=operator.stride_h * operator.stride_w)

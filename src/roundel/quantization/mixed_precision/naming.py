@@ -6,6 +6,7 @@ from dataclasses import replace
 from roundel.errors import OptionError
 from roundel.ir import Graph, Model, Node, Tensor
 from roundel.ir.analysis import UseDef
+from roundel.ops.tensor.reshape_pad import Pad, PadV2
 from roundel.quantization.editing import Names
 from roundel.quantization.mixed_precision.precisions import named_layers
 from roundel.quantization.scheme import Layer, Scheme
@@ -67,7 +68,9 @@ def _heirs(original: Graph, optimized: Graph) -> dict[Node, list[Node]]:
         sources = [tensor for tensor in node.operands if tensor in use_def.producers]
         if not heirs[node] and len(sources) == 1 and not by_name[sources[0].name]:
             # Its input has gone too, so it went into the layer before it.
-            heirs[node] = heirs[use_def.producers[sources[0]]] * (node.op not in ("PAD", "PADV2"))
+            heirs[node] = heirs[use_def.producers[sources[0]]] * (
+                node.op not in (Pad.name, PadV2.name)
+            )
     for node in reversed(list(heirs)):
         after = (heirs.get(reader, []) for t in node.outputs for reader in use_def.consumers(t))
         heirs[node] = heirs[node] or list(dict.fromkeys(heir for some in after for heir in some))

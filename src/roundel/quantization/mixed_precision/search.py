@@ -13,7 +13,7 @@ from roundel.progress import Progress, stages_of
 from roundel.quantization.floats import floats_in
 from roundel.quantization.mixed_precision.precisions import named_layers, widened
 from roundel.quantization.mixed_precision.sensitivity import Source, sensitivities
-from roundel.quantization.ptq.conventions import HYBRID
+from roundel.quantization.node_traits import has_hybrid_form
 from roundel.quantization.ptq.quantizer import Builder, interface_types
 from roundel.quantization.scheme import Scheme
 
@@ -47,7 +47,7 @@ def search(
         node
         for node in model.main.nodes
         if node.outputs and node not in named and floats_in((*node.operands, *node.outputs))
-        if node.op in HYBRID or not scheme.weights_only
+        if has_hybrid_form(node) or not scheme.weights_only
     )
     dtype = next((dtype for dtype in types if error(free, dtype) <= budget), None)
     if dtype is None:

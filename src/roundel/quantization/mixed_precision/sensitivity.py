@@ -15,15 +15,15 @@ from roundel.evaluation.map_reduce import map_merge
 from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, DType, Model, Node, Tensor
 from roundel.ops import make_node
+from roundel.ops.nn.pooling import MaxPool2D
 from roundel.progress import Progress
 from roundel.quantization.editing import input_named, with_inputs
 from roundel.quantization.floats import floats_in
-from roundel.quantization.ptq.conventions import MOVING
+from roundel.quantization.node_traits import copies_values
 from roundel.quantization.ptq.convert import Quantized
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer
 
 #: These round nothing anew, so their outputs belong with their inputs.
-_CARRYING = MOVING | {"MAX_POOL_2D"}
 
 
 @dataclass(eq=False)
@@ -77,7 +77,7 @@ class _Probe:
             copy = self._round_weights(copy, layer, Source([node]))
         self.nodes.append(copy)
         for tensor in floats_in(node.outputs):
-            if node.op in _CARRYING and read:
+            if (copies_values(node) or node.op == MaxPool2D.name) and read:
                 self._sources[tensor] = read[0]
                 read[0].tensors.append(tensor)
             else:

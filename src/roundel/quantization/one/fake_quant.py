@@ -6,17 +6,17 @@ import numpy as np
 
 from roundel.errors import UnsupportedError, located
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
-from roundel.ops import OPERATORS, Operator, make_node
+from roundel.ops import Operator, declaration_of, make_node
 from roundel.ops.core.checks import expect
 from roundel.ops.core.inference import check_model
-from roundel.ops.math.conversion import needs_rescaling
+from roundel.ops.math.conversion import Cast, Dequantize, Quantize, needs_rescaling
 from roundel.ops.math.elementwise import has_scale
 from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
 from roundel.quantization.editing import Names, rebuilt, with_options
 from roundel.quantization.floats import is_constant, value_of, with_float_constants
-from roundel.quantization.ptq.conventions import MOVING, ONE
+from roundel.quantization.node_traits import copies_values
 
 _F32 = DType.FLOAT32
 
@@ -92,13 +92,13 @@ class _Faker:
         return self.real.get(tensor, tensor)
 
     def _add(self, node: Node) -> None:
-        declaration = OPERATORS.get(node.kind, Operator)
-        if node.op == "DEQUANTIZE" and has_scale(node.operands[0]):
+        declaration = declaration_of(node)
+        if node.op == Dequantize.name and has_scale(node.operands[0]):
             self.real[node.outputs[0]] = self._read(node.operands[0])
-        elif node.op == "QUANTIZE" and has_scale(node.outputs[0]):
+        elif node.op == Quantize.name and has_scale(node.outputs[0]):
             self._nodes.append(replace(node, inputs=(self._read(node.operands[0]),)))
             self._dequantize(node.outputs[0], node.outputs[0])
-        elif node.op == "CAST" or declaration is Operator:
+        elif node.op == Cast.name or declaration is Operator:
             self._add_on_stored_values(node)
         else:
             self._add_in_float(node, declaration)
@@ -117,7 +117,10 @@ class _Faker:
     def _add_in_float(self, node: Node, declaration: type[Operator]) -> None:
         is_integer = any(map(has_scale, node.outputs))
         # These have constants of 32 bits or more, or whose scales may all be zero.
-        weighs = issubclass(declaration, WeightedSum | Recurrent | Svdf) or node.op in ONE.scaling
+        weighs = (
+            issubclass(declaration, WeightedSum | Recurrent | Svdf)
+            or declaration.has_channel_constants
+        )
         own = self._layer_constants(node, declaration) if is_integer else {}
         inputs = tuple(
             t and (own.get(t) or self._read(t, any_integer=is_integer and weighs))
@@ -133,7 +136,7 @@ class _Faker:
         for old, new in zip(node.outputs, outputs, strict=True):
             if old is new or old.is_variable:
                 continue
-            if node.op in MOVING and sources and not needs_rescaling(sources[0], old):
+            if copies_values(node) and sources and not needs_rescaling(sources[0], old):
                 self.real[old] = new
             else:
                 self._round(new, old)

@@ -10,9 +10,11 @@ from roundel.errors import UnsupportedError, located
 from roundel.ir import DType, Graph, Model, Node, Quantization, Tensor
 from roundel.ops.core.checks import QUANTIZED_TYPES, expect, resolve_axis
 from roundel.ops.core.custom_options import custom_options
+from roundel.ops.nn.pooling import MaxPool2D
+from roundel.ops.tensor.reshape_pad import Reshape, Transpose
 from roundel.quantization.editing import input_named, rebuilt
 from roundel.quantization.floats import floats_in, is_constant, value_of
-from roundel.quantization.ptq.conventions import MOVING, WEIGHTED
+from roundel.quantization.node_traits import copies_values, is_weighted
 from roundel.quantization.ptq.convert import apply
 from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.scheme import Layer, Scheme
@@ -27,7 +29,7 @@ def quantize_onnx_fq_model(model: Model) -> Model:
     nodes = [node for graph in model.graphs for node in graph.nodes]
     for node in nodes:
         source = next(iter(floats_in(node.operands)), None)
-        if node.op in MOVING | {"MAX_POOL_2D"} and source in grids:
+        if (copies_values(node) or node.op == MaxPool2D.name) and source in grids:
             grids = dict.fromkeys(node.outputs, grids[source]) | grids
     ranges = {t: (g.ends[0].item(), g.ends[1].item()) for t, g in grids.items() if t.data is None}
     if not ranges:
@@ -48,7 +50,7 @@ def quantize_onnx_fq_model(model: Model) -> Model:
 
 
 def _granularity(node: Node) -> str:
-    weights = input_named(node, "weights") if node.op in WEIGHTED else None
+    weights = input_named(node, "weights") if is_weighted(node) else None
     has_channel_scales = weights and not (weights.is_quantized and weights.scales.size == 1)
     return "channel" if has_channel_scales else "layer"
 
@@ -70,7 +72,7 @@ def _without_pairs(graph: Graph, grids: dict[Tensor, QParams]) -> Graph:
                     grids.setdefault(source, grid)
             elif not before.keys().isdisjoint(node.operands):
                 raise UnsupportedError(f"it reads what an {_QUANTIZE} gives, in place of floats")
-            elif node.op in ("TRANSPOSE", "RESHAPE") and all(map(is_constant, node.operands)):
+            elif node.op in (Transpose.name, Reshape.name) and all(map(is_constant, node.operands)):
                 (value,), (output,) = reference.evaluate(node), node.outputs
                 moved[output] = Tensor.constant(output.name, value, node.operands[0].quantization)
             else:

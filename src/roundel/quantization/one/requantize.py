@@ -7,6 +7,7 @@ import numpy as np
 
 from roundel.errors import OptionError, UnsupportedError
 from roundel.ir import DType, Model, Node, Quantization, Tensor
+from roundel.ops import declaration_of
 from roundel.ops.core.checks import QUANTIZED_TYPES
 from roundel.ops.core.inference import check_model, infer
 from roundel.ops.core.linking import link
@@ -15,8 +16,6 @@ from roundel.quantization.editing import rebuilt, tensors_named
 from roundel.quantization.floats import is_constant, value_of
 
 _SHIFT = 128
-#: These take stored values for what they are, so adding to those would change the result.
-_BLIND_TO_SCALES = {"CAST", "HASHTABLE_LOOKUP", "MATRIX_DIAG", "SCATTER_ND", "WHERE"}
 _NUMBERS = (int, float, np.integer, np.floating)
 #: What float32 holds.
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-126, 2.0**127
@@ -47,7 +46,7 @@ def requantize(model: Model) -> Model:
 def _unsigned_node(node: Node, unsigned: Mapping[Tensor, Tensor]) -> Node:
     if all(is_constant(t) or t not in unsigned for t in (*node.operands, *node.outputs)):
         return node
-    if node.op in _BLIND_TO_SCALES:
+    if declaration_of(node).ignores_scales:
         raise UnsupportedError(f"{node}: its result would change with the stored values")
     return node.rewired({t: unsigned.get(t) or _along_axis_0(t) for t in node.operands})
 

@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from roundel.errors import OptionError
 from roundel.ir import DType, Graph, Model, Node, Tensor
-from roundel.ops import OPERATORS, Operator
+from roundel.ops import declaration_of
 from roundel.ops.core.inference import check_model
 from roundel.ops.core.linking import without_fused_tanh
 from roundel.quantization.calibration.ranges import Range, Ranges, is_usable, recorded
@@ -135,7 +135,7 @@ def _interface(
         option(node, name)
         for other in model.graphs
         for node in other.nodes
-        for name in OPERATORS.get(node.kind, Operator).subgraph_options
+        for name in declaration_of(node).subgraph_options
     }
     if index in called or index not in (0, *(signature.graph for signature in model.signatures)):
         return [t.dtype for t in graph.inputs], [t.dtype for t in graph.outputs]

@@ -17,6 +17,8 @@ from roundel.evaluation.equalization_record import EQUALIZATION, STEPS_PER_DOUBL
 from roundel.evaluation.map_reduce import map_merge
 from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, Model, Node, Tensor
+from roundel.ops import declaration_of
+from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.progress import Progress
 from roundel.quantization.calibration.statistics import add_each
 from roundel.quantization.editing import input_named, with_constants
@@ -84,7 +86,7 @@ def equalize(
         factors = np.exp2(steps / STEPS_PER_DOUBLING).astype(np.float32)
         for node in bundle.writers:
             for name, value in constants[node].items():
-                by_row = name == "weights" and node.op != "DEPTHWISE_CONV_2D"
+                by_row = name == "weights" and declaration_of(node).weight_channel_axis == 0
                 constants[node][name] = (value.T * factors).T if by_row else value * factors
         for node in bundle.readers:
             weights = constants[node]["weights"]
@@ -128,7 +130,7 @@ def _share(peaks: Array) -> Array:
 
 
 def _row_peaks(node: Node, weights: Array) -> Array:
-    rows = weights.T if node.op == "DEPTHWISE_CONV_2D" else weights
+    rows = weights if declaration_of(node).weight_channel_axis == 0 else weights.T
     return np.asarray(np.abs(rows).reshape(len(rows), -1).max(axis=1))
 
 
@@ -142,9 +144,9 @@ def _channels_met(node: Node, channels: int) -> Array:
     x, weights = input_named(node, "x"), _constants(node)["weights"]
     assert x is not None
     met, depth = np.arange(weights.shape[-1]), x.static_shape[-1]
-    if node.op == "DEPTHWISE_CONV_2D":
+    if node.op == DepthwiseConv2D.name:
         met = met // (len(met) // depth)
-    elif node.op == "CONV_2D":
+    elif node.op == Conv2D.name:
         groups = np.arange(len(weights)) // (len(weights) * len(met) // depth)
         met = met + groups.reshape(-1, 1, 1, 1) * len(met)
     return met % channels

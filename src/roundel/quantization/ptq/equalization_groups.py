@@ -3,22 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from roundel.errors import located
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ir.analysis import UseDef
+from roundel.ops import declaration_of
 from roundel.ops.core.fused_activation import Activation
+from roundel.ops.nn.matmul import FullyConnected
 from roundel.quantization.editing import input_named, option
-from roundel.quantization.floats import is_constant, value_of
-from roundel.quantization.ptq.conventions import WEIGHTED
+from roundel.quantization.node_traits import is_weighted
 from roundel.quantization.ptq.plan import weights_obstacle
 
-#: f(x * s) = f(x) * s in each channel of their first input, for RELU6 as long as x * s is below 6.
-_PASSING = {
-    *("RELU", "RELU6", "LEAKY_RELU", "PRELU", "MAX_POOL_2D", "AVERAGE_POOL_2D"),
-    *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"),
-}
-_REDUCING = {"MEAN", "SUM", "REDUCE_MAX"}
 _CLAMPS = (None, Activation.NONE, Activation.RELU, Activation.RELU6)
 
 
@@ -67,7 +61,7 @@ def _settle_channels(bundle: Bundle) -> bool:
     """Whether an element's place in memory tells its channel, in every tensor and layer."""
     counts = {_output_channels(node) for node in bundle.writers}
     bundle.channels = channels = counts.pop()
-    dense = (node for node in bundle.readers if node.op == "FULLY_CONNECTED")
+    dense = (node for node in bundle.readers if node.op == FullyConnected.name)
     lengths = [node.operands[1].shape[-1] for node in dense]
     lengths += [tensor.shape[-1] if tensor.rank else 1 for tensor in bundle.tensors]
     return (
@@ -79,25 +73,22 @@ def _settle_channels(bundle: Bundle) -> bool:
 
 
 def _is_layer(node: Node) -> bool:
-    return node.op in WEIGHTED and not weights_obstacle(node)
+    return is_weighted(node) and not weights_obstacle(node)
 
 
 def _passed(node: Node) -> Sequence[Tensor]:
     """The inputs whose factors the output has too, if they all have the same."""
     if option(node, "fused_activation_function") not in _CLAMPS:
         return ()
-    if node.op in ("ADD", "SUB"):
-        return node.operands if len({t.shape[-1:] for t in node.operands}) == 1 else ()
-    if node.op in _PASSING:
-        return node.operands[:1]
-    if node.op in (*_REDUCING, "PAD", "MIRROR_PAD") and is_constant(node.operands[1]):
-        x, given = node.operands[0], value_of(node.operands[1])
-        touches = np.isin(given, (-1, x.rank - 1)) if node.op in _REDUCING else given[-1:]
-        return () if touches.any() else (x,)
-    return ()
+    declaration = declaration_of(node)
+    if not declaration.defines("homogeneous_inputs"):
+        return ()
+    with located(node):
+        return declaration(node).homogeneous_inputs()
 
 
 def _output_channels(layer: Node) -> int:
     weights = input_named(layer, "weights")
-    assert weights is not None
-    return weights.static_shape[-1 if layer.op == "DEPTHWISE_CONV_2D" else 0]
+    axis = declaration_of(layer).weight_channel_axis
+    assert weights is not None and axis is not None
+    return weights.static_shape[axis]

@@ -6,18 +6,21 @@ import numpy as np
 
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ir.analysis import UseDef
+from roundel.ops import declaration_of
+from roundel.ops.math.elementwise import Add, Mul, Sub
+from roundel.ops.nn.softmax import Softmax
+from roundel.ops.recurrent.lstm import SequenceLstm
+from roundel.ops.tensor.creation import Measuring
+from roundel.ops.tensor.reshape_pad import PadV2
+from roundel.ops.tensor.space_to_depth import SpaceToBatch
 from roundel.quantization.calibration.ranges import HUGE, Range, Ranges, is_usable
 from roundel.quantization.editing import input_named
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.mixed_precision.precisions import FLOAT, Precision, usual_precision
+from roundel.quantization.node_traits import computes_values, copies_values, is_weighted
 from roundel.quantization.ptq import lstm
 from roundel.quantization.ptq.conventions import (
-    JOINING,
-    LSTM,
-    MEASURING,
-    MOVING,
     TFLITE,
-    WEIGHTED,
     convention_for,
 )
 from roundel.quantization.ptq.qparams import QParams
@@ -26,14 +29,18 @@ from roundel.quantization.scheme import Scheme
 _F32 = DType.FLOAT32
 #: On the way to a SOFTMAX, this much is a mask: beside it, the true scores would share a step.
 _MASKING = 1000.0
-#: A mask keeps its size on the way through these.
-_CARRYING = MOVING | JOINING | {"ADD", "SUB", "MUL"}
 
 
 def pads_with_the_least(node: Node) -> bool:
     """Such a PADV2 serves a MAX_POOL_2D, for which the least stored value does as well."""
-    value = input_named(node, "value") if node.op == "PADV2" else None
+    value = input_named(node, "value") if node.op == PadV2.name else None
     return bool(value and is_constant(value) and (value_of(value) < -HUGE).all())
+
+
+def _carries_masks(node: Node) -> bool:
+    """A mask keeps its size on the way through these."""
+    is_arithmetic = declaration_of(node) in (Add, Sub, Mul)
+    return (is_arithmetic or not computes_values(node)) and not pads_with_the_least(node)
 
 
 def _without_padding(graph: Graph, ranges: Ranges) -> Ranges:
@@ -43,7 +50,7 @@ def _without_padding(graph: Graph, ranges: Ranges) -> Ranges:
         source = next(iter(floats_in(node.operands)), None)
         if source and source in ranges and pads_with_the_least(node):
             kept[node.outputs[0]] = kept.get(source, ranges[source])
-        elif source and source in kept and node.op in MOVING:
+        elif source and source in kept and copies_values(node):
             kept |= dict.fromkeys(node.outputs, kept[source])
     return {**ranges, **kept} if kept else ranges
 
@@ -85,7 +92,9 @@ class Plan:
         self.reasons: dict[Node, str] = {}
         self._masks, self._lengths = self._find_masks(), self._find_lengths()
         for node in graph.nodes:
-            if node.op in MEASURING or not floats_in((*node.operands, *node.outputs)):
+            if issubclass(declaration_of(node), Measuring) or not floats_in(
+                (*node.operands, *node.outputs)
+            ):
                 continue
             precision = named.get(node, usual_precision(scheme))
             if precision != FLOAT:
@@ -97,16 +106,16 @@ class Plan:
 
     def _obstacles(self, node: Node, dtype: DType) -> Iterator[str]:
         convention = convention_for(dtype, self.scheme)
-        if node.kind not in convention.runs[dtype]:
+        if not convention.runs(declaration_of(node), dtype):
             yield f"{convention.name} has no {dtype} form of it"
-        if node.op in WEIGHTED and (reason := weights_obstacle(node)):
+        if is_weighted(node) and (reason := weights_obstacle(node)):
             yield reason
-        if node.op == "SPACE_TO_BATCH_ND" and convention is TFLITE:
+        if node.op == SpaceToBatch.name and convention is TFLITE:
             margins = node.operands[2].value
             if margins is None or margins.any():
                 yield "tflite-micro pads it with stored zeros, whatever the zero point"
         state = [tensor for tensor in (*node.operands, *node.outputs) if tensor.is_variable]
-        if node.op == LSTM:
+        if node.op == SequenceLstm.name:
             yield from lstm.obstacles(node, self.use_def, self.graph)
         elif state:
             yield f"it touches the variable {state[0].name!r}"
@@ -128,8 +137,8 @@ class Plan:
 
     def _find_masks(self) -> set[Tensor]:
         """Constants tell too, since calibration may meet no masked value, or pass over it."""
-        nodes = [n for n in self.graph.nodes if n.op in _CARRYING and not pads_with_the_least(n)]
-        scores = {node.operands[0] for node in self.graph.nodes if node.op == "SOFTMAX"}
+        nodes = list(filter(_carries_masks, self.graph.nodes))
+        scores = {node.operands[0] for node in self.graph.nodes if node.op == Softmax.name}
         for node in reversed(nodes):
             if not scores.isdisjoint(node.outputs):
                 scores.update(node.operands)
@@ -142,7 +151,7 @@ class Plan:
                 sizes += [-self.ranges.get(tensor, (0, 0))[0] for tensor in node.outputs]
             if max(sizes, default=0) >= (_MASKING if is_score else HUGE):
                 # The other factor says where the mask lies, and may have been all zeros so far.
-                masks.update(node.outputs, floats_in(node.operands) if node.op == "MUL" else ())
+                masks.update(node.outputs, floats_in(node.operands) if node.op == Mul.name else ())
             elif not masks.isdisjoint(node.operands):
                 masks.update(node.outputs)
         return masks
@@ -152,7 +161,9 @@ class Plan:
         derived: set[Tensor] = set()
         for node in self.graph.nodes:
             computed = [tensor for tensor in node.operands if not is_constant(tensor)]
-            if node.op in MEASURING or (computed and derived.issuperset(computed)):
+            if issubclass(declaration_of(node), Measuring) or (
+                computed and derived.issuperset(computed)
+            ):
                 derived.update(node.outputs)
         lengths: set[Tensor] = set()
         for node in reversed(self.graph.nodes):
@@ -170,12 +181,12 @@ class Plan:
 
         for node in self.graph.nodes:
             sources = floats_in(node.operands)
-            if node.op not in MOVING or node in named or node in self.reasons or not sources:
+            if not copies_values(node) or node in named or node in self.reasons or not sources:
                 continue
             before = precision(self.use_def.producers.get(sources[0]))
             if before and before.dtype in wider:
-                runs = convention_for(before.dtype, self.scheme).runs
-                if before == FLOAT or node.op in runs[before.dtype]:
+                convention = convention_for(before.dtype, self.scheme)
+                if before == FLOAT or convention.runs(declaration_of(node), before.dtype):
                     following[node] = before
         for node in reversed(list(following)):
             after = [

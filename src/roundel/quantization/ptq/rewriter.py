@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from roundel.ir import DType, Graph, Node, Tensor
-from roundel.ops import make_node
+from roundel.ops import declaration_of, make_node
+from roundel.ops.nn.matmul import BatchMatMul
+from roundel.ops.recurrent.lstm import SequenceLstm
 from roundel.quantization.calibration.ranges import noted
 from roundel.quantization.editing import input_named, with_options
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.mixed_precision.precisions import FLOAT, Precision
+from roundel.quantization.node_traits import is_weighted
 from roundel.quantization.ptq.constants import Constants
 from roundel.quantization.ptq.conventions import (
-    LSTM,
     TFLITE,
-    WEIGHTED,
     Convention,
     convention_for,
 )
@@ -120,9 +121,11 @@ class Rewriter:
     def _quantized(self, node: Node, precision: Precision) -> Node:
         dtype, scheme = precision.dtype, self._plan.scheme
         outputs = tuple(map(self._written, node.outputs))
-        if node.op in (LSTM, *WEIGHTED) and (source := input_named(node, "x")):
+        if (node.op == SequenceLstm.name or is_weighted(node)) and (
+            source := input_named(node, "x")
+        ):
             x = self._read(source, dtype)
-            if node.op == LSTM:
+            if node.op == SequenceLstm.name:
                 return integer_lstm(node, x, outputs[0], self._constants)
             layer = WeightedLayer(node, x, outputs[0], precision, scheme)
             self.layers[node.outputs[0]] = layer
@@ -148,9 +151,10 @@ class Rewriter:
         if not is_constant(tensor) or not number:
             return self._read(tensor, dtype)
         is_a_vector = tensor.rank and tensor.size == tensor.shape[-1]
-        if node.op in convention.scaling and precision.per_channel and is_a_vector:
+        as_scales = convention is not TFLITE and declaration_of(node).has_channel_constants
+        if as_scales and precision.per_channel and is_a_vector:
             return self._constants.as_scales(tensor, dtype)
-        if node.op == "BATCH_MATMUL" and convention is TFLITE:
+        if node.op == BatchMatMul.name and convention is TFLITE:
             least = convention.least_scale[dtype]
             grid = QParams.symmetric(dtype, *extremes(value_of(tensor)), least)
             return self._read(tensor, dtype, grid)

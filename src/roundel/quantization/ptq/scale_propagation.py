@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from roundel.ir import DType, Node, Tensor
+from roundel.ops import Operator, declaration_of
+from roundel.ops.core.traits import ScaleRule
 from roundel.ops.numerics.fixed_point import round_half_away
+from roundel.ops.recurrent.lstm import SequenceLstm
 from roundel.quantization.editing import option
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.mixed_precision.precisions import FLOAT
-from roundel.quantization.ptq.conventions import LSTM, TFLITE, Convention, convention_for
+from roundel.quantization.ptq.conventions import TFLITE, Convention, convention_for
 from roundel.quantization.ptq.plan import Plan, pads_with_the_least
 from roundel.quantization.ptq.qparams import QParams, extremes
 
@@ -21,7 +24,7 @@ class Span(NamedTuple):
     low: float
     high: float
     #: The operator that made the values, if that has a say in their scale.
-    maker: str = ""
+    maker: type[Operator] | None = None
     #: The grid that the model was trained for, if it was.
     given: QParams | None = None
 
@@ -63,7 +66,7 @@ class Spans:
     def grid(self, tensor: Tensor, dtype: DType) -> QParams:
         convention = convention_for(dtype, self._plan.scheme)
         low, high, maker, given = self[tensor, dtype]
-        if fixed := convention.fixed.get(maker, {}).get(dtype):
+        if maker and (fixed := convention.fixed_scale(maker, dtype)):
             return QParams.of(dtype, *fixed)
         if given:
             return given
@@ -71,7 +74,7 @@ class Spans:
             # Any scale holds zeros, and a tiny one would ask its neighbours for huge factors.
             high = 1.0
         grid = convention.grid(dtype, low, high)
-        if maker in convention.whole:
+        if _has_whole_scale(maker, convention):
             return QParams.of(dtype, round_half_away(grid.scales).clip(min=1), grid.zero_points)
         return grid
 
@@ -80,20 +83,24 @@ class Spans:
         given = given if given and given.dtype is dtype else None
         if is_constant(tensor):
             least, greatest = extremes(value_of(tensor))
-            return Span(least.item(), greatest.item(), "", given)
+            return Span(least.item(), greatest.item(), None, given)
         convention = convention_for(dtype, self._plan.scheme)
-        maker = producer.op if (producer := self._plan.use_def.producers.get(tensor)) else ""
-        has_a_say = dtype in convention.fixed.get(maker, ()) or maker in (LSTM, *convention.whole)
+        producer = self._plan.use_def.producers.get(tensor)
+        maker = declaration_of(producer) if producer else Operator
+        is_fixed = maker is SequenceLstm or convention.fixed_scale(maker, dtype)
+        has_a_say = is_fixed or _has_whole_scale(maker, convention)
         low, high = self._plan.ranges[tensor]
-        return Span(float(low), float(high), maker if has_a_say else "", given)
+        return Span(float(low), float(high), maker if has_a_say else None, given)
 
     def _pass_forward(self, node: Node, dtype: DType, convention: Convention) -> None:
-        if node.op in convention.forward or pads_with_the_least(node):
+        rule = convention.scale_rule(declaration_of(node))
+        if rule in (ScaleRule.FROM_INPUT, ScaleRule.SHARED) or pads_with_the_least(node):
             source = self[floats_in(node.operands)[0], dtype]
             self._spans.update(((output, dtype), source) for output in floats_in(node.outputs))
 
     def _cover_inputs(self, node: Node, dtype: DType, convention: Convention) -> None:
-        if node.op not in convention.joining or pads_with_the_least(node):
+        rule = convention.scale_rule(declaration_of(node))
+        if rule is not ScaleRule.FROM_OUTPUT or pads_with_the_least(node):
             return
         if self[node.outputs[0], dtype].given:
             return
@@ -101,20 +108,19 @@ class Spans:
         inputs = {self[tensor, dtype] for tensor in operands if not is_constant(tensor)}
         lows, highs, *_ = zip(self[node.outputs[0], dtype], *inputs, strict=True)
         makers = {self[tensor, dtype].maker for tensor in operands}
-        maker = makers.pop() if len(makers) == 1 else ""
+        maker = makers.pop() if len(makers) == 1 else None
         self._spans[node.outputs[0], dtype] = Span(min(lows), max(highs), maker)
 
     def _pass_backward(self, node: Node, dtype: DType, convention: Convention) -> None:
-        if node.op not in convention.backward or len(node.outputs) > 1:
-            return
-        if node.op in convention.joining and not shares_its_scale(node, convention):
+        is_shared = convention.scale_rule(declaration_of(node)) is ScaleRule.SHARED
+        if len(node.outputs) > 1 or not (is_shared or shares_its_scale(node, convention)):
             return
         for tensor in floats_in(node.operands):
             slot = tensor, dtype
             if is_constant(tensor) or self._uses[slot] > 1:
                 continue
             own, wanted = self[slot], self[node.outputs[0], dtype]
-            if own.maker in convention.whole and not own.given:
+            if _has_whole_scale(own.maker, convention) and not own.given:
                 self._spans[slot] = Span(wanted.low, wanted.high, own.maker)
             elif not own.is_settled:
                 self._spans[slot] = wanted
@@ -123,4 +129,9 @@ class Spans:
 def shares_its_scale(node: Node, convention: Convention) -> bool:
     """Whether the node's inputs are to be stored as its output is."""
     clamps = bool(option(node, "fused_activation_function"))
-    return node.op in convention.joining and (convention.joins_alike or not clamps)
+    rule = convention.scale_rule(declaration_of(node))
+    return rule is ScaleRule.FROM_OUTPUT and (convention.joins_alike or not clamps)
+
+
+def _has_whole_scale(maker: type[Operator] | None, convention: Convention) -> bool:
+    return maker is not None and convention.scale_rule(maker) is ScaleRule.WHOLE

@@ -9,6 +9,7 @@ import numpy as np
 
 from roundel.errors import OptionError
 from roundel.ir import Array, DType, Model, Node, Tensor
+from roundel.ops import declaration_of
 from roundel.quantization.editing import input_named, with_inputs, with_nodes, with_options
 from roundel.quantization.floats import to_float, value_of
 from roundel.quantization.mixed_precision.precisions import (
@@ -17,8 +18,9 @@ from roundel.quantization.mixed_precision.precisions import (
     named_layers,
     usual_precision,
 )
+from roundel.quantization.node_traits import has_hybrid_form, is_weighted
 from roundel.quantization.ptq.constants import Constants, fitting_scales
-from roundel.quantization.ptq.conventions import HYBRID, TFLITE, WEIGHTED, convention_for
+from roundel.quantization.ptq.conventions import TFLITE, convention_for
 from roundel.quantization.ptq.plan import weights_obstacle
 from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.scheme import Scheme
@@ -55,7 +57,9 @@ class WeightedLayer:
     @property
     def axis(self) -> int:
         """That of the output channels."""
-        return 3 if self.node.op == "DEPTHWISE_CONV_2D" else 0
+        axis = declaration_of(self.node).weight_channel_axis
+        assert axis is not None
+        return axis
 
     @property
     def bias(self) -> Array:
@@ -123,10 +127,10 @@ def hybrid_layers(model: Model, scheme: Scheme) -> Iterator[tuple[Node, Weighted
     named = named_layers(model, scheme)
     for node in (node for graph in model.graphs for node in graph.nodes):
         precision = named.get(node, usual_precision(scheme))
-        x = input_named(node, "x") if node.op in WEIGHTED else None
+        x = input_named(node, "x") if is_weighted(node) else None
         if x is None or x.dtype is not DType.FLOAT32 or precision == FLOAT:
             continue
-        if scheme.weights_only and node.op not in HYBRID:
+        if scheme.weights_only and not has_hybrid_form(node):
             yield node, "it has no form with only its weights quantized"
         else:
             layer = WeightedLayer(node, x, node.outputs[0], precision, scheme)

@@ -12,6 +12,8 @@ from roundel.ir import Array, DType, Model, Node, Shape, Symbol, Tensor
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.linking import link
 from roundel.ops.math.top_k import INDEX_CODES
+from roundel.ops.nn.matmul import FullyConnected
+from roundel.ops.tensor.gather import Gather
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.decompose import Expansion
 from roundel.passes.simplify import infer_computed_shapes
@@ -63,7 +65,7 @@ def with_encoded(model: Model, encoded: Mapping[Matrix, Tensor | Code]) -> Model
         if isinstance(code := encoded[matrix], Code):
             return _coded(node, matrix, code, shapes)
         inputs = list(node.inputs)
-        inputs[node.op == "FULLY_CONNECTED"] = code
+        inputs[node.op == FullyConnected.name] = code
         return [replace(node, inputs=tuple(inputs))]
 
     graphs = [
@@ -84,7 +86,7 @@ def _sure_shapes(model: Model) -> dict[Tensor, Shape]:
 
 
 def _coded(node: Node, matrix: Matrix, code: Code, shapes: Mapping[Tensor, Shape]) -> list[Node]:
-    output, is_lookup = node.outputs[0], node.op == "GATHER"
+    output, is_lookup = node.outputs[0], node.op == Gather.name
     b = Expansion(output.name[:200], [], Counter())
     given = node.operands[is_lookup]
     shape = given.shape if given.data is not None else shapes.get(given)

@@ -13,13 +13,13 @@ import numpy as np
 
 from roundel import reference
 from roundel.ir import Array, DType, Graph, Node, Tensor
-from roundel.ops import OPERATORS, Operator
+from roundel.ops import declaration_of
 from roundel.ops.core.fused_activation import Activation, real_bounds
 from roundel.ops.math.elementwise import Broadcasting
 from roundel.ops.math.unary import Function
 from roundel.ops.tensor.reshape_pad import Reshaping
 from roundel.quantization.editing import option
-from roundel.quantization.ptq.conventions import JOINING, MOVING
+from roundel.quantization.node_traits import computes_values
 
 #: Of a value's magnitude: how far to either side its slope is taken.
 _NUDGE = np.float32(0.01)
@@ -96,12 +96,12 @@ def _summed_to(gradient: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _rule_for(node: Node) -> _Rule | None:
-    declaration = OPERATORS.get(node.kind, Operator)
+    declaration = declaration_of(node)
     if node.op in _RULES:
         return _RULES[node.op]
     if issubclass(declaration, Reshaping):
         return lambda step, place: step.gradient.reshape(step.inputs[place].shape)
-    if node.op in MOVING | JOINING:
+    if not computes_values(node):
         return _moved
     return _by_difference if issubclass(declaration, Function | Broadcasting) else None
 

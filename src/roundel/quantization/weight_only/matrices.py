@@ -11,9 +11,14 @@ from roundel.errors import ModelError
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ops import make_node
+from roundel.ops.math.elementwise import Mul
+from roundel.ops.nn.attention import Rope
+from roundel.ops.nn.matmul import BatchMatMul
+from roundel.ops.tensor.concat_split import Concatenation
+from roundel.ops.tensor.gather import Gather
 from roundel.quantization.editing import option, rebuilt
 from roundel.quantization.floats import is_constant, value_of
-from roundel.quantization.ptq.conventions import MOVING
+from roundel.quantization.node_traits import copies_values
 
 #: Where each operator has its matrix.
 _PLACES = {"FULLY_CONNECTED": 1, "GATHER": 0}
@@ -81,7 +86,7 @@ def with_plain_products(model: Model) -> Model:
         return found
 
     def plain(node: Node) -> Node:
-        node = _as_fully_connected(node) if node.op == "BATCH_MATMUL" else node
+        node = _as_fully_connected(node) if node.op == BatchMatMul.name else node
         matrix = _matrix_of(node)
         return node.rewired({matrix: shared(matrix)}) if matrix else node
 
@@ -120,11 +125,11 @@ def find_matrices(model: Model) -> tuple[list[Matrix], dict[Node, str]]:
         for node in graph.nodes:
             if not (tensor := _matrix_of(node)):
                 continue
-            if node.op == "GATHER" and (reason := _why_no_embedding(node, tensor, use_def)):
+            if node.op == Gather.name and (reason := _why_no_embedding(node, tensor, use_def)):
                 left[node] = reason
                 continue
             matrix = found.setdefault(tensor, Matrix(tensor))
-            (matrix.lookups if node.op == "GATHER" else matrix.products).append(node)
+            (matrix.lookups if node.op == Gather.name else matrix.products).append(node)
     products = {node for matrix in found.values() for node in matrix.products}
     last = set(chain.from_iterable(_last_of(graph, products) for graph in model.graphs))
     vocabularies = {matrix.rows for matrix in found.values() if matrix.lookups}
@@ -155,10 +160,10 @@ def _why_no_embedding(lookup: Node, table: Tensor, use_def: UseDef) -> str:
     waiting, met = list(lookup.outputs), set()
     while waiting:
         for node in use_def.consumers(waiting.pop()):
-            scales = node.op == "MUL" and not any(map(is_constant, node.operands))
-            if (scales or node.op == "ROPE") and np.isin(values[0], (0, 1)).all() and high <= 1:
+            scales = node.op == Mul.name and not any(map(is_constant, node.operands))
+            if (scales or node.op == Rope.name) and np.isin(values[0], (0, 1)).all() and high <= 1:
                 return "its table holds rotations or a mask"
-            if (node.op in MOVING or node.op == "CONCATENATION") and node not in met:
+            if (copies_values(node) or node.op == Concatenation.name) and node not in met:
                 met.add(node)
                 waiting += node.outputs
     return ""

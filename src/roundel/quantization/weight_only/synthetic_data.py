@@ -9,7 +9,8 @@ import numpy as np
 
 from roundel.data import Dataset, Sample
 from roundel.ir import Array, Graph, Tensor
-from roundel.quantization.ptq.conventions import JOINING, MOVING
+from roundel.ops.math.conversion import Cast
+from roundel.quantization.node_traits import computes_values
 from roundel.quantization.weight_only.matrices import Matrix
 
 #: Samples are made until they hold so many tokens, or are so many.
@@ -54,7 +55,7 @@ def _row_counts(graph: Graph, matrices: Sequence[Matrix]) -> dict[Tensor, int]:
     tables = {node: matrix.rows for matrix in matrices for node in matrix.lookups}
     counts: dict[Tensor, int] = {}
     for node in reversed(graph.nodes):
-        passes_on = node.op in MOVING | JOINING | {"CAST"}
+        passes_on = not computes_values(node) or node.op == Cast.name
         limits = [counts[t] for t in node.outputs if passes_on and t in counts]
         limits += [tables[node]] if node in tables else []
         for tensor in node.operands if limits else ():
