@@ -8,7 +8,7 @@ import pytest
 
 import roundel
 from roundel.formats.flatbuffer import schema
-from roundel.lang.targets import TARGETS, Target
+from roundel.lang.targets import TARGETS
 from roundel.ops import OPERATORS
 from roundel.ops.core.declaration import operator
 from roundel.ops.math.unary import Function
@@ -54,7 +54,9 @@ def test_the_pass():
 
 
 def test_the_target(monkeypatch):
-    monkeypatch.setitem(TARGETS, "sse4", Target(executed(THE_TARGET[0])["SSE4"]))
+    # This makes monkeypatch remove the entry that the sample registers.
+    monkeypatch.setitem(TARGETS, "sse4", TARGETS["portable"])
+    executed(THE_TARGET[0])
     monkeypatch.setattr(
         engines, "HOST_TARGETS", [target.isa.name for target in available_targets()]
     )

@@ -92,4 +92,4 @@ def test_the_sanitizer_sees_a_read_past_an_input():
 @pytest.mark.parametrize("target", ["avx512-vnni", "avx512", "avx2-vnni", "avx2"])
 def test_x86_code_compiles_whatever_the_host(target):
     functions = program_functions(compile_declared(small_classifier().model.main, TARGETS[target]))
-    assert compile_object(print_llvm(functions), TARGETS[target].isa, "x86_64-linux-gnu")
+    assert compile_object(print_llvm(functions), TARGETS[target].isa, cross=True)

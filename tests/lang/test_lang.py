@@ -24,7 +24,7 @@ from roundel.lang import (
 )
 from roundel.lang.print_c import print_c
 from roundel.lang.print_llvm import print_llvm
-from roundel.lang.targets import TARGETS
+from roundel.lang.targets import DEVICES, TARGETS
 from roundel.runtime.jit import Library, compile_object
 from tests.support.engines import HOST_TARGETS
 from tests.support.standalone import STRICT
@@ -166,3 +166,23 @@ def test_a_recorded_value_cannot_steer_python():
 def test_only_identifiers_can_name_things():
     with pytest.raises(AssertionError):
         Builder("*/ #error")
+
+
+@pytest.mark.parametrize(
+    ("name", "elf_machine"),
+    [("cortex-m0", 40), ("cortex-m4", 40), ("cortex-m55", 40), ("rv32imc", 243)],
+)
+def test_llvm_follows_the_triple_and_pointer_width_of_a_device(name, elf_machine):
+    f = Builder("ramp", exported=True)
+    output = Pointer(f.parameter("output", I32.pointer))
+    with f.loop(0, f.parameter("count", INDEX)) as i:
+        (output + i).store(i.to(I32))
+    f.return_(0)
+    isa = DEVICES[name].isa
+    source = print_llvm([f.function], isa)
+    assert "i64" not in source
+    assert "i64" in print_llvm([f.function])
+    elf = compile_object(source, isa, cross=True)
+    is_32_bit = elf[4] == 1
+    assert is_32_bit
+    assert int.from_bytes(elf[18:20], "little") == elf_machine

@@ -55,7 +55,7 @@ def run_on_emulated_arm(model, inputs, target_name, printer, qemu_options=()):
     if printer == "c":
         code = "program.c", print_c(functions).encode()
     else:
-        code = "program.o", compile_object(print_llvm(functions), target.isa, "aarch64-linux-gnu")
+        code = "program.o", compile_object(print_llvm(functions), target.isa, cross=True)
     return _build_and_run(program, inputs, compiler, *code, emulator)
 
 

@@ -5,7 +5,7 @@ The stages are those that a session runs. Nothing is executed, so any target can
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -79,7 +79,7 @@ class _Describer:
             return {"compiled": "at run time", "graph": self._describe_graph(self._graph)}
         is_dynamic = not all(is_static(tensor.shape) for tensor in self._graph.inputs)
         symbols = stages.program.manifest.symbols
-        describe = {
+        describe: dict[str, Callable[[], object]] = {
             "graph": lambda: self._describe_graph(stages.optimized),
             "groups": lambda: self._groups(stages),
             "memory": lambda: self._memory(stages),
@@ -171,9 +171,9 @@ class _Describer:
         }
 
     def _assembly(self, stages: Stages) -> str:
-        wanted = self._target.isa.architecture
-        triple = None if wanted in ("", architecture()) else f"{wanted}-unknown-linux-gnu"
-        return jit.compile_assembly(_llvm(stages), self._target.isa, triple)
+        isa = self._target.isa
+        cross = isa.architecture not in ("", architecture())
+        return jit.compile_assembly(_llvm(stages), isa, cross=cross)
 
 
 def _llvm(stages: Stages) -> str:

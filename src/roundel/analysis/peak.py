@@ -6,7 +6,7 @@ from functools import cache
 
 from roundel.compiler.memory.allocation import aligned_bytes
 from roundel.ir import DType
-from roundel.kernels.gemm.microkernels.selection import byte_product, float_product
+from roundel.kernels.gemm.microkernels.selection import float_microkernel, int8_microkernel
 from roundel.lang import F32, I8, I32, INDEX, U8, Builder, Pointer
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import Target
@@ -21,7 +21,7 @@ _BLOCKS = 2
 def peak_macs_per_second(target: Target, dtype: DType) -> float:
     """The best rate of a tile that fills the registers, and whose operands never leave L1."""
     is_float = dtype is DType.FLOAT32
-    product = float_product(target.isa) if is_float else byte_product(target.isa)
+    product = float_microkernel(target.isa) if is_float else int8_microkernel(target.isa)
     pixels = max(n for n in range(1, target.isa.registers) if product.fits(n, _BLOCKS))
     blocks = product.blocks(_BLOCKS * target.isa.lanes)
     summed = F32 if is_float else I32

@@ -6,7 +6,7 @@ from roundel.compiler.patterns import with_fused_patterns
 from roundel.ir import Graph, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
-from roundel.kernels.lowering.registry import Rule
+from roundel.kernels.lowering.registry import Rule, can_fuse_epilogue
 from roundel.kernels.view import Border
 from roundel.lang.targets import TARGETS, Target
 from roundel.ops import Operator
@@ -84,9 +84,7 @@ def fuse(graph: Graph, target: Target = TARGETS["portable"]) -> list[Group]:
 
 def _takes(group: Group, op: Operator, target: Target) -> bool:
     """Whether an elementwise operator can be computed as the group's results come."""
-    if group.main and not (group.rule and group.rule.fuses(group.main)):
-        return False
-    if group.rule and group.rule.stands_alone(group.main, target):
+    if group.main and not can_fuse_epilogue(group.main, target):
         return False
     shape = op.output.shape
     # A matrix product flattens its leading axes, which must not part a broadcast in two.

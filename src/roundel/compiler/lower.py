@@ -19,8 +19,8 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import FillBorder
-from roundel.kernels.lowering import RULES, LoweringContext
-from roundel.kernels.lowering.registry import expression_of
+from roundel.kernels.lowering import LoweringContext
+from roundel.kernels.lowering.registry import expression_of, lower_operator
 from roundel.kernels.map import Map
 from roundel.kernels.view import NeedsStaticShapeError, View
 from roundel.lang.targets import Target
@@ -138,7 +138,7 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
 
     if group.main:
         context = LoweringContext(target, view, finish, group.padding)
-        actions = list(RULES[group.main.name].lower(group.main, context))
+        actions = list(lower_operator(group.main, context))
     else:
         mapped = Map.by_image_rows if target.options.minimize_ram else Map.in_full_vectors
         actions = [mapped(finish(view(group.outputs[0])))]

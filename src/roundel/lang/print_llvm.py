@@ -6,7 +6,8 @@ from functools import cache, lru_cache
 from itertools import count
 
 from roundel.lang.syntax import Access, Branch, Function, Loop, Operation, Statement, While
-from roundel.lang.types import BOOL, Kind, Type
+from roundel.lang.targets.base import PORTABLE, Isa
+from roundel.lang.types import BOOL, INDEX, Kind, Type
 from roundel.lang.values import Literal, Value
 
 # For signed, unsigned and float operands.
@@ -30,9 +31,10 @@ _INSTRUCTIONS = {
 }
 
 
-def print_llvm(functions: Sequence[Function]) -> str:
+def print_llvm(functions: Sequence[Function], isa: Isa = PORTABLE) -> str:
+    """Returns one module, whose indices are as wide as the pointers of `isa`."""
     module = _Module({function.name for function in functions})
-    bodies = [_FunctionPrinter(module).print(function) for function in functions]
+    bodies = [_FunctionPrinter(module, isa.pointer_bits).print(function) for function in functions]
     # Without the width, LLVM splits 512-bit vectors on CPUs that prefer narrower ones.
     attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
     return "\n".join([*module.globals.values(), *bodies, attributes, ""])
@@ -72,10 +74,6 @@ def _literal(type: Type, literal: Literal) -> str:
 
 def _bare(value: Value) -> str:
     return f"%{value.name}" if value.literal is None else _literal(value.type, value.literal)
-
-
-def _typed(*values: Value) -> str:
-    return ", ".join([f"{_type(value.type)} {_bare(value)}" for value in values])
 
 
 @cache
@@ -123,7 +121,8 @@ class _Module:
 
 
 class _FunctionPrinter:
-    def __init__(self, module: _Module) -> None:
+    def __init__(self, module: _Module, pointer_bits: int) -> None:
+        self.index = INDEX._replace(bits=pointer_bits)
         self.module = module
         self.lines: list[str] = []
         # Only allocations in the first block are promoted to registers.
@@ -135,10 +134,25 @@ class _FunctionPrinter:
         self.has_masks = function.has_masks
         self.block(function.body)
         linkage = "" if function.exported else "internal "
-        signature = f"{_type(function.result)} @{function.name}({_typed(*function.parameters)})"
+        parameters = self.typed(*function.parameters)
+        signature = f"{self.type_name(function.result)} @{function.name}({parameters})"
         tuning = f' "tune-cpu"="{function.tuning}"' if function.tuning else ""
         head = f"define {linkage}{signature} #0{tuning} {{"
         return "\n".join([head, *self.allocations, *self.lines, "unreachable", "}"])
+
+    def sized(self, type: Type) -> Type:
+        """Gives an index the width of the target's pointers."""
+        return self.index.of(type.lanes) if type.kind is Kind.INDEX else type
+
+    def type_name(self, type: Type) -> str:
+        return _type(self.sized(type))
+
+    def pointee(self, pointer: Value) -> str:
+        assert pointer.type.pointee is not None
+        return self.type_name(pointer.type.pointee)
+
+    def typed(self, *values: Value) -> str:
+        return ", ".join([f"{self.type_name(value.type)} {_bare(value)}" for value in values])
 
     def temporary(self, instruction: str) -> str:
         name = f"%.{next(self.numbers)}"
@@ -162,10 +176,10 @@ class _FunctionPrinter:
     def loop(self, loop: Loop) -> None:
         # Printed with the test at the bottom, since no pass that would rotate it is run.
         i, start, stop = f"%{loop.counter.name}", _bare(loop.start), _bare(loop.stop)
-        label = loop.counter.name
+        label, index = loop.counter.name, self.type_name(INDEX)
         self.lines += [
             f"br label {i}.guard\n{label}.guard:",
-            f"{i}.any = icmp slt i64 {start}, {stop}",
+            f"{i}.any = icmp slt {index} {start}, {stop}",
             f"br i1 {i}.any, label {i}.body, label {i}.done\n{label}.body:",
         ]
         head = len(self.lines)
@@ -174,10 +188,10 @@ class _FunctionPrinter:
         # body's arithmetic into it, in an order that needs many more registers.
         labels = (line for line in reversed(self.lines) if line.endswith(":"))
         last = next(labels).splitlines()[-1].removesuffix(":")
-        self.lines.insert(head, f"{i} = phi i64 [{start}, {i}.guard], [{i}.next, %{last}]")
+        self.lines.insert(head, f"{i} = phi {index} [{start}, {i}.guard], [{i}.next, %{last}]")
         self.lines += [
-            f"{i}.next = add nsw i64 {i}, {loop.step}",
-            f"{i}.more = icmp slt i64 {i}.next, {stop}",
+            f"{i}.next = add nsw {index} {i}, {loop.step}",
+            f"{i}.more = icmp slt {index} {i}.next, {stop}",
             f"br i1 {i}.more, label {i}.body, label {i}.done\n{label}.done:",
         ]
 
@@ -185,14 +199,14 @@ class _FunctionPrinter:
         label = f"while.{next(self.numbers)}"
         self.lines.append(f"br label %{label}\n{label}:")
         self.block(loop.test)
-        jump = f"br {_typed(loop.condition)}, label %{label}.body, label %{label}.done"
+        jump = f"br {self.typed(loop.condition)}, label %{label}.body, label %{label}.done"
         self.lines.append(f"{jump}\n{label}.body:")
         self.block(loop.body)
         self.lines.append(f"br label %{label}\n{label}.done:")
 
     def branch(self, branch: Branch) -> None:
         label = f"if.{next(self.numbers)}"
-        self.lines.append(f"br {_typed(branch.condition)}, label %{label}.0, label %{label}.1")
+        self.lines.append(f"br {self.typed(branch.condition)}, label %{label}.0, label %{label}.1")
         for number, arm in enumerate((branch.then, branch.otherwise)):
             self.lines.append(f"{label}.{number}:")
             self.block(arm)
@@ -200,13 +214,17 @@ class _FunctionPrinter:
         self.lines.append(f"{label}.done:")
 
     def call(self, name: str, result: str, arguments: Sequence[Value]) -> str:
-        return self.module.call(name, result, [(_type(a.type), _bare(a)) for a in arguments])
+        return self.module.call(
+            name, result, [(self.type_name(a.type), _bare(a)) for a in arguments]
+        )
 
     def address(self, pointer: Value, access: Access) -> str:
         if not access.offset:
             return _bare(pointer)
-        element = _type(pointer.type.pointee)
-        return self.temporary(f"getelementptr {element}, {_typed(pointer)}, i64 {access.offset}")
+        element = self.pointee(pointer)
+        return self.temporary(
+            f"getelementptr {element}, {self.typed(pointer)}, i64 {access.offset}"
+        )
 
     def pieces(self, address: str, type: Type, length: int) -> Iterator[tuple[str, str, str, int]]:
         """Covers the leading lanes by integers, the largest first, so that each is a whole lane.
@@ -225,19 +243,19 @@ class _FunctionPrinter:
             # No CPU has vectors so small, and LLVM would widen each lane.
             loaded = self.temporary(f"load i{length * type.bits}, ptr {address}, align 1")
             padded = self.temporary(f"zext i{length * type.bits} {loaded} to i{8 * type.bytes}")
-            return f"bitcast i{8 * type.bytes} {padded} to {_type(type)}"
-        whole = f"{_type(type)} zeroinitializer"
+            return f"bitcast i{8 * type.bytes} {padded} to {self.type_name(type)}"
+        whole = f"{self.type_name(type)} zeroinitializer"
         for place, piece, vector, lane in self.pieces(address, type, length):
             so_far = self.temporary(f"bitcast {whole} to {vector}")
             loaded = self.temporary(f"load {piece}, ptr {place}, align 1")
             inserted = f"insertelement {vector} {so_far}, {piece} {loaded}, i32 {lane}"
             whole = f"{vector} {self.temporary(inserted)}"
-        return f"bitcast {whole} to {_type(type)}"
+        return f"bitcast {whole} to {self.type_name(type)}"
 
     def store_pieces(self, address: str, value: Value, length: int) -> str:
         stores = []
         for place, piece, vector, lane in self.pieces(address, value.type, length):
-            whole = self.temporary(f"bitcast {_typed(value)} to {vector}")
+            whole = self.temporary(f"bitcast {self.typed(value)} to {vector}")
             part = self.temporary(f"extractelement {vector} {whole}, i32 {lane}")
             stores.append(f"store {piece} {part}, ptr {place}, align 1")
         return "\n".join(stores)
@@ -247,38 +265,40 @@ class _FunctionPrinter:
             case "store", (pointer, value):
                 address = self.address(pointer, operation.detail)
                 if operation.detail.length == value.lanes:
-                    return f"store {_typed(value)}, ptr {address}, align 1"
+                    return f"store {self.typed(value)}, ptr {address}, align 1"
                 if not self.has_masks:
                     return self.store_pieces(address, value, operation.detail.length)
                 mask = _mask(value.lanes, operation.detail.length)
-                arguments = [(_type(value.type), _bare(value)), ("ptr", address), mask]
+                arguments = [(self.type_name(value.type), _bare(value)), ("ptr", address), mask]
                 return self.module.call(
                     f"llvm.masked.store.{_suffix(value.type)}.p0", "void", arguments
                 )
             case "prefetch", (pointer, distance):
-                address = self.temporary(f"getelementptr i8, {_typed(pointer, distance)}")
+                address = self.temporary(f"getelementptr i8, {self.typed(pointer, distance)}")
                 writes = str(int(operation.detail))
                 arguments = [("ptr", address), ("i32", writes), ("i32", "2"), ("i32", "1")]
                 return self.module.call("llvm.prefetch.p0", "void", arguments)
             case "declare" | "assign", (slot, value):
                 if operation.name == "declare":
-                    self.allocations.append(f"%{slot.name} = alloca {_type(slot.type)}")
-                return f"store {_typed(value)}, ptr %{slot.name}"
+                    self.allocations.append(f"%{slot.name} = alloca {self.type_name(slot.type)}")
+                return f"store {self.typed(value)}, ptr %{slot.name}"
             case "atomic_store", (pointer, value):
-                return f"store atomic {_typed(value, pointer)} seq_cst, align {value.type.bytes}"
+                return (
+                    f"store atomic {self.typed(value, pointer)} seq_cst, align {value.type.bytes}"
+                )
             case "call", arguments_:
                 return self.call(operation.detail, "void", arguments_)
             case "return", (value,):
-                return f"ret {_typed(value)}\nafter.{next(self.numbers)}:"
+                return f"ret {self.typed(value)}\nafter.{next(self.numbers)}:"
         raise AssertionError(operation.name)
 
     def instruction(self, operation: Operation, type: Type) -> str:
-        detail, result = operation.detail, _type(type)
+        detail, result = operation.detail, self.type_name(type)
         match operation.name, operation.arguments:
             case name, (a, b) if name in _INSTRUCTIONS:
                 signed, unsigned, floating = _INSTRUCTIONS[name]
                 chosen = floating if a.type.is_float else signed if a.type.is_signed else unsigned
-                return f"{chosen} {_typed(a)}, {_bare(b)}"
+                return f"{chosen} {self.typed(a)}, {_bare(b)}"
             case "load", (pointer,):
                 address = self.address(pointer, detail)
                 if detail.length == type.lanes:
@@ -291,7 +311,8 @@ class _FunctionPrinter:
             case "read", (slot,):
                 return f"load {result}, ptr %{slot.name}"
             case "advance", (pointer, elements):
-                step = f"getelementptr {_type(pointer.type.pointee)}, {_typed(pointer, elements)}"
+                element = self.pointee(pointer)
+                step = f"getelementptr {element}, {self.typed(pointer, elements)}"
                 # This call does nothing, but strength reduction cannot see through it. That pass
                 # would give each load of a tile its own running pointer, and spill them all.
                 opaque = "llvm.strip.invariant.group.p0"
@@ -300,19 +321,20 @@ class _FunctionPrinter:
                 assert type.pointee is not None
                 return f"bitcast ptr {self.module.table(type.pointee, detail)} to ptr"
             case "convert", (value,):
-                return f"{_conversion(value.type, type)} {_typed(value)} to {result}"
+                opcode = _conversion(self.sized(value.type), self.sized(type))
+                return f"{opcode} {self.typed(value)} to {result}"
             case "reinterpret", (value,):
-                return f"bitcast {_typed(value)} to {result}"
+                return f"bitcast {self.typed(value)} to {result}"
             case "select", values:
-                return f"select {_typed(*values)}"
+                return f"select {self.typed(*values)}"
             case "splat", (value,):
-                first = self.temporary(f"insertelement {result} poison, {_typed(value)}, i32 0")
+                first = self.temporary(f"insertelement {result} poison, {self.typed(value)}, i32 0")
                 picks = f"<{type.lanes} x i32> zeroinitializer"
                 return f"shufflevector {result} {first}, {result} poison, {picks}"
             case "shuffle", (a, b):
                 return self.shuffle(a, b, detail)
             case "lane", (value,):
-                return f"extractelement {_typed(value)}, i32 {detail}"
+                return f"extractelement {self.typed(value)}, i32 {detail}"
             case "math", values:
                 return self.call(f"llvm.{detail}.{_suffix(type)}", result, values)
             case "muladd", values:
@@ -320,16 +342,16 @@ class _FunctionPrinter:
             case "intrinsic", values:
                 return self.call(detail.llvm, result, values)
             case "atomic_load", (pointer,):
-                return f"load atomic {result}, {_typed(pointer)} seq_cst, align {type.bytes}"
+                return f"load atomic {result}, {self.typed(pointer)} seq_cst, align {type.bytes}"
             case "atomic_add", values:
-                return f"atomicrmw add {_typed(*values)} seq_cst"
+                return f"atomicrmw add {self.typed(*values)} seq_cst"
             case "compare_exchange", (pointer, old, new):
-                both = self.temporary(f"cmpxchg {_typed(pointer, old, new)} seq_cst seq_cst")
-                return f"extractvalue {{ {_type(old.type)}, i1 }} {both}, 1"
+                both = self.temporary(f"cmpxchg {self.typed(pointer, old, new)} seq_cst seq_cst")
+                return f"extractvalue {{ {self.type_name(old.type)}, i1 }} {both}, 1"
             case "address_of", ():
                 return f"bitcast ptr @{detail} to ptr"
             case "call_through", (address, *rest):
-                return f"call {result} {_bare(address)}({_typed(*rest)})"
+                return f"call {result} {_bare(address)}({self.typed(*rest)})"
             case "call", values:
                 return self.call(detail, result, values)
         raise AssertionError(operation.name)
@@ -338,5 +360,5 @@ class _FunctionPrinter:
         # Poison in a spare lane could spread through a reinterpretation, or make a division
         # undefined. A lane of undef is merely arbitrary, and as free.
         spare = a.lanes if a is b else 0
-        second = f"{_type(a.type)} undef" if a is b and None in picks else _typed(b)
-        return f"shufflevector {_typed(a)}, {second}, {_picks(tuple(picks), spare)}"
+        second = f"{self.type_name(a.type)} undef" if a is b and None in picks else self.typed(b)
+        return f"shufflevector {self.typed(a)}, {second}, {_picks(tuple(picks), spare)}"

@@ -30,4 +30,4 @@ def object_code(program: Program, target: Target, *, timed: bool = False) -> lis
             read_clock(builder, table + program.manifest.table_words + CLOCK_WORDS * reading)
 
     functions = program_functions(program, before_step if timed else None)
-    return [compile_object(print_llvm(functions), target.isa), _python_side()]
+    return [compile_object(print_llvm(functions, target.isa), target.isa), _python_side()]

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from roundel.ir.locks import ForkSafeLock
-from roundel.lang.targets import Isa
+from roundel.lang.targets.base import PORTABLE, Isa
 from roundel.runtime.host import require_jit_support
 
 _ON_WINDOWS = sys.platform == "win32"
@@ -24,36 +24,38 @@ def _process_triple() -> str:
     return str(llvm.get_process_triple()) + ("-elf" if _ON_WINDOWS else "")
 
 
-def _machine(isa: Isa | None, triple: str | None = None) -> Any:
+def _machine(isa: Isa, *, cross: bool = False) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # The CPU stays unnamed: a name would bring in instructions beyond the target's.
-    names = isa.features if isa else ()
-    # A CPU with AVX2 that cannot prefetch for writing ignores the instruction.
-    features = ",".join(f"+{name}" for name in (*names, *["prfchw"] * ("avx2" in names)))
-    return llvm.Target.from_triple(triple or _process_triple()).create_target_machine(
+    triple = isa.triple if cross and isa.triple else _process_triple()
+    # The CPU stays unnamed: a name would bring in instructions beyond the instruction set's.
+    features = ",".join(f"+{name}" for name in (*isa.features, *isa.hint_features))
+    return llvm.Target.from_triple(triple).create_target_machine(
         features=features, opt=2, reloc="pic", codemodel="small"
     )
 
 
-def compile_object(source: str, isa: Isa, triple: str | None = None) -> bytes:
-    """An object file. The source is vectorized already, so it needs few of LLVM's passes."""
-    if triple is None:
+def compile_object(source: str, isa: Isa, *, cross: bool = False) -> bytes:
+    """Compiles LLVM IR to an object file, for this process or, if `cross`, for `isa.triple`.
+
+    The source is vectorized already, so it needs few of LLVM's passes.
+    """
+    if not cross:
         require_jit_support()
     with _lock.held():
-        return _compile(source, isa, triple)
+        return _compile(source, isa, cross=cross)
 
 
-def compile_assembly(source: str, isa: Isa, triple: str | None = None) -> str:
+def compile_assembly(source: str, isa: Isa, *, cross: bool = False) -> str:
     """Returns the code of `compile_object` as assembly text."""
     with _lock.held():
-        return _compile(source, isa, triple, as_text=True).decode()
+        return _compile(source, isa, cross=cross, as_text=True).decode()
 
 
-def _compile(source: str, isa: Isa, triple: str | None, *, as_text: bool = False) -> bytes:
+def _compile(source: str, isa: Isa, *, cross: bool, as_text: bool = False) -> bytes:
     """LLVM's objects are freed as this returns, which must be under the lock too."""
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        machine = _machine(isa, triple)
+        machine = _machine(isa, cross=cross)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         passes = llvm.create_new_module_pass_manager()
@@ -83,7 +85,7 @@ class Library:
             linker.import_symbol("timespec_get", _address(ctypes.cdll.ucrtbase["_timespec64_get"]))
         with _lock.held():
             # One engine each, because a shared one never gives all of a library's memory back.
-            engine = llvm.create_lljit_compiler(_machine(None), use_jit_link=not _ON_WINDOWS)
+            engine = llvm.create_lljit_compiler(_machine(PORTABLE), use_jit_link=not _ON_WINDOWS)
             self._resources = linker.link(engine, "program")
         weakref.finalize(self, _unload, self._resources, engine).atexit = False
 

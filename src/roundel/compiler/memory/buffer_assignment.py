@@ -9,6 +9,7 @@ from roundel.compiler.fusion import Group
 from roundel.ir import Dim, Graph, Tensor
 from roundel.kernels.layout import Layout
 from roundel.kernels.lowering import Layouts
+from roundel.kernels.lowering.registry import preferred_input_layout
 from roundel.kernels.view import Border, View
 from roundel.lang.targets import Target
 from roundel.ops.control.variables import AssignVariable, ReadVariable
@@ -54,8 +55,8 @@ def place(
     for group in groups:
         for tensor in map(placement.home, (*group.inputs, *group.outputs)):
             allowed[tensor] = min(allowed[tensor], group.layouts)
-        if group.rule and group.inputs and not target.options.minimize_ram:
-            wish = group.rule.prefers(group.main, target, group.padding)
+        if group.main and group.rule and group.inputs and not target.options.minimize_ram:
+            wish = preferred_input_layout(group.main, target, group.padding)
             first = placement.home(group.inputs[0])
             wishes[first] = _merged(wishes.get(first, Layout()), wish)
     fixed = set(map(placement.home, (*graph.inputs, *graph.outputs)))

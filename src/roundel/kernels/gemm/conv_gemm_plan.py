@@ -14,7 +14,11 @@ from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights
 from roundel.kernels.gemm.microkernels.base import Microkernel
 from roundel.kernels.gemm.microkernels.bfloat16 import Bfloat16Microkernel, array_to_bfloat16
 from roundel.kernels.gemm.microkernels.few_channels import SplitKMicrokernel
-from roundel.kernels.gemm.microkernels.selection import byte_product, float_product, word_product
+from roundel.kernels.gemm.microkernels.selection import (
+    float_microkernel,
+    int8_microkernel,
+    int16_microkernel,
+)
 from roundel.kernels.gemm.operands import GemmOperands, byte_offset
 from roundel.kernels.gemm.tiling import LIKELY_DIMS, Tile, choose_tile, max_tile_pixels
 from roundel.kernels.images.window import Window
@@ -141,7 +145,7 @@ def _choose_product(
 ) -> Microkernel:
     if linear.is_float and window.image.strides[-1] == 1:
         in_pairs = packed and target.options.bfloat16 and linear.filters.shape[-1] % 2 == 0
-        return Bfloat16Microkernel(target.isa) if in_pairs else float_product(target.isa)
+        return Bfloat16Microkernel(target.isa) if in_pairs else float_microkernel(target.isa)
     if not packed or linear.accumulator_type != I32 or window.image.strides[-1] != 1:
         return Microkernel(target.isa, accumulator_type=linear.accumulator_type)
     filters = linear.filters
@@ -149,14 +153,14 @@ def _choose_product(
         rows, runs, length, _ = _walk(window, filters.shape[-1], Microkernel(target.isa))
         pixels = window.rows * window.outputs[1]
         pixels = pixels if isinstance(pixels, int) else min(LIKELY_DIMS)
-        product = byte_product(
+        product = int8_microkernel(
             target.isa, pixels=pixels, runs=rows * runs, length=require_static(length)
         )
         if product.min_weight <= filters.min() and filters.dtype == np.int8:
             return product
         if product.depth >= 4 and byte_offset(filters, product.min_weight) is not None:
             return replace(product, has_weight_offset=True)
-    return word_product(target.isa) if filters.itemsize <= 2 else Microkernel(target.isa)
+    return int16_microkernel(target.isa) if filters.itemsize <= 2 else Microkernel(target.isa)
 
 
 def _panels(product: Microkernel, filters: Array, walk: KLoop, groups: int, channels: int) -> Array:

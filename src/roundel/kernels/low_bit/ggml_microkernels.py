@@ -4,12 +4,13 @@ A lane is an output channel. Weights are stored as the file has them, but with t
 of each channel side by side. In `q4_0` the upper half of a byte is 16 entries further on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from roundel.ir import DType
 from roundel.ir.encodings import GGML_BLOCK
+from roundel.kernels.candidates import Candidates
 from roundel.kernels.kernel import KernelBuilder
 from roundel.lang import I8, I16, I32, U8, U32, Pointer, Value
 from roundel.lang.targets import Isa
@@ -139,9 +140,12 @@ class GgmlGenericMicrokernel(GgmlMicrokernel):
         return sums + weights * x
 
 
-def ggml_microkernel_for(isa: Isa, bits: int) -> GgmlMicrokernel:
-    if isa.dot_input:
-        return GgmlMicrokernel(isa, bits)
-    if isa.has_int16_dot:
-        return (GgmlNibbleMicrokernel if bits == 4 else GgmlInt16Microkernel)(isa, bits)
-    return GgmlGenericMicrokernel(isa, bits)
+#: A candidate takes the `Isa` and the bits of a weight, and may decline by returning None.
+GGML_MICROKERNELS: Candidates[Callable[..., GgmlMicrokernel | None]] = Candidates()
+GGML_MICROKERNELS.register(priority=0)(GgmlGenericMicrokernel)
+GGML_MICROKERNELS.register(priority=15, isa=lambda isa: isa.dot_input is not None)(GgmlMicrokernel)
+
+
+@GGML_MICROKERNELS.register(priority=10, isa=lambda isa: isa.has_int16_dot)
+def _by_int16_dot(isa: Isa, bits: int) -> GgmlMicrokernel:
+    return GgmlNibbleMicrokernel(isa, bits) if bits == 4 else GgmlInt16Microkernel(isa, bits)

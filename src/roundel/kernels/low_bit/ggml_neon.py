@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 
 from roundel.ir.encodings import GGML_BLOCK
+from roundel.kernels.candidates import with_feature
 from roundel.kernels.gemm.microkernels.neon import interleave_rows, smmla, smmla_row
 from roundel.kernels.kernel import KernelBuilder
-from roundel.kernels.low_bit.ggml_microkernels import Accumulators, GgmlMicrokernel
+from roundel.kernels.low_bit.ggml_microkernels import (
+    GGML_MICROKERNELS,
+    Accumulators,
+    GgmlMicrokernel,
+)
 from roundel.lang import I8, I16, I32, U8, Pointer, Value
-from roundel.lang.targets import Isa
-from roundel.lang.targets.arm import pair_sums, widening_multiply
+from roundel.lang.targets.arm import is_neon, pair_sums, widening_multiply
 
 _HALF = GGML_BLOCK // 2
 
@@ -92,9 +96,6 @@ class GgmlNeonI8mmMicrokernel(GgmlNeonDotMicrokernel):
         return results
 
 
-def neon_ggml_microkernel_for(isa: Isa, bits: int) -> GgmlMicrokernel:
-    if not isa.dot_input:
-        return GgmlNeonMullMicrokernel(isa, bits)
-    return (GgmlNeonI8mmMicrokernel if "i8mm" in isa.features else GgmlNeonDotMicrokernel)(
-        isa, bits
-    )
+GGML_MICROKERNELS.register(priority=20, isa=is_neon)(GgmlNeonMullMicrokernel)
+GGML_MICROKERNELS.register(priority=25, isa=with_feature("dotprod"))(GgmlNeonDotMicrokernel)
+GGML_MICROKERNELS.register(priority=30, isa=with_feature("i8mm"))(GgmlNeonI8mmMicrokernel)

@@ -17,8 +17,7 @@ from roundel.ir.encodings import GGML_BLOCK
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.deferred_constant import deferred
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.low_bit.ggml_microkernels import GgmlMicrokernel, ggml_microkernel_for
-from roundel.kernels.low_bit.ggml_neon import neon_ggml_microkernel_for
+from roundel.kernels.low_bit.ggml_microkernels import GGML_MICROKERNELS, GgmlMicrokernel
 from roundel.kernels.view import View, require_static
 from roundel.lang import INDEX, U8, U16
 from roundel.lang.targets import Isa
@@ -53,8 +52,7 @@ def panels_of(weights: Tensor, isa: Isa) -> GgmlPanels:
     """The same for all the nodes that read the matrix."""
     known = _packed.setdefault(weights, {})
     if isa not in known:
-        choose = neon_ggml_microkernel_for if isa.has_lane_multiply else ggml_microkernel_for
-        steps = choose(isa, 4 if weights.block_type is DType.GGML_Q4_0 else 8)
+        steps = GGML_MICROKERNELS.choose(isa, 4 if weights.block_type is DType.GGML_Q4_0 else 8)
         (channels, depth), width = weights.static_shape, steps.vectors * isa.lanes
         row = depth // GGML_BLOCK, SCALE_BYTES + GGML_BLOCK * steps.bits // 8
         stored = weights.stored_rows.reshape(channels, *row)

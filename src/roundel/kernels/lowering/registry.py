@@ -1,11 +1,19 @@
-"""How an operator is tied to its kernels."""
+"""Registers how each operator is lowered to kernels, and chooses among the candidates.
 
+An operator has one default `Rule` (`@lowers`), which works on every target, or an elementwise
+expression (`@expresses`). Faster lowerings for some layers or instruction sets are candidates
+(`@lowering_candidate`, `@expression_candidate`). They are tried by priority before the default,
+and each may decline.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 from roundel.ir import Tensor
+from roundel.kernels.candidates import Candidates, IsaFilter, any_isa
 from roundel.kernels.control import Action
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue
@@ -59,8 +67,6 @@ class Rule:
     layouts: Layouts = Layouts.DENSE
     #: Whether elementwise operators can be fused after this one, by `LoweringContext.finish`.
     fuses: Callable[[Any], bool] = never
-    #: The exceptions to that on some target.
-    stands_alone: Callable[[Any, Target], bool] = lambda *_: False
     #: Whether a PAD of the input's rows and columns can be fused, as `LoweringContext.padding`.
     pads: Callable[[Any], bool] = never
     #: The layout in which the kernels read the first input fastest, given any fused padding.
@@ -72,6 +78,23 @@ class Rule:
     needs_values: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class LoweringCandidate:
+    """An alternative to an operator's `Rule`.
+
+    Its kernels must accept the layouts and the fused padding that the rule allows.
+    """
+
+    #: Returns None to decline, which passes the operator on to the next candidate.
+    lower: Callable[[Any, LoweringContext], Sequence[Action] | None]
+    #: A test of the operator alone, which the compiler can make before it plans buffers.
+    when: Callable[[Any], bool] = always
+    #: If false, no elementwise operator is fused after an operator that passes `when`.
+    fuses_epilogue: bool = True
+    #: Overrides the rule's preferred layout for the first input, unless it returns None.
+    input_layout: Callable[[Any, Target, Border], Layout | None] = lambda *_: None
+
+
 class Elementwise(NamedTuple):
     #: Takes the operator and an expression for each input.
     express: Callable[..., Expression]
@@ -81,7 +104,10 @@ class Elementwise(NamedTuple):
 
 RULES: dict[str, Rule] = {}
 EXPRESSIONS: dict[str, Elementwise] = {}
-_TUNED: dict[str, Callable[..., Expression | None]] = {}
+_LOWERING_CANDIDATES: dict[str, Candidates[LoweringCandidate]] = defaultdict(Candidates)
+_EXPRESSION_CANDIDATES: dict[str, Candidates[Callable[..., Expression | None]]] = defaultdict(
+    Candidates
+)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -108,16 +134,58 @@ def expresses(
     return register
 
 
-def tunes(operator: type[Operator]) -> Callable[[_Function], _Function]:
-    """Registers a cheaper expression, which takes the target too and may give None."""
+def lowering_candidate(
+    *operators: type[Operator], priority: int, isa: IsaFilter = any_isa, **traits: Any
+) -> Callable[[_Function], _Function]:
+    """Registers a lowering that is tried before the default. `LoweringCandidate` has the traits."""
 
-    def register(tune: _Function) -> _Function:
-        _TUNED[operator.name] = tune
-        return tune
+    def register(lower: _Function) -> _Function:
+        candidate = LoweringCandidate(lower, **traits)
+        for operator in operators:
+            _LOWERING_CANDIDATES[operator.name].register(priority=priority, isa=isa)(candidate)
+        return lower
 
     return register
 
 
+def expression_candidate(
+    operator: type[Operator], *, priority: int, isa: IsaFilter = any_isa
+) -> Callable[[Callable[..., Expression | None]], Callable[..., Expression | None]]:
+    """Registers a cheaper expression, which takes the target too and may decline with None."""
+    return _EXPRESSION_CANDIDATES[operator.name].register(priority=priority, isa=isa)
+
+
+def _candidates_for(op: Operator, target: Target) -> list[LoweringCandidate]:
+    registered = _LOWERING_CANDIDATES[op.name].for_isa(target.isa)
+    return [candidate for candidate in registered if candidate.when(op)]
+
+
+def can_fuse_epilogue(op: Operator, target: Target) -> bool:
+    """Returns whether elementwise operators may be fused after `op`, whichever lowering wins."""
+    if op.name not in RULES or not RULES[op.name].fuses(op):
+        return False
+    return all(candidate.fuses_epilogue for candidate in _candidates_for(op, target))
+
+
+def preferred_input_layout(op: Operator, target: Target, fused_padding: Border) -> Layout:
+    """Returns the layout in which the kernels of `op` read its first input fastest."""
+    for candidate in _candidates_for(op, target):
+        if (layout := candidate.input_layout(op, target, fused_padding)) is not None:
+            return layout
+    return RULES[op.name].prefers(op, target, fused_padding)
+
+
+def lower_operator(op: Operator, context: LoweringContext) -> Sequence[Action]:
+    """Returns the kernels of the first candidate that accepts `op`, or else of its rule."""
+    for candidate in _candidates_for(op, context.target):
+        if (actions := candidate.lower(op, context)) is not None:
+            return actions
+    return RULES[op.name].lower(op, context)
+
+
 def expression_of(op: Operator, target: Target, *operands: Expression) -> Expression:
-    tuned = _TUNED[op.name](op, target, *operands) if op.name in _TUNED else None
-    return EXPRESSIONS[op.name].express(op, *operands) if tuned is None else tuned
+    """Returns the expression of the first candidate that accepts `op`, or else its default."""
+    for candidate in _EXPRESSION_CANDIDATES[op.name].for_isa(target.isa):
+        if (expression := candidate(op, target, *operands)) is not None:
+            return expression
+    return EXPRESSIONS[op.name].express(op, *operands)

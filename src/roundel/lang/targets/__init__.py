@@ -1,27 +1,25 @@
-"""The instruction sets that kernels can be generated for."""
+"""Describes the instruction sets that kernels can be generated for, and the compile options.
 
-from roundel.lang.targets.arm import NEON, NEON_DOT, NEON_I8MM
-from roundel.lang.targets.base import PORTABLE, Isa
-from roundel.lang.targets.devices import (
-    ANY_DEVICE,
-    CORTEX_M0,
-    CORTEX_M4,
-    CORTEX_M55,
-    DEVICE_OPTIONS,
-    RV32IMC,
-)
+Start with `Isa` in `base.py`. A `Target` is an `Isa` paired with `CompileOptions`.
+"""
+
+import importlib
+import pkgutil
+
+from roundel.lang.targets.base import Isa
 from roundel.lang.targets.options import CompileOptions, Target
-from roundel.lang.targets.x86 import AVX2, AVX2_VNNI, AVX512, AVX512_VNNI
+from roundel.lang.targets.registry import DEVICES, TARGETS, register_device, register_host
 
-#: By name, the fastest first.
-TARGETS = {
-    isa.name: Target(isa)
-    for isa in (AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, NEON_I8MM, NEON_DOT, NEON, PORTABLE)
-}
-#: What C can be exported for, beside the host.
-DEVICES = {
-    isa.name: Target(isa, DEVICE_OPTIONS)
-    for isa in (ANY_DEVICE, CORTEX_M0, CORTEX_M4, CORTEX_M55, RV32IMC)
-}
+__all__ = [
+    "DEVICES",
+    "TARGETS",
+    "CompileOptions",
+    "Isa",
+    "Target",
+    "register_device",
+    "register_host",
+]
 
-__all__ = ["DEVICES", "TARGETS", "CompileOptions", "Isa", "Target"]
+# Instruction sets register themselves, so a new one needs no mention here.
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -10,6 +10,7 @@ from roundel.lang.pointers import Pointer
 from roundel.lang.shuffles import concatenate
 from roundel.lang.syntax import Intrinsic
 from roundel.lang.targets.base import Isa
+from roundel.lang.targets.registry import register_host
 from roundel.lang.types import F32, I8, I16, I32, U8, U16, Kind, Type
 from roundel.lang.values import Operand, Value
 
@@ -119,27 +120,40 @@ class Neon(Isa):
         return concatenate([instruction(*names, byte.of(8), words) for words in (low, high)])
 
 
-NEON = Neon(
-    "neon",
-    lanes=4,
-    registers=32,
-    has_lane_multiply=True,
-    translates_bytes=True,
-    unroll_budget=64,
-    architecture="aarch64",
+def is_neon(isa: Isa) -> bool:
+    return isinstance(isa, Neon)
+
+
+NEON = register_host(
+    Neon(
+        "neon",
+        rank=10,
+        lanes=4,
+        registers=32,
+        has_lane_multiply=True,
+        translates_bytes=True,
+        unroll_budget=64,
+        triple="aarch64-linux-gnu",
+    )
 )
-NEON_DOT = replace(
-    NEON,
-    name="neon-dot",
-    dot_input=I8,
-    features=("dotprod",),
-    # By default LLVM plans for a core that runs in order, and loads so far ahead that sums spill.
-    tuning="neoverse-v2",
-    c_flags=("-march=armv8.2-a+dotprod",),
+NEON_DOT = register_host(
+    replace(
+        NEON,
+        name="neon-dot",
+        rank=20,
+        dot_input=I8,
+        features=("dotprod",),
+        # By default LLVM schedules for an in-order core, and hoists loads until accumulators spill.
+        tuning="neoverse-v2",
+        c_flags=("-march=armv8.2-a+dotprod",),
+    )
 )
-NEON_I8MM = replace(
-    NEON_DOT,
-    name="neon-i8mm",
-    features=("dotprod", "i8mm"),
-    c_flags=("-march=armv8.2-a+dotprod+i8mm",),
+NEON_I8MM = register_host(
+    replace(
+        NEON_DOT,
+        name="neon-i8mm",
+        rank=30,
+        features=("dotprod", "i8mm"),
+        c_flags=("-march=armv8.2-a+dotprod+i8mm",),
+    )
 )

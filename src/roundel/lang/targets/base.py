@@ -1,5 +1,6 @@
 """What a kernel may ask of a CPU. Each primitive here is portable; targets override them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,21 @@ from roundel.lang.values import Operand, Value, maximum, minimum, select
 @dataclass(frozen=True)
 class Isa:
     name: str
+    #: LLVM's triple for cross-compiling. Code for this process takes the process's own instead.
+    #: It is empty if the code suits any CPU.
+    triple: str = ""
+    #: The width of an address and of an `INDEX` in LLVM IR. C has `ptrdiff_t` for that.
+    pointer_bits: int = 64
+    #: The extensions that the code needs, by LLVM's names.
+    features: tuple[str, ...] = ()
+    #: Extensions that LLVM may use, and that a CPU without them treats as no-ops.
+    hint_features: tuple[str, ...] = ()
+    #: The CPU that LLVM schedules instructions for, which enables none of its extensions.
+    tuning: str = ""
+    #: The flags that a C compiler needs for `features`.
+    c_flags: tuple[str, ...] = ()
+    #: Of the instruction sets that the host can run, the one of highest rank is the default.
+    rank: int = 0
     #: The 32-bit lanes of a vector. With one, kernels are scalar throughout.
     lanes: int = 1
     registers: int = 12
@@ -38,12 +54,11 @@ class Isa:
     packs_bytes: bool = True
     #: The most multiplications that a kernel may unroll into one straight run of code.
     unroll_budget: int = 16
-    architecture: str = ""
-    #: The instruction set extensions that the code needs, by LLVM's names.
-    features: tuple[str, ...] = ()
-    #: The CPU that LLVM orders instructions for, which brings in none of its extensions.
-    tuning: str = ""
-    c_flags: tuple[str, ...] = ()
+
+    @property
+    def architecture(self) -> str:
+        """The CPU family in the triple, without a version such as the `v7em` of `thumbv7em`."""
+        return re.sub(r"^(arm|thumb)v.*", r"\1", self.triple.partition("-")[0])
 
     def lanes_of(self, element: Type) -> int:
         return max(self.lanes * 4 // element.bytes, 1) if self.lanes > 1 else 1

@@ -7,6 +7,7 @@ from typing import Any
 from roundel.lang.pointers import Pointer
 from roundel.lang.syntax import Intrinsic
 from roundel.lang.targets.base import Isa
+from roundel.lang.targets.registry import register_host
 from roundel.lang.types import BF16, BOOL, F32, I8, I16, I32, U8, U16, U32, Type
 from roundel.lang.values import Value, select
 
@@ -168,49 +169,67 @@ class Avx512Vnni(Avx512, Avx2Vnni):
 
 def _needing(*features: str) -> dict[str, Any]:
     flags = tuple(f"-m{feature}" for feature in features)
-    return {"architecture": "x86_64", "features": features, "c_flags": flags}
+    return {
+        "triple": "x86_64-linux-gnu",
+        "features": features,
+        # A CPU with AVX2 that cannot prefetch for writing ignores the instruction.
+        "hint_features": ("prfchw",),
+        "c_flags": flags,
+    }
 
 
 # Without VNNI the only instruction that multiplies bytes saturates, so they are widened first.
-AVX2 = Avx2(
-    "avx2",
-    lanes=8,
-    registers=16,
-    dot_temporaries=1,
-    has_int16_dot=True,
-    pick_bits=3,
-    unroll_budget=32,
-    **_needing("avx2", "fma", "f16c"),
+AVX2 = register_host(
+    Avx2(
+        "avx2",
+        rank=40,
+        lanes=8,
+        registers=16,
+        dot_temporaries=1,
+        has_int16_dot=True,
+        pick_bits=3,
+        unroll_budget=32,
+        **_needing("avx2", "fma", "f16c"),
+    )
 )
-AVX2_VNNI = Avx2Vnni(
-    "avx2-vnni",
-    lanes=8,
-    registers=16,
-    dot_input=U8,
-    has_int16_dot=True,
-    pick_bits=3,
-    unroll_budget=48,
-    **_needing(*AVX2.features, "avxvnni"),
+AVX2_VNNI = register_host(
+    Avx2Vnni(
+        "avx2-vnni",
+        rank=50,
+        lanes=8,
+        registers=16,
+        dot_input=U8,
+        has_int16_dot=True,
+        pick_bits=3,
+        unroll_budget=48,
+        **_needing(*AVX2.features, "avxvnni"),
+    )
 )
-AVX512 = Avx512(
-    "avx512",
-    lanes=16,
-    registers=32,
-    dot_temporaries=2,
-    has_int16_dot=True,
-    has_masks=True,
-    has_fma_round_down=True,
-    unroll_budget=48,
-    **_needing(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+AVX512 = register_host(
+    Avx512(
+        "avx512",
+        rank=60,
+        lanes=16,
+        registers=32,
+        dot_temporaries=2,
+        has_int16_dot=True,
+        has_masks=True,
+        has_fma_round_down=True,
+        unroll_budget=48,
+        **_needing(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    )
 )
-AVX512_VNNI = Avx512Vnni(
-    "avx512-vnni",
-    lanes=16,
-    registers=32,
-    dot_input=U8,
-    has_int16_dot=True,
-    has_masks=True,
-    has_fma_round_down=True,
-    unroll_budget=96,
-    **_needing(*AVX512.features, "avx512vnni"),
+AVX512_VNNI = register_host(
+    Avx512Vnni(
+        "avx512-vnni",
+        rank=70,
+        lanes=16,
+        registers=32,
+        dot_input=U8,
+        has_int16_dot=True,
+        has_masks=True,
+        has_fma_round_down=True,
+        unroll_budget=96,
+        **_needing(*AVX512.features, "avx512vnni"),
+    )
 )

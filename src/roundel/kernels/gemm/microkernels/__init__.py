@@ -1,0 +1,8 @@
+"""GEMM microkernels: the innermost register tiles. Start with `base.py`."""
+
+import importlib
+import pkgutil
+
+# Microkernels register themselves, so a new instruction set needs no mention here.
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -8,16 +8,25 @@ from typing import Any, ClassVar
 
 import numpy.typing as npt
 
+from roundel.ir.dims import ceil_div
+from roundel.kernels.candidates import with_feature
 from roundel.kernels.gemm.microkernels.base import (
     Accumulators,
     ChannelBlock,
     Microkernel,
     blocks_of,
 )
+from roundel.kernels.gemm.microkernels.selection import (
+    FLOAT_MICROKERNELS,
+    INT8_MICROKERNELS,
+    INT16_MICROKERNELS,
+    GemmShape,
+)
 from roundel.lang.builder import Variable
 from roundel.lang.pointers import Pointer
 from roundel.lang.shuffles import concatenate
-from roundel.lang.targets.arm import halves, instruction, pair_sums, widening_multiply
+from roundel.lang.targets import Isa
+from roundel.lang.targets.arm import halves, instruction, is_neon, pair_sums, widening_multiply
 from roundel.lang.types import I8, I16, I32, I64, Type
 from roundel.lang.values import Value
 
@@ -220,3 +229,20 @@ def interleave_rows(rows: Sequence[Pointer], available: int) -> list[Value]:
 
 def smmla(sums: Value, weights: Value, rows: Value) -> Value:
     return instruction("smmla.v4i32.v16i8", "vmmlaq_s32", sums.type, sums, weights, rows)
+
+
+FLOAT_MICROKERNELS.register(priority=20, isa=is_neon)(NeonFloatMicrokernel)
+INT16_MICROKERNELS.register(priority=20, isa=is_neon)(NeonInt16Microkernel)
+
+
+@INT8_MICROKERNELS.register(priority=20, isa=is_neon)
+def _sdot_or_smull(isa: Isa, _: GemmShape) -> Microkernel:
+    return NeonInt8DotMicrokernel(isa) if isa.dot_input else NeonInt8MullMicrokernel(isa)
+
+
+@INT8_MICROKERNELS.register(priority=30, isa=with_feature("i8mm"))
+def _smmla(isa: Isa, shape: GemmShape) -> Microkernel | None:
+    # SMMLA does twice the work of SDOT, but its inputs must be interleaved and its sums separated.
+    sdot_cost = shape.runs * ceil_div(shape.length, 4)
+    smmla_cost = 1.15 * shape.runs * ceil_div(shape.length, 8) + 1
+    return NeonI8mmMicrokernel(isa) if shape.pixels > 1 and smmla_cost < sdot_cost else None

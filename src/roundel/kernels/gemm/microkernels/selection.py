@@ -1,43 +1,62 @@
-"""Which of the products is fastest on a target, for each kind of operand."""
+"""Chooses the GEMM microkernel for an instruction set and an operand type.
 
+The portable microkernels are registered here. An instruction set that has its own registers them
+with a higher priority from a file in this package, as `neon.py` does.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from roundel.kernels.candidates import Candidates
 from roundel.kernels.gemm.microkernels.base import (
     Int8DotMicrokernel,
     Int16DotMicrokernel,
     Microkernel,
 )
-from roundel.kernels.gemm.microkernels.neon import (
-    NeonFloatMicrokernel,
-    NeonI8mmMicrokernel,
-    NeonInt8DotMicrokernel,
-    NeonInt8MullMicrokernel,
-    NeonInt16Microkernel,
-)
-from roundel.lang.targets.base import Isa
+from roundel.lang.targets import Isa
 
 
-def float_product(isa: Isa) -> Microkernel:
-    """For inputs that are neighbours in memory."""
-    return NeonFloatMicrokernel(isa) if isa.has_lane_multiply else Microkernel(isa)
+class GemmShape(NamedTuple):
+    """Each of the output `pixels` sums `runs` contiguous runs of `length` inputs."""
+
+    pixels: int
+    runs: int
+    length: int
 
 
-def word_product(isa: Isa) -> Microkernel:
-    """For packed weights and inputs that fit int16."""
-    if isa.has_lane_multiply:
-        return NeonInt16Microkernel(isa)
-    return Int16DotMicrokernel(isa) if isa.has_int16_dot else Microkernel(isa)
+_Microkernels: TypeAlias = Candidates[Callable[..., Microkernel | None]]
+#: A candidate takes the `Isa`, and returns a microkernel or None to decline.
+FLOAT_MICROKERNELS: _Microkernels = Candidates()
+INT16_MICROKERNELS: _Microkernels = Candidates()
+#: These candidates take a `GemmShape` too.
+INT8_MICROKERNELS: _Microkernels = Candidates()
 
 
-def byte_product(isa: Isa, *, pixels: int = 2, runs: int = 1, length: int = 64) -> Microkernel:
-    """For packed bytes, where each of the pixels sums so many runs of such a length."""
-    if not isa.has_lane_multiply:
-        return Int8DotMicrokernel(isa) if isa.dot_input else word_product(isa)
-    if not isa.dot_input:
-        return NeonInt8MullMicrokernel(isa)
-    # The matrices' inputs must be interleaved, and their sums parted again.
-    by_dots, by_matrices = runs * -(-length // 4), 1.15 * runs * -(-length // 8) + 1
-    has_matrices = "i8mm" in isa.features and pixels > 1
-    return (
-        NeonI8mmMicrokernel(isa)
-        if has_matrices and by_matrices < by_dots
-        else NeonInt8DotMicrokernel(isa)
-    )
+def float_microkernel(isa: Isa) -> Microkernel:
+    """Returns the microkernel for float inputs that are contiguous in memory."""
+    return FLOAT_MICROKERNELS.choose(isa)
+
+
+def int16_microkernel(isa: Isa) -> Microkernel:
+    """Returns the microkernel for packed weights and inputs that fit int16."""
+    return INT16_MICROKERNELS.choose(isa)
+
+
+def int8_microkernel(isa: Isa, *, pixels: int = 2, runs: int = 1, length: int = 64) -> Microkernel:
+    """Returns the microkernel for packed 8-bit weights and 8-bit inputs."""
+    return INT8_MICROKERNELS.choose(isa, GemmShape(pixels, runs, length))
+
+
+FLOAT_MICROKERNELS.register(priority=0)(Microkernel)
+INT16_MICROKERNELS.register(priority=0)(Microkernel)
+INT16_MICROKERNELS.register(priority=10, isa=lambda isa: isa.has_int16_dot)(Int16DotMicrokernel)
+
+
+@INT8_MICROKERNELS.register(priority=0)
+def _widened_to_int16(isa: Isa, _: GemmShape) -> Microkernel:
+    return int16_microkernel(isa)
+
+
+@INT8_MICROKERNELS.register(priority=10, isa=lambda isa: isa.dot_input is not None)
+def _int8_dot(isa: Isa, _: GemmShape) -> Microkernel:
+    return Int8DotMicrokernel(isa)

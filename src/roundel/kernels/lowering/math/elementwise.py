@@ -33,9 +33,9 @@ from roundel.kernels.lowering.registry import (
     LoweringContext,
     always,
     expresses,
+    expression_candidate,
     expression_of,
     lowers,
-    tunes,
 )
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
@@ -153,7 +153,7 @@ def product(op: ops.Mul, a: Expression, b: Expression) -> Expression:
     return plain_result(op, multiply(a, b))
 
 
-@tunes(ops.Mul)
+@expression_candidate(ops.Mul, priority=10)
 def product_of_bytes(
     op: ops.Mul, target: Target, a: Expression, b: Expression
 ) -> Expression | None:

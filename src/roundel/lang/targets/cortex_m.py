@@ -1,10 +1,10 @@
-"""Microcontrollers, for which programs are only ever printed as C."""
+"""Describes Arm Cortex-M: the base instruction set, the DSP extension, and Helium (MVE)."""
 
 from dataclasses import replace
 
 from roundel.lang.syntax import Intrinsic
 from roundel.lang.targets.base import Isa
-from roundel.lang.targets.options import CompileOptions
+from roundel.lang.targets.registry import ANY_DEVICE, register_device
 from roundel.lang.types import I32
 from roundel.lang.values import Value
 
@@ -30,19 +30,23 @@ class Helium(Isa):
         return _instruction("vrshlq_s32", nudged, leftward)
 
 
-DEVICE_OPTIONS = CompileOptions(minimize_ram=True, cache_bytes=4 << 10, alignment=8)
-ANY_DEVICE = Isa("portable", unroll_budget=8)
-CORTEX_M0 = replace(ANY_DEVICE, name="cortex-m0", registers=6, architecture="thumb")
-CORTEX_M4 = replace(
-    ANY_DEVICE, name="cortex-m4", registers=10, architecture="thumb", features=("dsp",)
+CORTEX_M0 = register_device(
+    replace(ANY_DEVICE, name="cortex-m0", triple="thumbv6m-none-eabi", pointer_bits=32, registers=6)
 )
-CORTEX_M55 = Helium(
-    "cortex-m55",
-    lanes=4,
-    registers=8,
-    packs_bytes=False,
-    unroll_budget=8,
-    architecture="thumb",
-    features=("dsp", "mve"),
+CORTEX_M4 = register_device(
+    replace(
+        CORTEX_M0, name="cortex-m4", triple="thumbv7em-none-eabi", features=("dsp",), registers=10
+    )
 )
-RV32IMC = replace(ANY_DEVICE, name="rv32imc", registers=20, architecture="riscv32")
+CORTEX_M55 = register_device(
+    Helium(
+        "cortex-m55",
+        triple="thumbv8.1m.main-none-eabi",
+        pointer_bits=32,
+        features=("dsp", "mve"),
+        lanes=4,
+        registers=8,
+        packs_bytes=False,
+        unroll_budget=8,
+    )
+)

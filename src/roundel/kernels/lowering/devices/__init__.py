@@ -1,0 +1,1 @@
+"""Lowering candidates for particular devices, with a file for each family."""

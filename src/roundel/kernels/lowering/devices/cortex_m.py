@@ -1,0 +1,89 @@
+"""Lowers int8 layers to the Cortex-M assembly kernels, for the DSP extension or for Helium.
+
+A layer that those kernels cannot take is declined, and gets the portable kernels.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+from roundel.ir import DType
+from roundel.kernels.candidates import with_feature
+from roundel.kernels.cortex_m.channel_planes import MAX_TAPS
+from roundel.kernels.cortex_m.dsp_convolution import DspConvolution
+from roundel.kernels.cortex_m.dsp_depthwise import DspDepthwise, fits_registers
+from roundel.kernels.cortex_m.helium_convolution import HeliumConvolution
+from roundel.kernels.cortex_m.helium_depthwise import HeliumDepthwise
+from roundel.kernels.cortex_m.requantize import ChannelParams
+from roundel.kernels.gemm.matmul import as_window
+from roundel.kernels.gemm.operands import GemmOperands
+from roundel.kernels.images.window import Window
+from roundel.kernels.kernel import Kernel
+from roundel.kernels.lowering.nn.convolution import (
+    conv_operands,
+    fully_connected_operands,
+    window_of,
+)
+from roundel.kernels.lowering.registry import LoweringContext, lowering_candidate
+from roundel.kernels.view import View
+from roundel.lang.targets import Target
+from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
+from roundel.ops.nn.matmul import FullyConnected
+from roundel.ops.nn.weighted import Weighted
+
+
+def _is_int8(op: Weighted) -> bool:
+    return op.x.dtype is op.output.dtype is DType.INT8
+
+
+# Requantization and the store are part of the assembly, so no epilogue can be fused.
+_candidate = partial(
+    lowering_candidate, priority=30, isa=with_feature("dsp"), when=_is_int8, fuses_epilogue=False
+)
+
+
+@_candidate(Conv2D, DepthwiseConv2D)
+def convolution(op: Conv2D | DepthwiseConv2D, context: LoweringContext) -> list[Kernel] | None:
+    layer = conv_operands(op, context)
+    # With one input channel, a depthwise convolution is an ordinary one.
+    is_depthwise = isinstance(op, DepthwiseConv2D) and op.x.shape[3] != 1
+    build = _depthwise if is_depthwise else _gemm
+    window = window_of(op, context, layer.x)
+    return build(context.target, window, layer.linear, context.view(op.output))
+
+
+@_candidate(FullyConnected)
+def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Kernel] | None:
+    layer = fully_connected_operands(op, context)
+    output = context.view(op.output).reshaped([layer.x.shape[0], 1, op.channels])
+    return _gemm(context.target, as_window(layer.x), layer.linear, output)
+
+
+def _gemm(
+    target: Target, window: Window, linear: GemmOperands, output: View
+) -> list[Kernel] | None:
+    layer = ChannelParams.of(linear, window.image)
+    if layer is None or layer.filters.shape[3] != window.image.shape[-1]:
+        return None
+    window, fill = _without_fill(window)
+    kernel = HeliumConvolution if "mve" in target.isa.features else DspConvolution
+    return [kernel.of(window, layer, output, fill)]
+
+
+def _depthwise(
+    target: Target, window: Window, linear: GemmOperands, output: View
+) -> list[Kernel] | None:
+    layer = ChannelParams.of(linear, window.image)
+    has_helium = "mve" in target.isa.features
+    if layer is None or layer.filters[0].size > MAX_TAPS:
+        return None
+    if not (has_helium or fits_registers(window)):
+        return None
+    window, fill = _without_fill(window)
+    kernel = HeliumDepthwise if has_helium else DspDepthwise
+    return [kernel.of(window, layer, output, fill, target.options.cache_bytes)]
+
+
+def _without_fill(window: Window) -> tuple[Window, View]:
+    """Passes the padding value as data, so that layers which differ in it share their code."""
+    fill = window.image.stored_constant(window.padding.fill)
+    return replace(window, padding=window.padding._replace(fill=0)), fill
