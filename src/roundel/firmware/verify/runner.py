@@ -234,7 +234,7 @@ def _harness(
     flags = [*shared_flags, *board.defines, "-fno-builtin"] if board else shared_flags
     with scratch_folder() as folder:
         for name in ("harness.h", *(f"{stem}.c" for stem in stems)):
-            (folder / name).write_bytes((files(__package__) / "harness" / name).read_bytes())
+            (folder / name).write_bytes((files("roundel.firmware") / "harness" / name).read_bytes())
         toolchain.compile(folder, [f"{stem}.c" for stem in stems], flags)
         names = ["harness.h", *(f"{stem}.o" for stem in stems)]
         layout = {"layout.ld": board.linker_script.encode()} if board else {}
