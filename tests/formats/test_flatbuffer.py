@@ -13,7 +13,7 @@ from roundel.analysis.summary import summarize
 from roundel.formats.documents import parse_json
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.reader import read_model
-from roundel.formats.flatbuffer.schema import filled
+from roundel.formats.flatbuffer.schema import build_object
 from roundel.formats.flatbuffer.writer import serialize
 from roundel.formats.ini import parse_ini
 from roundel.formats.source import ModelFile
@@ -115,7 +115,7 @@ def test_data_may_follow_the_flatbuffer(load):
 
     def change(stored):
         moved.append(stored.buffers[1].data.tobytes())
-        stored.buffers[1] = filled("Buffer", offset=50_000, size=len(moved[0]))
+        stored.buffers[1] = build_object("Buffer", offset=50_000, size=len(moved[0]))
 
     content = repacked(change).ljust(50_000, b"\0") + moved[0]
     assert_agree(roundel.Session(load(content)).run(*INPUTS), interpret(MODEL, INPUTS))

@@ -101,7 +101,7 @@ def test_every_operator_string_means_what_it_does_in_one(dialects, name):
         text = f'type: "{kind}" custom_code: "{code}" ' + (field and f"{field} {{ {options} }}")
         model = built(f"operand {{}} operation {{ {text} }}")
         (node,) = model.main.nodes
-        assert (node.op, language.SPELLINGS[node.op].type) == (listed["code"], kind)
+        assert (node.op, language.OPERATOR_SYNTAX[node.op].type) == (listed["code"], kind)
         if code:
             assert custom.KNOWN[code].field == field
         elif name == "circlechef" and kind in ("Quantize", "Dequantize"):

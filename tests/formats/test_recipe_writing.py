@@ -84,7 +84,7 @@ def _sample(kind):
 
 def test_every_operator_survives_with_every_state_of_its_options():
     nodes = [Node("BUILTIN_999", (), ()), Node("CUSTOM", (), (), custom_code="AddV2")]
-    for op, spelling in language.SPELLINGS.items():
+    for op, spelling in language.OPERATOR_SYNTAX.items():
         nodes += [Node(op, (), ()), Node(op, (), (), Record("ReshapeOptions", {}), version=2)]
         if table := spelling.table:
             fields = {name: _sample(kind) for name, kind in schema.field_types(table).items()}

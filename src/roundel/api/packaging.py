@@ -7,7 +7,7 @@ from typing import NamedTuple
 from roundel.api.model import Model, as_path, source_of
 from roundel.errors import OptionError
 from roundel.files import PathLike
-from roundel.formats.package.manifest import End
+from roundel.formats.package.manifest import Endpoint
 from roundel.formats.package.writer import write_package
 from roundel.formats.partition.connections import Connections
 from roundel.formats.partition.table import read_table
@@ -33,9 +33,9 @@ def pack(
     write_package(
         [source_of(model) for model in listed],
         as_path(output, "a path"),
-        connections=[End.parse_pair(pair) for pair in connections],
-        inputs=[End.parse(end) for end in pkg_inputs],
-        outputs=[End.parse(end) for end in pkg_outputs],
+        connections=[Endpoint.parse_pair(pair) for pair in connections],
+        inputs=[Endpoint.parse(end) for end in pkg_inputs],
+        outputs=[Endpoint.parse(end) for end in pkg_outputs],
     )
 
 

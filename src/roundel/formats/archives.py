@@ -1,4 +1,4 @@
-"""Reads zip archives without trusting them."""
+"""Reads untrusted zip archives, with a bound on what each entry can expand to."""
 
 import struct
 import zipfile
@@ -12,7 +12,7 @@ from roundel.formats import content as contents
 from roundel.formats.content import Content, as_stream
 from roundel.ir.mapping import drop_pages
 
-#: How the library reports it.
+# The exceptions by which `zipfile` reports a damaged archive.
 ZIP_DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -30,7 +30,7 @@ _CHECKED_AT_ONCE = 1 << 20
 
 @contextmanager
 def opened_archive(content: Content, role: str) -> Iterator["Archive"]:
-    """`role` is what an error about damage calls the archive."""
+    """Opens an archive in memory. `role` is what an error about damage calls it."""
     try:
         with zipfile.ZipFile(as_stream(content)) as directory:
             yield Archive(content, directory)
@@ -55,7 +55,7 @@ class Archive:
         self.entries = directory.infolist()
 
     def read(self, entry: zipfile.ZipInfo) -> Content:
-        """Never more than the entry's stated size. A large, uncompressed one is not copied."""
+        """Returns at most the entry's stated size, as a view if it is large and uncompressed."""
         with open_entry(self._directory, entry) as member:
             if entry.compress_type or entry.file_size < contents.MAP_FROM_BYTES:
                 # Asking for one byte more reaches the end, where the checksum is compared.

@@ -1,4 +1,4 @@
-"""NumPy's `.npy` and `.npz` files, as the inputs and outputs of runs."""
+"""Reads and writes NumPy's `.npy` and `.npz` files, streaming them in blocks of rows."""
 
 import os
 import shutil
@@ -34,17 +34,17 @@ class StoredArray:
     member: str | None
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    by_columns: bool
+    fortran_order: bool
     #: Where its elements are, after the header.
     start: int
 
     @property
     def name(self) -> str:
-        """That of a `.npy` file's array is empty."""
+        """The array's key in a `.npz` archive, or "" for a `.npy` file."""
         return (self.member or "").removesuffix(".npy")
 
     def blocks(self, rows: int) -> Iterator[Array]:
-        """Each whole run of so many entries of the first axis or, given 0, the whole array."""
+        """Yields each full block of `rows` entries of the first axis, or the whole array for 0."""
         with _opened(self.path) as file, _member(file, self.member) as stream:
             yield from self._blocks_in(stream, rows)
 
@@ -52,8 +52,8 @@ class StoredArray:
         shape = (rows, *self.shape[1:]) if rows else self.shape
         size = prod(shape) * self.dtype.itemsize
         stream.seek(self.start)
-        if self.by_columns and rows and size:
-            yield from self._across_columns(stream, rows)
+        if self.fortran_order and rows and size:
+            yield from self._fortran_order_blocks(stream, rows)
             return
         for _ in range(self.shape[0] // rows if rows else 1):
             block = np.frombuffer(content := stream.read(size), self.dtype)
@@ -61,9 +61,9 @@ class StoredArray:
                 # NumPy would crash on a number that is no character.
                 order = "be" if self.dtype.str[0] == ">" else "le"
                 content.decode(f"utf-32-{order}", "surrogatepass")
-            yield block.reshape(shape, order="F" if self.by_columns else "C")
+            yield block.reshape(shape, order="F" if self.fortran_order else "C")
 
-    def _across_columns(self, stream: IO[bytes], rows: int) -> Iterator[Array]:
+    def _fortran_order_blocks(self, stream: IO[bytes], rows: int) -> Iterator[Array]:
         """In Fortran order each row is spread over the whole array, so a copy of it is mapped."""
         with keeping_aside(f"a copy of {self.path}"), tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
@@ -90,29 +90,29 @@ def _member(file: IO[bytes], name: str | None) -> AbstractContextManager[IO[byte
 
 
 def _contents(path: PathLike, file: IO[bytes]) -> Iterator[tuple[StoredArray, IO[bytes]]]:
-    """Each array, with the stream that it is in."""
+    """Yields each array in the file, with the stream that holds it."""
     if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        yield _described(path, None, file, size), file
+        yield _read_header(path, None, file, size), file
         return
     archive = zipfile.ZipFile(file)
     for entry in archive.infolist():
         with located(path):
             stream = open_entry(archive, entry)
         with stream:
-            yield _described(path, entry.filename, stream, entry.file_size), stream
+            yield _read_header(path, entry.filename, stream, entry.file_size), stream
 
 
-def _described(path: PathLike, member: str | None, stream: IO[bytes], size: int) -> StoredArray:
-    is_early = npy.read_magic(stream) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_early else npy.read_array_header_2_0
-    shape, by_columns, dtype = read_header(stream)
+def _read_header(path: PathLike, member: str | None, stream: IO[bytes], size: int) -> StoredArray:
+    is_version_1 = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(stream)
     # Objects are pickled, in any number of bytes. They are refused only if they are read.
-    lacking = stream.tell() + prod(shape) * dtype.itemsize > size and not dtype.hasobject
-    if min(shape, default=0) < 0 or lacking:
+    is_truncated = stream.tell() + prod(shape) * dtype.itemsize > size and not dtype.hasobject
+    if min(shape, default=0) < 0 or is_truncated:
         raise ValueError("the header promises more than there is")
-    return StoredArray(path, member, shape, dtype, by_columns, stream.tell())
+    return StoredArray(path, member, shape, dtype, fortran_order, stream.tell())
 
 
 def find_arrays(path: PathLike) -> dict[str, StoredArray]:

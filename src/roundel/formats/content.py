@@ -1,4 +1,4 @@
-"""A file's bytes in memory: read if they are few, and otherwise mapped from a private copy."""
+"""Loads a file's bytes: a small file is read, and a large one is mapped from a private copy."""
 
 import io
 import os
@@ -18,11 +18,11 @@ MAP_FROM_BYTES = 256 << 20
 
 def read_content(path: PathLike) -> Content:
     with reading(path) as file:
-        return rest_of(file, b"")
+        return read_whole_file(file, b"")
 
 
-def rest_of(file: BinaryIO, header: bytes, *, mapped: bool = False) -> Content:
-    """All of a file, of which `header` has been read already. Later writes do not show in it."""
+def read_whole_file(file: BinaryIO, header: bytes, *, mapped: bool = False) -> Content:
+    """Returns the whole file, whose `header` was already read. Later writes do not affect it."""
     if not file.seekable():
         return header + file.read()
     before = os.fstat(file.fileno())

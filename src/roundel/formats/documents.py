@@ -1,4 +1,4 @@
-"""The small files that people write by hand, and the JSON in them."""
+"""Reads small hand-written files and strict JSON, with size limits and clear syntax errors."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -20,9 +20,9 @@ def read_document(path: PathLike) -> bytes:
     return content
 
 
-def parse_json(content: Content, spelling: Callable[[str], str] = str) -> Any:
-    """`spelling` is applied to every key."""
-    hook = partial(without_repeats, spelling=spelling)
+def parse_json(content: Content, normalize_key: Callable[[str], str] = str) -> Any:
+    """Parses JSON, applying `normalize_key` to every key and refusing conflicting duplicates."""
+    hook = partial(without_repeats, spelling=normalize_key)
     try:
         document = json.loads(bytes(content), object_pairs_hook=hook)
         # An escape can give half of a surrogate pair, which no path or name can hold.
@@ -41,18 +41,18 @@ def parse_json(content: Content, spelling: Callable[[str], str] = str) -> Any:
 
 
 def without_repeats(
-    pairs: Iterable[tuple[str, Any]], spelling: Callable[[str], str] = str
+    pairs: Iterable[tuple[str, Any]], normalize_key: Callable[[str], str] = str
 ) -> dict[str, Any]:
-    """A key may come again only with the same value."""
+    """Builds a dict from the pairs. A key may repeat only with the same value."""
     entries: dict[str, Any] = {}
     for key, value in pairs:
-        if entries.setdefault(spelling(key), value) != value:
+        if entries.setdefault(normalize_key(key), value) != value:
             raise FileError(f"it gives {key!r:.80} twice")
     return entries
 
 
 def parse_fields(content: Content) -> Any:
-    """JSON whose keys come in lower case, with hyphens for underscores."""
+    """Parses JSON, with its keys normalized to lower case and to hyphens for underscores."""
     return parse_json(content, lambda key: key.strip().lower().replace("_", "-"))
 
 

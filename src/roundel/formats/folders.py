@@ -1,4 +1,4 @@
-"""Finds the files that another lists, in its folder and never outside it."""
+"""Reads the files that a manifest lists, refusing any path or link that leaves its folder."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -10,11 +10,11 @@ from roundel.files import failing_as, inner_path
 from roundel.formats.content import Content, read_content
 
 #: Gives the bytes of the file with a relative path, or None if there is no such file.
-Read = Callable[[str], Content | None]
+FileReader = Callable[[str], Content | None]
 
 
-def folder_reader(folder: Path, place: str) -> Read:
-    """`place` is what an error calls the folder."""
+def folder_reader(folder: Path, place: str) -> FileReader:
+    """Returns a reader that is confined to the folder, which errors call `place`."""
     root = Path(os.path.realpath(folder))
 
     def read(name: str) -> Content | None:
@@ -38,8 +38,8 @@ def _entry(folder: Path, wanted: str) -> str | None:
     return matching_name(wanted, os.listdir(folder) if folder.is_dir() else ())  # noqa: PTH208
 
 
-def read_listed(read: Read, names: Iterable[str], listing: str, place: str) -> list[Content]:
-    """`listing` and `place` are what an error calls the file with the names, and its folder."""
+def read_listed(read: FileReader, names: Iterable[str], listing: str, place: str) -> list[Content]:
+    """Reads each named file. Errors call the manifest `listing`, and its folder `place`."""
     parts, read_once = [], cache(read)
     for name in names:
         if (path := inner_path(name)) is None:
@@ -52,7 +52,7 @@ def read_listed(read: Read, names: Iterable[str], listing: str, place: str) -> l
 
 
 def matching_name(wanted: str, names: Iterable[str]) -> str | None:
-    """Letter case only breaks ties, since it is free on the systems where many files are made."""
+    """Finds a name in any letter case, as Windows and macOS do. An exact match wins."""
     matches = [name for name in names if name.casefold() == wanted.casefold()]
     if wanted in matches:
         return wanted

@@ -1,4 +1,4 @@
-"""What to do about a path that a user takes for a model, though it is none that Roundel reads."""
+"""Suggests a remedy when a path is not a model that Roundel reads, such as a PyTorch file."""
 
 import os
 import re
@@ -23,8 +23,8 @@ _FILE_SUFFIX = re.compile(r"\.[A-Za-z]+$")
 
 
 @contextmanager
-def explaining(path: str) -> Iterator[None]:
-    """Gives a FileError the remedy for what the path seems to be."""
+def suggesting_remedy(path: str) -> Iterator[None]:
+    """Adds to any FileError a remedy that suits what the path seems to be."""
     try:
         yield
     except FileError as error:

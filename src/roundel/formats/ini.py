@@ -1,4 +1,4 @@
-"""INI files as ONE's tools read them: nothing is interpolated, and indentation means little."""
+"""Parses INI files as ONE's tools do, without interpolation and mostly ignoring indentation."""
 
 import configparser
 import re
@@ -14,25 +14,25 @@ _QUOTED = re.compile(r"""\A(["'])([^"']*)\1\Z""")
 
 
 class _Parser(configparser.ConfigParser):
-    """The library's own takes quadratic time over a run of blanks, and over many wrong lines."""
+    """A linear-time ConfigParser. The library's is quadratic in blanks and in malformed lines."""
 
     def __init__(self, delimiters: str, comment_marks: str) -> None:
         # Any line matches, and a wrong one has no key.
         key = rf"[^{delimiters}]++(?=[{delimiters}])|"
         self.OPTCRE = re.compile(rf"(?P<option>{key})(?P<vi>.?)(?P<value>.*)")  # type: ignore[misc]
-        self._place = 0, ""
+        self._current_line = 0, ""
         super().__init__(
             inline_comment_prefixes=list(comment_marks), interpolation=None, default_section=""
         )
 
-    def following(self, lines: Iterable[str]) -> Iterator[str]:
+    def tracking_lines(self, lines: Iterable[str]) -> Iterator[str]:
         for number, line in enumerate(lines, 1):
-            self._place = number, line
+            self._current_line = number, line
             yield line
 
     def optionxform(self, optionstr: str) -> str:
         if not optionstr:
-            number, line = self._place
+            number, line = self._current_line
             raise FileError(f"line {number} is not KEY=VALUE: {line!r:.80}")
         return optionstr
 
@@ -40,7 +40,7 @@ class _Parser(configparser.ConfigParser):
 def parse_ini(
     content: Content, *, by_hand: bool = False, as_python: bool = False
 ) -> dict[str, dict[str, str]]:
-    """The sections, by their names in lower case. Keys keep their case.
+    """Returns the sections by their names in lower case. Keys keep their case.
 
     In a file that is written `by_hand`, a value may be in quotes or have a comment after it.
     Only `=` assigns, unless `as_python`: then so does `:`, and a value may go on in indented lines.
@@ -51,7 +51,7 @@ def parse_ini(
             for line in str(content, "utf-8-sig").splitlines()
         ]
         parser = _Parser("=:" if as_python else "=", "#;" if by_hand else "")
-        parser.read_file(parser.following(lines))
+        parser.read_file(parser.tracking_lines(lines))
     except UnicodeDecodeError as error:
         raise FileError("it is not text in UTF-8") from error
     except configparser.MissingSectionHeaderError as error:
@@ -71,5 +71,5 @@ def parse_ini(
 
 
 def in_lower_case(section: dict[str, str]) -> dict[str, str]:
-    """For a section whose keys are keywords, not the user's names."""
+    """Lowers the case of a section's keys, for sections whose keys are keywords."""
     return without_repeats(section.items(), str.lower)

@@ -1,4 +1,4 @@
-"""Tells a model's format by the start of its file, whatever the file's name."""
+"""Detects a model's format from the magic bytes at the start of its file, whatever its name."""
 
 import re
 from typing import Literal, TypeAlias, cast
@@ -24,7 +24,7 @@ _ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")
 
 
 def recognize(name: str, header: bytes) -> Format:
-    """`header` is the first HEADER_BYTES of the file called `name`."""
+    """Returns the format of the file called `name`, whose first HEADER_BYTES are `header`."""
     if dialect := Dialect.of(header):
         return cast(Format, dialect.name.lower())
     if header.startswith(b"PK\x03\x04"):

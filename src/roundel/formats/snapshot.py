@@ -21,7 +21,7 @@ _COPIED_AT_ONCE = 1 << 20
 
 
 def mapped_snapshot(file: BinaryIO, size: int) -> memoryview | None:
-    """None if no temporary folder has room. The copy has no name, and goes with its last view."""
+    """Maps an unnamed copy that lasts as long as its views, or returns None if there is no room."""
     folders = [] if os.environ.get("TMPDIR") else [_FOLDER_ON_DISK]
     for folder in (*folders, None):
         with suppress(OSError), tempfile.TemporaryFile(dir=folder) as copy:
@@ -37,7 +37,7 @@ def mapped_snapshot(file: BinaryIO, size: int) -> memoryview | None:
 
 
 def _extents(file: BinaryIO, size: int) -> Iterator[tuple[int, int]]:
-    """The ranges that hold data, so that the holes of a sparse file cost neither time nor room."""
+    """Yields the ranges that hold data, so that the holes of a sparse file cost nothing."""
     end = 0
     while end < size:
         try:

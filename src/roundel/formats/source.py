@@ -1,4 +1,4 @@
-"""A model as it is stored, which can be identified without the cost of parsing it."""
+"""Opens a model file lazily, so that the code cache can hash it without parsing it."""
 
 import os
 import re
@@ -11,9 +11,9 @@ from blake3 import blake3
 
 from roundel.errors import located
 from roundel.files import PathLike, reading
-from roundel.formats.content import Content, rest_of
+from roundel.formats.content import Content, read_whole_file
 from roundel.formats.flatbuffer.dialect import Dialect
-from roundel.formats.foreign import explaining
+from roundel.formats.foreign import suggesting_remedy
 from roundel.formats.recognition import HEADER_BYTES, Format, recognize
 from roundel.ir import Model
 from roundel.ir.locks import compiling, importing
@@ -23,7 +23,7 @@ from roundel.options import whole_number
 if TYPE_CHECKING:
     from roundel.formats.onnx.document import Document
     from roundel.formats.package.members import Package
-    from roundel.formats.partition.connections import Connected
+    from roundel.formats.partition.connections import PartitionFiles
 
 _HASHED_AT_ONCE = 16 << 20
 # The key under which a tensor names its file. Without it, the digest needs no parsing.
@@ -31,12 +31,12 @@ _ONNX_LOCATION = re.compile(rb"location")
 
 
 class ModelFile:
-    """Imports are put off in here because a model in the code cache opens without them."""
+    """A stored model. Its imports are deferred, since a cached model opens without them."""
 
     def __init__(
         self, path: PathLike, *, seed: int = 0, unrolled: Collection[str] = (), mapped: bool = False
     ) -> None:
-        """`unrolled` names the recurrent ONNX operators whose steps are to be spelled out.
+        """`unrolled` names the recurrent ONNX operators whose steps are to be unrolled.
 
         A file that is `mapped` takes next to no memory, however small it is.
         """
@@ -52,14 +52,14 @@ class ModelFile:
             with importing():
                 from roundel.formats.package.members import open_folder
 
-            with explaining(self.name), located(self.name):
+            with suggesting_remedy(self.name), located(self.name):
                 self._folder = open_folder(Path(path))
             return
-        with explaining(self.name), reading(path) as file:
+        with suggesting_remedy(self.name), reading(path) as file:
             header = file.read(HEADER_BYTES)
             self.dialect = Dialect.of(header)
             self.format = recognize(self.name, header)
-            self.content = rest_of(file, header, mapped=mapped)
+            self.content = read_whole_file(file, header, mapped=mapped)
 
     @property
     def _parts(self) -> list[Content]:
@@ -80,12 +80,12 @@ class ModelFile:
 
     @property
     def size(self) -> int:
-        """In bytes. For a folder, that of its manifest and models. External data counts."""
+        """The size in bytes, with external data. For a folder, that of its manifest and models."""
         return sum(map(len, self._parts))
 
     @cached_property
     def digest(self) -> str:
-        """Covers everything that decides the model."""
+        """A hash of everything that determines the model."""
         digest = blake3(f"{self._seed:x}".encode() if self.format == "recipe" else b"")
         digest.update(" ".join(self._unrolled).encode())
         for part in self._parts:
@@ -96,7 +96,7 @@ class ModelFile:
         return digest.hexdigest()
 
     @cached_property
-    def _connected(self) -> "Connected":
+    def _connected(self) -> "PartitionFiles":
         with importing():
             from roundel.formats.partition.connections import open_connected
 
@@ -110,7 +110,7 @@ class ModelFile:
 
     @property
     def metadata(self) -> tuple[tuple[str | None, bytes], ...]:
-        """That of a FlatBuffer is read without the graphs."""
+        """The model's metadata, which is read from a FlatBuffer without parsing the graphs."""
         if not self.dialect:
             return self.model.metadata
         with importing():
@@ -161,6 +161,6 @@ class ModelFile:
             from roundel.formats.package.members import open_zip
             from roundel.formats.package.reader import read_package
 
-        with explaining(self.name):
+        with suggesting_remedy(self.name):
             package = self._folder or open_zip(self.content)
         return read_package(package), False

@@ -1,4 +1,4 @@
-"""The zip archive of labels and vocabularies that TFLite's metadata tools append to a model."""
+"""Reads and writes the zip archive of labels that TFLite's metadata tools append to a model."""
 
 import io
 import zipfile
@@ -29,7 +29,7 @@ def check_attached_size(total: int) -> None:
 
 
 def attached_archive(attachments: Sequence[tuple[str, bytes]], start: int) -> bytes:
-    """The archive for a model of `start` bytes. Its offsets count from the start of the file."""
+    """Returns the archive to append at byte `start`. Its offsets count from the file's start."""
     if not attachments:
         return b""
     tail = _Tail(start)

@@ -18,18 +18,18 @@ _UNPATCHED = 1
 
 
 class Buffer:
-    """Stands in for the generated class, and leaves a gap for the place of the data.
+    """Replaces the generated class, and writes a placeholder for the offset of the data.
 
-    An external buffer gives that place from the start of the file. Any other is an ordinary vector
+    An external buffer's offset counts from the start of the file. Any other is an ordinary vector
     of the FlatBuffer, which may lie anywhere after the table that refers to it.
     """
 
     def __init__(self, data: Array | None, *, external: bool = False) -> None:
         self.data = data
-        # ONE takes an external size of 1 for a gap that was never filled.
+        # ONE takes an external size of 1 for a placeholder that was never patched.
         self.external = external and data is not None and data.size > 1
-        #: The gap's distance from the end of the FlatBuffer's tables.
-        self.gap = 0
+        # The placeholder's distance from the end of the FlatBuffer's tables.
+        self.placeholder = 0
 
     def Pack(self, builder: Any) -> Any:  # noqa: N802
         circle.Buffer.BufferStart(builder)
@@ -38,27 +38,27 @@ class Buffer:
             circle.Buffer.BufferAddOffset(builder, _UNPATCHED)
         elif self.data is not None:
             builder.PrependUint32Slot(0, _UNPATCHED, 0)
-        self.gap = builder.Offset()
+        self.placeholder = builder.Offset()
         return circle.Buffer.BufferEnd(builder)
 
 
 def lay_out(tables: bytearray, buffers: Sequence[Buffer]) -> list[Content] | None:
-    """The pieces of the file in order, or None if the vectors do not fit in a FlatBuffer."""
+    """Patches the offsets and returns the file's pieces, or None if they overflow a FlatBuffer."""
     pieces: list[Content] = [memoryview(tables)]
     end = len(tables)
     for buffer in sorted(buffers, key=lambda buffer: buffer.external):
         if buffer.data is None:
             continue
-        gap, size = len(tables) - buffer.gap, buffer.data.size
+        placeholder, size = len(tables) - buffer.placeholder, buffer.data.size
         length_bytes = 0 if buffer.external else _LENGTH.size
         padding = -(end + length_bytes) % _ALIGNMENT
-        place = end + padding
-        end = place + length_bytes + size
+        offset = end + padding
+        end = offset + length_bytes + size
         pieces.append(bytes(padding))
         if buffer.external:
-            _FILE_OFFSET.pack_into(tables, gap, place)
+            _FILE_OFFSET.pack_into(tables, placeholder, offset)
         elif end + _ALIGNMENT < MAX_FLATBUFFER_BYTES:
-            _LENGTH.pack_into(tables, gap, place - gap)
+            _LENGTH.pack_into(tables, placeholder, offset - placeholder)
             pieces.append(_LENGTH.pack(size))
         else:
             return None

@@ -1,4 +1,4 @@
-"""The options by which a node names other graphs of its model."""
+"""Finds and renumbers the subgraph indices in the options of control-flow nodes."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from roundel.ir import Model, Node
 
 
 def graph_options(node: Node) -> dict[str, list[int]]:
-    """The numbers in each such option, in the schema's order."""
+    """Returns the subgraph indices in each option that holds some, in the schema's order."""
     return {
         name: np.ravel(value).tolist()
         for name, value in (node.options.fields.items() if node.options else ())
@@ -30,15 +30,15 @@ def with_graphs_renumbered(node: Node, renumber: Callable[[int], int]) -> Node:
 
 
 def called_graphs(model: Model, nodes: Iterable[Node]) -> set[int]:
-    """The numbers of the graphs that the nodes run, directly or not."""
+    """Returns the indices of the subgraphs that the nodes call, directly or transitively."""
     called: set[int] = set()
-    waiting = list(nodes)
-    while waiting:
-        node = waiting.pop()
+    worklist = list(nodes)
+    while worklist:
+        node = worklist.pop()
         for name, numbers in graph_options(node).items():
             for number in set(numbers) - called:
                 if not 0 <= number < len(model.graphs):
                     raise ModelError(f"{node}: `{name}` is {number}, which is not a subgraph")
                 called.add(number)
-                waiting += model.graphs[number].nodes
+                worklist += model.graphs[number].nodes
     return called

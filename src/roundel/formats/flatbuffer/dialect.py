@@ -1,4 +1,4 @@
-"""The two dialects of the FlatBuffers schema."""
+"""Identifies the two dialects of the FlatBuffers schema, Circle and TFLite."""
 
 from enum import Enum
 
@@ -6,7 +6,7 @@ from roundel.formats.content import Content
 
 
 class Dialect(Enum):
-    """The value is the identifier in bytes 4 to 7 of a file."""
+    """A schema dialect, whose value is the file identifier in bytes 4 to 7."""
 
     CIRCLE = b"CIR0"
     TFLITE = b"TFL3"

@@ -15,7 +15,7 @@ from roundel.formats.flatbuffer import schema
 from roundel.formats.flatbuffer.attachments import read_attachments
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.tables import checked, field_slot
-from roundel.formats.flatbuffer.tensors import completed, quantization_from, symbol_prefixes
+from roundel.formats.flatbuffer.tensors import quantization_from, symbol_prefixes, validated_tensor
 from roundel.formats.flatbuffer.versions import as_stated
 from roundel.ir import Array, Graph, Model, Node, Quantization, Record, Signature, Tensor
 from roundel.ir.mapping import drop_pages
@@ -25,17 +25,17 @@ _LARGE_BUFFER = 64 << 10
 
 
 def read_model(content: Content, dialect: Dialect) -> Model:
-    with _within(content):
+    with _reporting_bad_offsets(content):
         return _Reader(content, dialect).model()
 
 
 def read_metadata(content: Content, dialect: Dialect) -> tuple[tuple[str | None, bytes], ...]:
-    with _within(content):
+    with _reporting_bad_offsets(content):
         return _Reader(content, dialect).entries()
 
 
 @contextmanager
-def _within(content: Content) -> Iterator[None]:
+def _reporting_bad_offsets(content: Content) -> Iterator[None]:
     try:
         yield
     except (struct.error, ValueError, TypeError) as error:
@@ -44,7 +44,7 @@ def _within(content: Content) -> Iterator[None]:
 
 
 def has_external_buffers(content: Content) -> bool:
-    """For content that `read_model` has accepted."""
+    """Whether any constant lies after the FlatBuffer. `read_model` must have accepted it."""
     root = circle.Model.Model.GetRootAs(content, 0)
     for index in range(root.BuffersLength()):
         if root.Buffers(index).Offset() > 1:
@@ -57,7 +57,7 @@ def _damaged(evidence: str) -> FileError:
     return FileError(f"the file is truncated or damaged: {evidence}")
 
 
-def _pick(items: Sequence[_Item], index: int, what: str) -> _Item:
+def _item_at(items: Sequence[_Item], index: int, what: str) -> _Item:
     if not 0 <= index < len(items):
         raise _damaged(f"it refers to {what} {index}, but has {len(items)}")
     return items[index]
@@ -161,15 +161,15 @@ class _Reader:
         return tuple((name, self.metadata(index)) for name, index in entries)
 
     def metadata(self, index: int) -> bytes:
-        data = _pick(self.buffers, index, "buffer")
+        data = _item_at(self.buffers, index, "buffer")
         self.charge(0 if data is None else data.size)
         return b"" if data is None else data.tobytes()
 
     def signature(self, table: Any, graphs: Sequence[Graph]) -> Signature:
-        tensors = _pick(graphs, table.SubgraphIndex(), "graph").listed_tensors
+        tensors = _item_at(graphs, table.SubgraphIndex(), "graph").listed_tensors
         inputs, outputs = (
             tuple(
-                (self.text(entry, "Name"), _pick(tensors, entry.TensorIndex(), "tensor"))
+                (self.text(entry, "Name"), _item_at(tensors, entry.TensorIndex(), "tensor"))
                 for entry in self.tables(table, side)
             )
             for side in ("Inputs", "Outputs")
@@ -188,7 +188,7 @@ class _Reader:
         )
 
         def tensor_at(index: int) -> Tensor:
-            return _pick(tensors, index, "tensor")
+            return _item_at(tensors, index, "tensor")
 
         slot = field_slot(schema.DEBUG_METADATA_FIELD[self.dialect])
         return Graph(
@@ -207,13 +207,13 @@ class _Reader:
             raise UnsupportedError(f"tensor {name!r} has the unknown type code {table.Type()}")
         dtype = self.types[table.Type()]
         # Some writers leave stale bytes in tensors that get their value at run time.
-        data = None if written else _pick(self.buffers or [None], table.Buffer(), "buffer")
-        lengths = tuple(self.numbers(table, "Shape"))
+        data = None if written else _item_at(self.buffers or [None], table.Buffer(), "buffer")
+        dims = tuple(self.numbers(table, "Shape"))
         quantization = self.quantization(table.Quantization())
         extras = self.tensor_extras(table)
-        stored = Tensor(name, dtype, lengths, quantization, data, table.IsVariable(), extras)
+        stored = Tensor(name, dtype, dims, quantization, data, table.IsVariable(), extras)
         signature = self.numbers(table, "ShapeSignature")
-        return completed(stored, signature, symbol_prefix, written=written)
+        return validated_tensor(stored, signature, symbol_prefix, written=written)
 
     def tensor_extras(self, table: Any) -> dict[str, Any]:
         extras: dict[str, Any] = {}
@@ -244,7 +244,7 @@ class _Reader:
         return quantization_from(fields, table.QuantizedDimension(), details)
 
     def node(self, table: Any, position: int, tensor_at: Callable[[int], Tensor]) -> Node:
-        op, version, custom_code = _pick(self.codes, table.OpcodeIndex(), "operator code")
+        op, version, custom_code = _item_at(self.codes, table.OpcodeIndex(), "operator code")
         node = Node(
             op,
             tuple(None if i == -1 else tensor_at(i) for i in self.numbers(table, "Inputs")),

@@ -1,4 +1,4 @@
-"""Circle's generated classes as the IR's names and records, and where TFLite differs from them."""
+"""Converts between the schema's generated classes and IR records, and lists TFLite's differences."""
 
 import re
 from functools import cache
@@ -15,7 +15,7 @@ from roundel.ir import DType, Record
 
 @cache
 def enum_codes(name: str) -> dict[str, int]:
-    """The members of one of the schema's enumerations or unions."""
+    """Returns the code of each member of one of the schema's enumerations or unions."""
     members = vars(getattr(getattr(circle, name), name))
     return {member: code for member, code in members.items() if not member.startswith("_")}
 
@@ -55,7 +55,7 @@ def object_class(table: str) -> Any:
 
 @cache
 def field_names(table: str) -> dict[str, str]:
-    """The schema's name for each attribute of a table's generated class."""
+    """Maps the schema's name for each field of a table to its generated class's attribute."""
     return {
         re.sub("(?=[A-Z])", "_", attribute).lower(): attribute
         for attribute in vars(object_class(table)())
@@ -70,7 +70,7 @@ class FieldType(NamedTuple):
 
 @cache
 def field_types(table: str) -> dict[str, FieldType]:
-    """For a table that holds no other tables.
+    """Returns the type of each field of a table that holds no other tables.
 
     The generated classes do not list their types, so each accessor is run on a stand-in for the
     file that answers with the type asked for.
@@ -95,7 +95,7 @@ def field_types(table: str) -> dict[str, FieldType]:
 
 
 def to_record(item: Any) -> Any:
-    """Turns generated objects into records, all the way down."""
+    """Converts generated objects to records, recursively."""
     if isinstance(item, list):
         return tuple(map(to_record, item))
     if not hasattr(item, "Pack"):
@@ -107,15 +107,15 @@ def to_record(item: Any) -> Any:
 
 def from_record(item: Any) -> Any:
     if isinstance(item, Record):
-        return filled(item.table, **item.fields)
+        return build_object(item.table, **item.fields)
     if isinstance(item, tuple):
         return [from_record(element) for element in item]
     return item
 
 
-def filled(table: str, /, **fields: Any) -> Any:
-    """A generated object with the given fields. Arrays must already have the schema's type."""
-    made = object_class(table)()
+def build_object(table: str, /, **fields: Any) -> Any:
+    """Returns a generated object with these fields. Arrays must have the schema's type."""
+    instance = object_class(table)()
     for name, value in fields.items():
-        setattr(made, field_names(table)[name], from_record(value))
-    return made
+        setattr(instance, field_names(table)[name], from_record(value))
+    return instance

@@ -1,4 +1,4 @@
-"""A tensor from the fields that a model file or a recipe gives for it."""
+"""Builds and validates a tensor from the fields that a model file or a recipe gives for it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from roundel.ir.dims import is_static, shape_hint, size_hint
 
 
 def symbol_prefixes(count: int, inputs: Sequence[int]) -> list[str]:
-    """How the dynamic lengths of each of a graph's tensors are named."""
+    """Returns, for each of a graph's tensors, the prefix that names its dynamic dimensions."""
     positions = {index: position for position, index in enumerate(inputs)}
     return [f"input{positions[i]}" if i in positions else f"tensor{i}" for i in range(count)]
 
@@ -22,21 +22,23 @@ def shape_signature(tensor: Tensor) -> list[int] | None:
     return [dim if isinstance(dim, int) else -1 for dim in tensor.shape]
 
 
-def completed(stored: Tensor, signature: Sequence[int], prefix: str, *, written: bool) -> Tensor:
-    """The checked tensor, with a symbol for each length that it or its signature gives as -1."""
-    lengths = shape_hint(stored.shape)
+def validated_tensor(
+    stored: Tensor, signature: Sequence[int], prefix: str, *, written: bool
+) -> Tensor:
+    """Validates a stored tensor, and returns it with a symbol for each dimension given as -1."""
+    dims = shape_hint(stored.shape)
     # A file cannot tell no bytes from no data.
     data = stored.data if stored.data is not None and stored.data.size else None
-    if len(signature) != len(lengths):
-        signature = lengths
-    shape: list[Dim] = list(lengths)
-    for axis, length in enumerate(lengths):
-        if data is None and -1 in (length, signature[axis]):
-            shape[axis] = Symbol(f"{prefix}_axis{axis}", abs(length)).dim
+    if len(signature) != len(dims):
+        signature = dims
+    shape: list[Dim] = list(dims)
+    for axis, dim in enumerate(dims):
+        if data is None and -1 in (dim, signature[axis]):
+            shape[axis] = Symbol(f"{prefix}_axis{axis}", abs(dim)).dim
     # A sparse constant of nothing but zeros has no bytes either.
-    is_empty = 0 in lengths or ("sparsity" in stored.extras and not stored.is_variable)
+    is_empty = 0 in dims or ("sparsity" in stored.extras and not stored.is_variable)
     if data is None and not written and is_empty:
-        data, shape = np.frombuffer(b"", np.uint8), list(lengths)
+        data, shape = np.frombuffer(b"", np.uint8), list(dims)
     tensor = replace(stored, shape=tuple(shape), data=data)
     tensor.check_limits()
     needed = tensor.dtype.bytes_for(size_hint(tensor.size))
@@ -63,7 +65,7 @@ def quantization_from(
 
 
 def named_indices(tensor: Tensor) -> dict[str, int]:
-    """Blockwise quantization names the tensors of its scales and zero points by index."""
+    """Returns the indices of the tensors that hold blockwise scales and zero points."""
     details = tensor.quantization and tensor.quantization.details
     if not details or details.table != "BlockwiseQuantization":
         return {}

@@ -58,7 +58,7 @@ def read_tflite_metadata(model: Model, graph: int = 0) -> GraphMetadata:
         if len(inputs) != len(model.graphs[graph].inputs):
             inputs = []
         return GraphMetadata(
-            tuple(InputMetadata(_normalization(each), _sample_rate(each)) for each in inputs),
+            tuple(InputMetadata(_normalization(tensor), _sample_rate(tensor)) for tensor in inputs),
             _labels(_tables(subgraphs[graph], _SUBGRAPH_OUTPUTS), dict(model.attachments)),
         )
     except (ValueError, TypeError, IndexError, struct.error) as error:
@@ -88,9 +88,9 @@ def _sample_rate(tensor: Table) -> int | None:
 def _labels(outputs: list[Table], attachments: dict[str, bytes]) -> tuple[str, ...]:
     for output in outputs:
         for file in _tables(output, _TENSOR_FILES):
-            place = file.Offset(field_slot(_FILE_NAME))
-            if place and _byte(file, _FILE_TYPE) == _TENSOR_AXIS_LABELS:
-                content = attachments.get(file.String(file.Pos + place).decode(), b"")
+            offset = file.Offset(field_slot(_FILE_NAME))
+            if offset and _byte(file, _FILE_TYPE) == _TENSOR_AXIS_LABELS:
+                content = attachments.get(file.String(file.Pos + offset).decode(), b"")
                 return tuple(map(str.strip, content.decode("utf-8-sig", "replace").splitlines()))
     return ()
 
@@ -100,21 +100,21 @@ def _table_at(content: bytes, pointer: int) -> Table:
 
 
 def _child(table: Table, field: int) -> Table | None:
-    place = table.Offset(field_slot(field))
-    return _table_at(table.Bytes, table.Pos + place) if place else None
+    offset = table.Offset(field_slot(field))
+    return _table_at(table.Bytes, table.Pos + offset) if offset else None
 
 
 def _tables(table: Table, field: int) -> list[Table]:
-    if not (place := table.Offset(field_slot(field))):
+    if not (offset := table.Offset(field_slot(field))):
         return []
-    start = table.Vector(place)
+    start = table.Vector(offset)
     return [
-        _table_at(table.Bytes, start + _OFFSET_BYTES * n) for n in range(table.VectorLen(place))
+        _table_at(table.Bytes, start + _OFFSET_BYTES * n) for n in range(table.VectorLen(offset))
     ]
 
 
 def _union(table: Table, member: int) -> Table | None:
-    """The value of the union that a table starts with, if it is of the given member type."""
+    """Returns the value of the table's leading union, if it has the given member type."""
     return _child(table, 1) if _byte(table, 0) == member else None
 
 
@@ -123,5 +123,7 @@ def _byte(table: Table, field: int) -> int:
 
 
 def _floats(table: Table, field: int) -> tuple[float, ...]:
-    place = table.Offset(field_slot(field))
-    return tuple(table.GetVectorAsNumpy(number_types.Float32Flags, place).tolist()) if place else ()
+    offset = table.Offset(field_slot(field))
+    return (
+        tuple(table.GetVectorAsNumpy(number_types.Float32Flags, offset).tolist()) if offset else ()
+    )

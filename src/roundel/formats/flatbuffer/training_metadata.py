@@ -1,4 +1,4 @@
-"""The settings in a model's CIRCLE_TRAINING metadata, which is a FlatBuffer of its own."""
+"""Reads the settings in a model's CIRCLE_TRAINING metadata, a FlatBuffer of its own."""
 
 import struct
 from typing import Any
@@ -20,7 +20,7 @@ _BYTE, _INT, _FLOAT = number_types.Uint8Flags, number_types.Int32Flags, number_t
 
 
 def stored_settings(model: Model) -> dict[str, Any]:
-    """By the names of Roundel's own settings. A number that is left at zero is left out."""
+    """Returns the settings under Roundel's names for them, without numbers left at zero."""
     stored = dict(model.metadata).get(_NAME)
     if stored is None:
         return {}
@@ -32,7 +32,7 @@ def stored_settings(model: Model) -> dict[str, Any]:
         raise ModelError(f"its {_NAME} metadata is damaged, or of an unknown kind") from error
 
 
-def _place(table: Table, field: int) -> int:
+def _field_offset(table: Table, field: int) -> int:
     return int(table.Offset(field_slot(field)))
 
 
@@ -42,10 +42,10 @@ def _number(table: Table, field: int, kind: object) -> Any:
 
 def _read(root: Table) -> dict[str, Any]:
     def union(field: int) -> tuple[int, Table]:
-        place, inner = _place(root, field + 1), Table(root.Bytes, 0)
-        if place:
-            root.Union(inner, place)
-        return place and _number(root, field, _BYTE), inner
+        offset, inner = _field_offset(root, field + 1), Table(root.Bytes, 0)
+        if offset:
+            root.Union(inner, offset)
+        return (_number(root, field, _BYTE) if offset else 0), inner
 
     numbers = {"epochs": _number(root, 7, _INT), "batch_size": _number(root, 8, _INT)}
     kind, options = union(2)
@@ -58,8 +58,8 @@ def _read(root: Table) -> dict[str, Any]:
     kind, options = union(5)
     if kind in (1, 2) and _number(options, 0, _BYTE):
         settings["from_logits"] = True
-    if place := _place(root, 10):
-        positions = root.GetVectorAsNumpy(_INT, place).tolist()
+    if offset := _field_offset(root, 10):
+        positions = root.GetVectorAsNumpy(_INT, offset).tolist()
         if positions and min(positions) >= 0:
             settings["layers"] = frozenset(positions)
     return settings

@@ -14,7 +14,7 @@ from roundel.formats.flatbuffer import schema
 from roundel.formats.flatbuffer.attachments import attached_archive
 from roundel.formats.flatbuffer.buffer_layout import Buffer, lay_out
 from roundel.formats.flatbuffer.dialect import Dialect
-from roundel.formats.flatbuffer.schema import filled
+from roundel.formats.flatbuffer.schema import build_object
 from roundel.formats.flatbuffer.tensors import shape_signature
 from roundel.formats.flatbuffer.versions import version_to_write
 from roundel.ir import Array, Graph, Model, Node, Quantization, Signature, Tensor
@@ -29,7 +29,7 @@ def serialize(model: Model, dialect: Dialect) -> bytes:
 
 
 def file_pieces(model: Model, dialect: Dialect, *, external_buffers: bool = False) -> list[Content]:
-    """The file's bytes in order, with the constants among them as views.
+    """Returns the file's bytes as consecutive pieces, in which constants are views, not copies.
 
     Constants are external if that is asked for, or if a FlatBuffer cannot hold them.
     """
@@ -69,7 +69,7 @@ def circle_only_features(model: Model) -> Iterable[str]:
 
 
 class _SubGraph:
-    """Stands in for the generated class, since the dialects number one of its fields apart."""
+    """Replaces the generated class, since the dialects number one of its fields differently."""
 
     def __init__(self, graph: Graph, dialect: Dialect, **vectors: Any) -> None:
         self.graph = graph
@@ -109,8 +109,10 @@ class _Writer:
         subgraphs = [self.graph(graph) for graph in model.graphs]
         # Runtimes look for metadata only inside the FlatBuffer.
         entries = [(name, self.buffer(np.frombuffer(d, np.uint8))) for name, d in model.metadata]
-        named = [filled("Metadata", name=n, buffer=index) for n, index in entries if n is not None]
-        return filled(
+        named = [
+            build_object("Metadata", name=n, buffer=index) for n, index in entries if n is not None
+        ]
+        return build_object(
             "Model",
             version=_VERSIONS[self.dialect],
             description=model.description,
@@ -123,18 +125,18 @@ class _Writer:
         )
 
     def buffer(self, data: Array | None, *, external: bool = False) -> int:
-        """Tensors that share their bytes in memory share them in the file."""
+        """Returns the data's buffer index. Tensors that share memory share a buffer in the file."""
         if data is None or not data.size:
             return 0
-        place = (data.ctypes.data, data.size)
-        if place not in self.buffer_numbers:
-            self.buffer_numbers[place] = len(self.buffers)
+        key = (data.ctypes.data, data.size)
+        if key not in self.buffer_numbers:
+            self.buffer_numbers[key] = len(self.buffers)
             self.buffers.append(Buffer(np.ascontiguousarray(data), external=external))
-        return self.buffer_numbers[place]
+        return self.buffer_numbers[key]
 
     def code(self, op: str, version: int, custom_code: str | None) -> Any:
         code = _operator_code(op)
-        return filled(
+        return build_object(
             "OperatorCode",
             deprecated_builtin_code=code if -128 <= code < 127 else schema.WIDE_OPERATOR_CODE,
             builtin_code=code,
@@ -145,9 +147,9 @@ class _Writer:
     def signature(self, signature: Signature) -> Any:
         def entries(named: Sequence[tuple[str, Tensor]]) -> list[Any]:
             numbers = self.numbers[signature.graph]
-            return [filled("TensorMap", name=n, tensor_index=numbers[t]) for n, t in named]
+            return [build_object("TensorMap", name=n, tensor_index=numbers[t]) for n, t in named]
 
-        return filled(
+        return build_object(
             "SignatureDef",
             signature_key=signature.key,
             subgraph_index=signature.graph,
@@ -171,12 +173,12 @@ class _Writer:
 
     def tensor(self, tensor: Tensor) -> Any:
         signature = shape_signature(tensor)
-        return filled(
+        return build_object(
             "Tensor",
             name=tensor.name,
             type=schema.TYPE_CODES[self.dialect][tensor.dtype],
             shape=int32s(shape_hint(tensor.shape)),
-            shape_signature=signature and int32s(signature),
+            shape_signature=int32s(signature) if signature else None,
             buffer=self.buffer(tensor.data, external=self.external_buffers),
             quantization=tensor.quantization and self.quantization(tensor.quantization),
             is_variable=tensor.is_variable,
@@ -189,7 +191,7 @@ class _Writer:
 
         details = quantization.details
         codes = schema.QUANTIZATION_DETAIL_CODES[self.dialect]
-        return filled(
+        return build_object(
             "QuantizationParameters",
             scale=typed(quantization.scales, np.float32),
             zero_point=typed(quantization.zero_points, np.int64),
@@ -206,7 +208,7 @@ class _Writer:
             if node.options and (code := schema.enum_codes(union).get(node.options.table)):
                 options = {field: node.options, f"{field}_type": code}
         key = (node.op, version_to_write(node, self.dialect), node.custom_code)
-        return filled(
+        return build_object(
             "Operator",
             opcode_index=self.codes.setdefault(key, len(self.codes)),
             inputs=self.indices(node.inputs),

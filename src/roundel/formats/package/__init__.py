@@ -1,1 +1,1 @@
-"""nnpackage: a folder or zip archive of models, with a manifest that may connect them."""
+"""Reads and writes nnpackages: folders or zip archives of models that a manifest may connect."""

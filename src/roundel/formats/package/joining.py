@@ -1,4 +1,4 @@
-"""Joins connected models into one, whose main graph runs theirs in turn."""
+"""Merges connected models into one, whose main graph runs theirs in topological order."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,18 +8,18 @@ from typing import Any
 from roundel.errors import ModelError, located
 from roundel.formats.flatbuffer.calls import graph_options, with_graphs_renumbered
 from roundel.formats.flatbuffer.tensors import (
-    completed,
     reindexed,
     shape_signature,
     symbol_prefixes,
+    validated_tensor,
 )
-from roundel.formats.package.manifest import End
-from roundel.formats.package.wiring import Wiring
+from roundel.formats.package.manifest import Endpoint
+from roundel.formats.package.wiring import ModelConnections
 from roundel.ir import Graph, Model, Node, Record, Tensor
 
 
-def join(models: Sequence[Model], wiring: Wiring, names: Sequence[str]) -> Model:
-    """The models must not share tensors. Their signatures and metadata do not carry over."""
+def join(models: Sequence[Model], wiring: ModelConnections, names: Sequence[str]) -> Model:
+    """Merges models that share no tensors. Their signatures and metadata are dropped."""
     firsts = accumulate((len(model.graphs) - 1 for model in models), initial=1)
     tables: dict[tuple[int, int], int] = {}
     mains, others = [], []
@@ -66,17 +66,17 @@ class _Relocation:
         return with_graphs_renumbered(node, lambda number: number + self.first - 1)
 
 
-def _joined_main(mains: Sequence[Graph], wiring: Wiring) -> Graph:
+def _joined_main(mains: Sequence[Graph], wiring: ModelConnections) -> Graph:
     wires: dict[Tensor, Tensor] = {}
 
-    def produced(end: End) -> Tensor:
+    def produced(end: Endpoint) -> Tensor:
         # An output may be its own model's input, and so be wired to an earlier one.
         tensor = mains[end.model].outputs[end.position]
         return wires.get(tensor, tensor)
 
     for number in wiring.order:
         for position, tensor in enumerate(mains[number].inputs):
-            if source := wiring.feeds.get(End(number, position)):
+            if source := wiring.feeds.get(Endpoint(number, position)):
                 wires[tensor] = produced(source)
     nodes = [node.rewired(wires) for number in wiring.order for node in mains[number].nodes]
     graph = Graph(
@@ -86,13 +86,13 @@ def _joined_main(mains: Sequence[Graph], wiring: Wiring) -> Graph:
         "main",
         tuple(t for number in wiring.order for t in mains[number].tensors if t not in wires),
     )
-    return graph.rewired(_kept_apart(graph, mains, wires))
+    return graph.rewired(_resolve_clashes(graph, mains, wires))
 
 
-def _kept_apart(
+def _resolve_clashes(
     graph: Graph, mains: Sequence[Graph], wires: dict[Tensor, Tensor]
 ) -> dict[Tensor, Tensor]:
-    """Replacements for the tensors whose names, symbols or indices meant something else before."""
+    """Returns replacements for tensors whose names, symbols or indices clash after merging."""
     indices = {tensor: index for index, tensor in enumerate(graph.tensors)}
     prefixes = symbol_prefixes(len(indices), [indices[tensor] for tensor in graph.inputs])
     # Nothing refers to an intermediate by name, and rewiring does not reach it.
@@ -104,7 +104,7 @@ def _kept_apart(
         for tensor in (tensor for tensor in main.tensors if tensor not in fixed):
             clashes = owners.setdefault(tensor.name, number) != number
             renamed = replace(tensor, name=f"model{number}/{tensor.name}") if clashes else tensor
-            replacements[tensor] = completed(
+            replacements[tensor] = validated_tensor(
                 reindexed(renamed, new_indices),
                 shape_signature(tensor) or (),
                 prefixes[indices[tensor]],

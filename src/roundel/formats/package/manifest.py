@@ -1,4 +1,4 @@
-"""The file `metadata/MANIFEST`, which lists a package's models and how they connect."""
+"""Parses and writes `metadata/MANIFEST`, which lists a package's models and their connections."""
 
 import json
 import re
@@ -15,7 +15,7 @@ MAX_MODELS = 256
 _END = re.compile(r"\s*([0-9]{1,9})\s*:(?:\s*([0-9]{1,9})\s*:)?\s*([0-9]{1,9})\s*")
 
 
-class End(NamedTuple):
+class Endpoint(NamedTuple):
     """An input or an output of one of the models, by its position among them."""
 
     model: int
@@ -25,7 +25,7 @@ class End(NamedTuple):
         return f"{self.model}:0:{self.position}"
 
     @classmethod
-    def parse(cls, text: object) -> "End":
+    def parse(cls, text: object) -> "Endpoint":
         """Reads `model:subgraph:position`. The subgraph may be left out."""
         found = _END.fullmatch(text) if isinstance(text, str) else None
         if found is None:
@@ -35,7 +35,7 @@ class End(NamedTuple):
         return cls(int(found[1]), int(found[3]))
 
     @classmethod
-    def parse_pair(cls, pair: object) -> tuple["End", "End"]:
+    def parse_pair(cls, pair: object) -> tuple["Endpoint", "Endpoint"]:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise OptionError(f"a connection is an output and an input, but got {pair!r:.60}")
         return cls.parse(pair[0]), cls.parse(pair[1])
@@ -44,18 +44,18 @@ class End(NamedTuple):
 class Manifest(NamedTuple):
     models: tuple[str, ...]
     #: Empty where the manifest leaves them out.
-    inputs: tuple[End, ...] = ()
-    outputs: tuple[End, ...] = ()
+    inputs: tuple[Endpoint, ...] = ()
+    outputs: tuple[Endpoint, ...] = ()
     #: Pairs of an output and an input that it feeds.
-    connections: tuple[tuple[End, End], ...] = ()
+    connections: tuple[tuple[Endpoint, Endpoint], ...] = ()
 
     @property
     def is_wired(self) -> bool:
-        """If not, the package stands for its first model."""
+        """Whether the manifest states any connection or port. If not, only its first model runs."""
         return bool(self.inputs or self.outputs or self.connections)
 
     def to_json(self) -> bytes:
-        """Each model's type is the suffix of its name."""
+        """Serializes the manifest, taking each model's type from the suffix of its name."""
         fields: dict[str, Any] = {
             "major-version": "1",
             "minor-version": "3",
@@ -64,7 +64,7 @@ class Manifest(NamedTuple):
             "model-types": [name.rpartition(".")[2] for name in self.models],
         }
         if self.is_wired:
-            fed: dict[End, list[str]] = {}
+            fed: dict[Endpoint, list[str]] = {}
             for source, target in self.connections:
                 fed.setdefault(source, []).append(str(target))
             fields["pkg-inputs"] = list(map(str, self.inputs))
@@ -83,14 +83,14 @@ def parse_manifest(content: Content) -> Manifest:
     if len(models) > MAX_MODELS:
         raise ModelError(f"it lists {len(models)} models; the limit is {MAX_MODELS}")
     connections = [
-        (End.parse(link.get("from")), End.parse(target))
+        (Endpoint.parse(link.get("from")), Endpoint.parse(target))
         for link in list_in(fields, "model-connect")
         for target in list_in(link, "to", required=True)
     ]
     manifest = Manifest(
         tuple(models),
-        tuple(map(End.parse, list_in(fields, "pkg-inputs"))),
-        tuple(map(End.parse, list_in(fields, "pkg-outputs"))),
+        tuple(map(Endpoint.parse, list_in(fields, "pkg-inputs"))),
+        tuple(map(Endpoint.parse, list_in(fields, "pkg-outputs"))),
         tuple(connections),
     )
     if not manifest.is_wired:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from roundel.errors import FileError, located
 from roundel.files import inner_path
 from roundel.formats.content import Content
-from roundel.formats.folders import Read, folder_reader, matching_name, read_listed
+from roundel.formats.folders import FileReader, folder_reader, matching_name, read_listed
 from roundel.formats.package.manifest import MANIFEST_PATH, Manifest, parse_manifest
 
 #: What is read from a zip archive may come to this much, plus a multiple of the archive's size.
@@ -53,7 +53,7 @@ def open_zip(content: Content) -> Package:
         return _package(read)
 
 
-def _package(read: Read) -> Package:
+def _package(read: FileReader) -> Package:
     listing = read(MANIFEST_PATH)
     if listing is None:
         raise FileError(f"it is not an nnpackage, since it has no {MANIFEST_PATH}")
@@ -64,7 +64,7 @@ def _package(read: Read) -> Package:
 
 
 def _root_within(names: Iterable[str]) -> str:
-    """An archive holds either the package's files or the folder that has them."""
+    """Returns the package's folder within an archive, or "" if its files are at the top."""
     pattern = re.compile(rf"([^/]+/)?{MANIFEST_PATH}", re.IGNORECASE)
     roots = sorted({found[1] or "" for found in map(pattern.fullmatch, names) if found})
     if len(roots) > 1 and roots[0]:

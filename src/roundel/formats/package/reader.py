@@ -5,21 +5,21 @@ from roundel.formats.content import Content
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.reader import read_model
 from roundel.formats.package.joining import join
-from roundel.formats.package.manifest import End
+from roundel.formats.package.manifest import Endpoint
 from roundel.formats.package.members import Package
-from roundel.formats.package.wiring import Wiring
+from roundel.formats.package.wiring import ModelConnections
 from roundel.ir import Model
 from roundel.ops.core.inference import check_model
 
 
 def read_package(package: Package) -> Model:
-    """Each model is checked alone, so that an error names its file. The result is not checked."""
+    """Checks each model alone, so that an error names its file, and merges them unchecked."""
     manifest = package.manifest
     models = list(map(read_member, manifest.models, package.parts[1:]))
-    wiring = Wiring(manifest, [model.main for model in models])
+    wiring = ModelConnections(manifest, [model.main for model in models])
     main = models[0].main
     in_order = (
-        tuple(End(0, position) for position in range(len(side)))
+        tuple(Endpoint(0, position) for position in range(len(side)))
         for side in (main.inputs, main.outputs)
     )
     if len(models) == 1 and (wiring.inputs, wiring.outputs) == tuple(in_order):

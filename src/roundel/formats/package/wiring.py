@@ -6,25 +6,27 @@ from graphlib import CycleError, TopologicalSorter
 import numpy as np
 
 from roundel.errors import ModelError
-from roundel.formats.package.manifest import End, Manifest
+from roundel.formats.package.manifest import Endpoint, Manifest
 from roundel.ir import Graph, Tensor
 from roundel.ir.dims import surely_differ
 
 
-class Wiring:
+class ModelConnections:
+    """A manifest's validated connections, with the models in topological order."""
+
     def __init__(self, manifest: Manifest, graphs: Sequence[Graph]) -> None:
-        """Inputs and outputs that the manifest leaves out are the ends that nothing connects."""
+        """Inputs and outputs that the manifest leaves out default to the unconnected ones."""
         self._names = manifest.models
-        self._ends: dict[str, dict[End, Tensor]] = {
+        self._ends: dict[str, dict[Endpoint, Tensor]] = {
             side: {
-                End(number, position): tensor
+                Endpoint(number, position): tensor
                 for number, graph in enumerate(graphs)
                 for position, tensor in enumerate(getattr(graph, f"{side}s"))
             }
             for side in ("input", "output")
         }
         #: The output that feeds each connected input.
-        self.feeds: dict[End, End] = {}
+        self.feeds: dict[Endpoint, Endpoint] = {}
         for source, target in manifest.connections:
             self._check_fit(source, target)
             if self.feeds.setdefault(target, source) != source:
@@ -37,7 +39,7 @@ class Wiring:
         self.order = self._order()
         self._check_interface()
 
-    def _tensor(self, side: str, end: End) -> Tensor:
+    def _tensor(self, side: str, end: Endpoint) -> Tensor:
         if end.model >= len(self._names):
             raise ModelError(f"{end} names model {end.model}, but there are {len(self._names)}")
         if end not in self._ends[side]:
@@ -45,10 +47,10 @@ class Wiring:
             raise ModelError(f"{end} names {side} {end.position} of {model!r}, which has fewer")
         return self._ends[side][end]
 
-    def _describe(self, side: str, end: End) -> str:
+    def _describe(self, side: str, end: Endpoint) -> str:
         return f"{side} {end} ({self._tensor(side, end)} of {self._names[end.model]!r})"
 
-    def _check_fit(self, source: End, target: End) -> None:
+    def _check_fit(self, source: Endpoint, target: Endpoint) -> None:
         if difference := _difference(self._tensor("output", source), self._tensor("input", target)):
             raise ModelError(
                 f"{self._describe('output', source)} cannot feed "
@@ -82,16 +84,18 @@ class Wiring:
             raise ModelError(f"the models are connected in a cycle: {cycle}") from error
 
 
-def _difference(given: Tensor, wanted: Tensor) -> str | None:
-    if given.dtype is not wanted.dtype:
+def _difference(source: Tensor, target: Tensor) -> str | None:
+    if source.dtype is not target.dtype:
         return "types"
     # Converters write an empty shape for an output whose shape they do not know.
-    if given.shape and (
-        given.rank != wanted.rank or any(map(surely_differ, given.shape, wanted.shape))
+    if source.shape and (
+        source.rank != target.rank or any(map(surely_differ, source.shape, target.shape))
     ):
         return "shapes"
-    if given.dtype.startswith(("int", "uint")) and (given.is_quantized or wanted.is_quantized):
-        same = given.is_quantized and wanted.is_quantized and given.zero_point == wanted.zero_point
-        if not (same and np.array_equal(given.scales, wanted.scales)):
+    if source.dtype.startswith(("int", "uint")) and (source.is_quantized or target.is_quantized):
+        same = (
+            source.is_quantized and target.is_quantized and source.zero_point == target.zero_point
+        )
+        if not (same and np.array_equal(source.scales, target.scales)):
             return "scales or zero points"
     return None

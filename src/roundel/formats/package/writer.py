@@ -1,4 +1,4 @@
-"""Writes a package, as a folder or a zip archive, whole or not at all."""
+"""Writes a package atomically, as a folder or a zip archive."""
 
 import re
 import struct
@@ -13,9 +13,9 @@ from roundel.files import UNFINISHED_PREFIX, PathLike, failing_as, replacing, wr
 from roundel.formats.content import Content
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import file_pieces
-from roundel.formats.package.manifest import MANIFEST_PATH, MAX_MODELS, End, Manifest
+from roundel.formats.package.manifest import MANIFEST_PATH, MAX_MODELS, Endpoint, Manifest
 from roundel.formats.package.members import open_folder
-from roundel.formats.package.wiring import Wiring
+from roundel.formats.package.wiring import ModelConnections
 from roundel.formats.source import ModelFile
 from roundel.ir import Model
 
@@ -32,16 +32,16 @@ def write_package(
     sources: Sequence[Model | ModelFile],
     path: PathLike,
     *,
-    connections: Sequence[tuple[End, End]] = (),
-    inputs: Sequence[End] = (),
-    outputs: Sequence[End] = (),
+    connections: Sequence[tuple[Endpoint, Endpoint]] = (),
+    inputs: Sequence[Endpoint] = (),
+    outputs: Sequence[Endpoint] = (),
 ) -> None:
-    """A Circle or TFLite file is copied as it is. Any other model is written as Circle."""
+    """Writes the models and a manifest. Circle and TFLite files are copied, others converted."""
     if not 0 < len(sources) <= MAX_MODELS:
         raise OptionError(f"a package holds 1 to {MAX_MODELS} models, but got {len(sources)}")
     manifest = Manifest(_file_names(sources), tuple(inputs), tuple(outputs), tuple(connections))
     models = [source.model if isinstance(source, ModelFile) else source for source in sources]
-    wiring = Wiring(manifest, [model.main for model in models])
+    wiring = ModelConnections(manifest, [model.main for model in models])
     if len(models) > 1:
         manifest = manifest._replace(inputs=wiring.inputs, outputs=wiring.outputs)
     elif manifest.is_wired:
@@ -49,7 +49,8 @@ def write_package(
         raise OptionError("only a package of several models can choose its inputs and outputs")
     files: dict[str, Sequence[Content]] = {MANIFEST_PATH: [manifest.to_json()]}
     files.update(zip(manifest.models, map(_pieces, sources), strict=True))
-    (_write_zip if PurePath(path).suffix.lower() == ".zip" else _write_folder)(files, path)
+    write = _write_zip if PurePath(path).suffix.lower() == ".zip" else _write_folder
+    write(files, path)
 
 
 def _file_names(sources: Sequence[Model | ModelFile]) -> tuple[str, ...]:
@@ -74,7 +75,7 @@ def _pieces(source: Model | ModelFile) -> Sequence[Content]:
 
 
 def _write_zip(files: _Files, path: PathLike) -> None:
-    """Uncompressed and aligned, so that a large model can be mapped where it lies."""
+    """Stores the files uncompressed and aligned, so that a large model can be mapped in place."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, pieces in files.items():
             entry = zipfile.ZipInfo(name)
@@ -94,13 +95,13 @@ def _write_folder(files: _Files, path: PathLike) -> None:
     write_files(path, files)
     for stale in (Path(path, name) for name in earlier - files.keys()):
         with suppress(OSError):
-            # Where letter case is free, an earlier name may now be that of a new file.
+            # On a case-insensitive file system, an earlier name may now refer to a new file.
             if not any(stale.samefile(Path(path, name)) for name in files):
                 stale.unlink()
 
 
 def _earlier_files(folder: Path) -> set[str]:
-    """Those of a bare package. Any other file of the user's must not be lost or mixed in."""
+    """Returns the files of the package to be replaced, and refuses a folder with any others."""
     if not folder.exists():
         return set()
     listed: set[str] = set()

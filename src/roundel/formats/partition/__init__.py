@@ -1,1 +1,1 @@
-"""The files of partitioning: the `.part` table, the parts, and their connection files."""
+"""Reads and writes the files of partitioning: the `.part` table, parts and connection files."""

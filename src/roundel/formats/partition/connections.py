@@ -1,4 +1,4 @@
-"""The connection files, `.conn.json` and `.conn.ini`, which say the same in two ways."""
+"""Parses and writes a partition's equivalent connection files, `.conn.json` and `.conn.ini`."""
 
 import json
 import re
@@ -16,7 +16,7 @@ MAX_PARTS = 10_000
 MAX_CONNECTION_BYTES = 64 << 20
 
 
-class Entry(NamedTuple):
+class PartEntry(NamedTuple):
     """A model's file, and the names of its inputs and outputs."""
 
     file: str
@@ -25,20 +25,20 @@ class Entry(NamedTuple):
 
 
 class Connections(NamedTuple):
-    source: Entry
-    parts: tuple[Entry, ...]
+    source: PartEntry
+    parts: tuple[PartEntry, ...]
 
     def to_json(self) -> bytes:
         fields = {"source": self.source._asdict(), "parts": [p._asdict() for p in self.parts]}
         return f"{json.dumps(fields, indent=2, ensure_ascii=False)}\n".encode()
 
     def to_ini(self) -> bytes:
-        """Every name must be one line, with no blank at either end."""
+        """Serializes as INI. Every name must be one line, with no blank at either end."""
 
         def numbered(letter: str, names: tuple[str, ...]) -> str:
             return "".join(f"{letter}{number}={name}\n" for number, name in enumerate(names, 1))
 
-        def section(title: str, entry: Entry) -> str:
+        def section(title: str, entry: PartEntry) -> str:
             ports = numbered("i", entry.inputs) + numbered("o", entry.outputs)
             return f"[{title}]\nfile={entry.file}\n{ports}"
 
@@ -47,13 +47,13 @@ class Connections(NamedTuple):
         return "\n".join([section("source", self.source), models, *parts]).encode()
 
 
-class Connected(NamedTuple):
+class PartitionFiles(NamedTuple):
     connections: Connections
     #: The connection file's bytes, and then those of each part that it lists.
     parts: list[Content]
 
 
-def open_connected(content: Content, folder: Path) -> Connected:
+def open_connected(content: Content, folder: Path) -> PartitionFiles:
     """Reads the parts that a connection file lists, from its folder and nowhere else."""
     if len(content) > MAX_CONNECTION_BYTES:
         raise FileError(f"it passes the limit of {MAX_CONNECTION_BYTES >> 20} MiB")
@@ -65,7 +65,7 @@ def open_connected(content: Content, folder: Path) -> Connected:
     if uses > 1:
         raise FileError(f"it lists {name!r:.200} {uses} times")
     parts = read_listed(folder_reader(folder, "its folder"), names, "it", "its folder")
-    return Connected(connections, [content, *parts])
+    return PartitionFiles(connections, [content, *parts])
 
 
 def check_part_count(count: int) -> None:
@@ -74,14 +74,14 @@ def check_part_count(count: int) -> None:
 
 
 def _from_json(content: Content) -> Connections:
-    def entry(fields: Any) -> Entry:
+    def entry(fields: Any) -> PartEntry:
         # ONE writes null for an empty list.
         inputs, outputs = (tuple(list_in(fields, side)) for side in ("inputs", "outputs"))
         file = fields.get("file", "")
         for name in (file, *inputs, *outputs):
             if not isinstance(name, str):
                 raise FileError(f"it should have a name in place of {name!r:.60}")
-        return Entry(file, inputs, outputs)
+        return PartEntry(file, inputs, outputs)
 
     fields = parse_fields(content)
     parts = tuple(map(entry, list_in(fields, "parts", required=True)))
@@ -98,9 +98,9 @@ def _from_ini(content: Content) -> Connections:
             raise FileError(f"it has no section [{title:.200}]")
         return in_lower_case(sections[title.lower()])
 
-    def entry(title: str) -> Entry:
+    def entry(title: str) -> PartEntry:
         keys = section(title)
-        return Entry(keys.get("file", title), _numbered(keys, "i"), _numbered(keys, "o"))
+        return PartEntry(keys.get("file", title), _numbered(keys, "i"), _numbered(keys, "o"))
 
     return Connections(entry("source"), tuple(map(entry, _numbered(section("models"), "m"))))
 

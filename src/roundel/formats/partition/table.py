@@ -1,4 +1,4 @@
-"""A `.part` file, which says what backend each node goes to."""
+"""Parses a `.part` file, which assigns each node to a backend."""
 
 import re
 import warnings
@@ -23,7 +23,9 @@ class PartitionTable(NamedTuple):
     rules: Mapping[str, str]
 
     def backends_of(self, nodes: Sequence[Node]) -> dict[Node, str]:
-        """Warns of rules that look misspelled. One table may serve many models."""
+        """Returns each node's backend. A rule that looks misspelled only warns, since one table may
+        serve many models.
+        """
         keys = {node: self._keys(node) for node in nodes}
         known = {key for found in keys.values() for key in found}
         if not self.by_name:
@@ -46,13 +48,13 @@ class PartitionTable(NamedTuple):
             problem = f"no {what} is named {unknown[0]!r:.200}, so its rule does nothing"
             others = f" (nor do {len(unknown) - 1} more)" if len(unknown) > 1 else ""
             hint = nearest_hint(unknown[0], map(spell, known))
-            warnings.warn(problem + others + (hint and f"; {hint}"), stacklevel=1)
+            warnings.warn(problem + others + (f"; {hint}" if hint else ""), stacklevel=1)
 
 
 def read_table(
     path: PathLike, backends: Iterable[str] | None = None, default: str | None = None
 ) -> PartitionTable:
-    """`backends` and `default` take the place of the file's."""
+    """Reads a `.part` file. `backends` and `default` override the file's."""
     content = read_document(path)
     with located(path):
         sections = parse_ini(content, by_hand=True)
@@ -88,7 +90,7 @@ def _settings(sections: Mapping[str, dict[str, str]]) -> dict[str, str]:
 
 
 def _comply(settings: Mapping[str, str], sections: Mapping[str, dict[str, str]]) -> str:
-    """Which section has the rules. The file need not say if only one could."""
+    """Returns the name of the section with the rules, which is implied if only one has any."""
     filled = [name for name in _SECTIONS if sections.get(name)]
     implied: str = "" if len(filled) > 1 else next(iter(filled), "opcode")
     comply = settings.get("comply", implied).lower()

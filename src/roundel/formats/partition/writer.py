@@ -7,12 +7,12 @@ from pathlib import Path, PurePath
 from roundel.files import write_files
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import file_pieces
-from roundel.formats.partition.connections import Connections, Entry
+from roundel.formats.partition.connections import Connections, PartEntry
 from roundel.ir import Graph, Model
 
 
 def as_one_line(name: str) -> str:
-    """What an INI file can hold of a name."""
+    """Returns the name as an INI file can hold it: printable, with no blank at either end."""
     return "".join(c if c.isprintable() else "_" for c in name).strip()
 
 
@@ -38,5 +38,7 @@ def write_parts(
     return folder / f"{stem}.conn.json", connections
 
 
-def _entry(file: str, graph: Graph) -> Entry:
-    return Entry(file, tuple(t.name for t in graph.inputs), tuple(t.name for t in graph.outputs))
+def _entry(file: str, graph: Graph) -> PartEntry:
+    return PartEntry(
+        file, tuple(t.name for t in graph.inputs), tuple(t.name for t in graph.outputs)
+    )

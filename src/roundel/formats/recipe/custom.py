@@ -1,4 +1,4 @@
-"""The custom operators that tflchef knows, whose options are a FlexBuffers map."""
+"""Encodes and decodes the FlexBuffers options of the custom operators that tflchef knows."""
 
 import struct
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _TYPES = schema.enum_codes("TensorType")
 # Longer than any map that is made here, even with every number at its widest.
 _MAX_KNOWN_BYTES = 512
 # How the FlexBuffers library, or protobuf, reports bytes that are not the map expected.
-_MISFITS = (struct.error, LookupError, OverflowError, TypeError, ValueError)
+_DECODE_ERRORS = (struct.error, LookupError, OverflowError, TypeError, ValueError)
 
 
 class _Custom(NamedTuple):
@@ -89,7 +89,7 @@ def _map_of(operation: Message) -> dict[str, Any]:
 
 
 def encode_options(operation: Message) -> bytes:
-    """For an operation whose custom code is one of `KNOWN`."""
+    """Returns the FlexBuffers map for an operation whose custom code is in `KNOWN`."""
     builder = flexbuffers.Builder()
     with builder.Map():
         for key, value in _map_of(operation).items():
@@ -102,11 +102,11 @@ def encode_options(operation: Message) -> bytes:
 
 
 def describe_options(operation: Message, stored: bytes, *, same_bytes: bool) -> bool:
-    """Gives the operation tflchef's own field for these options, if that can express them."""
+    """Sets tflchef's own field for these options, and returns whether it can express them."""
     known = KNOWN.get(operation.custom_code)
     if known is None or len(stored) > _MAX_KNOWN_BYTES:
         return False
-    with suppress(*_MISFITS):
+    with suppress(*_DECODE_ERRORS):
         entries = _shallow_map(stored)
         for name, value in known.from_map(entries).items():
             setattr(getattr(operation, known.field), name, value)
@@ -118,7 +118,7 @@ def describe_options(operation: Message, stored: bytes, *, same_bytes: bool) -> 
 
 
 def _shallow_map(stored: bytes) -> dict[str, Any]:
-    """Goes no deeper than a vector of integers, since nested ones could form a cycle."""
+    """Decodes a map of scalars and integer vectors only, since nested ones could form a cycle."""
     root = flexbuffers.GetRoot(stored).AsMap
     entries = {}
     for key, value in zip(_elements(root.Keys), _elements(root.Values), strict=True):

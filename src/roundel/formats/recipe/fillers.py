@@ -1,4 +1,4 @@
-"""Fillers: the rules by which a recipe gives a constant its bytes."""
+"""Implements fillers, the rules by which a recipe gives a constant its bytes."""
 
 import base64
 import re
@@ -11,7 +11,7 @@ from roundel.errors import ModelError
 from roundel.ir import Array, DType
 from roundel.ir.encodings import elements
 
-#: Takes the bytes of an earlier operand, so the reader of the whole recipe resolves it.
+# This filler takes an earlier operand's bytes, so the recipe's reader resolves it.
 SHARED = "shared"
 
 _NIBBLE_LIMITS = {DType.INT4: (-8, 7), DType.UINT4: (0, 15)}
@@ -25,17 +25,17 @@ _BYTES_PER_LINE = 3 << 10
 
 
 def fill(tag: str, args: Sequence[str], dtype: DType, count: int, seed: Sequence[int]) -> Array:
-    """The stored bytes of `count` elements."""
+    """Returns the stored bytes of `count` elements."""
     match tag.lower():
         case "explicit":
             return _explicit(args[:count], dtype, count)
         case "constant":
             # Some of ONE's own recipes give more than one value, and it uses the first.
             _expect_arguments(tag, args[:1], 1, "one value")
-            return _repeated(_parsed(args[:1], dtype), dtype, count)
+            return _repeated(_parse_values(args[:1], dtype), dtype, count)
         case "gaussian":
             _expect_arguments(tag, args, 2, "a mean and a standard deviation")
-            return _stored(_gaussian(_real(args[0]), _real(args[1]), dtype, count, seed), dtype)
+            return _to_bytes(_gaussian(_real(args[0]), _real(args[1]), dtype, count, seed), dtype)
         case "base64":
             return np.frombuffer(from_base64(args), np.uint8)
     raise ModelError(
@@ -45,11 +45,11 @@ def fill(tag: str, args: Sequence[str], dtype: DType, count: int, seed: Sequence
 
 
 def explicit_arguments(data: Array, dtype: DType, count: int) -> list[str] | None:
-    """The arguments from which the explicit filler makes these very bytes, if there are any."""
+    """Returns the arguments from which the explicit filler makes exactly these bytes, if any."""
     if not dtype.in_numpy and dtype not in _NIBBLE_LIMITS:
         return None
     try:
-        args = _spelled(elements(data, dtype, count))
+        args = _as_arguments(elements(data, dtype, count))
         return args if np.array_equal(_explicit(args, dtype, count), data) else None
     except (ModelError, UnicodeDecodeError):
         return None
@@ -81,7 +81,7 @@ def _element_type(dtype: DType) -> np.dtype[Any]:
     return dtype.numpy
 
 
-def _stored(values: Array, dtype: DType) -> Array:
+def _to_bytes(values: Array, dtype: DType) -> Array:
     if dtype not in _NIBBLE_LIMITS:
         return values.view(np.uint8)
     data = values.view(np.uint8)[::2] & 15
@@ -91,8 +91,8 @@ def _stored(values: Array, dtype: DType) -> Array:
 
 def _repeated(value: Array, dtype: DType, count: int) -> Array:
     if dtype not in _NIBBLE_LIMITS:
-        return _stored(np.repeat(value, count), dtype)
-    data = np.full(-(-count // 2), _stored(np.repeat(value, 2), dtype)[0])
+        return _to_bytes(np.repeat(value, count), dtype)
+    data = np.full((count + 1) // 2, _to_bytes(np.repeat(value, 2), dtype)[0])
     data[count // 2 :] &= 15
     return data
 
@@ -103,15 +103,15 @@ def _explicit(args: Sequence[str], dtype: DType, count: int) -> Array:
     size = dtype.bytes_for(count)
     if not args and size is not None:
         return np.zeros(size, np.uint8)
-    given = _stored(_parsed(args, dtype), dtype)
+    listed = _to_bytes(_parse_values(args, dtype), dtype)
     # Zeros that are never written take no memory.
     data = np.zeros(size or 0, np.uint8)
-    data[: given.size] = given
+    data[: listed.size] = listed
     return data
 
 
 def _string_table(strings: Sequence[bytes], count: int) -> Array:
-    """The count, the offset of each string and of the end, and then the strings."""
+    """Packs TFLite's string tensor: the count, the offsets of each string and the end, the text."""
     text = b"".join(strings)
     if 4 * (count + 2) + len(text) >= 1 << 31:
         raise ModelError("its strings pass the limit of 2 GiB")
@@ -122,7 +122,7 @@ def _string_table(strings: Sequence[bytes], count: int) -> Array:
     return np.concatenate([header.view(np.uint8), np.frombuffer(text, np.uint8)])
 
 
-def _parsed(args: Sequence[str], dtype: DType) -> Array:
+def _parse_values(args: Sequence[str], dtype: DType) -> Array:
     element = _element_type(dtype)
     if element.kind == "b":
         return np.array([_boolean(arg) for arg in args], element)
@@ -171,12 +171,14 @@ def _prefix(pattern: re.Pattern[str], arg: str) -> re.Match[str]:
     return found
 
 
-def _gaussian(mean: float, spread: float, dtype: DType, count: int, seed: Sequence[int]) -> Array:
+def _gaussian(
+    mean: float, deviation: float, dtype: DType, count: int, seed: Sequence[int]
+) -> Array:
     values = np.empty(count, _element_type(dtype))
     if values.dtype.kind == "b":
         raise ModelError("the gaussian filler cannot make bool values")
-    if not np.isfinite([mean, spread]).all():
-        raise ModelError(f"the gaussian filler needs finite arguments, but has {mean}, {spread}")
+    if not np.isfinite([mean, deviation]).all():
+        raise ModelError(f"the gaussian filler needs finite arguments, but has {mean}, {deviation}")
     if values.dtype.kind in "fc":
         high = float(np.finfo(values.dtype).max)
         low = -high
@@ -188,11 +190,11 @@ def _gaussian(mean: float, spread: float, dtype: DType, count: int, seed: Sequen
     generator = np.random.RandomState(np.random.PCG64(seed))
     for start in range(0, count, _SAMPLES_AT_ONCE):
         part = values[start : start + _SAMPLES_AT_ONCE]
-        part[:] = generator.normal(mean, abs(spread), part.size).clip(low, high)
+        part[:] = generator.normal(mean, abs(deviation), part.size).clip(low, high)
     return values
 
 
-def _spelled(values: Array) -> list[str]:
+def _as_arguments(values: Array) -> list[str]:
     if values.dtype.kind == "O":
         return [value.decode() for value in values]
     if values.dtype.kind == "b":

@@ -1,4 +1,4 @@
-"""The recipe language as protobuf messages, made from the schema, and its parser."""
+"""Builds the recipe language's protobuf messages from the schema, and parses and prints them."""
 
 import io
 import warnings
@@ -70,7 +70,7 @@ _MESSAGES = {
         _Field("output", "string", repeated=True),
         _Field("version", "int32", default=1),
         _Field("custom_code", "string"),
-        *(_Field(s.field, s.table) for s in language.SPELLINGS.values() if s.table),
+        *(_Field(s.field, s.table) for s in language.OPERATOR_SYNTAX.values() if s.table),
         _Field("all_options", "ReducerOptions"),
         _Field("matmul_options", "MatMulOptions"),
         _Field("max_pool_with_argmax_options", "MaxPoolWithArgmaxOptions"),
@@ -220,7 +220,7 @@ def _lines(content: Content) -> Iterator[str]:
 
 
 def print_recipe(recipe: Message, *, compact: bool) -> bytes:
-    """`compact` puts a list of numbers on one line, which is quicker to read than ONE's form."""
+    """Prints a recipe. `compact` puts each list of numbers on one line, which parses faster."""
     text: str = text_format.MessageToString(
         recipe, as_utf8=True, use_short_repeated_primitives=compact
     )

@@ -1,4 +1,4 @@
-"""Where the recipe language departs from the schema. All else about it is derived."""
+"""Lists where the recipe language's names and defaults differ from the schema's."""
 
 import re
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ _TABLE_USERS = {
     "ReducerOptions": "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM",
     "SequenceRNNOptions": "UNIDIRECTIONAL_SEQUENCE_RNN",
 }
-#: An operation's options are in the field `<operator>_options`, but for these.
+# An operation's options are in the field `<operator>_options`, except for these operators.
 _FIELD_STEMS = {
     "ARG_MAX": "argmax",
     "ARG_MIN": "argmin",
@@ -60,7 +60,7 @@ _FIELD_STEMS = {
     "ONE_HOT": "onehot",
     "REVERSE_V2": "reversev2",
 }
-#: These get no options table unless the recipe has the field.
+# Operators that get no options table unless the recipe has the field.
 OPTIONAL_TABLES = frozenset({"DEQUANTIZE", "HARD_SWISH", "QUANTIZE", "RESHAPE"})
 
 OPTION_NAMES = {"fused_activation_function": "activation", "squeeze_dims": "squeeze_dim"}
@@ -135,7 +135,7 @@ DEFAULT_DESCRIPTION = "Built by Roundel from a recipe"
 NO_TABLE = "NONE"
 
 
-class Spelling(NamedTuple):
+class OperatorSyntax(NamedTuple):
     """How a recipe writes an operator."""
 
     op: str
@@ -145,46 +145,46 @@ class Spelling(NamedTuple):
     field: str = ""
 
 
-def _loosely(name: str) -> str:
+def _normalize(name: str) -> str:
     return name.replace("_", "").lower()
 
 
 TABLES = [t for union in schema.OPTION_TABLES.values() for code, t in union.items() if code]
 
 
-def _spellings() -> dict[str, Spelling]:
-    tables = {_loosely(table.removesuffix("Options")): table for table in TABLES}
-    tables |= {_loosely(op): table for table, ops in _TABLE_USERS.items() for op in ops.split()}
+def _operator_syntax() -> dict[str, OperatorSyntax]:
+    tables = {_normalize(table.removesuffix("Options")): table for table in TABLES}
+    tables |= {_normalize(op): table for table, ops in _TABLE_USERS.items() for op in ops.split()}
     return {
-        op: Spelling(
+        op: OperatorSyntax(
             op,
             _TYPE_NAMES.get(op, op.title().replace("_", "")),
-            tables.get(_loosely(op)),
-            f"{_FIELD_STEMS.get(op, op.lower())}_options" if _loosely(op) in tables else "",
+            tables.get(_normalize(op)),
+            f"{_FIELD_STEMS.get(op, op.lower())}_options" if _normalize(op) in tables else "",
         )
         for op in schema.OPERATOR_NAMES.values()
     }
 
 
-SPELLINGS = _spellings()
-_BY_TYPE = {_loosely(name): s for s in SPELLINGS.values() for name in (s.op, s.type)}
+OPERATOR_SYNTAX = _operator_syntax()
+_BY_TYPE = {_normalize(name): s for s in OPERATOR_SYNTAX.values() for name in (s.op, s.type)}
 #: For a table on an operator that it does not belong to, the field that holds it.
-TABLE_FIELDS = {s.table: s.field for s in reversed(SPELLINGS.values()) if s.table}
+TABLE_FIELDS = {s.table: s.field for s in reversed(OPERATOR_SYNTAX.values()) if s.table}
 
 
-def spelling_of(op: str) -> Spelling:
-    return SPELLINGS.get(op) or Spelling(op, op)
+def syntax_of(op: str) -> OperatorSyntax:
+    return OPERATOR_SYNTAX.get(op) or OperatorSyntax(op, op)
 
 
-def spelling_for_type(name: str) -> Spelling:
-    """The schema's name is taken too, and letter case does not matter."""
-    if _loosely(name) in _BY_TYPE:
-        return _BY_TYPE[_loosely(name)]
+def syntax_for_type(name: str) -> OperatorSyntax:
+    """Looks up an operator by its recipe name or its schema name, in any letter case."""
+    if _normalize(name) in _BY_TYPE:
+        return _BY_TYPE[_normalize(name)]
     if numbered := re.fullmatch("BUILTIN_(-?[0-9]{1,10})", name):
         code = int(numbered[1])
         if -(1 << 31) <= code < 1 << 31:
-            return spelling_of(schema.OPERATOR_NAMES.get(code, f"BUILTIN_{code}"))
-    remedy = nearest_hint(_loosely(name), (spelling.type for spelling in SPELLINGS.values()))
+            return syntax_of(schema.OPERATOR_NAMES.get(code, f"BUILTIN_{code}"))
+    remedy = nearest_hint(_normalize(name), (syntax.type for syntax in OPERATOR_SYNTAX.values()))
     raise ModelError(f"there is no operator {name!r:.100}", remedy=remedy)
 
 

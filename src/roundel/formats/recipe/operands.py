@@ -1,4 +1,4 @@
-"""A recipe's operands as tensors, and the reverse. The data of constants is left to the caller."""
+"""Converts between a recipe's operands and tensors. The caller handles constant data."""
 
 from typing import Any
 
@@ -21,13 +21,13 @@ _VECTORS = {"scale": np.float32, "zero_point": np.int64, "min": np.float32, "max
 
 
 def element_count(tensor: Tensor) -> int:
-    """How many values its filler gives."""
+    """Returns how many values the tensor's filler must give."""
     count = size_hint(tensor.size)
     return stored_count(tensor.extras["sparsity"], count) if "sparsity" in tensor.extras else count
 
 
 def read_operand(operand: Message) -> Tensor:
-    """Its shape is as stored: a length may be -1, which ONE writes as an unsigned number."""
+    """Returns the tensor with its stored shape, where ONE writes a dimension of -1 as unsigned."""
     extras: dict[str, Any] = {}
     if operand.HasField("sparsity"):
         extras["sparsity"] = read_sparsity(operand.sparsity)
@@ -64,7 +64,7 @@ def _read_quantization(operand: Message) -> Quantization | None:
 
 
 def write_operand(tensor: Tensor, operand: Message, *, lossless: bool) -> None:
-    """The operand already has its name, which differs from the tensor's if that is ambiguous."""
+    """Fills in an operand that is already named, differently from the tensor if that is ambiguous."""
     operand.type = _TYPE_CODES[tensor.dtype]
     operand.shape.SetInParent()
     operand.shape.dim.extend(shape_hint(tensor.shape))

@@ -1,4 +1,4 @@
-"""The options of a recipe's operations, both ways."""
+"""Converts between the options of a recipe's operations and those of nodes."""
 
 from typing import Any
 
@@ -9,23 +9,23 @@ from roundel.formats.flatbuffer.schema import field_types
 from roundel.formats.recipe import custom, language
 from roundel.formats.recipe.fillers import from_base64, to_base64
 from roundel.formats.recipe.grammar import Message
-from roundel.formats.recipe.language import NO_TABLE, Spelling
+from roundel.formats.recipe.language import NO_TABLE, OperatorSyntax
 from roundel.formats.recipe.records import blank_record, read_record, typed_array, write_record
 from roundel.ir import DType, Node, Record
 
 
-def _field_for(table: str, spelling: Spelling) -> str:
-    return spelling.field if table == spelling.table else language.TABLE_FIELDS[table]
+def _field_for(table: str, syntax: OperatorSyntax) -> str:
+    return syntax.field if table == syntax.table else language.TABLE_FIELDS[table]
 
 
-def read_options(operation: Message, spelling: Spelling) -> Record | None:
-    table = operation.options_table or spelling.table or NO_TABLE
+def read_options(operation: Message, syntax: OperatorSyntax) -> Record | None:
+    table = operation.options_table or syntax.table or NO_TABLE
     if table != NO_TABLE and table not in language.TABLE_FIELDS:
         raise ModelError(f"there is no options table {table!r:.60}")
-    field = "" if table == NO_TABLE else _field_for(table, spelling)
-    known = custom.KNOWN.get(operation.custom_code) if spelling.op == "CUSTOM" else None
+    field = "" if table == NO_TABLE else _field_for(table, syntax)
+    known = custom.KNOWN.get(operation.custom_code) if syntax.op == "CUSTOM" else None
     _refuse_stray_options(operation, field or (known.field if known else ""))
-    if not field or (spelling.op in language.OPTIONAL_TABLES and not operation.HasField(field)):
+    if not field or (syntax.op in language.OPTIONAL_TABLES and not operation.HasField(field)):
         return None
     return read_record(table, getattr(operation, field))
 
@@ -36,7 +36,7 @@ def _refuse_stray_options(operation: Message, own: str) -> None:
         foreign = field.name.endswith("_options") and field.name not in (own, "custom_options")
         if foreign and any(value != option.default_value for option, value in options.ListFields()):
             raise ModelError(
-                f"`{field.name}` belongs to another operator", remedy=own and f"use `{own}`"
+                f"`{field.name}` belongs to another operator", remedy=f"use `{own}`" if own else ""
             )
 
 
@@ -59,28 +59,28 @@ def read_extras(operation: Message, op: str) -> dict[str, Any]:
 
 
 def write_options(node: Node, operation: Message, *, lossless: bool, tflchef: bool) -> None:
-    spelling = language.spelling_of(node.op)
-    options = node.options if lossless else _essential_options(node, operation, spelling)
+    syntax = language.syntax_of(node.op)
+    options = node.options if lossless else _essential_options(node, operation, syntax)
     optional = node.op in language.OPTIONAL_TABLES
     if options is None:
-        if spelling.table and not optional:
+        if syntax.table and not optional:
             operation.options_table = NO_TABLE
         return
-    if options.table != spelling.table:
+    if options.table != syntax.table:
         operation.options_table = options.table
     # ONE's language has no field for some of the tables that hold nothing.
     if optional or blank_record(options.table).fields:
-        message = getattr(operation, _field_for(options.table, spelling))
+        message = getattr(operation, _field_for(options.table, syntax))
         write_record(options, message, tflchef=tflchef)
 
 
-def _essential_options(node: Node, operation: Message, spelling: Spelling) -> Record | None:
-    """Options that mean the same as the node's, and need no more than they must of our fields."""
+def _essential_options(node: Node, operation: Message, syntax: OperatorSyntax) -> Record | None:
+    """Returns equivalent options that use as few as possible of the fields that ONE lacks."""
     if node.options is None or not blank_record(node.options.table).fields:
-        if spelling.table is None or node.op in language.OPTIONAL_TABLES:
+        if syntax.table is None or node.op in language.OPTIONAL_TABLES:
             return None
-        implied = read_record(spelling.table, getattr(operation, spelling.field))
-        blank = blank_record(spelling.table)
+        implied = read_record(syntax.table, getattr(operation, syntax.field))
+        blank = blank_record(syntax.table)
         same = all(np.array_equal(implied.fields[n], v) for n, v in blank.fields.items())
         return blank if same else None
     fields = dict(node.options.fields)

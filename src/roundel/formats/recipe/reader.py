@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from roundel.errors import ModelError, located
 from roundel.formats.flatbuffer.attachments import check_attached_size
-from roundel.formats.flatbuffer.tensors import completed, symbol_prefixes
+from roundel.formats.flatbuffer.tensors import symbol_prefixes, validated_tensor
 from roundel.formats.flatbuffer.versions import as_stated
 from roundel.formats.recipe import fillers, language
 from roundel.formats.recipe.grammar import Message
@@ -22,10 +22,10 @@ _MAX_ZIP_NAME_BYTES = 0xFFFF
 
 
 def build_model(recipe: Message, seed: int = 0) -> Model:
-    """Operators are not checked here."""
+    """Builds the model without checking its operators."""
     if not recipe.operand:
         raise ModelError("the recipe has no `operand`")
-    return _Builder(recipe, seed).model()
+    return _RecipeReader(recipe, seed).model()
 
 
 def _in_graph(number: int) -> AbstractContextManager[None]:
@@ -40,7 +40,7 @@ def _has_data(operand: Message) -> bool:
     return bool(operand.HasField("filler"))
 
 
-class _Builder:
+class _RecipeReader:
     def __init__(self, recipe: Message, seed: int) -> None:
         self.recipe = recipe
         self.seed = seed
@@ -65,7 +65,7 @@ class _Builder:
         )
 
     def check_sizes(self) -> None:
-        """Comes before any filler runs, so that a refusal is quick."""
+        """Checks the total size of the constants before any filler runs, so that refusal is quick."""
         total = 0
         for number, graph in enumerate(self.graphs):
             for operand in filter(_has_data, graph.operand):
@@ -115,8 +115,8 @@ class _Builder:
         tensor = read_operand(operand)
         # As in a model file, data is ignored on a tensor that gets its value at run time.
         if _has_data(operand) and not written:
-            tensor = replace(tensor, data=self.filled(number, operand, tensor))
-        tensor = completed(tensor, operand.shape_signature.dim, prefix, written=written)
+            tensor = replace(tensor, data=self.run_filler(number, operand, tensor))
+        tensor = validated_tensor(tensor, operand.shape_signature.dim, prefix, written=written)
         if operand.make_sparse:
             data, sparsity = sparsify(tensor)
             tensor = replace(tensor, data=data, extras={**tensor.extras, "sparsity": sparsity})
@@ -125,7 +125,7 @@ class _Builder:
         self.data[str(number), operand.name] = tensor.data
         return tensor
 
-    def filled(self, number: int, operand: Message, tensor: Tensor) -> Array:
+    def run_filler(self, number: int, operand: Message, tensor: Tensor) -> Array:
         tag, args = operand.filler.tag, list(operand.filler.arg)
         if tag.lower() == fillers.SHARED:
             data = self.data.get((args[0], args[1])) if len(args) == 2 else None
@@ -140,17 +140,17 @@ class _Builder:
 
     def node(self, number: int, position: int, operation: Message) -> Node:
         with located(f"operation {position} {operation.type!r:.60}"):
-            spelling = language.spelling_for_type(operation.type)
+            syntax = language.syntax_for_type(operation.type)
             return Node(
-                spelling.op,
+                syntax.op,
                 tuple(self.named(number, [name])[0] if name else None for name in operation.input),
                 self.named(number, operation.output),
-                read_options(operation, spelling),
+                read_options(operation, syntax),
                 position,
                 operation.version,
                 operation.custom_code or None,
                 self.named(number, operation.intermediate),
-                read_extras(operation, spelling.op),
+                read_extras(operation, syntax.op),
             )
 
     def with_common_versions(self, graphs: Sequence[Graph]) -> tuple[Graph, ...]:
@@ -186,7 +186,7 @@ class _Builder:
 
 
 def highest_versions(graphs: Iterable[Graph], version_of: Callable[[Node], int]) -> dict[str, int]:
-    """In a recipe, every use of an operator has the highest version that any of them states."""
+    """Returns each operator's highest stated version, which a recipe gives to all its uses."""
     highest: dict[str, int] = {}
     for node in (node for graph in graphs for node in graph.nodes):
         version = version_of(node)

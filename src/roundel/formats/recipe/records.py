@@ -1,4 +1,4 @@
-"""The schema's flat tables, such as an operator's options, as recipe messages and back."""
+"""Converts the schema's flat tables, such as operator options, to and from recipe messages."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def typed_array(name: str, numbers: Sequence[Any] | Array, dtype: np.dtype[Any])
 
 
 def blank_record(table: str) -> Record:
-    """The table with the schema's defaults."""
+    """Returns a record with the schema's defaults for the table."""
     record: Record = schema.to_record(schema.object_class(table)())
     return record
 
@@ -28,19 +28,19 @@ def blank_record(table: str) -> Record:
 def read_record(table: str, message: Message) -> Record:
     fields: dict[str, Any] = {}
     for name, (dtype, is_vector) in schema.field_types(table).items():
-        spelled = _spelled_as(name, message)
-        value = getattr(message, spelled)
+        field = _field_name(name, message)
+        value = getattr(message, field)
         if is_vector:
-            absent = not value and spelled in message.absent
-            fields[name] = None if absent else typed_array(spelled, value, dtype)
+            absent = not value and field in message.absent
+            fields[name] = None if absent else typed_array(field, value, dtype)
         elif dtype.kind == "S":
-            fields[name] = value if message.HasField(spelled) else None
+            fields[name] = value if message.HasField(field) else None
         else:
-            fields[name] = typed_array(spelled, [value], dtype).item()
+            fields[name] = typed_array(field, [value], dtype).item()
     return Record(table, fields)
 
 
-def _spelled_as(name: str, message: Message) -> str:
+def _field_name(name: str, message: Message) -> str:
     other = language.TFLCHEF_OPTION_NAMES.get(name)
     if other is None or not message.HasField(other):
         return language.OPTION_NAMES.get(name, name)
@@ -54,16 +54,16 @@ def write_record(record: Record, message: Message, *, tflchef: bool = False) -> 
     blank = blank_record(record.table).fields
     message.SetInParent()
     for name, (dtype, is_vector) in schema.field_types(record.table).items():
-        spelled, value = names.get(name, name), record.fields.get(name, blank[name])
+        field, value = names.get(name, name), record.fields.get(name, blank[name])
         if value is None:
             if is_vector:
-                message.absent.append(spelled)
+                message.absent.append(field)
         elif is_vector:
-            getattr(message, spelled).extend(np.asarray(value, dtype).tolist())
+            getattr(message, field).extend(np.asarray(value, dtype).tolist())
         elif dtype.kind == "S":
-            setattr(message, spelled, value.encode() if isinstance(value, str) else value)
+            setattr(message, field, value.encode() if isinstance(value, str) else value)
         elif value != blank[name] or name not in language.ADDED_OPTIONS.get(record.table, ()):
-            set_number(message, spelled, dtype.type(value).item())
+            set_number(message, field, dtype.type(value).item())
 
 
 def set_number(message: Message, field: str, number: float) -> None:

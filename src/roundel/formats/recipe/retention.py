@@ -1,4 +1,7 @@
-"""Which constants keep their values in a recipe that is written without its weights."""
+"""Chooses the constants that keep their values in a recipe written without weights.
+
+A backward data-flow analysis finds those that decide a shape or a loop's condition.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -85,7 +88,7 @@ def _inputs(nodes: Sequence[Node], table: Mapping[str, slice]) -> set[Tensor]:
 
 
 def _upstream(model: Model, nodes: Sequence[Node]) -> set[Tensor]:
-    """Every tensor whose values reach an input that decides a shape, or the test of a loop."""
+    """Returns every tensor whose values reach a shape operand or a loop's condition."""
     sources: defaultdict[Tensor | Node, list[Tensor | Node]] = defaultdict(list)
     pending: list[Tensor | Node] = list(_inputs(nodes, _SHAPING_INPUTS))
     for node in nodes:
@@ -111,7 +114,7 @@ def _callees(model: Model, node: Node, prefix: str = "") -> list[Graph]:
 
 
 def _flows(model: Model, node: Node) -> Iterator[tuple[Tensor | Node, Tensor | Node]]:
-    """Pairs of a result and something that its values come from."""
+    """Yields the node's data-flow edges, as pairs of a result and one of its sources."""
     callees = _callees(model, node)
     if not callees and node.op not in ("RANK", "SHAPE"):
         yield from ((output, node) for output in node.outputs)

@@ -1,4 +1,4 @@
-"""Sparse constants in recipes."""
+"""Converts sparsity parameters to and from recipe messages, and encodes dense constants as CSR."""
 
 from typing import Any
 
@@ -66,7 +66,7 @@ def _indices(vector: Record | None) -> Array:
 
 
 def stored_count(sparsity: Record, dense_count: int) -> int:
-    """How many values a sparse constant stores, which is no more than the dense one has."""
+    """Returns how many values a sparse constant stores, which is at most `dense_count`."""
     count = 1
     for axis in sparsity.fields.get("dim_metadata") or ():
         if axis.fields.get("format", 0) == _FORMATS["DENSE"]:
@@ -77,7 +77,7 @@ def stored_count(sparsity: Record, dense_count: int) -> int:
 
 
 def sparsify(tensor: Tensor) -> tuple[Array, Record]:
-    """The bytes of the values that are not zero, with the last axis in compressed rows."""
+    """Returns the nonzero values' bytes and the sparsity record, with the last axis in CSR form."""
     dense = None if tensor.dtype is DType.STRING else tensor.value
     if dense is None or not dense.ndim or not dense.size:
         raise ModelError(
@@ -93,6 +93,6 @@ def sparsify(tensor: Tensor) -> tuple[Array, Record]:
     fields = {
         "traversal_order": int32s(range(dense.ndim)),
         "block_map": int32s(()),
-        "dim_metadata": (*(_axis(dense_size=length) for length in dense.shape[:-1]), last),
+        "dim_metadata": (*(_axis(dense_size=dim) for dim in dense.shape[:-1]), last),
     }
     return rows[rows != 0].view(np.uint8), Record("SparsityParameters", fields)

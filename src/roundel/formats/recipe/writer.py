@@ -40,7 +40,7 @@ def write_recipe(
 
 
 def _unique_names(graph: Graph) -> dict[Tensor, str]:
-    """Operations refer to operands by name, and the empty name means an input left out."""
+    """Names every tensor uniquely, since operations refer to names and "" means no input."""
     taken = {tensor.name for tensor in graph.tensors}
     used, names = {""}, {}
     for index, tensor in enumerate(graph.tensors):
@@ -56,7 +56,7 @@ def _unique_names(graph: Graph) -> dict[Tensor, str]:
 
 
 def _needs_circlechef(model: Model) -> bool:
-    """TFLite has UINT4, but tflchef does not."""
+    """Whether the model is beyond tflchef, which lacks Circle's additions and also UINT4."""
     types = {tensor.dtype for graph in model.graphs for tensor in graph.tensors}
     return DType.UINT4 in types or any(circle_only_features(model))
 
@@ -124,7 +124,7 @@ class _Writer:
         return "base64", fillers.to_base64(data)
 
     def node(self, node: Node, names: dict[Tensor, str], operation: Message) -> None:
-        operation.type = language.spelling_of(node.op).type
+        operation.type = language.syntax_of(node.op).type
         operation.input.extend(names[tensor] if tensor else "" for tensor in node.inputs)
         operation.output.extend(names[tensor] for tensor in node.outputs)
         operation.intermediate.extend(names[tensor] for tensor in node.intermediates)

@@ -7,11 +7,11 @@ from functools import cached_property, partial
 
 from roundel.formats.flatbuffer.calls import called_graphs, with_graphs_renumbered
 from roundel.formats.flatbuffer.tensors import (
-    completed,
     named_indices,
     reindexed,
     shape_signature,
     symbol_prefixes,
+    validated_tensor,
 )
 from roundel.ir import DType, Graph, Model, Node, Shape, Signature, Tensor
 from roundel.ops.core.declaration import updated_inputs
@@ -31,7 +31,7 @@ def with_shapes(model: Model, shapes: Mapping[Tensor, Shape]) -> Model:
             if tensor in shapes:
                 shaped = replace(tensor, shape=shapes[tensor])
                 signature = shape_signature(shaped) or ()
-                replacements[tensor] = completed(shaped, signature, prefix, written=True)
+                replacements[tensor] = validated_tensor(shaped, signature, prefix, written=True)
     return rewired(model, replacements)
 
 
