@@ -1,4 +1,4 @@
-"""Reads WAV files, by libsndfile, as the waveform that a model's input takes."""
+"""Reads WAV files with libsndfile, and shapes and scales the waveform for a model's input."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from roundel.files import reading
 from roundel.ir import Array, DType
 
 _PCM16 = 32768
-#: A quantized input that reaches past this was not made for a waveform from -1 to 1.
+#: A quantized input whose range goes beyond this was not made for a waveform from -1 to 1.
 _WIDEST_WAVEFORM = 16
 
 
@@ -22,7 +22,7 @@ def is_recording(path: Path) -> bool:
 
 
 def read_recording(path: Path, port: Port, data: Data, number: int) -> Array:
-    """Values from -1 to 1, or 16-bit PCM for a plain int16 input. `number` is the input's."""
+    """Returns values from -1 to 1 for input `number`, or 16-bit PCM if it is plain int16."""
     require("reading WAV files", "soundfile")
     import soundfile
 
@@ -35,7 +35,7 @@ def read_recording(path: Path, port: Port, data: Data, number: int) -> Array:
         if not len(frames):
             raise InputError("it has no sound")
         _check_rate(rate, data, number)
-        return _scaled(_fitted(frames, rate, port, data), port, data)
+        return _scale_waveform(_reshape_waveform(frames, rate, port, data), port, data)
 
 
 def _check_rate(rate: int, data: Data, number: int) -> None:
@@ -53,26 +53,26 @@ def _check_rate(rate: int, data: Data, number: int) -> None:
     job_of(data).findings.sample_rate = rate
 
 
-def _fitted(frames: Array, rate: int, port: Port, data: Data) -> Array:
-    """Takes an array of time and channels to the input's shape, with a batch of one."""
+def _reshape_waveform(frames: Array, rate: int, port: Port, data: Data) -> Array:
+    """Converts a [time, channels] array to the input's shape, with a batch of one."""
     if data.resize not in (None, "crop"):
         raise OptionError("recordings are not stretched or scaled", remedy="give --resize crop")
     shape = list(port.shape)
-    is_time_first = not isinstance(shape[0], int) and shape[1:] == [1] if shape else False
+    is_time_first = shape[1:] == [1] and not isinstance(shape[0], int)
     if len(shape) > 1 and not is_time_first and (len(shape) > 2 or not isinstance(shape[0], int)):
         shape[0] = 1
-    axes = [axis for axis, length in enumerate(shape) if length != 1]
-    lengths = [n if isinstance(n := shape[axis], int) else np.inf for axis in axes]
+    axes = [axis for axis, dim in enumerate(shape) if dim != 1]
+    dims = [n if isinstance(n := shape[axis], int) else np.inf for axis in axes]
     if len(axes) == 1:
         frames = frames.mean(axis=1, keepdims=True)
-    elif len(axes) != 2 or min(lengths) != frames.shape[1]:
+    elif len(axes) != 2 or min(dims) != frames.shape[1]:
         raise InputError(
             f"input {port} does not take a waveform of {frames.shape[1]} "
-            f"channel{'s' * (frames.shape[1] != 1)}",
+            f"channel{'' if frames.shape[1] == 1 else 's'}",
             remedy="if it takes features such as MFCCs, compute them as in training, "
             "and give them as arrays",
         )
-    time = axes[int(np.argmax(lengths))]
+    time = axes[int(np.argmax(dims))]
     if isinstance(wanted := shape[time], int) and wanted != len(frames):
         if not data.resize:
             raise InputError(
@@ -85,15 +85,15 @@ def _fitted(frames: Array, rate: int, port: Port, data: Data) -> Array:
     return np.reshape(frames if time == axes[0] else frames.T, np.array(shape, int))
 
 
-def _scaled(frames: Array, port: Port, data: Data) -> Array:
+def _scale_waveform(frames: Array, port: Port, data: Data) -> Array:
     if not takes_reals(port):
         if port.dtype is not DType.INT16:
             raise InputError(f"input {port} takes neither real values nor 16-bit PCM")
         return np.asarray(np.rint(frames * _PCM16).clip(*port.dtype.limits))
-    reach = port.scale * (port.dtype.limits[1] - port.zero_point) if port.scale else 1
-    if reach > _WIDEST_WAVEFORM and not data.is_scaled:
+    maximum = port.scale * (port.dtype.limits[1] - port.zero_point) if port.scale else 1
+    if maximum > _WIDEST_WAVEFORM and not data.is_scaled:
         raise InputError(
-            f"input {port} reaches {reach:.5g}, but a waveform runs from -1 to 1",
+            f"input {port} reaches {maximum:.5g}, but a waveform runs from -1 to 1",
             remedy=f"give --std {1 / _PCM16} for the values of 16-bit PCM, or --std 1",
         )
     return frames

@@ -1,4 +1,4 @@
-"""Gives numbers to class names, and asks the user where the usual conventions disagree."""
+"""Maps class names to indices, and refuses to guess where the usual conventions disagree."""
 
 import os
 from collections import Counter
@@ -29,7 +29,7 @@ _CHOICES = (
 
 @dataclass
 class Findings:
-    """What opening the data has shown, for reports and for data that must agree with it."""
+    """Facts learned while opening the data, for reports and for data that must agree with it."""
 
     classes: dict[str, int] = field(default_factory=dict)
     #: Sentences on the samples that have no label.
@@ -39,23 +39,25 @@ class Findings:
     columns: list[str] = field(default_factory=list)
 
 
-def parse_classes(given: object) -> Classes:
-    if isinstance(given, str) and given.strip().lower() in CONVENTIONS:
-        return given.strip().lower()
-    if isinstance(given, str | os.PathLike):
-        given = _written(os.fsdecode(given))
-    if isinstance(given, Mapping):
-        return {str(k): whole_number(f"the number of class {k!r}", n, 0) for k, n in given.items()}
-    if not isinstance(given, Iterable) or isinstance(given, set | frozenset):
-        raise OptionError(f"classes is {given!r:.60}, but must be a list of names or a mapping")
-    names = list(map(str, given))
+def parse_classes(classes: object) -> Classes:
+    if isinstance(classes, str) and classes.strip().lower() in CONVENTIONS:
+        return classes.strip().lower()
+    if isinstance(classes, str | os.PathLike):
+        classes = _parse_class_list(os.fsdecode(classes))
+    if isinstance(classes, Mapping):
+        return {
+            str(k): whole_number(f"the number of class {k!r}", n, 0) for k, n in classes.items()
+        }
+    if not isinstance(classes, Iterable) or isinstance(classes, set | frozenset):
+        raise OptionError(f"classes is {classes!r:.60}, but must be a list of names or a mapping")
+    names = list(map(str, classes))
     # ImageNet's list has two cranes, so a repeated name is an error only if the data has it.
     counts = Counter(names)
     return {name: n for n, name in enumerate(names) if name and counts[name] == 1}
 
 
-def _written(text: str) -> list[str] | dict[str, int]:
-    """From `a,b,c`, from `a=0,c=2`, or from a file that has such an entry on each line."""
+def _parse_class_list(text: str) -> list[str] | dict[str, int]:
+    """Parses `a,b,c`, `a=0,c=2`, or the name of a file that has such an entry on each line."""
     if os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises for a long list of names)
         if (content := read_text(text)) is None:
             raise FileError(f"{text} is not a text file of class names")
@@ -76,29 +78,29 @@ def format_classes(numbers: Mapping[str, int], most: int = _MOST_SHOWN) -> str:
 
 
 class MissingClassesError(InputError):
-    """The data does not have as many classes as the model, so their order numbers nothing."""
+    """The data has more or fewer classes than the model, so their order gives no indices."""
 
 
 def number_classes(
-    names: Collection[str], empty: Collection[str], given: Classes | None, model: Description
+    names: Collection[str], empty: Collection[str], requested: Classes | None, model: Description
 ) -> dict[str, int]:
-    """The number of each class. `names` have samples, and `empty` are folders without any."""
-    everything = sorted({*names, *empty})
-    by_sorting = _positions(everything)
+    """Returns each class's index. `names` have samples, and `empty` are folders without any."""
+    all_names = sorted({*names, *empty})
+    by_sorting = _positions(all_names)
     is_numeric = all(name.isdecimal() and len(name) < 10 for name in names)
-    if given == "sorted":
+    if requested == "sorted":
         return by_sorting
-    if given == "numbers":
+    if requested == "numbers":
         if not is_numeric:
             raise OptionError("--classes numbers is given, but not every class's name is a number")
         return {name: int(name) for name in names}
-    if isinstance(given, dict):
-        for name in sorted(set(names) - given.keys()):
+    if isinstance(requested, dict):
+        for name in sorted(set(names) - requested.keys()):
             raise InputError(
-                f"the class {name!r} has no number of its own among {format_classes(given)}",
-                remedy=nearest_hint(name, given) or "list every class once in --classes",
+                f"the class {name!r} has no number of its own among {format_classes(requested)}",
+                remedy=nearest_hint(name, requested) or "list every class once in --classes",
             )
-        return given
+        return requested
     labels = model.metadata.labels
     if all(labels.count(name) == 1 for name in names):
         return {name: labels.index(name) for name in names}
@@ -109,19 +111,19 @@ def number_classes(
         others["by their own numbers (--classes numbers)"] = {name: int(name) for name in names}
     else:
         counts = model.class_counts
-        if counts and len(everything) not in counts and len(names) not in counts:
+        if counts and len(all_names) not in counts and len(names) not in counts:
             raise MissingClassesError(
                 f"the data has {len(names)} classes but the model has {counts[0]}, "
                 "so the order of their names does not give their numbers",
                 remedy=_CHOICES,
             )
-        naturally = sorted(everything, key=lambda name: counting_order(name.casefold()))
+        naturally = sorted(all_names, key=lambda name: counting_order(name.casefold()))
         others["as a file manager lists them"] = _positions(naturally)
     for convention, numbers in others.items():
         if differing := [name for name in names if numbers[name] != by_sorting[name]]:
             first, second = (
-                format_classes({name: each[name] for name in sorted(differing)[:4]})
-                for each in (by_sorting, numbers)
+                format_classes({name: numbering[name] for name in sorted(differing)[:4]})
+                for numbering in (by_sorting, numbers)
             )
             raise InputError(
                 f"how are the classes numbered? torchvision's ImageFolder has {first}, "
@@ -132,7 +134,7 @@ def number_classes(
 
 
 def _expect_distinct(names: Collection[str]) -> None:
-    """A slip such as `Dog` for `dog` would shift the number of every later class."""
+    """Refuses near-duplicates such as `Dog` and `dog`, which would shift every later index."""
     seen: dict[str, str] = {}
     for name in sorted(names):
         plain = normalize("NFKC", name).casefold().strip(" .")

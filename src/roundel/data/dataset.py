@@ -1,4 +1,4 @@
-"""Samples, and a stream of them that can be gone through many times."""
+"""Defines samples, the re-iterable `Dataset`, and a spool that makes an iterator re-iterable."""
 
 import pickle
 import tempfile
@@ -22,16 +22,16 @@ class Sample(NamedTuple):
     arrays: tuple[Array, ...]
     #: A class for each row of the batch, or nothing.
     labels: tuple[int, ...] = ()
-    #: What the labels were made from, as it was given, whether or not it stands for classes.
+    #: The raw label array, whether or not it holds classes.
     target: Array | None = None
 
 
 class Dataset:
-    """Gives the same samples, and at least one, each time that it is iterated."""
+    """A stream that yields the same samples, at least one, each time that it is iterated."""
 
     def __init__(self, samples: Callable[[], Iterator[Sample]], count: int | None = None) -> None:
         self._samples = samples
-        #: What the source suggests, if anything, until the end has been reached.
+        #: The source's estimate, if any, until a full pass has made it exact.
         self.count = count
         self._is_counted = False
 
@@ -47,18 +47,19 @@ class Dataset:
         self.count, self._is_counted = count, True
 
     def counted(self) -> int:
-        """The exact number of samples, which may take a pass over them."""
+        """Returns the exact number of samples, which may take a pass over them."""
         return self.count if self._is_counted and self.count else sum(1 for _ in self)
 
     def spread(self, count: int) -> "Dataset":
-        """At most so many samples, one from each of as many equal stretches.
+        """Returns a stratified subset: one sample from each of at most `count` equal intervals.
 
-        Its place in the stretch varies, or classes that take turns could all be missed but one.
+        The position within the interval follows a golden-ratio sequence, since a fixed stride
+        through interleaved classes could select only one of them.
         """
         total = self.counted()
         count = min(count, total)
-        stretches = enumerate(pairwise(n * total // count for n in range(count + 1)))
-        chosen = {start + int(n * _GOLDEN % 1 * (end - start)) for n, (start, end) in stretches}
+        intervals = enumerate(pairwise(n * total // count for n in range(count + 1)))
+        chosen = {start + int(n * _GOLDEN % 1 * (end - start)) for n, (start, end) in intervals}
         return Dataset(lambda: (s for n, s in enumerate(self) if n in chosen), count)
 
     def first(self, count: int) -> "Dataset":
@@ -66,7 +67,7 @@ class Dataset:
 
 
 class Spool:
-    """Keeps what an iterator gives in a temporary file, so that it can be read again."""
+    """Caches an iterator's samples in a temporary file, so that they can be read again."""
 
     def __init__(self, samples: Iterator[Sample]) -> None:
         self._samples = samples
@@ -79,11 +80,14 @@ class Spool:
 
     def read(self) -> Iterator[Sample]:
         position = 0
-        while sample := self._kept(position) if position < self._end else self._next():
+        while True:
+            sample = self._load(position) if position < self._end else self._next()
+            if sample is None:
+                return
             position = self._file.tell()
             yield sample
 
-    def _kept(self, position: int) -> Sample:
+    def _load(self, position: int) -> Sample:
         self._file.seek(position)
         sample: Sample = pickle.load(self._file)
         return sample
@@ -93,13 +97,13 @@ class Spool:
             raise self._failure
         try:
             if sample := next(self._samples, None):
-                self._keep(sample)
+                self._store(sample)
         except BaseException as failure:
             self._failure = failure
             raise
         return sample
 
-    def _keep(self, sample: Sample) -> None:
+    def _store(self, sample: Sample) -> None:
         with keeping_aside("the samples"):
             self._file.seek(self._end)
             pickle.dump(sample, self._file)

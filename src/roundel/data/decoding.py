@@ -1,7 +1,7 @@
-"""Decodes image files into arrays that keep every level of the file.
+"""Decodes image files into arrays at their full bit depth.
 
-Pillow reads 8-bit images. It clips, rescales or refuses most deeper ones, so tifffile reads deep
-TIFFs, and imagecodecs reads deep PNG and JPEG 2000 in colour.
+Pillow reads 8-bit images. It clips, rescales or refuses most deeper ones, so tifffile reads
+high-bit-depth TIFFs, and imagecodecs reads such PNG and JPEG 2000 in colour.
 """
 
 import logging
@@ -30,9 +30,9 @@ _SUFFIXES = {
 }
 _OTHER_SUFFIXES = {".npy", ".npz", ".wav", ".csv", ".tsv", ".txt", ".json", ".xml", ".h5", ".hdf5"}
 #: Formats with a signature that raw data will not have by chance, to find under any name.
-_SIGNED_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "AVIF")
-#: Pillow recognizes these, but needs another program to draw them.
-_UNDRAWN_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
+_MAGIC_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "AVIF")
+#: Pillow recognizes these, but needs another program to decode them.
+_STUB_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION, _BITS_PER_SAMPLE, _EXTRA_SAMPLES, _SAMPLE_FORMAT = 274, 258, 338, 339
 #: For each EXIF orientation: whether to mirror left and right, then the quarter turns to the left.
@@ -43,26 +43,26 @@ _MAX_VALUES = 1 << 29
 class Picture(NamedTuple):
     #: Height, width and channels.
     pixels: Array
-    #: Whether the last channel is opacity, by which the others have not been multiplied.
+    #: Whether the last channel is alpha, which is not premultiplied.
     has_alpha: bool = False
 
     @classmethod
     def of(cls, pixels: Array) -> "Picture":
-        """From grey or RGB, either of which may be followed by alpha."""
+        """Wraps grey or RGB pixels, either of which may be followed by alpha."""
         pixels = np.atleast_3d(pixels)
         return cls(pixels, pixels.shape[2] in (2, 4))
 
 
 def is_image(path: Path) -> bool:
-    """By a well-known suffix, or else by whether Pillow recognizes the content."""
+    """Whether the file has a well-known image suffix, or content that Pillow recognizes."""
     suffix = path.suffix.lower()
     if suffix in _SUFFIXES or suffix in _OTHER_SUFFIXES or not find_spec("PIL"):
         return suffix in _SUFFIXES
     from PIL import Image
 
     by_suffix = Image.registered_extensions().get(suffix)
-    formats = [f for f in (by_suffix, *_SIGNED_FORMATS) if f and f in Image.OPEN]
-    if by_suffix in _UNDRAWN_FORMATS or not path.is_file():
+    formats = [f for f in (by_suffix, *_MAGIC_FORMATS) if f and f in Image.OPEN]
+    if by_suffix in _STUB_FORMATS or not path.is_file():
         return False
     with suppress(Exception), Image.open(path, formats=formats):
         return True
@@ -70,13 +70,13 @@ def is_image(path: Path) -> bool:
 
 
 def decode_image(path: Path) -> Picture:
-    """The first frame, turned upright."""
+    """Returns the first frame, rotated by its EXIF orientation."""
     require("reading images", "PIL")
     from PIL import Image
 
     with reading(path) as file:
         try:
-            return _decoded(file)
+            return _decode(file)
         except RoundelError:
             raise
         except (Image.DecompressionBombError, MemoryError) as error:
@@ -88,7 +88,7 @@ def decode_image(path: Path) -> Picture:
             ) from error
 
 
-def _decoded(file: BinaryIO) -> Picture:
+def _decode(file: BinaryIO) -> Picture:
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     is_tiff = file.read(4) in _TIFF_SIGNATURES
@@ -101,7 +101,7 @@ def _decoded(file: BinaryIO) -> Picture:
     if is_tiff and not _is_plain_tiff(image):
         return _deep_tiff(file)
     if (deep := _deep_pixels(image, file)) is not None:
-        return _upright(Picture.of(deep), image.getexif().get(_ORIENTATION, 1))
+        return _apply_orientation(Picture.of(deep), image.getexif().get(_ORIENTATION, 1))
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         return Picture.of(np.asarray(image))
@@ -161,11 +161,13 @@ def _deep_tiff(file: BinaryIO) -> Picture:
         opacity = pixels[..., -1:] / full_scale(pixels)
         colour = pixels[..., :-1] / np.where(opacity > 0, opacity, 1)
         pixels[..., :-1] = colour.clip(max=None if pixels.dtype.kind == "f" else full_scale(pixels))
-    return _upright(Picture(pixels, any(last) and pixels.shape[2] in (2, 4)), int(orientation))
+    return _apply_orientation(
+        Picture(pixels, any(last) and pixels.shape[2] in (2, 4)), int(orientation)
+    )
 
 
 def _deep_pixels(image: "ImageFile", file: BinaryIO) -> Array | None:
-    """The pixels of a PNG, JPEG 2000 or Netpbm file whose levels Pillow would change."""
+    """Returns the pixels of a PNG, JPEG 2000 or Netpbm file whose depth Pillow would change."""
     if image.format not in ("PNG", "JPEG2000", "PPM"):
         return None
     codec, _, offset, arguments = image.tile[0]
@@ -191,12 +193,12 @@ def _deep_pixels(image: "ImageFile", file: BinaryIO) -> Array | None:
     return None if pixels.dtype == np.uint8 else pixels
 
 
-def _upright(picture: Picture, orientation: int) -> Picture:
+def _apply_orientation(picture: Picture, orientation: int) -> Picture:
     is_mirrored, turns = _UPRIGHT.get(orientation, (0, 0))
     pixels = picture.pixels[:, ::-1] if is_mirrored else picture.pixels
     return picture._replace(pixels=np.rot90(pixels, turns))
 
 
 def full_scale(pixels: Array) -> float:
-    """The level of white, and of full opacity."""
+    """Returns the value of white, which is also that of full opacity."""
     return 1 if pixels.dtype.kind == "f" else int(np.iinfo(pixels.dtype).max)

@@ -1,4 +1,4 @@
-"""What a model says about its data, beyond the types and shapes of its inputs."""
+"""Finds what a model says about its data: normalization, sample rate, labels and aliases."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Description:
-    """A model that is given by its path is parsed only if the data raises a question about it."""
+    """A model's metadata about its data. A path is parsed only when the metadata is needed."""
 
     def __init__(self, model: Model | Path | None = None, signature: str | None = None) -> None:
         self._source, self._signature = model, signature
@@ -49,7 +49,7 @@ class Description:
         return inputs[number] if number < len(inputs) else InputMetadata()
 
     def aliases(self, number: int) -> list[str]:
-        """An input's name as a tensor, and its names in the model's signatures."""
+        """Returns an input's tensor name, and its names in the model's signatures."""
         if not (model := self._tflite):
             return []
         tensor = model.graphs[self._graph(model)].inputs[number]
@@ -66,7 +66,7 @@ class Description:
 
 
 class PairDescription(Description):
-    """For two models that get the same samples. The second speaks where the first is silent."""
+    """The metadata of two models that get the same samples. The second fills the first's gaps."""
 
     def __init__(self, first: Model, second: Model, partners: Sequence[int]) -> None:
         """`partners` has the position of each of the first model's inputs among the second's."""
@@ -88,8 +88,8 @@ class PairDescription(Description):
 
 def _class_count(output: Tensor) -> int | None:
     row = output.shape[1:] if len(output.shape) > 1 else output.shape
-    lengths = [length for length in row if length != 1]
-    if not lengths:
+    dims = [dim for dim in row if dim != 1]
+    if not dims:
         # One score tells two classes apart, but one plain integer may name any class.
         return 2 if output.is_quantized or output.dtype.startswith("float") else None
-    return lengths[0] if len(lengths) == 1 and isinstance(lengths[0], int) else None
+    return dims[0] if len(dims) == 1 and isinstance(dims[0], int) else None

@@ -20,7 +20,7 @@ class Tree:
     @classmethod
     def of(cls, folder: Path) -> "Tree":
         entries = folder_entries(folder)
-        inner = {path: list(_within(path, folder)) for path in filter(os.path.isdir, entries)}
+        inner = {path: list(_walk(path, folder)) for path in filter(os.path.isdir, entries)}
         return cls(list(filter(os.path.isfile, entries)), inner)
 
     def only(self, wanted: Callable[[Path], bool]) -> "Tree":
@@ -32,13 +32,13 @@ class Tree:
         return 2 * len(self.loose) > self.count
 
     def files(self) -> list[tuple[Path, str | None]]:
-        """Each file with its sub-folder's name. These take turns, so the first few differ."""
+        """Returns each file with its sub-folder's name, interleaved so that classes alternate."""
         columns = [[(path, name) for path in files] for name, files in self.classes.items()]
-        sorted_in = [entry for row in zip_longest(*columns) for entry in row if entry]
-        return [*((path, None) for path in self.loose), *sorted_in]
+        interleaved = [entry for row in zip_longest(*columns) for entry in row if entry]
+        return [*((path, None) for path in self.loose), *interleaved]
 
     def shared_inner_folders(self) -> set[str]:
-        """The folders that every sub-folder has, as `train/` and `val/` have the same classes."""
+        """Returns the folders that every sub-folder has, as `train/` and `val/` share classes."""
         inner = [
             {path.relative_to(folder).parts[0] for path in files if path.parent != folder}
             for folder, files in self._folders.items()
@@ -48,8 +48,8 @@ class Tree:
         return shared if len(shared) > 1 else set()
 
 
-def _within(folder: Path, root: Path) -> Iterator[Path]:
-    """Depth first. Links are followed, but no folder is entered twice."""
+def _walk(folder: Path, root: Path) -> Iterator[Path]:
+    """Yields the files depth first. Links are followed, but no folder is entered twice."""
     entered = {os.path.realpath(root)}
     pending = [folder]
     while pending:

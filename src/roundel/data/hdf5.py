@@ -1,4 +1,4 @@
-"""ONE's HDF5 form: a dataset /value/RECORD/INPUT for each input of each sample."""
+"""Reads and writes ONE's HDF5 format: a dataset /value/RECORD/INPUT for each sample's input."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,11 +17,12 @@ from roundel.extras import require
 from roundel.files import PathLike, reading, replacing
 from roundel.formats.arrays import read_arrays
 from roundel.ir import Array
+from roundel.ir.dims import ceil_div
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _LAYOUT = "it should have the datasets /value/RECORD/INPUT, each numbered from 0"
-#: The library's cache of where things are in the file would grow with each record read.
+#: The file is reopened this often, since HDF5's metadata cache grows with each record read.
 _RECORDS_FOR_EACH_OPENING = 256
 
 
@@ -87,11 +88,11 @@ def _arrays(group: Any, inputs: InputNames, is_raw: bool) -> list[Array]:
 
 
 def _expect_within_file(stored: Any, number: int) -> None:
-    """The library would fetch values from any other file, or make up as many as are missing."""
+    """Refuses external or partly written datasets, which HDF5 would fetch or fill in silently."""
     if stored.external or stored.is_virtual:
         raise FileError(f"dataset {number} lies in another file", remedy="copy it into this one")
     if stored.chunks:
-        counts = (-(-n // step) for n, step in zip(stored.shape, stored.chunks, strict=True))
+        counts = (ceil_div(n, step) for n, step in zip(stored.shape, stored.chunks, strict=True))
         is_whole = stored.id.get_num_chunks() >= prod(counts)
     else:
         is_whole = stored.id.get_storage_size() or not stored.size

@@ -1,4 +1,4 @@
-"""Fits images to the size, channels and layout of a model's input, and keeps their levels."""
+"""Resizes and converts images to a model input's size, channels and layout, at full depth."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from roundel.formats.arrays import StoredArray
 from roundel.ir import Array, Dim
 from roundel.ir.dims import surely_differ
 
-#: Those of grey, RGB and RGBA.
+#: The channel counts of grey, RGB and RGBA.
 _CHANNELS = (1, 3, 4)
 #: ITU-R 601, as in Pillow.
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -32,12 +32,12 @@ def holds_pixels(stack: Array | StoredArray) -> bool:
 
 
 def fit_picture(picture: Picture, port: Port, resize: Resize | None) -> Array:
-    """The pixels, without a batch axis. A dynamic height or width is the image's own."""
+    """Returns the pixels without a batch axis. A dynamic height or width is the image's own."""
     require("resizing images", "PIL")
     rows, columns, bands = picture.pixels.shape
     height, width, channels, channels_first = _layout(port, bands)
     size, box = _geometry((columns, rows), height, width, resize or "stretch")
-    pixels = _resized(_with_channels(picture, channels, port), size, box)
+    pixels = _resize(_with_channels(picture, channels, port), size, box)
     if pixels.dtype.kind == "f" and picture.pixels.dtype.kind != "f" and not takes_reals(port):
         pixels = np.rint(pixels)
     if channels == 1 and len(port.shape) == 3 and port.shape[2] != 1:
@@ -59,7 +59,7 @@ def _with_channels(picture: Picture, channels: Dim, port: Port) -> Picture:
         alpha = pixels[..., -1:] if picture.has_alpha else opaque
         return Picture(np.dstack([*[colour] * (3 // colour.shape[2]), alpha]), has_alpha=True)
     if picture.has_alpha:
-        colour = _flattened(colour, pixels[..., -1:])
+        colour = _composite(colour, pixels[..., -1:])
     if colour.shape[2] == channels:
         return Picture(colour)
     if channels == 3:
@@ -69,7 +69,7 @@ def _with_channels(picture: Picture, channels: Dim, port: Port) -> Picture:
     return Picture.of(colour @ _LUMA)
 
 
-def _flattened(colour: Array, alpha: Array) -> Array:
+def _composite(colour: Array, alpha: Array) -> Array:
     """Composites the image over white, or over black if all that shows of it is light."""
     white = full_scale(colour)
     if alpha.min() >= white:
@@ -82,8 +82,8 @@ def _flattened(colour: Array, alpha: Array) -> Array:
     return np.rint(blended).astype(np.uint8) if colour.dtype == np.uint8 else blended
 
 
-def _resized(picture: Picture, size: Size, box: Box) -> Array:
-    """Bilinear, with antialiasing. Pillow resizes deep images only as single planes of floats."""
+def _resize(picture: Picture, size: Size, box: Box) -> Array:
+    """Resizes bilinearly with antialiasing. Above 8 bits, Pillow takes only float planes."""
     from PIL import Image
 
     def resized(pixels: Array) -> Array:
@@ -103,18 +103,18 @@ def _resized(picture: Picture, size: Size, box: Box) -> Array:
 
 
 def _geometry(original: Size, height: Dim, width: Dim, resize: Resize) -> tuple[Size, Box]:
-    """The width and height of the result, and the part of the image that it shows."""
+    """Returns the width and height of the result, and the crop box within the image."""
     wanted = (width, height)
     scaled: Sequence[float] = original
     if isinstance(resize, tuple):
-        by_side = [round(length * resize[0] / min(original)) for length in original]
+        by_side = [round(side * resize[0] / min(original)) for side in original]
         scaled = by_side if len(resize) == 1 else resize[::-1]
     size = [w if isinstance(w, int) else int(s) for w, s in zip(wanted, scaled, strict=True)]
     if resize == "stretch":
         scaled = size
     elif resize == "crop":
         growth = max(size[0] / original[0], size[1] / original[1])
-        scaled = [length * growth for length in original]
+        scaled = [side * growth for side in original]
     elif size[0] > scaled[0] or size[1] > scaled[1]:
         raise OptionError(
             f"resized to {scaled[1]}x{scaled[0]}, it is smaller than the input's {height}x{width}"
@@ -127,7 +127,7 @@ def _geometry(original: Size, height: Dim, width: Dim, resize: Resize) -> tuple[
 
 
 def _layout(port: Port, bands: int) -> tuple[Dim, Dim, Dim, bool]:
-    """Height, width, channels, and whether the channels come first."""
+    """Returns the input's height, width and channels, and whether the channels come first."""
     shape, known = port.shape, (*_CHANNELS, bands)
     if len(shape) == 3 and shape[2] not in known and not surely_differ(shape[0], 1):
         return shape[1], shape[2], 1, False

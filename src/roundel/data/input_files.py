@@ -1,4 +1,4 @@
-"""The files given to -i, whose arrays reach a run just as they are. `data` adapts its own."""
+"""Reads the array files given to -i, which unlike --data are passed on without conversion."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +28,7 @@ class InputFiles(NamedTuple):
         return ", ".join(map(str, self.files)) or "no input file was given"
 
     def read(self, ports: Sequence[Port], model: Description | None = None) -> list[Array]:
-        """An array that bears an input's name goes to that input. The others go in order."""
+        """Returns an array for each input, matching by name first and then by position."""
         contents = [(path, read_arrays(path)) for path in self.files]
         names: list[Name] = [
             path if len(own) == 1 and key in ("", "arr_0") else key
@@ -49,7 +49,7 @@ class InputFiles(NamedTuple):
 
 
 def find_samples(paths: Sequence[Path]) -> list[InputFiles]:
-    """One sample of the given files, or one for each array file in the given folder."""
+    """Returns one sample of the given files, or one for each array file in the given folder."""
     kinds = {"an image": is_image, "a recording": is_recording, "a table": is_table}
     for kind, is_of_kind in kinds.items():
         for path in filter(is_of_kind, paths):

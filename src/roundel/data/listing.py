@@ -1,4 +1,4 @@
-"""The files that a folder holds or that a list file names."""
+"""Lists the files that a folder holds or that a list file names."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _NUMBERS = re.compile(r"[-+\d\s]*+[.,;][-+.,;eE\d\s]*+")
 
 
 def folder_entries(folder: Path) -> list[Path]:
-    """Without hidden ones, and with numbers in order: 2 comes before 10."""
+    """Returns the entries that are not hidden, in natural order: 2 comes before 10."""
     with failing_as(f"cannot read {folder}"):
         names = [path.name for path in folder.iterdir()]
     shown = (n for n in names if not n.startswith(".") and n.lower() not in _LEFT_BY_SYSTEMS)
@@ -29,7 +29,7 @@ def counting_order(name: str) -> tuple[list[str | int], str]:
 
 
 def listed_files(path: PathLike) -> Iterator[tuple[str, list[Path]]]:
-    """Each line that names files: where it is, and the files."""
+    """Yields the location and the files of each line that names some."""
     if (text := read_text(path)) is None:
         raise FileError(
             f"{path} is not a .npy, .npz, HDF5, CSV or WAV file, an image, or a list of files",
@@ -42,11 +42,11 @@ def listed_files(path: PathLike) -> Iterator[tuple[str, list[Path]]]:
 
 
 def _files_in(line: str, folder: Path, place: str) -> list[Path]:
-    if whole := _found(line, folder):
+    if whole := _resolve(line, folder):
         return [whole]
     files = []
     for quoted, bare in _ENTRY.findall("" if line.startswith("#") else line):
-        if not (file := _found(quoted or bare, folder)):
+        if not (file := _resolve(quoted or bare, folder)):
             if _NUMBERS.fullmatch(line):
                 raise FileError(
                     f"{place}: it holds numbers, where a list names files",
@@ -60,8 +60,11 @@ def _files_in(line: str, folder: Path, place: str) -> list[Path]:
     return files
 
 
-def _found(name: str, folder: Path) -> Path | None:
-    """From the current folder, as in ONE, or else from the list's, which may be from Windows."""
+def _resolve(name: str, folder: Path) -> Path | None:
+    """Finds a file from the current folder, as ONE does, or else from the list's folder.
+
+    A list may have been written on Windows, with backslashes.
+    """
     places = (
         start / path for path in (name, name.replace("\\", "/")) for start in (Path(), folder)
     )

@@ -13,38 +13,42 @@ from roundel.errors import InputError
 Name = str | Path
 
 
-def _words(name: str) -> str:
-    """Lower-case words between spaces, without what TensorFlow's converter adds to a name."""
+def _normalize(name: str) -> str:
+    """Normalizes a name to lower-case words, without what TensorFlow's converter adds to it."""
     plain = name.removeprefix("serving_default_").removesuffix(":0")
     return " ".join(re.findall(r"[^\W\d_]+|\d+", plain.casefold()))
 
 
 class InputNames:
+    """Matches names to inputs, exactly or by normalized tensor and signature names."""
+
     def __init__(self, ports: Sequence[Port], description: Description | None = None) -> None:
         self.ports, self._description = ports, description or Description()
 
     @cached_property
-    def _spellings(self) -> list[set[str]]:
+    def _normalized_names(self) -> list[set[str]]:
         return [
-            set(map(_words, [port.name, *self._description.aliases(number)])) - {""}
+            set(map(_normalize, [port.name, *self._description.aliases(number)])) - {""}
             for number, port in enumerate(self.ports)
         ]
 
     def named(self, name: Name) -> int | None:
-        """The one input that has this name, exactly or else but for case and punctuation."""
+        """Returns the one input with this name, exactly or else ignoring case and punctuation."""
         text = name.stem if isinstance(name, Path) else str(name)
         found = [n for n, port in enumerate(self.ports) if port.name == text]
-        found = found or [n for n, own in enumerate(self._spellings) if _words(text) in own]
+        found = found or [
+            n for n, own in enumerate(self._normalized_names) if _normalize(text) in own
+        ]
         return found[0] if len(found) == 1 else None
 
     def mentioned(self, name: Name) -> int | None:
-        """The one input whose name is a part of this one, or is the name of the file's folder."""
-        words = f" {_words(name.stem if isinstance(name, Path) else str(name))} "
+        """Returns the one input whose name is part of this one, or names the file's folder."""
+        words = f" {_normalize(name.stem if isinstance(name, Path) else str(name))} "
         found = {
-            spelling: number
-            for number, own in enumerate(self._spellings)
-            for spelling in own
-            if f" {spelling} " in words and not spelling.isdecimal()
+            alias: number
+            for number, own in enumerate(self._normalized_names)
+            for alias in own
+            if f" {alias} " in words and not alias.isdecimal()
         }
         # The name `attention_mask_0` mentions `attention_mask`, and not `mask` as well.
         longest = {n for s, n in found.items() if not any(s != t and s in t for t in found)}
@@ -52,51 +56,51 @@ class InputNames:
             return self.named(name.parent.name)
         return longest.pop() if len(longest) == 1 else None
 
-    def claims(self, names: Sequence[Name]) -> dict[int, int]:
-        """For each input that one of the names stands for, the position of that name."""
-        claims: dict[int, int] = {}
+    def matches(self, names: Sequence[Name]) -> dict[int, int]:
+        """Maps each input that one of the names refers to, to the position of that name."""
+        matches: dict[int, int] = {}
         for position, name in enumerate(names):
             if (number := self.named(name)) is None:
                 continue
-            if number in claims:
+            if number in matches:
                 raise InputError(
-                    f"both {names[claims[number]]} and {name} bear the name of input "
+                    f"both {names[matches[number]]} and {name} bear the name of input "
                     f"{self.ports[number]}",
                     remedy=self._remedy,
                 )
-            claims[number] = position
-        rest = [position for position in range(len(names)) if position not in claims.values()]
+            matches[number] = position
+        rest = [position for position in range(len(names)) if position not in matches.values()]
         mentions = [self.mentioned(names[position]) for position in rest]
         for position, number in zip(rest, mentions, strict=True):
             if number is not None and mentions.count(number) == 1:
-                claims.setdefault(number, position)
-        return claims
+                matches.setdefault(number, position)
+        return matches
 
     def order(self, names: Sequence[Name]) -> list[int]:
-        """For each input, the position of its array. There must be a name for each input.
+        """Returns, for each input, the position of its array. There must be one name per input.
 
-        Arrays that bear no input's name keep their places, or one takes the only input left.
+        Arrays that have no input's name keep their positions, or one takes the only input left.
         """
         if len(self.ports) < 2 or list(names) == [port.name for port in self.ports]:
             return list(range(len(names)))
-        claims = self.claims(names)
-        if all(number == position for number, position in claims.items()):
+        matches = self.matches(names)
+        if all(number == position for number, position in matches.items()):
             return list(range(len(names)))
-        rest = [position for position in range(len(names)) if position not in claims.values()]
-        if len(rest) > 1 or (rest and self._counts_otherwise(names[rest[0]], claims)):
-            number, position = next(claim for claim in claims.items() if claim[0] != claim[1])
+        rest = [position for position in range(len(names)) if position not in matches.values()]
+        if len(rest) > 1 or (rest and self._may_be_positional(names[rest[0]], matches)):
+            number, position = next(match for match in matches.items() if match[0] != match[1])
             raise InputError(
                 f"{names[position]} bears the name of input {self.ports[number]} but is not in its "
                 f"place, and it is not clear which input {names[rest[0]]} is for",
                 remedy=self._remedy,
             )
-        return [claims[n] if n in claims else rest[0] for n in range(len(names))]
+        return [matches[n] if n in matches else rest[0] for n in range(len(names))]
 
-    def _counts_otherwise(self, name: Name, claims: dict[int, int]) -> bool:
+    def _may_be_positional(self, name: Name, matches: dict[int, int]) -> bool:
         """Whether the names may be positions, as `input_0` and `input_1` for inputs 1 and 2."""
-        words = _words(name.stem if isinstance(name, Path) else str(name))
+        words = _normalize(name.stem if isinstance(name, Path) else str(name))
         stem = words.rstrip("0123456789")
-        taken = (spelling for number in claims for spelling in self._spellings[number])
+        taken = (alias for number in matches for alias in self._normalized_names[number])
         return stem != words and any(other.rstrip("0123456789") == stem for other in taken)
 
     @property

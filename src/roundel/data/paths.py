@@ -1,4 +1,4 @@
-"""Tells what a file or a folder of data holds, and reads its records."""
+"""Detects the format of a file or a folder of data, and reads its records."""
 
 import os
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class PathReader:
         self._has_tables = False
 
     def parts(self, paths: list[Path]) -> list[Part | Record]:
-        """A Record is of arrays that may each be a stack of samples."""
+        """Returns what each path holds. A bare Record has arrays that may be stacks of samples."""
         self._job.findings.sample_rate, self._job.findings.columns = None, []
         found: list[Part | Record | Table]
         if self._is_one_for_each_input(paths):
@@ -57,20 +57,20 @@ class PathReader:
         else:
             found = list(map(self._path, paths))
         self._number_classes()
-        return [each.record(self._numbers) if isinstance(each, Table) else each for each in found]
+        return [item.record(self._numbers) if isinstance(item, Table) else item for item in found]
 
     def _is_one_for_each_input(self, paths: list[Path]) -> bool:
         if len(paths) != len(self.ports) or len(paths) == 1:
             return False
         if all(map(is_table, paths)):
             # They may as well be tables with the columns of all the inputs.
-            return bool(self.inputs.claims(paths))
+            return bool(self.inputs.matches(paths))
         single = (p.suffix.lower() == ".npy" or _kind(p) in ("images", "wav", "csv") for p in paths)
         return all(single)
 
     def _path(self, path: Path) -> Part | Record | Table:
         is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises if it may not be read)
-        form = self.data.format or (None if is_folder else _recognized(path))
+        form = self.data.format or (None if is_folder else _detect_format(path))
         if form == "hdf5":
             return Part(partial(hdf5.read_records, path, self.inputs), hdf5.count_records(path))
         if form == "list":
@@ -91,10 +91,10 @@ class PathReader:
         return Part(lambda: [self._file(path, form)], 1)
 
     def _folder(self, folder: Path, form: str | None) -> Part | Record:
-        everything = Tree.of(folder)
-        files = everything.loose
+        all_files = Tree.of(folder)
+        files = all_files.loose
         wanted = [form] if form in _KINDS else ["arrays"] if form else list(_KINDS)
-        trees = {kind: everything.only(_KINDS[kind]) for kind in wanted}
+        trees = {kind: all_files.only(_KINDS[kind]) for kind in wanted}
         if "arrays" in trees:
             # Arrays carry their own labels, and only those of the folder itself are read.
             trees["arrays"] = Tree(trees["arrays"].loose, {})
@@ -120,7 +120,7 @@ class PathReader:
         kind, tree = kinds[0], trees[kinds[0]]
         self._has_tables |= kind == "csv"
         is_one_sample = not tree.classes and self._is_one_for_each_input(tree.loose)
-        if is_one_sample and len(self.inputs.claims(tree.loose)) == len(self.ports):
+        if is_one_sample and len(self.inputs.matches(tree.loose)) == len(self.ports):
             return self._record(str(folder), tree.loose)
         return self._files_by_class(folder, tree, kind)
 
@@ -183,7 +183,7 @@ class PathReader:
         self._job.findings.notes = self._notes if self._numbers or not data.classes else []
 
     def _file(self, path: Path, kind: str | None, number: int | None = None) -> Record:
-        """The record in a file that is for the input of that number, or else for all of them."""
+        """Reads a file's record, for input `number` or else for all the inputs."""
         inputs = self.inputs if number is None else InputNames([self.ports[number]])
         port = inputs.ports[0]
         if kind == "arrays":
@@ -204,7 +204,7 @@ class PathReader:
             return Record(str(path), read_raw(path, inputs.ports))
 
     def _listed_classes(self, path: Path, table: Table) -> dict[str, int]:
-        """For a table that is one of many, and so may have only some of the classes."""
+        """Numbers the classes of a table that is one of many, and so may lack some of them."""
         given = self.data.classes or self._job.precedent.classes
         with located(path):
             if not isinstance(given, dict) or not given:
@@ -216,7 +216,7 @@ class PathReader:
             return number_classes(table.class_names, (), given, self._job.model)
 
     def _record(self, place: str, files: list[Path]) -> Record:
-        """From a file for each input, or one with them all."""
+        """Reads a record from one file for each input, or from one file with them all."""
         with located(place):
             if len(files) == 1:
                 record = self._file(files[0], _kind(files[0]))
@@ -241,12 +241,12 @@ def _kind(path: Path) -> str | None:
 
 
 def _name(path: Path) -> Name:
-    """A `.npz` file of one array goes by that array's name, if it was given one."""
+    """Returns the name to match a file by: its path, or the key of a `.npz` file's only array."""
     keys = list(arrays.find_arrays(path)) if path.suffix.lower() == ".npz" else []
     return keys[0] if len(keys) == 1 and keys != ["arr_0"] else path
 
 
-def _recognized(path: Path) -> str:
+def _detect_format(path: Path) -> str:
     with reading(path) as file:
         start = file.read(len(hdf5.MAGIC))
     if start.startswith(arrays.MAGIC):

@@ -1,4 +1,4 @@
-"""ONE's raw form: a tensor's little-endian bytes, with no header."""
+"""Reads ONE's raw format: a tensor's little-endian bytes, with no header."""
 
 import os
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def read_raw(path: PathLike, ports: Sequence[Port]) -> list[Array]:
 
 
 def from_raw(content: bytes, ports: Sequence[Port]) -> list[Array]:
-    """The inputs, which follow one another. Dynamic lengths are those that the model shows."""
+    """Splits concatenated inputs. Dynamic dimensions take the values that the model shows."""
     expect_size(len(content), ports)
     starts = accumulate(map(_size, ports), initial=0)
     return [

@@ -20,7 +20,7 @@ class Part(NamedTuple):
     """What one file, folder or iterable holds."""
 
     records: Callable[[], Iterable[Record]]
-    #: Of samples, if each record is one.
+    #: The number of samples, if it is known in advance.
     length: int | None
     #: Whether an array that could be one large batch is taken as many samples.
     stacked: bool = False
@@ -52,13 +52,15 @@ def _input_keys(keys: list[Any], inputs: InputNames) -> list[Any]:
     if len(rest) != len(ports) and named.keys() >= set(range(len(ports))):
         rest = [key for key in rest if inputs.named(key) is not None]
     if len(rest) == len(ports):
-        claimed = inputs.claims(rest)
+        claimed = inputs.matches(rest)
         others = [port for number, port in enumerate(ports) if number not in claimed]
         unnamed = rest == [f"arr_{number}" for number in range(len(ports))]
         # In the wrong order, inputs that all differ in shape would be refused and not misread.
         if unnamed or len({port.shape for port in others}) == len(others):
             return [rest[position] for position in inputs.order(rest)]
-    wanted_names = ", ".join(map(repr, names)) + " or 'x'" * (len(ports) == 1 and names != ["x"])
+    wanted_names = ", ".join(map(repr, names))
+    if len(ports) == 1 and names != ["x"]:
+        wanted_names += " or 'x'"
     found = f"the arrays {', '.join(map(repr, keys)):.200}" if keys else "no arrays"
     if keys == [""]:
         found = f"one array, but the model takes {len(ports)} inputs"
@@ -66,7 +68,7 @@ def _input_keys(keys: list[Any], inputs: InputNames) -> list[Any]:
 
 
 def item_record(name: str, item: object, inputs: InputNames) -> Record:
-    """From a mapping, one array, or a list of an array for each input and perhaps then a label."""
+    """Converts a mapping, one array, or a list of one array per input and perhaps a label."""
     if isinstance(item, Mapping):
         return named_record(name, item, inputs)
     ports, fields = inputs.ports, getattr(item, "_fields", ())
@@ -79,14 +81,14 @@ def item_record(name: str, item: object, inputs: InputNames) -> Record:
         arrays = list(map(_as_array, item))
         if len(arrays) == len(ports) + 1 and _is_label(arrays[-1], arrays[0], ports):
             return Record(name, arrays[:-1], arrays[-1])
-        is_spelled_out = all(isinstance(part, list) or np.isscalar(part) for part in item)
-        if len(ports) == 1 < len(item) and is_spelled_out:
+        is_nested_list = all(isinstance(part, list) or np.isscalar(part) for part in item)
+        if len(ports) == 1 < len(item) and is_nested_list:
             return Record(name, [_as_array(item)])
         return Record(name, arrays)
 
 
 def _is_label(last: Array, first: Array, ports: Sequence[Port]) -> bool:
-    """A number, or one for each row of a batch, as a training loop's loader gives them."""
+    """Whether `last` is a class index, or one for each row of a batch, as data loaders give."""
     batched = first.ndim >= len(ports[0].shape) and last.shape[:1] == first.shape[:1]
     is_element = len(ports) == 1 and not first.ndim and first.dtype.kind in "iuf"
     fits = last.size == 1 or (batched and last.ndim == 1)
@@ -98,19 +100,19 @@ def stack_record(name: str, stack: object) -> Record:
         return Record(name, [_as_stack(stack)])
 
 
-def _as_stack(given: Any) -> Stack:
-    """What can be sliced like an array, as a dataset of h5py or Zarr can, is left unread."""
-    dtype = getattr(given, "dtype", None)
-    is_lazy = isinstance(dtype, np.dtype) and dtype.kind in "biufc" and np.ndim(given) > 0
-    stack: Stack = given if is_lazy or isinstance(given, StoredArray) else _as_array(given)
+def _as_stack(value: Any) -> Stack:
+    """Returns an array, except that a lazy one, such as h5py's or Zarr's, is left unread."""
+    dtype = getattr(value, "dtype", None)
+    is_lazy = isinstance(dtype, np.dtype) and dtype.kind in "biufc" and np.ndim(value) > 0
+    stack: Stack = value if is_lazy or isinstance(value, StoredArray) else _as_array(value)
     return stack
 
 
-def _as_array(given: object) -> Array:
+def _as_array(value: object) -> Array:
     try:
-        array = np.asarray(given)
+        array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"a {type(given).__name__} cannot be made an array: {error}") from error
+        raise InputError(f"a {type(value).__name__} cannot be made an array: {error}") from error
     if array.dtype == object and not all(isinstance(text, str | bytes) for text in array.flat):
-        raise InputError(f"expected an array, but got {given!r:.60}")
+        raise InputError(f"expected an array, but got {value!r:.60}")
     return array

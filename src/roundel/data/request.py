@@ -1,4 +1,4 @@
-"""Where the data is, and how to read it."""
+"""Defines `Data`, the user's description of where the samples are and how to read them."""
 
 import copy
 import re
@@ -14,7 +14,7 @@ from roundel.options import one_of, whole_number
 
 FORMATS = ("arrays", "hdf5", "list", "directory", "images", "csv", "wav")
 _SIZE = re.compile(r"([1-9][0-9]{0,3})(?:\s*[x×,]\s*([1-9][0-9]{0,3}))?")
-_ONE_SPELLINGS = {"h5": "hdf5", "filelist": "list", "dir": "directory", "tsv": "csv"}
+_FORMAT_ALIASES = {"h5": "hdf5", "filelist": "list", "dir": "directory", "tsv": "csv"}
 
 #: "stretch", "crop", the length of the shorter side, or a height and a width.
 Resize: TypeAlias = str | tuple[int, ...]
@@ -61,11 +61,11 @@ class Data:
         label_column: str | int | None = None,
     ) -> None:
         self.source = source
-        self.format = None if format is None else _format(format)
+        self.format = None if format is None else _parse_format(format)
         self.is_scaled = mean is not None or deviation is not None
-        self.mean = _numbers("mean", 0 if mean is None else mean)
-        self.deviation = _numbers("deviation", 1 if deviation is None else deviation)
-        self.resize = None if resize is None else _resize(resize)
+        self.mean = _parse_numbers("mean", 0 if mean is None else mean)
+        self.deviation = _parse_numbers("deviation", 1 if deviation is None else deviation)
+        self.resize = None if resize is None else _parse_resize(resize)
         self.limit = None if limit is None else whole_number("limit", limit, 1)
         if min(self.deviation) <= 0:
             raise OptionError(f"deviation is {deviation!r:.60}, but must be above 0")
@@ -80,22 +80,22 @@ class Data:
 
     @classmethod
     def random(cls, count: int = 3, seed: int = 0) -> "Data":
-        """Floats from -5 to 5, plain integers from 0 to 100, and any quantized value."""
+        """Random floats from -5 to 5, plain integers from 0 to 100, and any quantized value."""
         return cls(
             Random(whole_number("the count of samples", count, 1), whole_number("seed", seed, 0))
         )
 
 
 def for_model(data: object, model: Description, label_use: LabelUse) -> Data:
-    """The same data, for a job on a model. The caller's own object is left as it is."""
-    request = _copied(data)
+    """Returns a copy of the data that is bound to a model and to a use of its labels."""
+    request = _copy_request(data)
     request._job = request._job._replace(model=model, label_use=label_use)
     return request
 
 
 def as_validation(data: object, training: Data) -> Data:
-    """The same data, held to the class numbers and the sample rate of the training data."""
-    request = _copied(data)
+    """Returns a copy of the data that must share the training data's classes and sample rate."""
+    request = _copy_request(data)
     request._job = request._job._replace(precedent=training._job.findings)
     return request
 
@@ -104,32 +104,34 @@ def job_of(data: Data) -> Job:
     return data._job
 
 
-def _copied(data: object) -> Data:
+def _copy_request(data: object) -> Data:
     return copy.copy(data) if isinstance(data, Data) else Data(data)
 
 
-def _format(given: object) -> str:
-    return one_of("the data format", _ONE_SPELLINGS.get(str(given).strip().lower(), given), FORMATS)
+def _parse_format(value: object) -> str:
+    return one_of(
+        "the data format", _FORMAT_ALIASES.get(str(value).strip().lower(), value), FORMATS
+    )
 
 
-def _resize(given: object) -> Resize:
-    text = str(given).strip("()[] ").lower()
+def _parse_resize(value: object) -> Resize:
+    text = str(value).strip("()[] ").lower()
     if size := _SIZE.fullmatch(text):
         return tuple(map(int, filter(None, size.groups())))
     if text not in ("stretch", "crop"):
         raise OptionError(
-            f"cannot resize images by {given!r:.60}",
+            f"cannot resize images by {value!r:.60}",
             remedy="give stretch, crop, the shorter side as in 256, or HEIGHTxWIDTH",
         )
     return text
 
 
-def _numbers(what: str, given: float | Sequence[float] | str) -> tuple[float, ...]:
+def _parse_numbers(what: str, value: float | Sequence[float] | str) -> tuple[float, ...]:
     try:
-        listed = given.split(",") if isinstance(given, str) else given
+        listed = value.split(",") if isinstance(value, str) else value
         numbers = tuple(map(float, listed if isinstance(listed, Iterable) else [listed]))
     except (TypeError, ValueError, OverflowError):
         numbers = ()
     if not numbers or not all(map(isfinite, numbers)):
-        raise OptionError(f"{what} is {given!r:.60}, but must be a number, or one for each channel")
+        raise OptionError(f"{what} is {value!r:.60}, but must be a number, or one for each channel")
     return numbers

@@ -1,4 +1,4 @@
-"""Cuts arrays into the samples that they hold, by the shapes of a model's inputs."""
+"""Splits stacked arrays into samples, guided by the shapes of a model's inputs."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,11 +26,11 @@ class Record(NamedTuple):
     labels: Stack | None = None
     #: What the samples are called.
     names: Stack | None = None
-    #: For each input that is an image, the type that its file stores a level in.
+    #: For each input that is an image, the type in which its file stores a pixel value.
     image_types: Sequence[str | None] = ()
 
 
-class _Cut(NamedTuple):
+class _Split(NamedTuple):
     #: How many entries of the first axis make a sample. With 0, the whole array is one.
     rows: int
     shape: tuple[int, ...]
@@ -40,53 +40,55 @@ class _Cut(NamedTuple):
 
 
 class Cutter:
-    """With `stacked`, an array that could be one large batch is taken as many samples."""
+    """Splits a record into samples. With `stacked`, a possible batch counts as many samples."""
 
     def __init__(self, record: Record, ports: Sequence[Port], *, stacked: bool) -> None:
         self.record = record
         with located(record.name):
             if len(record.stacks) != len(ports):
                 raise InputError(
-                    f"the model takes {len(ports)} input{'s' * (len(ports) != 1)} "
+                    f"the model takes {len(ports)} input{'' if len(ports) == 1 else 's'} "
                     f"({', '.join(map(str, ports))}), but got {len(record.stacks)}"
                 )
             pairs = list(zip(record.stacks, ports, strict=True))
-            self._cuts = [_cut(stack, port, stacked) for stack, port in pairs]
-            counts = list(map(_Cut.count_in, self._cuts, record.stacks))
+            self._splits = [_choose_split(stack, port, stacked) for stack, port in pairs]
+            counts = list(map(_Split.count_in, self._splits, record.stacks))
             if len(set(counts)) > 1:
                 raise InputError(f"the inputs have different numbers of samples: {counts}")
             self.count = counts[0]
             self._labelled_rows = self._rows_of_labels()
 
     def _rows_of_labels(self) -> int:
-        """How many labels each sample has."""
-        labels, cut = self.record.labels, self._cuts[0]
+        """Returns how many labels each sample has."""
+        labels, split = self.record.labels, self._splits[0]
         if labels is None or labels.dtype.kind not in "biuf":
             return 0
         entries = labels.shape[0] if labels.shape else 1
-        if not cut.rows:
-            return entries if entries in (1, *cut.shape[:1]) else 0
+        if not split.rows:
+            return entries if entries in (1, *split.shape[:1]) else 0
         if entries != self.record.stacks[0].shape[0]:
             raise InputError(
                 f"there are {entries} labels for {self.record.stacks[0].shape[0]} samples"
             )
-        return cut.rows
+        return split.rows
 
     def samples(self) -> Iterator[Sample]:
-        record, rows = self.record, self._cuts[0].rows
+        record, rows = self.record, self._splits[0].rows
         if rows and (spare := record.stacks[0].shape[0] % rows):
             warnings.warn(
                 f"{record.name}: the last {spare} rows do not fill a batch of {rows}, "
                 "and are left out",
                 stacklevel=1,
             )
-        columns = [_blocks(s, cut.rows) for s, cut in zip(record.stacks, self._cuts, strict=True)]
+        columns = [
+            _blocks(s, split.rows) for s, split in zip(record.stacks, self._splits, strict=True)
+        ]
         targets: Iterator[Array | None] = repeat(None)
         if record.labels is not None and record.labels.dtype.kind in "biuf":
             targets = _blocks(record.labels, rows if record.labels.shape else 0)
         for name, target, *blocks in zip(self._names(), targets, *columns, strict=False):
-            classes = _classes(target) if target is not None and self._labelled_rows else ()
-            arrays = (b.reshape(cut.shape) for b, cut in zip(blocks, self._cuts, strict=True))
+            classes = _class_indices(target) if target is not None and self._labelled_rows else ()
+            arrays = (b.reshape(split.shape) for b, split in zip(blocks, self._splits, strict=True))
             yield Sample(name, tuple(arrays), classes, target)
 
     def _names(self) -> Iterator[str]:
@@ -98,22 +100,24 @@ class Cutter:
         return (f"{name}, sample {number}" for number in range(self.count))
 
 
-def _cut(stack: Stack, port: Port, stacked: bool) -> _Cut:
+def _choose_split(stack: Stack, port: Port, stacked: bool) -> _Split:
     shape = stack.shape
     is_whole = not stacked or len(port.shape) == 1
-    if is_whole and len(shape) == len(port.shape) and _fitted(shape, port) == shape:
-        return _Cut(0, shape)
-    if shape and (fitted := _fitted(shape[1:], port)) is not None:
-        return _Cut(1, fitted)
-    if (fitted := _fitted(shape, port)) is not None:
-        return _Cut(0, fitted)
+    if is_whole and len(shape) == len(port.shape) and _fit_shape(shape, port) == shape:
+        return _Split(0, shape)
+    if shape and (fitted := _fit_shape(shape[1:], port)) is not None:
+        return _Split(1, fitted)
+    if (fitted := _fit_shape(shape, port)) is not None:
+        return _Split(0, fitted)
     batch = size_hint(port.shape[0]) if len(port.shape) > 1 else 0
-    if shape and 1 < batch < shape[0] and (fitted := _fitted((batch, *shape[1:]), port)):
-        return _Cut(batch, fitted)
-    raise InputError(f"input {port} got the shape {format_shape(shape)}", remedy=_fix(stack, port))
+    if shape and 1 < batch < shape[0] and (fitted := _fit_shape((batch, *shape[1:]), port)):
+        return _Split(batch, fitted)
+    raise InputError(
+        f"input {port} got the shape {format_shape(shape)}", remedy=_shape_remedy(stack, port)
+    )
 
 
-def _fix(stack: Stack, port: Port) -> str:
+def _shape_remedy(stack: Stack, port: Port) -> str:
     if len(port.shape) == 4 and holds_pixels(stack):
         return "to fit these images to it, give --resize stretch or --resize crop"
     if len(port.shape) == 4 and len(stack.shape) >= 3:
@@ -121,19 +125,20 @@ def _fix(stack: Stack, port: Port) -> str:
         if stack.shape[-3:] in ((channels, height, width), (width, channels, height)):
             return "the channels seem to be on another axis, so transpose the data"
     has_batch = len(port.shape) > 1 and not surely_differ(port.shape[0], 1)
-    return f"give that shape, or a stack such as {format_shape(('N', *port.shape[has_batch:]))}"
+    sample = port.shape[1:] if has_batch else port.shape
+    return f"give that shape, or a stack such as {format_shape(('N', *sample))}"
 
 
-def _fitted(shape: tuple[int, ...], port: Port) -> tuple[int, ...] | None:
-    """The shape as the input wants it, if they differ only in axes of length 1."""
+def _fit_shape(shape: tuple[int, ...], port: Port) -> tuple[int, ...] | None:
+    """Returns the shape as the input wants it, if the two differ only in dimensions of 1."""
     for tried in (shape, (1, *shape)):
         if len(tried) == len(port.shape) and not any(map(surely_differ, port.shape, tried)):
             return tried
-    lengths = tuple(map(size_hint, port.shape))
+    dims = tuple(map(size_hint, port.shape))
     if is_static(port.shape[1:]):
-        lengths = lengths if is_static(port.shape) else (1, *lengths[1:])
-        if [n for n in shape if n != 1] == [n for n in lengths if n != 1]:
-            return lengths
+        dims = dims if is_static(port.shape) else (1, *dims[1:])
+        if [n for n in shape if n != 1] == [n for n in dims if n != 1]:
+            return dims
     return None
 
 
@@ -146,8 +151,8 @@ def _blocks(stack: Stack, rows: int) -> Iterator[Array]:
     return (np.asarray(stack[start : start + rows]) for start in starts)
 
 
-def _classes(labels: Array) -> tuple[int, ...]:
-    """From class numbers or one-hot rows. Any other target, such as a mask, gives none."""
+def _class_indices(labels: Array) -> tuple[int, ...]:
+    """Decodes class indices or one-hot rows. Any other target, such as a mask, gives none."""
     if labels.ndim > 2 or not labels.size:
         return ()
     rows = labels.reshape(len(labels) if labels.ndim else 1, -1)

@@ -1,4 +1,4 @@
-"""The usual scales of pixels, and the checks that keep a wrong one from being used."""
+"""Lists the usual pixel normalizations, and checks that a wrong one is not used."""
 
 from collections.abc import Collection, Sequence
 
@@ -12,12 +12,12 @@ Numbers = tuple[float, ...]
 #: A mean and a deviation.
 Scale = tuple[Numbers, Numbers]
 
-_AS_THEY_ARE: Scale = (0,), (1,)
+_IDENTITY: Scale = (0,), (1,)
 _USUAL: dict[str, Scale] = {
     "0 to 1": ((0,), (255,)),
     "-1 to 1": ((127.5,), (127.5,)),
     "ImageNet's, as in torchvision": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
-    "0 to 255": _AS_THEY_ARE,
+    "0 to 255": _IDENTITY,
 }
 _USUAL_RANGES = ((0, 1), (-1, 1), (0, 255))
 #: How far a quantized range may be from a usual one, in steps. Its zero point has been rounded.
@@ -39,7 +39,7 @@ def unknown_scale(port: Port, pixels: Array, image_type: str) -> InputError:
     if image_type != "uint8":
         choices = (
             f"this image has {image_type} levels, from {pixels.min():.6g} to {pixels.max():.6g}, "
-            f"and {_flags(_AS_THEY_ARE)} takes them as they are"
+            f"and {_flags(_IDENTITY)} takes them as they are"
         )
     return InputError(
         f"input {port} does not say how pixels are scaled",
@@ -49,9 +49,9 @@ def unknown_scale(port: Port, pixels: Array, image_type: str) -> InputError:
 
 
 def store_pixels(ports: Sequence[Port], stated: Scale | None) -> bool:
-    """Whether the 256 steps of each input are the 256 levels of a pixel.
+    """Whether the 256 quantized values of each input are the 256 values of a pixel.
 
-    They are if they span what the metadata makes of black and white, or else a usual range.
+    They are if they span the metadata's normalized black and white, or else a usual range.
     """
     ranges: Sequence[tuple[object, object]] = _USUAL_RANGES
     if stated:
@@ -60,23 +60,23 @@ def store_pixels(ports: Sequence[Port], stated: Scale | None) -> bool:
     # A symmetric int8 input spans -1 to 1 for pixels from 0 to 1 as well.
     elif any(port.dtype is DType.INT8 and port.zero_point == 0 for port in ports):
         return False
-    return any(all(_spans(port, ends) for port in ports) for ends in ranges)
+    return any(all(_has_range(port, ends) for port in ports) for ends in ranges)
 
 
-def _spans(port: Port, ends: tuple[object, object]) -> bool:
+def _has_range(port: Port, ends: tuple[object, object]) -> bool:
     if port.scale is None or port.dtype not in (DType.INT8, DType.UINT8):
         return False
-    steps = (np.asarray(end) / port.scale + port.zero_point for end in ends)
-    pairs = zip(steps, port.dtype.limits, strict=True)
-    return all((abs(step - limit) <= _SLACK_STEPS).all() for step, limit in pairs)
+    quantized = (np.asarray(end) / port.scale + port.zero_point for end in ends)
+    pairs = zip(quantized, port.dtype.limits, strict=True)
+    return all((abs(value - limit) <= _SLACK_STEPS).all() for value, limit in pairs)
 
 
 def check_stated_scale(
     pixels: Array, image_types: Collection[str], mean: Numbers, deviation: Numbers
 ) -> None:
-    """Refuses a scale that was plainly meant for other levels than the images have."""
+    """Refuses a normalization that was plainly meant for images of another bit depth."""
     scale = mean, deviation
-    if scale == _AS_THEY_ARE:
+    if scale == _IDENTITY:
         return
     if "uint8" in image_types and len(image_types) > 1:
         raise InputError(

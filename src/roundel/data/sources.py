@@ -1,4 +1,4 @@
-"""Tells what kind of source the user has named, and opens it as a dataset."""
+"""Detects the kind of source that the user has given, and opens it as a `Dataset`."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ _GIVE_DATA = (
 
 
 def open_data(source: object, ports: Sequence[Port], *, also: Sequence[Port] = ()) -> Dataset:
-    """The samples in `source`, in the types and shapes of `ports`. A Dataset is kept as it is.
+    """Opens `source` as samples in the types and shapes of `ports`. A Dataset is kept as it is.
 
     `also` holds the inputs of a second model that will be given the same samples.
     """
@@ -41,11 +41,11 @@ def open_data(source: object, ports: Sequence[Port], *, also: Sequence[Port] = (
     if isinstance(data.source, Dataset):
         dataset = data.source
     else:
-        dataset = _Opener(data, ports, also).dataset()
+        dataset = _SourceOpener(data, ports, also).dataset()
     return dataset.first(data.limit) if data.limit else dataset
 
 
-class _Opener:
+class _SourceOpener:
     def __init__(self, data: Data, ports: Sequence[Port], also: Sequence[Port]) -> None:
         self.data, self.ports = data, ports
         self.inputs = InputNames(ports, job_of(data).model)
@@ -61,38 +61,38 @@ class _Opener:
         if self.data.is_scaled and not any(map(takes_reals, self.ports)):
             raise OptionError("a mean or deviation is given, but the model takes plain integers")
         if isinstance(source, Random):
-            return self._of([Part(partial(self._random, source), source.samples)])
+            return self._dataset_of([Part(partial(self._random, source), source.samples)])
         if paths := self._paths(source):
             found = PathReader(self.data, self.inputs).parts(paths)
-            return self._of([self._stack(p) if isinstance(p, Record) else p for p in found])
+            return self._dataset_of([self._stack(p) if isinstance(p, Record) else p for p in found])
         if isinstance(source, Mapping):
-            return self._of([self._stack(named_record("the data", source, self.inputs))])
+            return self._dataset_of([self._stack(named_record("the data", source, self.inputs))])
         if hasattr(source, "__array__"):
-            return self._of([self._stack(stack_record("the data", source))])
+            return self._dataset_of([self._stack(stack_record("the data", source))])
         if callable(source) and not isinstance(source, Iterable):
             source = source()
         if isinstance(source, bytes) or not any(map(partial(hasattr, source), _ITERATION)):
             raise OptionError(
                 f"expected a path, arrays or an iterable of samples, but got {source!r:.60}"
             )
-        dataset = self._of([Part(partial(self._items, source), None)])  # type: ignore[arg-type]
+        dataset = self._dataset_of([Part(partial(self._items, source), None)])  # type: ignore[arg-type]
         if isinstance(source, Sequence):
             dataset.count = len(source)
             return dataset
-        # Even what can be iterated again may then give other samples.
+        # Any other iterable may give different samples on a second pass, so it is spooled.
         return Dataset(Spool(iter(dataset)).read)
 
-    def _of(self, parts: Sequence[Part]) -> Dataset:
+    def _dataset_of(self, parts: Sequence[Part]) -> Dataset:
         def samples() -> Iterator[Sample]:
             for part in parts:
                 for record in chain.from_iterable(map(self._resized, part.records())):
                     for sample in Cutter(record, self.ports, stacked=part.stacked).samples():
-                        yield self._converted(sample, record.image_types)
+                        yield self._convert(sample, record.image_types)
 
         counts = [part.length for part in parts]
         return Dataset(samples, None if None in counts else sum(filter(None, counts)))
 
-    def _converted(self, sample: Sample, image_types: Sequence[str | None]) -> Sample:
+    def _convert(self, sample: Sample, image_types: Sequence[str | None]) -> Sample:
         types = image_types or [None] * len(self.ports)
         with located(sample.name):
             arrays = tuple(
@@ -103,8 +103,8 @@ class _Opener:
             )
         return sample._replace(arrays=arrays)
 
-    def _pictures(self, record: Record) -> Cutter | None:
-        """Cuts an array into images, if it is to be resized."""
+    def _image_splitter(self, record: Record) -> Cutter | None:
+        """Returns a splitter of the array into images, if they are to be resized."""
         is_wanted = self.data.resize and not any(record.image_types) and len(record.stacks) == 1
         if not is_wanted or not holds_pixels(record.stacks[0]):
             return None
@@ -112,7 +112,7 @@ class _Opener:
         return Cutter(record, [picture], stacked=True)
 
     def _resized(self, record: Record) -> Iterator[Record]:
-        if not (self.data.resize and (pictures := self._pictures(record))):
+        if not (self.data.resize and (pictures := self._image_splitter(record))):
             yield record
             return
         for name, (batch,), _, target in pictures.samples():
@@ -121,9 +121,9 @@ class _Opener:
             yield Record(name, [pixels], target, image_types=["uint8"])
 
     def _stack(self, record: Record) -> Part:
-        pictures = self._pictures(record)
-        cutter = pictures or Cutter(record, self.ports, stacked=True)
-        return Part(lambda: [record], cutter.count, stacked=not pictures)
+        pictures = self._image_splitter(record)
+        splitter = pictures or Cutter(record, self.ports, stacked=True)
+        return Part(lambda: [record], splitter.count, stacked=not pictures)
 
     def _items(self, items: Iterable[object]) -> Iterator[Record]:
         for number, item in enumerate(items):
@@ -132,7 +132,9 @@ class _Opener:
     def _random(self, request: Random) -> Iterator[Record]:
         generator = np.random.default_rng(request.seed)
         for number in range(request.samples):
-            yield Record(f"random sample {number}", [_drawn(generator, p) for p in self.ports])
+            yield Record(
+                f"random sample {number}", [_random_array(generator, p) for p in self.ports]
+            )
 
     def _paths(self, source: object) -> list[Path]:
         listed: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
@@ -145,7 +147,7 @@ class _Opener:
         return list(map(Path, names))
 
 
-def _drawn(generator: np.random.Generator, port: Port) -> Array:
+def _random_array(generator: np.random.Generator, port: Port) -> Array:
     shape = shape_hint(port.shape)
     if port.dtype is DType.STRING:
         return np.full(shape, b"text", object)

@@ -1,4 +1,4 @@
-"""Splits a CSV or TSV file into its header and its columns of cells."""
+"""Splits a CSV or TSV file into rows of cells, sniffing its delimiter and its header."""
 
 import csv
 import re
@@ -28,7 +28,7 @@ def is_word(cell: str) -> bool:
 
 
 class TableText:
-    """`known_names` are column names that mark a row as the header, whatever else it holds."""
+    """A table's text. `known_names` are column names that always mark a row as the header."""
 
     def __init__(self, path: Path, known_names: Collection[str]) -> None:
         if (text := read_text(path)) is None:
@@ -55,7 +55,7 @@ class TableText:
             )
 
     def rows(self) -> Iterator[Row]:
-        """The rows below the header, each with a cell for each column."""
+        """Yields the rows below the header, each with a cell for each column."""
         for line, cells in self._rows(self.delimiter):
             if line < self._first_line or (len(cells) == 1 and cells[0].startswith("#")):
                 continue
@@ -66,7 +66,7 @@ class TableText:
             yield line, cells + [""] * (self.width - len(cells))
 
     def _rows(self, delimiter: str) -> Iterator[Row]:
-        """Without blank rows, or blank cells at the end of a row."""
+        """Yields the rows that are not blank, without their trailing blank cells."""
         reader = csv.reader(lines_of(self._text), delimiter=delimiter, skipinitialspace=True)
         try:
             for row in reader:
@@ -79,7 +79,7 @@ class TableText:
             raise FileError(f"line {reader.line_num} is not CSV: {error}") from error
 
     def _splits(self, delimiter: str) -> bool:
-        """Whether it cuts a number out of most of the first rows that have digits."""
+        """Whether the delimiter separates a number in most of the first rows that have digits."""
         if delimiter not in self._text:
             return False
         try:

@@ -28,7 +28,7 @@ def is_table(path: Path) -> bool:
 
 
 class Table:
-    """A sample in each row or, if the rows are steps of time, one in the whole file."""
+    """A CSV file with a sample in each row or, if the rows are time steps, one in all."""
 
     def __init__(self, path: Path, inputs: InputNames, label_column: str | None, job: Job) -> None:
         self._path, self._inputs = path, inputs
@@ -59,7 +59,7 @@ class Table:
         self.class_names = set(self._labels) if not all(map(is_number, self._labels)) else set()
 
     def record(self, numbers: Mapping[str, int]) -> Record:
-        """`numbers` has each of the class names, or none if they are to be ignored."""
+        """Returns the record. `numbers` maps every class name, or is empty to ignore them."""
         labels = None
         if self.class_names:
             labels = np.array([numbers[name] for name in self._labels]) if numbers else None
@@ -67,28 +67,29 @@ class Table:
             labels = np.array([_number(cell, decimal_comma=True) for cell in self._labels])
         return Record(str(self._path), self._stacks, labels)
 
-    def _label_column(self, columns: list[int], given: str | None) -> int | None:
+    def _label_column(self, columns: list[int], requested: str | None) -> int | None:
         names = {self._header[c].lower(): c for c in columns} if self._header else {}
-        if given is not None:
-            places = {"first": columns[0], "last": columns[-1]} if columns else {}
-            found = (places | {str(c + 1): c for c in columns} | names).get(given.lower())
+        if requested is not None:
+            ends = {"first": columns[0], "last": columns[-1]} if columns else {}
+            found = (ends | {str(c + 1): c for c in columns} | names).get(requested.lower())
             if found is None:
                 raise OptionError(
-                    f"it has no column {given!r}",
-                    remedy=nearest_hint(given, self._header or ())
+                    f"it has no column {requested!r}",
+                    remedy=nearest_hint(requested, self._header or ())
                     or "give a name from the header, a position from 1, first or last",
                 )
             return found
         # A column `y` may be a coordinate, so it holds labels only if the inputs have no room.
         ports = self._inputs.ports
         has_spare = len(columns) - 1 in (sum(map(_row_size, ports)), *ports[0].shape[-1:])
-        for name in (*_LABEL_NAMES, *["y"] * has_spare):
+        candidates = (*_LABEL_NAMES, "y") if has_spare else _LABEL_NAMES
+        for name in candidates:
             if name in names and self._inputs.named(name) is None:
                 return names[name]
         return None
 
     def _in_earlier_order(self, columns: list[int], job: Job) -> list[int]:
-        """A table that has the same columns as the first one is read in that one's order."""
+        """Reorders the columns as in the first table, if they have the same names."""
         named = {self._header[column]: column for column in columns} if self._header else {}
         earlier = job.precedent.columns or job.findings.columns
         if len(named) == len(columns) and named.keys() == set(earlier):
@@ -97,7 +98,7 @@ class Table:
         return columns
 
     def _columns_of_inputs(self, columns: list[int]) -> list[list[int]]:
-        """For each input, the positions of its columns among the given ones."""
+        """Returns, for each input, the positions of its columns among the given ones."""
         inputs = self._inputs
         if len(inputs.ports) == 1:
             return [list(range(len(columns)))]
@@ -176,20 +177,20 @@ def _row_size(port: Port) -> int:
 
 
 def _shaped(values: Array, port: Port) -> Array:
-    """A stack of samples. Whole numbers stay integers where they could be pixels or steps."""
+    """Returns a stack of samples, as integers if they could be pixels or quantized values."""
     rows, columns = values.shape
     if (port.scale is not None or len(port.shape) == 4) and (abs(values) < 2**53).all():
         values = values.astype(np.int64) if (values == np.rint(values)).all() else values
     sample = port.shape[1:] if len(port.shape) > 1 else port.shape
-    axes = [length for length in sample if length != 1]
+    axes = [dim for dim in sample if dim != 1]
     if is_static(sample) and columns == _row_size(port):
         return values.reshape(rows, *_sample_shape(port))
     layouts = [[columns], [rows, columns], *([[rows]] if columns == 1 else [])]
     for layout in layouts[::-1] if columns == 1 else layouts:
         pairs = zip(axes, layout, strict=False)
         if len(axes) == len(layout) and all(a == n or not isinstance(a, int) for a, n in pairs):
-            lengths = iter(layout)
-            return values.reshape(-1, *(1 if n == 1 else next(lengths) for n in sample))
+            dims = iter(layout)
+            return values.reshape(-1, *(1 if n == 1 else next(dims) for n in sample))
     raise InputError(
         f"it has {rows:,} rows of {columns:,} numbers, but input {port} takes "
         f"{_row_size(port):,} for each sample",

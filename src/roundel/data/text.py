@@ -1,4 +1,4 @@
-"""Text files, in the encodings that editors, shells and spreadsheets save them in."""
+"""Reads text files in the encodings that editors, shells and spreadsheets save them in."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")
 
 
 def read_text(path: PathLike) -> str | None:
-    """The file's text, or None if it holds something else."""
+    """Returns the file's text, or None if it is binary."""
     from charset_normalizer import from_bytes
 
     with reading(path) as file:
@@ -26,10 +26,10 @@ def read_text(path: PathLike) -> str | None:
         file.seek(0)
         # Tables of numbers look like noise to the library, so its own ranking is not used.
         matches = from_bytes(file.read(), cp_isolation=_ENCODINGS, threshold=inf)
-    match = min(matches, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
+    match = min(matches, key=lambda found: _ENCODINGS.index(found.encoding), default=None)
     return None if match is None or "\0" in str(match) else str(match)
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """Each line with its ending, without a copy of the whole text."""
+    """Yields each line with its ending, without copying the whole text."""
     return (line[0] for line in _LINE.finditer(text))

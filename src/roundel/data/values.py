@@ -1,4 +1,4 @@
-"""Gives data the types of a model's inputs, wherever that cannot change what the data means."""
+"""Normalizes, quantizes and casts data for a model's inputs, refusing ambiguous conversions."""
 
 import warnings
 from collections.abc import Sequence
@@ -19,21 +19,21 @@ _SCALING = "give the mean and deviation (--mean, --std) that make it the model's
 
 
 def as_real(array: Array, port: Port) -> Array:
-    """Stored values as what they stand for."""
+    """Dequantizes stored values. Floats and plain integers are returned as they are."""
     if port.scale is None or array.dtype.kind == "f":
         return array
     return np.asarray((array.astype(np.float32) - port.zero_point) * np.float32(port.scale))
 
 
 def as_stored(array: Array, port: Port) -> Array:
-    """Real values in the input's own type, by QUANTIZE's arithmetic if it has a scale."""
+    """Casts to the input's type, and quantizes with QUANTIZE's arithmetic if it has a scale."""
     from roundel.ops.math.conversion import quantize_steps
 
     if port.scale is None or array.dtype.kind != "f":
         return np.asarray(array, port.dtype.numpy)
     with np.errstate(over="ignore"):
-        steps = quantize_steps(array / np.float32(port.scale)) + port.zero_point
-    return np.asarray(np.clip(steps, *port.dtype.limits), port.dtype.numpy)
+        quantized = quantize_steps(array / np.float32(port.scale)) + port.zero_point
+    return np.asarray(np.clip(quantized, *port.dtype.limits), port.dtype.numpy)
 
 
 def takes_reals(port: Port) -> bool:
@@ -59,8 +59,8 @@ class Converter:
     def convert(self, array: Array, image_type: str | None, *, beside_image: bool) -> Array:
         """Returns a new array, since an iterator may fill the same one again.
 
-        `image_type` is the type of the file's levels, if the values are an image's. In a sample
-        that has an image, the mean and deviation are the image's, and other floats are kept.
+        `image_type` is the file's pixel type, if the values are an image's. In a sample that has an
+        image, the mean and deviation apply to the image, and other floats are kept.
         """
         port, kind = self.port, array.dtype.kind
         if port.dtype is DType.STRING:
@@ -70,23 +70,23 @@ class Converter:
         self._expect_finite(array, array)
         with np.errstate(all="ignore"):
             if not takes_reals(port):
-                return self._exactly(array)
+                return self._cast_exactly(array)
             is_exempt = beside_image and not image_type and kind == "f"
-            real = self._in_real_type(array if is_exempt else self._real(array, image_type))
+            real = self._in_real_type(array if is_exempt else self._to_real(array, image_type))
             self._expect_finite(real, array)
             self._check_clipping(real)
             return real if self._stays_real else as_stored(real, port)
 
-    def _expect_finite(self, array: Array, given: Array) -> None:
+    def _expect_finite(self, array: Array, original: Array) -> None:
         if array.dtype.kind in "fc" and not (finite := np.isfinite(array)).all():
             place = np.unravel_index(finite.argmin(), array.shape)
-            found = "NaN" if np.isnan(given[place]) else given[place]
+            found = "NaN" if np.isnan(original[place]) else original[place]
             raise InputError(
                 f"input {self.port} got {found} at {format_shape(place)}",
                 remedy="mend the sample or leave it out",
             )
 
-    def _exactly(self, array: Array) -> Array:
+    def _cast_exactly(self, array: Array) -> Array:
         port = self.port
         converted = array.astype(port.dtype.numpy, order="C")
         if port.dtype.numpy.kind != "c" and (changed := converted != array).any():
@@ -97,7 +97,7 @@ class Converter:
         dtype = self.port.dtype if self.port.scale is None else DType.FLOAT32
         return np.array(array, np.float32 if self._stays_real else dtype.numpy, order="C")
 
-    def _real(self, array: Array, image_type: str | None) -> Array:
+    def _to_real(self, array: Array, image_type: str | None) -> Array:
         data = self._data
         if data.is_scaled:
             if image_type:
@@ -111,7 +111,7 @@ class Converter:
         return self._from_integers(array) if array.dtype.kind in "iu" else array
 
     def _from_pixels(self, array: Array, image_type: str) -> Array:
-        """The real values of an image for which the user has stated no scale."""
+        """Returns the real values of an image for which the user has stated no normalization."""
         if image_type == "uint8":
             stated = job_of(self._data).model.input(self._number).normalization
             if scaling.store_pixels(self._ports, stated):
@@ -139,7 +139,7 @@ class Converter:
         return np.asarray(centred / self._by_channel(deviation, array))
 
     def _by_channel(self, numbers: tuple[float, ...], array: Array) -> Array:
-        """Channels come last or, failing that, before an image's height and width."""
+        """Broadcasts along the channels, which come last or else before height and width."""
         if len(numbers) == 1:
             return np.array(numbers[0])
         for after in (0, 2):

@@ -1,0 +1,1 @@
+"""Measures and compares models on data: activation probes, error metrics and an HTML report."""

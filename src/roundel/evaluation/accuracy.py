@@ -1,4 +1,4 @@
-"""How many labels a model gets right, in counts that merge."""
+"""Counts a classifier's correct predictions, in counts that merge across chunks of samples."""
 
 import operator
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _BEYOND_PROBABILITIES = 1.5
 
 class Marks(NamedTuple):
     labels: int = 0
-    #: Labels that name no class of the model's.
+    #: How many labels are not among the model's classes.
     strays: int = 0
     #: Whether a single score is a logit may show only in a later sample, so both are counted.
     right_as_scores: int = 0
@@ -29,12 +29,12 @@ class Marks(NamedTuple):
 
     @property
     def accuracy(self) -> float | None:
-        """None unless there are labels, and the model has a class for each."""
+        """The accuracy, or None unless there are labels and the model has a class for each."""
         return self.right / self.labels if self.labels and not self.strays else None
 
 
 def mark(scores: Array, labels: tuple[int, ...]) -> Marks:
-    """It counts no labels unless there is a row of scores for each."""
+    """Scores one sample's predictions. No label counts unless each has a row of scores."""
     rows = len(labels)
     if not rows or not scores.size or scores.size / rows not in (1, *scores.shape):
         return Marks()

@@ -1,4 +1,7 @@
-"""Runs two models on the same samples, and says how far apart their outputs and layers are."""
+"""Runs two models on the same samples, and reports the error of their outputs and layers.
+
+Tensors are matched on the first sample; after that only sums and extremes are kept.
+"""
 
 import warnings
 from concurrent.futures import Executor
@@ -30,7 +33,7 @@ class NothingToCompareError(ModelError):
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The first model is the reference. Layers are the second's tensors, in execution order."""
+    """The errors of a second model against a first. Layers are in the second's order."""
 
     samples: int
     outputs: tuple[Difference, ...]
@@ -61,9 +64,9 @@ class Comparison:
         return {
             "samples": self.samples,
             "outputs": [output.to_json() for output in self.outputs],
-            "accuracy": self.accuracy and list(self.accuracy),
+            "accuracy": list(self.accuracy) if self.accuracy else None,
             "threshold": self.threshold,
-            "first_divergence": diverged and diverged.name,
+            "first_divergence": diverged.name if diverged else None,
             "layers": [layer.to_json() for layer in self.layers],
             "unmatched": list(self.unmatched),
         }
@@ -94,16 +97,16 @@ def compare(
         threshold = FLOAT_THRESHOLD if _is_float(first) and _is_float(second) else ROUGH_THRESHOLD
     elif not isinstance(threshold, Real) or not isfinite(threshold):
         raise OptionError(f"threshold is {threshold!r:.40}, but must be a number of decibels")
-    sides = Side(first, names[0], layers), Side(second, names[1], layers)
+    models = Side(first, names[0], layers), Side(second, names[1], layers)
     if len(first.main.outputs) != len(second.main.outputs):
         raise ModelError(
             f"{names[0]} has {len(first.main.outputs)} outputs, "
             f"but {names[1]} has {len(second.main.outputs)}",
             remedy="choose the same ones with roundel edit --outputs",
         )
-    dataset = paired_data(sides[0].tap.inputs, sides[1].tap.inputs, data, second_data)
-    job = Measuring(sides, next(iter(dataset)), layers)
-    chunk_size = max(side.tap.chunk_size for side in sides)
+    dataset = paired_data(models[0].tap.inputs, models[1].tap.inputs, data, second_data)
+    job = Measuring(models, next(iter(dataset)), layers)
+    chunk_size = max(model.tap.chunk_size for model in models)
     totals = map_merge(job, Totals.merged, dataset, executor, progress, chunk_size)
 
     operators = {tensor: node.kind for tensor, node in UseDef.of(second.main).producers.items()}
@@ -112,7 +115,7 @@ def compare(
         for pair, tally in zip(job.pairs, totals.tallies, strict=True)
     ]
     outputs = [(pair.second, difference) for pair, difference in found if pair.is_output]
-    _leave_out(job.texts, [difference for _, difference in outputs])
+    _warn_of_unmeasured(job.texts, [difference for _, difference in outputs])
     outputs = [(tensor, difference) for tensor, difference in outputs if difference.samples]
     _warn_of_gaps([difference for _, difference in outputs], totals)
     by_tensor = {pair.second: difference for pair, difference in found if difference.samples}
@@ -136,8 +139,8 @@ def _is_float(model: Model) -> bool:
     return all(tensor.dtype in plain for tensor in tensors)
 
 
-def _leave_out(texts: list[Tensor], outputs: list[Difference]) -> None:
-    """Warns of the outputs that have no error, or raises if there are no others."""
+def _warn_of_unmeasured(texts: list[Tensor], outputs: list[Difference]) -> None:
+    """Warns of the outputs whose error cannot be measured, or raises if there are no others."""
     reasons = [f"output {tensor.name!r} is text, which has no error to measure" for tensor in texts]
     reasons += [
         f"output {output.name!r} never has the same size in both models"

@@ -1,4 +1,4 @@
-"""The record of which inner tensors a quantized model holds with their channels rescaled."""
+"""Reads the metadata that records how cross-layer equalization rescaled inner tensors."""
 
 import json
 

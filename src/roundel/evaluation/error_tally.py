@@ -1,4 +1,4 @@
-"""The job that runs two models on some samples and tallies their differences."""
+"""Implements the map-reduce job that runs two models on samples and accumulates their errors."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
@@ -30,6 +30,8 @@ _Values = dict[Tensor, Array]
 
 
 class Side:
+    """One of the two models, with a probe of its tensors and its equalization factors."""
+
     def __init__(self, model: Model, name: str, layers: bool) -> None:
         self.name, self.graph = name, model.main
         inner = activations(self.graph) if layers else []
@@ -51,7 +53,7 @@ class Side:
                 yield dict(zip(self.tap.tensors, values, strict=True))
 
     def original(self, tensor: Tensor, stored: Array) -> Array:
-        """The real values, as they were before any equalization."""
+        """Returns the real values, as they were before any equalization."""
         real = real_values(stored, tensor)
         return real / self.factors[tensor] if tensor in self.factors else real
 
@@ -83,23 +85,25 @@ class Totals(NamedTuple):
 
 
 class Measuring:
-    def __init__(self, sides: tuple[Side, Side], probe: Sample, layers: bool) -> None:
-        self.first, self.second = sides
+    """Matches the models' tensors on one sample, then sums their errors over any chunk."""
+
+    def __init__(self, models: tuple[Side, Side], first_sample: Sample, layers: bool) -> None:
+        self.first, self.second = models
         first, second = self.first.graph, self.second.graph
-        (probed,) = self._runs([probe])
-        ours, theirs = (
-            {tensor: side.original(tensor, stored) for tensor, stored in values.items()}
-            for side, values in zip(sides, probed, strict=True)
+        (probed,) = self._runs([first_sample])
+        first_values, second_values = (
+            {tensor: model.original(tensor, stored) for tensor, stored in values.items()}
+            for model, values in zip(models, probed, strict=True)
         )
-        outputs = _ends(first.outputs, second.outputs)
+        outputs = _pair_ports(first.outputs, second.outputs)
         #: The second model's outputs that have no error to measure.
         self.texts = [b for a, b in outputs if DType.STRING in (a.dtype, b.dtype)]
         outputs = [(a, b) for a, b in outputs if b not in self.texts]
-        self.pairs = [_output_pair(a, b, ours[a], theirs[b]) for a, b in outputs]
+        self.pairs = [_output_pair(a, b, first_values[a], second_values[b]) for a, b in outputs]
         if layers:
-            ports = [*outputs, *_ends(first.inputs, second.inputs)]
-            matches = match_tensors((first, second), (ours, theirs), ports)
-            inner = (t for t in theirs if t in matches and t not in second.outputs)
+            ports = [*outputs, *_pair_ports(first.inputs, second.inputs)]
+            matches = match_tensors((first, second), (first_values, second_values), ports)
+            inner = (t for t in second_values if t in matches and t not in second.outputs)
             self.pairs += [_Pair(matches[tensor], tensor, False) for tensor in inner]
 
     def _runs(self, samples: list[Sample]) -> Iterator[tuple[_Values, _Values]]:
@@ -112,37 +116,41 @@ class Measuring:
 
     def __call__(self, samples: list[Sample]) -> Totals:
         pairs = zip(samples, self._runs(samples), strict=True)
-        return reduce(Totals.merged, (self._measured(sample, *both) for sample, both in pairs))
+        return reduce(
+            Totals.merged, (self._measure_sample(sample, *both) for sample, both in pairs)
+        )
 
-    def _measured(self, sample: Sample, ours: _Values, theirs: _Values) -> Totals:
+    def _measure_sample(
+        self, sample: Sample, first_values: _Values, second_values: _Values
+    ) -> Totals:
         tallies: list[Tally] = []
-        marks = Marks(), Marks()
+        counts = Marks(), Marks()
         for (tensor, order), second, is_output in self.pairs:
-            a = arranged(self.first.original(tensor, ours[tensor]), order)
-            b = real_values(theirs[second], second)
+            a = arranged(self.first.original(tensor, first_values[tensor]), order)
+            b = real_values(second_values[second], second)
             if a.size != b.size:
                 tallies.append(Tally.empty())
                 continue
-            # Errors and ranges are in the second's terms, like its scales.
+            # Errors and ranges include the second model's equalization, as its scales do.
             a = a.reshape(b.shape)
             a = a * self.second.factors[second] if second in self.second.factors else a
-            if second.is_quantized and theirs[second].dtype.kind in "iu" and not is_output:
-                # A symmetric grid ends one step short.
-                is_least = theirs[second] <= np.iinfo(theirs[second].dtype).min + 1
+            if second.is_quantized and second_values[second].dtype.kind in "iu" and not is_output:
+                # Symmetric quantization stops one step above the type's minimum.
+                is_least = second_values[second] <= np.iinfo(second_values[second].dtype).min + 1
                 a = np.where((a < _PADDING) & is_least, b, a)
-            if is_output and not marks[0].labels:
-                marks = mark(a, sample.labels), mark(b, sample.labels)
+            if is_output and not counts[0].labels:
+                counts = mark(a, sample.labels), mark(b, sample.labels)
             tallies.append(measure(a, b, is_output=is_output))
-        return Totals(tallies, 1, *marks)
+        return Totals(tallies, 1, *counts)
 
 
-def _ends(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+def _pair_ports(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
     pairs = zip(first, partners(first, second), strict=True)
     return [(tensor, second[number]) for tensor, number in pairs if number < len(second)]
 
 
-def _output_pair(first: Tensor, second: Tensor, ours: Array, theirs: Array) -> _Pair:
-    match = best_match(first, ours, theirs)
+def _output_pair(first: Tensor, second: Tensor, first_values: Array, second_values: Array) -> _Pair:
+    match = best_match(first, first_values, second_values)
     # Otherwise the data decides the size, which may agree on other samples.
     if match is None and first.static_shape != second.static_shape:
         raise ModelError(f"the outputs {first} and {second} cannot be compared")

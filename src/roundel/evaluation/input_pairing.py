@@ -17,23 +17,25 @@ _LAYOUTS = ((0, 2, 3, 1), (0, 3, 1, 2))
 
 
 def partners(first: Sequence[Tensor | Port], second: Sequence[Tensor | Port]) -> list[int]:
-    """The position of each of the first ports among the second.
+    """Returns the position of each of the first ports among the second.
 
     Ports pair by name where each side has that name once, and the rest pair in order. Those left
     over get positions past the end.
     """
-    ours, theirs = [port.name for port in first], [port.name for port in second]
+    first_names, second_names = [port.name for port in first], [port.name for port in second]
     named = {
-        name: theirs.index(name) for name in ours if ours.count(name) == theirs.count(name) == 1
+        name: second_names.index(name)
+        for name in first_names
+        if first_names.count(name) == second_names.count(name) == 1
     }
     others = (position for position in count() if position not in named.values())
-    return [named[name] if name in named else next(others) for name in ours]
+    return [named[name] if name in named else next(others) for name in first_names]
 
 
 def paired_data(
     first: Sequence[Port], second: Sequence[Port], data: object, second_data: object
 ) -> Dataset:
-    """Each sample has the first model's inputs, and then the second's."""
+    """Returns samples that hold the first model's inputs, and then the second's."""
     if second_data is not None:
         return _zipped(open_data(data, first), open_data(second_data, second))
     if len(first) != len(second):
@@ -42,38 +44,47 @@ def paired_data(
             remedy=_SEPARATE,
         )
     sources = partners(second, first)
-    fits = [_Fit(first[number], port) for number, port in zip(sources, second, strict=True)]
+    adapters = [
+        _InputAdapter(first[number], port) for number, port in zip(sources, second, strict=True)
+    ]
     dataset = open_data(data, first, also=[second[n] for n in partners(first, second)])
 
     def samples() -> Iterator[Sample]:
         for sample in dataset:
-            again = (fit.of(sample.arrays[n]) for n, fit in zip(sources, fits, strict=True))
-            yield sample._replace(arrays=(*sample.arrays, *again))
+            adapted = (
+                adapter.adapt(sample.arrays[n])
+                for n, adapter in zip(sources, adapters, strict=True)
+            )
+            yield sample._replace(arrays=(*sample.arrays, *adapted))
 
     return Dataset(samples, dataset.count)
 
 
-class _Fit:
-    def __init__(self, given: Port, wanted: Port) -> None:
+class _InputAdapter:
+    """Transposes or reshapes the first model's input to suit the second's."""
+
+    def __init__(self, source: Port, target: Port) -> None:
         self._order: tuple[int, ...] | None = None
         self._shape: tuple[int, ...] | None = None
         refusal = ModelError(
-            f"the first model takes {given}, and the second {wanted}", remedy=_SEPARATE
+            f"the first model takes {source}, and the second {target}", remedy=_SEPARATE
         )
-        if takes_reals(given) != takes_reals(wanted):
+        if takes_reals(source) != takes_reals(target):
             raise refusal
-        if _agree(given.shape, wanted.shape):
+        if _agree(source.shape, target.shape):
             return
-        layouts = _LAYOUTS if len(given.shape) == 4 else ()
-        turned = (o for o in layouts if _agree(tuple(given.shape[a] for a in o), wanted.shape))
-        self._order = next(turned, None)
+        layouts = _LAYOUTS if len(source.shape) == 4 else ()
+        permutations = (
+            o for o in layouts if _agree(tuple(source.shape[a] for a in o), target.shape)
+        )
+        self._order = next(permutations, None)
         if self._order is None:
-            shapes = shape_hint(given.shape), shape_hint(wanted.shape)
+            shapes = shape_hint(source.shape), shape_hint(target.shape)
             if [n for n in shapes[0] if n != 1] != [n for n in shapes[1] if n != 1]:
                 raise refusal
             self._shape = shapes[1]
 
-    def of(self, array: Array) -> Array:
+    def adapt(self, array: Array) -> Array:
         if self._order:
             return array.transpose(self._order)
         fits = self._shape is not None and array.size == np.prod(self._shape)

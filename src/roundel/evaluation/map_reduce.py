@@ -1,7 +1,7 @@
-"""Runs a job over chunks of samples, here or on any `concurrent.futures.Executor`.
+"""Runs map-reduce over chunks of samples, in this process or on any `Executor`.
 
-Chunks are cut by the data alone and their results come in order, so what is merged from them does
-not depend on the executor.
+The data alone decides the chunks and their results are merged in order, so the result does not
+depend on the executor.
 """
 
 import os
@@ -29,9 +29,9 @@ _CHUNK_BYTES = 8 << 20
 CHUNKS_IN_FLIGHT = min(max(2 * usable_cores(), 16), 64)
 _JOBS_KEPT = 2
 
-#: The jobs that this process is running, which its threads can use as they are.
+#: The jobs that this process has started, which its threads can use without pickling.
 _own_jobs: dict[str, Job[Any]] = {}
-#: The last few that it was sent as a worker.
+#: The last few jobs that this process received as a worker.
 _sent_jobs: dict[str, Job[Any]] = {}
 _sent_lock = ForkSafeLock(COMPILE_WAIT_SECONDS)
 
@@ -55,7 +55,7 @@ def map_chunks(
     progress: Progress | None = None,
     chunk_size: int = CHUNK_SAMPLES,
 ) -> Generator[Result, None, None]:
-    """`job` must be picklable, and safe to call from several threads at once."""
+    """Yields each chunk's result in order. `job` must be picklable and thread-safe."""
     if executor is not None and not isinstance(executor, Executor):
         raise OptionError(
             f"expected a concurrent.futures.Executor, but got {executor!r:.60}",
@@ -74,12 +74,12 @@ def map_chunks(
             yield result
 
 
-def _chunks(samples: Iterable[Sample], most: int) -> Iterator[list[Sample]]:
+def _chunks(samples: Iterable[Sample], max_samples: int) -> Iterator[list[Sample]]:
     chunk, size = [], 0
     for sample in samples:
         chunk.append(sample)
         size += sum(array.nbytes for array in sample.arrays)
-        if len(chunk) == most or size >= _CHUNK_BYTES:
+        if len(chunk) == max_samples or size >= _CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
     if chunk:
@@ -88,7 +88,7 @@ def _chunks(samples: Iterable[Sample], most: int) -> Iterator[list[Sample]]:
 
 @dataclass(frozen=True)
 class _Task:
-    """One object, since Dask would look through lists and tuples for tasks of its own."""
+    """A chunk to run. It is one object, since Dask searches lists and tuples for its own tasks."""
 
     key: str
     samples: list[Sample]
@@ -96,7 +96,7 @@ class _Task:
 
 
 def _work(task: _Task) -> list[Any]:
-    """The result in a list, or nothing if this worker has yet to be sent the job."""
+    """Returns the result in a list, or an empty list if this worker has yet to receive the job."""
     job = _own_jobs.get(task.key)
     if job is None:
         with _sent_lock.held():
@@ -109,18 +109,22 @@ def _work(task: _Task) -> list[Any]:
 
 
 @dataclass
-class _Flight:
+class _PendingTask:
     task: _Task
     future: Future[list[Any]]
 
 
 class _Dispatcher(Generic[Result]):
-    """An executor cannot broadcast. So a chunk goes alone, and again with the job if it must."""
+    """Submits chunks to an executor, and yields their results in order.
+
+    An executor cannot broadcast, so a chunk is sent without the job, and sent again with the
+    pickled job if its worker lacks that.
+    """
 
     def __init__(self, job: Job[Result], executor: Executor) -> None:
         self._job, self._executor = job, executor
         self._key = os.urandom(16).hex()
-        self._flights: deque[_Flight] = deque()
+        self._pending: deque[_PendingTask] = deque()
 
     @cached_property
     def _pickled_job(self) -> bytes:
@@ -131,14 +135,14 @@ class _Dispatcher(Generic[Result]):
         try:
             for chunk in chunks:
                 task = _Task(self._key, chunk)
-                self._flights.append(_Flight(task, self._submit(task)))
-                if len(self._flights) == CHUNKS_IN_FLIGHT:
+                self._pending.append(_PendingTask(task, self._submit(task)))
+                if len(self._pending) == CHUNKS_IN_FLIGHT:
                     yield self._oldest()
-            while self._flights:
+            while self._pending:
                 yield self._oldest()
         finally:
-            for flight in self._flights:
-                flight.future.cancel()
+            for pending in self._pending:
+                pending.future.cancel()
             del _own_jobs[self._key]
 
     def _submit(self, task: _Task) -> Future[list[Any]]:
@@ -148,17 +152,17 @@ class _Dispatcher(Generic[Result]):
             raise OptionError(f"the executor takes no work: {error}") from error
 
     def _oldest(self) -> tuple[int, Result]:
-        oldest = self._flights[0]
+        oldest = self._pending[0]
         while not (oldest.future.done() and oldest.future.result()):
             running = []
-            for flight in self._flights:
-                future = flight.future
+            for pending in self._pending:
+                future = pending.future
                 if future.done() and not future.exception() and not future.result():
-                    future = self._submit(replace(flight.task, pickled_job=self._pickled_job))
-                if future is not flight.future or not future.done():
+                    future = self._submit(replace(pending.task, pickled_job=self._pickled_job))
+                if future is not pending.future or not future.done():
                     running.append(future)
-                flight.future = future
+                pending.future = future
             if oldest.future in running:
                 wait(running, return_when=FIRST_COMPLETED)
-        self._flights.popleft()
+        self._pending.popleft()
         return len(oldest.task.samples), oldest.future.result()[0]

@@ -1,4 +1,4 @@
-"""How far one tensor is from another over many samples, from sums that merge."""
+"""Computes error metrics (MAE, MSE, SQNR, cosine, top-k) from sums that merge across samples."""
 
 from dataclasses import dataclass
 from math import isfinite
@@ -45,12 +45,12 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Difference:
-    """Between a tensor of the second model and its match in the first. See docs/diff.md."""
+    """The error of a tensor of the second model against its match. See docs/diff.md."""
 
     name: str
     first_name: str
     operator: str
-    #: How many gave both tensors the same shape.
+    #: How many samples gave both tensors the same shape.
     samples: int
     samples_with_nan: int
     mae: float
@@ -81,15 +81,15 @@ class Difference:
 
 
 def measure(first: Array, second: Array, *, is_output: bool) -> Tally:
-    """One sample's part, for real values of the same shape."""
+    """Returns one sample's sums and extremes, for real values of the same shape."""
     with np.errstate(all="ignore"):
         a, b = _flat(first), _flat(second)
         error, with_nan = np.abs(a - b), False
         if not isfinite(total := error.sum()):
             with_nan = bool(np.isnan(a).any() or np.isnan(b).any())
             # An infinity or NaN that both have, as a mask does, is no difference.
-            kept = np.isfinite(a) | ~((a == b) | (np.isnan(a) & np.isnan(b)))
-            a, b, error = a[kept], b[kept], error[kept]
+            compared = np.isfinite(a) | ~((a == b) | (np.isnan(a) & np.isnan(b)))
+            a, b, error = a[compared], b[compared], error[compared]
             total = error.sum()
         if not a.size:
             a = b = error = np.zeros(1)
@@ -122,7 +122,7 @@ def _top_match(a: Array, b: Array, k: int) -> float:
 
 
 def _top(values: Array, k: int) -> set[int]:
-    """The places of the k largest. Of equal values, the earlier wins."""
+    """Returns the indices of the k largest values. Of equal values, the earlier wins."""
     values = np.fmax(values, -np.inf)
     least = np.partition(values, -k)[-k]
     above = np.flatnonzero(values > least)

@@ -1,4 +1,4 @@
-"""Runs a model on the native engine, and gives the values of any tensors of its main graph."""
+"""Probes activations: compiles a model with any tensors of its main graph as extra outputs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -18,12 +18,12 @@ from roundel.ops.core.linking import link
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.runtime.session import Session
 
-#: A stream is cut into stretches, which can then run on different workers.
+#: A streaming model's samples are split into chunks this long, which can run in parallel.
 _STREAM_SAMPLES = 256
 
 
 def constant_tensors(graph: Graph) -> set[Tensor]:
-    """The constants, and what nodes compute from them alone."""
+    """Returns the constants, and the tensors that nodes compute from constants alone."""
     constants = {t for t in graph.tensors if t.data is not None and not t.is_variable}
     for node in graph.nodes:
         if node.operands and constants.issuperset(node.operands) and not node.subgraphs:
@@ -32,7 +32,7 @@ def constant_tensors(graph: Graph) -> set[Tensor]:
 
 
 def activations(graph: Graph) -> list[Tensor]:
-    """The inputs, and the numbers that nodes compute from anything but constants alone."""
+    """Returns the inputs, and the numeric tensors that are not computed from constants alone."""
     constants = constant_tensors(graph)
     computed = (t for node in graph.nodes for t in node.outputs if t not in constants)
     found = dict.fromkeys([*graph.inputs, *computed])
@@ -40,7 +40,7 @@ def activations(graph: Graph) -> list[Tensor]:
 
 
 def real_values(array: Array, tensor: Tensor) -> Array:
-    """What a tensor's stored values stand for."""
+    """Dequantizes a tensor's stored values, or returns them as they are if it is not quantized."""
     stored = tensor.quantization
     if stored is None or not stored.scales.any() or array.dtype.kind not in "iu":
         return array
@@ -48,7 +48,7 @@ def real_values(array: Array, tensor: Tensor) -> Array:
 
 
 def is_streaming(model: Model) -> bool:
-    """Whether it is made to carry its state from run to run, so that its samples are a stream.
+    """Whether the model carries state from run to run, so that its samples form a stream.
 
     A recurrent layer that takes a whole sequence in one run is not: each sample is its own.
     """
@@ -63,7 +63,7 @@ def is_streaming(model: Model) -> bool:
 
 
 class ActivationProbe:
-    """Compiled when first run, so it can be sent to a worker. Threads may share one.
+    """Reads tensors as a model runs. It compiles lazily, so it can be pickled, and is thread-safe.
 
     `tensors` defaults to the outputs. What happens inside a subgraph shows in its node's outputs.
     """
@@ -88,12 +88,12 @@ class ActivationProbe:
         return any(node.touches_state for node in link(self._model).nodes)
 
     def run(self, sample: Sample) -> list[Array]:
-        """The stored values, from fresh state. Real inputs are quantized where they need to be."""
+        """Returns the stored values from fresh state, quantizing real inputs where needed."""
         (values,) = self.runs([sample])
         return values
 
     def runs(self, samples: Iterable[Sample]) -> Iterator[list[Array]]:
-        """Like `run` for each, but a streaming model has fresh state only for the first."""
+        """Like `run` for each sample, but a streaming model's state is reset only for the first."""
         with self._lock.held():
             self._idle = self._idle or [Session(self._model)]
             session = self._idle.pop() if self._has_state else self._idle[0]

@@ -1,7 +1,7 @@
-"""Finds, for each tensor of one model, the tensor of another that stands for the same thing.
+"""Matches each tensor of one model to the corresponding tensor of another.
 
-Names come first. Optimizers and converters rename tensors, so the rest go by their place in the
-graph, which holds even if their values have gone wrong, or else by their values on one sample.
+Names come first. Optimizers and converters rename tensors, so the rest are matched by graph
+structure, which holds even if their values have gone wrong, or else by their values on one sample.
 """
 
 from collections import defaultdict
@@ -19,19 +19,19 @@ Order: TypeAlias = tuple[int, ...] | None
 Values: TypeAlias = Mapping[Tensor, Array]
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
-#: The elements that stand for a large tensor.
-_PLACES = np.random.default_rng(0).integers(1 << 40, size=256)
-_MOST_AXES_PERMUTED = 5
+#: The random positions at which a large tensor is sampled for its sketch.
+_SKETCH_INDICES = np.random.default_rng(0).integers(1 << 40, size=256)
+_MAX_PERMUTED_RANK = 5
 #: Fewer elements could agree by chance.
-_LEAST_ELEMENTS = 8
+_MIN_ELEMENTS = 8
 #: How many nodes may have been folded into one.
-_FOLDED = 4
-# Errors are squared, and are shares of the variance.
+_MAX_FOLDED_NODES = 4
+# Errors are mean squared errors, relative to the tensor's variance.
 _NEAR, _ROUNDING = 1 / 16, 1e-11
 #: How many times smaller an error must be for values to overrule the graph.
-_BETTER = 4
-#: A guess is taken back if its error is the first of these times that before it, and yet the error
-#: after it is less than the second.
+_OVERRULE_FACTOR = 4
+#: A guessed match is dropped if its error is _SPIKE times the error before it, and yet the error
+#: after it is under _RECOVERY times that.
 _SPIKE, _RECOVERY = 1000, 30
 
 
@@ -46,30 +46,38 @@ def arranged(array: Array, order: Order) -> Array:
     return array if order is None else array.transpose(order)
 
 
-def _orders(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Iterator[Order]:
-    """The ways to read an array of one shape as one of another."""
+def _permutations_to(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Iterator[Order]:
+    """Yields the permutations, with None for a reshape, that turn one shape into the other."""
     if prod(shape) == prod(wanted):
         yield None
-        if sorted(shape) == sorted(wanted) and len(shape) <= _MOST_AXES_PERMUTED:
-            fitting = (p for p in permutations(range(len(shape))) if _moves(shape, p, wanted))
+        if sorted(shape) == sorted(wanted) and len(shape) <= _MAX_PERMUTED_RANK:
+            fitting = (
+                p for p in permutations(range(len(shape))) if _is_real_transpose(shape, p, wanted)
+            )
             yield from fitting
 
 
-def _moves(shape: tuple[int, ...], order: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+def _is_real_transpose(
+    shape: tuple[int, ...], order: tuple[int, ...], wanted: tuple[int, ...]
+) -> bool:
     long = [axis for axis in order if shape[axis] != 1]
     return tuple(shape[axis] for axis in order) == wanted and long != sorted(long)
 
 
 def _sketch(array: Array) -> Array:
-    values = array.reshape(-1) if array.size <= _PLACES.size else array.flat[_PLACES % array.size]
+    values = (
+        array.reshape(-1)
+        if array.size <= _SKETCH_INDICES.size
+        else array.flat[_SKETCH_INDICES % array.size]
+    )
     return np.nan_to_num(values.real.astype(np.float64), posinf=0, neginf=0)
 
 
 def best_match(tensor: Tensor, first: Array, second: Array) -> Match | None:
-    """For two tensors that are known to correspond, if their shapes allow that."""
+    """Finds the permutation that best aligns two corresponding tensors, if their shapes allow one."""
     if first.shape == second.shape:
         return Match(tensor)
-    orders = list(_orders(first.shape, second.shape))
+    orders = list(_permutations_to(first.shape, second.shape))
     if len(orders) > 1 and first.size:
         wanted = _sketch(second)
         orders.sort(key=lambda order: np.square(_sketch(arranged(first, order)) - wanted).sum())
@@ -81,8 +89,8 @@ def match_tensors(
     values: tuple[Values, Values],
     ports: Iterable[tuple[Tensor, Tensor]],
 ) -> dict[Tensor, Match]:
-    """By the second graph's tensors. `ports` pairs the inputs and the outputs."""
-    matcher = _Matcher(graphs, values)
+    """Returns the matches of the second graph's tensors. `ports` pairs the inputs and outputs."""
+    matcher = _TensorMatcher(graphs, values)
     first, second = map(_by_unique_name, values)
     for pair in (*ports, *((first[name], second[name]) for name in second if name in first)):
         if pair[1] not in matcher.matches and (match := matcher.fitted(*pair)):
@@ -101,27 +109,27 @@ def _by_unique_name(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
     return {name: found[0] for name, found in named.items() if name and len(found) == 1}
 
 
-class _Matcher:
+class _TensorMatcher:
     def __init__(self, graphs: tuple[Graph, Graph], values: tuple[Values, Values]) -> None:
         first, self.second = graphs
         self.first_values, self.second_values = values
         self.matches: dict[Tensor, Match] = {}
         self._operators = {t: node.kind for t, node in UseDef.of(first).producers.items()}
         self._sketches: dict[tuple[int, ...], tuple[list[Match], Array]] = {}
-        #: The first graph's conversions, each with what it started as, and the reverse.
+        #: The original of each QUANTIZE or DEQUANTIZE result in the first graph, and the inverse.
         self._origins: dict[Tensor, Tensor] = {}
         self._forms: dict[Tensor, list[Tensor]] = defaultdict(list)
         #: The first graph's nodes, by the computed tensors that they read.
-        self._readers: dict[tuple[Tensor, ...], list[Node]] = defaultdict(list)
+        self._consumers: dict[tuple[Tensor, ...], list[Node]] = defaultdict(list)
         for node in first.nodes:
-            read = self._unconverted(t for t in node.operands if t in self.first_values)
+            read = self._skip_conversions(t for t in node.operands if t in self.first_values)
             if node.op in CONVERSIONS and read:
                 self._origins[node.outputs[0]] = read[0]
                 self._forms[read[0]].append(node.outputs[0])
             else:
-                self._readers[read].append(node)
+                self._consumers[read].append(node)
 
-    def _unconverted(self, tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    def _skip_conversions(self, tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
         return tuple(self._origins.get(tensor, tensor) for tensor in tensors)
 
     def fitted(self, first: Tensor, second: Tensor) -> Match | None:
@@ -130,9 +138,13 @@ class _Matcher:
         return None
 
     def _error(self, tensor: Tensor, match: Match) -> float:
-        ours = _sketch(arranged(self.first_values[match.tensor], match.order))
-        theirs = _sketch(self.second_values[tensor])
-        return float(np.square(ours - theirs).mean() / (theirs.var() or 1)) if ours.size else 0
+        first_sketch = _sketch(arranged(self.first_values[match.tensor], match.order))
+        second_sketch = _sketch(self.second_values[tensor])
+        return (
+            float(np.square(first_sketch - second_sketch).mean() / (second_sketch.var() or 1))
+            if first_sketch.size
+            else 0
+        )
 
     def pass_conversions(self) -> None:
         conversions = [node for node in self.second.nodes if node.op in CONVERSIONS]
@@ -142,8 +154,8 @@ class _Matcher:
                 self.matches[other] = self._converted(other, self.matches[known])
 
     def _converted(self, tensor: Tensor, known: Match) -> Match:
-        """The first graph may make the same conversion, another, or none."""
-        (origin,) = self._unconverted([known.tensor])
+        """Matches a converted tensor. The first graph may convert alike, otherwise or not at all."""
+        (origin,) = self._skip_conversions([known.tensor])
         forms = (t for t in (*self._forms[origin], origin) if t in self.first_values)
         matches = [known._replace(tensor=form) for form in forms]
         return min(matches, key=lambda m: (self._error(tensor, m), m.tensor.dtype != tensor.dtype))
@@ -152,35 +164,41 @@ class _Matcher:
         taken = {match.tensor for match in self.matches.values()}
         for node in self.second.nodes:
             inputs = [self.matches.get(t) for t in node.operands if t in self.second_values]
-            read = self._unconverted(match.tensor for match in inputs if match)
-            twins = [
-                twin
-                for twin in (self._readers[read] if all(inputs) else ())
-                if (twin.kind, len(twin.outputs)) == (node.kind, len(node.outputs))
+            read = self._skip_conversions(match.tensor for match in inputs if match)
+            counterparts = [
+                counterpart
+                for counterpart in (self._consumers[read] if all(inputs) else ())
+                if (counterpart.kind, len(counterpart.outputs)) == (node.kind, len(node.outputs))
             ]
             for number, tensor in enumerate(node.outputs):
                 if tensor in self.matches or tensor not in self.second_values:
                     continue
-                placed = (t.outputs[number] for t in twins if t.outputs[number] not in taken)
+                structural = (
+                    t.outputs[number] for t in counterparts if t.outputs[number] not in taken
+                )
                 if node.op in CONVERSIONS and inputs and inputs[0]:
                     self.matches[tensor] = self._converted(tensor, inputs[0])
-                elif match := self._guess(tensor, node.kind, placed):
+                elif match := self._guess(tensor, node.kind, structural):
                     self.matches[tensor] = match
                     taken.add(match.tensor)
 
-    def _guess(self, tensor: Tensor, operator: str, placed: Iterable[Tensor]) -> Match | None:
-        twin, error = self._closest(tensor, placed)
+    def _guess(self, tensor: Tensor, operator: str, structural: Iterable[Tensor]) -> Match | None:
+        counterpart, error = self._closest(tensor, structural)
         # The node may have had later ones folded into it, such as a scale or an activation.
-        other, other_error = self._closest(tensor, self._following(twin.tensor) if twin else ())
+        other, other_error = self._closest(
+            tensor, self._downstream(counterpart.tensor) if counterpart else ()
+        )
         if min(error, other_error) >= _NEAR:
             other, other_error = self._closest_of_all(tensor, operator)
-        return other if other_error < min(_NEAR, error / _BETTER) else twin
+        return other if other_error < min(_NEAR, error / _OVERRULE_FACTOR) else counterpart
 
-    def _following(self, tensor: Tensor, depth: int = _FOLDED) -> Iterator[Tensor]:
-        readers = self._readers[tensor,] if depth else []
-        for output in (output for node in readers[:_FOLDED] for output in node.outputs[:1]):
+    def _downstream(self, tensor: Tensor, depth: int = _MAX_FOLDED_NODES) -> Iterator[Tensor]:
+        consumers = self._consumers[tensor,] if depth else []
+        for output in (
+            output for node in consumers[:_MAX_FOLDED_NODES] for output in node.outputs[:1]
+        ):
             yield output
-            yield from self._following(output, depth - 1)
+            yield from self._downstream(output, depth - 1)
 
     def _closest(self, tensor: Tensor, others: Iterable[Tensor]) -> tuple[Match | None, float]:
         matches = filter(None, (self.fitted(other, tensor) for other in others))
@@ -189,7 +207,7 @@ class _Matcher:
 
     def _closest_of_all(self, tensor: Tensor, operator: str) -> tuple[Match | None, float]:
         array = self.second_values[tensor]
-        if array.size < _LEAST_ELEMENTS or not (sketch := _sketch(array)).var():
+        if array.size < _MIN_ELEMENTS or not (sketch := _sketch(array)).var():
             return None, np.inf
         candidates, sketches = self._candidates(array.shape)
         if not candidates:
@@ -203,13 +221,17 @@ class _Matcher:
     def _candidates(self, shape: tuple[int, ...]) -> tuple[list[Match], Array]:
         if shape not in self._sketches:
             values = self.first_values
-            found = [Match(t, order) for t in values for order in _orders(values[t].shape, shape)]
+            found = [
+                Match(t, order)
+                for t in values
+                for order in _permutations_to(values[t].shape, shape)
+            ]
             sketches = [_sketch(arranged(values[tensor], order)) for tensor, order in found]
             self._sketches[shape] = found, np.array(sketches)
         return self._sketches[shape]
 
     def drop_spikes(self, certain: set[Tensor]) -> None:
-        """A product that has yet to get its bias resembles the sum, but is not an error."""
+        """Drops guesses whose error vanishes just after them, such as a product before its bias."""
         if certain.issuperset(self.matches):
             return
         errors = {tensor: self._error(tensor, match) for tensor, match in self.matches.items()}
@@ -217,7 +239,7 @@ class _Matcher:
         for node in reversed(self.second.nodes):
             for output in node.outputs:
                 onward = [errors[output], *later[output]] if output in errors else later[output]
-                later.update(dict.fromkeys(node.operands, onward[:_FOLDED]))
+                later.update(dict.fromkeys(node.operands, onward[:_MAX_FOLDED_NODES]))
         reached = {tensor: errors.get(tensor, 0) for tensor in self.second.inputs}
         for node in self.second.nodes:
             before = max([_ROUNDING, *(reached.get(tensor, 0) for tensor in node.operands)])

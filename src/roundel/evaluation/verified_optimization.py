@@ -1,4 +1,4 @@
-"""Optimizes a model, says what changed and, if asked, finds the rewrite that changed a result."""
+"""Optimizes a model, reports what changed and can bisect for a rewrite that changed a result."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -15,7 +15,7 @@ from roundel.passes.engine.driver import Log
 from roundel.passes.pipeline import choose, prepare, rewrite_model
 from roundel.runtime.session import Session
 
-#: Of an output's largest magnitude. Integers must be equal.
+#: The allowed error, relative to an output's largest magnitude. Integers must be equal.
 TOLERANCE = 1e-4
 _RANDOM_SAMPLES = 3
 
@@ -42,23 +42,26 @@ def optimize(
     samples: Iterable[Sequence[Array]] = (),
     explain: bool = False,
 ) -> Optimization:
-    """With `verify`, the reference runs both models on the samples, or on random inputs.
+    """Runs the passes. With `verify`, the reference compares both models on the samples.
 
-    Passes that change the interface run first, and what they give is what is compared against.
+    Without samples it uses random inputs. Passes that change the interface run first, and their
+    result is the baseline.
     """
     rewrites, first = choose(passes), Log()
     prepared = prepare(model, rewrites, first)
     log = Log(declined={} if explain else None)
     result = rewrite_model(prepared, rewrites, log)
     if verify:
-        judge = _Judge(prepared, list(samples))
-        if judge.difference(result):
+        verifier = _Verifier(prepared, list(samples))
+        if verifier.difference(result):
 
             def is_wrong(limit: int) -> bool:
-                return bool(judge.difference(rewrite_model(prepared, rewrites, Log(limit=limit))))
+                return bool(
+                    verifier.difference(rewrite_model(prepared, rewrites, Log(limit=limit)))
+                )
 
             last = bisect_left(range(len(log.applied)), True, lo=1, key=is_wrong)
-            found = judge.difference(rewrite_model(prepared, rewrites, Log(limit=last)))
+            found = verifier.difference(rewrite_model(prepared, rewrites, Log(limit=last)))
             raise VerificationError(f"pass {log.applied[last - 1]} changes the result: {found}")
     before, after = count_operators(model), count_operators(result)
     return Optimization(
@@ -74,7 +77,7 @@ def optimize(
 
 
 def _random_samples(model: Model, signature: str | None) -> list[Sequence[Array]]:
-    """Those on which the model gives numbers."""
+    """Returns random samples on which the model runs and does not give only NaN."""
     session = Session(model, engine="reference", signature=signature)
     samples: list[Sequence[Array]] = []
     for seed in range(_RANDOM_SAMPLES):
@@ -93,7 +96,7 @@ def _random_samples(model: Model, signature: str | None) -> list[Sequence[Array]
     return samples
 
 
-class _Judge:
+class _Verifier:
     """Compares every signature on random inputs, or the first graph on the given ones."""
 
     def __init__(self, model: Model, samples: list[Sequence[Array]]) -> None:
@@ -112,7 +115,7 @@ class _Judge:
         return outputs
 
     def difference(self, model: Model) -> str:
-        """The first that there is, in words."""
+        """Describes the first difference from the expected outputs, or returns ""."""
         try:
             outputs = self._outputs(model)
         except RoundelError as error:
@@ -121,8 +124,8 @@ class _Judge:
             if old.shape != new.shape:
                 return f"output {name!r} goes from the shape {list(old.shape)} to {list(new.shape)}"
             if old.dtype.kind in "fc":
-                most = TOLERANCE * float(np.abs(old[np.isfinite(old)]).max(initial=0))
-                wrong = ~np.isclose(new, old, rtol=0, atol=most, equal_nan=True)
+                tolerance = TOLERANCE * float(np.abs(old[np.isfinite(old)]).max(initial=0))
+                wrong = ~np.isclose(new, old, rtol=0, atol=tolerance, equal_nan=True)
             else:
                 wrong = np.asarray(new != old)
             if wrong.any():

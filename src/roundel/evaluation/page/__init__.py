@@ -1,4 +1,4 @@
-"""One HTML page with a model's graph, and with its errors if it was compared with another."""
+"""Writes a self-contained HTML page of a model's graph, with its errors if it was compared."""
 
 import json
 from base64 import b64encode
@@ -10,12 +10,12 @@ from string import Template
 
 from roundel.files import PathLike, replacing
 
-#: They make one script, in this order.
+#: These are concatenated into one script, in this order.
 _SCRIPTS = ("text", "measures", "graph", "table", "profile", "details", "summary", "main")
 
 
 def write_page(path: PathLike, content: Mapping[str, object]) -> None:
-    """A model's own text reaches the page only as JSON, and its script only sets it as text."""
+    """Writes the page. A model's text enters only as JSON, which the script never treats as HTML."""
 
     def asset(name: str) -> str:
         return files(__name__).joinpath(name).read_text("utf-8")

@@ -1,4 +1,4 @@
-"""What the page shows, as plain data: a box for each input, node and output, with its place."""
+"""Builds the page's JSON: a box for each input, node and output, with its position."""
 
 from collections.abc import Mapping
 from pathlib import PurePath
@@ -39,8 +39,8 @@ def page_content(model: Model, name: str, findings: Findings | None = None) -> d
         reference = PurePath(findings.reference).name
         if reference == content["name"]:
             reference, content["name"] = findings.reference, name
-        kept = {key: findings.report[key] for key in ("samples", "accuracy", "threshold")}
-        content["comparison"] = kept | {"reference": reference}
+        summary = {key: findings.report[key] for key in ("samples", "accuracy", "threshold")}
+        content["comparison"] = summary | {"reference": reference}
     return content
 
 
@@ -53,22 +53,22 @@ class _Describer:
         self.macs = {n.outputs[0]: macs_of(n, self.inference) for n in nodes if n.outputs}
 
     def graph(self, graph: Graph) -> dict[str, Any]:
-        """Nodes that only unpack a constant are shown as that constant."""
+        """Describes a graph's boxes. Nodes that only unpack a constant appear as that constant."""
         constants = constant_tensors(graph)
         stored: dict[Tensor, list[Tensor]] = {}
         boxes = [self._port("input", tensor, self.layers) for tensor in graph.inputs]
-        writers = {tensor: number for number, tensor in enumerate(graph.inputs)}
+        producers = {tensor: number for number, tensor in enumerate(graph.inputs)}
         for position, node in enumerate(graph.nodes):
             held = [part for t in node.operands if t in constants for part in stored.get(t, [t])]
             if node.op in ("DEQUANTIZE", "DENSIFY") and node.outputs[0] in constants:
                 stored[node.outputs[0]] = held
                 continue
-            sources = list(dict.fromkeys(writers[t] for t in node.operands if t in writers))
-            writers.update(dict.fromkeys(node.outputs, len(boxes)))
+            sources = list(dict.fromkeys(producers[t] for t in node.operands if t in producers))
+            producers.update(dict.fromkeys(node.outputs, len(boxes)))
             weights = [tensor for tensor in held if tensor.data is not None]
             boxes.append(self._node(node, weights) | {"position": position, "sources": sources})
         for tensor in graph.outputs:
-            sources = [writers[tensor]] if tensor in writers else []
+            sources = [producers[tensor]] if tensor in producers else []
             boxes.append(self._port("output", tensor, self.outputs) | {"sources": sources})
         layout = lay_out([box["sources"] for box in boxes])
         for box, row, column, trunk in zip(boxes, *layout, strict=True):
@@ -93,7 +93,7 @@ class _Describer:
             "tensors": [self._tensor(tensor, self.layers.get(tensor)) for tensor in node.outputs],
             "constants": [self._tensor(tensor, None) for tensor in weights],
             "bytes": sum(tensor.data.size for tensor in weights if tensor.data is not None),
-            "macs": first and self.macs.get(first),
+            "macs": self.macs.get(first) if first else None,
             "options": options_of(node),
         }
 
@@ -104,7 +104,7 @@ class _Describer:
 
 
 def _ranges(tensor: Tensor) -> dict[str, Any]:
-    """The scales, and the real values that the tensor can hold or was calibrated to."""
+    """Returns the scales, and the real range that the tensor can hold or was calibrated to."""
     port, recorded = Port.of(tensor), tensor.quantization
     if port.scale is not None:
         scales = [float(tensor.scales.min()), float(tensor.scales.max())]

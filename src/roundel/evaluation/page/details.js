@@ -1,8 +1,8 @@
-// Everything about the selected box or, while there is none, about the model's outputs.
+// The details panel describes the selected box or, while there is none, the model's outputs.
 
 const MOST_LINKS = 40;
 
-/** Pairs of a label and a value. Those without a value are left out. */
+/** Lists pairs of a label and a value, leaving out those without a value. */
 function facts(pairs) {
   const known = pairs.filter(([, value]) => value != null && value !== NOTHING);
   return known.length > 0 && make("dl", known.map(([label, value]) => [make("dt", label), make("dd", value)]));

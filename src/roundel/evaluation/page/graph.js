@@ -1,4 +1,4 @@
-// The layered graph. Only the rows near the view are in the document, so its size does not matter.
+// Draws the layered graph. It is virtualized: only the rows near the viewport are in the DOM.
 
 const BOX = { width: 224, height: 42, pitch: 72 };
 const MARGIN = 22;
@@ -75,7 +75,7 @@ class GraphView {
     this.zoomTo(Math.min(clientWidth / this.width, clientHeight / this.height, 1));
   }
 
-  /** Keeps what is under the pointer, or in the middle, where it is. */
+  /** Zooms about the pointer, or else about the middle of the view. */
   zoomTo(wanted, pointer) {
     const frame = this.view.getBoundingClientRect();
     const x = pointer?.clientX ?? frame.x + frame.width / 2;
@@ -165,7 +165,7 @@ class GraphView {
     });
   }
 
-  /** Down the source's trunk, bending only in the gaps between rows, to an arrowhead. */
+  /** Returns an arrow's SVG path, which follows the source's trunk and bends only between rows. */
   edge(source, box) {
     const lean = (from, towards) => from + clamp((towards - from) * 0.4, -0.35 * BOX.width, 0.35 * BOX.width);
     const bends = source.trunk.filter(([row]) => row < box.row);

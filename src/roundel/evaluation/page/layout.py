@@ -1,7 +1,7 @@
-"""Places the boxes of a graph in rows, and routes its edges between them.
+"""Computes a layered (Sugiyama-style) drawing of a graph: boxes in rows, and edges between.
 
-Each box sits one row below its lowest source. The edges that leave a box for rows further down
-share one trunk, which takes a narrow place of its own in each row that it passes.
+Each box sits one row below its lowest source. The edges that leave a box for rows further down are
+bundled into one trunk, which takes a narrow slot of its own in each row that it passes.
 """
 
 from collections import defaultdict
@@ -13,10 +13,10 @@ from typing import NamedTuple
 #: With the gap beside it, in pixels. graph.js draws to the same measure.
 BOX_WIDTH = 240
 _TRUNK_WIDTH = 12
-#: How firmly each keeps its place: trunks go round boxes, and a new trunk round everything.
+#: How strongly each resists moving: trunks go round boxes, and a new trunk round everything.
 _BOX_WEIGHT, _TRUNK_WEIGHT, _NEW_TRUNK_WEIGHT = 1e6, 1e3, 1.0
-#: Past this many places in all, the longest edges are drawn straight, behind the boxes.
-_MOST_TRUNK_PLACES = 200_000
+#: Past this many slots in all, the longest edges are drawn straight, behind the boxes.
+_MAX_TRUNK_SLOTS = 200_000
 
 
 class Layout(NamedTuple):
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
 
 @dataclass
-class _Place:
+class _Slot:
     wanted: float
     is_trunk: bool
     box: int
@@ -40,13 +40,13 @@ class _Place:
 
 
 def lay_out(sources: Sequence[Sequence[int]]) -> Layout:
-    """`sources` lists, for each box, the earlier ones that it reads."""
-    readers: list[list[int]] = [[] for _ in sources]
+    """Lays out the boxes. `sources` lists, for each box, the earlier ones that it reads."""
+    consumers: list[list[int]] = [[] for _ in sources]
     for box, read in enumerate(sources):
         for source in read:
-            readers[source].append(box)
-    rows = _rows(sources, readers)
-    ends = _trunk_ends(rows, readers)
+            consumers[source].append(box)
+    rows = _rows(sources, consumers)
+    ends = _trunk_ends(rows, consumers)
     by_row: dict[int, list[int]] = defaultdict(list)
     for box, row in enumerate(rows):
         by_row[row].append(box)
@@ -56,70 +56,70 @@ def lay_out(sources: Sequence[Sequence[int]]) -> Layout:
     passing: list[int] = []
     for row in range(max(rows, default=-1) + 1):
         passing = [box for box in (*passing, *by_row[row - 1]) if ends[box] > row]
-        places = [
-            _Place(fmean(columns[source] for source in sources[box]), False, box, _BOX_WEIGHT)
+        slots = [
+            _Slot(fmean(columns[source] for source in sources[box]), False, box, _BOX_WEIGHT)
             for box in by_row[row]
             if sources[box]
         ]
         # Branches meet again in the middle, so that a long graph does not drift sideways.
-        if len(places) == 1 and len(sources[places[0].box]) > 1:
-            places[0].wanted = 0
-        # What reads nothing goes beside the others, without pushing them.
-        edge = max((place.wanted for place in places), default=0)
-        places += [_Place(edge, False, box, 1) for box in by_row[row] if not sources[box]]
-        places += [
-            _Place(trunks[box][-1][1], True, box, _TRUNK_WEIGHT)
+        if len(slots) == 1 and len(sources[slots[0].box]) > 1:
+            slots[0].wanted = 0
+        # A box without sources goes beside the others, without pushing them.
+        edge = max((slot.wanted for slot in slots), default=0)
+        slots += [_Slot(edge, False, box, 1) for box in by_row[row] if not sources[box]]
+        slots += [
+            _Slot(trunks[box][-1][1], True, box, _TRUNK_WEIGHT)
             if trunks[box]
-            else _Place(columns[box], True, box, _NEW_TRUNK_WEIGHT)
+            else _Slot(columns[box], True, box, _NEW_TRUNK_WEIGHT)
             for box in passing
         ]
-        places.sort(key=lambda place: place.wanted)
-        for place, column in zip(places, _spread(places), strict=True):
-            if not place.is_trunk:
-                columns[place.box] = column
-            elif not trunks[place.box] or trunks[place.box][-1][1] != column:
-                trunks[place.box].append((row, column))
+        slots.sort(key=lambda slot: slot.wanted)
+        for slot, column in zip(slots, _spread(slots), strict=True):
+            if not slot.is_trunk:
+                columns[slot.box] = column
+            elif not trunks[slot.box] or trunks[slot.box][-1][1] != column:
+                trunks[slot.box].append((row, column))
     return Layout(rows, columns, trunks)
 
 
-def _rows(sources: Sequence[Sequence[int]], readers: list[list[int]]) -> list[int]:
+def _rows(sources: Sequence[Sequence[int]], consumers: list[list[int]]) -> list[int]:
     rows: list[int] = []
     for read in sources:
         rows.append(max((rows[source] + 1 for source in read), default=0))
     # An input comes in just above where it is first needed.
     for box, read in enumerate(sources):
-        if readers[box] and not read:
-            rows[box] = min(rows[reader] for reader in readers[box]) - 1
+        if consumers[box] and not read:
+            rows[box] = min(rows[consumer] for consumer in consumers[box]) - 1
     return rows
 
 
-def _trunk_ends(rows: list[int], readers: list[list[int]]) -> list[int]:
-    ends = [max((rows[reader] for reader in boxes), default=0) for boxes in readers]
-    places = 0
+def _trunk_ends(rows: list[int], consumers: list[list[int]]) -> list[int]:
+    ends = [max((rows[consumer] for consumer in boxes), default=0) for boxes in consumers]
+    slots = 0
     for box in sorted(range(len(rows)), key=lambda box: ends[box] - rows[box]):
-        places += max(ends[box] - rows[box] - 1, 0)
-        if places > _MOST_TRUNK_PLACES:
+        slots += max(ends[box] - rows[box] - 1, 0)
+        if slots > _MAX_TRUNK_SLOTS:
             ends[box] = 0
     return ends
 
 
 class _Block(NamedTuple):
-    """Places that touch, and so move as one."""
+    """Adjacent slots that move as one, as in the pool-adjacent-violators algorithm."""
 
     shift: float
     weight: float
     length: int
 
 
-def _spread(places: list[_Place]) -> list[int]:
-    """The columns nearest to those wanted at which nothing overlaps: an isotonic regression."""
+def _spread(slots: list[_Slot]) -> list[int]:
+    """Returns the columns nearest those wanted at which nothing overlaps, by isotonic regression."""
     offsets: list[float] = []
     blocks: list[_Block] = []
     filled = 0
-    for place in places:
-        offsets.append(filled + place.width / 2)
-        filled += place.width
-        block = _Block(place.wanted - offsets[-1], place.weight, 1)
+    for slot in slots:
+        offsets.append(filled + slot.width / 2)
+        filled += slot.width
+        block = _Block(slot.wanted - offsets[-1], slot.weight, 1)
         while blocks and blocks[-1].shift > block.shift:
             other = blocks.pop()
             weight = block.weight + other.weight

@@ -1,4 +1,4 @@
-// The state that the views share, and the controls that change it.
+// Holds the state that the views share, and wires up the controls that change it.
 
 const content = JSON.parse(byId("content").textContent);
 const graphs = content.graphs.map(prepare);
@@ -10,7 +10,7 @@ const state = {
   boxes: [],
   measure: null,
   selected: null,
-  /** The boxes that the search has left. */
+  /** The boxes that match the search. */
   found: new Set(),
 
   select(box) {
@@ -23,7 +23,7 @@ const views = [new GraphView(state), table, new ProfileView(state), new DetailsV
 
 function find() {
   const words = search.value.toLowerCase().split(/\s+/);
-  // Fused layers' names are full of operators, so a word that is one means that operator alone.
+  // Fused layers' names are full of operators, so an operator's name matches only that operator.
   const operators = new Set(state.boxes.map((box) => box.operator.toLowerCase()));
   const has = (box, word) => (operators.has(word) ? box.operator.toLowerCase() === word : box.words.includes(word));
   state.found = new Set(state.boxes.filter((box) => words.every((word) => has(box, word))));

@@ -1,6 +1,6 @@
-// What the boxes are coloured by: their error if two models were compared, and otherwise their cost.
+// Colours the boxes by their error if two models were compared, and otherwise by their cost.
 
-/** JSON has no infinities, so an error without an SQNR is none at all, or total. */
+/** JSON has no infinities, so a missing SQNR stands for plus or minus infinity. */
 const sqnrOf = (error) => (error ? (error.sqnr ?? (error.identical ? Infinity : -Infinity)) : undefined);
 
 /** Adds to each box what the views share. */
@@ -54,7 +54,7 @@ function costMeasure(boxes) {
   };
 }
 
-/** The ranges of a tensor that are known, each with its class. */
+/** Returns the known ranges of a tensor, each with its CSS class. */
 function rangesOf(tensor) {
   const { first_range: first, second_range: second } = tensor?.error ?? {};
   return Object.entries({ limits: tensor?.limits, first, second }).filter(([, ends]) =>

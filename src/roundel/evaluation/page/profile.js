@@ -1,4 +1,4 @@
-// The whole model as a strip of bars, in the order that it runs. It doubles as a map.
+// Draws the model as a strip of bars in execution order, which doubles as a minimap.
 
 const NARROWEST_BAR = 3;
 
@@ -18,9 +18,9 @@ class ProfileView {
   /** Where layers have to share a bar, it stands for the tallest. */
   update() {
     const { boxes, measure } = this.state;
-    const each = Math.ceil((boxes.length * NARROWEST_BAR) / (this.view.clientWidth || 1));
+    const perBar = Math.ceil((boxes.length * NARROWEST_BAR) / (this.view.clientWidth || 1));
     const bars = [];
-    for (let start = 0; start < boxes.length; start += each) bars.push(this.bar(boxes.slice(start, start + each)));
+    for (let start = 0; start < boxes.length; start += perBar) bars.push(this.bar(boxes.slice(start, start + perBar)));
     const line = measure.line && make("div.threshold", make("span", measure.line.label));
     if (line) line.style.bottom = `${100 * measure.line.height}%`;
     this.view.style.paddingLeft = line ? "40px" : "";

@@ -1,10 +1,10 @@
-// The heading and the headline figures, which are about the main graph.
+// Fills in the heading and the headline figures, which describe the main graph.
 
 function headline(label, value, note, kind = "") {
   return make("div", make("dt", label), make(`dd.figure.${kind}`, value), make("dd.note.clip", note));
 }
 
-/** With its unit set smaller. */
+/** Splits off the unit, to set it in smaller type. */
 function withUnit(text) {
   const [, value, unit] = text.match(/^([−\d.,]+) ?(.*)$/) ?? [text, text];
   return [value, unit && make("small", unit)];

@@ -1,4 +1,4 @@
-// The sortable table. Like the graph, it keeps only the rows near the view in the document.
+// Draws the sortable table. Like the graph, it keeps only the rows near the viewport in the DOM.
 
 const LINE_HEIGHT = 42;
 const SPARE_LINES = 60;
@@ -85,7 +85,7 @@ class TableView {
       const order = this.direction > 0 ? "ascending" : "descending";
       header.ariaSort = this.columns[place] === column ? order : null;
     });
-    // What has no value comes last, whichever way the rest goes.
+    // Rows without a value come last in either direction.
     const keyed = this.state.boxes.map((box) => [column.key(box), box]);
     keyed.sort(([a], [b]) => (a == null) - (b == null) || this.direction * ((a > b) - (a < b)));
     this.ordered = keyed.map(([, box]) => box);

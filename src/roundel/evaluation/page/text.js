@@ -1,4 +1,4 @@
-// Elements and numbers. A string only ever becomes a text node, never markup.
+// Helpers that create elements and format numbers. Strings become text nodes, never markup.
 
 const byId = (id) => document.getElementById(id);
 
@@ -76,5 +76,5 @@ function decibels(sqnr) {
 /** TensorFlow joins the names of fused layers, the last first. */
 const shortName = (name) => name.split(";")[0].slice(-200);
 
-/** Cut short at its start if it must be, since paths differ most at their ends. */
+/** Shows a name, truncated at its start if need be, since paths differ most at their ends. */
 const nameTag = (name) => make("span.name.clip", withAttributes(make("bdi", shortName(name)), { dir: "ltr" }));

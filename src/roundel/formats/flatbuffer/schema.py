@@ -1,4 +1,4 @@
-"""Converts between the schema's generated classes and IR records, and lists TFLite's differences."""
+"""Maps the schema's generated classes to and from IR records, and lists TFLite's differences."""
 
 import re
 from functools import cache

@@ -64,7 +64,7 @@ def _read_quantization(operand: Message) -> Quantization | None:
 
 
 def write_operand(tensor: Tensor, operand: Message, *, lossless: bool) -> None:
-    """Fills in an operand that is already named, differently from the tensor if that is ambiguous."""
+    """Fills in an operand, which already has a unique name that may not be the tensor's."""
     operand.type = _TYPE_CODES[tensor.dtype]
     operand.shape.SetInParent()
     operand.shape.dim.extend(shape_hint(tensor.shape))
