@@ -17,7 +17,7 @@ from roundel.data import Sample
 from roundel.errors import InputError, ModelError
 from roundel.evaluation.comparison import compare
 from roundel.evaluation.equalization_record import EQUALIZATION
-from roundel.evaluation.metrics import Tally, conclude, measure
+from roundel.evaluation.metrics import ErrorSums, measure, to_difference
 from roundel.evaluation.probe import ActivationProbe, activations
 from roundel.ir import DType, Model, Quantization, Symbol
 from roundel.ops.core.builder import GraphBuilder
@@ -54,10 +54,10 @@ def single(op, shape, *constants, dtype=F32, **options):
 
 
 def difference(firsts, seconds, scale=None):
-    tally = Tally.empty()
+    tally = ErrorSums.empty()
     for a, b in zip(firsts, seconds, strict=True):
         tally = tally.merged(measure(np.asarray(a), np.asarray(b), is_output=True))
-    return conclude(tally, ("a", "b"), "ADD", scale, is_output=True)
+    return to_difference(tally, ("a", "b"), "ADD", scale, is_output=True)
 
 
 def test_each_metric_on_a_worked_example():

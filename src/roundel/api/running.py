@@ -11,7 +11,7 @@ from roundel.data.dataset import Sample
 from roundel.data.input_files import find_samples
 from roundel.data.values import as_real
 from roundel.errors import InputError, located
-from roundel.evaluation.accuracy import Marks, mark
+from roundel.evaluation.accuracy import AccuracyCounts, count_correct
 from roundel.ir import Array
 from roundel.progress import Progress
 
@@ -39,7 +39,7 @@ class Runs:
         self._session, self._paths, self._data = session, paths, data
         self._model = model
         #: Those of the runs so far.
-        self.marks = Marks()
+        self.marks = AccuracyCounts()
 
     def outputs(self, progress: Progress) -> Iterator[Output]:
         ports = self._session.outputs
@@ -68,5 +68,7 @@ class Runs:
                 yield str(number), sample, (number + 1) / (dataset.count or inf)
 
     def _mark(self, outputs: Sequence[Array], labels: tuple[int, ...]) -> None:
-        marks = (mark(output, labels) for output in outputs if output.dtype.kind in "biuf")
-        self.marks = self.marks.merged(next((each for each in marks if each.labels), Marks()))
+        marks = (count_correct(output, labels) for output in outputs if output.dtype.kind in "biuf")
+        self.marks = self.marks.merged(
+            next((each for each in marks if each.labels), AccuracyCounts())
+        )

@@ -10,20 +10,20 @@ if TYPE_CHECKING:
 
 def classes_json(data: "Data | None") -> dict[str, object]:
     """Nothing, unless the data has class names or something to say about its labels."""
-    from roundel.data.request import job_of
+    from roundel.data.request import context_of
 
-    if data is None or not (job_of(data).findings.classes or job_of(data).findings.notes):
+    if data is None or not (context_of(data).findings.classes or context_of(data).findings.notes):
         return {}
-    return {"classes": data.class_numbers, "data_notes": job_of(data).findings.notes}
+    return {"classes": data.class_numbers, "data_notes": context_of(data).findings.notes}
 
 
 def show_classes(data: "Data | None") -> None:
     from roundel.data.classes import format_classes
-    from roundel.data.request import job_of
+    from roundel.data.request import context_of
 
     if data is None:
         return
     if data.class_numbers:
         say(f"Classes: {format_classes(data.class_numbers, most=40)}")
-    for note in job_of(data).findings.notes:
+    for note in context_of(data).findings.notes:
         say(note)

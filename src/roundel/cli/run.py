@@ -102,8 +102,10 @@ def run(
     show_classes(source)
     if (accuracy := marks.accuracy) is not None:
         say(f"Accuracy is {accuracy:.2%}: {marks.right:,} of {counted(marks.labels, 'label')}.")
-    elif marks.strays:
-        say(f"There is no accuracy, since the model has no class for {marks.strays:,} labels.")
+    elif marks.unknown_labels:
+        say(
+            f"There is no accuracy, since the model has no class for {marks.unknown_labels:,} labels."
+        )
     if output:
         say(f"Wrote {output}")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from roundel.compiler.program import Port
-from roundel.data.request import Data, job_of
+from roundel.data.request import Data, context_of
 from roundel.data.values import takes_reals
 from roundel.errors import FileError, InputError, OptionError, located
 from roundel.extras import require
@@ -40,9 +40,9 @@ def read_recording(path: Path, port: Port, data: Data, number: int) -> Array:
 
 def _check_rate(rate: int, data: Data, number: int) -> None:
     expected = {
-        "the model's metadata asks for": job_of(data).model.input(number).sample_rate,
-        "the training data has": job_of(data).precedent.sample_rate,
-        "earlier recordings have": job_of(data).findings.sample_rate,
+        "the model's metadata asks for": context_of(data).model.input(number).sample_rate,
+        "the training data has": context_of(data).training_findings.sample_rate,
+        "earlier recordings have": context_of(data).findings.sample_rate,
     }
     for source, other in expected.items():
         if other and other != rate:
@@ -50,7 +50,7 @@ def _check_rate(rate: int, data: Data, number: int) -> None:
                 f"its sample rate is {rate} Hz, but {source} {other} Hz",
                 remedy="resample the recordings to the rate that the model was trained at",
             )
-    job_of(data).findings.sample_rate = rate
+    context_of(data).findings.sample_rate = rate
 
 
 def _reshape_waveform(frames: Array, rate: int, port: Port, data: Data) -> Array:

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from unicodedata import normalize
 
 from roundel.data.description import Description
-from roundel.data.listing import counting_order
+from roundel.data.listing import natural_sort_key
 from roundel.data.text import read_text
 from roundel.errors import FileError, InputError, OptionError, nearest_hint
 from roundel.options import whole_number
@@ -28,7 +28,7 @@ _CHOICES = (
 
 
 @dataclass
-class Findings:
+class DataFindings:
     """Facts learned while opening the data, for reports and for data that must agree with it."""
 
     classes: dict[str, int] = field(default_factory=dict)
@@ -117,7 +117,7 @@ def number_classes(
                 "so the order of their names does not give their numbers",
                 remedy=_CHOICES,
             )
-        naturally = sorted(all_names, key=lambda name: counting_order(name.casefold()))
+        naturally = sorted(all_names, key=lambda name: natural_sort_key(name.casefold()))
         others["as a file manager lists them"] = _positions(naturally)
     for convention, numbers in others.items():
         if differing := [name for name in names if numbers[name] != by_sorting[name]]:

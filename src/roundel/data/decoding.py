@@ -40,14 +40,14 @@ _UPRIGHT = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8:
 _MAX_VALUES = 1 << 29
 
 
-class Picture(NamedTuple):
+class DecodedImage(NamedTuple):
     #: Height, width and channels.
     pixels: Array
     #: Whether the last channel is alpha, which is not premultiplied.
     has_alpha: bool = False
 
     @classmethod
-    def of(cls, pixels: Array) -> "Picture":
+    def of(cls, pixels: Array) -> "DecodedImage":
         """Wraps grey or RGB pixels, either of which may be followed by alpha."""
         pixels = np.atleast_3d(pixels)
         return cls(pixels, pixels.shape[2] in (2, 4))
@@ -69,7 +69,7 @@ def is_image(path: Path) -> bool:
     return False
 
 
-def decode_image(path: Path) -> Picture:
+def decode_image(path: Path) -> DecodedImage:
     """Returns the first frame, rotated by its EXIF orientation."""
     require("reading images", "PIL")
     from PIL import Image
@@ -88,7 +88,7 @@ def decode_image(path: Path) -> Picture:
             ) from error
 
 
-def _decode(file: BinaryIO) -> Picture:
+def _decode(file: BinaryIO) -> DecodedImage:
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     is_tiff = file.read(4) in _TIFF_SIGNATURES
@@ -101,12 +101,12 @@ def _decode(file: BinaryIO) -> Picture:
     if is_tiff and not _is_plain_tiff(image):
         return _deep_tiff(file)
     if (deep := _deep_pixels(image, file)) is not None:
-        return _apply_orientation(Picture.of(deep), image.getexif().get(_ORIENTATION, 1))
+        return _apply_orientation(DecodedImage.of(deep), image.getexif().get(_ORIENTATION, 1))
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
-        return Picture.of(np.asarray(image))
+        return DecodedImage.of(np.asarray(image))
     mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
-    return Picture.of(np.asarray(image if image.mode == mode else image.convert(mode)))
+    return DecodedImage.of(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
 def _is_plain_tiff(image: "ImageFile") -> bool:
@@ -136,7 +136,7 @@ def _strict_tifffile() -> Iterator[None]:
         logger.removeFilter(raise_errors)
 
 
-def _deep_tiff(file: BinaryIO) -> Picture:
+def _deep_tiff(file: BinaryIO) -> DecodedImage:
     require("reading TIFFs of more than 8 bits", "tifffile", "imagecodecs")
     from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
@@ -162,7 +162,7 @@ def _deep_tiff(file: BinaryIO) -> Picture:
         colour = pixels[..., :-1] / np.where(opacity > 0, opacity, 1)
         pixels[..., :-1] = colour.clip(max=None if pixels.dtype.kind == "f" else full_scale(pixels))
     return _apply_orientation(
-        Picture(pixels, any(last) and pixels.shape[2] in (2, 4)), int(orientation)
+        DecodedImage(pixels, any(last) and pixels.shape[2] in (2, 4)), int(orientation)
     )
 
 
@@ -193,10 +193,10 @@ def _deep_pixels(image: "ImageFile", file: BinaryIO) -> Array | None:
     return None if pixels.dtype == np.uint8 else pixels
 
 
-def _apply_orientation(picture: Picture, orientation: int) -> Picture:
+def _apply_orientation(decoded: DecodedImage, orientation: int) -> DecodedImage:
     is_mirrored, turns = _UPRIGHT.get(orientation, (0, 0))
-    pixels = picture.pixels[:, ::-1] if is_mirrored else picture.pixels
-    return picture._replace(pixels=np.rot90(pixels, turns))
+    pixels = decoded.pixels[:, ::-1] if is_mirrored else decoded.pixels
+    return decoded._replace(pixels=np.rot90(pixels, turns))
 
 
 def full_scale(pixels: Array) -> float:

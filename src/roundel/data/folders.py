@@ -8,7 +8,7 @@ from pathlib import Path
 from roundel.data.listing import folder_entries
 
 
-class Tree:
+class FolderTree:
     """All the files under a folder, by the sub-folder that they lie in at any depth."""
 
     def __init__(self, loose: list[Path], folders: dict[Path, list[Path]]) -> None:
@@ -18,14 +18,14 @@ class Tree:
         self.count = len(loose) + sum(map(len, folders.values()))
 
     @classmethod
-    def of(cls, folder: Path) -> "Tree":
+    def of(cls, folder: Path) -> "FolderTree":
         entries = folder_entries(folder)
         inner = {path: list(_walk(path, folder)) for path in filter(os.path.isdir, entries)}
         return cls(list(filter(os.path.isfile, entries)), inner)
 
-    def only(self, wanted: Callable[[Path], bool]) -> "Tree":
+    def only(self, wanted: Callable[[Path], bool]) -> "FolderTree":
         folders = {folder: list(filter(wanted, files)) for folder, files in self._folders.items()}
-        return Tree(list(filter(wanted, self.loose)), folders)
+        return FolderTree(list(filter(wanted, self.loose)), folders)
 
     @property
     def is_mostly_loose(self) -> bool:

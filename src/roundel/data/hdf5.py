@@ -11,7 +11,7 @@ import numpy as np
 from roundel.data.listing import listed_files
 from roundel.data.names import InputNames
 from roundel.data.raw import expect_size, from_raw
-from roundel.data.sample_splitting import Record
+from roundel.data.sample_splitting import SampleRecord
 from roundel.errors import FileError, InputError, located
 from roundel.extras import require
 from roundel.files import PathLike, reading, replacing
@@ -51,7 +51,7 @@ def count_records(path: PathLike) -> int:
         return len(values)
 
 
-def read_records(path: PathLike, inputs: InputNames) -> Iterator[Record]:
+def read_records(path: PathLike, inputs: InputNames) -> Iterator[SampleRecord]:
     count = count_records(path)
     for start in range(0, count, _RECORDS_FOR_EACH_OPENING):
         with _values(path) as values:
@@ -60,7 +60,7 @@ def read_records(path: PathLike, inputs: InputNames) -> Iterator[Record]:
                 name = f"{path}, record {number}"
                 with located(name):
                     arrays = _arrays(values.get(str(number)), inputs, is_raw)
-                yield Record(name, arrays)
+                yield SampleRecord(name, arrays)
 
 
 def _arrays(group: Any, inputs: InputNames, is_raw: bool) -> list[Array]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.compiler.program import Port
-from roundel.data.decoding import Picture, full_scale
+from roundel.data.decoding import DecodedImage, full_scale
 from roundel.data.request import Resize
 from roundel.data.values import takes_reals
 from roundel.errors import InputError, OptionError
@@ -31,42 +31,42 @@ def holds_pixels(stack: Array | StoredArray) -> bool:
     return stack.dtype == np.uint8 and len(shape) >= 3 and shape[-1] in _CHANNELS and 0 not in shape
 
 
-def fit_picture(picture: Picture, port: Port, resize: Resize | None) -> Array:
+def fit_image(decoded: DecodedImage, port: Port, resize: Resize | None) -> Array:
     """Returns the pixels without a batch axis. A dynamic height or width is the image's own."""
     require("resizing images", "PIL")
-    rows, columns, bands = picture.pixels.shape
+    rows, columns, bands = decoded.pixels.shape
     height, width, channels, channels_first = _layout(port, bands)
     size, box = _geometry((columns, rows), height, width, resize or "stretch")
-    pixels = _resize(_with_channels(picture, channels, port), size, box)
-    if pixels.dtype.kind == "f" and picture.pixels.dtype.kind != "f" and not takes_reals(port):
+    pixels = _resize(_with_channels(decoded, channels, port), size, box)
+    if pixels.dtype.kind == "f" and decoded.pixels.dtype.kind != "f" and not takes_reals(port):
         pixels = np.rint(pixels)
     if channels == 1 and len(port.shape) == 3 and port.shape[2] != 1:
         return pixels[..., 0]
     return pixels.transpose(2, 0, 1) if channels_first else pixels
 
 
-def _with_channels(picture: Picture, channels: Dim, port: Port) -> Picture:
+def _with_channels(decoded: DecodedImage, channels: Dim, port: Port) -> DecodedImage:
     from PIL import Image
 
-    pixels = picture.pixels
+    pixels = decoded.pixels
     if pixels.shape[2] == channels:
-        return picture
-    colour = pixels[..., :-1] if picture.has_alpha else pixels
+        return decoded
+    colour = pixels[..., :-1] if decoded.has_alpha else pixels
     if colour.shape[2] not in (1, 3) or channels not in _CHANNELS:
         raise InputError(f"it has {pixels.shape[2]} bands, but input {port} takes {channels}")
     if channels == 4:
         opaque = np.full_like(pixels[..., :1], full_scale(pixels))
-        alpha = pixels[..., -1:] if picture.has_alpha else opaque
-        return Picture(np.dstack([*[colour] * (3 // colour.shape[2]), alpha]), has_alpha=True)
-    if picture.has_alpha:
+        alpha = pixels[..., -1:] if decoded.has_alpha else opaque
+        return DecodedImage(np.dstack([*[colour] * (3 // colour.shape[2]), alpha]), has_alpha=True)
+    if decoded.has_alpha:
         colour = _composite(colour, pixels[..., -1:])
     if colour.shape[2] == channels:
-        return Picture(colour)
+        return DecodedImage(colour)
     if channels == 3:
-        return Picture(colour.repeat(3, axis=2))
+        return DecodedImage(colour.repeat(3, axis=2))
     if colour.dtype == np.uint8:
-        return Picture.of(np.asarray(Image.fromarray(colour).convert("L")))
-    return Picture.of(colour @ _LUMA)
+        return DecodedImage.of(np.asarray(Image.fromarray(colour).convert("L")))
+    return DecodedImage.of(colour @ _LUMA)
 
 
 def _composite(colour: Array, alpha: Array) -> Array:
@@ -82,19 +82,19 @@ def _composite(colour: Array, alpha: Array) -> Array:
     return np.rint(blended).astype(np.uint8) if colour.dtype == np.uint8 else blended
 
 
-def _resize(picture: Picture, size: Size, box: Box) -> Array:
+def _resize(decoded: DecodedImage, size: Size, box: Box) -> Array:
     """Resizes bilinearly with antialiasing. Above 8 bits, Pillow takes only float planes."""
     from PIL import Image
 
     def resized(pixels: Array) -> Array:
         return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR, box))
 
-    pixels = picture.pixels
+    pixels = decoded.pixels
     if size == pixels.shape[1::-1] and box == (0, 0, *size):
         return pixels
     planes = np.moveaxis(pixels, 2, 0)
     if pixels.dtype == np.uint8:
-        is_colour = len(planes) == 3 + picture.has_alpha
+        is_colour = len(planes) == 3 + decoded.has_alpha
         return resized(pixels) if is_colour else np.dstack(list(map(resized, planes)))
     # Large 32-bit integers that differ only in their last bits would be equal as float32.
     offset = np.float64(0 if pixels.dtype.kind == "f" else pixels.min())

@@ -20,10 +20,10 @@ def folder_entries(folder: Path) -> list[Path]:
     with failing_as(f"cannot read {folder}"):
         names = [path.name for path in folder.iterdir()]
     shown = (n for n in names if not n.startswith(".") and n.lower() not in _LEFT_BY_SYSTEMS)
-    return [folder / name for name in sorted(shown, key=counting_order)]
+    return [folder / name for name in sorted(shown, key=natural_sort_key)]
 
 
-def counting_order(name: str) -> tuple[list[str | int], str]:
+def natural_sort_key(name: str) -> tuple[list[str | int], str]:
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
 

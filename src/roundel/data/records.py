@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.compiler.program import Port
 from roundel.data.names import InputNames
-from roundel.data.sample_splitting import Record, Stack
+from roundel.data.sample_splitting import SampleRecord, Stack
 from roundel.errors import InputError, located
 from roundel.formats.arrays import StoredArray
 from roundel.ir import Array
@@ -16,22 +16,22 @@ _LABELS = ("y", "label", "labels")
 _NAMES = "names"
 
 
-class Part(NamedTuple):
+class RecordSource(NamedTuple):
     """What one file, folder or iterable holds."""
 
-    records: Callable[[], Iterable[Record]]
+    records: Callable[[], Iterable[SampleRecord]]
     #: The number of samples, if it is known in advance.
     length: int | None
     #: Whether an array that could be one large batch is taken as many samples.
     stacked: bool = False
 
 
-def named_record(name: str, arrays: Mapping[Any, Any], inputs: InputNames) -> Record:
+def named_record(name: str, arrays: Mapping[Any, Any], inputs: InputNames) -> SampleRecord:
     with located(name):
         keys = _input_keys(list(arrays), inputs)
         others = {key: arrays[key] for key in (*_LABELS, _NAMES) if key in arrays.keys() - keys}
         labels = next((others[key] for key in _LABELS if key in others), None)
-        return Record(
+        return SampleRecord(
             name,
             [_as_stack(arrays[key]) for key in keys],
             None if labels is None else _as_stack(labels),
@@ -67,7 +67,7 @@ def _input_keys(keys: list[Any], inputs: InputNames) -> list[Any]:
     raise InputError(f"it has {found}", remedy=f"give arrays named {wanted_names}")
 
 
-def item_record(name: str, item: object, inputs: InputNames) -> Record:
+def item_record(name: str, item: object, inputs: InputNames) -> SampleRecord:
     """Converts a mapping, one array, or a list of one array per input and perhaps a label."""
     if isinstance(item, Mapping):
         return named_record(name, item, inputs)
@@ -77,14 +77,14 @@ def item_record(name: str, item: object, inputs: InputNames) -> Record:
         item = [*(item[position] for position in order), *item[len(ports) :]]
     with located(name):
         if not isinstance(item, list | tuple):
-            return Record(name, [_as_array(item)])
+            return SampleRecord(name, [_as_array(item)])
         arrays = list(map(_as_array, item))
         if len(arrays) == len(ports) + 1 and _is_label(arrays[-1], arrays[0], ports):
-            return Record(name, arrays[:-1], arrays[-1])
+            return SampleRecord(name, arrays[:-1], arrays[-1])
         is_nested_list = all(isinstance(part, list) or np.isscalar(part) for part in item)
         if len(ports) == 1 < len(item) and is_nested_list:
-            return Record(name, [_as_array(item)])
-        return Record(name, arrays)
+            return SampleRecord(name, [_as_array(item)])
+        return SampleRecord(name, arrays)
 
 
 def _is_label(last: Array, first: Array, ports: Sequence[Port]) -> bool:
@@ -95,9 +95,9 @@ def _is_label(last: Array, first: Array, ports: Sequence[Port]) -> bool:
     return last.dtype.kind in "iu" and fits and not is_element
 
 
-def stack_record(name: str, stack: object) -> Record:
+def stack_record(name: str, stack: object) -> SampleRecord:
     with located(name):
-        return Record(name, [_as_stack(stack)])
+        return SampleRecord(name, [_as_stack(stack)])
 
 
 def _as_stack(value: Any) -> Stack:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import isfinite
 from typing import NamedTuple, TypeAlias
 
-from roundel.data.classes import Findings, LabelUse, parse_classes
+from roundel.data.classes import DataFindings, LabelUse, parse_classes
 from roundel.data.description import Description
 from roundel.errors import OptionError
 from roundel.files import PathLike
@@ -20,20 +20,20 @@ _FORMAT_ALIASES = {"h5": "hdf5", "filelist": "list", "dir": "directory", "tsv": 
 Resize: TypeAlias = str | tuple[int, ...]
 
 
-class Random(NamedTuple):
+class RandomSource(NamedTuple):
     samples: int
     seed: int
 
 
-class Job(NamedTuple):
+class DataContext(NamedTuple):
     """What the reader of the data needs to know of the job that it is read for."""
 
     model: Description
     label_use: LabelUse
     #: Copies of a `Data` share them, so the caller's own object learns what a job has found.
-    findings: Findings
+    findings: DataFindings
     #: The findings in the training data, if this is its validation data.
-    precedent: Findings
+    training_findings: DataFindings
 
 
 class Data:
@@ -71,37 +71,39 @@ class Data:
             raise OptionError(f"deviation is {deviation!r:.60}, but must be above 0")
         self.classes = None if classes is None else parse_classes(classes)
         self.label_column = None if label_column is None else str(label_column).strip()
-        self._job = Job(Description(), "scored", Findings(), Findings())
+        self._context = DataContext(Description(), "scored", DataFindings(), DataFindings())
 
     @property
     def class_numbers(self) -> dict[str, int]:
         """The number that each class name was given, when the data was last read."""
-        return dict(self._job.findings.classes)
+        return dict(self._context.findings.classes)
 
     @classmethod
     def random(cls, count: int = 3, seed: int = 0) -> "Data":
         """Random floats from -5 to 5, plain integers from 0 to 100, and any quantized value."""
         return cls(
-            Random(whole_number("the count of samples", count, 1), whole_number("seed", seed, 0))
+            RandomSource(
+                whole_number("the count of samples", count, 1), whole_number("seed", seed, 0)
+            )
         )
 
 
 def for_model(data: object, model: Description, label_use: LabelUse) -> Data:
     """Returns a copy of the data that is bound to a model and to a use of its labels."""
     request = _copy_request(data)
-    request._job = request._job._replace(model=model, label_use=label_use)
+    request._context = request._context._replace(model=model, label_use=label_use)
     return request
 
 
 def as_validation(data: object, training: Data) -> Data:
     """Returns a copy of the data that must share the training data's classes and sample rate."""
     request = _copy_request(data)
-    request._job = request._job._replace(precedent=training._job.findings)
+    request._context = request._context._replace(training_findings=training._context.findings)
     return request
 
 
-def job_of(data: Data) -> Job:
-    return data._job
+def context_of(data: Data) -> DataContext:
+    return data._context
 
 
 def _copy_request(data: object) -> Data:

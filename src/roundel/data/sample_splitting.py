@@ -18,7 +18,7 @@ from roundel.ir.dims import format_shape, is_static, size_hint, surely_differ
 Stack: TypeAlias = Array | StoredArray
 
 
-class Record(NamedTuple):
+class SampleRecord(NamedTuple):
     """An array for each input, which may hold one sample or many."""
 
     name: str
@@ -39,10 +39,10 @@ class _Split(NamedTuple):
         return stack.shape[0] // self.rows if self.rows else 1
 
 
-class Cutter:
+class SampleSplitter:
     """Splits a record into samples. With `stacked`, a possible batch counts as many samples."""
 
-    def __init__(self, record: Record, ports: Sequence[Port], *, stacked: bool) -> None:
+    def __init__(self, record: SampleRecord, ports: Sequence[Port], *, stacked: bool) -> None:
         self.record = record
         with located(record.name):
             if len(record.stacks) != len(ports):

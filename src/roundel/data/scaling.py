@@ -48,7 +48,7 @@ def unknown_scale(port: Port, pixels: Array, image_type: str) -> InputError:
     )
 
 
-def store_pixels(ports: Sequence[Port], stated: Scale | None) -> bool:
+def inputs_are_pixels(ports: Sequence[Port], stated: Scale | None) -> bool:
     """Whether the 256 quantized values of each input are the 256 values of a pixel.
 
     They are if they span the metadata's normalized black and white, or else a usual range.

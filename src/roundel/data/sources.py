@@ -11,14 +11,14 @@ import numpy as np
 
 from roundel.compiler.program import Port
 from roundel.data.dataset import Dataset, Sample, Spool
-from roundel.data.decoding import Picture
-from roundel.data.images import fit_picture, holds_pixels
+from roundel.data.decoding import DecodedImage
+from roundel.data.images import fit_image, holds_pixels
 from roundel.data.names import InputNames
 from roundel.data.paths import PathReader
-from roundel.data.records import Part, item_record, named_record, stack_record
-from roundel.data.request import Data, Random, job_of
-from roundel.data.sample_splitting import Cutter, Record
-from roundel.data.values import Converter, takes_reals
+from roundel.data.records import RecordSource, item_record, named_record, stack_record
+from roundel.data.request import Data, RandomSource, context_of
+from roundel.data.sample_splitting import SampleRecord, SampleSplitter
+from roundel.data.values import InputConverter, takes_reals
 from roundel.errors import InputError, OptionError, located
 from roundel.ir import Array, DType
 from roundel.ir.dims import shape_hint
@@ -48,9 +48,9 @@ def open_data(source: object, ports: Sequence[Port], *, also: Sequence[Port] = (
 class _SourceOpener:
     def __init__(self, data: Data, ports: Sequence[Port], also: Sequence[Port]) -> None:
         self.data, self.ports = data, ports
-        self.inputs = InputNames(ports, job_of(data).model)
+        self.inputs = InputNames(ports, context_of(data).model)
         self.converters = [
-            Converter([port, *also[number : number + 1]], data, number)
+            InputConverter([port, *also[number : number + 1]], data, number)
             for number, port in enumerate(ports)
         ]
 
@@ -60,11 +60,13 @@ class _SourceOpener:
             raise InputError("the model has no inputs to give data to")
         if self.data.is_scaled and not any(map(takes_reals, self.ports)):
             raise OptionError("a mean or deviation is given, but the model takes plain integers")
-        if isinstance(source, Random):
-            return self._dataset_of([Part(partial(self._random, source), source.samples)])
+        if isinstance(source, RandomSource):
+            return self._dataset_of([RecordSource(partial(self._random, source), source.samples)])
         if paths := self._paths(source):
             found = PathReader(self.data, self.inputs).parts(paths)
-            return self._dataset_of([self._stack(p) if isinstance(p, Record) else p for p in found])
+            return self._dataset_of(
+                [self._stack(p) if isinstance(p, SampleRecord) else p for p in found]
+            )
         if isinstance(source, Mapping):
             return self._dataset_of([self._stack(named_record("the data", source, self.inputs))])
         if hasattr(source, "__array__"):
@@ -75,18 +77,20 @@ class _SourceOpener:
             raise OptionError(
                 f"expected a path, arrays or an iterable of samples, but got {source!r:.60}"
             )
-        dataset = self._dataset_of([Part(partial(self._items, source), None)])  # type: ignore[arg-type]
+        dataset = self._dataset_of([RecordSource(partial(self._items, source), None)])  # type: ignore[arg-type]
         if isinstance(source, Sequence):
             dataset.count = len(source)
             return dataset
         # Any other iterable may give different samples on a second pass, so it is spooled.
         return Dataset(Spool(iter(dataset)).read)
 
-    def _dataset_of(self, parts: Sequence[Part]) -> Dataset:
+    def _dataset_of(self, parts: Sequence[RecordSource]) -> Dataset:
         def samples() -> Iterator[Sample]:
             for part in parts:
                 for record in chain.from_iterable(map(self._resized, part.records())):
-                    for sample in Cutter(record, self.ports, stacked=part.stacked).samples():
+                    for sample in SampleSplitter(
+                        record, self.ports, stacked=part.stacked
+                    ).samples():
                         yield self._convert(sample, record.image_types)
 
         counts = [part.length for part in parts]
@@ -103,36 +107,36 @@ class _SourceOpener:
             )
         return sample._replace(arrays=arrays)
 
-    def _image_splitter(self, record: Record) -> Cutter | None:
+    def _image_splitter(self, record: SampleRecord) -> SampleSplitter | None:
         """Returns a splitter of the array into images, if they are to be resized."""
         is_wanted = self.data.resize and not any(record.image_types) and len(record.stacks) == 1
         if not is_wanted or not holds_pixels(record.stacks[0]):
             return None
-        picture = self.ports[0]._replace(shape=(1, *record.stacks[0].shape[-3:]))
-        return Cutter(record, [picture], stacked=True)
+        decoded = self.ports[0]._replace(shape=(1, *record.stacks[0].shape[-3:]))
+        return SampleSplitter(record, [decoded], stacked=True)
 
-    def _resized(self, record: Record) -> Iterator[Record]:
+    def _resized(self, record: SampleRecord) -> Iterator[SampleRecord]:
         if not (self.data.resize and (pictures := self._image_splitter(record))):
             yield record
             return
         for name, (batch,), _, target in pictures.samples():
             with located(name):
-                pixels = fit_picture(Picture.of(batch[0]), self.ports[0], self.data.resize)
-            yield Record(name, [pixels], target, image_types=["uint8"])
+                pixels = fit_image(DecodedImage.of(batch[0]), self.ports[0], self.data.resize)
+            yield SampleRecord(name, [pixels], target, image_types=["uint8"])
 
-    def _stack(self, record: Record) -> Part:
+    def _stack(self, record: SampleRecord) -> RecordSource:
         pictures = self._image_splitter(record)
-        splitter = pictures or Cutter(record, self.ports, stacked=True)
-        return Part(lambda: [record], splitter.count, stacked=not pictures)
+        splitter = pictures or SampleSplitter(record, self.ports, stacked=True)
+        return RecordSource(lambda: [record], splitter.count, stacked=not pictures)
 
-    def _items(self, items: Iterable[object]) -> Iterator[Record]:
+    def _items(self, items: Iterable[object]) -> Iterator[SampleRecord]:
         for number, item in enumerate(items):
             yield item_record(f"sample {number}", item, self.inputs)
 
-    def _random(self, request: Random) -> Iterator[Record]:
+    def _random(self, request: RandomSource) -> Iterator[SampleRecord]:
         generator = np.random.default_rng(request.seed)
         for number in range(request.samples):
-            yield Record(
+            yield SampleRecord(
                 f"random sample {number}", [_random_array(generator, p) for p in self.ports]
             )
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from roundel.compiler.program import Port
 from roundel.data.names import InputNames
-from roundel.data.request import Job
-from roundel.data.sample_splitting import Record
+from roundel.data.request import DataContext
+from roundel.data.sample_splitting import SampleRecord
 from roundel.data.table_text import TableText, is_number
 from roundel.errors import FileError, InputError, OptionError, located, nearest_hint
 from roundel.ir import Array
@@ -27,10 +27,12 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".tsv")
 
 
-class Table:
+class CsvTable:
     """A CSV file with a sample in each row or, if the rows are time steps, one in all."""
 
-    def __init__(self, path: Path, inputs: InputNames, label_column: str | None, job: Job) -> None:
+    def __init__(
+        self, path: Path, inputs: InputNames, label_column: str | None, context: DataContext
+    ) -> None:
         self._path, self._inputs = path, inputs
         with located(path):
             known = (*_LABEL_NAMES, "y", (label_column or "y").lower())
@@ -41,7 +43,7 @@ class Table:
                 columns = [c for c in columns if text.header[c].lower() not in _INDEX_NAMES]
             label = self._label_column(columns, label_column)
             columns = [column for column in columns if column != label]
-            columns = self._in_earlier_order(columns, job)
+            columns = self._in_earlier_order(columns, context)
             groups = self._columns_of_inputs(columns)
             values, self._labels = self._read(text, columns, label)
             self._stacks = [
@@ -58,14 +60,14 @@ class Table:
         #: The labels that there are, if they are names and not numbers.
         self.class_names = set(self._labels) if not all(map(is_number, self._labels)) else set()
 
-    def record(self, numbers: Mapping[str, int]) -> Record:
+    def record(self, numbers: Mapping[str, int]) -> SampleRecord:
         """Returns the record. `numbers` maps every class name, or is empty to ignore them."""
         labels = None
         if self.class_names:
             labels = np.array([numbers[name] for name in self._labels]) if numbers else None
         elif self._labels:
             labels = np.array([_number(cell, decimal_comma=True) for cell in self._labels])
-        return Record(str(self._path), self._stacks, labels)
+        return SampleRecord(str(self._path), self._stacks, labels)
 
     def _label_column(self, columns: list[int], requested: str | None) -> int | None:
         names = {self._header[c].lower(): c for c in columns} if self._header else {}
@@ -88,13 +90,13 @@ class Table:
                 return names[name]
         return None
 
-    def _in_earlier_order(self, columns: list[int], job: Job) -> list[int]:
+    def _in_earlier_order(self, columns: list[int], context: DataContext) -> list[int]:
         """Reorders the columns as in the first table, if they have the same names."""
         named = {self._header[column]: column for column in columns} if self._header else {}
-        earlier = job.precedent.columns or job.findings.columns
+        earlier = context.training_findings.columns or context.findings.columns
         if len(named) == len(columns) and named.keys() == set(earlier):
             return [named[name] for name in earlier]
-        job.findings.columns = job.findings.columns or list(named)
+        context.findings.columns = context.findings.columns or list(named)
         return columns
 
     def _columns_of_inputs(self, columns: list[int]) -> list[list[int]]:

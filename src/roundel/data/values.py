@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.compiler.program import Port
 from roundel.data import scaling
-from roundel.data.request import Data, job_of
+from roundel.data.request import Data, context_of
 from roundel.errors import InputError
 from roundel.ir import Array, DType
 from roundel.ir.dims import format_shape
@@ -40,7 +40,7 @@ def takes_reals(port: Port) -> bool:
     return port.scale is not None or port.dtype.startswith("float")
 
 
-class Converter:
+class InputConverter:
     """Converts the values for one input.
 
     `ports` is that input in each model that will be given them. If the models store it in
@@ -113,8 +113,8 @@ class Converter:
     def _from_pixels(self, array: Array, image_type: str) -> Array:
         """Returns the real values of an image for which the user has stated no normalization."""
         if image_type == "uint8":
-            stated = job_of(self._data).model.input(self._number).normalization
-            if scaling.store_pixels(self._ports, stated):
+            stated = context_of(self._data).model.input(self._number).normalization
+            if scaling.inputs_are_pixels(self._ports, stated):
                 return as_real(array.astype(np.int16) + self.port.dtype.limits[0], self.port)
             if stated:
                 return self._normalized(array, *stated)
@@ -126,7 +126,7 @@ class Converter:
                 return as_real(array, port)
         remedy = f"{_SCALING}; --mean 0 takes it as it is"
         if array.dtype == np.uint8:
-            if stated := job_of(self._data).model.input(self._number).normalization:
+            if stated := context_of(self._data).model.input(self._number).normalization:
                 return self._normalized(array, *stated)
             remedy = f"{remedy}; for pixels, {scaling.USUAL_CHOICES}" if array.ndim > 2 else remedy
         raise InputError(

@@ -11,17 +11,17 @@ from roundel.ir import Array
 _BEYOND_PROBABILITIES = 1.5
 
 
-class Marks(NamedTuple):
+class AccuracyCounts(NamedTuple):
     labels: int = 0
     #: How many labels are not among the model's classes.
-    strays: int = 0
+    unknown_labels: int = 0
     #: Whether a single score is a logit may show only in a later sample, so both are counted.
     right_as_scores: int = 0
     right_as_logits: int = 0
     sure_logits: int = 0
 
-    def merged(self, other: "Marks") -> "Marks":
-        return Marks(*map(operator.add, self, other))
+    def merged(self, other: "AccuracyCounts") -> "AccuracyCounts":
+        return AccuracyCounts(*map(operator.add, self, other))
 
     @property
     def right(self) -> int:
@@ -30,14 +30,14 @@ class Marks(NamedTuple):
     @property
     def accuracy(self) -> float | None:
         """The accuracy, or None unless there are labels and the model has a class for each."""
-        return self.right / self.labels if self.labels and not self.strays else None
+        return self.right / self.labels if self.labels and not self.unknown_labels else None
 
 
-def mark(scores: Array, labels: tuple[int, ...]) -> Marks:
+def count_correct(scores: Array, labels: tuple[int, ...]) -> AccuracyCounts:
     """Scores one sample's predictions. No label counts unless each has a row of scores."""
     rows = len(labels)
     if not rows or not scores.size or scores.size / rows not in (1, *scores.shape):
-        return Marks()
+        return AccuracyCounts()
     table = scores.reshape(rows, -1)
     classes: float = table.shape[1]
     sure_logits = 0
@@ -48,6 +48,6 @@ def mark(scores: Array, labels: tuple[int, ...]) -> Marks:
         sure_logits = int(np.sum(np.abs(table - 0.5) > _BEYOND_PROBABILITIES))
     else:
         choices, classes = [table[:, 0]] * 2, np.inf
-    strays = sum(not 0 <= label < classes for label in labels)
+    unknown_labels = sum(not 0 <= label < classes for label in labels)
     as_scores, as_logits = (int(np.sum(choice == labels)) for choice in choices)
-    return Marks(rows, strays, as_scores, as_logits, sure_logits)
+    return AccuracyCounts(rows, unknown_labels, as_scores, as_logits, sure_logits)

@@ -11,7 +11,7 @@ from numbers import Real
 from typing import Any
 
 from roundel.errors import ModelError, OptionError
-from roundel.evaluation.error_tally import Measuring, Side, Totals
+from roundel.evaluation.error_tally import ComparisonJob, ComparisonTotals, ProbedModel
 from roundel.evaluation.input_pairing import paired_data
 from roundel.evaluation.map_reduce import map_merge
 from roundel.evaluation.metrics import Difference
@@ -74,10 +74,10 @@ class Comparison:
     def save_html(self, path: PathLike) -> None:
         """Writes one page, which needs no other file and no network."""
         from roundel.evaluation.page import write_page
-        from roundel.evaluation.page.content import Findings, page_content
+        from roundel.evaluation.page.content import PageComparison, page_content
 
         outputs = dict(zip(self._output_tensors, self.outputs, strict=True))
-        findings = Findings(self._names[0], self.to_json(), self._layers, outputs)
+        findings = PageComparison(self._names[0], self.to_json(), self._layers, outputs)
         write_page(path, page_content(self._second, self._names[1], findings))
 
 
@@ -97,21 +97,21 @@ def compare(
         threshold = FLOAT_THRESHOLD if _is_float(first) and _is_float(second) else ROUGH_THRESHOLD
     elif not isinstance(threshold, Real) or not isfinite(threshold):
         raise OptionError(f"threshold is {threshold!r:.40}, but must be a number of decibels")
-    models = Side(first, names[0], layers), Side(second, names[1], layers)
+    models = ProbedModel(first, names[0], layers), ProbedModel(second, names[1], layers)
     if len(first.main.outputs) != len(second.main.outputs):
         raise ModelError(
             f"{names[0]} has {len(first.main.outputs)} outputs, "
             f"but {names[1]} has {len(second.main.outputs)}",
             remedy="choose the same ones with roundel edit --outputs",
         )
-    dataset = paired_data(models[0].tap.inputs, models[1].tap.inputs, data, second_data)
-    job = Measuring(models, next(iter(dataset)), layers)
-    chunk_size = max(model.tap.chunk_size for model in models)
-    totals = map_merge(job, Totals.merged, dataset, executor, progress, chunk_size)
+    dataset = paired_data(models[0].probe.inputs, models[1].probe.inputs, data, second_data)
+    job = ComparisonJob(models, next(iter(dataset)), layers)
+    chunk_size = max(model.probe.chunk_size for model in models)
+    totals = map_merge(job, ComparisonTotals.merged, dataset, executor, progress, chunk_size)
 
     operators = {tensor: node.kind for tensor, node in UseDef.of(second.main).producers.items()}
     found = [
-        (pair, pair.concluded(tally, operators.get(pair.second, "INPUT")))
+        (pair, pair.difference(tally, operators.get(pair.second, "INPUT")))
         for pair, tally in zip(job.pairs, totals.tallies, strict=True)
     ]
     outputs = [(pair.second, difference) for pair, difference in found if pair.is_output]
@@ -153,7 +153,7 @@ def _warn_of_unmeasured(texts: list[Tensor], outputs: list[Difference]) -> None:
         warnings.warn(f"{reason}, so it is left out", stacklevel=1)
 
 
-def _warn_of_gaps(outputs: list[Difference], totals: Totals) -> None:
+def _warn_of_gaps(outputs: list[Difference], totals: ComparisonTotals) -> None:
     for output in outputs:
         if output.samples < totals.samples:
             warnings.warn(
@@ -167,11 +167,11 @@ def _warn_of_gaps(outputs: list[Difference], totals: Totals) -> None:
             )
 
 
-def _accuracy(totals: Totals) -> tuple[float, float] | None:
-    first, second = totals.first_marks, totals.second_marks
-    if first.strays:
+def _accuracy(totals: ComparisonTotals) -> tuple[float, float] | None:
+    first, second = totals.first_counts, totals.second_counts
+    if first.unknown_labels:
         warnings.warn(
-            f"there is no accuracy, since {first.strays} of the {first.labels} labels "
+            f"there is no accuracy, since {first.unknown_labels} of the {first.labels} labels "
             "are not classes that the models have",
             stacklevel=1,
         )

@@ -9,17 +9,17 @@ import numpy as np
 from roundel.compiler.program import Port
 from roundel.data import Sample
 from roundel.errors import ModelError, located
-from roundel.evaluation.accuracy import Marks, mark
+from roundel.evaluation.accuracy import AccuracyCounts, count_correct
 from roundel.evaluation.equalization_record import channel_factors
-from roundel.evaluation.input_pairing import partners
-from roundel.evaluation.metrics import Difference, Tally, conclude, measure
+from roundel.evaluation.input_pairing import match_ports
+from roundel.evaluation.metrics import Difference, ErrorSums, measure, to_difference
 from roundel.evaluation.probe import ActivationProbe, activations, real_values
 from roundel.evaluation.tensor_matching import (
     CONVERSIONS,
-    Match,
-    arranged,
+    TensorMatch,
     best_match,
     match_tensors,
+    permuted,
 )
 from roundel.ir import Array, DType, Model, Tensor
 
@@ -29,13 +29,13 @@ _PADDING = -1e30
 _Values = dict[Tensor, Array]
 
 
-class Side:
+class ProbedModel:
     """One of the two models, with a probe of its tensors and its equalization factors."""
 
     def __init__(self, model: Model, name: str, layers: bool) -> None:
         self.name, self.graph = name, model.main
         inner = activations(self.graph) if layers else []
-        self.tap = ActivationProbe(model, list(dict.fromkeys([*self.graph.outputs, *inner])))
+        self.probe = ActivationProbe(model, list(dict.fromkeys([*self.graph.outputs, *inner])))
         with located(name):
             named = channel_factors(model)
         self.factors = {
@@ -49,8 +49,8 @@ class Side:
 
     def runs(self, samples: Iterable[Sample]) -> Iterator[_Values]:
         with located(self.name):
-            for values in self.tap.runs(samples):
-                yield dict(zip(self.tap.tensors, values, strict=True))
+            for values in self.probe.runs(samples):
+                yield dict(zip(self.probe.tensors, values, strict=True))
 
     def original(self, tensor: Tensor, stored: Array) -> Array:
         """Returns the real values, as they were before any equalization."""
@@ -59,35 +59,39 @@ class Side:
 
 
 class _Pair(NamedTuple):
-    first: Match
+    first: TensorMatch
     second: Tensor
     is_output: bool
 
-    def concluded(self, tally: Tally, operator: str) -> Difference:
+    def difference(self, tally: ErrorSums, operator: str) -> Difference:
         first, second = self.first.tensor, self.second
         scale = Port.of(second).scale or Port.of(first).scale
-        return conclude(tally, (first.name, second.name), operator, scale, is_output=self.is_output)
-
-
-class Totals(NamedTuple):
-    tallies: list[Tally]
-    samples: int
-    first_marks: Marks = Marks()
-    second_marks: Marks = Marks()
-
-    def merged(self, other: "Totals") -> "Totals":
-        return Totals(
-            list(map(Tally.merged, self.tallies, other.tallies)),
-            self.samples + other.samples,
-            self.first_marks.merged(other.first_marks),
-            self.second_marks.merged(other.second_marks),
+        return to_difference(
+            tally, (first.name, second.name), operator, scale, is_output=self.is_output
         )
 
 
-class Measuring:
+class ComparisonTotals(NamedTuple):
+    tallies: list[ErrorSums]
+    samples: int
+    first_counts: AccuracyCounts = AccuracyCounts()
+    second_counts: AccuracyCounts = AccuracyCounts()
+
+    def merged(self, other: "ComparisonTotals") -> "ComparisonTotals":
+        return ComparisonTotals(
+            list(map(ErrorSums.merged, self.tallies, other.tallies)),
+            self.samples + other.samples,
+            self.first_counts.merged(other.first_counts),
+            self.second_counts.merged(other.second_counts),
+        )
+
+
+class ComparisonJob:
     """Matches the models' tensors on one sample, then sums their errors over any chunk."""
 
-    def __init__(self, models: tuple[Side, Side], first_sample: Sample, layers: bool) -> None:
+    def __init__(
+        self, models: tuple[ProbedModel, ProbedModel], first_sample: Sample, layers: bool
+    ) -> None:
         self.first, self.second = models
         first, second = self.first.graph, self.second.graph
         (probed,) = self._runs([first_sample])
@@ -114,22 +118,22 @@ class Measuring:
             strict=True,
         )
 
-    def __call__(self, samples: list[Sample]) -> Totals:
+    def __call__(self, samples: list[Sample]) -> ComparisonTotals:
         pairs = zip(samples, self._runs(samples), strict=True)
         return reduce(
-            Totals.merged, (self._measure_sample(sample, *both) for sample, both in pairs)
+            ComparisonTotals.merged, (self._measure_sample(sample, *both) for sample, both in pairs)
         )
 
     def _measure_sample(
         self, sample: Sample, first_values: _Values, second_values: _Values
-    ) -> Totals:
-        tallies: list[Tally] = []
-        counts = Marks(), Marks()
+    ) -> ComparisonTotals:
+        tallies: list[ErrorSums] = []
+        counts = AccuracyCounts(), AccuracyCounts()
         for (tensor, order), second, is_output in self.pairs:
-            a = arranged(self.first.original(tensor, first_values[tensor]), order)
+            a = permuted(self.first.original(tensor, first_values[tensor]), order)
             b = real_values(second_values[second], second)
             if a.size != b.size:
-                tallies.append(Tally.empty())
+                tallies.append(ErrorSums.empty())
                 continue
             # Errors and ranges include the second model's equalization, as its scales do.
             a = a.reshape(b.shape)
@@ -139,13 +143,13 @@ class Measuring:
                 is_least = second_values[second] <= np.iinfo(second_values[second].dtype).min + 1
                 a = np.where((a < _PADDING) & is_least, b, a)
             if is_output and not counts[0].labels:
-                counts = mark(a, sample.labels), mark(b, sample.labels)
+                counts = count_correct(a, sample.labels), count_correct(b, sample.labels)
             tallies.append(measure(a, b, is_output=is_output))
-        return Totals(tallies, 1, *counts)
+        return ComparisonTotals(tallies, 1, *counts)
 
 
 def _pair_ports(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    pairs = zip(first, partners(first, second), strict=True)
+    pairs = zip(first, match_ports(first, second), strict=True)
     return [(tensor, second[number]) for tensor, number in pairs if number < len(second)]
 
 
@@ -154,4 +158,4 @@ def _output_pair(first: Tensor, second: Tensor, first_values: Array, second_valu
     # Otherwise the data decides the size, which may agree on other samples.
     if match is None and first.static_shape != second.static_shape:
         raise ModelError(f"the outputs {first} and {second} cannot be compared")
-    return _Pair(match or Match(first), second, True)
+    return _Pair(match or TensorMatch(first), second, True)

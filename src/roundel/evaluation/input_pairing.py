@@ -16,7 +16,7 @@ _SEPARATE = "give the second model data of its own, with --second-data"
 _LAYOUTS = ((0, 2, 3, 1), (0, 3, 1, 2))
 
 
-def partners(first: Sequence[Tensor | Port], second: Sequence[Tensor | Port]) -> list[int]:
+def match_ports(first: Sequence[Tensor | Port], second: Sequence[Tensor | Port]) -> list[int]:
     """Returns the position of each of the first ports among the second.
 
     Ports pair by name where each side has that name once, and the rest pair in order. Those left
@@ -43,11 +43,11 @@ def paired_data(
             f"the first model takes {len(first)} inputs, and the second {len(second)}",
             remedy=_SEPARATE,
         )
-    sources = partners(second, first)
+    sources = match_ports(second, first)
     adapters = [
         _InputAdapter(first[number], port) for number, port in zip(sources, second, strict=True)
     ]
-    dataset = open_data(data, first, also=[second[n] for n in partners(first, second)])
+    dataset = open_data(data, first, also=[second[n] for n in match_ports(first, second)])
 
     def samples() -> Iterator[Sample]:
         for sample in dataset:

@@ -30,17 +30,17 @@ class _Sums(NamedTuple):
     top5: float = np.nan
 
 
-class Tally(NamedTuple):
+class ErrorSums(NamedTuple):
     sums: Array
     #: The error, then each tensor's negated minimum and its maximum.
     peaks: Array
 
     @classmethod
-    def empty(cls) -> "Tally":
+    def empty(cls) -> "ErrorSums":
         return cls(np.zeros(len(_Sums._fields)), np.full(5, -np.inf))
 
-    def merged(self, other: "Tally") -> "Tally":
-        return Tally(self.sums + other.sums, np.maximum(self.peaks, other.peaks))
+    def merged(self, other: "ErrorSums") -> "ErrorSums":
+        return ErrorSums(self.sums + other.sums, np.maximum(self.peaks, other.peaks))
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Difference:
         return fields | {"identical": self.identical}
 
 
-def measure(first: Array, second: Array, *, is_output: bool) -> Tally:
+def measure(first: Array, second: Array, *, is_output: bool) -> ErrorSums:
     """Returns one sample's sums and extremes, for real values of the same shape."""
     with np.errstate(all="ignore"):
         a, b = _flat(first), _flat(second)
@@ -109,7 +109,7 @@ def measure(first: Array, second: Array, *, is_output: bool) -> Tally:
         if is_output:
             mape = 100 * np.mean(error / np.abs(a))
             sums = sums._replace(mape=mape, top1=_top_match(a, b, 1), top5=_top_match(a, b, 5))
-    return Tally(np.array(sums), np.array([peak, -low, high, -b.min(), b.max()]))
+    return ErrorSums(np.array(sums), np.array([peak, -low, high, -b.min(), b.max()]))
 
 
 def _flat(array: Array) -> Array:
@@ -129,8 +129,8 @@ def _top(values: Array, k: int) -> set[int]:
     return {*above, *np.flatnonzero(values == least)[: k - len(above)]}
 
 
-def conclude(
-    tally: Tally, names: tuple[str, str], operator: str, scale: float | None, *, is_output: bool
+def to_difference(
+    tally: ErrorSums, names: tuple[str, str], operator: str, scale: float | None, *, is_output: bool
 ) -> Difference:
     total = _Sums(*tally.sums)
     peak, first_low, first_high, second_low, second_high = map(float, tally.peaks)

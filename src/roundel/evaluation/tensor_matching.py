@@ -35,14 +35,14 @@ _OVERRULE_FACTOR = 4
 _SPIKE, _RECOVERY = 1000, 30
 
 
-class Match(NamedTuple):
+class TensorMatch(NamedTuple):
     """A tensor of the first model, and the transpose that gives it the second's layout."""
 
     tensor: Tensor
     order: Order = None
 
 
-def arranged(array: Array, order: Order) -> Array:
+def permuted(array: Array, order: Order) -> Array:
     return array if order is None else array.transpose(order)
 
 
@@ -73,29 +73,29 @@ def _sketch(array: Array) -> Array:
     return np.nan_to_num(values.real.astype(np.float64), posinf=0, neginf=0)
 
 
-def best_match(tensor: Tensor, first: Array, second: Array) -> Match | None:
-    """Finds the permutation that best aligns two corresponding tensors, if their shapes allow one."""
+def best_match(tensor: Tensor, first: Array, second: Array) -> TensorMatch | None:
+    """Finds the permutation that best aligns two corresponding tensors, if there is one."""
     if first.shape == second.shape:
-        return Match(tensor)
+        return TensorMatch(tensor)
     orders = list(_permutations_to(first.shape, second.shape))
     if len(orders) > 1 and first.size:
         wanted = _sketch(second)
-        orders.sort(key=lambda order: np.square(_sketch(arranged(first, order)) - wanted).sum())
-    return Match(tensor, orders[0]) if orders else None
+        orders.sort(key=lambda order: np.square(_sketch(permuted(first, order)) - wanted).sum())
+    return TensorMatch(tensor, orders[0]) if orders else None
 
 
 def match_tensors(
     graphs: tuple[Graph, Graph],
     values: tuple[Values, Values],
     ports: Iterable[tuple[Tensor, Tensor]],
-) -> dict[Tensor, Match]:
+) -> dict[Tensor, TensorMatch]:
     """Returns the matches of the second graph's tensors. `ports` pairs the inputs and outputs."""
     matcher = _TensorMatcher(graphs, values)
     first, second = map(_by_unique_name, values)
     for pair in (*ports, *((first[name], second[name]) for name in second if name in first)):
-        if pair[1] not in matcher.matches and (match := matcher.fitted(*pair)):
+        if pair[1] not in matcher.matches and (match := matcher.aligned(*pair)):
             matcher.matches[pair[1]] = match
-    matcher.pass_conversions()
+    matcher.propagate_through_conversions()
     certain = set(matcher.matches)
     matcher.guess()
     matcher.drop_spikes(certain)
@@ -113,10 +113,10 @@ class _TensorMatcher:
     def __init__(self, graphs: tuple[Graph, Graph], values: tuple[Values, Values]) -> None:
         first, self.second = graphs
         self.first_values, self.second_values = values
-        self.matches: dict[Tensor, Match] = {}
+        self.matches: dict[Tensor, TensorMatch] = {}
         self._operators = {t: node.kind for t, node in UseDef.of(first).producers.items()}
-        self._sketches: dict[tuple[int, ...], tuple[list[Match], Array]] = {}
-        #: The original of each QUANTIZE or DEQUANTIZE result in the first graph, and the inverse.
+        self._sketches: dict[tuple[int, ...], tuple[list[TensorMatch], Array]] = {}
+        #: The source of each QUANTIZE or DEQUANTIZE result in the first graph, and the inverse.
         self._origins: dict[Tensor, Tensor] = {}
         self._forms: dict[Tensor, list[Tensor]] = defaultdict(list)
         #: The first graph's nodes, by the computed tensors that they read.
@@ -132,13 +132,13 @@ class _TensorMatcher:
     def _skip_conversions(self, tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
         return tuple(self._origins.get(tensor, tensor) for tensor in tensors)
 
-    def fitted(self, first: Tensor, second: Tensor) -> Match | None:
+    def aligned(self, first: Tensor, second: Tensor) -> TensorMatch | None:
         if first in self.first_values and second in self.second_values:
             return best_match(first, self.first_values[first], self.second_values[second])
         return None
 
-    def _error(self, tensor: Tensor, match: Match) -> float:
-        first_sketch = _sketch(arranged(self.first_values[match.tensor], match.order))
+    def _error(self, tensor: Tensor, match: TensorMatch) -> float:
+        first_sketch = _sketch(permuted(self.first_values[match.tensor], match.order))
         second_sketch = _sketch(self.second_values[tensor])
         return (
             float(np.square(first_sketch - second_sketch).mean() / (second_sketch.var() or 1))
@@ -146,14 +146,14 @@ class _TensorMatcher:
             else 0
         )
 
-    def pass_conversions(self) -> None:
+    def propagate_through_conversions(self) -> None:
         conversions = [node for node in self.second.nodes if node.op in CONVERSIONS]
         ends = [(node.operands[0], node.outputs[0]) for node in conversions]
         for known, other in (*ends, *(pair[::-1] for pair in reversed(ends))):
             if known in self.matches and other in self.second_values and other not in self.matches:
                 self.matches[other] = self._converted(other, self.matches[known])
 
-    def _converted(self, tensor: Tensor, known: Match) -> Match:
+    def _converted(self, tensor: Tensor, known: TensorMatch) -> TensorMatch:
         """Matches a converted tensor. The first graph may convert alike, otherwise or not at all."""
         (origin,) = self._skip_conversions([known.tensor])
         forms = (t for t in (*self._forms[origin], origin) if t in self.first_values)
@@ -182,7 +182,9 @@ class _TensorMatcher:
                     self.matches[tensor] = match
                     taken.add(match.tensor)
 
-    def _guess(self, tensor: Tensor, operator: str, structural: Iterable[Tensor]) -> Match | None:
+    def _guess(
+        self, tensor: Tensor, operator: str, structural: Iterable[Tensor]
+    ) -> TensorMatch | None:
         counterpart, error = self._closest(tensor, structural)
         # The node may have had later ones folded into it, such as a scale or an activation.
         other, other_error = self._closest(
@@ -200,12 +202,14 @@ class _TensorMatcher:
             yield output
             yield from self._downstream(output, depth - 1)
 
-    def _closest(self, tensor: Tensor, others: Iterable[Tensor]) -> tuple[Match | None, float]:
-        matches = filter(None, (self.fitted(other, tensor) for other in others))
+    def _closest(
+        self, tensor: Tensor, others: Iterable[Tensor]
+    ) -> tuple[TensorMatch | None, float]:
+        matches = filter(None, (self.aligned(other, tensor) for other in others))
         scored = ((match, self._error(tensor, match)) for match in matches)
         return min(scored, key=lambda pair: pair[1], default=(None, np.inf))
 
-    def _closest_of_all(self, tensor: Tensor, operator: str) -> tuple[Match | None, float]:
+    def _closest_of_all(self, tensor: Tensor, operator: str) -> tuple[TensorMatch | None, float]:
         array = self.second_values[tensor]
         if array.size < _MIN_ELEMENTS or not (sketch := _sketch(array)).var():
             return None, np.inf
@@ -218,15 +222,15 @@ class _TensorMatcher:
         alike = (match for match in nearest if self._operators.get(match.tensor) == operator)
         return next(chain(alike, nearest), None), float(errors.min())
 
-    def _candidates(self, shape: tuple[int, ...]) -> tuple[list[Match], Array]:
+    def _candidates(self, shape: tuple[int, ...]) -> tuple[list[TensorMatch], Array]:
         if shape not in self._sketches:
             values = self.first_values
             found = [
-                Match(t, order)
+                TensorMatch(t, order)
                 for t in values
                 for order in _permutations_to(values[t].shape, shape)
             ]
-            sketches = [_sketch(arranged(values[tensor], order)) for tensor, order in found]
+            sketches = [_sketch(permuted(values[tensor], order)) for tensor, order in found]
             self._sketches[shape] = found, np.array(sketches)
         return self._sketches[shape]
 

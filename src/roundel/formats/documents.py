@@ -22,7 +22,7 @@ def read_document(path: PathLike) -> bytes:
 
 def parse_json(content: Content, normalize_key: Callable[[str], str] = str) -> Any:
     """Parses JSON, applying `normalize_key` to every key and refusing conflicting duplicates."""
-    hook = partial(without_repeats, spelling=normalize_key)
+    hook = partial(without_repeats, normalize_key=normalize_key)
     try:
         document = json.loads(bytes(content), object_pairs_hook=hook)
         # An escape can give half of a surrogate pair, which no path or name can hold.

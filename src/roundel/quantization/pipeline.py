@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 
 from roundel.data import Data, Dataset, open_data
-from roundel.data.request import Random
+from roundel.data.request import RandomSource
 from roundel.errors import OptionError
 from roundel.evaluation.comparison import Comparison, compare
 from roundel.evaluation.probe import ActivationProbe
@@ -65,7 +65,7 @@ def quantize(
     dataset, stages = open_data(data, ActivationProbe(plain).inputs), stages_of(progress)
     outcome = _calibrated(plain, dataset, scheme, options, executor, stages)
     # An error on random samples says nothing of real ones.
-    if outcome.damage and type_is_free and not isinstance(given.source, Random):
+    if outcome.damage and type_is_free and not isinstance(given.source, RandomSource):
         return _fall_back(plain, dataset, outcome, options, executor, stages)
     if outcome.damage:
         warnings.warn(

@@ -15,7 +15,7 @@ _SCRIPTS = ("text", "measures", "graph", "table", "profile", "details", "summary
 
 
 def write_page(path: PathLike, content: Mapping[str, object]) -> None:
-    """Writes the page. A model's text enters only as JSON, which the script never treats as HTML."""
+    """Writes the page. A model's text enters only as JSON, and is never treated as HTML."""
 
     def asset(name: str) -> str:
         return files(__name__).joinpath(name).read_text("utf-8")

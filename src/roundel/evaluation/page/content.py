@@ -19,7 +19,7 @@ from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
 
 
-class Findings(NamedTuple):
+class PageComparison(NamedTuple):
     """What a comparison adds to the page of its second model."""
 
     reference: str
@@ -28,7 +28,7 @@ class Findings(NamedTuple):
     outputs: Mapping[Tensor, Difference]
 
 
-def page_content(model: Model, name: str, findings: Findings | None = None) -> dict[str, Any]:
+def page_content(model: Model, name: str, findings: PageComparison | None = None) -> dict[str, Any]:
     describer = _Describer(model, findings)
     content: dict[str, Any] = {
         "name": PurePath(name).name or name,
@@ -45,7 +45,7 @@ def page_content(model: Model, name: str, findings: Findings | None = None) -> d
 
 
 class _Describer:
-    def __init__(self, model: Model, findings: Findings | None) -> None:
+    def __init__(self, model: Model, findings: PageComparison | None) -> None:
         self.layers = findings.layers if findings else {}
         self.outputs = findings.outputs if findings else {}
         self.inference = infer(link(model))

@@ -19,7 +19,7 @@ _BOX_WEIGHT, _TRUNK_WEIGHT, _NEW_TRUNK_WEIGHT = 1e6, 1e3, 1.0
 _MAX_TRUNK_SLOTS = 200_000
 
 
-class Layout(NamedTuple):
+class GraphLayout(NamedTuple):
     rows: list[int]
     #: The middle of each box.
     columns: list[int]
@@ -39,7 +39,7 @@ class _Slot:
         return _TRUNK_WIDTH if self.is_trunk else BOX_WIDTH
 
 
-def lay_out(sources: Sequence[Sequence[int]]) -> Layout:
+def lay_out(sources: Sequence[Sequence[int]]) -> GraphLayout:
     """Lays out the boxes. `sources` lists, for each box, the earlier ones that it reads."""
     consumers: list[list[int]] = [[] for _ in sources]
     for box, read in enumerate(sources):
@@ -79,7 +79,7 @@ def lay_out(sources: Sequence[Sequence[int]]) -> Layout:
                 columns[slot.box] = column
             elif not trunks[slot.box] or trunks[slot.box][-1][1] != column:
                 trunks[slot.box].append((row, column))
-    return Layout(rows, columns, trunks)
+    return GraphLayout(rows, columns, trunks)
 
 
 def _rows(sources: Sequence[Sequence[int]], consumers: list[list[int]]) -> list[int]:
@@ -112,7 +112,7 @@ class _Block(NamedTuple):
 
 
 def _spread(slots: list[_Slot]) -> list[int]:
-    """Returns the columns nearest those wanted at which nothing overlaps, by isotonic regression."""
+    """Returns the nearest columns at which nothing overlaps, by isotonic regression."""
     offsets: list[float] = []
     blocks: list[_Block] = []
     filled = 0

@@ -65,7 +65,7 @@ class _RecipeReader:
         )
 
     def check_sizes(self) -> None:
-        """Checks the total size of the constants before any filler runs, so that refusal is quick."""
+        """Checks the constants' total size before any filler runs, so that refusal is quick."""
         total = 0
         for number, graph in enumerate(self.graphs):
             for operand in filter(_has_data, graph.operand):
