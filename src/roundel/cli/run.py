@@ -104,7 +104,8 @@ def run(
         say(f"Accuracy is {accuracy:.2%}: {marks.right:,} of {counted(marks.labels, 'label')}.")
     elif marks.unknown_labels:
         say(
-            f"There is no accuracy, since the model has no class for {marks.unknown_labels:,} labels."
+            f"There is no accuracy, since the model has no class for "
+            f"{marks.unknown_labels:,} labels."
         )
     if output:
         say(f"Wrote {output}")

@@ -154,7 +154,7 @@ class _TensorMatcher:
                 self.matches[other] = self._converted(other, self.matches[known])
 
     def _converted(self, tensor: Tensor, known: TensorMatch) -> TensorMatch:
-        """Matches a converted tensor. The first graph may convert alike, otherwise or not at all."""
+        """Matches a converted tensor. The first graph may convert it differently, or not."""
         (origin,) = self._skip_conversions([known.tensor])
         forms = (t for t in (*self._forms[origin], origin) if t in self.first_values)
         matches = [known._replace(tensor=form) for form in forms]

@@ -1,4 +1,4 @@
-"""The weights as a file of their own, and the C that checks it. docs/export.md has the format."""
+"""Writes the weights blob and the C that validates it. docs/export.md has the format."""
 
 import struct
 import zlib
@@ -14,11 +14,13 @@ IDENTITY_BYTES = 16
 #: The magic, the version, the size, and the CRC-32 of all that follows.
 _HEAD = struct.Struct("<4sIII")
 _QUANTIZATION = struct.Struct("<fi")
-#: The quantization of each input and output that has one comes next.
+#: The header is followed by the scale and zero point of each quantized input and output.
 _HEAD_BYTES = _HEAD.size + IDENTITY_BYTES
 
 
 class BlobLayout:
+    """The offset of each constant in the blob, after its header."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.quantized = quantized_slots(plan)
@@ -41,12 +43,11 @@ class BlobLayout:
     def loader(self, identity: bytes) -> str:
         name, macro = self.plan.name, self.plan.macro
         damaged, foreign = f"{macro}_DAMAGED_WEIGHTS", f"{macro}_FOREIGN_WEIGHTS"
-        copies = "".join(
-            f"  memcpy(&weights->{slot.label}_{field}, bytes + {place + 4 * number}, 4);\n"
-            for n, slot in enumerate(self.quantized)
-            for place in [_HEAD_BYTES + _QUANTIZATION.size * n]
-            for number, field in enumerate(("scale", "zero_point"))
-        )
+        copies = ""
+        for number, slot in enumerate(self.quantized):
+            offset = _HEAD_BYTES + _QUANTIZATION.size * number
+            copies += f"  memcpy(&weights->{slot.label}_scale, bytes + {offset}, 4);\n"
+            copies += f"  memcpy(&weights->{slot.label}_zero_point, bytes + {offset + 4}, 4);\n"
         expected = ", ".join(f"0x{word:08x}u" for word in struct.unpack("<4I", identity))
         return f"""\
 static uint32_t word_at(const unsigned char *bytes) {{
@@ -103,7 +104,7 @@ def quantized_slots(plan: Plan) -> list[Slot]:
 def _remainders(first: int) -> str:
     def remainder(crc: int) -> int:
         for _ in range(4):
-            crc = (crc >> 1) ^ (0xEDB88320 * (crc & 1))
+            crc = (crc >> 1) ^ 0xEDB88320 if crc & 1 else crc >> 1
         return crc
 
     return ", ".join(f"0x{remainder(nibble):08x}u" for nibble in range(first, first + 4))

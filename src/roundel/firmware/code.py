@@ -1,4 +1,4 @@
-"""Turns a model into the files of an export."""
+"""Generates the files of a C export: compiles for a static arena, then prints each file."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -17,11 +17,11 @@ from roundel.options import one_of
 from roundel.runtime.host import choose_target
 from roundel.runtime.lazy_graph import LazyGraph
 
-#: Offsets and the distances between them then fit 32 bits.
-_MOST_BYTES = 1 << 30
+#: The limit for constants and for RAM, under which all offsets and differences fit 32 bits.
+_MAX_BYTES = 1 << 30
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
 #: Cores that run another's code.
-_RELATIVES = {
+_CORE_ALIASES = {
     **dict.fromkeys(["cortex-m0+", "cortex-m0plus", "cortex-m3", "cortex-m23"], "cortex-m0"),
     **dict.fromkeys(["cortex-m4f", "cortex-m7", "cortex-m33"], "cortex-m4"),
     "cortex-m85": "cortex-m55",
@@ -57,9 +57,9 @@ class Code(NamedTuple):
 
 
 def target_named(name: object) -> Target:
-    """`host` is the best that this CPU has, and a desktop target's own name picks that one."""
+    """Looks up a target by its name or a core's. `host` is the best that this CPU has."""
     known = TARGETS | DEVICES
-    name = _RELATIVES.get(str(name).strip().lower().replace("_", "-"), name)
+    name = _CORE_ALIASES.get(str(name).strip().lower().replace("_", "-"), name)
     chosen = one_of("the target", name, [*DEVICES, "host", *TARGETS])
     return choose_target("host") if chosen == "host" else known[chosen]
 
@@ -75,13 +75,17 @@ def generate(
     about: Sequence[str] = (),
     variables: Mapping[str, str] | None = None,
 ) -> Code:
-    """`about` adds notes. The header shows where `variables` are, which are described by key."""
+    """Compiles the model and prints its files.
+
+    `about` adds notes to the header, which also gives the offsets of `variables`, a mapping from
+    each variable's key to its description.
+    """
     graph = LazyGraph(model, float_io=False, signature=signature).graph
     static, guards, notes = static_graph(graph)
     notes += about
     program = compile_static(static, target, ram=ram, any_weights=blob)
     plan = Plan(name, target, program, blob, guards)
-    if max(sizes := (plan.constant_bytes, plan.ram_bytes)) > _MOST_BYTES:
+    if max(sizes := (plan.constant_bytes, plan.ram_bytes)) > _MAX_BYTES:
         raise UnsupportedError(
             "cannot export a model with {:,} bytes of constants and {:,} of RAM: ".format(*sizes)
             + "the limit for each is 1 GiB",

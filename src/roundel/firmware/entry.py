@@ -1,4 +1,4 @@
-"""NAME_run, which reads as the list of layers, and NAME_reset."""
+"""Prints the C entry points: NAME_run, which calls the kernels in order, and NAME_reset."""
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
@@ -31,6 +31,8 @@ void roundel_step(int number);
 
 
 class Entry:
+    """Prints a program's tree of kernel calls, loops and branches as C statements."""
+
     def __init__(self, plan: Plan, unit: Unit) -> None:
         self._plan, self._unit = plan, unit
         self._lines: list[str] = []
@@ -43,34 +45,36 @@ class Entry:
         for number, (step, calls) in enumerate(
             zip(plan.manifest.steps, program.calls, strict=True)
         ):
-            self._lines += ["", comment(_described(step), indent="  "), f"  STEP({number});"]
+            self._lines += ["", comment(_describe_step(step), indent="  "), f"  STEP({number});"]
             self._block(calls, "  ")
         self._lines += ["", f"  STEP({len(program.calls)});"]
         for number, offset in enumerate(plan.guard_offsets, len(plan.manifest.faults)):
             holds = f"*(const uint8_t *)AT(arena, {offset})"
             self._lines.append(f"  if (!{holds}) return {plan.macro}_FAULT_{number};")
-        fault = [f"  int64_t fault[{FAULT_WORDS}];"] * self._has_fault_words
-        return self._function("run", ["arena", *["state"] * bool(plan.state)], fault + self._lines)
+        fault = [f"  int64_t fault[{FAULT_WORDS}];"] if self._has_fault_words else []
+        pointers = ["arena", "state"] if plan.state else ["arena"]
+        return self._function("run", pointers, fault + self._lines)
 
     def reset(self) -> str:
         lines = []
         for _, offset, size, initial in self._plan.state:
-            place, address = f"AT(state, {offset})", self._address(initial, 0)
+            destination, address = f"AT(state, {offset})", self._address(initial, 0)
             if initial.value.size > 1:
                 lines.append(
-                    f"  {self._unit.prelude.library('memcpy')}({place}, {address}, {size});"
+                    f"  {self._unit.prelude.library('memcpy')}({destination}, {address}, {size});"
                 )
             else:
                 byte = (
                     f"weights->bytes[{initial.name}]" if self._plan.has_blob else initial.value[0]
                 )
-                lines.append(f"  {self._unit.prelude.library('memset')}({place}, {byte}, {size});")
+                lines.append(f"  {self._unit.prelude.library('memset')}({destination}, {byte}, {size});")
         return self._function("reset", ["state"], lines)
 
     def _function(self, key: str, pointers: Sequence[str], body: Sequence[str]) -> str:
         plan = self._plan
         wrong = [f"!{pointer} || (uintptr_t){pointer} % {ALIGNMENT}" for pointer in pointers]
-        wrong += ["!weights || !weights->bytes"] * plan.has_blob
+        if plan.has_blob:
+            wrong.append("!weights || !weights->bytes")
         checks = [f"  if ({condition}) return {plan.macro}_BAD_POINTER;" for condition in wrong]
         ending = f"  return {plan.macro}_OK;\n}}\n"
         return "\n".join([f"{prototypes(plan)[key]} {{", *checks, *body, ending])
@@ -79,10 +83,12 @@ class Entry:
         lines, inner = self._lines, indent + "  "
         for item in tree:
             if isinstance(item, Repeat):
-                turn = f"turn{len(self._counters) + 1}" if self._counters else "turn"
-                count = _spelled(item.count, self._counters)
-                lines.append(f"{indent}for (ptrdiff_t {turn} = 0; {turn} < {count}; {turn}++) {{")
-                self._counters[item.counter] = turn
+                # The name is hashed into a blob's identity, so changing it would orphan old blobs.
+                index = f"turn{len(self._counters) + 1}" if self._counters else "turn"
+                count = _c_expression(item.count, self._counters)
+                header = f"for (ptrdiff_t {index} = 0; {index} < {count}; {index}++) {{"
+                lines.append(indent + header)
+                self._counters[item.counter] = index
                 self._block(item.body, inner)
                 del self._counters[item.counter]
             elif isinstance(item, Branch):
@@ -113,7 +119,7 @@ class Entry:
                 self._buffer(*buffer, p.type.pointee if const else None)
                 for buffer, p, const in described
             ),
-            *(_spelled(row, self._counters) for row in (call.start, call.rows)),
+            *(_c_expression(row, self._counters) for row in (call.start, call.rows)),
             *(self._counters[symbol] if symbol else "fault" for symbol in call.extra_arguments),
         ]
         arguments = list(compress(arguments, signature.kept))
@@ -124,16 +130,16 @@ class Entry:
         plan = self._plan
         word = plan.static.program.words[tensor]
         if word in plan.static.offsets:
-            return f"AT(arena, {_spelled(offset + plan.static.offsets[word], self._counters)})"
+            return f"AT(arena, {_c_expression(offset + plan.static.offsets[word], self._counters)})"
         if word in plan.variables:
-            return f"AT(state, {_spelled(offset + plan.variables[word].offset, self._counters)})"
+            return f"AT(state, {_c_expression(offset + plan.variables[word].offset, self._counters)})"
         constant = plan.constants[tensor]
         if not plan.has_blob and offset == 0 and const_element == stored_type(constant):
             return constant.name
         return self._address(constant, offset)
 
     def _address(self, constant: Constant, offset: Dim) -> str:
-        distance = _spelled(offset, self._counters)
+        distance = _c_expression(offset, self._counters)
         if not self._plan.has_blob:
             return f"AT({constant.name}, {distance})"
         return f"AT(weights->bytes, {constant.name}{f' + {distance}' if offset != 0 else ''})"
@@ -143,18 +149,19 @@ def stored_type(constant: Constant) -> Type:
     return element_of(DType(constant.value.dtype.name))
 
 
-def _described(step: Step) -> str:
+def _describe_step(step: Step) -> str:
     output = step.output
     operators = shortened(" + ".join(step.operators), 200)
-    name = f" {shortened(output.name, 50)!r}" * bool(output.name)
+    name = f" {shortened(output.name, 50)!r}" if output.name else ""
     return f"{operators} -> {output.dtype}{format_shape(output.shape)}{name}"
 
 
-def _spelled(dim: Dim, counters: Mapping[Symbol, str]) -> str:
+def _c_expression(dim: Dim, counters: Mapping[Symbol, str]) -> str:
     terms = []
     for symbols, factor in terms_of(dim):
         names = [counters[symbol] for symbol in symbols]
-        terms.append(" * ".join(names + [str(abs(factor))] * (abs(factor) != 1 or not names)))
-        terms[-1] = f"{'-' if factor < 0 else '+'} {terms[-1]}"
+        if abs(factor) != 1 or not names:
+            names.append(str(abs(factor)))
+        terms.append(f"{'-' if factor < 0 else '+'} {' * '.join(names)}")
     text = " ".join(terms)
     return text[2:] if text.startswith("+") else f"-{text[2:]}"

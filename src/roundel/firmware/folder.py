@@ -1,4 +1,4 @@
-"""Writes an export's files: all or none, and never over one of the user's own."""
+"""Writes an export's files atomically, and never overwrites a file that the user wrote."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,18 +9,18 @@ from roundel.files import failing_as, reading, write_files
 from roundel.firmware.blob import MAGIC, identity_of
 from roundel.firmware.text import MARK, is_sealed
 
-#: A project may well have its own, and can do without the export's.
+#: Optional files. If the project has its own, those are kept.
 _EXTRAS = ("main.c", "CMakeLists.txt")
 #: More than the example of a model with thousands of outputs.
 _MOST_EXTRA_BYTES = 1 << 20
 
 
 class Existing(NamedTuple):
-    """What a folder holds that bears on an export."""
+    """What an export finds already in its folder."""
 
     #: The extras that the user has written or edited.
     kept: list[str]
-    #: That of an earlier export's blob.
+    #: The identity hash of an earlier export's blob.
     identity: bytes | None
 
     def notes(self, blob: bytes | None) -> Iterator[str]:
@@ -31,7 +31,7 @@ class Existing(NamedTuple):
 
 
 def survey(folder: Path, name: str, *, with_blob: bool) -> Existing:
-    """Raises if the user has a file of their own in the place of one of the model's."""
+    """Inspects the folder, and raises if the export would overwrite a file of the user's."""
     sources, blob = (f"{name}.c", f"{name}.h"), f"{name}.weights"
     with failing_as(f"cannot write to {folder}"):
         if folder.exists() and not folder.is_dir():

@@ -1,4 +1,4 @@
-"""From a model's graph to one whose every shape is a number, or a refusal that says why not."""
+"""Makes every shape in a graph static, adding run-time guards, or explains why it cannot."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,7 +22,7 @@ class StaticGraph(NamedTuple):
 
 
 def static_graph(graph: Graph) -> StaticGraph:
-    """Takes a linked graph."""
+    """Fixes a linked graph's dynamic inputs at their hints, and specializes its shape operands."""
     notes = [
         f"The dynamic input {t.name[:80]!r} is fixed at {format_shape(t.static_shape)}."
         for t in graph.inputs
@@ -40,7 +40,7 @@ def static_graph(graph: Graph) -> StaticGraph:
     for tensor in (t for t in (*graph.inputs, *graph.outputs) if t.dtype is DType.STRING):
         raise UnsupportedError(f"cannot export tensor {tensor}: strings have no fixed size")
     guards: list[Guard] = []
-    while node := next(_of_open_shape(inference), None):
+    while node := next(_dynamic_nodes(inference), None):
         fixed = None if node.subgraphs else settled(node)
         if fixed is None:
             raise _shape_refusal(node)
@@ -54,16 +54,16 @@ def static_graph(graph: Graph) -> StaticGraph:
     return StaticGraph(inference.graph, guards, notes)
 
 
-def _of_open_shape(inference: Inference) -> Iterator[Node]:
+def _dynamic_nodes(inference: Inference) -> Iterator[Node]:
     for node in inference.graph.nodes:
-        is_open = any(t in inference.undecided or not is_static(t.shape) for t in node.outputs)
-        if is_open or any(map(_has_open_shapes, node.subgraphs)):
+        is_dynamic = any(t in inference.undecided or not is_static(t.shape) for t in node.outputs)
+        if is_dynamic or any(map(_has_dynamic_shapes, node.subgraphs)):
             yield node
 
 
-def _has_open_shapes(graph: Graph) -> bool:
+def _has_dynamic_shapes(graph: Graph) -> bool:
     inference = simplify(graph, [tensor.static_shape for tensor in graph.inputs])
-    return any(_of_open_shape(inference))
+    return any(_dynamic_nodes(inference))
 
 
 def _shape_refusal(node: Node) -> UnsupportedError:

@@ -1,4 +1,4 @@
-"""NAME.h: all that a caller needs to know."""
+"""Prints NAME.h, which declares the arena, the inputs and outputs, statuses and functions."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -23,10 +23,10 @@ _STORAGE = {
 
 
 def prototypes(plan: Plan) -> dict[str, str]:
-    """The public functions, by the ends of their names."""
+    """Returns the prototypes of the public functions, by the suffixes of their names."""
     name = plan.name
-    state = ["void *state"] * bool(plan.state)
-    weights = [f"const {name}_weights *weights"] * plan.has_blob
+    state = ["void *state"] if plan.state else []
+    weights = [f"const {name}_weights *weights"] if plan.has_blob else []
     found = {"run": f"int {name}_run({', '.join(['void *arena', *state, *weights])})"}
     if plan.state:
         found["reset"] = f"int {name}_reset({', '.join([*state, *weights])})"
@@ -92,7 +92,7 @@ def _slot(plan: Plan, slot: Slot) -> str:
         if not plan.has_blob:
             zero_point = f"({port.zero_point})" if port.zero_point < 0 else port.zero_point
             numbers |= {"SCALE": float_literal(port.scale), "ZERO_POINT": zero_point}
-    const = "const " * slot.label.startswith("output")
+    const = "const " if slot.label.startswith("output") else ""
     pointer = f"{const}{c_type(port.dtype)} *"
     return "\n".join(
         [
@@ -106,11 +106,11 @@ def _slot(plan: Plan, slot: Slot) -> str:
 
 
 def _variables(plan: Plan, described: Mapping[str, str]) -> Iterator[str]:
-    places = {kept.key: kept for kept in plan.state}
+    by_key = {variable.key: variable for variable in plan.state}
     for number, (key, description) in enumerate(described.items()):
-        prefix, kept = f"#define {plan.macro}_VARIABLE{number}", places[key]
+        prefix, variable = f"#define {plan.macro}_VARIABLE{number}", by_key[key]
         about = comment(f"In the state: {shortened(description, 200)}.")
-        yield f"{about}\n{prefix}_OFFSET {kept.offset}\n{prefix}_BYTES {kept.size}"
+        yield f"{about}\n{prefix}_OFFSET {variable.offset}\n{prefix}_BYTES {variable.size}"
 
 
 def _statuses(plan: Plan) -> Iterator[str]:
@@ -122,7 +122,8 @@ def _statuses(plan: Plan) -> Iterator[str]:
     for position, (name, value, meaning) in enumerate(entries, 1):
         if meaning:
             yield comment(meaning, indent="  ")
-        yield f"  {plan.macro}_{name} = {value}{',' * (position < len(entries))}"
+        comma = "," if position < len(entries) else ""
+        yield f"  {plan.macro}_{name} = {value}{comma}"
     yield "};"
 
 

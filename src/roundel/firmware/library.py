@@ -1,4 +1,4 @@
-"""An export built as a shared library, for a desktop or a server."""
+"""Builds an export as a shared library, for a desktop or a server."""
 
 import sys
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _FILE_NAMES = {"darwin": "lib{}.dylib", "win32": "{}.dll"}
 
 
 def shared_library(code: Code, toolchain: Toolchain, flags: Sequence[str] = ()) -> dict[str, bytes]:
-    """The file's name and content."""
+    """Returns the library's content, keyed by its file name."""
     name = code.plan.name
     file_name = _FILE_NAMES.get(sys.platform, "lib{}.so").format(name)
     with scratch_folder() as folder:

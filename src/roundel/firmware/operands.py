@@ -1,6 +1,7 @@
-"""Operands that set a shape and come only at run time, in a file that states that shape.
+"""Specializes nodes whose shape operands come at run time to the shapes that the file declares.
 
-The code is made for the stated shape, and more nodes check on each run that the operands agree.
+The operand's value is inferred from the declared shape, and guard nodes check on each run that the
+actual operand agrees.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,10 +20,12 @@ from roundel.ops.core.inference import infer
 from roundel.ops.nn.resize import Resize
 from roundel.ops.tensor.reshape_pad import Pad, Reshape
 
-_MOST_TRIED = 256
+_MAX_CANDIDATES = 256
 
 
 class Guard(NamedTuple):
+    """A run-time check that a shape operand has the value that the code was compiled for."""
+
     operand: Tensor
     #: A value that passes.
     example: Array
@@ -39,30 +42,30 @@ class Settled(NamedTuple):
     guards: list[Guard]
 
 
-class _Guess(NamedTuple):
+class _Candidate(NamedTuple):
     numbers: Sequence[int]
-    #: For each, another way to say the same, such as an axis that counts from the end.
+    #: An equivalent value for each number, such as an axis that counts from the end.
     synonyms: Sequence[int] | None = None
 
 
 def settled(node: Node) -> Settled | None:
-    """None unless the file states the outputs' shapes, and those leave no doubt of the work."""
+    """Specializes the node, if exactly one value of its operands gives the declared shapes."""
     op = OPERATORS[node.kind](node)
     unknown = op.unknown_shape_inputs
-    # A dynamic batch is at its example, as the inputs' is.
+    # A dynamic batch takes its hint, as that of the inputs does.
     if not unknown or not all(is_static(output.shape[1:]) for output in node.outputs):
         return None
     if isinstance(op, Pad):
-        return _with_any_margins(op)
-    names = [n for n in op.shape_inputs if getattr(op, n) in unknown and any(_guesses(op, n))]
+        return _specialize_pad(op)
+    names = [n for n in op.shape_inputs if getattr(op, n) in unknown and any(_candidates(op, n))]
     tensors = [getattr(op, name) for name in names]
-    tried = islice(product(*(_guesses(op, name) for name in names)), _MOST_TRIED)
-    fitting = [(fixed, guesses) for guesses in tried if (fixed := _fixed(node, tensors, guesses))]
+    tried = islice(product(*(_candidates(op, name) for name in names)), _MAX_CANDIDATES)
+    fitting = [(fixed, candidates) for candidates in tried if (fixed := _with_constants(node, tensors, candidates))]
     if not names or len(fitting) != 1:
         return None
-    ((fixed, guesses),) = fitting
+    ((fixed, candidates),) = fitting
     builder, guards = GraphBuilder(), []
-    for tensor, (numbers, synonyms) in zip(tensors, guesses, strict=True):
+    for tensor, (numbers, synonyms) in zip(tensors, candidates, strict=True):
         value = _as_value_of(tensor, numbers)
         agrees = builder.add("EQUAL", tensor, value, dtype=DType.BOOL)
         if synonyms is not None:
@@ -73,44 +76,44 @@ def settled(node: Node) -> Settled | None:
     return Settled([*_checks(builder, node), fixed], guards)
 
 
-def _guesses(op: Any, name: str) -> Iterator[_Guess]:
-    """The values of an operand that might give the stated shapes."""
-    stated, count = op.output.static_shape, getattr(op, name).size
+def _candidates(op: Any, name: str) -> Iterator[_Candidate]:
+    """Yields the values of an operand that might give the declared shapes."""
+    declared, count = op.output.static_shape, getattr(op, name).size
     x = op.x.static_shape if hasattr(op, "x") else ()
     match name:
         case "size" if isinstance(op, Resize):
-            yield _Guess(stated[1:3])
+            yield _Candidate(declared[1:3])
         case "shape" | "dims" | "output_shape" | "size":
-            yield _Guess(stated, [-1] * len(stated) if isinstance(op, Reshape) else None)
+            yield _Candidate(declared, [-1] * len(declared) if isinstance(op, Reshape) else None)
         case "multiples":
-            yield _Guess(
-                [after // max(before, 1) for after, before in zip(stated, x, strict=False)]
+            yield _Candidate(
+                [after // max(before, 1) for after, before in zip(declared, x, strict=False)]
             )
         case "depth" | "k" | "max_output_size":
-            yield from (_Guess([length]) for length in dict.fromkeys(stated))
-        case "fft_length" if len(stated) > 1:
-            yield _Guess([stated[-2], max(2 * stated[-1] - 2, 1)])
+            yield from (_Candidate([dim]) for dim in dict.fromkeys(declared))
+        case "fft_length" if len(declared) > 1:
+            yield _Candidate([declared[-2], max(2 * declared[-1] - 2, 1)])
         case "sizes":
             by_axis = zip(*(output.static_shape for output in op.outputs), strict=False)
-            yield from (_Guess(sizes, [-1] * len(sizes)) for sizes in dict.fromkeys(by_axis))
+            yield from (_Candidate(sizes, [-1] * len(sizes)) for sizes in dict.fromkeys(by_axis))
         case "axis" | "axes":
-            rank = max(len(x), len(stated))
+            rank = max(len(x), len(declared))
             for axes in combinations(range(rank), count):
-                yield _Guess(axes, [axis - rank for axis in axes])
+                yield _Candidate(axes, [axis - rank for axis in axes])
         case "permutation":
             for order in permutations(range(len(x))):
-                if tuple(x[axis] for axis in order) == stated:
-                    yield _Guess(order, [axis - len(x) for axis in order])
+                if tuple(x[axis] for axis in order) == declared:
+                    yield _Candidate(order, [axis - len(x) for axis in order])
 
 
 def _as_value_of(tensor: Tensor, numbers: Sequence[int]) -> Array:
     return np.array(numbers, tensor.dtype.numpy).reshape(tensor.static_shape)
 
 
-def _fixed(node: Node, tensors: Sequence[Tensor], guesses: Sequence[_Guess]) -> Node | None:
-    """The node with these constants for operands, if it then gives the stated shapes."""
+def _with_constants(node: Node, tensors: Sequence[Tensor], candidates: Sequence[_Candidate]) -> Node | None:
+    """Returns the node with these constant operands, if it then gives the declared shapes."""
     constants = {}
-    for tensor, (numbers, _) in zip(tensors, guesses, strict=True):
+    for tensor, (numbers, _) in zip(tensors, candidates, strict=True):
         if tensor.size != len(numbers):
             return None
         constants[tensor] = Tensor.constant(tensor.name, _as_value_of(tensor, numbers))
@@ -124,14 +127,14 @@ def _fixed(node: Node, tensors: Sequence[Tensor], guesses: Sequence[_Guess]) -> 
     return fixed if fits else None
 
 
-def _with_any_margins(op: Pad) -> Settled | None:
-    """The shape sets only the sum of each two margins. The kernel reads how they divide it."""
-    paddings, stated, shape = op.paddings, op.output.static_shape, op.x.static_shape
-    added = [after - before for after, before in zip(stated, shape, strict=False)]
+def _specialize_pad(op: Pad) -> Settled | None:
+    """Guards only each axis's total padding, since the kernel reads how it is split at run time."""
+    paddings, declared, shape = op.paddings, op.output.static_shape, op.x.static_shape
+    added = [after - before for after, before in zip(declared, shape, strict=False)]
     if (
         not shape
         or paddings.shape != (len(shape), 2)
-        or len(stated) != len(shape)
+        or len(declared) != len(shape)
         or min(added) < 0
     ):
         return None
@@ -145,13 +148,13 @@ def _with_any_margins(op: Pad) -> Settled | None:
     example = np.array([[total // 2, total - total // 2] for total in added], kind)
     problem = f"{op.node}: tensor {paddings.name!r} does not add {format_shape(added)} in all"
     guard = Guard(paddings, example, _all(builder, agrees), problem)
-    sized = replace(op.node, output_shape_hints=(Tensor("template", DType.BOOL, (0, *stated)),))
+    sized = replace(op.node, output_shape_hints=(Tensor("template", DType.BOOL, (0, *declared)),))
     return Settled([*_checks(builder, op.node), sized], [guard])
 
 
-def _all(builder: GraphBuilder, truths: Tensor) -> Tensor:
-    axes = np.arange(truths.rank, dtype=np.int32)
-    return builder.add("REDUCE_ALL", truths, axes) if truths.rank else truths
+def _all(builder: GraphBuilder, conditions: Tensor) -> Tensor:
+    axes = np.arange(conditions.rank, dtype=np.int32)
+    return builder.add("REDUCE_ALL", conditions, axes) if conditions.rank else conditions
 
 
 def _checks(builder: GraphBuilder, checked: Node) -> list[Node]:

@@ -1,4 +1,4 @@
-"""What the exported files are printed from: the program, and a place for each of its buffers."""
+"""Assigns a C name and a location (arena, state or flash) to each buffer of a static program."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from roundel.kernels.control import Branch, Repeat, Tree, While
 from roundel.lang.c.names import Namer, stem_of
 from roundel.lang.targets import Target
 
-#: What callers must align memory to. `malloc` does, and wider vectors only gain speed from more.
+#: The alignment that callers must give, as `malloc` does. More only makes wide vectors faster.
 ALIGNMENT = 8
 
 
@@ -60,7 +60,7 @@ class Constant(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """A variable's place in the state. It starts as `initial`, or as its one byte repeated."""
+    """A variable's location in the state. It starts as `initial`, or as its one byte repeated."""
 
     key: str
     offset: int
@@ -70,6 +70,8 @@ class Kept(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """The static program and the locations of its buffers, from which every file is printed."""
+
     name: str
     target: Target
     static: StaticProgram
@@ -88,12 +90,12 @@ class Plan:
 
     @property
     def arena_bytes(self) -> int:
-        """C has no empty arrays."""
+        """The arena's size, which is at least 1 because C has no empty arrays."""
         return max(self.static.arena_bytes, 1)
 
     @property
     def state_bytes(self) -> int:
-        return max((kept.offset + kept.size for kept in self.variables.values()), default=0)
+        return max((variable.offset + variable.size for variable in self.variables.values()), default=0)
 
     @property
     def ram_bytes(self) -> int:
@@ -129,9 +131,9 @@ class Plan:
 
     @cached_property
     def constants(self) -> dict[Tensor, Constant]:
-        """Each is named for its part in the first step that reads it.
+        """The constants, each named after its role in the first step that reads it.
 
-        Equal ones are one, unless other weights may come to take their places.
+        Equal ones are deduplicated, unless a blob may later replace them with different values.
         """
         program = self.static.program
         constants: dict[Tensor, Constant] = {}
@@ -153,7 +155,7 @@ class Plan:
 
     @cached_property
     def variables(self) -> dict[int, Kept]:
-        """By word in the program. Tensors that are the same variable have the same place."""
+        """The variables by their slot in the program. Tensors with one key share a location."""
         manifest, block = self.manifest, self.static.program.constants
         first = len(manifest.inputs) + len(manifest.outputs) + len(manifest.constants)
         by_key: dict[str, Kept] = {}
@@ -168,7 +170,8 @@ class Plan:
 
     @property
     def state(self) -> list[Kept]:
-        return [kept for kept in {k.key: k for k in self.variables.values()}.values() if kept.size]
+        distinct = {variable.key: variable for variable in self.variables.values()}
+        return [variable for variable in distinct.values() if variable.size]
 
     @cached_property
     def arrays(self) -> list[Constant]:

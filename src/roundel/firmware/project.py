@@ -1,18 +1,22 @@
-"""The files around the model's own: an example of its use, and a CMake project."""
+"""Prints an export's example program, main.c, and its CMakeLists.txt."""
 
 from collections.abc import Iterator
 
 from roundel.firmware.plan import Plan
 from roundel.firmware.text import comment, sealed
 
-#: GCC's first scheduling pass spills the sums of a tile; Clang's unrolling only adds flash.
+#: GCC's first scheduling pass spills a tile's accumulators; Clang's unrolling only adds flash.
 TUNING = {"GNU": ("-fno-schedule-insns",), "Clang": ("-fno-unroll-loops",)}
 _SHOWN = 16
 
 
 def print_example(plan: Plan) -> str:
     name, macro = plan.name, plan.macro
-    memory = ["arena", *["state"] * bool(plan.state), *["weights"] * plan.has_blob]
+    memory = ["arena"]
+    if plan.state:
+        memory.append("state")
+    if plan.has_blob:
+        memory.append("weights")
     buffers = [
         f"{macro}_ALIGNED static unsigned char {part.replace('weights', 'blob')}"
         f"[{macro}_{part.upper()}_BYTES];"
@@ -67,7 +71,8 @@ def _main(plan: Plan, arguments: list[str]) -> Iterator[str]:
         yield f'  printf("{slot.label}:");'
         yield f"  for (int i = 0; i < {min(slot.elements, _SHOWN)}; i++) {{"
         yield f'    printf(" {form}", ({type}){name}_{slot.label}(arena)[i]);\n  }}'
-        yield f'  printf("{" ..." * (slot.elements > _SHOWN)}\\n");'
+        ellipsis = " ..." if slot.elements > _SHOWN else ""
+        yield f'  printf("{ellipsis}\\n");'
 
 
 def print_cmake(plan: Plan, *, uses_libm: bool) -> str:

@@ -1,4 +1,4 @@
-"""What there is to say about an export, as plain data."""
+"""Builds the JSON report of an export: sizes, offsets and what verification measured."""
 
 from typing import Any
 
@@ -13,8 +13,9 @@ _MEASURES = ("exact", "instructions", "stack_bytes", "flash_bytes", "float_error
 
 
 def report(code: Code, rig: Rig | None, verification: Verification | None) -> dict[str, Any]:
-    """The measures are None without a verification."""
-    plan, counts = code.plan, verification and verification.step_instructions
+    """Returns the report. Its measurements are None without a verification."""
+    plan = code.plan
+    counts = verification.step_instructions if verification else None
     steps = [
         {
             "node": step.node,
@@ -37,11 +38,11 @@ def report(code: Code, rig: Rig | None, verification: Verification | None) -> di
         "arena_bytes": plan.ram_bytes,
         "state_bytes": plan.state_bytes,
         "constant_bytes": plan.constant_bytes,
-        "weights_identity": code.blob and identity_of(code.blob).hex(),
+        "weights_identity": identity_of(code.blob).hex() if code.blob else None,
         "runs": verification.compared if verification else 0,
-        "compiler": rig and rig.toolchain.name,
-        "cflags": rig and list(rig.flags),
-        "board": rig and _emulated(rig, plan),
+        "compiler": rig.toolchain.name if rig else None,
+        "cflags": list(rig.flags) if rig else None,
+        "board": _emulated(rig, plan) if rig else None,
         "inputs": list(map(_port, plan.inputs)),
         "outputs": list(map(_port, plan.outputs)),
         "steps": steps,

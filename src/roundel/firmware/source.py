@@ -1,4 +1,4 @@
-"""NAME.c: the kernels, the constants and the functions that the header declares."""
+"""Prints NAME.c: the kernels, the constants and the functions that the header declares."""
 
 import re
 from collections import defaultdict
@@ -17,7 +17,7 @@ from roundel.lang.c.floats import NO_UNSAFE_MATH
 from roundel.lang.c.prelude import Prelude
 from roundel.lang.print_c import Unit
 
-#: What compilers define when they may use an extension, by `Target.features`.
+#: What compilers define when they may use an extension, by `Isa.features`.
 _FEATURE_MACROS = {
     "dsp": "__ARM_FEATURE_DSP",
     "mve": "__ARM_FEATURE_MVE",
@@ -87,25 +87,27 @@ def _print_code(plan: Plan, kernels: Iterable[str], *, barriers: bool) -> tuple[
 
 
 def _read_only(plan: Plan) -> dict[str, set[str]]:
-    """The parameters that are ever given a constant."""
+    """Returns, for each kernel, the parameters that are ever given a constant."""
     program = plan.static.program
     found: dict[str, set[str]] = defaultdict(set)
     for call in (call for tree in program.calls for call in calls_in(tree)):
-        given = zip(call.buffers, program.kernels[call.function].parameters, strict=False)
-        found[call.function].update(p.name for (tensor, _), p in given if tensor in plan.constants)
+        bound = zip(call.buffers, program.kernels[call.function].parameters, strict=False)
+        found[call.function].update(p.name for (tensor, _), p in bound if tensor in plan.constants)
     return found
 
 
 def _purpose(plan: Plan, steps: list[int]) -> str:
     operators = dict.fromkeys(name for n in steps for name in plan.manifest.steps[n].operators)
     numbers = shortened(", ".join(map(str, steps)), 60)
-    return f"For step{'s' * (len(steps) > 1)} {numbers}: {shortened(', '.join(operators), 120)}."
+    noun = "steps" if len(steps) > 1 else "step"
+    return f"For {noun} {numbers}: {shortened(', '.join(operators), 120)}."
 
 
 def _requirements(plan: Plan) -> Iterator[str]:
     target = plan.target
     macros = [_FEATURE_MACROS.get(name, f"__{name.upper()}__") for name in target.isa.features]
-    macros += ["__aarch64__"] * (target.isa.architecture == "aarch64")
+    if target.isa.architecture == "aarch64":
+        macros.append("__aarch64__")
     if macros:
         lacking = " || ".join(f"!defined({macro})" for macro in macros)
         if target.isa.c_flags:
@@ -125,7 +127,7 @@ def _requirements(plan: Plan) -> Iterator[str]:
 
 def _array(plan: Plan, constant: Constant, prelude: Prelude) -> str:
     type = stored_type(constant)
-    stored = f"{'u' * (not type.is_signed)}int{type.bits}"
+    stored = f"int{type.bits}" if type.is_signed else f"uint{type.bits}"
     flat = np.ascontiguousarray(constant.value).reshape(-1)
     flat = flat if type.is_float else flat.view(stored)
     if type.bits <= 16:
@@ -135,8 +137,8 @@ def _array(plan: Plan, constant: Constant, prelude: Prelude) -> str:
     else:
         entries = [prelude.number(type, number) for number in flat.tolist()]
     entries = entries or ["0"]
-    each = max(96 // (max(map(len, entries)) + 2), 1)
-    rows = (", ".join(entries[first : first + each]) for first in range(0, len(entries), each))
+    per_row = max(96 // (max(map(len, entries)) + 2), 1)
+    rows = (", ".join(entries[first : first + per_row]) for first in range(0, len(entries), per_row))
     origin = f"{comment(repr(shortened(constant.origin, 80)))}\n" if constant.origin else ""
     head = f"static const {prelude.type(type)} {constant.name}[{len(entries)}]"
     body = ",\n    ".join(rows)
@@ -146,11 +148,11 @@ def _array(plan: Plan, constant: Constant, prelude: Prelude) -> str:
 
 def _offsets(layout: BlobLayout) -> str:
     lines = "".join(f"#define {name} {offset}\n" for name, offset in layout.offsets.items())
-    return lines and f"/* Where each constant is in the blob. */\n{lines}"
+    return f"/* Where each constant is in the blob. */\n{lines}" if lines else ""
 
 
 def _identity(plan: Plan, code: list[str]) -> bytes:
-    """The same for two models just when each one's blob is right for the other's code."""
+    """Hashes the code, so that two models agree exactly when they can use each other's blobs."""
     text = re.sub(r"/\*.*?\*/", "", "".join(code), flags=re.DOTALL)
     public = rf"\b({plan.name}_(?=run\b|reset\b|weights\b)|{plan.macro}_(?=OK\b|BAD_|FAULT_))"
     slots = [

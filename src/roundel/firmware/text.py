@@ -1,4 +1,4 @@
-"""Puts a model's names into C, where they must stay names and comments."""
+"""Sanitizes a model's names for use in C identifiers and comments, and checksums files."""
 
 import re
 import zlib
@@ -30,7 +30,7 @@ _C_TYPES = {
 
 
 def name_from(text: str) -> str:
-    """A prefix for C names, made from any text."""
+    """Makes a valid prefix for C identifiers from any text."""
     name = "_".join(re.findall(r"[a-z0-9]+", text.lower()))[:_LONGEST_NAME].rstrip("_")
     if name in _TAKEN or _RESERVED.fullmatch(name):
         return f"{name}_model"
@@ -47,7 +47,7 @@ def checked_name(name: object) -> str:
 
 
 def sealed(text: str, comment_form: str) -> str:
-    """With a last line that tells whether the rest has been edited."""
+    """Appends a checksum line, from which `is_sealed` tells whether the text has been edited."""
     return f"{text}\n{comment_form.format(_seal(text))}\n"
 
 
@@ -63,12 +63,12 @@ def _seal(text: str) -> str:
 
 
 def c_type(dtype: DType) -> str:
-    """That of an element or, for a complex number, of each half."""
+    """Returns the C type of an element or, for a complex number, of each part."""
     return _C_TYPES.get(dtype, f"{dtype}_t")
 
 
 def plain(text: str) -> str:
-    """One line of ASCII that neither ends a comment, starts one, nor makes a trigraph."""
+    """Escapes text to one line of ASCII that cannot end or start a comment, or form a trigraph."""
     shown = "".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in text)
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", shown)
 
@@ -78,6 +78,6 @@ def comment(*paragraphs: str, indent: str = "") -> str:
     for paragraph in paragraphs:
         lines += [*wrap(plain(paragraph), 93 - len(indent), break_on_hyphens=False), ""]
     # A backslash at the end of a line would join it to the next.
-    lines = [line + " ." * line.endswith("\\") for line in lines[:-1]]
+    lines = [f"{line} ." if line.endswith("\\") else line for line in lines[:-1]]
     rest = (f"{indent}   {line}".rstrip() for line in lines[1:])
     return "\n".join([f"{indent}/* {lines[0]}", *rest]) + " */"

@@ -1,4 +1,4 @@
-/* The machine under the driver, when that is one of QEMU's boards. Files go by semihosting. */
+/* The driver's platform layer for QEMU's boards: startup, timers, and files by semihosting. */
 #include "harness.h"
 
 enum { OPEN = 1, PRINT = 4, WRITE = 5, READ = 6, EXIT = 0x20 };
@@ -48,8 +48,8 @@ void machine_clock(harness_time *now) {
   now->coarse = high << 8 | low >> 24;
 }
 
-void machine_spin(uint32_t turns) {
-  __asm__ volatile("1: addi %0, %0, -1\nbnez %0, 1b" : "+r"(turns));
+void machine_spin(uint32_t iterations) {
+  __asm__ volatile("1: addi %0, %0, -1\nbnez %0, 1b" : "+r"(iterations));
 }
 
 #else
@@ -170,8 +170,8 @@ void machine_clock(harness_time *now) {
 
 #endif
 
-void machine_spin(uint32_t turns) {
-  __asm__ volatile(".syntax unified\n1: subs %0, #1\nbne 1b" : "+l"(turns) : : "cc");
+void machine_spin(uint32_t iterations) {
+  __asm__ volatile(".syntax unified\n1: subs %0, #1\nbne 1b" : "+l"(iterations) : : "cc");
 }
 
 #endif
@@ -189,7 +189,7 @@ static void print_number(uint32_t number) {
   semihost(PRINT, text);
 }
 
-/* faults.py puts the line into words. */
+/* faults.py parses this line and explains it. */
 static void report_fault(const char *core, uint32_t exception, uint32_t pc, uint32_t status,
                          uint32_t address) {
   semihost(PRINT, "harness: ");
@@ -214,13 +214,13 @@ void machine_read(void *into, size_t size) { transfer(READ, request, into, size)
 
 void machine_write(const void *from, size_t size) { transfer(WRITE, reply, from, size); }
 
-void *machine_take(size_t size) {
+void *machine_alloc(size_t size) {
   void *memory = heap;
   heap += (size + 15) / 16 * 16;
   return memory;
 }
 
-void machine_give_back(void *memory) { heap = memory; }
+void machine_free(void *memory) { heap = memory; }
 
 static uintptr_t open_file(const char *name, uintptr_t mode, size_t length) {
   const uintptr_t arguments[] = {(uintptr_t)name, mode, length};

@@ -1,4 +1,4 @@
-/* The machine under the driver, when that is an operating system. It counts no instructions. */
+/* The driver's platform layer for an operating system. It counts no instructions. */
 #define _XOPEN_SOURCE 700
 #include <signal.h>
 #include <stdio.h>
@@ -16,17 +16,17 @@ void machine_write(const void *from, size_t size) {
   if (size && (fwrite(from, size, 1, reply) != 1 || fflush(reply))) abort();
 }
 
-void *machine_take(size_t size) {
+void *machine_alloc(size_t size) {
   void *memory = malloc(size ? size : 1);
   if (!memory) abort();
   return memory;
 }
 
-void machine_give_back(void *memory) { free(memory); }
+void machine_free(void *memory) { free(memory); }
 
 void machine_clock(harness_time *now) { now->fine = now->coarse = 0; }
 
-void machine_spin(uint32_t turns) { (void)turns; }
+void machine_spin(uint32_t iterations) { (void)iterations; }
 
 /* A sanitizer has its own handlers, which say more. */
 #if defined(SA_SIGINFO) && !defined(HARNESS_SANITIZED)

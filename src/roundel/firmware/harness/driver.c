@@ -1,11 +1,11 @@
-/* Runs each model on the inputs in the request, and replies with what it did.
+/* Runs each model on the inputs in the request, and replies with outputs and measurements.
 
    Request: for each model, the count of runs, the blob's size, the blob, then each run's inputs.
    Reply:   three pairs of times that calibrate the clock; for each model, the status of loading;
             for each run, a `report`, the times of its steps, then its outputs. */
 #include "harness.h"
 
-#define SPIN_TURNS (1u << 18)
+#define SPIN_ITERATIONS (1u << 18)
 #define STACK_WORDS (32 << 10)
 #define STACK_PAINT 0xC5A3961Eu
 #define GUARD_PAINT 0xC7
@@ -36,7 +36,7 @@ static harness_time *step_times;
 __attribute__((noinline)) void roundel_step(int number) { machine_clock(&step_times[number]); }
 
 static unsigned char *guarded(size_t size) {
-  unsigned char *memory = machine_take(size + 2 * GUARD_BYTES);
+  unsigned char *memory = machine_alloc(size + 2 * GUARD_BYTES);
   __builtin_memset(memory, GUARD_PAINT, size + 2 * GUARD_BYTES);
   return memory + GUARD_BYTES;
 }
@@ -69,7 +69,7 @@ static int do_nothing(void *arena, void *state) {
   return 0;
 }
 
-/* The cost of measuring a run, that of marking a step, and the rate of the clock. */
+/* Measures the overhead of timing a run and of marking a step, and the rate of the clock. */
 static void calibrate(void) {
   harness_time times[4];
   report empty;
@@ -79,7 +79,7 @@ static void calibrate(void) {
   roundel_step(0);
   roundel_step(1);
   roundel_step(2);
-  machine_spin(SPIN_TURNS);
+  machine_spin(SPIN_ITERATIONS);
   roundel_step(3);
   machine_write(times, sizeof times);
 }
@@ -88,7 +88,7 @@ static void exercise(const harness_model *model) {
   uint32_t counts[2];
   machine_read(counts, sizeof counts);
   size_t times_bytes = (model->steps + 1) * sizeof *step_times;
-  step_times = machine_take(times_bytes);
+  step_times = machine_alloc(times_bytes);
   unsigned char *blob = guarded(counts[1]);
   unsigned char *state = guarded(model->state_bytes);
   unsigned char *arena = guarded(model->arena_bytes);
@@ -115,10 +115,10 @@ static void exercise(const harness_model *model) {
       machine_write(arena + slot->offset, slot->size);
     }
   }
-  machine_give_back(arena - GUARD_BYTES);
-  machine_give_back(state - GUARD_BYTES);
-  machine_give_back(blob - GUARD_BYTES);
-  machine_give_back(step_times);
+  machine_free(arena - GUARD_BYTES);
+  machine_free(state - GUARD_BYTES);
+  machine_free(blob - GUARD_BYTES);
+  machine_free(step_times);
 }
 
 void harness_drive(void) {

@@ -1,4 +1,4 @@
-/* What the driver, the table of models and the machine under them know of each other. */
+/* The interfaces between the test driver, the table of models and the platform layer. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -33,8 +33,8 @@ void harness_drive(void);
 
 void machine_read(void *into, size_t size);
 void machine_write(const void *from, size_t size);
-void *machine_take(size_t size);
-void machine_give_back(void *memory);
+void *machine_alloc(size_t size);
+void machine_free(void *memory);
 void machine_clock(harness_time *now);
-/* Two instructions a turn. */
-void machine_spin(uint32_t turns);
+/* Runs a calibration loop of two instructions per iteration. */
+void machine_spin(uint32_t iterations);

@@ -1,4 +1,4 @@
-/* What instrumented code calls. Each definition is weak, so that the user's own takes its place. */
+/* Defines the hooks that instrumented code calls, as weak symbols that the user can override. */
 #include "harness.h"
 
 #ifdef __ELF__

@@ -1,4 +1,4 @@
-/* The little of a C library that a model may call, since a cross compiler need not bring one. */
+/* Implements the libc functions that a model may call, since a cross compiler need not bring one. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -10,7 +10,7 @@ typedef uint32_t __attribute__((may_alias)) word;
 #define GO_BY_WORDS(a, b) (((uintptr_t)(a) | (uintptr_t)(b)) % 4 == 0)
 #endif
 
-/* Goes upward, which memmove relies on. */
+/* Copies from low addresses to high, which memmove relies on. */
 void *memcpy(void *destination, const void *source, size_t size) {
   unsigned char *to = destination;
   const unsigned char *from = source;

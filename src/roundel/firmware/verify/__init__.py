@@ -1,0 +1,1 @@
+"""Verifies exported C: builds it, runs it in QEMU or on the host, and compares the outputs."""

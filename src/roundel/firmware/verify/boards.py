@@ -1,4 +1,4 @@
-"""QEMU's boards, and how each compiler is told about their cores."""
+"""Describes QEMU's boards: their memory maps, and the compiler flags for their cores."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Runs exported code, measures it, and compares what it gives with the reference."""
+"""Runs exported code, measures it, and compares its outputs with the reference's."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,23 +15,23 @@ from roundel.ir import Array, DType, Graph, Node
 from roundel.ir.state import State
 from roundel.progress import Progress
 
-#: Of a float output's largest magnitude.
+#: The allowed error, relative to a float output's largest magnitude.
 TOLERANCE = 1e-4
-#: There the last bit of a float can make a layer's input round to the next step.
+#: In a hybrid model, a float's last bit can round a layer's input to the next quantized value.
 HYBRID_TOLERANCE = 1e-2
-#: Roundings add up from step to step. It is of a magnitude of at least 1, since a loss near zero
-#: is what is left of much larger numbers.
+#: Rounding errors add up over training steps. This is relative to a magnitude of at least 1,
+#: since a loss near zero is the difference of much larger numbers.
 TRAINING_TOLERANCE = 1e-3
 
 
 class Verification(NamedTuple):
-    """The counts are the most that any run took."""
+    """The result of verifying one model. Each count is the maximum over its runs."""
 
     #: Whether every integer was equal, and every float within the tolerance.
     exact: bool
-    #: The first that was found, in words.
+    #: A description of the first difference found.
     difference: str
-    #: The largest in any float output, as a share of that output's largest magnitude.
+    #: The largest error in any float output, relative to that output's largest magnitude.
     float_error: float
     #: The runs that gave outputs to compare, and why the reference refused the first other one.
     compared: int
@@ -52,7 +52,7 @@ def verify(
     trains: bool = False,
     progress: Progress = lambda _: None,
 ) -> list[Verification]:
-    """`steps` costs a second build, so that marking them changes no other figure."""
+    """Builds and runs the jobs. `steps` times each step in a second, instrumented build."""
     expectations = list(map(_expected, jobs))
     progress(0.1)
     with scratch_folder() as folder:
@@ -62,16 +62,16 @@ def verify(
         progress(0.4)
         replies = program.run()
         sizes = [program.flash_bytes(job.code.plan) if flash else None for job in jobs]
-        marked: Sequence[Reply | None] = [None] * len(jobs)
+        profiled: Sequence[Reply | None] = [None] * len(jobs)
         if steps and rig.board:
             progress(0.7)
             program.build(marks_steps=True)
-            marked = program.run()
-    return list(map(partial(_judged, trains=trains), jobs, expectations, replies, marked, sizes))
+            profiled = program.run()
+    return list(map(partial(_check_runs, trains=trains), jobs, expectations, replies, profiled, sizes))
 
 
 def _expected(job: Job) -> list[list[Array] | str]:
-    """For each run, the outputs or why the reference refuses its inputs."""
+    """Returns, for each run, the reference's outputs or why it refuses the inputs."""
     state = State()
     results: list[list[Array] | str] = []
     for sample in job.samples:
@@ -82,20 +82,20 @@ def _expected(job: Job) -> list[list[Array] | str]:
     return results
 
 
-def _judged(
+def _check_runs(
     job: Job,
     expectations: Sequence[list[Array] | str],
     reply: Reply,
-    marked: Reply | None,
+    profiled: Reply | None,
     flash_bytes: int | None,
     trains: bool,
 ) -> Verification:
     plan, runs = job.code.plan, reply.runs
     plain = TRAINING_TOLERANCE if trains else TOLERANCE
-    judge = _Judge(plan, HYBRID_TOLERANCE if _is_hybrid(job.code.graph) else plain, float(trains))
-    differences = [f"loading gave the status {reply.load_status}"] * bool(reply.load_status)
+    checker = _OutputChecker(plan, HYBRID_TOLERANCE if _is_hybrid(job.code.graph) else plain, float(trains))
+    differences = [f"loading gave the status {reply.load_status}"] if reply.load_status else []
     for number, (run, expected) in enumerate(zip(runs, expectations, strict=True)):
-        if difference := judge.difference(run, expected):
+        if difference := checker.difference(run, expected):
             differences.append(f"in run {number}, {difference}")
         # Nothing says how much of the state a run that fails has changed.
         if run.status and plan.state:
@@ -104,12 +104,12 @@ def _judged(
     return Verification(
         exact=not differences,
         difference=next(iter(differences), ""),
-        float_error=judge.float_error,
-        compared=judge.compared,
+        float_error=checker.float_error,
+        compared=checker.compared,
         refusal=next((expected for expected in expectations if isinstance(expected, str)), ""),
         runs=runs,
         instructions=runs[longest].instructions,
-        step_instructions=marked.runs[longest].step_instructions if marked else None,
+        step_instructions=profiled.runs[longest].step_instructions if profiled else None,
         stack_bytes=max(run.stack_bytes for run in runs),
         flash_bytes=None if flash_bytes is None else flash_bytes + len(job.code.blob or b""),
     )
@@ -127,7 +127,7 @@ def _is_hybrid(graph: Graph) -> bool:
     return any(quantizes(node) or any(map(_is_hybrid, node.subgraphs)) for node in graph.nodes)
 
 
-class _Judge:
+class _OutputChecker:
     def __init__(self, plan: Plan, tolerance: float, least_magnitude: float) -> None:
         self._plan, self._tolerance, self._least = plan, tolerance, least_magnitude
         self.float_error = 0.0
@@ -156,12 +156,12 @@ class _Judge:
         if expected.dtype.kind in "fc":
             finite = np.isfinite(expected)
             largest = float(np.abs(expected[finite]).max(initial=self._least))
-            ours, theirs = (a.astype(np.result_type(a, np.float64)) for a in (got, expected))
+            actual, wanted = (a.astype(np.result_type(a, np.float64)) for a in (got, expected))
             wrong = ~np.isclose(
-                ours, theirs, rtol=0, atol=self._tolerance * largest, equal_nan=True
+                actual, wanted, rtol=0, atol=self._tolerance * largest, equal_nan=True
             )
             both = finite & np.isfinite(got)
-            gaps = np.abs(ours[both] - theirs[both])
+            gaps = np.abs(actual[both] - wanted[both])
             self.float_error = max(self.float_error, float(gaps.max(initial=0)) / (largest or 1))
         else:
             wrong = np.asarray(got != expected)

@@ -1,4 +1,4 @@
-"""Reads what verification needs of an ELF file: its size in flash, and its functions' addresses."""
+"""Reads an ELF file's size in flash and its symbol table."""
 
 import struct
 from pathlib import Path
@@ -20,7 +20,7 @@ class _Section(NamedTuple):
 
 
 def _sections(content: bytes) -> list[_Section]:
-    """A file of another format has none."""
+    """Returns the section headers, or none for a file of another format."""
     if content[:4] != b"\x7fELF":
         return []
     is_32_bit = content[4] == 1
@@ -30,7 +30,7 @@ def _sections(content: bytes) -> list[_Section]:
 
 
 def flash_bytes(path: Path) -> int | None:
-    """Code, constants and the first values of data. None for another format, or an LTO object."""
+    """Returns the size of code, constants and initial data, or None if it is not ELF or is LTO."""
     sections = _sections(path.read_bytes())
     return sum(s.size for s in sections if s.flags & _SHF_ALLOC and s.kind != _SHT_NOBITS) or None
 

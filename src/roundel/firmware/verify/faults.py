@@ -1,4 +1,4 @@
-"""Says in words why a test program died: a core's exception, a lock-up or a signal."""
+"""Explains why a test program died: a CPU exception, a lock-up or a signal."""
 
 import re
 import signal
@@ -62,9 +62,9 @@ _RISCV_HAS_ADDRESS = range(4, 8)
 _WINDOWS_EXCEPTION = 0xC000_0000
 
 
-def describe_fault(status: int, said: str, program: Path) -> str | None:
-    """`said` is the standard error of the program or its emulator. None if it shows no fault."""
-    if fault := _BOARD_FAULT.search(said):
+def describe_fault(status: int, stderr: str, program: Path) -> str | None:
+    """Describes the fault that a program's or emulator's `stderr` reports, or returns None."""
+    if fault := _BOARD_FAULT.search(stderr):
         exception, pc, causes, address = (int(word, 16) for word in fault.groups()[1:])
         if fault[1] == "arm":
             kind, has_address = _arm_fault(exception, causes), bool(causes & _ARM_HAS_ADDRESS)
@@ -73,9 +73,9 @@ def describe_fault(status: int, said: str, program: Path) -> str | None:
             has_address = exception in _RISCV_HAS_ADDRESS
         accessed = f", accessing {address:#010x}" if has_address else ""
         return f"{kind}{_location(pc, program)}{accessed}"
-    if lockup := _LOCKUP.search(said):
+    if lockup := _LOCKUP.search(stderr):
         return f"lock-up (a fault while handling one){_location(int(lockup[1], 16), program)}"
-    if (place := _SIGNAL_ADDRESS.search(said)) and status < 0:
+    if (place := _SIGNAL_ADDRESS.search(stderr)) and status < 0:
         name = signal.Signals(-status).name
         return f"{name} ({signal.strsignal(-status)}) at address {int(place[1], 16):#x}"
     return f"exception {status:#x}" if status >= _WINDOWS_EXCEPTION else None

@@ -1,4 +1,4 @@
-"""The user's own compiler flags, and which of them each part of a build takes."""
+"""Parses the user's compiler flags, and selects those that each part of a build takes."""
 
 import os
 import shlex
@@ -23,16 +23,16 @@ def split_command(command: str, what: str) -> list[str]:
         raise OptionError(f"cannot read {what} {command!r}: {error}") from error
 
 
-def parse_flags(given: object) -> tuple[str, ...]:
+def parse_flags(cflags: object) -> tuple[str, ...]:
     """Takes text as it would be typed, or a list with one word in each item."""
-    words = split_command(given, "the compiler's flags") if isinstance(given, str) else given
+    words = split_command(cflags, "the compiler's flags") if isinstance(cflags, str) else cflags
     if words is None:
         return ()
     if not isinstance(words, list | tuple) or not all(
         isinstance(word, str) and "\0" not in word for word in words
     ):
         raise OptionError(
-            f"cflags is {given!r:.60}, but must be text or a list of flags",
+            f"cflags is {cflags!r:.60}, but must be text or a list of flags",
             remedy='write "-Os -ffixed-r9"',
         )
     return tuple(words)

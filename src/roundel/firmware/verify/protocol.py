@@ -1,4 +1,4 @@
-"""Python's side of harness/driver.c: the table of models, the request and the reply."""
+"""Implements Python's side of harness/driver.c: the model table, the request and the reply."""
 
 import io
 import struct
@@ -18,7 +18,7 @@ _Time = tuple[int, int]
 
 
 class Job(NamedTuple):
-    """A model, and the inputs of the runs that it makes one after another."""
+    """An exported model, and the inputs of its consecutive runs."""
 
     code: Code
     samples: Sequence[Sequence[Array]]
@@ -32,7 +32,7 @@ class Run(NamedTuple):
     stayed_inside: bool
     #: None where there is no board to count them.
     instructions: int | None
-    #: Means something only if the model was built to mark its steps.
+    #: Valid only if the model was built to mark its steps.
     step_instructions: list[int]
 
 
@@ -50,9 +50,11 @@ def print_table(plans: Sequence[Plan]) -> str:
 
 def _entry(plan: Plan, n: int) -> str:
     name, macro = plan.name, plan.macro
-    more = ["state"] * bool(plan.state) + [f"&weights_{n}"] * plan.has_blob
-    places = (f"{macro}_{slot.label.upper()}" for slot in (*plan.inputs, *plan.outputs))
-    slots = "".join(f"{{{place}_OFFSET, {place}_BYTES}}, " for place in places)
+    arguments = ["state"] if plan.state else []
+    if plan.has_blob:
+        arguments.append(f"&weights_{n}")
+    prefixes = (f"{macro}_{slot.label.upper()}" for slot in (*plan.inputs, *plan.outputs))
+    slots = "".join(f"{{{prefix}_OFFSET, {prefix}_BYTES}}, " for prefix in prefixes)
     lines = [
         f'#include "{name}.h"',
         f"static const harness_slot slots_{n}[] = {{{slots}{{0, 0}}}};",
@@ -66,14 +68,14 @@ def _entry(plan: Plan, n: int) -> str:
     if plan.state:
         reset, state_bytes = f"reset_{n}", f"{macro}_STATE_BYTES"
         lines.append(
-            f"static int {reset}(void *state) {{ return {name}_reset({', '.join(more)}); }}"
+            f"static int {reset}(void *state) {{ return {name}_reset({', '.join(arguments)}); }}"
         )
     counts = f"{len(plan.manifest.steps)}, {len(plan.inputs)}, {len(plan.outputs)}"
     return "\n".join(
         [
             *lines,
             f"static int run_{n}(void *arena, void *state) {{",
-            f"  (void)state;\n  return {name}_run({', '.join(['arena', *more])});\n}}",
+            f"  (void)state;\n  return {name}_run({', '.join(['arena', *arguments])});\n}}",
             f"static const harness_model entry_{n} = {{",
             f"  {macro}_ARENA_BYTES, {state_bytes}, {counts}, slots_{n},",
             f"  {load}, {reset}, run_{n}}};",
@@ -92,7 +94,11 @@ def request(jobs: Sequence[Job]) -> Iterator[bytes]:
 
 
 class ReplyReader:
-    """Raises EOFError where the reply breaks off."""
+    """Parses the driver's reply, and raises EOFError if it is truncated.
+
+    QEMU's clock advances by a fixed step for each instruction, and a loop of known length
+    calibrates it, so times convert to exact instruction counts.
+    """
 
     def __init__(self, content: bytes, board: Board | None) -> None:
         self._file, self._board = io.BytesIO(content), board
@@ -128,7 +134,7 @@ class ReplyReader:
         return list(struct.iter_unpack("<II", self._take(8 * count)))
 
     def _between(self, start: _Time, end: _Time) -> int:
-        """In instructions."""
+        """Returns the number of instructions between two clock readings."""
         if not self._board or not self._megahertz:
             return 0
         ticks, slow_ticks = ((b - a) % 2**32 for a, b in zip(start, end, strict=True))

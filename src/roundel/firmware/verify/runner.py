@@ -1,4 +1,4 @@
-"""Builds exported models into one program, and runs it on a board or on this machine."""
+"""Links exported models with the test driver, and runs the program in QEMU or on the host."""
 
 import shutil
 import signal
@@ -41,7 +41,7 @@ _PROGRAM = "harness-program.exe"
 
 
 class Rig(NamedTuple):
-    """What builds and runs the code of one target. Without a board, it runs on this machine."""
+    """The toolchain and the board for one target. Without a board, code runs on this machine."""
 
     toolchain: Toolchain
     board: Board | None
@@ -52,7 +52,7 @@ class Rig(NamedTuple):
 
     @classmethod
     def of(cls, target: Target, compiler: str | None = None, cflags: Sequence[str] = ()) -> "Rig":
-        """Raises if a tool is missing. With `cflags`, the dialect is theirs or the compiler's."""
+        """Finds the tools, or raises. With `cflags`, no C standard is imposed."""
         flags = ("-O2", *cflags) if cflags else ("-O2", "-std=c99")
         board = BOARDS.get(target.isa.name)
         if board is None:
@@ -102,7 +102,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 class Program:
-    """The models of some jobs, linked together in `folder`. Their names must differ."""
+    """The models of some jobs, linked with the driver in `folder`. Their names must differ."""
 
     def __init__(self, rig: Rig, jobs: Sequence[Job], folder: Path) -> None:
         self._rig, self._jobs, self._folder = rig, jobs, folder
@@ -151,7 +151,7 @@ class Program:
         return ["-T", "harness-layout.ld", "-Wl,--gc-sections", f"-Wl,--entry={roots[0]}", *kept]
 
     def flash_bytes(self, plan: Plan) -> int | None:
-        """Of a model's code and constants. On a board, with all that they need of any library."""
+        """Returns the size of a model's code and constants, on a board with its library code."""
         if not self._rig.board:
             return flash_bytes(self._folder / f"{plan.name}.o")
         roots = [f"{plan.name}_{function}" for function in prototypes(plan)]
@@ -167,7 +167,7 @@ class Program:
         seconds = seconds or _LEAST_SECONDS + sum(map(_work, self._jobs)) / _WORK_PER_SECOND
         reply = self._folder / "reply"
         reply.write_bytes(b"")
-        trouble, said = _outcome(command, self._folder, seconds)
+        failure, stderr = _run_program(command, self._folder, seconds)
         replies: list[Reply] = []
         culprit = "the test program"
         with suppress(EOFError):
@@ -175,16 +175,16 @@ class Program:
             for job in self._jobs:
                 culprit = job.code.plan.name
                 replies.append(reader.reply(job))
-            if not trouble:
+            if not failure:
                 return replies
         place = f"QEMU's {board.name}" if board else emulator[0] if emulator else "this machine"
-        error = VerificationError(f"{culprit} failed on {place}: {trouble or 'it stopped early'}")
-        error.add_note(said[:8000])
+        error = VerificationError(f"{culprit} failed on {place}: {failure or 'it stopped early'}")
+        error.add_note(stderr[:8000])
         raise error
 
 
-def _outcome(command: Sequence[str], folder: Path, seconds: float) -> tuple[str, str]:
-    """What went wrong, if anything, and all that the program said."""
+def _run_program(command: Sequence[str], folder: Path, seconds: float) -> tuple[str, str]:
+    """Runs the command. Returns what went wrong, if anything, and its standard error."""
     try:
         done = subprocess.run(
             command,
@@ -228,7 +228,7 @@ def _check_room(board: Board, jobs: Sequence[Job]) -> None:
 def _harness(
     toolchain: Toolchain, board: Board | None, shared_flags: tuple[str, ...]
 ) -> dict[str, bytes]:
-    """The files that are the same for any model, with the sources compiled."""
+    """Builds the harness files that are the same for every model."""
     stems = ["driver", "hooks", *(["board", "library"] if board else ["desktop"])]
     # Without -fno-builtin, a compiler may turn the loop in memcpy into a call of memcpy.
     flags = [*shared_flags, *board.defines, "-fno-builtin"] if board else shared_flags

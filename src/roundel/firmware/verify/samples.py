@@ -1,4 +1,4 @@
-"""Random inputs that differ enough to tell right code from wrong."""
+"""Generates random test inputs, both white noise and smooth signals, for verification."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ _PLAIN_RANGES = ((0, 1), (0, 0), (1, 1), (0, 9))
 
 
 def random_samples(inputs: Sequence[Tensor], fixed: Mapping[int, Array]) -> list[list[Array]]:
-    """`fixed` has, by position, the inputs that must hold one value."""
+    """Returns a few samples. `fixed` gives, by position, the inputs that must hold one value."""
     generator = np.random.default_rng(0)
     return [
         [
@@ -27,20 +27,20 @@ def _values(tensor: Tensor, run: int, generator: np.random.Generator) -> Array:
     shape, dtype = tensor.static_shape, tensor.dtype
     if dtype.numpy.kind in "iu" and dtype.numpy.itemsize > 2:
         return generator.integers(*_PLAIN_RANGES[run], shape, endpoint=True)
-    shares = _shares(shape, generator, smooth=run % 2 == 1)
+    noise = _unit_noise(shape, generator, smooth=run % 2 == 1)
     if dtype is DType.BOOL:
-        return shares > 0.5
+        return noise > 0.5
     if dtype is DType.COMPLEX64:
-        return shares + 1j * _shares(shape, generator, smooth=False)
+        return noise + 1j * _unit_noise(shape, generator, smooth=False)
     if dtype.numpy.kind == "f":
         # Some models take only positive numbers.
-        return shares if run < 2 else shares * 2 - 1
+        return noise if run < 2 else noise * 2 - 1
     least, greatest = dtype.limits
-    return np.asarray(np.rint(least + shares * (greatest - least)))
+    return np.asarray(np.rint(least + noise * (greatest - least)))
 
 
-def _shares(shape: tuple[int, ...], generator: np.random.Generator, *, smooth: bool) -> Array:
-    """From 0 to 1. To a trained model all white noise looks alike, so some drifts like a signal."""
+def _unit_noise(shape: tuple[int, ...], generator: np.random.Generator, *, smooth: bool) -> Array:
+    """Returns noise from 0 to 1. A smooth random walk excites a trained model more variedly."""
     noise = np.asarray(generator.random(shape))
     if not smooth or noise.size < 16:
         return noise

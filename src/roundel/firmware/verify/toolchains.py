@@ -1,4 +1,4 @@
-"""The C compilers that build an export, and how their failures are reported."""
+"""Finds and runs the C compilers and linkers that build an export, and reports their errors."""
 
 import os
 import shutil
@@ -45,7 +45,7 @@ class Toolchain:
     linkers: tuple[Linker, ...]
 
     def compile(self, folder: Path, sources: Sequence[str], flags: Sequence[str]) -> None:
-        """Leaves an object file beside each."""
+        """Compiles each source to an object file beside it."""
         # Given several, `zig cc` would merge them. On Windows it would end their names in .obj.
         for source in sources:
             self._translate(folder / source, (folder / source).with_suffix(".o"), [*flags, "-c"])
@@ -59,17 +59,17 @@ class Toolchain:
     def _translate(self, source: Path, output: Path, flags: Sequence[str]) -> None:
         # It runs in the user's own folder, since their flags may hold relative paths.
         command = [*self.compiler, *for_compiler(flags), str(source), "-o", str(output)]
-        done = _ran(command, None)
+        done = _run_tool(command, None)
         done.stderr = done.stderr.replace(f"{source.parent}{os.sep}", "")
         self._check(done)
 
     def link(
         self, folder: Path, output: str, arguments: Sequence[str], flags: Sequence[str] = ()
     ) -> Path:
-        """`flags` are those that the objects were compiled with."""
+        """Links with the first linker that works. `flags` are those of the objects' compilation."""
         for linker in self.linkers:
             given = linker.arguments(flags, arguments)
-            done = _ran([*linker.command, *given, *linker.libraries, "-o", output], folder)
+            done = _run_tool([*linker.command, *given, *linker.libraries, "-o", output], folder)
             if not done.returncode:
                 break
         self._check(done)
@@ -79,14 +79,14 @@ class Toolchain:
         if done.returncode:
             # The source that a compiler quotes, after a bar, only repeats an #error.
             lines = [line for line in done.stderr.splitlines() if " | " not in line[:12]]
-            telling = [line for line in lines if "error" in line.lower() or "undefined" in line]
-            said = "; ".join((telling or lines)[:3])[:600] or f"status {done.returncode}"
-            error = VerificationError(f"{self.name} could not build the C: {said}")
+            errors = [line for line in lines if "error" in line.lower() or "undefined" in line]
+            summary = "; ".join((errors or lines)[:3])[:600] or f"status {done.returncode}"
+            error = VerificationError(f"{self.name} could not build the C: {summary}")
             error.add_note(done.stderr[:8000])
             raise error
 
 
-def _ran(command: Sequence[str], folder: Path | None) -> subprocess.CompletedProcess[str]:
+def _run_tool(command: Sequence[str], folder: Path | None) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
@@ -108,19 +108,19 @@ def _no_zig(problem: str) -> UnsupportedError:
     return UnsupportedError(problem, remedy=install_hint("ziglang"))
 
 
-def _found(name: str) -> str | None:
+def _find_program(name: str) -> str | None:
     path = shutil.which(name)
-    return path and str(Path(path).absolute())
+    return str(Path(path).absolute()) if path else None
 
 
 def cross_toolchain(board: Board, compiler: str | None, flags: Sequence[str] = ()) -> Toolchain:
-    """`compiler` is "zig", "gcc" or the path of an arm-none-eabi-gcc. None takes what there is."""
+    """Finds a board's compiler: "zig", "gcc", a path to arm-none-eabi-gcc, or None for any."""
     zig = _zig()
     # Profiling needs the frame pointer, and GCC refuses to omit it.
     bare = _BARE if "-pg" in flags else (*_BARE, "-fomit-frame-pointer")
-    if compiler == "zig" or (compiler is None and (zig or not board.gcc or not _found(_ARM_GCC))):
+    if compiler == "zig" or (compiler is None and (zig or not board.gcc or not _find_program(_ARM_GCC))):
         if not zig:
-            other = f"{_ARM_GCC} or " * bool(board.gcc and compiler is None)
+            other = f"{_ARM_GCC} or " if board.gcc and compiler is None else ""
             raise _no_zig(f"verifying needs a cross compiler, {other}zig")
         # `zig cc` first builds its runtime library, which takes a while and is seldom needed.
         headers = str(Path(zig).with_name("lib") / "include")
@@ -136,11 +136,11 @@ def cross_toolchain(board: Board, compiler: str | None, flags: Sequence[str] = (
     if not board.gcc:
         raise OptionError(f"{compiler} cannot build for this target", remedy="use zig")
     name = _ARM_GCC if compiler in (None, "gcc") else str(compiler)
-    if not (gcc := _found(name)):
+    if not (gcc := _find_program(name)):
         raise UnsupportedError(
             f"there is no compiler {name!r}", remedy="choose zig, gcc or the path of an " + _ARM_GCC
         )
-    if not _ran([gcc, "-dumpmachine"], Path(gcc).parent).stdout.startswith("arm-"):
+    if not _run_tool([gcc, "-dumpmachine"], Path(gcc).parent).stdout.startswith("arm-"):
         raise OptionError(f"{name} does not build for Arm", remedy=f"use zig or an {_ARM_GCC}")
     core = not_overridden(board.gcc, flags)
     linker = gcc, *core, "-nostdlib"
@@ -149,9 +149,9 @@ def cross_toolchain(board: Board, compiler: str | None, flags: Sequence[str] = (
 
 
 def linux_toolchain(target: Target, compiler: str | None) -> Toolchain:
-    """For another architecture. It links statically, so that QEMU needs no libraries."""
+    """Finds a Linux cross compiler. It links statically, so that QEMU needs no libraries."""
     gcc = f"{target.isa.architecture}-linux-gnu-gcc"
-    if compiler == "zig" or (compiler is None and not _found(gcc)):
+    if compiler == "zig" or (compiler is None and not _find_program(gcc)):
         if not (zig := _zig()):
             raise _no_zig(f"verifying needs a cross compiler, {gcc} or zig")
         # Zig has its own names for the extensions.
@@ -160,9 +160,9 @@ def linux_toolchain(target: Target, compiler: str | None) -> Toolchain:
         command: tuple[str, ...] = zig, "cc", "-target", system, f"-mcpu={'+'.join(names)}"
         return Toolchain("zig", command, (Linker((*command, "-static"), ("-lm",)),))
     name = gcc if compiler in (None, "gcc") else str(compiler)
-    if not (path := _found(name)):
+    if not (path := _find_program(name)):
         raise UnsupportedError(f"there is no compiler {name!r}", remedy=f"use zig or {gcc}")
-    if not _ran([path, "-dumpmachine"], Path(path).parent).stdout.startswith(
+    if not _run_tool([path, "-dumpmachine"], Path(path).parent).stdout.startswith(
         target.isa.architecture
     ):
         raise OptionError(
@@ -173,12 +173,12 @@ def linux_toolchain(target: Target, compiler: str | None) -> Toolchain:
 
 
 def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
-    """`compiler` is "zig" or a command. None takes $CC, then cc, then zig."""
+    """Finds the host's compiler: "zig", a command, or None for $CC, then cc, then zig."""
     if target.isa.architecture not in ("", architecture()):
         raise OptionError(
             f"cannot build {target.isa.name} code for this machine", remedy="use the target host"
         )
-    name = compiler or os.environ.get("CC") or ("cc" if _found("cc") else "zig")
+    name = compiler or os.environ.get("CC") or ("cc" if _find_program("cc") else "zig")
     if name == "zig":
         if not (zig := _zig()):
             raise _no_zig("this needs a C compiler, such as zig")
@@ -186,9 +186,9 @@ def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
         command: tuple[str, ...] = zig, "cc", "-mcpu=baseline"
     else:
         program, *options = (
-            [name] if _found(name) else (split_command(name, "the compiler's command") or [name])
+            [name] if _find_program(name) else (split_command(name, "the compiler's command") or [name])
         )
-        if not (path := _found(program)):
+        if not (path := _find_program(program)):
             raise UnsupportedError(
                 f"there is no compiler {name!r}", remedy="choose another, or zig"
             )
