@@ -19,10 +19,10 @@ from fuzz.differential.case import Case, DeclinedError, Trial
 from fuzz.differential.litert import litert
 from roundel.compiler.pipeline import compile_graph
 from roundel.errors import OptionError, UnsupportedError
-from roundel.firmware.code import Code, generate, target_named
+from roundel.firmware.code import ExportedCode, generate, target_named
 from roundel.firmware.verify.boards import BOARDS
-from roundel.firmware.verify.protocol import Job
-from roundel.firmware.verify.runner import Program, scratch_folder
+from roundel.firmware.verify.protocol import VerificationJob
+from roundel.firmware.verify.runner import HarnessProgram, scratch_folder
 from roundel.lang.targets import TARGETS, CompileOptions, Target
 from roundel.ops.core.linking import link
 from roundel.passes.engine.registry import FOR_LITERT, REWRITES, Effect
@@ -86,7 +86,7 @@ def _on_arm(case: Case, target: str) -> Trial:
     return Trial(case, [run_on_emulated_arm(case.model, sample, target, "llvm")])
 
 
-def _in_least_ram(build: Callable[..., Code]) -> Code:
+def _in_least_ram(build: Callable[..., ExportedCode]) -> ExportedCode:
     try:
         return build(ram=0)
     except OptionError as error:
@@ -112,7 +112,7 @@ def _exported(case: Case, target: str, *, least: bool = False, blob: bool = Fals
         raise DeclinedError
     with scratch_folder() as folder:
         rig = rig_for(target, level="-O2" if target in BOARDS else "-O1")
-        program = Program(rig, [Job(code, case.samples)], folder)
+        program = HarnessProgram(rig, [VerificationJob(code, case.samples)], folder)
         program.build()
         (reply,) = program.run()
     for run in reply.runs:

@@ -16,7 +16,7 @@ from roundel.compiler.static_program import compile_static
 from roundel.errors import OptionError
 from roundel.firmware.code import generate, target_named
 from roundel.firmware.verify.compare import verify
-from roundel.firmware.verify.protocol import Job
+from roundel.firmware.verify.protocol import VerificationJob
 from roundel.ir import Model, Quantization, Tensor
 from roundel.ops.core.linking import link
 from tests.support.cases import examples
@@ -64,7 +64,7 @@ def assert_agree_in_least_ram(cases, target):
         ram = least_ram(case, target)
         code = generate(case.model, target_named(target), f"case{number}", ram=ram)
         assert code.plan.arena_bytes <= ram
-        jobs.append(Job(code, [case.inputs] * 2))
+        jobs.append(VerificationJob(code, [case.inputs] * 2))
     for case, result in zip(cases, verify(rig_for(target, level="-O0"), jobs), strict=True):
         assert result.exact, f"{result.difference}\n{case!r}"
         assert result.compared

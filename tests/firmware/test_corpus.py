@@ -9,7 +9,7 @@ from roundel.errors import UnsupportedError, VerificationError
 from roundel.firmware.code import generate, target_named
 from roundel.firmware.text import name_from
 from roundel.firmware.verify.compare import verify
-from roundel.firmware.verify.protocol import Job
+from roundel.firmware.verify.protocol import VerificationJob
 from roundel.formats.source import ModelFile
 from tests.reference.test_corpus import stored_sets
 from tests.support.cases import FAMILIES, examples
@@ -36,7 +36,7 @@ def stored_job(path, target):
     code = generate(ModelFile(path).model, target_named(target), name_from(path.stem))
     inputs = stored_sets(path)[0][0]
     fits = [slot.shape for slot in code.plan.inputs] == [array.shape for array in inputs]
-    return Job(code, [inputs] if fits else code.random_samples())
+    return VerificationJob(code, [inputs] if fits else code.random_samples())
 
 
 def problems(jobs, way):
@@ -101,7 +101,7 @@ def test_every_family(way):
             refused.append(name)
             continue
         if [slot.shape for slot in code.plan.inputs] == [array.shape for array in inputs]:
-            jobs.append(Job(code, [inputs] * 2))
+            jobs.append(VerificationJob(code, [inputs] * 2))
     assert len(jobs) > 0.8 * len(family_cases()), refused
     assert_all_exact(jobs, way)
 

@@ -5,7 +5,7 @@ import pytest
 from roundel.errors import VerificationError
 from roundel.firmware.code import target_named
 from roundel.firmware.verify.boards import BOARDS
-from roundel.firmware.verify.runner import Program, Rig
+from roundel.firmware.verify.runner import HarnessProgram, VerificationRig
 from tests.firmware.test_export import look_up
 from tests.support.firmware import patched, rig_for
 from tests.support.tools import program
@@ -46,8 +46,12 @@ FAULTS = [
 
 def built(target, statement, folder):
     is_board = target in BOARDS
-    rig = rig_for(target, "zig") if is_board else Rig.of(target_named(target), program("cc"))
-    firmware = Program(rig, [patched(look_up(), target, statement)], folder)
+    rig = (
+        rig_for(target, "zig")
+        if is_board
+        else VerificationRig.of(target_named(target), program("cc"))
+    )
+    firmware = HarnessProgram(rig, [patched(look_up(), target, statement)], folder)
     firmware.build()
     return firmware
 

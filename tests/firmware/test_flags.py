@@ -12,7 +12,7 @@ from roundel.firmware.code import target_named
 from roundel.firmware.folder import write_folder
 from roundel.firmware.verify.compare import verify
 from roundel.firmware.verify.platform_register import first_write_to_r9
-from roundel.firmware.verify.runner import Rig
+from roundel.firmware.verify.runner import VerificationRig
 from roundel.lang import F32
 from roundel.lang.c.prelude import Prelude, double_literal
 from roundel.runtime.host import architecture
@@ -77,7 +77,9 @@ def test_no_product_is_fused_with_a_sum_on_this_machine(target, compiler):
     chosen = target_named(target)
     flags = [*target_named("host").isa.c_flags, "-O3", "-ffp-contract=fast", *WARNINGS]
     flags += ["-fstack-protector-all", "-finstrument-functions"]
-    assert_agree(Rig.of(chosen, program(compiler), flags), jobs_for([rounding()], target, runs=1))
+    assert_agree(
+        VerificationRig.of(chosen, program(compiler), flags), jobs_for([rounding()], target, runs=1)
+    )
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "zig"])

@@ -13,7 +13,7 @@ from roundel.firmware.code import generate, target_named
 from roundel.firmware.library import shared_library
 from roundel.firmware.plan import Status
 from roundel.firmware.verify.compare import verify
-from roundel.firmware.verify.protocol import Job
+from roundel.firmware.verify.protocol import VerificationJob
 from roundel.firmware.verify.toolchains import native_toolchain
 from roundel.ir import Model
 from tests.firmware.test_export import dense, rounding
@@ -46,7 +46,7 @@ def test_old_code_runs_a_retrained_model(target):
     )
     assert old.blob != new.blob
     updated = old._replace(files=old.files | {"net.weights": new.blob}, graph=new.graph)
-    (result,) = verify(rig_for(target, "zig"), [Job(updated, new.random_samples())])
+    (result,) = verify(rig_for(target, "zig"), [VerificationJob(updated, new.random_samples())])
     assert result.exact, result.difference
     assert len({run.outputs[0].tobytes() for run in result.runs}) > 1
 

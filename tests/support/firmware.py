@@ -7,8 +7,8 @@ import pytest
 from roundel.firmware.code import generate, target_named
 from roundel.firmware.verify.boards import BOARDS
 from roundel.firmware.verify.compare import verify
-from roundel.firmware.verify.protocol import Job
-from roundel.firmware.verify.runner import Rig
+from roundel.firmware.verify.protocol import VerificationJob
+from roundel.firmware.verify.runner import VerificationRig
 from tests.support.tools import package, program
 
 WARNINGS = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
@@ -34,13 +34,15 @@ def rig_for(target, compiler=None, level="-O2", flags=()):
     else:
         flags += _SANITIZERS[compiler or "cc"]
         compiler = program(compiler or "cc")
-    return Rig.of(target_named(target), compiler, flags)
+    return VerificationRig.of(target_named(target), compiler, flags)
 
 
 def jobs_for(cases, target, runs=2, **options):
     """Each case is a model and its inputs. The options are those of `generate`."""
     return [
-        Job(generate(model, target_named(target), f"case{number}", **options), [inputs] * runs)
+        VerificationJob(
+            generate(model, target_named(target), f"case{number}", **options), [inputs] * runs
+        )
         for number, (model, inputs) in enumerate(cases)
     ]
 

@@ -56,14 +56,14 @@ def export(
     """
     from roundel.data import Description, for_model, open_data
     from roundel.firmware.code import generate, target_named
-    from roundel.firmware.folder import survey, write_folder
+    from roundel.firmware.folder import inspect_folder, write_folder
     from roundel.firmware.library import shared_library
     from roundel.firmware.report import report
     from roundel.firmware.text import checked_name, name_from
     from roundel.firmware.verify import compare as verifying
     from roundel.firmware.verify.flags import parse_flags
-    from roundel.firmware.verify.protocol import Job
-    from roundel.firmware.verify.runner import Rig
+    from roundel.firmware.verify.protocol import VerificationJob
+    from roundel.firmware.verify.runner import VerificationRig
     from roundel.firmware.verify.toolchains import native_toolchain
 
     chosen, limit, source = target_named(target), _bytes(ram), source_of(model)
@@ -81,9 +81,9 @@ def export(
         )
     if name is None:
         name = name_from(Path(source.name).stem if isinstance(source, ModelFile) else "model")
-    existing = survey(destination, checked_name(name), with_blob=bool(blob))
+    existing = inspect_folder(destination, checked_name(name), with_blob=bool(blob))
     builder = native_toolchain(chosen, compiler) if shared else None
-    rig = Rig.of(chosen, compiler, flags) if verifies else None
+    rig = VerificationRig.of(chosen, compiler, flags) if verifies else None
     parsed = source.model if isinstance(source, ModelFile) else source
     build = partial(generate, target=chosen, name=name, ram=limit, blob=bool(blob))
     step = None
@@ -109,7 +109,7 @@ def export(
     write_folder(destination, files)
     verification = None
     if rig:
-        job = Job(code, samples or code.random_samples())
+        job = VerificationJob(code, samples or code.random_samples())
         (verification,) = verifying.verify(
             rig,
             [job],

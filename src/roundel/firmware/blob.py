@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from roundel.compiler.memory.greedy import aligned
-from roundel.firmware.plan import ALIGNMENT, Plan, Slot
+from roundel.firmware.plan import ALIGNMENT, ArenaPort, ExportPlan
 
 MAGIC = b"RNDW"
 VERSION = 1
@@ -21,7 +21,7 @@ _HEAD_BYTES = _HEAD.size + IDENTITY_BYTES
 class BlobLayout:
     """The offset of each constant in the blob, after its header."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ExportPlan) -> None:
         self.plan = plan
         self.quantized = quantized_slots(plan)
         self.size = _HEAD_BYTES + _QUANTIZATION.size * len(self.quantized)
@@ -97,7 +97,7 @@ def identity_of(blob: bytes) -> bytes:
     return blob[_HEAD.size : _HEAD_BYTES]
 
 
-def quantized_slots(plan: Plan) -> list[Slot]:
+def quantized_slots(plan: ExportPlan) -> list[ArenaPort]:
     return [slot for slot in (*plan.inputs, *plan.outputs) if slot.port.scale is not None]
 
 

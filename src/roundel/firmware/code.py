@@ -7,7 +7,7 @@ from roundel.compiler.static_program import compile_static
 from roundel.errors import UnsupportedError
 from roundel.firmware.graph import static_graph
 from roundel.firmware.header import print_header
-from roundel.firmware.plan import Plan
+from roundel.firmware.plan import ExportPlan
 from roundel.firmware.project import print_cmake, print_example
 from roundel.firmware.source import print_source
 from roundel.firmware.verify.samples import random_samples
@@ -28,8 +28,8 @@ _CORE_ALIASES = {
 }
 
 
-class Code(NamedTuple):
-    plan: Plan
+class ExportedCode(NamedTuple):
+    plan: ExportPlan
     files: dict[str, bytes]
     #: The model as written, for the reference to run.
     graph: Graph
@@ -74,7 +74,7 @@ def generate(
     signature: str | None = None,
     about: Sequence[str] = (),
     variables: Mapping[str, str] | None = None,
-) -> Code:
+) -> ExportedCode:
     """Compiles the model and prints its files.
 
     `about` adds notes to the header, which also gives the offsets of `variables`, a mapping from
@@ -84,7 +84,7 @@ def generate(
     static, guards, notes = static_graph(graph)
     notes += about
     program = compile_static(static, target, ram=ram, any_weights=blob)
-    plan = Plan(name, target, program, blob, guards)
+    plan = ExportPlan(name, target, program, blob, guards)
     if max(sizes := (plan.constant_bytes, plan.ram_bytes)) > _MAX_BYTES:
         raise UnsupportedError(
             "cannot export a model with {:,} bytes of constants and {:,} of RAM: ".format(*sizes)
@@ -106,7 +106,7 @@ def generate(
     files = {file: text.encode("ascii") for file, text in texts.items()}
     if source.blob is not None:
         files[f"{name}.weights"] = source.blob
-    return Code(plan, files, graph, notes)
+    return ExportedCode(plan, files, graph, notes)
 
 
 def _has_floats(graph: Graph) -> bool:

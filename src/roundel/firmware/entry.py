@@ -6,7 +6,7 @@ from itertools import compress
 from roundel.compiler.program import FAULT_WORDS, Call, Step
 from roundel.errors import shortened
 from roundel.firmware.header import prototypes
-from roundel.firmware.plan import ALIGNMENT, Constant, Plan
+from roundel.firmware.plan import ALIGNMENT, CConstant, ExportPlan
 from roundel.firmware.text import comment
 from roundel.ir import Dim, DType, Symbol, Tensor
 from roundel.ir.dims import format_shape, terms_of
@@ -30,10 +30,10 @@ void roundel_step(int number);
 """
 
 
-class Entry:
+class EntryPrinter:
     """Prints a program's tree of kernel calls, loops and branches as C statements."""
 
-    def __init__(self, plan: Plan, unit: Unit) -> None:
+    def __init__(self, plan: ExportPlan, unit: Unit) -> None:
         self._plan, self._unit = plan, unit
         self._lines: list[str] = []
         self._counters: dict[Symbol, str] = {}
@@ -67,7 +67,9 @@ class Entry:
                 byte = (
                     f"weights->bytes[{initial.name}]" if self._plan.has_blob else initial.value[0]
                 )
-                lines.append(f"  {self._unit.prelude.library('memset')}({destination}, {byte}, {size});")
+                lines.append(
+                    f"  {self._unit.prelude.library('memset')}({destination}, {byte}, {size});"
+                )
         return self._function("reset", ["state"], lines)
 
     def _function(self, key: str, pointers: Sequence[str], body: Sequence[str]) -> str:
@@ -132,20 +134,22 @@ class Entry:
         if word in plan.static.offsets:
             return f"AT(arena, {_c_expression(offset + plan.static.offsets[word], self._counters)})"
         if word in plan.variables:
-            return f"AT(state, {_c_expression(offset + plan.variables[word].offset, self._counters)})"
+            return (
+                f"AT(state, {_c_expression(offset + plan.variables[word].offset, self._counters)})"
+            )
         constant = plan.constants[tensor]
         if not plan.has_blob and offset == 0 and const_element == stored_type(constant):
             return constant.name
         return self._address(constant, offset)
 
-    def _address(self, constant: Constant, offset: Dim) -> str:
+    def _address(self, constant: CConstant, offset: Dim) -> str:
         distance = _c_expression(offset, self._counters)
         if not self._plan.has_blob:
             return f"AT({constant.name}, {distance})"
         return f"AT(weights->bytes, {constant.name}{f' + {distance}' if offset != 0 else ''})"
 
 
-def stored_type(constant: Constant) -> Type:
+def stored_type(constant: CConstant) -> Type:
     return element_of(DType(constant.value.dtype.name))
 
 

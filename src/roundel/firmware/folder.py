@@ -15,7 +15,7 @@ _EXTRAS = ("main.c", "CMakeLists.txt")
 _MOST_EXTRA_BYTES = 1 << 20
 
 
-class Existing(NamedTuple):
+class ExistingFiles(NamedTuple):
     """What an export finds already in its folder."""
 
     #: The extras that the user has written or edited.
@@ -30,7 +30,7 @@ class Existing(NamedTuple):
             yield "The code has changed, so firmware from the earlier export will refuse this blob."
 
 
-def survey(folder: Path, name: str, *, with_blob: bool) -> Existing:
+def inspect_folder(folder: Path, name: str, *, with_blob: bool) -> ExistingFiles:
     """Inspects the folder, and raises if the export would overwrite a file of the user's."""
     sources, blob = (f"{name}.c", f"{name}.h"), f"{name}.weights"
     with failing_as(f"cannot write to {folder}"):
@@ -50,7 +50,7 @@ def survey(folder: Path, name: str, *, with_blob: bool) -> Existing:
             )
     extras = {file: heads[file].decode(errors="replace") for file in _EXTRAS if file in heads}
     kept = [file for file, text in extras.items() if not is_sealed(text)]
-    return Existing(kept, identity_of(heads[blob]) if heads.get(blob) else None)
+    return ExistingFiles(kept, identity_of(heads[blob]) if heads.get(blob) else None)
 
 
 def _head(path: Path, size: int) -> bytes:

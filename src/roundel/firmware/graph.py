@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from roundel.compiler.pipeline import without_kernels
 from roundel.errors import UnsupportedError
-from roundel.firmware.operands import Guard, settled
+from roundel.firmware.operands import OperandGuard, specialize
 from roundel.ir import DType, Graph, Node
 from roundel.ir.dims import format_shape, is_static
 from roundel.ops.core.inference import Inference, describe_obstacles, raise_if_unsupported
@@ -16,7 +16,7 @@ from roundel.passes.simplify import simplify
 class StaticGraph(NamedTuple):
     #: After the model's outputs, it has one for each guard.
     graph: Graph
-    guards: list[Guard]
+    guards: list[OperandGuard]
     #: What was assumed to make it static.
     notes: list[str]
 
@@ -39,9 +39,9 @@ def static_graph(graph: Graph) -> StaticGraph:
         )
     for tensor in (t for t in (*graph.inputs, *graph.outputs) if t.dtype is DType.STRING):
         raise UnsupportedError(f"cannot export tensor {tensor}: strings have no fixed size")
-    guards: list[Guard] = []
+    guards: list[OperandGuard] = []
     while node := next(_dynamic_nodes(inference), None):
-        fixed = None if node.subgraphs else settled(node)
+        fixed = None if node.subgraphs else specialize(node)
         if fixed is None:
             raise _shape_refusal(node)
         graph = inference.graph

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from roundel.errors import shortened
 from roundel.firmware.blob import BlobLayout, quantized_slots
-from roundel.firmware.plan import ALIGNMENT, Plan, Slot, Status
+from roundel.firmware.plan import ALIGNMENT, ArenaPort, ExportPlan, Status
 from roundel.firmware.text import MARK, c_type, comment
 from roundel.ir import DType
 from roundel.lang.c.prelude import float_literal
@@ -22,7 +22,7 @@ _STORAGE = {
 }
 
 
-def prototypes(plan: Plan) -> dict[str, str]:
+def prototypes(plan: ExportPlan) -> dict[str, str]:
     """Returns the prototypes of the public functions, by the suffixes of their names."""
     name = plan.name
     state = ["void *state"] if plan.state else []
@@ -35,7 +35,7 @@ def prototypes(plan: Plan) -> dict[str, str]:
     return found
 
 
-def print_header(plan: Plan, notes: Sequence[str], variables: Mapping[str, str]) -> str:
+def print_header(plan: ExportPlan, notes: Sequence[str], variables: Mapping[str, str]) -> str:
     guard = f"ROUNDEL_{plan.macro}_H"
     sections = [
         comment(f"The model {plan.name}, for {plan.target.isa.name}. {MARK}", *notes),
@@ -53,7 +53,7 @@ def print_header(plan: Plan, notes: Sequence[str], variables: Mapping[str, str])
     return "\n\n".join(sections)
 
 
-def _memory(plan: Plan) -> Iterator[str]:
+def _memory(plan: ExportPlan) -> Iterator[str]:
     macro, best = plan.macro, plan.target.options.alignment
     arena = comment(
         "The arena holds the inputs, the outputs and all scratch. It keeps nothing from one run "
@@ -77,7 +77,7 @@ def _memory(plan: Plan) -> Iterator[str]:
         yield f"{state}\n#define {macro}_STATE_BYTES {plan.state_bytes}"
 
 
-def _slot(plan: Plan, slot: Slot) -> str:
+def _slot(plan: ExportPlan, slot: ArenaPort) -> str:
     port, prefix = slot.port, f"{plan.macro}_{slot.label.upper()}"
     numbers: dict[str, object] = {
         "RANK": len(slot.shape),
@@ -105,7 +105,7 @@ def _slot(plan: Plan, slot: Slot) -> str:
     )
 
 
-def _variables(plan: Plan, described: Mapping[str, str]) -> Iterator[str]:
+def _variables(plan: ExportPlan, described: Mapping[str, str]) -> Iterator[str]:
     by_key = {variable.key: variable for variable in plan.state}
     for number, (key, description) in enumerate(described.items()):
         prefix, variable = f"#define {plan.macro}_VARIABLE{number}", by_key[key]
@@ -113,7 +113,7 @@ def _variables(plan: Plan, described: Mapping[str, str]) -> Iterator[str]:
         yield f"{about}\n{prefix}_OFFSET {variable.offset}\n{prefix}_BYTES {variable.size}"
 
 
-def _statuses(plan: Plan) -> Iterator[str]:
+def _statuses(plan: ExportPlan) -> Iterator[str]:
     statuses = list(_MEANINGS)[: None if plan.has_blob else Status.DAMAGED_WEIGHTS]
     entries = [(status.name, status.value, _MEANINGS[status]) for status in statuses]
     for number, problem in enumerate(plan.faults):
@@ -127,7 +127,7 @@ def _statuses(plan: Plan) -> Iterator[str]:
     yield "};"
 
 
-def _functions(plan: Plan) -> Iterator[str]:
+def _functions(plan: ExportPlan) -> Iterator[str]:
     declared, name, macro = prototypes(plan), plan.name, plan.macro
     if plan.has_blob:
         fields = "".join(

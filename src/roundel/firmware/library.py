@@ -3,14 +3,16 @@
 import sys
 from collections.abc import Sequence
 
-from roundel.firmware.code import Code
+from roundel.firmware.code import ExportedCode
 from roundel.firmware.verify.runner import scratch_folder
 from roundel.firmware.verify.toolchains import Toolchain
 
 _FILE_NAMES = {"darwin": "lib{}.dylib", "win32": "{}.dll"}
 
 
-def shared_library(code: Code, toolchain: Toolchain, flags: Sequence[str] = ()) -> dict[str, bytes]:
+def shared_library(
+    code: ExportedCode, toolchain: Toolchain, flags: Sequence[str] = ()
+) -> dict[str, bytes]:
     """Returns the library's content, keyed by its file name."""
     name = code.plan.name
     file_name = _FILE_NAMES.get(sys.platform, "lib{}.so").format(name)

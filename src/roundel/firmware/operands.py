@@ -23,7 +23,7 @@ from roundel.ops.tensor.reshape_pad import Pad, Reshape
 _MAX_CANDIDATES = 256
 
 
-class Guard(NamedTuple):
+class OperandGuard(NamedTuple):
     """A run-time check that a shape operand has the value that the code was compiled for."""
 
     operand: Tensor
@@ -37,9 +37,9 @@ class Guard(NamedTuple):
     input: int | None = None
 
 
-class Settled(NamedTuple):
+class Specialization(NamedTuple):
     nodes: list[Node]
-    guards: list[Guard]
+    guards: list[OperandGuard]
 
 
 class _Candidate(NamedTuple):
@@ -48,7 +48,7 @@ class _Candidate(NamedTuple):
     synonyms: Sequence[int] | None = None
 
 
-def settled(node: Node) -> Settled | None:
+def specialize(node: Node) -> Specialization | None:
     """Specializes the node, if exactly one value of its operands gives the declared shapes."""
     op = OPERATORS[node.kind](node)
     unknown = op.unknown_shape_inputs
@@ -60,7 +60,11 @@ def settled(node: Node) -> Settled | None:
     names = [n for n in op.shape_inputs if getattr(op, n) in unknown and any(_candidates(op, n))]
     tensors = [getattr(op, name) for name in names]
     tried = islice(product(*(_candidates(op, name) for name in names)), _MAX_CANDIDATES)
-    fitting = [(fixed, candidates) for candidates in tried if (fixed := _with_constants(node, tensors, candidates))]
+    fitting = [
+        (fixed, candidates)
+        for candidates in tried
+        if (fixed := _with_constants(node, tensors, candidates))
+    ]
     if not names or len(fitting) != 1:
         return None
     ((fixed, candidates),) = fitting
@@ -72,8 +76,8 @@ def settled(node: Node) -> Settled | None:
             other = builder.add("EQUAL", tensor, _as_value_of(tensor, synonyms), dtype=DType.BOOL)
             agrees = builder.add("LOGICAL_OR", agrees, other)
         problem = f"{node}: tensor {tensor.name!r} does not hold {format_shape(numbers)}"
-        guards.append(Guard(tensor, value, _all(builder, agrees), problem))
-    return Settled([*_checks(builder, node), fixed], guards)
+        guards.append(OperandGuard(tensor, value, _all(builder, agrees), problem))
+    return Specialization([*_checks(builder, node), fixed], guards)
 
 
 def _candidates(op: Any, name: str) -> Iterator[_Candidate]:
@@ -110,7 +114,9 @@ def _as_value_of(tensor: Tensor, numbers: Sequence[int]) -> Array:
     return np.array(numbers, tensor.dtype.numpy).reshape(tensor.static_shape)
 
 
-def _with_constants(node: Node, tensors: Sequence[Tensor], candidates: Sequence[_Candidate]) -> Node | None:
+def _with_constants(
+    node: Node, tensors: Sequence[Tensor], candidates: Sequence[_Candidate]
+) -> Node | None:
     """Returns the node with these constant operands, if it then gives the declared shapes."""
     constants = {}
     for tensor, (numbers, _) in zip(tensors, candidates, strict=True):
@@ -127,7 +133,7 @@ def _with_constants(node: Node, tensors: Sequence[Tensor], candidates: Sequence[
     return fixed if fits else None
 
 
-def _specialize_pad(op: Pad) -> Settled | None:
+def _specialize_pad(op: Pad) -> Specialization | None:
     """Guards only each axis's total padding, since the kernel reads how it is split at run time."""
     paddings, declared, shape = op.paddings, op.output.static_shape, op.x.static_shape
     added = [after - before for after, before in zip(declared, shape, strict=False)]
@@ -147,9 +153,9 @@ def _specialize_pad(op: Pad) -> Settled | None:
     )
     example = np.array([[total // 2, total - total // 2] for total in added], kind)
     problem = f"{op.node}: tensor {paddings.name!r} does not add {format_shape(added)} in all"
-    guard = Guard(paddings, example, _all(builder, agrees), problem)
+    guard = OperandGuard(paddings, example, _all(builder, agrees), problem)
     sized = replace(op.node, output_shape_hints=(Tensor("template", DType.BOOL, (0, *declared)),))
-    return Settled([*_checks(builder, op.node), sized], [guard])
+    return Specialization([*_checks(builder, op.node), sized], [guard])
 
 
 def _all(builder: GraphBuilder, conditions: Tensor) -> Tensor:

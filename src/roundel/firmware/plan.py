@@ -11,7 +11,7 @@ import numpy as np
 from roundel.compiler.memory.greedy import aligned
 from roundel.compiler.program import Call, Manifest, Port
 from roundel.compiler.static_program import StaticProgram
-from roundel.firmware.operands import Guard
+from roundel.firmware.operands import OperandGuard
 from roundel.ir import Array, Tensor
 from roundel.ir.dims import product, shape_hint, size_hint
 from roundel.kernels.control import Branch, Repeat, Tree, While
@@ -31,7 +31,7 @@ class Status(IntEnum):
     FAULT = 16
 
 
-class Slot(NamedTuple):
+class ArenaPort(NamedTuple):
     """An input or an output in the arena."""
 
     #: As in "input0".
@@ -52,24 +52,24 @@ class Slot(NamedTuple):
         return self.elements * self.port.dtype.numpy.itemsize
 
 
-class Constant(NamedTuple):
+class CConstant(NamedTuple):
     name: str
     value: Array
     #: The name of the tensor, if the model has it just as it is.
     origin: str = ""
 
 
-class Kept(NamedTuple):
+class StateVariable(NamedTuple):
     """A variable's location in the state. It starts as `initial`, or as its one byte repeated."""
 
     key: str
     offset: int
     size: int
-    initial: Constant
+    initial: CConstant
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExportPlan:
     """The static program and the locations of its buffers, from which every file is printed."""
 
     name: str
@@ -78,7 +78,7 @@ class Plan:
     #: Whether the constants are in a file of their own.
     has_blob: bool
     #: One for each of the program's last outputs.
-    guards: Sequence[Guard] = ()
+    guards: Sequence[OperandGuard] = ()
 
     @property
     def macro(self) -> str:
@@ -95,7 +95,9 @@ class Plan:
 
     @property
     def state_bytes(self) -> int:
-        return max((variable.offset + variable.size for variable in self.variables.values()), default=0)
+        return max(
+            (variable.offset + variable.size for variable in self.variables.values()), default=0
+        )
 
     @property
     def ram_bytes(self) -> int:
@@ -106,11 +108,11 @@ class Plan:
         return sum(constant.value.nbytes for constant in self.arrays)
 
     @cached_property
-    def inputs(self) -> list[Slot]:
+    def inputs(self) -> list[ArenaPort]:
         return self._slots("input", self.manifest.inputs, 0)
 
     @cached_property
-    def outputs(self) -> list[Slot]:
+    def outputs(self) -> list[ArenaPort]:
         ports = self.manifest.outputs[: len(self.manifest.outputs) - len(self.guards)]
         return self._slots("output", ports, len(self.inputs))
 
@@ -125,19 +127,19 @@ class Plan:
         found = (f"{node}: {problem.format(*'???')}" for node, problem, _ in self.manifest.faults)
         return [*found, *(guard.problem for guard in self.guards)]
 
-    def _slots(self, side: str, ports: Sequence[Port], first: int) -> list[Slot]:
+    def _slots(self, side: str, ports: Sequence[Port], first: int) -> list[ArenaPort]:
         offsets = self.static.offsets
-        return [Slot(f"{side}{n}", port, offsets[first + n]) for n, port in enumerate(ports)]
+        return [ArenaPort(f"{side}{n}", port, offsets[first + n]) for n, port in enumerate(ports)]
 
     @cached_property
-    def constants(self) -> dict[Tensor, Constant]:
+    def constants(self) -> dict[Tensor, CConstant]:
         """The constants, each named after its role in the first step that reads it.
 
         Equal ones are deduplicated, unless a blob may later replace them with different values.
         """
         program = self.static.program
-        constants: dict[Tensor, Constant] = {}
-        equal: dict[object, Constant] = {}
+        constants: dict[Tensor, CConstant] = {}
+        equal: dict[object, CConstant] = {}
         namer = Namer()
         for step, tree in enumerate(program.calls):
             for call in calls_in(tree):
@@ -149,32 +151,34 @@ class Plan:
                     key = tensor if self.has_blob else (value.dtype, value.tobytes())
                     if key not in equal:
                         name = namer(f"step{step}_{stem_of(parameter.name)}")
-                        equal[key] = Constant(name, value, tensor.name)
+                        equal[key] = CConstant(name, value, tensor.name)
                     constants[tensor] = equal[key]
         return constants
 
     @cached_property
-    def variables(self) -> dict[int, Kept]:
+    def variables(self) -> dict[int, StateVariable]:
         """The variables by their slot in the program. Tensors with one key share a location."""
         manifest, block = self.manifest, self.static.program.constants
         first = len(manifest.inputs) + len(manifest.outputs) + len(manifest.constants)
-        by_key: dict[str, Kept] = {}
+        by_key: dict[str, StateVariable] = {}
         end = 0
         for key, size, fill, start in manifest.variables:
             if key not in by_key:
                 initial = bytes([fill]) if start is None else block[start : start + size]
-                constant = Constant(f"variable{len(by_key)}", np.frombuffer(initial, np.uint8))
-                by_key[key] = Kept(key, aligned(end, self.target.options.alignment), size, constant)
+                constant = CConstant(f"variable{len(by_key)}", np.frombuffer(initial, np.uint8))
+                by_key[key] = StateVariable(
+                    key, aligned(end, self.target.options.alignment), size, constant
+                )
                 end = by_key[key].offset + size
         return {first + n: by_key[variable.key] for n, variable in enumerate(manifest.variables)}
 
     @property
-    def state(self) -> list[Kept]:
+    def state(self) -> list[StateVariable]:
         distinct = {variable.key: variable for variable in self.variables.values()}
         return [variable for variable in distinct.values() if variable.size]
 
     @cached_property
-    def arrays(self) -> list[Constant]:
+    def arrays(self) -> list[CConstant]:
         """The distinct constants that need a place in flash."""
         starts = (k.initial for k in self.state if self.has_blob or k.initial.value.size > 1)
         return list({c.name: c for c in (*self.constants.values(), *starts)}.values())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from roundel.firmware.plan import Plan
+from roundel.firmware.plan import ExportPlan
 from roundel.firmware.text import comment, sealed
 
 #: GCC's first scheduling pass spills a tile's accumulators; Clang's unrolling only adds flash.
@@ -10,7 +10,7 @@ TUNING = {"GNU": ("-fno-schedule-insns",), "Clang": ("-fno-unroll-loops",)}
 _SHOWN = 16
 
 
-def print_example(plan: Plan) -> str:
+def print_example(plan: ExportPlan) -> str:
     name, macro = plan.name, plan.macro
     memory = ["arena"]
     if plan.state:
@@ -38,7 +38,7 @@ def print_example(plan: Plan) -> str:
     return sealed(text, "/* {} */")
 
 
-def _main(plan: Plan, arguments: list[str]) -> Iterator[str]:
+def _main(plan: ExportPlan, arguments: list[str]) -> Iterator[str]:
     name, macro = plan.name, plan.macro
 
     def checked(function: str, *given: str) -> str:
@@ -75,7 +75,7 @@ def _main(plan: Plan, arguments: list[str]) -> Iterator[str]:
         yield f'  printf("{ellipsis}\\n");'
 
 
-def print_cmake(plan: Plan, *, uses_libm: bool) -> str:
+def print_cmake(plan: ExportPlan, *, uses_libm: bool) -> str:
     name, target = plan.name, plan.target
     # CMake keeps such names as `all` and `test` for itself.
     library = f"{name}_model"

@@ -3,16 +3,18 @@
 from typing import Any
 
 from roundel.firmware.blob import identity_of
-from roundel.firmware.code import Code
-from roundel.firmware.plan import Plan, Slot
+from roundel.firmware.code import ExportedCode
+from roundel.firmware.plan import ArenaPort, ExportPlan
 from roundel.firmware.verify.compare import Verification
-from roundel.firmware.verify.runner import Rig
+from roundel.firmware.verify.runner import VerificationRig
 from roundel.ir.dims import shape_hint, size_hint
 
 _MEASURES = ("exact", "instructions", "stack_bytes", "flash_bytes", "float_error", "difference")
 
 
-def report(code: Code, rig: Rig | None, verification: Verification | None) -> dict[str, Any]:
+def report(
+    code: ExportedCode, rig: VerificationRig | None, verification: Verification | None
+) -> dict[str, Any]:
     """Returns the report. Its measurements are None without a verification."""
     plan = code.plan
     counts = verification.step_instructions if verification else None
@@ -50,20 +52,20 @@ def report(code: Code, rig: Rig | None, verification: Verification | None) -> di
     }
 
 
-def _emulated(rig: Rig, plan: Plan) -> str | None:
+def _emulated(rig: VerificationRig, plan: ExportPlan) -> str | None:
     if rig.board:
         return rig.board.name
     return plan.target.isa.architecture if rig.emulator else None
 
 
-def _port(slot: Slot) -> dict[str, Any]:
+def _port(slot: ArenaPort) -> dict[str, Any]:
     name, dtype, _, scale, zero_point = slot.port
     quantization = {"scale": scale, "zero_point": None if scale is None else zero_point}
     place = {"offset": slot.offset, "bytes": slot.size}
     return {"name": name, "type": str(dtype), "shape": list(slot.shape), **quantization, **place}
 
 
-def _buffers(plan: Plan) -> list[dict[str, Any]]:
+def _buffers(plan: ExportPlan) -> list[dict[str, Any]]:
     manifest, offsets = plan.manifest, plan.static.offsets
     first = manifest.first_symbol_word - len(manifest.temporaries)
     sizes = {first + n: size_hint(t.size) for n, t in enumerate(manifest.temporaries)}

@@ -10,8 +10,8 @@ from blake3 import blake3
 
 from roundel.errors import shortened
 from roundel.firmware.blob import IDENTITY_BYTES, BlobLayout
-from roundel.firmware.entry import MACROS, Entry, stored_type
-from roundel.firmware.plan import Constant, Plan, calls_in
+from roundel.firmware.entry import MACROS, EntryPrinter, stored_type
+from roundel.firmware.plan import CConstant, ExportPlan, calls_in
 from roundel.firmware.text import MARK, comment
 from roundel.lang.c.floats import NO_UNSAFE_MATH
 from roundel.lang.c.prelude import Prelude
@@ -26,7 +26,7 @@ _FEATURE_MACROS = {
 }
 
 
-class Source(NamedTuple):
+class CSource(NamedTuple):
     text: str
     blob: bytes | None
     uses_libm: bool
@@ -34,7 +34,7 @@ class Source(NamedTuple):
     float_steps: list[int]
 
 
-def print_source(plan: Plan) -> Source:
+def print_source(plan: ExportPlan) -> CSource:
     program = plan.static.program
     steps_of: dict[str, dict[int, None]] = defaultdict(dict)
     for number, tree in enumerate(program.calls):
@@ -72,21 +72,23 @@ def print_source(plan: Plan) -> Source:
     ]
     float_steps = {n for name in unit.with_floats for n in steps_of[name]}
     text = "\n".join(filter(None, sections))
-    return Source(text, blob, unit.prelude.uses_libm, sorted(float_steps))
+    return CSource(text, blob, unit.prelude.uses_libm, sorted(float_steps))
 
 
-def _print_code(plan: Plan, kernels: Iterable[str], *, barriers: bool) -> tuple[Unit, list[str]]:
+def _print_code(
+    plan: ExportPlan, kernels: Iterable[str], *, barriers: bool
+) -> tuple[Unit, list[str]]:
     """Returns the printed kernels, and the public functions that call them."""
     used = [plan.static.program.kernels[name] for name in kernels]
     unit = Unit(used, _read_only(plan), plan.target.isa.features, barriers=barriers)
-    entry = Entry(plan, unit)
+    entry = EntryPrinter(plan, unit)
     functions = [entry.run(), *([entry.reset()] if plan.state else [])]
     if plan.has_blob:
         unit.prelude.library("memcpy")
     return unit, functions
 
 
-def _read_only(plan: Plan) -> dict[str, set[str]]:
+def _read_only(plan: ExportPlan) -> dict[str, set[str]]:
     """Returns, for each kernel, the parameters that are ever given a constant."""
     program = plan.static.program
     found: dict[str, set[str]] = defaultdict(set)
@@ -96,14 +98,14 @@ def _read_only(plan: Plan) -> dict[str, set[str]]:
     return found
 
 
-def _purpose(plan: Plan, steps: list[int]) -> str:
+def _purpose(plan: ExportPlan, steps: list[int]) -> str:
     operators = dict.fromkeys(name for n in steps for name in plan.manifest.steps[n].operators)
     numbers = shortened(", ".join(map(str, steps)), 60)
     noun = "steps" if len(steps) > 1 else "step"
     return f"For {noun} {numbers}: {shortened(', '.join(operators), 120)}."
 
 
-def _requirements(plan: Plan) -> Iterator[str]:
+def _requirements(plan: ExportPlan) -> Iterator[str]:
     target = plan.target
     macros = [_FEATURE_MACROS.get(name, f"__{name.upper()}__") for name in target.isa.features]
     if target.isa.architecture == "aarch64":
@@ -125,7 +127,7 @@ def _requirements(plan: Plan) -> Iterator[str]:
     )
 
 
-def _array(plan: Plan, constant: Constant, prelude: Prelude) -> str:
+def _array(plan: ExportPlan, constant: CConstant, prelude: Prelude) -> str:
     type = stored_type(constant)
     stored = f"int{type.bits}" if type.is_signed else f"uint{type.bits}"
     flat = np.ascontiguousarray(constant.value).reshape(-1)
@@ -138,7 +140,9 @@ def _array(plan: Plan, constant: Constant, prelude: Prelude) -> str:
         entries = [prelude.number(type, number) for number in flat.tolist()]
     entries = entries or ["0"]
     per_row = max(96 // (max(map(len, entries)) + 2), 1)
-    rows = (", ".join(entries[first : first + per_row]) for first in range(0, len(entries), per_row))
+    rows = (
+        ", ".join(entries[first : first + per_row]) for first in range(0, len(entries), per_row)
+    )
     origin = f"{comment(repr(shortened(constant.origin, 80)))}\n" if constant.origin else ""
     head = f"static const {prelude.type(type)} {constant.name}[{len(entries)}]"
     body = ",\n    ".join(rows)
@@ -151,7 +155,7 @@ def _offsets(layout: BlobLayout) -> str:
     return f"/* Where each constant is in the blob. */\n{lines}" if lines else ""
 
 
-def _identity(plan: Plan, code: list[str]) -> bytes:
+def _identity(plan: ExportPlan, code: list[str]) -> bytes:
     """Hashes the code, so that two models agree exactly when they can use each other's blobs."""
     text = re.sub(r"/\*.*?\*/", "", "".join(code), flags=re.DOTALL)
     public = rf"\b({plan.name}_(?=run\b|reset\b|weights\b)|{plan.macro}_(?=OK\b|BAD_|FAULT_))"

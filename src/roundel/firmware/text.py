@@ -67,7 +67,7 @@ def c_type(dtype: DType) -> str:
     return _C_TYPES.get(dtype, f"{dtype}_t")
 
 
-def plain(text: str) -> str:
+def escape_comment(text: str) -> str:
     """Escapes text to one line of ASCII that cannot end or start a comment, or form a trigraph."""
     shown = "".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in text)
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", shown)
@@ -76,7 +76,7 @@ def plain(text: str) -> str:
 def comment(*paragraphs: str, indent: str = "") -> str:
     lines: list[str] = []
     for paragraph in paragraphs:
-        lines += [*wrap(plain(paragraph), 93 - len(indent), break_on_hyphens=False), ""]
+        lines += [*wrap(escape_comment(paragraph), 93 - len(indent), break_on_hyphens=False), ""]
     # A backslash at the end of a line would join it to the next.
     lines = [f"{line} ." if line.endswith("\\") else line for line in lines[:-1]]
     rest = (f"{indent}   {line}".rstrip() for line in lines[1:])

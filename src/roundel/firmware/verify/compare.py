@@ -8,9 +8,9 @@ import numpy as np
 
 from roundel import reference
 from roundel.errors import InputError, ModelError
-from roundel.firmware.plan import Plan, Slot, Status
-from roundel.firmware.verify.protocol import Job, Reply, Run
-from roundel.firmware.verify.runner import Program, Rig, scratch_folder
+from roundel.firmware.plan import ArenaPort, ExportPlan, Status
+from roundel.firmware.verify.protocol import Reply, RunResult, VerificationJob
+from roundel.firmware.verify.runner import HarnessProgram, VerificationRig, scratch_folder
 from roundel.ir import Array, DType, Graph, Node
 from roundel.ir.state import State
 from roundel.progress import Progress
@@ -36,7 +36,7 @@ class Verification(NamedTuple):
     #: The runs that gave outputs to compare, and why the reference refused the first other one.
     compared: int
     refusal: str
-    runs: list[Run]
+    runs: list[RunResult]
     instructions: int | None
     step_instructions: list[int] | None
     stack_bytes: int
@@ -44,8 +44,8 @@ class Verification(NamedTuple):
 
 
 def verify(
-    rig: Rig,
-    jobs: Sequence[Job],
+    rig: VerificationRig,
+    jobs: Sequence[VerificationJob],
     *,
     steps: bool = False,
     flash: bool = False,
@@ -56,7 +56,7 @@ def verify(
     expectations = list(map(_expected, jobs))
     progress(0.1)
     with scratch_folder() as folder:
-        program = Program(rig, jobs, folder)
+        program = HarnessProgram(rig, jobs, folder)
         program.build()
         program.check_reserved_register()
         progress(0.4)
@@ -67,10 +67,12 @@ def verify(
             progress(0.7)
             program.build(marks_steps=True)
             profiled = program.run()
-    return list(map(partial(_check_runs, trains=trains), jobs, expectations, replies, profiled, sizes))
+    return list(
+        map(partial(_check_runs, trains=trains), jobs, expectations, replies, profiled, sizes)
+    )
 
 
-def _expected(job: Job) -> list[list[Array] | str]:
+def _expected(job: VerificationJob) -> list[list[Array] | str]:
     """Returns, for each run, the reference's outputs or why it refuses the inputs."""
     state = State()
     results: list[list[Array] | str] = []
@@ -83,7 +85,7 @@ def _expected(job: Job) -> list[list[Array] | str]:
 
 
 def _check_runs(
-    job: Job,
+    job: VerificationJob,
     expectations: Sequence[list[Array] | str],
     reply: Reply,
     profiled: Reply | None,
@@ -92,7 +94,9 @@ def _check_runs(
 ) -> Verification:
     plan, runs = job.code.plan, reply.runs
     plain = TRAINING_TOLERANCE if trains else TOLERANCE
-    checker = _OutputChecker(plan, HYBRID_TOLERANCE if _is_hybrid(job.code.graph) else plain, float(trains))
+    checker = _OutputChecker(
+        plan, HYBRID_TOLERANCE if _is_hybrid(job.code.graph) else plain, float(trains)
+    )
     differences = [f"loading gave the status {reply.load_status}"] if reply.load_status else []
     for number, (run, expected) in enumerate(zip(runs, expectations, strict=True)):
         if difference := checker.difference(run, expected):
@@ -128,12 +132,12 @@ def _is_hybrid(graph: Graph) -> bool:
 
 
 class _OutputChecker:
-    def __init__(self, plan: Plan, tolerance: float, least_magnitude: float) -> None:
+    def __init__(self, plan: ExportPlan, tolerance: float, least_magnitude: float) -> None:
         self._plan, self._tolerance, self._least = plan, tolerance, least_magnitude
         self.float_error = 0.0
         self.compared = 0
 
-    def difference(self, run: Run, expected: list[Array] | str) -> str:
+    def difference(self, run: RunResult, expected: list[Array] | str) -> str:
         if not run.stayed_inside:
             return "the code wrote outside its arena"
         is_refused, slots = run.status >= Status.FAULT, self._plan.outputs
@@ -152,7 +156,7 @@ class _OutputChecker:
         found = list(map(self._in_output, slots, run.outputs, expected))
         return next(filter(None, found), "")
 
-    def _in_output(self, slot: Slot, got: Array, expected: Array) -> str:
+    def _in_output(self, slot: ArenaPort, got: Array, expected: Array) -> str:
         if expected.dtype.kind in "fc":
             finite = np.isfinite(expected)
             largest = float(np.abs(expected[finite]).max(initial=self._least))

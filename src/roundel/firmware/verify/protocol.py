@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.firmware.code import Code
-from roundel.firmware.plan import Plan
+from roundel.firmware.code import ExportedCode
+from roundel.firmware.plan import ExportPlan
 from roundel.firmware.verify.boards import CLOCK_SHIFT, Board
 from roundel.ir import Array
 
@@ -17,14 +17,14 @@ _SPIN_INSTRUCTIONS = 2 << 18
 _Time = tuple[int, int]
 
 
-class Job(NamedTuple):
+class VerificationJob(NamedTuple):
     """An exported model, and the inputs of its consecutive runs."""
 
-    code: Code
+    code: ExportedCode
     samples: Sequence[Sequence[Array]]
 
 
-class Run(NamedTuple):
+class RunResult(NamedTuple):
     status: int
     outputs: list[Array]
     stack_bytes: int
@@ -38,17 +38,17 @@ class Run(NamedTuple):
 
 class Reply(NamedTuple):
     load_status: int
-    runs: list[Run]
+    runs: list[RunResult]
 
 
-def print_table(plans: Sequence[Plan]) -> str:
+def print_table(plans: Sequence[ExportPlan]) -> str:
     listed = "".join(f"&entry_{number}, " for number in range(len(plans)))
     entries = [_entry(plan, number) for number, plan in enumerate(plans)]
     table = f"const harness_model *const harness_models[] = {{{listed}0}};\n"
     return "\n".join([*entries, table])
 
 
-def _entry(plan: Plan, n: int) -> str:
+def _entry(plan: ExportPlan, n: int) -> str:
     name, macro = plan.name, plan.macro
     arguments = ["state"] if plan.state else []
     if plan.has_blob:
@@ -83,7 +83,7 @@ def _entry(plan: Plan, n: int) -> str:
     )
 
 
-def request(jobs: Sequence[Job]) -> Iterator[bytes]:
+def request(jobs: Sequence[VerificationJob]) -> Iterator[bytes]:
     for code, samples in jobs:
         blob = code.blob or b""
         yield struct.pack("<II", len(samples), len(blob)) + blob
@@ -108,11 +108,11 @@ class ReplyReader:
         self._megahertz = round(ticks / _SPIN_INSTRUCTIONS * 1000 / (1 << CLOCK_SHIFT))
         self._run_cost, self._mark_cost = self._between(*empty), self._between(*mark)
 
-    def reply(self, job: Job) -> Reply:
+    def reply(self, job: VerificationJob) -> Reply:
         (status,) = struct.unpack("<i", self._take(4))
         return Reply(status, [self._run(job.code.plan) for _ in job.samples])
 
-    def _run(self, plan: Plan) -> Run:
+    def _run(self, plan: ExportPlan) -> RunResult:
         status, stack_bytes, is_intact = struct.unpack("<iII", self._take(12))
         total = self._between(*self._times(2)) - self._run_cost
         marks = self._times(len(plan.manifest.steps) + 1)
@@ -122,7 +122,7 @@ class ReplyReader:
             for slot in plan.outputs
         ]
         instructions = total if self._board else None
-        return Run(status, outputs, stack_bytes, bool(is_intact), instructions, steps)
+        return RunResult(status, outputs, stack_bytes, bool(is_intact), instructions, steps)
 
     def _take(self, size: int) -> bytes:
         content = self._file.read(size)

@@ -13,13 +13,19 @@ from typing import NamedTuple
 
 from roundel.errors import FileError, OptionError, UnsupportedError, VerificationError
 from roundel.firmware.header import prototypes
-from roundel.firmware.plan import Plan
+from roundel.firmware.plan import ExportPlan
 from roundel.firmware.verify.boards import BOARDS, STACK_BYTES, Board
 from roundel.firmware.verify.elf import flash_bytes
 from roundel.firmware.verify.faults import describe_fault
 from roundel.firmware.verify.flags import for_harness, reserves_r9
 from roundel.firmware.verify.platform_register import first_write_to_r9
-from roundel.firmware.verify.protocol import Job, Reply, ReplyReader, print_table, request
+from roundel.firmware.verify.protocol import (
+    Reply,
+    ReplyReader,
+    VerificationJob,
+    print_table,
+    request,
+)
 from roundel.firmware.verify.toolchains import (
     Toolchain,
     cross_toolchain,
@@ -40,7 +46,7 @@ _NOT_EMULATED = "avx512f", "avxvnni"
 _PROGRAM = "harness-program.exe"
 
 
-class Rig(NamedTuple):
+class VerificationRig(NamedTuple):
     """The toolchain and the board for one target. Without a board, code runs on this machine."""
 
     toolchain: Toolchain
@@ -51,7 +57,9 @@ class Rig(NamedTuple):
     emulator: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, target: Target, compiler: str | None = None, cflags: Sequence[str] = ()) -> "Rig":
+    def of(
+        cls, target: Target, compiler: str | None = None, cflags: Sequence[str] = ()
+    ) -> "VerificationRig":
         """Finds the tools, or raises. With `cflags`, no C standard is imposed."""
         flags = ("-O2", *cflags) if cflags else ("-O2", "-std=c99")
         board = BOARDS.get(target.isa.name)
@@ -101,10 +109,10 @@ def scratch_folder() -> Iterator[Path]:
         ) from error
 
 
-class Program:
+class HarnessProgram:
     """The models of some jobs, linked with the driver in `folder`. Their names must differ."""
 
-    def __init__(self, rig: Rig, jobs: Sequence[Job], folder: Path) -> None:
+    def __init__(self, rig: VerificationRig, jobs: Sequence[VerificationJob], folder: Path) -> None:
         self._rig, self._jobs, self._folder = rig, jobs, folder
         if rig.board:
             _check_room(rig.board, jobs)
@@ -150,7 +158,7 @@ class Program:
         kept = [f"-Wl,-u,{root}" for root in roots[1:]]
         return ["-T", "harness-layout.ld", "-Wl,--gc-sections", f"-Wl,--entry={roots[0]}", *kept]
 
-    def flash_bytes(self, plan: Plan) -> int | None:
+    def flash_bytes(self, plan: ExportPlan) -> int | None:
         """Returns the size of a model's code and constants, on a board with its library code."""
         if not self._rig.board:
             return flash_bytes(self._folder / f"{plan.name}.o")
@@ -207,11 +215,11 @@ def _run_program(command: Sequence[str], folder: Path, seconds: float) -> tuple[
     return (lines[0][:300] if lines else ending or f"status {done.returncode}"), done.stderr
 
 
-def _work(job: Job) -> int:
+def _work(job: VerificationJob) -> int:
     return len(job.samples) * sum(size_hint(step.work) for step in job.code.plan.manifest.steps)
 
 
-def _check_room(board: Board, jobs: Sequence[Job]) -> None:
+def _check_room(board: Board, jobs: Sequence[VerificationJob]) -> None:
     plans = [job.code.plan for job in jobs]
     constants = sum(plan.constant_bytes for plan in plans)
     ram = max(plan.ram_bytes for plan in plans)

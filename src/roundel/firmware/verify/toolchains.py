@@ -118,7 +118,9 @@ def cross_toolchain(board: Board, compiler: str | None, flags: Sequence[str] = (
     zig = _zig()
     # Profiling needs the frame pointer, and GCC refuses to omit it.
     bare = _BARE if "-pg" in flags else (*_BARE, "-fomit-frame-pointer")
-    if compiler == "zig" or (compiler is None and (zig or not board.gcc or not _find_program(_ARM_GCC))):
+    if compiler == "zig" or (
+        compiler is None and (zig or not board.gcc or not _find_program(_ARM_GCC))
+    ):
         if not zig:
             other = f"{_ARM_GCC} or " if board.gcc and compiler is None else ""
             raise _no_zig(f"verifying needs a cross compiler, {other}zig")
@@ -186,7 +188,9 @@ def native_toolchain(target: Target, compiler: str | None) -> Toolchain:
         command: tuple[str, ...] = zig, "cc", "-mcpu=baseline"
     else:
         program, *options = (
-            [name] if _find_program(name) else (split_command(name, "the compiler's command") or [name])
+            [name]
+            if _find_program(name)
+            else (split_command(name, "the compiler's command") or [name])
         )
         if not (path := _find_program(program)):
             raise UnsupportedError(
