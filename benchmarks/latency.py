@@ -14,7 +14,7 @@ from typing import NamedTuple
 from chart import speed_chart
 from command import corpus_parser, finish, models_in
 
-from roundel.analysis.bench import Contender, compare, cpu_name, random_inputs
+from roundel.analysis.bench import EngineResult, compare, cpu_name, random_inputs
 from roundel.errors import RoundelError
 from roundel.formats.source import ModelFile
 from roundel.ir import DType
@@ -31,7 +31,7 @@ class Goal(NamedTuple):
     least: float
 
 
-def beside(path: Path, peer: str, seconds: float) -> list[Contender]:
+def beside(path: Path, peer: str, seconds: float) -> list[EngineResult]:
     """Roundel, and then the peer if it runs the model."""
     file = ModelFile(path)
     session = Session(file)
@@ -42,7 +42,7 @@ def beside(path: Path, peer: str, seconds: float) -> list[Contender]:
         return compare(session, file, [], inputs, seconds)
 
 
-def beside_onert(path: Path, seconds: float) -> list[Contender]:
+def beside_onert(path: Path, seconds: float) -> list[EngineResult]:
     """In a process of its own, which some models end."""
     with ProcessPoolExecutor(1) as executor:
         try:

@@ -24,7 +24,7 @@ from quantization_data import (
 )
 
 import roundel
-from roundel.analysis.bench import cpu_name, time_in_turns
+from roundel.analysis.bench import cpu_name, time_interleaved
 from roundel.data.values import as_stored
 from roundel.ir import Array
 from roundel.runtime.host import choose_target
@@ -146,7 +146,7 @@ def speed_table(corpus: Path, folder: Path, seconds: float) -> list[str]:
     quantized = roundel.Session(roundel.quantize(original, samples))
     stored = as_stored(samples[:1], quantized.inputs[0])
     engines = {"float": lambda: exact.run(samples[:1]), "int8": lambda: quantized.run(stored)}
-    slow, fast = (found.median / 1000 for found in time_in_turns(engines, [], seconds).values())
+    slow, fast = (found.median / 1000 for found in time_interleaved(engines, [], seconds).values())
     print("| ResNet-18 in float, ms | In int8, ms | Ratio |\n|--:|--:|--:|")
     print(f"| {slow:.1f} | {fast:.1f} | {slow / fast:.2f}× |")
     return [f"int8 {LEAST_SPEEDUP}× as fast as float"] * (slow < LEAST_SPEEDUP * fast)

@@ -8,7 +8,7 @@ import numpy as np
 from command import corpus_parser, finish, models_in
 from latency import HEADLINE
 
-from roundel.analysis.bench import cpu_name, random_inputs, time_in_turns
+from roundel.analysis.bench import cpu_name, random_inputs, time_interleaved
 from roundel.formats.source import ModelFile
 from roundel.ir import Array
 from roundel.runtime.host import available_targets
@@ -50,7 +50,7 @@ def main() -> None:
         first, *others = (integer_outputs(session, inputs) for session in sessions.values())
         is_identical = all(other == first for other in others)
         runs = {name: session.run for name, session in sessions.items()}
-        times = time_in_turns(runs, inputs, arguments.seconds)
+        times = time_interleaved(runs, inputs, arguments.seconds)
         shares = {name: times[names[0]].median / times[name].median for name in names}
         cells = (f"{times[name].median:,.1f} ({shares[name]:.0%})" for name in names)
         verdict = "" if not first else "identical" if is_identical else "differ"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from command import corpus_parser, finish, models_in
 
-from roundel.analysis.bench import THREADED_TURN_SECONDS, random_inputs, time_in_turns
+from roundel.analysis.bench import THREADED_SLICE_SECONDS, random_inputs, time_interleaved
 from roundel.analysis.peers import Run, open_peer
 from roundel.formats.source import ModelFile
 from roundel.ir import Array
@@ -40,12 +40,12 @@ def row(path: Path, seconds: float) -> list[str]:
     file = ModelFile(path)
     one = Session(file)
     inputs = random_inputs(one.inputs)
-    is_long = time_in_turns({"": one.run}, inputs, 0.1)[""].median > LONG_MICROSECONDS
+    is_long = time_interleaved({"": one.run}, inputs, 0.1)[""].median > LONG_MICROSECONDS
     if not is_long and path.stem not in SHORT:
         return []
 
     def medians(engines: dict[str, Run]) -> list[float]:
-        timed = time_in_turns(engines, inputs, seconds, turn_seconds=THREADED_TURN_SECONDS)
+        timed = time_interleaved(engines, inputs, seconds, slice_seconds=THREADED_SLICE_SECONDS)
         return [latency.median for latency in timed.values()]
 
     ours: dict[str, Run] = {"one": one.run, "two": Session(file, threads=2).run}

@@ -14,7 +14,7 @@ from embeddings import HUB_NAME
 from huggingface_hub import hf_hub_download
 
 import roundel
-from roundel.analysis.bench import compare, time_in_turns
+from roundel.analysis.bench import compare, time_interleaved
 from roundel.analysis.peers import Run
 from roundel.formats.source import ModelFile
 from roundel.ir import Array, DType
@@ -70,7 +70,7 @@ def matrix_table() -> list[str]:
     bits = {"q8_0": 8.5, "q4_0": 4.5, "bcq4": 4, "bcq3": 3, "bcq2": 2}
     engines = {"float32": streamed(model, 32)}
     engines |= {to: streamed(roundel.quantize(model, to=to), n) for to, n in bits.items()}
-    timed = time_in_turns(engines, [random.normal(size=(1, SIDE)).astype("f4")], 4)
+    timed = time_interleaved(engines, [random.normal(size=(1, SIDE)).astype("f4")], 4)
     ratios = {name: timed["float32"].median / latency.median for name, latency in timed.items()}
     print(f"| {SIDE}×{SIDE} times a vector | µs | Over float32 |\n|---|--:|--:|")
     for name, ratio in ratios.items():

@@ -9,7 +9,7 @@ import numpy as np
 
 from roundel.compiler.entry import program_functions
 from roundel.compiler.pipeline import compile_declared, compile_graph
-from roundel.compiler.program import FAULT_WORDS
+from roundel.compiler.program import FAULT_SLOTS
 from roundel.ir.dims import evaluate, product
 from roundel.lang.print_c import print_c
 from roundel.lang.print_llvm import print_llvm
@@ -80,7 +80,7 @@ def _build_and_run(program, inputs, compiler, name, code, emulator=()):
             for temporary in manifest.temporaries
         ),
     ]
-    words = [*(values[symbol] for symbol in manifest.symbols), 0, *[0] * FAULT_WORDS]
+    words = [*(values[symbol] for symbol in manifest.symbols), 0, *[0] * FAULT_SLOTS]
     request = b"".join(
         [
             _words(len(buffers), len(words)),
@@ -95,7 +95,7 @@ def _build_and_run(program, inputs, compiler, name, code, emulator=()):
         reply = io.BytesIO(_checked([*emulator, binary], request))
     status, *reported = np.frombuffer(reply.read(8 * (1 + len(words))), np.int64).tolist()
     if status:
-        raise ProgramFailedError(status, *reported[-FAULT_WORDS:])
+        raise ProgramFailedError(status, *reported[-FAULT_SLOTS:])
     return [
         np.frombuffer(reply.read(size), port.dtype.numpy).reshape(shape)
         for port, shape, size in zip(manifest.outputs, shapes, sizes, strict=True)

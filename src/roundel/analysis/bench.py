@@ -22,7 +22,7 @@ from roundel.runtime.session import Session
 #: Engines take turns this long, or of one run if that is longer.
 _TURN_SECONDS = 0.002
 #: With several threads, an engine's workers go on spinning for part of the next one's turn.
-THREADED_TURN_SECONDS = 0.2
+THREADED_SLICE_SECONDS = 0.2
 _LEAST_TURNS = 5
 
 
@@ -35,7 +35,7 @@ class Latency(NamedTuple):
     runs: int
 
 
-class Contender(NamedTuple):
+class EngineResult(NamedTuple):
     name: str
     latency: Latency
     #: How many times as long as Roundel it takes.
@@ -76,12 +76,12 @@ def random_inputs(ports: Sequence[Port], seed: int = 0, *, varied: bool = False)
     return [np.asarray(values(port), port.dtype.numpy) for port in ports]
 
 
-def time_in_turns(
+def time_interleaved(
     engines: Mapping[str, Run],
     inputs: Sequence[Array],
     seconds: float,
     progress: Progress | None = None,
-    turn_seconds: float = _TURN_SECONDS,
+    slice_seconds: float = _TURN_SECONDS,
 ) -> dict[str, Latency]:
     """Times every call singly. The engines alternate, so drift and noise reach them alike."""
     samples: dict[str, list[float]] = {name: [] for name in engines}
@@ -90,7 +90,7 @@ def time_in_turns(
         for name, run in engines.items():
             times = samples[name]
             end = perf_counter()
-            deadline = end + turn_seconds
+            deadline = end + slice_seconds
             while end < deadline:
                 start = perf_counter()
                 run(*inputs)
@@ -114,17 +114,17 @@ def compare(
     inputs: Sequence[Array],
     seconds: float,
     progress: Progress | None = None,
-) -> list[Contender]:
+) -> list[EngineResult]:
     """Roundel, then each peer, all on the same inputs and as many threads."""
     ours = session.run(*inputs)
     engines: dict[str, Run] = {"roundel": session.run}
     engines |= {name: open_peer(name, file, inputs, session.threads) for name in peers}
     differences = {name: _difference(ours, run(*inputs)) for name, run in engines.items()}
-    turn = THREADED_TURN_SECONDS if session.threads > 1 else _TURN_SECONDS
-    latencies = time_in_turns(engines, inputs, seconds, progress, turn)
+    turn = THREADED_SLICE_SECONDS if session.threads > 1 else _TURN_SECONDS
+    latencies = time_interleaved(engines, inputs, seconds, progress, turn)
     baseline = latencies["roundel"].median
     return [
-        Contender(name, latency, latency.median / baseline, differences[name])
+        EngineResult(name, latency, latency.median / baseline, differences[name])
         for name, latency in latencies.items()
     ]
 

@@ -12,7 +12,7 @@ from typing import Any
 from roundel.analysis.contents import options_of
 from roundel.compiler.entry import program_functions
 from roundel.compiler.memory.greedy import plan_arena
-from roundel.compiler.memory.liveness import Lifetimes
+from roundel.compiler.memory.liveness import Liveness
 from roundel.compiler.pipeline import Stages, run_stages_as_declared
 from roundel.compiler.program import Call, Port
 from roundel.errors import OptionError
@@ -147,11 +147,11 @@ class _Describer:
         program, manifest = stages.program, stages.program.manifest
         examples = {symbol: size_hint(symbol.dim) for symbol in manifest.symbols}
         offsets, arena_bytes = plan_arena(manifest.temporaries, examples)
-        step_starts = Lifetimes(stages.lowered.steps).starts
-        first_slot = manifest.first_symbol_word - len(manifest.temporaries)
+        step_starts = Liveness(stages.lowered.steps).starts
+        first_slot = manifest.first_symbol_slot - len(manifest.temporaries)
         # A buffer holds several tensors in turn where steps work in place.
         tensors: dict[int, list[Report]] = {}
-        for tensor, slot in program.words.items():
+        for tensor, slot in program.slots.items():
             tensors.setdefault(slot - first_slot, []).append(self._tensor(tensor))
         buffers = [
             {

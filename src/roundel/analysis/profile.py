@@ -11,7 +11,7 @@ from roundel.runtime.lazy_graph import LazyGraph
 from roundel.runtime.profile import time_steps
 
 
-class Layer(NamedTuple):
+class LayerProfile(NamedTuple):
     node: int | None
     output: str
     #: More than one if they were fused.
@@ -25,7 +25,7 @@ class Layer(NamedTuple):
 
 
 class Profile(NamedTuple):
-    layers: list[Layer]
+    layers: list[LayerProfile]
     #: By the type that is multiplied.
     peak_gmacs_per_second: dict[str, float]
 
@@ -37,7 +37,7 @@ def profile(subject: LazyGraph, target: Target, inputs: Sequence[Array], seconds
     peaks = {dtype: peak_macs_per_second(target, dtype) for dtype in multiplied}
     total = sum(timed.seconds for timed in times)
     layers = [
-        Layer(
+        LayerProfile(
             step.node,
             step.output.name,
             step.operators,

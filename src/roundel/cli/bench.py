@@ -18,7 +18,7 @@ from roundel.cli.destinations import expect_destination
 from roundel.errors import located
 
 if TYPE_CHECKING:
-    from roundel.analysis.bench import Contender
+    from roundel.analysis.bench import EngineResult
     from roundel.analysis.profile import Profile
 
 
@@ -111,7 +111,7 @@ def bench(
         say(f"Wrote {trace}, which Perfetto or chrome://tracing opens.")
 
 
-def _describe(contender: Contender) -> dict[str, object]:
+def _describe(contender: EngineResult) -> dict[str, object]:
     median, low, high, runs = contender.latency
     return {
         "median_us": median,
@@ -123,7 +123,7 @@ def _describe(contender: Contender) -> dict[str, object]:
     }
 
 
-def _show_contenders(contenders: list[Contender]) -> None:
+def _show_contenders(contenders: list[EngineResult]) -> None:
     show_table(
         ["Engine", ">Median", ">10th percentile", ">90th", ">Runs"],
         [

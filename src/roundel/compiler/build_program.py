@@ -4,22 +4,22 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from roundel.compiler.lower import Lowered, Nested
+from roundel.compiler.lower import LoweredStep, Nested
 from roundel.compiler.memory.allocation import aligned_bytes
 from roundel.compiler.memory.arena import is_in_arena
 from roundel.compiler.memory.buffer_assignment import Placement
 from roundel.compiler.memory.greedy import aligned
-from roundel.compiler.memory.liveness import Lifetimes
+from roundel.compiler.memory.liveness import Liveness
 from roundel.compiler.program import (
     ALIGNMENT,
     Call,
     Manifest,
+    ParallelCall,
     Port,
     Program,
-    Sharing,
-    Step,
+    StateBuffer,
+    StepInfo,
     Temporary,
-    Variable,
 )
 from roundel.ir import Dim, Tensor
 from roundel.ir.dims import product, size_hint, symbols_in
@@ -27,8 +27,8 @@ from roundel.kernels.control import Branch, Failing, Part, Repeat, Tree, While
 from roundel.kernels.kernel import Generated, Kernel, abstract, generate
 from roundel.lang.targets import Target
 
-#: In the units of `Step.work`. Beyond this, the time that a call takes decides.
-LEAST_SHARED_WORK = 20_000
+#: In the units of `StepInfo.work`. Beyond this, the time that a call takes decides.
+MIN_PARALLEL_WORK = 20_000
 _LONG_PROGRAM_WORK = 25_000_000
 _MANY_MACS_EACH = 100
 
@@ -36,14 +36,14 @@ _MANY_MACS_EACH = 100
 def build_program(
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    steps: Sequence[Lowered],
+    steps: Sequence[LoweredStep],
     placement: Placement,
     target: Target,
     *,
     in_place: bool = True,
 ) -> Program:
     """With `in_place`, a step's output may share the word of an input that is done with."""
-    lifetimes = Lifetimes(steps)
+    lifetimes = Liveness(steps)
     # What one kernel alone touches is its scratch, of which each thread needs its own.
     private = {
         tensor: _padded(placement.size_in_bytes(tensor))
@@ -67,7 +67,7 @@ def build_program(
             fill, start = initial, None
         else:
             fill, start = 0, block.reserve(Tensor.constant("", initial))
-        variables.append(Variable(tensor.state_key, tensor.size_in_bytes, fill, start))
+        variables.append(StateBuffer(tensor.state_key, tensor.size_in_bytes, fill, start))
 
     first_temporary = len(words)
     temporaries: list[Temporary] = []
@@ -101,16 +101,16 @@ def build_program(
         tuple(lowered.step for lowered in steps),
         tuple(walk.faults),
         walk.loops,
-        walk.shared_calls,
+        walk.parallel_calls,
     )
     kernels = {function.name: function for function, _ in walk.generated.values()}
     keys = {function.name: key for key, (function, _) in walk.generated.items()}
     return Program(manifest, block.filled(), kernels, calls, words, keys)
 
 
-def _shortest_shared(step: Step, in_long_program: bool) -> int | None:
+def _shortest_shared(step: StepInfo, in_long_program: bool) -> int | None:
     """The nanoseconds from which the step's calls pay to be shared, if they ever may."""
-    if isinstance(step.work, int) and step.work < LEAST_SHARED_WORK:
+    if isinstance(step.work, int) and step.work < MIN_PARALLEL_WORK:
         return None
     if in_long_program:
         # Its inputs are in several cores' caches already.
@@ -151,7 +151,7 @@ class _Block:
 class _Calls:
     def __init__(self, target: Target, private: Mapping[Tensor, Dim], is_long: bool) -> None:
         self.target, self._private, self._is_long = target, private, is_long
-        self.shared_calls = 0
+        self.parallel_calls = 0
         self.generated: dict[Kernel, Generated] = {}
         self.faults: list[tuple[str, str, str]] = []
         self.loops = False
@@ -161,7 +161,7 @@ class _Calls:
     ) -> list[Tree[Call]]:
         calls: list[Tree[Call]] = []
         for action in actions:
-            if isinstance(action, Lowered):
+            if isinstance(action, LoweredStep):
                 least = _shortest_shared(action.step, self._is_long)
                 calls += self.of(action.actions, action.step.label, shortest=least)
             elif isinstance(action, Repeat):
@@ -184,14 +184,14 @@ class _Calls:
         if self.target.options.threads == 1 or call.rows == 1:
             return call
         strides = tuple(self._private.get(tensor, 0) for tensor, _ in call.buffers)
-        self.shared_calls += 1
+        self.parallel_calls += 1
         return call._replace(
-            sharing=Sharing(
-                self.shared_calls - 1, grain, self.target.options.threads, shortest, strides
+            sharing=ParallelCall(
+                self.parallel_calls - 1, grain, self.target.options.threads, shortest, strides
             )
         )
 
-    def _call(self, action: Kernel | Failing | Part | Lowered, label: str) -> Call:
+    def _call(self, action: Kernel | Failing | Part | LoweredStep, label: str) -> Call:
         if isinstance(action, Part):
             whole = self._call(action.kernel, label)
             homes = ((action.homes.get(t, (t, 0)), offset) for t, offset in whole.buffers)

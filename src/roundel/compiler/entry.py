@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from roundel.compiler.program import INTERRUPTED, POOL_WORDS, Call, Program, Sharing
+from roundel.compiler.program import INTERRUPTED, POOL_SLOTS, Call, ParallelCall, Program
 from roundel.ir import Symbol
 from roundel.kernels.control import Branch, Repeat, Tree, While
 from roundel.kernels.kernel import compute_dim
@@ -97,7 +97,7 @@ class _Part:
             self.sequence(loop.test)
             return self.call(loop.condition).not_equal(0)
 
-        f, worked = self.f, self.table + self.program.manifest.work_word
+        f, worked = self.f, self.table + self.program.manifest.work_slot
         with f.while_(holds):
             self.sequence(loop.body)
             total = worked.load() + min(loop.work, _WORK_BETWEEN_POLLS)
@@ -107,16 +107,16 @@ class _Part:
                 with f.when(f.call(POLL, I32).not_equal(0)):
                     f.return_(INTERRUPTED)
 
-    def share(self, call: Call, sharing: Sharing) -> None:
+    def share(self, call: Call, sharing: ParallelCall) -> None:
         """Hands the pool a function that makes the call for some rows."""
         job = _Part(self.program, self.parts, Builder(f"job_{sharing.number}"))
         start, stop, thread = (job.f.parameter(name, INDEX) for name in ("start", "stop", "thread"))
         own = [0 if s == 0 else thread * compute_dim(s, job.value_of) for s in sharing.strides]
         job.f.return_(job.invoke(call, [start, stop], own))
         self.parts.append(job.f.function)
-        f, words = self.f, self.table + self.program.manifest.first_pool_word
-        function, pool = ((words + n).to(U8.pointer).load() for n in range(POOL_WORDS))
-        context, address = words + POOL_WORDS + sharing.number, f.address_of(job.f.function.name)
+        f, words = self.f, self.table + self.program.manifest.first_pool_slot
+        function, pool = ((words + n).to(U8.pointer).load() for n in range(POOL_SLOTS))
+        context, address = words + POOL_SLOTS + sharing.number, f.address_of(job.f.function.name)
         numbers = map(
             f.index,
             (
@@ -132,7 +132,7 @@ class _Part:
         if symbol in self.counters:
             return self.counters[symbol]
         manifest = self.program.manifest
-        word = self.table + manifest.first_symbol_word + manifest.symbols.index(symbol)
+        word = self.table + manifest.first_symbol_slot + manifest.symbols.index(symbol)
         return word.load().to(INDEX)
 
     def call(self, call: Call | _BeforeStep) -> Value:
@@ -146,10 +146,10 @@ class _Part:
         parameters = program.kernels[call.function].parameters
         for (tensor, offset), move, parameter in zip(call.buffers, moves, parameters, strict=False):
             assert parameter.type.pointee is not None
-            address = Pointer((self.table + program.words[tensor]).to(U8.pointer).load())
+            address = Pointer((self.table + program.slots[tensor]).to(U8.pointer).load())
             address += compute_dim(offset, self.value_of) + move
             buffers.append(address.to(parameter.type.pointee).value)
-        fault = self.table + program.manifest.first_fault_word
+        fault = self.table + program.manifest.first_fault_slot
         extras = [
             self.value_of(symbol) if symbol else fault.value for symbol in call.extra_arguments
         ]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from roundel.compiler.fusion import Group, fuse
-from roundel.compiler.memory.buffer_assignment import Placement, place
+from roundel.compiler.memory.buffer_assignment import Placement, assign_buffers
 from roundel.compiler.patterns.use_def import FusedOp
-from roundel.compiler.program import Port, Step
+from roundel.compiler.program import Port, StepInfo
 from roundel.ir import DType, Graph, Tensor
 from roundel.ir.analysis import remove_dead_nodes
 from roundel.ir.dims import product, size_hint, symbols_in
@@ -33,14 +33,14 @@ _FOLDING = Pooling, Reduction, ArgExtreme, TopK
 
 
 @dataclass(frozen=True)
-class Lowered:
-    step: Step
+class LoweredStep:
+    step: StepInfo
     actions: Sequence[Nested]
     #: The tensor whose buffer the step fills, if it could take over that of an input.
     written: Tensor | None = None
 
 
-Nested: TypeAlias = Tree[Kernel | Failing | Part | Lowered]
+Nested: TypeAlias = Tree[Kernel | Failing | Part | LoweredStep]
 
 
 class Lowering:
@@ -59,16 +59,16 @@ class Lowering:
             raise NeedsStaticShapeError
         self.graph, self.target = graph, target
         self.groups = fuse(graph, target)
-        self.placement = place(graph, self.groups, target, layouts, outer or {})
+        self.placement = assign_buffers(graph, self.groups, target, layouts, outer or {})
         self.steps = [step for group in self.groups if (step := self._lower(group))]
 
     @property
     def outputs(self) -> list[View]:
         return list(map(self.placement.view, self.graph.outputs))
 
-    def _lower(self, group: Group) -> Lowered | None:
+    def _lower(self, group: Group) -> LoweredStep | None:
         if isinstance(group.main, control_flow.ControlFlow):
-            return Lowered(_describe(group), self._control(group.main))
+            return LoweredStep(_describe(group), self._control(group.main))
         return lower(group, self.placement, self.target)
 
     def _inner(self, graph: Graph, arguments: Sequence[Tensor]) -> Lowering:
@@ -117,7 +117,7 @@ def _copies(sources: Sequence[View], destinations: Sequence[View]) -> list[Kerne
     return [Copy.of(a, b) for a, b in (*aside.items(), *((aside.get(a, a), b) for a, b in moves))]
 
 
-def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
+def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | None:
     """None if there is nothing to do: the outputs are empty, or another name for the input."""
     homes = set(map(placement.home, group.inputs))
     idle = all(
@@ -144,24 +144,28 @@ def lower(group: Group, placement: Placement, target: Target) -> Lowered | None:
         actions = [mapped(finish(view(group.outputs[0])))]
     actions += [FillBorder.of(v) for v in map(view, group.outputs) if not v.border.is_empty]
     written = placement.home(group.outputs[0]) if len(group.outputs) == 1 else None
-    return Lowered(_describe(group), actions, None if written and written.is_variable else written)
+    return LoweredStep(
+        _describe(group), actions, None if written and written.is_variable else written
+    )
 
 
-def _describe(group: Group) -> Step:
+def _describe(group: Group) -> StepInfo:
     chief = group.main or group.tail[0]
     label = str(chief.anchor.node if isinstance(chief, FusedOp) else chief.node)
     shown = next(iter((*group.outputs, *group.inputs)), Tensor("", DType.BOOL, ()))
     names = tuple(op.name for op in group.operators)
     multiplied = next((t.dtype for t in chief.node.operands if t.rank > 1), shown.dtype)
     folded = product(chief.x.shape) if isinstance(chief, _FOLDING) else 0
-    return Step(label, chief.node.origin, names, Port.of(shown), chief.macs(), multiplied, folded)
+    return StepInfo(
+        label, chief.node.origin, names, Port.of(shown), chief.macs(), multiplied, folded
+    )
 
 
 class LoweredGraph(NamedTuple):
     inputs: Sequence[Tensor]
     #: Each has a buffer of its own.
     outputs: Sequence[Tensor]
-    steps: Sequence[Lowered]
+    steps: Sequence[LoweredStep]
     placement: Placement
 
 
@@ -178,7 +182,7 @@ def lower_graph(graph: Graph, target: Target) -> LoweredGraph:
     return LoweredGraph(graph.inputs, outputs, steps, placement)
 
 
-def _copy_out(source: Tensor, output: Tensor, placement: Placement) -> Lowered:
+def _copy_out(source: Tensor, output: Tensor, placement: Placement) -> LoweredStep:
     """For an output that is also an input, a constant or another output."""
-    step = Step(f"output {output.name!r}", None, ("copy",), Port.of(output), 0, output.dtype)
-    return Lowered(step, [Copy.of(placement.view(source), View.dense(output))], output)
+    step = StepInfo(f"output {output.name!r}", None, ("copy",), Port.of(output), 0, output.dtype)
+    return LoweredStep(step, [Copy.of(placement.view(source), View.dense(output))], output)

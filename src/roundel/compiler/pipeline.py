@@ -7,7 +7,7 @@ from roundel.compiler.build_program import build_program
 from roundel.compiler.channel_pruning import without_unread_channels
 from roundel.compiler.lower import LoweredGraph, lower_graph
 from roundel.compiler.program import Program
-from roundel.compiler.schedule.cache_fusion import in_bands
+from roundel.compiler.schedule.cache_fusion import fuse_for_cache
 from roundel.errors import ModelError
 from roundel.ir import DType, Graph, Node, Shape, Symbol
 from roundel.ir.dims import is_static, shape_hint, size_hint
@@ -94,7 +94,7 @@ def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> S
     target = target.with_strict_floats(graph.strict)
     try:
         optimized = without_unread_channels(for_session(graph))
-        lowered = in_bands(lower_graph(optimized, target), target)
+        lowered = fuse_for_cache(lower_graph(optimized, target), target)
         return Stages(optimized, lowered, build_program(*lowered, target))
     except NeedsStaticShapeError:
         return None

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 64
 #: The numbers that a failing kernel may report.
-FAULT_WORDS = 3
-POOL_WORDS = 2
+FAULT_SLOTS = 3
+POOL_SLOTS = 2
 #: The status of a run that was told to stop.
 INTERRUPTED = -1
 
@@ -52,7 +52,7 @@ class Temporary(NamedTuple):
     last: int
 
 
-class Variable(NamedTuple):
+class StateBuffer(NamedTuple):
     """A buffer that lasts between runs, and that all of a session's programs share."""
 
     key: str
@@ -62,7 +62,7 @@ class Variable(NamedTuple):
     offset: int | None
 
 
-class Step(NamedTuple):
+class StepInfo(NamedTuple):
     """What there is to say about a step in a profile or an error."""
 
     label: str
@@ -77,7 +77,7 @@ class Step(NamedTuple):
     folded: Dim = 0
 
     @classmethod
-    def joined(cls, steps: Sequence[Step]) -> Step:
+    def joined(cls, steps: Sequence[StepInfo]) -> StepInfo:
         first, last = steps[0], steps[-1]
         label = first.label if first is last else f"{first.label} to {last.label}"
         operators = tuple(name for step in steps for name in step.operators)
@@ -104,40 +104,40 @@ class Manifest(NamedTuple):
     outputs: tuple[Port, ...]
     #: The offset and size of each constant in the program's block of them.
     constants: tuple[tuple[int, int], ...]
-    variables: tuple[Variable, ...]
+    variables: tuple[StateBuffer, ...]
     temporaries: tuple[Temporary, ...]
     symbols: tuple[Symbol, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[StepInfo, ...]
     #: The node, then the fields of an `ops.faults.Fault`.
     faults: tuple[tuple[str, str, str], ...]
     #: Whether it has a WHILE, and so may run for any time.
     loops: bool
     #: How many calls threads may share.
-    shared_calls: int = 0
+    parallel_calls: int = 0
 
     @property
-    def first_symbol_word(self) -> int:
+    def first_symbol_slot(self) -> int:
         buffers = self.inputs, self.outputs, self.constants, self.variables, self.temporaries
         return sum(map(len, buffers))
 
     @property
-    def work_word(self) -> int:
-        return self.first_symbol_word + len(self.symbols)
+    def work_slot(self) -> int:
+        return self.first_symbol_slot + len(self.symbols)
 
     @property
-    def first_fault_word(self) -> int:
-        return self.work_word + 1
+    def first_fault_slot(self) -> int:
+        return self.work_slot + 1
 
     @property
-    def first_pool_word(self) -> int:
-        return self.first_fault_word + FAULT_WORDS
+    def first_pool_slot(self) -> int:
+        return self.first_fault_slot + FAULT_SLOTS
 
     @property
-    def table_words(self) -> int:
-        return self.first_pool_word + (self.shared_calls and POOL_WORDS + self.shared_calls)
+    def table_slots(self) -> int:
+        return self.first_pool_slot + (self.parallel_calls and POOL_SLOTS + self.parallel_calls)
 
 
-class Sharing(NamedTuple):
+class ParallelCall(NamedTuple):
     """How threads divide the rows of a call."""
 
     #: Its place among the shared calls.
@@ -161,7 +161,7 @@ class Call(NamedTuple):
     #: Its number among the manifest's faults, if it can fail.
     fault: int | None
     start: Dim = 0
-    sharing: Sharing | None = None
+    sharing: ParallelCall | None = None
 
 
 @dataclass(frozen=True)
@@ -172,13 +172,16 @@ class Program:
     #: The calls of each step.
     calls: Sequence[Sequence[Tree[Call]]]
     #: Where each buffer's address is in the table.
-    words: dict[Tensor, int]
+    slots: dict[Tensor, int]
     #: The kernel that each of `kernels` was generated from, by the name of the function.
     kernel_keys: dict[str, Kernel]
 
 
 _DECODERS: dict[str, Callable[..., object]] = {
-    **{kind.__name__: kind for kind in (DType, Manifest, Port, Step, Symbol, Temporary, Variable)},
+    **{
+        kind.__name__: kind
+        for kind in (DType, Manifest, Port, StepInfo, Symbol, Temporary, StateBuffer)
+    },
     "Polynomial": lambda *terms: Polynomial(terms),
     "tuple": lambda *items: items,
 }

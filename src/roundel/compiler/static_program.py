@@ -7,11 +7,11 @@ from roundel.compiler.channel_pruning import without_unread_channels
 from roundel.compiler.lower import lower_graph
 from roundel.compiler.memory.arena import Usage
 from roundel.compiler.memory.greedy import aligned
-from roundel.compiler.memory.liveness import Lifetimes
+from roundel.compiler.memory.liveness import Liveness
 from roundel.compiler.memory.node_order import min_peak_memory_order
 from roundel.compiler.program import Program
-from roundel.compiler.schedule.cache_fusion import in_bands
-from roundel.compiler.schedule.ram_budget import Plan, RamScheduler
+from roundel.compiler.schedule.cache_fusion import fuse_for_cache
+from roundel.compiler.schedule.ram_budget import RamPlan, RamScheduler
 from roundel.errors import OptionError, shortened
 from roundel.ir import Graph
 from roundel.lang.targets import Target
@@ -44,23 +44,25 @@ def compile_static(
     graph = graph if any_weights else without_unread_channels(graph)
     lowered = lower_graph(min_peak_memory_order(graph), target)
     lowered = (
-        lowered if target.options.minimize_ram or ram is not None else in_bands(lowered, target)
+        lowered
+        if target.options.minimize_ram or ram is not None
+        else fuse_for_cache(lowered, target)
     )
     thrift = RamScheduler(lowered, target.options.alignment)
     if ram is None:
         plan = thrift.by_default() if target.options.minimize_ram else thrift.whole()
     else:
-        variables = (tensor for tensor in Lifetimes(lowered.steps).of if tensor.is_variable)
+        variables = (tensor for tensor in Liveness(lowered.steps).of if tensor.is_variable)
         state = sum(aligned(tensor.size_in_bytes, target.options.alignment) for tensor in variables)
         plan = thrift.within((ram - state) // target.options.alignment * target.options.alignment)
         if plan.arena.size + state > ram:
             raise _too_little(ram, state, plan)
     program = build_program(*plan.graph, target, in_place=False)
-    offsets = {program.words[tensor]: offset for tensor, offset in plan.arena.offsets.items()}
+    offsets = {program.slots[tensor]: offset for tensor, offset in plan.arena.offsets.items()}
     return StaticProgram(program, offsets, plan.arena.size, plan.arena.usage())
 
 
-def _too_little(ram: int, state: int, plan: Plan) -> OptionError:
+def _too_little(ram: int, state: int, plan: RamPlan) -> OptionError:
     problem = f"{ram:,} bytes of RAM are too few: the least is {plan.arena.size + state:,}"
     steps = zip(plan.graph.steps, plan.arena.usage(), strict=True)
     if fullest := max(steps, key=lambda both: both[1].size, default=None):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roundel.analysis.bench import Latency, time_in_turns
+from roundel.analysis.bench import Latency, time_interleaved
 from roundel.api.comparing import Comparison, diff
 from roundel.api.exporting import export
 from roundel.api.quantizing import quantize
@@ -61,7 +61,7 @@ def demonstrate(folder: Path | None = None) -> Demonstration:
     def trial(path: Path) -> Trial:
         session = Session(path, float_io=True)
         (probabilities,) = session.run(pixels)
-        latency = time_in_turns({"": session.run}, [pixels[:1]], _TIMING_SECONDS)[""]
+        latency = time_interleaved({"": session.run}, [pixels[:1]], _TIMING_SECONDS)[""]
         correct = int((probabilities.argmax(axis=1) == labels).sum())
         return Trial(path.stat().st_size, probabilities, correct, latency)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
-from roundel.compiler.program import FAULT_WORDS, Call, Step
+from roundel.compiler.program import FAULT_SLOTS, Call, StepInfo
 from roundel.errors import shortened
 from roundel.firmware.header import prototypes
 from roundel.firmware.plan import ALIGNMENT, CConstant, ExportPlan
@@ -51,7 +51,7 @@ class EntryPrinter:
         for number, offset in enumerate(plan.guard_offsets, len(plan.manifest.faults)):
             holds = f"*(const uint8_t *)AT(arena, {offset})"
             self._lines.append(f"  if (!{holds}) return {plan.macro}_FAULT_{number};")
-        fault = [f"  int64_t fault[{FAULT_WORDS}];"] if self._has_fault_words else []
+        fault = [f"  int64_t fault[{FAULT_SLOTS}];"] if self._has_fault_words else []
         pointers = ["arena", "state"] if plan.state else ["arena"]
         return self._function("run", pointers, fault + self._lines)
 
@@ -130,7 +130,7 @@ class EntryPrinter:
 
     def _buffer(self, tensor: Tensor, offset: Dim, const_element: Type | None) -> str:
         plan = self._plan
-        word = plan.static.program.words[tensor]
+        word = plan.static.program.slots[tensor]
         if word in plan.static.offsets:
             return f"AT(arena, {_c_expression(offset + plan.static.offsets[word], self._counters)})"
         if word in plan.variables:
@@ -153,7 +153,7 @@ def stored_type(constant: CConstant) -> Type:
     return element_of(DType(constant.value.dtype.name))
 
 
-def _describe_step(step: Step) -> str:
+def _describe_step(step: StepInfo) -> str:
     output = step.output
     operators = shortened(" + ".join(step.operators), 200)
     name = f" {shortened(output.name, 50)!r}" if output.name else ""

@@ -67,7 +67,7 @@ def _port(slot: ArenaPort) -> dict[str, Any]:
 
 def _buffers(plan: ExportPlan) -> list[dict[str, Any]]:
     manifest, offsets = plan.manifest, plan.static.offsets
-    first = manifest.first_symbol_word - len(manifest.temporaries)
+    first = manifest.first_symbol_slot - len(manifest.temporaries)
     sizes = {first + n: size_hint(t.size) for n, t in enumerate(manifest.temporaries)}
     return [
         {
@@ -75,6 +75,6 @@ def _buffers(plan: ExportPlan) -> list[dict[str, Any]]:
             "offset": offsets[word],
             "bytes": sizes.get(word, tensor.size_in_bytes),
         }
-        for tensor, word in plan.static.program.words.items()
+        for tensor, word in plan.static.program.slots.items()
         if word in offsets
     ]

@@ -19,7 +19,7 @@ from roundel.ops.core.shapes import WindowAxis
 _ROW_AXIS = -3
 
 
-class Link(NamedTuple):
+class RowWindow(NamedTuple):
     """One image that a kernel writes, and how the next slides down it."""
 
     image: View
@@ -93,7 +93,7 @@ class Banded(Kernel):
     band: int
 
     @classmethod
-    def of(cls, stages: Sequence[Kernel], links: Sequence[Link], band: int) -> "Banded":
+    def of(cls, stages: Sequence[Kernel], links: Sequence[RowWindow], band: int) -> "Banded":
         lines = list(map(_line, links, capacities(links, band)))
         homes = {link.image.buffer: line.image for link, line in zip(links, lines, strict=True)}
 
@@ -132,7 +132,7 @@ class Banded(Kernel):
                     stage.emit(builder)
 
 
-def capacities(links: Sequence[Link], band: int) -> list[int]:
+def capacities(links: Sequence[RowWindow], band: int) -> list[int]:
     """The rows that each line buffer must hold."""
     rows = [band]
     for link in reversed(links):
@@ -140,7 +140,7 @@ def capacities(links: Sequence[Link], band: int) -> list[int]:
     return rows[:-1]
 
 
-def _line(link: Link, capacity: int) -> _Line:
+def _line(link: RowWindow, capacity: int) -> _Line:
     image, border = link.image, link.image.border
     pitch = require_static(image.strides[_ROW_AXIS])
     lead = require_static(image.offset) - border.top * pitch

@@ -27,7 +27,7 @@ def object_code(program: Program, target: Target, *, timed: bool = False) -> lis
 
     def before_step(builder: Builder, table: Pointer, step: int) -> None:
         for reading in (step, step + 1) if step == len(program.calls) else (step,):
-            read_clock(builder, table + program.manifest.table_words + CLOCK_WORDS * reading)
+            read_clock(builder, table + program.manifest.table_slots + CLOCK_WORDS * reading)
 
     functions = program_functions(program, before_step if timed else None)
     return [compile_object(print_llvm(functions, target.isa), target.isa), _python_side()]

@@ -50,11 +50,11 @@ class Executable:
         self._work = from_terms(term for step in manifest.steps for term in terms_of(step.work))
 
     def table(
-        self, values: Mapping[Symbol, int], state: State, spare_words: int = 0
+        self, values: Mapping[Symbol, int], state: State, spare_slots: int = 0
     ) -> tuple[Array, Array]:
         """A table for the program, and the new arena that it points into."""
         manifest = self.manifest
-        offsets, size = plan_arena(manifest.temporaries, values, shared=manifest.shared_calls > 0)
+        offsets, size = plan_arena(manifest.temporaries, values, shared=manifest.parallel_calls > 0)
         arena = aligned_bytes(size)
         constants, temporaries = self._constants.ctypes.data, arena.ctypes.data
         words = [0] * (len(manifest.inputs) + len(manifest.outputs))
@@ -64,12 +64,12 @@ class Executable:
             words.append(state.buffer(key, size, initial).ctypes.data)
         words += [temporaries + offset for offset in offsets]
         words += [values[symbol] for symbol in manifest.symbols]
-        if manifest.shared_calls:
+        if manifest.parallel_calls:
             with importing():
-                from roundel.runtime.thread_pool import pool_words
+                from roundel.runtime.thread_pool import pool_addresses
 
-            words += [*[0] * (manifest.first_pool_word - len(words)), *pool_words()]
-        words += [0] * (manifest.table_words + spare_words - len(words))
+            words += [*[0] * (manifest.first_pool_slot - len(words)), *pool_addresses()]
+        words += [0] * (manifest.table_slots + spare_slots - len(words))
         return np.array(words, np.int64), arena
 
     def runner(
@@ -109,7 +109,7 @@ def _fault(manifest: Manifest, table: Array, status: int) -> RoundelError:
 
     label, *fields = manifest.faults[status - 1]
     error = Fault(*fields).error(
-        *table[manifest.first_fault_word : manifest.first_pool_word].tolist()
+        *table[manifest.first_fault_slot : manifest.first_pool_slot].tolist()
     )
     error.places.append(label)
     return error

@@ -139,7 +139,7 @@ class LazyGraph(_Checked):
             raise InputError(f"the model cannot take inputs of shape {given}: {error}") from error
 
 
-class Part(_Checked):
+class GraphPart(_Checked):
     """Some nodes of a linked graph, or a subgraph. Its inputs may come in any shapes."""
 
     interface = Interface((), (), (), (), False)

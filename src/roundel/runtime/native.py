@@ -13,11 +13,11 @@ from roundel.ir.state import State
 from roundel.lang.targets import Target
 from roundel.runtime import cache
 from roundel.runtime.executable import Executable, Runner, Shapes, symbol_values
-from roundel.runtime.lazy_graph import Interface, LazyGraph, Part
+from roundel.runtime.lazy_graph import GraphPart, Interface, LazyGraph
 
 if TYPE_CHECKING:
-    from roundel.runtime.partitioned import Stepwise
-    from roundel.runtime.shape_guards import Specimens
+    from roundel.runtime.partitioned import PartitionedGraph
+    from roundel.runtime.shape_guards import ShapeGuards
 
 #: How many sets of input shapes keep their memory plan and arena, and any code of their own.
 _SHAPES_KEPT = 16
@@ -26,7 +26,7 @@ Run = Callable[[Sequence[Array]], list[Array]]
 
 
 class NativeEngine:
-    def __init__(self, subject: LazyGraph | Part, target: Target, state: State) -> None:
+    def __init__(self, subject: LazyGraph | GraphPart, target: Target, state: State) -> None:
         self._programs = _Programs(subject, target, state)
         self._run_for = lru_cache(_SHAPES_KEPT)(self._programs.run_for)
 
@@ -41,7 +41,7 @@ class NativeEngine:
 
 
 class _Programs:
-    def __init__(self, subject: LazyGraph | Part, target: Target, state: State) -> None:
+    def __init__(self, subject: LazyGraph | GraphPart, target: Target, state: State) -> None:
         self.subject, self.target, self.state = subject, target, state
         #: The program that is tried first.
         self.general: Executable | None = None
@@ -49,7 +49,7 @@ class _Programs:
         self._divided: Run | None = None
         self._first_shapes: Shapes | None = None
         self._patterns_tried: set[tuple[tuple[object, ...], ...]] = set()
-        self._specimens: dict[tuple[Shape, ...], Specimens] = {}
+        self._specimens: dict[tuple[Shape, ...], ShapeGuards] = {}
 
     def run_for(self, shapes: Shapes) -> Run:
         with compiling():
@@ -76,17 +76,19 @@ class _Programs:
         if all(symbol.hint == value for symbol, value in values.items()):
             return True
         with importing():
-            from roundel.runtime.shape_guards import Specimens
+            from roundel.runtime.shape_guards import ShapeGuards
 
         shapes = tuple(port.shape for port in manifest.inputs)
         if shapes not in self._specimens:
-            self._specimens[shapes] = Specimens(self.subject.graph, shapes)
+            self._specimens[shapes] = ShapeGuards(self.subject.graph, shapes)
         return self._specimens[shapes].take(values)
 
     def _widened(self, shapes: Shapes) -> list[Shape] | None:
         """Nothing says which lengths of a part will vary, so those that have become symbols."""
         first = self._first_shapes = self._first_shapes or shapes
-        if not isinstance(self.subject, Part) or list(map(len, first)) != list(map(len, shapes)):
+        if not isinstance(self.subject, GraphPart) or list(map(len, first)) != list(
+            map(len, shapes)
+        ):
             return None
         known = [port.shape for port in self.general.manifest.inputs] if self.general else first
         symbols: dict[object, Symbol] = {}
@@ -107,16 +109,16 @@ class _Programs:
     def _stepwise(self) -> Run:
         return self._in_steps(None).run
 
-    def _in_steps(self, shapes: Sequence[Shape] | None) -> "Stepwise":
+    def _in_steps(self, shapes: Sequence[Shape] | None) -> "PartitionedGraph":
         with importing():
-            from roundel.runtime.partitioned import Stepwise
+            from roundel.runtime.partitioned import PartitionedGraph
 
         target, state = self.target, self.state
 
         def engine(graph: Graph) -> Run:
-            return NativeEngine(Part(graph), target, state).run
+            return NativeEngine(GraphPart(graph), target, state).run
 
-        return Stepwise(self.subject.graph, engine, state, shapes)
+        return PartitionedGraph(self.subject.graph, engine, state, shapes)
 
     def load(self, shapes: Sequence[Shape] | None) -> tuple[Interface, Executable | None]:
         """The code for these input shapes or, given None, for those that the model declares."""

@@ -39,7 +39,7 @@ class Stage(NamedTuple):
     finished: list[Tensor]
 
 
-class Stepwise:
+class PartitionedGraph:
     """Given symbolic input shapes, the host also works out lengths that no polynomial gives."""
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.compiler.pipeline import compile_declared, compile_graph
-from roundel.compiler.program import Port, Step
+from roundel.compiler.program import Port, StepInfo
 from roundel.ir import Array, DType, Graph, Tensor
 from roundel.ir.dims import evaluate
 from roundel.ir.state import State
@@ -15,16 +15,16 @@ from roundel.lang.targets import Target
 from roundel.runtime.build import object_code
 from roundel.runtime.clock import CLOCK_WORDS
 from roundel.runtime.executable import Executable, symbol_values
-from roundel.runtime.lazy_graph import Part
+from roundel.runtime.lazy_graph import GraphPart
 from roundel.runtime.native import NativeEngine
-from roundel.runtime.partitioned import Stepwise, needs_host
+from roundel.runtime.partitioned import PartitionedGraph, needs_host
 
 _LEAST_RUNS = 5
 _MOST_RUNS = 2000
 
 
 class StepTime(NamedTuple):
-    step: Step
+    step: StepInfo
     shape: tuple[int, ...]
     macs: int
     seconds: float
@@ -45,7 +45,7 @@ def time_steps(
     executable = Executable(manifest, object_code(program, target, timed=True), program.constants)
     # The clock is read before each step, then twice in a row to measure the reading itself.
     memory = executable.table(values, state, CLOCK_WORDS * (len(manifest.steps) + 2))
-    clock = memory[0][manifest.table_words :].reshape(-1, CLOCK_WORDS)
+    clock = memory[0][manifest.table_slots :].reshape(-1, CLOCK_WORDS)
     run = executable.runner(values, state, memory=memory)
 
     def once() -> Array:
@@ -79,7 +79,9 @@ def _time_stages(
 ) -> list[StepTime]:
     """For a graph with host steps: each of those, and each compiled part between them."""
     state = State()
-    stepwise = Stepwise(graph, lambda part: NativeEngine(Part(part), target, state).run, state)
+    stepwise = PartitionedGraph(
+        graph, lambda part: NativeEngine(GraphPart(part), target, state).run, state
+    )
 
     def once() -> Array:
         clock = [time.perf_counter()]
@@ -91,6 +93,6 @@ def _time_stages(
         first, last = stage.graph.nodes[0], stage.graph.nodes[-1]
         kinds = ("host", first.kind) if needs_host(first) else (n.kind for n in stage.graph.nodes)
         shown = next(iter(last.outputs), Tensor("", DType.BOOL, ()))
-        step = Step(str(first), first.origin, tuple(kinds), Port.of(shown), 0, shown.dtype)
+        step = StepInfo(str(first), first.origin, tuple(kinds), Port.of(shown), 0, shown.dtype)
         times.append(StepTime(step, shown.static_shape, 0, float(median)))
     return times

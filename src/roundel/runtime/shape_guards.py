@@ -16,7 +16,7 @@ from roundel.passes.simplify import simplify
 _MOST_COMPARED = 64
 
 
-class Specimens:
+class ShapeGuards:
     """The nodes that meet a symbol, when the graph's inputs have the given shapes."""
 
     def __init__(self, graph: Graph, shapes: Sequence[Shape]) -> None:

@@ -16,7 +16,7 @@ _PAUSES = {"x86_64": "llvm.x86.sse2.pause"}
 _lock = ForkSafeLock(COMPILE_WAIT_SECONDS)
 
 
-def pool_words() -> tuple[int, int]:
+def pool_addresses() -> tuple[int, int]:
     """The address of the function that shares work, and that of the pool."""
     with _lock.held():
         return _opened()
@@ -27,11 +27,11 @@ def _opened() -> tuple[int, int]:
     pause = _PAUSES.get(host.architecture())
     functions = thread_pool_code.pool_functions(pause, can_yield=hasattr(os, "sched_yield"))
     code = jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)
-    library = jit.Library([code], [thread_pool_code.SHARE], thread_pool_code.PYTHON_IMPORTS)
+    library = jit.Library([code], [thread_pool_code.PARALLEL_FOR], thread_pool_code.PYTHON_IMPORTS)
     memory = aligned_bytes(thread_pool_code.POOL_WORDS * np.dtype(np.int64).itemsize)
     # Workers still sleep in this code as the interpreter shuts down, so it is never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, memory)))
     if hasattr(os, "register_at_fork"):
         # A child has no workers, and starts its own.
         os.register_at_fork(after_in_child=lambda: memory.fill(0))
-    return library.address(thread_pool_code.SHARE), memory.ctypes.data
+    return library.address(thread_pool_code.PARALLEL_FOR), memory.ctypes.data

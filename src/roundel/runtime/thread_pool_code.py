@@ -13,7 +13,7 @@ from roundel.lang.values import maximum, minimum, select
 from roundel.runtime.clock import read_clock
 from roundel.runtime.host import MOST_THREADS
 
-SHARE = "roundel_share"
+PARALLEL_FOR = "roundel_share"
 PYTHON_IMPORTS = (
     "PyThread_acquire_lock",
     "PyThread_allocate_lock",
@@ -161,7 +161,7 @@ def _serve(pause: str | None, can_yield: bool) -> Function:
 
 def _share(pause: str | None, can_yield: bool) -> Function:
     """Runs job(table, start, stop, thread) for all rows. `site` holds its least time, or 0."""
-    f = Builder(SHARE, exported=True)
+    f = Builder(PARALLEL_FOR, exported=True)
     pool, site = (Pointer(f.parameter(name, I64.pointer)) for name in ("pool", "site"))
     job, table = f.parameter("job", _OBJECT), f.parameter("table", _OBJECT)
     rows, grain, threads, shortest = (

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from roundel.compiler.lower import LoweredGraph
-from roundel.compiler.memory.liveness import Lifetimes
+from roundel.compiler.memory.liveness import Liveness
 from roundel.compiler.memory.search import Overlap, pack
 from roundel.compiler.program import Temporary
 from roundel.ir import Tensor
@@ -24,7 +24,7 @@ def is_in_arena(tensor: Tensor) -> bool:
     return not tensor.is_constant and not tensor.is_variable
 
 
-def spans_in_arena(graph: LoweredGraph, lifetimes: Lifetimes) -> dict[Tensor, tuple[int, int]]:
+def arena_live_ranges(graph: LoweredGraph, lifetimes: Liveness) -> dict[Tensor, tuple[int, int]]:
     """The lifetimes, with inputs there from the start and outputs kept beyond the end."""
     spans = {tensor: span for tensor, span in lifetimes.of.items() if is_in_arena(tensor)}
     for tensor in graph.inputs:
@@ -44,8 +44,8 @@ class Arena:
         alignment: int,
         least: int,
     ) -> None:
-        lifetimes = Lifetimes(graph.steps)
-        spans = spans_in_arena(graph, lifetimes)
+        lifetimes = Liveness(graph.steps)
+        spans = arena_live_ranges(graph, lifetimes)
         self._starts = lifetimes.starts
         self._buffers = {
             tensor: Temporary(graph.placement.size_in_bytes(tensor), *span)

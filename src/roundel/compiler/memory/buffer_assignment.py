@@ -34,7 +34,7 @@ class Placement:
         return self.layouts.get(tensor, Layout()).size_in_bytes(tensor)
 
 
-def place(
+def assign_buffers(
     graph: Graph,
     groups: Sequence[Group],
     target: Target,
@@ -101,16 +101,18 @@ def _read_in_place(
     outputs = {reshaped.get(tensor, tensor) for tensor in graph.outputs}
     changes: dict[Tensor, int] = {}
     next_call, homes = len(groups), {}
-    for place, group in reversed(list(enumerate(groups))):
+    for assign_buffers, group in reversed(list(enumerate(groups))):
         if isinstance(group.main, ReadVariable):
             variable, value = group.main.variable, group.main.output
             unchanged = last_uses.get(value, 0) < min(changes.get(variable, next_call), next_call)
             if unchanged and reshaped.get(value, value) not in outputs:
                 homes[value] = variable
         elif group.main and group.main.node.subgraphs and group.main.node.touches_state:
-            next_call = place
+            next_call = assign_buffers
         else:
-            changes.update((tensor, place) for tensor in group.inputs if tensor.is_variable)
+            changes.update(
+                (tensor, assign_buffers) for tensor in group.inputs if tensor.is_variable
+            )
     return homes
 
 

@@ -22,7 +22,7 @@ def plan_arena(
 ) -> tuple[list[int], int]:
     """The offset of each temporary and the arena's size. `shared` if threads share the work."""
     sizes = [aligned(evaluate(temporary.size, values)) for temporary in temporaries]
-    rivals = alive_together(temporaries)
+    rivals = interference_graph(temporaries)
     if rivals is None:
         return plan_by_reuse(temporaries, sizes)
     return (_plan_centred if shared else _plan_lowest)(sizes, rivals)
@@ -64,7 +64,7 @@ def _plan_centred(sizes: Sequence[int], rivals: Sequence[list[int]]) -> tuple[li
     return offsets, edges[-1]
 
 
-def alive_together(temporaries: Sequence[Temporary]) -> list[list[int]] | None:
+def interference_graph(temporaries: Sequence[Temporary]) -> list[list[int]] | None:
     """For each temporary, the others that it may not overlap. None if there are too many."""
     pairs = 0
     rivals: list[list[int]] = [[] for _ in temporaries]

@@ -3,17 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from roundel.compiler.lower import Lowered, Nested
+from roundel.compiler.lower import LoweredStep, Nested
 from roundel.ir import Tensor
 from roundel.kernels.control import Branch, Part, Repeat, While
 from roundel.kernels.kernel import Kernel, views_in
 from roundel.kernels.view import View
 
 
-class Lifetimes:
+class Liveness:
     """Goes through the steps in order, with a clock that ticks at each end of each."""
 
-    def __init__(self, steps: Sequence[Lowered]) -> None:
+    def __init__(self, steps: Sequence[LoweredStep]) -> None:
         #: The first and last time for each buffer, in the order of first use.
         self.of: dict[Tensor, tuple[int, int]] = {}
         self.replaceable: dict[Tensor, list[Tensor]] = {}
@@ -29,7 +29,7 @@ class Lifetimes:
 
     def _pass(self, actions: Sequence[Nested]) -> None:
         for action in actions:
-            if isinstance(action, Lowered):
+            if isinstance(action, LoweredStep):
                 self.time += 1
                 self._pass(action.actions)
                 self.time += 1
@@ -64,7 +64,7 @@ class Lifetimes:
                 self.of[tensor] = first, self.time
 
 
-def _replaceable(step: Lowered) -> list[Tensor]:
+def _replaceable(step: LoweredStep) -> list[Tensor]:
     """The inputs that the step could overwrite as it writes its output."""
     kernels = tuple(action for action in step.actions if isinstance(action, Kernel))
     touched = views_in(kernels)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from roundel.compiler.memory.greedy import aligned, alive_together, plan_by_reuse
+from roundel.compiler.memory.greedy import aligned, interference_graph, plan_by_reuse
 from roundel.compiler.program import Temporary
 from roundel.ir.dims import size_hint
 
@@ -34,7 +34,7 @@ def pack(
     The keys of `overlaps` are the numbers of an input and of an output.
     """
     sizes = [size_hint(buffer.size) for buffer in buffers]
-    rivals = alive_together(buffers)
+    rivals = interference_graph(buffers)
     if rivals is None:
         return plan_by_reuse(buffers, [aligned(size, alignment) for size in sizes])
     packer = _Packer(buffers, sizes, rivals, overlaps, alignment)

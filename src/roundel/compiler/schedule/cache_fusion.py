@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from roundel.compiler.lower import Lowered, LoweredGraph
-from roundel.compiler.memory.liveness import Lifetimes
-from roundel.compiler.program import Step
+from roundel.compiler.lower import LoweredGraph, LoweredStep
+from roundel.compiler.memory.liveness import Liveness
+from roundel.compiler.program import StepInfo
 from roundel.ir import Tensor
 from roundel.ir.dims import is_static
-from roundel.kernels.banded import Banded, Link, capacities
+from roundel.kernels.banded import Banded, RowWindow, capacities
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import views_in
 from roundel.kernels.layout import FillBorder
@@ -22,9 +22,9 @@ _LONGEST_CHAIN = 3
 _BANDS = (8, 4, 2)
 
 
-def in_bands(graph: LoweredGraph, target: Target) -> LoweredGraph:
+def fuse_for_cache(graph: LoweredGraph, target: Target) -> LoweredGraph:
     """The largest tensors get the first chance to go."""
-    users, kept = Lifetimes(graph.steps).users, set(graph.outputs)
+    users, kept = Liveness(graph.steps).users, set(graph.outputs)
 
     def size_between(number: int) -> int:
         step = graph.steps[number]
@@ -45,7 +45,7 @@ def in_bands(graph: LoweredGraph, target: Target) -> LoweredGraph:
     return graph._replace(steps=[_fused(chain, target) for chain in chains])
 
 
-def _stage(step: Lowered) -> Windowed | None:
+def _stage(step: LoweredStep) -> Windowed | None:
     """The step's one kernel, if that computes rows of a single image."""
     kernel, others = next(iter(step.actions), None), step.actions[1:]
     if not isinstance(kernel, Windowed) or not all(isinstance(a, FillBorder) for a in others):
@@ -54,14 +54,14 @@ def _stage(step: Lowered) -> Windowed | None:
     return kernel if is_one_image and is_static(kernel.window.image.shape) else None
 
 
-def _links(stages: Sequence[Windowed]) -> Iterator[Link]:
+def _links(stages: Sequence[Windowed]) -> Iterator[RowWindow]:
     for writer, reader in pairwise(stages):
         image, window = writer.epilogue.output, reader.window
         if window.image == image and [v.buffer for v in views_in(reader)].count(image.buffer) == 1:
-            yield Link(image, window.row_axis, window.padding.top)
+            yield RowWindow(image, window.row_axis, window.padding.top)
 
 
-def _band_for(chain: Sequence[Lowered], target: Target) -> int | None:
+def _band_for(chain: Sequence[LoweredStep], target: Target) -> int | None:
     """The rows in a turn, if the steps can be fused and gain by it."""
     stages = [stage for step in chain if (stage := _stage(step))]
     links, unit = list(_links(stages)), target.options.cache_bytes
@@ -79,12 +79,12 @@ def _band_for(chain: Sequence[Lowered], target: Target) -> int | None:
     return next(filter(fits, _BANDS), _BANDS[-1])
 
 
-def _fused(chain: Sequence[Lowered], target: Target) -> Lowered:
+def _fused(chain: Sequence[LoweredStep], target: Target) -> LoweredStep:
     if len(chain) == 1:
         return chain[0]
     stages, band = [stage for step in chain if (stage := _stage(step))], _band_for(chain, target)
     assert band
     kernel = Banded.of(stages, list(_links(stages)), band)
-    return Lowered(
-        Step.joined([lowered.step for lowered in chain]), [kernel, *chain[-1].actions[1:]]
+    return LoweredStep(
+        StepInfo.joined([lowered.step for lowered in chain]), [kernel, *chain[-1].actions[1:]]
     )

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from roundel.compiler.lower import Lowered, Nested
+from roundel.compiler.lower import LoweredStep, Nested
 from roundel.compiler.memory.greedy import aligned
-from roundel.compiler.program import Step
+from roundel.compiler.program import StepInfo
 from roundel.compiler.schedule.line_buffers import Chain
 from roundel.ir import DType, Symbol, Tensor
 from roundel.kernels.control import Part, Repeat
@@ -54,14 +54,14 @@ class Turns:
         self._scratch = _bytes("", chain.scratch_bytes)
         self._slide = Slide(*(View.scratch(DType.UINT8, (1,)) for _ in range(2)))
 
-    def forward(self) -> Lowered:
+    def forward(self) -> LoweredStep:
         return self._step([list(self._turn(turn)) for turn in range(self.chain.stops.shape[1])])
 
-    def backward(self) -> Lowered:
+    def backward(self) -> LoweredStep:
         bands = zip(*self.chain.backward_bands, strict=True)
         return self._step([[self._move(0, start, stop, 0)] for start, stop in bands])
 
-    def at_once(self) -> Lowered:
+    def at_once(self) -> LoweredStep:
         """For a lone link whose output was given room of its own after all."""
         return self._step([[self._move(0, 0, self.chain.links[0].rows, 0)]])
 
@@ -89,9 +89,9 @@ class Turns:
             used += aligned(tensor.size_in_bytes, chain.alignment)
         return _Move(kernel, tuple(homes), tuple(map(int, (start, stop, *offsets))))
 
-    def _step(self, turns: Sequence[Sequence[_Move]]) -> Lowered:
-        described = Step.joined([link.step.step for link in self.chain.links])
-        return Lowered(described, list(_rolled(turns)))
+    def _step(self, turns: Sequence[Sequence[_Move]]) -> LoweredStep:
+        described = StepInfo.joined([link.step.step for link in self.chain.links])
+        return LoweredStep(described, list(_rolled(turns)))
 
 
 def _bytes(name: str, size: int) -> Tensor:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.compiler.lower import Lowered
+from roundel.compiler.lower import LoweredStep
 from roundel.compiler.memory.arena import is_in_arena
 from roundel.compiler.memory.greedy import aligned
 from roundel.compiler.memory.search import Overlap
@@ -31,7 +31,7 @@ _NEVER = 1 << 40
 class Link(NamedTuple):
     """A step that can be run a few rows at a time."""
 
-    step: Lowered
+    step: LoweredStep
     kernel: Kernel
     output: RowFootprint
     #: Each bound covers other rows too: `firsts` those that follow, and `ends` those before.
@@ -40,7 +40,7 @@ class Link(NamedTuple):
     operands: Collection[object]
 
     @classmethod
-    def of(cls, step: Lowered, lasting: Collection[Tensor]) -> "Link | None":
+    def of(cls, step: LoweredStep, lasting: Collection[Tensor]) -> "Link | None":
         """`lasting` holds the buffers that are not one step's scratch."""
         kernel = step.actions[0] if len(step.actions) == 1 else None
         if not isinstance(kernel, Kernel) or not (reaches := kernel.row_footprints()):

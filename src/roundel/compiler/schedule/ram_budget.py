@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.compiler.lower import Lowered, LoweredGraph
-from roundel.compiler.memory.arena import Arena, spans_in_arena
+from roundel.compiler.lower import LoweredGraph, LoweredStep
+from roundel.compiler.memory.arena import Arena, arena_live_ranges
 from roundel.compiler.memory.greedy import aligned
-from roundel.compiler.memory.liveness import Lifetimes
+from roundel.compiler.memory.liveness import Liveness
 from roundel.compiler.schedule.emit_bands import Turns
 from roundel.compiler.schedule.line_buffers import Chain, Link
 from roundel.ir import Tensor
@@ -37,7 +37,7 @@ class _Option(NamedTuple):
     chain: Chain | None = None
 
 
-class Plan(NamedTuple):
+class RamPlan(NamedTuple):
     graph: LoweredGraph
     arena: Arena
 
@@ -45,8 +45,8 @@ class Plan(NamedTuple):
 class RamScheduler:
     def __init__(self, graph: LoweredGraph, alignment: int) -> None:
         self._graph, self._alignment = graph, alignment
-        lifetimes = Lifetimes(graph.steps)
-        spans = spans_in_arena(graph, lifetimes)
+        lifetimes = Liveness(graph.steps)
+        spans = arena_live_ranges(graph, lifetimes)
         self._sizes = {
             tensor: aligned(size_hint(graph.placement.size_in_bytes(tensor)), alignment)
             for tensor in spans
@@ -72,16 +72,16 @@ class RamScheduler:
         self._links = [Link.of(step, self._last_steps) for step in graph.steps]
         self._chains_ending_at = cache(self._find_chains)
 
-    def whole(self) -> Plan:
+    def whole(self) -> RamPlan:
         """Every step in one piece."""
         return self._plan(self._choose(max(self._whole, default=0)))
 
-    def by_default(self) -> Plan:
+    def by_default(self) -> RamPlan:
         """The least memory that costs next to no time."""
         spare = _FREE_SHARE * sum(size_hint(step.step.work) for step in self._graph.steps)
         return self._plan(self._choose(self._least_limit(spare)))
 
-    def within(self, limit: int) -> Plan:
+    def within(self, limit: int) -> RamPlan:
         """The fastest plan that fits or, if there is none, the smallest."""
         least, wanted = self._least_limit(inf), limit
         for tries_left in range(_RETRIES, 0, -1):
@@ -154,7 +154,7 @@ class RamScheduler:
                 return
             yield _Option(first, size, chain.extra_work, chain)
 
-    def _plan(self, options: Sequence[_Option]) -> Plan:
+    def _plan(self, options: Sequence[_Option]) -> RamPlan:
         turns = {n: Turns(option.chain) for n, option in enumerate(options) if option.chain}
         steps = [
             turns[number].forward() if number in turns else self._graph.steps[option.first]
@@ -165,10 +165,10 @@ class RamScheduler:
         graph = self._graph._replace(steps=steps)
         arena = Arena(graph, overlaps, self._alignment, peak)
         directed = [_directed(turns[n], arena) if n in turns else s for n, s in enumerate(steps)]
-        return Plan(graph._replace(steps=directed), arena)
+        return RamPlan(graph._replace(steps=directed), arena)
 
 
-def _directed(turns: Turns, arena: Arena) -> Lowered:
+def _directed(turns: Turns, arena: Arena) -> LoweredStep:
     """A lone link goes whichever way keeps its output clear of what it has yet to read."""
     chain = turns.chain
     if len(chain.links) > 1:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from roundel.ir import DType
 from roundel.ir.dims import is_static
 from roundel.kernels.arithmetic.formulas import add
-from roundel.kernels.banded import Banded, Link
+from roundel.kernels.banded import Banded, RowWindow
 from roundel.kernels.control import Action, Branch, ReadFlag
 from roundel.kernels.conv.winograd_accuracy import DirectTiles, TileCheck, suits_winograd
 from roundel.kernels.conv.winograd_transforms import (
@@ -116,7 +116,7 @@ def winograd(
         (middle,) = conv_gemm(
             alone, Window(inputs, tiles), by_point, lambda s: Epilogue(products, s), band
         )
-        stages = [Banded.of([first, middle, last], [Link(inputs), Link(products)], band)]
+        stages = [Banded.of([first, middle, last], [RowWindow(inputs), RowWindow(products)], band)]
     else:
         count = image.shape[0] * tiles[0] * tiles[1]
         rows, results = (v.reshaped([count, 1, v.shape[3]]) for v in (inputs, products))
