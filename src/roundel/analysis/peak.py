@@ -32,13 +32,13 @@ def peak_macs_per_second(target: Target, dtype: DType) -> float:
     inputs = memory.to(F32 if is_float else product.input_type or I8)
     weights, totals = inputs if inputs.element.bits > 8 else memory.to(I8), memory.to(summed)
     zero = f.constant(summed.of(target.isa.lanes), 0)
-    sums = product.start([zero] * _BLOCKS, pixels)
+    sums = product.init_accumulators([zero] * _BLOCKS, pixels)
     inputs_per_turn = product.span * product.depth
     with f.loop(0, f.parameter("steps", INDEX)) as step:
         moving = (f.index(step) & 7) * 64
         rows = [inputs + moving + 4 * pixel for pixel in range(pixels)]
         places = [weights + moving + 64 * n for n in range(product.span)]
-        product.steps(sums, rows, places, blocks, available=inputs_per_turn, padded=True)
+        product.emit_steps(sums, rows, places, blocks, available=inputs_per_turn, padded=True)
     for number, total in enumerate(total for row in sums for total in row):
         (totals + number * target.isa.lanes).store(total.value)
     f.return_(0)

@@ -1,1 +1,15 @@
-"""Kernel generators, written in the kernel language, and the rules that choose them."""
+"""Generates the code of each kernel, by tracing Python functions in the kernel language.
+
+Start with `kernel` (what a kernel is), `view` (strided memory), and `expression` and `epilogue`
+(the elementwise work fused after a kernel). `map` and `copy` are the two most general kernels.
+
+gemm/        convolution and matmul; the float and int8 microkernels are in gemm/microkernels/
+conv/        depthwise, Winograd and sparse convolution
+attention    fused attention, which reads a language model's KV cache in place
+low_bit/     matmul with GGML and binary-coded (BCQ) weights
+cortex_m/    int8 convolution in SMLAD and Helium assembly
+arithmetic/  the formulas of epilogues, including requantization
+lowering/    the choice of kernels for each operator
+
+A composite operator, such as an LSTM or an FFT, is a list of these kernels over scratch views.
+"""

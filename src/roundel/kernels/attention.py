@@ -1,7 +1,12 @@
-"""Attend: softmax(queries · keys) · values for a few queries at a time, whose scores stay cached.
+"""Computes fused attention, softmax(Q Kᵀ) V, for a tile of a few queries at a time.
 
-A head's keys are first laid across the lanes, so that no product ends in a sum over lanes. Keys
-that a causal mask hides from every query are never read.
+Only the tile's scores are ever stored, so they stay in cache. The softmax is the ordinary stable
+one over a whole row of scores, not an online one. A head's keys are first transposed so that each
+lane holds one key, and no product ends in a horizontal sum.
+
+Keys and values are views, so a KV cache is read in place, and the part of it that a causal mask
+hides is never read. This kernel does not write the cache: `compiler/patterns/in_place_update.py`
+does that update.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,15 +30,15 @@ from roundel.lang.targets import Isa, Target
 
 
 class _Query(NamedTuple):
-    #: In the views whose last axes are [head of the group, token, any].
+    #: Its position in the views that are [*head, query head of the group, token, any].
     position: list[Index]
     scores: Pointer
-    #: How many keys it sees, as an int32.
-    seen: Value
+    #: How many keys the causal mask leaves to it, as an int32.
+    visible_keys: Value
 
 
-def _tile_of(isa: Isa) -> tuple[int, int]:
-    """The queries and the vectors whose sums fill the registers."""
+def _register_tile(isa: Isa) -> tuple[int, int]:
+    """Returns how many queries by how many vectors of accumulators fill the registers."""
     if isa.has_lane_multiply:
         return 5, 4
     return (6, 4) if isa.registers >= 32 else (6, 2) if isa.lanes > 1 else (1, 4)
@@ -41,22 +46,26 @@ def _tile_of(isa: Isa) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class FusedAttention(Kernel):
-    """Its rows are the heads of the keys, each of which serves a group of the queries'."""
+    """Grouped-query attention.
 
-    #: [*head, head of the group, token, entry]
+    Its rows are the key heads, each shared by a group of query heads.
+    """
+
+    #: [*head, query head of the group, token, depth]
     queries: View
-    #: [*head, key, entry]
+    #: [*head, key, depth], as are the values.
     keys: View
     values: View
-    #: From a product to its score, for every query and key. It stores to the one row in scratch.
-    scoring: Epilogue
-    #: The last key that each query sees.
+    #: Turns each query-key product into its score, by scaling or masking it.
+    score_epilogue: Epilogue
+    #: The index of the last key that each query attends to.
     causal_limit: View | None
-    #: What the scores are multiplied by. It is positive.
+    #: The softmax's positive scale for the scores.
     beta: float
     output: View
-    #: Scratch: [vector, entry, lane], and [query, key].
-    across: View
+    #: Scratch for one head's transposed keys: [vector of keys, depth, lane].
+    packed_keys: View
+    #: Scratch for one tile: [query, key].
     scores: View
 
     @property
@@ -69,39 +78,40 @@ class FusedAttention(Kernel):
         with builder.loop(builder.start, builder.stop) as row:
             head = builder.unravel(row, self.keys.shape[:-2])
             if builder.isa.lanes > 1:
-                self._lay_across(builder, head, self._seen_by_any(builder, head))
+                self._pack_keys(builder, head, self._max_visible_keys(builder, head))
             for first, count in builder.sweep(0, builder.size(tokens * group), tile, min(tile, 3)):
                 queries = []
                 for n in range(count):
                     token, member = builder.unravel(first + n, [tokens, group])
                     position, scores = [*head, member, token], builder.pointer(self.scores, [n])
-                    queries.append(_Query(position, scores, self._seen(builder, position)))
+                    queries.append(_Query(position, scores, self._visible_keys(builder, position)))
                 self._attend(builder, head, queries)
 
-    def _seen(self, builder: KernelBuilder, position: Sequence[Index]) -> Value:
-        every = builder.index(builder.size(self.keys.shape[-2])).to(I32)
+    def _visible_keys(self, builder: KernelBuilder, position: Sequence[Index]) -> Value:
+        key_count = builder.index(builder.size(self.keys.shape[-2])).to(I32)
         if self.causal_limit is None:
-            return every
+            return key_count
         return (
-            maximum(minimum(builder.pointer(self.causal_limit, position).load(), every - 1), -1) + 1
+            maximum(minimum(builder.pointer(self.causal_limit, position).load(), key_count - 1), -1)
+            + 1
         )
 
-    def _seen_by_any(self, builder: KernelBuilder, head: list[Index]) -> Index:
+    def _max_visible_keys(self, builder: KernelBuilder, head: list[Index]) -> Index:
         if self.causal_limit is None:
             return builder.size(self.keys.shape[-2])
-        most = builder.variable(builder.constant(I32, 1))
+        longest = builder.variable(builder.constant(I32, 1))
         with builder.nest(self.queries.shape[-3:-1]) as query:
-            most.value = maximum(most.value, self._seen(builder, [*head, *query]))
-        return most.value.to(INDEX)
+            longest.value = maximum(longest.value, self._visible_keys(builder, [*head, *query]))
+        return longest.value.to(INDEX)
 
-    def _lay_across(self, builder: KernelBuilder, head: list[Index], end: Index) -> None:
-        """The last key stands in for any that the last vector lacks."""
+    def _pack_keys(self, builder: KernelBuilder, head: list[Index], end: Index) -> None:
+        """Transposes a head's keys into `packed_keys`. The last key pads the last vector."""
         lanes, keys = builder.isa.lanes, builder.pointer(self.keys, head)
         stride = builder.size(self.keys.strides[-2])
         with builder.loop(0, end, lanes) as first:
             for entry, count in builder.sweep(0, require_static(self.keys.shape[-1]), lanes):
                 places = (keys + entry + minimum(first + n, end - 1) * stride for n in range(lanes))
-                into = builder.pointer(self.across, [first // lanes, entry])
+                into = builder.pointer(self.packed_keys, [first // lanes, entry])
                 columns = transposed([place.load(count, lanes) for place in places])
                 for n, column in enumerate(columns[:count]):
                     (into + n * lanes).store(column)
@@ -109,50 +119,59 @@ class FusedAttention(Kernel):
     def _attend(self, builder: KernelBuilder, head: list[Index], queries: Sequence[_Query]) -> None:
         end = builder.size(self.keys.shape[-2])
         if self.causal_limit is not None:
-            most = builder.constant(I32, 1)
+            longest = builder.constant(I32, 1)
             for query in queries:
-                most = maximum(most, query.seen)
-            end = most.to(INDEX)
-        self._multiply(builder, head, queries, end)
-        if self.scoring.expression is not RESULT:
-            self._score(builder, queries, end)
-        self._mix(builder, head, queries, end, 1.0 / self._exponentiate(builder, queries, end))
+                longest = maximum(longest, query.visible_keys)
+            end = longest.to(INDEX)
+        self._query_key_products(builder, head, queries, end)
+        if self.score_epilogue.expression is not RESULT:
+            self._scale_and_mask(builder, queries, end)
+        self._weighted_values(
+            builder, head, queries, end, 1.0 / self._exponentiate(builder, queries, end)
+        )
 
-    def _multiply(
+    def _query_key_products(
         self, builder: KernelBuilder, head: list[Index], queries: Sequence[_Query], end: Index
     ) -> None:
-        lanes, vectors = builder.isa.lanes, _tile_of(builder.isa)[1]
-        source, start = (self.across, []) if lanes > 1 else (self.keys, head)
-        between, along = map(builder.size, source.strides[len(start) :][:2])
+        lanes, vectors = builder.isa.lanes, _register_tile(builder.isa)[1]
+        source, start = (self.packed_keys, []) if lanes > 1 else (self.keys, head)
+        vector_stride, depth_stride = map(builder.size, source.strides[len(start) :][:2])
         rows = [builder.pointer(self.queries, query.position) for query in queries]
         for first, count in builder.sweep(0, (end + (lanes - 1)) // lanes, vectors):
-            sums, keys = _cleared(builder, queries, count), builder.pointer(source, [*start, first])
+            accumulators, keys = (
+                _zero_accumulators(builder, queries, count),
+                builder.pointer(source, [*start, first]),
+            )
             stride = builder.size(self.queries.strides[-1])
             for entry, scalars in _scalars(
                 builder, rows, require_static(self.keys.shape[-1]), stride
             ):
-                here = keys + entry * along
+                here = keys + entry * depth_stride
                 _add_products(
-                    sums, scalars, [(here + n * between).load(lanes) for n in range(count)]
+                    accumulators,
+                    scalars,
+                    [(here + n * vector_stride).load(lanes) for n in range(count)],
                 )
-            for query, totals in zip(queries, sums, strict=True):
+            for query, row_accumulators in zip(queries, accumulators, strict=True):
                 into = query.scores + first * lanes
-                for n, total in enumerate(totals):
-                    (into + n * lanes).store(total.value)
+                for n, accumulator in enumerate(row_accumulators):
+                    (into + n * lanes).store(accumulator.value)
 
-    def _score(self, builder: KernelBuilder, queries: Sequence[_Query], end: Index) -> None:
+    def _scale_and_mask(
+        self, builder: KernelBuilder, queries: Sequence[_Query], end: Index
+    ) -> None:
         lanes = builder.isa.lanes
         for first, count in builder.sweep(0, end, lanes, min(lanes, 4)):
             block = ChannelBlock(0, count, lanes)
             for query in queries:
                 place = query.scores + first
-                writer = EpilogueWriter(builder, self.scoring, [*query.position, first])
+                writer = EpilogueWriter(builder, self.score_epilogue, [*query.position, first])
                 place.store(
-                    writer.finished(OutputVector((), block, place.load(count, lanes))), count
+                    writer.evaluate(OutputVector((), block, place.load(count, lanes))), count
                 )
 
     def _exponentiate(self, builder: KernelBuilder, queries: Sequence[_Query], end: Index) -> Value:
-        """Returns each query's sum in a lane."""
+        """Replaces the scores by exp(score - max). Returns their sums, one query to a lane."""
         lanes = builder.isa.lanes
 
         def vectors() -> Iterator[tuple[int, Pointer, Value]]:
@@ -161,45 +180,50 @@ class FusedAttention(Kernel):
                 keys = numbers + builder.index(first).to(I32)
                 for n, query in enumerate(queries):
                     place = query.scores + first
-                    yield n, place, select(keys < query.seen, place.load(lanes), -inf)
+                    yield n, place, select(keys < query.visible_keys, place.load(lanes), -inf)
 
-        highs = [builder.variable(builder.constant(F32.of(lanes), -inf)) for _ in queries]
+        maxima = [builder.variable(builder.constant(F32.of(lanes), -inf)) for _ in queries]
         for n, _, scores in vectors():
-            highs[n].value = maximum(highs[n].value, scores)
-        greatest = fold_each([high.value for high in highs], maximum)
-        tops = [greatest.lane(n) for n in range(len(queries))]
-        sums = [total for (total,) in _cleared(builder, queries, 1)]
+            maxima[n].value = maximum(maxima[n].value, scores)
+        greatest = fold_each([lane_max.value for lane_max in maxima], maximum)
+        row_maxima = [greatest.lane(n) for n in range(len(queries))]
+        accumulators = [accumulator for (accumulator,) in _zero_accumulators(builder, queries, 1)]
         for n, place, scores in vectors():
-            shares = exp_of_negative((scores - tops[n]) * self.beta)
-            place.store(shares)
-            sums[n].value += shares
-        return fold_each([total.value for total in sums], ReduceOp.SUM.combine)
+            exponentials = exp_of_negative((scores - row_maxima[n]) * self.beta)
+            place.store(exponentials)
+            accumulators[n].value += exponentials
+        return fold_each([accumulator.value for accumulator in accumulators], ReduceOp.SUM.combine)
 
-    def _mix(
+    def _weighted_values(
         self,
         builder: KernelBuilder,
         head: list[Index],
         queries: Sequence[_Query],
         end: Index,
-        factors: Value,
+        inverse_sums: Value,
     ) -> None:
-        lanes, vectors = builder.isa.lanes, _tile_of(builder.isa)[1]
+        """Stores the values weighted by the probabilities, which are normalized only here."""
+        lanes, vectors = builder.isa.lanes, _register_tile(builder.isa)[1]
         for first, count in builder.sweep(
             0, require_static(self.values.shape[-1]), vectors * lanes
         ):
             lengths = {start: min(lanes, count - start) for start in range(0, count, lanes)}
-            sums = _cleared(builder, queries, len(lengths))
+            accumulators = _zero_accumulators(builder, queries, len(lengths))
             for key, scalars in _scalars(builder, [query.scores for query in queries], end, 1):
                 here = builder.pointer(self.values, [*head, key, first])
                 loaded = [(here + start).load(n, lanes) for start, n in lengths.items()]
-                _add_products(sums, scalars, loaded)
-            for number, (query, totals) in enumerate(zip(queries, sums, strict=True)):
+                _add_products(accumulators, scalars, loaded)
+            for number, (query, row_accumulators) in enumerate(
+                zip(queries, accumulators, strict=True)
+            ):
                 into = builder.pointer(self.output, [*query.position, first])
-                for (start, length), total in zip(lengths.items(), totals, strict=True):
-                    (into + start).store(total.value * factors.lane(number), length)
+                for (start, length), accumulator in zip(
+                    lengths.items(), row_accumulators, strict=True
+                ):
+                    (into + start).store(accumulator.value * inverse_sums.lane(number), length)
 
 
-def _cleared(
+def _zero_accumulators(
     builder: KernelBuilder, queries: Sequence[_Query], vectors: int
 ) -> list[list[Variable]]:
     zeros = builder.constant(F32.of(builder.isa.lanes), 0)
@@ -209,21 +233,21 @@ def _cleared(
 def _scalars(
     builder: KernelBuilder, rows: Sequence[Pointer], length: Index, stride: Index
 ) -> Iterator[tuple[Index, list[Value]]]:
-    """Yields, inside loops, each position and the rows' values there."""
+    """Yields, inside loops, each position along the rows, and each row's value there."""
     shares_loads = builder.isa.has_lane_multiply and stride == 1
     for first, count in builder.sweep(0, length, builder.isa.lanes if shares_loads else 1):
-        moved = first * stride
-        loaded = [(row + moved).load(count) for row in rows]
+        offset = first * stride
+        loaded = [(row + offset).load(count) for row in rows]
         for lane in range(count):
             yield first + lane, [vector.lane(lane) for vector in loaded]
 
 
 def _add_products(
-    sums: Sequence[Sequence[Variable]], scalars: Sequence[Value], vectors: Sequence[Value]
+    accumulators: Sequence[Sequence[Variable]], scalars: Sequence[Value], vectors: Sequence[Value]
 ) -> None:
-    for totals, scalar in zip(sums, scalars, strict=True):
-        for total, vector in zip(totals, vectors, strict=True):
-            total.value = vector.muladd(scalar, total.value)
+    for row_accumulators, scalar in zip(accumulators, scalars, strict=True):
+        for accumulator, vector in zip(row_accumulators, vectors, strict=True):
+            accumulator.value = vector.muladd(scalar, accumulator.value)
 
 
 def fused_attention(
@@ -237,10 +261,10 @@ def fused_attention(
     causal_limit: View | None = None,
     beta: float = 1.0,
 ) -> list[Kernel]:
-    """The views are [*batch, token or key, entry], and those of `score` [*batch, token, key].
+    """Returns the kernels for attention on views that are [*batch, token or key, depth].
 
-    All but the output may broadcast. Keys and values that do so along the last batch axis are
-    shared by that group of queries.
+    The views in `score` are [*batch, token, key]. All but the output may broadcast. Keys and values
+    that broadcast along the last batch axis are shared by that group of queries.
     """
     batch = output.shape[:-2]
     kernels: list[Kernel] = []
@@ -259,18 +283,18 @@ def fused_attention(
         return view if is_grouped else view.expanded(axis)
 
     lanes, (count, depth) = target.isa.lanes, keys.shape[-2:]
-    room = count + (-count % lanes if isinstance(count, int) else lanes)
-    scores = View.scratch(DType.FLOAT32, (_tile_of(target.isa)[0], room))
-    across = View.scratch(DType.FLOAT32, (room * depth * (lanes > 1),))
+    padded_count = count + (-count % lanes if isinstance(count, int) else lanes)
+    scores = View.scratch(DType.FLOAT32, (_register_tile(target.isa)[0], padded_count))
+    packed_keys = View.scratch(DType.FLOAT32, (padded_count * depth if lanes > 1 else 0,))
     kernel = FusedAttention(
         grouped(queries, depth),
         keys,
         values,
         Epilogue(scores.at(0).sliced(0, 0, count), score).changed(lambda v: grouped(v, count)),
-        causal_limit and grouped(causal_limit, 1),
+        grouped(causal_limit, 1) if causal_limit else None,
         beta,
         grouped(output, output.shape[-1]),
-        across.restrided((1, depth, lanes), (depth * lanes, lanes, 1)),
+        packed_keys.restrided((1, depth, lanes), (depth * lanes, lanes, 1)),
         scores,
     )
     return [*kernels, kernel]

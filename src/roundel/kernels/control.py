@@ -1,4 +1,4 @@
-"""Loops and branches around kernels. The compiler keeps this tree, with calls for its leaves."""
+"""Defines structured control flow around kernels. The compiler replaces the leaves with calls."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Repeat(Generic[Leaf]):
 
 @dataclass(frozen=True)
 class Branch(Generic[Leaf]):
-    #: A `ReadFlag`.
+    #: A `ReadFlag` kernel.
     condition: Leaf
     then: Sequence[Tree[Leaf]]
     otherwise: Sequence[Tree[Leaf]]
@@ -39,7 +39,7 @@ class While(Generic[Leaf]):
     test: Sequence[Tree[Leaf]]
     condition: Leaf
     body: Sequence[Tree[Leaf]]
-    #: Roughly the operations in a turn, which sets how often Ctrl-C is looked for.
+    #: Roughly the operations in one iteration, which sets how often Ctrl-C is checked for.
     work: int
 
 
@@ -48,7 +48,7 @@ Tree: TypeAlias = Leaf | Repeat[Leaf] | Branch[Leaf] | While[Leaf]
 
 @dataclass(frozen=True)
 class Failing:
-    """A kernel that may call `KernelBuilder.fail`, with what that means."""
+    """Wraps a kernel that may call `KernelBuilder.fail`, with the error to report if it does."""
 
     kernel: Kernel
     fault: Fault
@@ -56,7 +56,7 @@ class Failing:
 
 @dataclass(frozen=True)
 class Part:
-    """A kernel for some of its rows. The numbers may have the counter of a `Repeat` in them."""
+    """A call of a kernel on some of its rows. The bounds may use the counter of a `Repeat`."""
 
     kernel: Kernel
     start: Dim
@@ -65,13 +65,13 @@ class Part:
     homes: Mapping[Tensor, tuple[Tensor, Dim]]
 
 
-#: What a rule may ask for.
+#: What a lowering returns: a kernel, or control flow around kernels.
 Action: TypeAlias = Tree[Kernel | Failing]
 
 
 @dataclass(frozen=True)
 class ReadFlag(Kernel):
-    """Returns whether a boolean is true."""
+    """Returns a boolean in memory as its status, to be the condition of a branch or loop."""
 
     truth: View
 

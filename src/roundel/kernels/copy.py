@@ -1,4 +1,7 @@
-"""Copy: any strided view to any other, which covers transposes, slices, pads and fills."""
+"""Copies between strided views, which covers transposes, slices, pads, concatenation and fills.
+
+Contiguous runs are copied by vectors, transposes by register tiles, and narrow rows by shuffles.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +21,7 @@ from roundel.lang.shuffles import pick_lanes
 from roundel.lang.targets import Isa, Target
 from roundel.lang.types import lanes_for
 
-_VECTORS_PER_TURN = 4
+_UNROLLED_VECTORS = 4
 #: Shuffles of more bytes or words than this take several instructions on most CPUs.
 _MAX_SHUFFLED_LANES = 16
 #: The longest rows that are worth shuffling.
@@ -26,9 +29,10 @@ _MAX_NARROW_WIDTH = 8
 
 
 def _as_stored_in(destination: Pointer, value: Value) -> Value:
-    """Elements of one size differ at most by a flipped sign. Wider ones keep the number.
+    """Converts a value to the destination's storage type.
 
-    Floats that go to 16 bits become bfloat16.
+    Between types of one size this flips the sign bit, widening keeps the value, and floats that go
+    to 16 bits become bfloat16.
     """
     if value.type.is_float and destination.element == U16:
         return to_bfloat16(value)
@@ -40,10 +44,10 @@ def _as_stored_in(destination: Pointer, value: Value) -> Value:
 def copy_run(
     builder: KernelBuilder, destination: Pointer, source: Pointer | Value, length: Index
 ) -> None:
-    """Copies neighbouring elements, or fills them with one value."""
+    """Copies contiguous elements, like memcpy, or fills them with one value."""
     lanes = builder.isa.lanes_of(destination.element)
-    turn = lanes * _VECTORS_PER_TURN if lanes > 1 else 1
-    for start, span in builder.sweep(0, length, turn, lanes):
+    unrolled = lanes * _UNROLLED_VECTORS if lanes > 1 else 1
+    for start, span in builder.sweep(0, length, unrolled, lanes):
         into = destination + start
         origin = source + start if isinstance(source, Pointer) else source
         for offset in range(0, span, lanes):
@@ -57,6 +61,8 @@ def copy_run(
 
 @dataclass(frozen=True)
 class Copy(Kernel):
+    """Copies one view to another of the same shape. Its rows are the first axis."""
+
     source: View
     destination: View
 
@@ -74,21 +80,26 @@ class Copy(Kernel):
 
     def emit(self, builder: KernelBuilder) -> None:
         *outer, width = self.destination.shape
-        reading, writing = self.source.strides, self.destination.strides
+        read_strides, write_strides = self.source.strides, self.destination.strides
         if (axis := self._axis_to_shuffle(builder.isa)) is not None:
             _shuffle_rows(builder, [self.source], self.destination, axis)
-        elif writing[-1] == 1 and reading[-1] in (0, 1):
+        elif write_strides[-1] == 1 and read_strides[-1] in (0, 1):
             with builder.nest(outer, ranged=True) as position:
                 source = builder.pointer(self.source, position)
                 destination = builder.pointer(self.destination, position)
                 copy_run(
                     builder,
                     destination,
-                    source if reading[-1] else source.load(),
+                    source if read_strides[-1] else source.load(),
                     builder.size(width),
                 )
-        elif writing[-1] == 1 and 1 in reading and builder.isa.lanes > 1 and self._tiles_are_static:
-            self._transpose(builder, reading.index(1))
+        elif (
+            write_strides[-1] == 1
+            and 1 in read_strides
+            and builder.isa.lanes > 1
+            and self._tiles_are_static
+        ):
+            self._transpose(builder, read_strides.index(1))
         else:
             with builder.nest(self.destination.shape, ranged=True) as position:
                 destination = builder.pointer(self.destination, position)
@@ -96,7 +107,7 @@ class Copy(Kernel):
                 destination.store(_as_stored_in(destination, value))
 
     def _axis_to_shuffle(self, isa: Isa) -> int | None:
-        """An axis whose entries are narrow and lie close together in the source, if there is one.
+        """Finds an axis whose entries are narrow and close together in the source, if any.
 
         That covers reversals, small strides, short repeats and blocks of a few channels.
         """
@@ -115,7 +126,7 @@ class Copy(Kernel):
             return None
         if lanes == 1 or (width == 1 and step in (0, 1)):
             return None
-        loads = len(_windows(_offsets(source, axis, lanes), lanes))
+        loads = len(_covering_loads(_offsets(source, axis, lanes), lanes))
         return axis if loads <= min(4 * width, lanes * width // run // 2) else None
 
     @property
@@ -130,19 +141,21 @@ class Copy(Kernel):
         """Reads along `axis` and writes along the last one, a tile of a few vectors at a time."""
         shape = self.destination.shape
         lanes = builder.isa.lanes_of(self.source.element)
-        room = _VECTORS_PER_TURN * lanes
-        side = 1 << (room.bit_length() - 1) // 2
-        across = min(
+        tile_elements = _UNROLLED_VECTORS * lanes
+        side = 1 << ((tile_elements.bit_length() - 1) // 2)
+        tile_width = min(
             require_static(shape[-1]),
             lanes,
-            room // lanes_for(min(require_static(shape[axis]), side)),
+            tile_elements // lanes_for(min(require_static(shape[axis]), side)),
         )
-        down = min(require_static(shape[axis]), lanes, room // lanes_for(across))
+        tile_height = min(
+            require_static(shape[axis]), lanes, tile_elements // lanes_for(tile_width)
+        )
         others = [1 if number == axis else dim for number, dim in enumerate(shape[:-1])]
         span = (builder.start, builder.stop) if axis == 0 else (0, require_static(shape[axis]))
         with builder.nest(others, ranged=axis != 0) as position:
-            for position[axis], height in builder.sweep(*span, down):
-                for column, width in builder.sweep(0, require_static(shape[-1]), across):
+            for position[axis], height in builder.sweep(*span, tile_height):
+                for column, width in builder.sweep(0, require_static(shape[-1]), tile_width):
                     self._permute_tile(builder, [*position, column], axis, height, width)
 
     def _permute_tile(
@@ -178,7 +191,7 @@ def _store_picks(destination: Pointer, vectors: Sequence[Value], picks: Sequence
 
 
 def _vector_runs(offsets: Sequence[int], lanes: int) -> list[list[int]]:
-    """Sorted offsets in stretches of neighbours, none longer than a vector."""
+    """Splits sorted offsets into contiguous runs, none longer than a vector."""
     return [
         [offsets[number] for number in run[first : first + lanes]]
         for run in contiguous_runs((offset, 1) for offset in offsets)
@@ -187,14 +200,14 @@ def _vector_runs(offsets: Sequence[int], lanes: int) -> list[list[int]]:
 
 
 def dense_copy(view: View) -> tuple[View, list[Kernel]]:
-    """Scratch with a view's elements in row-major order, and what fills it."""
+    """Returns row-major scratch for a view's elements, and the kernels that fill it."""
     scratch = View.scratch(view.dtype, view.shape)
     return scratch, [] if 0 in view.shape else [Copy.of(view, scratch)]
 
 
 @dataclass(frozen=True)
 class ShiftedCopy(Kernel):
-    """A copy one of whose ends lies further on, by a number of elements that comes at run time."""
+    """A copy whose source or destination is offset by an element count read at run time."""
 
     copy: Copy
     shifted: View
@@ -211,7 +224,7 @@ class ShiftedCopy(Kernel):
 
 @dataclass(frozen=True)
 class Interleave(Kernel):
-    """Joins narrow sources in one pass, with whole vectors where copies would each leave gaps."""
+    """Concatenates narrow sources in one pass, with full vector stores instead of strided ones."""
 
     sources: tuple[View, ...]
     destination: View
@@ -222,7 +235,7 @@ class Interleave(Kernel):
     def of(
         cls, sources: Sequence[View], destination: View, joined_axis: int, target: Target
     ) -> "Interleave | None":
-        """None unless the rows are narrow enough for it."""
+        """Returns None unless the rows are narrow enough to shuffle."""
         views = (*sources, destination)
         inner = [(view.shape[joined_axis:], view.strides[joined_axis:]) for view in views]
         shared = destination.shape[:joined_axis]
@@ -252,29 +265,29 @@ def _shuffled_lanes(isa: Isa, view: View) -> int:
 
 
 def _offsets(view: View, axis: int, count: int) -> Array:
-    """Of the elements in `count` entries of an axis, with a row for each entry."""
-    places = np.indices([count, *map(require_static, view.shape[axis + 1 :])])
-    return np.tensordot(list(map(require_static, view.strides[axis:])), places, 1).reshape(
+    """Returns the element offsets of `count` entries of an axis, as [entry, element]."""
+    positions = np.indices([count, *map(require_static, view.shape[axis + 1 :])])
+    return np.tensordot(list(map(require_static, view.strides[axis:])), positions, 1).reshape(
         count, -1
     )
 
 
-def _windows(offsets: Array, lanes: int) -> list[range]:
-    """The fewest loads that cover the offsets. None reaches before the first or past the last."""
-    windows: list[range] = []
-    every = np.unique(offsets).tolist()
-    for offset in every:
-        if not windows or offset >= windows[-1].stop:
+def _covering_loads(offsets: Array, lanes: int) -> list[range]:
+    """Returns the fewest vector loads that cover the offsets without leaving their range."""
+    loads: list[range] = []
+    distinct = np.unique(offsets).tolist()
+    for offset in distinct:
+        if not loads or offset >= loads[-1].stop:
             # The last is moved back, since a whole vector is cheaper to load than part of one.
-            stop = min(offset + lanes, every[-1] + 1)
-            windows.append(range(max(stop - lanes, every[0]), stop))
-    return windows
+            stop = min(offset + lanes, distinct[-1] + 1)
+            loads.append(range(max(stop - lanes, distinct[0]), stop))
+    return loads
 
 
 def _shuffle_rows(
     builder: KernelBuilder, sources: Sequence[View], destination: View, axis: int
 ) -> None:
-    """Takes a vector's worth of entries of `axis` at a time. Each is the sources' side by side."""
+    """Copies a vector's worth of entries of `axis` at a time, with the sources side by side."""
     lanes = _shuffled_lanes(builder.isa, destination)
     span = (0, builder.size(destination.shape[axis])) if axis else (builder.start, builder.stop)
     with builder.nest(destination.shape[:axis], ranged=axis > 0) as position:
@@ -286,10 +299,10 @@ def _shuffle_rows(
                 origin = builder.pointer(source, [*position, entry])
                 offsets = _offsets(source, axis, count)
                 picks.append(np.zeros_like(offsets))
-                for window in _windows(offsets, lanes):
-                    lane = len(vectors) * lanes + offsets - window.start
-                    picks[-1] = np.where(offsets >= window.start, lane, picks[-1])
-                    loaded = (origin + window.start).load(len(window))
+                for load in _covering_loads(offsets, lanes):
+                    lane = len(vectors) * lanes + offsets - load.start
+                    picks[-1] = np.where(offsets >= load.start, lane, picks[-1])
+                    loaded = (origin + load.start).load(len(load))
                     vectors.append(_as_stored_in(into, loaded).resized(lanes))
             written = _offsets(destination, axis, count).ravel().tolist()
             pick_for = dict(zip(written, np.hstack(picks).ravel().tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""Kernels that make numbers: lengths, evenly spaced ones and random ones."""
+"""Generates tensors from scratch: shapes, ranges and random numbers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,18 +14,20 @@ _BITS_OF_ONE = 0x3F800000
 
 @dataclass(frozen=True)
 class WriteShape(Kernel):
-    lengths: Shape
+    """Stores dimensions, which may be symbolic, in a tensor."""
+
+    dims: Shape
     output: View
 
     def emit(self, builder: KernelBuilder) -> None:
-        for place, dim in enumerate(self.lengths):
-            length = builder.index(builder.size(dim)).to(self.output.element)
-            (builder.pointer(self.output) + place).store(length)
+        for place, dim in enumerate(self.dims):
+            size = builder.index(builder.size(dim)).to(self.output.element)
+            (builder.pointer(self.output) + place).store(size)
 
 
 @dataclass(frozen=True)
 class BroadcastShapes(Kernel):
-    """Fails with two lengths that do not broadcast."""
+    """Broadcasts two shape tensors. Fails with the first two dimensions that conflict."""
 
     a: View
     b: View
@@ -34,14 +36,14 @@ class BroadcastShapes(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         rank = require_static(self.output.shape[0])
         with builder.loop(0, rank) as axis:
-            lengths = []
+            dims = []
             for shape in (self.a, self.b):
-                length = builder.variable(builder.constant(shape.element, 1))
+                size = builder.variable(builder.constant(shape.element, 1))
                 place = builder.index(axis) - (rank - require_static(shape.shape[0]))
                 with builder.when(place >= 0):
-                    length.value = builder.pointer(shape, [place]).load()
-                lengths.append(length.value)
-            a, b = lengths
+                    size.value = builder.pointer(shape, [place]).load()
+                dims.append(size.value)
+            a, b = dims
             with builder.when(a.not_equal(b) & a.not_equal(1) & b.not_equal(1)):
                 builder.fail(a, b)
             builder.pointer(self.output, [axis]).store(select(a.equals(1), b, a))
@@ -49,7 +51,7 @@ class BroadcastShapes(Kernel):
 
 @dataclass(frozen=True)
 class FillRange(Kernel):
-    """Adds the step again and again, so that floats round as TFLite's do."""
+    """Fills a range by repeated addition, so that floats round as TFLite's do."""
 
     start: View
     step: View
@@ -64,6 +66,8 @@ class FillRange(Kernel):
 
 
 def _philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
+    """Returns one block of the Philox 4×32 counter-based generator."""
+
     def halves(word: Value, multiplier: int) -> tuple[Value, Value]:
         wide = word.to(U64) * multiplier
         return (wide >> 32).to(U32), wide.to(U32)

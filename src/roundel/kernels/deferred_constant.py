@@ -1,4 +1,4 @@
-"""Constants that are worked out only as they are put in their place, a piece at a time."""
+"""Defines constants that are computed lazily, in pieces, as they are copied into place."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,9 +11,9 @@ from roundel.kernels.view import View
 
 @dataclass(frozen=True, eq=False)
 class DeferredConstant(Tensor):
-    """Packing a large model's weights then takes no memory beyond where they end up."""
+    """A lazy constant, so that packing a large model's weights needs no second copy of them."""
 
-    #: Yields arrays whose bytes follow each other.
+    #: Yields arrays whose bytes, concatenated, are the value.
     make: Callable[[], Iterator[Array]] = field(kw_only=True, repr=False)
 
     @property
@@ -30,5 +30,5 @@ class DeferredConstant(Tensor):
 
 
 def deferred(dtype: DType, length: int, make: Callable[[], Iterator[Array]]) -> View:
-    """Its first element alone, so that the length is no part of a kernel's key."""
+    """Returns a view of a lazy constant's first element, to keep its size out of the cache key."""
     return View.dense(DeferredConstant("", dtype, (length,), make=make)).at(0)

@@ -1,4 +1,4 @@
-"""Elementwise expressions: what a map computes, and what other kernels do to their results."""
+"""Defines elementwise expression trees, which `Map` computes and epilogues fuse after kernels."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from roundel.lang.targets import Isa
 
 
 class Result(Enum):
-    """Stands for the value that the kernel itself has computed."""
+    """The leaf that stands for the kernel's own result, such as a GEMM's accumulator."""
 
     VALUE = 0
 
@@ -24,10 +24,11 @@ RESULT = Result.VALUE
 
 
 class Formula:
-    """A function of the target and some values. Calling it builds an expression.
+    """An elementwise function in the kernel language. Calling it builds an `Apply` node.
 
-    Its values have their tensors' types, but int32 for all narrower ones. Tables reach it as they
-    are. So do numbers and bytes, which become part of the code.
+    The function takes the target and its operands. Operands have their tensors' types, except that
+    narrower integers are widened to int32. Tables, numbers and bytes are passed unchanged, and the
+    latter two become constants in the code.
     """
 
     def __init__(self, compute: Callable[..., Value]) -> None:
@@ -39,13 +40,15 @@ class Formula:
 
 @dataclass(frozen=True)
 class Apply:
+    """An expression node: a formula applied to arguments."""
+
     formula: Formula
     arguments: tuple[Expression, ...]
 
 
 @dataclass(frozen=True)
 class Table:
-    """Constant entries that a formula indexes. They are data, so like layers share their code."""
+    """A constant lookup table. Its entries are data, so layers with different ones share code."""
 
     #: The first entry alone, since an expression's views are broadcast to its output.
     first: View
@@ -70,17 +73,17 @@ def compute(expression: Expression, isa: Isa, leaf: Callable[[View | Result], Va
 def compute_all(
     expressions: Sequence[Expression], isa: Isa, leaf: Callable[[View | Result], Value]
 ) -> list[Value]:
-    """Records each distinct part of the expressions once."""
-    done: dict[Expression, Value] = {}
+    """Emits the expressions, with common subexpressions once. `leaf` loads their operands."""
+    emitted: dict[Expression, Value] = {}
 
     def value(part: Expression) -> Value | Table | float | bytes:
         if isinstance(part, View | Result):
             return leaf(part)
         if not isinstance(part, Apply):
             return part
-        if part not in done:
-            done[part] = part.formula.compute(isa, *map(value, part.arguments))
-        return done[part]
+        if part not in emitted:
+            emitted[part] = part.formula.compute(isa, *map(value, part.arguments))
+        return emitted[part]
 
     results = [result for result in map(value, expressions) if isinstance(result, Value)]
     assert len(results) == len(expressions)

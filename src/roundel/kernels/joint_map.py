@@ -1,4 +1,4 @@
-"""JointMap: several elementwise expressions that share their work, each with its own output."""
+"""Computes several elementwise expressions in one loop, sharing their common subexpressions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,9 +14,10 @@ from roundel.lang import Index, Value
 
 @dataclass(frozen=True)
 class JointMap(Kernel):
-    """At each place it reads everything and then writes in order, so an output may be an input.
+    """A `Map` with several outputs.
 
-    Vectors may run backward through memory. An integer too wide for its output wraps.
+    At each position it loads every operand before it stores, so an output may also be an input.
+    Strides may be -1. An integer that is too wide for its output wraps.
     """
 
     epilogues: tuple[Epilogue, ...]
@@ -27,8 +28,8 @@ class JointMap(Kernel):
 
     def emit(self, builder: KernelBuilder) -> None:
         *outer, width = self.epilogues[0].output.shape
-        in_line = all(epilogue.output.strides[-1] in (1, -1) for epilogue in self.epilogues)
-        lanes = builder.isa.lanes if in_line else 1
+        is_contiguous = all(epilogue.output.strides[-1] in (1, -1) for epilogue in self.epilogues)
+        lanes = builder.isa.lanes if is_contiguous else 1
         with builder.nest(outer, ranged=True) as position:
             for column, length in builder.sweep(0, builder.size(width), lanes):
                 self._emit_block(builder, [*position, column], *blocks_of(length, lanes))
@@ -70,7 +71,7 @@ def _load(
 
 
 def assign(*assignments: tuple[View, Expression]) -> list[Kernel]:
-    """Sets outputs of one shape to their expressions, with one kernel or, if empty, none."""
+    """Returns the kernel that sets outputs of one shape to their expressions, or none if empty."""
     if 0 in assignments[0][0].shape:
         return []
     epilogues = tuple(Epilogue.of(*assignment) for assignment in assignments)

@@ -1,4 +1,9 @@
-"""What a kernel is, and the frame in which its generator runs."""
+"""Defines `Kernel`, the unit of generated code, and `KernelBuilder`, which traces its body.
+
+A kernel is a frozen dataclass of views and numbers. With its buffers abstracted away it is its own
+cache key, so layers of equal shape share one function. Weights, scales and zero points are data,
+and symbolic dimensions are arguments.
+"""
 
 from __future__ import annotations
 
@@ -16,55 +21,65 @@ from roundel.lang import I64, INDEX, Builder, Function, Index, Pointer, Value
 from roundel.lang.targets import Isa, Target
 
 _Holder = TypeVar("_Holder")
-#: Better names for what some fields hold. An empty one keeps that of the field around it.
-_STEMS = {"arguments": "operand", "expression": "operand", "first": "table", "view": ""}
+#: Fields that hold views name the parameters of exported C. These fields get a better name, or,
+#: where it is empty, the name of the enclosing field.
+_PARAMETER_NAMES = {"arguments": "operand", "expression": "operand", "first": "table", "view": ""}
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One call of generated code. The fields say everything that the code depends on.
+    """One call of generated code. Its fields hold everything that the code depends on.
 
-    The code computes a range of `rows`, and writes nothing that belongs to another row.
+    The work is divided into `rows`, the units of its parallel loop, which each subclass defines. A
+    call computes a range of rows and writes nothing that belongs to another row, so that threads
+    can share a kernel and a scheduler can interleave several.
     """
 
     @property
     def rows(self) -> Dim:
-        """With just one, a kernel may ignore its range."""
+        """The number of parallel work units. A kernel with only one may ignore its range."""
         return 1
 
     @property
     def grain(self) -> int:
-        """A range that is no multiple of so many rows is slower."""
+        """The grain size: a range that is not a multiple of this many rows runs slower."""
         return 1
 
     @property
     def overwritable(self) -> Sequence[View]:
-        """Inputs that the output may replace: no element is written before its last reading."""
+        """Inputs that the output may overwrite in place, as each element is read first."""
         return ()
 
     def row_footprints(self) -> list[RowFootprint]:
-        """What each row touches of the output and then of each input, if the kernel can say."""
+        """Returns the bytes that each row touches of the output and the inputs, if known."""
         return []
 
     def with_max_rows(self, rows: int) -> Kernel:
-        """The kernel with only the scratch that it needs for so many rows at a time."""
+        """Returns this kernel with just enough scratch for `rows` rows per call."""
         return self
 
     def relative_cost(self, rows: int) -> float:
-        """Roughly what a call for so many rows costs, counted in rows."""
+        """Estimates the cost of one call for `rows` rows, in units of one row's work."""
         return rows
 
     def emit(self, builder: KernelBuilder) -> None:
+        """Traces the code for the rows from `builder.start` up to `builder.stop`."""
         raise NotImplementedError
 
 
 class Argument(NamedTuple):
+    """The buffer that a call passes for one pointer parameter."""
+
     tensor: Tensor
     byte_offset: Dim
 
 
 class Generated(NamedTuple):
-    """Its parameters are the buffers, the range, then the symbols and the fault as they arose."""
+    """A kernel's traced function.
+
+    Its parameters are the buffers, the row range, and then the symbols and the fault pointer in the
+    order of their first use.
+    """
 
     function: Function
     extra_parameters: tuple[Symbol | None, ...]
@@ -76,7 +91,7 @@ def _may_hold_views(kind: type) -> bool:
 
 
 def map_views(holder: _Holder, change: Callable[[View], View]) -> _Holder:
-    """A copy of nested tuples and dataclasses with each view in them changed."""
+    """Returns a copy of nested tuples and dataclasses with `change` applied to every view."""
     item: Any = holder
     kind: Any = type(item)
     if kind is View:
@@ -90,12 +105,12 @@ def map_views(holder: _Holder, change: Callable[[View], View]) -> _Holder:
 
 
 def views_in(holder: object) -> list[View]:
-    """In the order in which `map_views` meets them."""
+    """Returns the views in nested tuples and dataclasses, in the order of `map_views`."""
     return [view for _, view in _named_views(holder)]
 
 
 def _named_views(holder: object) -> list[tuple[str, View]]:
-    """Each view with the name of the innermost field that holds it, for code that people read."""
+    """Returns each view with the name of the innermost field that holds it."""
     found = []
 
     def visit(item: Any, field: str) -> None:
@@ -107,30 +122,31 @@ def _named_views(holder: object) -> list[tuple[str, View]]:
                 visit(part, field)
         elif _may_hold_views(kind):
             for name, part in vars(item).items():
-                visit(part, _STEMS.get(name, name) or field)
+                visit(part, _PARAMETER_NAMES.get(name, name) or field)
 
     visit(holder, "buffer")
     return found
 
 
 def abstract(kernel: Kernel) -> tuple[Kernel, list[Argument]]:
-    """Separates a call into its key, which equal calls share, and where its data is."""
-    firsts: dict[tuple[Tensor | int, DType], tuple[int, View]] = {}
+    """Splits a kernel into a cache key, with numbers in place of buffers, and its arguments."""
+    first_views: dict[tuple[Tensor | int, DType], tuple[int, View]] = {}
 
     def number(view: View) -> View:
-        slot, first = firsts.setdefault((view.buffer, view.dtype), (len(firsts), view))
-        offset = view.offset + first.offset * -1
+        slot, first = first_views.setdefault((view.buffer, view.dtype), (len(first_views), view))
+        offset = view.offset - first.offset
         return replace(view, buffer=slot, offset=offset, border=view.border._replace(fill=0))
 
     key = map_views(kernel, number)
     arguments = []
-    for _, view in firsts.values():
+    for _, view in first_views.values():
         assert isinstance(view.buffer, Tensor)
         arguments.append(Argument(view.buffer, view.offset * view.element.bytes))
     return key, arguments
 
 
 def generate(key: Kernel, name: str, target: Target) -> Generated:
+    """Traces the function for a key that `abstract` returned."""
     builder = KernelBuilder(name, target, key)
     key.emit(builder)
     builder.return_(0)
@@ -138,6 +154,7 @@ def generate(key: Kernel, name: str, target: Target) -> Generated:
 
 
 def compute_dim(dim: Dim, value_of: Callable[[Symbol], Value]) -> Index:
+    """Emits the arithmetic that evaluates a symbolic dimension."""
     total: Index = 0
     for symbols, factor in terms_of(dim):
         term: Index = factor
@@ -148,7 +165,7 @@ def compute_dim(dim: Dim, value_of: Callable[[Symbol], Value]) -> Index:
 
 
 class KernelBuilder(Builder):
-    """A builder that knows views, symbolic lengths and the range to compute."""
+    """A function builder that adds views, symbolic dimensions and the range of rows to compute."""
 
     def __init__(self, name: str, target: Target, key: Kernel) -> None:
         super().__init__(name)
@@ -156,26 +173,29 @@ class KernelBuilder(Builder):
         self.strict = target.options.strict
         self.function.has_masks, self.function.tuning = target.isa.has_masks, target.isa.tuning
         self._buffers: dict[Tensor | int, Pointer] = {}
-        for stem, view in _named_views(key):
+        for parameter_name, view in _named_views(key):
             if view.buffer not in self._buffers:
-                self._buffers[view.buffer] = Pointer(self.parameter(stem, view.element.pointer))
+                self._buffers[view.buffer] = Pointer(
+                    self.parameter(parameter_name, view.element.pointer)
+                )
         self.start = self.parameter("start", INDEX)
         self.stop = self.parameter("stop", INDEX)
         self.is_part = False
-        #: None stands for the place where faults are reported.
+        #: The key None stands for the pointer through which faults are reported.
         self.extra_parameters: dict[Symbol | None, Value] = {}
 
     def _extra(self, symbol: Symbol | None) -> Value:
         if symbol not in self.extra_parameters:
-            described = ("length", INDEX) if symbol else ("fault", I64.pointer)
-            self.extra_parameters[symbol] = self.parameter(*described)
+            name_and_type = ("length", INDEX) if symbol else ("fault", I64.pointer)
+            self.extra_parameters[symbol] = self.parameter(*name_and_type)
         return self.extra_parameters[symbol]
 
     def size(self, dim: Dim) -> Index:
+        """Returns a dimension as an index: a Python int if static, and otherwise a value."""
         return dim if isinstance(dim, int) else compute_dim(dim, self._extra)
 
     def pointer(self, view: View, position: Sequence[Index] = ()) -> Pointer:
-        """The address of an element, whose position is given for the leading axes."""
+        """Returns the address of the element at `position`, given for the leading axes."""
         address = self._buffers[view.buffer].to(view.element) + self.size(view.offset)
         for index, stride in zip(position, view.strides, strict=False):
             if stride != 0:
@@ -183,12 +203,12 @@ class KernelBuilder(Builder):
         return address
 
     def advance(self, view: View, elements: Index) -> None:
-        """Moves every view of this one's buffer, for the rest of the kernel."""
+        """Offsets every view of this view's buffer by `elements`, for the rest of the kernel."""
         self._buffers[view.buffer] += elements
 
     @contextmanager
     def part(self, start: Value, stop: Value, shifts: Mapping[View, Index]) -> Iterator[None]:
-        """For one kernel within another: with its own range, and some views moved."""
+        """Inlines one kernel in another, with its own row range and some views offset."""
         outer = self.start, self.stop, dict(self._buffers)
         self.start, self.stop, self.is_part = start, stop, True
         for view, elements in shifts.items():
@@ -197,25 +217,25 @@ class KernelBuilder(Builder):
         (self.start, self.stop, self._buffers), self.is_part = outer, False
 
     def fail(self, *numbers: Index) -> None:
-        """Ends the run, and hands the numbers to the fault of the `Failing` around it."""
+        """Returns an error status, with numbers for the enclosing `Failing`'s message."""
         for place, number in enumerate(numbers):
             (Pointer(self._extra(None)) + place).store(self.index(number).to(I64))
         self.return_(1)
 
     def unravel(self, flat: Index, shape: Sequence[Dim]) -> list[Index]:
-        """The position of the element that comes at `flat` in row-major order."""
+        """Converts a flat row-major index to a position, like `np.unravel_index`."""
         position: list[Index] = [0] * len(shape)
-        moving = [axis for axis, dim in enumerate(shape) if dim != 1]
-        for axis in reversed(moving[1:]):
+        varying_axes = [axis for axis, dim in enumerate(shape) if dim != 1]
+        for axis in reversed(varying_axes[1:]):
             length = self.size(shape[axis])
             position[axis], flat = self.index(flat) % length, self.index(flat) // length
-        if moving:
-            position[moving[0]] = flat
+        if varying_axes:
+            position[varying_axes[0]] = flat
         return position
 
     @contextmanager
     def nest(self, shape: Sequence[Dim], *, ranged: bool = False) -> Iterator[list[Index]]:
-        """A loop for each axis. If `ranged`, the first covers only the kernel's range."""
+        """Opens a loop for each axis. If `ranged`, the first covers only the row range."""
         bounds: list[tuple[Index, Index]] = [(0, self.size(dim)) for dim in shape]
         if ranged:
             bounds[0] = (self.start, self.stop)
@@ -223,10 +243,11 @@ class KernelBuilder(Builder):
             yield [loops.enter_context(self.loop(*bound)) for bound in bounds]
 
     def sweep(self, start: Index, stop: Index, *sizes: int) -> Iterator[tuple[Index, int]]:
-        """Yields the position and length of pieces that cover a span, inside loops over them.
+        """Strip-mines a loop: yields the start and static size of each tile, inside its loop.
 
-        Pieces have the first size. A known remainder is one more piece; an unknown one is
-        covered by the other sizes in turn, and finally one by one.
+        Tiles have the first of `sizes`. A static remainder is one more tile. A dynamic remainder is
+        covered by loops for the other sizes in order, and finally by single elements. The caller's
+        body is traced once for each size.
         """
         if isinstance(start, int) and isinstance(stop, int):
             whole = stop - (stop - start) % sizes[0]
@@ -243,5 +264,5 @@ class KernelBuilder(Builder):
             start = end
 
     def sweep_vectors(self, length: Dim, lanes: int, most: int = 4) -> Iterator[tuple[Index, int]]:
-        """A `sweep` of an axis by a few vectors at a time, or by elements if there is one lane."""
+        """Sweeps an axis by up to `most` vectors at a time, or by elements if scalar."""
         return self.sweep(0, self.size(length), *((most * lanes, lanes) if lanes > 1 else (1,)))

@@ -1,9 +1,15 @@
-"""How a tensor is arranged in its buffer. Dense always works; the rest saves kernels time."""
+"""Describes how a tensor is laid out in its buffer, and fills the borders of padded images.
+
+Images are NHWC, and a dense buffer always works. One that convolutions read may also have a border
+that holds the zero point, and may store int8 as unsigned for x86's dot product. Both only save
+time: without them, `Window` copies bands of the image into padded scratch.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.ir import Dim, Tensor
+from roundel.ir.dims import ceil_div
 from roundel.kernels.copy import copy_run
 from roundel.kernels.images.window import images_in_range
 from roundel.kernels.kernel import Kernel, KernelBuilder
@@ -15,7 +21,7 @@ class Layout(NamedTuple):
     border: Border = Border()
 
     def view(self, tensor: Tensor) -> View:
-        """With a border, one gap between two rows serves as the right and the left of it."""
+        """Returns the tensor's view. One gap between rows is both the right and the left border."""
         if self.border.is_empty:
             return View.dense(tensor, stored_unsigned=self.stored_unsigned)
         top, bottom, left, right, _ = self.border
@@ -24,7 +30,7 @@ class Layout(NamedTuple):
         alignment = line if width * depth >= 4 * line else 1
 
         def aligned(elements: int) -> int:
-            return -(-elements // alignment) * alignment
+            return ceil_div(elements, alignment) * alignment
 
         pitch = aligned((width + max(left, right)) * depth)
         head = aligned(left * depth) + top * pitch
@@ -40,7 +46,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class FillBorder(Kernel):
-    """Writes all of an image's buffer but the image. The arena keeps nothing between runs."""
+    """Fills the border of an image. It runs every time, since the arena's memory is reused."""
 
     image: View
     head: int

@@ -1,4 +1,4 @@
-"""Map: a fused elementwise expression with broadcasting."""
+"""Computes a fused elementwise expression, with broadcasting."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ from roundel.kernels.kernel import Kernel, KernelBuilder, views_in
 from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View, as_rows, merge_axes
 
-#: The elements of one vector of bytes on the widest target, and the channels that fill enough.
+#: The bytes in the widest target's vector, and the channel count that fills vectors well enough.
 _FULL_RUN, _MANY_CHANNELS = 64, 32
 
 
 @dataclass(frozen=True)
 class Map(Kernel):
+    """A kernel that consists of an epilogue alone."""
+
     epilogue: Epilogue
 
     @classmethod
@@ -29,12 +31,12 @@ class Map(Kernel):
 
     @classmethod
     def in_full_vectors(cls, epilogue: Epilogue) -> "Map":
-        """At the cost of longer constants."""
-        return cls.of(epilogue.rearranged(_pixels_side_by_side))
+        """Repeats per-channel constants, so that even few channels fill whole vectors."""
+        return cls.of(epilogue.rearranged(_tile_channel_constants))
 
     @classmethod
     def by_image_rows(cls, epilogue: Epilogue) -> "Map":
-        """With the rows that a convolution would have, so that the two can take turns."""
+        """Uses image rows as the kernel's rows, so that it can be interleaved with convolutions."""
         width = size_hint(product(epilogue.output.shape[2:]))
         return cls(epilogue.rearranged(partial(as_rows, widths=[width] if width >= 16 else ())))
 
@@ -59,8 +61,8 @@ class Map(Kernel):
                 writer.write([OutputVector((), block) for block in blocks_of(length, lanes)])
 
 
-def _pixels_side_by_side(views: Sequence[View]) -> Sequence[View]:
-    """A constant for each of a few channels, such as an image's mean, is repeated for many."""
+def _tile_channel_constants(views: Sequence[View]) -> Sequence[View]:
+    """Merges pixels into the channel axis, by tiling constants such as an image's mean."""
     merged = merge_axes(views)
     if merged[0].rank < 2:
         return views
@@ -70,9 +72,9 @@ def _pixels_side_by_side(views: Sequence[View]) -> Sequence[View]:
     count = gcd(pixels, _FULL_RUN // gcd(channels, _FULL_RUN))
     shape, joined = (*outer, pixels // count, count * channels), []
     for view in merged:
-        *others, by_pixel, by_channel = view.strides
-        if by_pixel == by_channel * channels:
-            joined.append(view.restrided(shape, (*others, by_pixel * count, by_channel)))
+        *others, pixel_stride, channel_stride = view.strides
+        if pixel_stride == channel_stride * channels:
+            joined.append(view.restrided(shape, (*others, pixel_stride * count, channel_stride)))
         elif set(view.strides[:-1]) == {0} and (value := view.value) is not None and value.size:
             joined.append(
                 View.constant(np.tile(value[(0,) * (view.rank - 1)], count)).broadcast(shape)

@@ -1,4 +1,4 @@
-"""Strided views: all that a kernel knows about the memory it works on."""
+"""Defines `View`, the strided window on a buffer through which kernels see all memory."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ _ELEMENTS = {
     DType.UINT16: lang.U16,
     DType.UINT32: lang.U32,
     DType.UINT64: lang.U64,
-    # These two are only moved as they are. Arithmetic takes their bits apart, or `parts`.
+    # These two are only copied as bits. Arithmetic unpacks them first, or uses `View.parts`.
     DType.FLOAT16: lang.U16,
     DType.COMPLEX64: lang.U64,
 }
-#: Stored as unsigned, an int8 value is this much greater.
+#: An int8 value that is stored as unsigned, with its sign bit flipped, is this much greater.
 UNSIGNED_OFFSET = 128
 CACHE_LINE = 64
 
@@ -38,7 +38,7 @@ def element_of(dtype: DType) -> lang.Type:
 
 
 class NeedsStaticShapeError(Exception):
-    """A kernel cannot take this length at run time, so the model is compiled for each shape."""
+    """A kernel needs this dimension at compile time, so the model is compiled for each shape."""
 
 
 def require_static(dim: Dim) -> int:
@@ -48,7 +48,7 @@ def require_static(dim: Dim) -> int:
 
 
 class Border(NamedTuple):
-    """Pixels around each image of an NHWC tensor, all holding `fill`."""
+    """The padding, in pixels, around each image of an NHWC tensor. It holds `fill`."""
 
     top: int = 0
     bottom: int = 0
@@ -61,7 +61,7 @@ class Border(NamedTuple):
         return not any(self[:4])
 
     def covers(self, other: Border) -> bool:
-        wide_enough = all(mine >= theirs for mine, theirs in zip(self[:4], other[:4], strict=True))
+        wide_enough = all(own >= needed for own, needed in zip(self[:4], other[:4], strict=True))
         return other.is_empty or (wide_enough and self.fill == other.fill)
 
 
@@ -70,15 +70,15 @@ NO_BORDER = Border()
 
 @dataclass(frozen=True)
 class View:
-    """Elements of a buffer. Strides and the offset count elements, not bytes."""
+    """A shape, strides and an offset in a buffer. Strides and offset count elements, not bytes."""
 
-    #: The tensor whose storage this is or, inside a generator, the number of a parameter.
+    #: The tensor that owns the storage or, in a kernel's cache key, the number of a parameter.
     buffer: Tensor | int
     dtype: DType
     shape: Shape
     strides: Shape
     offset: Dim = 0
-    #: Whether int8 is stored with its sign bit flipped, which makes it unsigned.
+    #: Whether int8 is stored with its sign bit flipped, as x86's u8 × s8 dot product needs.
     stored_unsigned: bool = False
     border: Border = NO_BORDER
 
@@ -94,7 +94,7 @@ class View:
 
     @classmethod
     def scratch(cls, dtype: DType, shape: Shape, *, stored_unsigned: bool = False) -> View:
-        """Memory that lasts for one step of the program."""
+        """Returns a view of temporary memory that lives for one step of the program."""
         return cls.dense(Tensor("", dtype, shape), stored_unsigned=stored_unsigned)
 
     @property
@@ -104,8 +104,8 @@ class View:
 
     @property
     def stored_offset(self) -> int:
-        """How much greater a stored value is than the tensor's."""
-        return UNSIGNED_OFFSET * self.stored_unsigned
+        """The stored value minus the tensor's value: 128 if `stored_unsigned`, else 0."""
+        return UNSIGNED_OFFSET if self.stored_unsigned else 0
 
     @property
     def rank(self) -> int:
@@ -128,24 +128,26 @@ class View:
         return np.ndarray(shape, flat.dtype, flat, 0 if 0 in shape else start, steps)
 
     def parts(self) -> View:
-        """Complex numbers as floats, with a last axis for the real and imaginary part."""
+        """Views complex numbers as floats, with a last axis for the real and imaginary parts."""
         strides = (*(2 * stride for stride in self.strides), 1)
         return View(self.buffer, DType.FLOAT32, (*self.shape, 2), strides, 2 * self.offset)
 
     def stored_constant(self, value: float) -> View:
-        """A scalar that holds `value` as this view would."""
+        """Returns a scalar constant that stores `value` as this view would."""
         dtype = DType.UINT8 if self.stored_unsigned else self.dtype
         return View.constant(np.array(value + self.stored_offset, dtype.numpy))
 
     def offset_of(self, position: Sequence[Dim]) -> Dim:
-        """How far a position, given for the leading axes, is from the first element."""
+        """Returns the offset from the first element to a position on the leading axes."""
         total: Dim = 0
         for index, stride in zip(position, self.strides, strict=False):
             total = total + index * stride
         return total
 
-    def restrided(self, shape: Sequence[Dim], strides: Sequence[Dim], moved: Dim = 0) -> View:
-        offset = self.offset + moved
+    def restrided(
+        self, shape: Sequence[Dim], strides: Sequence[Dim], extra_offset: Dim = 0
+    ) -> View:
+        offset = self.offset + extra_offset
         return View(
             self.buffer, self.dtype, tuple(shape), tuple(strides), offset, self.stored_unsigned
         )
@@ -154,7 +156,7 @@ class View:
         return self.restrided([self.shape[a] for a in order], [self.strides[a] for a in order])
 
     def adjoint(self) -> View:
-        """With the last two axes swapped."""
+        """Swaps the last two axes."""
         *batch, rows, columns = range(self.rank)
         return self.transposed([*batch, columns, rows])
 
@@ -168,22 +170,22 @@ class View:
         return sliced.restrided(sliced.shape, strides)
 
     def reversed(self, axis: int) -> View:
-        strides = (*self.strides[:axis], self.strides[axis] * -1, *self.strides[axis + 1 :])
-        return self.restrided(self.shape, strides, (self.shape[axis] + -1) * self.strides[axis])
+        strides = (*self.strides[:axis], -self.strides[axis], *self.strides[axis + 1 :])
+        return self.restrided(self.shape, strides, (self.shape[axis] - 1) * self.strides[axis])
 
     def divided(self, axis: int, *lengths: Dim) -> View:
-        """With one axis made into several, whose lengths multiply to its own."""
+        """Splits one axis into several, whose dimensions multiply to the original."""
         steps = (step * self.strides[axis] for step in dense_strides(lengths))
         shape = (*self.shape[:axis], *lengths, *self.shape[axis + 1 :])
         return self.restrided(shape, (*self.strides[:axis], *steps, *self.strides[axis + 1 :]))
 
     def at(self, index: Dim, axis: int = 0) -> View:
-        """One entry of an axis, which is dropped."""
+        """Selects one index of an axis, and drops the axis."""
         shape, strides = ((*both[:axis], *both[axis + 1 :]) for both in (self.shape, self.strides))
         return self.restrided(shape, strides, index * self.strides[axis])
 
     def expanded(self, axis: int) -> View:
-        """With a new axis of length 1."""
+        """Inserts an axis of size 1."""
         shape, strides = list(self.shape), list(self.strides)
         shape.insert(axis, 1)
         strides.insert(axis, 0)
@@ -194,14 +196,14 @@ class View:
             return self
         added = len(shape) - self.rank
         strides: list[Dim] = [0] * added
-        for mine, stride, wanted in zip(self.shape, self.strides, shape[added:], strict=True):
-            if mine not in (1, wanted):
+        for own, stride, wanted in zip(self.shape, self.strides, shape[added:], strict=True):
+            if own not in (1, wanted):
                 raise NeedsStaticShapeError
-            strides.append(stride if mine == wanted else 0)
+            strides.append(stride if own == wanted else 0)
         return self.restrided(shape, strides)
 
     def reshaped(self, shape: Sequence[Dim]) -> View:
-        """The same elements in the same order. Axes that merge must be evenly spaced."""
+        """Reshapes without copying. Axes that merge must be evenly spaced in memory."""
         if self.strides == dense_strides(self.shape):
             return self.restrided(shape, dense_strides(shape))
         (merged,) = merge_axes([self])
@@ -225,7 +227,7 @@ def dense_strides(shape: Sequence[Dim]) -> Shape:
 
 
 def merge_axes(views: Sequence[View]) -> list[View]:
-    """Views of one shape, with as few axes as they can all do with: none of length 1."""
+    """Coalesces axes that are contiguous in all views of one shape, and drops axes of size 1."""
     shape: list[Dim] = []
     columns: list[list[Dim]] = []
     for axis, length in enumerate(views[0].shape):
@@ -244,7 +246,7 @@ def merge_axes(views: Sequence[View]) -> list[View]:
 
 
 def as_rows(views: Sequence[View], widths: Sequence[int] = ()) -> list[View]:
-    """Merges axes but keeps two: the first for a kernel's range, the last for its vectors."""
+    """Coalesces axes but keeps at least two: the first for threads, the last for vectors."""
     merged = merge_axes(views)
     if merged[0].rank > 1:
         return merged

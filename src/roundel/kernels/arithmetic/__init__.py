@@ -1,1 +1,1 @@
-"""The arithmetic of expressions: float functions, fixed point, conversions and rescaling."""
+"""Holds the formulas of epilogues: float functions, fixed point, casts and requantization."""

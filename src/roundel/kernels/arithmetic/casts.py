@@ -1,4 +1,4 @@
-"""Conversions between types. float16 comes as its bits in int32, and complex64 in uint64."""
+"""Converts between types. float16 is held as its bits in an int32, and complex64 in a uint64."""
 
 from functools import cache
 
@@ -10,30 +10,30 @@ from roundel.lang import F32, I32, I64, U32, U64, Type, Value, maximum, minimum,
 from roundel.lang.libm.hypot import hypot
 from roundel.lang.targets import Isa
 
-#: How much greater a float32's exponent field is than a float16's, in its place.
+#: The difference between float32's and float16's exponent bias, shifted into float32's field.
 _REBIAS = (127 - 15) << 23
 _HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
 
 
 def _to_half(x: Value) -> Value:
-    """With ties to even."""
-    size = x.math("fabs")
-    bits = size.bitcast(I32)
+    """Rounds float32 to the bits of a float16, with ties to even."""
+    absolute = x.math("fabs")
+    bits = absolute.bitcast(I32)
     normal = minimum((bits - _REBIAS + 0xFFF + ((bits >> 13) & 1)) >> 13, _HALF_INFINITY)
     # The last place of 0.5 is worth as much as that of a subnormal float16.
-    subnormal = (size + 0.5).bitcast(I32) & 0x7FF
-    half = select(x.not_equal(x), _HALF_NAN, select(size < 2.0**-14, subnormal, normal))
+    subnormal = (absolute + 0.5).bitcast(I32) & 0x7FF
+    half = select(x.not_equal(x), _HALF_NAN, select(absolute < 2.0**-14, subnormal, normal))
     return half | ((x.bitcast(I32) >> 16) & 0x8000)
 
 
-def _held_as(element: Type) -> Type:
+def _register_type(element: Type) -> Type:
     return I32 if element.bits < 32 else element
 
 
 def _saturated(x: Value, element: Type) -> Value:
     least, greatest = element.limits
     under, over = x < float(least), x >= float(greatest + 1)
-    inside = select(under | over | x.not_equal(x), 0.0, x).to(_held_as(element))
+    inside = select(under | over | x.not_equal(x), 0.0, x).to(_register_type(element))
     return select(over, greatest, select(under, least, inside))
 
 
@@ -58,16 +58,16 @@ def magnitude(_: Isa, z: Value) -> Value:
 
 @Formula
 def quantize_to_int32(_: Isa, x: Value, scale: Value, zero_point: Value) -> Value:
-    steps = _saturated(minimum(maximum(add_rounding_half(x / scale), -(2.0**33)), 2.0**33), I64)
+    rounded = _saturated(minimum(maximum(add_rounding_half(x / scale), -(2.0**33)), 2.0**33), I64)
     least, greatest = I32.limits
-    return minimum(maximum(steps + zero_point.to(I64), least), greatest).to(I32)
+    return minimum(maximum(rounded + zero_point.to(I64), least), greatest).to(I32)
 
 
 @cache
 def wrapping(dtype: DType) -> Formula:
-    """Keeps as many low bits of an integer as the type has."""
+    """Returns the formula that truncates an integer to the bits of `dtype`."""
     element = element_of(dtype)
-    return Formula(lambda _, x: x.to(element).to(_held_as(element)))
+    return Formula(lambda _, x: x.to(element).to(_register_type(element)))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Quotients, remainders and powers, and the kernel that refuses integers which have none."""
+"""Implements division, remainder and power, and the check that rejects invalid integer operands."""
 
 from dataclasses import dataclass
 from math import inf, nan
@@ -18,7 +18,7 @@ from roundel.ops.math.division import SATURATING_BITS, Pow
 
 @dataclass(frozen=True)
 class RejectRange(Kernel):
-    """Fails with the first element that lies from `least` to `greatest`."""
+    """Fails with the first element from `least` to `greatest`, such as a divisor of zero."""
 
     #: [element]
     x: View
@@ -32,8 +32,8 @@ class RejectRange(Kernel):
                 builder.fail(value)
 
 
-def _divided(a: Value, b: Value) -> tuple[Value, Value]:
-    """Toward zero. The hardware would trap on 0, which spare lanes hold, and on the least / -1."""
+def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """Divides toward zero, avoiding the traps on 0 (in unused lanes) and on INT_MIN / -1."""
     negates = b.equals(-1)
     divisor = select(b.equals(0) | negates, 1, b)
     quotient = a // divisor
@@ -41,7 +41,7 @@ def _divided(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _float_remainder(a: Value, b: Value) -> Value:
-    """C's fmod, exactly: long division of the mantissas, many bits at a time."""
+    """Computes C's fmod exactly, by long division of the mantissas, many bits at a time."""
 
     def split(x: Value) -> tuple[Value, Value]:
         bits = x.math("fabs").bitcast(I32)
@@ -70,25 +70,25 @@ def _float_remainder(a: Value, b: Value) -> Value:
 
 
 def _is_overshoot(remainder: Value, b: Value) -> Value:
-    """Whether the quotient toward zero is above the one rounded down."""
+    """Checks whether the truncated quotient is above the floored one."""
     return remainder.not_equal(0) & ((remainder < 0) ^ (b < 0))
 
 
 @Formula
 def truncating_divide(_: Isa, a: Value, b: Value) -> Value:
-    return a / b if a.type.is_float else _divided(a, b)[0]
+    return a / b if a.type.is_float else _divmod(a, b)[0]
 
 
 @Formula
 def floor_remainder(_: Isa, a: Value, b: Value) -> Value:
-    remainder = _float_remainder(a, b) if a.type.is_float else _divided(a, b)[1]
+    remainder = _float_remainder(a, b) if a.type.is_float else _divmod(a, b)[1]
     return select(_is_overshoot(remainder, b), remainder + b, remainder)
 
 
 @Formula
 def floor_divide(isa: Isa, a: Value, b: Value) -> Value:
     if not a.type.is_float:
-        quotient, remainder = _divided(a, b)
+        quotient, remainder = _divmod(a, b)
         return select(_is_overshoot(remainder, b), quotient - 1, quotient)
     quotient = a / b
     whole = quotient.math("floor")
@@ -98,16 +98,16 @@ def floor_divide(isa: Isa, a: Value, b: Value) -> Value:
 
 @Formula
 def quantized_divide(isa: Isa, a: Value, b: Value, mantissa: Value, exponent: Value) -> Value:
-    """From steps about the zero points to the same, as `Div.quantized` has it."""
+    """Divides as `Div.quantized` does. Operands and result are relative to their zero points."""
     dividend, divisor = select(b < 0, -a, a), maximum(maximum(b, -b), 1)
     length = bit_length(divisor)
     reciprocal = narrow_reciprocal_of_double(isa, divisor << (31 - length))
     headroom = 31 - bit_length(dividend ^ (dividend >> 31))
     quotient = isa.high_multiply(dividend << headroom, reciprocal)
     shift = maximum(length - 1 + headroom - exponent, 1)
-    steps = isa.rounding_shift(isa.high_multiply(quotient, mantissa), minimum(shift, 31))
+    quantized = isa.rounding_shift(isa.high_multiply(quotient, mantissa), minimum(shift, 31))
     unbounded = minimum(maximum(a, -1), 1) << SATURATING_BITS
-    return select(b.equals(0), unbounded, select(shift > 31, 0, steps))
+    return select(b.equals(0), unbounded, select(shift > 31, 0, quantized))
 
 
 def _integer_power(a: Value, b: Value) -> Value:
@@ -142,12 +142,12 @@ def with_whole_powers(_: Isa, power: Value, a: Value, b: Value) -> Value:
 def quantized_power(
     isa: Isa, a: Value, zero_point: Value, b: Value, log_of_step: Value, *tables: Table
 ) -> Value:
-    """From a stored base and a real exponent to steps, as `Pow.quantized` has it."""
+    """Raises a quantized base to a real exponent by log and exp tables, as `Pow.quantized` does."""
     logarithms, coarse, fine = (table.pointer(a.builder) for table in tables)
     logarithm = isa.look_up(logarithms, a & (tables[0].length - 1)) * b - log_of_step
     logarithm = select(logarithm > Pow.LEAST_LOG, logarithm, Pow.LEAST_LOG)
     above_least = minimum(logarithm, float(SATURATING_BITS)) - Pow.LEAST_LOG
     fixed = (above_least * 2.0**Pow.FRACTION_BITS).to(I32)
     size = isa.look_up(coarse, fixed >> Pow.FINE_BITS)
-    steps = add_rounding_half(size * isa.look_up(fine, fixed & (tables[2].length - 1))).to(I32)
-    return select((a < zero_point) & is_odd(b.math("rint")), -steps, steps)
+    quantized = add_rounding_half(size * isa.look_up(fine, fixed & (tables[2].length - 1))).to(I32)
+    return select((a < zero_point) & is_odd(b.math("rint")), -quantized, quantized)

@@ -1,4 +1,7 @@
-"""The fixed-point functions that are needed once for a row. They work on int64, for its room."""
+"""Implements the fixed-point reciprocal, logarithm and inverse square root.
+
+Most run only once for each row, so they work in int64 and need not guard against overflow.
+"""
 
 from roundel.kernels.expression import Formula
 from roundel.kernels.kernel import KernelBuilder
@@ -10,17 +13,17 @@ from roundel.ops.numerics.fixed_point import INT32_MAX, to_fixed
 
 
 def q31_multiply(a: Value, b: Operand) -> Value:
-    """a * b / 2**31, with ties rounded up."""
+    """Returns a * b / 2**31, with ties rounded up."""
     return (a * b + 2**30) >> 31
 
 
 def shifted_half_up(x: Value, bits: Operand) -> Value:
-    """x / 2**bits, with ties rounded up."""
+    """Returns x / 2**bits, with ties rounded up."""
     return (x + ((x.builder.constant(x.type, 1) << bits) >> 1)) >> bits
 
 
 def shifted_half_away(x: Value, bits: Operand) -> Value:
-    """x / 2**bits, with ties rounded away from zero."""
+    """Returns x / 2**bits, with ties rounded away from zero."""
     return select(x < 0, -shifted_half_up(-x, bits), shifted_half_up(x, bits))
 
 
@@ -29,19 +32,19 @@ def _saturated(x: Value) -> Value:
 
 
 def _shifted_down(x: Value, bits: Value) -> Value:
-    """Or up, by a negative number of bits."""
+    """Shifts right, or left if `bits` is negative."""
     return (x >> maximum(bits, 0)) << maximum(-bits, 0)
 
 
 def may_use_floats(x: Value) -> bool:
-    """Whether floats may stand in for what vectors lack. A device need not have any."""
+    """Checks whether floats may replace missing vector instructions. A device may have no FPU."""
     return x.lanes > 1 and not (
         isinstance(x.builder, KernelBuilder) and x.builder.options.minimize_ram
     )
 
 
 def bit_length(x: Value) -> Value:
-    """Of 32-bit or 64-bit numbers that are not negative."""
+    """Returns the bit length of non-negative 32-bit or 64-bit integers."""
     if may_use_floats(x) and x.type.scalar == I32:
         # A float's exponent. With the second bit cleared, rounding cannot carry into it.
         return maximum(((x & ~(x >> 1)).to(F32).bitcast(I32) >> 23) - 126, 0)
@@ -53,7 +56,7 @@ def bit_length(x: Value) -> Value:
 
 
 def normalized(x: Value) -> tuple[Value, Value]:
-    """A positive number shifted until it has 31 bits, and how many it had."""
+    """Returns a positive number shifted to have 31 bits, and its original bit length."""
     bits = bit_length(x)
     return _shifted_down(x, bits - 31), bits
 
@@ -67,7 +70,7 @@ def reciprocal_of_double(half: Value) -> Value:
 
 
 def narrow_reciprocal_of_double(isa: Isa, half: Value) -> Value:
-    """The same on int32, for vectors."""
+    """Computes `reciprocal_of_double` in int32, so that it vectorizes."""
     slope = half.builder.constant(half.type, to_fixed(-32 / 17, 29))
     estimate = isa.high_multiply(slope, half) + to_fixed(48 / 17, 29)
     for _ in range(3):
@@ -77,7 +80,7 @@ def narrow_reciprocal_of_double(isa: Isa, half: Value) -> Value:
 
 
 def log_of_sum(total: Value) -> Value:
-    """The logarithm in Q.26 of a number in Q.19 that is at least one."""
+    """Returns the logarithm in Q.26 of a number in Q.19 that is at least one."""
     leading, bits = normalized(total)
     excess = maximum(bits - 31, 0)
     x = total >> excess
@@ -87,15 +90,19 @@ def log_of_sum(total: Value) -> Value:
     quarters = maximum((bits - 20) * 4 + 1, (fewer + excess - 19) * 4 - 1)
     middle, q = (r + (constants.FOURTH_ROOT_HALF + 1)) >> 1, (r - constants.FOURTH_ROOT_HALF) * 2
     square = q31_multiply(q, q)
-    above = q31_multiply(q, r) + q31_multiply(q31_multiply(q, square), constants.CUBIC)
-    below = q31_multiply(middle, q + constants.CONSTANT + q31_multiply(square, constants.QUADRATIC))
-    below += q31_multiply(q, constants.LINEAR)
-    fraction = q31_multiply(shifted_half_away(above, 6), reciprocal_of_double((below + 2**31) >> 1))
+    numerator = q31_multiply(q, r) + q31_multiply(q31_multiply(q, square), constants.CUBIC)
+    denominator = q31_multiply(
+        middle, q + constants.CONSTANT + q31_multiply(square, constants.QUADRATIC)
+    )
+    denominator += q31_multiply(q, constants.LINEAR)
+    fraction = q31_multiply(
+        shifted_half_away(numerator, 6), reciprocal_of_double((denominator + 2**31) >> 1)
+    )
     return (q31_multiply(quarters << 23, constants.LOG_TWO) + fraction) * 2
 
 
 def _inverse_root(x: Value) -> Value:
-    """The mantissa of 1 / sqrt(x) in Q0.31, by Newton's method in Q3.28. Zero counts as one."""
+    """Returns the Q0.31 mantissa of 1 / sqrt(max(x, 1)), by Newton's method in Q3.28."""
     pairs = (bit_length(x) - 28) >> 1
     half = shifted_half_up(_shifted_down(x, pairs * 2) >> 1, 1)
     estimate = x.builder.constant(x.type, 1 << 28)
@@ -113,12 +120,12 @@ def rsqrt_mantissa(_: Isa, x: Value) -> Value:
 
 @Formula
 def rsqrt_shift(_: Isa, x: Value) -> Value:
-    """The right shift that goes with `rsqrt_mantissa`."""
+    """Returns the right shift that goes with `rsqrt_mantissa`."""
     return maximum(((bit_length(x) - 28) >> 1) + 11, 0).to(I32)
 
 
 def interpolate(table: Pointer, position: Value) -> Value:
-    """Reads a table of 513 at a position that is clamped to 16 bits without a sign."""
+    """Interpolates in a table of 513 entries, at a position that is clamped to uint16."""
     position = minimum(maximum(position, 0), 2**16 - 1)
     entry = table + (position >> 7)
     low, high = entry.load().to(I64), (entry + 1).load().to(I64)

@@ -1,4 +1,4 @@
-"""The way into float32 and back, for the operators that `ops.numerics.float_fallback` describes."""
+"""Converts to float32 and back, for the operators that `ops.numerics.float_fallback` describes."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def as_int32(_: Isa, x: Value) -> Value:
 
 
 def subtract_zero_point(tensor: Tensor, x: Expression = RESULT) -> Expression:
-    """Stored values less the zero point, at whatever width they come."""
+    """Subtracts the tensor's zero point from its stored values, keeping their width."""
     return subtract(x, tensor.zero_point)
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic that expressions are made of."""
+"""Defines the basic elementwise formulas from which expressions are built."""
 
 from math import inf
 
@@ -28,7 +28,7 @@ def multiply(_: Isa, a: Value, b: Operand) -> Value:
 
 @Formula
 def divide(_: Isa, a: Value, b: Operand) -> Value:
-    """Of floats."""
+    """Divides floats. `division` has the integer forms."""
     return a / b
 
 
@@ -44,19 +44,19 @@ def rsqrt(_: Isa, x: Value) -> Value:
 
 @Formula
 def maximum(isa: Isa, a: Value, b: Operand) -> Value:
-    """NaN if either is."""
+    """Returns the greater operand, or NaN if either is NaN."""
     return isa.extreme(a, b, greater=True)
 
 
 @Formula
 def minimum(isa: Isa, a: Value, b: Operand) -> Value:
-    """NaN if either is."""
+    """Returns the lesser operand, or NaN if either is NaN."""
     return isa.extreme(a, b, greater=False)
 
 
 @Formula
 def clamp(isa: Isa, x: Value, least: Operand, greatest: Operand) -> Value:
-    """NaN passes through."""
+    """Limits x to a range. NaN passes through."""
     x = x if least == -inf else isa.extreme(x, least, greater=True)
     return x if greatest == inf else isa.extreme(x, greatest, greater=False)
 
@@ -97,27 +97,29 @@ def hard_swish(isa: Isa, x: Value) -> Value:
 
 
 def add_rounding_half(x: Value) -> Value:
-    """Moved so that dropping its fraction rounds it, with ties away from zero."""
+    """Adds ±0.5, so that truncating the result rounds x with ties away from zero."""
     # Adding a half would carry the float just below it up to one.
-    nudge = float(np.nextafter(np.float32(0.5), np.float32(0)))
-    return select(x < 0.0, x - nudge, x + nudge)
+    almost_half = float(np.nextafter(np.float32(0.5), np.float32(0)))
+    return select(x < 0.0, x - almost_half, x + almost_half)
 
 
 @Formula
 def fake_quantize(
     _: Isa, x: Value, lowest: Value, highest: Value, step: Value, per_unit: Value
 ) -> Value:
-    """The nearest of evenly spaced levels."""
+    """Rounds to the nearest of evenly spaced levels."""
     level = add_rounding_half((lang.minimum(lang.maximum(x, lowest), highest) - lowest) * per_unit)
     return level.math("trunc") * step + lowest
 
 
 @Formula
 def quantize(_: Isa, x: Value, scale: Value, zero_point: Value) -> Value:
-    """Not yet clamped to the type's range, but within int32."""
-    steps = x / scale
-    steps = select(steps.equals(steps), lang.minimum(lang.maximum(steps, -(2.0**17)), 2.0**17), 0.0)
-    return add_rounding_half(steps).to(I32) + zero_point
+    """Rounds x / scale and adds the zero point. The caller clamps the int32 result to its type."""
+    scaled = x / scale
+    scaled = select(
+        scaled.equals(scaled), lang.minimum(lang.maximum(scaled, -(2.0**17)), 2.0**17), 0.0
+    )
+    return add_rounding_half(scaled).to(I32) + zero_point
 
 
 @Formula

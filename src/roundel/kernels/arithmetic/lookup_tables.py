@@ -1,4 +1,4 @@
-"""Operators on 8 or 16 bits as tables of what their meanings give."""
+"""Evaluates unary operators on 8 or 16 bits by a lookup table (LUT) of the reference's results."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from roundel.lang.targets import Isa
 
 
 def every_value(dtype: DType) -> Array:
-    """In the order of their bits."""
+    """Returns all values of an integer type, in the order of their bit patterns."""
     return np.arange(256**dtype.numpy.itemsize).astype(dtype.numpy)
 
 
@@ -22,11 +22,11 @@ def translate(isa: Isa, x: Value, table: Table) -> Value:
     return isa.translate(table.pointer(x.builder), x)
 
 
-def by_table(meaning: Callable[[Array], Array], x: Expression, dtype: DType) -> Expression:
-    """For a meaning whose results are as wide as its operand, which is of type `dtype`."""
+def by_table(function: Callable[[Array], Array], x: Expression, dtype: DType) -> Expression:
+    """Tabulates a function whose operand is of type `dtype`, and whose results are as wide."""
     values = every_value(dtype)
     with np.errstate(all="ignore"):
-        results = meaning(values)
+        results = function(values)
     # Many tables only move the zero point and clamp.
     bounds = int(results.min()), int(results.max())
     offsets = results.astype(np.int32) - values

@@ -1,4 +1,8 @@
-"""The end of an 8-bit epilogue, which is cheaper on a whole vector of bytes than on int32."""
+"""Narrows an epilogue's int32 results to bytes, with saturating packs.
+
+A final table lookup, clamp or zero point moves behind the packing, where one instruction covers
+four times as many values.
+"""
 
 from collections.abc import Sequence
 
@@ -12,9 +16,9 @@ from roundel.lang import I8, I16, U8, Type, Value, concatenate, maximum, minimum
 
 
 class Narrowing:
-    """Takes over a final look-up, or a clamp and a zero point. `expression` is what is left.
+    """Takes over an epilogue's final lookup, or its clamp and zero point. `expression` is the rest.
 
-    It keeps the numbers that it loads, so its uses must be in one stretch of code.
+    It caches the parameters that it loads, so all its uses must be in one basic block.
     """
 
     def __init__(self, builder: KernelBuilder, output: View, expression: Expression) -> None:
@@ -22,23 +26,25 @@ class Narrowing:
         self._loaded: dict[View, Value] = {}
         is_int8 = output.stored_unsigned or output.element == I8
         limits = (I8 if is_int8 else U8).limits
-        self._table = self._taken(translate) if builder.isa.translates_bytes else ()
+        self._table = self._peel(translate) if builder.isa.translates_bytes else ()
         if self._table:
             return
-        self._bounds = self._taken(clamp) or limits
-        zeroing = self._taken(add_zero_point)
-        self._zero_point = zeroing[0] if zeroing else None
-        self._fit_words = bool(zeroing and zeroing[1])
+        self._bounds = self._peel(clamp) or limits
+        zero_point_arguments = self._peel(add_zero_point)
+        self._zero_point = zero_point_arguments[0] if zero_point_arguments else None
+        self._fit_words = bool(zero_point_arguments and zero_point_arguments[1])
         # `float_multiply_floor` ends by subtracting the offset that `pack` adds back, so that the
         # two cancel and neither is executed.
-        by_line = (
+        by_float = (
             isinstance(self.expression, Apply) and self.expression.formula is float_multiply_floor
         )
-        unsigned = by_line or output.element == U8 or self._zero_point == -UNSIGNED_OFFSET
-        self._byte, self._bias = (U8, UNSIGNED_OFFSET * is_int8) if unsigned else (I8, 0)
+        unsigned = by_float or output.element == U8 or self._zero_point == -UNSIGNED_OFFSET
+        self._byte, self._byte_offset = (
+            (U8, UNSIGNED_OFFSET if is_int8 else 0) if unsigned else (I8, 0)
+        )
 
-    def _taken(self, formula: Formula) -> tuple[Expression, ...]:
-        """If the expression ends in the formula, takes it off and gives its other arguments."""
+    def _peel(self, formula: Formula) -> tuple[Expression, ...]:
+        """Removes `formula` from the root of the expression, and returns its other arguments."""
         whole = self.expression
         if not isinstance(whole, Apply) or whole.formula is not formula:
             return ()
@@ -46,32 +52,34 @@ class Narrowing:
         return whole.arguments[1:]
 
     def pack(self, vectors: Sequence[Value]) -> Value:
-        """Up to four vectors as stored bytes, in the target's `narrow_order`."""
+        """Packs up to four int32 vectors into stored bytes, in the target's `narrow_order`."""
         isa, element = self.builder.isa, self.output.element
         whole = [vectors[n % len(vectors)].resized(isa.lanes) for n in range(4)]
         if self._table:
             (table,), codes = self._table, concatenate(whole).to(U8)
             assert isinstance(table, Table)
             return isa.translate_bytes(table.pointer(self.builder), codes).bitcast(element)
-        byte, bias, word = self._byte, self._bias, None
+        byte, byte_offset, word = self._byte, self._byte_offset, None
         if self._zero_point is None:
-            whole = [vector + bias for vector in whole]
-        elif self._zero_point != -bias:
-            word = self._number(self._zero_point, I16)
+            whole = [vector + byte_offset for vector in whole]
+        elif self._zero_point != -byte_offset:
+            word = self._splat(self._zero_point, I16)
         packed = isa.narrow(whole, byte, word, fit_words=self._fit_words)
-        for bound, limit, keep in zip(self._bounds, byte.limits, (maximum, minimum), strict=True):
-            if isinstance(bound, View) or (isinstance(bound, int) and bound + bias != limit):
-                packed = keep(packed, self._number(bound, byte))
+        for bound, limit, limiter in zip(
+            self._bounds, byte.limits, (maximum, minimum), strict=True
+        ):
+            if isinstance(bound, View) or (isinstance(bound, int) and bound + byte_offset != limit):
+                packed = limiter(packed, self._splat(bound, byte))
         return (packed if byte == element else packed ^ UNSIGNED_OFFSET).bitcast(element)
 
-    def _number(self, number: Expression, element: Type) -> Value:
-        """In every lane, with the bias that the bytes have."""
+    def _splat(self, number: Expression, element: Type) -> Value:
+        """Broadcasts a parameter to every lane, with the offset that the bytes have."""
         builder = self.builder
         lanes = builder.isa.lanes_of(element)
         if not isinstance(number, View):
             assert isinstance(number, int)
-            return builder.constant(element.of(lanes), number + self._bias)
+            return builder.constant(element.of(lanes), number + self._byte_offset)
         if number not in self._loaded:
-            loaded = builder.pointer(number).load() + self._bias
+            loaded = builder.pointer(number).load() + self._byte_offset
             self._loaded[number] = loaded.to(element).splat(lanes)
         return self._loaded[number]

@@ -1,4 +1,4 @@
-"""A quantized ADD as one fixed-point expression, where that is proved for every input pair."""
+"""Reduces a quantized ADD to one fixed-point expression, verified on every pair of inputs."""
 
 import numpy as np
 
@@ -23,23 +23,23 @@ _SEARCH_RADIUS = 4
 def fixed_point_add(
     a: Expression,
     b: Expression,
-    wanted: Array,
+    expected: Array,
     slopes: tuple[float, float],
     intercept: float,
     bounds: tuple[float, float],
 ) -> Expression | None:
-    """(a*A + b*B + C) >> bits, if some A, B and C give `wanted` for all 65,536 pairs of bytes."""
+    """Finds (a*A + b*B + C) >> bits that equals `expected` on all 65,536 byte pairs, or None."""
     low, high = map(int, bounds)
     # The search is in int8's terms. For uint8, what that leaves out goes into C at the end.
-    middle = 128 if wanted.dtype == np.uint8 else 0
+    middle = 128 if expected.dtype == np.uint8 else 0
     intercept += middle * sum(slopes)
-    reach = 128 * (abs(slopes[0]) + abs(slopes[1])) + abs(intercept) + 1
-    bits = 31 - int(reach).bit_length()
+    bound = 128 * (abs(slopes[0]) + abs(slopes[1])) + abs(intercept) + 1
+    bits = 31 - int(bound).bit_length()
     if bits < 8:
         return None
     weights = [round(slope * 2**bits) for slope in slopes]
     pairs = np.stack(np.meshgrid(_BYTES, _BYTES, indexing="ij")).reshape(2, -1)
-    levels = wanted.reshape(-1).astype(np.int64)
+    levels = expected.reshape(-1).astype(np.int64)
     # Each pair bounds C from below and from above. Only the tightest can matter to nearby weights.
     floors = (levels << bits) - weights @ pairs
     ceilings = floors + (1 << bits) - 1
@@ -48,11 +48,11 @@ def fixed_point_add(
     margin = 512 * _SEARCH_RADIUS
     near = (floors >= floors.max() - margin) | (ceilings <= ceilings.min() + margin)
     span = np.arange(-_SEARCH_RADIUS, _SEARCH_RADIUS + 1)
-    nudges = np.stack(np.meshgrid(span, span)).reshape(2, -1).T
-    changes = nudges @ pairs[:, near]
+    adjustments = np.stack(np.meshgrid(span, span)).reshape(2, -1).T
+    changes = adjustments @ pairs[:, near]
     least, greatest = (floors[near] - changes).max(axis=1), (ceilings[near] - changes).min(axis=1)
     best = np.argmax(greatest - least)
-    found = weights + nudges[best]
+    found = weights + adjustments[best]
     offset = np.clip(round((intercept + 0.5) * 2**bits), least[best], greatest[best])
     total = found @ pairs + offset
     if np.abs(total).max() >= 2**31 or (np.clip(total >> bits, low, high) != levels).any():

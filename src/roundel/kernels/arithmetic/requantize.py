@@ -1,7 +1,10 @@
-"""Scaling 32-bit sums to 8 bits with the reference's two roundings, in as few steps as can be.
+"""Requantizes int32 accumulators to 8 bits, bit-exactly with the reference's two roundings.
 
-The general form always applies. The others are used only where they are proved, when the model
-is compiled, to give the same result for every input that can occur.
+`Requantizer` is gemmlowp's general form, a rounding high multiply and a rounding shift, and always
+applies. Two cheaper forms are used only where the compiler proves that they give the same result
+for every accumulator that the layer can reach. `float_requant` takes four instructions in place of
+a dozen. `single_shift_requant` takes a high multiply and one shift, and adds the zero point while
+narrowing.
 """
 
 from collections.abc import Callable
@@ -21,13 +24,13 @@ from roundel.ops.numerics.fixed_point import INT32_MAX, Multiplier, doubling_hig
 
 
 def parameters(dtype: type, *rows: Array | float) -> list[View]:
-    """Numbers for a formula, each one alone or one for each channel, in a single constant."""
+    """Stores a formula's parameters, each a scalar or per channel, as rows of one constant."""
     table = View.constant(np.array(np.broadcast_arrays(*map(np.squeeze, rows)), dtype))
     return [table.at(row) for row in range(len(rows))]
 
 
 def bounded(x: Expression, bounds: tuple[float, float]) -> Expression:
-    """A clamp. Bounds that are not a type's are data, so layers that differ in them share code."""
+    """Clamps x. Bounds other than a type's limits are data, so that layers can share code."""
     ends = zip(bounds, zip(I8.limits, U8.limits, I16.limits, strict=True), strict=True)
     return clamp(x, *(end if end in usual else parameters(np.int32, end)[0] for end, usual in ends))
 
@@ -43,7 +46,7 @@ def _fixed_point(isa: Isa, x: Value, mantissa: Value, right: Value, left: Operan
 
 
 def scaled(x: Expression, multiplier: Multiplier, largest: int = INT32_MAX) -> Expression:
-    """The general form: x times the multiplier. `largest` bounds the magnitude of x."""
+    """Multiplies x by a fixed-point multiplier, in the general form. `largest` bounds |x|."""
     shifts = multiplier.right_shift, multiplier.left_shift
     mantissa, right, left = parameters(np.int32, multiplier.mantissa, *shifts)
     if multiplier.saturates(largest):
@@ -55,27 +58,27 @@ def scaled(x: Expression, multiplier: Multiplier, largest: int = INT32_MAX) -> E
 def _fixed_point_wide(_: Isa, x: Value, mantissa: Value, right: Value, left: Value) -> Value:
     shifted = x << left
     low = shifted_half_up((shifted & INT32_MAX) * mantissa, 31)
-    steps = shifted_half_away((shifted >> 31) * mantissa + low, right)
-    return minimum(maximum(steps, -(2**30)), 2**30).to(I32)
+    quantized = shifted_half_away((shifted >> 31) * mantissa + low, right)
+    return minimum(maximum(quantized, -(2**30)), 2**30).to(I32)
 
 
 def scaled_wide(x: Expression, multiplier: Multiplier) -> Expression:
-    """What `Multiplier.apply_wide` computes."""
+    """Multiplies an int64 by a fixed-point multiplier, as `Multiplier.apply_wide` does."""
     limit, shifts = multiplier.wide_limit, (multiplier.right_shift, multiplier.left_shift)
     least, greatest, *factor = parameters(np.int64, -limit, limit, multiplier.mantissa, *shifts)
     return _fixed_point_wide(clamp(x, least, greatest), *factor)
 
 
 class Requantizer(NamedTuple):
-    """How sums become int8: the factor, then the zero point, then the clamp."""
+    """Requantization's parameters, in the order applied: multiplier, zero point and clamp."""
 
     multiplier: Multiplier
     zero_point: int
     bounds: tuple[float, float]
 
-    def of(self, sums: Expression) -> Expression:
+    def of(self, accumulators: Expression) -> Expression:
         (zero_point,) = parameters(np.int32, self.zero_point)
-        return bounded(add(scaled(sums, self.multiplier), zero_point), self.bounds)
+        return bounded(add(scaled(accumulators, self.multiplier), zero_point), self.bounds)
 
 
 @Formula
@@ -86,99 +89,106 @@ def _scaled_down(isa: Isa, x: Value, signed: bool, mantissa: Value, *shift: Valu
 
 
 @Formula
-def add_zero_point(_: Isa, steps: Value, zero_point: Operand, fit_words: bool) -> Value:
-    """Plus the zero point, which a narrowing adds later. It may know that the steps fit int16."""
-    return steps + zero_point
+def add_zero_point(_: Isa, quantized: Value, zero_point: Operand, fit_words: bool) -> Value:
+    """Adds the zero point, in a form that `Narrowing` takes over. `fit_words` promises int16."""
+    return quantized + zero_point
 
 
 def single_shift_requant(
     isa: Isa,
-    rescaling: Requantizer,
+    requantizer: Requantizer,
     least: Array,
     greatest: Array,
-    flip: int = UNSIGNED_OFFSET,
-    sums: Expression = RESULT,
+    to_unsigned: int = UNSIGNED_OFFSET,
+    accumulators: Expression = RESULT,
 ) -> Expression | None:
-    """A form for sums from `least` to `greatest`, if none is shifted left or can overflow.
+    """Requantizes by a high multiply and one shift, or returns None if that could overflow.
 
-    A shift rounds ties away from zero if negative numbers lose one first and ties then go up.
-    Where the clamp hides all negative results, they need not even lose it.
+    The accumulators lie from `least` to `greatest`, and no channel may need a left shift. The shift
+    rounds ties up, so negative numbers first lose one to round away from zero. Where the clamp
+    hides all negative results, even that is skipped.
     """
-    multiplier, zero_point, bounds = rescaling
+    multiplier, zero_point, bounds = requantizer
     mantissa, signed = multiplier.mantissa, bool(bounds[0] < zero_point)
     shift = np.where(mantissa == 0, 1, -multiplier.exponent)
     if shift.min() < signed or least.min() < -(2**31) or greatest.max() >= 2**31:
         return None
     if (doubling_high_multiply(greatest, mantissa) + ((1 << shift) >> 1)).max() >= 2**31:
         return None
-    reach = max(np.abs(multiplier.apply(end)).max() for end in (least, greatest))
+    bound = max(np.abs(multiplier.apply(end)).max() for end in (least, greatest))
     numbers = parameters(np.int32, mantissa, *isa.shift_operands(shift))
-    # The least of the type is the usual one, and narrowing to unsigned bytes adds it for nothing.
-    zero = zero_point if zero_point == -flip else parameters(np.int32, zero_point)[0]
-    steps = _scaled_down(sums, signed, *numbers)
-    return bounded(add_zero_point(steps, zero, bool(reach <= I16.limits[1])), bounds)
+    # The type's minimum is the usual zero point, and packing to unsigned bytes adds it for free.
+    zero = zero_point if zero_point == -to_unsigned else parameters(np.int32, zero_point)[0]
+    quantized = _scaled_down(accumulators, signed, *numbers)
+    return bounded(add_zero_point(quantized, zero, bool(bound <= I16.limits[1])), bounds)
 
 
 @Formula
 def float_multiply_floor(
     isa: Isa,
     x: Value,
-    flip: int,
+    to_unsigned: int,
     slope: Value,
     slope_error: Value,
     offset: Value,
     *negative: Value,
 ) -> Value:
-    """floor(x * slope + offset), with a slope in two floats that together hold 31 bits."""
+    """Returns floor(x * slope + offset), with a slope in two floats that together hold 31 bits."""
     if negative:
         zero, negative_offset = negative
         offset = select(x < zero.to(x.type), negative_offset, offset)
     whole = [value.resized(isa.lanes) for value in (x.to(F32), slope, slope_error, offset)]
     position, slope, slope_error, offset = whole
     fraction = position.muladd(slope_error, offset, harmless=True)
-    return isa.floor_muladd(position, slope, fraction).to(I32).resized(x.lanes) - flip
+    return isa.floor_muladd(position, slope, fraction).to(I32).resized(x.lanes) - to_unsigned
 
 
 #: Beyond this, the constants below would overflow 64 bits.
-_MAX_LINE_SHIFT, _MAX_LINE_LEFT_SHIFT = 22, 8
+_MAX_FLOAT_SHIFT, _MAX_FLOAT_LEFT_SHIFT = 22, 8
 
 
 def float_requant(
-    rescaling: Requantizer,
+    requantizer: Requantizer,
     least: Array,
     greatest: Array,
-    flip: int = UNSIGNED_OFFSET,
-    moved_sums: Callable[[Array], Expression] = lambda _: RESULT,
+    to_unsigned: int = UNSIGNED_OFFSET,
+    shift_accumulators: Callable[[Array], Expression] = lambda _: RESULT,
 ) -> tuple[Array, Expression] | None:
-    """A float form for sums from `least` to `greatest`, and what to add to them first.
+    """Requantizes by a float multiply-add and a floor, or returns None unless that is exact.
+
+    The result is an offset to add to the accumulators, usually through the bias, and the
+    expression. The accumulators lie from `least` to `greatest`, and adding `to_unsigned` makes the
+    output unsigned.
 
     With mantissa M, right shift s and D = 2**(31 + s), the two roundings are floor((x*M + C) / D)
-    for one constant C when x >= 0 and another when x < 0. That is a staircase of at most 255
-    steps. A float line gives the same staircase if its error is less than the line's distance
-    from the nearest corner of any step, which `_gaps` measures. `flip` is what makes the output
-    unsigned.
+    for one constant C when x >= 0 and another when x < 0. That is a staircase of at most 255 steps.
+    A float line gives the same staircase if its error is less than the line's distance from the
+    nearest corner of any step, which `_gaps` measures.
     """
-    mantissa, exponent = (np.broadcast_to(part, least.shape) for part in rescaling.multiplier)
+    mantissa, exponent = (np.broadcast_to(part, least.shape) for part in requantizer.multiplier)
     shift, left = np.maximum(-exponent, 0), np.maximum(exponent, 0)
-    zero = rescaling.zero_point + flip
-    low, high = (int(bound) + flip for bound in rescaling.bounds)
-    if left.max() > _MAX_LINE_LEFT_SHIFT or (np.maximum(-least, greatest) << left).max() > 2**30:
+    zero = requantizer.zero_point + to_unsigned
+    low, high = (int(bound) + to_unsigned for bound in requantizer.bounds)
+    if left.max() > _MAX_FLOAT_LEFT_SHIFT or (np.maximum(-least, greatest) << left).max() > 2**30:
         return None
-    ends = [np.clip(rescaling.multiplier.apply(x) + zero, low, high) for x in (least, greatest)]
-    flat = ends[0] == ends[1]
-    if not (flat | (shift <= _MAX_LINE_SHIFT)).all():
+    ends = [np.clip(requantizer.multiplier.apply(x) + zero, low, high) for x in (least, greatest)]
+    is_constant = ends[0] == ends[1]
+    if not (is_constant | (shift <= _MAX_FLOAT_SHIFT)).all():
         return None
-    mantissa, shift = np.where(flat, 2**30, mantissa << left), np.where(flat, 1, shift)
+    mantissa, shift = (
+        np.where(is_constant, 2**30, mantissa << left),
+        np.where(is_constant, 1, shift),
+    )
     divisor = 1 << (31 + shift)
     # With no shift to the right there is one rounding, which treats both signs alike.
     rounds_twice = shift > 0
     constant = 2**30 + rounds_twice * (divisor // 2) + zero * divisor
     # Most of the constant moves into the sums, where it is free, and what is left is so small
     # that a float holds it almost exactly.
-    moved = (constant + mantissa // 2) // mantissa
+    input_offset = (constant + mantissa // 2) // mantissa
     # Every sum up to the last step that can be reached must be exact as a float.
-    exact = np.minimum(greatest + moved, (high + 1) * divisor // mantissa) < 2**24
-    if not (flat | exact).all() or (greatest + moved).max() >= 2**31:
+    exact = np.minimum(greatest + input_offset, (high + 1) * divisor // mantissa) < 2**24
+    if not (is_constant | exact).all() or (greatest + input_offset).max() >= 2**31:
         return None
     slope = (mantissa / divisor).astype(np.float32)
     slope_error = mantissa / divisor - slope
@@ -188,42 +198,43 @@ def float_requant(
     sides = [(constant, range(first, high + 1))]
     if low < zero:
         sides.append((constant - rounds_twice * 2**31, range(low + 1, min(zero, high) + 1)))
-    for side_constant, steps in sides:
-        above, below = _gaps(mantissa, divisor, side_constant, steps)
-        offset = (side_constant - moved * mantissa + (below - above) / 2) / divisor
+    for side_constant, levels in sides:
+        above, below = _gaps(mantissa, divisor, side_constant, levels)
+        offset = (side_constant - input_offset * mantissa + (below - above) / 2) / divisor
         # The offset and the product with `slope_error` are each rounded, and so is their sum.
         error = 3 * 2.0**-24 * (np.abs(offset) + 257 * np.abs(slope_error / slope))
-        if not (flat | (error * divisor < (above + below) / 2)).all():
+        if not (is_constant | (error * divisor < (above + below) / 2)).all():
             return None
-        offsets.append(np.where(flat, ends[0], offset))
-    slopes = np.where(flat, 0, slope), np.where(flat, 0, slope_error)
+        offsets.append(np.where(is_constant, ends[0], offset))
+    slopes = np.where(is_constant, 0, slope), np.where(is_constant, 0, slope_error)
     floats = parameters(np.float32, *slopes, *offsets)
-    negative = [*parameters(np.int32, moved), floats.pop()] if low < zero else []
+    negative = [*parameters(np.int32, input_offset), floats.pop()] if low < zero else []
     # A constant channel is brought near zero, where a kernel may sum it in floats.
-    added = np.where(flat, -least, moved)
+    added = np.where(is_constant, -least, input_offset)
     return added, bounded(
-        float_multiply_floor(moved_sums(added), flip, *floats, *negative), rescaling.bounds
+        float_multiply_floor(shift_accumulators(added), to_unsigned, *floats, *negative),
+        requantizer.bounds,
     )
 
 
 def cheapest_requant(
-    isa: Isa, rescaling: Requantizer, sums: Expression, limits: Array, flip: int
+    isa: Isa, requantizer: Requantizer, accumulators: Expression, limits: Array, to_unsigned: int
 ) -> Expression | None:
-    """The cheapest form for sums that have no bias to take an offset, within one pair of limits."""
+    """Returns the cheapest exact form, if any, for unbiased accumulators within `limits`."""
 
-    def moved(offset: Array) -> Expression:
-        return add(sums, *parameters(np.int32, offset))
+    def input_offset(offset: Array) -> Expression:
+        return add(accumulators, *parameters(np.int32, offset))
 
     least, greatest = np.reshape(limits, (2, 1))
     if isa.has_fma_round_down and (
-        proved := float_requant(rescaling, least, greatest, flip, moved)
+        proved := float_requant(requantizer, least, greatest, to_unsigned, input_offset)
     ):
         return proved[1]
-    return single_shift_requant(isa, rescaling, least, greatest, flip, sums)
+    return single_shift_requant(isa, requantizer, least, greatest, to_unsigned, accumulators)
 
 
-def _gaps(mantissa: Array, divisor: Array, constant: Array, steps: range) -> tuple[Array, Array]:
-    """How near x*M + C comes to a step's multiple of D, from above and from below."""
-    levels = np.arange(steps.start, max(steps.stop, steps.start + 1))[:, np.newaxis]
+def _gaps(mantissa: Array, divisor: Array, constant: Array, reached: range) -> tuple[Array, Array]:
+    """Returns how near x*M + C comes to a level's multiple of D, from above and from below."""
+    levels = np.arange(reached.start, max(reached.stop, reached.start + 1))[:, np.newaxis]
     above = (constant % mantissa - levels * (divisor % mantissa)) % mantissa
     return above.min(axis=0), mantissa - above.max(axis=0)

@@ -1,4 +1,4 @@
-"""From one tensor's scale and zero point to another's, and to and from real numbers."""
+"""Converts from one tensor's scale and zero point to another's, and to and from real numbers."""
 
 import numpy as np
 
@@ -17,32 +17,32 @@ from roundel.ops.numerics.fixed_point import Multiplier
 
 
 def centred(x: Expression, tensor: Tensor) -> Expression:
-    """Less the zero point, of which there may be one for each entry of the last axis."""
+    """Subtracts the zero point, which may be per channel along the last axis."""
     return subtract(x, *parameters(np.int32, zero_points_of(tensor)))
 
 
-def saturated(steps: Expression, tensor: Tensor) -> Expression:
-    """Plus the zero point, and within the tensor's type."""
-    stored = add(steps, *parameters(np.int32, zero_points_of(tensor)))
+def saturated(relative: Expression, tensor: Tensor) -> Expression:
+    """Adds the zero point, and clamps to the tensor's type."""
+    stored = add(relative, *parameters(np.int32, zero_points_of(tensor)))
     return stored if tensor.dtype is DType.INT32 else clamp(stored, *tensor.dtype.limits)
 
 
 def rescaled(x: Expression, source: Tensor, destination: Tensor) -> Expression:
-    """What `ops.conversion.rescale` computes."""
+    """Requantizes x unless both tensors are quantized alike, as the reference's `rescale` does."""
     return requantized(x, source, destination) if needs_rescaling(source, destination) else x
 
 
 def requantized(x: Expression, source: Tensor, destination: Tensor) -> Expression:
     conversion = Requantization.between(source, destination)
-    steps, multiplier = centred(x, source), conversion.multiplier
+    relative, multiplier = centred(x, source), conversion.multiplier
     if conversion.may_overflow_int32:
         numbers = multiplier.mantissa, conversion.wide_shift, conversion.zero_point
-        return _scaled_to_int32(steps, *parameters(np.int64, *numbers))
-    return saturated(scaled(steps, multiplier, _largest_step(source)), destination)
+        return _scaled_to_int32(relative, *parameters(np.int64, *numbers))
+    return saturated(scaled(relative, multiplier, _max_distance(source)), destination)
 
 
-def _largest_step(tensor: Tensor) -> int:
-    """A bound on how far a stored value is from the zero point."""
+def _max_distance(tensor: Tensor) -> int:
+    """Bounds the distance of a stored value from the zero point."""
     least, greatest = tensor.dtype.limits
     return int(greatest - least)
 
@@ -54,7 +54,7 @@ def _scaled_to_int32(_: Isa, x: Value, mantissa: Value, shift: Value, zero_point
 
 
 @Formula
-def _two_slopes(isa: Isa, x: Value, alpha: Operand, *numbers: Value) -> Value:
+def _prelu(isa: Isa, x: Value, alpha: Operand, *numbers: Value) -> Value:
     negative = x < 0
     mantissa, left, right, *limit = (
         select(negative, below, above)
@@ -73,9 +73,9 @@ def quantized_prelu(
     multipliers: tuple[Multiplier, Multiplier],
     destination: Tensor,
 ) -> Expression:
-    """x by the first multiplier or, below its zero point, x * alpha by the second."""
+    """Rescales x by the first multiplier or, below its zero point, x * alpha by the second."""
     # Both x and alpha are within 16 bits of their zero points.
-    largest = _largest_step(source)
+    largest = _max_distance(source)
     may_saturate = multipliers[0].saturates(largest) or multipliers[1].saturates(largest << 16)
     above, below = (
         parameters(
@@ -88,18 +88,18 @@ def quantized_prelu(
         for m in multipliers
     )
     numbers = [number for pair in zip(above, below, strict=True) for number in pair]
-    return saturated(_two_slopes(centred(x, source), alpha, *numbers), destination)
+    return saturated(_prelu(centred(x, source), alpha, *numbers), destination)
 
 
-def _steps_of(tensor: Tensor) -> tuple[Expression, ...]:
+def _quantization_parameters(tensor: Tensor) -> tuple[Expression, ...]:
     return *parameters(np.float32, tensor.scales), *parameters(np.int32, zero_points_of(tensor))
 
 
 def quantized(x: Expression, tensor: Tensor) -> Expression:
     if tensor.dtype is DType.INT32:
-        return casts.quantize_to_int32(x, *_steps_of(tensor))
-    return clamp(formulas.quantize(x, *_steps_of(tensor)), *tensor.dtype.limits)
+        return casts.quantize_to_int32(x, *_quantization_parameters(tensor))
+    return clamp(formulas.quantize(x, *_quantization_parameters(tensor)), *tensor.dtype.limits)
 
 
 def dequantized(x: Expression, tensor: Tensor) -> Expression:
-    return formulas.dequantize(x, *_steps_of(tensor))
+    return formulas.dequantize(x, *_quantization_parameters(tensor))

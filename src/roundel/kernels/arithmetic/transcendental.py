@@ -1,4 +1,4 @@
-"""The functions of `lang.libm`, as formulas that expressions can be built from."""
+"""Wraps the functions of `lang.libm` as formulas, so that expressions can use them."""
 
 from collections.abc import Callable
 

@@ -1,0 +1,1 @@
+"""Holds the convolutions that are not a plain GEMM: depthwise, Winograd, sparse and gradients."""

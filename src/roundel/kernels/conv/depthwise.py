@@ -1,4 +1,8 @@
-"""Depthwise convolution with a lane for each channel: floats, and integers without a fast dot."""
+"""Implements direct depthwise convolution, with one channel in each lane.
+
+It serves floats, and integers that `depthwise_dot` cannot take. A register tile of output pixels
+shares its input loads. Integers accumulate in float32 where that is exact, to use FMA.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -21,44 +25,53 @@ from roundel.lang.targets import Target
 
 #: The share of time that each further pixel of unrolled code must save.
 _CODE_PENALTY = 0.02
-#: So many vectors share the constants that rescale integers, even if weights then stay in memory.
+#: This many accumulators share the requantization's constants, even if the weights then spill.
 _RESCALED_TOGETHER = 8
 
 
 def depthwise(
-    target: Target, window: Window, linear: GemmOperands, finish: Callable[[Expression], Epilogue]
+    target: Target,
+    window: Window,
+    operands: GemmOperands,
+    make_epilogue: Callable[[Expression], Epilogue],
 ) -> Kernel:
-    """The weights are [channels, height, width, 1], with channels next to each other."""
-    in_bytes = window.image.element.bits == 8 and linear.output_type is not DType.INT16
-    by_dot = in_bytes and linear.multiplier and linear.is_packable
-    if by_dot and DepthwiseDot.suits(target, window, linear):
-        return DepthwiseDot.of(target, window, linear, finish)
+    """Picks and builds a depthwise kernel. Weights are [channels, height, width, 1]."""
+    in_bytes = window.image.element.bits == 8 and operands.output_type is not DType.INT16
+    by_dot = in_bytes and operands.multiplier and operands.is_packable
+    if by_dot and DepthwiseDot.suits(target, window, operands):
+        return DepthwiseDot.of(target, window, operands, make_epilogue)
     in_vectors = target.isa.lanes > 1 and not target.options.minimize_ram
-    sums_allowed = _RESCALED_TOGETHER if in_vectors and in_bytes and linear.multiplier else 1
-    rows, columns, unrolled = _choose_tile(target, window, sums_allowed)
-    if linear.is_packable:
+    min_accumulators = _RESCALED_TOGETHER if in_vectors and in_bytes and operands.multiplier else 1
+    rows, columns, unrolled = _choose_tile(target, window, min_accumulators)
+    if operands.is_packable:
         (bias, expression), zero_point = (
-            linear.fold_zero_points(target, window.image.stored_offset),
+            operands.fold_zero_points(target, window.image.stored_offset),
             0,
         )
     else:
-        bias, expression = linear.initial_accumulators, linear.output_expression(RESULT)
-        zero_point = linear.input_zero_point + window.image.stored_offset
-    weights, element = linear.weights.transposed([1, 2, 3, 0]), None
-    if in_vectors and bias and _sums_fit_floats(linear, bias):
+        bias, expression = operands.initial_accumulators, operands.output_expression(RESULT)
+        zero_point = operands.input_zero_point + window.image.stored_offset
+    weights, element = operands.weights.transposed([1, 2, 3, 0]), None
+    if in_vectors and bias and _accumulators_fit_floats(operands, bias):
         weights, bias, element = _as_floats(weights), _as_floats(bias), F32
     window = window.banded(target, target.options.cache_bytes // 2, rows, element)
     tile = (rows, columns), unrolled
     return Depthwise(
-        window, finish(expression), weights, bias, zero_point, linear.accumulator_type, *tile
+        window,
+        make_epilogue(expression),
+        weights,
+        bias,
+        zero_point,
+        operands.accumulator_type,
+        *tile,
     )
 
 
-def _sums_fit_floats(linear: GemmOperands, starts: View) -> bool:
-    """Whether float32 holds every partial sum exactly. It multiplies and adds in one step."""
-    if linear.is_float or not linear.is_packable or starts.value is None:
+def _accumulators_fit_floats(operands: GemmOperands, bias: View) -> bool:
+    """Checks that float32 holds every partial sum exactly."""
+    if operands.is_float or not operands.is_packable or bias.value is None:
         return False
-    return bool((np.abs(starts.value, dtype=np.int64) + linear.accumulator_bound() < 2**24).all())
+    return bool((np.abs(bias.value, dtype=np.int64) + operands.accumulator_bound() < 2**24).all())
 
 
 def _as_floats(constant: View) -> View:
@@ -66,16 +79,16 @@ def _as_floats(constant: View) -> View:
 
 
 def _choose_tile(
-    target: Target, window: Window, sums_allowed: int
+    target: Target, window: Window, min_accumulators: int
 ) -> tuple[int, int, tuple[int, int]]:
-    """The rows and columns that load least for each output, and the taps unrolled each way.
+    """Returns the tile's rows and columns with the fewest loads, and the taps to unroll each way.
 
-    A tile may have `sums_allowed` sums, or more if the target has room for them.
+    A tile may have `min_accumulators` accumulators, or more if the target has the registers.
     """
     row_axis, column_axis = window.row_axis, window.column_axis
-    most_taps = max(target.isa.registers // 3, 9)
-    tap_columns = column_axis.taps if column_axis.taps <= most_taps else 1
-    tap_rows = row_axis.taps if row_axis.taps * column_axis.taps <= most_taps else 1
+    max_taps = max(target.isa.registers // 3, 9)
+    tap_columns = column_axis.taps if column_axis.taps <= max_taps else 1
+    tap_rows = row_axis.taps if row_axis.taps * column_axis.taps <= max_taps else 1
     taps = tap_rows * tap_columns
     height, width = map(require_static, window.outputs_for(target.options.threads))
 
@@ -96,19 +109,19 @@ def _choose_tile(
 
     def cost(tile: tuple[int, int]) -> float:
         row_parts = [(tile[0], height // tile[0]), (1, height % tile[0])]
-        column_parts = [(tile[1], width // tile[1]), (width % tile[1], width % tile[1] > 0)]
+        column_parts = [(tile[1], width // tile[1]), (width % tile[1], min(width % tile[1], 1))]
         parts = [(a * b, r, c) for (r, a), (c, b) in itertools.product(row_parts, column_parts)]
         # A range of rows can always leave single ones, so their code is there even if unused.
         code = width % tile[1] + tile[1]
-        code *= tile[0] + (tile[0] > 1)
+        code *= tile[0] + 1 if tile[0] > 1 else 1
         return sum(count * loads(r, c) for count, r, c in parts) * (1 + _CODE_PENALTY * code)
 
-    room = min(target.isa.registers - taps - 2, 3 * target.isa.unroll_budget // 2 // taps)
-    most_sums = max(room, sums_allowed)
+    free_registers = min(target.isa.registers - taps - 2, 3 * target.isa.unroll_budget // 2 // taps)
+    max_accumulators = max(free_registers, min_accumulators)
     tiles = [
         (rows, columns)
         for rows in range(1, min(height, 4) + 1)
-        for columns in range(1, min(width, most_sums // rows) + 1)
+        for columns in range(1, min(width, max_accumulators // rows) + 1)
     ]
     return *min(tiles, key=cost), (tap_rows, tap_columns)
 
@@ -118,7 +131,7 @@ class Depthwise(Windowed):
     #: [height, width, 1, channels]
     weights: View
     bias: View | None
-    #: What to subtract from each input as it is stored.
+    #: The input's zero point as stored, or 0 if it is folded into the bias.
     zero_point: int
     accumulator_type: Type
     tile: tuple[int, int]
@@ -150,19 +163,19 @@ class Depthwise(Windowed):
         window = self.window
         row_axis, column_axis = window.row_axis, window.column_axis
         row, column, channel = origin
-        sums = self.start_sums(
+        accumulators = self.init_accumulators(
             builder, self.bias, self.accumulator_type, channel, [block], len(pixels)
         )
         # Each input is loaded once, and goes to every output of the tile that needs it.
         uses: dict[tuple[int, int], list[tuple[int, tuple[int, int]]]] = {}
         taps = list(itertools.product(range(self.unrolled_taps[0]), range(self.unrolled_taps[1])))
         for (number, (y, x)), tap in itertools.product(enumerate(pixels), taps):
-            met = (
+            input_pixel = (
                 y * row_axis.stride + tap[0] * row_axis.dilation,
                 x * column_axis.stride + tap[1] * column_axis.dilation,
             )
-            uses.setdefault(met, []).append((number, tap))
-        sums_integers = not self.accumulator_type.is_float
+            uses.setdefault(input_pixel, []).append((number, tap))
+        is_integer = not self.accumulator_type.is_float
         looped = row_axis.taps // self.unrolled_taps[0], column_axis.taps // self.unrolled_taps[1]
         with builder.nest(looped) as (tap_row, tap_column):
             first = builder.pointer(self.weights, [tap_row, tap_column, 0, channel])
@@ -177,18 +190,20 @@ class Depthwise(Windowed):
             }
             corner = window.corner(builder, band, row, column) + channel
             corner = window.tap(builder, corner, tap_row, tap_column)
-            for met in sorted(uses):
+            for input_pixel in sorted(uses):
                 value = self._widened(
-                    (corner + require_static(window.offset(*met))).load(block.length, block.lanes)
+                    (corner + require_static(window.offset(*input_pixel))).load(
+                        block.length, block.lanes
+                    )
                 )
-                for number, tap in uses[met]:
-                    (total,) = sums[number]
+                for number, tap in uses[input_pixel]:
+                    (accumulator,) = accumulators[number]
                     weight = weights[tap].to(value.type)
-                    total.value = value.muladd(weight, total.value, harmless=sums_integers)
+                    accumulator.value = value.muladd(weight, accumulator.value, harmless=is_integer)
         EpilogueWriter(builder, self.epilogue, [*band.batch, *origin]).write(
             [
-                OutputVector(pixel, block, total.value)
-                for pixel, (total,) in zip(pixels, sums, strict=True)
+                OutputVector(pixel, block, accumulator.value)
+                for pixel, (accumulator,) in zip(pixels, accumulators, strict=True)
             ]
         )
 

@@ -1,11 +1,11 @@
-"""Depthwise int8 convolution on the four-byte dot product.
+"""Implements int8 depthwise convolution on the four-byte dot product (VPDPBUSD or SDOT).
 
-The unit of work is a strip: one vector of output bytes, which is some channels of one pixel or
-all the channels of a few. The inputs of four taps are interleaved so that each 32-bit lane holds
-one channel's four, and a dot then does the work of four multiplies. A strip moves down its
-column, and keeps the interleaved rows that the next output row will need again.
+The unit of work is a strip: one vector of output bytes, which is some channels of one pixel or all
+the channels of a few. The inputs of four filter taps, a quad, are interleaved so that each 32-bit
+lane holds one channel's four, and a dot then does the work of four multiplies. A strip moves down
+its column, and keeps in registers the interleaved rows that the next output reuses.
 
-NEON without a dot walks the same way, but multiplies the taps as they are, two at a time.
+NEON without SDOT uses the same loops, but multiplies the taps as they are, two at a time.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from roundel.lang.types import lanes_for
 Quad = tuple[tuple[int, int], ...]
 #: For each quad, its vectors.
 ByQuad = Sequence[Sequence[Value]]
-#: Larger filters are walked by a loop, a row of the filter to a turn.
+#: Larger filters get a loop, with one filter row in each iteration.
 _MAX_UNROLLED_QUADS = 10
 
 
@@ -48,7 +48,7 @@ class Strip(NamedTuple):
 
 
 def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
-    """The taps in fours, and how many times a loop must repeat them down the filter."""
+    """Groups the taps in fours. Also returns how often a loop repeats them down the filter."""
     height, width = window.row_axis.taps, window.column_axis.taps
 
     def in_fours(taps: Sequence[tuple[int, int]]) -> list[Quad]:
@@ -64,17 +64,17 @@ def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
     return tuple(in_fours(rows[0])), height
 
 
-def _offset(isa: Isa, linear: GemmOperands) -> int | None:
-    """What must be added to the weights for the target to multiply them, if anything will do."""
+def _weight_offset(isa: Isa, operands: GemmOperands) -> int | None:
+    """Returns the offset that brings the weights into the instruction's range, if any does."""
     filters, least = (
-        linear.filters,
+        operands.filters,
         -128 if isa.dot_input else NeonInt8MullMicrokernel.min_weight,
     )
     return 0 if filters.dtype == np.int8 and filters.min() >= least else byte_offset(filters, least)
 
 
 def _lane_channels(isa: Isa, channels: int) -> Array:
-    """The channel of each 32-bit lane, as [strip, lane]. A spare lane has one past the last."""
+    """Returns the channel of each 32-bit lane, as [strip, lane]. Unused lanes get `channels`."""
     size = 4 * isa.lanes
     order = np.array(isa.narrow_order)
     strips = []
@@ -93,30 +93,33 @@ class DepthwiseDot(Windowed):
     weights: View
     #: This and the views in the expression are [strip, lane].
     bias: View
-    #: For weights that were moved to fit bytes, what makes up for it: [taps in a quad - 1, bytes].
+    #: The negated weight offset, which a second dot applies: [taps in a quad - 1, bytes].
     offsets: View | None
 
     @staticmethod
-    def suits(target: Target, window: Window, linear: GemmOperands) -> bool:
-        has_product = target.isa.dot_input or target.isa.has_lane_multiply
+    def suits(target: Target, window: Window, operands: GemmOperands) -> bool:
+        has_instruction = target.isa.dot_input or target.isa.has_lane_multiply
         is_narrow = window.column_axis.taps <= 4 * _MAX_UNROLLED_QUADS
-        return bool(has_product and is_narrow) and _offset(target.isa, linear) not in (None, -128)
+        return bool(has_instruction and is_narrow) and _weight_offset(target.isa, operands) not in (
+            None,
+            -128,
+        )
 
     @classmethod
     def of(
         cls,
         target: Target,
         window: Window,
-        linear: GemmOperands,
-        finish: Callable[[Expression], Epilogue],
+        operands: GemmOperands,
+        make_epilogue: Callable[[Expression], Epilogue],
     ) -> DepthwiseDot:
         # A strip touches only its own channels, so a band can be larger than the cache.
         window = window.banded(
             target, 4 * target.options.cache_bytes, 4, target.isa.dot_input or I8
         )
         quads, repeats = _quads(window)
-        offset = _offset(target.isa, linear) or 0
-        filters = np.pad(linear.filters[..., 0] + np.int16(offset), [(0, 1), (0, 0), (0, 0)])
+        offset = _weight_offset(target.isa, operands) or 0
+        filters = np.pad(operands.filters[..., 0] + np.int16(offset), [(0, 1), (0, 0), (0, 0)])
         lanes = _lane_channels(target.isa, len(filters) - 1)
         weights = np.zeros((len(lanes), repeats, len(quads), lanes.shape[1], 4), np.int8)
         for number, quad in enumerate(quads):
@@ -128,9 +131,9 @@ class DepthwiseDot(Windowed):
             assert view.value is not None
             return View.constant(np.take(view.value, lanes, mode="clip"))
 
-        bias, expression = linear.fold_zero_points(target, window.stored_offset)
+        bias, expression = operands.fold_zero_points(target, window.stored_offset)
         assert bias is not None
-        epilogue = Epilogue(finish(expression).output, map_views(expression, by_lane))
+        epilogue = Epilogue(make_epilogue(expression).output, map_views(expression, by_lane))
         weights = weights if target.isa.dot_input else weights.swapaxes(3, 4)
         packed = View.constant(weights.reshape(*weights.shape[:3], 4, -1))
         by_taps = np.tile(np.tri(4, dtype=np.int8) * np.int8(-offset), target.isa.lanes)
@@ -139,19 +142,19 @@ class DepthwiseDot(Windowed):
 
     def emit(self, builder: KernelBuilder) -> None:
         width, channels = map(require_static, self.epilogue.output.shape[-2:])
-        size, walker = (
+        size, emitter = (
             4 * builder.isa.lanes,
-            _Column if builder.isa.dot_input else _PairedColumn,
+            _StripEmitter if builder.isa.dot_input else _MullStripEmitter,
         )
         for band in self.bands(builder):
             for channel, length in builder.sweep(0, channels, size):
                 pitch = lanes_for(length)
                 for column, pixels in builder.sweep(0, width, size // pitch):
-                    walker(self, builder, Strip(pixels, length, pitch), channel).emit(band, column)
+                    emitter(self, builder, Strip(pixels, length, pitch), channel).emit(band, column)
 
 
-class _Column:
-    """Generates the walk of one strip down the rows of a band."""
+class _StripEmitter:
+    """Emits the loop that moves one strip down the rows of a band."""
 
     def __init__(
         self, kernel: DepthwiseDot, builder: KernelBuilder, strip: Strip, channel: Index
@@ -168,38 +171,45 @@ class _Column:
         weights = self._weights(0) if kernel.repeats == 1 else []
         successors, offsets = self._successors(), self._offsets()
         top = window.corner(builder, band, band.first, column) + self.channel
-        kept = {
+        carried = {
             number: [builder.variable(v) for v in self._inputs(top, kernel.quads[number])]
             for number in successors
         }
         with builder.loop(band.first, band.end) as row:
             corner = window.corner(builder, band, row, column) + self.channel
-            sums = [builder.variable(self._per_lane(kernel.bias, vector)) for vector in range(4)]
+            accumulators = [
+                builder.variable(self._per_lane(kernel.bias, vector)) for vector in range(4)
+            ]
             with builder.loop(0, kernel.repeats) as repeat:
                 corner = window.tap(builder, corner, repeat, 0)
                 inputs = [
-                    [v.value for v in kept[n]] if n in kept else self._inputs(corner, quad)
+                    [v.value for v in carried[n]] if n in carried else self._inputs(corner, quad)
                     for n, quad in enumerate(kernel.quads)
                 ]
-                self._add(sums, inputs, weights or self._weights(repeat), offsets)
+                self._accumulate(accumulators, inputs, weights or self._weights(repeat), offsets)
                 for number, successor in successors.items():
-                    for variable, value in zip(kept[number], inputs[successor], strict=True):
+                    for variable, value in zip(carried[number], inputs[successor], strict=True):
                         variable.value = value
             origin = [*band.batch, row, column, self.channel]
             self._store(
-                [total.value for total in sums], builder.pointer(kernel.epilogue.output, origin)
+                [accumulator.value for accumulator in accumulators],
+                builder.pointer(kernel.epilogue.output, origin),
             )
 
-    def _add(
-        self, sums: Sequence[Variable], inputs: ByQuad, weights: ByQuad, offsets: dict[int, Value]
+    def _accumulate(
+        self,
+        accumulators: Sequence[Variable],
+        inputs: ByQuad,
+        weights: ByQuad,
+        offsets: dict[int, Value],
     ) -> None:
-        moved = [[offsets[len(quad)]] * 4 for quad in self.kernel.quads] if offsets else []
-        for vectors, factors in zip([*inputs, *inputs], [*weights, *moved], strict=False):
-            for total, x, w in zip(sums, vectors, factors, strict=True):
-                total.value = self.builder.isa.dot(total.value, x, w)
+        corrections = [[offsets[len(quad)]] * 4 for quad in self.kernel.quads] if offsets else []
+        for vectors, factors in zip([*inputs, *inputs], [*weights, *corrections], strict=False):
+            for accumulator, x, w in zip(accumulators, vectors, factors, strict=True):
+                accumulator.value = self.builder.isa.dot(accumulator.value, x, w)
 
     def _successors(self) -> dict[int, int]:
-        """For each quad, the one whose inputs it will need for the next output row."""
+        """Maps each quad to the quad whose inputs it will need for the next output row."""
         row_axis, quads = self.kernel.window.row_axis, self.kernel.quads
         if row_axis.stride % row_axis.dilation:
             return {}
@@ -216,7 +226,7 @@ class _Column:
         ]
 
     def _offsets(self) -> dict[int, Value]:
-        """By the number of taps in a quad."""
+        """Loads the weight offset's corrections, keyed by the number of taps in a quad."""
         view, counts = self.kernel.offsets, sorted(set(map(len, self.kernel.quads)))
         if view is None:
             return {}
@@ -227,7 +237,7 @@ class _Column:
         return self.builder.pointer(view, [self.strip_number, vector * lanes]).load(lanes)
 
     def _runs(self, pixel_stride: int) -> list[list[int]]:
-        """The strip's pixels, grouped where they lie in memory just as they do in the vector."""
+        """Groups the strip's pixels into runs that lie in memory as they do in the vector."""
         pixels, channels, pitch = self.strip
         stride = pixel_stride if channels == pitch else pitch + 1
         return list(contiguous_runs((pixel * stride, pitch) for pixel in range(pixels)))
@@ -249,7 +259,7 @@ class _Column:
         return [self._load(corner + require_static(offset)) for offset in offsets]
 
     def _inputs(self, corner: Pointer, quad: Quad) -> list[Value]:
-        """Four vectors whose 32-bit lanes each hold a channel's taps, in `narrow_order`."""
+        """Returns four vectors whose 32-bit lanes each hold a channel's taps, in `narrow_order`."""
         taps = self._taps(corner, quad)
         # The weight of a missing tap is zero, so any bytes will do for it.
         a, b, c, d = (taps[min(place, len(taps) - 1)] for place in range(4))
@@ -260,17 +270,21 @@ class _Column:
             for quarter in (0, 1)
         ]
 
-    def _store(self, sums: Sequence[Value], first: Pointer) -> None:
+    def _store(self, accumulators: Sequence[Value], first: Pointer) -> None:
         builder, output = self.builder, self.kernel.epilogue.output
         narrowing = Narrowing(builder, output, self.kernel.epilogue.expression)
 
-        def finished(vector: int) -> Value:
+        def requantized(vector: int) -> Value:
             def leaf(view: View | Result) -> Value:
-                return sums[vector] if isinstance(view, Result) else self._per_lane(view, vector)
+                return (
+                    accumulators[vector]
+                    if isinstance(view, Result)
+                    else self._per_lane(view, vector)
+                )
 
             return compute(narrowing.expression, builder.isa, leaf)
 
-        packed = narrowing.pack([finished(vector) for vector in range(4)])
+        packed = narrowing.pack([requantized(vector) for vector in range(4)])
         step = require_static(output.strides[-2])
         for run in self._runs(step):
             length = len(run) * self.strip.channels
@@ -279,14 +293,18 @@ class _Column:
             )
 
 
-class _PairedColumn(_Column):
-    """No weight is -128, so the products of two taps add up in 16 bits."""
+class _MullStripEmitter(_StripEmitter):
+    """Uses SMULL and SMLAL. No weight is -128, so the products of two taps add up in 16 bits."""
 
     def _inputs(self, corner: Pointer, quad: Quad) -> list[Value]:
         return self._taps(corner, quad)
 
-    def _add(
-        self, sums: Sequence[Variable], inputs: ByQuad, weights: ByQuad, offsets: dict[int, Value]
+    def _accumulate(
+        self,
+        accumulators: Sequence[Variable],
+        inputs: ByQuad,
+        weights: ByQuad,
+        offsets: dict[int, Value],
     ) -> None:
         taps = [
             (halves(x), halves(w))
@@ -294,16 +312,20 @@ class _PairedColumn(_Column):
             for x, w in zip(vectors, factors, strict=False)
         ]
         for half in (0, 1):
-            totals = sums[2 * half : 2 * half + 2]
+            half_accumulators = accumulators[2 * half : 2 * half + 2]
             for first in range(0, len(taps), 2):
                 pair = [widening_multiply(x[half], w[half]) for x, w in taps[first : first + 2]]
-                for total, part in zip(totals, halves(sum(pair[1:], pair[0])), strict=True):
-                    total.value += part.to(I32)
+                for accumulator, part in zip(
+                    half_accumulators, halves(sum(pair[1:], pair[0])), strict=True
+                ):
+                    accumulator.value += part.to(I32)
             if offsets:
                 offset = next(iter(offsets.values())).lane(0).to(I16).splat(4)
                 widened = [x[half].to(I16) for x, _ in taps]
-                for total, part in zip(totals, halves(sum(widened[1:], widened[0])), strict=True):
-                    total.value += widening_multiply(part, offset)
+                for accumulator, part in zip(
+                    half_accumulators, halves(sum(widened[1:], widened[0])), strict=True
+                ):
+                    accumulator.value += widening_multiply(part, offset)
 
 
 def _zip(a: Value, b: Value, half: int) -> Value:

@@ -1,4 +1,7 @@
-"""TapSums: for each tap of a filter, the sum over all pixels of what it meets times a gradient."""
+"""Computes a convolution's filter gradient (backward weights) straight from NHWC tensors.
+
+For each filter tap, it sums over all pixels the input under that tap times the output's gradient.
+"""
 
 from dataclasses import dataclass
 from math import prod
@@ -11,50 +14,67 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import Index, minimum
 from roundel.lang.targets import Target
 
-_MOST_BLOCKS = 4
+_MAX_BLOCKS = 4
 
 
 @dataclass(frozen=True)
 class ConvFilterGradient(Kernel):
-    """Adds to `sums`. A tile, a row's taps by some channels, stays in registers for a band."""
+    """Adds to `output`. A tile of taps by channels stays in registers for a band of image rows."""
 
-    #: [image, y, x, *rows, tap, channel]. All channels may meet the same element.
-    met: View
+    #: An im2col view of the input: [image, y, x, *rows, tap, channel]. Channels may broadcast.
+    patches: View
     #: [image, y, x, channel]
     gradient: View
     #: [*rows, tap, channel]
-    sums: View
+    output: View
     tile_channels: int
     #: So many rows of pixels stay in the cache while every tile passes over them.
     band: int
 
     @classmethod
-    def of(cls, target: Target, met: View, gradient: View, sums: View) -> "ConvFilterGradient":
-        """Cuts the last axis of taps into rows of a length that suits the registers."""
-        product, (taps, channels) = Microkernel(target.isa), map(require_static, sums.shape[-2:])
+    def of(
+        cls, target: Target, patches: View, gradient: View, output: View
+    ) -> "ConvFilterGradient":
+        """Splits the last axis of taps into rows of a size that suits the registers."""
+        microkernel, (taps, channels) = (
+            Microkernel(target.isa),
+            map(require_static, output.shape[-2:]),
+        )
         tiles = [
             (length, blocks_of(min(count * target.isa.lanes, channels), target.isa.lanes))
-            for count in range(1, _MOST_BLOCKS + 1)
+            for count in range(1, _MAX_BLOCKS + 1)
             for length in range(1, min(taps, target.isa.registers) + 1)
-            if taps % length == 0 and product.fits(length, count)
+            if taps % length == 0 and microkernel.fits(length, count)
         ]
 
         def cycles(length: int, width: int) -> float:
             parts = [(width, channels // width), (channels % width, 1)]
-            each = (n * product.cycles(length, product.blocks(part)) for part, n in parts if part)
-            return sum(each) / length
+            costs = (
+                n * microkernel.cycles(length, microkernel.blocks(part))
+                for part, n in parts
+                if part
+            )
+            return sum(costs) / length
 
         shapes = [(length, sum(block.length for block in blocks)) for length, blocks in tiles]
         length, width = min(shapes, key=lambda shape: cycles(*shape))
-        met, sums = (view.divided(view.rank - 2, taps // length, length) for view in (met, sums))
-        row_bytes = 4 * (abs(require_static(met.strides[1])) + require_static(gradient.strides[1]))
+        patches, output = (
+            view.divided(view.rank - 2, taps // length, length) for view in (patches, output)
+        )
+        row_bytes = 4 * (
+            abs(require_static(patches.strides[1])) + require_static(gradient.strides[1])
+        )
         return cls(
-            met, gradient, sums, width, max(target.options.cache_bytes // 2 // max(row_bytes, 1), 1)
+            patches,
+            gradient,
+            output,
+            width,
+            max(target.options.cache_bytes // 2 // max(row_bytes, 1), 1),
         )
 
     @property
     def rows(self) -> Dim:
-        return prod(map(require_static, self.sums.shape[:-2]))
+        return prod(map(require_static, self.output.shape[:-2]))
 
     def emit(self, builder: KernelBuilder) -> None:
         images, height, _, channels = map(require_static, self.gradient.shape)
@@ -66,7 +86,7 @@ class ConvFilterGradient(Kernel):
             end = (
                 height if self.band >= height else minimum(builder.index(first) + self.band, height)
             )
-            place = builder.unravel(row, self.sums.shape[:-2])
+            place = builder.unravel(row, self.output.shape[:-2])
             for channel, length in builder.sweep(0, channels, self.tile_channels):
                 self._tile(builder, image, (first, end), place, channel, length)
 
@@ -79,35 +99,38 @@ class ConvFilterGradient(Kernel):
         channel: Index,
         length: int,
     ) -> None:
-        met, gradient = self.met, self.gradient
+        patches, gradient = self.patches, self.gradient
         taps, blocks = (
-            range(require_static(self.sums.shape[-2])),
+            range(require_static(self.output.shape[-2])),
             blocks_of(length, builder.isa.lanes),
         )
-        corner = builder.pointer(self.sums, [*place, 0, channel])
-        homes = {
-            (t, b): corner + (t * require_static(self.sums.strides[-2]) + b.start)
+        corner = builder.pointer(self.output, [*place, 0, channel])
+        addresses = {
+            (t, b): corner + (t * require_static(self.output.strides[-2]) + b.start)
             for t in taps
             for b in blocks
         }
-        sums = {
-            (t, b): builder.variable(home.load(b.length, b.lanes)) for (t, b), home in homes.items()
+        accumulators = {
+            (t, b): builder.variable(address.load(b.length, b.lanes))
+            for (t, b), address in addresses.items()
         }
-        tap_stride, channel_stride = map(require_static, met.strides[-2:])
+        tap_stride, channel_stride = map(require_static, patches.strides[-2:])
         with builder.loop(*band) as y, builder.loop(0, require_static(gradient.shape[2])) as x:
             factors = builder.pointer(gradient, [image, y, x, channel])
             vectors = [load_block(builder, gradient, factors + b.start, b) for b in blocks]
-            inputs = builder.pointer(met, [image, y, x, *place, 0, channel])
+            inputs = builder.pointer(patches, [image, y, x, *place, 0, channel])
             for tap in taps:
                 first = inputs + tap * tap_stride
-                shared = None if channel_stride else load_block(builder, met, first, blocks[0])
+                shared = None if channel_stride else load_block(builder, patches, first, blocks[0])
                 for block, vector in zip(blocks, vectors, strict=True):
-                    own = (
-                        load_block(builder, met, first + block.start, block)
+                    patch_values = (
+                        load_block(builder, patches, first + block.start, block)
                         if shared is None
                         else shared
                     )
-                    total = sums[tap, block]
-                    total.value = own.resized(block.lanes).muladd(vector, total.value)
-        for (tap, block), home in homes.items():
-            home.store(sums[tap, block].value, block.length)
+                    accumulator = accumulators[tap, block]
+                    accumulator.value = patch_values.resized(block.lanes).muladd(
+                        vector, accumulator.value
+                    )
+        for (tap, block), address in addresses.items():
+            address.store(accumulators[tap, block].value, block.length)

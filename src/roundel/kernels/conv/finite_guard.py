@@ -1,4 +1,7 @@
-"""For faster convolutions that are right only for finite numbers: others get the plain one."""
+"""Guards fast convolutions that are right only for finite inputs, with a dense fallback.
+
+Skipping a zero weight would lose the NaN that it makes of an infinite or NaN input.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +24,9 @@ from roundel.lang.targets import Target
 
 @dataclass(frozen=True)
 class FiniteGuard:
-    spoiled: View
+    """A flag that a kernel sets on seeing a NaN or an infinity."""
+
+    non_finite: View
 
     @classmethod
     def new(cls) -> "FiniteGuard":
@@ -29,7 +34,7 @@ class FiniteGuard:
 
     @contextmanager
     def watching(self, builder: KernelBuilder) -> Iterator[Callable[[Value], None]]:
-        """Gives a function that takes whole vectors, any lane of which may spoil the result."""
+        """Yields a function that checks whole vectors: x - x is NaN unless x is finite."""
         zeros = builder.variable(builder.constant(F32.of(builder.isa.lanes), 0))
 
         def watch(vector: Value) -> None:
@@ -38,19 +43,20 @@ class FiniteGuard:
         yield watch
         total = ReduceOp.SUM.across_lanes(zeros.value)
         with builder.when(total.not_equal(total)):
-            builder.pointer(self.spoiled).store(1)
+            builder.pointer(self.non_finite).store(1)
 
     def around(
         self,
         kernels: Sequence[Kernel],
         target: Target,
         window: Window,
-        linear: GemmOperands,
-        finish: Callable[[Expression], Epilogue],
+        operands: GemmOperands,
+        make_epilogue: Callable[[Expression], Epilogue],
     ) -> list[Action]:
-        again = conv_gemm(target, window, linear, finish, small=True)
+        """Runs the kernels, and then recomputes the layer by a plain GEMM if the flag is set."""
+        fallback = conv_gemm(target, window, operands, make_epilogue, small=True)
         return [
-            Copy.filling(self.spoiled, False),
+            Copy.filling(self.non_finite, False),
             *kernels,
-            Branch(ReadFlag(self.spoiled), again, []),
+            Branch(ReadFlag(self.non_finite), fallback, []),
         ]

@@ -1,6 +1,7 @@
-"""Pointwise float convolutions that skip their zero weights, where a cost model says that it pays.
+"""Implements sparse pointwise float convolution (SpMM), where a cost model says that it pays.
 
-A block of pixels is laid across the lanes, so that each weight is one scalar for whole vectors.
+The non-zero weights are stored as compressed sparse rows (CSR). A block of pixels is transposed so
+that each lane holds one pixel, and each weight is then a scalar for whole vectors.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from roundel.ir import Dim, DType
-from roundel.ir.dims import is_static, product
+from roundel.ir.dims import ceil_div, is_static, product
 from roundel.kernels.control import Action
 from roundel.kernels.conv.finite_guard import FiniteGuard
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
@@ -29,25 +30,25 @@ MAX_RELATIVE_COST = 0.85
 
 
 def _block_of(isa: Isa) -> tuple[int, float]:
-    """The vectors of pixels in a block, and a weight's cost. On NEON loads are the limit."""
+    """Returns the vectors of pixels in a block, and one weight's cost. NEON is bound by loads."""
     return (8, 1.9) if isa.has_lane_multiply else (4, 1.4)
 
 
 @dataclass(frozen=True)
 class SparseConv(Kernel):
-    """Its rows are the blocks of pixels. The last pixel stands in for any that a block lacks."""
+    """A 1×1 convolution with CSR weights. Its rows are blocks of pixels, padded with the last."""
 
     x: View
     #: Where each output channel's weights start, and where the last one's end.
-    starts: View
-    #: For each weight, where its input is in `across`, and its value.
-    places: View
+    row_starts: View
+    #: For each non-zero weight, the offset of its input channel in `packed_input`.
+    input_offsets: View
     weights: View
     bias: View
     epilogue: Epilogue
     guard: FiniteGuard
     #: Scratch: [input channel, pixel], and the same for a vector of output channels.
-    across: View
+    packed_input: View
     sums: View
 
     @property
@@ -56,21 +57,21 @@ class SparseConv(Kernel):
 
     @property
     def rows(self) -> Dim:
-        return -(-self._pixels // require_static(self.across.shape[1]))
+        return ceil_div(self._pixels, require_static(self.packed_input.shape[1]))
 
     def emit(self, builder: KernelBuilder) -> None:
-        lanes, size = builder.isa.lanes, require_static(self.across.shape[1])
+        lanes, size = builder.isa.lanes, require_static(self.packed_input.shape[1])
         with (
             self.guard.watching(builder) as watch,
             builder.loop(builder.start, builder.stop) as block,
         ):
             with builder.loop(0, size, lanes) as pixel:
-                self._lay_across(builder, block * size + pixel, pixel, watch)
+                self._transpose_input(builder, block * size + pixel, pixel, watch)
             for channel, count in builder.sweep(
                 0, require_static(self.epilogue.output.shape[-1]), lanes
             ):
                 with builder.loop(0, count) as number:
-                    self._sum(builder, channel + number, number)
+                    self._sparse_dot(builder, channel + number, number)
                 with builder.loop(0, size, lanes) as pixel:
                     self._write(builder, block * size + pixel, pixel, channel, count)
 
@@ -78,32 +79,37 @@ class SparseConv(Kernel):
         pixels = (minimum(first + n, self._pixels - 1) for n in range(builder.isa.lanes))
         return [builder.unravel(pixel, self.x.shape[:-1]) for pixel in pixels]
 
-    def _lay_across(
+    def _transpose_input(
         self, builder: KernelBuilder, first: Index, pixel: Index, watch: Callable[[Value], None]
     ) -> None:
         lanes = builder.isa.lanes
         pixels = [builder.pointer(self.x, position) for position in self._positions(builder, first)]
         for channel, count in builder.sweep(0, require_static(self.x.shape[-1]), lanes):
-            loaded = [(each + channel).load(count, lanes) for each in pixels]
-            into = builder.pointer(self.across, [channel, pixel])
+            loaded = [(pointer + channel).load(count, lanes) for pointer in pixels]
+            into = builder.pointer(self.packed_input, [channel, pixel])
             for n, column in enumerate(transposed(loaded)[:count]):
-                (into + n * require_static(self.across.strides[0])).store(column)
+                (into + n * require_static(self.packed_input.strides[0])).store(column)
             watch(sum(loaded[1:], loaded[0]))
 
-    def _sum(self, builder: KernelBuilder, channel: Index, number: Index) -> None:
+    def _sparse_dot(self, builder: KernelBuilder, channel: Index, number: Index) -> None:
         lanes, (vectors, _) = builder.isa.lanes, _block_of(builder.isa)
         bias = builder.pointer(self.bias, [channel]).load().splat(lanes)
         sums: Sequence[Variable] = [builder.variable(bias) for _ in range(vectors)]
         start, stop = (
-            (builder.pointer(self.starts, [channel]) + n).load().to(INDEX) for n in (0, 1)
+            (builder.pointer(self.row_starts, [channel]) + n).load().to(INDEX) for n in (0, 1)
         )
         with builder.loop(start, stop) as entry:
             weight = (builder.pointer(self.weights) + entry).load()
-            inputs = builder.pointer(self.across) + (builder.pointer(self.places) + entry).load()
-            for n, total in enumerate(sums):
-                total.value = (inputs + n * lanes).load(lanes).muladd(weight, total.value)
-        for n, total in enumerate(sums):
-            builder.pointer(self.sums, [number, n * lanes]).store(total.value)
+            inputs = (
+                builder.pointer(self.packed_input)
+                + (builder.pointer(self.input_offsets) + entry).load()
+            )
+            for n, accumulator in enumerate(sums):
+                accumulator.value = (
+                    (inputs + n * lanes).load(lanes).muladd(weight, accumulator.value)
+                )
+        for n, accumulator in enumerate(sums):
+            builder.pointer(self.sums, [number, n * lanes]).store(accumulator.value)
 
     def _write(
         self, builder: KernelBuilder, first: Index, pixel: Index, channel: Index, count: int
@@ -112,19 +118,25 @@ class SparseConv(Kernel):
         rows = [builder.pointer(self.sums, [min(n, count - 1), pixel]) for n in range(lanes)]
         results = transposed([row.load(lanes) for row in rows])
         for position, result in zip(self._positions(builder, first), results, strict=True):
-            piece = OutputVector((), ChannelBlock(0, count, lanes), result)
-            EpilogueWriter(builder, self.epilogue, [*position, channel]).write([piece])
+            vector = OutputVector((), ChannelBlock(0, count, lanes), result)
+            EpilogueWriter(builder, self.epilogue, [*position, channel]).write([vector])
 
 
 def sparse(
-    target: Target, window: Window, linear: GemmOperands, finish: Callable[[Expression], Epilogue]
+    target: Target,
+    window: Window,
+    operands: GemmOperands,
+    make_epilogue: Callable[[Expression], Epilogue],
 ) -> list[Action] | None:
-    """None unless the layer is of that kind and is expected to be faster so."""
+    """Returns None unless the layer is pointwise, and sparse enough to be faster this way."""
     vectors, weight_cost = _block_of(target.isa)
     x, size = window.image, vectors * target.isa.lanes
-    if not (linear.is_float and linear.is_packable and is_static(x.shape)) or target.isa.lanes == 1:
+    if (
+        not (operands.is_float and operands.is_packable and is_static(x.shape))
+        or target.isa.lanes == 1
+    ):
         return None
-    channels, *taps, depth = linear.filters.shape
+    channels, *taps, depth = operands.filters.shape
     is_pointwise = taps == [1, 1] and x.shape[1:] == (*window.outputs, depth)
     if (
         not is_pointwise
@@ -133,10 +145,13 @@ def sparse(
         or target.options.bfloat16
     ):
         return None
-    pixels, filters = require_static(product(x.shape[:-1])), linear.filters.reshape(channels, depth)
+    pixels, filters = (
+        require_static(product(x.shape[:-1])),
+        operands.filters.reshape(channels, depth),
+    )
     cost = np.count_nonzero(filters) * weight_cost + (depth + channels) * _CHANNEL_COST
-    plain = pixels * depth * (channels + -channels % target.isa.lanes)
-    if cost * (pixels + -pixels % size) >= MAX_RELATIVE_COST * plain:
+    dense_cost = pixels * depth * (channels + -channels % target.isa.lanes)
+    if cost * (pixels + -pixels % size) >= MAX_RELATIVE_COST * dense_cost:
         return None
     outputs, inputs = np.nonzero(filters)
     guard = FiniteGuard.new()
@@ -145,10 +160,10 @@ def sparse(
         View.constant(np.searchsorted(outputs, np.arange(channels + 1)).astype(np.int32)),
         View.constant(np.append(inputs * size, 0).astype(np.int32)).at(0),
         View.constant(np.append(filters[outputs, inputs], np.float32(0))).at(0),
-        linear.bias or View.constant(np.zeros(channels, np.float32)),
-        finish(linear.output_expression(RESULT)),
+        operands.bias or View.constant(np.zeros(channels, np.float32)),
+        make_epilogue(operands.output_expression(RESULT)),
         guard,
         View.scratch(DType.FLOAT32, (depth, size)),
         View.scratch(DType.FLOAT32, (target.isa.lanes, size)),
     )
-    return guard.around([kernel], target, window, linear, finish)
+    return guard.around([kernel], target, window, operands, make_epilogue)

@@ -1,13 +1,14 @@
-"""Float 3×3 convolutions by Winograd's method, where a cost model says that it pays.
+"""Lowers float 3×3 convolutions to Winograd's F(2, 3) or F(4, 3), where a cost model says it pays.
 
-Tiles whose rounding errors would exceed the tolerance are found on each run and recomputed by
-direct convolution: see `winograd_accuracy`.
+The stages are an input transform, one GEMM for each point of the Winograd domain, and an output
+transform. Tiles whose rounding errors would exceed the tolerance are found on each run and
+recomputed by direct convolution: see `winograd_accuracy`.
 """
 
 from collections.abc import Callable
 
 from roundel.ir import DType
-from roundel.ir.dims import is_static
+from roundel.ir.dims import ceil_div, is_static
 from roundel.kernels.arithmetic.formulas import add
 from roundel.kernels.banded import Banded, RowWindow
 from roundel.kernels.control import Action, Branch, ReadFlag
@@ -37,18 +38,18 @@ _POINT_COST = {2: 4, 4: 6}
 #: Weights beyond the caches arrive at this rate, and hold up the products if those are faster.
 _STREAMED_BYTES = 5
 _CACHED_WEIGHTS = 32
-#: Of the plain way's cost. The rest is for the code and weights that come on top.
+#: Winograd must cost less than this share of the direct GEMM, to repay its larger code and weights.
 MAX_RELATIVE_COST = 0.8
 _FIXED_COST = 4000
 _TILES_IN_A_BAND = 14
 
 
 def tile_side(op: Convolution, target: Target) -> int | None:
-    """None unless the method applies and is expected to be faster."""
+    """Returns the side of the best output tile, or None if Winograd does not apply or is slower."""
     is_plain = op.window_axes == (WindowAxis(3), WindowAxis(3))
-    is_known = all(tensor.is_constant for tensor in op.node.operands[1:])
+    is_constant = all(tensor.is_constant for tensor in op.node.operands[1:])
     if (
-        not (is_plain and is_known and is_static(op.output.shape[1:]))
+        not (is_plain and is_constant and is_static(op.output.shape[1:]))
         or target.options.minimize_ram
     ):
         return None
@@ -56,16 +57,21 @@ def tile_side(op: Convolution, target: Target) -> int | None:
         return None
     _, height, width, channels = op.output.static_shape
     depth = op.weights.static_shape[3]
-    inward, outward = (-(-length // target.isa.lanes) for length in (depth, channels))
+    input_vectors, output_vectors = (
+        ceil_div(length, target.isa.lanes) for length in (depth, channels)
+    )
 
     def products(count: int, taps: int) -> float:
         weight_bytes = 4 * taps * depth * channels
         is_streamed = weight_bytes > _CACHED_WEIGHTS * target.options.cache_bytes
-        return max(count * taps * depth * outward, is_streamed * weight_bytes / _STREAMED_BYTES)
+        return max(
+            count * taps * depth * output_vectors,
+            weight_bytes / _STREAMED_BYTES if is_streamed else 0,
+        )
 
     def cost(side: int) -> float:
-        tiles, points = -(-height // side) * -(-width // side), (side + 2) ** 2
-        transforms = tiles * points * (inward + outward) * _POINT_COST[side]
+        tiles, points = ceil_div(height, side) * ceil_div(width, side), (side + 2) ** 2
+        transforms = tiles * points * (input_vectors + output_vectors) * _POINT_COST[side]
         return products(tiles, points) + transforms + _FIXED_COST
 
     best = min(TILE_SIDES, key=cost)
@@ -75,6 +81,7 @@ def tile_side(op: Convolution, target: Target) -> int | None:
 
 
 def whole_tiles(padding: Border, outputs: tuple[int, ...], side: int) -> Border:
+    """Extends the padding so that the output is a whole number of tiles."""
     rows, columns = (-length % side for length in outputs)
     return padding._replace(bottom=padding.bottom + rows, right=padding.right + columns)
 
@@ -82,8 +89,8 @@ def whole_tiles(padding: Border, outputs: tuple[int, ...], side: int) -> Border:
 def winograd(
     target: Target,
     window: Window,
-    linear: GemmOperands,
-    finish: Callable[[Expression], Epilogue],
+    operands: GemmOperands,
+    make_epilogue: Callable[[Expression], Epilogue],
     side: int,
 ) -> list[Action]:
     image, outputs, points = (
@@ -91,39 +98,45 @@ def winograd(
         tuple(map(require_static, window.outputs)),
         (side + 2) ** 2,
     )
-    tiles = tuple(-(-length // side) for length in outputs)
-    filters = transformed_filters(linear.filters, side)
+    tiles = tuple(ceil_div(length, side) for length in outputs)
+    filters = transformed_filters(operands.filters, side)
     channels, depth = filters.shape[2:]
     inputs, products = (
         View.scratch(DType.FLOAT32, (image.shape[0], *tiles, points * n)) for n in (depth, channels)
     )
-    slide = WindowAxis(side + 2, side)
-    tiled = Window(image, tiles, slide, slide, whole_tiles(window.padding, outputs, side))
-    sums = add(RESULT, linear.bias) if linear.bias else RESULT
-    first = WinogradInputTransform(
+    tile_axis = WindowAxis(side + 2, side)
+    tiled = Window(image, tiles, tile_axis, tile_axis, whole_tiles(window.padding, outputs, side))
+    sums = add(RESULT, operands.bias) if operands.bias else RESULT
+    input_transform = WinogradInputTransform(
         tiled.banded(target, 4 * target.options.cache_bytes, 1, None), Epilogue(inputs)
     )
-    epilogue = finish(linear.output_expression(sums))
-    check = TileCheck.of(target, linear, epilogue, side)
-    last = WinogradOutputTransform(products, side, epilogue, check)
+    epilogue = make_epilogue(operands.output_expression(sums))
+    check = TileCheck.of(target, operands, epilogue, side)
+    output_transform = WinogradOutputTransform(products, side, epilogue, check)
     # Each point is a group of a pointwise convolution over the tiles.
     by_point = GemmOperands(View.constant(filters.reshape(-1, 1, 1, depth)))
 
-    band = -(-_TILES_IN_A_BAND // tiles[1])
+    band = ceil_div(_TILES_IN_A_BAND, tiles[1])
     stages: list[Kernel]
     if image.shape[0] == 1 and tiles[0] >= 3 * band:
-        alone = target.with_options(threads=1)
-        (middle,) = conv_gemm(
-            alone, Window(inputs, tiles), by_point, lambda s: Epilogue(products, s), band
+        one_thread = target.with_options(threads=1)
+        (gemm,) = conv_gemm(
+            one_thread, Window(inputs, tiles), by_point, lambda s: Epilogue(products, s), band
         )
-        stages = [Banded.of([first, middle, last], [RowWindow(inputs), RowWindow(products)], band)]
+        stages = [
+            Banded.of(
+                [input_transform, gemm, output_transform],
+                [RowWindow(inputs), RowWindow(products)],
+                band,
+            )
+        ]
     else:
         count = image.shape[0] * tiles[0] * tiles[1]
         rows, results = (v.reshaped([count, 1, v.shape[3]]) for v in (inputs, products))
-        middles = conv_gemm(
+        gemms = conv_gemm(
             target, Window(rows, (count, 1)), by_point, lambda s: Epilogue(results, s)
         )
-        stages = [first, *middles, last]
-    repair = DirectTiles.of(target, window, linear.weights, epilogue, check.flags, side)
+        stages = [input_transform, *gemms, output_transform]
+    repair = DirectTiles.of(target, window, operands.weights, epilogue, check.flags, side)
     flagged = check.any_flagged
     return [Copy.filling(flagged, False), *stages, Branch(ReadFlag(flagged), [repair], [])]

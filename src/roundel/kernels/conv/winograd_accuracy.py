@@ -15,6 +15,7 @@ from math import inf
 import numpy as np
 
 from roundel.ir import Array, Dim, DType
+from roundel.ir.dims import ceil_div
 from roundel.kernels.arithmetic import formulas, transcendental
 from roundel.kernels.copy import copy_run
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
@@ -34,7 +35,7 @@ from roundel.ops.core.shapes import WindowAxis
 #: The largest ratio of magnitudes that a tile may hold. Winograd's error is a few millionths of
 #: the greater, so the lesser stays within the float tolerance of 1e-4.
 _MAX_MAGNITUDE_RATIO = 16
-#: The same between the sums and the range of a bounded activation that follows them.
+#: The largest ratio of the sums to the range of a fused clamp or tanh that follows them.
 _MAX_SUM_OVER_RANGE = 16
 #: With fewer output channels, all of a pixel's outputs are often small by chance.
 _MIN_FILTERS = 4
@@ -49,9 +50,9 @@ _SAMPLED_CHANNELS = 8
 
 
 def suits_winograd(filters: Array) -> bool:
-    """Whether `TileCheck` can vouch for these filters, given as [output, 3, 3, input].
+    """Checks that `TileCheck` is sufficient for these filters, given as [output, 3, 3, input].
 
-    It cannot for a filter whose direct sums are exact (as in counting a mask), a difference filter
+    It is not for a filter whose direct sums are exact (as in counting a mask), a difference filter
     (Sobel, Laplacian), or one that ignores most of the input channels that the others read.
     """
     kernels = filters.reshape(len(filters), 9, -1)
@@ -66,9 +67,9 @@ def suits_winograd(filters: Array) -> bool:
 def _is_designed(kernels: Array) -> Array:
     """For each filter of [output, tap, input], whether it is an exact or a difference filter."""
     with np.errstate(over="ignore", invalid="ignore"):
-        steps = kernels / _EXACT_WEIGHT_STEP
+        multiples = kernels / _EXACT_WEIGHT_STEP
         cancels = np.abs(kernels.sum(axis=1)) <= _ZERO_SUM_SHARE * np.abs(kernels).sum(axis=1)
-    return np.asarray((steps == np.rint(steps)).all(axis=(1, 2)) | cancels.all(axis=1))
+    return np.asarray((multiples == np.rint(multiples)).all(axis=(1, 2)) | cancels.all(axis=1))
 
 
 def _value_range(expression: Expression) -> tuple[float, float]:
@@ -109,8 +110,10 @@ class TileCheck:
     any_flagged: View
 
     @classmethod
-    def of(cls, target: Target, linear: GemmOperands, epilogue: Epilogue, side: int) -> "TileCheck":
-        rows = linear.filters.reshape(len(linear.filters), -1)
+    def of(
+        cls, target: Target, operands: GemmOperands, epilogue: Epilogue, side: int
+    ) -> "TileCheck":
+        rows = operands.filters.reshape(len(operands.filters), -1)
         norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
         live = norms > _NEGLIGIBLE_WEIGHT
         inverses = np.pad(live / np.where(live, norms, 1), (0, -len(norms) % target.isa.lanes))
@@ -118,10 +121,10 @@ class TileCheck:
         ceiling = _MAX_SUM_OVER_RANGE * largest_output / np.fmax(norms.max(), _NEGLIGIBLE_WEIGHT)
         ceiling = np.fmin(ceiling, np.finfo(np.float32).max)
         batch, height, width, _ = epilogue.output.shape
-        tiles = (-(-require_static(length) // side) for length in (height, width))
+        tiles = (ceil_div(require_static(length), side) for length in (height, width))
         return cls(
             View.constant(np.nan_to_num(inverses).astype(np.float32)),
-            linear.bias,
+            operands.bias,
             View.constant(np.array([ceiling], np.float32)),
             View.scratch(DType.BOOL, (batch, *tiles)),
             View.scratch(DType.BOOL, (1,)),
@@ -135,10 +138,10 @@ class TileCheck:
         sums: Sequence[Value],
         product: Value,
     ) -> list[Value]:
-        """For a block of channels, those of each pixel's sums and then that of `product`.
+        """Returns a block of channels' magnitudes: of each pixel's sums, and then of `product`.
 
-        That is one in the Winograd domain, which an offset that the filters cancel inflates.
-        Magnitudes are the bits of floats as integers, which order NaN above every number.
+        `product` is one value in the Winograd domain, which grows with an offset that the filters
+        cancel. Magnitudes are the bits of floats as integers, which order NaN above every number.
         """
         inverse_norms = builder.pointer(self.inverse_norms, [channel]).load(block.lanes)
 
@@ -152,13 +155,13 @@ class TileCheck:
             found[0] = minimum(magnitude(sums[0] + bias), found[0])
         return found
 
-    def judge(
+    def flag_tile(
         self, builder: KernelBuilder, tile: Sequence[Index], magnitudes: Sequence[Value]
     ) -> None:
         """Flags the tile or clears its flag, given the greatest `magnitudes` in each lane."""
         *pixels, product = magnitudes
-        each = fold_each(pixels, ReduceOp.MAX.combine)
-        least, greatest = (fold.across_lanes(each) for fold in (ReduceOp.MIN, ReduceOp.MAX))
+        per_pixel = fold_each(pixels, ReduceOp.MAX.combine)
+        least, greatest = (fold.across_lanes(per_pixel) for fold in (ReduceOp.MIN, ReduceOp.MAX))
         # The product is about twice as large as the outputs on ordinary data.
         halved = ReduceOp.MAX.across_lanes(product).bitcast(F32) * 0.5
         greatest = maximum(greatest, halved.bitcast(I32)).bitcast(F32)
@@ -173,7 +176,7 @@ class TileCheck:
 
 @dataclass(frozen=True)
 class DirectTiles(Kernel):
-    """Recomputes the flagged tiles by direct convolution. Its rows are those of tiles."""
+    """Recomputes the flagged tiles by direct convolution. Its rows are the rows of tiles."""
 
     image: View
     top: int
@@ -182,7 +185,7 @@ class DirectTiles(Kernel):
     #: Scratch for one tile: its padded inputs and its sums, each [row, column, channel].
     patch: View
     sums: View
-    #: From the one to the other.
+    #: The inlined GEMM from `patch` to `sums`.
     convolution: Kernel
     epilogue: Epilogue
 

@@ -1,4 +1,4 @@
-"""The transforms of Winograd's F(2, 3) and F(4, 3), in which 3×3 taps become one product each.
+"""Implements the filter, input and output transforms of Winograd's F(2, 3) and F(4, 3).
 
 A tile's inputs and a filter are evaluated as polynomials at a few points, multiplied there, and
 interpolated back. The points come in pairs of opposite sign, which share their arithmetic. They lie
@@ -21,13 +21,13 @@ from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Index, Pointer, Value, Variable, maximum, select
 
-#: By the side of an output tile. Zero and infinity are points too.
+#: The positive interpolation points, by the side of an output tile. Zero and infinity are added.
 _PAIRS = {2: (1.0,), 4: (0.75, 1.5)}
 TILE_SIDES = tuple(_PAIRS)
 
 
 def transformed_filters(filters: Array, side: int) -> Array:
-    """From [output, 3, 3, input] to [point down, point across, output, input]."""
+    """Computes G g Gᵀ, from [output, 3, 3, input] to [point row, point column, output, input]."""
     points = [0.0, *(sign * point for point in _PAIRS[side] for sign in (1, -1))]
     rows = [np.array([1, p, p * p]) / prod(p - q for q in points if q != p) for p in points]
     matrix = np.array([*rows, [0, 0, 1]])
@@ -37,7 +37,7 @@ def transformed_filters(filters: Array, side: int) -> Array:
     )
 
 
-def _to_points(x: Sequence[Value]) -> list[Value]:
+def _input_transform(x: Sequence[Value]) -> list[Value]:
     if len(x) == 4:
         return [x[2] - x[0], x[2] + x[1], x[2] - x[1], x[3] - x[1]]
     a, b = _PAIRS[4]
@@ -51,7 +51,7 @@ def _to_points(x: Sequence[Value]) -> list[Value]:
     return [first, *paired, last]
 
 
-def _from_points(m: Sequence[Value]) -> list[Value]:
+def _output_transform(m: Sequence[Value]) -> list[Value]:
     if len(m) == 4:
         return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
     a, b = _PAIRS[4]
@@ -64,16 +64,16 @@ def _from_points(m: Sequence[Value]) -> list[Value]:
     ]
 
 
-def _down_columns(
+def _transform_columns(
     transform: Callable[[Sequence[Value]], list[Value]], load: Callable[[int, int], Value], n: int
 ) -> list[tuple[Value, ...]]:
-    """The rows that come of transforming each column."""
+    """Applies a 1-D transform to each column of an n × n tile, and returns the rows."""
     return list(zip(*(transform([load(y, x) for y in range(n)]) for x in range(n)), strict=True))
 
 
 @dataclass(frozen=True)
 class WinogradInputTransform(Windowed):
-    """The window's steps are whole tiles. The output is [1, tile row, tile, point × channel]."""
+    """Computes Bᵀ d B for each tile d. The output is [batch, tile row, tile, point × channel]."""
 
     def emit(self, builder: KernelBuilder) -> None:
         columns, depth = (
@@ -95,14 +95,14 @@ class WinogradInputTransform(Windowed):
         def load(y: int, x: int) -> Value:
             return (corner + require_static(self.window.offset(y, x))).load(length)
 
-        for y, row in enumerate(_down_columns(_to_points, load, side)):
-            for x, value in enumerate(_to_points(row)):
+        for y, row in enumerate(_transform_columns(_input_transform, load, side)):
+            for x, value in enumerate(_input_transform(row)):
                 (into + (y * side + x) * depth).store(value, length)
 
 
 @dataclass(frozen=True)
 class WinogradOutputTransform(Kernel):
-    """Its rows are those of tiles. The epilogue is [batch, row, column, channel]."""
+    """Computes Aᵀ m A for each tile m, then the epilogue. Its rows are the rows of tiles."""
 
     #: [batch, tile row, tile, point × channel]
     products: View
@@ -126,13 +126,13 @@ class WinogradOutputTransform(Kernel):
                     place, block = [batch, row, column, channel], ChannelBlock(0, length, lanes)
                     self._tile(builder, place, columns, block, greatest)
                 magnitudes = [variable.value for variable in greatest]
-                # Rows below the image have no say: they repeat the first.
+                # Rows below the image must not affect the check, so they repeat the first.
                 for y in range(height % side or side, side):
                     is_inside = builder.index(row * side + y) < height
                     for x in range(columns):
                         own = magnitudes[y * columns + x]
                         magnitudes[y * columns + x] = select(is_inside, own, magnitudes[x])
-                self.check.judge(builder, [batch, row, column // side], magnitudes)
+                self.check.flag_tile(builder, [batch, row, column // side], magnitudes)
 
     def _tile(
         self,
@@ -150,7 +150,10 @@ class WinogradOutputTransform(Kernel):
         def load(y: int, x: int) -> Value:
             return (first + (y * (self.side + 2) + x) * channels).load(block.length, block.lanes)
 
-        rows = [_from_points(each) for each in _down_columns(_from_points, load, self.side + 2)]
+        rows = [
+            _output_transform(values)
+            for values in _transform_columns(_output_transform, load, self.side + 2)
+        ]
         pixels = [total for sums in rows for total in sums[:columns]]
         found = self.check.magnitudes(builder, channel, block, pixels, load(1, 1))
         for greatest, magnitude in zip(magnitudes, found, strict=True):
@@ -158,9 +161,9 @@ class WinogradOutputTransform(Kernel):
         top, whole = builder.index(row * self.side), height % self.side or self.side
         for y, sums in enumerate(rows):
             with builder.when(top + y < height) if y >= whole else nullcontext():
-                pieces = [
+                vectors = [
                     OutputVector((x,), block, total) for x, total in enumerate(sums[:columns])
                 ]
                 EpilogueWriter(builder, self.epilogue, [batch, top + y, column, channel]).write(
-                    pieces
+                    vectors
                 )

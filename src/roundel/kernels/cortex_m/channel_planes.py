@@ -1,6 +1,6 @@
-"""Depthwise convolution one channel at a time, from a padded copy of that channel's plane.
+"""Runs depthwise convolution one channel at a time, from a padded copy of that channel's plane.
 
-Neighbours in a plane meet the same few weights, so instructions can take several at once.
+Adjacent pixels of a plane use the same few weights, so one instruction can take several.
 """
 
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from roundel.ir import Array, DType
-from roundel.ir.dims import shape_hint
+from roundel.ir.dims import ceil_div, shape_hint
 from roundel.kernels.cortex_m.requantize import ChannelParams, RequantEmitter
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window, images_in_range
@@ -38,11 +38,14 @@ class RowGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class PlanarDepthwise(Windowed):
-    """Images are dense. The window's `band_rows` is how many output rows the plane serves."""
+    """The loop over bands and channels, which calls a subclass's copy and filter routines.
 
-    finishing: RequantEmitter
-    #: [channel, word]
-    numbers: View
+    Images are dense. The window's `band_rows` is how many output rows the plane serves.
+    """
+
+    requant: RequantEmitter
+    #: Each channel's packed bias, weights and requantization factors: [channel, word].
+    params: View
     #: The input's zero point.
     fill: View
     plane: View
@@ -51,9 +54,9 @@ class PlanarDepthwise(Windowed):
     def of(
         cls, window: Window, layer: ChannelParams, output: View, fill: View, most_bytes: int
     ) -> Self:
-        numbers = View.constant(cls.packed(window, layer))
+        params = View.constant(cls.packed(window, layer))
         blank = View.scratch(DType.INT8, (0,))
-        kernel = cls(window, Epilogue(output), layer.finishing, numbers, fill, blank)
+        kernel = cls(window, Epilogue(output), layer.requant, params, fill, blank)
         rows = require_static(window.outputs[0])
         while rows > kernel.grain and kernel.plane_for(rows).size_in_bytes > most_bytes:
             rows = max(rows * 7 // 8 // kernel.grain, 1) * kernel.grain
@@ -66,18 +69,18 @@ class PlanarDepthwise(Windowed):
     def plane_for(self, rows: int) -> View:
         raise NotImplementedError
 
-    def strands(self) -> Sequence[RowGroup]:
+    def row_groups(self) -> Sequence[RowGroup]:
         raise NotImplementedError
 
     def clear(self, builder: KernelBuilder) -> None:
         raise NotImplementedError
 
-    def copying(self) -> Routine:
-        """Takes a place in the plane, a pixel of the image and a count of a strand's rows."""
+    def copy_routine(self) -> Routine:
+        """Returns the routine that takes a plane address, an image address and a row count."""
         raise NotImplementedError
 
-    def filtering(self) -> Routine:
-        """Takes the plane, the channel's numbers, its first output and a count of rows."""
+    def filter_routine(self) -> Routine:
+        """Returns the routine that takes the plane, `params`, the output and a row count."""
         raise NotImplementedError
 
     @property
@@ -94,7 +97,7 @@ class PlanarDepthwise(Windowed):
     def relative_cost(self, rows: int) -> float:
         row_axis, width = self.window.row_axis, require_static(self.window.outputs[1])
         copied_again = max(row_axis.span / row_axis.stride - 1, 0)
-        bands = -(-rows // (self.window.band_rows or rows))
+        bands = ceil_div(rows, self.window.band_rows or rows)
         return rows + -rows % self.grain + bands * (copied_again * _COPY_SHARE + _CALL_COST / width)
 
     @property
@@ -119,7 +122,7 @@ class PlanarDepthwise(Windowed):
         top = row * window.row_axis.stride - window.padding.top
         bottom = minimum(top + (rows - 1) * window.row_axis.stride + window.row_axis.span, height)
         copies: list[tuple[Pointer, Index, Index]] = []
-        for first, stride, offset, pitch in self.strands():
+        for first, stride, offset, pitch in self.row_groups():
             start, stop = (
                 (maximum(edge - top - first, 0) + (stride - 1)) // stride for edge in (0, bottom)
             )
@@ -131,12 +134,12 @@ class PlanarDepthwise(Windowed):
                 with builder.when(builder.index(count) > 0):
                     position = [*batch, source_row, 0, channel // (channels // depth)]
                     builder.run(
-                        self.copying(), into, builder.pointer(window.image, position), count
+                        self.copy_routine(), into, builder.pointer(window.image, position), count
                     )
             builder.run(
-                self.filtering(),
+                self.filter_routine(),
                 builder.pointer(self.plane),
-                builder.pointer(self.numbers, [channel]),
+                builder.pointer(self.params, [channel]),
                 builder.pointer(output, [*batch, row, 0, channel]),
                 rows,
             )

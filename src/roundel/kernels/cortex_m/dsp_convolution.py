@@ -1,10 +1,10 @@
-"""Convolutions and dense layers by SMLAD, which multiplies two pairs of halfwords.
+"""Implements the int8 GEMM microkernel for Cortex-M4 on SMLAD, which multiplies two int16 pairs.
 
 Weights stay bytes in flash, and widening them would take two instructions for each word. One is
-enough. Weights p and q are stored as the halfword W = 256p + q, and their inputs x and y are spread
-once into a = x - 128 and b = 256y + 127 - x. Then Wa + qb = 256(px + qy) - 32768p - q, so W is used
-as it is loaded, and the bias takes up the constant. W must fit a halfword, and 256 times the
-sum a word. Where they do not, both bytes are widened.
+enough. Weights p and q are stored as the halfword W = 256p + q, and their inputs x and y are
+widened once into a = x - 128 and b = 256y + 127 - x. Then Wa + qb = 256(px + qy) - 32768p - q, so W
+is used as it is loaded, and the bias takes up the constant. W must fit a halfword, and 256 times
+the accumulator a word. Where they do not, both bytes are widened.
 """
 
 from collections.abc import Sequence
@@ -44,22 +44,24 @@ from roundel.lang.assembly import (
 _STEP = 4
 #: For each number of pixels, as many filters as the registers hold.
 _FILTERS = {1: 4, 2: 3, 3: 2}
-#: The steps in a turn of the inner loop. Its code then fits the flash caches of small cores.
-_TURN = 8
+#: The K steps in one iteration of the inner loop. Its code then fits small cores' flash caches.
+_UNROLL = 8
 _INPUTS, _WEIGHTS = R[:2]
 _FREE = ALLOCATABLE[2:]
 
 
 class _Tile(NamedTuple):
+    """Generates the assembly for a register tile of `pixels` pixels by a few filters."""
+
     pixels: int
     channels: int
     steps: int
     #: Whether weights are stored as 256p + q.
     paired: bool
-    shares_factors: bool
-    finishing: RequantEmitter
+    is_per_tensor: bool
+    requant: RequantEmitter
 
-    def spreading(self) -> Routine:
+    def widen_routine(self) -> Routine:
         a = Assembler("spread", "Widens patches, and interleaves them.", "halfwords", "patches")
         sources, mask = R[1 : 1 + self.pixels], R[11]
         firsts, seconds = R[4 : 4 + self.pixels], ALLOCATABLE[7 : 7 + self.pixels]
@@ -81,21 +83,21 @@ class _Tile(NamedTuple):
         return a.finished()
 
     @property
-    def _turns(self) -> int:
-        """Of the inner loop, which takes a tile's last steps."""
-        return (self.steps - 1) // _TURN if self.steps > 2 * _TURN else 0
+    def _iterations(self) -> int:
+        """The trip count of the inner loop, which takes a tile's last K steps."""
+        return (self.steps - 1) // _UNROLL if self.steps > 2 * _UNROLL else 0
 
     @property
     def _output_slot(self) -> int:
         """The stack offset of the output's address."""
-        return 16 if self.shares_factors else 4
+        return 16 if self.is_per_tensor else 4
 
     def _has_counter(self, filters: int) -> bool:
-        """Whether a tile's sums, weights and inputs leave lr free to count the inner loop."""
+        """Checks that accumulators, weights and inputs leave lr free to count the inner loop."""
         return self.pixels * filters + filters + 2 * self.pixels < len(_FREE)
 
-    def product(self) -> Routine:
-        """Multiplies the spread patches by every filter, a tile of filters at a time.
+    def multiply_routine(self) -> Routine:
+        """Multiplies the widened patches by every filter, a tile of filters at a time.
 
         The stack holds the inputs' address, any shared factors, the output's address, the count of
         tiles and, if the inner loop has no counter, the address where the inputs end.
@@ -104,13 +106,13 @@ class _Tile(NamedTuple):
         a = Assembler("multiply", purpose, "halfwords", "weights", "output")
         filters = _FILTERS[self.pixels]
         tiles, rest = divmod(self.channels, filters)
-        *factors, output, count, end = _FREE[: 6 if self.shares_factors else 3]
+        *factors, output, count, end = _FREE[: 6 if self.is_per_tensor else 3]
         stacked = {_INPUTS, *factors, output, count}
         a.offset(output, R[2], 0)
         if factors:
             a.load_words(factors, _WEIGHTS)
         a.constant(count, tiles)
-        if self._turns and not self._has_counter(filters):
+        if self._iterations and not self._has_counter(filters):
             a.offset(end, _INPUTS, self.steps * self.pixels * 2 * _STEP)
             stacked.add(end)
         a("push", frozenset(stacked))
@@ -128,48 +130,56 @@ class _Tile(NamedTuple):
     def _tile(self, a: Assembler, filters: int) -> tuple[Register, Register]:
         """Returns the registers that hold the next output's address and the count."""
         # The first pixel's sums come last, since the others' first step reads the biases there.
-        sums = [_FREE[pixel * filters :][:filters] for pixel in reversed(range(self.pixels))]
+        accumulators = [
+            _FREE[pixel * filters :][:filters] for pixel in reversed(range(self.pixels))
+        ]
         operands = _FREE[self.pixels * filters :]
-        self._accumulate(a, sums, operands)
+        self._accumulate(a, accumulators, operands)
 
         *factors, spare = operands[:4]
-        if self.shares_factors:
+        if self.is_per_tensor:
             a("ldm", SP, frozenset((_INPUTS, *factors)))
-        for column in zip(*sums, strict=True):
-            if not self.shares_factors:
+        for column in zip(*accumulators, strict=True):
+            if not self.is_per_tensor:
                 a.load_words(factors, _WEIGHTS)
-            for total in column:
-                a(*(("asr", total, total, 7) if self.paired else ("lsl", total, total, 1)))
-                self.finishing.on_scalar(a, total, factors, spare)
+            for accumulator in column:
+                a(
+                    *(
+                        ("asr", accumulator, accumulator, 7)
+                        if self.paired
+                        else ("lsl", accumulator, accumulator, 1)
+                    )
+                )
+                self.requant.on_scalar(a, accumulator, factors, spare)
         output, count = operands[:2]
-        if self.shares_factors:
+        if self.is_per_tensor:
             a("ldrd", output, count, At(SP, self._output_slot))
         else:
             a("ldm", SP, frozenset((_INPUTS, output, count)))
         results = Cursor(a, output, range(4096))
-        for pixel, totals in enumerate(reversed(sums)):
-            for channel, total in enumerate(totals):
+        for pixel, pixel_accumulators in enumerate(reversed(accumulators)):
+            for channel, accumulator in enumerate(pixel_accumulators):
                 if pixel or channel:
-                    a("strb", total, results.near(pixel * self.channels + channel))
+                    a("strb", accumulator, results.near(pixel * self.channels + channel))
         # The first result goes last, so that its store can move on to the next tile.
         results.go(0)
-        a("strb", sums[-1][0], results.then(filters))
+        a("strb", accumulators[-1][0], results.then(filters))
         return output, count
 
     def _accumulate(
-        self, a: Assembler, sums: Sequence[Sequence[Register]], operands: Sequence[Register]
+        self, a: Assembler, accumulators: Sequence[Sequence[Register]], operands: Sequence[Register]
     ) -> None:
-        a.load_words(sums[-1], _WEIGHTS)
-        for step in range(self.steps - self._turns * _TURN):
-            self._step(a, sums, operands, is_first=step == 0)
-        if not self._turns:
+        a.load_words(accumulators[-1], _WEIGHTS)
+        for step in range(self.steps - self._iterations * _UNROLL):
+            self._step(a, accumulators, operands, is_first=step == 0)
+        if not self._iterations:
             return
-        has_counter = self._has_counter(len(sums[0]))
+        has_counter = self._has_counter(len(accumulators[0]))
         if has_counter:
-            a.constant(LR, self._turns)
+            a.constant(LR, self._iterations)
         top = a.here()
-        for _ in range(_TURN):
-            self._step(a, sums, operands, is_first=False)
+        for _ in range(_UNROLL):
+            self._step(a, accumulators, operands, is_first=False)
         if has_counter:
             a("subs", LR, LR, 1)
         else:
@@ -180,17 +190,18 @@ class _Tile(NamedTuple):
     def _step(
         self,
         a: Assembler,
-        sums: Sequence[Sequence[Register]],
+        accumulators: Sequence[Sequence[Register]],
         operands: Sequence[Register],
         *,
         is_first: bool,
     ) -> None:
-        weights, inputs = operands[: len(sums[0])], operands[len(sums[0]) :]
+        weights, inputs = operands[: len(accumulators[0])], operands[len(accumulators[0]) :]
         at_once = len(inputs) >= 2 * self.pixels
-        halves = inputs[: self.pixels], inputs[self.pixels * at_once :][: self.pixels]
+        second_start = self.pixels if at_once else 0
+        halves = inputs[: self.pixels], inputs[second_start:][: self.pixels]
         for second, half in enumerate(halves):
             if not (second and at_once):
-                a.load_words(inputs[: self.pixels * (1 + at_once)], _INPUTS)
+                a.load_words(inputs[: second_start + self.pixels], _INPUTS)
             if not self.paired:
                 a.load_words(weights, _WEIGHTS, moves=bool(second))
             elif not second:
@@ -198,10 +209,12 @@ class _Tile(NamedTuple):
             for weight in weights if second or not self.paired else ():
                 rotated = second and not self.paired
                 a("sxtb16", weight, Shifted(weight, "ror", 8) if rotated else weight)
-            for totals, x in zip(sums, reversed(half), strict=True):
-                before = sums[-1] if is_first and not second else totals
-                for total, weight, addend in zip(totals, weights, before, strict=True):
-                    a("smlad", total, x, weight, addend)
+            for pixel_accumulators, x in zip(accumulators, reversed(half), strict=True):
+                before = accumulators[-1] if is_first and not second else pixel_accumulators
+                for accumulator, weight, addend in zip(
+                    pixel_accumulators, weights, before, strict=True
+                ):
+                    a("smlad", accumulator, x, weight, addend)
 
 
 @dataclass(frozen=True)
@@ -213,30 +226,31 @@ class DspConvolution(Im2colConvolution):
 
     @classmethod
     def of(cls, window: Window, layer: ChannelParams, output: View, fill: View) -> "DspConvolution":
-        weights, starts = in_steps(layer.filters, _STEP), layer.starts
+        weights, biases = in_steps(layer.filters, _STEP), layer.biases
         p, q = (weights[..., half::2].astype(np.int64) for half in (0, 1))
-        paired = layer.reach < SMALL_SUM and bool((256 * p + q >= -(2**15)).all())
+        paired = layer.accumulator_bound < SMALL_SUM and bool((256 * p + q >= -(2**15)).all())
         if paired:
             weights = (256 * p + q).astype(np.int16)
-            starts = 256 * starts + (2**15 * p + q).sum(axis=(1, 2))
+            biases = 256 * biases + (2**15 * p + q).sum(axis=(1, 2))
         channels, steps, _ = weights.shape
-        pixels, shared = pixels_in_tile(window), layer.shares_factors
-        parts = [layer.factors[0]] * shared
+        pixels, shared = pixels_in_tile(window), layer.is_per_tensor
+        parts = [layer.factors[0]] if shared else []
         for first in range(0, channels, _FILTERS[pixels]):
             group = slice(first, first + _FILTERS[pixels])
-            parts += [starts[group], weights[group].transpose(1, 0, 2)]
-            parts += [layer.factors[group]] * (not shared)
+            parts += [biases[group], weights[group].transpose(1, 0, 2)]
+            if not shared:
+                parts.append(layer.factors[group])
         return cls(
             window,
             Epilogue(output),
             patch_scratch(window, steps * _STEP),
             fill,
-            _Tile(pixels, channels, steps, paired, shared, layer.finishing),
+            _Tile(pixels, channels, steps, paired, shared, layer.requant),
             View.constant(as_words(*parts)),
             View.scratch(DType.INT32, (steps, 2, pixels)),
         )
 
     def multiply(self, builder: KernelBuilder, patches: Pointer, output: Pointer) -> None:
         halfwords = builder.pointer(self.halfwords)
-        builder.run(self.tile.spreading(), halfwords, patches)
-        builder.run(self.tile.product(), halfwords, builder.pointer(self.weights), output)
+        builder.run(self.tile.widen_routine(), halfwords, patches)
+        builder.run(self.tile.multiply_routine(), halfwords, builder.pointer(self.weights), output)

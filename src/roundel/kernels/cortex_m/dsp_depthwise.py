@@ -1,4 +1,4 @@
-"""Depthwise convolution by SMLAD, on planes of halfwords: two neighbours meet two taps at once."""
+"""Implements depthwise convolution on SMLAD, which applies two taps to two pixels of a plane."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,20 +30,20 @@ from roundel.ops.core.shapes import WindowAxis
 
 #: All but the three pointers. The counts of rows and columns wait on the stack.
 _FREE = ALLOCATABLE[3:]
-#: Of those, two hold inputs, and finishing needs four.
-_MOST_COLUMNS = 6
-_MOST_WEIGHT_WORDS = 6
-_COPIES_IN_A_TURN = 12
+#: Of the free registers, two hold inputs, and requantization needs four.
+_MAX_COLUMNS = 6
+_MAX_WEIGHT_WORDS = 6
+_UNROLLED_COPIES = 12
 #: The offsets that both LDR and LDRD take, and the longest step that both post-index by.
 _LOAD_REACH = range(-255, 1021)
-_MOST_POST_INDEX = 255
+_MAX_POST_INDEX = 255
 
-#: The taps that the lower and upper half of a word meet or hold.
+#: The filter taps that belong to the lower and the upper half of a word.
 _Pair: TypeAlias = tuple[int | None, int | None]
 
 
 def _pairs(column_axis: WindowAxis, column: int) -> dict[int, _Pair]:
-    """For each word of a row of the plane that an output reads, the taps that meet it."""
+    """Maps each word of a plane's row that an output column reads to the taps that apply to it."""
     taps = {
         column * column_axis.stride + tap * column_axis.dilation: tap
         for tap in range(column_axis.taps)
@@ -53,25 +53,25 @@ def _pairs(column_axis: WindowAxis, column: int) -> dict[int, _Pair]:
 
 
 def _weight_words(column_axis: WindowAxis) -> list[_Pair]:
-    """The words that one row of a filter is stored as. A lone tap may be found in any of them."""
-    met = [pair for column in (0, 1) for pair in _pairs(column_axis, column).values()]
-    words = list(dict.fromkeys(pair for pair in met if None not in pair))
+    """Returns the tap pairs that store one filter row. A lone tap is taken from any of them."""
+    tap_pairs = [pair for column in (0, 1) for pair in _pairs(column_axis, column).values()]
+    words = list(dict.fromkeys(pair for pair in tap_pairs if None not in pair))
     lone = [tap for tap in range(column_axis.taps) if not any(tap in word for word in words)]
     return [*words, *zip(lone[::2], [*lone[1::2], None], strict=False)]
 
 
 def fits_registers(window: Window) -> bool:
-    return len(_weight_words(window.column_axis)) <= _MOST_WEIGHT_WORDS
+    return len(_weight_words(window.column_axis)) <= _MAX_WEIGHT_WORDS
 
 
 @dataclass(frozen=True)
 class DspDepthwise(PlanarDepthwise):
     @classmethod
     def packed(cls, window: Window, layer: ChannelParams) -> Array:
-        """The bias, each row's weights, then the factors. Finishing wants sums doubled."""
+        """Packs the bias, each row's weights and the factors. SMMLAR needs the sums doubled."""
         taps = [tap or 0 for word in _weight_words(window.column_axis) for tap in word]
         weights = 2 * layer.filters[:, :, taps, 0].astype(np.int16)
-        parts = zip(2 * layer.starts[:, np.newaxis], weights, layer.factors, strict=True)
+        parts = zip(2 * layer.biases[:, np.newaxis], weights, layer.factors, strict=True)
         return np.stack([as_words(*channel) for channel in parts])
 
     @property
@@ -86,7 +86,7 @@ class DspDepthwise(PlanarDepthwise):
     def plane_for(self, rows: int) -> View:
         return View.scratch(DType.INT16, (self.window.row_axis.reach(rows), self._pitch))
 
-    def strands(self) -> Sequence[RowGroup]:
+    def row_groups(self) -> Sequence[RowGroup]:
         return [RowGroup(0, 1, self.window.padding.left, self._pitch)]
 
     def clear(self, builder: KernelBuilder) -> None:
@@ -97,12 +97,12 @@ class DspDepthwise(PlanarDepthwise):
                 for offset in range(count):
                     (into + offset).store(fill)
 
-    def copying(self) -> Routine:
+    def copy_routine(self) -> Routine:
         a = Assembler("widen", "Copies one channel to a plane.", "plane", "image", "rows")
         *_, width, depth = shape_hint(self.window.image.shape)
         plane, image = Cursor(a, R[0], range(4096)), Cursor(a, R[1], range(4096))
         with a.repeat(R[2]):
-            for columns in a.pieces(width, _COPIES_IN_A_TURN, R[3]):
+            for columns in a.pieces(width, _UNROLLED_COPIES, R[3]):
                 # Loads that follow each other take a cycle less.
                 for first in range(0, columns, 2):
                     held = dict(zip(range(first, columns), (R[12], LR), strict=False))
@@ -115,11 +115,11 @@ class DspDepthwise(PlanarDepthwise):
             plane.next_origin(2 * (self._pitch - width))
         return a.finished()
 
-    def filtering(self) -> Routine:
-        a = Assembler("filter", "One channel's rows.", "plane", "numbers", "output", "rows")
+    def filter_routine(self) -> Routine:
+        a = Assembler("filter", "One channel's rows.", "plane", "params", "output", "rows")
         column_axis = self.window.column_axis
         *_, width, channels = shape_hint(self.epilogue.output.shape)
-        most = min(len(_FREE) - 2 - len(_weight_words(column_axis)), _MOST_COLUMNS)
+        most = min(len(_FREE) - 2 - len(_weight_words(column_axis)), _MAX_COLUMNS)
         # Each tile must start on a word of the plane.
         tile = width if width <= most else most - most % 2
         # A tile starts within the plane's first row, so one end address serves every tile.
@@ -138,40 +138,42 @@ class DspDepthwise(PlanarDepthwise):
             a.offset(R[2], R[2], columns * channels)
         return a.finished()
 
-    def _tile(self, a: Assembler, sums: Sequence[Register], spare: Sequence[Register]) -> None:
+    def _tile(
+        self, a: Assembler, accumulators: Sequence[Register], spare: Sequence[Register]
+    ) -> None:
         row_axis, column_axis = self.window.row_axis, self.window.column_axis
-        plane, numbers = Cursor(a, R[0], _LOAD_REACH), R[1]
+        plane, params = Cursor(a, R[0], _LOAD_REACH), R[1]
         stored = _weight_words(column_axis)
         inputs, weights = spare[:2], dict(zip(stored, spare[2:], strict=False))
-        met = [_pairs(column_axis, column) for column in range(len(sums))]
-        words = sorted({word for pairs in met for word in pairs})
-        # The bias waits in the last sum, which is the last to be begun.
-        a("ldr", sums[-1], At(numbers))
-        begun = {sums[-1]}
+        tap_pairs = [_pairs(column_axis, column) for column in range(len(accumulators))]
+        words = sorted({word for pairs in tap_pairs for word in pairs})
+        # The bias is held in the last accumulator, which is the last to be initialized.
+        a("ldr", accumulators[-1], At(params))
+        initialized = {accumulators[-1]}
         for row in range(row_axis.taps):
-            _load(a, list(weights.values()), numbers, 4 + 4 * row * len(stored))
+            _load(a, list(weights.values()), params, 4 + 4 * row * len(stored))
             for first in dict.fromkeys(word - word % 2 for word in words):
                 here = [word for word in (first, first + 1) if word in words]
                 position = 2 * row * row_axis.dilation * self._pitch + 4 * here[0]
                 address: At | After = plane.near(position)
-                if position == 0 and self._row_step <= _MOST_POST_INDEX:
+                if position == 0 and self._row_step <= _MAX_POST_INDEX:
                     address = plane.then(self._row_step)
                 a("ldrd" if len(here) == 2 else "ldr", *inputs[: len(here)], address)
                 for word, x in zip(here, inputs, strict=False):
-                    for total, pairs in zip(sums, met, strict=True):
+                    for accumulator, pairs in zip(accumulators, tap_pairs, strict=True):
                         if word in pairs:
-                            addend = total if total in begun else sums[-1]
-                            _multiply(a, total, x, pairs[word], weights, addend)
-                            begun.add(total)
+                            addend = accumulator if accumulator in initialized else accumulators[-1]
+                            _multiply(a, accumulator, x, pairs[word], weights, addend)
+                            initialized.add(accumulator)
         plane.next_origin(self._row_step)
 
-        _load(a, spare[:3], numbers, 4 + 4 * row_axis.taps * len(stored))
+        _load(a, spare[:3], params, 4 + 4 * row_axis.taps * len(stored))
         output = self.epilogue.output
         results = Cursor(a, R[2], range(4096))
-        for total in sums:
-            self.finishing.on_scalar(a, total, spare[:3], spare[3])
-        for column, total in enumerate(sums):
-            a("strb", total, results.near(column * require_static(output.shape[3])))
+        for accumulator in accumulators:
+            self.requant.on_scalar(a, accumulator, spare[:3], spare[3])
+        for column, accumulator in enumerate(accumulators):
+            a("strb", accumulator, results.near(column * require_static(output.shape[3])))
         results.next_origin(require_static(output.strides[1]))
 
 
@@ -183,15 +185,15 @@ def _load(a: Assembler, registers: Sequence[Register], base: Register, offset: i
 
 def _multiply(
     a: Assembler,
-    total: Register,
+    accumulator: Register,
     x: Register,
     taps: _Pair,
     weights: dict[_Pair, Register],
     addend: Register,
 ) -> None:
     if None not in taps:
-        a("smlad", total, x, weights[taps], addend)
+        a("smlad", accumulator, x, weights[taps], addend)
         return
     half = int(taps[0] is None)
     word = next(word for word in weights if taps[half] in word)
-    a(f"smla{'bt'[half]}{'bt'[word.index(taps[half])]}", total, x, weights[word], addend)
+    a(f"smla{'bt'[half]}{'bt'[word.index(taps[half])]}", accumulator, x, weights[word], addend)

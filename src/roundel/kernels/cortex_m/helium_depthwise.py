@@ -1,7 +1,7 @@
-"""Depthwise convolution with a lane for each of four rows.
+"""Implements depthwise convolution for Helium (MVE), with four output rows in the four lanes.
 
-Helium multiplies and adds only by a scalar, so the lanes must share their weight: one channel.
-A plane holds each column's rows side by side, apart for each remainder of the stride.
+Helium's multiply-accumulate takes a scalar weight, so all lanes must be of one channel. The plane
+is stored transposed, with each column's rows contiguous, and once for each phase of the stride.
 """
 
 from collections.abc import Sequence
@@ -22,11 +22,11 @@ from roundel.lang.assembly import Assembler, At, Cursor, Q, R, Register, Routine
 
 _LANES = 4
 _REACH = range(-127, 128)
-_SUMS, _SPARE, _ROW_OFFSETS = Q[:6], Q[6], Q[7]
+_ACCUMULATORS, _SPARE, _ROW_OFFSETS = Q[:6], Q[6], Q[7]
 _BIAS, _FACTORS = R[4], R[5:8]
 #: The count of rows in r3 is not needed once the loop over them has begun.
 _WEIGHTS = R[3], R[8], *R[10:13]
-_COPIES_IN_A_TURN = 12
+_UNROLLED_COPIES = 12
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class HeliumDepthwise(PlanarDepthwise):
 
     @classmethod
     def packed(cls, window: Window, layer: ChannelParams) -> Array:
-        """The bias, the factors, then the weights."""
-        numbers = np.column_stack([layer.starts, layer.vector_factors])
-        parts = zip(numbers, in_steps(layer.filters, 4), strict=True)
+        """Packs each channel's bias, requantization factors and weights, in that order."""
+        params = np.column_stack([layer.biases, layer.vector_factors])
+        parts = zip(params, in_steps(layer.filters, 4), strict=True)
         return np.stack([as_words(*channel) for channel in parts])
 
     @property
@@ -58,7 +58,7 @@ class HeliumDepthwise(PlanarDepthwise):
             self.plane.offset_of([self._remainders.index(remainder), column, slot])
         )
 
-    def strands(self) -> Sequence[RowGroup]:
+    def row_groups(self) -> Sequence[RowGroup]:
         stride, left = self.window.row_axis.stride, self.window.padding.left
         return [RowGroup(row, stride, self._place(row, left), 1) for row in self._remainders]
 
@@ -67,7 +67,7 @@ class HeliumDepthwise(PlanarDepthwise):
             fill = builder.pointer(self.fill).load()
             copy_run(builder, builder.pointer(self.plane), fill, self.plane.size_in_bytes)
 
-    def copying(self) -> Routine:
+    def copy_routine(self) -> Routine:
         a = Assembler("transpose", "Copies one channel to a plane.", "plane", "image", "rows")
         *_, width, depth = shape_hint(self.window.image.shape)
         step, pitch = (
@@ -77,7 +77,7 @@ class HeliumDepthwise(PlanarDepthwise):
         plane = Cursor(a, R[0], _REACH)
         _lane_offsets(a, Q[1], step)
         with a.over_lanes(R[2]):
-            for columns in a.pieces(width, _COPIES_IN_A_TURN, R[3]):
+            for columns in a.pieces(width, _UNROLLED_COPIES, R[3]):
                 for column in range(columns):
                     a("vldrb.s32", Q[0], At(R[1], Q[1]))
                     a.offset(R[1], R[1], depth)
@@ -87,47 +87,51 @@ class HeliumDepthwise(PlanarDepthwise):
             a.offset(R[1], R[1], _LANES * step - width * depth)
         return a.finished()
 
-    def filtering(self) -> Routine:
-        a = Assembler("filter", "One channel's rows.", "plane", "numbers", "output", "rows")
+    def filter_routine(self) -> Routine:
+        a = Assembler("filter", "One channel's rows.", "plane", "params", "output", "rows")
         *_, width, channels = shape_hint(self.epilogue.output.shape)
         _lane_offsets(a, _ROW_OFFSETS, width * channels)
         a.load_words([_BIAS, *_FACTORS], R[1])
         saved = frozenset((R[0], R[2], R[3], R[12]))
-        for columns in a.pieces(width, len(_SUMS), R[12]):
+        for columns in a.pieces(width, len(_ACCUMULATORS), R[12]):
             a("push", saved)
             with a.over_lanes(R[3]):
-                self._tile(a, _SUMS[:columns])
+                self._tile(a, _ACCUMULATORS[:columns])
             a("pop", saved)
             a.offset(R[0], R[0], self._place(0, columns * self.window.column_axis.stride))
             a.offset(R[2], R[2], columns * channels)
         return a.finished()
 
-    def _tile(self, a: Assembler, sums: Sequence[Register]) -> None:
+    def _tile(self, a: Assembler, accumulators: Sequence[Register]) -> None:
         row_axis, column_axis = self.window.row_axis, self.window.column_axis
         plane = Cursor(a, R[0], _REACH)
-        for total in sums:
-            a("vdup.32", total, _BIAS)
+        for accumulator in accumulators:
+            a("vdup.32", accumulator, _BIAS)
         for row in range(row_axis.taps):
             for first in range(0, column_axis.taps, len(_WEIGHTS)):
                 # Each input is loaded once, and goes to every sum that needs it.
                 uses: dict[int, list[tuple[Register, Register]]] = {}
                 for tap, weight in zip(range(first, column_axis.taps), _WEIGHTS, strict=False):
                     a("ldrsb", weight, At(R[1], row * column_axis.taps + tap))
-                    for column, total in enumerate(sums):
-                        met = column * column_axis.stride + tap * column_axis.dilation
-                        uses.setdefault(met, []).append((total, weight))
-                for met in sorted(uses):
-                    a("vldrb.s32", _SPARE, plane.at(self._place(row * row_axis.dilation, met)))
-                    for total, weight in uses[met]:
-                        a("vmla.s32", total, _SPARE, weight)
+                    for column, accumulator in enumerate(accumulators):
+                        input_column = column * column_axis.stride + tap * column_axis.dilation
+                        uses.setdefault(input_column, []).append((accumulator, weight))
+                for input_column in sorted(uses):
+                    a(
+                        "vldrb.s32",
+                        _SPARE,
+                        plane.at(self._place(row * row_axis.dilation, input_column)),
+                    )
+                    for accumulator, weight in uses[input_column]:
+                        a("vmla.s32", accumulator, _SPARE, weight)
         plane.next_origin(_LANES)
 
         *_, width, channels = shape_hint(self.epilogue.output.shape)
         results = Cursor(a, R[2], _REACH)
-        for column, total in enumerate(sums):
-            self.finishing.on_vector(a, total, _FACTORS, _SPARE)
+        for column, accumulator in enumerate(accumulators):
+            self.requant.on_vector(a, accumulator, _FACTORS, _SPARE)
             results.go(column * channels)
-            a("vstrb.32", total, At(R[2], _ROW_OFFSETS))
+            a("vstrb.32", accumulator, At(R[2], _ROW_OFFSETS))
         results.next_origin(_LANES * width * channels)
 
 

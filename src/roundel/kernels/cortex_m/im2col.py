@@ -1,4 +1,7 @@
-"""Convolution a few pixels at a time, each from its window laid out as one run of bytes."""
+"""Runs convolution by partial im2col: it copies a few pixels' windows into contiguous patches.
+
+Only one tile's patches exist at a time, so the scratch is small. A 1×1 layer needs no copy.
+"""
 
 from dataclasses import dataclass
 from math import prod
@@ -15,25 +18,25 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Pointer, maximum, minimum
 from roundel.ops.core.shapes import WindowAxis
 
-_MOST_PIXELS = 3
+_MAX_PIXELS = 3
 #: The loads and stores that a copy may take before it becomes a loop.
 _UNROLLED_COPIES = 12
 
 
 def pixels_in_tile(window: Window) -> int:
-    return min(size_hint(window.rows * window.outputs[1]), _MOST_PIXELS)
+    return min(size_hint(window.rows * window.outputs[1]), _MAX_PIXELS)
 
 
 def in_steps(filters: Array, step: int) -> Array:
-    """As [channel, step, depth], with zeros to fill the last step."""
+    """Reshapes filters to [channel, K step, depth], padding the last step with zeros."""
     flat = filters.reshape(len(filters), -1)
     return np.pad(flat, [(0, 0), (0, -flat.shape[1] % step)]).reshape(len(flat), -1, step)
 
 
 def patch_scratch(window: Window, depth: int) -> View | None:
-    """Room for a tile's patches, unless the image's own pixels will do."""
-    slides = window.row_axis, window.column_axis
-    as_stored = all((slide.taps, slide.stride) == (1, 1) for slide in slides)
+    """Returns the im2col buffer for one tile, or None if the image can be read in place."""
+    axes = window.row_axis, window.column_axis
+    as_stored = all((axis.taps, axis.stride) == (1, 1) for axis in axes)
     if as_stored and window.padding.is_empty and window.image.shape[-1] == depth:
         return None
     return View.scratch(DType.INT8, (pixels_in_tile(window), depth))
@@ -41,9 +44,12 @@ def patch_scratch(window: Window, depth: int) -> View | None:
 
 @dataclass(frozen=True)
 class Im2colConvolution(Windowed):
-    """Images are dense. Tiles run on from row to row, and the last backs up to stay whole."""
+    """The loop over tiles of pixels, which gathers patches and calls a subclass's `multiply`.
 
-    #: [pixel, the window's bytes and then any]
+    Images are dense. Tiles run on from row to row, and the last one backs up to stay whole.
+    """
+
+    #: The im2col buffer: [pixel, the window's bytes and then padding].
     patches: View | None
     #: The input's zero point.
     fill: View
@@ -146,14 +152,14 @@ class Im2colConvolution(Windowed):
             _copy(builder, into, builder.pointer(window.image, [*batch, *pixel]), depth)
 
 
-def _taps_inside(first: Index, slide: WindowAxis, length: int) -> tuple[Index, Index]:
-    """The range of a filter's taps that meet the image, when the first meets pixel `first`."""
-    start, stop = (maximum(edge - first, 0) + (slide.dilation - 1) for edge in (0, length))
-    return start // slide.dilation, minimum(stop // slide.dilation, slide.taps)
+def _taps_inside(first: Index, axis: WindowAxis, length: int) -> tuple[Index, Index]:
+    """Returns the range of taps that fall inside the image, when tap 0 is at pixel `first`."""
+    start, stop = (maximum(edge - first, 0) + (axis.dilation - 1) for edge in (0, length))
+    return start // axis.dilation, minimum(stop // axis.dilation, axis.taps)
 
 
 def _pieces(builder: KernelBuilder, length: int) -> list[tuple[int, int]]:
-    """The offsets and size of the fewest equal accesses that cover some bytes. Two may overlap."""
+    """Returns the (offset, size) of the fewest equal accesses that cover a run. Two may overlap."""
     size = next(n for n in (4 * builder.isa.lanes, 4, 1) if n <= length)
     return [(min(offset, length - size), size) for offset in range(0, length, size)]
 

@@ -1,4 +1,16 @@
-"""Contract: convolution and matrix product, a tile of pixels by channels at a time."""
+"""Emits the GEMM loop nest for convolution and matrix multiplication, with implicit im2col.
+
+M is the output pixels, N the output channels, and K the filter's rows, columns and input channels.
+No im2col matrix is built: the K loop reads each pixel's window straight from the padded NHWC image.
+A matmul is the case of an image that is one pixel wide. From the outside in:
+
+for each band of output rows whose input fits the cache
+    for each group, and each panel of packed weights
+        for each register tile of pixels
+            set the accumulators to the bias
+            for each K step: run the microkernel, and prefetch the next panel
+            run the epilogue (requantization, activation, fused operators) and store
+"""
 
 from __future__ import annotations
 
@@ -8,6 +20,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.ir import Dim
+from roundel.ir.dims import ceil_div
 from roundel.kernels.epilogue import EpilogueWriter, OutputVector
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel
 from roundel.kernels.gemm.tiling import Tile
@@ -21,92 +34,95 @@ _STREAM_BYTES = 4096
 
 
 class KLoop(NamedTuple):
-    """The order in which a window's inputs are read: runs of neighbours, a step at a time."""
+    """The reduction loop over a window: filter rows, contiguous runs in each, and their steps."""
 
     rows: int
     runs_per_row: int
     run_length: Dim
-    #: The inputs in a step. A short last step backs up, so that it stays within its run.
+    #: The inputs in a step. A short last step backs up to stay within its run, and the inputs that
+    #: it reads twice meet zero weights.
     depth: int
 
     @property
     def steps_per_run(self) -> Dim:
-        return (
-            self.run_length
-            if self.depth == 1
-            else -(-require_static(self.run_length) // self.depth)
-        )
+        if self.depth == 1:
+            return self.run_length
+        return ceil_div(require_static(self.run_length), self.depth)
 
     @property
     def steps(self) -> Dim:
         return self.rows * self.runs_per_row * self.steps_per_run
 
 
-class Lookahead(NamedTuple):
-    #: How many bytes past a panel's first the next prefetch goes, and how that grows with each.
+class PrefetchCursor(NamedTuple):
+    #: The byte offset of the next prefetch from the panel's start. Each one adds `stride` to it.
     distance: Variable
     stride: Index
 
 
 class Panel(NamedTuple):
-    """The weights of the output channels that a tile computes."""
+    """The weights, for all of K, of the output channels that one register tile computes."""
 
     first: Pointer
-    #: How far apart the weights of two steps are.
+    #: The distance between the weights of two K steps.
     stride: Index
     blocks: Sequence[ChannelBlock]
-    lookahead: Lookahead | None = None
+    prefetch_cursor: PrefetchCursor | None = None
     #: Other than 1 only where a block is one channel.
     channel_stride: int = 1
 
 
 @dataclass(frozen=True)
 class PackedWeights:
+    """Constant weights, packed into panels in the order that the microkernel reads them."""
+
     #: [group, one panel after another]
     view: View
     per_channel: int
-    #: How many lines of the next panel a span of steps asks for, which may be none.
+    #: How many cache lines of the next panel to prefetch in each `span` K steps. It may be zero.
     prefetches: int
     span: int
-    #: The channels of a panel, if each is followed by the block of an offset product.
+    #: The channels in a panel, if each panel also has a block for the weight offset, or else 0.
     offset_after: int = 0
 
     def panel(
         self,
         builder: KernelBuilder,
-        walk: KLoop,
-        place: Sequence[Index],
+        k_loop: KLoop,
+        origin: Sequence[Index],
         blocks: Sequence[ChannelBlock],
         tiles: Index,
     ) -> Panel:
-        """At a group and a channel. The next is fetched while the tiles use this one."""
-        group, channel = place
+        """Returns the panel at a (group, channel), set to prefetch the next over `tiles` tiles."""
+        group, channel = origin
         lanes, size = sum(block.lanes for block in blocks), self.view.element.bytes
         if self.offset_after:
             channel += channel // self.offset_after * builder.isa.lanes
         first = builder.pointer(self.view, [group, channel * self.per_channel])
         if not self.prefetches:
-            return Panel(first, lanes * walk.depth, blocks)
-        shares = maximum(tiles, 1) * self.prefetches
-        span_bytes = self.span * lanes * walk.depth * size
-        stride = minimum((shares + (span_bytes - 1)) // shares, CACHE_LINE)
+            return Panel(first, lanes * k_loop.depth, blocks)
+        prefetch_count = maximum(tiles, 1) * self.prefetches
+        span_bytes = self.span * lanes * k_loop.depth * size
+        stride = minimum((prefetch_count + (span_bytes - 1)) // prefetch_count, CACHE_LINE)
         # A lone tile has no time to fetch a whole panel ahead, and keeps just ahead of itself.
-        is_alone = isinstance(tiles, int) and tiles == 1
-        ahead = _STREAM_BYTES if is_alone else lanes * self.per_channel * size
+        is_only_tile = isinstance(tiles, int) and tiles == 1
+        ahead = _STREAM_BYTES if is_only_tile else lanes * self.per_channel * size
         distance = builder.variable(builder.index(ahead))
-        return Panel(first, lanes * walk.depth, blocks, Lookahead(distance, stride))
+        return Panel(first, lanes * k_loop.depth, blocks, PrefetchCursor(distance, stride))
 
 
 @dataclass(frozen=True)
 class ConvGemm(Windowed):
-    walk: KLoop
-    product: Microkernel
+    """A convolution or matmul as a tiled GEMM. `conv_gemm_plan.conv_gemm` builds it."""
+
+    k_loop: KLoop
+    microkernel: Microkernel
     tile: Tile
     groups: int
-    #: A plain view is [*batch, step, channel].
+    #: Weights that come at run time are a plain view: [*batch, K step, channel].
     weights: PackedWeights | View
     bias: View | None
-    #: Whether its rows are the groups or else the panels, so that a thread reads fewer weights.
+    #: Whether threads split the groups or panels, and not the image rows, to read fewer weights.
     by_channels: bool = False
 
     @property
@@ -114,7 +130,7 @@ class ConvGemm(Windowed):
         if not self.by_channels:
             return super().rows
         channels = require_static(self.epilogue.output.shape[-1])
-        return self.groups if self.groups > 1 else -(-channels // self.tile.channels)
+        return self.groups if self.groups > 1 else ceil_div(channels, self.tile.channels)
 
     @property
     def grain(self) -> int:
@@ -135,25 +151,27 @@ class ConvGemm(Windowed):
         )
         every_row = 0, builder.size(window.rows)
         for band in window.bands(builder, every_row) if self.by_channels else self.bands(builder):
-            is_known = isinstance(height, int)
+            is_static = isinstance(height, int)
             in_band = (
-                window.band_rows or require_static(height) if is_known else band.end - band.first
+                window.band_rows or require_static(height) if is_static else band.end - band.first
             )
             tiles = (
-                (in_band + (tile.rows - 1)) // tile.rows * -(-require_static(width) // tile.columns)
+                (in_band + (tile.rows - 1))
+                // tile.rows
+                * ceil_div(require_static(width), tile.columns)
             )
             with builder.loop(*groups) as group:
                 for in_group, length in self._panels(builder, per_group):
-                    channel, blocks = group * per_group + in_group, self.product.blocks(length)
-                    blocks = self.product.with_offset(blocks)
+                    channel, blocks = group * per_group + in_group, self.microkernel.blocks(length)
+                    blocks = self.microkernel.with_offset(blocks)
                     if isinstance(self.weights, View):
                         first = builder.pointer(self.weights, [*band.batch, 0, channel])
                         panel = Panel(first, builder.size(self.weights.strides[-2]), blocks)
-                        spacing = require_static(self.weights.strides[-1]) // self.walk.depth
+                        spacing = require_static(self.weights.strides[-1]) // self.k_loop.depth
                         panel = panel._replace(channel_stride=spacing)
                     else:
                         panel = self.weights.panel(
-                            builder, self.walk, (group, in_group), blocks, tiles
+                            builder, self.k_loop, (group, in_group), blocks, tiles
                         )
                     for row, rows in builder.sweep(band.first, band.end, *tile.heights(height)):
                         for column, columns in builder.sweep(
@@ -165,7 +183,7 @@ class ConvGemm(Windowed):
                             )
 
     def _panels(self, builder: KernelBuilder, channels: Index) -> Iterator[tuple[Index, int]]:
-        """Yields, inside loops, the first channel and the number of them."""
+        """Yields, inside loops, each panel's first channel and its number of channels."""
         size = self.tile.channels
         if not self.by_channels or self.groups > 1:
             yield from builder.sweep(0, channels, size, builder.isa.lanes)
@@ -187,12 +205,15 @@ class ConvGemm(Windowed):
         origin: tuple[Index, Index, Index],
         pixels: Sequence[tuple[int, int]],
     ) -> None:
-        window, product = self.window, self.product
-        blocks = panel.blocks[: len(panel.blocks) - product.has_weight_offset]
+        """Emits one register tile: its accumulators, the K loop and the epilogue."""
+        window, microkernel = self.window, self.microkernel
+        blocks = panel.blocks[:-1] if microkernel.has_weight_offset else panel.blocks
         row, column, channel = origin
-        starts = self.starts(builder, self.bias, product.accumulator_type, channel, blocks)
-        starts += [builder.constant(starts[0].type, 0)] * product.has_weight_offset
-        sums = product.start(starts, len(pixels))
+        initial = self.load_bias(builder, self.bias, microkernel.accumulator_type, channel, blocks)
+        zero = builder.constant(initial[0].type, 0)
+        if microkernel.has_weight_offset:
+            initial.append(zero)
+        accumulators = microkernel.init_accumulators(initial, len(pixels))
         corner = window.corner(builder, band, row, column)
         if self.groups > 1:
             corner += group * (require_static(window.image.shape[-1]) // self.groups)
@@ -203,37 +224,50 @@ class ConvGemm(Windowed):
         packed = self.weights if isinstance(self.weights, PackedWeights) else None
         # On NEON one pixel's loads leave no slots for prefetches, and the CPU follows one stream.
         has_slots = len(pixels) > 1 or not builder.isa.has_lane_multiply
-        for inputs, available, weights in self._steps(builder, corner, panel, len(pixels)):
-            if packed and has_slots and (lookahead := panel.lookahead):
-                for _ in range(-(-packed.prefetches * len(weights) // product.span)):
-                    panel.first.prefetch(lookahead.distance.value)
-                    lookahead.distance.value += lookahead.stride
-            each = [inputs + offset for offset in offsets]
+        for inputs, available, weights in self._k_steps(builder, corner, panel, len(pixels)):
+            prefetch_cursor = panel.prefetch_cursor
+            if packed and has_slots and prefetch_cursor:
+                for _ in range(ceil_div(packed.prefetches * len(weights), microkernel.span)):
+                    panel.first.prefetch(prefetch_cursor.distance.value)
+                    prefetch_cursor.distance.value += prefetch_cursor.stride
+            pixel_inputs = [inputs + offset for offset in offsets]
             spaced = [b._replace(start=b.start * panel.channel_stride) for b in panel.blocks]
-            product.steps(sums, each, weights, spaced, available=available, padded=bool(packed))
-        pieces = []
-        for pixel, totals in zip(pixels, product.all_totals(sums, len(pixels)), strict=True):
-            if product.has_weight_offset:
-                totals = [total - totals[-1].resized(total.lanes) for total in totals[:-1]]
-            pieces += [OutputVector(pixel, *each) for each in zip(blocks, totals, strict=True)]
-        EpilogueWriter(builder, self.epilogue, [*band.batch, *origin]).write(pieces)
+            microkernel.emit_steps(
+                accumulators,
+                pixel_inputs,
+                weights,
+                spaced,
+                available=available,
+                padded=bool(packed),
+            )
+        vectors = []
+        for pixel, results in zip(
+            pixels, microkernel.results(accumulators, len(pixels)), strict=True
+        ):
+            if microkernel.has_weight_offset:
+                results = [result - results[-1].resized(result.lanes) for result in results[:-1]]
+            vectors += [
+                OutputVector(pixel, block, result)
+                for block, result in zip(blocks, results, strict=True)
+            ]
+        EpilogueWriter(builder, self.epilogue, [*band.batch, *origin]).write(vectors)
 
-    def _steps(
+    def _k_steps(
         self, builder: KernelBuilder, corner: Pointer, panel: Panel, pixels: int
     ) -> Iterator[tuple[Pointer, int, list[Pointer]]]:
-        """Yields, inside loops, the inputs of a few steps, how many there are, and the weights."""
-        window, walk, depth = self.window, self.walk, self.walk.depth
-        length = builder.size(walk.run_length)
+        """Emits the unrolled K loop. Yields the inputs, how many are readable, and the weights."""
+        window, k_loop, depth = self.window, self.k_loop, self.k_loop.depth
+        length = builder.size(k_loop.run_length)
         whole = length // depth
-        span = self.product.span
+        span = self.microkernel.span
         spans = max(builder.isa.unroll_budget // (span * pixels * len(panel.blocks)), 1)
         if isinstance(whole, int) and whole // span > spans:
             # A loop is needed anyway, so a shorter body that leaves no remainder will do.
             spans = max(n for n in range(1, max(spans // 2, 1) + 1) if whole // span % n == 0)
         input_stride = depth * builder.size(window.source.strides[-1])
-        with builder.nest([walk.rows, walk.runs_per_row]) as (row, run):
+        with builder.nest([k_loop.rows, k_loop.runs_per_row]) as (row, run):
             inputs = window.tap(builder, corner, row, run)
-            steps_before = (row * walk.runs_per_row + run) * builder.size(walk.steps_per_run)
+            steps_before = (row * k_loop.runs_per_row + run) * builder.size(k_loop.steps_per_run)
             weights = panel.first + steps_before * panel.stride
             for first, count in builder.sweep(0, whole, spans * span):
                 x, w = inputs + first * input_stride, weights + first * panel.stride
@@ -249,7 +283,7 @@ class ConvGemm(Windowed):
 
 
 def _in_spans(steps: int, span: int) -> Iterator[range]:
-    """Whole ones, and then their halves and quarters."""
+    """Splits K steps into whole spans, and the rest into halves and quarters of a span."""
     first = 0
     while first < steps:
         while first + span > steps:

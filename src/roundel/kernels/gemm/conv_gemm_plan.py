@@ -1,4 +1,4 @@
-"""Chooses a contraction's product, tile and bands, and puts its weights in the order it reads."""
+"""Plans a `ConvGemm`: picks its microkernel, tile and cache blocking, and packs its weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from roundel.ir import Array, Dim
-from roundel.ir.dims import divide_exactly, is_static, size_hint
+from roundel.ir.dims import ceil_div, divide_exactly, is_static, size_hint
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
@@ -29,44 +29,52 @@ from roundel.lang.targets import Isa, Target
 
 #: With no more outputs than this, fetching wider weights costs more than widening them.
 _FEW_PIXELS = 4
-#: What halving a sum's lanes costs, counted in steps.
-_FOLD_STEPS = 2.5
-#: In multiples of the fastest cache: weights that may still be in the next from the last run.
-_NEAR_WEIGHTS = 16
+#: The cost of one pairwise sum of an accumulator's lanes, counted in K steps.
+_LANE_SUM_STEPS = 2.5
+#: Weights up to this many times the L1 cache may still be in L2 from the last run.
+_CACHED_WEIGHTS = 16
 
 
 def conv_gemm(
     target: Target,
     window: Window,
-    linear: GemmOperands,
-    finish: Callable[[Expression], Epilogue],
+    operands: GemmOperands,
+    make_epilogue: Callable[[Expression], Epilogue],
     band: int | None = None,
     *,
     small: bool = False,
 ) -> list[Kernel]:
-    """`finish` completes the layer's own expression with what was fused after it.
+    """Returns the kernels for a convolution or matmul.
 
-    `band` is the rows of a call, if it has only a few. A `small` kernel is slow, for rare use.
+    `make_epilogue` extends the layer's output expression with the operators fused after it. `band`
+    is the rows per call, if there are only a few. A `small` kernel is compact but slow, for a
+    fallback that rarely runs.
     """
-    *_, channels, _, _, depth = linear.weights.shape
+    *_, channels, _, _, depth = operands.weights.shape
     groups = require_static(divide_exactly(window.image.shape[-1], depth) or 1)
     per_group = channels if groups == 1 else require_static(channels) // groups
-    packed = linear.is_packable and 0 not in linear.weights.shape and not small
-    product = _choose_product(target, window, linear, packed=packed)
-    product = (
-        _narrowed(target, product, window, depth, require_static(per_group)) if packed else product
+    packed = operands.is_packable and 0 not in operands.weights.shape and not small
+    microkernel = _choose_microkernel(target, window, operands, packed=packed)
+    microkernel = (
+        _with_split_k(target, microkernel, window, depth, require_static(per_group))
+        if packed
+        else microkernel
     )
-    walk = _walk(window, depth, product)
+    k_loop = _plan_k_loop(window, depth, microkernel)
     height, width = window.outputs_for(target.options.threads)
-    pixels = max_tile_pixels(target, _pixel_bytes(window, product))
-    steps = size_hint(walk.steps)
-    tile = choose_tile(product, band or height, width, per_group, steps, linear.is_float, pixels)
+    pixels = max_tile_pixels(target, _pixel_bytes(window, microkernel))
+    steps = size_hint(k_loop.steps)
+    tile = choose_tile(
+        microkernel, band or height, width, per_group, steps, operands.is_float, pixels
+    )
     tile = Tile(1, 1, min(tile.channels, 4 * target.isa.lanes)) if small else tile
-    widened = product.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
-    rounded = product.input_type == U16
-    stored_bytes = linear.filters.itemsize if packed else linear.weights.element.bytes
-    element_bytes = 2 if widened or rounded else 1 if product.has_weight_offset else stored_bytes
-    weight_bytes = size_hint(channels * walk.steps) * walk.depth * element_bytes
+    widened = microkernel.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
+    in_bfloat16 = microkernel.input_type == U16
+    stored_bytes = operands.filters.itemsize if packed else operands.weights.element.bytes
+    element_bytes = (
+        2 if widened or in_bfloat16 else 1 if microkernel.has_weight_offset else stored_bytes
+    )
+    weight_bytes = size_hint(channels * k_loop.steps) * k_loop.depth * element_bytes
     # Small weights stay cached whatever happens. Large ones are fetched once for each band.
     least = target.options.cache_bytes // 2
     band_bytes = (
@@ -76,59 +84,87 @@ def conv_gemm(
     )
     # Each group reads only its own part of a band.
     band_bytes *= 1 if target.options.minimize_ram else groups
-    window = window.banded(target, band_bytes, tile.rows, product.input_type)
+    window = window.banded(target, band_bytes, tile.rows, microkernel.input_type)
 
     if not packed:
-        matrices, copies = channels_last(linear.weights, target.isa)
+        matrices, copies = channels_last(operands.weights, target.isa)
         matrices = matrices.broadcast((*window.image.shape[:-3], *matrices.shape[-2:]))
-        product = replace(
-            product,
-            input_zero_point=linear.input_zero_point + window.stored_offset,
-            weight_zero_point=linear.weight_zero_point + matrices.stored_offset,
-            accumulator_type=linear.accumulator_type,
+        microkernel = replace(
+            microkernel,
+            input_zero_point=operands.input_zero_point + window.stored_offset,
+            weight_zero_point=operands.weight_zero_point + matrices.stored_offset,
+            accumulator_type=operands.accumulator_type,
         )
-        epilogue = finish(linear.output_expression(RESULT))
+        epilogue = make_epilogue(operands.output_expression(RESULT))
         kernel = ConvGemm(
-            window, epilogue, walk, product, tile, groups, matrices, linear.initial_accumulators
+            window,
+            epilogue,
+            k_loop,
+            microkernel,
+            tile,
+            groups,
+            matrices,
+            operands.initial_accumulators,
         )
         return [*copies, kernel]
-    filters = linear.filters.astype(np.int16) if widened else linear.filters
-    filters = array_to_bfloat16(filters) if rounded else filters
-    view = View.constant(_panels(product, filters, walk, groups, tile.channels))
+    filters = operands.filters.astype(np.int16) if widened else operands.filters
+    filters = array_to_bfloat16(filters) if in_bfloat16 else filters
+    view = View.constant(_pack_panels(microkernel, filters, k_loop, groups, tile.channels))
     prefetch = target.isa.lanes > 1 and not target.options.minimize_ram and weight_bytes > least
-    span_bytes = product.span * walk.depth * view.element.bytes
+    span_bytes = microkernel.span * k_loop.depth * view.element.bytes
     window = replace(window, band_rows=band or window.band_rows)
-    is_far = weight_bytes > _NEAR_WEIGHTS * target.options.cache_bytes
-    lines = _prefetches(window, tile, tile.channels * span_bytes, is_far=is_far) if prefetch else 0
+    is_in_dram = weight_bytes > _CACHED_WEIGHTS * target.options.cache_bytes
+    lines = (
+        _prefetch_lines(window, tile, tile.channels * span_bytes, is_in_dram=is_in_dram)
+        if prefetch
+        else 0
+    )
     weights = PackedWeights(
         view,
-        require_static(walk.steps) * walk.depth,
+        require_static(k_loop.steps) * k_loop.depth,
         lines,
-        product.span,
-        tile.channels * product.has_weight_offset,
+        microkernel.span,
+        tile.channels if microkernel.has_weight_offset else 0,
     )
-    bias, expression = linear.fold_zero_points(target, window.stored_offset)
+    bias, expression = operands.fold_zero_points(target, window.stored_offset)
     grain = tile.channels if groups == 1 else require_static(per_group)
-    divided = _divides_by_channels(target, window, grain, require_static(channels), weight_bytes)
+    by_channels = _divides_by_channels(
+        target, window, grain, require_static(channels), weight_bytes
+    )
     return [
-        ConvGemm(window, finish(expression), walk, product, tile, groups, weights, bias, divided)
+        ConvGemm(
+            window,
+            make_epilogue(expression),
+            k_loop,
+            microkernel,
+            tile,
+            groups,
+            weights,
+            bias,
+            by_channels,
+        )
     ]
 
 
-def _pixel_bytes(window: Window, product: Microkernel) -> Dim:
-    """How far apart the inputs of two neighbouring outputs are."""
-    axis, slide = (-3, window.row_axis) if window.outputs[1] == 1 else (-2, window.column_axis)
-    element = product.input_type or window.image.element
-    return window.image.strides[axis] * slide.stride * element.bytes
+def _pixel_bytes(window: Window, microkernel: Microkernel) -> Dim:
+    """Returns the distance in bytes between the inputs of two adjacent outputs."""
+    axis, window_axis = (
+        (-3, window.row_axis) if window.outputs[1] == 1 else (-2, window.column_axis)
+    )
+    element = microkernel.input_type or window.image.element
+    return window.image.strides[axis] * window_axis.stride * element.bytes
 
 
 def _divides_by_channels(
     target: Target, window: Window, grain: int, channels: int, weight_bytes: int
 ) -> bool:
-    """Threads that divide the rows find inputs in their own caches, but all read all weights."""
+    """Checks whether threads should split the output channels and not the image rows.
+
+    Threads that split the rows find their inputs in their own caches, but each reads all weights.
+    """
 
     def slowest_share(length: int, piece: int) -> float:
-        return min(-(-length // (piece * target.options.threads)) * piece / length, 1)
+        return min(ceil_div(length, piece * target.options.threads) * piece / length, 1)
 
     if target.options.threads == 1 or channels <= grain:
         return False
@@ -140,111 +176,117 @@ def _divides_by_channels(
     return by_channels * (0.9 if is_heavy else 1.2) < by_rows
 
 
-def _choose_product(
-    target: Target, window: Window, linear: GemmOperands, *, packed: bool
+def _choose_microkernel(
+    target: Target, window: Window, operands: GemmOperands, *, packed: bool
 ) -> Microkernel:
-    if linear.is_float and window.image.strides[-1] == 1:
-        in_pairs = packed and target.options.bfloat16 and linear.filters.shape[-1] % 2 == 0
+    if operands.is_float and window.image.strides[-1] == 1:
+        in_pairs = packed and target.options.bfloat16 and operands.filters.shape[-1] % 2 == 0
         return Bfloat16Microkernel(target.isa) if in_pairs else float_microkernel(target.isa)
-    if not packed or linear.accumulator_type != I32 or window.image.strides[-1] != 1:
-        return Microkernel(target.isa, accumulator_type=linear.accumulator_type)
-    filters = linear.filters
+    if not packed or operands.accumulator_type != I32 or window.image.strides[-1] != 1:
+        return Microkernel(target.isa, accumulator_type=operands.accumulator_type)
+    filters = operands.filters
     if window.image.element.bits == 8 and filters.itemsize <= 2:
-        rows, runs, length, _ = _walk(window, filters.shape[-1], Microkernel(target.isa))
+        rows, runs, length, _ = _plan_k_loop(window, filters.shape[-1], Microkernel(target.isa))
         pixels = window.rows * window.outputs[1]
         pixels = pixels if isinstance(pixels, int) else min(LIKELY_DIMS)
-        product = int8_microkernel(
+        microkernel = int8_microkernel(
             target.isa, pixels=pixels, runs=rows * runs, length=require_static(length)
         )
-        if product.min_weight <= filters.min() and filters.dtype == np.int8:
-            return product
-        if product.depth >= 4 and byte_offset(filters, product.min_weight) is not None:
-            return replace(product, has_weight_offset=True)
+        if microkernel.min_weight <= filters.min() and filters.dtype == np.int8:
+            return microkernel
+        if microkernel.depth >= 4 and byte_offset(filters, microkernel.min_weight) is not None:
+            return replace(microkernel, has_weight_offset=True)
     return int16_microkernel(target.isa) if filters.itemsize <= 2 else Microkernel(target.isa)
 
 
-def _panels(product: Microkernel, filters: Array, walk: KLoop, groups: int, channels: int) -> Array:
-    """As [group, one panel after another]."""
-    offset = byte_offset(filters, product.min_weight) if product.has_weight_offset else None
+def _pack_panels(
+    microkernel: Microkernel, filters: Array, k_loop: KLoop, groups: int, channels: int
+) -> Array:
+    """Packs the weights as [group, one panel after another]."""
+    offset = byte_offset(filters, microkernel.min_weight) if microkernel.has_weight_offset else None
     if offset is not None:
         filters = (filters + np.int16(offset)).astype(np.int8)
     panels = []
-    for group in np.split(_in_steps(filters, walk), groups):
+    for group in np.split(_split_into_steps(filters, k_loop), groups):
         for first in range(0, len(group), channels):
             parts = [group[first : first + channels]]
             if offset is not None:
-                lanes = product.blocks(len(parts[0]))[0].lanes
-                parts.append(_in_steps(np.full((lanes, filters[0].size), offset, np.int8), walk))
-            panels.append(np.hstack([product.pack(p).reshape(p.shape[1], -1) for p in parts]))
+                lanes = microkernel.blocks(len(parts[0]))[0].lanes
+                parts.append(
+                    _split_into_steps(np.full((lanes, filters[0].size), offset, np.int8), k_loop)
+                )
+            panels.append(np.hstack([microkernel.pack(p).reshape(p.shape[1], -1) for p in parts]))
     return np.concatenate(panels, axis=None).reshape(groups, -1)
 
 
-def _narrowed(
-    target: Target, product: Microkernel, window: Window, depth: Dim, channels: int
+def _with_split_k(
+    target: Target, microkernel: Microkernel, window: Window, depth: Dim, channels: int
 ) -> Microkernel:
-    """With several steps to a vector, if the channels leave room and that takes fewer of them."""
+    """Wraps the microkernel in split-K, if the channels leave lanes idle and that is cheaper."""
     is_float = window.image.element.is_float
-    plain = _walk(window, depth, product)
-    is_by_words = product.input_type is not None or is_float
+    plain = _plan_k_loop(window, depth, microkernel)
+    has_word_steps = microkernel.input_type is not None or is_float
     if (
         target.isa.lanes < 8
-        or not is_by_words
+        or not has_word_steps
         or (target.options.strict and is_float)
-        or product.has_weight_offset
-        or product.prefers_int16
+        or microkernel.has_weight_offset
+        or microkernel.prefers_int16
         or window.image.strides[-1] != 1
     ):
-        return product
-    best, least = product, float(require_static(plain.steps))
-    for folds in (2, 4):
-        narrow = SplitKMicrokernel(
-            target.isa, accumulator_type=product.accumulator_type, inner=product, folds=folds
+        return microkernel
+    best, least = microkernel, float(require_static(plain.steps))
+    for splits in (2, 4):
+        split = SplitKMicrokernel(
+            target.isa,
+            accumulator_type=microkernel.accumulator_type,
+            inner=microkernel,
+            splits=splits,
         )
-        walk = plain._replace(depth=narrow.depth)
-        # A short step meets some inputs again with zeros, which would make NaN of an infinity.
-        if channels * folds > target.isa.lanes or (
-            is_float and require_static(walk.run_length) % walk.depth
+        k_loop = plain._replace(depth=split.depth)
+        # A short step multiplies some inputs again by zero, which would turn an infinity into NaN.
+        if channels * splits > target.isa.lanes or (
+            is_float and require_static(k_loop.run_length) % k_loop.depth
         ):
             continue
-        if (cost := require_static(walk.steps) + _FOLD_STEPS * (folds // 2)) < least:
-            best, least = narrow, cost
+        if (cost := require_static(k_loop.steps) + _LANE_SUM_STEPS * (splits // 2)) < least:
+            best, least = split, cost
     return best
 
 
-def _walk(window: Window, channels: Dim, product: Microkernel) -> KLoop:
-    """A whole row of the filter is one run, if its pixels are next to each other."""
+def _plan_k_loop(window: Window, channels: Dim, microkernel: Microkernel) -> KLoop:
+    """Plans the K loop. A whole filter row is one run if its pixels are contiguous in memory."""
     _, column_stride, channel_stride = window.image.strides[-3:]
     row_axis, column_axis = window.row_axis, window.column_axis
     if column_axis.taps == 1 or column_stride * column_axis.dilation == channels * channel_stride:
-        return KLoop(row_axis.taps, 1, column_axis.taps * channels, product.depth)
-    return KLoop(row_axis.taps, column_axis.taps, channels, product.depth)
+        return KLoop(row_axis.taps, 1, column_axis.taps * channels, microkernel.depth)
+    return KLoop(row_axis.taps, column_axis.taps, channels, microkernel.depth)
 
 
-def _in_steps(filters: Array, walk: KLoop) -> Array:
-    """As [channel, step, depth], with zeros for what a short last step reads again or lacks."""
-    length = require_static(walk.run_length)
+def _split_into_steps(filters: Array, k_loop: KLoop) -> Array:
+    """Reshapes to [channel, step, depth], with zeros for what a short last step must ignore."""
+    length = require_static(k_loop.run_length)
     runs = filters.reshape(len(filters), -1, length)
-    if rest := length % walk.depth:
+    if rest := length % k_loop.depth:
         whole = length - rest
-        zeros = np.zeros((*runs.shape[:2], walk.depth - rest), runs.dtype)
+        zeros = np.zeros((*runs.shape[:2], k_loop.depth - rest), runs.dtype)
         parts = [runs[..., :whole], zeros, runs[..., whole:]] if whole else [runs, zeros]
         runs = np.concatenate(parts, axis=2)
-    return runs.reshape(len(filters), -1, walk.depth)
+    return runs.reshape(len(filters), -1, k_loop.depth)
 
 
-def _prefetches(window: Window, tile: Tile, step_bytes: int, *, is_far: bool) -> int:
-    """Enough to fetch the next panel, often from DRAM, while the tiles use this one."""
+def _prefetch_lines(window: Window, tile: Tile, step_bytes: int, *, is_in_dram: bool) -> int:
+    """Returns the cache lines to prefetch per span, so that the next panel arrives just in time."""
     height, width = window.outputs
     rows = height if isinstance(height, int) else min(LIKELY_DIMS)
-    tiles = -(-min(window.band_rows or rows, rows) // tile.rows) * -(
-        -require_static(width) // tile.columns
-    )
-    is_worth_it = tiles > 1 or is_far or not isinstance(height, int)
-    return -(-step_bytes // (max(tiles, 1) * CACHE_LINE)) if is_worth_it else 0
+    tiles = ceil_div(min(window.band_rows or rows, rows), tile.rows)
+    tiles *= ceil_div(require_static(width), tile.columns)
+    is_worth_it = tiles > 1 or is_in_dram or not isinstance(height, int)
+    return ceil_div(step_bytes, max(tiles, 1) * CACHE_LINE) if is_worth_it else 0
 
 
 def channels_last(weights: View, isa: Isa) -> tuple[View, list[Kernel]]:
-    """Run-time weights as [*batch, step, channel], copied only if channels are not neighbours."""
+    """Returns run-time weights as [*batch, K, channel], copying only if channels are strided."""
     *batch, channels, height, width, depth = weights.shape
     rank = len(batch)
     moved = weights.transposed([*range(rank), rank + 1, rank + 2, rank + 3, rank])

@@ -1,6 +1,7 @@
-"""Products of two matrices of bytes that both come at run time, as in quantized attention.
+"""Multiplies two int8 matrices that both come at run time, as in quantized attention.
 
-Both lose their zero points and become int16, so that one instruction takes two steps of a sum.
+Both have their zero points subtracted and are widened to int16 on each run, so that the int16
+dot-product microkernel can take two K steps in one instruction.
 """
 
 from collections.abc import Callable
@@ -26,19 +27,21 @@ from roundel.lang import I32, Value
 from roundel.lang.targets import Isa, Target
 
 #: With fewer rows or channels, pairing an operand takes as long as it saves.
-_LEAST_SIDE = 8
+_MIN_SIDE = 8
 
 
-def suits_dynamic_int8_matmul(target: Target, x: View, linear: GemmOperands) -> bool:
-    *_, channels, _, _, depth = linear.weights.shape
+def suits_dynamic_int8_matmul(target: Target, x: View, operands: GemmOperands) -> bool:
+    *_, channels, _, _, depth = operands.weights.shape
     return (
         target.isa.has_int16_dot
-        and not (target.isa.has_lane_multiply or target.options.minimize_ram or linear.is_packable)
-        and x.element.bits == linear.weights.element.bits == 8
-        and linear.accumulator_type == I32
+        and not (
+            target.isa.has_lane_multiply or target.options.minimize_ram or operands.is_packable
+        )
+        and x.element.bits == operands.weights.element.bits == 8
+        and operands.accumulator_type == I32
         and x.strides[-1] == 1
         and is_static([channels, depth])
-        and min(map(size_hint, (x.shape[-2], channels, depth))) >= _LEAST_SIDE
+        and min(map(size_hint, (x.shape[-2], channels, depth))) >= _MIN_SIDE
     )
 
 
@@ -47,24 +50,24 @@ def _paired(_: Isa, low: Value, high: Value, zero_point: Value) -> Value:
     return (low - zero_point) & 0xFFFF | (high - zero_point) << 16
 
 
-def _distinct(matrices: View) -> View:
-    """Without the repeats of a broadcast."""
+def _unbroadcast(matrices: View) -> View:
+    """Shrinks broadcast batch axes to size 1."""
     for axis in range(matrices.rank - 2):
         if matrices.strides[axis] == 0:
             matrices = matrices.sliced(axis, 0, 1)
     return matrices
 
 
-def _in_pairs(isa: Isa, linear: GemmOperands) -> tuple[View, list[Kernel]]:
-    """The weights as [*batch, step, channel], each with the next of its sum behind it."""
-    matrices, kernels = channels_last(linear.weights, isa)
-    matrices = _distinct(matrices)
+def _pack_pairs(isa: Isa, operands: GemmOperands) -> tuple[View, list[Kernel]]:
+    """Packs the weights at run time as [*batch, K step, channel], with an int16 pair in each."""
+    matrices, kernels = channels_last(operands.weights, isa)
+    matrices = _unbroadcast(matrices)
     *batch, depth, channels = matrices.shape
     whole, is_odd = divmod(require_static(depth), 2)
-    # A product loads whole vectors, and does not store what it makes of the spare lanes.
-    room = require_static(channels) + -require_static(channels) % isa.lanes
-    pairs = View.scratch(DType.INT32, (*batch, whole + is_odd, room))
-    axis, (zero_point,) = len(batch), parameters(np.int32, linear.weight_zero_point)
+    # The microkernel loads whole vectors, and the results of the padding lanes are not stored.
+    padded_channels = require_static(channels) + -require_static(channels) % isa.lanes
+    pairs = View.scratch(DType.INT32, (*batch, whole + is_odd, padded_channels))
+    axis, (zero_point,) = len(batch), parameters(np.int32, operands.weight_zero_point)
 
     def pair(first: int, count: int, low: View, high: View) -> None:
         output = pairs.sliced(axis, first, count).sliced(axis + 1, 0, channels)
@@ -79,25 +82,31 @@ def _in_pairs(isa: Isa, linear: GemmOperands) -> tuple[View, list[Kernel]]:
 
 
 def dynamic_int8_matmul(
-    target: Target, x: View, linear: GemmOperands, finish: Callable[[Expression], Epilogue]
+    target: Target, x: View, operands: GemmOperands, make_epilogue: Callable[[Expression], Epilogue]
 ) -> list[Kernel]:
-    """x is [*batch, rows, depth], and the epilogue [*batch, rows, 1, channels]."""
+    """Returns the kernels. x is [*batch, rows, depth], the output [*batch, rows, 1, channels]."""
     *batch, rows, depth = x.shape
-    channels, product = linear.weights.shape[-4], Int16DotMicrokernel(target.isa)
-    weights, kernels = _in_pairs(target.isa, linear)
+    channels, microkernel = operands.weights.shape[-4], Int16DotMicrokernel(target.isa)
+    weights, kernels = _pack_pairs(target.isa, operands)
     weights = weights.broadcast((*batch, *weights.shape[-2:]))
-    words = View.scratch(DType.INT16, _distinct(x).shape)
-    centred = subtract(_distinct(x), *parameters(np.int32, linear.input_zero_point))
-    kernels.append(Map.of(Epilogue.of(words, centred)))
+    widened = View.scratch(DType.INT16, _unbroadcast(x).shape)
+    centred = subtract(_unbroadcast(x), *parameters(np.int32, operands.input_zero_point))
+    kernels.append(Map.of(Epilogue.of(widened, centred)))
 
-    walk = KLoop(1, 1, depth, product.depth)
-    window = Window(words.broadcast(x.shape).expanded(x.rank - 1), (rows, 1))
+    k_loop = KLoop(1, 1, depth, microkernel.depth)
+    window = Window(widened.broadcast(x.shape).expanded(x.rank - 1), (rows, 1))
     height, _ = window.outputs_for(target.options.threads)
     pixels = max_tile_pixels(target, 2 * depth)
-    tile = choose_tile(product, height, 1, channels, size_hint(walk.steps), False, pixels)
-    window = window.banded(target, target.options.cache_bytes // 2, tile.rows, product.input_type)
-    epilogue = finish(linear.bounded_output_expression(target, require_static(depth) * 255**2))
+    tile = choose_tile(microkernel, height, 1, channels, size_hint(k_loop.steps), False, pixels)
+    window = window.banded(
+        target, target.options.cache_bytes // 2, tile.rows, microkernel.input_type
+    )
+    epilogue = make_epilogue(
+        operands.bounded_output_expression(target, require_static(depth) * 255**2)
+    )
     return [
         *kernels,
-        ConvGemm(window, epilogue, walk, product, tile, 1, weights, linear.initial_accumulators),
+        ConvGemm(
+            window, epilogue, k_loop, microkernel, tile, 1, weights, operands.initial_accumulators
+        ),
     ]

@@ -1,6 +1,6 @@
-"""A matrix that comes at run time times a few vectors, summed along its rows as they lie.
+"""Multiplies a run-time matrix by a few vectors (GEMV), as dot products along its rows.
 
-A contraction would first transpose the matrix, which takes longer than so few products.
+A GEMM would first transpose the matrix, which takes longer than so few products do.
 """
 
 from collections.abc import Callable
@@ -19,8 +19,8 @@ from roundel.lang import Index, Value
 from roundel.lang.shuffles import fold_each
 from roundel.lang.targets import Target
 
-_MOST_VECTORS = 4
-#: Enough sums to hide the latency of an addition.
+_MAX_VECTORS = 4
+#: Enough independent accumulators to hide the latency of an addition.
 _ROWS_IN_A_TILE = 8
 
 
@@ -37,7 +37,7 @@ class GemvOperand:
 
 @dataclass(frozen=True)
 class Gemv(Kernel):
-    """Its rows are those of the matrices."""
+    """A batched matrix-vector product. Its rows are the matrix's rows."""
 
     vectors: GemvOperand
     matrix: GemvOperand
@@ -58,57 +58,63 @@ class Gemv(Kernel):
         with builder.nest(batches) as batch:
             for row, count in builder.sweep(builder.start, builder.stop, tile):
                 with builder.loop(0, builder.size(vectors)) as vector:
-                    sums = self._sums(builder, batch, vector, [row + n for n in range(count)])
+                    accumulators = self._dot_products(
+                        builder, batch, vector, [row + n for n in range(count)]
+                    )
                     writer = EpilogueWriter(builder, self.epilogue, [*batch, vector, row])
-                    writer.write([OutputVector((), ChannelBlock.of(count), sums)])
+                    writer.write([OutputVector((), ChannelBlock.of(count), accumulators)])
 
-    def _sums(
+    def _dot_products(
         self, builder: KernelBuilder, batch: list[Index], vector: Index, rows: list[Index]
     ) -> Value:
-        """With a lane for each row."""
+        """Returns the vector's dot product with each of the rows, one to a lane."""
         lanes, matrix = builder.isa.lanes, self.matrix
         zeros = builder.constant(loaded_type(matrix.view).of(lanes), 0)
-        sums = [builder.variable(zeros) for _ in rows]
+        accumulators = [builder.variable(zeros) for _ in rows]
         for entry, length in builder.sweep(0, require_static(matrix.view.shape[-1]), lanes):
             block = ChannelBlock(0, length, lanes)
             x = ReduceOp.SUM.masked(
                 self.vectors.load(builder, [*batch, vector, entry], block), length
             )
-            for total, row in zip(sums, rows, strict=True):
-                total.value = x.muladd(
-                    matrix.load(builder, [*batch, row, entry], block), total.value
+            for accumulator, row in zip(accumulators, rows, strict=True):
+                accumulator.value = x.muladd(
+                    matrix.load(builder, [*batch, row, entry], block), accumulator.value
                 )
-        return fold_each([total.value for total in sums], ReduceOp.SUM.combine)
+        return fold_each([accumulator.value for accumulator in accumulators], ReduceOp.SUM.combine)
 
 
-def suits_gemv(target: Target, x: View, linear: GemmOperands) -> bool:
-    """Whether either operand of a matrix product is a few vectors, and the rest allows it."""
-    if linear.is_packable or linear.wide or target.isa.lanes == 1:
+def suits_gemv(target: Target, x: View, operands: GemmOperands) -> bool:
+    """Checks that one operand is only a few vectors, and that both are contiguous along K."""
+    if operands.is_packable or operands.wide or target.isa.lanes == 1:
         return False
-    if target.options.strict and linear.is_float:
+    if target.options.strict and operands.is_float:
         return False
-    (rows, depth), weights = x.shape[-2:], linear.weights
+    (rows, depth), weights = x.shape[-2:], operands.weights
     is_deep = (
         isinstance(depth, int) and depth >= 2 * target.isa.lanes and depth == weights.shape[-1]
     )
-    is_few = isinstance(rows, int) and rows <= _MOST_VECTORS
+    is_few = isinstance(rows, int) and rows <= _MAX_VECTORS
     return (
         is_deep and x.strides[-1] == weights.strides[-1] == 1 and (is_few or weights.shape[-4] == 1)
     )
 
 
-def gemv(x: View, linear: GemmOperands, finish: Callable[[Expression], Epilogue]) -> Gemv:
-    """Takes what `matrix_product` does."""
-    weights = linear.weights.at(0, linear.weights.rank - 2).at(0, linear.weights.rank - 3)
+def gemv(x: View, operands: GemmOperands, make_epilogue: Callable[[Expression], Epilogue]) -> Gemv:
+    """Builds the kernel from `matmul`'s arguments. If the weights are one vector, sides swap."""
+    weights = operands.weights.at(0, operands.weights.rank - 2).at(0, operands.weights.rank - 3)
     weights = weights.broadcast((*x.shape[:-2], *weights.shape[-2:]))
-    factors = (
-        GemvOperand(x, linear.input_zero_point),
-        GemvOperand(weights, linear.weight_zero_point),
+    sides = (
+        GemvOperand(x, operands.input_zero_point),
+        GemvOperand(weights, operands.weight_zero_point),
     )
-    sums = add(RESULT, linear.initial_accumulators) if linear.initial_accumulators else RESULT
+    accumulators = (
+        add(RESULT, operands.initial_accumulators) if operands.initial_accumulators else RESULT
+    )
     shape = (*x.shape[:-1], weights.shape[-2])
-    epilogue = finish(linear.output_expression(sums)).changed(lambda view: view.reshaped(shape))
+    epilogue = make_epilogue(operands.output_expression(accumulators)).changed(
+        lambda view: view.reshaped(shape)
+    )
     output = epilogue.output
     if output.shape[-1] == 1 and output.strides[-2] == 1:
-        return Gemv(factors[1], factors[0], epilogue.changed(View.adjoint))
-    return Gemv(*factors, epilogue)
+        return Gemv(sides[1], sides[0], epilogue.changed(View.adjoint))
+    return Gemv(*sides, epilogue)

@@ -1,4 +1,4 @@
-"""Matrix products, as contractions over an image that is one pixel wide."""
+"""Lowers a matrix multiplication to a GEMV, or to a GEMM over an image that is one pixel wide."""
 
 from collections.abc import Callable
 
@@ -13,11 +13,12 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.view import View
 from roundel.lang.targets import Target
 
+#: Extends a layer's output expression with the operators fused after it, and names the output.
 MakeEpilogue = Callable[[Expression], Epilogue]
 
 
 def as_filters(matrices: View) -> View:
-    """[*batch, channels, depth] as the weights of a `GemmOperands`."""
+    """Views [*batch, channels, depth] as the 1×1 filters that `GemmOperands` takes."""
     return matrices.expanded(matrices.rank - 1).expanded(matrices.rank)
 
 
@@ -25,16 +26,18 @@ def as_window(x: View) -> Window:
     return Window(x.expanded(x.rank - 1), (x.shape[-2], 1))
 
 
-def matmul(target: Target, x: View, linear: GemmOperands, finish: MakeEpilogue) -> list[Kernel]:
-    """x is [*batch, rows, depth]. The epilogue may have any shape with the output's elements."""
-    if suits_gemv(target, x, linear):
-        return [gemv(x, linear, finish)]
+def matmul(
+    target: Target, x: View, operands: GemmOperands, make_epilogue: MakeEpilogue
+) -> list[Kernel]:
+    """Returns the kernels for x [*batch, rows, depth]. The output may be reshaped in any way."""
+    if suits_gemv(target, x, operands):
+        return [gemv(x, operands, make_epilogue)]
     *leading, _ = x.shape
 
     def as_image(expression: Expression) -> Epilogue:
-        shape = (*leading, 1, linear.weights.shape[-4])
-        return finish(expression).changed(lambda view: view.reshaped(shape))
+        shape = (*leading, 1, operands.weights.shape[-4])
+        return make_epilogue(expression).changed(lambda view: view.reshaped(shape))
 
-    if suits_dynamic_int8_matmul(target, x, linear):
-        return dynamic_int8_matmul(target, x, linear, as_image)
-    return conv_gemm(target, as_window(x), linear, as_image)
+    if suits_dynamic_int8_matmul(target, x, operands):
+        return dynamic_int8_matmul(target, x, operands, as_image)
+    return conv_gemm(target, as_window(x), operands, as_image)

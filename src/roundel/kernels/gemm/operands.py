@@ -1,4 +1,9 @@
-"""A layer's weights, bias and output arithmetic, prepared for whichever kernel will use them."""
+"""Prepares a layer's weights, bias and quantization parameters for the GEMM or depthwise kernel.
+
+Zero-point folding: sum((x - z) * w) + bias equals sum(x * w) + (bias - z * sum(w)). With constant
+weights the last term is known when compiling, so the K loop multiplies inputs as they are stored.
+Constant weights also bound the accumulators, which allows a cheaper requantization.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,14 +41,17 @@ def _scaled_wide(_: Isa, x: Value, mantissa: Value, shift: Value, zero_point: Op
 
 
 def byte_offset(filters: Array, least: int = -128) -> int | None:
-    """A number that makes bytes of the weights, and is one itself. None are below `least`."""
+    """Finds an int8 to add to the weights so that all lie from `least` to 127, if there is one."""
     offset = min(127 - int(filters.max()), 127)
     return offset if min(offset, int(filters.min()) + offset) >= least else None
 
 
 @dataclass(frozen=True)
 class GemmOperands:
-    """Integer operands with no multiplier leave their plain sums, bias included, as the result."""
+    """The weights, bias, quantization parameters and activation bounds of one layer.
+
+    With integer operands and no multiplier, the result is the raw accumulator, bias included.
+    """
 
     #: [*batch, output channels, height, width, input channels]
     weights: View
@@ -56,7 +64,7 @@ class GemmOperands:
     #: The least and greatest input, before its zero point is taken off.
     input_limits: tuple[int, int] = (-128, 127)
     output_type: DType = DType.INT8
-    #: Whether sums have 64 bits. Otherwise they wrap at 32.
+    #: Whether the operator accumulates in 64 bits. Otherwise it wraps at 32.
     wide: bool = False
 
     @property
@@ -65,7 +73,7 @@ class GemmOperands:
 
     @property
     def is_packable(self) -> bool:
-        """Whether there is one set of weights, and all about it is known when compiling."""
+        """Whether the weights and bias are constant, and the same for the whole batch."""
         shared = all(stride == 0 for stride in self.weights.strides[:-4])
         known = self.weights.value is not None and (not self.bias or self.bias.value is not None)
         return shared and known
@@ -74,36 +82,38 @@ class GemmOperands:
     def filters(self) -> Array:
         """Packable weights as [output channels, height, width, input channels].
 
-        Integers have lost their zero point, and are in the narrowest type that holds them.
+        Integers have their zero point subtracted, and are in the narrowest type that holds them.
         """
         view = self.weights
         value = view.restrided(view.shape[-4:], view.strides[-4:]).value
         assert value is not None
         if self.is_float or (value.dtype == np.int8 and not self.weight_zero_point):
             return value
-        steps = value.astype(np.int32) - self.weight_zero_point
-        fitting = (t for t in (np.int8, np.int16) if (steps.astype(t) == steps).all())
-        return steps.astype(next(fitting, np.int32))
+        centred = value.astype(np.int32) - self.weight_zero_point
+        fitting = (t for t in (np.int8, np.int16) if (centred.astype(t) == centred).all())
+        return centred.astype(next(fitting, np.int32))
 
     def accumulator_bound(self) -> Array:
-        """For each channel of packable weights, the most that any sum of its products can be."""
+        """Bounds the magnitude of any partial sum of each channel's products, without the bias."""
         least, greatest = self.input_limits
-        # Bytes may be stored flipped, and any input may or may not have lost its zero point.
-        largest = max(255, -least, greatest) + abs(self.input_zero_point) * (greatest > 255)
+        # Bytes may be stored as unsigned, and the zero point may or may not be subtracted yet.
+        largest = max(255, -least, greatest)
+        if greatest > 255:
+            largest += abs(self.input_zero_point)
         return np.asarray(largest * np.abs(self.filters, dtype=np.int64).sum(axis=(1, 2, 3)))
 
     @cached_property
     def weight_sums(self) -> Array:
-        """Of each channel's weights."""
+        """The sum of each output channel's weights."""
         return np.asarray(self.filters.sum(axis=(1, 2, 3), dtype=np.int64))
 
     def accumulators_at_zero(self) -> Array:
-        """Each channel's sum, with its `start`, for inputs that are all stored as 0."""
+        """Returns each channel's accumulator when all inputs are 0: the folded bias."""
         bias = self.initial_accumulators.value if self.initial_accumulators else None
         return np.asarray((0 if bias is None else bias) - self.input_zero_point * self.weight_sums)
 
     def accumulator_limits(self) -> tuple[Array, Array]:
-        """The least and the greatest that each channel's sum can be."""
+        """Returns the least and the greatest final accumulator of each channel."""
         positive = np.maximum(self.filters, 0).sum(axis=(1, 2, 3), dtype=np.int64)
         negative, at_zero = self.weight_sums - positive, self.accumulators_at_zero()
         low, high = self.input_limits
@@ -114,7 +124,7 @@ class GemmOperands:
 
     @cached_property
     def accumulator_type(self) -> Type:
-        """What a kernel adds in. Wide sums often fit 32 bits until they meet their bias."""
+        """The type to accumulate in. A wide layer often fits 32 bits until the bias is added."""
         if self.is_float:
             return F32
         return (
@@ -125,51 +135,60 @@ class GemmOperands:
 
     @property
     def initial_accumulators(self) -> View | None:
-        """Where sums of products without zero points begin."""
+        """The bias, without zero-point folding. A wide layer adds it in the epilogue instead."""
         return None if self.wide else self.bias
 
-    def output_expression(self, sums: Expression) -> Expression:
-        """From those sums to the output."""
+    def output_expression(self, accumulators: Expression) -> Expression:
+        """Returns the general epilogue: requantization, if there is a multiplier, and the clamp."""
         if self.wide:
-            sums = _widened_sum(sums, *filter(None, [self.bias]))
+            accumulators = _widened_sum(accumulators, *filter(None, [self.bias]))
         if self.multiplier is None:
-            return clamp(sums, *self.bounds)
+            return clamp(accumulators, *self.bounds)
         if not self.wide:
-            return self._rescaling(self.multiplier).of(sums)
+            return self._requantizer(self.multiplier).of(accumulators)
         mantissa, shift, limit = WideFactors.of(self.multiplier)
         if not self._stays_within(limit):
-            sums = clamp(sums, *parameters(np.int64, -limit, limit))
+            accumulators = clamp(accumulators, *parameters(np.int64, -limit, limit))
         numbers = parameters(np.int64, mantissa, shift, self.output_zero_point)
-        return clamp(_scaled_wide(sums, *numbers), *self.bounds)
+        return clamp(_scaled_wide(accumulators, *numbers), *self.bounds)
 
     def _stays_within(self, limit: Array) -> bool:
-        """Whether the magnitude of each channel's sum, with its bias, is proved not to pass it."""
+        """Checks that no channel's accumulator, with its bias, can exceed `limit` in magnitude."""
         if not self.is_packable:
             return False
         bias = self.bias.value if self.bias else None
         offsets = 0.0 if bias is None else np.abs(bias.astype(np.float64))
         return bool((self.accumulator_bound() + offsets <= limit).all())
 
-    def bounded_output_expression(self, target: Target, reach: int) -> Expression:
-        """The same for sums of at most that magnitude, without a bias, if a cheap form fits."""
+    def bounded_output_expression(self, target: Target, bound: int) -> Expression:
+        """Returns a cheaper epilogue if one is exact for accumulators within ±`bound`."""
         if self.multiplier and not self.bias and self.output_type in (DType.INT8, DType.UINT8):
-            rescaling, flip = self._rescaling(self.multiplier), -self.output_type.limits[0]
+            requantizer, to_unsigned = (
+                self._requantizer(self.multiplier),
+                -self.output_type.limits[0],
+            )
             if self.multiplier.mantissa.size == 1 and (
                 proved := cheapest_requant(
-                    target.isa, rescaling, RESULT, np.array([-reach, reach]), flip
+                    target.isa, requantizer, RESULT, np.array([-bound, bound]), to_unsigned
                 )
             ):
                 return proved
         return self.output_expression(RESULT)
 
-    def _rescaling(self, multiplier: Multiplier) -> Requantizer:
+    def _requantizer(self, multiplier: Multiplier) -> Requantizer:
         return Requantizer(multiplier, self.output_zero_point, self.bounds)
 
-    def fold_zero_points(self, target: Target, stored_bias: int) -> tuple[View | None, Expression]:
-        """Where sums begin and how they end, if packed weights meet inputs just as stored."""
+    def fold_zero_points(
+        self, target: Target, stored_offset: int
+    ) -> tuple[View | None, Expression]:
+        """Returns the bias with the input's zero point folded in, and the cheapest epilogue.
+
+        The kernel then multiplies packed weights by the inputs as stored, which are `stored_offset`
+        greater than the tensor's values.
+        """
         if self.is_float:
             return self.bias, self.output_expression(RESULT)
-        start, expression = self.accumulators_at_zero() - stored_bias * self.weight_sums, None
+        initial, expression = self.accumulators_at_zero() - stored_offset * self.weight_sums, None
         to_bytes = self.output_type in (DType.INT8, DType.UINT8)
         if (
             target.isa.lanes > 1
@@ -179,12 +198,17 @@ class GemmOperands:
             and not self.wide
         ):
             least, greatest = self.accumulator_limits()
-            rescaling, flip = self._rescaling(self.multiplier), -self.output_type.limits[0]
+            requantizer, to_unsigned = (
+                self._requantizer(self.multiplier),
+                -self.output_type.limits[0],
+            )
             if target.isa.has_fma_round_down and (
-                proved := float_requant(rescaling, least, greatest, flip)
+                proved := float_requant(requantizer, least, greatest, to_unsigned)
             ):
-                start, expression = start + proved[0], proved[1]
+                initial, expression = initial + proved[0], proved[1]
             else:
-                expression = single_shift_requant(target.isa, rescaling, least, greatest, flip)
-        starts = start.astype(np.int64 if self.accumulator_type == I64 else np.int32)
+                expression = single_shift_requant(
+                    target.isa, requantizer, least, greatest, to_unsigned
+                )
+        starts = initial.astype(np.int64 if self.accumulator_type == I64 else np.int32)
         return View.constant(starts), expression or self.output_expression(RESULT)

@@ -1,4 +1,7 @@
-"""The cost model that picks a contraction's tile from its shape and the target."""
+"""Picks a GEMM's register tile (MR × NR) by a cost model of multiplies, loads and latency.
+
+Every tile that fits the registers is costed over the whole layer, remainder tiles included.
+"""
 
 import itertools
 from functools import cache
@@ -6,51 +9,53 @@ from math import gcd
 from typing import NamedTuple
 
 from roundel.ir import Dim
-from roundel.ir.dims import size_hint
+from roundel.ir.dims import ceil_div, size_hint
 from roundel.kernels.gemm.microkernels.base import Microkernel
 from roundel.kernels.view import require_static
 from roundel.lang.targets import Target
 
-#: What a dynamic length is assumed to grow to. A tile must suit these and the example.
+#: The sizes that a symbolic dimension is assumed to take. A tile must suit these and its hint.
 LIKELY_DIMS = {16, 128}
 _MAX_BLOCKS = 10
 _TILE_OVERHEAD_CYCLES = 12
 _STORE_CYCLES = 2
 #: Each shape of leftover tile is more code to compile, so it must gain this share to be worth it.
 _VARIANT_PENALTY = 0.02
-#: Addresses that are a multiple of this apart compete for one set of the fastest cache.
+#: Addresses that are a multiple of this apart compete for one set of the L1 cache.
 _CACHE_WAY_BYTES = 4096
 #: A set has eight lines on many CPUs, and the weights need some.
-_PIXELS_IN_A_SET = 7
+_PIXELS_PER_SET = 7
 
 
 class Tile(NamedTuple):
+    """A register tile: `rows` × `columns` output pixels by `channels` output channels."""
+
     rows: int
     columns: int
     channels: int
 
     def heights(self, whole: Dim) -> tuple[int, ...]:
-        """Those that cover the rows, before single ones. A dynamic length often leaves many."""
-        return (self.rows,) if isinstance(whole, int) else (self.rows, -(-self.rows // 3))
+        """Returns the tile heights to try before single rows. A dynamic height gets a second."""
+        return (self.rows,) if isinstance(whole, int) else (self.rows, ceil_div(self.rows, 3))
 
 
 def _parts(length: int, size: int) -> list[tuple[int, int]]:
-    """The (size, count) of the pieces that cover a length."""
+    """Returns the (size, count) of the full tiles and the remainder that cover a dimension."""
     parts = [(size, length // size), (length % size, 1)]
     return [(part, count) for part, count in parts if part and count]
 
 
 def max_tile_pixels(target: Target, pixel_bytes: Dim) -> int:
-    """In a tile whose inputs lie so far apart. More would evict each other at every step."""
+    """Returns how many pixels this far apart a tile can read without cache set conflicts."""
     if target.options.minimize_ram or not isinstance(pixel_bytes, int):
         return target.isa.registers
     sets = _CACHE_WAY_BYTES // gcd(pixel_bytes or 1, _CACHE_WAY_BYTES)
-    return min(_PIXELS_IN_A_SET * sets, target.isa.registers)
+    return min(_PIXELS_PER_SET * sets, target.isa.registers)
 
 
 @cache
 def choose_tile(
-    product: Microkernel,
+    microkernel: Microkernel,
     height: Dim,
     width: Dim,
     channels: Dim,
@@ -58,42 +63,44 @@ def choose_tile(
     is_float: bool,
     pixels: int,
 ) -> Tile:
-    lanes, columns_in_all = product.isa.lanes, require_static(width)
+    """Returns the cheapest tile of at most `pixels` pixels, for a K loop of `steps` steps."""
+    lanes, total_columns = microkernel.isa.lanes, require_static(width)
 
-    def lengths(dim: Dim) -> set[int]:
+    def likely_sizes(dim: Dim) -> set[int]:
         return {max(size_hint(dim), 1)} | (set() if isinstance(dim, int) else LIKELY_DIMS)
 
     @cache
     def tile_cycles(pixels: int, length: int) -> float:
-        blocks = product.blocks(length)
-        stores: float = len(blocks) if is_float else -(-len(blocks) // 4)
+        blocks = microkernel.blocks(length)
+        stores: float = len(blocks) if is_float else ceil_div(len(blocks), 4)
         if not is_float and length == channels:
             stores = len(blocks) / 4
-        finishing = pixels * stores * _STORE_CYCLES + _TILE_OVERHEAD_CYCLES
-        return steps * product.cycles(pixels, product.with_offset(blocks)) + finishing
+        epilogue_cycles = pixels * stores * _STORE_CYCLES + _TILE_OVERHEAD_CYCLES
+        return steps * microkernel.cycles(pixels, microkernel.with_offset(blocks)) + epilogue_cycles
 
-    def cycles(tile: Tile, rows_in_all: int, channels_in_all: int) -> float:
+    def cycles(tile: Tile, total_rows: int, total_channels: int) -> float:
         row_parts = []
         for rows in (*tile.heights(height), 1):
-            count, rows_in_all = divmod(rows_in_all, rows)
+            count, total_rows = divmod(total_rows, rows)
             row_parts.append((rows, count))
-        others = _parts(columns_in_all, tile.columns), _parts(channels_in_all, tile.channels)
+        others = _parts(total_columns, tile.columns), _parts(total_channels, tile.channels)
         total = sum(
             a * b * c * tile_cycles(rows * columns, length)
             for (rows, a), (columns, b), (length, c) in itertools.product(row_parts, *others)
         )
-        variants = (1 + (tile.rows > 1) / 2) * len(others[0]) * len(others[1])
+        variants = (1.5 if tile.rows > 1 else 1.0) * len(others[0]) * len(others[1])
         return total * (1 + _VARIANT_PENALTY * variants)
 
     def cost(tile: Tile) -> float:
-        shapes = itertools.product(lengths(height), lengths(channels))
+        shapes = itertools.product(likely_sizes(height), likely_sizes(channels))
         return sum(cycles(tile, rows, length) / (rows * length) for rows, length in shapes)
 
+    offset_blocks = 1 if microkernel.has_weight_offset else 0
     candidates = (
         Tile(rows, columns, blocks * lanes)
-        for blocks in range(1, min(-(-max(lengths(channels)) // lanes), _MAX_BLOCKS) + 1)
-        for columns in range(1, min(columns_in_all, pixels) + 1)
-        for rows in range(1, min(max(lengths(height)), pixels // columns) + 1)
-        if product.fits(rows * columns, blocks + product.has_weight_offset)
+        for blocks in range(1, min(ceil_div(max(likely_sizes(channels)), lanes), _MAX_BLOCKS) + 1)
+        for columns in range(1, min(total_columns, pixels) + 1)
+        for rows in range(1, min(max(likely_sizes(height)), pixels // columns) + 1)
+        if microkernel.fits(rows * columns, blocks + offset_blocks)
     )
     return min(candidates, key=cost)

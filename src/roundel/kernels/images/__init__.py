@@ -1,1 +1,1 @@
-"""Windows that slide over images, which convolutions use too; pooling and resizing."""
+"""Holds pooling, resizing, and the sliding window over padded images that convolutions use too."""

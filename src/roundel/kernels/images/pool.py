@@ -1,4 +1,4 @@
-"""Pooling. Windows are cut to the image, so padding is never read."""
+"""Implements max and average pooling. Windows are clipped to the image, so no padding is read."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,21 +54,23 @@ class _Pooling(Windowed):
 
 @dataclass(frozen=True)
 class Pool(_Pooling):
-    """Folds each window. An average is over the pixels that it covers."""
+    """Reduces each window. An average counts only the pixels inside the image."""
 
-    folding: Reducer
+    reducer: Reducer
 
     def emit(self, builder: KernelBuilder) -> None:
-        on_bytes = self.folding == Reducer(ReduceOp.MAX) and self.window.image.element.bits == 8
-        fold = self._greatest_bytes if on_bytes else self._fold
+        on_bytes = self.reducer == Reducer(ReduceOp.MAX) and self.window.image.element.bits == 8
+        fold = self._max_of_bytes if on_bytes else self._fold
         for patch in self._patches(builder, 4):
             count = patch.rows * patch.columns
-            results = [self.folding.finish(total, count) for total in fold(builder, patch)]
-            pieces = [OutputVector((), *both) for both in zip(patch.blocks, results, strict=True)]
-            EpilogueWriter(builder, self.epilogue, patch.output).write(pieces)
+            results = [
+                self.reducer.finish(accumulator, count) for accumulator in fold(builder, patch)
+            ]
+            vectors = [OutputVector((), *both) for both in zip(patch.blocks, results, strict=True)]
+            EpilogueWriter(builder, self.epilogue, patch.output).write(vectors)
 
-    def _greatest_bytes(self, builder: KernelBuilder, patch: _Patch) -> list[Value]:
-        """All the blocks fit in one vector, so they are widened only at the end."""
+    def _max_of_bytes(self, builder: KernelBuilder, patch: _Patch) -> list[Value]:
+        """Takes the maximum on one vector of bytes, and widens it only at the end."""
         image, length = self.window.image, sum(block.length for block in patch.blocks)
         best = builder.variable(ReduceOp.MAX.identity(builder, image.element.of(lanes_for(length))))
         with builder.loop(0, patch.rows) as y, builder.loop(0, patch.columns) as x:
@@ -79,29 +81,31 @@ class Pool(_Pooling):
         ]
 
     def _fold(self, builder: KernelBuilder, patch: _Patch) -> list[Value]:
-        window, combine = self.window, self.folding.fold.combine
+        window, combine = self.window, self.reducer.fold.combine
 
-        def fresh() -> list[Variable]:
-            starts = (self.folding.start(builder, window.image, b.lanes) for b in patch.blocks)
+        def new_accumulators() -> list[Variable]:
+            starts = (self.reducer.start(builder, window.image, b.lanes) for b in patch.blocks)
             return list(map(builder.variable, starts))
 
-        totals = fresh()
+        accumulators = new_accumulators()
         by_rows = window.row_axis.taps * window.column_axis.taps > CHUNK_LENGTH
         with builder.loop(0, patch.rows) as y:
-            partial = fresh() if by_rows else totals
+            partial = new_accumulators() if by_rows else accumulators
             with builder.loop(0, patch.columns) as x:
-                for total, loaded in zip(partial, self._load(builder, patch, y, x), strict=True):
-                    term = self.folding.term_of(builder, window.image, loaded, {})
-                    total.value = combine(total.value, term)
+                for accumulator, loaded in zip(
+                    partial, self._load(builder, patch, y, x), strict=True
+                ):
+                    term = self.reducer.term_of(builder, window.image, loaded, {})
+                    accumulator.value = combine(accumulator.value, term)
             if by_rows:
-                for total, part in zip(totals, partial, strict=True):
-                    total.value = combine(total.value, part.value)
-        return [total.value for total in totals]
+                for accumulator, part in zip(accumulators, partial, strict=True):
+                    accumulator.value = combine(accumulator.value, part.value)
+        return [accumulator.value for accumulator in accumulators]
 
 
 @dataclass(frozen=True)
 class PoolWithIndices(_Pooling):
-    """The first greatest of each window, and its flat index. NaN never wins."""
+    """Max pooling that also stores the flat index of the first maximum. NaN never wins."""
 
     indices: Epilogue
     #: Whether indices run through the batch, or start again with each image.
@@ -134,11 +138,11 @@ class PoolWithIndices(_Pooling):
 
 
 def _inside(
-    output: Index, slide: WindowAxis, before: int, after: int, length: int
+    output: Index, axis: WindowAxis, before: int, after: int, length: int
 ) -> tuple[Index, Index]:
-    """The first pixel of an output's window that is in the image, and how many are."""
-    start = output * slide.stride - before
+    """Clips an output's window to the image, and returns its first pixel and its size."""
+    start = output * axis.stride - before
     if not before and not after:
-        return start, slide.taps
+        return start, axis.taps
     first = maximum(start, 0)
-    return first, minimum(start + slide.taps, length) - first
+    return first, minimum(start + axis.taps, length) - first

@@ -1,4 +1,4 @@
-"""Resizing images, by tables of which input rows and columns each output takes."""
+"""Resizes images, by precomputed tables of the input rows and columns for each output."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from roundel.ops.nn.resize import WEIGHT_BITS
 
 @dataclass(frozen=True)
 class _Resize(Kernel):
-    """Its rows are those of the output images, counted straight through the batch."""
+    """The base of the resize kernels, whose rows are the output rows of all images in the batch."""
 
     image: View
     epilogue: Epilogue
@@ -47,10 +47,10 @@ class _Resize(Kernel):
     ) -> None:
         lanes = builder.isa.lanes
         for channel, length in builder.sweep_vectors(self.image.shape[3], lanes):
-            pieces = [
+            vectors = [
                 OutputVector((), b, result(channel + b.start, b)) for b in blocks_of(length, lanes)
             ]
-            EpilogueWriter(builder, self.epilogue, [*pixel, channel]).write(pieces)
+            EpilogueWriter(builder, self.epilogue, [*pixel, channel]).write(vectors)
 
 
 def _taps(builder: KernelBuilder, table: View, output: Index) -> list[Value]:
@@ -60,7 +60,7 @@ def _taps(builder: KernelBuilder, table: View, output: Index) -> list[Value]:
     ]
 
 
-def _places(builder: KernelBuilder, table: View, output: Index) -> list[Value]:
+def _source_indices(builder: KernelBuilder, table: View, output: Index) -> list[Value]:
     return [place.to(INDEX) for place in _taps(builder, table, output)]
 
 
@@ -68,9 +68,9 @@ def _places(builder: KernelBuilder, table: View, output: Index) -> list[Value]:
 class Nearest(_Resize):
     def emit(self, builder: KernelBuilder) -> None:
         for batch, row in self._rows(builder):
-            (y,) = _places(builder, self.input_rows, row)
+            (y,) = _source_indices(builder, self.input_rows, row)
             with builder.loop(0, builder.size(self.input_columns.shape[1])) as column:
-                (x,) = _places(builder, self.input_columns, column)
+                (x,) = _source_indices(builder, self.input_columns, column)
                 pixel = builder.pointer(self.image, [batch, y, x])
                 self._write_pixel(
                     builder, [batch, row, column], partial(self._load, builder, pixel)
@@ -84,7 +84,7 @@ class Nearest(_Resize):
 
 @dataclass(frozen=True)
 class Bilinear(_Resize):
-    """Weighs two input rows into scratch, and then blends each output from two of its columns."""
+    """Separable bilinear resizing: blends two input rows into scratch, then two columns."""
 
     #: Both [2, outputs], in float32 or in fixed point.
     row_weights: View
@@ -100,13 +100,13 @@ class Bilinear(_Resize):
         lines = [
             builder.pointer(self.lines, [n]) for n in range(require_static(self.lines.shape[0]))
         ]
-        # Whole vectors are read from the lines, so what follows their last pixel must be tame.
+        # Whole vectors are read from the lines, so the memory after them is zeroed.
         for line in lines:
             (line + builder.size(self.image.shape[2]) * depth).store(0, builder.isa.lanes)
         for batch, row in self._rows(builder):
             self._weigh_rows(builder, batch, row, lines)
             with builder.loop(0, builder.size(self.input_columns.shape[1])) as column:
-                places = _places(builder, self.input_columns, column)
+                places = _source_indices(builder, self.input_columns, column)
                 weights = _taps(builder, self.column_weights, column)
                 terms = [
                     (line + place * depth, weight)
@@ -119,7 +119,8 @@ class Bilinear(_Resize):
         self, builder: KernelBuilder, batch: Index, row: Index, lines: list[Pointer]
     ) -> None:
         rows = [
-            builder.pointer(self.image, [batch, y]) for y in _places(builder, self.input_rows, row)
+            builder.pointer(self.image, [batch, y])
+            for y in _source_indices(builder, self.input_rows, row)
         ]
         weights = _taps(builder, self.row_weights, row)
         length = builder.size(product(self.image.shape[2:]))

@@ -1,4 +1,9 @@
-"""A window sliding over padded images, presented so that a kernel never tests for padding."""
+"""Presents a sliding window over padded images, so that no inner loop tests for padding.
+
+An image whose buffer already has a wide enough border is read in place. Otherwise each band of rows
+is first copied into padded scratch. That copy also converts the element type, for example to int16
+for a target with no int8 dot product. Padding holds the input's zero point.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Dim, DType, Shape
-from roundel.ir.dims import product, size_hint
+from roundel.ir.dims import ceil_div, product, size_hint
 from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.row_footprint import RowFootprint
@@ -22,7 +27,7 @@ _STAGED = {I8: DType.INT8, U8: DType.UINT8, I16: DType.INT16, U16: DType.UINT16,
 
 
 class Band(NamedTuple):
-    """Some output rows of one image, and the padded input's corner for the first of them."""
+    """A cache block of one image's output rows, and the address of its first padded input."""
 
     batch: list[Index]
     first: Index
@@ -32,7 +37,7 @@ class Band(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
-    """Reads the image in place when its layout suits, and otherwise through a padded copy."""
+    """The input of a convolution or pool: its image, filter geometry, padding and bands."""
 
     #: [*batch, height, width, channels]
     image: View
@@ -51,7 +56,7 @@ class Window:
     def banded(
         self, target: Target, cache_bytes: int, multiple: int, element: Type | None
     ) -> Window:
-        """With bands whose input fits the cache, and is stored as `element` if that is given."""
+        """Blocks rows into bands whose input fits the cache, staged as `element` if given."""
         image = self.image
         width = self.column_axis.reach(require_static(self.outputs[1]))
         element = element or image.element
@@ -81,13 +86,13 @@ class Window:
         return staged if self.padding.is_empty else replace(staged, fill=fill)
 
     def outputs_for(self, threads: int) -> Shape:
-        """The height and width that each thread computes."""
+        """Returns the height and width of the output that each thread computes."""
         height, width = self.outputs
         is_divided = isinstance(height, int) and self.rows == height
-        return -(-require_static(height) // threads) if is_divided else height, width
+        return ceil_div(require_static(height), threads) if is_divided else height, width
 
     def with_max_rows(self, rows: int) -> Window:
-        """With bands of no more than so many rows, if that saves scratch."""
+        """Limits a band to `rows` rows, if that saves scratch."""
         if self.staging is None or rows >= (self.band_rows or size_hint(self.outputs[0])):
             return self
         staging = View.scratch(
@@ -96,7 +101,7 @@ class Window:
         return replace(self, band_rows=rows, staging=staging)
 
     def row_footprints(self) -> RowFootprint:
-        """What each row of the output reads of the image."""
+        """Returns the bytes of the image that each output row reads."""
         height = size_hint(self.image.shape[-3])
         tops = np.arange(size_hint(self.outputs[0])) * self.row_axis.stride - self.padding.top
         each = RowFootprint.of(self.image, self.image.rank - 2)
@@ -108,7 +113,7 @@ class Window:
 
     @property
     def stored_offset(self) -> int:
-        """How much greater what the kernel reads is than the tensor's values."""
+        """The value that the kernel reads minus the tensor's value."""
         stored, read = self.image.element, self.source.element
         return self.image.stored_offset + (
             read.limits[0] - stored.limits[0] if read.bits == 8 else 0
@@ -116,7 +121,7 @@ class Window:
 
     @property
     def source(self) -> View:
-        """What the kernel reads. Its last three axes are rows, columns and channels."""
+        """The view that the kernel reads. Its last three axes are rows, columns and channels."""
         return self.staging or self.image
 
     @property
@@ -124,12 +129,12 @@ class Window:
         return product([*self.image.shape[:-3], self.outputs[0]])
 
     def offset(self, row: int, column: int) -> Dim:
-        """How far an input pixel is from the corner."""
+        """Returns the offset in elements of an input pixel from the window's corner."""
         row_stride, column_stride, _ = self.source.strides[-3:]
         return row * row_stride + column * column_stride
 
     def corner(self, builder: KernelBuilder, band: Band, row: Index, column: Index) -> Pointer:
-        """The first input under the window of an output pixel."""
+        """Returns the address of the top left input in an output pixel's window."""
         row_offset = (row - band.first) * builder.size(self.offset(self.row_axis.stride, 0))
         return (
             band.corner
@@ -138,7 +143,7 @@ class Window:
         )
 
     def tap(self, builder: KernelBuilder, corner: Pointer, row: Index, column: Index) -> Pointer:
-        """The input that a position in the filter meets."""
+        """Returns the address of the input under one position of the filter."""
         row_offset = row * builder.size(self.offset(self.row_axis.dilation, 0))
         return (
             corner + row_offset + column * builder.size(self.offset(0, self.column_axis.dilation))
@@ -147,7 +152,7 @@ class Window:
     def bands(
         self, builder: KernelBuilder, span: tuple[Index, Index] | None = None
     ) -> Iterator[Band]:
-        """Yields inside loops that cover the span or the kernel's range, in rows across images."""
+        """Yields, inside loops, the bands that cover `span` or else the kernel's row range."""
         if self.staging is not None and (self.padding.left or self.padding.right):
             self._fill(builder, builder.pointer(self.staging), product(self.staging.shape))
         for batch, first, end in images_in_range(
@@ -191,7 +196,7 @@ class Window:
 def images_in_range(
     builder: KernelBuilder, batch_shape: Shape, height: Dim, span: tuple[Index, Index] | None = None
 ) -> Iterator[tuple[list[Index], Index, Index]]:
-    """Yields, inside a loop over images, each one's position and its rows that are in range."""
+    """Yields, inside a loop over the batch, each image's position and its range of rows."""
     start, stop = span or (builder.start, builder.stop)
     if product(batch_shape) == 1:
         yield [0] * len(batch_shape), start, stop

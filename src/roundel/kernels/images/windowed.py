@@ -1,4 +1,4 @@
-"""What convolution and pooling kernels have in common."""
+"""Defines the base class of the convolution and pooling kernels."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from roundel.lang import F32, Index, Type, Value, Variable
 
 @dataclass(frozen=True)
 class Windowed(Kernel):
-    """Its rows are those of the output images, counted straight through the batch."""
+    """A kernel over a sliding window. Its rows are the output rows of all images in the batch."""
 
     window: Window
     epilogue: Epilogue
@@ -26,7 +26,7 @@ class Windowed(Kernel):
 
     @property
     def by_image_rows(self) -> bool:
-        """False if a subclass has other rows after all."""
+        """False for a subclass that divides its work in another way."""
         return True
 
     @property
@@ -49,25 +49,25 @@ class Windowed(Kernel):
             and not builder.is_part
             and self.rows == self.window.outputs[0]
         ):
-            self._fetch_edges(builder)
+            self._prefetch_halos(builder)
         return self.window.bands(builder)
 
-    def _fetch_edges(self, builder: KernelBuilder) -> None:
-        """Asks at once for the rows that two threads touch. One by one, each line would stall."""
+    def _prefetch_halos(self, builder: KernelBuilder) -> None:
+        """Prefetches the rows that two threads share, where each cache line would stall."""
         window, output = self.window, self.epilogue.output
         row_axis, top = window.row_axis, window.padding.top
         if row_axis.span > row_axis.stride:
             for edge in (builder.start, builder.stop):
                 first = edge * row_axis.stride - top
-                _fetch(
+                _prefetch_rows(
                     builder, window.image, first, row_axis.span - row_axis.stride, to_write=False
                 )
         if not output.border.is_empty:
             above, below = output.border.bottom, output.border.top
-            _fetch(builder, output, builder.start, above, to_write=True)
-            _fetch(builder, output, builder.stop - below, below, to_write=True)
+            _prefetch_rows(builder, output, builder.start, above, to_write=True)
+            _prefetch_rows(builder, output, builder.stop - below, below, to_write=True)
 
-    def start_sums(
+    def init_accumulators(
         self,
         builder: KernelBuilder,
         bias: View | None,
@@ -76,11 +76,11 @@ class Windowed(Kernel):
         blocks: Sequence[ChannelBlock],
         pixels: int,
     ) -> list[list[Variable]]:
-        """A sum for each pixel and block, holding the bias."""
-        starts = self.starts(builder, bias, accumulator_type, channel, blocks)
-        return [[builder.variable(start) for start in starts] for _ in range(pixels)]
+        """Creates an accumulator for each pixel and block, holding the bias."""
+        initial = self.load_bias(builder, bias, accumulator_type, channel, blocks)
+        return [[builder.variable(start) for start in initial] for _ in range(pixels)]
 
-    def starts(
+    def load_bias(
         self,
         builder: KernelBuilder,
         bias: View | None,
@@ -88,6 +88,7 @@ class Windowed(Kernel):
         channel: Index,
         blocks: Sequence[ChannelBlock],
     ) -> list[Value]:
+        """Loads each block's bias, or returns zeros if there is none."""
         if bias is None:
             element = (
                 F32
@@ -99,7 +100,9 @@ class Windowed(Kernel):
         return [load_block(builder, bias, first + block.start, block) for block in blocks]
 
 
-def _fetch(builder: KernelBuilder, image: View, first: Index, rows: int, *, to_write: bool) -> None:
+def _prefetch_rows(
+    builder: KernelBuilder, image: View, first: Index, rows: int, *, to_write: bool
+) -> None:
     row_bytes = builder.size(image.strides[-3]) * image.element.bytes
     start, skipped = builder.pointer(image), first * row_bytes
     with builder.loop(0, rows * row_bytes, CACHE_LINE) as distance:

@@ -1,4 +1,4 @@
-"""Writing out a detector's results, once its boxes are chosen and their classes ranked."""
+"""Writes a detector's outputs, after non-maximum suppression and the ranking of classes."""
 
 from dataclasses import dataclass
 from math import inf
@@ -10,13 +10,13 @@ from roundel.lang import F32, INDEX, Index, Value
 
 @dataclass(frozen=True)
 class _Detections(Kernel):
-    """Slots of the outputs that have no detection are left as they were."""
+    """The base of both output kernels. Slots with no detection are left unchanged."""
 
     #: [boxes, 4]
     boxes: View
-    #: What `Suppress` gives: [classes, limit].
+    #: The result of `SelectBoxes`: [classes, limit].
     chosen: View
-    #: What `TopK` gives: [rows, k], both.
+    #: The results of `TopK`: both [rows, k].
     top_scores: View
     top_indices: View
     #: The boxes [slots, 4], the classes [slots], the scores [slots], and the count.
@@ -39,7 +39,7 @@ class _Detections(Kernel):
 
 @dataclass(frozen=True)
 class DetectionsByBox(_Detections):
-    """Each row of the ranking has the best classes of one chosen box."""
+    """Reports the best classes of each chosen box, which has one row of the ranking."""
 
     count: View
     slots_per_box: int
@@ -56,7 +56,7 @@ class DetectionsByBox(_Detections):
 
 @dataclass(frozen=True)
 class DetectionsByClass(_Detections):
-    """The ranking is one row, of all that any class chose. An unused place scores -inf."""
+    """Reports the best of all classes' boxes, ranked in one row. Unused entries score -inf."""
 
     def emit(self, builder: KernelBuilder) -> None:
         limit = require_static(self.chosen.shape[1])

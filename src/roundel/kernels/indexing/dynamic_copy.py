@@ -1,4 +1,4 @@
-"""Copies whose order or extent comes from an input at run time."""
+"""Implements the copies whose order or extent comes from an input at run time."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from roundel.lang import I64, INDEX, minimum, select
 
 @dataclass(frozen=True)
 class ReverseAxes(Kernel):
-    """Fails with an axis that is out of range."""
+    """Reverses the axes that a tensor lists. Fails with an axis that is out of range."""
 
     source: View
     axes: View
@@ -23,17 +23,17 @@ class ReverseAxes(Kernel):
 
     def emit(self, builder: KernelBuilder) -> None:
         shape, rank = self.source.shape, self.source.rank
-        listed = builder.variable(builder.constant(I64, 0))
+        axis_mask = builder.variable(builder.constant(I64, 0))
         with builder.loop(0, builder.size(self.axes.shape[0])) as entry:
             axis = builder.pointer(self.axes, [entry]).load().to(I64)
             with builder.when((axis < -rank) | (axis >= rank)):
                 builder.fail(axis)
-            listed.value |= builder.constant(I64, 1) << select(axis < 0, axis + rank, axis)
-        turned = [(listed.value & (1 << axis)).not_equal(0) for axis in range(rank)]
+            axis_mask.value |= builder.constant(I64, 1) << select(axis < 0, axis + rank, axis)
+        is_reversed = [(axis_mask.value & (1 << axis)).not_equal(0) for axis in range(rank)]
         with builder.nest(shape, ranged=True) as position:
             origin = [
-                select(turns, builder.size(dim) - 1 - index, builder.index(index))
-                for turns, dim, index in zip(turned, shape, position, strict=True)
+                select(reverses, builder.size(dim) - 1 - index, builder.index(index))
+                for reverses, dim, index in zip(is_reversed, shape, position, strict=True)
             ]
             value = builder.pointer(self.source, origin).load()
             builder.pointer(self.destination, position).store(value)
@@ -41,7 +41,7 @@ class ReverseAxes(Kernel):
 
 @dataclass(frozen=True)
 class ReversePrefixes(Kernel):
-    """Fails with a length that is out of range, and that of the sequences."""
+    """Reverses a prefix of each sequence. Fails with a length out of range, and the maximum."""
 
     #: [batch, *others, sequence, slice]
     source: View
@@ -56,10 +56,10 @@ class ReversePrefixes(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         *_, whole, width = map(builder.size, self.source.shape)
         with builder.loop(builder.start, builder.stop) as batch:
-            given = builder.pointer(self.lengths, [batch]).load().to(I64)
-            with builder.when((given < 0) | (given > builder.index(whole).to(I64))):
-                builder.fail(given, whole)
-            length = given.to(INDEX)
+            requested = builder.pointer(self.lengths, [batch]).load().to(I64)
+            with builder.when((requested < 0) | (requested > builder.index(whole).to(I64))):
+                builder.fail(requested, whole)
+            length = requested.to(INDEX)
             with builder.nest(self.source.shape[1:-1]) as (*others, step):
                 origin = select(length > step, length - 1 - step, step)
                 source = builder.pointer(self.source, [batch, *others, origin])
@@ -83,11 +83,11 @@ class CopyBand(Kernel):
 
     def emit(self, builder: KernelBuilder) -> None:
         height, width = (builder.index(builder.size(dim)) for dim in self.source.shape[1:])
-        reaches = []
+        extents = []
         for bound, most in ((self.lower, height), (self.upper, width)):
-            given = builder.pointer(bound).load().to(I64)
-            reaches.append(select(given < 0, most, minimum(given, most.to(I64)).to(INDEX)))
-        below, above = reaches
+            requested = builder.pointer(bound).load().to(I64)
+            extents.append(select(requested < 0, most, minimum(requested, most.to(I64)).to(INDEX)))
+        below, above = extents
         with builder.nest(self.source.shape[:2], ranged=True) as (matrix, row):
             start = minimum(row - minimum(below, row), width)
             stop = minimum(above + row + 1, width)

@@ -1,4 +1,4 @@
-"""Gathers and scatters. Indices are checked and made into numbers first, in a pass of its own."""
+"""Implements gather and scatter. A pass of its own first checks and flattens the indices."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import I64, INDEX, U64, Index, Value, maximum, minimum, select
 
-#: How many short slices are copied in one turn of a loop.
+#: How many short slices one iteration of the loop copies.
 _UNROLLED = 4
 
 
@@ -28,15 +28,15 @@ class Coordinate:
     #: Whether an index out of range is moved into it, and is no fault.
     clamps: bool = False
 
-    def checked(self, builder: KernelBuilder, given: Value) -> Value:
+    def checked(self, builder: KernelBuilder, raw_index: Value) -> Value:
         length = builder.index(builder.size(self.length)).to(I64)
         last = length - builder.index(builder.size(self.extent)).to(I64)
-        index = select(given < 0, given + length, given) if self.wraps else given
+        index = select(raw_index < 0, raw_index + length, raw_index) if self.wraps else raw_index
         if self.clamps:
             return maximum(minimum(index, last), 0)
         # As an unsigned number, a negative index is too great.
         with builder.when(index.bitcast(U64) >= (last + 1).bitcast(U64)):
-            builder.fail(given, self.axis, length)
+            builder.fail(raw_index, self.axis, length)
         return index
 
 
@@ -48,29 +48,31 @@ class FlattenIndices(Kernel):
     indices: View
     coordinates: tuple[Coordinate, ...]
     #: [tuple]
-    numbers: View
+    flat_indices: View
 
     @property
     def rows(self) -> Dim:
-        return self.numbers.shape[0]
+        return self.flat_indices.shape[0]
 
     def emit(self, builder: KernelBuilder) -> None:
         with builder.loop(builder.start, builder.stop) as row:
-            number = builder.index(0)
+            flat_index = builder.index(0)
             for coordinate in self.coordinates:
-                given = builder.pointer(self.indices, [row, coordinate.entry]).load().to(I64)
-                number += coordinate.checked(builder, given).to(INDEX) * builder.size(
+                raw_index = builder.pointer(self.indices, [row, coordinate.entry]).load().to(I64)
+                flat_index += coordinate.checked(builder, raw_index).to(INDEX) * builder.size(
                     coordinate.stride
                 )
-            builder.pointer(self.numbers, [row]).store(number.to(self.numbers.element))
+            builder.pointer(self.flat_indices, [row]).store(
+                flat_index.to(self.flat_indices.element)
+            )
 
 
 @dataclass(frozen=True)
 class Gather(Kernel):
-    #: [batch, outer, number, slice]
+    #: [batch, outer, flat index, slice]
     params: View
     #: [batch, pick]
-    numbers: View
+    flat_indices: View
     #: [batch, outer, pick, slice]
     output: View
 
@@ -83,9 +85,9 @@ class Gather(Kernel):
         batches, outer, picks, _ = self.output.shape
         return picks if self._is_flat else batches * outer
 
-    def _places(self, builder: KernelBuilder, together: int) -> Iterator[list[Index]]:
+    def _positions(self, builder: KernelBuilder, unroll: int) -> Iterator[list[Index]]:
         def picks(leading: list[Index], start: Index, stop: Index) -> Iterator[list[Index]]:
-            for first, count in builder.sweep(start, stop, together):
+            for first, count in builder.sweep(start, stop, unroll):
                 yield from ([*leading, first + n] for n in range(count))
 
         if self._is_flat:
@@ -98,31 +100,31 @@ class Gather(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         width = self.output.shape[3]
         is_short = isinstance(width, int) and width < builder.isa.lanes
-        for batch, outer, pick in self._places(builder, _UNROLLED if is_short else 1):
-            number = builder.pointer(self.numbers, [batch, pick]).load().to(INDEX)
-            source = builder.pointer(self.params, [batch, outer, number])
+        for batch, outer, pick in self._positions(builder, _UNROLLED if is_short else 1):
+            flat_index = builder.pointer(self.flat_indices, [batch, pick]).load().to(INDEX)
+            source = builder.pointer(self.params, [batch, outer, flat_index])
             destination = builder.pointer(self.output, [batch, outer, pick])
             copy_run(builder, destination, source, builder.size(width))
 
 
 @dataclass(frozen=True)
 class Scatter(Kernel):
-    """Writes slices in order, or adds them to what is there."""
+    """Writes slices in order, or adds them to the output."""
 
     #: [pick, slice]
     updates: View
     #: [pick]
-    numbers: View
-    #: [number, slice]
+    flat_indices: View
+    #: [flat index, slice]
     output: View
     adds: bool
 
     def emit(self, builder: KernelBuilder) -> None:
         lanes = builder.isa.lanes_of(self.output.element)
-        with builder.loop(0, builder.size(self.numbers.shape[0])) as pick:
-            number = builder.pointer(self.numbers, [pick]).load().to(INDEX)
+        with builder.loop(0, builder.size(self.flat_indices.shape[0])) as pick:
+            flat_index = builder.pointer(self.flat_indices, [pick]).load().to(INDEX)
             source = builder.pointer(self.updates, [pick])
-            destination = builder.pointer(self.output, [number])
+            destination = builder.pointer(self.output, [flat_index])
             for column, count in builder.sweep(0, builder.size(self.output.shape[1]), lanes):
                 value = (source + column).load(count)
                 if self.adds:
@@ -133,7 +135,7 @@ class Scatter(Kernel):
 
 @dataclass(frozen=True)
 class ScatterOneHot(Kernel):
-    """Writes one value wherever an index that is in range points."""
+    """Writes a one-hot encoding's "on" value at each index that is in range."""
 
     #: [outer, inner]
     indices: View

@@ -1,4 +1,4 @@
-"""A binary heap of keys and their indices, in scratch memory."""
+"""Emits a binary heap of keys and their indices, in scratch memory."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ class HeapEntry:
     index: Value
 
     def outranks(self, other: "HeapEntry") -> Value:
-        """The greater key is the better, and between equal keys the lower index."""
+        """Compares by the greater key, and between equal keys by the lower index."""
         return (self.key > other.key) | (self.key.equals(other.key) & (self.index < other.index))
 
 
@@ -33,8 +33,8 @@ class Heap:
     def _above(self, a: HeapEntry, b: HeapEntry) -> Value:
         return a.outranks(b) if self.best_first else b.outranks(a)
 
-    def sink(self, entry: HeapEntry, place: Index, size: Index) -> None:
-        """Puts an entry in place of another, and lets it go down to where it belongs."""
+    def sift_down(self, entry: HeapEntry, place: Index, size: Index) -> None:
+        """Replaces the entry at `place`, and sifts the new one down to restore the heap."""
         builder, end = self.builder, self.builder.index(size)
         hole = builder.variable(builder.index(place))
         sinking = builder.variable(builder.constant(BOOL, True))
@@ -49,9 +49,9 @@ class Heap:
                 hole.value = child
         self.write(hole.value, entry)
 
-    def arrange(self, size: Index) -> None:
+    def heapify(self, size: Index) -> None:
         """Makes a heap of entries that were written in any order."""
         parents = size // 2
-        with self.builder.loop(0, parents) as turn:
-            place = parents - 1 - turn
-            self.sink(self.read(place), place, size)
+        with self.builder.loop(0, parents) as iteration:
+            place = parents - 1 - iteration
+            self.sift_down(self.read(place), place, size)

@@ -1,4 +1,4 @@
-"""Non-maximum suppression, with the candidates in a heap so that only those needed are sorted."""
+"""Implements non-maximum suppression (NMS), with a heap so that only needed boxes are sorted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,14 +22,22 @@ class _Box(NamedTuple):
         return (self.greatest[0] - self.least[0]) * (self.greatest[1] - self.least[1])
 
     def overlap(self, other: "_Box") -> Value:
-        """The intersection over the union."""
+        """Returns the intersection over union (IoU)."""
         height, width = (
             minimum(self.greatest[axis], other.greatest[axis])
             - maximum(self.least[axis], other.least[axis])
             for axis in (0, 1)
         )
-        mine, theirs, shared = self.area, other.area, maximum(height, 0.0) * maximum(width, 0.0)
-        return select((mine > 0.0) & (theirs > 0.0), shared / (mine + theirs - shared), 0.0)
+        area, other_area, intersection = (
+            self.area,
+            other.area,
+            maximum(height, 0.0) * maximum(width, 0.0),
+        )
+        return select(
+            (area > 0.0) & (other_area > 0.0),
+            intersection / (area + other_area - intersection),
+            0.0,
+        )
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,7 @@ class SelectBoxes(Kernel):
                 heap.write(size.value, HeapEntry(score, builder.index(box).to(I32)))
                 builder.pointer(self.scratch[2], [box]).store(0)
                 size.value += 1
-        heap.arrange(size.value)
+        heap.heapify(size.value)
         return size
 
     def _consider_best(
@@ -104,20 +112,20 @@ class SelectBoxes(Kernel):
         last = heap.read(size.value - 1)
         size.value = select(stays, size.value, size.value - 1)
         entry = HeapEntry(select(stays, score, last.key), select(stays, best.index, last.index))
-        heap.sink(entry, 0, size.value)
+        heap.sift_down(entry, 0, size.value)
 
     def _compare(
         self, builder: KernelBuilder, row: Index, candidate: HeapEntry, first: Value, end: Value
     ) -> tuple[Value, Value]:
-        """Whether a candidate survives some of the chosen boxes, and with what score."""
-        box, too_much = self._box(builder, candidate.index), builder.pointer(self.overlap).load()
-        score, turn = builder.variable(candidate.key), builder.variable(end)
+        """Returns whether a candidate survives a range of the chosen boxes, and its new score."""
+        box, max_overlap = self._box(builder, candidate.index), builder.pointer(self.overlap).load()
+        score, iteration = builder.variable(candidate.key), builder.variable(end)
         survives = builder.variable(builder.constant(BOOL, True))
-        with builder.while_(lambda: survives.value & (turn.value > first)):
-            turn.value -= 1
-            other = builder.pointer(self.chosen, [row, turn.value]).load()
+        with builder.while_(lambda: survives.value & (iteration.value > first)):
+            iteration.value -= 1
+            other = builder.pointer(self.chosen, [row, iteration.value]).load()
             overlap = box.overlap(self._box(builder, other))
-            survives.value = ~(overlap >= too_much)
+            survives.value = ~(overlap >= max_overlap)
             if self.sigma:
                 sigma = builder.pointer(self.sigma).load()
                 with builder.when(sigma > 0.0):

@@ -1,4 +1,4 @@
-"""Searches: for the elements that are true, for distinct values, and among sorted keys."""
+"""Implements searches: for non-zero elements, for unique values, and among sorted keys."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ _MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 @dataclass(frozen=True)
 class NonZeroIndices(Kernel):
+    """Lists the positions of the non-zero elements, and counts them."""
+
     x: View
     #: [as many as x has elements, axis]
     positions: View
@@ -33,7 +35,7 @@ class NonZeroIndices(Kernel):
 
 @dataclass(frozen=True)
 class UniqueValues(Kernel):
-    """Looks each element up in a hash table with open addressing."""
+    """Lists the distinct values and each element's place among them, by an open-addressing hash."""
 
     x: View
     #: All zeros at first. Each slot that is taken holds 1 more than a place in `distinct`.
@@ -44,12 +46,12 @@ class UniqueValues(Kernel):
 
     @staticmethod
     def slots_for(x: View) -> View:
-        """Over twice as many as there can be values, so that probes are short and always end."""
+        """Allocates over twice the slots needed, so that probes are short and always end."""
         most = 256 if x.element.bits == 8 else x.shape[0]
         return View.scratch(DType.UINT32, (2 * most + 1,))
 
     def _first_slot(self, builder: KernelBuilder, value: Value) -> Value:
-        # Adding zero makes the two zeros one.
+        # Adding zero turns -0.0 into 0.0, so that both hash alike.
         key = ((value + 0.0).bitcast(U32) if value.type.is_float else value).to(U64)
         key = (key ^ (key >> 30)) * _MIXERS[0]
         key = (key ^ (key >> 27)) * _MIXERS[1]
@@ -102,19 +104,19 @@ class ExpectSorted(Kernel):
 
 @dataclass(frozen=True)
 class SortedLookup(Kernel):
-    """Finds each key by bisection, and copies its row or writes zeros."""
+    """Finds each query by binary search, and copies its row or writes zeros."""
 
-    asked: View
+    queries: View
     keys: View
     #: [key, slice]
     values: View
-    #: [asked, slice]
+    #: [query, slice]
     output: View
     hits: View
 
     @property
     def rows(self) -> Dim:
-        return self.asked.shape[0]
+        return self.queries.shape[0]
 
     def _key(self, builder: KernelBuilder, place: Index) -> Value:
         return builder.pointer(self.keys, [place]).load().to(I64)
@@ -122,11 +124,11 @@ class SortedLookup(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         count, width = map(builder.size, self.values.shape)
         with builder.loop(builder.start, builder.stop) as row:
-            wanted = builder.pointer(self.asked, [row]).load().to(I64)
+            query = builder.pointer(self.queries, [row]).load().to(I64)
             low, high = (builder.variable(builder.index(end)) for end in (0, count))
             with builder.while_(lambda: low.value < high.value):
                 middle = low.value + ((high.value - low.value) >> 1)
-                is_before = self._key(builder, middle) < wanted
+                is_before = self._key(builder, middle) < query
                 low.value = select(is_before, middle + 1, low.value)
                 high.value = select(is_before, high.value, middle)
             hit, destination = (builder.pointer(view, [row]) for view in (self.hits, self.output))
@@ -134,7 +136,7 @@ class SortedLookup(Kernel):
             copy_run(builder, destination, builder.constant(destination.element, 0), width)
             with (
                 builder.when(low.value < count),
-                builder.when(self._key(builder, low.value).equals(wanted)),
+                builder.when(self._key(builder, low.value).equals(query)),
             ):
                 hit.store(1)
                 copy_run(builder, destination, builder.pointer(self.values, [low.value]), width)

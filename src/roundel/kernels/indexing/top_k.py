@@ -1,4 +1,4 @@
-"""The k greatest of each row in order, by a heap of the best so far: n log k steps."""
+"""Finds the k greatest of each row in order, with a heap of the best so far, in O(n log k)."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,10 @@ _ONE = ChannelBlock.of(1)
 
 @dataclass(frozen=True)
 class TopK(Kernel):
-    """NaN is the greatest, and ties go to the lower index. No row is shorter than k."""
+    """Ranks each row, which has at least k elements.
+
+    NaN is greatest; ties go to the lower index.
+    """
 
     #: [rows, length]
     x: View
@@ -43,20 +46,20 @@ class TopK(Kernel):
             source = builder.pointer(self.picks, [row]).load().to(INDEX) if self.picks else row
             with builder.loop(0, k) as index:
                 heap.write(index, self._entry(builder, source, index))
-            heap.arrange(k)
+            heap.heapify(k)
             with builder.loop(k, builder.size(self.x.shape[1])) as index:
                 entry = self._entry(builder, source, index)
                 with builder.when(entry.key > heap.read(0).key):
-                    heap.sink(entry, 0, k)
+                    heap.sift_down(entry, 0, k)
             # The worst leaves first, so the outputs fill from the end.
-            with builder.loop(0, k) as turn:
-                last, leaving = k - 1 - turn, heap.read(0).index
+            with builder.loop(0, k) as iteration:
+                last, leaving = k - 1 - iteration, heap.read(0).index
                 builder.pointer(self.indices, [row, last]).store(leaving.to(self.indices.element))
                 value = self._load(builder, source, leaving.to(INDEX))
                 EpilogueWriter(builder, self.values, [row, last]).write(
                     [OutputVector((), _ONE, value)]
                 )
-                heap.sink(heap.read(last), 0, last)
+                heap.sift_down(heap.read(last), 0, last)
 
     def _load(self, builder: KernelBuilder, row: Index, index: Index) -> Value:
         return load_block(builder, self.x, builder.pointer(self.x, [row, index]), _ONE)

@@ -1,4 +1,8 @@
-"""Matrix products with low-bit weights: GGML blocks and binary-coded quantization (BCQ)."""
+"""Holds the matmuls for weight-only quantization, which never dequantize the whole matrix.
+
+The `ggml_*` modules multiply GGML's `q4_0` and `q8_0` blocks by int8 dot products. The `bcq_*`
+modules multiply binary-coded (BCQ) weights by lookup tables, as in LUT-GEMM.
+"""
 
 import importlib
 import pkgutil

@@ -1,8 +1,9 @@
-"""Products with binary-coded matrices, by looking up sums and never expanding the weights.
+"""Multiplies by binary-coded (BCQ) weights with lookup tables, as in LUT-GEMM.
 
-A few neighbouring inputs have so few signed sums that one register holds them all. The bits of a
-plane pick from it, with a lane for each row. Rows are sorted by their number of planes, so that
-each plane serves a run of them and every vector of signs is alike, whatever the clusters are.
+A weight row is a sum of bit planes, each a scale times a vector of ±1. A few adjacent inputs have
+so few signed sums that one register holds them all as a table. The bits of a plane index that
+table, with one row in each lane, so the weights are never expanded. Rows are sorted by their number
+of planes, so that each plane covers a prefix of the rows and fills whole vectors.
 """
 
 from collections.abc import Iterator, Sequence
@@ -41,25 +42,28 @@ def _vectors_in_panel(isa: Isa) -> int:
 
 
 def _tokens_in_tile(target: Target) -> int:
-    """Each token has a sum for each vector. A small device has room for one token's tables."""
+    """Returns how many tokens' accumulators fit the registers, or 1 where tables must be small."""
     vectors = _vectors_in_panel(target.isa)
-    is_alone = target.options.minimize_ram or target.isa.translates_bytes
-    return 1 if is_alone else max((target.isa.registers - 2 * vectors) // vectors, 1)
+    is_one_token = target.options.minimize_ram or target.isa.translates_bytes
+    return 1 if is_one_token else max((target.isa.registers - 2 * vectors) // vectors, 1)
 
 
 @dataclass(frozen=True)
 class BcqMatmul(Kernel):
-    """Adds to sums that were cleared. Its rows are stripes of the matrix, one for each thread."""
+    """Adds the product to zeroed `sums`.
+
+    Its rows are stripes of the matrix, one for each thread.
+    """
 
     tables: BcqTables
-    #: The words in each group of columns, which has scales of its own.
+    #: The number of code words in each group of columns, which has scales of its own.
     groups: tuple[int, ...]
     #: For each panel and group: each word of each vector, and then the vectors' scales.
     codes: View
     #: The first panel of each stripe, and the end of the last.
     stripes: View
     #: For each vector, the first of the sorted rows that it adds to.
-    places: View
+    first_rows: View
     #: [token, sorted row]
     sums: View
 
@@ -74,27 +78,27 @@ class BcqMatmul(Kernel):
             builder.pointer(self.stripes, [n]).load().to(INDEX)
             for n in (builder.start, builder.stop)
         )
-        count, tile = builder.size(self.sums.shape[0]), require_static(self.tables.steps.shape[0])
+        count, tile = builder.size(self.sums.shape[0]), require_static(self.tables.scales.shape[0])
         for first, tokens in builder.sweep(0, count, tile):
             with builder.loop(0, tokens) as token:
                 self.tables.fill(builder, first + token, token)
             with builder.loop(start, stop) as panel:
                 totals = self._panel(builder, builder.pointer(self.codes) + panel * stride, tokens)
-                places = builder.pointer(self.places) + panel * vectors
+                first_rows = builder.pointer(self.first_rows) + panel * vectors
                 for number in range(vectors):
-                    row = (places + number).load().to(INDEX)
-                    for token, total in enumerate(each[number].value for each in totals):
+                    row = (first_rows + number).load().to(INDEX)
+                    for token, total in enumerate(per_token[number].value for per_token in totals):
                         place = builder.pointer(self.sums, [first + token, row])
-                        step = builder.pointer(self.tables.steps, [token]).load()
-                        place.store(total.muladd(step, place.load(total.lanes)))
+                        token_scale = builder.pointer(self.tables.scales, [token]).load()
+                        place.store(total.muladd(token_scale, place.load(total.lanes)))
 
     def _panel(self, builder: KernelBuilder, codes: Pointer, tokens: int) -> list[list[Variable]]:
         lanes, vectors = builder.isa.lanes, _vectors_in_panel(builder.isa)
         width = vectors * lanes
 
-        totals, words_before = _cleared(builder, F32, tokens), 0
-        for words, alike in groupby(self.groups):
-            count = len(list(alike))
+        totals, words_before = _zero_accumulators(builder, F32, tokens), 0
+        for words, equal_groups in groupby(self.groups):
+            count = len(list(equal_groups))
             with builder.loop(0, count) as group:
                 here = codes + group * ((words + 1) * width)
                 for sums in self._sums(builder, here, words_before + group * words, words, tokens):
@@ -117,11 +121,11 @@ class BcqMatmul(Kernel):
                 tables = builder.pointer(self.tables.entries, [0, first + word])
                 yield [digit_sums(builder, codes + word * width, tables, count, width)]
             return
-        sums = _cleared(builder, I32, tokens)
+        sums = _zero_accumulators(builder, I32, tokens)
         with builder.loop(0, words) as word:
             tables = builder.pointer(self.tables.entries, [0, first + word])
             self._word(builder, codes + word * width, tables, sums)
-        yield [[total.value for total in each] for each in sums]
+        yield [[total.value for total in per_token] for per_token in sums]
 
     def _word(
         self,
@@ -151,33 +155,35 @@ class BcqMatmul(Kernel):
                         total.value += isa.pick(table, index)
 
 
-def _cleared(builder: KernelBuilder, element: Type, tokens: int) -> list[list[Variable]]:
+def _zero_accumulators(builder: KernelBuilder, element: Type, tokens: int) -> list[list[Variable]]:
     zeros = builder.constant(element.of(builder.isa.lanes), 0)
     vectors = _vectors_in_panel(builder.isa)
     return [[builder.variable(zeros) for _ in range(vectors)] for _ in range(tokens)]
 
 
 class SortedResult(NamedTuple):
+    """A BCQ product whose output rows are still sorted by their number of bit planes."""
+
     kernels: list[Kernel]
     #: [token, sorted row]
     sums: View
-    #: Where each row is among the sorted, unless they are in order.
+    #: Each row's position in the sorted order, or None if sorting moved no row.
     ranks: Array | None
 
 
 def bcq_matmul(target: Target, x: View, groups: Sequence[CodedMatrix]) -> SortedResult:
-    """x is [token, column]. The groups are constants, and have the same clusters."""
+    """Multiplies x [token, column] by constant column groups that have equal row clusters."""
     lanes, vectors = target.isa.lanes, _vectors_in_panel(target.isa)
     bits, first_planes = groups[0].planes_by_row()
     order = np.argsort(-bits, kind="stable")
-    planes, places = [], []
+    planes, first_rows = [], []
     for bit in range(bits.max()):
         rows = order[: np.count_nonzero(bits > bit)]
         planes.append(np.pad(first_planes[rows] + bit, (0, -len(rows) % lanes), constant_values=-1))
-        places.append(np.arange(0, len(rows), lanes))
+        first_rows.append(np.arange(0, len(rows), lanes))
     panels, firsts, stripes = _in_stripes(
         np.concatenate(planes).reshape(-1, lanes),
-        np.concatenate(places),
+        np.concatenate(first_rows),
         vectors,
         target.options.threads,
     )
@@ -195,7 +201,7 @@ def bcq_matmul(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sorted
             x, tables, View.scratch(DType.FLOAT32, (tokens,))
         ),
         words,
-        deferred(DType.INT32, length, partial(_packed, groups, panels, by_bytes)),
+        deferred(DType.INT32, length, partial(_pack_codes, groups, panels, by_bytes)),
         View.constant(stripes),
         View.constant(firsts).at(0),
         sums,
@@ -205,22 +211,29 @@ def bcq_matmul(target: Target, x: View, groups: Sequence[CodedMatrix]) -> Sorted
 
 
 def _in_stripes(
-    planes: Array, places: Array, vectors: int, count: int
+    planes: Array, first_rows: Array, vectors: int, count: int
 ) -> tuple[Array, Array, Array]:
-    """Vectors as whole panels, with their places and each stripe's first. No two share a row."""
-    counts = np.cumsum(np.bincount(places))
-    owners = (counts[places] - 1) * count // len(places)
+    """Splits the vectors into `count` stripes of whole panels, no two of which share a row.
+
+    Returns the panels, each vector's first row, and each stripe's first panel.
+    """
+    counts = np.cumsum(np.bincount(first_rows))
+    owners = (counts[first_rows] - 1) * count // len(first_rows)
     stripes = [np.flatnonzero(owners == owner) for owner in np.unique(owners)]
     # A stripe is filled up with copies of its last vector, which add nothing.
     whole = [np.pad(stripe, (0, -len(stripe) % vectors), "edge") for stripe in stripes]
     chosen = np.concatenate(whole)
     panels = np.where(np.diff(chosen, prepend=-1)[:, np.newaxis], planes[chosen], -1)
     starts = np.cumsum([0, *map(len, whole)]) // vectors
-    return panels.reshape(starts[-1], -1), places[chosen].astype(np.int32), starts.astype(np.int32)
+    return (
+        panels.reshape(starts[-1], -1),
+        first_rows[chosen].astype(np.int32),
+        starts.astype(np.int32),
+    )
 
 
-def _packed(groups: Sequence[CodedMatrix], panels: Array, by_bytes: bool) -> Iterator[Array]:
-    """`panels` holds the plane of each lane, or -1 for one that adds nothing."""
+def _pack_codes(groups: Sequence[CodedMatrix], panels: Array, by_bytes: bool) -> Iterator[Array]:
+    """Yields the packed codes and scales. `panels` has each lane's plane, or -1 for padding."""
     for first in range(0, len(panels), _PANELS_IN_A_PIECE):
         planes, parts = panels[first : first + _PANELS_IN_A_PIECE], []
         for group in groups:

@@ -1,7 +1,7 @@
-"""Every signed sum of each few neighbouring inputs, for the bits of a binary code to pick from.
+"""Builds BCQ's lookup tables: every signed sum of each few adjacent inputs.
 
-The sums are int32, in steps so large that no total of a token's inputs overflows. That is about as
-precise as float32, and integers add faster, by far on a core with no floating point.
+The entries are int32 fixed point, scaled so that no sum of a token's inputs overflows. That is
+about as precise as float32, and integers add faster, by far on a core with no FPU.
 """
 
 from dataclasses import dataclass
@@ -15,33 +15,35 @@ from roundel.lang.libm.float_bits import magnitude_bits
 from roundel.lang.targets import Isa
 from roundel.ops.nn.bcq import WORD_BITS
 
-#: Less than this counts as zero, since the inverse of its step might overflow.
-_LEAST_TOTAL = 2.0**-90
+#: Smaller magnitudes are raised to this, since the inverse of their scale might overflow.
+_MIN_MAGNITUDE = 2.0**-90
 
 
 def fields_of(isa: Isa) -> range:
-    """Where in a word the bits of each look-up start."""
+    """Returns the bit positions in a code word at which each table index starts."""
     return range(0, WORD_BITS, isa.pick_bits)
 
 
 @dataclass(frozen=True)
 class BcqTables:
+    """The tables of a tile of tokens, each of which has one slot."""
+
     #: [token, column]
     x: View
-    #: Scratch: [slot, word, field, entry], and each slot's step.
+    #: Scratch: [slot, word, field, entry], and each slot's fixed-point scale.
     entries: View
-    steps: View
+    scales: View
 
-    #: Those in a token's `magnitude`.
-    STEPS: ClassVar[float] = 2.0**30
+    #: The fixed-point value that a token's `magnitude` maps to.
+    FULL_SCALE: ClassVar[float] = 2.0**30
 
     def fill(self, builder: KernelBuilder, token: Index, slot: Index) -> None:
-        """With NaN or an infinity among the inputs, the step is NaN and the entries are left."""
-        total = maximum(self.magnitude(builder, token), _LEAST_TOTAL)
-        step = total * (1 / self.STEPS) + (total - total)
-        builder.pointer(self.steps, [slot]).store(step)
-        inverse = 1.0 / step
-        with builder.when(step.equals(step)):
+        """Fills one token's tables. A NaN or infinite input makes the scale NaN instead."""
+        total = maximum(self.magnitude(builder, token), _MIN_MAGNITUDE)
+        scale = total * (1 / self.FULL_SCALE) + (total - total)
+        builder.pointer(self.scales, [slot]).store(scale)
+        inverse = 1.0 / scale
+        with builder.when(scale.equals(scale)):
             for first, count in builder.sweep(0, require_static(self.x.shape[1]), WORD_BITS):
                 x = builder.pointer(self.x, [token, first])
                 tables = builder.pointer(self.entries, [slot, first // WORD_BITS])
@@ -69,12 +71,12 @@ class BcqTables:
 
 
 def _table(builder: KernelBuilder, table: Pointer, x: Pointer, count: int, inverse: Value) -> None:
-    """Of the first `count` inputs. The other bits are padding."""
+    """Stores one table for `count` inputs. The index's other bits are padding."""
     entries, inputs = 2**builder.isa.pick_bits, [(x + n).load() for n in range(count)]
     if (lanes := builder.isa.lanes) == 1:
         sums = [builder.constant(I32, 0)]
-        for steps in ((value * inverse).to(I32) for value in inputs):
-            sums = [total - steps for total in sums] + [total + steps for total in sums]
+        for fixed in ((value * inverse).to(I32) for value in inputs):
+            sums = [total - fixed for total in sums] + [total + fixed for total in sums]
         for entry in range(entries):
             (table + entry).store(sums[entry % len(sums)])
         return

@@ -1,4 +1,4 @@
-"""Quantizes float rows in blocks, each with a scale of its own, to meet GGML's weights."""
+"""Quantizes float activations to int8 at run time, with one scale for each GGML block."""
 
 from dataclasses import dataclass
 
@@ -12,19 +12,19 @@ from roundel.lang.libm.float_bits import ROUNDER, magnitude_bits, whole_in
 from roundel.lang.shuffles import fold_each
 from roundel.ops.numerics.hybrid import LEAST_BLOCK_REACH
 
-#: Blocks whose lanes are folded together, since they can share the shuffles.
-_TOGETHER = 4
+#: This many blocks share the shuffles of their horizontal reductions.
+_BLOCKS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
 class QuantizeBlocks(Kernel):
     #: [row, block, entry]
     x: View
-    steps: View
+    values: View
     #: [row, block]
     scales: View
-    #: Where each block's sums begin, to make up for weights that are stored too great.
-    starts: View
+    #: Each block's initial accumulator, which cancels the offset that stored weights have.
+    corrections: View
     weight_offset: int
 
     @property
@@ -32,43 +32,43 @@ class QuantizeBlocks(Kernel):
         return self.x.shape[0]
 
     def emit(self, builder: KernelBuilder) -> None:
-        together = min(_TOGETHER, builder.isa.lanes)
+        together = min(_BLOCKS_AT_ONCE, builder.isa.lanes)
         with builder.loop(builder.start, builder.stop) as row:
             for first, count in builder.sweep(0, require_static(self.x.shape[1]), together):
                 blocks = [[row, first + n] for n in range(count)]
                 greatest = [self._greatest_bits(builder, block) for block in blocks]
-                reaches = fold_each(greatest, maximum).bitcast(F32)
-                # The difference makes an infinity NaN, whatever steps it leads to.
-                scales = reaches / 127.0 + (reaches - reaches)
+                max_abs = fold_each(greatest, maximum).bitcast(F32)
+                # The difference turns an infinite scale into NaN, whatever the values round to.
+                scales = max_abs / 127.0 + (max_abs - max_abs)
                 builder.pointer(self.scales, blocks[0]).store(scales, count)
-                inverses = 127.0 / maximum(reaches, LEAST_BLOCK_REACH)
+                inverses = 127.0 / maximum(max_abs, LEAST_BLOCK_REACH)
                 sums = [self._round(builder, b, inverses.lane(n)) for n, b in enumerate(blocks)]
-                starts = fold_each(sums, ReduceOp.SUM.combine) * -self.weight_offset
-                builder.pointer(self.starts, blocks[0]).store(starts, count)
+                corrections = fold_each(sums, ReduceOp.SUM.combine) * -self.weight_offset
+                builder.pointer(self.corrections, blocks[0]).store(corrections, count)
 
     def _entries(self, builder: KernelBuilder) -> tuple[int, int]:
-        """The entries in a turn of a loop, and in a vector."""
+        """Returns the elements in one iteration of a loop, and in one vector."""
         lanes = builder.isa.lanes
         return GGML_BLOCK if lanes > 1 else 1, lanes
 
     def _greatest_bits(self, builder: KernelBuilder, block: list[Index]) -> Value:
-        turn, lanes = self._entries(builder)
+        unroll, lanes = self._entries(builder)
         greatest = builder.variable(builder.constant(I32.of(lanes), 0))
-        with builder.loop(0, GGML_BLOCK, turn) as first:
+        with builder.loop(0, GGML_BLOCK, unroll) as first:
             x = builder.pointer(self.x, [*block, first])
-            for entry in range(0, turn, lanes):
+            for entry in range(0, unroll, lanes):
                 bits = magnitude_bits((x + entry).load(lanes))
                 greatest.value = maximum(greatest.value, bits)
         return greatest.value
 
     def _round(self, builder: KernelBuilder, block: list[Index], inverse: Value) -> Value:
-        """Returns the sums of the steps in each lane."""
-        turn, lanes = self._entries(builder)
+        """Stores a block's quantized values, and returns their sum in each lane."""
+        unroll, lanes = self._entries(builder)
         sums = builder.variable(builder.constant(I32.of(lanes), 0))
-        with builder.loop(0, GGML_BLOCK, turn) as first:
-            x, into = (builder.pointer(view, [*block, first]) for view in (self.x, self.steps))
-            for entry in range(0, turn, lanes):
-                steps = whole_in((x + entry).load(lanes) * inverse + ROUNDER)
-                (into + entry).store(steps.to(into.element))
-                sums.value += steps
+        with builder.loop(0, GGML_BLOCK, unroll) as first:
+            x, into = (builder.pointer(view, [*block, first]) for view in (self.x, self.values))
+            for entry in range(0, unroll, lanes):
+                values = whole_in((x + entry).load(lanes) * inverse + ROUNDER)
+                (into + entry).store(values.to(into.element))
+                sums.value += values
         return sums.value

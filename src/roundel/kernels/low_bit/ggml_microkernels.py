@@ -1,7 +1,7 @@
-"""How each kind of target sums a block of GGML weights times a block of int8 inputs.
+"""Defines the microkernels that take the dot product of a GGML weight block and an int8 block.
 
-A lane is an output channel. Weights are stored as the file has them, but with the same few bytes
-of each channel side by side. In `q4_0` the upper half of a byte is 16 entries further on.
+Each lane is one output channel. Weights keep the file's encoding, with a few bytes of each channel
+interleaved. In `q4_0`, a byte's high nibble is the weight 16 places after its low one.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,13 +15,13 @@ from roundel.kernels.kernel import KernelBuilder
 from roundel.lang import I8, I16, I32, U8, U32, Pointer, Value
 from roundel.lang.targets import Isa
 
-#: For each row, a vector for each of the panel's.
+#: A register tile, as [row][vector of the panel].
 Accumulators = list[list[Value]]
 
 
 @dataclass(frozen=True)
 class GgmlMicrokernel:
-    """By the target's dot of four bytes."""
+    """The microkernel on the target's four-byte dot product."""
 
     isa: Isa
     bits: int
@@ -32,61 +32,66 @@ class GgmlMicrokernel:
 
     @property
     def weight_offset(self) -> int:
-        """How much greater a stored weight is than its value."""
-        return 8 if self.bits == 4 else 128 * (self.isa.dot_input == U8)
+        """The stored weight minus its value."""
+        if self.bits == 4:
+            return 8
+        return 128 if self.isa.dot_input == U8 else 0
 
     @property
     def _takes_inputs_from_memory(self) -> bool:
-        """Whether the dot itself spreads an input over the lanes, so that none need be shared."""
+        """Whether the dot broadcasts an input from memory, so that reusing one saves nothing."""
         return self.isa.dot_input == U8 and self.isa.lanes == 16
 
     @property
     def vectors(self) -> int:
-        """Those in a panel of channels."""
+        """The vectors of channels in a panel."""
         return 1 if self._takes_inputs_from_memory else 2
 
     @property
     def rows(self) -> int:
-        """Those in a tile. The float sums may spill, since they are met once in a block."""
+        """The rows in a tile. The float accumulators may spill, as they change once per block."""
         return 8 if self.vectors == 1 else 4 if self.isa.lanes > 1 else 2
 
-    def sums(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
+    def block_dot(
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
     ) -> Accumulators:
-        sums = [list(map(builder.variable, row)) for row in starts]
+        """Returns `initial` plus one block's int32 dot products, for every row and channel."""
+        accumulators = [list(map(builder.variable, row)) for row in initial]
         size, count = self.run * self.isa.lanes, GGML_BLOCK * self.bits // 8 // self.run
         # Given a whole block at once, LLVM loads more ahead than the registers hold.
         is_whole = self.isa.lanes > 1 and (self.vectors == 1 or len(rows) == 1)
-        turn = count if is_whole else 1
-        with builder.loop(0, count, turn) as first:
+        unroll = count if is_whole else 1
+        with builder.loop(0, count, unroll) as first:
             here, inputs = (
                 codes + first * (size * self.vectors),
                 [r + first * self.run for r in rows],
             )
-            for step in range(turn):
-                places = [here + (step * self.vectors + n) * size for n in range(len(sums[0]))]
-                for further, weights in self._weights(places).items():
-                    for totals, row in zip(sums, inputs, strict=True):
-                        x = self._input(row + step * self.run + further)
-                        for total, weight in zip(totals, weights, strict=True):
-                            total.value = self._add(total.value, weight, x)
-        return [[total.value for total in row] for row in sums]
+            for step in range(unroll):
+                places = [
+                    here + (step * self.vectors + n) * size for n in range(len(accumulators[0]))
+                ]
+                for input_offset, weights in self._weights(places).items():
+                    for row_accumulators, row in zip(accumulators, inputs, strict=True):
+                        x = self._input(row + step * self.run + input_offset)
+                        for accumulator, weight in zip(row_accumulators, weights, strict=True):
+                            accumulator.value = self._accumulate(accumulator.value, weight, x)
+        return [[accumulator.value for accumulator in row] for row in accumulators]
 
     def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
-        """By how much further on the inputs are that they meet."""
+        """Unpacks one step's weights, keyed by the offset of the inputs that they multiply."""
         stored = [place.to(U32).load(self.isa.lanes) for place in places]
-        return {0: stored} if self.bits == 8 else _halves(stored, 0x0F0F0F0F)
+        return {0: stored} if self.bits == 8 else _nibbles(stored, 0x0F0F0F0F)
 
     def _input(self, place: Pointer) -> Value:
         return place.to(I32).load().splat(self.isa.lanes)
 
-    def _add(self, sums: Value, weights: Value, x: Value) -> Value:
+    def _accumulate(self, accumulators: Value, weights: Value, x: Value) -> Value:
         # The weights take the place of the operand that may have to be unsigned.
         assert self.isa.dot_input
-        return self.isa.dot(sums, weights.bitcast(self.isa.dot_input), x.bitcast(I8))
+        return self.isa.dot(accumulators, weights.bitcast(self.isa.dot_input), x.bitcast(I8))
 
 
-def _halves(stored: Sequence[Value], low_bits: int) -> dict[int, list[Value]]:
+def _nibbles(stored: Sequence[Value], low_bits: int) -> dict[int, list[Value]]:
     return {
         0: [codes & low_bits for codes in stored],
         GGML_BLOCK // 2: [(codes >> 4) & low_bits for codes in stored],
@@ -94,24 +99,24 @@ def _halves(stored: Sequence[Value], low_bits: int) -> dict[int, list[Value]]:
 
 
 class GgmlNibbleMicrokernel(GgmlMicrokernel):
-    """Products with four bits are so small that a whole block's sums fit 16 bits."""
+    """For `q4_0` without VNNI. The products are so small that a whole block sums in 16 bits."""
 
-    def sums(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
+    def block_dot(
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
     ) -> Accumulators:
         zeros, ones = (builder.constant(I16.of(2 * self.isa.lanes), n) for n in (0, 1))
-        halves = super().sums(builder, codes, rows, [[zeros] * len(row) for row in starts])
+        halves = super().block_dot(builder, codes, rows, [[zeros] * len(row) for row in initial])
         return [
             [self.isa.pair_dot(start, half, ones) for start, half in zip(*both, strict=True)]
-            for both in zip(starts, halves, strict=True)
+            for both in zip(initial, halves, strict=True)
         ]
 
-    def _add(self, sums: Value, weights: Value, x: Value) -> Value:
-        return self.isa.small_pair_dot(sums, weights.bitcast(U8), x.bitcast(I8))
+    def _accumulate(self, accumulators: Value, weights: Value, x: Value) -> Value:
+        return self.isa.small_pair_dot(accumulators, weights.bitcast(U8), x.bitcast(I8))
 
 
 class GgmlInt16Microkernel(GgmlMicrokernel):
-    """Bytes are widened, where the only product of them could saturate."""
+    """For `q8_0` without VNNI. Bytes are widened to int16, since VPMADDUBSW could saturate."""
 
     run = 2
     input_type = DType.INT16
@@ -119,25 +124,25 @@ class GgmlInt16Microkernel(GgmlMicrokernel):
     def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
         return {0: [place.to(I8).load(self.run * self.isa.lanes).to(I16) for place in places]}
 
-    def _add(self, sums: Value, weights: Value, x: Value) -> Value:
-        return self.isa.pair_dot(sums, x.bitcast(I16), weights)
+    def _accumulate(self, accumulators: Value, weights: Value, x: Value) -> Value:
+        return self.isa.pair_dot(accumulators, x.bitcast(I16), weights)
 
 
 class GgmlGenericMicrokernel(GgmlMicrokernel):
-    """A byte at a time."""
+    """The portable form, which widens and multiplies one byte at a time."""
 
     run = 1
 
     def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
         byte = I8 if self.bits == 8 else U8
         stored = [place.to(byte).load(self.isa.lanes).to(I32) for place in places]
-        return {0: stored} if self.bits == 8 else _halves(stored, 0x0F)
+        return {0: stored} if self.bits == 8 else _nibbles(stored, 0x0F)
 
     def _input(self, place: Pointer) -> Value:
         return place.load().to(I32)
 
-    def _add(self, sums: Value, weights: Value, x: Value) -> Value:
-        return sums + weights * x
+    def _accumulate(self, accumulators: Value, weights: Value, x: Value) -> Value:
+        return accumulators + weights * x
 
 
 #: A candidate takes the `Isa` and the bits of a weight, and may decline by returning None.

@@ -1,4 +1,4 @@
-"""NEON's ways of summing a block of GGML weights, with one load for 16 inputs of a row."""
+"""Implements the GGML microkernels for NEON, where one load fetches 16 inputs of a row."""
 
 from collections.abc import Sequence
 
@@ -18,10 +18,10 @@ _HALF = GGML_BLOCK // 2
 
 
 class GgmlNeonDotMicrokernel(GgmlMicrokernel):
-    """By SDOT."""
+    """Uses SDOT by lane."""
 
     def _unpacked(self, codes: Pointer, step: int, size: int) -> list[list[Value]]:
-        """The weights of a step in vectors of `size` bytes, for each half of the block."""
+        """Returns a step's weights in vectors of `size` bytes, for each half of the block."""
         width = self.run * self.isa.lanes * self.vectors
         firsts = [step] if self.bits == 4 else [step, step + _HALF // self.run]
         stored = [
@@ -32,66 +32,79 @@ class GgmlNeonDotMicrokernel(GgmlMicrokernel):
             stored = [[both & 15 for both in stored[0]], [both >> 4 for both in stored[0]]]
         return [[vector.bitcast(I8) for vector in half] for half in stored]
 
-    def sums(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
+    def block_dot(
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
     ) -> Accumulators:
-        sums = [list(row) for row in starts]
+        accumulators = [list(row) for row in initial]
         inputs = [[(row + first).to(I32).load(4) for first in (0, _HALF)] for row in rows]
         for step in range(_HALF // self.run):
             for half, weights in enumerate(self._unpacked(codes, step, 16)):
-                for totals, loaded in zip(sums, inputs, strict=True):
+                for row_accumulators, loaded in zip(accumulators, inputs, strict=True):
                     x = loaded[half].shuffle([step] * 4).bitcast(I8)
-                    totals[:] = map(self.isa.dot, totals, weights, [x] * len(totals))
-        return sums
+                    row_accumulators[:] = map(
+                        self.isa.dot, row_accumulators, weights, [x] * len(row_accumulators)
+                    )
+        return accumulators
 
 
 class GgmlNeonMullMicrokernel(GgmlNeonDotMicrokernel):
-    """By SMLAL. No input is -128, so 16 bits hold two products, or 16 with four-bit weights."""
+    """Uses SMLAL. No input is -128, so 16 bits hold two products, or 16 with four-bit weights."""
 
     run = 2
 
-    def sums(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
+    def block_dot(
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
     ) -> Accumulators:
         is_small = self.bits == 4
         zeros = builder.constant(I16.of(8), 0)
-        sums = [[zeros] * len(row) if is_small else list(row) for row in starts]
+        accumulators = [[zeros] * len(row) if is_small else list(row) for row in initial]
         inputs = [[(row + first).to(I16).load(8) for first in (0, _HALF)] for row in rows]
         for step in range(_HALF // self.run):
             weights = list(zip(*self._unpacked(codes, step, 8), strict=True))
-            for totals, loaded in zip(sums, inputs, strict=True):
-                spread = [half.shuffle([step] * 4).bitcast(I8) for half in loaded]
-                for n, total in enumerate(totals):
-                    low, high = map(widening_multiply, weights[n], spread)
-                    totals[n] = total + low + high if is_small else total + pair_sums(low + high)
+            for row_accumulators, loaded in zip(accumulators, inputs, strict=True):
+                broadcast = [half.shuffle([step] * 4).bitcast(I8) for half in loaded]
+                for n, accumulator in enumerate(row_accumulators):
+                    low, high = map(widening_multiply, weights[n], broadcast)
+                    row_accumulators[n] = (
+                        accumulator + low + high
+                        if is_small
+                        else accumulator + pair_sums(low + high)
+                    )
         if not is_small:
-            return sums
+            return accumulators
         return [
-            [start + pair_sums(total) for start, total in zip(*both, strict=True)]
-            for both in zip(starts, sums, strict=True)
+            [start + pair_sums(accumulator) for start, accumulator in zip(*both, strict=True)]
+            for both in zip(initial, accumulators, strict=True)
         ]
 
 
 class GgmlNeonI8mmMicrokernel(GgmlNeonDotMicrokernel):
-    """By SMMLA, whose vector of sums is two channels by two rows."""
+    """Uses SMMLA, whose accumulator is two channels by two rows."""
 
     run = 8
 
-    def sums(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], starts: Accumulators
+    def block_dot(
+        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
     ) -> Accumulators:
         steps = [self._unpacked(codes, step, 16) for step in range(_HALF // self.run)]
         results = []
         for first in range(0, len(rows), 2):
-            pair, begun = rows[first : first + 2], starts[first : first + 2]
-            sums = [begun[0][0].shuffle([0, 4, 1, 5], begun[-1][0])] * (2 * self.vectors)
+            pair, pair_initial = rows[first : first + 2], initial[first : first + 2]
+            accumulators = [pair_initial[0][0].shuffle([0, 4, 1, 5], pair_initial[-1][0])] * (
+                2 * self.vectors
+            )
             for half in (0, 1):
                 inputs = interleave_rows([row + half * _HALF for row in pair], _HALF)
                 for weights, x in zip(steps, inputs, strict=True):
-                    sums = list(map(smmla, sums, weights[half], [x] * len(sums)))
+                    accumulators = list(
+                        map(smmla, accumulators, weights[half], [x] * len(accumulators))
+                    )
             for row in range(len(pair)):
                 results.append(
-                    [smmla_row(sums[2 * n], sums[2 * n + 1], row) for n in range(len(begun[0]))]
+                    [
+                        smmla_row(accumulators[2 * n], accumulators[2 * n + 1], row)
+                        for n in range(len(pair_initial[0]))
+                    ]
                 )
         return results
 

@@ -1,4 +1,4 @@
-"""The int16 logistic and tanh of LiteRT's LSTM, in 32-bit lanes. Results are in Q0.15."""
+"""Computes gemmlowp's int16 logistic and tanh, as LiteRT's LSTM uses them. Results are Q0.15."""
 
 from math import exp
 
@@ -10,27 +10,27 @@ from roundel.ops.numerics.fixed_point import to_fixed
 from roundel.ops.recurrent.gemmlowp_activations import ONE
 
 
-def _times(a: Value, b: Operand) -> Value:
+def _q15_multiply(a: Value, b: Operand) -> Value:
     return (a * b + 2**14) >> 15
 
 
 def _twice_logistic(x: Value, fraction_bits: int) -> Value:
-    """2 / (1 + e**-|x|) in Q2.13, for an x that is not zero."""
+    """Returns 2 / (1 + e**-|x|) in Q2.13, for an x that is not zero."""
     below = maximum(x, -x) - 1
     # -|x| is the quarters in the high bits of `below`, and less than one more.
     offset = 2**12 - (((below & (1 << fraction_bits - 2) - 1) + 1) << 15 - fraction_bits)
-    square = _times(offset, offset)
-    higher = ((_times(square, square) + 2) >> 2) + _times(square, offset)
-    series = offset + ((_times(higher, to_fixed(1 / 3, 15)) + square + 1) >> 1)
+    square = _q15_multiply(offset, offset)
+    higher = ((_q15_multiply(square, square) + 2) >> 2) + _q15_multiply(square, offset)
+    series = offset + ((_q15_multiply(higher, to_fixed(1 / 3, 15)) + square + 1) >> 1)
     centre = to_fixed(exp(-1 / 8), 15)
-    power = minimum(_times(series, centre) + centre, ONE)
+    power = minimum(_q15_multiply(series, centre) + centre, ONE)
     for bit in range(17 - fraction_bits):
-        scaled = _times(power, to_fixed(exp(-(2.0**bit) / 4), 15))
+        scaled = _q15_multiply(power, to_fixed(exp(-(2.0**bit) / 4), 15))
         power = select((below & 1 << fraction_bits - 2 + bit).not_equal(0), scaled, power)
     half = (power + 2**15) >> 1
-    estimate = _times(half, to_fixed(-32 / 17, 13)) + to_fixed(48 / 17, 13)
+    estimate = _q15_multiply(half, to_fixed(-32 / 17, 13)) + to_fixed(48 / 17, 13)
     for _ in range(3):
-        estimate += _times(estimate, 2**13 - _times(half, estimate)) << 2
+        estimate += _q15_multiply(estimate, 2**13 - _q15_multiply(half, estimate)) << 2
     return estimate
 
 

@@ -1,4 +1,4 @@
-"""One step of an LSTM, in floats or in integers."""
+"""Builds one time step of an LSTM, in floats or in integers."""
 
 from roundel.ir import DType
 from roundel.kernels.arithmetic import transcendental
@@ -22,25 +22,28 @@ from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
 
 
 class FloatLstmStep:
-    """Builds the expression of each new state, and gathers the kernels that must come before."""
+    """Builds the expression of each new state, and collects the kernels that must run before."""
 
     def __init__(self, layer: LstmLayer, step: RecurrentStep) -> None:
         self.layer, self.step = layer, step
         self.kernels: list[Kernel] = []
-        self.sums = View.scratch(step.fed.dtype, step.fed.shape)
+        self.sums = View.scratch(step.input_projection.dtype, step.input_projection.shape)
 
     def build(self) -> list[Kernel]:
-        layer, (weights, fed, (hidden, cell), output) = self.layer, self.step
+        layer, (weights, input_projection, (hidden, cell), output) = self.layer, self.step
         self.kernels += weights.multiply(
-            layer.recurrent, hidden, self.sums, lambda sums: self.stored(add(sums, fed))
+            layer.recurrent,
+            hidden,
+            self.sums,
+            lambda sums: self.saturate(add(sums, input_projection)),
         )
-        forget = self.opened(Gate.FORGET, cell)
+        forget = self.gate_value(Gate.FORGET, cell)
         if Gate.INPUT in layer.gates:
-            admit = self.opened(Gate.INPUT, cell)
+            input_gate = self.gate_value(Gate.INPUT, cell)
         else:
-            admit = add(multiply(forget, -1), layer.whole)
-        new_cell = self.blended(forget, cell, admit, self.opened(Gate.CELL, cell))
-        new_hidden = self.released(self.opened(Gate.OUTPUT, new_cell), new_cell)
+            input_gate = add(multiply(forget, -1), layer.whole)
+        new_cell = self.next_cell(forget, cell, input_gate, self.gate_value(Gate.CELL, cell))
+        new_hidden = self.next_hidden(self.gate_value(Gate.OUTPUT, new_cell), new_cell)
         if layer.projection is None:
             states = assign((cell, new_cell), (hidden, new_hidden), (output, new_hidden))
             return [*self.kernels, *states]
@@ -52,64 +55,65 @@ class FloatLstmStep:
             Copy.of(hidden, output),
         ]
 
-    def opened(self, gate: Gate, cell: Expression) -> Expression:
+    def gate_value(self, gate: Gate, cell: Expression) -> Expression:
+        """Returns a gate after its peephole, layer norm and activation."""
         layer = self.layer
         sums: Expression = split(self.sums, len(layer.gates))[layer.gates.index(gate)]
         if gate in layer.peepholes:
-            sums = self.stored(add(sums, self.peek(gate, cell)))
+            sums = self.saturate(add(sums, self.peephole(gate, cell)))
         if gate in layer.norms:
             weights, bias = map(self.step.weights.vector, layer.norms[gate])
-            sums = self.stored(self.normalized(gate, sums, weights, bias))
-        return self.candidate(sums) if gate is Gate.CELL else self.share(sums)
+            sums = self.saturate(self.layer_norm(gate, sums, weights, bias))
+        return self.candidate(sums) if gate is Gate.CELL else self.sigmoid(sums)
 
-    def kept(self, values: Expression) -> View:
-        """Computes a value for each unit now."""
+    def materialize(self, values: Expression) -> View:
+        """Adds a kernel that stores an expression in scratch, and returns the scratch."""
         view = View.scratch(self.sums.dtype, self.step.states[1].shape)
         self.kernels += assign((view, values))
         return view
 
-    def summed(self, values: View, term: Expression, finished: Expression) -> View:
-        """Computes a column now: from each row's sum of a term of its values."""
+    def row_sums(self, values: View, term: Expression, result: Expression) -> View:
+        """Adds a kernel that sums `term` over each row, and returns the column of `result`."""
         dtype = DType.FLOAT32 if values.dtype is DType.FLOAT32 else DType.INT64
-        column, folding = (
+        column, reducer = (
             View.scratch(dtype, (values.shape[0], 1)),
             Reducer(ReduceOp.SUM, term, wide=True),
         )
-        self.kernels.append(Reduce.of(folding, values, [1], Epilogue.of(column, finished)))
+        self.kernels.append(Reduce.of(reducer, values, [1], Epilogue.of(column, result)))
         return column
 
-    def stored(self, sums: Expression) -> Expression:
+    def saturate(self, sums: Expression) -> Expression:
         return sums
 
-    def peek(self, gate: Gate, cell: Expression) -> Expression:
+    def peephole(self, gate: Gate, cell: Expression) -> Expression:
         return multiply(cell, self.step.weights.real(self.layer.peepholes[gate]))
 
-    def normalized(self, gate: Gate, sums: Expression, weights: View, bias: View) -> Expression:
-        values, average = self.kept(sums), multiply(RESULT, 1 / self.layer.recurrent.units)
-        mean = self.summed(values, RESULT, average)
+    def layer_norm(self, gate: Gate, sums: Expression, weights: View, bias: View) -> Expression:
+        values, average = self.materialize(sums), multiply(RESULT, 1 / self.layer.recurrent.units)
+        mean = self.row_sums(values, RESULT, average)
         square = multiply(subtract(RESULT, mean), subtract(RESULT, mean))
-        inverse = self.summed(values, square, rsqrt(add(average, VARIANCE_FLOOR)))
+        inverse = self.row_sums(values, square, rsqrt(add(average, VARIANCE_FLOOR)))
         return add(multiply(multiply(subtract(values, mean), inverse), weights), bias)
 
-    def share(self, sums: Expression) -> Expression:
+    def sigmoid(self, sums: Expression) -> Expression:
         return transcendental.logistic(sums)
 
     def candidate(self, sums: Expression) -> Expression:
         return activated(sums, self.layer.activation)
 
-    def blended(
-        self, forget: Expression, cell: View, admit: Expression, candidate: Expression
+    def next_cell(
+        self, forget: Expression, cell: View, input_gate: Expression, candidate: Expression
     ) -> Expression:
-        total = add(multiply(forget, cell), multiply(admit, candidate))
+        total = add(multiply(forget, cell), multiply(input_gate, candidate))
         return clamp(total, *self.layer.cell_bounds)
 
-    def released(self, share: Expression, cell: Expression) -> Expression:
-        return multiply(share, activated(cell, self.layer.activation))
+    def next_hidden(self, output_gate: Expression, cell: Expression) -> Expression:
+        return multiply(output_gate, activated(cell, self.layer.activation))
 
 
 @Formula
 def _mean(_: Isa, total: Value, count: int) -> Value:
-    """With 10 bits of fraction."""
+    """Returns the mean, with 10 fractional bits."""
     return (total << 10) // count
 
 
@@ -127,21 +131,23 @@ def _weighted_deviation(isa: Isa, weights: Value, bias: Value, *wide: Value) -> 
 
 
 class IntegerLstmStep(FloatLstmStep):
+    """Replaces each float operation by its fixed-point form, with int16 gates."""
+
     layer: IntegerLstmLayer
 
-    def stored(self, sums: Expression) -> Expression:
+    def saturate(self, sums: Expression) -> Expression:
         return clamp(sums, *DType.INT16.limits)
 
-    def peek(self, gate: Gate, cell: Expression) -> Expression:
+    def peephole(self, gate: Gate, cell: Expression) -> Expression:
         products = multiply(cell, self.step.weights.vector(self.layer.peepholes[gate]))
         # The clamp keeps the sum that follows from wrapping.
         return clamp(scaled(products, self.layer.peephole_multiplier(gate)), -(2**16), 2**16)
 
-    def normalized(self, gate: Gate, sums: Expression, weights: View, bias: View) -> Expression:
+    def layer_norm(self, gate: Gate, sums: Expression, weights: View, bias: View) -> Expression:
         count, least = self.layer.recurrent.units, self.layer.least_variance(gate)
-        values = self.kept(sums)
-        mean = self.summed(values, RESULT, _mean(RESULT, count))
-        variance = self.summed(
+        values = self.materialize(sums)
+        mean = self.row_sums(values, RESULT, _mean(RESULT, count))
+        variance = self.row_sums(
             values, multiply(RESULT, RESULT), _variance(RESULT, mean, count, least)
         )
         mantissa, shift = (View.scratch(DType.INT32, mean.shape) for _ in range(2))
@@ -149,7 +155,7 @@ class IntegerLstmStep(FloatLstmStep):
         weighted = _weighted_deviation(weights, bias, values, mean, mantissa, shift)
         return scaled(weighted, self.layer.norm_multiplier(gate))
 
-    def share(self, sums: Expression) -> Expression:
+    def sigmoid(self, sums: Expression) -> Expression:
         return (lut_activations.logistic if self.layer.is_plain else gemmlowp_activations.logistic)(
             sums
         )
@@ -162,15 +168,15 @@ class IntegerLstmStep(FloatLstmStep):
     def candidate(self, sums: Expression) -> Expression:
         return self._tanh(sums, GATE_FRACTION_BITS)
 
-    def blended(
-        self, forget: Expression, cell: View, admit: Expression, candidate: Expression
+    def next_cell(
+        self, forget: Expression, cell: View, input_gate: Expression, candidate: Expression
     ) -> Expression:
-        of_kept, of_added = self.layer.cell_multipliers()
-        kept = scaled(multiply(forget, cell), of_kept)
-        added = scaled(multiply(admit, candidate), of_added)
-        return bounded(add(kept, self.stored(added)), self.layer.cell_bounds)
+        forget_multiplier, input_multiplier = self.layer.cell_multipliers()
+        retained = scaled(multiply(forget, cell), forget_multiplier)
+        added = scaled(multiply(input_gate, candidate), input_multiplier)
+        return bounded(add(retained, self.saturate(added)), self.layer.cell_bounds)
 
-    def released(self, share: Expression, cell: Expression) -> Expression:
+    def next_hidden(self, output_gate: Expression, cell: Expression) -> Expression:
         layer, hidden = self.layer, self.layer.unprojected
         rescaling = Requantizer(layer.hidden_multiplier(), hidden.zero_point, hidden.dtype.limits)
-        return rescaling.of(multiply(share, self._tanh(cell, layer.cell_fraction_bits)))
+        return rescaling.of(multiply(output_gate, self._tanh(cell, layer.cell_fraction_bits)))

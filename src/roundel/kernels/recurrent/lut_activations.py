@@ -1,6 +1,6 @@
-"""The int16 logistic and tanh of tflite-micro's LSTM: chords between 256 knots, in Q0.15.
+"""Computes tflite-micro's int16 logistic and tanh, in Q0.15, by interpolating a 256-entry table.
 
-The table takes 1 KiB, where one with an entry for each input would crowd out the weights.
+The table takes 1 KiB, where an entry for each input would crowd the weights out of the cache.
 """
 
 import numpy as np
@@ -11,8 +11,8 @@ from roundel.lang.targets import Isa
 from roundel.ops.numerics.int16_luts import logistic_knots
 
 
-def _along_chords(isa: Isa, position: Value, bits: int, beyond: int) -> Value:
-    """The logistic curve in Q0.(16 + bits). Knots are 2**bits apart, and `beyond` is the last."""
+def _interpolate_logistic(isa: Isa, position: Value, bits: int, beyond: int) -> Value:
+    """Returns the logistic in Q0.(16 + bits). Knots are 2**bits apart, and `beyond` is the last."""
     knots = logistic_knots()
     # One look-up gives a knot and the rise to the next.
     entries = [*(knots[:-1] + (np.diff(knots) << 16)).tolist(), beyond]
@@ -23,8 +23,8 @@ def _along_chords(isa: Isa, position: Value, bits: int, beyond: int) -> Value:
 
 @Formula
 def logistic(isa: Isa, x: Value) -> Value:
-    """x is in Q3.12."""
-    upper = _along_chords(isa, x * 3, 9, 2**16 - 2)
+    """Returns the logistic of an x in Q3.12."""
+    upper = _interpolate_logistic(isa, x * 3, 9, 2**16 - 2)
     return (select(x < 0, 2**25 - 1 - upper, upper) + 2**9) >> 10
 
 
@@ -32,5 +32,5 @@ def logistic(isa: Isa, x: Value) -> Value:
 def tanh(isa: Isa, x: Value, fraction_bits: int) -> Value:
     left, right = max(12 - fraction_bits, 0), max(fraction_bits - 12, 0)
     position = (x * (3 << left) + (1 << right >> 1)) >> right
-    upper = _along_chords(isa, position, 8, 2**16 - 1)
+    upper = _interpolate_logistic(isa, position, 8, 2**16 - 1)
     return (select(position < 0, 2**23 - 1 - upper, upper - 2**23) + 2**7) >> 8

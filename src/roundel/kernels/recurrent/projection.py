@@ -1,4 +1,4 @@
-"""The kernels of a recurrent operator's matrix product."""
+"""Builds the matmuls of a recurrent layer, with the weights of all gates concatenated."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ def _signed(weights: View) -> View:
 
 
 class RecurrentWeights:
-    """Readies an operator's weights. Any that come at run time are gathered by `setup`."""
+    """Prepares a layer's weights. The kernels in `setup` prepare any that come at run time."""
 
     def __init__(self, target: Target, view: Callable[[Tensor], View]) -> None:
         self.target, self.view = target, view
@@ -38,7 +38,7 @@ class RecurrentWeights:
         return _signed(self.view(tensor)).reshaped([tensor.size])
 
     def real(self, tensor: Tensor) -> View:
-        """A flat view of weights that even a hybrid layer uses as floats."""
+        """Returns a flat float view, for weights that even a hybrid layer uses as floats."""
         stored = self.vector(tensor)
         if stored.dtype is DType.FLOAT32:
             return stored
@@ -49,7 +49,7 @@ class RecurrentWeights:
         self.setup += assign((floats, formulas.dequantize(stored, *numbers)))
         return floats
 
-    def _joined(self, tensors: Sequence[Tensor]) -> View:
+    def _concatenated(self, tensors: Sequence[Tensor]) -> View:
         parts = list(map(self.vector, tensors))
         values = [value for part in parts if (value := part.value) is not None]
         if len(parts) == 1:
@@ -63,36 +63,38 @@ class RecurrentWeights:
 
     def multiply(
         self,
-        product: Projection,
+        projection: Projection,
         rows: View,
         output: View,
         then: Callable[[Expression], Expression] = lambda result: result,
     ) -> list[Kernel]:
-        """From [rows, depth] to [rows, results]. `then` goes on from the product's result."""
-        matrix = self._joined(product.weights).reshaped([output.shape[1], product.depth])
-        bias = self._joined(product.biases) if product.biases else None
+        """Multiplies [rows, depth] into [rows, results], with `then` fused as the epilogue."""
+        matrix = self._concatenated(projection.weights).reshaped(
+            [output.shape[1], projection.depth]
+        )
+        bias = self._concatenated(projection.biases) if projection.biases else None
 
-        def finish(result: Expression) -> Epilogue:
+        def make_epilogue(result: Expression) -> Epilogue:
             return Epilogue.of(output, then(result))
 
-        if product.is_hybrid:
+        if projection.is_hybrid:
             return hybrid_matmul(
                 self.target,
                 rows,
                 matrix,
-                product.weight_scales.reshape(-1),
-                lambda sums: finish(clamp(add(sums, bias or 0), *product.bounds)),
-                asymmetric=product.asymmetric,
+                projection.weight_scales.reshape(-1),
+                lambda sums: make_epilogue(clamp(add(sums, bias or 0), *projection.bounds)),
+                asymmetric=projection.asymmetric,
             )
-        linear = GemmOperands(as_filters(matrix), bias, product.bounds)
-        if product.multiplier is not None:
-            linear = replace(
-                linear,
-                multiplier=product.multiplier,
-                input_zero_point=product.x.zero_point,
-                output_zero_point=product.zero_point,
+        operands = GemmOperands(as_filters(matrix), bias, projection.bounds)
+        if projection.multiplier is not None:
+            operands = replace(
+                operands,
+                multiplier=projection.multiplier,
+                input_zero_point=projection.x.zero_point,
+                output_zero_point=projection.zero_point,
                 input_limits=rows.dtype.limits,
                 output_type=output.dtype,
                 wide=rows.dtype is DType.INT16,
             )
-        return matmul(self.target, rows, linear, finish)
+        return matmul(self.target, rows, operands, make_epilogue)

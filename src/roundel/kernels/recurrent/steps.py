@@ -1,4 +1,4 @@
-"""One step of each kind of recurrent layer: the state's product, and then a joint map."""
+"""Builds one time step of an RNN or a GRU: a matmul with the state, and an elementwise map."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,11 +18,11 @@ from roundel.ops.recurrent.sequence import float_bounds
 
 
 class RecurrentStep(NamedTuple):
-    """Each view has a row for each sequence."""
+    """The operands of one time step. Each view has a row for each sequence."""
 
     weights: RecurrentWeights
-    #: The sum of the layer's feeds.
-    fed: View
+    #: This step's inputs times their weights, computed before the loop.
+    input_projection: View
     states: Sequence[View]
     #: Takes a copy of the new hidden state.
     output: View
@@ -39,7 +39,7 @@ def split(view: View, count: int) -> list[View]:
 
 def rnn_step(layer: RnnLayer, step: RecurrentStep) -> list[Kernel]:
     def finished(sums: Expression) -> Expression:
-        return activated(add(sums, step.fed), layer.activation)
+        return activated(add(sums, step.input_projection), layer.activation)
 
     (hidden,) = step.states
     product = step.weights.multiply(layer.recurrent, hidden, step.output, finished)
@@ -48,13 +48,13 @@ def rnn_step(layer: RnnLayer, step: RecurrentStep) -> list[Kernel]:
 
 def gru_step(layer: GruLayer, step: RecurrentStep) -> list[Kernel]:
     (hidden,) = step.states
-    sums = View.scratch(DType.FLOAT32, step.fed.shape)
-    new, old = split(step.fed, 3), split(sums, 3)
+    sums = View.scratch(DType.FLOAT32, step.input_projection.shape)
+    new, old = split(step.input_projection, 3), split(sums, 3)
     update, reset = (logistic(add(new[gate], old[gate])) for gate in (0, 1))
     candidate = tanh(add(new[2], multiply(reset, old[2])))
     # One less the update gate is the logistic of the opposite sum, which cancels nothing.
-    admit = logistic(multiply(add(new[0], old[0]), -1))
-    blended = add(multiply(update, hidden), multiply(admit, candidate))
+    input_gate = logistic(multiply(add(new[0], old[0]), -1))
+    blended = add(multiply(update, hidden), multiply(input_gate, candidate))
     return [
         *step.weights.multiply(layer.recurrent, hidden, sums),
         *assign((hidden, blended), (step.output, blended)),

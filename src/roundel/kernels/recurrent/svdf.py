@@ -1,4 +1,4 @@
-"""Remember: the part of SVDF that moves each filter's memory on a step, and weighs it."""
+"""Implements SVDF's time filter, which shifts each feature's history and takes a dot product."""
 
 from dataclasses import dataclass
 
@@ -32,13 +32,15 @@ class SvdfTimeFilter(Kernel):
         lanes = 1 if in_order else min(builder.isa.lanes, lanes_for(steps))
         last = (steps - 1) // lanes * lanes
         with builder.nest(self.sums.shape, ranged=True) as (sequence, unit):
-            total = builder.variable(builder.constant(self.sums.element.of(lanes), 0))
+            accumulator = builder.variable(builder.constant(self.sums.element.of(lanes), 0))
             with builder.loop(0, rank) as part:
                 memory = builder.pointer(self.memory, [sequence, unit, part])
                 weights = builder.pointer(self.weights, [unit, part])
                 for step, _ in builder.sweep(0, last, lanes):
-                    moved = (memory + step + 1).load(lanes)
-                    self._keep(total, moved, memory + step, weights + step, lanes)
+                    shifted = (memory + step + 1).load(lanes)
+                    self._store_and_accumulate(
+                        accumulator, shifted, memory + step, weights + step, lanes
+                    )
                 count = steps - last
                 newest = builder.pointer(self.features, [sequence, unit, part]).load()
                 newest = (newest + self.zero_point).to(self.memory.element)
@@ -46,17 +48,19 @@ class SvdfTimeFilter(Kernel):
                     # Loading what was stored as one vector spares the wait for a split store.
                     picks = [*range(1, count), lanes, *range(count, lanes)]
                     newest = (memory + last).load(count, lanes).shuffle(picks, newest.splat(lanes))
-                self._keep(total, newest, memory + last, weights + last, count)
+                self._store_and_accumulate(
+                    accumulator, newest, memory + last, weights + last, count
+                )
             builder.pointer(self.sums, [sequence, unit]).store(
-                ReduceOp.SUM.across_lanes(total.value)
+                ReduceOp.SUM.across_lanes(accumulator.value)
             )
 
-    def _keep(
-        self, total: Variable, values: Value, memory: Pointer, weights: Pointer, count: int
+    def _store_and_accumulate(
+        self, accumulator: Variable, values: Value, memory: Pointer, weights: Pointer, count: int
     ) -> None:
-        """Spare lanes add nothing, since their weights load as zero."""
+        """Stores and accumulates a vector. Unused lanes add nothing, as their weights load as 0."""
         memory.store(values, count)
         factors = weights.load(count, values.lanes)
         if not values.type.is_float:
             values, factors = values.to(I32) - self.zero_point, factors.to(I32)
-        total.value = values.muladd(factors, total.value)
+        accumulator.value = values.muladd(factors, accumulator.value)

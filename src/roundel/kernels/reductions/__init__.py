@@ -1,1 +1,1 @@
-"""Kernels that combine the values along an axis."""
+"""Holds the kernels that combine values along an axis: reduce, scan, argmax and softmax."""

@@ -1,4 +1,4 @@
-"""The index of the first greatest or least element along an axis. NaN never wins."""
+"""Implements argmax and argmin. The first extreme element wins, and NaN never does."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -58,7 +58,7 @@ class ArgExtreme(Kernel):
     def _side_by_side(
         self, builder: KernelBuilder, row: Index, column: Index, block: ChannelBlock
     ) -> Value:
-        """Each lane has an output of its own."""
+        """Vectorizes over the outputs, with one in each lane."""
         view = self.x.transposed([0, 2, 1])
         best = builder.variable(self.fold.identity(builder, loaded_type(view).of(block.lanes)))
         found = builder.variable(builder.constant(I32.of(block.lanes), 0))
@@ -78,7 +78,7 @@ class ArgExtreme(Kernel):
             yield x, offsets + builder.index(start).to(I32), count
 
     def _packed(self, builder: KernelBuilder, row: Index) -> Value:
-        """Each index rides in the low bits of its value, where it settles ties."""
+        """Packs each index into the low bits of its value, where it breaks ties."""
         flip = _INDEX_MASK if self.fold is ReduceOp.MAX else 0
         best = builder.variable(self.fold.identity(builder, I32.of(lanes_along(builder, self.x))))
         for x, indices, count in self._vectors(builder, row):

@@ -1,4 +1,4 @@
-"""Ways of combining many values into one, which reductions, pools and softmax share."""
+"""Defines the reduction operators that reductions, pooling and softmax share."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from roundel.lang import F32, I32, I64, Builder, Index, Type, Value, maximum, mi
 from roundel.lang.targets.base import PORTABLE
 from roundel.ops.core.strictness import TERMS_PER_ACCUMULATOR
 
-#: Adding a float to a much larger one loses it, so long sums are taken in stretches.
+#: Adding a float to a much larger one loses it, so long sums are taken in chunks of this many
+#: terms.
 CHUNK_LENGTH = TERMS_PER_ACCUMULATOR
 
 
@@ -34,7 +35,7 @@ class ReduceOp(Enum):
         return builder.constant(type, numbers[self])
 
     def combine(self, a: Value, b: Value) -> Value:
-        """NaN if either is."""
+        """Combines two values. The result is NaN if either is."""
         if self is ReduceOp.SUM:
             return a + b
         if self is ReduceOp.PRODUCT:
@@ -43,16 +44,17 @@ class ReduceOp(Enum):
         return isa.extreme(a, b, greater=self is ReduceOp.MAX)
 
     def across_lanes(self, vector: Value) -> Value:
+        """Reduces a vector horizontally, to a scalar."""
         while vector.lanes > 1:
             half = vector.lanes // 2
             vector = self.combine(vector.lanes_from(0, half), vector.lanes_from(half, half))
         return vector
 
     def masked(self, vector: Value, length: int) -> Value:
-        """With the identity in all lanes past the first `length`."""
+        """Replaces all lanes past the first `length` by the identity."""
         if length == vector.lanes:
             return vector
-        picks = [lane + vector.lanes * (lane >= length) for lane in range(vector.lanes)]
+        picks = [lane if lane < length else lane + vector.lanes for lane in range(vector.lanes)]
         return vector.shuffle(picks, self.identity(vector.builder, vector.type))
 
 
@@ -64,13 +66,14 @@ class Average(Enum):
     TOWARD_ZERO = "toward zero"
     #: With ties away from zero.
     ROUNDED = "rounded"
-    #: The same for sums below 2**23, which floats divide exactly. Vectors cannot divide integers.
+    #: Like ROUNDED, for sums below 2**23, which floats divide exactly. Vectors lack integer
+    #: division.
     ROUNDED_SMALL = "rounded, small"
 
 
 @dataclass(frozen=True)
 class Reducer:
-    """A fold of a term of each element. Floats stay floats; integers have at least 32 bits."""
+    """A map-reduce: `fold` combines `term` of each element. Integers have at least 32 bits."""
 
     fold: ReduceOp
     #: RESULT stands for the element. Any views have one value for each output.
@@ -109,14 +112,14 @@ class Reducer:
 
 
 def loaded_type(view: View) -> Type:
-    """What `load_block` makes of the view's elements."""
+    """Returns the type that `load_block` widens the view's elements to."""
     return I32 if view.element.bits < 32 else view.element
 
 
 def summation_chunks(
     builder: KernelBuilder, length: Index, lanes: int = 1
 ) -> Iterator[tuple[Index, Index]]:
-    """Yields the start and length of each, inside loops. Each lane sums a stretch of its own."""
+    """Yields, inside loops, each chunk's start and length. Every lane sums `CHUNK_LENGTH` terms."""
     size = CHUNK_LENGTH * lanes
     if isinstance(length, int):
         yield from builder.sweep(0, length, size)

@@ -1,4 +1,4 @@
-"""Softmax over a few classes at many places, as a segmentation has. Each lane takes a row."""
+"""Computes softmax over a few classes in many rows, as in segmentation, with one row per lane."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ from roundel.lang.shuffles import pick_lanes
 from roundel.lang.targets import Target
 from roundel.ops.nn.softmax import SUM_INTEGER_BITS
 
-#: Parting the classes takes shuffles by the square of their number.
-_MOST_CLASSES = 8
+#: Deinterleaving the classes takes a number of shuffles that grows with their square.
+_MAX_CLASSES = 8
 #: A multiple of every target's lanes.
 _GRAIN = 16
 
@@ -31,7 +31,7 @@ def is_narrow(x: View, target: Target) -> bool:
     rows, classes = x.shape
     is_long = not isinstance(rows, int) or rows >= _GRAIN
     has_vectors = target.isa.lanes > 1 and not target.options.minimize_ram
-    return is_long and has_vectors and isinstance(classes, int) and classes <= _MOST_CLASSES
+    return is_long and has_vectors and isinstance(classes, int) and classes <= _MAX_CLASSES
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,16 @@ class _NarrowSoftmax(Kernel):
         first, blocks = builder.pointer(self.x, [row]), blocks_of(count * classes, count)
         stored = [load_block(builder, self.x, first + block.start, block) for block in blocks]
         by_class = [pick_lanes(stored, range(n, count * classes, classes)) for n in range(classes)]
-        shares = self._shares(builder, by_class, reduce(ReduceOp.MAX.combine, by_class))
+        probabilities = self._probabilities(
+            builder, by_class, reduce(ReduceOp.MAX.combine, by_class)
+        )
         order = [n * count + lane for lane in range(count) for n in range(classes)]
-        pieces = [OutputVector((), b, pick_lanes(shares, order[b.start :][:count])) for b in blocks]
-        EpilogueWriter(builder, self.epilogue, [row]).write(pieces)
+        vectors = [
+            OutputVector((), b, pick_lanes(probabilities, order[b.start :][:count])) for b in blocks
+        ]
+        EpilogueWriter(builder, self.epilogue, [row]).write(vectors)
 
-    def _shares(
+    def _probabilities(
         self, builder: KernelBuilder, by_class: Sequence[Value], greatest: Value
     ) -> list[Value]:
         raise NotImplementedError
@@ -72,30 +76,32 @@ class _NarrowSoftmax(Kernel):
 class NarrowFloatSoftmax(_NarrowSoftmax):
     beta: float
 
-    def _shares(
+    def _probabilities(
         self, builder: KernelBuilder, by_class: Sequence[Value], greatest: Value
     ) -> list[Value]:
-        weights = [exp_of_negative((x - greatest) * self.beta) for x in by_class]
-        share = 1.0 / reduce(ReduceOp.SUM.combine, weights)
-        return [weight * share for weight in weights]
+        exponentials = [exp_of_negative((x - greatest) * self.beta) for x in by_class]
+        inverse_sum = 1.0 / reduce(ReduceOp.SUM.combine, exponentials)
+        return [exponential * inverse_sum for exponential in exponentials]
 
 
 @dataclass(frozen=True)
 class NarrowByteSoftmax(_NarrowSoftmax):
-    """`ByteSoftmax`'s arithmetic. So few terms keep it all within int32."""
+    """Has `ByteSoftmax`'s arithmetic, which stays within int32 for so few classes."""
 
     #: The exponential of each distance below the greatest, in Q0.31.
     table: View
 
-    def _shares(
+    def _probabilities(
         self, builder: KernelBuilder, by_class: Sequence[Value], greatest: Value
     ) -> list[Value]:
         isa, table = builder.isa, builder.pointer(self.table)
-        weights = [isa.look_up(table, greatest - x) for x in by_class]
+        exponentials = [isa.look_up(table, greatest - x) for x in by_class]
         # The shift is taken in two, since adding its half to the greatest weight would overflow.
-        summands = [shifted_half_up(weight >> SUM_INTEGER_BITS - 1, 1) for weight in weights]
+        summands = [
+            shifted_half_up(exponential >> SUM_INTEGER_BITS - 1, 1) for exponential in exponentials
+        ]
         total = reduce(ReduceOp.SUM.combine, summands)
         bits = bit_length(total)
         reciprocal = narrow_reciprocal_of_double(isa, total << (31 - bits))
         shift = bits + (SUM_INTEGER_BITS - 1 - self.epilogue.output.element.bits)
-        return [isa.rounding_shift(isa.high_multiply(w, reciprocal), shift) for w in weights]
+        return [isa.rounding_shift(isa.high_multiply(w, reciprocal), shift) for w in exponentials]

@@ -1,6 +1,6 @@
-"""Strict float sums and products, whose order of operations is the same for any vector width.
+"""Implements strict float sums and products, whose order is the same for any vector width.
 
-Terms are dealt to 16 accumulators in turn, which then join pairwise. With narrower vectors the
+Terms go round-robin to 16 accumulators, which are then combined pairwise. With narrower vectors the
 terms are read in several strided passes, each for as many accumulators as there are lanes.
 `reference.strict.arithmetic` defines the same order.
 """
@@ -30,14 +30,14 @@ class OrderedFold:
     def over(self, length: Index) -> list[Value]:
         totals = self._accumulators(1)
         for start, count in summation_chunks(self.builder, length, ACCUMULATORS):
-            subtotals, dealt = self._accumulators(1), count - count % ACCUMULATORS
-            if not isinstance(dealt, int) or dealt:
-                joined = self._interleaved(start, start + dealt, self.lanes)
+            subtotals, interleaved_count = self._accumulators(1), count - count % ACCUMULATORS
+            if not isinstance(interleaved_count, int) or interleaved_count:
+                joined = self._interleaved(start, start + interleaved_count, self.lanes)
                 self._add(
                     subtotals, map(self.fold.across_lanes, joined) if self.lanes > 1 else joined
                 )
             if not isinstance(count, int) or count % ACCUMULATORS:
-                with self.builder.loop(start + dealt, start + count) as index:
+                with self.builder.loop(start + interleaved_count, start + count) as index:
                     self._add(subtotals, self.terms(index, 1))
             self._add(totals, (subtotal.value for subtotal in subtotals))
         return [total.value for total in totals]
@@ -54,7 +54,7 @@ class OrderedFold:
         return [total.value for total in totals]
 
     def _accumulators(self, lanes: int) -> list[Variable]:
-        types = (F32.of(lanes * each) for each in self.result_lanes)
+        types = (F32.of(lanes * result_lanes) for result_lanes in self.result_lanes)
         return [self.builder.variable(self.fold.identity(self.builder, type)) for type in types]
 
     def _add(self, totals: Sequence[Variable], terms: Iterable[Value]) -> None:

@@ -1,4 +1,4 @@
-"""Reduce: folding some axes of a view into one value each."""
+"""Reduces some axes of a view, vectorizing along whichever axis is contiguous in memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,16 +17,16 @@ from roundel.lang.types import lanes_for
 
 
 def lanes_along(builder: KernelBuilder, view: View) -> int:
-    """The lanes of the vectors that run along a view's last axis."""
+    """Returns the vector width to use along a view's last axis."""
     lanes, length = builder.isa.lanes if view.strides[-1] == 1 else 1, view.shape[-1]
     return min(lanes, lanes_for(max(length, 1))) if isinstance(length, int) else lanes
 
 
 @dataclass(frozen=True)
 class _Reduction(Kernel):
-    #: The first element of what goes into each output.
+    #: The kept axes: the first input element of each output.
     firsts: View
-    #: All that goes into the first output.
+    #: The reduced axes: all the input elements of the first output.
     span: View
     epilogue: Epilogue
 
@@ -42,8 +42,8 @@ class _Reduction(Kernel):
         return first
 
 
-def _arranged(x: View, axes: Sequence[int], others: Sequence[View]) -> list[View]:
-    """The firsts and the span, then the views that have a value for each output."""
+def _split_axes(x: View, axes: Sequence[int], others: Sequence[View]) -> list[View]:
+    """Returns `firsts` and `span`, followed by the views that have a value for each output."""
     firsts = x.transposed([axis for axis in range(x.rank) if axis not in axes])
     firsts, *others = as_rows([firsts, *(view.reshaped(firsts.shape) for view in others)])
     return [firsts, x.transposed(sorted(axes)), *others]
@@ -63,16 +63,16 @@ def _without_ones(span: View) -> View:
 
 @dataclass(frozen=True)
 class Reduce(_Reduction):
-    folding: Reducer
+    reducer: Reducer
 
     @classmethod
-    def of(cls, folding: Reducer, x: View, axes: Sequence[int], epilogue: Epilogue) -> "Reduce":
-        views = iter(_arranged(x, axes, views_in((epilogue, folding))))
-        return cls(next(views), next(views), *map_views((epilogue, folding), lambda _: next(views)))
+    def of(cls, reducer: Reducer, x: View, axes: Sequence[int], epilogue: Epilogue) -> "Reduce":
+        views = iter(_split_axes(x, axes, views_in((epilogue, reducer))))
+        return cls(next(views), next(views), *map_views((epilogue, reducer), lambda _: next(views)))
 
     def emit(self, builder: KernelBuilder) -> None:
         # Strict order follows the axes as they are, since merging them depends on the layout.
-        rounds = self.span.element.is_float and self.folding.fold in (
+        rounds = self.span.element.is_float and self.reducer.fold in (
             ReduceOp.SUM,
             ReduceOp.PRODUCT,
         )
@@ -93,14 +93,14 @@ class Reduce(_Reduction):
                 origin = [*position, column]
                 blocks = blocks_of(length, lanes)
                 if ordered:
-                    totals = self._fold_in_order(builder, origin, blocks, along_kept)
+                    accumulators = self._fold_in_order(builder, origin, blocks, along_kept)
                 elif along_kept:
-                    totals = self._fold_vectors(builder, origin, blocks)
+                    accumulators = self._fold_vectors(builder, origin, blocks)
                 else:
-                    totals = [self._fold_span(builder, origin)]
-                results = (self.folding.finish(total, count) for total in totals)
-                pieces = [OutputVector((), *both) for both in zip(blocks, results, strict=True)]
-                EpilogueWriter(builder, self.epilogue, origin).write(pieces)
+                    accumulators = [self._fold_span(builder, origin)]
+                results = (self.reducer.finish(accumulator, count) for accumulator in accumulators)
+                vectors = [OutputVector((), *both) for both in zip(blocks, results, strict=True)]
+                EpilogueWriter(builder, self.epilogue, origin).write(vectors)
 
     def _operands(
         self, builder: KernelBuilder, origin: Sequence[Index], block: ChannelBlock
@@ -108,37 +108,39 @@ class Reduce(_Reduction):
         position = [*origin[:-1], origin[-1] + block.start]
         return {
             view: load_block(builder, view, builder.pointer(view, position), block)
-            for view in views_in(self.folding)
+            for view in views_in(self.reducer)
         }
 
     def _fold_vectors(
         self, builder: KernelBuilder, origin: Sequence[Index], blocks: Sequence[ChannelBlock]
     ) -> list[Value]:
-        totals = self._totals(builder, [block.lanes for block in blocks])
+        accumulators = self._accumulators(builder, [block.lanes for block in blocks])
         operands = [self._operands(builder, origin, block) for block in blocks]
         step, spacing = builder.size(self.span.strides[-1]), builder.size(self.firsts.strides[-1])
-        for first, length, partial in self._stretches(builder, origin, totals, 1):
+        for first, length, partial in self._chunks(builder, origin, accumulators, 1):
             with builder.loop(0, length) as index:
                 line = first + index * step
-                for total, block, given in zip(partial, blocks, operands, strict=True):
+                for accumulator, block, block_operands in zip(
+                    partial, blocks, operands, strict=True
+                ):
                     loaded = load_block(builder, self.firsts, line + block.start * spacing, block)
-                    term = self.folding.term_of(builder, self.span, loaded, given)
-                    total.value = self.folding.fold.combine(total.value, term)
-        return [total.value for total in totals]
+                    term = self.reducer.term_of(builder, self.span, loaded, block_operands)
+                    accumulator.value = self.reducer.fold.combine(accumulator.value, term)
+        return [accumulator.value for accumulator in accumulators]
 
     def _fold_span(self, builder: KernelBuilder, origin: Sequence[Index]) -> Value:
-        fold, lanes = self.folding.fold, lanes_along(builder, self.span)
-        totals = self._totals(builder, [lanes])
+        fold, lanes = self.reducer.fold, lanes_along(builder, self.span)
+        accumulators = self._accumulators(builder, [lanes])
         operands = self._operands(builder, origin, ChannelBlock.of(1))
         step = builder.size(self.span.strides[-1])
-        for first, length, (total,) in self._stretches(builder, origin, totals, lanes):
+        for first, length, (accumulator,) in self._chunks(builder, origin, accumulators, lanes):
             for index, count in builder.sweep(0, length, lanes):
                 loaded = load_block(
                     builder, self.span, first + index * step, ChannelBlock(0, count, lanes)
                 )
-                term = self.folding.term_of(builder, self.span, loaded, operands)
-                total.value = fold.combine(total.value, fold.masked(term, count))
-        return fold.across_lanes(totals[0].value)
+                term = self.reducer.term_of(builder, self.span, loaded, operands)
+                accumulator.value = fold.combine(accumulator.value, fold.masked(term, count))
+        return fold.across_lanes(accumulators[0].value)
 
     def _fold_in_order(
         self,
@@ -158,7 +160,7 @@ class Reduce(_Reduction):
                     load_block(builder, self.firsts, first + b.start * spacing, b) for b in blocks
                 ]
             pairs = zip(loaded, operands, strict=True)
-            return [self.folding.term_of(builder, self.span, *pair) for pair in pairs]
+            return [self.reducer.term_of(builder, self.span, *pair) for pair in pairs]
 
         def fold_from(axis: int, first: Pointer) -> list[Value]:
             step, is_last = builder.size(self.span.strides[axis]), axis == self.span.rank - 1
@@ -170,50 +172,55 @@ class Reduce(_Reduction):
             is_contiguous = is_last and not along_kept and self.span.strides[-1] == 1
             lanes = builder.isa.lanes if is_contiguous else 1
             fold = OrderedFold(
-                builder, self.folding.fold, along_axis, [b.lanes for b in blocks], lanes
+                builder, self.reducer.fold, along_axis, [b.lanes for b in blocks], lanes
             )
             return fold.over(builder.size(self.span.shape[axis]))
 
         return fold_from(0, builder.pointer(self.firsts, origin))
 
-    def _totals(self, builder: KernelBuilder, lanes: Sequence[int]) -> list[Variable]:
-        return [builder.variable(self.folding.start(builder, self.span, count)) for count in lanes]
+    def _accumulators(self, builder: KernelBuilder, lanes: Sequence[int]) -> list[Variable]:
+        return [builder.variable(self.reducer.start(builder, self.span, count)) for count in lanes]
 
-    def _stretches(
+    def _chunks(
         self,
         builder: KernelBuilder,
         origin: Sequence[Index],
-        totals: Sequence[Variable],
+        accumulators: Sequence[Variable],
         lanes: int,
     ) -> Iterator[tuple[Pointer, Index, list[Variable]]]:
-        """Yields stretches of the span's last axis, each with fresh totals to fold into."""
+        """Yields chunks of the last reduced axis, each with fresh partial accumulators."""
         *outer, width = self.span.shape
         first = builder.pointer(self.firsts, origin)
         with builder.nest(outer) as position:
             for start, length in summation_chunks(builder, builder.size(width), lanes):
-                partial = self._totals(builder, [total.value.lanes for total in totals])
+                partial = self._accumulators(
+                    builder, [accumulator.value.lanes for accumulator in accumulators]
+                )
                 yield self._address(builder, first, [*position, start]), length, partial
-                for total, part in zip(totals, partial, strict=True):
-                    total.value = self.folding.fold.combine(total.value, part.value)
+                for accumulator, part in zip(accumulators, partial, strict=True):
+                    accumulator.value = self.reducer.fold.combine(accumulator.value, part.value)
 
 
 def reduced(
-    target: Target, folding: Reducer, x: View, axes: Sequence[int], epilogue: Epilogue
+    target: Target, reducer: Reducer, x: View, axes: Sequence[int], epilogue: Epilogue
 ) -> list[Kernel]:
-    """Threads sum an image by its rows first, so that each reads only those that it has written."""
+    """Returns a reduction's kernels.
+
+    With threads, a global pool first sums each image row, so that a thread reads what it wrote.
+    """
     is_image = x.rank == 4 and x.shape[0] == 1 and sorted(axes) == [1, 2]
-    is_sum = folding == Reducer(ReduceOp.SUM) and x.dtype is not DType.INT64
-    is_mean = folding == Reducer(ReduceOp.SUM, average=Average.REAL) and x.dtype is DType.FLOAT32
+    is_sum = reducer == Reducer(ReduceOp.SUM) and x.dtype is not DType.INT64
+    is_mean = reducer == Reducer(ReduceOp.SUM, average=Average.REAL) and x.dtype is DType.FLOAT32
     is_ordered = target.options.strict and x.element.is_float
     if (
         target.options.threads == 1
         or is_ordered
         or not (is_image and is_static(x.shape) and (is_sum or is_mean))
     ):
-        return [Reduce.of(folding, x, axes, epilogue)]
+        return [Reduce.of(reducer, x, axes, epilogue)]
     _, height, _, channels = x.shape
     by_row = View.scratch(DType.FLOAT32 if x.element.is_float else DType.INT32, (height, channels))
-    return [Reduce.of(folding, x, [2], Epilogue(by_row)), Reduce.of(folding, by_row, [0], epilogue)]
+    return [Reduce.of(reducer, x, [2], Epilogue(by_row)), Reduce.of(reducer, by_row, [0], epilogue)]
 
 
 @dataclass(frozen=True)
@@ -229,7 +236,7 @@ class RescaledProduct(_Reduction):
     def of(
         cls, x: View, axes: Sequence[int], epilogue: Epilogue, *numbers: int
     ) -> "RescaledProduct":
-        firsts, span, *others = _arranged(x, axes, views_in(epilogue))
+        firsts, span, *others = _split_axes(x, axes, views_in(epilogue))
         return cls(firsts, _merged(span), epilogue.rearranged(lambda _: others), *numbers)
 
     def emit(self, builder: KernelBuilder) -> None:

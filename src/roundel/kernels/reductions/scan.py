@@ -1,4 +1,4 @@
-"""Scan: running sums along an axis."""
+"""Computes cumulative sums along an axis, in chunks to limit the rounding error."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class Scan(Kernel):
     #: [outer, the axis, inner], as is the output.
     x: View
     epilogue: Epilogue
-    folding: Reducer
+    reducer: Reducer
     exclusive: bool
     reverse: bool
 
@@ -31,16 +31,16 @@ class Scan(Kernel):
                 self._scan(builder, row, column, ChannelBlock.of(count))
 
     def _scan(self, builder: KernelBuilder, row: Index, column: Index, block: ChannelBlock) -> None:
-        length, combine = builder.size(self.x.shape[1]), self.folding.fold.combine
-        nothing = self.folding.start(builder, self.x, block.lanes)
-        earlier = builder.variable(nothing)
+        length, combine = builder.size(self.x.shape[1]), self.reducer.fold.combine
+        identity = self.reducer.start(builder, self.x, block.lanes)
+        earlier = builder.variable(identity)
         for start, count in summation_chunks(builder, length):
-            partial = builder.variable(nothing)
-            with builder.loop(start, start + count) as turn:
-                position = [row, length - 1 - turn if self.reverse else turn, column]
+            partial = builder.variable(identity)
+            with builder.loop(start, start + count) as index:
+                position = [row, length - 1 - index if self.reverse else index, column]
                 loaded = load_block(builder, self.x, builder.pointer(self.x, position), block)
                 before = partial.value
-                partial.value = combine(before, self.folding.term_of(builder, self.x, loaded, {}))
+                partial.value = combine(before, self.reducer.term_of(builder, self.x, loaded, {}))
                 total = combine(earlier.value, before if self.exclusive else partial.value)
                 EpilogueWriter(builder, self.epilogue, position).write(
                     [OutputVector((), block, total)]

@@ -1,4 +1,4 @@
-"""Softmax over each row of a matrix."""
+"""Computes the float softmax of each row, subtracting the row's maximum for stability."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from roundel.lang.libm.exponential import exp_of_negative
 
 @dataclass(frozen=True)
 class RowKernel(Kernel):
+    """The base of the kernels that make several passes over each row of a matrix."""
+
     x: View
 
     @property
@@ -24,10 +26,10 @@ class RowKernel(Kernel):
         return self.x.shape[0]
 
     def vectors(
-        self, builder: KernelBuilder, view: View, row: Index, lanes: int, *stretch: Index
+        self, builder: KernelBuilder, view: View, row: Index, lanes: int, *chunk: Index
     ) -> Iterator[tuple[Index, ChannelBlock, Value]]:
-        """Yields a whole row, or the stretch of it with the given start and length."""
-        start, length = stretch or (0, builder.size(view.shape[1]))
+        """Yields the vectors of a whole row, or of the chunk with the given start and length."""
+        start, length = chunk or (0, builder.size(view.shape[1]))
         for offset, count in builder.sweep(0, length, lanes):
             column, block = start + offset, ChannelBlock(0, count, lanes)
             yield (
@@ -53,31 +55,33 @@ class FloatSoftmax(RowKernel):
 
     def emit(self, builder: KernelBuilder) -> None:
         lanes = lanes_along(builder, self.x)
-        store_weights = self._store_and_sum_in_order if builder.strict else self._store_and_sum
+        store_exponentials = self._store_and_sum_in_order if builder.strict else self._store_and_sum
         with builder.loop(builder.start, builder.stop) as row:
-            share = 1.0 / store_weights(builder, row, self.greatest(builder, row))
-            for column, block, weights in self.vectors(builder, self.output, row, lanes):
-                builder.pointer(self.output, [row, column]).store(weights * share, block.length)
+            inverse_sum = 1.0 / store_exponentials(builder, row, self.greatest(builder, row))
+            for column, block, exponentials in self.vectors(builder, self.output, row, lanes):
+                builder.pointer(self.output, [row, column]).store(
+                    exponentials * inverse_sum, block.length
+                )
 
     def _store(
-        self, builder: KernelBuilder, row: Index, greatest: Value, *stretch: Index
+        self, builder: KernelBuilder, row: Index, greatest: Value, *chunk: Index
     ) -> Iterator[tuple[Value, int]]:
-        """Stores the exponentials of a row or a stretch. Yields each vector and its length."""
+        """Stores the exponentials of a row or a chunk. Yields each vector and its length."""
         for column, block, x in self.vectors(
-            builder, self.x, row, lanes_along(builder, self.x), *stretch
+            builder, self.x, row, lanes_along(builder, self.x), *chunk
         ):
-            weights = exp_of_negative((x - greatest) * self.beta)
-            builder.pointer(self.output, [row, column]).store(weights, block.length)
-            yield weights, block.length
+            exponentials = exp_of_negative((x - greatest) * self.beta)
+            builder.pointer(self.output, [row, column]).store(exponentials, block.length)
+            yield exponentials, block.length
 
     def _store_and_sum(self, builder: KernelBuilder, row: Index, greatest: Value) -> Value:
         lanes = lanes_along(builder, self.x)
         zeros = builder.constant(F32.of(lanes), 0)
         total = builder.variable(zeros)
-        for stretch in summation_chunks(builder, builder.size(self.x.shape[1]), lanes):
+        for chunk in summation_chunks(builder, builder.size(self.x.shape[1]), lanes):
             partial = builder.variable(zeros)
-            for weights, length in self._store(builder, row, greatest, *stretch):
-                partial.value += ReduceOp.SUM.masked(weights, length)
+            for exponentials, length in self._store(builder, row, greatest, *chunk):
+                partial.value += ReduceOp.SUM.masked(exponentials, length)
             total.value += partial.value
         return ReduceOp.SUM.across_lanes(total.value)
 

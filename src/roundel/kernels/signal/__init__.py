@@ -1,1 +1,1 @@
-"""Kernels for Fourier transforms and audio front ends."""
+"""Holds the kernels for Fourier transforms and audio front ends."""

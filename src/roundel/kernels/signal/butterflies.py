@@ -1,4 +1,4 @@
-"""The arithmetic of a Fourier transform's passes, as expressions, in floats or fixed point."""
+"""Builds the FFT's butterflies of radix 2 to 5 as expressions, in floats or fixed point."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _products(_: Isa, bits: int, a: Value, b: Operand, *more: Value) -> Value:
 
 @dataclass(frozen=True)
 class FftArithmetic:
-    """Integers are held in 32 bits, and wrap to their own width only where that matters."""
+    """Complex arithmetic. Integers are held in int32, and wrap to their type where it matters."""
 
     dtype: DType
     inverse: bool = False
@@ -85,15 +85,15 @@ class FftArithmetic:
     def scaled(self, z: Complex, factor: float) -> Complex:
         return Complex(*(_products(self.bits, part, factor) for part in z))
 
-    def shrunk(self, z: Complex, radix: int) -> Complex:
-        """Makes room for a sum of that many integers."""
+    def scaled_down(self, z: Complex, radix: int) -> Complex:
+        """Divides fixed-point values by the radix, so that a butterfly cannot overflow."""
         return z if self.is_float else self.scaled(z, self.dtype.limits[1] // radix)
 
     def halved(self, z: Complex) -> Complex:
         return Complex(*map(_halved, z))
 
-    def turned(self, z: Complex, twiddle: View) -> Complex:
-        """The twiddle's planes are its cosine, its sine, and minus its sine."""
+    def twiddled(self, z: Complex, twiddle: View) -> Complex:
+        """Multiplies by a twiddle factor, whose planes are its cosine, sine and negated sine."""
         cosine, sine, minus_sine = map(twiddle.at, range(3))
         return Complex(
             _products(self.bits, z.real, cosine, z.imaginary, minus_sine),
@@ -101,34 +101,34 @@ class FftArithmetic:
         )
 
     def paired(self, low: Complex, high: Complex, twiddle: View) -> tuple[Complex, Complex]:
-        """The shares that even and odd samples have in two bins that mirror each other."""
-        a, b = self.shrunk(low, 2), self.shrunk(self.stored(high.conjugate), 2)
-        return self.stored(a.plus(b)), self.stored(self.turned(self.stored(a.minus(b)), twiddle))
+        """Returns the even and the odd samples' parts of two mirrored bins of a real FFT."""
+        a, b = self.scaled_down(low, 2), self.scaled_down(self.stored(high.conjugate), 2)
+        return self.stored(a.plus(b)), self.stored(self.twiddled(self.stored(a.minus(b)), twiddle))
 
     def butterfly(self, terms: Sequence[Complex]) -> list[Complex]:
-        """The transform of two to five terms."""
+        """Returns the DFT of two to five terms."""
         if len(terms) == 2:
             return [terms[0].plus(terms[1]), terms[0].minus(terms[1])]
-        return {3: self._of_three, 4: self._of_four, 5: self._of_five}[len(terms)](*terms)
+        return {3: self._radix_3, 4: self._radix_4, 5: self._radix_5}[len(terms)](*terms)
 
     def _roots(self, radix: int) -> list[list[float]]:
         roots: list[list[float]] = twiddles(radix, self.dtype, self.inverse).T.tolist()
         return roots
 
-    def _of_three(self, *terms: Complex) -> list[Complex]:
+    def _radix_3(self, *terms: Complex) -> list[Complex]:
         a, b, c = terms
         middle = a.minus(self.halved(self.stored(b.plus(c))))
         across = self.scaled(self.stored(b.minus(c)), self._roots(3)[1][1])
         return [a.plus(b.plus(c)), middle.plus_i_times(across), middle.minus_i_times(across)]
 
-    def _of_four(self, *terms: Complex) -> list[Complex]:
+    def _radix_4(self, *terms: Complex) -> list[Complex]:
         a, b, c, d = terms
         even, odd, middle = a.plus(c), b.plus(d), a.minus(c)
         across = b.minus(d) if self.inverse else d.minus(b)
-        turned = middle.plus_i_times(across), middle.minus_i_times(across)
-        return [even.plus(odd), turned[0], even.minus(odd), turned[1]]
+        twiddled = middle.plus_i_times(across), middle.minus_i_times(across)
+        return [even.plus(odd), twiddled[0], even.minus(odd), twiddled[1]]
 
-    def _of_five(self, *terms: Complex) -> list[Complex]:
+    def _radix_5(self, *terms: Complex) -> list[Complex]:
         a, b, c, d, e = terms
         sums = self.stored(b.plus(e)), self.stored(c.plus(d))
         outer, inner = self.stored(b.minus(e)), self.stored(c.minus(d))

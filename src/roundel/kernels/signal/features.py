@@ -1,4 +1,4 @@
-"""The integer arithmetic that turns a frame of audio into features."""
+"""Implements the integer audio front end: filter bank, square root, logarithm and PCAN."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from roundel.ops.signal.filter_bank import LN_2, logarithm_corrections
 
 
 def _normalized(x: Value) -> tuple[Value, Value]:
-    """A uint32 shifted left until its top bit is set, and its bit length. That of 0 is 1."""
+    """Returns a uint32 shifted until its top bit is set, and its bit length (at least 1)."""
     bits = maximum(bit_length(x), 1)
     return x << (32 - bits), bits
 
@@ -31,7 +31,7 @@ def shifted_left(_: Isa, x: Value, bits: Operand) -> Value:
 
 @Formula
 def headroom(_: Isa, peak: Value) -> Value:
-    """The bits by which int16 values up to that magnitude can be shifted left."""
+    """Returns how far int16 values up to `peak` in magnitude can be shifted left."""
     return maximum(16 - _normalized(peak.to(U32) * 2 + 1)[1].to(I32), 0)
 
 
@@ -74,7 +74,7 @@ def logarithm(isa: Isa, x: Value, scale: int) -> Value:
 
 @dataclass(frozen=True)
 class FilterBank(Kernel):
-    """Fails with the number of a band that is out of bounds."""
+    """Sums energies into weighted bands. Fails with the number of a band that is out of bounds."""
 
     x: View
     weights: View
@@ -105,6 +105,8 @@ class FilterBank(Kernel):
 
 @dataclass(frozen=True)
 class Pcan(Kernel):
+    """Applies per-channel amplitude normalization: a gain looked up from the noise estimate."""
+
     x: View
     noise: View
     gains: View

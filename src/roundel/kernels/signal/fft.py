@@ -1,4 +1,4 @@
-"""Fast Fourier transforms, as a joint map for each pass.
+"""Implements the mixed-radix Stockham FFT, with one `JointMap` for each pass.
 
 Complex numbers are kept in planes: views whose first axis is the real and the imaginary part. Each
 pass writes a new buffer in the order that the next one reads, so nothing is ever bit-reversed.
@@ -31,7 +31,7 @@ def _twiddle_planes(points: Array) -> View:
 
 
 def as_planes(samples: View) -> View:
-    """Neighbouring pairs as planes."""
+    """Views interleaved pairs as a real and an imaginary plane."""
     return samples.reshaped([require_static(samples.shape[0]) // 2, 2]).transposed([1, 0])
 
 
@@ -39,7 +39,7 @@ def _halves(planes: View, length: int) -> tuple[View, View]:
     """Bins from 1 up to the middle, and from `length` - 1 down to it."""
     low = planes.sliced(1, 1, length // 2)
     last = planes.sliced(1, length - 1, length // 2)
-    return low, last.restrided(last.shape, (last.strides[0], last.strides[1] * -1))
+    return low, last.restrided(last.shape, (last.strides[0], -last.strides[1]))
 
 
 def complex_transform(arithmetic: FftArithmetic, z: View) -> tuple[View, list[Kernel]]:
@@ -66,32 +66,32 @@ def complex_transform(arithmetic: FftArithmetic, z: View) -> tuple[View, list[Ke
             destinations = merged.reshaped([2, radix, done, left * columns])
             bins = np.arange(done)[:, np.newaxis]
         parts = [Complex.of(sources.at(number, 1)) for number in range(radix)]
-        results = _merged(arithmetic, parts, roots[:, ::left], bins)
+        results = _butterfly_pass(arithmetic, parts, roots[:, ::left], bins)
         kernels += _set([destinations.at(number, 1) for number in range(radix)], results)
         z, done = merged, done * radix
     return z, kernels
 
 
-def _merged(
+def _butterfly_pass(
     arithmetic: FftArithmetic, parts: Sequence[Complex], roots: Array, bins: Array
 ) -> list[Complex]:
-    """One pass: from the same bins of several subsequences, that many bins of their union."""
+    """Combines the same bins of several subsequences into as many bins of their union."""
     if arithmetic.is_float and bins.size == 1:
         return arithmetic.butterfly(parts)
-    first, *others = (arithmetic.shrunk(part, len(parts)) for part in parts)
+    first, *others = (arithmetic.scaled_down(part, len(parts)) for part in parts)
     table = _twiddle_planes(roots[:, np.multiply.outer(np.arange(1, len(parts)), bins)])
-    turned = (arithmetic.turned(z, table.at(number, 1)) for number, z in enumerate(others))
-    return arithmetic.butterfly([first, *turned])
+    twiddled = (arithmetic.twiddled(z, table.at(number, 1)) for number, z in enumerate(others))
+    return arithmetic.butterfly([first, *twiddled])
 
 
 def real_transform(samples: View, bins: View) -> list[Kernel]:
-    """From dense samples [2n] to planes [2, n + 1], by one complex transform of length n."""
+    """Transforms dense samples [2n] to planes [2, n + 1], by one complex FFT of size n."""
     arithmetic, length = FftArithmetic(samples.dtype), require_static(samples.shape[0]) // 2
     packed = View.scratch(samples.dtype, (2, length))
     z, passes = complex_transform(arithmetic, packed.reshaped([2, length, 1]))
     z = z.reshaped([2, length])
     spectrum = bins if bins.strides[1] == 1 else View.scratch(bins.dtype, bins.shape)
-    real, imaginary = arithmetic.shrunk(Complex.of(z.sliced(1, 0, 1)), 2)
+    real, imaginary = arithmetic.scaled_down(Complex.of(z.sliced(1, 0, 1)), 2)
     zero = spectrum.stored_constant(0)
     ends = Complex(add(real, imaginary), zero), Complex(subtract(real, imaginary), zero)
     pairing = _twiddle_planes(pairing_twiddles(length, z.dtype, False))
@@ -108,7 +108,7 @@ def real_transform(samples: View, bins: View) -> list[Kernel]:
 
 
 def inverse_real_transform(bins: View, samples: View) -> list[Kernel]:
-    """From planes [2, n + 1] to dense samples [2n]."""
+    """Transforms planes [2, n + 1] to dense samples [2n]."""
     arithmetic, length = FftArithmetic(samples.dtype, True), require_static(samples.shape[0]) // 2
     spectrum, z = (View.scratch(bins.dtype, (2, count)) for count in (length + 1, length))
     first, last = (spectrum.at(0).sliced(0, end, 1) for end in (0, length))
@@ -116,7 +116,7 @@ def inverse_real_transform(bins: View, samples: View) -> list[Kernel]:
     pairing = _twiddle_planes(pairing_twiddles(length, z.dtype, True))
     low, high = map(Complex.of, _halves(spectrum, length))
     even, odd = arithmetic.paired(low, high, pairing)
-    numbers = [arithmetic.shrunk(ends, 2), even.plus(odd), even.minus(odd).conjugate]
+    numbers = [arithmetic.scaled_down(ends, 2), even.plus(odd), even.minus(odd).conjugate]
     if arithmetic.is_float:
         numbers = [arithmetic.scaled(number, 0.5 / length) for number in numbers]
     result, passes = complex_transform(arithmetic, z.reshaped([2, length, 1]))

@@ -1,4 +1,16 @@
-"""GEMM microkernels: the innermost register tiles. Start with `base.py`."""
+"""Holds the GEMM microkernels: the multiply-accumulate steps of one register tile.
+
+`base` defines the interface, and `Int8DotMicrokernel` there is the int8 GEMM microkernel to read
+first. `selection` picks by instruction set and operand type:
+
+Target        int8                           Operands that need int16   float32
+x86, VNNI     VPDPBUSD                       VPDPWSSD                   FMA
+x86, no VNNI  widened: VPMADDUBSW saturates  VPMADDWD                   FMA
+neon          SMULL, SMLAL and SADALP        SMLAL by lane              FMLA by lane
+neon-dot      SDOT by lane                   SMLAL by lane              FMLA by lane
+neon-i8mm     SMMLA, or SDOT for one pixel   SMLAL by lane              FMLA by lane
+              or short runs
+"""
 
 import importlib
 import pkgutil

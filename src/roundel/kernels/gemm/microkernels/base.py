@@ -1,4 +1,11 @@
-"""The innermost tile of a contraction, and the packing of weights that goes with it."""
+"""Defines the GEMM microkernel interface, and its generic, int8 and int16 dot-product forms.
+
+A microkernel updates a register tile of accumulators: MR output pixels (the rows of a matmul) by NR
+output channels, with one channel in each lane. One step of the K loop loads a vector of weights for
+each block of channels, broadcasts each pixel's next inputs, and multiplies and accumulates. A
+microkernel also defines the weight packing that it reads, and its cost for the tile search.
+`ConvGemm` emits the loops around it, and the epilogue.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +21,12 @@ from roundel.lang.types import I16, I32, Type, lanes_for
 from roundel.lang.values import Value
 
 _MULTIPLY_LATENCY = 4
-#: For each pixel, one for each block.
+#: A register tile, as [pixel][block of channels].
 Accumulators = Sequence[Sequence[Variable]]
 
 
 class ChannelBlock(NamedTuple):
-    """Neighbouring channels that share a vector: `length` of its `lanes` are in use."""
+    """Consecutive channels in one vector, which uses the first `length` of its `lanes`."""
 
     start: int
     length: int
@@ -27,41 +34,42 @@ class ChannelBlock(NamedTuple):
 
     @classmethod
     def of(cls, length: int) -> "ChannelBlock":
-        """The first channels, in the narrowest vector that holds them."""
+        """Returns the block of the first channels, in the narrowest vector that holds them."""
         return cls(0, length, lanes_for(length))
 
 
-def blocks_of(channels: int, lanes: int, least_lanes: int = 1) -> list[ChannelBlock]:
+def blocks_of(channels: int, lanes: int, min_lanes: int = 1) -> list[ChannelBlock]:
     """Splits channels among vectors. The last is no wider than it has to be."""
     lengths = {start: min(lanes, channels - start) for start in range(0, channels, lanes)}
-    return [ChannelBlock(start, n, max(lanes_for(n), least_lanes)) for start, n in lengths.items()]
+    return [ChannelBlock(start, n, max(lanes_for(n), min_lanes)) for start, n in lengths.items()]
 
 
 @dataclass(frozen=True)
 class Microkernel:
-    """Multiplies one input, spread over a vector, by a weight for each channel.
+    """The generic microkernel: it broadcasts one input per step, and does a multiply-add.
 
-    This serves floats, and integers that are widened and lose their zero points.
+    It serves floats, and integers that it widens and takes the zero points off.
     """
 
     isa: Isa
     input_zero_point: int = 0
     weight_zero_point: int = 0
-    #: What integers are widened to.
+    #: The type that integer operands are widened to and summed in.
     accumulator_type: Type = I32
-    #: Whether packed weights were moved to fit a byte. One more block's sums then make up for it.
+    #: Whether a constant was added to the packed weights to make them fit int8, as uint8 weights
+    #: need. An extra block then accumulates that constant times the inputs, to be subtracted.
     has_weight_offset: bool = False
 
-    #: The most steps that share one load of inputs.
+    #: The most K steps that share one load of inputs.
     span: ClassVar[int] = 1
-    #: Whether packed bytes are better stored as int16, if they are used often.
+    #: Whether int8 weights are better packed as int16, if many pixels reuse them.
     prefers_int16: ClassVar[bool] = False
-    #: For a product of bytes, the least weight for which it is exact.
+    #: The least int8 weight for which the result is exact.
     min_weight: ClassVar[int] = -128
 
     @property
     def depth(self) -> int:
-        """How many neighbouring inputs one step consumes."""
+        """How many consecutive inputs along K one step consumes (KR)."""
         return 1
 
     @property
@@ -73,22 +81,24 @@ class Microkernel:
         return blocks_of(channels, self.isa.lanes)
 
     def with_offset(self, blocks: Sequence[ChannelBlock]) -> list[ChannelBlock]:
-        """The blocks that a step multiplies by."""
+        """Returns the blocks, followed by the weight offset's block if there is one."""
         lanes = [block.lanes for block in blocks]
-        return [*blocks, *[ChannelBlock(sum(lanes), lanes[0], lanes[0])] * self.has_weight_offset]
+        if not self.has_weight_offset:
+            return list(blocks)
+        return [*blocks, ChannelBlock(sum(lanes), lanes[0], lanes[0])]
 
     def fits(self, pixels: int, blocks: int) -> bool:
-        """Whether a tile's sums stay in registers, beside the operands of one step."""
+        """Checks that a tile's accumulators and one step's operands fit in the registers."""
         return pixels * blocks + (blocks if pixels > 1 else 1) + 1 <= self.isa.registers
 
     def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
-        """An estimate for one step of a tile: it waits on multiplies, loads or latency."""
+        """Estimates one step of a tile, which is bound by multiplies, loads or latency."""
         vectors = sum(max(block.lanes / self.isa.lanes, 0.5) for block in blocks)
         loads = pixels / 2 + vectors
         return max(pixels * vectors, loads, _MULTIPLY_LATENCY) + (pixels / 2 + 2 * vectors) / 8
 
     def pack(self, steps: npt.NDArray[Any]) -> npt.NDArray[Any]:
-        """Orders one tile's weights, given as [channel, step, depth], as `step` reads them."""
+        """Packs a panel from [channel, step, depth] to [step, channel, depth], padding channels."""
         spare = sum(block.lanes for block in self.blocks(len(steps))) - len(steps)
         return np.pad(steps, [(0, spare), (0, 0), (0, 0)]).transpose(1, 0, 2).reshape(-1)
 
@@ -102,29 +112,27 @@ class Microkernel:
 
     def load_input(self, inputs: Pointer, available: int, lanes: int) -> Value:
         loaded = inputs.load()
-        return (
-            loaded
-            if loaded.type.is_float
-            else loaded.to(self.accumulator_type) - self.input_zero_point
-        ).splat(lanes)
+        if not loaded.type.is_float:
+            loaded = loaded.to(self.accumulator_type) - self.input_zero_point
+        return loaded.splat(lanes)
 
-    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return inputs.resized(weights.lanes).muladd(weights, sums)
+    def accumulate(self, accumulators: Value, inputs: Value, weights: Value) -> Value:
+        return inputs.resized(weights.lanes).muladd(weights, accumulators)
 
-    def start(self, starts: Sequence[Value], pixels: int) -> list[list[Variable]]:
-        """A tile's sums, from the value that each block begins with."""
-        return [[start.builder.variable(start) for start in starts] for _ in range(pixels)]
+    def init_accumulators(self, initial: Sequence[Value], pixels: int) -> list[list[Variable]]:
+        """Creates a tile's accumulators from each block's initial value, usually the bias."""
+        return [[start.builder.variable(start) for start in initial] for _ in range(pixels)]
 
-    def totals(self, sums: Accumulators, pixel: int) -> list[Value]:
-        """One pixel's, with a lane for each channel."""
-        return [total.value for total in sums[pixel]]
+    def pixel_results(self, accumulators: Accumulators, pixel: int) -> list[Value]:
+        """Returns one pixel's sums: a vector for each block, with a lane for each channel."""
+        return [accumulator.value for accumulator in accumulators[pixel]]
 
-    def all_totals(self, sums: Accumulators, pixels: int) -> list[list[Value]]:
-        return [self.totals(sums, pixel) for pixel in range(pixels)]
+    def results(self, accumulators: Accumulators, pixels: int) -> list[list[Value]]:
+        return [self.pixel_results(accumulators, pixel) for pixel in range(pixels)]
 
-    def steps(
+    def emit_steps(
         self,
-        sums: Accumulators,
+        accumulators: Accumulators,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
         blocks: Sequence[ChannelBlock],
@@ -132,19 +140,28 @@ class Microkernel:
         available: int,
         padded: bool,
     ) -> None:
-        """Adds a step for each of `weights`: a power of two of them, and no more than `span`.
+        """Emits one K step for each pointer in `weights`: a power of two of them, up to `span`.
 
-        Only `available` inputs of each pixel may be read.
+        `inputs` has a pointer for each pixel, at which only `available` elements may be read.
+        `padded` says that whole vectors of weights may be loaded even for a partial block.
         """
         vectors = [self.load_weights(weights[0], block, padded=padded) for block in blocks]
-        for pixel_sums, pixel in zip(sums, inputs, strict=True):
-            spread = self.load_input(pixel, available, blocks[0].lanes)
-            for total, vector in zip(pixel_sums, vectors, strict=True):
-                total.value = self.accumulate(total.value, spread, vector)
+        for pixel_accumulators, pixel in zip(accumulators, inputs, strict=True):
+            broadcast = self.load_input(pixel, available, blocks[0].lanes)
+            for accumulator, vector in zip(pixel_accumulators, vectors, strict=True):
+                accumulator.value = self.accumulate(accumulator.value, broadcast, vector)
 
 
 class Int8DotMicrokernel(Microkernel):
-    """Multiplies four bytes at a step. The weights are packed, and have no zero point."""
+    """The int8 GEMM microkernel, on a four-byte dot product such as VNNI's VPDPBUSD.
+
+    Each step broadcasts four input bytes of a pixel as one 32-bit word. The dot multiplies them by
+    four packed weights of each channel, and adds the products to that channel's int32 lane.
+
+    The loop handles no zero points. The weights lose theirs when they are packed, and the input's
+    is folded into the bias by `GemmOperands.fold_zero_points`. The epilogue then requantizes the
+    accumulators to int8. Arm's counterparts are in `neon`.
+    """
 
     depth = 4
 
@@ -153,7 +170,7 @@ class Int8DotMicrokernel(Microkernel):
         return self.isa.dot_input
 
     def blocks(self, channels: int) -> list[ChannelBlock]:
-        return blocks_of(channels, self.isa.lanes, least_lanes=4)
+        return blocks_of(channels, self.isa.lanes, min_lanes=4)
 
     def fits(self, pixels: int, blocks: int) -> bool:
         return super().fits(pixels, blocks) and (
@@ -166,13 +183,18 @@ class Int8DotMicrokernel(Microkernel):
     def load_input(self, inputs: Pointer, available: int, lanes: int) -> Value:
         return inputs.load(available, self.depth).bitcast(I32).splat(lanes)
 
-    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+    def accumulate(self, accumulators: Value, inputs: Value, weights: Value) -> Value:
         assert self.input_type is not None
-        return self.isa.dot(sums, inputs.resized(sums.lanes).bitcast(self.input_type), weights)
+        return self.isa.dot(
+            accumulators, inputs.resized(accumulators.lanes).bitcast(self.input_type), weights
+        )
 
 
 class Int16DotMicrokernel(Int8DotMicrokernel):
-    """Multiplies two int16 at a step. Packed weights may be bytes, which widen as they load."""
+    """Multiplies two int16 per step (VPMADDWD, VPDPWSSD).
+
+    Packed int8 weights widen as they load.
+    """
 
     depth = 2
     prefers_int16 = True
@@ -185,8 +207,10 @@ class Int16DotMicrokernel(Int8DotMicrokernel):
         # A step is two instructions, so a smaller tile hides its loads, and compiles sooner.
         return super().fits(pixels, blocks) and pixels * blocks <= 16
 
-    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return self.isa.pair_dot(sums, inputs.resized(sums.lanes).bitcast(I16), weights)
+    def accumulate(self, accumulators: Value, inputs: Value, weights: Value) -> Value:
+        return self.isa.pair_dot(
+            accumulators, inputs.resized(accumulators.lanes).bitcast(I16), weights
+        )
 
     def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
         return super().load_weights(weights, block, padded=padded).to(I16)

@@ -1,4 +1,4 @@
-"""A product of floats that are rounded to bfloat16, for users who ask for it."""
+"""Implements the opt-in bfloat16 GEMM microkernel, and rounding from float32 to bfloat16."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from roundel.lang.values import Value, select
 
 
 def to_bfloat16(x: Value) -> Value:
-    """Float32 to the bits of the nearest bfloat16, with ties to even."""
+    """Rounds float32 to the bits of the nearest bfloat16, with ties to even."""
     bits = x.bitcast(U32)
     nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return select(x.not_equal(x), 0x7FC0, nearest).to(U16)
@@ -24,7 +24,7 @@ def array_to_bfloat16(x: npt.NDArray[Any]) -> npt.NDArray[np.uint16]:
 
 
 class Bfloat16Microkernel(Int8DotMicrokernel):
-    """Multiplies two at a step, and adds in float32."""
+    """Multiplies two bfloat16 per step, and accumulates in float32."""
 
     depth = 2
 
@@ -32,5 +32,7 @@ class Bfloat16Microkernel(Int8DotMicrokernel):
     def input_type(self) -> Type | None:
         return U16
 
-    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return self.isa.bfloat_dot(sums, inputs.resized(sums.lanes).bitcast(U16), weights)
+    def accumulate(self, accumulators: Value, inputs: Value, weights: Value) -> Value:
+        return self.isa.bfloat_dot(
+            accumulators, inputs.resized(accumulators.lanes).bitcast(U16), weights
+        )

@@ -1,6 +1,8 @@
-"""NEON's products. One load fetches a pixel's inputs for several steps, and each takes a lane.
+"""Implements the float, int16 and int8 GEMM microkernels for Arm NEON.
 
-The code is recorded in the order in which it needs the fewest registers.
+They multiply by lane: one load fetches a pixel's inputs for several K steps, and each step takes
+one lane of it, so no broadcast is executed. Instructions are emitted in the order that needs the
+fewest registers.
 """
 
 from collections.abc import Sequence
@@ -30,15 +32,15 @@ from roundel.lang.targets.arm import halves, instruction, is_neon, pair_sums, wi
 from roundel.lang.types import I8, I16, I32, I64, Type
 from roundel.lang.values import Value
 
-#: Four pipes that each take two cycles to add to the same sum again.
-_LEAST_SUMS_IN_FLIGHT = 8
+#: Fewer cannot fill four pipes that each take two cycles to update the same accumulator again.
+_MIN_ACCUMULATORS = 8
 
 
 class NeonFloatMicrokernel(Microkernel):
-    """Of floats. Costs are counted in vector instructions."""
+    """The float32 microkernel, on FMLA by lane. Costs are counted in vector instructions."""
 
     span = 4
-    #: For each vector of sums in a step, and for each pixel.
+    #: The instructions in one step: per accumulator, and per pixel.
     instructions: ClassVar[tuple[float, float]] = 1, 0
 
     def fits(self, pixels: int, blocks: int) -> bool:
@@ -47,16 +49,16 @@ class NeonFloatMicrokernel(Microkernel):
         return pixels * (blocks + 1) + spare <= self.isa.registers
 
     def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
-        for_sums, for_pixels = self.instructions
+        per_accumulator, per_pixel = self.instructions
         loads = len(blocks) + pixels / self.span
-        computing = pixels * (len(blocks) * for_sums + for_pixels)
-        return max(computing, 1.5 * loads, _LEAST_SUMS_IN_FLIGHT) + loads / 3
+        computing = pixels * (len(blocks) * per_accumulator + per_pixel)
+        return max(computing, 1.5 * loads, _MIN_ACCUMULATORS) + loads / 3
 
     def load_lanes(self, inputs: Pointer, available: int) -> Value:
-        """With a lane for each step."""
+        """Loads a pixel's inputs, with one lane for each K step."""
         return inputs.load(available)
 
-    def spread(self, loaded: Value, step: int, lanes: int) -> Value:
+    def broadcast(self, loaded: Value, step: int, lanes: int) -> Value:
         return loaded.shuffle([step] * lanes)
 
     def load_pair(
@@ -64,9 +66,9 @@ class NeonFloatMicrokernel(Microkernel):
     ) -> list[Value]:
         return [self.load_weights(weights, block, padded=padded) for block in blocks]
 
-    def steps(
+    def emit_steps(
         self,
-        sums: Accumulators,
+        accumulators: Accumulators,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
         blocks: Sequence[ChannelBlock],
@@ -79,24 +81,26 @@ class NeonFloatMicrokernel(Microkernel):
             for first in range(0, len(blocks), 2):
                 pair = blocks[first : first + 2]
                 vectors = self.load_pair(place, pair, padded=padded)
-                for totals, lanes in zip(sums, loaded, strict=True):
-                    for total, block, vector in zip(totals[first:], pair, vectors, strict=False):
-                        spread = self.spread(lanes, step, block.lanes)
-                        total.value = self.accumulate(total.value, spread, vector)
+                for pixel_accumulators, lanes in zip(accumulators, loaded, strict=True):
+                    for accumulator, block, vector in zip(
+                        pixel_accumulators[first:], pair, vectors, strict=False
+                    ):
+                        broadcast = self.broadcast(lanes, step, block.lanes)
+                        accumulator.value = self.accumulate(accumulator.value, broadcast, vector)
 
 
-class _WholeVectors(NeonFloatMicrokernel):
-    """The weights are packed, and have no zero point."""
+class _PackedNeonMicrokernel(NeonFloatMicrokernel):
+    """The base of the integer microkernels, whose weights are packed and have no zero point."""
 
     def blocks(self, channels: int) -> list[ChannelBlock]:
-        return blocks_of(channels, 4, least_lanes=4)
+        return blocks_of(channels, 4, min_lanes=4)
 
     def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
         return (weights + self.depth * block.start).load(self.depth * block.lanes)
 
 
-class NeonInt16Microkernel(_WholeVectors):
-    """Of int16, by SMLAL. Bytes widen as they load."""
+class NeonInt16Microkernel(_PackedNeonMicrokernel):
+    """The int16 microkernel, on SMLAL by lane. Bytes widen as they load."""
 
     span = 8
     prefers_int16 = True
@@ -110,12 +114,12 @@ class NeonInt16Microkernel(_WholeVectors):
         both = (weights + blocks[0].start).load(4 * len(blocks)).to(I16)
         return halves(both) if len(blocks) == 2 else [both]
 
-    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return sums + widening_multiply(weights, inputs)
+    def accumulate(self, accumulators: Value, inputs: Value, weights: Value) -> Value:
+        return accumulators + widening_multiply(weights, inputs)
 
 
-class NeonInt8DotMicrokernel(_WholeVectors):
-    """Of four bytes at a step, by SDOT."""
+class NeonInt8DotMicrokernel(_PackedNeonMicrokernel):
+    """The int8 GEMM microkernel on SDOT by lane, which takes four bytes per step."""
 
     depth = 4
 
@@ -126,27 +130,30 @@ class NeonInt8DotMicrokernel(_WholeVectors):
     def load_lanes(self, inputs: Pointer, available: int) -> Value:
         return inputs.load(available, max(available, self.depth)).bitcast(I32)
 
-    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return self.isa.dot(sums, weights, inputs.bitcast(I8))
+    def accumulate(self, accumulators: Value, inputs: Value, weights: Value) -> Value:
+        return self.isa.dot(accumulators, weights, inputs.bitcast(I8))
 
 
 class NeonInt8MullMicrokernel(NeonInt8DotMicrokernel):
-    """Without SDOT: two products add in 16 bits, which is exact if no weight is -128."""
+    """The int8 GEMM microkernel for cores without SDOT, on SMULL, SMLAL and SADALP.
+
+    Two products are added in 16 bits before they widen, which is exact if no weight is -128.
+    """
 
     min_weight = -127
     instructions = 3, 2
 
     def fits(self, pixels: int, blocks: int) -> bool:
-        # All of a step's weights are held, with the spread inputs and products under way.
+        # All of a step's weights are live, beside the broadcast inputs and pending products.
         return pixels * (blocks + 1) + 3 * blocks + 2 <= self.isa.registers
 
     def pack(self, steps: npt.NDArray[Any]) -> npt.NDArray[Any]:
-        """The first two weights of a vector's four channels, and then their last two."""
+        """Packs the first two weights of a vector's four channels, and then their last two."""
         return super().pack(steps).reshape(-1, 4, 2, 2).transpose(0, 2, 1, 3).reshape(-1)
 
-    def steps(
+    def emit_steps(
         self,
-        sums: Accumulators,
+        accumulators: Accumulators,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
         blocks: Sequence[ChannelBlock],
@@ -157,17 +164,20 @@ class NeonInt8MullMicrokernel(NeonInt8DotMicrokernel):
         loaded = [self.load_lanes(pixel, available).bitcast(I16) for pixel in inputs]
         for step, place in enumerate(weights):
             vectors = [[(place + 4 * b.start + n).load(8) for n in (0, 8)] for b in blocks]
-            for totals, pairs in zip(sums, loaded, strict=True):
-                spread = [pairs.shuffle([2 * step + n] * 4).bitcast(I8) for n in (0, 1)]
+            for pixel_accumulators, pairs in zip(accumulators, loaded, strict=True):
+                broadcast = [pairs.shuffle([2 * step + n] * 4).bitcast(I8) for n in (0, 1)]
                 # Stage by stage, for cores that run in order.
-                products = [list(map(widening_multiply, both, spread)) for both in vectors]
+                products = [list(map(widening_multiply, both, broadcast)) for both in vectors]
                 added = [first + second for first, second in products]
-                for total, halfwords in zip(totals, added, strict=True):
-                    total.value += pair_sums(halfwords)
+                for accumulator, halfwords in zip(pixel_accumulators, added, strict=True):
+                    accumulator.value += pair_sums(halfwords)
 
 
 class NeonI8mmMicrokernel(NeonInt8DotMicrokernel):
-    """Of eight bytes at a step, by SMMLA. A vector of sums is two channels by two pixels."""
+    """The int8 GEMM microkernel on SMMLA, which takes eight bytes per step.
+
+    Each accumulator is a 2×2 matrix: two channels by two pixels.
+    """
 
     depth = 8
     span = 2
@@ -180,21 +190,24 @@ class NeonI8mmMicrokernel(NeonInt8DotMicrokernel):
         pixels += pixels % 2
         loads = 2 * len(blocks) + pixels / self.span
         computing = pixels * (len(blocks) + self.instructions[1])
-        return max(computing, 1.5 * loads, _LEAST_SUMS_IN_FLIGHT) + loads / 3
+        return max(computing, 1.5 * loads, _MIN_ACCUMULATORS) + loads / 3
 
-    def start(self, starts: Sequence[Value], pixels: int) -> list[list[Variable]]:
-        """The first of two pixels holds the first two channels of each block, for both."""
-        doubled = [[start.shuffle([n, n, n + 1, n + 1]) for start in starts] for n in (0, 2)]
-        variable = starts[0].builder.variable
+    def init_accumulators(self, initial: Sequence[Value], pixels: int) -> list[list[Variable]]:
+        """Gives row 2n the first two channels of each block, for both pixels of pair n.
+
+        Row 2n + 1 gets the last two channels.
+        """
+        doubled = [[start.shuffle([n, n, n + 1, n + 1]) for start in initial] for n in (0, 2)]
+        variable = initial[0].builder.variable
         return [list(map(variable, doubled[n % 2])) for n in range(pixels + pixels % 2)]
 
-    def totals(self, sums: Accumulators, pixel: int) -> list[Value]:
-        first, second = sums[pixel - pixel % 2 :][:2]
+    def pixel_results(self, accumulators: Accumulators, pixel: int) -> list[Value]:
+        first, second = accumulators[pixel - pixel % 2 :][:2]
         return [smmla_row(a.value, b.value, pixel % 2) for a, b in zip(first, second, strict=True)]
 
-    def steps(
+    def emit_steps(
         self,
-        sums: Accumulators,
+        accumulators: Accumulators,
         inputs: Sequence[Pointer],
         weights: Sequence[Pointer],
         blocks: Sequence[ChannelBlock],
@@ -206,18 +219,18 @@ class NeonI8mmMicrokernel(NeonInt8DotMicrokernel):
         for step, place in enumerate(weights):
             for number, block in enumerate(blocks):
                 both = [(place + self.depth * block.start + 16 * n).load(16) for n in (0, 1)]
-                for row, totals in enumerate(sums):
-                    total, rows = totals[number], paired[row // 2][step]
-                    total.value = smmla(total.value, both[row % 2], rows)
+                for row, pixel_accumulators in enumerate(accumulators):
+                    accumulator, rows = pixel_accumulators[number], paired[row // 2][step]
+                    accumulator.value = smmla(accumulator.value, both[row % 2], rows)
 
 
 def smmla_row(first: Value, second: Value, row: int) -> Value:
-    """One row's four channels, from two vectors of SMMLA's sums."""
+    """Extracts one row's four channels from two of SMMLA's 2×2 accumulators."""
     return first.shuffle(range(row, 8, 2), second)
 
 
 def interleave_rows(rows: Sequence[Pointer], available: int) -> list[Value]:
-    """For each step of up to 16 bytes, eight of each row. A single row stands for both."""
+    """Loads SMMLA's input for up to two steps: eight bytes of each row. A lone row is doubled."""
     loaded = [row.load(available, max(available, 8)) for row in rows]
     if available <= 8:
         return [concatenate([loaded[0], loaded[-1]])]
@@ -227,8 +240,10 @@ def interleave_rows(rows: Sequence[Pointer], available: int) -> list[Value]:
     return [low, high]
 
 
-def smmla(sums: Value, weights: Value, rows: Value) -> Value:
-    return instruction("smmla.v4i32.v16i8", "vmmlaq_s32", sums.type, sums, weights, rows)
+def smmla(accumulators: Value, weights: Value, rows: Value) -> Value:
+    return instruction(
+        "smmla.v4i32.v16i8", "vmmlaq_s32", accumulators.type, accumulators, weights, rows
+    )
 
 
 FLOAT_MICROKERNELS.register(priority=20, isa=is_neon)(NeonFloatMicrokernel)

@@ -53,13 +53,13 @@ class Layer(NamedTuple):
             inputs = DynamicQuantized.of(
                 x, op.hybrid_axes, asymmetric=op.quantizes_asymmetrically, dot_input=dot_input
             ).reshaped((*op.output.shape[: -op.hybrid_axes], *[1] * op.hybrid_axes))
-            plain = inputs.linear(filters)
+            plain = inputs.gemm_operands(filters)
 
             def finish(sums: Expression) -> Epilogue:
-                real = inputs.real(sums, plain, weights.scales)
+                real = inputs.dequantize(sums, plain, weights.scales)
                 return context.finish(clamp(add(real, bias) if bias else real, *op.bounds))
 
-            return cls(inputs.steps, plain, finish, [*first, *inputs.kernels], inputs.zero_points)
+            return cls(inputs.values, plain, finish, [*first, *inputs.kernels], inputs.zero_points)
         linear = GemmOperands(
             filters,
             bias,
