@@ -91,7 +91,7 @@ def row(declaration: type[Operator]) -> str:
         names = [f"TFLite's {len(names)}"]
     meaning = (declaration.__doc__ or "").splitlines()[0].replace("*", "\\*").replace("|", "\\|")
     cells = declaration.name, ", ".join(names), combinations(declaration), engines(declaration)
-    derivative = "yes" * (declaration.defines("vjp") or declaration.defines("spelled"))
+    derivative = "yes" * (declaration.defines("vjp") or declaration.defines("decompose"))
     return f"| {' | '.join([*cells, derivative, meaning])} |"
 
 

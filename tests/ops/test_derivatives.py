@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from roundel import reference
 from roundel.ir import Model
 from roundel.ops import OPERATORS
-from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.builder import GraphBuilder, int32s
 from roundel.ops.core.linking import link
-from roundel.ops.core.terms import int32s
 from roundel.training.unrolling import unrolled
 from roundel.training.vmap import batched
 from tests.support.cases.common import seeds
@@ -31,7 +30,7 @@ def test_every_derivative_has_a_case():
     differentiable = {
         name.removeprefix("CUSTOM ").strip("'")
         for name, declaration in OPERATORS.items()
-        if declaration.defines("vjp") or declaration.defines("spelled")
+        if declaration.defines("vjp") or declaration.defines("decompose")
     }
     assert differentiable == {*CASES, STRAIGHT_THROUGH}
 

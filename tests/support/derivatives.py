@@ -7,9 +7,9 @@ import numpy as np
 from roundel import reference
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ir.analysis import remove_dead_nodes
+from roundel.ops.core.builder import GraphBuilder, int32s
 from roundel.ops.core.linking import link
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.ops.core.terms import Tape, int32s
 from roundel.training.autodiff import gradients
 from roundel.training.unrolling import unrolled
 from tests.support.sketch import F32, Sketch
@@ -399,10 +399,10 @@ def drawn(op, seed):
 def gradient_graph(graph):
     """Takes the inputs and a gradient for each output. Gives one for each float input."""
     sources = [tensor for tensor in graph.inputs if tensor.dtype is DType.FLOAT32]
-    plain, tape = unrolled(graph, graph.inputs, sources), Tape()
+    plain, tape = unrolled(graph, graph.inputs, sources), GraphBuilder("step", require_shapes=True)
     tape.nodes += plain.nodes
     given = [replace(tensor, data=None) for tensor in plain.outputs]
-    seeds = dict(zip(plain.outputs, map(tape.term, given), strict=True))
+    seeds = dict(zip(plain.outputs, map(tape.value, given), strict=True))
     found = dict(gradients(tape, seeds, sources))
     results = tuple((found.get(t) or tape.zeros(t.shape)).tensor for t in sources)
     return remove_dead_nodes(Graph((*graph.inputs, *given), results, tuple(tape.nodes)))

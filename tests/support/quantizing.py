@@ -11,8 +11,8 @@ from roundel import reference
 from roundel.ir import DType
 from roundel.ir.state import State
 from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.checks import has_scale
 from roundel.ops.core.linking import link
-from roundel.ops.math.elementwise import has_scale
 from roundel.quantization.floats import to_float
 from roundel.quantization.ptq.convert import apply
 from roundel.quantization.ptq.qparams import QParams

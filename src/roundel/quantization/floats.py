@@ -9,8 +9,8 @@ from roundel import reference
 from roundel.errors import UnsupportedError, located
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ops import Operator, declaration_of
+from roundel.ops.core.checks import has_scale
 from roundel.ops.math.conversion import Dequantize, Quantize
-from roundel.ops.math.elementwise import has_scale
 from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.nn.weighted import Arithmetic, WeightedSum
 from roundel.ops.recurrent.projection import signed

@@ -13,7 +13,7 @@ from roundel.ir.analysis import use_counts
 from roundel.ir.state import State
 from roundel.ops import Operator, bind
 from roundel.ops.control.control_flow import Call, ControlFlow
-from roundel.ops.core.inference import output_shapes
+from roundel.ops.core.node_shapes import output_shapes
 from roundel.ops.core.user_defined import UserOperator
 from roundel.reference.strict import strict_meaning
 

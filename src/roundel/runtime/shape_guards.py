@@ -9,7 +9,8 @@ from roundel.ir import DType, Graph, Node, Shape, Symbol, Tensor
 from roundel.ir.dims import evaluate, is_static, size_hint
 from roundel.ops import bind
 from roundel.ops.core.declaration import ShapeUndecidedError
-from roundel.ops.core.inference import infer, output_shapes
+from roundel.ops.core.inference import infer
+from roundel.ops.core.node_shapes import output_shapes
 from roundel.passes.simplify import simplify
 
 #: The values of a larger constant have no say in a shape.

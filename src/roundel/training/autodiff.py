@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from roundel.errors import UnsupportedError
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import Operator, bind
+from roundel.ops.core.builder import Gradients, GraphBuilder, Value, clip_vjp
 from roundel.ops.core.fused_activation import Activated
-from roundel.ops.core.terms import Gradients, Tape, Term
 
 
 class NoDerivativeError(UnsupportedError):
@@ -28,8 +28,8 @@ class Dependents(set[Tensor]):
 
 
 def gradients(
-    tape: Tape, seeds: Mapping[Tensor, Term], sources: Sequence[Tensor]
-) -> Iterator[tuple[Tensor, Term]]:
+    tape: GraphBuilder, seeds: Mapping[Tensor, Value], sources: Sequence[Tensor]
+) -> Iterator[tuple[Tensor, Value]]:
     """Carries the gradients in `seeds` back through the tape's nodes, adding more to it.
 
     Yields each source that they reach with its gradient, as soon as nothing more will read it.
@@ -41,11 +41,11 @@ def gradients(
     found = {tensor: seed for tensor, seed in seeds.items() if tensor in varying}
     for node in reversed(nodes):
         if not found.keys().isdisjoint(node.outputs):
-            tape.about(node, "/gradient")
+            tape.derive_from(node, "/gradient")
             given = [found.pop(tensor, None) for tensor in node.outputs]
             for tensor, part in zip(node.inputs, _backward(tape, node, given), strict=False):
                 if tensor and part and tensor in varying:
-                    summed = part.summed_to(tensor.static_shape)
+                    summed = part.sum_to(tensor.static_shape)
                     found[tensor] = found[tensor] + summed if tensor in found else summed
         for tensor in node.operands:
             if first_readers.get(tensor) is node and tensor in found:
@@ -53,28 +53,28 @@ def gradients(
     yield from found.items()
 
 
-def _backward(tape: Tape, node: Node, given: Sequence[Term | None]) -> Gradients:
+def _backward(tape: GraphBuilder, node: Node, given: Sequence[Value | None]) -> Gradients:
     op = bind(node)
     if not op.defines("vjp"):
         raise NoDerivativeError(node)
     if any(tensor.dtype is not DType.FLOAT32 for tensor in node.outputs):
         raise NoDerivativeError(node, f"in {op.output.dtype}")
-    outputs = list(map(tape.term, node.outputs))
+    outputs = list(map(tape.value, node.outputs))
     if not all(output.size for output in outputs):
         return []
     known = [g or tape.zeros(y.shape) for g, y in zip(given, outputs, strict=True)]
     try:
-        return _derivative(op, known, outputs, tape.terms(op.inputs))
+        return _derivative(op, known, outputs, tape.values(op.inputs))
     except UnsupportedError as lack:
         raise NoDerivativeError(node, lack.problem) from lack
 
 
 def _derivative(
-    op: Operator, given: list[Term], outputs: list[Term], inputs: Sequence[Term | None]
+    op: Operator, given: list[Value], outputs: list[Value], inputs: Sequence[Value | None]
 ) -> Gradients:
     if op.output_count != 1:
         return op.vjp(given, outputs, *inputs)
     (g,), (y,) = given, outputs
     if isinstance(op, Activated):
-        g = g.unless_clamped(y, *op.bounds)
+        g = clip_vjp(g, y, *op.bounds)
     return op.vjp(g, y, *inputs)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import declaration_of
-from roundel.ops.core.terms import Tape
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.checks import has_scale
 from roundel.ops.math.conversion import Dequantize, Quantize
-from roundel.ops.math.elementwise import has_scale
 from roundel.ops.nn.activations import Logistic
 from roundel.ops.nn.softmax import Softmax
 from roundel.ops.tensor.base import DataMovement
@@ -18,7 +18,7 @@ def is_quantized(node: Node) -> bool:
     return not node.subgraphs and any(map(has_scale, (*computed, *node.outputs)))
 
 
-def in_floats(node: Node, tape: Tape) -> Node:
+def in_floats(node: Node, tape: GraphBuilder) -> Node:
     """Some of its operands are floats already. The others are converted on the tape."""
     operands = {tensor: _real(tensor, tape) for tensor in node.operands}
     outputs = {
@@ -29,20 +29,20 @@ def in_floats(node: Node, tape: Tape) -> Node:
     return replace(real, op="CAST", options=None) if converts else replace(real, intermediates=())
 
 
-def within_range(node: Node, declared: Tensor, result: Tensor, tape: Tape) -> Tensor:
+def within_range(node: Node, declared: Tensor, result: Tensor, tape: GraphBuilder) -> Tensor:
     """Converters leave out a RELU that the range implies. The loss needs probabilities whole."""
     if not has_scale(declared) or issubclass(
         declaration_of(node), DataMovement | Softmax | Logistic
     ):
         return result
     low, high = ((limit - declared.zero_point) * declared.scale for limit in declared.dtype.limits)
-    return tape.term(result).clamped(low, high).tensor
+    return tape.value(result).clip(low, high).tensor
 
 
-def _real(tensor: Tensor, tape: Tape) -> Tensor:
+def _real(tensor: Tensor, tape: GraphBuilder) -> Tensor:
     is_stored = tensor.is_quantized and tensor.scales.any() and tensor.dtype.numpy.kind in "iu"
     if not is_stored or tensor.quantization is None:
         return tensor
     if tensor.value is None:
-        return tape.apply(Dequantize.name, tape.term(tensor)).tensor
+        return tape.apply(Dequantize.name, tape.value(tensor), dtype=DType.FLOAT32).tensor
     return Tensor.constant(tensor.name, tensor.quantization.real(tensor.value))

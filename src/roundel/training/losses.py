@@ -7,7 +7,7 @@ import numpy as np
 from roundel.errors import OptionError
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import bind
-from roundel.ops.core.terms import Term, int32s
+from roundel.ops.core.builder import Value, int32s
 from roundel.ops.nn.activations import Logistic
 from roundel.ops.nn.softmax import Softmax
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
@@ -32,8 +32,8 @@ def target_for(objective: Objective, output: Tensor, name: str) -> Tensor:
 
 
 def sample_losses(
-    objective: Objective, y: Term, target: Term, makers: Mapping[Tensor, Node]
-) -> Term:
+    objective: Objective, y: Value, target: Value, makers: Mapping[Tensor, Node]
+) -> Value:
     """One for each entry of the first axis: the mean over its elements, or over its positions."""
     loss, axis, is_logits = objective
     if loss in (MSE, MAE):
@@ -43,10 +43,10 @@ def sample_losses(
         each = (
             _binary(y, logits, target) if loss == BINARY else _categorical(y, logits, target, axis)
         )
-    return each.reshaped([y.shape[0], -1]).mean(1).reshaped([y.shape[0]])
+    return each.reshape([y.shape[0], -1]).mean(1, keepdims=True).reshape([y.shape[0]])
 
 
-def _logits(y: Term, objective: Objective, makers: Mapping[Tensor, Node]) -> Term | None:
+def _logits(y: Value, objective: Objective, makers: Mapping[Tensor, Node]) -> Value | None:
     """The input of the final softmax or sigmoid, in the output's layout.
 
     Its gradient does not vanish where that of the probabilities does.
@@ -60,35 +60,39 @@ def _logits(y: Term, objective: Objective, makers: Mapping[Tensor, Node]) -> Ter
         return None
     if isinstance(last, Logistic) != (objective.loss == BINARY):
         return None
-    logits = y.tape.term(last.x)
+    logits = y.builder.value(last.x)
     axis: int | None = -1
     for move in moves:
         axis = axis and moved_axis(move, move.x, axis, move.output)
         if isinstance(move, Transpose):
-            logits = logits.transposed(move.order)
+            logits = logits.transpose(move.order)
         else:
-            logits = logits.reshaped(move.output.static_shape)
+            logits = logits.reshape(move.output.static_shape)
     if isinstance(last, Logistic):
         return logits
     return logits * last.beta if axis == objective.class_axis else None
 
 
-def _log(probabilities: Term) -> Term:
+def _log(probabilities: Value) -> Value:
     return probabilities.apply("MAXIMUM", LEAST_PROBABILITY).apply("LOG")
 
 
-def _categorical(y: Term, logits: Term | None, target: Term, axis: int) -> Term:
+def _categorical(y: Value, logits: Value | None, target: Value, axis: int) -> Value:
     classes_last = [*without_axis(range(y.rank), axis), y.rank + axis]
     if target.tensor.dtype is DType.INT32:
         on, off = np.array(1, np.float32), np.array(0, np.float32)
-        target = y.tape.apply("ONE_HOT", target, int32s(y.shape[axis]), on, off)
+        target = y.builder.apply(
+            "ONE_HOT", target, int32s(y.shape[axis]), on, off, dtype=DType.FLOAT32
+        )
     else:
-        target = target.transposed(classes_last)
-    scores = (logits or y).transposed(classes_last)
-    return -((scores.apply("LOG_SOFTMAX") if logits else _log(scores)) * target).sum(y.rank - 1)
+        target = target.transpose(classes_last)
+    scores = (logits or y).transpose(classes_last)
+    return -((scores.apply("LOG_SOFTMAX") if logits else _log(scores)) * target).sum(
+        y.rank - 1, keepdims=True
+    )
 
 
-def _binary(y: Term, logits: Term | None, target: Term) -> Term:
+def _binary(y: Value, logits: Value | None, target: Value) -> Value:
     if logits is None:
         return -(_log(y) * target + _log(1 - y) * (1 - target))
     # With the larger of the logit and 0 as a mean, the slope at 0 is the true one.

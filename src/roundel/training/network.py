@@ -10,9 +10,9 @@ from roundel.errors import UnsupportedError, shortened
 from roundel.ir import DType, Graph, Model, Tensor
 from roundel.ir.analysis import remove_dead_nodes
 from roundel.ops import bind
+from roundel.ops.core.builder import GraphBuilder, Value, int32s
+from roundel.ops.core.checks import has_scale
 from roundel.ops.core.linking import link
-from roundel.ops.core.terms import Tape, Term, int32s
-from roundel.ops.math.elementwise import has_scale
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.passes.pipeline import for_session
 from roundel.training.autodiff import NoDerivativeError
@@ -83,7 +83,9 @@ class Network:
         names = [tensor.name for tensor in self.outputs]
         return find_heads(self.single(shapes), names, self.sample_shapes(shapes)[1])
 
-    def record(self, tape: Tape, shapes: Shapes, batch: int) -> tuple[list[Tensor], list[Term]]:
+    def record(
+        self, tape: GraphBuilder, shapes: Shapes, batch: int
+    ) -> tuple[list[Tensor], list[Value]]:
         """Returns the inputs and the float outputs, whose first axes count the samples."""
         rows = self.rows(shapes) or 1
         copies = -(-batch // rows)
@@ -94,18 +96,22 @@ class Network:
         inputs = [replace(t, shape=(batch, *s)) for t, s in zip(self.inputs, given, strict=True)]
         operands = []
         for tensor, wanted in zip(inputs, tidy.inputs[:count], strict=True):
-            x = tape.term(tensor)
+            x = tape.value(tensor)
             if batch % rows:
                 x = x.apply("GATHER", int32s(np.arange(copies * rows) % batch))
-            operands.append(x.reshaped(wanted.static_shape).tensor)
+            operands.append(x.reshape(wanted.static_shape).tensor)
         # Tidying may have fused operators that are spelled out for their derivatives.
         plain = unrolled(tidy, [*operands, *sources], sources)
         tape.nodes += plain.nodes
         outputs = []
         for tensor, shape in zip(plain.outputs, made, strict=True):
-            y = tape.term(tensor)
-            y = y if tensor.dtype is DType.FLOAT32 else tape.apply("DEQUANTIZE", y)
-            outputs.append(y.reshaped([copies * rows, *shape]).cut(0, 0, batch))
+            y = tape.value(tensor)
+            y = (
+                y
+                if tensor.dtype is DType.FLOAT32
+                else tape.apply("DEQUANTIZE", y, dtype=DType.FLOAT32)
+            )
+            outputs.append(y.reshape([copies * rows, *shape]).narrow(0, 0, batch))
         return inputs, outputs
 
     def advice(self, error: NoDerivativeError) -> str:

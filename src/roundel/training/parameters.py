@@ -91,7 +91,7 @@ class Weights:
             elif issubclass(declaration, Reshaping | Transpose):
                 if layer := self._results.get(node.operands[0]):
                     self._results[node.outputs[0]] = layer
-            elif declaration.defines("vjp") or declaration.defines("spelled"):
+            elif declaration.defines("vjp") or declaration.defines("decompose"):
                 self._take(node, declaration, constants, place)
 
     def _enter(self, op: Operator, constants: Mapping[int, _Constant], position: int) -> None:

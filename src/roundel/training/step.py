@@ -13,7 +13,7 @@ from roundel.errors import UnsupportedError
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.analysis import UseDef, live_nodes
 from roundel.ops import make_node
-from roundel.ops.core.terms import Tape, Term
+from roundel.ops.core.builder import GraphBuilder, Value, concatenate
 from roundel.training.autodiff import NoDerivativeError, gradients
 from roundel.training.losses import sample_losses, target_for
 from roundel.training.network import Network, Shapes
@@ -30,14 +30,14 @@ class Step:
         self, network: Network, settings: Settings, shapes: Shapes, *, weighted: bool
     ) -> None:
         self._network, self._settings = network, settings
-        self._tape = tape = Tape()
+        self._tape = tape = GraphBuilder("step", require_shapes=True)
         self.variables = Variables(tape)
         self._weights: dict[Key, Tensor] = {(WEIGHTS, t.name): t for t in network.sources.values()}
         self._rate = Tensor("learning_rate", DType.FLOAT32, ())
         batch = settings.batch_size
         self._inputs, outputs = network.record(tape, shapes, batch)
         makers = UseDef(tape.nodes).producers
-        tape.subject, tape.origin = "loss", None
+        tape.prefix, tape.origin = "loss", None
         suffixes = [str(n) for n in range(len(outputs))] if outputs[1:] else [""]
         kinds = objectives(settings, network.heads(shapes))
         targets = [
@@ -45,19 +45,19 @@ class Step:
             for kind, y, suffix in zip(kinds, outputs, suffixes, strict=True)
         ]
         self._inputs += targets
-        shares = tape.term(
+        shares = tape.value(
             np.full(batch, 1 / batch if settings.reduction == "mean" else 1, np.float32)
         )
         if weighted:
-            shares = tape.term(Tensor("sample_weights", DType.FLOAT32, (batch,)))
+            shares = tape.value(Tensor("sample_weights", DType.FLOAT32, (batch,)))
             self._inputs.append(shares.tensor)
         each = [
-            sample_losses(kind, y, tape.term(target), makers)
+            sample_losses(kind, y, tape.value(target), makers)
             for kind, y, target in zip(kinds, outputs, targets, strict=True)
         ]
         self._seeds = {losses.tensor: shares for losses in each}
-        first, *others = ((losses * shares).sum(0) for losses in each)
-        self._outputs = [first.joined(others, 0).tensor, *(y.tensor for y in outputs)]
+        first, *others = ((losses * shares).sum(0, keepdims=True) for losses in each)
+        self._outputs = [concatenate([first, *others], 0).tensor, *(y.tensor for y in outputs)]
         self._names = ["loss", *(t.name for t in network.outputs)]
 
     def evaluation(self) -> Model:
@@ -70,7 +70,7 @@ class Step:
 
     def standalone(self) -> Model:
         """Like `training`, but with its own first weights. At a rate of 0 it only predicts."""
-        tape, rate = self._tape, self._tape.term(self._rate)
+        tape, rate = self._tape, self._tape.value(self._rate)
         learns = (rate > 0).tensor
         forward = len(tape.nodes)
         self._descend()
@@ -101,9 +101,9 @@ class Step:
         change = None
         try:
             for weights, gradient in found:
-                tape.subject = f"{weights.name}/update"
-                change = change or descent(self._settings, tape.term(self._rate), self.variables)
-                moved: Term = tape.term(weights) - change(weights.name, gradient)
+                tape.prefix = f"{weights.name}/update"
+                change = change or descent(self._settings, tape.value(self._rate), self.variables)
+                moved: Value = tape.value(weights) - change(weights.name, gradient)
                 self.variables.assign((WEIGHTS, weights.name), moved)
         except NoDerivativeError as error:
             error.remedy = network.advice(error)

@@ -12,8 +12,8 @@ from roundel.ir.dims import is_static
 from roundel.ops import Operator, bind
 from roundel.ops.control.control_flow import CallGraph, ControlFlow, If, While
 from roundel.ops.control.variables import AssignVariable, ReadVariable
+from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.inference import raise_if_unsupported
-from roundel.ops.core.terms import Tape
 from roundel.passes.simplify import simplify
 from roundel.training.autodiff import Dependents
 from roundel.training.dequantizing import in_floats, is_quantized, within_range
@@ -44,7 +44,7 @@ def settled(node: Node) -> Graph:
 
 class _Unroller:
     def __init__(self, sources: Iterable[Tensor]) -> None:
-        self.tape = Tape()
+        self.tape = GraphBuilder("step", require_shapes=True)
         self.varying = Dependents(sources)
         self.visited = 0
 
@@ -71,7 +71,7 @@ class _Unroller:
         return [known.get(tensor, tensor) for tensor in graph.outputs]
 
     def _add_in_floats(self, node: Node) -> Sequence[Tensor]:
-        self.tape.about(node)
+        self.tape.derive_from(node)
         results, before = self._add(in_floats(node, self.tape)), len(self.tape.nodes)
         pairs = zip(node.outputs, results, strict=True)
         clamped = [within_range(node, declared, result, self.tape) for declared, result in pairs]
@@ -93,10 +93,10 @@ class _Unroller:
 
     def _spelled(self, op: Operator) -> list[Tensor] | None:
         """If it cannot be, the operator stays, and is reported if a gradient does come to it."""
-        if op.defines("spelled"):
-            self.tape.about(op.node)
+        if op.defines("decompose"):
+            self.tape.derive_from(op.node)
             with suppress(UnsupportedError):
-                return [term.tensor for term in op.spelled(*self.tape.terms(op.inputs))]
+                return [term.tensor for term in op.decompose(*self.tape.values(op.inputs))]
         return None
 
     def _followed(self, op: Operator) -> list[Tensor] | None:

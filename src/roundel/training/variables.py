@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from roundel.ir import Array, DType, Node, Tensor
 from roundel.ir.state import State
 from roundel.ops import make_node
-from roundel.ops.core.terms import Tape, Term
+from roundel.ops.core.builder import GraphBuilder, Value
 
 #: Containers. Any other is the optimizer's.
 WEIGHTS = "weights"
@@ -28,17 +28,17 @@ def stored(state: State, key: Key, shape: tuple[int, ...]) -> Array:
 class Variables:
     """Records reads and assignments. Each gets a handle of its own, so it may move to any graph."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: GraphBuilder) -> None:
         self._tape = tape
         self.shapes: dict[Key, tuple[int, ...]] = {}
 
-    def read(self, key: Key, shape: tuple[int, ...]) -> Term:
+    def read(self, key: Key, shape: tuple[int, ...]) -> Value:
         value = Tensor("/".join(key), DType.FLOAT32, shape)
         self._tape.nodes += reads({key: value})
-        return self._tape.term(value)
+        return self._tape.value(value)
 
-    def assign(self, key: Key, value: Term) -> None:
-        self.shapes[key] = value.shape
+    def assign(self, key: Key, value: Value) -> None:
+        self.shapes[key] = value.static_shape
         self._tape.nodes += assignments({key: value.tensor})
 
 

@@ -8,8 +8,13 @@ import numpy as np
 from hypothesis import strategies as st
 
 from roundel.ir import DType, Quantization, Tensor
-from roundel.ops.core.checks import INDEX_TYPES, NUMBER_TYPES, QUANTIZED_TYPES, REAL_TYPES
-from roundel.ops.math.top_k import INDEX_CODES
+from roundel.ops.core.checks import (
+    INDEX_CODES,
+    INDEX_TYPES,
+    NUMBER_TYPES,
+    QUANTIZED_TYPES,
+    REAL_TYPES,
+)
 from tests.support.cases.common import (
     FAMILIES,
     activations,

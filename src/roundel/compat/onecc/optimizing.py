@@ -106,5 +106,9 @@ def _with_int32_paddings(model: Model) -> Model:
 def _activation_apart(op: TransposeConv, b: Expansion) -> Tensor:
     activation = op.fused_activation_function
     require(op.x.dtype is DType.FLOAT32 and activation is not Activation.NONE, "none to part")
-    options = {"padding": op.padding, "stride_h": op.stride_h, "stride_w": op.stride_w}
+    options: dict[str, Any] = {
+        "padding": op.padding,
+        "stride_h": op.stride_h,
+        "stride_w": op.stride_w,
+    }
     return b.add(activation.name, b.add(op.name, *op.inputs, dtype=DType.FLOAT32, **options))

@@ -11,10 +11,9 @@ from roundel.formats.onnx.builder import Builder
 from roundel.formats.onnx.values import Operand, Value, constant, require_static, where
 from roundel.ir import Dim, DType, Symbol
 from roundel.ir.dims import is_static, product, terms_of
-from roundel.ops.core.checks import expect
+from roundel.ops.core.builder import int32s
+from roundel.ops.core.checks import INDEX_CODES, expect
 from roundel.ops.core.declaration import InferredShape
-from roundel.ops.core.terms import int32s
-from roundel.ops.math.top_k import INDEX_CODES
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
 

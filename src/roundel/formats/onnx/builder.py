@@ -14,7 +14,7 @@ from roundel.ir import Dim, DType, Graph, Node, Quantization, Symbol, Tensor
 from roundel.ir.dims import size_hint, symbols_in
 from roundel.ops import bind, make_node
 from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
-from roundel.ops.core.inference import output_shapes
+from roundel.ops.core.node_shapes import output_shapes
 
 #: A constant may grow to this many elements by folding. Beyond, computing it takes less room.
 _SMALL_CONSTANT = 1 << 16

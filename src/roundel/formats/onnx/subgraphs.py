@@ -13,9 +13,9 @@ from roundel.formats.onnx.values import Value
 from roundel.ir import Dim, DType, Graph, Node, Tensor
 from roundel.ir.analysis import live_nodes
 from roundel.ops import make_node
+from roundel.ops.core.builder import int32s
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import InferredShape
-from roundel.ops.core.terms import int32s
 
 
 class Step(NamedTuple):

@@ -14,8 +14,9 @@ from roundel.formats.runtimes.runtime import (
 )
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
+from roundel.ops.core.checks import has_scale
 from roundel.ops.core.fused_activation import Activation
-from roundel.ops.math.elementwise import Broadcasting, has_scale
+from roundel.ops.math.elementwise import Broadcasting
 from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
 from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.recurrent.lstm import Gated

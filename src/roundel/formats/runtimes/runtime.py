@@ -10,8 +10,8 @@ from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.schema import TYPE_CODES
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import OPERATORS, Operator, bind
+from roundel.ops.core.checks import has_scale
 from roundel.ops.core.declaration import ShapeUndecidedError, types_of
-from roundel.ops.math.elementwise import has_scale
 
 _T = TypeVar("_T")
 _INDEX_TYPES = {DType.INT16, DType.INT32, DType.INT64}

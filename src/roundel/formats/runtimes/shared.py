@@ -7,10 +7,10 @@ import numpy as np
 from roundel.formats.runtimes.runtime import data_inputs, data_outputs, is_per_channel
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
+from roundel.ops.core.checks import has_scale
 from roundel.ops.core.declaration import updated_inputs
 from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.math.conversion import needs_rescaling
-from roundel.ops.math.elementwise import has_scale
 from roundel.ops.math.logic import Comparison
 from roundel.ops.nn.normalization import L2Normalization
 from roundel.ops.nn.softmax import LogSoftmax, Softmax

@@ -10,37 +10,39 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from roundel.ir import Tensor
+from roundel.ops.core.builder import GraphBuilder, Value, int32s
 from roundel.ops.core.declaration import Operator
-from roundel.ops.core.terms import Tape, Term, int32s
 
 #: An operator's outputs for all the copies in order, in any shape. None if the rule does not apply.
-BatchResults: TypeAlias = Sequence[Term] | None
+BatchResults: TypeAlias = Sequence[Value] | None
 
 
 class Batch:
     def __init__(self, inputs: Iterable[Tensor], copies: int) -> None:
-        self.tape, self.copies = Tape(), copies
+        self.tape, self.copies = GraphBuilder("step", require_shapes=True), copies
         #: The batched form of each tensor that differs between the copies.
-        self.batched = {t: self.tape.term(replace(t, shape=self.batched_shape(t))) for t in inputs}
+        self.batched = {t: self.tape.value(replace(t, shape=self.batched_shape(t))) for t in inputs}
 
     def batched_shape(self, tensor: Tensor) -> tuple[int, ...]:
         first, *rest = tensor.static_shape or (1,)
         return (self.copies * first, *rest)
 
-    def operand(self, tensor: Tensor, new_axis: bool = False) -> Term:
+    def operand(self, tensor: Tensor, new_axis: bool = False) -> Value:
         """Returns the tensor for all the copies, which with `new_axis` get a leading axis."""
         shape = (self.copies, *tensor.static_shape)
-        whole = self.batched.get(tensor) or self.tape.term(tensor).broadcast(shape)
-        return whole.reshaped(shape if new_axis else self.batched_shape(tensor))
+        whole = self.batched.get(tensor) or self.tape.value(tensor).broadcast_to(shape)
+        return whole.reshape(shape if new_axis else self.batched_shape(tensor))
 
-    def indices(self, values: object) -> Term:
-        return self.tape.term(int32s(values))
+    def indices(self, values: object) -> Value:
+        return self.tape.value(int32s(values))
 
     def varies_only(self, op: Operator, tensor: Tensor) -> bool:
         """Checks that the copies share all of the operator's inputs but this one."""
         return all(t is tensor or t not in self.batched for t in op.node.operands)
 
-    def apply(self, op: Operator, options: dict[str, int] | None = None, **new: Term) -> list[Term]:
+    def apply(
+        self, op: Operator, options: dict[str, int] | None = None, **new: Value
+    ) -> list[Value]:
         """Adds the operator with some inputs replaced, by name."""
         named = zip(op.declared_inputs, op.node.inputs, strict=False)
         inputs = [new[name].tensor if name in new else tensor for name, tensor in named]
@@ -48,12 +50,13 @@ class Batch:
 
     def apply_to(
         self, op: Operator, inputs: Iterable[Tensor | None], options: dict[str, int] | None = None
-    ) -> list[Term]:
+    ) -> list[Value]:
         """Adds the operator with all its inputs replaced."""
         record = op.node.options
         if record and options:
             record = record._replace(fields={**record.fields, **options})
-        return self.tape.add(replace(op.node, inputs=tuple(inputs), options=record))
+        node = replace(op.node, inputs=tuple(inputs), options=record)
+        return list(map(self.tape.value, self.tape.add_node(node)))
 
     def per_image(self, op: Operator, x: Tensor) -> BatchResults:
         """Batches an operator whose input `x` already has a batch axis."""
@@ -75,9 +78,9 @@ class Batch:
                 return tensor.rank == len(shape) and tensor.shape[0] == shape[0]
             return tensor.rank < len(shape) or tensor.shape[0] == 1
 
-        def aligned(tensor: Tensor) -> Term:
+        def aligned(tensor: Tensor) -> Value:
             ones = [1] * (len(shape) - tensor.rank)
-            return self.batched[tensor].reshaped([self.copies, *ones, *tensor.static_shape])
+            return self.batched[tensor].reshape([self.copies, *ones, *tensor.static_shape])
 
         all_fit = len(shape) >= least_rank and all(map(fits, operands))
         new = {t: self.batched[t] if all_fit else aligned(t) for t in operands if t in self.batched}

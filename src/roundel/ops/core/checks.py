@@ -10,6 +10,8 @@ from roundel.ir.dims import surely_differ
 from roundel.ir.tensor import MAX_RANK
 
 INDEX_TYPES = (DType.INT32, DType.INT64)
+#: The schema's `TensorType` codes, for options that name an index type.
+INDEX_CODES = {DType.INT32: 2, DType.INT64: 4}
 #: The types that may have a scale and a zero point as activations.
 QUANTIZED_TYPES = (DType.INT8, DType.UINT8, DType.INT16)
 #: The types that stand for real numbers.
@@ -29,6 +31,11 @@ MOVABLE_TYPES = (
 )
 #: The types that can pass in and out of a graph. No kernel takes strings.
 CARRIED_TYPES = (*MOVABLE_TYPES, DType.STRING)
+
+
+def has_scale(tensor: Tensor) -> bool:
+    """Whether its integers stand for real numbers. Converters write a scale of 0 for none."""
+    return tensor.dtype in QUANTIZED_TYPES and tensor.is_quantized and bool(tensor.scales.any())
 
 
 def expect(condition: object, problem: str) -> None:

@@ -30,7 +30,7 @@ from roundel.ops.core.traits import (
 
 if TYPE_CHECKING:
     from roundel.ops.core.batching import Batch, BatchResults
-    from roundel.ops.core.terms import Gradients, Term
+    from roundel.ops.core.builder import Gradients, Value
 
 #: An entry for each declared input, then for each output; the last serves any further outputs.
 #: An entry is a type, or several of which any will do.
@@ -236,7 +236,7 @@ class Operator:
         """
         raise NotImplementedError
 
-    def spelled(self, *args: Any, **kwargs: Any) -> Sequence["Term"]:
+    def decompose(self, *args: Any, **kwargs: Any) -> Sequence["Value"]:
         """In place of `vjp`: the outputs from the inputs, by operators that have one."""
         raise NotImplementedError
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from roundel.errors import InputError, ModelError, UnsupportedError, located
-from roundel.ir import Graph, Model, Node, Shape, Symbol, Tensor
-from roundel.ir.dims import format_shape, size_hint, surely_differ, symbols_in
+from roundel.ir import Graph, Model, Node, Shape, Tensor
+from roundel.ir.dims import format_shape, surely_differ
 from roundel.ops import Operator, bind
 from roundel.ops.control.control_flow import ControlFlow
 from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 from roundel.ops.core.linking import Linker
+from roundel.ops.core.node_shapes import fresh_symbol_prefix, output_shapes, shaped_outputs
 from roundel.ops.core.shape_values import Lengths
 
 #: Gives constants to take the place of a node's outputs, if it can.
@@ -90,19 +91,6 @@ class _Inferrer:
                 self.lacks[subgraph] = inner.unsupported
             self.unsupported += self.lacks[subgraph]
 
-    def new_stem(self, node: Node, position: int) -> str:
-        """What a node's new symbols are named after. Lengths of one name are taken to be equal.
-
-        A position alone would not do: each graph has its own, and passes make nodes share one.
-        """
-        read = symbols_in(dim for tensor in node.operands for dim in tensor.shape)
-        stem = plain = f"{self.caller}node{position}"
-        while self.stems[stem] or any(symbol.name.startswith(f"{stem}_") for symbol in read):
-            stem = f"{plain}v{self.stems[plain]}"
-            self.stems[plain] += 1
-        self.stems[stem] += 1
-        return stem
-
     def folded(self, operator: Operator, outputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
         if self.fold is None:
             return None
@@ -119,26 +107,24 @@ class _Inferrer:
         shapes_known = self.undecided.isdisjoint(node.operands)
         operator = bind(node, shapes_known=shapes_known)
         shapes: Sequence[InferredShape]
-        if shapes_known and node.output_shape_hints:
-            shapes = [template.shape[1:] for template in node.output_shape_hints]
-        elif not shapes_known:
+        prefix = f"{self.caller}node{position}"
+        if not shapes_known:
             raise ShapeUndecidedError
+        if node.output_shape_hints:
+            shapes = output_shapes(operator)
         elif operator.unknown_shape_inputs:
             shapes = [self.lengths.shape_of(operator)]
         elif isinstance(operator, ControlFlow):
-            shapes, subgraphs = self.enter(operator, f"{self.new_stem(node, position)}_")
+            inner_prefix = fresh_symbol_prefix(node, prefix, self.stems)
+            shapes, subgraphs = self.enter(operator, f"{inner_prefix}_")
             node = replace(node, subgraphs=subgraphs)
         else:
             shapes = output_shapes(operator)
-        stem = self.new_stem(node, position) if any(None in shape for shape in shapes) else ""
-        outputs = [
-            _shaped(tensor, shape, f"{stem}_{number}" if number else stem)
-            for number, (tensor, shape) in enumerate(zip(node.outputs, shapes, strict=True))
-        ]
+        outputs = shaped_outputs(node, shapes, prefix, self.stems)
         constants = self.folded(operator, outputs)
         self.inferred.update(zip(node.outputs, constants or outputs, strict=True))
         if constants is None:
-            self.nodes.append(replace(node, outputs=tuple(outputs)))
+            self.nodes.append(replace(node, outputs=outputs))
 
     def enter(self, operator: ControlFlow, stem: str) -> tuple[Sequence[Shape], tuple[Graph, ...]]:
         subgraphs = list(operator.node.subgraphs)
@@ -153,24 +139,6 @@ class _Inferrer:
         if shapes is None:
             raise ShapeUndecidedError
         return shapes, tuple(subgraphs)
-
-
-def output_shapes(operator: Operator) -> Sequence[InferredShape]:
-    shapes = operator.infer_all()
-    if len(shapes) != len(operator.outputs):
-        raise ModelError(f"has {len(operator.outputs)} outputs, but gives {len(shapes)}")
-    return shapes
-
-
-def _shaped(tensor: Tensor, lengths: InferredShape, prefix: str) -> Tensor:
-    claimed = tensor.shape if tensor.rank == len(lengths) else [1] * len(lengths)
-    shape = tuple(
-        Symbol(f"{prefix}_axis{axis}", size_hint(claimed[axis])).dim if dim is None else dim
-        for axis, dim in enumerate(lengths)
-    )
-    shaped = replace(tensor, shape=shape)
-    shaped.check_limits()
-    return shaped
 
 
 def check_model(model: Model) -> None:

@@ -12,8 +12,8 @@ import numpy as np
 from roundel.errors import ModelError, RoundelError, located
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import shape_hint
-from roundel.ops import OPERATORS, Operator, make_node
 from roundel.ops.control.variables import VarHandle
+from roundel.ops.core.declaration import OPERATORS, Operator, make_node
 from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.core.strictness import mark_if_strict
 
@@ -24,6 +24,15 @@ MAX_CALLED_NODES = 200_000
 
 def link(model: Model, index: int = 0) -> Graph:
     return mark_if_strict(Linker(model).link(index))
+
+
+def link_node(node: Node) -> Node:
+    """Returns a node as linking would leave it, so that it can be checked alone."""
+    has_state = OPERATORS.get(node.kind, Operator).state_inputs
+    if not has_state and not any(t.is_variable or t.decoded is not t for t in node.operands):
+        return without_fused_tanh(node)[0]
+    graph = link(Model((Graph((), node.outputs, (node,)),)))
+    return next(linked for linked in graph.nodes if linked.op == node.op)
 
 
 def _variable(key: str, like: Tensor, *, with_data: bool = True) -> Tensor:

@@ -6,8 +6,9 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from roundel.errors import ModelError
-from roundel.ir import Dim, Shape
-from roundel.ir.dims import format_shape, surely_differ
+from roundel.ir import Dim
+from roundel.ir.dims import format_shape
+from roundel.ops.core.declaration import InferredShape
 
 #: The most input pixels that a window may span along one axis.
 MAX_WINDOW_SPAN = 1 << 20
@@ -18,18 +19,21 @@ def with_minus_ones(shape: Iterable[Dim | None]) -> tuple[int, ...]:
     return tuple(dim if isinstance(dim, int) else -1 for dim in shape)
 
 
-def broadcast(first: Shape, second: Shape) -> list[Dim | None]:
-    shape: list[Dim | None] = []
-    for a, b in zip_longest(reversed(first), reversed(second), fillvalue=1):
-        if a == b or 1 in (a, b):
-            shape.append(b if a == 1 else a)
-        elif surely_differ(a, b):
-            raise ModelError(
-                f"shapes {format_shape(first)} and {format_shape(second)} do not broadcast"
-            )
+def broadcast(*shapes: InferredShape) -> list[Dim | None]:
+    """Returns the broadcast shape, with None where different symbols meet."""
+    result: list[Dim | None] = []
+    for aligned in zip_longest(*map(reversed, shapes), fillvalue=1):
+        dims = {dim for dim in aligned if dim != 1}
+        numbers = [dim for dim in dims if isinstance(dim, int)]
+        if len(numbers) > 1:
+            raise ModelError(f"shapes {' and '.join(map(format_shape, shapes))} do not broadcast")
+        if numbers:
+            result.append(numbers[0])
+        elif len(dims) > 1:
+            result.append(None)
         else:
-            shape.append(next((dim for dim in (a, b) if isinstance(dim, int)), None))
-    return shape[::-1]
+            result.append(dims.pop() if dims else 1)
+    return result[::-1]
 
 
 class Padding(IntEnum):

@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import cache
 
 from roundel.ir import DType, Graph, Node
+from roundel.ops.core.checks import has_scale
 from roundel.ops.core.declaration import OPERATORS, Operator
-from roundel.ops.math.elementwise import has_scale
 
 _FLOATS = (DType.FLOAT32, DType.COMPLEX64)
 #: A strict sum deals its terms to this many accumulators in turn: the lanes of the widest vector.

@@ -3,8 +3,8 @@
 import numpy as np
 
 from roundel.ir import DType
+from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.declaration import operator
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.math.elementwise import same_type
 from roundel.ops.math.logic import Pairwise
 
@@ -17,6 +17,6 @@ class Atan2(Pairwise):
     function = np.arctan2
     broadcasts_in_litert = False
 
-    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         share = g / (a * a + b * b)
         return [share * b, -(share * a)]

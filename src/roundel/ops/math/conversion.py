@@ -10,17 +10,18 @@ import numpy.typing as npt
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
     MOVABLE_TYPES,
     QUANTIZED_TYPES,
     expect,
     expect_quantized,
     expect_quantized_weights,
+    has_scale,
     resolve_axis,
 )
 from roundel.ops.core.declaration import operator, require_static
-from roundel.ops.core.terms import Gradients, Term
-from roundel.ops.math.elementwise import Unary, has_scale, same_type, zero_points_of
+from roundel.ops.math.elementwise import Unary, same_type, zero_points_of
 from roundel.ops.numerics.fixed_point import Multiplier, round_half_away, wrap32
 
 _STORED_TYPES = (*QUANTIZED_TYPES, DType.INT32)
@@ -203,10 +204,10 @@ class FakeQuant(Unary):
         level = round_half_away((np.clip(x, lowest, highest) - lowest) * per_unit)
         return np.asarray(level.astype(np.float32) * step + lowest)
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         """Straight through the rounding, as training for quantization takes it."""
         lowest, highest, *_ = map(float, self.levels)
-        return [(x < lowest).choose(0, (x > highest).choose(0, g))]
+        return [where(x < lowest, 0, where(x > highest, 0, g))]
 
 
 @operator("CAST", options="CastOptions")
@@ -230,7 +231,7 @@ class Cast(Unary):
         inside = np.where(over, 0, np.maximum(wide, float(least))).astype(dtype)
         return np.where(over, dtype.type(greatest), inside)
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g]
 
 

@@ -6,10 +6,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from roundel.ir import Array, DType
+from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import without_zero_point
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import Forms, ScaleRule
 from roundel.ops.math.conversion import quantize_steps
 from roundel.ops.math.elementwise import ActivatedBinary, Binary, dequantized
@@ -81,7 +81,7 @@ class Div(Partial, ActivatedBinary):
         steps = rounding_shift(doubling_high_multiply(quotient, mantissa), shift)
         return np.where(b == 0, np.sign(a) << SATURATING_BITS, steps) + self.output.zero_point
 
-    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         return [g / b, -(g * y / b)]
 
 
@@ -107,7 +107,7 @@ class FloorDiv(Flooring):
         rounded_up = (whole == a / b) & (np.abs(a % b) * 2 > np.abs(b))
         return np.where(rounded_up, whole - 1, whole)
 
-    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         return []
 
 
@@ -118,7 +118,7 @@ class FloorMod(Flooring):
     def plain(self, a: Array, b: Array) -> Array:
         return np.asarray(a % b)
 
-    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         return [g, -(g * a.apply("FLOOR_DIV", b))]
 
 
@@ -171,6 +171,6 @@ class Pow(Partial):
         negative = (a < self.a.zero_point) & (np.rint(exponent) % 2 == 1)
         return np.where(negative, -steps, steps) + self.output.zero_point
 
-    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
-        by_base = b.equals(0).choose(0, a.apply("POW", b - 1) * b)
-        return [by_base * g, (a > 0).choose(a.apply("LOG") * y * g, 0)]
+    def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        by_base = where(b.equal(0), 0, a.apply("POW", b - 1) * b)
+        return [by_base * g, where(a > 0, a.apply("LOG") * y * g, 0)]

@@ -9,6 +9,7 @@ import numpy as np
 
 from roundel.ir import Array, DType, Shape, Tensor
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
     NUMBER_TYPES,
     QUANTIZED_TYPES,
@@ -16,6 +17,7 @@ from roundel.ops.core.checks import (
     expect,
     expect_quantized,
     expect_quantized_weights,
+    has_scale,
 )
 from roundel.ops.core.declaration import (
     InferredShape,
@@ -34,7 +36,6 @@ from roundel.ops.core.fused_activation import (
     without_zero_point,
 )
 from roundel.ops.core.shapes import broadcast
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import Forms
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 
@@ -42,11 +43,6 @@ from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 def same_type(tensors: int, *dtypes: DType) -> tuple[TypeSignature, ...]:
     """Signatures in which all the inputs and outputs have one type."""
     return tuple((dtype,) * tensors for dtype in dtypes)
-
-
-def has_scale(tensor: Tensor) -> bool:
-    """Whether its integers stand for real numbers. Converters write a scale of 0 for none."""
-    return tensor.dtype in QUANTIZED_TYPES and tensor.is_quantized and bool(tensor.scales.any())
 
 
 def dequantized(x: Array, tensor: Tensor) -> Array:
@@ -218,7 +214,7 @@ class Additive(ActivatedBinary, OnCommonScale):
     def quantized(self, a: Array, b: Array) -> Array:
         return self.stored(self.combine(*self.terms(a, b)))
 
-    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         return [g, g * self.sign]
 
     def tflite_scale_ratio(self) -> float:
@@ -275,7 +271,7 @@ class AddN(Broadcasting, OnCommonScale):
     def quantized(self, *addends: Array) -> Array:
         return self.stored(self.plain(*self.terms(*addends)))
 
-    def vjp(self, g: Term, y: Term, *addends: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, *addends: Value) -> Gradients:
         return [g] * len(addends)
 
 
@@ -298,7 +294,7 @@ class SquaredDifference(Binary, OnCommonScale):
     def quantized(self, a: Array, b: Array) -> Array:
         return self.stored(self.plain(*self.terms(a, b)))
 
-    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         slope = (a - b) * g * 2
         return [slope, -slope]
 
@@ -321,7 +317,7 @@ class Mul(ActivatedBinary):
     def quantized(self, a: Array, b: Array) -> Array:
         return self.stored(without_zero_point(a, self.a) * without_zero_point(b, self.b))
 
-    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         return [g * b, g * a]
 
 
@@ -363,8 +359,8 @@ class Prelu(Broadcasting, Numeric):
         scaled = np.where(steps >= 0, above.apply(steps), below.apply(products))
         return wrap32(scaled + self.output.zero_point)
 
-    def vjp(self, g: Term, y: Term, x: Term, alpha: Term) -> Gradients:
-        return [(x < 0).choose(g * alpha, g), x.apply("MINIMUM", 0) * g]
+    def vjp(self, g: Value, y: Value, x: Value, alpha: Value) -> Gradients:
+        return [where(x < 0, g * alpha, g), x.apply("MINIMUM", 0) * g]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         return [self.x]

@@ -6,19 +6,20 @@ import numpy as np
 
 from roundel.ir import Array, DType, Shape, Tensor
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
     MOVABLE_TYPES,
     NUMBER_TYPES,
     QUANTIZED_TYPES,
     expect_equal,
     expect_quantized,
+    has_scale,
 )
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import without_zero_point
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import Forms, ScaleRule, ValueFlow
 from roundel.ops.math.conversion import needs_rescaling, rescale
-from roundel.ops.math.elementwise import Broadcasting, Unary, dequantized, has_scale, same_type
+from roundel.ops.math.elementwise import Broadcasting, Unary, dequantized, same_type
 from roundel.ops.numerics.fixed_point import Multiplier
 
 
@@ -158,9 +159,9 @@ class Extreme(Pairwise):
     def evaluate(self, a: Array, b: Array) -> Array:
         return super().evaluate(rescale(a, self.a, self.output), rescale(b, self.b, self.output))
 
-    def vjp(self, g: Term, y: Term, a: Term, b: Term) -> Gradients:
-        is_first = y.equals(a)
-        return [is_first.choose(g, 0), is_first.choose(0, g)]
+    def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
+        is_first = y.equal(a)
+        return [where(is_first, g, 0), where(is_first, 0, g)]
 
 
 @operator("MAXIMUM", options="MaximumMinimumOptions")
@@ -203,9 +204,9 @@ class SelectV2(Broadcasting):
         aligned = condition[(..., *(np.newaxis for _ in self.added_axes))]
         return np.where(aligned, rescale(a, self.a, self.output), rescale(b, self.b, self.output))
 
-    def vjp(self, g: Term, y: Term, condition: Term, *_: Term) -> Gradients:
-        aligned = condition.reshaped([*condition.shape, *[1] * len(self.added_axes)])
-        return [None, aligned.choose(g, 0), aligned.choose(0, g)]
+    def vjp(self, g: Value, y: Value, condition: Value, *_: Value) -> Gradients:
+        aligned = condition.reshape([*condition.shape, *[1] * len(self.added_axes)])
+        return [None, where(aligned, g, 0), where(aligned, 0, g)]
 
 
 @operator("SELECT", options="SelectOptions")

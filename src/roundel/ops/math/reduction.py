@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from math import prod
 from typing import ClassVar
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import product, shape_hint, size_hint
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value, int32s, where
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     NUMBER_TYPES,
@@ -19,9 +21,14 @@ from roundel.ops.core.checks import (
     resolve_axes,
     resolve_axis,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, operator
+from roundel.ops.core.declaration import (
+    InferredShape,
+    Operator,
+    custom_operator,
+    operator,
+    require_static,
+)
 from roundel.ops.core.fused_activation import Activation, activate, without_zero_point
-from roundel.ops.core.terms import Gradients, Term, int32s
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.nn.weighted import WideFactors
@@ -58,10 +65,10 @@ class Reduction(Operator):
             function.reduce(x, self.reduced_axes, keepdims=self.keep_dims, initial=initial)
         )
 
-    def aligned(self, result: Term) -> Term:
+    def aligned(self, result: Value) -> Value:
         """With the reduced axes in their places."""
-        lengths = enumerate(self.x.static_shape)
-        return result.reshaped([1 if axis in self.reduced_axes else n for axis, n in lengths])
+        lengths = enumerate(self.x.shape)
+        return result.reshape([1 if axis in self.reduced_axes else n for axis, n in lengths])
 
     def _x_unless_channels_are_reduced(self) -> Sequence[Tensor]:
         axes = self.axes.decoded.value
@@ -122,10 +129,10 @@ class ReduceExtreme(Reduction):
     def limits(self) -> tuple[float, float]:
         return (-FLOAT_MAX, FLOAT_MAX) if self.x.dtype is DType.FLOAT32 else self.x.dtype.limits
 
-    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
         """Elements that tie share the gradient."""
-        hits = x.equals(self.aligned(y)).cast()
-        return [hits * (self.aligned(g) / hits.sum(*self.reduced_axes))]
+        hits = x.equal(self.aligned(y)).astype(DType.FLOAT32)
+        return [hits * (self.aligned(g) / hits.sum(self.reduced_axes, keepdims=True))]
 
 
 @operator("REDUCE_MAX", options="ReducerOptions")
@@ -174,8 +181,8 @@ class Sum(Reduction):
             return activate(steps + self.output.zero_point, Activation.NONE, self.output)
         return np.asarray(self.finish(self.reduced(np.add, _widened(x), 0), count)).astype(x.dtype)
 
-    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
-        return [self.aligned(g).broadcast(x.shape)]
+    def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
+        return [self.aligned(g).broadcast_to(x.shape)]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         return self._x_unless_channels_are_reduced()
@@ -198,8 +205,9 @@ class Mean(Sum):
             return np.asarray(sums / count)
         return np.asarray((sums - np.fmod(sums, count)) // count)
 
-    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
-        return [self.aligned(g * (y.size / x.size)).broadcast(x.shape)]
+    def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
+        count = prod(require_static(x.shape[axis]) for axis in self.reduced_axes)
+        return [self.aligned(g * (1 / count)).broadcast_to(x.shape)]
 
 
 @operator("REDUCE_PROD", options="ReducerOptions")
@@ -249,12 +257,12 @@ class ReduceProd(Reduction):
         stored = activate(running + self.output.zero_point, Activation.NONE, self.output)
         return stored.reshape(shape)
 
-    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
         """The product of the other elements, which dividing cannot give where one is zero."""
-        is_zero, axes = x.equals(0), self.reduced_axes
-        factors, zeros = is_zero.choose(1, x), is_zero.cast()
-        others = factors.reduced(self.name, axes) / factors
-        return [zeros.sum(*axes).equals(zeros).choose(others * self.aligned(g), 0)]
+        is_zero, axes = x.equal(0), self.reduced_axes
+        factors, zeros = where(is_zero, 1, x), is_zero.astype(DType.FLOAT32)
+        others = factors.reduce(self.name, axes, keepdims=True) / factors
+        return [where(zeros.sum(axes, keepdims=True).equal(zeros), others * self.aligned(g), 0)]
 
     @property
     def permutable_inputs(self) -> Sequence[int]:
@@ -340,7 +348,7 @@ class Cumsum(AlongAxis):
         steps = rounding_shift(scaled, -exponent)
         return activate(steps + self.output.zero_point, Activation.NONE, self.output)
 
-    def vjp(self, g: Term, y: Term, x: Term, axis: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, axis: Value) -> Gradients:
         return [g.apply(self.name, axis, exclusive=self.exclusive, reverse=not self.reverse)]
 
 

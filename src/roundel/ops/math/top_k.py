@@ -9,6 +9,7 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import size_hint
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import (
+    INDEX_CODES,
     INDEX_TYPES,
     NUMBER_TYPES,
     expect,
@@ -22,8 +23,6 @@ from roundel.ops.core.traits import Forms, ScaleRule
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.math.reduction import AlongAxis
 
-#: The schema's numbers for the types of indices.
-INDEX_CODES = {DType.INT32: 2, DType.INT64: 4}
 _COUNT_TYPES = (DType.INT16, *INDEX_TYPES)
 
 

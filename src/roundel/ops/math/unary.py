@@ -6,10 +6,10 @@ from typing import ClassVar
 import numpy as np
 
 from roundel.ir import Array, DType
+from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import NUMBER_TYPES, REAL_TYPES
 from roundel.ops.core.declaration import custom_operator, operator
 from roundel.ops.core.fused_activation import without_zero_point
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import Forms, ScaleRule
 from roundel.ops.math.conversion import quantize_steps
 from roundel.ops.math.elementwise import Numeric, Scaled, Unary, dequantized, same_type, scale_ratio
@@ -72,7 +72,7 @@ class Abs(Integral, Scaled):
     def quantized(self, x: Array) -> Array:
         return self.stored(np.abs(without_zero_point(x, self.x)))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [x.apply("SIGN") * g]
 
 
@@ -82,7 +82,7 @@ class Neg(Integral):
 
     exact = np.negative
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [-g]
 
 
@@ -92,7 +92,7 @@ class Square(Integral):
 
     exact = np.square
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g * x * 2]
 
 
@@ -103,7 +103,7 @@ class Sign(Integral):
     def meaning(self, x: Array) -> Array:
         return np.asarray((x > 0).astype(np.int8) - (x < 0))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return []
 
 
@@ -118,7 +118,7 @@ class Sqrt(Function):
         steps = steps if self.x.dtype is DType.UINT8 else np.floor(steps)
         return quantize_steps(steps) + self.output.zero_point
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g * 0.5 / y]
 
 
@@ -141,7 +141,7 @@ class Rsqrt(Function, Scaled):
         root = Multiplier(mantissa, self._FRACTION_BITS - shift).apply(np.ones_like(steps))
         return np.where(steps > 0, self.stored(root), self.output.dtype.limits[1])
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g * y / x * -0.5]
 
 
@@ -152,7 +152,7 @@ class Exp(Function):
     exact = np.exp
     interpolates = True
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g * y]
 
 
@@ -167,7 +167,7 @@ class Log(Function):
         least = np.float32(self.output.dtype.limits[0] - self.output.zero_point)
         return np.where(x > 0, self.plain(x), least * np.float32(self.output.scale))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g / x]
 
 
@@ -177,7 +177,7 @@ class Sin(Function):
 
     exact = np.sin
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [x.apply("COS") * g]
 
 
@@ -187,7 +187,7 @@ class Cos(Function):
 
     exact = np.cos
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [-x.apply("SIN") * g]
 
 
@@ -197,7 +197,7 @@ class Erf(Function):
 
     exact = np.vectorize(math.erf, otypes=[np.float64])
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [(-(x * x)).apply("EXP") * g * (2 / math.sqrt(math.pi))]
 
 
@@ -208,7 +208,7 @@ class Floor(Function):
     exact = np.floor
     one_scale = ScaleRule.WHOLE
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return []
 
 
@@ -219,7 +219,7 @@ class Ceil(Function):
     exact = np.ceil
     one_scale = ScaleRule.WHOLE
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return []
 
 
@@ -229,5 +229,5 @@ class Round(Function):
 
     exact = np.rint
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return []

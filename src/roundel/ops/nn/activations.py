@@ -9,10 +9,10 @@ import numpy as np
 
 from roundel.ir import Array, DType, Quantization, Tensor
 from roundel.lang.libm.exponential import GELU_CUBIC, GELU_SLOPE
+from roundel.ops.core.builder import Gradients, Value, clip_vjp, where
 from roundel.ops.core.checks import expect_quantized
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import without_zero_point
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import ActivationKind, FixedScale, Forms, ScaleRule
 from roundel.ops.math.elementwise import Scaled, scale_ratio
 from roundel.ops.math.unary import Function, Integral
@@ -39,8 +39,8 @@ class Rectifier(Integral, Scaled):
     def quantized(self, x: Array) -> Array:
         return self.stored(without_zero_point(x, self.x))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
-        return [g.unless_clamped(y, *self.ends)]
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
+        return [clip_vjp(g, y, *self.ends)]
 
     @classmethod
     def sensitive_range(cls, decay: float) -> tuple[float, float]:
@@ -115,8 +115,8 @@ class LeakyRelu(Function):
         scaled = np.where(steps >= 0, above.apply(steps), below.apply(steps))
         return wrap32(scaled + self.output.zero_point)
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
-        return [(x < 0).choose(g * self.alpha, g)]
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
+        return [where(x < 0, g * self.alpha, g)]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         return [self.x]
@@ -131,8 +131,8 @@ class Elu(Function):
     def meaning(self, x: Array) -> Array:
         return np.where(x < 0, np.expm1(x), x)
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
-        return [(x < 0).choose((y + 1) * g, g)]
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
+        return [where(x < 0, (y + 1) * g, g)]
 
     @classmethod
     def sensitive_range(cls, decay: float) -> tuple[float, float]:
@@ -160,14 +160,14 @@ class Gelu(Function):
             return np.asarray(x / 2 * (1 + np.tanh(inner, dtype=np.float64).astype(np.float32)))
         return np.asarray(x / 2 * _erfc(x * -math.sqrt(0.5)).astype(np.float32))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         square = x * x
         if self.approximate:
             share = ((square * GELU_CUBIC + 1) * x * (2 * GELU_SLOPE)).apply("LOGISTIC")
             density = (square * (3 * GELU_CUBIC) + 1) * (2 * GELU_SLOPE) * share * (1 - share)
         else:
             # Circle has no error function, but the result holds one.
-            share = (square < 1e-12).choose(0.5, y / x)
+            share = where(square < 1e-12, 0.5, y / x)
             density = (square * -0.5).apply("EXP") * (GELU_SLOPE / 2)
         return [(density * x + share) * g]
 
@@ -192,8 +192,8 @@ class HardSwish(Function):
                 return steps
         return super().steps(x)
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
-        return [(x > 3).choose(g, (x > -3).choose((x / 3 + 0.5) * g, 0))]
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
+        return [where(x > 3, g, where(x > -3, (x / 3 + 0.5) * g, 0))]
 
     @classmethod
     def sensitive_range(cls, decay: float) -> tuple[float, float]:
@@ -250,7 +250,7 @@ class Logistic(Sigmoid):
     def meaning(self, x: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-x)))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [(1 - y) * y * g]
 
     @classmethod
@@ -270,7 +270,7 @@ class Tanh(Sigmoid):
     one_scale = FixedScale((2 / 256, 128), (1 / 32768, 0))
     activation_kind = ActivationKind.TANH
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [(1 - y * y) * g]
 
     @classmethod

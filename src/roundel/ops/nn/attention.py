@@ -10,6 +10,7 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import surely_differ
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     QUANTIZED_TYPES,
@@ -21,7 +22,6 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import requantize, without_zero_point
-from roundel.ops.core.terms import Term
 from roundel.ops.core.traits import Forms
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 from roundel.ops.recurrent.projection import Projection
@@ -100,11 +100,11 @@ class Rope(Operator):
         sums = of_sines.apply(wrap32(across)) + of_cosines.apply(wrap32(along))
         return requantize(sums, whole, self.output)
 
-    def spelled(self, x: Term, sines: Term, cosines: Term) -> list[Term]:
-        half = x.shape[-1] // 2
-        pairs = x.reshaped([-1, 2, half if self.mode is Pairing.GPT_NEOX else 1])
-        turned = pairs.reversed(1) * np.array([[-1], [1]], np.float32)
-        return [x * cosines + turned.reshaped(x.shape) * sines]
+    def decompose(self, x: Value, sines: Value, cosines: Value) -> list[Value]:
+        half = require_static(x.shape[-1]) // 2
+        pairs = x.reshape([-1, 2, half if self.mode is Pairing.GPT_NEOX else 1])
+        turned = pairs.flip(1) * np.array([[-1], [1]], np.float32)
+        return [x * cosines + turned.reshape(x.shape) * sines]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.broadcasting(self, 3, self.x)

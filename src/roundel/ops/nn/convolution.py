@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from roundel.errors import ModelError
-from roundel.ir import Array, Dim
+from roundel.ir import Array, Dim, DType
 from roundel.ir.dims import divide_exactly, is_static, product, size_hint
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import expect, expect_positive, expect_rank
-from roundel.ops.core.declaration import InferredShape, operator
+from roundel.ops.core.declaration import InferredShape, operator, require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.ops.core.terms import Gradients, Term, int32s
 from roundel.ops.nn.weighted import Weighted
 from roundel.ops.nn.window_gradients import Sweep
 
@@ -104,29 +104,29 @@ class Conv2D(Convolution):
             sums += grouped @ filters[:, :, row, column].transpose(0, 2, 1)
         return sums.transpose(1, 0, 2).reshape(*positions, channels)
 
-    def vjp(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
         sweep, filters = Sweep.over(x, self.window_axes, self.padding), self.real_weights(weights)
-        _, height, width, depth = weights.shape
-        groups = x.shape[3] // depth
+        _, height, width, depth = weights.static_shape
+        groups = require_static(x.shape[3]) // depth
         is_strided = self.stride_h * self.stride_w > 1
         if is_strided and groups == self.dilation_h_factor == self.dilation_w_factor == 1:
-            by_x = g.tape.apply(
+            by_x = g.builder.apply(
                 "TRANSPOSE_CONV",
-                int32s(x.shape),
-                filters.transposed([3, 1, 2, 0]),
+                g.builder.shape_value(x.shape),
+                filters.transpose([3, 1, 2, 0]),
                 g,
                 None,
+                dtype=DType.FLOAT32,
+                shape=x.shape,
                 padding=self.padding,
                 stride_h=self.stride_h,
                 stride_w=self.stride_w,
             )
         else:
-            exchanged = filters.reshaped([groups, -1, height * width, depth]).transposed(
-                [0, 3, 2, 1]
-            )
-            filters = exchanged.reshaped([x.shape[3], height, width, -1])
+            exchanged = filters.reshape([groups, -1, height * width, depth]).transpose([0, 3, 2, 1])
+            filters = exchanged.reshape([x.shape[3], height, width, -1])
             by_x = sweep.image_gradient(self.name, x, g, filters)
-        by_weights = sweep.filter_gradient(x, g, groups).transposed([3, 1, 2, 0])
+        by_weights = sweep.filter_gradient(x, g, groups).transpose([3, 1, 2, 0])
         return [by_x, by_weights, self.bias_gradient(g, bias)]
 
 
@@ -161,9 +161,13 @@ class DepthwiseConv2D(Convolution):
             sums += pixels * weights[0, row, column]
         return sums
 
-    def vjp(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
         sweep = Sweep.over(x, self.window_axes, self.padding)
         by_copy = sweep.image_gradient(self.name, x, g, self.real_weights(weights))
         if by_copy.shape != x.shape:
-            by_copy = by_copy.reshaped([*x.shape, -1]).sum(4).reshaped(x.shape)
-        return [by_copy, sweep.filter_gradient(x, g, x.shape[3]), self.bias_gradient(g, bias)]
+            by_copy = by_copy.reshape([*x.shape, -1]).sum(4, keepdims=True).reshape(x.shape)
+        return [
+            by_copy,
+            sweep.filter_gradient(x, g, require_static(x.shape[3])),
+            self.bias_gradient(g, bias),
+        ]

@@ -6,10 +6,10 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import product, size_hint
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import REAL_TYPES, expect, expect_finite, expect_rank
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator
 from roundel.ops.core.fused_activation import Activated, without_zero_point
-from roundel.ops.core.terms import Term
 from roundel.ops.core.traits import Forms
 from roundel.ops.nn.normalization import Normalization, real_values
 from roundel.ops.numerics.float_fallback import real_mean, round_to_output, rounded_quotient
@@ -59,12 +59,14 @@ class Standardization(Normalization):
         gamma, beta = real_values(gamma, self.gamma), real_values(beta, self.beta)
         return np.asarray(deviations * factor * self.by_channel(gamma) + self.by_channel(beta))
 
-    def spelled_by(self, x: Term, gamma: Term, beta: Term, *statistics: Term) -> Term:
+    def spelled_by(self, x: Value, gamma: Value, beta: Value, *statistics: Value) -> Value:
         """Without a given mean and variance, it goes by those of x."""
         trailing = [1] * (x.rank - 1 - self.channel_axis)
-        gamma, beta, *given = (t.reshaped([t.size, *trailing]) for t in (gamma, beta, *statistics))
-        deviations = x - (given[0] if given else x.mean(*self.pooled_axes))
-        variance = given[1] if given else (deviations * deviations).mean(*self.pooled_axes)
+        gamma, beta, *given = (t.reshape([t.size, *trailing]) for t in (gamma, beta, *statistics))
+        deviations = x - (given[0] if given else x.mean(self.pooled_axes, keepdims=True))
+        variance = (
+            given[1] if given else (deviations * deviations).mean(self.pooled_axes, keepdims=True)
+        )
         return deviations * (variance + self.epsilon).apply("RSQRT") * gamma + beta
 
 
@@ -92,8 +94,8 @@ class InstanceNorm(Standardization, Activated):
         real = self.standardized(*self.deviations(x), gamma, beta)
         return round_to_output(real, self.output, self.fused_activation_function)
 
-    def spelled(self, x: Term, gamma: Term, beta: Term) -> list[Term]:
-        return [self.spelled_by(x, gamma, beta).clamped(*self.bounds)]
+    def decompose(self, x: Value, gamma: Value, beta: Value) -> list[Value]:
+        return [self.spelled_by(x, gamma, beta).clip(*self.bounds)]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.per_image(self, self.x)
@@ -172,7 +174,7 @@ class FusedBatchNorm(Standardization):
         ]
         return [result.astype(np.float32) for result in results[: len(self.outputs)]]
 
-    def spelled(self, x: Term, gamma: Term, beta: Term, *statistics: Term) -> list[Term]:
+    def decompose(self, x: Value, gamma: Value, beta: Value, *statistics: Value) -> list[Value]:
         if len(self.outputs) > 1:
             raise UnsupportedError("that also gives its statistics")
         return [self.spelled_by(x, gamma, beta, *(() if self.is_training else statistics))]

@@ -11,6 +11,7 @@ from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.dims import divide_exactly, is_static
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -28,7 +29,6 @@ from roundel.ops.core.declaration import (
 )
 from roundel.ops.core.fused_activation import Activation, activate, requantize, without_zero_point
 from roundel.ops.core.shapes import broadcast
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import Forms
 from roundel.ops.nn.weighted import (
     Arithmetic,
@@ -129,11 +129,11 @@ class FullyConnected(Weighted):
         rows = x.reshape(*self.output.static_shape[:-1], weights.shape[1])
         return self.weigh(in_block_steps(rows) if self.has_blocks else rows, weights, bias)
 
-    def vjp(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
         units, depth = weights.shape
-        rows, g = x.reshaped([-1, depth]), g.reshaped([-1, units])
-        by_x = g.matmul(self.real_weights(weights)).reshaped(x.shape)
-        return [by_x, g.matmul(rows, left=True), self.bias_gradient(g, bias)]
+        rows, g = x.reshape([-1, depth]), g.reshape([-1, units])
+        by_x = g.matmul(self.real_weights(weights)).reshape(x.shape)
+        return [by_x, g.matmul(rows, transpose_a=True), self.bias_gradient(g, bias)]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.per_row(self, self.x)
@@ -211,14 +211,14 @@ class MatrixProduct(Operator):
             return activate(steps, Activation.NONE, self.output)
         return requantize(sums.astype(np.int64), self.multiplier(), self.output)
 
-    def vjp(self, g: Term, y: Term, lhs: Term, rhs: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, lhs: Value, rhs: Value) -> Gradients:
         if self.arithmetic is not Arithmetic.FLOAT:
             raise UnsupportedError("with integer weights")
         left, right = self.transposed
         by_lhs = rhs.matmul(g, right, True) if left else g.matmul(rhs, False, not right)
         if rhs.rank == 2 and not left:
             # One product over all the rows, and not one for each matrix of the batch.
-            lhs, g = lhs.reshaped([-1, lhs.shape[-1]]), g.reshaped([-1, g.shape[-1]])
+            lhs, g = lhs.reshape([-1, lhs.shape[-1]]), g.reshape([-1, g.shape[-1]])
         return [by_lhs, g.matmul(lhs, True, left) if right else lhs.matmul(g, not left)]
 
     def vmap(self, batch: Batch) -> BatchResults:

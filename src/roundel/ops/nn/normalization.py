@@ -14,6 +14,7 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import size_hint, surely_differ
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import (
     REAL_TYPES,
     expect,
@@ -22,9 +23,8 @@ from roundel.ops.core.checks import (
     expect_quantized_weights,
     expect_rank,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.fused_activation import Activated, without_zero_point
-from roundel.ops.core.terms import Term
 from roundel.ops.core.traits import FixedScale, Forms
 from roundel.ops.numerics.fixed_point import doubling_high_multiply, rounding_shift
 from roundel.ops.numerics.fixed_point_functions import inverse_root
@@ -118,9 +118,9 @@ class L2Normalization(Normalization, Activated):
         scaled = doubling_high_multiply(steps << (7 - cancelled), mantissa)
         return self.activate(rounding_shift(scaled, shift - cancelled) + self.output.zero_point)
 
-    def spelled(self, x: Term) -> list[Term]:
-        squares = (x * x).sum(x.rank - 1).apply("MAXIMUM", self.least_length**2)
-        return [(x * squares.apply("RSQRT")).clamped(*self.bounds)]
+    def decompose(self, x: Value) -> list[Value]:
+        squares = (x * x).sum(x.rank - 1, keepdims=True).apply("MAXIMUM", self.least_length**2)
+        return [(x * squares.apply("RSQRT")).clip(*self.bounds)]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.per_row(self, self.x)
@@ -150,9 +150,9 @@ class RmsNorm(Normalization):
             steps.astype(self.real) * factor * real_values(gamma, self.gamma), self.output
         )
 
-    def spelled(self, x: Term, gamma: Term) -> list[Term]:
-        factor = ((x * x).mean(x.rank - 1) + self.epsilon).apply("RSQRT")
-        return [x * factor * gamma.reshaped([gamma.size])]
+    def decompose(self, x: Value, gamma: Value) -> list[Value]:
+        factor = ((x * x).mean(x.rank - 1, keepdims=True) + self.epsilon).apply("RSQRT")
+        return [x * factor * gamma.reshape([gamma.size])]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.per_row(self, self.x)
@@ -215,11 +215,11 @@ class LocalResponseNormalization(Normalization):
         power *= of_twos[exponent]
         return round_to_output(steps.astype(np.float32) * power, self.output, unit=self.unit)
 
-    def spelled(self, x: Term) -> list[Term]:
-        channels = np.arange(x.shape[-1])
+    def decompose(self, x: Value) -> list[Value]:
+        channels = np.arange(require_static(x.shape[-1]))
         is_near = np.abs(channels - channels[:, np.newaxis]) <= self.reach
-        sums = (x * x).reshaped([-1, len(channels)]).matmul(is_near.astype(np.float32))
-        return [(sums.reshaped(x.shape) * self.alpha + self.bias).apply("POW", -self.beta) * x]
+        sums = (x * x).reshape([-1, len(channels)]).matmul(is_near.astype(np.float32))
+        return [(sums.reshape(x.shape) * self.alpha + self.bias).apply("POW", -self.beta) * x]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.per_row(self, self.x)

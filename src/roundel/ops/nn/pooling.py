@@ -9,6 +9,7 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import size_hint
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     REAL_TYPES,
@@ -18,10 +19,15 @@ from roundel.ops.core.checks import (
     expect_quantized,
     expect_rank,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, operator
+from roundel.ops.core.declaration import (
+    InferredShape,
+    Operator,
+    custom_operator,
+    operator,
+    require_static,
+)
 from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import Forms, ScaleRule
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.nn.window_gradients import Cells, Sweep
@@ -114,12 +120,14 @@ class Pool(Pooling, Activated):
     def nearest(self, steps: Array) -> Array:
         return round_to_output(steps, self.output, self.fused_activation_function, self.unit)
 
-    def cells(self, x: Term, y: Term) -> Cells:
+    def cells(self, x: Value, y: Value) -> Cells:
         return Cells(Sweep.over(x, self.window_axes, self.padding), x, y)
 
-    def shared_out(self, g: Term, x: Term) -> Term:
+    def shared_out(self, g: Value, x: Value) -> Value:
         """Each output's value, in equal parts among the pixels of its window."""
-        shares = (1 / self.counts(np.empty((1, *x.shape[1:3], 1)))).astype(np.float32)
+        shares = (1 / self.counts(np.empty((1, *map(require_static, x.shape[1:3]), 1)))).astype(
+            np.float32
+        )
         return self.cells(x, g).overlaid([Cells.for_each_window(g * shares)])
 
     def vmap(self, batch: Batch) -> BatchResults:
@@ -144,7 +152,7 @@ class AveragePool2D(Pool):
         sums = self.pooled(x.astype(np.int64), np.sum)
         return self.activate(rounded_quotient(sums, self.counts(x)))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [self.shared_out(g, x)]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
@@ -160,8 +168,8 @@ class L2Pool2D(Pool):
     def evaluate(self, x: Array) -> Array:
         return self.nearest(np.sqrt(self.means(without_zero_point(x, self.x) ** 2)))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
-        return [self.shared_out((y > 0).choose(g / y, 0), x) * x]
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
+        return [self.shared_out(where(y > 0, g / y, 0), x) * x]
 
 
 @operator("MAX_POOL_2D", options="Pool2DOptions")
@@ -175,11 +183,11 @@ class MaxPool2D(Pool):
     def evaluate(self, x: Array) -> Array:
         return self.activate(rescale(self.pooled(x, np.max), self.x, self.output))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         """Pixels that tie share the gradient."""
         cells, greatest = self.cells(x, y), Cells.for_each_window(y)
-        hits = [piece.equals(greatest).cast() for piece in cells.pieces(-inf)]
-        first, *others = (hit.sum(2, 4) for hit in hits)
+        hits = [piece.equal(greatest).astype(DType.FLOAT32) for piece in cells.pieces(-inf)]
+        first, *others = (hit.sum((2, 4), keepdims=True) for hit in hits)
         share = Cells.for_each_window(g) / sum(others, first).apply("MAXIMUM", 1)
         return [cells.overlaid([hit * share for hit in hits])]
 

@@ -1,17 +1,16 @@
 """Resizing NHWC images. Positions are worked out as TFLite does, with the same roundings."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import size_hint
+from roundel.ir.dims import product, size_hint
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import INDEX_TYPES, REAL_TYPES, expect, expect_rank, known_list
-from roundel.ops.core.declaration import InferredShape, Operator, operator
-from roundel.ops.core.terms import Gradients, Term
+from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.traits import Forms, ScaleRule, ValueFlow
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.numerics.fixed_point import round_half_away, rounding_shift
@@ -74,16 +73,16 @@ class Resize(Operator):
     def taps(self, axis: int) -> Taps:
         raise NotImplementedError
 
-    def vjp(self, g: Term, y: Term, x: Term, size: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, size: Value) -> Gradients:
         """Along each axis, resizing is a product with a matrix."""
         for axis in (1, 2):
-            old, new = x.shape[axis], y.shape[axis]
+            old, new = require_static(x.shape[axis]), require_static(y.shape[axis])
             inputs, weights = self.taps(axis)
             matrix = np.zeros((old, new), np.float32)
             np.add.at(matrix, (inputs, np.arange(new)), weights)
             before, after = g.shape[:axis], g.shape[axis + 1 :]
-            lines = g.reshaped([prod(before), new, prod(after)])
-            g = g.tape.term(matrix).matmul(lines).reshaped([*before, old, *after])
+            lines = g.reshape([product(before), new, product(after)])
+            g = g.builder.value(matrix).matmul(lines).reshape([*before, old, *after])
         return [g]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:

@@ -10,10 +10,10 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType
 from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import REAL_TYPES, expect_finite, expect_quantized, expect_rank
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import Activation, activate
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import ActivationKind, FixedScale, Forms
 from roundel.ops.math.elementwise import Unary
 from roundel.ops.numerics import fixed_point
@@ -177,8 +177,8 @@ class Softmax(Exponential):
         reciprocal = interpolate(reciprocals, rounding_shift(leading_bits(total), 14) - 2**16)
         return self.stored(rounding_shift(weights * reciprocal, bit_length(total) - 1))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
-        return [(g - (g * y).sum(x.rank - 1)) * y * self.beta]
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
+        return [(g - (g * y).sum(x.rank - 1, keepdims=True)) * y * self.beta]
 
     def tflite_scale_ratio(self) -> float:
         return 2**-26 / (self.x.scale * (self.beta or 1.0)) if self.x.dtype is DType.INT8 else 0.0
@@ -210,5 +210,5 @@ class LogSoftmax(Exponential):
             lowered - logarithm.astype(np.float32) / 2**EXPONENT_BITS, self.output
         )
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
-        return [g - y.apply("EXP") * g.sum(x.rank - 1)]
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
+        return [g - y.apply("EXP") * g.sum(x.rank - 1, keepdims=True)]

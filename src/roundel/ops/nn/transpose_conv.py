@@ -9,6 +9,7 @@ from roundel.ir import Array, Dim, Tensor
 from roundel.ir.dims import format_shape, product, size_hint, surely_differ
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     expect,
@@ -19,7 +20,6 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import Forms
 from roundel.ops.nn.weighted import WEIGHTED_TYPES, WeightedSum
 from roundel.ops.nn.window_gradients import Sweep
@@ -76,11 +76,11 @@ class TransposedConvolution(WeightedSum):
             met[:, : x.shape[1], : x.shape[2]] += matmul(x, weights[:, row, column].T)
         return spread[:, top : top + height, left : left + width]
 
-    def gradients(self, g: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+    def gradients(self, g: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
         sweep = Sweep(*self.window_axes, self.cropped(1), self.cropped(2))
         by_x = sweep.covered(g, x).apply(
             "CONV_2D",
-            self.real_weights(weights).transposed([3, 1, 2, 0]),
+            self.real_weights(weights).transpose([3, 1, 2, 0]),
             None,
             padding=Padding.VALID,
             stride_h=self.stride_h,
@@ -128,7 +128,7 @@ class TransposeConv(TransposedConvolution):
         return self.weigh(x, weights, bias)
 
     def vjp(
-        self, g: Term, y: Term, _: Term, weights: Term, x: Term, bias: Term | None
+        self, g: Value, y: Value, _: Value, weights: Value, x: Value, bias: Value | None
     ) -> Gradients:
         by_x, by_weights, by_bias = self.gradients(g, x, weights, bias)
         return [None, by_weights, by_x, by_bias]
@@ -182,7 +182,7 @@ class TransposeConvWithBias(TransposedConvolution):
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Array:
         return self.weigh(x, weights, bias)
 
-    def vjp(self, g: Term, y: Term, x: Term, weights: Term, bias: Term | None) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
         return self.gradients(g, x, weights, bias)
 
     def vmap(self, batch: Batch) -> BatchResults:

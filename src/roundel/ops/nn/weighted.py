@@ -8,6 +8,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -17,7 +18,6 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import TypeSignature
 from roundel.ops.core.fused_activation import Activated, without_zero_point
-from roundel.ops.core.terms import Term
 from roundel.ops.core.traits import Forms
 from roundel.ops.numerics.fixed_point import Multiplier
 from roundel.ops.numerics.hybrid import quantize_rows
@@ -197,20 +197,20 @@ class WeightedSum(Activated):
             return self.requantize(sums, self.multiplier())
         return self.activate(scale_wide(sums, self.multiplier(), self.output.zero_point))
 
-    def real_weights(self, weights: Term) -> Term:
+    def real_weights(self, weights: Value) -> Value:
         """For a derivative, which takes no notice of how a hybrid layer rounds its input."""
         if weights.tensor.value is not None:
             plain = self.plain_weights(weights.tensor.value)
             if self.arithmetic is Arithmetic.HYBRID:
                 plain = plain * self.along_channels(weights.tensor.scales)
-            return weights.tape.term(plain.astype(np.float32))
+            return weights.builder.value(plain.astype(np.float32))
         if weights.tensor.dtype is not DType.FLOAT32:
             raise UnsupportedError(f"with {weights.tensor.dtype} weights that come at run time")
         return weights
 
     @staticmethod
-    def bias_gradient(g: Term, bias: Term | None) -> Term | None:
-        return bias and g.sum(*range(g.rank - 1)).reshaped(bias.shape)
+    def bias_gradient(g: Value, bias: Value | None) -> Value | None:
+        return bias and g.sum(range(g.rank - 1), keepdims=True).reshape(bias.shape)
 
     def tflite_scale_ratio(self) -> float:
         """LiteRT's default kernels take multipliers below 256."""

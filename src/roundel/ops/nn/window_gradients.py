@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
+from roundel.ops.core.builder import Value
+from roundel.ops.core.declaration import require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.ops.core.terms import Term
 
 
 class Sweep(NamedTuple):
@@ -18,18 +19,20 @@ class Sweep(NamedTuple):
     left: int
 
     @classmethod
-    def over(cls, x: Term, slides: Sequence[WindowAxis], padding: Padding) -> "Sweep":
+    def over(cls, x: Value, slides: Sequence[WindowAxis], padding: Padding) -> "Sweep":
         down, across = slides
-        top, left = down.margins(x.shape[1], padding)[0], across.margins(x.shape[2], padding)[0]
+        height, width = map(require_static, x.shape[1:3])
+        top, left = down.margins(height, padding)[0], across.margins(width, padding)[0]
         return cls(down, across, top, left)
 
-    def covered(self, x: Term, outputs: Term) -> Term:
+    def covered(self, x: Value, outputs: Value) -> Value:
         """Just what the filter meets: with the padding, and without pixels that are left over."""
-        (batch, *_, depth), (_, height, width, _) = x.shape, outputs.shape
+        batch, *_, depth = x.shape
+        height, width = map(require_static, outputs.shape[1:3])
         shape = [batch, self.down.reach(height), self.across.reach(width), depth]
-        return x.placed([0, self.top, self.left, 0], shape)
+        return x.pad_to([0, self.top, self.left, 0], shape)
 
-    def filter_gradient(self, x: Term, g: Term, groups: int = 1) -> Term:
+    def filter_gradient(self, x: Value, g: Value, groups: int = 1) -> Value:
         """As [input channel of a group, height, width, output channel].
 
         It is a convolution of the image by the gradient, with batch and channels exchanged, and
@@ -37,18 +40,16 @@ class Sweep(NamedTuple):
         """
         batch, height, width, depth = x.shape
         if groups == 1 and self.down == self.across == WindowAxis(1) and x.shape[:3] == g.shape[:3]:
-            pixels, rows = x.reshaped([-1, depth]), g.reshaped([-1, g.shape[3]])
-            return pixels.matmul(rows, left=True).reshaped([depth, 1, 1, -1])
+            pixels, rows = x.reshape([-1, depth]), g.reshape([-1, g.shape[3]])
+            return pixels.matmul(rows, transpose_a=True).reshape([depth, 1, 1, -1])
         if groups == 1:
-            image = x.transposed([3, 1, 2, 0])
+            image = x.transpose([3, 1, 2, 0])
         else:
-            grouped = x.reshaped([batch, height, width, groups, depth // groups])
-            image = grouped.transposed([4, 1, 2, 3, 0]).reshaped(
-                [-1, height, width, groups * batch]
-            )
+            grouped = x.reshape([batch, height, width, groups, require_static(depth) // groups])
+            image = grouped.transpose([4, 1, 2, 3, 0]).reshape([-1, height, width, groups * batch])
         return self.covered(image, g).apply(
             "CONV_2D",
-            g.transposed([3, 1, 2, 0]),
+            g.transpose([3, 1, 2, 0]),
             None,
             padding=Padding.VALID,
             stride_h=self.down.dilation,
@@ -57,18 +58,18 @@ class Sweep(NamedTuple):
             dilation_w_factor=self.across.stride,
         )
 
-    def image_gradient(self, op: str, x: Term, g: Term, filters: Term) -> Term:
+    def image_gradient(self, op: str, x: Value, g: Value, filters: Value) -> Value:
         """Convolves the gradient, spread out to the image's pixels, with turned filters."""
         down, across = self.down, self.across
         _, height, width, _ = x.shape
         shape = [g.shape[0], height + down.span - 1, width + across.span - 1, g.shape[3]]
         corner = [0, down.span - 1 - self.top, across.span - 1 - self.left, 0]
         return (
-            g.spread([1, down.stride, across.stride])
-            .placed(corner, shape)
+            g.dilate([1, down.stride, across.stride])
+            .pad_to(corner, shape)
             .apply(
                 op,
-                filters.reversed(1, 2),
+                filters.flip(1, 2),
                 None,
                 padding=Padding.VALID,
                 dilation_h_factor=down.dilation,
@@ -83,11 +84,11 @@ class Cells:
     A piece is [batch, output row, row of the cell, output column, column of the cell, channel].
     """
 
-    def __init__(self, sweep: Sweep, x: Term, y: Term) -> None:
+    def __init__(self, sweep: Sweep, x: Value, y: Value) -> None:
         self._x, self._corner = x, [0, sweep.top, sweep.left, 0]
         batch, height, width, depth = y.shape
-        rows, down, row_parts = self._along(sweep.down, height)
-        columns, across, column_parts = self._along(sweep.across, width)
+        rows, down, row_parts = self._along(sweep.down, require_static(height))
+        columns, across, column_parts = self._along(sweep.across, require_static(width))
         self._grid = [batch, rows, down, columns, across, depth]
         self._flat = [batch, rows * down, columns * across, depth]
         self._boxes = [
@@ -103,20 +104,20 @@ class Cells:
         return outputs + len(parts) - 1, size, list(enumerate(parts))
 
     @staticmethod
-    def for_each_window(values: Term) -> Term:
+    def for_each_window(values: Value) -> Value:
         batch, height, width, depth = values.shape
-        return values.reshaped([batch, height, 1, width, 1, depth])
+        return values.reshape([batch, height, 1, width, 1, depth])
 
-    def pieces(self, padding: float) -> list[Term]:
-        grid = self._x.placed(self._corner, self._flat, padding).reshaped(self._grid)
-        return [grid.box(*box) for box in self._boxes]
+    def pieces(self, padding: float) -> list[Value]:
+        grid = self._x.pad_to(self._corner, self._flat, padding).reshape(self._grid)
+        return [grid.slice(*box) for box in self._boxes]
 
-    def overlaid(self, pieces: Sequence[Term]) -> Term:
+    def overlaid(self, pieces: Sequence[Value]) -> Value:
         """The image in which the pieces add up. One piece alone stands for all."""
         every = pieces if len(pieces) > 1 else [*pieces] * len(self._boxes)
         first, *others = (
-            piece.broadcast(shape).placed(firsts, self._grid)
+            piece.broadcast_to(shape).pad_to(firsts, self._grid)
             for piece, (firsts, shape) in zip(every, self._boxes, strict=True)
         )
-        total = sum(others, first).reshaped(self._flat)
-        return total.placed([-n for n in self._corner], self._x.shape)
+        total = sum(others, first).reshape(self._flat)
+        return total.pad_to([-n for n in self._corner], self._x.shape)

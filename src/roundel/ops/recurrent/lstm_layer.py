@@ -7,10 +7,10 @@ from enum import IntEnum
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
+from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect_quantized
-from roundel.ops.core.terms import Term
 from roundel.ops.recurrent.projection import Projection, Values, real
-from roundel.ops.recurrent.sequence import Layer, activated, logistic, spelled_activation
+from roundel.ops.recurrent.sequence import Layer, activated, apply_activation, logistic
 
 #: Keeps layer normalization from dividing by zero.
 VARIANCE_FLOOR = 1e-8
@@ -101,29 +101,35 @@ class LstmLayer(Layer):
     def released(self, share: Array, cell: Array) -> Array:
         return np.asarray(share * activated(cell, self.activation))
 
-    def spelled_step(self, fed: Term, states: Sequence[Term]) -> list[Term]:
+    def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
         hidden, cell = states
-        total = fed + self.recurrent.spelled(hidden)
+        total = fed + self.recurrent.decompose(hidden)
         shares = dict(zip(self.gates, total.split(len(self.gates), 1), strict=True))
 
-        def vector(tensor: Tensor) -> Term:
-            return fed.tape.term(tensor).reshaped([self.recurrent.units])
+        def vector(tensor: Tensor) -> Value:
+            return fed.builder.value(tensor).reshape([self.recurrent.units])
 
-        def opened(gate: Gate, cell: Term) -> Term:
+        def opened(gate: Gate, cell: Value) -> Value:
             sums = shares[gate]
             if gate in self.peepholes:
                 sums += cell * vector(self.peepholes[gate])
             if gate in self.norms:
-                (weights, bias), sums = map(vector, self.norms[gate]), sums - sums.mean(1)
+                (weights, bias), sums = (
+                    map(vector, self.norms[gate]),
+                    sums - sums.mean(1, keepdims=True),
+                )
                 sums = (
-                    sums * ((sums * sums).mean(1) + VARIANCE_FLOOR).apply("RSQRT") * weights + bias
+                    sums
+                    * ((sums * sums).mean(1, keepdims=True) + VARIANCE_FLOOR).apply("RSQRT")
+                    * weights
+                    + bias
                 )
             if gate is Gate.CELL:
-                return spelled_activation(sums, self.activation)
+                return apply_activation(sums, self.activation)
             return sums.apply("LOGISTIC")
 
         forget = opened(Gate.FORGET, cell)
         admit = opened(Gate.INPUT, cell) if Gate.INPUT in shares else 1 - forget
-        cell = (forget * cell + admit * opened(Gate.CELL, cell)).clamped(*self.cell_bounds)
-        hidden = opened(Gate.OUTPUT, cell) * spelled_activation(cell, self.activation)
-        return [self.projection.spelled(hidden) if self.projection else hidden, cell]
+        cell = (forget * cell + admit * opened(Gate.CELL, cell)).clip(*self.cell_bounds)
+        hidden = opened(Gate.OUTPUT, cell) * apply_activation(cell, self.activation)
+        return [self.projection.decompose(hidden) if self.projection else hidden, cell]

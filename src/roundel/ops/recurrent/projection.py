@@ -9,6 +9,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ops.core.builder import Value, concatenate
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -18,7 +19,6 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import require_static
 from roundel.ops.core.fused_activation import without_zero_point
-from roundel.ops.core.terms import Term
 from roundel.ops.nn.weighted import scale_wide
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 from roundel.ops.numerics.hybrid import hybrid_product
@@ -124,11 +124,13 @@ class Projection:
             steps = self.multiplier.apply(wrap32(sums)) + self.zero_point
         return np.asarray(np.clip(wrap32(steps), *self.bounds), np.int64)
 
-    def spelled(self, rows: Term) -> Term:
+    def decompose(self, rows: Value) -> Value:
         if self.weights[0].dtype is not DType.FLOAT32:
             raise UnsupportedError("with integer weights")
-        weights, *more = map(rows.tape.term, self.weights)
-        biases = [rows.tape.term(bias).reshaped([self.units]) for bias in self.biases]
-        bias = biases[0].joined(biases[1:], 0) if biases else None
-        sums = rows.apply("FULLY_CONNECTED", weights.joined(more, 0), bias, keep_num_dims=True)
-        return sums.clamped(*self.bounds)
+        weights, *more = map(rows.builder.value, self.weights)
+        biases = [rows.builder.value(bias).reshape([self.units]) for bias in self.biases]
+        bias = concatenate(biases, 0) if biases else None
+        sums = rows.apply(
+            "FULLY_CONNECTED", concatenate([weights, *more], 0), bias, keep_num_dims=True
+        )
+        return sums.clip(*self.bounds)

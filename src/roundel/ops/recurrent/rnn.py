@@ -8,10 +8,10 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
+from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import TypeSignature, operator
 from roundel.ops.core.fused_activation import Activation
-from roundel.ops.core.terms import Term
 from roundel.ops.recurrent.projection import HYBRID, Projection, Values
 from roundel.ops.recurrent.sequence import (
     Bidirectional,
@@ -19,8 +19,8 @@ from roundel.ops.recurrent.sequence import (
     Recurrent,
     Sequential,
     activated,
+    apply_activation,
     logistic,
-    spelled_activation,
 )
 
 _F32 = DType.FLOAT32
@@ -36,8 +36,8 @@ class RnnLayer(Layer):
     def step(self, fed: Array, states: Sequence[Array], values: Values) -> list[Array]:
         return [activated(fed + self.recurrent.apply(states[0], values), self.activation)]
 
-    def spelled_step(self, fed: Term, states: Sequence[Term]) -> list[Term]:
-        return [spelled_activation(fed + self.recurrent.spelled(states[0]), self.activation)]
+    def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
+        return [apply_activation(fed + self.recurrent.decompose(states[0]), self.activation)]
 
 
 class Plain(Recurrent):
@@ -113,8 +113,8 @@ class GruLayer(Layer):
         update, reset = logistic(new[0] + old[0]), logistic(new[1] + old[1])
         return [update * states[0] + (1 - update) * np.tanh(new[2] + reset * old[2])]
 
-    def spelled_step(self, fed: Term, states: Sequence[Term]) -> list[Term]:
-        new, old = fed.split(3, 1), self.recurrent.spelled(states[0]).split(3, 1)
+    def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
+        new, old = fed.split(3, 1), self.recurrent.decompose(states[0]).split(3, 1)
         update, reset = ((new[gate] + old[gate]).apply("LOGISTIC") for gate in (0, 1))
         candidate = (reset * old[2] + new[2]).apply("TANH")
         return [(states[0] - candidate) * update + candidate]

@@ -10,10 +10,10 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import product, surely_differ
+from roundel.ops.core.builder import Value, concatenate
 from roundel.ops.core.checks import expect, expect_equal, expect_rank
 from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.fused_activation import Activation, stored_bounds
-from roundel.ops.core.terms import Term
 from roundel.ops.recurrent.projection import Projection, Values
 
 _ANY_FLOAT = Tensor("", DType.FLOAT32, ())
@@ -31,10 +31,8 @@ def activated(x: Array, activation: Activation) -> Array:
     return np.tanh(x) if activation is Activation.TANH else np.clip(x, *float_bounds(activation))
 
 
-def spelled_activation(x: Term, activation: Activation) -> Term:
-    return (
-        x.apply("TANH") if activation is Activation.TANH else x.clamped(*float_bounds(activation))
-    )
+def apply_activation(x: Value, activation: Activation) -> Value:
+    return x.apply("TANH") if activation is Activation.TANH else x.clip(*float_bounds(activation))
 
 
 def expect_activation(activation: Activation) -> None:
@@ -89,7 +87,7 @@ class Layer:
         """The new states, from the sum of the feeds. Each array has a row for each sequence."""
         raise NotImplementedError
 
-    def spelled_step(self, fed: Term, states: Sequence[Term]) -> list[Term]:
+    def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
         """The same, by operators that have derivatives."""
         raise NotImplementedError
 
@@ -186,22 +184,22 @@ class Recurrent(Operator):
             return states[0][np.newaxis].copy()
         return np.moveaxis(output, 0, self.time_axis) if self.input_rank == 3 else output[0]
 
-    def spelled(self, x: Term, *_: Term) -> list[Term]:
+    def decompose(self, x: Value, *_: Value) -> list[Value]:
         """Step by step, from the states that it is given, which it does not update."""
         outputs = [self._unrolled(x, layer, n > 0) for n, layer in enumerate(self.layers)]
-        return [outputs[0].joined(outputs[1:], x.rank - 1)] if self.merges_outputs else outputs
+        return [concatenate(outputs, x.rank - 1)] if self.merges_outputs else outputs
 
-    def _unrolled(self, x: Term, layer: Layer, backward: bool) -> Term:
+    def _unrolled(self, x: Value, layer: Layer, backward: bool) -> Value:
         steps, batch, axis = require_static(self.steps), require_static(self.batch), self.time_axis
-        first, *others = (feed.spelled(x.tape.term(feed.x)) for feed in layer.feeds)
-        states = [x.tape.term(state).reshaped([batch, width]) for state, width in layer.states]
+        first, *others = (feed.decompose(x.builder.value(feed.x)) for feed in layer.feeds)
+        states = [x.builder.value(state).reshape([batch, width]) for state, width in layer.states]
         shape = [batch, 1, -1] if axis else [1, batch, -1]
         order, hidden = -1 if backward else 1, []
         for fed in sum(others, first).split(steps, axis)[::order]:
-            states = layer.spelled_step(fed.reshaped([batch, -1]), states)
-            hidden.append(states[0].reshaped(shape) if self.input_rank == 3 else states[0])
+            states = layer.decompose_step(fed.reshape([batch, -1]), states)
+            hidden.append(states[0].reshape(shape) if self.input_rank == 3 else states[0])
         start, *rest = hidden[::order] if self.returns_sequences else hidden[-1:]
-        return start.joined(rest, axis)
+        return concatenate([start, *rest], axis)
 
 
 class Sequential(Recurrent):

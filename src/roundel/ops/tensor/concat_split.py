@@ -10,6 +10,7 @@ from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly, format_shape, is_static, surely_differ
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value, concatenate, int32s
 from roundel.ops.core.checks import (
     QUANTIZED_TYPES,
     expect,
@@ -20,7 +21,6 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
 from roundel.ops.core.fused_activation import Activated, Activation
-from roundel.ops.core.terms import Gradients, Term, int32s
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, ValueFlow
 from roundel.ops.numerics.fixed_point import round_half_away
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
@@ -114,11 +114,13 @@ class Concatenation(Joining, Activated):
         joined = np.concatenate(parts, self.joined_axis)
         return self.activate(joined) if self.is_activated else joined
 
-    def vjp(self, g: Term, y: Term, *values: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, *values: Value) -> Gradients:
         axis = self.joined_axis
         lengths = [value.shape[axis] if value.rank else 1 for value in values]
         parts = zip(values, accumulate(lengths, initial=0), lengths, strict=False)
-        return [g.cut(axis, first, length).reshaped(value.shape) for value, first, length in parts]
+        return [
+            g.narrow(axis, first, length).reshape(value.shape) for value, first, length in parts
+        ]
 
     @property
     def permutable_inputs(self) -> Sequence[int]:
@@ -153,8 +155,8 @@ class Pack(Joining):
     def evaluate(self, *values: Array) -> Array:
         return np.stack(self.all_carried(values), self.joined_axis)
 
-    def vjp(self, g: Term, y: Term, *values: Term) -> Gradients:
-        return [part.reshaped(values[0].shape) for part in g.split(len(values), self.joined_axis)]
+    def vjp(self, g: Value, y: Value, *values: Value) -> Gradients:
+        return [part.reshape(values[0].shape) for part in g.split(len(values), self.joined_axis)]
 
 
 class Parting(DataMovement):
@@ -192,15 +194,17 @@ class Parting(DataMovement):
             )
         ]
 
-    def vjp(self, g: list[Term], y: list[Term], *_: Term) -> Gradients:
+    def vjp(self, g: list[Value], y: list[Value], *_: Value) -> Gradients:
         (x,), axis = self.sources, self.parted_axis
         before, after = x.static_shape[:axis], x.static_shape[axis + 1 :]
         first, *others = (
-            part.reshaped([*before, require_static(length), *after])
+            part.reshape([*before, require_static(length), *after])
             for part, length in zip(g, self.lengths, strict=True)
             if length
         )
-        return [first.joined(others, axis) if tensor is x else None for tensor in self.inputs]
+        return [
+            concatenate([first, *others], axis) if tensor is x else None for tensor in self.inputs
+        ]
 
 
 def _known_axis(axis: Tensor, x: Tensor) -> int:

@@ -6,6 +6,7 @@ from math import ceil
 import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import (
     CARRIED_TYPES,
     expect,
@@ -16,7 +17,6 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, quoted
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import Forms, ScaleRule, ValueFlow
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type, filled, zero_of
 from roundel.ops.tensor.reshape_pad import resolve_new_axis
@@ -101,7 +101,7 @@ class ZerosLike(Operator):
     def evaluate(self, x: Array) -> Array:
         return filled(self.output, zero_of(self.output))
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return []
 
 
@@ -136,8 +136,8 @@ class Fill(DataMovement):
     def evaluate(self, dims: Array, value: Array) -> Array:
         return filled(self.output, self.carried(value, self.value, self.output))
 
-    def vjp(self, g: Term, y: Term, dims: Term, value: Term) -> Gradients:
-        return [None, g.sum(*range(g.rank)).reshaped(value.shape)]
+    def vjp(self, g: Value, y: Value, dims: Value, value: Value) -> Gradients:
+        return [None, g.sum(range(g.rank), keepdims=True).reshape(value.shape)]
 
 
 @operator("RANGE", options="RangeOptions")

@@ -10,6 +10,7 @@ from roundel.ir import Array, DType, Shape, Tensor
 from roundel.ir.dims import shape_hint
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value, concatenate, int32s
 from roundel.ops.core.checks import (
     QUANTIZED_TYPES,
     expect,
@@ -20,7 +21,6 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
-from roundel.ops.core.terms import Gradients, Term, int32s
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 
@@ -87,25 +87,28 @@ class Gathering(DataMovement):
         picked = np.take_along_axis(slices, chosen, axis=2).reshape(shape)
         return self.carried(picked, self.params, self.output)
 
-    def vjp(self, g: Term, y: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, *_: Value) -> Gradients:
         """Each slice of the gradient is added where its slice of the table came from."""
         axes, shape = self.indexed_axes, self.params.static_shape
         batches, outer = prod(shape[: self.batch_rank]), prod(shape[self.batch_rank : axes.start])
         lengths, inner = shape[axes.start : axes.stop], prod(shape[axes.stop :])
-        picks = g.size // (batches * outer * inner)
-        places = g.tape.term(self.indices).cast(DType.INT32).reshaped([batches * picks, len(axes)])
+        picks = require_static(g.size) // (batches * outer * inner)
+        places = (
+            g.builder.value(self.indices).astype(DType.INT32).reshape([batches * picks, len(axes)])
+        )
         if batches > 1:
             numbers = int32s(np.repeat(np.arange(batches), picks)[:, np.newaxis])
-            places = g.tape.term(numbers).joined([places], 1)
-        slices = g.reshaped([batches, outer, picks, inner]).transposed([0, 2, 1, 3])
-        sums = g.tape.apply(
+            places = concatenate([g.builder.value(numbers), places], 1)
+        slices = g.reshape([batches, outer, picks, inner]).transpose([0, 2, 1, 3])
+        sums = g.builder.apply(
             "SCATTER_ND",
             places,
-            slices.reshaped([batches * picks, outer * inner]),
+            slices.reshape([batches * picks, outer * inner]),
             int32s([*[batches] * (batches > 1), *lengths, outer * inner]),
+            dtype=DType.FLOAT32,
         )
-        table = sums.reshaped([batches, prod(lengths), outer, inner]).transposed([0, 2, 1, 3])
-        return [table.reshaped(shape) if t is self.params else None for t in self.inputs]
+        table = sums.reshape([batches, prod(lengths), outer, inner]).transpose([0, 2, 1, 3])
+        return [table.reshape(shape) if t is self.params else None for t in self.inputs]
 
 
 @operator("GATHER", options="GatherOptions")

@@ -10,6 +10,7 @@ from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly, format_shape, is_static, product, surely_differ
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value, concatenate
 from roundel.ops.core.checks import (
     expect,
     expect_one_element,
@@ -25,7 +26,6 @@ from roundel.ops.core.declaration import (
     require_static,
 )
 from roundel.ops.core.shapes import with_minus_ones
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, ValueFlow
 from roundel.ops.tensor.base import (
     DATA,
@@ -49,8 +49,8 @@ class Reshaping(UnaryDataMovement):
     def arrange(self, x: Array, *_: Array | None) -> Array:
         return x.reshape(self.output.static_shape)
 
-    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
-        return [g.reshaped(x.shape)]
+    def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
+        return [g.reshape(x.shape)]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return [batch.operand(self.x)] if self.keeps_bytes else None
@@ -198,8 +198,8 @@ class Transpose(UnaryDataMovement):
     def arrange(self, x: Array, permutation: Array) -> Array:
         return x.transpose(self.order)
 
-    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
-        return [g.transposed(np.argsort(self.order).tolist())]
+    def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
+        return [g.transpose(np.argsort(self.order).tolist())]
 
     def vmap(self, batch: Batch) -> BatchResults:
         new_axis = self.order[:1] != (0,)
@@ -268,11 +268,16 @@ class Pad(Surrounding):
         return padded
 
     def vjp(
-        self, g: Term, y: Term, x: Term, paddings: Term, value: Term | None = None
+        self, g: Value, y: Value, x: Value, paddings: Value, value: Value | None = None
     ) -> Gradients:
-        inner = g.box([before for before, _ in self.margins], x.shape)
+        inner = g.slice([before for before, _ in self.margins], x.shape)
         axes = range(x.rank)
-        return [inner, None, value and (g.sum(*axes) - inner.sum(*axes)).reshaped(value.shape)]
+        return [
+            inner,
+            None,
+            value
+            and (g.sum(axes, keepdims=True) - inner.sum(axes, keepdims=True)).reshape(value.shape),
+        ]
 
 
 @operator("PADV2", options="PadV2Options")
@@ -339,10 +344,10 @@ class MirrorPad(Surrounding):
     def arrange(self, x: Array, paddings: Array) -> Array:
         return np.pad(x, self.margins, "reflect" if self.skipped else "symmetric") if x.ndim else x
 
-    def spelled(self, x: Term, paddings: Term) -> list[Term]:
+    def decompose(self, x: Value, paddings: Value) -> list[Value]:
         for axis, (before, after) in enumerate(self.margins):
             ends = [(self.skipped, before), (x.shape[axis] - self.skipped - after, after)]
-            head, tail = ([x.cut(axis, *end).reversed(axis)] if end[1] else [] for end in ends)
+            head, tail = ([x.narrow(axis, *end).flip(axis)] if end[1] else [] for end in ends)
             parts = [*head, x, *tail]
-            x = parts[0].joined(parts[1:], axis)
+            x = concatenate(parts, axis)
         return [x]

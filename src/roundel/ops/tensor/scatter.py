@@ -7,6 +7,7 @@ import numpy as np
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import format_shape, product, surely_differ
 from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import (
     MOVABLE_TYPES,
     expect,
@@ -18,7 +19,6 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.tensor.base import DATA, INDEX, each_type, filled
 from roundel.ops.tensor.gather import slice_numbers
 
@@ -94,8 +94,8 @@ class ScatterNd(Scattering):
     def evaluate(self, indices: Array, updates: Array, shape: Array) -> Array:
         return self.summed(indices, updates)
 
-    def vjp(self, g: Term, y: Term, indices: Term, updates: Term, shape: Term) -> Gradients:
-        return [None, g.apply("GATHER_ND", indices).reshaped(updates.shape)]
+    def vjp(self, g: Value, y: Value, indices: Value, updates: Value, shape: Value) -> Gradients:
+        return [None, g.apply("GATHER_ND", indices).reshape(updates.shape)]
 
 
 @operator("SEGMENT_SUM", options="SegmentSumOptions")

@@ -9,10 +9,10 @@ from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import size_hint, surely_differ
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value, int32s
 from roundel.ops.core.checks import expect, expect_rank, known, known_list
 from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.faults import Fault, index_out_of_range, quoted
-from roundel.ops.core.terms import Gradients, Term, int32s
 from roundel.ops.core.traits import AxisOrder, Changes, ScaleRule, ValueFlow
 from roundel.ops.numerics.fixed_point import INT32_MAX
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, box_of, each_type
@@ -68,10 +68,12 @@ class Slice(UnaryDataMovement):
     def arrange(self, x: Array, begin: Array, size: Array) -> Array:
         return box_of(x, begin.tolist(), self.output.static_shape)
 
-    def vjp(self, g: Term, y: Term, x: Term, begin: Term, size: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, begin: Value, size: Value) -> Gradients:
         if self.begin.value is None:
-            return [g.tape.zeros(x.shape).apply("DYNAMIC_UPDATE_SLICE", g, begin.cast(DType.INT32))]
-        return [g.placed(self.begin.value.tolist(), x.shape)]
+            return [
+                g.builder.zeros(x.shape).apply("DYNAMIC_UPDATE_SLICE", g, begin.astype(DType.INT32))
+            ]
+        return [g.pad_to(self.begin.value.tolist(), x.shape)]
 
     @property
     def permutable_inputs(self) -> Sequence[int]:
@@ -217,12 +219,12 @@ class StridedSlice(UnaryDataMovement):
         spans = [(*map(size_hint, self.span(cut) or ()), cut.step) for cut in self.cuts()[0]]
         return [range(first, first + count * step, step) for first, count, step in spans]
 
-    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
         taken = self.taken()
         backward = [axis for axis, entries in enumerate(taken) if entries.step < 0]
-        ordered = g.reshaped(list(map(len, taken))).reversed(*backward)
-        spread = ordered.spread([abs(entries.step) for entries in taken])
-        return [spread.placed(list(map(min, taken)), x.shape)]
+        ordered = g.reshape(list(map(len, taken))).flip(*backward)
+        spread = ordered.dilate([abs(entries.step) for entries in taken])
+        return [spread.pad_to(list(map(min, taken)), x.shape)]
 
     @property
     def permutable_inputs(self) -> Sequence[int]:
@@ -282,11 +284,12 @@ class DynamicUpdateSlice(UnaryDataMovement):
         box_of(updated, corner, update.shape)[...] = self.carried(update, self.update, self.output)
         return updated
 
-    def vjp(self, g: Term, y: Term, x: Term, update: Term, start: Term) -> Gradients:
-        room = int32s(np.subtract(x.shape, update.shape))
-        corner = start.cast(DType.INT32).apply("MAXIMUM", int32s(0)).apply("MINIMUM", room)
-        cleared = g.apply(self.name, g.tape.zeros(update.shape), start)
-        return [cleared, g.apply("SLICE", corner, int32s(update.shape))]
+    def vjp(self, g: Value, y: Value, x: Value, update: Value, start: Value) -> Gradients:
+        room = g.builder.shape_value([a - b for a, b in zip(x.shape, update.shape, strict=True)])
+        corner = start.astype(DType.INT32).apply("MAXIMUM", int32s(0)).apply("MINIMUM", room)
+        cleared = g.apply(self.name, g.builder.zeros(update.shape), start)
+        sizes = g.builder.shape_value(update.shape)
+        return [cleared, g.apply("SLICE", corner, sizes, shape=update.shape)]
 
     def vmap(self, batch: Batch) -> BatchResults:
         if self.start.value is None:
@@ -303,8 +306,8 @@ def _can_batch(op: Slice | StridedSlice) -> bool:
 def _batched_slice(batch: Batch, source: Tensor, taken: Sequence[range]) -> BatchResults:
     new_axis = taken[0] != range(source.static_shape[0])
     x = batch.operand(source, new_axis)
-    taken = [range(x.shape[0]), *(taken if new_axis else taken[1:])]
+    taken = [range(x.static_shape[0]), *(taken if new_axis else taken[1:])]
     # Counted from the end, a stop before the first entry is still before it.
-    stops = [r.stop if r.stop >= 0 else -n - 1 for r, n in zip(taken, x.shape, strict=True)]
+    stops = [r.stop if r.stop >= 0 else -n - 1 for r, n in zip(taken, x.static_shape, strict=True)]
     bounds = [r.start for r in taken], stops, [r.step for r in taken]
     return [x.apply(StridedSlice.name, *map(int32s, bounds))]

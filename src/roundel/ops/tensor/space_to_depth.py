@@ -8,9 +8,9 @@ from roundel.errors import ModelError
 from roundel.ir import Array, Dim, Tensor
 from roundel.ir.dims import divide_exactly, size_hint
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import expect, expect_positive, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, operator
-from roundel.ops.core.terms import Gradients, Term
 from roundel.ops.core.traits import Forms
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, box_of, each_type, zero_of
 from roundel.ops.tensor.reshape_pad import known_pairs
@@ -54,7 +54,7 @@ class SpaceToDepth(_DepthBlocks):
         blocks = x.reshape(batch, height, self.block_size, width, -1)
         return blocks.swapaxes(2, 3).reshape(shape)
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g.apply("DEPTH_TO_SPACE", block_size=self.block_size)]
 
 
@@ -70,7 +70,7 @@ class DepthToSpace(_DepthBlocks):
         blocks = x.reshape(*x.shape[:3], self.block_size, -1)
         return blocks.swapaxes(2, 3).reshape(self.output.static_shape)
 
-    def vjp(self, g: Term, y: Term, x: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g.apply("SPACE_TO_DEPTH", block_size=self.block_size)]
 
 
@@ -132,7 +132,7 @@ class SpaceToBatch(BatchBlocks):
         blocks[...] = padded.reshape(blocks.shape)
         return result
 
-    def vjp(self, g: Term, y: Term, x: Term, *others: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, *others: Value) -> Gradients:
         return [g.apply("BATCH_TO_SPACE_ND", *others)]
 
 
@@ -158,5 +158,5 @@ class BatchToSpace(BatchBlocks):
         whole = blocks.reshape([n + sum(ends) for n, ends in zip(shape, margins, strict=True)])
         return box_of(whole, (before for before, _ in margins), shape)
 
-    def vjp(self, g: Term, y: Term, x: Term, *others: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, *others: Value) -> Gradients:
         return [g.apply("SPACE_TO_BATCH_ND", *others)]

@@ -1,14 +1,14 @@
 """Operators that repeat elements or reverse their order."""
 
 from collections.abc import Sequence
-from math import prod
 
 import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import format_shape, surely_differ
+from roundel.ir.dims import format_shape, product, surely_differ
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
+from roundel.ops.core.builder import Gradients, Value, int32s
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -20,7 +20,6 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator
 from roundel.ops.core.faults import Fault, quoted
-from roundel.ops.core.terms import Gradients, Term, int32s
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, ValueFlow
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type
 from roundel.ops.tensor.slicing import expect_entry_for_each_axis
@@ -48,11 +47,13 @@ class Tile(UnaryDataMovement):
     def arrange(self, x: Array, multiples: Array) -> Array:
         return np.tile(x, multiples)
 
-    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
         for axis, length in enumerate(x.shape):
+            if g.shape[axis] == length:
+                continue
             before, after = g.shape[:axis], g.shape[axis + 1 :]
-            copies = g.reshaped([prod(before), g.shape[axis] // length, length * prod(after)])
-            g = copies.sum(1).reshaped([*before, length, *after])
+            copies = g.reshape([product(before), -1, length * product(after)])
+            g = copies.sum(1, keepdims=True).reshape([*before, length, *after])
         return [g]
 
     @property
@@ -91,15 +92,15 @@ class BroadcastTo(UnaryDataMovement):
     def arrange(self, x: Array, shape: Array) -> Array:
         return np.broadcast_to(x, self.output.static_shape)
 
-    def vjp(self, g: Term, y: Term, x: Term, *_: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
         return [g]
 
     def vmap(self, batch: Batch) -> BatchResults:
         shape, ones = self.output.static_shape, [1] * (self.output.rank - self.x.rank)
         if self.x.rank and not ones and self.x.shape[0] == shape[0]:
-            return [batch.operand(self.x).broadcast(batch.batched_shape(self.output))]
-        aligned = batch.operand(self.x).reshaped([batch.copies, *ones, *self.x.static_shape])
-        return [aligned.broadcast([batch.copies, *shape])]
+            return [batch.operand(self.x).broadcast_to(batch.batched_shape(self.output))]
+        aligned = batch.operand(self.x).reshape([batch.copies, *ones, *self.x.static_shape])
+        return [aligned.broadcast_to([batch.copies, *shape])]
 
 
 @custom_operator("BroadcastTo")
@@ -137,7 +138,7 @@ class Reverse(UnaryDataMovement):
     def arrange(self, x: Array, axes: Array) -> Array:
         return np.flip(x, resolve_axes(known_list(self.axes), self.x))
 
-    def vjp(self, g: Term, y: Term, x: Term, axes: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, axes: Value) -> Gradients:
         return [g.apply(self.name, axes)]
 
     @property
@@ -192,5 +193,5 @@ class ReverseSequence(UnaryDataMovement):
             sequence[:length] = sequence[:length][::-1].copy()
         return result
 
-    def vjp(self, g: Term, y: Term, x: Term, lengths: Term) -> Gradients:
+    def vjp(self, g: Value, y: Value, x: Value, lengths: Value) -> Gradients:
         return [g.apply(self.name, lengths, seq_dim=self.seq_dim, batch_dim=self.batch_dim)]

@@ -1,9 +1,8 @@
 """Replaces nodes where the editor cannot: it sees no state, and adds no subgraphs."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +14,8 @@ from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.declaration import ShapeUndecidedError
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import Linker
-from roundel.passes.engine.editor import DeclinedError, require
+from roundel.passes.engine.editor import require
+from roundel.passes.engine.rewrite_builder import DeclinedError
 
 _Kind = TypeVar("_Kind", bound=Operator)
 
@@ -24,39 +24,25 @@ class Expansion(GraphBuilder):
     """The nodes that take the place of one, or a subgraph that they call."""
 
     def __init__(self, stem: str, graphs: list[Graph], uses: Counter[Tensor]) -> None:
-        super().__init__()
+        super().__init__(stem)
         self._stem, self._graphs, self._uses = stem, graphs, uses
-        self._serial = count()
         self._handles: dict[Tensor, Tensor] = {}
 
-    def named(self, what: str) -> str:
-        return f"{self._stem}/{what.lower()}{next(self._serial)}"
-
-    def add(self, op: str, *inputs: Tensor | Array | None, **options: Any) -> Tensor:
-        return super().add(op, *inputs, name=self.named(op), **options)
-
     def parts(self, op: str, number: int, *inputs: Tensor | Array, **options: Any) -> list[Tensor]:
-        """The float outputs of an operator that has several."""
-        outputs = [Tensor(self.named(op), DType.FLOAT32, ()) for _ in range(number)]
+        """Adds an operator that has several float outputs."""
+        outputs = [Tensor(self.fresh_name(op), DType.FLOAT32, ()) for _ in range(number)]
         return list(self.add_all(op, inputs, outputs, **options))
 
     def reshaped(self, x: Tensor | Array, *shape: int) -> Tensor:
-        value = x.value if isinstance(x, Tensor) else x
-        if value is not None:
-            return Tensor.constant(self.named("constant"), value.reshape(shape))
-        return self.add("RESHAPE", x, np.array(shape, np.int32), new_shape=shape)
+        return self.value(x).reshape(shape).tensor
 
     def subgraph(self) -> "Expansion":
-        return Expansion(self.named("graph"), self._graphs, self._uses)
+        return Expansion(self.fresh_name("graph"), self._graphs, self._uses)
 
     def finish(self, *outputs: Tensor) -> int:
         """Adds this to the model as a subgraph, and gives its number."""
         self._graphs.append(self.graph(*outputs, name=self._stem))
         return len(self._graphs) - 1
-
-    def append(self, op: str, inputs: Sequence[Tensor], *outputs: Tensor, **options: Any) -> None:
-        """A node whose outputs have the shapes that they are given."""
-        self._nodes.append(make_node(op, inputs, *outputs, **options))
 
     def require_unshared(self, state: Tensor) -> None:
         require(self._uses[state] == 1, f"something else needs the state {state.name!r}")
@@ -64,17 +50,17 @@ class Expansion(GraphBuilder):
     def read_state(self, state: Tensor) -> Tensor:
         """Keeps the state in a resource variable, which a subgraph fills before the first run."""
         self.require_unshared(state)
-        key, setup = self.named("state"), self.subgraph()
+        key, setup = self.fresh_name("state"), self.subgraph()
         handle, first = (
-            Tensor(builder.named("handle"), DType.RESOURCE, ()) for builder in (self, setup)
+            Tensor(builder.fresh_name("handle"), DType.RESOURCE, ()) for builder in (self, setup)
         )
         start = initial_value(state)
-        setup.append("VAR_HANDLE", [], first, shared_name=key)
-        setup.append("ASSIGN_VARIABLE", [first, start])
-        self.append("CALL_ONCE", [], init_subgraph_index=setup.finish())
-        self.append("VAR_HANDLE", [], handle, shared_name=key)
+        setup.add_unchecked(make_node("VAR_HANDLE", [], first, shared_name=key))
+        setup.add_unchecked(make_node("ASSIGN_VARIABLE", [first, start]))
+        self.add_unchecked(make_node("CALL_ONCE", [], init_subgraph_index=setup.finish()))
+        self.add_unchecked(make_node("VAR_HANDLE", [], handle, shared_name=key))
         value = Tensor(key, start.dtype, start.shape)
-        self.append("READ_VARIABLE", [handle], value)
+        self.add_unchecked(make_node("READ_VARIABLE", [handle], value))
         self._handles[state] = handle
         return value
 
@@ -82,7 +68,7 @@ class Expansion(GraphBuilder):
         """Does nothing unless the state was read by `read_state`."""
         if state in self._handles:
             shaped = self.reshaped(value, *state.static_shape)
-            self.append("ASSIGN_VARIABLE", [self._handles[state], shaped])
+            self.add_unchecked(make_node("ASSIGN_VARIABLE", [self._handles[state], shaped]))
 
 
 def initial_value(state: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ import numpy as np
 from roundel.errors import OptionError
 from roundel.ir import Node, Tensor
 from roundel.ops import Operator
-from roundel.passes.engine.editor import DeclinedError, Editor
+from roundel.passes.engine.editor import Editor
 from roundel.passes.engine.registry import Effect, Replacement, Rewrite, Rule, Sweep
+from roundel.passes.engine.rewrite_builder import DeclinedError
 
 #: Rules that undo each other are stopped after this many rewrites for each node.
 _MOST_REWRITES_EACH = 200

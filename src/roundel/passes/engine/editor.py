@@ -11,25 +11,21 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from roundel.errors import RoundelError
-from roundel.ir import Array, DType, Graph, Node, Quantization, Shape, Tensor
+from roundel.ir import Array, DType, Graph, Node, Shape, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ir.dims import is_static, surely_differ
 from roundel.ops import OPERATORS, Operator, bind, make_node
 from roundel.ops.core.declaration import ShapeUndecidedError, updated_inputs
-from roundel.ops.core.inference import infer
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.user_defined import UserOperator
 from roundel.ops.tensor.creation import Fill
 from roundel.ops.tensor.reshape_pad import Reshape
 from roundel.ops.tensor.tile_reverse import BroadcastTo
+from roundel.passes.engine.rewrite_builder import DeclinedError, RewriteBuilder
 from roundel.reference.strict import has_fixed_order
 
 _Kind = TypeVar("_Kind", bound=Operator)
 Operand = Tensor | Array | None
-
-
-class DeclinedError(Exception):
-    """Says why a rule does not apply."""
 
 
 def decline(reason: str) -> NoReturn:
@@ -60,10 +56,13 @@ class Editor:
     """
 
     def __init__(self, graph: Graph, undecided: Iterable[Tensor] = ()) -> None:
-        self._graph, self._strict = graph, graph.strict
+        self._graph = graph
         self.inputs = frozenset(graph.inputs)
         self._outputs = {tensor: tensor for tensor in graph.outputs}
-        self._undecided = set(undecided)
+        #: Holds the pending nodes. `builder.value` wraps a tensor for operator overloading.
+        self.builder = builder = RewriteBuilder(graph, undecided)
+        self.add, self.add_node, self.fresh_name = builder.add, builder.add_node, builder.fresh_name
+        self._undecided = builder.undecided
         #: Tensors that linking will make variables, though the file does not mark them so.
         self._promoted = {
             tensor
@@ -76,10 +75,7 @@ class Editor:
         self._bound: dict[Node, Operator | None] = {}
         #: Whether `producer` shows each node. Judging one takes as long as it has tensors.
         self._understood: dict[Node, bool] = {}
-        self._pending: list[Node] = []
-        self._pending_producers: dict[Tensor, Node] = {}
         self._serial = count()
-        self._names = {tensor.name for tensor in graph.tensors}
         #: The node whose name, place and origin new nodes take.
         self._root: Node | None = None
         self._may_change_rounding = False
@@ -137,7 +133,7 @@ class Editor:
 
     def producer(self, tensor: Tensor) -> Operator | None:
         """None unless a pure node with known shapes computes the tensor."""
-        node = self._use_def.producers.get(tensor) or self._pending_producers.get(tensor)
+        node = self._use_def.producers.get(tensor) or self.builder.producers.get(tensor)
         if node is None:
             return None
         if node not in self._understood:
@@ -184,33 +180,10 @@ class Editor:
 
     def begin(self, root: Node) -> None:
         """Starts a rewrite at a node, and forgets what was added for the last one."""
-        for node in self._pending:
+        for node in self.builder.nodes:
             self._forget(node)
-        self._root, self._pending, self._pending_producers = root, [], {}
-
-    def fresh_name(self, suffix: str) -> str:
-        assert self._root is not None
-        stem = f"{self._root.outputs[0].name[:200] if self._root.outputs else ''}/{suffix}"
-        name = stem if stem not in self._names else f"{stem}_{next(self._serial)}"
-        self._names.add(name)
-        return name
-
-    def add(
-        self,
-        op: str,
-        *inputs: Operand,
-        dtype: DType | None = None,
-        quantization: Quantization | None = None,
-        **options: Any,
-    ) -> Tensor:
-        """A new node's output, which has the first input's type and scale unless told otherwise."""
-        if dtype is None:
-            first = self._as_tensor(inputs[0])
-            assert first is not None
-            dtype, quantization = first.dtype, quantization or first.quantization
-        output = Tensor(self.fresh_name(op.lower()), dtype, (), quantization)
-        node = make_node(op, list(map(self._as_tensor, inputs)), output, **options)
-        return self.add_node(node)[0]
+        self._root = root
+        self.builder.begin(root)
 
     def rebuilt(self, op: Operator, *inputs: Operand, **options: Any) -> tuple[Tensor, ...]:
         """The outputs of a copy of a node with other inputs, and with some options changed."""
@@ -237,30 +210,9 @@ class Editor:
             return new
         shaped = replace(new, shape=shape)
         self._check(new, shaped)
-        node = self._pending[-1] = self._pending[-1].rewired({new: shaped})
-        self._pending_producers.update(dict.fromkeys(node.outputs, node))
+        node = self.builder.nodes[-1] = self.builder.nodes[-1].rewired({new: shaped})
+        self.builder.producers.update(dict.fromkeys(node.outputs, node))
         return shaped
-
-    def add_node(self, node: Node) -> tuple[Tensor, ...]:
-        """Checks the node and infers its outputs' shapes. Declines one that Roundel refuses."""
-        assert self._root is not None
-        if node.origin is None:
-            node = replace(node, origin=self._root.origin)
-        if self._strict:
-            node = replace(node, strict=True)
-        if self._undecided.isdisjoint(node.operands):
-            try:
-                inference = infer(Graph((), node.outputs, (node,)))
-            except RoundelError as error:
-                decline(f"the result would be wrong: {error}")
-            require(not inference.unsupported, f"Roundel has no such {node.kind}")
-            (node,) = inference.graph.nodes
-            self._undecided.update(inference.undecided)
-        else:
-            self._undecided.update(node.outputs)
-        self._pending.append(node)
-        self._pending_producers.update(dict.fromkeys(node.outputs, node))
-        return node.outputs
 
     def _as_tensor(self, given: Operand) -> Tensor | None:
         if isinstance(given, np.ndarray | np.generic):
@@ -276,7 +228,7 @@ class Editor:
         # The first tensor that a newly computed one replaces is written in its stead.
         takeovers: dict[Tensor, Tensor] = {}
         for old, new in replacements.items():
-            if new in self._pending_producers:
+            if new in self.builder.producers:
                 takeovers.setdefault(new, old)
         # An output keeps its name, so something must be free to write it, or it must be constant.
         for old, new in replacements.items():
@@ -296,7 +248,7 @@ class Editor:
         for old, twin in retired.items():
             self._rewire(self._use_def.producers[old], {old: twin}, inputs=False)
             self._undecided.update([twin] if old in self._undecided else [])
-        for node in self._pending:
+        for node in self.builder.nodes:
             self._insert(node.rewired(takeovers | retired), position)
         for old, new in replacements.items():
             if takeovers.get(new) is not old:

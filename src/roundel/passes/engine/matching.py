@@ -14,7 +14,8 @@ from roundel.ops.math.elementwise import Add, Binary, Mul, Sub
 from roundel.ops.math.logic import Pairwise
 from roundel.ops.math.reduction import Reduction
 from roundel.ops.math.unary import Rsqrt, Sqrt, Square
-from roundel.passes.engine.editor import DeclinedError, Editor, decline, require
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.rewrite_builder import DeclinedError
 
 _Kind = TypeVar("_Kind", bound=Operator)
 _Found = TypeVar("_Found")

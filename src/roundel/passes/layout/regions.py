@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from roundel.ir import Node, Tensor
 from roundel.ops import Operator
-from roundel.passes.engine.editor import DeclinedError, Editor
+from roundel.passes.engine.editor import Editor
 from roundel.passes.engine.reshape_helpers import reading, standing_for
+from roundel.passes.engine.rewrite_builder import DeclinedError
 from roundel.passes.layout.permutation import (
     Order,
     Permuted,

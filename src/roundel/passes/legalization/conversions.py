@@ -15,8 +15,9 @@ from roundel.formats.runtimes.runtime import (
 from roundel.formats.runtimes.shared import changes_scale, relabels_scale
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
+from roundel.ops.core.checks import has_scale
 from roundel.ops.math.conversion import needs_rescaling
-from roundel.ops.math.elementwise import Unary, has_scale
+from roundel.ops.math.elementwise import Unary
 from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.tensor.base import DataMovement
 from roundel.passes.engine.build_helpers import int32

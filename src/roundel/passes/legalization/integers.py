@@ -7,7 +7,7 @@ import numpy as np
 from roundel.formats.runtimes import LITERT, Runtime
 from roundel.ir import Array, DType, Tensor
 from roundel.ops import Operator
-from roundel.ops.math.elementwise import has_scale
+from roundel.ops.core.checks import has_scale
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.legalization.registry import legalizes, retyped

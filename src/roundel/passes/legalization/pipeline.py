@@ -7,8 +7,8 @@ from roundel.errors import UnsupportedError
 from roundel.formats.runtimes import LITERT, MICRO, Runtime
 from roundel.ir import DType, Model, Node
 from roundel.ops import Operator
+from roundel.ops.core.checks import has_scale
 from roundel.ops.core.inference import describe_obstacles
-from roundel.ops.math.elementwise import has_scale
 from roundel.ops.nn.bcq import BcqFullyConnected, BcqGather
 from roundel.passes.engine.driver import Log
 from roundel.passes.engine.editor import Editor, require

@@ -21,7 +21,7 @@ from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.nn.pooling import Pool
 from roundel.passes.engine.build_helpers import activated
 from roundel.passes.engine.constant_arithmetic import bias_of, scaled, weights_of
-from roundel.passes.engine.editor import DeclinedError, Editor, decline, require
+from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.matching import (
     AFFINE,
     activation_of,
@@ -35,6 +35,7 @@ from roundel.passes.engine.matching import (
     with_scalar,
 )
 from roundel.passes.engine.registry import Effect, Use, rule
+from roundel.passes.engine.rewrite_builder import DeclinedError
 
 #: No part of a pattern here is a longer chain of operators.
 _DEEPEST = 6

@@ -7,9 +7,10 @@ from collections.abc import Hashable, Iterator, Mapping
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.tensor.reshape_pad import Reshaping
-from roundel.passes.engine.editor import DeclinedError, Editor, require
+from roundel.passes.engine.editor import Editor, require
 from roundel.passes.engine.registry import Use, sweep
 from roundel.passes.engine.reshape_helpers import copied
+from roundel.passes.engine.rewrite_builder import DeclinedError
 
 #: Constants of up to this many bytes are told apart by their bytes, and others by a digest.
 _SHORT_BYTES = 256

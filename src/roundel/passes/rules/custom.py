@@ -8,10 +8,10 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import make_node
+from roundel.ops.core.checks import INDEX_CODES
 from roundel.ops.core.shapes import Padding, WindowAxis, broadcast
 from roundel.ops.math.elementwise import AddV2
 from roundel.ops.math.reduction import All
-from roundel.ops.math.top_k import INDEX_CODES
 from roundel.ops.math.unary import Erf
 from roundel.ops.nn.instance_norm import FusedBatchNorm
 from roundel.ops.nn.matmul import BatchMatMulV2, MatMul

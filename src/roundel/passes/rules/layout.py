@@ -11,7 +11,7 @@ from roundel.ops.nn.resize import Resize
 from roundel.ops.nn.transpose_conv import TransposedConvolution
 from roundel.ops.tensor.reshape_pad import Transpose
 from roundel.ops.tensor.space_to_depth import DepthToSpace, SpaceToDepth
-from roundel.passes.engine.editor import DeclinedError, Editor, decline
+from roundel.passes.engine.editor import Editor, decline
 from roundel.passes.engine.registry import Use, rule, sweep
 from roundel.passes.engine.reshape_helpers import (
     extra_ones,
@@ -21,6 +21,7 @@ from roundel.passes.engine.reshape_helpers import (
     reshape_behind,
     reshaped,
 )
+from roundel.passes.engine.rewrite_builder import DeclinedError
 from roundel.passes.layout.permutation import (
     PROPAGATING,
     TO_NCHW,

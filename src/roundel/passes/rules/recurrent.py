@@ -6,9 +6,10 @@ from math import inf, sqrt
 import numpy as np
 
 from roundel.ir import Array, DType, Model, Tensor
+from roundel.ops import make_node
+from roundel.ops.core.checks import INDEX_CODES
 from roundel.ops.core.declaration import require_static
 from roundel.ops.core.fused_activation import Activation
-from roundel.ops.math.top_k import INDEX_CODES
 from roundel.ops.nn.attention import CACHE_BLOCK, Attention
 from roundel.ops.recurrent.lstm import SequenceLstm
 from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
@@ -114,7 +115,7 @@ def _gru_loop(op: Gru, b: Expansion) -> Tensor:
         int32(0),
     )
     carried = [
-        Tensor.constant(b.named("time"), int32(0)),
+        Tensor.constant(b.fresh_name("time"), int32(0)),
         steps,
         fed,
         b.reshaped(start, -1, layer.recurrent.depth),
@@ -126,7 +127,9 @@ def _gru_loop(op: Gru, b: Expansion) -> Tensor:
     carried += computed
 
     def entered(graph: Expansion) -> list[Tensor]:
-        return [graph.input(t.dtype, t.shape, t.quantization, graph.named("in")) for t in carried]
+        return [
+            graph.input(t.dtype, t.shape, t.quantization, graph.fresh_name("in")) for t in carried
+        ]
 
     test, body = b.subgraph(), b.subgraph()
     condition = test.finish(test.add("LESS", *entered(test)[:2], dtype=DType.BOOL))
@@ -145,9 +148,9 @@ def _gru_loop(op: Gru, b: Expansion) -> Tensor:
             body.add("MUL", time, int32([1, 0, 0])),
         )
         values[4] = body.add("DYNAMIC_UPDATE_SLICE", values[4], row, corner)
-    results = [Tensor(b.named("loop"), t.dtype, t.shape, t.quantization) for t in carried]
+    results = [Tensor(b.fresh_name("loop"), t.dtype, t.shape, t.quantization) for t in carried]
     graphs = {"cond_subgraph_index": condition, "body_subgraph_index": body.finish(*values)}
-    b.append("WHILE", carried, *results, **graphs)
+    b.add_unchecked(make_node("WHILE", carried, *results, **graphs))
     b.write_state(op.hidden, results[3])
     return results[4] if op.return_sequences else b.add("EXPAND_DIMS", results[3], int32(0))
 

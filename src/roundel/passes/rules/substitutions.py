@@ -15,7 +15,7 @@ from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
 from roundel.ops.nn.softmax import Softmax
 from roundel.passes.engine.build_helpers import floats, int32
 from roundel.passes.engine.constant_arithmetic import bias_of, scaled, weights_of
-from roundel.passes.engine.editor import DeclinedError, Editor, decline, require
+from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.matching import (
     along,
     first_match,
@@ -26,6 +26,7 @@ from roundel.passes.engine.matching import (
     shifting,
 )
 from roundel.passes.engine.registry import Effect, rule
+from roundel.passes.engine.rewrite_builder import DeclinedError
 
 _SHUFFLED_ROWS = 16
 #: What ONE puts in place of a negative gamma.

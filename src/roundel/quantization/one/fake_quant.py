@@ -7,10 +7,9 @@ import numpy as np
 from roundel.errors import UnsupportedError, located
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ops import Operator, declaration_of, make_node
-from roundel.ops.core.checks import expect
+from roundel.ops.core.checks import expect, has_scale
 from roundel.ops.core.inference import check_model
 from roundel.ops.math.conversion import Cast, Dequantize, Quantize, needs_rescaling
-from roundel.ops.math.elementwise import has_scale
 from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf

@@ -8,10 +8,9 @@ import numpy as np
 from roundel.errors import OptionError, UnsupportedError
 from roundel.ir import DType, Model, Node, Quantization, Tensor
 from roundel.ops import declaration_of
-from roundel.ops.core.checks import QUANTIZED_TYPES
+from roundel.ops.core.checks import QUANTIZED_TYPES, has_scale
 from roundel.ops.core.inference import check_model, infer
 from roundel.ops.core.linking import link
-from roundel.ops.math.elementwise import has_scale
 from roundel.quantization.editing import rebuilt, tensors_named
 from roundel.quantization.floats import is_constant, value_of
 

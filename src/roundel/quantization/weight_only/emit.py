@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array, DType, Model, Node, Shape, Symbol, Tensor
+from roundel.ops import make_node
+from roundel.ops.core.checks import INDEX_CODES
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.linking import link
-from roundel.ops.math.top_k import INDEX_CODES
 from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.tensor.gather import Gather
 from roundel.passes.engine.build_helpers import int32
@@ -159,6 +160,6 @@ def _reshaped_like(b: Expansion, y: Tensor, x: Tensor, last: int) -> Tensor:
     shape = b.add("SHAPE", x, dtype=DType.INT32, out_type=INDEX_CODES[DType.INT32])
     leading = b.add("STRIDED_SLICE", shape, int32([0]), int32([-1]), int32([1]))
     wanted = b.add("CONCATENATION", leading, np.array([last], np.int32), axis=0)
-    result = Tensor(b.named("RESHAPE"), y.dtype, (*x.shape[:-1], last))
-    b.append("RESHAPE", [y, wanted], result)
+    result = Tensor(b.fresh_name("RESHAPE"), y.dtype, (*x.shape[:-1], last))
+    b.add_unchecked(make_node("RESHAPE", [y, wanted], result))
     return result

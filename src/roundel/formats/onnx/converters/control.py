@@ -11,8 +11,8 @@ from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.subgraphs import Step, branch, repeat
 from roundel.formats.onnx.values import Value, constant
 from roundel.ir import DType
+from roundel.ops.core.builder import int32s
 from roundel.ops.core.checks import expect
-from roundel.ops.core.terms import int32s
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
 

@@ -30,9 +30,9 @@ from roundel.formats.onnx.windows import (
     window_of,
 )
 from roundel.ir import Dim
+from roundel.ops.core.builder import int32s
 from roundel.ops.core.checks import expect_equal, expect_rank
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.ops.core.terms import int32s
 
 
 def _bias_or_zeros(bias: Value | None, filters: Value) -> Value:

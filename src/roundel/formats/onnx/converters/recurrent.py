@@ -10,8 +10,8 @@ from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import CONVERTERS, OnnxNode, converts
 from roundel.formats.onnx.subgraphs import Step, repeat
 from roundel.formats.onnx.values import Value, require_static, where
+from roundel.ops.core.builder import int32s
 from roundel.ops.core.checks import expect, expect_rank
-from roundel.ops.core.terms import int32s
 
 Function = Callable[[Value], Value]
 

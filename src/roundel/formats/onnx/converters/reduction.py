@@ -8,8 +8,8 @@ from roundel.formats.onnx.arrays import length, move_axis, reduced, scalar, unsq
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import Value, where
 from roundel.ir import DType
-from roundel.ops.core.terms import int32s
-from roundel.ops.math.top_k import INDEX_CODES
+from roundel.ops.core.builder import int32s
+from roundel.ops.core.checks import INDEX_CODES
 
 Axes = Sequence[int] | Value
 _SAME = {"ReduceSum": "SUM", "ReduceMean": "MEAN", "ReduceProd": "REDUCE_PROD"}

@@ -11,8 +11,8 @@ from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import Value, broadcast_shape, require_static, where
 from roundel.ir import Dim, DType
 from roundel.ir.dims import divide_exactly, is_static, product
+from roundel.ops.core.builder import int32s
 from roundel.ops.core.checks import expect
-from roundel.ops.core.terms import int32s
 
 
 def known_lengths(shape: Value) -> list[Dim | None]:

@@ -10,8 +10,8 @@ from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import Value, require_static, where
 from roundel.ir import Dim, DType
 from roundel.ir.dims import divide_exactly
+from roundel.ops.core.builder import int32s
 from roundel.ops.core.checks import expect
-from roundel.ops.core.terms import int32s
 from roundel.ops.numerics.fixed_point import INT32_MAX
 from roundel.ops.tensor.reshape_pad import Mirror
 
