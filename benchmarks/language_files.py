@@ -15,8 +15,8 @@ from language_texts import news, wikipedia
 
 import roundel
 from roundel.formats.source import ModelFile
-from roundel.llm.metadata import Language
-from roundel.llm.text import WINDOW, Window, text_windows
+from roundel.llm.metadata import LanguageMetadata
+from roundel.llm.text import WINDOW, TextWindow, text_windows
 from roundel.llm.tokenizer import Tokenizer
 
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -106,11 +106,11 @@ class Files:
         return self._kept(f"{kind}.gguf", write)
 
     @cached_property
-    def language(self) -> Language:
-        return Language.read(ModelFile(self.circle("float")).metadata)
+    def language(self) -> LanguageMetadata:
+        return LanguageMetadata.read(ModelFile(self.circle("float")).metadata)
 
     @cached_property
-    def windows(self) -> list[Window]:
+    def windows(self) -> list[TextWindow]:
         return text_windows(Tokenizer(self.language.tokenizer_json()), self.evaluation_text, WINDOW)
 
     def llama_perplexity(self, kind: str, limit: int | None) -> float:

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 import roundel
 from roundel.llm import hub, metadata
-from roundel.llm.metadata import Language
+from roundel.llm.metadata import LanguageMetadata
 from tests.support.llama import END, TEMPLATE, inputs_for, tiny_llama
 
 TOKENS = list(b"Rotary positions")
@@ -100,19 +100,19 @@ def test_tied_embeddings_are_one_tensor_unless_the_stored_head_differs(tmp_path,
 
 
 def test_the_tokenizer_survives_every_rewrite(tmp_path, model):
-    language = Language.read(model._ir.metadata)
+    language = LanguageMetadata.read(model._ir.metadata)
     assert language.context == 16
     assert (language.stop_tokens, language.chat_template) == ((END,), TEMPLATE)
     assert language.special_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
     roundel.optimize(model).save(tmp_path / "optimized.tflite")
     roundel.quantize(model, to="q8_0").save(tmp_path / "quantized.circle")
     for path in tmp_path.iterdir():
-        assert Language.read(roundel.load(path)._ir.metadata) == language
+        assert LanguageMetadata.read(roundel.load(path)._ir.metadata) == language
 
 
 def test_settings_are_found_wherever_checkpoints_keep_them(tmp_path):
     def language():
-        return Language.read(roundel.convert(tmp_path)._ir.metadata)
+        return LanguageMetadata.read(roundel.convert(tmp_path)._ir.metadata)
 
     listed = [{"name": "tools", "template": "no"}, {"name": "default", "template": "listed"}]
     small(tmp_path, template=listed, model_type="mistral", sliding_window=24)

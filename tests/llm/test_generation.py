@@ -15,7 +15,7 @@ import roundel
 from roundel.cli.main import main
 from roundel.llm import chat, text
 from roundel.llm.chat import render_chat
-from roundel.llm.metadata import Language
+from roundel.llm.metadata import LanguageMetadata
 from roundel.llm.sampling import Sampler
 from roundel.llm.scoring import compare_text
 from roundel.llm.tokenizer import Tokenizer
@@ -166,7 +166,7 @@ def test_another_kind_of_model_is_refused(llama):
 def test_a_faulty_template_is_reported(monkeypatch, template, message):
     monkeypatch.setattr(chat, "MAX_STEPS", 1000)
     with pytest.raises(roundel.RoundelError, match=message):
-        chat.render_chat(Language(8, (), template, {}, b""), [])
+        chat.render_chat(LanguageMetadata(8, (), template, {}, b""), [])
 
 
 @settings(max_examples=100)
@@ -299,7 +299,7 @@ def test_the_command_streams_text_and_reports_its_pace(model, cli):
 
 def test_a_template_may_mark_its_replies_for_training():
     template = "a {%- generation %}\n{{ messages[0].content }}{% endgeneration -%} generation"
-    language = Language(8, (), template, {}, b"")
+    language = LanguageMetadata(8, (), template, {}, b"")
     assert render_chat(language, [{"role": "user", "content": "b"}]) == "abgeneration"
 
 

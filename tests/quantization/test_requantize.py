@@ -133,14 +133,14 @@ def test_a_wrong_request_is_named(int8, change, message):
 def test_onnx_pairs_give_tensors_their_parameters(dtype):
     s = Sketch(dtype=F32)
 
-    def custom(code, x, grid, made):
-        zero_points = grid.zero_points.astype(grid.dtype.numpy)
+    def custom(code, x, qparams, made):
+        zero_points = qparams.zero_points.astype(qparams.dtype.numpy)
         output = Tensor(f"{x.name}/{code}", made, x.shape)
-        return s.add_all(code, [x, grid.scales, zero_points], [output], axis=0)[0]
+        return s.add_all(code, [x, qparams.scales, zero_points], [output], axis=0)[0]
 
-    def pair(x, grid):
-        stored = custom("ONNXQuantizeLinear", x, grid, dtype)
-        return custom("ONNXDequantizeLinear", stored, grid, F32)
+    def pair(x, qparams):
+        stored = custom("ONNXQuantizeLinear", x, qparams, dtype)
+        return custom("ONNXDequantizeLinear", stored, qparams, F32)
 
     first, last = (
         QParams.of(dtype, scale / (200 if dtype is I16 else 1), {U8: 120, I8: -8, I16: 0}[dtype])
@@ -157,8 +157,8 @@ def test_onnx_pairs_give_tensors_their_parameters(dtype):
     result = quantize_onnx_fq_model(s.model(pair(y, last)))
     assert operators(result) == {"RESHAPE": 1, "FULLY_CONNECTED": 1}
     tensors = named(result)
-    for name, grid in ((x.name, first), ("flat", first), ("y", last)):
-        assert QParams.of(dtype, tensors[name].scale, tensors[name].zero_point).key == grid.key
+    for name, qparams in ((x.name, first), ("flat", first), ("y", last)):
+        assert QParams.of(dtype, tensors[name].scale, tensors[name].zero_point).key == qparams.key
     np.testing.assert_array_equal(tensors["w"].scales, by_row.scales)
     expected = first.real(first.round(s.values[0]))[:, 0] @ by_row.real(values).T + bias
     np.testing.assert_allclose(results(result, s.values)[0], expected, 0, last.scales[0])

@@ -345,7 +345,7 @@ def test_adjustments_take_the_place_of_weights_and_bias(s, to):
     model, inputs = s.case(y)
     ranges, scheme = ranges_of(model, [inputs]), Scheme.of(to)
     layer = apply(model, ranges, scheme).layers[y]
-    adjustment = Adjustment(layer.grid.round(layer.weights * 0), np.full(6, 0.5, np.float32))
+    adjustment = Adjustment(layer.qparams.round(layer.weights * 0), np.full(6, 0.5, np.float32))
     result = apply(model, ranges, scheme, {y: adjustment}).model
     outputs = real_outputs(result, interpret(result, stored_inputs(result, inputs)))
     np.testing.assert_allclose(outputs[0], 0.5, atol=0.02)
@@ -366,7 +366,7 @@ def test_weights_only_and_back_to_float(s, to, dtype, most):
     assert [node.inputs[1].scales.size for node in layers] == [3, 3, 6]
     assert error(result, model, inputs) < most
     for layer, node in zip(result.layers.values(), to_float(result.model).main.nodes, strict=True):
-        expected = layer.grid.real(layer.grid.round(layer.weights))
+        expected = layer.qparams.real(layer.qparams.round(layer.weights))
         np.testing.assert_allclose(node.inputs[1].value, expected, rtol=1e-6, strict=True)
 
 

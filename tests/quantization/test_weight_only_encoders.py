@@ -11,7 +11,7 @@ from roundel.ir import DType, Tensor
 from roundel.quantization.gptq import BlockDiagonalGptq
 from roundel.quantization.weight_only.bcq import clusters_of, encode_planes, group_borders
 from roundel.quantization.weight_only.bcq_levels import Codebook, fit_scales
-from roundel.quantization.weight_only.bit_allocation import share_bits
+from roundel.quantization.weight_only.bit_allocation import allocate_bits
 from roundel.quantization.weight_only.ggml import encode_blocks
 from tests.support.quantizing import normal
 
@@ -159,11 +159,11 @@ def test_groups_are_whole_words_and_no_wider_than_asked(columns, words):
 @given(st.floats(1, 8), SEEDS)
 def test_a_budget_is_spent_on_the_highest_stakes(mean, seed):
     rng, widths = np.random.default_rng(seed), [32, 100]
-    stakes = [np.exp(rng.normal(size=rows) * 3) for rows in (30, 7)]
-    bits = share_bits(stakes, widths, mean)
+    row_importance = [np.exp(rng.normal(size=rows) * 3) for rows in (30, 7)]
+    bits = allocate_bits(row_importance, widths, mean)
     spent = sum(own.sum() * width for own, width in zip(bits, widths, strict=True))
     assert -100.5 <= spent - mean * (30 * 32 + 7 * 100) <= 0.5
-    for own, stake in zip(bits, stakes, strict=True):
+    for own, stake in zip(bits, row_importance, strict=True):
         assert 1 <= own.min() <= own.max() <= 8
         assert (np.diff(own[np.argsort(stake)]) >= 0).all()
         assert np.repeat(*clusters_of(own).T).tolist() == own.tolist()

@@ -17,7 +17,7 @@ from roundel.quantization.options import Options, patterns_in
 from roundel.quantization.result import QuantizationResult
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.weight_only.pipeline import encode
-from roundel.quantization.weight_only.request import Request
+from roundel.quantization.weight_only.request import WeightOnlyRequest
 from roundel.quantization.weight_only.workload import Workload
 
 
@@ -83,7 +83,7 @@ def quantize(
         "output_type": output_type,
         "config": config,
     }
-    request = Request.of(to, options, types, bits=bits, head_bits=head_bits, group=group)
+    request = WeightOnlyRequest.of(to, options, types, bits=bits, head_bits=head_bits, group=group)
     original = ir_of(model)
     is_language = is_language_model(original.metadata)
     if to is None and config is None and is_language:

@@ -36,10 +36,10 @@ def show_outcome(
     _show_layers("Left in float", report["left_float"], "reason")
     ratio = f", {after / before:.0%} of the original's {before:,}" if before else ""
     say(f"Wrote {output} ({after:,} bytes{ratio})")
-    if outcome.int8_damage:
+    if outcome.int8_accuracy_warning:
         say(
             f"It is {report['to']}, with float inputs and outputs, because in int8 "
-            f"{outcome.int8_damage}. For an integer model, use --budget or --to int8."
+            f"{outcome.int8_accuracy_warning}. For an integer model, use --budget or --to int8."
         )
     if bits := report.get("bits_per_weight"):
         say(f"The encoded matrices take {bits:.2f} bits for each weight, scales included.")

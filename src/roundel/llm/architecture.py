@@ -1,4 +1,4 @@
-"""What a checkpoint's `config.json` says about its network."""
+"""Reads a decoder's hyperparameters from a checkpoint's `config.json`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.errors import ModelError, OptionError, UnsupportedError
 from roundel.ir import Array
-from roundel.llm.settings import Settings
+from roundel.llm.settings import JsonSettings
 from roundel.options import whole_number
 
 DEFAULT_CONTEXT = 8192
@@ -33,18 +33,19 @@ class Architecture:
     head_size: int
     context: int
     epsilon: float
-    #: Radians for each position, one for each pair in a head.
+    #: The RoPE frequencies in radians per position, one for each pair of values in a head.
     frequencies: Array
     #: The projections that have a bias, such as `q_proj`.
     biased: frozenset[str]
+    #: Whether each head's queries and keys pass through an RMS norm (QK norm).
     normalizes_heads: bool
     ties_embeddings: bool
 
 
-def read_architecture(config: Settings, context: int | None = None) -> Architecture:
+def read_architecture(config: JsonSettings, context: int | None = None) -> Architecture:
     """Refuses whatever would make the graph compute something other than the checkpoint means."""
     family = _family(config)
-    config = Settings(config.name, FAMILIES[family] | dict(config.entries))
+    config = JsonSettings(config.name, FAMILIES[family] | dict(config.entries))
     _refuse_options(config)
     hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
@@ -75,7 +76,7 @@ def read_architecture(config: Settings, context: int | None = None) -> Architect
     )
 
 
-def _family(config: Settings) -> str:
+def _family(config: JsonSettings) -> str:
     family = config.text("model_type")
     classes = config.get("architectures", [])
     if not isinstance(classes, list):
@@ -91,7 +92,7 @@ def _family(config: Settings) -> str:
     return family
 
 
-def _refuse_options(config: Settings) -> None:
+def _refuse_options(config: JsonSettings) -> None:
     if config.get("quantization_config"):
         raise UnsupportedError(
             "the checkpoint is already quantized",
@@ -111,21 +112,27 @@ def _refuse_options(config: Settings) -> None:
                 )
 
 
-def _context(config: Settings, family: str, wanted: int | None) -> int:
+def _context(config: JsonSettings, family: str, requested: int | None) -> int:
     longest, reason = config.count("max_position_embeddings"), "the model is made for"
-    slides = family == "mistral" or (family != "llama" and config.flag("use_sliding_window"))
-    if slides and config.get("sliding_window") and config.count("sliding_window") < longest:
+    has_sliding_window = family == "mistral" or (
+        family != "llama" and config.flag("use_sliding_window")
+    )
+    if (
+        has_sliding_window
+        and config.get("sliding_window")
+        and config.count("sliding_window") < longest
+    ):
         longest = config.count("sliding_window")
         reason = "sliding attention is not supported, and the model's window holds"
-    if wanted is None:
+    if requested is None:
         return min(longest, DEFAULT_CONTEXT)
-    wanted = whole_number("the context", wanted, 1)
-    if wanted > longest:
-        raise OptionError(f"the context is {wanted}, but {reason} at most {longest} tokens")
-    return wanted
+    requested = whole_number("the context", requested, 1)
+    if requested > longest:
+        raise OptionError(f"the context is {requested}, but {reason} at most {longest} tokens")
+    return requested
 
 
-def _biased(config: Settings, family: str) -> frozenset[str]:
+def _biased(config: JsonSettings, family: str) -> frozenset[str]:
     names = []
     if family == "qwen2":
         names += ["q_proj", "k_proj", "v_proj"]
@@ -136,11 +143,11 @@ def _biased(config: Settings, family: str) -> frozenset[str]:
     return frozenset(names)
 
 
-def _rope(config: Settings) -> Settings:
+def _rope(config: JsonSettings) -> JsonSettings:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
-def _frequencies(config: Settings, head_size: int) -> Array:
+def _frequencies(config: JsonSettings, head_size: int) -> Array:
     rope = _rope(config)
     base = rope.positive("rope_theta", config.positive("rope_theta", 10_000))
     frequencies: Array = base ** -(np.arange(0, head_size, 2) / head_size)
@@ -151,9 +158,9 @@ def _frequencies(config: Settings, head_size: int) -> Array:
         low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
         if high <= low:
             rope.reject("high_freq_factor", "above low_freq_factor")
-        turns = rope.count("original_max_position_embeddings") * frequencies / (2 * np.pi)
-        kept = np.clip((turns - low) / (high - low), 0, 1)
-        frequencies *= kept + (1 - kept) / rope.positive("factor")
+        rotations = rope.count("original_max_position_embeddings") * frequencies / (2 * np.pi)
+        unscaled_fraction = np.clip((rotations - low) / (high - low), 0, 1)
+        frequencies *= unscaled_fraction + (1 - unscaled_fraction) / rope.positive("factor")
     # Dynamic scaling only sets in past the model's own length, which no context exceeds.
     elif kind not in ("default", "dynamic"):
         raise UnsupportedError(

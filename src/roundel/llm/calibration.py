@@ -15,7 +15,7 @@ from roundel.evaluation.probe import ActivationProbe
 from roundel.formats.arrays import SUFFIXES
 from roundel.ir import Array, Model, Tensor
 from roundel.llm.chat import render_chat
-from roundel.llm.metadata import Language
+from roundel.llm.metadata import LanguageMetadata
 from roundel.llm.text import model_inputs, text_windows
 from roundel.llm.tokenizer import Tokenizer
 from roundel.passes.engine.build_helpers import int32
@@ -45,7 +45,7 @@ class TextCalibration:
 
     def __init__(self, model: Model) -> None:
         vocabulary_size = model.main.outputs[0].static_shape[-1]
-        self._language = language = Language.read(model.metadata)
+        self._language = language = LanguageMetadata.read(model.metadata)
         self._tokenizer = Tokenizer(language.tokenizer_json())
         self._length = min(WINDOW, language.context)
         self.model = _with_context(model, language.context, self._length)
@@ -66,12 +66,12 @@ class TextCalibration:
         chosen = [windows[number * len(windows) // count].tokens for number in range(count)]
         return self._dataset(chosen)
 
-    def invented_samples(self) -> Dataset:
+    def synthetic_samples(self) -> Dataset:
         shape = _SYNTHETIC_WINDOWS, self._length
         drawn = np.random.default_rng(0).choice(
             len(self.token_frequencies), shape, p=self.token_frequencies
         )
-        return self._dataset([*self._tokenizer.opening, *row] for row in drawn.tolist())
+        return self._dataset([*self._tokenizer.start_tokens, *row] for row in drawn.tolist())
 
     def _dataset(self, windows: Iterable[Sequence[int]]) -> Dataset:
         chat, samples = self._chat_opening(), []
@@ -87,7 +87,7 @@ class TextCalibration:
         if self._language.chat_template:
             with suppress(RoundelError):
                 text = render_chat(self._language, [{"role": "user", "content": "Go on."}])
-                return self._tokenizer.encode(text, marked=False)[: self._length // 4]
+                return self._tokenizer.encode(text, add_special_tokens=False)[: self._length // 4]
         return []
 
 

@@ -1,4 +1,4 @@
-"""A conversation as the text that a model was trained on, by its chat template."""
+"""Renders a conversation as a prompt, by the model's Jinja chat template in a sandbox."""
 
 import json
 import re
@@ -10,16 +10,19 @@ from typing import Any, NoReturn
 
 from roundel.errors import InputError, ModelError, RoundelError
 from roundel.extras import require
-from roundel.llm.metadata import Language
+from roundel.llm.metadata import LanguageMetadata
 
 Messages = Sequence[Mapping[str, Any]]
 
-#: Of Python, in one rendering. A template is a program, and comes with a file.
+#: The most Python steps in one rendering. A template is a program from an untrusted file.
 MAX_STEPS = 5_000_000
 
 
-def render_chat(language: Language, messages: Messages, *, opens_reply: bool = True) -> str:
-    """Up to where the reply begins. Templates get the settings that `transformers` gives them."""
+def render_chat(language: LanguageMetadata, messages: Messages, *, opens_reply: bool = True) -> str:
+    """Returns the text up to where the reply begins.
+
+    Templates get the settings that `transformers` gives them.
+    """
     require("a chat template", "jinja2")
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -40,8 +43,8 @@ def render_chat(language: Language, messages: Messages, *, opens_reply: bool = T
         raise _faulty(f"fails: {error!s:.200}") from error
 
 
-def text_after_reply(language: Language) -> str:
-    """What the template writes after an assistant's message. Empty if it cannot write one."""
+def text_after_reply(language: LanguageMetadata) -> str:
+    """Returns what the template writes after an assistant's message, or "" if it cannot."""
     if not language.chat_template:
         return ""
     reply = "RoundelReply"
@@ -67,18 +70,18 @@ def _refuse(reason: object) -> NoReturn:
 
 
 def _to_json(value: object, **options: Any) -> str:
-    """Jinja's own escapes for HTML."""
+    """Replaces Jinja's own filter, which escapes for HTML."""
     return json.dumps(value, **{"ensure_ascii": False, **options})
 
 
 @contextmanager
 def _limited_steps() -> Iterator[None]:
-    left = MAX_STEPS
+    steps_left = MAX_STEPS
 
     def count(*_: object) -> Any:
-        nonlocal left
-        left -= 1
-        if left < 0:
+        nonlocal steps_left
+        steps_left -= 1
+        if steps_left < 0:
             raise _faulty(f"takes more than the limit of {MAX_STEPS:,} steps")
         return count
 

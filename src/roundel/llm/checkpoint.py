@@ -1,4 +1,4 @@
-"""The files of a Hugging Face checkpoint, in a folder or on the hub."""
+"""Reads the files of a Hugging Face checkpoint, from a folder or from the hub."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from roundel.files import reading
 from roundel.ir import Array
 from roundel.ir.dims import format_shape
 from roundel.llm import hub
-from roundel.llm.settings import Settings
+from roundel.llm.settings import JsonSettings
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -43,7 +43,7 @@ def names_checkpoint(source: str) -> bool:
 
 
 class Checkpoint:
-    """From the hub, the weights are only fetched once something asks for one."""
+    """A checkpoint's files. From the hub, the weights are only fetched when one is first read."""
 
     def __init__(self, source: str) -> None:
         require("converting a language model", "safetensors", "ml_dtypes")
@@ -68,16 +68,16 @@ class Checkpoint:
         except UnicodeDecodeError as error:
             raise FileError(f"{name} is not UTF-8 text") from error
 
-    def settings(self, name: str, *, optional: bool = False) -> Settings:
+    def settings(self, name: str, *, optional: bool = False) -> JsonSettings:
         if optional and not self.has(name):
-            return Settings(name, {})
-        return Settings.parse(name, self.content(name))
+            return JsonSettings(name, {})
+        return JsonSettings.parse(name, self.content(name))
 
     def has_weight(self, name: str) -> bool:
         return name in self._shards
 
     def weight(self, name: str, shape: tuple[int, ...]) -> Array:
-        """As float32."""
+        """Returns a weight as float32, after checking its shape."""
         # Teaches NumPy bfloat16.
         import ml_dtypes  # noqa: F401
 
@@ -98,12 +98,12 @@ class Checkpoint:
             return np.asarray(file.get_tensor(name), np.float32)
 
     def expect_all_taken(self) -> None:
-        """A tensor that the graph does not read is a sign of another architecture."""
-        left = [n for n in self._shards if n not in self._taken and not n.endswith(".inv_freq")]
-        if left:
-            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+        """Refuses a tensor that the graph has not read, which is a sign of another architecture."""
+        unread = [n for n in self._shards if n not in self._taken and not n.endswith(".inv_freq")]
+        if unread:
+            more = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
             raise UnsupportedError(
-                f"the architecture in config.json has no place for tensor {left[0]!r:.80}{more}"
+                f"the architecture in config.json has no place for tensor {unread[0]!r:.80}{more}"
             )
 
     @cached_property

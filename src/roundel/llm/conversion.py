@@ -1,4 +1,4 @@
-"""A checkpoint as a Circle model, with its tokenizer attached."""
+"""Converts a Hugging Face checkpoint to a Circle model, with its tokenizer attached."""
 
 import json
 
@@ -7,8 +7,8 @@ from roundel.ir import Model
 from roundel.llm.architecture import read_architecture
 from roundel.llm.checkpoint import Checkpoint
 from roundel.llm.graph import build_graph
-from roundel.llm.metadata import Language, pack_tokenizer
-from roundel.llm.settings import Settings
+from roundel.llm.metadata import LanguageMetadata, pack_tokenizer
+from roundel.llm.settings import JsonSettings
 from roundel.llm.tokenizer import Tokenizer
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -26,7 +26,7 @@ def convert_checkpoint(source: str, context: int | None = None) -> Model:
     return Model((graph,), description, metadata=language.entries)
 
 
-def _language(checkpoint: Checkpoint, config: Settings, context: int) -> Language:
+def _language(checkpoint: Checkpoint, config: JsonSettings, context: int) -> LanguageMetadata:
     definition = json.dumps(checkpoint.settings("tokenizer.json").entries, separators=(",", ":"))
     tokenizer = Tokenizer(definition)
     options = checkpoint.settings("tokenizer_config.json", optional=True)
@@ -37,10 +37,12 @@ def _language(checkpoint: Checkpoint, config: Settings, context: int) -> Languag
     if "eos_token" in special and (end := tokenizer.token(special["eos_token"])) is not None:
         stops.add(end)
     template = _chat_template(checkpoint, options)
-    return Language(context, tuple(sorted(stops)), template, special, pack_tokenizer(definition))
+    return LanguageMetadata(
+        context, tuple(sorted(stops)), template, special, pack_tokenizer(definition)
+    )
 
 
-def _special_tokens(options: Settings) -> dict[str, str]:
+def _special_tokens(options: JsonSettings) -> dict[str, str]:
     def piece(name: str) -> str:
         described = isinstance(options.get(name), dict)
         return options.section(name).text("content") if described else options.text(name)
@@ -48,10 +50,10 @@ def _special_tokens(options: Settings) -> dict[str, str]:
     return {name: piece(name) for name in _SPECIAL_TOKENS if options.get(name)}
 
 
-def _chat_template(checkpoint: Checkpoint, options: Settings) -> str:
+def _chat_template(checkpoint: Checkpoint, options: JsonSettings) -> str:
     if checkpoint.has("chat_template.jinja"):
         return checkpoint.text("chat_template.jinja")
     if not isinstance(listed := options.get("chat_template"), list):
         return options.text("chat_template", "")
-    named = (Settings(options.name, entry) for entry in listed if isinstance(entry, dict))
+    named = (JsonSettings(options.name, entry) for entry in listed if isinstance(entry, dict))
     return next((entry.text("template") for entry in named if entry.get("name") == "default"), "")

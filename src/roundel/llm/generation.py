@@ -1,4 +1,4 @@
-"""Writes a reply, token by token."""
+"""Generates a reply autoregressively, and streams its text token by token."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from time import perf_counter
@@ -21,8 +21,10 @@ def prompt_tokens(
     if sum(len(message["content"]) for message in messages) > MAX_PROMPT_CHARACTERS:
         raise InputError(f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters")
     if language.chat_template and not raw:
-        # The template writes the marks itself.
-        tokens = predictor.tokenizer.encode(render_chat(language, messages), marked=False)
+        # The template writes the special tokens itself.
+        tokens = predictor.tokenizer.encode(
+            render_chat(language, messages), add_special_tokens=False
+        )
     elif isinstance(prompt, str) and system is None:
         tokens = predictor.tokenizer.encode_start(prompt)
     else:
@@ -52,7 +54,9 @@ def _messages(prompt: object, system: object) -> Messages:
         )
     if system is not None and not isinstance(system, str):
         raise OptionError(f"system is {system!r:.60}, but must be text")
-    return [*([] if system is None else [{"role": "system", "content": system}]), *listed]
+    if system is None:
+        return list(listed)
+    return [{"role": "system", "content": system}, *listed]
 
 
 class Generation:
@@ -62,7 +66,7 @@ class Generation:
     """
 
     prompt_tokens: tuple[int, ...]
-    #: The reply's, without the token that stopped it.
+    #: The reply's tokens, without the token that stopped it.
     tokens: list[int]
     #: "end", "max_tokens" or "context", once it is complete.
     stop_reason: str | None
@@ -76,8 +80,8 @@ class Generation:
         self._prompt_seconds = self._step_seconds = 0.0
         self._steps = 0
         self._written: list[str] = []
-        most = None if max_tokens is None else whole_number("max_tokens", max_tokens, 0)
-        self._pieces = self._write(predictor, sampler, most)
+        token_limit = None if max_tokens is None else whole_number("max_tokens", max_tokens, 0)
+        self._pieces = self._generate(predictor, sampler, token_limit)
 
     def __iter__(self) -> Self:
         return self
@@ -100,7 +104,7 @@ class Generation:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """The first token comes with the prompt, so it does not count. Nor does a reader's time."""
+        """The decoding speed, without the prefill's token or the caller's time."""
         return self._steps / self._step_seconds if self._step_seconds else None
 
     def to_json(self) -> dict[str, Any]:
@@ -113,13 +117,15 @@ class Generation:
             "tokens_per_second": self.tokens_per_second,
         }
 
-    def _write(self, predictor: Predictor, sampler: Sampler, most: int | None) -> Iterator[str]:
+    def _generate(
+        self, predictor: Predictor, sampler: Sampler, token_limit: int | None
+    ) -> Iterator[str]:
         language, sequence = predictor.language, list(self.prompt_tokens)
         stop_tokens = {*language.stop_tokens, predictor.end_of_turn}
         decoder = predictor.tokenizer.stream(sequence)
         while True:
-            if len(self.tokens) == most or len(sequence) == language.context:
-                self.stop_reason = "max_tokens" if len(self.tokens) == most else "context"
+            if len(self.tokens) == token_limit or len(sequence) == language.context:
+                self.stop_reason = "max_tokens" if len(self.tokens) == token_limit else "context"
                 break
             began = perf_counter()
             token = sampler.pick(predictor.next_logits(sequence))

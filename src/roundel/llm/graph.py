@@ -1,4 +1,9 @@
-"""A Llama-family decoder as ordinary Circle operators. `docs/language-models.md` shows the form."""
+"""Builds a Llama-family decoder, with its KV caches, from ordinary Circle operators.
+
+One graph serves both prefill and decoding. It takes any number of tokens with their consecutive
+positions, writes their keys and values into the KV caches (`_Decoder.kv_cache`), and attends over
+the whole caches under a causal mask. `docs/language-models.md` shows the form.
+"""
 
 from collections.abc import Sequence
 
@@ -22,22 +27,24 @@ class _Decoder:
         self.sizes, self.checkpoint = architecture, checkpoint
         self.builder = GraphBuilder()
         self.add = self.builder.add
-        self.lists: dict[tuple[int, ...], Tensor] = {}
+        self.int32_constants: dict[tuple[int, ...], Tensor] = {}
         # The limit on one tensor also bounds the context, before anything that long is made.
-        self.cache("a layer's cache").check_limits()
+        self.cache_tensor("a layer's cache").check_limits()
 
         length, count = Symbol("seq").dim, Symbol("count").dim
         self.tokens = self.builder.input(DType.INT32, [1, length], name="tokens")
-        given = self.builder.input(DType.INT32, [1, length], name="positions")
+        raw_positions = self.builder.input(DType.INT32, [1, length], name="positions")
+        #: The indices of the tokens whose logits are wanted. Generation needs only the last one's.
         self.wanted = self.builder.input(DType.INT32, [count], name="wanted")
         rows = Tensor.constant("cache_rows", np.arange(architecture.context, dtype=np.int32))
         # Changes nothing, but faults on a position past the context.
-        positions = self.add("GATHER", rows, given, name="checked_positions")
-        self.sines, self.cosines = self.rotations(positions)
-        self.start = self.cache_start(positions)
+        positions = self.add("GATHER", rows, raw_positions, name="checked_positions")
+        self.sines, self.cosines = self.rope_tables(positions)
+        self.write_offset = self.cache_write_offset(positions)
         column = self.reshape(positions, [-1, 1], "position_column")
-        self.allowed = self.add("LESS_EQUAL", rows, column, dtype=DType.BOOL, name="allowed")
-        self.barred = Tensor.constant("barred", np.array(-np.inf, np.float32))
+        #: [tokens, context]: a token may attend to the cache rows up to its own position.
+        self.causal_mask = self.add("LESS_EQUAL", rows, column, dtype=DType.BOOL, name="allowed")
+        self.mask_value = Tensor.constant("barred", np.array(-np.inf, np.float32))
 
     def graph(self) -> Graph:
         sizes = self.sizes
@@ -52,6 +59,7 @@ class _Decoder:
         )
 
     def head(self, table: Tensor) -> Tensor:
+        """Returns the output head's weights, which are the embedding table if they are tied."""
         name, tied = "lm_head.weight", self.sizes.ties_embeddings
         if tied and not self.checkpoint.has_weight(name):
             return table
@@ -59,26 +67,31 @@ class _Decoder:
         repeats = tied and np.array_equal(own, np.asarray(table.value))
         return table if repeats else Tensor.constant(name, own)
 
-    def rotations(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def rope_tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the sines and cosines of the rotary position embedding (RoPE)."""
         real = self.add("CAST", positions, dtype=DType.FLOAT32, name="real_positions")
         frequencies = Tensor.constant("frequencies", np.tile(self.sizes.frequencies, 2))
-        steps = self.reshape(real, [1, -1, 1, 1], "steps")
-        angles = self.add("MUL", steps, frequencies, name="angles")
+        position_axis = self.reshape(real, [1, -1, 1, 1], "steps")
+        angles = self.add("MUL", position_axis, frequencies, name="angles")
         return self.add("SIN", angles, name="sines"), self.add("COS", angles, name="cosines")
 
-    def cache_start(self, positions: Tensor) -> Tensor:
+    def cache_write_offset(self, positions: Tensor) -> Tensor:
+        """Returns [0, 0, first position, 0], the index at which new rows enter each KV cache."""
         listed = self.reshape(positions, [-1], "position_list")
-        first = self.add("GATHER", listed, self.integers([0]), name="first_position")
-        pieces = self.integers([0, 0]), first, self.integers([0])
+        first = self.add("GATHER", listed, self.int32s([0]), name="first_position")
+        pieces = self.int32s([0, 0]), first, self.int32s([0])
         return self.add("CONCATENATION", *pieces, axis=0, name="cache_start")
 
     def layer(self, x: Tensor, name: str) -> Tensor:
         attended = self.attention(self.norm(x, f"{name}.input_layernorm"), f"{name}.self_attn")
         x = self.add("ADD", x, attended, name=f"{name}.attended")
-        fed = self.feed_forward(self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp")
-        return self.add("ADD", x, fed, name=f"{name}.output")
+        mlp_output = self.feed_forward(
+            self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp"
+        )
+        return self.add("ADD", x, mlp_output, name=f"{name}.output")
 
     def feed_forward(self, x: Tensor, name: str) -> Tensor:
+        """Adds the SwiGLU feed-forward block."""
         gate = self.project(x, f"{name}.gate_proj", self.sizes.intermediate_size)
         sigmoid = self.add("LOGISTIC", gate, name=f"{name}.sigmoid")
         silu = self.add("MUL", gate, sigmoid, name=f"{name}.silu")
@@ -87,44 +100,57 @@ class _Decoder:
         return self.project(gated, f"{name}.down_proj", self.sizes.hidden_size)
 
     def attention(self, x: Tensor, name: str) -> Tensor:
+        """Adds causal grouped-query attention over the layer's KV caches."""
         heads, kv_heads, size = self.sizes.heads, self.sizes.kv_heads, self.sizes.head_size
-        queries = self.rotated(self.split(x, f"{name}.q", heads), f"{name}.q")
-        keys = self.rotated(self.split(x, f"{name}.k", kv_heads), f"{name}.k")
-        values = self.split(x, f"{name}.v", kv_heads)
-        keys, values = self.cached(keys, f"{name}.k"), self.cached(values, f"{name}.v")
-        queries = self.swap(queries, f"{name}.q_by_head")
+        queries = self.apply_rope(self.project_heads(x, f"{name}.q", heads), f"{name}.q")
+        keys = self.apply_rope(self.project_heads(x, f"{name}.k", kv_heads), f"{name}.k")
+        values = self.project_heads(x, f"{name}.v", kv_heads)
+        keys, values = self.kv_cache(keys, f"{name}.k"), self.kv_cache(values, f"{name}.v")
+        queries = self.swap_tokens_and_heads(queries, f"{name}.q_by_head")
         grouped = [1, kv_heads, heads // kv_heads, -1, size]
         queries = self.reshape(queries, grouped, f"{name}.q_grouped")
         scores = self.add("BATCH_MATMUL", queries, keys, adjoint_rhs=True, name=f"{name}.scores")
-        choices = self.allowed, scores, self.barred
+        choices = self.causal_mask, scores, self.mask_value
         masked = self.add("SELECT_V2", *choices, dtype=DType.FLOAT32, name=f"{name}.masked")
-        shares = self.add("SOFTMAX", masked, beta=size**-0.5, name=f"{name}.shares")
-        mixed = self.add("BATCH_MATMUL", shares, values, name=f"{name}.mixed")
-        mixed = self.reshape(mixed, [1, heads, -1, size], f"{name}.mixed_by_head")
-        mixed = self.swap(mixed, f"{name}.mixed_by_token")
-        joined = self.reshape(mixed, [1, -1, heads * size], f"{name}.joined")
+        probabilities = self.add("SOFTMAX", masked, beta=size**-0.5, name=f"{name}.shares")
+        weighted = self.add("BATCH_MATMUL", probabilities, values, name=f"{name}.mixed")
+        weighted = self.reshape(weighted, [1, heads, -1, size], f"{name}.mixed_by_head")
+        weighted = self.swap_tokens_and_heads(weighted, f"{name}.mixed_by_token")
+        joined = self.reshape(weighted, [1, -1, heads * size], f"{name}.joined")
         return self.project(joined, f"{name}.o_proj", self.sizes.hidden_size)
 
-    def split(self, x: Tensor, stem: str, heads: int) -> Tensor:
+    def project_heads(self, x: Tensor, stem: str, heads: int) -> Tensor:
         projected = self.project(x, f"{stem}_proj", heads * self.sizes.head_size)
         return self.reshape(projected, [1, -1, heads, self.sizes.head_size], f"{stem}_heads")
 
-    def rotated(self, x: Tensor, stem: str) -> Tensor:
+    def apply_rope(self, x: Tensor, stem: str) -> Tensor:
         if self.sizes.normalizes_heads:
             x = self.norm(x, f"{stem}_norm")
         return self.add("ROPE", x, self.sines, self.cosines, name=f"{stem}_rotated")
 
-    def cache(self, name: str) -> Tensor:
+    def cache_tensor(self, name: str) -> Tensor:
         sizes = self.sizes
         return Tensor(name, DType.FLOAT32, (1, sizes.kv_heads, sizes.context, sizes.head_size))
 
-    def cached(self, new: Tensor, stem: str) -> Tensor:
-        """The whole cache with the new rows in it, and an axis for the queries of a group."""
-        handle, before = Tensor(f"{stem}_cache", DType.RESOURCE, ()), self.cache(f"{stem}_before")
-        new = self.swap(new, f"{stem}_by_head")
+    def kv_cache(self, new_rows: Tensor, stem: str) -> Tensor:
+        """Adds the KV cache update for a layer's new keys or values, and returns the whole cache.
+
+        The cache is a resource variable of [1, kv_heads, context, head_size], so it lasts from run
+        to run. It is read, the rows at the new tokens' positions are overwritten, and it is
+        assigned back; the compiler turns those three nodes into one write in place. Later rows may
+        be stale, but the causal mask hides them, so a new text needs no reset. The result has an
+        extra axis of 1, which broadcasts over the query heads that share a KV head.
+        """
+        handle, old_cache = (
+            Tensor(f"{stem}_cache", DType.RESOURCE, ()),
+            self.cache_tensor(f"{stem}_before"),
+        )
+        new_rows = self.swap_tokens_and_heads(new_rows, f"{stem}_by_head")
         self.builder.add_unchecked(make_node("VAR_HANDLE", [], handle, shared_name=handle.name))
-        self.builder.add_unchecked(make_node("READ_VARIABLE", [handle], before))
-        updated = self.add("DYNAMIC_UPDATE_SLICE", before, new, self.start, name=f"{stem}_updated")
+        self.builder.add_unchecked(make_node("READ_VARIABLE", [handle], old_cache))
+        updated = self.add(
+            "DYNAMIC_UPDATE_SLICE", old_cache, new_rows, self.write_offset, name=f"{stem}_updated"
+        )
         self.builder.add_unchecked(make_node("ASSIGN_VARIABLE", [handle, updated]))
         _, kv_heads, context, size = updated.static_shape
         return self.reshape(updated, [1, kv_heads, 1, context, size], f"{stem}_shared")
@@ -139,16 +165,17 @@ class _Decoder:
         gamma = self.weight(f"{name}.weight", x.static_shape[-1])
         return self.add("RMS_NORM", x, gamma, epsilon=self.sizes.epsilon, name=name)
 
-    def swap(self, x: Tensor, name: str) -> Tensor:
-        """Exchanges the axes of tokens and heads."""
-        return self.add("TRANSPOSE", x, self.integers([0, 2, 1, 3]), name=name)
+    def swap_tokens_and_heads(self, x: Tensor, name: str) -> Tensor:
+        return self.add("TRANSPOSE", x, self.int32s([0, 2, 1, 3]), name=name)
 
     def reshape(self, x: Tensor, shape: Sequence[int], name: str) -> Tensor:
-        return self.add("RESHAPE", x, self.integers(shape), name=name)
+        return self.add("RESHAPE", x, self.int32s(shape), name=name)
 
-    def integers(self, values: Sequence[int]) -> Tensor:
+    def int32s(self, values: Sequence[int]) -> Tensor:
         array: Array = np.array(values, np.int32)
-        return self.lists.setdefault(tuple(values), Tensor.constant(str(list(values)), array))
+        return self.int32_constants.setdefault(
+            tuple(values), Tensor.constant(str(list(values)), array)
+        )
 
     def weight(self, name: str, *shape: int) -> Tensor:
         Tensor(name, DType.FLOAT32, shape).check_limits()

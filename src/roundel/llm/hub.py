@@ -15,7 +15,7 @@ _FILE_SUFFIXES = (".circle", ".tflite", ".onnx", ".recipe", ".zip", ".json", ".i
 
 
 def is_name(source: str) -> bool:
-    """OWNER/MODEL, unless that is a path here or looks like a mistyped one."""
+    """Whether the source is OWNER/MODEL, and neither a local path nor like a mistyped one."""
     return (
         bool(_NAME.fullmatch(source))
         and not source.lower().endswith(_FILE_SUFFIXES)
@@ -24,7 +24,7 @@ def is_name(source: str) -> bool:
 
 
 def fetch_some(name: str, files: list[str]) -> Path:
-    """Those of some small files that the model has. Returns their folder."""
+    """Downloads whichever of these small files the model has, and returns their folder."""
     require("downloading a model", "huggingface_hub")
     from huggingface_hub import snapshot_download
     from tqdm.auto import tqdm

@@ -1,4 +1,7 @@
-"""What a language model carries beside its graph. `docs/language-models.md` gives the format."""
+"""Reads and writes a language model's metadata: its tokenizer, chat template and stop tokens.
+
+`docs/language-models.md` gives the format.
+"""
 
 import json
 import zlib
@@ -6,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from roundel.errors import FileError, ModelError, UnsupportedError
-from roundel.llm.settings import Settings
+from roundel.llm.settings import JsonSettings
 
 VERSION = 1
 SETTINGS_ENTRY = "roundel.language"
@@ -17,7 +20,7 @@ Entries = Iterable[tuple[str | None, bytes]]
 
 
 @dataclass(frozen=True)
-class Language:
+class LanguageMetadata:
     context: int
     stop_tokens: tuple[int, ...]
     #: Jinja text, or nothing for a model that only continues text.
@@ -28,14 +31,14 @@ class Language:
     packed_tokenizer: bytes = field(repr=False)
 
     @classmethod
-    def read(cls, entries: Entries) -> "Language":
+    def read(cls, entries: Entries) -> "LanguageMetadata":
         named = dict(entries)
         if SETTINGS_ENTRY not in named or TOKENIZER_ENTRY not in named:
             raise ModelError(
                 "the model has no tokenizer",
                 remedy="make a language model with: roundel convert OWNER/MODEL model.circle",
             )
-        settings = Settings.parse(f"the metadata {SETTINGS_ENTRY}", named[SETTINGS_ENTRY])
+        settings = JsonSettings.parse(f"the metadata {SETTINGS_ENTRY}", named[SETTINGS_ENTRY])
         if (version := settings.count("version")) > VERSION:
             raise UnsupportedError(
                 f"{settings.name} has version {version}, but this Roundel reads up to {VERSION}",

@@ -25,7 +25,7 @@ class PerplexityResult(WeightOnlyResult):
     text: TextComparison = field(kw_only=True)
 
     @property
-    def damage(self) -> str:
+    def accuracy_warning(self) -> str:
         before, after = self.text.perplexity
         if after <= _MAX_PERPLEXITY_RATIO * before:
             return ""
@@ -46,7 +46,7 @@ class TextWorkload(Workload):
 
     def calibration_set(self, model: Model, matrices: Sequence[Matrix]) -> CalibrationSet:
         text = TextCalibration(model)
-        samples = text.samples(self.data) if self.data else text.invented_samples()
+        samples = text.samples(self.data) if self.data else text.synthetic_samples()
         return CalibrationSet(
             text.model, samples, gives_logits=True, token_frequencies=text.token_frequencies
         )

@@ -1,4 +1,7 @@
-"""Picks the next token from its logits, in a few passes over them and with no sort."""
+"""Picks the next token: greedily, or by temperature and nucleus (top-p) sampling.
+
+Top-p is done by rejection sampling, in a few passes over the logits and with no sort.
+"""
 
 from math import isfinite
 
@@ -6,9 +9,10 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array
+from roundel.ir.dims import ceil_div
 from roundel.options import real_number, whole_number
 
-#: For a user who asks for chance, by a seed or a top-p, and does not say how much.
+#: For a user who asks for sampling, by a seed or a top-p, and gives no temperature.
 IMPLIED_TEMPERATURE = 0.8
 MAX_TEMPERATURE = 100
 _GREEDY_BELOW = 1e-6
@@ -35,7 +39,7 @@ class Sampler:
             raise ModelError(f"the model gave the logit {logits[best]}, so its weights are faulty")
         if self._temperature < _GREEDY_BELOW or self._top_p == 0:
             return best
-        weights = self._weigh(logits, best)
+        weights = self._unnormalized_probabilities(logits, best)
         token, total = self._draw(weights)
         # A token is in the nucleus if the likelier ones fall short of top-p. If it is not, the
         # nucleus lies among those, so the next draw is from them alone.
@@ -47,9 +51,9 @@ class Sampler:
             token = another
         return token
 
-    def _weigh(self, logits: Array, best: int) -> Array:
+    def _unnormalized_probabilities(self, logits: Array, best: int) -> Array:
         if len(self._weights) < len(logits):
-            self._weights = np.zeros(-(-len(logits) // _BLOCK) * _BLOCK, np.float32)
+            self._weights = np.zeros(ceil_div(len(logits), _BLOCK) * _BLOCK, np.float32)
         used = self._weights[: len(logits)]
         np.subtract(logits, logits[best], out=used)
         used.clip(_LEAST_EXPONENT * self._temperature, 0, out=used)
@@ -58,7 +62,7 @@ class Sampler:
         return self._weights
 
     def _draw(self, weights: Array) -> tuple[int, float]:
-        """A token, by way of its block, and the sum of the weights."""
+        """Draws a block and then a token in it. Also returns the sum of the weights."""
         blocks = weights.reshape(-1, _BLOCK)
         block, total = self._choose(np.einsum("ij->i", blocks))
         return block * _BLOCK + self._choose(blocks[block])[0], total

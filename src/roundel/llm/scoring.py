@@ -1,4 +1,4 @@
-"""How well a model predicts a text, and how far a second model's predictions are from its."""
+"""Scores a model on a text by perplexity, and compares two by KL divergence and top-1 match."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from roundel.errors import InputError, ModelError, OptionError
 from roundel.files import PathLike
 from roundel.ir import Array
 from roundel.llm.predictor import Predictor
-from roundel.llm.text import WINDOW, Window, text_windows
+from roundel.llm.text import WINDOW, TextWindow, text_windows
 from roundel.options import whole_number
 from roundel.progress import Progress
 
@@ -21,11 +21,11 @@ class TextComparison:
     #: How many tokens were predicted.
     tokens: int
     window: int
-    #: Of the first model and of the second.
+    #: The first model's perplexity, and the second's.
     perplexity: tuple[float, float]
     #: The mean of KL(first || second), in nats.
     kl_divergence: float
-    #: The share of places where both find the same token likeliest.
+    #: The fraction of positions where both find the same token likeliest.
     top1_match: float
 
     def to_json(self) -> dict[str, Any]:
@@ -46,13 +46,13 @@ def perplexity(
     limit: int | None = None,
     progress: Progress | None = None,
 ) -> float:
-    windows = _windows(predictor, path, _length(window, predictor.language.context), limit)
+    windows = _windows(predictor, path, _window_length(window, predictor.language.context), limit)
     total = 0.0
     with np.errstate(all="ignore"):
-        for stretch in _reported(windows, progress):
-            for logits, targets in predictor.predictions(stretch):
-                total += _surprise(_log_shares(logits), targets)
-        return float(np.exp(total / sum(len(stretch.targets) for stretch in windows)))
+        for text_window in _with_progress(windows, progress):
+            for logits, targets in predictor.predictions(text_window):
+                total += _negative_log_likelihood(_log_softmax(logits), targets)
+        return float(np.exp(total / sum(len(text_window.targets) for text_window in windows)))
 
 
 def compare_text(
@@ -64,7 +64,7 @@ def compare_text(
     limit: int | None = None,
     progress: Progress | None = None,
 ) -> TextComparison:
-    length = _length(window, min(first.language.context, second.language.context))
+    length = _window_length(window, min(first.language.context, second.language.context))
     windows = _windows(first, path, length, limit)
     vocabularies = {predictor.session.outputs[0].shape[-1] for predictor in (first, second)}
     if len(vocabularies) > 1 or (
@@ -74,18 +74,20 @@ def compare_text(
         raise InputError("the two models have different tokens, so they cannot be compared")
     totals = np.zeros(4)
     with np.errstate(all="ignore"):
-        for stretch in _reported(windows, progress):
-            both = zip(first.predictions(stretch), second.predictions(stretch), strict=True)
-            for (ours, targets), (theirs, _) in both:
-                totals += _measures(_log_shares(ours), _log_shares(theirs), targets)
-        count = sum(len(stretch.targets) for stretch in windows)
+        for text_window in _with_progress(windows, progress):
+            both = zip(first.predictions(text_window), second.predictions(text_window), strict=True)
+            for (first_logits, targets), (second_logits, _) in both:
+                totals += _comparison_sums(
+                    _log_softmax(first_logits), _log_softmax(second_logits), targets
+                )
+        count = sum(len(text_window.targets) for text_window in windows)
         before, after = np.exp(totals[:2] / count).tolist()
     divergence, matches = (totals[2:] / count).tolist()
-    # Rounding can leave a divergence of nothing just below zero.
+    # Rounding can leave a divergence of zero just below zero.
     return TextComparison(count, length, (before, after), max(divergence, 0.0), matches)
 
 
-def _length(window: int | None, context: int) -> int:
+def _window_length(window: int | None, context: int) -> int:
     if window is None:
         return min(WINDOW, context)
     if whole_number("window", window, 1) > context:
@@ -93,32 +95,39 @@ def _length(window: int | None, context: int) -> int:
     return int(window)
 
 
-def _windows(predictor: Predictor, path: PathLike, length: int, limit: int | None) -> list[Window]:
+def _windows(
+    predictor: Predictor, path: PathLike, length: int, limit: int | None
+) -> list[TextWindow]:
     count = None if limit is None else whole_number("limit", limit, 1)
     return text_windows(predictor.tokenizer, path, length)[:count]
 
 
-def _reported(windows: list[Window], progress: Progress | None) -> Iterator[Window]:
+def _with_progress(windows: list[TextWindow], progress: Progress | None) -> Iterator[TextWindow]:
     for done, window in enumerate(windows, 1):
         yield window
         if progress:
             progress(done / len(windows))
 
 
-def _log_shares(logits: Array) -> Array:
-    """In place."""
+def _log_softmax(logits: Array) -> Array:
+    """Overwrites the logits, since they are large."""
     logits -= logits.max(axis=1, keepdims=True)
     logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
     return logits
 
 
-def _surprise(log_shares: Array, targets: Array) -> float:
-    if targets.max(initial=0) >= log_shares.shape[1]:
+def _negative_log_likelihood(log_probabilities: Array, targets: Array) -> float:
+    if targets.max(initial=0) >= log_probabilities.shape[1]:
         raise ModelError(f"the text has token {targets.max()}, for which the model has no logit")
-    return -float(log_shares[np.arange(len(targets)), targets].sum(dtype=np.float64))
+    return -float(log_probabilities[np.arange(len(targets)), targets].sum(dtype=np.float64))
 
 
-def _measures(first: Array, second: Array, targets: Array) -> tuple[float, ...]:
+def _comparison_sums(first: Array, second: Array, targets: Array) -> tuple[float, ...]:
     divergence = (np.exp(first) * (first - second)).sum(axis=1).sum(dtype=np.float64)
     matches = np.count_nonzero(first.argmax(axis=1) == second.argmax(axis=1))
-    return _surprise(first, targets), _surprise(second, targets), float(divergence), float(matches)
+    return (
+        _negative_log_likelihood(first, targets),
+        _negative_log_likelihood(second, targets),
+        float(divergence),
+        float(matches),
+    )

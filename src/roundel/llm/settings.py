@@ -1,4 +1,4 @@
-"""A JSON object whose entries are checked as they are read."""
+"""Reads the entries of a JSON object, and checks the type of each."""
 
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -10,14 +10,14 @@ _LARGEST_COUNT = 2**31 - 1
 _LARGEST_NUMBER = 1e30
 
 
-class Settings:
-    """An entry that is null counts as left out."""
+class JsonSettings:
+    """A JSON object with a name for error messages. A null entry counts as left out."""
 
     def __init__(self, name: str, entries: Mapping[str, Any]) -> None:
         self.name, self.entries = name, entries
 
     @classmethod
-    def parse(cls, name: str, content: bytes) -> "Settings":
+    def parse(cls, name: str, content: bytes) -> "JsonSettings":
         with located(name):
             entries = parse_json(content)
         if not isinstance(entries, dict):
@@ -28,9 +28,9 @@ class Settings:
         value = self.entries.get(key)
         return default if value is None else value
 
-    def reject(self, key: str, wanted: str) -> NoReturn:
+    def reject(self, key: str, expected: str) -> NoReturn:
         found = "missing" if self.get(key) is None else f"{self.get(key)!r:.40}"
-        raise ModelError(f"{self.name}: {key} is {found}, but must be {wanted}")
+        raise ModelError(f"{self.name}: {key} is {found}, but must be {expected}")
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
@@ -57,15 +57,15 @@ class Settings:
         return value
 
     def tokens(self, key: str) -> list[int]:
-        """One token's number, or a list of them."""
+        """Reads an entry that is one token ID or a list of them."""
         value = self.get(key, [])
         listed = value if isinstance(value, list) else [value]
         if any(type(token) is not int for token in listed):
             self.reject(key, "a token's number, or a list of them")
         return listed
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "JsonSettings":
         value = self.get(key, {})
         if not isinstance(value, dict):
             self.reject(key, "an object")
-        return Settings(f"{self.name}: {key}", value)
+        return JsonSettings(f"{self.name}: {key}", value)

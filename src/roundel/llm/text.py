@@ -1,4 +1,4 @@
-"""A text file as inputs for a language model, to calibrate or to judge it."""
+"""Cuts a text file into windows of tokens, on which a language model is calibrated or scored."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -15,11 +15,11 @@ MAX_TEXT_BYTES = 32 << 20
 WINDOW = 512
 
 
-class Window(NamedTuple):
+class TextWindow(NamedTuple):
     """A stretch of text that the model reads from position 0."""
 
     tokens: list[int]
-    #: What follows each of the last tokens. Only a mark for the start is left without one.
+    #: The token that follows each of the last tokens. Only a start token has no target.
     targets: list[int]
 
 
@@ -36,7 +36,7 @@ def read_text(path: PathLike) -> str:
             f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB", remedy="give a part of it"
         )
     not_text = FileError(f"{path} is not UTF-8 text", remedy="save it as UTF-8")
-    # UTF-16 without its mark is valid UTF-8, but full of zeros.
+    # UTF-16 without a byte order mark is valid UTF-8, but full of zeros.
     if b"\0" in content:
         raise not_text
     try:
@@ -45,18 +45,21 @@ def read_text(path: PathLike) -> str:
         raise not_text from error
 
 
-def text_windows(tokenizer: Tokenizer, path: PathLike, length: int) -> list[Window]:
-    """Windows of at most `length` tokens, which between them predict all but the text's first."""
-    text, opening = read_text(path), tokenizer.opening
-    step = length - len(opening)
+def text_windows(tokenizer: Tokenizer, path: PathLike, length: int) -> list[TextWindow]:
+    """Returns windows of at most `length` tokens.
+
+    Together they predict all but the text's first token.
+    """
+    text, start_tokens = read_text(path), tokenizer.start_tokens
+    step = length - len(start_tokens)
     if step < 1:
-        raise OptionError(f"a window of {length} has no room for text after the mark of its start")
+        raise OptionError(f"a window of {length} has no room for text after its start token")
     with located(path):
-        tokens = tokenizer.encode(text, marked=False)
+        tokens = tokenizer.encode(text, add_special_tokens=False)
         # Each window gets the start token, so the text's own would make two.
-        if tokens[: len(opening)] == opening:
-            del tokens[: len(opening)]
+        if tokens[: len(start_tokens)] == start_tokens:
+            del tokens[: len(start_tokens)]
         if len(tokens) < 2 or text.isspace():
             raise InputError("it has too little text", remedy="give at least a few sentences")
     stretches = (tokens[start : start + step + 1] for start in range(0, len(tokens) - 1, step))
-    return [Window(opening + stretch[:-1], stretch[1:]) for stretch in stretches]
+    return [TextWindow(start_tokens + stretch[:-1], stretch[1:]) for stretch in stretches]

@@ -1,4 +1,4 @@
-"""Text to tokens and back."""
+"""Turns text into tokens and back, with the `tokenizers` library."""
 
 import json
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from roundel.extras import require
 
 MAX_TOKENS = 1 << 24
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-#: In bytes, and so in tokens.
+#: The longest UTF-8 character in bytes, and so in tokens.
 _LONGEST_CHARACTER = 4
 
 
-def _expect_modest_numbers(vocabulary: object) -> None:
+def _check_token_ids(vocabulary: object) -> None:
     """The library makes room for every token up to the highest."""
     if isinstance(vocabulary, dict) and max(vocabulary.values(), default=0) >= MAX_TOKENS:
         raise ValueError(f"a token's number passes the limit of {MAX_TOKENS:,}")
@@ -28,7 +28,7 @@ class Tokenizer:
 
         try:
             entries = json.loads(definition)
-            _expect_modest_numbers(entries["model"]["vocab"])
+            _check_token_ids(entries["model"]["vocab"])
             self._added = [str(token["content"]) for token in entries.get("added_tokens") or ()]
             loaded: Any = tokenizers.Tokenizer.from_str(definition)
             if hasattr(loaded, "compile"):
@@ -46,18 +46,21 @@ class Tokenizer:
         number: int | None = self._loaded.token_to_id(piece)
         return number
 
-    def encode(self, text: str, *, marked: bool = True) -> list[int]:
-        """`marked` adds what the model expects around a text, such as a token for its start."""
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Returns a text's tokens.
+
+        The special ones are those, such as BOS, that surround a text.
+        """
         try:
             text.encode()
-            return list(self._loaded.encode(text, add_special_tokens=marked).ids)
+            return list(self._loaded.encode(text, add_special_tokens=add_special_tokens).ids)
         except Exception as error:
             raise InputError(f"the text cannot be tokenized: {error!s:.200}") from error
 
     def encode_start(self, text: str) -> list[int]:
-        """A text to continue: one start token, if the model expects any, and no end token."""
-        opening, tokens = self.opening, self.encode(text, marked=False)
-        return tokens if tokens[: len(opening)] == opening else opening + tokens
+        """Encodes a text to continue, with any start token once and no end token."""
+        start_tokens, tokens = self.start_tokens, self.encode(text, add_special_tokens=False)
+        return tokens if tokens[: len(start_tokens)] == start_tokens else start_tokens + tokens
 
     def leading_added_token(self, text: str) -> int | None:
         """The added token, such as `<|im_end|>`, with which the text starts."""
@@ -68,36 +71,37 @@ class Tokenizer:
         return str(self._loaded.decode(list(tokens), skip_special_tokens=True))
 
     @property
-    def opening(self) -> list[int]:
-        """What the model expects before a text."""
-        marked, plain = self.encode("a"), self.encode("a", marked=False)
-        return marked[: marked.index(plain[0])] if plain else []
+    def start_tokens(self) -> list[int]:
+        """The special tokens, such as BOS, that the model expects before a text."""
+        special, plain = self.encode("a"), self.encode("a", add_special_tokens=False)
+        return special[: special.index(plain[0])] if plain else []
 
-    def stream(self, before: Sequence[int]) -> "Decoder":
-        return Decoder(self, before)
+    def stream(self, before: Sequence[int]) -> "StreamingDetokenizer":
+        return StreamingDetokenizer(self, before)
 
 
-class Decoder:
+class StreamingDetokenizer:
     """Gives text as its tokens come. A token may end in the middle of a character."""
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
         self._decode = tokenizer.decode
-        #: Tokens whose text is out. Some decoders drop a space at the very start, so the next
+        #: Tokens whose text has been emitted. Some decoders drop a space at the very start, so the
+        #: next
         #: tokens are decoded behind these.
-        self._shown = list(before[-1:])
+        self._emitted = list(before[-1:])
         for token in reversed(before[-_LONGEST_CHARACTER:-1]):
-            if self._decode(self._shown).startswith(_UNFINISHED):
-                self._shown.insert(0, token)
-        self._waiting: list[int] = []
+            if self._decode(self._emitted).startswith(_UNFINISHED):
+                self._emitted.insert(0, token)
+        self._pending: list[int] = []
 
     def step(self, token: int) -> str:
-        self._waiting.append(token)
+        self._pending.append(token)
         text = self.rest()
         if not text or text.endswith(_UNFINISHED):
             return ""
-        self._shown, self._waiting = self._waiting, []
+        self._emitted, self._pending = self._pending, []
         return text
 
     def rest(self) -> str:
-        shown, whole = self._decode(self._shown), self._decode(self._shown + self._waiting)
-        return whole[len(shown) :] if whole.startswith(shown) else self._decode(self._waiting)
+        shown, whole = self._decode(self._emitted), self._decode(self._emitted + self._pending)
+        return whole[len(shown) :] if whole.startswith(shown) else self._decode(self._pending)

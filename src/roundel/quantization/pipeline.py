@@ -1,4 +1,9 @@
-"""From a float model and samples to a quantized model and its error."""
+"""Turns a float model and samples into an integer model, and measures its error.
+
+The model is unpacked to plain floats, optimized, and its channels are equalized. A `Quantizer` then
+gathers statistics from the samples, from which it makes a model in any mix of types without running
+anything; the mixed-precision searches call that.
+"""
 
 import warnings
 from concurrent.futures import Executor
@@ -25,9 +30,9 @@ from roundel.quantization.ptq.convert import Quantized, apply
 from roundel.quantization.ptq.equalization import equalize
 from roundel.quantization.ptq.quantizer import Builder
 from roundel.quantization.result import (
-    MOST_JUDGED_SAMPLES,
+    MAX_EVALUATION_SAMPLES,
     QuantizationResult,
-    judge,
+    evaluate,
     relative_error,
 )
 from roundel.quantization.scheme import Scheme
@@ -56,7 +61,10 @@ def quantize(
     *,
     type_is_free: bool = False,
 ) -> QuantizationResult:
-    """Warns if the result is ruined. If the `type_is_free`, it falls back to w8 instead."""
+    """Returns the quantized model, and warns if its accuracy is ruined.
+
+    With `type_is_free`, which says that the user named no type, it falls back to w8 instead.
+    """
     options.check(scheme)
     plain = with_distinct_names(to_float(original))
     given = data if isinstance(data, Data) else Data(data)
@@ -65,11 +73,11 @@ def quantize(
     dataset, stages = open_data(data, ActivationProbe(plain).inputs), stages_of(progress)
     outcome = _calibrated(plain, dataset, scheme, options, executor, stages)
     # An error on random samples says nothing of real ones.
-    if outcome.damage and type_is_free and not isinstance(given.source, RandomSource):
+    if outcome.accuracy_warning and type_is_free and not isinstance(given.source, RandomSource):
         return _fall_back(plain, dataset, outcome, options, executor, stages)
-    if outcome.damage:
+    if outcome.accuracy_warning:
         warnings.warn(
-            f"quantization has ruined the model: {outcome.damage}; "
+            f"quantization has ruined the model: {outcome.accuracy_warning}; "
             "see where with `roundel diff`, and try "
             + ("the default method" if options.is_one else "a wider type")
             + " or an error budget",
@@ -90,10 +98,10 @@ def _calibrated(
     if options.wants(options.equalize) and scheme.to in ("int8", "uint8"):
         model = equalize(model, dataset, scheme, executor, stages(0, 0.15))
     builder = Builder(model, dataset, scheme, options, executor, stages)
-    judged = dataset.spread(MOST_JUDGED_SAMPLES)
+    judged = dataset.spread(MAX_EVALUATION_SAMPLES)
     scheme = _searched(builder, plain, judged, options, stages(0.85, 0.95))
     quantized = builder.build(scheme)
-    comparison = judge(plain, quantized.model, judged, executor, stages(0.85, 1))
+    comparison = evaluate(plain, quantized.model, judged, executor, stages(0.85, 1))
     return _outcome(model, quantized, scheme, comparison)
 
 
@@ -105,14 +113,17 @@ def _fall_back(
     executor: Executor | None,
     stages: Stages,
 ) -> QuantizationResult:
-    """Dynamic-range quantization has no calibrated scales for an outlier to stretch."""
+    """Falls back to w8.
+
+    Dynamic-range quantization has no calibrated scales for an outlier to stretch.
+    """
     outcome = _calibrated(plain, dataset, Scheme.of("w8"), options, executor, stages)
-    if outcome.damage:
+    if outcome.accuracy_warning:
         raise OptionError(
-            f"int8 ruins the model, since {ruined.damage}, and so does w8",
+            f"int8 ruins the model, since {ruined.accuracy_warning}, and so does w8",
             remedy="keep the fragile layers wide with --budget 0.05, or insist with --to int8",
         )
-    return replace(outcome, int8_damage=ruined.damage)
+    return replace(outcome, int8_accuracy_warning=ruined.accuracy_warning)
 
 
 def _has_ranges(model: Model) -> bool:

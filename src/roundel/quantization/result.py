@@ -1,4 +1,4 @@
-"""A quantized model with its error, and the verdict on that."""
+"""Holds a quantized model with its measured error, and decides whether its accuracy is ruined."""
 
 import warnings
 from collections.abc import Mapping
@@ -15,39 +15,41 @@ from roundel.ir import DType, Model, Node
 from roundel.progress import Progress
 from roundel.quantization.scheme import Scheme
 
-MOST_JUDGED_SAMPLES = 256
-_RUINOUS_ERROR = 0.3
+MAX_EVALUATION_SAMPLES = 256
+_MAX_RELATIVE_ERROR = 0.3
 #: Logits may share a large offset, beside which any error is small. They are ruined all the same
-#: if the winner mostly changes, and the error is this share of their range.
-_RUINOUS_SHARE_OF_RANGE = 0.03
+#: if the top-1 class mostly changes, and the error is this fraction of their range.
+_MAX_ERROR_OF_RANGE = 0.03
 
 
 @dataclass(frozen=True)
 class QuantizationResult:
     model: Model
-    #: With the layers that a search has chosen.
+    #: The scheme that was applied, with any layers that a search has chosen.
     scheme: Scheme | None = None
-    #: Each with the reason.
+    #: The layers that stay float, each with the reason.
     left_float: Mapping[Node, str] = field(default_factory=dict)
     #: The layers whose type is not the scheme's own, by request or by search.
     layers: Mapping[Node, DType] = field(default_factory=dict)
-    #: With the original, on the samples or a part of them.
+    #: The comparison with the original, on the samples or a part of them.
     comparison: Comparison | None = None
     #: What int8 did to the model, if that is why it has another type.
-    int8_damage: str = ""
+    int8_accuracy_warning: str = ""
 
     @property
     def ruined(self) -> list[Difference]:
-        # The brightest pixel of a mask or an image is no answer, as the winning class is.
+        # The brightest pixel of a mask or an image is no answer, as the top-1 class is.
         images = {t.name for t in self.model.main.outputs if sum(n != 1 for n in t.shape[1:]) > 1}
         outputs = self.comparison.outputs if self.comparison else ()
         return [
-            found for found in outputs if _is_ruined(found, has_winner=found.name not in images)
+            found
+            for found in outputs
+            if _is_ruined(found, is_classification=found.name not in images)
         ]
 
     @property
-    def damage(self) -> str:
-        """In words, if it is ruinous."""
+    def accuracy_warning(self) -> str:
+        """A description of the accuracy loss if the model is ruined, and otherwise empty."""
         worst = max(self.ruined, key=relative_error, default=None)
         return f"output {worst.name!r} is off by {relative_error(worst):.0%}" if worst else ""
 
@@ -73,15 +75,18 @@ class QuantizationResult:
                 for output in (found.outputs if found else ())
             ],
             "accuracy": found and found.accuracy,
-            "ruined": bool(self.damage),
-            "int8_rejected": self.int8_damage or None,
+            "ruined": bool(self.accuracy_warning),
+            "int8_rejected": self.int8_accuracy_warning or None,
         }
 
 
-def judge(
+def evaluate(
     original: Model, quantized: Model, data: Dataset, executor: Executor | None, progress: Progress
 ) -> Comparison | None:
-    """Outputs that have no measurable error, such as labels, are no reason to lose the model."""
+    """Compares the models' outputs.
+
+    It only warns if they have no measurable error, as labels don't.
+    """
     try:
         return compare(
             original, quantized, data, layers=False, executor=executor, progress=progress
@@ -92,12 +97,12 @@ def judge(
 
 
 def relative_error(output: Difference) -> float:
-    """The error's root mean square, over that of the original's values."""
+    """Returns the error's root mean square, over that of the original's values."""
     return inf if isnan(output.sqnr) else float(10 ** (-output.sqnr / 20))
 
 
-def _is_ruined(output: Difference, *, has_winner: bool) -> bool:
+def _is_ruined(output: Difference, *, is_classification: bool) -> bool:
     low, high = output.first_range
-    is_noisy = sqrt(output.mse) > _RUINOUS_SHARE_OF_RANGE * (high - low)
-    is_reordered = has_winner and output.top1_match is not None and output.top1_match < 0.5
-    return relative_error(output) > _RUINOUS_ERROR or (is_noisy and is_reordered)
+    is_noisy = sqrt(output.mse) > _MAX_ERROR_OF_RANGE * (high - low)
+    is_reordered = is_classification and output.top1_match is not None and output.top1_match < 0.5
+    return relative_error(output) > _MAX_RELATIVE_ERROR or (is_noisy and is_reordered)

@@ -74,13 +74,16 @@ def _grid_of(x: Tensor) -> QParams | None:
 class _Probe:
     node: Node
     place: int
-    grid: QParams | None
+    qparams: QParams | None
 
     def moments(self, patches: Patches, sampled: list[Array]) -> Moments:
         rows = np.concatenate(sampled, axis=2)
         drift = np.zeros_like(rows[:, :, :1])
-        if self.grid:
-            step, (least, most) = self.grid.scales[0], self.grid.limits - self.grid.zero_points
+        if self.qparams:
+            step, (least, most) = (
+                self.qparams.scales[0],
+                self.qparams.limits - self.qparams.zero_points,
+            )
             stored = np.clip(np.rint(rows / step), int(least), int(most)) * step
             rows, drift = stored, stored - rows
         return Moments(

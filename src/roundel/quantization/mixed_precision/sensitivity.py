@@ -95,8 +95,8 @@ class _Probe:
 
     def _round_weights(self, node: Node, layer: WeightedLayer, source: Source) -> Node:
         stored, bias = self._adjustments.get(node.outputs[0], Adjustment())
-        stored = layer.grid.round(layer.weights) if stored is None else stored
-        for name, value in (("weights", layer.grid.real(stored)), ("bias", bias)):
+        stored = layer.qparams.round(layer.weights) if stored is None else stored
+        for name, value in (("weights", layer.qparams.real(stored)), ("bias", bias)):
             if value is not None and (exact := input_named(node, name)):
                 rounded = Tensor.constant(exact.name, value.reshape(exact.static_shape))
                 node = with_inputs(node, **{name: self._either(source, rounded, exact)})

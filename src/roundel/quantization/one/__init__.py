@@ -1,0 +1,1 @@
+"""Implements ONE's other quantizer commands: requantization, fake quantization and QDQ import."""

@@ -24,28 +24,36 @@ _QUANTIZE, _DEQUANTIZE = "ONNXQuantizeLinear", "ONNXDequantizeLinear"
 
 def quantize_onnx_fq_model(model: Model) -> Model:
     """The pairs go, and the tensors before them take their parameters. Others stay float."""
-    grids: dict[Tensor, QParams] = {}
-    model = rebuilt(model, [_without_pairs(graph, grids) for graph in model.graphs], {})
+    trained_qparams: dict[Tensor, QParams] = {}
+    model = rebuilt(model, [_without_pairs(graph, trained_qparams) for graph in model.graphs], {})
     nodes = [node for graph in model.graphs for node in graph.nodes]
     for node in nodes:
         source = next(iter(floats_in(node.operands)), None)
-        if (copies_values(node) or node.op == MaxPool2D.name) and source in grids:
-            grids = dict.fromkeys(node.outputs, grids[source]) | grids
-    ranges = {t: (g.ends[0].item(), g.ends[1].item()) for t, g in grids.items() if t.data is None}
+        if (copies_values(node) or node.op == MaxPool2D.name) and source in trained_qparams:
+            trained_qparams = dict.fromkeys(node.outputs, trained_qparams[source]) | trained_qparams
+    ranges = {
+        t: (g.ends[0].item(), g.ends[1].item())
+        for t, g in trained_qparams.items()
+        if t.data is None
+    }
     if not ranges:
         raise UnsupportedError(f"the model has no {_QUANTIZE} that an {_DEQUANTIZE} follows")
     layers = tuple(
-        Layer(node.outputs, grid.dtype, None if grid.dtype is DType.INT16 else _granularity(node))
+        Layer(
+            node.outputs,
+            qparams.dtype,
+            None if qparams.dtype is DType.INT16 else _granularity(node),
+        )
         for node in nodes
-        if node.outputs and (grid := grids.get(node.outputs[0]))
+        if node.outputs and (qparams := trained_qparams.get(node.outputs[0]))
     )
     inputs, outputs = (
-        tuple(grids[t].dtype if t in ranges else DType.FLOAT32 for t in side)
+        tuple(trained_qparams[t].dtype if t in ranges else DType.FLOAT32 for t in side)
         for side in (model.main.inputs, model.main.outputs)
     )
-    ((usual, _),) = Counter(grids[tensor].dtype for tensor in ranges).most_common(1)
+    ((usual, _),) = Counter(trained_qparams[tensor].dtype for tensor in ranges).most_common(1)
     return apply(
-        model, ranges, Scheme(str(usual), "channel", inputs, outputs, layers), {}, grids
+        model, ranges, Scheme(str(usual), "channel", inputs, outputs, layers), {}, trained_qparams
     ).model
 
 
@@ -55,8 +63,8 @@ def _granularity(node: Node) -> str:
     return "channel" if has_channel_scales else "layer"
 
 
-def _without_pairs(graph: Graph, grids: dict[Tensor, QParams]) -> Graph:
-    """Constants become floats that carry their parameters. Adds each single scale to `grids`."""
+def _without_pairs(graph: Graph, trained_qparams: dict[Tensor, QParams]) -> Graph:
+    """Makes constants floats that carry their parameters, and records each per-tensor scale."""
     before: dict[Tensor, tuple[Tensor, QParams]] = {}
     moved: dict[Tensor, Tensor] = {}
     nodes = []
@@ -66,10 +74,10 @@ def _without_pairs(graph: Graph, grids: dict[Tensor, QParams]) -> Graph:
             if node.custom_code == _QUANTIZE:
                 before[node.outputs[0]] = node.operands[0], _grid(node)
             elif node.custom_code == _DEQUANTIZE:
-                source, grid = _source(node, before)
+                source, qparams = _source(node, before)
                 moved[node.outputs[0]] = source
-                if grid.scales.size == 1:
-                    grids.setdefault(source, grid)
+                if qparams.scales.size == 1:
+                    trained_qparams.setdefault(source, qparams)
             elif not before.keys().isdisjoint(node.operands):
                 raise UnsupportedError(f"it reads what an {_QUANTIZE} gives, in place of floats")
             elif node.op in (Transpose.name, Reshape.name) and all(map(is_constant, node.operands)):
@@ -102,18 +110,18 @@ def _grid(node: Node) -> QParams:
 
 def _source(node: Node, before: dict[Tensor, tuple[Tensor, QParams]]) -> tuple[Tensor, QParams]:
     """The float tensor that an ONNXDequantizeLinear stands for."""
-    grid, stored = _grid(node), node.operands[0]
-    source, earlier = before.get(stored, (stored, grid))
+    qparams, stored = _grid(node), node.operands[0]
+    source, earlier = before.get(stored, (stored, qparams))
     if is_constant(source):
         values = value_of(source) if source is stored else earlier.round(value_of(source))
         # Only uint8 weights have any use for a zero point.
-        zero_points = grid.zero_points + 128 * (grid.dtype is DType.INT8)
-        carried = Quantization.of(grid.scales, zero_points, grid.axis)
-        return Tensor.constant(source.name, grid.real(values), carried), grid
-    if source is stored or earlier.key != grid.key:
+        zero_points = qparams.zero_points + 128 * (qparams.dtype is DType.INT8)
+        carried = Quantization.of(qparams.scales, zero_points, qparams.axis)
+        return Tensor.constant(source.name, qparams.real(values), carried), qparams
+    if source is stored or earlier.key != qparams.key:
         raise UnsupportedError(f"it does not follow an {_QUANTIZE} with the same parameters")
-    if grid.scales.size > 1 or grid.dtype not in QUANTIZED_TYPES:
+    if qparams.scales.size > 1 or qparams.dtype not in QUANTIZED_TYPES:
         raise UnsupportedError(
-            f"an activation cannot be {grid.dtype} with {grid.scales.size} scales"
+            f"an activation cannot be {qparams.dtype} with {qparams.scales.size} scales"
         )
-    return source, grid
+    return source, qparams

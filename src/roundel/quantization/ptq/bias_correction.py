@@ -20,14 +20,14 @@ def adjusted(
     layer: WeightedLayer, exact: Array, moments: Moments, *, rounding: bool, bias: bool
 ) -> Adjustment:
     """`exact` are the weights before any clipping."""
-    patches, grid, count = moments.patches, layer.grid, moments.count
+    patches, qparams, count = moments.patches, layer.qparams, moments.count
     if not np.isfinite(moments.products).all():
         return Adjustment()
-    stored, weights = grid.round(exact), patches.matrices(exact)
-    if rounding and grid.limits[1] < 256:
+    stored, weights = qparams.round(exact), patches.matrices(exact)
+    if rounding and qparams.limits[1] < 256:
         along = [-1] + [1] * (exact.ndim - 1 - layer.axis)
-        steps, zero_points = grid.scales.reshape(along), grid.zero_points.reshape(along)
-        least, greatest = (patches.matrices(limit - zero_points) for limit in grid.limits)
+        steps, zero_points = qparams.scales.reshape(along), qparams.zero_points.reshape(along)
+        least, greatest = (patches.matrices(limit - zero_points) for limit in qparams.limits)
         centred = round_to_integers(
             weights,
             moments.products,
@@ -36,10 +36,10 @@ def adjusted(
             greatest,
             damping=_LEAST_DAMPING + _SCARCITY_DAMPING * weights.shape[-1] / count,
         )
-        stored = grid.clamped(patches.weights(centred) + zero_points)
+        stored = qparams.clamped(patches.weights(centred) + zero_points)
     if not bias:
         return Adjustment(stored)
-    errors = patches.matrices(grid.real(stored)) - weights
+    errors = patches.matrices(qparams.real(stored)) - weights
     shift = patches.response(errors, moments.sums / count)
     shift += patches.response(weights, _significant_drift(moments))
     return Adjustment(stored, np.asarray(layer.bias - shift, np.float32))
@@ -54,14 +54,16 @@ def _significant_drift(moments: Moments) -> Array:
 
 def clipped(layer: WeightedLayer, moments: Moments) -> Array:
     """The weights, cut to where finer steps gain more than the outliers lose."""
-    patches, weights, grid = moments.patches, layer.weights, layer.grid
+    patches, weights, qparams = moments.patches, layer.weights, layer.qparams
     energy = np.einsum("...ii->...i", moments.products).astype(np.float64)
     errors = []
     for share in _CLIPPING_TRIALS:
-        finer = replace(grid, scales=grid.scales * share)
+        finer = replace(qparams, scales=qparams.scales * share)
         lost = np.square(finer.real(finer.round(weights)) - weights)
         errors.append(patches.response(patches.matrices(lost), energy))
-    totals = np.array(errors) if grid.scales.size > 1 else np.sum(errors, axis=1, keepdims=True)
-    ends = grid.scales * _CLIPPING_TRIALS[np.nan_to_num(totals).argmin(axis=0)] * grid.limits[1]
+    totals = np.array(errors) if qparams.scales.size > 1 else np.sum(errors, axis=1, keepdims=True)
+    ends = (
+        qparams.scales * _CLIPPING_TRIALS[np.nan_to_num(totals).argmin(axis=0)] * qparams.limits[1]
+    )
     ends = ends.reshape([-1] + [1] * (weights.ndim - 1 - layer.axis))
     return np.asarray(np.clip(weights, -ends, ends))

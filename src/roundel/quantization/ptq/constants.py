@@ -48,15 +48,15 @@ class Constants:
         self._copied.add(source)
         return source.name if is_first else self.names.fresh(source.name)
 
-    def stored(self, source: Tensor, grid: QParams, stored: Array) -> Tensor:
-        return grid.constant(self.name_for(source), stored, with_range=self._with_range)
+    def stored(self, source: Tensor, qparams: QParams, stored: Array) -> Tensor:
+        return qparams.constant(self.name_for(source), stored, with_range=self._with_range)
 
-    def on_grid(self, source: Tensor, grid: QParams, *, as_float: bool = False) -> Tensor:
-        if (key := (source, grid.key)) not in self._rounded:
-            stored = grid.round(value_of(source))
-            self._rounded[key] = tensor = self.stored(source, grid, stored)
+    def quantize(self, source: Tensor, qparams: QParams, *, as_float: bool = False) -> Tensor:
+        if (key := (source, qparams.key)) not in self._rounded:
+            stored = qparams.round(value_of(source))
+            self._rounded[key] = tensor = self.stored(source, qparams, stored)
             if as_float:
-                rounded = Tensor.constant(tensor.name, grid.real(stored), tensor.quantization)
+                rounded = Tensor.constant(tensor.name, qparams.real(stored), tensor.quantization)
                 self._rounded[key] = rounded
         return self._rounded[key]
 
@@ -68,8 +68,8 @@ class Constants:
             stored, zero_points = np.where(is_negative, 0, 1), is_negative.reshape(-1)
         else:
             stored, zero_points = np.where(is_negative, -1, 1), np.zeros(values.size, bool)
-        grid = QParams.of(dtype, np.abs(values).reshape(-1), zero_points, values.ndim - 1)
-        return grid.constant(self.name_for(source), grid.clamped(stored))
+        qparams = QParams.of(dtype, np.abs(values).reshape(-1), zero_points, values.ndim - 1)
+        return qparams.constant(self.name_for(source), qparams.clamped(stored))
 
     def bias(self, source: Tensor, values: Array, x: Tensor, weights: QParams) -> Tensor:
         dtype = _bias_type(x)

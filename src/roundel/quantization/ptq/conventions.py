@@ -24,7 +24,7 @@ class Convention:
     #: The form that an operator needs in order to run in each type.
     forms: Mapping[DType, Forms]
     #: Whether all the inputs of a `FROM_OUTPUT` operator are converted to the output's scale.
-    joins_alike: bool
+    joins_share_scale: bool
     least_scale: Mapping[DType, float]
     #: The type of the weights, by that of the activations.
     weights: Mapping[DType, DType]
@@ -46,7 +46,7 @@ class Convention:
             return None
         return rule.bits16 if dtype is _I16 else rule.bits8
 
-    def grid(
+    def qparams(
         self, dtype: DType, low: npt.ArrayLike, high: npt.ArrayLike, least: npt.ArrayLike = 0
     ) -> QParams:
         """For an activation, or a constant that stands in for one."""
@@ -57,14 +57,14 @@ class Convention:
 TFLITE = Convention(
     name="TFLite",
     forms={_I8: Forms.INT8, _I16: Forms.INT16},
-    joins_alike=True,
+    joins_share_scale=True,
     least_scale={_I8: 1e-12, _I16: 1e-12},
     weights={_I8: _I8, _I16: _I8},
 )
 ONE = Convention(
     name="ONE",
     forms={_U8: Forms.ONE, _I16: Forms.ONE},
-    joins_alike=False,
+    joins_share_scale=False,
     least_scale={_I4: 1e-5, _I8: 1e-5, _U8: 1e-5, _I16: 1e-8},
     weights={_U8: _U8, _I16: _I16},
 )

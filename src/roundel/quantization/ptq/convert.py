@@ -41,11 +41,11 @@ def apply(
     ranges: Ranges | None,
     scheme: Scheme,
     adjustments: Mapping[Tensor, Adjustment] = MappingProxyType({}),
-    grids: Mapping[Tensor, QParams] = MappingProxyType({}),
+    trained_qparams: Mapping[Tensor, QParams] = MappingProxyType({}),
 ) -> Quantized:
     """Without `ranges`, they are those that the model records.
 
-    `adjustments` go by a layer's output, and change no scale. `grids` are those that some
+    `adjustments` go by a layer's output, and change no scale. `trained_qparams` are those that some
     tensors were trained for, which they get in place of the one for their range.
     """
     model = to_float(model)
@@ -65,7 +65,7 @@ def apply(
     refused: dict[Node, str] = {}
     while True:
         constants = Constants(model, save_min_max=scheme.save_min_max)
-        plans = [Plan(graph, known, scheme, named, refused, grids) for graph in graphs]
+        plans = [Plan(graph, known, scheme, named, refused, trained_qparams) for graph in graphs]
         rewriters = [
             Rewriter(plan, *_interface(model, index, known, scheme), adjustments, constants)
             for index, plan in enumerate(plans)

@@ -56,9 +56,9 @@ def integer_lstm(node: Node, x: Tensor, output: Tensor, constants: Constants) ->
             offsets = value_of(bias).reshape(-1) if source is x else np.zeros(1)
             fitting = fitting_scales(value_of(weights), offsets, source, 2.0**-GATE_FRACTION_BITS)
             least = fitting.max(initial=TFLITE.least_scale[DType.INT8])
-            grid = QParams.symmetric(DType.INT8, *extremes(value_of(weights)), least)
-            inputs[name] = constants.on_grid(weights, grid)
-        inputs[f"{gate}_bias"] = constants.bias(bias, value_of(bias), x, grid)
+            qparams = QParams.symmetric(DType.INT8, *extremes(value_of(weights)), least)
+            inputs[name] = constants.quantize(weights, qparams)
+        inputs[f"{gate}_bias"] = constants.bias(bias, value_of(bias), x, qparams)
     # LiteRT wants five, and reads the scale of the last.
     intermediates = [
         Tensor(constants.names.fresh(f"{output.name}_{gate}_gate"), DType.FLOAT32, (0,))

@@ -81,11 +81,11 @@ class Plan:
         scheme: Scheme,
         named: Mapping[Node, Precision],
         refused: Mapping[Node, str],
-        grids: Mapping[Tensor, QParams],
+        trained_qparams: Mapping[Tensor, QParams],
     ) -> None:
         """`refused` holds the nodes that an earlier plan gave scales that they cannot have."""
         self.use_def = UseDef.of(graph)
-        self.graph, self.scheme, self.grids = graph, scheme, grids
+        self.graph, self.scheme, self.trained_qparams = graph, scheme, trained_qparams
         self.ranges = _without_padding(graph, ranges)
         self.precisions: dict[Node, Precision] = {}
         #: Why each node is float that was not asked to be.

@@ -70,7 +70,7 @@ class Builder:
         if coarse := {
             layer.node: {"weights": clipped(layer, self._moments[output])}
             for output, layer in exact.items()
-            if layer.grid.dtype is DType.INT4 and self._rounding
+            if layer.qparams.dtype is DType.INT4 and self._rounding
         }:
             model = with_constants(model, coarse)
             plain = apply(model, ranges, scheme)
@@ -109,7 +109,7 @@ class Builder:
 
     def _adjustment(self, layer: WeightedLayer, exact: WeightedLayer) -> Adjustment:
         output = layer.node.outputs[0]
-        key = output, layer.grid.key, _stored_as(layer.x)
+        key = output, layer.qparams.key, _stored_as(layer.x)
         if key not in self._adjusted:
             moments = self._moments[output]
             if _stored_as(layer.x) != self._measured[output]:

@@ -83,38 +83,38 @@ class Rewriter:
                 self.tensors[old] = renamed[inner]
         return graph.rewired(renamed) if renamed else graph
 
-    def _stored(self, tensor: Tensor, name: str, grid: QParams | None) -> Tensor:
+    def _stored(self, tensor: Tensor, name: str, qparams: QParams | None) -> Tensor:
         keeps_range = self._plan.scheme.save_min_max and tensor in self._plan.ranges
-        if grid is None:
+        if qparams is None:
             is_plain = tensor.quantization is None or keeps_range
             if is_plain and name == tensor.name:
                 return tensor
             return replace(tensor, name=name, quantization=None)
-        quantization = grid.quantization()
+        quantization = qparams.quantization()
         if keeps_range:
-            quantization = noted(quantization, self._spans[tensor, grid.dtype][:2])
-        return replace(tensor, name=name, dtype=grid.dtype, quantization=quantization)
+            quantization = noted(quantization, self._spans[tensor, qparams.dtype][:2])
+        return replace(tensor, name=name, dtype=qparams.dtype, quantization=quantization)
 
     def _written(self, tensor: Tensor) -> Tensor:
         if tensor.dtype is not _F32 or tensor.is_variable:
             return tensor
         dtype = self._homes[tensor]
-        grid = None if dtype is _F32 else self._spans.grid(tensor, dtype)
-        self.tensors[tensor] = stored = self._stored(tensor, tensor.name, grid)
-        self._views[tensor, grid and grid.key] = stored
+        qparams = None if dtype is _F32 else self._spans.qparams(tensor, dtype)
+        self.tensors[tensor] = stored = self._stored(tensor, tensor.name, qparams)
+        self._views[tensor, qparams and qparams.key] = stored
         return stored
 
-    def _read(self, tensor: Tensor, dtype: DType, grid: QParams | None = None) -> Tensor:
+    def _read(self, tensor: Tensor, dtype: DType, qparams: QParams | None = None) -> Tensor:
         """The tensor in a type, and on its usual grid there unless another is given."""
         if tensor.dtype is not _F32 or (dtype is _F32 and tensor not in self.tensors):
             return tensor
-        grid = None if dtype is _F32 else grid or self._spans.grid(tensor, dtype)
-        if grid and is_constant(tensor):
-            return self._constants.on_grid(tensor, grid)
-        if (key := (tensor, grid and grid.key)) not in self._views:
-            op = "QUANTIZE" if grid else "DEQUANTIZE"
+        qparams = None if dtype is _F32 else qparams or self._spans.qparams(tensor, dtype)
+        if qparams and is_constant(tensor):
+            return self._constants.quantize(tensor, qparams)
+        if (key := (tensor, qparams and qparams.key)) not in self._views:
+            op = "QUANTIZE" if qparams else "DEQUANTIZE"
             name = self._constants.names.fresh(f"{tensor.name}_{op.title()}")
-            self._views[key] = self._stored(tensor, name, grid)
+            self._views[key] = self._stored(tensor, name, qparams)
             self._nodes.append(make_node(op, [self.tensors[tensor]], self._views[key]))
         return self._views[key]
 
@@ -146,8 +146,10 @@ class Rewriter:
         dtype = precision.dtype
         if tensor.dtype is not _F32:
             return tensor
-        if shares_its_scale(node, convention) and (is_constant(tensor) or convention.joins_alike):
-            return self._read(tensor, dtype, self._spans.grid(node.outputs[0], dtype))
+        if shares_its_scale(node, convention) and (
+            is_constant(tensor) or convention.joins_share_scale
+        ):
+            return self._read(tensor, dtype, self._spans.qparams(node.outputs[0], dtype))
         if not is_constant(tensor) or not number:
             return self._read(tensor, dtype)
         is_a_vector = tensor.rank and tensor.size == tensor.shape[-1]
@@ -156,6 +158,6 @@ class Rewriter:
             return self._constants.as_scales(tensor, dtype)
         if node.op == BatchMatMul.name and convention is TFLITE:
             least = convention.least_scale[dtype]
-            grid = QParams.symmetric(dtype, *extremes(value_of(tensor)), least)
-            return self._read(tensor, dtype, grid)
+            qparams = QParams.symmetric(dtype, *extremes(value_of(tensor)), least)
+            return self._read(tensor, dtype, qparams)
         return self._read(tensor, dtype)

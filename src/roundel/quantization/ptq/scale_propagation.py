@@ -50,7 +50,7 @@ class Spans:
             [(t, homes[t]) for t, dtype in self._uses if homes.get(t, dtype) != dtype]
         )
         for step in nodes:
-            if step[2].joins_alike:
+            if step[2].joins_share_scale:
                 self._pass_forward(*step)
                 self._cover_inputs(*step)
         for step in reversed(nodes):
@@ -63,7 +63,7 @@ class Spans:
             self._spans[slot] = self._own(*slot)
         return self._spans[slot]
 
-    def grid(self, tensor: Tensor, dtype: DType) -> QParams:
+    def qparams(self, tensor: Tensor, dtype: DType) -> QParams:
         convention = convention_for(dtype, self._plan.scheme)
         low, high, maker, given = self[tensor, dtype]
         if maker and (fixed := convention.fixed_scale(maker, dtype)):
@@ -73,13 +73,15 @@ class Spans:
         if convention is TFLITE and low == high == 0:
             # Any scale holds zeros, and a tiny one would ask its neighbours for huge factors.
             high = 1.0
-        grid = convention.grid(dtype, low, high)
+        qparams = convention.qparams(dtype, low, high)
         if _has_whole_scale(maker, convention):
-            return QParams.of(dtype, round_half_away(grid.scales).clip(min=1), grid.zero_points)
-        return grid
+            return QParams.of(
+                dtype, round_half_away(qparams.scales).clip(min=1), qparams.zero_points
+            )
+        return qparams
 
     def _own(self, tensor: Tensor, dtype: DType) -> Span:
-        given = self._plan.grids.get(tensor)
+        given = self._plan.trained_qparams.get(tensor)
         given = given if given and given.dtype is dtype else None
         if is_constant(tensor):
             least, greatest = extremes(value_of(tensor))
@@ -130,7 +132,7 @@ def shares_its_scale(node: Node, convention: Convention) -> bool:
     """Whether the node's inputs are to be stored as its output is."""
     clamps = bool(option(node, "fused_activation_function"))
     rule = convention.scale_rule(declaration_of(node))
-    return rule is ScaleRule.FROM_OUTPUT and (convention.joins_alike or not clamps)
+    return rule is ScaleRule.FROM_OUTPUT and (convention.joins_share_scale or not clamps)
 
 
 def _has_whole_scale(maker: type[Operator] | None, convention: Convention) -> bool:

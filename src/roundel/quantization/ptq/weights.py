@@ -68,7 +68,7 @@ class WeightedLayer:
         return value_of(bias).reshape(-1)
 
     @cached_property
-    def grid(self) -> QParams:
+    def qparams(self) -> QParams:
         convention = convention_for(self.precision.dtype, self.scheme)
         dtype = self.precision.dtype
         dtype = dtype if self.scheme.weights_only else convention.weights[dtype]
@@ -79,8 +79,8 @@ class WeightedLayer:
             fitting = fitting_scales(rows, self.bias, self.x, self.output.scale)
             least = np.maximum(least, fitting.max(initial=0) if axis is None else fitting)
         fit = QParams.asymmetric if dtype is DType.UINT8 else QParams.symmetric
-        grid = replace(fit(dtype, *extremes(self.weights, axis), least), axis=axis or 0)
-        return self._earlier_grid(grid, least) or grid
+        qparams = replace(fit(dtype, *extremes(self.weights, axis), least), axis=axis or 0)
+        return self._earlier_grid(qparams, least) or qparams
 
     def _earlier_grid(self, fresh: QParams, least: Array) -> QParams | None:
         """That which the weights carry and lie on, widened where the bias needs it."""
@@ -91,10 +91,12 @@ class WeightedLayer:
             return None
         is_signed = fresh.dtype is not DType.UINT8
         zero_points = fresh.zero_points if is_signed else kept.zero_points.clip(*fresh.limits)
-        grid = replace(fresh, scales=kept.scales, zero_points=zero_points)
-        if not np.allclose(grid.real(grid.round(self.weights)), self.weights, rtol=1e-5, atol=0):
+        qparams = replace(fresh, scales=kept.scales, zero_points=zero_points)
+        if not np.allclose(
+            qparams.real(qparams.round(self.weights)), self.weights, rtol=1e-5, atol=0
+        ):
             return None
-        return replace(grid, scales=np.maximum(kept.scales, least.astype(np.float32)))
+        return replace(qparams, scales=np.maximum(kept.scales, least.astype(np.float32)))
 
     def quantized(self, adjustment: Adjustment, constants: Constants) -> Node:
         weights, bias = self.weights, self.bias
@@ -102,9 +104,11 @@ class WeightedLayer:
             if given is not None and (given.shape != own.shape or not np.isfinite(given).all()):
                 raise OptionError(f"{self.node}: an adjustment is not finite, or of another shape")
         if adjustment.weights is None:
-            stored = constants.on_grid(self.source, self.grid)
+            stored = constants.quantize(self.source, self.qparams)
         else:
-            stored = constants.stored(self.source, self.grid, self.grid.clamped(adjustment.weights))
+            stored = constants.stored(
+                self.source, self.qparams, self.qparams.clamped(adjustment.weights)
+            )
         node = replace(with_inputs(self.node, x=self.x, weights=stored), outputs=(self.output,))
         own_bias = input_named(node, "bias")
         is_hybrid = self.x.dtype is DType.FLOAT32
@@ -119,7 +123,7 @@ class WeightedLayer:
         bias = bias.reshape(source.static_shape)
         if is_hybrid:
             return with_inputs(node, bias=Tensor.constant(constants.name_for(source), bias))
-        return with_inputs(node, bias=constants.bias(source, bias, self.x, self.grid))
+        return with_inputs(node, bias=constants.bias(source, bias, self.x, self.qparams))
 
 
 def hybrid_layers(model: Model, scheme: Scheme) -> Iterator[tuple[Node, WeightedLayer | str]]:
@@ -143,6 +147,6 @@ def quantize_dequantize_weights(model: Model, scheme: Scheme) -> Model:
     constants, changed = Constants(model, save_min_max=True), {}
     for node, layer in hybrid_layers(model, scheme):
         if isinstance(layer, WeightedLayer):
-            rounded = constants.on_grid(layer.source, layer.grid, as_float=True)
+            rounded = constants.quantize(layer.source, layer.qparams, as_float=True)
             changed[node] = with_inputs(node, weights=rounded)
     return with_nodes(model, changed)

@@ -1,4 +1,7 @@
-"""Encodes the rows of a matrix as sums of scaled sign vectors, in ONE's layout."""
+"""Encodes a matrix by binary-coding quantization (BCQ), in ONE's layout.
+
+Each row is a sum of scaled sign vectors, or bit planes. Each group of columns has its own scales.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array
+from roundel.ir.dims import ceil_div
 from roundel.ops.nn.bcq import WORD_BITS
 from roundel.quantization.gptq import BlockDiagonalGptq
 from roundel.quantization.weight_only.bcq_levels import Codebook, fit_scales
 
-#: Weights that are worked on at once, where that can be as few as stay in the cache.
-_CACHED = 1 << 17
+#: How many weights are worked on at once, so that they stay in the CPU's cache.
+_CACHE_BLOCK_WEIGHTS = 1 << 17
 
 
 class Planes(NamedTuple):
@@ -23,13 +27,13 @@ class Planes(NamedTuple):
 
 
 def group_borders(columns: int, group: int) -> list[int]:
-    """The fewest groups of at most `group` columns, as equal as whole words allow."""
-    words, count = -(-columns // WORD_BITS), -(-columns // group)
-    return [min(-(-words * n // count) * WORD_BITS, columns) for n in range(count + 1)]
+    """Splits columns into the fewest groups of at most `group`, as equal as whole words allow."""
+    words, count = ceil_div(columns, WORD_BITS), ceil_div(columns, group)
+    return [min(ceil_div(words * n, count) * WORD_BITS, columns) for n in range(count + 1)]
 
 
 def clusters_of(bits: Array) -> Array:
-    """[bits, rows] for each run of rows."""
+    """Run-length encodes the rows' bit counts as ONE's clusters, which are [bits, rows] pairs."""
     starts = np.flatnonzero(np.diff(bits, prepend=0))
     return np.stack([bits[starts], np.diff(starts, append=len(bits))], axis=1).astype(np.int32)
 
@@ -40,42 +44,46 @@ def encode_planes(
     borders: Sequence[int],
     gptq: BlockDiagonalGptq | None = None,
 ) -> list[Planes]:
-    """`bits` has a count for each row."""
+    """Returns the planes of each group of columns. `bits` has a plane count for each row."""
     order = np.argsort(-bits, kind="stable")
     weights, runs = weights[order], clusters_of(bits[order])
     ends = pairwise([0, *np.cumsum(runs[:, 1]).tolist()])
-    alike = dict(zip(runs[:, 0].tolist(), (slice(*pair) for pair in ends), strict=True))
+    rows_by_bits = dict(zip(runs[:, 0].tolist(), (slice(*pair) for pair in ends), strict=True))
     groups = [slice(*pair) for pair in pairwise(borders)]
     costs = gptq.column_costs if gptq else None
     scales = [
         [
-            _fitted(weights[rows, group], count, None if costs is None else costs[group])
-            for count, rows in alike.items()
+            _fit_scales_in_parts(
+                weights[rows, group], count, None if costs is None else costs[group]
+            )
+            for count, rows in rows_by_bits.items()
         ]
         for group in groups
     ]
     codes = _codes(weights, list(map(Codebook, scales)), groups, gptq)
-    firsts = (np.cumsum(bits) - bits)[order]
-    encoded = [_no_planes(int(bits.sum()), group.stop - group.start) for group in groups]
-    for number, (count, rows) in enumerate(alike.items()):
-        for planes, group, each in zip(encoded, groups, scales, strict=True):
+    first_planes = (np.cumsum(bits) - bits)[order]
+    encoded = [_zero_planes(int(bits.sum()), group.stop - group.start) for group in groups]
+    for number, (count, rows) in enumerate(rows_by_bits.items()):
+        for planes, group, group_scales in zip(encoded, groups, scales, strict=True):
             for plane in range(count):
                 packed = np.packbits(codes[rows, group] & 1 << plane, axis=1, bitorder="little")
-                planes.words.view(np.uint8)[firsts[rows] + plane, : packed.shape[1]] = packed
-                planes.scales[firsts[rows] + plane] = each[number][:, plane]
+                planes.words.view(np.uint8)[first_planes[rows] + plane, : packed.shape[1]] = packed
+                planes.scales[first_planes[rows] + plane] = group_scales[number][:, plane]
     return encoded
 
 
-def _no_planes(count: int, columns: int) -> Planes:
-    return Planes(np.zeros(count, np.float32), np.zeros((count, -(-columns // WORD_BITS)), "<i4"))
+def _zero_planes(count: int, columns: int) -> Planes:
+    return Planes(
+        np.zeros(count, np.float32), np.zeros((count, ceil_div(columns, WORD_BITS)), "<i4")
+    )
 
 
 def _parts(length: int, size_of_each: int) -> list[slice]:
-    step = max(_CACHED // size_of_each, 1)
+    step = max(_CACHE_BLOCK_WEIGHTS // size_of_each, 1)
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def _fitted(weights: Array, bits: int, costs: Array | None) -> Array:
+def _fit_scales_in_parts(weights: Array, bits: int, costs: Array | None) -> Array:
     return np.concatenate(
         [fit_scales(weights[rows], bits, costs) for rows in _parts(*weights.shape)]
     )

@@ -23,22 +23,24 @@ from roundel.quantization.weight_only.bcq import Planes, clusters_of
 from roundel.quantization.weight_only.matrices import Matrix
 
 
-class Group(NamedTuple):
+class BcqGroup(NamedTuple):
     scales: Tensor
     binary: Tensor
     columns: int
 
 
-class Code(NamedTuple):
+class BcqMatrix(NamedTuple):
     """A binary-coded matrix."""
 
     clusters: Tensor
-    groups: tuple[Group, ...]
+    groups: tuple[BcqGroup, ...]
 
     @classmethod
-    def of(cls, name: str, bits: Array, borders: Sequence[int], planes: Sequence[Planes]) -> "Code":
+    def of(
+        cls, name: str, bits: Array, borders: Sequence[int], planes: Sequence[Planes]
+    ) -> "BcqMatrix":
         groups = (
-            Group(
+            BcqGroup(
                 Tensor.constant(f"{name}/scales{number}", scales),
                 Tensor.constant(f"{name}/binary{number}", words),
                 end - start,
@@ -55,15 +57,15 @@ class Code(NamedTuple):
         return self.clusters.size_in_bytes + planes
 
 
-def with_encoded(model: Model, encoded: Mapping[Matrix, Tensor | Code]) -> Model:
+def with_encoded(model: Model, encoded: Mapping[Matrix, Tensor | BcqMatrix]) -> Model:
     matrices = {node: matrix for matrix in encoded for node in matrix.nodes}
-    is_binary = any(isinstance(each, Code) for each in encoded.values())
+    is_binary = any(isinstance(each, BcqMatrix) for each in encoded.values())
     shapes = _sure_shapes(model) if is_binary else {}
 
     def spelled(node: Node) -> list[Node]:
         if (matrix := matrices.get(node)) is None:
             return [node]
-        if isinstance(code := encoded[matrix], Code):
+        if isinstance(code := encoded[matrix], BcqMatrix):
             return _coded(node, matrix, code, shapes)
         inputs = list(node.inputs)
         inputs[node.op == FullyConnected.name] = code
@@ -86,7 +88,9 @@ def _sure_shapes(model: Model) -> dict[Tensor, Shape]:
     return shapes
 
 
-def _coded(node: Node, matrix: Matrix, code: Code, shapes: Mapping[Tensor, Shape]) -> list[Node]:
+def _coded(
+    node: Node, matrix: Matrix, code: BcqMatrix, shapes: Mapping[Tensor, Shape]
+) -> list[Node]:
     output, is_lookup = node.outputs[0], node.op == Gather.name
     b = Expansion(output.name[:200], [], Counter())
     given = node.operands[is_lookup]
@@ -106,7 +110,7 @@ def _coded(node: Node, matrix: Matrix, code: Code, shapes: Mapping[Tensor, Shape
     return [replace(new.rewired(stand_ins), origin=node.origin) for new in b.graph().nodes]
 
 
-def _looked_up(b: Expansion, indices: Tensor, code: Code) -> Tensor:
+def _looked_up(b: Expansion, indices: Tensor, code: BcqMatrix) -> Tensor:
     parts = [
         b.add("BCQ_GATHER", scales, binary, indices, code.clusters, input_hidden_size=columns)
         for scales, binary, columns in code.groups
@@ -119,7 +123,7 @@ def _product(
     node: Node,
     x: Tensor,
     bias: Tensor | None,
-    code: Code,
+    code: BcqMatrix,
     matrix: Matrix,
     *,
     is_sure: bool,
@@ -147,7 +151,7 @@ def _product(
     return y if is_whole or activation is Activation.NONE else b.add(activation.name, y)
 
 
-def _split(b: Expansion, x: Tensor, code: Code) -> list[Tensor]:
+def _split(b: Expansion, x: Tensor, code: BcqMatrix) -> list[Tensor]:
     widths, axis = [group.columns for group in code.groups], int32(0)
     if (count := len(widths)) == 1:
         return [x]

@@ -7,9 +7,9 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.quantization.gptq import BlockDiagonalGptq
 from roundel.quantization.weight_only.bcq import Planes, encode_planes, group_borders
-from roundel.quantization.weight_only.emit import Code
+from roundel.quantization.weight_only.emit import BcqMatrix
 from roundel.quantization.weight_only.ggml import encode_blocks
-from roundel.quantization.weight_only.matrices import Matrix, Stack
+from roundel.quantization.weight_only.matrices import Matrix, MatrixStack
 from roundel.quantization.weight_only.sensitivity import split_rows
 
 #: Each column costs a few NumPy calls, so a band has many rows; each weight costs some 30 bytes.
@@ -17,14 +17,14 @@ _BAND_WEIGHTS = 1 << 22
 _LEAST_BAND_ROWS = 256
 
 
-def _bands(stack: Stack) -> Iterator[tuple[slice, Array]]:
+def _bands(stack: MatrixStack) -> Iterator[tuple[slice, Array]]:
     weights = np.concatenate([m.weights for m in stack]) if len(stack) > 1 else stack[0].weights
     step = max(_BAND_WEIGHTS // stack[0].columns, _LEAST_BAND_ROWS)
     for start in range(0, len(weights), step):
         yield slice(start, start + step), weights[start : start + step]
 
 
-def as_blocks(stack: Stack, dtype: DType, gptq: BlockDiagonalGptq | None) -> list[Tensor]:
+def as_blocks(stack: MatrixStack, dtype: DType, gptq: BlockDiagonalGptq | None) -> list[Tensor]:
     rows = np.concatenate([encode_blocks(band, dtype, gptq) for _, band in _bands(stack)])
     rows.flags.writeable = False
     return [
@@ -34,8 +34,11 @@ def as_blocks(stack: Stack, dtype: DType, gptq: BlockDiagonalGptq | None) -> lis
 
 
 def as_codes(
-    stack: Stack, planned: Mapping[Matrix, Array], group: int | None, gptq: BlockDiagonalGptq | None
-) -> list[Code]:
+    stack: MatrixStack,
+    planned: Mapping[Matrix, Array],
+    group: int | None,
+    gptq: BlockDiagonalGptq | None,
+) -> list[BcqMatrix]:
     borders = group_borders(stack[0].columns, group or stack[0].columns)
     bits = np.concatenate([planned[matrix] for matrix in stack])
     bands = [encode_planes(band, bits[rows], borders, gptq) for rows, band in _bands(stack)]
@@ -45,7 +48,8 @@ def as_codes(
     ]
     codes, start = [], 0
     for matrix in stack:
-        own = slice(start, start := start + int(planned[matrix].sum()))
+        own = slice(start, start + int(planned[matrix].sum()))
+        start = own.stop
         planes = [Planes(scales[own], words[own]) for scales, words in groups]
-        codes.append(Code.of(matrix.tensor.name, planned[matrix], borders, planes))
+        codes.append(BcqMatrix.of(matrix.tensor.name, planned[matrix], borders, planes))
     return codes

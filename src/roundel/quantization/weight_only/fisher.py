@@ -1,7 +1,8 @@
-"""Runs a model on samples, forwards and back, to learn what an error in each matrix would cost.
+"""Estimates what an error in each matrix would cost, by running samples forwards and backwards.
 
-An error e in row r costs about shares[r] * (e @ hessian @ e). That is Fisher's information, taken
-as the product of a factor for the rows and one for the columns.
+An error e in row r costs about energies[r] * (e @ hessian @ e). That is the Fisher information,
+Kronecker-factored as in K-FAC: a diagonal factor for the rows, and a dense one for the columns. The
+backward pass starts from noise whose covariance is the Hessian of the loss.
 """
 
 from collections import defaultdict
@@ -18,48 +19,49 @@ from roundel.errors import InputError
 from roundel.evaluation.map_reduce import CHUNK_SAMPLES, map_merge
 from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, DType, Graph, Model, Tensor
+from roundel.ir.dims import ceil_div
 from roundel.ops.core.checks import MOVABLE_TYPES
 from roundel.progress import Progress
 from roundel.quantization.calibration.statistics import expect_finite
 from roundel.quantization.floats import value_of
 from roundel.quantization.weight_only.gradients import gradients
-from roundel.quantization.weight_only.matrices import Stack
+from roundel.quantization.weight_only.matrices import MatrixStack
 
 #: A wider matrix is cut into blocks of columns, whose errors do not make up for one another's.
-_MOST_COLUMNS = 2048
+_MAX_BLOCK_COLUMNS = 2048
 #: Vectors that wait for one matrix product to take them all.
 _BATCH = 256
 
 
-class Moment:
-    """Sums over one kind of use of a stack: in products, or as a table."""
+class FisherFactors:
+    """The row and column factors, summed over one kind of use of a stack: products or lookups."""
 
     def __init__(self, rows: int, columns: int) -> None:
-        count = -(-columns // _MOST_COLUMNS)
+        count = ceil_div(columns, _MAX_BLOCK_COLUMNS)
         borders = [columns * number // count for number in range(count + 1)]
         self._parts = [slice(*pair) for pair in pairwise(borders)]
-        #: Of the outer products of inputs, or for a table of its rows' gradients.
+        #: The diagonal blocks of the summed outer products of inputs, or of a table's gradients.
         self.blocks = [np.zeros((end - start,) * 2, np.float32) for start, end in pairwise(borders)]
-        #: Of each row's squared gradients.
+        #: The sum of each row's squared gradients.
         self.energies = np.zeros(rows)
         #: What the energies would add up to if `blocks` were the hessian itself.
         self.weight = 0.0
         self.count = 0
-        self._waiting: list[Array] = []
+        self._pending: list[Array] = []
 
     def add(self, vectors: Array, weight: float) -> None:
-        self._waiting.append(vectors)
+        self._pending.append(vectors)
         self.count, self.weight = self.count + len(vectors), self.weight + weight
-        if sum(map(len, self._waiting)) >= _BATCH:
+        if sum(map(len, self._pending)) >= _BATCH:
             self.flush()
 
     def flush(self) -> None:
-        if self._waiting:
-            vectors, self._waiting = np.concatenate(self._waiting), []
+        if self._pending:
+            vectors, self._pending = np.concatenate(self._pending), []
             for block, part in zip(self.blocks, self._parts, strict=True):
                 block += vectors[:, part].T @ vectors[:, part]
 
-    def absorb(self, other: "Moment") -> None:
+    def absorb(self, other: "FisherFactors") -> None:
         for own, block in zip(self.blocks, other.blocks, strict=True):
             own += block
         self.energies += other.energies
@@ -71,49 +73,49 @@ class _Use(NamedTuple):
     is_lookup: bool
 
 
-_Moments = dict[_Use, Moment]
+_FactorsByUse = dict[_Use, FisherFactors]
 
 
-def study(
+def estimate_fisher(
     model: Model,
-    stacks: Sequence[Stack],
+    stacks: Sequence[MatrixStack],
     data: Dataset,
     *,
     gives_logits: bool,
     executor: Executor | None = None,
     progress: Progress | None = None,
-) -> dict[Stack, list[Moment]]:
-    """For the stacks that the main graph uses."""
-    job = _Study(model, stacks, gives_logits)
-    if not job.tap.tensors:
+) -> dict[MatrixStack, list[FisherFactors]]:
+    """Returns the factors of each stack that the main graph uses."""
+    job = _FisherJob(model, stacks, gives_logits)
+    if not job.probe.tensors:
         return {}
     chunk = 4 if gives_logits else CHUNK_SAMPLES
-    found: dict[Stack, list[Moment]] = defaultdict(list)
-    for use, moment in map_merge(job, _merged, data, executor, progress, chunk).items():
+    found: dict[MatrixStack, list[FisherFactors]] = defaultdict(list)
+    for use, factors in map_merge(job, _merged, data, executor, progress, chunk).items():
         stack = stacks[use.stack]
-        totals: list[Array] = [*moment.blocks, moment.energies]
+        totals: list[Array] = [*factors.blocks, factors.energies]
         if not all(np.isfinite(sums).all() for sums in totals):
             raise InputError(
                 f"{stack[0].nodes[0]}: the samples give it values too large to square",
                 remedy="check that they are scaled as the model expects",
             )
-        if moment.weight > 0:
-            found[stack].append(moment)
+        if factors.weight > 0:
+            found[stack].append(factors)
     return dict(found)
 
 
-def _merged(first: _Moments, second: _Moments) -> _Moments:
+def _merged(first: _FactorsByUse, second: _FactorsByUse) -> _FactorsByUse:
     while second:
-        use, moment = second.popitem()
-        if first.setdefault(use, moment) is not moment:
+        use, factors = second.popitem()
+        if first.setdefault(use, factors) is not factors:
             with np.errstate(all="ignore"):
-                first[use].absorb(moment)
+                first[use].absorb(factors)
     return first
 
 
-def _on_the_way_back(graph: Graph, results: set[Tensor]) -> list[Tensor]:
-    """What the nodes with these results, and all nodes after them, read and write."""
-    after, wanted = set(results), dict[Tensor, None]()
+def _needed_by_backward(graph: Graph, layer_outputs: set[Tensor]) -> list[Tensor]:
+    """Returns what the nodes with these outputs, and all nodes after them, read and write."""
+    after, wanted = set(layer_outputs), dict[Tensor, None]()
     for node in graph.nodes:
         if not after.isdisjoint(tensors := (*node.operands, *node.outputs)):
             after.update(node.outputs)
@@ -121,34 +123,36 @@ def _on_the_way_back(graph: Graph, results: set[Tensor]) -> list[Tensor]:
     return [t for t in wanted if t.data is None and not t.is_variable and t.dtype in MOVABLE_TYPES]
 
 
-class _Study:
-    def __init__(self, model: Model, stacks: Sequence[Stack], gives_logits: bool) -> None:
+class _FisherJob:
+    def __init__(self, model: Model, stacks: Sequence[MatrixStack], gives_logits: bool) -> None:
         self.graph, self.stacks, self.gives_logits = model.main, stacks, gives_logits
-        self.results = {n.outputs[0] for stack in stacks for matrix in stack for n in matrix.nodes}
-        self.tap = ActivationProbe(model, _on_the_way_back(model.main, self.results))
+        self.layer_outputs = {
+            n.outputs[0] for stack in stacks for matrix in stack for n in matrix.nodes
+        }
+        self.probe = ActivationProbe(model, _needed_by_backward(model.main, self.layer_outputs))
 
-    def __call__(self, samples: Sequence[Sample]) -> _Moments:
-        moments: _Moments = {}
+    def __call__(self, samples: Sequence[Sample]) -> _FactorsByUse:
+        all_factors: _FactorsByUse = {}
         with np.errstate(all="ignore"):
             for sample in samples:
-                self._add_sample(sample, moments)
-            for moment in moments.values():
-                moment.flush()
-        return moments
+                self._add_sample(sample, all_factors)
+            for factors in all_factors.values():
+                factors.flush()
+        return all_factors
 
-    def _add_sample(self, sample: Sample, moments: _Moments) -> None:
-        values = dict(zip(self.tap.tensors, self.tap.run(sample), strict=True))
-        for tensor in filter(self.results.__contains__, values):
+    def _add_sample(self, sample: Sample, all_factors: _FactorsByUse) -> None:
+        values = dict(zip(self.probe.tensors, self.probe.run(sample), strict=True))
+        for tensor in filter(self.layer_outputs.__contains__, values):
             expect_finite(sample, tensor, values[tensor])
-        felt = self._gradients(sample, values)
+        gradients = self._gradients(sample, values)
         for number, stack in enumerate(self.stacks):
             size = sum(matrix.rows for matrix in stack), stack[0].columns
             for is_lookup, add in enumerate((_add_products, _add_lookups)):
                 nodes = stack[0].lookups if is_lookup else stack[0].products
                 if any(node.outputs[0] in values for node in nodes):
-                    if (use := _Use(number, bool(is_lookup))) not in moments:
-                        moments[use] = Moment(*size)
-                    add(moments[use], stack, values, felt)
+                    if (use := _Use(number, bool(is_lookup))) not in all_factors:
+                        all_factors[use] = FisherFactors(*size)
+                    add(all_factors[use], stack, values, gradients)
 
     def _gradients(self, sample: Sample, values: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
         """Of the layers' results."""
@@ -160,39 +164,47 @@ class _Study:
         return {
             node.outputs[0]: gradient if np.isfinite(gradient).all() else np.zeros_like(gradient)
             for node, gradient in gradients(self.graph, values, seeds)
-            if node.outputs[0] in self.results
+            if node.outputs[0] in self.layer_outputs
         }
 
     def _seed(self, output: Array, generator: np.random.Generator) -> Array:
-        """Noise whose covariance is the hessian of the loss: KL divergence, or squared error."""
+        """Returns noise whose covariance is the Hessian of the loss: KL divergence, or squared
+        error.
+        """
         signs = np.asarray(generator.integers(0, 2, output.shape, np.bool_) * np.float32(2) - 1)
         if not self.gives_logits:
             return np.asarray(signs / (np.abs(output).mean() or 1))
-        shares = np.exp(output - output.max(axis=-1, keepdims=True))
-        shares /= shares.sum(axis=-1, keepdims=True)
-        signs *= np.sqrt(shares)
-        return np.asarray(signs - shares * signs.sum(axis=-1, keepdims=True))
+        probabilities = np.exp(output - output.max(axis=-1, keepdims=True))
+        probabilities /= probabilities.sum(axis=-1, keepdims=True)
+        signs *= np.sqrt(probabilities)
+        return np.asarray(signs - probabilities * signs.sum(axis=-1, keepdims=True))
 
 
 def _add_lookups(
-    moment: Moment, stack: Stack, values: Mapping[Tensor, Array], felt: Mapping[Tensor, Array]
+    factors: FisherFactors,
+    stack: MatrixStack,
+    values: Mapping[Tensor, Array],
+    gradients: Mapping[Tensor, Array],
 ) -> None:
     (table,) = stack
     for node in table.lookups:
-        if node.outputs[0] in felt:
-            rows, indices = felt[node.outputs[0]].reshape(-1, table.columns), node.operands[1]
+        if node.outputs[0] in gradients:
+            rows, indices = gradients[node.outputs[0]].reshape(-1, table.columns), node.operands[1]
             energies = np.vecdot(rows, rows)
-            chosen = values[indices] if indices in values else value_of(indices)
-            np.add.at(moment.energies, chosen.ravel(), energies)
-            moment.add(rows, float(energies.sum()))
+            looked_up = values[indices] if indices in values else value_of(indices)
+            np.add.at(factors.energies, looked_up.ravel(), energies)
+            factors.add(rows, float(energies.sum()))
 
 
 def _add_products(
-    moment: Moment, stack: Stack, values: Mapping[Tensor, Array], felt: Mapping[Tensor, Array]
+    factors: FisherFactors,
+    stack: MatrixStack,
+    values: Mapping[Tensor, Array],
+    gradients: Mapping[Tensor, Array],
 ) -> None:
-    """An input counts for more the more its result matters, but only by the gradient's length.
+    """Adds the layers' input vectors, each weighted by the norm of its output's gradient.
 
-    By its square, as theory has it, a few inputs would stand for them all.
+    With the squared norm, which theory asks for, a few inputs would stand for them all.
     """
     energies: dict[Tensor, Array | float] = {}
     start = 0
@@ -201,12 +213,12 @@ def _add_products(
             if (x := node.operands[0]) not in values:
                 continue
             energies.setdefault(x, 0.0)
-            if node.outputs[0] in felt:
-                squares = np.square(felt[node.outputs[0]].reshape(-1, matrix.rows))
-                moment.energies[start : start + matrix.rows] += squares.sum(axis=0)
+            if node.outputs[0] in gradients:
+                squares = np.square(gradients[node.outputs[0]].reshape(-1, matrix.rows))
+                factors.energies[start : start + matrix.rows] += squares.sum(axis=0)
                 energies[x] = energies[x] + squares.sum(axis=1, keepdims=True)
         start += matrix.rows
     for x, energy in energies.items():
         rows = values[x].reshape(-1, stack[0].columns)
         weights = np.ones((len(rows), 1), np.float32) if isinstance(energy, float) else energy**0.5
-        moment.add(rows * np.sqrt(weights), float(weights.sum()))
+        factors.add(rows * np.sqrt(weights), float(weights.sum()))

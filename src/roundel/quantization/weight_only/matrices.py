@@ -20,18 +20,20 @@ from roundel.quantization.editing import option, rebuilt
 from roundel.quantization.floats import is_constant, value_of
 from roundel.quantization.node_traits import copies_values
 
-#: Where each operator has its matrix.
-_PLACES = {"FULLY_CONNECTED": 1, "GATHER": 0}
+#: The input at which each operator takes its matrix.
+_MATRIX_INPUT = {"FULLY_CONNECTED": 1, "GATHER": 0}
 #: Values below this stand for minus infinity.
 _MASKED = -1e4
 
 
 @dataclass(eq=False)
 class Matrix:
+    """A constant matrix, with the FULLY_CONNECTED and GATHER nodes that read it."""
+
     tensor: Tensor
     products: list[Node] = field(default_factory=list)
     lookups: list[Node] = field(default_factory=list)
-    #: Whether it scores the entries of an embedding table, which it may be itself.
+    #: Whether it is an output head, which gives a logit for each row of an embedding table.
     is_head: bool = False
 
     @property
@@ -60,11 +62,12 @@ class Matrix:
             raise ModelError(f"tensor {self.tensor} holds {what}, which no code stands for")
 
 
-#: Matrices that meet the same inputs, as queries, keys and values do. They are encoded as one.
-Stack = tuple[Matrix, ...]
+#: Matrices with the same inputs, such as the query, key and value projections. They share one
+#: Hessian, and are encoded as one matrix.
+MatrixStack = tuple[Matrix, ...]
 
 
-def stacks_of(matrices: Iterable[Matrix]) -> list[Stack]:
+def stacks_of(matrices: Iterable[Matrix]) -> list[MatrixStack]:
     stacks: dict[object, list[Matrix]] = defaultdict(list)
     for matrix in matrices:
         inputs = frozenset(node.operands[0] for node in matrix.products)
@@ -73,17 +76,18 @@ def stacks_of(matrices: Iterable[Matrix]) -> list[Stack]:
     return list(map(tuple, stacks.values()))
 
 
-def with_plain_products(model: Model) -> Model:
-    """Products with a constant matrix become FULLY_CONNECTED, and equal matrices one tensor."""
+def canonicalize_products(model: Model) -> Model:
+    """Turns products with a constant matrix into FULLY_CONNECTED, and merges equal matrices."""
     known: dict[tuple[object, ...], list[Tensor]] = defaultdict(list)
 
     def shared(tensor: Tensor) -> Tensor:
         value = value_of(tensor)
         alike = known[value.shape, value[0].tobytes(), value[-1].tobytes()]
-        equal = (t for t in alike if t is tensor or np.array_equal(value_of(t), value))
-        if (found := next(equal, None)) is None:
-            alike.append(found := tensor)
-        return found
+        for other in alike:
+            if other is tensor or np.array_equal(value_of(other), value):
+                return other
+        alike.append(tensor)
+        return tensor
 
     def plain(node: Node) -> Node:
         node = _as_fully_connected(node) if node.op == BatchMatMul.name else node
@@ -98,7 +102,7 @@ def _is_weights(tensor: Tensor) -> bool:
 
 
 def _matrix_of(node: Node) -> Tensor | None:
-    matrix = node.inputs[_PLACES[node.op]] if node.op in _PLACES else None
+    matrix = node.inputs[_MATRIX_INPUT[node.op]] if node.op in _MATRIX_INPUT else None
     if matrix is None or matrix.rank != 2 or not _is_weights(matrix):
         return None
     takes_rows = (option(node, "axis") or 0) in (0, -2) and not option(node, "batch_dims")
@@ -117,31 +121,31 @@ def _as_fully_connected(node: Node) -> Node:
 
 
 def find_matrices(model: Model) -> tuple[list[Matrix], dict[Node, str]]:
-    """Also gives the layers that must stay float, each with the reason."""
+    """Returns the matrices, and the layers that must stay float, each with the reason."""
     found: dict[Tensor, Matrix] = {}
-    left: dict[Node, str] = {}
+    left_float: dict[Node, str] = {}
     for graph in model.graphs:
         use_def = UseDef.of(graph)
         for node in graph.nodes:
             if not (tensor := _matrix_of(node)):
                 continue
             if node.op == Gather.name and (reason := _why_no_embedding(node, tensor, use_def)):
-                left[node] = reason
+                left_float[node] = reason
                 continue
             matrix = found.setdefault(tensor, Matrix(tensor))
             (matrix.lookups if node.op == Gather.name else matrix.products).append(node)
     products = {node for matrix in found.values() for node in matrix.products}
-    last = set(chain.from_iterable(_last_of(graph, products) for graph in model.graphs))
+    last = set(chain.from_iterable(_final_products(graph, products) for graph in model.graphs))
     vocabularies = {matrix.rows for matrix in found.values() if matrix.lookups}
     for matrix in found.values():
         is_tied = bool(matrix.products and matrix.lookups)
         is_vocabulary = matrix.rows in vocabularies and matrix.rows > matrix.columns
         matrix.is_head = is_tied or (is_vocabulary and not last.isdisjoint(matrix.products))
-    return list(found.values()), left
+    return list(found.values()), left_float
 
 
-def _last_of(graph: Graph, products: set[Node]) -> Iterator[Node]:
-    """Those whose results reach no other."""
+def _final_products(graph: Graph, products: set[Node]) -> Iterator[Node]:
+    """Yields the products whose results reach no other product."""
     needed: set[Tensor] = set()
     for node in reversed(graph.nodes):
         is_needed = not needed.isdisjoint(node.outputs)
@@ -152,18 +156,21 @@ def _last_of(graph: Graph, products: set[Node]) -> Iterator[Node]:
 
 
 def _why_no_embedding(lookup: Node, table: Tensor, use_def: UseDef) -> str:
-    """Tables of positions hold exact values, which are not learnt and bear no noise."""
+    """Returns why a table must stay float, if it must.
+
+    Masks and RoPE tables hold exact values, which are not learnt and tolerate no noise.
+    """
     values = value_of(table)
     low, high = float(values.min()), float(values.max())
     if low <= _MASKED and high in (0, 1):
         return "its table is a mask"
-    waiting, met = list(lookup.outputs), set()
-    while waiting:
-        for node in use_def.consumers(waiting.pop()):
+    pending, visited = list(lookup.outputs), set()
+    while pending:
+        for node in use_def.consumers(pending.pop()):
             scales = node.op == Mul.name and not any(map(is_constant, node.operands))
             if (scales or node.op == Rope.name) and np.isin(values[0], (0, 1)).all() and high <= 1:
                 return "its table holds rotations or a mask"
-            if (copies_values(node) or node.op == Concatenation.name) and node not in met:
-                met.add(node)
-                waiting += node.outputs
+            if (copies_values(node) or node.op == Concatenation.name) and node not in visited:
+                visited.add(node)
+                pending += node.outputs
     return ""

@@ -1,4 +1,15 @@
-"""From a float model, and samples if there are any, to one with encoded matrices."""
+"""Turns a float model, and samples if there are any, into one with encoded matrices.
+
+1. `matrices` finds them, and stacks those that share an input, and so a Hessian.
+
+2. `fisher` runs the samples forwards and backwards to estimate the Fisher information, which
+`sensitivity` turns into a row importance and a column Hessian for each stack.
+
+3. The row importance allocates bit planes (`bit_allocation`), and the Hessian drives GPTQ rounding
+(`encoding_progress`).
+
+4. `emit` writes the encoded matrices into the model.
+"""
 
 import warnings
 from concurrent.futures import Executor
@@ -9,67 +20,68 @@ from roundel.ir import Model, Node, Tensor
 from roundel.progress import Progress, stages_of
 from roundel.quantization.floats import to_float
 from roundel.quantization.weight_only.bit_allocation import plan_bits
-from roundel.quantization.weight_only.emit import Code, with_encoded
+from roundel.quantization.weight_only.emit import BcqMatrix, with_encoded
 from roundel.quantization.weight_only.encoding import as_blocks, as_codes
-from roundel.quantization.weight_only.fisher import study
+from roundel.quantization.weight_only.fisher import estimate_fisher
 from roundel.quantization.weight_only.ggml import blocks_obstacle
 from roundel.quantization.weight_only.matrices import (
     Matrix,
-    Stack,
+    MatrixStack,
+    canonicalize_products,
     find_matrices,
     stacks_of,
-    with_plain_products,
 )
-from roundel.quantization.weight_only.request import BLOCK_TYPES, Request
-from roundel.quantization.weight_only.sensitivity import Evidence, weigh
+from roundel.quantization.weight_only.request import BLOCK_TYPES, WeightOnlyRequest
+from roundel.quantization.weight_only.sensitivity import Sensitivity, estimate_sensitivity
 from roundel.quantization.weight_only.workload import WeightOnlyResult, Workload
 
 
 def encode(
     original: Model,
     data: object,
-    request: Request,
+    request: WeightOnlyRequest,
     executor: Executor | None = None,
     progress: Progress | None = None,
     *,
     workload_type: type[Workload] = Workload,
 ) -> WeightOnlyResult:
     """Returns the model with its matrices encoded, and warns if that has ruined its accuracy."""
-    plain, stages = to_float(original), stages_of(progress)
+    float_model, stages = to_float(original), stages_of(progress)
     optimizing = (
         workload_type.optimizes_by_default if request.optimize is None else request.optimize
     )
-    model = with_plain_products(optimize(plain).model if optimizing else plain)
-    matrices, left = _encodable(model, request)
-    workload = workload_type(plain, data)
+    model = canonicalize_products(optimize(float_model).model if optimizing else float_model)
+    matrices, left_float = _encodable(model, request)
+    workload = workload_type(float_model, data)
     stacks = stacks_of(matrices)
-    evidence = _evidence(model, stacks, workload, request, executor, stages(0, 0.6))
-    encoding = stages(0.6 if evidence else 0, 0.85 if workload.data else 1)
-    encoded = _encoded(stacks, evidence, request, encoding)
-    size = sum(each.size_in_bytes for each in encoded.values())
-    outcome = WeightOnlyResult(
+    sensitivities = _sensitivities(model, stacks, workload, request, executor, stages(0, 0.6))
+    encoding_progress = stages(0.6 if sensitivities else 0, 0.85 if workload.data else 1)
+    encoded = _encode_stacks(stacks, sensitivities, request, encoding_progress)
+    size = sum(code.size_in_bytes for code in encoded.values())
+    result = WeightOnlyResult(
         with_encoded(model, encoded),
-        left_float=left,
+        left_float=left_float,
         layers={
-            node: each.dtype
-            for matrix, each in encoded.items()
-            if isinstance(each, Tensor) and each.dtype is not BLOCK_TYPES[request.to]
+            node: code.dtype
+            for matrix, code in encoded.items()
+            if isinstance(code, Tensor) and code.dtype is not BLOCK_TYPES[request.to]
             for node in matrix.nodes
         },
         to=request.to,
         bits_per_weight=8 * size / sum(matrix.size for matrix in matrices),
     )
-    outcome = workload.measure(outcome, plain, executor, stages(0.85, 1))
-    if outcome.damage:
+    result = workload.measure(result, float_model, executor, stages(0.85, 1))
+    if result.accuracy_warning:
         warnings.warn(
-            f"{request.to} has ruined the model: {outcome.damage}; try more bits", stacklevel=3
+            f"{request.to} has ruined the model: {result.accuracy_warning}; try more bits",
+            stacklevel=3,
         )
-    return outcome
+    return result
 
 
-def _encodable(model: Model, request: Request) -> tuple[list[Matrix], dict[Node, str]]:
-    """Also gives the layers that stay float, each with the reason."""
-    found, left = find_matrices(model)
+def _encodable(model: Model, request: WeightOnlyRequest) -> tuple[list[Matrix], dict[Node, str]]:
+    """Returns the matrices to encode, and the layers that stay float, each with the reason."""
+    found, left_float = find_matrices(model)
     matrices = []
     for matrix in found:
         with located(matrix.nodes[0]):
@@ -78,31 +90,35 @@ def _encodable(model: Model, request: Request) -> tuple[list[Matrix], dict[Node,
             if not request.is_binary:
                 reason = blocks_obstacle(matrix.weights, request.block_type(is_head=matrix.is_head))
         if reason:
-            left |= dict.fromkeys(matrix.nodes, reason)
+            left_float |= dict.fromkeys(matrix.nodes, reason)
         else:
             matrices.append(matrix)
     if not matrices:
-        reasons = (f"{node} is left, since {reason}" for node, reason in left.items())
+        reasons = (f"{node} is left, since {reason}" for node, reason in left_float.items())
         raise UnsupportedError(
             f"there is nothing for {request.to} to encode: "
             + next(reasons, "no FULLY_CONNECTED, BATCH_MATMUL or GATHER has a float matrix"),
             remedy="try w4 or w8",
         )
-    return matrices, left
+    return matrices, left_float
 
 
-def _evidence(
+def _sensitivities(
     model: Model,
-    stacks: list[Stack],
+    stacks: list[MatrixStack],
     workload: Workload,
-    request: Request,
+    request: WeightOnlyRequest,
     executor: Executor | None,
     progress: Progress,
-) -> dict[Stack, Evidence]:
-    """Without data, q4_0 is good enough as it is, but binary codes have too few scales for that."""
+) -> dict[MatrixStack, Sensitivity]:
+    """Returns each stack's sensitivity, or nothing if the weights are to be rounded to nearest.
+
+    Without data, that is good enough for q4_0. Binary codes have too few scales, so they are then
+    calibrated on synthetic samples.
+    """
     has_data = workload.data is not None
-    wanted = request.is_binary or (has_data and request.to != "q8_0")
-    if not (wanted if request.compensate is None else request.compensate):
+    by_default = request.is_binary or (has_data and request.to != "q8_0")
+    if not (by_default if request.compensate is None else request.compensate):
         return {}
     calibration = workload.calibration_set(model, [matrix for stack in stacks for matrix in stack])
     if calibration is None:
@@ -110,7 +126,7 @@ def _evidence(
             raise OptionError("compensation needs data", remedy="give some")
         return {}
     try:
-        moments = study(
+        moments = estimate_fisher(
             calibration.model,
             stacks,
             calibration.samples,
@@ -128,27 +144,30 @@ def _evidence(
         )
         return {}
     return {
-        stack: weigh(
-            stack, moments.pop(stack), calibration.token_frequencies, is_invented=not has_data
+        stack: estimate_sensitivity(
+            stack, moments.pop(stack), calibration.token_frequencies, is_synthetic=not has_data
         )
         for stack in list(moments)
     }
 
 
-def _encoded(
-    stacks: list[Stack], evidence: dict[Stack, Evidence], request: Request, progress: Progress
-) -> dict[Matrix, Tensor | Code]:
+def _encode_stacks(
+    stacks: list[MatrixStack],
+    sensitivities: dict[MatrixStack, Sensitivity],
+    request: WeightOnlyRequest,
+    progress: Progress,
+) -> dict[Matrix, Tensor | BcqMatrix]:
     matrices = [matrix for stack in stacks for matrix in stack]
-    stakes = {
-        matrix: own
-        for stack, known in evidence.items()
-        for matrix, own in zip(stack, known.stakes or (), strict=False)
+    row_importance = {
+        matrix: importance
+        for stack, sensitivity in sensitivities.items()
+        for matrix, importance in zip(stack, sensitivity.row_importance or (), strict=False)
     }
-    planned = plan_bits(matrices, stakes, request) if request.is_binary else {}
-    encoded: dict[Matrix, Tensor | Code] = {}
+    planned = plan_bits(matrices, row_importance, request) if request.is_binary else {}
+    encoded: dict[Matrix, Tensor | BcqMatrix] = {}
     done, total = 0, sum(matrix.size for matrix in matrices)
     for stack in stacks:
-        gptq = evidence[stack].gptq if stack in evidence else None
+        gptq = sensitivities[stack].gptq if stack in sensitivities else None
         if request.is_binary:
             encoded |= zip(stack, as_codes(stack, planned, request.group, gptq), strict=True)
         else:

@@ -1,4 +1,4 @@
-"""What a model's matrices are to be encoded as."""
+"""Checks the options of weight-only quantization, and holds them as a request."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,13 +14,14 @@ from roundel.quantization.scheme import FULL, WEIGHTS_ONLY
 BLOCK_TYPES = {"q4_0": DType.GGML_Q4_0, "q8_0": DType.GGML_Q8_0}
 BINARY_BITS = {f"bcq{bits}": bits for bits in range(1, 5)}
 KINDS = (*BLOCK_TYPES, *BINARY_BITS)
-MOST_BITS = 8
+MAX_BITS = 8
 
 
 @dataclass(frozen=True)
-class Request:
+class WeightOnlyRequest:
     to: str
-    #: Of binary codes: the mean number of planes, that of a head, and the columns in a group.
+    #: For binary codes: the mean planes per weight, the same for an output head, and the columns in
+    #: a group.
     bits: float = 0
     head_bits: float | None = None
     group: int | None = None
@@ -37,8 +38,8 @@ class Request:
         bits: float | None = None,
         head_bits: float | None = None,
         group: int | None = None,
-    ) -> "Request | None":
-        """From options as users give them, or None if they ask for another kind.
+    ) -> "WeightOnlyRequest | None":
+        """Returns the request for a user's options, or None if they ask for another kind.
 
         `others` are those that only the other kinds have, and are None unless they are given.
         """
@@ -59,7 +60,7 @@ class Request:
         _refuse_others(kind, options, others)
         for name, value in (("bits", bits), ("head bits", head_bits)):
             if value is not None:
-                real_number(f"the option `{name}`", value, 1, MOST_BITS)
+                real_number(f"the option `{name}`", value, 1, MAX_BITS)
         if group is not None and not (
             isinstance(group, Integral) and group > 0 and group % WORD_BITS == 0
         ):
@@ -80,9 +81,9 @@ class Request:
 
 
 def _refuse_others(kind: str, options: Options, others: Mapping[str, object]) -> None:
-    usual = vars(Options())
+    defaults = vars(Options())
     unread = vars(replace(options, optimize=None, compensate=None))
-    changed = [name for name, value in unread.items() if value != usual[name]]
+    changed = [name for name, value in unread.items() if value != defaults[name]]
     for name in (*changed, *(name for name, value in others.items() if value is not None)):
         shown = "method" if name == "calibration" else name.replace("_", " ")
         raise OptionError(f"the option `{shown}` does not go with {kind}")

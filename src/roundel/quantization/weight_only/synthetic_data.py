@@ -1,4 +1,4 @@
-"""Makes up samples for a model that takes only tokens.
+"""Generates synthetic calibration samples for a model that takes only tokens.
 
 Which channels of a transformer are large, and which rows matter, depends little on what it reads.
 """
@@ -15,23 +15,22 @@ from roundel.quantization.weight_only.matrices import Matrix
 
 #: Samples are made until they hold so many tokens, or are so many.
 _TOKENS, _MOST_SAMPLES = 2304, 512
-#: Taken in turn by a last axis that is dynamic.
+#: The sequence lengths that a dynamic last dimension cycles through.
 _LENGTHS = (48, 8, 24, 16)
 #: A table this short tells the segments of a text apart, and most texts have only the first.
 _MOST_SEGMENTS = 2
 
 
-def invented_samples(graph: Graph, matrices: Sequence[Matrix]) -> Dataset | None:
-    """An input that names rows of a table gets any of them, and any other, such as a mask, ones."""
+def synthetic_samples(graph: Graph, matrices: Sequence[Matrix]) -> Dataset | None:
+    """Returns random indices for inputs that index a table, and ones for others, such as masks."""
     counts = _row_counts(graph, matrices)
     if counts.keys().isdisjoint(graph.inputs) or not all(map(_is_plain_integer, graph.inputs)):
         return None
 
-    def drawn(generator: np.random.Generator, tensor: Tensor, last: int) -> Array:
-        shape = [
-            length if isinstance(length, int) else last if axis == tensor.rank - 1 else 1
-            for axis, length in enumerate(tensor.shape)
-        ]
+    def random_input(generator: np.random.Generator, tensor: Tensor, last: int) -> Array:
+        shape = [dim if isinstance(dim, int) else 1 for dim in tensor.shape]
+        if shape and not isinstance(tensor.shape[-1], int):
+            shape[-1] = last
         if tensor not in counts:
             return np.ones(shape, tensor.dtype.numpy)
         count = counts[tensor] if counts[tensor] > _MOST_SEGMENTS else 1
@@ -40,7 +39,7 @@ def invented_samples(graph: Graph, matrices: Sequence[Matrix]) -> Dataset | None
     generator, samples, tokens = np.random.default_rng(0), list[Sample](), 0
     while tokens < _TOKENS and len(samples) < _MOST_SAMPLES:
         last = _LENGTHS[len(samples) % len(_LENGTHS)]
-        arrays = tuple(drawn(generator, tensor, last) for tensor in graph.inputs)
+        arrays = tuple(random_input(generator, tensor, last) for tensor in graph.inputs)
         samples.append(Sample("a made-up sample", arrays))
         tokens += max(array.size for array in arrays)
     return Dataset(lambda: iter(samples), len(samples))
@@ -51,12 +50,12 @@ def _is_plain_integer(tensor: Tensor) -> bool:
 
 
 def _row_counts(graph: Graph, matrices: Sequence[Matrix]) -> dict[Tensor, int]:
-    """For each tensor whose elements become indices of tables: the rows of the shortest."""
+    """Maps each tensor whose elements become indices of tables to the shortest one's row count."""
     tables = {node: matrix.rows for matrix in matrices for node in matrix.lookups}
     counts: dict[Tensor, int] = {}
     for node in reversed(graph.nodes):
-        passes_on = not computes_values(node) or node.op == Cast.name
-        limits = [counts[t] for t in node.outputs if passes_on and t in counts]
+        forwards_indices = not computes_values(node) or node.op == Cast.name
+        limits = [counts[t] for t in node.outputs if forwards_indices and t in counts]
         limits += [tables[node]] if node in tables else []
         for tensor in node.operands if limits else ():
             counts[tensor] = min(counts.get(tensor, limits[0]), *limits)

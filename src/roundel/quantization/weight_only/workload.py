@@ -12,9 +12,9 @@ from roundel.data import Data, Dataset, open_data
 from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, Model
 from roundel.progress import Progress
-from roundel.quantization.result import MOST_JUDGED_SAMPLES, QuantizationResult, judge
+from roundel.quantization.result import MAX_EVALUATION_SAMPLES, QuantizationResult, evaluate
 from roundel.quantization.weight_only.matrices import Matrix
-from roundel.quantization.weight_only.synthetic_data import invented_samples
+from roundel.quantization.weight_only.synthetic_data import synthetic_samples
 
 _MAX_CALIBRATION_SAMPLES = 512
 
@@ -64,7 +64,7 @@ class Workload:
         if self.data:
             dataset = open_data(self.data, ActivationProbe(model).inputs)
             return CalibrationSet(model, dataset.spread(_MAX_CALIBRATION_SAMPLES))
-        samples = invented_samples(model.main, matrices)
+        samples = synthetic_samples(model.main, matrices)
         return CalibrationSet(model, samples) if samples else None
 
     def measure(
@@ -77,6 +77,8 @@ class Workload:
         """Returns the result with its error against the original, if there is data."""
         if not self.data:
             return result
-        samples = open_data(self.data, ActivationProbe(original).inputs).spread(MOST_JUDGED_SAMPLES)
-        comparison = judge(original, result.model, samples, executor, progress)
+        samples = open_data(self.data, ActivationProbe(original).inputs).spread(
+            MAX_EVALUATION_SAMPLES
+        )
+        comparison = evaluate(original, result.model, samples, executor, progress)
         return replace(result, comparison=comparison)
