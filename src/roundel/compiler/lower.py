@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from roundel.compiler.fusion import Group, fuse
 from roundel.compiler.memory.buffer_assignment import Placement, assign_buffers
-from roundel.compiler.patterns.use_def import FusedOp
+from roundel.compiler.patterns.operator_graph import FusedOp
 from roundel.compiler.program import Port, StepInfo
 from roundel.ir import DType, Graph, Tensor
 from roundel.ir.analysis import remove_dead_nodes

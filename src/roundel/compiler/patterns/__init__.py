@@ -1,30 +1,38 @@
-"""Several operators that one kernel computes, where no operator of the file says so."""
+"""Replaces patterns of operators by fused operators that exist only inside the compiler.
+
+Each module holds one pattern and its lowering. `operator_graph` is the graph that they search.
+"""
 
 from collections.abc import Sequence
 
-from roundel.compiler.patterns.attention import SpelledAttention
-from roundel.compiler.patterns.bcq_matmul import CodedProduct
+from roundel.compiler.patterns.attention import FusedAttention
+from roundel.compiler.patterns.bcq_matmul import FusedBcqMatmul
 from roundel.compiler.patterns.filter_gradient import FilterGradient
-from roundel.compiler.patterns.in_place_update import updated_in_place
-from roundel.compiler.patterns.lookup_table import ByteFunction
-from roundel.compiler.patterns.use_def import Wiring
+from roundel.compiler.patterns.in_place_update import fuse_in_place_update
+from roundel.compiler.patterns.lookup_table import FusedLookupTable
+from roundel.compiler.patterns.operator_graph import OperatorGraph
 from roundel.ir import Graph
 from roundel.ops import Operator, bind
 
-_FINDERS = (updated_in_place, SpelledAttention.around, CodedProduct.around, FilterGradient.around)
+_FINDERS = (
+    fuse_in_place_update,
+    FusedAttention.fuse_at,
+    FusedBcqMatmul.fuse_at,
+    FilterGradient.fuse_at,
+)
 
 
 def with_fused_patterns(graph: Graph) -> Sequence[Operator]:
-    """The graph's operators in order, with each idiom in the place of those that spell it."""
-    wiring = Wiring([bind(node) for node in graph.nodes], graph.outputs)
-    # The others sum floats in an order of their own.
-    finders = (updated_in_place,) if graph.strict else _FINDERS
-    for op in list(wiring.operators):
+    """Returns the graph's operators in order, with a fused operator in place of each pattern."""
+    dataflow = OperatorGraph([bind(node) for node in graph.nodes], graph.outputs)
+    # The other fused kernels change the order of float sums.
+    finders = (fuse_in_place_update,) if graph.strict else _FINDERS
+    for op in list(dataflow.operators):
         for find in finders:
-            if wiring.is_free(op):
-                find(op, wiring)
-    # From the end, so that each is as long as it can be.
-    for op in reversed(wiring.operators):
-        if wiring.is_free(op):
-            ByteFunction.ending_in(op, wiring)
-    return wiring.rewritten()
+            if dataflow.is_available(op):
+                find(op, dataflow)
+    # From the end, so that each table covers as many operators as it can.
+    for op in reversed(dataflow.operators):
+        if dataflow.is_available(op):
+            FusedLookupTable.fuse_ending_at(op, dataflow)
+    return dataflow.live_operators()

@@ -1,11 +1,11 @@
-"""Attention that is spelled out: a product, elementwise operators, a softmax and a product."""
+"""Fuses decomposed attention (matmul, elementwise scoring, softmax, matmul) into one kernel."""
 
 from collections.abc import Sequence
 from math import inf
 
 import numpy as np
 
-from roundel.compiler.patterns.use_def import FusedOp, Wiring
+from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.kernels.attention import fused_attention
@@ -13,30 +13,39 @@ from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import EXPRESSIONS, LoweringContext, lowers
 from roundel.ops import Operator
-from roundel.ops.math.logic import GreaterEqual, LessEqual, Select, SelectV2
+from roundel.ops.math.logic import GreaterEqual, LessEqual, SelectV2
 from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.nn.softmax import Softmax
 from roundel.ops.nn.weighted import Arithmetic
+from roundel.passes.engine.matcher import Const, Op, Var, find_matches
 
 _MOST_SCORING_STEPS = 6
+#: SELECT_V2(key position <= last visible position, scores, fill)
+_CAUSAL_MASK = Op(
+    SelectV2.name,
+    Op(LessEqual, Const("keys"), Var("last_visible"), shared=True, plain_float=False)
+    | Op(GreaterEqual, Var("last_visible"), Const("keys"), shared=True, plain_float=False),
+    Var(),
+    Const("fill"),
+)
 
 
-class SpelledAttention(FusedOp):
+class FusedAttention(FusedOp):
     name = "FUSED_ATTENTION"
 
     def __init__(
         self,
-        wiring: Wiring,
+        dataflow: OperatorGraph,
         first: BatchMatMul,
         scoring: Sequence[Operator],
         softmax: Softmax,
         second: BatchMatMul,
     ) -> None:
         self.first, self.second, self.beta = first, second, softmax.beta
-        self.causal_limit = _last_keys_seen(scoring[-1], wiring) if scoring else None
+        self.causal_limit = _last_visible_keys(scoring[-1], dataflow) if scoring else None
         self.scoring = scoring[:-1] if self.causal_limit else scoring
-        self.sources = [wiring.source(tensor) for tensor in (first.lhs, first.rhs, second.rhs)]
-        self.result = wiring.destination(second.output)
+        self.sources = [dataflow.source(tensor) for tensor in (first.lhs, first.rhs, second.rhs)]
+        self.result = dataflow.destination(second.output)
         inner = {op.output for op in (first, *scoring)}
         masks = [t for op in self.scoring for t in op.node.operands if t not in inner]
         inputs = [*(source.tensor for source in self.sources), *masks, self.causal_limit]
@@ -48,61 +57,58 @@ class SpelledAttention(FusedOp):
         return self.first.macs() + self.second.macs()
 
     @classmethod
-    def around(cls, softmax: Operator, wiring: Wiring) -> None:
+    def fuse_at(cls, softmax: Operator, dataflow: OperatorGraph) -> None:
         if not isinstance(softmax, Softmax) or softmax.beta <= 0:
             return
-        second = _float_product(wiring.reader(softmax.output))
+        second = _float_matmul(dataflow.sole_consumer(softmax.output))
         if second is None or second.lhs is not softmax.output or second.adjoint_lhs:
             return
-        chain = _scoring(softmax.x, wiring, _MOST_SCORING_STEPS) or []
-        first = _float_product(next(iter(chain), None))
+        chain = _scoring(softmax.x, dataflow, _MOST_SCORING_STEPS) or []
+        first = _float_matmul(next(iter(chain), None))
         if first is None or first.output.shape[:-1] != second.output.shape[:-1]:
             return
         shapes = first.output.shape, first.lhs_matrix, second.output.shape
-        lengths_agree = first.output.shape[-1] == second.rhs_matrix[0]
-        lengths_agree &= first.lhs_matrix[1] == first.rhs_matrix[0]
+        dims_agree = first.output.shape[-1] == second.rhs_matrix[0]
+        dims_agree &= first.lhs_matrix[1] == first.rhs_matrix[0]
         is_empty = any(0 in shape for shape in shapes)
-        if lengths_agree and not is_empty and is_static(shape[-1] for shape in shapes[1:]):
-            wiring.adopt(cls(wiring, first, chain[1:], softmax, second))
+        if dims_agree and not is_empty and is_static(shape[-1] for shape in shapes[1:]):
+            dataflow.fuse(cls(dataflow, first, chain[1:], softmax, second))
 
 
-def _float_product(op: Operator | None) -> BatchMatMul | None:
+def _float_matmul(op: Operator | None) -> BatchMatMul | None:
     return op if isinstance(op, BatchMatMul) and op.arithmetic is Arithmetic.FLOAT else None
 
 
-def _scoring(scores: Tensor, wiring: Wiring, most: int) -> list[Operator] | None:
-    """A product and the operators from there to the scores, if those are all elementwise."""
-    op = wiring.maker(scores)
-    if op is None or scores.dtype is not DType.FLOAT32:
+def _scoring(scores: Tensor, dataflow: OperatorGraph, most: int) -> list[Operator] | None:
+    """Returns a matmul and the chain of at most `most` elementwise operators up to the scores."""
+    op = dataflow.producer(scores)
+    if op is None or not dataflow.has_one_use(scores) or scores.dtype is not DType.FLOAT32:
         return None
-    if _float_product(op):
+    if _float_matmul(op):
         return [op]
     if not most or op.name not in EXPRESSIONS or not EXPRESSIONS[op.name].applies(op):
         return None
     alike = (tensor for tensor in op.node.operands if tensor.shape == scores.shape)
-    earlier = next(filter(None, (_scoring(t, wiring, most - 1) for t in alike)), None)
+    earlier = next(filter(None, (_scoring(t, dataflow, most - 1) for t in alike)), None)
     return earlier and [*earlier, op]
 
 
-def _last_keys_seen(op: Operator, wiring: Wiring) -> Tensor | None:
-    """The positions, if the operator gives minus infinity to each key that comes after them."""
-    if not isinstance(op, SelectV2) or isinstance(op, Select):
+def _last_visible_keys(op: Operator, dataflow: OperatorGraph) -> Tensor | None:
+    """Returns each query's last visible key position, if the operator is a causal mask."""
+    found = next(find_matches(dataflow, _CAUSAL_MASK, op), None)
+    if found is None:
         return None
-    condition, _, hidden = op.node.operands
-    test = wiring.maker(condition, private=False)
-    if hidden.value is None or (hidden.value != -inf).any():
+    keys, causal_limit, fill = found["keys"], found["last_visible"], found["fill"]
+    if fill.value is None or (fill.value != -inf).any():
         return None
-    if not isinstance(test, LessEqual | GreaterEqual):
-        return None
-    keys, causal_limit = test.node.operands[:: 1 if isinstance(test, LessEqual) else -1]
     if keys.value is None or not keys.shape[-1:] == op.output.shape[-1:] == (keys.size,):
         return None
     is_column = causal_limit.dtype is DType.INT32 and causal_limit.shape[-1:] in ((), (1,))
     return causal_limit if is_column and (keys.value == np.arange(keys.value.size)).all() else None
 
 
-@lowers(SpelledAttention)
-def attention(op: SpelledAttention, context: LoweringContext) -> list[Kernel]:
+@lowers(FusedAttention)
+def attention(op: FusedAttention, context: LoweringContext) -> list[Kernel]:
     queries, keys, values = (source.at(context) for source in op.sources)
     score: Expression = RESULT
     before = op.first.output

@@ -1,10 +1,10 @@
-"""Binary-coded products, with the transposes around them and all their groups of columns."""
+"""Fuses binary-coded (BCQ) matmuls with the transposes around them and their column groups."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from roundel.compiler.patterns.use_def import FusedOp, Wiring
+from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
 from roundel.ir import Dim, Tensor
 from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.control import Action
@@ -24,22 +24,22 @@ from roundel.ops.tensor.concat_split import Splitting
 from roundel.ops.tensor.reshape_pad import Transpose
 
 
-class CodedProduct(FusedOp):
+class FusedBcqMatmul(FusedOp):
     name = "FUSED_BCQ"
 
     def __init__(
         self,
-        wiring: Wiring,
+        dataflow: OperatorGraph,
         groups: Sequence[BcqFullyConnected],
         around: Sequence[Operator],
         x: Tensor,
         output: Tensor,
     ) -> None:
-        self.groups, self.x = groups, wiring.source(x)
-        turn = wiring.reader(output)
+        self.groups, self.x = groups, dataflow.source(x)
+        consumer = dataflow.sole_consumer(output)
         #: Whether the output has the tokens first, unlike the operator's own.
-        self.is_transposed = _is_transpose(turn)
-        after = [turn] if turn and self.is_transposed else []
+        self.is_transposed = _is_transpose(consumer)
+        after = [consumer] if consumer and self.is_transposed else []
         super().__init__(
             groups[0],
             [*groups[1:], *around, *after],
@@ -51,20 +51,20 @@ class CodedProduct(FusedOp):
         return sum(group.macs() for group in self.groups)
 
     @classmethod
-    def around(cls, op: Operator, wiring: Wiring) -> None:
+    def fuse_at(cls, op: Operator, dataflow: OperatorGraph) -> None:
         if isinstance(op, BcqFullyConnected) and _has_constant_codes(op):
-            wiring.adopt(cls(wiring, [op], [], op.x, op.output))
+            dataflow.fuse(cls(dataflow, [op], [], op.x, op.output))
         if not isinstance(op, Splitting) or op.unknown_shape_inputs or op.parted_axis:
             return
-        readers = [wiring.reader(piece) for piece in op.outputs]
-        groups = [reader for reader in readers if isinstance(reader, BcqFullyConnected)]
-        if len(groups) < len(readers) or not all(_is_group(g, groups) for g in groups):
+        consumers = [dataflow.sole_consumer(piece) for piece in op.outputs]
+        groups = [consumer for consumer in consumers if isinstance(consumer, BcqFullyConnected)]
+        if len(groups) < len(consumers) or not all(_is_group(g, groups) for g in groups):
             return
-        total = wiring.reader(groups[0].output)
+        total = dataflow.sole_consumer(groups[0].output)
         if not isinstance(total, AddN) or len(total.addends) != len(groups):
             return
-        if all(wiring.reader(group.output) is total for group in groups):
-            wiring.adopt(cls(wiring, groups, [op, total], op.x, total.output))
+        if all(dataflow.sole_consumer(group.output) is total for group in groups):
+            dataflow.fuse(cls(dataflow, groups, [op, total], op.x, total.output))
 
 
 def _is_transpose(op: Operator | None) -> bool:
@@ -77,7 +77,7 @@ def _has_constant_codes(op: BcqFullyConnected) -> bool:
 
 
 def _is_group(op: BcqFullyConnected, groups: Sequence[BcqFullyConnected]) -> bool:
-    """Whether its columns can follow those of the others in one matrix."""
+    """Whether the operator's columns can be joined to the other groups' in one matrix."""
     return (
         _has_constant_codes(op)
         and op.fused_activation_function is Activation.NONE
@@ -86,8 +86,8 @@ def _is_group(op: BcqFullyConnected, groups: Sequence[BcqFullyConnected]) -> boo
     )
 
 
-@lowers(CodedProduct, fuses=lambda op: op.is_transposed)
-def coded_product(op: CodedProduct, context: LoweringContext) -> list[Action]:
+@lowers(FusedBcqMatmul, fuses=lambda op: op.is_transposed)
+def fused_bcq_matmul(op: FusedBcqMatmul, context: LoweringContext) -> list[Action]:
     x = op.x.at(context).transposed([1, 0])
     x, copies = dense_copy(x) if x.strides[1] != 1 else (x, [])
     kernels, sums, ranks = bcq_matmul(context.target, x, [group.matrix for group in op.groups])

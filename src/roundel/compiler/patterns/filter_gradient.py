@@ -1,8 +1,17 @@
-"""The gradient of a convolution's filters, spelled as a convolution of transposed images."""
+"""Fuses the gradient of a convolution's filters into one kernel that needs no transposes.
+
+Autodiff writes that gradient as a convolution of the transposed image by the transposed output
+gradient. The kernel reads both in their original NHWC layout.
+"""
 
 from typing import NamedTuple
 
-from roundel.compiler.patterns.use_def import FusedOp, Wiring, rearranging, seen_through
+from roundel.compiler.patterns.operator_graph import (
+    FusedOp,
+    OperatorGraph,
+    as_rearrangement,
+    view_through,
+)
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.kernels.conv.filter_gradient import ConvFilterGradient
@@ -18,7 +27,7 @@ from roundel.ops.nn.convolution import Conv2D
 from roundel.ops.tensor.reshape_pad import Pad, Reshaping, Transpose
 from roundel.ops.tensor.slicing import Slice
 
-#: With fewer, the sums are stored too often, and transposing such small images costs little.
+#: With fewer pixels, accumulators are stored too often, and transposing the images costs little.
 _LEAST_PIXELS = 48
 
 
@@ -30,16 +39,16 @@ class _Padded(NamedTuple):
 class FilterGradient(FusedOp):
     name = "FILTER_GRADIENT"
 
-    def __init__(self, chief: Conv2D, x: _Padded, g: Tensor, after: Transpose | None) -> None:
-        super().__init__(chief, filter(None, [after]), [x.image, g], (after or chief).outputs)
-        self.convolution, self.border = chief, x.border
+    def __init__(self, anchor: Conv2D, x: _Padded, g: Tensor, after: Transpose | None) -> None:
+        super().__init__(anchor, filter(None, [after]), [x.image, g], (after or anchor).outputs)
+        self.convolution, self.border = anchor, x.border
         self.order = after.order if after else (0, 1, 2, 3)
 
     def macs(self) -> Dim:
         return self.convolution.macs()
 
     @classmethod
-    def around(cls, op: Operator, wiring: Wiring) -> None:
+    def fuse_at(cls, op: Operator, dataflow: OperatorGraph) -> None:
         if not isinstance(op, Conv2D) or not _is_plain(op):
             return
         channels, height, width, batch = op.weights.static_shape
@@ -48,12 +57,14 @@ class FilterGradient(FusedOp):
         if not is_depthwise and (groups > 1 or height * width < _LEAST_PIXELS):
             return
         # Passes move transposes across padding, to wherever they cost less.
-        outer = _unpadded(op.x, Border(), wiring)
-        x, g = (_untransposed(tensor, batch, wiring) for tensor in (outer.image, op.weights))
+        outer = _unpadded(op.x, Border(), dataflow)
+        x, g = (_untransposed(tensor, batch, dataflow) for tensor in (outer.image, op.weights))
         if x and g:
-            reader = wiring.reader(op.output)
-            after = reader if isinstance(reader, Transpose) and rearranging(reader) else None
-            wiring.adopt(cls(op, _unpadded(x, outer.border, wiring), g, after))
+            consumer = dataflow.sole_consumer(op.output)
+            after = (
+                consumer if isinstance(consumer, Transpose) and as_rearrangement(consumer) else None
+            )
+            dataflow.fuse(cls(op, _unpadded(x, outer.border, dataflow), g, after))
 
 
 def _is_plain(op: Conv2D) -> bool:
@@ -66,14 +77,14 @@ def _is_plain(op: Conv2D) -> bool:
     )
 
 
-def _untransposed(tensor: Tensor, batch: int, wiring: Wiring) -> Tensor | None:
-    """The NHWC images that it holds as [channel of a group, height, width, group and image]."""
+def _untransposed(tensor: Tensor, batch: int, dataflow: OperatorGraph) -> Tensor | None:
+    """Returns the NHWC source of a tensor laid out as [channel, height, width, group * image]."""
     depth, height, width, last = tensor.static_shape
     apart = (batch, height, width, last // batch, depth)
     steps: list[Transpose | Reshaping] = []
 
     def is_nhwc() -> bool:
-        if (view := seen_through(tensor, steps)) is None:
+        if (view := view_through(tensor, steps)) is None:
             return False
         try:
             view = view.reshaped([depth, *apart[1:4], batch]).transposed([4, 1, 2, 3, 0])
@@ -85,35 +96,38 @@ def _untransposed(tensor: Tensor, batch: int, wiring: Wiring) -> Tensor | None:
     while True:
         if tensor.shape == (batch, height, width, last // batch * depth) and is_nhwc():
             return tensor
-        if (maker := rearranging(wiring.maker(tensor, private=False))) is None:
+        if (producer := as_rearrangement(dataflow.producer(tensor))) is None:
             return None
         # Strides cannot express the last reshape, which joins each group to its images.
-        tensor, steps = maker.x, [maker, *steps] if steps or isinstance(maker, Transpose) else []
+        tensor, steps = (
+            producer.x,
+            [producer, *steps] if steps or isinstance(producer, Transpose) else [],
+        )
 
 
-def _unpadded(tensor: Tensor, border: Border, wiring: Wiring) -> _Padded:
+def _unpadded(tensor: Tensor, border: Border, dataflow: OperatorGraph) -> _Padded:
     """Looks back through zeros around the images, and through the dropping of their last pixels."""
-    while maker := wiring.maker(tensor, private=False):
+    while producer := dataflow.producer(tensor):
         if (
-            not isinstance(maker, Pad | Slice)
-            or maker.x.shape[::3] != tensor.shape[::3]
-            or not is_static(maker.x.shape)
+            not isinstance(producer, Pad | Slice)
+            or producer.x.shape[::3] != tensor.shape[::3]
+            or not is_static(producer.x.shape)
         ):
             break
-        if type(maker) is Pad and maker.x.size:
-            _, rows, columns, _ = maker.margins
+        if type(producer) is Pad and producer.x.size:
+            _, rows, columns, _ = producer.margins
             top, bottom, left, right = (
                 a + b for a, b in zip(border, (*rows, *columns), strict=False)
             )
             border = Border(top, bottom, left, right)
-        elif not (isinstance(maker, Slice) and _drops_only_the_unread(maker, border)):
+        elif not (isinstance(producer, Slice) and _drops_only_the_unread(producer, border)):
             break
-        tensor = maker.x
+        tensor = producer.x
     return _Padded(tensor, border)
 
 
 def _drops_only_the_unread(op: Slice, border: Border) -> bool:
-    """What it drops must not be taken for the zeros that follow."""
+    """Whether the slice only crops trailing pixels that no zero padding would then stand for."""
     ends = zip(op.x.shape[1:3], op.output.shape[1:3], (border.bottom, border.right), strict=True)
     from_corner = op.begin.value is not None and not op.begin.value.any()
     return from_corner and all(old == new or not zeros for old, new, zeros in ends)
@@ -127,25 +141,31 @@ def filter_gradient(op: FilterGradient, context: LoweringContext) -> list[Kernel
     down, across = op.convolution.window_axes
     depth, height, width, channels = op.convolution.output.static_shape
     sums = View.scratch(DType.FLOAT32, (height, width, depth, channels))
-    each, row, column, _ = map(require_static, image.strides)
+    per_image, row, column, _ = map(require_static, image.strides)
     taps, steps = [height, width, depth], [row * down.stride, column * across.stride, 1]
     if depth == 1 or steps[1] == depth:
         taps, steps = [height, width * depth], [steps[0], steps[1] // depth]
-    met = image.restrided(
+    patches = image.restrided(
         [*gradient.shape[:3], *taps, channels],
-        [each, row * down.dilation, column * across.dilation, *steps, int(depth != image.shape[3])],
+        [
+            per_image,
+            row * down.dilation,
+            column * across.dilation,
+            *steps,
+            int(depth != image.shape[3]),
+        ],
     )
     result = sums.transposed([2, 0, 1, 3]).transposed(op.order)
     return [
         *actions,
         Copy.filling(sums, 0),
-        ConvFilterGradient.of(context.target, met, gradient, sums.reshaped([*taps, channels])),
+        ConvFilterGradient.of(context.target, patches, gradient, sums.reshaped([*taps, channels])),
         Copy.of(result, context.view(op.output)),
     ]
 
 
 def _with_border(image: View, border: Border) -> tuple[View, list[Kernel]]:
-    """From the border's corner on. The image is copied unless its buffer has that border."""
+    """Returns a view of the zero-padded image, and a copy if its buffer lacks that border."""
     batch, height, width, depth = image.shape
     shape = (batch, height + border.top + border.bottom, width + border.left + border.right, depth)
     if image.border.covers(border):

@@ -1,12 +1,19 @@
-"""A variable that is read, partly overwritten and assigned again, as a cache of keys is."""
+"""Updates a variable in place, which is how the KV cache of a language model grows.
 
-from roundel.compiler.patterns.use_def import FusedOp, Wiring
+A file writes the KV cache update as READ_VARIABLE, DYNAMIC_UPDATE_SLICE and ASSIGN_VARIABLE,
+which would copy the whole cache for each token. The fused operator writes only the new slice.
+"""
+
+from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
 from roundel.kernels.control import Action
 from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import placed
 from roundel.ops import Operator, bind, make_node
 from roundel.ops.control.variables import AssignVariable, ReadVariable
 from roundel.ops.tensor.slicing import DynamicUpdateSlice
+from roundel.passes.engine.matcher import Op, find_matches
+
+_UPDATE_OF_VARIABLE = Op(DynamicUpdateSlice, Op(ReadVariable, name="read", plain_float=False))
 
 
 class UpdateVariable(FusedOp):
@@ -19,22 +26,29 @@ def update_variable(op: UpdateVariable, context: LoweringContext) -> list[Action
     return placed(update, variable, start)
 
 
-def updated_in_place(op: Operator, wiring: Wiring) -> None:
+def fuse_in_place_update(op: Operator, dataflow: OperatorGraph) -> None:
     if not isinstance(op, DynamicUpdateSlice):
         return
-    if not isinstance(read := wiring.maker(op.x), ReadVariable):
+    found = next(find_matches(dataflow, _UPDATE_OF_VARIABLE, op), None)
+    if found is None:
         return
+    read = found.op("read", ReadVariable)
     variable = read.variable
-    uses = [use for use in wiring.readers[variable] if use in wiring.places]
+    uses = [use for use in dataflow.consumers(variable) if use in dataflow.positions]
     assign = next(iter(uses[uses.index(read) + 1 :]), None)
     if not isinstance(assign, AssignVariable) or assign.value is not op.output:
         return
-    between = wiring.operators[wiring.places[read] : wiring.places[assign]]
-    calls_out = any(other.node.subgraphs and other.node.touches_state for other in between)
+    between = dataflow.operators[dataflow.positions[read] : dataflow.positions[assign]]
+    subgraph_touches_state = any(
+        other.node.subgraphs and other.node.touches_state for other in between
+    )
     converts = any(op.converts(source, op.output) for source in op.sources)
-    if calls_out or converts or variable.shape != op.output.shape:
+    if subgraph_touches_state or converts or variable.shape != op.output.shape:
         return
     update = UpdateVariable(op, [read, assign], [variable, op.update, op.start], ())
-    is_read = wiring.reader(op.output) is None
-    again = [bind(make_node(read.name, [variable], op.output))] * is_read
-    wiring.replace(update.parts, op, update, *again)
+    if dataflow.has_one_use(op.output):
+        dataflow.replace(update.parts, op, update)
+    else:
+        # Other consumers of the updated value, such as attention, read it from the variable.
+        read_again = bind(make_node(read.name, [variable], op.output))
+        dataflow.replace(update.parts, op, update, read_again)

@@ -1,8 +1,8 @@
-"""Elementwise operators that together turn each byte into another, as a quantized SiLU does."""
+"""Fuses elementwise operators from one byte to another, as in a quantized SiLU, into a table."""
 
 import numpy as np
 
-from roundel.compiler.patterns.use_def import FusedOp, Wiring
+from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
 from roundel.ir import Array, DType, Tensor
 from roundel.kernels.arithmetic.lookup_tables import by_table
 from roundel.kernels.expression import Expression
@@ -13,23 +13,23 @@ _BYTES = DType.INT8, DType.UINT8
 _MOST_PARTS = 16
 
 
-class ByteFunction(FusedOp):
-    """Its chief is the last of them, and the other parts go back from there."""
+class FusedLookupTable(FusedOp):
+    """A lookup table of 256 entries. Its parts are listed last first, from the anchor back."""
 
     name = "FUSED_TABLE"
 
     @classmethod
-    def ending_in(cls, last: Operator, wiring: Wiring) -> None:
-        if not _is_by_element(last) or last.output.dtype not in _BYTES:
+    def fuse_ending_at(cls, last: Operator, dataflow: OperatorGraph) -> None:
+        if not _is_uniform_elementwise(last) or last.output.dtype not in _BYTES:
             return
         parts, found = [last], None
-        while len(parts) < _MOST_PARTS and (earlier := _latest_feeding(parts, wiring)):
+        while len(parts) < _MOST_PARTS and (earlier := _latest_feeding(parts, dataflow)):
             parts.append(earlier)
             match _sources(parts):
                 case [x] if x.dtype in _BYTES and x.shape == last.output.shape:
                     found = cls(last, parts[1:], [x], last.outputs)
         if found:
-            wiring.adopt(found)
+            dataflow.fuse(found)
 
     def meaning(self, x: Array) -> Array:
         values = {self.node.operands[0]: x}
@@ -41,13 +41,13 @@ class ByteFunction(FusedOp):
         return values[self.output]
 
 
-@expresses(ByteFunction)
-def looked_up(op: ByteFunction, x: Expression) -> Expression:
+@expresses(FusedLookupTable)
+def looked_up(op: FusedLookupTable, x: Expression) -> Expression:
     return by_table(op.meaning, x, op.node.operands[0].dtype)
 
 
-def _is_by_element(op: Operator) -> bool:
-    """Whether it does the same at every place, whatever the shapes are."""
+def _is_uniform_elementwise(op: Operator) -> bool:
+    """Whether the operator applies one and the same function to every element."""
     if (
         op.name not in EXPRESSIONS
         or isinstance(op, FusedOp)
@@ -61,18 +61,18 @@ def _is_by_element(op: Operator) -> bool:
 
 
 def _sources(parts: list[Operator]) -> list[Tensor]:
-    made = {op.output for op in parts}
+    produced = {op.output for op in parts}
     read = dict.fromkeys(tensor for op in parts for tensor in op.node.operands)
-    return [tensor for tensor in read if tensor not in made and not tensor.is_constant]
+    return [tensor for tensor in read if tensor not in produced and not tensor.is_constant]
 
 
-def _latest_feeding(parts: list[Operator], wiring: Wiring) -> Operator | None:
-    """Of the operators whose results only the parts need."""
-    makers = (wiring.maker(tensor, private=False) for tensor in _sources(parts))
-    private = (
+def _latest_feeding(parts: list[Operator], dataflow: OperatorGraph) -> Operator | None:
+    """Returns the last elementwise operator whose result only the parts use."""
+    producers = (dataflow.producer(tensor) for tensor in _sources(parts))
+    candidates = (
         op
-        for op in makers
-        if op and _is_by_element(op) and not wiring.is_output(op.output)
-        if all(reader in parts for reader in wiring.readers[op.output])
+        for op in producers
+        if op and _is_uniform_elementwise(op) and not dataflow.is_output(op.output)
+        if all(consumer in parts for consumer in dataflow.consumers(op.output))
     )
-    return max(private, key=wiring.places.__getitem__, default=None)
+    return max(candidates, key=dataflow.positions.__getitem__, default=None)

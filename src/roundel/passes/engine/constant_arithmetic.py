@@ -5,9 +5,9 @@ import numpy as np
 from roundel.ir import Array
 from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.nn.weighted import WeightedSum
+from roundel.passes.engine.affine import own_constant
 from roundel.passes.engine.build_helpers import floats
 from roundel.passes.engine.editor import Editor, decline, require
-from roundel.passes.engine.matching import own_constant
 
 #: Shifts that cancel by more than this round what lies between them, perhaps on purpose.
 _MOST_CANCELLATION = 256

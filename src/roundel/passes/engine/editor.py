@@ -154,12 +154,12 @@ class Editor:
         """Whether just one node needs the tensor."""
         return self._use_def.has_one_use(tensor)
 
-    def match_producer(self, tensor: Tensor, kind: type[_Kind], *, private: bool = True) -> _Kind:
+    def match_producer(self, tensor: Tensor, kind: type[_Kind], *, shared: bool = False) -> _Kind:
         """The tensor's producer. Declines if it is of another kind, or must stay for others."""
         found = self.producer(tensor)
         if not isinstance(found, kind):
             decline(f"{tensor.name!r} does not come from {getattr(kind, 'name', kind.__name__)}")
-        require(not private or self.has_one_use(tensor), f"something else needs {tensor.name!r}")
+        require(shared or self.has_one_use(tensor), f"something else needs {tensor.name!r}")
         return found
 
     def constant(self, tensor: Tensor, dtype: DType | None = DType.FLOAT32) -> Array:

@@ -40,8 +40,8 @@ def is_plain_reshape(op: Operator | None) -> bool:
     return isinstance(op, Reshaping) and not isinstance(op, Densify) and only_moves(op)
 
 
-def reshape_behind(g: Editor, tensor: Tensor, *, private: bool = True) -> Reshaping:
-    found = g.match_producer(tensor, Reshaping, private=private)
+def reshape_behind(g: Editor, tensor: Tensor, *, shared: bool = False) -> Reshaping:
+    found = g.match_producer(tensor, Reshaping, shared=shared)
     require(is_plain_reshape(found), "it does more than reshape")
     return found
 

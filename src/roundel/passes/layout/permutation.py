@@ -82,8 +82,8 @@ def as_turn(op: Operator | None) -> Permuted | None:
     return turn if turn.shape == op.output.shape and is_plain_reshape(op) else None
 
 
-def transpose_behind(g: Editor, tensor: Tensor, *, private: bool = True) -> Permuted:
-    return as_turn(g.match_producer(tensor, Transpose, private=private)) or decline(
+def transpose_behind(g: Editor, tensor: Tensor, *, shared: bool = False) -> Permuted:
+    return as_turn(g.match_producer(tensor, Transpose, shared=shared)) or decline(
         "its scales differ"
     )
 

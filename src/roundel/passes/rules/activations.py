@@ -19,21 +19,27 @@ from roundel.ops.nn.convolution import Convolution
 from roundel.ops.nn.instance_norm import InstanceNorm
 from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.nn.pooling import Pool
-from roundel.passes.engine.build_helpers import activated
-from roundel.passes.engine.constant_arithmetic import bias_of, scaled, weights_of
-from roundel.passes.engine.editor import Editor, decline, require
-from roundel.passes.engine.matching import (
+from roundel.passes.engine.affine import (
     AFFINE,
-    activation_of,
     affine_step,
     are_near,
-    inner,
-    match_commutative,
     require_float,
-    scalar,
     scaling,
     with_scalar,
 )
+from roundel.passes.engine.build_helpers import activated
+from roundel.passes.engine.constant_arithmetic import bias_of, scaled, weights_of
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.matcher import (
+    Op,
+    Var,
+    activation_of,
+    float_producer,
+    match,
+    match_commutative,
+    scalar,
+)
+from roundel.passes.engine.patterns import times_constant
 from roundel.passes.engine.registry import Effect, Use, rule
 from roundel.passes.engine.rewrite_builder import DeclinedError
 
@@ -91,7 +97,7 @@ def fused_activation(op: Operator, g: Editor) -> Tensor:
 def two_clamps(op: Operator, g: Editor) -> Tensor:
     """MAXIMUM(MINIMUM(x, 6), 0) = RELU(MINIMUM(x, 6)) = RELU6(x), in either order"""
     between, *second = _clamp(op)
-    x, *first = _clamp(inner(g, between, Operator))
+    x, *first = _clamp(float_producer(g, between, Operator))
     return activated(g, x, _fusible(tuple(first), tuple(second)))
 
 
@@ -100,7 +106,7 @@ def _peeled(g: Editor, tensor: Tensor, root: Operator | None = None) -> tuple[Te
     factor, offset = 1.0, 0.0
     for _ in range(_DEEPEST):
         try:
-            x, scale, shift = affine_step(g, root or inner(g, tensor, Operator))
+            x, scale, shift = affine_step(g, root or float_producer(g, tensor, Operator))
         except DeclinedError:
             break
         if any(values is not None and values.size != 1 for values in (scale, shift)):
@@ -118,7 +124,7 @@ def _polynomial(g: Editor, tensor: Tensor, x: Tensor, depth: int = _DEEPEST) -> 
     if (value := scalar(tensor)) is not None:
         return np.array([value])
     require(depth, "it is no short polynomial")
-    return _polynomial_of(g, inner(g, tensor, Operator, private=False), x, depth - 1)
+    return _polynomial_of(g, float_producer(g, tensor, Operator, shared=True), x, depth - 1)
 
 
 def _polynomial_of(g: Editor, op: Operator, x: Tensor, depth: int = _DEEPEST) -> Array:
@@ -137,7 +143,7 @@ def _gated(g: Editor, op: Operator) -> tuple[Mul, float]:
     """The product of two tensors that the operator is a multiple of, and the multiple."""
     require_float(op)
     core, factor, offset = _peeled(g, op.output, op)
-    product = op if core is op.output else inner(g, core, Mul)
+    product = op if core is op.output else float_producer(g, core, Mul)
     if offset or not isinstance(product, Mul) or product.a.data is not None:
         decline("it is not a product of two tensors")
     return product, factor
@@ -163,9 +169,9 @@ def _gelu(g: Editor, op: Operator) -> tuple[Tensor, bool, float]:
     """The x of a multiple of GELU(x), whether it is the tanh form, and the multiple."""
     product, factor = _gated(g, op)
 
-    def match(plain: Tensor, gate: Tensor) -> tuple[Tensor, bool, float]:
+    def match_factors(plain: Tensor, gate: Tensor) -> tuple[Tensor, bool, float]:
         curve, height, middle = _peeled(g, gate)
-        sigmoid = inner(g, curve, Operator)
+        sigmoid = float_producer(g, curve, Operator)
         if not isinstance(sigmoid, Erf | Tanh):
             decline("neither factor has an Erf or a TANH")
         x, weight, offset = _peeled(g, plain)
@@ -176,7 +182,7 @@ def _gelu(g: Editor, op: Operator) -> tuple[Tensor, bool, float]:
             require(are_near(_polynomial(g, sigmoid.x, x), wanted), "the constants are not GELU's")
         return x, approximate, 2 * factor * weight * height
 
-    return match_commutative(product, match)
+    return match_commutative(product, match_factors)
 
 
 @rule("fuse_gelu", Mul, Div, effect=Effect.ROUNDING, use=Use.ALWAYS)
@@ -190,7 +196,7 @@ def gelu(op: Binary, g: Editor) -> Tensor:
 @rule("replace_with_fc_gelu_fc", FullyConnected, effect=Effect.ROUNDING, use=Use.ALWAYS)
 def gelu_between_layers(op: FullyConnected, g: Editor) -> Tensor:
     """FC(x * (1 + Erf(y)), w) = FC(GELU(x), 2 * w), where y is x / sqrt(2) or a layer giving it"""
-    x, approximate, multiple = _gelu(g, inner(g, op.x, Mul))
+    x, approximate, multiple = _gelu(g, float_producer(g, op.x, Mul))
     require(x.shape == op.x.shape, "a constant adds axes")
     weights = scaled(weights_of(g, op), np.array(multiple))
     return g.rebuilt(op, g.add("GELU", x, approximate=approximate), weights, op.bias)[0]
@@ -201,7 +207,7 @@ def hard_swish(op: Binary, g: Editor) -> Tensor:
     """x * RELU6(x + 3) / 6 = HARD_SWISH(x), however the ramp is scaled and clamped"""
     product, factor = _gated(g, op)
 
-    def match(plain: Tensor, gate: Tensor) -> Tensor:
+    def match_factors(plain: Tensor, gate: Tensor) -> Tensor:
         ramp, height, lift = _peeled(g, gate)
         line, low, high = g.match_producer(ramp, Operator), -inf, inf
         for _ in range(2):
@@ -218,22 +224,27 @@ def hard_swish(op: Binary, g: Editor) -> Tensor:
         )
         return x
 
-    return activated(g, g.add("HARD_SWISH", match_commutative(product, match)), activation_of(op))
+    return activated(
+        g, g.add("HARD_SWISH", match_commutative(product, match_factors)), activation_of(op)
+    )
+
+
+_TWICE_NEGATIVE_PART = Op(Sub, Var("x"), Op(Abs, Var("x")))
+_PRELU = Op(
+    Add,
+    Op(Relu, Var("x")),
+    times_constant(_TWICE_NEGATIVE_PART | times_constant(_TWICE_NEGATIVE_PART, "inner"), "outer"),
+    commutative=True,
+)
 
 
 @rule("fuse_prelu", Add, effect=Effect.ROUNDING, use=Use.DEFAULT)
 def prelu(op: Add, g: Editor) -> Tensor:
     """RELU(x) + (x - ABS(x)) * alpha / 2 = PRELU(x, alpha)"""
-
-    def match(positive: Tensor, negative: Tensor) -> Tensor:
-        x = inner(g, positive, Relu).x
-        negative, slope = scaling(g, inner(g, negative, Operator))
-        if not isinstance(earlier := inner(g, negative, Operator), Sub):
-            negative, scale = scaling(g, earlier)
-            slope = scaled(slope, scale)
-        twice = inner(g, negative, Sub)
-        require(twice.a is x is inner(g, twice.b, Abs).x, "the halves have different inputs")
-        require(x.rank <= _PRELU_RANK, "it has too many axes")
-        return g.add("PRELU", x, scaled(slope, np.array(2)))
-
-    return activated(g, match_commutative(op, match), op.fused_activation_function)
+    found = match(g, _PRELU, op)
+    _, slope = scaling(g, found.operators["outer"])
+    if "inner" in found:
+        slope = scaled(slope, scaling(g, found.operators["inner"])[1])
+    require(found["x"].rank <= _PRELU_RANK, "it has too many axes")
+    y = g.add("PRELU", found["x"], scaled(slope, np.array(2)))
+    return activated(g, y, op.fused_activation_function)

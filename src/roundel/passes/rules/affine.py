@@ -17,27 +17,25 @@ from roundel.ops.nn.transpose_conv import TransposeConv
 from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 from roundel.ops.tensor.tile_reverse import BroadcastTo
-from roundel.passes.engine.build_helpers import activated, floats
-from roundel.passes.engine.constant_arithmetic import bias_of, scaled, shifted, weights_of
-from roundel.passes.engine.editor import Editor, decline, require
-from roundel.passes.engine.matching import (
+from roundel.passes.engine.affine import (
     AFFINE,
-    Step,
-    activation_of,
+    AffineStep,
     affine_step,
-    along,
-    inner,
-    match_commutative,
+    per_channel,
     scaling,
     shifting,
 )
+from roundel.passes.engine.build_helpers import activated, floats
+from roundel.passes.engine.constant_arithmetic import bias_of, scaled, shifted, weights_of
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.matcher import activation_of, float_producer, match_commutative
 from roundel.passes.engine.registry import Effect, Use, rule
 
 #: Attention's scale comes this many operators after the projection of the keys, at most.
 _LONGEST_WAY = 10
 
 
-def _commutes(op: Operator, step: Step) -> bool:
+def _commutes(op: Operator, step: AffineStep) -> bool:
     """Whether the step could as well be applied to the operator's first input."""
     x = op.node.operands[0]
     if x in op.node.operands[1:] or any(t.dtype is not x.dtype for t in op.outputs):
@@ -51,12 +49,12 @@ def _commutes(op: Operator, step: Step) -> bool:
 
 def _into_layer(g: Editor, op: Binary, kind: type[WeightedSum]) -> Tensor:
     step = affine_step(g, op)
-    scale, shift = (None if c is None else along(c, step.x) for c in (step.scale, step.shift))
+    scale, shift = (None if c is None else per_channel(c, step.x) for c in (step.scale, step.shift))
     x, way = step.x, list[Operator]()
-    while len(way) < _LONGEST_WAY and _commutes(between := inner(g, x, Operator), step):
+    while len(way) < _LONGEST_WAY and _commutes(between := float_producer(g, x, Operator), step):
         way.append(between)
         x = between.node.operands[0]
-    layer = inner(g, x, kind)
+    layer = float_producer(g, x, kind)
     source, weights, bias = layer.operands
     offsets = bias_of(g, layer)
     new_weights: Tensor | Array = weights
@@ -122,9 +120,9 @@ def dequantized_bias(op: Add, g: Editor) -> Tensor:
     """FC(x, w) + DEQUANTIZE(t) = FC(x, w, DEQUANTIZE(t))"""
 
     def match(product: Tensor, addend: Tensor) -> Tensor:
-        layer = inner(g, product, FullyConnected)
+        layer = float_producer(g, product, FullyConnected)
         require(
-            g.match_producer(addend, Dequantize, private=False).x.data is not None, "it is computed"
+            g.match_producer(addend, Dequantize, shared=True).x.data is not None, "it is computed"
         )
         require(layer.bias is None or not g.constant(layer.bias).any(), "there is a bias already")
         require(addend.shape == product.shape[-1:], "the addend is not one value for each channel")
@@ -138,8 +136,8 @@ def dequantized_bias(op: Add, g: Editor) -> Tensor:
 def into_rms_norm(op: Binary, g: Editor) -> Tensor:
     """RMS_NORM(x, gamma) * s = RMS_NORM(x, gamma * s)"""
     x, scale = scaling(g, op)
-    norm = inner(g, x, RmsNorm)
-    gamma = scaled(g.constant(norm.gamma).reshape(-1), along(scale, x))
+    norm = float_producer(g, x, RmsNorm)
+    gamma = scaled(g.constant(norm.gamma).reshape(-1), per_channel(scale, x))
     return activated(g, g.rebuilt(norm, norm.x, gamma)[0], activation_of(op))
 
 
@@ -147,12 +145,14 @@ def into_rms_norm(op: Binary, g: Editor) -> Tensor:
 def into_instance_norm(op: Binary, g: Editor) -> Tensor:
     """INSTANCE_NORM(x, gamma, beta) * s + t = INSTANCE_NORM(x, gamma * s, beta * s + t)"""
     x, scale, shift = affine_step(g, op)
-    norm = inner(g, x, InstanceNorm)
+    norm = float_producer(g, x, InstanceNorm)
     gamma, beta = (g.constant(tensor).reshape(-1) for tensor in (norm.gamma, norm.beta))
     if scale is not None:
-        gamma, beta = (scaled(old, along(scale, x, norm.channel_axis)) for old in (gamma, beta))
+        gamma, beta = (
+            scaled(old, per_channel(scale, x, norm.channel_axis)) for old in (gamma, beta)
+        )
     if shift is not None:
-        beta = shifted(beta, along(shift, x, norm.channel_axis))
+        beta = shifted(beta, per_channel(shift, x, norm.channel_axis))
     gamma, beta = np.broadcast_arrays(gamma, beta)
     return g.rebuilt(norm, norm.x, gamma, beta, fused_activation_function=activation_of(op))[0]
 
@@ -173,7 +173,7 @@ def _dense_readers(g: Editor, op: Binary, values: Array) -> tuple[list[FullyConn
         require(fits, "the constant is not one value for each column of the weights")
         layers.append(layer)
     require(layers, "nothing reads the result")
-    return layers, along(values, op.output)
+    return layers, per_channel(values, op.output)
 
 
 @rule("fuse_mul_to_fullyconnected_weights", Mul, Div, effect=Effect.ROUNDING, use=Use.ALWAYS)
@@ -192,7 +192,7 @@ def norms_shift_before_dense(op: Binary, g: Editor) -> dict[Tensor, Tensor]:
     """FC(RMS_NORM(x) + t, w, b) = FC(RMS_NORM(x), w, b + w @ t)"""
     x, shift = shifting(g, op)
     # Anything else may have a large mean for the shift to take away, and sums would lose the rest.
-    g.match_producer(x, RmsNorm, private=False)
+    g.match_producer(x, RmsNorm, shared=True)
     layers, shift = _dense_readers(g, op, shift)
     replacements = {}
     for layer in layers:
@@ -224,7 +224,7 @@ def _require_no_growth(first: Array, second: Array) -> None:
 def two_scales(op: Binary, g: Editor) -> Tensor:
     """(x * s) * t = x * (s * t), and likewise with either of them a divisor"""
     between, second = scaling(g, op)
-    x, first = scaling(g, inner(g, between, Operator))
+    x, first = scaling(g, float_producer(g, between, Operator))
     _require_no_growth(first, second)
     return g.add("MUL", x, scaled(first, second), fused_activation_function=activation_of(op))
 
@@ -233,7 +233,7 @@ def two_scales(op: Binary, g: Editor) -> Tensor:
 def scaled_divisor(op: Div, g: Editor) -> Tensor:
     """d / (x * s) = (d / s) / x"""
     dividend = g.constant(op.a)
-    x, scale = scaling(g, inner(g, op.b, Operator))
+    x, scale = scaling(g, float_producer(g, op.b, Operator))
     _require_no_growth(dividend, scale)
     require(scale.all(), "the scale is zero")
     return g.rebuilt(op, scaled(dividend, 1 / scale.astype(np.float64)), x)[0]
@@ -243,7 +243,7 @@ def scaled_divisor(op: Div, g: Editor) -> Tensor:
 def two_shifts(op: Binary, g: Editor) -> Tensor:
     """(x + s) + t = x + (s + t), unless s and t cancel"""
     between, second = shifting(g, op)
-    earlier = inner(g, between, Operator)
+    earlier = float_producer(g, between, Operator)
     x, first = shifting(g, earlier)
     _require_no_growth(first, second)
     total = shifted(first, second)
@@ -255,7 +255,7 @@ def two_shifts(op: Binary, g: Editor) -> Tensor:
 @rule("fuse_horizontal_fc_layers", Add, effect=Effect.ROUNDING, use=Use.ALWAYS)
 def parallel_dense(op: Add, g: Editor) -> Tensor:
     """FC(x, v, a) + FC(x, w, b) = FC(x, v + w, a + b)"""
-    first, second = (inner(g, tensor, FullyConnected) for tensor in (op.a, op.b))
+    first, second = (float_producer(g, tensor, FullyConnected) for tensor in (op.a, op.b))
     require(first.x is second.x, "the layers have different inputs")
     alike = first.weights.shape == second.weights.shape and op.a.shape == op.b.shape
     require(alike, "the layers have different shapes")

@@ -10,7 +10,7 @@ from roundel.ops.tensor.concat_split import Concatenation, Split, SplitV
 from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.passes.engine.build_helpers import activated
 from roundel.passes.engine.editor import Editor, decline, require
-from roundel.passes.engine.matching import inner, match_commutative
+from roundel.passes.engine.matcher import float_producer, match_commutative
 from roundel.passes.engine.registry import Effect, Use, rule
 
 #: ONE takes a ROPE of no other rank.
@@ -19,7 +19,7 @@ _ROPE_RANK = 4
 
 def _half(g: Editor, tensor: Tensor) -> tuple[Tensor, int]:
     """The tensor that this is half the last axis of, and where it starts."""
-    op = inner(g, tensor, Operator)
+    op = float_producer(g, tensor, Operator)
     if isinstance(op, Split | SplitV) and len(op.outputs) == 2:
         start = op.outputs.index(tensor) * size_hint(tensor.shape[-1])
     elif isinstance(op, Slice):
@@ -42,16 +42,16 @@ def _rotation(g: Editor, op: Add) -> tuple[Tensor, Tensor, Tensor]:
     """The x, sines and cosines."""
 
     def match_turn(turned: Tensor, sines: Tensor) -> tuple[Tensor, Tensor]:
-        joined = inner(g, turned, Concatenation)
+        joined = float_producer(g, turned, Concatenation)
         require(len(joined.values) == 2, "it does not join two halves")
-        x, second = _half(g, inner(g, joined.values[0], Neg).x)
+        x, second = _half(g, float_producer(g, joined.values[0], Neg).x)
         in_place = second * 2 == x.shape[-1] and _half(g, joined.values[1]) == (x, 0)
         require(in_place and turned.shape == x.shape, "the halves are not swapped")
         return x, sines
 
     def match(along: Tensor, across: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, sines = match_commutative(inner(g, across, Mul), match_turn)
-        straight = inner(g, along, Mul)
+        x, sines = match_commutative(float_producer(g, across, Mul), match_turn)
+        straight = float_producer(g, along, Mul)
         require(x in (straight.a, straight.b), "the terms have different inputs")
         return x, sines, straight.b if straight.a is x else straight.a
 
@@ -118,11 +118,11 @@ def mask_joined_with_true(op: Add, g: Editor) -> Tensor:
         return mask
 
     def match(x: Tensor, offsets: Tensor) -> Tensor:
-        choice = inner(g, offsets, SelectV2, private=False)
+        choice = float_producer(g, offsets, SelectV2, shared=True)
         require(choice.name == SelectV2.name and x.shape == op.output.shape, "it enlarges x")
         require(choice.a.size == choice.b.size == 1, "the choices are not single values")
         mask = match_commutative(
-            g.match_producer(choice.condition, LogicalAnd, private=False), match_mask
+            g.match_producer(choice.condition, LogicalAnd, shared=True), match_mask
         )
         return g.rebuilt(op, x, g.rebuilt(choice, mask, choice.a, choice.b)[0])[0]
 

@@ -96,7 +96,7 @@ for _name, _roots in _FOLDED_BY_NAME.items():
 @rule("fold_dequantize", Dequantize)
 def dequantizing_a_table(op: Dequantize, g: Editor) -> Tensor:
     """DEQUANTIZE(GATHER(constant, i)) = GATHER(DEQUANTIZE(constant), i)"""
-    gather = g.match_producer(op.x, Gather, private=False)
+    gather = g.match_producer(op.x, Gather, shared=True)
     table = gather.params
     if table.value is None:
         decline("the table is no constant")
@@ -123,7 +123,7 @@ def measuring(op: Measuring, g: Editor) -> Tensor:
 def picking_static_lengths(op: Gather | Slice | StridedSlice, g: Editor) -> Tensor:
     """SHAPE(x)[i] = a constant, if those lengths are static"""
     whole, *places = op.node.operands
-    shape = g.match_producer(whole, ShapeOf, private=False).x.shape
+    shape = g.match_producer(whole, ShapeOf, shared=True).x.shape
     require(all(t.value is not None for t in places), "the entries are chosen at run time")
     marked = _numbers(with_minus_ones(shape), whole)
     (picked,) = _evaluated(type(op)(op.node.rewired({whole: marked})))

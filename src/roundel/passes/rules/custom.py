@@ -19,9 +19,9 @@ from roundel.ops.nn.pooling import MaxPoolWithArgmax
 from roundel.ops.tensor.concat_split import CustomSplitV
 from roundel.ops.tensor.diagonals import MatrixBandPart
 from roundel.ops.tensor.tile_reverse import BroadcastTo, CustomBroadcastTo
+from roundel.passes.engine.affine import require_float
 from roundel.passes.engine.build_helpers import floats, int32, transposed, vector
 from roundel.passes.engine.editor import Editor, require
-from roundel.passes.engine.matching import require_float
 from roundel.passes.engine.registry import Effect, Use, rule, sweep
 
 #: erf(x) = tanh(x * p(x * x)) within a relative 4e-6. The coefficients of p, highest first.

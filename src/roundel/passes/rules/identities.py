@@ -131,7 +131,7 @@ def fake_quantizing(op: FakeQuant, g: Editor) -> Tensor:
 
 
 def _before_quantizing(op: Dequantize, g: Editor) -> Tensor:
-    x = g.match_producer(op.x, Quantize, private=False).x
+    x = g.match_producer(op.x, Quantize, shared=True).x
     require(x.dtype is DType.FLOAT32, "what was quantized is not float32")
     return x
 
@@ -145,14 +145,14 @@ def quantizing_there_and_back(op: Dequantize, g: Editor) -> Tensor:
 @rule("remove_redundant_quantize", Quantize, effect=Effect.RESULTS)
 def quantizing_twice(op: Quantize, g: Editor) -> Sequence[Tensor]:
     """QUANTIZE(QUANTIZE(x)) becomes QUANTIZE(x), with the last one's scale"""
-    return g.rebuilt(op, g.match_producer(op.x, Quantize, private=False).x)
+    return g.rebuilt(op, g.match_producer(op.x, Quantize, shared=True).x)
 
 
 @rule("remove_qdq_for_mpo", Dequantize, effect=Effect.RESULTS)
 def rounding_twice(op: Dequantize, g: Editor) -> Sequence[Tensor]:
     """Of two pairs of QUANTIZE and DEQUANTIZE in a row, only the second stays."""
-    second = g.match_producer(op.x, Quantize, private=False)
-    x = _before_quantizing(g.match_producer(second.x, Dequantize, private=False), g)
+    second = g.match_producer(op.x, Quantize, shared=True)
+    x = _before_quantizing(g.match_producer(second.x, Dequantize, shared=True), g)
     return g.rebuilt(op, *g.rebuilt(second, x))
 
 
@@ -161,8 +161,8 @@ def guarding_indices(op: Gather, g: Editor) -> Sequence[Tensor]:
     """GATHER(x, FLOOR_MOD(i + n, n)) becomes GATHER(x, i), where n is the length of that axis"""
     length = op.params.shape[op.indexed_axes.start]
     require(isinstance(length, int), "the length is dynamic")
-    remainder = g.match_producer(op.indices, FloorMod, private=False)
-    total = g.match_producer(remainder.a, Add, private=False)
+    remainder = g.match_producer(op.indices, FloorMod, shared=True)
+    total = g.match_producer(remainder.a, Add, shared=True)
     require(total.fused_activation_function is Activation.NONE, "the sum has an activation")
     for i, n in ((total.a, total.b), (total.b, total.a)):
         if _is_all(n, length) and _is_all(remainder.b, length) and i.shape == op.indices.shape:

@@ -82,7 +82,7 @@ def _without(order: Order, axes: Sequence[int]) -> Order:
 
 
 def _before_adding_axes(g: Editor, op: Transpose) -> dict[Tensor, Tensor]:
-    x = reshape_behind(g, op.x, private=False).x
+    x = reshape_behind(g, op.x, shared=True).x
     added = extra_ones(op.x.shape, x.shape) or decline("no axes are added")
     return {
         op.output: reshaped(

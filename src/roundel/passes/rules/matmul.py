@@ -4,10 +4,11 @@ from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
 from roundel.ops.tensor.reshape_pad import Reshape, Transpose
+from roundel.passes.engine.affine import own_constant, require_float, scaling
 from roundel.passes.engine.build_helpers import activated, int32, vector
 from roundel.passes.engine.constant_arithmetic import scaled
 from roundel.passes.engine.editor import Editor, require
-from roundel.passes.engine.matching import inner, own_constant, require_float, scaling
+from roundel.passes.engine.matcher import float_producer
 from roundel.passes.engine.registry import Effect, Use, rule
 
 #: LiteRT's BATCH_MATMUL has no more axes.
@@ -50,7 +51,9 @@ def transposed_right_side(op: BatchMatMul, g: Editor) -> Tensor:
 @rule("fuse_batch_matmul", BatchMatMul, effect=Effect.ROUNDING, use=Use.DEFAULT)
 def both_sides_scaled(op: BatchMatMul, g: Editor) -> Tensor:
     """BATCH_MATMUL(a * s, b * t) = BATCH_MATMUL(a * (s * t), b), for single constants"""
-    (lhs, s), (rhs, t) = (scaling(g, inner(g, side, Operator)) for side in (op.lhs, op.rhs))
+    (lhs, s), (rhs, t) = (
+        scaling(g, float_producer(g, side, Operator)) for side in (op.lhs, op.rhs)
+    )
     require(s.size == t.size == 1, "a scale is not a single constant")
     return g.rebuilt(op, g.add("MUL", lhs, scaled(s, t.reshape(()))), rhs)[0]
 
@@ -58,14 +61,14 @@ def both_sides_scaled(op: BatchMatMul, g: Editor) -> Tensor:
 @rule("fuse_batch_matmul", Reshape, use=Use.DEFAULT)
 def flattened_batch(op: Reshape, g: Editor) -> Tensor:
     """RESHAPE(BATCH_MATMUL(RESHAPE(a), RESHAPE(b))) = BATCH_MATMUL(a, b), if only batches merge"""
-    product = inner(g, op.x, BatchMatMul)
+    product = float_producer(g, op.x, BatchMatMul)
     batch = op.output.shape[:-2]
     require(op.output.shape[-2:] == op.x.shape[-2:], "the matrices are reshaped")
     require(op.output.rank <= _MOST_AXES, "there would be too many axes")
     operands = []
     for side in (product.lhs, product.rhs):
         require(side.shape[:-2] == op.x.shape[:-2], "a side is broadcast")
-        operands.append(g.reshaped(inner(g, side, Reshape).x, (*batch, *side.shape[-2:])))
+        operands.append(g.reshaped(float_producer(g, side, Reshape).x, (*batch, *side.shape[-2:])))
     return g.rebuilt(product, *operands)[0]
 
 
@@ -74,7 +77,7 @@ def flattened_swap(op: Reshape, g: Editor) -> Tensor:
     """RESHAPE(TRANSPOSE(RESHAPE(x))) = TRANSPOSE(x), if it swaps the last two axes of a batch"""
     merged, swapped = _unswapped(g, op.x)
     require(swapped, "the last two axes are not just swapped")
-    x = inner(g, merged, Reshape, private=False).x
+    x = float_producer(g, merged, Reshape, shared=True).x
     fits = x.shape[-2:] == merged.shape[-2:] and op.output.shape == (
         *x.shape[:-2],
         *op.x.shape[-2:],
@@ -87,7 +90,7 @@ def flattened_swap(op: Reshape, g: Editor) -> Tensor:
 def flattened_rows(op: Reshape, g: Editor) -> Tensor:
     """RESHAPE(FC(RESHAPE(x))) = FC(x), if the reshapes only merge rows and part them again"""
     layer = g.match_producer(op.x, FullyConnected)
-    x = inner(g, layer.x, Reshape, private=False).x
+    x = float_producer(g, layer.x, Reshape, shared=True).x
     fits = x.shape[-1:] == layer.weights.shape[1:] and x.shape[:-1] == op.output.shape[:-1]
     require(fits and x.rank == op.output.rank, "the reshapes do more than that")
     return g.rebuilt(layer, x, layer.weights, layer.bias, keep_num_dims=True)[0]

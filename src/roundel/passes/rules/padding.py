@@ -75,7 +75,7 @@ def _is_same_padding(slide: WindowAxis, ends: tuple[int, int], length: Dim) -> b
 @rule("fuse_pad", Convolution, MaxPool2D, use=Use.DEFAULT)
 def same_padding(op: Convolution | MaxPool2D, g: Editor) -> Sequence[Tensor]:
     """A VALID convolution or MAX_POOL_2D of an image that is padded as SAME would = a SAME one"""
-    pad = g.match_producer(op.x, Pad, private=False)
+    pad = g.match_producer(op.x, Pad, shared=True)
     require(op.padding is Padding.VALID, "it pads by itself too")
     if isinstance(op, Convolution):
         require(op.arithmetic is not Arithmetic.HYBRID, "its input is quantized on each run")

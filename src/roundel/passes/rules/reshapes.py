@@ -37,7 +37,7 @@ def reshaping_to_the_same(op: Reshaping, g: Editor) -> Tensor:
 @rule(f"remove_redundant_reshape {PROPAGATING}", Reshaping, use=Use.ALWAYS)
 def two_reshapes(op: Reshaping, g: Editor) -> Tensor:
     """RESHAPE(RESHAPE(x)) = RESHAPE(x), and likewise for SQUEEZE and EXPAND_DIMS"""
-    x = reshape_behind(g, op.x, private=False).x
+    x = reshape_behind(g, op.x, shared=True).x
     require(is_plain_reshape(op), "it does more than reshape")
     return standing_for(g, op.output, g.reshaped(x, op.output.shape))
 

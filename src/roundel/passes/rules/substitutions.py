@@ -13,18 +13,11 @@ from roundel.ops.nn.activations import HardSwish
 from roundel.ops.nn.convolution import Conv2D
 from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
 from roundel.ops.nn.softmax import Softmax
+from roundel.passes.engine.affine import per_channel, require_float, scaling, shifting
 from roundel.passes.engine.build_helpers import floats, int32
 from roundel.passes.engine.constant_arithmetic import bias_of, scaled, weights_of
 from roundel.passes.engine.editor import Editor, decline, require
-from roundel.passes.engine.matching import (
-    along,
-    first_match,
-    inner,
-    match_commutative,
-    require_float,
-    scaling,
-    shifting,
-)
+from roundel.passes.engine.matcher import float_producer, match_commutative
 from roundel.passes.engine.registry import Effect, rule
 from roundel.passes.engine.rewrite_builder import DeclinedError
 
@@ -82,10 +75,10 @@ def shuffled_weights(op: FullyConnected, g: Editor) -> Tensor:
 def _batch_norm(g: Editor, op: Add) -> tuple[Tensor, Array, Array]:
     """The image x of x * gamma + beta, and those two with an entry for each channel."""
     between, beta = shifting(g, op)
-    x, gamma = scaling(g, inner(g, between, Mul))
+    x, gamma = scaling(g, float_producer(g, between, Mul))
     if x.rank != 4 or not isinstance(channels := x.shape[3], int):
         decline("the input is not an image with a known channel count")
-    gamma, beta = (np.broadcast_to(along(values, x), channels) for values in (gamma, beta))
+    gamma, beta = (np.broadcast_to(per_channel(values, x), channels) for values in (gamma, beta))
     return x, gamma, beta
 
 
@@ -113,18 +106,21 @@ def positive_gamma(op: Add, g: Editor) -> Tensor:
 def _with_larger_bias(g: Editor, x: Tensor, shift: Array) -> Tensor:
     """x + shift, where x comes from a convolution, directly or as one term of a residual sum."""
 
-    def from_convolution(y: Tensor, *, private: bool = True) -> Tensor:
-        layer = inner(g, y, Conv2D, private=private)
+    def from_convolution(y: Tensor, *, shared: bool = False) -> Tensor:
+        layer = float_producer(g, y, Conv2D, shared=shared)
         require(y.shape == x.shape, "the convolution is broadcast")
         return g.rebuilt(layer, layer.x, layer.weights, floats(bias_of(g, layer) + shift))[0]
 
     def from_sum() -> Tensor:
-        total = inner(g, x, Add, private=False)
+        total = float_producer(g, x, Add, shared=True)
         return match_commutative(
             total, lambda y, rest: g.rebuilt(total, from_convolution(y), rest)[0]
         )
 
-    return first_match(lambda: from_convolution(x, private=False), from_sum)
+    try:
+        return from_convolution(x, shared=True)
+    except DeclinedError:
+        return from_sum()
 
 
 @rule("fuse_preactivation_batchnorm", Add, effect=Effect.ROUNDING)

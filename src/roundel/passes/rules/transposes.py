@@ -79,7 +79,7 @@ def _runs_by_axis(turn: Permuted, shape: Shape) -> list[list[_Run]]:
 @rule(f"remove_unnecessary_transpose {PROPAGATING}", Transpose, use=Use.ALWAYS)
 def transposing_there_and_back(op: Transpose, g: Editor) -> Tensor:
     """TRANSPOSE(RESHAPE(TRANSPOSE(x))) = RESHAPE(x), if the elements end in their first order"""
-    first = transpose_behind(g, reshape_behind(g, op.x, private=False).x, private=False)
+    first = transpose_behind(g, reshape_behind(g, op.x, shared=True).x, shared=True)
     require(0 not in op.x.shape and op.x.size == first.source.size, "the lengths are not known")
     axes = _runs_by_axis(first, op.x.shape)
     runs = _joined([run for axis in op.order for run in axes[axis]])
@@ -90,7 +90,7 @@ def transposing_there_and_back(op: Transpose, g: Editor) -> Tensor:
 @rule(PROPAGATING, ShapeOf, use=Use.DEFAULT)
 def shape_of_transposed(op: ShapeOf, g: Editor) -> Tensor:
     """SHAPE(TRANSPOSE(x, order)) = GATHER(SHAPE(x), order)"""
-    turn = transpose_behind(g, op.x, private=False)
+    turn = transpose_behind(g, op.x, shared=True)
     return g.add("GATHER", g.rebuilt(op, turn.source)[0], int32(turn.order))
 
 

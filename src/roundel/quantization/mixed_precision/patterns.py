@@ -1,10 +1,16 @@
-"""Widens the parts of a spelled-out layer norm or softmax that eight bits ruin, as ONE can."""
+"""Widens the parts of a decomposed layer norm or softmax that eight bits ruin, as ONE can.
 
-from collections.abc import Iterator
+Only the forms that ONE recognizes count, which are fewer than those that the optimizer fuses.
+"""
 
+from collections.abc import Iterable, Iterator
+
+from roundel.errors import RoundelError
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.analysis import UseDef
-from roundel.quantization.floats import is_constant
+from roundel.ops import OPERATORS, Operator
+from roundel.passes.engine import patterns
+from roundel.passes.engine.matcher import Match, Pattern, find_matches
 from roundel.quantization.mixed_precision.precisions import widened
 from roundel.quantization.scheme import Scheme
 
@@ -12,54 +18,50 @@ from roundel.quantization.scheme import Scheme
 def with_patterns(model: Model, scheme: Scheme, *, layer_norm: bool, softmax: bool) -> Scheme:
     found: list[Node] = []
     for graph in model.graphs:
-        finder = _Finder(graph)
+        dataflow = _UncheckedDataflow(graph)
         for node in graph.nodes:
-            found += finder.variance(node) if layer_norm else ()
-            found += finder.exponent(node) if softmax else ()
+            if layer_norm and node.op == "MUL":
+                found += _variance_nodes(dataflow.matches(patterns.STANDARDIZATION, node))
+            if softmax and node.op == "DIV":
+                found += _exponent_nodes(dataflow.matches(patterns.SOFTMAX, node))
     return widened(model, scheme, found, DType.INT16)
 
 
-class _Finder:
+class _UncheckedDataflow(UseDef):
+    """Shows the matcher a graph as its file has it, without inferring shapes or checking types."""
+
     def __init__(self, graph: Graph) -> None:
-        self._producers = UseDef.of(graph).producers
+        super().__init__(graph.nodes, graph.outputs)
 
-    def _before(self, node: Node, *kinds: str) -> Iterator[Node]:
-        producers = map(self._producers.get, dict.fromkeys(node.operands))
-        return (producer for producer in producers if producer and producer.op in kinds)
+    def producer(self, tensor: Tensor) -> Operator | None:
+        node = self.producers.get(tensor)
+        try:
+            return OPERATORS[node.kind](node) if node and node.kind in OPERATORS else None
+        except RoundelError:
+            return None
 
-    def _subtracts(self, sub: Node, kind: str) -> bool:
-        """Whether it is x - kind(x)."""
-        reduction = self._producers.get(sub.operands[1])
-        return bool(reduction and reduction.op == kind and reduction.inputs[0] is sub.inputs[0])
+    def matches(self, pattern: Pattern, node: Node) -> Iterator[Match]:
+        for root in filter(None, map(self.producer, node.outputs)):
+            yield from find_matches(self, pattern, root, for_rewrite=False)
 
-    def variance(self, last: Node) -> Iterator[Node]:
-        """In d * RSQRT(MEAN(d * d) + epsilon), for d = x - MEAN(x): from the square to the root."""
-        if last.op != "MUL":
-            return
-        for sub in self._before(last, "SUB"):
-            centred: set[Tensor] = set(sub.outputs)
-            yield from (
-                part
-                for root in self._before(last, "RSQRT")
-                for add in self._before(root, "ADD")
-                if self._subtracts(sub, "MEAN") and any(map(is_constant, add.operands))
-                for mean in self._before(add, "MEAN")
-                for square in self._before(mean, "MUL", "SQUARE")
-                if set(square.operands) == centred
-                for part in (square, mean, add, root)
-            )
 
-    def exponent(self, last: Node) -> Iterator[Node]:
-        """In e / SUM(e), for e = EXP(x - REDUCE_MAX(x)): the SUB and the EXP."""
-        if last.op != "DIV":
-            return
-        exp, total = map(self._producers.get, last.operands)
+def _variance_nodes(layer_norms: Iterable[Match]) -> Iterator[Node]:
+    """Yields the square to the root of d * RSQRT(MEAN(d * d) + epsilon), for d = x - MEAN(x)."""
+    for found in layer_norms:
         if (
-            exp
-            and total
-            and (exp.op, total.op) == ("EXP", "SUM")
-            and total.inputs[0] in exp.outputs
+            "epsilon" not in found
+            or found.tensors.get("second_deviations") is not found["deviations"]
         ):
-            for sub in self._before(exp, "SUB"):
-                if self._subtracts(sub, "REDUCE_MAX"):
-                    yield from (sub, exp)
+            continue
+        square, root = found.operators["square"], found.operators["inverse_root"]
+        if square.name in ("MUL", "SQUARE") and root.name == "RSQRT":
+            for name in ("square", "variance", "plus_epsilon", "inverse_root"):
+                yield found.operators[name].node
+
+
+def _exponent_nodes(softmaxes: Iterable[Match]) -> Iterator[Node]:
+    """Yields the SUB and the EXP of e / SUM(e), for e = EXP(x - REDUCE_MAX(x))."""
+    for found in softmaxes:
+        if "scaling" not in found:
+            yield found.operators["shifted"].node
+            yield found.operators["exp"].node
