@@ -50,7 +50,7 @@ def build_program(
         for tensor in lifetimes.of.keys() - {*inputs, *outputs}
         if lifetimes.users[tensor] == 1 and is_in_arena(tensor) and target.options.threads > 1
     }
-    is_long = sum(size_hint(lowered.step.work) for lowered in steps) >= _LONG_PROGRAM_WORK
+    is_long = sum(size_hint(lowered.info.work) for lowered in steps) >= _LONG_PROGRAM_WORK
     walk = _Calls(target, private, is_long)
     calls = tuple(walk.of([step], "") for step in steps)
     words = {tensor: word for word, tensor in enumerate((*inputs, *outputs))}
@@ -80,7 +80,7 @@ def build_program(
             else placement.size_in_bytes(tensor)
         )
         for replaced in (
-            lifetimes.replaceable.get(tensor, ()) if in_place and tensor not in private else ()
+            lifetimes.overwritable.get(tensor, ()) if in_place and tensor not in private else ()
         ):
             number = words.get(replaced, -1) - first_temporary
             if number >= 0 and temporaries[number][::2] == (size, first):
@@ -98,7 +98,7 @@ def build_program(
         tuple(variables),
         tuple(temporaries),
         tuple(sorted(symbols_in(dim for tensor in inputs for dim in tensor.shape))),
-        tuple(lowered.step for lowered in steps),
+        tuple(lowered.info for lowered in steps),
         tuple(walk.faults),
         walk.loops,
         walk.parallel_calls,
@@ -162,8 +162,8 @@ class _Calls:
         calls: list[Tree[Call]] = []
         for action in actions:
             if isinstance(action, LoweredStep):
-                least = _shortest_shared(action.step, self._is_long)
-                calls += self.of(action.actions, action.step.label, shortest=least)
+                least = _shortest_shared(action.info, self._is_long)
+                calls += self.of(action.actions, action.info.label, shortest=least)
             elif isinstance(action, Repeat):
                 calls.append(Repeat(action.counter, action.count, self.of(action.body, label)))
             elif isinstance(action, Branch):

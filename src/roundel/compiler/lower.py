@@ -34,7 +34,7 @@ _FOLDING = Pooling, Reduction, ArgExtreme, TopK
 
 @dataclass(frozen=True)
 class LoweredStep:
-    step: StepInfo
+    info: StepInfo
     actions: Sequence[Nested]
     #: The tensor whose buffer the step fills, if it could take over that of an input.
     written: Tensor | None = None
@@ -100,7 +100,7 @@ class Lowering:
         firsts, outputs, carried = (
             list(map(self.placement.view, tensors)) for tensors in (op.values, op.outputs, current)
         )
-        work = sum(size_hint(lowered.step.work) + 64 for lowered in (*test.steps, *turn.steps)) + 64
+        work = sum(size_hint(lowered.info.work) + 64 for lowered in (*test.steps, *turn.steps)) + 64
         again: list[Nested] = [*turn.steps, *_copies(turn.outputs, carried)]
         return [
             *_copies(firsts, outputs),

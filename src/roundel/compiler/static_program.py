@@ -50,7 +50,7 @@ def compile_static(
     )
     thrift = RamScheduler(lowered, target.options.alignment)
     if ram is None:
-        plan = thrift.by_default() if target.options.minimize_ram else thrift.whole()
+        plan = thrift.by_default() if target.options.minimize_ram else thrift.unfused()
     else:
         variables = (tensor for tensor in Liveness(lowered.steps).of if tensor.is_variable)
         state = sum(aligned(tensor.size_in_bytes, target.options.alignment) for tensor in variables)
@@ -72,5 +72,5 @@ def _too_little(ram: int, state: int, plan: RamPlan) -> OptionError:
             for name, size in buffers
         ]
         held = ", ".join(named[:_TENSORS_NAMED]) + " and more" * (len(named) > _TENSORS_NAMED)
-        problem += f", which is set by {shortened(step.step.label, 100)} with {held}"
+        problem += f", which is set by {shortened(step.info.label, 100)} with {held}"
     return OptionError(problem + f", beside {state:,} of variables" * bool(state))

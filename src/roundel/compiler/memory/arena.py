@@ -52,7 +52,7 @@ class Arena:
             for tensor, span in spans.items()
         }
         allowed = dict(overlaps)
-        for output, inputs in lifetimes.replaceable.items():
+        for output, inputs in lifetimes.overwritable.items():
             for pair in ((source, output) for source in inputs):
                 allowed[pair] = allowed.get(pair, Overlap())._replace(in_place=True)
         numbers = {tensor: number for number, tensor in enumerate(spans)}

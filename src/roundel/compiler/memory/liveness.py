@@ -16,7 +16,7 @@ class Liveness:
     def __init__(self, steps: Sequence[LoweredStep]) -> None:
         #: The first and last time for each buffer, in the order of first use.
         self.of: dict[Tensor, tuple[int, int]] = {}
-        self.replaceable: dict[Tensor, list[Tensor]] = {}
+        self.overwritable: dict[Tensor, list[Tensor]] = {}
         #: The time at which each step starts.
         self.starts: list[int] = []
         #: How many kernels touch each buffer.
@@ -34,7 +34,7 @@ class Liveness:
                 self._pass(action.actions)
                 self.time += 1
                 if action.written:
-                    self.replaceable[action.written] = _replaceable(action)
+                    self.overwritable[action.written] = _replaceable(action)
             elif isinstance(action, Repeat):
                 self._pass(action.body)
             elif isinstance(action, Branch):

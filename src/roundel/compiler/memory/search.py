@@ -16,9 +16,9 @@ class Overlap(NamedTuple):
     """Where an output may start, in bytes from an input that it may overwrite."""
 
     #: Anywhere up to here, if its rows are computed first to last.
-    ahead: int | None = None
+    forward_max: int | None = None
     #: Anywhere from here on, if they are computed last to first.
-    behind: int | None = None
+    backward_min: int | None = None
     #: At the same address.
     in_place: bool = False
 
@@ -115,8 +115,8 @@ class _Packer(NamedTuple):
             yield from ((-high, -low) for low, high in self._barred(rival, number))
             return
         low, high = -self.sizes[number], self.sizes[rival]
-        ahead, behind, in_place = self.overlaps.get((rival, number), Overlap())
-        low = low if ahead is None else max(low, ahead)
-        high = high if behind is None else min(high, behind)
+        forward_max, backward_min, in_place = self.overlaps.get((rival, number), Overlap())
+        low = low if forward_max is None else max(low, forward_max)
+        high = high if backward_min is None else min(high, backward_min)
         if self.sizes[number] and self.sizes[rival]:
             yield from [(low, 0), (0, high)] if in_place else [(low, high)]

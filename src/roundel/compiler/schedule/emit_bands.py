@@ -1,4 +1,8 @@
-"""A chain as one step: its turns in order, with those that repeat rolled up into loops."""
+"""Emits a chain as a sequence of kernel calls, one for each step and band.
+
+The bands are known at compile time. Iterations whose arguments grow linearly are rerolled into
+loops, which keeps the code small.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,128 +10,144 @@ from typing import NamedTuple
 
 from roundel.compiler.lower import LoweredStep, Nested
 from roundel.compiler.memory.greedy import aligned
-from roundel.compiler.program import StepInfo
 from roundel.compiler.schedule.line_buffers import Chain
 from roundel.ir import DType, Symbol, Tensor
 from roundel.kernels.control import Part, Repeat
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
 
-_TURN = Symbol("turn")
-#: The most turns that one pass of a loop may hold.
-_LONGEST_PERIOD = 4
+_COUNTER = Symbol("band")
+#: The most iterations that the body of one loop may hold.
+_MAX_PERIOD = 4
 
 
 @dataclass(frozen=True)
-class Slide(Kernel):
-    """Moves as many bytes as it has rows. The two places may overlap."""
+class SlideLines(Kernel):
+    """Moves the rows of a line buffer to its start. The kernel's range counts bytes."""
 
     source: View
     destination: View
 
     def emit(self, builder: KernelBuilder) -> None:
         source, destination = (
-            builder.pointer(v, [builder.start]) for v in (self.source, self.destination)
+            builder.pointer(view, [builder.start]) for view in (self.source, self.destination)
         )
         destination.take(source, builder.stop - builder.start)
 
 
-class _Move(NamedTuple):
-    """A `Part` whose numbers are apart from the rest: the start, the stop, then the offsets."""
+class _BandCall(NamedTuple):
+    """One call of a kernel, with its numbers set apart so that calls can be compared."""
 
     kernel: Kernel
-    homes: tuple[tuple[Tensor, Tensor], ...]
-    numbers: tuple[int, ...]
+    #: Each pair is a tensor of the kernel and the buffer that holds it.
+    storage: tuple[tuple[Tensor, Tensor], ...]
+    #: The first row, the end row, and then the byte offset for each pair of `storage`.
+    arguments: tuple[int, ...]
 
-    def part(self, later: "_Move") -> Part:
-        """With numbers that become those of `later` as the loop's counter goes from 0 to 1."""
-        pairs = zip(self.numbers, later.numbers, strict=True)
-        start, stop, *offsets = (mine + (theirs - mine) * _TURN.dim for mine, theirs in pairs)
-        placed = zip(self.homes, offsets, strict=True)
-        return Part(self.kernel, start, stop, {t: (home, offset) for (t, home), offset in placed})
+    def stepping_to(self, following: "_BandCall") -> Part:
+        """Returns the call whose arguments reach those of `following` when the counter is 1."""
+        pairs = zip(self.arguments, following.arguments, strict=True)
+        start, stop, *offsets = (now + (then - now) * _COUNTER.dim for now, then in pairs)
+        placed = zip(self.storage, offsets, strict=True)
+        storage = {tensor: (buffer, offset) for (tensor, buffer), offset in placed}
+        return Part(self.kernel, start, stop, storage)
 
 
-class Turns:
+_Iterations = Sequence[Sequence[_BandCall]]
+
+
+class BandSchedule:
+    """The buffers of one chain, and its calls in each order that it can run in."""
+
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
-        self._lines = {t: _bytes(t.name, line.size) for t, line in chain.lines.items()}
-        self._scratch = _bytes("", chain.scratch_bytes)
-        self._slide = Slide(*(View.scratch(DType.UINT8, (1,)) for _ in range(2)))
+        self._line_buffers = {
+            tensor: _byte_buffer(tensor.name, line.size)
+            for tensor, line in chain.line_buffers.items()
+        }
+        self._scratch = _byte_buffer("", chain.scratch_bytes)
+        self._slide = SlideLines(*(View.scratch(DType.UINT8, (1,)) for _ in range(2)))
 
     def forward(self) -> LoweredStep:
-        return self._step([list(self._turn(turn)) for turn in range(self.chain.stops.shape[1])])
+        return self._step([list(self._iteration(n)) for n in range(self.chain.stops.shape[1])])
 
     def backward(self) -> LoweredStep:
+        """Runs a single step from its last band to its first."""
         bands = zip(*self.chain.backward_bands, strict=True)
-        return self._step([[self._move(0, start, stop, 0)] for start, stop in bands])
+        return self._step([[self._call(0, start, stop, 0)] for start, stop in bands])
 
     def at_once(self) -> LoweredStep:
-        """For a lone link whose output was given room of its own after all."""
-        return self._step([[self._move(0, 0, self.chain.links[0].rows, 0)]])
+        """Runs a single step in one call, when its output does not overlap its input after all."""
+        return self._step([[self._call(0, 0, self.chain.steps[0].rows, 0)]])
 
-    def _turn(self, turn: int) -> Iterator[_Move]:
-        chain, ends = self.chain, (self._slide.source.buffer, self._slide.destination.buffer)
-        for tensor, line in chain.lines.items():
-            distance, length = (int(each[turn]) for each in line.slid)
-            if length:
-                homes = tuple((end, self._lines[tensor]) for end in ends if isinstance(end, Tensor))
-                yield _Move(self._slide, homes, (0, length, distance, 0))
-        for number in range(len(chain.links)):
-            if (start := chain.starts[number, turn]) < (stop := chain.stops[number, turn]):
-                yield self._move(number, start, stop, turn)
-
-    def _move(self, number: int, start: int, stop: int, turn: int) -> _Move:
+    def _iteration(self, iteration: int) -> Iterator[_BandCall]:
         chain = self.chain
-        link, kernel = chain.links[number], chain.kernels[number]
-        lined = [tensor for tensor in chain.lines if tensor in link.operands]
-        homes = [(tensor, self._lines[tensor]) for tensor in lined]
-        offsets = [-chain.lines[tensor].lows[turn] for tensor in lined]
-        used = 0
-        for tensor in link.scratch(kernel):
-            homes.append((tensor, self._scratch))
-            offsets.append(used)
-            used += aligned(tensor.size_in_bytes, chain.alignment)
-        return _Move(kernel, tuple(homes), tuple(map(int, (start, stop, *offsets))))
+        operands = self._slide.source.buffer, self._slide.destination.buffer
+        for tensor, line in chain.line_buffers.items():
+            if size := int(line.slide_sizes[iteration]):
+                buffer, distance = self._line_buffers[tensor], int(line.slide_distances[iteration])
+                storage = tuple((t, buffer) for t in operands if isinstance(t, Tensor))
+                yield _BandCall(self._slide, storage, (0, size, distance, 0))
+        for number in range(len(chain.steps)):
+            start, stop = chain.starts[number, iteration], chain.stops[number, iteration]
+            if start < stop:
+                yield self._call(number, start, stop, iteration)
 
-    def _step(self, turns: Sequence[Sequence[_Move]]) -> LoweredStep:
-        described = StepInfo.joined([link.step.step for link in self.chain.links])
-        return LoweredStep(described, list(_rolled(turns)))
+    def _call(self, number: int, start: int, stop: int, iteration: int) -> _BandCall:
+        chain = self.chain
+        step, kernel = chain.steps[number], chain.kernels[number]
+        buffered = [tensor for tensor in chain.line_buffers if tensor in step.operands]
+        storage = [(tensor, self._line_buffers[tensor]) for tensor in buffered]
+        offsets = [-chain.line_buffers[tensor].lows[iteration] for tensor in buffered]
+        scratch_used = 0
+        for tensor in step.scratch(kernel):
+            storage.append((tensor, self._scratch))
+            offsets.append(scratch_used)
+            scratch_used += aligned(tensor.size_in_bytes, chain.alignment)
+        return _BandCall(kernel, tuple(storage), tuple(map(int, (start, stop, *offsets))))
+
+    def _step(self, iterations: _Iterations) -> LoweredStep:
+        return LoweredStep(self.chain.info, list(_reroll(iterations)))
 
 
-def _bytes(name: str, size: int) -> Tensor:
+def _byte_buffer(name: str, size: int) -> Tensor:
     return Tensor(name, DType.UINT8, (size,))
 
 
-def _rolled(turns: Sequence[Sequence[_Move]]) -> Iterator[Nested]:
+def _reroll(iterations: _Iterations) -> Iterator[Nested]:
+    """Yields the calls, with a loop in place of each run of them that repeats."""
     first = 0
-    while first < len(turns):
-        counts = {n: _repeats(turns, first, n) for n in range(1, _LONGEST_PERIOD + 1)}
+    while first < len(iterations):
+        counts = {n: _trip_count(iterations, first, n) for n in range(1, _MAX_PERIOD + 1)}
         period = max(counts, key=lambda n: n * (counts[n] - 1))
-        now, later = (_moves(turns, first + n * period, period) for n in (0, 1))
+        calls = _calls(iterations, first, period)
         if counts[period] > 1:
-            body = [move.part(then) for move, then in zip(now, later, strict=True)]
-            yield Repeat(_TURN, counts[period], body)
+            pairs = zip(calls, _calls(iterations, first + period, period), strict=True)
+            yield Repeat(_COUNTER, counts[period], [now.stepping_to(then) for now, then in pairs])
         else:
-            yield from (move.part(move) for move in now)
+            yield from (call.stepping_to(call) for call in calls)
         first += period * counts[period]
 
 
-def _moves(turns: Sequence[Sequence[_Move]], first: int, period: int) -> list[_Move]:
-    return [move for turn in turns[first : first + period] for move in turn]
+def _calls(iterations: _Iterations, first: int, count: int) -> list[_BandCall]:
+    return [call for iteration in iterations[first : first + count] for call in iteration]
 
 
-def _repeats(turns: Sequence[Sequence[_Move]], first: int, period: int) -> int:
-    """How many runs of so many turns have the same calls, with numbers that grow evenly."""
+def _trip_count(iterations: _Iterations, first: int, period: int) -> int:
+    """Returns how often `period` iterations repeat their calls, with arguments growing linearly."""
 
-    def growth(start: int) -> list[int] | None:
-        now, later = _moves(turns, start, period), _moves(turns, start + period, period)
-        calls = [[(id(move.kernel), move.homes) for move in moves] for moves in (now, later)]
-        if calls[0] != calls[1] or start + 2 * period > len(turns):
+    def increments(start: int) -> list[int] | None:
+        now, then = _calls(iterations, start, period), _calls(iterations, start + period, period)
+        callees = [[(id(call.kernel), call.storage) for call in calls] for calls in (now, then)]
+        if callees[0] != callees[1] or start + 2 * period > len(iterations):
             return None
-        pairs = (zip(a.numbers, b.numbers, strict=True) for a, b in zip(now, later, strict=True))
-        return [after - before for numbers in pairs for before, after in numbers]
+        return [
+            after - before
+            for call, following in zip(now, then, strict=True)
+            for before, after in zip(call.arguments, following.arguments, strict=True)
+        ]
 
-    count, usual = 1, growth(first)
-    while usual is not None and growth(first + (count - 1) * period) == usual:
+    count, expected = 1, increments(first)
+    while expected is not None and increments(first + (count - 1) * period) == expected:
         count += 1
     return count

@@ -1,88 +1,34 @@
-"""Layers that take turns, a band of rows each, so that only a few rows lie between them.
+"""Works out how a chain of steps advances band by band, and sizes its line buffers.
 
-A tensor that no step outside the chain reads lives in a line buffer, whose rows slide down as they
-are done with. A chain's output may also overwrite an input from behind, which is the one use of a
-chain of a single layer.
+In each iteration the last step computes a band of rows, and the steps before it compute the rows
+that this needs. A tensor that nothing reads after the chain lives in a line buffer, which holds
+only the rows still in use. A chain's output may also overwrite the part of an input that has been
+read, which is the one use of a chain of a single step.
 """
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from roundel.compiler.lower import LoweredStep
-from roundel.compiler.memory.arena import is_in_arena
 from roundel.compiler.memory.greedy import aligned
 from roundel.compiler.memory.search import Overlap
+from roundel.compiler.program import StepInfo
+from roundel.compiler.schedule.row_analysis import RowAnalysis, RowStep
 from roundel.ir import Array, Tensor
-from roundel.ir.dims import size_hint
-from roundel.kernels.kernel import Kernel, views_in
-from roundel.kernels.row_footprint import RowFootprint
+from roundel.ir.dims import ceil_div
+from roundel.kernels.banded import line_buffer_rows
+from roundel.kernels.kernel import Kernel
+from roundel.kernels.row_footprint import RowFootprint, RowWindow
 
-#: In the units of `Step.work`: one call, and one byte that slides.
-_CALL_WORK = 400
-_SLIDE_WORK = 2
-#: Beyond any byte of a tensor.
+#: An offset beyond the end of any tensor.
 _NEVER = 1 << 40
 
 
-class Link(NamedTuple):
-    """A step that can be run a few rows at a time."""
-
-    step: LoweredStep
-    kernel: Kernel
-    output: RowFootprint
-    #: Each bound covers other rows too: `firsts` those that follow, and `ends` those before.
-    inputs: Sequence[RowFootprint]
-    #: Every buffer that is not scratch.
-    operands: Collection[object]
-
-    @classmethod
-    def of(cls, step: LoweredStep, lasting: Collection[Tensor]) -> "Link | None":
-        """`lasting` holds the buffers that are not one step's scratch."""
-        kernel = step.actions[0] if len(step.actions) == 1 else None
-        if not isinstance(kernel, Kernel) or not (reaches := kernel.row_footprints()):
-            return None
-        output, *inputs = reaches
-        seams = np.append(0, output.ends), np.append(output.firsts, output.tensor.size_in_bytes)
-        if output.tensor not in lasting or not np.array_equal(*seams):
-            return None
-        uses = Counter(view.buffer for view in views_in(kernel))
-        uses.subtract(reach.tensor for reach in reaches)
-        everywhere = np.zeros_like(output.firsts)
-        for tensor in (t for t, unknown in uses.items() if unknown and t in lasting):
-            assert isinstance(tensor, Tensor)
-            inputs.append(RowFootprint(tensor, everywhere, everywhere + tensor.size_in_bytes))
-        inputs = [
-            RowFootprint(
-                tensor, np.minimum.accumulate(firsts[::-1])[::-1], np.maximum.accumulate(ends)
-            )
-            for tensor, firsts, ends in inputs
-            if tensor in lasting
-        ]
-        return cls(step, kernel, output, inputs, [t for t in uses if t in lasting])
-
-    @property
-    def rows(self) -> int:
-        return len(self.output.ends)
-
-    def scratch(self, kernel: Kernel) -> list[Tensor]:
-        buffers = dict.fromkeys(view.buffer for view in views_in(kernel))
-        return [
-            t
-            for t in buffers
-            if isinstance(t, Tensor) and is_in_arena(t) and t not in self.operands
-        ]
-
-    def written(self, stops: Array) -> Array:
-        """The bytes of the output that are done once so many rows are."""
-        return np.append(0, self.output.ends)[stops]
-
-
-class Line(NamedTuple):
-    """For each turn, the bytes of a tensor that are in its line buffer."""
+class LineBuffer(NamedTuple):
+    """For each iteration, the range of a tensor's bytes that its line buffer holds."""
 
     lows: Array
     highs: Array
@@ -92,120 +38,178 @@ class Line(NamedTuple):
         return int((self.highs - self.lows).max())
 
     @property
-    def slid(self) -> tuple[Array, Array]:
-        """How far bytes slide as each turn begins, and how many do."""
-        distances = np.diff(self.lows, prepend=0)
-        kept = np.append(0, self.highs[:-1]) - self.lows
-        return distances, np.maximum(kept, 0) * (distances > 0)
+    def slide_distances(self) -> Array:
+        """How far the contents move towards the start as each iteration begins."""
+        return np.diff(self.lows, prepend=0)
+
+    @property
+    def slide_sizes(self) -> Array:
+        """How many bytes move as each iteration begins."""
+        retained = np.maximum(np.append(0, self.highs[:-1]) - self.lows, 0)
+        return np.where(self.slide_distances > 0, retained, 0)
+
+
+class InputReuse(NamedTuple):
+    """An output that may overwrite an input of its chain."""
+
+    saved_bytes: int
+    input: Tensor
+    output: Tensor
+    overlap: Overlap
 
 
 class Chain:
-    """The last link computes `band` rows a turn, and the others what that needs.
-
-    `ending` holds the tensors that nothing reads after the chain.
-    """
+    """Consecutive steps that are fused by rows. The last computes `band` rows at a time."""
 
     def __init__(
-        self, links: Sequence[Link], band: int, ending: Collection[Tensor], alignment: int
+        self, steps: Sequence[RowStep], dead_after: set[Tensor], band: int, alignment: int
     ) -> None:
-        self.links, self.band, self._ending, self.alignment = links, band, ending, alignment
-        self._readers: dict[Tensor, list[tuple[int, RowFootprint]]] = {}
-        for number, link in enumerate(links):
-            for reach in link.inputs:
-                self._readers.setdefault(reach.tensor, []).append((number, reach))
-        #: [link, turn]: the rows that are done after the turn, and before it.
-        self.stops = self._schedule()
-        self.starts = np.pad(self.stops[:, :-1], [(0, 0), (1, 0)])
-        self.lines = {
-            link.output.tensor: self._line(number)
-            for number, link in enumerate(links)
-            if self._is_inner(link)
+        self.steps, self.band, self.alignment = steps, band, alignment
+        self._dead_after = dead_after
+        self._consumers: dict[Tensor, list[tuple[int, RowFootprint]]] = {}
+        for number, step in enumerate(steps):
+            for footprint in step.inputs:
+                self._consumers.setdefault(footprint.tensor, []).append((number, footprint))
+
+    @classmethod
+    def of(cls, analysis: RowAnalysis, numbers: range, band: int, alignment: int) -> "Chain | None":
+        """Returns the chain of the steps with these numbers, if all of them can run by rows."""
+        steps = [step for step in map(analysis.row_step, numbers) if step is not None]
+        if len(steps) < len(numbers):
+            return None
+        dead_after = {t for s in steps for t in s.operands if analysis.last_use[t] < numbers.stop}
+        return cls(steps, dead_after, band, alignment)
+
+    def with_band(self, band: int) -> "Chain":
+        return Chain(self.steps, self._dead_after, band, self.alignment)
+
+    @property
+    def info(self) -> StepInfo:
+        return StepInfo.joined([step.step.info for step in self.steps])
+
+    @cached_property
+    def windows(self) -> list[RowWindow] | None:
+        """How each step reads the one before it, if all do so through a sliding window.
+
+        Only such a chain can start at any row, since the rows that it needs follow a formula.
+        """
+        found = [consumer.window_over(producer) for producer, consumer in pairwise(self.steps)]
+        windows = [window for window in found if window is not None]
+        return windows if len(windows) == len(found) else None
+
+    @property
+    def window_buffer_bytes(self) -> int:
+        """The total size of the line buffers when the chain may start at any row."""
+        assert self.windows is not None
+        sizes = zip(line_buffer_rows(self.windows, self.band), self.windows, strict=True)
+        return sum(rows * window.pitch * window.image.element.bytes for rows, window in sizes)
+
+    @cached_property
+    def line_buffers(self) -> dict[Tensor, LineBuffer]:
+        """The exact line buffers when the chain runs from its first row to its last."""
+        return {
+            step.output.tensor: self._line_buffer(number)
+            for number, step in enumerate(self.steps)
+            if self._is_intermediate(step)
         }
 
-    def _is_inner(self, link: Link) -> bool:
-        return link.output.tensor in self._ending and link.output.tensor in self._readers
-
-    def _schedule(self) -> Array:
-        """Earlier links get a head start at their usual pace, so that no turn is longer."""
-        last = self.links[-1].rows
-        paces = np.array([-(-self.band * link.rows // last) for link in self.links])[:, np.newaxis]
-        turns = np.arange(1, -(-last // self.band) + 1)
-        even = [np.minimum(turns * self.band, last) * link.rows // last for link in self.links]
-        stops = self._with_needs(np.array(even) * [[not self._is_inner(k)] for k in self.links])
-        early = np.arange(-((stops[:, :1] - 1) // paces).max(), 0)
-        return self._with_needs(np.hstack([np.maximum(stops[:, :1] + early * paces, 0), stops]))
-
-    def _with_needs(self, stops: Array) -> Array:
-        for number, link in reversed(list(enumerate(self.links))):
-            for reader, reach in self._readers.get(link.output.tensor, ()):
-                needed = np.append(0, reach.ends)[stops[reader]]
-                rows = np.searchsorted(link.output.firsts, needed)
-                stops[number] = np.maximum(stops[number], rows)
-        return stops
-
-    def _still_needed(self, tensor: Tensor, by: int) -> Array:
-        """For each turn, the first byte that is read again once link `by` begins its part."""
-        pending = (
-            np.append(reach.firsts, _NEVER)[(self.stops if number < by else self.starts)[number]]
-            for number, reach in self._readers[tensor]
-        )
-        return np.asarray(np.minimum.reduce(list(pending)))
-
-    def _line(self, number: int) -> Line:
-        link = self.links[number]
-        lows = np.minimum(
-            self._still_needed(link.output.tensor, 0), link.written(self.starts[number])
-        )
-        return Line(lows // self.alignment * self.alignment, link.written(self.stops[number]))
+    @cached_property
+    def stops(self) -> Array:
+        """By step and iteration, how many rows are complete after the iteration."""
+        rows = np.array([[step.rows] for step in self.steps])
+        last_rows = self.steps[-1].rows
+        iterations = np.arange(1, ceil_div(last_rows, self.band) + 1)
+        # Steps whose outputs leave the chain advance evenly, and the others only on demand.
+        even = np.minimum(iterations * self.band, last_rows) * rows // last_rows
+        on_demand = [[self._is_intermediate(step)] for step in self.steps]
+        stops = self._with_dependences(np.where(on_demand, 0, even))
+        # A prologue lets producers get ahead at their usual pace, so that no iteration is longer.
+        paces = np.array([[ceil_div(self.band * step.rows, last_rows)] for step in self.steps])
+        first_stops = stops[:, :1]
+        prologue = np.arange(-((first_stops - 1) // paces).max(), 0)
+        prologue_stops = np.maximum(first_stops + prologue * paces, 0)
+        return self._with_dependences(np.hstack([prologue_stops, stops]))
 
     @cached_property
-    def kernels(self) -> list[Kernel]:
-        most = (self.stops - self.starts).max(axis=1)
-        return [link.kernel.with_max_rows(int(n)) for link, n in zip(self.links, most, strict=True)]
-
-    @cached_property
-    def scratch_bytes(self) -> int:
-        """The kernels run one at a time, and share it."""
-        return max(
-            sum(aligned(tensor.size_in_bytes, self.alignment) for tensor in link.scratch(kernel))
-            for link, kernel in zip(self.links, self.kernels, strict=True)
-        )
-
-    @cached_property
-    def overlap(self) -> tuple[int, tuple[Tensor, Tensor], Overlap] | None:
-        """The input and output that save most by sharing bytes, after how many those are."""
-        made = {link.output.tensor for link in self.links}
-        choices = []
-        for source in (t for t in self._readers if t in self._ending and t not in made):
-            for number, link in enumerate(self.links):
-                if (output := link.output.tensor) not in self.lines:
-                    excess = link.written(self.stops[number]) - self._still_needed(source, number)
-                    lag = aligned(max(int(excess.max()), 0), self.alignment)
-                    saved = min(source.size_in_bytes, output.size_in_bytes - lag)
-                    overlap = Overlap(-lag, self._lead_if_backward(source))
-                    choices.append((saved, (source, output), overlap))
-        return max((c for c in choices if c[0] > 0), key=lambda choice: choice[0], default=None)
+    def starts(self) -> Array:
+        """By step and iteration, how many rows are complete before the iteration."""
+        return np.pad(self.stops[:, :-1], [(0, 0), (1, 0)])
 
     @property
     def backward_bands(self) -> tuple[Array, Array]:
-        """The starts and stops of a lone link's bands, from its last rows to its first."""
-        return self.links[0].rows - self.stops[0], self.links[0].rows - self.starts[0]
-
-    def _lead_if_backward(self, source: Tensor) -> int | None:
-        if len(self.links) > 1:
-            return None
-        starts, stops = self.backward_bands
-        unread = np.maximum.reduce([reach.ends[stops - 1] for _, reach in self._readers[source]])
-        return max(int((unread - self.links[0].written(starts)).max()), 0)
+        """The starts and stops of a single step's bands, from its last rows to its first."""
+        return self.steps[0].rows - self.stops[0], self.steps[0].rows - self.starts[0]
 
     @cached_property
-    def extra_work(self) -> float:
-        """An estimate of what it costs beyond running each step whole."""
-        work = float(_SLIDE_WORK * sum(line.slid[1].sum() for line in self.lines.values()))
-        bands = self.stops - self.starts
-        for link, kernel, rows in zip(self.links, self.kernels, bands, strict=True):
-            calls = Counter(rows[rows > 0].tolist())
-            effort = sum(count * kernel.relative_cost(n) for n, count in calls.items())
-            lost = max(effort - link.kernel.relative_cost(link.rows), 0) / link.rows
-            work += lost * size_hint(link.step.step.work) + _CALL_WORK * calls.total()
-        return work
+    def kernels(self) -> list[Kernel]:
+        """Each step's kernel, with only the scratch that its largest band needs."""
+        largest = (self.stops - self.starts).max(axis=1).tolist()
+        return [s.kernel.with_max_rows(rows) for s, rows in zip(self.steps, largest, strict=True)]
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        """The size of the one scratch buffer that the kernels share."""
+        return max(
+            sum(aligned(tensor.size_in_bytes, self.alignment) for tensor in step.scratch(kernel))
+            for step, kernel in zip(self.steps, self.kernels, strict=True)
+        )
+
+    @cached_property
+    def input_reuse(self) -> InputReuse | None:
+        """The input and output that save the most memory by overlapping, if any save some."""
+        produced = {step.output.tensor for step in self.steps}
+        sources = [t for t in self._consumers if t in self._dead_after and t not in produced]
+        choices = [
+            self._reuse(source, number)
+            for source in sources
+            for number, step in enumerate(self.steps)
+            if not self._is_intermediate(step)
+        ]
+        best = max(choices, key=lambda choice: choice.saved_bytes, default=None)
+        return best if best and best.saved_bytes > 0 else None
+
+    def _is_intermediate(self, step: RowStep) -> bool:
+        return step.output.tensor in self._dead_after and step.output.tensor in self._consumers
+
+    def _with_dependences(self, stops: Array) -> Array:
+        """Raises each producer's stops to the rows that its consumers need."""
+        for number, step in reversed(list(enumerate(self.steps))):
+            for consumer, footprint in self._consumers.get(step.output.tensor, ()):
+                needed_bytes = np.append(0, footprint.ends)[stops[consumer]]
+                needed_rows = np.searchsorted(step.output.firsts, needed_bytes)
+                stops[number] = np.maximum(stops[number], needed_rows)
+        return stops
+
+    def _first_live_byte(self, tensor: Tensor, step: int) -> Array:
+        """Returns, for each iteration, the first byte that is yet to be read as `step` begins."""
+        firsts = []
+        for consumer, footprint in self._consumers[tensor]:
+            next_rows = self.stops[consumer] if consumer < step else self.starts[consumer]
+            firsts.append(np.append(footprint.firsts, _NEVER)[next_rows])
+        return np.asarray(np.minimum.reduce(firsts))
+
+    def _line_buffer(self, number: int) -> LineBuffer:
+        step = self.steps[number]
+        lows = np.minimum(
+            self._first_live_byte(step.output.tensor, 0), step.bytes_written(self.starts[number])
+        )
+        highs = step.bytes_written(self.stops[number])
+        return LineBuffer(lows // self.alignment * self.alignment, highs)
+
+    def _reuse(self, source: Tensor, number: int) -> InputReuse:
+        """The output must start far enough before the input never to reach a live byte of it."""
+        step = self.steps[number]
+        overrun = step.bytes_written(self.stops[number]) - self._first_live_byte(source, number)
+        distance = aligned(max(int(overrun.max()), 0), self.alignment)
+        output = step.output.tensor
+        saved = min(source.size_in_bytes, output.size_in_bytes - distance)
+        overlap = Overlap(-distance, self._backward_distance(source))
+        return InputReuse(saved, source, output, overlap)
+
+    def _backward_distance(self, source: Tensor) -> int | None:
+        """Returns how far after the input a single step's output must start to run backwards."""
+        if len(self.steps) > 1:
+            return None
+        starts, stops = self.backward_bands
+        live_ends = np.maximum.reduce([f.ends[stops - 1] for _, f in self._consumers[source]])
+        return max(int((live_ends - self.steps[0].bytes_written(starts)).max()), 0)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from roundel.ir import DType
 from roundel.ir.dims import ceil_div, is_static
 from roundel.kernels.arithmetic.formulas import add
-from roundel.kernels.banded import Banded, RowWindow
+from roundel.kernels.banded import Banded
 from roundel.kernels.control import Action, Branch, ReadFlag
 from roundel.kernels.conv.winograd_accuracy import DirectTiles, TileCheck, suits_winograd
 from roundel.kernels.conv.winograd_transforms import (
@@ -26,6 +26,7 @@ from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
+from roundel.kernels.row_footprint import RowWindow
 from roundel.kernels.view import Border, View, require_static
 from roundel.lang.targets import Target
 from roundel.ops.core.checks import known

@@ -11,13 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from roundel.ir import Dim, DType, Shape
 from roundel.ir.dims import ceil_div, product, size_hint
 from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import KernelBuilder
-from roundel.kernels.row_footprint import RowFootprint
+from roundel.kernels.row_footprint import RowFootprint, RowWindow
 from roundel.kernels.view import NO_BORDER, Border, View, require_static
 from roundel.lang import F32, I8, I16, U8, U16, Index, Pointer, Type, maximum, minimum
 from roundel.lang.targets import Target
@@ -100,16 +98,13 @@ class Window:
         )
         return replace(self, band_rows=rows, staging=staging)
 
+    @property
+    def row_window(self) -> RowWindow:
+        return RowWindow(self.image, self.row_axis, self.padding.top)
+
     def row_footprints(self) -> RowFootprint:
         """Returns the bytes of the image that each output row reads."""
-        height = size_hint(self.image.shape[-3])
-        tops = np.arange(size_hint(self.outputs[0])) * self.row_axis.stride - self.padding.top
-        each = RowFootprint.of(self.image, self.image.rank - 2)
-        firsts, ends = (
-            limit.reshape(-1, height)[:, rows.clip(0, height - 1)].reshape(-1)
-            for limit, rows in ((each.firsts, tops), (each.ends, tops + self.row_axis.span - 1))
-        )
-        return RowFootprint(each.tensor, firsts, ends)
+        return self.row_window.footprint(size_hint(self.outputs[0]))
 
     @property
     def stored_offset(self) -> int:
