@@ -10,7 +10,7 @@ from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import serialize
 from roundel.ir import DType, Tensor
 from roundel.quantization.calibration.collect import METHODS
-from roundel.quantization.calibration.ranges import recorded
+from roundel.quantization.calibration.ranges import recorded_ranges
 from roundel.quantization.calibration.statistics import Histogram
 from tests.evaluation.test_map_reduce import executor  # noqa: F401
 from tests.support.quantizing import normal, perceptron, random_layers, relative_error
@@ -21,7 +21,7 @@ MODEL, SAMPLES = perceptron(*LAYERS), normal(70, 16)
 
 
 def ranges(model, data, **options):
-    found = recorded(ir_of(roundel.calibrate(model, data, **options)))
+    found = recorded_ranges(ir_of(roundel.calibrate(model, data, **options)))
     return {tensor.name: extremes for tensor, extremes in found.items()}
 
 

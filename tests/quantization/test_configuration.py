@@ -8,7 +8,7 @@ from roundel.errors import RoundelError
 from roundel.ir import DType
 from roundel.quantization.mixed_precision.configuration import configuration_of
 from roundel.quantization.mixed_precision.precisions import Precision, named_layers
-from roundel.quantization.scheme import Layer, Scheme
+from roundel.quantization.scheme import LayerOverride, Scheme
 from tests.support.sketch import F32, Sketch
 
 TEXT = """{
@@ -91,7 +91,7 @@ def test_a_fault_in_the_file_is_named(tmp_path, model, old, new, message):
         (lambda: Scheme.of("int16", granularity="layer"), "use `channel`"),
         (lambda: Scheme.of(input_type="float"), "did you mean 'float32'"),
         (lambda: Scheme.of("w8", output_type="int8"), "stay float"),
-        (lambda: Scheme("w8", layers=(Layer(("a",), DType.UINT8),)), "signed weights"),
+        (lambda: Scheme("w8", layers=(LayerOverride(("a",), DType.UINT8),)), "signed weights"),
         (lambda: Scheme.of(config=3), "path of a configuration"),
         (lambda: Scheme.of(config="no such file.json"), "cannot read"),
     ],

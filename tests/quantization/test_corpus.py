@@ -10,10 +10,10 @@ from roundel.formats.source import ModelFile
 from roundel.ir import DType
 from roundel.ops.core.linking import link
 from roundel.passes.legalization import for_litert
-from roundel.quantization.calibration.ranges import recorded, with_recorded
+from roundel.quantization.calibration.ranges import recorded_ranges, with_recorded_ranges
 from roundel.quantization.one.fake_quant import fake_quantize
 from roundel.quantization.one.requantize import requantize
-from roundel.quantization.options import Options
+from roundel.quantization.options import QuantizeOptions
 from roundel.quantization.pipeline import quantize
 from roundel.quantization.ptq.convert import apply
 from roundel.quantization.ptq.weights import quantize_dequantize_weights
@@ -100,8 +100,10 @@ def stages(corpus, case):
         [np.float32(x).reshape(t.shape) for x, t in zip(record, rounded.main.inputs, strict=True)]
         for record in case["inputs"]
     ]
-    measured = through_circle(with_recorded(rounded, ranges_of(rounded, samples, percentile=1)))
-    assert recorded(measured)
+    measured = through_circle(
+        with_recorded_ranges(rounded, ranges_of(rounded, samples, percentile=1))
+    )
+    assert recorded_ranges(measured)
     result = through_circle(apply(measured, None, scheme).model)
     return {"fake_quantization": rounded, "record_minmax": measured, "quantization": result}
 
@@ -164,7 +166,7 @@ def test_ones_rules_hold_and_the_results_run(corpus, rng):
 )
 def test_a_real_model_quantizes_and_the_engines_agree(corpus, name, to):
     model, sets = ModelFile(corpus / name).model, stored_sets(corpus / name)
-    result = quantize(model, [inputs for inputs, _ in sets], Scheme.of(to), Options())
+    result = quantize(model, [inputs for inputs, _ in sets], Scheme.of(to), QuantizeOptions())
     model, (inputs, expected) = through_circle(result.model), sets[-1]
     stored = stored_inputs(model, inputs)
     outputs = interpret(model, stored)

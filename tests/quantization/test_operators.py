@@ -14,7 +14,7 @@ from roundel.ops.core.traits import ScaleRule
 from roundel.quantization.one.fake_quant import fake_quantize
 from roundel.quantization.ptq.conventions import ONE, convention_for
 from roundel.quantization.ptq.convert import apply
-from roundel.quantization.scheme import LAYER_TYPES, Layer, Scheme
+from roundel.quantization.scheme import LAYER_TYPES, LayerOverride, Scheme
 from roundel.runtime.session import Session
 from tests.support.cases.arranging import MAKERS, Arranger
 from tests.support.cases.common import seeds
@@ -64,7 +64,9 @@ def names_in(form):
 
 def in_form(form, model, inputs):
     dtype, scheme = FORMS[form]
-    layers = tuple(Layer(node.outputs, dtype, scheme.granularity) for node in model.main.nodes)
+    layers = tuple(
+        LayerOverride(node.outputs, dtype, scheme.granularity) for node in model.main.nodes
+    )
     scheme = Scheme(**vars(scheme) | {"layers": layers})
     result = apply(model, ranges_of(model, [inputs]), scheme)
     assert all(node.op == "SPACE_TO_BATCH_ND" and dtype is I8 for node in result.left_float)
@@ -139,7 +141,7 @@ def test_random_graphs_in_random_mixtures_of_types(seed, to, data):
     types = st.sampled_from([t for t in LAYER_TYPES if to != "int8" or t is not U8])
     chosen = data.draw(st.dictionaries(nodes, types, max_size=3))
     ends = st.sampled_from([(), (), (DType.FLOAT32,), (I16,)])
-    layers = tuple(Layer(node.outputs, dtype) for node, dtype in chosen.items())
+    layers = tuple(LayerOverride(node.outputs, dtype) for node, dtype in chosen.items())
     scheme = Scheme(to, "channel", data.draw(ends), data.draw(ends), layers)
     ranges = ranges_of(model, [inputs])
     result = apply(model, ranges, scheme)

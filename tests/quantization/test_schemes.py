@@ -8,12 +8,12 @@ import pytest
 from roundel.errors import OptionError, UnsupportedError
 from roundel.ir import DType, Model, Quantization, Signature, Symbol, Tensor
 from roundel.ops.core.linking import link
-from roundel.quantization.calibration.ranges import with_recorded
+from roundel.quantization.calibration.ranges import with_recorded_ranges
 from roundel.quantization.floats import to_float
 from roundel.quantization.one.fake_quant import fake_quantize
 from roundel.quantization.ptq.convert import apply
 from roundel.quantization.ptq.weights import Adjustment, quantize_dequantize_weights
-from roundel.quantization.scheme import Layer, Scheme
+from roundel.quantization.scheme import LayerOverride, Scheme
 from roundel.runtime.session import Session
 from tests.support.engines import (
     assert_agree,
@@ -320,7 +320,7 @@ def test_int16_layers_in_an_int8_model_run_on_tflite_micro(s):
     first = s.weighted("CONV_2D", image(s), [4, 3, 3, 8])
     second = dense(s, s.add("RESHAPE", first, np.int32([4, 24])), bias=False)
     model, inputs = s.case(s.add("TANH", second))
-    scheme = Scheme(layers=(Layer((first.name, second.name), I16),))
+    scheme = Scheme(layers=(LayerOverride((first.name, second.name), I16),))
     result = apply(model, ranges_of(model, [inputs]), scheme)
     assert operators(result.model)["QUANTIZE"] == 2
     assert [t.dtype for t in result.model.main.nodes[3].inputs] == [I16, I8, DType.INT64]
@@ -331,7 +331,7 @@ def test_recorded_ranges_are_used_and_then_erased(s):
     model, inputs = s.case(s.add("SIN", dense(s, image(s, shape=(3, 8)))))
     with pytest.raises(OptionError, match="calibrate the model first"):
         apply(model, None, Scheme())
-    measured = with_recorded(model, ranges_of(model, [inputs]))
+    measured = with_recorded_ranges(model, ranges_of(model, [inputs]))
     for keeps in (False, True):
         tensors = apply(measured, None, Scheme(save_min_max=keeps)).tensors.values()
         assert {bool(t.quantization) and t.quantization.minimum is not None for t in tensors} == {

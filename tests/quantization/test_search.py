@@ -7,7 +7,7 @@ import roundel
 from roundel.api.model import ir_of
 from roundel.errors import OptionError
 from roundel.quantization.mixed_precision.search import _narrowed
-from roundel.quantization.options import Options
+from roundel.quantization.options import QuantizeOptions
 from roundel.quantization.pipeline import quantize
 from roundel.quantization.result import relative_error
 from roundel.quantization.scheme import Scheme
@@ -31,7 +31,7 @@ MODEL = fragile(4, 4, 100, 4)
 
 def outcome(model=MODEL, to="int8", config=None, ends=None, **options):
     scheme = Scheme.of(to, config=config, input_type=ends, output_type=ends)
-    return quantize(ir_of(model), SAMPLES, scheme, Options(**options))
+    return quantize(ir_of(model), SAMPLES, scheme, QuantizeOptions(**options))
 
 
 def error(found):

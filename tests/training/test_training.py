@@ -17,7 +17,7 @@ from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
 from roundel.passes.pipeline import for_session
 from roundel.passes.simplify import simplify
-from roundel.quantization.calibration.ranges import recorded, with_recorded
+from roundel.quantization.calibration.ranges import recorded_ranges, with_recorded_ranges
 from roundel.training.network import Network
 from roundel.training.reading import read_examples
 from roundel.training.settings import MSE, Settings
@@ -247,9 +247,9 @@ def test_each_output_gets_the_loss_that_suits_it():
 
 def test_ranges_that_were_recorded_for_the_old_weights_are_dropped():
     model = ir_of(perceptron())
-    calibrated = with_recorded(model, dict.fromkeys(model.main.outputs, (0, 1)))
-    assert recorded(calibrated)
-    assert not recorded(ir_of(train(roundel.Model(calibrated), X, CLASSES).model))
+    calibrated = with_recorded_ranges(model, dict.fromkeys(model.main.outputs, (0, 1)))
+    assert recorded_ranges(calibrated)
+    assert not recorded_ranges(ir_of(train(roundel.Model(calibrated), X, CLASSES).model))
 
 
 def test_class_numbers_become_rows_only_a_batch_at_a_time():

@@ -13,7 +13,7 @@ from roundel.llm.quantizing import TextWorkload, refuse_text
 from roundel.progress import Progress
 from roundel.quantization import pipeline
 from roundel.quantization.calibration.collect import Calibration
-from roundel.quantization.options import Options, patterns_in
+from roundel.quantization.options import QuantizeOptions, patterns_in
 from roundel.quantization.result import QuantizationResult
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.weight_only.pipeline import encode
@@ -65,7 +65,7 @@ def quantize(
     is obeyed, with a warning if the result is ruined.
     docs/quantization.md explains the options, and docs/binary-codes.md those of q4_0 and BCQ.
     """
-    options = Options(
+    options = QuantizeOptions(
         Calibration.of(method, percentiles, moving_average),
         optimize=optimize,
         equalize=equalize,

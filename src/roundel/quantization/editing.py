@@ -1,4 +1,4 @@
-"""Putting a model together again from changed graphs."""
+"""Provides copy-on-write edits of nodes, and rebuilds a model from changed graphs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from roundel.passes.surgery.indexed_metadata import renumbered, without_metadata
 _OUTDATED = {"min_runtime_version", "reduced_precision_support"}
 
 
-class Names:
+class NameAllocator:
     """Hands out tensor names that are not taken."""
 
     def __init__(self, taken: Iterable[str]) -> None:
@@ -32,7 +32,7 @@ class Names:
 
 
 def position(node: Node, name: str) -> int:
-    """Where an operator has the input that its declaration gives this name."""
+    """Returns the index of the input that has this name in the operator's declaration."""
     return list(OPERATORS[node.kind].declared_inputs).index(name)
 
 
@@ -43,9 +43,9 @@ def input_named(node: Node, name: str) -> Tensor | None:
 def with_inputs(node: Node, **named: Tensor | None) -> Node:
     inputs = list(node.inputs)
     for name, tensor in named.items():
-        place = position(node, name)
-        inputs += [None] * (place + 1 - len(inputs))
-        inputs[place] = tensor
+        index = position(node, name)
+        inputs += [None] * (index + 1 - len(inputs))
+        inputs[index] = tensor
     return replace(node, inputs=tuple(inputs))
 
 
@@ -70,7 +70,7 @@ def tensors_named(model: Model, name: str) -> list[Tensor]:
 
 
 def rebuilt(model: Model, graphs: Sequence[Graph], inner: Mapping[Tensor, Tensor]) -> Model:
-    """With graphs whose inputs and outputs are in the same order as before.
+    """Returns the model with new graphs, whose inputs and outputs keep their order.
 
     `inner` says what has become of other tensors, which a signature may name too.
     """

@@ -25,14 +25,17 @@ _F32 = DType.FLOAT32
 
 
 def to_float(model: Model) -> Model:
-    """Tensors that are computed stay the same objects, as does a model that is plain already."""
+    """Returns the model with float32 constants, and refuses one with quantized activations.
+
+    Computed tensors stay the same objects, as does a model that needs no change.
+    """
     model = with_float_constants(model)
     for graph in model.graphs:
         # A float model may still take or give integers, which it converts at once.
-        ends = {t for n in graph.nodes if n.op == Quantize.name for t in n.outputs} & {
+        integer_outputs = {t for n in graph.nodes if n.op == Quantize.name for t in n.outputs} & {
             *graph.outputs
         }
-        computed = (t for node in graph.nodes for t in node.outputs if t not in ends)
+        computed = (t for node in graph.nodes for t in node.outputs if t not in integer_outputs)
         if quantized := next(filter(has_scale, computed), None):
             raise UnsupportedError(
                 f"the model is quantized already, as tensor {quantized} shows",
@@ -59,7 +62,7 @@ def value_of(tensor: Tensor) -> Array:
 
 
 def dequantized(tensor: Tensor) -> Tensor:
-    """A constant with scales, or of float16, as float32."""
+    """Returns a quantized or float16 constant as float32."""
     plain = Tensor.constant(tensor.name, value_of(tensor), tensor.quantization)
     result = Tensor(tensor.name, _F32, tensor.shape)
     (value,) = reference.evaluate(Node(Dequantize.name, (plain,), (result,)))
@@ -91,7 +94,7 @@ def _float_graph(graph: Graph) -> Graph:
 
 
 def _only_unpacks(node: Node) -> bool:
-    """Converters also leave transposes and the like between weights and their layer."""
+    """Whether the node only decodes a constant, or is a transpose or reshape of one."""
     rearranges = node.op in (Transpose.name, Reshape.name) and node.outputs[0].dtype is _F32
     return (rearranges or node.op in (Dequantize.name, Densify.name)) and all(
         map(is_constant, node.operands)
@@ -123,8 +126,10 @@ def _with_float_tables(graph: Graph) -> list[Node]:
 
 def _with_float_weights(node: Node, shared: dict[tuple[Tensor, str], Tensor]) -> Node:
     declaration = declaration_of(node)
-    weighs = issubclass(declaration, WeightedSum | Recurrent | Svdf | BatchMatMul | EmbeddingLookup)
-    if not weighs or node.outputs[0].dtype is not _F32:
+    has_weights = issubclass(
+        declaration, WeightedSum | Recurrent | Svdf | BatchMatMul | EmbeddingLookup
+    )
+    if not has_weights or node.outputs[0].dtype is not _F32:
         return node
     operator = declaration(node.rewired({tensor: tensor.decoded for tensor in node.operands}))
     packed = [
@@ -143,7 +148,7 @@ def _with_float_weights(node: Node, shared: dict[tuple[Tensor, str], Tensor]) ->
 
 
 def _real_weights(operator: Operator, tensor: Tensor) -> Array:
-    """Each kind of operator has its own axis of scales, and its own view of zero points."""
+    """Dequantizes weights by the operator's own axis of scales and rule for zero points."""
     stored = value_of(tensor)
     if isinstance(operator, WeightedSum) and tensor is operator.operands[1]:
         weights = operator.plain_weights(stored)
@@ -157,9 +162,11 @@ def _real_weights(operator: Operator, tensor: Tensor) -> Array:
     else:
         stored = signed(stored)
     if isinstance(operator, BatchMatMul):
-        axis = tensor.rank - 1 - operator.adjoint_rhs
-    along = (-1, *[1] * (tensor.rank - 1 - axis))
-    return np.asarray((stored - zero_points.reshape(along)) * tensor.scales.reshape(along))
+        axis = tensor.rank - 2 if operator.adjoint_rhs else tensor.rank - 1
+    broadcast_shape = (-1, *[1] * (tensor.rank - 1 - axis))
+    return np.asarray(
+        (stored - zero_points.reshape(broadcast_shape)) * tensor.scales.reshape(broadcast_shape)
+    )
 
 
 def floats_in(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""How a model is to be brought to its scheme: the method, the refinements and any search."""
+"""Holds the options of integer quantization: the calibration, the refinements and any search."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -21,14 +21,14 @@ _WIDER = {
 }
 
 
-def patterns_in(given: str | Iterable[str]) -> tuple[str, ...]:
-    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+def patterns_in(value: str | Iterable[str]) -> tuple[str, ...]:
+    listed = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     words = (word for entry in listed for word in str(entry).split(","))
     return tuple(one_of("a pattern", word, PATTERNS) for word in words)
 
 
 @dataclass(frozen=True)
-class Options:
+class QuantizeOptions:
     """A refinement that is None is on, unless the method is one of ONE's."""
 
     calibration: Calibration = field(default_factory=Calibration)
@@ -44,8 +44,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("optimize", "equalize", "compensate", "correct_bias"):
-            if (given := getattr(self, name)) is not None:
-                truth(name, given)
+            if (value := getattr(self, name)) is not None:
+                truth(name, value)
 
     @property
     def is_one(self) -> bool:
@@ -55,10 +55,10 @@ class Options:
         return not self.is_one if refinement is None else refinement
 
     def wider_types(self, scheme: Scheme) -> tuple[DType, ...]:
-        known = _WIDER.get(scheme.to, (DType.FLOAT32,))
+        candidates = _WIDER.get(scheme.to, (DType.FLOAT32,))
         if self.widen_to is None:
-            return known
-        return (DType(one_of(f"the type to widen {scheme.to} to", self.widen_to, known)),)
+            return candidates
+        return (DType(one_of(f"the type to widen {scheme.to} to", self.widen_to, candidates)),)
 
     def check(self, scheme: Scheme) -> None:
         budget = self.budget

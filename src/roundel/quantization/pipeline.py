@@ -18,17 +18,17 @@ from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import Model
 from roundel.progress import Progress, Stages, stages_of
 from roundel.quantization.calibration.collect import Calibration, calibrate, float_activations
-from roundel.quantization.calibration.ranges import recorded, with_recorded
+from roundel.quantization.calibration.ranges import recorded_ranges, with_recorded_ranges
 from roundel.quantization.floats import to_float
 from roundel.quantization.mixed_precision.bisection import bisect_depth
-from roundel.quantization.mixed_precision.naming import renamed, with_distinct_names
+from roundel.quantization.mixed_precision.naming import rename_layers, with_distinct_names
 from roundel.quantization.mixed_precision.patterns import with_patterns
 from roundel.quantization.mixed_precision.precisions import named_layers
 from roundel.quantization.mixed_precision.search import search
-from roundel.quantization.options import PATTERNS, Options
-from roundel.quantization.ptq.convert import Quantized, apply
+from roundel.quantization.options import PATTERNS, QuantizeOptions
+from roundel.quantization.ptq.convert import ConvertedModel, apply
 from roundel.quantization.ptq.equalization import equalize
-from roundel.quantization.ptq.quantizer import Builder
+from roundel.quantization.ptq.quantizer import Quantizer
 from roundel.quantization.result import (
     MAX_EVALUATION_SAMPLES,
     QuantizationResult,
@@ -45,17 +45,17 @@ def record_ranges(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    plain = to_float(model)
-    dataset = open_data(data, ActivationProbe(plain).inputs)
-    ranges = calibrate(plain, dataset, calibration, executor=executor, progress=progress)
-    return with_recorded(plain, ranges)
+    float_model = to_float(model)
+    dataset = open_data(data, ActivationProbe(float_model).inputs)
+    ranges = calibrate(float_model, dataset, calibration, executor=executor, progress=progress)
+    return with_recorded_ranges(float_model, ranges)
 
 
 def quantize(
     original: Model,
     data: object,
     scheme: Scheme,
-    options: Options,
+    options: QuantizeOptions,
     executor: Executor | None = None,
     progress: Progress | None = None,
     *,
@@ -66,50 +66,56 @@ def quantize(
     With `type_is_free`, which says that the user named no type, it falls back to w8 instead.
     """
     options.check(scheme)
-    plain = with_distinct_names(to_float(original))
-    given = data if isinstance(data, Data) else Data(data)
-    if given.source is None and (scheme.weights_only or _has_ranges(plain)):
-        return _without_data(plain, scheme, options)
-    dataset, stages = open_data(data, ActivationProbe(plain).inputs), stages_of(progress)
-    outcome = _calibrated(plain, dataset, scheme, options, executor, stages)
+    float_model = with_distinct_names(to_float(original))
+    source_data = data if isinstance(data, Data) else Data(data)
+    if source_data.source is None and (scheme.weights_only or _has_ranges(float_model)):
+        return _without_data(float_model, scheme, options)
+    dataset, stages = open_data(data, ActivationProbe(float_model).inputs), stages_of(progress)
+    result = _calibrate_and_quantize(float_model, dataset, scheme, options, executor, stages)
     # An error on random samples says nothing of real ones.
-    if outcome.accuracy_warning and type_is_free and not isinstance(given.source, RandomSource):
-        return _fall_back(plain, dataset, outcome, options, executor, stages)
-    if outcome.accuracy_warning:
+    if (
+        result.accuracy_warning
+        and type_is_free
+        and not isinstance(source_data.source, RandomSource)
+    ):
+        return _fall_back(float_model, dataset, result, options, executor, stages)
+    if result.accuracy_warning:
         warnings.warn(
-            f"quantization has ruined the model: {outcome.accuracy_warning}; "
+            f"quantization has ruined the model: {result.accuracy_warning}; "
             "see where with `roundel diff`, and try "
             + ("the default method" if options.is_one else "a wider type")
             + " or an error budget",
             stacklevel=3,
         )
-    return outcome
+    return result
 
 
-def _calibrated(
-    plain: Model,
+def _calibrate_and_quantize(
+    float_model: Model,
     dataset: Dataset,
     scheme: Scheme,
-    options: Options,
+    options: QuantizeOptions,
     executor: Executor | None,
     stages: Stages,
 ) -> QuantizationResult:
-    model, scheme = _prepared(plain, scheme, options, options.wants(options.optimize))
+    model, scheme = _prepare(float_model, scheme, options, options.wants(options.optimize))
     if options.wants(options.equalize) and scheme.to in ("int8", "uint8"):
         model = equalize(model, dataset, scheme, executor, stages(0, 0.15))
-    builder = Builder(model, dataset, scheme, options, executor, stages)
-    judged = dataset.spread(MAX_EVALUATION_SAMPLES)
-    scheme = _searched(builder, plain, judged, options, stages(0.85, 0.95))
-    quantized = builder.build(scheme)
-    comparison = evaluate(plain, quantized.model, judged, executor, stages(0.85, 1))
-    return _outcome(model, quantized, scheme, comparison)
+    quantizer = Quantizer(model, dataset, scheme, options, executor, stages)
+    evaluation_data = dataset.spread(MAX_EVALUATION_SAMPLES)
+    scheme = _search_precisions(
+        quantizer, float_model, evaluation_data, options, stages(0.85, 0.95)
+    )
+    quantized = quantizer.build(scheme)
+    comparison = evaluate(float_model, quantized.model, evaluation_data, executor, stages(0.85, 1))
+    return _result(model, quantized, scheme, comparison)
 
 
 def _fall_back(
-    plain: Model,
+    float_model: Model,
     dataset: Dataset,
     ruined: QuantizationResult,
-    options: Options,
+    options: QuantizeOptions,
     executor: Executor | None,
     stages: Stages,
 ) -> QuantizationResult:
@@ -117,32 +123,36 @@ def _fall_back(
 
     Dynamic-range quantization has no calibrated scales for an outlier to stretch.
     """
-    outcome = _calibrated(plain, dataset, Scheme.of("w8"), options, executor, stages)
-    if outcome.accuracy_warning:
+    result = _calibrate_and_quantize(
+        float_model, dataset, Scheme.of("w8"), options, executor, stages
+    )
+    if result.accuracy_warning:
         raise OptionError(
             f"int8 ruins the model, since {ruined.accuracy_warning}, and so does w8",
             remedy="keep the fragile layers wide with --budget 0.05, or insist with --to int8",
         )
-    return replace(outcome, int8_accuracy_warning=ruined.accuracy_warning)
+    return replace(result, int8_accuracy_warning=ruined.accuracy_warning)
 
 
 def _has_ranges(model: Model) -> bool:
     tensors = float_activations(model)
-    return bool(tensors) and recorded(model).keys() >= set(tensors)
+    return bool(tensors) and recorded_ranges(model).keys() >= set(tensors)
 
 
-def _prepared(
-    plain: Model, scheme: Scheme, options: Options, optimizing: bool
+def _prepare(
+    float_model: Model, scheme: Scheme, options: QuantizeOptions, optimizing: bool
 ) -> tuple[Model, Scheme]:
-    found = {name: name in options.patterns for name in PATTERNS}
+    enabled = {name: name in options.patterns for name in PATTERNS}
     # The optimizer would fuse what a pattern is to split between two types.
     if not optimizing or (options.patterns and options.optimize is None):
-        return plain, with_patterns(plain, scheme, **found)
-    model = optimize(plain).model
-    return model, with_patterns(model, renamed(scheme, plain, model), **found)
+        return float_model, with_patterns(float_model, scheme, **enabled)
+    model = optimize(float_model).model
+    return model, with_patterns(model, rename_layers(scheme, float_model, model), **enabled)
 
 
-def _without_data(plain: Model, scheme: Scheme, options: Options) -> QuantizationResult:
+def _without_data(
+    float_model: Model, scheme: Scheme, options: QuantizeOptions
+) -> QuantizationResult:
     if options.budget is not None or options.error_ratio is not None:
         raise OptionError("a search needs data to measure the error on", remedy="give some")
     if options.equalize or options.compensate or options.correct_bias:
@@ -151,25 +161,29 @@ def _without_data(plain: Model, scheme: Scheme, options: Options) -> Quantizatio
         )
     # Recorded ranges are those of the graph as it is.
     optimizing = scheme.weights_only and options.wants(options.optimize)
-    model, scheme = _prepared(plain, scheme, options, optimizing)
-    return _outcome(model, apply(model, None, scheme), scheme, None)
+    model, scheme = _prepare(float_model, scheme, options, optimizing)
+    return _result(model, apply(model, None, scheme), scheme, None)
 
 
-def _searched(
-    builder: Builder, plain: Model, data: Dataset, options: Options, progress: Progress
+def _search_precisions(
+    quantizer: Quantizer,
+    float_model: Model,
+    data: Dataset,
+    options: QuantizeOptions,
+    progress: Progress,
 ) -> Scheme:
-    scheme, executor = builder.scheme, builder.executor
+    scheme, executor = quantizer.scheme, quantizer.executor
 
     def error_of(model: Model) -> float:
-        outputs = compare(plain, model, data, layers=False, executor=executor).outputs
+        outputs = compare(float_model, model, data, layers=False, executor=executor).outputs
         return max(map(relative_error, outputs), default=0)
 
     if options.budget is not None:
-        return search(builder, error_of, options.budget, options.wider_types(scheme), progress)
+        return search(quantizer, error_of, options.budget, options.wider_types(scheme), progress)
     if options.error_ratio is not None:
         return bisect_depth(
-            builder.model,
-            lambda mixed: builder.build(mixed).model,
+            quantizer.model,
+            lambda mixed: quantizer.build(mixed).model,
             data,
             scheme,
             ratio=options.error_ratio,
@@ -179,13 +193,13 @@ def _searched(
     return scheme
 
 
-def _outcome(
-    model: Model, quantized: Quantized, scheme: Scheme, comparison: Comparison | None
+def _result(
+    model: Model, quantized: ConvertedModel, scheme: Scheme, comparison: Comparison | None
 ) -> QuantizationResult:
-    left = {tensor for node in quantized.left_float for tensor in node.outputs}
+    float_outputs = {tensor for node in quantized.left_float for tensor in node.outputs}
     layers = {
         node: precision.dtype
         for node, precision in named_layers(model, scheme).items()
-        if precision.dtype is not scheme.dtype and left.isdisjoint(node.outputs)
+        if precision.dtype is not scheme.dtype and float_outputs.isdisjoint(node.outputs)
     }
     return QuantizationResult(quantized.model, scheme, quantized.left_float, layers, comparison)

@@ -1,4 +1,4 @@
-"""What a model is to be quantized to."""
+"""Describes the target of quantization: the types, their granularity, and per-layer overrides."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ Types: TypeAlias = str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
-class Layer:
-    """Layers that differ from the rest. Each goes by an output tensor, or by that one's name."""
+class LayerOverride:
+    """A type for some layers, each of which is identified by an output tensor or its name."""
 
     names: tuple[str | Tensor, ...]
     dtype: DType
@@ -40,7 +40,7 @@ class Scheme:
     #: One type for all, or one for each. With none, they have the quantized type.
     input_type: tuple[DType, ...] = ()
     output_type: tuple[DType, ...] = ()
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[LayerOverride, ...] = ()
     #: Whether MAX_POOL_2D keeps its input's scale in ONE's schemes, as it always does in int8.
     tf_style_maxpool: bool = False
     #: Whether tensors keep the ranges that their scales came from.
@@ -59,7 +59,7 @@ class Scheme:
         save_min_max: bool = False,
         default: str = "int8",
     ) -> "Scheme":
-        """From options as users give them. Those that are None come from the configuration."""
+        """Returns the scheme for a user's options. Those that are None come from `config`."""
         from roundel.quantization.mixed_precision.configuration import (
             Configuration,
             read_configuration,
@@ -97,7 +97,7 @@ class Scheme:
 
     @property
     def dtype(self) -> DType:
-        """That of the activations or, if they stay float, of the weights."""
+        """The type of the activations or, if they stay float, of the weights."""
         return (FULL | WEIGHTS_ONLY)[self.to]
 
 

@@ -21,7 +21,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Model
 from roundel.progress import Progress
 from roundel.quantization.calibration.collect import Calibration, calibrate
-from roundel.quantization.calibration.ranges import Ranges, with_recorded
+from roundel.quantization.calibration.ranges import Ranges, with_recorded_ranges
 from roundel.quantization.floats import to_float
 from roundel.quantization.mixed_precision.bisection import bisect, check_bisection
 from roundel.quantization.mixed_precision.configuration import configuration_of
@@ -177,7 +177,7 @@ class Quantize(Conversion):
         elif self.ampq_algorithm == "bisection":
             check_bisection(scheme, self.ampq_qerror_ratio, self._side)
         ranges = calibrate(model, data, self._calibration(), progress=progress)
-        yield from self._keep(with_recorded(model, ranges), ".minmax_recorded.circle")
+        yield from self._keep(with_recorded_ranges(model, ranges), ".minmax_recorded.circle")
         if self.ampq:
             scheme = self._mixed(model, ranges, data, scheme)
             if self.save_intermediate:

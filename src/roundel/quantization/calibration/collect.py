@@ -52,17 +52,19 @@ class Calibration:
 
     @classmethod
     def of(cls, method: str, percentiles: object, moving_average: object) -> "Calibration":
-        """From options as users give them. Those of another method must be at their defaults."""
+        """Checks a user's options. Those of another method must be at their defaults."""
         numbers: list[Any] = []
         for name, pair in (("percentiles", percentiles), ("moving_average", moving_average)):
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise OptionError(f"{name} is {pair!r:.60}, but must be two numbers")
             numbers += pair
-        given = cls(method, *numbers)
+        calibration = cls(method, *numbers)
         for name, part in zip(ONE_METHODS, (slice(1, 3), slice(3, 5)), strict=True):
-            if given.method != name and astuple(given)[part] != astuple(cls())[part]:
-                raise OptionError(f"there are numbers for {name}, but the method is {given.method}")
-        return given
+            if calibration.method != name and astuple(calibration)[part] != astuple(cls())[part]:
+                raise OptionError(
+                    f"there are numbers for {name}, but the method is {calibration.method}"
+                )
+        return calibration
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", one_of("the method", self.method, METHODS))
@@ -85,16 +87,16 @@ def calibrate(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Ranges:
-    """The ranges for eight bits."""
-    return Survey(model, data, calibration, executor, progress).ranges()
+    """Returns the activations' ranges for eight bits."""
+    return RangeObserver(model, data, calibration, executor, progress).ranges()
 
 
 def float_activations(model: Model) -> list[Tensor]:
     return [tensor for tensor in activations(model.main) if tensor.dtype is DType.FLOAT32]
 
 
-class Survey:
-    """One pass over the samples, from which ranges for any precision follow."""
+class RangeObserver:
+    """Observes the activations in one pass over the samples, and gives ranges for any precision."""
 
     def __init__(
         self,
@@ -105,65 +107,69 @@ class Survey:
         progress: Progress | None = None,
     ) -> None:
         self._outputs, self._use_def = set(model.main.outputs), UseDef.of(model.main)
-        self.tap = ActivationProbe(model, float_activations(model))
+        self.probe = ActivationProbe(model, float_activations(model))
         self._fixed: dict[Tensor, Range] = {}
-        self._seen: dict[Tensor, Statistics] = {}
+        self._observed: dict[Tensor, Statistics] = {}
         self._chosen = cache(self._choose)
-        tensors = self.tap.tensors
+        tensors = self.probe.tensors
         if not tensors:
             return
         if calibration.method in ONE_METHODS:
-            chunks = percentile.of_each_sample(self.tap, data, executor, progress)
+            chunks = percentile.sample_extremes(self.probe, data, executor, progress)
             self._fixed = dict(zip(tensors, calibration.one_ranges(chunks), strict=True))
             return
-        job = _Observe(self.tap, model, histograms=calibration.method == "histogram")
-        found = map_merge(job, add_each, data, executor, progress, self.tap.chunk_size)
-        seen = dict(zip(tensors, found, strict=True))
+        job = _StatisticsJob(self.probe, model, histograms=calibration.method == "histogram")
+        found = map_merge(job, add_each, data, executor, progress, self.probe.chunk_size)
+        observed = dict(zip(tensors, found, strict=True))
         if calibration.method == "minmax":
-            self._fixed = {tensor: (own.low, own.high) for tensor, own in seen.items()}
+            self._fixed = {tensor: (own.low, own.high) for tensor, own in observed.items()}
         else:
-            self._seen = seen
+            self._observed = observed
 
     def ranges(self, wide: Container[Tensor] = ()) -> Ranges:
         """`wide` holds the tensors that are never stored in eight bits."""
-        return self._fixed | {t: self._chosen(t, 16 if t in wide else 8) for t in self._seen}
+        return self._fixed | {t: self._chosen(t, 16 if t in wide else 8) for t in self._observed}
 
     def _choose(self, tensor: Tensor, bits: int) -> Range:
-        seen, readers = self._seen[tensor], self._use_def.consumers(tensor)
-        if bits == 8 and (exact := histogram.lattice_range(seen.levels)):
+        observed, readers = self._observed[tensor], self._use_def.consumers(tensor)
+        if bits == 8 and (exact := histogram.lattice_range(observed.levels)):
             return exact
         is_output = tensor in self._outputs
-        least, most = histogram.felt_by(() if is_output else readers, seen, bits)
-        floor, ceiling = histogram.reached_by(self._use_def.producers.get(tensor))
+        least, most = histogram.responsive_range(() if is_output else readers, observed, bits)
+        floor, ceiling = histogram.output_bounds(self._use_def.producers.get(tensor))
         least, most = max(least, floor), min(most, ceiling)
-        low, high = max(seen.low, least), min(seen.high, most)
+        low, high = max(observed.low, least), min(observed.high, most)
         if not isfinite(low):
             return low, high
-        down, up = (_WIDE_HEADROOM, _WIDE_HEADROOM) if bits > 8 else histogram.foreseen(seen)
-        if bits == 8 and seen.histogram and not self._is_decisive(tensor):
-            low, high = histogram.least_error_range(seen.histogram, low, high)
+        down, up = (
+            (_WIDE_HEADROOM, _WIDE_HEADROOM)
+            if bits > 8
+            else histogram.extrapolation_factors(observed)
+        )
+        if bits == 8 and observed.histogram and not self._extremes_matter(tensor):
+            low, high = histogram.least_error_range(observed.histogram, low, high)
         return max(min(low, 0) * down, min(least, 0)), min(max(high, 0) * up, most)
 
-    def _is_decisive(self, tensor: Tensor) -> bool:
+    def _extremes_matter(self, tensor: Tensor) -> bool:
         """Whether its extremes are the answer, as logits are: no sum of products comes after it."""
-        waiting, met = [tensor], set()
-        while waiting:
-            tensor = waiting.pop()
+        pending, visited = [tensor], set()
+        while pending:
+            tensor = pending.pop()
             if tensor in self._outputs:
                 return True
             for node in self._use_def.consumers(tensor):
                 if declaration_of(node).ranks_values:
                     return True
                 sums_products = is_weighted(node) or node.op == BatchMatMul.name
-                if not sums_products and node not in met:
-                    met.add(node)
-                    waiting += node.outputs
+                if not sums_products and node not in visited:
+                    visited.add(node)
+                    pending += node.outputs
         return False
 
 
-class _Observe:
-    def __init__(self, tap: ActivationProbe, model: Model, *, histograms: bool) -> None:
-        self.tap, self.histograms = tap, histograms
+class _StatisticsJob:
+    def __init__(self, probe: ActivationProbe, model: Model, *, histograms: bool) -> None:
+        self.probe, self.histograms = probe, histograms
         graph = model.main
         self.inputs = set(graph.inputs)
         self.logits = {node.inputs[0] for node in graph.nodes if node.op == Softmax.name}
@@ -175,10 +181,10 @@ class _Observe:
 
     def __call__(self, samples: Sequence[Sample]) -> list[Statistics]:
         total: list[Statistics] = []
-        for sample, tapped in zip(samples, self.tap.runs(samples), strict=True):
-            pairs = zip(self.tap.tensors, tapped, strict=True)
-            seen = [self._statistics(sample, tensor, values) for tensor, values in pairs]
-            total = add_each(total, seen) if total else seen
+        for sample, probed in zip(samples, self.probe.runs(samples), strict=True):
+            pairs = zip(self.probe.tensors, probed, strict=True)
+            observed = [self._statistics(sample, tensor, values) for tensor, values in pairs]
+            total = add_each(total, observed) if total else observed
         return total
 
     def _statistics(self, sample: Sample, tensor: Tensor, values: Array) -> Statistics:
@@ -188,17 +194,17 @@ class _Observe:
             raise not_a_number(sample, tensor, "NaN")
         if high == inf or (low == -inf and not self.has_masks):
             raise not_a_number(sample, tensor, "infinity")
-        kept = values
+        unmasked = values
         if low < _MASKED:
-            kept = np.where(values < _MASKED, np.float32(0), values)
+            unmasked = np.where(values < _MASKED, np.float32(0), values)
             # Padding only has to lose to every real value. A mask has no range that would do.
-            low = float(kept.min()) if tensor in self.padded else -inf
+            low = float(unmasked.min()) if tensor in self.padded else -inf
         if not self.histograms:
             return Statistics(1, low, high, low, high)
         peaks = values.max(axis=-1) if tensor in self.logits else np.array(-inf)
         return Statistics(
             *(1, low, high, low, high),
-            Histogram.of(kept),
+            Histogram.of(unmasked),
             levels_of(values) if tensor in self.inputs else None,
             float(peaks.min(initial=high, where=peaks > _MASKED_ROW)),
         )

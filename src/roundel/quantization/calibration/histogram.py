@@ -1,4 +1,7 @@
-"""Chooses the range of an activation that should lose the least, on samples not yet seen too."""
+"""Chooses an activation's range from its histogram, for the least squared error.
+
+The range is narrowed where consumers saturate, and widened for samples that were not seen.
+"""
 
 from collections.abc import Iterable
 from math import inf, log
@@ -15,32 +18,32 @@ from roundel.quantization.calibration.statistics import Histogram, Statistics
 from roundel.quantization.editing import option
 
 _STEPS = 255
-#: The shares of each extreme that are tried as a bound.
+#: The fractions of each extreme that are tried as a bound.
 _TRIALS = np.geomspace(1, 1 / 32, 161)
 #: Rounding errors cancel in the next layer's sums. Clipping errors all have one sign, and fall on
 #: neighbouring pixels of the strongest features, so they count for more.
 _CLIPPING_WEIGHT = 8.0
 #: Ranges are widened to what about this many samples would have reached.
-_SAMPLES_FORESEEN = 128
+_EXTRAPOLATED_SAMPLES = 128
 _FEWEST_LEVELS = 32
 
 
-def felt_by(readers: Iterable[Node], seen: Statistics, bits: int) -> Range:
-    """Beyond this range, no reader's result changes by half a step."""
-    fade = (bits + 1) * log(2)
+def responsive_range(consumers: Iterable[Node], observed: Statistics, bits: int) -> Range:
+    """Returns the range beyond which no consumer's result changes by half a quantization step."""
+    saturation = (bits + 1) * log(2)
 
-    def felt(node: Node) -> Range:
+    def responsive(node: Node) -> Range:
         if node.op == Softmax.name and (beta := option(node, "beta") or 0) > 0:
             # Twice as far, since a whole row of such values may add up.
-            return seen.least_peak - 2 * fade / beta, inf
-        return declaration_of(node).sensitive_range(fade)
+            return observed.least_peak - 2 * saturation / beta, inf
+        return declaration_of(node).sensitive_range(saturation)
 
-    lows, highs = zip(*(list(map(felt, readers)) or [(-inf, inf)]), strict=True)
+    lows, highs = zip(*(list(map(responsive, consumers)) or [(-inf, inf)]), strict=True)
     return min(lows), max(highs)
 
 
-def reached_by(producer: Node | None) -> Range:
-    """What a node cannot exceed, whatever its inputs."""
+def output_bounds(producer: Node | None) -> Range:
+    """Returns the range that a node cannot exceed, whatever its inputs."""
     if producer is None:
         return -inf, inf
     fused = option(producer, "fused_activation_function")
@@ -51,7 +54,10 @@ def reached_by(producer: Node | None) -> Range:
 
 
 def lattice_range(levels: Array | None) -> Range | None:
-    """The range whose steps hit every level exactly, as for pixels, if the levels span half."""
+    """Returns a range that stores evenly spaced levels, such as pixels, exactly.
+
+    The levels must span at least half of the 8-bit values.
+    """
     if levels is None or levels.size < _FEWEST_LEVELS:
         return None
     low, high = min(float(levels[0]), 0), max(float(levels[-1]), 0)
@@ -65,23 +71,23 @@ def lattice_range(levels: Array | None) -> Range | None:
     return low - below * step, high + (_STEPS - count - below) * step
 
 
-def foreseen(seen: Statistics) -> Range:
-    """The factors by which more samples would stretch each end of the range.
+def extrapolation_factors(observed: Statistics) -> Range:
+    """Returns the factors by which more samples would stretch each end of the range.
 
     The greatest of n samples' extremes lies beyond their mean by a distance that grows as log n.
     """
-    if not 1 < seen.samples < _SAMPLES_FORESEEN:
+    if not 1 < observed.samples < _EXTRAPOLATED_SAMPLES:
         return 1.0, 1.0
-    growth = log(_SAMPLES_FORESEEN) / log(seen.samples) - 1
+    growth = log(_EXTRAPOLATED_SAMPLES) / log(observed.samples) - 1
 
     def factor(extreme: float, total: float) -> float:
-        return min(1 + growth * abs(1 - total / seen.samples / extreme), 2) if extreme else 1
+        return min(1 + growth * abs(1 - total / observed.samples / extreme), 2) if extreme else 1
 
-    return factor(seen.low, seen.sum_of_lows), factor(seen.high, seen.sum_of_highs)
+    return factor(observed.low, observed.sum_of_lows), factor(observed.high, observed.sum_of_highs)
 
 
 def least_error_range(histogram: Histogram, low: float, high: float) -> Range:
-    """Within the given range, the one with the least squared error in eight bits."""
+    """Returns the part of the given range with the least squared error in eight bits."""
     low, high = min(low, 0), max(high, 0)
     values = np.clip(histogram.centres, low, high)
     lows, highs = low * _TRIALS, high * _TRIALS

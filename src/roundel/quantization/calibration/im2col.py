@@ -1,4 +1,4 @@
-"""Any weighted layer as matrices that multiply rows of inputs: the patches that filters meet."""
+"""Views any weighted layer as matrices that multiply patches of its input (im2col)."""
 
 from dataclasses import dataclass
 from math import prod
@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from roundel.ir import Array, Node
+from roundel.ir.dims import ceil_div
 from roundel.ops import OPERATORS
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.nn.convolution import Convolution, DepthwiseConv2D
@@ -13,7 +14,7 @@ from roundel.ops.nn.transpose_conv import TransposedConvolution
 from roundel.quantization.editing import input_named
 
 #: A wider layer is cut into blocks of columns, whose errors do not make up for one another's.
-_MOST_COLUMNS = 576
+_MAX_BLOCK_COLUMNS = 576
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,12 @@ class Patches:
     groups: int = 1
     window_axes: tuple[WindowAxis, ...] = ()
     padding: Padding = Padding.VALID
-    #: Of a transposed convolution: the output pixels among which one input pixel's taps fall.
+    #: For a transposed convolution: the output pixels among which one input pixel's taps fall.
     spread: int = 1
 
     @classmethod
     def of(cls, node: Node, depth: int) -> "Patches":
-        """`depth` is the length of the input's last axis."""
+        """`depth` is the input's last dimension."""
         operator, weights = OPERATORS[node.op](node), input_named(node, "weights")
         assert weights is not None
         shape = weights.static_shape
@@ -46,7 +47,7 @@ class Patches:
 
     @property
     def _order(self) -> tuple[int, ...]:
-        """Of the weights' axes, rows first."""
+        """The permutation of the weights' axes that puts the rows first."""
         orders = {"CONV_2D": (0, 3, 1, 2), "DEPTHWISE_CONV_2D": (3, 0, 1, 2)}
         return orders.get(self.op, tuple(range(len(self.shape))))
 
@@ -55,13 +56,13 @@ class Patches:
         return prod(self.shape[axis] for axis in self._order[1 if self.window_axes else -1 :])
 
     def _blocked(self, rows: Array, filler: float = 0) -> Array:
-        blocks = -(-self._columns // _MOST_COLUMNS)
+        blocks = ceil_div(self._columns, _MAX_BLOCK_COLUMNS)
         if spare := -self._columns % blocks:
             rows = np.pad(rows, [(0, 0), (0, 0), (0, spare)], constant_values=filler)
-        return rows.reshape(*rows.shape[:2], blocks, -(-self._columns // blocks)).swapaxes(1, 2)
+        return rows.reshape(*rows.shape[:2], blocks, ceil_div(self._columns, blocks)).swapaxes(1, 2)
 
     def matrices(self, values: Array, filler: float = 0) -> Array:
-        """For the weights, or anything that broadcasts to them."""
+        """Lays out the weights, or anything that broadcasts to them, as matrices."""
         ordered = np.broadcast_to(values, self.shape).transpose(self._order)
         return self._blocked(ordered.reshape(self.groups, -1, self._columns), filler)
 
@@ -71,12 +72,12 @@ class Patches:
         return ordered.transpose(np.argsort(self._order))
 
     def response(self, matrices: Array, patch: Array) -> Array:
-        """What each output channel gets from inputs that all look like one patch."""
+        """Returns what each output channel gets from inputs that all look like one patch."""
         sums = (matrices @ patch[..., None]).sum(axis=1)
         return np.asarray(sums.reshape(self.shape[self._order[0]], -1).sum(axis=1) / self.spread)
 
     def sampled(self, x: Array, most: int, generator: np.random.Generator) -> Array:
-        """At most so many of the input's patches."""
+        """Returns a random choice of at most `most` of the input's patches."""
 
         def chosen(count: int) -> Array:
             return generator.choice(count, min(most, count), replace=False)
@@ -85,12 +86,19 @@ class Patches:
             rows = x.reshape(-1, self._columns)
             return self._blocked(rows[None, chosen(len(rows))])
         axes = list(zip(self.window_axes, x.shape[1:3], strict=True))
-        margins = [slide.margins(length, self.padding) for slide, length in axes]
+        margins = [window_axis.margins(dim, self.padding) for window_axis, dim in axes]
         padded = np.pad(x, [(0, 0), *margins, (0, 0)]) if np.any(margins) else x
-        down, across = self.window_axes
-        windows = np.lib.stride_tricks.sliding_window_view(padded, (down.span, across.span), (1, 2))
+        row_axis, column_axis = self.window_axes
+        windows = np.lib.stride_tricks.sliding_window_view(
+            padded, (row_axis.span, column_axis.span), (1, 2)
+        )
         windows = windows[
-            :, :: down.stride, :: across.stride, :, :: down.dilation, :: across.dilation
+            :,
+            :: row_axis.stride,
+            :: column_axis.stride,
+            :,
+            :: row_axis.dilation,
+            :: column_axis.dilation,
         ]
         rows = windows[np.unravel_index(chosen(prod(windows.shape[:3])), windows.shape[:3])]
         return self._blocked(rows.reshape(-1, self.groups, self._columns).swapaxes(0, 1))

@@ -1,4 +1,8 @@
-"""The mean and the mean outer product of each layer's input patches, from sums that merge."""
+"""Accumulates the mean and the mean outer product of each layer's input patches.
+
+The outer product is the Hessian of GPTQ, and the mean serves bias correction. They are kept as
+sums, so that the results of chunks merge.
+"""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -11,6 +15,7 @@ from roundel.data import Dataset, Sample
 from roundel.evaluation.map_reduce import map_merge
 from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, Node, Tensor
+from roundel.ir.dims import ceil_div
 from roundel.progress import Progress
 from roundel.quantization.calibration.im2col import Patches
 from roundel.quantization.calibration.statistics import add_each, expect_finite
@@ -18,8 +23,8 @@ from roundel.quantization.editing import input_named
 from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.ptq.weights import WeightedLayer
 
-#: For each layer, over all the samples. More add time, but little accuracy.
-_PATCHES_WANTED = 8192
+#: The patches to take for each layer, over all the samples. More add time, but little accuracy.
+_TARGET_PATCHES = 8192
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Moments:
     count: int
     sums: Array
     products: Array
-    #: The sums of what storing the inputs in their own type adds to them, and of its square.
+    #: The sums of the inputs' quantization errors, and of their squares.
     drift: Array
     drift_squared: Array
 
@@ -44,36 +49,42 @@ class Moments:
 
 
 def measure_moments(
-    tap: ActivationProbe,
+    probe: ActivationProbe,
     layers: Sequence[WeightedLayer],
     data: Dataset,
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> dict[Tensor, Moments]:
-    """By the float layers' outputs, for those whose inputs the tap gives."""
-    places = {tensor: place for place, tensor in enumerate(tap.tensors)}
+    """Returns moments by the float layers' outputs, for those whose inputs the probe gives."""
+    indices = {tensor: index for index, tensor in enumerate(probe.tensors)}
     inputs = {layer: input_named(layer.node, "x") for layer in layers}
-    probes = {
-        layer.node.outputs[0]: _Probe(layer.node, places[x], _grid_of(layer.x))
+    layer_inputs = {
+        layer.node.outputs[0]: _LayerInput(layer.node, indices[x], _qparams_of(layer.x))
         for layer, x in inputs.items()
-        if x in places and layer.weights.size
+        if x in indices and layer.weights.size
     }
-    if not probes:
+    if not layer_inputs:
         return {}
-    job = _Accumulate(tap, list(probes.values()), -(-_PATCHES_WANTED // (data.count or 1)))
-    found = map_merge(job, add_each, data, executor, progress, tap.chunk_size)
-    return {output: each for output, each in zip(probes, found, strict=True) if each.count}
+    job = _MomentsJob(
+        probe, list(layer_inputs.values()), ceil_div(_TARGET_PATCHES, data.count or 1)
+    )
+    found = map_merge(job, add_each, data, executor, progress, probe.chunk_size)
+    return {
+        output: moments
+        for output, moments in zip(layer_inputs, found, strict=True)
+        if moments.count
+    }
 
 
-def _grid_of(x: Tensor) -> QParams | None:
+def _qparams_of(x: Tensor) -> QParams | None:
     is_stored = x.is_quantized and x.dtype.numpy.kind != "f"
     return QParams.of(x.dtype, x.scale, x.zero_point) if is_stored else None
 
 
 @dataclass(frozen=True)
-class _Probe:
+class _LayerInput:
     node: Node
-    place: int
+    index: int
     qparams: QParams | None
 
     def moments(self, patches: Patches, sampled: list[Array]) -> Moments:
@@ -97,24 +108,29 @@ class _Probe:
 
 
 @dataclass(frozen=True)
-class _Accumulate:
-    tap: ActivationProbe
-    probes: list[_Probe]
+class _MomentsJob:
+    probe: ActivationProbe
+    layer_inputs: list[_LayerInput]
     patches_per_sample: int
 
     def __call__(self, samples: Sequence[Sample]) -> list[Moments]:
         layouts: dict[int, Patches] = {}
-        sampled: Mapping[int, list[Array]] = {number: [] for number in range(len(self.probes))}
-        for sample, values in zip(samples, self.tap.runs(samples), strict=True):
+        sampled: Mapping[int, list[Array]] = {
+            number: [] for number in range(len(self.layer_inputs))
+        }
+        for sample, values in zip(samples, self.probe.runs(samples), strict=True):
             # The same patches wherever the sample was read from, and whichever worker has it.
             generator = np.random.default_rng([crc32(array.tobytes()) for array in values[:1]])
-            for number, probe in enumerate(self.probes):
-                x = values[probe.place]
+            for number, layer_input in enumerate(self.layer_inputs):
+                x = values[layer_input.index]
                 if number not in layouts:
-                    layouts[number] = Patches.of(probe.node, x.shape[-1] if x.ndim else 1)
-                expect_finite(sample, self.tap.tensors[probe.place], x)
+                    layouts[number] = Patches.of(layer_input.node, x.shape[-1] if x.ndim else 1)
+                expect_finite(sample, self.probe.tensors[layer_input.index], x)
                 sampled[number].append(
                     layouts[number].sampled(x, self.patches_per_sample, generator)
                 )
         with np.errstate(over="ignore", invalid="ignore"):
-            return [probe.moments(layouts[n], sampled[n]) for n, probe in enumerate(self.probes)]
+            return [
+                layer_input.moments(layouts[n], sampled[n])
+                for n, layer_input in enumerate(self.layer_inputs)
+            ]

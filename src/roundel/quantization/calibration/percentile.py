@@ -1,4 +1,4 @@
-"""ONE's two methods of calibration, which go by each sample's least and greatest value."""
+"""Implements ONE's percentile and moving-average calibration, from each sample's extremes."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,12 +22,14 @@ from roundel.quantization.calibration.statistics import not_a_number
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def of_each_sample(
-    tap: ActivationProbe, data: Dataset, executor: Executor | None, progress: Progress | None
+def sample_extremes(
+    probe: ActivationProbe, data: Dataset, executor: Executor | None, progress: Progress | None
 ) -> Iterator[Array]:
-    """Chunks of [sample, tensor, least or greatest]. NaN is skipped, as ONE does."""
+    """Yields chunks of [sample, tensor, least or greatest]. NaN is skipped, as ONE does."""
     has_warned = False
-    for extremes, skipped in map_chunks(_Extremes(tap), data, executor, progress, tap.chunk_size):
+    for extremes, skipped in map_chunks(
+        _Extremes(probe), data, executor, progress, probe.chunk_size
+    ):
         if skipped and not has_warned:
             warnings.warn(f"{skipped}, which is skipped", stacklevel=1)
             has_warned = True
@@ -37,15 +39,15 @@ def of_each_sample(
 def percentiles(chunks: Iterable[Array], low: float, high: float) -> list[Range]:
     """An exact percentile needs every sample's extremes, so they wait in a temporary file."""
 
-    def percentile(values: Array, share: float) -> float:
+    def percentile(values: Array, percent: float) -> float:
         with np.errstate(invalid="ignore"):
-            return float(np.float32(np.percentile(values.astype(np.float64), share)))
+            return float(np.float32(np.percentile(values.astype(np.float64), percent)))
 
     with keeping_aside("the samples' extremes"), TemporaryFile(buffering=0) as file:
         for chunk in chunks:
             chunk.tofile(file)
-        kept = np.memmap(file, np.float32, "r").reshape(-1, *chunk.shape[1:])
-        by_tensor = kept.transpose(1, 2, 0)
+        stored = np.memmap(file, np.float32, "r").reshape(-1, *chunk.shape[1:])
+        by_tensor = stored.transpose(1, 2, 0)
         return [(percentile(lows, low), percentile(highs, high)) for lows, highs in by_tensor]
 
 
@@ -64,15 +66,15 @@ def moving_averages(chunks: Iterable[Array], batch: int, weight: float) -> list[
 
 @dataclass(frozen=True)
 class _Extremes:
-    """Also says where it first skipped a NaN."""
+    """Finds each sample's extremes, and says where it first skipped a NaN."""
 
-    tap: ActivationProbe
+    probe: ActivationProbe
 
     def __call__(self, samples: Sequence[Sample]) -> tuple[Array, str]:
-        extremes = np.zeros((len(samples), len(self.tap.tensors), 2), np.float32)
+        extremes = np.zeros((len(samples), len(self.probe.tensors), 2), np.float32)
         skipped = ""
-        for sample, tapped, record in zip(samples, self.tap.runs(samples), extremes, strict=True):
-            for tensor, values, ends in zip(self.tap.tensors, tapped, record, strict=True):
+        for sample, probed, record in zip(samples, self.probe.runs(samples), extremes, strict=True):
+            for tensor, values, ends in zip(self.probe.tensors, probed, record, strict=True):
                 if values.size and not values.min() > _LOWEST:
                     if (is_nan := np.isnan(values)).all():
                         raise not_a_number(sample, tensor, "only NaN")

@@ -1,4 +1,4 @@
-"""The least and greatest values of a model's tensors, and how a file records them."""
+"""Reads and records the calibrated ranges (min and max) of a model's tensors."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,8 +15,8 @@ Ranges: TypeAlias = Mapping[Tensor, Range]
 HUGE = 1e18
 
 
-def recorded(model: Model) -> dict[Tensor, Range]:
-    """Those that the model's float activations carry."""
+def recorded_ranges(model: Model) -> dict[Tensor, Range]:
+    """Returns the ranges that the model's float activations carry."""
     ranges = {}
     for tensor in (tensor for graph in model.graphs for tensor in graph.tensors):
         if tensor.dtype is DType.FLOAT32 and tensor.data is None and tensor.quantization:
@@ -26,12 +26,14 @@ def recorded(model: Model) -> dict[Tensor, Range]:
     return ranges
 
 
-def with_recorded(model: Model, ranges: Ranges) -> Model:
+def with_recorded_ranges(model: Model, ranges: Ranges) -> Model:
     none = Quantization.of([])
-    return model.rewired({t: replace(t, quantization=noted(none, r)) for t, r in ranges.items()})
+    return model.rewired(
+        {t: replace(t, quantization=with_min_max(none, r)) for t, r in ranges.items()}
+    )
 
 
-def noted(quantization: Quantization, extremes: Range) -> Quantization:
+def with_min_max(quantization: Quantization, extremes: Range) -> Quantization:
     low, high = np.array(extremes, np.float32).reshape(2, 1)
     return replace(quantization, minimum=low, maximum=high)
 

@@ -1,4 +1,4 @@
-"""What calibration keeps of a tensor's values. All of it merges, and none of it grows."""
+"""Defines the statistics that calibration keeps of a tensor. They merge, and do not grow."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _MOST_LEVELS = 256
 
 @dataclass(frozen=True)
 class Histogram:
-    """Only the bins that are not empty."""
+    """A sparse histogram with logarithmic bins."""
 
     bins: Array
     counts: Array
@@ -50,7 +50,7 @@ class Statistics:
     samples: int
     low: float
     high: float
-    #: Of each sample's own extremes. They say how far those of unseen samples may reach.
+    #: The sums of each sample's own extremes. They say how far those of unseen samples may reach.
     sum_of_lows: float
     sum_of_highs: float
     histogram: Histogram | None = None

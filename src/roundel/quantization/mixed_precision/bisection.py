@@ -1,4 +1,7 @@
-"""ONE's mixed precision: the front or the back of a model is int16, up to the least depth."""
+"""Bisects on depth for the shortest front or back of a model to keep in int16.
+
+This is the method of ONE's circle-mpqsolver.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
@@ -38,7 +41,7 @@ def bisect(
     layer_errors: Mapping[str, float] | None = None,
     executor: Executor | None = None,
 ) -> Scheme:
-    """For a model that is to be quantized from these ranges alone."""
+    """Runs `bisect_depth` for a model that is to be quantized from these ranges alone."""
     return bisect_depth(
         model,
         lambda mixed: apply(model, ranges, mixed).model,
@@ -62,7 +65,7 @@ def bisect_depth(
     layer_errors: Mapping[str, float] | None = None,
     executor: Executor | None = None,
 ) -> Scheme:
-    """A scheme whose mean absolute error is at most e16 + ratio * (e8 - e16).
+    """Returns a scheme whose mean absolute error is at most e16 + ratio * (e8 - e16).
 
     "auto" widens the half whose `layer_errors`, by name, add up to more.
     """
@@ -101,7 +104,7 @@ def bisect_depth(
 
 
 def _depths(graph: Graph) -> dict[Node, int]:
-    """The nodes on the longest path from an input to each node, itself included."""
+    """Counts the nodes on the longest path from an input to each node, itself included."""
     reached: dict[Tensor, int] = dict.fromkeys(graph.inputs, 0)
     depths = {}
     for node in graph.nodes:

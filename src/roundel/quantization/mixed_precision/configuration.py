@@ -1,4 +1,4 @@
-"""ONE's JSON file of default types, and of the layers that differ from them."""
+"""Reads and writes ONE's JSON file of default types and per-layer overrides."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from roundel.quantization.scheme import (
     GRANULARITIES,
     LAYER_TYPES,
     WEIGHTS_ONLY,
-    Layer,
+    LayerOverride,
     Scheme,
 )
 
@@ -27,11 +27,11 @@ _LAYER_KEYS = ("name", "names", "dtype", "granularity", "alternate")
 class Configuration(NamedTuple):
     to: str | None = None
     granularity: str | None = None
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[LayerOverride, ...] = ()
 
 
 def read_configuration(source: PathLike | Mapping[str, object]) -> Configuration:
-    """From a file, or from what one would hold."""
+    """Reads a configuration from a file, or from a mapping of the same form."""
     if isinstance(source, Mapping):
         with located("the configuration"):
             return _configuration(source)
@@ -43,7 +43,7 @@ def read_configuration(source: PathLike | Mapping[str, object]) -> Configuration
 
 
 def configuration_of(scheme: Scheme) -> dict[str, Any]:
-    """What `read_configuration` takes, ready to be written as JSON."""
+    """Returns a scheme in the form that `read_configuration` takes, ready to be written as JSON."""
     layers = []
     for layer in scheme.layers:
         names = [name.name if isinstance(name, Tensor) else name for name in layer.names]
@@ -84,7 +84,7 @@ def _configuration(document: object) -> Configuration:
     return Configuration(to, _keyword(fields, _GRANULARITY, GRANULARITIES), tuple(layers))
 
 
-def _layer(fields: Mapping[str, Any]) -> Layer:
+def _layer(fields: Mapping[str, Any]) -> LayerOverride:
     if "name" not in fields and "names" not in fields:
         raise OptionError("it has neither `name` nor `names`")
     if (dtype := _keyword(fields, "dtype", LAYER_TYPES)) is None:
@@ -92,7 +92,7 @@ def _layer(fields: Mapping[str, Any]) -> Layer:
     alternates = fields.get("alternate", {})
     if not isinstance(alternates, Mapping):
         raise OptionError(f"`alternate` should hold lists of names, but is {alternates!r:.60}")
-    return Layer(
+    return LayerOverride(
         (*_names("name", fields.get("name", ())), *_names("names", fields.get("names", ()))),
         DType(dtype),
         _keyword(fields, "granularity", GRANULARITIES),

@@ -7,9 +7,9 @@ from roundel.errors import OptionError
 from roundel.ir import Graph, Model, Node, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ops.tensor.reshape_pad import Pad, PadV2
-from roundel.quantization.editing import Names
+from roundel.quantization.editing import NameAllocator
 from roundel.quantization.mixed_precision.precisions import named_layers
-from roundel.quantization.scheme import Layer, Scheme
+from roundel.quantization.scheme import LayerOverride, Scheme
 
 
 def with_distinct_names(model: Model) -> Model:
@@ -18,7 +18,7 @@ def with_distinct_names(model: Model) -> Model:
     Converters can strip every name from a file.
     """
     tensors = [tensor for graph in model.graphs for tensor in graph.tensors]
-    names = Names(tensor.name for tensor in tensors)
+    names = NameAllocator(tensor.name for tensor in tensors)
     counts = Counter(tensor.name for tensor in tensors if tensor.data is None)
     graph, distinct = model.main, {}
     for tensor in (tensor for node in graph.nodes for tensor in node.outputs):
@@ -27,15 +27,15 @@ def with_distinct_names(model: Model) -> Model:
     return model.rewired(distinct) if distinct else model
 
 
-def renamed(scheme: Scheme, original: Model, optimized: Model) -> Scheme:
-    """The scheme for the optimized model, whose own names will do as well."""
+def rename_layers(scheme: Scheme, original: Model, optimized: Model) -> Scheme:
+    """Translates a scheme's layer names to the optimized model, whose own are accepted too."""
     if not scheme.layers:
         return scheme
-    heirs: dict[Node, list[Node]] = {}
+    successors: dict[Node, list[Node]] = {}
     for before, after in zip(original.graphs, optimized.graphs, strict=True):
-        heirs |= _heirs(before, after)
+        successors |= _successors(before, after)
 
-    def outputs(layer: Layer) -> list[str | Tensor]:
+    def outputs(layer: LayerOverride) -> list[str | Tensor]:
         try:
             nodes = named_layers(original, replace(scheme, layers=(layer,)))
         except OptionError:
@@ -43,7 +43,7 @@ def renamed(scheme: Scheme, original: Model, optimized: Model) -> Scheme:
                 return list(layer.names)
             singly = (replace(layer, names=(name,), alternates=()) for name in layer.names)
             return [output for single in singly for output in outputs(single)]
-        return [heir.outputs[0] for node in nodes for heir in heirs[node]]
+        return [successor.outputs[0] for node in nodes for successor in successors[node]]
 
     layers = tuple(replace(layer, names=tuple(outputs(layer))) for layer in scheme.layers)
     try:
@@ -55,23 +55,27 @@ def renamed(scheme: Scheme, original: Model, optimized: Model) -> Scheme:
     return replace(scheme, layers=layers)
 
 
-def _heirs(original: Graph, optimized: Graph) -> dict[Node, list[Node]]:
-    """For each node, those that now do its work. There are none for one that had no effect."""
+def _successors(original: Graph, optimized: Graph) -> dict[Node, list[Node]]:
+    """Maps each node to those that now do its work. There are none if it had no effect."""
     by_origin: dict[int | None, list[Node]] = defaultdict(list)
     by_name: dict[str, list[Node]] = defaultdict(list)
     for node in (node for node in optimized.nodes if node.outputs):
-        by_origin[node.origin] += [node] * (node.origin is not None)
+        if node.origin is not None:
+            by_origin[node.origin].append(node)
         by_name[node.outputs[0].name].append(node)
-    use_def, heirs = UseDef.of(original), {}
+    use_def, successors = UseDef.of(original), {}
     for node in (node for node in original.nodes if node.outputs):
-        heirs[node] = [*by_origin[node.origin], *by_name[node.outputs[0].name]]
+        successors[node] = [*by_origin[node.origin], *by_name[node.outputs[0].name]]
         sources = [tensor for tensor in node.operands if tensor in use_def.producers]
-        if not heirs[node] and len(sources) == 1 and not by_name[sources[0].name]:
-            # Its input has gone too, so it went into the layer before it.
-            heirs[node] = heirs[use_def.producers[sources[0]]] * (
-                node.op not in (Pad.name, PadV2.name)
-            )
-    for node in reversed(list(heirs)):
-        after = (heirs.get(reader, []) for t in node.outputs for reader in use_def.consumers(t))
-        heirs[node] = heirs[node] or list(dict.fromkeys(heir for some in after for heir in some))
-    return heirs
+        if not successors[node] and len(sources) == 1 and not by_name[sources[0].name]:
+            # Its input has gone too, so it went into the layer before it. A pad goes forwards.
+            is_pad = node.op in (Pad.name, PadV2.name)
+            successors[node] = [] if is_pad else list(successors[use_def.producers[sources[0]]])
+    for node in reversed(list(successors)):
+        after = (
+            successors.get(reader, []) for t in node.outputs for reader in use_def.consumers(t)
+        )
+        successors[node] = successors[node] or list(
+            dict.fromkeys(successor for some in after for successor in some)
+        )
+    return successors

@@ -1,4 +1,4 @@
-"""The type that a scheme asks of each node."""
+"""Resolves a scheme's per-layer overrides to the precision of each node."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from roundel.errors import OptionError, nearest_hint
 from roundel.ir import DType, Model, Node, Tensor
-from roundel.quantization.scheme import Layer, Scheme
+from roundel.quantization.scheme import LayerOverride, Scheme
 
 
 class Precision(NamedTuple):
@@ -19,7 +19,7 @@ FLOAT = Precision(DType.FLOAT32)
 
 
 def named_layers(model: Model, scheme: Scheme) -> dict[Node, Precision]:
-    """The nodes that the scheme singles out."""
+    """Returns the precision of each node that the scheme overrides."""
     producers: dict[str | Tensor, list[Node]] = defaultdict(list)
     for node in (node for graph in model.graphs for node in graph.nodes):
         for tensor in node.outputs:
@@ -38,7 +38,7 @@ def named_layers(model: Model, scheme: Scheme) -> dict[Node, Precision]:
 
 
 def _names_present(
-    layer: Layer, producers: Mapping[str | Tensor, list[Node]], model: Model
+    layer: LayerOverride, producers: Mapping[str | Tensor, list[Node]], model: Model
 ) -> Sequence[str | Tensor]:
     missing = [str(name) for name in layer.names if name not in producers]
     fitting = {frozenset(n): n for n in layer.alternates if n and all(x in producers for x in n)}
@@ -60,7 +60,11 @@ def usual_precision(scheme: Scheme) -> Precision:
 
 
 def widened(model: Model, scheme: Scheme, nodes: list[Node], dtype: DType) -> Scheme:
-    """The scheme with the nodes in another type, but for those that it names already."""
+    """Returns the scheme with the nodes in another type, but for those that it names already."""
     named = named_layers(model, scheme)
     outputs = tuple(node.outputs[0] for node in dict.fromkeys(nodes) if node not in named)
-    return replace(scheme, layers=(*scheme.layers, Layer(outputs, dtype))) if outputs else scheme
+    return (
+        replace(scheme, layers=(*scheme.layers, LayerOverride(outputs, dtype)))
+        if outputs
+        else scheme
+    )

@@ -20,52 +20,54 @@ from roundel.progress import Progress
 from roundel.quantization.editing import input_named, with_inputs
 from roundel.quantization.floats import floats_in
 from roundel.quantization.node_traits import copies_values
-from roundel.quantization.ptq.convert import Quantized
+from roundel.quantization.ptq.convert import ConvertedModel
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer
 
 #: These round nothing anew, so their outputs belong with their inputs.
 
 
 @dataclass(eq=False)
-class Source:
+class ErrorSource:
     """A rounding: of a layer's weights, or of an activation and what it is moved into."""
 
-    #: It goes only if all of these are widened.
+    #: The rounding disappears only if all of these are widened.
     nodes: list[Node]
-    #: There are none for weights.
+    #: The activations that are rounded. There are none for weights.
     tensors: list[Tensor] = field(default_factory=list)
 
 
 def sensitivities(
     model: Model,
-    quantized: Quantized,
+    quantized: ConvertedModel,
     adjustments: Mapping[Tensor, Adjustment],
     data: Dataset,
     executor: Executor | None = None,
     progress: Progress | None = None,
-) -> dict[Source, float]:
-    """The squared relative error that each gives the outputs. Such errors roughly add up."""
-    probe = _Probe(quantized, adjustments)
+) -> dict[ErrorSource, float]:
+    """Returns the squared relative error of the outputs for each rounding. These roughly add up."""
+    switched_graph = _SwitchedGraph(quantized, adjustments)
     graph = model.main
     for tensor in graph.inputs:
-        probe.round_activation(tensor, [])
+        switched_graph.round_activation(tensor, [])
     for node in graph.nodes:
-        probe.add(node)
-    outputs = tuple(probe.switched.get(tensor, tensor) for tensor in graph.outputs)
-    inputs = (*graph.inputs, *probe.switches.values())
-    main = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(probe.nodes))
-    job = _Switching(ActivationProbe(Model((main, *model.graphs[1:]))), len(probe.switches))
+        switched_graph.add(node)
+    outputs = tuple(switched_graph.switched.get(tensor, tensor) for tensor in graph.outputs)
+    inputs = (*graph.inputs, *switched_graph.switches.values())
+    main = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(switched_graph.nodes))
+    job = _SensitivityJob(
+        ActivationProbe(Model((main, *model.graphs[1:]))), len(switched_graph.switches)
+    )
     energy, *noises = map_merge(job, add, data, executor, progress, chunk_size=2)
-    shares = (np.nansum(noise / np.where(energy > 0, energy, 1)) for noise in noises)
-    return dict(zip(probe.switches, map(float, shares), strict=True))
+    relative_errors = (np.nansum(noise / np.where(energy > 0, energy, 1)) for noise in noises)
+    return dict(zip(switched_graph.switches, map(float, relative_errors), strict=True))
 
 
-class _Probe:
-    def __init__(self, quantized: Quantized, adjustments: Mapping[Tensor, Adjustment]) -> None:
+class _SwitchedGraph:
+    def __init__(self, quantized: ConvertedModel, adjustments: Mapping[Tensor, Adjustment]) -> None:
         self._quantized, self._adjustments = quantized, adjustments
-        self._sources: dict[Tensor, Source] = {}
+        self._sources: dict[Tensor, ErrorSource] = {}
         self.nodes: list[Node] = []
-        self.switches: dict[Source, Tensor] = {}
+        self.switches: dict[ErrorSource, Tensor] = {}
         self.switched: dict[Tensor, Tensor] = {}
 
     def add(self, node: Node) -> None:
@@ -74,7 +76,7 @@ class _Probe:
             source.nodes.append(node)
         copy = node.rewired(self.switched)
         if node.outputs and (layer := self._quantized.layers.get(node.outputs[0])):
-            copy = self._round_weights(copy, layer, Source([node]))
+            copy = self._round_weights(copy, layer, ErrorSource([node]))
         self.nodes.append(copy)
         for tensor in floats_in(node.outputs):
             if (copies_values(node) or node.op == MaxPool2D.name) and read:
@@ -87,22 +89,22 @@ class _Probe:
         stored = self._quantized.tensors.get(tensor)
         if stored is None or not stored.is_quantized or stored.is_variable:
             return
-        source = self._sources[tensor] = Source(producers, [tensor])
+        source = self._sources[tensor] = ErrorSource(producers, [tensor])
         stored, restored = replace(stored), replace(tensor)
         self.nodes.append(make_node("QUANTIZE", [tensor], stored))
         self.nodes.append(make_node("DEQUANTIZE", [stored], restored))
-        self.switched[tensor] = self._either(source, restored, tensor)
+        self.switched[tensor] = self._select(source, restored, tensor)
 
-    def _round_weights(self, node: Node, layer: WeightedLayer, source: Source) -> Node:
+    def _round_weights(self, node: Node, layer: WeightedLayer, source: ErrorSource) -> Node:
         stored, bias = self._adjustments.get(node.outputs[0], Adjustment())
         stored = layer.qparams.round(layer.weights) if stored is None else stored
         for name, value in (("weights", layer.qparams.real(stored)), ("bias", bias)):
             if value is not None and (exact := input_named(node, name)):
                 rounded = Tensor.constant(exact.name, value.reshape(exact.static_shape))
-                node = with_inputs(node, **{name: self._either(source, rounded, exact)})
+                node = with_inputs(node, **{name: self._select(source, rounded, exact)})
         return node
 
-    def _either(self, source: Source, rounded: Tensor, exact: Tensor) -> Tensor:
+    def _select(self, source: ErrorSource, rounded: Tensor, exact: Tensor) -> Tensor:
         switch = Tensor(f"switch {len(self.switches)}", DType.BOOL, ())
         chosen = Tensor(exact.name, DType.FLOAT32, exact.shape)
         operands = [self.switches.setdefault(source, switch), rounded, exact]
@@ -111,23 +113,23 @@ class _Probe:
 
 
 @dataclass(frozen=True)
-class _Switching:
+class _SensitivityJob:
     """Gives a column for each output: its energy, then that of its error for each switch."""
 
-    tap: ActivationProbe
+    probe: ActivationProbe
     switches: int
 
     def __call__(self, samples: Sequence[Sample]) -> Array:
-        totals = np.zeros((self.switches + 1, len(self.tap.tensors)))
+        totals = np.zeros((self.switches + 1, len(self.probe.tensors)))
         for sample in samples:
             exact = self._run(sample, None)
             totals[0] += [np.square(output).sum() for output in exact]
             for switch in range(self.switches):
-                for place, (a, b) in enumerate(zip(exact, self._run(sample, switch), strict=True)):
-                    totals[switch + 1, place] += np.square(a - b if a.shape == b.shape else a).sum()
+                for index, (a, b) in enumerate(zip(exact, self._run(sample, switch), strict=True)):
+                    totals[switch + 1, index] += np.square(a - b if a.shape == b.shape else a).sum()
         return totals
 
     def _run(self, sample: Sample, on: int | None) -> list[Array]:
         switches = (np.array(number == on) for number in range(self.switches))
-        outputs = self.tap.run(sample._replace(arrays=(*sample.arrays, *switches)))
+        outputs = self.probe.run(sample._replace(arrays=(*sample.arrays, *switches)))
         return [np.asarray(a if a.dtype.kind in "biuf" else 0, np.float64) for a in outputs]

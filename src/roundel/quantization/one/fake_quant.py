@@ -1,4 +1,4 @@
-"""Turns a quantized model into a float one that rounds wherever the quantized one does."""
+"""Fake-quantizes a model: it becomes float, but rounds wherever the quantized one does."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from roundel.ops.math.conversion import Cast, Dequantize, Quantize, needs_rescal
 from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
-from roundel.quantization.editing import Names, rebuilt, with_options
+from roundel.quantization.editing import NameAllocator, rebuilt, with_options
 from roundel.quantization.floats import is_constant, value_of, with_float_constants
 from roundel.quantization.node_traits import copies_values
 
@@ -23,12 +23,14 @@ _F32 = DType.FLOAT32
 def fake_quantize(model: Model) -> Model:
     """Constants are dequantized, and QUANTIZE and DEQUANTIZE follow each quantized activation."""
     plain = with_float_constants(model)
-    names = Names(tensor.name for graph in plain.graphs for tensor in graph.tensors)
+    names = NameAllocator(tensor.name for graph in plain.graphs for tensor in graph.tensors)
     if plain is model and not any(has_scale(t) for g in model.graphs for t in g.tensors):
         raise UnsupportedError("the model is not quantized", remedy="quantize it first")
-    fakers = [_Faker(names) for _ in plain.graphs]
-    graphs = [faker.graph(graph) for faker, graph in zip(fakers, plain.graphs, strict=True)]
-    result = rebuilt(plain, graphs, {old: new for f in fakers for old, new in f.real.items()})
+    rewriters = [_FakeQuantizer(names) for _ in plain.graphs]
+    graphs = [
+        rewriter.graph(graph) for rewriter, graph in zip(rewriters, plain.graphs, strict=True)
+    ]
+    result = rebuilt(plain, graphs, {old: new for f in rewriters for old, new in f.real.items()})
     check_model(result)
     return result
 
@@ -49,8 +51,8 @@ def _real_values(tensor: Tensor) -> Array:
     return given.real(stored)
 
 
-class _Faker:
-    def __init__(self, names: Names) -> None:
+class _FakeQuantizer:
+    def __init__(self, names: NameAllocator) -> None:
         self._names = names
         self._nodes: list[Node] = []
         #: What the readers of each quantized tensor read in its place.
@@ -116,13 +118,13 @@ class _Faker:
     def _add_in_float(self, node: Node, declaration: type[Operator]) -> None:
         is_integer = any(map(has_scale, node.outputs))
         # These have constants of 32 bits or more, or whose scales may all be zero.
-        weighs = (
+        has_weights = (
             issubclass(declaration, WeightedSum | Recurrent | Svdf)
             or declaration.has_channel_constants
         )
         own = self._layer_constants(node, declaration) if is_integer else {}
         inputs = tuple(
-            t and (own.get(t) or self._read(t, any_integer=is_integer and weighs))
+            t and (own.get(t) or self._read(t, any_integer=is_integer and has_weights))
             for t in node.inputs
         )
         outputs = tuple(
@@ -149,8 +151,8 @@ class _Faker:
         stored = {tensor.decoded: tensor for tensor in node.operands}
         values = {}
         if is_constant(weights):
-            steps = layer.plain_weights(value_of(weights))
-            values[stored[weights]] = steps * layer.along_channels(weights.scales)
+            centred = layer.plain_weights(value_of(weights))
+            values[stored[weights]] = centred * layer.along_channels(weights.scales)
         if bias is not None and is_constant(bias):
             values[stored[bias]] = value_of(bias) * (x.scale * weights.scales.astype(np.float64))
         return {t: Tensor.constant(t.name, real.astype(np.float32)) for t, real in values.items()}

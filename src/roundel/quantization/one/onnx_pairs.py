@@ -17,13 +17,13 @@ from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.node_traits import copies_values, is_weighted
 from roundel.quantization.ptq.convert import apply
 from roundel.quantization.ptq.qparams import QParams
-from roundel.quantization.scheme import Layer, Scheme
+from roundel.quantization.scheme import LayerOverride, Scheme
 
 _QUANTIZE, _DEQUANTIZE = "ONNXQuantizeLinear", "ONNXDequantizeLinear"
 
 
 def quantize_onnx_fq_model(model: Model) -> Model:
-    """The pairs go, and the tensors before them take their parameters. Others stay float."""
+    """Removes the QDQ pairs, whose inputs take their parameters. Other tensors stay float."""
     trained_qparams: dict[Tensor, QParams] = {}
     model = rebuilt(model, [_without_pairs(graph, trained_qparams) for graph in model.graphs], {})
     nodes = [node for graph in model.graphs for node in graph.nodes]
@@ -39,7 +39,7 @@ def quantize_onnx_fq_model(model: Model) -> Model:
     if not ranges:
         raise UnsupportedError(f"the model has no {_QUANTIZE} that an {_DEQUANTIZE} follows")
     layers = tuple(
-        Layer(
+        LayerOverride(
             node.outputs,
             qparams.dtype,
             None if qparams.dtype is DType.INT16 else _granularity(node),
@@ -72,7 +72,7 @@ def _without_pairs(graph: Graph, trained_qparams: dict[Tensor, QParams]) -> Grap
         node = original.rewired(moved)
         with located(node):
             if node.custom_code == _QUANTIZE:
-                before[node.outputs[0]] = node.operands[0], _grid(node)
+                before[node.outputs[0]] = node.operands[0], _qparams(node)
             elif node.custom_code == _DEQUANTIZE:
                 source, qparams = _source(node, before)
                 moved[node.outputs[0]] = source
@@ -90,8 +90,10 @@ def _without_pairs(graph: Graph, trained_qparams: dict[Tensor, QParams]) -> Grap
     return replace(graph, nodes=tuple(nodes), outputs=tuple(moved.get(t, t) for t in graph.outputs))
 
 
-def _grid(node: Node) -> QParams:
-    expect(len(node.operands) == 3 == 3 * len(node.outputs), "it should have 3 inputs and 1 output")
+def _qparams(node: Node) -> QParams:
+    expect(
+        len(node.operands) == 3 and len(node.outputs) == 1, "it should have 3 inputs and 1 output"
+    )
     x, scale, zero_point = node.operands
     expect(is_constant(scale) and is_constant(zero_point), "its parameters are not constants")
     is_integer = zero_point.dtype in (*QUANTIZED_TYPES, DType.INT32)
@@ -109,13 +111,13 @@ def _grid(node: Node) -> QParams:
 
 
 def _source(node: Node, before: dict[Tensor, tuple[Tensor, QParams]]) -> tuple[Tensor, QParams]:
-    """The float tensor that an ONNXDequantizeLinear stands for."""
-    qparams, stored = _grid(node), node.operands[0]
+    """Returns the float tensor that an ONNXDequantizeLinear stands for, and its qparams."""
+    qparams, stored = _qparams(node), node.operands[0]
     source, earlier = before.get(stored, (stored, qparams))
     if is_constant(source):
         values = value_of(source) if source is stored else earlier.round(value_of(source))
         # Only uint8 weights have any use for a zero point.
-        zero_points = qparams.zero_points + 128 * (qparams.dtype is DType.INT8)
+        zero_points = qparams.zero_points + (128 if qparams.dtype is DType.INT8 else 0)
         carried = Quantization.of(qparams.scales, zero_points, qparams.axis)
         return Tensor.constant(source.name, qparams.real(values), carried), qparams
     if source is stored or earlier.key != qparams.key:

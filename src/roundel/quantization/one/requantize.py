@@ -1,4 +1,4 @@
-"""Changes to the parameters of a model that is quantized already."""
+"""Changes the parameters of a quantized model: int8 to uint8, or one tensor's by name."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -16,7 +16,7 @@ from roundel.quantization.floats import is_constant, value_of
 
 _SHIFT = 128
 _NUMBERS = (int, float, np.integer, np.floating)
-#: What float32 holds.
+#: The range of float32's normal numbers.
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-126, 2.0**127
 
 
@@ -55,18 +55,22 @@ def _is_signed_byte(tensor: Tensor) -> bool:
 
 
 def _along_axis_0(tensor: Tensor) -> Tensor:
-    """Some converters name the weights' axis for a bias too."""
-    given = tensor.quantization
-    if is_constant(tensor) and tensor.rank == 1 and given and given.axis:
-        return replace(tensor, quantization=replace(given, axis=0))
+    """Resets a bias's quantized axis to 0, where some converters write that of the weights."""
+    quantization = tensor.quantization
+    if is_constant(tensor) and tensor.rank == 1 and quantization and quantization.axis:
+        return replace(tensor, quantization=replace(quantization, axis=0))
     return tensor
 
 
 def _unsigned(tensor: Tensor) -> Tensor:
-    given = _along_axis_0(tensor).quantization
-    assert given is not None
-    zero_points = given.zero_points if given.zero_points.size else np.zeros(given.scales.size, int)
-    shifted = replace(given, zero_points=zero_points + _SHIFT)
+    quantization = _along_axis_0(tensor).quantization
+    assert quantization is not None
+    zero_points = (
+        quantization.zero_points
+        if quantization.zero_points.size
+        else np.zeros(quantization.scales.size, int)
+    )
+    shifted = replace(quantization, zero_points=zero_points + _SHIFT)
     if is_constant(tensor):
         return Tensor.constant(tensor.name, value_of(tensor).view(np.uint8) ^ _SHIFT, shifted)
     data = None if tensor.data is None else tensor.data ^ _SHIFT
@@ -76,14 +80,14 @@ def _unsigned(tensor: Tensor) -> Tensor:
 def force_parameters(model: Model, parameters: Mapping[str, tuple[float, int]]) -> Model:
     """Gives each named tensor a scale and a zero point. Stored values and biases stay."""
     forced = {
-        tensor: replace(tensor, quantization=_usable(tensor, scale, zero_point))
+        tensor: replace(tensor, quantization=_checked_quantization(tensor, scale, zero_point))
         for name, (scale, zero_point) in parameters.items()
         for tensor in tensors_named(model, name)
     }
     return _checked(model.rewired(forced))
 
 
-def _usable(tensor: Tensor, scale: object, zero_point: object) -> Quantization:
+def _checked_quantization(tensor: Tensor, scale: object, zero_point: object) -> Quantization:
     if not isinstance(scale, _NUMBERS) or not _LEAST_SCALE <= scale <= _GREATEST_SCALE:
         raise OptionError(f"the scale for {tensor} is {scale!r:.40}, not a positive number")
     dtype = tensor.decoded.dtype

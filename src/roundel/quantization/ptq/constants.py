@@ -7,38 +7,40 @@ import numpy as np
 
 from roundel.ir import Array, DType, Model, Quantization, Tensor
 from roundel.ops.numerics.fixed_point import round_half_away
-from roundel.quantization.editing import Names
+from roundel.quantization.editing import NameAllocator
 from roundel.quantization.floats import value_of
 from roundel.quantization.ptq.qparams import QParams
 
-#: How far a sum may reach, by the type of its bias: half of what it can hold, which leaves room
+#: The accumulator's limit, by the type of the bias: half of what it can hold, which leaves room
 #: for a corrected bias. 64-bit sums are multiplied by a 16-bit mantissa, so hold 47 bits.
-_ROOM = {DType.INT32: 2.0**30, DType.INT64: 2.0**46}
-#: A fixed-point factor that is much smaller counts as zero.
-_LEAST_FACTOR = 2.0**-31
+_MAX_ACCUMULATOR = {DType.INT32: 2.0**30, DType.INT64: 2.0**46}
+#: A requantization multiplier that is much smaller counts as zero.
+_MIN_MULTIPLIER = 2.0**-31
 
 
 def _bias_type(x: Tensor) -> DType:
     return DType.INT64 if x.dtype is DType.INT16 else DType.INT32
 
 
-def fitting_scales(rows: Array, bias: Array, x: Tensor, output_scale: float) -> Array:
-    """The least scale for each row of weights with which no sum, bias included, can overflow."""
+def overflow_safe_scales(rows: Array, bias: Array, x: Tensor, output_scale: float) -> Array:
+    """Returns the least scale for each row of weights with which no accumulator can overflow."""
     least, greatest = x.dtype.limits
-    reach = max(x.zero_point - least, greatest - x.zero_point)
+    max_input = max(x.zero_point - least, greatest - x.zero_point)
     weight = np.abs(rows).sum(axis=tuple(range(1, rows.ndim)), dtype=np.float64)
-    largest = np.abs(bias.astype(np.float64)) / x.scale + reach * weight
+    largest = np.abs(bias.astype(np.float64)) / x.scale + max_input * weight
     # Rounding can add half a step to each weight, and at most doubles it.
-    room = _ROOM[_bias_type(x)]
-    room = max(room - reach * prod(rows.shape[1:]) / 2, room / 2)
-    return np.asarray(np.maximum(largest / room, _LEAST_FACTOR * output_scale / x.scale))
+    headroom = _MAX_ACCUMULATOR[_bias_type(x)]
+    headroom = max(headroom - max_input * prod(rows.shape[1:]) / 2, headroom / 2)
+    return np.asarray(np.maximum(largest / headroom, _MIN_MULTIPLIER * output_scale / x.scale))
 
 
-class Constants:
+class QuantizedConstants:
     """The first copy of a constant keeps its name. Uses that store it alike share a copy."""
 
     def __init__(self, model: Model, *, save_min_max: bool) -> None:
-        self.names = Names(tensor.name for graph in model.graphs for tensor in graph.tensors)
+        self.names = NameAllocator(
+            tensor.name for graph in model.graphs for tensor in graph.tensors
+        )
         self._with_range = save_min_max
         self._copied: set[Tensor] = set()
         self._rounded: dict[tuple[Tensor, object], Tensor] = {}
@@ -61,7 +63,7 @@ class Constants:
         return self._rounded[key]
 
     def as_scales(self, source: Tensor, dtype: DType) -> Tensor:
-        """ONE's form for one value a channel: it is the scale, and all that is stored is a sign."""
+        """Stores a per-channel vector as ONE does: magnitudes as scales, and signs as the data."""
         values = value_of(source)
         is_negative = values < 0
         if dtype is DType.UINT8:
@@ -74,7 +76,9 @@ class Constants:
     def bias(self, source: Tensor, values: Array, x: Tensor, weights: QParams) -> Tensor:
         dtype = _bias_type(x)
         scales = np.float32(x.scale) * weights.scales
-        steps = round_half_away(values * (np.float32(1) / scales))
-        stored = np.clip(steps, -1.5 * _ROOM[dtype], 1.5 * _ROOM[dtype]).astype(dtype.numpy)
+        quantized = round_half_away(values * (np.float32(1) / scales))
+        stored = np.clip(
+            quantized, -1.5 * _MAX_ACCUMULATOR[dtype], 1.5 * _MAX_ACCUMULATOR[dtype]
+        ).astype(dtype.numpy)
         quantization = replace(Quantization.of(scales), axis=max(values.ndim - 1, 0))
         return Tensor.constant(self.name_for(source), stored.reshape(values.shape), quantization)

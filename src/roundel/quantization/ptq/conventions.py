@@ -49,7 +49,7 @@ class Convention:
     def qparams(
         self, dtype: DType, low: npt.ArrayLike, high: npt.ArrayLike, least: npt.ArrayLike = 0
     ) -> QParams:
-        """For an activation, or a constant that stands in for one."""
+        """Returns the qparams of an activation, or a constant that stands in for one."""
         fit = QParams.symmetric if dtype is _I16 else QParams.asymmetric
         return fit(dtype, low, high, least or self.least_scale[dtype])
 

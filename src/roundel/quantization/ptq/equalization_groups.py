@@ -1,4 +1,4 @@
-"""Finds the tensors whose channels can be rescaled, with no effect beyond the layers around."""
+"""Finds the groups of tensors whose channels cross-layer equalization may rescale together."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +17,8 @@ _CLAMPS = (None, Activation.NONE, Activation.RELU, Activation.RELU6)
 
 
 @dataclass
-class Bundle:
-    """Tensors whose channels must share their factors, with the layers at its two ends."""
+class EqualizationGroup:
+    """Tensors whose channels must share their factors, with the layers that write and read them."""
 
     tensors: list[Tensor]
     writers: list[Node] = field(default_factory=list)
@@ -26,49 +26,49 @@ class Bundle:
     channels: int = 0
 
 
-def find_bundles(graph: Graph) -> Iterator[Bundle]:
-    use_def, met = UseDef.of(graph), set()
+def find_equalization_groups(graph: Graph) -> Iterator[EqualizationGroup]:
+    use_def, visited = UseDef.of(graph), set()
     for node in filter(_is_layer, graph.nodes):
-        if node.outputs[0] in met:
+        if node.outputs[0] in visited:
             continue
-        bundle, is_closed = Bundle([node.outputs[0]]), True
-        members = set(bundle.tensors)
-        for tensor in bundle.tensors:
+        group, is_closed = EqualizationGroup([node.outputs[0]]), True
+        members = set(group.tensors)
+        for tensor in group.tensors:
             joined: list[Tensor] = []
             writer = use_def.producers.get(tensor)
             if writer and _is_layer(writer):
-                bundle.writers.append(writer)
+                group.writers.append(writer)
                 is_closed &= option(writer, "fused_activation_function") in _CLAMPS
             else:
-                joined += _passed(writer) if writer else ()
+                joined += _scale_equivariant_inputs(writer) if writer else ()
                 is_closed &= bool(joined)
             for reader in use_def.consumers(tensor):
                 if _is_layer(reader):
-                    bundle.readers.append(reader)
-                elif tensor in (passed := _passed(reader)):
+                    group.readers.append(reader)
+                elif tensor in (equivariant := _scale_equivariant_inputs(reader)):
                     joined += reader.outputs
-                    is_closed &= tensor not in reader.operands[len(passed) :]
+                    is_closed &= tensor not in reader.operands[len(equivariant) :]
                 else:
                     is_closed = False
-            bundle.tensors += [t for t in dict.fromkeys(joined) if t not in members]
+            group.tensors += [t for t in dict.fromkeys(joined) if t not in members]
             members.update(joined)
-        met |= members
-        if is_closed and members.isdisjoint(graph.outputs) and _settle_channels(bundle):
-            yield bundle
+        visited |= members
+        if is_closed and members.isdisjoint(graph.outputs) and _resolve_channels(group):
+            yield group
 
 
-def _settle_channels(bundle: Bundle) -> bool:
-    """Whether an element's place in memory tells its channel, in every tensor and layer."""
-    counts = {_output_channels(node) for node in bundle.writers}
-    bundle.channels = channels = counts.pop()
-    dense = (node for node in bundle.readers if node.op == FullyConnected.name)
+def _resolve_channels(group: EqualizationGroup) -> bool:
+    """Sets the channel count, and returns whether offset % channels is the channel everywhere."""
+    counts = {_output_channels(node) for node in group.writers}
+    group.channels = channels = counts.pop()
+    dense = (node for node in group.readers if node.op == FullyConnected.name)
     lengths = [node.operands[1].shape[-1] for node in dense]
-    lengths += [tensor.shape[-1] if tensor.rank else 1 for tensor in bundle.tensors]
+    lengths += [tensor.shape[-1] if tensor.rank else 1 for tensor in group.tensors]
     return (
         not counts
         and channels > 1
         and all(isinstance(length, int) and length % channels == 0 for length in lengths)
-        and all(t.dtype is DType.FLOAT32 and not t.is_variable for t in bundle.tensors)
+        and all(t.dtype is DType.FLOAT32 and not t.is_variable for t in group.tensors)
     )
 
 
@@ -76,8 +76,8 @@ def _is_layer(node: Node) -> bool:
     return is_weighted(node) and not weights_obstacle(node)
 
 
-def _passed(node: Node) -> Sequence[Tensor]:
-    """The inputs whose factors the output has too, if they all have the same."""
+def _scale_equivariant_inputs(node: Node) -> Sequence[Tensor]:
+    """Returns the inputs whose channel factors carry to the output, if they all have the same."""
     if option(node, "fused_activation_function") not in _CLAMPS:
         return ()
     declaration = declaration_of(node)

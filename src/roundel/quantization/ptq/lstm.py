@@ -1,4 +1,4 @@
-"""TFLite's integer LSTM, in the plain form that tflite-micro runs."""
+"""Quantizes an LSTM to TFLite's integer form, in the plain variant that tflite-micro runs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,18 +13,20 @@ from roundel.ops.recurrent.integer_lstm import GATE_FRACTION_BITS
 from roundel.ops.recurrent.lstm import SequenceLstm
 from roundel.quantization.editing import with_inputs
 from roundel.quantization.floats import is_constant, value_of
-from roundel.quantization.ptq.constants import Constants, fitting_scales
+from roundel.quantization.ptq.constants import QuantizedConstants, overflow_safe_scales
 from roundel.quantization.ptq.conventions import TFLITE
 from roundel.quantization.ptq.qparams import QParams, extremes
 
 _GATES = ("input", "forget", "cell", "output")
 #: The input, two matrices and a bias for each gate, and two states.
 _PLAIN_OPERANDS = 15
-#: What the cell state holds, unless it is clipped to less. Its tanh is flat long before.
-_CELL_REACH = 32.0
+#: The greatest magnitude of the cell state, unless it is clipped to less. Its tanh is flat long
+#: before.
+_MAX_CELL_STATE = 32.0
 
 
 def obstacles(node: Node, use_def: UseDef, graph: Graph) -> Iterator[str]:
+    """Yields the reasons why an LSTM must stay float."""
     lstm = SequenceLstm(node)
     states = lstm.hidden, lstm.cell
     if len(node.operands) != _PLAIN_OPERANDS or not (lstm.input_to_input and lstm.input_bias):
@@ -34,16 +36,21 @@ def obstacles(node: Node, use_def: UseDef, graph: Graph) -> Iterator[str]:
     if lstm.x.is_variable or not all(map(is_constant, node.operands[1:-2])):
         yield "it is given its weights at run time"
     for state in states:
-        is_seen = len(use_def.consumers(state)) > 1 or state in (*graph.inputs, *graph.outputs)
-        if is_seen or not state.is_variable or state.data is not None:
+        is_shared = len(use_def.consumers(state)) > 1 or state in (*graph.inputs, *graph.outputs)
+        if is_shared or not state.is_variable or state.data is not None:
             yield f"its state {state.name!r} is no variable of its own that starts at zero"
 
 
-def integer_lstm(node: Node, x: Tensor, output: Tensor, constants: Constants) -> Node:
-    """Each matrix has one scale, and the hidden state is stored as the output is."""
+def integer_lstm(node: Node, x: Tensor, output: Tensor, constants: QuantizedConstants) -> Node:
+    """Returns the integer node.
+
+    Each matrix has one scale, and the hidden state is stored as the output is.
+    """
     lstm = SequenceLstm(node)
-    reach = min(max(lstm.cell_clip, 1), _CELL_REACH) if lstm.cell_clip > 0 else _CELL_REACH
-    cell_scale = Quantization.of(2.0 ** (ceil(log2(reach)) - 15))
+    cell_limit = (
+        min(max(lstm.cell_clip, 1), _MAX_CELL_STATE) if lstm.cell_clip > 0 else _MAX_CELL_STATE
+    )
+    cell_scale = Quantization.of(2.0 ** (ceil(log2(cell_limit)) - 15))
     inputs = {
         "x": x,
         "hidden": replace(lstm.hidden, dtype=output.dtype, quantization=output.quantization),
@@ -54,8 +61,10 @@ def integer_lstm(node: Node, x: Tensor, output: Tensor, constants: Constants) ->
         for name, source in ((f"recurrent_to_{gate}", output), (f"input_to_{gate}", x)):
             weights = getattr(lstm, name)
             offsets = value_of(bias).reshape(-1) if source is x else np.zeros(1)
-            fitting = fitting_scales(value_of(weights), offsets, source, 2.0**-GATE_FRACTION_BITS)
-            least = fitting.max(initial=TFLITE.least_scale[DType.INT8])
+            safe_scales = overflow_safe_scales(
+                value_of(weights), offsets, source, 2.0**-GATE_FRACTION_BITS
+            )
+            least = safe_scales.max(initial=TFLITE.least_scale[DType.INT8])
             qparams = QParams.symmetric(DType.INT8, *extremes(value_of(weights)), least)
             inputs[name] = constants.quantize(weights, qparams)
         inputs[f"{gate}_bias"] = constants.bias(bias, value_of(bias), x, qparams)

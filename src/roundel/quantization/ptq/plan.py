@@ -31,32 +31,32 @@ _F32 = DType.FLOAT32
 _MASKING = 1000.0
 
 
-def pads_with_the_least(node: Node) -> bool:
-    """Such a PADV2 serves a MAX_POOL_2D, for which the least stored value does as well."""
+def pads_with_lowest(node: Node) -> bool:
+    """Whether it pads with -inf. That serves a MAX_POOL_2D, so the least stored value will do."""
     value = input_named(node, "value") if node.op == PadV2.name else None
     return bool(value and is_constant(value) and (value_of(value) < -HUGE).all())
 
 
 def _carries_masks(node: Node) -> bool:
-    """A mask keeps its size on the way through these."""
+    """Whether an attention mask keeps its magnitude on the way through the node."""
     is_arithmetic = declaration_of(node) in (Add, Sub, Mul)
-    return (is_arithmetic or not computes_values(node)) and not pads_with_the_least(node)
+    return (is_arithmetic or not computes_values(node)) and not pads_with_lowest(node)
 
 
 def _without_padding(graph: Graph, ranges: Ranges) -> Ranges:
-    """What has been padded with the least value keeps the range that it had before."""
-    kept: dict[Tensor, Range] = {}
+    """Gives a tensor that has been padded with -inf the range that it had before."""
+    carried: dict[Tensor, Range] = {}
     for node in graph.nodes:
         source = next(iter(floats_in(node.operands)), None)
-        if source and source in ranges and pads_with_the_least(node):
-            kept[node.outputs[0]] = kept.get(source, ranges[source])
-        elif source and source in kept and copies_values(node):
-            kept |= dict.fromkeys(node.outputs, kept[source])
-    return {**ranges, **kept} if kept else ranges
+        if source and source in ranges and pads_with_lowest(node):
+            carried[node.outputs[0]] = carried.get(source, ranges[source])
+        elif source and source in carried and copies_values(node):
+            carried |= dict.fromkeys(node.outputs, carried[source])
+    return {**ranges, **carried} if carried else ranges
 
 
 def weights_obstacle(node: Node) -> str | None:
-    """Why the weights of a convolution or FULLY_CONNECTED cannot be quantized, if so."""
+    """Returns why the weights of a convolution or FULLY_CONNECTED cannot be quantized, if so."""
     for name in ("weights", "bias"):
         if (tensor := input_named(node, name)) is None:
             continue
@@ -71,7 +71,7 @@ def _fits_no_scale(tensor: Tensor) -> str:
     return f"tensor {tensor.name!r} holds NaN, or a value too large for any scale"
 
 
-class Plan:
+class PrecisionPlan:
     """The precision of each of a graph's nodes that touches floats."""
 
     def __init__(
@@ -79,7 +79,7 @@ class Plan:
         graph: Graph,
         ranges: Ranges,
         scheme: Scheme,
-        named: Mapping[Node, Precision],
+        overrides: Mapping[Node, Precision],
         refused: Mapping[Node, str],
         trained_qparams: Mapping[Tensor, QParams],
     ) -> None:
@@ -90,19 +90,19 @@ class Plan:
         self.precisions: dict[Node, Precision] = {}
         #: Why each node is float that was not asked to be.
         self.reasons: dict[Node, str] = {}
-        self._masks, self._lengths = self._find_masks(), self._find_lengths()
+        self._masks, self._shape_tensors = self._find_masks(), self._find_shape_tensors()
         for node in graph.nodes:
             if issubclass(declaration_of(node), Measuring) or not floats_in(
                 (*node.operands, *node.outputs)
             ):
                 continue
-            precision = named.get(node, usual_precision(scheme))
+            precision = overrides.get(node, usual_precision(scheme))
             if precision != FLOAT:
                 reason = refused.get(node) or next(self._obstacles(node, precision.dtype), None)
                 if reason:
                     precision, self.reasons[node] = FLOAT, reason
             self.precisions[node] = precision
-        self._keep_company(named)
+        self._propagate_through_data_movement(overrides)
 
     def _obstacles(self, node: Node, dtype: DType) -> Iterator[str]:
         convention = convention_for(dtype, self.scheme)
@@ -111,15 +111,15 @@ class Plan:
         if is_weighted(node) and (reason := weights_obstacle(node)):
             yield reason
         if node.op == SpaceToBatch.name and convention is TFLITE:
-            margins = node.operands[2].value
-            if margins is None or margins.any():
+            pads = node.operands[2].value
+            if pads is None or pads.any():
                 yield "tflite-micro pads it with stored zeros, whatever the zero point"
         state = [tensor for tensor in (*node.operands, *node.outputs) if tensor.is_variable]
         if node.op == SequenceLstm.name:
             yield from lstm.obstacles(node, self.use_def, self.graph)
         elif state:
             yield f"it touches the variable {state[0].name!r}"
-        if not self._lengths.isdisjoint(node.outputs):
+        if not self._shape_tensors.isdisjoint(node.outputs):
             yield "it works out a shape, which must be exact"
         if not self._masks.isdisjoint((*node.operands, *node.outputs)):
             yield "a mask makes its range too wide for integers"
@@ -127,7 +127,7 @@ class Plan:
             if tensor in state:
                 continue
             if is_constant(tensor):
-                if not (np.abs(value_of(tensor)) < HUGE).all() and not pads_with_the_least(node):
+                if not (np.abs(value_of(tensor)) < HUGE).all() and not pads_with_lowest(node):
                     yield _fits_no_scale(tensor)
             elif tensor not in self.ranges:
                 yield f"calibration gave no range for tensor {tensor.name!r}"
@@ -136,7 +136,7 @@ class Plan:
                 yield f"tensor {tensor.name!r} ranges from {low:g} to {high:g}"
 
     def _find_masks(self) -> set[Tensor]:
-        """Constants tell too, since calibration may meet no masked value, or pass over it."""
+        """Finds attention masks, by constants too, since calibration may see no masked value."""
         nodes = list(filter(_carries_masks, self.graph.nodes))
         scores = {node.operands[0] for node in self.graph.nodes if node.op == Softmax.name}
         for node in reversed(nodes):
@@ -156,8 +156,8 @@ class Plan:
                 masks.update(node.outputs)
         return masks
 
-    def _find_lengths(self) -> set[Tensor]:
-        """What is worked out from shapes alone, and is turned back into integers."""
+    def _find_shape_tensors(self) -> set[Tensor]:
+        """Finds the tensors that are computed from shapes alone, and turned back into integers."""
         derived: set[Tensor] = set()
         for node in self.graph.nodes:
             computed = [tensor for tensor in node.operands if not is_constant(tensor)]
@@ -165,35 +165,37 @@ class Plan:
                 computed and derived.issuperset(computed)
             ):
                 derived.update(node.outputs)
-        lengths: set[Tensor] = set()
+        shape_tensors: set[Tensor] = set()
         for node in reversed(self.graph.nodes):
-            if any(t in lengths or (t in derived and t.dtype is not _F32) for t in node.outputs):
-                lengths.update(derived.intersection(node.operands))
-        return lengths
+            if any(
+                t in shape_tensors or (t in derived and t.dtype is not _F32) for t in node.outputs
+            ):
+                shape_tensors.update(derived.intersection(node.operands))
+        return shape_tensors
 
-    def _keep_company(self, named: Mapping[Node, Precision]) -> None:
-        """What only moves values between layers of a wider type takes that type too."""
+    def _propagate_through_data_movement(self, overrides: Mapping[Node, Precision]) -> None:
+        """Gives a node that only moves values between layers of a wider type that type too."""
         wider = {_F32, DType.INT16} if self.scheme.dtype is DType.INT8 else {_F32}
-        following: dict[Node, Precision] = {}
+        inherited: dict[Node, Precision] = {}
 
         def precision(node: Node | None) -> Precision | None:
-            return (following.get(node) or self.precisions.get(node)) if node else None
+            return (inherited.get(node) or self.precisions.get(node)) if node else None
 
         for node in self.graph.nodes:
             sources = floats_in(node.operands)
-            if not copies_values(node) or node in named or node in self.reasons or not sources:
+            if not copies_values(node) or node in overrides or node in self.reasons or not sources:
                 continue
             before = precision(self.use_def.producers.get(sources[0]))
             if before and before.dtype in wider:
                 convention = convention_for(before.dtype, self.scheme)
                 if before == FLOAT or convention.runs(declaration_of(node), before.dtype):
-                    following[node] = before
-        for node in reversed(list(following)):
+                    inherited[node] = before
+        for node in reversed(list(inherited)):
             after = [
                 precision(reader) for t in node.outputs for reader in self.use_def.consumers(t)
             ]
-            if {other.dtype for other in after if other} != {following[node].dtype}:
-                del following[node]
-        self.precisions.update(following)
-        floats = (node for node, kept in following.items() if kept == FLOAT)
+            if {other.dtype for other in after if other} != {inherited[node].dtype}:
+                del inherited[node]
+        self.precisions.update(inherited)
+        floats = (node for node, carried in inherited.items() if carried == FLOAT)
         self.reasons |= dict.fromkeys(floats, "it only moves values between float layers")

@@ -1,4 +1,4 @@
-"""Scales and zero points: how a range of real numbers is laid over an integer type."""
+"""Computes quantization parameters (scales and zero points), and rounds values by them."""
 
 from dataclasses import dataclass, replace
 
@@ -9,12 +9,12 @@ from roundel.ir import Array, DType, Quantization, Tensor
 from roundel.ops.numerics.fixed_point import round_half_away
 
 #: The greatest magnitude that each type stores where it is symmetric.
-_REACH = {DType.INT4: 7, DType.INT8: 127, DType.INT16: 32767}
+_SYMMETRIC_MAX = {DType.INT4: 7, DType.INT8: 127, DType.INT16: 32767}
 
 
 @dataclass(frozen=True, eq=False)
 class QParams:
-    """The real numbers that a tensor can store, with one scale or one for each entry of `axis`."""
+    """Affine quantization parameters, per tensor or per channel along `axis`."""
 
     dtype: DType
     scales: Array
@@ -27,18 +27,18 @@ class QParams:
     def of(
         cls, dtype: DType, scale: npt.ArrayLike, zero_point: npt.ArrayLike = 0, axis: int = 0
     ) -> "QParams":
-        given = Quantization.of(scale, zero_point)
+        quantization = Quantization.of(scale, zero_point)
         limits = (-8, 7) if dtype is DType.INT4 else dtype.limits
-        return cls(dtype, given.scales, given.zero_points, limits, axis)
+        return cls(dtype, quantization.scales, quantization.zero_points, limits, axis)
 
     @classmethod
     def symmetric(
         cls, dtype: DType, low: npt.ArrayLike, high: npt.ArrayLike, least: npt.ArrayLike
     ) -> "QParams":
-        """With a zero point of 0, and a scale of at least `least`."""
-        reach = _REACH[dtype]
+        """Covers a range with a zero point of 0, and a scale of at least `least`."""
+        qmax = _SYMMETRIC_MAX[dtype]
         magnitude = np.maximum(np.abs(low), np.abs(high), dtype=np.float64)
-        return replace(cls.of(dtype, np.maximum(magnitude / reach, least)), limits=(-reach, reach))
+        return replace(cls.of(dtype, np.maximum(magnitude / qmax, least)), limits=(-qmax, qmax))
 
     @classmethod
     def asymmetric(
@@ -50,33 +50,37 @@ class QParams:
         scales = np.maximum((high - low) / (last - first), least)
         return cls.of(dtype, scales, round_half_away(-low / scales) + first)
 
-    def _along(self, numbers: Array, rank: int) -> Array:
+    def _broadcastable(self, numbers: Array, rank: int) -> Array:
         return numbers.reshape([-1] + [1] * (rank - 1 - self.axis) if numbers.size > 1 else [])
 
     def round(self, values: Array) -> Array:
-        """The nearest stored values, by ONE's float32 arithmetic."""
-        scales, zero_points = (self._along(n, values.ndim) for n in (self.scales, self.zero_points))
+        """Quantizes to the nearest stored values, by ONE's float32 arithmetic."""
+        scales, zero_points = (
+            self._broadcastable(n, values.ndim) for n in (self.scales, self.zero_points)
+        )
         with np.errstate(over="ignore"):
             if self.dtype is DType.UINT8:
                 # The shift comes first, so ties round upward even below zero.
                 shifted = values + (zero_points * scales).astype(np.float32)
-                steps = round_half_away(shifted * (np.float32(1) / scales))
+                quantized = round_half_away(shifted * (np.float32(1) / scales))
             else:
-                steps = round_half_away(values * (np.float32(1) / scales)) + zero_points
-        return self.clamped(steps)
+                quantized = round_half_away(values * (np.float32(1) / scales)) + zero_points
+        return self.clamped(quantized)
 
     def clamped(self, stored: Array) -> Array:
-        """4-bit values are held in int8."""
-        holder = DType.INT8 if self.dtype is DType.INT4 else self.dtype
-        return np.asarray(np.clip(stored, *self.limits), holder.numpy)
+        """Clamps to the stored type's limits. 4-bit values are held in int8."""
+        container = DType.INT8 if self.dtype is DType.INT4 else self.dtype
+        return np.asarray(np.clip(stored, *self.limits), container.numpy)
 
     def real(self, stored: Array) -> Array:
-        scales, zero_points = (self._along(n, stored.ndim) for n in (self.scales, self.zero_points))
+        scales, zero_points = (
+            self._broadcastable(n, stored.ndim) for n in (self.scales, self.zero_points)
+        )
         return np.asarray((stored - zero_points) * scales, np.float32)
 
     @property
     def key(self) -> tuple[DType, bytes, bytes, int]:
-        """Equal for grids that are."""
+        """A hashable value that is equal for equal parameters."""
         return self.dtype, self.scales.tobytes(), self.zero_points.tobytes(), self.axis
 
     @property
@@ -98,6 +102,6 @@ class QParams:
 
 
 def extremes(values: Array, axis: int | None = None) -> tuple[Array, Array]:
-    """The least and greatest value, zero included, of the whole or of each entry of an axis."""
+    """Returns the least and greatest value, zero included, per tensor or per channel."""
     others = tuple(n for n in range(values.ndim) if n != axis)
     return values.min(others, initial=0).reshape(-1), values.max(others, initial=0).reshape(-1)

@@ -1,4 +1,8 @@
-"""Gathers what the samples tell about a float model once, then quantizes it to any mix of types."""
+"""Gathers a float model's statistics once, and then quantizes it to any mix of types.
+
+The statistics are histograms of the activations, and the mean outer product of each layer's input
+patches. Both merge and neither grows, so chunks of samples can run on any executor.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -12,18 +16,18 @@ from roundel.data import Dataset
 from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import DType, Graph, Model, Tensor
 from roundel.progress import Stages
-from roundel.quantization.calibration.collect import Survey, float_activations
+from roundel.quantization.calibration.collect import RangeObserver, float_activations
 from roundel.quantization.calibration.moments import Moments, measure_moments
 from roundel.quantization.calibration.ranges import Ranges
 from roundel.quantization.editing import input_named, with_constants
 from roundel.quantization.mixed_precision.precisions import named_layers
-from roundel.quantization.options import Options
-from roundel.quantization.ptq.bias_correction import adjusted, clipped
-from roundel.quantization.ptq.convert import Quantized, apply
+from roundel.quantization.options import QuantizeOptions
+from roundel.quantization.ptq.bias_correction import clip_weights, refine_layer
+from roundel.quantization.ptq.convert import ConvertedModel, apply
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer, quantize_dequantize_weights
 from roundel.quantization.scheme import Scheme
 
-_MOST_MOMENT_SAMPLES = 1024
+_MAX_MOMENT_SAMPLES = 1024
 
 
 def interface_types(graph: Graph, scheme: Scheme) -> Iterator[tuple[Tensor, DType]]:
@@ -31,81 +35,87 @@ def interface_types(graph: Graph, scheme: Scheme) -> Iterator[tuple[Tensor, DTyp
         yield from zip(tensors, cycle(types or [scheme.dtype]))
 
 
-class Builder:
+class Quantizer:
     def __init__(
         self,
         model: Model,
         data: Dataset,
         scheme: Scheme,
-        options: Options,
+        options: QuantizeOptions,
         executor: Executor | None,
         stages: Stages,
     ) -> None:
         self.model, self.data, self.scheme, self.executor = model, data, scheme, executor
         self._stages = stages
-        self._rounding = options.wants(options.compensate)
-        self._bias = options.wants(options.correct_bias)
+        self._uses_gptq = options.wants(options.compensate)
+        self._corrects_bias = options.wants(options.correct_bias)
         # ONE rounds the weights first, so its calibration sees them rounded.
-        self._rounds_first = options.is_one and not (self._rounding or scheme.weights_only)
-        self._survey = None
+        self._rounds_first = options.is_one and not (self._uses_gptq or scheme.weights_only)
+        self._observer = None
         if not scheme.weights_only:
-            seen = quantize_dequantize_weights(model, scheme) if self._rounds_first else model
-            self._survey = Survey(seen, data, options.calibration, executor, stages(0.15, 0.45))
+            observed_model = (
+                quantize_dequantize_weights(model, scheme) if self._rounds_first else model
+            )
+            self._observer = RangeObserver(
+                observed_model, data, options.calibration, executor, stages(0.15, 0.45)
+            )
         self._adjusted: dict[object, Adjustment] = {}
         #: The inputs as they were stored when the moments were measured.
         self._measured: dict[Tensor, object] = {}
 
-    def build(self, scheme: Scheme) -> Quantized:
-        """`scheme` may differ from the builder's own in its layers."""
+    def build(self, scheme: Scheme) -> ConvertedModel:
+        """Quantizes the model. `scheme` may differ from the quantizer's own in its layers."""
         return self.build_adjusted(scheme)[0]
 
-    def build_adjusted(self, scheme: Scheme) -> tuple[Quantized, dict[Tensor, Adjustment]]:
+    def build_adjusted(self, scheme: Scheme) -> tuple[ConvertedModel, dict[Tensor, Adjustment]]:
         model, ranges = self.model, self._ranges(scheme)
-        if self._rounds_first and not self._bias:
+        if self._rounds_first and not self._corrects_bias:
             model = quantize_dequantize_weights(model, scheme)
-        plain = apply(model, ranges, scheme)
+        nearest = apply(model, ranges, scheme)
         if not self._moments:
-            return plain, {}
-        exact = {output: layer for output, layer in plain.layers.items() if output in self._moments}
-        if coarse := {
-            layer.node: {"weights": clipped(layer, self._moments[output])}
+            return nearest, {}
+        exact = {
+            output: layer for output, layer in nearest.layers.items() if output in self._moments
+        }
+        if clipped_int4 := {
+            layer.node: {"weights": clip_weights(layer, self._moments[output])}
             for output, layer in exact.items()
-            if layer.qparams.dtype is DType.INT4 and self._rounding
+            if layer.qparams.dtype is DType.INT4 and self._uses_gptq
         }:
-            model = with_constants(model, coarse)
-            plain = apply(model, ranges, scheme)
+            model = with_constants(model, clipped_int4)
+            nearest = apply(model, ranges, scheme)
         progress, adjustments = self._stages(0.7, 0.85), {}
         for output, layer in exact.items():
-            adjustments[output] = self._adjustment(plain.layers[output], layer)
+            adjustments[output] = self._adjustment(nearest.layers[output], layer)
             progress(len(adjustments) / len(exact))
         return apply(model, ranges, scheme, adjustments), adjustments
 
     def _ranges(self, scheme: Scheme) -> Ranges:
-        if self._survey is None:
+        if self._observer is None:
             return {}
         graph, named = self.model.main, named_layers(self.model, scheme)
         narrow = {t for t, dtype in interface_types(graph, scheme) if dtype.numpy.itemsize == 1}
         for node in graph.nodes:
             dtype = named[node].dtype if node in named else scheme.dtype
             narrow.update((*node.operands, *node.outputs) if dtype.numpy.itemsize == 1 else ())
-        return self._survey.ranges(set(self._survey.tap.tensors) - narrow)
+        return self._observer.ranges(set(self._observer.probe.tensors) - narrow)
 
     @cached_property
     def _moments(self) -> dict[Tensor, Moments]:
-        if not self._rounding and not self._bias:
+        if not self._uses_gptq and not self._corrects_bias:
             return {}
         layers = apply(self.model, self._ranges(self.scheme), self.scheme).layers
         self._measured = {output: _stored_as(layer.x) for output, layer in layers.items()}
-        if self._survey and not self._rounds_first:
+        if self._observer and not self._rounds_first:
             # It has been compiled already.
-            tap = self._survey.tap
+            probe = self._observer.probe
         else:
             inputs = {input_named(layer.node, "x") for layer in layers.values()}
-            tap = ActivationProbe(
+            probe = ActivationProbe(
                 self.model, [t for t in float_activations(self.model) if t in inputs]
             )
-        data, progress = self.data.spread(_MOST_MOMENT_SAMPLES), self._stages(0.45, 0.7)
-        return measure_moments(tap, list(layers.values()), data, self.executor, progress)
+        data, progress = self.data.spread(_MAX_MOMENT_SAMPLES), self._stages(0.45, 0.7)
+        return measure_moments(probe, list(layers.values()), data, self.executor, progress)
 
     def _adjustment(self, layer: WeightedLayer, exact: WeightedLayer) -> Adjustment:
         output = layer.node.outputs[0]
@@ -114,8 +124,8 @@ class Builder:
             moments = self._moments[output]
             if _stored_as(layer.x) != self._measured[output]:
                 moments = replace(moments, drift=np.zeros_like(moments.drift))
-            self._adjusted[key] = adjusted(
-                layer, exact.weights, moments, rounding=self._rounding, bias=self._bias
+            self._adjusted[key] = refine_layer(
+                layer, exact.weights, moments, rounding=self._uses_gptq, bias=self._corrects_bias
             )
         return self._adjusted[key]
 

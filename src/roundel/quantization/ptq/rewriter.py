@@ -1,4 +1,4 @@
-"""Writes one graph in the types that a plan gives it, with conversions where they meet."""
+"""Rewrites one graph in the types of a plan, with QUANTIZE and DEQUANTIZE where they meet."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,68 +7,68 @@ from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ops import declaration_of, make_node
 from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.recurrent.lstm import SequenceLstm
-from roundel.quantization.calibration.ranges import noted
+from roundel.quantization.calibration.ranges import with_min_max
 from roundel.quantization.editing import input_named, with_options
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.mixed_precision.precisions import FLOAT, Precision
 from roundel.quantization.node_traits import is_weighted
-from roundel.quantization.ptq.constants import Constants
+from roundel.quantization.ptq.constants import QuantizedConstants
 from roundel.quantization.ptq.conventions import (
     TFLITE,
     Convention,
     convention_for,
 )
 from roundel.quantization.ptq.lstm import integer_lstm
-from roundel.quantization.ptq.plan import Plan
+from roundel.quantization.ptq.plan import PrecisionPlan
 from roundel.quantization.ptq.qparams import QParams, extremes
-from roundel.quantization.ptq.scale_limits import complaint
-from roundel.quantization.ptq.scale_propagation import Spans, shares_its_scale
+from roundel.quantization.ptq.scale_limits import scale_problem
+from roundel.quantization.ptq.scale_propagation import ScalePropagation, shares_its_scale
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer
 
 _F32 = DType.FLOAT32
 
 
-class Rewriter:
+class QuantizingRewriter:
     def __init__(
         self,
-        plan: Plan,
+        plan: PrecisionPlan,
         input_types: Sequence[DType],
         output_types: Sequence[DType],
         adjustments: Mapping[Tensor, Adjustment],
-        constants: Constants,
+        constants: QuantizedConstants,
     ) -> None:
         self._plan, self._adjustments, self._constants = plan, adjustments, constants
-        self._homes = dict(zip(plan.graph.inputs, input_types, strict=True))
+        self._storage_types = dict(zip(plan.graph.inputs, input_types, strict=True))
         for node, precision in plan.precisions.items():
-            self._homes |= dict.fromkeys(floats_in(node.outputs), precision.dtype)
+            self._storage_types |= dict.fromkeys(floats_in(node.outputs), precision.dtype)
         self._outputs = list(zip(plan.graph.outputs, output_types, strict=True))
-        self._spans = Spans(plan, self._homes, self._outputs)
+        self._ranges = ScalePropagation(plan, self._storage_types, self._outputs)
         self._nodes: list[Node] = []
-        self._views: dict[tuple[Tensor, object], Tensor] = {}
+        self._converted: dict[tuple[Tensor, object], Tensor] = {}
         #: Each float tensor as its producer now writes it.
         self.tensors: dict[Tensor, Tensor] = {}
         self.layers: dict[Tensor, WeightedLayer] = {}
-        #: The nodes that cannot have the scales that they were given, each with its complaint.
+        #: The nodes that cannot have the scales that they were given, each with the reason.
         self.refused: dict[Node, str] = {}
 
     def graph(self) -> Graph:
         graph = self._plan.graph
-        inputs = tuple(map(self._written, graph.inputs))
+        inputs = tuple(map(self._define, graph.inputs))
         for node in graph.nodes:
             precision = self._plan.precisions.get(node)
             if precision is None:
                 rewritten = node.rewired(self.tensors)
             elif precision == FLOAT:
-                operands = tuple(t and self._read(t, _F32) for t in node.inputs)
-                outputs = tuple(map(self._written, node.outputs))
+                operands = tuple(t and self._use(t, _F32) for t in node.inputs)
+                outputs = tuple(map(self._define, node.outputs))
                 rewritten = replace(node, inputs=operands, outputs=outputs)
             else:
                 rewritten = self._quantized(node, precision)
                 convention = convention_for(precision.dtype, self._plan.scheme)
-                if problem := complaint(rewritten, node, convention):
+                if problem := scale_problem(rewritten, node, convention):
                     self.refused[node] = f"in {precision.dtype}, {problem}"
             self._nodes.append(rewritten)
-        outputs = tuple(self._read(*slot) for slot in self._outputs)
+        outputs = tuple(self._use(*slot) for slot in self._outputs)
         graph = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(self._nodes))
         return self._with_output_names(graph) if self._plan.scheme.dtype is DType.INT8 else graph
 
@@ -83,7 +83,7 @@ class Rewriter:
                 self.tensors[old] = renamed[inner]
         return graph.rewired(renamed) if renamed else graph
 
-    def _stored(self, tensor: Tensor, name: str, qparams: QParams | None) -> Tensor:
+    def _with_qparams(self, tensor: Tensor, name: str, qparams: QParams | None) -> Tensor:
         keeps_range = self._plan.scheme.save_min_max and tensor in self._plan.ranges
         if qparams is None:
             is_plain = tensor.quantization is None or keeps_range
@@ -92,39 +92,39 @@ class Rewriter:
             return replace(tensor, name=name, quantization=None)
         quantization = qparams.quantization()
         if keeps_range:
-            quantization = noted(quantization, self._spans[tensor, qparams.dtype][:2])
+            quantization = with_min_max(quantization, self._ranges[tensor, qparams.dtype][:2])
         return replace(tensor, name=name, dtype=qparams.dtype, quantization=quantization)
 
-    def _written(self, tensor: Tensor) -> Tensor:
+    def _define(self, tensor: Tensor) -> Tensor:
         if tensor.dtype is not _F32 or tensor.is_variable:
             return tensor
-        dtype = self._homes[tensor]
-        qparams = None if dtype is _F32 else self._spans.qparams(tensor, dtype)
-        self.tensors[tensor] = stored = self._stored(tensor, tensor.name, qparams)
-        self._views[tensor, qparams and qparams.key] = stored
+        dtype = self._storage_types[tensor]
+        qparams = None if dtype is _F32 else self._ranges.qparams(tensor, dtype)
+        self.tensors[tensor] = stored = self._with_qparams(tensor, tensor.name, qparams)
+        self._converted[tensor, qparams and qparams.key] = stored
         return stored
 
-    def _read(self, tensor: Tensor, dtype: DType, qparams: QParams | None = None) -> Tensor:
-        """The tensor in a type, and on its usual grid there unless another is given."""
+    def _use(self, tensor: Tensor, dtype: DType, qparams: QParams | None = None) -> Tensor:
+        """Returns the tensor in a type, converted if need be, by default with its usual qparams."""
         if tensor.dtype is not _F32 or (dtype is _F32 and tensor not in self.tensors):
             return tensor
-        qparams = None if dtype is _F32 else qparams or self._spans.qparams(tensor, dtype)
+        qparams = None if dtype is _F32 else qparams or self._ranges.qparams(tensor, dtype)
         if qparams and is_constant(tensor):
             return self._constants.quantize(tensor, qparams)
-        if (key := (tensor, qparams and qparams.key)) not in self._views:
+        if (key := (tensor, qparams and qparams.key)) not in self._converted:
             op = "QUANTIZE" if qparams else "DEQUANTIZE"
             name = self._constants.names.fresh(f"{tensor.name}_{op.title()}")
-            self._views[key] = self._stored(tensor, name, qparams)
-            self._nodes.append(make_node(op, [self.tensors[tensor]], self._views[key]))
-        return self._views[key]
+            self._converted[key] = self._with_qparams(tensor, name, qparams)
+            self._nodes.append(make_node(op, [self.tensors[tensor]], self._converted[key]))
+        return self._converted[key]
 
     def _quantized(self, node: Node, precision: Precision) -> Node:
         dtype, scheme = precision.dtype, self._plan.scheme
-        outputs = tuple(map(self._written, node.outputs))
+        outputs = tuple(map(self._define, node.outputs))
         if (node.op == SequenceLstm.name or is_weighted(node)) and (
             source := input_named(node, "x")
         ):
-            x = self._read(source, dtype)
+            x = self._use(source, dtype)
             if node.op == SequenceLstm.name:
                 return integer_lstm(node, x, outputs[0], self._constants)
             layer = WeightedLayer(node, x, outputs[0], precision, scheme)
@@ -149,9 +149,9 @@ class Rewriter:
         if shares_its_scale(node, convention) and (
             is_constant(tensor) or convention.joins_share_scale
         ):
-            return self._read(tensor, dtype, self._spans.qparams(node.outputs[0], dtype))
+            return self._use(tensor, dtype, self._ranges.qparams(node.outputs[0], dtype))
         if not is_constant(tensor) or not number:
-            return self._read(tensor, dtype)
+            return self._use(tensor, dtype)
         is_a_vector = tensor.rank and tensor.size == tensor.shape[-1]
         as_scales = convention is not TFLITE and declaration_of(node).has_channel_constants
         if as_scales and precision.per_channel and is_a_vector:
@@ -159,5 +159,5 @@ class Rewriter:
         if node.op == BatchMatMul.name and convention is TFLITE:
             least = convention.least_scale[dtype]
             qparams = QParams.symmetric(dtype, *extremes(value_of(tensor)), least)
-            return self._read(tensor, dtype, qparams)
-        return self._read(tensor, dtype)
+            return self._use(tensor, dtype, qparams)
+        return self._use(tensor, dtype)

@@ -1,4 +1,4 @@
-"""Scales that an integer kernel cannot work with, in Roundel or in TFLite's runtimes."""
+"""Detects scales that an integer kernel cannot work with, in Roundel or in TFLite's runtimes."""
 
 from math import prod
 
@@ -10,8 +10,8 @@ from roundel.ops.math.reduction import Sum
 from roundel.quantization.ptq.conventions import TFLITE, Convention
 
 
-def complaint(quantized: Node, original: Node, convention: Convention) -> str | None:
-    """What speaks against a quantized node. One that could not be checked as a float passes."""
+def scale_problem(quantized: Node, original: Node, convention: Convention) -> str | None:
+    """Returns why a quantized node cannot run, if so. Faults of the float node do not count."""
     if (problem := _problem(quantized)) and not _problem(original):
         return problem
     declaration = declaration_of(quantized)
@@ -31,7 +31,7 @@ def _overflows(x: Tensor, output: Tensor) -> bool:
 
 
 def _problem(node: Node) -> str | None:
-    """What the operator's own checks have against the node."""
+    """Returns the error that the operator's own checks find in the node, if any."""
     try:
         if not bind(node, shapes_known=False).unknown_shape_inputs:
             bind(node)

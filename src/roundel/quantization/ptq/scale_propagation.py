@@ -1,4 +1,4 @@
-"""Passes ranges between the tensors that must share a scale, and turns them into grids."""
+"""Propagates ranges between tensors that must share a scale, and turns them into qparams."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -13,31 +13,33 @@ from roundel.quantization.editing import option
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.mixed_precision.precisions import FLOAT
 from roundel.quantization.ptq.conventions import TFLITE, Convention, convention_for
-from roundel.quantization.ptq.plan import Plan, pads_with_the_least
+from roundel.quantization.ptq.plan import PrecisionPlan, pads_with_lowest
 from roundel.quantization.ptq.qparams import QParams, extremes
 
 #: A float tensor as it is stored in one type. Nodes of different types read different slots.
-Slot: TypeAlias = tuple[Tensor, DType]
+TypedTensor: TypeAlias = tuple[Tensor, DType]
 
 
-class Span(NamedTuple):
+class TensorRange(NamedTuple):
     low: float
     high: float
-    #: The operator that made the values, if that has a say in their scale.
-    maker: type[Operator] | None = None
-    #: The grid that the model was trained for, if it was.
-    given: QParams | None = None
+    #: The operator that produced the values, if it constrains their scale.
+    producer_op: type[Operator] | None = None
+    #: The qparams from quantization-aware training, if there are any.
+    trained: QParams | None = None
 
     @property
-    def is_settled(self) -> bool:
-        return bool(self.maker or self.given)
+    def is_pinned(self) -> bool:
+        return bool(self.producer_op or self.trained)
 
 
-class Spans:
-    def __init__(self, plan: Plan, homes: Mapping[Tensor, DType], outputs: list[Slot]) -> None:
-        """`homes` has the type that each tensor is written in."""
+class ScalePropagation:
+    def __init__(
+        self, plan: PrecisionPlan, storage_types: Mapping[Tensor, DType], outputs: list[TypedTensor]
+    ) -> None:
+        """`storage_types` has the type that each tensor is written in."""
         self._plan = plan
-        self._spans: dict[Slot, Span] = {}
+        self._ranges: dict[TypedTensor, TensorRange] = {}
         nodes = [
             (node, precision.dtype, convention_for(precision.dtype, plan.scheme))
             for node, precision in plan.precisions.items()
@@ -47,7 +49,11 @@ class Spans:
         for node, precision in plan.precisions.items():
             self._uses.update((tensor, precision.dtype) for tensor in set(node.operands))
         self._uses.update(
-            [(t, homes[t]) for t, dtype in self._uses if homes.get(t, dtype) != dtype]
+            [
+                (t, storage_types[t])
+                for t, dtype in self._uses
+                if storage_types.get(t, dtype) != dtype
+            ]
         )
         for step in nodes:
             if step[2].joins_share_scale:
@@ -58,60 +64,62 @@ class Spans:
         for step in nodes:
             self._pass_forward(*step)
 
-    def __getitem__(self, slot: Slot) -> Span:
-        if slot not in self._spans:
-            self._spans[slot] = self._own(*slot)
-        return self._spans[slot]
+    def __getitem__(self, slot: TypedTensor) -> TensorRange:
+        if slot not in self._ranges:
+            self._ranges[slot] = self._initial_range(*slot)
+        return self._ranges[slot]
 
     def qparams(self, tensor: Tensor, dtype: DType) -> QParams:
         convention = convention_for(dtype, self._plan.scheme)
-        low, high, maker, given = self[tensor, dtype]
-        if maker and (fixed := convention.fixed_scale(maker, dtype)):
+        low, high, producer_op, trained = self[tensor, dtype]
+        if producer_op and (fixed := convention.fixed_scale(producer_op, dtype)):
             return QParams.of(dtype, *fixed)
-        if given:
-            return given
+        if trained:
+            return trained
         if convention is TFLITE and low == high == 0:
             # Any scale holds zeros, and a tiny one would ask its neighbours for huge factors.
             high = 1.0
         qparams = convention.qparams(dtype, low, high)
-        if _has_whole_scale(maker, convention):
+        if _has_integer_scale(producer_op, convention):
             return QParams.of(
                 dtype, round_half_away(qparams.scales).clip(min=1), qparams.zero_points
             )
         return qparams
 
-    def _own(self, tensor: Tensor, dtype: DType) -> Span:
-        given = self._plan.trained_qparams.get(tensor)
-        given = given if given and given.dtype is dtype else None
+    def _initial_range(self, tensor: Tensor, dtype: DType) -> TensorRange:
+        trained = self._plan.trained_qparams.get(tensor)
+        trained = trained if trained and trained.dtype is dtype else None
         if is_constant(tensor):
             least, greatest = extremes(value_of(tensor))
-            return Span(least.item(), greatest.item(), None, given)
+            return TensorRange(least.item(), greatest.item(), None, trained)
         convention = convention_for(dtype, self._plan.scheme)
         producer = self._plan.use_def.producers.get(tensor)
-        maker = declaration_of(producer) if producer else Operator
-        is_fixed = maker is SequenceLstm or convention.fixed_scale(maker, dtype)
-        has_a_say = is_fixed or _has_whole_scale(maker, convention)
+        producer_op = declaration_of(producer) if producer else Operator
+        is_fixed = producer_op is SequenceLstm or convention.fixed_scale(producer_op, dtype)
+        constrains_scale = is_fixed or _has_integer_scale(producer_op, convention)
         low, high = self._plan.ranges[tensor]
-        return Span(float(low), float(high), maker if has_a_say else None, given)
+        return TensorRange(
+            float(low), float(high), producer_op if constrains_scale else None, trained
+        )
 
     def _pass_forward(self, node: Node, dtype: DType, convention: Convention) -> None:
         rule = convention.scale_rule(declaration_of(node))
-        if rule in (ScaleRule.FROM_INPUT, ScaleRule.SHARED) or pads_with_the_least(node):
+        if rule in (ScaleRule.FROM_INPUT, ScaleRule.SHARED) or pads_with_lowest(node):
             source = self[floats_in(node.operands)[0], dtype]
-            self._spans.update(((output, dtype), source) for output in floats_in(node.outputs))
+            self._ranges.update(((output, dtype), source) for output in floats_in(node.outputs))
 
     def _cover_inputs(self, node: Node, dtype: DType, convention: Convention) -> None:
         rule = convention.scale_rule(declaration_of(node))
-        if rule is not ScaleRule.FROM_OUTPUT or pads_with_the_least(node):
+        if rule is not ScaleRule.FROM_OUTPUT or pads_with_lowest(node):
             return
-        if self[node.outputs[0], dtype].given:
+        if self[node.outputs[0], dtype].trained:
             return
         operands = floats_in(node.operands)
         inputs = {self[tensor, dtype] for tensor in operands if not is_constant(tensor)}
         lows, highs, *_ = zip(self[node.outputs[0], dtype], *inputs, strict=True)
-        makers = {self[tensor, dtype].maker for tensor in operands}
-        maker = makers.pop() if len(makers) == 1 else None
-        self._spans[node.outputs[0], dtype] = Span(min(lows), max(highs), maker)
+        producer_ops = {self[tensor, dtype].producer_op for tensor in operands}
+        producer_op = producer_ops.pop() if len(producer_ops) == 1 else None
+        self._ranges[node.outputs[0], dtype] = TensorRange(min(lows), max(highs), producer_op)
 
     def _pass_backward(self, node: Node, dtype: DType, convention: Convention) -> None:
         is_shared = convention.scale_rule(declaration_of(node)) is ScaleRule.SHARED
@@ -121,11 +129,13 @@ class Spans:
             slot = tensor, dtype
             if is_constant(tensor) or self._uses[slot] > 1:
                 continue
-            own, wanted = self[slot], self[node.outputs[0], dtype]
-            if _has_whole_scale(own.maker, convention) and not own.given:
-                self._spans[slot] = Span(wanted.low, wanted.high, own.maker)
-            elif not own.is_settled:
-                self._spans[slot] = wanted
+            own, output_range = self[slot], self[node.outputs[0], dtype]
+            if _has_integer_scale(own.producer_op, convention) and not own.trained:
+                self._ranges[slot] = TensorRange(
+                    output_range.low, output_range.high, own.producer_op
+                )
+            elif not own.is_pinned:
+                self._ranges[slot] = output_range
 
 
 def shares_its_scale(node: Node, convention: Convention) -> bool:
@@ -135,5 +145,5 @@ def shares_its_scale(node: Node, convention: Convention) -> bool:
     return rule is ScaleRule.FROM_OUTPUT and (convention.joins_share_scale or not clamps)
 
 
-def _has_whole_scale(maker: type[Operator] | None, convention: Convention) -> bool:
-    return maker is not None and convention.scale_rule(maker) is ScaleRule.WHOLE
+def _has_integer_scale(producer_op: type[Operator] | None, convention: Convention) -> bool:
+    return producer_op is not None and convention.scale_rule(producer_op) is ScaleRule.WHOLE

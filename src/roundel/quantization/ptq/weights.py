@@ -1,4 +1,4 @@
-"""The weights and biases of convolutions and FULLY_CONNECTED."""
+"""Quantizes the weights and biases of convolutions and FULLY_CONNECTED."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from roundel.quantization.mixed_precision.precisions import (
     usual_precision,
 )
 from roundel.quantization.node_traits import has_hybrid_form, is_weighted
-from roundel.quantization.ptq.constants import Constants, fitting_scales
+from roundel.quantization.ptq.constants import QuantizedConstants, overflow_safe_scales
 from roundel.quantization.ptq.conventions import TFLITE, convention_for
 from roundel.quantization.ptq.plan import weights_obstacle
 from roundel.quantization.ptq.qparams import QParams, extremes
@@ -35,7 +35,7 @@ class Adjustment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class WeightedLayer:
-    """A float layer, with the grid that its weights get."""
+    """A float layer, with the quantization parameters that its weights get."""
 
     node: Node
     #: The input and the output as the quantized layer has them.
@@ -56,7 +56,7 @@ class WeightedLayer:
 
     @property
     def axis(self) -> int:
-        """That of the output channels."""
+        """The weights' axis of output channels."""
         axis = declaration_of(self.node).weight_channel_axis
         assert axis is not None
         return axis
@@ -76,32 +76,39 @@ class WeightedLayer:
         least = np.array([convention.least_scale[dtype]])
         if self.x.dtype is not DType.FLOAT32:
             rows = np.moveaxis(self.weights, self.axis, 0)
-            fitting = fitting_scales(rows, self.bias, self.x, self.output.scale)
-            least = np.maximum(least, fitting.max(initial=0) if axis is None else fitting)
+            safe_scales = overflow_safe_scales(rows, self.bias, self.x, self.output.scale)
+            least = np.maximum(least, safe_scales.max(initial=0) if axis is None else safe_scales)
         fit = QParams.asymmetric if dtype is DType.UINT8 else QParams.symmetric
         qparams = replace(fit(dtype, *extremes(self.weights, axis), least), axis=axis or 0)
-        return self._earlier_grid(qparams, least) or qparams
+        return self._existing_qparams(qparams, least) or qparams
 
-    def _earlier_grid(self, fresh: QParams, least: Array) -> QParams | None:
-        """That which the weights carry and lie on, widened where the bias needs it."""
-        kept = self.source.quantization
-        if not kept or not kept.scales.shape == kept.zero_points.shape == fresh.scales.shape:
+    def _existing_qparams(self, fresh: QParams, least: Array) -> QParams | None:
+        """Returns the qparams that already rounded weights carry, widened if the bias needs it."""
+        existing = self.source.quantization
+        if (
+            not existing
+            or not existing.scales.shape == existing.zero_points.shape == fresh.scales.shape
+        ):
             return None
-        if not (np.isfinite(kept.scales) & (kept.scales >= np.finfo(np.float32).tiny)).all():
+        if not (
+            np.isfinite(existing.scales) & (existing.scales >= np.finfo(np.float32).tiny)
+        ).all():
             return None
         is_signed = fresh.dtype is not DType.UINT8
-        zero_points = fresh.zero_points if is_signed else kept.zero_points.clip(*fresh.limits)
-        qparams = replace(fresh, scales=kept.scales, zero_points=zero_points)
+        zero_points = fresh.zero_points if is_signed else existing.zero_points.clip(*fresh.limits)
+        qparams = replace(fresh, scales=existing.scales, zero_points=zero_points)
         if not np.allclose(
             qparams.real(qparams.round(self.weights)), self.weights, rtol=1e-5, atol=0
         ):
             return None
-        return replace(qparams, scales=np.maximum(kept.scales, least.astype(np.float32)))
+        return replace(qparams, scales=np.maximum(existing.scales, least.astype(np.float32)))
 
-    def quantized(self, adjustment: Adjustment, constants: Constants) -> Node:
+    def quantized(self, adjustment: Adjustment, constants: QuantizedConstants) -> Node:
         weights, bias = self.weights, self.bias
-        for given, own in zip(adjustment, (weights, bias), strict=True):
-            if given is not None and (given.shape != own.shape or not np.isfinite(given).all()):
+        for replacement, own in zip(adjustment, (weights, bias), strict=True):
+            if replacement is not None and (
+                replacement.shape != own.shape or not np.isfinite(replacement).all()
+            ):
                 raise OptionError(f"{self.node}: an adjustment is not finite, or of another shape")
         if adjustment.weights is None:
             stored = constants.quantize(self.source, self.qparams)
@@ -127,7 +134,7 @@ class WeightedLayer:
 
 
 def hybrid_layers(model: Model, scheme: Scheme) -> Iterator[tuple[Node, WeightedLayer | str]]:
-    """Each layer whose weights alone are to be quantized, or the reason that they cannot be."""
+    """Yields each layer whose weights alone are to be quantized, or why they cannot be."""
     named = named_layers(model, scheme)
     for node in (node for graph in model.graphs for node in graph.nodes):
         precision = named.get(node, usual_precision(scheme))
@@ -142,9 +149,9 @@ def hybrid_layers(model: Model, scheme: Scheme) -> Iterator[tuple[Node, Weighted
 
 
 def quantize_dequantize_weights(model: Model, scheme: Scheme) -> Model:
-    """The float model with its weights rounded. They carry the parameters that they will have."""
+    """Returns the float model with fake-quantized weights, which carry their qparams."""
     model = to_float(model)
-    constants, changed = Constants(model, save_min_max=True), {}
+    constants, changed = QuantizedConstants(model, save_min_max=True), {}
     for node, layer in hybrid_layers(model, scheme):
         if isinstance(layer, WeightedLayer):
             rounded = constants.quantize(layer.source, layer.qparams, as_float=True)

@@ -8,7 +8,7 @@ from roundel.errors import OptionError
 from roundel.ir import DType
 from roundel.ops.nn.bcq import WORD_BITS
 from roundel.options import one_of, real_number
-from roundel.quantization.options import Options
+from roundel.quantization.options import QuantizeOptions
 from roundel.quantization.scheme import FULL, WEIGHTS_ONLY
 
 BLOCK_TYPES = {"q4_0": DType.GGML_Q4_0, "q8_0": DType.GGML_Q8_0}
@@ -32,7 +32,7 @@ class WeightOnlyRequest:
     def of(
         cls,
         to: str | None,
-        options: Options,
+        options: QuantizeOptions,
         others: Mapping[str, object],
         *,
         bits: float | None = None,
@@ -80,8 +80,8 @@ class WeightOnlyRequest:
         return DType.GGML_Q8_0 if is_head else BLOCK_TYPES[self.to]
 
 
-def _refuse_others(kind: str, options: Options, others: Mapping[str, object]) -> None:
-    defaults = vars(Options())
+def _refuse_others(kind: str, options: QuantizeOptions, others: Mapping[str, object]) -> None:
+    defaults = vars(QuantizeOptions())
     unread = vars(replace(options, optimize=None, compensate=None))
     changed = [name for name, value in unread.items() if value != defaults[name]]
     for name in (*changed, *(name for name, value in others.items() if value is not None)):
