@@ -1,4 +1,4 @@
-"""How class folders are numbered, and when Roundel asks."""
+"""How class folders are numbered, and when Roundel refuses to guess."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Images keep their levels, whatever their depth, transparency or suffix."""
+"""Images keep their pixel values, whatever their depth, transparency or suffix."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import pytest
 
 from roundel.data import Data, open_data
 from roundel.errors import FileError, InputError
-from tests.data.test_sources import port
+from tests.support.described import port
 from tests.support.tools import package
 
 RAMP = np.arange(48).reshape(6, 8)
@@ -77,7 +77,7 @@ def test_tiffs_of_many_bands():
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_deep_image_is_turned_as_a_plain_one_is(pillow, orientation):
+def test_a_16_bit_image_follows_its_exif_orientation(pillow, orientation):
     exif = pillow.Exif()
     exif[274] = orientation
     pillow.fromarray(np.uint8(RAMP)).save("a.png", exif=exif)

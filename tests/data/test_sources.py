@@ -1,4 +1,4 @@
-"""Data in each form that users keep it, and what is said when it does not suit the model."""
+"""Data in each form that users keep it, and the errors when it does not suit the model."""
 
 import itertools
 import tracemalloc
@@ -7,22 +7,16 @@ import zipfile
 import numpy as np
 import pytest
 
-from roundel.compiler.program import Port
 from roundel.data import Data, open_data
 from roundel.data.hdf5 import pack_list
 from roundel.errors import FileError, InputError, OptionError, RoundelError
 from roundel.formats.arrays import read_arrays
-from roundel.ir import DType, Symbol
+from tests.support.described import BATCH, LENGTH, port
 from tests.support.packages import write_zip
 from tests.support.tools import package
 
-BATCH, LENGTH = Symbol("batch").dim, Symbol("length").dim
 X = np.arange(30, dtype=np.float32).reshape(5, 2, 3)
 IDS = np.arange(20, dtype=np.int32).reshape(5, 4)
-
-
-def port(*shape, dtype="float32", scale=None, zero_point=0, name="input"):
-    return Port(name, DType(dtype), shape, scale, zero_point)
 
 
 ONE = [port(1, 2, 3)]
@@ -35,7 +29,7 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 
 def read(source, ports=ONE, **options):
-    """A stack for each input. Every source must give the same twice, and then know its length."""
+    """Returns a stack for each input, and checks that a second pass and the count agree."""
     dataset = open_data(Data(source, **options), ports)
     samples, again = list(dataset), list(dataset)
     np.testing.assert_equal(samples, again)
@@ -123,7 +117,7 @@ def test_inputs_of_one_shape_are_not_guessed_from_their_order():
         ((), (3,), [()] * 3),
     ],
 )
-def test_how_a_stack_is_cut(wanted, given, samples):
+def test_how_a_stack_is_split(wanted, given, samples):
     stack = np.arange(np.prod(given), dtype=np.float32).reshape(given)
     arrays = [sample.arrays[0] for sample in open_data(stack, [port(*wanted)])]
     assert [array.shape for array in arrays] == samples
@@ -238,7 +232,7 @@ def test_an_iterator_is_read_only_as_far_as_needed():
     assert [s.name for s in dataset.first(10).spread(3)] == ["sample 0", "sample 4", "sample 6"]
 
 
-def test_a_spread_meets_classes_that_take_turns():
+def test_a_spread_covers_interleaved_classes():
     dataset = open_data([np.full((2, 3), float(n % 2)) for n in range(64)], ONE)
     assert sum(sample.arrays[0].max() for sample in dataset.spread(32)) == 16
 

@@ -241,7 +241,7 @@ def test_models_that_cannot_be_compared(other, message):
         compare(chain(), other, X)
 
 
-def test_a_tap_starts_each_sample_from_fresh_state():
+def test_a_probe_starts_each_sample_from_fresh_state():
     model = accumulator()
     tap = ActivationProbe(model, activations(model.main))
     for _ in range(2):
@@ -249,7 +249,7 @@ def test_a_tap_starts_each_sample_from_fresh_state():
         assert np.array(values).tolist() == [[1, 2], [10, 20], [11, 22]]
 
 
-def test_loops_and_lengths_that_vary():
+def test_loops_and_dynamic_dimensions():
     def doubling(times):
         return counted(times, [X[0]], lambda s, x: [s.add("ADD", x, x)], dynamic=[0])
 
@@ -318,7 +318,7 @@ def test_inspect_lists_what_a_model_holds(command):
     assert "fused_activation_function=NONE" in command("inspect b.tflite --nodes --tensors")
 
 
-def test_a_layer_that_took_in_a_later_scale_is_no_divergence():
+def test_a_layer_with_a_later_scale_folded_in_is_no_divergence():
     def attention_like(weight_scale, later_scale, name):
         s = Sketch(dtype=F32)
         x = s.input(F32, [1, 16], name="x")

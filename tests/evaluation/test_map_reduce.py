@@ -1,10 +1,7 @@
 """Jobs over chunks of samples, on each kind of executor."""
 
 import operator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
-from multiprocessing import get_context
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,35 +12,7 @@ from roundel.evaluation.comparison import compare
 from roundel.evaluation.map_reduce import CHUNKS_IN_FLIGHT, map_chunks, map_merge
 from roundel.ir import DType
 from roundel.ops.core.builder import GraphBuilder
-from tests.support.tools import package
-
-
-@contextmanager
-def dask():
-    distributed = package("distributed")
-    local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
-    # Without a port of its own, the scheduler would serve HTTP on every interface.
-    local["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with (
-        distributed.LocalCluster(
-            n_workers=1, threads_per_worker=2, processes=False, **local
-        ) as cluster,
-        distributed.Client(cluster) as client,
-    ):
-        yield client.get_executor()
-
-
-EXECUTORS = {
-    "threads": partial(ThreadPoolExecutor, 3),
-    "processes": partial(ProcessPoolExecutor, 1, get_context("spawn")),
-    "dask": dask,
-}
-
-
-@pytest.fixture(scope="module", params=EXECUTORS)
-def executor(request):
-    with EXECUTORS[request.param]() as opened:
-        yield opened
+from tests.support.executors import executor  # noqa: F401
 
 
 def numbered(count):
@@ -60,7 +29,7 @@ def look_up(table):
     return builder.model(builder.add("TANH", rows))
 
 
-def test_a_comparison_does_not_depend_on_the_executor(executor, rng):
+def test_a_comparison_does_not_depend_on_the_executor(executor, rng):  # noqa: F811
     table = rng.normal(size=(9, 4)).astype(np.float32)
     models, ids = (look_up(table), look_up(table.round(1))), rng.integers(0, 9, (70, 2))
     inline = compare(*models, ids).to_json()
@@ -91,7 +60,7 @@ def test_few_chunks_are_in_flight():
 
 
 @pytest.mark.parametrize("executor", ["processes"], indirect=True)
-def test_a_job_is_not_sent_with_every_chunk(executor, monkeypatch):
+def test_a_job_is_not_sent_with_every_chunk(executor, monkeypatch):  # noqa: F811
     sent, submit = [], executor.submit
 
     def watched(work, task):

@@ -81,7 +81,7 @@ class Page:
         return marked[0] if marked else None
 
     def shows(self, selector):
-        """Whether it is what lies at its own middle, and so is in view."""
+        """Whether the element is the topmost one at its own centre, and so is visible."""
         script = """const e = document.querySelector(arguments[0]), r = e.getBoundingClientRect();
             return e.contains(document.elementFromPoint(r.x + r.width / 2, r.y + r.height / 2))"""
         return self.driver.execute_script(script, selector)

@@ -96,7 +96,7 @@ def test_a_compiler_for_another_cpu_is_refused(cli):
 
 @whole_matrix
 def test_zig_also_builds_for_this_machine(cli):
-    """It first builds a C library, which takes long."""
+    """Zig first builds its C library, which is slow."""
     report = cli("export model.tflite -o out --target host --compiler zig --verify --shared --json")
     assert (report.json["exact"], report.json["compiler"]) == (True, "zig")
 

@@ -40,7 +40,7 @@ def stored_job(path, target):
 
 
 def problems(jobs, way):
-    """By name. A batch that does not build or run is halved until the culprits are alone."""
+    """Returns the failures by name. A batch that does not build or run is bisected."""
     try:
         results = verify(rig_for(*way), jobs)
     except VerificationError as error:

@@ -17,7 +17,16 @@ from roundel.firmware.verify.compare import verify
 from roundel.firmware.verify.toolchains import native_toolchain
 from roundel.ir import DType, Model, Quantization, Tensor
 from tests.support.engines import interpret
-from tests.support.firmware import WARNINGS, assert_exports_agree, jobs_for, patched, rig_for
+from tests.support.firmware import (
+    WARNINGS,
+    assert_exports_agree,
+    dense,
+    jobs_for,
+    look_up,
+    patched,
+    rig_for,
+    rounding,
+)
 from tests.support.graphs import accumulator, choice, counted
 from tests.support.networks import small_classifier
 from tests.support.sketch import F32, I8, Case, Sketch
@@ -41,11 +50,6 @@ INTEGER_HELPERS = re.compile(
 )
 
 
-def dense(dtype=I8, seed=0):
-    sketch = Sketch(seed, dtype)
-    return sketch.case(sketch.weighted("FULLY_CONNECTED", sketch.operand([1, 24]), [5, 24]))
-
-
 def pooled():
     sketch = Sketch()
     x = sketch.add("AVERAGE_POOL_2D", sketch.operand([1, 5, 5, 8]), filter_height=3, filter_width=2)
@@ -60,19 +64,6 @@ def resized(length, **options):
     return sketch.case(sketch.add("RESIZE_BILINEAR", x, size, quantization=same, **options))
 
 
-def look_up(ids=(1, 4)):
-    sketch = Sketch()
-    return sketch.case(sketch.add("GATHER", sketch.operand([5, 3]), sketch.given(np.int64(ids))))
-
-
-def rounding():
-    """A product and sum that a fused multiply-add would round differently."""
-    sketch = Sketch(dtype=F32)
-    a, b = (sketch.given(np.float32([n] * 4)) for n in (1 + 2**-12, -1 - 2**-11))
-    total = sketch.add("ADD", sketch.add("MUL", a, a), b)
-    return sketch.case(sketch.add("EQUAL", total, np.float32([0]), dtype=DType.BOOL))
-
-
 def halved():
     """Clang for Helium joins such a conversion and power of two wrongly, unless kept from it."""
     sketch = Sketch()
@@ -84,7 +75,7 @@ def halved():
 
 
 def unordered():
-    """Helium's VCMP for "less" is true of NaN, and Clang takes it to be "greater" turned round."""
+    """Helium's VCMP for "less" is true of NaN, and Clang takes it to be "greater" swapped."""
     sketch = Sketch(dtype=F32)
     x, y = (sketch.given(np.float32(row)) for row in ([np.nan, 0, 1, -1], [0, np.nan, 2, -2]))
     zero, tests = np.float32([0]), ("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
@@ -212,7 +203,7 @@ def test_bad_operands_come_back_as_the_statuses_that_the_header_explains():
     assert b"does not hold [2, 3]. */ CASE1_FAULT_0 = 16" in headers[1]
 
 
-def test_shapes_that_only_the_data_settle_are_refused_by_name():
+def test_data_dependent_shapes_are_refused_by_name():
     sketch = Sketch(dtype=F32)
     found = sketch.add("WHERE", sketch.given(np.array([True, False])), dtype=DType.INT64)
     growing = counted(3, [X], lambda s, x: [s.add("CONCATENATION", x, X, axis=0)], dynamic=[0])

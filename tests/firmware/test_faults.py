@@ -6,8 +6,7 @@ from roundel.errors import VerificationError
 from roundel.firmware.code import target_named
 from roundel.firmware.verify.boards import BOARDS
 from roundel.firmware.verify.runner import HarnessProgram, VerificationRig
-from tests.firmware.test_export import look_up
-from tests.support.firmware import patched, rig_for
+from tests.support.firmware import look_up, patched, rig_for
 from tests.support.tools import program
 
 HERE = "at 0x[0-9a-f]{8} in case0_run"

@@ -17,8 +17,7 @@ from roundel.lang import F32
 from roundel.lang.c.prelude import Prelude, double_literal
 from roundel.runtime.host import architecture
 from tests.cli.test_commands import cli
-from tests.firmware.test_export import look_up, rounding
-from tests.support.firmware import WARNINGS, jobs_for, patched, rig_for
+from tests.support.firmware import WARNINGS, jobs_for, look_up, patched, rig_for, rounding
 from tests.support.sketch import Sketch
 from tests.support.tools import program
 

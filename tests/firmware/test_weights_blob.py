@@ -16,8 +16,7 @@ from roundel.firmware.verify.compare import verify
 from roundel.firmware.verify.protocol import VerificationJob
 from roundel.firmware.verify.toolchains import native_toolchain
 from roundel.ir import Model
-from tests.firmware.test_export import dense, rounding
-from tests.support.firmware import rig_for
+from tests.support.firmware import dense, rig_for, rounding
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import program
 

@@ -71,7 +71,7 @@ def test_cached_code_follows_the_manifest_and_every_model(store):
     assert_agree(roundel.Session(changed).run(A, B), [A + B])
 
 
-def test_the_dynamic_lengths_of_different_models_stay_apart(store):
+def test_the_dynamic_dimensions_of_different_models_stay_apart(store):
     x, y = (Tensor(name, F32, (Symbol("n").dim, 2)) for name in "xy")
     double = Model((Graph((x,), (y,), (Node("ADD", (x, x), (y,)),)),))
     manifest = {"models": ["add.circle"] * 2, "pkg-outputs": ["0:0:0", "1:0:0"]}
@@ -166,7 +166,7 @@ def test_a_manifest_that_is_not_json_is_named(store, text, message):
         (binary("MUL", DType.INT8, (1, 2), Quantization.of(1, 5)), "scales or zero points"),
     ],
 )
-def test_ends_that_do_not_fit_are_named(store, model, difference):
+def test_endpoints_that_do_not_fit_are_named(store, model, difference):
     files = package_files(add=binary("ADD", DType.INT8, (1, 2), Quantization.of(1)), mul=model)
     message = f"'z' .* of 'add.circle'.* cannot feed .*'x' .* of 'mul.circle'.*their {difference}"
     with pytest.raises(roundel.ModelError, match=message):

@@ -3,11 +3,9 @@
 import warnings
 from collections import Counter
 
-import numpy as np
 import pytest
 
 import roundel
-from roundel.analysis.bench import random_inputs
 from roundel.compiler.pipeline import without_kernels
 from roundel.formats.source import ModelFile
 from roundel.ir import DType
@@ -15,39 +13,16 @@ from roundel.ops.core.linking import link
 from roundel.runtime.session import Session
 from tests.reference.test_corpus import HYBRID_TOLERANCE, is_hybrid
 from tests.support.engines import FLOAT_TOLERANCE, assert_agree, litert_reference
+from tests.support.recipes import CANNOT_RUN, inputs_for
 
 SHARES = 8
-_NEED_POSITIVE = {"SQRT", "RSQRT", "LOG", "POW", "NON_MAX_SUPPRESSION_V5"}
-#: Their activations are 4-bit or MX types, which no engine runs: they are for reading and writing.
-CANNOT_RUN = {
-    "CircleBatchMatMul_I4_000",
-    "CircleBatchMatMul_MXINT8_000",
-    "CircleBatchMatMul_U4_000",
-    "FullyConnected_I4_000",
-    "FullyConnected_I4_001",
-}
 #: LiteRT's reference kernel ends the window one channel short. Its default kernel, TensorFlow and
-#: ONE do not, so the default is the judge.
+#: ONE do not, so the default is the oracle.
 JUDGED_BY_DEFAULT_KERNELS = {"LocalResponseNormalization_000"}
 
 
-def inputs_for(model, ports):
-    operators = {node.op for graph in model.graphs for node in graph.nodes}
-    rng, arrays = np.random.default_rng(0), random_inputs(ports)
-    for number, array in enumerate(arrays):
-        if array.dtype.kind == "f" and operators.isdisjoint(_NEED_POSITIVE):
-            arrays[number] = np.asarray(rng.normal(0, 2, array.shape), array.dtype)
-        elif array.dtype.kind in "iu" and ports[number].scale is None:
-            plain = rng.integers(1, 100, array.shape) if array.itemsize < 4 else 1
-            arrays[number] = np.full(array.shape, plain, array.dtype)
-        elif array.itemsize == 1 and is_hybrid(model):
-            # TFLite's weights stop at -127, and LiteRT's kernels rely on that.
-            array[array.view(np.int8) == -128] = 0
-    return arrays
-
-
 def check(path):
-    """Returns what judged the recipe."""
+    """Checks the recipe, and returns what it was compared against."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         file = ModelFile(path)
         model = file.model

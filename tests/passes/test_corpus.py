@@ -11,10 +11,10 @@ import roundel
 from roundel.formats.source import ModelFile
 from roundel.passes.pipeline import NHWC_INTERFACE, choose
 from roundel.runtime.session import Session
-from tests.formats.test_recipe_runs import CANNOT_RUN, inputs_for
 from tests.reference.test_corpus import stored_sets
 from tests.support.engines import assert_agree, interpret, litert_reference
 from tests.support.optimizing import operators, optimized
+from tests.support.recipes import CANNOT_RUN, inputs_for
 from tests.support.rules import assert_rules_hold
 
 SHARES = 4

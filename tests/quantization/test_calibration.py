@@ -12,7 +12,7 @@ from roundel.ir import DType, Tensor
 from roundel.quantization.calibration.collect import METHODS
 from roundel.quantization.calibration.ranges import recorded_ranges
 from roundel.quantization.calibration.statistics import Histogram
-from tests.evaluation.test_map_reduce import executor  # noqa: F401
+from tests.support.executors import executor  # noqa: F401
 from tests.support.quantizing import normal, perceptron, random_layers, relative_error
 from tests.support.sketch import F32, Sketch
 

@@ -6,12 +6,13 @@ import flatbuffers
 import numpy as np
 
 import roundel
-from roundel.ir import DType, Tensor
+from roundel.compiler.program import Port
+from roundel.ir import DType, Symbol, Tensor
 from roundel.ops.core.builder import GraphBuilder
 
 
 def colour_classifier():
-    """Its three scores are the means of red, green and blue, through trainable weights."""
+    """A model whose three scores are the means of red, green and blue, through trainable weights."""
     g = GraphBuilder()
     x = g.input(DType.FLOAT32, (1, 4, 4, 3), name="image")
     means = g.add("MEAN", x, Tensor.constant("axes", np.int32([1, 2])))
@@ -60,3 +61,10 @@ def described(model, mean=None, deviation=None, labels=None, sample_rate=None):
     subgraph = table({2: vector(table(given)), 3: vector(table(output))})
     builder.Finish(table({3: vector(subgraph)}), b"M001")
     return replace(model, metadata=(("TFLITE_METADATA", bytes(builder.Output())),))
+
+
+BATCH, LENGTH = Symbol("batch").dim, Symbol("length").dim
+
+
+def port(*shape, dtype="float32", scale=None, zero_point=0, name="input"):
+    return Port(name, DType(dtype), shape, scale, zero_point)

@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 
 from roundel.firmware.code import generate, target_named
@@ -9,6 +10,8 @@ from roundel.firmware.verify.boards import BOARDS
 from roundel.firmware.verify.compare import verify
 from roundel.firmware.verify.protocol import VerificationJob
 from roundel.firmware.verify.runner import VerificationRig
+from roundel.ir import DType
+from tests.support.sketch import F32, I8, Sketch
 from tests.support.tools import package, program
 
 WARNINGS = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
@@ -61,3 +64,21 @@ def assert_exports_agree(cases, target, compiler=None, level="-O2", **options):
         assert result.exact, f"{result.difference}\n{case!r}"
         assert result.compared, f"{result.refusal}\n{case!r}"
     return results
+
+
+def dense(dtype=I8, seed=0):
+    sketch = Sketch(seed, dtype)
+    return sketch.case(sketch.weighted("FULLY_CONNECTED", sketch.operand([1, 24]), [5, 24]))
+
+
+def look_up(ids=(1, 4)):
+    sketch = Sketch()
+    return sketch.case(sketch.add("GATHER", sketch.operand([5, 3]), sketch.given(np.int64(ids))))
+
+
+def rounding():
+    """A product and sum that a fused multiply-add would round differently."""
+    sketch = Sketch(dtype=F32)
+    a, b = (sketch.given(np.float32([n] * 4)) for n in (1 + 2**-12, -1 - 2**-11))
+    total = sketch.add("ADD", sketch.add("MUL", a, a), b)
+    return sketch.case(sketch.add("EQUAL", total, np.float32([0]), dtype=DType.BOOL))

@@ -2,12 +2,16 @@
 
 import io
 
+import numpy as np
+
+from roundel.analysis.bench import random_inputs
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.reader import read_model
 from roundel.formats.flatbuffer.writer import serialize
 from roundel.formats.recipe.grammar import parse_recipe
 from roundel.formats.recipe.reader import build_model
 from roundel.formats.recipe.writer import write_recipe
+from tests.reference.test_corpus import is_hybrid
 
 DENSE = """\
 # y = relu(x @ w.T)
@@ -45,3 +49,29 @@ def through_circle(model):
 
 def assert_lossless(model):
     assert as_circle(built(written(model, weights=True))) == as_circle(model)
+
+
+_NEED_POSITIVE = {"SQRT", "RSQRT", "LOG", "POW", "NON_MAX_SUPPRESSION_V5"}
+#: Their activations are 4-bit or MX types, which no engine runs: they are for reading and writing.
+CANNOT_RUN = {
+    "CircleBatchMatMul_I4_000",
+    "CircleBatchMatMul_MXINT8_000",
+    "CircleBatchMatMul_U4_000",
+    "FullyConnected_I4_000",
+    "FullyConnected_I4_001",
+}
+
+
+def inputs_for(model, ports):
+    operators = {node.op for graph in model.graphs for node in graph.nodes}
+    rng, arrays = np.random.default_rng(0), random_inputs(ports)
+    for number, array in enumerate(arrays):
+        if array.dtype.kind == "f" and operators.isdisjoint(_NEED_POSITIVE):
+            arrays[number] = np.asarray(rng.normal(0, 2, array.shape), array.dtype)
+        elif array.dtype.kind in "iu" and ports[number].scale is None:
+            plain = rng.integers(1, 100, array.shape) if array.itemsize < 4 else 1
+            arrays[number] = np.full(array.shape, plain, array.dtype)
+        elif array.itemsize == 1 and is_hybrid(model):
+            # TFLite's weights stop at -127, and LiteRT's kernels rely on that.
+            array[array.view(np.int8) == -128] = 0
+    return arrays

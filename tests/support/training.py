@@ -21,7 +21,7 @@ def dense(s, x, units, name, activation=0):
 
 
 def perceptron(ending="SOFTMAX", rows=1, between=None):
-    """From 4 features to 3 results."""
+    """A model from 4 features to 3 results."""
     s = Sketch(0, F32)
     x = dense(s, s.input(F32, [rows, 4], name="features"), 5, "hidden", 1)
     x = dense(s, between(s, x) if between else x, 3, "head")
@@ -29,7 +29,7 @@ def perceptron(ending="SOFTMAX", rows=1, between=None):
 
 
 def convolutional():
-    """Of operators that onert trains too, with a batch of 1 written into a RESHAPE."""
+    """A model of operators that onert trains too, with a batch of 1 written into a RESHAPE."""
     s = Sketch(1, F32)
     x = s.weighted("CONV_2D", s.input(F32, [1, 8, 8, 2]), [6, 3, 3, 2], fused_activation_function=1)
     x = s.add("ADD", s.weighted("DEPTHWISE_CONV_2D", x, [1, 3, 3, 6]), x)

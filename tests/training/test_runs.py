@@ -1,4 +1,4 @@
-"""Training that is broken off, that goes wrong, or that runs elsewhere: on a board, or as onert."""
+"""Training that is interrupted or diverges, and training on a board or through onert's API."""
 
 import json
 import subprocess

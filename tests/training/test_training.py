@@ -252,7 +252,7 @@ def test_ranges_that_were_recorded_for_the_old_weights_are_dropped():
     assert not recorded_ranges(ir_of(train(roundel.Model(calibrated), X, CLASSES).model))
 
 
-def test_class_numbers_become_rows_only_a_batch_at_a_time():
+def test_class_numbers_become_one_hot_only_a_batch_at_a_time():
     network = Network(ir_of(perceptron()), None)
     examples = for_losses(read_examples(network, X, CLASSES), network, Settings(loss=MSE))
     assert examples.groups[0].targets[0].shape == (10,)
@@ -405,7 +405,7 @@ def exported_models():
 
 @pytest.mark.parametrize("file", exported_models())
 def test_an_exported_model_trains(corpus, file):
-    """To give its own outputs, each moved along by one place."""
+    """The targets are the model's own outputs, rotated by one position."""
     path, engine = corpus / "exported" / file, "native" if IS_THOROUGH else "reference"
     name, model, stored = path.stem, roundel.load(path), np.load(path.with_suffix(".npz"))
     sets = (0, 0) if name == "dynamic_seq" else (0, 1)
