@@ -34,9 +34,9 @@ from roundel.ops.core.linking import link
 from roundel.runtime.host import choose_target
 from roundel.runtime.profile import time_steps
 from roundel.training.network import Network
-from roundel.training.parameters import Weights, with_parameters
+from roundel.training.parameters import ModelWeights, with_parameters
 from roundel.training.settings import CATEGORICAL, Settings
-from roundel.training.step import Step
+from roundel.training.step import StepBuilder
 from roundel.training.trainer import Trainer
 
 RATES = {"sgd": 0.01, "adam": 0.0001}
@@ -135,7 +135,7 @@ def untrained(model: Model) -> Model:
     of zero sends a run another way, and onert and PyTorch part from each other too.
     """
     generator, drawn = np.random.default_rng(0), {}
-    for parameter in Weights(model).chosen(None):
+    for parameter in ModelWeights(model).chosen(None):
         shape = parameter.value.shape
         spread = prod(shape[1:]) ** -0.5 if shape[1:] else 0
         value = generator.normal(0, spread, shape).astype(np.float32)
@@ -190,7 +190,7 @@ def compare(name: str, model: Model, settings: Settings, python: str, seconds: f
 
 
 def profile(name: str, model: Model, settings: Settings) -> None:
-    step = Step(
+    step = StepBuilder(
         Network(model, None), settings, (model.main.inputs[0].static_shape,), weighted=False
     )
     graph = infer(link(step.training())).graph

@@ -42,7 +42,7 @@ def test_a_residual_network_is_straight():
 
 
 def test_the_longest_edges_give_way_when_there_are_too_many(monkeypatch):
-    monkeypatch.setattr(layout, "_MOST_TRUNK_PLACES", 10)
+    monkeypatch.setattr(layout, "_MAX_TRUNK_SLOTS", 10)
     chain = [[], *([n] for n in range(19))]
     assert [box for box, t in enumerate(lay_out([*chain, range(20)]).trunks) if t] == [
         15,

@@ -12,7 +12,7 @@ from roundel.ops.core.builder import GraphBuilder
 
 
 def colour_classifier():
-    """A model whose three scores are the means of red, green and blue, through trainable weights."""
+    """A model that scores the means of red, green and blue, through trainable weights."""
     g = GraphBuilder()
     x = g.input(DType.FLOAT32, (1, 4, 4, 3), name="image")
     means = g.add("MEAN", x, Tensor.constant("axes", np.int32([1, 2])))

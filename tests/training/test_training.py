@@ -21,8 +21,8 @@ from roundel.quantization.calibration.ranges import recorded_ranges, with_record
 from roundel.training.network import Network
 from roundel.training.reading import read_examples
 from roundel.training.settings import MSE, Settings
-from roundel.training.step import Step
-from roundel.training.targets import for_losses
+from roundel.training.step import StepBuilder
+from roundel.training.targets import prepare_targets
 from tests.support.cases.common import seeds
 from tests.support.derivatives import Draws, gradient_graph
 from tests.support.engines import assert_agree, assert_native_agrees, litert_reference, next_target
@@ -254,7 +254,7 @@ def test_ranges_that_were_recorded_for_the_old_weights_are_dropped():
 
 def test_class_numbers_become_one_hot_only_a_batch_at_a_time():
     network = Network(ir_of(perceptron()), None)
-    examples = for_losses(read_examples(network, X, CLASSES), network, Settings(loss=MSE))
+    examples = prepare_targets(read_examples(network, X, CLASSES), network, Settings(loss=MSE))
     assert examples.groups[0].targets[0].shape == (10,)
     np.testing.assert_array_equal(examples.batches(4)[0].read()[1][0], ONE_HOT[:4], strict=True)
 
@@ -381,7 +381,7 @@ def test_compiled_filter_gradients_equal_the_references(op, seed):
 
 def test_a_step_is_an_ordinary_model(tmp_path):
     network = Network(ir_of(convolutional()), None)
-    step = Step(network, Settings(batch_size=2, loss=MSE), ((1, 8, 8, 2),), weighted=False)
+    step = StepBuilder(network, Settings(batch_size=2, loss=MSE), ((1, 8, 8, 2),), weighted=False)
     roundel.Model(step.standalone()).save(tmp_path / "step.circle")
     model = ir_of(tmp_path / "step.circle")
     assert infer(link(model)).is_complete

@@ -11,12 +11,12 @@ from roundel.errors import OptionError, located
 from roundel.files import PathLike
 from roundel.options import real_number, whole_number
 from roundel.training.examples import Examples
-from roundel.training.fitting import Progress, Run
+from roundel.training.fitting import Progress, TrainingLoop
 from roundel.training.metrics import ACCURACY, METRICS
 from roundel.training.network import Network
 from roundel.training.reading import read_examples
 from roundel.training.settings import CROSS_ENTROPIES, Settings, choice
-from roundel.training.targets import for_losses, suited_to
+from roundel.training.targets import infer_objectives, prepare_targets
 from roundel.training.trainer import Trainer
 
 
@@ -72,8 +72,8 @@ def train(
     network = Network(original, settings.layers)
     data = data if isinstance(data, Data) else Data(data)
     examples = read_examples(network, data, targets)
-    settings = suited_to(examples, network, settings)
-    examples = for_losses(examples, network, settings)
+    settings = infer_objectives(examples, network, settings)
+    examples = prepare_targets(examples, network, settings)
     held_out: Examples | None = None
     if isinstance(validation, Real):
         if share := real_number("the share for validation", validation, 0, 1, below=True):
@@ -81,13 +81,13 @@ def train(
     elif validation is not None:
         with located("validation"):
             validation = as_validation(validation, data)
-            held_out = for_losses(read_examples(network, validation), network, settings)
+            held_out = prepare_targets(read_examples(network, validation), network, settings)
     if metrics is None and set(settings.losses(len(network.outputs))) & set(CROSS_ENTROPIES):
         names = [ACCURACY]
     trainer = Trainer(network, settings, threads=threads, engine=engine)
-    run = Run(trainer, examples, held_out, names)
+    loop = TrainingLoop(trainer, examples, held_out, names)
     if checkpoint is not None:
-        run.keep_checkpoints(as_path(checkpoint, "the path of a checkpoint"), checkpoint_every)
-    run.finish(progress)
+        loop.keep_checkpoints(as_path(checkpoint, "the path of a checkpoint"), checkpoint_every)
+    loop.run(progress)
     settled = asdict(settings) | {"layers": trainer.trained}
-    return Training(Model(trainer.model()), run.position.history, settled)
+    return Training(Model(trainer.model()), loop.position.history, settled)

@@ -143,9 +143,9 @@ def train(
 
 def _show_layers(model: Path, as_json: bool) -> None:
     from roundel.api.model import ir_of
-    from roundel.training.parameters import Weights
+    from roundel.training.parameters import ModelWeights
 
-    layers = Weights(ir_of(model)).layers
+    layers = ModelWeights(ir_of(model)).layers
     reports: list[dict[str, Any]] = [
         {
             "name": layer.name,

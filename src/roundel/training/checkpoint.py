@@ -1,4 +1,4 @@
-"""Checkpoints: all that a run needs to go on. `docs/training.md` describes the format."""
+"""Saves and loads checkpoints, from which a run resumes. docs/training.md has the format."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from roundel.errors import FileError, OptionError
 from roundel.files import PathLike, reading, replacing
 from roundel.formats.arrays import read_arrays
 from roundel.ir import Array, Model
-from roundel.training.variables import Key
+from roundel.training.variables import VariableKey
 
 FORMAT, VERSION = "roundel-checkpoint", 1
 _HEADER = "header"
@@ -23,7 +23,7 @@ _NOT_SHOWN = {"model": "is not the same", "data": "is not the same", "layers": "
 
 
 def model_digest(model: Model) -> str:
-    """Of the operators, constants and scales. Frozen layers count: the others learn from them."""
+    """Hashes the operators, constants and scales, including those of frozen layers."""
     digest = blake3()
     for node in (node for graph in model.graphs for node in graph.nodes):
         digest.update(node.kind.encode(errors="replace"))
@@ -36,7 +36,7 @@ def model_digest(model: Model) -> str:
 
 
 @dataclass
-class Position:
+class RunPosition:
     """How far a run has come."""
 
     #: The measures of each finished epoch.
@@ -49,10 +49,10 @@ class Position:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    #: What a run must have in common with this one to go on from it.
+    #: What a run must have in common with this one to resume from it.
     identity: Mapping[str, Any]
-    position: Position
-    variables: Mapping[Key, Array]
+    position: RunPosition
+    variables: Mapping[VariableKey, Array]
 
     def save(self, path: PathLike) -> None:
         header = {
@@ -66,7 +66,7 @@ class Checkpoint:
         arrays[_HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
         with replacing(path) as file:
             np.savez(file, **arrays)
-            # Or a loss of power could leave the new name on a file that was never written.
+            # Without a sync, a loss of power could leave the new name on an unwritten file.
             file.flush()
             os.fsync(file.fileno())
 
@@ -90,7 +90,7 @@ class Checkpoint:
                     f"and this release reads version {VERSION}",
                     remedy="upgrade Roundel",
                 )
-            position = Position(
+            position = RunPosition(
                 [{name: float(v) for name, v in epoch.items()} for epoch in header["history"]],
                 int(header["step"]),
                 {name: [float(a), float(b)] for name, (a, b) in header["totals"].items()},
@@ -110,14 +110,16 @@ class Checkpoint:
         ) as error:
             raise FileError(f"{path} is not a checkpoint of Roundel's", remedy=remedy) from error
 
-    def expect_same(self, identity: Mapping[str, Any], variables: Mapping[Key, Array]) -> None:
+    def expect_same(
+        self, identity: Mapping[str, Any], variables: Mapping[VariableKey, Array]
+    ) -> None:
         remedy = "run it as it was run then, or name another checkpoint"
         for name, now in identity.items():
             if (then := self.identity.get(name)) != now:
                 change = _NOT_SHOWN.get(name, f"was {then}, not {now}")
                 raise OptionError(f"it is from a run whose {name} {change}", remedy=remedy)
-        mine, theirs = (
+        saved, current = (
             {k: (v.shape, v.dtype) for k, v in side.items()} for side in (self.variables, variables)
         )
-        if mine != theirs:
+        if saved != current:
             raise OptionError("its variables are not those of this run", remedy=remedy)

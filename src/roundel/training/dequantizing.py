@@ -1,4 +1,7 @@
-"""Quantized operators that a gradient must pass, done in floats: clamped, but not rounded."""
+"""Rewrites quantized operators in floats, clamped but not rounded, so gradients can pass.
+
+This is the straight-through estimator.
+"""
 
 from dataclasses import replace
 
@@ -13,13 +16,13 @@ from roundel.ops.tensor.base import DataMovement
 
 
 def is_quantized(node: Node) -> bool:
-    """As the file has it. A hybrid layer is not: its derivative sees to its weights."""
+    """Whether the node has quantized activations. A hybrid layer's VJP handles its own weights."""
     computed = (tensor for tensor in node.operands if tensor.data is None)
     return not node.subgraphs and any(map(has_scale, (*computed, *node.outputs)))
 
 
 def in_floats(node: Node, tape: GraphBuilder) -> Node:
-    """Some of its operands are floats already. The others are converted on the tape."""
+    """Returns the node in floats, and dequantizes any operands that are not floats already."""
     operands = {tensor: _real(tensor, tape) for tensor in node.operands}
     outputs = {
         t: replace(t, dtype=DType.FLOAT32, quantization=None) for t in node.outputs if has_scale(t)
@@ -29,8 +32,11 @@ def in_floats(node: Node, tape: GraphBuilder) -> Node:
     return replace(real, op="CAST", options=None) if converts else replace(real, intermediates=())
 
 
-def within_range(node: Node, declared: Tensor, result: Tensor, tape: GraphBuilder) -> Tensor:
-    """Converters leave out a RELU that the range implies. The loss needs probabilities whole."""
+def clamp_to_range(node: Node, declared: Tensor, result: Tensor, tape: GraphBuilder) -> Tensor:
+    """Clamps a result to its quantized range, since converters drop a RELU that the range implies.
+
+    Probabilities are left unclamped, for the loss.
+    """
     if not has_scale(declared) or issubclass(
         declaration_of(node), DataMovement | Softmax | Logistic
     ):

@@ -1,4 +1,4 @@
-"""A step of training that stands alone, as an export needs it."""
+"""Builds a standalone training step, with its own initial weights, for export as C."""
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
@@ -9,17 +9,17 @@ import numpy as np
 from roundel.errors import InputError
 from roundel.formats.flatbuffer.training_metadata import stored_settings
 from roundel.ir import Array, Model
-from roundel.training.examples import Batch, Examples
+from roundel.training.examples import Examples, Minibatch
 from roundel.training.network import Network
 from roundel.training.objectives import with_objectives
 from roundel.training.reading import read_examples
 from roundel.training.settings import Settings
-from roundel.training.step import Step
-from roundel.training.targets import for_losses, suited_to
+from roundel.training.step import StepBuilder
+from roundel.training.targets import infer_objectives, prepare_targets
 from roundel.training.variables import WEIGHTS, state_key
 
-#: Of the steps that a verification takes.
-_MOST_STEPS = 20
+#: How many steps a verification takes on the user's data.
+_VERIFIED_STEPS = 20
 
 
 class DeviceStep(NamedTuple):
@@ -40,16 +40,16 @@ class DeviceStep(NamedTuple):
         )
 
     def with_rates(self, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
-        """Random inputs, made into steps that learn but for the last, which predicts."""
+        """Sets the learning rate in random inputs, so that all steps but the last learn."""
         rates = [*[self.settings.learning_rate] * (len(samples) - 1), 0]
         pairs = zip(samples, rates, strict=True)
         return [[*sample[:-1], np.array(rate, np.float32)] for sample, rate in pairs]
 
 
-def device_step(model: Model, given: Mapping[str, Any], data: object = None) -> DeviceStep:
-    """RAM is scarce on a device, so a batch is one sample unless something says otherwise."""
-    batch = given.get("batch_size") or stored_settings(model).get("batch_size", 1)
-    settings = Settings.of(model, {**given, "batch_size": batch})
+def device_step(model: Model, options: Mapping[str, Any], data: object = None) -> DeviceStep:
+    """Builds the step. RAM is scarce on a device, so the batch size defaults to 1."""
+    batch = options.get("batch_size") or stored_settings(model).get("batch_size", 1)
+    settings = Settings.of(model, {**options, "batch_size": batch})
     network = Network(model, settings.layers)
     shapes, samples = tuple(tensor.static_shape for tensor in network.inputs), []
     if data is None:
@@ -57,23 +57,23 @@ def device_step(model: Model, given: Mapping[str, Any], data: object = None) -> 
     else:
         examples = read_examples(network, data)
         shapes = examples.groups[0].shapes
-        settings = suited_to(examples, network, settings)
-        samples = _steps(for_losses(examples, network, settings), settings)
-    step = Step(network, settings, shapes, weighted=False)
-    standalone, kept = step.standalone(), step.variables.shapes
+        settings = infer_objectives(examples, network, settings)
+        samples = _step_inputs(prepare_targets(examples, network, settings), settings)
+    step = StepBuilder(network, settings, shapes, weighted=False)
+    standalone, variable_shapes = step.standalone(), step.variables.shapes
     weights = {
-        state_key(key): f"{key[1]}, float32{list(kept[key])}"
+        state_key(key): f"{key[1]}, float32{list(variable_shapes[key])}"
         for key in ((WEIGHTS, parameter.name) for parameter in network.sources)
-        if key in kept
+        if key in variable_shapes
     }
     return DeviceStep(standalone, settings, weights, samples)
 
 
-def _steps(examples: Examples, settings: Settings) -> list[list[Array]]:
-    """The whole batches in the data's order, again from the start if they are few."""
+def _step_inputs(examples: Examples, settings: Settings) -> list[list[Array]]:
+    """Returns the inputs of the first steps: full batches in order, cycling if they are few."""
     size, rate = settings.batch_size, np.array(settings.learning_rate, np.float32)
     if len(examples.groups) > 1 or len(examples) < size:
         raise InputError(f"the data must have {size} or more samples, all of one shape")
     batches = [batch for batch in examples.batches(size) if len(batch.numbers) == size]
-    taken = map(Batch.read, islice(cycle(batches), _MOST_STEPS))
+    taken = map(Minibatch.read, islice(cycle(batches), _VERIFIED_STEPS))
     return [[*inputs, *targets, rate] for inputs, targets in taken]

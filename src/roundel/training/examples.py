@@ -1,4 +1,4 @@
-"""Samples with their targets, kept so that any of them can be read in any order."""
+"""Holds training samples and targets for random access, and shuffles them into minibatches."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ class OneHot(NamedTuple):
     classes: int
 
 
-class Group(NamedTuple):
+class ShapeGroup(NamedTuple):
     """The samples of one shape. Each array has an entry for each of them."""
 
     shapes: Shapes
@@ -31,12 +31,12 @@ class Group(NamedTuple):
     one_hot: Mapping[int, OneHot] = MappingProxyType({})
 
 
-class Batch(NamedTuple):
-    group: Group
+class Minibatch(NamedTuple):
+    group: ShapeGroup
     numbers: Array
 
     def read(self) -> tuple[list[Array], list[Array]]:
-        """The inputs and the targets."""
+        """Returns the inputs and the targets."""
         group, numbers = self
         inputs, targets = (
             [array.take(numbers, 0) for array in side] for side in (group.inputs, group.targets)
@@ -49,26 +49,26 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    groups: Sequence[Group]
+    groups: Sequence[ShapeGroup]
     #: For each group, the numbers of the samples that are in use.
     members: Sequence[Array]
 
     def __len__(self) -> int:
         return sum(map(len, self.members))
 
-    def batches(self, size: int, seed: Sequence[int] | None = None) -> list[Batch]:
-        """Shuffled, if there is a seed. The last of each group may be short."""
+    def batches(self, size: int, seed: Sequence[int] | None = None) -> list[Minibatch]:
+        """Returns the minibatches, shuffled if there is a seed. A group's last may be short."""
         # Unlike a Generator, this gives the same numbers in every release of NumPy.
         random = np.random.RandomState(seed or 0)
         batches = []
         for group, numbers in zip(self.groups, self.members, strict=True):
             order = random.permutation(numbers) if seed else numbers
-            batches += [Batch(group, order[n : n + size]) for n in range(0, len(order), size)]
-        mixes = seed and len(self.groups) > 1
-        return [batches[n] for n in random.permutation(len(batches))] if mixes else batches
+            batches += [Minibatch(group, order[n : n + size]) for n in range(0, len(order), size)]
+        mixes_groups = seed and len(self.groups) > 1
+        return [batches[n] for n in random.permutation(len(batches))] if mixes_groups else batches
 
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
-        """The rest, and a random share."""
+        """Returns the samples to train on, and a random share that is held out."""
         count = max(round(len(self) * share), 1)
         if count >= len(self):
             raise InputError(f"validation leaves none of the {len(self)} samples to train on")

@@ -1,4 +1,4 @@
-"""A run of training: epochs of steps, with their measures, validation and checkpoints."""
+"""Runs the training loop: epochs of steps, with metrics, validation and checkpoints."""
 
 import copy
 import os
@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roundel.errors import DivergenceError, FileError, OptionError, located
-from roundel.training.checkpoint import Checkpoint, Position, model_digest
-from roundel.training.examples import Batch, Examples
-from roundel.training.metrics import measured
+from roundel.training.checkpoint import Checkpoint, RunPosition, model_digest
+from roundel.training.examples import Examples, Minibatch
+from roundel.training.metrics import measure
 from roundel.training.objectives import objectives
 from roundel.training.trainer import Trainer
 
@@ -23,7 +23,7 @@ CHECKPOINT_SECONDS = 30
 
 
 class Progress(NamedTuple):
-    """After a step. Both epochs and steps count from 1."""
+    """The progress after a step. Both epochs and steps count from 1."""
 
     epoch: int
     epochs: int
@@ -33,7 +33,7 @@ class Progress(NamedTuple):
     measures: dict[str, float]
 
 
-class Run:
+class TrainingLoop:
     def __init__(
         self,
         trainer: Trainer,
@@ -43,20 +43,20 @@ class Run:
     ) -> None:
         self._trainer, self._settings = trainer, trainer.settings
         self._examples, self._validation, self._metrics = examples, validation, metrics
-        self.position = Position()
+        self.position = RunPosition()
         shapes = examples.groups[0].shapes
         self._outputs = objectives(self._settings, trainer.network.heads(shapes))
         trainer.session(shapes, learns=True)
         self._path: str | None = None
         self._every: int | None = None
         self._identity: dict[str, Any] = {}
-        #: Not yet known to be good: that takes the loss of the step after it.
+        #: A checkpoint that is written only once the next step's loss has proved finite.
         self._pending: Checkpoint | None = None
-        self._saved: Position | None = None
+        self._saved: RunPosition | None = None
         self._saved_at = time.monotonic()
 
     def keep_checkpoints(self, path: str, every: int | None) -> None:
-        """Goes on from the file if it is there."""
+        """Saves checkpoints to `path`, and resumes from that file if it exists."""
         network, settings = self._trainer.network, asdict(self._settings)
         for free in ("epochs", "learning_rate", "schedule"):
             del settings[free]
@@ -80,7 +80,7 @@ class Run:
             self._trainer.restore(checkpoint.variables)
             self.position, self._saved = copy.deepcopy(checkpoint.position), checkpoint.position
 
-    def _expect_within_run(self, position: Position) -> None:
+    def _expect_within_run(self, position: RunPosition) -> None:
         epochs, steps = (
             self._settings.epochs,
             len(self._examples.batches(self._settings.batch_size)),
@@ -89,24 +89,25 @@ class Run:
             raise FileError(f"it is damaged: an epoch has no step {position.step}")
         if (len(position.history), position.step) > (epochs, 0):
             raise OptionError(
-                f"it is from {_place(position)}, past the {epochs} epochs that are asked for",
+                f"it is from {_describe_position(position)}, "
+                f"past the {epochs} epochs that are asked for",
                 remedy="ask for more, or name another checkpoint",
             )
 
-    def finish(self, report: Callable[[Progress], object] | None) -> None:
+    def run(self, report: Callable[[Progress], object] | None) -> None:
         settings, position = self._settings, self.position
-        batches: list[Batch] = []
+        batches: list[Minibatch] = []
         while (epoch := len(position.history)) < settings.epochs:
             seed = [settings.seed, epoch] if settings.shuffle else None
             batches = self._examples.batches(settings.batch_size, seed)
             for step in range(position.step, len(batches)):
                 rate = settings.rate_at((epoch + step / len(batches)) / settings.epochs)
-                self._take(batches[step], position.totals, rate)
-                self._commit()
+                self._run_batch(batches[step], position.totals, rate)
+                self._save_pending()
                 position.step += 1
                 measures = _averages(position.totals)
                 if is_last := position.step == len(batches):
-                    measures |= self._validated()
+                    measures |= self._validate()
                     position.history.append(measures)
                     position.step, position.totals = 0, {}
                 if self._path and (is_last or self._is_due(epoch * len(batches) + step + 1)):
@@ -116,13 +117,15 @@ class Run:
                         Progress(epoch + 1, settings.epochs, step + 1, len(batches), dict(measures))
                     )
         if batches:
-            # No step follows to show that the last one did no harm, so one is taken at no rate.
+            # No step follows to show that the last did no harm, so one runs at a rate of 0.
             last = self._checkpoint(position)
-            self._take(batches[-1], {}, 0.0)
-            self._commit()
+            self._run_batch(batches[-1], {}, 0.0)
+            self._save_pending()
             self._trainer.restore(last.variables)
 
-    def _take(self, batch: Batch, totals: dict[str, list[float]], rate: float | None) -> None:
+    def _run_batch(
+        self, batch: Minibatch, totals: dict[str, list[float]], rate: float | None
+    ) -> None:
         (group, numbers), (inputs, targets) = batch, batch.read()
         losses, outputs = self._trainer.run(group.shapes, [*inputs, *targets], rate)
         loss, count = sum(losses.tolist()), len(numbers)
@@ -131,14 +134,14 @@ class Run:
             raise self._divergence(f"the {which} is {'NaN' if isnan(loss) else 'infinite'}")
         _add(totals, "loss", loss * count if self._settings.reduction == "mean" else loss, count)
         for name in self._metrics:
-            for amount, divisor in measured(name, self._outputs, outputs, targets):
+            for amount, divisor in measure(name, self._outputs, outputs, targets):
                 _add(totals, name, amount, divisor)
 
-    def _validated(self) -> dict[str, float]:
+    def _validate(self) -> dict[str, float]:
         totals: dict[str, list[float]] = {}
         if self._validation:
             for batch in self._validation.batches(self._settings.batch_size):
-                self._take(batch, totals, None)
+                self._run_batch(batch, totals, None)
         return {f"validation_{name}": value for name, value in _averages(totals).items()}
 
     def _is_due(self, steps_taken: int) -> bool:
@@ -146,14 +149,14 @@ class Run:
             return steps_taken % self._every == 0
         return time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
 
-    def _checkpoint(self, position: Position) -> Checkpoint:
+    def _checkpoint(self, position: RunPosition) -> Checkpoint:
         variables = self._trainer.snapshot()
         for (container, name), value in variables.items():
             if not np.isfinite(value).all():
                 raise self._divergence(f"the {container} of {name!r} came to hold NaN or infinity")
         return Checkpoint(self._identity, copy.deepcopy(position), variables)
 
-    def _commit(self) -> None:
+    def _save_pending(self) -> None:
         if self._pending and self._path:
             self._pending.save(self._path)
             self._saved, self._saved_at = self._pending.position, time.monotonic()
@@ -162,13 +165,12 @@ class Run:
     def _divergence(self, problem: str) -> DivergenceError:
         remedy = "lower the learning rate, or scale the data"
         if self._saved:
-            remedy = (
-                f"{self._path} keeps the last good weights, from {_place(self._saved)}; {remedy}"
-            )
-        return DivergenceError(f"{problem} {_place(self.position)}", remedy=remedy)
+            saved = _describe_position(self._saved)
+            remedy = f"{self._path} keeps the last good weights, from {saved}; {remedy}"
+        return DivergenceError(f"{problem} {_describe_position(self.position)}", remedy=remedy)
 
 
-def _place(position: Position) -> str:
+def _describe_position(position: RunPosition) -> str:
     epochs, step = len(position.history), position.step
     if step:
         return f"after step {step} of epoch {epochs + 1}"

@@ -1,4 +1,4 @@
-"""What a model's graph says about each output: its final activation and its channel axis.
+"""Finds the final activation and the channel axis of each of a model's outputs.
 
 Both are found by forward dataflow analysis. Axes count from the end here, so that they hold with
 or without a batch axis.
@@ -33,48 +33,50 @@ class Head(NamedTuple):
     """One output of a model."""
 
     name: str
-    #: Of one sample.
+    #: The shape of one sample.
     shape: tuple[int, ...]
-    #: Of the output as the model has it, with any batch axis.
+    #: The rank of the output as the model has it, with any batch axis.
     rank: int
-    ending: ActivationKind
+    activation: ActivationKind
     #: The axis of the last softmax or of the last layer's channels, if it can be followed.
     channel_axis: int | None
     has_one_channel: bool
 
     @property
     def long_axes(self) -> list[int]:
-        """Those that could hold classes."""
+        """The axes longer than 1, which could hold classes."""
         return [axis for axis in range(-len(self.shape), 0) if self.shape[axis] > 1]
 
     @property
     def is_normalized(self) -> bool:
-        return self.ending in (ActivationKind.SOFTMAX, ActivationKind.LOG_SOFTMAX)
+        return self.activation in (ActivationKind.SOFTMAX, ActivationKind.LOG_SOFTMAX)
 
 
 def find_heads(graph: Graph, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[Head]:
-    """Takes a straight-line graph, and the name and sample shape of each of its outputs."""
-    makers = UseDef.of(graph).producers
+    """Analyzes a straight-line graph, given the name and sample shape of each output."""
+    producers = UseDef.of(graph).producers
     # Only tensors that depend on the inputs have entries.
-    endings = dict.fromkeys(graph.inputs, ActivationKind.LINEAR)
+    activations = dict.fromkeys(graph.inputs, ActivationKind.LINEAR)
     axes: dict[Tensor, int | None] = dict.fromkeys(graph.inputs)
     for node in graph.nodes:
-        if not endings.keys().isdisjoint(node.operands):
+        if not activations.keys().isdisjoint(node.operands):
             op = bind(node)
             for output in node.outputs:
-                endings[output] = _ending(op, endings, makers)
+                activations[output] = _final_activation(op, activations, producers)
                 axes[output] = _channel_axis(op, output, axes)
     heads = []
     for output, name, shape in zip(graph.outputs, names, shapes, strict=True):
         axis = axes.get(output)
         within_sample = axis if axis and -axis <= len(shape) else None
-        ending = endings.get(output, ActivationKind.LINEAR)
-        heads.append(Head(name, shape, output.rank, ending, within_sample, axis == _ONE_CHANNEL))
+        activation = activations.get(output, ActivationKind.LINEAR)
+        heads.append(
+            Head(name, shape, output.rank, activation, within_sample, axis == _ONE_CHANNEL)
+        )
     return heads
 
 
-def _ending(
-    op: Operator, endings: Mapping[Tensor, ActivationKind], makers: Mapping[Tensor, Node]
+def _final_activation(
+    op: Operator, activations: Mapping[Tensor, ActivationKind], producers: Mapping[Tensor, Node]
 ) -> ActivationKind:
     if op.activation_kind:
         return op.activation_kind
@@ -83,29 +85,34 @@ def _ending(
         return ActivationKind.TANH if is_signed else ActivationKind.RECTIFIER
     operands = op.node.operands
     sources = op.sources if isinstance(op, DataMovement) else operands
-    if isinstance(op, Sum) and (interpolated := _interpolated(op, makers)):
-        return endings.get(interpolated, ActivationKind.LINEAR)
-    found = {endings[tensor] for tensor in sources if tensor in endings} or {ActivationKind.LINEAR}
+    if isinstance(op, Sum) and (interpolated := _interpolated(op, producers)):
+        return activations.get(interpolated, ActivationKind.LINEAR)
+    found = {activations[t] for t in sources if t in activations} or {ActivationKind.LINEAR}
     if len(found) > 1:
         is_mixed = isinstance(op, Joining) and not found.isdisjoint(_NEVER_NEGATIVE)
         return ActivationKind.RECTIFIER if is_mixed else ActivationKind.LINEAR
-    (ending,) = found
+    (activation,) = found
     scalars = [t.value.item() for t in operands if t.size == 1 and t.value is not None]
-    if isinstance(op, Maximum) and ending is ActivationKind.LINEAR and scalars and scalars[0] >= 0:
+    if (
+        isinstance(op, Maximum)
+        and activation is ActivationKind.LINEAR
+        and scalars
+        and scalars[0] >= 0
+    ):
         return ActivationKind.RECTIFIER
-    if isinstance(op, Mul) and ending in _NEVER_NEGATIVE and scalars and scalars[0] > 0:
-        return ending if scalars[0] == 1 else ActivationKind.RECTIFIER
-    return ending if op.keeps_range else ActivationKind.LINEAR
+    if isinstance(op, Mul) and activation in _NEVER_NEGATIVE and scalars and scalars[0] > 0:
+        return activation if scalars[0] == 1 else ActivationKind.RECTIFIER
+    return activation if op.keeps_range else ActivationKind.LINEAR
 
 
-def _interpolated(op: Sum, makers: Mapping[Tensor, Node]) -> Tensor | None:
-    """The gathered taps, if the sum ends a resize that is spelled as GATHER, MUL and SUM."""
+def _interpolated(op: Sum, producers: Mapping[Tensor, Node]) -> Tensor | None:
+    """Returns the gathered taps, if the sum ends a resize decomposed into GATHER, MUL and SUM."""
     tensor = op.x
     for kind in (SelectV2, Mul):
-        if tensor in makers and makers[tensor].op == kind.name:
-            computed = [t for t in makers[tensor].operands if t in makers]
+        if tensor in producers and producers[tensor].op == kind.name:
+            computed = [t for t in producers[tensor].operands if t in producers]
             tensor = computed[0] if len(computed) == 1 else tensor
-    is_gathered = tensor in makers and makers[tensor].op == Gather.name
+    is_gathered = tensor in producers and producers[tensor].op == Gather.name
     return tensor if is_gathered and tensor is not op.x else None
 
 
@@ -125,7 +132,7 @@ def _channel_axis(op: Operator, output: Tensor, axes: Mapping[Tensor, int | None
 
 
 def _new_channel_axis(op: Operator, axes: Mapping[Tensor, int | None]) -> int | None:
-    """The channel axis of a layer's own result. A matrix product's is that of its weights."""
+    """Returns the channel axis that a layer creates. A matrix product's is that of its weights."""
     if isinstance(op, MatrixProduct):
         return -1 if op.rhs not in axes else -2 if op.lhs not in axes else None
     is_embedding = isinstance(op, Gather | EmbeddingLookup) and op.params not in axes
@@ -133,7 +140,7 @@ def _new_channel_axis(op: Operator, axes: Mapping[Tensor, int | None]) -> int | 
 
 
 def moved_axis(op: Operator, source: Tensor, axis: int, output: Tensor) -> int | None:
-    """Where an operand's axis is in the output, or None if it is merged, split or reduced."""
+    """Maps an operand's axis to the output's, or to None if it is merged, split or reduced."""
     before, after, index = source.static_shape, output.static_shape, source.rank + axis
     if isinstance(op, Transpose):
         return op.order.index(index) - output.rank
@@ -144,9 +151,9 @@ def moved_axis(op: Operator, source: Tensor, axis: int, output: Tensor) -> int |
         return axis if output.rank == source.rank else axis + dropped
     if isinstance(op, Gather) and source is op.params and index != op.indexed_axes.start:
         return axis if index > op.indexed_axes.start else index - output.rank
-    same_length = [a for a in range(-output.rank, 0) if after[a] == before[axis]]
+    same_size = [a for a in range(-output.rank, 0) if after[a] == before[axis]]
     if isinstance(op, Reshaping):
-        return next((a for a in same_length if prod(after[a:]) == prod(before[axis:])), None)
+        return next((a for a in same_size if prod(after[a:]) == prod(before[axis:])), None)
     if isinstance(op, Broadcasting) or output.rank == source.rank:
         return axis if after[axis] > 1 else None
-    return same_length[0] if len(same_length) == 1 else None
+    return same_size[0] if len(same_size) == 1 else None

@@ -1,4 +1,4 @@
-"""Layers, their trainable parameters, and the places in a model that read those."""
+"""Defines layers, their trainable parameters, and the node inputs that use those."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 from roundel.ir import Array, Tensor
 
 
-class Site(NamedTuple):
-    """An input of a node."""
+class ParameterUse(NamedTuple):
+    """The position of one input of a node."""
 
     graph: int
     node: int
@@ -17,11 +17,11 @@ class Site(NamedTuple):
 @dataclass(eq=False)
 class Parameter:
     name: str
-    #: As the model has it, whose name need not be unique.
+    #: The model's own tensor, whose name need not be unique.
     tensor: Tensor
-    sites: list[Site] = field(default_factory=list)
+    uses: list[ParameterUse] = field(default_factory=list)
     #: Whether it is trained without being named. A table of positions or a mask is not.
-    is_usual: bool = False
+    trained_by_default: bool = False
     #: The same weights in other graphs.
     copies: list["Parameter"] = field(default_factory=list)
 
@@ -32,10 +32,10 @@ class Parameter:
 
 
 @dataclass(eq=False)
-class Layer:
+class TrainableLayer:
     """An operator that has weights, with any scale and shift of its result."""
 
     name: str
-    #: Of its nodes in the main graph, or of those that call them.
+    #: The positions in the main graph of its nodes, or of the nodes that call them.
     positions: list[int]
     parameters: list[Parameter] = field(default_factory=list)

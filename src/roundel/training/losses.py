@@ -1,4 +1,4 @@
-"""The losses, recorded after a model's own nodes."""
+"""Builds the losses as graph nodes: squared and absolute error, and cross-entropy."""
 
 from collections.abc import Mapping
 
@@ -32,30 +32,30 @@ def target_for(objective: Objective, output: Tensor, name: str) -> Tensor:
 
 
 def sample_losses(
-    objective: Objective, y: Value, target: Value, makers: Mapping[Tensor, Node]
+    objective: Objective, y: Value, target: Value, producers: Mapping[Tensor, Node]
 ) -> Value:
-    """One for each entry of the first axis: the mean over its elements, or over its positions."""
+    """Returns a loss for each sample: the mean over its elements, or over its positions."""
     loss, axis, is_logits = objective
     if loss in (MSE, MAE):
-        each = y.apply("SQUARED_DIFFERENCE", target) if loss == MSE else (y - target).apply("ABS")
+        losses = y.apply("SQUARED_DIFFERENCE", target) if loss == MSE else (y - target).apply("ABS")
     else:
-        logits = y if is_logits else _logits(y, objective, makers)
-        each = (
+        logits = y if is_logits else _logits(y, objective, producers)
+        losses = (
             _binary(y, logits, target) if loss == BINARY else _categorical(y, logits, target, axis)
         )
-    return each.reshape([y.shape[0], -1]).mean(1, keepdims=True).reshape([y.shape[0]])
+    return losses.reshape([y.shape[0], -1]).mean(1, keepdims=True).reshape([y.shape[0]])
 
 
-def _logits(y: Value, objective: Objective, makers: Mapping[Tensor, Node]) -> Value | None:
-    """The input of the final softmax or sigmoid, in the output's layout.
+def _logits(y: Value, objective: Objective, producers: Mapping[Tensor, Node]) -> Value | None:
+    """Returns the input of the final softmax or sigmoid, in the output's layout.
 
     Its gradient does not vanish where that of the probabilities does.
     """
     moves: list[Reshaping | Transpose] = []
-    last = bind(makers[y.tensor]) if y.tensor in makers else None
+    last = bind(producers[y.tensor]) if y.tensor in producers else None
     while isinstance(last, Reshaping | Transpose):
         moves.insert(0, last)
-        last = bind(makers[last.x]) if last.x in makers else None
+        last = bind(producers[last.x]) if last.x in producers else None
     if not isinstance(last, Softmax | Logistic):
         return None
     if isinstance(last, Logistic) != (objective.loss == BINARY):
@@ -63,7 +63,7 @@ def _logits(y: Value, objective: Objective, makers: Mapping[Tensor, Node]) -> Va
     logits = y.builder.value(last.x)
     axis: int | None = -1
     for move in moves:
-        axis = axis and moved_axis(move, move.x, axis, move.output)
+        axis = moved_axis(move, move.x, axis, move.output) if axis else None
         if isinstance(move, Transpose):
             logits = logits.transpose(move.order)
         else:
@@ -95,6 +95,6 @@ def _categorical(y: Value, logits: Value | None, target: Value, axis: int) -> Va
 def _binary(y: Value, logits: Value | None, target: Value) -> Value:
     if logits is None:
         return -(_log(y) * target + _log(1 - y) * (1 - target))
-    # With the larger of the logit and 0 as a mean, the slope at 0 is the true one.
+    # max(logit, 0) is written as (logit + |logit|) / 2, so that the slope at 0 is the true one.
     size = logits.apply("ABS")
     return ((-size).apply("EXP") + 1).apply("LOG") + (logits + size) * 0.5 - logits * target

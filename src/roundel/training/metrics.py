@@ -1,4 +1,4 @@
-"""What is measured of the outputs beside the loss. Each gives a sum and what to divide it by."""
+"""Computes metrics such as accuracy, each as a sum and a count that accumulate over batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,10 +12,10 @@ from roundel.training.settings import BINARY, CATEGORICAL, CROSS_ENTROPIES, MAE,
 ACCURACY = "accuracy"
 
 
-def measured(
+def measure(
     metric: str, outputs: Sequence[Objective], results: Sequence[Array], targets: Sequence[Array]
 ) -> Iterator[tuple[float, int]]:
-    """For each output. Beside outputs that classify, the others have no accuracy."""
+    """Yields each output's sum and count. If some outputs classify, the others have no accuracy."""
     classifies = [output.loss in CROSS_ENTROPIES for output in outputs]
     skips_others = metric in (ACCURACY, CATEGORICAL) and any(classifies)
     for output, y, target, counts in zip(outputs, results, targets, classifies, strict=True):
@@ -26,15 +26,15 @@ def measured(
 
 
 def threshold(objective: Objective, target: Array) -> float:
-    """The output above which a binary label counts as predicted."""
+    """Returns the output above which a binary label counts as predicted."""
     if objective.loss in CROSS_ENTROPIES:
         return 0 if objective.is_logits else 0.5
-    # A regression meets its labels halfway, be they 0 and 1 or -1 and 1.
+    # A regression's threshold is midway between its labels, be they 0 and 1 or -1 and 1.
     return 0 if target.min() < 0 else 0.5
 
 
-def _rows(y: Array, target: Array) -> Array:
-    """The targets in the outputs' shape."""
+def _dense_targets(y: Array, target: Array) -> Array:
+    """Returns the targets in the outputs' shape, with class numbers made one-hot."""
     is_classes = target.dtype.kind == "i"
     return target[..., np.newaxis] == np.arange(y.shape[-1]) if is_classes else target
 
@@ -54,12 +54,12 @@ def _crossentropy(y: Array, target: Array, output: Objective) -> tuple[float, in
         logarithms = y - np.logaddexp.reduce(y, axis=-1, keepdims=True)
     else:
         logarithms = np.log(np.maximum(y, LEAST_PROBABILITY))
-    return -float((logarithms * _rows(y, target)).sum()), y.size // y.shape[-1]
+    return -float((logarithms * _dense_targets(y, target)).sum()), y.size // y.shape[-1]
 
 
 def _error(power: int) -> Callable[[Array, Array, Objective], tuple[float, int]]:
     return lambda y, target, _: (
-        float((np.abs(y - _rows(y, target), dtype=float) ** power).sum()),
+        float((np.abs(y - _dense_targets(y, target), dtype=float) ** power).sum()),
         y.size,
     )
 

@@ -1,4 +1,4 @@
-"""A model with its chosen weights taken out, as a graph for a batch of any size."""
+"""Builds the forward pass for a batch of any size, with the trained weights as free tensors."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ import numpy as np
 from roundel.errors import UnsupportedError, shortened
 from roundel.ir import DType, Graph, Model, Tensor
 from roundel.ir.analysis import remove_dead_nodes
+from roundel.ir.dims import ceil_div
 from roundel.ops import bind
 from roundel.ops.core.builder import GraphBuilder, Value, int32s
 from roundel.ops.core.checks import has_scale
@@ -17,7 +18,7 @@ from roundel.ops.recurrent.sequence import Recurrent
 from roundel.passes.pipeline import for_session
 from roundel.training.autodiff import NoDerivativeError
 from roundel.training.heads import Head, find_heads
-from roundel.training.parameters import Weights, with_parameters
+from roundel.training.parameters import ModelWeights, with_parameters
 from roundel.training.unrolling import unrolled
 from roundel.training.vmap import batched
 
@@ -28,8 +29,8 @@ _MOST_NAMES_SHOWN = 4
 
 class Network:
     def __init__(self, model: Model, layers: int | Sequence[str] | frozenset[int] | None) -> None:
-        self.model, self.weights = model, Weights(model)
-        #: What stands for each parameter in the graphs.
+        self.model, self.weights = model, ModelWeights(model)
+        #: The placeholder tensor that replaces each trained parameter in the graphs.
         self.sources = {
             parameter: Tensor(parameter.name, DType.FLOAT32, parameter.value.shape)
             for parameter in self.weights.chosen(layers)
@@ -51,29 +52,29 @@ class Network:
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        """Those that a loss can be about."""
+        """The outputs that can have a loss."""
         return self._linked.outputs
 
     def _single(self, shapes: Shapes) -> Graph:
-        """For one run."""
+        """Returns the unrolled graph for one run of the model."""
         inputs = [replace(t, shape=s) for t, s in zip(self.inputs, shapes, strict=True)]
         return unrolled(self._linked, inputs, self.sources.values())
 
     def _rows(self, shapes: Shapes) -> int:
-        """The samples along the first axis of one run, or 0 if that axis does not count them."""
+        """Returns the samples along the first axis of one run, or 0 if that is no batch axis."""
         graph = self.single(shapes)
-        lengths = {t.static_shape[0] if t.rank else 0 for t in (*graph.inputs, *graph.outputs)}
-        readers = (n for n in self._linked.nodes if not set(n.operands).isdisjoint(self.inputs))
+        first_dims = {t.static_shape[0] if t.rank else 0 for t in (*graph.inputs, *graph.outputs)}
+        consumers = (n for n in self._linked.nodes if not set(n.operands).isdisjoint(self.inputs))
         starts_with_time = any(
             isinstance(op, Recurrent) and op.input_rank == 3 and not op.time_axis
-            for op in (bind(node, shapes_known=False) for node in readers)
+            for op in (bind(node, shapes_known=False) for node in consumers)
         )
-        is_vector = all(t.rank == 1 for t in graph.inputs) and lengths != {1}
-        return 0 if len(lengths) > 1 or starts_with_time or is_vector else lengths.pop()
+        is_vector = all(t.rank == 1 for t in graph.inputs) and first_dims != {1}
+        return 0 if len(first_dims) > 1 or starts_with_time or is_vector else first_dims.pop()
 
     def sample_shapes(self, shapes: Shapes) -> tuple[Shapes, Shapes]:
-        """Of the inputs and of the outputs."""
-        graph, first = self.single(shapes), int(self.rows(shapes) > 0)
+        """Returns the shapes of one sample's inputs and outputs."""
+        graph, first = self.single(shapes), (1 if self.rows(shapes) else 0)
         inputs, outputs = (
             tuple(t.static_shape[first:] for t in side) for side in (graph.inputs, graph.outputs)
         )
@@ -88,23 +89,25 @@ class Network:
     ) -> tuple[list[Tensor], list[Value]]:
         """Returns the inputs and the float outputs, whose first axes count the samples."""
         rows = self.rows(shapes) or 1
-        copies = -(-batch // rows)
+        copies = ceil_div(batch, rows)
         graph = batched(self.single(shapes), copies)
         sources, count = tuple(self.sources.values()), len(graph.inputs)
-        tidy = for_session(replace(remove_dead_nodes(graph), inputs=(*graph.inputs, *sources)))
-        given, made = self.sample_shapes(shapes)
-        inputs = [replace(t, shape=(batch, *s)) for t, s in zip(self.inputs, given, strict=True)]
+        optimized = for_session(replace(remove_dead_nodes(graph), inputs=(*graph.inputs, *sources)))
+        input_shapes, output_shapes = self.sample_shapes(shapes)
+        inputs = [
+            replace(t, shape=(batch, *s)) for t, s in zip(self.inputs, input_shapes, strict=True)
+        ]
         operands = []
-        for tensor, wanted in zip(inputs, tidy.inputs[:count], strict=True):
+        for tensor, wanted in zip(inputs, optimized.inputs[:count], strict=True):
             x = tape.value(tensor)
             if batch % rows:
                 x = x.apply("GATHER", int32s(np.arange(copies * rows) % batch))
             operands.append(x.reshape(wanted.static_shape).tensor)
-        # Tidying may have fused operators that are spelled out for their derivatives.
-        plain = unrolled(tidy, [*operands, *sources], sources)
-        tape.nodes += plain.nodes
+        # The passes may have fused operators that must be decomposed again for their VJPs.
+        decomposed = unrolled(optimized, [*operands, *sources], sources)
+        tape.nodes += decomposed.nodes
         outputs = []
-        for tensor, shape in zip(plain.outputs, made, strict=True):
+        for tensor, shape in zip(decomposed.outputs, output_shapes, strict=True):
             y = tape.value(tensor)
             y = (
                 y
@@ -115,7 +118,7 @@ class Network:
         return inputs, outputs
 
     def advice(self, error: NoDerivativeError) -> str:
-        """Which layers can be trained, although gradients stop at a node."""
+        """Says which layers can still be trained, although gradients stop at a node."""
         stop = error.node.origin
         after = [
             repr(shortened(layer.name, 60))
@@ -125,6 +128,8 @@ class Network:
         if not after:
             return "no later layer has weights, so end the model earlier: `roundel edit --outputs`"
         more = len(after) - _MOST_NAMES_SHOWN
-        names = ", ".join(after[:_MOST_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
+        names = ", ".join(after[:_MOST_NAMES_SHOWN])
+        if more > 0:
+            names += f" and {more} more"
         how = f"--last {len(after)} or layers={len(after)}"
         return f"the layers after it can still be trained ({names}), with {how}"

@@ -13,7 +13,7 @@ from roundel.ops.core.traits import ActivationKind
 from roundel.training.heads import Head
 from roundel.training.settings import BINARY, CATEGORICAL, MSE, SPARSE, Settings
 
-_Length = TypeVar("_Length")
+_Dim = TypeVar("_Dim")
 #: How far from 1 the sum of a soft label may be. It allows for labels stored as float16.
 _SUM_TOLERANCE = 2e-3
 _NAME_THE_AXIS = "name it with --class-axis or class_axis=, such as 1 for NCHW or -1 for NHWC"
@@ -28,7 +28,7 @@ class Objective(NamedTuple):
     is_logits: bool
 
 
-class Labelled(NamedTuple):
+class LabelledHead(NamedTuple):
     """An output for one shape of input, and the targets of the samples of that shape."""
 
     head: Head
@@ -56,39 +56,39 @@ class Labelled(NamedTuple):
         return bool((np.abs(self.rows.sum(axis) - 1) <= _SUM_TOLERANCE).all())
 
 
-def without_axis(shape: Sequence[_Length], axis: int) -> tuple[_Length, ...]:
+def without_axis(shape: Sequence[_Dim], axis: int) -> tuple[_Dim, ...]:
     return (*shape[:axis], *shape[axis:][1:])
 
 
 def objectives(settings: Settings, heads: Sequence[Head]) -> list[Objective]:
-    """For settings that name the loss. Without a class axis in them, the model's own serves."""
+    """Returns each output's objective. The settings must name the loss, and may omit the axis."""
     found = []
     for head, loss, axis in zip(
         heads, settings.losses(len(heads)), settings.class_axes(len(heads)), strict=True
     ):
         is_logits = settings.from_logits
         if is_logits is None:
-            is_squashed = head.ending is ActivationKind.RECTIFIER and loss == BINARY
-            is_logits = not is_squashed and head.ending not in (
+            is_squashed = head.activation is ActivationKind.RECTIFIER and loss == BINARY
+            is_logits = not is_squashed and head.activation not in (
                 ActivationKind.SOFTMAX,
                 ActivationKind.LOGISTIC,
             )
-        found.append(Objective(loss, _from_end(head, axis) or _usual_axis(head), is_logits))
+        found.append(Objective(loss, _negative_axis(head, axis) or _usual_axis(head), is_logits))
     return found
 
 
 def with_objectives(
-    settings: Settings, heads: Sequence[Head], data: Sequence[Sequence[Labelled]] | None = None
+    settings: Settings, heads: Sequence[Head], data: Sequence[Sequence[LabelledHead]] | None = None
 ) -> Settings:
     """Fills in each loss and class axis that the settings leave open. `data` is by output."""
     count = len(heads)
     stated = settings.losses(count) if settings.loss else [None] * count
     losses, axes = [], []
-    for head, loss, given, labelled in zip(
+    for head, loss, requested, labelled in zip(
         heads, stated, settings.class_axes(count), data or [()] * count, strict=True
     ):
         with located(f"output {head.name!r}"):
-            axis = _from_end(head, given) or _axis_of_targets(head, labelled, loss)
+            axis = _negative_axis(head, requested) or _axis_of_targets(head, labelled, loss)
             losses.append(loss or _default_loss(head, labelled, axis, settings.from_logits))
             if axis is None and losses[-1] in (SPARSE, CATEGORICAL):
                 _expect_evident_axis(head)
@@ -101,7 +101,7 @@ def with_objectives(
     )
 
 
-def _from_end(head: Head, axis: int | None) -> int | None:
+def _negative_axis(head: Head, axis: int | None) -> int | None:
     if axis is None:
         return None
     from_end = axis - head.rank if axis >= 0 else axis
@@ -122,7 +122,7 @@ def _expect_evident_axis(head: Head) -> None:
     if (
         head.channel_axis is None
         and len(head.long_axes) > 1
-        and head.ending is not ActivationKind.SOFTMAX
+        and head.activation is not ActivationKind.SOFTMAX
     ):
         raise _ambiguous(head)
 
@@ -135,8 +135,8 @@ def _ambiguous(head: Head) -> OptionError:
     )
 
 
-def _axis_of_targets(head: Head, data: Sequence[Labelled], loss: str | None) -> int | None:
-    """The axis that class numbers leave out, or along which the targets sum to 1."""
+def _axis_of_targets(head: Head, data: Sequence[LabelledHead], loss: str | None) -> int | None:
+    """Returns the axis that class numbers leave out, or along which the targets sum to 1."""
     if not data:
         return None
     own, every = head.channel_axis, range(-len(head.shape), 0)
@@ -144,13 +144,13 @@ def _axis_of_targets(head: Head, data: Sequence[Labelled], loss: str | None) -> 
     if own in fitting or not fitting:
         return own if fitting else None
     if data[0].has_rows():
-        is_elementwise = head.ending is ActivationKind.LOGISTIC or (
+        is_elementwise = head.activation is ActivationKind.LOGISTIC or (
             head.has_one_channel and len(head.long_axes) > 1
         )
         if loss not in (SPARSE, CATEGORICAL) and (loss or is_elementwise):
             return None
     if own is not None:
-        # Targets in another layout, such as NHWC for NCHW, fit by accident if two lengths agree.
+        # Targets in another layout, such as NHWC for NCHW, fit by accident if two dimensions agree.
         may_be_transposed = any(head.shape[axis] == head.shape[own] for axis in fitting)
         if head.is_normalized or may_be_transposed:
             raise InputError(
@@ -160,34 +160,38 @@ def _axis_of_targets(head: Head, data: Sequence[Labelled], loss: str | None) -> 
             )
     # Labels of 0 and 1 in the wrong shape would pass for class numbers along a foreign axis.
     is_foreign = (own is not None or head.has_one_channel) and not data[0].has_rows()
-    if len(fitting) > 1 or (is_foreign and head.shape[fitting[0]] > 2 and _hold_only(data, 0, 1)):
+    if len(fitting) > 1 or (
+        is_foreign and head.shape[fitting[0]] > 2 and _are_all_either(data, 0, 1)
+    ):
         raise _ambiguous(head)
     return fitting[0]
 
 
 def _default_loss(
-    head: Head, data: Sequence[Labelled], axis: int | None, from_logits: bool | None
+    head: Head, data: Sequence[LabelledHead], axis: int | None, from_logits: bool | None
 ) -> str:
     if not data:
         return _loss_without_targets(head)
     if axis and data[0].has_classes(axis):
-        return BINARY if head.ending is ActivationKind.LOGISTIC else SPARSE
-    if head.ending is ActivationKind.SOFTMAX:
+        return BINARY if head.activation is ActivationKind.LOGISTIC else SPARSE
+    if head.activation is ActivationKind.SOFTMAX:
         return CATEGORICAL
-    are_shares = all(0 <= d.targets.min() <= d.targets.max() <= 1 for d in data)
-    if head.ending is ActivationKind.LOG_SOFTMAX:
-        return CATEGORICAL if are_shares else MSE
-    if head.ending is ActivationKind.LOGISTIC and are_shares:
+    are_probabilities = all(0 <= d.targets.min() <= d.targets.max() <= 1 for d in data)
+    if head.activation is ActivationKind.LOG_SOFTMAX:
+        return CATEGORICAL if are_probabilities else MSE
+    if head.activation is ActivationKind.LOGISTIC and are_probabilities:
         return BINARY
     # Stating from_logits, either way, asks for a cross-entropy.
     is_stated = from_logits is not None
-    may_be_logits = head.ending is ActivationKind.LINEAR or is_stated
-    are_bits = _hold_only(data, 0, 1)
+    may_be_logits = head.activation is ActivationKind.LINEAR or is_stated
+    are_bits = _are_all_either(data, 0, 1)
     if axis and all(d.has_distributions(axis) for d in data) and (are_bits or may_be_logits):
         return CATEGORICAL
-    if may_be_logits and (are_bits or (is_stated and are_shares)):
+    if may_be_logits and (are_bits or (is_stated and are_probabilities)):
         return BINARY
-    if (may_be_logits or head.ending is ActivationKind.LOGISTIC) and _hold_only(data, 0, 255):
+    if (may_be_logits or head.activation is ActivationKind.LOGISTIC) and _are_all_either(
+        data, 0, 255
+    ):
         raise InputError(
             "its targets are all 0 or 255, as in masks that were saved as images",
             remedy="divide them by 255, or choose the loss mse for regression",
@@ -196,16 +200,20 @@ def _default_loss(
 
 
 def _loss_without_targets(head: Head) -> str:
-    if head.ending is ActivationKind.LINEAR:
+    if head.activation is ActivationKind.LINEAR:
         raise OptionError(
             "it may hold logits or the values of a regression, which need different losses",
             remedy="give --data, or --loss: sparse for classes, binary for labels of 0 and 1, "
             "or mse for regression",
         )
     return (
-        SPARSE if head.is_normalized else BINARY if head.ending is ActivationKind.LOGISTIC else MSE
+        SPARSE
+        if head.is_normalized
+        else BINARY
+        if head.activation is ActivationKind.LOGISTIC
+        else MSE
     )
 
 
-def _hold_only(data: Sequence[Labelled], low: int, high: int) -> bool:
+def _are_all_either(data: Sequence[LabelledHead], low: int, high: int) -> bool:
     return all(((d.targets == low) | (d.targets == high)).all() for d in data)

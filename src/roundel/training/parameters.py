@@ -14,9 +14,9 @@ from roundel.ops import Operator, declaration_of
 from roundel.ops.control.control_flow import If, While
 from roundel.ops.math.elementwise import Add, AddV2, Mul
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
-from roundel.training.layers import Layer, Parameter, Site
+from roundel.training.layers import Parameter, ParameterUse, TrainableLayer
 from roundel.training.sharing import shared_parameters
-from roundel.training.unrolling import settled
+from roundel.training.unrolling import fold_node
 
 #: A greater constant is a mask, and not a bias.
 _LARGEST_BIAS = 1e3
@@ -25,31 +25,31 @@ _LARGEST_BIAS = 1e3
 class _Constant(NamedTuple):
     tensor: Tensor
     #: Where it is passed to a subgraph, if it is.
-    site: Site | None = None
+    use: ParameterUse | None = None
 
 
-class Weights:
-    """The float constants of a model that a gradient could change, from the `root` graph on."""
+class ModelWeights:
+    """Finds the float constants that could be trained, in graph `root` and those that it calls."""
 
     def __init__(self, model: Model, root: int = 0) -> None:
         self._model = model
-        self.layers: list[Layer] = []
+        self.layers: list[TrainableLayer] = []
         self._parameters: dict[Hashable, Parameter] = {}
         self._names: set[str] = set()
         self._visited: set[int] = set()
-        #: The layer whose result a tensor is, however rearranged.
-        self._results: dict[Tensor, Layer] = {}
+        #: The layer that produced each tensor, looking through reshapes and transposes.
+        self._results: dict[Tensor, TrainableLayer] = {}
         self._visit(root, {}, None)
         if root == 0 and len(model.graphs) > 1:
             self._tie_copies()
 
     def _tie_copies(self) -> None:
-        """Makes one parameter of the weights that several graphs share."""
+        """Ties the weights that several graphs share into one parameter."""
         graphs, seen = self._layers_by_graph(), set(self._visited)
         entries = (signature.graph for signature in self._model.signatures)
         for root in (*entries, *range(len(self._model.graphs))):
             if root not in seen:
-                other = Weights(self._model, root)
+                other = ModelWeights(self._model, root)
                 for index, layers in other._layers_by_graph().items():
                     graphs.setdefault(index, layers)
                 seen |= other._visited
@@ -61,11 +61,11 @@ class Weights:
             layer.parameters = [originals.get(p, p) for p in layer.parameters]
 
     def _layers_by_graph(self) -> dict[int, list[list[Parameter]]]:
-        """By the graph that holds the constants. One that is in no layer counts as a layer."""
-        loose = ([p] for p in self._parameters.values() if not p.is_usual)
+        """Groups the layers by the graph that holds their constants. A lone constant is a layer."""
+        loose = ([p] for p in self._parameters.values() if not p.trained_by_default)
         graphs: dict[int, list[list[Parameter]]] = {}
         for parameters in (*(layer.parameters for layer in self.layers), *loose):
-            graphs.setdefault(parameters[0].sites[0].graph, []).append(parameters)
+            graphs.setdefault(parameters[0].uses[0].graph, []).append(parameters)
         return graphs
 
     def _visit(self, index: int, known: dict[Tensor, _Constant], caller: int | None) -> None:
@@ -76,25 +76,27 @@ class Weights:
             known.update((t, _Constant(t.decoded)) for t in node.operands if t.decoded.is_constant)
             declaration = declaration_of(node)
             constants = {
-                slot: known[t]._replace(site=known[t].site or Site(index, position, slot))
+                slot: known[t]._replace(use=known[t].use or ParameterUse(index, position, slot))
                 for slot, t in enumerate(node.inputs)
                 if t in known
             }
             place = position if caller is None else caller
             if declaration.subgraph_options:
-                self._enter(declaration(node), constants, place)
+                self._visit_subgraphs(declaration(node), constants, place)
             elif len(constants) == len(node.operands):
                 with suppress(RoundelError):
-                    alone = settled(node.rewired({t: known[t].tensor for t in node.operands}))
+                    alone = fold_node(node.rewired({t: known[t].tensor for t in node.operands}))
                     results = zip(node.outputs, alone.outputs, strict=True)
                     known.update((old, _Constant(new)) for old, new in results if new.is_constant)
             elif issubclass(declaration, Reshaping | Transpose):
                 if layer := self._results.get(node.operands[0]):
                     self._results[node.outputs[0]] = layer
             elif declaration.defines("vjp") or declaration.defines("decompose"):
-                self._take(node, declaration, constants, place)
+                self._collect_parameters(node, declaration, constants, place)
 
-    def _enter(self, op: Operator, constants: Mapping[int, _Constant], position: int) -> None:
+    def _visit_subgraphs(
+        self, op: Operator, constants: Mapping[int, _Constant], position: int
+    ) -> None:
         for option in reversed(op.subgraph_options):
             index = getattr(op, option)
             graph = self._model.graphs[index]
@@ -106,7 +108,7 @@ class Weights:
             }
             self._visit(index, passed, position)
 
-    def _take(
+    def _collect_parameters(
         self,
         node: Node,
         declaration: type[Operator],
@@ -115,45 +117,45 @@ class Weights:
     ) -> None:
         learned = list(map(list(declaration.declared_inputs).index, declaration.learned_inputs))
         is_affine, usual = issubclass(declaration, Add | AddV2 | Mul), []
-        for slot, (tensor, site) in constants.items():
+        for slot, (tensor, use) in constants.items():
             if tensor.dtype is not DType.FLOAT32 or tensor.value is None or not tensor.size:
                 continue
-            assert site is not None
+            assert use is not None
             # Exporters merge equal constants, such as the biases of layers that are still all zero.
             others = (c.tensor for c in constants.values() if c.tensor is not tensor)
             is_uniform = (tensor.value == tensor.value.flat[0]).all()
             key = (tensor, next(others, node), slot) if is_uniform else tensor
-            parameter = self._parameter(key, tensor, site)
+            parameter = self._parameter(key, tensor, use)
             if slot in learned or (is_affine and self._is_scale_or_shift(node, tensor.value)):
-                parameter.is_usual = True
+                parameter.trained_by_default = True
                 usual.append(parameter)
         if usual:
             before = (self._results[t] for t in node.operands if is_affine and t in self._results)
             if (layer := next(before, None)) is None:
-                self.layers.append(layer := Layer(node.outputs[0].name, []))
+                self.layers.append(layer := TrainableLayer(node.outputs[0].name, []))
             layer.positions.append(position)
             layer.parameters += usual
             self._results[node.outputs[0]] = layer
 
     def _is_scale_or_shift(self, node: Node, value: Array) -> bool:
-        """A vector. One of a single number counts only as the bias of a layer with one result."""
+        """Whether the constant is a vector, or the scalar bias of a layer with one channel."""
         if value.size == 1:
             follows_layer = not self._results.keys().isdisjoint(node.operands)
             return follows_layer and node.op == Add.name and node.outputs[0].shape[-1:] == (1,)
         return value.size in value.shape and bool(np.abs(value).max() < _LARGEST_BIAS)
 
-    def _parameter(self, key: Hashable, tensor: Tensor, site: Site) -> Parameter:
+    def _parameter(self, key: Hashable, tensor: Tensor, use: ParameterUse) -> Parameter:
         if key not in self._parameters:
             name = tensor.name
             if name in self._names or not name:
                 name = f"{name}#{len(self._parameters)}"
             self._names.add(name)
             self._parameters[key] = Parameter(name, tensor)
-        self._parameters[key].sites.append(site)
+        self._parameters[key].uses.append(use)
         return self._parameters[key]
 
     def chosen(self, wanted: int | Sequence[str] | frozenset[int] | None) -> list[Parameter]:
-        """Of all the layers, of the last so many, by names and patterns, or by positions."""
+        """Returns the parameters of all layers, the last N, or those at names or positions."""
         layers = self.layers
         if isinstance(wanted, Sequence):
             return list(dict.fromkeys(p for name in wanted for p in self._named(name)))
@@ -180,7 +182,7 @@ class Weights:
         found = exact or [p for p in every if p.name == pattern]
         found = found or [
             *_parameters_of(layer for layer in self.layers if fnmatchcase(layer.name, pattern)),
-            *(p for p in every if p.is_usual and fnmatchcase(p.name, pattern)),
+            *(p for p in every if p.trained_by_default and fnmatchcase(p.name, pattern)),
         ]
         if not found:
             names = [*(layer.name for layer in self.layers), *self._names]
@@ -191,30 +193,32 @@ class Weights:
         return found
 
 
-def _parameters_of(layers: Iterable[Layer]) -> list[Parameter]:
+def _parameters_of(layers: Iterable[TrainableLayer]) -> list[Parameter]:
     return list(dict.fromkeys(p for layer in layers for p in layer.parameters))
 
 
 def with_parameters(model: Model, tensors: Mapping[Parameter, Tensor]) -> Model:
-    """With those tensors in the parameters' places, and without what made the old ones."""
-    new = {site: tensor for parameter, tensor in tensors.items() for site in parameter.sites}
+    """Replaces the parameters by the given tensors, and removes the nodes that computed them."""
+    new = {use: tensor for parameter, tensor in tensors.items() for use in parameter.uses}
     graphs = list(model.graphs)
-    for index in {site.graph for site in new}:
-        graph, successors = graphs[index], {}
+    for index in {use.graph for use in new}:
+        graph, replacements = graphs[index], {}
         nodes = []
         for position, node in enumerate(graph.nodes):
-            inputs = [new.get(Site(index, position, n), t) for n, t in enumerate(node.inputs)]
-            successors.update(
+            inputs = [
+                new.get(ParameterUse(index, position, n), t) for n, t in enumerate(node.inputs)
+            ]
+            replacements.update(
                 {a: b for a, b in zip(node.inputs, inputs, strict=True) if a and b and a is not b}
             )
             nodes.append(replace(node, inputs=tuple(inputs)))
-        graphs[index] = _without_orphans(replace(graph, nodes=tuple(nodes)), successors)
+        graphs[index] = _without_orphans(replace(graph, nodes=tuple(nodes)), replacements)
     return replace(model, graphs=tuple(graphs))
 
 
-def _without_orphans(graph: Graph, successors: Mapping[Tensor, Tensor]) -> Graph:
-    """A tensor that nothing reads any more leaves its number to its successor."""
-    needed, orphans, kept = {*graph.inputs, *graph.outputs}, set(successors), []
+def _without_orphans(graph: Graph, replacements: Mapping[Tensor, Tensor]) -> Graph:
+    """Removes what only the replaced tensors needed. Each replacement takes the old index."""
+    needed, orphans, kept = {*graph.inputs, *graph.outputs}, set(replacements), []
     for node in reversed(graph.nodes):
         if not orphans.isdisjoint(node.outputs) and needed.isdisjoint(node.outputs):
             orphans.update((*node.operands, *node.outputs))
@@ -222,5 +226,5 @@ def _without_orphans(graph: Graph, successors: Mapping[Tensor, Tensor]) -> Graph
             needed.update(node.operands)
             kept.append(node)
     gone = orphans - needed - {tensor for node in kept for tensor in node.outputs}
-    listed = (successors.get(t) if t in gone else t for t in graph.listed_tensors)
+    listed = (replacements.get(t) if t in gone else t for t in graph.listed_tensors)
     return replace(graph, nodes=tuple(reversed(kept)), listed_tensors=tuple(filter(None, listed)))

@@ -1,4 +1,4 @@
-"""Reads the samples and their targets, in any form that users have them, into temporary files."""
+"""Reads training samples and targets from any source into memory-mapped temporary files."""
 
 import os
 import tempfile
@@ -14,10 +14,10 @@ from roundel.errors import FileError, InputError, located
 from roundel.formats.arrays import read_arrays
 from roundel.ir import Array
 from roundel.ir.dims import format_shape, shape_hint
-from roundel.training.examples import Examples, Group
+from roundel.training.examples import Examples, ShapeGroup
 from roundel.training.network import Network, Shapes
 
-#: Each costs a compile.
+#: Each distinct shape of input costs a compile.
 MAX_SHAPES = 64
 
 
@@ -36,13 +36,13 @@ class _Column:
         self._file.write(rows.tobytes())
         self.count += len(rows)
 
-    def finished(self) -> Array:
+    def to_array(self) -> Array:
         self._file.flush()
         return np.asarray(np.memmap(self._file, self._dtype, "r", shape=(self.count, *self._shape)))
 
 
 def read_examples(network: Network, data: object, targets: object = None) -> Examples:
-    """`targets` holds a stack for each output. Without it, the data's own labels serve."""
+    """Reads the data, with a stack of `targets` for each output or else with its own labels."""
     request = for_model(
         data, Description(network.model), "trained" if targets is None else "unused"
     )
@@ -52,7 +52,7 @@ def read_examples(network: Network, data: object, targets: object = None) -> Exa
         request.source = dict(zip((t.name for t in network.inputs), request.source, strict=True))  # type: ignore[call-overload]
     if targets is None:
         request.source = _labelled_items(request.source, [t.name for t in network.inputs])
-    stacks = None if targets is None else _given_stacks(targets, len(network.outputs))
+    stacks = None if targets is None else _target_stacks(targets, len(network.outputs))
     if stacks is None and len(network.outputs) > 1:
         raise InputError(
             f"the model has {len(network.outputs)} outputs",
@@ -70,7 +70,7 @@ def read_examples(network: Network, data: object, targets: object = None) -> Exa
                     wanted = (
                         [s[first:count] for s in stacks]
                         if stacks
-                        else [_own(sample, count - first)]
+                        else [_target_of(sample, count - first)]
                     )
                     arrays = [*inputs, *(np.asarray(t, np.float32) for t in wanted)]
                     if shapes not in columns:
@@ -79,7 +79,9 @@ def read_examples(network: Network, data: object, targets: object = None) -> Exa
                         columns[shapes] = list(map(_Column, opened, arrays))
                     for column, array in zip(columns[shapes], arrays, strict=True):
                         column.append(array)
-            finished = {shapes: [c.finished() for c in own] for shapes, own in columns.items()}
+            arrays_by_shape = {
+                shapes: [c.to_array() for c in own] for shapes, own in columns.items()
+            }
     except OSError as error:
         raise FileError(
             f"cannot keep the samples in a temporary file: {error.strerror}",
@@ -88,7 +90,10 @@ def read_examples(network: Network, data: object, targets: object = None) -> Exa
     if stacks and (count > len(stacks[0]) or (count < len(stacks[0]) and not request.limit)):
         raise InputError(f"there are {len(stacks[0])} targets for {count} samples")
     split = len(network.inputs)
-    groups = [Group(shapes, arrays[:split], arrays[split:]) for shapes, arrays in finished.items()]
+    groups = [
+        ShapeGroup(shapes, arrays[:split], arrays[split:])
+        for shapes, arrays in arrays_by_shape.items()
+    ]
     return Examples(groups, [np.arange(len(group.inputs[0])) for group in groups])
 
 
@@ -99,7 +104,7 @@ def _expect_room(columns: dict[Shapes, list[_Column]]) -> None:
         )
 
 
-def _own(sample: Sample, rows: int) -> Array:
+def _target_of(sample: Sample, rows: int) -> Array:
     target = sample.target
     if target is None:
         raise InputError(
@@ -115,29 +120,29 @@ def _own(sample: Sample, rows: int) -> Array:
 
 
 def _rows(network: Network, request: Data) -> Iterator[tuple[Sample, Shapes, Sequence[Array]]]:
-    """With each item, the shapes of its run and its inputs, whose first axis counts samples."""
+    """Yields each item with the shapes of its run and its inputs, whose first axis is samples."""
     declared = tuple(shape_hint(tensor.shape) for tensor in network.inputs)
     ports = list(map(Port.of, network.inputs))
     if any(port.dtype.numpy.kind == "O" for port in ports):
         raise InputError("a model that takes strings cannot be trained")
     fixed = declared[0][0] if ports[0].shape[:1] == declared[0][:1] != () else 1
-    is_cut = fixed > 1 and network.rows(declared) > 0
-    if is_cut:
+    is_split = fixed > 1 and network.rows(declared) > 0
+    if is_split:
         ports = [port._replace(shape=(1, *port.shape[1:])) for port in ports]
     for sample in open_data(request, ports):
         shapes = tuple(array.shape for array in sample.arrays)
-        if is_cut or network.rows(shapes):
+        if is_split or network.rows(shapes):
             yield sample, tuple((fixed, *shape[1:]) for shape in shapes), sample.arrays
         else:
             yield sample, shapes, [array[np.newaxis] for array in sample.arrays]
 
 
-def _is_array(given: object) -> bool:
-    return hasattr(given, "__array__")
+def _is_array(value: object) -> bool:
+    return hasattr(value, "__array__")
 
 
-def _is_path(given: object) -> bool:
-    return isinstance(given, str | os.PathLike)
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
 
 
 def _is_pair(source: object, inputs: int) -> bool:
@@ -151,7 +156,7 @@ def _is_pair(source: object, inputs: int) -> bool:
 
 
 def _labelled_items(source: object, names: Sequence[str]) -> object:
-    """An iterable's items that end in a target, with that named as the data's labels are."""
+    """Turns an iterable's items that end in a target into mappings, with the target as `y`."""
     source = source() if callable(source) and not isinstance(source, Iterable) else source
     if not isinstance(source, Iterable) or isinstance(source, str | bytes | Mapping):
         return source
@@ -159,27 +164,27 @@ def _labelled_items(source: object, names: Sequence[str]) -> object:
     if is_paths or _is_array(source):
         return source
 
-    def items(given: Any) -> Iterator[object]:
-        for item in given:
+    def items(value: Any) -> Iterator[object]:
+        for item in value:
             has_target = isinstance(item, tuple | list) and len(item) == len(names) + 1
             yield dict(zip([*names, "y"], item, strict=True)) if has_target else item
 
     return items(source)
 
 
-def _given_stacks(targets: object, outputs: int) -> list[Array]:
-    """From arrays or their files, one for each output."""
+def _target_stacks(targets: object, outputs: int) -> list[Array]:
+    """Returns the targets of each output, from arrays or their files."""
     is_list = isinstance(targets, list | tuple)
     listed: Sequence[Any] = targets if is_list else [targets]  # type: ignore[assignment]
     if outputs == 1 and len(listed) != 1 and not any(map(_is_path, listed)):
         listed = [targets]
     stacks: list[Array] = []
-    for given in listed:
-        if _is_path(given):
-            stacks += read_arrays(given).values()
+    for value in listed:
+        if _is_path(value):
+            stacks += read_arrays(value).values()
             continue
         try:
-            stacks.append(np.asarray(given))
+            stacks.append(np.asarray(value))
         except (ValueError, TypeError) as error:
             raise InputError(f"the targets cannot be made an array: {error}") from error
     if len(stacks) != outputs:

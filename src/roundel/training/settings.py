@@ -1,4 +1,4 @@
-"""What a run of training is asked to do, from its arguments and the model's own metadata."""
+"""Validates training's hyperparameters, from its arguments and from the model's metadata."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -67,7 +67,7 @@ class Settings:
 
     @classmethod
     def of(cls, model: Model, given: Mapping[str, Any]) -> "Settings":
-        """What is given, and not None, overrides the model's CIRCLE_TRAINING metadata."""
+        """Returns the model's CIRCLE_TRAINING settings, overridden by those given and not None."""
         names = [field.name for field in fields(cls)]
         for name in sorted(given.keys() - names):
             raise OptionError(f"there is no setting {name!r:.40}", remedy=nearest_hint(name, names))
@@ -85,7 +85,7 @@ class Settings:
         return settings
 
     def losses(self, outputs: int) -> list[str]:
-        """That of each output."""
+        """Returns the loss of each output."""
         assert self.loss is not None
         named = self.loss.split(",")
         if len(named) not in (1, outputs):
@@ -96,7 +96,7 @@ class Settings:
         return named * (outputs // len(named))
 
     def class_axes(self, outputs: int) -> list[int | None]:
-        """That of each output."""
+        """Returns the class axis of each output."""
         if not isinstance(self.class_axis, tuple):
             return [self.class_axis] * outputs
         if len(self.class_axis) != outputs:
@@ -106,13 +106,13 @@ class Settings:
             )
         return list(self.class_axis)
 
-    def rate_at(self, share_done: float) -> float:
-        factor = (1 + cos(pi * share_done)) / 2 if self.schedule == "cosine" else 1
+    def rate_at(self, progress: float) -> float:
+        factor = (1 + cos(pi * progress)) / 2 if self.schedule == "cosine" else 1
         return self.learning_rate * factor
 
 
 def choice(what: str, given: object, known: Collection[str]) -> str:
-    """Losses, and the metrics that are named after them, have other spellings too."""
+    """Validates a choice, and accepts the short names of losses and of metrics."""
     name = re.sub("cross[-_]entropy", "crossentropy", str(given).strip().lower())
     return one_of(f"the {what}", _SHORT[name] if _SHORT.get(name) in known else name, known)
 
@@ -120,7 +120,7 @@ def choice(what: str, given: object, known: Collection[str]) -> str:
 def _checked(name: str, value: Any) -> Any:
     if name == "loss":
         listed = value if isinstance(value, list | tuple) and value else str(value).split(",")
-        return ",".join(choice(name, each, LOSSES) for each in listed)
+        return ",".join(choice(name, loss, LOSSES) for loss in listed)
     if name == "class_axis":
         given = value if isinstance(value, list | tuple) else [value]
         axes = tuple(whole_number(name, axis, -MAX_RANK, MAX_RANK - 1) for axis in given)

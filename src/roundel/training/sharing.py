@@ -1,4 +1,4 @@
-"""Finds the weights that several graphs of a model share.
+"""Finds tied weights: those that several graphs of a model share.
 
 Graphs cannot share a tensor, so a file has a copy in each. Equal data alone does not show that two
 constants are the same weights, and nor does a common buffer: exporters merge all equal constants,
@@ -81,7 +81,7 @@ def _fingerprints(layers: Sequence[Sequence[Parameter]]) -> Iterator[_Fingerprin
 
 def _content(parameter: Parameter) -> Hashable:
     digest = blake3(np.ascontiguousarray(parameter.value).reshape(-1).view(np.uint8).data).digest()
-    return digest, parameter.value.shape, parameter.is_usual
+    return digest, parameter.value.shape, parameter.trained_by_default
 
 
 def _is_distinctive(parameter: Parameter) -> bool:

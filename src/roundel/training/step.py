@@ -1,7 +1,9 @@
-"""The models that training runs: a step of descent, and the same without the descent.
+"""Assembles the models that training runs: a step of gradient descent, and an evaluation.
 
 Their inputs are the model's, a target for each of its outputs, and perhaps more. Their outputs are
-a loss for each of its outputs, in one vector, and then those outputs themselves.
+a loss for each of its outputs, in one vector, and then those outputs themselves. The weights and
+the optimizer's state are resource variables. On the desktop the host writes them, so the compiled
+step is cached whatever the weights are.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,13 +20,13 @@ from roundel.training.autodiff import NoDerivativeError, gradients
 from roundel.training.losses import sample_losses, target_for
 from roundel.training.network import Network, Shapes
 from roundel.training.objectives import objectives
-from roundel.training.optimizers import descent
+from roundel.training.optimizers import update_rule
 from roundel.training.settings import Settings
-from roundel.training.variables import WEIGHTS, Key, Variables, assignments, reads
+from roundel.training.variables import WEIGHTS, VariableKey, Variables, assignments, reads
 
 
-class Step:
-    """Makes one model. With `weighted`, an input after the targets says what each sample counts."""
+class StepBuilder:
+    """Builds one such model. With `weighted`, an input after the targets weights each sample."""
 
     def __init__(
         self, network: Network, settings: Settings, shapes: Shapes, *, weighted: bool
@@ -32,11 +34,13 @@ class Step:
         self._network, self._settings = network, settings
         self._tape = tape = GraphBuilder("step", require_shapes=True)
         self.variables = Variables(tape)
-        self._weights: dict[Key, Tensor] = {(WEIGHTS, t.name): t for t in network.sources.values()}
+        self._weights: dict[VariableKey, Tensor] = {
+            (WEIGHTS, t.name): t for t in network.sources.values()
+        }
         self._rate = Tensor("learning_rate", DType.FLOAT32, ())
         batch = settings.batch_size
         self._inputs, outputs = network.record(tape, shapes, batch)
-        makers = UseDef(tape.nodes).producers
+        producers = UseDef(tape.nodes).producers
         tape.prefix, tape.origin = "loss", None
         suffixes = [str(n) for n in range(len(outputs))] if outputs[1:] else [""]
         kinds = objectives(settings, network.heads(shapes))
@@ -45,18 +49,18 @@ class Step:
             for kind, y, suffix in zip(kinds, outputs, suffixes, strict=True)
         ]
         self._inputs += targets
-        shares = tape.value(
+        sample_weights = tape.value(
             np.full(batch, 1 / batch if settings.reduction == "mean" else 1, np.float32)
         )
         if weighted:
-            shares = tape.value(Tensor("sample_weights", DType.FLOAT32, (batch,)))
-            self._inputs.append(shares.tensor)
-        each = [
-            sample_losses(kind, y, tape.value(target), makers)
+            sample_weights = tape.value(Tensor("sample_weights", DType.FLOAT32, (batch,)))
+            self._inputs.append(sample_weights.tensor)
+        per_sample = [
+            sample_losses(kind, y, tape.value(target), producers)
             for kind, y, target in zip(kinds, outputs, targets, strict=True)
         ]
-        self._seeds = {losses.tensor: shares for losses in each}
-        first, *others = ((losses * shares).sum(0, keepdims=True) for losses in each)
+        self._seeds = {losses.tensor: sample_weights for losses in per_sample}
+        first, *others = ((losses * sample_weights).sum(0, keepdims=True) for losses in per_sample)
         self._outputs = [concatenate([first, *others], 0).tensor, *(y.tensor for y in outputs)]
         self._names = ["loss", *(t.name for t in network.outputs)]
 
@@ -64,21 +68,21 @@ class Step:
         return self._model(self._inputs, self._tape.nodes)
 
     def training(self) -> Model:
-        """Its last input is the learning rate. The host must give its variables their values."""
-        self._descend()
+        """Returns a step whose last input is the learning rate. The host sets its variables."""
+        self._add_backward_pass()
         return self._model([*self._inputs, self._rate], self._tape.nodes)
 
     def standalone(self) -> Model:
-        """Like `training`, but with its own first weights. At a rate of 0 it only predicts."""
+        """Like `training`, but with its own initial weights. At a rate of 0 it only predicts."""
         tape, rate = self._tape, self._tape.value(self._rate)
         learns = (rate > 0).tensor
         forward = len(tape.nodes)
-        self._descend()
+        self._add_backward_pass()
         # Read again in the branch, the weights are not copied for it.
         backward = live_nodes([*reads(self._weights), *tape.nodes[forward:]], ())
-        made = {tensor for node in backward for tensor in node.outputs}
+        produced = {tensor for node in backward for tensor in node.outputs}
         read = (tensor for node in backward for tensor in node.operands)
-        passed = tuple(dict.fromkeys(t for t in read if t not in made and t.data is None))
+        passed = tuple(dict.fromkeys(t for t in read if t not in produced and t.data is None))
         initial = {
             (WEIGHTS, p.name): Tensor.constant(p.name, p.value) for p in self._network.sources
         }
@@ -90,21 +94,23 @@ class Step:
         model = self._model([*self._inputs, self._rate], [*tape.nodes[:forward], branch], [start])
         added = (
             Graph((), (), tuple(assignments(initial)), "initialize"),
-            _own(Graph(passed, (), backward, "learn")),
-            _own(Graph(passed, (), (), "predict")),
+            _with_fresh_tensors(Graph(passed, (), backward, "learn")),
+            _with_fresh_tensors(Graph(passed, (), (), "predict")),
         )
         return replace(model, graphs=(*model.graphs, *added))
 
-    def _descend(self) -> None:
+    def _add_backward_pass(self) -> None:
         tape, network = self._tape, self._network
         found = gradients(tape, self._seeds, list(self._weights.values()))
         change = None
         try:
             for weights, gradient in found:
                 tape.prefix = f"{weights.name}/update"
-                change = change or descent(self._settings, tape.value(self._rate), self.variables)
-                moved: Value = tape.value(weights) - change(weights.name, gradient)
-                self.variables.assign((WEIGHTS, weights.name), moved)
+                change = change or update_rule(
+                    self._settings, tape.value(self._rate), self.variables
+                )
+                updated: Value = tape.value(weights) - change(weights.name, gradient)
+                self.variables.assign((WEIGHTS, weights.name), updated)
         except NoDerivativeError as error:
             error.remedy = network.advice(error)
             raise
@@ -112,7 +118,7 @@ class Step:
             raise UnsupportedError("the chosen weights have no effect on the model's outputs")
 
     def _subgraphs(self, nodes: Iterable[Node]) -> Sequence[Graph]:
-        """Frozen loops and branches name the model's own by number."""
+        """Returns the model's subgraphs if frozen loops or branches still call them."""
         return self._network.model.graphs[1:] if any(node.subgraphs for node in nodes) else ()
 
     def _model(
@@ -126,6 +132,6 @@ class Step:
         return Model((named, *self._subgraphs(nodes)), "A step of training")
 
 
-def _own(graph: Graph) -> Graph:
-    """With tensors that no other graph has."""
+def _with_fresh_tensors(graph: Graph) -> Graph:
+    """Returns a copy of the graph that shares no tensor with any other."""
     return graph.rewired({tensor: replace(tensor) for tensor in graph.tensors})

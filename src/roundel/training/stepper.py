@@ -1,4 +1,4 @@
-"""Training a batch at a time, for a caller that has a loop of its own."""
+"""Trains one batch at a time, for a caller that has a training loop of its own."""
 
 from collections.abc import Mapping, Sequence
 from math import isfinite, prod
@@ -10,11 +10,11 @@ from roundel.errors import DivergenceError, InputError, located
 from roundel.files import PathLike
 from roundel.ir import Array, Model, Tensor
 from roundel.ir.dims import is_static
-from roundel.training.checkpoint import Checkpoint, Position
+from roundel.training.checkpoint import Checkpoint, RunPosition
 from roundel.training.metrics import threshold
 from roundel.training.network import Network, Shapes
-from roundel.training.objectives import Labelled, objectives, with_objectives
-from roundel.training.parameters import Weights
+from roundel.training.objectives import LabelledHead, objectives, with_objectives
+from roundel.training.parameters import ModelWeights
 from roundel.training.settings import BINARY, CATEGORICAL, Settings
 from roundel.training.trainer import Trainer
 
@@ -24,18 +24,18 @@ class Stepper:
 
     def __init__(self, model: Model, given: Mapping[str, Any], positions: frozenset[int]) -> None:
         self._learns = any(
-            not positions.isdisjoint(layer.positions) for layer in Weights(model).layers
+            not positions.isdisjoint(layer.positions) for layer in ModelWeights(model).layers
         )
         network = Network(model, positions if self._learns else None)
         self.trainer = Trainer(network, Settings.of(model, given))
-        #: Those of the latest step.
+        #: The input shapes of the latest step.
         self._shapes: Shapes = tuple(t.static_shape for t in network.inputs)
         self.trainer.session(self._shapes, learns=self._learns)
 
     def step(
         self, inputs: Sequence[Array], targets: Sequence[Array], *, learns: bool
     ) -> tuple[list[float], list[Array]]:
-        """Arrays are cast, and need only the right number of values for each sample."""
+        """Returns the losses and outputs. Arrays are cast and reshaped to suit the model."""
         network, settings = self.trainer.network, self.trainer.settings
         count = len(np.atleast_1d(inputs[0]))
         if not 0 < count <= settings.batch_size:
@@ -43,10 +43,15 @@ class Stepper:
                 f"the batch has {count} samples, and may have 1 to {settings.batch_size}"
             )
         shapes: Shapes = tuple(map(_run_shape, network.inputs, inputs))
-        taken, made = network.sample_shapes(shapes)
-        dtypes = [*(t.dtype.numpy for t in network.inputs), *[np.dtype(np.float32)] * len(made)]
+        input_shapes, output_shapes = network.sample_shapes(shapes)
+        dtypes = [
+            *(t.dtype.numpy for t in network.inputs),
+            *[np.dtype(np.float32)] * len(output_shapes),
+        ]
         arrays = []
-        for array, shape, dtype in zip((*inputs, *targets), (*taken, *made), dtypes, strict=False):
+        for array, shape, dtype in zip(
+            (*inputs, *targets), (*input_shapes, *output_shapes), dtypes, strict=False
+        ):
             if array.size != count * prod(shape):
                 raise InputError(
                     f"expected the shape {[count, *shape]}, but got {list(array.shape)}"
@@ -54,7 +59,7 @@ class Stepper:
             arrays.append(array.astype(dtype, copy=False).reshape(count, *shape))
         self._shapes = shapes
         if settings.class_axis is None and settings.loss == CATEGORICAL:
-            self._find_class_axes(arrays[len(taken) :])
+            self._find_class_axes(arrays[len(input_shapes) :])
         rate = settings.learning_rate if learns and self._learns else None
         losses, outputs = self.trainer.run(shapes, arrays, rate)
         if not isfinite(sum(listed := losses.tolist())):
@@ -62,9 +67,11 @@ class Stepper:
         return listed, outputs
 
     def _find_class_axes(self, targets: Sequence[Array]) -> None:
-        """The first targets settle an axis that the model leaves open."""
+        """Infers from the first targets a class axis that the model leaves open."""
         before, heads = self.trainer.settings, self.trainer.network.heads(self._shapes)
-        after = with_objectives(before, heads, [[each] for each in map(Labelled, heads, targets)])
+        after = with_objectives(
+            before, heads, [[labelled] for labelled in map(LabelledHead, heads, targets)]
+        )
         if objectives(after, heads) == objectives(before, heads):
             self.trainer.settings = after
         else:
@@ -73,7 +80,7 @@ class Stepper:
     def class_scores(
         self, outputs: Sequence[Array], targets: Sequence[Array]
     ) -> tuple[list[Array], list[Array]]:
-        """The latest step's arrays as [positions, classes]. A binary label is two classes."""
+        """Reshapes the latest step's arrays to [positions, classes]. Binary is two classes."""
         heads = self.trainer.network.heads(self._shapes)
         scores, wanted = [], []
         for head, objective, y, target in zip(
@@ -92,7 +99,7 @@ class Stepper:
         return scores, wanted
 
     def save(self, path: PathLike) -> None:
-        Checkpoint(self._identity, Position(), self.trainer.variables).save(path)
+        Checkpoint(self._identity, RunPosition(), self.trainer.variables).save(path)
 
     def restore(self, path: PathLike) -> None:
         checkpoint = Checkpoint.load(path)
@@ -109,8 +116,8 @@ class Stepper:
 
 
 def _run_shape(tensor: Tensor, batch: Array) -> tuple[int, ...]:
-    """The batch decides dynamic lengths, but not the first."""
+    """Returns an input's shape, taking dynamic dimensions other than the first from the batch."""
     if is_static(tensor.shape[1:]) or batch.ndim != tensor.rank:
         return tensor.static_shape
-    lengths = zip(tensor.shape[1:], batch.shape[1:], strict=True)
-    return (tensor.static_shape[0], *(dim if isinstance(dim, int) else n for dim, n in lengths))
+    dims = zip(tensor.shape[1:], batch.shape[1:], strict=True)
+    return (tensor.static_shape[0], *(dim if isinstance(dim, int) else n for dim, n in dims))

@@ -1,4 +1,4 @@
-"""Checks each output's targets, and brings them into the form that its loss takes."""
+"""Checks each output's targets, and converts them to the form that its loss takes."""
 
 from dataclasses import replace
 
@@ -7,10 +7,10 @@ import numpy as np
 from roundel.errors import InputError, located
 from roundel.ir import Array
 from roundel.ir.dims import format_shape
-from roundel.training.examples import Examples, Group, OneHot
+from roundel.training.examples import Examples, OneHot, ShapeGroup
 from roundel.training.network import Network
 from roundel.training.objectives import (
-    Labelled,
+    LabelledHead,
     Objective,
     objectives,
     with_objectives,
@@ -22,18 +22,18 @@ from roundel.training.settings import BINARY, CATEGORICAL, SPARSE, Settings
 IGNORED = -1
 
 
-def suited_to(examples: Examples, network: Network, settings: Settings) -> Settings:
+def infer_objectives(examples: Examples, network: Network, settings: Settings) -> Settings:
     """Fills in the losses and class axes that suit the model and all the targets."""
     by_group = [_labelled(group, network) for group in examples.groups]
     heads = network.heads(examples.groups[0].shapes)
     return with_objectives(settings, heads, list(zip(*by_group, strict=True)))
 
 
-def for_losses(examples: Examples, network: Network, settings: Settings) -> Examples:
-    def change(group: Group) -> Group:
+def prepare_targets(examples: Examples, network: Network, settings: Settings) -> Examples:
+    def change(group: ShapeGroup) -> ShapeGroup:
         heads = network.heads(group.shapes)
         wanted = objectives(settings, heads)
-        targets = list(map(_fitted, _labelled(group, network), wanted))
+        targets = list(map(_convert_targets, _labelled(group, network), wanted))
         one_hot = {
             output: OneHot(axis, heads[output].shape[axis])
             for output, (loss, axis, _) in enumerate(wanted)
@@ -44,12 +44,12 @@ def for_losses(examples: Examples, network: Network, settings: Settings) -> Exam
     return replace(examples, groups=list(map(change, examples.groups)))
 
 
-def _labelled(group: Group, network: Network) -> list[Labelled]:
-    return list(map(Labelled, network.heads(group.shapes), group.targets))
+def _labelled(group: ShapeGroup, network: Network) -> list[LabelledHead]:
+    return list(map(LabelledHead, network.heads(group.shapes), group.targets))
 
 
-def _fitted(labelled: Labelled, objective: Objective) -> Array:
-    """Float rows, or int32 class numbers if they came as those or the loss is sparse."""
+def _convert_targets(labelled: LabelledHead, objective: Objective) -> Array:
+    """Returns float rows, or int32 class numbers if they came as those or the loss is sparse."""
     (head, targets), (loss, axis, _) = labelled, objective
     with located(f"the targets of {head.name!r}"):
         _expect(np.isfinite(targets), targets, "mend the sample or leave it out")
@@ -65,7 +65,7 @@ def _fitted(labelled: Labelled, objective: Objective) -> Array:
             )
         rows = labelled.rows
         if loss in (BINARY, CATEGORICAL):
-            _expect((rows >= 0) & (rows <= 1), rows, f"{loss} takes shares from 0 to 1")
+            _expect((rows >= 0) & (rows <= 1), rows, f"{loss} takes probabilities from 0 to 1")
         if loss != SPARSE or axis not in head.long_axes:
             return rows
         if not (((rows == 0) | (rows == 1)).all() and labelled.has_distributions(axis)):

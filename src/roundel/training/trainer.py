@@ -1,4 +1,4 @@
-"""A model's weights in training, and the compiled steps that change and judge them."""
+"""Holds a model's weights during training, and runs the compiled steps that update them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,12 +13,12 @@ from roundel.runtime.session import Session
 from roundel.training.network import Network, Shapes
 from roundel.training.parameters import with_parameters
 from roundel.training.settings import Settings
-from roundel.training.step import Step
-from roundel.training.variables import WEIGHTS, Key, stored
+from roundel.training.step import StepBuilder
+from roundel.training.variables import WEIGHTS, VariableKey, variable_view
 
 
 class Trainer:
-    """The steps for every shape of input share one set of variables."""
+    """Compiles a step for each shape of input. All the steps share one set of variables."""
 
     def __init__(
         self, network: Network, settings: Settings, *, threads: int = 1, engine: str = "native"
@@ -27,41 +27,42 @@ class Trainer:
         self._state = State()
         self._open = partial(Session, threads=threads, engine=engine, state=self._state)
         self._sessions: dict[tuple[Shapes, bool], Session] = {}
-        self._shares = cache(partial(_shares, settings))
-        #: Those that the steps so far change, as views of the memory that they run on.
-        self.variables: dict[Key, Array] = {}
+        self._sample_weights = cache(partial(_sample_weights, settings))
+        #: The variables that the steps so far update, as views of the sessions' memory.
+        self.variables: dict[VariableKey, Array] = {}
         for parameter in network.sources:
             key = WEIGHTS, parameter.name
-            stored(self._state, key, parameter.value.shape)[...] = parameter.value
+            variable_view(self._state, key, parameter.value.shape)[...] = parameter.value
 
     def session(self, shapes: Shapes, *, learns: bool) -> Session:
         if (shapes, learns) not in self._sessions:
-            step = Step(self.network, self.settings, shapes, weighted=True)
+            step = StepBuilder(self.network, self.settings, shapes, weighted=True)
             self._sessions[shapes, learns] = self._open(
                 step.training() if learns else step.evaluation()
             )
             for key, shape in step.variables.shapes.items():
-                self.variables[key] = stored(self._state, key, shape)
+                self.variables[key] = variable_view(self._state, key, shape)
         return self._sessions[shapes, learns]
 
     def reconfigure(self, settings: Settings) -> None:
-        """Changes how outputs meet their targets, and keeps the variables."""
+        """Changes the losses or class axes, and keeps the variables."""
         self.settings = settings
         self._sessions.clear()
 
     def run(
         self, shapes: Shapes, arrays: Sequence[Array], rate: float | None = None
     ) -> tuple[Array, list[Array]]:
-        """The losses and outputs for some inputs and targets. Given a rate, it then learns.
+        """Returns the losses and outputs of a batch and, given a learning rate, updates the
+        weights.
 
-        A short batch is filled with copies that count for nothing.
+        A short batch is padded with copies of weight zero.
         """
         count, size = len(arrays[0]), self.settings.batch_size
         if count < size:
             arrays = [array[np.arange(size) % count] for array in arrays]
         more = () if rate is None else (np.array(rate, np.float32),)
         session = self.session(shapes, learns=rate is not None)
-        losses, *outputs = session.run(*arrays, self._shares(count), *more)
+        losses, *outputs = session.run(*arrays, self._sample_weights(count), *more)
         return losses, outputs if count == size else [y[:count] for y in outputs]
 
     @property
@@ -69,15 +70,15 @@ class Trainer:
         """The names of the chosen weights that a gradient reaches."""
         return [p.name for p in self.network.sources if (WEIGHTS, p.name) in self.variables]
 
-    def snapshot(self) -> dict[Key, Array]:
+    def snapshot(self) -> dict[VariableKey, Array]:
         return {key: value.copy() for key, value in self.variables.items()}
 
-    def restore(self, values: Mapping[Key, Array]) -> None:
+    def restore(self, values: Mapping[VariableKey, Array]) -> None:
         for key, value in values.items():
             self.variables[key][...] = value
 
     def model(self) -> Model:
-        """The model that it began with, but for the weights that have been trained."""
+        """Returns the original model with the trained weights."""
         trained = {}
         for parameter in self.network.sources:
             if (key := (WEIGHTS, parameter.name)) in self.variables:
@@ -86,11 +87,11 @@ class Trainer:
                 for copy in parameter.copies:
                     trained[copy] = Tensor.constant(copy.name, value)
         before = self.network.model
-        return _without_ranges(_with_right_numbers(before, with_parameters(before, trained)))
+        return _without_ranges(_with_valid_indices(before, with_parameters(before, trained)))
 
 
-def _with_right_numbers(before: Model, after: Model) -> Model:
-    """Tensors keep their numbers, unless weights were unpacked or merged ones were parted."""
+def _with_valid_indices(before: Model, after: Model) -> Model:
+    """Renumbers the tensors if unpacking or untying weights has changed how many there are."""
     pairs = zip(before.graphs, after.graphs, strict=True)
     if all((len(a.tensors), len(a.nodes)) == (len(b.tensors), len(b.nodes)) for a, b in pairs):
         return after
@@ -99,12 +100,12 @@ def _with_right_numbers(before: Model, after: Model) -> Model:
 
 
 def _without_ranges(model: Model) -> Model:
-    """Those that calibration recorded were for the old weights, and would ruin a quantization."""
+    """Drops calibrated ranges, which were for the old weights and would spoil a quantization."""
     activations = (t for graph in model.graphs for t in graph.tensors if t.data is None)
     recorded = (t for t in activations if t.dtype is DType.FLOAT32 and t.quantization)
     return model.rewired({tensor: replace(tensor, quantization=None) for tensor in recorded})
 
 
-def _shares(settings: Settings, count: int) -> Array:
+def _sample_weights(settings: Settings, count: int) -> Array:
     is_real = np.arange(settings.batch_size) < count
     return np.asarray(is_real / (count if settings.reduction == "mean" else 1), np.float32)

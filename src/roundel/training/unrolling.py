@@ -1,4 +1,4 @@
-"""Copies a graph to a tape as straight-line nodes, wherever a gradient will have to pass."""
+"""Unrolls control flow and decomposes operators, wherever a gradient will have to pass."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -16,24 +16,24 @@ from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.inference import raise_if_unsupported
 from roundel.passes.simplify import simplify
 from roundel.training.autodiff import Dependents
-from roundel.training.dequantizing import in_floats, is_quantized, within_range
+from roundel.training.dequantizing import clamp_to_range, in_floats, is_quantized
 
 MAX_NODES = 50_000
 
 
 def unrolled(graph: Graph, inputs: Sequence[Tensor], sources: Iterable[Tensor]) -> Graph:
-    """The linked graph for these inputs, without state and with its constants folded.
+    """Returns the linked graph for these inputs, without state and with its constants folded.
 
-    Where `sources` reach, loops and branches are followed if constants decide their way, and
-    operators are spelled out if they have that in place of a derivative.
+    Downstream of `sources`, loops and branches with constant conditions are inlined, and operators
+    that have a decomposition in place of a VJP are decomposed.
     """
     unroller = _Unroller(sources)
     outputs = unroller.copy(graph, inputs, None)
     return Graph(tuple(inputs), tuple(outputs), tuple(unroller.tape.nodes), graph.name)
 
 
-def settled(node: Node) -> Graph:
-    """The node alone, with inferred shapes. Nothing is left of it if its results are constants."""
+def fold_node(node: Node) -> Graph:
+    """Returns a graph of the node with inferred shapes, which is empty if it folds to constants."""
     inference = simplify(Graph((), node.outputs, (node,)))
     raise_if_unsupported(inference.unsupported)
     shapes = (tensor.shape for tensor in inference.graph.outputs)
@@ -58,7 +58,7 @@ class _Unroller:
                     f"unrolled for training, the model has over {MAX_NODES:,} nodes",
                     remedy="use shorter sequences, or train only the layers after its loops",
                 )
-            operands = tuple(t and known.get(t, t) for t in declared.inputs)
+            operands = tuple(known.get(t, t) if t else None for t in declared.inputs)
             node = replace(
                 declared, inputs=operands, origin=declared.origin if origin is None else origin
             )
@@ -74,49 +74,50 @@ class _Unroller:
         self.tape.derive_from(node)
         results, before = self._add(in_floats(node, self.tape)), len(self.tape.nodes)
         pairs = zip(node.outputs, results, strict=True)
-        clamped = [within_range(node, declared, result, self.tape) for declared, result in pairs]
+        clamped = [clamp_to_range(node, declared, result, self.tape) for declared, result in pairs]
         self.varying.follow(self.tape.nodes[before:])
         return clamped
 
     def _add(self, node: Node) -> Sequence[Tensor]:
         before, is_varying = len(self.tape.nodes), self.varying.reach(node)
         if is_varying and node.subgraphs:
-            if (outputs := self._followed(bind(node))) is not None:
+            if (outputs := self._inline_control_flow(bind(node))) is not None:
                 return outputs
             del self.tape.nodes[before:]
-        alone = settled(node)
-        outputs = self._spelled(bind(alone.nodes[0])) if is_varying and alone.nodes else None
+        alone = fold_node(node)
+        outputs = self._decompose(bind(alone.nodes[0])) if is_varying and alone.nodes else None
         if outputs is None:
             self.tape.nodes[before:] = alone.nodes
         self.varying.follow(self.tape.nodes[before:])
         return outputs or alone.outputs
 
-    def _spelled(self, op: Operator) -> list[Tensor] | None:
-        """If it cannot be, the operator stays, and is reported if a gradient does come to it."""
+    def _decompose(self, op: Operator) -> list[Tensor] | None:
+        """Returns the decomposed outputs, or None. Autodiff reports an operator left whole."""
         if op.defines("decompose"):
             self.tape.derive_from(op.node)
             with suppress(UnsupportedError):
                 return [term.tensor for term in op.decompose(*self.tape.values(op.inputs))]
         return None
 
-    def _followed(self, op: Operator) -> list[Tensor] | None:
+    def _inline_control_flow(self, op: Operator) -> list[Tensor] | None:
         graphs, origin = op.node.subgraphs, op.node.origin
         with located(op.node):
             if isinstance(op, CallGraph):
                 return self.copy(graphs[0], op.arguments, origin)
             if isinstance(op, If) and op.condition.value is not None:
-                return self.copy(graphs[not op.condition.value.all()], op.arguments, origin)
+                branch = graphs[0] if op.condition.value.all() else graphs[1]
+                return self.copy(branch, op.arguments, origin)
             if isinstance(op, While):
                 values = list(op.values)
-                while (goes_on := self.copy(graphs[0], values, origin)[0].value) is not None:
-                    if not goes_on.all():
+                while (condition := self.copy(graphs[0], values, origin)[0].value) is not None:
+                    if not condition.all():
                         return values
                     values = self.copy(graphs[1], values, origin)
         return None
 
 
 def _stateless(node: Node) -> Node:
-    """Samples come in any order, so a recurrent layer starts each from its first state."""
+    """Resets a recurrent layer's state for each sample, since samples come in any order."""
     if not node.touches_state:
         return node
     if isinstance(bind(node, shapes_known=False), ControlFlow | ReadVariable | AssignVariable):

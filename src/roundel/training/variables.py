@@ -1,4 +1,4 @@
-"""The resource variables of a training step: its weights, and what its optimizer remembers."""
+"""Reads and assigns a training step's resource variables: its weights and optimizer state."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,20 +7,20 @@ from roundel.ir.state import State
 from roundel.ops import make_node
 from roundel.ops.core.builder import GraphBuilder, Value
 
-#: Containers. Any other is the optimizer's.
+#: The container of the weights. Every other container holds optimizer state.
 WEIGHTS = "weights"
 
 #: A container, and a name within it.
-Key = tuple[str, str]
+VariableKey = tuple[str, str]
 
 
-def state_key(key: Key) -> str:
-    """What linking calls the variable."""
+def state_key(key: VariableKey) -> str:
+    """Returns the name that linking gives the variable."""
     return repr(key)
 
 
-def stored(state: State, key: Key, shape: tuple[int, ...]) -> Array:
-    """The variable itself, to read and to write."""
+def variable_view(state: State, key: VariableKey, shape: tuple[int, ...]) -> Array:
+    """Returns a writable view of the variable's memory."""
     size = Tensor("", DType.FLOAT32, shape).size_in_bytes
     return state.buffer(state_key(key), size, 0).view(DType.FLOAT32.numpy).reshape(shape)
 
@@ -30,30 +30,30 @@ class Variables:
 
     def __init__(self, tape: GraphBuilder) -> None:
         self._tape = tape
-        self.shapes: dict[Key, tuple[int, ...]] = {}
+        self.shapes: dict[VariableKey, tuple[int, ...]] = {}
 
-    def read(self, key: Key, shape: tuple[int, ...]) -> Value:
+    def read(self, key: VariableKey, shape: tuple[int, ...]) -> Value:
         value = Tensor("/".join(key), DType.FLOAT32, shape)
         self._tape.nodes += reads({key: value})
         return self._tape.value(value)
 
-    def assign(self, key: Key, value: Value) -> None:
+    def assign(self, key: VariableKey, value: Value) -> None:
         self.shapes[key] = value.static_shape
         self._tape.nodes += assignments({key: value.tensor})
 
 
-def _handle(key: Key) -> Node:
+def _handle(key: VariableKey) -> Node:
     handle = Tensor(f"{'/'.join(key)}/handle", DType.RESOURCE, ())
     return make_node("VAR_HANDLE", [], handle, container=key[0], shared_name=key[1])
 
 
-def reads(values: Mapping[Key, Tensor]) -> Iterable[Node]:
+def reads(values: Mapping[VariableKey, Tensor]) -> Iterable[Node]:
     for key, value in values.items():
         yield (handle := _handle(key))
         yield make_node("READ_VARIABLE", handle.outputs, value)
 
 
-def assignments(values: Mapping[Key, Tensor]) -> Iterable[Node]:
+def assignments(values: Mapping[VariableKey, Tensor]) -> Iterable[Node]:
     for key, value in values.items():
         yield (handle := _handle(key))
         yield make_node("ASSIGN_VARIABLE", [*handle.outputs, value])

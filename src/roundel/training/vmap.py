@@ -14,7 +14,7 @@ from roundel.ops.core.builder import Value, concatenate
 
 
 def batched(graph: Graph, copies: int) -> Graph:
-    """Takes a graph without state whose shapes are all known."""
+    """Batches a graph that has no state, and whose shapes are all known."""
     if copies == 1:
         return graph
     batch = Batch(graph.inputs, copies)
