@@ -323,7 +323,7 @@ def test_settings_come_from_the_metadata_unless_they_are_given():
         (CLASSES + 1, {}, "sample . has 3; the classes are 0 to 2"),
         (CLASSES + 0.5, {}, "sample 0 has ..5; the classes are"),
         (ONE_HOT * np.nan, {}, "sample 0 has nan"),
-        (ONE_HOT * 2, {}, "has 2; categorical_crossentropy takes shares"),
+        (ONE_HOT * 2, {}, "has 2; categorical_crossentropy takes probabilities"),
         (ONE_HOT[:, :2], {}, r"each has the shape \[2\]; give \[3\]"),
         (CLASSES.astype(str), {}, "must be numbers"),
         (CLASSES, {"optimizer": "adamw"}, "did you mean 'adam'"),
