@@ -50,7 +50,7 @@ def bottleneck(dtype=I8):
 
 
 def even_layers(dtype=I8):
-    """Each output is as large as its input, so that they must take turns at the arena's ends."""
+    """Each output is as large as its input, so they must alternate between the arena's ends."""
     sketch = Sketch(2, dtype)
     x = sketch.operand([1, 24, 9, 8])
     for _ in range(3):
@@ -77,6 +77,15 @@ def test_networks_are_exact_in_the_least_ram(target):
     for number in ROUNDS:
         drawn = examples(networks(dtype, batches=[1, 2]), 2, 100 * number + len(target))[:count]
         assert_agree_in_least_ram([bottleneck(dtype), even_layers(dtype), *drawn], target)
+
+
+def test_a_chain_never_takes_a_bordered_input_for_scratch():
+    sketch = Sketch(3, F32)
+    x = sketch.weighted("CONV_2D", sketch.operand([1, 16, 6, 2]), [4, 1, 1, 2])
+    wide = sketch.weighted("CONV_2D", x, [32, 3, 3, 4])
+    assert_agree_in_least_ram(
+        [sketch.case(sketch.weighted("CONV_2D", wide, [2, 1, 1, 32]))], "host"
+    )
 
 
 def test_a_wide_tensor_between_fused_layers_is_never_whole():

@@ -1,4 +1,4 @@
-"""The properties that threads, row fusion, transformers and export will rely on."""
+"""The compiler fuses, shares kernels, reuses buffers and keeps dimensions symbolic."""
 
 import ctypes
 from dataclasses import replace
@@ -183,7 +183,7 @@ def test_reshapes_constants_and_dead_nodes_cost_no_step():
     assert_native_agrees(*case)
 
 
-def test_equal_layers_share_a_kernel_and_take_turns_in_the_arena():
+def test_equal_layers_share_a_kernel_and_reuse_the_arena():
     sketch = Sketch(dtype=F32)
     x = sketch.operand([4, 64])
     for _ in range(200):
@@ -195,7 +195,7 @@ def test_equal_layers_share_a_kernel_and_take_turns_in_the_arena():
     assert_native_agrees(*case, ["host"])
 
 
-def test_an_elementwise_operator_overwrites_an_input_that_is_done_with():
+def test_an_elementwise_operator_overwrites_an_input_that_is_dead():
     sketch = Sketch(dtype=F32)
     x = sketch.add("SOFTMAX", sketch.operand([16, 16]))
     case = sketch.case(sketch.add("SOFTMAX", sketch.add("MUL", x, x)))
@@ -217,7 +217,7 @@ def test_temporaries_that_are_alive_together_never_overlap(copies, shared, drawn
         Temporary(size, first, first + span) for size, first, span in drawn[: 400 // copies * 3]
     ]
     temporaries *= copies
-    offsets, total = plan_arena(temporaries, {}, shared=shared)
+    offsets, total = plan_arena(temporaries, {}, parallel=shared)
     for step in range(15):
         owners = np.zeros(total, int)
         for offset, (size, first, last) in zip(offsets, temporaries, strict=True):
@@ -227,9 +227,9 @@ def test_temporaries_that_are_alive_together_never_overlap(copies, shared, drawn
         assert owners.max(initial=0) <= 1
 
 
-def test_temporaries_that_threads_share_take_turns_around_one_middle():
+def test_temporaries_that_threads_share_are_centred_in_one_region():
     chain = [Temporary(size, n, n + 1) for n, size in enumerate([1024, 512, 256, 128])]
-    assert plan_arena(chain, {}, shared=True) == ([0, 1024, 384, 1216], 1536)
+    assert plan_arena(chain, {}, parallel=True) == ([0, 1024, 384, 1216], 1536)
 
 
 def test_a_manifest_survives_json():

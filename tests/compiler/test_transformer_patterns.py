@@ -1,4 +1,4 @@
-"""That the kernels for transformers are the ones that run, and what they must leave alone."""
+"""Transformers get their fused kernels, and graphs that only resemble them do not."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Lengths and starts that change from run to run, and how few compiles they take."""
+"""Dimensions and slice bounds that change from run to run take few compiles."""
 
 import numpy as np
 import pytest
@@ -179,7 +179,7 @@ def test_a_loop_over_rows_is_one_program(compiles, rng):
     assert len(compiles) == 1
 
 
-def test_a_loop_that_appends_slices_does_not_compile_on_each_turn(compiles, rng):
+def test_a_loop_that_appends_slices_does_not_compile_on_each_iteration(compiles, rng):
     def append_row(body, x, i, rows):
         row = body.add("STRIDED_SLICE", x, i, body.add("ADD", i, ints(1)), ints(1))
         return body.add("CONCATENATION", rows, row)

@@ -1,1 +1,1 @@
-"""Describing and measuring models."""
+"""Describes and measures models, for `roundel inspect` and `roundel bench`."""

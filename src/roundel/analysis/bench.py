@@ -1,4 +1,4 @@
-"""Latency, measured so that engines being compared meet the same state of the machine."""
+"""Measures latency, interleaving engines so that all meet the same state of the machine."""
 
 import platform
 import re
@@ -19,15 +19,15 @@ from roundel.progress import Progress
 from roundel.runtime.host import architecture
 from roundel.runtime.session import Session
 
-#: Engines take turns this long, or of one run if that is longer.
-_TURN_SECONDS = 0.002
-#: With several threads, an engine's workers go on spinning for part of the next one's turn.
+#: Each engine's time slice is this long, or one run if that is longer.
+_SLICE_SECONDS = 0.002
+#: With several threads, an engine's workers go on spinning for part of the next one's slice.
 THREADED_SLICE_SECONDS = 0.2
-_LEAST_TURNS = 5
+_MIN_ROUNDS = 5
 
 
 class Latency(NamedTuple):
-    """In microseconds."""
+    """Percentiles of the time of one run, in microseconds."""
 
     median: float
     p10: float
@@ -55,7 +55,7 @@ def cpu_name() -> str:
 
 
 def random_inputs(ports: Sequence[Port], seed: int = 0, *, varied: bool = False) -> list[Array]:
-    """Seeded data at the example shapes. Plain integers may be indices, so they are zero.
+    """Returns seeded data at the example shapes. Plain integers may be indices, so they are zero.
 
     If `varied`, floats have either sign, and plain integers are mostly 1, as a mask's would be.
     """
@@ -81,12 +81,12 @@ def time_interleaved(
     inputs: Sequence[Array],
     seconds: float,
     progress: Progress | None = None,
-    slice_seconds: float = _TURN_SECONDS,
+    slice_seconds: float = _SLICE_SECONDS,
 ) -> dict[str, Latency]:
     """Times every call singly. The engines alternate, so drift and noise reach them alike."""
     samples: dict[str, list[float]] = {name: [] for name in engines}
-    began, turns = perf_counter(), 0
-    while turns < _LEAST_TURNS or perf_counter() - began < seconds:
+    began, rounds = perf_counter(), 0
+    while rounds < _MIN_ROUNDS or perf_counter() - began < seconds:
         for name, run in engines.items():
             times = samples[name]
             end = perf_counter()
@@ -96,7 +96,7 @@ def time_interleaved(
                 run(*inputs)
                 end = perf_counter()
                 times.append(end - start)
-        turns += 1
+        rounds += 1
         if progress:
             progress(min((perf_counter() - began) / seconds, 1))
     return {name: _latency(times) for name, times in samples.items()}
@@ -115,13 +115,13 @@ def compare(
     seconds: float,
     progress: Progress | None = None,
 ) -> list[EngineResult]:
-    """Roundel, then each peer, all on the same inputs and as many threads."""
+    """Times Roundel and each peer, on the same inputs and with the same number of threads."""
     ours = session.run(*inputs)
     engines: dict[str, Run] = {"roundel": session.run}
     engines |= {name: open_peer(name, file, inputs, session.threads) for name in peers}
     differences = {name: _difference(ours, run(*inputs)) for name, run in engines.items()}
-    turn = THREADED_SLICE_SECONDS if session.threads > 1 else _TURN_SECONDS
-    latencies = time_interleaved(engines, inputs, seconds, progress, turn)
+    slice_seconds = THREADED_SLICE_SECONDS if session.threads > 1 else _SLICE_SECONDS
+    latencies = time_interleaved(engines, inputs, seconds, progress, slice_seconds)
     baseline = latencies["roundel"].median
     return [
         EngineResult(name, latency, latency.median / baseline, differences[name])
@@ -132,12 +132,12 @@ def compare(
 def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float | None:
     if [array.size for array in ours] != [array.size for array in theirs]:
         return None
-    gaps = list(map(_gaps, ours, theirs))
-    greatest = float(np.max([gap.max(initial=0) for gap in gaps], initial=0))
+    errors = list(map(_absolute_errors, ours, theirs))
+    greatest = float(np.max([error.max(initial=0) for error in errors], initial=0))
     return greatest if np.isfinite(greatest) else None
 
 
-def _gaps(ours: Array, theirs: Array) -> Array:
+def _absolute_errors(ours: Array, theirs: Array) -> Array:
     a, b = ours.ravel(), theirs.ravel()
     if a.dtype == object:
         return np.where(a == b, 0, np.nan)

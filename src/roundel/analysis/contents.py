@@ -1,4 +1,4 @@
-"""A model's nodes, tensors and constants, one by one, as plain data."""
+"""Lists a model's nodes, tensors and constants as plain data."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -75,7 +75,10 @@ def list_tensors(model: Model) -> list[dict[str, Any]]:
 
 
 def constants(model: Model) -> Iterator[tuple[str, Array]]:
-    """By name, with "#2" and so on after one that repeats. A type that NumPy lacks is bytes."""
+    """Yields each constant by name, with "#2" and so on after a name that repeats.
+
+    A constant of a type that NumPy lacks comes as bytes.
+    """
     used: set[str] = set()
     repeats: Counter[str] = Counter()
     for tensor in (t for graph in model.graphs for t in graph.tensors):

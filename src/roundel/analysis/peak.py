@@ -1,4 +1,4 @@
-"""Measures the most multiply-accumulates a second that this CPU does with a target's own step."""
+"""Measures this CPU's peak rate of multiply-accumulates with a target's GEMM microkernel."""
 
 import ctypes
 import time
@@ -19,27 +19,32 @@ _BLOCKS = 2
 
 @cache
 def peak_macs_per_second(target: Target, dtype: DType) -> float:
-    """The best rate of a tile that fills the registers, and whose operands never leave L1."""
+    """Returns the best rate of a tile that fills the registers and whose operands stay in L1."""
     is_float = dtype is DType.FLOAT32
-    product = float_microkernel(target.isa) if is_float else int8_microkernel(target.isa)
-    pixels = max(n for n in range(1, target.isa.registers) if product.fits(n, _BLOCKS))
-    blocks = product.blocks(_BLOCKS * target.isa.lanes)
-    summed = F32 if is_float else I32
+    microkernel = float_microkernel(target.isa) if is_float else int8_microkernel(target.isa)
+    pixels = max(n for n in range(1, target.isa.registers) if microkernel.fits(n, _BLOCKS))
+    blocks = microkernel.blocks(_BLOCKS * target.isa.lanes)
+    accumulator_type = F32 if is_float else I32
 
     f = Builder("peak", exported=True)
     f.function.tuning = target.isa.tuning
     memory = Pointer(f.parameter("memory", U8.pointer))
-    inputs = memory.to(F32 if is_float else product.input_type or I8)
-    weights, totals = inputs if inputs.element.bits > 8 else memory.to(I8), memory.to(summed)
-    zero = f.constant(summed.of(target.isa.lanes), 0)
-    sums = product.init_accumulators([zero] * _BLOCKS, pixels)
-    inputs_per_turn = product.span * product.depth
+    inputs = memory.to(F32 if is_float else microkernel.input_type or I8)
+    weights, totals = (
+        inputs if inputs.element.bits > 8 else memory.to(I8),
+        memory.to(accumulator_type),
+    )
+    zero = f.constant(accumulator_type.of(target.isa.lanes), 0)
+    accumulators = microkernel.init_accumulators([zero] * _BLOCKS, pixels)
+    inputs_per_step = microkernel.span * microkernel.depth
     with f.loop(0, f.parameter("steps", INDEX)) as step:
         moving = (f.index(step) & 7) * 64
         rows = [inputs + moving + 4 * pixel for pixel in range(pixels)]
-        places = [weights + moving + 64 * n for n in range(product.span)]
-        product.emit_steps(sums, rows, places, blocks, available=inputs_per_turn, padded=True)
-    for number, total in enumerate(total for row in sums for total in row):
+        places = [weights + moving + 64 * n for n in range(microkernel.span)]
+        microkernel.emit_steps(
+            accumulators, rows, places, blocks, available=inputs_per_step, padded=True
+        )
+    for number, total in enumerate(total for row in accumulators for total in row):
         (totals + number * target.isa.lanes).store(total.value)
     f.return_(0)
 
@@ -55,5 +60,5 @@ def peak_macs_per_second(target: Target, dtype: DType) -> float:
         function(zeros.ctypes.data, _STEPS)
         return time.perf_counter() - start
 
-    macs = _STEPS * pixels * _BLOCKS * target.isa.lanes * inputs_per_turn
+    macs = _STEPS * pixels * _BLOCKS * target.isa.lanes * inputs_per_step
     return macs / min(seconds() for _ in range(_ATTEMPTS))

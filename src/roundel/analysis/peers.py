@@ -1,4 +1,4 @@
-"""Other engines, each called in the way its own documentation shows, to be timed against."""
+"""Opens other engines for benchmarks, calling each as its own documentation shows."""
 
 import os
 import sys
@@ -43,7 +43,7 @@ def _litert(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
     (input_index,), (output_index,) = input_indices, output_indices
 
     def run(array: Array) -> list[Array]:
-        """Without the loops, whose cost would count against LiteRT on a small model."""
+        """Avoids the loops, whose cost would count against LiteRT on a small model."""
         interpreter.set_tensor(input_index, array)
         interpreter.invoke()
         return [interpreter.get_tensor(output_index)]
@@ -82,7 +82,7 @@ _PEERS = {"litert": _litert, "onert": _onert, "onnxruntime": _onnxruntime}
 
 
 def open_peer(name: str, file: ModelFile, inputs: Sequence[Array], threads: int = 1) -> Run:
-    """A function like `Session.run` that has already run once on the inputs."""
+    """Returns a function like `Session.run`, which has already run once on the inputs."""
     with _captured_stderr() as logged:
         try:
             run = _PEERS[name](file, inputs, threads)
@@ -100,7 +100,7 @@ def open_peer(name: str, file: ModelFile, inputs: Sequence[Array], threads: int 
 
 @contextmanager
 def _captured_stderr() -> Iterator[Callable[[], str]]:
-    """Peers log from native code, and onert gives the reason for a failure only there."""
+    """Captures what native code logs, since onert gives the reason for a failure only there."""
     sys.stderr.flush()
     original = os.dup(2)
     with TemporaryFile() as log:

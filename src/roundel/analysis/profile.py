@@ -1,4 +1,4 @@
-"""Where a run's time goes, and how near each layer comes to what the CPU can do."""
+"""Profiles a run: each layer's time, and how near it comes to the CPU's peak rate."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,9 +30,9 @@ class Profile(NamedTuple):
     peak_gmacs_per_second: dict[str, float]
 
 
-def profile(subject: LazyGraph, target: Target, inputs: Sequence[Array], seconds: float) -> Profile:
-    arrays = checked_inputs(subject.interface.inputs, inputs)
-    times = time_steps(subject.graph, target, arrays, seconds)
+def profile(source: LazyGraph, target: Target, inputs: Sequence[Array], seconds: float) -> Profile:
+    arrays = checked_inputs(source.interface.inputs, inputs)
+    times = time_steps(source.graph, target, arrays, seconds)
     multiplied = {timed.step.multiplied for timed in times if timed.macs}
     peaks = {dtype: peak_macs_per_second(target, dtype) for dtype in multiplied}
     total = sum(timed.seconds for timed in times)

@@ -1,4 +1,4 @@
-"""What a model holds, and which engines can run it."""
+"""Summarizes what a model holds, and which engines can run it."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class OperatorUse(NamedTuple):
 
 
 class RuntimeSupport(NamedTuple):
-    """How another runtime of TFLite files fares with a model."""
+    """The operators of a model that another TFLite runtime cannot run."""
 
     name: str
     #: The operators that it lacks or miscomputes in the model as it stands.
@@ -77,13 +77,13 @@ def describe_port(port: Port) -> dict[str, Any]:
 
 
 def macs_of(node: Node, inference: Inference) -> int | None:
-    """For a node of the inferred graph, at the example shapes."""
+    """Returns an inferred node's multiply-accumulates at the example shapes, if they are known."""
     is_decided = node.outputs and inference.undecided.isdisjoint(node.outputs)
     return size_hint(bind(node).macs()) if is_decided else None
 
 
 def constant_bytes(model: Model) -> int:
-    """Tensors that share their data count once."""
+    """Returns the size of the constants. Tensors that share their data count once."""
     buffers = {
         tensor.data.ctypes.data: tensor.data.size
         for graph in model.graphs

@@ -1,4 +1,4 @@
-"""A profile in Chrome's trace event format, which Perfetto and chrome://tracing draw."""
+"""Writes a profile in Chrome's trace event format, which Perfetto and chrome://tracing draw."""
 
 import json
 
@@ -7,7 +7,7 @@ from roundel.files import PathLike, replacing
 
 
 def write_trace(profile: Profile, model_name: str, path: PathLike) -> None:
-    """One typical run: each step lasts its median time, and starts as the last one ends."""
+    """Writes one typical run: each step lasts its median time, and starts as the last ends."""
     place = {"pid": 1, "tid": 1}
     events: list[dict[str, object]] = [
         {"ph": "M", "name": "process_name", "args": {"name": model_name}, **place}

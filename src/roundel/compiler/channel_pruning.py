@@ -1,6 +1,6 @@
-"""Leaves out the channels of integer layers that only zero weights ever meet.
+"""Prunes dead channels: those of integer layers that are only ever multiplied by zero weights.
 
-Training with weight decay kills many. Every output stays exactly as it was.
+Training with weight decay leaves many. Every output stays exactly as it was.
 """
 
 from dataclasses import replace
@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from roundel.ir import Array, Graph, Node, Tensor
+from roundel.ir.dims import ceil_div
 from roundel.ops import Operator, bind
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.matmul import FullyConnected
@@ -15,7 +16,7 @@ from roundel.ops.nn.pooling import AveragePool2D, MaxPool2D
 from roundel.ops.nn.weighted import Arithmetic, Weighted
 from roundel.ops.tensor.reshape_pad import Pad
 
-#: Kernels take channels a word at a time.
+#: Kernels load four channels at a time.
 _MULTIPLE = 4
 
 
@@ -26,9 +27,9 @@ def without_unread_channels(graph: Graph) -> Graph:
     for op in operators:
         if _mixes_channels(op):
             origins[op.output] = op.output
-        elif _keeps_channels_apart(op) and op.node.operands[0] in origins:
+        elif _is_channelwise(op) and op.node.operands[0] in origins:
             origins[op.output] = origins[op.node.operands[0]]
-    kept = _channels_read(graph, operators, origins)
+    kept = _live_channels(graph, operators, origins)
     narrowed = {
         tensor: replace(tensor, shape=(*tensor.shape[:-1], len(kept[origin])))
         for tensor, origin in origins.items()
@@ -54,7 +55,7 @@ def _mixes_channels(op: Operator) -> bool:
     )
 
 
-def _keeps_channels_apart(op: Operator) -> bool:
+def _is_channelwise(op: Operator) -> bool:
     if isinstance(op, DepthwiseConv2D):
         return op.channels == op.x.shape[3] and _has_integer_constants(op)
     if type(op) is Pad:
@@ -62,30 +63,30 @@ def _keeps_channels_apart(op: Operator) -> bool:
     return isinstance(op, AveragePool2D | MaxPool2D)
 
 
-def _channels_read(
+def _live_channels(
     graph: Graph, operators: list[Operator], origins: dict[Tensor, Tensor]
 ) -> dict[Tensor, Array]:
-    """For each origin, the numbers of the channels to keep."""
+    """Returns, for each layer that produces channels, the numbers of those to keep."""
     read = {origin: np.zeros(origin.static_shape[-1], bool) for origin in origins.values()}
     kept: dict[Tensor, Array] = {}
 
-    def note(tensor: Tensor, channels: Array | bool) -> None:
+    def mark_live(tensor: Tensor, channels: Array | bool) -> None:
         if tensor in origins:
             read[origins[tensor]] |= channels
 
     for tensor in graph.outputs:
-        note(tensor, True)
+        mark_live(tensor, True)
     for op in reversed(operators):
         if isinstance(op, Weighted) and op.output in read:
-            wanted = read[op.output]
-            count = -(-max(int(wanted.sum()), 1) // _MULTIPLE) * _MULTIPLE
-            kept[op.output] = np.sort(np.argsort(~wanted, kind="stable")[:count])
+            is_live = read[op.output]
+            count = ceil_div(max(int(is_live.sum()), 1), _MULTIPLE) * _MULTIPLE
+            kept[op.output] = np.sort(np.argsort(~is_live, kind="stable")[:count])
             assert op.weights.value is not None
-            filters = op.plain_weights(op.weights.value)[wanted]
-            note(op.x, np.count_nonzero(filters.reshape(-1, filters.shape[-1]), axis=0) > 0)
+            filters = op.plain_weights(op.weights.value)[is_live]
+            mark_live(op.x, np.count_nonzero(filters.reshape(-1, filters.shape[-1]), axis=0) > 0)
         elif not any(tensor in origins for tensor in op.outputs):
             for tensor in op.node.operands:
-                note(tensor, True)
+                mark_live(tensor, True)
     return kept
 
 
@@ -94,14 +95,15 @@ def _with_fewer_weights(op: Operator, channels: dict[Tensor, Array]) -> Node:
         return op.node
     weights, bias = op.weights, op.bias
     if op.output in channels:
-        weights = _taken(weights, channels[op.output], op.channel_axis, op.channel_axis)
-        bias = bias and _taken(replace(bias, shape=(bias.size,)), channels[op.output], 0, 0)
+        weights = _select(weights, channels[op.output], op.channel_axis, op.channel_axis)
+        if bias:
+            bias = _select(replace(bias, shape=(bias.size,)), channels[op.output], 0, 0)
     if op.x in channels and not isinstance(op, DepthwiseConv2D):
-        weights = _taken(weights, channels[op.x], weights.rank - 1, op.channel_axis)
+        weights = _select(weights, channels[op.x], weights.rank - 1, op.channel_axis)
     return replace(op.node, inputs=(op.x, weights, bias))
 
 
-def _taken(constant: Tensor, entries: Array, axis: int, scaled_axis: int) -> Tensor:
+def _select(constant: Tensor, entries: Array, axis: int, scaled_axis: int) -> Tensor:
     assert constant.value is not None
     quantization = constant.quantization
     if quantization and axis == scaled_axis:

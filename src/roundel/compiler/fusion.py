@@ -1,4 +1,8 @@
-"""Gathers nodes into the groups that will each become one step of the program."""
+"""Fuses operators into groups, each of which becomes one step of the program.
+
+Elementwise operators join the epilogue of the kernel that produces their input, and a PAD joins the
+convolution or pool that consumes it.
+"""
 
 from dataclasses import dataclass, field
 
@@ -12,8 +16,8 @@ from roundel.lang.targets import TARGETS, Target
 from roundel.ops import Operator
 from roundel.ops.tensor.reshape_pad import Pad
 
-#: More would crowd a tile's sums out of the registers.
-_MAX_FUSED_AFTER = 6
+#: More would crowd a tile's accumulators out of the registers.
+_MAX_EPILOGUE_OPERATORS = 6
 
 
 @dataclass(eq=False)
@@ -34,18 +38,20 @@ class Group:
 
     @property
     def inputs(self) -> list[Tensor]:
-        """The tensors that come from outside the group."""
+        """The operands that are produced outside the group."""
         inner = {tensor for op in self.operators for tensor in op.outputs}
         return [t for op in self.operators for t in op.node.operands if t not in inner]
 
     @property
     def rule(self) -> Rule | None:
-        """None for control flow, and for elementwise operators alone."""
+        """The main operator's lowering rule. Control flow and elementwise groups have none."""
         return RULES.get(self.main.name) if self.main else None
 
     @property
     def layouts(self) -> Layouts:
-        return self.rule.layouts if self.rule else Layouts.DENSE if self.main else Layouts.BORDERED
+        if self.rule:
+            return self.rule.layouts
+        return Layouts.DENSE if self.main else Layouts.BORDERED
 
     @property
     def padding(self) -> Border:
@@ -56,51 +62,53 @@ class Group:
 
 
 def fuse(graph: Graph, target: Target = TARGETS["portable"]) -> list[Group]:
-    """The groups in execution order. Each runs where its last node stood."""
+    """Returns the groups in execution order. Each runs where its last node stood."""
     operators = with_fused_patterns(graph)
     use_def = UseDef((op.node for op in operators), graph.outputs)
     producing: dict[Tensor, Group] = {}
-    # The keys are the groups, and the values where each stands.
+    # The keys are the groups, and the values their positions.
     order: dict[Group, int] = {}
     for position, op in enumerate(operators):
         node = op.node
-        private = [producing[t] for t in node.operands if t in producing and use_def.has_one_use(t)]
+        sole_producers = [
+            producing[t] for t in node.operands if t in producing and use_def.has_one_use(t)
+        ]
         if op.name in EXPRESSIONS and EXPRESSIONS[op.name].applies(op):
-            # The latest candidate, so that the group is put off as little as can be.
-            hosts = [group for group in private if _takes(group, op, target)]
-            group = max(hosts, key=order.__getitem__, default=Group())
+            # Joining the latest candidate delays a group the least.
+            candidates = [group for group in sole_producers if _can_join(group, op, target)]
+            group = max(candidates, key=order.__getitem__, default=Group())
             group.tail.append(op)
             order.pop(group, None)
         else:
             group = Group(op)
-            for before in private:
-                if not group.pad and (pad := _absorbed(group, before)):
+            for producer in sole_producers:
+                if not group.pad and (pad := _foldable_pad(group, producer)):
                     group.pad = pad
-                    del order[before]
+                    del order[producer]
         order[group] = position
         producing.update(dict.fromkeys(node.outputs, group))
     return list(order)
 
 
-def _takes(group: Group, op: Operator, target: Target) -> bool:
-    """Whether an elementwise operator can be computed as the group's results come."""
+def _can_join(group: Group, op: Operator, target: Target) -> bool:
+    """Returns whether an elementwise operator can join the group's epilogue."""
     if group.main and not can_fuse_epilogue(group.main, target):
         return False
     shape = op.output.shape
-    # A matrix product flattens its leading axes, which must not part a broadcast in two.
+    # A matrix product flattens its leading axes, which must not split a broadcast in two.
     flattens = group.layouts < Layouts.BORDERED
     simple = all(t.shape == shape or set(t.shape[:-1]) <= {1} for t in op.node.operands)
     return (
         group.outputs[0].shape == shape
-        and len(group.tail) < _MAX_FUSED_AFTER
+        and len(group.tail) < _MAX_EPILOGUE_OPERATORS
         and (simple or not flattens)
     )
 
 
-def _absorbed(group: Group, before: Group) -> Pad | None:
-    """The PAD of rows and columns that `before` is, if the group can do that padding itself."""
-    pad, op = before.main, group.operators[0]
-    if type(pad) is not Pad or not (group.rule and group.rule.pads(op)) or before.tail:
+def _foldable_pad(group: Group, producer: Group) -> Pad | None:
+    """Returns the PAD that `producer` consists of, if the group can do that padding itself."""
+    pad, op = producer.main, group.operators[0]
+    if type(pad) is not Pad or not (group.rule and group.rule.pads(op)) or producer.tail:
         return None
     image, *others = op.inputs
     if pad.output is not image or image in others:

@@ -1,4 +1,7 @@
-"""Turns each group of nodes into kernels, and each subgraph into steps within its caller's."""
+"""Lowers each fused group to kernels, which make one step of the program.
+
+IF, WHILE and CALL are inlined: they become branches and loops around their subgraphs' steps.
+"""
 
 from __future__ import annotations
 
@@ -29,11 +32,15 @@ from roundel.ops.math.reduction import Reduction
 from roundel.ops.math.top_k import ArgExtreme, TopK
 from roundel.ops.nn.pooling import Pooling
 
-_FOLDING = Pooling, Reduction, ArgExtreme, TopK
+_REDUCING = Pooling, Reduction, ArgExtreme, TopK
+#: What a step costs however small it is, in the units of `StepInfo.work`.
+_STEP_OVERHEAD = 64
 
 
 @dataclass(frozen=True)
 class LoweredStep:
+    """The kernels of one fused group or chain, with any loops and branches around them."""
+
     info: StepInfo
     actions: Sequence[Nested]
     #: The tensor whose buffer the step fills, if it could take over that of an input.
@@ -44,7 +51,7 @@ Nested: TypeAlias = Tree[Kernel | Failing | Part | LoweredStep]
 
 
 class Lowering:
-    """The steps of one graph. `outer` gives the caller's buffer for each input of a subgraph."""
+    """Lowers one graph to steps. `outer` maps a subgraph's inputs to its caller's buffers."""
 
     def __init__(
         self,
@@ -54,8 +61,9 @@ class Lowering:
         outer: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
         graph = remove_dead_nodes(graph)
-        given = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
-        if not symbols_in(d for n in graph.nodes for t in n.outputs for d in t.shape) <= given:
+        input_symbols = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
+        used_symbols = symbols_in(d for n in graph.nodes for t in n.outputs for d in t.shape)
+        if not used_symbols <= input_symbols:
             raise NeedsStaticShapeError
         self.graph, self.target = graph, target
         self.groups = fuse(graph, target)
@@ -72,7 +80,7 @@ class Lowering:
         return lower(group, self.placement, self.target)
 
     def _inner(self, graph: Graph, arguments: Sequence[Tensor]) -> Lowering:
-        outer = dict(zip(graph.inputs, map(self.placement.home, arguments), strict=True))
+        outer = dict(zip(graph.inputs, map(self.placement.storage_of, arguments), strict=True))
         return Lowering(graph, self.target, self.placement, outer)
 
     def _call(self, graph: Graph, op: control_flow.If | control_flow.CallGraph) -> list[Nested]:
@@ -92,44 +100,49 @@ class Lowering:
         return [Branch(ReadFlag(view(op.done)), [], first)]
 
     def _loop(self, op: control_flow.While) -> list[Nested]:
-        """The outputs carry the values. One that the body passes through is read where it is."""
+        """Lowers a WHILE, whose outputs hold the loop-carried values.
+
+        A value that the body passes through unchanged is read where it is.
+        """
         condition, body = op.node.subgraphs
         ends = zip(op.values, op.outputs, body.inputs, body.outputs, strict=True)
         current = [first if before is after else output for first, output, before, after in ends]
-        test, turn = self._inner(condition, current), self._inner(body, current)
-        firsts, outputs, carried = (
+        test, iteration = self._inner(condition, current), self._inner(body, current)
+        initial, outputs, carried = (
             list(map(self.placement.view, tensors)) for tensors in (op.values, op.outputs, current)
         )
-        work = sum(size_hint(lowered.info.work) + 64 for lowered in (*test.steps, *turn.steps)) + 64
-        again: list[Nested] = [*turn.steps, *_copies(turn.outputs, carried)]
+        steps = *test.steps, *iteration.steps
+        work = _STEP_OVERHEAD + sum(size_hint(step.info.work) + _STEP_OVERHEAD for step in steps)
+        loop_body: list[Nested] = [*iteration.steps, *_copies(iteration.outputs, carried)]
         return [
-            *_copies(firsts, outputs),
-            While(test.steps, ReadFlag(test.outputs[0]), again, work),
+            *_copies(initial, outputs),
+            While(test.steps, ReadFlag(test.outputs[0]), loop_body, work),
         ]
 
 
 def _copies(sources: Sequence[View], destinations: Sequence[View]) -> list[Kernel]:
-    """All as if at once: a source that is also a destination is put aside first."""
+    """Returns a parallel copy: a source that is also a destination is saved first."""
     pairs = zip(sources, destinations, strict=True)
     moves = [(a, b) for a, b in pairs if a.buffer is not b.buffer and 0 not in b.shape]
     overwritten = {destination.buffer for _, destination in moves}
-    aside = {a: View.scratch(a.dtype, a.shape) for a, _ in moves if a.buffer in overwritten}
-    return [Copy.of(a, b) for a, b in (*aside.items(), *((aside.get(a, a), b) for a, b in moves))]
+    saved = {a: View.scratch(a.dtype, a.shape) for a, _ in moves if a.buffer in overwritten}
+    return [Copy.of(a, b) for a, b in (*saved.items(), *((saved.get(a, a), b) for a, b in moves))]
 
 
 def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | None:
-    """None if there is nothing to do: the outputs are empty, or another name for the input."""
-    homes = set(map(placement.home, group.inputs))
-    idle = all(
-        0 in t.shape or (placement.home(t) in homes and not group.tail) for t in group.outputs
+    """Returns the step for a group, or None if its outputs are empty or only alias its input."""
+    input_buffers = set(map(placement.storage_of, group.inputs))
+    is_no_op = all(
+        0 in t.shape or (placement.storage_of(t) in input_buffers and not group.tail)
+        for t in group.outputs
     )
-    if idle and not any(t.is_variable and 0 not in t.shape for t in group.inputs):
+    if is_no_op and not any(t.is_variable and 0 not in t.shape for t in group.inputs):
         return None
 
     def view(tensor: Tensor) -> View:
         return placement.view(group.pad.x if group.pad and tensor is group.pad.output else tensor)
 
-    def finish(expression: Expression) -> Epilogue:
+    def make_epilogue(expression: Expression) -> Epilogue:
         known = {group.main.output: expression} if group.main else {}
         for op in group.tail:
             operands = (known[t] if t in known else view(t) for t in op.node.operands)
@@ -137,33 +150,33 @@ def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | N
         return Epilogue.of(view(group.outputs[0]), expression)
 
     if group.main:
-        context = LoweringContext(target, view, finish, group.padding)
+        context = LoweringContext(target, view, make_epilogue, group.padding)
         actions = list(lower_operator(group.main, context))
     else:
         mapped = Map.by_image_rows if target.options.minimize_ram else Map.in_full_vectors
-        actions = [mapped(finish(view(group.outputs[0])))]
+        actions = [mapped(make_epilogue(view(group.outputs[0])))]
     actions += [FillBorder.of(v) for v in map(view, group.outputs) if not v.border.is_empty]
-    written = placement.home(group.outputs[0]) if len(group.outputs) == 1 else None
+    written = placement.storage_of(group.outputs[0]) if len(group.outputs) == 1 else None
     return LoweredStep(
         _describe(group), actions, None if written and written.is_variable else written
     )
 
 
 def _describe(group: Group) -> StepInfo:
-    chief = group.main or group.tail[0]
-    label = str(chief.anchor.node if isinstance(chief, FusedOp) else chief.node)
+    main = group.main or group.tail[0]
+    label = str(main.anchor.node if isinstance(main, FusedOp) else main.node)
     shown = next(iter((*group.outputs, *group.inputs)), Tensor("", DType.BOOL, ()))
     names = tuple(op.name for op in group.operators)
-    multiplied = next((t.dtype for t in chief.node.operands if t.rank > 1), shown.dtype)
-    folded = product(chief.x.shape) if isinstance(chief, _FOLDING) else 0
+    multiplied = next((t.dtype for t in main.node.operands if t.rank > 1), shown.dtype)
+    reduced = product(main.x.shape) if isinstance(main, _REDUCING) else 0
     return StepInfo(
-        label, chief.node.origin, names, Port.of(shown), chief.macs(), multiplied, folded
+        label, main.node.origin, names, Port.of(shown), main.macs(), multiplied, reduced
     )
 
 
 class LoweredGraph(NamedTuple):
     inputs: Sequence[Tensor]
-    #: Each has a buffer of its own.
+    #: Each output has a buffer of its own.
     outputs: Sequence[Tensor]
     steps: Sequence[LoweredStep]
     placement: Placement
@@ -183,6 +196,6 @@ def lower_graph(graph: Graph, target: Target) -> LoweredGraph:
 
 
 def _copy_out(source: Tensor, output: Tensor, placement: Placement) -> LoweredStep:
-    """For an output that is also an input, a constant or another output."""
+    """Returns a copy for an output that is also an input, a constant or another output."""
     step = StepInfo(f"output {output.name!r}", None, ("copy",), Port.of(output), 0, output.dtype)
     return LoweredStep(step, [Copy.of(placement.view(source), View.dense(output))], output)

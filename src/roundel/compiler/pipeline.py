@@ -1,4 +1,4 @@
-"""The compiler's stages in order, and the choice between one program and one for each shape."""
+"""Runs the compiler's stages in order, and chooses between symbolic and static input shapes."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Stages(NamedTuple):
 
 
 def has_kernel(node: Node) -> bool:
-    """Whether the node can be compiled, its subgraphs aside. Otherwise the reference runs it."""
+    """Returns whether a node, its subgraphs aside, can be compiled. Else the reference runs it."""
     if any(tensor.dtype is DType.STRING for tensor in (*node.operands, *node.outputs)):
         return False
     return node.kind in RULES or node.kind in EXPRESSIONS or bool(node.subgraphs)
@@ -64,7 +64,9 @@ def run_stages_as_declared(graph: Graph, target: Target) -> Stages | None:
     if not all(is_static(tensor.shape) for tensor in graph.inputs):
         try:
             simplify(graph, examples)
-            if stages := run_stages(graph, target, [_tied(t.shape) for t in graph.inputs]):
+            if stages := run_stages(
+                graph, target, [_with_shared_symbols(t.shape) for t in graph.inputs]
+            ):
                 return stages
             return run_stages(graph, target, examples)
         except ModelError:
@@ -72,8 +74,11 @@ def run_stages_as_declared(graph: Graph, target: Target) -> Stages | None:
     return run_stages(graph, target, examples)
 
 
-def _tied(shape: Shape) -> Shape:
-    """Guesses that inputs agree on each dynamic axis, as a batch does. Files do not say."""
+def _with_shared_symbols(shape: Shape) -> Shape:
+    """Names symbols by axis, guessing that inputs share them as they do a batch size.
+
+    Files do not say which dynamic dimensions are equal.
+    """
     return tuple(
         dim if isinstance(dim, int) else Symbol(f"axis{axis}_{size_hint(dim)}", size_hint(dim)).dim
         for axis, dim in enumerate(shape)

@@ -1,4 +1,7 @@
-"""What the compiler produces. Only the manifest and the constants are needed once it is code."""
+"""Defines the compiler's output, a `Program`, and the `Manifest` that says how to call it.
+
+Once a program is machine code, only its manifest and its constants are needed to run it.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
     from roundel.lang import Function
 
 ALIGNMENT = 64
-#: The numbers that a failing kernel may report.
+#: How many numbers a failing kernel may report.
 FAULT_SLOTS = 3
 POOL_SLOTS = 2
 #: The status of a run that was told to stop.
@@ -45,7 +48,7 @@ class Port(NamedTuple):
 
 
 class Temporary(NamedTuple):
-    """A buffer in the arena, needed from one step to another."""
+    """A buffer in the arena, with its live range on the clock of `Liveness`."""
 
     size: Dim
     first: int
@@ -53,7 +56,7 @@ class Temporary(NamedTuple):
 
 
 class StateBuffer(NamedTuple):
-    """A buffer that lasts between runs, and that all of a session's programs share."""
+    """A variable's buffer, which lasts between runs and which a session's programs share."""
 
     key: str
     size: int
@@ -63,7 +66,7 @@ class StateBuffer(NamedTuple):
 
 
 class StepInfo(NamedTuple):
-    """What there is to say about a step in a profile or an error."""
+    """Describes a step for profiles, errors and cost models."""
 
     label: str
     #: The position in the file of the node that the step is named for.
@@ -74,30 +77,36 @@ class StepInfo(NamedTuple):
     #: The type that is multiplied, which sets the peak rate.
     multiplied: DType
     #: The elements that a pool or a reduction reads, which its output says nothing of.
-    folded: Dim = 0
+    reduced_elements: Dim = 0
 
     @classmethod
     def joined(cls, steps: Sequence[StepInfo]) -> StepInfo:
+        """Describes several steps that have been fused into one."""
         first, last = steps[0], steps[-1]
         label = first.label if first is last else f"{first.label} to {last.label}"
         operators = tuple(name for step in steps for name in step.operators)
         macs: Dim = sum(step.macs for step in steps)
-        folded: Dim = sum(step.folded for step in steps)
-        return cls(label, first.node, operators, last.output, macs, first.multiplied, folded)
+        reduced_elements: Dim = sum(step.reduced_elements for step in steps)
+        return cls(
+            label, first.node, operators, last.output, macs, first.multiplied, reduced_elements
+        )
 
     @property
     def work(self) -> Dim:
         """A rough count of operations."""
-        return self.macs + 2 * self.folded + 16 * product(self.output.shape)
+        return self.macs + 2 * self.reduced_elements + 16 * product(self.output.shape)
 
 
 class Manifest(NamedTuple):
-    """How to call a program.
+    """Says how to call a program.
 
-    Its one argument is a table of 64-bit words: the addresses of the inputs, outputs, constants,
-    variables and temporaries, the value of each symbol, a count that loops keep, the words for a
-    fault, then any for threads: two addresses of the pool's, and a word for each shared call. It
-    returns 0, INTERRUPTED, or one more than the number of a fault.
+    The program's one argument is a table of 64-bit slots. In order, they hold the addresses of the
+    inputs, outputs, constants, variables and temporaries; the value of each symbol; the work that
+    loops have done since they last polled for an interrupt; and the details of a fault. With
+    threads, two addresses of the thread pool follow, and then the measured time of each parallel
+    call.
+
+    The program returns 0, INTERRUPTED, or one more than the number of a fault.
     """
 
     inputs: tuple[Port, ...]
@@ -108,11 +117,11 @@ class Manifest(NamedTuple):
     temporaries: tuple[Temporary, ...]
     symbols: tuple[Symbol, ...]
     steps: tuple[StepInfo, ...]
-    #: The node, then the fields of an `ops.faults.Fault`.
+    #: For each fault, the node's label and then the fields of an `ops.faults.Fault`.
     faults: tuple[tuple[str, str, str], ...]
     #: Whether it has a WHILE, and so may run for any time.
     loops: bool
-    #: How many calls threads may share.
+    #: How many calls may run on several threads.
     parallel_calls: int = 0
 
     @property
@@ -134,44 +143,50 @@ class Manifest(NamedTuple):
 
     @property
     def table_slots(self) -> int:
-        return self.first_pool_slot + (self.parallel_calls and POOL_SLOTS + self.parallel_calls)
+        if not self.parallel_calls:
+            return self.first_pool_slot
+        return self.first_pool_slot + POOL_SLOTS + self.parallel_calls
 
 
 class ParallelCall(NamedTuple):
     """How threads divide the rows of a call."""
 
-    #: Its place among the shared calls.
+    #: Its index among the parallel calls.
     number: int
     grain: int
     threads: int
-    #: The nanoseconds that the call must take for that.
-    shortest: int
+    #: A call that takes less time than this stays on one thread.
+    min_nanoseconds: int
     #: For each buffer, how far apart the threads' copies of it are, or 0 if they share one.
     strides: tuple[Dim, ...]
 
 
 class Call(NamedTuple):
+    """One call of a generated kernel."""
+
     function: str
-    #: Each with an offset in bytes.
+    #: Each buffer argument, with an offset in bytes.
     buffers: tuple[tuple[Tensor, Dim], ...]
-    #: It computes from row `start` up to this one.
+    #: The end of the range of rows to compute, which begins at `start`.
     rows: Dim
-    #: None stands for the words of the fault.
+    #: None stands for the address of the fault slots.
     extra_arguments: tuple[Symbol | None, ...]
     #: Its number among the manifest's faults, if it can fail.
     fault: int | None
     start: Dim = 0
-    sharing: ParallelCall | None = None
+    parallel: ParallelCall | None = None
 
 
 @dataclass(frozen=True)
 class Program:
+    """A tree of kernel calls, loops and branches, with the kernels and the packed constants."""
+
     manifest: Manifest
     constants: memoryview
     kernels: dict[str, Function]
     #: The calls of each step.
     calls: Sequence[Sequence[Tree[Call]]]
-    #: Where each buffer's address is in the table.
+    #: The slot of the table that holds each buffer's address.
     slots: dict[Tensor, int]
     #: The kernel that each of `kernels` was generated from, by the name of the function.
     kernel_keys: dict[str, Kernel]

@@ -1,4 +1,4 @@
-"""A program whose every buffer has a fixed place in one arena, for running without Python."""
+"""Compiles a program for export, with a fixed offset in one arena for every buffer."""
 
 from typing import NamedTuple
 
@@ -23,18 +23,18 @@ _NAME_LENGTH = 60
 
 class StaticProgram(NamedTuple):
     program: Program
-    #: By its word in the program, where each input, output and temporary is in the arena.
+    #: The offset in the arena of each input, output and temporary, by its slot in the program.
     offsets: dict[int, int]
     #: Variables are not in the arena.
     arena_bytes: int
-    #: For each of the manifest's steps.
+    #: The memory in use during each of the manifest's steps.
     usage: list[Usage]
 
 
 def compile_static(
     graph: Graph, target: Target, *, ram: int | None = None, any_weights: bool = False
 ) -> StaticProgram:
-    """Takes a linked and simplified graph whose shapes are numbers, and whose nodes have kernels.
+    """Compiles a linked, simplified graph whose shapes are static and whose nodes have kernels.
 
     `ram` is the most that the arena and the variables may take together. With `any_weights`, the
     layers keep their shapes whatever their weights are. May raise `NeedsStaticShapeError`.
@@ -43,26 +43,25 @@ def compile_static(
     graph = for_session(graph)
     graph = graph if any_weights else without_unread_channels(graph)
     lowered = lower_graph(min_peak_memory_order(graph), target)
-    lowered = (
-        lowered
-        if target.options.minimize_ram or ram is not None
-        else fuse_for_cache(lowered, target)
-    )
-    thrift = RamScheduler(lowered, target.options.alignment)
+    if ram is None and not target.options.minimize_ram:
+        lowered = fuse_for_cache(lowered, target)
+    scheduler = RamScheduler(lowered, target.options.alignment)
     if ram is None:
-        plan = thrift.by_default() if target.options.minimize_ram else thrift.unfused()
+        plan = scheduler.by_default() if target.options.minimize_ram else scheduler.unfused()
     else:
-        variables = (tensor for tensor in Liveness(lowered.steps).of if tensor.is_variable)
+        variables = (tensor for tensor in Liveness(lowered.steps).ranges if tensor.is_variable)
         state = sum(aligned(tensor.size_in_bytes, target.options.alignment) for tensor in variables)
-        plan = thrift.within((ram - state) // target.options.alignment * target.options.alignment)
+        plan = scheduler.within(
+            (ram - state) // target.options.alignment * target.options.alignment
+        )
         if plan.arena.size + state > ram:
-            raise _too_little(ram, state, plan)
+            raise _ram_too_small(ram, state, plan)
     program = build_program(*plan.graph, target, in_place=False)
     offsets = {program.slots[tensor]: offset for tensor, offset in plan.arena.offsets.items()}
     return StaticProgram(program, offsets, plan.arena.size, plan.arena.usage())
 
 
-def _too_little(ram: int, state: int, plan: RamPlan) -> OptionError:
+def _ram_too_small(ram: int, state: int, plan: RamPlan) -> OptionError:
     problem = f"{ram:,} bytes of RAM are too few: the least is {plan.arena.size + state:,}"
     steps = zip(plan.graph.steps, plan.arena.usage(), strict=True)
     if fullest := max(steps, key=lambda both: both[1].size, default=None):
@@ -71,6 +70,10 @@ def _too_little(ram: int, state: int, plan: RamPlan) -> OptionError:
             f"{repr(shortened(name, _NAME_LENGTH)) if name else 'scratch'} ({size:,})"
             for name, size in buffers
         ]
-        held = ", ".join(named[:_TENSORS_NAMED]) + " and more" * (len(named) > _TENSORS_NAMED)
+        held = ", ".join(named[:_TENSORS_NAMED])
+        if len(named) > _TENSORS_NAMED:
+            held += " and more"
         problem += f", which is set by {shortened(step.info.label, 100)} with {held}"
-    return OptionError(problem + f", beside {state:,} of variables" * bool(state))
+    if state:
+        problem += f", beside {state:,} of variables"
+    return OptionError(problem)

@@ -1,1 +1,5 @@
-"""Running models: the Session, and the JIT and code cache behind its native engine."""
+"""Runs models: the `Session`, and the JIT and code cache behind its native engine.
+
+Start at `session`. `native` finds or compiles the code for each input shape, `executable` gives it
+memory, and `cpython_builtin` lets Python call it directly.
+"""

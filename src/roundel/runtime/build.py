@@ -1,4 +1,4 @@
-"""Compiles a graph to object files. Nothing imports this when the code cache has them."""
+"""Compiles a program to object files. Nothing imports this when the code cache has them."""
 
 from functools import cache
 
@@ -14,15 +14,15 @@ from roundel.runtime.jit import compile_object
 
 
 @cache
-def _python_side() -> bytes:
+def _python_binding() -> bytes:
     functions = [signal_check(POLL), builtin_function(ENTRY)]
     return jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)
 
 
 def object_code(program: Program, target: Target, *, timed: bool = False) -> list[bytes]:
-    """The program, and what joins it to Python.
+    """Returns the object files of the program and of its Python binding.
 
-    If `timed`, the clock is read around each step, into words that follow the table.
+    If `timed`, the clock is read around each step, into slots that follow the table.
     """
 
     def before_step(builder: Builder, table: Pointer, step: int) -> None:
@@ -30,4 +30,4 @@ def object_code(program: Program, target: Target, *, timed: bool = False) -> lis
             read_clock(builder, table + program.manifest.table_slots + CLOCK_WORDS * reading)
 
     functions = program_functions(program, before_step if timed else None)
-    return [compile_object(print_llvm(functions, target.isa), target.isa), _python_side()]
+    return [compile_object(print_llvm(functions, target.isa), target.isa), _python_binding()]

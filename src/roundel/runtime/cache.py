@@ -1,4 +1,7 @@
-"""Compiled programs on disk. Whatever is wrong with an entry, the result is only a miss."""
+"""Keeps compiled programs in a code cache on disk, with checksums and LRU eviction.
+
+Whatever is wrong with an entry, the result is only a cache miss.
+"""
 
 import os
 import stat
@@ -21,7 +24,7 @@ from roundel.runtime import host
 MAX_CACHE_BYTES = 1 << 30
 _SUFFIX = ".program"
 _CHECKSUM_BYTES = 32
-#: With the checksum, this and the padding put each part where code can use it as it is.
+#: The size of a part's length field, which keeps each part aligned for use in place.
 _LENGTH_BYTES = ALIGNMENT - _CHECKSUM_BYTES
 
 
@@ -41,7 +44,7 @@ def _source_digest() -> str:
 
 
 def _installation() -> object:
-    """Changes when Roundel is upgraded or removed."""
+    """Returns a value that changes when Roundel is upgraded or removed."""
     with suppress(OSError):
         status = Path(__file__).stat()
         return status.st_ino, status.st_mtime_ns
@@ -52,7 +55,7 @@ _INSTALLATION_AT_IMPORT = _installation()
 
 
 def make_key(*inputs: object) -> str:
-    """Names the result of compiling `inputs` with this Roundel and LLVM, for this CPU."""
+    """Returns the key for compiling `inputs` with this Roundel and LLVM, for this CPU."""
     system = (
         sys.platform,
         sys.version,
@@ -64,7 +67,7 @@ def make_key(*inputs: object) -> str:
 
 
 def _checksum(key: str, parts: Sequence[bytes | memoryview]) -> bytes:
-    """Covers the key too, so that an entry is good only under its own name."""
+    """Hashes the key with the parts, so that an entry is valid only under its own name."""
     digest = blake3(key.encode())
     for part in parts:
         digest.update(part)
@@ -72,7 +75,7 @@ def _checksum(key: str, parts: Sequence[bytes | memoryview]) -> bytes:
 
 
 def _is_trusted(status: os.stat_result) -> bool:
-    """An entry holds machine code, so nobody else may have been able to write it."""
+    """Checks that nobody else can have written an entry, since it holds machine code."""
     shared = hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022)
     return stat.S_ISREG(status.st_mode) and not shared and status.st_size <= MAX_CACHE_BYTES
 
@@ -122,7 +125,7 @@ def store(key: str, parts: Sequence[bytes | memoryview]) -> None:
 
 
 def _trim() -> None:
-    """Drops the entries that have gone unused longest, and so what killed processes left."""
+    """Evicts the least recently used entries, and the unfinished files of killed processes."""
     entries = []
     for path in (*directory().glob(f"*{_SUFFIX}"), *directory().glob(f"{UNFINISHED_PREFIX}*")):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The ways in which a run's inputs may come: in order, by name, or stacked."""
+"""Matches a run's arguments to the model's inputs: by position, by name or in stacks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -56,7 +56,7 @@ class Caller:
         return [given[number] for number in range(len(ports))]
 
     def _is_stack(self, given: Sequence[object]) -> bool:
-        """Whether a model that takes one sample and remembers nothing has been given several."""
+        """Returns whether a stateless model with a batch of 1 has been given several samples."""
         inputs, outputs = self._interface.inputs, self._interface.outputs
         batched = all(map(_has_batch_of_one, (*inputs, *outputs)))
         if self._interface.has_state or not given or not batched:

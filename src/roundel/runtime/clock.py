@@ -1,4 +1,4 @@
-"""The time as generated code reads it, by the one precise clock that standard C has."""
+"""Reads the time in generated code, with standard C's `timespec_get`."""
 
 from roundel.lang import I32, I64, Builder, Pointer, Value
 
@@ -8,6 +8,6 @@ _TIME_UTC = 1
 
 
 def read_clock(f: Builder, words: Pointer) -> Value:
-    """Leaves the time in `words`, and returns it in nanoseconds."""
+    """Stores a `struct timespec` at `words`, and returns the time in nanoseconds."""
     f.call("timespec_get", I32, words.value, f.constant(I32, _TIME_UTC))
     return words.load() * 10**9 + (words + 1).to(I32).load().to(I64)

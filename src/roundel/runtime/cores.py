@@ -1,4 +1,4 @@
-"""How many cores this process may use, by its CPU affinity and its cgroup's CPU quota."""
+"""Counts the cores that this process may use, by its CPU affinity and its cgroup's CPU quota."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _QUOTA_FILES = {"cgroup": ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cgroup2": 
 
 
 def usable_cores() -> int:
-    """A quota of part of a core is rounded up."""
+    """Returns the number of cores. A quota of part of a core is rounded up."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
     # Only Linux has these files, and a sandbox may hide them.
@@ -29,7 +29,7 @@ def usable_cores() -> int:
 
 
 def _cpu_cgroups() -> Iterator[tuple[Path, tuple[str, ...]]]:
-    """The folders of the process's cgroup and of its visible ancestors, whose quotas all apply."""
+    """Yields the folders of the process's cgroup and its ancestors, whose quotas all apply."""
     groups = {}
     for line in _lines("cgroup"):
         _, controllers, path = line.split(":", 2)
@@ -52,5 +52,5 @@ def _lines(name: str) -> list[str]:
 
 
 def _unescaped(path: str) -> str:
-    """The kernel writes spaces and backslashes in a mount's paths as octal escapes."""
+    """Decodes the octal escapes that Linux writes for spaces and backslashes in mount paths."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)

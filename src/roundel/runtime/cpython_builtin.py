@@ -1,7 +1,7 @@
 """Makes a program a Python builtin, since ctypes would cost more than a small model does.
 
 The generated function takes arrays that are exactly what the program expects, allocates the
-outputs and runs. Anything else goes to a Python function, which converts or complains.
+outputs and runs. Anything else goes to a Python function, which converts it or raises an error.
 """
 
 import ctypes
@@ -52,8 +52,9 @@ class _Array(IntEnum):
 
 
 class _State(IntEnum):
-    """The words that a builtin keeps. Each input's dtype, rank and lengths follow, then each
-    output's shape and dtype.
+    """The 64-bit words of a builtin's state.
+
+    Each input's dtype, rank and dimensions follow them, then each output's shape and dtype.
     """
 
     BUSY = 0
@@ -78,7 +79,7 @@ def _object_at(word: Pointer) -> Value:
 
 
 def builtin_function(entry: str) -> Function:
-    """It is the same for every program."""
+    """Generates the builtin's code, which is the same for every program."""
     f = Builder(BUILTIN, _OBJECT, exported=True)
     owner, arguments = f.parameter("self", _OBJECT), Pointer(f.parameter("arguments", I64.pointer))
     count, keywords = f.parameter("count", I64), f.parameter("keywords", _OBJECT)
@@ -132,10 +133,10 @@ def builtin_function(entry: str) -> Function:
         (table + number).store(_field(_object_at(arguments + number), _Array.DATA).load())
     results = f.call("PyList_New", _OBJECT, outputs)
 
-    def give_up_if(condition: Value, complain: bool = False) -> None:
+    def give_up_if(condition: Value, raise_fault: bool = False) -> None:
         with f.when(condition):
             f.call_void("Py_DecRef", results)
-            if complain:
+            if raise_fault:
                 call(_State.RAISE_FAULT, arguments, 0)
             set_busy(0)
             f.return_(null)
@@ -156,14 +157,14 @@ def builtin_function(entry: str) -> Function:
         f.call_void("PyEval_RestoreThread", thread.value)
     (state + _State.STATUS).store(status.to(I64))
     give_up_if(status.equals(INTERRUPTED))
-    give_up_if(status.not_equal(0), complain=True)
+    give_up_if(status.not_equal(0), raise_fault=True)
     set_busy(0)
     f.return_(results)
     return f.function
 
 
 def signal_check(name: str) -> Function:
-    """Runs Python's signal handlers, and says whether one raised, as that of Ctrl-C does."""
+    """Generates a function that runs Python's signal handlers and says whether one raised."""
     f = Builder(name, exported=True)
     held = f.call("PyGILState_Ensure", I32)
     raised = f.call("PyErr_CheckSignals", I32)
@@ -181,12 +182,12 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
-_Described = Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
+_ArrayTypes = Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
 
 
 @cache
 def _builtin_constructor() -> Callable[..., Callable[..., list[Array]]]:
-    """Not looked up at import, since the reference engine also serves Pythons that lack it."""
+    """Looks up PyCFunction_NewEx late, since the reference engine serves Pythons that lack it."""
     signature = ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     return ctypes.PYFUNCTYPE(*signature)(("PyCFunction_NewEx", ctypes.pythonapi))
 
@@ -194,15 +195,18 @@ def _builtin_constructor() -> Callable[..., Callable[..., list[Array]]]:
 def make_builtin(
     address: int,
     table: Array,
-    inputs: _Described,
-    outputs: _Described,
+    inputs: _ArrayTypes,
+    outputs: _ArrayTypes,
     *,
     releases_gil: bool,
     fallback: Callable[..., list[Array]],
     fault_for: Callable[[int], Exception],
-    keeping: object,
+    keep_alive: object,
 ) -> Callable[..., list[Array]]:
-    """The function at `address`, bound to one table and one shape for each input and output."""
+    """Returns the builtin at `address`, bound to one table and to fixed shapes.
+
+    It keeps `keep_alive` from being freed for as long as it lives.
+    """
     ports = [word for shape, dtype in inputs for word in (id(dtype), len(shape), *shape)]
     ports += [id(part) for output in outputs for part in output]
     state = np.array([0] * _State.PORTS + ports, np.int64)
@@ -218,5 +222,5 @@ def make_builtin(
     doc = b"Runs the model on one array for each input, and returns a list of new arrays."
     definition = _MethodDefinition(b"run", address, _METH_FASTCALL_WITH_KEYWORDS, doc)
     # The builtin's `self`: everything whose address the state holds lives as long as it does.
-    owner = (state, definition, table, inputs, outputs, fallback, raise_fault, np.empty, keeping)
+    owner = (state, definition, table, inputs, outputs, fallback, raise_fault, np.empty, keep_alive)
     return _builtin_constructor()(ctypes.addressof(definition), owner, None)

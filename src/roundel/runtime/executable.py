@@ -1,4 +1,4 @@
-"""A program as machine code in this process, and the runners that give it memory."""
+"""Loads a program's machine code into this process, and binds it to an arena for each shape."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -19,20 +19,20 @@ from roundel.runtime.jit import Library
 Shapes = tuple[tuple[int, ...], ...]
 Runner = Callable[..., list[Array]]
 
-#: Winning the GIL back can take longer than a smaller program does.
+#: Reacquiring the GIL can take longer than a smaller program does.
 _RELEASE_GIL_FROM_WORK = 20_000_000
 
 
 def symbol_values(manifest: Manifest, shapes: Shapes) -> dict[Symbol, int] | None:
-    """What the symbols must be for inputs of these shapes, or None if the code does not fit."""
+    """Returns the values of the symbols for these input shapes, or None if they do not match."""
     values: dict[Symbol, int] = {}
     for port, shape in zip(manifest.inputs, shapes, strict=True):
         if len(port.shape) != len(shape):
             return None
-        for dim, length in zip(port.shape, shape, strict=True):
+        for dim, size in zip(port.shape, shape, strict=True):
             if not isinstance(dim, int):
-                values.setdefault(dim.terms[0][0][0], length)
-            if evaluate(dim, values) != length:
+                values.setdefault(dim.terms[0][0][0], size)
+            if evaluate(dim, values) != size:
                 return None
     return values
 
@@ -43,7 +43,7 @@ def _changed_meanwhile(*_: object) -> list[Array]:
 
 class Executable:
     def __init__(self, manifest: Manifest, code: Sequence[bytes], constants: memoryview) -> None:
-        """The constants are aligned, and are used where they are."""
+        """Links the code. The constants must be aligned, since they are used in place."""
         self.manifest = manifest
         self._library = Library(code, [BUILTIN], PYTHON_IMPORTS)
         self._constants = np.frombuffer(constants, np.uint8)
@@ -52,25 +52,27 @@ class Executable:
     def table(
         self, values: Mapping[Symbol, int], state: State, spare_slots: int = 0
     ) -> tuple[Array, Array]:
-        """A table for the program, and the new arena that it points into."""
+        """Plans and allocates an arena, and returns the program's table of slots and the arena."""
         manifest = self.manifest
-        offsets, size = plan_arena(manifest.temporaries, values, shared=manifest.parallel_calls > 0)
+        offsets, size = plan_arena(
+            manifest.temporaries, values, parallel=manifest.parallel_calls > 0
+        )
         arena = aligned_bytes(size)
         constants, temporaries = self._constants.ctypes.data, arena.ctypes.data
-        words = [0] * (len(manifest.inputs) + len(manifest.outputs))
-        words += [constants + offset for offset, _ in manifest.constants]
+        slots = [0] * (len(manifest.inputs) + len(manifest.outputs))
+        slots += [constants + offset for offset, _ in manifest.constants]
         for key, size, fill, start in manifest.variables:
             initial = fill if start is None else self._constants[start : start + size].copy()
-            words.append(state.buffer(key, size, initial).ctypes.data)
-        words += [temporaries + offset for offset in offsets]
-        words += [values[symbol] for symbol in manifest.symbols]
+            slots.append(state.buffer(key, size, initial).ctypes.data)
+        slots += [temporaries + offset for offset in offsets]
+        slots += [values[symbol] for symbol in manifest.symbols]
         if manifest.parallel_calls:
             with importing():
                 from roundel.runtime.thread_pool import pool_addresses
 
-            words += [*[0] * (manifest.first_pool_slot - len(words)), *pool_addresses()]
-        words += [0] * (manifest.table_slots + spare_slots - len(words))
-        return np.array(words, np.int64), arena
+            slots += [*[0] * (manifest.first_pool_slot - len(slots)), *pool_addresses()]
+        slots += [0] * (manifest.table_slots + spare_slots - len(slots))
+        return np.array(slots, np.int64), arena
 
     def runner(
         self,
@@ -79,26 +81,26 @@ class Executable:
         fallback: Runner = _changed_meanwhile,
         memory: tuple[Array, Array] | None = None,
     ) -> Runner:
-        """A function for one set of shapes, with an arena of its own.
+        """Returns a function that runs one set of shapes, with an arena of its own.
 
         It passes to `fallback` any call with other arguments, or that comes while it is running.
         """
         manifest = self.manifest
         table, arena = memory or self.table(values, state)
 
-        def described(ports: Sequence[Port]) -> list[tuple[tuple[int, ...], np.dtype]]:
+        def array_types(ports: Sequence[Port]) -> list[tuple[tuple[int, ...], np.dtype]]:
             return [(tuple(evaluate(d, values) for d in p.shape), p.dtype.numpy) for p in ports]
 
         work = evaluate(self._work, values)
         return make_builtin(
             self._library.address(BUILTIN),
             table,
-            described(manifest.inputs),
-            described(manifest.outputs),
+            array_types(manifest.inputs),
+            array_types(manifest.outputs),
             releases_gil=manifest.loops or work >= _RELEASE_GIL_FROM_WORK,
             fallback=fallback,
             fault_for=partial(_fault, manifest, table),
-            keeping=(self, arena, state),
+            keep_alive=(self, arena, state),
         )
 
 

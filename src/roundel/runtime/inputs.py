@@ -17,8 +17,9 @@ def expect_count(ports: Sequence[Port], given: Sequence[object]) -> None:
             remedy="pass each as a NumPy array of its own, as in run(a, b)",
         )
     if len(given) != len(ports):
+        noun = "input" if len(ports) == 1 else "inputs"
         raise InputError(
-            f"the model takes {len(ports)} input{'s' * (len(ports) != 1)} "
+            f"the model takes {len(ports)} {noun} "
             f"({', '.join(map(str, ports))}), but got {len(given)}"
         )
 
@@ -28,7 +29,7 @@ def _takes_text(ports: Sequence[Port]) -> bool:
 
 
 def checked_inputs(ports: Sequence[Port], given: Sequence[object]) -> list[Array]:
-    """The arrays, copied only where they are not contiguous, aligned and in native byte order."""
+    """Returns the arrays, copied only if not contiguous, aligned and in native byte order."""
     expect_count(ports, given)
     return [_checked(port, item) for port, item in zip(ports, given, strict=True)]
 
@@ -43,11 +44,13 @@ def _checked(port: Port, item: object) -> Array:
         )
     array, dtype = np.asarray(item), port.dtype.numpy
     if array.dtype.newbyteorder("=") != dtype:
-        raise InputError(f"input {port} got {array.dtype.name} data", remedy=_retyping(port, array))
+        raise InputError(
+            f"input {port} got {array.dtype.name} data", remedy=_dtype_remedy(port, array)
+        )
     if array.ndim != len(port.shape) or any(map(surely_differ, port.shape, array.shape)):
         raise InputError(
             f"input {port} got the shape {format_shape(array.shape)}",
-            remedy=_reshaping(port, array),
+            remedy=_shape_remedy(port, array),
         )
     return np.require(array, dtype, ["C", "A"]).view(dtype)
 
@@ -62,7 +65,7 @@ def _as_bytes(port: Port, texts: Array) -> Array:
     return texts
 
 
-def _reshaping(port: Port, array: Array) -> str:
+def _shape_remedy(port: Port, array: Array) -> str:
     def fits(shape: Sequence[int]) -> bool:
         return len(shape) == len(port.shape) and not any(map(surely_differ, port.shape, shape))
 
@@ -75,7 +78,7 @@ def _reshaping(port: Port, array: Array) -> str:
     return ""
 
 
-def _retyping(port: Port, array: Array) -> str:
+def _dtype_remedy(port: Port, array: Array) -> str:
     if port.scale is None:
         return f"convert it with .astype(np.{port.dtype}) if that is what you mean"
     if array.dtype.kind == "f":

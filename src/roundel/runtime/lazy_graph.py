@@ -1,4 +1,4 @@
-"""The graph that a session runs, which is parsed and checked only if something needs it."""
+"""Holds the graph that a session runs, and parses and checks it only if something needs it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,15 +15,17 @@ from roundel.ir.locks import importing
 
 @dataclass(frozen=True)
 class Interface:
+    """The inputs, outputs and signatures that a session shows its caller."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    #: For each input, the other name that it answers to: its tensor's, or its signature's.
+    #: For each input, its other name: its tensor's, or its signature's.
     aliases: tuple[str, ...]
     signatures: tuple[str, ...]
     has_state: bool
 
 
-class _Checked:
+class _ShapeChecker:
     @cached_property
     def graph(self) -> Graph:
         raise NotImplementedError
@@ -36,7 +38,7 @@ class _Checked:
         return simplify(self.graph, [None] * len(self.graph.inputs)).graph
 
     def check_shapes(self, shapes: Sequence[Shape]) -> None:
-        """Runs every operator's checks again, now that the dynamic lengths are known."""
+        """Runs every operator's checks again, now that the dynamic dimensions are known."""
         with importing():
             from roundel.ops.core.inference import raise_if_unsupported
             from roundel.passes.simplify import simplify
@@ -44,8 +46,11 @@ class _Checked:
         raise_if_unsupported(simplify(self._folded, shapes).unsupported)
 
 
-class LazyGraph(_Checked):
-    """Imports are put off in here because a model in the code cache opens without them."""
+class LazyGraph(_ShapeChecker):
+    """A model's graph for one signature.
+
+    Its imports are deferred, because a model in the code cache opens without them.
+    """
 
     def __init__(
         self, source: Model | ModelFile, *, float_io: bool, signature: str | None = None
@@ -66,7 +71,7 @@ class LazyGraph(_Checked):
 
     @cached_property
     def _signature(self) -> Signature | None:
-        """The one that was asked for or, if none was, one that describes the first graph."""
+        """The signature that was asked for or, if none was, one that describes the first graph."""
         signatures = self.model.signatures
         if self._key is None:
             return next((signature for signature in signatures if signature.graph == 0), None)
@@ -91,7 +96,7 @@ class LazyGraph(_Checked):
 
     @cached_property
     def graph(self) -> Graph:
-        """Linked, and with inferred shapes. Raises if the reference cannot run it."""
+        """The linked graph with inferred shapes. Raises an error if the reference cannot run it."""
         with importing():
             from roundel.ops.core.checks import CARRIED_TYPES
             from roundel.ops.core.inference import infer, raise_if_unsupported
@@ -139,7 +144,7 @@ class LazyGraph(_Checked):
             raise InputError(f"the model cannot take inputs of shape {given}: {error}") from error
 
 
-class GraphPart(_Checked):
+class GraphPart(_ShapeChecker):
     """Some nodes of a linked graph, or a subgraph. Its inputs may come in any shapes."""
 
     interface = Interface((), (), (), (), False)

@@ -1,4 +1,8 @@
-"""The native engine: finds or compiles the code for each set of input shapes, and runs it."""
+"""Implements the native engine: finds or compiles the code for each input shape, and runs it.
+
+It prefers one program with symbolic dimensions. Failing that, it specializes a program for each
+shape, or partitions the graph.
+"""
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,8 +30,8 @@ Run = Callable[[Sequence[Array]], list[Array]]
 
 
 class NativeEngine:
-    def __init__(self, subject: LazyGraph | GraphPart, target: Target, state: State) -> None:
-        self._programs = _Programs(subject, target, state)
+    def __init__(self, source: LazyGraph | GraphPart, target: Target, state: State) -> None:
+        self._programs = _Programs(source, target, state)
         self._run_for = lru_cache(_SHAPES_KEPT)(self._programs.run_for)
 
     def open(self) -> tuple[Interface, Executable | None]:
@@ -36,20 +40,22 @@ class NativeEngine:
         return interface, self._programs.general
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        """Takes contiguous arrays of the right types."""
+        """Runs the graph on contiguous arrays of the right types."""
         return self._run_for(tuple(array.shape for array in arrays))(arrays)
 
 
 class _Programs:
-    def __init__(self, subject: LazyGraph | GraphPart, target: Target, state: State) -> None:
-        self.subject, self.target, self.state = subject, target, state
+    """The compiled programs of one graph."""
+
+    def __init__(self, source: LazyGraph | GraphPart, target: Target, state: State) -> None:
+        self.source, self.target, self.state = source, target, state
         #: The program that is tried first.
         self.general: Executable | None = None
-        #: Takes over if no one program can serve the lengths that vary, but several can.
-        self._divided: Run | None = None
+        #: Takes over if no one program can serve the dimensions that vary, but several can.
+        self._partitioned_run: Run | None = None
         self._first_shapes: Shapes | None = None
         self._patterns_tried: set[tuple[tuple[object, ...], ...]] = set()
-        self._specimens: dict[tuple[Shape, ...], ShapeGuards] = {}
+        self._guards: dict[tuple[Shape, ...], ShapeGuards] = {}
 
     def run_for(self, shapes: Shapes) -> Run:
         with compiling():
@@ -58,37 +64,41 @@ class _Programs:
     def _find_or_compile(self, shapes: Shapes) -> Run:
         general = self.general
         values = symbol_values(general.manifest, shapes) if general else None
-        if not (general and values is not None and self._takes(general.manifest, values)):
-            self.subject.check_shapes(shapes)
-        if values is None and not self._divided and (symbolic := self._widened(shapes)):
-            if widened := self.load(symbolic)[1]:
-                general = self.general = widened
+        if not (general and values is not None and self._passes_guards(general.manifest, values)):
+            self.source.check_shapes(shapes)
+        if values is None and not self._partitioned_run and (symbolic := self._generalize(shapes)):
+            if generalized := self.load(symbolic)[1]:
+                general = self.general = generalized
                 values = symbol_values(general.manifest, shapes)
-            elif (stepwise := self._in_steps(symbolic)).with_new_lengths:
-                self._divided = stepwise.run
-        if values is None and self._divided:
-            return self._divided
+            elif (parts := self._partition(symbolic)).shape_nodes:
+                self._partitioned_run = parts.run
+        if values is None and self._partitioned_run:
+            return self._partitioned_run
         executable = general if values is not None else self.load(shapes)[1]
-        return _Pool(executable, values or {}, self.state).run if executable else self._stepwise
+        if executable is None:
+            return self._run_in_parts
+        return _RunnerPool(executable, values or {}, self.state).run
 
-    def _takes(self, manifest: Manifest, values: Mapping[Symbol, int]) -> bool:
-        """Whether the lengths are soon found to be right."""
+    def _passes_guards(self, manifest: Manifest, values: Mapping[Symbol, int]) -> bool:
+        """Returns whether the shape guards accept these values, which spares a full check."""
         if all(symbol.hint == value for symbol, value in values.items()):
             return True
         with importing():
             from roundel.runtime.shape_guards import ShapeGuards
 
         shapes = tuple(port.shape for port in manifest.inputs)
-        if shapes not in self._specimens:
-            self._specimens[shapes] = ShapeGuards(self.subject.graph, shapes)
-        return self._specimens[shapes].take(values)
+        if shapes not in self._guards:
+            self._guards[shapes] = ShapeGuards(self.source.graph, shapes)
+        return self._guards[shapes].accept(values)
 
-    def _widened(self, shapes: Shapes) -> list[Shape] | None:
-        """Nothing says which lengths of a part will vary, so those that have become symbols."""
+    def _generalize(self, shapes: Shapes) -> list[Shape] | None:
+        """Returns a part's shapes with a symbol for each dimension that has changed so far.
+
+        Nothing says in advance which will vary. Returns None if there is nothing new to try.
+        """
         first = self._first_shapes = self._first_shapes or shapes
-        if not isinstance(self.subject, GraphPart) or list(map(len, first)) != list(
-            map(len, shapes)
-        ):
+        same_ranks = list(map(len, first)) == list(map(len, shapes))
+        if not isinstance(self.source, GraphPart) or not same_ranks:
             return None
         known = [port.shape for port in self.general.manifest.inputs] if self.general else first
         symbols: dict[object, Symbol] = {}
@@ -96,7 +106,7 @@ class _Programs:
         def dim(before: object, now: int) -> Symbol | int:
             if before == now:
                 return now
-            return symbols.setdefault((before, now), Symbol(f"length{len(symbols)}", now))
+            return symbols.setdefault((before, now), Symbol(f"dim{len(symbols)}", now))
 
         dims = [list(map(dim, *both)) for both in zip(known, shapes, strict=True)]
         pattern = tuple(tuple(d.name if isinstance(d, Symbol) else d for d in s) for s in dims)
@@ -106,10 +116,10 @@ class _Programs:
         return [tuple(d.dim if isinstance(d, Symbol) else d for d in s) for s in dims]
 
     @cached_property
-    def _stepwise(self) -> Run:
-        return self._in_steps(None).run
+    def _run_in_parts(self) -> Run:
+        return self._partition(None).run
 
-    def _in_steps(self, shapes: Sequence[Shape] | None) -> "PartitionedGraph":
+    def _partition(self, shapes: Sequence[Shape] | None) -> "PartitionedGraph":
         with importing():
             from roundel.runtime.partitioned import PartitionedGraph
 
@@ -118,13 +128,13 @@ class _Programs:
         def engine(graph: Graph) -> Run:
             return NativeEngine(GraphPart(graph), target, state).run
 
-        return PartitionedGraph(self.subject.graph, engine, state, shapes)
+        return PartitionedGraph(self.source.graph, engine, state, shapes)
 
     def load(self, shapes: Sequence[Shape] | None) -> tuple[Interface, Executable | None]:
-        """The code for these input shapes or, given None, for those that the model declares."""
-        subject, target = self.subject, self.target
+        """Returns the code for these input shapes or, given None, for the declared ones."""
+        source, target = self.source, self.target
         key = cache.make_key(
-            subject.identity,
+            source.identity,
             target.isa.name,
             target.options.threads,
             target.options.bfloat16,
@@ -145,22 +155,22 @@ class _Programs:
             from roundel.compiler.pipeline import compile_declared, compile_graph
             from roundel.runtime.build import object_code
 
-        subject, target = self.subject, self.target
+        source, target = self.source, self.target
         if shapes is None:
-            program = compile_declared(subject.graph, target)
+            program = compile_declared(source.graph, target)
         else:
-            program = compile_graph(subject.graph, target, shapes)
+            program = compile_graph(source.graph, target, shapes)
         if program is None:
-            return subject.interface, None
+            return source.interface, None
         compiled = object_code(program, target)
-        description_text = to_json((tuple(vars(subject.interface).values()), program.manifest))
+        description_text = to_json((tuple(vars(source.interface).values()), program.manifest))
         cache.store(key, [description_text.encode(), *compiled, program.constants])
-        return subject.interface, Executable(program.manifest, compiled, program.constants)
+        return source.interface, Executable(program.manifest, compiled, program.constants)
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Compiling makes many objects and little garbage, so collecting would add a third to it."""
+    """Pauses the garbage collector, which would add a third to the time of compiling."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -170,7 +180,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class _Pool:
+class _RunnerPool:
     """The idle runners for one set of shapes: as many as have ever been needed at once."""
 
     def __init__(self, executable: Executable, values: dict[Symbol, int], state: State) -> None:

@@ -1,7 +1,8 @@
 """Runs a graph that cannot be one program, as compiled parts with host steps between them.
 
-The host works out shapes that depend on data, steers loops and branches whose shapes change, and
-calls operators that have no kernel: those on strings, and users' own.
+The host, which is Python, works out shapes that depend on data, drives loops and branches whose
+shapes change, and calls operators that have no kernel: those on strings, and users' own. WHERE and
+UNIQUE write into room for the largest possible result, and report its size.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +27,9 @@ from roundel.runtime.executable import Shapes
 
 Run = Callable[[Sequence[Array]], list[Array]]
 #: Makes the native engine for a graph.
-Open = Callable[[Graph], Run]
+EngineFactory = Callable[[Graph], Run]
 
-#: How many values of its shape inputs a node keeps its shapes for, and any code of their own.
+#: For how many values of its shape inputs a node caches its shapes and code.
 _VALUES_KEPT = 64
 
 
@@ -36,18 +37,25 @@ class Stage(NamedTuple):
     graph: Graph
     run: Run
     #: The values that nothing needs afterwards.
-    finished: list[Tensor]
+    dead: list[Tensor]
 
 
 class PartitionedGraph:
-    """Given symbolic input shapes, the host also works out lengths that no polynomial gives."""
+    """A graph as a sequence of stages, each a compiled part or one node on the host.
+
+    Given symbolic input shapes, the host also works out dimensions that no polynomial gives.
+    """
 
     def __init__(
-        self, graph: Graph, engine: Open, state: State, shapes: Sequence[Shape] | None = None
+        self,
+        graph: Graph,
+        engine: EngineFactory,
+        state: State,
+        shapes: Sequence[Shape] | None = None,
     ) -> None:
         self.graph = graph = simplify(graph, [None] * len(graph.inputs)).graph
-        self.with_new_lengths = set(_with_new_lengths(graph, shapes) if shapes else ())
-        hosted = self.with_new_lengths.union(filter(needs_host, graph.nodes))
+        self.shape_nodes = set(_nodes_with_new_dims(graph, shapes) if shapes else ())
+        hosted = self.shape_nodes.union(filter(needs_host, graph.nodes))
         parts = _split(graph, hosted)
         needed = set(graph.outputs)
         self.stages: list[Stage] = []
@@ -56,9 +64,9 @@ class PartitionedGraph:
             if first not in hosted or (first.subgraphs and len(parts) > 1):
                 run = engine(part)
             elif first.subgraphs or not has_kernel(first):
-                run = _Evaluated(part, engine, state).run
+                run = _ReferenceNode(part, engine, state).run
             else:
-                run = _Sized(part, engine).run
+                run = _HostShapedNode(part, engine).run
             self.stages.append(Stage(part, run, [t for t in part.inputs if t not in needed]))
             needed.update(part.inputs)
         self.stages.reverse()
@@ -67,10 +75,10 @@ class PartitionedGraph:
         self, arrays: Sequence[Array], after_stage: Callable[[], None] = lambda: None
     ) -> list[Array]:
         values = dict(zip(self.graph.inputs, arrays, strict=True))
-        for part, run, finished in self.stages:
+        for part, run, dead in self.stages:
             results = run([values[tensor] for tensor in part.inputs])
             values.update(zip(part.outputs, results, strict=True))
-            for tensor in finished:
+            for tensor in dead:
                 del values[tensor]
             after_stage()
         return [np.array(values.get(tensor, tensor.value)) for tensor in self.graph.outputs]
@@ -97,25 +105,28 @@ def _split(graph: Graph, hosted: set[Node]) -> list[Graph]:
 
 
 def needs_host(node: Node) -> bool:
-    """Control flow is set apart too, but is compiled if its shapes turn out to allow that."""
+    """Returns whether a node is a stage by itself.
+
+    Control flow is, but is still compiled if its shapes turn out to allow that.
+    """
     if node.subgraphs or not has_kernel(node):
         return True
     operator = OPERATORS[node.kind](node)
     return operator.sized_by_data or bool(operator.unknown_shape_inputs)
 
 
-def _with_new_lengths(graph: Graph, shapes: Sequence[Shape]) -> Iterator[Node]:
-    """The nodes, such as x[1:], whose kernels could serve all lengths if they were told them."""
+def _nodes_with_new_dims(graph: Graph, shapes: Sequence[Shape]) -> Iterator[Node]:
+    """Yields the nodes, such as x[1:], whose kernels serve any output shape that they are given."""
     inference = infer(graph, shapes)
     for node, inferred in zip(graph.nodes, inference.graph.nodes, strict=True):
         read, written = (
             symbols_in(dim for tensor in side for dim in tensor.shape)
             for side in (inferred.operands, inferred.outputs)
         )
-        can_be_told = (
+        takes_shapes = (
             node.kind in RULES and RULES[node.kind].any_sizes and not node.output_shape_hints
         )
-        if inference.is_complete and written - read and can_be_told:
+        if inference.is_complete and written - read and takes_shapes:
             yield node
 
 
@@ -135,37 +146,37 @@ def _with_values(node: Node, tensors: Sequence[Tensor], arrays: Sequence[Array])
     )
 
 
-class _Evaluated:
-    """A node that goes by its reference meaning. Any subgraphs are still compiled."""
+class _ReferenceNode:
+    """Runs a node by its reference implementation. Any subgraphs are still compiled."""
 
-    def __init__(self, part: Graph, engine: Open, state: State) -> None:
+    def __init__(self, part: Graph, engine: EngineFactory, state: State) -> None:
         self.part, self.engine, self.state = part, cache(engine), state
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         node = _with_values(self.part.nodes[0], self.part.inputs, arrays)
         results = reference.evaluate(
-            node, self.state, lambda g, given: self.engine(g)(_plain(given))
+            node, self.state, lambda g, given: self.engine(g)(_contiguous(given))
         )
-        return _plain(results)
+        return _contiguous(results)
 
 
-def _plain(arrays: Sequence[Array]) -> list[Array]:
+def _contiguous(arrays: Sequence[Array]) -> list[Array]:
     return [np.require(array, requirements=["C", "A"]) for array in arrays]
 
 
-class _Sized:
-    """A node whose shapes the host works out before its kernels run."""
+class _HostShapedNode:
+    """Infers a node's output shapes on the host, and then runs its kernels."""
 
-    def __init__(self, part: Graph, engine: Open) -> None:
+    def __init__(self, part: Graph, engine: EngineFactory) -> None:
         (self.node,) = part.nodes
         self.part, self.engine = part, engine
         operator = OPERATORS[self.node.kind](self.node)
-        self.trims = operator.sized_by_data
-        self.deciding = list(dict.fromkeys(operator.unknown_shape_inputs))
+        self.sized_by_data = operator.sized_by_data
+        self.shape_inputs = list(dict.fromkeys(operator.unknown_shape_inputs))
         rule = RULES[self.node.kind]
         needed = [getattr(operator, name) for name in rule.needs_values]
-        self.baked = [t for t in self.deciding if t in needed or not rule.any_sizes]
-        self.passed = tuple(tensor for tensor in part.inputs if tensor not in self.baked)
+        self.specialized = [t for t in self.shape_inputs if t in needed or not rule.any_sizes]
+        self.passed = tuple(tensor for tensor in part.inputs if tensor not in self.specialized)
         self.engine_for = lru_cache(_VALUES_KEPT)(self._engine_for)
         self.plan_for = lru_cache(_VALUES_KEPT)(self._plan_for)
 
@@ -173,28 +184,35 @@ class _Sized:
         values = dict(zip(self.part.inputs, arrays, strict=True))
         shapes = tuple(array.shape for array in arrays)
         run, output_shape_hints = self.plan_for(
-            shapes, *(values[t].tobytes() for t in self.deciding)
+            shapes, *(values[t].tobytes() for t in self.shape_inputs)
         )
         results = run([*(values[tensor] for tensor in self.passed), *output_shape_hints])
-        if self.trims:
+        if self.sized_by_data:
             length = int(results.pop())
             results[0] = results[0][:length]
         return results
 
     def _plan_for(self, shapes: Shapes, *stored: bytes) -> tuple[Run, list[Array]]:
-        """The code and the templates for inputs of these shapes, and these deciding values."""
+        """Returns the code for these inputs, and empty arrays that carry the output shapes."""
         sized = {t: replace(t, shape=s) for t, s in zip(self.part.inputs, shapes, strict=True)}
-        data = dict(zip(self.deciding, stored, strict=True))
-        sized.update({t: _holding(t, sized[t].static_shape, data[t]) for t in data})
+        data = dict(zip(self.shape_inputs, stored, strict=True))
+        sized.update({t: _constant_from_bytes(t, sized[t].static_shape, data[t]) for t in data})
         with located(self.node):
             outputs = reference.prepare(self.node.rewired(sized)).outputs
-        lengths = [tensor.static_shape for tensor in outputs] + [()] * self.trims
-        run = self.engine_for(*((sized[t].static_shape, data[t]) for t in self.baked))
-        return run, [np.empty((0, *shape), bool) for shape in lengths]
+        output_shapes = [tensor.static_shape for tensor in outputs]
+        if self.sized_by_data:
+            output_shapes.append(())
+        run = self.engine_for(*((sized[t].static_shape, data[t]) for t in self.specialized))
+        return run, [np.empty((0, *shape), bool) for shape in output_shapes]
 
     def _engine_for(self, *stored: tuple[tuple[int, ...], bytes]) -> Run:
-        constants = {t: _holding(t, *value) for t, value in zip(self.baked, stored, strict=True)}
-        outputs = (*self.node.outputs, *[Tensor("length", DType.INT64, ())] * self.trims)
+        constants = {
+            t: _constant_from_bytes(t, *value)
+            for t, value in zip(self.specialized, stored, strict=True)
+        }
+        outputs = self.node.outputs
+        if self.sized_by_data:
+            outputs += (Tensor("length", DType.INT64, ()),)
         output_shape_hints = tuple(Tensor("template", DType.BOOL, (0,)) for _ in outputs)
         node = replace(
             self.node.rewired(constants), outputs=outputs, output_shape_hints=output_shape_hints
@@ -202,5 +220,5 @@ class _Sized:
         return self.engine(Graph((*self.passed, *output_shape_hints), outputs, (node,)))
 
 
-def _holding(tensor: Tensor, shape: tuple[int, ...], data: bytes) -> Tensor:
+def _constant_from_bytes(tensor: Tensor, shape: tuple[int, ...], data: bytes) -> Tensor:
     return reference.with_value(tensor, np.frombuffer(data, tensor.dtype.numpy).reshape(shape))

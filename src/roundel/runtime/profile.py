@@ -1,4 +1,4 @@
-"""Times each step of a program where it stands, with the caches as its neighbours leave them."""
+"""Times each step within a whole run, so that it finds the caches as its neighbours leave them."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ class StepTime(NamedTuple):
 def time_steps(
     graph: Graph, target: Target, inputs: Sequence[Array], seconds: float
 ) -> list[StepTime]:
-    """The median time of each step, less that of reading the clock."""
+    """Returns the median time of each step, less that of reading the clock."""
     shapes = tuple(array.shape for array in inputs)
     program = compile_declared(graph, target)
     values = symbol_values(program.manifest, shapes) if program else None
@@ -77,19 +77,19 @@ def _medians(once: Callable[[], Array], seconds: float) -> Array:
 def _time_stages(
     graph: Graph, target: Target, inputs: Sequence[Array], seconds: float
 ) -> list[StepTime]:
-    """For a graph with host steps: each of those, and each compiled part between them."""
+    """Times a partitioned graph: each host step, and each compiled part between them."""
     state = State()
-    stepwise = PartitionedGraph(
+    parts = PartitionedGraph(
         graph, lambda part: NativeEngine(GraphPart(part), target, state).run, state
     )
 
     def once() -> Array:
         clock = [time.perf_counter()]
-        stepwise.run(inputs, after_stage=lambda: clock.append(time.perf_counter()))
+        parts.run(inputs, after_stage=lambda: clock.append(time.perf_counter()))
         return np.diff(clock)
 
     times = []
-    for stage, median in zip(stepwise.stages, _medians(once, seconds), strict=True):
+    for stage, median in zip(parts.stages, _medians(once, seconds), strict=True):
         first, last = stage.graph.nodes[0], stage.graph.nodes[-1]
         kinds = ("host", first.kind) if needs_host(first) else (n.kind for n in stage.graph.nodes)
         shown = next(iter(last.outputs), Tensor("", DType.BOOL, ()))

@@ -1,4 +1,4 @@
-"""A model made ready to run."""
+"""Defines `Session`, a model that is compiled and ready to run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -51,16 +51,16 @@ class Session:
         self.engine = engine
         self.target = self._target.isa.name if engine == "native" else None
         self.threads = self._target.options.threads if engine == "native" else 1
-        self._subject_for = partial(LazyGraph, source, float_io=bool(float_io))
+        self._graph_for = partial(LazyGraph, source, float_io=bool(float_io))
         self._state = state or State()
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}
-        self._recipe = source, options | {"bf16": bf16}
+        self._arguments = source, options | {"bf16": bf16}
         with compiling():
             self._open(signature)
 
     def __getstate__(self) -> tuple[object, ...]:
-        """The model, the options and the variables. The code is made anew for the CPU it meets."""
-        source, options = self._recipe
+        """Pickles the model, options and variables. Unpickling compiles for the CPU at hand."""
+        source, options = self._arguments
         model = source.model if isinstance(source, ModelFile) else source
         return model, options | {"signature": self._signature}, self._state.saved()
 
@@ -71,14 +71,14 @@ class Session:
 
     def _open(self, signature: str | None) -> None:
         self._signature = signature
-        subject, state = self._subject_for(signature=signature), self._state
+        lazy, state = self._graph_for(signature=signature), self._state
         if self.engine == "native":
-            native = NativeEngine(subject, self._target, state)
+            native = NativeEngine(lazy, self._target, state)
             interface, executable = native.open()
             self._caller = Caller(interface, native.run, state)
         else:
-            interface, executable = subject.interface, None
-            self._caller = Caller(interface, _interpreter(subject, state), state)
+            interface, executable = lazy.interface, None
+            self._caller = Caller(interface, _interpreter(lazy, state), state)
         self.inputs, self.outputs = interface.inputs, interface.outputs
         self.signatures = interface.signatures
         self._siblings: dict[str, Self] = {}
@@ -136,15 +136,15 @@ def _locked(run: Callable[..., list[Array]], state: State) -> Callable[..., list
     return run_alone
 
 
-def _interpreter(subject: LazyGraph, state: State) -> Callable[[Sequence[Array]], list[Array]]:
+def _interpreter(lazy: LazyGraph, state: State) -> Callable[[Sequence[Array]], list[Array]]:
     with importing():
         from roundel import reference
 
-    check_shapes = lru_cache(subject.check_shapes)
+    check_shapes = lru_cache(lazy.check_shapes)
 
     def run(arrays: Sequence[Array]) -> list[Array]:
         with running():
             check_shapes(tuple(array.shape for array in arrays))
-            return reference.run(subject.graph, arrays, state)
+            return reference.run(lazy.graph, arrays, state)
 
     return run

@@ -1,4 +1,7 @@
-"""Checks new lengths on one node of each kind, since a deep model repeats a few."""
+"""Checks new values of symbolic dimensions quickly, before a compiled program runs with them.
+
+A deep model repeats a few kinds of node, so the operators' checks run on one node of each kind.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -13,12 +16,12 @@ from roundel.ops.core.inference import infer
 from roundel.ops.core.node_shapes import output_shapes
 from roundel.passes.simplify import simplify
 
-#: The values of a larger constant have no say in a shape.
-_MOST_COMPARED = 64
+#: The values of a larger constant cannot affect a shape.
+_MAX_SHAPE_CONSTANT_SIZE = 64
 
 
 class ShapeGuards:
-    """The nodes that meet a symbol, when the graph's inputs have the given shapes."""
+    """One representative of each kind of node that has a symbolic shape."""
 
     def __init__(self, graph: Graph, shapes: Sequence[Shape]) -> None:
         inference = simplify(graph, shapes)
@@ -29,10 +32,10 @@ class ShapeGuards:
             for node in inference.graph.nodes
             if not all(is_static(tensor.shape) for tensor in (*node.operands, *node.outputs))
         )
-        self._nodes = list({_likeness(node): node for node in nodes}.values())
+        self._nodes = list({_kind_key(node): node for node in nodes}.values())
 
-    def take(self, values: Mapping[Symbol, int]) -> bool:
-        """Whether each passes its checks and gives the shapes that the program expects.
+    def accept(self, values: Mapping[Symbol, int]) -> bool:
+        """Returns whether each node passes its checks and gives the shapes that were compiled.
 
         If not, only checking the whole graph can tell whether something is wrong, and what.
         """
@@ -52,15 +55,15 @@ class ShapeGuards:
         try:
             for tensor in self._inputs:
                 sized(tensor.dtype, tensor.shape)
-            return all(_holds(resized(node)) for node in self._nodes)
+            return all(_passes_checks(resized(node)) for node in self._nodes)
         except (RoundelError, ShapeUndecidedError):
             return False
 
 
-def _holds(node: Node) -> bool:
+def _passes_checks(node: Node) -> bool:
     op = bind(node)
     if op.unknown_shape_inputs and not node.output_shape_hints:
-        # Its shape is made of other lengths, and was worked out for all of their values.
+        # Its shape is made of other dimensions, and was worked out for all of their values.
         return True
     expected = [tensor.shape for tensor in node.outputs]
     if not (node.subgraphs or node.output_shape_hints):
@@ -69,9 +72,9 @@ def _holds(node: Node) -> bool:
     return inference.is_complete and [t.shape for t in inference.graph.outputs] == expected
 
 
-def _likeness(node: Node) -> Hashable:
+def _kind_key(node: Node) -> Hashable:
     def of(tensor: Tensor) -> Hashable:
-        is_short = tensor.is_constant and size_hint(tensor.size) <= _MOST_COMPARED
+        is_short = tensor.is_constant and size_hint(tensor.size) <= _MAX_SHAPE_CONSTANT_SIZE
         value = tensor.data.tobytes() if is_short and tensor.data is not None else None
         return tensor.dtype, tensor.shape, tensor.quantization, tensor.is_constant, value
 

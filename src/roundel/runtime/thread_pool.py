@@ -1,4 +1,4 @@
-"""The process's one pool of worker threads, which start when a run first wants them."""
+"""Loads the process's one thread pool, whose workers start when a run first needs them."""
 
 import ctypes
 import os
@@ -17,13 +17,13 @@ _lock = ForkSafeLock(COMPILE_WAIT_SECONDS)
 
 
 def pool_addresses() -> tuple[int, int]:
-    """The address of the function that shares work, and that of the pool."""
+    """Returns the addresses of the parallel-for function and of the pool's state."""
     with _lock.held():
-        return _opened()
+        return _load_pool()
 
 
 @cache
-def _opened() -> tuple[int, int]:
+def _load_pool() -> tuple[int, int]:
     pause = _PAUSES.get(host.architecture())
     functions = thread_pool_code.pool_functions(pause, can_yield=hasattr(os, "sched_yield"))
     code = jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)

@@ -1,9 +1,9 @@
-"""The machine code by which threads share a kernel's rows.
+"""Generates the thread pool's code: a parallel-for over a kernel's rows, with work stealing.
 
-The caller deals each thread a range and works on its own. Whoever runs out takes from the far end
-of another's, so a thread that is late or asleep costs nothing but its help. Each place that calls
-remembers how long its work takes, and does it alone if that is too short to share. If helping has
-lost time, as it does when another process takes a worker's core, the workers rest for a while.
+The caller gives each thread an equal range and works on its own. A thread that runs out steals from
+the far end of another's range, so one that is late or asleep costs nothing but its help. Each call
+site remembers how long its work takes, and stays on one thread if that is short. If threads have
+lost time, as when another process takes a worker's core, the pool backs off for a while.
 """
 
 from enum import IntEnum
@@ -23,37 +23,37 @@ PYTHON_IMPORTS = (
 
 # Times are in nanoseconds.
 #: A thread takes half of what is left in a range, but no less than this.
-_LEAST_PIECE = 3_000
-#: Waking a core takes long enough to show in a run, so a worker waits awake for the next.
+_MIN_CHUNK_TIME = 3_000
+#: Waking a core takes long enough to show in a run, so a worker spins while it waits for the next.
 _SPIN_BEFORE_SLEEP = 4_000_000
 _SPIN_BEFORE_YIELD = 20_000
-#: The savings that may offset a later loss, and the loss at which the workers rest.
-_MOST_CREDIT = 10_000_000
-_MOST_DEBT = 500_000
-#: A rest is as long as the loss, or four times the last rest if that ended within this.
-_RELAPSE = 50_000_000
-_MOST_REST = 500_000_000
+#: The savings that may offset a later loss, and the loss at which the pool backs off.
+_MAX_CREDIT = 10_000_000
+_MAX_DEBT = 500_000
+#: A backoff is as long as the loss, or four times the last one if that ended within this.
+_BACKOFF_MEMORY = 50_000_000
+_MAX_BACKOFF = 500_000_000
 #: What a call may lose before it counts: the cost of waking a worker.
 _FREE_LOSS = 30_000
 
 #: A range is one word: the job's number of threads, then its first row and its end.
 _ROW_BITS = 28
-_MOST_ROWS = (1 << _ROW_BITS) - 1
+_MAX_ROWS = (1 << _ROW_BITS) - 1
 _OBJECT = U8.pointer
 
 
 class _Pool(IntEnum):
-    """Its words. Those that different threads write lie in different cache lines."""
+    """The words of the pool's state. Those that different threads write are in different lines."""
 
     IN_USE = 0
     WORKERS = 1
     CREDIT = 2
-    RESTS_UNTIL = 3
-    LAST_REST = 4
+    BACKOFF_UNTIL = 3
+    LAST_BACKOFF = 4
     JOB = 16
     TABLE = 17
     GRAIN = 18
-    LEAST_ROWS = 19
+    MIN_ROWS = 19
     ROWS_LEFT = 32
     SLOTS = 48
 
@@ -73,8 +73,8 @@ POOL_WORDS = _Pool.SLOTS + MOST_THREADS * _Slot.SIZE
 
 
 def pool_functions(pause: str | None, *, can_yield: bool) -> list[Function]:
-    """`pause` names the instruction that says that a loop only waits."""
-    return [_work(), _serve(pause, can_yield), _share(pause, can_yield)]
+    """Returns the pool's functions. `pause` names the CPU's spin-wait instruction, if any."""
+    return [_work(), _worker_main(pause, can_yield), _parallel_for(pause, can_yield)]
 
 
 def _slot(pool: Pointer, number: Value | int) -> Pointer:
@@ -85,8 +85,8 @@ def _now(f: Builder, slot: Pointer) -> Value:
     return read_clock(f, slot + _Slot.CLOCK)
 
 
-def _idle(f: Builder, waited: Value, pause: str | None, can_yield: bool) -> None:
-    """The thread that is waited for may need this very core."""
+def _spin(f: Builder, waited: Value, pause: str | None, can_yield: bool) -> None:
+    """Emits a spin-wait, which yields in case the awaited thread needs this core."""
     if pause:
         f.call_void(pause)
     if can_yield:
@@ -95,11 +95,11 @@ def _idle(f: Builder, waited: Value, pause: str | None, can_yield: bool) -> None
 
 
 def _bounds(word: Value) -> tuple[Value, Value]:
-    return (word >> _ROW_BITS) & _MOST_ROWS, word & _MOST_ROWS
+    return (word >> _ROW_BITS) & _MAX_ROWS, word & _MAX_ROWS
 
 
 def _work() -> Function:
-    """Works until no range has any left, and returns how many rows that came to."""
+    """Generates the work-stealing loop, which returns how many rows the thread computed."""
     f = Builder("work", I64)
     pool, own = Pointer(f.parameter("pool", I64.pointer)), f.parameter("thread", I64)
     done, other = f.variable(f.constant(I64, 0)), f.variable(f.constant(I64, 0))
@@ -112,13 +112,13 @@ def _work() -> Function:
         with f.when((first >= end) | (own >= word >> 2 * _ROW_BITS)):
             other.value += 1
         with f.otherwise():
-            least, grain = ((pool + n).atomic_load() for n in (_Pool.LEAST_ROWS, _Pool.GRAIN))
+            least, grain = ((pool + n).atomic_load() for n in (_Pool.MIN_ROWS, _Pool.GRAIN))
             half = ((end - first + 1) // 2 + grain - 1) // grain * grain
             count = select(end - first < 2 * least, end - first, minimum(half, end - first))
             is_own = other.value.equals(0)
             rest = select(is_own, word + (count << _ROW_BITS), word - count)
             with f.when(place.compare_exchange(word, rest)):
-                # The job cannot end before this piece does, so its description holds still.
+                # The job cannot end before this piece does, so its description is stable.
                 job, table = ((pool + n).to(_OBJECT).load() for n in (_Pool.JOB, _Pool.TABLE))
                 start = select(is_own, first, end - count)
                 f.call_through(job, I32, table, start, start + count, own)
@@ -128,8 +128,8 @@ def _work() -> Function:
     return f.function
 
 
-def _serve(pause: str | None, can_yield: bool) -> Function:
-    """A worker's whole life. It never touches the interpreter, so it may outlast it."""
+def _worker_main(pause: str | None, can_yield: bool) -> Function:
+    """Generates a worker's main loop. It never touches the interpreter, so it may outlast it."""
     f = Builder("serve")
     slot = Pointer(f.parameter("slot", I64.pointer))
     number, lock = (slot + _Slot.NUMBER).load(), (slot + _Slot.LOCK).to(_OBJECT).load()
@@ -145,10 +145,10 @@ def _serve(pause: str | None, can_yield: bool) -> Function:
             f.call("work", I64, pool.value, number)
             since.value = _now(f, slot)
         waited = _now(f, slot) - since.value
-        _idle(f, waited, pause, can_yield)
+        _spin(f, waited, pause, can_yield)
         with f.when((waited > _SPIN_BEFORE_SLEEP) | (waited < 0)):
             asleep.atomic_store(1)
-            # Whoever clears the flag sees to the waking, and a caller does so by the lock.
+            # Whoever clears the flag wakes the worker. A caller does so by releasing the lock.
             must_wait = f.variable(f.constant(I32, 1))
             with f.when(has_work()), f.when(asleep.compare_exchange(1, 0)):
                 must_wait.value = f.constant(I32, 0)
@@ -159,12 +159,15 @@ def _serve(pause: str | None, can_yield: bool) -> Function:
     return f.function
 
 
-def _share(pause: str | None, can_yield: bool) -> Function:
-    """Runs job(table, start, stop, thread) for all rows. `site` holds its least time, or 0."""
+def _parallel_for(pause: str | None, can_yield: bool) -> Function:
+    """Generates the parallel-for, which runs job(table, start, stop, thread) over all rows.
+
+    `site` holds the least time that this call has taken, or 0.
+    """
     f = Builder(PARALLEL_FOR, exported=True)
     pool, site = (Pointer(f.parameter(name, I64.pointer)) for name in ("pool", "site"))
     job, table = f.parameter("job", _OBJECT), f.parameter("table", _OBJECT)
-    rows, grain, threads, shortest = (
+    rows, grain, threads, min_nanoseconds = (
         f.parameter(name, I64) for name in ("rows", "grain", "threads", "shortest")
     )
     zero, known, in_use = f.constant(I64, 0), site.load(), pool + _Pool.IN_USE
@@ -172,40 +175,40 @@ def _share(pause: str | None, can_yield: bool) -> Function:
     def run_alone() -> None:
         f.return_(f.call_through(job, I32, table, zero, rows, zero))
 
-    with f.when((rows < 2) | (rows > _MOST_ROWS) | ((known > 0) & (known < shortest))):
+    with f.when((rows < 2) | (rows > _MAX_ROWS) | ((known > 0) & (known < min_nanoseconds))):
         run_alone()
     with f.when(~in_use.compare_exchange(0, 1)):
         run_alone()
     began = _now(f, _slot(pool, 0))
-    rest = (pool + _Pool.RESTS_UNTIL).load() - began
-    with f.when((rest > 0) & (rest <= _MOST_REST)):
+    rest = (pool + _Pool.BACKOFF_UNTIL).load() - began
+    with f.when((rest > 0) & (rest <= _MAX_BACKOFF)):
         in_use.atomic_store(0)
         run_alone()
 
-    threads = minimum(minimum(threads, rows), _hire(f, pool, threads - 1) + 1)
+    threads = minimum(minimum(threads, rows), _spawn_workers(f, pool, threads - 1) + 1)
     for word, address in ((_Pool.JOB, job), (_Pool.TABLE, table)):
         (pool + word).to(_OBJECT).store(address)
     (pool + _Pool.ROWS_LEFT).store(rows)
     (pool + _Pool.GRAIN).atomic_store(grain)
-    (pool + _Pool.LEAST_ROWS).atomic_store(rows * _LEAST_PIECE // maximum(known, 1) + grain)
-    _deal(f, pool, rows, threads)
+    (pool + _Pool.MIN_ROWS).atomic_store(rows * _MIN_CHUNK_TIME // maximum(known, 1) + grain)
+    _distribute(f, pool, rows, threads)
     own_rows = f.call("work", I64, pool.value, zero)
     worked = _now(f, _slot(pool, 0))
     with f.while_(lambda: (pool + _Pool.ROWS_LEFT).atomic_load() > 0):
-        _idle(f, _now(f, _slot(pool, 0)) - worked, pause, can_yield)
+        _spin(f, _now(f, _slot(pool, 0)) - worked, pause, can_yield)
     ended = _now(f, _slot(pool, 0))
 
     with f.when((own_rows > 0) & (worked > began)):
         alone = (worked - began) * rows // own_rows
         site.store(select((known > 0) & (known < alone), known, alone))
         # A caller that lost its core meanwhile would overrate the work.
-        _account(f, pool, minimum(alone, 2 * site.load()) - (ended - began), ended)
+        _update_backoff(f, pool, minimum(alone, 2 * site.load()) - (ended - began), ended)
     in_use.atomic_store(0)
     f.return_(0)
     return f.function
 
 
-def _hire(f: Builder, pool: Pointer, wanted: Value) -> Value:
+def _spawn_workers(f: Builder, pool: Pointer, wanted: Value) -> Value:
     """Starts workers until there are so many or the system refuses, and returns their number."""
     workers, tries = pool + _Pool.WORKERS, (pool + _Pool.WORKERS).load()
     with f.loop(tries.to(INDEX), wanted.to(INDEX)):
@@ -221,7 +224,8 @@ def _hire(f: Builder, pool: Pointer, wanted: Value) -> Value:
     return workers.load()
 
 
-def _deal(f: Builder, pool: Pointer, rows: Value, threads: Value) -> None:
+def _distribute(f: Builder, pool: Pointer, rows: Value, threads: Value) -> None:
+    """Gives each thread an equal range of the rows, and wakes those that sleep."""
     with f.loop(0, threads.to(INDEX)) as counter:
         thread = f.index(counter).to(I64)
         slot = _slot(pool, thread)
@@ -232,14 +236,17 @@ def _deal(f: Builder, pool: Pointer, rows: Value, threads: Value) -> None:
             f.call_void("PyThread_release_lock", (slot + _Slot.LOCK).to(_OBJECT).load())
 
 
-def _account(f: Builder, pool: Pointer, saved: Value, now: Value) -> None:
-    """Losses count twice, so that helping which merely breaks even stops too."""
+def _update_backoff(f: Builder, pool: Pointer, saved: Value, now: Value) -> None:
+    """Records the time that threads saved or lost, and starts a backoff if they lose too much.
+
+    Losses count twice, so that threading which merely breaks even stops too.
+    """
     counted = select(saved < -_FREE_LOSS, 2 * saved, saved)
-    credit = minimum((pool + _Pool.CREDIT).load() + counted, _MOST_CREDIT)
+    credit = minimum((pool + _Pool.CREDIT).load() + counted, _MAX_CREDIT)
     (pool + _Pool.CREDIT).store(credit)
-    with f.when(credit < -_MOST_DEBT):
-        until, last = pool + _Pool.RESTS_UNTIL, pool + _Pool.LAST_REST
-        least = select(now - until.load() < _RELAPSE, 4 * last.load(), 0)
-        last.store(minimum(maximum(-credit, least), _MOST_REST))
+    with f.when(credit < -_MAX_DEBT):
+        until, last = pool + _Pool.BACKOFF_UNTIL, pool + _Pool.LAST_BACKOFF
+        least = select(now - until.load() < _BACKOFF_MEMORY, 4 * last.load(), 0)
+        last.store(minimum(maximum(-credit, least), _MAX_BACKOFF))
         until.store(now + last.load())
         (pool + _Pool.CREDIT).store(0)

@@ -1,4 +1,4 @@
-"""Memory for constants and arenas."""
+"""Allocates aligned memory for constants and arenas."""
 
 import mmap
 from contextlib import suppress
@@ -13,7 +13,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def aligned_bytes(size: int) -> Array:
-    """Zeros. Large blocks ask for huge pages, which spread evenly over the L2 cache."""
+    """Returns zeroed bytes. Large blocks ask for huge pages, which spread evenly over L2."""
     huge = size >= _HUGE_PAGE // 4 and hasattr(mmap, "MADV_HUGEPAGE")
     alignment = _HUGE_PAGE if huge else ALIGNMENT
     try:
@@ -21,12 +21,12 @@ def aligned_bytes(size: int) -> Array:
             mapping = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE)
             with suppress(OSError):
                 mapping.madvise(mmap.MADV_HUGEPAGE)
-            spare = np.frombuffer(mapping, np.uint8)
+            unaligned = np.frombuffer(mapping, np.uint8)
         else:
-            spare = np.zeros(size + alignment, np.uint8)
+            unaligned = np.zeros(size + alignment, np.uint8)
     except (MemoryError, OSError) as error:
         raise RoundelError(
             f"the model needs {size:,} bytes of memory, which are not free"
         ) from error
-    start = -spare.ctypes.data % alignment
-    return spare[start : start + size]
+    start = -unaligned.ctypes.data % alignment
+    return unaligned[start : start + size]

@@ -1,4 +1,9 @@
-"""Decides which tensors share a buffer, and how each buffer is laid out."""
+"""Assigns tensors to buffers: which ones alias each other, and how each buffer is laid out.
+
+Reshapes alias their inputs, and variables are read and written in place where that is safe. Every
+buffer is NHWC. One that convolutions read may also have a border that holds the zero point, and may
+store int8 as unsigned bytes.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,16 +24,19 @@ from roundel.ops.tensor.reshape_pad import Reshaping
 
 @dataclass
 class Placement:
-    #: For a reshaped tensor, the one whose buffer it is another name for.
-    homes: dict[Tensor, Tensor] = field(default_factory=dict)
+    """The buffer and the layout of each tensor."""
+
+    #: For each tensor without a buffer of its own, the tensor whose buffer it shares.
+    aliases: dict[Tensor, Tensor] = field(default_factory=dict)
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
 
-    def home(self, tensor: Tensor) -> Tensor:
-        return self.homes.get(tensor, tensor)
+    def storage_of(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor that owns the buffer in which this one is stored."""
+        return self.aliases.get(tensor, tensor)
 
     def view(self, tensor: Tensor) -> View:
-        home = self.home(tensor)
-        return replace(self.layouts.get(home, Layout()).view(tensor), buffer=home)
+        storage = self.storage_of(tensor)
+        return replace(self.layouts.get(storage, Layout()).view(tensor), buffer=storage)
 
     def size_in_bytes(self, tensor: Tensor) -> Dim:
         return self.layouts.get(tensor, Layout()).size_in_bytes(tensor)
@@ -41,34 +49,35 @@ def assign_buffers(
     caller: Placement | None,
     arguments: Mapping[Tensor, Tensor],
 ) -> Placement:
-    """Gives a tensor the layout that its readers prefer, if all who touch it can use that.
+    """Finds the aliases, then gives each buffer the layout that its consumers prefer.
 
-    A subgraph adds to its caller's layouts, and finds its inputs in the buffers of `arguments`.
+    A layout is used only if every kernel that touches the buffer supports it. A subgraph adds to
+    its caller's layouts, and finds its inputs in the buffers of `arguments`.
     """
-    reshaped = _share_reshapes(graph, groups)
-    arguments = {**arguments, **_read_in_place(graph, groups, reshaped)}
-    arguments |= _written_in_place(graph, groups, reshaped, arguments)
-    homes = {tensor: arguments.get(home, home) for tensor, home in reshaped.items()}
-    placement = Placement(homes | dict(arguments), caller.layouts if caller else {})
+    reshaped = _alias_reshapes(graph, groups)
+    arguments = {**arguments, **_alias_variable_reads(graph, groups, reshaped)}
+    arguments |= _alias_variable_writes(graph, groups, reshaped, arguments)
+    aliases = {tensor: arguments.get(storage, storage) for tensor, storage in reshaped.items()}
+    placement = Placement(aliases | dict(arguments), caller.layouts if caller else {})
     allowed: dict[Tensor, Layouts] = defaultdict(lambda: Layouts.BORDERED)
-    wishes: dict[Tensor, Layout] = {}
+    preferred: dict[Tensor, Layout] = {}
     for group in groups:
-        for tensor in map(placement.home, (*group.inputs, *group.outputs)):
+        for tensor in map(placement.storage_of, (*group.inputs, *group.outputs)):
             allowed[tensor] = min(allowed[tensor], group.layouts)
         if group.main and group.rule and group.inputs and not target.options.minimize_ram:
-            wish = preferred_input_layout(group.main, target, group.padding)
-            first = placement.home(group.inputs[0])
-            wishes[first] = _merged(wishes.get(first, Layout()), wish)
-    fixed = set(map(placement.home, (*graph.inputs, *graph.outputs)))
-    for tensor, wish in wishes.items():
+            layout = preferred_input_layout(group.main, target, group.padding)
+            first = placement.storage_of(group.inputs[0])
+            preferred[first] = _merge_layouts(preferred.get(first, Layout()), layout)
+    fixed = set(map(placement.storage_of, (*graph.inputs, *graph.outputs)))
+    for tensor, layout in preferred.items():
         if tensor not in fixed and tensor.data is None and 0 not in tensor.shape:
-            flipped = wish.stored_unsigned and allowed[tensor] >= Layouts.FLIPPED
-            border = wish.border if allowed[tensor] >= Layouts.BORDERED else Border()
-            placement.layouts[tensor] = Layout(flipped, border)
+            unsigned = layout.stored_unsigned and allowed[tensor] >= Layouts.FLIPPED
+            border = layout.border if allowed[tensor] >= Layouts.BORDERED else Border()
+            placement.layouts[tensor] = Layout(unsigned, border)
     return placement
 
 
-def _merged(first: Layout, second: Layout) -> Layout:
+def _merge_layouts(first: Layout, second: Layout) -> Layout:
     border = second.border if first.border.is_empty else first.border
     if second.border.fill == border.fill:
         top, bottom, left, right = map(max, border[:4], second.border[:4])
@@ -76,72 +85,76 @@ def _merged(first: Layout, second: Layout) -> Layout:
     return Layout(first.stored_unsigned or second.stored_unsigned, border)
 
 
-def _share_reshapes(graph: Graph, groups: Sequence[Group]) -> dict[Tensor, Tensor]:
-    """A reshape costs nothing, unless both its ends already have a buffer of their own."""
+def _alias_reshapes(graph: Graph, groups: Sequence[Group]) -> dict[Tensor, Tensor]:
+    """Aliases the input and output of each reshape, unless both need a buffer of their own."""
     interface = {*graph.inputs, *graph.outputs}
     origins: dict[Tensor, Tensor] = {}
-    hosts: dict[Tensor, Tensor] = {}
+    graph_outputs: dict[Tensor, Tensor] = {}
     for group in groups:
         if isinstance(group.main, Reshaping) and group.main.keeps_bytes:
             origin = origins.get(group.main.x, group.main.x)
             (output,) = group.outputs
             if output in interface:
-                if origin in interface or origin in hosts or origin.data is not None:
+                if origin in interface or origin in graph_outputs or origin.data is not None:
                     continue
-                hosts[origin] = output
+                graph_outputs[origin] = output
             origins[output] = origin
-    return hosts | {tensor: hosts.get(origin, origin) for tensor, origin in origins.items()}
+    return graph_outputs | {
+        tensor: graph_outputs.get(origin, origin) for tensor, origin in origins.items()
+    }
 
 
-def _read_in_place(
+def _alias_variable_reads(
     graph: Graph, groups: Sequence[Group], reshaped: Mapping[Tensor, Tensor]
 ) -> dict[Tensor, Tensor]:
-    """A variable's value is not copied, if nothing can change it before its last use."""
+    """Aliases a value to the variable that it is read from, if no write precedes its last use."""
     last_uses = {reshaped.get(t, t): n for n, group in enumerate(groups) for t in group.inputs}
     outputs = {reshaped.get(tensor, tensor) for tensor in graph.outputs}
-    changes: dict[Tensor, int] = {}
-    next_call, homes = len(groups), {}
-    for assign_buffers, group in reversed(list(enumerate(groups))):
+    next_write: dict[Tensor, int] = {}
+    next_call, aliases = len(groups), {}
+    for position, group in reversed(list(enumerate(groups))):
         if isinstance(group.main, ReadVariable):
             variable, value = group.main.variable, group.main.output
-            unchanged = last_uses.get(value, 0) < min(changes.get(variable, next_call), next_call)
-            if unchanged and reshaped.get(value, value) not in outputs:
-                homes[value] = variable
-        elif group.main and group.main.node.subgraphs and group.main.node.touches_state:
-            next_call = assign_buffers
-        else:
-            changes.update(
-                (tensor, assign_buffers) for tensor in group.inputs if tensor.is_variable
+            unchanged = last_uses.get(value, 0) < min(
+                next_write.get(variable, next_call), next_call
             )
-    return homes
+            if unchanged and reshaped.get(value, value) not in outputs:
+                aliases[value] = variable
+        elif group.main and group.main.node.subgraphs and group.main.node.touches_state:
+            next_call = position
+        else:
+            next_write.update((tensor, position) for tensor in group.inputs if tensor.is_variable)
+    return aliases
 
 
-def _written_in_place(
+def _alias_variable_writes(
     graph: Graph,
     groups: Sequence[Group],
     reshaped: Mapping[Tensor, Tensor],
-    homes: Mapping[Tensor, Tensor],
+    aliases: Mapping[Tensor, Tensor],
 ) -> dict[Tensor, Tensor]:
-    """A value that is made just before its one assignment is made in the variable.
+    """Aliases a value to its variable, if it is computed just before the only assignment.
 
-    Each element may depend on the variable's old one in the same place, as an update's does.
+    Each element may depend on the variable's old one in the same place, as in a weight update.
     """
     touches = Counter(t for group in groups for t in group.inputs if t.is_variable)
     reads = Counter(g.main.variable for g in groups if isinstance(g.main, ReadVariable))
     if any(g.main and g.main.node.subgraphs and g.main.node.touches_state for g in groups):
         return {}
     taken, found = {*graph.outputs, *reshaped, *reshaped.values()}, {}
-    for maker, group in pairwise(groups):
-        if not isinstance(assign := group.main, AssignVariable) or not maker.tail:
+    for producer, group in pairwise(groups):
+        if not isinstance(assign := group.main, AssignVariable) or not producer.tail:
             continue
         variable, value = assign.variable, assign.value
-        old = {t for t in maker.inputs if homes.get(reshaped.get(t, t)) is variable}
-        multiplies = isinstance(maker.main, MatrixProduct) and old.isdisjoint(maker.main.inputs)
+        old = {t for t in producer.inputs if aliases.get(reshaped.get(t, t)) is variable}
+        multiplies = isinstance(producer.main, MatrixProduct) and old.isdisjoint(
+            producer.main.inputs
+        )
         if (
-            maker.outputs == (value,)
+            producer.outputs == (value,)
             and value not in taken
             and touches[variable] == reads[variable] + 1
-            and (maker.main is None or multiplies)
+            and (producer.main is None or multiplies)
             and all(tensor.shape == value.shape == variable.shape for tensor in old)
         ):
             found[value] = variable

@@ -1,4 +1,8 @@
-"""Packs temporaries into one arena, letting those that are never alive together share it."""
+"""Plans a session's arena: gives each temporary an offset, so that memory is reused.
+
+The planner is greedy by size, as TensorFlow Lite's is. Two buffers interfere if their live ranges
+overlap, and only those must not share bytes.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,37 +11,43 @@ from itertools import count
 
 from roundel.compiler.program import ALIGNMENT, Temporary
 from roundel.ir import Symbol
-from roundel.ir.dims import evaluate
+from roundel.ir.dims import ceil_div, evaluate
 
-#: In a graph with more alive at once than this, on average, the best plan takes too long to find.
-_PAIRS_EACH = 64
+#: With more interfering pairs for each buffer than this, greedy planning takes too long.
+_MAX_PAIRS_PER_BUFFER = 64
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    return -(-size // alignment) * alignment
+    return ceil_div(size, alignment) * alignment
 
 
 def plan_arena(
-    temporaries: Sequence[Temporary], values: Mapping[Symbol, int], *, shared: bool = False
+    temporaries: Sequence[Temporary], values: Mapping[Symbol, int], *, parallel: bool = False
 ) -> tuple[list[int], int]:
-    """The offset of each temporary and the arena's size. `shared` if threads share the work."""
+    """Returns the offset of each temporary and the arena's size, for these values of symbols.
+
+    `parallel` says that several threads will divide the kernels' rows.
+    """
     sizes = [aligned(evaluate(temporary.size, values)) for temporary in temporaries]
-    rivals = interference_graph(temporaries)
-    if rivals is None:
+    interference = interference_graph(temporaries)
+    if interference is None:
         return plan_by_reuse(temporaries, sizes)
-    return (_plan_centred if shared else _plan_lowest)(sizes, rivals)
+    if parallel:
+        return _plan_centred(sizes, interference)
+    return _plan_greedy(sizes, interference)
 
 
 def _largest_first(sizes: Sequence[int]) -> list[int]:
     return sorted(range(len(sizes)), key=lambda n: -sizes[n])
 
 
-def _plan_lowest(sizes: Sequence[int], rivals: Sequence[list[int]]) -> tuple[list[int], int]:
-    """Each goes into the lowest gap that its rivals leave."""
+def _plan_greedy(sizes: Sequence[int], interference: Sequence[list[int]]) -> tuple[list[int], int]:
+    """Places each buffer, largest first, at the lowest offset free of interfering buffers."""
     offsets: dict[int, int] = {}
     for number in _largest_first(sizes):
         offset = 0
-        for start, size in sorted((offsets[n], sizes[n]) for n in rivals[number] if n in offsets):
+        placed = [(offsets[n], sizes[n]) for n in interference[number] if n in offsets]
+        for start, size in sorted(placed):
             if offset + sizes[number] <= start:
                 break
             offset = max(offset, start + size)
@@ -46,43 +56,49 @@ def _plan_lowest(sizes: Sequence[int], rivals: Sequence[list[int]]) -> tuple[lis
     return [offsets[number] for number in range(len(sizes))], end
 
 
-def _plan_centred(sizes: Sequence[int], rivals: Sequence[list[int]]) -> tuple[list[int], int]:
-    """Those that take turns in a slot have the same middle.
+def _plan_centred(sizes: Sequence[int], interference: Sequence[list[int]]) -> tuple[list[int], int]:
+    """Colours the interference graph, and centres the buffers of each colour in one region.
 
-    Threads divide a tensor by rows, so each side of the middle stays in the same cores' caches,
+    Threads divide a tensor by rows, so each side of the centre stays in the same cores' caches,
     whatever the sizes are.
     """
     edges, offsets = [0], [0] * len(sizes)
-    slots: dict[int, int] = {}
+    regions: dict[int, int] = {}
     for number in _largest_first(sizes):
-        taken = {slots[rival] for rival in rivals[number] if rival in slots}
-        slot = slots[number] = next(n for n in count() if n not in taken)
-        if slot + 1 == len(edges):
+        taken = {regions[other] for other in interference[number] if other in regions}
+        region = regions[number] = next(n for n in count() if n not in taken)
+        if region + 1 == len(edges):
             edges.append(edges[-1] + sizes[number])
-        spare = edges[slot + 1] - edges[slot] - sizes[number]
-        offsets[number] = edges[slot] + spare // (2 * ALIGNMENT) * ALIGNMENT
+        spare = edges[region + 1] - edges[region] - sizes[number]
+        offsets[number] = edges[region] + spare // (2 * ALIGNMENT) * ALIGNMENT
     return offsets, edges[-1]
 
 
 def interference_graph(temporaries: Sequence[Temporary]) -> list[list[int]] | None:
-    """For each temporary, the others that it may not overlap. None if there are too many."""
+    """Returns, for each temporary, those whose live ranges overlap its own.
+
+    Returns None if there are too many such pairs to plan with.
+    """
     pairs = 0
-    rivals: list[list[int]] = [[] for _ in temporaries]
-    alive: list[int] = []
+    interference: list[list[int]] = [[] for _ in temporaries]
+    live: list[int] = []
     for number in sorted(range(len(temporaries)), key=lambda n: temporaries[n].first):
-        alive = [n for n in alive if temporaries[n].last >= temporaries[number].first]
-        pairs += len(alive)
-        if pairs > _PAIRS_EACH * len(temporaries):
+        live = [n for n in live if temporaries[n].last >= temporaries[number].first]
+        pairs += len(live)
+        if pairs > _MAX_PAIRS_PER_BUFFER * len(temporaries):
             return None
-        for other in alive:
-            rivals[other].append(number)
-            rivals[number].append(other)
-        alive.append(number)
-    return rivals
+        for other in live:
+            interference[other].append(number)
+            interference[number].append(other)
+        live.append(number)
+    return interference
 
 
 def plan_by_reuse(temporaries: Sequence[Temporary], sizes: Sequence[int]) -> tuple[list[int], int]:
-    """Each takes the place of one of its own size that is done with, or else goes at the end."""
+    """Gives each buffer the place of a dead one of the same size, or else a new one at the end.
+
+    This linear scan serves graphs whose interference graph would be too large.
+    """
     places: dict[int, list[tuple[int, int]]] = defaultdict(list)
     offsets, end = [0] * len(sizes), 0
     for number in sorted(range(len(sizes)), key=lambda n: temporaries[n].first):

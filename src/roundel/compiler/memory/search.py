@@ -1,4 +1,8 @@
-"""Packs an arena as tightly as can be found, with outputs overlapping what they are made from."""
+"""Searches for the tightest arena, by backtracking over the offsets of buffers.
+
+It starts from the greedy plan and tries smaller sizes. Unlike `greedy`, it lets an output partly
+overlap the input that it is computed from.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -8,18 +12,18 @@ from roundel.compiler.program import Temporary
 from roundel.ir.dims import size_hint
 
 #: The dead ends that a search may meet before it gives up, and the sizes that are tried.
-_DEAD_ENDS = 3000
-_SEARCHES = 6
+_MAX_DEAD_ENDS = 3000
+_MAX_SEARCHES = 6
 
 
 class Overlap(NamedTuple):
-    """Where an output may start, in bytes from an input that it may overwrite."""
+    """The offsets from an input at which an output may start, though the two then share bytes."""
 
-    #: Anywhere up to here, if its rows are computed first to last.
+    #: Any offset up to this, if its rows are computed first to last.
     forward_max: int | None = None
-    #: Anywhere from here on, if they are computed last to first.
+    #: Any offset from this on, if they are computed last to first.
     backward_min: int | None = None
-    #: At the same address.
+    #: Whether the offset may be 0.
     in_place: bool = False
 
 
@@ -27,48 +31,53 @@ def pack(
     buffers: Sequence[Temporary],
     overlaps: Mapping[tuple[int, int], Overlap],
     alignment: int,
-    least: int,
+    lower_bound: int,
 ) -> tuple[list[int], int]:
-    """The offsets and the arena's size. No size under `least` is looked for.
+    """Returns each buffer's offset and the arena's size, trying no size under `lower_bound`.
 
     The keys of `overlaps` are the numbers of an input and of an output.
     """
     sizes = [size_hint(buffer.size) for buffer in buffers]
-    rivals = interference_graph(buffers)
-    if rivals is None:
+    interference = interference_graph(buffers)
+    if interference is None:
         return plan_by_reuse(buffers, [aligned(size, alignment) for size in sizes])
-    packer = _Packer(buffers, sizes, rivals, overlaps, alignment)
-    best, limit = packer.largest_first(), least
-    for _ in range(_SEARCHES):
-        if packer.end(best) <= limit:
+    packer = _Packer(buffers, sizes, interference, overlaps, alignment)
+    best, limit = packer.largest_first(), lower_bound
+    for _ in range(_MAX_SEARCHES):
+        if packer.arena_size(best) <= limit:
             break
         if found := packer.within(limit):
             best = found
         else:
-            least = limit + alignment
-        limit = aligned(least + (packer.end(best) - least) // 4, alignment)
-    return [best[number] for number in range(len(sizes))], packer.end(best)
+            lower_bound = limit + alignment
+        limit = aligned(lower_bound + (packer.arena_size(best) - lower_bound) // 4, alignment)
+    return [best[number] for number in range(len(sizes))], packer.arena_size(best)
 
 
 class _Packer(NamedTuple):
     buffers: Sequence[Temporary]
     sizes: Sequence[int]
-    rivals: Sequence[Sequence[int]]
+    interference: Sequence[Sequence[int]]
     overlaps: Mapping[tuple[int, int], Overlap]
     alignment: int
 
-    def end(self, offsets: Mapping[int, int]) -> int:
+    def arena_size(self, offsets: Mapping[int, int]) -> int:
         ends = (offset + self.sizes[number] for number, offset in offsets.items())
         return aligned(max(ends, default=0), self.alignment)
 
     def largest_first(self) -> dict[int, int]:
         offsets: dict[int, int] = {}
         for number in sorted(range(len(self.sizes)), key=lambda n: -self.sizes[n]):
-            offsets[number] = next(self._places(number, offsets, sum(self.sizes) * self.alignment))
+            offsets[number] = next(
+                self._candidate_offsets(number, offsets, sum(self.sizes) * self.alignment)
+            )
         return offsets
 
     def within(self, limit: int) -> dict[int, int] | None:
-        """Places buffers in the order of time, each at an end of a gap, and backs up if stuck."""
+        """Returns offsets that fit the limit, or None if the search gives up.
+
+        Buffers are placed in order of first use, each at an end of a gap, with backtracking.
+        """
         buffers = self.buffers
         order = sorted(range(len(buffers)), key=lambda n: (buffers[n].first, -self.sizes[n]))
         offsets: dict[int, int] = {}
@@ -76,47 +85,53 @@ class _Packer(NamedTuple):
         dead_ends: set[tuple[int, ...]] = set()
 
         def state(number: int) -> tuple[int, ...]:
-            """All that the rest depends on: the buffer, and where those still alive are."""
-            return number, *(offsets[rival] for rival in self.rivals[number] if rival in offsets)
+            """Returns all that the rest depends on: the buffer, and the offsets of live ones."""
+            return number, *(
+                offsets[other] for other in self.interference[number] if other in offsets
+            )
 
         while len(offsets) < len(order):
             number = order[len(offsets)]
             if len(choices) == len(offsets):
                 is_hopeless = state(number) in dead_ends
-                choices.append(iter(()) if is_hopeless else self._places(number, offsets, limit))
+                choices.append(
+                    iter(()) if is_hopeless else self._candidate_offsets(number, offsets, limit)
+                )
             if (offset := next(choices[-1], None)) is not None:
                 offsets[number] = offset
                 continue
             dead_ends.add(state(number))
-            if not offsets or len(dead_ends) > _DEAD_ENDS:
+            if not offsets or len(dead_ends) > _MAX_DEAD_ENDS:
                 return None
             choices.pop()
             offsets.popitem()
         return offsets
 
-    def _places(self, number: int, offsets: Mapping[int, int], limit: int) -> Iterator[int]:
-        """The lowest and highest start in each gap."""
-        barred = sorted(
-            (offsets[rival] + low, offsets[rival] + high)
-            for rival in self.rivals[number]
-            if rival in offsets
-            for low, high in self._barred(number, rival)
+    def _candidate_offsets(
+        self, number: int, offsets: Mapping[int, int], limit: int
+    ) -> Iterator[int]:
+        """Yields the lowest and the highest offset for the buffer in each free gap."""
+        forbidden = sorted(
+            (offsets[other] + low, offsets[other] + high)
+            for other in self.interference[number]
+            if other in offsets
+            for low, high in self._forbidden(number, other)
         )
         last, lowest = limit - self.sizes[number], 0
-        for low, high in [*barred, (last, last)]:
+        for low, high in [*forbidden, (last, last)]:
             highest = min(low, last) // self.alignment * self.alignment
             if lowest <= highest:
                 yield from dict.fromkeys((lowest, highest))
             lowest = max(lowest, aligned(high, self.alignment))
 
-    def _barred(self, number: int, rival: int) -> Iterator[tuple[int, int]]:
-        """The open intervals, from the rival's start, in which the buffer cannot start."""
-        if (number, rival) in self.overlaps:
-            yield from ((-high, -low) for low, high in self._barred(rival, number))
+    def _forbidden(self, number: int, other: int) -> Iterator[tuple[int, int]]:
+        """Yields the open intervals in which a buffer cannot start, relative to another's start."""
+        if (number, other) in self.overlaps:
+            yield from ((-high, -low) for low, high in self._forbidden(other, number))
             return
-        low, high = -self.sizes[number], self.sizes[rival]
-        forward_max, backward_min, in_place = self.overlaps.get((rival, number), Overlap())
+        low, high = -self.sizes[number], self.sizes[other]
+        forward_max, backward_min, in_place = self.overlaps.get((other, number), Overlap())
         low = low if forward_max is None else max(low, forward_max)
         high = high if backward_min is None else min(high, backward_min)
-        if self.sizes[number] and self.sizes[rival]:
+        if self.sizes[number] and self.sizes[other]:
             yield from [(low, 0), (0, high)] if in_place else [(low, high)]
