@@ -460,6 +460,9 @@ class Value:
         known = [None if dim == -1 else dim for dim in shape]
         return self.apply("RESHAPE", self.builder.reshape_operand(shape), shape=known)
 
+    def ravel(self) -> Value:
+        return self if self.rank == 1 else self.reshape([-1])
+
     def expand_dims(self, axis: int) -> Value:
         if sum(not isinstance(dim, int) for dim in self.shape) > 1:
             return self.apply("EXPAND_DIMS", int32s(axis))

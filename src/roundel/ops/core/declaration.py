@@ -237,7 +237,11 @@ class Operator:
         raise NotImplementedError
 
     def decompose(self, *args: Any, **kwargs: Any) -> Sequence["Value"]:
-        """In place of `vjp`: the outputs from the inputs, by operators that have one."""
+        """Computes the outputs with simpler operators, from a float32 `Value` for each input.
+
+        Training differentiates the decomposition of an operator that has no `vjp`, and TFLite
+        output uses it for one that LiteRT lacks. Raises UnsupportedError if there is none.
+        """
         raise NotImplementedError
 
     def vmap(self, batch: "Batch") -> "BatchResults":

@@ -6,11 +6,12 @@ from math import sqrt
 
 import numpy as np
 
+from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import surely_differ
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Value
+from roundel.ops.core.builder import Value, concatenate, int32s
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     QUANTIZED_TYPES,
@@ -101,10 +102,22 @@ class Rope(Operator):
         return requantize(sums, whole, self.output)
 
     def decompose(self, x: Value, sines: Value, cosines: Value) -> list[Value]:
-        half = require_static(x.shape[-1]) // 2
-        pairs = x.reshape([-1, 2, half if self.mode is Pairing.GPT_NEOX else 1])
-        turned = pairs.flip(1) * np.array([[-1], [1]], np.float32)
-        return [x * cosines + turned.reshape(x.shape) * sines]
+        """x * cos + (each entry's partner, negated for the first of a pair) * sin"""
+        widths = [value.shape[-1] for value in (x, sines, cosines) if value.rank]
+        width = next((dim for dim in widths if isinstance(dim, int)), None)
+        if not width or width % 2:
+            raise UnsupportedError("with rows whose length is not known")
+        entries = np.arange(width)
+        if self.mode is Pairing.GPT_NEOX:
+            partners = np.roll(entries, width // 2)
+            first_half, second_half = x.split(2, -1)
+            swapped = concatenate([second_half, first_half], -1)
+        else:
+            partners = entries ^ 1
+            swapped = x.apply("GATHER", int32s(partners), axis=-1)
+        signs = np.sign(entries - partners).astype(np.float32)
+        signed_sines = sines * signs if sines.array is None else sines.array * signs
+        return [x * cosines + swapped * signed_sines]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.broadcasting(self, 3, self.x)

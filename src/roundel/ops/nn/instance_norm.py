@@ -1,5 +1,7 @@
 """Operators that take away a mean and divide by a standard deviation, channel by channel."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from roundel.errors import UnsupportedError
@@ -9,8 +11,9 @@ from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import REAL_TYPES, expect, expect_finite, expect_rank
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator
-from roundel.ops.core.fused_activation import Activated, without_zero_point
+from roundel.ops.core.fused_activation import Activated, Activation, without_zero_point
 from roundel.ops.core.traits import Forms
+from roundel.ops.nn.norm_formulas import apply_gain, inverse_std, standardize
 from roundel.ops.nn.normalization import Normalization, real_values
 from roundel.ops.numerics.float_fallback import real_mean, round_to_output, rounded_quotient
 
@@ -59,15 +62,27 @@ class Standardization(Normalization):
         gamma, beta = real_values(gamma, self.gamma), real_values(beta, self.beta)
         return np.asarray(deviations * factor * self.by_channel(gamma) + self.by_channel(beta))
 
-    def spelled_by(self, x: Value, gamma: Value, beta: Value, *statistics: Value) -> Value:
-        """Without a given mean and variance, it goes by those of x."""
+    def decompose_with(
+        self,
+        x: Value,
+        gamma: Value,
+        beta: Value,
+        statistics: Sequence[Value] = (),
+        activation: Activation = Activation.NONE,
+    ) -> Value:
+        """Standardizes by `statistics`, a mean and a variance, or else by those of x."""
         trailing = [1] * (x.rank - 1 - self.channel_axis)
-        gamma, beta, *given = (t.reshape([t.size, *trailing]) for t in (gamma, beta, *statistics))
-        deviations = x - (given[0] if given else x.mean(self.pooled_axes, keepdims=True))
-        variance = (
-            given[1] if given else (deviations * deviations).mean(self.pooled_axes, keepdims=True)
-        )
-        return deviations * (variance + self.epsilon).apply("RSQRT") * gamma + beta
+
+        def per_channel(vector: Value) -> Value:
+            return vector.reshape([-1, *trailing]) if trailing else vector.ravel()
+
+        if statistics:
+            mean, variance = map(per_channel, statistics)
+            standardized = (x - mean) * inverse_std(variance, self.epsilon)
+        else:
+            standardized = standardize(x, self.pooled_axes, self.epsilon)
+        scaled = apply_gain(standardized, per_channel(gamma))
+        return scaled.apply("ADD", per_channel(beta), fused_activation_function=activation)
 
 
 @operator("INSTANCE_NORM", options="InstanceNormOptions")
@@ -95,7 +110,7 @@ class InstanceNorm(Standardization, Activated):
         return round_to_output(real, self.output, self.fused_activation_function)
 
     def decompose(self, x: Value, gamma: Value, beta: Value) -> list[Value]:
-        return [self.spelled_by(x, gamma, beta).clip(*self.bounds)]
+        return [self.decompose_with(x, gamma, beta, activation=self.fused_activation_function)]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.per_image(self, self.x)
@@ -177,4 +192,4 @@ class FusedBatchNorm(Standardization):
     def decompose(self, x: Value, gamma: Value, beta: Value, *statistics: Value) -> list[Value]:
         if len(self.outputs) > 1:
             raise UnsupportedError("that also gives its statistics")
-        return [self.spelled_by(x, gamma, beta, *(() if self.is_training else statistics))]
+        return [self.decompose_with(x, gamma, beta, () if self.is_training else statistics)]

@@ -26,6 +26,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.traits import FixedScale, Forms
+from roundel.ops.nn.norm_formulas import apply_gain, rms_normalize
 from roundel.ops.numerics.fixed_point import doubling_high_multiply, rounding_shift
 from roundel.ops.numerics.fixed_point_functions import inverse_root
 from roundel.ops.numerics.float_fallback import real_mean, round_to_output, to_float32
@@ -151,8 +152,7 @@ class RmsNorm(Normalization):
         )
 
     def decompose(self, x: Value, gamma: Value) -> list[Value]:
-        factor = ((x * x).mean(x.rank - 1, keepdims=True) + self.epsilon).apply("RSQRT")
-        return [x * factor * gamma.reshape([gamma.size])]
+        return [apply_gain(rms_normalize(x, [-1], self.epsilon), gamma.ravel())]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.per_row(self, self.x)

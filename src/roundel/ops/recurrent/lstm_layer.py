@@ -1,6 +1,6 @@
 """One step of an LSTM, and its arithmetic in floats."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -9,6 +9,7 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect_quantized
+from roundel.ops.nn.norm_formulas import standardize
 from roundel.ops.recurrent.projection import Projection, Values, real
 from roundel.ops.recurrent.sequence import Layer, activated, apply_activation, logistic
 
@@ -104,32 +105,28 @@ class LstmLayer(Layer):
     def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
         hidden, cell = states
         total = fed + self.recurrent.decompose(hidden)
-        shares = dict(zip(self.gates, total.split(len(self.gates), 1), strict=True))
+        sums = dict(zip(self.gates, total.split(len(self.gates), 1), strict=True))
+        return self.decompose_gates(sums.__getitem__, cell)
+
+    def decompose_gates(self, sums_of: Callable[[Gate], Value], cell: Value) -> list[Value]:
+        """Returns the next hidden and cell states. `sums_of` gives a gate's two products, added."""
 
         def vector(tensor: Tensor) -> Value:
-            return fed.builder.value(tensor).reshape([self.recurrent.units])
+            return cell.builder.value(tensor).ravel()
 
-        def opened(gate: Gate, cell: Value) -> Value:
-            sums = shares[gate]
+        def gate_value(gate: Gate, cell: Value) -> Value:
+            sums = sums_of(gate)
             if gate in self.peepholes:
                 sums += cell * vector(self.peepholes[gate])
             if gate in self.norms:
-                (weights, bias), sums = (
-                    map(vector, self.norms[gate]),
-                    sums - sums.mean(1, keepdims=True),
-                )
-                sums = (
-                    sums
-                    * ((sums * sums).mean(1, keepdims=True) + VARIANCE_FLOOR).apply("RSQRT")
-                    * weights
-                    + bias
-                )
+                weights, bias = map(vector, self.norms[gate])
+                sums = standardize(sums, [1], VARIANCE_FLOOR) * weights + bias
             if gate is Gate.CELL:
                 return apply_activation(sums, self.activation)
             return sums.apply("LOGISTIC")
 
-        forget = opened(Gate.FORGET, cell)
-        admit = opened(Gate.INPUT, cell) if Gate.INPUT in shares else 1 - forget
-        cell = (forget * cell + admit * opened(Gate.CELL, cell)).clip(*self.cell_bounds)
-        hidden = opened(Gate.OUTPUT, cell) * apply_activation(cell, self.activation)
+        forget = gate_value(Gate.FORGET, cell)
+        input_gate = gate_value(Gate.INPUT, cell) if Gate.INPUT in self.gates else 1 - forget
+        cell = (forget * cell + input_gate * gate_value(Gate.CELL, cell)).clip(*self.cell_bounds)
+        hidden = gate_value(Gate.OUTPUT, cell) * apply_activation(cell, self.activation)
         return [self.projection.decompose(hidden) if self.projection else hidden, cell]

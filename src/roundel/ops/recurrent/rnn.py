@@ -114,10 +114,15 @@ class GruLayer(Layer):
         return [update * states[0] + (1 - update) * np.tanh(new[2] + reset * old[2])]
 
     def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
-        new, old = fed.split(3, 1), self.recurrent.decompose(states[0]).split(3, 1)
+        return [self.decompose_gates(fed, self.recurrent.decompose(states[0]), states[0])]
+
+    @staticmethod
+    def decompose_gates(input_sums: Value, hidden_sums: Value, hidden: Value) -> Value:
+        """Returns the next hidden state, from the products with the input and with this one."""
+        new, old = input_sums.split(3, 1), hidden_sums.split(3, 1)
         update, reset = ((new[gate] + old[gate]).apply("LOGISTIC") for gate in (0, 1))
-        candidate = (reset * old[2] + new[2]).apply("TANH")
-        return [(states[0] - candidate) * update + candidate]
+        candidate = (new[2] + reset * old[2]).apply("TANH")
+        return update * hidden + (1 - update) * candidate
 
 
 @operator("GRU", options="GRUOptions")

@@ -32,7 +32,7 @@ def activated(x: Array, activation: Activation) -> Array:
 
 
 def apply_activation(x: Value, activation: Activation) -> Value:
-    return x.apply("TANH") if activation is Activation.TANH else x.clip(*float_bounds(activation))
+    return x if activation is Activation.NONE else x.apply(activation.name)
 
 
 def expect_activation(activation: Activation) -> None:

@@ -1,4 +1,4 @@
-"""Small pieces that rules put into a graph."""
+"""Adds the constants and small nodes that many rules need, folding them where possible."""
 
 import numpy as np
 import numpy.typing as npt
@@ -10,7 +10,7 @@ from roundel.passes.engine.editor import Editor, require
 
 
 def floats(values: Array | float) -> Array:
-    """A new constant. Declines one that float32 cannot hold."""
+    """Returns a float32 array for a new constant. Declines values that are not finite."""
     rounded = np.asarray(values, np.float32)
     require(np.isfinite(rounded).all(), "a constant would not be finite")
     return rounded
@@ -25,7 +25,7 @@ def activated(g: Editor, x: Tensor, activation: Activation) -> Tensor:
 
 
 def vector(g: Editor, tensor: Tensor) -> Tensor:
-    """The elements of a tensor along one axis."""
+    """Returns the tensor flattened to rank 1."""
     if tensor.rank == 1:
         return tensor
     if tensor.value is not None:
@@ -34,6 +34,7 @@ def vector(g: Editor, tensor: Tensor) -> Tensor:
 
 
 def transposed(g: Editor, matrix: Tensor) -> Tensor:
+    """Returns the transposed matrix, folding a constant or cancelling a TRANSPOSE if it can."""
     if matrix.value is not None:
         return Tensor.constant(g.fresh_name("transposed"), matrix.value.T)
     op = g.producer(matrix)

@@ -1,4 +1,4 @@
-"""Replaces nodes where the editor cannot: it sees no state, and adds no subgraphs."""
+"""Replaces nodes by decompositions that need state or subgraphs, which the editor cannot add."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _Kind = TypeVar("_Kind", bound=Operator)
 
 
 class Expansion(GraphBuilder):
-    """The nodes that take the place of one, or a subgraph that they call."""
+    """Builds the nodes that replace one node, or a subgraph that they call."""
 
     def __init__(self, stem: str, graphs: list[Graph], uses: Counter[Tensor]) -> None:
         super().__init__(stem)
@@ -40,7 +40,7 @@ class Expansion(GraphBuilder):
         return Expansion(self.fresh_name("graph"), self._graphs, self._uses)
 
     def finish(self, *outputs: Tensor) -> int:
-        """Adds this to the model as a subgraph, and gives its number."""
+        """Adds the nodes to the model as a subgraph, and returns its index."""
         self._graphs.append(self.graph(*outputs, name=self._stem))
         return len(self._graphs) - 1
 
@@ -77,39 +77,43 @@ def initial_value(state: Tensor) -> Tensor:
     return Tensor.constant(f"{state.name}/initial", zeros if value is None else value)
 
 
-def expand(model: Model, kind: type[_Kind], spell: Callable[[_Kind, Expansion], Tensor]) -> Model:
-    """`spell` gives the result of a node, from a node that it has added, or else declines."""
+def expand(
+    model: Model, kind: type[_Kind], decompose: Callable[[_Kind, Expansion], Tensor]
+) -> Model:
+    """Replaces each node of a kind. `decompose` returns a tensor that it computed, or declines."""
     graphs, linker = list(model.graphs), Linker(model)
     for index, graph in enumerate(model.graphs):
         if not any(node.kind == kind.name for node in graph.nodes):
             continue
         uses = Counter(tensor for node in graph.nodes for tensor in node.operands)
         uses.update([*graph.outputs, *(tensor for tensor in graph.inputs if tensor.is_variable)])
-        shaped, nodes = _shaped(linker.link(index)), list[Node]()
+        shaped, nodes = _inferred_tensors(linker.link(index)), list[Node]()
         for position, node in enumerate(graph.nodes):
             if node.kind != kind.name:
                 nodes.append(node)
                 continue
-            known = len(graphs)
+            graph_count = len(graphs)
             builder = Expansion(f"{node.outputs[0].name[:200]}/{index}_{position}", graphs, uses)
-            seen = {t: shaped.get(t, t.decoded) for t in node.operands}
-            uses.update({new: uses[old] for old, new in seen.items() if new not in uses})
+            stand_ins = {t: shaped.get(t, t.decoded) for t in node.operands}
+            uses.update({new: uses[old] for old, new in stand_ins.items() if new not in uses})
             try:
-                operator = bind(node.rewired(seen))
+                operator = bind(node.rewired(stand_ins))
                 assert isinstance(operator, kind)
-                result = spell(operator, builder)
+                result = decompose(operator, builder)
             except (DeclinedError, RoundelError, ShapeUndecidedError):
-                del graphs[known:]
+                del graphs[graph_count:]
                 nodes.append(node)
                 continue
-            back = {new: old for old, new in seen.items()} | {result: node.outputs[0]}
-            nodes += (replace(n.rewired(back), origin=node.origin) for n in builder.graph().nodes)
+            originals = {new: old for old, new in stand_ins.items()} | {result: node.outputs[0]}
+            nodes += (
+                replace(n.rewired(originals), origin=node.origin) for n in builder.graph().nodes
+            )
         if nodes != list(graph.nodes):
             graphs[index] = replace(graph, nodes=tuple(nodes), listed_tensors=())
     return model if graphs == list(model.graphs) else replace(model, graphs=tuple(graphs))
 
 
-def _shaped(linked: Graph) -> dict[Tensor, Tensor]:
-    """Each computed tensor with its inferred shape, since a file may claim none."""
+def _inferred_tensors(linked: Graph) -> dict[Tensor, Tensor]:
+    """Maps each computed tensor to one with its inferred shape, since a file may declare none."""
     pairs = zip(linked.nodes, infer(linked).graph.nodes, strict=True)
     return {a: b for old, new in pairs for a, b in zip(old.outputs, new.outputs, strict=True)}

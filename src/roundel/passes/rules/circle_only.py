@@ -1,19 +1,21 @@
-"""The operators that only Circle has, in terms of those that LiteRT has. See also recurrences."""
+"""Decomposes the operators that only Circle has into those that LiteRT has.
+
+GRU and ATTENTION, which need state and subgraphs, are decomposed in `recurrent`.
+"""
 
 from dataclasses import replace
 
-import numpy as np
-
+from roundel.errors import UnsupportedError
 from roundel.ir import DType, Model, Node, Tensor
-from roundel.ops import make_node
+from roundel.ops import Operator
 from roundel.ops.core.linking import without_fused_tanh
-from roundel.ops.nn.attention import Pairing, Rope
+from roundel.ops.nn.attention import Rope
 from roundel.ops.nn.bcq import BcqFullyConnected, BcqGather, CodedMatrix
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.instance_norm import InstanceNorm
 from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
 from roundel.ops.nn.normalization import RmsNorm, real_values
-from roundel.passes.engine.build_helpers import floats, int32, transposed, vector
+from roundel.passes.engine.build_helpers import floats, transposed, vector
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.registry import FOR_LITERT, Effect, preparation, rule
 
@@ -37,7 +39,7 @@ def unfused_tanh(model: Model) -> Model:
     return model if tuple(graphs) == model.graphs else replace(model, graphs=tuple(graphs))
 
 
-def _real(g: Editor, tensor: Tensor) -> Tensor:
+def _dequantized(g: Editor, tensor: Tensor) -> Tensor:
     if tensor.dtype is DType.FLOAT32:
         return tensor
     if tensor.value is None:
@@ -46,19 +48,17 @@ def _real(g: Editor, tensor: Tensor) -> Tensor:
     return Tensor.constant(g.fresh_name("real"), values)
 
 
-def _stored(g: Editor, real: Tensor, output: Tensor) -> Tensor:
+def _decompose_in_floats(op: Operator, g: Editor) -> Tensor:
+    """Applies `Operator.decompose`, between DEQUANTIZE and QUANTIZE if the node is quantized."""
+    inputs = [g.builder.value(_dequantized(g, tensor)) for tensor in op.node.operands]
+    try:
+        (result,) = op.decompose(*inputs)
+    except UnsupportedError as error:
+        decline(f"it cannot be decomposed {error.problem}")
+    output = op.output
     if output.dtype is DType.FLOAT32:
-        return real
-    return g.add("QUANTIZE", real, dtype=output.dtype, quantization=output.quantization)
-
-
-def _normalized(g: Editor, x: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
-    mean_square = g.add("MEAN", g.add("SQUARE", x), int32(axes), keep_dims=True)
-    return g.add("MUL", x, g.add("RSQRT", g.add("ADD", mean_square, floats(epsilon))))
-
-
-def _times(g: Editor, x: Tensor, gamma: Tensor) -> Tensor:
-    return x if gamma.value is not None and (gamma.value == 1).all() else g.add("MUL", x, gamma)
+        return result.tensor
+    return g.add("QUANTIZE", result.tensor, dtype=output.dtype, quantization=output.quantization)
 
 
 @rule(
@@ -70,45 +70,20 @@ def _times(g: Editor, x: Tensor, gamma: Tensor) -> Tensor:
 )
 def rms_norm(op: RmsNorm, g: Editor) -> Tensor:
     """RMS_NORM(x, gamma) = x * RSQRT(MEAN(x * x) + epsilon) * gamma, in floats"""
-    y = _normalized(g, _real(g, op.x), (-1,), op.epsilon)
-    return _stored(g, _times(g, y, vector(g, _real(g, op.gamma))), op.output)
+    return _decompose_in_floats(op, g)
 
 
 @rule(FOR_LITERT, InstanceNorm, effect=Effect.ROUNDING, any_shape=True, undoes="fuse_instnorm")
 def instance_norm(op: InstanceNorm, g: Editor) -> Tensor:
     """INSTANCE_NORM(x) = (x - MEAN(x)) * RSQRT(variance + epsilon) * gamma + beta, in floats"""
     require(op.x.rank in (3, 4), "the rank is not known")
-    x = _real(g, op.x)
-    gamma, beta = (vector(g, _real(g, tensor)) for tensor in (op.gamma, op.beta))
-    if op.channel_axis == 1:
-        gamma, beta = (g.add("EXPAND_DIMS", tensor, int32(1)) for tensor in (gamma, beta))
-    deviations = g.add("SUB", x, g.add("MEAN", x, int32(op.pooled_axes), keep_dims=True))
-    y = _times(g, _normalized(g, deviations, op.pooled_axes, op.epsilon), gamma)
-    y = g.add("ADD", y, beta, fused_activation_function=op.fused_activation_function)
-    return _stored(g, y, op.output)
+    return _decompose_in_floats(op, g)
 
 
 @rule(FOR_LITERT, Rope, effect=Effect.ROUNDING, any_shape=True, undoes="fuse_rope")
 def rope(op: Rope, g: Editor) -> Tensor:
     """ROPE(x, sin, cos) = x * cos + (each entry's partner, negated for the first of two) * sin"""
-    lengths = [tensor.shape[-1] for tensor in op.node.operands if tensor.rank]
-    width = next((length for length in lengths if isinstance(length, int)), None)
-    if not width or width % 2:
-        decline("the row length is not known")
-    x, sines, cosines = (_real(g, tensor) for tensor in op.node.operands)
-    entries = np.arange(width)
-    partners = np.roll(entries, width // 2) if op.mode is Pairing.GPT_NEOX else entries ^ 1
-    if op.mode is Pairing.GPT_NEOX:
-        halves = [Tensor(g.fresh_name("half"), DType.FLOAT32, ()) for _ in range(2)]
-        axis = Tensor.constant(g.fresh_name("axis"), int32(-1))
-        first, second = g.add_node(make_node("SPLIT", [axis, x], *halves, num_splits=2))
-        swapped = g.add("CONCATENATION", second, first, axis=-1)
-    else:
-        swapped = g.add("GATHER", x, int32(partners), axis=-1)
-    signs = floats(np.sign(entries - partners))
-    signed = g.add("MUL", sines, signs) if sines.value is None else sines.value * signs
-    y = g.add("ADD", g.add("MUL", x, cosines), g.add("MUL", swapped, signed))
-    return _stored(g, y, op.output)
+    return _decompose_in_floats(op, g)
 
 
 def _decoded(g: Editor, matrix: CodedMatrix) -> Tensor:

@@ -1,4 +1,8 @@
-"""Operators that carry state from step to step, spelled out."""
+"""Decomposes the operators that carry state from step to step: LSTM, GRU and ATTENTION.
+
+The gates' arithmetic comes from the operators' own decompositions. This module adds what a saved
+model needs around it: unrolled steps or a WHILE loop, and resource variables for the state.
+"""
 
 from dataclasses import replace
 from math import inf, sqrt
@@ -7,21 +11,20 @@ import numpy as np
 
 from roundel.ir import Array, DType, Model, Tensor
 from roundel.ops import make_node
-from roundel.ops.core.checks import INDEX_CODES
+from roundel.ops.core.builder import Value
 from roundel.ops.core.declaration import require_static
-from roundel.ops.core.fused_activation import Activation
 from roundel.ops.nn.attention import CACHE_BLOCK, Attention
 from roundel.ops.recurrent.lstm import SequenceLstm
-from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
+from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer
 from roundel.ops.recurrent.projection import Projection
-from roundel.ops.recurrent.rnn import Gru
+from roundel.ops.recurrent.rnn import Gru, GruLayer
 from roundel.passes.engine.build_helpers import floats, int32
 from roundel.passes.engine.decompose import Expansion, expand, initial_value
 from roundel.passes.engine.editor import decline, require
 from roundel.passes.engine.registry import FOR_LITERT, Effect, preparation
 
 #: A longer sequence would become more nodes than any engine cares for.
-_MOST_UNROLLED_STEPS = 2048
+_MAX_UNROLLED_STEPS = 2048
 
 
 def _dense(b: Expansion, x: Tensor, product: Projection, gate: int = 0) -> Tensor:
@@ -30,50 +33,25 @@ def _dense(b: Expansion, x: Tensor, product: Projection, gate: int = 0) -> Tenso
     return b.add("FULLY_CONNECTED", x, product.weights[gate], bias, keep_num_dims=True)
 
 
-def _clipped(b: Expansion, x: Tensor, bounds: tuple[float, float]) -> Tensor:
-    low, high = bounds
-    return x if high == inf else b.add("MAXIMUM", b.add("MINIMUM", x, floats(high)), floats(low))
-
-
 def _lstm_step(
     b: Expansion, layer: LstmLayer, x: Tensor, hidden: Tensor, cell: Tensor
 ) -> tuple[Tensor, Tensor]:
-    def activated(y: Tensor) -> Tensor:
-        return y if layer.activation is Activation.NONE else b.add(layer.activation.name, y)
+    """Keeps a product for each gate, so that the weights need not be concatenated."""
 
-    def opened(gate: Gate, cell: Tensor) -> Tensor:
+    def sums_of(gate: Gate) -> Value:
         number = layer.gates.index(gate)
-        fed = _dense(b, x, layer.feeds[0], number)
-        sums = b.add("ADD", fed, _dense(b, hidden, layer.recurrent, number))
-        if gate in layer.peepholes:
-            sums = b.add("ADD", sums, b.add("MUL", cell, b.reshaped(layer.peepholes[gate], -1)))
-        if gate in layer.norms:
-            weights, bias = (b.reshaped(tensor, -1) for tensor in layer.norms[gate])
-            sums = b.add("SUB", sums, b.add("MEAN", sums, int32([1]), keep_dims=True))
-            variance = b.add("MEAN", b.add("SQUARE", sums), int32([1]), keep_dims=True)
-            sums = b.add(
-                "MUL", sums, b.add("RSQRT", b.add("ADD", variance, floats(VARIANCE_FLOOR)))
-            )
-            sums = b.add("ADD", b.add("MUL", sums, weights), bias)
-        return activated(sums) if gate is Gate.CELL else b.add("LOGISTIC", sums)
+        from_input = b.value(_dense(b, x, layer.feeds[0], number))
+        return from_input + b.value(_dense(b, hidden, layer.recurrent, number))
 
-    forget = opened(Gate.FORGET, cell)
-    admit = (
-        opened(Gate.INPUT, cell) if Gate.INPUT in layer.gates else b.add("SUB", floats(1), forget)
-    )
-    cell = b.add("ADD", b.add("MUL", forget, cell), b.add("MUL", admit, opened(Gate.CELL, cell)))
-    cell = _clipped(b, cell, layer.cell_bounds)
-    output = b.add("MUL", opened(Gate.OUTPUT, cell), activated(cell))
-    if layer.projection:
-        output = _clipped(b, _dense(b, output, layer.projection), layer.projection.bounds)
-    return output, cell
+    new_hidden, new_cell = layer.decompose_gates(sums_of, b.value(cell))
+    return new_hidden.tensor, new_cell.tensor
 
 
 def _unrolled_lstm(op: SequenceLstm, b: Expansion) -> Tensor:
     (layer,), steps = op.layers, require_static(op.steps)
     assert isinstance(layer, LstmLayer)
     require(all(t.dtype is DType.FLOAT32 for t in op.node.operands), "it is not float32")
-    require(0 < steps <= _MOST_UNROLLED_STEPS, "the sequence is empty or very long")
+    require(0 < steps <= _MAX_UNROLLED_STEPS, "the sequence is empty or very long")
     for state, _ in layer.states:
         if state.is_variable:
             b.require_unshared(state)
@@ -82,8 +60,8 @@ def _unrolled_lstm(op: SequenceLstm, b: Expansion) -> Tensor:
         for state, width in layer.states
     )
     outputs = []
-    for x in b.parts("UNPACK", steps, op.x, num=steps, axis=op.time_axis):
-        hidden, cell = _lstm_step(b, layer, x, hidden, cell)
+    for x in b.value(op.x).unstack(op.time_axis):
+        hidden, cell = _lstm_step(b, layer, x.tensor, hidden, cell)
         outputs.append(hidden)
     return b.add("PACK", *outputs, values_count=steps, axis=op.time_axis)
 
@@ -94,59 +72,51 @@ def unroll_lstm(model: Model) -> Model:
     return expand(model, SequenceLstm, _unrolled_lstm)
 
 
-def _gru_step(b: Expansion, fed: Tensor, hidden: Tensor, recurrent: Projection) -> Tensor:
-    new, old = (
-        b.parts("SPLIT", 3, int32(1), sums, num_splits=3)
-        for sums in (fed, _dense(b, hidden, recurrent))
-    )
-    update, reset = (b.add("LOGISTIC", b.add("ADD", new[n], old[n])) for n in range(2))
-    candidate = b.add("TANH", b.add("ADD", new[2], b.add("MUL", reset, old[2])))
-    admitted = b.add("MUL", b.add("SUB", floats(1), update), candidate)
-    return b.add("ADD", b.add("MUL", update, hidden), admitted)
+def _gru_step(b: Expansion, input_sums: Tensor, hidden: Tensor, recurrent: Projection) -> Tensor:
+    operands = map(b.value, (input_sums, _dense(b, hidden, recurrent), hidden))
+    return GruLayer.decompose_gates(*operands).tensor
 
 
 def _gru_loop(op: Gru, b: Expansion) -> Tensor:
     (layer,) = op.layers
     start = b.read_state(op.hidden) if op.hidden.is_variable else op.hidden
-    fed = _dense(b, op.x, layer.feeds[0])
-    steps = b.add(
-        "GATHER",
-        b.add("SHAPE", fed, dtype=DType.INT32, out_type=INDEX_CODES[DType.INT32]),
-        int32(0),
-    )
+    input_sums = _dense(b, op.x, layer.feeds[0])
+    steps = b.add("GATHER", b.value(input_sums).runtime_shape().tensor, int32(0))
     carried = [
         Tensor.constant(b.fresh_name("time"), int32(0)),
         steps,
-        fed,
+        input_sums,
         b.reshaped(start, -1, layer.recurrent.depth),
-        # Any third of the sums has the shape of the output, and each step overwrites its row.
-        *b.parts("SPLIT", 3, int32(2), fed, num_splits=3)[: op.return_sequences],
     ]
+    if op.return_sequences:
+        # Any third of the sums has the shape of the output, and each step overwrites its row.
+        carried.append(b.value(input_sums).split(3, 2)[0].tensor)
     # A subgraph sees only its own inputs and constants.
     computed = [t for t in (*layer.recurrent.weights, *layer.recurrent.biases) if t.data is None]
     carried += computed
 
-    def entered(graph: Expansion) -> list[Tensor]:
+    def declare_inputs(graph: Expansion) -> list[Tensor]:
         return [
             graph.input(t.dtype, t.shape, t.quantization, graph.fresh_name("in")) for t in carried
         ]
 
     test, body = b.subgraph(), b.subgraph()
-    condition = test.finish(test.add("LESS", *entered(test)[:2], dtype=DType.BOOL))
-    time, _, sums, hidden, *_ = values = entered(body)
-    own = dict(zip(carried, values, strict=True))
+    condition = test.finish(test.add("LESS", *declare_inputs(test)[:2], dtype=DType.BOOL))
+    time, _, sums, hidden, *_ = values = declare_inputs(body)
+    in_body = dict(zip(carried, values, strict=True))
     weights, biases = (
-        tuple(own.get(t) or Tensor.constant(t.name, _value(t), t.quantization) for t in tensors)
+        tuple(
+            in_body.get(t) or Tensor.constant(t.name, _constant_value(t), t.quantization)
+            for t in tensors
+        )
         for tensors in (layer.recurrent.weights, layer.recurrent.biases)
     )
     recurrent = replace(layer.recurrent, weights=weights, biases=biases)
     values[0] = body.add("ADD", time, int32(1))
     values[3] = _gru_step(body, body.add("GATHER", sums, time), hidden, recurrent)
     if op.return_sequences:
-        row, corner = (
-            body.add("EXPAND_DIMS", values[3], int32(0)),
-            body.add("MUL", time, int32([1, 0, 0])),
-        )
+        row = body.add("EXPAND_DIMS", values[3], int32(0))
+        corner = body.add("MUL", time, int32([1, 0, 0]))
         values[4] = body.add("DYNAMIC_UPDATE_SLICE", values[4], row, corner)
     results = [Tensor(b.fresh_name("loop"), t.dtype, t.shape, t.quantization) for t in carried]
     graphs = {"cond_subgraph_index": condition, "body_subgraph_index": body.finish(*values)}
@@ -155,7 +125,7 @@ def _gru_loop(op: Gru, b: Expansion) -> Tensor:
     return results[4] if op.return_sequences else b.add("EXPAND_DIMS", results[3], int32(0))
 
 
-def _value(tensor: Tensor) -> Array:
+def _constant_value(tensor: Tensor) -> Array:
     if tensor.value is None:
         decline(f"{tensor.name!r} is not a plain constant")
     return tensor.value
@@ -190,11 +160,11 @@ def _attention_step(op: Attention, b: Expansion) -> Tensor:
     mask = b.add("SLICE", b.reshaped(op.mask, -1), int32([0]), int32([op.positions]))
     scores = b.add("ADD", b.add("MUL", scores, floats(1 / sqrt(width))), mask)
     # A block of the caches comes into view one step before the position reaches it.
-    openings = int32(np.arange(op.positions) // CACHE_BLOCK * CACHE_BLOCK - 1)
-    seen = b.add("LESS_EQUAL", openings, position, dtype=DType.BOOL)
-    scores = b.add("SELECT_V2", seen, scores, np.array(-inf, np.float32), dtype=DType.FLOAT32)
-    mixed = b.add("BATCH_MATMUL", b.add("SOFTMAX", scores, beta=1.0), caches[1])
-    return _dense(b, b.reshaped(mixed, *op.x.static_shape), op.outward)
+    first_visible_at = int32(np.arange(op.positions) // CACHE_BLOCK * CACHE_BLOCK - 1)
+    visible = b.add("LESS_EQUAL", first_visible_at, position, dtype=DType.BOOL)
+    scores = b.add("SELECT_V2", visible, scores, np.array(-inf, np.float32), dtype=DType.FLOAT32)
+    weighted = b.add("BATCH_MATMUL", b.add("SOFTMAX", scores, beta=1.0), caches[1])
+    return _dense(b, b.reshaped(weighted, *op.x.static_shape), op.outward)
 
 
 @preparation(FOR_LITERT, effect=Effect.ROUNDING)
