@@ -1,4 +1,4 @@
-"""The Cortex-M4 and M55 kernels under QEMU, against the reference."""
+"""Compares the Cortex-M4 and M55 kernels, under QEMU, with the reference."""
 
 import numpy as np
 import pytest

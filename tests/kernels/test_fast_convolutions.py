@@ -1,19 +1,15 @@
-"""Winograd, sparse weights, fusion by rows, narrow layers and bfloat16, against the reference."""
+"""Compares Winograd, sparse, row-fused, split-K and bfloat16 convolutions with the reference."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roundel.compiler.pipeline import compile_declared
 from roundel.kernels.gemm.microkernels.bfloat16 import array_to_bfloat16
-from roundel.lang.targets import TARGETS
-from roundel.ops.core.linking import link
 from roundel.runtime.session import Session
 from tests.support.cases.common import activations, channel_counts, paddings, seeds
-from tests.support.convolutions import dense_3x3, expanding, pruned
+from tests.support.convolutions import VECTOR_TARGET, dense_3x3, expanding, kernels_of, pruned
 from tests.support.engines import (
-    HOST_TARGETS,
     assert_agree,
     assert_native_agrees,
     interpret,
@@ -23,12 +19,7 @@ from tests.support.networks import networks
 from tests.support.sketch import F32, I8, Sketch
 from tests.support.standalone import run_as_c
 
-VECTOR_TARGET = HOST_TARGETS[0]
 few = settings(max_examples=settings().max_examples // 2)
-
-
-def kernels_of(model, target=VECTOR_TARGET):
-    return {name.split("_")[0] for name in compile_declared(link(model), TARGETS[target]).kernels}
 
 
 @pytest.fixture

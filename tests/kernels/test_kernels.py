@@ -1,4 +1,4 @@
-"""Every kernel against the reference, on every target that this machine can run."""
+"""Compares every kernel with the reference, on every target that the host can run."""
 
 import numpy as np
 import pytest

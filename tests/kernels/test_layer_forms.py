@@ -1,4 +1,4 @@
-"""Layers whose shapes call for another form than the usual one, or else for too much memory."""
+"""Checks the special lowerings for layers that the usual kernel would make slow or too large."""
 
 import numpy as np
 import pytest
@@ -156,18 +156,20 @@ def test_a_mean_for_each_of_few_channels_is_taken_from_many_pixels_at_once(dtype
 
 
 @pytest.mark.parametrize(
-    ("dtype", "left", "right", "turned"),
+    ("dtype", "left", "right", "transposed"),
     [
         (I8, (2, 3, 13, 16), (2, 3, 37, 16), True),
         (I8, (2, 9, 37), (37, 21), False),
         (DType.UINT8, (8, 9), (3, 9, 70), False),
     ],
 )
-def test_two_matrices_of_bytes_are_multiplied_in_pairs(dtype, left, right, turned):
+def test_two_run_time_int8_matrices_use_the_int16_dot(dtype, left, right, transposed):
     sketch = Sketch(dtype=dtype)
     a, b = sketch.operand(left), sketch.operand(right)
     output = sketch.output_quantization(a.scale * b.scale, 4000 * left[-1] ** 0.5)
-    case = sketch.case(sketch.add("BATCH_MATMUL", a, b, quantization=output, adjoint_rhs=turned))
+    case = sketch.case(
+        sketch.add("BATCH_MATMUL", a, b, quantization=output, adjoint_rhs=transposed)
+    )
     assert "Map" in kernels_of(case.model)
     assert_native_agrees(*case)
     assert_agree(run_as_c(*case, BEST[0]), interpret(*case))

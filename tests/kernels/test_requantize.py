@@ -1,4 +1,4 @@
-"""The cheap forms of requantization are exact wherever they are chosen, and usually are chosen."""
+"""Checks that the cheap forms of requantization are exact wherever chosen, and usually chosen."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ BYTES = np.arange(-128, 128, dtype=np.int8)
 
 @settings(max_examples=settings().max_examples // 2)
 @given(seed=seeds, activation=activations, ties=st.booleans())
-def test_every_sum_in_a_wide_range_is_rescaled_exactly(seed, activation, ties):
+def test_every_accumulator_in_a_wide_range_is_requantized_exactly(seed, activation, ties):
     """Three inputs, weighted 1, 127 and 127, make each sum from -32,000 to 32,000."""
     sketch = Sketch(seed, regime="ties" if ties else "typical")
     sums = np.arange(-32000, 32000)
@@ -39,7 +39,7 @@ def test_every_sum_in_a_wide_range_is_rescaled_exactly(seed, activation, ties):
 
 
 @pytest.mark.parametrize("zero_point", [-128, 5])
-def test_the_line_is_proved_for_ordinary_layers(zero_point, rng):
+def test_float_requant_is_proved_for_ordinary_layers(zero_point, rng):
     rescaling = Requantizer(
         Multiplier.of(2.0 ** -rng.uniform(4, 14, 2000)), zero_point, (-128, 127)
     )
@@ -48,7 +48,7 @@ def test_the_line_is_proved_for_ordinary_layers(zero_point, rng):
 
 
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.RELU])
-def test_factors_above_a_half_take_the_line_and_are_exact(activation, rng):
+def test_factors_above_a_half_take_float_requant_and_are_exact(activation, rng):
     """A channel that training has nearly switched off gives its layer such a factor."""
     factors = np.concatenate([2.0 ** rng.uniform(-3, 8, 58), [0.5, 1, 1.5, 2, 0.75, 64]])
     sketch, output = Sketch(), Quantization.of(1, -9)
@@ -71,7 +71,7 @@ def test_factors_above_a_half_take_the_line_and_are_exact(activation, rng):
 @pytest.mark.parametrize(
     ("factor", "reach"), [(1.5, 2**30), (700, 1000), (2.0**-20, 2**29), (0.01, 2**31 - 1)]
 )
-def test_the_line_is_declined_where_floats_could_err(factor, reach):
+def test_float_requant_is_declined_where_floats_could_err(factor, reach):
     rescaling = Requantizer(Multiplier.of(factor), 0, (-128, 127))
     assert float_requant(rescaling, np.array([-reach]), np.array([reach])) is None
 
@@ -101,7 +101,7 @@ def test_every_pair_of_bytes_multiplies_exactly(seed, activation, ties, unsigned
     assert_native_agrees(*sketch.case(y), HOST_TARGETS[:-1])
 
 
-def test_the_weighted_sum_is_found_for_a_true_table_and_not_for_one_wrong_entry():
+def test_fixed_point_add_is_found_for_a_true_table_and_not_for_one_wrong_entry():
     add = bind(_addition(1).model.main.nodes[0])
     slopes = add.a.scale / add.output.scale, add.b.scale / add.output.scale
     intercept = add.output.zero_point - slopes[0] * add.a.zero_point - slopes[1] * add.b.zero_point

@@ -1,4 +1,4 @@
-"""The same kernels through the C printer under ASan and UBSan, and on emulated AArch64."""
+"""Runs the kernels as C under ASan and UBSan, and on emulated AArch64."""
 
 import itertools
 import zlib
@@ -9,7 +9,6 @@ from hypothesis import settings
 
 from roundel.compiler.entry import program_functions
 from roundel.compiler.pipeline import compile_declared
-from roundel.ir import Graph, Model
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
@@ -17,8 +16,14 @@ from roundel.runtime.jit import compile_object
 from tests.support.cases import FAMILIES, examples
 from tests.support.engines import HOST_TARGETS, assert_agree, interpret
 from tests.support.networks import networks, small_classifier
-from tests.support.sketch import F32, I8, Case, Sketch
-from tests.support.standalone import ARM_CPUS, ProgramFailedError, run_as_c, run_on_emulated_arm
+from tests.support.sketch import F32, I8, Sketch
+from tests.support.standalone import (
+    ARM_CPUS,
+    ProgramFailedError,
+    run_as_c,
+    run_on_emulated_arm,
+    side_by_side,
+)
 
 # Starting a C compiler is the cost here, so each program holds cases of many families.
 _STRATEGIES = [*FAMILIES.values(), networks(F32), networks(I8)]
@@ -34,16 +39,7 @@ def suite_of(number, salt):
     return side_by_side([c for c in cases if compile_declared(link(c.model), TARGETS["portable"])])
 
 
-def side_by_side(cases):
-    graphs = [case.model.main for case in cases]
-    parts = (
-        tuple(item for graph in graphs for item in getattr(graph, part))
-        for part in ("inputs", "outputs", "nodes")
-    )
-    return Case(Model((Graph(*parts),)), [array for case in cases for array in case.inputs])
-
-
-def in_turns(ways):
+def round_robin(ways):
     """A quick run builds each suite in one way or a few, so that each way has one.
 
     A thorough run builds each in all.
@@ -53,7 +49,7 @@ def in_turns(ways):
     return [(s, ways[n]) for s, n in pairs if every or (s - n) % count == 0]
 
 
-@pytest.mark.parametrize(("suite", "target"), in_turns(HOST_TARGETS))
+@pytest.mark.parametrize(("suite", "target"), round_robin(HOST_TARGETS))
 def test_c_is_clean_and_equals_reference(suite, target):
     for case in (suite_of(suite, (target, n)) for n in ROUNDS):
         assert_agree(run_as_c(*case, target), interpret(*case))
@@ -61,7 +57,7 @@ def test_c_is_clean_and_equals_reference(suite, target):
 
 @pytest.mark.parametrize(
     ("suite", "way"),
-    in_turns(list(itertools.product(ARM_CPUS, ["llvm", "c"]))),
+    round_robin(list(itertools.product(ARM_CPUS, ["llvm", "c"]))),
 )
 def test_arm_equals_reference(suite, way):
     target, printer = way

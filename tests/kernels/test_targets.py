@@ -15,12 +15,11 @@ from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.fused_activation import Activation
 from roundel.runtime import host
-from tests.kernels.test_standalone import side_by_side
 from tests.support.cases import language
 from tests.support.engines import HOST_TARGETS, assert_agree, assert_native_agrees, interpret
 from tests.support.networks import small_classifier
 from tests.support.sketch import F32, I8, Sketch
-from tests.support.standalone import run_on_emulated_arm
+from tests.support.standalone import run_on_emulated_arm, side_by_side
 from tests.support.tools import program
 
 U8 = DType.UINT8

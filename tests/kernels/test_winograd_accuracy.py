@@ -1,11 +1,11 @@
-"""Winograd convolutions on data whose magnitudes differ widely within a tile."""
+"""Checks Winograd convolutions on data whose magnitudes differ widely within a tile."""
 
 import numpy as np
 import pytest
 
 from roundel.ir import Tensor
 from roundel.runtime.session import Session
-from tests.kernels.test_fast_convolutions import VECTOR_TARGET, kernels_of
+from tests.support.convolutions import VECTOR_TARGET, kernels_of
 from tests.support.engines import HOST_TARGETS, assert_agree, interpret
 from tests.support.sketch import F32, Sketch
 from tests.support.standalone import run_as_c

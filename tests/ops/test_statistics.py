@@ -13,7 +13,6 @@ from roundel.lang.targets import TARGETS
 from roundel.ops import bind
 from roundel.ops.core.checks import QUANTIZED_TYPES
 from roundel.runtime.session import Session
-from tests.kernels.test_standalone import side_by_side
 from tests.support.cases import examples
 from tests.support.cases.statistics import BUILDERS, I16, U8, cases_of
 from tests.support.engines import (
@@ -25,6 +24,7 @@ from tests.support.engines import (
     tflite_micro,
 )
 from tests.support.sketch import F32, I8, Sketch
+from tests.support.standalone import side_by_side
 from tests.support.tools import package
 
 COUNT = settings().max_examples // 4

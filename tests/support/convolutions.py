@@ -1,7 +1,17 @@
-"""Layers for which the compiler has faster methods than the plain product."""
+"""Layers for which the compiler has faster methods than the plain GEMM."""
 
+from roundel.compiler.pipeline import compile_declared
 from roundel.ir import Tensor
+from roundel.lang.targets import TARGETS
+from roundel.ops.core.linking import link
+from tests.support.engines import HOST_TARGETS
 from tests.support.sketch import F32, I8, Sketch
+
+VECTOR_TARGET = HOST_TARGETS[0]
+
+
+def kernels_of(model, target=VECTOR_TARGET):
+    return {name.split("_")[0] for name in compile_declared(link(model), TARGETS[target]).kernels}
 
 
 def dense_3x3(size, depth=32, channels=32, batch=1, seed=0, **options):

@@ -10,6 +10,7 @@ import numpy as np
 from roundel.compiler.entry import program_functions
 from roundel.compiler.pipeline import compile_declared, compile_graph
 from roundel.compiler.program import FAULT_SLOTS
+from roundel.ir import Graph, Model
 from roundel.ir.dims import evaluate, product
 from roundel.lang.print_c import print_c
 from roundel.lang.print_llvm import print_llvm
@@ -17,6 +18,7 @@ from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
 from roundel.runtime.executable import symbol_values
 from roundel.runtime.jit import compile_object
+from tests.support.sketch import Case
 from tests.support.tools import program as find_program
 
 HARNESS = Path(__file__).with_name("harness.c")
@@ -110,3 +112,13 @@ def _checked(command, request=b""):
     done = subprocess.run(command, input=request, capture_output=True, timeout=300)
     assert done.returncode == 0, done.stderr.decode()[:4000]
     return done.stdout
+
+
+def side_by_side(cases):
+    """Joins independent cases into one model, so that one program runs them all."""
+    graphs = [case.model.main for case in cases]
+    parts = (
+        tuple(item for graph in graphs for item in getattr(graph, part))
+        for part in ("inputs", "outputs", "nodes")
+    )
+    return Case(Model((Graph(*parts),)), [array for case in cases for array in case.inputs])

@@ -40,7 +40,7 @@ _MAX_UNROLLED_QUADS = 10
 
 
 class Strip(NamedTuple):
-    """`pixels` neighbouring pixels, with `channels` of the `pitch` lanes that each has."""
+    """A vector of `pixels` adjacent pixels, each using `channels` of its `pitch` lanes."""
 
     pixels: int
     channels: int

@@ -47,8 +47,9 @@ class SparseConv(Kernel):
     bias: View
     epilogue: Epilogue
     guard: FiniteGuard
-    #: Scratch: [input channel, pixel], and the same for a vector of output channels.
+    #: Scratch for the transposed block: [input channel, pixel].
     packed_input: View
+    #: Scratch for one vector of output channels: [output channel, pixel].
     sums: View
 
     @property

@@ -62,7 +62,9 @@ class _Tile(NamedTuple):
     requant: RequantEmitter
 
     def widen_routine(self) -> Routine:
-        a = Assembler("spread", "Widens patches, and interleaves them.", "halfwords", "patches")
+        a = Assembler(
+            "widen_patches", "Widens patches, and interleaves them.", "halfwords", "patches"
+        )
         sources, mask = R[1 : 1 + self.pixels], R[11]
         firsts, seconds = R[4 : 4 + self.pixels], ALLOCATABLE[7 : 7 + self.pixels]
         for pixel, source in enumerate(sources):

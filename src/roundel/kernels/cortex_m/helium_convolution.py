@@ -134,8 +134,8 @@ class _Requantize(NamedTuple):
     requant: RequantEmitter
 
     def routine(self) -> Routine:
-        purpose = "Adds the biases to the sums, and scales them to bytes."
-        a = Assembler("finish", purpose, "sums", "params", "output", "channels")
+        purpose = "Adds the biases to the accumulators, and requantizes them to int8."
+        a = Assembler("requantize", purpose, "sums", "params", "output", "channels")
         sums, params, outputs = R[0], R[1], (R[2], R[4], R[5])[: self.pixels]
         x, bias, spare, *factors = Q[:6]
         for pixel, output in enumerate(outputs):

@@ -104,7 +104,7 @@ class PackedWeights:
         prefetch_count = maximum(tiles, 1) * self.prefetches
         span_bytes = self.span * lanes * k_loop.depth * size
         stride = minimum((prefetch_count + (span_bytes - 1)) // prefetch_count, CACHE_LINE)
-        # A lone tile has no time to fetch a whole panel ahead, and keeps just ahead of itself.
+        # A single tile has no time to prefetch a whole panel, so it stays just ahead of itself.
         is_only_tile = isinstance(tiles, int) and tiles == 1
         ahead = _STREAM_BYTES if is_only_tile else lanes * self.per_channel * size
         distance = builder.variable(builder.index(ahead))
@@ -141,46 +141,54 @@ class ConvGemm(Windowed):
         return not self.by_channels
 
     def emit(self, builder: KernelBuilder) -> None:
-        tile, window = self.tile, self.window
+        tile, window, microkernel = self.tile, self.window, self.microkernel
         *_, height, width, channels = self.epilogue.output.shape
         per_group = builder.size(channels) // self.groups
-        groups = (
-            (builder.start, builder.stop)
-            if self.by_channels and self.groups > 1
-            else (0, self.groups)
-        )
+        groups: tuple[Index, Index] = 0, self.groups
+        if self.by_channels and self.groups > 1:
+            groups = builder.start, builder.stop
         every_row = 0, builder.size(window.rows)
-        for band in window.bands(builder, every_row) if self.by_channels else self.bands(builder):
-            is_static = isinstance(height, int)
-            in_band = (
-                window.band_rows or require_static(height) if is_static else band.end - band.first
-            )
-            tiles = (
-                (in_band + (tile.rows - 1))
-                // tile.rows
-                * ceil_div(require_static(width), tile.columns)
-            )
+        bands = window.bands(builder, every_row) if self.by_channels else self.bands(builder)
+        for band in bands:
+            tiles = self._tiles_in(band)
             with builder.loop(*groups) as group:
-                for in_group, length in self._panels(builder, per_group):
-                    channel, blocks = group * per_group + in_group, self.microkernel.blocks(length)
-                    blocks = self.microkernel.with_offset(blocks)
+                for in_group, count in self._panels(builder, per_group):
+                    channel = group * per_group + in_group
+                    blocks = microkernel.with_offset(microkernel.blocks(count))
                     if isinstance(self.weights, View):
-                        first = builder.pointer(self.weights, [*band.batch, 0, channel])
-                        panel = Panel(first, builder.size(self.weights.strides[-2]), blocks)
-                        spacing = require_static(self.weights.strides[-1]) // self.k_loop.depth
-                        panel = panel._replace(channel_stride=spacing)
+                        panel = self._unpacked_panel(builder, self.weights, band, channel, blocks)
                     else:
-                        panel = self.weights.panel(
-                            builder, self.k_loop, (group, in_group), blocks, tiles
-                        )
+                        place = group, in_group
+                        panel = self.weights.panel(builder, self.k_loop, place, blocks, tiles)
                     for row, rows in builder.sweep(band.first, band.end, *tile.heights(height)):
-                        for column, columns in builder.sweep(
-                            0, require_static(width), tile.columns
-                        ):
-                            pixels = list(itertools.product(range(rows), range(columns)))
-                            self._emit_tile(
-                                builder, band, panel, group, (row, column, channel), pixels
-                            )
+                        for column, n in builder.sweep(0, require_static(width), tile.columns):
+                            pixels = list(itertools.product(range(rows), range(n)))
+                            origin = row, column, channel
+                            self._emit_tile(builder, band, panel, group, origin, pixels)
+
+    def _tiles_in(self, band: Band) -> Index:
+        """Returns how many register tiles use each panel in one band."""
+        *_, height, width, _ = self.epilogue.output.shape
+        rows: Index
+        if isinstance(height, int):
+            rows = self.window.band_rows or height
+        else:
+            rows = band.end - band.first
+        tile_rows = (rows + (self.tile.rows - 1)) // self.tile.rows
+        return tile_rows * ceil_div(require_static(width), self.tile.columns)
+
+    def _unpacked_panel(
+        self,
+        builder: KernelBuilder,
+        weights: View,
+        band: Band,
+        channel: Index,
+        blocks: Sequence[ChannelBlock],
+    ) -> Panel:
+        """Returns a panel that reads run-time weights in place."""
+        first = builder.pointer(weights, [*band.batch, 0, channel])
+        channel_stride = require_static(weights.strides[-1]) // self.k_loop.depth
+        return Panel(first, builder.size(weights.strides[-2]), blocks, None, channel_stride)
 
     def _panels(self, builder: KernelBuilder, channels: Index) -> Iterator[tuple[Index, int]]:
         """Yields, inside loops, each panel's first channel and its number of channels."""
@@ -221,6 +229,7 @@ class ConvGemm(Windowed):
             builder.size(window.offset(y * window.row_axis.stride, x * window.column_axis.stride))
             for y, x in pixels
         ]
+        spaced = [b._replace(start=b.start * panel.channel_stride) for b in panel.blocks]
         packed = self.weights if isinstance(self.weights, PackedWeights) else None
         # On NEON one pixel's loads leave no slots for prefetches, and the CPU follows one stream.
         has_slots = len(pixels) > 1 or not builder.isa.has_lane_multiply
@@ -231,7 +240,6 @@ class ConvGemm(Windowed):
                     panel.first.prefetch(prefetch_cursor.distance.value)
                     prefetch_cursor.distance.value += prefetch_cursor.stride
             pixel_inputs = [inputs + offset for offset in offsets]
-            spaced = [b._replace(start=b.start * panel.channel_stride) for b in panel.blocks]
             microkernel.emit_steps(
                 accumulators,
                 pixel_inputs,
@@ -241,10 +249,10 @@ class ConvGemm(Windowed):
                 padded=bool(packed),
             )
         vectors = []
-        for pixel, results in zip(
-            pixels, microkernel.results(accumulators, len(pixels)), strict=True
-        ):
+        by_pixel = microkernel.results(accumulators, len(pixels))
+        for pixel, results in zip(pixels, by_pixel, strict=True):
             if microkernel.has_weight_offset:
+                # The last block holds what the weight offset added to every channel.
                 results = [result - results[-1].resized(result.lanes) for result in results[:-1]]
             vectors += [
                 OutputVector(pixel, block, result)

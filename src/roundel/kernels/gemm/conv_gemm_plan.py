@@ -55,11 +55,8 @@ def conv_gemm(
     per_group = channels if groups == 1 else require_static(channels) // groups
     packed = operands.is_packable and 0 not in operands.weights.shape and not small
     microkernel = _choose_microkernel(target, window, operands, packed=packed)
-    microkernel = (
-        _with_split_k(target, microkernel, window, depth, require_static(per_group))
-        if packed
-        else microkernel
-    )
+    if packed:
+        microkernel = _with_split_k(target, microkernel, window, depth, require_static(per_group))
     k_loop = _plan_k_loop(window, depth, microkernel)
     height, width = window.outputs_for(target.options.threads)
     pixels = max_tile_pixels(target, _pixel_bytes(window, microkernel))
@@ -70,20 +67,19 @@ def conv_gemm(
     tile = Tile(1, 1, min(tile.channels, 4 * target.isa.lanes)) if small else tile
     widened = microkernel.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
     in_bfloat16 = microkernel.input_type == U16
-    stored_bytes = operands.filters.itemsize if packed else operands.weights.element.bytes
-    element_bytes = (
-        2 if widened or in_bfloat16 else 1 if microkernel.has_weight_offset else stored_bytes
-    )
+    if widened or in_bfloat16:
+        element_bytes = 2
+    elif microkernel.has_weight_offset:
+        element_bytes = 1
+    else:
+        element_bytes = operands.filters.itemsize if packed else operands.weights.element.bytes
     weight_bytes = size_hint(channels * k_loop.steps) * k_loop.depth * element_bytes
-    # Small weights stay cached whatever happens. Large ones are fetched once for each band.
-    least = target.options.cache_bytes // 2
-    band_bytes = (
-        least
-        if target.options.minimize_ram
-        else max(least, min(weight_bytes // groups, 8 * target.options.cache_bytes))
-    )
-    # Each group reads only its own part of a band.
-    band_bytes *= 1 if target.options.minimize_ram else groups
+    band_bytes = half_cache = target.options.cache_bytes // 2
+    if not target.options.minimize_ram:
+        # Small weights stay cached anyway. Large ones are fetched again for each band, so they get
+        # larger bands. Each group reads only its own part of a band.
+        group_bytes = min(weight_bytes // groups, 8 * target.options.cache_bytes)
+        band_bytes = max(half_cache, group_bytes) * groups
     window = window.banded(target, band_bytes, tile.rows, microkernel.input_type)
 
     if not packed:
@@ -96,29 +92,18 @@ def conv_gemm(
             accumulator_type=operands.accumulator_type,
         )
         epilogue = make_epilogue(operands.output_expression(RESULT))
-        kernel = ConvGemm(
-            window,
-            epilogue,
-            k_loop,
-            microkernel,
-            tile,
-            groups,
-            matrices,
-            operands.initial_accumulators,
-        )
+        bias = operands.initial_accumulators
+        kernel = ConvGemm(window, epilogue, k_loop, microkernel, tile, groups, matrices, bias)
         return [*copies, kernel]
     filters = operands.filters.astype(np.int16) if widened else operands.filters
     filters = array_to_bfloat16(filters) if in_bfloat16 else filters
     view = View.constant(_pack_panels(microkernel, filters, k_loop, groups, tile.channels))
-    prefetch = target.isa.lanes > 1 and not target.options.minimize_ram and weight_bytes > least
     span_bytes = microkernel.span * k_loop.depth * view.element.bytes
     window = replace(window, band_rows=band or window.band_rows)
     is_in_dram = weight_bytes > _CACHED_WEIGHTS * target.options.cache_bytes
-    lines = (
-        _prefetch_lines(window, tile, tile.channels * span_bytes, is_in_dram=is_in_dram)
-        if prefetch
-        else 0
-    )
+    lines = 0
+    if target.isa.lanes > 1 and not target.options.minimize_ram and weight_bytes > half_cache:
+        lines = _prefetch_lines(window, tile, tile.channels * span_bytes, is_in_dram=is_in_dram)
     weights = PackedWeights(
         view,
         require_static(k_loop.steps) * k_loop.depth,
@@ -131,18 +116,9 @@ def conv_gemm(
     by_channels = _divides_by_channels(
         target, window, grain, require_static(channels), weight_bytes
     )
+    epilogue = make_epilogue(expression)
     return [
-        ConvGemm(
-            window,
-            make_epilogue(expression),
-            k_loop,
-            microkernel,
-            tile,
-            groups,
-            weights,
-            bias,
-            by_channels,
-        )
+        ConvGemm(window, epilogue, k_loop, microkernel, tile, groups, weights, bias, by_channels)
     ]
 
 

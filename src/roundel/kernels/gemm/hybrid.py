@@ -82,6 +82,7 @@ def _stored(x: Value, view: View) -> Value:
 
 
 def _rounded(x: Value, least: int) -> Value:
+    """Clamps to `least`..127 and rounds, with NaN as 0."""
     x = select(x.equals(x), minimum(maximum(x, float(least)), 127.0), 0.0)
     return add_rounding_half(x).to(I32)
 

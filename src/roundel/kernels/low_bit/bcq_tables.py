@@ -62,6 +62,7 @@ class BcqTables:
             _table(builder, tables + field * 2**bits, x + start, inputs, inverse)
 
     def magnitude(self, builder: KernelBuilder, token: Index) -> Value:
+        """Returns the sum of a token's absolute inputs, which bounds every signed sum."""
         lanes = builder.isa.lanes
         total = builder.variable(builder.constant(F32.of(lanes), 0))
         for first, count in builder.sweep(0, require_static(self.x.shape[1]), lanes):

@@ -38,11 +38,11 @@ def split(view: View, count: int) -> list[View]:
 
 
 def rnn_step(layer: RnnLayer, step: RecurrentStep) -> list[Kernel]:
-    def finished(sums: Expression) -> Expression:
+    def new_hidden(sums: Expression) -> Expression:
         return activated(add(sums, step.input_projection), layer.activation)
 
     (hidden,) = step.states
-    product = step.weights.multiply(layer.recurrent, hidden, step.output, finished)
+    product = step.weights.multiply(layer.recurrent, hidden, step.output, new_hidden)
     return [*product, Copy.of(step.output, hidden)]
 
 

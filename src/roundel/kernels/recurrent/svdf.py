@@ -12,6 +12,8 @@ from roundel.lang.types import lanes_for
 
 @dataclass(frozen=True)
 class SvdfTimeFilter(Kernel):
+    """Appends the new features to `memory`, and sums it times the time weights into `sums`."""
+
     #: [sequence, unit, rank], without the zero point.
     features: View
     #: [sequence, unit, rank, step]

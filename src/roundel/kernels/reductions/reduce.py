@@ -63,6 +63,8 @@ def _without_ones(span: View) -> View:
 
 @dataclass(frozen=True)
 class Reduce(_Reduction):
+    """Applies a `Reducer` over some axes. Its rows are the first of the kept axes."""
+
     reducer: Reducer
 
     @classmethod

@@ -44,7 +44,8 @@ class NeonFloatMicrokernel(Microkernel):
     instructions: ClassVar[tuple[float, float]] = 1, 0
 
     def fits(self, pixels: int, blocks: int) -> bool:
-        # A pair of weights, or two pairs where LLVM loads ahead for a core that runs in order.
+        # A pair of weights, or two pairs under LLVM's default, in-order schedule, which loads
+        # ahead. The targets with SDOT are tuned for an out-of-order core instead.
         spare = 2 if self.isa.tuning else 4
         return pixels * (blocks + 1) + spare <= self.isa.registers
 
