@@ -43,7 +43,7 @@ def upsampling(dtype, size, channels, taps, strides, lengths, padding=Padding.SA
 )
 def test_transposed_convolution_by_phases(dtype, taps, strides, lengths, padding):
     case = upsampling(dtype, (3, 4), 6, taps, strides, lengths, padding)
-    assert kernels_of(case.model) == {"Contract"}
+    assert kernels_of(case.model) == {"ConvGemm"}
     assert_native_agrees(*case, BEST)
 
 
@@ -110,7 +110,7 @@ def test_a_matrix_given_at_run_time_times_few_vectors_is_not_transposed(dtype, r
     sketch = Sketch(dtype=dtype)
     x = sketch.operand([rows, 37])
     case = sketch.case(sketch.weighted("FULLY_CONNECTED", x, [channels, 37], constant=False))
-    assert kernels_of(case.model) == {"RowDots"}
+    assert kernels_of(case.model) == {"Gemv"}
     assert_native_agrees(*case, BEST)
 
 

@@ -61,7 +61,7 @@ class Part:
     kernel: Kernel
     start: Dim
     stop: Dim
-    #: For a buffer that the kernel is to find within another, that one and the offset in bytes.
+    #: Maps a buffer that lives inside another, such as a line buffer, to that one and a byte offset.
     homes: Mapping[Tensor, tuple[Tensor, Dim]]
 
 

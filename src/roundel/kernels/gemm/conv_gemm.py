@@ -169,11 +169,12 @@ class ConvGemm(Windowed):
     def _tiles_in(self, band: Band) -> Index:
         """Returns how many register tiles use each panel in one band."""
         *_, height, width, _ = self.epilogue.output.shape
-        rows: Index
-        if isinstance(height, int):
-            rows = self.window.band_rows or height
-        else:
-            rows = band.end - band.first
+        is_static = isinstance(height, int)
+        rows = (
+            (self.window.band_rows or require_static(height))
+            if is_static
+            else band.end - band.first
+        )
         tile_rows = (rows + (self.tile.rows - 1)) // self.tile.rows
         return tile_rows * ceil_div(require_static(width), self.tile.columns)
 
