@@ -223,7 +223,7 @@ class _CallTranslator:
             whole = self._call(action.kernel, label)
             buffers = []
             for tensor, offset in whole.buffers:
-                storage, start = action.homes.get(tensor, (tensor, 0))
+                storage, start = action.aliases.get(tensor, (tensor, 0))
                 buffers.append((storage, start + offset))
             return whole._replace(buffers=tuple(buffers), start=action.start, rows=action.stop)
         fault = None

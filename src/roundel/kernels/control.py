@@ -61,8 +61,8 @@ class Part:
     kernel: Kernel
     start: Dim
     stop: Dim
-    #: Maps a buffer that lives inside another, such as a line buffer, to that one and a byte offset.
-    homes: Mapping[Tensor, tuple[Tensor, Dim]]
+    #: Maps a buffer that lives inside another to that buffer and a byte offset in it.
+    aliases: Mapping[Tensor, tuple[Tensor, Dim]]
 
 
 #: What a lowering returns: a kernel, or control flow around kernels.

@@ -48,7 +48,7 @@ class Liveness:
             elif isinstance(action, While):
                 self._visit_loop([*action.test, action.condition, *action.body])
             else:
-                storage = action.homes if isinstance(action, Part) else {}
+                storage = action.aliases if isinstance(action, Part) else {}
                 views = views_in(action)
                 self.users.update({view.buffer for view in views})
                 for view in views:
