@@ -51,7 +51,7 @@ def run(case, target):
 
 def adding(number):
     """Returns a deliberately wrong lowering, whose result shows that it ran."""
-    return lambda op, context: [Map.of(context.finish(add(context.view(op.x), number)))]
+    return lambda op, context: [Map.of(context.epilogue(add(context.view(op.x), number)))]
 
 
 def test_the_rank_decides_the_default(toy):

@@ -10,7 +10,7 @@ from roundel.compiler.patterns import with_fused_patterns
 from roundel.ir import Graph, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
-from roundel.kernels.lowering.registry import Rule, can_fuse_epilogue
+from roundel.kernels.lowering.registry import LoweringRule, can_fuse_epilogue
 from roundel.kernels.view import Border
 from roundel.lang.targets import TARGETS, Target
 from roundel.ops import Operator
@@ -43,7 +43,7 @@ class Group:
         return [t for op in self.operators for t in op.node.operands if t not in inner]
 
     @property
-    def rule(self) -> Rule | None:
+    def rule(self) -> LoweringRule | None:
         """The main operator's lowering rule. Control flow and elementwise groups have none."""
         return RULES.get(self.main.name) if self.main else None
 
@@ -108,7 +108,7 @@ def _can_join(group: Group, op: Operator, target: Target) -> bool:
 def _foldable_pad(group: Group, producer: Group) -> Pad | None:
     """Returns the PAD that `producer` consists of, if the group can do that padding itself."""
     pad, op = producer.main, group.operators[0]
-    if type(pad) is not Pad or not (group.rule and group.rule.pads(op)) or producer.tail:
+    if type(pad) is not Pad or not (group.rule and group.rule.fuses_padding(op)) or producer.tail:
         return None
     image, *others = op.inputs
     if pad.output is not image or image in others:

@@ -25,7 +25,7 @@ from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, INDEX, Index, Pointer, Value, Variable, maximum, minimum, select
 from roundel.lang.libm.exponential import exp_of_negative
-from roundel.lang.shuffles import fold_each, transposed
+from roundel.lang.shuffles import reduce_each, transposed
 from roundel.lang.targets import Isa, Target
 
 
@@ -185,14 +185,16 @@ class FusedAttention(Kernel):
         maxima = [builder.variable(builder.constant(F32.of(lanes), -inf)) for _ in queries]
         for n, _, scores in vectors():
             maxima[n].value = maximum(maxima[n].value, scores)
-        greatest = fold_each([lane_max.value for lane_max in maxima], maximum)
+        greatest = reduce_each([lane_max.value for lane_max in maxima], maximum)
         row_maxima = [greatest.lane(n) for n in range(len(queries))]
         accumulators = [accumulator for (accumulator,) in _zero_accumulators(builder, queries, 1)]
         for n, place, scores in vectors():
             exponentials = exp_of_negative((scores - row_maxima[n]) * self.beta)
             place.store(exponentials)
             accumulators[n].value += exponentials
-        return fold_each([accumulator.value for accumulator in accumulators], ReduceOp.SUM.combine)
+        return reduce_each(
+            [accumulator.value for accumulator in accumulators], ReduceOp.SUM.combine
+        )
 
     def _weighted_values(
         self,

@@ -29,16 +29,16 @@ ALLOCATABLE = tuple(register for register in (*R, LR) if register != PLATFORM_RE
 Q = tuple(Register("q", number) for number in range(8))
 
 
-class At(NamedTuple):
+class Address(NamedTuple):
     """The memory at an offset in bytes, or at each of a vector of them."""
 
     base: Register
     offset: int | Register = 0
     #: Whether the base moves there.
-    moves: bool = False
+    writeback: bool = False
 
 
-class After(NamedTuple):
+class PostIndexed(NamedTuple):
     """The memory at a register, which then moves on. A list of registers sets the step itself."""
 
     base: Register
@@ -62,7 +62,9 @@ class Condition(NamedTuple):
 
 
 #: A frozenset is a list of registers, which go to and from memory in the order of their numbers.
-Operand: TypeAlias = Register | At | After | Shifted | Label | Condition | frozenset[Register] | int
+Operand: TypeAlias = (
+    Register | Address | PostIndexed | Shifted | Label | Condition | frozenset[Register] | int
+)
 
 
 class Instruction(NamedTuple):
@@ -95,7 +97,7 @@ class Assembler:
     def __call__(self, mnemonic: str, *operands: Operand) -> None:
         self._lines.append(Instruction(mnemonic, operands))
 
-    def finished(self) -> Routine:
+    def finish(self) -> Routine:
         """With the saving of the registers that callers rely on, and the return."""
         named = {r for line in self._lines for r in _registers_in(line)}
         assert PLATFORM_REGISTER not in named, self._head
@@ -107,7 +109,7 @@ class Assembler:
         ends = Instruction("push", (saved,)), Instruction("pop", (saved - {LR} | {PC},))
         return Routine(*self._head, (ends[0], *body, ends[1]))
 
-    def here(self) -> Label:
+    def label(self) -> Label:
         label = Label(next(self._labels))
         self._lines.append(label)
         return label
@@ -130,14 +132,14 @@ class Assembler:
             self("mov", result, source)
 
     @contextmanager
-    def repeat(self, counter: Register, turns: int | None = None) -> Iterator[None]:
+    def repeat(self, counter: Register, iterations: int | None = None) -> Iterator[None]:
         """At least one turn. If their number is not given, it is in the counter."""
-        if turns == 1:
+        if iterations == 1:
             yield
             return
-        if turns is not None:
-            self.constant(counter, turns)
-        top = self.here()
+        if iterations is not None:
+            self.constant(counter, iterations)
+        top = self.label()
         yield
         self("subs", counter, counter, 1)
         self("bne", top)
@@ -151,34 +153,34 @@ class Assembler:
             yield length % size
 
     @contextmanager
-    def counted(self, turns: Register | int) -> Iterator[None]:
+    def low_overhead_loop(self, iterations: Register | int) -> Iterator[None]:
         """Armv8.1-M's loop without overhead. It counts in lr."""
-        if isinstance(turns, Register):
-            self("dls", LR, turns)
+        if isinstance(iterations, Register):
+            self("dls", LR, iterations)
         else:
             # DLS only copies the count to lr, so a constant can go there directly.
-            self.constant(LR, turns)
-        top = self.here()
+            self.constant(LR, iterations)
+        top = self.label()
         yield
         self("le", LR, top)
 
     @contextmanager
-    def over_lanes(self, elements: Register) -> Iterator[None]:
+    def tail_predicated_loop(self, elements: Register) -> Iterator[None]:
         """The same for four elements a turn. The last turn's spare lanes are switched off."""
         self("dlstp.32", LR, elements)
-        top = self.here()
+        top = self.label()
         yield
         self("letp", LR, top)
 
     def load_words(
-        self, registers: Sequence[Register], source: Register, *, moves: bool = True
+        self, registers: Sequence[Register], source: Register, *, writeback: bool = True
     ) -> None:
         """Into registers in rising order. The source moves past them, unless told not to."""
         assert list(registers) == sorted(registers)
         if len(registers) == 1:
-            self("ldr", registers[0], After(source, 4) if moves else At(source))
+            self("ldr", registers[0], PostIndexed(source, 4) if writeback else Address(source))
         else:
-            self("ldm", After(source) if moves else source, frozenset(registers))
+            self("ldm", PostIndexed(source) if writeback else source, frozenset(registers))
 
 
 class Cursor:
@@ -191,21 +193,21 @@ class Cursor:
         self._reach = reach
         self._position = 0
 
-    def near(self, position: int) -> At:
+    def near(self, position: int) -> Address:
         """Moves only if it must."""
         if position - self._position not in self._reach:
             self.go(position)
-        return At(self.register, position - self._position)
+        return Address(self.register, position - self._position)
 
-    def at(self, position: int) -> At:
+    def at(self, position: int) -> Address:
         """Moves with the access itself, so that a long walk of short steps costs nothing."""
         address, self._position = self.near(position), position
-        return address._replace(moves=address.offset != 0)
+        return address._replace(writeback=address.offset != 0)
 
-    def then(self, position: int) -> After:
+    def then(self, position: int) -> PostIndexed:
         """Accesses the current position, and moves to another by post-indexing."""
         step, self._position = position - self._position, position
-        return After(self.register, step)
+        return PostIndexed(self.register, step)
 
     def go(self, position: int) -> None:
         self._assembler.offset(self.register, self.register, position - self._position)

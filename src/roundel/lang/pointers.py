@@ -70,12 +70,12 @@ class Pointer:
             value if isinstance(value, Value) else self.base.builder.constant(self.element, value)
         )
 
-    def take(self, source: Pointer, length: Index) -> None:
+    def memmove(self, source: Pointer, length: Index) -> None:
         """Copies bytes by the C library, even if they overlap. Only C is printed for this."""
         builder = self.base.builder
         builder.effect("move", self.value, source.value, builder.index(length))
 
-    def fill(self, byte: Value, length: Index) -> None:
+    def memset(self, byte: Value, length: Index) -> None:
         """Sets bytes by the C library. Only C is printed for this."""
         builder = self.base.builder
         builder.effect("fill", self.value, byte, builder.index(length))

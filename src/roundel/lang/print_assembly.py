@@ -1,12 +1,12 @@
 """Prints a routine as a naked C function, which GCC and Clang both take."""
 
 from roundel.lang.assembly import (
-    After,
-    At,
+    Address,
     Condition,
     Instruction,
     Label,
     Operand,
+    PostIndexed,
     Register,
     Routine,
     Shifted,
@@ -65,12 +65,12 @@ def _spelled(operand: Operand) -> str:
     match operand:
         case Register(bank, number):
             return _NAMES.get(operand, f"{bank}{number}")
-        case At(base, offset, moves):
+        case Address(base, offset, writeback):
             inside = _spelled(base) if offset == 0 else f"{_spelled(base)}, {_spelled(offset)}"
-            return f"[{inside}]{'!' * moves}"
-        case After(base, None):
+            return f"[{inside}]{'!' * writeback}"
+        case PostIndexed(base, None):
             return f"{_spelled(base)}!"
-        case After(base, step):
+        case PostIndexed(base, step):
             return f"[{_spelled(base)}], #{step}"
         case Shifted(register, kind, bits):
             return f"{_spelled(register)}, {kind} #{bits}"

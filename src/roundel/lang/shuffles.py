@@ -32,7 +32,7 @@ def concatenate(parts: Sequence[Value]) -> Value:
     return concatenate([a.shuffle(range(2 * a.lanes), b) for a, b in pairs])
 
 
-def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
     """Lane n combines all the lanes of vector n. The vectors share the shuffles."""
     parts = [*vectors, *[vectors[-1]] * (lanes_for(len(vectors)) - len(vectors))]
     each = vectors[0].lanes

@@ -33,7 +33,7 @@ class Value:
     def lanes(self) -> int:
         return self.type.lanes
 
-    def matched(self, other: Operand) -> tuple[Value, Value]:
+    def broadcast_with(self, other: Operand) -> tuple[Value, Value]:
         if not isinstance(other, Value):
             return self, self.builder.constant(self.type, other)
         lanes = max(self.lanes, other.lanes)
@@ -47,11 +47,11 @@ class Value:
         # The integer 0 changes nothing. The float 0.0 is added as asked, since it clears a sign.
         if isinstance(other, int) and other == identity:
             return self
-        a, b = self.matched(other)
+        a, b = self.broadcast_with(other)
         return self.builder.record(name, a.type, a, b)
 
     def compare(self, relation: str, other: Operand) -> Value:
-        a, b = self.matched(other)
+        a, b = self.broadcast_with(other)
         return self.builder.record(relation, Type(Kind.BOOL, a.type.bits, a.lanes), a, b)
 
     def __add__(self, other: Operand) -> Value:
@@ -127,14 +127,14 @@ class Value:
         """The only comparison that is true of NaN."""
         return self.compare("not_equal", other)
 
-    def muladd(self, factor: Operand, addend: Operand, *, harmless: bool = False) -> Value:
+    def muladd(self, factor: Operand, addend: Operand, *, may_fuse: bool = False) -> Value:
         """self * factor + addend, with one rounding or two, whichever is faster.
 
-        A strict builder always takes two, unless the caller knows that fusing is `harmless`.
+        A strict builder always takes two, unless the caller knows that fusing is `may_fuse`.
         """
-        a, b = self.matched(factor)
-        a, c = a.matched(addend)
-        if not a.type.is_float or (self.builder.strict and not harmless):
+        a, b = self.broadcast_with(factor)
+        a, c = a.broadcast_with(addend)
+        if not a.type.is_float or (self.builder.strict and not may_fuse):
             return a * b + c
         return self.builder.record("muladd", a.type, a, b.splat(a.lanes), c)
 
@@ -197,9 +197,9 @@ Index: TypeAlias = int | Value
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     if isinstance(if_true, Value):
-        a, b = if_true.matched(if_false)
+        a, b = if_true.broadcast_with(if_false)
     elif isinstance(if_false, Value):
-        b, a = if_false.matched(if_true)
+        b, a = if_false.broadcast_with(if_true)
     else:
         a, b = (condition.builder.constant(INDEX, number) for number in (if_true, if_false))
     lanes = max(a.lanes, condition.lanes)

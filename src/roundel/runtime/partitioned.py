@@ -124,7 +124,7 @@ def _nodes_with_new_dims(graph: Graph, shapes: Sequence[Shape]) -> Iterator[Node
             for side in (inferred.operands, inferred.outputs)
         )
         takes_shapes = (
-            node.kind in RULES and RULES[node.kind].any_sizes and not node.output_shape_hints
+            node.kind in RULES and RULES[node.kind].shape_generic and not node.output_shape_hints
         )
         if inference.is_complete and written - read and takes_shapes:
             yield node
@@ -175,7 +175,7 @@ class _HostShapedNode:
         self.shape_inputs = list(dict.fromkeys(operator.unknown_shape_inputs))
         rule = RULES[self.node.kind]
         needed = [getattr(operator, name) for name in rule.needs_values]
-        self.specialized = [t for t in self.shape_inputs if t in needed or not rule.any_sizes]
+        self.specialized = [t for t in self.shape_inputs if t in needed or not rule.shape_generic]
         self.passed = tuple(tensor for tensor in part.inputs if tensor not in self.specialized)
         self.engine_for = lru_cache(_VALUES_KEPT)(self._engine_for)
         self.plan_for = lru_cache(_VALUES_KEPT)(self._plan_for)

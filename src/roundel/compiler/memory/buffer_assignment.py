@@ -71,7 +71,7 @@ def assign_buffers(
     fixed = set(map(placement.storage_of, (*graph.inputs, *graph.outputs)))
     for tensor, layout in preferred.items():
         if tensor not in fixed and tensor.data is None and 0 not in tensor.shape:
-            unsigned = layout.stored_unsigned and allowed[tensor] >= Layouts.FLIPPED
+            unsigned = layout.stored_unsigned and allowed[tensor] >= Layouts.UNSIGNED
             border = layout.border if allowed[tensor] >= Layouts.BORDERED else Border()
             placement.layouts[tensor] = Layout(unsigned, border)
     return placement

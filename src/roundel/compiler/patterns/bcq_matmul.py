@@ -12,7 +12,7 @@ from roundel.kernels.copy import dense_copy
 from roundel.kernels.expression import Expression
 from roundel.kernels.low_bit.bcq_matmul import bcq_matmul
 from roundel.kernels.lowering.registry import LoweringContext, lowers
-from roundel.kernels.lowering.tensor.indexing import gathered
+from roundel.kernels.lowering.tensor.indexing import gather_slices
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
 from roundel.ops import Operator
@@ -86,7 +86,7 @@ def _is_group(op: BcqFullyConnected, groups: Sequence[BcqFullyConnected]) -> boo
     )
 
 
-@lowers(FusedBcqMatmul, fuses=lambda op: op.is_transposed)
+@lowers(FusedBcqMatmul, fuses_epilogue=lambda op: op.is_transposed)
 def fused_bcq_matmul(op: FusedBcqMatmul, context: LoweringContext) -> list[Action]:
     x = op.x.at(context).transposed([1, 0])
     x, copies = dense_copy(x) if x.strides[1] != 1 else (x, [])
@@ -96,7 +96,7 @@ def fused_bcq_matmul(op: FusedBcqMatmul, context: LoweringContext) -> list[Actio
         by_rank, sums = sums, View.scratch(sums.dtype, sums.shape)
         numbers = View.constant(ranks.astype(np.uint32)).expanded(0)
         params, output = (view.expanded(0).expanded(3) for view in (by_rank, sums))
-        actions += gathered(params, numbers, output)
+        actions += gather_slices(params, numbers, output)
 
     def spread(view: View) -> View:
         view = view.broadcast(sums.shape)
@@ -105,4 +105,4 @@ def fused_bcq_matmul(op: FusedBcqMatmul, context: LoweringContext) -> list[Actio
     result: Expression = spread(sums)
     for bias in filter(None, (group.bias for group in op.groups)):
         result = add(result, spread(context.view(bias).reshaped([bias.size])))
-    return [*actions, Map.of(context.finish(clamp(result, *op.groups[0].bounds)))]
+    return [*actions, Map.of(context.epilogue(clamp(result, *op.groups[0].bounds)))]

@@ -133,7 +133,9 @@ def _drops_only_the_unread(op: Slice, border: Border) -> bool:
     return from_corner and all(old == new or not zeros for old, new, zeros in ends)
 
 
-@lowers(FilterGradient, layouts=Layouts.BORDERED, prefers=lambda op, *_: Layout(border=op.border))
+@lowers(
+    FilterGradient, layouts=Layouts.BORDERED, input_layout=lambda op, *_: Layout(border=op.border)
+)
 def filter_gradient(op: FilterGradient, context: LoweringContext) -> list[Kernel]:
     image, gradient = map(context.view, op.node.operands)
     image, actions = _with_border(image, op.border)

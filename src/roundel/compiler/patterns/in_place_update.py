@@ -7,7 +7,7 @@ which would copy the whole cache for each token. The fused operator writes only 
 from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
 from roundel.kernels.control import Action
 from roundel.kernels.lowering.registry import LoweringContext, lowers
-from roundel.kernels.lowering.tensor.copies import placed
+from roundel.kernels.lowering.tensor.copies import copy_into_box
 from roundel.ops import Operator, bind, make_node
 from roundel.ops.control.variables import AssignVariable, ReadVariable
 from roundel.ops.tensor.slicing import DynamicUpdateSlice
@@ -23,7 +23,7 @@ class UpdateVariable(FusedOp):
 @lowers(UpdateVariable)
 def update_variable(op: UpdateVariable, context: LoweringContext) -> list[Action]:
     variable, update, start = map(context.view, op.node.operands)
-    return placed(update, variable, start)
+    return copy_into_box(update, variable, start)
 
 
 def fuse_in_place_update(op: Operator, dataflow: OperatorGraph) -> None:

@@ -32,7 +32,7 @@ class SlideLines(Kernel):
         source, destination = (
             builder.pointer(view, [builder.start]) for view in (self.source, self.destination)
         )
-        destination.take(source, builder.stop - builder.start)
+        destination.memmove(source, builder.stop - builder.start)
 
 
 class _BandCall(NamedTuple):

@@ -32,7 +32,7 @@ class Narrowing:
         self._bounds = self._peel(clamp) or limits
         zero_point_arguments = self._peel(add_zero_point)
         self._zero_point = zero_point_arguments[0] if zero_point_arguments else None
-        self._fit_words = bool(zero_point_arguments and zero_point_arguments[1])
+        self._fits_int16 = bool(zero_point_arguments and zero_point_arguments[1])
         # `float_multiply_floor` ends by subtracting the offset that `pack` adds back, so that the
         # two cancel and neither is executed.
         by_float = (
@@ -64,7 +64,7 @@ class Narrowing:
             whole = [vector + byte_offset for vector in whole]
         elif self._zero_point != -byte_offset:
             word = self._splat(self._zero_point, I16)
-        packed = isa.narrow(whole, byte, word, fit_words=self._fit_words)
+        packed = isa.narrow(whole, byte, word, fits_int16=self._fits_int16)
         for bound, limit, limiter in zip(
             self._bounds, byte.limits, (maximum, minimum), strict=True
         ):

@@ -89,8 +89,8 @@ def _scaled_down(isa: Isa, x: Value, signed: bool, mantissa: Value, *shift: Valu
 
 
 @Formula
-def add_zero_point(_: Isa, quantized: Value, zero_point: Operand, fit_words: bool) -> Value:
-    """Adds the zero point, in a form that `Narrowing` takes over. `fit_words` promises int16."""
+def add_zero_point(_: Isa, quantized: Value, zero_point: Operand, fits_int16: bool) -> Value:
+    """Adds the zero point, in a form that `Narrowing` takes over. `fits_int16` promises int16."""
     return quantized + zero_point
 
 
@@ -139,7 +139,7 @@ def float_multiply_floor(
         offset = select(x < zero.to(x.type), negative_offset, offset)
     whole = [value.resized(isa.lanes) for value in (x.to(F32), slope, slope_error, offset)]
     position, slope, slope_error, offset = whole
-    fraction = position.muladd(slope_error, offset, harmless=True)
+    fraction = position.muladd(slope_error, offset, may_fuse=True)
     return isa.floor_muladd(position, slope, fraction).to(I32).resized(x.lanes) - to_unsigned
 
 

@@ -199,7 +199,7 @@ class Depthwise(Windowed):
                 for number, tap in uses[input_pixel]:
                     (accumulator,) = accumulators[number]
                     weight = weights[tap].to(value.type)
-                    accumulator.value = value.muladd(weight, accumulator.value, harmless=is_integer)
+                    accumulator.value = value.muladd(weight, accumulator.value, may_fuse=is_integer)
         EpilogueWriter(builder, self.epilogue, [*band.batch, *origin]).write(
             [
                 OutputVector(pixel, block, accumulator.value)

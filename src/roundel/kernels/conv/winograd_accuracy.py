@@ -28,7 +28,7 @@ from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, Index, Value, maximum, minimum
-from roundel.lang.shuffles import fold_each
+from roundel.lang.shuffles import reduce_each
 from roundel.lang.targets import Target
 from roundel.ops.core.shapes import WindowAxis
 
@@ -160,7 +160,7 @@ class TileCheck:
     ) -> None:
         """Flags the tile or clears its flag, given the greatest `magnitudes` in each lane."""
         *pixels, product = magnitudes
-        per_pixel = fold_each(pixels, ReduceOp.MAX.combine)
+        per_pixel = reduce_each(pixels, ReduceOp.MAX.combine)
         least, greatest = (fold.across_lanes(per_pixel) for fold in (ReduceOp.MIN, ReduceOp.MAX))
         # The product is about twice as large as the outputs on ordinary data.
         halved = ReduceOp.MAX.across_lanes(product).bitcast(F32) * 0.5

@@ -30,10 +30,10 @@ from roundel.lang.assembly import (
     ALLOCATABLE,
     LR,
     SP,
-    After,
+    Address,
     Assembler,
-    At,
     Cursor,
+    PostIndexed,
     R,
     Register,
     Routine,
@@ -73,7 +73,7 @@ class _Tile(NamedTuple):
         for steps in a.pieces(self.steps, 4, LR):
             for _ in range(steps):
                 for source, second in zip(sources, seconds, strict=True):
-                    a("ldr", second, After(source, _STEP))
+                    a("ldr", second, PostIndexed(source, _STEP))
                 for first, second in zip(firsts, seconds, strict=True):
                     if self.paired:
                         a("eor", second, second, 0x007F007F)
@@ -81,8 +81,8 @@ class _Tile(NamedTuple):
                     else:
                         a("sxtb16", first, second)
                         a("sxtb16", second, Shifted(second, "ror", 8))
-                a("stm", After(R[0]), frozenset((*firsts, *seconds)))
-        return a.finished()
+                a("stm", PostIndexed(R[0]), frozenset((*firsts, *seconds)))
+        return a.finish()
 
     @property
     def _iterations(self) -> int:
@@ -119,15 +119,15 @@ class _Tile(NamedTuple):
             stacked.add(end)
         a("push", frozenset(stacked))
         if tiles:
-            top = a.here()
+            top = a.label()
             output, count = self._tile(a, filters)
             a("subs", count, count, 1)
-            a("strd", output, count, At(SP, self._output_slot))
+            a("strd", output, count, Address(SP, self._output_slot))
             a("bne", top)
         if rest:
             self._tile(a, rest)
         a("add", SP, SP, 4 * len(stacked))
-        return a.finished()
+        return a.finish()
 
     def _tile(self, a: Assembler, filters: int) -> tuple[Register, Register]:
         """Returns the registers that hold the next output's address and the count."""
@@ -155,7 +155,7 @@ class _Tile(NamedTuple):
                 self.requant.on_scalar(a, accumulator, factors, spare)
         output, count = operands[:2]
         if self.is_per_tensor:
-            a("ldrd", output, count, At(SP, self._output_slot))
+            a("ldrd", output, count, Address(SP, self._output_slot))
         else:
             a("ldm", SP, frozenset((_INPUTS, output, count)))
         results = Cursor(a, output, range(4096))
@@ -179,13 +179,13 @@ class _Tile(NamedTuple):
         has_counter = self._has_counter(len(accumulators[0]))
         if has_counter:
             a.constant(LR, self._iterations)
-        top = a.here()
+        top = a.label()
         for _ in range(_UNROLL):
             self._step(a, accumulators, operands, is_first=False)
         if has_counter:
             a("subs", LR, LR, 1)
         else:
-            a("ldr", LR, At(SP, self._output_slot + 8))
+            a("ldr", LR, Address(SP, self._output_slot + 8))
             a("cmp", _INPUTS, LR)
         a("bne", top)
 
@@ -205,7 +205,7 @@ class _Tile(NamedTuple):
             if not (second and at_once):
                 a.load_words(inputs[: second_start + self.pixels], _INPUTS)
             if not self.paired:
-                a.load_words(weights, _WEIGHTS, moves=bool(second))
+                a.load_words(weights, _WEIGHTS, writeback=bool(second))
             elif not second:
                 a.load_words(weights, _WEIGHTS)
             for weight in weights if second or not self.paired else ():

@@ -18,10 +18,10 @@ from roundel.lang.assembly import (
     ALLOCATABLE,
     LR,
     SP,
-    After,
+    Address,
     Assembler,
-    At,
     Cursor,
+    PostIndexed,
     R,
     Register,
     Routine,
@@ -113,7 +113,7 @@ class DspDepthwise(PlanarDepthwise):
                 image.next_origin(columns * depth)
                 plane.next_origin(2 * columns)
             plane.next_origin(2 * (self._pitch - width))
-        return a.finished()
+        return a.finish()
 
     def filter_routine(self) -> Routine:
         a = Assembler("filter", "One channel's rows.", "plane", "params", "output", "rows")
@@ -128,15 +128,15 @@ class DspDepthwise(PlanarDepthwise):
         saved = frozenset((R[0], R[2], R[3], LR))
         for columns in a.pieces(width, tile, LR):
             a("push", saved)
-            top = a.here()
+            top = a.label()
             self._tile(a, _FREE[:columns], _FREE[columns:])
-            a("ldr", R[3], At(SP, 4 * sorted(saved).index(R[3])))
+            a("ldr", R[3], Address(SP, 4 * sorted(saved).index(R[3])))
             a("cmp", R[0], R[3])
             a("blo", top)
             a("pop", saved)
             a.offset(R[0], R[0], 2 * columns * column_axis.stride)
             a.offset(R[2], R[2], columns * channels)
-        return a.finished()
+        return a.finish()
 
     def _tile(
         self, a: Assembler, accumulators: Sequence[Register], spare: Sequence[Register]
@@ -148,14 +148,14 @@ class DspDepthwise(PlanarDepthwise):
         tap_pairs = [_pairs(column_axis, column) for column in range(len(accumulators))]
         words = sorted({word for pairs in tap_pairs for word in pairs})
         # The bias is held in the last accumulator, which is the last to be initialized.
-        a("ldr", accumulators[-1], At(params))
+        a("ldr", accumulators[-1], Address(params))
         initialized = {accumulators[-1]}
         for row in range(row_axis.taps):
             _load(a, list(weights.values()), params, 4 + 4 * row * len(stored))
             for first in dict.fromkeys(word - word % 2 for word in words):
                 here = [word for word in (first, first + 1) if word in words]
                 position = 2 * row * row_axis.dilation * self._pitch + 4 * here[0]
-                address: At | After = plane.near(position)
+                address: Address | PostIndexed = plane.near(position)
                 if position == 0 and self._row_step <= _MAX_POST_INDEX:
                     address = plane.then(self._row_step)
                 a("ldrd" if len(here) == 2 else "ldr", *inputs[: len(here)], address)
@@ -180,7 +180,7 @@ class DspDepthwise(PlanarDepthwise):
 def _load(a: Assembler, registers: Sequence[Register], base: Register, offset: int) -> None:
     for first in range(0, len(registers), 2):
         pair = registers[first : first + 2]
-        a("ldrd" if len(pair) == 2 else "ldr", *pair, At(base, offset + 4 * first))
+        a("ldrd" if len(pair) == 2 else "ldr", *pair, Address(base, offset + 4 * first))
 
 
 def _multiply(

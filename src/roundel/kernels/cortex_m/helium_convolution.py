@@ -24,7 +24,7 @@ from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import Pointer
-from roundel.lang.assembly import After, Assembler, At, Q, R, Register, Routine
+from roundel.lang.assembly import Address, Assembler, PostIndexed, Q, R, Register, Routine
 
 _STEP = 16
 _LANES = 4
@@ -67,12 +67,12 @@ class _Microkernel(NamedTuple):
             self._unrolled(a)
         else:
             self._looped(a)
-        return a.finished()
+        return a.finish()
 
     def _unrolled(self, a: Assembler) -> None:
         """Spare vectors keep some of the inputs from tile to tile."""
         inputs = [
-            [At(patch, (step - self.steps // 2) * _STEP) for patch in _PATCHES[: self.pixels]]
+            [Address(patch, (step - self.steps // 2) * _STEP) for patch in _PATCHES[: self.pixels]]
             for step in range(self.steps)
         ]
         spare = Q[len(self._weight_vectors) :]
@@ -80,19 +80,19 @@ class _Microkernel(NamedTuple):
         resident = dict(zip((x for step in inputs for x in step), spare, strict=False))
         for address, vector in resident.items():
             a("vldrb.8", vector, address)
-        with a.counted(_TILES):
+        with a.low_overhead_loop(_TILES):
             for step, addresses in enumerate(inputs):
                 self._step(a, [*addresses], resident, is_first=step == 0)
             self._store(a)
 
     def _looped(self, a: Assembler) -> None:
         patches = _PATCHES[: self.pixels]
-        addresses: list[At | After] = [After(patch, _STEP) for patch in patches]
+        addresses: list[Address | PostIndexed] = [PostIndexed(patch, _STEP) for patch in patches]
         iterations = (self.steps - 1) // _UNROLL
         with a.repeat(_TILES):
             for step in range(self.steps - iterations * _UNROLL):
                 self._step(a, addresses, {}, is_first=step == 0)
-            with a.counted(iterations):
+            with a.low_overhead_loop(iterations):
                 for _ in range(_UNROLL):
                     self._step(a, addresses, {}, is_first=False)
             for patch in patches:
@@ -102,28 +102,28 @@ class _Microkernel(NamedTuple):
     def _step(
         self,
         a: Assembler,
-        inputs: list[At | After],
-        resident: Mapping[At, Register],
+        inputs: list[Address | PostIndexed],
+        resident: Mapping[Address, Register],
         *,
         is_first: bool,
     ) -> None:
         vectors = self._weight_vectors
         for pixel, address in enumerate(inputs):
-            x = resident.get(address) if isinstance(address, At) else None
+            x = resident.get(address) if isinstance(address, Address) else None
             if x is None:
                 x = Q[-1]
                 a("vldrb.8", x, address)
             for number in range(self.filters):
                 weights = vectors[number % len(vectors)]
                 if pixel == 0:
-                    a("vldrb.8", weights, After(_WEIGHTS, _STEP))
+                    a("vldrb.8", weights, PostIndexed(_WEIGHTS, _STEP))
                 accumulator = _ACCUMULATORS[pixel * self.filters + number]
                 a("vmladav.s8" if is_first else "vmladava.s8", accumulator, x, weights)
 
     def _store(self, a: Assembler) -> None:
         for pixel in reversed(range(1, self.pixels)):
-            a("strd", *_ACCUMULATORS[pixel * 2 :][:2], At(_SCRATCH, 4 * pixel * self.block))
-        a("stm", After(_SCRATCH), frozenset(_ACCUMULATORS[: self.filters]))
+            a("strd", *_ACCUMULATORS[pixel * 2 :][:2], Address(_SCRATCH, 4 * pixel * self.block))
+        a("stm", PostIndexed(_SCRATCH), frozenset(_ACCUMULATORS[: self.filters]))
 
 
 class _Requantize(NamedTuple):
@@ -143,17 +143,17 @@ class _Requantize(NamedTuple):
         # The middle pixel's sums are within a load's reach of the others.
         a.offset(sums, sums, 4 * self.block * (self.pixels // 2))
         for factor in factors if self.is_per_tensor else ():
-            a("vldrw.32", factor, After(params, _STEP))
-        with a.over_lanes(R[3]):
+            a("vldrw.32", factor, PostIndexed(params, _STEP))
+        with a.tail_predicated_loop(R[3]):
             for vector in [bias] if self.is_per_tensor else [bias, *factors]:
-                a("vldrw.32", vector, After(params, _STEP))
+                a("vldrw.32", vector, PostIndexed(params, _STEP))
             for pixel in sorted(range(self.pixels), key=lambda n: n == self.pixels // 2):
                 distance = 4 * self.block * (pixel - self.pixels // 2)
-                a("vldrw.32", x, At(sums, distance) if distance else After(sums, _STEP))
+                a("vldrw.32", x, Address(sums, distance) if distance else PostIndexed(sums, _STEP))
                 a("vadd.i32", x, x, bias)
                 self.requant.on_vector(a, x, factors, spare)
-                a("vstrb.32", x, After(outputs[pixel], _LANES))
-        return a.finished()
+                a("vstrb.32", x, PostIndexed(outputs[pixel], _LANES))
+        return a.finish()
 
 
 @dataclass(frozen=True)

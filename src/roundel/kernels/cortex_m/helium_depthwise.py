@@ -18,7 +18,7 @@ from roundel.kernels.cortex_m.requantize import ChannelParams, as_words
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View, require_static
-from roundel.lang.assembly import Assembler, At, Cursor, Q, R, Register, Routine
+from roundel.lang.assembly import Address, Assembler, Cursor, Q, R, Register, Routine
 
 _LANES = 4
 _REACH = range(-127, 128)
@@ -76,16 +76,16 @@ class HeliumDepthwise(PlanarDepthwise):
         )
         plane = Cursor(a, R[0], _REACH)
         _lane_offsets(a, Q[1], step)
-        with a.over_lanes(R[2]):
+        with a.tail_predicated_loop(R[2]):
             for columns in a.pieces(width, _UNROLLED_COPIES, R[3]):
                 for column in range(columns):
-                    a("vldrb.s32", Q[0], At(R[1], Q[1]))
+                    a("vldrb.s32", Q[0], Address(R[1], Q[1]))
                     a.offset(R[1], R[1], depth)
                     a("vstrb.32", Q[0], plane.at(column * pitch))
                 plane.next_origin(columns * pitch)
             plane.next_origin(_LANES - width * pitch)
             a.offset(R[1], R[1], _LANES * step - width * depth)
-        return a.finished()
+        return a.finish()
 
     def filter_routine(self) -> Routine:
         a = Assembler("filter", "One channel's rows.", "plane", "params", "output", "rows")
@@ -95,12 +95,12 @@ class HeliumDepthwise(PlanarDepthwise):
         saved = frozenset((R[0], R[2], R[3], R[12]))
         for columns in a.pieces(width, len(_ACCUMULATORS), R[12]):
             a("push", saved)
-            with a.over_lanes(R[3]):
+            with a.tail_predicated_loop(R[3]):
                 self._tile(a, _ACCUMULATORS[:columns])
             a("pop", saved)
             a.offset(R[0], R[0], self._place(0, columns * self.window.column_axis.stride))
             a.offset(R[2], R[2], columns * channels)
-        return a.finished()
+        return a.finish()
 
     def _tile(self, a: Assembler, accumulators: Sequence[Register]) -> None:
         row_axis, column_axis = self.window.row_axis, self.window.column_axis
@@ -112,7 +112,7 @@ class HeliumDepthwise(PlanarDepthwise):
                 # Each input is loaded once, and goes to every sum that needs it.
                 uses: dict[int, list[tuple[Register, Register]]] = {}
                 for tap, weight in zip(range(first, column_axis.taps), _WEIGHTS, strict=False):
-                    a("ldrsb", weight, At(R[1], row * column_axis.taps + tap))
+                    a("ldrsb", weight, Address(R[1], row * column_axis.taps + tap))
                     for column, accumulator in enumerate(accumulators):
                         input_column = column * column_axis.stride + tap * column_axis.dilation
                         uses.setdefault(input_column, []).append((accumulator, weight))
@@ -131,7 +131,7 @@ class HeliumDepthwise(PlanarDepthwise):
         for column, accumulator in enumerate(accumulators):
             self.requant.on_vector(a, accumulator, _FACTORS, _SPARE)
             results.go(column * channels)
-            a("vstrb.32", accumulator, At(R[2], _ROW_OFFSETS))
+            a("vstrb.32", accumulator, Address(R[2], _ROW_OFFSETS))
         results.next_origin(_LANES * width * channels)
 
 

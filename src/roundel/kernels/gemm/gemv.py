@@ -16,7 +16,7 @@ from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.reductions.fold import ReduceOp, loaded_type
 from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Value
-from roundel.lang.shuffles import fold_each
+from roundel.lang.shuffles import reduce_each
 from roundel.lang.targets import Target
 
 _MAX_VECTORS = 4
@@ -80,7 +80,9 @@ class Gemv(Kernel):
                 accumulator.value = x.muladd(
                     matrix.load(builder, [*batch, row, entry], block), accumulator.value
                 )
-        return fold_each([accumulator.value for accumulator in accumulators], ReduceOp.SUM.combine)
+        return reduce_each(
+            [accumulator.value for accumulator in accumulators], ReduceOp.SUM.combine
+        )
 
 
 def suits_gemv(target: Target, x: View, operands: GemmOperands) -> bool:

@@ -8,8 +8,8 @@ from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, Index, Value, maximum
-from roundel.lang.libm.float_bits import ROUNDER, magnitude_bits, whole_in
-from roundel.lang.shuffles import fold_each
+from roundel.lang.libm.float_bits import ROUNDER, magnitude_bits, rounded_integer
+from roundel.lang.shuffles import reduce_each
 from roundel.ops.numerics.hybrid import LEAST_BLOCK_REACH
 
 #: This many blocks share the shuffles of their horizontal reductions.
@@ -37,13 +37,13 @@ class QuantizeBlocks(Kernel):
             for first, count in builder.sweep(0, require_static(self.x.shape[1]), together):
                 blocks = [[row, first + n] for n in range(count)]
                 greatest = [self._greatest_bits(builder, block) for block in blocks]
-                max_abs = fold_each(greatest, maximum).bitcast(F32)
+                max_abs = reduce_each(greatest, maximum).bitcast(F32)
                 # The difference turns an infinite scale into NaN, whatever the values round to.
                 scales = max_abs / 127.0 + (max_abs - max_abs)
                 builder.pointer(self.scales, blocks[0]).store(scales, count)
                 inverses = 127.0 / maximum(max_abs, LEAST_BLOCK_REACH)
                 sums = [self._round(builder, b, inverses.lane(n)) for n, b in enumerate(blocks)]
-                corrections = fold_each(sums, ReduceOp.SUM.combine) * -self.weight_offset
+                corrections = reduce_each(sums, ReduceOp.SUM.combine) * -self.weight_offset
                 builder.pointer(self.corrections, blocks[0]).store(corrections, count)
 
     def _entries(self, builder: KernelBuilder) -> tuple[int, int]:
@@ -68,7 +68,7 @@ class QuantizeBlocks(Kernel):
         with builder.loop(0, GGML_BLOCK, unroll) as first:
             x, into = (builder.pointer(view, [*block, first]) for view in (self.x, self.values))
             for entry in range(0, unroll, lanes):
-                values = whole_in((x + entry).load(lanes) * inverse + ROUNDER)
+                values = rounded_integer((x + entry).load(lanes) * inverse + ROUNDER)
                 (into + entry).store(values.to(into.element))
                 sums.value += values
         return sums.value

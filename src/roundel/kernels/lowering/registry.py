@@ -1,6 +1,6 @@
 """Registers how each operator is lowered to kernels, and chooses among the candidates.
 
-An operator has one default `Rule` (`@lowers`), which works on every target, or an elementwise
+An operator has a default `LoweringRule` (`@lowers`) for every target, or an elementwise
 expression (`@expresses`). Faster lowerings for some layers or instruction sets are candidates
 (`@lowering_candidate`, `@expression_candidate`). They are tried by priority before the default,
 and each may decline.
@@ -28,7 +28,7 @@ class Layouts(IntEnum):
     """The layouts that a rule's kernels can read and write. Each includes those before it."""
 
     DENSE = 0
-    FLIPPED = 1
+    UNSIGNED = 1
     BORDERED = 2
 
 
@@ -39,7 +39,7 @@ class LoweringContext:
     target: Target
     view: Callable[[Tensor], View]
     #: Completes the operator's own expression with any operators fused after it.
-    finish: Callable[[Expression], Epilogue]
+    epilogue: Callable[[Expression], Epilogue]
     #: The margins of a PAD that was fused before the operator.
     padding: Border
 
@@ -60,27 +60,27 @@ def never(_: Operator) -> bool:
 
 
 @dataclass(frozen=True)
-class Rule:
+class LoweringRule:
     """A rule is not asked about a node whose outputs are all empty, unless it has state."""
 
     lower: Callable[[Any, LoweringContext], Sequence[Action]]
     layouts: Layouts = Layouts.DENSE
-    #: Whether elementwise operators can be fused after this one, by `LoweringContext.finish`.
-    fuses: Callable[[Any], bool] = never
+    #: Whether elementwise operators can be fused after this one, by `LoweringContext.epilogue`.
+    fuses_epilogue: Callable[[Any], bool] = never
     #: Whether a PAD of the input's rows and columns can be fused, as `LoweringContext.padding`.
-    pads: Callable[[Any], bool] = never
+    fuses_padding: Callable[[Any], bool] = never
     #: The layout in which the kernels read the first input fastest, given any fused padding.
-    prefers: Callable[[Any, Target, Border], Layout] = lambda *_: Layout()
+    input_layout: Callable[[Any, Target, Border], Layout] = lambda *_: Layout()
     #: Whether the rule needs only the outputs' shapes, and not the values of `shape_inputs`.
     #: If those come at run time, one program then serves them all.
-    any_sizes: bool = False
+    shape_generic: bool = False
     #: The exceptions to that: inputs whose values the rule does need.
     needs_values: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class LoweringCandidate:
-    """An alternative to an operator's `Rule`.
+    """An alternative to an operator's `LoweringRule`.
 
     Its kernels must accept the layouts and the fused padding that the rule allows.
     """
@@ -95,15 +95,15 @@ class LoweringCandidate:
     input_layout: Callable[[Any, Target, Border], Layout | None] = lambda *_: None
 
 
-class Elementwise(NamedTuple):
+class ElementwiseRule(NamedTuple):
     #: Takes the operator and an expression for each input.
     express: Callable[..., Expression]
     #: Where this is false, the operator's Rule is used.
     applies: Callable[[Any], bool]
 
 
-RULES: dict[str, Rule] = {}
-EXPRESSIONS: dict[str, Elementwise] = {}
+RULES: dict[str, LoweringRule] = {}
+EXPRESSIONS: dict[str, ElementwiseRule] = {}
 _LOWERING_CANDIDATES: dict[str, Candidates[LoweringCandidate]] = defaultdict(Candidates)
 _EXPRESSION_CANDIDATES: dict[str, Candidates[Callable[..., Expression | None]]] = defaultdict(
     Candidates
@@ -116,7 +116,7 @@ def lowers(*operators: type[Operator], **traits: Any) -> Callable[[_Function], _
     """Registers a function from an operator and its site to kernels. See Rule for the traits."""
 
     def register(lower: _Function) -> _Function:
-        RULES.update({operator.name: Rule(lower, **traits) for operator in operators})
+        RULES.update({operator.name: LoweringRule(lower, **traits) for operator in operators})
         return lower
 
     return register
@@ -128,7 +128,9 @@ def expresses(
     """Registers the expression of an elementwise operator, which can then be fused."""
 
     def register(express: _Function) -> _Function:
-        EXPRESSIONS.update({operator.name: Elementwise(express, when) for operator in operators})
+        EXPRESSIONS.update(
+            {operator.name: ElementwiseRule(express, when) for operator in operators}
+        )
         return express
 
     return register
@@ -162,7 +164,7 @@ def _candidates_for(op: Operator, target: Target) -> list[LoweringCandidate]:
 
 def can_fuse_epilogue(op: Operator, target: Target) -> bool:
     """Returns whether elementwise operators may be fused after `op`, whichever lowering wins."""
-    if op.name not in RULES or not RULES[op.name].fuses(op):
+    if op.name not in RULES or not RULES[op.name].fuses_epilogue(op):
         return False
     return all(candidate.fuses_epilogue for candidate in _candidates_for(op, target))
 
@@ -172,7 +174,7 @@ def preferred_input_layout(op: Operator, target: Target, fused_padding: Border) 
     for candidate in _candidates_for(op, target):
         if (layout := candidate.input_layout(op, target, fused_padding)) is not None:
             return layout
-    return RULES[op.name].prefers(op, target, fused_padding)
+    return RULES[op.name].input_layout(op, target, fused_padding)
 
 
 def lower_operator(op: Operator, context: LoweringContext) -> Sequence[Action]:

@@ -19,7 +19,7 @@ def _within_an_octant(slope: Value) -> Value:
 
 
 def atan2(y: Value, x: Value) -> Value:
-    y, x = y.matched(x)
+    y, x = y.broadcast_with(x)
     rise, run = y.math("fabs"), x.math("fabs")
     is_upright = rise > run
     slope = select(is_upright, run, rise) / select(is_upright, rise, run)

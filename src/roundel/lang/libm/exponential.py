@@ -11,7 +11,7 @@ from math import factorial, inf, nan
 import numpy as np
 
 from roundel.lang import F32, I32, Value, maximum, minimum, select
-from roundel.lang.libm.float_bits import ROUNDER, is_odd, times_sign_of, whole_in
+from roundel.lang.libm.float_bits import ROUNDER, is_odd, rounded_integer, times_sign_of
 
 #: In the approximate GELU, tanh is taken of GELU_SLOPE * (x + GELU_CUBIC * x³).
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -63,7 +63,7 @@ def exp(x: Value) -> Value:
     vanishes = x < -104.0
     shifted, rest = _split_exponent(select(vanishes, 0.0, minimum(x, 89.0)))
     # In two halves, the power of two reaches both infinity and the subnormal numbers.
-    twos = whole_in(shifted)
+    twos = rounded_integer(shifted)
     half = twos >> 1
     power = polynomial(rest, _EXP_SERIES) * _power_of_two(half) * _power_of_two(twos - half)
     return select(vanishes, 0.0, power)

@@ -8,7 +8,7 @@ _ROUNDER_BITS = 0x4B400000
 _SIGN_BIT = -(2**31)
 
 
-def whole_in(shifted: Value) -> Value:
+def rounded_integer(shifted: Value) -> Value:
     """The int32 that a float was rounded to when ROUNDER was added."""
     return shifted.bitcast(I32) - _ROUNDER_BITS
 

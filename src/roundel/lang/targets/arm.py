@@ -83,18 +83,18 @@ class Neon(Isa):
         if a.type != F32.of(4):
             return super().extreme(a, b, greater=greater)
         name = "max" if greater else "min"
-        return instruction(f"f{name}.v4f32", f"v{name}q_f32", a.type, *a.matched(b))
+        return instruction(f"f{name}.v4f32", f"v{name}q_f32", a.type, *a.broadcast_with(b))
 
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         if x.lanes != self.lanes:
             return super().high_multiply(x, mantissa)
-        return instruction("sqrdmulh.v4i32", "vqrdmulhq_s32", _WORDS, *x.matched(mantissa))
+        return instruction("sqrdmulh.v4i32", "vqrdmulhq_s32", _WORDS, *x.broadcast_with(mantissa))
 
     def rounding_shift(self, x: Value, bits: Value) -> Value:
         if x.lanes != self.lanes:
             return super().rounding_shift(x, bits)
         # The instruction rounds ties up, so negative numbers that will be shifted lose one first.
-        x, leftward = x.matched(-bits)
+        x, leftward = x.broadcast_with(-bits)
         nudged = instruction("sqadd.v4i32", "vqaddq_s32", _WORDS, x, (x & leftward) >> 31)
         return self.shift_ties_up(nudged, leftward)
 
@@ -102,18 +102,18 @@ class Neon(Isa):
         return [-bits]
 
     def shift_ties_up(self, x: Value, *operands: Value) -> Value:
-        whole = (value.resized(4) for value in x.matched(*operands))
+        whole = (value.resized(4) for value in x.broadcast_with(*operands))
         return instruction("srshl.v4i32", "vrshlq_s32", _WORDS, *whole).resized(x.lanes)
 
-    def narrow_to_words(self, low: Value, high: Value, *, fitting: bool) -> Value:
-        if fitting:
+    def narrow_to_int16(self, low: Value, high: Value, *, fits_int16: bool) -> Value:
+        if fits_int16:
             return low.bitcast(I16).shuffle(range(0, 16, 2), high.bitcast(I16))
         return concatenate(
             [instruction("sqxtn.v4i16", "vqmovn_s32", I16.of(4), v) for v in (low, high)]
         )
 
-    def add_words(self, a: Value, b: Value) -> Value:
-        return instruction("sqadd.v8i16", "vqaddq_s16", _HALFWORDS, *a.matched(b))
+    def saturating_add_int16(self, a: Value, b: Value) -> Value:
+        return instruction("sqadd.v8i16", "vqaddq_s16", _HALFWORDS, *a.broadcast_with(b))
 
     def narrow_to_bytes(self, low: Value, high: Value, byte: Type) -> Value:
         names = ("sqxtn.v8i8", "vqmovn_s16") if byte.is_signed else ("sqxtun.v8i8", "vqmovun_s16")

@@ -83,7 +83,7 @@ class Isa:
 
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         """x * mantissa / 2**31 with ties rounded up. The mantissa is not negative."""
-        x, mantissa = x.matched(mantissa)
+        x, mantissa = x.broadcast_with(mantissa)
         if x.lanes == 1:
             return ((x.to(I64) * mantissa.to(I64) + 2**30) >> 31).to(I32)
         # Even and odd lanes apart, since vector units widen 32 bits to 64 only in place.
@@ -95,7 +95,7 @@ class Isa:
 
     def rounding_shift(self, x: Value, bits: Value) -> Value:
         """x / 2**bits with ties away from zero, for bits from 0 to 31."""
-        x, bits = x.matched(bits)
+        x, bits = x.broadcast_with(bits)
         mask = (x.builder.constant(x.type, 1) << bits) - 1
         threshold = (mask >> 1) - (x >> 31)
         return select((x & mask) > threshold, (x >> bits) + 1, x >> bits)
@@ -126,20 +126,22 @@ class Isa:
         byte: Type = I8,
         zero_point: Value | None = None,
         *,
-        fit_words: bool = False,
+        fits_int16: bool = False,
     ) -> Value:
         """Saturates four whole int32 vectors into one of bytes, placed as `narrow_order` says.
 
-        `zero_point` is an int16 to add on the way. If `fit_words`, no lane is beyond an int16.
+        `zero_point` is an int16 to add on the way. If `fits_int16`, no lane is beyond an int16.
         """
-        words = [self.narrow_to_words(*vectors[n : n + 2], fitting=fit_words) for n in (0, 2)]
-        low, high = (w if zero_point is None else self.add_words(w, zero_point) for w in words)
+        words = [self.narrow_to_int16(*vectors[n : n + 2], fits_int16=fits_int16) for n in (0, 2)]
+        low, high = (
+            w if zero_point is None else self.saturating_add_int16(w, zero_point) for w in words
+        )
         return self.narrow_to_bytes(low, high, byte)
 
-    def narrow_to_words(self, low: Value, high: Value, *, fitting: bool) -> Value:
+    def narrow_to_int16(self, low: Value, high: Value, *, fits_int16: bool) -> Value:
         return _packed(low, high, I16)
 
-    def add_words(self, a: Value, b: Value) -> Value:
+    def saturating_add_int16(self, a: Value, b: Value) -> Value:
         """With saturation."""
         return _saturated(a.to(I32) + b.to(I32), I16)
 

@@ -19,13 +19,13 @@ class Helium(Isa):
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         if x.lanes != self.lanes:
             return super().high_multiply(x, mantissa)
-        return _instruction("vqrdmulhq_s32", *x.matched(mantissa))
+        return _instruction("vqrdmulhq_s32", *x.broadcast_with(mantissa))
 
     def rounding_shift(self, x: Value, bits: Value) -> Value:
         if x.lanes != self.lanes:
             return super().rounding_shift(x, bits)
         # The instruction rounds ties up, so negative numbers that will be shifted lose one first.
-        x, leftward = x.matched(-bits)
+        x, leftward = x.broadcast_with(-bits)
         nudged = _instruction("vqaddq_s32", x, (x & leftward) >> 31)
         return _instruction("vrshlq_s32", nudged, leftward)
 

@@ -35,14 +35,14 @@ class Avx2(Isa):
         name = f"avx512.{llvm}.512" if low.type.bytes == 64 else f"avx2.{llvm}"
         return _integer_instruction(name, c, element, low, high)
 
-    def narrow_to_words(self, low: Value, high: Value, *, fitting: bool) -> Value:
+    def narrow_to_int16(self, low: Value, high: Value, *, fits_int16: bool) -> Value:
         return self._pack("packssdw", "packs_epi32", I16, low, high)
 
-    def add_words(self, a: Value, b: Value) -> Value:
+    def saturating_add_int16(self, a: Value, b: Value) -> Value:
         bits = 8 * a.type.bytes
         call = f"_mm{bits}_adds_epi16((__m{bits}i){{0}}, (__m{bits}i){{1}})"
         intrinsic = Intrinsic(f"llvm.sadd.sat.v{a.lanes}i16", call, "immintrin.h")
-        return a.builder.intrinsic(intrinsic, a.type, *a.matched(b))
+        return a.builder.intrinsic(intrinsic, a.type, *a.broadcast_with(b))
 
     def narrow_to_bytes(self, low: Value, high: Value, byte: Type) -> Value:
         if byte.is_signed:

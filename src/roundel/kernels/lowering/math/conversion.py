@@ -48,14 +48,14 @@ def dequantize(op: ops.Dequantize, x: Expression) -> Expression:
     return dequantized(x, op.x)
 
 
-@lowers(ops.Quantize, ops.Dequantize, fuses=always)
+@lowers(ops.Quantize, ops.Dequantize, fuses_epilogue=always)
 def by_earlier_axis(op: ops.ByChannel, context: LoweringContext) -> list[Action]:
     x = context.view(op.x)
 
     def aligned(view: View) -> View:
         return view if view is x else view.reshaped(view.shape + (1,) * op.axes_after_channels)
 
-    return [Map.of(context.finish(map_views(EXPRESSIONS[op.name].express(op, x), aligned)))]
+    return [Map.of(context.epilogue(map_views(EXPRESSIONS[op.name].express(op, x), aligned)))]
 
 
 @expresses(ops.FakeQuant)

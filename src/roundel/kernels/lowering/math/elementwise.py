@@ -48,10 +48,10 @@ from roundel.ops.math.division import Div, FloorDiv, Flooring, FloorMod, Partial
 _MAX_ADDENDS = 8
 
 
-def mapped(op: Operator, context: LoweringContext, *operands: View) -> Map:
+def map_kernel(op: Operator, context: LoweringContext, *operands: View) -> Map:
     """For an operator that has an expression, but cannot be fused after another."""
     views = operands or map(context.view, op.node.operands)
-    return Map.of(context.finish(expression_of(op, context.target, *views)))
+    return Map.of(context.epilogue(expression_of(op, context.target, *views)))
 
 
 def plain_result(op: ops.Numeric, x: Expression) -> Expression:
@@ -69,7 +69,7 @@ def without_negative_zero(op: Operator, x: Expression) -> Expression:
     return add(x, 0.0) if op.node.strict and op.output.dtype is DType.FLOAT32 else x
 
 
-def stored(op: ops.Scaled, result: Expression) -> Expression:
+def requantized_result(op: ops.Scaled, result: Expression) -> Expression:
     return Requantizer(op.multiplier(), op.output.zero_point, op.bounds).of(result)
 
 
@@ -97,7 +97,7 @@ def _terms(op: ops.OnCommonScale, *operands: Expression) -> list[Expression]:
 
 
 def _finished(op: ops.Scaled, result: Expression) -> Expression:
-    return stored(op, result) if op.is_quantized else plain_result(op, result)
+    return requantized_result(op, result) if op.is_quantized else plain_result(op, result)
 
 
 @expresses(ops.Add, ops.AddV2, ops.Sub)
@@ -126,7 +126,7 @@ def short_sum(op: ops.AddN, *addends: Expression) -> Expression:
     return _finished(op, _total(_terms(op, *addends)))
 
 
-@lowers(ops.AddN, fuses=always)
+@lowers(ops.AddN, fuses_epilogue=always)
 def long_sum(op: ops.AddN, context: LoweringContext) -> list[Action]:
     terms = _terms(op, *map(context.view, op.addends))
     wide = op.output.dtype if op.output.dtype.numpy.itemsize >= 4 else DType.INT32
@@ -136,7 +136,7 @@ def long_sum(op: ops.AddN, context: LoweringContext) -> list[Action]:
         so_far = [sums] if first else []
         total = _total([*so_far, *terms[first : first + _MAX_ADDENDS]])
         actions.append(Map.of(Epilogue.of(sums, total)))
-    return [*actions, Map.of(context.finish(_finished(op, sums)))]
+    return [*actions, Map.of(context.epilogue(_finished(op, sums)))]
 
 
 @expresses(ops.SquaredDifference)
@@ -149,7 +149,7 @@ def squared_difference(op: ops.SquaredDifference, a: Expression, b: Expression) 
 @_tabled_if_unary
 def product(op: ops.Mul, a: Expression, b: Expression) -> Expression:
     if op.is_quantized:
-        return stored(op, multiply(centred(a, op.a), centred(b, op.b)))
+        return requantized_result(op, multiply(centred(a, op.a), centred(b, op.b)))
     return plain_result(op, multiply(a, b))
 
 
@@ -186,12 +186,12 @@ def _cannot_fail(op: Partial) -> bool:
     return refusal is None or (op.b.value is not None and not refusal.among(op.b.value).size)
 
 
-@lowers(Div, FloorDiv, FloorMod, Pow, fuses=always)
+@lowers(Div, FloorDiv, FloorMod, Pow, fuses_epilogue=always)
 def screened(op: Partial, context: LoweringContext) -> list[Action]:
     assert op.refusal
     least, greatest, fault = op.refusal
     screen = division.RejectRange(context.view(op.b).reshaped([op.b.size]), least, greatest)
-    return [Failing(screen, fault), mapped(op, context)]
+    return [Failing(screen, fault), map_kernel(op, context)]
 
 
 @expresses(Div, when=_cannot_fail)

@@ -9,7 +9,7 @@ from roundel.kernels.arithmetic.requantize import scaled
 from roundel.kernels.arithmetic.rescale import centred, dequantized, rescaled
 from roundel.kernels.control import Action
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.lowering.math.elementwise import mapped
+from roundel.kernels.lowering.math.elementwise import map_kernel
 from roundel.kernels.lowering.registry import LoweringContext, always, expresses, lowers
 from roundel.lang import I32, Value, select
 from roundel.lang.targets import Isa
@@ -73,7 +73,7 @@ def choice(op: logic.SelectV2, condition: Expression, a: Expression, b: Expressi
     return _choose(condition, rescaled(a, op.a, op.output), rescaled(b, op.b, op.output))
 
 
-@lowers(logic.Select, fuses=always)
+@lowers(logic.Select, fuses_epilogue=always)
 def choice_of_rows(op: logic.Select, context: LoweringContext) -> list[Action]:
     condition = context.view(op.condition).reshaped(op.condition.shape + op.added_axes)
-    return [mapped(op, context, condition, context.view(op.a), context.view(op.b))]
+    return [map_kernel(op, context, condition, context.view(op.a), context.view(op.b))]

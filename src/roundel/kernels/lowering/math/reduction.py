@@ -31,17 +31,17 @@ def _reduce(
     op: Reduction, context: LoweringContext, folding: Reducer, result: Expression
 ) -> list[Kernel]:
     return reduced(
-        context.target, folding, context.view(op.x), op.reduced_axes, context.finish(result)
+        context.target, folding, context.view(op.x), op.reduced_axes, context.epilogue(result)
     )
 
 
-@lowers(reduction.ReduceAny, reduction.ReduceAll, reduction.All, fuses=always)
+@lowers(reduction.ReduceAny, reduction.ReduceAll, reduction.All, fuses_epilogue=always)
 def logical(op: Reduction, context: LoweringContext) -> list[Kernel]:
     fold = ReduceOp.MAX if isinstance(op, reduction.ReduceAny) else ReduceOp.MIN
     return _reduce(op, context, Reducer(fold), clamp(RESULT, 0, 1))
 
 
-@lowers(reduction.ReduceMax, reduction.ReduceMin, layouts=Layouts.BORDERED, fuses=always)
+@lowers(reduction.ReduceMax, reduction.ReduceMin, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def extreme(op: reduction.ReduceExtreme, context: LoweringContext) -> list[Kernel]:
     fold = ReduceOp.MAX if isinstance(op, reduction.ReduceMax) else ReduceOp.MIN
     least, greatest = op.limits
@@ -51,7 +51,7 @@ def extreme(op: reduction.ReduceExtreme, context: LoweringContext) -> list[Kerne
     return _reduce(op, context, Reducer(fold), rescaled(result, op.x, op.output))
 
 
-@lowers(reduction.Sum, reduction.Mean, layouts=Layouts.BORDERED, fuses=always)
+@lowers(reduction.Sum, reduction.Mean, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def total(op: reduction.Sum, context: LoweringContext) -> list[Kernel]:
     if op.x.dtype in QUANTIZED_TYPES:
         count = require_static(op.count)
@@ -80,7 +80,7 @@ def product(op: reduction.ReduceProd, context: LoweringContext) -> list[Kernel]:
         return _reduce(op, context, Reducer(ReduceOp.PRODUCT), RESULT)
     if not (count := require_static(op.count)):
         return [Copy.filling(context.view(op.output), op.stored_one)]
-    x, epilogue = context.view(op.x), context.finish(saturated(RESULT, op.output))
+    x, epilogue = context.view(op.x), context.epilogue(saturated(RESULT, op.output))
     return [RescaledProduct.of(x, op.reduced_axes, epilogue, op.x.zero_point, *op.step(count))]
 
 
@@ -92,7 +92,7 @@ def _scaled_running_sum(_: Isa, sums: Value, mantissa: int, shift: int) -> Value
     return minimum(maximum(steps, -(2**30)), 2**30).to(I32)
 
 
-@lowers(Cumsum, layouts=Layouts.FLIPPED)
+@lowers(Cumsum, layouts=Layouts.UNSIGNED)
 def running_sum(op: Cumsum, context: LoweringContext) -> list[Kernel]:
     x, output = (context.view(tensor).reshaped(op.in_three) for tensor in (op.x, op.output))
     folding, epilogue = Reducer(ReduceOp.SUM), Epilogue(output)

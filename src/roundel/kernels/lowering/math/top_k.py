@@ -12,7 +12,7 @@ from roundel.kernels.reductions.fold import ReduceOp
 from roundel.ops.math import top_k as ranking
 
 
-@lowers(ranking.ArgMax, ranking.ArgMin, layouts=Layouts.FLIPPED)
+@lowers(ranking.ArgMax, ranking.ArgMin, layouts=Layouts.UNSIGNED)
 def arg_extreme(op: ranking.ArgExtreme, context: LoweringContext) -> list[Kernel]:
     outer, _, inner = op.in_three
     x = context.view(op.x).reshaped(op.in_three).transposed([0, 2, 1])
@@ -20,7 +20,7 @@ def arg_extreme(op: ranking.ArgExtreme, context: LoweringContext) -> list[Kernel
     return [ArgExtreme(x, output, ReduceOp.MAX if op.seeks_greatest else ReduceOp.MIN)]
 
 
-@lowers(ranking.TopK, layouts=Layouts.FLIPPED, any_sizes=True)
+@lowers(ranking.TopK, layouts=Layouts.UNSIGNED, shape_generic=True)
 def top_k(op: ranking.TopK, context: LoweringContext) -> list[Kernel]:
     rows = product(op.x.shape[:-1])
     x, values, indices = (

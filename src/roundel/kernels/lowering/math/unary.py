@@ -8,7 +8,11 @@ from roundel.kernels.arithmetic.lookup_tables import by_table
 from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.arithmetic.rescale import centred, quantized_prelu
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.lowering.math.elementwise import plain_result, stored, without_negative_zero
+from roundel.kernels.lowering.math.elementwise import (
+    plain_result,
+    requantized_result,
+    without_negative_zero,
+)
 from roundel.kernels.lowering.registry import expresses
 from roundel.ops.math import unary
 from roundel.ops.nn import activations
@@ -58,7 +62,7 @@ def rectifier(op: activations.Rectifier, x: Expression) -> Expression:
         return plain_result(op, x)
     # For 16 bits, arithmetic is faster than a table and far smaller.
     rescales = op.x.dtype is DType.INT16 and op.x.scale != op.output.scale
-    return stored(op, centred(x, op.x)) if rescales else _tabled(op, x)
+    return requantized_result(op, centred(x, op.x)) if rescales else _tabled(op, x)
 
 
 @expresses(activations.LeakyRelu)

@@ -19,7 +19,7 @@ from roundel.kernels.indexing.gather import Scatter
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import LoweringContext, lowers
-from roundel.kernels.lowering.tensor.indexing import numbered
+from roundel.kernels.lowering.tensor.indexing import flat_indices
 from roundel.kernels.map import Map
 from roundel.kernels.recurrent.projection import RecurrentWeights
 from roundel.kernels.reductions.softmax import FloatSoftmax
@@ -109,7 +109,7 @@ def attention(op: Attention, context: LoweringContext) -> list[Action]:
     queries, joining = own.sliced(0, 0, group * heads), own.sliced(0, group * heads, 2 * heads)
     turned, tables = own.sliced(0, 0, (group + 1) * heads), (op.sines, op.cosines)
     position = context.view(op.position).reshaped([1, 1])
-    number, actions = numbered(position, (op.positions,), 0, op.fault)
+    number, actions = flat_indices(position, (op.positions,), 0, op.fault)
     actions += weights.multiply(op.asking, x, queries.reshaped(row))
     actions += weights.multiply(op.inward, x, joining.reshaped([1, 2 * heads * width]))
     actions += _rotate(Pairing.GPT_NEOX, _in_floats, turned, *map(weights.vector, tables), turned)

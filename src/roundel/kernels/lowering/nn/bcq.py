@@ -15,7 +15,7 @@ from roundel.kernels.expression import Formula
 from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.lowering.registry import LoweringContext, lowers
-from roundel.kernels.lowering.tensor.indexing import gathered, numbered, rows_of
+from roundel.kernels.lowering.tensor.indexing import flat_indices, gather_rows, gather_slices
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
 from roundel.lang import Value, select
@@ -71,16 +71,18 @@ def _entries(op: BcqGather, context: LoweringContext, scales: Array, binary: Arr
     bits, firsts = matrix.planes_by_row()
     most, words = int(bits.max()), binary.shape[1]
     indices = context.view(op.indices).reshaped([count, 1])
-    numbers, actions = numbered(indices, (matrix.rows,), 0, op.fault)
+    numbers, actions = flat_indices(indices, (matrix.rows,), 0, op.fault)
     if (bits == most).all():
         tables = scales.reshape(-1, most), binary.reshape(-1, most * words)
     else:
         planes = np.arange(most) + firsts[:, np.newaxis]
         planes[np.arange(most) >= bits[:, np.newaxis]] = len(scales)
-        numbers = rows_of(View.constant(planes.astype(np.uint32)), numbers, actions)
+        numbers = gather_rows(View.constant(planes.astype(np.uint32)), numbers, actions)
         numbers = numbers.reshaped([count * most])
         tables = np.pad(scales, (0, 1))[:, np.newaxis], np.pad(binary, [(0, 1), (0, 0)])
-    scale_rows, word_rows = (rows_of(View.constant(table), numbers, actions) for table in tables)
+    scale_rows, word_rows = (
+        gather_rows(View.constant(table), numbers, actions) for table in tables
+    )
     plane, total = Symbol("plane"), View.scratch(DType.FLOAT32, (count, words, WORD_BITS))
     scale = scale_rows.restrided((count, 1, 1), (most, 0, 0), plane.dim)
     word = word_rows.restrided((count, words, 1), (most * words, 1, 0), plane.dim * words)
@@ -103,6 +105,6 @@ def gather(op: BcqGather, context: LoweringContext) -> list[Action]:
     outer, length, inner = params.shape
     picks = product(op.indices.shape)
     indices = context.view(op.indices).reshaped([picks, 1])
-    numbers, locating = numbered(indices, (length,), op.axis, op.fault)
+    numbers, locating = flat_indices(indices, (length,), op.axis, op.fault)
     output = context.view(op.output).reshaped([1, outer, picks, inner])
-    return [*actions, *locating, *gathered(params.expanded(0), numbers.expanded(0), output)]
+    return [*actions, *locating, *gather_slices(params.expanded(0), numbers.expanded(0), output)]

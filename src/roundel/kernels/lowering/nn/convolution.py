@@ -17,7 +17,7 @@ from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import Layout
-from roundel.kernels.lowering.nn.layer_operands import Layer
+from roundel.kernels.lowering.nn.layer_operands import LayerOperands
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
 from roundel.kernels.view import Border, View, require_static
 from roundel.lang import U8
@@ -64,19 +64,21 @@ def window_of(op: Convolution, context: LoweringContext, image: View) -> Window:
 
 _WINDOWED = {
     "layouts": Layouts.BORDERED,
-    "pads": always,
-    "prefers": layout_for_window,
+    "fuses_padding": always,
+    "input_layout": layout_for_window,
 }
 
 
-def conv_operands(op: Conv2D | DepthwiseConv2D, context: LoweringContext) -> Layer:
+def conv_operands(op: Conv2D | DepthwiseConv2D, context: LoweringContext) -> LayerOperands:
     """Returns a convolution's operands, with its filters as [output, row, column, input]."""
     x = context.view(op.x)
     if isinstance(op, DepthwiseConv2D):
-        return Layer.of(op, context, x, lambda weights: weights.transposed([3, 1, 2, 0]))
+        return LayerOperands.of(op, context, x, lambda weights: weights.transposed([3, 1, 2, 0]))
     # A hybrid layer's padding must hold the zero point, which differs from image to image.
     has_one_fill = op.x.shape[0] == 1 or total_padding(op, context.padding).is_empty
-    return Layer.of(op, context, x, lambda weights: weights, may_keep_zero_points=has_one_fill)
+    return LayerOperands.of(
+        op, context, x, lambda weights: weights, may_keep_zero_points=has_one_fill
+    )
 
 
 def input_rows(op: FullyConnected, context: LoweringContext) -> View:
@@ -84,16 +86,18 @@ def input_rows(op: FullyConnected, context: LoweringContext) -> View:
     return context.view(op.x).reshaped([product(op.output.shape[:-1]), op.weights.shape[1]])
 
 
-def fully_connected_operands(op: FullyConnected, context: LoweringContext) -> Layer:
-    return Layer.of(op, context, input_rows(op, context), as_filters, may_keep_zero_points=True)
+def fully_connected_operands(op: FullyConnected, context: LoweringContext) -> LayerOperands:
+    return LayerOperands.of(
+        op, context, input_rows(op, context), as_filters, may_keep_zero_points=True
+    )
 
 
-def _as_gemm(op: Convolution, context: LoweringContext, layer: Layer) -> list[Kernel]:
+def _as_gemm(op: Convolution, context: LoweringContext, layer: LayerOperands) -> list[Kernel]:
     window = replace(window_of(op, context, layer.x), fill=layer.zero_points)
     return [*layer.first, *conv_gemm(context.target, window, layer.linear, layer.finish)]
 
 
-@lowers(Conv2D, fuses=always, **_WINDOWED)
+@lowers(Conv2D, fuses_epilogue=always, **_WINDOWED)
 def convolution(op: Conv2D, context: LoweringContext) -> list[Kernel]:
     return _as_gemm(op, context, conv_operands(op, context))
 
@@ -102,7 +106,7 @@ def _has_lanes_in_order(op: DepthwiseConv2D) -> bool:
     return op.x.dtype is DType.FLOAT32
 
 
-@lowers(DepthwiseConv2D, fuses=_has_lanes_in_order, **_WINDOWED)
+@lowers(DepthwiseConv2D, fuses_epilogue=_has_lanes_in_order, **_WINDOWED)
 def depthwise_convolution(op: DepthwiseConv2D, context: LoweringContext) -> list[Kernel]:
     layer = conv_operands(op, context)
     image, linear, finish, first, _ = layer
@@ -116,13 +120,15 @@ def depthwise_convolution(op: DepthwiseConv2D, context: LoweringContext) -> list
     return [*first, depthwise(context.target, window_of(op, context, image), linear, finish)]
 
 
-@lowers(FullyConnected, layouts=Layouts.FLIPPED, fuses=always, prefers=_layout_for_dot)
+@lowers(
+    FullyConnected, layouts=Layouts.UNSIGNED, fuses_epilogue=always, input_layout=_layout_for_dot
+)
 def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Kernel]:
     x, linear, finish, before, _ = fully_connected_operands(op, context)
     return [*before, *matmul(context.target, x, linear, finish)]
 
 
-@lowers(BatchMatMul, BatchMatMulV2, MatMul, layouts=Layouts.FLIPPED, fuses=always)
+@lowers(BatchMatMul, BatchMatMulV2, MatMul, layouts=Layouts.UNSIGNED, fuses_epilogue=always)
 def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel]:
     def matrices(view: View, transposed: bool) -> View:
         view = view.broadcast((*op.output.shape[:-2], *view.shape[-2:]))
@@ -133,7 +139,7 @@ def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel]:
     if op.arithmetic is Arithmetic.HYBRID:
         asymmetric = op.quantizes_asymmetrically
         return hybrid_matmul(
-            context.target, x, weights, op.rhs.scales, context.finish, asymmetric=asymmetric
+            context.target, x, weights, op.rhs.scales, context.epilogue, asymmetric=asymmetric
         )
     linear = GemmOperands(as_filters(weights))
     if op.arithmetic is not Arithmetic.FLOAT:
@@ -152,4 +158,4 @@ def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel]:
             output_zero_point=op.output.zero_point,
             output_type=op.output.dtype,
         )
-    return matmul(context.target, x, linear, context.finish)
+    return matmul(context.target, x, linear, context.epilogue)

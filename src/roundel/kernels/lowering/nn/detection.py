@@ -33,7 +33,7 @@ def _filled(value: float, *views: View) -> list[Kernel]:
     return [Copy.filling(view, value) for view in views if 0 not in view.shape]
 
 
-@lowers(NonMaxSuppressionV4, NonMaxSuppressionV5, any_sizes=True)
+@lowers(NonMaxSuppressionV4, NonMaxSuppressionV5, shape_generic=True)
 def suppression(op: NonMaxSuppression, context: LoweringContext) -> list[Action]:
     boxes, chosen = context.view(op.boxes), context.view(op.output)
     sigma, scores = None, View.scratch(DType.FLOAT32, chosen.shape)

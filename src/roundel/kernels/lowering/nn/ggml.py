@@ -16,6 +16,6 @@ def ggml_fully_connected(op: FullyConnected, context: LoweringContext) -> list[K
     rows = input_rows(op, context)
     setup: list[Kernel] = []
     bias = plain_bias(op.bias, context, setup).reshaped([op.channels]) if op.bias else None
-    epilogue = context.finish(clamp(add(RESULT, bias) if bias else RESULT, *op.bounds))
+    epilogue = context.epilogue(clamp(add(RESULT, bias) if bias else RESULT, *op.bounds))
     flat = epilogue.changed(lambda view: view.reshaped([rows.shape[0], op.channels]))
     return [*setup, *ggml_matmul(context.target.isa, rows, op.weights, flat)]

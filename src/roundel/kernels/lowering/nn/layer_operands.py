@@ -19,7 +19,7 @@ from roundel.kernels.view import View
 from roundel.ops.nn.weighted import Arithmetic, WeightedSum
 
 
-class Layer(NamedTuple):
+class LayerOperands(NamedTuple):
     x: View
     linear: GemmOperands
     #: Takes the expression that `linear` ends in.
@@ -38,7 +38,7 @@ class Layer(NamedTuple):
         arrange: Callable[[View], View],
         *,
         may_keep_zero_points: bool = False,
-    ) -> "Layer":
+    ) -> "LayerOperands":
         """`arrange` takes the weights as the file has them to the axes of a `GemmOperands`."""
         source, weights, stored_bias = op.operands
         first: list[Kernel] = []
@@ -47,7 +47,7 @@ class Layer(NamedTuple):
             plain_bias(stored_bias, context, first).reshaped([op.channels]) if stored_bias else None
         )
         if op.arithmetic is Arithmetic.FLOAT:
-            return cls(x, GemmOperands(filters, bias, op.bounds), context.finish, first)
+            return cls(x, GemmOperands(filters, bias, op.bounds), context.epilogue, first)
         if op.arithmetic is Arithmetic.HYBRID:
             dot_input = dot_input_for(context.target.isa, filters) if may_keep_zero_points else None
             inputs = DynamicQuantized.of(
@@ -57,7 +57,7 @@ class Layer(NamedTuple):
 
             def finish(sums: Expression) -> Epilogue:
                 real = inputs.dequantize(sums, plain, weights.scales)
-                return context.finish(clamp(add(real, bias) if bias else real, *op.bounds))
+                return context.epilogue(clamp(add(real, bias) if bias else real, *op.bounds))
 
             return cls(inputs.values, plain, finish, [*first, *inputs.kernels], inputs.zero_points)
         linear = GemmOperands(
@@ -71,7 +71,7 @@ class Layer(NamedTuple):
             output_type=op.output.dtype,
             wide=op.arithmetic is Arithmetic.WIDE,
         )
-        return cls(x, linear, context.finish, first)
+        return cls(x, linear, context.epilogue, first)
 
 
 def _computed(expression: Expression, dtype: DType, like: View, first: list[Kernel]) -> View:

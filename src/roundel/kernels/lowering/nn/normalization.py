@@ -79,14 +79,14 @@ def _over_root(isa: Isa, steps: Value, mantissa: Value, shift: Value, most: int)
     return isa.rounding_shift(scaled, shift - cancelled)
 
 
-@lowers(L2Normalization, layouts=Layouts.BORDERED, fuses=always)
+@lowers(L2Normalization, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def l2_normalization(op: L2Normalization, context: LoweringContext) -> list[Kernel]:
     x, last = context.view(op.x), (op.x.rank - 1,)
     if not op.is_standard:
         factor = _statistic(op, last)
         inverse = Epilogue(factor, _inverse_length(RESULT, op.least_length))
         real = multiply(as_float(subtract_zero_point(op.x, x)), factor)
-        result = context.finish(round_to_output(real, op.output, op.fused_activation_function))
+        result = context.epilogue(round_to_output(real, op.output, op.fused_activation_function))
         return [Reduce.of(_squares(op), x, last, inverse), Map.of(result)]
     squares = _statistic(op, last, DType.INT64)
     mantissa, shift = (_statistic(op, last, DType.INT32) for _ in range(2))
@@ -97,11 +97,11 @@ def l2_normalization(op: L2Normalization, context: LoweringContext) -> list[Kern
         Reduce.of(_squares(op), x, last, Epilogue(squares)),
         Map.of(Epilogue(mantissa, rsqrt_mantissa(squares))),
         Map.of(Epilogue(shift, rsqrt_shift(squares))),
-        Map.of(context.finish(clamp(add(steps, op.output.zero_point), *op.bounds))),
+        Map.of(context.epilogue(clamp(add(steps, op.output.zero_point), *op.bounds))),
     ]
 
 
-@lowers(RmsNorm, layouts=Layouts.BORDERED, fuses=always)
+@lowers(RmsNorm, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def rms_norm(op: RmsNorm, context: LoweringContext) -> list[Kernel]:
     x, last = context.view(op.x), op.x.rank - 1
     factor = _statistic(op, (last,))
@@ -110,7 +110,7 @@ def rms_norm(op: RmsNorm, context: LoweringContext) -> list[Kernel]:
     result = round_to_output(multiply(normal, _by_channel(op, context, op.gamma, last)), op.output)
     return [
         Reduce.of(_squares(op, Average.REAL), x, [last], inverse),
-        Map.of(context.finish(result)),
+        Map.of(context.epilogue(result)),
     ]
 
 
@@ -166,16 +166,16 @@ def _standardize(
     inverse = rsqrt(add(moments.variance, op.in_square_steps(op.epsilon)))
     gamma, beta = (_by_channel(op, context, t, op.channel_axis) for t in (op.gamma, op.beta))
     real = add(multiply(multiply(moments.deviations, factor), gamma), beta)
-    result = context.finish(round_to_output(real, op.output, activation))
+    result = context.epilogue(round_to_output(real, op.output, activation))
     return [*moments.kernels, Map.of(Epilogue.of(factor, inverse)), Map.of(result)]
 
 
-@lowers(InstanceNorm, layouts=Layouts.BORDERED, fuses=always)
+@lowers(InstanceNorm, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def instance_norm(op: InstanceNorm, context: LoweringContext) -> list[Kernel]:
     return _standardize(op, context, _moments(op, context.view(op.x)), op.fused_activation_function)
 
 
-@lowers(FusedBatchNorm, fuses=lambda op: len(op.outputs) == 1)
+@lowers(FusedBatchNorm, fuses_epilogue=lambda op: len(op.outputs) == 1)
 def batch_norm(op: FusedBatchNorm, context: LoweringContext) -> list[Kernel]:
     x = context.view(op.x)
     if op.is_training:
@@ -210,7 +210,7 @@ def _tabled_power(isa: Isa, base: Value, of_twos: Table, of_mantissas: Table) ->
     return power * read(of_twos, (bits >> 23) & 255)
 
 
-@lowers(LocalResponseNormalization, layouts=Layouts.FLIPPED, fuses=always)
+@lowers(LocalResponseNormalization, layouts=Layouts.UNSIGNED, fuses_epilogue=always)
 def local_response(op: LocalResponseNormalization, context: LoweringContext) -> list[Kernel]:
     x, last = context.view(op.x), op.x.rank - 1
     depth = require_static(op.x.shape[last])
@@ -231,6 +231,6 @@ def local_response(op: LocalResponseNormalization, context: LoweringContext) -> 
             _squares(op),
             windows,
             [last + 1],
-            context.finish(round_to_output(real, op.output, unit=op.unit)),
+            context.epilogue(round_to_output(real, op.output, unit=op.unit)),
         ),
     ]

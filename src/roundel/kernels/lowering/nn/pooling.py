@@ -30,13 +30,13 @@ def _is_global(op: pooling.Pool) -> bool:
     return op.output.shape[1:3] == (1, 1) and op.x.shape[1:3] == (op.filter_height, op.filter_width)
 
 
-@lowers(pooling.MaxPool2D, layouts=Layouts.BORDERED, fuses=always)
+@lowers(pooling.MaxPool2D, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def max_pool(op: pooling.MaxPool2D, context: LoweringContext) -> list[Kernel]:
     result = clamp(rescaled(RESULT, op.x, op.output), *op.bounds)
-    return [Pool(_window(op, context), context.finish(result), Reducer(ReduceOp.MAX))]
+    return [Pool(_window(op, context), context.epilogue(result), Reducer(ReduceOp.MAX))]
 
 
-@lowers(pooling.AveragePool2D, layouts=Layouts.BORDERED, fuses=always)
+@lowers(pooling.AveragePool2D, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def average_pool(op: pooling.AveragePool2D, context: LoweringContext) -> list[Kernel]:
     largest_sum = op.filter_height * op.filter_width * 256**op.x.dtype.numpy.itemsize
     wide = largest_sum >= 2**31
@@ -50,15 +50,15 @@ def average_pool(op: pooling.AveragePool2D, context: LoweringContext) -> list[Ke
     may_reorder = op.x.dtype is DType.FLOAT32 and not context.target.options.strict
     if context.target.options.threads > 1 and may_reorder and _is_global(op):
         mean = Reducer(ReduceOp.SUM, average=Average.REAL)
-        return reduced(context.target, mean, context.view(op.x), [1, 2], context.finish(result))
-    return [Pool(_window(op, context), context.finish(result), folding)]
+        return reduced(context.target, mean, context.view(op.x), [1, 2], context.epilogue(result))
+    return [Pool(_window(op, context), context.epilogue(result), folding)]
 
 
-@lowers(pooling.L2Pool2D, layouts=Layouts.BORDERED, fuses=always)
+@lowers(pooling.L2Pool2D, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def l2_pool(op: pooling.L2Pool2D, context: LoweringContext) -> list[Kernel]:
     folding = Reducer(ReduceOp.SUM, square(subtract_zero_point(op.x)), Average.REAL, wide=True)
     result = round_to_output(sqrt(RESULT), op.output, op.fused_activation_function, op.unit)
-    return [Pool(_window(op, context), context.finish(result), folding)]
+    return [Pool(_window(op, context), context.epilogue(result), folding)]
 
 
 @lowers(pooling.MaxPoolWithArgmax, layouts=Layouts.BORDERED)

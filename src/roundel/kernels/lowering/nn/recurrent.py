@@ -90,7 +90,7 @@ def recurrent(op: Recurrent, context: LoweringContext) -> list[Action]:
     return [action for each in passes for action in _run(op, context, *each)]
 
 
-@lowers(Svdf, fuses=always)
+@lowers(Svdf, fuses_epilogue=always)
 def svdf(op: Svdf, context: LoweringContext) -> list[Action]:
     weights, (memory, copies) = (
         RecurrentWeights(context.target, context.view),
@@ -111,4 +111,4 @@ def svdf(op: Svdf, context: LoweringContext) -> list[Action]:
     shape = (*sums.shape, op.rank, op.time_weights.shape[1])
     views = features.reshaped(shape[:3]), memory.reshaped(shape), over_time.reshaped(shape[1:])
     remember = SvdfTimeFilter(*views, sums, op.memory.zero_point)
-    return [*weights.setup, *copies, *product, remember, Map.of(context.finish(result))]
+    return [*weights.setup, *copies, *product, remember, Map.of(context.epilogue(result))]

@@ -29,20 +29,20 @@ def _table(inputs: Array) -> View:
     return View.constant(np.atleast_2d(inputs).astype(np.uint32))
 
 
-@lowers(ResizeNearestNeighbor, layouts=Layouts.BORDERED, fuses=always)
+@lowers(ResizeNearestNeighbor, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def nearest_neighbor(op: ResizeNearestNeighbor, context: LoweringContext) -> list[Kernel]:
-    epilogue = context.finish(rescaled(RESULT, op.x, op.output))
+    epilogue = context.epilogue(rescaled(RESULT, op.x, op.output))
     return [Nearest(_image(op, context), epilogue, _table(op.sources(1)), _table(op.sources(2)))]
 
 
-@lowers(ResizeBilinear, layouts=Layouts.BORDERED, fuses=always)
+@lowers(ResizeBilinear, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def bilinear(op: ResizeBilinear, context: LoweringContext) -> list[Kernel]:
     result = (
         round_to_output(subtract_zero_point(op.x), op.output, unit=op.x.scale)
         if op.rescales
         else RESULT
     )
-    ends = _image(op, context), context.finish(result)
+    ends = _image(op, context), context.epilogue(result)
     rows, columns = op.taps(1), op.taps(2)
     is_exact = not any((t.weights * 2**_EXACT_WEIGHT_BITS % 1).any() for t in (rows, columns))
     if (

@@ -44,7 +44,7 @@ def _epilogue(op: Softmax | LogSoftmax, output: View) -> Epilogue:
     return Epilogue.of(output, round_to_output(RESULT, op.output))
 
 
-@lowers(Softmax, layouts=Layouts.FLIPPED)
+@lowers(Softmax, layouts=Layouts.UNSIGNED)
 def softmax(op: Softmax, context: LoweringContext) -> list[Kernel]:
     x, output = _matrices(op, context)
     if op.x.dtype is DType.FLOAT32:
@@ -74,7 +74,7 @@ def _except_at_zero(_: Isa, gap: Value, weight: Value) -> Value:
     return select(gap.equals(0.0), gap, weight)
 
 
-@lowers(LogSoftmax, layouts=Layouts.FLIPPED)
+@lowers(LogSoftmax, layouts=Layouts.UNSIGNED)
 def log_softmax(op: LogSoftmax, context: LoweringContext) -> list[Kernel]:
     x, output = _matrices(op, context)
     if op.x.dtype is not DType.FLOAT32:

@@ -22,7 +22,7 @@ from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
 from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.nn.layer_operands import Layer
+from roundel.kernels.lowering.nn.layer_operands import LayerOperands
 from roundel.kernels.lowering.registry import LoweringContext, always, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.view import Border, View, require_static
@@ -73,7 +73,7 @@ def _phases(op: TransposedConvolution, axis: int) -> Iterator[_Phase]:
         yield _Phase(slide.stride, first, outputs, taps[-1], len(taps), *margins)
 
 
-def _suits_phases(op: TransposedConvolution, layer: Layer, target: Target) -> bool:
+def _suits_phases(op: TransposedConvolution, layer: LayerOperands, target: Target) -> bool:
     down, across = op.window_axes
     # Otherwise some phase has no taps, or skips its first inputs.
     is_covered = all(op.cropped(n) + s.stride <= s.taps for n, s in ((1, down), (2, across)))
@@ -88,9 +88,9 @@ def _suits_phases(op: TransposedConvolution, layer: Layer, target: Target) -> bo
     )
 
 
-@lowers(TransposeConv, TransposeConvWithBias, fuses=always, any_sizes=True)
+@lowers(TransposeConv, TransposeConvWithBias, fuses_epilogue=always, shape_generic=True)
 def transposed_convolution(op: TransposedConvolution, context: LoweringContext) -> list[Action]:
-    layer = Layer.of(op, context, context.view(op.operands[0]), lambda weights: weights)
+    layer = LayerOperands.of(op, context, context.view(op.operands[0]), lambda weights: weights)
     if not _suits_phases(op, layer, context.target):
         return _overlaid(op, context, layer)
     actions: list[Action] = [*layer.first]
@@ -99,7 +99,7 @@ def transposed_convolution(op: TransposedConvolution, context: LoweringContext) 
     return actions
 
 
-def _convolved(layer: Layer, target: Target, down: _Phase, across: _Phase) -> list[Kernel]:
+def _convolved(layer: LayerOperands, target: Target, down: _Phase, across: _Phase) -> list[Kernel]:
     def finish(expression: Expression) -> Epilogue:
         return layer.finish(expression).changed(lambda v: across.of_output(down.of_output(v, 1), 2))
 
@@ -110,7 +110,9 @@ def _convolved(layer: Layer, target: Target, down: _Phase, across: _Phase) -> li
     return conv_gemm(target, window, replace(linear, weights=filters), finish)
 
 
-def _overlaid(op: TransposedConvolution, context: LoweringContext, layer: Layer) -> list[Action]:
+def _overlaid(
+    op: TransposedConvolution, context: LoweringContext, layer: LayerOperands
+) -> list[Action]:
     linear, (down, across) = layer.linear, op.window_axes
     batch, *size, depth = layer.x.shape
     rows, columns = map(require_static, size)

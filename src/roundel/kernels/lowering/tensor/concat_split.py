@@ -10,7 +10,12 @@ from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
-from roundel.kernels.lowering.tensor.copies import copied, fitted, joined, moved
+from roundel.kernels.lowering.tensor.copies import (
+    concatenate_views,
+    copy_rescaled,
+    copy_view,
+    with_shape_of,
+)
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
 from roundel.ops.tensor.concat_split import (
@@ -48,18 +53,25 @@ def join(op: Concatenation | Pack, context: LoweringContext) -> list[Action]:
     is_activated = isinstance(op, Concatenation) and op.is_activated
     changes = [is_activated or op.converts(source, op.output) for source in op.values]
     if not any(changes):
-        return joined(context, pairs, output, axis)
+        return concatenate_views(context, pairs, output, axis)
     actions: list[Action] = []
     for source, (view, piece), changed in zip(op.values, pairs, changes, strict=True):
         if changed and 0 not in piece.shape:
-            actions.append(Map.of(Epilogue.of(piece, _converted(op, fitted(view, piece), source))))
+            actions.append(
+                Map.of(Epilogue.of(piece, _converted(op, with_shape_of(view, piece), source)))
+            )
         else:
-            actions += copied(view, piece)
+            actions += copy_view(view, piece)
     return actions
 
 
 @lowers(
-    Split, SplitV, CustomSplitV, layouts=Layouts.BORDERED, any_sizes=True, needs_values=("axis",)
+    Split,
+    SplitV,
+    CustomSplitV,
+    layouts=Layouts.BORDERED,
+    shape_generic=True,
+    needs_values=("axis",),
 )
 @lowers(Unpack, layouts=Layouts.BORDERED)
 def part(op: Parting, context: LoweringContext) -> list[Action]:
@@ -69,5 +81,5 @@ def part(op: Parting, context: LoweringContext) -> list[Action]:
         _pieces(context.view(source), axis, op.lengths), op.outputs, strict=True
     ):
         view = piece if output.rank == source.rank else piece.at(0, axis)
-        actions += moved(op, source, view, output, context.view(output))
+        actions += copy_rescaled(op, source, view, output, context.view(output))
     return actions

@@ -19,54 +19,60 @@ def scalar(view: View) -> View:
     return view.restrided((), ())
 
 
-def fitted(source: View, destination: View) -> View:
+def with_shape_of(source: View, destination: View) -> View:
     """The checks hold the two shapes equal, even where their symbols differ."""
     if not source.rank:
         return source.broadcast(destination.shape)
     return source.restrided(destination.shape, source.strides)
 
 
-def copied(source: View, destination: View) -> list[Action]:
+def copy_view(source: View, destination: View) -> list[Action]:
     """The source is a scalar, or has the destination's shape."""
     if 0 in destination.shape:
         return []
-    return [Copy.of(fitted(source, destination), destination)]
+    return [Copy.of(with_shape_of(source, destination), destination)]
 
 
-def moved(op: DataMovement, source: Tensor, view: View, output: Tensor, into: View) -> list[Action]:
+def copy_rescaled(
+    op: DataMovement, source: Tensor, view: View, output: Tensor, into: View
+) -> list[Action]:
     """Copies a view of `source` to a view of `output`, rescaling if the operator does."""
     if 0 in into.shape or not op.converts(source, output):
-        return copied(view, into)
-    return [Map.of(Epilogue.of(into, rescaled(fitted(view, into), source, output)))]
+        return copy_view(view, into)
+    return [Map.of(Epilogue.of(into, rescaled(with_shape_of(view, into), source, output)))]
 
 
-def rescaled_in_place(op: DataMovement, context: LoweringContext) -> list[Action]:
+def rescale_in_place(op: DataMovement, context: LoweringContext) -> list[Action]:
     """For an output that has been filled with the source's stored values."""
     (source,), output = op.sources, context.view(op.output)
-    return moved(op, source, output, op.output, output) if op.converts(source, op.output) else []
+    return (
+        copy_rescaled(op, source, output, op.output, output)
+        if op.converts(source, op.output)
+        else []
+    )
 
 
-def as_stored(
+def in_output_scale(
     op: DataMovement, context: LoweringContext, source: Tensor
 ) -> tuple[View, list[Action]]:
     """An input in the output's scale, and what must be done first."""
     if not op.converts(source, op.output):
         return context.view(source), []
     converted = View.scratch(source.dtype, source.shape)
-    return converted, moved(op, source, context.view(source), op.output, converted)
+    return converted, copy_rescaled(op, source, context.view(source), op.output, converted)
 
 
-def joined(
+def concatenate_views(
     context: LoweringContext, pairs: Sequence[tuple[View, View]], whole: View, axis: int
 ) -> list[Action]:
     """Copies each source to its piece of `whole`. The pieces follow each other along an axis."""
-    sources = [fitted(source, piece) for source, piece in pairs if 0 not in piece.shape]
+    sources = [with_shape_of(source, piece) for source, piece in pairs if 0 not in piece.shape]
     if len(sources) > 1 and (kernel := Interleave.of(sources, whole, axis, context.target)):
         return [kernel]
-    return [action for pair in pairs for action in copied(*pair)]
+    return [action for pair in pairs for action in copy_view(*pair)]
 
 
-def shifted(
+def dynamic_offset_copy(
     ends: tuple[View, View],
     moving_end: View,
     corner: View,
@@ -78,15 +84,15 @@ def shifted(
         return []
     distance = View.scratch(DType.INT64, (1,))
     locate = FlattenIndices(corner.expanded(0), tuple(coordinates), distance)
-    copy = ShiftedCopy(Copy.of(fitted(*ends), ends[1]), moving_end, distance)
+    copy = ShiftedCopy(Copy.of(with_shape_of(*ends), ends[1]), moving_end, distance)
     return [Failing(locate, fault) if fault else locate, copy]
 
 
-def placed(source: View, whole: View, corner: View) -> list[Action]:
+def copy_into_box(source: View, whole: View, corner: View) -> list[Action]:
     """Copies into a box of `whole` that starts at `corner`, or as near to it as fits."""
     coordinates = [
         Coordinate(axis, axis, whole.shape[axis], whole.strides[axis], extent, clamps=True)
         for axis, extent in enumerate(source.shape)
     ]
     box = whole.restrided(source.shape, whole.strides)
-    return shifted((source, box), box, corner, coordinates)
+    return dynamic_offset_copy((source, box), box, corner, coordinates)

@@ -6,7 +6,7 @@ from roundel.kernels.creation import BroadcastShapes, FillRange, RandomUniform, 
 from roundel.kernels.indexing.dynamic_copy import CopyBand
 from roundel.kernels.indexing.gather import ScatterOneHot
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
-from roundel.kernels.lowering.tensor.copies import as_stored, copied, scalar
+from roundel.kernels.lowering.tensor.copies import copy_view, in_output_scale, scalar
 from roundel.kernels.view import View
 from roundel.ops.math.random import StatelessRandomUniform
 from roundel.ops.tensor import creation, diagonals
@@ -27,31 +27,34 @@ def broadcast_args(op: creation.BroadcastArgs, context: LoweringContext) -> list
 
 @lowers(creation.ZerosLike, layouts=Layouts.BORDERED)
 def zeros_like(op: creation.ZerosLike, context: LoweringContext) -> list[Action]:
-    return copied(View.constant(zero_of(op.output)), context.view(op.output))
+    return copy_view(View.constant(zero_of(op.output)), context.view(op.output))
 
 
-@lowers(creation.Fill, layouts=Layouts.BORDERED, any_sizes=True)
+@lowers(creation.Fill, layouts=Layouts.BORDERED, shape_generic=True)
 def fill(op: creation.Fill, context: LoweringContext) -> list[Action]:
-    value, converting = as_stored(op, context, op.value)
-    return converting + copied(scalar(value), context.view(op.output))
+    value, converting = in_output_scale(op, context, op.value)
+    return converting + copy_view(scalar(value), context.view(op.output))
 
 
-@lowers(creation.Range, any_sizes=True)
+@lowers(creation.Range, shape_generic=True)
 def count(op: creation.Range, context: LoweringContext) -> list[Action]:
     return [FillRange(*map(context.view, (op.start, op.delta, op.output)))]
 
 
-@lowers(creation.OneHot, any_sizes=True)
+@lowers(creation.OneHot, shape_generic=True)
 def one_hot(op: creation.OneHot, context: LoweringContext) -> list[Action]:
     axis, shape, output = op.new_axis, op.indices.shape, context.view(op.output)
     outer, inner = product(shape[:axis]), product(shape[axis:])
     indices = context.view(op.indices).reshaped([outer, inner])
     rows = output.reshaped([outer, output.shape[axis], inner])
-    (on, for_on), (off, for_off) = as_stored(op, context, op.on), as_stored(op, context, op.off)
-    return [*for_on, *for_off, *copied(scalar(off), output), ScatterOneHot(indices, on, rows)]
+    (on, for_on), (off, for_off) = (
+        in_output_scale(op, context, op.on),
+        in_output_scale(op, context, op.off),
+    )
+    return [*for_on, *for_off, *copy_view(scalar(off), output), ScatterOneHot(indices, on, rows)]
 
 
-@lowers(StatelessRandomUniform, any_sizes=True)
+@lowers(StatelessRandomUniform, shape_generic=True)
 def random_uniform(op: StatelessRandomUniform, context: LoweringContext) -> list[Action]:
     seed, output = context.view(op.seed), context.view(op.output)
     return [RandomUniform(seed.reshaped([2]), output.reshaped([op.output.size]))]
@@ -59,13 +62,13 @@ def random_uniform(op: StatelessRandomUniform, context: LoweringContext) -> list
 
 def _onto_diagonal(diagonal: View, matrices: View) -> list[Action]:
     *strides, down, across = matrices.strides
-    return copied(diagonal, matrices.restrided(diagonal.shape, [*strides, down + across]))
+    return copy_view(diagonal, matrices.restrided(diagonal.shape, [*strides, down + across]))
 
 
 @lowers(diagonals.MatrixDiag, layouts=Layouts.BORDERED)
 def matrix_diag(op: diagonals.MatrixDiag, context: LoweringContext) -> list[Action]:
     output = context.view(op.output)
-    return copied(View.constant(blank(op.output)), output) + _onto_diagonal(
+    return copy_view(View.constant(blank(op.output)), output) + _onto_diagonal(
         context.view(op.x), output
     )
 
@@ -73,12 +76,12 @@ def matrix_diag(op: diagonals.MatrixDiag, context: LoweringContext) -> list[Acti
 @lowers(diagonals.MatrixSetDiag, layouts=Layouts.BORDERED)
 def matrix_set_diag(op: diagonals.MatrixSetDiag, context: LoweringContext) -> list[Action]:
     output = context.view(op.output)
-    return copied(context.view(op.x), output) + _onto_diagonal(context.view(op.diagonal), output)
+    return copy_view(context.view(op.x), output) + _onto_diagonal(context.view(op.diagonal), output)
 
 
-@lowers(diagonals.MatrixBandPart, layouts=Layouts.FLIPPED)
+@lowers(diagonals.MatrixBandPart, layouts=Layouts.UNSIGNED)
 def matrix_band_part(op: diagonals.MatrixBandPart, context: LoweringContext) -> list[Action]:
     shape = [product(op.x.shape[:-2]), *op.x.shape[-2:]]
     x, output = (context.view(tensor).reshaped(shape) for tensor in (op.x, op.output))
     band = CopyBand(x, context.view(op.lower), context.view(op.upper), output)
-    return [*copied(View.constant(zero_of(op.output)), output), band]
+    return [*copy_view(View.constant(zero_of(op.output)), output), band]

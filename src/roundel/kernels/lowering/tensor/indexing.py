@@ -16,7 +16,7 @@ from roundel.kernels.indexing.gather import Coordinate, FlattenIndices, Gather, 
 from roundel.kernels.indexing.search import ExpectSorted, NonZeroIndices, SortedLookup, UniqueValues
 from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, GatherPackedRows, panels_of
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
-from roundel.kernels.lowering.tensor.copies import copied, rescaled_in_place, scalar
+from roundel.kernels.lowering.tensor.copies import copy_view, rescale_in_place, scalar
 from roundel.kernels.map import Map
 from roundel.kernels.view import View, dense_strides
 from roundel.lang import Value
@@ -27,7 +27,7 @@ from roundel.ops.tensor import scatter, search
 from roundel.ops.tensor.base import blank
 
 
-def numbered(
+def flat_indices(
     indices: View, lengths: Shape, first_axis: int, fault: Fault
 ) -> tuple[View, list[Action]]:
     """The row-major number of each tuple in [tuple, entry], and what must be done first."""
@@ -55,7 +55,7 @@ def _even_steps(numbers: Array) -> list[int] | None:
     return steps
 
 
-def gathered(params: View, numbers: View, output: View) -> list[Action]:
+def gather_slices(params: View, numbers: View, output: View) -> list[Action]:
     """Takes [batch, outer, number, slice], [batch, *picks] and [batch, outer, *picks, slice].
 
     Constant numbers that are evenly spaced, as frames of a signal are, make a strided copy.
@@ -66,17 +66,17 @@ def gathered(params: View, numbers: View, output: View) -> list[Action]:
         across_batches, *across_picks = (step * by_number for step in steps)
         strides = [by_batch + across_batches, by_outer, *across_picks, by_element]
         first = int(numbers.value.flat[0]) * by_number
-        return copied(params.restrided(output.shape, strides, first), output)
+        return copy_view(params.restrided(output.shape, strides, first), output)
     count = product(picks)
     flat = output.reshaped([batch, outer, count, width])
     return [Gather(params, numbers.reshaped([batch, count]), flat)]
 
 
-def rows_of(table: View, numbers: View, actions: list[Action]) -> View:
+def gather_rows(table: View, numbers: View, actions: list[Action]) -> View:
     """Scratch with the numbered rows of a matrix, once the actions that this adds have run."""
     rows = View.scratch(table.dtype, (numbers.shape[0], table.shape[1]))
     source, destination = (view.expanded(0).expanded(0) for view in (table, rows))
-    actions.extend(gathered(source, numbers.expanded(0), destination))
+    actions.extend(gather_slices(source, numbers.expanded(0), destination))
     return rows
 
 
@@ -89,7 +89,7 @@ def _gathered_blocks(op: indexing.Gathering, context: LoweringContext) -> list[A
     """Only the rows that are asked for are decoded."""
     count, panels = product(op.picks), panels_of(op.params, context.target.isa)
     tuples = context.view(op.indices).reshaped([count, 1])
-    numbers, actions = numbered(tuples, op.params.shape[:1], 0, op.fault)
+    numbers, actions = flat_indices(tuples, op.params.shape[:1], 0, op.fault)
     in_row, size = op.params.static_shape[1] // GGML_BLOCK, SCALE_BYTES + panels.code_bytes
     blocks, rows = count * in_row, View.scratch(DType.UINT16, (count, in_row, size // 2))
     actions.append(GatherPackedRows(panels, numbers, rows))
@@ -103,7 +103,7 @@ def _gathered_blocks(op: indexing.Gathering, context: LoweringContext) -> list[A
     return [*actions, Map.of(Epilogue.of(output, multiply(as_float(steps), widen_half(scales))))]
 
 
-@lowers(indexing.Gather, indexing.GatherNd, layouts=Layouts.FLIPPED)
+@lowers(indexing.Gather, indexing.GatherNd, layouts=Layouts.UNSIGNED)
 def gather(op: indexing.Gathering, context: LoweringContext) -> list[Action]:
     axes, shape = op.indexed_axes, op.params.shape
     if op.params.block_type and axes == range(1) and op.output.dtype is DType.FLOAT32:
@@ -112,13 +112,13 @@ def gather(op: indexing.Gathering, context: LoweringContext) -> list[Action]:
     batch = product(op.indices.shape[: op.batch_rank])
     outer = product(shape[op.batch_rank : axes.start])
     tuples = context.view(op.indices).reshaped([batch * product(op.picks), len(axes)])
-    numbers, actions = numbered(tuples, lengths, axes.start, op.fault)
-    actions += gathered(
+    numbers, actions = flat_indices(tuples, lengths, axes.start, op.fault)
+    actions += gather_slices(
         context.view(op.params).reshaped([batch, outer, product(lengths), width]),
         numbers.reshaped([batch, *op.picks]),
         context.view(op.output).reshaped([batch, outer, *op.picks, width]),
     )
-    return actions + rescaled_in_place(op, context)
+    return actions + rescale_in_place(op, context)
 
 
 @lowers(indexing.EmbeddingLookup)
@@ -127,11 +127,13 @@ def embedding_lookup(op: indexing.EmbeddingLookup, context: LoweringContext) -> 
         return gather(op, context)
     count, width = op.indices.size, product(op.params.shape[1:])
     tuples = context.view(op.indices).reshaped([count, 1])
-    numbers, actions = numbered(tuples, op.params.shape[:1], 0, op.fault)
+    numbers, actions = flat_indices(tuples, op.params.shape[:1], 0, op.fault)
     table = context.view(op.params).reshaped([op.params.shape[0], width])
-    steps = rows_of(replace(table, dtype=op.stored_type), numbers, actions)
+    steps = gather_rows(replace(table, dtype=op.stored_type), numbers, actions)
     columns = (View.constant(c[:, None]) for c in (op.params.scales, op.zero_points.astype("i4")))
-    scale, zero_point = (c if c.shape == (1, 1) else rows_of(c, numbers, actions) for c in columns)
+    scale, zero_point = (
+        c if c.shape == (1, 1) else gather_rows(c, numbers, actions) for c in columns
+    )
     output = context.view(op.output).reshaped([count, width])
     return [*actions, Map.of(Epilogue.of(output, dequantize(steps, scale, zero_point)))]
 
@@ -143,7 +145,7 @@ def _scattered(
     if count == 0:
         return []
     tuples = context.view(op.positions).reshaped([count, depth])
-    numbers, actions = numbered(tuples, output.shape[:depth], 0, op.fault)
+    numbers, actions = flat_indices(tuples, output.shape[:depth], 0, op.fault)
     width = product(output.shape[depth:])
     rows = output.reshaped([product(output.shape[:depth]), width])
     updates = (
@@ -154,17 +156,17 @@ def _scattered(
     return [*actions, Scatter(updates, numbers, rows, adds)]
 
 
-@lowers(scatter.ScatterNd, scatter.SegmentSum, any_sizes=True)
+@lowers(scatter.ScatterNd, scatter.SegmentSum, shape_generic=True)
 def scatter_sums(
     op: scatter.ScatterNd | scatter.SegmentSum, context: LoweringContext
 ) -> list[Action]:
-    clearing = copied(View.constant(blank(op.output)), context.view(op.output))
+    clearing = copy_view(View.constant(blank(op.output)), context.view(op.output))
     return clearing + _scattered(op, context, context.view(op.updates), adds=True)
 
 
-@lowers(scatter.SparseToDense, any_sizes=True)
+@lowers(scatter.SparseToDense, shape_generic=True)
 def sparse_to_dense(op: scatter.SparseToDense, context: LoweringContext) -> list[Action]:
-    clearing = copied(scalar(context.view(op.default)), context.view(op.output))
+    clearing = copy_view(scalar(context.view(op.default)), context.view(op.output))
     return clearing + _scattered(op, context, context.view(op.values), adds=False)
 
 
@@ -172,7 +174,7 @@ def sparse_to_dense(op: scatter.SparseToDense, context: LoweringContext) -> list
 def where(op: search.Where, context: LoweringContext) -> list[Action]:
     assert op.length
     if 0 in op.x.shape:
-        return copied(View.constant(blank(op.length)), context.view(op.length))
+        return copy_view(View.constant(blank(op.length)), context.view(op.length))
     return [NonZeroIndices(*map(context.view, (op.x, op.output, op.length)))]
 
 
@@ -182,7 +184,7 @@ def unique(op: search.Unique, context: LoweringContext) -> list[Action]:
     x = context.view(op.x)
     slots = UniqueValues.slots_for(x)
     listing = UniqueValues(x, slots, *map(context.view, (*op.outputs, op.length)))
-    return [*copied(slots.stored_constant(0), slots), listing]
+    return [*copy_view(slots.stored_constant(0), slots), listing]
 
 
 @lowers(search.HashtableLookup)

@@ -7,12 +7,12 @@ from roundel.kernels.control import Action, Failing
 from roundel.kernels.indexing.dynamic_copy import ReverseAxes, ReversePrefixes
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import (
-    as_stored,
-    copied,
-    joined,
-    moved,
-    placed,
-    rescaled_in_place,
+    concatenate_views,
+    copy_into_box,
+    copy_rescaled,
+    copy_view,
+    in_output_scale,
+    rescale_in_place,
     scalar,
 )
 from roundel.kernels.view import View
@@ -26,18 +26,18 @@ from roundel.ops.tensor.base import zero_of
     reshape_pad.Squeeze,
     reshape_pad.ExpandDims,
     reshape_pad.Densify,
-    layouts=Layouts.FLIPPED,
-    any_sizes=True,
+    layouts=Layouts.UNSIGNED,
+    shape_generic=True,
 )
 def reshape(op: reshape_pad.Reshaping, context: LoweringContext) -> list[Action]:
     """Used only where the two tensors cannot simply share a buffer."""
     source = context.view(op.x).reshaped(op.output.shape)
-    return moved(op, op.x, source, op.output, context.view(op.output))
+    return copy_rescaled(op, op.x, source, op.output, context.view(op.output))
 
 
 @lowers(reshape_pad.Transpose, layouts=Layouts.BORDERED)
 def transpose(op: reshape_pad.Transpose, context: LoweringContext) -> list[Action]:
-    return copied(context.view(op.x).transposed(op.order), context.view(op.output))
+    return copy_view(context.view(op.x).transposed(op.order), context.view(op.output))
 
 
 def _padded(
@@ -50,31 +50,39 @@ def _padded(
         first, last = inside.sliced(axis, 0, before), inside.sliced(axis, before + length, after)
         middle = inside.sliced(axis, before, length)
         if axis == axes[-1]:
-            return actions + joined(
+            return actions + concatenate_views(
                 context, [(value, first), (x, middle), (value, last)], inside, axis
             )
-        actions += copied(value, first) + copied(value, last)
+        actions += copy_view(value, first) + copy_view(value, last)
         inside = middle
-    return copied(x, inside)
+    return copy_view(x, inside)
 
 
 def _pad_value(op: reshape_pad.Pad, context: LoweringContext) -> tuple[View, list[Action]]:
     if not isinstance(op, reshape_pad.PadV2) or op.value is None:
         return View.constant(zero_of(op.output)), []
     if op.value.value is None:
-        return as_stored(op, context, op.value)
+        return in_output_scale(op, context, op.value)
     value = op.carried(op.value.value, op.value, op.output)
     return View.constant(value.astype(op.output.dtype.numpy)), []
 
 
-@lowers(reshape_pad.Pad, reshape_pad.PadV2, layouts=Layouts.BORDERED, any_sizes=True)
+@lowers(reshape_pad.Pad, reshape_pad.PadV2, layouts=Layouts.BORDERED, shape_generic=True)
 def pad(op: reshape_pad.Pad, context: LoweringContext) -> list[Action]:
-    (x, converting), (value, preparing) = as_stored(op, context, op.x), _pad_value(op, context)
+    (x, converting), (value, preparing) = (
+        in_output_scale(op, context, op.x),
+        _pad_value(op, context),
+    )
     output = context.view(op.output)
     if op.paddings.value is not None:
         return converting + preparing + _padded(context, x, op.margins, scalar(value), output)
     befores = context.view(op.paddings).at(0, axis=1)
-    return converting + preparing + copied(scalar(value), output) + placed(x, output, befores)
+    return (
+        converting
+        + preparing
+        + copy_view(scalar(value), output)
+        + copy_into_box(x, output, befores)
+    )
 
 
 @lowers(reshape_pad.MirrorPad, layouts=Layouts.BORDERED)
@@ -83,13 +91,13 @@ def mirror_pad(op: reshape_pad.MirrorPad, context: LoweringContext) -> list[Acti
     regions = [context.view(op.output)]
     for axis, (before, _) in enumerate(op.margins):
         regions.append(regions[-1].sliced(axis, before, op.x.shape[axis]))
-    actions = moved(op, op.x, context.view(op.x), op.output, regions[-1])
+    actions = copy_rescaled(op, op.x, context.view(op.x), op.output, regions[-1])
     for axis, (before, after) in reversed(list(enumerate(op.margins))):
         region, end = regions[axis], before + op.x.shape[axis]
         sides = (before + op.skipped, 0, before), (end + -(op.skipped + after), end, after)
         for source, destination, length in sides:
             mirrored = region.sliced(axis, source, length).reversed(axis)
-            actions += copied(mirrored, region.sliced(axis, destination, length))
+            actions += copy_view(mirrored, region.sliced(axis, destination, length))
     return actions
 
 
@@ -98,18 +106,18 @@ def tile(op: tile_reverse.Tile, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
     for axis, times in reversed(list(enumerate(known_list(op.multiples)))):
         x, output = x.expanded(axis), output.divided(axis, times, op.x.shape[axis])
-    return copied(x, output) + rescaled_in_place(op, context)
+    return copy_view(x, output) + rescale_in_place(op, context)
 
 
 @lowers(
     tile_reverse.BroadcastTo,
     tile_reverse.CustomBroadcastTo,
     layouts=Layouts.BORDERED,
-    any_sizes=True,
+    shape_generic=True,
 )
 def broadcast_to(op: tile_reverse.BroadcastTo, context: LoweringContext) -> list[Action]:
-    x, actions = as_stored(op, context, op.x)
-    return actions + copied(x.broadcast(op.output.shape), context.view(op.output))
+    x, actions = in_output_scale(op, context, op.x)
+    return actions + copy_view(x.broadcast(op.output.shape), context.view(op.output))
 
 
 @lowers(tile_reverse.Reverse)
@@ -117,20 +125,20 @@ def reverse(op: tile_reverse.Reverse, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
     if op.axes.value is None:
         axes = context.view(op.axes).reshaped([op.axes.size])
-        return [Failing(ReverseAxes(x, axes, output), op.fault), *rescaled_in_place(op, context)]
+        return [Failing(ReverseAxes(x, axes, output), op.fault), *rescale_in_place(op, context)]
     for axis in resolve_axes(known_list(op.axes), op.x):
         x = x.reversed(axis)
-    return moved(op, op.x, x, op.output, output)
+    return copy_rescaled(op, op.x, x, op.output, output)
 
 
-@lowers(tile_reverse.ReverseSequence, layouts=Layouts.FLIPPED)
+@lowers(tile_reverse.ReverseSequence, layouts=Layouts.UNSIGNED)
 def reverse_sequence(op: tile_reverse.ReverseSequence, context: LoweringContext) -> list[Action]:
     (batch, sequence), kept = op.axes, max(op.axes) + 1
     shape = [*op.x.shape[:kept], product(op.x.shape[kept:])]
     order = [batch, *(axis for axis in range(kept) if axis not in op.axes), sequence, kept]
     x, output = (context.view(t).reshaped(shape).transposed(order) for t in (op.x, op.output))
     reversing = Failing(ReversePrefixes(x, context.view(op.lengths), output), op.fault)
-    return [reversing, *rescaled_in_place(op, context)]
+    return [reversing, *rescale_in_place(op, context)]
 
 
 @lowers(space_to_depth.SpaceToDepth, space_to_depth.DepthToSpace, layouts=Layouts.BORDERED)
@@ -146,7 +154,7 @@ def depth_blocks(
     depth = depth.divided(3, side, side, space.shape[3])
     space = space.divided(2, width, side).divided(1, height, side)
     source, destination = (space, depth) if to_depth else (depth, space)
-    return copied(source.transposed([0, 1, 3, 2, 4, 5]), destination) + rescaled_in_place(
+    return copy_view(source.transposed([0, 1, 3, 2, 4, 5]), destination) + rescale_in_place(
         op, context
     )
 
@@ -168,11 +176,11 @@ def _with_margins(op: space_to_depth.BatchBlocks, inner: View) -> View:
 
 @lowers(space_to_depth.SpaceToBatch, layouts=Layouts.BORDERED)
 def space_to_batch(op: space_to_depth.SpaceToBatch, context: LoweringContext) -> list[Action]:
-    x, actions = as_stored(op, context, op.x)
+    x, actions = in_output_scale(op, context, op.x)
     whole = _with_margins(op, x)
     if whole is not x:
         actions += _padded(context, x, op.margins, View.constant(zero_of(op.output)), whole)
-    return actions + copied(*_in_blocks(op, whole, context.view(op.output)))
+    return actions + copy_view(*_in_blocks(op, whole, context.view(op.output)))
 
 
 @lowers(space_to_depth.BatchToSpace, layouts=Layouts.BORDERED)
@@ -180,8 +188,8 @@ def batch_to_space(op: space_to_depth.BatchToSpace, context: LoweringContext) ->
     output = context.view(op.output)
     whole = _with_margins(op, output)
     space, x = (v.transposed(op.interleaving) for v in _in_blocks(op, whole, context.view(op.x)))
-    actions = moved(op, op.x, x, op.output, space)
+    actions = copy_rescaled(op, op.x, x, op.output, space)
     if whole is output:
         return actions
     corner = whole.offset_of([before for before, _ in op.margins])
-    return actions + copied(whole.restrided(output.shape, whole.strides, corner), output)
+    return actions + copy_view(whole.restrided(output.shape, whole.strides, corner), output)

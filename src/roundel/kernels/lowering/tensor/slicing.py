@@ -5,12 +5,12 @@ from roundel.kernels.control import Action
 from roundel.kernels.indexing.gather import Coordinate
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import (
-    as_stored,
-    copied,
-    moved,
-    placed,
-    rescaled_in_place,
-    shifted,
+    copy_into_box,
+    copy_rescaled,
+    copy_view,
+    dynamic_offset_copy,
+    in_output_scale,
+    rescale_in_place,
 )
 from roundel.kernels.view import require_static
 from roundel.ops.core.checks import known_list
@@ -20,18 +20,18 @@ from roundel.ops.tensor.slicing import Cut, DynamicUpdateSlice, Slice, StridedSl
 _MAX_SYMBOLIC_STEP = 1 << 16
 
 
-@lowers(Slice, layouts=Layouts.BORDERED, any_sizes=True)
+@lowers(Slice, layouts=Layouts.BORDERED, shape_generic=True)
 def box(op: Slice, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
     if op.begin.value is not None:
         source = x.restrided(output.shape, x.strides, x.offset_of(known_list(op.begin)))
-        return moved(op, op.x, source, op.output, output)
+        return copy_rescaled(op, op.x, source, op.output, output)
     coordinates = [
         Coordinate(axis, axis, x.shape[axis], x.strides[axis], extent)
         for axis, extent in enumerate(output.shape)
     ]
-    actions = shifted((x, output), x, context.view(op.begin), coordinates, op.fault)
-    return actions + rescaled_in_place(op, context)
+    actions = dynamic_offset_copy((x, output), x, context.view(op.begin), coordinates, op.fault)
+    return actions + rescale_in_place(op, context)
 
 
 def _known_start(op: StridedSlice, cut: Cut) -> Dim | None:
@@ -49,7 +49,7 @@ def _known_start(op: StridedSlice, cut: Cut) -> Dim | None:
     return None
 
 
-@lowers(StridedSlice, layouts=Layouts.BORDERED, any_sizes=True, needs_values=("strides",))
+@lowers(StridedSlice, layouts=Layouts.BORDERED, shape_generic=True, needs_values=("strides",))
 def strided(op: StridedSlice, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
     strides: list[Dim] = [0] * output.rank
@@ -69,12 +69,14 @@ def strided(op: StridedSlice, context: LoweringContext) -> list[Action]:
             )
     source = x.restrided(output.shape, strides, corner)
     if not coordinates:
-        return copied(source, output)
-    return shifted((source, output), source, context.view(op.begin), coordinates, op.fault)
+        return copy_view(source, output)
+    return dynamic_offset_copy(
+        (source, output), source, context.view(op.begin), coordinates, op.fault
+    )
 
 
 @lowers(DynamicUpdateSlice, layouts=Layouts.BORDERED)
 def update(op: DynamicUpdateSlice, context: LoweringContext) -> list[Action]:
-    output, (patch, converting) = context.view(op.output), as_stored(op, context, op.update)
-    writing = placed(patch, output, context.view(op.start))
-    return converting + moved(op, op.x, context.view(op.x), op.output, output) + writing
+    output, (patch, converting) = context.view(op.output), in_output_scale(op, context, op.update)
+    writing = copy_into_box(patch, output, context.view(op.start))
+    return converting + copy_rescaled(op, op.x, context.view(op.x), op.output, output) + writing
