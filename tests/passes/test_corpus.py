@@ -1,4 +1,4 @@
-"""ONE's own cases for its passes, and real models through the default pipeline."""
+"""Runs ONE's own cases for its passes, and real models through the default pipeline."""
 
 import json
 import re

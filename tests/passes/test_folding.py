@@ -1,4 +1,4 @@
-"""Constant folding: what it folds, and what it leaves compact."""
+"""Checks what constant folding folds, and what it leaves compact."""
 
 import numpy as np
 import pytest
@@ -111,7 +111,7 @@ def test_a_computed_shape_becomes_a_constant(batch):
 
 
 @pytest.mark.parametrize(("axis", "left"), [(1, 0), (0, 1)])
-def test_only_static_lengths_fold(axis, left):
+def test_only_static_dimensions_fold(axis, left):
     s = Sketch(dtype=F32)
     x = s.operand((BATCH, 3))
     length = s.add("GATHER", s.add("SHAPE", x, dtype=DType.INT32), ints(axis))

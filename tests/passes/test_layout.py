@@ -1,4 +1,4 @@
-"""The propagation of transposes, and NHWC interfaces."""
+"""Checks transpose sinking, and NHWC interfaces."""
 
 from dataclasses import replace
 from itertools import permutations

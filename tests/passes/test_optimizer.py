@@ -1,4 +1,4 @@
-"""The rewrite engine, its verifier and its command, and random graphs through the passes."""
+"""Checks the rewrite driver, its verifier and its command, also on random graphs."""
 
 import json
 from collections import Counter
@@ -146,7 +146,7 @@ def test_verify_does_not_pass_on_results_that_are_all_nan():
 
 
 def test_passes_that_undo_each_other_are_stopped(rule, monkeypatch):
-    monkeypatch.setattr("roundel.passes.engine.driver._MOST_REWRITES_EACH", 5)
+    monkeypatch.setattr("roundel.passes.engine.driver._MAX_REWRITES_PER_NODE", 5)
     rule("there", Add)(lambda op, g: g.add("SUB", op.a, -op.b.value))
     rule("back", Sub)(lambda op, g: g.add("ADD", op.a, -op.b.value))
     sketch = Sketch(dtype=F32)

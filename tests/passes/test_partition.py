@@ -1,4 +1,4 @@
-"""Partitioning, its files, and running the parts connected."""
+"""Checks partitioning, its files, and running the connected parts."""
 
 import json
 from dataclasses import replace
@@ -108,7 +108,7 @@ def test_weights_are_decoded_in_the_part_that_reads_them(folder):
     assert operators == [["ABS"], ["DEQUANTIZE", "NEG", "MUL"]]
 
 
-def test_dynamic_lengths_cross(folder):
+def test_dynamic_dimensions_cross(folder):
     model = roundel.load("m.circle").with_input_shapes([[-1]])
     assert_parts_give(roundel.partition(model, "m.part", "."), [X[:2]], [(abs(X) + X)[:2]])
 

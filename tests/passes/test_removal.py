@@ -1,4 +1,4 @@
-"""The rules that remove operators or put simpler ones in their place, and their guards."""
+"""Checks the rules that remove or simplify operators, and their guards."""
 
 import numpy as np
 import pytest

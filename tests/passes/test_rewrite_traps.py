@@ -1,4 +1,4 @@
-"""Graphs on which a plausible rewrite is wrong, or on which time could grow too fast."""
+"""Checks graphs on which a plausible rewrite is wrong, or on which time could grow too fast."""
 
 from dataclasses import replace
 
@@ -38,7 +38,7 @@ def tail(s, x):
     return s.add("STRIDED_SLICE", x, np.int32([1]), np.int32([0]), np.int32([1]), end_mask=1)
 
 
-def test_lengths_from_nodes_at_one_position_of_two_graphs_are_not_taken_as_equal():
+def test_dimensions_from_nodes_at_one_position_of_two_graphs_are_not_taken_as_equal():
     s = Sketch(dtype=F32)
     x = s.given(FIVE, shape=[Symbol("n").dim])
     called = subgraph("called", [x], lambda inner, v: [tail(inner, inner.add("ABS", v))])
@@ -55,7 +55,7 @@ def test_nor_are_those_from_nodes_of_one_origin():
     assert first.shape != second.shape
 
 
-def test_nor_is_a_loop_taken_to_keep_a_length_that_it_changes():
+def test_a_loop_is_not_taken_to_keep_a_dimension_that_it_changes():
     model = counted(2, [FIVE], lambda s, x: [tail(s, x)], dynamic=[0])
     graph = linking.link(model)
     (body_output,) = inference.infer(graph.nodes[0].subgraphs[1]).graph.outputs[1:]

@@ -1,4 +1,4 @@
-"""The evaluator of `.rule` files, on which the corpus tests of the passes rest."""
+"""Checks the evaluator of `.rule` files, on which the corpus tests of the passes rest."""
 
 import pytest
 

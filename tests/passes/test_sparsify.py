@@ -1,4 +1,4 @@
-"""Storing a constant without its zeros."""
+"""Checks the storing of a constant without its zeros."""
 
 import numpy as np
 import pytest

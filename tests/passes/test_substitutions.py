@@ -1,4 +1,4 @@
-"""Operators in terms of others: on request, for custom ones, and on the way out to LiteRT."""
+"""Checks decompositions: on request, of custom operators, and for LiteRT."""
 
 from dataclasses import replace
 

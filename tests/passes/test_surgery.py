@@ -1,4 +1,4 @@
-"""Other outputs, selected nodes and other input shapes."""
+"""Checks model edits: new outputs, selected nodes and new input shapes."""
 
 import json
 from dataclasses import replace
@@ -124,7 +124,7 @@ def test_every_claim_follows_the_new_shapes(shapes):
     assert model.signatures[0].outputs[0][1] is model.main.outputs[0]
 
 
-def test_a_dynamic_length_takes_any_value():
+def test_a_dynamic_dimension_takes_any_value():
     model = saved(with_input_shapes(with_outputs(chain(), "less"), {"x": [-1, 3]}))
     assert claims(model.main)["less"] == [-1, 3]
     (result,) = roundel.Session(roundel.Model(model), engine="reference").run(X[:1], Y)
@@ -139,7 +139,7 @@ def test_shapes_that_the_model_computes_are_inferred():
     assert claims(saved(with_input_shapes(s.model(out), [[5, 4]])).main)["out"] == [6, 4]
 
 
-def test_what_cannot_be_inferred_claims_only_its_rank():
+def test_what_cannot_be_inferred_declares_only_its_rank():
     x, y, a, b = (Tensor(name, F32, (2, 3)) for name in "xyab")
     nodes = tuple(Node("CUSTOM", (i,), (o,), custom_code="Own") for i, o in ((x, a), (y, b)))
     main = replace(chain().main, inputs=(x, y), outputs=(a, b), nodes=nodes)

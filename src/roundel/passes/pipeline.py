@@ -1,4 +1,4 @@
-"""Chooses rewrites by name, and takes them through every graph of a model."""
+"""Selects rewrites by pass name, and applies them to every graph of a model."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -22,7 +22,7 @@ NHWC_INTERFACE = ("nchw_to_nhwc_input_shape", "nchw_to_nhwc_output_shape")
 
 
 def choose(names: Iterable[str] | None) -> dict[Rewrite, str]:
-    """The rewrites that answer to the names, each with the name that it goes by."""
+    """Returns the rewrites of the named passes, each with the name to report it under."""
     known = {DEFAULT, *(name for rewrite in REWRITES for name in rewrite.names)}
     wanted = set()
     for given in [DEFAULT] if names is None else names:
@@ -41,7 +41,7 @@ def choose(names: Iterable[str] | None) -> dict[Rewrite, str]:
 
 
 def prepare(model: Model, rewrites: Mapping[Rewrite, str], log: Log) -> Model:
-    """Runs those that work on the whole model, which are the ones that change its interface."""
+    """Runs the whole-model rewrites (preparations), which may change the interface."""
     for rewrite, name in rewrites.items():
         if isinstance(rewrite, Preparation) and (changed := rewrite.function(model)) is not model:
             model = renumbered(model, changed)
@@ -52,7 +52,7 @@ def prepare(model: Model, rewrites: Mapping[Rewrite, str], log: Log) -> Model:
 def rewrite_model(
     model: Model, rewrites: Mapping[Rewrite, str], log: Log, *, tidy: bool = True
 ) -> Model:
-    """Runs all the others. A graph that none of them changes stays exactly as it was."""
+    """Runs the rules and sweeps. A graph that none of them changes stays exactly as it was."""
     driver, graphs = Driver(rewrites, log), list(model.graphs)
     renamed: dict[Tensor, Tensor] = {}
     # The passes of the default pipeline promise the same integers. Others do as they say.
@@ -63,8 +63,9 @@ def rewrite_model(
             tensor: tensor.decoded for tensor in shaped.tensors if tensor.decoded is not tensor
         }
         editor, before = Editor(_rewired(shaped, decoded), undecided), len(log.applied)
-        log.applied += [DEAD_NODES] * (editor.remove_dead_nodes() if tidy else 0)
-        driver.settle(editor)
+        if tidy:
+            log.applied += [DEAD_NODES] * editor.remove_dead_nodes()
+        driver.run_to_fixed_point(editor)
         if len(log.applied) > before:
             old = graphs[index]
             edited = with_strictness(editor.graph(), False)
@@ -77,7 +78,7 @@ def rewrite_model(
 
 
 def _rewired(graph: Graph, replacements: Mapping[Tensor, Tensor]) -> Graph:
-    """Mostly there are none, and copying every node would take a tenth of the time."""
+    """Skips the usual case of no replacements, where copying would take a tenth of the time."""
     return graph.rewired(replacements) if replacements else graph
 
 
@@ -91,7 +92,10 @@ def _renamed(signature: Signature, renamed: Mapping[Tensor, Tensor], graph: Grap
 
 
 def with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor]]]:
-    """Each graph that can run. A subgraph's inputs are undecided unless all its calls agree."""
+    """Yields each reachable graph's index, the graph with shapes, and its undecided tensors.
+
+    A subgraph's inputs are undecided unless all its calls agree on their shapes.
+    """
     entries = {0, *(signature.graph for signature in model.signatures)}
     calls: dict[int, list[list[Shape] | None]] = {
         index: [[tensor.shape for tensor in model.graphs[index].inputs]] for index in entries
@@ -112,7 +116,7 @@ def with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor]
             for number, old, new in zip(
                 _called(before), before.subgraphs, after.subgraphs, strict=False
             ):
-                # Inference keeps the very subgraph that it could not settle.
+                # Inference keeps the very subgraph that it could not infer.
                 calls.setdefault(number, []).append(
                     None if new is old else [t.shape for t in new.inputs]
                 )
@@ -127,18 +131,18 @@ def _called(node: Node) -> list[int]:
 
 
 def _callers_first(model: Model, entries: set[int]) -> list[int]:
-    """The model has been checked, so its calls neither nest deeply nor form a cycle."""
-    finished: dict[int, None] = {}
+    """Sorts the graphs topologically. A checked model has no deep or cyclic calls."""
+    postorder: dict[int, None] = {}
 
     def visit(index: int) -> None:
-        if index not in finished:
+        if index not in postorder:
             for called in (n for node in model.graphs[index].nodes for n in _called(node)):
                 visit(called)
-            finished[index] = None
+            postorder[index] = None
 
     for entry in sorted(entries, reverse=True):
         visit(entry)
-    return list(reversed(finished))
+    return list(reversed(postorder))
 
 
 def for_session(graph: Graph) -> Graph:
@@ -149,5 +153,5 @@ def for_session(graph: Graph) -> Graph:
     )
     editor = Editor(replace(graph, nodes=tuple(nodes)))
     rewrites = {r: r.names[0] for r in REWRITES if r.use is Use.ALWAYS or r.in_session}
-    Driver(rewrites, Log()).settle(editor)
+    Driver(rewrites, Log()).run_to_fixed_point(editor)
     return editor.graph()

@@ -34,14 +34,14 @@ def with_scalar(op: Binary | Pairwise) -> tuple[Tensor, float]:
     decline("neither operand is a single constant")
 
 
-def are_near(values: Iterable[float], wanted: Iterable[float]) -> bool:
+def are_close(values: Iterable[float], wanted: Iterable[float]) -> bool:
     actual, expected = list(values), list(wanted)
     return len(actual) == len(expected) and all(
         isclose(a, b, rel_tol=_DIGITS_TOLERANCE) for a, b in zip(actual, expected, strict=True)
     )
 
 
-def own_constant(g: Editor, tensor: Tensor) -> Array:
+def rewritable_constant(g: Editor, tensor: Tensor) -> Array:
     """Returns a constant that one consumer may change without making the model much larger."""
     value = g.constant(tensor)
     require(g.has_one_use(tensor) or value.size <= _WORTH_COPYING, f"{tensor.name!r} is shared")
@@ -87,6 +87,7 @@ def affine_step(g: Editor, op: Operator) -> AffineStep:
 
 
 def scaling(g: Editor, op: Operator) -> tuple[Tensor, Array]:
+    """Returns the x and s of x * s or x / (1 / s), and declines any other operator."""
     x, scale, shift = affine_step(g, op)
     if scale is None or shift is not None:
         decline("it does not just scale")
@@ -94,6 +95,7 @@ def scaling(g: Editor, op: Operator) -> tuple[Tensor, Array]:
 
 
 def shifting(g: Editor, op: Operator) -> tuple[Tensor, Array]:
+    """Returns the x and t of x + t or x - (-t), and declines any other operator."""
     x, scale, shift = affine_step(g, op)
     if shift is None or scale is not None:
         decline("it does not just shift")

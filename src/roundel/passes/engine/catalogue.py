@@ -1,4 +1,4 @@
-"""The passes as the manual and `roundel optimize --list` show them."""
+"""Lists the passes as the manual and `roundel optimize --list` show them."""
 
 from typing import NamedTuple
 

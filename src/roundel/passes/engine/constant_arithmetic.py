@@ -5,12 +5,12 @@ import numpy as np
 from roundel.ir import Array
 from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.nn.weighted import WeightedSum
-from roundel.passes.engine.affine import own_constant
+from roundel.passes.engine.affine import rewritable_constant
 from roundel.passes.engine.build_helpers import floats
 from roundel.passes.engine.editor import Editor, decline, require
 
 #: Shifts that cancel by more than this round what lies between them, perhaps on purpose.
-_MOST_CANCELLATION = 256
+_MAX_CANCELLATION = 256
 
 
 def scaled(values: Array, scale: Array) -> Array:
@@ -23,7 +23,7 @@ def scaled(values: Array, scale: Array) -> Array:
 def shifted(first: Array, second: Array) -> Array:
     total = floats(first + second)
     before, after = (float(np.abs(values).max(initial=0)) for values in (first, total))
-    require(before <= _MOST_CANCELLATION * after, "the shifts cancel")
+    require(before <= _MAX_CANCELLATION * after, "the shifts cancel")
     return total
 
 
@@ -38,4 +38,4 @@ def bias_of(g: Editor, layer: WeightedSum) -> Array:
 def weights_of(g: Editor, layer: WeightedSum) -> Array:
     shuffled = isinstance(layer, FullyConnected) and layer.has_shuffled_weights
     require(not shuffled, "the weights are shuffled")
-    return own_constant(g, layer.operands[1])
+    return rewritable_constant(g, layer.operands[1])

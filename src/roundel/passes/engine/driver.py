@@ -1,4 +1,9 @@
-"""Applies rewrites to one graph until none applies."""
+"""Applies rewrites to one graph until none applies: a greedy worklist driver.
+
+The driver takes nodes in file order, and puts the neighbours of each change back on the worklist.
+When that is empty it runs the sweeps, which see the whole graph, and starts again until nothing
+changes. The order is deterministic, which lets `--verify` bisect it.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -16,11 +21,13 @@ from roundel.passes.engine.registry import Effect, Replacement, Rewrite, Rule, S
 from roundel.passes.engine.rewrite_builder import DeclinedError
 
 #: Rules that undo each other are stopped after this many rewrites for each node.
-_MOST_REWRITES_EACH = 200
+_MAX_REWRITES_PER_NODE = 200
 
 
 @dataclass
 class Log:
+    """Records the rewrites of one run, and may limit or observe them."""
+
     #: The pass behind each rewrite, in order.
     applied: list[str] = field(default_factory=list)
     #: If given, gathers the last reason why each pass declined each node.
@@ -36,13 +43,13 @@ class Log:
 
 
 class Driver:
-    """Takes each rewrite with the name to report it under."""
+    """Runs a set of rewrites, each given with the pass name to report it under."""
 
     def __init__(self, rewrites: Mapping[Rewrite, str], log: Log) -> None:
         self.names, self.log = rewrites, log
         self.sweeps = [rewrite for rewrite in rewrites if isinstance(rewrite, Sweep)]
         self._rules: dict[type[Operator], list[Rule]] = {}
-        self.most = 0
+        self.max_rewrites = 0
 
     def rules_for(self, kind: type[Operator]) -> list[Rule]:
         if kind not in self._rules:
@@ -50,16 +57,16 @@ class Driver:
             self._rules[kind] = [rule for rule in rules if issubclass(kind, rule.roots)]
         return self._rules[kind]
 
-    # Weights may be NaN or infinite. A rule that minds checks what it has computed.
+    # Weights may be NaN or infinite. A rule that cares checks what it has computed.
     @np.errstate(all="ignore")
-    def settle(self, editor: Editor) -> None:
-        """A worklist follows each change. Whole rounds then find what a deep pattern missed."""
+    def run_to_fixed_point(self, editor: Editor) -> None:
+        """Rewrites until nothing changes. Full rounds find deep matches the worklist missed."""
         log = self.log
-        self.most = len(log.applied) + _MOST_REWRITES_EACH * (len(editor.nodes()) + 50)
+        self.max_rewrites = len(log.applied) + _MAX_REWRITES_PER_NODE * (len(editor.nodes()) + 50)
         self._sweep(editor, first=True)
         while not log.is_full:
             before = len(log.applied)
-            self._work_through(editor, editor.nodes())
+            self._run_worklist(editor, editor.nodes())
             self._sweep(editor, first=False)
             if len(log.applied) == before:
                 break
@@ -70,24 +77,29 @@ class Driver:
                 for replacements in rewrite.function(editor):
                     self._attempt(editor, rewrite, None, replacements)
 
-    def _work_through(self, editor: Editor, nodes: Iterable[Node]) -> None:
+    def _run_worklist(self, editor: Editor, nodes: Iterable[Node]) -> None:
         heap: list[tuple[tuple[int, int], int, Node]] = []
-        waiting: set[Node] = set()
+        queued: set[Node] = set()
         tiebreak = count()
         while not self.log.is_full:
             for node in nodes:
-                if node in editor and node not in waiting:
-                    waiting.add(node)
+                if node in editor and node not in queued:
+                    queued.add(node)
                     heappush(heap, (editor.place(node), next(tiebreak), node))
             if not heap:
                 return
             *_, node = heappop(heap)
-            waiting.remove(node)
+            queued.remove(node)
             editor.touched.clear()
             if node in editor and (operator := editor.operator(node)):
                 self._try_rules(editor, operator)
-            made = (t for changed in editor.touched if changed in editor for t in changed.outputs)
-            nodes = [*editor.touched, *(reader for t in made for reader in editor.consumers(t))]
+            outputs = (
+                t for changed in editor.touched if changed in editor for t in changed.outputs
+            )
+            nodes = [
+                *editor.touched,
+                *(consumer for t in outputs for consumer in editor.consumers(t)),
+            ]
 
     def _try_rules(self, editor: Editor, operator: Operator) -> None:
         known = editor.is_decided(operator.node) and not operator.unknown_shape_inputs
@@ -99,7 +111,7 @@ class Driver:
                     return
 
     def _attempt(
-        self, editor: Editor, rewrite: Rewrite, root: Operator | None, made: Replacement
+        self, editor: Editor, rewrite: Rewrite, root: Operator | None, result: Replacement
     ) -> bool:
         log, name = self.log, self.names[rewrite]
         if log.is_full:
@@ -109,12 +121,12 @@ class Driver:
                 editor.touched.clear()
             else:
                 editor.begin(root.node)
-                made = rewrite.function(root, editor)
-            if not isinstance(made, Mapping):
+                result = rewrite.function(root, editor)
+            if not isinstance(result, Mapping):
                 assert root is not None
-                results = [made] if isinstance(made, Tensor) else made
-                made = dict(zip(root.outputs, results, strict=True))
-            editor.commit(made)
+                results = [result] if isinstance(result, Tensor) else result
+                result = dict(zip(root.outputs, results, strict=True))
+            editor.commit(result)
         except DeclinedError as reason:
             if log.declined is not None and root is not None:
                 log.declined[name, str(root.node)] = str(reason)
@@ -122,7 +134,7 @@ class Driver:
         log.applied.append(name)
         if log.after_each:
             log.after_each(editor)
-        if len(log.applied) > self.most:
+        if len(log.applied) > self.max_rewrites:
             cycling = " and ".join(Counter(log.applied[-100:]))
             raise OptionError(f"the passes {cycling} undo each other", remedy="leave one out")
         return True

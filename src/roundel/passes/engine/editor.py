@@ -1,4 +1,4 @@
-"""A graph that rules can look into and change, at a cost that depends only on the change."""
+"""Holds a graph while rules inspect and change it, at a cost that depends only on the change."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -44,15 +44,17 @@ def same_quantization(a: Tensor, b: Tensor) -> bool:
     return all(map(np.array_equal, mine, theirs))
 
 
-def can_be_written(shape: Shape) -> bool:
-    """Whether a RESHAPE's constant can give it."""
+def fits_reshape_constant(shape: Shape) -> bool:
+    """Whether a RESHAPE's constant, which has at most one -1, can express the shape."""
     return is_static(shape) or (sum(not isinstance(d, int) for d in shape) == 1 and 0 not in shape)
 
 
 class Editor:
-    """Nodes that a rule adds wait until `commit`, so a rule may decline at any point.
+    """A mutable graph that keeps its use-def chains, names and outputs right, and drops dead nodes.
 
-    The graph's shapes must be inferred. Those of `undecided` tensors are only what a file claims.
+    Nodes that a rule adds are pending until `commit`, so a rule may decline at any point. The
+    graph's shapes must be inferred, except that `undecided` tensors have only the shapes that
+    their file declares.
     """
 
     def __init__(self, graph: Graph, undecided: Iterable[Tensor] = ()) -> None:
@@ -73,8 +75,8 @@ class Editor:
         self._places: dict[Node, tuple[int, int]] = {}
         self._use_def = UseDef(outputs=graph.outputs)
         self._bound: dict[Node, Operator | None] = {}
-        #: Whether `producer` shows each node. Judging one takes as long as it has tensors.
-        self._understood: dict[Node, bool] = {}
+        #: Whether `producer` shows each node. The check is linear in the node's tensors.
+        self._is_visible: dict[Node, bool] = {}
         self._serial = count()
         #: The node whose name, place and origin new nodes take.
         self._root: Node | None = None
@@ -91,11 +93,11 @@ class Editor:
         return sorted(self._places, key=self._places.__getitem__)
 
     def place(self, node: Node) -> tuple[int, int]:
-        """Nodes that came earlier in the file have lesser places."""
+        """Returns a sort key that follows the order of the nodes in the file."""
         return self._places[node]
 
     def operator(self, node: Node) -> Operator | None:
-        """The node's checked declaration, if it is pure and Roundel can run it.
+        """Returns the node's checked declaration, if the node is pure and Roundel can run it.
 
         A strict node is hidden from the rewrites that could change its results.
         """
@@ -119,7 +121,11 @@ class Editor:
         return has_fixed_order(op) or (self._may_change_rounding and computes_floats)
 
     def _is_pure(self, node: Node) -> bool:
-        """Whether the node only computes its outputs. No rule sees, moves or removes any other."""
+        """Whether the node only computes its outputs. No rule sees, moves or removes any other.
+
+        This is stricter than `not has_side_effects`, since the graph may be unlinked or hold
+        operators that Roundel does not know.
+        """
         kind = OPERATORS.get(node.kind, UserOperator)
         if kind.state_inputs or kind.subgraph_options or issubclass(kind, UserOperator):
             return False
@@ -132,17 +138,17 @@ class Editor:
         return self._undecided.isdisjoint((*node.operands, *node.outputs))
 
     def producer(self, tensor: Tensor) -> Operator | None:
-        """None unless a pure node with known shapes computes the tensor."""
+        """Returns the pure operator with known shapes that computes the tensor, or None."""
         node = self._use_def.producers.get(tensor) or self.builder.producers.get(tensor)
         if node is None:
             return None
-        if node not in self._understood:
+        if node not in self._is_visible:
             found = self._bind(node) if self.is_decided(node) else None
             # Only these are understood without the values of their shape inputs.
-            self._understood[node] = found is not None and (
+            self._is_visible[node] = found is not None and (
                 isinstance(found, Reshape | BroadcastTo | Fill) or not found.unknown_shape_inputs
             )
-        return self.operator(node) if self._understood[node] else None
+        return self.operator(node) if self._is_visible[node] else None
 
     def consumers(self, tensor: Tensor) -> Collection[Node]:
         return self._use_def.consumers(tensor)
@@ -155,7 +161,7 @@ class Editor:
         return self._use_def.has_one_use(tensor)
 
     def match_producer(self, tensor: Tensor, kind: type[_Kind], *, shared: bool = False) -> _Kind:
-        """The tensor's producer. Declines if it is of another kind, or must stay for others."""
+        """Returns the producer. Declines another kind, or other uses unless `shared` is set."""
         found = self.producer(tensor)
         if not isinstance(found, kind):
             decline(f"{tensor.name!r} does not come from {getattr(kind, 'name', kind.__name__)}")
@@ -163,7 +169,7 @@ class Editor:
         return found
 
     def constant(self, tensor: Tensor, dtype: DType | None = DType.FLOAT32) -> Array:
-        """The value of a plain constant. Declines one that is packed, or of another type."""
+        """Returns a plain constant's value. Declines one that is packed, or of another type."""
         if tensor.is_decoded or tensor.value is None:
             decline(f"{tensor.name!r} is not a plain constant")
         require(dtype in (None, tensor.dtype), f"{tensor.name!r} is not {dtype}")
@@ -171,7 +177,7 @@ class Editor:
 
     @contextmanager
     def rewriting(self, *, may_change_rounding: bool) -> Iterator[None]:
-        """Says what the rule at work may do, and so which strict nodes it may see."""
+        """Declares what the current rule may change, and so which strict nodes it may see."""
         self._may_change_rounding = may_change_rounding
         try:
             yield
@@ -186,7 +192,7 @@ class Editor:
         self.builder.begin(root)
 
     def rebuilt(self, op: Operator, *inputs: Operand, **options: Any) -> tuple[Tensor, ...]:
-        """The outputs of a copy of a node with other inputs, and with some options changed."""
+        """Adds a copy of a node with other inputs and changed options, and returns its outputs."""
         node, record = op.node, op.node.options
         if options:
             record = record or make_node(op.name, []).options
@@ -197,15 +203,15 @@ class Editor:
         return self.add_node(replace(node, inputs=operands, outputs=outputs, options=record))
 
     def reshaped(self, x: Tensor, shape: Shape) -> Tensor:
-        """Declines if more than one length is dynamic."""
+        """Adds a RESHAPE if one is needed. Declines if more than one dimension is dynamic."""
         if shape == x.shape:
             return x
         wanted = with_minus_ones(shape)
-        require(can_be_written(shape), "a shape is dynamic")
+        require(fits_reshape_constant(shape), "a shape is dynamic")
         return self.add("RESHAPE", x, np.array(wanted, np.int32), new_shape=wanted)
 
     def with_shape(self, new: Tensor, shape: Shape) -> Tensor:
-        """An output of the last node added, with its dynamic lengths under other symbols."""
+        """Renames the symbolic dimensions of an output of the last node added."""
         if new.shape == shape:
             return new
         shaped = replace(new, shape=shape)
@@ -220,7 +226,7 @@ class Editor:
         return given
 
     def commit(self, replacements: Mapping[Tensor, Tensor]) -> None:
-        """Puts each value in the place of its key. A newly computed one takes the key's name."""
+        """Replaces all uses of each key by its value. A new tensor takes the key's name."""
         assert self._root is not None
         for old, new in replacements.items():
             self._check(old, new)
@@ -245,9 +251,9 @@ class Editor:
         orphans = [self._use_def.producers[old] for old in replacements]
         # A new node may read what it replaces, which then lives on under another name.
         retired = {old: replace(old, name=f"{old.name}/before") for old in takeovers.values()}
-        for old, twin in retired.items():
-            self._rewire(self._use_def.producers[old], {old: twin}, inputs=False)
-            self._undecided.update([twin] if old in self._undecided else [])
+        for old, renamed in retired.items():
+            self._rewire(self._use_def.producers[old], {old: renamed}, inputs=False)
+            self._undecided.update([renamed] if old in self._undecided else [])
         for node in self.builder.nodes:
             self._insert(node.rewired(takeovers | retired), position)
         for old, new in replacements.items():
@@ -272,8 +278,8 @@ class Editor:
             self._outputs[new] = self._outputs.pop(old)
             self._use_def.outputs.remove(old)
             self._use_def.outputs.add(new)
-        for reader in list(self.consumers(old)):
-            self._rewire(reader, {old: new}, inputs=True)
+        for consumer in list(self.consumers(old)):
+            self._rewire(consumer, {old: new}, inputs=True)
 
     def _rewire(self, node: Node, swap: Mapping[Tensor, Tensor], *, inputs: bool) -> None:
         """Changes the node's inputs, or else its outputs."""
@@ -301,7 +307,7 @@ class Editor:
 
     def _forget(self, node: Node) -> None:
         self._bound.pop(node, None)
-        self._understood.pop(node, None)
+        self._is_visible.pop(node, None)
 
     def _remove_dead(self, candidates: Iterable[Node]) -> int:
         dead = self._use_def.remove_dead(candidates, lambda n: n in self and self._is_pure(n))
@@ -314,9 +320,12 @@ class Editor:
         return self._remove_dead(list(self._places))
 
     def graph(self) -> Graph:
-        """In the order of the file as far as can be. Nodes that are not pure keep theirs."""
+        """Returns the graph, topologically sorted and as near to the file's order as possible.
+
+        Nodes that are not pure keep their order among themselves.
+        """
         nodes = self.nodes()
-        waits: dict[Node, set[Node]] = {
+        predecessors: dict[Node, set[Node]] = {
             node: {
                 self._use_def.producers[t]
                 for t in node.operands
@@ -325,18 +334,18 @@ class Editor:
             for node in nodes
         }
         for before, after in pairwise(node for node in nodes if not self._is_pure(node)):
-            waits[after].add(before)
-        followers: dict[Node, list[int]] = defaultdict(list)
+            predecessors[after].add(before)
+        successors: dict[Node, list[int]] = defaultdict(list)
         for number, node in enumerate(nodes):
-            for earlier in waits[node]:
-                followers[earlier].append(number)
-        ready, ordered = [n for n, node in enumerate(nodes) if not waits[node]], []
+            for earlier in predecessors[node]:
+                successors[earlier].append(number)
+        ready, ordered = [n for n, node in enumerate(nodes) if not predecessors[node]], []
         heapify(ready)
         while ready:
             ordered.append(done := nodes[heappop(ready)])
-            for number in followers[done]:
-                waits[nodes[number]].remove(done)
-                if not waits[nodes[number]]:
+            for number in successors[done]:
+                predecessors[nodes[number]].remove(done)
+                if not predecessors[nodes[number]]:
                     heappush(ready, number)
         assert len(ordered) == len(nodes), "a rule made a cycle"
         current = {original: tensor for tensor, original in self._outputs.items()}

@@ -1,4 +1,4 @@
-"""How a rewrite is declared. A pass is a name, and stands for every rewrite that answers to it."""
+"""Declares rewrites. A pass is only a name: it selects every rewrite that lists that name."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +9,13 @@ from roundel.ir import Model, Tensor
 from roundel.ops import Operator
 from roundel.passes.engine.editor import Editor
 
-#: The pass that spells out what only Circle has.
+#: The pass that decomposes the operators that only Circle has.
 FOR_LITERT = "decompose_for_litert"
 
 
 class Effect(IntEnum):
+    """The most that a rewrite may change, from nothing up to the model's interface."""
+
     SAME = 0
     ROUNDING = 1
     RESULTS = 2
@@ -21,12 +23,12 @@ class Effect(IntEnum):
 
 
 class Use(IntEnum):
-    """When a rewrite runs unasked."""
+    """When a rewrite runs without being named."""
 
     NEVER = 0
     #: In the default pipeline. It keeps the interface, and moves no integer rounding.
     DEFAULT = 1
-    #: There, and whenever a Session compiles, since it also saves time.
+    #: In the default pipeline and whenever a Session compiles, since it also saves time.
     ALWAYS = 2
 
 
@@ -53,7 +55,7 @@ class Rewrite:
 
 @dataclass(frozen=True, eq=False)
 class Rule(Rewrite):
-    """Takes an operator of one of the `roots` and the editor, and returns a Replacement."""
+    """A local rewrite. Its function takes a root operator and the editor, and replaces outputs."""
 
     roots: tuple[type[Operator], ...] = ()
     #: Whether it is right even where shapes, or the values of `shape_inputs`, are not known.
@@ -62,9 +64,10 @@ class Rule(Rewrite):
 
 @dataclass(frozen=True, eq=False)
 class Sweep(Rewrite):
-    """Takes the editor when the rules have settled, and yields changes to the whole graph.
+    """A whole-graph rewrite. Its function takes the editor once no rule applies.
 
-    Before each it calls `Editor.begin`. Each is committed, if it can be, before it goes on.
+    It yields changes, and calls `Editor.begin` before each. The driver commits each change, if it
+    can, before the function goes on.
     """
 
     #: Whether it runs just once, before the rules, so that others are free to undo it.
@@ -72,7 +75,7 @@ class Sweep(Rewrite):
 
 
 class Preparation(Rewrite):
-    """Takes a Model and returns one, before anything else runs. It may change the interface."""
+    """A whole-model rewrite that runs before all others, and may change the interface."""
 
 
 REWRITES: list[Rewrite] = []
@@ -92,7 +95,10 @@ def _registering(
 def rule(
     names: str, *roots: type[Operator], **traits: Any
 ) -> Callable[[Callable[[Any, Editor], Replacement]], Callable[[Any, Editor], Replacement]]:
-    """`names` are separated by spaces. The first line of the docstring states the identity."""
+    """Registers a Rule under pass names that are separated by spaces.
+
+    The first line of the function's docstring states the identity, and goes into docs/passes.md.
+    """
     return _registering(Rule, names, roots=roots, **traits)
 
 

@@ -1,4 +1,4 @@
-"""Regions of operators that can follow a permutation, and what the transposes around them cost."""
+"""Finds the regions that transpose sinking permutes as a whole, and costs their boundaries."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,194 +8,233 @@ from typing import NamedTuple
 from roundel.ir import Node, Tensor
 from roundel.ops import Operator
 from roundel.passes.engine.editor import Editor
-from roundel.passes.engine.reshape_helpers import reading, standing_for
+from roundel.passes.engine.reshape_helpers import consumer_ops, copy_if_port
 from roundel.passes.engine.rewrite_builder import DeclinedError
+from roundel.passes.layout.permutable import Permutable, as_permutable
 from roundel.passes.layout.permutation import (
     Order,
     Permuted,
-    already_made,
-    as_turn,
+    as_permutation,
     composed,
+    find_existing,
     inverse,
     materialize,
+    permuted_from_source,
     reordered,
-    turn_of,
 )
-from roundel.passes.layout.transpose_sinking import Follower, as_follower
 
 #: How many of the permutations on a region's boundary are tried, the commonest first.
-_MOST_TRIED = 4
+_MAX_CANDIDATES = 4
 
 
 class Cost(NamedTuple):
-    """Compared in this order. The last two make transposes move forward, all else being equal."""
+    """The cost of the permutations on a region's boundary, compared field by field.
+
+    The last two fields break ties in favour of moving transposes towards the outputs.
+    """
 
     transposes: int
     bytes_moved: int
     reshapes: int
-    #: Those that keep an operator from the one that makes its input, with which it could fuse.
+    #: Permutations that separate an operator from its producer, with which it could fuse.
     entering: int
     entering_from_inputs: int
 
 
 def _cost(g: Editor, entering: Iterable[Permuted], leaving: Iterable[Permuted]) -> Cost:
     entries, exits = (
-        [turn for turn in side if not turn.is_nothing] for side in (entering, leaving)
+        [permuted for permuted in side if not permuted.is_identity] for side in (entering, leaving)
     )
-    sizes = [turn.source.size_in_bytes for turn in (*entries, *exits) if not turn.is_reshape]
-    from_inputs = sum(turn.source in g.inputs for turn in entries)
+    sizes = [
+        permuted.source.size_in_bytes for permuted in (*entries, *exits) if not permuted.is_reshape
+    ]
+    from_inputs = sum(permuted.source in g.inputs for permuted in entries)
     reshapes = len(entries) + len(exits) - len(sizes)
     return Cost(len(sizes), sum(sizes), reshapes, len(entries) - from_inputs, from_inputs)
 
 
-def _distinct(turns: Iterable[Permuted]) -> list[Permuted]:
-    return list({turn.key: turn for turn in turns}.values())
+def _distinct(permutations: Iterable[Permuted]) -> list[Permuted]:
+    return list({permuted.key: permuted for permuted in permutations}.values())
 
 
 class _Exit(NamedTuple):
+    """An output of a region's member, and how it is used outside the region."""
+
     tensor: Tensor
-    maker: Follower
-    #: The transposes that read it.
-    turns: list[Permuted]
-    #: Whether something outside the region needs it as it is.
-    is_needed: bool
+    member: Permutable
+    #: The transposes that consume the tensor.
+    permutations: list[Permuted]
+    #: Whether something outside the region uses the tensor in its present layout.
+    is_used_as_is: bool
 
 
 class Region:
-    """Connected operators that all work in one order of axes, so that they change it together."""
+    """Connected permutable operators, which share a layout and so must change it together."""
 
-    def __init__(self, g: Editor, members: list[Follower]) -> None:
+    def __init__(self, g: Editor, members: list[Permutable]) -> None:
         self.g, self.members, self.rank = g, members, members[0].rank
         nodes = {member.op.node for member in members}
         computed = {t for member in members if member.keeps_rank for t in member.op.outputs}
-        read = dict.fromkeys(t for member in members for t in member.data if t.data is None)
-        #: What it reads from outside, each with the transpose that makes it, if one does.
-        self.entries = {t: as_turn(g.producer(t)) for t in read if t not in computed}
-        #: The transposes that nothing else needs.
+        read = dict.fromkeys(t for member in members for t in member.data_inputs if t.data is None)
+        #: The region's inputs, each with the transpose that produces it, if one does.
+        self.entries = {t: as_permutation(g.producer(t)) for t in read if t not in computed}
+        #: The entering transposes that only this region uses, and that could disappear.
         self.absorbed = {
-            t: turn
-            for t, turn in self.entries.items()
-            if turn and t.rank == self.rank and not self._is_needed_beyond(t, nodes)
+            t: permuted
+            for t, permuted in self.entries.items()
+            if permuted and t.rank == self.rank and not self._is_used_outside(t, nodes)
         }
         self.exits = [self._exit(t, member, nodes) for member in members for t in member.op.outputs]
-        #: As in x + TRANSPOSE(x), where no order of axes suits both.
-        self.is_knotted = any(turn and turn.source in computed for turn in self.entries.values())
+        #: Whether no order of axes suits every member, as in x + TRANSPOSE(x).
+        self.has_conflict = any(
+            permuted and permuted.source in computed for permuted in self.entries.values()
+        )
 
-    def _is_needed_beyond(self, tensor: Tensor, nodes: set[Node]) -> bool:
+    def _is_used_outside(self, tensor: Tensor, nodes: set[Node]) -> bool:
         return self.g.is_output(tensor) or not nodes.issuperset(self.g.consumers(tensor))
 
-    def _exit(self, tensor: Tensor, maker: Follower, nodes: set[Node]) -> _Exit:
-        inside = nodes if maker.keeps_rank else set()
-        turns = [as_turn(op) for op in reading(self.g, tensor) if not op or op.node not in inside]
-        is_needed = self.g.is_output(tensor) or None in turns
-        return _Exit(tensor, maker, [turn for turn in turns if turn], is_needed)
+    def _exit(self, tensor: Tensor, member: Permutable, nodes: set[Node]) -> _Exit:
+        inside = nodes if member.keeps_rank else set()
+        permutations = [
+            as_permutation(op)
+            for op in consumer_ops(self.g, tensor)
+            if not op or op.node not in inside
+        ]
+        is_used_as_is = self.g.is_output(tensor) or None in permutations
+        return _Exit(
+            tensor, member, [permuted for permuted in permutations if permuted], is_used_as_is
+        )
 
     @property
     def entering(self) -> list[Permuted]:
-        return [turn for t, turn in self.entries.items() if turn and t.rank == self.rank]
+        return [
+            permuted for t, permuted in self.entries.items() if permuted and t.rank == self.rank
+        ]
 
     @property
     def leaving(self) -> list[Permuted]:
-        return [turn for way in self.exits if way.maker.keeps_rank for turn in way.turns]
+        return [
+            permuted
+            for exit_ in self.exits
+            if exit_.member.keeps_rank
+            for permuted in exit_.permutations
+        ]
 
     def neighbours(self) -> Iterator[Operator | None]:
         yield from map(self.g.producer, self.entries)
-        for way in self.exits:
-            yield from reading(self.g, way.tensor)
+        for exit_ in self.exits:
+            yield from consumer_ops(self.g, exit_.tensor)
 
-    def promising_orders(self) -> list[Order]:
-        """Each cancels some transpose on the boundary."""
-        orders = Counter(inverse(turn.order) for turn in self.entering if not turn.is_nothing)
-        orders.update(turn.order for turn in self.leaving if not turn.is_nothing)
-        return [] if self.is_knotted else [order for order, _ in orders.most_common(_MOST_TRIED)]
+    def candidate_orders(self) -> list[Order]:
+        """Returns permutations that would each cancel some transpose on the boundary."""
+        orders = Counter(
+            inverse(permuted.order) for permuted in self.entering if not permuted.is_identity
+        )
+        orders.update(permuted.order for permuted in self.leaving if not permuted.is_identity)
+        return (
+            [] if self.has_conflict else [order for order, _ in orders.most_common(_MAX_CANDIDATES)]
+        )
 
     def cost(self) -> Cost:
-        leaving = _distinct(turn for way in self.exits for turn in way.turns)
+        leaving = _distinct(permuted for exit_ in self.exits for permuted in exit_.permutations)
         return _cost(self.g, _distinct(self.absorbed.values()), leaving)
 
-    def cost_if_flipped(self, order: Order) -> Cost:
+    def cost_if_permuted(self, order: Order) -> Cost:
+        """Predicts what `cost` would be after `permute(order)`, without changing the graph."""
         entering, leaving = [], []
         for tensor in self.entries:
             if tensor.rank < self.rank:
                 full = (1,) * (self.rank - tensor.rank) + tensor.shape
                 entering.append(Permuted(replace(tensor, shape=full), order))
                 continue
-            turn = turn_of(self.g, tensor, order)
-            found = already_made(self.g, turn)
+            permuted = permuted_from_source(self.g, tensor, order)
+            found = find_existing(self.g, permuted)
             if not found or found in self.absorbed:
-                entering.append(turn)
-        # A transpose that is read as it is stays, though the region was its only reader.
-        sources = {turn.source for turn in entering}
-        entering += [turn for tensor, turn in self.absorbed.items() if tensor in sources]
-        for tensor, maker, turns, is_needed in self.exits:
-            if turns or is_needed:
-                back = maker.back(order)
-                flipped = replace(tensor, shape=reordered(tensor.shape, inverse(back)))
-                leaving += [Permuted(flipped, composed(back, turn.order)) for turn in turns]
-                leaving += [Permuted(flipped, back)] * is_needed
+                entering.append(permuted)
+        # A transpose that is read as it is stays, though the region was its only consumer.
+        sources = {permuted.source for permuted in entering}
+        entering += [permuted for tensor, permuted in self.absorbed.items() if tensor in sources]
+        for tensor, member, permutations, is_used_as_is in self.exits:
+            if permutations or is_used_as_is:
+                restoring_order = member.restoring_order(order)
+                reordered_tensor = replace(
+                    tensor, shape=reordered(tensor.shape, inverse(restoring_order))
+                )
+                leaving += [
+                    Permuted(reordered_tensor, composed(restoring_order, permuted.order))
+                    for permuted in permutations
+                ]
+                leaving += [Permuted(reordered_tensor, restoring_order)] if is_used_as_is else []
         return _cost(self.g, _distinct(entering), _distinct(leaving))
 
-    def flip(self, order: Order) -> Iterator[Mapping[Tensor, Tensor]]:
-        """An operator at a time, so that the graph is right after every step."""
+    def permute(self, order: Order) -> Iterator[Mapping[Tensor, Tensor]]:
+        """Rewrites the members one at a time, so that the graph is valid after every change.
+
+        Each member gets transposes on both sides, and those between two members then cancel.
+        """
         g = self.g
         outputs = [member.op.outputs for member in self.members]
         for first, *_ in outputs:
-            if member := as_follower(g, g.producer(first)):
+            if member := as_permutable(g, g.producer(first)):
                 g.begin(member.op.node)
                 try:
-                    results = member.stored_unsigned(g, order)
+                    results = member.rebuild_permuted(g, order)
                 except DeclinedError:
                     continue
                 yield dict(zip(member.op.outputs, results, strict=True))
         for tensor in (tensor for group in outputs for tensor in group):
-            yield from _merge_turns_after(g, tensor)
+            yield from _merge_transposes_after(g, tensor)
 
 
-def _merge_turns_after(g: Editor, tensor: Tensor) -> Iterator[Mapping[Tensor, Tensor]]:
-    for result in [op.output for op in reading(g, tensor) if op and as_turn(op)]:
+def _merge_transposes_after(g: Editor, tensor: Tensor) -> Iterator[Mapping[Tensor, Tensor]]:
+    for result in [op.output for op in consumer_ops(g, tensor) if op and as_permutation(op)]:
         op = g.producer(result)
-        if op and (turn := as_turn(op)) and as_turn(g.producer(turn.source)):
+        if op and (permuted := as_permutation(op)) and as_permutation(g.producer(permuted.source)):
             g.begin(op.node)
             try:
-                merged = standing_for(g, result, materialize(g, turn_of(g, *turn)))
+                merged = copy_if_port(g, result, materialize(g, permuted_from_source(g, *permuted)))
             except DeclinedError:
                 continue
             yield {result: merged}
 
 
 def regions(g: Editor, seeds: Iterable[Tensor]) -> Iterator[Region]:
-    """Each region that makes or reads one of the tensors, as the graph is when its turn comes."""
-    taken: set[Tensor] = set()
+    """Yields each region that produces or consumes a seed. The caller may permute it at once."""
+    visited: set[Tensor] = set()
     for seed in seeds:
-        for op in [g.producer(seed), *reading(g, seed)]:
-            if op and op.node in g and op.output not in taken and (first := as_follower(g, op)):
-                members = _connected(g, first, taken)
-                taken.update(member.op.output for member in members)
+        for op in [g.producer(seed), *consumer_ops(g, seed)]:
+            if op and op.node in g and op.output not in visited and (first := as_permutable(g, op)):
+                members = _connected_component(g, first, visited)
+                visited.update(member.op.output for member in members)
                 yield Region(g, members)
 
 
-def _connected(g: Editor, first: Follower, taken: set[Tensor]) -> list[Follower]:
-    """A flip can join regions. They are apart until the next sweep, so that each is seen once."""
-    members = {first.op.node: first}
-    waiting, seen = [first], set[Tensor]()
+def _connected_component(g: Editor, first: Permutable, visited: set[Tensor]) -> list[Permutable]:
+    """Collects the region around an operator by flood fill.
 
-    def join(member: Follower | None) -> None:
-        is_free = member and member.op.node not in members and member.op.output not in taken
+    Permuting a region can join it to another. `visited` keeps the two apart until the next sweep,
+    so that each operator is seen once.
+    """
+    members = {first.op.node: first}
+    worklist, seen = [first], set[Tensor]()
+
+    def join(member: Permutable | None) -> None:
+        is_free = member and member.op.node not in members and member.op.output not in visited
         if member and is_free and member.rank == first.rank:
             members[member.op.node] = member
-            waiting.append(member)
+            worklist.append(member)
 
-    while waiting:
-        member = waiting.pop()
-        for tensor in (*member.data, *member.op.outputs):
+    while worklist:
+        member = worklist.pop()
+        for tensor in (*member.data_inputs, *member.op.outputs):
             if tensor in seen or tensor.rank != first.rank or tensor.data is not None:
                 continue
             seen.add(tensor)
             producer = g.producer(tensor)
-            join(as_follower(g, producer))
-            # Readers of anything else have no need to agree with each other.
-            if producer and (producer.node in members or as_turn(producer)):
-                for reader in reading(g, tensor):
-                    if reader and reader.node not in members:
-                        join(as_follower(g, reader))
+            join(as_permutable(g, producer))
+            # The consumers of any other tensor need not share a layout.
+            if producer and (producer.node in members or as_permutation(producer)):
+                for consumer in consumer_ops(g, tensor):
+                    if consumer and consumer.node not in members:
+                        join(as_permutable(g, consumer))
     return sorted(members.values(), key=lambda member: g.place(member.op.node))

@@ -1,91 +1,141 @@
-"""Sinks a transpose through one operator, by the layout rule on its declaration."""
+"""Sinks transposes through the graph until they cancel (transpose sinking, layout propagation).
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+Many operators work in any order of axes: f(TRANSPOSE(x)) = TRANSPOSE(f(x)), once f's axis
+arguments are renumbered. Connected operators of that kind form a region. For each region next to a
+transpose, the pass tries the permutations that would cancel a transpose on its boundary, and
+rewrites the whole region in the cheapest one if that lowers the cost. So in TRANSPOSE, RELU, ADD,
+TRANSPOSE between two convolutions, both transposes disappear.
 
-import numpy as np
+Moving a region at a time, and not a node, gets past residual connections, where any single step
+would add a transpose. Transposes move in either direction. The driver repeats the pass until
+nothing changes, and `rules/transposes.py` merges those that end up adjacent.
+"""
 
-from roundel.ir import Array, Tensor
-from roundel.ops import Operator
-from roundel.passes.engine.editor import Editor, can_be_written
-from roundel.passes.engine.reshape_helpers import can_copy, has_channel_scales, like
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from roundel.ir import Tensor
+from roundel.ops.nn.convolution import Convolution
+from roundel.ops.nn.pooling import Pooling
+from roundel.ops.nn.resize import Resize
+from roundel.ops.nn.transpose_conv import TransposedConvolution
+from roundel.ops.tensor.reshape_pad import Transpose
+from roundel.ops.tensor.space_to_depth import DepthToSpace, SpaceToDepth
+from roundel.passes.engine.editor import Editor, decline
+from roundel.passes.engine.reshape_helpers import (
+    consumer_ops,
+    extra_unit_axes,
+    is_plain_reshape,
+    match_reshape,
+    only_moves_data,
+    reshaped,
+)
+from roundel.passes.engine.rewrite_builder import DeclinedError
 from roundel.passes.layout.permutation import (
+    TO_NCHW,
+    TO_NHWC,
     Order,
     Permuted,
+    as_permutation,
     inverse,
-    keeps_element_order,
     materialize,
-    reordered,
-    turn_of,
 )
+from roundel.passes.layout.regions import Region, regions
+
+_ON_NHWC_IMAGES = (Convolution, TransposedConvolution, Pooling, Resize, DepthToSpace, SpaceToDepth)
+#: Fewer transposes are no gain if they move more than this many times the bytes.
+_MAX_BYTES_GROWTH = 2
+Changes = Iterator[Mapping[Tensor, Tensor]]
 
 
-class Follower(NamedTuple):
-    """An operator that can work on transposed inputs, and then gives transposed outputs."""
+def sink_transposes(g: Editor, *, from_inputs: bool) -> Changes:
+    """Permutes each region where that lowers the cost of the transposes on its boundary.
 
-    op: Operator
-    #: The numbers of the inputs that are transposed.
-    carried: Sequence[int]
-    rank: int
-
-    @property
-    def data(self) -> list[Tensor]:
-        return [self.op.node.operands[number] for number in self.carried]
-
-    @property
-    def keeps_rank(self) -> bool:
-        return self.op.output.rank == self.rank
-
-    def back(self, order: Order) -> Order:
-        """The permutation that makes the outputs what they were."""
-        dropped = self.op.dropped_axes
-        return inverse([axis for axis in order if axis not in dropped])
-
-    def stored_unsigned(self, g: Editor, order: Order) -> list[Tensor]:
-        """Equal outputs, which are computed with the axes in that order."""
-        op = self.op
-        changes: dict[str, Any] = op.permuted(order)
-        inputs: list[Tensor | Array | None] = list(op.node.inputs)
-        for number, name in enumerate(op.declared_inputs):
-            if name in changes:
-                inputs[number] = changes.pop(name)
-        moved = {tensor: _transposed(g, tensor, order) for tensor in dict.fromkeys(self.data)}
-        for number, tensor in zip(self.carried, self.data, strict=True):
-            inputs[number] = moved[tensor]
-        back = self.back(order)
-        # Inference would name a new dynamic length after its axis, which is now another.
-        results = [
-            g.with_shape(new, reordered(old.shape, inverse(back)))
-            for old, new in zip(op.outputs, g.rebuilt(op, *inputs, **changes), strict=True)
-        ]
-        return [materialize(g, Permuted(result, back)) for result in results]
+    With `from_inputs`, transposes also move away from the graph's inputs where that costs nothing.
+    """
+    candidates = (node for node in g.nodes() if node.op in ("TRANSPOSE", "RESHAPE"))
+    permutations = [
+        node for node in candidates if node.outputs and as_permutation(g.producer(node.outputs[0]))
+    ]
+    ends = dict.fromkeys(t for node in permutations for t in (node.operands[0], node.outputs[0]))
+    is_fixed_point = True
+    # The last field of a Cost counts the transposes of graph inputs.
+    compared = slice(None) if from_inputs else slice(-1)
+    for region in regions(g, ends):
+        current_cost = region.cost()
+        costs = [(region.cost_if_permuted(order), order) for order in region.candidate_orders()]
+        for cost, order in sorted(costs):
+            is_less = cost[compared] < current_cost[compared]
+            if is_less and cost.bytes_moved <= _MAX_BYTES_GROWTH * current_cost.bytes_moved:
+                is_fixed_point = False
+                yield from region.permute(order)
+                break
+    # Any sooner, this could separate two transposes that would have cancelled.
+    if is_fixed_point:
+        yield from _sink_past_unit_reshapes(g)
 
 
-def _transposed(g: Editor, x: Tensor, order: Order) -> Tensor:
-    """One of lower rank is broadcast, so it gains leading axes first."""
-    full = (1,) * (len(order) - x.rank) + x.shape
-    shape = tuple(full[axis] for axis in order)
-    if keeps_element_order(full, order) and shape == full:
-        return x
-    if x.value is not None:
-        return like(g, x, x.value[(np.newaxis,) * (len(order) - x.rank)].transpose(order))
-    if x.rank == len(order):
-        return materialize(g, turn_of(g, x, order))
-    if keeps_element_order(full, order):
-        return g.reshaped(x, shape)
-    return materialize(g, Permuted(g.reshaped(x, full), order))
+def _sink_past_unit_reshapes(g: Editor) -> Changes:
+    """Moves transposes past reshapes that add or drop axes of size 1, to the lower-rank side.
+
+    The transposes around 1-D convolutions then meet the operators that lie between them.
+    """
+    for output in [n.outputs[0] for n in g.nodes() if n.op == "TRANSPOSE" and n.outputs]:
+        if not isinstance(op := g.producer(output), Transpose) or not only_moves_data(op):
+            continue
+        for attempt in (_before_adding_axes, _after_dropping_axes):
+            if op.node in g:
+                g.begin(op.node)
+                with suppress(DeclinedError):
+                    yield attempt(g, op)
 
 
-def as_follower(g: Editor, op: Operator | None) -> Follower | None:
-    if op is None or not (carried := op.permutable_inputs):
-        return None
-    data = [op.node.operands[number] for number in carried]
-    rank = max(tensor.rank for tensor in data)
-    if rank < 2 or any(map(has_channel_scales, (*data, *op.outputs))):
-        return None
-    for tensor in data:
-        if tensor.data is not None and not can_copy(g, tensor):
-            return None
-        if tensor.rank < rank and not can_be_written(tensor.shape):
-            return None
-    return Follower(op, carried, rank)
+def _order_without(order: Order, axes: Sequence[int]) -> Order:
+    """Returns the permutation of the remaining axes, renumbered from 0."""
+    return inverse(inverse([axis for axis in order if axis not in axes]))
+
+
+def _before_adding_axes(g: Editor, op: Transpose) -> dict[Tensor, Tensor]:
+    x = match_reshape(g, op.x, shared=True).x
+    added = extra_unit_axes(op.x.shape, x.shape) or decline("no axes are added")
+    return {
+        op.output: reshaped(
+            g, materialize(g, Permuted(x, _order_without(op.order, added))), op.output.shape
+        )
+    }
+
+
+def _after_dropping_axes(g: Editor, op: Transpose) -> dict[Tensor, Tensor]:
+    consumer, *_ = *consumer_ops(g, op.output, 1), None
+    if not consumer or not is_plain_reshape(consumer) or not g.has_one_use(op.output):
+        decline("no reshape alone reads it")
+    unit_axes = extra_unit_axes(op.output.shape, consumer.output.shape) or decline(
+        "no axes are dropped"
+    )
+    dropped = [op.order[axis] for axis in unit_axes]
+    shape = tuple(dim for axis, dim in enumerate(op.x.shape) if axis not in dropped)
+    return {
+        consumer.output: materialize(
+            g, Permuted(reshaped(g, op.x, shape), _order_without(op.order, dropped))
+        )
+    }
+
+
+def _is_nhwc(region: Region) -> bool:
+    """Whether the transposes or the operators around a region show that it is NHWC already."""
+    ends = ((region.entering, TO_NHWC), (region.leaving, TO_NCHW))
+    if any(
+        permuted.key == Permuted(permuted.source, order).key
+        for permutations, order in ends
+        for permuted in permutations
+    ):
+        return True
+    return any(isinstance(op, _ON_NHWC_IMAGES) for op in region.neighbours())
+
+
+def convert_regions_to_nhwc(g: Editor) -> Changes:
+    """Permutes every region of rank 4 to NHWC, whatever that costs."""
+    images = (t for node in g.nodes() for t in node.operands if t.rank == 4 and t.data is None)
+    for region in regions(g, dict.fromkeys(images)):
+        if region.rank == 4 and not region.has_conflict and not _is_nhwc(region):
+            yield from region.permute(TO_NHWC)

@@ -1,4 +1,4 @@
-"""Any operator on a type or at scales that a runtime lacks, between conversions to ones it has."""
+"""Legalizes types and scales that a runtime lacks, by converting to ones that it has and back."""
 
 from dataclasses import replace
 
@@ -45,7 +45,7 @@ def _cast(g: Editor, tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def _as_int32(g: Editor, tensor: Tensor) -> Tensor:
-    """Saturates, since the end of a slice may be the largest int64."""
+    """Casts with saturation, since the end of a slice may be the largest int64."""
     least, greatest = np.array(DType.INT32.limits, np.int64)
     if tensor.value is not None:
         clipped = np.clip(tensor.value.astype(np.int64), least, greatest)
@@ -57,7 +57,7 @@ def _as_int32(g: Editor, tensor: Tensor) -> Tensor:
 
 @legalizes()
 def int32_indices(op: Operator, g: Editor, runtime: Runtime) -> tuple[Tensor, ...]:
-    """Indices, axes and lengths become int32"""
+    """Indices, axes and sizes become int32"""
     inputs = list(op.node.inputs)
     for number, tensor in enumerate(inputs):
         if tensor and is_index_input(op, number) and not runtime.takes_index(op, tensor.dtype):
@@ -101,12 +101,12 @@ def one_scale(op: Operator, g: Editor, runtime: Runtime) -> list[Tensor]:
         return list(retyped(g, op, inputs, op.outputs))
     scale = sources[0].quantization
     alike = [replace(t, quantization=scale) if t in results else t for t in op.outputs]
-    made = retyped(g, op, op.node.inputs, alike)
+    new_outputs = retyped(g, op, op.node.inputs, alike)
     # A CAST to the same type leaves stored values as they are.
     conversion = "QUANTIZE" if changes_scale(op) else "CAST"
     return [
         g.add(conversion, new, quantization=old.quantization) if old in results else new
-        for old, new in zip(op.outputs, made, strict=True)
+        for old, new in zip(op.outputs, new_outputs, strict=True)
     ]
 
 
@@ -117,19 +117,21 @@ def lookup_table(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
     x, output = op.node.operands[0], op.output
     require(len(op.node.operands) == 1 and has_scale(x) and x.dtype.numpy.itemsize == 1, "no table")
     least, greatest = x.dtype.limits
-    every = Tensor.constant(
+    all_values = Tensor.constant(
         "", np.arange(least, greatest + 1).astype(x.dtype.numpy), x.quantization
     )
-    node = replace(op.node, inputs=(every,), outputs=(replace(output, shape=every.shape),))
+    node = replace(
+        op.node, inputs=(all_values,), outputs=(replace(output, shape=all_values.shape),)
+    )
     table = Tensor.constant(g.fresh_name("table"), reference.evaluate(node)[0], output.quantization)
     positions = g.add("CAST", x, dtype=DType.INT32)
     return g.add("GATHER", table, g.add("ADD", positions, int32(-least)) if least else positions)
 
 
-def _through(
+def _compute_in(
     g: Editor, op: Operator, dtype: DType, converted: dict[Tensor, Tensor]
 ) -> list[tuple[Tensor, Tensor]]:
-    """Each output with its twin from a copy of the node that computes in another type."""
+    """Pairs each output with that of a copy of the node that computes in another type."""
     narrow = data_inputs(op)[0].dtype
     outputs = [
         t
@@ -159,7 +161,7 @@ def wider_type(op: Operator, g: Editor, runtime: Runtime) -> list[Tensor]:
         new
         if new.dtype is old.dtype
         else g.add("CAST", new, dtype=old.dtype, quantization=old.quantization)
-        for old, new in _through(g, op, choices[0], converted)
+        for old, new in _compute_in(g, op, choices[0], converted)
     ]
 
 
@@ -180,7 +182,7 @@ def through_floats(op: Operator, g: Editor, runtime: Runtime) -> list[Tensor]:
         new
         if new.dtype is old.dtype
         else g.add("QUANTIZE", new, dtype=old.dtype, quantization=old.quantization)
-        for old, new in _through(g, op, DType.FLOAT32, converted)
+        for old, new in _compute_in(g, op, DType.FLOAT32, converted)
     ]
 
 

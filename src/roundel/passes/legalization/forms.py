@@ -1,4 +1,4 @@
-"""Operators, ranks and options that a runtime lacks, in terms of equal forms that it has."""
+"""Legalizes operators, ranks and options that a runtime lacks, by equivalent forms that it has."""
 
 from dataclasses import replace
 from math import prod
@@ -17,7 +17,7 @@ from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.math.conversion import needs_rescaling
 from roundel.ops.nn.activations import Rectifier
 from roundel.passes.engine.build_helpers import int32
-from roundel.passes.engine.editor import Editor, can_be_written, require
+from roundel.passes.engine.editor import Editor, fits_reshape_constant, require
 from roundel.passes.legalization.registry import legalizes, retyped
 
 
@@ -84,7 +84,9 @@ def copy(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
 def stated_shape(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
     """A shape that the node leaves to be inferred is written out"""
     x, shape = op.node.operands[0], op.output.shape
-    require(any(loose_shapes(op)) and can_be_written(shape), "it states its shape, or cannot")
+    require(
+        any(loose_shapes(op)) and fits_reshape_constant(shape), "it states its shape, or cannot"
+    )
     require(not changes_scale(op), "it rescales")
     return g.add("RESHAPE", x, int32(with_minus_ones(shape)), quantization=op.output.quantization)
 

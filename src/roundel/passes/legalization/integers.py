@@ -1,4 +1,4 @@
-"""Arithmetic on plain integers, from the few operators that LiteRT has for all of them."""
+"""Legalizes integer arithmetic, using the few operators that LiteRT has for every integer type."""
 
 from functools import reduce
 
@@ -14,7 +14,7 @@ from roundel.passes.legalization.registry import legalizes, retyped
 
 #: Each estimate of a quotient is made this much too small, which outweighs float32's rounding.
 _SHORTFALL = np.array(1 - 2**-20, np.float32)
-#: Each settles over 19 bits of the 63.
+#: Each estimate finds over 19 bits of the quotient's 63.
 _ESTIMATES = 4
 
 
@@ -47,7 +47,7 @@ def long_division(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
         estimate = g.add("MUL", g.add("CAST", remainder, dtype=DType.FLOAT32), factor)
         digits.append(g.add("CAST", estimate, dtype=DType.INT64))
         remainder = g.add("SUB", remainder, g.add("MUL", digits[-1], b))
-    # Magnitudes are compared as negative numbers, since the least int64 has no positive twin.
+    # Magnitudes are compared as negative numbers, since the least int64 cannot be negated.
     left, divisor = (g.add("MINIMUM", x, g.add("NEG", x)) for x in (remainder, b))
     fits = g.add("CAST", g.add("LESS_EQUAL", left, divisor, dtype=DType.BOOL), dtype=DType.INT64)
     is_negative = g.add("NOT_EQUAL", _is_negative(g, a), _is_negative(g, b))

@@ -1,4 +1,4 @@
-"""Convolutions and dense layers whose weights or bias have a type that the kernel lacks."""
+"""Legalizes convolutions and dense layers whose weights or bias have an unsupported type."""
 
 import numpy as np
 
@@ -16,21 +16,21 @@ from roundel.passes.legalization.registry import legalizes, retyped
 _LAYERS = "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED"
 
 
-def _with(g: Editor, op: WeightedSum, swaps: dict[Tensor, Tensor]) -> Tensor:
+def _with_operands(g: Editor, op: WeightedSum, swaps: dict[Tensor, Tensor]) -> Tensor:
     inputs = [tensor and swaps.get(tensor, tensor) for tensor in op.node.inputs]
     return retyped(g, op, inputs, op.outputs)[0]
 
 
 def dequantized(g: Editor, tensor: Tensor) -> Tensor:
-    """The real values, computed at run time so that the file stays small."""
+    """Returns the real values, computed at run time so that the file stays small."""
     if tensor.dtype is DType.INT16 and tensor.quantization and tensor.scales.size > 1:
         # LiteRT has per-channel scales only for bytes.
         values = g.constant(tensor, DType.INT16)
         require(not tensor.quantization.zero_points.any(), "there are zero points")
-        steps = Tensor.constant(g.fresh_name("steps"), values, Quantization.of(1))
+        quantized = Tensor.constant(g.fresh_name("steps"), values, Quantization.of(1))
         after = tensor.rank - 1 - tensor.quantization.axis % tensor.rank
         scales = tensor.scales.astype(np.float32).reshape(-1, *[1] * after)
-        return g.add("MUL", g.add("DEQUANTIZE", steps, dtype=DType.FLOAT32), scales)
+        return g.add("MUL", g.add("DEQUANTIZE", quantized, dtype=DType.FLOAT32), scales)
     return g.add("DEQUANTIZE", tensor, dtype=DType.FLOAT32)
 
 
@@ -66,8 +66,8 @@ def float_bias(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     require(bias and bias.dtype is DType.FLOAT16, "the bias is not float16")
     assert bias is not None
     if bias.value is None:
-        return _with(g, op, {bias: dequantized(g, bias)})
-    return _with(
+        return _with_operands(g, op, {bias: dequantized(g, bias)})
+    return _with_operands(
         g, op, {bias: Tensor.constant(g.fresh_name("bias"), bias.value.astype(np.float32))}
     )
 
@@ -79,7 +79,7 @@ def bias_scale(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     require(misstates_bias_scale(op), "its scale is right")
     assert bias is not None
     scale = Quantization.of(x.scale * weights.scale)
-    return _with(
+    return _with_operands(
         g, op, {bias: Tensor.constant(g.fresh_name("bias"), g.constant(bias, None), scale)}
     )
 
@@ -96,7 +96,7 @@ def byte_weights(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     assert weights.value is not None
     values = weights.value.view(np.int8) if is_mislabelled else weights.value
     plain = Tensor.constant(g.fresh_name("weights"), values, weights.quantization)
-    return _with(g, op, {weights: plain})
+    return _with_operands(g, op, {weights: plain})
 
 
 @legalizes(_LAYERS, exact=False)
@@ -105,7 +105,7 @@ def dequantized_weights(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     weights = op.operands[1]
     require(op.arithmetic is Arithmetic.FLOAT and weights.dtype is not DType.FLOAT32, "no need")
     require(not op.has_shuffled_weights, "the weights are shuffled")
-    return _with(g, op, {weights: dequantized(g, weights)})
+    return _with_operands(g, op, {weights: dequantized(g, weights)})
 
 
 @legalizes("DEPTHWISE_CONV_2D")
@@ -118,7 +118,7 @@ def channel_scales(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     require(weights.scales.size == 1 != op.channels, "it has a scale for each channel")
     scales = Quantization.of(np.repeat(weights.scales, weights.static_shape[3]), axis=3)
     repeated = Tensor.constant(g.fresh_name("weights"), g.constant(weights, DType.INT8), scales)
-    return _with(g, op, {weights: repeated})
+    return _with_operands(g, op, {weights: repeated})
 
 
 @legalizes("CONV_2D TRANSPOSE_CONV", exact=False)
@@ -127,15 +127,15 @@ def rounded_input(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     x, weights, bias = op.operands
     require(op.arithmetic is Arithmetic.HYBRID and not op.quantizes_asymmetrically, "no need")
     require(bias or op.name == "TRANSPOSE_CONV", "a bias may be all that it lacks")
-    reach = g.add("REDUCE_MAX", g.add("ABS", x), int32([1, 2, 3]), keep_dims=True)
-    reach = g.add("MAXIMUM", reach, np.array(1e-30, np.float32))
-    most = np.array(127, np.float32)
-    steps = g.add("MUL", x, g.add("DIV", most, reach))
+    max_abs = g.add("REDUCE_MAX", g.add("ABS", x), int32([1, 2, 3]), keep_dims=True)
+    max_abs = g.add("MAXIMUM", max_abs, np.array(1e-30, np.float32))
+    qmax = np.array(127, np.float32)
+    quantized = g.add("MUL", x, g.add("DIV", qmax, max_abs))
     # ROUND would take ties to even, and the layer takes them away from zero.
-    rounded = g.add("FLOOR", g.add("ADD", g.add("ABS", steps), np.array(0.5, np.float32)))
-    step = g.add("MUL", g.add("SIGN", steps), g.add("DIV", reach, most))
+    rounded = g.add("FLOOR", g.add("ADD", g.add("ABS", quantized), np.array(0.5, np.float32)))
+    step = g.add("MUL", g.add("SIGN", quantized), g.add("DIV", max_abs, qmax))
     require(weights.dtype is DType.INT8 and not weights.zero_point, "the weights are not symmetric")
-    return _with(g, op, {x: g.add("MUL", rounded, step), weights: dequantized(g, weights)})
+    return _with_operands(g, op, {x: g.add("MUL", rounded, step), weights: dequantized(g, weights)})
 
 
 @legalizes("DEPTHWISE_CONV_2D", exact=False)
@@ -145,4 +145,6 @@ def wide_bias(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     require(x.dtype is DType.INT16 and bias, "it is no int16 layer with a bias")
     assert bias is not None
     wide = g.constant(bias, DType.INT32).astype(np.int64)
-    return _with(g, op, {bias: Tensor.constant(g.fresh_name("bias"), wide, bias.quantization)})
+    return _with_operands(
+        g, op, {bias: Tensor.constant(g.fresh_name("bias"), wide, bias.quantization)}
+    )

@@ -17,12 +17,12 @@ from roundel.passes.legalization import conversions, forms, integers, structure 
 from roundel.passes.legalization.registry import LEGALIZATIONS, Legalization
 from roundel.passes.pipeline import choose, prepare, rewrite_model, with_inferred_shapes
 
-#: The imports have registered them. Those for particular operators are tried before the general.
+#: Importing the modules registers these. Rules for particular operators go before general ones.
 _LEGALIZATIONS = sorted(LEGALIZATIONS, key=lambda legalization: legalization.operators is None)
 
 
 def lacking(model: Model, runtime: Runtime) -> list[tuple[Node, str]]:
-    """The nodes that the runtime lacks or miscomputes, each with a phrase that says in what way."""
+    """Returns the nodes that the runtime lacks or miscomputes, each with a phrase saying how."""
     return [
         (node, lack)
         for node, shapes_known in _nodes(model)
@@ -52,7 +52,7 @@ def _as_rule(legalization: Legalization, runtime: Runtime) -> Rule:
 def _rewrites(
     extra: Iterable[Legalization], skipped: Collection[type[Operator]]
 ) -> dict[Rewrite, str]:
-    """Those for LiteRT, with the given ones for tflite-micro."""
+    """Returns the rewrites for LiteRT, and the `extra` ones for tflite-micro."""
     custom = [r for r in REWRITES if any(name.startswith("resolve_") for name in r.names)]
     rules: list[Rewrite] = [*choose([FOR_LITERT]), *custom]
     rules = [r for r in rules if not (isinstance(r, Rule) and set(r.roots) & set(skipped))]
@@ -91,7 +91,7 @@ def _legalized(model: Model, skipped: Collection[type[Operator]] = ()) -> Model:
 
 
 def lacking_when_saved(model: Model) -> dict[Runtime, list[tuple[Node, str]]]:
-    """What each runtime would still lack in the model saved as TFLite."""
+    """Returns what each runtime would still lack in the model saved as TFLite."""
 
     def will_be_decoded(node: Node) -> bool:
         return node.op.startswith("BCQ") and sum(t.data is None for t in node.operands) <= 1
@@ -105,7 +105,7 @@ def lacking_when_saved(model: Model) -> dict[Runtime, list[tuple[Node, str]]]:
 
 
 def for_litert(model: Model) -> Model:
-    """The model to write as TFLite. Custom operators stay, since an application can supply them."""
+    """Returns the model to write as TFLite. Custom operators stay, for applications to supply."""
     model = _legalized(model)
     obstacles = [(node, lack) for node, lack in lacking(model, LITERT) if node.op != "CUSTOM"]
     if obstacles:

@@ -1,4 +1,4 @@
-"""How a legalizing rule is declared. It is tried only on nodes that a runtime lacks."""
+"""Declares legalization rules, which are tried only on nodes that a runtime lacks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -46,7 +46,7 @@ def retyped(
     outputs: Sequence[Tensor],
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    """A copy of a node with other inputs, whose outputs have the types of those given."""
+    """Adds a copy of a node with other inputs, whose outputs have the types of `outputs`."""
     record = op.node.options
     if record and options:
         record = record._replace(fields={**record.fields, **options})

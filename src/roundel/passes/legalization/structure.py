@@ -1,4 +1,4 @@
-"""Faults of a whole model that LiteRT minds, and that no one node shows."""
+"""Mends faults of a whole model that LiteRT rejects, and that no single node shows."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The rewrites, a file to a family."""
+"""Declares the rewrite rules, with a module for each family. docs/passes.md lists them."""
 
 import importlib
 import pkgutil

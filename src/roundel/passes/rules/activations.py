@@ -1,4 +1,4 @@
-"""Activation functions that are spelled out, and clamps that can join the operator before."""
+"""Fuses decomposed activation functions, and folds clamps into the operator before them."""
 
 from math import inf, sqrt
 
@@ -22,7 +22,7 @@ from roundel.ops.nn.pooling import Pool
 from roundel.passes.engine.affine import (
     AFFINE,
     affine_step,
-    are_near,
+    are_close,
     require_float,
     scaling,
     with_scalar,
@@ -44,9 +44,9 @@ from roundel.passes.engine.registry import Effect, Use, rule
 from roundel.passes.engine.rewrite_builder import DeclinedError
 
 #: No part of a pattern here is a longer chain of operators.
-_DEEPEST = 6
+_MAX_DEPTH = 6
 _FUSIBLE = {real_bounds(a): a for a in (Activation.RELU, Activation.RELU6, Activation.RELU_N1_TO_1)}
-#: Those whose fused activation every engine applies.
+#: The operators whose fused activation every engine applies.
 _CLAMPING = (Convolution, FullyConnected, BcqFullyConnected, Pool, InstanceNorm, *AFFINE)
 #: The polynomials in x under GELU's error function and under its tanh.
 _UNDER_ERF = (0, sqrt(0.5))
@@ -56,7 +56,7 @@ _PRELU_RANK = 4
 
 
 def _clamp(op: Operator) -> tuple[Tensor, float, float]:
-    """The input and the bounds."""
+    """Returns the input, the lower bound and the upper bound of a clamp."""
     if isinstance(op, Rectifier):
         return op.x, *op.ends
     if not isinstance(op, Minimum | Maximum):
@@ -67,13 +67,13 @@ def _clamp(op: Operator) -> tuple[Tensor, float, float]:
 
 
 def _fusible(first: tuple[float, ...], second: tuple[float, ...]) -> Activation:
-    """The activation that does the work of two clamps."""
+    """Returns the fused activation that equals two clamps in a row."""
     bounds = max(first[0], second[0]), min(first[1], second[1])
     require(bounds in _FUSIBLE, "no activation has these bounds")
     return _FUSIBLE[bounds]
 
 
-def _steps(tensor: Tensor) -> tuple[DType, float, int] | None:
+def _qparams(tensor: Tensor) -> tuple[DType, float, int] | None:
     return (tensor.dtype, tensor.scale, tensor.zero_point) if tensor.is_quantized else None
 
 
@@ -83,7 +83,7 @@ def fused_activation(op: Operator, g: Editor) -> Tensor:
     x, low, high = _clamp(op)
     layer = g.match_producer(x, Operator)
     require(isinstance(layer, _CLAMPING), f"{layer.name} takes no activation")
-    exact = x.dtype is DType.FLOAT32 or (x.is_quantized and _steps(x) == _steps(op.output))
+    exact = x.dtype is DType.FLOAT32 or (x.is_quantized and _qparams(x) == _qparams(op.output))
     require(exact, "the activation rescales integers")
     activation = _fusible(real_bounds(activation_of(layer)), (low, high))
     return g.rebuilt(layer, *layer.node.inputs, fused_activation_function=activation)[0]
@@ -94,17 +94,19 @@ def fused_activation(op: Operator, g: Editor) -> Tensor:
     *(Relu, Relu6, Minimum, Maximum),
     use=Use.DEFAULT,
 )
-def two_clamps(op: Operator, g: Editor) -> Tensor:
+def merge_clamps(op: Operator, g: Editor) -> Tensor:
     """MAXIMUM(MINIMUM(x, 6), 0) = RELU(MINIMUM(x, 6)) = RELU6(x), in either order"""
     between, *second = _clamp(op)
     x, *first = _clamp(float_producer(g, between, Operator))
     return activated(g, x, _fusible(tuple(first), tuple(second)))
 
 
-def _peeled(g: Editor, tensor: Tensor, root: Operator | None = None) -> tuple[Tensor, float, float]:
-    """The x, s and t of x * s + t, going back as far as single constants do."""
+def _peel_scalars(
+    g: Editor, tensor: Tensor, root: Operator | None = None
+) -> tuple[Tensor, float, float]:
+    """Returns the x, s and t of x * s + t, through a chain of operators with scalar constants."""
     factor, offset = 1.0, 0.0
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         try:
             x, scale, shift = affine_step(g, root or float_producer(g, tensor, Operator))
         except DeclinedError:
@@ -117,8 +119,8 @@ def _peeled(g: Editor, tensor: Tensor, root: Operator | None = None) -> tuple[Te
     return tensor, factor, offset
 
 
-def _polynomial(g: Editor, tensor: Tensor, x: Tensor, depth: int = _DEEPEST) -> Array:
-    """The coefficients of a tensor as a polynomial in x, lowest first."""
+def _polynomial(g: Editor, tensor: Tensor, x: Tensor, depth: int = _MAX_DEPTH) -> Array:
+    """Returns the coefficients of a tensor as a polynomial in x, lowest first."""
     if tensor is x:
         return np.array([0.0, 1.0])
     if (value := scalar(tensor)) is not None:
@@ -127,7 +129,7 @@ def _polynomial(g: Editor, tensor: Tensor, x: Tensor, depth: int = _DEEPEST) -> 
     return _polynomial_of(g, float_producer(g, tensor, Operator, shared=True), x, depth - 1)
 
 
-def _polynomial_of(g: Editor, op: Operator, x: Tensor, depth: int = _DEEPEST) -> Array:
+def _polynomial_of(g: Editor, op: Operator, x: Tensor, depth: int = _MAX_DEPTH) -> Array:
     require(isinstance(op, (*AFFINE, Pow, Square)), "it is no polynomial")
     a, *rest = (_polynomial(g, tensor, x, depth) for tensor in op.node.operands)
     b = rest[0] if rest else a
@@ -139,17 +141,17 @@ def _polynomial_of(g: Editor, op: Operator, x: Tensor, depth: int = _DEEPEST) ->
     return np.asarray(a / b if isinstance(op, Div) else polypow(a, int(b[0])))
 
 
-def _gated(g: Editor, op: Operator) -> tuple[Mul, float]:
-    """The product of two tensors that the operator is a multiple of, and the multiple."""
+def _gated_product(g: Editor, op: Operator) -> tuple[Mul, float]:
+    """Returns the product of two tensors that the operator is a multiple of, and the multiple."""
     require_float(op)
-    core, factor, offset = _peeled(g, op.output, op)
+    core, factor, offset = _peel_scalars(g, op.output, op)
     product = op if core is op.output else float_producer(g, core, Mul)
     if offset or not isinstance(product, Mul) or product.a.data is not None:
         decline("it is not a product of two tensors")
     return product, factor
 
 
-def _is_twin(g: Editor, tensor: Tensor, x: Tensor, factor: float) -> bool:
+def _is_scaled_copy(g: Editor, tensor: Tensor, x: Tensor, factor: float) -> bool:
     """Whether both come from FULLY_CONNECTED of one input, and the first is x * factor."""
     mine, theirs = g.producer(tensor), g.producer(x)
     if not (isinstance(mine, FullyConnected) and isinstance(theirs, FullyConnected)):
@@ -166,20 +168,20 @@ def _is_twin(g: Editor, tensor: Tensor, x: Tensor, factor: float) -> bool:
 
 
 def _gelu(g: Editor, op: Operator) -> tuple[Tensor, bool, float]:
-    """The x of a multiple of GELU(x), whether it is the tanh form, and the multiple."""
-    product, factor = _gated(g, op)
+    """Returns the x of a multiple of GELU(x), whether it is the tanh form, and the multiple."""
+    product, factor = _gated_product(g, op)
 
     def match_factors(plain: Tensor, gate: Tensor) -> tuple[Tensor, bool, float]:
-        curve, height, middle = _peeled(g, gate)
+        curve, height, middle = _peel_scalars(g, gate)
         sigmoid = float_producer(g, curve, Operator)
         if not isinstance(sigmoid, Erf | Tanh):
             decline("neither factor has an Erf or a TANH")
-        x, weight, offset = _peeled(g, plain)
-        require(not offset and are_near([height], [middle]), "the constants are not GELU's")
+        x, weight, offset = _peel_scalars(g, plain)
+        require(not offset and are_close([height], [middle]), "the constants are not GELU's")
         approximate = isinstance(sigmoid, Tanh)
-        if approximate or not _is_twin(g, sigmoid.x, x, _UNDER_ERF[1]):
+        if approximate or not _is_scaled_copy(g, sigmoid.x, x, _UNDER_ERF[1]):
             wanted = _UNDER_TANH if approximate else _UNDER_ERF
-            require(are_near(_polynomial(g, sigmoid.x, x), wanted), "the constants are not GELU's")
+            require(are_close(_polynomial(g, sigmoid.x, x), wanted), "the constants are not GELU's")
         return x, approximate, 2 * factor * weight * height
 
     return match_commutative(product, match_factors)
@@ -189,7 +191,7 @@ def _gelu(g: Editor, op: Operator) -> tuple[Tensor, bool, float]:
 def gelu(op: Binary, g: Editor) -> Tensor:
     """x * (1 + Erf(x / sqrt(2))) / 2 = GELU(x), in any order, and likewise its tanh form"""
     x, approximate, multiple = _gelu(g, op)
-    require(are_near([multiple], [1]), "it is a multiple of GELU")
+    require(are_close([multiple], [1]), "it is a multiple of GELU")
     return activated(g, g.add("GELU", x, approximate=approximate), activation_of(op))
 
 
@@ -205,10 +207,10 @@ def gelu_between_layers(op: FullyConnected, g: Editor) -> Tensor:
 @rule("fuse_hardswish", Mul, Div, effect=Effect.ROUNDING, use=Use.DEFAULT)
 def hard_swish(op: Binary, g: Editor) -> Tensor:
     """x * RELU6(x + 3) / 6 = HARD_SWISH(x), however the ramp is scaled and clamped"""
-    product, factor = _gated(g, op)
+    product, factor = _gated_product(g, op)
 
     def match_factors(plain: Tensor, gate: Tensor) -> Tensor:
-        ramp, height, lift = _peeled(g, gate)
+        ramp, height, lift = _peel_scalars(g, gate)
         line, low, high = g.match_producer(ramp, Operator), -inf, inf
         for _ in range(2):
             if isinstance(line, Rectifier | Minimum | Maximum):
@@ -217,10 +219,10 @@ def hard_swish(op: Binary, g: Editor) -> Tensor:
         least, most = real_bounds(activation_of(line))
         low, high = max(low, least), min(high, most)
         require(low == 0 < high < inf, "neither factor is a ramp")
-        x, weight, offset = _peeled(g, plain)
+        x, weight, offset = _peel_scalars(g, plain)
         found = [*_polynomial_of(g, line, x), factor * weight * height * high, lift, offset]
         require(
-            are_near(found, [high / 2, high / 6, 1, 0, 0]), "the constants are not HARD_SWISH's"
+            are_close(found, [high / 2, high / 6, 1, 0, 0]), "the constants are not HARD_SWISH's"
         )
         return x
 

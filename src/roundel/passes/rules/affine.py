@@ -1,4 +1,4 @@
-"""Scales and shifts by constants, which move into the weights and the bias of a layer."""
+"""Folds scales and shifts by constants, such as a batch norm, into a layer's weights and bias."""
 
 import numpy as np
 
@@ -32,7 +32,7 @@ from roundel.passes.engine.matcher import activation_of, float_producer, match_c
 from roundel.passes.engine.registry import Effect, Use, rule
 
 #: Attention's scale comes this many operators after the projection of the keys, at most.
-_LONGEST_WAY = 10
+_MAX_PATH = 10
 
 
 def _commutes(op: Operator, step: AffineStep) -> bool:
@@ -50,9 +50,9 @@ def _commutes(op: Operator, step: AffineStep) -> bool:
 def _into_layer(g: Editor, op: Binary, kind: type[WeightedSum]) -> Tensor:
     step = affine_step(g, op)
     scale, shift = (None if c is None else per_channel(c, step.x) for c in (step.scale, step.shift))
-    x, way = step.x, list[Operator]()
-    while len(way) < _LONGEST_WAY and _commutes(between := float_producer(g, x, Operator), step):
-        way.append(between)
+    x, path = step.x, list[Operator]()
+    while len(path) < _MAX_PATH and _commutes(between := float_producer(g, x, Operator), step):
+        path.append(between)
         x = between.node.operands[0]
     layer = float_producer(g, x, kind)
     source, weights, bias = layer.operands
@@ -68,12 +68,12 @@ def _into_layer(g: Editor, op: Binary, kind: type[WeightedSum]) -> Tensor:
     if isinstance(layer, TransposeConv):
         # Many engines ignore its fused activation, which is a late addition to the schema.
         (y,) = g.rebuilt(layer, layer.output_shape, new_weights, source, new_bias)
-    elif all(isinstance(between, Reshaping | Transpose) for between in way):
+    elif all(isinstance(between, Reshaping | Transpose) for between in path):
         (y,) = g.rebuilt(layer, source, new_weights, new_bias, fused_activation_function=activation)
         activation = Activation.NONE
     else:
         (y,) = g.rebuilt(layer, source, new_weights, new_bias)
-    for between in reversed(way):
+    for between in reversed(path):
         (y,) = g.rebuilt(between, y, *between.node.inputs[1:])
     return activated(g, y, activation)
 
@@ -157,8 +157,8 @@ def into_instance_norm(op: Binary, g: Editor) -> Tensor:
     return g.rebuilt(norm, norm.x, gamma, beta, fused_activation_function=activation_of(op))[0]
 
 
-def _dense_readers(g: Editor, op: Binary, values: Array) -> tuple[list[FullyConnected], Array]:
-    """All that read the result, if each is a float FC, and the constant as a vector."""
+def _dense_consumers(g: Editor, op: Binary, values: Array) -> tuple[list[FullyConnected], Array]:
+    """Returns the result's consumers, which must be float FCs, and the constant as a vector."""
     require(activation_of(op) is Activation.NONE, "an activation comes between")
     require(not g.is_output(op.output), "the result is an output")
     layers = []
@@ -180,7 +180,7 @@ def _dense_readers(g: Editor, op: Binary, values: Array) -> tuple[list[FullyConn
 def scale_before_dense(op: Binary, g: Editor) -> dict[Tensor, Tensor]:
     """FC(x * s, w, b) = FC(x, w * s, b)"""
     x, scale = scaling(g, op)
-    layers, scale = _dense_readers(g, op, scale)
+    layers, scale = _dense_consumers(g, op, scale)
     return {
         layer.output: g.rebuilt(layer, x, scaled(weights_of(g, layer), scale), layer.bias)[0]
         for layer in layers
@@ -193,7 +193,7 @@ def norms_shift_before_dense(op: Binary, g: Editor) -> dict[Tensor, Tensor]:
     x, shift = shifting(g, op)
     # Anything else may have a large mean for the shift to take away, and sums would lose the rest.
     g.match_producer(x, RmsNorm, shared=True)
-    layers, shift = _dense_readers(g, op, shift)
+    layers, shift = _dense_consumers(g, op, shift)
     replacements = {}
     for layer in layers:
         weights = g.constant(layer.weights)
@@ -206,7 +206,7 @@ def norms_shift_before_dense(op: Binary, g: Editor) -> dict[Tensor, Tensor]:
 def shift_before_dense(op: Binary, g: Editor) -> dict[Tensor, Tensor]:
     """FC(x + t, w, b) = FC(x, w, FC(t, w, b)), which fold_fully_connected finishes"""
     x, shift = shifting(g, op)
-    layers, shift = _dense_readers(g, op, shift)
+    layers, shift = _dense_consumers(g, op, shift)
     replacements = {}
     for layer in layers:
         row = floats(np.broadcast_to(shift, layer.weights.static_shape[1]))
@@ -221,7 +221,7 @@ def _require_no_growth(first: Array, second: Array) -> None:
 
 
 @rule("fuse_mul_with_div", Mul, Div, effect=Effect.ROUNDING, use=Use.DEFAULT)
-def two_scales(op: Binary, g: Editor) -> Tensor:
+def merge_scales(op: Binary, g: Editor) -> Tensor:
     """(x * s) * t = x * (s * t), and likewise with either of them a divisor"""
     between, second = scaling(g, op)
     x, first = scaling(g, float_producer(g, between, Operator))
@@ -240,7 +240,7 @@ def scaled_divisor(op: Div, g: Editor) -> Tensor:
 
 
 @rule("fuse_add_with_add", Add, Sub, effect=Effect.ROUNDING, use=Use.DEFAULT)
-def two_shifts(op: Binary, g: Editor) -> Tensor:
+def merge_shifts(op: Binary, g: Editor) -> Tensor:
     """(x + s) + t = x + (s + t), unless s and t cancel"""
     between, second = shifting(g, op)
     earlier = float_producer(g, between, Operator)

@@ -1,4 +1,4 @@
-"""Rotary positions and masks, as exporters spell them around the products of attention."""
+"""Fuses decomposed rotary position embeddings (RoPE), and simplifies attention masks."""
 
 from roundel.ir import DType, Tensor
 from roundel.ir.dims import size_hint
@@ -18,7 +18,7 @@ _ROPE_RANK = 4
 
 
 def _half(g: Editor, tensor: Tensor) -> tuple[Tensor, int]:
-    """The tensor that this is half the last axis of, and where it starts."""
+    """Returns the tensor whose last axis this one is half of, and where the half starts."""
     op = float_producer(g, tensor, Operator)
     if isinstance(op, Split | SplitV) and len(op.outputs) == 2:
         start = op.outputs.index(tensor) * size_hint(tensor.shape[-1])
@@ -35,31 +35,31 @@ def _half(g: Editor, tensor: Tensor) -> tuple[Tensor, int]:
         decline("it is not a slice")
     halved = op.x.shape == (*tensor.shape[:-1], tensor.shape[-1] * 2)
     require(halved and isinstance(tensor.shape[-1], int), "it is not half of the last axis")
-    return op.x, start + size_hint(op.x.shape[-1]) * (start < 0)
+    return op.x, start + size_hint(op.x.shape[-1]) if start < 0 else start
 
 
-def _rotation(g: Editor, op: Add) -> tuple[Tensor, Tensor, Tensor]:
-    """The x, sines and cosines."""
+def _match_rope(g: Editor, op: Add) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the x, sines and cosines of x * cos + rotate_half(x) * sin."""
 
-    def match_turn(turned: Tensor, sines: Tensor) -> tuple[Tensor, Tensor]:
-        joined = float_producer(g, turned, Concatenation)
+    def match_rotate_half(rotated: Tensor, sines: Tensor) -> tuple[Tensor, Tensor]:
+        joined = float_producer(g, rotated, Concatenation)
         require(len(joined.values) == 2, "it does not join two halves")
         x, second = _half(g, float_producer(g, joined.values[0], Neg).x)
         in_place = second * 2 == x.shape[-1] and _half(g, joined.values[1]) == (x, 0)
-        require(in_place and turned.shape == x.shape, "the halves are not swapped")
+        require(in_place and rotated.shape == x.shape, "the halves are not swapped")
         return x, sines
 
-    def match(along: Tensor, across: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, sines = match_commutative(float_producer(g, across, Mul), match_turn)
-        straight = float_producer(g, along, Mul)
-        require(x in (straight.a, straight.b), "the terms have different inputs")
-        return x, sines, straight.b if straight.a is x else straight.a
+    def match(cosine_term: Tensor, sine_term: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, sines = match_commutative(float_producer(g, sine_term, Mul), match_rotate_half)
+        product = float_producer(g, cosine_term, Mul)
+        require(x in (product.a, product.b), "the terms have different inputs")
+        return x, sines, product.b if product.a is x else product.a
 
     x, sines, cosines = match_commutative(op, match)
     require(x.rank == _ROPE_RANK, "ROPE has four axes")
     for table in (sines, cosines):
-        lengths = zip(reversed(table.shape), reversed(x.shape), strict=False)
-        fits = table.shape[-1:] == x.shape[-1:] and all(n in (1, full) for n, full in lengths)
+        dims = zip(reversed(table.shape), reversed(x.shape), strict=False)
+        fits = table.shape[-1:] == x.shape[-1:] and all(n in (1, full) for n, full in dims)
         require(fits and table.rank <= x.rank, "a table does not broadcast to the input")
     return x, sines, cosines
 
@@ -75,22 +75,22 @@ def _rope(g: Editor, op: Add, x: Tensor, *tables: Tensor) -> Tensor:
 
 
 @rule("fuse_rope", Add, effect=Effect.ROUNDING, use=Use.DEFAULT)
-def rotation_of_one_position(op: Add, g: Editor) -> Tensor:
+def rope_for_one_position(op: Add, g: Editor) -> Tensor:
     """x * cos + CONCATENATION(-second half, first half) * sin = ROPE(x), for tables of one row"""
-    x, *tables = _rotation(g, op)
+    x, *tables = _match_rope(g, op)
     one_row = all(t.shape == (1, 1, 1, x.shape[-1]) for t in tables)
     require(one_row, "ONE's runtimes would read just the first row of the tables")
     return _rope(g, op, x, *tables)
 
 
 @rule("fuse_rope", Add, effect=Effect.ROUNDING, in_session=True)
-def rotation(op: Add, g: Editor) -> Tensor:
-    """The same for a row for each position, of which ONE's runtimes would read just the first"""
-    return _rope(g, op, *_rotation(g, op))
+def rope_for_all_positions(op: Add, g: Editor) -> Tensor:
+    """Likewise for a row for each position, of which ONE's runtimes would read just the first"""
+    return _rope(g, op, *_match_rope(g, op))
 
 
 @rule("fuse_mask", SelectV2, use=Use.ALWAYS)
-def settled_choice(op: SelectV2, g: Editor) -> Tensor:
+def constant_condition(op: SelectV2, g: Editor) -> Tensor:
     """SELECT(c, a, b) = a where the constant c is all true, and b where it is all false"""
     condition = g.constant(op.condition, DType.BOOL)
     require(condition.all() or not condition.any(), "the condition is mixed")

@@ -1,4 +1,4 @@
-"""Turns float layers into binary-coded ones, by the codes that ONE's importer lists as outputs.
+"""Turns float layers into binary-coded (BCQ) ones, by the codes that ONE lists as outputs.
 
 The first output is [start mark, version, real outputs, bundle size, end mark]. After the real
 outputs comes a bundle of constants for each coded matrix.
@@ -13,6 +13,7 @@ import numpy as np
 
 from roundel.errors import ModelError, located
 from roundel.ir import Array, DType, Graph, Model, Tensor
+from roundel.ir.dims import ceil_div
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.nn.bcq import WORD_BITS
@@ -50,7 +51,7 @@ def _read_bundle(values: Sequence[Array], name: str, codes: _Codes) -> None:
     rows = int(sizes.sum())
     planes = int(sizes.reshape(-1) @ bits.reshape(-1)) if sizes.size == bits.size else -1
     columns = matrix.size // rows if rows > 0 and matrix.size % rows == 0 else 0
-    words = planes * -(-columns // WORD_BITS)
+    words = planes * ceil_div(columns, WORD_BITS)
     if words <= 0 or (scales.size, binary.size) != (planes, words):
         raise ModelError("its binary codes, scales and clusters do not fit the matrix")
     coded = matrix.reshape(rows, columns) if as_stored.all() else matrix.reshape(columns, rows).T
@@ -63,7 +64,7 @@ def _read_bundle(values: Sequence[Array], name: str, codes: _Codes) -> None:
 
 
 def _read_codes(graph: Graph) -> tuple[tuple[Tensor, ...], _Codes] | None:
-    """The real outputs and the codes, if the graph has any."""
+    """Returns the real outputs and the codes, if the graph has any codes."""
     reshaped = {
         n.outputs[0]: n.operands[0]
         for n in graph.nodes
@@ -117,9 +118,9 @@ def _coded_product(codes: _Codes, op: FullyConnected, b: Expansion) -> Tensor:
         y = b.add("TRANSPOSE", product(code, op.x, op.bias, activation), int32([1, 0]))
         if op.x.rank == 2 or not op.keep_num_dims:
             return y
-        lengths = with_minus_ones(op.infer())
-        require(lengths.count(-1) <= 1, "several lengths are dynamic")
-        return b.reshaped(y, *lengths)
+        dims = with_minus_ones(op.infer())
+        require(dims.count(-1) <= 1, "several dimensions are dynamic")
+        return b.reshaped(y, *dims)
     code = _code_of(codes, op.x)
     if code is None or code.columns != op.weights.shape[1]:
         decline("neither operand is a coded matrix")

@@ -1,4 +1,4 @@
-"""Circle lets a convolution go without a bias, and LiteRT does not."""
+"""Adds a zero bias to convolutions, since Circle lets them go without one and LiteRT does not."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""What a graph computes or stores twice."""
+"""Eliminates common subexpressions (CSE) and duplicate constants, by value numbering."""
 
 import hashlib
 from collections import defaultdict
@@ -9,7 +9,7 @@ from roundel.ops import Operator
 from roundel.ops.tensor.reshape_pad import Reshaping
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.engine.registry import Use, sweep
-from roundel.passes.engine.reshape_helpers import copied
+from roundel.passes.engine.reshape_helpers import identity_copy
 from roundel.passes.engine.rewrite_builder import DeclinedError
 
 #: Constants of up to this many bytes are told apart by their bytes, and others by a digest.
@@ -19,8 +19,8 @@ _WORTH_SHARING = 4096
 _Changes = Iterator[Mapping[Tensor, Tensor]]
 
 
-def _meaning(tensor: Tensor) -> Hashable:
-    """All that is needed to read its bytes."""
+def _encoding(tensor: Tensor) -> Hashable:
+    """Returns all that is needed to interpret the tensor's bytes."""
     q = tensor.quantization
     if q is None or tensor.dtype is DType.FLOAT32:
         return tensor.dtype, tensor.shape
@@ -32,26 +32,26 @@ def _is_plain_constant(tensor: Tensor) -> bool:
     return tensor.data is not None and not is_packed and not tensor.is_variable
 
 
-def _identity(tensor: Tensor | None) -> Hashable:
+def _operand_key(tensor: Tensor | None) -> Hashable:
     if tensor is None or tensor.data is None or tensor.data.size > _SHORT_BYTES:
         return tensor
-    return (_meaning(tensor), tensor.data.tobytes()) if _is_plain_constant(tensor) else tensor
+    return (_encoding(tensor), tensor.data.tobytes()) if _is_plain_constant(tensor) else tensor
 
 
-def _computation(op: Operator) -> Hashable:
+def _expression_key(op: Operator) -> Hashable:
     options = tuple(getattr(op, name) for name in op.declared_options)
-    results = tuple(map(_meaning, (*op.outputs, *op.node.intermediates)))
-    return op.name, tuple(map(_identity, op.inputs)), options, results
+    results = tuple(map(_encoding, (*op.outputs, *op.node.intermediates)))
+    return op.name, tuple(map(_operand_key, op.inputs)), options, results
 
 
 @sweep("common_subexpression_elimination", use=Use.ALWAYS)
-def computing_once(g: Editor) -> _Changes:
+def eliminate_common_subexpressions(g: Editor) -> _Changes:
     """Operators with equal inputs and options are computed once."""
     firsts: dict[Hashable, Tensor] = {}
     for result in [node.outputs[0] for node in g.nodes() if node.outputs]:
         if (op := g.producer(result)) is None:
             continue
-        key = _computation(op)
+        key = _expression_key(op)
         first = g.producer(firsts.setdefault(key, result))
         if first is None or first.output is result:
             firsts[key] = result
@@ -65,21 +65,21 @@ def computing_once(g: Editor) -> _Changes:
 
 
 def _merged(g: Editor, op: Operator, first: Operator) -> dict[Tensor, Tensor]:
-    """Each output of the graph keeps its own name, so it may have to be a copy."""
+    """Maps a duplicate's outputs to the first's. A graph output may need a copy, for its name."""
     merged = dict(zip(op.outputs, first.outputs, strict=True))
     for old, new in merged.items():
         if g.is_output(old) and (g.is_output(new) or len(merged) > 1):
             require(not isinstance(op, Reshaping), "a copy would be no better")
-            merged[old] = copied(g, new)
+            merged[old] = identity_copy(g, new)
     return merged
 
 
-def _sharing(g: Editor, least_bytes: int) -> _Changes:
+def _share_constants(g: Editor, min_bytes: int) -> _Changes:
     alike: dict[Hashable, list[Tensor]] = defaultdict(list)
     for tensor in dict.fromkeys(t for node in g.nodes() for t in node.operands):
         data = tensor.data
-        if data is not None and data.size >= least_bytes and _is_plain_constant(tensor):
-            alike[_meaning(tensor), data[:_SHORT_BYTES].tobytes()].append(tensor)
+        if data is not None and data.size >= min_bytes and _is_plain_constant(tensor):
+            alike[_encoding(tensor), data[:_SHORT_BYTES].tobytes()].append(tensor)
     swaps: dict[Tensor, Tensor] = {}
     for group in (group for group in alike.values() if len(group) > 1):
         firsts: dict[bytes, Tensor] = {}
@@ -88,8 +88,8 @@ def _sharing(g: Editor, least_bytes: int) -> _Changes:
             first = firsts.setdefault(hashlib.sha256(tensor.data.data).digest(), tensor)
             if first is not tensor:
                 swaps[tensor] = first
-    readers = [node for node in g.nodes() if not swaps.keys().isdisjoint(node.operands)]
-    for result in [node.outputs[0] for node in readers if node.outputs]:
+    consumers = [node for node in g.nodes() if not swaps.keys().isdisjoint(node.operands)]
+    for result in [node.outputs[0] for node in consumers if node.outputs]:
         if op := g.producer(result):
             g.begin(op.node)
             try:
@@ -100,12 +100,12 @@ def _sharing(g: Editor, least_bytes: int) -> _Changes:
 
 
 @sweep("remove_duplicate_const", use=Use.DEFAULT)
-def storing_weights_once(g: Editor) -> _Changes:
+def share_large_constants(g: Editor) -> _Changes:
     """Large constants that are equal become one tensor."""
-    return _sharing(g, _WORTH_SHARING)
+    return _share_constants(g, _WORTH_SHARING)
 
 
 @sweep("remove_duplicate_const")
-def storing_once(g: Editor) -> _Changes:
+def share_all_constants(g: Editor) -> _Changes:
     """If asked for by name: so do small ones."""
-    return _sharing(g, 0)
+    return _share_constants(g, 0)

@@ -1,4 +1,4 @@
-"""Constant folding, which is the reference interpreter at work."""
+"""Folds constants by running their nodes in the reference interpreter."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -25,12 +25,12 @@ from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.ops.tensor.tile_reverse import BroadcastTo, Tile
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.registry import Use, rule
-from roundel.passes.engine.reshape_helpers import READERS_SEEN, SMALL_BYTES
-from roundel.passes.simplify import shrinks_again
+from roundel.passes.engine.reshape_helpers import MAX_CONSUMERS_SCANNED, SMALL_BYTES
+from roundel.passes.simplify import feeds_smaller_constant
 
 #: Compressed constants of up to this many bytes are no weights, but the numbers in a formula.
 _SCALAR_BYTES = 8
-_MOST_BYTES = 1 << 30
+_MAX_BYTES = 1 << 30
 #: The operators that each pass folds however large the result.
 _FOLDED_BY_NAME: dict[str, tuple[type[Operator], ...]] = {
     "fold_constants": (Fill, Tile, BroadcastTo, Range, OneHot),
@@ -58,7 +58,7 @@ def _result_bytes(op: Operator) -> int:
         decline(f"it fails when it runs: {error}")
 
 
-def _evaluated(op: Operator) -> list[Tensor]:
+def _evaluate(op: Operator) -> list[Tensor]:
     try:
         results = reference.evaluate(op.node)
     except RoundelError as error:
@@ -66,42 +66,44 @@ def _evaluated(op: Operator) -> list[Tensor]:
     return [reference.with_value(*both) for both in zip(op.outputs, results, strict=True)]
 
 
-def _is_kept_for_others(tensor: Tensor, op: Operator, g: Editor) -> bool:
-    return any(reader.op != op.node.op for reader in islice(g.consumers(tensor), READERS_SEEN))
+def _has_other_uses(tensor: Tensor, op: Operator, g: Editor) -> bool:
+    return any(
+        consumer.op != op.node.op for consumer in islice(g.consumers(tensor), MAX_CONSUMERS_SCANNED)
+    )
 
 
 @rule(" ".join(_FOLDED_BY_NAME), Operator, use=Use.DEFAULT, any_shape=True)
-def folding(op: Operator, g: Editor) -> Sequence[Tensor]:
+def fold(op: Operator, g: Editor) -> Sequence[Tensor]:
     """f(constants) = a constant, unless that makes the model larger"""
     size, operands = _result_bytes(op), op.node.operands
     if isinstance(op, Dequantize | Densify) or any(t.is_decoded for t in operands):
         require(size <= _SCALAR_BYTES, "compressed weights stay compressed")
     elif size > SMALL_BYTES:
-        freed = sum(t.size_in_bytes for t in set(operands) if not _is_kept_for_others(t, op, g))
-        pays = size <= freed + SMALL_BYTES or shrinks_again(op.node, freed, g.consumers)
+        freed = sum(t.size_in_bytes for t in set(operands) if not _has_other_uses(t, op, g))
+        pays = size <= freed + SMALL_BYTES or feeds_smaller_constant(op.node, freed, g.consumers)
         require(pays, "the model would grow")
-    return _evaluated(op)
+    return _evaluate(op)
 
 
-def folding_as_asked(op: Operator, g: Editor) -> Sequence[Tensor]:
+def fold_any_size(op: Operator, g: Editor) -> Sequence[Tensor]:
     """If asked for by name: the pass's own operators are folded whatever the size."""
-    require(_result_bytes(op) <= _MOST_BYTES, f"the result is over {_MOST_BYTES >> 30} GiB")
-    return _evaluated(op)
+    require(_result_bytes(op) <= _MAX_BYTES, f"the result is over {_MAX_BYTES >> 30} GiB")
+    return _evaluate(op)
 
 
 for _name, _roots in _FOLDED_BY_NAME.items():
-    rule(_name, *_roots, any_shape=True)(folding_as_asked)
+    rule(_name, *_roots, any_shape=True)(fold_any_size)
 
 
 @rule("fold_dequantize", Dequantize)
-def dequantizing_a_table(op: Dequantize, g: Editor) -> Tensor:
+def dequantize_table(op: Dequantize, g: Editor) -> Tensor:
     """DEQUANTIZE(GATHER(constant, i)) = GATHER(DEQUANTIZE(constant), i)"""
     gather = g.match_producer(op.x, Gather, shared=True)
     table = gather.params
     if table.value is None:
         decline("the table is no constant")
     require(not op.x.is_quantized or op.x.scales.size == 1, "it has a scale for each channel")
-    require(4 * table.value.size <= _MOST_BYTES, f"the result is over {_MOST_BYTES >> 30} GiB")
+    require(4 * table.value.size <= _MAX_BYTES, f"the result is over {_MAX_BYTES >> 30} GiB")
     floats = Tensor.constant(g.fresh_name("table"), op.convert(table.value))
     return g.add("GATHER", floats, gather.indices, axis=gather.axis, batch_dims=gather.batch_dims)
 
@@ -111,7 +113,7 @@ def _numbers(numbers: Array | Sequence[object] | int, like: Tensor) -> Tensor:
 
 
 @rule("fold_shape fold_constants", Measuring, use=Use.DEFAULT)
-def measuring(op: Measuring, g: Editor) -> Tensor:
+def fold_shape_or_rank(op: Measuring, g: Editor) -> Tensor:
     """RANK(x), and SHAPE(x) of a static shape = a constant"""
     if isinstance(op, Rank):
         return _numbers(op.x.rank, op.output)
@@ -120,31 +122,31 @@ def measuring(op: Measuring, g: Editor) -> Tensor:
 
 
 @rule("fold_shape fold_constants", Gather, Slice, StridedSlice, use=Use.DEFAULT)
-def picking_static_lengths(op: Gather | Slice | StridedSlice, g: Editor) -> Tensor:
-    """SHAPE(x)[i] = a constant, if those lengths are static"""
-    whole, *places = op.node.operands
+def fold_static_dims(op: Gather | Slice | StridedSlice, g: Editor) -> Tensor:
+    """SHAPE(x)[i] = a constant, if those dimensions are static"""
+    whole, *indices = op.node.operands
     shape = g.match_producer(whole, ShapeOf, shared=True).x.shape
-    require(all(t.value is not None for t in places), "the entries are chosen at run time")
+    require(all(t.value is not None for t in indices), "the entries are chosen at run time")
     marked = _numbers(with_minus_ones(shape), whole)
-    (picked,) = _evaluated(type(op)(op.node.rewired({whole: marked})))
-    require((g.constant(picked, None) >= 0).all(), "a length is dynamic")
+    (picked,) = _evaluate(type(op)(op.node.rewired({whole: marked})))
+    require((g.constant(picked, None) >= 0).all(), "a dimension is dynamic")
     return picked
 
 
 @rule("fold_shape fold_constants", Reshape, use=Use.ALWAYS, any_shape=True)
-def reshaping_to_a_computed_shape(op: Reshape, g: Editor) -> Tensor:
-    """RESHAPE(x, a computed shape with one dynamic length) = RESHAPE(x, a constant with -1)"""
+def fold_reshape_target(op: Reshape, g: Editor) -> Tensor:
+    """RESHAPE(x, a computed shape with one dynamic dimension) = RESHAPE(x, a constant with -1)"""
     require(op.unknown_shape_inputs and g.is_decided(op.node), "there is nothing to work out")
     wanted = with_minus_ones(op.output.shape)
-    require(wanted.count(-1) <= 1 and 0 not in wanted, "more than one length is dynamic")
+    require(wanted.count(-1) <= 1 and 0 not in wanted, "more than one dimension is dynamic")
     return g.rebuilt(op, op.x, np.array(wanted, np.int32), new_shape=wanted)[0]
 
 
 @rule("expand_broadcast_const", Add, Mul, Div)
-def expanding_a_constant(op: Add | Mul | Div, g: Editor) -> Sequence[Tensor]:
+def expand_constant(op: Add | Mul | Div, g: Editor) -> Sequence[Tensor]:
     """x + c = x + BROADCAST_TO(c), and likewise for MUL and DIV"""
     require(is_static(op.output.shape), "the shape is dynamic")
-    require(0 < op.output.size_in_bytes <= _MOST_BYTES, "the result is empty or too large")
+    require(0 < op.output.size_in_bytes <= _MAX_BYTES, "the result is empty or too large")
     small = [t for t in (op.a, op.b) if t.data is not None and t.shape != op.output.shape]
     require(small, "no constant is broadcast")
     full = np.broadcast_to(g.constant(small[0], None), op.output.static_shape)

@@ -1,4 +1,4 @@
-"""TensorFlow's operators that files carry as custom ones, in terms of builtin ones."""
+"""Replaces TensorFlow operators that files carry as custom ones by builtin operators."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -80,14 +80,14 @@ def reduce_all(op: All, g: Editor) -> Tensor:
     return g.add("REDUCE_ALL", op.x, op.axes, keep_dims=op.keep_dims)
 
 
-def _windows(slide: WindowAxis, length: int, padding: Padding) -> Array:
-    """[output, tap] pixels. A tap in the padding repeats the nearest, which moves no maximum."""
-    count, (before, _) = slide.outputs(length, padding), slide.margins(length, padding)
+def _windows(window: WindowAxis, length: int, padding: Padding) -> Array:
+    """Returns pixel indices as [output, tap]. A tap in the padding repeats the nearest pixel."""
+    count, (before, _) = window.outputs(length, padding), window.margins(length, padding)
     assert isinstance(count, int)
-    starts = np.arange(count) * slide.stride - before
+    starts = np.arange(count) * window.stride - before
     first = np.maximum(starts, 0)[:, np.newaxis]
-    last = np.minimum(starts + slide.taps, length)[:, np.newaxis] - 1
-    return int32(np.minimum(first + np.arange(min(slide.taps, length)), last))
+    last = np.minimum(starts + window.taps, length)[:, np.newaxis] - 1
+    return int32(np.minimum(first + np.arange(min(window.taps, length)), last))
 
 
 @rule("resolve_customop_max_pool_with_argmax", MaxPoolWithArgmax, use=Use.DEFAULT)
@@ -95,7 +95,7 @@ def max_pool_with_argmax(op: MaxPoolWithArgmax, g: Editor) -> Sequence[Tensor]:
     """MaxPoolWithArgmax = MAX_POOL_2D, and an ARG_MAX over the pixels gathered for each window"""
     x, (values, indices), (down, across) = op.x, op.outputs, op.window_axes
     needed = x.shape[0 if op.include_batch_in_index else 1 :]
-    require(is_static(needed) and 0 not in x.shape, "a length is dynamic or zero")
+    require(is_static(needed) and 0 not in x.shape, "a dimension is dynamic or zero")
     count, height, width, depth = x.static_shape
     rows, columns = (
         _windows(down, height, op.padding_mode),
@@ -108,7 +108,7 @@ def max_pool_with_argmax(op: MaxPoolWithArgmax, g: Editor) -> Sequence[Tensor]:
     if x.dtype is DType.FLOAT32:
         is_number = g.add("EQUAL", x, x, dtype=DType.BOOL)
         x = g.add("SELECT_V2", is_number, x, np.array(-np.inf, np.float32), dtype=x.dtype)
-    greatest = g.add(
+    maxima = g.add(
         "MAX_POOL_2D",
         x,
         quantization=values.quantization,
@@ -119,17 +119,21 @@ def max_pool_with_argmax(op: MaxPoolWithArgmax, g: Editor) -> Sequence[Tensor]:
         filter_width=across.taps,
     )
     table = Tensor.constant(g.fresh_name("pixels"), pixels.reshape(-1))
-    met = g.add("GATHER", g.reshaped(x, (x.shape[0], height * width, depth)), table, axis=1)
-    met = g.reshaped(met, (x.shape[0], *pixels.shape, depth))
-    tap = g.add("ARG_MAX", met, int32(2), dtype=DType.INT32, output_type=INDEX_CODES[DType.INT32])
+    patches = g.add("GATHER", g.reshaped(x, (x.shape[0], height * width, depth)), table, axis=1)
+    patches = g.reshaped(patches, (x.shape[0], *pixels.shape, depth))
+    tap = g.add(
+        "ARG_MAX", patches, int32(2), dtype=DType.INT32, output_type=INDEX_CODES[DType.INT32]
+    )
     entry = g.add("ADD", tap, int32(np.arange(len(pixels))[:, np.newaxis] * pixels.shape[1]))
     images = np.arange(count if op.include_batch_in_index else 1) * height * width * depth
-    place = g.add("MUL", g.add("GATHER", table, entry), int32(depth))
-    place = g.add("ADD", place, int32(images[:, np.newaxis, np.newaxis] + np.arange(depth)))
-    place = g.reshaped(place, indices.shape)
+    flat_index = g.add("MUL", g.add("GATHER", table, entry), int32(depth))
+    flat_index = g.add(
+        "ADD", flat_index, int32(images[:, np.newaxis, np.newaxis] + np.arange(depth))
+    )
+    flat_index = g.reshaped(flat_index, indices.shape)
     if indices.dtype is not DType.INT32:
-        place = g.add("CAST", place, dtype=indices.dtype)
-    return greatest, place
+        flat_index = g.add("CAST", flat_index, dtype=indices.dtype)
+    return maxima, flat_index
 
 
 @rule("resolve_customops", MatrixBandPart, use=Use.DEFAULT)

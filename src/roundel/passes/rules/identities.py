@@ -1,4 +1,4 @@
-"""Operators that give back what they were given, or that can be taken to."""
+"""Removes operators that return their input unchanged, or that may be assumed to."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.ops.tensor.tile_reverse import BroadcastTo, Tile
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.registry import Effect, Use, rule
-from roundel.passes.engine.reshape_helpers import MOST_BROADCAST_AXES, only_moves, standing_for
+from roundel.passes.engine.reshape_helpers import MAX_BROADCAST_RANK, copy_if_port, only_moves_data
 
 
 def _is_all(tensor: Tensor, number: object) -> bool:
@@ -27,54 +27,54 @@ def _is_all(tensor: Tensor, number: object) -> bool:
     return bool((value == number).all())
 
 
-def _other_than(neutral: int, op: ActivatedBinary, g: Editor) -> Tensor:
+def _non_neutral_operand(neutral: int, op: ActivatedBinary, g: Editor) -> Tensor:
     require(not op.is_quantized, "a quantized result is rounded")
     require(op.fused_activation_function is Activation.NONE, "it has an activation")
     pairs = [(op.a, op.b), (op.b, op.a)] if isinstance(op, Add | Mul) else [(op.a, op.b)]
     for x, other in pairs:
         if x.shape == op.output.shape and _is_all(other, neutral):
-            return standing_for(g, op.output, x)
+            return copy_if_port(g, op.output, x)
     decline(f"no operand is a {neutral} that leaves the other's shape alone")
 
 
 @rule("remove_unnecessary_add", Add, Sub, use=Use.ALWAYS)
-def adding_zero(op: Add | Sub, g: Editor) -> Tensor:
+def remove_add_zero(op: Add | Sub, g: Editor) -> Tensor:
     """x + 0 = x - 0 = x"""
-    return _other_than(0, op, g)
+    return _non_neutral_operand(0, op, g)
 
 
 @rule("remove_unnecessary_mul", Mul, use=Use.ALWAYS)
-def multiplying_by_one(op: Mul, g: Editor) -> Tensor:
+def remove_mul_one(op: Mul, g: Editor) -> Tensor:
     """x * 1 = x"""
-    return _other_than(1, op, g)
+    return _non_neutral_operand(1, op, g)
 
 
 @rule("remove_unnecessary_div", Div, use=Use.ALWAYS)
-def dividing_by_one(op: Div, g: Editor) -> Tensor:
+def remove_div_one(op: Div, g: Editor) -> Tensor:
     """x / 1 = x"""
-    return _other_than(1, op, g)
+    return _non_neutral_operand(1, op, g)
 
 
 @rule("remove_unnecessary_cast", Cast, use=Use.ALWAYS)
-def casting_to_the_same(op: Cast, g: Editor) -> Tensor:
+def remove_identity_cast(op: Cast, g: Editor) -> Tensor:
     """CAST(x, the type of x) = x"""
     require(op.x.dtype is op.output.dtype, "it changes the type")
-    return standing_for(g, op.output, op.x)
+    return copy_if_port(g, op.output, op.x)
 
 
-def _all_of_it(op: DataMovement, g: Editor) -> Tensor:
-    """For an operator that keeps the order of elements, and never both adds and drops some."""
+def _as_identity(op: DataMovement, g: Editor) -> Tensor:
+    """Replaces an operator that keeps element order, and never both adds and drops elements."""
     x = op.sources[0]
     require(x.size == op.output.size != 0 and len(op.outputs) == 1, "it adds or drops elements")
-    require(only_moves(op), "its scales differ")
-    return standing_for(g, op.output, g.reshaped(x, op.output.shape))
+    require(only_moves_data(op), "its scales differ")
+    return copy_if_port(g, op.output, g.reshaped(x, op.output.shape))
 
 
 @rule("remove_unnecessary_slice", Slice, use=Use.ALWAYS)
-def slicing_everything(op: Slice, g: Editor) -> Tensor:
+def remove_full_slice(op: Slice, g: Editor) -> Tensor:
     """SLICE(x, from 0 to the end) = x"""
     require(_is_all(op.begin, 0), "it may not start at 0")
-    return _all_of_it(op, g)
+    return _as_identity(op, g)
 
 
 @rule(
@@ -82,41 +82,41 @@ def slicing_everything(op: Slice, g: Editor) -> Tensor:
     StridedSlice,
     use=Use.ALWAYS,
 )
-def striding_over_everything(op: StridedSlice, g: Editor) -> Tensor:
+def remove_full_strided_slice(op: StridedSlice, g: Editor) -> Tensor:
     """STRIDED_SLICE(x, every element in order) = x, or RESHAPE(x) if it drops or adds axes"""
     g.constant(op.begin, None)
     require(_is_all(op.strides, 1), "a stride is not 1")
-    return _all_of_it(op, g)
+    return _as_identity(op, g)
 
 
 @rule("remove_unnecessary_split", Split, SplitV, use=Use.ALWAYS)
-def splitting_into_one(op: Split | SplitV, g: Editor) -> Tensor:
+def remove_single_split(op: Split | SplitV, g: Editor) -> Tensor:
     """SPLIT(x, into one) = x"""
-    return _all_of_it(op, g)
+    return _as_identity(op, g)
 
 
 @rule("remove_unnecessary_copy", Surrounding, Tile, BroadcastTo, Concatenation, use=Use.ALWAYS)
-def adding_nothing(op: Surrounding | Tile | BroadcastTo | Concatenation, g: Editor) -> Tensor:
+def remove_identity_copy(op: Surrounding | Tile | BroadcastTo | Concatenation, g: Editor) -> Tensor:
     """A PAD, TILE, BROADCAST_TO or CONCATENATION that adds no element to x = x"""
     require(not isinstance(op, Concatenation) or not op.is_activated, "it has an activation")
-    return _all_of_it(op, g)
+    return _as_identity(op, g)
 
 
 @rule("remove_unnecessary_copy", Binary, Pairwise, SelectV2, use=Use.ALWAYS)
-def broadcasting_twice(op: Broadcasting, g: Editor) -> Sequence[Tensor]:
+def remove_explicit_broadcast(op: Broadcasting, g: Editor) -> Sequence[Tensor]:
     """f(BROADCAST_TO(x), y) = f(x, y), if f broadcasts to the same shape by itself"""
     inputs = op.node.operands
     for number, tensor in enumerate(inputs):
-        spread = g.producer(tensor)
-        if not isinstance(spread, BroadcastTo) or not only_moves(spread):
+        producer = g.producer(tensor)
+        if not isinstance(producer, BroadcastTo) or not only_moves_data(producer):
             continue
         require(op.broadcasts_in_litert, f"{op.name} does not broadcast in LiteRT")
-        require(op.output.rank <= MOST_BROADCAST_AXES, "it has too many axes to broadcast")
-        require(_is_plainly_broadcast(spread.x, tensor), "a length is dynamic")
+        require(op.output.rank <= MAX_BROADCAST_RANK, "it has too many axes to broadcast")
+        require(_is_plainly_broadcast(producer.x, tensor), "a dimension is dynamic")
         before, after = inputs[:number], inputs[number + 1 :]
-        shapes = (broadcast(spread.x.shape, other.shape) for other in (*before, *after))
+        shapes = (broadcast(producer.x.shape, other.shape) for other in (*before, *after))
         if op.output.shape in map(tuple, shapes):
-            return g.rebuilt(op, *before, spread.x, *after)
+            return g.rebuilt(op, *before, producer.x, *after)
     decline("no input is broadcast needlessly")
 
 
@@ -125,9 +125,9 @@ def _is_plainly_broadcast(x: Tensor, result: Tensor) -> bool:
 
 
 @rule("remove_fakequant", FakeQuant, effect=Effect.RESULTS)
-def fake_quantizing(op: FakeQuant, g: Editor) -> Tensor:
+def remove_fake_quant(op: FakeQuant, g: Editor) -> Tensor:
     """FAKE_QUANT(x) becomes x"""
-    return standing_for(g, op.output, op.x)
+    return copy_if_port(g, op.output, op.x)
 
 
 def _before_quantizing(op: Dequantize, g: Editor) -> Tensor:
@@ -137,19 +137,19 @@ def _before_quantizing(op: Dequantize, g: Editor) -> Tensor:
 
 
 @rule("remove_quantdequant", Dequantize, effect=Effect.RESULTS)
-def quantizing_there_and_back(op: Dequantize, g: Editor) -> Tensor:
+def remove_quantize_dequantize(op: Dequantize, g: Editor) -> Tensor:
     """DEQUANTIZE(QUANTIZE(x)) becomes x"""
-    return standing_for(g, op.output, _before_quantizing(op, g))
+    return copy_if_port(g, op.output, _before_quantizing(op, g))
 
 
 @rule("remove_redundant_quantize", Quantize, effect=Effect.RESULTS)
-def quantizing_twice(op: Quantize, g: Editor) -> Sequence[Tensor]:
+def merge_quantizes(op: Quantize, g: Editor) -> Sequence[Tensor]:
     """QUANTIZE(QUANTIZE(x)) becomes QUANTIZE(x), with the last one's scale"""
     return g.rebuilt(op, g.match_producer(op.x, Quantize, shared=True).x)
 
 
 @rule("remove_qdq_for_mpo", Dequantize, effect=Effect.RESULTS)
-def rounding_twice(op: Dequantize, g: Editor) -> Sequence[Tensor]:
+def merge_qdq_pairs(op: Dequantize, g: Editor) -> Sequence[Tensor]:
     """Of two pairs of QUANTIZE and DEQUANTIZE in a row, only the second stays."""
     second = g.match_producer(op.x, Quantize, shared=True)
     x = _before_quantizing(g.match_producer(second.x, Dequantize, shared=True), g)
@@ -157,14 +157,14 @@ def rounding_twice(op: Dequantize, g: Editor) -> Sequence[Tensor]:
 
 
 @rule("remove_gather_guard", Gather, effect=Effect.RESULTS)
-def guarding_indices(op: Gather, g: Editor) -> Sequence[Tensor]:
-    """GATHER(x, FLOOR_MOD(i + n, n)) becomes GATHER(x, i), where n is the length of that axis"""
+def remove_gather_guard(op: Gather, g: Editor) -> Sequence[Tensor]:
+    """GATHER(x, FLOOR_MOD(i + n, n)) becomes GATHER(x, i), where n is the size of that axis"""
     length = op.params.shape[op.indexed_axes.start]
-    require(isinstance(length, int), "the length is dynamic")
+    require(isinstance(length, int), "the dimension is dynamic")
     remainder = g.match_producer(op.indices, FloorMod, shared=True)
     total = g.match_producer(remainder.a, Add, shared=True)
     require(total.fused_activation_function is Activation.NONE, "the sum has an activation")
     for i, n in ((total.a, total.b), (total.b, total.a)):
         if _is_all(n, length) and _is_all(remainder.b, length) and i.shape == op.indices.shape:
             return g.rebuilt(op, op.params, i)
-    decline("the constants are not the length of the axis")
+    decline("the constants are not the size of the axis")

@@ -1,4 +1,4 @@
-"""Changes to what a model takes and gives."""
+"""Changes a model's inputs and outputs: a batch of one, or NHWC in place of NCHW."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,7 +19,7 @@ from roundel.passes.surgery.extraction import rewired_ports
 
 @preparation("dynamic_batch_to_single_batch", effect=Effect.INTERFACE)
 def single_batch(model: Model) -> Model:
-    """The first axis of each input gets the length 1, if it is dynamic."""
+    """The first axis of each input gets the size 1, if it is dynamic."""
     shapes = [
         None if is_static(t.shape[:1]) else [1, *with_minus_ones(t.shape[1:])]
         for t in model.main.inputs
@@ -34,7 +34,7 @@ def _in_nhwc(tensor: Tensor) -> Tensor:
     return Tensor(tensor.name, tensor.dtype, reordered(tensor.shape, TO_NHWC), quantization)
 
 
-def _transposing(source: Tensor, order: Order, result: Tensor) -> Node:
+def _transpose_node(source: Tensor, order: Order, result: Tensor) -> Node:
     permutation = Tensor.constant(f"{result.name}/permutation", int32(order))
     return make_node("TRANSPOSE", [source, permutation], result)
 
@@ -69,7 +69,7 @@ def _with_nhwc_ports(model: Model, side: str) -> Model:
 def _wrapped(
     graph: Graph, side: str, images: Mapping[Tensor, Tensor], outer: Mapping[Tensor, Tensor]
 ) -> tuple[Graph, dict[Tensor, Tensor]]:
-    """The graph with its new ports, and what the old ones have become inside it."""
+    """Returns the graph with its new ports, and what the old ones have become inside it."""
     others = set(graph.outputs if side == "inputs" else graph.inputs)
     inner = {
         port: image if port in others else replace(image, name=f"{port.name}/nchw")
@@ -78,9 +78,9 @@ def _wrapped(
     ports = tuple(outer.get(port, port) for port in getattr(graph, side))
     graph = graph.rewired(inner)
     if side == "inputs":
-        added = [_transposing(outer[port], TO_NCHW, inner[port]) for port in images]
+        added = [_transpose_node(outer[port], TO_NCHW, inner[port]) for port in images]
         return replace(graph, inputs=ports, nodes=(*added, *graph.nodes)), inner
-    added = [_transposing(inner[port], TO_NHWC, outer[port]) for port in images]
+    added = [_transpose_node(inner[port], TO_NHWC, outer[port]) for port in images]
     return replace(graph, outputs=ports, nodes=(*graph.nodes, *added)), inner
 
 

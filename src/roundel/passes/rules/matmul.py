@@ -1,10 +1,10 @@
-"""Matrix products, and the transposes, reshapes and scales that they can take in."""
+"""Folds transposes, reshapes and scales into matrix multiplications."""
 
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
 from roundel.ops.tensor.reshape_pad import Reshape, Transpose
-from roundel.passes.engine.affine import own_constant, require_float, scaling
+from roundel.passes.engine.affine import require_float, rewritable_constant, scaling
 from roundel.passes.engine.build_helpers import activated, int32, vector
 from roundel.passes.engine.constant_arithmetic import scaled
 from roundel.passes.engine.editor import Editor, require
@@ -12,10 +12,10 @@ from roundel.passes.engine.matcher import float_producer
 from roundel.passes.engine.registry import Effect, Use, rule
 
 #: LiteRT's BATCH_MATMUL has no more axes.
-_MOST_AXES = 5
+_MAX_RANK = 5
 
 
-def _unswapped(g: Editor, tensor: Tensor) -> tuple[Tensor, bool]:
+def _skip_matrix_transpose(g: Editor, tensor: Tensor) -> tuple[Tensor, bool]:
     """Looks through a TRANSPOSE of the last two axes, and says whether there was one."""
     op, rank = g.producer(tensor), tensor.rank
     if isinstance(op, Transpose) and op.permutation.value is not None and g.has_one_use(tensor):
@@ -35,7 +35,7 @@ def constant_matrix(op: BatchMatMul, g: Editor) -> Tensor:
     require(matrix.ndim <= op.lhs.rank, "the right side adds axes")
     if op.adjoint_rhs and matrix.ndim == 2:
         return g.add("FULLY_CONNECTED", op.lhs, op.rhs, None, keep_num_dims=True)
-    matrix = own_constant(g, op.rhs).reshape(matrix.shape[-2:])
+    matrix = rewritable_constant(g, op.rhs).reshape(matrix.shape[-2:])
     weights = matrix if op.adjoint_rhs else matrix.T
     return g.add("FULLY_CONNECTED", op.lhs, weights, None, keep_num_dims=True)
 
@@ -43,7 +43,7 @@ def constant_matrix(op: BatchMatMul, g: Editor) -> Tensor:
 @rule("fuse_batch_matmul", BatchMatMul, effect=Effect.ROUNDING, use=Use.DEFAULT)
 def transposed_right_side(op: BatchMatMul, g: Editor) -> Tensor:
     """BATCH_MATMUL(a, TRANSPOSE(b)) = BATCH_MATMUL(a, b) with its option to transpose"""
-    rhs, swapped = _unswapped(g, op.rhs)
+    rhs, swapped = _skip_matrix_transpose(g, op.rhs)
     require(swapped, "the right side is not just transposed")
     return g.rebuilt(op, op.lhs, rhs, adjoint_rhs=not op.adjoint_rhs)[0]
 
@@ -64,7 +64,7 @@ def flattened_batch(op: Reshape, g: Editor) -> Tensor:
     product = float_producer(g, op.x, BatchMatMul)
     batch = op.output.shape[:-2]
     require(op.output.shape[-2:] == op.x.shape[-2:], "the matrices are reshaped")
-    require(op.output.rank <= _MOST_AXES, "there would be too many axes")
+    require(op.output.rank <= _MAX_RANK, "there would be too many axes")
     operands = []
     for side in (product.lhs, product.rhs):
         require(side.shape[:-2] == op.x.shape[:-2], "a side is broadcast")
@@ -75,7 +75,7 @@ def flattened_batch(op: Reshape, g: Editor) -> Tensor:
 @rule("fuse_batch_matmul", Reshape, use=Use.DEFAULT)
 def flattened_swap(op: Reshape, g: Editor) -> Tensor:
     """RESHAPE(TRANSPOSE(RESHAPE(x))) = TRANSPOSE(x), if it swaps the last two axes of a batch"""
-    merged, swapped = _unswapped(g, op.x)
+    merged, swapped = _skip_matrix_transpose(g, op.x)
     require(swapped, "the last two axes are not just swapped")
     x = float_producer(g, merged, Reshape, shared=True).x
     fits = x.shape[-2:] == merged.shape[-2:] and op.output.shape == (
@@ -102,10 +102,10 @@ def computed_weights(op: FullyConnected, g: Editor) -> Tensor:
     require(op.weights.data is None, "the weights are a constant")
     require(all(t.dtype is DType.FLOAT32 for t in op.node.operands), "it is not float32")
     x = op.x
-    if not 2 <= x.rank <= _MOST_AXES or x.shape[-1] != op.weights.shape[1]:
+    if not 2 <= x.rank <= _MAX_RANK or x.shape[-1] != op.weights.shape[1]:
         require(op.output.rank == 2 or x.rank == 1, "it has too many axes")
         x = g.reshaped(x, (op.output.shape[0] if op.output.rank == 2 else 1, op.weights.shape[1]))
-    (lhs, left), (rhs, right) = _unswapped(g, x), _unswapped(g, op.weights)
+    (lhs, left), (rhs, right) = _skip_matrix_transpose(g, x), _skip_matrix_transpose(g, op.weights)
     y = g.add("BATCH_MATMUL", lhs, rhs, adjoint_lhs=left, adjoint_rhs=not right)
     y = g.reshaped(y, op.output.shape)
     if op.bias is None:

@@ -11,7 +11,7 @@ from roundel.ops.math.elementwise import Add, Mul
 from roundel.ops.math.reduction import Reduction
 from roundel.ops.math.unary import Sqrt
 from roundel.passes.engine import patterns
-from roundel.passes.engine.affine import are_near, require_float, scaling
+from roundel.passes.engine.affine import are_close, require_float, scaling
 from roundel.passes.engine.build_helpers import activated
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.matcher import (
@@ -147,7 +147,7 @@ def l2_normalization(op: Mul | Div, g: Editor) -> Tensor:
         least, wanted = _scalar(found["least_norm"]), _LEAST_NORM
     else:
         least, wanted = _scalar(found["least_sum"]), _LEAST_NORM**2
-    require(are_near([least], [wanted]), "its epsilon is not that of L2_NORMALIZATION")
+    require(are_close([least], [wanted]), "its epsilon is not that of L2_NORMALIZATION")
     require(x.rank <= _L2_RANK, "it has too many axes")
     return activated(g, g.add("L2_NORMALIZATION", x), activation_of(op))
 

@@ -1,4 +1,4 @@
-"""Pads and slices of an image that a neighbour can do by itself."""
+"""Folds pads and slices of an image into the neighbouring convolution or pool."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from roundel.ops.tensor.slicing import Slice
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.registry import Use, rule
-from roundel.passes.engine.reshape_helpers import can_copy, like, only_moves
+from roundel.passes.engine.reshape_helpers import can_copy, constant_like, only_moves_data
 
 
 def _padding_value(pad: Pad, g: Editor) -> float:
@@ -31,45 +31,45 @@ def _padding_value(pad: Pad, g: Editor) -> float:
 
 
 @rule("substitute_padv2_to_pad", PadV2, use=Use.ALWAYS)
-def padding_with_zero(op: PadV2, g: Editor) -> Tensor:
+def zero_padv2_to_pad(op: PadV2, g: Editor) -> Tensor:
     """PADV2(x, 0) = PAD(x)"""
-    require(op.x.dtype.numpy.kind in "fiu" and only_moves(op), "its types or scales differ")
+    require(op.x.dtype.numpy.kind in "fiu" and only_moves_data(op), "its types or scales differ")
     require(_padding_value(op, g) == 0, "it pads with something else")
     return g.add("PAD", op.x, op.paddings)
 
 
-def _image_margins(pad: Pad) -> list[tuple[int, int]]:
-    batch, *margins, channels = pad.margins
+def _spatial_pads(pad: Pad) -> list[tuple[int, int]]:
+    batch, *pads, channels = pad.margins
     require(batch == channels == (0, 0), "the batch or the channels are padded")
-    require(only_moves(pad), "the scales differ")
-    return margins
+    require(only_moves_data(pad), "the scales differ")
+    return pads
 
 
 @rule("substitute_padv2_to_pad", MaxPool2D, use=Use.DEFAULT)
-def padding_what_is_not_negative(op: MaxPool2D, g: Editor) -> Sequence[Tensor]:
+def padv2_before_max_pool(op: MaxPool2D, g: Editor) -> Sequence[Tensor]:
     """MAX_POOL_2D(PADV2(x, c)) = MAX_POOL_2D(PAD(x)), if c <= 0 <= x and each window meets x"""
     pad = g.match_producer(op.x, PadV2)
-    margins = _image_margins(pad)
+    pads = _spatial_pads(pad)
     require(_padding_value(pad, g) <= 0, "it pads with a positive number")
     before = g.producer(pad.x)
     activation = before.fused_activation_function if isinstance(before, Activated) else None
     is_rectified = activation in (Activation.RELU, Activation.RELU6)
     require(is_rectified or isinstance(before, Relu | Relu6 | Relu0To1), "x may be negative")
-    for slide, ends, length in zip(op.window_axes, margins, pad.x.shape[1:3], strict=True):
-        overhang = slide.taps // 2 if op.padding is Padding.SAME else 0
-        require(max(ends) + overhang < slide.taps and length != 0, "a window holds only padding")
+    for window, ends, length in zip(op.window_axes, pads, pad.x.shape[1:3], strict=True):
+        overhang = window.taps // 2 if op.padding is Padding.SAME else 0
+        require(max(ends) + overhang < window.taps and length != 0, "a window holds only padding")
     return g.rebuilt(op, g.add("PAD", pad.x, pad.paddings))
 
 
-def _is_same_padding(slide: WindowAxis, ends: tuple[int, int], length: Dim) -> bool:
+def _is_same_padding(window: WindowAxis, ends: tuple[int, int], length: Dim) -> bool:
     if not isinstance(length, int):
-        return slide.stride == 1 and ends == slide.margins(1, Padding.SAME)
+        return window.stride == 1 and ends == window.margins(1, Padding.SAME)
     (before, after), outputs = (
-        slide.margins(length, Padding.SAME),
-        slide.outputs(length, Padding.SAME),
+        window.margins(length, Padding.SAME),
+        window.outputs(length, Padding.SAME),
     )
     is_enough = ends[0] == before and ends[1] >= after
-    return is_enough and outputs == slide.outputs(length + sum(ends), Padding.VALID)
+    return is_enough and outputs == window.outputs(length + sum(ends), Padding.VALID)
 
 
 @rule("fuse_pad", Convolution, MaxPool2D, use=Use.DEFAULT)
@@ -80,17 +80,17 @@ def same_padding(op: Convolution | MaxPool2D, g: Editor) -> Sequence[Tensor]:
     if isinstance(op, Convolution):
         require(op.arithmetic is not Arithmetic.HYBRID, "its input is quantized on each run")
         require(is_static(op.weights.shape), "the filter's shape is dynamic")
-    margins = _image_margins(pad)
-    unseen = 0 if isinstance(op, Convolution) else -inf
-    require(_padding_value(pad, g) == unseen, "the padding has an effect")
-    fits = map(_is_same_padding, op.window_axes, margins, pad.x.shape[1:3])
+    pads = _spatial_pads(pad)
+    neutral = 0 if isinstance(op, Convolution) else -inf
+    require(_padding_value(pad, g) == neutral, "the padding has an effect")
+    fits = map(_is_same_padding, op.window_axes, pads, pad.x.shape[1:3])
     require(all(fits), "SAME pads by other amounts")
     return g.rebuilt(op, pad.x, *op.node.inputs[1:], padding=Padding.SAME)
 
 
 def _channels_of(g: Editor, constant: Tensor, kept: slice) -> Tensor:
     require(can_copy(g, constant), "the weights are shared, or no plain constant")
-    cut, q = like(g, constant, g.constant(constant, None)[kept]), constant.quantization
+    cut, q = constant_like(g, constant, g.constant(constant, None)[kept]), constant.quantization
     if q is None or q.scales.size <= 1:
         return cut
     zero_points = np.broadcast_to(q.zero_points if q.zero_points.size else 0, q.scales.shape)
@@ -98,13 +98,13 @@ def _channels_of(g: Editor, constant: Tensor, kept: slice) -> Tensor:
 
 
 def _cropped(op: Slice, g: Editor, *, as_usual: bool) -> Sequence[Tensor]:
-    """`as_usual` asks for a shape that a convolution takes back to that of the input."""
+    """With `as_usual`, accepts only a shape that a convolution maps back to the input's."""
     conv = g.match_producer(op.x, TransposeConv)
     g.constant(op.begin, None)
     _, *starts, channel = known_list(op.begin)
     _, *lengths, channels = op.output.static_shape
     require(op.output.shape[0] == op.x.shape[0] and op.output.size != 0, "it cuts the batch")
-    require(only_moves(op), "its scales differ")
+    require(only_moves_data(op), "its scales differ")
     weights, bias = conv.weights, conv.bias
     if channels != op.x.shape[3]:
         require(conv.x.dtype is weights.dtype, "its weights have another type than its input")
@@ -123,19 +123,19 @@ def _cropped(op: Slice, g: Editor, *, as_usual: bool) -> Sequence[Tensor]:
 def _is_usual(conv: TransposeConv) -> bool:
     sides = zip(conv.window_axes, conv.x.shape[1:3], conv.output.static_shape[1:3], strict=True)
     return all(
-        (conv.padding is Padding.SAME or after >= slide.span)
-        and slide.outputs(after, conv.padding) == before
-        for slide, before, after in sides
+        (conv.padding is Padding.SAME or after >= window.span)
+        and window.outputs(after, conv.padding) == before
+        for window, before, after in sides
     )
 
 
 @rule("fuse_slice_with_tconv", Slice, use=Use.DEFAULT)
-def cropping(op: Slice, g: Editor) -> Sequence[Tensor]:
+def fuse_crop(op: Slice, g: Editor) -> Sequence[Tensor]:
     """SLICE(TRANSPOSE_CONV(x)) = a smaller TRANSPOSE_CONV(x), if SAME or VALID crops like that"""
     return _cropped(op, g, as_usual=True)
 
 
 @rule("fuse_slice_with_tconv", Slice)
-def cropping_as_asked(op: Slice, g: Editor) -> Sequence[Tensor]:
+def fuse_any_crop(op: Slice, g: Editor) -> Sequence[Tensor]:
     """If asked for by name: also to shapes that do not suit the stride, which LiteRT refuses."""
     return _cropped(op, g, as_usual=False)

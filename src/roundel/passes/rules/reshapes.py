@@ -1,4 +1,4 @@
-"""Reshapes under other names, chains of them, and operators that they can move past."""
+"""Canonicalizes reshapes, merges chains of them, and moves them past elementwise operators."""
 
 from roundel.ir import Shape, Tensor
 from roundel.ir.dims import shape_hint
@@ -14,71 +14,73 @@ from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.engine.registry import Replacement, Use, rule
 from roundel.passes.engine.reshape_helpers import (
-    MOST_BROADCAST_AXES,
+    MAX_BROADCAST_RANK,
     can_copy,
+    constant_like,
+    copy_if_port,
     is_elementwise,
     is_plain_reshape,
-    like,
-    only_moves,
-    reshape_behind,
+    match_reshape,
+    only_moves_data,
     reshaped,
-    standing_for,
 )
-from roundel.passes.layout.permutation import PROPAGATING
+from roundel.passes.layout.permutation import TRANSPOSE_PASSES
 
 
-@rule(f"remove_unnecessary_reshape {PROPAGATING}", Reshaping, use=Use.ALWAYS)
-def reshaping_to_the_same(op: Reshaping, g: Editor) -> Tensor:
+@rule(f"remove_unnecessary_reshape {TRANSPOSE_PASSES}", Reshaping, use=Use.ALWAYS)
+def remove_identity_reshape(op: Reshaping, g: Editor) -> Tensor:
     """RESHAPE(x, the shape of x) = x"""
     require(op.x.shape == op.output.shape and is_plain_reshape(op), "it changes something")
     return op.x
 
 
-@rule(f"remove_redundant_reshape {PROPAGATING}", Reshaping, use=Use.ALWAYS)
-def two_reshapes(op: Reshaping, g: Editor) -> Tensor:
+@rule(f"remove_redundant_reshape {TRANSPOSE_PASSES}", Reshaping, use=Use.ALWAYS)
+def merge_reshapes(op: Reshaping, g: Editor) -> Tensor:
     """RESHAPE(RESHAPE(x)) = RESHAPE(x), and likewise for SQUEEZE and EXPAND_DIMS"""
-    x = reshape_behind(g, op.x, shared=True).x
+    x = match_reshape(g, op.x, shared=True).x
     require(is_plain_reshape(op), "it does more than reshape")
-    return standing_for(g, op.output, g.reshaped(x, op.output.shape))
+    return copy_if_port(g, op.output, g.reshaped(x, op.output.shape))
 
 
 def _as_reshape(op: Squeeze | ExpandDims | Pack | Unpack, g: Editor) -> Tensor:
     require(len(op.sources) == len(op.outputs) == 1, "it has more than one piece")
-    require(only_moves(op), "its scales differ")
-    return standing_for(g, op.output, g.reshaped(op.sources[0], op.output.shape))
+    require(only_moves_data(op), "its scales differ")
+    return copy_if_port(g, op.output, g.reshaped(op.sources[0], op.output.shape))
 
 
 @rule("substitute_squeeze_to_reshape", Squeeze, use=Use.DEFAULT)
-def squeezing(op: Squeeze, g: Editor) -> Tensor:
+def squeeze_to_reshape(op: Squeeze, g: Editor) -> Tensor:
     """SQUEEZE(x) = RESHAPE(x)"""
     return _as_reshape(op, g)
 
 
 @rule("substitute_expand_dims_to_reshape", ExpandDims, use=Use.DEFAULT)
-def expanding(op: ExpandDims, g: Editor) -> Tensor:
+def expand_dims_to_reshape(op: ExpandDims, g: Editor) -> Tensor:
     """EXPAND_DIMS(x) = RESHAPE(x)"""
     return _as_reshape(op, g)
 
 
 @rule("substitute_pack_to_reshape", Pack, Unpack, use=Use.ALWAYS)
-def packing_one(op: Pack | Unpack, g: Editor) -> Tensor:
+def pack_to_reshape(op: Pack | Unpack, g: Editor) -> Tensor:
     """PACK(x), and UNPACK(x) into one = RESHAPE(x)"""
     return _as_reshape(op, g)
 
 
-def _computed(op: Operator) -> list[Tensor]:
+def _computed_operands(op: Operator) -> list[Tensor]:
     return [tensor for tensor in op.node.operands if tensor.data is None]
 
 
 def _before_reshaping(op: Operator, g: Editor, shape: Shape) -> Tensor:
-    """An elementwise operator's result in the shape that its inputs had before a RESHAPE."""
+    """Rebuilds an elementwise operator in the shape that its inputs had before a RESHAPE."""
     require(is_elementwise(op), "it is not elementwise")
-    require(len(shape) <= max(op.output.rank, MOST_BROADCAST_AXES), "it would have too many axes")
-    require(all(x.shape == op.output.shape for x in _computed(op)), "an input is broadcast")
+    require(len(shape) <= max(op.output.rank, MAX_BROADCAST_RANK), "it would have too many axes")
+    require(
+        all(x.shape == op.output.shape for x in _computed_operands(op)), "an input is broadcast"
+    )
     inputs = []
     for x in op.node.operands:
         if x.data is None:
-            source = reshape_behind(g, x).x
+            source = match_reshape(g, x).x
             require(source.shape == shape, "the shapes differ")
             inputs.append(source)
             continue
@@ -89,43 +91,43 @@ def _before_reshaping(op: Operator, g: Editor, shape: Shape) -> Tensor:
         else:
             require(can_copy(g, x), "a constant is shared or packed")
             wanted = (shape[-1:] if x.size != 1 else ()) if is_row else shape
-            inputs.append(like(g, x, g.constant(x, None).reshape(shape_hint(wanted))))
+            inputs.append(constant_like(g, x, g.constant(x, None).reshape(shape_hint(wanted))))
     (result,) = g.rebuilt(op, *inputs)
     require(result.shape == shape, "the shapes differ")
     return result
 
 
 @rule("remove_unnecessary_reshape", Reshaping, use=Use.ALWAYS)
-def reshaping_there_and_back(op: Reshaping, g: Editor) -> Tensor:
+def remove_reshape_pair(op: Reshaping, g: Editor) -> Tensor:
     """RESHAPE(f(RESHAPE(x)), the shape of x) = f(x), for an elementwise f"""
     function = g.match_producer(op.x, Operator)
     require(is_plain_reshape(op), "it does more than reshape")
-    require(_computed(function), "its input is a constant")
+    require(_computed_operands(function), "its input is a constant")
     return _before_reshaping(function, g, op.output.shape)
 
 
 @rule("forward_reshape_to_unaryop", Unary, Broadcasting)
-def reshaping_afterwards(op: Operator, g: Editor) -> Tensor:
+def sink_reshape(op: Operator, g: Editor) -> Tensor:
     """f(RESHAPE(x)) = RESHAPE(f(x)), for an elementwise f"""
-    computed = _computed(op)
+    computed = _computed_operands(op)
     require(computed, "its inputs are constants")
-    shape = reshape_behind(g, computed[0]).x.shape
+    shape = match_reshape(g, computed[0]).x.shape
     return reshaped(g, _before_reshaping(op, g, shape), op.output.shape)
 
 
 @rule("forward_reshape_to_unaryop", ActivatedBinary, Rectifier, Extreme, use=Use.ALWAYS)
-def reaching_a_layer(op: Operator, g: Editor) -> Replacement:
+def sink_reshape_after_layer(op: Operator, g: Editor) -> Replacement:
     """f(RESHAPE(layer(x))) = RESHAPE(f(layer(x))), for a scale, shift or clamp that may fuse"""
-    computed = _computed(op)
+    computed = _computed_operands(op)
     require(len(computed) == 1, "it does not have just one computed input")
-    g.match_producer(reshape_behind(g, computed[0]).x, WeightedSum)
-    return reshaping_afterwards(op, g)
+    g.match_producer(match_reshape(g, computed[0]).x, WeightedSum)
+    return sink_reshape(op, g)
 
 
 @rule("forward_reshape_to_unaryop", Mean)
-def reshaping_after_a_mean(op: Mean, g: Editor) -> Tensor:
+def sink_reshape_past_mean(op: Mean, g: Editor) -> Tensor:
     """MEAN(RESHAPE(x), last axis) = RESHAPE(MEAN(x, last axis)), if the rows stay whole"""
-    x = reshape_behind(g, op.x).x
+    x = match_reshape(g, op.x).x
     require(op.reduced_axes == (op.x.rank - 1,), "it is not along the last axis")
     require(x.shape[-1:] == op.x.shape[-1:], "the reshape changes the rows")
     return g.reshaped(g.rebuilt(op, x, int32([x.rank - 1]))[0], op.output.shape)

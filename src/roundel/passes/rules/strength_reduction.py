@@ -1,4 +1,4 @@
-"""Simpler operators for the same work."""
+"""Replaces operators by cheaper ones that do the same work (strength reduction)."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,14 +15,14 @@ from roundel.ops.tensor.gather import Gather
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.engine.registry import Effect, Use, rule
-from roundel.passes.engine.reshape_helpers import standing_for, stores_alike
+from roundel.passes.engine.reshape_helpers import copy_if_port, same_encoding
 
 #: LiteRT slices no more axes than this.
-_MOST_SLICED_AXES = 5
+_MAX_SLICE_RANK = 5
 
 
 @rule("substitute_splitv_to_split", SplitV, use=Use.DEFAULT)
-def equal_pieces(op: SplitV, g: Editor) -> Sequence[Tensor]:
+def splitv_to_split(op: SplitV, g: Editor) -> Sequence[Tensor]:
     """SPLIT_V(x, equal sizes) = SPLIT(x)"""
     whole = op.x.shape[op.parted_axis]
     require(len(set(op.lengths)) == 1 and is_static([whole]), "the sizes may differ")
@@ -32,7 +32,7 @@ def equal_pieces(op: SplitV, g: Editor) -> Sequence[Tensor]:
 
 
 @rule("substitute_gather_to_slice", Gather, use=Use.ALWAYS)
-def gathering_a_range(op: Gather, g: Editor) -> Tensor:
+def gather_to_slice(op: Gather, g: Editor) -> Tensor:
     """GATHER(x, [i, i + 1, ...]) = SLICE(x)"""
     picked, x, axis = g.constant(op.indices, None), op.params, op.indexed_axes.start
     require(x.data is None and not op.batch_dims, "it is a constant, or in batches")
@@ -40,16 +40,16 @@ def gathering_a_range(op: Gather, g: Editor) -> Tensor:
     require((np.diff(picked.astype(np.int64)) == 1).all(), "the indices are no range")
     length = x.shape[axis]
     require(isinstance(length, int) and 0 <= picked[0] < picked[-1] < length, "they may not fit")
-    require(stores_alike(x, op.output) and x.rank <= _MOST_SLICED_AXES, "SLICE cannot do it")
+    require(same_encoding(x, op.output) and x.rank <= _MAX_SLICE_RANK, "SLICE cannot do it")
     if picked.size == length:
-        return standing_for(g, op.output, x)
+        return copy_if_port(g, op.output, x)
     begin = int32([picked[0] if number == axis else 0 for number in range(x.rank)])
     size = int32(with_minus_ones(op.output.shape))
     return g.add("SLICE", x, begin, size)
 
 
 @rule("fuse_mean_with_mean", Mean, effect=Effect.ROUNDING, use=Use.ALWAYS)
-def two_means(op: Mean, g: Editor) -> Tensor:
+def merge_means(op: Mean, g: Editor) -> Tensor:
     """MEAN(MEAN(x)) = MEAN(x) over the axes of both"""
     first = g.match_producer(op.x, Mean)
     require(op.x.dtype is DType.FLOAT32, "a mean of integers is rounded")

@@ -1,4 +1,4 @@
-"""Other ways to compute the same, for back ends that want them. None makes a model better here."""
+"""Substitutes equivalent forms that some back ends want. None makes a model faster in Roundel."""
 
 from collections.abc import Mapping
 
@@ -23,11 +23,11 @@ from roundel.passes.engine.rewrite_builder import DeclinedError
 
 _SHUFFLED_ROWS = 16
 #: What ONE puts in place of a negative gamma.
-_LEAST_GAMMA = 1e-10
+_MIN_GAMMA = 1e-10
 #: Stands in for a gamma of zero, which nothing can be divided by.
 _NEARLY_ZERO = 1e-20
 #: Adding more than this to a residual branch and taking it away again would round the branch.
-_MOST_BORROWED = 64
+_MAX_RESIDUAL_SHIFT = 64
 
 
 @rule("replace_sub_with_add", Sub)
@@ -73,7 +73,7 @@ def shuffled_weights(op: FullyConnected, g: Editor) -> Tensor:
 
 
 def _batch_norm(g: Editor, op: Add) -> tuple[Tensor, Array, Array]:
-    """The image x of x * gamma + beta, and those two with an entry for each channel."""
+    """Returns the x, gamma and beta of x * gamma + beta, with constants per channel."""
     between, beta = shifting(g, op)
     x, gamma = scaling(g, float_producer(g, between, Mul))
     if x.rank != 4 or not isinstance(channels := x.shape[3], int):
@@ -100,11 +100,11 @@ def positive_gamma(op: Add, g: Editor) -> Tensor:
     require(op.fused_activation_function is Activation.RELU, "it has no fused RELU")
     x, gamma, beta = _batch_norm(g, op)
     require((gamma < 0).any(), "no gamma is negative")
-    return g.rebuilt(op, g.add("MUL", x, floats(np.where(gamma < 0, _LEAST_GAMMA, gamma))), beta)[0]
+    return g.rebuilt(op, g.add("MUL", x, floats(np.where(gamma < 0, _MIN_GAMMA, gamma))), beta)[0]
 
 
 def _with_larger_bias(g: Editor, x: Tensor, shift: Array) -> Tensor:
-    """x + shift, where x comes from a convolution, directly or as one term of a residual sum."""
+    """Returns x + shift, where x is a convolution's result or a residual sum with one."""
 
     def from_convolution(y: Tensor, *, shared: bool = False) -> Tensor:
         layer = float_producer(g, y, Conv2D, shared=shared)
@@ -134,13 +134,17 @@ def preactivation(op: Add, g: Editor) -> Mapping[Tensor, Tensor]:
     require((gamma >= 0).all(), "a gamma is negative")
     gamma = np.maximum(gamma, _NEARLY_ZERO)
     require(not g.is_output(op.output), "the result is an output")
-    readers: list[Operator | None] = [g.operator(node) for node in g.consumers(op.output)]
-    layers = [layer for layer in readers if isinstance(layer, Conv2D) and layer.x is op.output]
-    require(len(layers) == len(readers) > 0, "something other than a convolution reads the result")
+    consumers: list[Operator | None] = [g.operator(node) for node in g.consumers(op.output)]
+    layers = [layer for layer in consumers if isinstance(layer, Conv2D) and layer.x is op.output]
+    require(
+        len(layers) == len(consumers) > 0, "something other than a convolution reads the result"
+    )
     require(all(layer.weights.shape[3] == gamma.size for layer in layers), "one is grouped")
     shift, replacements = floats(beta.astype(np.float64) / gamma), {}
     try:
-        require(g.has_one_use(x) or np.abs(shift).max() <= _MOST_BORROWED, "the shift is large")
+        require(
+            g.has_one_use(x) or np.abs(shift).max() <= _MAX_RESIDUAL_SHIFT, "the shift is large"
+        )
         moved = _with_larger_bias(g, x, shift)
         rectified = g.add("RELU", moved)
         if not g.has_one_use(x):

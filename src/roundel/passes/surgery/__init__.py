@@ -1,0 +1,1 @@
+"""Edits models on request: selects nodes, changes ports and shapes, partitions and sparsifies."""

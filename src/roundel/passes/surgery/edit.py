@@ -1,4 +1,4 @@
-"""Edits to the interface of a model's main graph. They take their arguments as users give them."""
+"""Edits the interface of a model's main graph, taking arguments as users give them."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from roundel.ops.core.inference import check_model
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.passes.surgery.extraction import Extractor, with_shapes
 from roundel.passes.surgery.indexed_metadata import MEMORY_PLANS, without_metadata
-from roundel.passes.surgery.refresh_shapes import inferred_claims
+from roundel.passes.surgery.refresh_shapes import infer_declared_shapes
 
 #: Each text is one name, or several with commas between.
 Names: TypeAlias = str | Iterable[str]
@@ -28,7 +28,7 @@ _SHAPE = re.compile(r"\s*(?:([^\[\s][^=]*)=\s*)?\[([^\[\]]*)\]\s*(?:[,;]\s*|$)")
 
 
 def with_outputs(model: Model, names: Names) -> Model:
-    """The named tensors become the outputs. The inputs stay, whether they are still read or not."""
+    """Makes the named tensors the outputs. The inputs stay, whether they are still read or not."""
     main, extractor = model.main, Extractor(model)
     written = {tensor for node in main.nodes for tensor in node.outputs}
     tensors = [t for t in main.tensors if t in written or not extractor.is_passed(t)]
@@ -43,8 +43,8 @@ def with_outputs(model: Model, names: Names) -> Model:
 
 
 def selected(model: Model, positions: Positions = (), names: Names = ()) -> Model:
-    """A model of just these nodes. What they read from the others, or give to them, is a port."""
-    model = with_shapes(model, inferred_claims(model))
+    """Returns a model of just these nodes. Tensors that cross to other nodes become ports."""
+    model = with_shapes(model, infer_declared_shapes(model))
     main, extractor = model.main, Extractor(model)
     known = _by_name((tensor.name, node) for node in main.nodes for tensor in node.outputs)
     chosen = {main.nodes[position] for position in _positions(positions, len(main.nodes))}
@@ -69,7 +69,7 @@ def selected(model: Model, positions: Positions = (), names: Names = ()) -> Mode
 
 
 def with_input_shapes(model: Model, shapes: Shapes) -> Model:
-    """A length of -1 is dynamic. An input that is not named, or whose shape is None, stays."""
+    """Resizes inputs. -1 is dynamic, and an input that is not named, or is None, stays."""
     given = _shapes_by_input(model, _parse_shapes(shapes) if isinstance(shapes, str) else shapes)
     wanted = [
         _shape(given[tensor], tensor, position) if tensor in given else tensor.shape
@@ -78,7 +78,7 @@ def with_input_shapes(model: Model, shapes: Shapes) -> Model:
     try:
         for tensor, shape in zip(model.main.inputs, wanted, strict=True):
             replace(tensor, shape=shape).check_limits()
-        resized = _checked(with_shapes(model, inferred_claims(model, wanted)))
+        resized = _checked(with_shapes(model, infer_declared_shapes(model, wanted)))
     except RoundelError as error:
         listed = ", ".join(format_shape(with_minus_ones(shape)) for shape in wanted)
         raise OptionError(f"the model cannot take inputs of shape {listed}: {error}") from error
@@ -91,7 +91,7 @@ def _checked(model: Model) -> Model:
 
 
 def _ordered(ports: Sequence[Tensor], old: Sequence[Tensor]) -> list[Tensor]:
-    """Those that the model already had come first, in their old order."""
+    """Sorts ports so that the model's own come first, in their old order."""
     present = set(ports)
     return list(dict.fromkeys([*(tensor for tensor in old if tensor in present), *ports]))
 
@@ -157,7 +157,7 @@ def _parse_shapes(text: str) -> list[list[int]] | dict[str, list[int]]:
     names, shapes, end = [], [], 0
     while found := _SHAPE.match(text, end):
         try:
-            shapes.append([int(length) for length in found[2].replace(",", " ").split()])
+            shapes.append([int(dim) for dim in found[2].replace(",", " ").split()])
         except ValueError as error:
             raise refusal from error
         names += [found[1].strip()] if found[1] else []
@@ -178,22 +178,22 @@ def _shapes_by_input(model: Model, shapes: object) -> dict[Tensor, object]:
         raise OptionError(
             f"{len(listed)} shapes are given, but the model has {len(inputs)} inputs: "
             + ", ".join(map(str, inputs[:8])),
-            remedy="give a list of lengths for each, or name those that change",
+            remedy="give a list of dimensions for each, or name those that change",
         )
     return {t: shape for t, shape in zip(inputs, listed, strict=True) if shape is not None}
 
 
 def _shape(given: object, tensor: Tensor, position: int) -> Shape:
-    lengths = _listed(given, f"a shape for {tensor.name!r}")
-    numbers = [int(length) for length in lengths if isinstance(length, Integral)]
-    if isinstance(given, Integral) or len(numbers) < len(lengths) or min(numbers, default=0) < -1:
+    dims = _listed(given, f"a shape for {tensor.name!r}")
+    numbers = [int(dim) for dim in dims if isinstance(dim, Integral)]
+    if isinstance(given, Integral) or len(numbers) < len(dims) or min(numbers, default=0) < -1:
         raise OptionError(
             f"{given!r:.60} is no shape for the input {tensor.name!r}",
-            remedy="list whole numbers, with -1 for a dynamic length",
+            remedy="list whole numbers, with -1 for a dynamic dimension",
         )
-    # The old lengths are known to suit the model, so the file shows them for dynamic ones.
+    # The old dimensions are known to suit the model, so the file shows them for dynamic ones.
     examples = tensor.static_shape if tensor.rank == len(numbers) else [1] * len(numbers)
     return tuple(
-        Symbol(f"input{position}_axis{axis}", examples[axis]).dim if length == -1 else length
-        for axis, length in enumerate(numbers)
+        Symbol(f"input{position}_axis{axis}", examples[axis]).dim if dim == -1 else dim
+        for axis, dim in enumerate(numbers)
     )

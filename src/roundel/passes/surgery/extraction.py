@@ -22,7 +22,7 @@ Ports = tuple[tuple[str, Tensor], ...]
 
 
 def with_shapes(model: Model, shapes: Mapping[Tensor, Shape]) -> Model:
-    """Makes some tensors claim other shapes. Dynamic lengths are named as a file's would be."""
+    """Changes the declared shapes of tensors. Dynamic dimensions are named as a file's would be."""
     replacements: dict[Tensor, Tensor] = {}
     for graph in model.graphs:
         indices = {tensor: index for index, tensor in enumerate(graph.tensors)}
@@ -40,7 +40,7 @@ def rewired_ports(ports: Ports, replacements: Mapping[Tensor, Tensor]) -> Ports:
 
 
 def rewired(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
-    """The model with some tensors exchanged for others, in its signatures too."""
+    """Returns the model with some tensors exchanged for others, in its signatures too."""
     swap = partial(rewired_ports, replacements=replacements)
     return replace(
         model,
@@ -52,14 +52,15 @@ def rewired(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
-    """The first of each name stays. Later ones get a number."""
+    """Numbers each repeat of a name, and leaves its first occurrence as it is."""
     names = list(names)
     taken, uses, unique = set(names), Counter[str](), []
     for name in names:
         numbered = name
         while uses[name] and numbered in taken:
             numbered = f"{name}_{uses[name]}"
-            uses[name] += numbered in taken
+            if numbered in taken:
+                uses[name] += 1
         uses[name] += 1
         taken.add(numbered)
         unique.append(numbered)
@@ -72,13 +73,13 @@ def _state_of(node: Node) -> set[Tensor]:
 
 
 class Extractor:
-    """Each extraction takes time for its own nodes only, so a model can be cut into many."""
+    """Extracts submodels, each in time for its own nodes only, so a model can be cut into many."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self._tensors = model.main.tensors
         self._indices = {tensor: index for index, tensor in enumerate(self._tensors)}
-        self._given = set(model.main.inputs)
+        self._inputs = set(model.main.inputs)
 
     @cached_property
     def sharing_state(self) -> set[Node]:
@@ -99,7 +100,7 @@ class Extractor:
         }
 
     def needed_for(self, outputs: Iterable[Tensor], *, state: bool = False) -> list[Node]:
-        """The nodes that the outputs depend on, in this run or through state from earlier ones.
+        """Returns the nodes that the outputs depend on, in this run or through earlier state.
 
         With `state`, whatever shares state is needed in any case.
         """
@@ -115,10 +116,10 @@ class Extractor:
 
     def is_passed(self, tensor: Tensor) -> bool:
         """Whether a node gets the tensor from another or from the caller, not from the file."""
-        return tensor in self._given or (tensor.data is None and not tensor.is_variable)
+        return tensor in self._inputs or (tensor.data is None and not tensor.is_variable)
 
     def inputs_of(self, nodes: Sequence[Node]) -> list[Tensor]:
-        """What the nodes need from outside, in the order in which they read it."""
+        """Returns what the nodes need from outside, in the order in which they read it."""
         written = {tensor for node in nodes for tensor in node.outputs}
         read = dict.fromkeys(tensor for node in nodes for tensor in node.operands)
         return [tensor for tensor in read if tensor not in written and self.is_passed(tensor)]
@@ -149,7 +150,7 @@ class Extractor:
             model,
             graphs=graphs,
             signatures=tuple(
-                s._replace(graph=numbers[s.graph]) if s.graph else _describing(s, main)
+                s._replace(graph=numbers[s.graph]) if s.graph else _updated_signature(s, main)
                 for s in signatures
             ),
         )
@@ -164,7 +165,7 @@ class Extractor:
         nodes: tuple[Node, ...],
         names: Mapping[Tensor, str],
     ) -> tuple[Graph, dict[Tensor, Tensor]]:
-        """The new graph, and replacements for tensors that are renamed or name others by index."""
+        """Returns the new graph, and replacements for renamed or reindexed tensors."""
         main = replace(
             self.model.main, inputs=inputs, outputs=outputs, nodes=nodes, listed_tensors=()
         )
@@ -180,8 +181,8 @@ class Extractor:
         return replace(main, listed_tensors=tuple(self._tensors[i] for i in new_indices)), moved
 
 
-def _describing(signature: Signature, graph: Graph) -> Signature:
-    """Ports that stay keep their public names, and new ones go by their tensors'."""
+def _updated_signature(signature: Signature, graph: Graph) -> Signature:
+    """Fits a signature to a graph. Old ports keep their names, and new ones take their tensors'."""
 
     def ports(old: Ports, tensors: Sequence[Tensor]) -> Ports:
         present = set(tensors)

@@ -1,4 +1,4 @@
-"""What speaks of a model's tensors or nodes by number, and so is outdated when they change."""
+"""Updates or drops the data that refers to tensors or nodes by index, once a model has changed."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -17,7 +17,7 @@ def without_metadata(model: Model, names: Collection[str]) -> Model:
 
 
 def renumbered(before: Model, after: Model) -> Model:
-    """Makes a model right again whose graphs have been rewritten, and any new ones added last."""
+    """Mends the indices of a model whose graphs were rewritten, with any new graphs added last."""
     if after.graphs == before.graphs:
         return after
     kept = tuple(map(_with_named_tensors, before.graphs, after.graphs))
@@ -25,7 +25,7 @@ def renumbered(before: Model, after: Model) -> Model:
 
 
 def _with_named_tensors(old: Graph, new: Graph) -> Graph:
-    """No node reads the scales of blockwise weights, so they come back from the old list."""
+    """Restores tensors that only an index refers to, such as the scales of blockwise weights."""
     if new is old or new.listed_tensors:
         return new
     used, listed = new.tensors, old.tensors

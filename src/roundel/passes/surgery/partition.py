@@ -12,7 +12,7 @@ from roundel.ir import Graph, Model, Node, Tensor
 from roundel.ops.core.inference import check_model
 from roundel.passes.surgery.extraction import Extractor, unique_names, with_shapes
 from roundel.passes.surgery.partition_groups import grouped
-from roundel.passes.surgery.refresh_shapes import inferred_claims
+from roundel.passes.surgery.refresh_shapes import infer_declared_shapes
 
 
 class Part(NamedTuple):
@@ -28,8 +28,8 @@ class Partition(NamedTuple):
 
 
 def partitioned(model: Model, table: PartitionTable) -> Partition:
-    """A node takes its subgraphs with it. Nodes that no output depends on are left out."""
-    model = with_shapes(replace(model, attachments=()), inferred_claims(model))
+    """Partitions a model. A node takes its subgraphs with it, and dead nodes are left out."""
+    model = with_shapes(replace(model, attachments=()), infer_declared_shapes(model))
     main, extractor = model.main, Extractor(model)
     backends = table.backends_of(main.nodes)
     nodes = extractor.needed_for(main.outputs)
@@ -51,7 +51,7 @@ def partitioned(model: Model, table: PartitionTable) -> Partition:
 def _interfaces(
     extractor: Extractor, groups: Sequence[Sequence[Node]]
 ) -> list[tuple[list[Tensor], list[Tensor]]]:
-    """Each group's inputs and outputs. The first also takes the model's ports that none has."""
+    """Returns each group's inputs and outputs. The first group also takes unclaimed model ports."""
     main = extractor.model.main
     inputs = [extractor.inputs_of(group) for group in groups]
     read = {tensor for tensors in inputs for tensor in tensors}
@@ -62,18 +62,18 @@ def _interfaces(
         for tensor in (*node.outputs, *(t for t in node.operands if t.is_variable))
         if tensor.is_variable or tensor in node.outputs
     }
-    given, wanted = set(main.inputs), set(main.outputs)
+    model_inputs, model_outputs = set(main.inputs), set(main.outputs)
     outputs: list[list[Tensor]] = [[] for _ in groups]
     for tensor in dict.fromkeys([*main.outputs, *owners]):
-        if tensor in wanted or (tensor in read and tensor not in given):
+        if tensor in model_outputs or (tensor in read and tensor not in model_inputs):
             outputs[owners.get(tensor, 0)].append(tensor)
-    spare = (t for t in main.inputs if t not in read or (t in wanted and t not in owners))
+    spare = (t for t in main.inputs if t not in read or (t in model_outputs and t not in owners))
     inputs[0] = list(dict.fromkeys([*inputs[0], *spare]))
     return list(zip(inputs, outputs, strict=True))
 
 
 def _distinctly_named(graph: Graph, crossing: Sequence[Tensor]) -> dict[Tensor, str]:
-    """New names, so that each port has one that no other tensor has and an INI file can hold."""
+    """Returns new names, so that each port's is unique and fits in an INI file."""
     ports = dict.fromkeys([*graph.inputs, *graph.outputs, *crossing])
     names = {tensor: as_one_line(tensor.name) or "tensor" for tensor in ports}
     taken = set(names.values())

@@ -29,7 +29,7 @@ def grouped(
     default: str,
     tied: Collection[Node] = (),
 ) -> list[list[Node]]:
-    """The groups in an order in which they can run. The `tied` nodes end up in one."""
+    """Returns the groups in an order in which they can run. The `tied` nodes end up in one."""
     grouping = _Grouping(inputs, default)
     hosts = _hosts_of_constants(nodes, backends, set(inputs), tied)
     for unit in _units([node for node in nodes if node not in hosts], tied):
@@ -51,14 +51,18 @@ def grouped(
 def _hosts_of_constants(
     nodes: Sequence[Node], backends: Mapping[Node, str], inputs: set[Tensor], tied: Collection[Node]
 ) -> dict[Node, Node]:
-    """A node that only prepares constants for one other of its backend goes where that one goes."""
+    """Maps each node that only prepares constants for one node of its backend to that node."""
     use_def = UseDef(nodes)
     hosts, prepared = dict[Node, Node](), set[Tensor]()
     for node in nodes:
-        served = {reader for tensor in node.outputs for reader in use_def.consumers(tensor)}
+        served = {consumer for tensor in node.outputs for consumer in use_def.consumers(tensor)}
         is_constant = all(t.data is not None or t in prepared for t in node.operands)
         is_free = node not in tied and inputs.isdisjoint(node.operands)
-        if is_constant and is_free and [backends[reader] for reader in served] == [backends[node]]:
+        if (
+            is_constant
+            and is_free
+            and [backends[consumer] for consumer in served] == [backends[node]]
+        ):
             hosts[node] = served.pop()
             prepared.update(node.outputs)
     for node in reversed(hosts):
@@ -67,7 +71,7 @@ def _hosts_of_constants(
 
 
 def _units(nodes: Sequence[Node], tied: Collection[Node]) -> list[list[Node]]:
-    """Single nodes, but for one unit of the tied nodes and all on paths between them. In order."""
+    """Returns single nodes in order, but one unit for the tied nodes and the paths between them."""
     after, reached = set(tied), set[Tensor]()
     for node in nodes:
         if node in after or not reached.isdisjoint(node.operands):
@@ -88,49 +92,55 @@ def _units(nodes: Sequence[Node], tied: Collection[Node]) -> list[list[Node]]:
 class _Grouping:
     def __init__(self, inputs: Collection[Tensor], default: str) -> None:
         self.group_of: dict[Node, _Group] = {}
-        self._writers: dict[Tensor, Node] = {}
+        self._producers: dict[Tensor, Node] = {}
         self._inputs = set(inputs)
         #: Stands for the caller, who gives the graph's inputs and is below every level.
         self._caller = _Group(default, -1)
 
     def add(self, unit: Sequence[Node], backend: str) -> None:
-        givers = {
-            tensor: self.group_of[self._writers[tensor]]
-            if tensor in self._writers
+        source_groups = {
+            tensor: self.group_of[self._producers[tensor]]
+            if tensor in self._producers
             else self._caller
             for node in unit
             for tensor in node.operands
-            if tensor in self._writers or tensor in self._inputs
+            if tensor in self._producers or tensor in self._inputs
         }
-        level = max((giver.level for giver in givers.values()), default=-1)
-        latest = list(dict.fromkeys(giver for giver in givers.values() if giver.level == level))
-        if level >= 0 and self._may_join(latest, givers, backend):
+        level = max((source.level for source in source_groups.values()), default=-1)
+        latest = list(
+            dict.fromkeys(source for source in source_groups.values() if source.level == level)
+        )
+        if level >= 0 and self._may_join(latest, source_groups, backend):
             group = self._merged(latest)
-            givers = {tensor: giver for tensor, giver in givers.items() if giver.level < level}
+            source_groups = {
+                tensor: source for tensor, source in source_groups.items() if source.level < level
+            }
         else:
             group = _Group(backend, level + 1)
-        group.inputs.update(givers)
-        group.sources.update(giver.backend for giver in givers.values())
+        group.inputs.update(source_groups)
+        group.sources.update(source.backend for source in source_groups.values())
         self._move(unit, group)
-        self._writers.update((tensor, node) for node in unit for tensor in node.outputs)
+        self._producers.update((tensor, node) for node in unit for tensor in node.outputs)
 
     def _may_join(
-        self, latest: Sequence[_Group], givers: Mapping[Tensor, _Group], backend: str
+        self, latest: Sequence[_Group], source_groups: Mapping[Tensor, _Group], backend: str
     ) -> bool:
-        """A group takes on further inputs only while all that it reads comes from one backend.
+        """Whether a unit may join the groups: only if all their inputs then come from one backend.
 
-        So the nodes that are in it never come to wait for another backend as well.
+        That way, the nodes that are in a group never come to wait for another backend as well.
         """
         if any(group.backend != backend for group in latest):
             return False
-        outside = {t: giver for t, giver in givers.items() if giver.level < latest[0].level}
+        outside = {
+            t: source for t, source in source_groups.items() if source.level < latest[0].level
+        }
         if len(latest) == 1 and latest[0].inputs.issuperset(outside):
             return True
-        sources = {giver.backend for giver in outside.values()}
+        sources = {source.backend for source in outside.values()}
         return len(sources.union(*(group.sources for group in latest))) <= 1
 
     def _merged(self, groups: Sequence[_Group]) -> _Group:
-        """Into the largest, so that a node moves only a logarithmic number of times."""
+        """Merges into the largest group (union by size), so that a node moves O(log n) times."""
         largest = max(groups, key=lambda group: len(group.nodes) + len(group.inputs))
         for group in groups:
             if group is not largest:

@@ -1,4 +1,4 @@
-"""Works out again the shape that each tensor of a model should claim."""
+"""Infers again the shape that each tensor of a model should declare in its file."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -9,7 +9,7 @@ from roundel.ir.dims import format_shape, is_static, size_hint
 from roundel.ops import Operator
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
-from roundel.passes.simplify import folded_if_short
+from roundel.passes.simplify import fold_if_small
 
 _RESHAPE_REMEDY = (
     "this RESHAPE has a constant shape, so export the model with -1 there or at the size "
@@ -17,74 +17,78 @@ _RESHAPE_REMEDY = (
 )
 
 
-def inferred_claims(model: Model, shapes: Sequence[Shape] | None = None) -> dict[Tensor, Shape]:
-    """For the main graph and those that it runs, given its input shapes or the declared ones.
+def infer_declared_shapes(
+    model: Model, shapes: Sequence[Shape] | None = None
+) -> dict[Tensor, Shape]:
+    """Returns shapes for the main graph and its subgraphs, from new or declared input shapes.
 
-    What cannot be inferred keeps its claim, unless it comes from an input that has changed. Then
-    it claims only its rank.
+    A tensor that cannot be inferred keeps its declared shape, unless it depends on an input that
+    has changed. Then it declares only its rank.
     """
     graph = link(model)
     shapes = [tensor.shape for tensor in graph.inputs] if shapes is None else shapes
     pairs = zip(graph.inputs, shapes, strict=True)
     changed = {tensor for tensor, shape in pairs if shape != tensor.shape}
-    claims = _Claims({str(node) for node, _ in infer(graph).unsupported})
+    declared = _DeclaredShapes({str(node) for node, _ in infer(graph).unsupported})
     # A subgraph that another signature also runs must still take that one's shapes.
     entries = {signature.graph for signature in model.signatures} - {0}
     callers = (node for number in entries for node in model.graphs[number].nodes)
     for number in entries | called_graphs(model, callers):
-        claims.shapes.update((t, t.shape) for t in model.graphs[number].tensors if t.data is None)
+        declared.shapes.update((t, t.shape) for t in model.graphs[number].tensors if t.data is None)
     try:
-        claims.visit(graph, shapes, changed)
+        declared.visit(graph, shapes, changed)
     except RoundelError as error:
         nodes = (node for inner in model.graphs for node in inner.nodes)
         if error.places and error.places[-1] in map(str, filter(_is_fixed_reshape, nodes)):
             error.remedy = _RESHAPE_REMEDY
         raise
-    return claims.shapes
+    return declared.shapes
 
 
 def _is_fixed_reshape(node: Node) -> bool:
     return node.op == "RESHAPE" and all(tensor.data is not None for tensor in node.operands[1:])
 
 
-def _unknown(lengths: Iterable[object], like: Shape) -> Shape:
-    """`like`, with a dynamic length wherever `lengths` has another."""
+def _dynamic_where_different(dims: Iterable[object], like: Shape) -> Shape:
+    """Returns `like`, with a dynamic dimension wherever `dims` differs from it."""
     return tuple(
-        dim if dim == length else Symbol("unknown", size_hint(dim)).dim
-        for dim, length in zip(like, lengths, strict=True)
+        dim if dim == other else Symbol("unknown", size_hint(dim)).dim
+        for dim, other in zip(like, dims, strict=True)
     )
 
 
-def _rank_of(shape: Shape) -> Shape:
-    return _unknown([None] * len(shape), shape)
+def _rank_only(shape: Shape) -> Shape:
+    return _dynamic_where_different([None] * len(shape), shape)
 
 
-class _Claims:
+class _DeclaredShapes:
     def __init__(self, unsupported: Collection[str]) -> None:
         self.shapes: dict[Tensor, Shape] = {}
         #: The nodes that Roundel could not run before either.
         self._unsupported = unsupported
 
-    def _claim(self, tensor: Tensor, shape: Shape | None, *, changed: bool) -> None:
-        """A subgraph with several callers claims only what holds for them all."""
+    def _declare(self, tensor: Tensor, shape: Shape | None, *, changed: bool) -> None:
+        """Records a shape. A subgraph with several callers declares only what holds for all."""
         if shape is None:
-            shape = _rank_of(tensor.shape) if changed else tensor.shape
+            shape = _rank_only(tensor.shape) if changed else tensor.shape
         earlier = self.shapes.get(tensor, shape)
         agree = len(earlier) == len(shape)
-        self.shapes[tensor] = _unknown(earlier, shape) if agree else _rank_of(shape)
+        self.shapes[tensor] = (
+            _dynamic_where_different(earlier, shape) if agree else _rank_only(shape)
+        )
 
     def visit(self, graph: Graph, shapes: Sequence[Shape | None], changed: set[Tensor]) -> None:
         """`changed` starts with the inputs that have changed, and gains what comes from them."""
         found = self._inferred(graph, shapes, changed=bool(changed))
         for tensor in graph.inputs:
-            self._claim(tensor, found.get(tensor), changed=tensor in changed)
+            self._declare(tensor, found.get(tensor), changed=tensor in changed)
         for node in graph.nodes:
             affected = not changed.isdisjoint(node.operands)
             if affected:
                 changed.update(node.outputs)
                 _check_reshape(node, found)
             for tensor in node.outputs:
-                self._claim(tensor, found.get(tensor), changed=affected)
+                self._declare(tensor, found.get(tensor), changed=affected)
             for subgraph in node.subgraphs:
                 with located(node), located(f"subgraph {subgraph.name!r}"):
                     arguments = _arguments(node, found, len(subgraph.inputs))
@@ -99,7 +103,7 @@ class _Claims:
 
         def note(operator: Operator, outputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
             found.update(zip(operator.node.outputs, (t.shape for t in outputs), strict=True))
-            return folded_if_short(operator, outputs)
+            return fold_if_small(operator, outputs)
 
         for node, lack in infer(graph, shapes, note).unsupported:
             if changed and str(node) not in self._unsupported:
@@ -108,7 +112,7 @@ class _Claims:
 
 
 def _arguments(node: Node, found: dict[Tensor, Shape], count: int) -> list[Shape | None]:
-    """The shapes that a node passes to its subgraphs, which are its last operands'."""
+    """Returns the shapes that a node passes to its subgraphs: those of its last operands."""
     if node.op == "WHILE" and not all(tensor in found for tensor in node.outputs):
         return [None] * count
     passed = node.operands[len(node.operands) - count :]
@@ -116,10 +120,10 @@ def _arguments(node: Node, found: dict[Tensor, Shape], count: int) -> list[Shape
 
 
 def _check_reshape(node: Node, found: dict[Tensor, Shape]) -> None:
-    """Inference lets a dynamic length pass, but the node would take only one value of it."""
+    """Refuses a constant RESHAPE of a dynamic shape, which would fit only one size."""
     if not _is_fixed_reshape(node) or node.operands[0] not in found or node.outputs[0] not in found:
         return
     before, after = found[node.operands[0]], found[node.outputs[0]]
     if is_static(after) and not is_static(before):
         with located(node):
-            raise ModelError(f"a dynamic length cannot take the shape {format_shape(after)}")
+            raise ModelError(f"a dynamic dimension cannot take the shape {format_shape(after)}")

@@ -25,7 +25,7 @@ def sparsified(
     block_size: Sequence[int] = (),
     block_map: Sequence[int] = (),
 ) -> Model:
-    """The model with the constants of that name stored without their zeros.
+    """Returns the model with the constants of that name stored without their zeros.
 
     `formats` has "d" (dense) or "s" (sparse) for each axis; by default the last is sparse.
     `block_size` cuts the axes in `block_map`, by default the last ones, into dense blocks.
@@ -84,13 +84,14 @@ def _sparse(
 
 
 def _tree(dense: Array, kinds: Sequence[str]) -> tuple[Array, list[Record]]:
-    """The leaves and the levels. Each row of `branches` is all that lies below one node."""
+    """Returns the leaves and the levels. Each row of `branches` is all that lies below one node."""
     branches, levels = dense.reshape(1, -1), []
     for axis, kind in enumerate(kinds):
         length, below = dense.shape[axis], prod(dense.shape[axis + 1 :])
         children = branches.reshape(-1, length, below)
         kept = children.any(axis=2) | (kind == "d")
-        fields: dict[str, object] = {"format": _FORMATS[kind], "dense_size": length * (kind == "d")}
+        dense_size = length if kind == "d" else 0
+        fields: dict[str, object] = {"format": _FORMATS[kind], "dense_size": dense_size}
         segments = np.concatenate([[0], kept.sum(axis=1).cumsum()])
         for name, numbers in (("array_segments", segments), ("array_indices", np.nonzero(kept)[1])):
             vector = Record("Int32Vector", {"values": numbers.astype(np.int32)})
