@@ -1,13 +1,17 @@
 """CONTRIBUTING.md is true: its samples run, and a new declaration reaches every tool."""
 
+import inspect
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
 
 import roundel
 from roundel.formats.flatbuffer import schema
+from roundel.kernels.lowering import RULES
 from roundel.lang.targets import TARGETS
 from roundel.ops import OPERATORS
 from roundel.ops.core.declaration import operator
@@ -20,6 +24,11 @@ from tests.support.sketch import F32, Sketch
 ROOT = Path(__file__).parents[2]
 _SAMPLE = re.compile(r"```python\n# (\S+)\n(.*?)```", re.S)
 SAMPLES = dict(_SAMPLE.findall((ROOT / "CONTRIBUTING.md").read_text("utf-8")))
+THE_OPERATOR = (
+    "src/roundel/ops/tensor/dilate.py",
+    "src/roundel/kernels/lowering/tensor/dilate.py",
+    "tests/ops/test_dilate.py",
+)
 THE_PASS = "src/roundel/passes/rules/negations.py", "tests/test_negations.py"
 THE_TARGET = "src/roundel/lang/targets/sse.py", "tests/test_sse.py"
 
@@ -30,18 +39,31 @@ def executed(path):
     return names
 
 
-def run_tests_of(path):
+def run_tests_of(path, **fixtures):
     tests = [value for name, value in executed(path).items() if name.startswith("test_")]
     assert tests
     for test in tests:
-        test()
+        test(**{name: fixtures[name] for name in inspect.signature(test).parameters})
 
 
-def test_the_operators_samples_are_excerpts():
-    excerpts = SAMPLES.keys() - {*THE_PASS, *THE_TARGET}
+def test_the_other_samples_are_excerpts():
+    excerpts = SAMPLES.keys() - {*THE_OPERATOR, *THE_PASS, *THE_TARGET}
     assert excerpts
     for path in excerpts:
         assert SAMPLES[path] in (ROOT / path).read_text("utf-8"), path
+
+
+def test_the_operator(monkeypatch, tmp_path):
+    declaration, lowering, tests = THE_OPERATOR
+    module = ModuleType("roundel.ops.tensor.dilate")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    try:
+        vars(module).update(executed(declaration))
+        executed(lowering)
+        run_tests_of(tests, tmp_path=tmp_path)
+    finally:
+        OPERATORS.pop("DILATE", None)
+        RULES.pop("DILATE", None)
 
 
 def test_the_pass():

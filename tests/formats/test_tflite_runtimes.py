@@ -103,13 +103,15 @@ def test_a_rewrite_keeps_the_results():
         assert verdict(interpret(model, case.inputs), expected, steps) is None, name
 
 
-def test_the_tables_name_only_real_operators():
-    for runtime in (LITERT, MICRO):
-        tables = runtime.types, runtime.others, runtime.index_inputs, runtime.ranks
-        names = {name for table in tables for name in table} - {"CIRCULAR_BUFFER"}
-        assert {
-            n for n in names if n not in OPERATORS and f"CUSTOM {n!r}" not in OPERATORS
-        } == set()
+def test_declarations_name_only_real_types():
+    """A misspelt type would silently count as one that the runtime lacks."""
+    dtypes = set(map(str, DType))
+    known = dtypes | {"qint8", "quint8", "qint16", "8", "u8", "16", "numbers", "any"}
+    for name, declaration in OPERATORS.items():
+        assert declaration.tflite_versions.keys() <= dtypes, name
+        for support in filter(None, (declaration.litert, declaration.tflite_micro)):
+            assert set(support.types.split()) <= known, name
+            assert {*support.indices.split(), *support.output_indices.split()} <= dtypes, name
 
 
 def saved(model, folder):

@@ -1,6 +1,8 @@
-"""The version of each operator in a file, as LiteRT's `op_version.cc` defines it.
+"""Computes the version of each operator in a file, as LiteRT's `op_version.cc` defines it.
 
 A runtime refuses a version that is newer than its kernel, which would otherwise misread the node.
+A version that depends only on the first input's type is in the declaration's `tflite_versions`.
+The rules here are those that also look at options, ranks or scales.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,6 +11,7 @@ from typing import Any, TypeAlias
 
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.ir import DType, Node, Tensor
+from roundel.ops import declaration_of
 
 F16, F32, F64 = DType.FLOAT16, DType.FLOAT32, DType.FLOAT64
 I4, I8, I16, I32, I64 = DType.INT4, DType.INT8, DType.INT16, DType.INT32, DType.INT64
@@ -19,7 +22,7 @@ _ABSENT = Tensor("", DType.VARIANT, ())
 
 
 class _Signature:
-    """What a version depends on. The node need not be valid, so nothing here raises."""
+    """Exposes what a version depends on. The node need not be valid, so nothing here raises."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -183,8 +186,6 @@ _RULES_BY_GROUP: dict[str, _Rules] = {
     ),
     "DIV": ((_WIDE_BROADCAST, 2),),
     "MAXIMUM MINIMUM": ((I16, 4), (_WIDE_BROADCAST, 3), (I8, 2)),
-    "FLOOR_DIV": ((I16, 3), (I8, 3), (F32, 2)),
-    "FLOOR_MOD EXP LOG REDUCE_PROD SQRT": ((I16, 2), (I8, 2)),
     "ABS": (
         (I32, 5),
         (lambda s: s.type(0) is I16 and s.x.is_quantized, 3),
@@ -192,17 +193,6 @@ _RULES_BY_GROUP: dict[str, _Rules] = {
         (I8, 2),
         (U8, 2),
     ),
-    "SIGN": ((I32, 2),),
-    "RELU": ((I16, 3), (I8, 2), (U8, 2)),
-    "LEAKY_RELU": ((I16, 2),),
-    "GELU": ((I8, 2), (U8, 2)),
-    "EQUAL": ((I16, 5), (STRING, 3), (I8, 2)),
-    "NOT_EQUAL": ((I16, 4), (STRING, 3), (I8, 2)),
-    "AVERAGE_POOL_2D MAX_POOL_2D TANH LOGISTIC SOFTMAX MEAN MIRROR_PAD REDUCE_MAX REDUCE_MIN "
-    "RELU6 RSQRT LESS GREATER_EQUAL": ((I16, 3), (I8, 2)),
-    "SPACE_TO_DEPTH DEPTH_TO_SPACE SPLIT_V SUM LOG_SOFTMAX GREATER LESS_EQUAL SQUARED_DIFFERENCE "
-    "L2_NORMALIZATION": ((I8, 2),),
-    "ARG_MAX ARG_MIN": ((BOOL, 3), (I8, 2)),
     "TOPK_V2": (
         (lambda s: I16 in (t.dtype for t in (*s.node.operands, *s.node.outputs)), 3),
         (I8, 2),
@@ -251,13 +241,8 @@ _RULES_BY_GROUP: dict[str, _Rules] = {
     ),
     "DYNAMIC_UPDATE_SLICE": ((I16, 4), (F16, 3), (_input_is(2, I64), 2)),
     "SPLIT": ((_input_is(1, I16), 4), (_input_is(1, I32), 3), (_input_is(1, I8), 2)),
-    "CONCATENATION PACK": ((U32, 4), (I16, 3), (I8, 2)),
-    "UNPACK": ((I8, 2), (U8, 2), (BOOL, 3), (I16, 4)),
     "PAD PADV2": ((BOOL, 5), (_rank_over(4), 4), (I16, 3), (I8, 2)),
     "SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND": ((I16, 4), (lambda s: s.x.rank == 3, 3), (I8, 2)),
-    "REVERSE_V2": ((I8, 3), (BOOL, 2)),
-    "TILE": ((I8, 3), (STRING, 2)),
-    "SQUEEZE": ((STRING, 2),),
     # LiteRT withdrew version 1, and registers no kernel for it.
     "BROADCAST_TO": ((I8, 3), (I16, 3), (lambda _: True, 2)),
     "RESIZE_BILINEAR": ((I16, 4), (_option("half_pixel_centers"), 3), (I8, 2)),
@@ -267,7 +252,6 @@ _RULES_BY_GROUP: dict[str, _Rules] = {
         (I8, 2),
     ),
     "FILL": ((_input_is(1, F16), 4), (_input_is(1, I8, I16), 3), (_input_is(1, BOOL, STRING), 2)),
-    "RANGE": ((I64, 2),),
     "SPARSE_TO_DENSE": ((_input_is(2, I8, U8), 3), (_input_is(2, I64), 2)),
     # LiteRT's rules for the selects also test the first input's type, which is always bool.
     "SELECT": ((lambda s: any(t.rank == 5 for t in s.node.operands), 3),),
@@ -286,15 +270,17 @@ _LAYERS |= {op for op in _RULES if op.endswith(("LSTM", "RNN"))}
 
 
 def required_version(node: Node) -> int:
-    """The version that the node's types, options, ranks and quantization call for."""
-    if node.op not in _RULES:
-        return 1
+    """Returns the version that the node's types, options, ranks and quantization call for."""
     signature = _Signature(node)
     first_type = signature.type(0)
-    for test, version in _RULES[node.op]:
+    for test, version in _RULES.get(node.op, ()):
         if test is first_type if isinstance(test, DType) else test(signature):
             return version
-    return 1
+    return declaration_of(node).tflite_versions.get(first_type, 1)
+
+
+def _has_versions(node: Node) -> bool:
+    return node.op in _RULES or bool(declaration_of(node).tflite_versions)
 
 
 class _StatedVersion(int):
@@ -305,7 +291,7 @@ class _StatedVersion(int):
 
 def as_stated(node: Node) -> Node:
     """Marks the version of a node that has just been read as the file's own."""
-    if node.op not in _RULES:
+    if not _has_versions(node):
         return node
     version = _StatedVersion(node.version)
     version.required = required_version(node)
@@ -314,7 +300,7 @@ def as_stated(node: Node) -> Node:
 
 def version_to_write(node: Node, dialect: Dialect = Dialect.CIRCLE) -> int:
     """A file's own version is kept, unless it would let a TFLite runtime misread the node."""
-    if node.op not in _RULES:
+    if not _has_versions(node):
         return node.version
     stated, required = node.version, required_version(node)
     if isinstance(stated, _StatedVersion):

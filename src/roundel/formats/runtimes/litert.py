@@ -7,10 +7,8 @@ import numpy as np
 from roundel.formats.runtimes import shared
 from roundel.formats.runtimes.runtime import (
     Runtime,
-    by_operator,
     data_inputs,
     is_per_channel,
-    type_table,
 )
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
@@ -26,66 +24,6 @@ from roundel.ops.recurrent.svdf import Svdf
 F32, I4, I8, U8 = DType.FLOAT32, DType.INT4, DType.INT8, DType.UINT8
 I16, I32, I64 = DType.INT16, DType.INT32, DType.INT64
 
-_TYPES = {
-    "ATAN2 CEIL COS FLOOR ROUND SIN SQUARE L2_POOL_2D LOCAL_RESPONSE_NORMALIZATION": "float32",
-    "RSQRT SQRT EXP LOG": "float32 qint8 qint16",
-    "ELU": "float32 qint8",
-    "HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX PRELU": "float32 qint8 quint8",
-    "RELU_0_TO_1 RELU_N1_TO_1": "float32 qint8 quint8",
-    "AVERAGE_POOL_2D MAX_POOL_2D GELU LEAKY_RELU LOGISTIC TANH SOFTMAX RELU RELU6": (
-        "float32 qint8 quint8 qint16"
-    ),
-    "BATCH_MATMUL": "float32 qint8 qint16",
-    "ABS": "float32 qint8 16 int32",
-    "NEG": "float32 int8 int16 int32 int64",
-    "ADD MUL GREATER GREATER_EQUAL LESS LESS_EQUAL": "float32 qint8 quint8 16 int32 int64",
-    "SUB SUM MEAN": "float32 qint8 quint8 qint16 int32 int64",
-    "EQUAL": "float32 qint8 quint8 16 int32 int64 bool string",
-    "NOT_EQUAL": "float32 qint8 quint8 qint16 int32 int64 bool string",
-    "ADD_N DIV POW SIGN SEGMENT_SUM": "float32 int32",
-    "FLOOR_DIV": "float32 int8 int16 int32",
-    "FLOOR_MOD": "float32 int8 int16 int32 int64",
-    "SQUARED_DIFFERENCE": "float32 qint8 int32",
-    "CUMSUM ZEROS_LIKE RANGE": "float32 int32 int64",
-    "REDUCE_PROD": "float32 qint8 qint16 int32 int64",
-    "ARG_MAX ARG_MIN": "float32 8 u8 int32 bool",
-    "MAXIMUM MINIMUM REDUCE_MAX REDUCE_MIN TOPK_V2 UNIQUE SPLIT SPLIT_V": "numbers",
-    "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR": "float32 8 u8 16 int32",
-    "DEQUANTIZE": "float16 qint8 quint8 qint16",
-    "CAST": "numbers float16 uint16 uint32 bool complex64",
-    "CONCATENATION": "numbers float16 uint32 bool",
-    "PACK MATRIX_DIAG MATRIX_SET_DIAG": "numbers uint32",
-    "UNPACK": "float32 float16 8 u8 16 int32 bool",
-    "PAD PADV2 REVERSE_V2": "numbers float16 bool",
-    "GATHER GATHER_ND": "numbers float16 bool string",
-    "DEPTH_TO_SPACE SPACE_TO_DEPTH SPARSE_TO_DENSE": "float32 8 u8 int32 int64",
-    "ONE_HOT SCATTER_ND": "float32 8 u8 int32 int64 bool",
-    "WHERE": "float32 8 u8 int32 int64 uint32 bool",
-    "REVERSE_SEQUENCE": "float32 u8 16 int32 int64",
-    "BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND BROADCAST_TO DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP "
-    "MIRROR_PAD SELECT SELECT_V2 TRANSPOSE": "any",
-}
-_OTHERS = """ASSIGN_VARIABLE BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN BROADCAST_ARGS
-    CALL_ONCE COMPLEX_ABS CONV_2D DENSIFY DEPTHWISE_CONV_2D EXPAND_DIMS FAKE_QUANT FILL
-    FULLY_CONNECTED HASHTABLE_LOOKUP IF IMAG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LSTM
-    NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 QUANTIZE RANK READ_VARIABLE REAL REDUCE_ALL
-    REDUCE_ANY RESHAPE RFFT2D RNN SHAPE SLICE SQUEEZE STRIDED_SLICE SVDF TILE TRANSPOSE_CONV
-    UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN VAR_HANDLE WHILE
-    Convolution2DTransposeBias TFLite_Detection_PostProcess"""
-_INDEX_INPUTS = {
-    "GATHER GATHER_ND": (I16, I64),
-    "TOPK_V2": (I16,),
-    "ARG_MAX ARG_MIN BROADCAST_TO DYNAMIC_UPDATE_SLICE EXPAND_DIMS FILL MIRROR_PAD PAD PADV2 "
-    "REVERSE_SEQUENCE SLICE TILE": (I64,),
-}
-_RANKS = {
-    "BATCH_MATMUL": (2, 5),
-    "PAD PADV2": (0, 5),
-    "BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND": (3, 4),
-    "LOCAL_RESPONSE_NORMALIZATION": (4, 4),
-    "EMBEDDING_LOOKUP": (2, 8),
-    "CONCATENATION MEAN REDUCE_MAX REDUCE_MIN SUM TRANSPOSE WHERE": (1, 8),
-}
 #: XNNPACK, the default delegate, takes these on in its own types and then fails on many axes.
 _DELEGATED = {"CONCATENATION", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "SOFTMAX", "SPLIT", "SUM"}
 MOST_DELEGATED_AXES = 6
@@ -248,12 +186,8 @@ def _shapes(op: Operator) -> Iterator[str]:
 
 LITERT = Runtime(
     "LiteRT",
-    type_table(_TYPES),
-    frozenset(_OTHERS.split()),
+    support=lambda declaration: declaration.litert,
     has_every_builtin=True,
-    index_inputs=by_operator(_INDEX_INPUTS),
-    index_outputs={"WHERE": (I64,), "RANK": (I32,), "TOPK_V2": (I32, I16)},
-    ranks=by_operator(_RANKS),
     checks=(
         shared.activations,
         shared.scales,

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from roundel.formats.runtimes import shared
 from roundel.formats.runtimes.runtime import (
     Runtime,
-    by_operator,
     is_per_channel,
-    type_table,
 )
 from roundel.ir import DType
 from roundel.ops import Operator
@@ -20,47 +18,6 @@ I16, I32, I64 = DType.INT16, DType.INT32, DType.INT64
 #: A CONCATENATION keeps pointers to its inputs in an array of this length.
 MOST_JOINED = 10
 
-_TYPES = {
-    "CEIL COS EXP FLOOR LOG NEG ROUND SIN SQRT SQUARE": "float32",
-    "ADD_N CUMSUM FLOOR_DIV FLOOR_MOD L2_POOL_2D": "float32",
-    "ELU HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX PRELU SVDF": "float32 qint8",
-    "AVERAGE_POOL_2D MAX_POOL_2D BATCH_MATMUL LEAKY_RELU LOGISTIC TANH SOFTMAX MEAN SUM RELU RELU6 "
-    "RSQRT UNIDIRECTIONAL_SEQUENCE_LSTM": "float32 qint8 qint16",
-    "ABS": "float32 qint8 16",
-    "ADD SUB MUL SQUARED_DIFFERENCE": "float32 qint8 qint16 int32",
-    "DIV": "float32 int32",
-    "GREATER GREATER_EQUAL LESS LESS_EQUAL": "float32 qint8 int32 int64",
-    "EQUAL NOT_EQUAL": "float32 qint8 int32 int64 bool",
-    "ARG_MAX ARG_MIN BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND DEPTH_TO_SPACE SPACE_TO_DEPTH GATHER "
-    "GATHER_ND EMBEDDING_LOOKUP MIRROR_PAD REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR": "float32 8",
-    "EXPAND_DIMS RESIZE_NEAREST_NEIGHBOR SELECT_V2 TRANSPOSE": "float32 8 16",
-    "DYNAMIC_UPDATE_SLICE PAD PADV2 SPLIT SPLIT_V UNPACK": "float32 8 16 int32",
-    "MAXIMUM MINIMUM PACK": "float32 8 16 int32 int64",
-    "SLICE STRIDED_SLICE": "float32 8 16 int32 bool",
-    "CONCATENATION": "float32 8 16 int32 int64 bool",
-    "CAST": "float32 8 16 int32 uint32 bool",
-    "FILL": "float32 8 int32",
-    "ZEROS_LIKE": "float32 int8 int32 int64",
-    "DEQUANTIZE": "qint8 quint8 qint16",
-    "REVERSE_V2": "numbers bool",
-    "BROADCAST_TO RESHAPE SHAPE SQUEEZE": "numbers float16 uint32 uint64 bool complex64",
-}
-_OTHERS = """ASSIGN_VARIABLE BROADCAST_ARGS CALL_ONCE CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED IF
-    LOGICAL_AND LOGICAL_NOT LOGICAL_OR QUANTIZE READ_VARIABLE REDUCE_ALL TRANSPOSE_CONV VAR_HANDLE
-    WHILE CIRCULAR_BUFFER TFLite_Detection_PostProcess SignalDelay SignalEnergy SignalFftAutoScale
-    SignalFilterBank SignalFilterBankLog SignalFilterBankSpectralSubtraction
-    SignalFilterBankSquareRoot SignalFramer SignalIrfft SignalOverlapAdd SignalPCAN SignalRfft
-    SignalStacker SignalWindow"""
-_RANKS = {
-    "BATCH_MATMUL": (2, 5),
-    "BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND": (3, 4),
-    "BROADCAST_TO PAD PADV2 TRANSPOSE": (1, 5),
-    "CONCATENATION DYNAMIC_UPDATE_SLICE REVERSE_V2": (1, 6),
-    "EMBEDDING_LOOKUP": (2, 8),
-    "L2_NORMALIZATION PRELU": (0, 4),
-    "SLICE": (0, 5),
-    "STRIDED_SLICE": (1, 4),
-}
 #: The types that QUANTIZE can give, by that of its input.
 _REQUANTIZES = {
     F32: (I8, I16),
@@ -166,14 +123,9 @@ def _constant_shapes(op: Operator) -> Iterator[str]:
 
 MICRO = Runtime(
     "tflite-micro",
-    type_table(_TYPES),
-    frozenset(_OTHERS.split()),
+    support=lambda declaration: declaration.tflite_micro,
     has_every_builtin=False,
-    index_inputs=by_operator(
-        {"BROADCAST_TO DYNAMIC_UPDATE_SLICE FILL MIRROR_PAD SLICE RESHAPE": (I64,)}
-    ),
-    index_outputs=by_operator({"ARG_MAX ARG_MIN SHAPE": (I32,)}),
-    ranks=by_operator(_RANKS),
+    other_custom_codes=("CIRCULAR_BUFFER",),
     checks=(
         shared.activations,
         shared.scales,

@@ -1,24 +1,24 @@
-"""How a runtime's support is declared: tables of types and ranks, and checks for the rest."""
+"""Checks a node against another runtime: by its declaration's `Support`, then by finer checks."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from roundel.errors import RoundelError
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.schema import TYPE_CODES
 from roundel.ir import DType, Node, Tensor
-from roundel.ops import OPERATORS, Operator, bind
+from roundel.ops import OPERATORS, Operator, bind, declaration_of
 from roundel.ops.core.checks import has_scale
 from roundel.ops.core.declaration import ShapeUndecidedError, types_of
+from roundel.ops.core.traits import Support
 
-_T = TypeVar("_T")
 _INDEX_TYPES = {DType.INT16, DType.INT32, DType.INT64}
 #: Yields a phrase for each thing that the runtime lacks, to follow the operator's name.
 Check: TypeAlias = Callable[[Operator], Iterator[str]]
 
-#: In a table of types, `qint8` has a scale, and `int8` is a plain integer.
+#: The shorthands in `Support.types`.
 _GROUPS = {
     "8": "qint8 int8",
     "u8": "quint8 uint8",
@@ -28,17 +28,13 @@ _GROUPS = {
 }
 
 
-def by_operator(table: Mapping[str, _T]) -> dict[str, _T]:
-    """Expands keys that list several operators."""
-    return {op: value for ops, value in table.items() for op in ops.split()}
-
-
-def type_table(table: Mapping[str, str]) -> dict[str, frozenset[str]]:
-    def expanded(names: str) -> Iterator[str]:
-        for name in names.split():
-            yield from expanded(_GROUPS[name]) if name in _GROUPS else [name]
-
-    return {op: frozenset(expanded(names)) for op, names in by_operator(table).items()}
+@cache
+def _type_names(names: str) -> frozenset[str]:
+    """Expands the shorthands among names of types."""
+    expanded: set[str] = set()
+    for name in names.split():
+        expanded |= _type_names(_GROUPS[name]) if name in _GROUPS else {name}
+    return frozenset(expanded)
 
 
 def is_per_channel(tensor: Tensor) -> bool:
@@ -75,37 +71,33 @@ def data_outputs(op: Operator) -> list[Tensor]:
 @dataclass(frozen=True, eq=False)
 class Runtime:
     name: str
-    #: For each operator, the types of its first data input. Custom ones go by their codes.
-    types: Mapping[str, frozenset[str]]
-    #: Operators whose types `checks` see to, or that have no limits.
-    others: Collection[str]
+    #: Returns the trait of a declaration that describes this runtime.
+    support: Callable[[type[Operator]], Support | None]
     #: Whether it is taken to have the builtin operators and types that Roundel does not know.
     has_every_builtin: bool
-    #: The types that an operator's index inputs may have besides int32.
-    index_inputs: Mapping[str, Collection[DType]]
-    #: The types of an operator's index output, if it cannot have them all.
-    index_outputs: Mapping[str, Sequence[DType]]
-    #: The least and greatest rank of the first data input.
-    ranks: Mapping[str, tuple[int, int]]
     checks: Sequence[Check]
-    #: Those that look at shapes.
+    #: The checks that need shapes.
     shape_checks: Sequence[Check]
+    #: The custom operators that it has and Roundel does not declare.
+    other_custom_codes: Collection[str] = ()
 
     def lack(self, node: Node, *, shapes_known: bool = True) -> str | None:
-        """None if the runtime computes the node as Roundel does, to within its own rounding.
+        """Returns None if the runtime computes the node as Roundel does, but for rounding.
 
-        Otherwise the phrase that follows the operator's name, which is empty if it has no kernel.
-        `shapes_known` is about the inputs.
+        Otherwise returns the phrase that follows the operator's name in a message, which is empty
+        if the runtime has no kernel at all. `shapes_known` is about the inputs.
         """
         if node.kind not in OPERATORS and node.op != "CUSTOM" and self.has_every_builtin:
             return None
         stored = (tensor.file_dtype for tensor in node.operands)
         if dtype := next((t for t in stored if t not in TYPE_CODES[Dialect.TFLITE]), None):
             return f"on {dtype}"
-        name = node.custom_code if node.op == "CUSTOM" else node.op
-        if name not in self.types and name not in self.others:
+        if node.op == "CUSTOM" and node.custom_code in self.other_custom_codes:
+            return None
+        declaration = declaration_of(node)
+        if self.support(declaration) is None:
             return ""
-        if node.kind not in OPERATORS or OPERATORS[node.kind].subgraph_options:
+        if declaration.subgraph_options:
             return None
         try:
             op = bind(node, shapes_known=False)
@@ -122,7 +114,7 @@ class Runtime:
             if tensor and is_index_input(op, number) and not self.takes_index(op, tensor.dtype):
                 yield f"with {tensor.dtype} indices"
         for number, tensor in enumerate(op.outputs):
-            allowed = self.index_outputs.get(op.name)
+            allowed = self.output_index_types(op)
             if allowed and is_index_output(op, number) and tensor.dtype not in allowed:
                 yield f"to {tensor.dtype}"
         for check in self.checks:
@@ -133,15 +125,23 @@ class Runtime:
             for check in self.shape_checks:
                 yield from check(op)
 
+    def _limits(self, op: Operator) -> Support:
+        return self.support(type(op)) or Support()
+
     def takes_type(self, op: Operator, tensor: Tensor) -> bool:
         name = f"q{tensor.dtype}" if has_scale(tensor) else str(tensor.dtype)
-        return op.name not in self.types or name in self.types[op.name]
+        allowed = _type_names(self._limits(op).types)
+        return not allowed or name in allowed
 
     def takes_index(self, op: Operator, dtype: DType) -> bool:
-        allowed = self.index_inputs.get(op.name, ())
-        return dtype is DType.INT32 or dtype in allowed or op.node.op == "CUSTOM"
+        allowed = self._limits(op).indices.split()
+        return dtype is DType.INT32 or str(dtype) in allowed or op.node.op == "CUSTOM"
+
+    def output_index_types(self, op: Operator) -> list[DType]:
+        """Returns the types that an index output may have, or nothing if any will do."""
+        return [DType(name) for name in self._limits(op).output_indices.split()]
 
     def takes_rank(self, op: Operator, data: Sequence[Tensor]) -> bool:
         rank = max(tensor.rank for tensor in data)
-        least, most = self.ranks.get(op.name, (rank, rank))
+        least, most = self._limits(op).ranks or (rank, rank)
         return least <= rank <= most

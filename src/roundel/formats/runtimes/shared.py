@@ -10,6 +10,7 @@ from roundel.ops import Operator
 from roundel.ops.core.checks import has_scale
 from roundel.ops.core.declaration import updated_inputs
 from roundel.ops.core.fused_activation import Activated, Activation
+from roundel.ops.core.traits import ScaleRule
 from roundel.ops.math.conversion import needs_rescaling
 from roundel.ops.math.logic import Comparison
 from roundel.ops.nn.normalization import L2Normalization
@@ -18,28 +19,14 @@ from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.reshape_pad import ExpandDims, Reshape
 
-#: With the `DataMovement` operators that rescale, these copy stored values in TFLite.
-_ONE_SCALE = [
-    "AVERAGE_POOL_2D",
-    "MAX_POOL_2D",
-    "RESIZE_BILINEAR",
-    "RESIZE_NEAREST_NEIGHBOR",
-    "REDUCE_MAX",
-    "REDUCE_MIN",
-    "TOPK_V2",
-    "MAXIMUM",
-    "MINIMUM",
-    "SELECT",
-    "SELECT_V2",
-    "ONE_HOT",
-]
 #: These have kernels for quantized types that are wrong for some scales or zero points.
 _WRONG_WHEN_QUANTIZED = {"DIV", "FLOOR_DIV", "FLOOR_MOD", "NEG", "ADD_N", "CUMSUM", "ZEROS_LIKE"}
 
 
 def changes_scale(op: Operator) -> bool:
     """Whether Roundel rescales values that TFLite's kernel would copy, or refuse."""
-    if not (op.rescales if isinstance(op, DataMovement) else op.name in _ONE_SCALE):
+    shares_scale = op.tflite_scale in (ScaleRule.SHARED, ScaleRule.FROM_OUTPUT)
+    if not (op.rescales if isinstance(op, DataMovement) else shares_scale):
         return False
     sources = [t for t in data_inputs(op) if has_scale(t)]
     return any(needs_rescaling(a, b) for a in sources for b in data_outputs(op))

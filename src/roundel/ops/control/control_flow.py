@@ -8,6 +8,7 @@ from roundel.ir import Array, DType, Graph, Shape, Tensor
 from roundel.ir.dims import format_shape, surely_differ
 from roundel.ops.core.checks import CARRIED_TYPES, expect
 from roundel.ops.core.declaration import Operator, operator
+from roundel.ops.core.traits import Support
 
 #: Runs a graph on arrays. Each engine passes its own.
 Call = Callable[[Graph, Sequence[Array]], list[Array]]
@@ -80,6 +81,8 @@ class CallOnce(ControlFlow):
     output_count = 0
     state_inputs = ("done",)
     subgraph_options = ("init_subgraph_index",)
+    litert = Support()
+    tflite_micro = Support()
 
     def hidden_state(self) -> Tensor:
         # Every signature that names the subgraph shares the flag.
@@ -113,6 +116,8 @@ class If(ControlFlow):
 
     signatures = ((DType.BOOL, CARRIED_TYPES),)
     subgraph_options = ("then_subgraph_index", "else_subgraph_index")
+    litert = Support()
+    tflite_micro = Support()
 
     def check(self) -> None:
         _expect_one(self.condition.shape)
@@ -138,6 +143,8 @@ class While(ControlFlow):
 
     signatures = ((CARRIED_TYPES,),)
     subgraph_options = ("cond_subgraph_index", "body_subgraph_index")
+    litert = Support()
+    tflite_micro = Support()
 
     def check_types(self) -> None:
         given, made = ([t.dtype for t in side] for side in (self.values, self.outputs))

@@ -5,6 +5,7 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import surely_differ
 from roundel.ops.core.checks import MOVABLE_TYPES
 from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.traits import Support
 
 
 @operator("VAR_HANDLE", options="VarHandleOptions")
@@ -15,6 +16,8 @@ class VarHandle(Operator):
     shared_name: str = ""
 
     signatures = ((DType.RESOURCE,),)
+    litert = Support()
+    tflite_micro = Support()
 
     def check(self) -> None:
         raise UnsupportedError("whose handle is passed on, not just read and assigned")
@@ -28,6 +31,8 @@ class ReadVariable(Operator):
 
     signatures = tuple((dtype, dtype) for dtype in MOVABLE_TYPES)
     state_inputs = ("variable",)
+    litert = Support()
+    tflite_micro = Support()
 
     def infer(self) -> InferredShape:
         return self.variable.shape
@@ -46,6 +51,8 @@ class AssignVariable(Operator):
     signatures = tuple((dtype, dtype) for dtype in MOVABLE_TYPES)
     output_count = 0
     state_inputs = ("variable",)
+    litert = Support()
+    tflite_micro = Support()
 
     def check(self) -> None:
         old, new = self.variable.shape, self.value.shape

@@ -25,7 +25,9 @@ from roundel.ops.core.traits import (
     FixedScale,
     Forms,
     ScaleRule,
+    Support,
     ValueFlow,
+    Versions,
 )
 
 if TYPE_CHECKING:
@@ -122,6 +124,14 @@ class Operator:
     #: Whether its constants hold a number for each channel, which ONE stores as their scales.
     has_channel_constants: ClassVar[bool] = False
 
+    # Saving as .tflite. These three are facts about one operator, so they are not inherited.
+
+    #: What LiteRT and tflite-micro run of it. With None, they have no kernel for it.
+    litert: ClassVar[Support | None] = None
+    tflite_micro: ClassVar[Support | None] = None
+    #: The operator's version in a file, by the type of its first input, where that is not 1.
+    tflite_versions: ClassVar[Versions] = Versions()
+
     # Training. See also `vjp` and `vmap`.
 
     #: The inputs that training changes, where they are float constants.
@@ -136,6 +146,9 @@ class Operator:
     declared_options: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
+        for trait in ("litert", "tflite_micro", "tflite_versions"):
+            if trait not in vars(cls):
+                setattr(cls, trait, getattr(Operator, trait))
         cls.declared_inputs, cls.declared_options = {}, {}
         for name, annotation in get_type_hints(cls).items():
             if annotation in _ARITIES:
@@ -225,6 +238,13 @@ class Operator:
 
         It returns an array if `output_count` is 1, and otherwise a sequence. It updates the
         arrays of its `state_inputs` in place.
+        """
+        raise NotImplementedError
+
+    def evaluate_strict(self, *args: Any, **kwargs: Any) -> Array | Sequence[Array]:
+        """Replaces `evaluate` for floats in a strict graph, where the kernel must match each bit.
+
+        Define it if the float kernel rounds differently from `evaluate`. See `reference.strict`.
         """
         raise NotImplementedError
 

@@ -62,6 +62,28 @@ class FixedScale(NamedTuple):
     bits16: tuple[float, int] | None = None
 
 
+class Support(NamedTuple):
+    """Says which forms of an operator another runtime of TFLite files computes correctly.
+
+    Types are written as names with spaces between them. `qint8` has a scale and `int8` is a plain
+    integer; `8`, `u8` and `16` stand for both. `numbers` is those with float32, int32 and int64,
+    and `any` is every type of a fixed size. Finer limits are checks in `formats.runtimes`.
+    """
+
+    #: The types of the first data input. If it is empty, any type in `signatures` will do.
+    types: str = ""
+    #: The least and greatest rank of the data inputs, if they are limited.
+    ranks: tuple[int, int] | None = None
+    #: The types that index inputs may have besides int32.
+    indices: str = ""
+    #: The types that an index output may have, preferred first. If it is empty, any will do.
+    output_indices: str = ""
+
+
+class Versions(dict[str, int]):
+    """Maps the name of a type to an operator's version, as in `Versions(int8=2, int16=3)`."""
+
+
 class ActivationKind(Enum):
     """The family of an activation function. Training picks its default loss by the last one."""
 

@@ -2,10 +2,13 @@
 
 import numpy as np
 
-from roundel.ir import DType
+from roundel.ir import Array, DType
+from roundel.lang.interpreter import interpret
+from roundel.lang.libm.arctangent import atan2
 from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.declaration import operator
-from roundel.ops.math.elementwise import same_type
+from roundel.ops.core.traits import Support
+from roundel.ops.math.elementwise import positive_zero, same_type
 from roundel.ops.math.logic import Pairwise
 
 
@@ -16,7 +19,11 @@ class Atan2(Pairwise):
     signatures = same_type(3, DType.FLOAT32)
     function = np.arctan2
     broadcasts_in_litert = False
+    litert = Support("float32")
 
     def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         share = g / (a * a + b * b)
         return [share * b, -(share * a)]
+
+    def evaluate_strict(self, a: Array, b: Array) -> Array:
+        return interpret(atan2, positive_zero(a), positive_zero(b))

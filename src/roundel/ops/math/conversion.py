@@ -9,6 +9,8 @@ import numpy.typing as npt
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
+from roundel.lang.interpreter import interpret
+from roundel.lang.libm.hypot import hypot
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
@@ -21,6 +23,7 @@ from roundel.ops.core.checks import (
     resolve_axis,
 )
 from roundel.ops.core.declaration import operator, require_static
+from roundel.ops.core.traits import Support
 from roundel.ops.math.elementwise import Unary, same_type, zero_points_of
 from roundel.ops.numerics.fixed_point import Multiplier, round_half_away, wrap32
 
@@ -142,6 +145,8 @@ class Quantize(ByChannel):
     """x / scale with ties away from zero, plus the zero point, saturated. NaN counts as zero."""
 
     signatures = (((DType.FLOAT32, *_STORED_TYPES), _STORED_TYPES),)
+    litert = Support()
+    tflite_micro = Support()
 
     def check(self) -> None:
         super().check()
@@ -161,6 +166,8 @@ class Dequantize(ByChannel):
     """scale * (x - zero_point), or float16 as float32"""
 
     signatures = (((DType.FLOAT16, *_STORED_TYPES), DType.FLOAT32),)
+    litert = Support("float16 qint8 quint8 qint16")
+    tflite_micro = Support("qint8 quint8 qint16")
 
     def convert(self, x: Array) -> Array:
         if self.x.dtype is DType.FLOAT16:
@@ -180,6 +187,7 @@ class FakeQuant(Unary):
 
     signatures = same_type(2, DType.FLOAT32)
     keeps_range = True
+    litert = Support()
 
     def check(self) -> None:
         bits = self.num_bits
@@ -218,6 +226,8 @@ class Cast(Unary):
     exact_in_floats = True
     keeps_range = True
     ignores_scales = True
+    litert = Support("numbers float16 uint16 uint32 bool complex64")
+    tflite_micro = Support("float32 8 16 int32 uint32 bool")
 
     def evaluate(self, x: Array) -> Array:
         dtype = self.output.dtype.numpy
@@ -243,6 +253,8 @@ class OfComplex(Unary):
 class Real(OfComplex):
     """The real part."""
 
+    litert = Support()
+
     def evaluate(self, x: Array) -> Array:
         return x.real
 
@@ -250,6 +262,8 @@ class Real(OfComplex):
 @operator("IMAG")
 class Imag(OfComplex):
     """The imaginary part."""
+
+    litert = Support()
 
     def evaluate(self, x: Array) -> Array:
         return x.imag
@@ -259,5 +273,10 @@ class Imag(OfComplex):
 class ComplexAbs(OfComplex):
     """The distance from zero."""
 
+    litert = Support()
+
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.hypot(x.real, x.imag))
+
+    def evaluate_strict(self, x: Array) -> Array:
+        return interpret(hypot, np.array(x.real), np.array(x.imag))

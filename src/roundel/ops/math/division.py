@@ -1,18 +1,23 @@
 """Quotients, remainders and powers: the arithmetic that some integers have no answer for."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from math import log2
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from roundel import lang
 from roundel.ir import Array, DType
+from roundel.lang.interpreter import interpret
+from roundel.lang.libm import exponential
 from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import without_zero_point
-from roundel.ops.core.traits import Forms, ScaleRule
+from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
 from roundel.ops.math.conversion import quantize_steps
-from roundel.ops.math.elementwise import ActivatedBinary, Binary, dequantized
+from roundel.ops.math.elementwise import ActivatedBinary, Binary, dequantized, positive_zero
 from roundel.ops.numerics.fixed_point import (
     Multiplier,
     bit_length,
@@ -60,6 +65,9 @@ class Partial(Binary):
 class Div(Partial, ActivatedBinary):
     """a / b, which for plain integers rounds toward zero"""
 
+    litert = Support("float32 int32")
+    tflite_micro = Support("float32 int32")
+
     def multiplier(self) -> Multiplier:
         return Multiplier.of(self.a.scale / (self.b.scale * self.output.scale))
 
@@ -84,6 +92,9 @@ class Div(Partial, ActivatedBinary):
     def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         return [g / b, -(g * y / b)]
 
+    def evaluate_strict(self, a: Array, b: Array) -> Array:
+        return self.evaluate(a, positive_zero(b))
+
 
 class Flooring(Partial):
     """Quantized operands are taken as the float32 numbers that they stand for."""
@@ -99,6 +110,10 @@ class Flooring(Partial):
 class FloorDiv(Flooring):
     """a / b, rounded down"""
 
+    litert = Support("float32 int8 int16 int32")
+    tflite_micro = Support("float32")
+    tflite_versions = Versions(float32=2, int16=3, int8=3)
+
     def plain(self, a: Array, b: Array) -> Array:
         if a.dtype.kind != "f":
             return np.asarray(a // b)
@@ -110,10 +125,17 @@ class FloorDiv(Flooring):
     def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         return []
 
+    def evaluate_strict(self, a: Array, b: Array) -> Array:
+        return self.evaluate(a, positive_zero(b))
+
 
 @operator("FLOOR_MOD", options="FloorModOptions")
 class FloorMod(Flooring):
     """What FLOOR_DIV leaves, which has the sign of b."""
+
+    litert = Support("float32 int8 int16 int32 int64")
+    tflite_micro = Support("float32")
+    tflite_versions = Versions(int16=2, int8=2)
 
     def plain(self, a: Array, b: Array) -> Array:
         return np.asarray(a % b)
@@ -133,6 +155,7 @@ class Pow(Partial):
     FINE_BITS: ClassVar[int] = 11
     #: Kernels multiply out a whole exponent from 1 to this.
     MOST_MULTIPLICATIONS: ClassVar[int] = 8
+    litert = Support("float32 int32")
 
     def refused(self) -> Refusal:
         problem = f"raises integers to tensor {quoted(self.b)}, which holds {{0}}"
@@ -174,3 +197,16 @@ class Pow(Partial):
     def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         by_base = where(b.equal(0), 0, a.apply("POW", b - 1) * b)
         return [by_base * g, where(a > 0, a.apply("LOG") * y * g, 0)]
+
+    def evaluate_strict(self, a: Array, b: Array) -> Array:
+        """Small whole exponents are multiplied out, even if they come at run time."""
+        result = interpret(exponential.power, positive_zero(a), b)
+        for exponent in range(1, self.MOST_MULTIPLICATIONS + 1):
+            if (b == exponent).any():
+                result = np.where(b == exponent, interpret(_whole_power(exponent), a), result)
+        return result
+
+
+@cache
+def _whole_power(exponent: int) -> Callable[[lang.Value], lang.Value]:
+    return partial(exponential.whole_power, exponent=exponent)

@@ -36,7 +36,7 @@ from roundel.ops.core.fused_activation import (
     without_zero_point,
 )
 from roundel.ops.core.shapes import broadcast
-from roundel.ops.core.traits import Forms
+from roundel.ops.core.traits import Forms, Support, Versions
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 
 
@@ -47,6 +47,14 @@ def same_type(tensors: int, *dtypes: DType) -> tuple[TypeSignature, ...]:
 
 def dequantized(x: Array, tensor: Tensor) -> Array:
     return np.asarray(without_zero_point(x, tensor) * tensor.scale, np.float32)
+
+
+def positive_zero(x: Array) -> Array:
+    """Returns x with -0 as +0, for strict arithmetic in which that sign would show, as in 1 / 0.
+
+    The sign of a zero can differ between targets, since each has its own maximum and minimum.
+    """
+    return np.asarray(x + np.float32(0))
 
 
 def scale_ratio(output: Tensor, *factors: Array | float) -> Multiplier:
@@ -229,6 +237,8 @@ class Add(Additive):
     combine, sign = np.add, 1
     signatures = same_type(3, *NUMBER_TYPES, DType.STRING)
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 quint8 16 int32 int64")
+    tflite_micro = Support("float32 qint8 qint16 int32")
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         return [self.a, self.b] if self.a.shape[-1:] == self.b.shape[-1:] else []
@@ -247,6 +257,8 @@ class Sub(Additive):
 
     combine, sign = np.subtract, -1
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 quint8 qint16 int32 int64")
+    tflite_micro = Support("float32 qint8 qint16 int32")
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         return [self.a, self.b] if self.a.shape[-1:] == self.b.shape[-1:] else []
@@ -260,6 +272,8 @@ class AddN(Broadcasting, OnCommonScale):
 
     signatures = same_type(2, *NUMBER_TYPES)
     quantized_forms = Forms.ONE
+    litert = Support("float32 int32")
+    tflite_micro = Support("float32")
 
     def check(self) -> None:
         expect(self.addends, "has no inputs")
@@ -280,6 +294,9 @@ class SquaredDifference(Binary, OnCommonScale):
     """(a - b)²"""
 
     quantized_forms = Forms.INT8 | Forms.ONE
+    litert = Support("float32 qint8 int32")
+    tflite_micro = Support("float32 qint8 qint16 int32")
+    tflite_versions = Versions(int8=2)
 
     @property
     def headroom(self) -> int:
@@ -307,6 +324,8 @@ class Mul(ActivatedBinary):
     """a * b"""
 
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 quint8 16 int32 int64")
+    tflite_micro = Support("float32 qint8 qint16 int32")
 
     def multiplier(self) -> Multiplier:
         return scale_ratio(self.output, self.a.scale, self.b.scale)
@@ -333,6 +352,8 @@ class Prelu(Broadcasting, Numeric):
     learned_inputs = ("alpha",)
     quantized_forms = Forms.INT8 | Forms.ONE
     has_channel_constants = True
+    litert = Support("float32 qint8 quint8")
+    tflite_micro = Support("float32 qint8", ranks=(0, 4))
 
     def check_quantized(self) -> None:
         expect_quantized(self.x, self.output)

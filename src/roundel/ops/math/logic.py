@@ -17,7 +17,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import without_zero_point
-from roundel.ops.core.traits import Forms, ScaleRule, ValueFlow
+from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow, Versions
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.math.elementwise import Broadcasting, Unary, dequantized, same_type
 from roundel.ops.numerics.fixed_point import Multiplier
@@ -83,6 +83,9 @@ class Equal(Equality):
     """a == b"""
 
     function = np.equal
+    litert = Support("float32 qint8 quint8 16 int32 int64 bool string")
+    tflite_micro = Support("float32 qint8 int32 int64 bool")
+    tflite_versions = Versions(int8=2, string=3, int16=5)
 
 
 @operator("NOT_EQUAL", options="NotEqualOptions")
@@ -90,6 +93,9 @@ class NotEqual(Equality):
     """a != b"""
 
     function = np.not_equal
+    litert = Support("float32 qint8 quint8 qint16 int32 int64 bool string")
+    tflite_micro = Support("float32 qint8 int32 int64 bool")
+    tflite_versions = Versions(int8=2, string=3, int16=4)
 
 
 @operator("LESS", options="LessOptions")
@@ -97,6 +103,9 @@ class Less(Comparison):
     """a < b"""
 
     function = np.less
+    litert = Support("float32 qint8 quint8 16 int32 int64")
+    tflite_micro = Support("float32 qint8 int32 int64")
+    tflite_versions = Versions(int8=2, int16=3)
 
 
 @operator("LESS_EQUAL", options="LessEqualOptions")
@@ -104,6 +113,9 @@ class LessEqual(Comparison):
     """a <= b"""
 
     function = np.less_equal
+    litert = Support("float32 qint8 quint8 16 int32 int64")
+    tflite_micro = Support("float32 qint8 int32 int64")
+    tflite_versions = Versions(int8=2)
 
 
 @operator("GREATER", options="GreaterOptions")
@@ -111,6 +123,9 @@ class Greater(Comparison):
     """a > b"""
 
     function = np.greater
+    litert = Support("float32 qint8 quint8 16 int32 int64")
+    tflite_micro = Support("float32 qint8 int32 int64")
+    tflite_versions = Versions(int8=2)
 
 
 @operator("GREATER_EQUAL", options="GreaterEqualOptions")
@@ -118,6 +133,9 @@ class GreaterEqual(Comparison):
     """a >= b"""
 
     function = np.greater_equal
+    litert = Support("float32 qint8 quint8 16 int32 int64")
+    tflite_micro = Support("float32 qint8 int32 int64")
+    tflite_versions = Versions(int8=2, int16=3)
 
 
 @operator("LOGICAL_AND", options="LogicalAndOptions")
@@ -126,6 +144,8 @@ class LogicalAnd(Pairwise):
 
     function = np.logical_and
     signatures = same_type(3, DType.BOOL)
+    litert = Support()
+    tflite_micro = Support()
 
 
 @operator("LOGICAL_OR", options="LogicalOrOptions")
@@ -134,6 +154,8 @@ class LogicalOr(Pairwise):
 
     function = np.logical_or
     signatures = same_type(3, DType.BOOL)
+    litert = Support()
+    tflite_micro = Support()
 
 
 @operator("LOGICAL_NOT", options="LogicalNotOptions")
@@ -141,6 +163,8 @@ class LogicalNot(Unary):
     """not x"""
 
     signatures = same_type(2, DType.BOOL)
+    litert = Support()
+    tflite_micro = Support()
 
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.logical_not(x))
@@ -169,6 +193,8 @@ class Maximum(Extreme):
     """The greater of a and b, or NaN if either is."""
 
     function = np.maximum
+    litert = Support("numbers")
+    tflite_micro = Support("float32 8 16 int32 int64")
 
 
 @operator("MINIMUM", options="MaximumMinimumOptions")
@@ -176,6 +202,8 @@ class Minimum(Extreme):
     """The lesser of a and b, or NaN if either is."""
 
     function = np.minimum
+    litert = Support("numbers")
+    tflite_micro = Support("float32 8 16 int32 int64")
 
 
 @operator("SELECT_V2", options="SelectV2Options")
@@ -190,6 +218,8 @@ class SelectV2(Broadcasting):
     value_flow = ValueFlow.MERGED
     quantized_forms = Forms.ALL_INTEGER
     tflite_scale = ScaleRule.FROM_OUTPUT
+    litert = Support("any")
+    tflite_micro = Support("float32 8 16")
 
     @property
     def added_axes(self) -> Shape:
@@ -214,6 +244,7 @@ class Select(SelectV2):
     """SELECT_V2, except that a condition of rank 1 chooses along the first axis."""
 
     broadcasts_in_litert = False
+    litert = Support("any")
 
     @property
     def added_axes(self) -> Shape:

@@ -29,7 +29,7 @@ from roundel.ops.core.declaration import (
     require_static,
 )
 from roundel.ops.core.fused_activation import Activation, activate, without_zero_point
-from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule
+from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, Support, Versions
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.nn.weighted import WideFactors
 from roundel.ops.numerics.fixed_point import INT32_MAX, Multiplier, rounding_shift
@@ -97,6 +97,7 @@ class ReduceAny(Reduction):
     """True where any element along the axes is true; false over an empty axis."""
 
     signatures = ((DType.BOOL, INDEX_TYPES, DType.BOOL),)
+    litert = Support()
 
     def evaluate(self, x: Array, axes: Array) -> Array:
         return self.reduced(np.logical_or, x, False)
@@ -107,6 +108,8 @@ class ReduceAll(Reduction):
     """True where every element along the axes is true, and over an empty axis."""
 
     signatures = ReduceAny.signatures
+    litert = Support()
+    tflite_micro = Support()
 
     def evaluate(self, x: Array, axes: Array) -> Array:
         return self.reduced(np.logical_and, x, True)
@@ -139,6 +142,10 @@ class ReduceExtreme(Reduction):
 class ReduceMax(ReduceExtreme):
     """The greatest along the axes, or NaN; never less than the type's least finite value."""
 
+    litert = Support("numbers", ranks=(1, 8))
+    tflite_micro = Support("float32 8")
+    tflite_versions = Versions(int8=2, int16=3)
+
     def evaluate(self, x: Array, axes: Array) -> Array:
         return rescale(self.reduced(np.maximum, x, self.limits[0]), self.x, self.output)
 
@@ -150,6 +157,10 @@ class ReduceMax(ReduceExtreme):
 class ReduceMin(ReduceExtreme):
     """The least along the axes, or NaN; never more than the type's greatest finite value."""
 
+    litert = Support("numbers", ranks=(1, 8))
+    tflite_micro = Support("float32 8")
+    tflite_versions = Versions(int8=2, int16=3)
+
     def evaluate(self, x: Array, axes: Array) -> Array:
         return rescale(self.reduced(np.minimum, x, self.limits[1]), self.x, self.output)
 
@@ -159,6 +170,9 @@ class Sum(Reduction):
     """The sum along the axes. Plain integers wrap, and quantized ones saturate."""
 
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 quint8 qint16 int32 int64", ranks=(1, 8))
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int8=2)
 
     def check(self) -> None:
         if self.x.dtype in QUANTIZED_TYPES:
@@ -193,6 +207,9 @@ class Mean(Sum):
     """The mean along the axes, toward zero in int32 and int64; zero over an empty axis."""
 
     keeps_range = True
+    litert = Support("float32 qint8 quint8 qint16 int32 int64", ranks=(1, 8))
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int8=2, int16=3)
 
     def multiplier(self, count: int) -> Multiplier:
         """The ratio of the scales with the division by `count` folded in, truncating."""
@@ -215,6 +232,8 @@ class ReduceProd(Reduction):
     """The product along the axes. Integers wrap; quantized ones are rescaled at each factor."""
 
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 qint16 int32 int64")
+    tflite_versions = Versions(int16=2, int8=2)
 
     def check(self) -> None:
         if self.x.dtype in QUANTIZED_TYPES:
@@ -317,6 +336,8 @@ class Cumsum(AlongAxis):
     #: Quantized sums gain this many bits before they are scaled.
     HEADROOM: ClassVar[int] = 19
     quantized_forms = Forms.ONE
+    litert = Support("float32 int32 int64")
+    tflite_micro = Support("float32")
 
     def check(self) -> None:
         super().check()

@@ -19,7 +19,7 @@ from roundel.ops.core.checks import (
     known_list,
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator
-from roundel.ops.core.traits import Forms, ScaleRule
+from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.math.reduction import AlongAxis
 
@@ -65,6 +65,9 @@ class ArgMax(ArgExtreme):
     """The index of the first greatest element along an axis. NaN counts as minus infinity."""
 
     seeks_greatest = True
+    litert = Support("float32 8 u8 int32 bool", indices="int64")
+    tflite_micro = Support("float32 8", output_indices="int32")
+    tflite_versions = Versions(int8=2, bool=3)
 
 
 @operator("ARG_MIN", options="ArgMinOptions")
@@ -72,6 +75,9 @@ class ArgMin(ArgExtreme):
     """The index of the first least element along an axis. NaN counts as infinity."""
 
     seeks_greatest = False
+    litert = Support("float32 8 u8 int32 bool", indices="int64")
+    tflite_micro = Support("float32 8", output_indices="int32")
+    tflite_versions = Versions(int8=2, bool=3)
 
 
 @operator("TOPK_V2", options="TopKV2Options")
@@ -87,6 +93,7 @@ class TopK(Operator):
     ranks_values = True
     quantized_forms = Forms.ALL_INTEGER
     tflite_scale = ScaleRule.SHARED
+    litert = Support("numbers", indices="int16", output_indices="int32 int16")
 
     def check(self) -> None:
         expect_rank(self.x, 1, MAX_RANK)

@@ -1,21 +1,36 @@
 """Mathematical functions of each element."""
 
 import math
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from roundel.ir import Array, DType
+from roundel.lang.interpreter import interpret
+from roundel.lang.libm import exponential, trigonometric
+from roundel.lang.targets.base import PORTABLE
 from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import NUMBER_TYPES, REAL_TYPES
 from roundel.ops.core.declaration import custom_operator, operator
 from roundel.ops.core.fused_activation import without_zero_point
-from roundel.ops.core.traits import Forms, ScaleRule
+from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
 from roundel.ops.math.conversion import quantize_steps
-from roundel.ops.math.elementwise import Numeric, Scaled, Unary, dequantized, same_type, scale_ratio
+from roundel.ops.math.elementwise import (
+    Numeric,
+    Scaled,
+    Unary,
+    dequantized,
+    positive_zero,
+    same_type,
+    scale_ratio,
+)
 from roundel.ops.numerics import int16_luts
 from roundel.ops.numerics.fixed_point import Multiplier
 from roundel.ops.numerics.fixed_point_functions import inverse_root
+
+_STRICT_SIN = partial(trigonometric.sin, PORTABLE)
+_STRICT_COS = partial(trigonometric.cos, PORTABLE)
 
 
 class Function(Numeric, Unary):
@@ -65,6 +80,8 @@ class Abs(Integral, Scaled):
 
     exact = np.abs
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 16 int32")
+    tflite_micro = Support("float32 qint8 16")
 
     def multiplier(self) -> Multiplier:
         return scale_ratio(self.output, self.x.scale)
@@ -81,6 +98,8 @@ class Neg(Integral):
     """-x"""
 
     exact = np.negative
+    litert = Support("float32 int8 int16 int32 int64")
+    tflite_micro = Support("float32")
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [-g]
@@ -91,6 +110,8 @@ class Square(Integral):
     """x²"""
 
     exact = np.square
+    litert = Support("float32")
+    tflite_micro = Support("float32")
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g * x * 2]
@@ -99,6 +120,9 @@ class Square(Integral):
 @operator("SIGN", options="SignOptions")
 class Sign(Integral):
     """1 where x > 0, -1 where x < 0, and otherwise 0, even for NaN."""
+
+    litert = Support("float32 int32")
+    tflite_versions = Versions(int32=2)
 
     def meaning(self, x: Array) -> Array:
         return np.asarray((x > 0).astype(np.int8) - (x < 0))
@@ -112,6 +136,9 @@ class Sqrt(Function):
     """√x. As in LiteRT, int8 and int16 results are rounded down."""
 
     exact = np.sqrt
+    litert = Support("float32 qint8 qint16")
+    tflite_micro = Support("float32")
+    tflite_versions = Versions(int16=2, int8=2)
 
     def quantized(self, x: Array) -> Array:
         steps = self.plain(dequantized(x, self.x)) / np.float32(self.output.scale)
@@ -128,6 +155,9 @@ class Rsqrt(Function, Scaled):
 
     _FRACTION_BITS: ClassVar[int] = 20
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 qint16")
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int8=2, int16=3)
 
     def meaning(self, x: Array) -> Array:
         return np.asarray(1 / np.sqrt(x))
@@ -144,6 +174,9 @@ class Rsqrt(Function, Scaled):
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g * y / x * -0.5]
 
+    def evaluate_strict(self, x: Array) -> Array:
+        return np.asarray(np.float32(1) / np.sqrt(positive_zero(x)))
+
 
 @operator("EXP", options="ExpOptions")
 class Exp(Function):
@@ -151,9 +184,15 @@ class Exp(Function):
 
     exact = np.exp
     interpolates = True
+    litert = Support("float32 qint8 qint16")
+    tflite_micro = Support("float32")
+    tflite_versions = Versions(int16=2, int8=2)
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g * y]
+
+    def evaluate_strict(self, x: Array) -> Array:
+        return interpret(exponential.exp, x)
 
 
 @operator("LOG")
@@ -162,6 +201,9 @@ class Log(Function):
 
     exact = np.log
     interpolates = True
+    litert = Support("float32 qint8 qint16")
+    tflite_micro = Support("float32")
+    tflite_versions = Versions(int16=2, int8=2)
 
     def tabulated(self, x: Array) -> Array:
         least = np.float32(self.output.dtype.limits[0] - self.output.zero_point)
@@ -170,15 +212,23 @@ class Log(Function):
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g / x]
 
+    def evaluate_strict(self, x: Array) -> Array:
+        return interpret(exponential.log, x)
+
 
 @operator("SIN")
 class Sin(Function):
     """sin x"""
 
     exact = np.sin
+    litert = Support("float32")
+    tflite_micro = Support("float32")
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [x.apply("COS") * g]
+
+    def evaluate_strict(self, x: Array) -> Array:
+        return interpret(_STRICT_SIN, x)
 
 
 @operator("COS", options="CosOptions")
@@ -186,9 +236,14 @@ class Cos(Function):
     """cos x"""
 
     exact = np.cos
+    litert = Support("float32")
+    tflite_micro = Support("float32")
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [-x.apply("SIN") * g]
+
+    def evaluate_strict(self, x: Array) -> Array:
+        return interpret(_STRICT_COS, x)
 
 
 @custom_operator("Erf")
@@ -200,6 +255,9 @@ class Erf(Function):
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [(-(x * x)).apply("EXP") * g * (2 / math.sqrt(math.pi))]
 
+    def evaluate_strict(self, x: Array) -> Array:
+        return interpret(exponential.erf, x)
+
 
 @operator("FLOOR")
 class Floor(Function):
@@ -207,6 +265,8 @@ class Floor(Function):
 
     exact = np.floor
     one_scale = ScaleRule.WHOLE
+    litert = Support("float32")
+    tflite_micro = Support("float32")
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return []
@@ -218,6 +278,8 @@ class Ceil(Function):
 
     exact = np.ceil
     one_scale = ScaleRule.WHOLE
+    litert = Support("float32")
+    tflite_micro = Support("float32")
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return []
@@ -228,6 +290,8 @@ class Round(Function):
     """The nearest whole number, and of two the even one."""
 
     exact = np.rint
+    litert = Support("float32")
+    tflite_micro = Support("float32")
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return []

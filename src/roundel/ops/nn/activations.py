@@ -8,12 +8,14 @@ from typing import ClassVar
 import numpy as np
 
 from roundel.ir import Array, DType, Quantization, Tensor
+from roundel.lang.interpreter import interpret
+from roundel.lang.libm import exponential
 from roundel.lang.libm.exponential import GELU_CUBIC, GELU_SLOPE
 from roundel.ops.core.builder import Gradients, Value, clip_vjp, where
 from roundel.ops.core.checks import expect_quantized
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import without_zero_point
-from roundel.ops.core.traits import ActivationKind, FixedScale, Forms, ScaleRule
+from roundel.ops.core.traits import ActivationKind, FixedScale, Forms, ScaleRule, Support, Versions
 from roundel.ops.math.elementwise import Scaled, scale_ratio
 from roundel.ops.math.unary import Function, Integral
 from roundel.ops.numerics import int16_luts
@@ -53,6 +55,9 @@ class Relu(Rectifier):
 
     ends = 0.0, math.inf
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 quint8 qint16")
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int8=2, uint8=2, int16=3)
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         return [self.x]
@@ -65,6 +70,9 @@ class Relu6(Rectifier):
     ends = 0.0, 6.0
     quantized_forms = Forms.ALL_INTEGER
     tflite_scale = ScaleRule.FROM_INPUT
+    litert = Support("float32 qint8 quint8 qint16")
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int8=2, int16=3)
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         """This holds below 6, and equalization never widens a tensor's range."""
@@ -78,6 +86,7 @@ class ReluN1To1(Rectifier):
     ends = -1.0, 1.0
     quantized_forms = Forms.INT8 | Forms.ONE
     activation_kind = ActivationKind.TANH
+    litert = Support("float32 qint8 quint8")
 
 
 @operator("RELU_0_TO_1")
@@ -86,6 +95,7 @@ class Relu0To1(Rectifier):
 
     ends = 0.0, 1.0
     quantized_forms = Forms.INT8 | Forms.ONE
+    litert = Support("float32 qint8 quint8")
 
 
 @operator("LEAKY_RELU", options="LeakyReluOptions")
@@ -95,6 +105,9 @@ class LeakyRelu(Function):
     alpha: float = 0.0
 
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 quint8 qint16")
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int16=2)
 
     def check_quantized(self) -> None:
         super().check_quantized()
@@ -121,12 +134,17 @@ class LeakyRelu(Function):
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         return [self.x]
 
+    def evaluate_strict(self, x: Array) -> Array:
+        return np.where(x >= 0, x, x * np.float32(self.alpha))
+
 
 @operator("ELU")
 class Elu(Function):
     """x, or where that is negative, EXP(x) - 1"""
 
     quantized_forms = Forms.INT8 | Forms.ONE
+    litert = Support("float32 qint8")
+    tflite_micro = Support("float32 qint8")
 
     def meaning(self, x: Array) -> Array:
         return np.where(x < 0, np.expm1(x), x)
@@ -138,6 +156,9 @@ class Elu(Function):
     def sensitive_range(cls, decay: float) -> tuple[float, float]:
         return -decay, math.inf
 
+    def evaluate_strict(self, x: Array) -> Array:
+        return interpret(exponential.elu, x)
+
 
 @operator("GELU", options="GeluOptions")
 class Gelu(Function):
@@ -147,6 +168,8 @@ class Gelu(Function):
 
     interpolates = True
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 quint8 qint16")
+    tflite_versions = Versions(int8=2, uint8=2)
 
     def meaning(self, x: Array) -> Array:
         if self.approximate:
@@ -175,12 +198,17 @@ class Gelu(Function):
     def sensitive_range(cls, decay: float) -> tuple[float, float]:
         return -decay / 2, math.inf
 
+    def evaluate_strict(self, x: Array) -> Array:
+        return interpret(exponential.gelu_by_tanh if self.approximate else exponential.gelu, x)
+
 
 @operator("HARD_SWISH", options="HardSwishOptions")
 class HardSwish(Function):
     """x * RELU6(x + 3) / 6"""
 
     quantized_forms = Forms.INT8 | Forms.ONE
+    litert = Support("float32 qint8 quint8")
+    tflite_micro = Support("float32 qint8")
 
     def meaning(self, x: Array) -> Array:
         return np.asarray(x * np.clip(x + 3, 0, 6) / 6)
@@ -201,6 +229,9 @@ class HardSwish(Function):
 
     def tflite_scale_ratio(self) -> float:
         return self.x.scale / self.output.scale / 128
+
+    def evaluate_strict(self, x: Array) -> Array:
+        return np.asarray(x * (np.clip(x + 3, 0, 6) * np.float32(1 / 6)))
 
 
 class Sigmoid(Function):
@@ -246,6 +277,9 @@ class Logistic(Sigmoid):
     tflite_scale = FixedScale((1 / 256, -128), (1 / 32768, 0))
     one_scale = FixedScale((1 / 256, 0), (1 / 32768, 0))
     activation_kind = ActivationKind.LOGISTIC
+    litert = Support("float32 qint8 quint8 qint16")
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int8=2, int16=3)
 
     def meaning(self, x: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-x)))
@@ -256,6 +290,9 @@ class Logistic(Sigmoid):
     @classmethod
     def sensitive_range(cls, decay: float) -> tuple[float, float]:
         return -decay, decay
+
+    def evaluate_strict(self, x: Array) -> Array:
+        return interpret(exponential.logistic, x)
 
 
 @operator("TANH")
@@ -269,6 +306,9 @@ class Tanh(Sigmoid):
     tflite_scale = FixedScale((1 / 128, 0), (1 / 32768, 0))
     one_scale = FixedScale((2 / 256, 128), (1 / 32768, 0))
     activation_kind = ActivationKind.TANH
+    litert = Support("float32 qint8 quint8 qint16")
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int8=2, int16=3)
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [(1 - y * y) * g]
@@ -276,3 +316,6 @@ class Tanh(Sigmoid):
     @classmethod
     def sensitive_range(cls, decay: float) -> tuple[float, float]:
         return -decay / 2 - 0.35, decay / 2 + 0.35
+
+    def evaluate_strict(self, x: Array) -> Array:
+        return interpret(exponential.tanh, x)

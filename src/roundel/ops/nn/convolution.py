@@ -13,6 +13,7 @@ from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import expect, expect_positive, expect_rank
 from roundel.ops.core.declaration import InferredShape, operator, require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
+from roundel.ops.core.traits import Support
 from roundel.ops.nn.weighted import Weighted
 from roundel.ops.nn.window_gradients import Sweep
 
@@ -81,6 +82,8 @@ class Conv2D(Convolution):
     """Filters are [out, height, width, in]. Those shallower than the input split it into groups."""
 
     weight_channel_axis = 0
+    litert = Support()
+    tflite_micro = Support()
 
     def check(self) -> None:
         super().check()
@@ -140,6 +143,8 @@ class DepthwiseConv2D(Convolution):
     channel_axis = 3
     has_narrow_16x8_kernel = False
     weight_channel_axis = 3
+    litert = Support()
+    tflite_micro = Support()
 
     @property
     def quantizes_asymmetrically(self) -> bool:

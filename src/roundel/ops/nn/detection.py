@@ -17,6 +17,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
 from roundel.ops.core.fused_activation import without_zero_point
+from roundel.ops.core.traits import Support
 from roundel.ops.math.top_k import descending
 from roundel.ops.nn.nms import Criteria, suppress
 from roundel.ops.numerics.float_fallback import to_float32
@@ -59,6 +60,8 @@ class DetectionPostProcess(Operator):
 
     signatures = ((_TYPES, _TYPES, _TYPES, DType.FLOAT32),)
     output_count = 4
+    litert = Support()
+    tflite_micro = Support()
 
     def check(self) -> None:
         self._check_operands()

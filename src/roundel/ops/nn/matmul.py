@@ -29,7 +29,7 @@ from roundel.ops.core.declaration import (
 )
 from roundel.ops.core.fused_activation import Activation, activate, requantize, without_zero_point
 from roundel.ops.core.shapes import broadcast
-from roundel.ops.core.traits import Forms
+from roundel.ops.core.traits import Forms, Support
 from roundel.ops.nn.weighted import (
     Arithmetic,
     Weighted,
@@ -62,6 +62,8 @@ class FullyConnected(Weighted):
 
     weights_rank = 2
     weight_channel_axis = 0
+    litert = Support()
+    tflite_micro = Support()
 
     def check(self) -> None:
         super().check()
@@ -240,6 +242,8 @@ class BatchMatMul(MatrixProduct):
         (DType.INT16, (DType.INT8, DType.INT16), DType.INT16),
     )
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 qint8 qint16", ranks=(2, 5))
+    tflite_micro = Support("float32 qint8 qint16", ranks=(2, 5))
 
     @property
     def transposed(self) -> tuple[bool, bool]:

@@ -17,6 +17,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.traits import Support
 
 
 class Criteria(NamedTuple):
@@ -115,6 +116,7 @@ class NonMaxSuppressionV4(NonMaxSuppression):
 
     signatures = ((_F, _F, _I, _F, _F, _I, _I),)
     output_count = 2
+    litert = Support()
 
     def evaluate(self, *inputs: Array) -> list[Array]:
         indices, _, count = self.chosen(*inputs, np.zeros((), np.float32))
@@ -129,6 +131,7 @@ class NonMaxSuppressionV5(NonMaxSuppression):
 
     signatures = ((_F, _F, _I, _F, _F, _F, _I, _F, _I),)
     output_count = 3
+    litert = Support()
 
     @property
     def fault(self) -> Fault:

@@ -25,7 +25,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.fused_activation import Activated, without_zero_point
-from roundel.ops.core.traits import FixedScale, Forms
+from roundel.ops.core.traits import FixedScale, Forms, Support, Versions
 from roundel.ops.nn.norm_formulas import apply_gain, rms_normalize
 from roundel.ops.numerics.fixed_point import doubling_high_multiply, rounding_shift
 from roundel.ops.numerics.fixed_point_functions import inverse_root
@@ -95,6 +95,9 @@ class L2Normalization(Normalization, Activated):
 
     quantized_forms = Forms.INT8 | Forms.ONE
     tflite_scale = FixedScale((1 / 128, 0))
+    litert = Support("float32 qint8 quint8")
+    tflite_micro = Support("float32 qint8", ranks=(0, 4))
+    tflite_versions = Versions(int8=2)
 
     @property
     def least_length(self) -> float:
@@ -170,6 +173,7 @@ class LocalResponseNormalization(Normalization):
     #: Quantized, the power is interpolated between this many bits of its base's mantissa.
     TABLE_BITS: ClassVar[int] = 9
     quantized_forms = Forms.ONE
+    litert = Support("float32", ranks=(4, 4))
 
     def check(self) -> None:
         super().check()

@@ -28,7 +28,7 @@ from roundel.ops.core.declaration import (
 )
 from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.ops.core.traits import Forms, ScaleRule
+from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.nn.window_gradients import Cells, Sweep
 from roundel.ops.numerics.float_fallback import round_to_output, rounded_quotient
@@ -141,6 +141,9 @@ class AveragePool2D(Pool):
     keeps_range = True
     quantized_forms = Forms.ALL_INTEGER
     tflite_scale = ScaleRule.SHARED
+    litert = Support("float32 qint8 quint8 qint16")
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int8=2, int16=3)
 
     @property
     def averages_stored_values(self) -> bool:
@@ -164,6 +167,8 @@ class L2Pool2D(Pool):
     """The root of the mean square of each window."""
 
     quantized_forms = Forms.ONE
+    litert = Support("float32")
+    tflite_micro = Support("float32")
 
     def evaluate(self, x: Array) -> Array:
         return self.nearest(np.sqrt(self.means(without_zero_point(x, self.x) ** 2)))
@@ -179,6 +184,9 @@ class MaxPool2D(Pool):
     keeps_range = True
     quantized_forms = Forms.ALL_INTEGER
     tflite_scale = ScaleRule.SHARED
+    litert = Support("float32 qint8 quint8 qint16")
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int8=2, int16=3)
 
     def evaluate(self, x: Array) -> Array:
         return self.activate(rescale(self.pooled(x, np.max), self.x, self.output))

@@ -11,7 +11,7 @@ from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import INDEX_TYPES, REAL_TYPES, expect, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
-from roundel.ops.core.traits import Forms, ScaleRule, ValueFlow
+from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.numerics.fixed_point import round_half_away, rounding_shift
 from roundel.ops.numerics.float_fallback import round_to_output
@@ -99,6 +99,8 @@ class ResizeNearestNeighbor(Resize):
     signatures = tuple((dtype, INDEX_TYPES, dtype) for dtype in (*REAL_TYPES, *INDEX_TYPES))
     value_flow = ValueFlow.COPIED
     quantized_forms = Forms.ALL_INTEGER
+    litert = Support("float32 8 u8 16 int32")
+    tflite_micro = Support("float32 8 16")
 
     def sources(self, axis: int) -> Array:
         centres = self.centres(axis)
@@ -117,6 +119,8 @@ class ResizeBilinear(Resize):
 
     signatures = tuple((dtype, INDEX_TYPES, dtype) for dtype in REAL_TYPES)
     quantized_forms = Forms.INT8 | Forms.ONE
+    litert = Support("float32 8 u8 16 int32")
+    tflite_micro = Support("float32 8")
 
     def check(self) -> None:
         super().check()

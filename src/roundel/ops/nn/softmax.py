@@ -14,7 +14,7 @@ from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import REAL_TYPES, expect_finite, expect_quantized, expect_rank
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import Activation, activate
-from roundel.ops.core.traits import ActivationKind, FixedScale, Forms
+from roundel.ops.core.traits import ActivationKind, FixedScale, Forms, Support, Versions
 from roundel.ops.math.elementwise import Unary
 from roundel.ops.numerics import fixed_point
 from roundel.ops.numerics.fixed_point import (
@@ -118,6 +118,9 @@ class Softmax(Exponential):
     tflite_scale = FixedScale((1 / 256, -128), (1 / 32768, 0))
     one_scale = FixedScale((1 / 255, 0), (1 / 32767, 0))
     activation_kind = ActivationKind.SOFTMAX
+    litert = Support("float32 qint8 quint8 qint16")
+    tflite_micro = Support("float32 qint8 qint16")
+    tflite_versions = Versions(int8=2, int16=3)
 
     def check(self) -> None:
         super().check()
@@ -191,6 +194,9 @@ class LogSoftmax(Exponential):
     quantized_forms = Forms.INT8 | Forms.ONE
     tflite_scale = FixedScale((16 / 256, 127))
     activation_kind = ActivationKind.LOG_SOFTMAX
+    litert = Support("float32 qint8 quint8")
+    tflite_micro = Support("float32 qint8")
+    tflite_versions = Versions(int8=2)
 
     @property
     def is_standard(self) -> bool:

@@ -20,7 +20,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.ops.core.traits import Forms
+from roundel.ops.core.traits import Forms, Support
 from roundel.ops.nn.weighted import WEIGHTED_TYPES, WeightedSum
 from roundel.ops.nn.window_gradients import Sweep
 
@@ -102,6 +102,8 @@ class TransposeConv(TransposedConvolution):
     shape_inputs = ("output_shape",)
     quantized_forms = Forms.ALL_INTEGER
     weight_channel_axis = 0
+    litert = Support()
+    tflite_micro = Support()
 
     @property
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -149,6 +151,7 @@ class TransposeConvWithBias(TransposedConvolution):
     bias: Tensor | None
 
     signatures = WEIGHTED_TYPES[:1]
+    litert = Support()
 
     def bind_options(self) -> None:
         """They are a C structure, not a map."""

@@ -8,7 +8,7 @@ from roundel.errors import UnsupportedError
 from roundel.ir import DType, Node, Tensor
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import TypeSignature, operator
-from roundel.ops.core.traits import Forms
+from roundel.ops.core.traits import Forms, Support
 from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer
 from roundel.ops.recurrent.projection import HYBRID, Projection
@@ -136,6 +136,8 @@ class SequenceLstm(OneWay, Sequential):
 
     is_in_micro = True
     quantized_forms = Forms.INT8
+    litert = Support()
+    tflite_micro = Support("float32 qint8 qint16")
 
     def check(self) -> None:
         if self.diagonal_recurrent_tensors:
@@ -148,6 +150,7 @@ class Lstm(OneWay):
     """One step of UNIDIRECTIONAL_SEQUENCE_LSTM."""
 
     input_rank = 2
+    litert = Support()
 
     def __init__(self, node: Node) -> None:
         # The basic kernel has other inputs and outputs, so nothing of it could be bound.
@@ -194,6 +197,7 @@ class BidirectionalLstm(Gated, Bidirectional):
 
     signatures = ((_F32,), (_F32, *_HYBRID_WEIGHTS * 2, *[_F32] * 5, *[HYBRID] * 8, _F32))
     state_inputs = ("hidden", "cell", "backward_hidden", "backward_cell")
+    litert = Support()
 
     def unchecked_layers(self) -> list[Layer]:
         inputs = self.inputs

@@ -12,6 +12,7 @@ from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import TypeSignature, operator
 from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.traits import Support
 from roundel.ops.recurrent.projection import HYBRID, Projection, Values
 from roundel.ops.recurrent.sequence import (
     Bidirectional,
@@ -70,11 +71,14 @@ class Rnn(Plain):
     """One step of hidden = activation(x @ weights.T + hidden @ recurrent_weights.T + bias)."""
 
     input_rank = 2
+    litert = Support()
 
 
 @operator("UNIDIRECTIONAL_SEQUENCE_RNN", options="SequenceRNNOptions")
 class SequenceRnn(Plain, Sequential):
     """RNN at each step of a sequence."""
+
+    litert = Support()
 
 
 @operator("BIDIRECTIONAL_SEQUENCE_RNN", options="BidirectionalSequenceRNNOptions")
@@ -91,6 +95,7 @@ class BidirectionalRnn(Plain, Bidirectional):
 
     signatures = ((_F32,), (_F32, *(HYBRID, HYBRID, _F32, _F32) * 2, _F32, HYBRID, HYBRID, _F32))
     state_inputs = ("hidden", "backward_hidden")
+    litert = Support()
 
     def unchecked_layers(self) -> list[Layer]:
         aux_weights = self.aux_weights, self.backward_aux_weights

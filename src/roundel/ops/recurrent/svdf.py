@@ -14,6 +14,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.fused_activation import Activation, requantize, without_zero_point
+from roundel.ops.core.traits import Support
 from roundel.ops.numerics.fixed_point import Multiplier
 from roundel.ops.recurrent.projection import HYBRID, Projection, real
 from roundel.ops.recurrent.sequence import activated, expect_activation, expect_state
@@ -42,6 +43,8 @@ class Svdf(Operator):
         *((_I8, _I8, kept, DType.INT32, kept, _I8) for kept in (DType.INT16, _I8)),
     )
     state_inputs = ("memory",)
+    litert = Support()
+    tflite_micro = Support("float32 qint8")
 
     def check(self) -> None:
         expect_activation(self.fused_activation_function)

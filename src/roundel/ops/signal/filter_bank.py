@@ -11,6 +11,7 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.checks import expect, expect_equal, expect_rank, expect_within
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
 from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.traits import Support
 from roundel.ops.numerics.fixed_point import INT32_MAX, bit_length, wrap32
 
 _LOW_32 = 2**32 - 1
@@ -34,6 +35,7 @@ class FilterBank(Operator):
     num_channels: int = 0
 
     signatures = ((DType.UINT32, *[DType.INT16] * 5, DType.UINT64),)
+    tflite_micro = Support()
 
     def check(self) -> None:
         for tensor in self.node.operands:
@@ -83,6 +85,7 @@ class SquareRoot(Operator):
     bits: Tensor
 
     signatures = ((DType.UINT64, DType.INT32, DType.UINT32),)
+    tflite_micro = Support()
 
     def check(self) -> None:
         expect_rank(self.bits, 0, min(self.x.rank, 1))
@@ -119,6 +122,7 @@ class SpectralSubtraction(Operator):
     signatures = ((DType.UINT32,),)
     output_count = 2
     state_inputs = ("noise",)
+    tflite_micro = Support()
 
     def hidden_state(self) -> Tensor:
         return Tensor("noise estimate", DType.UINT32, (self.num_channels,))
@@ -168,6 +172,7 @@ class Pcan(Operator):
     snr_shift: int = 0
 
     signatures = ((DType.UINT32, DType.UINT32, DType.INT16, DType.UINT32),)
+    tflite_micro = Support()
 
     def check(self) -> None:
         expect_equal("the channel count", self.x, self.x.size, self.noise, self.noise.size)
@@ -212,6 +217,7 @@ class Logarithm(Operator):
     input_correction_bits: int = 0
 
     signatures = ((DType.UINT32, DType.INT16),)
+    tflite_micro = Support()
 
     def check(self) -> None:
         expect_within(0, INT32_MAX, output_scale=self.output_scale)

@@ -13,6 +13,7 @@ from roundel.ops.core.declaration import (
     operator,
     require_static,
 )
+from roundel.ops.core.traits import Support
 from roundel.ops.signal.fixed_fft import FixedFft, radices
 
 MAX_FFT_LENGTH = 1 << 20
@@ -35,6 +36,7 @@ class Rfft2D(Operator):
 
     signatures = ((DType.FLOAT32, DType.INT32, DType.COMPLEX64),)
     shape_inputs = ("fft_length",)
+    litert = Support()
 
     def check(self) -> None:
         expect_rank(self.x, 2, MAX_RANK)
@@ -79,6 +81,8 @@ class SignalTransform(Operator):
 class Rfft(SignalTransform):
     """The Fourier transform of x, padded to `fft_length`. In integers it is divided by that."""
 
+    tflite_micro = Support()
+
     def check(self) -> None:
         super().check()
         expect(
@@ -99,6 +103,8 @@ class Rfft(SignalTransform):
 @custom_operator("SignalIrfft")
 class Irfft(SignalTransform):
     """The real signal of `fft_length` samples that has the spectrum x."""
+
+    tflite_micro = Support()
 
     def check(self) -> None:
         super().check()

@@ -6,6 +6,7 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_equal, expect_rank, expect_within
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
+from roundel.ops.core.traits import Support
 
 
 @custom_operator("SignalWindow")
@@ -17,6 +18,7 @@ class Window(Operator):
     shift: int = 0
 
     signatures = ((DType.INT16,),)
+    tflite_micro = Support()
 
     def check(self) -> None:
         expect_rank(self.x, 1, MAX_RANK)
@@ -40,6 +42,7 @@ class FftAutoScale(Operator):
 
     signatures = ((DType.INT16, DType.INT16, DType.INT32),)
     output_count = 2
+    tflite_micro = Support()
 
     def infer_all(self) -> list[InferredShape]:
         return [self.x.shape, ()]
@@ -59,6 +62,7 @@ class Energy(Operator):
     end_index: int = 0
 
     signatures = ((DType.INT16, DType.UINT32),)
+    tflite_micro = Support()
 
     def check(self) -> None:
         expect_rank(self.x, 1, MAX_RANK)

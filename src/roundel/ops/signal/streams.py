@@ -18,6 +18,7 @@ from roundel.ops.core.declaration import (
     custom_operator,
     require_static,
 )
+from roundel.ops.core.traits import Support
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
 #: Counts of frames are kept among the int16 samples.
@@ -79,6 +80,8 @@ class Delay(Streaming):
 
     delay_length: int = 0
 
+    tflite_micro = Support()
+
     @property
     def history(self) -> int:
         return self.delay_length
@@ -105,6 +108,8 @@ class Framer(Framing):
     frame_size: int = 1
     frame_step: int = 1
     prefill: bool = False
+
+    tflite_micro = Support()
 
     @property
     def unfilled(self) -> int:
@@ -152,6 +157,8 @@ class Stacker(Framing):
     stacker_right_context: int = 0
     stacker_step: int = 1
 
+    tflite_micro = Support()
+
     @property
     def context(self) -> int:
         return self.stacker_left_context + self.stacker_right_context
@@ -193,6 +200,7 @@ class OverlapAdd(Streaming):
 
     signatures = ((DType.INT16,), (DType.FLOAT32,))
     own_axes = 2
+    tflite_micro = Support()
 
     @property
     def history(self) -> int:

@@ -21,7 +21,15 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
 from roundel.ops.core.fused_activation import Activated, Activation
-from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, ValueFlow
+from roundel.ops.core.traits import (
+    AxisOrder,
+    Changes,
+    Forms,
+    ScaleRule,
+    Support,
+    ValueFlow,
+    Versions,
+)
 from roundel.ops.numerics.fixed_point import round_half_away
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 from roundel.ops.tensor.reshape_pad import resolve_new_axis
@@ -71,6 +79,10 @@ class Joining(DataMovement):
 @operator("CONCATENATION", options="ConcatenationOptions")
 class Concatenation(Joining, Activated):
     """Joins tensors along an axis. Scalars make a vector."""
+
+    litert = Support("numbers float16 uint32 bool", ranks=(1, 8))
+    tflite_micro = Support("float32 8 16 int32 int64 bool", ranks=(1, 6))
+    tflite_versions = Versions(int8=2, int16=3, uint32=4)
 
     @property
     def is_activated(self) -> bool:
@@ -135,6 +147,10 @@ class Pack(Joining):
     """Joins tensors of one shape along a new axis."""
 
     values_count: int = 0
+
+    litert = Support("numbers uint32")
+    tflite_micro = Support("float32 8 16 int32 int64")
+    tflite_versions = Versions(int8=2, int16=3, uint32=4)
 
     def check(self) -> None:
         super().check()
@@ -222,6 +238,9 @@ class Unpack(Parting):
 
     signatures = each_type(DATA, DATA)
     rescales = True
+    litert = Support("float32 float16 8 u8 16 int32 bool")
+    tflite_micro = Support("float32 8 16 int32")
+    tflite_versions = Versions(int8=2, uint8=2, bool=3, int16=4)
 
     @property
     def sources(self) -> Sequence[Tensor]:
@@ -308,6 +327,8 @@ class Split(Splitting):
 
     signatures = each_type(INDEX, DATA, DATA)
     shape_inputs = ("axis",)
+    litert = Support("numbers")
+    tflite_micro = Support("float32 8 16 int32")
 
     def infer_all(self) -> list[InferredShape]:
         whole = self.x.shape[self.parted_axis]
@@ -337,6 +358,9 @@ class SplitV(Splitting):
 
     signatures = each_type(DATA, INDEX, INDEX, DATA)
     shape_inputs = ("sizes", "axis")
+    litert = Support("numbers")
+    tflite_micro = Support("float32 8 16 int32")
+    tflite_versions = Versions(int8=2)
 
     def infer_all(self) -> list[InferredShape]:
         sizes, whole = known_list(self.sizes), self.x.shape[self.parted_axis]

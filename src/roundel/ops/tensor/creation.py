@@ -17,7 +17,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, quoted
-from roundel.ops.core.traits import Forms, ScaleRule, ValueFlow
+from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow, Versions
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type, filled, zero_of
 from roundel.ops.tensor.reshape_pad import resolve_new_axis
 
@@ -33,6 +33,9 @@ class Measuring(Operator):
 class ShapeOf(Measuring):
     """The length of each axis, in the output's type."""
 
+    litert = Support()
+    tflite_micro = Support("numbers float16 uint32 uint64 bool complex64", output_indices="int32")
+
     def infer(self) -> InferredShape:
         return [self.x.rank]
 
@@ -43,6 +46,8 @@ class ShapeOf(Measuring):
 @operator("RANK", options="RankOptions")
 class Rank(Measuring):
     """The number of axes."""
+
+    litert = Support(output_indices="int32")
 
     def infer(self) -> InferredShape:
         return []
@@ -59,6 +64,8 @@ class BroadcastArgs(Operator):
     b: Tensor
 
     signatures = each_type(DATA, DATA, DATA, among=INDEX)
+    litert = Support()
+    tflite_micro = Support()
 
     @property
     def fault(self) -> Fault:
@@ -91,6 +98,8 @@ class ZerosLike(Operator):
 
     signatures = each_type(DATA, DATA)
     quantized_forms = Forms.ONE
+    litert = Support("float32 int32 int64")
+    tflite_micro = Support("float32 int8 int32 int64")
 
     def check(self) -> None:
         zero_of(self.output)
@@ -117,6 +126,8 @@ class Fill(DataMovement):
     rescales = True
     value_flow = ValueFlow.COMPUTED
     quantized_forms = Forms.ONE
+    litert = Support(indices="int64")
+    tflite_micro = Support("float32 8 int32", indices="int64")
 
     @property
     def sources(self) -> Sequence[Tensor]:
@@ -150,6 +161,8 @@ class Range(Operator):
 
     signatures = each_type(DATA, DATA, DATA, DATA, among=(DType.FLOAT32, *INDEX))
     shape_inputs = ("start", "limit", "delta")
+    litert = Support("float32 int32 int64")
+    tflite_versions = Versions(int64=2)
 
     def check(self) -> None:
         expect_one_element(self.start, self.limit, self.delta)
@@ -187,6 +200,7 @@ class OneHot(DataMovement):
     value_flow = ValueFlow.COMPUTED
     quantized_forms = Forms.ONE
     one_scale = ScaleRule.FROM_OUTPUT
+    litert = Support("float32 8 u8 int32 int64 bool")
 
     @property
     def sources(self) -> Sequence[Tensor]:

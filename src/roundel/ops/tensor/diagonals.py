@@ -7,7 +7,7 @@ from roundel.ir.dims import surely_differ
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_one_element, expect_rank
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
-from roundel.ops.core.traits import Forms, ValueFlow
+from roundel.ops.core.traits import Forms, Support, ValueFlow
 from roundel.ops.tensor.base import (
     DATA,
     INDEX,
@@ -33,6 +33,7 @@ class MatrixDiag(UnaryDataMovement):
     value_flow = ValueFlow.COMPUTED
     quantized_forms = Forms.NONE
     ignores_scales = True
+    litert = Support("numbers uint32")
 
     def check(self) -> None:
         expect_rank(self.x, 1, MAX_RANK)
@@ -53,6 +54,7 @@ class MatrixSetDiag(UnaryDataMovement):
     signatures = each_type(DATA, DATA, DATA)
     value_flow = ValueFlow.COMPUTED
     quantized_forms = Forms.NONE
+    litert = Support("numbers uint32")
 
     def check(self) -> None:
         expect_rank(self.x, 2, MAX_RANK)

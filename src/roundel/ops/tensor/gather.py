@@ -21,7 +21,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
-from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule
+from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, Support
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 
 _INDEX = (DType.INT16, *INDEX)
@@ -124,6 +124,8 @@ class Gather(Gathering):
     learned_inputs = ("params",)
     quantized_forms = Forms.INT8 | Forms.ONE
     one_scale = ScaleRule.FROM_INPUT
+    litert = Support("numbers float16 bool string", indices="int16 int64")
+    tflite_micro = Support("float32 8")
 
     def check(self) -> None:
         super().check()
@@ -185,6 +187,8 @@ class GatherNd(Gathering):
     signatures = each_type(DATA, _INDEX, DATA)
     rescales = True
     quantized_forms = Forms.INT8 | Forms.ONE
+    litert = Support("numbers float16 bool string", indices="int16 int64")
+    tflite_micro = Support("float32 8")
 
     def check(self) -> None:
         super().check()
@@ -220,6 +224,8 @@ class EmbeddingLookup(Gathering):
     rescales = True
     learned_inputs = ("params",)
     quantized_forms = Forms.INT8 | Forms.ONE
+    litert = Support("any", ranks=(2, 8))
+    tflite_micro = Support("float32 8", ranks=(2, 8))
 
     @property
     def is_hybrid(self) -> bool:

@@ -26,7 +26,15 @@ from roundel.ops.core.declaration import (
     require_static,
 )
 from roundel.ops.core.shapes import with_minus_ones
-from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, ValueFlow
+from roundel.ops.core.traits import (
+    AxisOrder,
+    Changes,
+    Forms,
+    ScaleRule,
+    Support,
+    ValueFlow,
+    Versions,
+)
 from roundel.ops.tensor.base import (
     DATA,
     INDEX,
@@ -70,6 +78,8 @@ class Reshape(Reshaping):
     signatures = each_type(DATA, INDEX, DATA)
     shape_inputs = ("shape",)
     one_scale = ScaleRule.SHARED
+    litert = Support()
+    tflite_micro = Support("numbers float16 uint32 uint64 bool complex64", indices="int64")
 
     def _asked(self) -> Sequence[Dim]:
         if self.shape is not None and (self.shape.rank == 1 or not self.new_shape):
@@ -118,6 +128,9 @@ class Squeeze(Reshaping):
 
     signatures = each_type(DATA, DATA)
     rescales = True
+    litert = Support()
+    tflite_micro = Support("numbers float16 uint32 uint64 bool complex64")
+    tflite_versions = Versions(string=2)
 
     def infer(self) -> InferredShape:
         if not self.squeeze_dims:
@@ -152,6 +165,8 @@ class ExpandDims(Reshaping):
     signatures = each_type(DATA, INDEX, DATA)
     shape_inputs = ("axis",)
     rescales = True
+    litert = Support(indices="int64")
+    tflite_micro = Support("float32 8 16")
 
     def infer(self) -> InferredShape:
         expect_one_element(self.axis)
@@ -169,6 +184,7 @@ class Densify(Reshaping):
     signatures = each_type(DATA, DATA)
     value_flow = ValueFlow.COMPUTED
     quantized_forms = Forms.NONE
+    litert = Support()
 
     def infer(self) -> InferredShape:
         return self.x.shape
@@ -183,6 +199,8 @@ class Transpose(UnaryDataMovement):
     signatures = each_type(DATA, INDEX, DATA)
     shape_inputs = ("permutation",)
     one_scale = ScaleRule.SHARED
+    litert = Support("any", ranks=(1, 8))
+    tflite_micro = Support("float32 8 16", ranks=(1, 5))
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -258,6 +276,9 @@ class Surrounding(UnaryDataMovement):
 class Pad(Surrounding):
     """Adds zeros before and after each axis. A quantized zero is the output's zero point."""
 
+    litert = Support("numbers float16 bool", ranks=(0, 5), indices="int64")
+    tflite_micro = Support("float32 8 16 int32", ranks=(1, 5))
+
     def check(self) -> None:
         super().check()
         zero_of(self.output)
@@ -294,6 +315,8 @@ class PadV2(Pad):
     value_flow = ValueFlow.MERGED
     tflite_scale = ScaleRule.FROM_OUTPUT
     one_scale = ScaleRule.FROM_OUTPUT
+    litert = Support("numbers float16 bool", ranks=(0, 5), indices="int64")
+    tflite_micro = Support("float32 8 16 int32", ranks=(1, 5))
 
     @property
     def sources(self) -> Sequence[Tensor]:
@@ -327,6 +350,9 @@ class MirrorPad(Surrounding):
     mode: Mirror = Mirror.REFLECT
 
     quantized_forms = Forms.INT8 | Forms.ONE
+    litert = Support("any", indices="int64")
+    tflite_micro = Support("float32 8", indices="int64")
+    tflite_versions = Versions(int8=2, int16=3)
 
     @property
     def skipped(self) -> int:

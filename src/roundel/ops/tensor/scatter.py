@@ -19,6 +19,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
+from roundel.ops.core.traits import Support
 from roundel.ops.tensor.base import DATA, INDEX, each_type, filled
 from roundel.ops.tensor.gather import slice_numbers
 
@@ -65,6 +66,7 @@ class ScatterNd(Scattering):
     signatures = each_type(INDEX, DATA, INDEX, DATA, among=_SUMMED)
     shape_inputs = ("shape",)
     ignores_scales = True
+    litert = Support("float32 8 u8 int32 int64 bool")
 
     @property
     def positions(self) -> Tensor:
@@ -107,6 +109,7 @@ class SegmentSum(Scattering):
 
     signatures = each_type(DATA, INDEX, DATA, among=(DType.FLOAT32, *INDEX))
     shape_inputs = ("ids",)
+    litert = Support("float32 int32")
 
     @property
     def positions(self) -> Tensor:
@@ -145,6 +148,7 @@ class SparseToDense(Scattering):
 
     signatures = each_type(INDEX, INDEX, DATA, DATA, DATA)
     shape_inputs = ("shape",)
+    litert = Support("float32 8 u8 int32 int64")
 
     @property
     def positions(self) -> Tensor:

@@ -9,6 +9,7 @@ from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import CARRIED_TYPES, expect_equal, expect_rank
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.traits import Support
 from roundel.ops.tensor.base import DATA, INDEX, blank, each_type, filled
 
 _COMPARABLE = tuple(t for t in CARRIED_TYPES if t not in (DType.FLOAT16, DType.COMPLEX64))
@@ -23,6 +24,7 @@ class Where(Operator):
     signatures = ((tuple(t for t in _COMPARABLE if t is not DType.STRING), INDEX),)
     sized_by_data = True
     ignores_scales = True
+    litert = Support("float32 8 u8 int32 int64 uint32 bool", ranks=(1, 8), output_indices="int64")
 
     def infer(self) -> InferredShape:
         return [None, self.x.rank]
@@ -46,6 +48,7 @@ class Unique(Operator):
     signatures = each_type(DATA, DATA, INDEX, among=_COMPARABLE)
     output_count: ClassVar[int | None] = 2
     sized_by_data = True
+    litert = Support("numbers")
 
     def check(self) -> None:
         expect_rank(self.x, 1)
@@ -77,6 +80,7 @@ class HashtableLookup(Operator):
     signatures = each_type(INDEX, INDEX, DATA, DATA, (DType.UINT8, DType.BOOL))
     output_count: ClassVar[int | None] = 2
     ignores_scales = True
+    litert = Support()
 
     @property
     def fault(self) -> Fault:

@@ -13,7 +13,7 @@ from roundel.ops.core.builder import Gradients, Value, int32s
 from roundel.ops.core.checks import expect, expect_rank, known, known_list
 from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.faults import Fault, index_out_of_range, quoted
-from roundel.ops.core.traits import AxisOrder, Changes, ScaleRule, ValueFlow
+from roundel.ops.core.traits import AxisOrder, Changes, ScaleRule, Support, ValueFlow
 from roundel.ops.numerics.fixed_point import INT32_MAX
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, box_of, each_type
 
@@ -35,6 +35,8 @@ class Slice(UnaryDataMovement):
     signatures = each_type(DATA, INDEX, INDEX, DATA)
     shape_inputs = ("begin", "size")
     rescales = True
+    litert = Support(indices="int64")
+    tflite_micro = Support("float32 8 16 int32 bool", ranks=(0, 5), indices="int64")
 
     @property
     def unknown_shape_inputs(self) -> list[Tensor]:
@@ -118,6 +120,8 @@ class StridedSlice(UnaryDataMovement):
     signatures = each_type(DATA, INDEX, INDEX, INDEX, DATA)
     shape_inputs = ("begin", "end", "strides")
     one_scale = ScaleRule.FROM_INPUT
+    litert = Support()
+    tflite_micro = Support("float32 8 16 int32 bool", ranks=(1, 4))
 
     def _marked(self, mask: int) -> set[int]:
         return {
@@ -260,6 +264,8 @@ class DynamicUpdateSlice(UnaryDataMovement):
     rescales = True
     value_flow = ValueFlow.MERGED
     tflite_scale = ScaleRule.FROM_OUTPUT
+    litert = Support("any", indices="int64")
+    tflite_micro = Support("float32 8 16 int32", ranks=(1, 6), indices="int64")
 
     @property
     def sources(self) -> Sequence[Tensor]:

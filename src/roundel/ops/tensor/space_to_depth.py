@@ -11,7 +11,7 @@ from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import expect, expect_positive, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, operator
-from roundel.ops.core.traits import Forms
+from roundel.ops.core.traits import Forms, Support, Versions
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, box_of, each_type, zero_of
 from roundel.ops.tensor.reshape_pad import known_pairs
 
@@ -44,6 +44,10 @@ class _DepthBlocks(UnaryDataMovement):
 class SpaceToDepth(_DepthBlocks):
     """Each square of pixels becomes one pixel, with their channels in row-major order."""
 
+    litert = Support("float32 8 u8 int32 int64")
+    tflite_micro = Support("float32 8")
+    tflite_versions = Versions(int8=2)
+
     def infer(self) -> InferredShape:
         shape, side = self.x.shape, self.block_size
         height, width = (_divided(shape[axis], side, axis, self.x) for axis in (1, 2))
@@ -61,6 +65,10 @@ class SpaceToDepth(_DepthBlocks):
 @operator("DEPTH_TO_SPACE", options="DepthToSpaceOptions")
 class DepthToSpace(_DepthBlocks):
     """The inverse of SPACE_TO_DEPTH."""
+
+    litert = Support("float32 8 u8 int32 int64")
+    tflite_micro = Support("float32 8")
+    tflite_versions = Versions(int8=2)
 
     def infer(self) -> InferredShape:
         (batch, height, width, depth), side = self.x.shape, self.block_size
@@ -113,6 +121,9 @@ class BatchBlocks(UnaryDataMovement):
 class SpaceToBatch(BatchBlocks):
     """Pads with zeros, then makes a batch entry of the pixels at each place within the blocks."""
 
+    litert = Support("any", ranks=(3, 4))
+    tflite_micro = Support("float32 8", ranks=(3, 4))
+
     def check(self) -> None:
         super().check()
         zero_of(self.output)
@@ -139,6 +150,9 @@ class SpaceToBatch(BatchBlocks):
 @operator("BATCH_TO_SPACE_ND", options="BatchToSpaceNDOptions")
 class BatchToSpace(BatchBlocks):
     """The inverse of SPACE_TO_BATCH_ND, which crops where that pads."""
+
+    litert = Support("any", ranks=(3, 4))
+    tflite_micro = Support("float32 8", ranks=(3, 4))
 
     def infer(self) -> InferredShape:
         block, shape = self.block, self.x.shape

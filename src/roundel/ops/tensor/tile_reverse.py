@@ -20,7 +20,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator
 from roundel.ops.core.faults import Fault, quoted
-from roundel.ops.core.traits import AxisOrder, Changes, Forms, ValueFlow
+from roundel.ops.core.traits import AxisOrder, Changes, Forms, Support, ValueFlow, Versions
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type
 from roundel.ops.tensor.slicing import expect_entry_for_each_axis
 
@@ -34,6 +34,8 @@ class Tile(UnaryDataMovement):
     signatures = each_type(DATA, INDEX, DATA)
     shape_inputs = ("multiples",)
     rescales = True
+    litert = Support(indices="int64")
+    tflite_versions = Versions(string=2, int8=3)
 
     def check(self) -> None:
         super().check()
@@ -73,6 +75,10 @@ class BroadcastTo(UnaryDataMovement):
     signatures = each_type(DATA, INDEX, DATA)
     shape_inputs = ("shape",)
     rescales = True
+    litert = Support("any", indices="int64")
+    tflite_micro = Support(
+        "numbers float16 uint32 uint64 bool complex64", ranks=(1, 5), indices="int64"
+    )
 
     def check(self) -> None:
         super().check()
@@ -119,6 +125,9 @@ class Reverse(UnaryDataMovement):
 
     signatures = each_type(DATA, INDEX, DATA)
     rescales = True
+    litert = Support("numbers float16 bool")
+    tflite_micro = Support("numbers bool", ranks=(1, 6))
+    tflite_versions = Versions(bool=2, int8=3)
 
     @property
     def fault(self) -> Fault:
@@ -161,6 +170,7 @@ class ReverseSequence(UnaryDataMovement):
     signatures = each_type(DATA, (DType.INT16, *INDEX), DATA)
     rescales = True
     quantized_forms = Forms.ONE
+    litert = Support("float32 u8 16 int32 int64", indices="int64")
 
     @property
     def axes(self) -> tuple[int, int]:

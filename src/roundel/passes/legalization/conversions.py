@@ -71,7 +71,7 @@ def int32_indices(op: Operator, g: Editor, runtime: Runtime) -> tuple[Tensor, ..
 def cast_positions(op: Operator, g: Editor, runtime: Runtime) -> tuple[Tensor, ...]:
     """Positions are found in a type that the kernel gives, and then cast"""
     *values, positions = op.outputs
-    allowed = runtime.index_outputs.get(op.name, ())
+    allowed = runtime.output_index_types(op)
     require(allowed and positions.dtype not in allowed, "it gives this type")
     *values, found = retyped(g, op, op.node.inputs, [*values, replace(positions, dtype=allowed[0])])
     return *values, g.add("CAST", found, dtype=positions.dtype)

@@ -1,4 +1,4 @@
-"""The table from an operator's class to its strict meaning."""
+"""Maps an operator's class to its strict meaning."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,14 +22,16 @@ def defines(*operators: type[Operator]) -> Callable[[_Meaning], _Meaning]:
 
 
 def strict_meaning(op: Operator) -> Callable[..., Any] | None:
-    """What takes the place of `evaluate`, if the node is strict and computes floats."""
+    """Returns what replaces `evaluate`, if the node is strict and computes floats."""
     computes_floats = any(t.dtype in (DType.FLOAT32, DType.COMPLEX64) for t in op.outputs)
     if not (op.node.strict and computes_floats):
         return None
+    if op.defines("evaluate_strict"):
+        return op.evaluate_strict
     meaning = next((_MEANINGS[kind] for kind in type(op).__mro__ if kind in _MEANINGS), None)
-    return meaning and partial(meaning, op)
+    return partial(meaning, op) if meaning else None
 
 
 def has_fixed_order(op: Operator) -> bool:
-    """Whether its result depends on the order of a sum, which a change of layout could alter."""
+    """Checks whether the result depends on the order of a sum, which a new layout could alter."""
     return strict_meaning(op) is not None and not op.is_elementwise
