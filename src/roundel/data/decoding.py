@@ -121,7 +121,7 @@ def _is_plain_tiff(image: "ImageFile") -> bool:
 
 @contextmanager
 def _strict_tifffile() -> Iterator[None]:
-    """tifffile only logs the damage that it meets, and fills in what is missing with zeros."""
+    """Raises on damage, which tifffile would only log before filling in zeros."""
 
     def raise_errors(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.ERROR:

@@ -17,7 +17,7 @@ _NAMES = "names"
 
 
 class RecordSource(NamedTuple):
-    """What one file, folder or iterable holds."""
+    """The records of one file, folder or iterable."""
 
     records: Callable[[], Iterable[SampleRecord]]
     #: The number of samples, if it is known in advance.

@@ -26,7 +26,7 @@ class RandomSource(NamedTuple):
 
 
 class DataContext(NamedTuple):
-    """What the reader of the data needs to know of the job that it is read for."""
+    """The model that the data is read for, the use of its labels, and what reading has found."""
 
     model: Description
     label_use: LabelUse

@@ -8,7 +8,7 @@ from roundel.errors import FileError
 from roundel.files import PathLike, reading
 
 MAX_TEXT_BYTES = 1 << 30
-#: In order of preference.
+#: The encodings to try, in order of preference.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")
 

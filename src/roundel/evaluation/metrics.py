@@ -9,7 +9,7 @@ import numpy as np
 from roundel.analysis.json_numbers import finite
 from roundel.ir import Array
 
-#: What visq adds to an interval that may be zero.
+#: The epsilon that visq adds to an interval that may be zero.
 _RELAXATION = 1e-6
 
 

@@ -11,7 +11,7 @@ from roundel.firmware.text import MARK, is_sealed
 
 #: Optional files. If the project has its own, those are kept.
 _EXTRAS = ("main.c", "CMakeLists.txt")
-#: More than the example of a model with thousands of outputs.
+#: This exceeds the size of main.c for a model with thousands of outputs.
 _MOST_EXTRA_BYTES = 1 << 20
 
 

@@ -57,7 +57,7 @@ def _memory(plan: ExportPlan) -> Iterator[str]:
     macro, best = plan.macro, plan.target.options.alignment
     arena = comment(
         "The arena holds the inputs, the outputs and all scratch. It keeps nothing from one run "
-        "to the next, so models that take turns may share one. Declare it as",
+        "to the next, so models that run one at a time may share one. Declare it as",
         f"{macro}_ALIGNED static unsigned char arena[{macro}_ARENA_BYTES];",
     )
     yield f"""{arena}

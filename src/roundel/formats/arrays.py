@@ -64,7 +64,7 @@ class StoredArray:
             yield block.reshape(shape, order="F" if self.fortran_order else "C")
 
     def _fortran_order_blocks(self, stream: IO[bytes], rows: int) -> Iterator[Array]:
-        """In Fortran order each row is spread over the whole array, so a copy of it is mapped."""
+        """Yields blocks from a mapped copy, since Fortran order spreads each row over the array."""
         with keeping_aside(f"a copy of {self.path}"), tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
             copy.flush()
@@ -122,7 +122,7 @@ def find_arrays(path: PathLike) -> dict[str, StoredArray]:
 
 
 def read_arrays(path: PathLike) -> dict[str, Array]:
-    """The read-only arrays in a file, by name and in order."""
+    """Returns the read-only arrays in a file, by name and in order."""
     with _opened(path) as file:
         contents = _contents(path, file)
         return {stored.name: next(stored._blocks_in(stream, 0)) for stored, stream in contents}

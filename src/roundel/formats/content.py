@@ -51,7 +51,7 @@ def _read_all(file: BinaryIO) -> bytes:
 
 
 def as_stream(content: Content) -> io.BufferedReader:
-    """Unlike `io.BytesIO`, this does not copy a mapped file."""
+    """Returns a file object over the content. Unlike `io.BytesIO`, it does not copy a mapping."""
     return io.BufferedReader(_Stream(memoryview(content)))
 
 

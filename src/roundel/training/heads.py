@@ -22,7 +22,7 @@ from roundel.ops.tensor.concat_split import Joining
 from roundel.ops.tensor.gather import EmbeddingLookup, Gather
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 
-#: In place of an axis: the layer has one channel, which needs no axis of its own.
+#: A sentinel axis: the layer has one channel, which needs no axis of its own.
 _ONE_CHANNEL = 0
 
 

@@ -18,7 +18,7 @@ from roundel.training.objectives import (
 )
 from roundel.training.settings import BINARY, CATEGORICAL, SPARSE, Settings
 
-#: In place of a class, this leaves its position out of the loss.
+#: The class number that leaves its position out of the loss.
 IGNORED = -1
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-#: With the gap beside it, in pixels. graph.js draws to the same measure.
+#: A box's width with the gap beside it, in pixels. It must agree with graph.js.
 BOX_WIDTH = 240
 _TRUNK_WIDTH = 12
 #: How strongly each resists moving: trunks go round boxes, and a new trunk round everything.

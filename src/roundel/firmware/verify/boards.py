@@ -61,7 +61,7 @@ _M4 = "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"
 _M55 = "-mcpu=cortex-m55", "-mthumb", "-mfloat-abi=hard"
 _M0 = "-mcpu=cortex-m0", "-mthumb", "-mfloat-abi=soft"
 
-#: By the target that they run.
+#: The board that runs each target.
 BOARDS = {
     "cortex-m0": Board(
         "microbit",

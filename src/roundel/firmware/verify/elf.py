@@ -7,7 +7,7 @@ from typing import NamedTuple
 _SHF_ALLOC = 2
 _SHT_SYMTAB, _SHT_NOBITS = 2, 8
 _STT_FUNC = 2
-#: Of a 32-bit file: the name's offset, the address, the size and the type.
+#: A symbol of a 32-bit file: the name's offset, the address, the size and the type.
 _SYMBOL = struct.Struct("<IIIB3x")
 
 

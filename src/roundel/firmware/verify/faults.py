@@ -24,7 +24,7 @@ _ARM_EXCEPTIONS = {
     11: "SVCall",
     12: "DebugMonitor exception",
 }
-#: By bit of the Configurable Fault Status Register.
+#: The meaning of each bit of the Configurable Fault Status Register.
 _ARM_CAUSES = {
     0: "MemManage: fetch from memory that is not executable",
     1: "MemManage: data access violation",
@@ -45,7 +45,7 @@ _ARM_CAUSES = {
 }
 #: MMARVALID and BFARVALID.
 _ARM_HAS_ADDRESS = 1 << 7 | 1 << 15
-#: By mcause. For a load or a store, mtval holds the address.
+#: The meaning of each mcause. For a load or a store, mtval holds the address.
 _RISCV_TRAPS = {
     0: "misaligned instruction",
     1: "instruction access fault",

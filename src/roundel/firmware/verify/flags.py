@@ -24,7 +24,7 @@ def split_command(command: str, what: str) -> list[str]:
 
 
 def parse_flags(cflags: object) -> tuple[str, ...]:
-    """Takes text as it would be typed, or a list with one word in each item."""
+    """Parses flags from text as it would be typed, or from a list with one word in each item."""
     words = split_command(cflags, "the compiler's flags") if isinstance(cflags, str) else cflags
     if words is None:
         return ()

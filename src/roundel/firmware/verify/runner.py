@@ -39,7 +39,7 @@ from roundel.runtime.host import architecture, runs_here
 #: QEMU does some ten times as much on a busy machine, even with floats in software.
 _WORK_PER_SECOND = 100_000
 _LEAST_SECONDS = 60
-#: Beside the models and the stack: the harness and the kernels.
+#: The memory that is set aside for the harness and the kernels.
 _SPARE_BYTES = 512 << 10
 _NOT_EMULATED = "avx512f", "avxvnni"
 #: Windows needs the suffix, and no other system minds it.
@@ -53,7 +53,7 @@ class VerificationRig(NamedTuple):
     board: Board | None
     #: For the models' own files.
     flags: tuple[str, ...]
-    #: What runs a program for Linux whose instructions this CPU lacks.
+    #: The command that emulates a Linux program whose instructions this CPU lacks.
     emulator: tuple[str, ...] = ()
 
     @classmethod

@@ -39,7 +39,7 @@ class Linker(NamedTuple):
 @dataclass(frozen=True)
 class Toolchain:
     name: str
-    #: With the flags that choose the CPU.
+    #: The compiler's command, with the flags that choose the CPU.
     compiler: tuple[str, ...]
     #: Each is tried if the one before it fails, as it does for want of a library.
     linkers: tuple[Linker, ...]

@@ -63,7 +63,7 @@ def field_names(table: str) -> dict[str, str]:
 
 
 class FieldType(NamedTuple):
-    #: Of kind "S" for a string.
+    #: A string has the kind "S".
     dtype: np.dtype[Any]
     is_vector: bool
 

@@ -50,7 +50,7 @@ def validated_tensor(
 def quantization_from(
     vectors: Sequence[Array | None], axis: int, details: Record | None
 ) -> Quantization | None:
-    """`vectors` are the scales, zero points, minima and maxima, with None for those left out."""
+    """Builds a quantization from scales, zero points, minima and maxima, any of them None."""
     if details is None and all(values is None for values in vectors):
         return None
     scales, zero_points, minimum, maximum = vectors

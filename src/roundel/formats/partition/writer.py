@@ -19,7 +19,7 @@ def as_one_line(name: str) -> str:
 def write_parts(
     source: Graph, source_name: str, parts: Sequence[tuple[str, Model]], folder: Path
 ) -> tuple[Path, Connections]:
-    """Takes each part with its backend. Returns the path of `.conn.json`, and what it says."""
+    """Writes each (backend, part) pair. Returns the path of `.conn.json`, and its content."""
     # Readers take a backslash for a separator, and a colon may end a drive's letter.
     source_name = re.sub(r"[\\:]", "_", as_one_line(source_name))
     stem = PurePath(source_name).stem

@@ -31,7 +31,7 @@ def read_options(operation: Message, syntax: OperatorSyntax) -> Record | None:
 
 
 def _refuse_stray_options(operation: Message, own: str) -> None:
-    """ONE ignores another operator's options, which is harmless only if they set nothing."""
+    """Refuses another operator's options unless they set nothing. ONE ignores them."""
     for field, options in operation.ListFields():
         foreign = field.name.endswith("_options") and field.name not in (own, "custom_options")
         if foreign and any(value != option.default_value for option, value in options.ListFields()):
