@@ -1,4 +1,4 @@
-"""The kernel language: what it records is what both printers compute."""
+"""Checks that both printers compute what the kernel language records."""
 
 import ctypes
 import operator

@@ -1,6 +1,9 @@
-"""The kernel language: Python code that records loops, loads and arithmetic as it runs.
+"""The kernel language: an embedded DSL that traces Python code into loops, loads and arithmetic.
 
-Two printers turn the record into LLVM IR or C. Nothing else builds program text.
+A kernel generator is a Python function. Its operators on a `Value` record arithmetic, `with
+builder.loop(...)` records a loop, and Python's own `for` unrolls. A number stays a Python number
+for as long as it is known. Only `print_llvm` and `print_c` turn the record into program text, and
+no name from a model reaches either. Start with `builder.py` and `values.py`.
 """
 
 from roundel.lang.builder import Builder, Variable

@@ -1,4 +1,4 @@
-"""Whole functions of Thumb instructions, for inner loops that need every register.
+"""Records whole functions of Thumb assembly, for inner loops that need every register.
 
 A C compiler cannot be asked for all of them, and some builds keep one as a frame pointer. A
 routine saves what it uses and so works with any compiler at any level of optimization.
@@ -30,16 +30,16 @@ Q = tuple(Register("q", number) for number in range(8))
 
 
 class Address(NamedTuple):
-    """The memory at an offset in bytes, or at each of a vector of them."""
+    """A memory operand at an offset in bytes, or a gather at a vector of offsets."""
 
     base: Register
     offset: int | Register = 0
-    #: Whether the base moves there.
+    #: Whether the base is updated to that address (pre-indexing).
     writeback: bool = False
 
 
 class PostIndexed(NamedTuple):
-    """The memory at a register, which then moves on. A list of registers sets the step itself."""
+    """A memory operand whose base then advances. A register list sets the step itself."""
 
     base: Register
     step: int | None = None
@@ -52,7 +52,7 @@ class Shifted(NamedTuple):
 
 
 class Label(NamedTuple):
-    """A place that the end of a loop goes back to."""
+    """The target of a loop's backward branch."""
 
     number: int
 
@@ -73,7 +73,7 @@ class Instruction(NamedTuple):
 
 
 class Routine(NamedTuple):
-    """Its arguments arrive in r0 to r3. Equal routines are printed once."""
+    """A function whose arguments arrive in r0 to r3. Equal routines are printed once."""
 
     stem: str
     purpose: str
@@ -87,7 +87,7 @@ _SAVED_VECTORS = frozenset(Register("d", number) for number in range(8, 16))
 
 
 class Assembler:
-    """Calling it records an instruction."""
+    """Builds a routine. Calling the assembler records an instruction."""
 
     def __init__(self, stem: str, purpose: str, *parameters: str) -> None:
         self._head = stem, purpose, parameters
@@ -98,12 +98,12 @@ class Assembler:
         self._lines.append(Instruction(mnemonic, operands))
 
     def finish(self) -> Routine:
-        """With the saving of the registers that callers rely on, and the return."""
-        named = {r for line in self._lines for r in _registers_in(line)}
-        assert PLATFORM_REGISTER not in named, self._head
-        saved = (_SAVED & named) | {LR}
+        """Returns the routine, with a prologue and an epilogue for the callee-saved registers."""
+        used = {r for line in self._lines for r in _registers_in(line)}
+        assert PLATFORM_REGISTER not in used, self._head
+        saved = (_SAVED & used) | {LR}
         body = self._lines
-        if not named.isdisjoint(Q[4:]):
+        if not used.isdisjoint(Q[4:]):
             push, pop = (Instruction(name, (_SAVED_VECTORS,)) for name in ("vpush", "vpop"))
             body = [push, *body, pop]
         ends = Instruction("push", (saved,)), Instruction("pop", (saved - {LR} | {PC},))
@@ -121,7 +121,7 @@ class Assembler:
             self("movt", register, high)
 
     def offset(self, result: Register, source: Register, distance: int) -> None:
-        """result = source + distance, without touching the flags or another register."""
+        """Sets result = source + distance, without touching the flags or another register."""
         size = abs(distance)
         # Beyond twelve bits, an immediate is one byte at any place.
         parts = [size & 0xFFF, *(size & (0xFF << place) for place in (12, 20, 28))]
@@ -133,7 +133,7 @@ class Assembler:
 
     @contextmanager
     def repeat(self, counter: Register, iterations: int | None = None) -> Iterator[None]:
-        """At least one turn. If their number is not given, it is in the counter."""
+        """Records a loop that runs at least once. Without `iterations`, the counter has them."""
         if iterations == 1:
             yield
             return
@@ -145,7 +145,7 @@ class Assembler:
         self("bne", top)
 
     def pieces(self, length: int, size: int, counter: Register) -> Iterator[int]:
-        """Yields the size inside a loop over whole pieces, and then any rest."""
+        """Yields the size inside a loop over whole pieces, and then any remainder."""
         if length >= size:
             with self.repeat(counter, length // size):
                 yield size
@@ -154,7 +154,7 @@ class Assembler:
 
     @contextmanager
     def low_overhead_loop(self, iterations: Register | int) -> Iterator[None]:
-        """Armv8.1-M's loop without overhead. It counts in lr."""
+        """Records an Armv8.1-M low-overhead loop, which counts in lr."""
         if isinstance(iterations, Register):
             self("dls", LR, iterations)
         else:
@@ -166,7 +166,7 @@ class Assembler:
 
     @contextmanager
     def tail_predicated_loop(self, elements: Register) -> Iterator[None]:
-        """The same for four elements a turn. The last turn's spare lanes are switched off."""
+        """Records a low-overhead loop over four elements at a time, with a predicated tail."""
         self("dlstp.32", LR, elements)
         top = self.label()
         yield
@@ -175,7 +175,7 @@ class Assembler:
     def load_words(
         self, registers: Sequence[Register], source: Register, *, writeback: bool = True
     ) -> None:
-        """Into registers in rising order. The source moves past them, unless told not to."""
+        """Loads registers in rising order. With `writeback` the source advances past them."""
         assert list(registers) == sorted(registers)
         if len(registers) == 1:
             self("ldr", registers[0], PostIndexed(source, 4) if writeback else Address(source))
@@ -194,13 +194,13 @@ class Cursor:
         self._position = 0
 
     def near(self, position: int) -> Address:
-        """Moves only if it must."""
+        """Returns the operand for a position, moving the pointer only if that is out of reach."""
         if position - self._position not in self._reach:
             self.go(position)
         return Address(self.register, position - self._position)
 
     def at(self, position: int) -> Address:
-        """Moves with the access itself, so that a long walk of short steps costs nothing."""
+        """Returns a pre-indexed operand, so that a long walk of short steps costs nothing."""
         address, self._position = self.near(position), position
         return address._replace(writeback=address.offset != 0)
 
@@ -214,7 +214,7 @@ class Cursor:
         self._position = position
 
     def next_origin(self, position: int) -> None:
-        """Ends a turn of a loop."""
+        """Moves to the origin of a loop's next iteration."""
         self.go(position)
         self._position = 0
 

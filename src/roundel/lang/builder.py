@@ -1,4 +1,4 @@
-"""Records one function: its parameters, variables, control flow and calls."""
+"""Records one function of the kernel language: parameters, variables, control flow and calls."""
 
 from __future__ import annotations
 
@@ -40,18 +40,20 @@ class Builder:
         return number if isinstance(number, Value) else self.constant(INDEX, number)
 
     def table(self, element: Type, entries: Sequence[float]) -> Pointer:
-        """A small read-only array that is part of the code."""
+        """Returns a small read-only array that is embedded in the code."""
         return Pointer(self.record("table", element.pointer, detail=tuple(entries)))
 
     def variable(self, initial: Value) -> Variable:
         return Variable(self._fresh(initial.type, "var"), initial)
 
     def record(self, name: str, type: Type, *arguments: Value, detail: Any = None) -> Value:
+        """Appends an operation and returns its result."""
         result = self._fresh(type)
         self._block.append(Operation(name, result, arguments, detail))
         return result
 
     def effect(self, name: str, *arguments: Value, detail: Any = None) -> None:
+        """Appends an operation that has a side effect and no result."""
         self._block.append(Operation(name, None, arguments, detail))
 
     def intrinsic(self, intrinsic: Intrinsic, type: Type, *arguments: Value) -> Value:
@@ -62,16 +64,18 @@ class Builder:
         return self.record("call", type, *arguments, detail=name)
 
     def address_of(self, name: str) -> Value:
-        """Of a recorded function. Only LLVM is printed for this and for `call_through`."""
+        """Returns the address of a recorded function. The C printer does not support this."""
         return self.record("address_of", U8.pointer, detail=name)
 
     def call_through(self, address: Value, type: Type, *arguments: Value) -> Value:
+        """Makes an indirect call. The C printer does not support this."""
         return self.record("call_through", type, address, *arguments)
 
     def call_void(self, name: str, *arguments: Value) -> None:
         self.effect("call", *arguments, detail=name)
 
     def run(self, routine: Routine, *arguments: Pointer | Index) -> None:
+        """Calls a routine that is written in assembly."""
         values = (a.value if isinstance(a, Pointer) else self.index(a) for a in arguments)
         self.effect("routine", *values, detail=routine)
 
@@ -88,7 +92,7 @@ class Builder:
 
     @contextmanager
     def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
-        """A loop at run time. One that is known to turn exactly once is just its body."""
+        """Records a counted loop. One that is known to run exactly once is just its body."""
         if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
             yield start
             return
@@ -99,7 +103,7 @@ class Builder:
 
     @contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """A loop that asks before each turn. What `condition` records is part of the loop."""
+        """Records a while loop. What `condition` records runs before each iteration."""
         test: list[Statement] = []
         with self._inside(test):
             loop = While(test, condition(), [])
@@ -109,6 +113,7 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Records an if statement."""
         branch = Branch(condition, [], [])
         self._block.append(branch)
         with self._inside(branch.then):
@@ -116,7 +121,7 @@ class Builder:
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
-        """The other arm of the `when` that has just ended."""
+        """Records the else branch of the `when` that has just ended."""
         branch = self._block[-1]
         assert isinstance(branch, Branch)
         with self._inside(branch.otherwise):
@@ -124,7 +129,7 @@ class Builder:
 
 
 class Variable:
-    """A value that changes, such as a sum that a loop adds to."""
+    """A mutable value, such as an accumulator."""
 
     def __init__(self, slot: Value, initial: Value) -> None:
         self._slot = slot

@@ -1,7 +1,7 @@
-"""Runs an elementwise function of the kernel language on NumPy arrays.
+"""Interprets an elementwise function of the kernel language on NumPy arrays.
 
-The function is recorded for scalars, and then run for all elements at once. Branches go by masks,
-as on a GPU. Every operation is rounded alone, so `muladd` is never fused.
+The function is recorded for scalars, and then run for all elements at once. Branches are predicated
+by masks, as on a GPU. Every operation is rounded alone, so `muladd` is never fused.
 """
 
 from collections.abc import Callable
@@ -47,7 +47,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 
 def interpret(function: Callable[..., Value], *arguments: _Array) -> _Array:
-    """The function's result for float32 arrays, which broadcast against each other."""
+    """Returns the function's result for float32 arrays, which broadcast against each other."""
     recorded, result = _record(function, len(arguments))
     machine = _Machine(dict(zip(recorded.parameters, arguments, strict=True)))
     with np.errstate(all="ignore"):
@@ -71,7 +71,7 @@ def _dtype(type: Type) -> np.dtype[Any]:
 
 
 class _Machine:
-    """The array that each value holds. A pointer into a table holds its entry there."""
+    """Maps each value to an array. A pointer into a table holds the entries that it points to."""
 
     def __init__(self, values: dict[Value, _Array]) -> None:
         self.values = values

@@ -1,4 +1,4 @@
-"""Typed addresses, and the loads and stores through them."""
+"""Records loads, stores and atomic operations through typed pointers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from roundel.lang.values import Index, Value
 
 @dataclass(frozen=True)
 class Pointer:
-    """An address. Known offsets build up in `offset`, and cost nothing until they are used."""
+    """An address. Constant offsets collect in `offset`, and cost nothing until they are used."""
 
     base: Value
     offset: int = 0
@@ -46,12 +46,12 @@ class Pointer:
         )
 
     def prefetch(self, distance: Index, *, to_write: bool = False) -> None:
-        """Asks for the memory `distance` bytes on, which need not exist, to come into L2."""
+        """Prefetches into L2 the memory `distance` bytes ahead, which need not exist."""
         builder = self.base.builder
         builder.effect("prefetch", self.value, builder.index(distance), detail=to_write)
 
     def atomic_load(self) -> Value:
-        """Like the next three, it is atomic and keeps its order. Only LLVM is printed for them."""
+        """Loads atomically. All atomics are sequentially consistent, and for LLVM only."""
         return self.base.builder.record("atomic_load", self.element, self.value)
 
     def atomic_store(self, value: Value | int) -> None:
@@ -61,7 +61,7 @@ class Pointer:
         self.base.builder.record("atomic_add", self.element, self.value, value)
 
     def compare_exchange(self, expected: Value | int, new: Value | int) -> Value:
-        """Whether it held the expected value, and now holds the new one."""
+        """Stores `new` if the memory holds `expected`, and returns whether it did."""
         values = map(self._as_element, (expected, new))
         return self.base.builder.record("compare_exchange", BOOL, self.value, *values)
 
@@ -71,12 +71,12 @@ class Pointer:
         )
 
     def memmove(self, source: Pointer, length: Index) -> None:
-        """Copies bytes by the C library, even if they overlap. Only C is printed for this."""
+        """Copies `length` bytes, which may overlap. Only the C printer supports this."""
         builder = self.base.builder
         builder.effect("move", self.value, source.value, builder.index(length))
 
     def memset(self, byte: Value, length: Index) -> None:
-        """Sets bytes by the C library. Only C is printed for this."""
+        """Sets `length` bytes. Only the C printer supports this."""
         builder = self.base.builder
         builder.effect("fill", self.value, byte, builder.index(length))
 

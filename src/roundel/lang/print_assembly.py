@@ -1,4 +1,4 @@
-"""Prints a routine as a naked C function, which GCC and Clang both take."""
+"""Prints an assembly routine as a naked C function, which GCC and Clang both accept."""
 
 from roundel.lang.assembly import (
     Address,
@@ -42,7 +42,7 @@ _NAMES = {Register("r", 13): "sp", Register("r", 14): "lr", Register("r", 15): "
 
 
 def print_routine(routine: Routine, name: str, types: list[str]) -> str:
-    """`types` are those of the parameters, as C spells them."""
+    """Returns the routine's definition. `types` are the C types of its parameters."""
     parameters = ",\n    ".join(
         f"__attribute__((unused)) {type} {parameter}".replace("* ", "*")
         for type, parameter in zip(types, routine.parameters, strict=True)
@@ -58,26 +58,26 @@ def print_routine(routine: Routine, name: str, types: list[str]) -> str:
 def _line(line: Instruction | Label) -> str:
     if isinstance(line, Label):
         return f"{line.number}:"
-    return f"  {line.mnemonic} {', '.join(map(_spelled, line.operands))}"
+    return f"  {line.mnemonic} {', '.join(map(_format, line.operands))}"
 
 
-def _spelled(operand: Operand) -> str:
+def _format(operand: Operand) -> str:
     match operand:
         case Register(bank, number):
             return _NAMES.get(operand, f"{bank}{number}")
         case Address(base, offset, writeback):
-            inside = _spelled(base) if offset == 0 else f"{_spelled(base)}, {_spelled(offset)}"
-            return f"[{inside}]{'!' * writeback}"
+            inside = _format(base) if offset == 0 else f"{_format(base)}, {_format(offset)}"
+            return f"[{inside}]!" if writeback else f"[{inside}]"
         case PostIndexed(base, None):
-            return f"{_spelled(base)}!"
+            return f"{_format(base)}!"
         case PostIndexed(base, step):
-            return f"[{_spelled(base)}], #{step}"
+            return f"[{_format(base)}], #{step}"
         case Shifted(register, kind, bits):
-            return f"{_spelled(register)}, {kind} #{bits}"
+            return f"{_format(register)}, {kind} #{bits}"
         case Label(number):
             return f"{number}b"
         case Condition(name):
             return name
         case frozenset():
-            return f"{{{', '.join(map(_spelled, sorted(operand)))}}}"
+            return f"{{{', '.join(map(_format, sorted(operand)))}}}"
     return f"#{operand}"

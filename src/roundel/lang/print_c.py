@@ -19,13 +19,13 @@ WIDTH = 100
 
 
 def print_c(functions: Sequence[Function]) -> str:
-    """One translation unit. A function must come after those that it calls."""
+    """Returns one translation unit. A function must come after those that it calls."""
     unit = Unit(functions)
     return "\n".join([str(unit.prelude), *unit.definitions.values()])
 
 
 def listed(head: str, items: Sequence[str], tail: str) -> str:
-    """Parameters or arguments, on as many lines as they need."""
+    """Formats parameters or arguments on as many lines as they need."""
     indent = " " * (len(head) - len(head.lstrip()) + 4)
     lines = [head]
     for number, item in enumerate(items, 1):
@@ -37,20 +37,21 @@ def listed(head: str, items: Sequence[str], tail: str) -> str:
 
 
 class Signature(NamedTuple):
-    """A function as printed. One that is not exported loses what it has no use for."""
+    """A function as printed. One that is not exported loses its unused parameters."""
 
     name: str
     #: For each recorded parameter, whether it is still there, and whether it points to const.
     kept: Sequence[bool]
     const: Sequence[bool]
-    #: If not, the result was always 0.
+    #: Whether it returns a status. If not, the status was always 0.
     returns: bool
 
 
 class Unit:
-    """`read_only` gives, for a function, the parameters that only ever point to constants.
+    """A C translation unit.
 
-    Without `barriers` the code means the same, but some compilers may fuse its floats.
+    `read_only` gives, for a function, the parameters that only ever point to constants. Without
+    `barriers` the code means the same, but some compilers may fuse its floats.
     """
 
     def __init__(
@@ -69,11 +70,11 @@ class Unit:
         self.with_floats: set[str] = set()
         self._routines: dict[Routine, tuple[str, list[str]]] = {}
         flows: list[Flow] = []
-        taken: dict[str, Sequence[bool]] = {}
+        used_parameters: dict[str, Sequence[bool]] = {}
         for function in functions:
-            flows.append(Flow(function, taken))
-            taken[function.name] = flows[-1].kept
-        asked = {
+            flows.append(Flow(function, used_parameters))
+            used_parameters[function.name] = flows[-1].kept
+        used_results = {
             call.detail
             for flow in flows
             for call in flow.operations("call")
@@ -81,12 +82,12 @@ class Unit:
         }
         for flow in flows:
             name = flow.function.name
-            self._define(flow, read_only.get(name, ()), is_asked=name in asked)
+            self._define(flow, read_only.get(name, ()), result_is_used=name in used_results)
 
-    def _define(self, flow: Flow, read_only: Collection[str], *, is_asked: bool) -> None:
+    def _define(self, flow: Flow, read_only: Collection[str], *, result_is_used: bool) -> None:
         function = flow.function
-        varies = any(leaving.arguments[0].literal != 0 for leaving in flow.operations("return"))
-        returns = function.exported or is_asked or varies
+        varies = any(statement.arguments[0].literal != 0 for statement in flow.operations("return"))
+        returns = function.exported or result_is_used or varies
         written = flow.written(read_only, self._written_by)
         if function.exported:
             written.update(parameter.name for parameter in function.parameters)
@@ -135,5 +136,7 @@ class Unit:
             prelude.has_assembly = True
             prelude.declarations[name] = print_routine(callee, name, types)
         name, declared = self._routines[callee]
-        given = zip(codes, types, declared, strict=True)
-        return called(name, *(c if type == wanted else c.cast(wanted) for c, type, wanted in given))
+        passed = zip(codes, types, declared, strict=True)
+        return called(
+            name, *(c if type == expected else c.cast(expected) for c, type, expected in passed)
+        )

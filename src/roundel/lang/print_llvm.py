@@ -52,7 +52,7 @@ def _type(type: Type) -> str:
 
 
 def _suffix(type: Type) -> str:
-    """How the name of an overloaded intrinsic spells the type."""
+    """Returns the type as it is mangled into the name of an overloaded intrinsic."""
     scalar = f"{'f' if type.is_float else 'i'}{type.bits}"
     return scalar if type.lanes == 1 else f"v{type.lanes}{scalar}"
 
@@ -78,7 +78,7 @@ def _bare(value: Value) -> str:
 
 @cache
 def _mask(lanes: int, length: int) -> tuple[str, str]:
-    """The type and the literal that choose the leading lanes."""
+    """Returns the type and the literal of a mask for the leading lanes."""
     mask = BOOL.of(lanes)
     return _type(mask), _literal(mask, tuple(lane < length for lane in range(lanes)))
 
@@ -89,17 +89,17 @@ def _picks(picks: tuple[int | None, ...], spare: int) -> str:
     return f"<{len(picks)} x i32> <{lanes}>"
 
 
-def _conversion(source: Type, wanted: Type) -> str:
-    if source.kind is Kind.BOOL and not wanted.is_float:
-        return "bitcast" if wanted.kind is Kind.BOOL else "zext"
-    if source.is_float and wanted.is_float:
-        return "fpext" if source.bits < wanted.bits else "fptrunc"
+def _conversion(source: Type, result: Type) -> str:
+    if source.kind is Kind.BOOL and not result.is_float:
+        return "bitcast" if result.kind is Kind.BOOL else "zext"
+    if source.is_float and result.is_float:
+        return "fpext" if source.bits < result.bits else "fptrunc"
     if source.is_float:
-        return "fptosi" if wanted.is_signed else "fptoui"
-    if wanted.is_float:
+        return "fptosi" if result.is_signed else "fptoui"
+    if result.is_float:
         return "sitofp" if source.is_signed else "uitofp"
-    if source.bits >= wanted.bits:
-        return "trunc" if source.bits > wanted.bits else "bitcast"
+    if source.bits >= result.bits:
+        return "trunc" if source.bits > result.bits else "bitcast"
     return "sext" if source.is_signed else "zext"
 
 
@@ -184,7 +184,7 @@ class _FunctionPrinter:
         ]
         head = len(self.lines)
         self.block(loop.body)
-        # The count goes in the body's last block. Given a block of its own, LLVM would sink the
+        # The increment goes in the body's last block. Given a block of its own, LLVM would sink the
         # body's arithmetic into it, in an order that needs many more registers.
         labels = (line for line in reversed(self.lines) if line.endswith(":"))
         last = next(labels).splitlines()[-1].removesuffix(":")

@@ -1,4 +1,4 @@
-"""Rearranging the lanes of several vectors, by shuffles of two at a time."""
+"""Concatenates, transposes and horizontally reduces vectors, by two-input shuffles."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ from roundel.lang.values import Value, maximum
 
 
 def pick_lanes(parts: Sequence[Value], picks: Sequence[int | None]) -> Value:
-    """A shuffle of any number of values of one type, whose lanes are numbered straight through."""
+    """Shuffles any number of values of one type, whose lanes are numbered straight through."""
     if len(parts) <= 2 and (len(parts) == 1 or parts[0].lanes > 1):
         return parts[0].shuffle(picks, *parts[1:])
     half = len(parts) // 2
@@ -18,7 +18,7 @@ def pick_lanes(parts: Sequence[Value], picks: Sequence[int | None]) -> Value:
         return pick_lanes(parts[:half], low)
     if all(pick is None for pick in low):
         return pick_lanes(parts[half:], high)
-    blend = [lane + len(picks) * (pick is not None) for lane, pick in enumerate(high)]
+    blend = [lane if pick is None else lane + len(picks) for lane, pick in enumerate(high)]
     return pick_lanes(parts[:half], low).shuffle(blend, pick_lanes(parts[half:], high))
 
 
@@ -33,25 +33,28 @@ def concatenate(parts: Sequence[Value]) -> Value:
 
 
 def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
-    """Lane n combines all the lanes of vector n. The vectors share the shuffles."""
+    """Returns a vector whose lane n is the horizontal reduction of vector n.
+
+    The vectors share their shuffles, which makes this cheaper than reducing each alone.
+    """
     parts = [*vectors, *[vectors[-1]] * (lanes_for(len(vectors)) - len(vectors))]
-    each = vectors[0].lanes
-    while each > 1:
-        each //= 2
+    width = vectors[0].lanes
+    while width > 1:
+        width //= 2
         pairs = zip(parts[::2], parts[1::2] or parts, strict=True)
-        given = parts[0].lanes * min(len(parts), 2)
-        low, high = ([n for n in range(given) if n // each % 2 == half] for half in (0, 1))
+        input_lanes = parts[0].lanes * min(len(parts), 2)
+        low, high = ([n for n in range(input_lanes) if n // width % 2 == half] for half in (0, 1))
         parts = [combine(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
     return concatenate(parts)
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """Of as many vectors as each has lanes, by the interleavings that hardware has."""
+    """Transposes a square matrix of vectors, by the interleaving shuffles that hardware has."""
     rows, lanes = list(rows), len(rows)
     if lanes == 1:
         return rows
     quads = range(0, lanes, 4)
-    # Within each four lanes first, and then the fours as wholes.
+    # Transposes 4x4 blocks first, and then moves the blocks.
     for _ in range(2):
         low, high = (
             [quad + half + n // 2 + n % 2 * lanes for quad in quads for n in range(4)]
@@ -75,7 +78,7 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
 
 
 def any_positive(x: Value) -> Value:
-    """Whether any lane of an integer vector is above zero, as one scalar condition."""
+    """Returns whether any lane of an integer vector is above zero, as a scalar condition."""
     while x.lanes > 1:
         half = x.lanes // 2
         x = maximum(x.lanes_from(0, half), x.lanes_from(half, half))

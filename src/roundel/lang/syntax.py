@@ -1,4 +1,4 @@
-"""The record that a builder makes and a printer reads."""
+"""Defines the syntax tree that a builder records and a printer reads: structured SSA."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Intrinsic(NamedTuple):
-    """One instruction of a target, as each printer spells it."""
+    """One instruction of a target, by its names in LLVM and in C."""
 
     llvm: str
     #: An expression in which {0}, {1} and so on are the arguments.
@@ -29,6 +29,8 @@ class Access(NamedTuple):
 
 
 class Operation(NamedTuple):
+    """One instruction. `detail` holds what is not a value, such as a callee or a shuffle mask."""
+
     name: str
     result: Value | None
     arguments: tuple[Value, ...]
@@ -52,7 +54,7 @@ class Branch(NamedTuple):
 
 
 class While(NamedTuple):
-    """Runs `test`, which computes the condition, before each turn."""
+    """Runs `test`, which computes the condition, before each iteration."""
 
     test: list[Statement]
     condition: Value
@@ -76,7 +78,7 @@ class Function:
 
 
 def walk(block: list[Statement]) -> Iterator[Statement]:
-    """Every statement, each before those nested in it."""
+    """Yields every statement in pre-order."""
     for statement in block:
         yield statement
         if isinstance(statement, Loop):

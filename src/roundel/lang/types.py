@@ -1,4 +1,4 @@
-"""The language's types: scalars, vectors of them, and pointers."""
+"""Defines the types of the kernel language: scalars, SIMD vectors and pointers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Kind(Enum):
 
 
 class Type(NamedTuple):
-    """One lane means a scalar. Otherwise the number of lanes is a power of two."""
+    """A scalar if it has one lane. Otherwise a vector, whose lanes are a power of two."""
 
     kind: Kind
     bits: int
@@ -31,6 +31,7 @@ class Type(NamedTuple):
     pointee: Type | None = None
 
     def of(self, lanes: int) -> Type:
+        """Returns the type with this element and the given number of lanes."""
         return self if lanes == self.lanes else _with_lanes(self, lanes)
 
     @property
@@ -55,7 +56,7 @@ class Type(NamedTuple):
 
     @property
     def limits(self) -> tuple[int, int]:
-        """The least and greatest value of an integer lane."""
+        """The minimum and maximum value of an integer lane."""
         least = -(1 << self.bits - 1) if self.is_signed else 0
         return least, least + (1 << self.bits) - 1
 
@@ -76,5 +77,5 @@ INDEX = Type(Kind.INDEX, 64)
 
 
 def lanes_for(count: int) -> int:
-    """The fewest lanes that hold `count` elements."""
+    """Returns the fewest lanes that hold `count` elements."""
     return 1 << (count - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Scalars and vectors. Using Python's operators on them records the arithmetic."""
+"""Records arithmetic on scalars and vectors by overloading Python's operators."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Literal: TypeAlias = float | tuple[float, ...]
 
 
 class Value:
-    """Numbers and scalars that meet a vector are spread over its lanes; types never convert."""
+    """An SSA value. Scalars that meet a vector are broadcast; types never convert implicitly."""
 
     __slots__ = ("builder", "literal", "name", "type")
 
@@ -34,14 +34,15 @@ class Value:
         return self.type.lanes
 
     def broadcast_with(self, other: Operand) -> tuple[Value, Value]:
+        """Returns both operands as values of one type and one number of lanes."""
         if not isinstance(other, Value):
             return self, self.builder.constant(self.type, other)
         lanes = max(self.lanes, other.lanes)
-        mine, theirs = self.splat(lanes), other.splat(lanes)
-        if mine.type.kind is Kind.BOOL:
-            theirs = theirs.to(mine.type)
-        assert mine.type == theirs.type, (mine.type, theirs.type)
-        return mine, theirs
+        left, right = self.splat(lanes), other.splat(lanes)
+        if left.type.kind is Kind.BOOL:
+            right = right.to(left.type)
+        assert left.type == right.type, (left.type, right.type)
+        return left, right
 
     def binary(self, name: str, other: Operand, identity: int | None = None) -> Value:
         # The integer 0 changes nothing. The float 0.0 is added as asked, since it clears a sign.
@@ -74,7 +75,7 @@ class Value:
         return self.builder.constant(self.type, other) / self
 
     def __floordiv__(self, other: Operand) -> Value:
-        """Rounds toward zero, as hardware does. So does the remainder."""
+        """Divides with rounding toward zero, as hardware does. The remainder matches that."""
         assert not self.type.is_float
         return self.binary("divide", other, identity=1)
 
@@ -124,13 +125,14 @@ class Value:
         return self.compare("equal", other)
 
     def not_equal(self, other: Operand) -> Value:
-        """The only comparison that is true of NaN."""
+        """Compares for inequality, which is the only comparison that is true of NaN."""
         return self.compare("not_equal", other)
 
     def muladd(self, factor: Operand, addend: Operand, *, may_fuse: bool = False) -> Value:
-        """self * factor + addend, with one rounding or two, whichever is faster.
+        """Returns self * factor + addend, as a fused multiply-add if that is faster.
 
-        A strict builder always takes two, unless the caller knows that fusing is `may_fuse`.
+        A strict builder rounds twice, unless the caller passes `may_fuse` because fusing cannot
+        change the result.
         """
         a, b = self.broadcast_with(factor)
         a, c = a.broadcast_with(addend)
@@ -141,20 +143,27 @@ class Value:
     def math(
         self, function: typing.Literal["sqrt", "fabs", "floor", "ceil", "trunc", "rint"]
     ) -> Value:
-        """C's function of that name on each float32 lane. All are exact or correctly rounded."""
+        """Applies a C math function to each float32 lane. All are exact or correctly rounded."""
         return self.builder.record("math", self.type, self, detail=function)
 
     def to(self, element: Type) -> Value:
         """Converts each lane. A float must be in the integer's range, and loses its fraction."""
-        wanted = element.of(self.lanes)
-        return self if wanted == self.type else self.builder.record("convert", wanted, self)
+        result_type = element.of(self.lanes)
+        return (
+            self if result_type == self.type else self.builder.record("convert", result_type, self)
+        )
 
     def bitcast(self, element: Type) -> Value:
-        """The same bits, as however many lanes of `element` they make."""
-        wanted = element.of(self.type.bytes // element.scalar.bytes)
-        return self if wanted == self.type else self.builder.record("reinterpret", wanted, self)
+        """Reinterprets the bits as however many lanes of `element` they make."""
+        result_type = element.of(self.type.bytes // element.scalar.bytes)
+        return (
+            self
+            if result_type == self.type
+            else self.builder.record("reinterpret", result_type, self)
+        )
 
     def splat(self, lanes: int) -> Value:
+        """Broadcasts a scalar to every lane."""
         if lanes == self.lanes:
             return self
         assert self.lanes == 1
@@ -163,7 +172,7 @@ class Value:
         return self.builder.record("splat", self.type.of(lanes), self)
 
     def shuffle(self, picks: Sequence[int | None], other: Value | None = None) -> Value:
-        """Picks lanes by number; `other` continues the numbering. None means any will do."""
+        """Picks lanes by number, where `other` continues the numbering and None means any lane."""
         if len(picks) == self.lanes and all(pick in (None, i) for i, pick in enumerate(picks)):
             return self
         if self.lanes == 1:
@@ -179,12 +188,12 @@ class Value:
         return self.shuffle([number])
 
     def lanes_from(self, first: int, length: int) -> Value:
-        """A stretch of lanes, at the start of the narrowest vector that holds it."""
+        """Returns a run of lanes, at the start of the narrowest vector that holds it."""
         spare = [None] * (lanes_for(length) - length)
         return self.shuffle([*range(first, first + length), *spare])
 
     def resized(self, lanes: int) -> Value:
-        """The leading lanes, or all of them followed by lanes that hold anything."""
+        """Truncates to the leading lanes, or extends with lanes of arbitrary value."""
         if lanes == self.lanes:
             return self
         return self.shuffle([lane if lane < self.lanes else None for lane in range(lanes)])
@@ -212,7 +221,7 @@ def minimum(a: Value, b: Operand) -> Value: ...
 @overload
 def minimum(a: Index, b: Index) -> Index: ...
 def minimum(a: Index, b: Operand) -> Operand:
-    """The lesser. If either is NaN, the result is `a`."""
+    """Returns the lesser. If either is NaN, the result is `a`."""
     if isinstance(a, Value):
         return select(a > b, b, a)
     return select(b < a, b, a) if isinstance(b, Value) else min(a, b)
@@ -223,7 +232,7 @@ def maximum(a: Value, b: Operand) -> Value: ...
 @overload
 def maximum(a: Index, b: Index) -> Index: ...
 def maximum(a: Index, b: Operand) -> Operand:
-    """The greater. If either is NaN, the result is `a`."""
+    """Returns the greater. If either is NaN, the result is `a`."""
     if isinstance(a, Value):
         return select(a < b, b, a)
     return select(b > a, b, a) if isinstance(b, Value) else max(a, b)

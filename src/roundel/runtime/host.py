@@ -1,4 +1,4 @@
-"""What the CPU under this process can do."""
+"""Detects the host's architecture and CPU features, and chooses the target for the JIT."""
 
 import ctypes
 import sys
@@ -13,20 +13,20 @@ from roundel.lang.targets.x86 import BFLOAT_FEATURE
 from roundel.runtime.cores import usable_cores
 
 MOST_THREADS = 64
-#: Where Linux tells of each Arm feature, as an entry of the auxiliary vector and a bit of it.
+#: Where Linux reports each Arm feature, as an entry of the auxiliary vector and a bit of it.
 _LINUX_FEATURES = {"dotprod": (16, 20), "i8mm": (26, 13)}
 _MACOS_FEATURES = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM"}
 
 
 @cache
 def architecture() -> str:
-    """That of this process, which under emulation or in a 32-bit Python is not the machine's."""
+    """Returns this process's architecture, which is not the machine's under emulation."""
     name = str(llvm.get_process_triple()).partition("-")[0]
     return {"amd64": "x86_64", "arm64": "aarch64", "arm64e": "aarch64"}.get(name, name)
 
 
 def require_jit_support() -> None:
-    """Generated code assumes 64-bit pointers, CPython's objects and one of two architectures."""
+    """Checks for what generated code assumes: CPython, on x86-64 or AArch64."""
     bits, name = 8 * ctypes.sizeof(ctypes.c_void_p), sys.implementation.name
     if (bits, name) != (64, "cpython") or architecture() not in ("x86_64", "aarch64"):
         raise UnsupportedError(
@@ -68,7 +68,7 @@ def runs_here(target: Target) -> bool:
 
 
 def available_targets() -> list[Target]:
-    """Those that run here, the fastest first."""
+    """Returns the targets that this CPU can run, the fastest first."""
     return list(filter(runs_here, TARGETS.values()))
 
 
@@ -90,7 +90,7 @@ def choose_target(name: str | None) -> Target:
 
 
 def usable_threads(wanted: int) -> int:
-    """More threads than cores would only wait for each other."""
+    """Limits threads to the cores, since more would only wait for each other."""
     return 1 if wanted == 1 else min(wanted, usable_cores(), MOST_THREADS)
 
 
@@ -100,7 +100,7 @@ def session_target(name: str | None, threads: int, *, bf16: bool) -> Target:
 
 
 def with_bfloat(target: Target) -> Target:
-    """It stays as it is unless it is faster in bfloat16 on this CPU."""
+    """Enables bfloat16 products if this CPU has instructions that make them faster."""
     if BFLOAT_FEATURE not in features() or "avx512f" not in target.isa.features:
         return target
     isa = replace(target.isa, features=(*target.isa.features, BFLOAT_FEATURE))

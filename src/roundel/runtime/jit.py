@@ -1,4 +1,4 @@
-"""From LLVM IR to machine code, and from machine code to addresses in this process."""
+"""Compiles LLVM IR to machine code with llvmlite, and links it into this process with ORC JIT."""
 
 import ctypes
 import sys
@@ -20,7 +20,7 @@ _lock = ForkSafeLock(wait_seconds=inf)
 
 
 def _process_triple() -> str:
-    """LLVM links ELF in memory more reliably than COFF, and can give it Windows' conventions."""
+    """Returns this process's triple, but with ELF on Windows: LLVM links it more reliably."""
     return str(llvm.get_process_triple()) + ("-elf" if _ON_WINDOWS else "")
 
 
@@ -53,7 +53,7 @@ def compile_assembly(source: str, isa: Isa, *, cross: bool = False) -> str:
 
 
 def _compile(source: str, isa: Isa, *, cross: bool, as_text: bool = False) -> bytes:
-    """LLVM's objects are freed as this returns, which must be under the lock too."""
+    """Needs the lock until it returns, since LLVM's objects are freed then."""
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         machine = _machine(isa, cross=cross)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)

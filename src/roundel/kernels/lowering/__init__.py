@@ -1,4 +1,8 @@
-"""For each operator, the kernels that compute it. Files match the families in `ops`."""
+"""Lowers each operator to kernels. The folders mirror the families in `ops`.
+
+Start with `registry.py`, and then `nn/convolution.py`. A composite operator becomes several simple
+kernels over scratch buffers.
+"""
 
 import importlib
 import pkgutil

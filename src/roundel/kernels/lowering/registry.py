@@ -28,23 +28,25 @@ class Layouts(IntEnum):
     """The layouts that a rule's kernels can read and write. Each includes those before it."""
 
     DENSE = 0
+    #: int8 may be stored with its sign bit flipped, as uint8.
     UNSIGNED = 1
+    #: An image may lie inside a border of padding.
     BORDERED = 2
 
 
 @dataclass
 class LoweringContext:
-    """What the compiler has settled about an operator's surroundings."""
+    """What the compiler has decided for an operator: its target, buffers and fusions."""
 
     target: Target
     view: Callable[[Tensor], View]
     #: Completes the operator's own expression with any operators fused after it.
     epilogue: Callable[[Expression], Epilogue]
-    #: The margins of a PAD that was fused before the operator.
+    #: The padding of a PAD that was fused before the operator.
     padding: Border
 
     def state(self, tensor: Tensor) -> tuple[View, list[Action]]:
-        """A view to update for one of `state_inputs`, and what must be done first."""
+        """Returns a view to update for one of `state_inputs`, and the actions that set it up."""
         if tensor.is_variable:
             return self.view(tensor), []
         copy, actions = dense_copy(self.view(tensor))
@@ -61,7 +63,10 @@ def never(_: Operator) -> bool:
 
 @dataclass(frozen=True)
 class LoweringRule:
-    """A rule is not asked about a node whose outputs are all empty, unless it has state."""
+    """An operator's default lowering, and what the compiler must know of its kernels.
+
+    A node whose outputs are all empty is not lowered, unless it has state.
+    """
 
     lower: Callable[[Any, LoweringContext], Sequence[Action]]
     layouts: Layouts = Layouts.DENSE
@@ -74,7 +79,7 @@ class LoweringRule:
     #: Whether the rule needs only the outputs' shapes, and not the values of `shape_inputs`.
     #: If those come at run time, one program then serves them all.
     shape_generic: bool = False
-    #: The exceptions to that: inputs whose values the rule does need.
+    #: The inputs whose values a `shape_generic` rule does need.
     needs_values: tuple[str, ...] = ()
 
 
@@ -98,7 +103,7 @@ class LoweringCandidate:
 class ElementwiseRule(NamedTuple):
     #: Takes the operator and an expression for each input.
     express: Callable[..., Expression]
-    #: Where this is false, the operator's Rule is used.
+    #: Where this is false, the operator's `LoweringRule` is used.
     applies: Callable[[Any], bool]
 
 
@@ -113,7 +118,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def lowers(*operators: type[Operator], **traits: Any) -> Callable[[_Function], _Function]:
-    """Registers a function from an operator and its site to kernels. See Rule for the traits."""
+    """Registers the default lowering of operators. `LoweringRule` has the traits."""
 
     def register(lower: _Function) -> _Function:
         RULES.update({operator.name: LoweringRule(lower, **traits) for operator in operators})

@@ -1,4 +1,4 @@
-"""Operations as C expressions, with no more casts and brackets than they need."""
+"""Prints operations as C expressions, with no more casts and parentheses than they need."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ _COMPARISONS = {
 _MAY_WRAP = {"add", "subtract", "multiply", "shift_left"}
 
 
-class Binding(IntEnum):
-    """From the tightest. Operators that compilers want brackets around all count as BITWISE."""
+class Precedence(IntEnum):
+    """From the tightest. Operators that compilers want parentheses around all count as BITWISE."""
 
     ATOM = 0
     PREFIX = 1
@@ -45,26 +45,26 @@ class Binding(IntEnum):
     SUM = 3
     COMPARISON = 4
     BITWISE = 5
-    CHOICE = 6
+    CONDITIONAL = 6
 
 
 class Code(NamedTuple):
-    """A scalar narrower than an int may have any type that holds its value."""
+    """A C expression. A scalar narrower than an int may have any type that holds its value."""
 
     text: str
-    binding: Binding = Binding.ATOM
+    precedence: Precedence = Precedence.ATOM
     #: The two sides of a binary operator, and its symbol.
     parts: tuple[Code, str, Code] | None = None
 
-    def within(self, loosest: Binding) -> str:
-        return self.text if self.binding <= loosest else f"({self.text})"
+    def within(self, loosest: Precedence) -> str:
+        return self.text if self.precedence <= loosest else f"({self.text})"
 
     def cast(self, type: str) -> Code:
-        return Code(f"({type}){self.within(Binding.PREFIX)}", Binding.PREFIX)
+        return Code(f"({type}){self.within(Precedence.PREFIX)}", Precedence.PREFIX)
 
 
 def number(text: str | int) -> Code:
-    return Code(str(text), Binding.PREFIX if str(text).startswith("-") else Binding.ATOM)
+    return Code(str(text), Precedence.PREFIX if str(text).startswith("-") else Precedence.ATOM)
 
 
 def called(name: str, *arguments: Code) -> Code:
@@ -75,45 +75,45 @@ def binary(a: Code, symbol: str, b: Code) -> Code:
     if symbol == "+" and b.text.startswith("-") and b.text[1:].isdecimal():
         symbol, b = "-", Code(b.text[1:])
     if symbol == "-" and a.text == "0":
-        return Code(f"-{b.within(Binding.ATOM)}", Binding.PREFIX)
+        return Code(f"-{b.within(Precedence.ATOM)}", Precedence.PREFIX)
     if symbol in ("*", "/", "%"):
-        binding, left, right = Binding.PRODUCT, Binding.PRODUCT, Binding.PREFIX
+        precedence, left, right = Precedence.PRODUCT, Precedence.PRODUCT, Precedence.PREFIX
     elif symbol in ("+", "-"):
-        binding, left, right = Binding.SUM, Binding.SUM, Binding.PRODUCT
+        precedence, left, right = Precedence.SUM, Precedence.SUM, Precedence.PRODUCT
     elif symbol in _COMPARISONS.values():
-        binding, left, right = Binding.COMPARISON, Binding.SUM, Binding.SUM
+        precedence, left, right = Precedence.COMPARISON, Precedence.SUM, Precedence.SUM
     elif symbol in ("&&", "||"):
-        binding, left, right = Binding.BITWISE, Binding.COMPARISON, Binding.COMPARISON
+        precedence, left, right = Precedence.BITWISE, Precedence.COMPARISON, Precedence.COMPARISON
     else:
-        binding, left, right = Binding.BITWISE, Binding.PREFIX, Binding.PREFIX
-    return Code(f"{a.within(left)} {symbol} {b.within(right)}", binding, (a, symbol, b))
+        precedence, left, right = Precedence.BITWISE, Precedence.PREFIX, Precedence.PREFIX
+    return Code(f"{a.within(left)} {symbol} {b.within(right)}", precedence, (a, symbol, b))
 
 
-def moved(pointer: Code, elements: Code) -> Code:
-    """The distances add up first, so that no pointer on the way leaves its buffer."""
+def advanced(pointer: Code, elements: Code) -> Code:
+    """Adds to a pointer. Offsets are summed first, so that no intermediate leaves the buffer."""
     if elements.text == "0":
         return pointer
     base, distance = _split(pointer)
     distance = binary(distance, "+", elements) if distance else elements
-    text = f"{base.within(Binding.PREFIX)} + {distance.within(Binding.PRODUCT)}"
-    return Code(text, Binding.SUM, (base, "[", distance))
+    text = f"{base.within(Precedence.PREFIX)} + {distance.within(Precedence.PRODUCT)}"
+    return Code(text, Precedence.SUM, (base, "[", distance))
 
 
 def element(pointer: Code, offset: int) -> Code:
-    base, distance = _split(moved(pointer, number(offset)))
-    return Code(f"{base.within(Binding.ATOM)}[{distance.text if distance else 0}]")
+    base, distance = _split(advanced(pointer, number(offset)))
+    return Code(f"{base.within(Precedence.ATOM)}[{distance.text if distance else 0}]")
 
 
 def _split(pointer: Code) -> tuple[Code, Code | None]:
     return pointer.parts[::2] if pointer.parts else (pointer, None)
 
 
-class Speller:
+class ExpressionPrinter:
     def __init__(self, prelude: Prelude, ranges: Ranges) -> None:
         self._prelude, self._ranges = prelude, ranges
 
     def literal(self, value: Value, *, converted: bool = False) -> Code:
-        """If its place has it `converted` to its type, a small integer needs no suffix."""
+        """Formats a literal. A small integer needs no suffix where it is `converted` implicitly."""
         type, literal = value.type, value.literal
         assert literal is not None
         if not isinstance(literal, tuple) and type.lanes == 1:
@@ -126,7 +126,7 @@ class Speller:
         return lanes_of(self._prelude.type(type), lanes) if type.lanes > 1 else number(lanes[0])
 
     def result(self, operation: Operation, codes: Sequence[Code], declared: str) -> Code:
-        """`codes` are the arguments, and `declared` is the result's type."""
+        """Formats an operation, given its arguments as `codes` and its C type as `declared`."""
         assert operation.result is not None
         type, prelude = operation.result.type, self._prelude
         match operation.name, operation.arguments:
@@ -144,7 +144,7 @@ class Speller:
             case "read", _:
                 return codes[0]
             case "advance", _:
-                return moved(*codes)
+                return advanced(*codes)
             case "convert", (value,) if prelude.for_helium and F32 in (
                 type.scalar,
                 value.type.scalar,
@@ -162,13 +162,13 @@ class Speller:
             case "min" | "max", _:
                 return called(prelude.extreme(operation.name, type), *codes)
             case "splat", _:
-                lane = "-" * (type.kind is Kind.BOOL) + codes[0].text
+                lane = f"-{codes[0].text}" if type.kind is Kind.BOOL else codes[0].text
                 return lanes_of(declared, [lane] * type.lanes)
             case "shuffle", _:
                 picks = (number(pick or 0) for pick in operation.detail)
                 return called("__builtin_shufflevector", *codes, *picks)
             case "lane", _:
-                lane = f"{codes[0].within(Binding.ATOM)}[{operation.detail}]"
+                lane = f"{codes[0].within(Precedence.ATOM)}[{operation.detail}]"
                 return binary(Code(lane), "!=", number(0)) if type.kind is Kind.BOOL else Code(lane)
             case "math", _:
                 function = prelude.library(f"{operation.detail}f")
@@ -187,7 +187,7 @@ class Speller:
     def intrinsic(self, operation: Operation, codes: Sequence[Code]) -> Code:
         if operation.detail.header:
             self._prelude.headers.add(operation.detail.header)
-        return Code(operation.detail.c.format(*(code.within(Binding.ATOM) for code in codes)))
+        return Code(operation.detail.c.format(*(code.within(Precedence.ATOM) for code in codes)))
 
     def _arithmetic(self, operation: Operation, result: Value, a: Code, b: Code) -> Code:
         name, type, symbol = operation.name, result.type, _SYMBOLS[operation.name]
@@ -216,7 +216,7 @@ class Speller:
         declared = self._prelude.type(wanted)
         if wanted.lanes > 1:
             if source.kind is Kind.BOOL and wanted.kind is not Kind.BOOL:
-                code = Code(f"-{code.within(Binding.ATOM)}")
+                code = Code(f"-{code.within(Precedence.ATOM)}")
             return called("__builtin_convertvector", code, Code(declared))
         is_promoted = source.kind is Kind.BOOL or (is_whole(source) and source.bits < 32)
         if is_promoted and (wanted == I32 or wanted.kind is Kind.BOOL):
@@ -231,16 +231,16 @@ class Speller:
 
     def _selection(self, test: Type, type: Type, condition: Code, yes: Code, no: Code) -> Code:
         if test.lanes == 1:
-            sides = (code.within(Binding.COMPARISON) for code in (condition, yes, no))
-            return Code("{} ? {} : {}".format(*sides), Binding.CHOICE)
+            sides = (code.within(Precedence.COMPARISON) for code in (condition, yes, no))
+            return Code("{} ? {} : {}".format(*sides), Precedence.CONDITIONAL)
         mask_type = Type(Kind.BOOL, type.bits, type.lanes)
         bits = self._prelude.type(mask_type)
         mask = condition if test == mask_type else self._conversion(condition, test, mask_type)
-        inverse = Code(f"~{mask.within(Binding.ATOM)}", Binding.PREFIX)
+        inverse = Code(f"~{mask.within(Precedence.ATOM)}", Precedence.PREFIX)
         chosen = binary(binary(mask, "&", yes.cast(bits)), "|", binary(inverse, "&", no.cast(bits)))
         return chosen.cast(self._prelude.type(type))
 
 
 def lanes_of(vector: str, lanes: Sequence[str]) -> Code:
-    """In brackets, since it may become the argument of a macro."""
+    """Formats a vector literal, in parentheses since it may become the argument of a macro."""
     return Code(f"(({vector}){{{', '.join(lanes)}}})")

@@ -1,4 +1,4 @@
-"""What keeps float arithmetic as it is written: IEEE operations, each rounded, in their order.
+"""Keeps C compilers from contracting or reassociating floating-point arithmetic.
 
 GCC and Clang both contract a product and a sum into a fused multiply-add by default, and a pragma
 stops that, with two exceptions: Clang's -ffp-contract=fast overrides it, and GCC 12's vectorizer
@@ -96,7 +96,7 @@ def contractible_products(flow: Flow) -> set[str]:
     }
 
 
-def rounding_barrier(function: str, spelled: str, type: Type) -> str:
+def rounding_barrier(function: str, c_type: str, type: Type) -> str:
     """Returns a function that hides a value's origin from the compiler, on CPUs that can fuse."""
     is_scalar, size = type.lanes == 1, type.bytes
     # A value that no register holds goes through memory.
@@ -122,7 +122,7 @@ def rounding_barrier(function: str, spelled: str, type: Type) -> str:
     if is_scalar:
         is_honored += " && !(defined(__GNUC__) && defined(__FMA__))"
     return f"""\
-static INLINE {spelled} {function}({spelled} x) {{
+static INLINE {c_type} {function}({c_type} x) {{
 #if {is_honored}
   /* The pragma is enough to keep this product from being fused with a sum. */
 {barriers}#endif

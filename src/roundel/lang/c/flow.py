@@ -1,4 +1,4 @@
-"""A function without what has no bearing on it, and where each remaining value goes."""
+"""Simplifies a function by constant folding and dead-code elimination, and finds its use-defs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,22 +10,25 @@ from roundel.lang.types import Kind
 from roundel.lang.values import Value
 
 SETTING = ("declare", "assign")
-#: Their result is one of their pointers, or lies in the same buffer.
-_POINTING = ("advance", "reinterpret", "select", "read")
+#: Operations whose result aliases one of their pointer operands.
+_ALIASING = ("advance", "reinterpret", "select", "read")
 
 
 class Flow:
-    """`taken` says, for each function that came before, which of its parameters it has kept."""
+    """A simplified function with the uses of each value.
 
-    def __init__(self, function: Function, taken: Mapping[str, Sequence[bool]]) -> None:
+    `used_parameters` says, for each earlier function, which of its parameters remain.
+    """
+
+    def __init__(self, function: Function, used_parameters: Mapping[str, Sequence[bool]]) -> None:
         self.function = function
         self.ranges = Ranges()
-        self._taken = taken
-        self._same: dict[str, Value] = {}
+        self._used_parameters = used_parameters
+        self._replacements: dict[str, Value] = {}
         self._comparisons: dict[str, Operation] = {}
         body = self._simplified(function.body)
-        self.body = _pruned(body, _live_names(body))
-        #: The statements that read each value, once for each reading.
+        self.body = _without_dead_code(body, _live_names(body))
+        #: The statements that read each value, once for each use.
         self.readers: dict[str, list[Statement]] = defaultdict(list)
         for statement in walk(self.body):
             for value in operands(statement):
@@ -40,53 +43,54 @@ class Flow:
         return (s for s in walk(self.body) if isinstance(s, Operation) and s.name in names)
 
     def _simplified(self, block: Sequence[Statement]) -> list[Statement]:
-        """Without what is decided already, and the choices that hang on it."""
+        """Returns the block with constants folded, and the branches on them resolved."""
         statements: list[Statement] = []
         for statement in block:
             if isinstance(statement, Loop):
-                start, stop = self._now(statement.start), self._now(statement.stop)
+                start, stop = self._resolve(statement.start), self._resolve(statement.stop)
                 body = self._simplified(statement.body)
                 statements.append(statement._replace(start=start, stop=stop, body=body))
             elif isinstance(statement, While):
                 test, body = self._simplified(statement.test), self._simplified(statement.body)
-                statements.append(While(test, self._now(statement.condition), body))
+                statements.append(While(test, self._resolve(statement.condition), body))
             elif isinstance(statement, Branch):
-                condition = self._now(statement.condition)
+                condition = self._resolve(statement.condition)
                 then, otherwise = map(self._simplified, (statement.then, statement.otherwise))
                 if condition.literal is None:
                     statements.append(Branch(condition, then, otherwise))
                 else:
                     statements += then if condition.literal else otherwise
-            elif operation := self._undecided(statement):
+            elif operation := self._fold(statement):
                 statements.append(operation)
             if statements and getattr(statements[-1], "name", "") == "return":
                 break
         return statements
 
-    def _now(self, value: Value) -> Value:
-        return self._same.get(value.name, value)
+    def _resolve(self, value: Value) -> Value:
+        return self._replacements.get(value.name, value)
 
-    def _undecided(self, operation: Operation) -> Operation | None:
-        arguments = tuple(map(self._now, operation.arguments))
-        if operation.name == "call" and operation.detail in self._taken:
-            arguments = tuple(compress(arguments, self._taken[operation.detail]))
+    def _fold(self, operation: Operation) -> Operation | None:
+        """Returns the operation with its operands replaced, or None if it folds away."""
+        arguments = tuple(map(self._resolve, operation.arguments))
+        if operation.name == "call" and operation.detail in self._used_parameters:
+            arguments = tuple(compress(arguments, self._used_parameters[operation.detail]))
         operation, result = operation._replace(arguments=arguments), operation.result
         if result is None:
             return operation
         if result.type.kind is Kind.BOOL and (truth := self.ranges.outcome(operation)) is not None:
-            self._same[result.name] = result.builder.constant(result.type, truth)
+            self._replacements[result.name] = result.builder.constant(result.type, truth)
         elif operation.name == "select" and isinstance(arguments[0].literal, int):
-            self._same[result.name] = arguments[1 if arguments[0].literal else 2]
+            self._replacements[result.name] = arguments[1 if arguments[0].literal else 2]
         else:
-            operation = self._as_extreme(operation, result)
+            operation = self._as_min_or_max(operation, result)
             self.ranges.note(operation)
             if (known := self.ranges.only_value(result)) is None:
                 return operation
-            self._same[result.name] = result.builder.constant(result.type, known)
+            self._replacements[result.name] = result.builder.constant(result.type, known)
         return None
 
-    def _as_extreme(self, operation: Operation, result: Value) -> Operation:
-        """A scalar "min" or "max" in place of a choice between the two sides of its condition."""
+    def _as_min_or_max(self, operation: Operation, result: Value) -> Operation:
+        """Turns a scalar select between the two sides of its condition into "min" or "max"."""
         if operation.name in ("less", "greater"):
             self._comparisons[result.name] = operation
         if operation.name != "select" or result.lanes > 1 or result.type.pointee:
@@ -104,7 +108,7 @@ class Flow:
     def written(
         self, read_only: Collection[str], writes: Callable[[Operation], Sequence[Value]]
     ) -> set[str]:
-        """The pointers that cannot be const. `writes` gives those that a statement may store by."""
+        """Returns the pointers that cannot be const. `writes` gives those of one statement."""
         sources: dict[str, list[str]] = defaultdict(list)
         constant = set(read_only)
         pending: list[str] = []
@@ -115,7 +119,7 @@ class Flow:
                 sources[operation.arguments[0].name] += pointers[1:]
             elif result is not None and operation.name == "table":
                 constant.add(result.name)
-            elif result is not None and operation.name in _POINTING:
+            elif result is not None and operation.name in _ALIASING:
                 sources[result.name] += pointers
                 if constant.issuperset(pointers):
                     constant.add(result.name)
@@ -134,7 +138,7 @@ def _key(value: Value) -> str:
 
 
 def operands(statement: Statement) -> Sequence[Value]:
-    """The values that a statement itself reads."""
+    """Returns the values that a statement itself reads."""
     if isinstance(statement, Loop):
         return statement.start, statement.stop
     if isinstance(statement, Branch | While):
@@ -142,7 +146,7 @@ def operands(statement: Statement) -> Sequence[Value]:
     return statement.arguments[1:] if statement.name in SETTING else statement.arguments
 
 
-def _matters(statement: Statement, live: set[str]) -> bool:
+def _is_needed(statement: Statement, live: set[str]) -> bool:
     if not isinstance(statement, Operation) or statement.name == "call":
         return True
     if statement.name in SETTING:
@@ -151,27 +155,32 @@ def _matters(statement: Statement, live: set[str]) -> bool:
 
 
 def _live_names(body: list[Statement]) -> set[str]:
+    """Computes liveness, by iterating to a fixed point."""
     statements = list(walk(body))
     live = {s.condition.name for s in statements if isinstance(s, While)}
     count = -1
-    # A variable may be read before the statement that sets it for the next turn.
+    # A variable may be read before the statement that sets it for the next iteration.
     while count < len(live):
         count = len(live)
         for statement in reversed(statements):
-            if _matters(statement, live):
+            if _is_needed(statement, live):
                 live.update(value.name for value in operands(statement))
     return live
 
 
-def _pruned(block: Sequence[Statement], live: set[str]) -> list[Statement]:
+def _without_dead_code(block: Sequence[Statement], live: set[str]) -> list[Statement]:
     def inside(statement: Statement) -> Statement:
         match statement:
             case Loop():
-                return statement._replace(body=_pruned(statement.body, live))
+                return statement._replace(body=_without_dead_code(statement.body, live))
             case While(test, condition, body):
-                return While(_pruned(test, live), condition, _pruned(body, live))
+                return While(
+                    _without_dead_code(test, live), condition, _without_dead_code(body, live)
+                )
             case Branch(condition, then, otherwise):
-                return Branch(condition, _pruned(then, live), _pruned(otherwise, live))
+                return Branch(
+                    condition, _without_dead_code(then, live), _without_dead_code(otherwise, live)
+                )
         return statement
 
-    return [inside(statement) for statement in block if _matters(statement, live)]
+    return [inside(statement) for statement in block if _is_needed(statement, live)]

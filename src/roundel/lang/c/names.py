@@ -1,4 +1,4 @@
-"""Names that C and C++ allow, and that say what a value is."""
+"""Chooses identifiers that C and C++ allow, and that say what a value is."""
 
 import re
 from collections import Counter
@@ -45,12 +45,12 @@ def snake_case(name: str) -> str:
 
 
 def stem_of(recorded: str) -> str:
-    """A value's name without the number that the builder gave it."""
+    """Returns a value's name without the number that the builder gave it."""
     return recorded.rpartition("_")[0]
 
 
 def stem_for(operation: Operation, first_operand: str) -> str:
-    """`first_operand` is the stem that the operation's first argument has."""
+    """Returns a name for an operation's result, given the stem of its first operand."""
     assert operation.result is not None
     buffer = first_operand.removesuffix("_at")
     if operation.name == "load":
@@ -69,12 +69,12 @@ class Namer:
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter(KEYWORDS)
-        self._given: set[str] = set()
+        self._used: set[str] = set()
 
     def __call__(self, stem: str) -> str:
         while True:
             self._counts[stem] += 1
             name = stem + (str(self._counts[stem]) if self._counts[stem] > 1 else "")
-            if name not in self._given:
-                self._given.add(name)
+            if name not in self._used:
+                self._used.add(name)
                 return name

@@ -1,4 +1,4 @@
-"""Types and literals, and the top of the file, which holds only what the code below has used."""
+"""Formats C types and literals, and collects the headers and helpers that the code has used."""
 
 import math
 import struct
@@ -40,7 +40,7 @@ _FUSED = {
 
 
 def float_literal(number: float) -> str:
-    """The shortest that reads back as the same finite float32."""
+    """Returns the shortest literal that reads back as the same finite float32."""
     single = struct.pack("f", number)
     exact = struct.unpack("f", single)[0]
     for digits in range(1, 10):
@@ -51,7 +51,7 @@ def float_literal(number: float) -> str:
 
 
 def double_literal(number: float) -> str:
-    """GCC's -fsingle-precision-constant rounds a literal without a suffix to a float."""
+    """Returns a literal with a suffix, which -fsingle-precision-constant cannot round to float."""
     return f"(double){float(number).hex()}L"
 
 
@@ -76,7 +76,7 @@ class Prelude:
 
     def __str__(self) -> str:
         sections = [
-            NO_CONTRACTION * self.has_floats,
+            NO_CONTRACTION if self.has_floats else "",
             "".join(f"#include <{header}>\n" for header in sorted(self.headers)),
             self._library_section(),
             _ATTRIBUTES,
@@ -84,7 +84,7 @@ class Prelude:
             _section("Vectors.", self._vectors),
             _section("Arithmetic that wraps, which signed numbers may not do in C.", self._macros),
             "\n".join(self._extremes.values()),
-            NAKED_MACRO * self.has_assembly,
+            NAKED_MACRO if self.has_assembly else "",
             *self.declarations.values(),
         ]
         return "\n".join(section.strip("\n") + "\n" for section in sections if section)
@@ -105,21 +105,23 @@ class Prelude:
         return f"{reason}\n#ifdef __GNUC__\n{builtins}#else\n{headers}#endif\n"
 
     def library(self, name: str) -> str:
-        """A function or constant of the C library."""
+        """Declares a function or constant of the C library, and returns its name."""
         self._library[name] = "string.h" if name.startswith("mem") else "math.h"
         return name
 
     def type(self, type: Type, *, const: bool = False) -> str:
-        """A vector of comparisons has all bits set where true; a single one is 0 or 1."""
+        """Returns the C type. True is all ones in a vector of comparisons, and 1 in a scalar."""
         if type.pointee is not None:
+            qualifier = "const " if const else ""
             if type.pointee.pointee is not None:
-                return f"{self.type(type.pointee)}{'const ' * const}*"
-            return f"{'const ' * const}{self._in_memory(type.pointee)} *"
+                return f"{self.type(type.pointee)}{qualifier}*"
+            return f"{qualifier}{self._in_memory(type.pointee)} *"
         self.has_floats |= type.is_float
         if type.lanes == 1:
             floating = "double" if type.bits == 64 else "float"
             named = {Kind.FLOAT: floating, Kind.INDEX: "ptrdiff_t", Kind.BOOL: "int"}
-            return named.get(type.kind, f"{'u' * (type.kind is Kind.UINT)}int{type.bits}_t")
+            integer = "uint" if type.kind is Kind.UINT else "int"
+            return named.get(type.kind, f"{integer}{type.bits}_t")
         element = type.scalar._replace(kind=Kind.INT) if type.kind is Kind.BOOL else type.scalar
         name, size = short_name(type), f"__attribute__((vector_size({type.bytes})))"
         self._vectors[name] = f"typedef {self.type(element)} {name} {size};"
@@ -139,20 +141,21 @@ class Prelude:
             if math.isnan(number):
                 return self.library("NAN")
             if math.isinf(number):
-                return "-" * (number < 0) + self.library("INFINITY")
+                infinity = self.library("INFINITY")
+                return f"-{infinity}" if number < 0 else infinity
             return double_literal(number) if type.bits == 64 else float_literal(number)
         if type.kind is Kind.POINTER:
             return "NULL"
-        whole = wrapped(type, number)
+        integer = wrapped(type, number)
         if type.kind is Kind.BOOL:
-            return str(-whole if type.lanes > 1 else whole)
-        if whole == -(2**63):
+            return str(-integer if type.lanes > 1 else integer)
+        if integer == -(2**63):
             return "INT64_MIN"
         if type.bits == 64 and type.kind is not Kind.INDEX:
-            return f"{'U' * (not type.is_signed)}INT64_C({whole})"
-        if whole == -(2**31):
+            return f"INT64_C({integer})" if type.is_signed else f"UINT64_C({integer})"
+        if integer == -(2**31):
             return "INT32_MIN"
-        return f"{whole}u" if type.scalar == U32 else str(whole)
+        return f"{integer}u" if type.scalar == U32 else str(integer)
 
     def wrapping(self, operation: str, symbol: str, bits: int) -> str:
         name, signed = f"{_WRAPPING[operation]}{bits}", f"int{bits}_t"
@@ -161,7 +164,7 @@ class Prelude:
         return name
 
     def extreme(self, which: str, type: Type) -> str:
-        """A function for "min" or "max". If either operand is NaN, it gives the first."""
+        """Declares a "min" or "max" function, which returns its first operand if either is NaN."""
         name = f"{which}_{'index' if type.kind is Kind.INDEX else short_name(type)}"
         scalar, beyond = self.type(type), ">" if which == "min" else "<"
         head = f"static INLINE {scalar} {name}({scalar} a, {scalar} b)"
@@ -170,31 +173,31 @@ class Prelude:
 
     def bit_cast(self, source: Type, wanted: Type) -> str:
         name = f"{short_name(source)}_as_{short_name(wanted)}"
-        given, result = self.type(source), self.type(wanted)
+        parameter, result = self.type(source), self.type(wanted)
         self.declarations[name] = (
-            f"static inline {result} {name}({given} x) {{\n  {result} same_bits;\n"
+            f"static inline {result} {name}({parameter} x) {{\n  {result} same_bits;\n"
             f"  {self.library('memcpy')}(&same_bits, &x, sizeof x);\n  return same_bits;\n}}"
         )
         return name
 
     def rounded(self, type: Type) -> str:
-        """A function that keeps a product from being fused with a sum."""
+        """Declares a function that keeps a product from being fused with a sum."""
         name = f"rounded_{short_name(type)}"
         self.declarations[name] = rounding_barrier(name, self.type(type), type)
         return name
 
     def fused(self, type: Type) -> str | None:
-        """A function for a * b + c on vectors, in one instruction where there is one."""
+        """Declares a function for a * b + c on vectors, which is an FMA where the CPU has one."""
         if type.scalar != F32 or type.lanes not in _FUSED:
             return None
         vector = self.type(type)
-        name, ways = f"muladd_{vector}", []
+        name, lines = f"muladd_{vector}", []
         for number, (condition, header, call) in enumerate(_FUSED[type.lanes]):
-            ways += [f"#{'el' * bool(number)}if {condition}", f"#include <{header}>"]
-            ways += [f"static inline {vector} {name}({vector} a, {vector} b, {vector} c) {{"]
-            ways += [f"  return {call};", "}"]
+            lines += [f"{'#elif' if number else '#if'} {condition}", f"#include <{header}>"]
+            lines += [f"static inline {vector} {name}({vector} a, {vector} b, {vector} c) {{"]
+            lines += [f"  return {call};", "}"]
         plain = f"#define {name}(a, b, c) ((a) * (b) + (c))"
-        self.declarations[name] = "\n".join([*ways, "#else", plain, "#endif"])
+        self.declarations[name] = "\n".join([*lines, "#else", plain, "#endif"])
         return name
 
 

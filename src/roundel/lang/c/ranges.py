@@ -1,4 +1,4 @@
-"""The least and greatest value of each scalar integer, which decide where C needs a cast."""
+"""Bounds each scalar integer by interval analysis, which decides where C needs a cast."""
 
 from itertools import product
 from typing import TypeAlias
@@ -36,7 +36,7 @@ class Ranges:
         return self._known.get(value.name) or _limits(value.type)
 
     def fits(self, result: Value) -> bool:
-        """Whether the operation that gives it is known not to wrap."""
+        """Returns whether the operation that defines `result` is known not to overflow."""
         return result.name in self._known
 
     def only_value(self, result: Value) -> int | None:
@@ -44,6 +44,7 @@ class Ranges:
         return least if least == greatest else None
 
     def note(self, operation: Operation) -> None:
+        """Records the range of an operation's result."""
         result = operation.result
         if result is None or not all(is_whole(v.type) for v in (result, *operation.arguments)):
             return
@@ -54,7 +55,7 @@ class Ranges:
             self._known[result.name] = exact
 
     def outcome(self, comparison: Operation) -> bool | None:
-        """What a comparison gives, if that is always the same. C compilers warn of those."""
+        """Returns a comparison's result if that is constant, since C compilers warn of those."""
         if len(comparison.arguments) != 2:
             return None
         left, right = comparison.arguments
@@ -79,7 +80,7 @@ class Ranges:
 
 
 def _exact(name: str, *operands: Range) -> Range | None:
-    """The range of a result, if nothing wraps."""
+    """Returns the range of a result, assuming that nothing overflows."""
     match name, operands:
         case "convert" | "reinterpret", (a,):
             return a

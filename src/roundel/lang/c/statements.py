@@ -1,11 +1,19 @@
-"""The body of one function. A value that is read once waits, and is spelled where it is read."""
+"""Prints the body of one function, inlining each single-use value into the expression using it."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from textwrap import wrap
 
-from roundel.lang.c.expressions import Binding, Code, Speller, called, element, moved, number
+from roundel.lang.c.expressions import (
+    Code,
+    ExpressionPrinter,
+    Precedence,
+    advanced,
+    called,
+    element,
+    number,
+)
 from roundel.lang.c.flow import SETTING, Flow
 from roundel.lang.c.names import Namer, stem_for, stem_of
 from roundel.lang.c.prelude import Prelude
@@ -14,29 +22,32 @@ from roundel.lang.types import Kind
 from roundel.lang.values import Value
 
 #: A longer expression gets a name.
-_LONGEST = 56
+_MAX_INLINED_LENGTH = 56
 _COUNTERS = "ijklmn"
 #: Among the names of variables that an expression reads, this stands for all memory.
 _MEMORY = ""
-#: Readers that spell an operand more than once, or take its address.
+#: Operations that print an operand more than once, or take its address.
 _NEED_NAMES = ("splat", "shuffle")
-#: Readers whose line is still easy to read with a choice in it.
-_TAKE_CHOICES = (*SETTING, "store", "return")
+#: Operations whose line is still easy to read with a conditional expression in it.
+_TAKE_CONDITIONALS = (*SETTING, "store", "return")
 
 
 @dataclass
-class _Waiting:
+class _Pending:
+    """An expression that has not been printed yet, because it may be inlined at its use."""
+
     value: Value
     code: Code
-    #: What must not change before it is spelled.
+    #: What must not change before it is printed.
     reads: frozenset[str]
-    readings: int
+    uses_left: int
 
 
 class Body:
-    """`call` spells a call or a routine, given its arguments and whether each is const.
+    """Prints statements into `lines`.
 
-    The values named in `contractible` pass a barrier that keeps them from being fused with a sum.
+    `call` formats a call or a routine, given its arguments and whether each is const. The values
+    named in `contractible` pass a barrier that keeps them from being fused with a sum.
     """
 
     def __init__(
@@ -51,12 +62,12 @@ class Body:
     ) -> None:
         self._flow, self._prelude, self._written = flow, prelude, written
         self._call, self._returns = call, returns
-        self._speller = Speller(prelude, flow.ranges)
+        self._expressions = ExpressionPrinter(prelude, flow.ranges)
         self._contractible = contractible
         self._namer = Namer()
         self._names: dict[str, str] = {}
         self._stems: dict[str, str] = {}
-        self._waiting: dict[str, _Waiting] = {}
+        self._pending: dict[str, _Pending] = {}
         #: What the operands of the statement in hand read.
         self._reads: set[str] = set()
         self._depth, self._loops = 1, 0
@@ -76,7 +87,7 @@ class Body:
         self.lines.append("  " * self._depth + text)
 
     def block(self, statements: Sequence[Statement], last: Statement | None = None) -> None:
-        """`last` is a statement that belongs to the block, but is printed by the caller."""
+        """Prints a block. `last` is a statement that belongs to it, but that the caller prints."""
         here = {id(statement) for statement in (*statements, last)}
         for statement in statements:
             self._reads = set()
@@ -94,32 +105,32 @@ class Body:
     def _type(self, value: Value) -> str:
         return self._prelude.type(value.type, const=value.name not in self._written)
 
-    def _spell(self, value: Value, *, converted: bool = False) -> Code:
+    def _format(self, value: Value, *, converted: bool = False) -> Code:
         if value.literal is not None:
-            return self._speller.literal(value, converted=converted)
-        if waiting := self._waiting.get(value.name):
-            self._reads |= waiting.reads
-            waiting.readings -= 1
-            if not waiting.readings:
-                del self._waiting[value.name]
-            return waiting.code
+            return self._expressions.literal(value, converted=converted)
+        if pending := self._pending.get(value.name):
+            self._reads |= pending.reads
+            pending.uses_left -= 1
+            if not pending.uses_left:
+                del self._pending[value.name]
+            return pending.code
         return Code(self._names[value.name])
 
-    def _settle(self, changed: set[str]) -> None:
-        """Names the waiting values that read what is about to change."""
-        for name, waiting in list(self._waiting.items()):
-            if not changed.isdisjoint(waiting.reads):
-                del self._waiting[name]
-                self.line(f"{self.declare(waiting.value)} = {waiting.code.text};")
+    def _flush(self, changed: set[str]) -> None:
+        """Assigns to variables the pending values that read what is about to change."""
+        for name, pending in list(self._pending.items()):
+            if not changed.isdisjoint(pending.reads):
+                del self._pending[name]
+                self.line(f"{self.declare(pending.value)} = {pending.code.text};")
 
-    def _before(self, statement: Statement) -> None:
+    def _flush_before(self, statement: Statement) -> None:
         changed = set()
         for inner in walk([statement]):
             if isinstance(inner, Operation) and inner.name in SETTING:
                 changed.add(inner.arguments[0].name)
             elif isinstance(inner, Operation) and (inner.result is None or inner.name == "call"):
                 changed.add(_MEMORY)
-        self._settle(changed)
+        self._flush(changed)
 
     @contextmanager
     def _braces(self, head: str) -> Iterator[None]:
@@ -130,33 +141,33 @@ class Body:
         self.line("}")
 
     def _loop(self, loop: Loop) -> None:
-        self._before(loop)
-        start, stop = self._spell(loop.start), self._spell(loop.stop)
+        self._flush_before(loop)
+        start, stop = self._format(loop.start), self._format(loop.stop)
         i = _COUNTERS[self._loops] if self._loops < len(_COUNTERS) else self._namer("i")
         self._names[loop.counter.name], self._stems[loop.counter.name] = i, "index"
         step = f"{i}++" if loop.step == 1 else f"{i} += {loop.step}"
         self._loops += 1
-        test = f"{i} < {stop.within(Binding.SUM)}"
+        test = f"{i} < {stop.within(Precedence.SUM)}"
         with self._braces(f"for (ptrdiff_t {i} = {start.text}; {test}; {step})"):
             self.block(loop.body)
         self._loops -= 1
 
     def _while(self, loop: While) -> None:
-        self._before(loop)
+        self._flush_before(loop)
         with self._braces("for (;;)"):
             head = len(self.lines)
             self.block(loop.test, loop)
-            condition = self._spell(loop.condition)
+            condition = self._format(loop.condition)
             if len(self.lines) == head:
                 self.lines[-1] = self.lines[-1].replace("for (;;)", f"while ({condition.text})")
             else:
-                self.line(f"if (!{condition.within(Binding.ATOM)}) break;")
-            self._before(loop)
+                self.line(f"if (!{condition.within(Precedence.ATOM)}) break;")
+            self._flush_before(loop)
             self.block(loop.body)
 
     def _branch(self, branch: Branch) -> None:
-        condition = self._spell(branch.condition)
-        self._before(branch)
+        condition = self._format(branch.condition)
+        self._flush_before(branch)
         with self._braces(f"if ({condition.text})"):
             self.block(branch.then)
         if branch.otherwise:
@@ -167,9 +178,9 @@ class Body:
     def _effect(self, operation: Operation) -> None:
         arguments, library = operation.arguments, self._prelude.library
         converted = operation.name not in ("intrinsic", "prefetch")
-        given = arguments[1:] if operation.name in SETTING else arguments
-        codes = [self._spell(value, converted=converted) for value in given]
-        self._before(operation)
+        inputs = arguments[1:] if operation.name in SETTING else arguments
+        codes = [self._format(value, converted=converted) for value in inputs]
+        self._flush_before(operation)
         if operation.name in SETTING and self._loses_const(*arguments):
             codes = [codes[0].cast(self._type(arguments[0]))]
         match operation.name:
@@ -183,7 +194,7 @@ class Body:
             case "store":
                 offset, count = operation.detail
                 place, size = (
-                    moved(codes[0], number(offset)),
+                    advanced(codes[0], number(offset)),
                     count * arguments[1].type.scalar.bytes,
                 )
                 text = f"{library('memcpy')}({place.text}, &{codes[1].text}, {size})"
@@ -195,7 +206,7 @@ class Body:
                 address = " + ".join(code.cast("uintptr_t").text for code in codes)
                 text = f"__builtin_prefetch((const void *)({address}), 0, 2)"
             case "intrinsic":
-                text = self._speller.intrinsic(operation, codes).text
+                text = self._expressions.intrinsic(operation, codes).text
             case "call" | "routine":
                 const = [value.name not in self._written for value in arguments]
                 text = self._call(operation, codes, const).text
@@ -225,15 +236,16 @@ class Body:
         if operation.name == "table":
             self._table(operation, result)
             return
-        codes = [self._spell(a, converted=_adapts(operation, a)) for a in arguments]
+        codes = [self._format(a, converted=_converts_implicitly(operation, a)) for a in arguments]
         if operation.name == "load" and result.lanes > 1:
             offset, count = operation.detail
-            source, size = moved(codes[0], number(offset)), count * result.type.scalar.bytes
-            self.line(f"{self.declare(result)}{' = {0}' * (count < result.lanes)};")
+            source, size = advanced(codes[0], number(offset)), count * result.type.scalar.bytes
+            initializer = " = {0}" if count < result.lanes else ""
+            self.line(f"{self.declare(result)}{initializer};")
             copy = self._prelude.library("memcpy")
             self.line(f"{copy}(&{self.name(result)}, {source.text}, {size});")
             return
-        code = self._speller.result(operation, codes, self._type(result))
+        code = self._expressions.result(operation, codes, self._type(result))
         if result.name in self._contractible:
             code = called(self._prelude.rounded(result.type), code)
         has_pointers = any(argument.type.pointee is not None for argument in arguments)
@@ -243,9 +255,9 @@ class Body:
             self._reads.add(_MEMORY)
         readers = self._flow.readers[result.name]
         if operation.name == "read" or (
-            len(readers) == 1 and id(readers[0]) in here and _fits_in(readers[0], result, code)
+            len(readers) == 1 and id(readers[0]) in here and _can_inline(readers[0], result, code)
         ):
-            self._waiting[result.name] = _Waiting(
+            self._pending[result.name] = _Pending(
                 result, code, frozenset(self._reads), len(readers)
             )
         else:
@@ -262,8 +274,8 @@ class Body:
         self.line("};")
 
 
-def _adapts(operation: Operation, literal: Value) -> bool:
-    """Whether C gives a literal operand the right type by itself."""
+def _converts_implicitly(operation: Operation, literal: Value) -> bool:
+    """Returns whether C's implicit conversions give a literal operand the right type."""
     if operation.name in ("intrinsic", "select") or len(operation.arguments) != 2:
         return False
     if operation.name in ("min", "max"):
@@ -274,18 +286,18 @@ def _adapts(operation: Operation, literal: Value) -> bool:
     return literal.type.is_signed and (a.literal is None or b.literal is None)
 
 
-def _fits_in(reader: Statement, value: Value, code: Code) -> bool:
+def _can_inline(reader: Statement, value: Value, code: Code) -> bool:
     if not isinstance(reader, Operation):
-        # A loop's end is worked out at every turn.
-        is_cheap = code.binding <= Binding.SUM and "[" not in code.text
+        # A loop's end is evaluated at every iteration.
+        is_cheap = code.precedence <= Precedence.SUM and "[" not in code.text
         return is_cheap or not isinstance(reader, Loop)
-    if reader.name in _NEED_NAMES or len(code.text) > _LONGEST:
+    if reader.name in _NEED_NAMES or len(code.text) > _MAX_INLINED_LENGTH:
         return False
     if value.lanes > 1 and reader.name in ("store", "math", "lane"):
         return False
     if reader.name == "select" and value.lanes > 1 and reader.arguments[0] is value:
         return False
-    return code.binding < Binding.CHOICE or reader.name in _TAKE_CHOICES
+    return code.precedence < Precedence.CONDITIONAL or reader.name in _TAKE_CONDITIONALS
 
 
 def _assignment(name: str, code: Code) -> str:

@@ -1,4 +1,4 @@
-"""The angle of a point, by a Taylor series within one octant. It is within a part in a million."""
+"""Computes atan2 by octant reduction and a Taylor series, to within a part in a million."""
 
 from math import pi, tan
 
@@ -11,7 +11,7 @@ _SERIES = [(-1) ** n / (2 * n + 1) for n in range(8)]
 
 
 def _within_an_octant(slope: Value) -> Value:
-    """The arctangent of a number from 0 to 1."""
+    """Returns the arctangent of a number from 0 to 1."""
     is_steep = slope > tan(pi / 8)
     t = select(is_steep, (slope - 1) / (slope + 1), slope)
     angle = polynomial(t * t, _SERIES) * t

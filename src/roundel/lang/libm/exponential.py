@@ -1,6 +1,6 @@
-"""Exponentials, logarithms and the functions made of them, by range reduction and polynomials.
+"""Computes exp, log and the functions built on them, by range reduction and polynomials.
 
-Each is accurate to a few parts in a million of its result, however small, and passes NaN on.
+Each is accurate to a few parts in a million of its result, however small, and propagates NaN.
 """
 
 import math
@@ -21,7 +21,7 @@ _LN2_HEAD = 0.693359375
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term comes first."""
+    """Evaluates a polynomial by Horner's rule. The constant term comes first."""
     total = x.muladd(coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = total.muladd(x, coefficient)
@@ -29,12 +29,12 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _power_of_two(exponent: Value) -> Value:
-    """Only the low bits of the exponent count."""
+    """Returns 2**exponent. Only the low bits of the exponent count."""
     return ((exponent + 127) << 23).bitcast(F32)
 
 
 def _split_exponent(x: Value) -> tuple[Value, Value]:
-    """n + ROUNDER and r, where x = n ln 2 + r and r is as small as can be."""
+    """Returns n + ROUNDER and r, where x = n ln 2 + r and r is as small as can be."""
     shifted = x.muladd(1 / _LN2, ROUNDER)
     twos = shifted - ROUNDER
     return shifted, twos.muladd(_LN2_HEAD - _LN2, twos.muladd(-_LN2_HEAD, x))
@@ -44,7 +44,7 @@ _EXP_SERIES = [1 / factorial(power) for power in range(8)]
 
 
 def exp_of_negative(x: Value) -> Value:
-    """e**x for x <= 0, within two units in the last place. Below 2**-126 it is 0."""
+    """Returns e**x for x <= 0, within two units in the last place. Below 2**-126 it is 0."""
     floor = -126 * _LN2
     shifted, rest = _split_exponent(maximum(x, floor))
     power = polynomial(rest, _EXP_SERIES) * _power_of_two(shifted.bitcast(I32))
@@ -52,7 +52,7 @@ def exp_of_negative(x: Value) -> Value:
 
 
 def expm1_of_negative(x: Value) -> Value:
-    """e**x - 1 for x <= 0."""
+    """Returns e**x - 1 for x <= 0."""
     shifted, rest = _split_exponent(maximum(x, -20.0))
     scale = _power_of_two(shifted.bitcast(I32))
     return (polynomial(rest, _EXP_SERIES[1:]) * rest).muladd(scale, scale - 1.0)
@@ -60,17 +60,17 @@ def expm1_of_negative(x: Value) -> Value:
 
 def exp(x: Value) -> Value:
     # What rounds to 0 is set aside, since arithmetic that underflows is slow.
-    vanishes = x < -104.0
-    shifted, rest = _split_exponent(select(vanishes, 0.0, minimum(x, 89.0)))
+    underflows = x < -104.0
+    shifted, rest = _split_exponent(select(underflows, 0.0, minimum(x, 89.0)))
     # In two halves, the power of two reaches both infinity and the subnormal numbers.
     twos = rounded_integer(shifted)
     half = twos >> 1
     power = polynomial(rest, _EXP_SERIES) * _power_of_two(half) * _power_of_two(twos - half)
-    return select(vanishes, 0.0, power)
+    return select(underflows, 0.0, power)
 
 
 def log_parts(x: Value) -> tuple[Value, Value]:
-    """n and ln m, where the finite and positive x is m * 2**n, and m is as near 1 as can be."""
+    """Returns n and ln m, where the finite and positive x is m * 2**n with m nearest to 1."""
     subnormal = x < 2.0**-126
     bits = select(subnormal, x * 2.0**23, x).bitcast(I32)
     twos = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
@@ -87,7 +87,7 @@ def log(x: Value) -> Value:
 
 
 def logistic(x: Value) -> Value:
-    """Below 2**-126 it is 0."""
+    """Returns the sigmoid, flushed to 0 below 2**-126."""
     power = exp_of_negative(-x.math("fabs"))
     return select(x < 0.0, power, 1.0) / (power + 1.0)
 
@@ -99,27 +99,27 @@ def tanh(x: Value) -> Value:
 
 @cache
 def _erfc_fit() -> list[float]:
-    """erfc(x) / (t * e**(-x*x)) as a polynomial in t = 2 / (2 + x), for x from 0 to 10."""
+    """Fits erfc(x) / (t * e**(-x*x)) by a polynomial in t = 2 / (2 + x), for x from 0 to 10."""
 
-    def wanted(t: float) -> float:
+    def exact(t: float) -> float:
         x = 2 / t - 2
         return math.erfc(x) * math.exp(x * x) / t
 
-    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(wanted), 8, (1 / 6, 1))
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(exact), 8, (1 / 6, 1))
     return [float(term) for term in fit.convert(kind=np.polynomial.Polynomial).coef]
 
 
 def erfc_of_positive(x: Value) -> Value:
-    """1 - erf(x) for x >= 0."""
+    """Returns 1 - erf(x) for x >= 0."""
     t = 2.0 / (x + 2.0)
     return polynomial(t, _erfc_fit()) * t * exp_of_negative(-x * x)
 
 
 def erf(x: Value) -> Value:
-    size = x.math("fabs")
+    magnitude = x.math("fabs")
     terms = [2 / math.sqrt(math.pi) * (-1) ** n / (factorial(n) * (2 * n + 1)) for n in range(6)]
-    far = times_sign_of(1.0 - erfc_of_positive(size), x)
-    return select(size < 0.5, polynomial(x * x, terms) * x, far)
+    far = times_sign_of(1.0 - erfc_of_positive(magnitude), x)
+    return select(magnitude < 0.5, polynomial(x * x, terms) * x, far)
 
 
 def elu(x: Value) -> Value:
@@ -132,27 +132,29 @@ def gelu(x: Value) -> Value:
 
 
 def gelu_by_tanh(x: Value) -> Value:
-    """As the logistic curve, which unlike 1 + tanh keeps its precision far below zero."""
+    """Returns approximate GELU by the sigmoid, which unlike 1 + tanh is precise far below zero."""
     slope = 2 * GELU_SLOPE
     return x * logistic(x * (x * x).muladd(slope * GELU_CUBIC, slope))
 
 
 def power(a: Value, b: Value) -> Value:
-    """a to the power b, with the special cases of C's pow."""
-    size = a.math("fabs")
-    twos, rest = log_parts(size)
-    logarithm = select(size.equals(0.0), -inf, select(size < inf, twos.muladd(_LN2, rest), size))
-    result = exp(select(b.equals(0.0) | size.equals(1.0), 0.0, logarithm * b))
+    """Returns a to the power b, with the special cases of C's pow."""
+    magnitude = a.math("fabs")
+    twos, rest = log_parts(magnitude)
+    logarithm = select(
+        magnitude.equals(0.0), -inf, select(magnitude < inf, twos.muladd(_LN2, rest), magnitude)
+    )
+    result = exp(select(b.equals(0.0) | magnitude.equals(1.0), 0.0, logarithm * b))
     whole = b.equals(b.math("floor"))
     result = select(whole & is_odd(b), times_sign_of(result, a), result)
     return select((a < 0.0) & (a > -inf), select(whole, result, nan), result)
 
 
 def whole_power(a: Value, exponent: int) -> Value:
-    """a to a small, positive power, by repeated multiplication."""
+    """Returns a to a small, positive power, by repeated multiplication."""
     return reduce(Value.__mul__, [a] * exponent)
 
 
 def log1p(x: Value) -> Value:
-    """ln(1 + x) for x >= 0, by its series where adding the one would round x away."""
+    """Returns ln(1 + x) for x >= 0, by its series where adding the one would round x away."""
     return select(x < 0.02, x * (1.0 - x * (0.5 - x * (1 / 3))), log(x + 1.0))

@@ -1,4 +1,4 @@
-"""What the bits of a float32 give more cheaply than arithmetic does."""
+"""Rounds floats and reads their signs by bit tricks, which are cheaper than arithmetic."""
 
 from roundel.lang import F32, I32, Value
 
@@ -9,12 +9,12 @@ _SIGN_BIT = -(2**31)
 
 
 def rounded_integer(shifted: Value) -> Value:
-    """The int32 that a float was rounded to when ROUNDER was added."""
+    """Returns the int32 that a float was rounded to when ROUNDER was added."""
     return shifted.bitcast(I32) - _ROUNDER_BITS
 
 
 def magnitude_bits(x: Value) -> Value:
-    """As int32 these are in the order of the magnitudes, and NaN is beyond them all."""
+    """Returns int32 that sort as the magnitudes do, with NaN above them all."""
     return x.bitcast(I32) & ~_SIGN_BIT
 
 
@@ -23,6 +23,6 @@ def times_sign_of(x: Value, signed: Value) -> Value:
 
 
 def is_odd(whole: Value) -> Value:
-    """Whether a float that holds a whole number holds an odd one."""
+    """Returns whether a float that holds an integer holds an odd one."""
     half = whole * 0.5
     return half > half.math("floor")

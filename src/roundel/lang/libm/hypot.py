@@ -1,4 +1,4 @@
-"""The length of a two-dimensional vector, without overflow in its squares."""
+"""Computes sqrt(x² + y²), scaling by a power of two so that the squares cannot overflow."""
 
 from math import inf
 

@@ -1,4 +1,4 @@
-"""Sines and cosines, by Cody-Waite range reduction, or Payne-Hanek for huge angles."""
+"""Computes sin and cos by Cody-Waite range reduction, or by Payne-Hanek for huge angles."""
 
 from itertools import pairwise
 from math import factorial, inf, nan, pi
@@ -15,7 +15,7 @@ _TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB
 _TURNS = [(_TWO_OVER_PI << exponent >> (224 + 150 - 94)) % 2**96 for exponent in range(256)]
 #: pi / 2, to 62 binary places.
 _QUARTER_TURN = 2 ** (224 + 62) // _TWO_OVER_PI
-#: The same in parts. All but the last have 12 bits, so their product with 12 more is exact.
+#: pi / 2 in parts. All but the last have 12 bits, so their product with 12 more is exact.
 _QUARTER_PARTS = [
     (_QUARTER_TURN % 2**high >> low) * 2.0 ** (low - 62)
     for high, low in pairwise((63, 51, 39, 27, 0))
@@ -24,21 +24,21 @@ _QUARTER_PARTS = [
 _MODERATE = 6000.0
 
 
-def _reduced(size: Value) -> tuple[Value, Value]:
-    """The nearest number of quarter turns, and the angle that is left, up to _MODERATE."""
-    quarters = size.muladd(2 / pi, 0.5).to(I32)
+def _cody_waite(magnitude: Value) -> tuple[Value, Value]:
+    """Returns the nearest number of quarter turns and the remaining angle, up to _MODERATE."""
+    quarters = magnitude.muladd(2 / pi, 0.5).to(I32)
     whole = quarters.to(F32)
     for part in _QUARTER_PARTS:
-        size = whole.muladd(-part, size)
-    return quarters, size
+        magnitude = whole.muladd(-part, magnitude)
+    return quarters, magnitude
 
 
-def _reduced_from_afar(isa: Isa, size: Value) -> tuple[Value, Value]:
-    """Whole turns drop off the top of an integer product, which leaves the angle exact."""
-    bits = size.bitcast(I32)
+def _payne_hanek(isa: Isa, magnitude: Value) -> tuple[Value, Value]:
+    """Reduces any angle exactly: whole turns overflow out of an integer product."""
+    bits = magnitude.bitcast(I32)
     mantissa = ((bits & (2**23 - 1)) | 2**23).bitcast(U32).to(U64)
     low, middle, high = (
-        mantissa * isa.look_up(size.builder.table(U32, words), bits >> 23).to(U64)
+        mantissa * isa.look_up(magnitude.builder.table(U32, words), bits >> 23).to(U64)
         for words in ([(turns >> shift) % 2**32 for turns in _TURNS] for shift in (0, 32, 64))
     )
     turn = (high << 32) + middle + (low >> 32)
@@ -46,11 +46,11 @@ def _reduced_from_afar(isa: Isa, size: Value) -> tuple[Value, Value]:
     return ((turn + 2**61) >> 62).to(I32), angle
 
 
-def _sine(isa: Isa, size: Value, quarters_ahead: int) -> Value:
-    frame, moderate = size.builder, size <= _MODERATE
-    reduction = [frame.variable(part) for part in _reduced(select(moderate, size, 0.0))]
-    with frame.when(any_positive(1 - moderate.to(I32))):
-        for variable, part in zip(reduction, _reduced_from_afar(isa, size), strict=True):
+def _sine(isa: Isa, magnitude: Value, quarters_ahead: int) -> Value:
+    builder, moderate = magnitude.builder, magnitude <= _MODERATE
+    reduction = [builder.variable(part) for part in _cody_waite(select(moderate, magnitude, 0.0))]
+    with builder.when(any_positive(1 - moderate.to(I32))):
+        for variable, part in zip(reduction, _payne_hanek(isa, magnitude), strict=True):
             variable.value = select(moderate, variable.value, part)
     quarter, angle = reduction[0].value + quarters_ahead, reduction[1].value
     cosine, sine = (
@@ -58,7 +58,7 @@ def _sine(isa: Isa, size: Value, quarters_ahead: int) -> Value:
         for odd in (0, 1)
     )
     result = select((quarter & 1).not_equal(0), cosine, sine * angle)
-    return select(size < inf, times_sign_of(result, (quarter << 30).bitcast(F32)), nan)
+    return select(magnitude < inf, times_sign_of(result, (quarter << 30).bitcast(F32)), nan)
 
 
 def sin(isa: Isa, x: Value) -> Value:

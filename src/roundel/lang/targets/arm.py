@@ -1,4 +1,4 @@
-"""AArch64 NEON: plain, with the dot product, and with the int8 matrix product too."""
+"""Describes AArch64 NEON: the baseline, the dot product (SDOT) and the int8 matrix product."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from roundel.lang.types import F32, I8, I16, I32, U8, U16, Kind, Type
 from roundel.lang.values import Operand, Value
 
 _C_KINDS = {Kind.INT: "int", Kind.UINT: "uint", Kind.FLOAT: "float"}
-_WORDS, _HALFWORDS = I32.of(4), I16.of(8)
+_INT32X4, _INT16X8 = I32.of(4), I16.of(8)
 
 
 def _cast(number: int, value: Value) -> str:
@@ -23,19 +23,19 @@ def _cast(number: int, value: Value) -> str:
 
 
 def instruction(llvm: str, c: str, result: Type, *arguments: Value) -> Value:
-    casts = ", ".join(_cast(*each) for each in enumerate(arguments))
+    casts = ", ".join(_cast(*argument) for argument in enumerate(arguments))
     intrinsic = Intrinsic(f"llvm.aarch64.neon.{llvm}", f"{c}({casts})", "arm_neon.h")
     return arguments[0].builder.intrinsic(intrinsic, result, *arguments)
 
 
 def widening_multiply(a: Value, b: Value) -> Value:
-    """Of 64 bits of signed lanes each. An addition to the product becomes part of it."""
+    """Multiplies two 64-bit signed vectors by SMULL. LLVM fuses an addition into SMLAL."""
     wide = Type(Kind.INT, 2 * a.type.bits, a.lanes)
     return instruction(f"smull.v{wide.lanes}i{wide.bits}", f"vmull_s{a.type.bits}", wide, a, b)
 
 
 def pair_sums(halfwords: Value) -> Value:
-    return instruction("saddlp.v4i32.v8i16", "vpaddlq_s16", _WORDS, halfwords)
+    return instruction("saddlp.v4i32.v8i16", "vpaddlq_s16", _INT32X4, halfwords)
 
 
 def halves(vector: Value) -> list[Value]:
@@ -44,14 +44,14 @@ def halves(vector: Value) -> list[Value]:
 
 
 def from_table(parts: Sequence[Value], indices: Value, beyond: Value | None = None) -> Value:
-    """An index past the table gives zero, or that lane of `beyond`."""
-    kept, count = [beyond] if beyond is not None else [], len(parts)
-    arguments = [*kept, *parts, indices]
-    casts = [_cast(*each) for each in enumerate(arguments)]
+    """Looks up bytes by TBL or TBX. An index past the table gives 0, or that lane of `beyond`."""
+    fallback, count = [beyond] if beyond is not None else [], len(parts)
+    arguments = [*fallback, *parts, indices]
+    casts = [_cast(*argument) for argument in enumerate(arguments)]
     if count > 1:
-        members = "{{{{" + ", ".join(casts[len(kept) : -1]) + "}}}}"
-        casts[len(kept) : -1] = [f"((uint8x16x{count}_t){members})"]
-    name = f"tb{'x' if kept else 'l'}{count}"
+        members = "{{{{" + ", ".join(casts[len(fallback) : -1]) + "}}}}"
+        casts[len(fallback) : -1] = [f"((uint8x16x{count}_t){members})"]
+    name = f"tb{'x' if fallback else 'l'}{count}"
     call = f"vq{name}q_u8({', '.join(casts)})"
     intrinsic = Intrinsic(f"llvm.aarch64.neon.{name}.v16i8", call, "arm_neon.h")
     return indices.builder.intrinsic(intrinsic, U8.of(16), *arguments)
@@ -60,9 +60,9 @@ def from_table(parts: Sequence[Value], indices: Value, beyond: Value | None = No
 class Neon(Isa):
     def dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         if "dotprod" in self.features:
-            return instruction("sdot.v4i32.v16i8", "vdotq_s32", _WORDS, sums, inputs, weights)
+            return instruction("sdot.v4i32.v16i8", "vdotq_s32", _INT32X4, sums, inputs, weights)
         pairs = map(pair_sums, map(widening_multiply, halves(inputs), halves(weights)))
-        return sums + instruction("addp.v4i32", "vpaddq_s32", _WORDS, *pairs)
+        return sums + instruction("addp.v4i32", "vpaddq_s32", _INT32X4, *pairs)
 
     def translate_bytes(self, table: Pointer, codes: Value) -> Value:
         entries = None
@@ -88,14 +88,14 @@ class Neon(Isa):
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         if x.lanes != self.lanes:
             return super().high_multiply(x, mantissa)
-        return instruction("sqrdmulh.v4i32", "vqrdmulhq_s32", _WORDS, *x.broadcast_with(mantissa))
+        return instruction("sqrdmulh.v4i32", "vqrdmulhq_s32", _INT32X4, *x.broadcast_with(mantissa))
 
     def rounding_shift(self, x: Value, bits: Value) -> Value:
         if x.lanes != self.lanes:
             return super().rounding_shift(x, bits)
         # The instruction rounds ties up, so negative numbers that will be shifted lose one first.
         x, leftward = x.broadcast_with(-bits)
-        nudged = instruction("sqadd.v4i32", "vqaddq_s32", _WORDS, x, (x & leftward) >> 31)
+        nudged = instruction("sqadd.v4i32", "vqaddq_s32", _INT32X4, x, (x & leftward) >> 31)
         return self.shift_ties_up(nudged, leftward)
 
     def shift_operands(self, bits: npt.NDArray[Any]) -> list[npt.NDArray[Any]]:
@@ -103,7 +103,7 @@ class Neon(Isa):
 
     def shift_ties_up(self, x: Value, *operands: Value) -> Value:
         whole = (value.resized(4) for value in x.broadcast_with(*operands))
-        return instruction("srshl.v4i32", "vrshlq_s32", _WORDS, *whole).resized(x.lanes)
+        return instruction("srshl.v4i32", "vrshlq_s32", _INT32X4, *whole).resized(x.lanes)
 
     def narrow_to_int16(self, low: Value, high: Value, *, fits_int16: bool) -> Value:
         if fits_int16:
@@ -113,7 +113,7 @@ class Neon(Isa):
         )
 
     def saturating_add_int16(self, a: Value, b: Value) -> Value:
-        return instruction("sqadd.v8i16", "vqaddq_s16", _HALFWORDS, *a.broadcast_with(b))
+        return instruction("sqadd.v8i16", "vqaddq_s16", _INT16X8, *a.broadcast_with(b))
 
     def narrow_to_bytes(self, low: Value, high: Value, byte: Type) -> Value:
         names = ("sqxtn.v8i8", "vqmovn_s16") if byte.is_signed else ("sqxtun.v8i8", "vqmovun_s16")

@@ -1,4 +1,7 @@
-"""What a kernel may ask of a CPU. Each primitive here is portable; targets override them."""
+"""Defines `Isa`, which describes an instruction set and provides its vector primitives.
+
+Each primitive has a portable definition here, which a subclass overrides with an instruction.
+"""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +18,8 @@ from roundel.lang.values import Operand, Value, maximum, minimum, select
 
 @dataclass(frozen=True)
 class Isa:
+    """An instruction set. With one lane, every kernel is scalar and prints as plain C99."""
+
     name: str
     #: LLVM's triple for cross-compiling. Code for this process takes the process's own instead.
     #: It is empty if the code suits any CPU.
@@ -31,8 +36,9 @@ class Isa:
     c_flags: tuple[str, ...] = ()
     #: Of the instruction sets that the host can run, the one of highest rank is the default.
     rank: int = 0
-    #: The 32-bit lanes of a vector. With one, kernels are scalar throughout.
+    #: The number of 32-bit lanes in a vector.
     lanes: int = 1
+    #: The number of registers that a kernel may fill with accumulators and operands.
     registers: int = 12
     #: The registers that `dot` needs beyond its operands.
     dot_temporaries: int = 0
@@ -61,6 +67,7 @@ class Isa:
         return re.sub(r"^(arm|thumb)v.*", r"\1", self.triple.partition("-")[0])
 
     def lanes_of(self, element: Type) -> int:
+        """Returns how many elements of a type fill a vector."""
         return max(self.lanes * 4 // element.bytes, 1) if self.lanes > 1 else 1
 
     def dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
@@ -72,7 +79,7 @@ class Isa:
         return _sum_of_products(sums, inputs, weights)
 
     def small_pair_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        """The same for 16-bit lanes, unsigned inputs and signed bytes. The products must fit."""
+        """Adds to each 16-bit lane two products of unsigned and signed bytes, which must fit."""
         return _sum_of_products(sums, inputs, weights)
 
     def bfloat_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
@@ -82,7 +89,10 @@ class Isa:
         return (x & 0xFFFF0000).bitcast(F32).muladd((w & 0xFFFF0000).bitcast(F32), low)
 
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
-        """x * mantissa / 2**31 with ties rounded up. The mantissa is not negative."""
+        """Returns x * mantissa / 2**31 with ties rounded up, for a mantissa of at least 0.
+
+        This is gemmlowp's rounding doubling high multiply.
+        """
         x, mantissa = x.broadcast_with(mantissa)
         if x.lanes == 1:
             return ((x.to(I64) * mantissa.to(I64) + 2**30) >> 31).to(I32)
@@ -94,30 +104,32 @@ class Isa:
         return (even.bitcast(U64) >> 31).bitcast(I32).shuffle(picks, (odd << 1).bitcast(I32))
 
     def rounding_shift(self, x: Value, bits: Value) -> Value:
-        """x / 2**bits with ties away from zero, for bits from 0 to 31."""
+        """Returns x / 2**bits with ties away from zero, for bits from 0 to 31."""
         x, bits = x.broadcast_with(bits)
         mask = (x.builder.constant(x.type, 1) << bits) - 1
         threshold = (mask >> 1) - (x >> 31)
         return select((x & mask) > threshold, (x >> bits) + 1, x >> bits)
 
     def shift_operands(self, bits: npt.NDArray[Any]) -> list[npt.NDArray[Any]]:
-        """The numbers that `shift_ties_up` needs to shift by `bits`, from 0 to 31."""
+        """Returns the constants that `shift_ties_up` needs to shift by `bits`, from 0 to 31."""
         return [bits, (1 << bits) >> 1]
 
     def shift_ties_up(self, x: Value, *operands: Value) -> Value:
-        """x / 2**bits with ties rounded up. Adding the half must not overflow."""
+        """Returns x / 2**bits with ties rounded up. Adding the half must not overflow."""
         bits, half = operands
         return (x + half) >> bits
 
     def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
-        """The greater or the lesser, which is NaN if either is."""
-        found = maximum(a, b) if greater else minimum(a, b)
+        """Returns the maximum or the minimum, which is NaN if either operand is."""
+        result = maximum(a, b) if greater else minimum(a, b)
         return (
-            select(b.not_equal(b), b, found) if isinstance(b, Value) and b.type.is_float else found
+            select(b.not_equal(b), b, result)
+            if isinstance(b, Value) and b.type.is_float
+            else result
         )
 
     def floor_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
-        """x * factor + addend on whole float vectors, rounded once and toward minus infinity."""
+        """Returns x * factor + addend on full vectors, rounded once toward minus infinity."""
         raise NotImplementedError
 
     def narrow(
@@ -132,17 +144,17 @@ class Isa:
 
         `zero_point` is an int16 to add on the way. If `fits_int16`, no lane is beyond an int16.
         """
-        words = [self.narrow_to_int16(*vectors[n : n + 2], fits_int16=fits_int16) for n in (0, 2)]
+        halves = [self.narrow_to_int16(*vectors[n : n + 2], fits_int16=fits_int16) for n in (0, 2)]
         low, high = (
-            w if zero_point is None else self.saturating_add_int16(w, zero_point) for w in words
+            w if zero_point is None else self.saturating_add_int16(w, zero_point) for w in halves
         )
         return self.narrow_to_bytes(low, high, byte)
 
     def narrow_to_int16(self, low: Value, high: Value, *, fits_int16: bool) -> Value:
+        """Packs two int32 vectors with saturation, which is needless if `fits_int16`."""
         return _packed(low, high, I16)
 
     def saturating_add_int16(self, a: Value, b: Value) -> Value:
-        """With saturation."""
         return _saturated(a.to(I32) + b.to(I32), I16)
 
     def narrow_to_bytes(self, low: Value, high: Value, byte: Type) -> Value:
@@ -150,19 +162,20 @@ class Isa:
 
     @property
     def narrow_order(self) -> list[int]:
-        """The byte that each lane of each vector becomes. Hardware packs within 128 bits."""
+        """The byte that each lane of each vector becomes, since hardware packs by 128 bits."""
         lanes = range(self.lanes)
         return [lane // 4 * 16 + vector * 4 + lane % 4 for vector in range(4) for lane in lanes]
 
     def look_up(self, table: Pointer, indices: Value) -> Value:
+        """Gathers the table's entry for each lane."""
         return concatenate([(table + indices.lane(i)).load() for i in range(indices.lanes)])
 
     def pick(self, table: Pointer, indices: Value) -> Value:
-        """From the few int32 that the low `pick_bits` of each lane can name."""
+        """Looks up int32 by the low `pick_bits` of each lane, in a table that fits a register."""
         return self.look_up(table, indices & (2**self.pick_bits - 1))
 
     def widen_half(self, bits: Value) -> Value:
-        """From the bits of float16. LLVM's own helpers for that do not link everywhere."""
+        """Converts the bits of float16 to float32. LLVM's helpers do not link everywhere."""
         bits = bits.to(I32)
         magnitude = bits & 0x7FFF
         rebased = (magnitude << 13) + ((127 - 15) << 23)
@@ -171,11 +184,11 @@ class Isa:
         return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bitcast(F32)
 
     def translate(self, table: Pointer, codes: Value) -> Value:
-        """From int32 codes to int32, by a table of 2**8 bytes or 2**16 words. Low bits count."""
+        """Looks up the low bits of int32 codes in a table of 2**8 bytes or 2**16 int16."""
         return self.look_up(table, codes & (2**table.element.bits - 1)).to(I32)
 
     def translate_bytes(self, table: Pointer, codes: Value) -> Value:
-        """A whole vector of unsigned bytes, by a table of 256."""
+        """Looks up a full vector of unsigned bytes in a table of 256."""
         raise NotImplementedError
 
 
@@ -184,7 +197,7 @@ def _saturated(x: Value, element: Type) -> Value:
 
 
 def _packed(low: Value, high: Value, element: Type) -> Value:
-    """Each 128 bits of the result come from the same 128 of the two."""
+    """Narrows two vectors into one, each 128 bits of which come from the same 128 of both."""
     group = 128 // low.type.bits
     starts = (s + side for s in range(0, low.lanes, group) for side in (0, low.lanes))
     picks = [start + lane for start in starts for lane in range(group)]

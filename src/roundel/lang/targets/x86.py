@@ -1,4 +1,4 @@
-"""x86-64 with AVX2 or AVX-512, each with or without VNNI."""
+"""Describes x86-64 with AVX2 or AVX-512, each with or without VNNI."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -17,16 +17,16 @@ _ROUND_DOWN = 9
 
 
 @cache
-def _spelled(llvm: str, c: str, bits: int, operands: int) -> Intrinsic:
+def _intrinsic(llvm: str, c: str, bits: int, operands: int) -> Intrinsic:
     casts = ", ".join(f"(__m{bits}i){{{number}}}" for number in range(operands))
     call = f"_mm{bits if bits > 128 else ''}_{c}({casts})"
     return Intrinsic(f"llvm.x86.{llvm}", call, "immintrin.h")
 
 
 def _integer_instruction(llvm: str, c: str, element: Type, *arguments: Value) -> Value:
-    """One of the instructions that come in 128, 256 and 512 bits. `llvm` ends each name."""
+    """Records an instruction that comes in 128, 256 and 512 bits, given its names' suffixes."""
     bits = arguments[0].type.bytes * 8
-    intrinsic = _spelled(llvm, c, bits, len(arguments))
+    intrinsic = _intrinsic(llvm, c, bits, len(arguments))
     return arguments[0].builder.intrinsic(intrinsic, element.of(bits // element.bits), *arguments)
 
 
@@ -78,9 +78,11 @@ class Avx2(Isa):
             else "_mm256_i32gather_epi32((const int *){1}, (__m256i){2}, 4)",
             "immintrin.h",
         )
-        every = builder.constant((BOOL if wide else I32).of(self.lanes), -1)
+        all_lanes = builder.constant((BOOL if wide else I32).of(self.lanes), -1)
         zeros, size = builder.constant(indices.type, 0), builder.constant(I32 if wide else I8, 4)
-        words = builder.intrinsic(intrinsic, indices.type, zeros, table.value, indices, every, size)
+        words = builder.intrinsic(
+            intrinsic, indices.type, zeros, table.value, indices, all_lanes, size
+        )
         return words.bitcast(table.element)
 
     def translate(self, table: Pointer, codes: Value) -> Value:
@@ -106,7 +108,7 @@ class Avx2(Isa):
         return words[0]
 
     def _permuted(self, parts: Sequence[Value], indices: Value) -> list[Value]:
-        """The lanes that the low bits of the indices name, within each part."""
+        """Returns, for each part, the lanes that the low bits of the indices select."""
         return [
             _integer_instruction("avx2.permd", "permutevar8x32_epi32", I32, part, indices)
             for part in parts
@@ -125,11 +127,11 @@ class Avx512(Avx2):
         builder, call = bits.builder, "_mm512_cvtph_ps((__m256i){0})"
         intrinsic = Intrinsic("llvm.x86.avx512.mask.vcvtph2ps.512", call, "immintrin.h")
         rest = (F32.of(16), 0), (I16, -1), (I32, _ROUND_AS_USUAL)
-        arguments = bits.to(U16), *(builder.constant(*each) for each in rest)
+        arguments = bits.to(U16), *(builder.constant(*constant) for constant in rest)
         return builder.intrinsic(intrinsic, F32.of(16), *arguments)
 
     def _permuted(self, parts: Sequence[Value], indices: Value) -> list[Value]:
-        """Within each two parts."""
+        """Selects from two parts at a time."""
         names = "avx512.vpermi2var.d.512", "permutex2var_epi32"
         pairs = zip(parts[::2], parts[1::2], strict=True)
         return [_integer_instruction(*names, I32, low, indices, high) for low, high in pairs]
@@ -167,7 +169,7 @@ class Avx512Vnni(Avx512, Avx2Vnni):
     pass
 
 
-def _needing(*features: str) -> dict[str, Any]:
+def _requiring(*features: str) -> dict[str, Any]:
     flags = tuple(f"-m{feature}" for feature in features)
     return {
         "triple": "x86_64-linux-gnu",
@@ -189,7 +191,7 @@ AVX2 = register_host(
         has_int16_dot=True,
         pick_bits=3,
         unroll_budget=32,
-        **_needing("avx2", "fma", "f16c"),
+        **_requiring("avx2", "fma", "f16c"),
     )
 )
 AVX2_VNNI = register_host(
@@ -202,7 +204,7 @@ AVX2_VNNI = register_host(
         has_int16_dot=True,
         pick_bits=3,
         unroll_budget=48,
-        **_needing(*AVX2.features, "avxvnni"),
+        **_requiring(*AVX2.features, "avxvnni"),
     )
 )
 AVX512 = register_host(
@@ -216,7 +218,7 @@ AVX512 = register_host(
         has_masks=True,
         has_fma_round_down=True,
         unroll_budget=48,
-        **_needing(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+        **_requiring(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     )
 )
 AVX512_VNNI = register_host(
@@ -230,6 +232,6 @@ AVX512_VNNI = register_host(
         has_masks=True,
         has_fma_round_down=True,
         unroll_budget=96,
-        **_needing(*AVX512.features, "avx512vnni"),
+        **_requiring(*AVX512.features, "avx512vnni"),
     )
 )

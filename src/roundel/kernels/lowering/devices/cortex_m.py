@@ -48,14 +48,14 @@ def convolution(op: Conv2D | DepthwiseConv2D, context: LoweringContext) -> list[
     is_depthwise = isinstance(op, DepthwiseConv2D) and op.x.shape[3] != 1
     build = _depthwise if is_depthwise else _gemm
     window = window_of(op, context, layer.x)
-    return build(context.target, window, layer.linear, context.view(op.output))
+    return build(context.target, window, layer.gemm, context.view(op.output))
 
 
 @_candidate(FullyConnected)
 def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Kernel] | None:
     layer = fully_connected_operands(op, context)
     output = context.view(op.output).reshaped([layer.x.shape[0], 1, op.channels])
-    return _gemm(context.target, as_window(layer.x), layer.linear, output)
+    return _gemm(context.target, as_window(layer.x), layer.gemm, output)
 
 
 def _gemm(

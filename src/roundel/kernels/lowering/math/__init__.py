@@ -1,0 +1,1 @@
+"""Lowering rules for elementwise arithmetic, conversions and reductions."""

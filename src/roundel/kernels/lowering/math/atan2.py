@@ -1,4 +1,4 @@
-"""Angles, as elementwise expressions."""
+"""Lowers ATAN2 to an elementwise expression."""
 
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.lowering.math.elementwise import without_negative_zero

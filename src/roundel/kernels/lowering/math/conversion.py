@@ -1,4 +1,4 @@
-"""Conversions, as expressions."""
+"""Lowers casts, quantization and dequantization to elementwise expressions."""
 
 import numpy as np
 
@@ -49,7 +49,8 @@ def dequantize(op: ops.Dequantize, x: Expression) -> Expression:
 
 
 @lowers(ops.Quantize, ops.Dequantize, fuses_epilogue=always)
-def by_earlier_axis(op: ops.ByChannel, context: LoweringContext) -> list[Action]:
+def per_channel_conversion(op: ops.ByChannel, context: LoweringContext) -> list[Action]:
+    """Lowers per-channel conversion along an axis other than the last."""
     x = context.view(op.x)
 
     def aligned(view: View) -> View:

@@ -1,4 +1,4 @@
-"""Arithmetic on two or more tensors, as expressions."""
+"""Lowers arithmetic on two or more tensors to elementwise expressions, which can be fused."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce, wraps
@@ -49,13 +49,13 @@ _MAX_ADDENDS = 8
 
 
 def map_kernel(op: Operator, context: LoweringContext, *operands: View) -> Map:
-    """For an operator that has an expression, but cannot be fused after another."""
+    """Returns the kernel of an operator that has an expression but cannot be fused."""
     views = operands or map(context.view, op.node.operands)
     return Map.of(context.epilogue(expression_of(op, context.target, *views)))
 
 
 def plain_result(op: ops.Numeric, x: Expression) -> Expression:
-    """Floats or plain integers, wrapped to their type and then clamped."""
+    """Wraps an unquantized result to its type, and applies the fused activation."""
     dtype, (low, high) = op.output.dtype, op.bounds
     if dtype is DType.FLOAT32:
         return clamp(x, low, high)
@@ -65,7 +65,7 @@ def plain_result(op: ops.Numeric, x: Expression) -> Expression:
 
 
 def without_negative_zero(op: Operator, x: Expression) -> Expression:
-    """For an operand whose sign at zero would show in the result. See `reference.strict`."""
+    """Turns -0 into 0 where its sign would show in a strict result. See `reference.strict`."""
     return add(x, 0.0) if op.node.strict and op.output.dtype is DType.FLOAT32 else x
 
 
@@ -73,8 +73,8 @@ def requantized_result(op: ops.Scaled, result: Expression) -> Expression:
     return Requantizer(op.multiplier(), op.output.zero_point, op.bounds).of(result)
 
 
-def _tabled_if_unary(express: Callable[..., Expression]) -> Callable[..., Expression]:
-    """Quantized bytes and one constant number are a function of the bytes alone."""
+def _lookup_table_if_unary(express: Callable[..., Expression]) -> Callable[..., Expression]:
+    """Uses a lookup table where one operand is 8-bit quantized and the other a constant scalar."""
 
     @wraps(express)
     def expression(op: ops.Binary, a: Expression, b: Expression) -> Expression:
@@ -90,26 +90,27 @@ def _tabled_if_unary(express: Callable[..., Expression]) -> Callable[..., Expres
 
 
 def _terms(op: ops.OnCommonScale, *operands: Expression) -> list[Expression]:
+    """Returns the operands, rescaled to a common scale if they are quantized."""
     if not op.is_quantized:
         return list(operands)
     parts = zip(operands, op.node.operands, op.operand_multipliers(), strict=True)
     return [scaled(multiply(centred(x, t), 1 << op.headroom), factor) for x, t, factor in parts]
 
 
-def _finished(op: ops.Scaled, result: Expression) -> Expression:
+def _to_output(op: ops.Scaled, result: Expression) -> Expression:
     return requantized_result(op, result) if op.is_quantized else plain_result(op, result)
 
 
 @expresses(ops.Add, ops.AddV2, ops.Sub)
 def additive(op: ops.Additive, a: Expression, b: Expression) -> Expression:
     if op.is_quantized and op.output.dtype is not DType.INT16:
-        every = np.sort(every_value(op.output.dtype))
+        values = np.sort(every_value(op.output.dtype))
         slopes = op.a.scale / op.output.scale, op.sign * op.b.scale / op.output.scale
         intercept = op.output.zero_point - slopes[0] * op.a.zero_point - slopes[1] * op.b.zero_point
-        wanted = op.evaluate(every[:, np.newaxis], every)
-        if proved := fixed_point_add(a, b, wanted, slopes, intercept, op.bounds):
-            return proved
-    return _finished(op, (add if op.sign > 0 else subtract)(*_terms(op, a, b)))
+        expected = op.evaluate(values[:, np.newaxis], values)
+        if exact_form := fixed_point_add(a, b, expected, slopes, intercept, op.bounds):
+            return exact_form
+    return _to_output(op, (add if op.sign > 0 else subtract)(*_terms(op, a, b)))
 
 
 def _total(terms: Sequence[Expression]) -> Expression:
@@ -123,7 +124,7 @@ def _is_short(op: ops.AddN) -> bool:
 
 @expresses(ops.AddN, when=_is_short)
 def short_sum(op: ops.AddN, *addends: Expression) -> Expression:
-    return _finished(op, _total(_terms(op, *addends)))
+    return _to_output(op, _total(_terms(op, *addends)))
 
 
 @lowers(ops.AddN, fuses_epilogue=always)
@@ -136,17 +137,17 @@ def long_sum(op: ops.AddN, context: LoweringContext) -> list[Action]:
         so_far = [sums] if first else []
         total = _total([*so_far, *terms[first : first + _MAX_ADDENDS]])
         actions.append(Map.of(Epilogue.of(sums, total)))
-    return [*actions, Map.of(context.epilogue(_finished(op, sums)))]
+    return [*actions, Map.of(context.epilogue(_to_output(op, sums)))]
 
 
 @expresses(ops.SquaredDifference)
-@_tabled_if_unary
+@_lookup_table_if_unary
 def squared_difference(op: ops.SquaredDifference, a: Expression, b: Expression) -> Expression:
-    return _finished(op, formulas.square(subtract(*_terms(op, a, b))))
+    return _to_output(op, formulas.square(subtract(*_terms(op, a, b))))
 
 
 @expresses(ops.Mul)
-@_tabled_if_unary
+@_lookup_table_if_unary
 def product(op: ops.Mul, a: Expression, b: Expression) -> Expression:
     if op.is_quantized:
         return requantized_result(op, multiply(centred(a, op.a), centred(b, op.b)))
@@ -154,10 +155,8 @@ def product(op: ops.Mul, a: Expression, b: Expression) -> Expression:
 
 
 @expression_candidate(ops.Mul, priority=10)
-def product_of_bytes(
-    op: ops.Mul, target: Target, a: Expression, b: Expression
-) -> Expression | None:
-    """As in a gate. Its products are small, so the forms that serve a layer's sums mostly do."""
+def int8_product(op: ops.Mul, target: Target, a: Expression, b: Expression) -> Expression | None:
+    """Multiplies 8-bit tensors, whose small products mostly allow a cheaper requantization."""
     operands, dtype = op.node.operands, op.output.dtype
     if (
         not op.is_quantized
@@ -187,25 +186,26 @@ def _cannot_fail(op: Partial) -> bool:
 
 
 @lowers(Div, FloorDiv, FloorMod, Pow, fuses_epilogue=always)
-def screened(op: Partial, context: LoweringContext) -> list[Action]:
+def checked_at_run_time(op: Partial, context: LoweringContext) -> list[Action]:
+    """Checks the second operand at run time, as for a zero divisor, and then computes."""
     assert op.refusal
     least, greatest, fault = op.refusal
-    screen = division.RejectRange(context.view(op.b).reshaped([op.b.size]), least, greatest)
-    return [Failing(screen, fault), map_kernel(op, context)]
+    check = division.RejectRange(context.view(op.b).reshaped([op.b.size]), least, greatest)
+    return [Failing(check, fault), map_kernel(op, context)]
 
 
 @expresses(Div, when=_cannot_fail)
-@_tabled_if_unary
+@_lookup_table_if_unary
 def quotient(op: Div, a: Expression, b: Expression) -> Expression:
     if not op.is_quantized:
         return plain_result(op, division.truncating_divide(a, without_negative_zero(op, b)))
     *factor, zero_point = parameters(np.int32, *op.multiplier(), op.output.zero_point)
-    steps = division.quantized_divide(centred(a, op.a), centred(b, op.b), *factor)
-    return bounded(add(steps, zero_point), op.bounds)
+    unclamped = division.quantized_divide(centred(a, op.a), centred(b, op.b), *factor)
+    return bounded(add(unclamped, zero_point), op.bounds)
 
 
 @expresses(FloorDiv, FloorMod, when=_cannot_fail)
-@_tabled_if_unary
+@_lookup_table_if_unary
 def flooring(op: Flooring, a: Expression, b: Expression) -> Expression:
     formula = division.floor_divide if isinstance(op, FloorDiv) else division.floor_remainder
     if op.is_quantized:
@@ -214,14 +214,16 @@ def flooring(op: Flooring, a: Expression, b: Expression) -> Expression:
 
 
 @expresses(Pow, when=_cannot_fail)
-@_tabled_if_unary
+@_lookup_table_if_unary
 def power(op: Pow, a: Expression, b: Expression) -> Expression:
     if op.is_quantized:
         tables = map(Table.of, (op.logarithms(every_value(op.a.dtype)), *op.power_tables()))
         (zero_point,) = parameters(np.int32, op.a.zero_point)
         (log_of_step,) = parameters(np.float32, op.log_of_step)
-        steps = division.quantized_power(a, zero_point, dequantized(b, op.b), log_of_step, *tables)
-        return saturated(steps, op.output)
+        unclamped = division.quantized_power(
+            a, zero_point, dequantized(b, op.b), log_of_step, *tables
+        )
+        return saturated(unclamped, op.output)
     exponent = op.b.value.item() if op.b.value is not None and op.b.size == 1 else None
     if exponent is not None and exponent in range(1, Pow.MOST_MULTIPLICATIONS + 1):
         return plain_result(op, division.whole_power(a, int(exponent)))

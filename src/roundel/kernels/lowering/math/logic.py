@@ -1,4 +1,4 @@
-"""Comparisons, truths and choices, as expressions. A truth is 1 or 0 in int32."""
+"""Lowers comparisons, logical operators and SELECT to expressions. Booleans are int32 0 or 1."""
 
 import operator
 from collections.abc import Callable
@@ -17,24 +17,24 @@ from roundel.ops.math import logic
 from roundel.ops.numerics.fixed_point import Multiplier
 
 
-def _truth_of(relation: Callable[[Value, Value], Value]) -> Formula:
+def _predicate(relation: Callable[[Value, Value], Value]) -> Formula:
     return Formula(lambda _, a, b: relation(a, b).to(I32))
 
 
 _RELATIONS: dict[type[logic.Comparison], Formula] = {
-    logic.Equal: _truth_of(Value.equals),
-    logic.NotEqual: _truth_of(Value.not_equal),
-    logic.Less: _truth_of(operator.lt),
-    logic.LessEqual: _truth_of(operator.le),
-    logic.Greater: _truth_of(operator.gt),
-    logic.GreaterEqual: _truth_of(operator.ge),
+    logic.Equal: _predicate(Value.equals),
+    logic.NotEqual: _predicate(Value.not_equal),
+    logic.Less: _predicate(operator.lt),
+    logic.LessEqual: _predicate(operator.le),
+    logic.Greater: _predicate(operator.gt),
+    logic.GreaterEqual: _predicate(operator.ge),
 }
-_both = _truth_of(lambda a, b: a.not_equal(0) & b.not_equal(0))
-_either = _truth_of(lambda a, b: (a | b).not_equal(0))
+_and = _predicate(lambda a, b: a.not_equal(0) & b.not_equal(0))
+_or = _predicate(lambda a, b: (a | b).not_equal(0))
 
 
 @Formula
-def _choose(_: Isa, condition: Value, a: Value, b: Value) -> Value:
+def _select(_: Isa, condition: Value, a: Value, b: Value) -> Value:
     return select(condition.not_equal(0), a, b)
 
 
@@ -54,7 +54,7 @@ def comparison(op: logic.Comparison, a: Expression, b: Expression) -> Expression
 
 @expresses(logic.LogicalAnd, logic.LogicalOr)
 def connective(op: logic.Pairwise, a: Expression, b: Expression) -> Expression:
-    return _both(a, b) if isinstance(op, logic.LogicalAnd) else _either(a, b)
+    return _and(a, b) if isinstance(op, logic.LogicalAnd) else _or(a, b)
 
 
 @expresses(logic.LogicalNot)
@@ -69,11 +69,13 @@ def extreme(op: logic.Extreme, a: Expression, b: Expression) -> Expression:
 
 
 @expresses(logic.Select, logic.SelectV2, when=lambda op: not op.added_axes)
-def choice(op: logic.SelectV2, condition: Expression, a: Expression, b: Expression) -> Expression:
-    return _choose(condition, rescaled(a, op.a, op.output), rescaled(b, op.b, op.output))
+def select_elements(
+    op: logic.SelectV2, condition: Expression, a: Expression, b: Expression
+) -> Expression:
+    return _select(condition, rescaled(a, op.a, op.output), rescaled(b, op.b, op.output))
 
 
 @lowers(logic.Select, fuses_epilogue=always)
-def choice_of_rows(op: logic.Select, context: LoweringContext) -> list[Action]:
+def select_rows(op: logic.Select, context: LoweringContext) -> list[Action]:
     condition = context.view(op.condition).reshaped(op.condition.shape + op.added_axes)
     return [map_kernel(op, context, condition, context.view(op.a), context.view(op.b))]

@@ -1,4 +1,4 @@
-"""Reductions and running sums."""
+"""Lowers reductions and cumulative sums to the reduce and scan kernels."""
 
 from math import inf
 
@@ -28,42 +28,42 @@ from roundel.ops.numerics.fixed_point import INT32_MAX, wrap32
 
 
 def _reduce(
-    op: Reduction, context: LoweringContext, folding: Reducer, result: Expression
+    op: Reduction, context: LoweringContext, reducer: Reducer, result: Expression
 ) -> list[Kernel]:
     return reduced(
-        context.target, folding, context.view(op.x), op.reduced_axes, context.epilogue(result)
+        context.target, reducer, context.view(op.x), op.reduced_axes, context.epilogue(result)
     )
 
 
 @lowers(reduction.ReduceAny, reduction.ReduceAll, reduction.All, fuses_epilogue=always)
 def logical(op: Reduction, context: LoweringContext) -> list[Kernel]:
-    fold = ReduceOp.MAX if isinstance(op, reduction.ReduceAny) else ReduceOp.MIN
-    return _reduce(op, context, Reducer(fold), clamp(RESULT, 0, 1))
+    reduce_op = ReduceOp.MAX if isinstance(op, reduction.ReduceAny) else ReduceOp.MIN
+    return _reduce(op, context, Reducer(reduce_op), clamp(RESULT, 0, 1))
 
 
 @lowers(reduction.ReduceMax, reduction.ReduceMin, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def extreme(op: reduction.ReduceExtreme, context: LoweringContext) -> list[Kernel]:
-    fold = ReduceOp.MAX if isinstance(op, reduction.ReduceMax) else ReduceOp.MIN
+    reduce_op = ReduceOp.MAX if isinstance(op, reduction.ReduceMax) else ReduceOp.MIN
     least, greatest = op.limits
     if op.x.dtype is DType.FLOAT32:
-        least, greatest = (least, inf) if fold is ReduceOp.MAX else (-inf, greatest)
+        least, greatest = (least, inf) if reduce_op is ReduceOp.MAX else (-inf, greatest)
     result = clamp(RESULT, least, greatest)
-    return _reduce(op, context, Reducer(fold), rescaled(result, op.x, op.output))
+    return _reduce(op, context, Reducer(reduce_op), rescaled(result, op.x, op.output))
 
 
 @lowers(reduction.Sum, reduction.Mean, layouts=Layouts.BORDERED, fuses_epilogue=always)
-def total(op: reduction.Sum, context: LoweringContext) -> list[Kernel]:
+def sum_or_mean(op: reduction.Sum, context: LoweringContext) -> list[Kernel]:
     if op.x.dtype in QUANTIZED_TYPES:
         count = require_static(op.count)
         least, greatest = op.x.dtype.limits
         largest = max(op.x.zero_point - least, greatest - op.x.zero_point)
         if count * largest > INT32_MAX:
-            steps = scaled_wide(RESULT, op.multiplier(count))
-            folding = Reducer(ReduceOp.SUM, subtract_zero_point(op.x), wide=True)
-            return _reduce(op, context, folding, saturated(steps, op.output))
+            rescaled_sum = scaled_wide(RESULT, op.multiplier(count))
+            reducer = Reducer(ReduceOp.SUM, subtract_zero_point(op.x), wide=True)
+            return _reduce(op, context, reducer, saturated(rescaled_sum, op.output))
         sums = subtract(RESULT, *parameters(np.int32, wrap32(count * op.x.zero_point)))
-        steps = scaled(sums, op.multiplier(max(count, 1)))
-        return _reduce(op, context, Reducer(ReduceOp.SUM), saturated(steps, op.output))
+        rescaled_sum = scaled(sums, op.multiplier(max(count, 1)))
+        return _reduce(op, context, Reducer(ReduceOp.SUM), saturated(rescaled_sum, op.output))
     if not isinstance(op, reduction.Mean):
         return _reduce(op, context, Reducer(ReduceOp.SUM), RESULT)
     if op.x.dtype is DType.FLOAT32:
@@ -88,17 +88,17 @@ def product(op: reduction.ReduceProd, context: LoweringContext) -> list[Kernel]:
 def _scaled_running_sum(_: Isa, sums: Value, mantissa: int, shift: int) -> Value:
     bounded = minimum(maximum(sums, -INT32_MAX), INT32_MAX)
     lost = 31 - Cumsum.HEADROOM
-    steps = shifted_half_away((bounded * mantissa + (1 << lost - 1)) >> lost, shift)
-    return minimum(maximum(steps, -(2**30)), 2**30).to(I32)
+    rescaled_sum = shifted_half_away((bounded * mantissa + (1 << lost - 1)) >> lost, shift)
+    return minimum(maximum(rescaled_sum, -(2**30)), 2**30).to(I32)
 
 
 @lowers(Cumsum, layouts=Layouts.UNSIGNED)
 def running_sum(op: Cumsum, context: LoweringContext) -> list[Kernel]:
     x, output = (context.view(tensor).reshaped(op.in_three) for tensor in (op.x, op.output))
-    folding, epilogue = Reducer(ReduceOp.SUM), Epilogue(output)
+    reducer, epilogue = Reducer(ReduceOp.SUM), Epilogue(output)
     if op.x.dtype in QUANTIZED_TYPES:
         (mantissa,), (exponent,) = op.multiplier()
-        folding = Reducer(ReduceOp.SUM, subtract_zero_point(op.x), wide=True)
-        steps = _scaled_running_sum(RESULT, int(mantissa), -int(exponent))
-        epilogue = Epilogue.of(output, saturated(steps, op.output))
-    return [Scan(x, epilogue, folding, op.exclusive, op.reverse)]
+        reducer = Reducer(ReduceOp.SUM, subtract_zero_point(op.x), wide=True)
+        rescaled_sum = _scaled_running_sum(RESULT, int(mantissa), -int(exponent))
+        epilogue = Epilogue.of(output, saturated(rescaled_sum, op.output))
+    return [Scan(x, epilogue, reducer, op.exclusive, op.reverse)]

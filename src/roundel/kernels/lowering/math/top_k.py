@@ -1,4 +1,4 @@
-"""Operators that find the greatest or least elements."""
+"""Lowers ARG_MAX, ARG_MIN and TOPK_V2."""
 
 from roundel.ir.dims import product
 from roundel.kernels.arithmetic.rescale import rescaled

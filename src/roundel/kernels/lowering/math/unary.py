@@ -1,4 +1,4 @@
-"""Functions of one tensor, as expressions. Quantized, most are tables."""
+"""Lowers unary functions to expressions: formulas for floats, mostly lookup tables if quantized."""
 
 import numpy as np
 
@@ -39,20 +39,20 @@ _FORMULAS: dict[type[unary.Function], Formula] = {
 }
 
 
-def _tabled(op: unary.Function, x: Expression) -> Expression:
+def _lookup_table(op: unary.Function, x: Expression) -> Expression:
     return by_table(op.evaluate, x, op.x.dtype)
 
 
 @expresses(*_FORMULAS)
 def function(op: unary.Function, x: Expression) -> Expression:
     x = without_negative_zero(op, x) if isinstance(op, unary.Rsqrt) else x
-    return _tabled(op, x) if op.is_quantized else plain_result(op, _FORMULAS[type(op)](x))
+    return _lookup_table(op, x) if op.is_quantized else plain_result(op, _FORMULAS[type(op)](x))
 
 
 @expresses(activations.Gelu)
 def gelu(op: activations.Gelu, x: Expression) -> Expression:
     if op.is_quantized:
-        return _tabled(op, x)
+        return _lookup_table(op, x)
     return transcendental.gelu_by_tanh(x) if op.approximate else transcendental.gelu(x)
 
 
@@ -62,7 +62,7 @@ def rectifier(op: activations.Rectifier, x: Expression) -> Expression:
         return plain_result(op, x)
     # For 16 bits, arithmetic is faster than a table and far smaller.
     rescales = op.x.dtype is DType.INT16 and op.x.scale != op.output.scale
-    return requantized_result(op, centred(x, op.x)) if rescales else _tabled(op, x)
+    return requantized_result(op, centred(x, op.x)) if rescales else _lookup_table(op, x)
 
 
 @expresses(activations.LeakyRelu)
@@ -71,4 +71,4 @@ def leaky_relu(op: activations.LeakyRelu, x: Expression) -> Expression:
         return formulas.leaky(x, *parameters(np.float32, op.alpha))
     if op.x.dtype is DType.INT16 and op.alpha >= 0:
         return quantized_prelu(x, op.x, 1, op.multipliers(), op.output)
-    return _tabled(op, x)
+    return _lookup_table(op, x)

@@ -1,0 +1,1 @@
+"""Lowering rules for neural network layers."""

@@ -1,4 +1,4 @@
-"""Rotary positions and attention."""
+"""Lowers rotary position embedding (RoPE), and attention with its KV cache update."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,7 +37,7 @@ def _in_floats(own: View, partner: View, sine: View, cosine: View, sign: int) ->
 
 
 def _pairs(view: View, pairing: Pairing) -> list[View]:
-    """The first of each pair, and the second."""
+    """Returns a view of the first element of each rotated pair, and one of the second."""
     half, step = require_static(view.shape[-1]) // 2, view.strides[-1]
     apart, stride = (half * step, step) if pairing is Pairing.GPT_NEOX else (step, 2 * step)
     shape, strides = (*view.shape[:-1], half), (*view.strides[:-1], stride)
@@ -69,69 +69,76 @@ def rope(op: Rope, context: LoweringContext) -> list[Kernel]:
 
 
 @Formula
-def _last_seen(_: Isa, position: Value) -> Value:
+def _causal_limit(_: Isa, position: Value) -> Value:
     return (position.to(I32) + 1) | (CACHE_BLOCK - 1)
 
 
 @Formula
-def _if_seen(_: Isa, score: Value, position: Value, last: Value) -> Value:
+def _causal_mask(_: Isa, score: Value, position: Value, last: Value) -> Value:
     return select(position.splat(score.lanes) <= last, score, -inf)
 
 
-def _attend_in_order(
+def _strict_attention(
     target: Target, *views: View, score: Expression, causal_limit: View
 ) -> list[Kernel]:
     """Strict attention, as two matrix products around a softmax. See `fused_attention`."""
     queries, keys, values, output = views
     heads, group, _, width = queries.shape
     positions = require_static(keys.shape[2])
-    scores, shares = (View.scratch(DType.FLOAT32, (heads, group, positions)) for _ in range(2))
+    scores, probabilities = (
+        View.scratch(DType.FLOAT32, (heads, group, positions)) for _ in range(2)
+    )
     numbers = View.constant(np.arange(positions, dtype=np.int32))
-    masked = Epilogue.of(scores, _if_seen(score, numbers, causal_limit))
+    masked = Epilogue.of(scores, _causal_mask(score, numbers, causal_limit))
     by_key, by_value = (GemmOperands(as_filters(m.at(0, 1))) for m in (keys, values.adjoint()))
     rows, matrix = queries.reshaped([heads, group, width]), [heads * group, positions]
     return [
         # A float product without a bias has nothing to do to its sums but this.
         *matmul(target, rows, by_key, lambda _: masked),
-        FloatSoftmax(scores.reshaped(matrix), shares.reshaped(matrix), 1.0),
-        *matmul(target, shares, by_value, partial(Epilogue.of, output.reshaped(rows.shape))),
+        FloatSoftmax(scores.reshaped(matrix), probabilities.reshaped(matrix), 1.0),
+        *matmul(target, probabilities, by_value, partial(Epilogue.of, output.reshaped(rows.shape))),
     ]
 
 
 @lowers(Attention)
 def attention(op: Attention, context: LoweringContext) -> list[Action]:
+    """Decodes one token: projects it, applies RoPE, updates the KV cache and attends."""
     weights, row = RecurrentWeights(context.target, context.view), (1, op.x.size)
     heads, width = op.keys.static_shape[2:]
     group = require_static(op.x.size) // (heads * width)
     x, output = (context.view(tensor).reshaped(row) for tensor in (op.x, op.output))
     # The queries and then the key, which are rotated together, and then the value.
     own = View.scratch(DType.FLOAT32, ((group + 2) * heads, width))
-    queries, joining = own.sliced(0, 0, group * heads), own.sliced(0, group * heads, 2 * heads)
-    turned, tables = own.sliced(0, 0, (group + 1) * heads), (op.sines, op.cosines)
+    queries, key_and_value = (
+        own.sliced(0, 0, group * heads),
+        own.sliced(0, group * heads, 2 * heads),
+    )
+    rotated, tables = own.sliced(0, 0, (group + 1) * heads), (op.sines, op.cosines)
     position = context.view(op.position).reshaped([1, 1])
     number, actions = flat_indices(position, (op.positions,), 0, op.fault)
     actions += weights.multiply(op.asking, x, queries.reshaped(row))
-    actions += weights.multiply(op.inward, x, joining.reshaped([1, 2 * heads * width]))
-    actions += _rotate(Pairing.GPT_NEOX, _in_floats, turned, *map(weights.vector, tables), turned)
+    actions += weights.multiply(op.inward, x, key_and_value.reshaped([1, 2 * heads * width]))
+    actions += _rotate(Pairing.GPT_NEOX, _in_floats, rotated, *map(weights.vector, tables), rotated)
+    # The KV cache update: the new key and value overwrite the row at this position.
     caches = [context.view(t).at(0).sliced(0, 0, op.positions) for t in (op.keys, op.values)]
     for n, cache in enumerate(caches):
-        entries = joining.sliced(0, n * heads, heads).reshaped([1, heads * width])
+        entries = key_and_value.sliced(0, n * heads, heads).reshaped([1, heads * width])
         actions.append(
             Scatter(entries, number, cache.reshaped([op.positions, heads * width]), False)
         )
-    last, mixed = View.scratch(DType.INT32, (1, 1)), View.scratch(DType.FLOAT32, row)
+    last, attended = View.scratch(DType.INT32, (1, 1)), View.scratch(DType.FLOAT32, row)
     by_head = heads, group, 1, width
     mask = weights.vector(op.mask).sliced(0, 0, op.positions)
     keys, values = (cache.transposed([1, 0, 2]).expanded(1) for cache in caches)
-    actions.append(Map.of(Epilogue.of(last, _last_seen(position))))
-    actions += (_attend_in_order if op.node.strict else fused_attention)(
+    actions.append(Map.of(Epilogue.of(last, _causal_limit(position))))
+    actions += (_strict_attention if op.node.strict else fused_attention)(
         context.target,
         queries.reshaped(by_head),
         keys,
         values,
-        mixed.reshaped(by_head),
+        attended.reshaped(by_head),
         score=add(multiply(RESULT, 1 / sqrt(width)), mask),
         causal_limit=last,
     )
-    actions += weights.multiply(op.outward, mixed, output)
+    actions += weights.multiply(op.outward, attended, output)
     return [*weights.setup, *actions]

@@ -1,12 +1,12 @@
-"""Rows of a binary-coded table, and the uses of a matrix that have to expand all of it.
+"""Lowers gathers and products on binary-coded (BCQ) matrices, by dequantizing their bit planes.
 
-A product with constant codes is an idiom, and never comes here.
+A product with constant codes is a fused pattern (`compiler/patterns`), and never comes here.
 """
 
 import numpy as np
 
 from roundel.ir import Array, DType, Symbol
-from roundel.ir.dims import product
+from roundel.ir.dims import ceil_div, product
 from roundel.kernels.arithmetic.formulas import add, subtract
 from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
@@ -28,13 +28,13 @@ def _with_plane(_: Isa, total: Value, scale: Value, word: Value, bit: Value) -> 
     return total + select(((word >> bit) & 1).not_equal(0), scale, -scale)
 
 
-def _adding(total: View, scale: View, word: View) -> Map:
+def _add_plane(total: View, scale: View, word: View) -> Map:
     bits = View.constant(np.arange(WORD_BITS, dtype=np.int32))
     return Map.of(Epilogue.of(total, _with_plane(total, scale, word, bits)))
 
 
-def _expanded(matrix: CodedMatrix, context: LoweringContext) -> tuple[View, list[Action]]:
-    words = -(-matrix.columns // WORD_BITS)
+def _dequantize_matrix(matrix: CodedMatrix, context: LoweringContext) -> tuple[View, list[Action]]:
+    words = ceil_div(matrix.columns, WORD_BITS)
     expanded = View.scratch(DType.FLOAT32, (matrix.rows, words, WORD_BITS))
     plane = Symbol("plane")
     actions: list[Action] = [Copy.filling(expanded, 0)] if matrix.rows else []
@@ -45,52 +45,54 @@ def _expanded(matrix: CodedMatrix, context: LoweringContext) -> tuple[View, list
             (rows, words, 1), (planes * words, 1, 0), first * words
         )
         total = expanded.sliced(0, first_row, rows)
-        actions.append(Repeat(plane, planes, [_adding(total, scale, word)]))
+        actions.append(Repeat(plane, planes, [_add_plane(total, scale, word)]))
     return expanded.restrided((matrix.rows, matrix.columns), (words * WORD_BITS, 1)), actions
 
 
 @lowers(BcqFullyConnected)
 def fully_connected(op: BcqFullyConnected, context: LoweringContext) -> list[Action]:
-    weights, actions = _expanded(op.matrix, context)
+    weights, actions = _dequantize_matrix(op.matrix, context)
     bias = context.view(op.bias).reshaped(weights.shape[:1]) if op.bias else None
     # Both x and the output have the batch last.
     x, output = (View.scratch(DType.FLOAT32, t.shape[::-1]) for t in (op.x, op.output))
-    given = context.view(op.x).transposed([1, 0])
+    transposed = context.view(op.x).transposed([1, 0])
     linear = GemmOperands(as_filters(weights), bias, op.bounds)
     return [
         *actions,
-        Map.of(Epilogue.of(x, add(given, subtract(given, given)))),
+        Map.of(Epilogue.of(x, add(transposed, subtract(transposed, transposed)))),
         *matmul(context.target, x, linear, lambda sums: Epilogue.of(output, sums)),
         Copy.of(output.transposed([1, 0]), context.view(op.output)),
     ]
 
 
-def _entries(op: BcqGather, context: LoweringContext, scales: Array, binary: Array) -> list[Action]:
-    """Decodes only what is asked for. A row with fewer planes than the most gets blank ones."""
+def _gather_constant_rows(
+    op: BcqGather, context: LoweringContext, scales: Array, binary: Array
+) -> list[Action]:
+    """Dequantizes only the selected rows. A row with fewer bit planes gets zero ones."""
     matrix, count = op.matrix, product(op.indices.shape)
     bits, firsts = matrix.planes_by_row()
-    most, words = int(bits.max()), binary.shape[1]
+    max_planes, words = int(bits.max()), binary.shape[1]
     indices = context.view(op.indices).reshaped([count, 1])
-    numbers, actions = flat_indices(indices, (matrix.rows,), 0, op.fault)
-    if (bits == most).all():
-        tables = scales.reshape(-1, most), binary.reshape(-1, most * words)
+    offsets, actions = flat_indices(indices, (matrix.rows,), 0, op.fault)
+    if (bits == max_planes).all():
+        tables = scales.reshape(-1, max_planes), binary.reshape(-1, max_planes * words)
     else:
-        planes = np.arange(most) + firsts[:, np.newaxis]
-        planes[np.arange(most) >= bits[:, np.newaxis]] = len(scales)
-        numbers = gather_rows(View.constant(planes.astype(np.uint32)), numbers, actions)
-        numbers = numbers.reshaped([count * most])
+        planes = np.arange(max_planes) + firsts[:, np.newaxis]
+        planes[np.arange(max_planes) >= bits[:, np.newaxis]] = len(scales)
+        offsets = gather_rows(View.constant(planes.astype(np.uint32)), offsets, actions)
+        offsets = offsets.reshaped([count * max_planes])
         tables = np.pad(scales, (0, 1))[:, np.newaxis], np.pad(binary, [(0, 1), (0, 0)])
     scale_rows, word_rows = (
-        gather_rows(View.constant(table), numbers, actions) for table in tables
+        gather_rows(View.constant(table), offsets, actions) for table in tables
     )
     plane, total = Symbol("plane"), View.scratch(DType.FLOAT32, (count, words, WORD_BITS))
-    scale = scale_rows.restrided((count, 1, 1), (most, 0, 0), plane.dim)
-    word = word_rows.restrided((count, words, 1), (most * words, 1, 0), plane.dim * words)
+    scale = scale_rows.restrided((count, 1, 1), (max_planes, 0, 0), plane.dim)
+    word = word_rows.restrided((count, words, 1), (max_planes * words, 1, 0), plane.dim * words)
     decoded = total.restrided((count, matrix.columns), (words * WORD_BITS, 1))
     return [
         *actions,
         Copy.filling(total, 0),
-        Repeat(plane, most, [_adding(total, scale, word)]),
+        Repeat(plane, max_planes, [_add_plane(total, scale, word)]),
         Copy.of(decoded, context.view(op.output).reshaped(decoded.shape)),
     ]
 
@@ -99,12 +101,12 @@ def _entries(op: BcqGather, context: LoweringContext, scales: Array, binary: Arr
 def gather(op: BcqGather, context: LoweringContext) -> list[Action]:
     scales, binary = op.scales.value, op.binary.value
     if scales is not None and binary is not None and scales.size and not op.axis:
-        return _entries(op, context, scales, binary)
-    matrix, actions = _expanded(op.matrix, context)
+        return _gather_constant_rows(op, context, scales, binary)
+    matrix, actions = _dequantize_matrix(op.matrix, context)
     params = matrix.expanded(2) if op.axis else matrix.expanded(0)
     outer, length, inner = params.shape
     picks = product(op.indices.shape)
     indices = context.view(op.indices).reshaped([picks, 1])
-    numbers, locating = flat_indices(indices, (length,), op.axis, op.fault)
+    offsets, locating = flat_indices(indices, (length,), op.axis, op.fault)
     output = context.view(op.output).reshaped([1, outer, picks, inner])
-    return [*actions, *locating, *gather_slices(params.expanded(0), numbers.expanded(0), output)]
+    return [*actions, *locating, *gather_slices(params.expanded(0), offsets.expanded(0), output)]

@@ -34,8 +34,8 @@ def total_padding(op: Convolution, fused: Border) -> Border:
     """Returns the operator's own padding plus that of a PAD fused before it."""
     sizes = map(require_static, op.x.shape[1:3])
     rows, columns = (s.margins(n, op.padding) for s, n in zip(op.window_axes, sizes, strict=True))
-    margins = (own + more for own, more in zip((*rows, *columns), fused[:4], strict=True))
-    top, bottom, left, right = margins
+    pads = (own + more for own, more in zip((*rows, *columns), fused[:4], strict=True))
+    top, bottom, left, right = pads
     return Border(top, bottom, left, right, op.x.zero_point)
 
 
@@ -46,11 +46,11 @@ def _layout_for_dot(op: Weighted, target: Target, _: Border) -> Layout:
 def layout_for_window(op: Convolution, target: Target, fused: Border) -> Layout:
     """Asks for the padding to be stored as a border around the input, where that saves a copy."""
     padding = total_padding(op, fused)
-    # Inputs that are widened, flipped or quantized first are padded in the copy that that makes.
+    # Inputs that are widened, sign-flipped or quantized first are padded during that copy.
     by_dot = target.isa.dot_input and op.weights.dtype in _BYTES
     widened = op.x.dtype in _BYTES and target.isa.has_int16_dot and not by_dot
-    flipped = op.x.dtype is DType.UINT8 and target.isa.has_lane_multiply
-    copied = widened or flipped or op.arithmetic is Arithmetic.HYBRID
+    sign_flipped = op.x.dtype is DType.UINT8 and target.isa.has_lane_multiply
+    copied = widened or sign_flipped or op.arithmetic is Arithmetic.HYBRID
     return _layout_for_dot(op, target, fused)._replace(
         border=Border() if copied or padding.is_empty else padding
     )
@@ -94,7 +94,7 @@ def fully_connected_operands(op: FullyConnected, context: LoweringContext) -> La
 
 def _as_gemm(op: Convolution, context: LoweringContext, layer: LayerOperands) -> list[Kernel]:
     window = replace(window_of(op, context, layer.x), fill=layer.zero_points)
-    return [*layer.first, *conv_gemm(context.target, window, layer.linear, layer.finish)]
+    return [*layer.setup, *conv_gemm(context.target, window, layer.gemm, layer.epilogue)]
 
 
 @lowers(Conv2D, fuses_epilogue=always, **_WINDOWED)

@@ -1,4 +1,4 @@
-"""Non-maximum suppression, and the detector's last step that is built on it."""
+"""Lowers non-maximum suppression (NMS), and the SSD post-processing that is built on it."""
 
 from math import inf
 
@@ -55,7 +55,7 @@ def suppression(op: NonMaxSuppression, context: LoweringContext) -> list[Action]
     return [*_filled(0, chosen, scores), choose]
 
 
-def _real(x: Expression, tensor: Tensor) -> Expression:
+def _dequantized(x: Expression, tensor: Tensor) -> Expression:
     if tensor.dtype is DType.FLOAT32:
         return x
     return multiply(as_float(subtract_zero_point(tensor, x)), tensor.scale)
@@ -67,24 +67,24 @@ def _centre(_: Isa, encoded: Value, scale: float, size: Value, middle: Value) ->
 
 
 @Formula
-def _tabled_half(isa: Isa, encoded: Value, shares: Table, size: Value) -> Value:
-    return (isa.look_up(shares.pointer(size.builder), encoded & 255) * size.to(F64)).to(F32)
+def _half_size_from_table(isa: Isa, encoded: Value, factors: Table, size: Value) -> Value:
+    return (isa.look_up(factors.pointer(size.builder), encoded & 255) * size.to(F64)).to(F32)
 
 
 def _half_size(op: DetectionPostProcess, encoded: View, axis: int, size: Expression) -> Expression:
     if op.encodings.dtype is DType.FLOAT32:
         return multiply(multiply(exp(divide(encoded, op.scales[2 + axis])), 0.5), size)
     with np.errstate(all="ignore"):
-        shares = op.half_size(every_value(op.encodings.dtype), axis)
-    return _tabled_half(encoded, Table.of(shares), size)
+        factors = op.half_size(every_value(op.encodings.dtype), axis)
+    return _half_size_from_table(encoded, Table.of(factors), size)
 
 
 def _decode(op: DetectionPostProcess, context: LoweringContext, boxes: View) -> list[Kernel]:
     encodings, anchors = context.view(op.encodings).at(0), context.view(op.anchors)
     kernels: list[Kernel] = []
     for axis in (0, 1):
-        middle, size = (_real(anchors.at(n, axis=1), op.anchors) for n in (axis, axis + 2))
-        move = _real(encodings.at(axis, axis=1), op.encodings)
+        middle, size = (_dequantized(anchors.at(n, axis=1), op.anchors) for n in (axis, axis + 2))
+        move = _dequantized(encodings.at(axis, axis=1), op.encodings)
         halves, centres = (View.scratch(DType.FLOAT32, boxes.shape[:1]) for _ in range(2))
         columns = (
             (halves, _half_size(op, encodings.at(axis + 2, axis=1), axis, size)),
@@ -124,7 +124,7 @@ def _by_box(
     suppress = _suppress(op, boxes, best)
     chosen, slots = suppress.chosen, op.max_classes_per_detection
     top_scores, top_classes = _ranking(op.limit, min(slots, op.num_classes))
-    score = _real(RESULT, op.scores)
+    score = _dequantized(RESULT, op.scores)
     return [
         Reduce.of(Reducer(ReduceOp.MAX), scores, [1], Epilogue(best, score)),
         *_filled(0, chosen),
@@ -140,7 +140,7 @@ def _by_class(
     kernels: list[Kernel] = []
     if op.scores.dtype is not DType.FLOAT32:
         stored, scores = scores, View.scratch(DType.FLOAT32, scores.shape)
-        kernels.append(Map.of(Epilogue(scores, _real(stored, op.scores))))
+        kernels.append(Map.of(Epilogue(scores, _dequantized(stored, op.scores))))
     suppress = _suppress(op, boxes, scores.transposed([1, 0]))
     places = op.num_classes * op.limit
     top_scores, top_places = _ranking(1, min(op.max_detections, places))

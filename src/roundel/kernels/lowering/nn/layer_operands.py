@@ -1,4 +1,4 @@
-"""A convolution's or a matrix product's operands, in the types that its kernels will multiply."""
+"""Prepares the operands of a convolution or matrix product in the types that kernels multiply."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,12 +21,12 @@ from roundel.ops.nn.weighted import Arithmetic, WeightedSum
 
 class LayerOperands(NamedTuple):
     x: View
-    linear: GemmOperands
-    #: Takes the expression that `linear` ends in.
-    finish: Callable[[Expression], Epilogue]
-    #: What must run before the product.
-    first: Sequence[Kernel]
-    #: Those of a hybrid layer's x, if it has kept them.
+    gemm: GemmOperands
+    #: Builds the epilogue from the output expression of `gemm`.
+    epilogue: Callable[[Expression], Epilogue]
+    #: The kernels that must run before the product.
+    setup: Sequence[Kernel]
+    #: The run-time zero points of a hybrid layer's x, unless they were subtracted.
     zero_points: View | None = None
 
     @classmethod
@@ -39,15 +39,15 @@ class LayerOperands(NamedTuple):
         *,
         may_keep_zero_points: bool = False,
     ) -> "LayerOperands":
-        """`arrange` takes the weights as the file has them to the axes of a `GemmOperands`."""
+        """Prepares a layer. `arrange` takes the file's weights to the axes of `GemmOperands`."""
         source, weights, stored_bias = op.operands
-        first: list[Kernel] = []
-        filters = arrange(_plain_weights(op, context.view(weights), first))
+        setup: list[Kernel] = []
+        filters = arrange(_plain_weights(op, context.view(weights), setup))
         bias = (
-            plain_bias(stored_bias, context, first).reshaped([op.channels]) if stored_bias else None
+            plain_bias(stored_bias, context, setup).reshaped([op.channels]) if stored_bias else None
         )
         if op.arithmetic is Arithmetic.FLOAT:
-            return cls(x, GemmOperands(filters, bias, op.bounds), context.epilogue, first)
+            return cls(x, GemmOperands(filters, bias, op.bounds), context.epilogue, setup)
         if op.arithmetic is Arithmetic.HYBRID:
             dot_input = dot_input_for(context.target.isa, filters) if may_keep_zero_points else None
             inputs = DynamicQuantized.of(
@@ -59,8 +59,8 @@ class LayerOperands(NamedTuple):
                 real = inputs.dequantize(sums, plain, weights.scales)
                 return context.epilogue(clamp(add(real, bias) if bias else real, *op.bounds))
 
-            return cls(inputs.values, plain, finish, [*first, *inputs.kernels], inputs.zero_points)
-        linear = GemmOperands(
+            return cls(inputs.values, plain, finish, [*setup, *inputs.kernels], inputs.zero_points)
+        gemm = GemmOperands(
             filters,
             bias,
             op.bounds,
@@ -71,17 +71,17 @@ class LayerOperands(NamedTuple):
             output_type=op.output.dtype,
             wide=op.arithmetic is Arithmetic.WIDE,
         )
-        return cls(x, linear, context.epilogue, first)
+        return cls(x, gemm, context.epilogue, setup)
 
 
-def _computed(expression: Expression, dtype: DType, like: View, first: list[Kernel]) -> View:
+def _computed(expression: Expression, dtype: DType, like: View, setup: list[Kernel]) -> View:
     scratch = View.scratch(dtype, like.shape)
     if 0 not in like.shape:
-        first.append(Map.of(Epilogue.of(scratch, expression)))
+        setup.append(Map.of(Epilogue.of(scratch, expression)))
     return scratch
 
 
-def _plain_weights(op: WeightedSum, stored: View, first: list[Kernel]) -> View:
+def _plain_weights(op: WeightedSum, stored: View, setup: list[Kernel]) -> View:
     is_float = op.arithmetic is Arithmetic.FLOAT
     changes = op.weight_zero_points.any() or (is_float and stored.dtype is not DType.FLOAT32)
     if stored.value is not None and (changes or op.has_shuffled_weights):
@@ -89,18 +89,18 @@ def _plain_weights(op: WeightedSum, stored: View, first: list[Kernel]) -> View:
     if not changes:
         return replace(stored, dtype=DType.INT8) if op.arithmetic is Arithmetic.HYBRID else stored
     if stored.dtype is DType.FLOAT16:
-        return _computed(widen_half(stored), DType.FLOAT32, stored, first)
+        return _computed(widen_half(stored), DType.FLOAT32, stored, setup)
     zero_points = View.constant(op.along_channels(op.weight_zero_points).astype(np.int32))
     if not is_float:
-        return _computed(subtract(stored, zero_points), DType.INT16, stored, first)
+        return _computed(subtract(stored, zero_points), DType.INT16, stored, setup)
     scales = View.constant(op.along_channels(op.operands[1].scales))
-    return _computed(dequantize(stored, scales, zero_points), DType.FLOAT32, stored, first)
+    return _computed(dequantize(stored, scales, zero_points), DType.FLOAT32, stored, setup)
 
 
-def plain_bias(bias: Tensor, context: LoweringContext, first: list[Kernel]) -> View:
+def plain_bias(bias: Tensor, context: LoweringContext, setup: list[Kernel]) -> View:
     view = context.view(bias)
     if bias.dtype is not DType.FLOAT16:
         return view
     if view.value is not None:
         return View.constant(view.value.astype(np.float32))
-    return _computed(widen_half(view), DType.FLOAT32, view, first)
+    return _computed(widen_half(view), DType.FLOAT32, view, setup)

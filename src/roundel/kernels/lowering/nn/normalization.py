@@ -1,4 +1,4 @@
-"""Normalizations: reductions that find the statistics, and then a map that applies them."""
+"""Lowers normalizations to reductions that find the statistics, and a map that applies them."""
 
 from math import inf
 from typing import NamedTuple
@@ -49,7 +49,7 @@ def _statistic(op: Normalization, axes: tuple[int, ...], dtype: DType = DType.FL
 def _by_channel(
     op: Normalization, context: LoweringContext, tensor: Tensor, axis: int
 ) -> Expression:
-    """The real values of a tensor that has one element, or one for each entry of an axis."""
+    """Returns the dequantized values of a tensor that is a scalar or runs along an axis."""
 
     def spread(view: View) -> View:
         return view.reshaped([product(view.shape), *[1] * (op.x.rank - 1 - axis)])
@@ -72,10 +72,15 @@ def _inverse_length(_: Isa, squares: Value, least: float) -> Value:
 
 
 @Formula
-def _over_root(isa: Isa, steps: Value, mantissa: Value, shift: Value, most: int) -> Value:
-    """With seven bits of fraction, up to `most` of which come off the shift."""
-    cancelled = minimum(shift, most)
-    scaled = isa.high_multiply(steps << (7 - cancelled), mantissa)
+def _times_rsqrt(
+    isa: Isa, quantized: Value, mantissa: Value, shift: Value, max_cancelled: int
+) -> Value:
+    """Multiplies by a fixed-point inverse square root, to give seven bits of fraction.
+
+    Up to `max_cancelled` of them come off the right shift instead of being shifted in.
+    """
+    cancelled = minimum(shift, max_cancelled)
+    scaled = isa.high_multiply(quantized << (7 - cancelled), mantissa)
     return isa.rounding_shift(scaled, shift - cancelled)
 
 
@@ -90,14 +95,14 @@ def l2_normalization(op: L2Normalization, context: LoweringContext) -> list[Kern
         return [Reduce.of(_squares(op), x, last, inverse), Map.of(result)]
     squares = _statistic(op, last, DType.INT64)
     mantissa, shift = (_statistic(op, last, DType.INT32) for _ in range(2))
-    steps = _over_root(
+    quantized = _times_rsqrt(
         subtract_zero_point(op.x, x), mantissa, shift, 7 if op.x.dtype is DType.INT8 else 0
     )
     return [
         Reduce.of(_squares(op), x, last, Epilogue(squares)),
         Map.of(Epilogue(mantissa, rsqrt_mantissa(squares))),
         Map.of(Epilogue(shift, rsqrt_shift(squares))),
-        Map.of(context.epilogue(clamp(add(steps, op.output.zero_point), *op.bounds))),
+        Map.of(context.epilogue(clamp(add(quantized, op.output.zero_point), *op.bounds))),
     ]
 
 
@@ -123,7 +128,7 @@ class _Moments(NamedTuple):
 
 
 def _strict_moments(op: Standardization, x: View) -> _Moments:
-    """In two passes, as the operator's decomposition has them."""
+    """Computes the mean and variance in two passes, as the operator's decomposition does."""
     axes = op.pooled_axes
     mean, variance = _statistic(op, axes), _statistic(op, axes)
     passes: list[tuple[Expression, View]] = [
@@ -138,25 +143,25 @@ def _strict_moments(op: Standardization, x: View) -> _Moments:
 
 
 def _moments(op: Standardization, x: View) -> _Moments:
-    """A rough mean is taken away first, and then what it missed, so that little cancels."""
+    """Computes the mean and variance about a first estimate of the mean, to limit cancellation."""
     axes, is_float = op.pooled_axes, op.x.dtype is DType.FLOAT32
     if is_float and op.node.strict:
         return _strict_moments(op, x)
-    rough = _statistic(op, axes, DType.FLOAT32 if is_float else DType.INT32)
-    rest, variance = _statistic(op, axes), _statistic(op, axes)
-    offset = subtract(RESULT, rough)
-    spread = clamp(subtract(RESULT, square(rest)), 0.0, inf)
+    estimate = _statistic(op, axes, DType.FLOAT32 if is_float else DType.INT32)
+    residual, variance = _statistic(op, axes), _statistic(op, axes)
+    offset = subtract(RESULT, estimate)
+    spread = clamp(subtract(RESULT, square(residual)), 0.0, inf)
     passes: list[tuple[Expression, Average, Epilogue]] = [
-        (RESULT, Average.REAL if is_float else Average.ROUNDED, Epilogue(rough)),
-        (offset, Average.REAL, Epilogue(rest)),
+        (RESULT, Average.REAL if is_float else Average.ROUNDED, Epilogue(estimate)),
+        (offset, Average.REAL, Epilogue(residual)),
         (square(offset), Average.REAL, Epilogue(variance, spread)),
     ]
     kernels: list[Kernel] = [
         Reduce.of(Reducer(ReduceOp.SUM, term, average, wide=True), x, axes, epilogue)
         for term, average, epilogue in passes
     ]
-    deviations = subtract(as_float(subtract(x, rough)), rest)
-    return _Moments(kernels, deviations, add(as_float(rough), rest), variance)
+    deviations = subtract(as_float(subtract(x, estimate)), residual)
+    return _Moments(kernels, deviations, add(as_float(estimate), residual), variance)
 
 
 def _standardize(
@@ -198,7 +203,7 @@ def batch_norm(op: FusedBatchNorm, context: LoweringContext) -> list[Kernel]:
 
 
 @Formula
-def _tabled_power(isa: Isa, base: Value, of_twos: Table, of_mantissas: Table) -> Value:
+def _power_from_tables(isa: Isa, base: Value, of_twos: Table, of_mantissas: Table) -> Value:
     def read(table: Table, places: Value) -> Value:
         return isa.look_up(table.pointer(base.builder), places)
 
@@ -219,7 +224,7 @@ def local_response(op: LocalResponseNormalization, context: LoweringContext) -> 
     base = add(multiply(as_float(RESULT), op.weight), to_float32(op.bias))
     real = as_float(subtract_zero_point(op.x, x))
     if op.x.dtype is not DType.FLOAT32:
-        real = multiply(real, _tabled_power(base, *map(Table.of, op.power_tables())))
+        real = multiply(real, _power_from_tables(base, *map(Table.of, op.power_tables())))
     elif op.beta == 0.5:
         real = multiply(real, rsqrt(base))
     elif op.beta:

@@ -1,4 +1,4 @@
-"""Pools."""
+"""Lowers max, average and L2 pooling to windowed reductions."""
 
 from roundel.ir import DType
 from roundel.kernels.arithmetic.float_fallback import as_int32, round_to_output, subtract_zero_point
@@ -42,23 +42,23 @@ def average_pool(op: pooling.AveragePool2D, context: LoweringContext) -> list[Ke
     wide = largest_sum >= 2**31
     if op.averages_stored_values:
         average = Average.ROUNDED_SMALL if largest_sum < 2**23 else Average.ROUNDED
-        folding = Reducer(ReduceOp.SUM, RESULT, average, wide)
+        reducer = Reducer(ReduceOp.SUM, RESULT, average, wide)
         result: Expression = clamp(as_int32(RESULT), *op.bounds)
     else:
-        folding = Reducer(ReduceOp.SUM, subtract_zero_point(op.x), Average.REAL, wide)
+        reducer = Reducer(ReduceOp.SUM, subtract_zero_point(op.x), Average.REAL, wide)
         result = round_to_output(RESULT, op.output, op.fused_activation_function, op.unit)
     may_reorder = op.x.dtype is DType.FLOAT32 and not context.target.options.strict
     if context.target.options.threads > 1 and may_reorder and _is_global(op):
         mean = Reducer(ReduceOp.SUM, average=Average.REAL)
         return reduced(context.target, mean, context.view(op.x), [1, 2], context.epilogue(result))
-    return [Pool(_window(op, context), context.epilogue(result), folding)]
+    return [Pool(_window(op, context), context.epilogue(result), reducer)]
 
 
 @lowers(pooling.L2Pool2D, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def l2_pool(op: pooling.L2Pool2D, context: LoweringContext) -> list[Kernel]:
-    folding = Reducer(ReduceOp.SUM, square(subtract_zero_point(op.x)), Average.REAL, wide=True)
+    reducer = Reducer(ReduceOp.SUM, square(subtract_zero_point(op.x)), Average.REAL, wide=True)
     result = round_to_output(sqrt(RESULT), op.output, op.fused_activation_function, op.unit)
-    return [Pool(_window(op, context), context.epilogue(result), folding)]
+    return [Pool(_window(op, context), context.epilogue(result), reducer)]
 
 
 @lowers(pooling.MaxPoolWithArgmax, layouts=Layouts.BORDERED)

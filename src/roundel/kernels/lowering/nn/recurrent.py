@@ -1,4 +1,4 @@
-"""Recurrent operators: one product for the inputs of all steps, and then a loop over the steps."""
+"""Lowers RNN, GRU, LSTM and SVDF: one GEMM for the inputs of all steps, then a loop over time."""
 
 from functools import partial
 
@@ -41,19 +41,19 @@ def _plus(earlier: Expression, sums: Expression) -> Expression:
     return add(sums, earlier)
 
 
-def _sums_type(x: DType) -> DType:
+def _accumulator_type(x: DType) -> DType:
     return x if x is DType.FLOAT32 else DType.INT32
 
 
 def _outputs(op: Recurrent, context: LoweringContext) -> list[View]:
-    """Where each layer writes."""
+    """Returns the view that each direction's layer writes."""
     if not op.merges_outputs:
         return list(map(context.view, op.outputs))
     output, widths = context.view(op.output), [layer.recurrent.depth for layer in op.layers]
     return [output.sliced(output.rank - 1, sum(widths[:n]), w) for n, w in enumerate(widths)]
 
 
-def _run(
+def _lower_layer(
     op: Recurrent, context: LoweringContext, layer: Layer, output: View, time: Dim
 ) -> list[Action]:
     weights = RecurrentWeights(context.target, context.view)
@@ -64,18 +64,21 @@ def _run(
         states.append(view.reshaped([op.batch, width]))
         before += copies
     results = len(layer.recurrent.weights) * layer.recurrent.units
-    fed = View.scratch(_sums_type(op.x.dtype), (*op.x.shape[:-1], results))
-    flat = fed.reshaped([op.steps * op.batch, results])
+    input_projection = View.scratch(_accumulator_type(op.x.dtype), (*op.x.shape[:-1], results))
+    flat = input_projection.reshaped([op.steps * op.batch, results])
     for feed in layer.feeds if op.steps != 0 else ():
         rows = context.view(feed.x).reshaped([flat.shape[0], feed.depth])
         earlier = 0 if feed is layer.feeds[0] else flat
         before += weights.multiply(feed, rows, flat, partial(_plus, earlier))
 
-    def now(view: View) -> View:
+    def at_step(view: View) -> View:
         return view.at(time, op.time_axis) if op.input_rank == 3 else view
 
     step = RecurrentStep(
-        weights, now(fed), states, now(output) if op.returns_sequences else output.at(0)
+        weights,
+        at_step(input_projection),
+        states,
+        at_step(output) if op.returns_sequences else output.at(0),
     )
     loop = [Repeat(_TIME, op.steps, _step(layer, step))] if op.steps != 0 else []
     if not op.returns_sequences:
@@ -87,7 +90,7 @@ def _run(
 def recurrent(op: Recurrent, context: LoweringContext) -> list[Action]:
     times = _TIME.dim, op.steps + -1 + _TIME.dim * -1
     passes = zip(op.layers, _outputs(op, context), times, strict=False)
-    return [action for each in passes for action in _run(op, context, *each)]
+    return [action for direction in passes for action in _lower_layer(op, context, *direction)]
 
 
 @lowers(Svdf, fuses_epilogue=always)
@@ -96,7 +99,7 @@ def svdf(op: Svdf, context: LoweringContext) -> list[Action]:
         RecurrentWeights(context.target, context.view),
         context.state(op.memory),
     )
-    sums = View.scratch(_sums_type(op.x.dtype), op.output.shape)
+    sums = View.scratch(_accumulator_type(op.x.dtype), op.output.shape)
     features = View.scratch(sums.dtype, (op.x.shape[0], op.feature_weights.shape[0]))
     product = weights.multiply(op.features(), context.view(op.x), features)
     result: Expression = add(sums, weights.vector(op.bias)) if op.bias else sums
@@ -110,5 +113,5 @@ def svdf(op: Svdf, context: LoweringContext) -> list[Action]:
         )
     shape = (*sums.shape, op.rank, op.time_weights.shape[1])
     views = features.reshaped(shape[:3]), memory.reshaped(shape), over_time.reshaped(shape[1:])
-    remember = SvdfTimeFilter(*views, sums, op.memory.zero_point)
-    return [*weights.setup, *copies, *product, remember, Map.of(context.epilogue(result))]
+    time_filter = SvdfTimeFilter(*views, sums, op.memory.zero_point)
+    return [*weights.setup, *copies, *product, time_filter, Map.of(context.epilogue(result))]

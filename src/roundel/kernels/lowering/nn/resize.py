@@ -1,4 +1,4 @@
-"""Resizes."""
+"""Lowers nearest-neighbor and bilinear resizes, by precomputed tables of indices and weights."""
 
 import numpy as np
 
@@ -57,8 +57,8 @@ def bilinear(op: ResizeBilinear, context: LoweringContext) -> list[Kernel]:
             for t in (rows, columns)
         )
     weights = View.constant(rows.weights), View.constant(columns.weights)
-    apart = op.rescales or (op.x.dtype is DType.UINT8 and not is_exact)
+    needs_two_lines = op.rescales or (op.x.dtype is DType.UINT8 and not is_exact)
     length = op.x.shape[2] * op.x.shape[3] + context.target.isa.lanes
-    lines = View.scratch(weights[0].dtype, (2 if apart else 1, length))
-    places = _table(rows.inputs), _table(columns.inputs)
-    return [Bilinear(*ends, *places, *weights, lines, rounds=not op.rescales)]
+    lines = View.scratch(weights[0].dtype, (2 if needs_two_lines else 1, length))
+    indices = _table(rows.inputs), _table(columns.inputs)
+    return [Bilinear(*ends, *indices, *weights, lines, rounds=not op.rescales)]

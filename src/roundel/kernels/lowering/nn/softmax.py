@@ -1,4 +1,4 @@
-"""Softmax and its logarithm."""
+"""Lowers softmax and log-softmax: floats subtract the maximum, and integers use lookup tables."""
 
 import numpy as np
 
@@ -38,7 +38,7 @@ def _table(entries: Array) -> View:
 
 
 def _epilogue(op: Softmax | LogSoftmax, output: View) -> Epilogue:
-    """The standard kernels give steps of the output, and the others floats."""
+    """Converts a kernel's result, which is quantized if `is_standard` and else a float."""
     if op.is_standard:
         return Epilogue(output, clamp(add(RESULT, op.output.zero_point), *op.output.dtype.limits))
     return Epilogue.of(output, round_to_output(RESULT, op.output))

@@ -19,4 +19,4 @@ def sparse_convolution(op: Conv2D, context: LoweringContext) -> Sequence[Action]
     if context.target.options.strict:
         return None
     layer = conv_operands(op, context)
-    return sparse(context.target, window_of(op, context, layer.x), layer.linear, layer.finish)
+    return sparse(context.target, window_of(op, context, layer.x), layer.gemm, layer.epilogue)

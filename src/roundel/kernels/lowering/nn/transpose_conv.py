@@ -1,8 +1,8 @@
-"""Transposed convolutions.
+"""Lowers transposed convolutions, by sub-pixel decomposition or by GEMM and col2im.
 
-The outputs that lie a whole number of strides apart form a phase. They meet the same few taps, so
-each phase is an ordinary convolution. Where that does not suit, one matrix product serves all the
-taps, and its columns are overlaid.
+The outputs that lie a whole number of strides apart form a phase. They use the same few filter
+taps, so each phase is an ordinary convolution. Where that does not suit, one matrix product serves
+all the taps, and col2im adds its columns into the image.
 """
 
 import itertools
@@ -34,7 +34,7 @@ from roundel.ops.nn.transpose_conv import (
     TransposedConvolution,
 )
 
-#: Each is a call of its own, with its own weights.
+#: Each phase is a call of its own, with its own weights.
 _MOST_PHASES = 64
 #: With fewer channels than this share of a vector, only all the taps together fill the lanes.
 _LEAST_LANES_USED = 0.25
@@ -60,30 +60,32 @@ class _Phase(NamedTuple):
 
 
 def _phases(op: TransposedConvolution, axis: int) -> Iterator[_Phase]:
-    slide = op.window_axes[axis - 1]
+    window_axis = op.window_axes[axis - 1]
     inputs, length = (
         require_static(op.operands[0].shape[axis]),
         require_static(op.output.shape[axis]),
     )
-    for first in range(min(slide.stride, length)):
-        nearest, tap = divmod(first + op.cropped(axis), slide.stride)
-        taps = range(tap, slide.taps, slide.stride)
-        outputs = len(range(first, length, slide.stride))
+    for first in range(min(window_axis.stride, length)):
+        nearest, tap = divmod(first + op.cropped(axis), window_axis.stride)
+        taps = range(tap, window_axis.taps, window_axis.stride)
+        outputs = len(range(first, length, window_axis.stride))
         margins = len(taps) - 1 - nearest, max(outputs + nearest - inputs, 0)
-        yield _Phase(slide.stride, first, outputs, taps[-1], len(taps), *margins)
+        yield _Phase(window_axis.stride, first, outputs, taps[-1], len(taps), *margins)
 
 
 def _suits_phases(op: TransposedConvolution, layer: LayerOperands, target: Target) -> bool:
-    down, across = op.window_axes
+    vertical, horizontal = op.window_axes
     # Otherwise some phase has no taps, or skips its first inputs.
-    is_covered = all(op.cropped(n) + s.stride <= s.taps for n, s in ((1, down), (2, across)))
+    is_covered = all(
+        op.cropped(n) + s.stride <= s.taps for n, s in ((1, vertical), (2, horizontal))
+    )
     return (
         is_covered
         # Strict floats are summed tap by tap.
-        and not (target.options.strict and layer.linear.is_float)
-        and layer.linear.is_packable
+        and not (target.options.strict and layer.gemm.is_float)
+        and layer.gemm.is_packable
         and 0 not in layer.x.shape
-        and down.stride * across.stride <= _MOST_PHASES
+        and vertical.stride * horizontal.stride <= _MOST_PHASES
         and require_static(op.channels) >= _LEAST_LANES_USED * target.isa.lanes
     )
 
@@ -92,39 +94,57 @@ def _suits_phases(op: TransposedConvolution, layer: LayerOperands, target: Targe
 def transposed_convolution(op: TransposedConvolution, context: LoweringContext) -> list[Action]:
     layer = LayerOperands.of(op, context, context.view(op.operands[0]), lambda weights: weights)
     if not _suits_phases(op, layer, context.target):
-        return _overlaid(op, context, layer)
-    actions: list[Action] = [*layer.first]
-    for down, across in itertools.product(_phases(op, 1), _phases(op, 2)):
-        actions += _convolved(layer, context.target, down, across)
+        return _gemm_and_col2im(op, context, layer)
+    actions: list[Action] = [*layer.setup]
+    for vertical, horizontal in itertools.product(_phases(op, 1), _phases(op, 2)):
+        actions += _convolve_phase(layer, context.target, vertical, horizontal)
     return actions
 
 
-def _convolved(layer: LayerOperands, target: Target, down: _Phase, across: _Phase) -> list[Kernel]:
+def _convolve_phase(
+    layer: LayerOperands, target: Target, vertical: _Phase, horizontal: _Phase
+) -> list[Kernel]:
     def finish(expression: Expression) -> Epilogue:
-        return layer.finish(expression).changed(lambda v: across.of_output(down.of_output(v, 1), 2))
+        return layer.epilogue(expression).changed(
+            lambda v: horizontal.of_output(vertical.of_output(v, 1), 2)
+        )
 
-    linear, outputs = layer.linear, (down.outputs, across.outputs)
-    padding = Border(down.before, down.after, across.before, across.after, linear.input_zero_point)
-    window = Window(layer.x, outputs, WindowAxis(down.taps), WindowAxis(across.taps), padding)
-    filters = across.of_filters(down.of_filters(linear.weights, 1), 2)
+    linear, outputs = layer.gemm, (vertical.outputs, horizontal.outputs)
+    padding = Border(
+        vertical.before,
+        vertical.after,
+        horizontal.before,
+        horizontal.after,
+        linear.input_zero_point,
+    )
+    window = Window(
+        layer.x, outputs, WindowAxis(vertical.taps), WindowAxis(horizontal.taps), padding
+    )
+    filters = horizontal.of_filters(vertical.of_filters(linear.weights, 1), 2)
     return conv_gemm(target, window, replace(linear, weights=filters), finish)
 
 
-def _overlaid(
+def _gemm_and_col2im(
     op: TransposedConvolution, context: LoweringContext, layer: LayerOperands
 ) -> list[Action]:
-    linear, (down, across) = layer.linear, op.window_axes
+    linear, (vertical, horizontal) = layer.gemm, op.window_axes
     batch, *size, depth = layer.x.shape
     rows, columns = map(require_static, size)
     height, width, channels = map(require_static, op.output.shape[1:])
     top, left = op.cropped(1), op.cropped(2)
-    summed = DType.FLOAT32 if linear.is_float else DType.INT64 if linear.wide else DType.INT32
-    spread = max(down.reach(rows), top + height), max(across.reach(columns), left + width)
-    sums = View.scratch(summed, (batch, *spread, channels))
+    accumulator_type = (
+        DType.FLOAT32 if linear.is_float else DType.INT64 if linear.wide else DType.INT32
+    )
+    spread = max(vertical.reach(rows), top + height), max(horizontal.reach(columns), left + width)
+    sums = View.scratch(accumulator_type, (batch, *spread, channels))
     # Where the filters lie side by side and cover all, each sum has one term.
-    covered = rows * down.taps, columns * across.taps
-    abuts = spread == covered and all(slide.taps == slide.stride for slide in op.window_axes)
-    actions: list[Action] = [*layer.first, *[Copy.filling(sums, 0)] * (not abuts)]
+    covered = rows * vertical.taps, columns * horizontal.taps
+    abuts = spread == covered and all(
+        window_axis.taps == window_axis.stride for window_axis in op.window_axes
+    )
+    actions: list[Action] = [*layer.setup]
+    if not abuts:
+        actions.append(Copy.filling(sums, 0))
 
     if rows and columns:
         by_tap = linear.weights.transposed([1, 2, 0, 3])
@@ -132,9 +152,11 @@ def _overlaid(
             actions.append(Copy.of(by_tap, matrix := View.scratch(by_tap.dtype, by_tap.shape)))
         else:
             matrix = View.constant(by_tap.value)
-        filters = as_filters(matrix.reshaped([down.taps * across.taps * channels, depth]))
+        filters = as_filters(matrix.reshaped([vertical.taps * horizontal.taps * channels, depth]))
         plain = replace(linear, weights=filters, bias=None, bounds=(-inf, inf), multiplier=None)
-        products = View.scratch(summed, (batch, rows, columns, down.taps, across.taps, channels))
+        products = View.scratch(
+            accumulator_type, (batch, rows, columns, vertical.taps, horizontal.taps, channels)
+        )
         flat = products.reshaped([product([batch, rows, columns]), filters.shape[0]])
         pixels = layer.x.reshaped([flat.shape[0], depth])
         actions += matmul(context.target, pixels, plain, lambda e: Epilogue.of(flat, e))
@@ -143,19 +165,19 @@ def _overlaid(
             in_order = products.transposed([0, 1, 3, 2, 4, 5])
             actions.append(Copy.of(in_order, sums.reshaped(in_order.shape)))
         else:
-            actions.append(_added_by_tap(products, sums, down, across))
+            actions.append(_col2im(products, sums, vertical, horizontal))
 
-    kept = sums.sliced(1, top, height).sliced(2, left, width)
-    started = add(kept, linear.initial_accumulators) if linear.initial_accumulators else kept
-    return [*actions, Map.of(layer.finish(linear.output_expression(started)))]
+    cropped = sums.sliced(1, top, height).sliced(2, left, width)
+    biased = add(cropped, linear.initial_accumulators) if linear.initial_accumulators else cropped
+    return [*actions, Map.of(layer.epilogue(linear.output_expression(biased)))]
 
 
-def _added_by_tap(products: View, sums: View, down: WindowAxis, across: WindowAxis) -> Action:
-    """`products` is [batch, row, column, tap row, tap column, channel]."""
+def _col2im(products: View, sums: View, vertical: WindowAxis, horizontal: WindowAxis) -> Action:
+    """Adds `products`, which is [batch, row, column, tap row, tap column, channel], to `sums`."""
     y, x = Symbol("tap_row"), Symbol("tap_column")
     terms = products.at(y.dim, 3).at(x.dim, 3)
     image, row, column, _ = sums.strides
-    steps = image, row * down.stride, column * across.stride, 1
-    met = sums.restrided(terms.shape, steps, y.dim * row + x.dim * column)
-    overlay = Map.of(Epilogue.of(met, add(met, terms)))
-    return Repeat(y, down.taps, [Repeat(x, across.taps, [overlay])])
+    steps = image, row * vertical.stride, column * horizontal.stride, 1
+    destination = sums.restrided(terms.shape, steps, y.dim * row + x.dim * column)
+    accumulate = Map.of(Epilogue.of(destination, add(destination, terms)))
+    return Repeat(y, vertical.taps, [Repeat(x, horizontal.taps, [accumulate])])

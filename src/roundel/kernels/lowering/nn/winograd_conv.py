@@ -37,4 +37,4 @@ def winograd_convolution(op: Conv2D, context: LoweringContext) -> Sequence[Actio
         return None
     layer = conv_operands(op, context)
     window = window_of(op, context, layer.x)
-    return winograd(context.target, window, layer.linear, layer.finish, side)
+    return winograd(context.target, window, layer.gemm, layer.epilogue, side)

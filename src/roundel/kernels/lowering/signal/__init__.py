@@ -1,0 +1,1 @@
+"""Lowering rules for Fourier transforms and the audio front end."""

@@ -1,4 +1,4 @@
-"""The operators of an audio front end, other than its transforms."""
+"""Lowers the operators of an audio front end, other than its Fourier transforms."""
 
 import numpy as np
 
@@ -73,9 +73,9 @@ def subtract_noise(op: filter_bank.SpectralSubtraction, context: LoweringContext
     removed = minimum(estimate, signal)
     floor = weighted_sum(bits, x, *parameters(np.uint32, op.min_signal_remaining))
     rest = maximum(shifted_right(subtract(signal, removed), op.smoothing_bits), floor)
-    kept = removed if op.clamping else estimate
+    new_noise = removed if op.clamping else estimate
     output, noise_output = map(context.view, op.outputs)
-    return [*setup, *assign((output, rest), (noise_output, kept), (noise, kept))]
+    return [*setup, *assign((output, rest), (noise_output, new_noise), (noise, new_noise))]
 
 
 @lowers(filter_bank.Pcan)

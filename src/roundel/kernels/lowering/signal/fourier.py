@@ -1,4 +1,4 @@
-"""Fourier transforms, a row at a time, so that every pass finds its input in the cache."""
+"""Lowers FFTs a row at a time, so that every pass finds its input in the cache."""
 
 from roundel.ir import Symbol
 from roundel.ir.dims import product
@@ -20,32 +20,32 @@ from roundel.ops.signal.fourier import Irfft, Rfft, Rfft2D
 _IMAGE, _ROW = Symbol("image"), Symbol("row")
 
 
-def _fitted(samples: View, length: int) -> tuple[View, list[Kernel]]:
-    """Cut, or padded with zeros, to the length."""
-    given = require_static(samples.shape[0])
-    if given >= length:
+def _crop_or_pad(samples: View, length: int) -> tuple[View, list[Kernel]]:
+    """Returns the samples cropped or zero-padded to the length, and the kernels that pad."""
+    available = require_static(samples.shape[0])
+    if available >= length:
         return samples.sliced(0, 0, length), []
     padded = View.scratch(samples.dtype, (length,))
-    copies = [Copy.of(samples, padded.sliced(0, 0, given))] if given else []
-    return padded, [*copies, Copy.filling(padded.sliced(0, given, length - given), 0)]
+    copies = [Copy.of(samples, padded.sliced(0, 0, available))] if available else []
+    return padded, [*copies, Copy.filling(padded.sliced(0, available, length - available), 0)]
 
 
-def _each(view: View, rank: int, counter: Symbol) -> View:
-    """The last axes, at each position of all the others in turn."""
+def _at_counter(view: View, rank: int, counter: Symbol) -> View:
+    """Returns the last `rank` axes at the position that a loop's counter gives the others."""
     return view.reshaped([product(view.shape[:-rank]), *view.shape[-rank:]]).at(counter.dim)
 
 
 @lowers(Rfft)
 def rfft(op: Rfft, context: LoweringContext) -> list[Action]:
-    x, bins = (_each(context.view(tensor), 1, _ROW) for tensor in (op.x, op.output))
-    samples, padding = _fitted(x, op.fft_length)
+    x, bins = (_at_counter(context.view(tensor), 1, _ROW) for tensor in (op.x, op.output))
+    samples, padding = _crop_or_pad(x, op.fft_length)
     body = [*padding, *real_transform(samples, as_planes(bins))]
     return [Repeat(_ROW, product(op.x.shape[:-1]), body)]
 
 
 @lowers(Irfft)
 def irfft(op: Irfft, context: LoweringContext) -> list[Action]:
-    bins, samples = (_each(context.view(tensor), 1, _ROW) for tensor in (op.x, op.output))
+    bins, samples = (_at_counter(context.view(tensor), 1, _ROW) for tensor in (op.x, op.output))
     body = inverse_real_transform(as_planes(bins), samples)
     return [Repeat(_ROW, product(op.x.shape[:-1]), body)]
 
@@ -53,11 +53,11 @@ def irfft(op: Irfft, context: LoweringContext) -> list[Action]:
 @lowers(Rfft2D)
 def rfft_2d(op: Rfft2D, context: LoweringContext) -> list[Action]:
     height, width = known_list(op.fft_length)
-    x = _each(context.view(op.x), 2, _IMAGE)
-    output = _each(context.view(op.output), 2, _IMAGE).parts().transposed([2, 0, 1])
+    x = _at_counter(context.view(op.x), 2, _IMAGE)
+    output = _at_counter(context.view(op.output), 2, _IMAGE).parts().transposed([2, 0, 1])
     planes = output if height == 1 else View.scratch(x.dtype, output.shape)
     rows = min(require_static(x.shape[0]), height)
-    samples, each_row = _fitted(x.at(_ROW.dim), width)
+    samples, each_row = _crop_or_pad(x.at(_ROW.dim), width)
     bins = planes.at(_ROW.dim, 1)
     if width == 1:
         each_row += [Copy.of(samples, bins.at(0)), Copy.filling(bins.at(1), 0)]

@@ -1,4 +1,4 @@
-"""Operators on streams, as copies between their input, their history and their output."""
+"""Lowers streaming operators to copies between their input, their history and their output."""
 
 from collections.abc import Sequence
 
@@ -34,15 +34,17 @@ def _copies(*pairs: tuple[View, View]) -> list[Kernel]:
 
 
 def _memory(op: Streaming, context: LoweringContext) -> tuple[View, View, Sequence[Action]]:
-    """The history of each stream, the counter, and what must be done first."""
+    """Returns the history of each stream, the counter, and the actions that set them up."""
     assert op.memory is not None
     memory, setup = context.state(op.memory)
     length = op.streams * op.history
     return memory.restrided([op.streams, op.history], [op.history, 1]), memory.at(length), setup
 
 
-def _continued(op: Streaming, context: LoweringContext, history: View) -> tuple[View, list[Kernel]]:
-    """Each stream's history followed by x. The end of that becomes the new history."""
+def _append_to_history(
+    op: Streaming, context: LoweringContext, history: View
+) -> tuple[View, list[Kernel]]:
+    """Returns each stream's history followed by x, whose end becomes the new history."""
     length = require_static(op.x.shape[-1])
     whole = View.scratch(op.x.dtype, (op.streams, op.history + length))
     return whole, _copies(
@@ -55,7 +57,7 @@ def _continued(op: Streaming, context: LoweringContext, history: View) -> tuple[
 @lowers(Delay)
 def delay(op: Delay, context: LoweringContext) -> list[Action]:
     history, _, setup = _memory(op, context)
-    whole, moves = _continued(op, context, history)
+    whole, moves = _append_to_history(op, context, history)
     oldest = whole.sliced(1, 0, op.x.shape[-1])
     return [*setup, *moves, *_copies((oldest, context.view(op.output).reshaped(oldest.shape)))]
 
@@ -63,7 +65,7 @@ def delay(op: Delay, context: LoweringContext) -> list[Action]:
 @lowers(Framer)
 def framer(op: Framer, context: LoweringContext) -> list[Action]:
     history, seen, setup = _memory(op, context)
-    whole, moves = _continued(op, context, history)
+    whole, moves = _append_to_history(op, context, history)
     output, filled = map(context.view, op.outputs)
     shape = op.streams, op.frames, op.frame_size
     frames = whole.restrided(shape, [whole.strides[0], op.frame_step, 1])
@@ -79,7 +81,7 @@ def framer(op: Framer, context: LoweringContext) -> list[Action]:
 @lowers(Stacker)
 def stacker(op: Stacker, context: LoweringContext) -> list[Action]:
     history, counter, setup = _memory(op, context)
-    whole, moves = _continued(op, context, history)
+    whole, moves = _append_to_history(op, context, history)
     output, due = map(context.view, op.outputs)
     earlier = history.reshaped([op.context, op.num_channels])
     wait = _if_equal(counter, 0, op.stacker_right_context + 1, counter)

@@ -1,0 +1,1 @@
+"""Lowering rules for operators that create, copy or index tensors."""

@@ -1,4 +1,4 @@
-"""Joining and parting, as a copy for each piece. Equal pieces share their code."""
+"""Lowers concatenation and splitting to a strided copy for each piece."""
 
 from collections.abc import Iterator, Sequence
 
@@ -29,9 +29,9 @@ from roundel.ops.tensor.concat_split import (
 )
 
 
-def _pieces(whole: View, axis: int, lengths: Sequence[Dim]) -> Iterator[View]:
+def _pieces(whole: View, axis: int, sizes: Sequence[Dim]) -> Iterator[View]:
     start: Dim = 0
-    for length in lengths:
+    for length in sizes:
         yield whole.sliced(axis, start, length)
         start += length
 
@@ -46,7 +46,7 @@ def _converted(op: Concatenation | Pack, x: View, source: Tensor) -> Expression:
 
 
 @lowers(Concatenation, Pack, layouts=Layouts.BORDERED)
-def join(op: Concatenation | Pack, context: LoweringContext) -> list[Action]:
+def concatenate(op: Concatenation | Pack, context: LoweringContext) -> list[Action]:
     axis, output = op.joined_axis, context.view(op.output)
     views = [v if v.rank == output.rank else v.expanded(axis) for v in map(context.view, op.values)]
     pairs = list(zip(views, _pieces(output, axis, [v.shape[axis] for v in views]), strict=True))
@@ -74,7 +74,7 @@ def join(op: Concatenation | Pack, context: LoweringContext) -> list[Action]:
     needs_values=("axis",),
 )
 @lowers(Unpack, layouts=Layouts.BORDERED)
-def part(op: Parting, context: LoweringContext) -> list[Action]:
+def split(op: Parting, context: LoweringContext) -> list[Action]:
     (source,), axis = op.sources, op.parted_axis
     actions: list[Action] = []
     for piece, output in zip(

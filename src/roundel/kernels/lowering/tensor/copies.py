@@ -1,4 +1,4 @@
-"""What the rules of operators that move elements are made from."""
+"""Builds the strided copies that data movement operators are lowered to."""
 
 from collections.abc import Sequence
 
@@ -20,14 +20,14 @@ def scalar(view: View) -> View:
 
 
 def with_shape_of(source: View, destination: View) -> View:
-    """The checks hold the two shapes equal, even where their symbols differ."""
+    """Gives the source the destination's shape, which is equal even if its symbols differ."""
     if not source.rank:
         return source.broadcast(destination.shape)
     return source.restrided(destination.shape, source.strides)
 
 
 def copy_view(source: View, destination: View) -> list[Action]:
-    """The source is a scalar, or has the destination's shape."""
+    """Copies a source that is a scalar or has the destination's shape."""
     if 0 in destination.shape:
         return []
     return [Copy.of(with_shape_of(source, destination), destination)]
@@ -43,7 +43,7 @@ def copy_rescaled(
 
 
 def rescale_in_place(op: DataMovement, context: LoweringContext) -> list[Action]:
-    """For an output that has been filled with the source's stored values."""
+    """Requantizes an output that has been filled with the source's quantized values."""
     (source,), output = op.sources, context.view(op.output)
     return (
         copy_rescaled(op, source, output, op.output, output)
@@ -55,7 +55,7 @@ def rescale_in_place(op: DataMovement, context: LoweringContext) -> list[Action]
 def in_output_scale(
     op: DataMovement, context: LoweringContext, source: Tensor
 ) -> tuple[View, list[Action]]:
-    """An input in the output's scale, and what must be done first."""
+    """Returns an input in the output's scale, and the actions that compute it."""
     if not op.converts(source, op.output):
         return context.view(source), []
     converted = View.scratch(source.dtype, source.shape)
@@ -79,7 +79,7 @@ def dynamic_offset_copy(
     coordinates: Sequence[Coordinate],
     fault: Fault | None = None,
 ) -> list[Action]:
-    """A copy, one of whose two ends starts at a position that `corner` holds at run time."""
+    """Copies between two views, one of which starts at the run-time position in `corner`."""
     if 0 in ends[1].shape:
         return []
     distance = View.scratch(DType.INT64, (1,))

@@ -1,4 +1,4 @@
-"""Operators that make a tensor, and those on diagonals, which start from a fill."""
+"""Lowers the operators that create a tensor, and those on diagonals, which start from a fill."""
 
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Failing
@@ -14,10 +14,10 @@ from roundel.ops.tensor.base import blank, zero_of
 
 
 @lowers(creation.ShapeOf, creation.Rank, layouts=Layouts.BORDERED)
-def measure(op: creation.Measuring, context: LoweringContext) -> list[Action]:
-    """Used only for symbolic lengths. Otherwise the node is folded."""
-    lengths = op.x.shape if isinstance(op, creation.ShapeOf) else (op.x.rank,)
-    return [WriteShape(lengths, context.view(op.output))]
+def shape_or_rank(op: creation.Measuring, context: LoweringContext) -> list[Action]:
+    """Writes a shape with symbolic dimensions. A static one has been constant-folded."""
+    dims = op.x.shape if isinstance(op, creation.ShapeOf) else (op.x.rank,)
+    return [WriteShape(dims, context.view(op.output))]
 
 
 @lowers(creation.BroadcastArgs)
@@ -32,12 +32,12 @@ def zeros_like(op: creation.ZerosLike, context: LoweringContext) -> list[Action]
 
 @lowers(creation.Fill, layouts=Layouts.BORDERED, shape_generic=True)
 def fill(op: creation.Fill, context: LoweringContext) -> list[Action]:
-    value, converting = in_output_scale(op, context, op.value)
-    return converting + copy_view(scalar(value), context.view(op.output))
+    value, setup = in_output_scale(op, context, op.value)
+    return setup + copy_view(scalar(value), context.view(op.output))
 
 
 @lowers(creation.Range, shape_generic=True)
-def count(op: creation.Range, context: LoweringContext) -> list[Action]:
+def range_(op: creation.Range, context: LoweringContext) -> list[Action]:
     return [FillRange(*map(context.view, (op.start, op.delta, op.output)))]
 
 
@@ -47,11 +47,16 @@ def one_hot(op: creation.OneHot, context: LoweringContext) -> list[Action]:
     outer, inner = product(shape[:axis]), product(shape[axis:])
     indices = context.view(op.indices).reshaped([outer, inner])
     rows = output.reshaped([outer, output.shape[axis], inner])
-    (on, for_on), (off, for_off) = (
+    (on, on_setup), (off, off_setup) = (
         in_output_scale(op, context, op.on),
         in_output_scale(op, context, op.off),
     )
-    return [*for_on, *for_off, *copy_view(scalar(off), output), ScatterOneHot(indices, on, rows)]
+    return [
+        *on_setup,
+        *off_setup,
+        *copy_view(scalar(off), output),
+        ScatterOneHot(indices, on, rows),
+    ]
 
 
 @lowers(StatelessRandomUniform, shape_generic=True)
@@ -61,8 +66,10 @@ def random_uniform(op: StatelessRandomUniform, context: LoweringContext) -> list
 
 
 def _onto_diagonal(diagonal: View, matrices: View) -> list[Action]:
-    *strides, down, across = matrices.strides
-    return copy_view(diagonal, matrices.restrided(diagonal.shape, [*strides, down + across]))
+    *strides, row_stride, column_stride = matrices.strides
+    return copy_view(
+        diagonal, matrices.restrided(diagonal.shape, [*strides, row_stride + column_stride])
+    )
 
 
 @lowers(diagonals.MatrixDiag, layouts=Layouts.BORDERED)

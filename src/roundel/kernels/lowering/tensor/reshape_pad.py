@@ -1,4 +1,4 @@
-"""Reshapes, transposes, pads, repeats and blocks, as copies between views."""
+"""Lowers reshapes, transposes, pads, tiles and space-to-depth forms to copies between views."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ from roundel.ops.tensor.base import zero_of
     shape_generic=True,
 )
 def reshape(op: reshape_pad.Reshaping, context: LoweringContext) -> list[Action]:
-    """Used only where the two tensors cannot simply share a buffer."""
+    """Copies, for the cases where the two tensors cannot simply share a buffer."""
     source = context.view(op.x).reshaped(op.output.shape)
     return copy_rescaled(op, op.x, source, op.output, context.view(op.output))
 
@@ -41,12 +41,12 @@ def transpose(op: reshape_pad.Transpose, context: LoweringContext) -> list[Actio
 
 
 def _padded(
-    context: LoweringContext, x: View, margins: Sequence[tuple[int, int]], value: View, inside: View
+    context: LoweringContext, x: View, pads: Sequence[tuple[int, int]], value: View, inside: View
 ) -> list[Action]:
-    axes = [axis for axis, ends in enumerate(margins) if any(ends)]
+    axes = [axis for axis, ends in enumerate(pads) if any(ends)]
     actions: list[Action] = []
     for axis in axes:
-        (before, after), length = margins[axis], x.shape[axis]
+        (before, after), length = pads[axis], x.shape[axis]
         first, last = inside.sliced(axis, 0, before), inside.sliced(axis, before + length, after)
         middle = inside.sliced(axis, before, length)
         if axis == axes[-1]:
@@ -94,7 +94,7 @@ def mirror_pad(op: reshape_pad.MirrorPad, context: LoweringContext) -> list[Acti
     actions = copy_rescaled(op, op.x, context.view(op.x), op.output, regions[-1])
     for axis, (before, after) in reversed(list(enumerate(op.margins))):
         region, end = regions[axis], before + op.x.shape[axis]
-        sides = (before + op.skipped, 0, before), (end + -(op.skipped + after), end, after)
+        sides = (before + op.skipped, 0, before), (end - (op.skipped + after), end, after)
         for source, destination, length in sides:
             mirrored = region.sliced(axis, source, length).reversed(axis)
             actions += copy_view(mirrored, region.sliced(axis, destination, length))
@@ -133,9 +133,14 @@ def reverse(op: tile_reverse.Reverse, context: LoweringContext) -> list[Action]:
 
 @lowers(tile_reverse.ReverseSequence, layouts=Layouts.UNSIGNED)
 def reverse_sequence(op: tile_reverse.ReverseSequence, context: LoweringContext) -> list[Action]:
-    (batch, sequence), kept = op.axes, max(op.axes) + 1
-    shape = [*op.x.shape[:kept], product(op.x.shape[kept:])]
-    order = [batch, *(axis for axis in range(kept) if axis not in op.axes), sequence, kept]
+    (batch, sequence), leading_axes = op.axes, max(op.axes) + 1
+    shape = [*op.x.shape[:leading_axes], product(op.x.shape[leading_axes:])]
+    order = [
+        batch,
+        *(axis for axis in range(leading_axes) if axis not in op.axes),
+        sequence,
+        leading_axes,
+    ]
     x, output = (context.view(t).reshaped(shape).transposed(order) for t in (op.x, op.output))
     reversing = Failing(ReversePrefixes(x, context.view(op.lengths), output), op.fault)
     return [reversing, *rescale_in_place(op, context)]
@@ -160,7 +165,7 @@ def depth_blocks(
 
 
 def _in_blocks(op: space_to_depth.BatchBlocks, space: View, batched: View) -> tuple[View, View]:
-    """Both as [*block, batch, *grid, ...]."""
+    """Returns both views as [*block, batch, *grid, ...]."""
     batch = space.shape[0]
     for axis, side in reversed(list(enumerate(op.block, 1))):
         space = space.divided(axis, batched.shape[axis], side)
@@ -168,8 +173,8 @@ def _in_blocks(op: space_to_depth.BatchBlocks, space: View, batched: View) -> tu
     return space.transposed(order), batched.divided(0, *op.block, batch)
 
 
-def _with_margins(op: space_to_depth.BatchBlocks, inner: View) -> View:
-    """The view itself if there are no margins, and otherwise scratch that has room for them."""
+def _with_room_for_padding(op: space_to_depth.BatchBlocks, inner: View) -> View:
+    """Returns the view itself if there is no padding, or else scratch with room for it."""
     shape = tuple(dim + sum(ends) for dim, ends in zip(inner.shape, op.margins, strict=True))
     return inner if shape == inner.shape else View.scratch(inner.dtype, shape)
 
@@ -177,7 +182,7 @@ def _with_margins(op: space_to_depth.BatchBlocks, inner: View) -> View:
 @lowers(space_to_depth.SpaceToBatch, layouts=Layouts.BORDERED)
 def space_to_batch(op: space_to_depth.SpaceToBatch, context: LoweringContext) -> list[Action]:
     x, actions = in_output_scale(op, context, op.x)
-    whole = _with_margins(op, x)
+    whole = _with_room_for_padding(op, x)
     if whole is not x:
         actions += _padded(context, x, op.margins, View.constant(zero_of(op.output)), whole)
     return actions + copy_view(*_in_blocks(op, whole, context.view(op.output)))
@@ -186,7 +191,7 @@ def space_to_batch(op: space_to_depth.SpaceToBatch, context: LoweringContext) ->
 @lowers(space_to_depth.BatchToSpace, layouts=Layouts.BORDERED)
 def batch_to_space(op: space_to_depth.BatchToSpace, context: LoweringContext) -> list[Action]:
     output = context.view(op.output)
-    whole = _with_margins(op, output)
+    whole = _with_room_for_padding(op, output)
     space, x = (v.transposed(op.interleaving) for v in _in_blocks(op, whole, context.view(op.x)))
     actions = copy_rescaled(op, op.x, x, op.output, space)
     if whole is output:

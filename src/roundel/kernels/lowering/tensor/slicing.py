@@ -1,4 +1,4 @@
-"""Slices. A start that comes at run time moves the copy, and needs no new code."""
+"""Lowers slices to strided copies. A run-time start offsets the copy, and needs no new code."""
 
 from roundel.ir import Dim
 from roundel.kernels.control import Action
@@ -21,7 +21,7 @@ _MAX_SYMBOLIC_STEP = 1 << 16
 
 
 @lowers(Slice, layouts=Layouts.BORDERED, shape_generic=True)
-def box(op: Slice, context: LoweringContext) -> list[Action]:
+def slice_(op: Slice, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
     if op.begin.value is not None:
         source = x.restrided(output.shape, x.strides, x.offset_of(known_list(op.begin)))
@@ -35,27 +35,28 @@ def box(op: Slice, context: LoweringContext) -> list[Action]:
 
 
 def _known_start(op: StridedSlice, cut: Cut) -> Dim | None:
-    """Where a cut starts, unless that takes a comparison at run time."""
-    length = op.x.shape[cut.axis]
+    """Returns where a slice starts along an axis, unless that takes a run-time comparison."""
+    dim = op.x.shape[cut.axis]
     if cut.begin is None:
-        return 0 if cut.step > 0 else length + -1
+        return 0 if cut.step > 0 else dim - 1
     if op.begin.value is None:
         return None
     begin = known_list(op.begin)[cut.begin]
-    if isinstance(length, int):
-        return min(max(begin + length * (begin < 0), 0), length - 1)
+    start = begin + dim if begin < 0 else begin
+    if isinstance(start, int) and isinstance(dim, int):
+        return min(max(start, 0), dim - 1)
     if cut.becomes is None or (begin, cut.step > 0) in ((0, True), (-1, False)):
-        return begin + length * (begin < 0)
+        return start
     return None
 
 
 @lowers(StridedSlice, layouts=Layouts.BORDERED, shape_generic=True, needs_values=("strides",))
-def strided(op: StridedSlice, context: LoweringContext) -> list[Action]:
+def strided_slice(op: StridedSlice, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
     strides: list[Dim] = [0] * output.rank
     corner: Dim = 0
     coordinates = []
-    for cut, length, stride in zip(op.cuts()[0], x.shape, x.strides, strict=True):
+    for cut, dim, stride in zip(op.cuts()[0], x.shape, x.strides, strict=True):
         if cut.becomes is not None:
             if abs(cut.step) > _MAX_SYMBOLIC_STEP:
                 require_static(output.shape[cut.becomes])
@@ -65,7 +66,7 @@ def strided(op: StridedSlice, context: LoweringContext) -> list[Action]:
         elif cut.begin is not None:
             clamps = cut.becomes is not None
             coordinates.append(
-                Coordinate(cut.begin, cut.axis, length, stride, wraps=True, clamps=clamps)
+                Coordinate(cut.begin, cut.axis, dim, stride, wraps=True, clamps=clamps)
             )
     source = x.restrided(output.shape, strides, corner)
     if not coordinates:
@@ -76,7 +77,7 @@ def strided(op: StridedSlice, context: LoweringContext) -> list[Action]:
 
 
 @lowers(DynamicUpdateSlice, layouts=Layouts.BORDERED)
-def update(op: DynamicUpdateSlice, context: LoweringContext) -> list[Action]:
-    output, (patch, converting) = context.view(op.output), in_output_scale(op, context, op.update)
+def dynamic_update_slice(op: DynamicUpdateSlice, context: LoweringContext) -> list[Action]:
+    output, (patch, setup) = context.view(op.output), in_output_scale(op, context, op.update)
     writing = copy_into_box(patch, output, context.view(op.start))
-    return converting + copy_rescaled(op, op.x, context.view(op.x), op.output, output) + writing
+    return setup + copy_rescaled(op, op.x, context.view(op.x), op.output, output) + writing

@@ -1,4 +1,4 @@
-"""Reading and assigning variables."""
+"""Lowers reading and assigning a variable to a copy, or to nothing if they share a buffer."""
 
 from roundel.kernels.control import Action
 from roundel.kernels.copy import Copy
