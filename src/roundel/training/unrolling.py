@@ -49,7 +49,7 @@ class _Unroller:
         self.visited = 0
 
     def copy(self, graph: Graph, inputs: Sequence[Tensor], origin: int | None) -> list[Tensor]:
-        """Copies a graph's nodes to the tape. A subgraph's nodes take the `origin` of their caller."""
+        """Copies a graph's nodes to the tape. A subgraph's nodes take their caller's `origin`."""
         known = dict(zip(graph.inputs, inputs, strict=True))
         for declared in graph.nodes:
             self.visited += 1
