@@ -48,7 +48,7 @@ def pieces(monkeypatch, many_cores, code_cache):
         return 0
 
     monkeypatch.setattr(
-        thread_pool, "pool_words", lambda: (ctypes.cast(share, ctypes.c_void_p).value, 0)
+        thread_pool, "pool_addresses", lambda: (ctypes.cast(share, ctypes.c_void_p).value, 0)
     )
     monkeypatch.setattr("roundel.compiler.build_program.MIN_PARALLEL_WORK", 0)
     return ranges
