@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from roundel import reference
+from roundel.autodiff.reverse_mode import gradients
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ir.analysis import remove_dead_nodes
 from roundel.ops.core.builder import GraphBuilder, int32s
 from roundel.ops.core.linking import link
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.training.autodiff import gradients
 from roundel.training.unrolling import unrolled
 from tests.support.sketch import F32, Sketch
 

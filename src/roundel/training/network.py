@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from roundel.autodiff.reverse_mode import NoDerivativeError
 from roundel.errors import UnsupportedError, shortened
 from roundel.ir import DType, Graph, Model, Tensor
 from roundel.ir.analysis import remove_dead_nodes
@@ -16,7 +17,6 @@ from roundel.ops.core.checks import has_scale
 from roundel.ops.core.linking import link
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.passes.pipeline import for_session
-from roundel.training.autodiff import NoDerivativeError
 from roundel.training.heads import Head, find_heads
 from roundel.training.parameters import ModelWeights, with_parameters
 from roundel.training.unrolling import unrolled

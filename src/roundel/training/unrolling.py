@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from roundel.autodiff.reverse_mode import Dependents
 from roundel.errors import UnsupportedError, located
 from roundel.ir import Graph, Node, Tensor
 from roundel.ir.dims import is_static
@@ -15,7 +16,6 @@ from roundel.ops.control.variables import AssignVariable, ReadVariable
 from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.inference import raise_if_unsupported
 from roundel.passes.simplify import simplify
-from roundel.training.autodiff import Dependents
 from roundel.training.dequantizing import clamp_to_range, in_floats, is_quantized
 
 MAX_NODES = 50_000

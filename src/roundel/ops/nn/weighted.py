@@ -203,7 +203,7 @@ class WeightedSum(Activated):
             plain = self.plain_weights(weights.tensor.value)
             if self.arithmetic is Arithmetic.HYBRID:
                 plain = plain * self.along_channels(weights.tensor.scales)
-            return weights.builder.value(plain.astype(np.float32))
+            return weights.builder.value(plain.astype(np.float32, copy=False))
         if weights.tensor.dtype is not DType.FLOAT32:
             raise UnsupportedError(f"with {weights.tensor.dtype} weights that come at run time")
         return weights

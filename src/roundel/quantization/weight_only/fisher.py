@@ -5,6 +5,7 @@ Kronecker-factored as in K-FAC: a diagonal factor for the rows, and a dense one 
 backward pass starts from noise whose covariance is the Hessian of the loss.
 """
 
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -14,6 +15,7 @@ from zlib import crc32
 
 import numpy as np
 
+from roundel.autodiff.backward_pass import BackwardPass
 from roundel.data import Dataset, Sample
 from roundel.errors import InputError
 from roundel.evaluation.map_reduce import CHUNK_SAMPLES, map_merge
@@ -24,7 +26,6 @@ from roundel.ops.core.checks import MOVABLE_TYPES
 from roundel.progress import Progress
 from roundel.quantization.calibration.statistics import expect_finite
 from roundel.quantization.floats import value_of
-from roundel.quantization.weight_only.gradients import gradients
 from roundel.quantization.weight_only.matrices import MatrixStack
 
 #: A wider matrix is cut into blocks of columns, whose errors do not make up for one another's.
@@ -73,7 +74,10 @@ class _Use(NamedTuple):
     is_lookup: bool
 
 
-_FactorsByUse = dict[_Use, FisherFactors]
+class _ChunkResult(NamedTuple):
+    factors: dict[_Use, FisherFactors]
+    #: A message for each place that a gradient could not pass.
+    blocked: set[str]
 
 
 def estimate_fisher(
@@ -85,13 +89,21 @@ def estimate_fisher(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> dict[MatrixStack, list[FisherFactors]]:
-    """Returns the factors of each stack that the main graph uses."""
+    """Returns the factors of each stack that the main graph uses. Warns of blocked gradients."""
     job = _FisherJob(model, stacks, gives_logits)
     if not job.probe.tensors:
         return {}
     chunk = 4 if gives_logits else CHUNK_SAMPLES
     found: dict[MatrixStack, list[FisherFactors]] = defaultdict(list)
-    for use, factors in map_merge(job, _merged, data, executor, progress, chunk).items():
+    total = map_merge(job, _merged, data, executor, progress, chunk)
+    if total.blocked:
+        first, *others = sorted(total.blocked)
+        more = f" (and so for {len(others)} more)" if others else ""
+        warnings.warn(
+            f"{first}{more}, so errors in the layers before it are weighed only in part",
+            stacklevel=5,
+        )
+    for use, factors in total.factors.items():
         stack = stacks[use.stack]
         totals: list[Array] = [*factors.blocks, factors.energies]
         if not all(np.isfinite(sums).all() for sums in totals):
@@ -104,12 +116,13 @@ def estimate_fisher(
     return dict(found)
 
 
-def _merged(first: _FactorsByUse, second: _FactorsByUse) -> _FactorsByUse:
-    while second:
-        use, factors = second.popitem()
-        if first.setdefault(use, factors) is not factors:
+def _merged(first: _ChunkResult, second: _ChunkResult) -> _ChunkResult:
+    first.blocked.update(second.blocked)
+    while second.factors:
+        use, factors = second.factors.popitem()
+        if first.factors.setdefault(use, factors) is not factors:
             with np.errstate(all="ignore"):
-                first[use].absorb(factors)
+                first.factors[use].absorb(factors)
     return first
 
 
@@ -125,52 +138,51 @@ def _needed_by_backward(graph: Graph, layer_outputs: set[Tensor]) -> list[Tensor
 
 class _FisherJob:
     def __init__(self, model: Model, stacks: Sequence[MatrixStack], gives_logits: bool) -> None:
-        self.graph, self.stacks, self.gives_logits = model.main, stacks, gives_logits
-        self.layer_outputs = {
-            n.outputs[0] for stack in stacks for matrix in stack for n in matrix.nodes
-        }
+        self.stacks, self.gives_logits = stacks, gives_logits
+        layers = [node for stack in stacks for matrix in stack for node in matrix.nodes]
+        self.layer_outputs = {node.outputs[0] for node in layers}
         self.probe = ActivationProbe(model, _needed_by_backward(model.main, self.layer_outputs))
+        recorded = self.probe.tensors
+        self.outputs = [t for t in model.main.outputs if t in recorded and t.dtype is DType.FLOAT32]
+        self.backward = BackwardPass(model, layers, recorded, self.outputs)
 
-    def __call__(self, samples: Sequence[Sample]) -> _FactorsByUse:
-        all_factors: _FactorsByUse = {}
+    def __call__(self, samples: Sequence[Sample]) -> _ChunkResult:
+        result = _ChunkResult({}, set())
         with np.errstate(all="ignore"):
             for sample in samples:
-                self._add_sample(sample, all_factors)
-            for factors in all_factors.values():
+                self._add_sample(sample, result)
+            for factors in result.factors.values():
                 factors.flush()
-        return all_factors
+        return result
 
-    def _add_sample(self, sample: Sample, all_factors: _FactorsByUse) -> None:
+    def _add_sample(self, sample: Sample, result: _ChunkResult) -> None:
         values = dict(zip(self.probe.tensors, self.probe.run(sample), strict=True))
         for tensor in filter(self.layer_outputs.__contains__, values):
             expect_finite(sample, tensor, values[tensor])
-        gradients = self._gradients(sample, values)
+        gradients, blocked = self.backward.run(values, self._seeds(sample, values))
+        result.blocked.update(blocked)
+        for tensor, gradient in gradients.items():
+            if not np.isfinite(gradient).all():
+                gradients[tensor] = np.zeros_like(gradient)
         for number, stack in enumerate(self.stacks):
             size = sum(matrix.rows for matrix in stack), stack[0].columns
-            for is_lookup, add in enumerate((_add_products, _add_lookups)):
+            for is_lookup, add in ((False, _add_products), (True, _add_lookups)):
                 nodes = stack[0].lookups if is_lookup else stack[0].products
                 if any(node.outputs[0] in values for node in nodes):
-                    if (use := _Use(number, bool(is_lookup))) not in all_factors:
-                        all_factors[use] = FisherFactors(*size)
-                    add(all_factors[use], stack, values, gradients)
+                    if (use := _Use(number, is_lookup)) not in result.factors:
+                        result.factors[use] = FisherFactors(*size)
+                    add(result.factors[use], stack, values, gradients)
 
-    def _gradients(self, sample: Sample, values: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
-        """Of the layers' results."""
-        outputs = [t for t in self.graph.outputs if t in values and t.dtype is DType.FLOAT32]
+    def _seeds(self, sample: Sample, values: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
         # The same noise wherever the sample was read from, and whichever worker has it.
         numbers = (array for array in sample.arrays if array.dtype != object)
         generator = np.random.default_rng([crc32(array.tobytes()) for array in numbers])
-        seeds = {t: self._seed(values[t], generator) for t in outputs if values[t].size}
-        return {
-            node.outputs[0]: gradient if np.isfinite(gradient).all() else np.zeros_like(gradient)
-            for node, gradient in gradients(self.graph, values, seeds)
-            if node.outputs[0] in self.layer_outputs
-        }
+        return {tensor: self._seed(values[tensor], generator) for tensor in self.outputs}
 
     def _seed(self, output: Array, generator: np.random.Generator) -> Array:
-        """Returns noise whose covariance is the Hessian of the loss: KL divergence, or squared
-        error.
-        """
+        """Returns noise whose covariance is the Hessian of KL divergence or of squared error."""
+        if not output.size:
+            return output
         signs = np.asarray(generator.integers(0, 2, output.shape, np.bool_) * np.float32(2) - 1)
         if not self.gives_logits:
             return np.asarray(signs / (np.abs(output).mean() or 1))
