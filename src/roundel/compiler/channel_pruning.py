@@ -59,7 +59,7 @@ def _is_channelwise(op: Operator) -> bool:
     if isinstance(op, DepthwiseConv2D):
         return op.channels == op.x.shape[3] and _has_integer_constants(op)
     if type(op) is Pad:
-        return op.paddings.value is not None and op.margins[-1] == (0, 0)
+        return op.paddings.value is not None and op.pads[-1] == (0, 0)
     return isinstance(op, AveragePool2D | MaxPool2D)
 
 

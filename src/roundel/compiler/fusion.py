@@ -57,7 +57,7 @@ class Group:
     def padding(self) -> Border:
         if self.pad is None:
             return Border()
-        _, rows, columns, _ = self.pad.margins
+        _, rows, columns, _ = self.pad.pads
         return Border(*rows, *columns)
 
 
@@ -113,7 +113,7 @@ def _foldable_pad(group: Group, producer: Group) -> Pad | None:
     image, *others = op.inputs
     if pad.output is not image or image in others:
         return None
-    batch, _, _, channels = pad.margins
+    batch, _, _, channels = pad.pads
     same = pad.x.zero_point == image.zero_point and pad.x.dtype is image.dtype
     if pad.x.is_quantized and image.is_quantized:
         same = same and pad.x.scale == image.scale

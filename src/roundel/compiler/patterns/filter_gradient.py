@@ -115,7 +115,7 @@ def _unpadded(tensor: Tensor, border: Border, dataflow: OperatorGraph) -> _Padde
         ):
             break
         if type(producer) is Pad and producer.x.size:
-            _, rows, columns, _ = producer.margins
+            _, rows, columns, _ = producer.pads
             top, bottom, left, right = (
                 a + b for a, b in zip(border, (*rows, *columns), strict=False)
             )

@@ -22,7 +22,7 @@ class Window(NamedTuple):
     #: None if they are those of SAME padding, which may depend on a dynamic length.
     explicit: Margins | None
 
-    def margins(self, x: Value) -> Margins:
+    def pads(self, x: Value) -> Margins:
         if self.explicit is not None:
             return self.explicit
         return _same_margins(self.window_axes, x.shape[2:])
@@ -36,7 +36,7 @@ class Window(NamedTuple):
 
 def _same_margins(slides: Sequence[WindowAxis], lengths: Sequence[Dim]) -> Margins:
     return [
-        slide.margins(require_static(dim) if slide.stride > 1 else slide.span, Padding.SAME)
+        slide.pads(require_static(dim) if slide.stride > 1 else slide.span, Padding.SAME)
         for slide, dim in zip(slides, lengths, strict=True)
     ]
 
@@ -86,7 +86,7 @@ def is_same(window: Window, x: Value) -> bool:
             return False
         count = dim if isinstance(dim, int) else slide.span
         outputs = (count + before + after - slide.span) // slide.stride + 1
-        if (before, outputs) != (slide.margins(count, Padding.SAME)[0], -(-count // slide.stride)):
+        if (before, outputs) != (slide.pads(count, Padding.SAME)[0], -(-count // slide.stride)):
             return False
     return True
 
@@ -104,7 +104,7 @@ def taps_of(x: Value, axis: int, slide: WindowAxis) -> Iterator[Value]:
 
 def combined(op: str, x: Value, window: Window, filler: float) -> Value:
     """Each window's elements under an operator that may take them in any order."""
-    x = pad(x, window.margins(x), filler)
+    x = pad(x, window.pads(x), filler)
     for axis, slide in enumerate(window.window_axes, x.rank - len(window.window_axes)):
         x = reduce(lambda a, b: a.apply(op, b), taps_of(x, axis, slide))
     return x

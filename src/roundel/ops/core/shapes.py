@@ -66,7 +66,7 @@ class WindowAxis(NamedTuple):
             raise ModelError(f"the window spans {self.span} pixels, but the image has {length}")
         return -((lost - length) // self.stride)
 
-    def margins(self, length: int, padding: Padding) -> tuple[int, int]:
+    def pads(self, length: int, padding: Padding) -> tuple[int, int]:
         """The pixels of padding before and after the image. An odd one goes after."""
         outputs = self.outputs(length, padding)
         assert isinstance(outputs, int)

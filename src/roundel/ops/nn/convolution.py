@@ -64,7 +64,7 @@ class Convolution(Weighted):
         """For each position in the filter, the pixel that it meets at every output."""
         down, across = self.window_axes
         margins = [
-            slide.margins(length, self.padding)
+            slide.pads(length, self.padding)
             for slide, length in zip(self.window_axes, x.shape[1:3], strict=True)
         ]
         padded = np.pad(x, [(0, 0), *margins, (0, 0)])

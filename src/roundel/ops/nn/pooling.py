@@ -60,7 +60,7 @@ class Pooling(Operator):
     def windows(self, axis: int) -> list[slice]:
         """What each output covers of the input's rows, which are axis 1, or of its columns."""
         slide = self.window_axes[axis - 1]
-        before, _ = slide.margins(size_hint(self.x.shape[axis]), self.padding_mode)
+        before, _ = slide.pads(size_hint(self.x.shape[axis]), self.padding_mode)
         starts = (n * slide.stride - before for n in range(size_hint(self.output.shape[axis])))
         return [slice(max(start, 0), start + slide.taps) for start in starts]
 

@@ -22,7 +22,7 @@ class Sweep(NamedTuple):
     def over(cls, x: Value, slides: Sequence[WindowAxis], padding: Padding) -> "Sweep":
         down, across = slides
         height, width = map(require_static, x.shape[1:3])
-        top, left = down.margins(height, padding)[0], across.margins(width, padding)[0]
+        top, left = down.pads(height, padding)[0], across.pads(width, padding)[0]
         return cls(down, across, top, left)
 
     def covered(self, x: Value, outputs: Value) -> Value:

@@ -247,11 +247,11 @@ class Surrounding(UnaryDataMovement):
     rescales = True
 
     @property
-    def margins(self) -> list[tuple[int, int]]:
+    def pads(self) -> list[tuple[int, int]]:
         return known_pairs(self.paddings, self.x.rank, self.x)
 
     def infer(self) -> InferredShape:
-        return [dim + sum(ends) for dim, ends in zip(self.x.shape, self.margins, strict=True)]
+        return [dim + sum(ends) for dim, ends in zip(self.x.shape, self.pads, strict=True)]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         pads = self.paddings.decoded.value
@@ -267,8 +267,8 @@ class Surrounding(UnaryDataMovement):
     def vmap(self, batch: Batch) -> BatchResults:
         if not batch.varies_only(self, self.x) or not self.x.rank:
             return None
-        new_axis = any(self.margins[0])
-        pads = [(0, 0), *self.margins] if new_axis else self.margins
+        new_axis = any(self.pads[0])
+        pads = [(0, 0), *self.pads] if new_axis else self.pads
         return batch.apply(self, x=batch.operand(self.x, new_axis), paddings=batch.indices(pads))
 
 
@@ -285,13 +285,13 @@ class Pad(Surrounding):
 
     def arrange(self, x: Array, paddings: Array, value: Array | None = None) -> Array:
         padded = filled(self.output, zero_of(self.output) if value is None else value)
-        box_of(padded, (before for before, _ in self.margins), x.shape)[...] = x
+        box_of(padded, (before for before, _ in self.pads), x.shape)[...] = x
         return padded
 
     def vjp(
         self, g: Value, y: Value, x: Value, paddings: Value, value: Value | None = None
     ) -> Gradients:
-        inner = g.slice([before for before, _ in self.margins], x.shape)
+        inner = g.slice([before for before, _ in self.pads], x.shape)
         axes = range(x.rank)
         return [
             inner,
@@ -360,7 +360,7 @@ class MirrorPad(Surrounding):
         return int(self.mode is Mirror.REFLECT)
 
     def infer(self) -> InferredShape:
-        for axis, (dim, ends) in enumerate(zip(self.x.shape, self.margins, strict=True)):
+        for axis, (dim, ends) in enumerate(zip(self.x.shape, self.pads, strict=True)):
             expect(
                 not isinstance(dim, int) or max(ends) <= max(dim - self.skipped, 0),
                 f"axis {axis} of tensor {self.x} is too short to mirror {max(ends)} elements",
@@ -368,10 +368,10 @@ class MirrorPad(Surrounding):
         return super().infer()
 
     def arrange(self, x: Array, paddings: Array) -> Array:
-        return np.pad(x, self.margins, "reflect" if self.skipped else "symmetric") if x.ndim else x
+        return np.pad(x, self.pads, "reflect" if self.skipped else "symmetric") if x.ndim else x
 
     def decompose(self, x: Value, paddings: Value) -> list[Value]:
-        for axis, (before, after) in enumerate(self.margins):
+        for axis, (before, after) in enumerate(self.pads):
             ends = [(self.skipped, before), (x.shape[axis] - self.skipped - after, after)]
             head, tail = ([x.narrow(axis, *end).flip(axis)] if end[1] else [] for end in ends)
             parts = [*head, x, *tail]

@@ -104,7 +104,7 @@ class BatchBlocks(UnaryDataMovement):
         return block
 
     @property
-    def margins(self) -> list[tuple[int, int]]:
+    def pads(self) -> list[tuple[int, int]]:
         """What is padded or cropped, for every axis."""
         spatial = known_pairs(self.edges, len(self.block), self.x)
         return [(0, 0), *spatial, *[(0, 0)] * (self.x.rank - 1 - len(spatial))]
@@ -131,13 +131,13 @@ class SpaceToBatch(BatchBlocks):
     def infer(self) -> InferredShape:
         block, shape = self.block, self.x.shape
         grid = [
-            _divided(shape[axis] + sum(self.margins[axis]), side, axis, self.x)
+            _divided(shape[axis] + sum(self.pads[axis]), side, axis, self.x)
             for axis, side in enumerate(block, 1)
         ]
         return [shape[0] * prod(block), *grid, *shape[len(block) + 1 :]]
 
     def arrange(self, x: Array, *_: Array) -> Array:
-        padded = np.pad(x, self.margins, constant_values=zero_of(self.output))
+        padded = np.pad(x, self.pads, constant_values=zero_of(self.output))
         result = np.empty(self.output.static_shape, x.dtype)
         blocks = result.reshape(*self.block, len(x), *result.shape[1:]).transpose(self.interleaving)
         blocks[...] = padded.reshape(blocks.shape)
@@ -158,7 +158,7 @@ class BatchToSpace(BatchBlocks):
         block, shape = self.block, self.x.shape
         lengths: list[Dim | None] = []
         for axis, side in enumerate(block, 1):
-            length = shape[axis] * side + -sum(self.margins[axis])
+            length = shape[axis] * side + -sum(self.pads[axis])
             expect(
                 not isinstance(length, int) or length >= 0,
                 f"tensor {self.edges} crops more than there is of axis {axis}",
@@ -167,7 +167,7 @@ class BatchToSpace(BatchBlocks):
         return [_divided(shape[0], prod(block), 0, self.x), *lengths, *shape[len(block) + 1 :]]
 
     def arrange(self, x: Array, *_: Array) -> Array:
-        shape, margins = self.output.static_shape, self.margins
+        shape, margins = self.output.static_shape, self.pads
         blocks = x.reshape(*self.block, shape[0], *x.shape[1:]).transpose(self.interleaving)
         whole = blocks.reshape([n + sum(ends) for n, ends in zip(shape, margins, strict=True)])
         return box_of(whole, (before for before, _ in margins), shape)

@@ -82,7 +82,7 @@ def reduce_all(op: All, g: Editor) -> Tensor:
 
 def _windows(window: WindowAxis, length: int, padding: Padding) -> Array:
     """Returns pixel indices as [output, tap]. A tap in the padding repeats the nearest pixel."""
-    count, (before, _) = window.outputs(length, padding), window.margins(length, padding)
+    count, (before, _) = window.outputs(length, padding), window.pads(length, padding)
     assert isinstance(count, int)
     starts = np.arange(count) * window.stride - before
     first = np.maximum(starts, 0)[:, np.newaxis]

@@ -39,7 +39,7 @@ def zero_padv2_to_pad(op: PadV2, g: Editor) -> Tensor:
 
 
 def _spatial_pads(pad: Pad) -> list[tuple[int, int]]:
-    batch, *pads, channels = pad.margins
+    batch, *pads, channels = pad.pads
     require(batch == channels == (0, 0), "the batch or the channels are padded")
     require(only_moves_data(pad), "the scales differ")
     return pads
@@ -63,9 +63,9 @@ def padv2_before_max_pool(op: MaxPool2D, g: Editor) -> Sequence[Tensor]:
 
 def _is_same_padding(window: WindowAxis, ends: tuple[int, int], length: Dim) -> bool:
     if not isinstance(length, int):
-        return window.stride == 1 and ends == window.margins(1, Padding.SAME)
+        return window.stride == 1 and ends == window.pads(1, Padding.SAME)
     (before, after), outputs = (
-        window.margins(length, Padding.SAME),
+        window.pads(length, Padding.SAME),
         window.outputs(length, Padding.SAME),
     )
     is_enough = ends[0] == before and ends[1] >= after

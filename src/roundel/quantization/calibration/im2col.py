@@ -86,7 +86,7 @@ class Patches:
             rows = x.reshape(-1, self._columns)
             return self._blocked(rows[None, chosen(len(rows))])
         axes = list(zip(self.window_axes, x.shape[1:3], strict=True))
-        margins = [window_axis.margins(dim, self.padding) for window_axis, dim in axes]
+        margins = [window_axis.pads(dim, self.padding) for window_axis, dim in axes]
         padded = np.pad(x, [(0, 0), *margins, (0, 0)]) if np.any(margins) else x
         row_axis, column_axis = self.window_axes
         windows = np.lib.stride_tricks.sliding_window_view(

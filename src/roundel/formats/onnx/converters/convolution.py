@@ -44,7 +44,7 @@ def _convolved(x: Value, filters: Value, bias: Value | None, window: Window) -> 
     if x.rank > 4:
         return _by_planes(x, filters, bias, window)
     padding = Padding.SAME if is_same(window, x) else Padding.VALID
-    image = as_image(x if padding is Padding.SAME else pad(x, window.margins(x)))
+    image = as_image(x if padding is Padding.SAME else pad(x, window.pads(x)))
     down, across = window.planar
     op, weights, options = "CONV_2D", as_image(filters), {}
     if filters.shape[1] == 1 != x.shape[1]:
@@ -70,7 +70,7 @@ def _convolved(x: Value, filters: Value, bias: Value | None, window: Window) -> 
 
 def _by_planes(x: Value, filters: Value, bias: Value | None, window: Window) -> Value:
     """The sum, over the first axis of the window, of convolutions along the others."""
-    first, *others = window.margins(x)
+    first, *others = window.pads(x)
     padded = pad(x, [first, *[(0, 0)] * len(others)])
     terms = []
     for tap, met in enumerate(taps_of(padded, 2, window.window_axes[0])):
@@ -147,7 +147,7 @@ def _by_convolution(
     """Spreads the input out with zeros, and convolves that with the mirrored filters."""
     margins = []
     for axis, (slide, (before, after)) in enumerate(
-        zip(window.window_axes, window.margins(x), strict=True), 2
+        zip(window.window_axes, window.pads(x), strict=True), 2
     ):
         if slide.stride > 1:
             spaced = pad(

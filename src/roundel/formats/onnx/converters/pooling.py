@@ -31,7 +31,7 @@ def _overhang(node: OnnxNode, x: Value, window: Window) -> list[tuple[int, int]]
     if not node.get("ceil_mode") or automatic_padding(node) != "NOTSET":
         return [(0, 0)] * len(window.window_axes)
     extra = []
-    for slide, dim, margins in zip(window.window_axes, x.shape[2:], window.margins(x), strict=True):
+    for slide, dim, margins in zip(window.window_axes, x.shape[2:], window.pads(x), strict=True):
         most = max(min(slide.stride - 1, slide.span - 1 - margins[1]), 0)
         needed = (slide.span - dim - sum(margins)) % slide.stride if isinstance(dim, int) else most
         extra.append((0, needed if needed <= most else 0))
@@ -76,7 +76,7 @@ def _pooled(op: str, x: Value, window: Window, padding: Padding) -> Value:
 def _means(x: Value, window: Window) -> Value:
     """With all the padding counted, as zeros."""
     if _is_builtin(window):
-        return _pooled("AVERAGE_POOL_2D", pad(x, window.margins(x)), window, Padding.VALID)
+        return _pooled("AVERAGE_POOL_2D", pad(x, window.pads(x)), window, Padding.VALID)
     return combined("ADD", x, window, 0) / prod(slide.taps for slide in window.window_axes)
 
 
@@ -89,14 +89,14 @@ def max_pool(node: OnnxNode, x: Value) -> Value | list[Value]:
         return combined("MAXIMUM", x, window, -inf)
     if is_same(window, x):
         return _pooled("MAX_POOL_2D", x, window, Padding.SAME)
-    return _pooled("MAX_POOL_2D", pad(x, window.margins(x), -inf), window, Padding.VALID)
+    return _pooled("MAX_POOL_2D", pad(x, window.pads(x), -inf), window, Padding.VALID)
 
 
 def _maxima_and_indices(x: Value, window: Window, *, is_column_major: bool) -> list[Value]:
     """Going from the last axis to the first finds each window's first maximum."""
     order = [0, 1, *range(2, x.rank)[:: -1 if is_column_major else 1]]
     numbers = reshape(positions(x.builder, x.size), [x.shape[axis] for axis in order])
-    margins = window.margins(x)
+    margins = window.pads(x)
     best, indices = pad(x, margins, -inf), pad(transpose(numbers, order), margins, -1)
     for axis, slide in reversed(list(enumerate(window.window_axes, 2))):
         taps = zip(taps_of(best, axis, slide), taps_of(indices, axis, slide), strict=True)
@@ -117,13 +117,13 @@ def average_pool(node: OnnxNode, x: Value) -> Value:
     # PyTorch and onnxruntime never count the overhang. ONNX's own example, which is dilated, does.
     is_dilated = any(slide.dilation > 1 for slide in window.window_axes)
     counted = (
-        (window if is_dilated else given).margins(x)
+        (window if is_dilated else given).pads(x)
         if counts_padding
         else [(0, 0)] * len(window.window_axes)
     )
-    if counted == window.margins(x):
+    if counted == window.pads(x):
         return means
-    pairs = zip(window.margins(x), counted, strict=True)
+    pairs = zip(window.pads(x), counted, strict=True)
     rest = window._replace(explicit=[(a - c, b - d) for (a, b), (c, d) in pairs])
     ones = pad(fill(x.of(1), [1, 1, *x.shape[2:]]), counted, 1)
     return means / _means(ones, rest)

@@ -33,7 +33,7 @@ _BYTES = DType.INT8, DType.UINT8
 def total_padding(op: Convolution, fused: Border) -> Border:
     """Returns the operator's own padding plus that of a PAD fused before it."""
     sizes = map(require_static, op.x.shape[1:3])
-    rows, columns = (s.margins(n, op.padding) for s, n in zip(op.window_axes, sizes, strict=True))
+    rows, columns = (s.pads(n, op.padding) for s, n in zip(op.window_axes, sizes, strict=True))
     pads = (own + more for own, more in zip((*rows, *columns), fused[:4], strict=True))
     top, bottom, left, right = pads
     return Border(top, bottom, left, right, op.x.zero_point)

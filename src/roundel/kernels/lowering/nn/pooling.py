@@ -18,9 +18,7 @@ from roundel.ops.nn import pooling
 
 def _window(op: pooling.Pooling, context: LoweringContext) -> Window:
     sizes = map(require_static, op.x.shape[1:3])
-    rows, columns = (
-        s.margins(n, op.padding_mode) for s, n in zip(op.window_axes, sizes, strict=True)
-    )
+    rows, columns = (s.pads(n, op.padding_mode) for s, n in zip(op.window_axes, sizes, strict=True))
     return Window(
         context.view(op.x), op.output.shape[1:3], *op.window_axes, Border(*rows, *columns)
     )

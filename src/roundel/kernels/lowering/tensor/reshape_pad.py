@@ -75,7 +75,7 @@ def pad(op: reshape_pad.Pad, context: LoweringContext) -> list[Action]:
     )
     output = context.view(op.output)
     if op.paddings.value is not None:
-        return converting + preparing + _padded(context, x, op.margins, scalar(value), output)
+        return converting + preparing + _padded(context, x, op.pads, scalar(value), output)
     befores = context.view(op.paddings).at(0, axis=1)
     return (
         converting
@@ -89,10 +89,10 @@ def pad(op: reshape_pad.Pad, context: LoweringContext) -> list[Action]:
 def mirror_pad(op: reshape_pad.MirrorPad, context: LoweringContext) -> list[Action]:
     """Fills the middle, then mirrors what is there so far along each axis, from the last."""
     regions = [context.view(op.output)]
-    for axis, (before, _) in enumerate(op.margins):
+    for axis, (before, _) in enumerate(op.pads):
         regions.append(regions[-1].sliced(axis, before, op.x.shape[axis]))
     actions = copy_rescaled(op, op.x, context.view(op.x), op.output, regions[-1])
-    for axis, (before, after) in reversed(list(enumerate(op.margins))):
+    for axis, (before, after) in reversed(list(enumerate(op.pads))):
         region, end = regions[axis], before + op.x.shape[axis]
         sides = (before + op.skipped, 0, before), (end - (op.skipped + after), end, after)
         for source, destination, length in sides:
@@ -175,7 +175,7 @@ def _in_blocks(op: space_to_depth.BatchBlocks, space: View, batched: View) -> tu
 
 def _with_room_for_padding(op: space_to_depth.BatchBlocks, inner: View) -> View:
     """Returns the view itself if there is no padding, or else scratch with room for it."""
-    shape = tuple(dim + sum(ends) for dim, ends in zip(inner.shape, op.margins, strict=True))
+    shape = tuple(dim + sum(ends) for dim, ends in zip(inner.shape, op.pads, strict=True))
     return inner if shape == inner.shape else View.scratch(inner.dtype, shape)
 
 
@@ -184,7 +184,7 @@ def space_to_batch(op: space_to_depth.SpaceToBatch, context: LoweringContext) ->
     x, actions = in_output_scale(op, context, op.x)
     whole = _with_room_for_padding(op, x)
     if whole is not x:
-        actions += _padded(context, x, op.margins, View.constant(zero_of(op.output)), whole)
+        actions += _padded(context, x, op.pads, View.constant(zero_of(op.output)), whole)
     return actions + copy_view(*_in_blocks(op, whole, context.view(op.output)))
 
 
@@ -196,5 +196,5 @@ def batch_to_space(op: space_to_depth.BatchToSpace, context: LoweringContext) ->
     actions = copy_rescaled(op, op.x, x, op.output, space)
     if whole is output:
         return actions
-    corner = whole.offset_of([before for before, _ in op.margins])
+    corner = whole.offset_of([before for before, _ in op.pads])
     return actions + copy_view(whole.restrided(output.shape, whole.strides, corner), output)
