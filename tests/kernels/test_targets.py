@@ -1,4 +1,4 @@
-"""Each target's own products and requantization, and how targets are chosen."""
+"""Checks the microkernels and requantization of each target, and how targets are chosen."""
 
 import ctypes
 import sys

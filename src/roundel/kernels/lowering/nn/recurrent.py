@@ -88,7 +88,7 @@ def _lower_layer(
 
 @lowers(Lstm, SequenceLstm, BidirectionalLstm, Rnn, SequenceRnn, BidirectionalRnn, Gru)
 def recurrent(op: Recurrent, context: LoweringContext) -> list[Action]:
-    times = _TIME.dim, op.steps + -1 + _TIME.dim * -1
+    times = _TIME.dim, op.steps - 1 - _TIME.dim
     passes = zip(op.layers, _outputs(op, context), times, strict=False)
     return [action for direction in passes for action in _lower_layer(op, context, *direction)]
 
