@@ -79,13 +79,13 @@ def test_networks_are_exact_in_the_least_ram(target):
         assert_agree_in_least_ram([bottleneck(dtype), even_layers(dtype), *drawn], target)
 
 
-def test_a_chain_never_takes_a_bordered_input_for_scratch():
-    sketch = Sketch(3, F32)
-    x = sketch.weighted("CONV_2D", sketch.operand([1, 16, 6, 2]), [4, 1, 1, 2])
-    wide = sketch.weighted("CONV_2D", x, [32, 3, 3, 4])
-    assert_agree_in_least_ram(
-        [sketch.case(sketch.weighted("CONV_2D", wide, [2, 1, 1, 32]))], "host"
-    )
+def test_a_ram_limit_never_takes_an_input_with_a_layout_for_scratch():
+    """On AVX2, running the second layer in bands would shrink its int16 copy of the input."""
+    sketch = Sketch(3, I8)
+    wide = sketch.weighted("CONV_2D", sketch.operand([1, 16, 16, 4]), [32, 1, 1, 4], name="wide")
+    case = sketch.case(sketch.weighted("CONV_2D", wide, [32, 3, 3, 32]))
+    _, second = planned(case, "avx2", ram=least_ram(case, "avx2")).usage
+    assert "wide" in dict(second.buffers)
 
 
 def test_a_wide_tensor_between_fused_layers_is_never_whole():
