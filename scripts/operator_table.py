@@ -30,10 +30,10 @@ _MARKS = {Arity.REQUIRED: "", Arity.OPTIONAL: "?", Arity.VARIADIC: "…"}
 _MOST_INPUTS_SHOWN = 6
 
 
-def spell(dtypes: Iterable[DType]) -> str:
+def format_types(dtypes: Iterable[DType]) -> str:
     given = list(dict.fromkeys(dtypes))
     if set(given) >= set(MOVABLE_TYPES):
-        return "*any*" + "/string" * (DType.STRING in given)
+        return "*any*/string" if DType.STRING in given else "*any*"
     short = {"float": "f", "uint": "u", "int": "i", "complex": "c"}
     kinds = ((str(dtype), dtype.rstrip("0123456789")) for dtype in given)
     return "/".join(name.replace(kind, short.get(kind, kind)) for name, kind in kinds)
@@ -45,7 +45,7 @@ def combinations(declaration: type[Operator]) -> str:
 
     def entries(signature: TypeSignature) -> list[str]:
         count = inputs + (max(len(signature) - inputs, 1) if outputs != 0 else 0)
-        return [spell(types_of(signature, entry)) for entry in range(count)]
+        return [format_types(types_of(signature, entry)) for entry in range(count)]
 
     def written(parts: Iterable[str]) -> str:
         before, after = list(parts)[:inputs], list(parts)[inputs:]
@@ -53,7 +53,7 @@ def combinations(declaration: type[Operator]) -> str:
         return " → ".join(filter(None, (" ".join(shown), " ".join(after))))
 
     rows = [entries(signature) for signature in declaration.signatures]
-    names = {spell([dtype]): dtype for dtype in CARRIED_TYPES}
+    names = {format_types([dtype]): dtype for dtype in CARRIED_TYPES}
     patterns: dict[tuple[str, ...], list[str]] = {}
     for row in rows:
         for name in dict.fromkeys(part for part in row if part in names):
@@ -66,7 +66,9 @@ def combinations(declaration: type[Operator]) -> str:
         left = [kind for kind, row in instances.items() if row in rows]
         if len(left) > 1:
             rows = [row for row in rows if row not in instances.values()]
-            phrases.append(f"{written(pattern)} for T in {spell(names[kind] for kind in left)}")
+            phrases.append(
+                f"{written(pattern)} for T in {format_types(names[kind] for kind in left)}"
+            )
     return "<br>".join([*phrases, *map(written, rows)])
 
 
@@ -84,14 +86,14 @@ def engines(declaration: type[Operator]) -> str:
 
 def row(declaration: type[Operator]) -> str:
     names = [
-        name + "\\*" * (name in declaration.shape_inputs) + _MARKS[arity]
+        name + ("\\*" if name in declaration.shape_inputs else "") + _MARKS[arity]
         for name, arity in declaration.declared_inputs.items()
     ]
     if len(names) > 2 * _MOST_INPUTS_SHOWN:
         names = [f"TFLite's {len(names)}"]
     meaning = (declaration.__doc__ or "").splitlines()[0].replace("*", "\\*").replace("|", "\\|")
     cells = declaration.name, ", ".join(names), combinations(declaration), engines(declaration)
-    derivative = "yes" * (declaration.defines("vjp") or declaration.defines("decompose"))
+    derivative = "yes" if declaration.defines("vjp") or declaration.defines("decompose") else ""
     return f"| {' | '.join([*cells, derivative, meaning])} |"
 
 

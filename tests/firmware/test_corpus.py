@@ -11,11 +11,11 @@ from roundel.firmware.text import name_from
 from roundel.firmware.verify.compare import verify
 from roundel.firmware.verify.protocol import VerificationJob
 from roundel.formats.source import ModelFile
-from tests.reference.test_corpus import stored_sets
 from tests.support.cases import FAMILIES, examples
 from tests.support.firmware import rig_for, whole_matrix
 from tests.support.networks import networks
 from tests.support.sketch import F32, I8
+from tests.support.stored_outputs import stored_sets
 
 ON_DESKTOP = [("portable", "cc", "-O1"), ("portable", "clang", "-O1")]
 WAYS = [

@@ -11,9 +11,9 @@ from roundel.formats.source import ModelFile
 from roundel.ir import DType
 from roundel.ops.core.linking import link
 from roundel.runtime.session import Session
-from tests.reference.test_corpus import HYBRID_TOLERANCE, is_hybrid
 from tests.support.engines import FLOAT_TOLERANCE, assert_agree, litert_reference
 from tests.support.recipes import CANNOT_RUN, inputs_for
+from tests.support.stored_outputs import HYBRID_TOLERANCE, is_hybrid
 
 SHARES = 8
 #: LiteRT's reference kernel ends the window one channel short. Its default kernel, TensorFlow and

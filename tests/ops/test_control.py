@@ -1,4 +1,4 @@
-"""Control flow, state, signatures, users' operators, and the ways to pass inputs."""
+"""Tests control flow, state, signatures, user-defined operators and the ways to pass inputs."""
 
 import signal
 import subprocess

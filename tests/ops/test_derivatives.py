@@ -1,4 +1,4 @@
-"""Each operator's derivative against finite differences, and its batching against single runs."""
+"""Checks each operator's VJP against finite differences, and its vmap rule against single runs."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Elementwise operators: every kernel in every type, the edges of each, and what is refused."""
+"""Tests elementwise operators: every kernel in every type, edge cases, and what is refused."""
 
 from itertools import product
 
@@ -269,7 +269,12 @@ _UNIT = Quantization.of(1)
         ("ADD", [_bytes(2, quantization=_UNIT), _bytes(2)], {}, "has no scale and zero point"),
         ("TANH", [_bytes(2)], {}, "has no scale and zero point"),
         ("POW", [_bytes(2), _bytes(3)], {}, r"shapes \[2\] and \[3\] do not broadcast"),
-        ("SELECT", [np.ones(3, bool), _bytes(2, 3), _bytes(2, 3)], {"dtype": I8}, "first length"),
+        (
+            "SELECT",
+            [np.ones(3, bool), _bytes(2, 3), _bytes(2, 3)],
+            {"dtype": I8},
+            "first dimension",
+        ),
         ("FAKE_QUANT", [SPECIAL], {"min": 1.0, "max": 1.0}, "no usable range"),
         ("FAKE_QUANT", [SPECIAL], {"max": 1.0, "num_bits": 99}, "must be from 2 to 16"),
         (

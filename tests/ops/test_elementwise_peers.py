@@ -1,4 +1,4 @@
-"""The meanings of elementwise operators against the engines that define them."""
+"""Checks elementwise operators against LiteRT and tflite-micro, which define them."""
 
 from itertools import product
 

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products beyond float32 and int8, and the encodings of their weights."""
+"""Tests convolutions and matmuls beyond float32 and int8, and the encodings of their weights."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Recurrent operators, rotary positions and attention, against their peers and definitions."""
+"""Checks recurrent operators, RoPE and attention against their peers and definitions."""
 
 from dataclasses import replace
 from itertools import combinations, product

@@ -1,4 +1,4 @@
-"""Fourier transforms and audio front ends, against their peers and their definitions."""
+"""Checks FFTs and audio front ends against their peers and their definitions."""
 
 from functools import partial
 

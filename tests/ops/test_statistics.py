@@ -1,4 +1,4 @@
-"""Reductions, pools, norms, resizes, ranking and detection: against peers, and in every type."""
+"""Checks reductions, pools, norms, resizes, top-k and detection against peers, in every type."""
 
 from dataclasses import replace
 

@@ -238,7 +238,7 @@ _FOUR = {"types": [F32] * 4, **DETECTOR}
         (("CUMSUM", _IMAGE, ints(0, 1)), {}, "should hold one axis"),
         (("ARG_MAX", _IMAGE[:, :0], ints(1)), {"types": [I32]}, "axis 1 of tensor .* is empty"),
         (("TOPK_V2", _IMAGE, ints(-1)), {"types": [F32, I32]}, "k is -1"),
-        (("RESIZE_BILINEAR", _IMAGE, ints(0, 4)), {}, r"the size is \[0, 4\], but each length"),
+        (("RESIZE_BILINEAR", _IMAGE, ints(0, 4)), {}, r"the size is \[0, 4\], but each dimension"),
         (("RESIZE_BILINEAR", _IMAGE[:, :0], ints(4, 4)), {}, "has no pixels to resize"),
         (
             ("RESIZE_BILINEAR", _IMAGE, ints(4, 4)),

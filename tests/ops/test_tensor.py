@@ -1,4 +1,4 @@
-"""Operators that move or make elements: against the peers, in every type, and by example."""
+"""Checks data-movement and creation operators against the peers, in every type and by example."""
 
 from dataclasses import replace
 

@@ -11,11 +11,11 @@ import roundel
 from roundel.formats.source import ModelFile
 from roundel.passes.pipeline import NHWC_INTERFACE, choose
 from roundel.runtime.session import Session
-from tests.reference.test_corpus import stored_sets
 from tests.support.engines import assert_agree, interpret, litert_reference
 from tests.support.optimizing import operators, optimized
 from tests.support.recipes import CANNOT_RUN, inputs_for
 from tests.support.rules import assert_rules_hold
+from tests.support.stored_outputs import stored_sets
 
 SHARES = 4
 EXPORTED = "bert_like dynamic_seq llama_like llama_like_rmsnorm mobilenet_like resnet_like vit_like"

@@ -12,10 +12,10 @@ from roundel.formats.source import ModelFile
 from roundel.ir import DType, Quantization, Signature, Symbol, Tensor
 from roundel.passes.engine.driver import Log
 from roundel.passes.pipeline import NHWC_INTERFACE, choose, prepare
-from tests.reference.test_corpus import stored_sets
 from tests.support.engines import assert_agree, assert_native_agrees, interpret
 from tests.support.optimizing import assert_same_results, operators, optimized
 from tests.support.sketch import F32, I8, Sketch
+from tests.support.stored_outputs import stored_sets
 
 BATCH = Symbol("batch", 2).dim
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)

@@ -26,6 +26,7 @@ from tests.support.engines import (
 )
 from tests.support.onnx_models import run_litert
 from tests.support.standalone import run_as_c, run_on_emulated_arm
+from tests.support.stored_outputs import HYBRID_TOLERANCE, is_hybrid, stored_sets
 from tests.support.tools import package
 
 INT8_MODELS = [
@@ -48,30 +49,10 @@ OTHER_MODELS = """
 """.split()  # noqa: SIM905
 #: They have float stages, and LiteRT's FULLY_CONNECTED rounds once, so differences compound.
 JUDGED_BY_LAYER = ["movenet_lightning_int8", "yamnet_int8"]
-HYBRID_TOLERANCE = 1e-2
-
-
-def stored_sets(path):
-    """The (inputs, outputs) of each set that is stored beside a model."""
-    with np.load(path.with_suffix(".npz")) as arrays:
-
-        def numbered(prefix):
-            count = sum(key.startswith(prefix) for key in arrays)
-            return [arrays[f"{prefix}{number}"] for number in range(count)]
-
-        count = sum(key.startswith("out") and key.endswith("_0") for key in arrays)
-        return [(numbered(f"in{n}_"), numbered(f"out{n}_")) for n in range(count)]
 
 
 def random_like(inputs, rng):
     return [rng.integers(-128, 128, array.shape, np.int8) for array in inputs]
-
-
-def is_hybrid(model):
-    weighted = (n for n in model.main.nodes if n.op in ("CONV_2D", "FULLY_CONNECTED"))
-    return any(
-        n.inputs[0].dtype == "float32" and n.inputs[1].dtype in ("int8", "uint8") for n in weighted
-    )
 
 
 def assert_stored_outputs(path, steps=0, targets=("host",)):

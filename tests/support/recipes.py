@@ -11,7 +11,7 @@ from roundel.formats.flatbuffer.writer import serialize
 from roundel.formats.recipe.grammar import parse_recipe
 from roundel.formats.recipe.reader import build_model
 from roundel.formats.recipe.writer import write_recipe
-from tests.reference.test_corpus import is_hybrid
+from tests.support.stored_outputs import is_hybrid
 
 DENSE = """\
 # y = relu(x @ w.T)

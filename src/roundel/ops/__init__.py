@@ -1,13 +1,10 @@
-"""Operator declarations: operands, options, checks, shape rule and meaning, a file per family.
+"""Declares every operator once: its inputs, options, checks, shape rule, NumPy meaning and traits.
 
-Beside the families, these files serve them all:
+Start with `core.declaration`, whose `Operator` documents all that a declaration can say.
 
-- `declaration` says how an operator is declared, and `user` lets users declare their own.
-- `checks`, `faults` and `shapes` have the shared checks, run-time errors and shape arithmetic.
-- `activation`, `fixed_point`, `fixed_functions`, `curves`, `nearest` and `hybrid` have the
-  arithmetic of quantized operators.
-- `terms` and `window_gradients` are what derivatives are written in.
-- `linking`, `inference` and `lengths` check whole graphs, and `builder` makes them.
+- `core` has what declarations are written with, and the graph builder, linking and shape inference.
+- `nn`, `math`, `tensor`, `recurrent`, `signal` and `control` have the operators, a file per family.
+- `numerics` has the bit-exact arithmetic of quantized operators.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""The reference interpreter: runs a linked graph as written, by its operators' NumPy meanings."""
+"""Implements the reference interpreter, which runs a linked graph by each operator's `evaluate`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from roundel.reference.strict import strict_meaning
 
 
 def run(graph: Graph, inputs: Sequence[Array], state: State | None = None) -> list[Array]:
-    """The graph's outputs, as new arrays."""
+    """Returns the graph's outputs, as new arrays."""
     wanted = set(graph.outputs)
     values = {tensor: value for tensor, value in trace(graph, inputs, state) if tensor in wanted}
     return [np.array(values.get(tensor, tensor.value), order="C") for tensor in graph.outputs]
@@ -50,7 +50,7 @@ def trace(
 def prepare(node: Node) -> Operator:
     """Checks a node whose inputs have values, and gives its outputs their shapes.
 
-    An output that is sized by the data gets the most that it can be.
+    A dimension that depends on the data gets its upper bound.
     """
     operator = bind(node)
     if not isinstance(operator, ControlFlow | UserOperator):
@@ -67,10 +67,10 @@ def prepare(node: Node) -> Operator:
 
 
 def evaluate(node: Node, state: State | None = None, call: Call = run) -> list[Array]:
-    """The results of a node whose inputs all have values. Its checks run on their true shapes."""
+    """Returns the results of a node whose inputs all have values, checked on their true shapes."""
     with located(node), np.errstate(all="ignore"):
         operator = prepare(node)
-        arguments: list[Any] = [tensor and tensor.value for tensor in operator.inputs]
+        arguments: list[Any] = [tensor.value if tensor else None for tensor in operator.inputs]
         for number, name in enumerate(operator.declared_inputs):
             if name in operator.state_inputs and (tensor := operator.inputs[number]):
                 arguments[number] = _updatable(tensor, state or State())

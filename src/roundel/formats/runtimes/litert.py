@@ -1,4 +1,4 @@
-"""What LiteRT computes correctly, both by default and with its built-in kernels alone."""
+"""Checks the limits of LiteRT, both with its default delegate and with built-in kernels alone."""
 
 from collections.abc import Iterator
 
@@ -93,7 +93,7 @@ def _reads_sparse(op: Operator, tensor: Tensor) -> bool:
 
 
 def unreadable_constants(op: Operator) -> list[Tensor]:
-    """The operands that are packed or sparse in a way that the kernel does not read."""
+    """Returns the operands that are packed or sparse in a way that the kernel does not read."""
     reads_int4 = isinstance(op, WeightedSum) or op.name in ("DEQUANTIZE", "EMBEDDING_LOOKUP")
     reads_int4 &= op.name != "EMBEDDING_LOOKUP" or op.output.dtype is F32
     return [

@@ -1,4 +1,4 @@
-"""What TensorFlow Lite Micro's reference kernels compute correctly."""
+"""Checks the limits of TensorFlow Lite Micro's reference kernels."""
 
 from collections.abc import Iterator
 
@@ -114,7 +114,7 @@ def _forms(op: Operator) -> Iterator[str]:
 
 
 def _constant_shapes(op: Operator) -> Iterator[str]:
-    """It plans its memory once, from the shapes in the file."""
+    """tflite-micro plans its memory once, from the shapes in the file."""
     if op.unknown_shape_inputs and op.name != "RESHAPE":
         yield "with a shape that comes at run time"
     if any(0 in output.shape for output in op.outputs):

@@ -48,7 +48,7 @@ def _is_index(declaration: type[Operator], entry: int) -> bool:
 
 
 def is_index_input(op: Operator, number: int) -> bool:
-    """Whether the input holds indices, axes or lengths, which may be of several integer types."""
+    """Checks whether the input holds indices, axes or sizes, which may be of several types."""
     kind: type = type(op)
     return _is_index(kind, min(number, len(op.declared_inputs) - 1))
 
@@ -59,7 +59,7 @@ def is_index_output(op: Operator, number: int) -> bool:
 
 
 def data_inputs(op: Operator) -> list[Tensor]:
-    """The inputs that are neither indices nor a select's condition."""
+    """Returns the inputs that are neither indices nor a select's condition."""
     first = 1 if op.name.startswith("SELECT") else 0
     return [t for n, t in enumerate(op.inputs) if t and n >= first and not is_index_input(op, n)]
 

@@ -1,4 +1,4 @@
-"""Limits that LiteRT and tflite-micro share, since their kernels have a common origin."""
+"""Checks the limits that LiteRT and tflite-micro share, since their kernels have one origin."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ _WRONG_WHEN_QUANTIZED = {"DIV", "FLOOR_DIV", "FLOOR_MOD", "NEG", "ADD_N", "CUMSU
 
 
 def changes_scale(op: Operator) -> bool:
-    """Whether Roundel rescales values that TFLite's kernel would copy, or refuse."""
+    """Checks whether Roundel requantizes values that TFLite's kernel would copy, or refuse."""
     shares_scale = op.tflite_scale in (ScaleRule.SHARED, ScaleRule.FROM_OUTPUT)
     if not (op.rescales if isinstance(op, DataMovement) else shares_scale):
         return False
@@ -33,7 +33,7 @@ def changes_scale(op: Operator) -> bool:
 
 
 def relabels_scale(op: Operator) -> bool:
-    """Whether stored values get another scale in an operator for which XNNPACK refuses that."""
+    """Checks whether values are copied to another scale where XNNPACK refuses that."""
     is_strict = op.name in ("SPLIT", "TRANSPOSE")
     return is_strict and any(needs_rescaling(data_inputs(op)[0], y) for y in op.outputs)
 
@@ -98,7 +98,7 @@ def _has_sigmoid_scale(op: Operator, x: Tensor) -> bool:
 
 
 def _factor(op: Operator, data: list[Tensor]) -> float:
-    """The kernels stop the process, or refuse the model, unless this is below 1."""
+    """Returns the ratio of scales that must be below 1, or else the kernels abort or refuse."""
     largest = max(tensor.scale for tensor in data)
     if isinstance(op, Comparison):
         return largest
@@ -115,7 +115,7 @@ def _factor(op: Operator, data: list[Tensor]) -> float:
 
 
 def layer_types(op: WeightedSum) -> tuple[DType, DType, DType | None, DType]:
-    """Those of the input, the weights as they are stored, the bias and the output."""
+    """Returns the types of the input, the weights as they are stored, the bias and the output."""
     x, weights, bias = op.operands
     return x.dtype, weights.file_dtype, bias.dtype if bias else None, op.output.dtype
 
@@ -140,11 +140,11 @@ def states(op: Operator) -> Iterator[str]:
 
 
 def loose_shapes(op: Operator) -> Iterator[str]:
-    """What ONE allows and TFLite does not."""
+    """Yields the ways of giving a shape that ONE allows and TFLite does not."""
     if isinstance(op, Reshape) and op.output.rank and op.output.size != 0:
         asked = op.shape.value if op.shape and op.shape.rank == 1 else np.array(op.new_shape)
         if asked is not None and not (asked.size and asked.all()):
-            yield "without every length stated"
+            yield "without every dimension stated"
     if isinstance(op, ExpandDims) and not op.x.rank:
         axis = op.axis.value
         if axis is not None and axis.item() not in (0, -1):

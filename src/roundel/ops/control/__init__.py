@@ -1,0 +1,1 @@
+"""Declares control flow (IF, WHILE, CALL) and resource variables."""

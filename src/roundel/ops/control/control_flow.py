@@ -1,4 +1,4 @@
-"""Operators that run other graphs of the model."""
+"""Declares the control-flow operators, which run subgraphs of the model."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -17,16 +17,19 @@ InferGraph = Callable[[int, Sequence[Shape] | None], Sequence[Shape] | None]
 
 
 class ControlFlow(Operator):
-    """`evaluate` takes a Call before the inputs, and `infer_graphs` stands in for `infer`."""
+    """The base of operators with subgraphs.
+
+    `evaluate` takes a `Call` before the inputs, and `infer_graphs` replaces `infer`.
+    """
 
     output_count: ClassVar[int | None] = None
 
     def infer_graphs(self, infer: InferGraph) -> Sequence[Shape] | None:
-        """The outputs' shapes, or None if they are known only at run time."""
+        """Returns the outputs' shapes, or None if they are known only at run time."""
         raise NotImplementedError
 
     def interfaces(self) -> Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]:
-        """For each subgraph, tensors with the types of what it must take and give."""
+        """Returns, for each subgraph, tensors with the types of its inputs and outputs."""
         raise NotImplementedError
 
     def check_types(self) -> None:

@@ -1,4 +1,7 @@
-"""Resource variables. Linking puts the variable itself where the file has a handle to it."""
+"""Declares the resource-variable operators.
+
+Linking replaces each handle in the file by the variable itself.
+"""
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor

@@ -1,4 +1,8 @@
-"""How an operator is declared, and how a declaration is bound to a node."""
+"""Defines `Operator`, the base of all declarations, with its traits and its registry.
+
+A declaration is one class that gives an operator's inputs, options, checks, shape rule, NumPy
+meaning, derivative and traits. `bind` makes an instance of it for a node.
+"""
 
 from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum, auto
@@ -37,7 +41,7 @@ if TYPE_CHECKING:
 #: An entry for each declared input, then for each output; the last serves any further outputs.
 #: An entry is a type, or several of which any will do.
 TypeSignature: TypeAlias = tuple[DType | tuple[DType, ...], ...]
-#: None stands for a length that cannot be written in terms of the input's symbols.
+#: None stands for a dimension that cannot be written in terms of the input's symbols.
 InferredShape: TypeAlias = Sequence[Dim | None]
 
 #: By `Node.kind`.
@@ -49,7 +53,7 @@ class ShapeUndecidedError(Exception):
 
 
 def require_static(dim: Dim) -> int:
-    """For a rule that needs a number. A dynamic model then gets code for each of its shapes."""
+    """Returns a dimension as a number. If it is symbolic, the model compiles for each shape."""
     if not isinstance(dim, int):
         raise ShapeUndecidedError
     return dim
@@ -87,7 +91,7 @@ class Operator:
     output_count: ClassVar[int | None] = 1
     #: The inputs whose values, not just their shapes, decide the shape of an output.
     shape_inputs: ClassVar[tuple[str, ...]] = ()
-    #: Whether the first output's first axis is only as long as the data make it. See `capacity`.
+    #: Whether the first output's first dimension depends on the data. See `capacity`.
     sized_by_data: ClassVar[bool] = False
     #: Whether the result depends on nothing but the shapes of the inputs.
     reads_only_shapes: ClassVar[bool] = False
@@ -215,7 +219,7 @@ class Operator:
         """
 
     def infer(self) -> InferredShape:
-        """The output's shape. Runs after `check`, and only when `shape_inputs` have values."""
+        """Returns the output's shape. Runs after `check`, once `shape_inputs` have values."""
         raise NotImplementedError
 
     def infer_all(self) -> Sequence[InferredShape]:
@@ -223,18 +227,18 @@ class Operator:
         return [self.infer()]
 
     def capacity(self) -> Dim:
-        """If `sized_by_data`, the most that the length can be."""
+        """Returns the upper bound of the first dimension, if `sized_by_data`."""
         raise NotImplementedError
 
     def hidden_state(self) -> Tensor | None:
-        """What the operator remembers between runs without the file saying so, if anything.
+        """Returns any state that the operator keeps between runs without the file saying so.
 
         It arrives as a variable in the last declared input. This runs before `check`.
         """
         return None
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Array | Sequence[Array]:
-        """The operator's meaning: takes an array for each input, None for one left out.
+        """Computes the result in NumPy, from an array for each input, or None for an absent one.
 
         It returns an array if `output_count` is 1, and otherwise a sequence. It updates the
         arrays of its `state_inputs` in place.
@@ -313,7 +317,7 @@ class Operator:
         return getattr(cls, method) is not getattr(Operator, method)
 
     def macs(self) -> Dim:
-        """The multiply-accumulates in one evaluation."""
+        """Returns the number of multiply-accumulates in one evaluation."""
         return 0
 
     def check_types(self) -> None:
@@ -330,7 +334,7 @@ class Operator:
 
     @property
     def unknown_shape_inputs(self) -> list[Tensor]:
-        """Those of `shape_inputs` whose values come only at run time."""
+        """The `shape_inputs` whose values come only at run time."""
         tensors = (getattr(self, name) for name in self.shape_inputs)
         return [tensor for tensor in tensors if tensor is not None and tensor.value is None]
 
@@ -378,7 +382,7 @@ def declaration_of(node: Node) -> type[Operator]:
 
 
 def bind(node: Node, *, shapes_known: bool = True) -> Operator:
-    """The node's declaration, with its operands and options filled in and checked."""
+    """Returns the node's declaration, with its operands and options filled in and checked."""
     if node.kind not in OPERATORS:
         raise UnsupportedError("")
     bound = OPERATORS[node.kind](node)
@@ -389,7 +393,7 @@ def bind(node: Node, *, shapes_known: bool = True) -> Operator:
 
 
 def updated_inputs(node: Node) -> list[Tensor]:
-    """Those that are its declaration's `state_inputs`. The node need not be right."""
+    """Returns the node's `state_inputs`. The node need not be valid."""
     declaration = OPERATORS.get(node.kind)
     if declaration is None or not declaration.state_inputs:
         return []
@@ -398,7 +402,7 @@ def updated_inputs(node: Node) -> list[Tensor]:
 
 
 def make_node(name: str, inputs: Sequence[Tensor | None], *outputs: Tensor, **options: Any) -> Node:
-    """A new node with every option spelled out, since a file's defaults differ from ours.
+    """Returns a node with every option stated, since a file's defaults differ from ours.
 
     A name that is not that of a builtin operator is the code of a custom one.
     """

@@ -1,4 +1,4 @@
-"""Operators that give an angle."""
+"""Declares ATAN2, the two-argument arctangent."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Conversions between types, and between real numbers and quantized ones."""
+"""Declares casts, and quantization, dequantization and requantization."""
 
 from dataclasses import replace
 from math import isfinite
@@ -31,12 +31,15 @@ _STORED_TYPES = (*QUANTIZED_TYPES, DType.INT32)
 
 
 def quantize_steps(steps: npt.ArrayLike) -> Array:
-    """Rounded with ties away from zero, and kept within reach of int32. NaN counts as zero."""
+    """Rounds with ties away from zero, and clamps to near int32's range. NaN becomes zero."""
     return round_half_away(np.clip(np.nan_to_num(steps), -(2**33), 2**33)).astype(np.int64)
 
 
 class Requantization(NamedTuple):
-    """From one tensor's steps to another's. Each part is one number, or one for each channel."""
+    """Converts quantized values from one scale and zero point to another.
+
+    Each field holds one number, or one for each channel.
+    """
 
     source_zero_point: Array
     multiplier: Multiplier
@@ -51,7 +54,7 @@ class Requantization(NamedTuple):
 
     @property
     def may_overflow_int32(self) -> bool:
-        """If so, the product is taken in 64 bits, rounded once by `wide_shift`, and saturated."""
+        """Whether the product must be taken in 64 bits, rounded by `wide_shift` and saturated."""
         return self.dtype is DType.INT32 and bool(self.multiplier.left_shift.any())
 
     @property
@@ -72,9 +75,9 @@ class Requantization(NamedTuple):
 
 
 def needs_rescaling(source: Tensor, destination: Tensor) -> bool:
-    """Whether a stored value would mean something else if it were copied.
+    """Checks whether a quantized value would change its meaning if it were copied unchanged.
 
-    Raises ModelError if so and the scales are unusable, so call it from `check` too.
+    Raises ModelError if it would and the scales are unusable, so call it from `check` too.
     """
     if not all(has_scale(end) and end.scales.size == 1 for end in (source, destination)):
         return False
@@ -87,14 +90,14 @@ def needs_rescaling(source: Tensor, destination: Tensor) -> bool:
 
 
 def rescale(x: Array, source: Tensor, destination: Tensor) -> Array:
-    """Values of `source` as `destination` stores them, by QUANTIZE's arithmetic."""
+    """Requantizes values of `source` to the scale of `destination`, as QUANTIZE does."""
     if not needs_rescaling(source, destination):
         return x
     return Requantization.between(source, destination).apply(x)
 
 
 class ByChannel(Unary):
-    """A conversion whose integer ends may have a scale and zero point for each channel."""
+    """A conversion whose integer tensors may have a scale and zero point for each channel."""
 
     exact_in_floats = True
     keeps_range = True
@@ -132,7 +135,7 @@ class ByChannel(Unary):
         return np.moveaxis(self.convert(np.moveaxis(x, axis, -1)), -1, axis)
 
     def convert(self, x: Array) -> Array:
-        """With any channels along the last axis."""
+        """Converts values whose channels, if any, are along the last axis."""
         raise NotImplementedError
 
     def vmap(self, batch: Batch) -> BatchResults:
@@ -199,7 +202,7 @@ class FakeQuant(Unary):
 
     @property
     def levels(self) -> tuple[np.float32, np.float32, np.float32, np.float32]:
-        """The lowest, the highest, the step between them and its reciprocal."""
+        """The lowest level, the highest, the step between levels and its reciprocal."""
         first, last = np.float32(self.narrow_range), np.float32(2**self.num_bits - 1)
         with np.errstate(all="ignore"):
             step = (np.float32(self.max) - np.float32(self.min)) / (last - first)
@@ -246,6 +249,8 @@ class Cast(Unary):
 
 
 class OfComplex(Unary):
+    """The base of operators that take complex numbers and give real ones."""
+
     signatures = ((DType.COMPLEX64, DType.FLOAT32),)
 
 

@@ -1,4 +1,4 @@
-"""Quotients, remainders and powers: the arithmetic that some integers have no answer for."""
+"""Declares division, remainder and power, which are undefined for some integers."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -26,12 +26,12 @@ from roundel.ops.numerics.fixed_point import (
     rounding_shift,
 )
 
-#: So many steps from the zero point that any quantized type saturates.
+#: A value of this many bits saturates any quantized type.
 SATURATING_BITS = 17
 
 
 class Refusal(NamedTuple):
-    """The values that `b` must not hold, and the fault, which takes the first that it does."""
+    """The range of values that `b` must not hold, and the error that reports the first."""
 
     least: int
     greatest: int
@@ -42,7 +42,10 @@ class Refusal(NamedTuple):
 
 
 class Partial(Binary):
-    """Plain integers in `b` can be an error. Floats give inf or NaN; quantized ones saturate."""
+    """A binary operator for which some plain integers in `b` are an error.
+
+    Floats give inf or NaN instead, and quantized values saturate.
+    """
 
     quantized_forms = Forms.ONE
 
@@ -97,7 +100,7 @@ class Div(Partial, ActivatedBinary):
 
 
 class Flooring(Partial):
-    """Quantized operands are taken as the float32 numbers that they stand for."""
+    """The base of FLOOR_DIV and FLOOR_MOD, which dequantize their operands to float32."""
 
     one_scale = ScaleRule.WHOLE
 
@@ -149,7 +152,7 @@ class Pow(Partial):
     """a to the power b"""
 
     #: A quantized power is 2**(b * log2 a) by tables, so that every target gives the same bits.
-    #: Its logarithm in output steps runs from LEAST_LOG to SATURATING_BITS, in fixed point.
+    #: Its logarithm in the output's scale runs from LEAST_LOG to SATURATING_BITS, in fixed point.
     LEAST_LOG: ClassVar[float] = -2.0
     FRACTION_BITS: ClassVar[int] = 18
     FINE_BITS: ClassVar[int] = 11
@@ -167,7 +170,7 @@ class Pow(Partial):
         return np.asarray(np.power(*map(np.array, np.broadcast_arrays(a, b))))
 
     def logarithms(self, a: Array) -> Array:
-        """That of 0 is finite, so that an exponent of 0 still gives 1."""
+        """Returns log2 of each real magnitude. It is finite for 0, so that 0 ** 0 is still 1."""
         size = np.abs(without_zero_point(a, self.a)) * self.a.scale
         return np.log2(size, out=np.full(size.shape, -1e30), where=size > 0).astype(np.float32)
 
@@ -177,7 +180,7 @@ class Pow(Partial):
 
     @classmethod
     def power_tables(cls) -> tuple[Array, Array]:
-        """The factors for the high bits of a logarithm, and for its low bits."""
+        """Returns the exp2 lookup tables for the high bits of a logarithm and for its low bits."""
         unit, span = 2.0**-cls.FRACTION_BITS, 2**cls.FINE_BITS
         coarse = np.arange(cls.LEAST_LOG, SATURATING_BITS + unit, span * unit)
         fine = (np.arange(span) + 0.5) * unit

@@ -1,4 +1,7 @@
-"""What elementwise operators share, and sums and products with NumPy's broadcasting."""
+"""Defines the base classes of elementwise operators, and declares ADD, SUB, MUL and PRELU.
+
+Operands broadcast as in NumPy. Quantized forms use TFLite's fixed-point requantization.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -41,7 +44,7 @@ from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 
 
 def same_type(tensors: int, *dtypes: DType) -> tuple[TypeSignature, ...]:
-    """Signatures in which all the inputs and outputs have one type."""
+    """Returns signatures in which all the inputs and outputs have one type."""
     return tuple((dtype,) * tensors for dtype in dtypes)
 
 
@@ -58,12 +61,12 @@ def positive_zero(x: Array) -> Array:
 
 
 def scale_ratio(output: Tensor, *factors: Array | float) -> Multiplier:
-    """The product of the factors over the output's scale, in double precision."""
+    """Returns the product of the factors over the output's scale, in double precision."""
     return Multiplier.of(prod(np.asarray(f, np.float64) for f in factors) / output.scale)
 
 
 class Unary(Operator):
-    """The output has the shape of x. If it is not elementwise, it takes each row alone."""
+    """An operator whose output has the shape of x. It is elementwise, or takes each row alone."""
 
     x: Tensor
 
@@ -82,7 +85,7 @@ class Unary(Operator):
 
 
 class Broadcasting(Operator):
-    """Elementwise, on inputs that broadcast to one shape as in NumPy."""
+    """An elementwise operator whose inputs broadcast to one shape as in NumPy."""
 
     #: Unless LiteRT's kernel does so too, passes leave a BROADCAST_TO before the operator.
     broadcasts_in_litert: ClassVar[bool] = True
@@ -109,7 +112,7 @@ class Broadcasting(Operator):
 
 
 class Numeric(Operator):
-    """On floats, on plain integers, which wrap, or on quantized ones, which saturate."""
+    """An operator on floats, plain integers, which wrap, or quantized ones, which saturate."""
 
     #: Whether 8 and 16 bits may come without a scale, as plain integers.
     takes_plain_integers: ClassVar[bool] = True
@@ -146,22 +149,23 @@ class Numeric(Operator):
         return np.asarray(result, self.output.dtype.numpy)
 
     def plain(self, *args: Any, **kwargs: Any) -> Array:
+        """Computes the result for floats and for integers that have no scale."""
         raise NotImplementedError
 
     def quantized(self, *args: Any, **kwargs: Any) -> Array:
-        """The values to store, which need not be clamped yet."""
+        """Computes the quantized result, which need not be clamped yet."""
         raise NotImplementedError
 
 
 class Scaled(Numeric):
-    """Quantized, it ends in one fixed-point multiplication."""
+    """An operator whose quantized form ends in one fixed-point requantization."""
 
     def check_quantized(self) -> None:
         super().check_quantized()
         self.multiplier()
 
     def multiplier(self) -> Multiplier:
-        """The factor from the 32-bit result to the output's steps."""
+        """Returns the requantization multiplier from the 32-bit result to the output's scale."""
         raise NotImplementedError
 
     def stored(self, result: Array) -> Array:
@@ -186,7 +190,7 @@ class ActivatedBinary(Binary, Scaled, Activated):
 
 
 class OnCommonScale(Scaled):
-    """Quantized operands gain `headroom` bits and meet on a common scale."""
+    """An operator whose quantized operands are shifted left by `headroom` and rescaled alike."""
 
     @property
     def headroom(self) -> int:
@@ -388,7 +392,7 @@ class Prelu(Broadcasting, Numeric):
 
 
 def zero_points_of(tensor: Tensor) -> Array:
-    """One for each of its scales, or a scalar for them all. Raises ModelError if they are wrong."""
+    """Returns a zero point for each scale, or one for all. Raises ModelError if they are wrong."""
     assert tensor.quantization is not None
     zero_points, scales = tensor.quantization.zero_points, tensor.scales.size
     count = zero_points.size

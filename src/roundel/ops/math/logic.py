@@ -1,4 +1,4 @@
-"""Comparing elements, combining truths, and choosing between elements."""
+"""Declares comparisons, logical operators, MAXIMUM, MINIMUM and the selects."""
 
 from typing import ClassVar
 
@@ -24,6 +24,8 @@ from roundel.ops.numerics.fixed_point import Multiplier
 
 
 class Pairwise(Broadcasting):
+    """A broadcasting operator that applies one NumPy ufunc to its two inputs."""
+
     a: Tensor
     b: Tensor
 
@@ -34,9 +36,9 @@ class Pairwise(Broadcasting):
 
 
 class Comparison(Pairwise):
-    """Quantized operands are compared as the float32 numbers that they stand for.
+    """A comparison. Quantized operands are dequantized to float32 first.
 
-    But where TFLite rounds them to 256ths first, as it can if scales are below 1, so does this.
+    Where TFLite rounds them to 256ths instead, as it can if scales are below 1, so does this.
     """
 
     FRACTION_BITS: ClassVar[int] = 8
@@ -171,6 +173,8 @@ class LogicalNot(Unary):
 
 
 class Extreme(Pairwise):
+    """The base of MAXIMUM and MINIMUM, which requantize both operands to the output's scale."""
+
     signatures = same_type(3, *NUMBER_TYPES)
     keeps_range = True
     quantized_forms = Forms.ALL_INTEGER
@@ -223,7 +227,7 @@ class SelectV2(Broadcasting):
 
     @property
     def added_axes(self) -> Shape:
-        """The axes of length 1 that the condition gains at its end."""
+        """The trailing dimensions of 1 that the condition gains before it is broadcast."""
         return ()
 
     def check(self) -> None:
@@ -259,7 +263,7 @@ class Select(SelectV2):
         super().check()
         if self.added_axes:
             first = self.condition.shape[0], self.a.shape[0]
-            expect_equal("the first length", self.condition, first[0], self.a, first[1])
+            expect_equal("the first dimension", self.condition, first[0], self.a, first[1])
 
     def shapes(self) -> list[Shape]:
         return [self.condition.shape + self.added_axes, self.a.shape, self.b.shape]

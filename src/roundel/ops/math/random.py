@@ -1,11 +1,11 @@
-"""Random numbers, from the counter-based generator Philox 4×32-10 (Salmon et al., 2011)."""
+"""Declares random numbers from the counter-based generator Philox 4×32-10 (Salmon et al., 2011)."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import size_hint, surely_differ
+from roundel.ir.dims import ceil_div, size_hint, surely_differ
 from roundel.ops.core.checks import INDEX_TYPES, expect, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator
 
@@ -20,7 +20,7 @@ _WORD = 0xFFFFFFFF
 
 
 def philox(counter: Sequence[Array | int], key: Sequence[int]) -> list[Array]:
-    """Four random 32-bit words for each counter of four words."""
+    """Returns four random 32-bit words for each counter of four words."""
     words: list[Array] = [np.array(word, np.uint64) for word in np.broadcast_arrays(*counter)]
     a, b, c, d = words
     for turn in range(PHILOX_ROUNDS):
@@ -51,6 +51,6 @@ class StatelessRandomUniform(Operator):
         words = [number >> shift & _WORD for number in known_list(self.seed) for shift in (0, 32)]
         scrambled = [int(word) for word in philox(words, SEED_KEY)]
         count = size_hint(self.output.size)
-        groups = philox([np.arange(-(-count // 4)), 0, *scrambled[2:]], scrambled[:2])
+        groups = philox([np.arange(ceil_div(count, 4)), 0, *scrambled[2:]], scrambled[:2])
         fractions = np.stack(groups, axis=1).reshape(-1)[:count] % 2**23
         return np.asarray(fractions / 2**23, np.float32).reshape(self.output.static_shape)

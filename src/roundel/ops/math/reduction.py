@@ -1,4 +1,4 @@
-"""Reductions over any set of axes, and running sums along one."""
+"""Declares reductions over any set of axes, and the cumulative sum along one."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -37,6 +37,8 @@ from roundel.ops.numerics.float_fallback import FLOAT_MAX
 
 
 class Reduction(Operator):
+    """The base of operators that reduce x over `axes`."""
+
     x: Tensor
     axes: Tensor
     keep_dims: bool = False
@@ -46,12 +48,12 @@ class Reduction(Operator):
 
     @cached_property
     def reduced_axes(self) -> tuple[int, ...]:
-        """A scalar has none, whatever is asked."""
+        """The reduced axes, counted from 0. A scalar has none, whatever `axes` holds."""
         return resolve_axes(known_list(self.axes), self.x) if self.x.rank else ()
 
     @property
     def count(self) -> Dim:
-        """The elements that go into each output."""
+        """The number of input elements that are reduced into each output."""
         return product(self.x.shape[axis] for axis in self.reduced_axes)
 
     def infer(self) -> InferredShape:
@@ -180,11 +182,11 @@ class Sum(Reduction):
             self.multiplier(count=1)
 
     def multiplier(self, count: int) -> Multiplier:
-        """From a sum of so many stored values to the output's steps."""
+        """Returns the requantization multiplier for a sum of `count` quantized values."""
         return Multiplier.of(self.x.scale / self.output.scale)
 
     def finish(self, sums: Array, count: int) -> Array:
-        """For the types that are not quantized."""
+        """Turns sums into results, for the types that are not quantized."""
         return sums
 
     def evaluate(self, x: Array, axes: Array) -> Array:
@@ -212,7 +214,7 @@ class Mean(Sum):
     tflite_versions = Versions(int8=2, int16=3)
 
     def multiplier(self, count: int) -> Multiplier:
-        """The ratio of the scales with the division by `count` folded in, truncating."""
+        """Returns the ratio of the scales with a truncating division by `count` folded in."""
         mantissa, exponent = super().multiplier(count)
         gained = np.minimum(min(count.bit_length() - 1, 32), 31 + exponent)
         return Multiplier((mantissa << gained) // count, exponent - gained)
@@ -240,7 +242,7 @@ class ReduceProd(Reduction):
             expect_quantized(self.x, self.output)
 
     def step(self, count: int) -> tuple[int, int, int]:
-        """A mantissa and a right shift that, used `count` times, give the output.
+        """Returns a mantissa and a right shift that, applied `count` times, give the output.
 
         The third number is the largest product that the mantissa can multiply in 64 bits.
         """
@@ -253,7 +255,7 @@ class ReduceProd(Reduction):
 
     @property
     def stored_one(self) -> int:
-        """A quantized product of no factors."""
+        """The quantized value of an empty product."""
         steps = round(1 / self.output.scale) + self.output.zero_point
         return min(steps, self.output.dtype.limits[1])
 
@@ -290,6 +292,8 @@ class ReduceProd(Reduction):
 
 
 class AlongAxis(Operator):
+    """The base of operators that work along one axis, which is an input."""
+
     x: Tensor
     axis: Tensor
 
@@ -304,7 +308,7 @@ class AlongAxis(Operator):
 
     @property
     def in_three(self) -> tuple[Dim, Dim, Dim]:
-        """The input's shape with the axes before the chosen one merged, and those after it."""
+        """The input's shape as (the axes before, the axis itself, the axes after)."""
         axis, shape = self.chosen_axis, self.x.shape
         return product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
 
@@ -345,7 +349,7 @@ class Cumsum(AlongAxis):
             expect_quantized(self.x, self.output)
 
     def multiplier(self) -> Multiplier:
-        """Capped just below 1, where any sum but zero already saturates the output."""
+        """Returns the multiplier, capped just below 1, where any nonzero sum already saturates."""
         ratio = self.x.scale / self.output.scale
         return Multiplier.of(min(ratio / 2**self.HEADROOM, INT32_MAX / 2**31))
 

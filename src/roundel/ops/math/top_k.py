@@ -1,4 +1,4 @@
-"""Operators that find the greatest or least elements. Ties go to the lower index."""
+"""Declares ARG_MAX, ARG_MIN and TOPK_V2. Ties go to the lower index."""
 
 from math import inf
 from typing import ClassVar
@@ -27,7 +27,7 @@ _COUNT_TYPES = (DType.INT16, *INDEX_TYPES)
 
 
 def descending(x: Array) -> Array:
-    """The order of the last axis from the greatest down, with NaN first."""
+    """Returns the indices that sort the last axis in descending order, with NaN first."""
     return np.asarray(x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1])
 
 
@@ -107,7 +107,7 @@ class TopK(Operator):
         *outer, length = self.x.shape
         expect(
             k >= 0 and (not isinstance(length, int) or k <= length),
-            f"k is {k}, but must be from 0 to the length of the last axis of tensor {self.x}",
+            f"k is {k}, but must be from 0 to the last dimension of tensor {self.x}",
         )
         return [[*outer, k]] * 2
 

@@ -1,4 +1,4 @@
-"""Mathematical functions of each element."""
+"""Declares the elementwise mathematical functions, such as EXP and SQRT."""
 
 import math
 from functools import partial
@@ -34,11 +34,15 @@ _STRICT_COS = partial(trigonometric.cos, PORTABLE)
 
 
 class Function(Numeric, Unary):
-    """Quantized, it is the float32 result in the output's steps, where NaN counts as zero."""
+    """A function of each element.
+
+    Its quantized form dequantizes, applies the float32 function and quantizes, with NaN as zero.
+    Kernels turn that into a lookup table.
+    """
 
     #: The function, which is given float64 in place of float32.
     exact: ClassVar[np.ufunc | np.vectorize]
-    #: Whether TensorFlow Lite computes int16 by `curves.interpolated`.
+    #: Whether TensorFlow Lite computes int16 by `int16_luts.interpolated`.
     interpolates: ClassVar[bool] = False
 
     signatures = same_type(2, *REAL_TYPES)
@@ -52,14 +56,14 @@ class Function(Numeric, Unary):
         return np.asarray(self.exact(x))
 
     def tabulated(self, x: Array) -> Array:
-        """The float32 function that quantized results are taken from."""
+        """Evaluates the float32 function that quantized results are taken from."""
         return self.plain(x)
 
     def quantized(self, x: Array) -> Array:
         return self.steps(without_zero_point(x, self.x)) + self.output.zero_point
 
     def steps(self, x: Array) -> Array:
-        """From steps above the input's zero point to steps above the output's."""
+        """Maps quantized inputs to quantized outputs, both with their zero points subtracted."""
         symmetric = self.x.dtype is DType.INT16 and self.x.zero_point == self.output.zero_point == 0
         if self.interpolates and symmetric:
             return int16_luts.interpolated(self.tabulated, x, self.x.scale, self.output.scale)
@@ -68,7 +72,7 @@ class Function(Numeric, Unary):
 
 
 class Integral(Function):
-    """A function that makes sense of plain integers too."""
+    """A function that is also defined on integers that have no scale."""
 
     signatures = same_type(2, *NUMBER_TYPES)
     takes_plain_integers = True

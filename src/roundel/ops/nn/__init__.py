@@ -1,0 +1,1 @@
+"""Declares the layers of neural networks: convolutions, matmuls, pools, norms and attention."""

@@ -1,4 +1,4 @@
-"""Activation functions that are operators of their own."""
+"""Declares the activation functions that are operators of their own, and not fused options."""
 
 import math
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 class Rectifier(Integral, Scaled):
+    """The base of the ReLU family, which clamps x to a fixed range."""
+
     ends: ClassVar[tuple[float, float]]
     activation_kind = ActivationKind.RECTIFIER
 
@@ -114,7 +116,7 @@ class LeakyRelu(Function):
         self.multipliers()
 
     def multipliers(self) -> tuple[Multiplier, Multiplier]:
-        """For x from zero upward, and for x below it."""
+        """Returns the requantization multipliers for x >= 0 and for x < 0."""
         return (
             scale_ratio(self.output, self.x.scale),
             scale_ratio(self.output, self.x.scale, self.alpha),
@@ -177,7 +179,7 @@ class Gelu(Function):
         return np.asarray(x / 2 * _erfc(x * -math.sqrt(0.5)))
 
     def tabulated(self, x: Array) -> Array:
-        """With each step rounded to float32, as LiteRT's tables have it."""
+        """Rounds each operation to float32, as LiteRT does when it builds its lookup tables."""
         if self.approximate:
             inner = GELU_SLOPE * (x + GELU_CUBIC * x * x * x)
             return np.asarray(x / 2 * (1 + np.tanh(inner, dtype=np.float64).astype(np.float32)))
@@ -235,7 +237,10 @@ class HardSwish(Function):
 
 
 class Sigmoid(Function):
-    """int8 and int16 go by fixed point if the output has the scale that TFLite prescribes."""
+    """The base of LOGISTIC and TANH.
+
+    int8 and int16 use fixed-point arithmetic if the output has the scale that TFLite prescribes.
+    """
 
     #: The output's fraction bits in int8.
     byte_bits: ClassVar[int]

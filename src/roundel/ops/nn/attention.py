@@ -1,4 +1,4 @@
-"""Circle's operators for language models: rotary positions, and one step of attention."""
+"""Declares rotary position embedding (RoPE), and one decoding step of attention with a KV cache."""
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -8,7 +8,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import surely_differ
+from roundel.ir.dims import ceil_div, surely_differ
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Value, concatenate, int32s
@@ -30,7 +30,7 @@ from roundel.ops.recurrent.sequence import expect_apart
 
 
 class Pairing(IntEnum):
-    """Which entries of a row are rotated together."""
+    """Says which entries of a row RoPE rotates together."""
 
     #: Those half a row apart.
     GPT_NEOX = 0
@@ -65,7 +65,7 @@ class Rope(Operator):
         )
         for table in (self.sines, self.cosines):
             expect_rank(table, 1, x.rank)
-            expect_equal("the row length", x, x.shape[-1], table, table.shape[-1])
+            expect_equal("the last dimension", x, x.shape[-1], table, table.shape[-1])
             lengths = zip(table.shape, x.shape[-table.rank :], strict=True)
             expect(
                 not any(own != 1 and surely_differ(own, wanted) for own, wanted in lengths),
@@ -76,9 +76,9 @@ class Rope(Operator):
             self.multipliers()
 
     def multipliers(self) -> list[Multiplier]:
-        """Products with a sine and a cosine become sixteenths of a step; their sum, whole ones.
+        """Returns the requantization multipliers of the sine term, the cosine term and their sum.
 
-        If those could overflow 32 bits, coarser parts are summed, so that the result saturates.
+        The terms are summed with four extra bits, or fewer if that could overflow 32 bits.
         """
         tables = self.sines, self.cosines
         factors = [16 * self.x.scale * table.scale / self.output.scale for table in tables]
@@ -106,7 +106,7 @@ class Rope(Operator):
         widths = [value.shape[-1] for value in (x, sines, cosines) if value.rank]
         width = next((dim for dim in widths if isinstance(dim, int)), None)
         if not width or width % 2:
-            raise UnsupportedError("with rows whose length is not known")
+            raise UnsupportedError("with a dynamic last dimension")
         entries = np.arange(width)
         if self.mode is Pairing.GPT_NEOX:
             partners = np.roll(entries, width // 2)
@@ -158,7 +158,7 @@ class Attention(Operator):
 
     @property
     def inward(self) -> Projection:
-        """The caches may have fewer heads than the queries, each of which then serves a group."""
+        """The key and value projection. In grouped-query attention it has fewer heads."""
         return Projection(self.x, (self.key_weights, self.value_weights))
 
     @property
@@ -167,12 +167,12 @@ class Attention(Operator):
 
     @property
     def positions(self) -> int:
-        """Those that both the caches and the mask have."""
+        """The number of positions that both the KV cache and the mask have room for."""
         return min(require_static(self.keys.shape[1]), require_static(self.mask.size))
 
     @property
     def fault(self) -> Fault:
-        """Takes the position."""
+        """The error for a position outside the KV cache. It takes the position."""
         return Fault(
             f"tensor {quoted(self.position)} holds position {{0}}, "
             f"but the caches and the mask have room for {self.positions}",
@@ -203,7 +203,7 @@ class Attention(Operator):
             f"the model's width in tensor {x} does not divide among the heads of tensor {keys}",
         )
         for table in (self.cosines, self.sines):
-            expect_equal("the length of a head", keys, width, table, table.size)
+            expect_equal("the head size", keys, width, table, table.size)
         for product in (self.asking, self.inward, self.outward):
             product.check()
             product.expect_depth(x, x.size)
@@ -242,14 +242,17 @@ class Attention(Operator):
             for row in (query, key)
         )
         values[0, position] = value
-        seen = min(-(-(position + 2) // CACHE_BLOCK) * CACHE_BLOCK, self.positions)
+        seen = min(ceil_div(position + 2, CACHE_BLOCK) * CACHE_BLOCK, self.positions)
         cached = (rows[: self.positions] for rows in (keys[0], values[0], mask.reshape(-1)))
         mixed = attend(query, *cached, seen)
         return o_proj.apply(mixed.reshape(1, -1), weights).astype(np.float32).reshape(x.shape)
 
 
 def _attend(query: Array, keys: Array, values: Array, mask: Array, seen: int) -> Array:
-    """From queries [head, group, entry] and caches [position, head, entry], to the first `seen`."""
+    """Computes scaled dot-product attention to the first `seen` positions of the KV cache.
+
+    Queries are [head, group, entry], and the caches are [position, head, entry].
+    """
     scores = np.einsum("hge,phe->hgp", query, keys[:seen]) / sqrt(query.shape[-1]) + mask[:seen]
     shares = np.exp(scores - scores.max(axis=2, keepdims=True))
     shares /= shares.sum(axis=2, keepdims=True)

@@ -1,7 +1,7 @@
-"""Binary-coded matrices: each row is a sum of a few scaled vectors of signs.
+"""Declares binary-coding quantization (BCQ): each row is a sum of a few scaled sign vectors.
 
-ONE publishes no kernel for them, and its files leave the layout open. Here a cluster's planes are
-stored row by row, the least significant bit of a word comes first, and a set bit means +1.
+ONE publishes no kernel for it, and its files leave the layout open. Here a cluster's bit planes
+are stored row by row, the least significant bit of a word comes first, and a set bit means +1.
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir.dims import ceil_div
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     expect,
@@ -28,7 +29,7 @@ _MOST_PLANES = 32
 
 
 class Cluster(NamedTuple):
-    """Neighbouring rows that are coded with the same number of planes."""
+    """A run of consecutive rows that have the same number of bit planes."""
 
     first_row: int
     rows: int
@@ -37,6 +38,8 @@ class Cluster(NamedTuple):
 
 
 class CodedMatrix(NamedTuple):
+    """The tensors of one BCQ weight matrix."""
+
     scales: Tensor
     binary: Tensor
     table: Tensor
@@ -51,12 +54,12 @@ class CodedMatrix(NamedTuple):
             "the plane count", self.scales, self.scales.size, self.binary, self.binary.shape[0]
         )
         expect(
-            require_static(self.binary.shape[1]) == -(-self.columns // WORD_BITS),
+            require_static(self.binary.shape[1]) == ceil_div(self.columns, WORD_BITS),
             f"the rows of tensor {self.binary} should hold {self.columns} bits",
         )
 
     def _runs(self) -> tuple[Array, Array]:
-        """The bits and the rows of each cluster. There may be nearly as many as there are rows."""
+        """Returns the bits and the rows of each cluster, as arrays since there may be many."""
         bits, rows = known(self.table).astype(np.int64).T
         for wrong in np.flatnonzero((bits <= 0) | (bits > _MOST_PLANES) | (rows < 0))[:1]:
             raise ModelError(
@@ -80,7 +83,7 @@ class CodedMatrix(NamedTuple):
         return int(self._runs()[1].sum())
 
     def planes_by_row(self) -> tuple[Array, Array]:
-        """How many each row has, and the number of its first."""
+        """Returns each row's number of bit planes, and the index of its first plane."""
         bits = np.repeat(*self._runs())
         return bits, np.cumsum(bits) - bits
 

@@ -1,4 +1,4 @@
-"""Convolutions over NHWC images."""
+"""Declares CONV_2D and DEPTHWISE_CONV_2D, over NHWC images."""
 
 from collections.abc import Iterator
 
@@ -61,7 +61,7 @@ class Convolution(Weighted):
         return product([*self.output.shape[:3], self.weights.size])
 
     def taps(self, x: Array) -> Iterator[tuple[int, int, Array]]:
-        """For each position in the filter, the pixel that it meets at every output."""
+        """Yields each filter position with the input pixel that it multiplies for every output."""
         down, across = self.window_axes
         margins = [
             slide.pads(length, self.padding)

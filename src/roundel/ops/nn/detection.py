@@ -1,4 +1,4 @@
-"""The last step of TensorFlow's single-shot detectors."""
+"""Declares the post-processing of SSD detectors: box decoding, then non-maximum suppression."""
 
 from collections.abc import Callable
 from math import inf
@@ -116,7 +116,7 @@ class DetectionPostProcess(Operator):
 
     @property
     def criteria(self) -> Criteria:
-        """Here a score may equal its threshold, and an overlap may too."""
+        """The NMS thresholds. Here a score may equal its threshold, and so may an overlap."""
         overlap = np.nextafter(np.float32(self.nms_iou_threshold), np.float32(inf))
         with np.errstate(over="ignore"):
             floor = np.nextafter(np.float32(to_float32(self.nms_score_threshold)), np.float32(-inf))
@@ -133,12 +133,12 @@ class DetectionPostProcess(Operator):
         return [[1, slots, 4], [1, slots], [1, slots], [1]]
 
     def half_size(self, encoded: Array, axis: int) -> Array:
-        """Half a box's height (axis 0) or width, as a share of its anchor's."""
+        """Returns half a box's height (axis 0) or width, as a fraction of its anchor's."""
         exponents = _real(encoded, self.encodings).astype(np.float64) / self.scales[2 + axis]
         return np.asarray(np.exp(exponents) / 2)
 
     def decoded(self, encodings: Array, anchors: Array, half_size: HalfSize) -> Array:
-        """The corners of each box. As in TFLite, centres and sizes are worked out in doubles."""
+        """Returns the corners of each box. As in TFLite, centres and sizes use doubles."""
         middles, sizes = np.split(_real(anchors, self.anchors).astype(np.float64), 2, axis=1)
         moves = _real(encodings[:, :2], self.encodings) / np.array(self.scales[:2])
         shares = np.stack([half_size(encodings[:, 2 + axis], axis) for axis in (0, 1)], axis=1)
@@ -162,7 +162,7 @@ class DetectionPostProcess(Operator):
         return outputs
 
     def _by_box(self, boxes: Array, scores: Array) -> tuple[Array, Array, Array, int]:
-        """For each detection its place in the outputs, its box and its class; then the count."""
+        """Returns each detection's output slot, box and class, and then their count."""
         chosen, _ = suppress(boxes, scores.max(axis=1), self.limit, self.criteria)
         classes = descending(scores[chosen])[:, : self.max_classes_per_detection]
         numbers, ranks = np.indices(classes.shape)

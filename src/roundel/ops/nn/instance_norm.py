@@ -1,4 +1,4 @@
-"""Operators that take away a mean and divide by a standard deviation, channel by channel."""
+"""Declares instance and batch normalization, which standardize each channel."""
 
 from collections.abc import Sequence
 
@@ -38,14 +38,14 @@ class Standardization(Normalization):
 
     @property
     def pooled_axes(self) -> tuple[int, ...]:
-        """Those that the statistics are taken over."""
+        """The axes over which the mean and the variance are taken."""
         raise NotImplementedError
 
     def by_channel(self, values: Array) -> Array:
         return values.reshape(values.size, *[1] * (self.x.rank - 1 - self.channel_axis))
 
     def deviations(self, x: Array) -> tuple[Array, Array]:
-        """Each element less the mean, and the variance."""
+        """Returns x minus its mean, and the variance."""
         axes, steps = self.pooled_axes, without_zero_point(x, self.x)
         if self.x.dtype is DType.FLOAT32:
             steps -= real_mean(steps, axes)
@@ -159,7 +159,7 @@ class FusedBatchNorm(Standardization):
 
     @property
     def correction(self) -> float:
-        """The factor that makes the variance unbiased."""
+        """Bessel's correction, which makes the variance unbiased."""
         count = size_hint(product(self.x.shape[axis] for axis in self.pooled_axes))
         return count / max(count - 1, 1) if self.is_training else 1.0
 
@@ -180,7 +180,7 @@ class FusedBatchNorm(Standardization):
         return self.with_statistics(normalized, mean, variance)
 
     def with_statistics(self, y: Array, mean: Array, variance: Array) -> list[Array]:
-        """As many of the outputs as the node has."""
+        """Returns y and the statistics, for as many outputs as the node has."""
         statistics = mean, variance * self.correction, mean, variance
         results = [
             y,

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Declares FULLY_CONNECTED and the batched matrix multiplications."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -78,7 +78,7 @@ class FullyConnected(Weighted):
         depth = self.weights.shape[1]
         if self.keep_num_dims:
             expect_rank(self.x, 1, MAX_RANK)
-            expect_equal("the row length", self.x, self.x.shape[-1], self.weights, depth)
+            expect_equal("the input size", self.x, self.x.shape[-1], self.weights, depth)
         elif is_static([self.x.size, depth]):
             expect(
                 divide_exactly(self.x.size, depth) is not None,
@@ -142,6 +142,8 @@ class FullyConnected(Weighted):
 
 
 class MatrixProduct(Operator):
+    """The base of the matrix multiplications, whose leading axes broadcast."""
+
     lhs: Tensor
     rhs: Tensor
 
@@ -167,7 +169,7 @@ class MatrixProduct(Operator):
         expect_rank(self.lhs, 2, MAX_RANK)
         expect_rank(self.rhs, 2, MAX_RANK)
         expect_equal(
-            "the summed length", self.lhs, self.lhs_matrix[1], self.rhs, self.rhs_matrix[0]
+            "the contracted dimension", self.lhs, self.lhs_matrix[1], self.rhs, self.rhs_matrix[0]
         )
         if self.arithmetic is Arithmetic.HYBRID:
             expect_quantized_weights(self.rhs, -2 if self.transposed[1] else -1)

@@ -1,4 +1,4 @@
-"""Non-maximum suppression: choosing the best boxes that do not overlap much."""
+"""Declares non-maximum suppression (NMS), which keeps the best boxes that do not overlap much."""
 
 import heapq
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Criteria(NamedTuple):
 
 
 def _overlaps(box: Array, others: Array) -> Array:
-    """Intersections over unions in float32, of boxes as [least or greatest corner, y or x]."""
+    """Returns the float32 IoU of a box with others. A box is [min or max corner, y or x]."""
 
     def area(sides: Array) -> Array:
         return np.asarray(sides[..., 0] * sides[..., 1])
@@ -45,7 +45,7 @@ def _overlaps(box: Array, others: Array) -> Array:
 
 
 def suppress(boxes: Array, scores: Array, limit: int, criteria: Criteria) -> tuple[Array, Array]:
-    """The indices and final scores of the boxes chosen, best first. Ties go to the lower index."""
+    """Returns the indices and scores of the kept boxes, best first. Ties go to the lower index."""
     corners = boxes.reshape(-1, 2, 2)
     corners = np.stack([corners.min(axis=1), corners.max(axis=1)], axis=1)
     # Each candidate knows how many of the chosen it has been compared with.
@@ -97,7 +97,7 @@ class NonMaxSuppression(Operator):
         return [*[[limit]] * (len(self.outputs) - 1), []]
 
     def chosen(self, *inputs: Array, exp: Callable[[Array], Array] = np.exp) -> list[Array]:
-        """The indices and the scores, both padded with zeros, and how many there are."""
+        """Returns the indices and the scores, both padded with zeros, and their count."""
         boxes, scores, limit, *numbers = inputs
         overlap, floor, sigma = (number.reshape(-1)[0] for number in numbers)
         criteria = Criteria(overlap, floor, sigma, repeats=True, exp=exp)

@@ -1,7 +1,7 @@
-"""Operators that divide by a statistic of their input.
+"""Declares L2, RMS and local response normalization.
 
-Quantized, they work in steps of the input as `ops.numerics.float_fallback` describes,
-so each epsilon is scaled.
+Their quantized forms compute in units of the input's scale, as `ops.numerics.float_fallback`
+describes, so each epsilon is scaled likewise.
 """
 
 from dataclasses import replace
@@ -33,7 +33,7 @@ from roundel.ops.numerics.float_fallback import real_mean, round_to_output, to_f
 
 
 def channel_parameters(tensor: Tensor) -> tuple[Array, Array]:
-    """The scales and zero points of a gamma or beta: one of each, or one for each element."""
+    """Returns the scales and zero points of a gamma or beta: one of each, or one per element."""
     assert tensor.quantization is not None
     return tensor.scales, np.resize(tensor.quantization.zero_points, tensor.scales.shape)
 
@@ -77,12 +77,12 @@ class Normalization(Operator):
 
     @property
     def unit(self) -> float:
-        """What one step of the input is worth."""
+        """The input's scale, or 1 for floats."""
         return 1.0 if self.x.dtype is DType.FLOAT32 else self.x.scale
 
     @property
     def real(self) -> type[np.floating]:
-        """The type that the meaning is worked out in."""
+        """The float type in which the reference computes."""
         return np.float64 if self.x.dtype is DType.FLOAT32 else np.float32
 
     def in_square_steps(self, epsilon: float) -> float:
@@ -91,7 +91,7 @@ class Normalization(Operator):
 
 @operator("L2_NORMALIZATION", options="L2NormOptions")
 class L2Normalization(Normalization, Activated):
-    """x divided by the Euclidean length of the last axis, or by 1e-6 if that is more."""
+    """x divided by the L2 norm of the last axis, or by 1e-6 if that is more."""
 
     quantized_forms = Forms.INT8 | Forms.ONE
     tflite_scale = FixedScale((1 / 128, 0))
@@ -105,7 +105,7 @@ class L2Normalization(Normalization, Activated):
 
     @property
     def is_standard(self) -> bool:
-        """Whether the output is as TFLite prescribes, and so is the arithmetic."""
+        """Whether the output has TFLite's prescribed scale, so that its arithmetic applies."""
         middle = {DType.INT8: 0, DType.UINT8: 128}.get(self.x.dtype)
         return self.output.zero_point == middle and self.output.scale == 1 / 128
 
@@ -118,7 +118,7 @@ class L2Normalization(Normalization, Activated):
             return round_to_output(scaled, self.output, self.fused_activation_function)
         mantissa, shift = inverse_root(squares)
         # The output has seven bits of fraction. For int8, they come off the shift where they can.
-        cancelled = np.minimum(shift, 7) * (self.x.dtype is DType.INT8)
+        cancelled = np.minimum(shift, 7 if self.x.dtype is DType.INT8 else 0)
         scaled = doubling_high_multiply(steps << (7 - cancelled), mantissa)
         return self.activate(rounding_shift(scaled, shift - cancelled) + self.output.zero_point)
 
@@ -184,16 +184,16 @@ class LocalResponseNormalization(Normalization):
 
     @property
     def reach(self) -> int:
-        """The radius, or as much of it as there are channels for."""
+        """The radius, limited to the channels that exist."""
         return min(self.radius, max(size_hint(self.x.shape[-1]) - 1, 0))
 
     @property
     def weight(self) -> float:
-        """Alpha, for squares of steps."""
+        """Alpha, scaled to apply to squares of quantized values."""
         return to_float32(to_float32(self.alpha) * self.unit**2)
 
     def power_tables(self) -> tuple[Array, Array]:
-        """The power -beta of each float32 exponent, and of evenly spaced mantissas."""
+        """Returns tables of x ** -beta for each float32 exponent and for spaced mantissas."""
         twos = np.array([0, *2.0 ** np.arange(-126, 128), np.inf])
         mantissas = np.linspace(1, 2, 2**self.TABLE_BITS + 1)
         power = -to_float32(self.beta)

@@ -1,4 +1,4 @@
-"""Pooling over NHWC images. Padding takes no part in a window."""
+"""Declares average, L2 and max pooling over NHWC images. Padding takes no part in a window."""
 
 from collections.abc import Callable, Sequence
 from math import inf
@@ -58,7 +58,7 @@ class Pooling(Operator):
         return [batch, down.outputs(height, mode), across.outputs(width, mode), depth]
 
     def windows(self, axis: int) -> list[slice]:
-        """What each output covers of the input's rows, which are axis 1, or of its columns."""
+        """Returns the input rows (axis 1) or columns (axis 2) that each output covers."""
         slide = self.window_axes[axis - 1]
         before, _ = slide.pads(size_hint(self.x.shape[axis]), self.padding_mode)
         starts = (n * slide.stride - before for n in range(size_hint(self.output.shape[axis])))
@@ -106,14 +106,14 @@ class Pool(Pooling, Activated):
 
     @property
     def unit(self) -> float:
-        """What one step of the input is worth."""
+        """The input's scale, or 1 for floats."""
         return 1.0 if self.x.dtype is DType.FLOAT32 else self.x.scale
 
     def counts(self, x: Array) -> Array:
         return self.pooled(np.ones_like(x[:1, :, :, :1], np.int64), np.sum)
 
     def means(self, terms: Array) -> Array:
-        """Exact sums of integers are divided in float32."""
+        """Returns each window's mean. Exact sums of integers are divided in float32."""
         real = np.float64 if terms.dtype.kind == "f" else np.float32
         return np.asarray(self.pooled(terms, np.sum).astype(real) / self.counts(terms).astype(real))
 

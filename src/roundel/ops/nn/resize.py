@@ -1,4 +1,4 @@
-"""Resizing NHWC images. Positions are worked out as TFLite does, with the same roundings."""
+"""Declares nearest-neighbour and bilinear resizing of NHWC images, rounding as TFLite does."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ WEIGHT_BITS = 10
 
 
 class Taps(NamedTuple):
-    """For each output along an axis: [2, outputs] of the inputs either side, and their weights."""
+    """The two input indices that each output interpolates, and their weights: each [2, outputs]."""
 
     inputs: Array
     weights: Array
@@ -51,17 +51,17 @@ class Resize(Operator):
         size = known_list(self.size)
         expect(
             all(0 < length <= MAX_RESIZED_LENGTH for length in size),
-            f"the size is {size}, but each length must be from 1 to {MAX_RESIZED_LENGTH}",
+            f"the size is {size}, but each dimension must be from 1 to {MAX_RESIZED_LENGTH}",
         )
         return [self.x.shape[0], *size, self.x.shape[3]]
 
     def ratio(self, axis: int) -> tuple[int, int]:
-        """So many pixels of the input span so many of the output."""
+        """Returns the scale factor of an axis as (input pixels, output pixels)."""
         old, new = size_hint(self.x.shape[axis]), size_hint(self.output.shape[axis])
         return (old - 1, new - 1) if self.align_corners and new > 1 else (old, new)
 
     def centres(self, axis: int) -> Array:
-        """Where each output lies in the input, in float32."""
+        """Returns each output's coordinate in the input, in float32."""
         old, new = self.ratio(axis)
         outputs = np.arange(size_hint(self.output.shape[axis]), dtype=np.float32)
         scale = np.float32(old) / np.float32(new)
@@ -131,12 +131,12 @@ class ResizeBilinear(Resize):
 
     @property
     def rescales(self) -> bool:
-        """TFLite does not define this. The blend is then rounded once, on the output's scale."""
+        """Whether the scales differ, which TFLite leaves undefined. The blend then rounds once."""
         return needs_rescaling(self.x, self.output)
 
     @property
     def in_fixed_point(self) -> bool:
-        """Otherwise the weights are float32, even for uint8."""
+        """Whether the weights are fixed-point. Otherwise they are float32, even for uint8."""
         return self.x.dtype in (DType.INT8, DType.INT16) and not self.rescales
 
     def taps(self, axis: int) -> Taps:
@@ -149,7 +149,8 @@ class ResizeBilinear(Resize):
         old, new = self.ratio(axis)
         step = (one * old + new // 2) // new
         fixed = np.arange(size_hint(self.output.shape[axis])) * step
-        fixed += (step // 2 - one // 2) * self.half_pixel_centers
+        if self.half_pixel_centers:
+            fixed += step // 2 - one // 2
         inputs = self.inside(axis, np.stack([fixed, fixed + one - 1]) // one)
         return Taps(inputs, np.stack([one - fixed % one, fixed % one]).astype(np.int32))
 

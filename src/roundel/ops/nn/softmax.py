@@ -1,7 +1,7 @@
-"""Softmax and its logarithm along the last axis.
+"""Declares SOFTMAX and LOG_SOFTMAX along the last axis.
 
 Where the output has the scale and zero point that TFLite prescribes, the arithmetic is TFLite's.
-Otherwise the same sum of fixed-point exponentials is finished as
+Otherwise the same sum of fixed-point exponentials is converted to the output as
 `ops.numerics.float_fallback` describes.
 """
 
@@ -39,6 +39,8 @@ EXPONENT_BITS = 26
 
 
 class Exponential(Unary):
+    """The base of SOFTMAX and LOG_SOFTMAX, which subtract each row's maximum first."""
+
     signatures = tuple((dtype, dtype) for dtype in REAL_TYPES)
     ranks_values = True
     defines_channels = True
@@ -54,14 +56,14 @@ class Exponential(Unary):
 
     @property
     def rate(self) -> float:
-        """What one step of the input adds to the exponent."""
+        """How much one quantized unit of the input adds to the exponent."""
         return self.x.scale
 
     def has_output(self, scale: float, zero_point: int) -> bool:
         return self.output.zero_point == zero_point and abs(self.output.scale / scale - 1) <= 1e-3
 
     def exponents(self) -> Array:
-        """For an 8-bit input 0 to 255 steps below its row's greatest, in Q5.26, or -2**31."""
+        """Returns the Q5.26 exponent, or -2**31, for inputs 0 to 255 below the row's maximum."""
         # The factor may pass Multiplier's limit, so it is taken in two parts.
         mantissa, exponent = Multiplier.of(min(self.rate * 2**EXPONENT_BITS, INT32_MAX) / 4)
         multiplier = Multiplier(mantissa, exponent + 2)
@@ -71,7 +73,7 @@ class Exponential(Unary):
         return np.where(representable, scaled, -(2**31))
 
     def exponentials(self) -> Array:
-        """In Q0.31, a row for each byte of how far an input is below its row's greatest."""
+        """Returns Q0.31 exp tables, one for each byte of the distance to the row's maximum."""
         if self.x.dtype is DType.INT16:
             exact = np.outer([1, 256], np.arange(256)) * self.rate * 2**EXPONENT_BITS
             exponents = -np.rint(np.minimum(exact, 2**31)).astype(np.int64)
@@ -92,11 +94,11 @@ class Exponential(Unary):
         return self.of_steps(x.max(-1, keepdims=True).astype(np.int64) - x)
 
     def of_floats(self, lowered: Array) -> Array:
-        """Takes the input less the greatest of its row."""
+        """Computes the result from the input minus its row's maximum."""
         raise NotImplementedError
 
     def of_steps(self, below: Array) -> Array:
-        """Takes how far each stored value is below the greatest of its row."""
+        """Computes the result from each quantized value's distance to its row's maximum."""
         raise NotImplementedError
 
     def stored(self, steps: Array) -> Array:
@@ -143,12 +145,12 @@ class Softmax(Exponential):
         return self.has_output(2.0**-self.output_bits, self.output.dtype.limits[0])
 
     def int16_multiplier(self) -> Multiplier:
-        """From steps of the input to those of the first table, whose 65,535 span ten."""
+        """Returns the multiplier from the input to the exp table, where 65,535 units span 10."""
         return Multiplier.of(min(self.rate / (10 / 65535), 2.0**16))
 
     @staticmethod
     def int16_tables() -> Array:
-        """e**x from -10 to 0, and 1 / (1 + x) from 0 to 1."""
+        """Returns lookup tables of e**x from -10 to 0, and of 1 / (1 + x) from 0 to 1."""
         return np.stack([table_of(np.exp, -10, 0), table_of(lambda x: 1 / (1 + x), 0, 1)])
 
     def of_floats(self, lowered: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Transposed convolutions: each input pixel adds a copy of the filter to the output."""
+"""Declares transposed convolutions, in which each input pixel adds the filter to the output."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, Tensor
-from roundel.ir.dims import format_shape, product, size_hint, surely_differ
+from roundel.ir.dims import ceil_div, format_shape, product, size_hint, surely_differ
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
@@ -26,7 +26,7 @@ from roundel.ops.nn.window_gradients import Sweep
 
 
 class TransposedConvolution(WeightedSum):
-    """Filters are [out, height, width, in]."""
+    """The base of transposed convolutions. Filters are [out, height, width, in]."""
 
     padding: Padding = Padding.SAME
     stride_h: int = 1
@@ -55,7 +55,7 @@ class TransposedConvolution(WeightedSum):
         return WindowAxis(height, self.stride_h), WindowAxis(width, self.stride_w)
 
     def cropped(self, axis: int) -> int:
-        """The rows (axis 1) or columns (axis 2) that fall off the start of the output."""
+        """Returns how many rows (axis 1) or columns (axis 2) are cropped from the start."""
         raise NotImplementedError
 
     def macs(self) -> Dim:
@@ -124,7 +124,7 @@ class TransposeConv(TransposedConvolution):
         slide, length = self.window_axes[axis - 1], require_static(self.output.shape[axis])
         if self.padding is Padding.VALID:
             return 0
-        return max(slide.reach(-(-length // slide.stride)) - length, 0) // 2
+        return max(slide.reach(ceil_div(length, slide.stride)) - length, 0) // 2
 
     def evaluate(self, output_shape: Array, weights: Array, x: Array, bias: Array | None) -> Array:
         return self.weigh(x, weights, bias)
@@ -154,7 +154,7 @@ class TransposeConvWithBias(TransposedConvolution):
     litert = Support()
 
     def bind_options(self) -> None:
-        """They are a C structure, not a map."""
+        """Reads the custom options, which are a C structure and not a FlexBuffer map."""
         stored = bytes(self.node.extras.get("custom_options", b""))
         expect(len(stored) >= 12, "its custom options lack the padding and the strides")
         padding, self.stride_w, self.stride_h = np.frombuffer(stored[:12], "<i4").tolist()

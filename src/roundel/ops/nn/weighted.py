@@ -1,4 +1,4 @@
-"""What convolutions and matrix products have in common."""
+"""Defines the base of convolutions and FULLY_CONNECTED, in float, hybrid and integer forms."""
 
 from enum import Enum, auto
 from math import prod
@@ -38,18 +38,20 @@ _MAX_WIDE_SUM = 2**48 - 1
 
 
 class Arithmetic(Enum):
+    """The kind of arithmetic that a layer's types call for."""
+
     #: Weights that are not float32 are turned into it.
     FLOAT = auto()
-    #: Inputs are quantized on each run, to meet int8 weights.
+    #: Weights are int8, and inputs are quantized dynamically on each run.
     HYBRID = auto()
-    #: Sums wrap at 32 bits.
+    #: Accumulators have 32 bits, and wrap.
     INTEGER = auto()
-    #: Sums have 64 bits.
+    #: Accumulators have 64 bits.
     WIDE = auto()
 
 
 class WideFactors(NamedTuple):
-    """TFLite's requantization of 64-bit sums: a mantissa of 16 bits and one rounding shift."""
+    """TFLite's requantization of 64-bit accumulators: a 16-bit mantissa and one rounding shift."""
 
     mantissa: Array
     shift: Array
@@ -66,7 +68,7 @@ class WideFactors(NamedTuple):
 
 
 class WeightedSum(Activated):
-    """Sums of inputs times weights, plus a bias for each output channel.
+    """A layer that sums inputs times weights, and adds a bias for each output channel.
 
     Subclasses declare `x`, `weights` and `bias`, in the order that their operator has them.
     """
@@ -138,12 +140,12 @@ class WeightedSum(Activated):
 
     @property
     def quantizes_asymmetrically(self) -> bool:
-        """How a hybrid layer treats its input."""
+        """Whether a hybrid layer quantizes its input with a zero point."""
         return self.operands[1].scales.size > 1
 
     @property
     def has_shuffled_weights(self) -> bool:
-        """Whether `plain_weights` also puts them in another order."""
+        """Whether `plain_weights` also has to reorder the weights."""
         return False
 
     @property
@@ -156,11 +158,11 @@ class WeightedSum(Activated):
         return Multiplier.of(x.scale * weights.scales.astype(np.float64) / self.output.scale)
 
     def along_channels(self, values: Array) -> Array:
-        """One value for each output channel, or for all, shaped to meet the weights."""
+        """Reshapes per-channel values so that they broadcast against the weights."""
         return values.reshape(-1, *[1] * (self.weights_rank - 1 - self.channel_axis))
 
     def plain_weights(self, stored: Array) -> Array:
-        """Without zero points and, for float arithmetic, without scales."""
+        """Returns the weights minus their zero points, and dequantized for float arithmetic."""
         if stored.dtype.kind == "f":
             return stored.astype(np.float32, copy=False)
         if self.arithmetic is Arithmetic.HYBRID:
@@ -172,11 +174,11 @@ class WeightedSum(Activated):
         return np.asarray(steps)
 
     def sums(self, x: Array, weights: Array) -> Array:
-        """The operator's own part, on float64 values that have no zero points."""
+        """Returns the accumulators, from float64 operands whose zero points are subtracted."""
         raise NotImplementedError
 
     def weigh(self, x: Array, weights: Array, bias: Array | None) -> Array:
-        """Float64 holds every integer sum exactly."""
+        """Evaluates the layer. It accumulates in float64, which holds integer sums exactly."""
         source, stored, _ = self.operands
         weights = self.plain_weights(weights).astype(np.float64)
         offsets = 0 if bias is None else bias.reshape(-1)

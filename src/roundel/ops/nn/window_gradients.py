@@ -1,4 +1,4 @@
-"""The parts that the derivatives of convolutions and pools are made from. Images are NHWC."""
+"""Builds the VJPs of convolutions and pools from ordinary operators. Images are NHWC."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -10,7 +10,7 @@ from roundel.ops.core.shapes import Padding, WindowAxis
 
 
 class Sweep(NamedTuple):
-    """How a filter passes over an image."""
+    """The geometry of a sliding window: its size, stride, dilation and padding on each axis."""
 
     down: WindowAxis
     across: WindowAxis
@@ -26,14 +26,14 @@ class Sweep(NamedTuple):
         return cls(down, across, top, left)
 
     def covered(self, x: Value, outputs: Value) -> Value:
-        """Just what the filter meets: with the padding, and without pixels that are left over."""
+        """Returns the padded image, without the pixels that no window reaches."""
         batch, *_, depth = x.shape
         height, width = map(require_static, outputs.shape[1:3])
         shape = [batch, self.down.reach(height), self.across.reach(width), depth]
         return x.pad_to([0, self.top, self.left, 0], shape)
 
     def filter_gradient(self, x: Value, g: Value, groups: int = 1) -> Value:
-        """As [input channel of a group, height, width, output channel].
+        """Returns the filter's gradient, as [group input channel, height, width, output channel].
 
         It is a convolution of the image by the gradient, with batch and channels exchanged, and
         strides and dilations too.
@@ -59,7 +59,7 @@ class Sweep(NamedTuple):
         )
 
     def image_gradient(self, op: str, x: Value, g: Value, filters: Value) -> Value:
-        """Convolves the gradient, spread out to the image's pixels, with turned filters."""
+        """Returns the input's gradient: the dilated gradient convolved with flipped filters."""
         down, across = self.down, self.across
         _, height, width, _ = x.shape
         shape = [g.shape[0], height + down.span - 1, width + across.span - 1, g.shape[3]]
@@ -98,7 +98,7 @@ class Cells:
 
     @staticmethod
     def _along(slide: WindowAxis, outputs: int) -> tuple[int, int, list[tuple[int, int]]]:
-        """The count and the size of the cells, and how much of each the first window covers."""
+        """Returns the count and size of the cells, and how much of each the first window covers."""
         size = slide.stride if outputs > 1 else slide.taps
         parts = [min(size, slide.taps - first) for first in range(0, slide.taps, size)]
         return outputs + len(parts) - 1, size, list(enumerate(parts))
@@ -113,7 +113,7 @@ class Cells:
         return [grid.slice(*box) for box in self._boxes]
 
     def overlaid(self, pieces: Sequence[Value]) -> Value:
-        """The image in which the pieces add up. One piece alone stands for all."""
+        """Sums the pieces back into an image. A single piece is used for every cell."""
         every = pieces if len(pieces) > 1 else [*pieces] * len(self._boxes)
         first, *others = (
             piece.broadcast_to(shape).pad_to(firsts, self._grid)

@@ -1,4 +1,4 @@
-"""Integer arithmetic as TensorFlow Lite Micro's reference kernels define it.
+"""Implements gemmlowp's fixed-point arithmetic and requantization, as tflite-micro uses them.
 
 Arrays hold int32 values in int64, which leaves room for the products.
 """
@@ -20,14 +20,14 @@ _MAX_FACTOR = 2.0**100
 
 
 class Multiplier(NamedTuple):
-    """Real factors as mantissa * 2 ** (exponent - 31), with each mantissa in [2**30, 2**31)."""
+    """Requantization multipliers: mantissa * 2 ** (exponent - 31), mantissa in [2**30, 2**31)."""
 
     mantissa: Array
     exponent: Array
 
     @classmethod
     def of(cls, real: npt.ArrayLike) -> "Multiplier":
-        """Factors below 2**-32 become zero. There is no upper limit, since `apply` saturates."""
+        """Quantizes real factors. Any below 2**-32 is zero, and large ones saturate `apply`."""
         factors = np.nan_to_num(np.array(real, np.float64, ndmin=1)).clip(-_MAX_FACTOR, _MAX_FACTOR)
         fraction, exponent = np.frexp(factors)
         mantissa = round_half_away(fraction * 2.0**31).astype(np.int64)
@@ -38,7 +38,7 @@ class Multiplier(NamedTuple):
 
     @classmethod
     def shift(cls, bits: int) -> "Multiplier":
-        """2**-bits, rounded only once: this mantissa leaves a number within 2**30 as it is."""
+        """Returns 2**-bits, which rounds only once: its mantissa keeps any number within 2**30."""
         return cls(np.array([INT32_MAX]), np.array([-bits]))
 
     @property
@@ -51,22 +51,22 @@ class Multiplier(NamedTuple):
 
     @property
     def input_limits(self) -> tuple[Array, Array]:
-        """What inputs are clamped to, so that the left shift saturates and does not overflow."""
+        """The range that inputs are clamped to, so that the left shift cannot overflow."""
         grows, most = self.exponent > 0, _MAX_SHIFTED >> self.left_shift
         return np.where(grows, -most, -INT32_MAX - 1), np.where(grows, most, INT32_MAX)
 
     def saturates(self, largest: int) -> bool:
-        """Whether inputs of up to this magnitude can pass `input_limits`."""
+        """Checks whether inputs of up to this magnitude can pass `input_limits`."""
         return bool(self.input_limits[1].min() < min(largest, INT32_MAX))
 
     def apply(self, x: Array) -> Array:
-        """x times the factors (along the last axis), rounded twice."""
+        """Multiplies x by the factors along its last axis, rounding twice."""
         shifted = np.clip(wrap32(x), *self.input_limits) << self.left_shift
         scaled = doubling_high_multiply(shifted, self.mantissa)
         return rounding_shift(scaled, self.right_shift).reshape(np.shape(x))
 
     def apply_wide(self, x: Array) -> Array:
-        """The same for 64-bit x, which does not wrap. The result is within 2**30."""
+        """Works like `apply` for 64-bit x, which does not wrap. The result is within 2**30."""
         shifted = np.clip(x, -self.wide_limit, self.wide_limit) << self.left_shift
         # In two halves, so that neither product overflows.
         low = doubling_high_multiply(shifted & INT32_MAX, self.mantissa)
@@ -84,17 +84,17 @@ def round_half_away(x: npt.ArrayLike) -> Array:
 
 
 def wrap32(x: npt.ArrayLike) -> Array:
-    """What is left of x in a 32-bit register."""
+    """Wraps x as a 32-bit register does."""
     return np.asarray(x, np.int64).astype(np.int32).astype(np.int64)
 
 
 def doubling_high_multiply(a: Array, b: Array | int) -> Array:
-    """a * b / 2**31, with ties rounded up."""
+    """Returns a * b / 2**31 with ties rounded up: gemmlowp's SaturatingRoundingDoublingHighMul."""
     return np.asarray(np.minimum(np.right_shift(a * b + 2**30, 31), INT32_MAX))
 
 
 def rounding_shift(x: Array, bits: Array | int) -> Array:
-    """x / 2**bits, with ties rounded away from zero."""
+    """Returns x / 2**bits with ties rounded away from zero: gemmlowp's RoundingDivideByPOT."""
     half = np.left_shift(np.int64(1), bits) >> 1
     return np.asarray(np.sign(x) * ((np.abs(x) + half) >> bits))
 
@@ -108,12 +108,12 @@ def to_fixed(real: float, fraction_bits: int = 31) -> int:
 
 
 def bit_length(x: Array) -> Array:
-    """Of numbers that are not negative."""
+    """Returns the number of significant bits in each non-negative number."""
     return np.asarray(np.frexp(x)[1], np.int64)
 
 
 def exp_of_negative(x: Array, integer_bits: int = 5) -> Array:
-    """e**x in Q0.31 for x <= 0, which has up to five integer bits."""
+    """Returns e**x in Q0.31 for x <= 0, which has up to five integer bits."""
     quarter = 1 << (29 - integer_bits)
     # x = whole quarters + a remainder in [-1/4, 0), which a series around -1/8 handles.
     remainder = (x & (quarter - 1)) - quarter
@@ -132,12 +132,12 @@ def exp_of_negative(x: Array, integer_bits: int = 5) -> Array:
 
 
 def reciprocal_of_one_plus(x: Array) -> Array:
-    """1 / (1 + x) for x in [0, 1), both in Q0.31."""
+    """Returns 1 / (1 + x) for x in [0, 1), both in Q0.31."""
     return saturating_shift_left(two_over_one_plus(x), 1)
 
 
 def two_over_one_plus(x: Array) -> Array:
-    """2 / (1 + x) in Q2.29 for x in [0, 1) in Q0.31, by three steps of Newton's method."""
+    """Returns 2 / (1 + x) in Q2.29 for x in [0, 1) in Q0.31, by three Newton iterations."""
     half = (x + INT32_MAX + 1) >> 1
     estimate = to_fixed(48 / 17, 29) + doubling_high_multiply(half, to_fixed(-32 / 17, 29))
     for _ in range(3):

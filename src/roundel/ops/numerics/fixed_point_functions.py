@@ -1,4 +1,4 @@
-"""TFLite's fixed-point logarithm, inverse square root and interpolated tables."""
+"""Implements TFLite's fixed-point logarithm, inverse square root and interpolated tables."""
 
 from collections.abc import Callable
 
@@ -25,17 +25,17 @@ CONSTANT = to_fixed(2**0.75 - 2**0.25)
 
 
 def _shifted_down(x: Array, bits: Array) -> Array:
-    """Or up, by a negative number of bits."""
+    """Shifts right, or left if `bits` is negative."""
     return np.asarray((x >> np.maximum(bits, 0)) << np.maximum(-bits, 0))
 
 
 def leading_bits(x: Array) -> Array:
-    """A positive number, shifted until it has 31 bits."""
+    """Normalizes a positive number, by shifting it until it has 31 bits."""
     return _shifted_down(x, bit_length(x) - 31)
 
 
 def log_of_sum(total: Array) -> Array:
-    """The logarithm in Q.26 of a number in Q.19 that is at least one."""
+    """Returns the logarithm in Q.26 of a number in Q.19 that is at least one."""
     excess = np.maximum(bit_length(total) - 31, 0)
     x = total >> excess
     # x = r * 2**(n / 2), with r from the root of a half to one. One of these two ways finds it.
@@ -52,7 +52,7 @@ def log_of_sum(total: Array) -> Array:
 
 
 def inverse_root(x: Array) -> tuple[Array, Array]:
-    """1 / sqrt(x) for any x, as a mantissa in Q0.31 and a right shift. Zero counts as one."""
+    """Returns 1 / sqrt(x) as a mantissa in Q0.31 and a right shift. Zero counts as one."""
     x = np.maximum(x, 1)
     # Shifted by pairs of bits to 28 or 29 of them, for five steps of Newton's method in Q3.28.
     pairs = (bit_length(x) - 28) >> 1
@@ -66,7 +66,7 @@ def inverse_root(x: Array) -> tuple[Array, Array]:
 
 
 def table_of(function: Callable[[Array], Array], start: float, stop: float) -> Array:
-    """513 samples in Q0.15, each moved to halve the error half way to the next."""
+    """Returns a lookup table of 513 samples in Q0.15, each biased to halve the midpoint error."""
     samples = function(np.linspace(start, stop, 1025)).astype(np.float32) * np.float32(2**15)
     table = round_half_away(samples[::2])
     chords = round_half_away((samples[2::2] + table[:-1].astype(np.float32)) / np.float32(2))
@@ -75,6 +75,6 @@ def table_of(function: Callable[[Array], Array], start: float, stop: float) -> A
 
 
 def interpolate(table: Array, position: Array) -> Array:
-    """Reads a `table_of` at positions that are clamped to 16 bits without a sign."""
+    """Interpolates linearly in a `table_of`, at positions that are clamped to uint16."""
     entry, fraction = np.divmod(np.clip(position, 0, 2**16 - 1), 128)
     return np.asarray(table[entry] + (((table[entry + 1] - table[entry]) * fraction + 64) >> 7))

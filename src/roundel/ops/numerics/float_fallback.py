@@ -1,4 +1,4 @@
-"""Quantized results that TFLite does not define, which are worked out in float32 and rounded.
+"""Computes quantized results that TFLite does not define, in float32 with a final rounding.
 
 Sums are taken in integers, and all else is correctly rounded operations in a fixed order, so the
 bits are the same on every target.
@@ -14,14 +14,14 @@ FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
 def to_float32(number: float) -> float:
-    """The nearest finite float32."""
+    """Returns the nearest finite float32."""
     return float(np.float32(np.clip(number, -FLOAT_MAX, FLOAT_MAX)))
 
 
 def round_to_output(
     x: Array, output: Tensor, activation: Activation = Activation.NONE, unit: float = 1.0
 ) -> Array:
-    """What `output` stores for x times `unit`. A float output takes x as it is."""
+    """Quantizes x times `unit` to the output's scale. A float output takes x as it is."""
     if output.dtype is not DType.FLOAT32:
         steps = x / np.float32(to_float32(output.scale / unit))
         x = round_half_away(np.nan_to_num(steps)) + output.zero_point
@@ -29,7 +29,7 @@ def round_to_output(
 
 
 def real_mean(terms: Array, axes: tuple[int, ...]) -> Array:
-    """The mean, with the axes kept. That of integers is their exact sum, divided in float32."""
+    """Returns the mean, keeping the axes. Integers are summed exactly, then divided in float32."""
     count = max(int(np.prod([terms.shape[axis] for axis in axes])), 1)
     sums = terms.sum(axis=axes, keepdims=True)
     if terms.dtype.kind == "f":
@@ -38,5 +38,5 @@ def real_mean(terms: Array, axes: tuple[int, ...]) -> Array:
 
 
 def rounded_quotient(sums: Array, counts: Array | int) -> Array:
-    """Of integers, with ties away from zero."""
+    """Divides integers, rounding ties away from zero."""
     return np.asarray(np.sign(sums) * ((np.abs(sums) + counts // 2) // counts))

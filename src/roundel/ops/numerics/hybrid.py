@@ -1,4 +1,4 @@
-"""Hybrid layers have int8 weights, and quantize their float inputs afresh on each run."""
+"""Implements dynamic quantization, in which int8 weights meet inputs quantized on each run."""
 
 import numpy as np
 
@@ -11,9 +11,10 @@ LEAST_BLOCK_REACH = 2.0**-120
 
 
 def quantize_rows(rows: Array, *, asymmetric: bool) -> tuple[Array, Array]:
-    """Each row as steps from its zero point, and the scales, with a last axis of length 1.
+    """Quantizes each row to int8. Returns the values minus their zero point, and the scales.
 
-    Every operation is in float32, so that a kernel can pick the same steps.
+    The scales keep a last dimension of 1. Every operation is in float32, so that a kernel can
+    choose the same values.
     """
     least = rows.min(axis=-1, keepdims=True, initial=0)
     greatest = rows.max(axis=-1, keepdims=True, initial=0)
@@ -30,7 +31,7 @@ def quantize_rows(rows: Array, *, asymmetric: bool) -> tuple[Array, Array]:
 
 
 def in_block_steps(rows: Array) -> Array:
-    """The real values of int8 steps that have a scale for each block, as GGML's weights meet."""
+    """Fake-quantizes rows to int8 with a scale for each block, as GGML does its activations."""
     blocks = rows.reshape(-1, GGML_BLOCK)
     reach = np.abs(blocks).max(axis=1, keepdims=True)
     steps = np.rint(blocks * (np.float32(127) / np.maximum(reach, np.float32(LEAST_BLOCK_REACH))))
@@ -42,6 +43,6 @@ def _rounded(x: Array, least: int) -> Array:
 
 
 def hybrid_product(rows: Array, weights: Array, weight_scales: Array, *, asymmetric: bool) -> Array:
-    """rows @ (weights * weight_scales[:, None]).T, as float64."""
+    """Returns rows @ (weights * weight_scales[:, None]).T, as float64."""
     steps, scales = quantize_rows(rows, asymmetric=asymmetric)
     return np.asarray(steps.astype(np.float64) @ weights.T * scales * weight_scales)

@@ -1,6 +1,6 @@
-"""Curves on integers, to the last bit as TensorFlow Lite's kernels approximate them.
+"""Implements TFLite's integer activation functions bit for bit, by fixed point or lookup table.
 
-Each takes stored values less their zero point, and gives steps that are not yet clamped.
+Each takes quantized values minus their zero point, and returns values that are not yet clamped.
 """
 
 from collections.abc import Callable
@@ -29,21 +29,21 @@ def is_near_power_of_two(scale: float, exponent: int) -> bool:
 
 
 def _size_in_q4(x: Array, scale: float) -> tuple[Array, Array]:
-    """|x * scale| in Q4.27, and where it is too large for that."""
+    """Returns the magnitude of x * scale in Q4.27, and where it is too large for that format."""
     multiplier = Multiplier.of(scale * 2**27)
     beyond = np.abs(x) >= int(15 * 2.0 ** (27 - int(multiplier.exponent[0])))
     return np.abs(multiplier.apply(np.where(beyond, 0, x))), beyond
 
 
 def logistic_of_bytes(x: Array, scale: float) -> Array:
-    """In 256ths."""
+    """Returns the logistic function of int8 values, in 256ths."""
     size, beyond = _size_in_q4(x, scale)
     upper = np.where(beyond, INT32_MAX, reciprocal_of_one_plus(exp_of_negative(-size, 4)))
     return rounding_shift(np.where(x < 0, INT32_MAX - upper, upper), 23)
 
 
 def tanh_of_bytes(x: Array, scale: float) -> Array:
-    """In 128ths."""
+    """Returns the tanh of int8 values, in 128ths."""
     size, beyond = _size_in_q4(x, scale)
     # Read with one more integer bit, the size is doubled.
     upper = saturating_shift_left(two_over_one_plus(exp_of_negative(-size, 5)) - 2**29, 2)
@@ -52,7 +52,7 @@ def tanh_of_bytes(x: Array, scale: float) -> Array:
 
 @cache
 def logistic_knots() -> Array:
-    """The curve at each 24th in Q0.16, raised by half of what a chord would fall short by."""
+    """Returns the logistic table at each 24th in Q0.16, biased by half the interpolation error."""
     knot, middle, following = (
         2**16 / (1 + np.exp(-(np.arange(256) + part) / 24)) for part in (0, 0.5, 1)
     )
@@ -61,7 +61,7 @@ def logistic_knots() -> Array:
 
 
 def _between_knots(x: Array, scale: float, bits: int, beyond: int) -> tuple[Array, Array]:
-    """The logistic curve of |x| in Q0.(16 + bits), and where x counts as negative."""
+    """Returns the logistic of abs(x) in Q0.(16 + bits), and where x counts as negative."""
     for exponent in (-12, -11)[: 10 - bits]:
         scale = 2.0**exponent if is_near_power_of_two(scale, exponent) else scale
     factor, shift = scale * 3 * 4096, 0
@@ -74,13 +74,13 @@ def _between_knots(x: Array, scale: float, bits: int, beyond: int) -> tuple[Arra
 
 
 def logistic_of_words(x: Array, scale: float) -> Array:
-    """In Q0.15."""
+    """Returns the logistic function of int16 values, in Q0.15."""
     upper, negative = _between_knots(x, scale, 9, _INT16_MAX << 10)
     return np.asarray((np.where(negative, 2**25 - 1 - upper, upper) + 2**9) >> 10)
 
 
 def tanh_of_words(x: Array, scale: float) -> Array:
-    """In Q0.15."""
+    """Returns the tanh of int16 values, in Q0.15."""
     upper, negative = _between_knots(x, scale, 8, (2**16 - 1) << 8)
     return np.asarray((np.where(negative, 2**23 - 1 - upper, upper - 2**23) + 2**7) >> 8)
 
@@ -88,7 +88,7 @@ def tanh_of_words(x: Array, scale: float) -> Array:
 def interpolated(
     function: Callable[[Array], Array], x: Array, scale: float, output_scale: float
 ) -> Array:
-    """From int16 to int16, by 512 chords. The knots are worked out in float32."""
+    """Maps int16 to int16 by linear interpolation in a 513-entry table computed in float32."""
     ends = np.array([_INT16_MIN, _INT16_MAX], np.float32)
     (first, last), (lowest, highest) = ends * np.float32(scale), ends * np.float32(output_scale)
     width, steps_in_one = (last - first) / 512, 2**16 / (highest - lowest)
@@ -109,7 +109,7 @@ def interpolated(
 
 
 def hard_swish_of_bytes(x: Array, scale: float, output_scale: float) -> Array | None:
-    """In 16-bit arithmetic. None if the scales are beyond it."""
+    """Computes 8-bit HARD_SWISH in 16-bit arithmetic. Returns None if the scales do not fit."""
 
     def narrowed(factor: np.float32) -> tuple[int, int]:
         mantissa, exponent = (int(part[0]) for part in Multiplier.of(factor))

@@ -1,1 +1,4 @@
-"""Operators that carry a state along a sequence, and from one run to the next."""
+"""Declares the RNN, GRU, LSTM and SVDF operators, which keep a state between steps and runs.
+
+Start with `sequence`, which has the loop over time.
+"""

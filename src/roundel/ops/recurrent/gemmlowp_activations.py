@@ -1,4 +1,4 @@
-"""The int16 logistic and tanh of LiteRT's LSTM, which are gemmlowp's. Results are in Q0.15."""
+"""Implements gemmlowp's int16 logistic and tanh, for LiteRT's LSTM. Results are in Q0.15."""
 
 from math import exp
 
@@ -35,7 +35,7 @@ def _exp_of_negative(x: Array, fraction_bits: int) -> Array:
 
 
 def _two_over_one_plus(x: Array) -> Array:
-    """In Q2.13, by three steps of Newton's method."""
+    """Returns 2 / (1 + x) in Q2.13, by three Newton iterations."""
     half = (x + ONE + 1) >> 1
     estimate = to_fixed(48 / 17, 13) + _times(half, to_fixed(-32 / 17, 13))
     for _ in range(3):
@@ -44,7 +44,7 @@ def _two_over_one_plus(x: Array) -> Array:
 
 
 def logistic(x: Array) -> Array:
-    """x is in Q3.12."""
+    """Returns the logistic function of x, which is in Q3.12."""
     upper = _saturated(_two_over_one_plus(_exp_of_negative(-np.abs(x), 12)) << 1)
     return np.select([x > 0, x < 0], [upper, ONE - upper], 2**14)
 

@@ -1,4 +1,4 @@
-"""The arithmetic of an integer LSTM. Gates sum in Q3.12, and open in Q0.15.
+"""Implements the integer LSTM cell. Gates are Q3.12 before their activation, and Q0.15 after.
 
 tflite-micro defines the plain layer. One with any optional weights follows LiteRT, which has its
 own logistic and tanh, and rounds in other places.
@@ -25,7 +25,7 @@ GATE_FRACTION_BITS = 12
 
 
 def _single_factor(a: npt.ArrayLike, b: float, divisor: npt.ArrayLike) -> Multiplier:
-    """a * b / divisor, worked out in float32."""
+    """Returns the multiplier a * b / divisor, computed in float32."""
     with np.errstate(over="ignore"):
         return Multiplier.of(
             np.ravel(np.asarray(a, np.float32) * b / np.asarray(divisor, np.float32))
@@ -102,7 +102,7 @@ class IntegerLstmLayer(LstmLayer):
 
     @property
     def unprojected(self) -> Tensor:
-        """How the product of the output gate and the cell is stored."""
+        """The tensor whose scale the hidden state has before any projection."""
         described = not self.is_plain and len(self.intermediates) == 5
         return self.intermediates[4] if described else self.recurrent.x
 
@@ -121,11 +121,11 @@ class IntegerLstmLayer(LstmLayer):
         return Multiplier.of(self.norms[gate][0].scale * 2**GATE_FRACTION_BITS)
 
     def least_variance(self, gate: Gate) -> int:
-        """What takes the place of a variance below one."""
+        """Returns the value that replaces a variance below one."""
         return max(int(np.float32(10000 * self.norms[gate][0].scale)), 1)
 
     def cell_multipliers(self) -> tuple[Multiplier, Multiplier]:
-        """For what is kept of the cell, and for what is added to it."""
+        """Returns the multipliers of the forget gate's term and of the input gate's."""
         if self.is_plain:
             return Multiplier.of(2.0**-15), Multiplier.of(2.0**-30 / self.cell.scale)
         return Multiplier.shift(15), Multiplier.shift(30 - self.cell_fraction_bits)

@@ -1,4 +1,4 @@
-"""The LSTM operators: which of their many inputs is what."""
+"""Declares the LSTM operators, and sorts their many inputs into layers."""
 
 from collections.abc import Sequence
 from math import inf
@@ -35,7 +35,7 @@ def _within(clip: float) -> tuple[float, float]:
 
 
 class Gated(Recurrent):
-    """Without weights for the input gate, that gate is one less the forget gate."""
+    """The base of the LSTMs. Without weights (CIFG), the input gate is 1 - the forget gate."""
 
     input_to_input: Tensor | None
     input_to_forget: Tensor
@@ -69,7 +69,7 @@ class Gated(Recurrent):
         norms: Sequence[Tensor | None] = _ABSENT,
         aux_weights: Sequence[Tensor | None] = _ABSENT,
     ) -> Layer:
-        """`own` is laid out as the inputs from `input_to_input` to `projection_bias` are."""
+        """Builds a layer. `own` is laid out as the inputs `input_to_input` to `projection_bias`."""
         used = slice(0 if own[0] else 1, 4)
         gates = tuple(Gate)[used]
         expect(bool(own[0]) == bool(own[4]), "its input gate has only one of its two matrices")

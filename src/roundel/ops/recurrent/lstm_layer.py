@@ -1,4 +1,4 @@
-"""One step of an LSTM, and its arithmetic in floats."""
+"""Implements one time step of an LSTM cell, with its arithmetic in floats."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Gate(IntEnum):
 @dataclass(frozen=True)
 class LstmLayer(Layer):
     cell: Tensor
-    #: Those that have weights, in the order of the products' results.
+    #: The gates that have weights, in the order of the projections' results.
     gates: tuple[Gate, ...]
     peepholes: Mapping[Gate, Tensor]
     #: Each gate's weights and bias after layer normalization.
@@ -77,7 +77,7 @@ class LstmLayer(Layer):
 
     @property
     def whole(self) -> float:
-        """The value of a gate that is wide open."""
+        """The value of a gate that is fully open."""
         return 1.0
 
     def stored(self, sums: Array) -> Array:

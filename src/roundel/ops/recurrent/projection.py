@@ -1,4 +1,4 @@
-"""The matrix products inside recurrent operators: float, hybrid or integer."""
+"""Implements the matrix multiplications inside recurrent operators: float, hybrid or integer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ def signed(weights: Array) -> Array:
 
 
 def real(tensor: Tensor, values: Values) -> Array:
-    """Weights that even a hybrid layer uses as floats."""
+    """Returns the values of weights that even a hybrid layer uses as floats."""
     if tensor.dtype is DType.FLOAT32:
         return values[tensor]
     return np.asarray(signed(values[tensor]) * np.float32(tensor.scale))
@@ -44,14 +44,14 @@ def real(tensor: Tensor, values: Values) -> Array:
 class Projection:
     """x @ weights.T + bias, with the results of several gates side by side."""
 
-    #: Says what the rows are stored as. Its shape is not used.
+    #: Gives the input's type and scale. Its shape is not used.
     x: Tensor
     weights: tuple[Tensor, ...]
     #: One for each gate, or none.
     biases: tuple[Tensor, ...] = ()
     #: How a hybrid product quantizes its rows.
     asymmetric: bool = False
-    #: The rest is for integers: how their sums are scaled, and then stored.
+    #: The remaining fields say how integer accumulators are requantized.
     multiplier: Multiplier | None = None
     zero_point: int = 0
     bounds: tuple[float, float] = (-inf, inf)
@@ -62,7 +62,7 @@ class Projection:
 
     @property
     def units(self) -> int:
-        """The results of each gate."""
+        """The number of outputs of each gate."""
         return require_static(self.weights[0].shape[0])
 
     @property
@@ -75,7 +75,7 @@ class Projection:
 
     @property
     def weight_scales(self) -> Array:
-        """As [gate, unit]."""
+        """The weights' scales, as [gate, unit]."""
         return np.array([np.broadcast_to(w.scales, self.units) for w in self.weights], np.float32)
 
     def check(self) -> None:
@@ -83,7 +83,7 @@ class Projection:
         for weights in self.weights:
             expect_rank(weights, 2)
             expect(0 not in weights.shape, f"tensor {weights} is empty")
-            for axis, what in enumerate(("the unit count", "the row length")):
+            for axis, what in enumerate(("the unit count", "the input size")):
                 expect_equal(
                     what, first, require_static(first.shape[axis]), weights, weights.shape[axis]
                 )
@@ -101,10 +101,10 @@ class Projection:
             expect_equal("the unit count", self.weights[0], self.units, tensor, tensor.size)
 
     def expect_depth(self, tensor: Tensor, length: Dim) -> None:
-        expect_equal("the row length", self.weights[0], self.depth, tensor, length)
+        expect_equal("the input size", self.weights[0], self.depth, tensor, length)
 
     def apply(self, rows: Array, values: Values) -> Array:
-        """The result is float64 or int64."""
+        """Multiplies the rows by the weights and adds the bias, giving float64 or int64."""
         weights = signed(np.concatenate([values[tensor] for tensor in self.weights]))
         biases = [values[tensor].reshape(-1) for tensor in self.biases]
         bias = np.concatenate(biases) if biases else 0

@@ -1,4 +1,4 @@
-"""Plain recurrent layers, and Circle's gated one."""
+"""Declares the simple RNN operators and Circle's GRU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,6 +42,8 @@ class RnnLayer(Layer):
 
 
 class Plain(Recurrent):
+    """The base of the simple (Elman) RNN operators."""
+
     weights: Tensor
     recurrent_weights: Tensor
     bias: Tensor

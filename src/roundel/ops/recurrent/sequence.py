@@ -1,4 +1,4 @@
-"""What the recurrent operators share: layers that step through a sequence, forward or backward."""
+"""Defines the base of recurrent operators, whose layers step forward or backward in time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,17 +54,17 @@ def expect_apart(states: Sequence[Tensor]) -> None:
 
 @dataclass(frozen=True)
 class Layer:
-    """One pass through a sequence."""
+    """One direction of a recurrent operator: its weights, and the rule for one time step."""
 
-    #: The products of the input and any auxiliary one, which need no state and are added up.
+    #: The projections of the input and any auxiliary one, which need no state and are summed.
     feeds: tuple[Projection, ...]
-    #: The product of the hidden state, which is also what each step puts out.
+    #: The projection of the hidden state, which is also each step's output.
     recurrent: Projection
     activation: Activation
 
     @property
     def states(self) -> list[tuple[Tensor, int]]:
-        """Each with its length for one sequence. The hidden state comes first."""
+        """Each state tensor with its size for one sequence. The hidden state comes first."""
         return [(self.recurrent.x, self.recurrent.depth)]
 
     @property
@@ -80,11 +80,11 @@ class Layer:
             expect_equal("the unit count", feed.weights[0], feed.units, weights, weights.shape[0])
 
     def prepared(self) -> "Layer":
-        """With whatever it derives from its scales. Runs after `check`."""
+        """Returns the layer with the multipliers that its scales imply. Runs after `check`."""
         return self
 
     def step(self, fed: Array, states: Sequence[Array], values: Values) -> list[Array]:
-        """The new states, from the sum of the feeds. Each array has a row for each sequence."""
+        """Returns the new states, given the projected input. Each array is [batch, size]."""
         raise NotImplementedError
 
     def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
@@ -112,7 +112,7 @@ class Recurrent(Operator):
 
     @property
     def time_axis(self) -> int:
-        """In an input of rank 3. The other leading axis counts sequences."""
+        """The time axis of an input of rank 3. The other leading axis is the batch."""
         return 0
 
     @property
@@ -220,7 +220,7 @@ class Bidirectional(Sequential):
         return self.merge_outputs
 
     def sources(self, aux: Tensor | None, aux_weights: Sequence[object]) -> list[list[Tensor]]:
-        """What each layer reads. Without weights of its own, `aux` is the backward one's input."""
+        """Returns each layer's inputs. Without weights of its own, `aux` feeds the backward one."""
         if any(aux_weights):
             expect(aux and all(aux_weights), "it lacks the auxiliary input or some of its weights")
             return [[*filter(None, (self.x, aux))]] * 2

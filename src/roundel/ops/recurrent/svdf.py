@@ -1,4 +1,4 @@
-"""SVDF: a filter over time, factored into weights for the features and weights for the steps."""
+"""Declares SVDF, a filter over time that is factored into feature weights and time weights."""
 
 from dataclasses import replace
 

@@ -1,1 +1,1 @@
-"""Fourier transforms, and the custom operators of TensorFlow Lite Micro's signal library."""
+"""Declares Fourier transforms, and the custom operators of tflite-micro's signal library."""

@@ -1,4 +1,4 @@
-"""From a spectrum's energies to features: a mel filter bank, and what is done to its channels.
+"""Declares the mel filter bank and the steps after it: noise reduction, PCAN and logarithm.
 
 Unsigned arithmetic wraps wherever it does on the device.
 """
@@ -18,7 +18,7 @@ _LOW_32 = 2**32 - 1
 
 
 def _after_leading_one(x: Array, bits: int) -> Array:
-    """The bits that follow the highest one that is set."""
+    """Returns the bits that follow the highest set bit."""
     return np.asarray(((x << bits + 1) >> bit_length(x)) & ((1 << bits) - 1))
 
 
@@ -52,7 +52,7 @@ class FilterBank(Operator):
 
     @property
     def fault(self) -> Fault:
-        """Takes the band's number."""
+        """The error for a band that is out of range. It takes the band's number."""
         return Fault(
             f"band {{0}} reaches outside tensor {quoted(self.x)} or {quoted(self.weights)}"
         )
@@ -141,7 +141,7 @@ class SpectralSubtraction(Operator):
 
     @property
     def coefficients(self) -> Array:
-        """The weight of the signal and of the estimate in each channel. Odd ones have their own."""
+        """The weights of the signal and of the noise estimate. Odd channels have their own."""
         even = self.smoothing, self.one_minus_smoothing
         odd = self.alternate_smoothing, self.alternate_one_minus_smoothing
         return np.array([even, odd], np.uint32)[np.arange(self.num_channels) % 2].T
@@ -199,7 +199,7 @@ class Pcan(Operator):
 
 
 def logarithm_corrections() -> Array:
-    """How far log2(1 + x) is above x, in Q0.16, at 129 points from 0 to 1."""
+    """Returns log2(1 + x) - x in Q0.16, at 129 points from 0 to 1."""
     points = np.linspace(0, 1, 129)
     return np.asarray(np.rint((np.log2(1 + points) - points) * 2**16), np.int64)
 

@@ -1,4 +1,4 @@
-"""Fourier transforms in int16 and int32, with the roundings of KISS FFT, which the device uses.
+"""Implements a mixed-radix FFT in int16 and int32 that rounds as the device's KISS FFT does.
 
 Every pass divides by its radix, so a result is the true transform over its length. Complex numbers
 are int64 arrays with the real and imaginary part on the first axis.
@@ -12,7 +12,7 @@ from roundel.ir import Array, DType
 
 
 def radices(length: int) -> list[int]:
-    """The factors of a complex transform's length, from its last pass to its first."""
+    """Returns the factors of a complex transform's length, from its last pass to its first."""
     found, left = [], length
     for radix in (4, 2, 3, 5):
         while left % radix == 0:
@@ -31,12 +31,12 @@ def _on_circle(phases: Array, dtype: DType) -> Array:
 
 
 def twiddles(length: int, dtype: DType, inverse: bool) -> Array:
-    """The roots of unity."""
+    """Returns the twiddle factors: the roots of unity."""
     return _on_circle((2 if inverse else -2) * np.pi * np.arange(length) / length, dtype)
 
 
 def pairing_twiddles(length: int, dtype: DType, inverse: bool) -> Array:
-    """Those that relate a complex transform of `length` to the real one of twice as many."""
+    """Returns the twiddles that turn a complex FFT of `length` into a real one twice as long."""
     turns = np.arange(1, length // 2 + 1) / length + 0.5
     return _on_circle((np.pi if inverse else -np.pi) * turns, dtype)
 
@@ -72,7 +72,7 @@ class FixedFft:
         return self.rounded(self.stored(z) * np.asarray(factor, np.int64))
 
     def shrunk(self, z: Array, radix: int) -> Array:
-        """Makes room for a sum of that many numbers."""
+        """Divides by the radix, to make room for a sum of that many numbers."""
         return self.scaled(z, self.one // radix)
 
     def turned(self, z: Array, twiddle: Array) -> Array:
@@ -80,11 +80,11 @@ class FixedFft:
         return self.rounded(z * twiddle[0] + _times_i(z) * twiddle[1])
 
     def halved(self, total: Array) -> Array:
-        """A sum of two stored numbers, which the device takes in 32 bits."""
+        """Halves a sum of two values, which the device takes in 32 bits."""
         return total.astype(np.int32) >> 1
 
     def real_forward(self, x: Array) -> Array:
-        """From 2n samples to n + 1 bins."""
+        """Transforms 2n real samples into n + 1 bins."""
         length = x.shape[-1] // 2
         z = self.complex(self.widened(np.array([x[:, ::2], x[:, 1::2]])))
         bins = np.zeros((2, len(x), length + 1), z.dtype)
@@ -97,7 +97,7 @@ class FixedFft:
         return self.stored(bins)
 
     def real_backward(self, bins: Array) -> Array:
-        """From n + 1 bins to 2n samples."""
+        """Transforms n + 1 bins into 2n real samples."""
         length, bins = bins.shape[-1] - 1, self.widened(bins)
         z = np.zeros_like(bins[..., 1:])
         first, last = bins[0, :, 0], bins[0, :, -1]
@@ -110,7 +110,7 @@ class FixedFft:
         return np.moveaxis(samples, 0, -1).reshape(bins.shape[1], 2 * length)
 
     def normalized(self, z: Array, length: int) -> Array:
-        """What an inverse transform's passes start from. Integers are divided on the way."""
+        """Scales the input of an inverse transform. Integers are divided in each pass instead."""
         return z
 
     def _paired(self, low: Array, high: Array, length: int) -> tuple[Array, Array]:
@@ -130,7 +130,7 @@ class FixedFft:
         return self.stored(z).reshape(2, rows, length)
 
     def turns(self, bins: int) -> bool:
-        """Whether a pass over so many bins applies its twiddles. Even a factor of 1 rounds here."""
+        """Checks whether a pass over so many bins applies twiddles. Even a factor of 1 rounds."""
         return True
 
     def _merged(self, parts: list[Array], roots: Array, done: int) -> list[Array]:

@@ -1,4 +1,4 @@
-"""Fourier transforms of real signals."""
+"""Declares the FFTs of real signals, and their inverse."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ MAX_FFT_LENGTH = 1 << 20
 
 
 def fitted_to(x: Array, lengths: list[int]) -> Array:
-    """With the last axes cut, or padded with zeros, to the lengths."""
+    """Crops the last axes of x, or pads them with zeros, to the given sizes."""
     fitted = np.zeros((*x.shape[: -len(lengths)], *lengths), x.dtype)
     shared = tuple(map(slice, np.minimum(x.shape, fitted.shape)))
     fitted[shared] = x[shared]

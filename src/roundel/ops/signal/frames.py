@@ -1,4 +1,4 @@
-"""What is done to a frame of audio before its transform, and to the spectrum after it."""
+"""Declares windowing and scaling of audio frames before the FFT, and the energy after it."""
 
 import numpy as np
 

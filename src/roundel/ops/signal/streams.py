@@ -1,4 +1,4 @@
-"""Operators on streams of samples, which go on where the last run left off."""
+"""Declares the streaming operators, which keep a history of samples between runs."""
 
 from collections.abc import Sequence
 from math import prod
@@ -26,7 +26,7 @@ _MAX_FRAMES = 2**15 - 2
 
 
 class Streaming(Operator):
-    """The leading axes of x tell streams apart."""
+    """The base of streaming operators. The leading axes of x index independent streams."""
 
     x: Tensor
     #: The history of each stream, and then a counter for them all.
@@ -39,7 +39,7 @@ class Streaming(Operator):
 
     @property
     def history(self) -> int:
-        """The samples that are kept for each stream."""
+        """The number of samples that are kept for each stream."""
         raise NotImplementedError
 
     @property
@@ -68,7 +68,7 @@ class Streaming(Operator):
         return memory[:-1].reshape(self.streams, self.history)
 
     def continued(self, x: Array, memory: Array) -> Array:
-        """Each stream's history followed by x. The end of that is the new history."""
+        """Returns each stream's history followed by x, and keeps its end as the new history."""
         whole = np.hstack([self.kept(memory), x.reshape(self.streams, x.shape[-1])])
         self.kept(memory)[:] = whole[:, x.shape[-1] :]
         return whole

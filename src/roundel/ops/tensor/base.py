@@ -1,4 +1,4 @@
-"""What the operators that only move elements about have in common."""
+"""Defines the base classes of data-movement operators, which only copy elements."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
@@ -27,12 +27,12 @@ def each_type(
 
 
 def blank(tensor: Tensor, number: int = 0) -> Array:
-    """A scalar of the tensor's type that holds `number`, or else the empty string."""
+    """Returns a scalar of the tensor's type that holds `number`, or else the empty string."""
     return np.array(b"" if tensor.dtype is DType.STRING else number, tensor.dtype.numpy)
 
 
 def zero_of(tensor: Tensor) -> Array:
-    """The stored value that means zero."""
+    """Returns the stored value that means zero: the zero point, if the tensor is quantized."""
     expect_zero_point_in_range(tensor)
     return blank(tensor, tensor.zero_point)
 
@@ -42,13 +42,13 @@ def filled(tensor: Tensor, value: Array) -> Array:
 
 
 def box_of(x: Array, corner: Iterable[int], shape: Sequence[int]) -> Array:
-    """A view of the elements from `corner` on."""
+    """Returns a view of x that has the given shape and starts at `corner`."""
     box = tuple(slice(first, first + n) for first, n in zip(corner, shape, strict=True))
     return x[box] if box else x
 
 
 class DataMovement(Operator):
-    """Each element of an output is one of an input's."""
+    """An operator each of whose output elements is a copy of an input element."""
 
     exact_in_floats = True
 
@@ -74,7 +74,7 @@ class DataMovement(Operator):
         return self.rescales and needs_rescaling(source, output)
 
     def carried(self, x: Array, source: Tensor, output: Tensor) -> Array:
-        """Values of `source` as `output` stores them."""
+        """Requantizes values of `source` to the scale of `output`, if the operator rescales."""
         return np.asarray(rescale(x, source, output)) if self.converts(source, output) else x
 
 
@@ -88,7 +88,7 @@ class UnaryDataMovement(DataMovement):
         return [self.x]
 
     def arrange(self, x: Array, *args: Any, **kwargs: Any) -> Array:
-        """The meaning for an output that is not empty. `x` is already as the output stores it."""
+        """Computes an output that is not empty. `x` already has the output's scale."""
         raise NotImplementedError
 
     def evaluate(self, x: Array, *others: Array | None) -> Array:

@@ -1,4 +1,4 @@
-"""Operators that join tensors along an axis, or part one."""
+"""Declares the operators that concatenate or stack tensors, and that split or unstack one."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -36,6 +36,8 @@ from roundel.ops.tensor.reshape_pad import resolve_new_axis
 
 
 class Joining(DataMovement):
+    """The base of CONCATENATION and PACK."""
+
     values: tuple[Tensor, ...]
     axis: int = 0
 
@@ -54,7 +56,7 @@ class Joining(DataMovement):
         super().check()
 
     def shared_shape(self, free_axis: int | None = None) -> list[Dim]:
-        """The shape that the inputs agree on, with a number wherever one of them has it."""
+        """Returns the shape that the inputs agree on, static wherever any of them is."""
         shape = list(self.values[0].shape)
         for tensor in self.values:
             lengths = list(enumerate(zip(shape, tensor.shape, strict=False)))
@@ -110,7 +112,7 @@ class Concatenation(Joining, Activated):
         return shape
 
     def carried(self, x: Array, source: Tensor, output: Tensor) -> Array:
-        """TFLite converts uint8, and only uint8. It does so in float32."""
+        """TFLite requantizes uint8, and only uint8. It does so in float32."""
         if output.dtype is not DType.UINT8 or not self.converts(source, output):
             return super().carried(x, source, output)
         if source.scale >= 2**20 * output.scale or output.scale < np.finfo(np.float32).tiny:
@@ -176,7 +178,7 @@ class Pack(Joining):
 
 
 class Parting(DataMovement):
-    """The outputs are the consecutive pieces of one input along an axis."""
+    """The base of operators whose outputs are consecutive slices of one input along an axis."""
 
     output_count: ClassVar[int | None] = None
     one_scale = ScaleRule.FROM_INPUT
@@ -187,7 +189,7 @@ class Parting(DataMovement):
 
     @property
     def lengths(self) -> list[Dim]:
-        """Of the pieces, once the outputs have their shapes."""
+        """The size of each slice along the axis, once the outputs have their shapes."""
         axis = self.parted_axis
         return [output.shape[axis] for output in self.outputs]
 
@@ -286,7 +288,7 @@ class Unpack(Parting):
 
 
 class Splitting(Parting):
-    """Takes its axis as an input."""
+    """The base of SPLIT and SPLIT_V, which take their axis as an input."""
 
     if TYPE_CHECKING:
         # Each operator declares these itself, since their order is that of its inputs.

@@ -1,4 +1,4 @@
-"""Operators that make a tensor from a shape or from a few numbers."""
+"""Declares the operators that read a shape, or make a tensor from one or from a few numbers."""
 
 from collections.abc import Sequence
 from math import ceil
@@ -23,6 +23,8 @@ from roundel.ops.tensor.reshape_pad import resolve_new_axis
 
 
 class Measuring(Operator):
+    """The base of SHAPE and RANK, which take a tensor of any type and ignore its values."""
+
     x: Tensor
 
     signatures = ((CARRIED_TYPES, INDEX),)
@@ -31,7 +33,7 @@ class Measuring(Operator):
 
 @operator("SHAPE", options="ShapeOptions")
 class ShapeOf(Measuring):
-    """The length of each axis, in the output's type."""
+    """The dimensions of the input, in the output's type."""
 
     litert = Support()
     tflite_micro = Support("numbers float16 uint32 uint64 bool complex64", output_indices="int32")
@@ -69,7 +71,7 @@ class BroadcastArgs(Operator):
 
     @property
     def fault(self) -> Fault:
-        """Takes the two lengths."""
+        """The error for shapes that do not broadcast. It takes the two dimensions."""
         return Fault(
             f"the shapes in {quoted(self.a)} and {quoted(self.b)} do not broadcast: "
             "{0} meets {1}"

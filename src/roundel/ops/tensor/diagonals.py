@@ -1,4 +1,4 @@
-"""Operators on the diagonals of matrices, which are the last two axes."""
+"""Declares the operators on the diagonals of matrices, which are the last two axes."""
 
 import numpy as np
 

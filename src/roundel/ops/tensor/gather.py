@@ -1,4 +1,4 @@
-"""Operators that pick elements by index. Indices are checked, and negative ones do not wrap."""
+"""Declares the gathers. Indices are checked, and negative ones do not wrap."""
 
 from collections.abc import Sequence
 from math import prod
@@ -28,7 +28,7 @@ _INDEX = (DType.INT16, *INDEX)
 
 
 def slice_numbers(tuples: Array, lengths: Sequence[int], first_axis: int, fault: Fault) -> Array:
-    """Where each tuple of indices, along the last axis, comes in row-major order."""
+    """Returns the row-major position of each index tuple, which lies along the last axis."""
     for place in np.argwhere((tuples < 0) | (tuples >= np.array(lengths, np.int64)))[:1]:
         raise fault.error(int(tuples[tuple(place)]), first_axis + place[-1], lengths[place[-1]])
     steps = np.array([prod(lengths[entry + 1 :]) for entry in range(len(lengths))], np.int64)
@@ -61,7 +61,7 @@ class Gathering(DataMovement):
 
     @property
     def picks(self) -> Shape:
-        """The shape of the tuples of indices within one batch."""
+        """The shape of the array of index tuples within one batch."""
         raise NotImplementedError
 
     @property

@@ -1,4 +1,4 @@
-"""Operators that give elements another shape, reorder their axes or surround them."""
+"""Declares the reshapes, TRANSPOSE and the pads."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -47,11 +47,11 @@ from roundel.ops.tensor.base import (
 
 
 class Reshaping(UnaryDataMovement):
-    """The same elements in the same order, under another shape."""
+    """The base of operators that keep the elements and their order, and change only the shape."""
 
     @property
     def keeps_bytes(self) -> bool:
-        """Whether the output can be another name for the input's buffer."""
+        """Whether the output can alias the input's buffer."""
         return not self.converts(self.x, self.output)
 
     def arrange(self, x: Array, *_: Array | None) -> Array:
@@ -68,7 +68,7 @@ class Reshaping(UnaryDataMovement):
 class Reshape(Reshaping):
     """The shape is the second input if that is a vector, else the option. One entry may be -1.
 
-    As in ONE, a 0 keeps the length of that axis unless the input is empty, and a node that gives
+    As in ONE, a 0 keeps that dimension unless the input is empty, and a node that gives
     no shape takes the one that its output is declared with.
     """
 
@@ -107,7 +107,7 @@ class Reshape(Reshaping):
             return wanted
         rest = divide_exactly(x.size, given)
         if given == x.size == 0:
-            # Any length would do. TFLite finds it among the lengths that are not 0.
+            # Any size would do. TFLite finds it among the dimensions that are not 0.
             before, after = (
                 prod(abs(require_static(d)) or 1 for d in s) for s in (x.shape, wanted)
             )
@@ -122,7 +122,7 @@ class Reshape(Reshaping):
 
 @operator("SQUEEZE", options="SqueezeOptions")
 class Squeeze(Reshaping):
-    """Drops the listed axes, which must have length 1; with none listed, all that have."""
+    """Drops the listed dimensions, which must be 1; with none listed, every dimension of 1."""
 
     squeeze_dims: tuple[int, ...] = ()
 
@@ -141,7 +141,7 @@ class Squeeze(Reshaping):
         for axis in gone:
             expect(
                 not surely_differ(self.x.shape[axis], 1),
-                f"axis {axis} of tensor {self.x} cannot be dropped: its length is not 1",
+                f"axis {axis} of tensor {self.x} cannot be dropped: its dimension is not 1",
             )
         return [dim for axis, dim in enumerate(self.x.shape) if axis not in gone]
 
@@ -150,7 +150,7 @@ class Squeeze(Reshaping):
 
 
 def resolve_new_axis(axis: int, tensor: Tensor) -> int:
-    """Where an axis that is added to the tensor comes among those of the result."""
+    """Returns the position in the result of an axis that is added to the tensor."""
     places = tensor.rank + 1
     expect(-places <= axis < places, f"tensor {tensor} cannot get a new axis {axis}")
     return axis % places
@@ -158,7 +158,7 @@ def resolve_new_axis(axis: int, tensor: Tensor) -> int:
 
 @operator("EXPAND_DIMS", options="ExpandDimsOptions")
 class ExpandDims(Reshaping):
-    """Adds an axis of length 1. A scalar becomes a vector whatever the axis, as ONE allows."""
+    """Adds a dimension of 1. A scalar becomes a vector whatever the axis, as ONE allows."""
 
     axis: Tensor
 
@@ -228,7 +228,7 @@ class Transpose(UnaryDataMovement):
 
 
 def known_pairs(pairs: Tensor, count: int, x: Tensor) -> list[tuple[int, int]]:
-    """How much lies before and after each of `count` axes of `x`."""
+    """Returns the constant (before, after) pair for each of `count` axes of `x`."""
     expect(
         pairs.shape == (count, 2),
         f"tensor {pairs} should hold two numbers for each of {count} axes of tensor {x}",
@@ -238,7 +238,7 @@ def known_pairs(pairs: Tensor, count: int, x: Tensor) -> list[tuple[int, int]]:
 
 
 class Surrounding(UnaryDataMovement):
-    """Lengthens each axis at both ends."""
+    """The base of the pads, which extend each axis at both ends."""
 
     paddings: Tensor
 
@@ -356,7 +356,7 @@ class MirrorPad(Surrounding):
 
     @property
     def skipped(self) -> int:
-        """The elements at each edge that are not repeated."""
+        """The number of elements at each edge that are not repeated."""
         return int(self.mode is Mirror.REFLECT)
 
     def infer(self) -> InferredShape:

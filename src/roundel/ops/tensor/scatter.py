@@ -1,4 +1,4 @@
-"""Operators that write elements where indices say. Indices are checked, and do not wrap."""
+"""Declares the scatters and SEGMENT_SUM. Indices are checked, and negative ones do not wrap."""
 
 from math import prod
 
@@ -34,7 +34,7 @@ class Scattering(Operator):
 
     @property
     def tuples(self) -> tuple[Dim, int]:
-        """How many tuples there are, and how many leading axes of the output each names."""
+        """The number of index tuples, and how many leading axes of the output each indexes."""
         raise NotImplementedError
 
     @property
@@ -47,7 +47,7 @@ class Scattering(Operator):
         return slice_numbers(indices.reshape(require_static(count), depth), lengths, 0, self.fault)
 
     def summed(self, indices: Array, updates: Array) -> Array:
-        """Adds in the order given, in the output's own type."""
+        """Scatter-adds the updates in the order given, in the output's own type."""
         sums = np.zeros(self.output.static_shape, updates.dtype)
         if sums.size:
             width = prod(sums.shape[self.tuples[1] :])

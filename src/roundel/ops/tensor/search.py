@@ -1,4 +1,4 @@
-"""Operators that look for values: those that are true, those that are new, or given keys."""
+"""Declares WHERE, UNIQUE and HASHTABLE_LOOKUP, which search a tensor for values."""
 
 from typing import ClassVar
 
@@ -84,7 +84,7 @@ class HashtableLookup(Operator):
 
     @property
     def fault(self) -> Fault:
-        """Takes two neighbouring keys."""
+        """The error for unsorted keys. It takes two neighbouring keys."""
         return Fault(f"tensor {quoted(self.keys)} holds {{0}} before {{1}}", remedy="sort the keys")
 
     def check(self) -> None:

@@ -1,4 +1,4 @@
-"""Operators that read or write a box of elements."""
+"""Declares SLICE, STRIDED_SLICE and DYNAMIC_UPDATE_SLICE."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -45,7 +45,7 @@ class Slice(UnaryDataMovement):
 
     @property
     def fault(self) -> Fault:
-        """Takes the start, the axis and its length."""
+        """The error for a slice that is out of range. It takes the start, the axis and its size."""
         return Fault(
             f"the slice from {{0}} does not lie within axis {{1}} of {quoted(self.x)}, "
             "which has {2} entries"
@@ -64,7 +64,7 @@ class Slice(UnaryDataMovement):
             expect(size >= -1, f"tensor {self.size} holds the size {size}")
             if start < 0 or (isinstance(dim, int) and start + max(size, 0) > dim):
                 raise ModelError(self.fault.problem.format(start, axis, dim))
-            shape.append(size if size >= 0 else dim + -start if start <= size_hint(dim) else None)
+            shape.append(size if size >= 0 else dim - start if start <= size_hint(dim) else None)
         return shape
 
     def arrange(self, x: Array, begin: Array, size: Array) -> Array:
@@ -153,7 +153,7 @@ class StridedSlice(UnaryDataMovement):
             )
 
     def cuts(self) -> tuple[list[Cut], int]:
-        """A cut for each axis of the input, and the rank of the output."""
+        """Returns the slice of each axis of the input, and the rank of the output."""
         steps = known_list(self.strides)
         ellipses = self._marked(self.ellipsis_mask)
         added = self._marked(self.new_axis_mask) - ellipses
@@ -180,7 +180,7 @@ class StridedSlice(UnaryDataMovement):
         return cuts, rank
 
     def span(self, cut: Cut) -> tuple[Dim, Dim] | None:
-        """The first entry and the count, or None if they are not polynomials of the length."""
+        """Returns the start and the count, or None if they are not polynomials in the dimension."""
         dim = self.x.shape[cut.axis]
         begin = None if cut.begin is None else known_list(self.begin)[cut.begin]
         end = None if cut.end is None else known_list(self.end)[cut.end]
@@ -196,7 +196,7 @@ class StridedSlice(UnaryDataMovement):
             return entries.start, len(entries)
         if cut.step == 1 and not begin and (end is None or end >= INT32_MAX):
             return 0, dim
-        return (dim + -1, dim) if cut.step == -1 and begin in (None, -1) and end is None else None
+        return (dim - 1, dim) if cut.step == -1 and begin in (None, -1) and end is None else None
 
     def infer(self) -> InferredShape:
         cuts, rank = self.cuts()
@@ -217,7 +217,7 @@ class StridedSlice(UnaryDataMovement):
         return x.reshape(self.output.static_shape)
 
     def taken(self) -> list[range]:
-        """The entries of each axis of the input, whose lengths must be known."""
+        """Returns the indices taken from each axis of the input, whose shape must be static."""
         if any(tensor.value is None for tensor in (self.begin, self.end)):
             raise UnsupportedError("with bounds that come at run time")
         spans = [(*map(size_hint, self.span(cut) or ()), cut.step) for cut in self.cuts()[0]]

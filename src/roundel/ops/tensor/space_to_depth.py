@@ -1,4 +1,4 @@
-"""Operators that trade blocks of neighbouring pixels for channels or for batch entries."""
+"""Declares the operators that move blocks of pixels to and from the channel or batch axis."""
 
 from math import prod
 
@@ -83,7 +83,7 @@ class DepthToSpace(_DepthBlocks):
 
 
 class BatchBlocks(UnaryDataMovement):
-    """The axes after the first are spatial for as far as `block_shape` goes."""
+    """The base of the space-batch operators. `block_shape` covers the axes after the first."""
 
     block_shape: Tensor
     edges: Tensor
@@ -105,7 +105,7 @@ class BatchBlocks(UnaryDataMovement):
 
     @property
     def pads(self) -> list[tuple[int, int]]:
-        """What is padded or cropped, for every axis."""
+        """The amounts that are padded or cropped, for every axis."""
         spatial = known_pairs(self.edges, len(self.block), self.x)
         return [(0, 0), *spatial, *[(0, 0)] * (self.x.rank - 1 - len(spatial))]
 
@@ -158,7 +158,7 @@ class BatchToSpace(BatchBlocks):
         block, shape = self.block, self.x.shape
         lengths: list[Dim | None] = []
         for axis, side in enumerate(block, 1):
-            length = shape[axis] * side + -sum(self.pads[axis])
+            length = shape[axis] * side - sum(self.pads[axis])
             expect(
                 not isinstance(length, int) or length >= 0,
                 f"tensor {self.edges} crops more than there is of axis {axis}",
@@ -167,10 +167,10 @@ class BatchToSpace(BatchBlocks):
         return [_divided(shape[0], prod(block), 0, self.x), *lengths, *shape[len(block) + 1 :]]
 
     def arrange(self, x: Array, *_: Array) -> Array:
-        shape, margins = self.output.static_shape, self.pads
+        shape, pads = self.output.static_shape, self.pads
         blocks = x.reshape(*self.block, shape[0], *x.shape[1:]).transpose(self.interleaving)
-        whole = blocks.reshape([n + sum(ends) for n, ends in zip(shape, margins, strict=True)])
-        return box_of(whole, (before for before, _ in margins), shape)
+        whole = blocks.reshape([n + sum(ends) for n, ends in zip(shape, pads, strict=True)])
+        return box_of(whole, (before for before, _ in pads), shape)
 
     def vjp(self, g: Value, y: Value, x: Value, *others: Value) -> Gradients:
         return [g.apply("SPACE_TO_BATCH_ND", *others)]

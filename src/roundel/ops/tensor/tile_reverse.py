@@ -1,4 +1,4 @@
-"""Operators that repeat elements or reverse their order."""
+"""Declares the operators that tile, broadcast or reverse a tensor."""
 
 from collections.abc import Sequence
 
@@ -68,7 +68,7 @@ class Tile(UnaryDataMovement):
 
 @operator("BROADCAST_TO", options="BroadcastToOptions")
 class BroadcastTo(UnaryDataMovement):
-    """Repeats axes of length 1, and adds leading ones, to reach a shape."""
+    """Repeats dimensions of 1, and adds leading ones, to reach a shape."""
 
     shape: Tensor
 
@@ -131,7 +131,7 @@ class Reverse(UnaryDataMovement):
 
     @property
     def fault(self) -> Fault:
-        """Takes the axis."""
+        """The error for an axis that is out of range. It takes the axis."""
         return Fault(f"axis {{0}} is outside tensor {quoted(self.x)}")
 
     def check(self) -> None:
@@ -178,7 +178,7 @@ class ReverseSequence(UnaryDataMovement):
 
     @property
     def fault(self) -> Fault:
-        """Takes the length and the greatest that it may be."""
+        """The error for a bad sequence length. It takes the length and its maximum."""
         return Fault(
             f"tensor {quoted(self.lengths)} holds the length {{0}}",
             remedy="keep lengths from 0 to {1}",

@@ -1,4 +1,4 @@
-"""The building blocks of strict arithmetic: ordered sums, matrix products and math functions."""
+"""Implements the building blocks of strict arithmetic: ordered sums, matmuls and functions."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,14 +23,14 @@ def rsqrt(x: Array) -> Array:
 
 
 def ordered_sum(x: Array, axes: Sequence[int], combine: np.ufunc = np.add) -> Array:
-    """Reduces one axis at a time, from the last. The axes stay, with a length of 1."""
+    """Reduces one axis at a time, from the last. The axes stay, with a dimension of 1."""
     for axis in sorted(axes, reverse=True):
         x = np.expand_dims(_reduce_first_axis(np.moveaxis(x, axis, 0), combine), axis)
     return x
 
 
 def _reduce_first_axis(terms: Array, combine: np.ufunc) -> Array:
-    """Whole rounds of terms go to the accumulators, which join pairwise; the rest follow singly."""
+    """Sums round-robin into accumulators, adds those pairwise, then adds the tail one by one."""
     total = np.full(terms.shape[1:], combine.identity, np.float32)
     block = ACCUMULATORS * TERMS_PER_ACCUMULATOR
     for start in range(0, len(terms), block):
@@ -54,7 +54,7 @@ def ordered_mean(x: Array, axes: Sequence[int]) -> Array:
 
 
 def ordered_matmul(a: Array, b: Array, start: Array | None = None) -> Array:
-    """start + a @ b, where each output takes its products one by one, from first to last."""
+    """Returns start + a @ b, where each output adds its products one by one, in order."""
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     sums = np.zeros(shape, np.float32)
     if start is not None:

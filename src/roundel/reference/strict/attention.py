@@ -1,4 +1,4 @@
-"""Strict rotary embeddings and attention."""
+"""Defines the strict forms of rotary embeddings and attention."""
 
 from math import sqrt
 

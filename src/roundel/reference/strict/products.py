@@ -1,4 +1,4 @@
-"""Strict convolutions and matrix products.
+"""Defines the strict forms of convolutions and matrix multiplications.
 
 Each output starts from its bias and takes its products one by one, in the order of the filter's
 rows, columns and channels. Vector kernels keep that order, since their lanes are outputs.
@@ -21,7 +21,7 @@ from roundel.reference.strict.registry import defines
 
 
 def scale_hybrid(sums: Array, input_scales: Array, weight_scales: Array) -> Array:
-    """The exact integer sums of a hybrid layer, as real numbers."""
+    """Dequantizes the exact integer accumulators of a hybrid layer."""
     return np.asarray(sums.astype(np.float32) * (input_scales * weight_scales))
 
 
@@ -32,7 +32,7 @@ def _layer(
     bias: Array | None,
     float_sums: Callable[[Array, Array], Array],
 ) -> Array:
-    """`float_sums` takes the plain weights and the bias."""
+    """Evaluates a float or hybrid layer. `float_sums` takes the plain weights and the bias."""
     weights = op.plain_weights(weights)
     start = np.zeros(1, np.float32) if bias is None else bias.reshape(-1).astype(np.float32)
     if op.arithmetic is Arithmetic.FLOAT:

@@ -1,4 +1,4 @@
-"""Strict recurrent layers: the ordinary steps, with strict products and activation functions."""
+"""Defines strict recurrent layers: the ordinary steps, with strict matmuls and activations."""
 
 from collections.abc import Sequence
 from dataclasses import replace

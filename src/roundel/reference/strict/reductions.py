@@ -1,4 +1,4 @@
-"""Strict reductions, pools, softmaxes and normalizations.
+"""Defines the strict forms of reductions, pools, softmaxes and normalizations.
 
 Each normalization rounds just as its decomposition for LiteRT does, so saving a model as `.tflite`
 changes no bit of its results.
@@ -89,7 +89,7 @@ def _resize_bilinear(op: ResizeBilinear, x: Array, _: Array) -> Array:
 
 
 def _gaps(x: Array) -> Array:
-    """How far each element is below the greatest of its row, as a negative number."""
+    """Returns each element minus the maximum of its row."""
     return np.asarray(x - x.max(axis=-1, keepdims=True, initial=-np.inf))
 
 

@@ -1,4 +1,4 @@
-"""Strict Fourier transforms, and the box decoding and suppression of detectors."""
+"""Defines the strict forms of FFTs, and of detectors' box decoding and suppression."""
 
 import numpy as np
 import numpy.typing as npt
