@@ -108,7 +108,7 @@ def of_norm(op: Operator, operands: Sequence[Estimate], _: Estimate) -> Array:
     values, slack = x.value.astype(np.float64), x.slack + ROUNDING * x.size
     gamma, beta = [*(parameter.size for parameter in parameters), np.ones(()), np.ones(())][:2]
     if isinstance(op, InstanceNorm):
-        axes, gamma, beta = op.pooled_axes, op.by_channel(gamma), op.by_channel(beta)
+        axes, gamma, beta = op.normalized_axes, op.by_channel(gamma), op.by_channel(beta)
         mean = values.mean(axes, keepdims=True) if values.size else 0
         values, slack = values - mean, slack + 2 * _most(slack, axes)
     count = prod(values.shape[axis] for axis in axes)

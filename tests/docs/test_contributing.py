@@ -15,7 +15,7 @@ from roundel.kernels.lowering import RULES
 from roundel.lang.targets import TARGETS
 from roundel.ops import OPERATORS
 from roundel.ops.core.declaration import operator
-from roundel.ops.math.unary import Function
+from roundel.ops.math.unary import UnaryFunction
 from roundel.passes.engine.registry import REWRITES
 from roundel.runtime.host import available_targets
 from tests.support import engines
@@ -90,7 +90,7 @@ def cube_roots():
     """A model with an operator that has only a declaration."""
 
     @operator("STABLEHLO_CBRT")
-    class CubeRoot(Function):
+    class CubeRoot(UnaryFunction):
         exact = np.cbrt
 
     s = Sketch(dtype=F32)

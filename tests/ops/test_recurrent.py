@@ -11,7 +11,7 @@ from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import serialize
 from roundel.ir import DType, Symbol, Tensor
 from roundel.ops.core.fused_activation import Activation
-from roundel.ops.nn.attention import Pairing
+from roundel.ops.nn.attention import RopeMode
 from roundel.runtime.session import Session
 from tests.support.cases.recurrent import HYBRID, I16, LSTM_EXTRAS, Layers
 from tests.support.engines import assert_agree, assert_native_agrees, interpret, tflite_micro
@@ -135,7 +135,7 @@ def test_every_float_operator_runs_natively(kind):
         *sketch.gru(shape, 4),
         *sketch.svdf(shape[1:], 4, 3),
         *sketch.attention(2, 4, 40, 33),
-        *sketch.rope(shape, [4], Pairing.GPT_J),
+        *sketch.rope(shape, [4], RopeMode.GPT_J),
     ]
     assert_native_agrees(*sketch.case(*outputs), ["host"])
 
@@ -189,7 +189,7 @@ def test_gru_by_hand(by_names):
 
 
 @pytest.mark.parametrize(
-    ("mode", "turned"), [(Pairing.GPT_NEOX, [-3, -4, 1, 2]), (Pairing.GPT_J, [-2, 1, -4, 3])]
+    ("mode", "turned"), [(RopeMode.GPT_NEOX, [-3, -4, 1, 2]), (RopeMode.GPT_J, [-2, 1, -4, 3])]
 )
 def test_rope_turns_each_position_by_its_own_angle(mode, turned):
     sketch = Layers()
@@ -202,7 +202,7 @@ def test_rope_turns_each_position_by_its_own_angle(mode, turned):
 @pytest.mark.parametrize("dtype", [I8, DType.UINT8, I16])
 def test_integer_rope_is_within_a_step_of_the_real_one(dtype):
     sketch = Layers(0, dtype, constant=False)
-    (output,) = sketch.rope([5, 40], [40], Pairing.GPT_J)
+    (output,) = sketch.rope([5, 40], [40], RopeMode.GPT_J)
     model, inputs = sketch.case(output)
     x, sines, cosines = (
         (array.astype(float) - tensor.zero_point) * tensor.scale

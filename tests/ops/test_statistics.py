@@ -129,7 +129,7 @@ def _in_float(model, inputs):
 def test_free_scales_come_within_a_step_of_the_real_result(op, dtype):
     for model, inputs in examples(cases_of(op, dtype, standard=False), COUNT // 2):
         output = model.main.outputs[0]
-        if op == "SOFTMAX" and bind(model.main.nodes[0]).is_standard:
+        if op == "SOFTMAX" and bind(model.main.nodes[0]).has_tflite_scale:
             continue  # ONE's 1/32767 passes for TFLite's 1/32768, and gets its coarser tables.
         steps = _in_float(model, inputs)[0].astype(np.float64) / output.scale + output.zero_point
         error = interpret(model, inputs)[0] - np.clip(steps, *output.dtype.limits)

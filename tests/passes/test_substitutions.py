@@ -8,8 +8,8 @@ import pytest
 import roundel
 from roundel.ir import DType, Symbol, Tensor
 from roundel.ops.core.fused_activation import Activation
-from roundel.ops.nn.attention import Pairing
-from roundel.ops.nn.bcq import CodedMatrix
+from roundel.ops.nn.attention import RopeMode
+from roundel.ops.nn.bcq import BcqMatrix
 from roundel.ops.nn.matmul import WeightsFormat
 from roundel.passes.legalization import for_litert
 from roundel.runtime.session import Session
@@ -183,7 +183,7 @@ def with_bundle(use, *, as_stored):
     def formula(s):
         scales, binary = codes(s)
         parts = (Tensor.constant("", array) for array in (scales, binary, CLUSTERS))
-        matrix = CodedMatrix(*parts, 40).decode(scales, binary)
+        matrix = BcqMatrix(*parts, 40).decode(scales, binary)
         listed = [
             np.array([-1999999973, 1, 1, 7, 1999999973], np.int32),
             *(np.array(as_stored), scales, binary, np.array([2], np.int32)),
@@ -250,10 +250,10 @@ CIRCLE_ONLY = {
     "rms": lambda: case_of(lambda s: s.RMS_NORM(s.x(1, LENGTH, 4), s.c(4), epsilon=0.1)),
     "rms int8": lambda: case_of(quantized_norm),
     "rms undecided": lambda: case_of(norm_of_undecided_shape),
-    "rope": lambda: layers(lambda s: s.rope([1, 2, 3, 4], [3, 4], Pairing.GPT_NEOX)),
-    "rope int8": lambda: layers(lambda s: s.rope([1, 2, 3, 4], [3, 4], Pairing.GPT_NEOX), I8),
+    "rope": lambda: layers(lambda s: s.rope([1, 2, 3, 4], [3, 4], RopeMode.GPT_NEOX)),
+    "rope int8": lambda: layers(lambda s: s.rope([1, 2, 3, 4], [3, 4], RopeMode.GPT_NEOX), I8),
     "rope neighbours": lambda: layers(
-        lambda s: s.rope([1, 2, LENGTH, 4], [LENGTH, 4], Pairing.GPT_J), constant=False
+        lambda s: s.rope([1, 2, LENGTH, 4], [LENGTH, 4], RopeMode.GPT_J), constant=False
     ),
     "shuffled": lambda: case_of(lambda s: s.dense(s.x(2, 3), 32, **SHUFFLED)),
     "bcq product": lambda: case_of(

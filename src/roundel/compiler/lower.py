@@ -29,10 +29,10 @@ from roundel.kernels.view import NeedsStaticShapeError, View
 from roundel.lang.targets import Target
 from roundel.ops.control import control_flow
 from roundel.ops.math.reduction import Reduction
-from roundel.ops.math.top_k import ArgExtreme, TopK
+from roundel.ops.math.top_k import ArgMinMax, TopK
 from roundel.ops.nn.pooling import Pooling
 
-_REDUCING = Pooling, Reduction, ArgExtreme, TopK
+_REDUCING = Pooling, Reduction, ArgMinMax, TopK
 #: What a step costs however small it is, in the units of `StepInfo.work`.
 _STEP_OVERHEAD = 64
 

@@ -27,12 +27,12 @@ def as_real(array: Array, port: Port) -> Array:
 
 def as_stored(array: Array, port: Port) -> Array:
     """Casts to the input's type, and quantizes with QUANTIZE's arithmetic if it has a scale."""
-    from roundel.ops.math.conversion import quantize_steps
+    from roundel.ops.math.conversion import round_to_integers
 
     if port.scale is None or array.dtype.kind != "f":
         return np.asarray(array, port.dtype.numpy)
     with np.errstate(over="ignore"):
-        quantized = quantize_steps(array / np.float32(port.scale)) + port.zero_point
+        quantized = round_to_integers(array / np.float32(port.scale)) + port.zero_point
     return np.asarray(np.clip(quantized, *port.dtype.limits), port.dtype.numpy)
 
 

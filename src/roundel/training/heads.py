@@ -18,7 +18,7 @@ from roundel.ops.math.logic import Maximum, SelectV2
 from roundel.ops.math.reduction import Reduction, Sum
 from roundel.ops.nn.matmul import MatrixProduct
 from roundel.ops.tensor.base import DataMovement
-from roundel.ops.tensor.concat_split import Joining
+from roundel.ops.tensor.concat_split import ConcatBase
 from roundel.ops.tensor.gather import EmbeddingLookup, Gather
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 
@@ -89,7 +89,7 @@ def _final_activation(
         return activations.get(interpolated, ActivationKind.LINEAR)
     found = {activations[t] for t in sources if t in activations} or {ActivationKind.LINEAR}
     if len(found) > 1:
-        is_mixed = isinstance(op, Joining) and not found.isdisjoint(_NEVER_NEGATIVE)
+        is_mixed = isinstance(op, ConcatBase) and not found.isdisjoint(_NEVER_NEGATIVE)
         return ActivationKind.RECTIFIER if is_mixed else ActivationKind.LINEAR
     (activation,) = found
     scalars = [t.value.item() for t in operands if t.size == 1 and t.value is not None]
@@ -127,7 +127,9 @@ def _channel_axis(op: Operator, output: Tensor, axes: Mapping[Tensor, int | None
     if found:
         return found.pop() if len(found) == 1 else None
     # Single channels that are joined or broadcast may have become several.
-    grows = isinstance(op, Joining | Broadcasting) and not any(t.size == output.size for t in known)
+    grows = isinstance(op, ConcatBase | Broadcasting) and not any(
+        t.size == output.size for t in known
+    )
     return _ONE_CHANNEL if known and not grows else None
 
 

@@ -10,7 +10,7 @@ from roundel.ops.core.checks import MOVABLE_TYPES, NUMBER_TYPES, QUANTIZED_TYPES
 from roundel.ops.core.declaration import types_of
 from roundel.ops.math.elementwise import Binary, dequantized
 from roundel.ops.math.logic import Comparison, Pairwise
-from roundel.ops.math.unary import Function
+from roundel.ops.math.unary import UnaryFunction
 from tests.support.cases.common import broadcast_from, family, mostly_true, shapes, sketches
 from tests.support.sketch import F32, I8
 
@@ -24,7 +24,7 @@ def _names(*bases):
     return [kind for kind, declaration in OPERATORS.items() if issubclass(declaration, bases)]
 
 
-FUNCTIONS = _names(Function)
+FUNCTIONS = _names(UnaryFunction)
 PAIRINGS = [*_names(Binary, Pairwise), "PRELU"]
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ops.core.fused_activation import Activation
-from roundel.ops.nn.attention import Pairing
+from roundel.ops.nn.attention import RopeMode
 from tests.support.cases.common import broadcast_from, family, mostly_true, seeds
 from tests.support.sketch import F32, I8, Sketch
 
@@ -259,4 +259,4 @@ def attention_and_rotation(draw, kind):
         return sketch.case(*sketch.attention(draw(st.integers(1, 3)), width, *place))
     leading = draw(st.lists(st.integers(1, 3), max_size=4))
     table = [*draw(broadcast_from(leading)), width]
-    return sketch.case(*sketch.rope([*leading, width], table, draw(st.sampled_from(Pairing))))
+    return sketch.case(*sketch.rope([*leading, width], table, draw(st.sampled_from(RopeMode))))

@@ -20,7 +20,7 @@ from roundel.ops.core.checks import known
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.math.elementwise import AddN
 from roundel.ops.nn.bcq import WORD_BITS, BcqFullyConnected
-from roundel.ops.tensor.concat_split import Splitting
+from roundel.ops.tensor.concat_split import SplitWithAxisInput
 from roundel.ops.tensor.reshape_pad import Transpose
 
 
@@ -54,7 +54,7 @@ class FusedBcqMatmul(FusedOp):
     def fuse_at(cls, op: Operator, dataflow: OperatorGraph) -> None:
         if isinstance(op, BcqFullyConnected) and _has_constant_codes(op):
             dataflow.fuse(cls(dataflow, [op], [], op.x, op.output))
-        if not isinstance(op, Splitting) or op.unknown_shape_inputs or op.parted_axis:
+        if not isinstance(op, SplitWithAxisInput) or op.unknown_shape_inputs or op.split_axis:
             return
         consumers = [dataflow.sole_consumer(piece) for piece in op.outputs]
         groups = [consumer for consumer in consumers if isinstance(consumer, BcqFullyConnected)]

@@ -9,7 +9,7 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly, is_static, terms_of
 from roundel.ops import Operator
 from roundel.ops.core.checks import INDEX_TYPES
-from roundel.ops.tensor.concat_split import Joining
+from roundel.ops.tensor.concat_split import ConcatBase
 from roundel.ops.tensor.gather import Gather
 from roundel.ops.tensor.reshape_pad import Reshaping
 from roundel.ops.tensor.slicing import StridedSlice
@@ -110,7 +110,7 @@ class Lengths:
             for factor in first.flat:
                 total = total and _product(total, factor)
             return np.array(total, object)
-        if isinstance(op, Joining):
+        if isinstance(op, ConcatBase):
             return np.asarray(op.evaluate(first, *others), object)
         indices = [tensor.value for tensor in operands[1:] if tensor.value is not None]
         if isinstance(op, Reshaping | StridedSlice | Gather) and len(indices) == len(others):

@@ -17,7 +17,7 @@ from roundel.ops.core.fused_activation import Activation
 from roundel.ops.math.elementwise import Broadcasting
 from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
 from roundel.ops.nn.weighted import WeightedSum
-from roundel.ops.recurrent.lstm import Gated
+from roundel.ops.recurrent.lstm import LstmBase
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
 
@@ -119,7 +119,7 @@ def _recurrences(op: Operator) -> Iterator[str]:
     if not isinstance(op, Recurrent | Svdf):
         return
     x, activation = op.node.operands[0].dtype, op.fused_activation_function
-    if isinstance(op, Gated):
+    if isinstance(op, LstmBase):
         if x is I16:
             yield "on int16"
         if x is I8 and op.cell_to_forget and op.projection:
@@ -136,7 +136,7 @@ def _recurrences(op: Operator) -> Iterator[str]:
     if getattr(op, "aux", None):
         if not getattr(op, "time_major", True):
             yield "with an auxiliary input, unless it is time-major"
-        if not isinstance(op, Gated) and op.node.operands[1].dtype is not F32:
+        if not isinstance(op, LstmBase) and op.node.operands[1].dtype is not F32:
             yield "with an auxiliary input and integer weights"
 
 

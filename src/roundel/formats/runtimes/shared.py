@@ -78,7 +78,9 @@ def scales(op: Operator) -> Iterator[str]:
         yield "with a bias whose scale is not that of the sums"
     if op.name in _WRONG_WHEN_QUANTIZED:
         yield f"on quantized {x.dtype}"
-    is_prescribed = not isinstance(op, Softmax | LogSoftmax | L2Normalization) or op.is_standard
+    is_prescribed = (
+        not isinstance(op, Softmax | LogSoftmax | L2Normalization) or op.has_tflite_scale
+    )
     if not is_prescribed or not _has_sigmoid_scale(op, x):
         yield "to an output scale other than TFLite's"
     if all(map(has_scale, data)) and _factor(op, data) >= 1:

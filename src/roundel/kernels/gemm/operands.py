@@ -25,7 +25,7 @@ from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Type, Value
 from roundel.lang.targets import Isa, Target
 from roundel.lang.values import Operand
-from roundel.ops.nn.weighted import WideFactors
+from roundel.ops.nn.weighted import Int64Requantization
 from roundel.ops.numerics.fixed_point import Multiplier
 
 
@@ -146,7 +146,7 @@ class GemmOperands:
             return clamp(accumulators, *self.bounds)
         if not self.wide:
             return self._requantizer(self.multiplier).of(accumulators)
-        mantissa, shift, limit = WideFactors.of(self.multiplier)
+        mantissa, shift, limit = Int64Requantization.of(self.multiplier)
         if not self._stays_within(limit):
             accumulators = clamp(accumulators, *parameters(np.int64, -limit, limit))
         numbers = parameters(np.int64, mantissa, shift, self.output_zero_point)

@@ -29,7 +29,7 @@ from roundel.kernels.low_bit.bcq_tables import BcqTables, fields_of
 from roundel.kernels.view import CACHE_LINE, View, require_static
 from roundel.lang import F32, I32, INDEX, U8, Index, Pointer, Type, Value, Variable
 from roundel.lang.targets import Isa, Target
-from roundel.ops.nn.bcq import CodedMatrix
+from roundel.ops.nn.bcq import BcqMatrix
 
 _PREFETCH_BYTES = 8192
 _PANELS_IN_A_PIECE = 64
@@ -171,7 +171,7 @@ class SortedResult(NamedTuple):
     ranks: Array | None
 
 
-def bcq_matmul(target: Target, x: View, groups: Sequence[CodedMatrix]) -> SortedResult:
+def bcq_matmul(target: Target, x: View, groups: Sequence[BcqMatrix]) -> SortedResult:
     """Multiplies x [token, column] by constant column groups that have equal row clusters."""
     lanes, vectors = target.isa.lanes, _vectors_in_panel(target.isa)
     bits, first_planes = groups[0].planes_by_row()
@@ -232,7 +232,7 @@ def _in_stripes(
     )
 
 
-def _pack_codes(groups: Sequence[CodedMatrix], panels: Array, by_bytes: bool) -> Iterator[Array]:
+def _pack_codes(groups: Sequence[BcqMatrix], panels: Array, by_bytes: bool) -> Iterator[Array]:
     """Yields the packed codes and scales. `panels` has each lane's plane, or -1 for padding."""
     for first in range(0, len(panels), _PANELS_IN_A_PIECE):
         planes, parts = panels[first : first + _PANELS_IN_A_PIECE], []

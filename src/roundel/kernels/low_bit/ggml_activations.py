@@ -10,7 +10,7 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, Index, Value, maximum
 from roundel.lang.libm.float_bits import ROUNDER, magnitude_bits, rounded_integer
 from roundel.lang.shuffles import reduce_each
-from roundel.ops.numerics.hybrid import LEAST_BLOCK_REACH
+from roundel.ops.numerics.hybrid import MIN_BLOCK_ABSMAX
 
 #: This many blocks share the shuffles of their horizontal reductions.
 _BLOCKS_AT_ONCE = 4
@@ -41,7 +41,7 @@ class QuantizeBlocks(Kernel):
                 # The difference turns an infinite scale into NaN, whatever the values round to.
                 scales = max_abs / 127.0 + (max_abs - max_abs)
                 builder.pointer(self.scales, blocks[0]).store(scales, count)
-                inverses = 127.0 / maximum(max_abs, LEAST_BLOCK_REACH)
+                inverses = 127.0 / maximum(max_abs, MIN_BLOCK_ABSMAX)
                 sums = [self._round(builder, b, inverses.lane(n)) for n, b in enumerate(blocks)]
                 corrections = reduce_each(sums, ReduceOp.SUM.combine) * -self.weight_offset
                 builder.pointer(self.corrections, blocks[0]).store(corrections, count)

@@ -41,7 +41,7 @@ class FloatLstmStep:
         if Gate.INPUT in layer.gates:
             input_gate = self.gate_value(Gate.INPUT, cell)
         else:
-            input_gate = add(multiply(forget, -1), layer.whole)
+            input_gate = add(multiply(forget, -1), layer.gate_one)
         new_cell = self.next_cell(forget, cell, input_gate, self.gate_value(Gate.CELL, cell))
         new_hidden = self.next_hidden(self.gate_value(Gate.OUTPUT, new_cell), new_cell)
         if layer.projection is None:

@@ -8,12 +8,12 @@ import numpy as np
 from roundel.kernels.expression import Formula
 from roundel.lang import I32, Value, maximum, minimum, select
 from roundel.lang.targets import Isa
-from roundel.ops.numerics.int16_luts import logistic_knots
+from roundel.ops.numerics.int16_luts import logistic_table
 
 
 def _interpolate_logistic(isa: Isa, position: Value, bits: int, beyond: int) -> Value:
     """Returns the logistic in Q0.(16 + bits). Knots are 2**bits apart, and `beyond` is the last."""
-    knots = logistic_knots()
+    knots = logistic_table()
     # One look-up gives a knot and the rise to the next.
     entries = [*(knots[:-1] + (np.diff(knots) << 16)).tolist(), beyond]
     size = maximum(position, -position)

@@ -13,7 +13,7 @@ from roundel.ir.dims import is_static, product, terms_of
 from roundel.ops.core.checks import INDEX_TYPES
 from roundel.ops.core.declaration import InferredShape, Operator, ShapeUndecidedError
 from roundel.ops.nn.transpose_conv import TransposeConv
-from roundel.ops.tensor.concat_split import Joining, Unpack
+from roundel.ops.tensor.concat_split import ConcatBase, Unpack
 from roundel.ops.tensor.creation import Fill, ShapeOf
 from roundel.ops.tensor.gather import Gather
 from roundel.ops.tensor.reshape_pad import Reshape, Reshaping
@@ -40,12 +40,12 @@ class Lengths:
         dims: list[Dim] = self._values[given].tolist()
         symbolic = {dim for dim in dims if not isinstance(dim, int)}
         if isinstance(op, Fill | BroadcastTo) and symbolic <= self._measured:
-            return op.shaped_as(dims)
+            return op.infer_from_shape(dims)
         if isinstance(op, TransposeConv) and dims[:1] == [op.x.shape[0]] and is_static(dims[1:]):
-            return op.shaped_as(dims)
+            return op.infer_from_shape(dims)
         is_positive = all(factor > 0 for dim in symbolic for _, factor in terms_of(dim))
         if isinstance(op, Reshape) and is_positive and 0 not in dims:
-            shape = op.shaped_as(dims)
+            shape = op.infer_from_shape(dims)
             if product(dim or 0 for dim in shape) == op.x.size:
                 return shape
         raise ShapeUndecidedError
@@ -80,7 +80,7 @@ class Lengths:
             return None
         if op.name == "MUL":
             return [np.array(arrays[0].astype(object) * arrays[1].astype(object), object)]
-        if any(followed[1:]) and not isinstance(op, Joining):
+        if any(followed[1:]) and not isinstance(op, ConcatBase):
             return None
         if op.name == "CAST":
             return arrays
@@ -88,7 +88,7 @@ class Lengths:
             return [np.array(prod(arrays[0].flat), object)]
         if isinstance(op, Unpack):
             return op.evaluate(*arrays)
-        if isinstance(op, Joining | Reshaping | Slice | StridedSlice | Gather):
+        if isinstance(op, ConcatBase | Reshaping | Slice | StridedSlice | Gather):
             return [np.asarray(op.evaluate(*arrays), object)]
         return None
 

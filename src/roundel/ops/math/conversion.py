@@ -30,9 +30,9 @@ from roundel.ops.numerics.fixed_point import Multiplier, round_half_away, wrap32
 _STORED_TYPES = (*QUANTIZED_TYPES, DType.INT32)
 
 
-def quantize_steps(steps: npt.ArrayLike) -> Array:
+def round_to_integers(quantized: npt.ArrayLike) -> Array:
     """Rounds with ties away from zero, and clamps to near int32's range. NaN becomes zero."""
-    return round_half_away(np.clip(np.nan_to_num(steps), -(2**33), 2**33)).astype(np.int64)
+    return round_half_away(np.clip(np.nan_to_num(quantized), -(2**33), 2**33)).astype(np.int64)
 
 
 class Requantization(NamedTuple):
@@ -62,14 +62,14 @@ class Requantization(NamedTuple):
         return np.asarray(np.maximum(31 - self.multiplier.exponent, 0))
 
     def apply(self, x: Array) -> Array:
-        steps = wrap32(x.astype(np.int64) - self.source_zero_point)
+        quantized = wrap32(x.astype(np.int64) - self.source_zero_point)
         if self.may_overflow_int32:
             scaled = (
-                steps * self.multiplier.mantissa + (1 << self.wide_shift >> 1)
+                quantized * self.multiplier.mantissa + (1 << self.wide_shift >> 1)
             ) >> self.wide_shift
             stored = scaled + self.zero_point
         else:
-            stored = wrap32(self.multiplier.apply(steps) + self.zero_point)
+            stored = wrap32(self.multiplier.apply(quantized) + self.zero_point)
         stored = np.clip(stored, *self.dtype.limits)
         return np.asarray(stored, self.dtype.numpy).reshape(x.shape)
 
@@ -96,14 +96,14 @@ def rescale(x: Array, source: Tensor, destination: Tensor) -> Array:
     return Requantization.between(source, destination).apply(x)
 
 
-class ByChannel(Unary):
+class PerChannelConversion(Unary):
     """A conversion whose integer tensors may have a scale and zero point for each channel."""
 
     exact_in_floats = True
     keeps_range = True
 
     @property
-    def stored_ends(self) -> list[Tensor]:
+    def quantized_tensors(self) -> list[Tensor]:
         return [tensor for tensor in (self.x, self.output) if tensor.dtype in _STORED_TYPES]
 
     @property
@@ -111,7 +111,7 @@ class ByChannel(Unary):
         axes = {
             # Files name the weights' axis for a bias too.
             resolve_axis(end.quantization.axis, self.x) if self.x.rank != 1 else 0
-            for end in self.stored_ends
+            for end in self.quantized_tensors
             if end.quantization and end.scales.size > 1
         }
         if len(axes) > 1:
@@ -119,7 +119,7 @@ class ByChannel(Unary):
         return self.x.rank - 1 - axes.pop() if axes else 0
 
     def check(self) -> None:
-        for end in self.stored_ends:
+        for end in self.quantized_tensors:
             if end.is_quantized and end.scales.size > 1:
                 axis = self.x.rank - 1 - self.axes_after_channels
                 require_static(self.x.shape[axis])
@@ -139,12 +139,12 @@ class ByChannel(Unary):
         raise NotImplementedError
 
     def vmap(self, batch: Batch) -> BatchResults:
-        is_per_channel = any(tensor.scales.size > 1 for tensor in self.stored_ends)
+        is_per_channel = any(tensor.scales.size > 1 for tensor in self.quantized_tensors)
         return None if is_per_channel else super().vmap(batch)
 
 
 @operator("QUANTIZE", options="QuantizeOptions")
-class Quantize(ByChannel):
+class Quantize(PerChannelConversion):
     """x / scale with ties away from zero, plus the zero point, saturated. NaN counts as zero."""
 
     signatures = (((DType.FLOAT32, *_STORED_TYPES), _STORED_TYPES),)
@@ -160,12 +160,12 @@ class Quantize(ByChannel):
     def convert(self, x: Array) -> Array:
         if self.x.dtype is not DType.FLOAT32:
             return Requantization.between(self.x, self.output).apply(x)
-        stored = quantize_steps(x / self.output.scales.squeeze()) + zero_points_of(self.output)
+        stored = round_to_integers(x / self.output.scales.squeeze()) + zero_points_of(self.output)
         return np.asarray(np.clip(stored, *self.output.dtype.limits), self.output.dtype.numpy)
 
 
 @operator("DEQUANTIZE", options="DequantizeOptions")
-class Dequantize(ByChannel):
+class Dequantize(PerChannelConversion):
     """scale * (x - zero_point), or float16 as float32"""
 
     signatures = (((DType.FLOAT16, *_STORED_TYPES), DType.FLOAT32),)
@@ -175,8 +175,8 @@ class Dequantize(ByChannel):
     def convert(self, x: Array) -> Array:
         if self.x.dtype is DType.FLOAT16:
             return x.astype(np.float32)
-        steps = np.subtract(x, zero_points_of(self.x).astype(np.int32), dtype=np.int32)
-        return np.asarray(steps.astype(np.float32) * self.x.scales.squeeze())
+        quantized = np.subtract(x, zero_points_of(self.x).astype(np.int32), dtype=np.int32)
+        return np.asarray(quantized.astype(np.float32) * self.x.scales.squeeze())
 
 
 @operator("FAKE_QUANT", options="FakeQuantOptions")
@@ -248,14 +248,14 @@ class Cast(Unary):
         return [g]
 
 
-class OfComplex(Unary):
+class ComplexToReal(Unary):
     """The base of operators that take complex numbers and give real ones."""
 
     signatures = ((DType.COMPLEX64, DType.FLOAT32),)
 
 
 @operator("REAL")
-class Real(OfComplex):
+class Real(ComplexToReal):
     """The real part."""
 
     litert = Support()
@@ -265,7 +265,7 @@ class Real(OfComplex):
 
 
 @operator("IMAG")
-class Imag(OfComplex):
+class Imag(ComplexToReal):
     """The imaginary part."""
 
     litert = Support()
@@ -275,7 +275,7 @@ class Imag(OfComplex):
 
 
 @operator("COMPLEX_ABS")
-class ComplexAbs(OfComplex):
+class ComplexAbs(ComplexToReal):
     """The distance from zero."""
 
     litert = Support()

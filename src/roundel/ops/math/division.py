@@ -16,7 +16,7 @@ from roundel.ops.core.declaration import operator
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
-from roundel.ops.math.conversion import quantize_steps
+from roundel.ops.math.conversion import round_to_integers
 from roundel.ops.math.elementwise import ActivatedBinary, Binary, dequantized, positive_zero
 from roundel.ops.numerics.fixed_point import (
     Multiplier,
@@ -30,7 +30,7 @@ from roundel.ops.numerics.fixed_point import (
 SATURATING_BITS = 17
 
 
-class Refusal(NamedTuple):
+class InvalidValues(NamedTuple):
     """The range of values that `b` must not hold, and the error that reports the first."""
 
     least: int
@@ -41,7 +41,7 @@ class Refusal(NamedTuple):
         return np.asarray(b[(b >= self.least) & (b <= self.greatest)])
 
 
-class Partial(Binary):
+class CheckedBinary(Binary):
     """A binary operator for which some plain integers in `b` are an error.
 
     Floats give inf or NaN instead, and quantized values saturate.
@@ -50,22 +50,26 @@ class Partial(Binary):
     quantized_forms = Forms.ONE
 
     @property
-    def refusal(self) -> Refusal | None:
+    def invalid_values(self) -> InvalidValues | None:
         return None if self.is_quantized or self.b.dtype is DType.FLOAT32 else self.refused()
 
-    def refused(self) -> Refusal:
+    def refused(self) -> InvalidValues:
         problem = f"divides by tensor {quoted(self.b)}, which holds {{0}}"
-        return Refusal(0, 0, Fault(problem, remedy="keep integer divisors away from 0"))
+        return InvalidValues(0, 0, Fault(problem, remedy="keep integer divisors away from 0"))
 
     def evaluate(self, *operands: Array) -> Array:
         a, b = operands
-        if a.size and (refusal := self.refusal) and (refused := refusal.among(b)).size:
-            raise refusal.fault.error(int(refused[0]))
+        if (
+            a.size
+            and (invalid_values := self.invalid_values)
+            and (refused := invalid_values.among(b)).size
+        ):
+            raise invalid_values.fault.error(int(refused[0]))
         return super().evaluate(a, b)
 
 
 @operator("DIV", options="DivOptions")
-class Div(Partial, ActivatedBinary):
+class Div(CheckedBinary, ActivatedBinary):
     """a / b, which for plain integers rounds toward zero"""
 
     litert = Support("float32 int32")
@@ -89,8 +93,8 @@ class Div(Partial, ActivatedBinary):
         mantissa, exponent = (int(part[0]) for part in self.multiplier())
         quotient = doubling_high_multiply(dividend << headroom, reciprocal)
         shift = np.clip(length - 1 + headroom - exponent, 1, 32)
-        steps = rounding_shift(doubling_high_multiply(quotient, mantissa), shift)
-        return np.where(b == 0, np.sign(a) << SATURATING_BITS, steps) + self.output.zero_point
+        quantized = rounding_shift(doubling_high_multiply(quotient, mantissa), shift)
+        return np.where(b == 0, np.sign(a) << SATURATING_BITS, quantized) + self.output.zero_point
 
     def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         return [g / b, -(g * y / b)]
@@ -99,18 +103,18 @@ class Div(Partial, ActivatedBinary):
         return self.evaluate(a, positive_zero(b))
 
 
-class Flooring(Partial):
+class FloorDivision(CheckedBinary):
     """The base of FLOOR_DIV and FLOOR_MOD, which dequantize their operands to float32."""
 
     one_scale = ScaleRule.WHOLE
 
     def quantized(self, a: Array, b: Array) -> Array:
         real = self.plain(dequantized(a, self.a), dequantized(b, self.b))
-        return quantize_steps(real / np.float32(self.output.scale)) + self.output.zero_point
+        return round_to_integers(real / np.float32(self.output.scale)) + self.output.zero_point
 
 
 @operator("FLOOR_DIV", options="FloorDivOptions")
-class FloorDiv(Flooring):
+class FloorDiv(FloorDivision):
     """a / b, rounded down"""
 
     litert = Support("float32 int8 int16 int32")
@@ -133,7 +137,7 @@ class FloorDiv(Flooring):
 
 
 @operator("FLOOR_MOD", options="FloorModOptions")
-class FloorMod(Flooring):
+class FloorMod(FloorDivision):
     """What FLOOR_DIV leaves, which has the sign of b."""
 
     litert = Support("float32 int8 int16 int32 int64")
@@ -148,7 +152,7 @@ class FloorMod(Flooring):
 
 
 @operator("POW", options="PowOptions")
-class Pow(Partial):
+class Pow(CheckedBinary):
     """a to the power b"""
 
     #: A quantized power is 2**(b * log2 a) by tables, so that every target gives the same bits.
@@ -160,10 +164,10 @@ class Pow(Partial):
     MOST_MULTIPLICATIONS: ClassVar[int] = 8
     litert = Support("float32 int32")
 
-    def refused(self) -> Refusal:
+    def refused(self) -> InvalidValues:
         problem = f"raises integers to tensor {quoted(self.b)}, which holds {{0}}"
         fault = Fault(problem, remedy="keep integer exponents from being negative")
-        return Refusal(DType.INT64.limits[0], -1, fault)
+        return InvalidValues(DType.INT64.limits[0], -1, fault)
 
     def plain(self, a: Array, b: Array) -> Array:
         # NumPy would take a lone exponent of 0.5 for a square root, which differs at -inf.
@@ -193,9 +197,9 @@ class Pow(Partial):
         log = np.minimum(np.fmax(log, self.LEAST_LOG), SATURATING_BITS)
         fixed = ((log - self.LEAST_LOG) * 2**self.FRACTION_BITS).astype(np.int64)
         coarse, fine = self.power_tables()
-        steps = quantize_steps(coarse[fixed >> self.FINE_BITS] * fine[fixed % len(fine)])
+        quantized = round_to_integers(coarse[fixed >> self.FINE_BITS] * fine[fixed % len(fine)])
         negative = (a < self.a.zero_point) & (np.rint(exponent) % 2 == 1)
-        return np.where(negative, -steps, steps) + self.output.zero_point
+        return np.where(negative, -quantized, quantized) + self.output.zero_point
 
     def vjp(self, g: Value, y: Value, a: Value, b: Value) -> Gradients:
         by_base = where(b.equal(0), 0, a.apply("POW", b - 1) * b)

@@ -157,7 +157,7 @@ class Numeric(Operator):
         raise NotImplementedError
 
 
-class Scaled(Numeric):
+class Requantizing(Numeric):
     """An operator whose quantized form ends in one fixed-point requantization."""
 
     def check_quantized(self) -> None:
@@ -179,7 +179,7 @@ class Binary(Broadcasting, Numeric):
     signatures = same_type(3, *NUMBER_TYPES)
 
 
-class ActivatedBinary(Binary, Scaled, Activated):
+class ActivatedBinary(Binary, Requantizing, Activated):
     def check(self) -> None:
         Activated.check(self)
         super().check()
@@ -189,7 +189,7 @@ class ActivatedBinary(Binary, Scaled, Activated):
         return real_bounds(self.fused_activation_function)
 
 
-class OnCommonScale(Scaled):
+class OnCommonScale(Requantizing):
     """An operator whose quantized operands are shifted left by `headroom` and rescaled alike."""
 
     @property
@@ -379,9 +379,9 @@ class Prelu(Broadcasting, Numeric):
         return np.where(x >= 0, x, x * alpha)
 
     def quantized(self, x: Array, alpha: Array) -> Array:
-        steps, (above, below) = without_zero_point(x, self.x), self.multipliers()
-        products = wrap32(steps * (alpha.astype(np.int64) - zero_points_of(self.alpha)))
-        scaled = np.where(steps >= 0, above.apply(steps), below.apply(products))
+        quantized, (above, below) = without_zero_point(x, self.x), self.multipliers()
+        products = wrap32(quantized * (alpha.astype(np.int64) - zero_points_of(self.alpha)))
+        scaled = np.where(quantized >= 0, above.apply(quantized), below.apply(products))
         return wrap32(scaled + self.output.zero_point)
 
     def vjp(self, g: Value, y: Value, x: Value, alpha: Value) -> Gradients:

@@ -172,7 +172,7 @@ class LogicalNot(Unary):
         return np.asarray(np.logical_not(x))
 
 
-class Extreme(Pairwise):
+class MinMax(Pairwise):
     """The base of MAXIMUM and MINIMUM, which requantize both operands to the output's scale."""
 
     signatures = same_type(3, *NUMBER_TYPES)
@@ -193,7 +193,7 @@ class Extreme(Pairwise):
 
 
 @operator("MAXIMUM", options="MaximumMinimumOptions")
-class Maximum(Extreme):
+class Maximum(MinMax):
     """The greater of a and b, or NaN if either is."""
 
     function = np.maximum
@@ -202,7 +202,7 @@ class Maximum(Extreme):
 
 
 @operator("MINIMUM", options="MaximumMinimumOptions")
-class Minimum(Extreme):
+class Minimum(MinMax):
     """The lesser of a and b, or NaN if either is."""
 
     function = np.minimum

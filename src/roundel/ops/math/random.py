@@ -23,8 +23,10 @@ def philox(counter: Sequence[Array | int], key: Sequence[int]) -> list[Array]:
     """Returns four random 32-bit words for each counter of four words."""
     words: list[Array] = [np.array(word, np.uint64) for word in np.broadcast_arrays(*counter)]
     a, b, c, d = words
-    for turn in range(PHILOX_ROUNDS):
-        k0, k1 = (k + turn * step & _WORD for k, step in zip(key, PHILOX_KEY_STEPS, strict=True))
+    for round_index in range(PHILOX_ROUNDS):
+        k0, k1 = (
+            k + round_index * step & _WORD for k, step in zip(key, PHILOX_KEY_STEPS, strict=True)
+        )
         first, second = a * PHILOX_MULTIPLIERS[0], c * PHILOX_MULTIPLIERS[1]
         a, b, c, d = (second >> 32) ^ b ^ k0, second & _WORD, (first >> 32) ^ d ^ k1, first & _WORD
     return [a, b, c, d]

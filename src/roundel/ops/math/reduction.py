@@ -31,7 +31,7 @@ from roundel.ops.core.declaration import (
 from roundel.ops.core.fused_activation import Activation, activate, without_zero_point
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, Support, Versions
 from roundel.ops.math.conversion import needs_rescaling, rescale
-from roundel.ops.nn.weighted import WideFactors
+from roundel.ops.nn.weighted import Int64Requantization
 from roundel.ops.numerics.fixed_point import INT32_MAX, Multiplier, rounding_shift
 from roundel.ops.numerics.float_fallback import FLOAT_MAX
 
@@ -57,10 +57,10 @@ class Reduction(Operator):
         return product(self.x.shape[axis] for axis in self.reduced_axes)
 
     def infer(self) -> InferredShape:
-        gone = self.reduced_axes
+        dropped = self.reduced_axes
         if self.keep_dims:
-            return [1 if axis in gone else dim for axis, dim in enumerate(self.x.shape)]
-        return [dim for axis, dim in enumerate(self.x.shape) if axis not in gone]
+            return [1 if axis in dropped else dim for axis, dim in enumerate(self.x.shape)]
+        return [dim for axis, dim in enumerate(self.x.shape) if axis not in dropped]
 
     def reduced(self, function: np.ufunc, x: Array, initial: float) -> Array:
         return np.asarray(
@@ -122,7 +122,7 @@ class All(ReduceAll):
     """REDUCE_ALL under TensorFlow's name."""
 
 
-class ReduceExtreme(Reduction):
+class ReduceMinMax(Reduction):
     keeps_range = True
     quantized_forms = Forms.INT8 | Forms.ONE
     tflite_scale = ScaleRule.SHARED
@@ -141,7 +141,7 @@ class ReduceExtreme(Reduction):
 
 
 @operator("REDUCE_MAX", options="ReducerOptions")
-class ReduceMax(ReduceExtreme):
+class ReduceMax(ReduceMinMax):
     """The greatest along the axes, or NaN; never less than the type's least finite value."""
 
     litert = Support("numbers", ranks=(1, 8))
@@ -156,7 +156,7 @@ class ReduceMax(ReduceExtreme):
 
 
 @operator("REDUCE_MIN", options="ReducerOptions")
-class ReduceMin(ReduceExtreme):
+class ReduceMin(ReduceMinMax):
     """The least along the axes, or NaN; never more than the type's greatest finite value."""
 
     litert = Support("numbers", ranks=(1, 8))
@@ -185,7 +185,7 @@ class Sum(Reduction):
         """Returns the requantization multiplier for a sum of `count` quantized values."""
         return Multiplier.of(self.x.scale / self.output.scale)
 
-    def finish(self, sums: Array, count: int) -> Array:
+    def from_sums(self, sums: Array, count: int) -> Array:
         """Turns sums into results, for the types that are not quantized."""
         return sums
 
@@ -195,7 +195,9 @@ class Sum(Reduction):
             sums = self.reduced(np.add, without_zero_point(x, self.x), 0)
             steps = self.multiplier(count).apply_wide(sums)
             return activate(steps + self.output.zero_point, Activation.NONE, self.output)
-        return np.asarray(self.finish(self.reduced(np.add, _widened(x), 0), count)).astype(x.dtype)
+        return np.asarray(self.from_sums(self.reduced(np.add, _widened(x), 0), count)).astype(
+            x.dtype
+        )
 
     def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
         return [self.aligned(g).broadcast_to(x.shape)]
@@ -219,7 +221,7 @@ class Mean(Sum):
         gained = np.minimum(min(count.bit_length() - 1, 32), 31 + exponent)
         return Multiplier((mantissa << gained) // count, exponent - gained)
 
-    def finish(self, sums: Array, count: int) -> Array:
+    def from_sums(self, sums: Array, count: int) -> Array:
         if self.x.dtype is DType.FLOAT32:
             return np.asarray(sums / count)
         return np.asarray((sums - np.fmod(sums, count)) // count)
@@ -246,7 +248,9 @@ class ReduceProd(Reduction):
 
         The third number is the largest product that the mantissa can multiply in 64 bits.
         """
-        factors = WideFactors.of(Multiplier.of(self.x.scale / self.output.scale ** (1 / count)))
+        factors = Int64Requantization.of(
+            Multiplier.of(self.x.scale / self.output.scale ** (1 / count))
+        )
         return (
             int(factors.mantissa[0]),
             int(factors.shift[0]),
@@ -265,8 +269,8 @@ class ReduceProd(Reduction):
         shape, count = shape_hint(self.output.shape), size_hint(self.count)
         if not x.size:
             return np.full(shape, self.stored_one, x.dtype)
-        gone = self.reduced_axes
-        factors = np.moveaxis(without_zero_point(x, self.x), gone, range(len(gone))).reshape(
+        dropped = self.reduced_axes
+        factors = np.moveaxis(without_zero_point(x, self.x), dropped, range(len(dropped))).reshape(
             count, -1
         )
         mantissa, shift, limit = self.step(count)
@@ -303,13 +307,13 @@ class AlongAxis(Operator):
         expect(size_hint(self.axis.size) == 1, f"tensor {self.axis} should hold one axis")
 
     @property
-    def chosen_axis(self) -> int:
+    def resolved_axis(self) -> int:
         return resolve_axis(known_list(self.axis)[0], self.x)
 
     @property
-    def in_three(self) -> tuple[Dim, Dim, Dim]:
+    def outer_axis_inner(self) -> tuple[Dim, Dim, Dim]:
         """The input's shape as (the axes before, the axis itself, the axes after)."""
-        axis, shape = self.chosen_axis, self.x.shape
+        axis, shape = self.resolved_axis, self.x.shape
         return product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
 
     @property
@@ -317,12 +321,12 @@ class AlongAxis(Operator):
         return [0]
 
     def permuted(self, order: AxisOrder) -> Changes:
-        return {"axis": int32s(order.index(self.chosen_axis))}
+        return {"axis": int32s(order.index(self.resolved_axis))}
 
     def vmap(self, batch: Batch) -> BatchResults:
         if self.axis.value is None:
             return None
-        axis = self.chosen_axis
+        axis = self.resolved_axis
         return batch.apply(
             self, x=batch.operand(self.x, axis == 0), axis=batch.indices(max(axis, 1))
         )
@@ -361,10 +365,10 @@ class Cumsum(AlongAxis):
         is_quantized = self.x.dtype in QUANTIZED_TYPES
         direction = -1 if self.reverse else 1
         terms = without_zero_point(x, self.x) if is_quantized else _widened(x)
-        sums = np.cumsum(np.moveaxis(terms, self.chosen_axis, 0)[::direction], axis=0)
+        sums = np.cumsum(np.moveaxis(terms, self.resolved_axis, 0)[::direction], axis=0)
         if self.exclusive:
             sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
-        sums = np.moveaxis(sums[::direction], 0, self.chosen_axis)
+        sums = np.moveaxis(sums[::direction], 0, self.resolved_axis)
         if not is_quantized:
             return sums.astype(x.dtype)
         (mantissa,), (exponent,) = self.multiplier()

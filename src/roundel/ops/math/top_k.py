@@ -26,21 +26,21 @@ from roundel.ops.math.reduction import AlongAxis
 _COUNT_TYPES = (DType.INT16, *INDEX_TYPES)
 
 
-def descending(x: Array) -> Array:
+def argsort_descending(x: Array) -> Array:
     """Returns the indices that sort the last axis in descending order, with NaN first."""
     return np.asarray(x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1])
 
 
-class ArgExtreme(AlongAxis):
+class ArgMinMax(AlongAxis):
     output_type: int = INDEX_CODES[DType.INT64]
 
     signatures = (((*NUMBER_TYPES, DType.BOOL), INDEX_TYPES, INDEX_TYPES),)
-    seeks_greatest: ClassVar[bool]
+    finds_max: ClassVar[bool]
     ranks_values = True
     quantized_forms = Forms.INT8 | Forms.ONE
 
     def infer(self) -> InferredShape:
-        axis = self.chosen_axis
+        axis = self.resolved_axis
         others = [dim for number, dim in enumerate(self.x.shape) if number != axis]
         length = self.x.shape[axis]
         expect(length != 0 or 0 in others, f"axis {axis} of tensor {self.x} is empty")
@@ -51,30 +51,30 @@ class ArgExtreme(AlongAxis):
         if not x.size:
             return np.empty(self.output.static_shape, self.output.dtype.numpy)
         if self.x.dtype is DType.FLOAT32:
-            x = np.where(np.isnan(x), -inf if self.seeks_greatest else inf, x)
-        found = x.argmax(self.chosen_axis) if self.seeks_greatest else x.argmin(self.chosen_axis)
+            x = np.where(np.isnan(x), -inf if self.finds_max else inf, x)
+        found = x.argmax(self.resolved_axis) if self.finds_max else x.argmin(self.resolved_axis)
         return np.asarray(found, self.output.dtype.numpy)
 
     @property
     def dropped_axes(self) -> tuple[int, ...]:
-        return (self.chosen_axis,)
+        return (self.resolved_axis,)
 
 
 @operator("ARG_MAX", options="ArgMaxOptions")
-class ArgMax(ArgExtreme):
+class ArgMax(ArgMinMax):
     """The index of the first greatest element along an axis. NaN counts as minus infinity."""
 
-    seeks_greatest = True
+    finds_max = True
     litert = Support("float32 8 u8 int32 bool", indices="int64")
     tflite_micro = Support("float32 8", output_indices="int32")
     tflite_versions = Versions(int8=2, bool=3)
 
 
 @operator("ARG_MIN", options="ArgMinOptions")
-class ArgMin(ArgExtreme):
+class ArgMin(ArgMinMax):
     """The index of the first least element along an axis. NaN counts as infinity."""
 
-    seeks_greatest = False
+    finds_max = False
     litert = Support("float32 8 u8 int32 bool", indices="int64")
     tflite_micro = Support("float32 8", output_indices="int32")
     tflite_versions = Versions(int8=2, bool=3)
@@ -112,6 +112,6 @@ class TopK(Operator):
         return [[*outer, k]] * 2
 
     def evaluate(self, x: Array, k: Array) -> list[Array]:
-        order = descending(x)[..., : k.item()]
+        order = argsort_descending(x)[..., : k.item()]
         values = rescale(np.take_along_axis(x, order, -1), self.x, self.output)
         return [values, order.astype(self.outputs[1].dtype.numpy)]

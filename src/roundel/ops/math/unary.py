@@ -15,10 +15,10 @@ from roundel.ops.core.checks import NUMBER_TYPES, REAL_TYPES
 from roundel.ops.core.declaration import custom_operator, operator
 from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
-from roundel.ops.math.conversion import quantize_steps
+from roundel.ops.math.conversion import round_to_integers
 from roundel.ops.math.elementwise import (
     Numeric,
-    Scaled,
+    Requantizing,
     Unary,
     dequantized,
     positive_zero,
@@ -33,7 +33,7 @@ _STRICT_SIN = partial(trigonometric.sin, PORTABLE)
 _STRICT_COS = partial(trigonometric.cos, PORTABLE)
 
 
-class Function(Numeric, Unary):
+class UnaryFunction(Numeric, Unary):
     """A function of each element.
 
     Its quantized form dequantizes, applies the float32 function and quantizes, with NaN as zero.
@@ -50,9 +50,9 @@ class Function(Numeric, Unary):
     quantized_forms = Forms.ONE
 
     def plain(self, x: Array) -> Array:
-        return np.asarray(self.meaning(x.astype(np.float64) if x.dtype.kind == "f" else x), x.dtype)
+        return np.asarray(self.formula(x.astype(np.float64) if x.dtype.kind == "f" else x), x.dtype)
 
-    def meaning(self, x: Array) -> Array:
+    def formula(self, x: Array) -> Array:
         return np.asarray(self.exact(x))
 
     def tabulated(self, x: Array) -> Array:
@@ -60,18 +60,18 @@ class Function(Numeric, Unary):
         return self.plain(x)
 
     def quantized(self, x: Array) -> Array:
-        return self.steps(without_zero_point(x, self.x)) + self.output.zero_point
+        return self.quantized_function(without_zero_point(x, self.x)) + self.output.zero_point
 
-    def steps(self, x: Array) -> Array:
+    def quantized_function(self, x: Array) -> Array:
         """Maps quantized inputs to quantized outputs, both with their zero points subtracted."""
         symmetric = self.x.dtype is DType.INT16 and self.x.zero_point == self.output.zero_point == 0
         if self.interpolates and symmetric:
             return int16_luts.interpolated(self.tabulated, x, self.x.scale, self.output.scale)
         real = self.tabulated(np.asarray(x * self.x.scale, np.float32))
-        return quantize_steps(real * (1 / np.float32(self.output.scale)))
+        return round_to_integers(real * (1 / np.float32(self.output.scale)))
 
 
-class Integral(Function):
+class IntegerFunction(UnaryFunction):
     """A function that is also defined on integers that have no scale."""
 
     signatures = same_type(2, *NUMBER_TYPES)
@@ -79,7 +79,7 @@ class Integral(Function):
 
 
 @operator("ABS", options="AbsOptions")
-class Abs(Integral, Scaled):
+class Abs(IntegerFunction, Requantizing):
     """|x|"""
 
     exact = np.abs
@@ -98,7 +98,7 @@ class Abs(Integral, Scaled):
 
 
 @operator("NEG", options="NegOptions")
-class Neg(Integral):
+class Neg(IntegerFunction):
     """-x"""
 
     exact = np.negative
@@ -110,7 +110,7 @@ class Neg(Integral):
 
 
 @operator("SQUARE", options="SquareOptions")
-class Square(Integral):
+class Square(IntegerFunction):
     """x²"""
 
     exact = np.square
@@ -122,13 +122,13 @@ class Square(Integral):
 
 
 @operator("SIGN", options="SignOptions")
-class Sign(Integral):
+class Sign(IntegerFunction):
     """1 where x > 0, -1 where x < 0, and otherwise 0, even for NaN."""
 
     litert = Support("float32 int32")
     tflite_versions = Versions(int32=2)
 
-    def meaning(self, x: Array) -> Array:
+    def formula(self, x: Array) -> Array:
         return np.asarray((x > 0).astype(np.int8) - (x < 0))
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
@@ -136,7 +136,7 @@ class Sign(Integral):
 
 
 @operator("SQRT")
-class Sqrt(Function):
+class Sqrt(UnaryFunction):
     """√x. As in LiteRT, int8 and int16 results are rounded down."""
 
     exact = np.sqrt
@@ -145,16 +145,16 @@ class Sqrt(Function):
     tflite_versions = Versions(int16=2, int8=2)
 
     def quantized(self, x: Array) -> Array:
-        steps = self.plain(dequantized(x, self.x)) / np.float32(self.output.scale)
-        steps = steps if self.x.dtype is DType.UINT8 else np.floor(steps)
-        return quantize_steps(steps) + self.output.zero_point
+        quantized = self.plain(dequantized(x, self.x)) / np.float32(self.output.scale)
+        quantized = quantized if self.x.dtype is DType.UINT8 else np.floor(quantized)
+        return round_to_integers(quantized) + self.output.zero_point
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g * 0.5 / y]
 
 
 @operator("RSQRT")
-class Rsqrt(Function, Scaled):
+class Rsqrt(UnaryFunction, Requantizing):
     """1 / √x. Quantized, it is the greatest value where x <= 0."""
 
     _FRACTION_BITS: ClassVar[int] = 20
@@ -163,17 +163,17 @@ class Rsqrt(Function, Scaled):
     tflite_micro = Support("float32 qint8 qint16")
     tflite_versions = Versions(int8=2, int16=3)
 
-    def meaning(self, x: Array) -> Array:
+    def formula(self, x: Array) -> Array:
         return np.asarray(1 / np.sqrt(x))
 
     def multiplier(self) -> Multiplier:
         return scale_ratio(self.output, 2.0**-self._FRACTION_BITS / math.sqrt(self.x.scale))
 
     def quantized(self, x: Array) -> Array:
-        steps = without_zero_point(x, self.x)
-        mantissa, shift = inverse_root(steps)
-        root = Multiplier(mantissa, self._FRACTION_BITS - shift).apply(np.ones_like(steps))
-        return np.where(steps > 0, self.stored(root), self.output.dtype.limits[1])
+        quantized = without_zero_point(x, self.x)
+        mantissa, shift = inverse_root(quantized)
+        root = Multiplier(mantissa, self._FRACTION_BITS - shift).apply(np.ones_like(quantized))
+        return np.where(quantized > 0, self.stored(root), self.output.dtype.limits[1])
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g * y / x * -0.5]
@@ -183,7 +183,7 @@ class Rsqrt(Function, Scaled):
 
 
 @operator("EXP", options="ExpOptions")
-class Exp(Function):
+class Exp(UnaryFunction):
     """e to the power x"""
 
     exact = np.exp
@@ -200,7 +200,7 @@ class Exp(Function):
 
 
 @operator("LOG")
-class Log(Function):
+class Log(UnaryFunction):
     """The natural logarithm. Quantized, it is the least value where x <= 0."""
 
     exact = np.log
@@ -221,7 +221,7 @@ class Log(Function):
 
 
 @operator("SIN")
-class Sin(Function):
+class Sin(UnaryFunction):
     """sin x"""
 
     exact = np.sin
@@ -236,7 +236,7 @@ class Sin(Function):
 
 
 @operator("COS", options="CosOptions")
-class Cos(Function):
+class Cos(UnaryFunction):
     """cos x"""
 
     exact = np.cos
@@ -251,7 +251,7 @@ class Cos(Function):
 
 
 @custom_operator("Erf")
-class Erf(Function):
+class Erf(UnaryFunction):
     """The error function."""
 
     exact = np.vectorize(math.erf, otypes=[np.float64])
@@ -264,7 +264,7 @@ class Erf(Function):
 
 
 @operator("FLOOR")
-class Floor(Function):
+class Floor(UnaryFunction):
     """The greatest whole number that is not above x."""
 
     exact = np.floor
@@ -277,7 +277,7 @@ class Floor(Function):
 
 
 @operator("CEIL")
-class Ceil(Function):
+class Ceil(UnaryFunction):
     """The least whole number that is not below x."""
 
     exact = np.ceil
@@ -290,7 +290,7 @@ class Ceil(Function):
 
 
 @operator("ROUND")
-class Round(Function):
+class Round(UnaryFunction):
     """The nearest whole number, and of two the even one."""
 
     exact = np.rint

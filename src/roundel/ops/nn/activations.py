@@ -16,15 +16,15 @@ from roundel.ops.core.checks import expect_quantized
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.traits import ActivationKind, FixedScale, Forms, ScaleRule, Support, Versions
-from roundel.ops.math.elementwise import Scaled, scale_ratio
-from roundel.ops.math.unary import Function, Integral
+from roundel.ops.math.elementwise import Requantizing, scale_ratio
+from roundel.ops.math.unary import IntegerFunction, UnaryFunction
 from roundel.ops.numerics import int16_luts
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
-class Rectifier(Integral, Scaled):
+class Rectifier(IntegerFunction, Requantizing):
     """The base of the ReLU family, which clamps x to a fixed range."""
 
     ends: ClassVar[tuple[float, float]]
@@ -101,7 +101,7 @@ class Relu0To1(Rectifier):
 
 
 @operator("LEAKY_RELU", options="LeakyReluOptions")
-class LeakyRelu(Function):
+class LeakyRelu(UnaryFunction):
     """x, times alpha where x < 0"""
 
     alpha: float = 0.0
@@ -122,12 +122,12 @@ class LeakyRelu(Function):
             scale_ratio(self.output, self.x.scale, self.alpha),
         )
 
-    def meaning(self, x: Array) -> Array:
+    def formula(self, x: Array) -> Array:
         return np.where(x >= 0, x, x * self.alpha)
 
     def quantized(self, x: Array) -> Array:
-        steps, (above, below) = without_zero_point(x, self.x), self.multipliers()
-        scaled = np.where(steps >= 0, above.apply(steps), below.apply(steps))
+        quantized, (above, below) = without_zero_point(x, self.x), self.multipliers()
+        scaled = np.where(quantized >= 0, above.apply(quantized), below.apply(quantized))
         return wrap32(scaled + self.output.zero_point)
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
@@ -141,14 +141,14 @@ class LeakyRelu(Function):
 
 
 @operator("ELU")
-class Elu(Function):
+class Elu(UnaryFunction):
     """x, or where that is negative, EXP(x) - 1"""
 
     quantized_forms = Forms.INT8 | Forms.ONE
     litert = Support("float32 qint8")
     tflite_micro = Support("float32 qint8")
 
-    def meaning(self, x: Array) -> Array:
+    def formula(self, x: Array) -> Array:
         return np.where(x < 0, np.expm1(x), x)
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
@@ -163,7 +163,7 @@ class Elu(Function):
 
 
 @operator("GELU", options="GeluOptions")
-class Gelu(Function):
+class Gelu(UnaryFunction):
     """x times the normal distribution function of x, or its approximation by tanh."""
 
     approximate: bool = False
@@ -173,7 +173,7 @@ class Gelu(Function):
     litert = Support("float32 qint8 quint8 qint16")
     tflite_versions = Versions(int8=2, uint8=2)
 
-    def meaning(self, x: Array) -> Array:
+    def formula(self, x: Array) -> Array:
         if self.approximate:
             return np.asarray(x / (1 + np.exp(-2 * GELU_SLOPE * (x + GELU_CUBIC * x**3))))
         return np.asarray(x / 2 * _erfc(x * -math.sqrt(0.5)))
@@ -205,22 +205,22 @@ class Gelu(Function):
 
 
 @operator("HARD_SWISH", options="HardSwishOptions")
-class HardSwish(Function):
+class HardSwish(UnaryFunction):
     """x * RELU6(x + 3) / 6"""
 
     quantized_forms = Forms.INT8 | Forms.ONE
     litert = Support("float32 qint8 quint8")
     tflite_micro = Support("float32 qint8")
 
-    def meaning(self, x: Array) -> Array:
+    def formula(self, x: Array) -> Array:
         return np.asarray(x * np.clip(x + 3, 0, 6) / 6)
 
-    def steps(self, x: Array) -> Array:
+    def quantized_function(self, x: Array) -> Array:
         if self.x.dtype is not DType.INT16:
-            steps = int16_luts.hard_swish_of_bytes(x, self.x.scale, self.output.scale)
-            if steps is not None:
-                return steps
-        return super().steps(x)
+            quantized = int16_luts.hard_swish_8bit(x, self.x.scale, self.output.scale)
+            if quantized is not None:
+                return quantized
+        return super().quantized_function(x)
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [where(x > 3, g, where(x > -3, (x / 3 + 0.5) * g, 0))]
@@ -236,7 +236,7 @@ class HardSwish(Function):
         return np.asarray(x * (np.clip(x + 3, 0, 6) * np.float32(1 / 6)))
 
 
-class Sigmoid(Function):
+class Sigmoid(UnaryFunction):
     """The base of LOGISTIC and TANH.
 
     int8 and int16 use fixed-point arithmetic if the output has the scale that TFLite prescribes.
@@ -250,19 +250,19 @@ class Sigmoid(Function):
         # LiteRT takes any zero point for uint8, and files do give it that of int8.
         expect_quantized(*map(_with_any_zero_point, (self.x, self.output)))
 
-    def steps(self, x: Array) -> Array:
+    def quantized_function(self, x: Array) -> Array:
         scale, output_scale = self.x.scale, self.output.scale
         if self.x.dtype is DType.INT8 and scale < 4:
             if int16_luts.is_near_power_of_two(output_scale, -self.byte_bits):
-                return self.of_bytes(x, scale)
+                return self.int8_function(x, scale)
         elif self.x.dtype is DType.INT16 and int16_luts.is_near_power_of_two(output_scale, -15):
-            return self.of_words(x, min(scale, 16.0))
-        return super().steps(x)
+            return self.int16_function(x, min(scale, 16.0))
+        return super().quantized_function(x)
 
-    def of_bytes(self, x: Array, scale: float) -> Array:
+    def int8_function(self, x: Array, scale: float) -> Array:
         raise NotImplementedError
 
-    def of_words(self, x: Array, scale: float) -> Array:
+    def int16_function(self, x: Array, scale: float) -> Array:
         raise NotImplementedError
 
 
@@ -277,8 +277,8 @@ class Logistic(Sigmoid):
     """1 / (1 + EXP(-x))"""
 
     byte_bits = 8
-    of_bytes = staticmethod(int16_luts.logistic_of_bytes)
-    of_words = staticmethod(int16_luts.logistic_of_words)
+    int8_function = staticmethod(int16_luts.logistic_int8)
+    int16_function = staticmethod(int16_luts.logistic_int16)
     tflite_scale = FixedScale((1 / 256, -128), (1 / 32768, 0))
     one_scale = FixedScale((1 / 256, 0), (1 / 32768, 0))
     activation_kind = ActivationKind.LOGISTIC
@@ -286,7 +286,7 @@ class Logistic(Sigmoid):
     tflite_micro = Support("float32 qint8 qint16")
     tflite_versions = Versions(int8=2, int16=3)
 
-    def meaning(self, x: Array) -> Array:
+    def formula(self, x: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-x)))
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
@@ -306,8 +306,8 @@ class Tanh(Sigmoid):
 
     exact = np.tanh
     byte_bits = 7
-    of_bytes = staticmethod(int16_luts.tanh_of_bytes)
-    of_words = staticmethod(int16_luts.tanh_of_words)
+    int8_function = staticmethod(int16_luts.tanh_int8)
+    int16_function = staticmethod(int16_luts.tanh_int16)
     tflite_scale = FixedScale((1 / 128, 0), (1 / 32768, 0))
     one_scale = FixedScale((2 / 256, 128), (1 / 32768, 0))
     activation_kind = ActivationKind.TANH

@@ -26,10 +26,10 @@ from roundel.ops.core.fused_activation import requantize, without_zero_point
 from roundel.ops.core.traits import Forms
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 from roundel.ops.recurrent.projection import Projection
-from roundel.ops.recurrent.sequence import expect_apart
+from roundel.ops.recurrent.sequence import expect_distinct_states
 
 
-class Pairing(IntEnum):
+class RopeMode(IntEnum):
     """Says which entries of a row RoPE rotates together."""
 
     #: Those half a row apart.
@@ -38,8 +38,8 @@ class Pairing(IntEnum):
     GPT_J = 1
 
 
-def rotate_half(x: Array, pairing: Pairing) -> Array:
-    if pairing is Pairing.GPT_NEOX:
+def rotate_half(x: Array, pairing: RopeMode) -> Array:
+    if pairing is RopeMode.GPT_NEOX:
         first, second = np.split(x, 2, axis=-1)
         return np.concatenate([-second, first], axis=-1)
     return np.stack([-x[..., 1::2], x[..., ::2]], axis=-1).reshape(x.shape)
@@ -52,7 +52,7 @@ class Rope(Operator):
     x: Tensor
     sines: Tensor
     cosines: Tensor
-    mode: Pairing = Pairing.GPT_NEOX
+    mode: RopeMode = RopeMode.GPT_NEOX
 
     signatures = tuple((dtype,) for dtype in (DType.FLOAT32, *QUANTIZED_TYPES))
     quantized_forms = Forms.ONE
@@ -93,12 +93,12 @@ class Rope(Operator):
 
     def evaluate(self, x: Array, sines: Array, cosines: Array) -> Array:
         x = without_zero_point(x, self.x)
-        across = rotate_half(x, self.mode) * without_zero_point(sines, self.sines)
-        along = x * without_zero_point(cosines, self.cosines)
+        sine_term = rotate_half(x, self.mode) * without_zero_point(sines, self.sines)
+        cosine_term = x * without_zero_point(cosines, self.cosines)
         if self.x.dtype is DType.FLOAT32:
-            return np.asarray(along + across, np.float32)
+            return np.asarray(cosine_term + sine_term, np.float32)
         of_sines, of_cosines, whole = self.multipliers()
-        sums = of_sines.apply(wrap32(across)) + of_cosines.apply(wrap32(along))
+        sums = of_sines.apply(wrap32(sine_term)) + of_cosines.apply(wrap32(cosine_term))
         return requantize(sums, whole, self.output)
 
     def decompose(self, x: Value, sines: Value, cosines: Value) -> list[Value]:
@@ -108,7 +108,7 @@ class Rope(Operator):
         if not width or width % 2:
             raise UnsupportedError("with a dynamic last dimension")
         entries = np.arange(width)
-        if self.mode is Pairing.GPT_NEOX:
+        if self.mode is RopeMode.GPT_NEOX:
             partners = np.roll(entries, width // 2)
             first_half, second_half = x.split(2, -1)
             swapped = concatenate([second_half, first_half], -1)
@@ -153,16 +153,16 @@ class Attention(Operator):
     promotes_state = True
 
     @property
-    def asking(self) -> Projection:
+    def q_proj(self) -> Projection:
         return Projection(self.x, (self.query_weights,))
 
     @property
-    def inward(self) -> Projection:
+    def kv_proj(self) -> Projection:
         """The key and value projection. In grouped-query attention it has fewer heads."""
         return Projection(self.x, (self.key_weights, self.value_weights))
 
     @property
-    def outward(self) -> Projection:
+    def o_proj(self) -> Projection:
         return Projection(self.x, (self.output_weights,))
 
     @property
@@ -184,7 +184,7 @@ class Attention(Operator):
         expect_rank(x, 1, MAX_RANK)
         expect_rank(keys, 4)
         expect_rank(self.mask, 1, MAX_RANK)
-        expect_apart([keys, self.values])
+        expect_distinct_states([keys, self.values])
         batch, _, heads, width = map(require_static, keys.shape)
         expect(keys.shape == self.values.shape, f"tensors {keys} and {self.values} differ in shape")
         expect(batch == 1, f"tensor {keys} should hold one sequence")
@@ -204,22 +204,22 @@ class Attention(Operator):
         )
         for table in (self.cosines, self.sines):
             expect_equal("the head size", keys, width, table, table.size)
-        for product in (self.asking, self.inward, self.outward):
+        for product in (self.q_proj, self.kv_proj, self.o_proj):
             product.check()
             product.expect_depth(x, x.size)
-        for product in (self.asking, self.outward):
+        for product in (self.q_proj, self.o_proj):
             product.expect_one_per_unit(x)
-        expect_equal("the heads' width", self.key_weights, self.inward.units, keys, heads * width)
+        expect_equal("the heads' width", self.key_weights, self.kv_proj.units, keys, heads * width)
 
     def infer(self) -> InferredShape:
         return self.x.shape
 
     def macs(self) -> Dim:
-        weights = self.asking.size + self.inward.size + self.outward.size
+        weights = self.q_proj.size + self.kv_proj.size + self.o_proj.size
         return weights + 2 * self.positions * self.x.size
 
     def evaluate(self, *arrays: Array) -> Array:
-        return self.step(arrays, (self.asking, self.inward, self.outward), _attend)
+        return self.step(arrays, (self.q_proj, self.kv_proj, self.o_proj), _attend)
 
     def step(
         self,
@@ -238,22 +238,24 @@ class Attention(Operator):
         query = q_proj.apply(x.reshape(1, -1), weights).reshape(heads, -1, width)
         key, value = kv_proj.apply(x.reshape(1, -1), weights).reshape(2, heads, width)
         query, keys[0, position] = (
-            row * cosines.reshape(-1) + rotate_half(row, Pairing.GPT_NEOX) * sines.reshape(-1)
+            row * cosines.reshape(-1) + rotate_half(row, RopeMode.GPT_NEOX) * sines.reshape(-1)
             for row in (query, key)
         )
         values[0, position] = value
-        seen = min(ceil_div(position + 2, CACHE_BLOCK) * CACHE_BLOCK, self.positions)
+        attended = min(ceil_div(position + 2, CACHE_BLOCK) * CACHE_BLOCK, self.positions)
         cached = (rows[: self.positions] for rows in (keys[0], values[0], mask.reshape(-1)))
-        mixed = attend(query, *cached, seen)
+        mixed = attend(query, *cached, attended)
         return o_proj.apply(mixed.reshape(1, -1), weights).astype(np.float32).reshape(x.shape)
 
 
-def _attend(query: Array, keys: Array, values: Array, mask: Array, seen: int) -> Array:
-    """Computes scaled dot-product attention to the first `seen` positions of the KV cache.
+def _attend(query: Array, keys: Array, values: Array, mask: Array, attended: int) -> Array:
+    """Computes scaled dot-product attention to the first `attended` positions of the KV cache.
 
     Queries are [head, group, entry], and the caches are [position, head, entry].
     """
-    scores = np.einsum("hge,phe->hgp", query, keys[:seen]) / sqrt(query.shape[-1]) + mask[:seen]
-    shares = np.exp(scores - scores.max(axis=2, keepdims=True))
-    shares /= shares.sum(axis=2, keepdims=True)
-    return np.asarray(np.einsum("hgp,phe->hge", shares, values[:seen]))
+    scores = (
+        np.einsum("hge,phe->hgp", query, keys[:attended]) / sqrt(query.shape[-1]) + mask[:attended]
+    )
+    probabilities = np.exp(scores - scores.max(axis=2, keepdims=True))
+    probabilities /= probabilities.sum(axis=2, keepdims=True)
+    return np.asarray(np.einsum("hgp,phe->hge", probabilities, values[:attended]))

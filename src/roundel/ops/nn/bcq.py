@@ -37,7 +37,7 @@ class Cluster(NamedTuple):
     bits: int
 
 
-class CodedMatrix(NamedTuple):
+class BcqMatrix(NamedTuple):
     """The tensors of one BCQ weight matrix."""
 
     scales: Tensor
@@ -119,8 +119,8 @@ class BcqFullyConnected(Activated):
     shape_inputs = ("clusters",)
 
     @property
-    def matrix(self) -> CodedMatrix:
-        return CodedMatrix(self.scales, self.binary, self.clusters, self.weights_hidden_size)
+    def matrix(self) -> BcqMatrix:
+        return BcqMatrix(self.scales, self.binary, self.clusters, self.weights_hidden_size)
 
     def check(self) -> None:
         super().check()
@@ -160,8 +160,8 @@ class BcqGather(Operator):
     shape_inputs = ("clusters",)
 
     @property
-    def matrix(self) -> CodedMatrix:
-        return CodedMatrix(self.scales, self.binary, self.clusters, self.input_hidden_size)
+    def matrix(self) -> BcqMatrix:
+        return BcqMatrix(self.scales, self.binary, self.clusters, self.input_hidden_size)
 
     @property
     def fault(self) -> Fault:

@@ -15,7 +15,7 @@ from roundel.ops.core.declaration import InferredShape, operator, require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Support
 from roundel.ops.nn.weighted import Weighted
-from roundel.ops.nn.window_gradients import Sweep
+from roundel.ops.nn.window_gradients import WindowGeometry
 
 
 class Convolution(Weighted):
@@ -48,9 +48,9 @@ class Convolution(Weighted):
         batch, height, width, depth = self.x.shape
         if not is_static(self.weights.shape):
             return [batch, None, None, self.channels]
-        down, across = self.window_axes
-        shape = [batch, down.outputs(height, self.padding), across.outputs(width, self.padding)]
-        padded = product([height + down.span, width + across.span, depth])
+        rows, columns = self.window_axes
+        shape = [batch, rows.outputs(height, self.padding), columns.outputs(width, self.padding)]
+        padded = product([height + rows.span, width + columns.span, depth])
         if size_hint(padded) * self.x.dtype.numpy.itemsize > MAX_TENSOR_BYTES:
             raise ModelError(
                 f"tensor {self.x} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB once padded"
@@ -62,16 +62,16 @@ class Convolution(Weighted):
 
     def taps(self, x: Array) -> Iterator[tuple[int, int, Array]]:
         """Yields each filter position with the input pixel that it multiplies for every output."""
-        down, across = self.window_axes
-        margins = [
-            slide.pads(length, self.padding)
-            for slide, length in zip(self.window_axes, x.shape[1:3], strict=True)
+        rows, columns = self.window_axes
+        pads = [
+            window_axis.pads(length, self.padding)
+            for window_axis, length in zip(self.window_axes, x.shape[1:3], strict=True)
         ]
-        padded = np.pad(x, [(0, 0), *margins, (0, 0)])
+        padded = np.pad(x, [(0, 0), *pads, (0, 0)])
         _, height, width, _ = map(size_hint, self.output.shape)
-        for row, column in np.ndindex(down.taps, across.taps):
-            shifted = padded[:, row * down.dilation :, column * across.dilation :]
-            yield row, column, shifted[:, :: down.stride, :: across.stride][:, :height, :width]
+        for row, column in np.ndindex(rows.taps, columns.taps):
+            shifted = padded[:, row * rows.dilation :, column * columns.dilation :]
+            yield row, column, shifted[:, :: rows.stride, :: columns.stride][:, :height, :width]
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.per_image(self, self.x)
@@ -108,7 +108,10 @@ class Conv2D(Convolution):
         return sums.transpose(1, 0, 2).reshape(*positions, channels)
 
     def vjp(self, g: Value, y: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
-        sweep, filters = Sweep.over(x, self.window_axes, self.padding), self.real_weights(weights)
+        geometry, filters = (
+            WindowGeometry.over(x, self.window_axes, self.padding),
+            self.real_weights(weights),
+        )
         _, height, width, depth = weights.static_shape
         groups = require_static(x.shape[3]) // depth
         is_strided = self.stride_h * self.stride_w > 1
@@ -128,8 +131,8 @@ class Conv2D(Convolution):
         else:
             exchanged = filters.reshape([groups, -1, height * width, depth]).transpose([0, 3, 2, 1])
             filters = exchanged.reshape([x.shape[3], height, width, -1])
-            by_x = sweep.image_gradient(self.name, x, g, filters)
-        by_weights = sweep.filter_gradient(x, g, groups).transpose([3, 1, 2, 0])
+            by_x = geometry.image_gradient(self.name, x, g, filters)
+        by_weights = geometry.filter_gradient(x, g, groups).transpose([3, 1, 2, 0])
         return [by_x, by_weights, self.bias_gradient(g, bias)]
 
 
@@ -167,12 +170,12 @@ class DepthwiseConv2D(Convolution):
         return sums
 
     def vjp(self, g: Value, y: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
-        sweep = Sweep.over(x, self.window_axes, self.padding)
-        by_copy = sweep.image_gradient(self.name, x, g, self.real_weights(weights))
+        geometry = WindowGeometry.over(x, self.window_axes, self.padding)
+        by_copy = geometry.image_gradient(self.name, x, g, self.real_weights(weights))
         if by_copy.shape != x.shape:
             by_copy = by_copy.reshape([*x.shape, -1]).sum(4, keepdims=True).reshape(x.shape)
         return [
             by_copy,
-            sweep.filter_gradient(x, g, require_static(x.shape[3])),
+            geometry.filter_gradient(x, g, require_static(x.shape[3])),
             self.bias_gradient(g, bias),
         ]

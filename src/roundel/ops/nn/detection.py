@@ -18,8 +18,8 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
 from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.traits import Support
-from roundel.ops.math.top_k import descending
-from roundel.ops.nn.nms import Criteria, suppress
+from roundel.ops.math.top_k import argsort_descending
+from roundel.ops.nn.nms import NmsCriteria, suppress
 from roundel.ops.numerics.float_fallback import to_float32
 
 _TYPES = (DType.FLOAT32, DType.UINT8, DType.INT8)
@@ -115,12 +115,12 @@ class DetectionPostProcess(Operator):
         ]
 
     @property
-    def criteria(self) -> Criteria:
+    def criteria(self) -> NmsCriteria:
         """The NMS thresholds. Here a score may equal its threshold, and so may an overlap."""
         overlap = np.nextafter(np.float32(self.nms_iou_threshold), np.float32(inf))
         with np.errstate(over="ignore"):
             floor = np.nextafter(np.float32(to_float32(self.nms_score_threshold)), np.float32(-inf))
-        return Criteria(float(overlap), float(floor))
+        return NmsCriteria(float(overlap), float(floor))
 
     @property
     def limit(self) -> int:
@@ -164,7 +164,7 @@ class DetectionPostProcess(Operator):
     def _by_box(self, boxes: Array, scores: Array) -> tuple[Array, Array, Array, int]:
         """Returns each detection's output slot, box and class, and then their count."""
         chosen, _ = suppress(boxes, scores.max(axis=1), self.limit, self.criteria)
-        classes = descending(scores[chosen])[:, : self.max_classes_per_detection]
+        classes = argsort_descending(scores[chosen])[:, : self.max_classes_per_detection]
         numbers, ranks = np.indices(classes.shape)
         slots = np.asarray(numbers * self.max_classes_per_detection + ranks)
         return slots, chosen[numbers], classes, len(chosen)
@@ -173,5 +173,5 @@ class DetectionPostProcess(Operator):
         found = [suppress(boxes, column, self.limit, self.criteria)[0] for column in scores.T]
         chosen = np.concatenate(found)
         classes = np.repeat(np.arange(self.num_classes), list(map(len, found)))
-        best = descending(scores[chosen, classes])[: self.max_detections]
+        best = argsort_descending(scores[chosen, classes])[: self.max_detections]
         return np.arange(len(best)), chosen[best], classes[best], len(best)

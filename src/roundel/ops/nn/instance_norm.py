@@ -37,7 +37,7 @@ class Standardization(Normalization):
         raise NotImplementedError
 
     @property
-    def pooled_axes(self) -> tuple[int, ...]:
+    def normalized_axes(self) -> tuple[int, ...]:
         """The axes over which the mean and the variance are taken."""
         raise NotImplementedError
 
@@ -46,10 +46,10 @@ class Standardization(Normalization):
 
     def deviations(self, x: Array) -> tuple[Array, Array]:
         """Returns x minus its mean, and the variance."""
-        axes, steps = self.pooled_axes, without_zero_point(x, self.x)
+        axes, quantized = self.normalized_axes, without_zero_point(x, self.x)
         if self.x.dtype is DType.FLOAT32:
-            steps -= real_mean(steps, axes)
-            return steps, real_mean(steps**2, axes)
+            quantized -= real_mean(quantized, axes)
+            return quantized, real_mean(quantized**2, axes)
         # Whole steps of the mean go first, so that little is left to cancel in float32.
         count = max(size_hint(product(x.shape[axis] for axis in axes)), 1)
         offsets = x - rounded_quotient(x.sum(axes, np.int64, keepdims=True), count)
@@ -58,7 +58,7 @@ class Standardization(Normalization):
         return offsets.astype(np.float32) - rest, variance
 
     def standardized(self, deviations: Array, variance: Array, gamma: Array, beta: Array) -> Array:
-        factor = 1 / np.sqrt(variance + self.in_square_steps(self.epsilon))
+        factor = 1 / np.sqrt(variance + self.scaled_epsilon(self.epsilon))
         gamma, beta = real_values(gamma, self.gamma), real_values(beta, self.beta)
         return np.asarray(deviations * factor * self.by_channel(gamma) + self.by_channel(beta))
 
@@ -80,7 +80,7 @@ class Standardization(Normalization):
             mean, variance = map(per_channel, statistics)
             standardized = (x - mean) * inverse_std(variance, self.epsilon)
         else:
-            standardized = standardize(x, self.pooled_axes, self.epsilon)
+            standardized = standardize(x, self.normalized_axes, self.epsilon)
         scaled = apply_gain(standardized, per_channel(gamma))
         return scaled.apply("ADD", per_channel(beta), fused_activation_function=activation)
 
@@ -102,7 +102,7 @@ class InstanceNorm(Standardization, Activated):
         return 3 if self.x.rank == 4 else 1
 
     @property
-    def pooled_axes(self) -> tuple[int, ...]:
+    def normalized_axes(self) -> tuple[int, ...]:
         return (1, 2) if self.x.rank == 4 else (2,)
 
     def evaluate(self, x: Array, gamma: Array, beta: Array) -> Array:
@@ -154,13 +154,13 @@ class FusedBatchNorm(Standardization):
         return 1 if self.data_format.startswith("NC") else self.x.rank - 1
 
     @property
-    def pooled_axes(self) -> tuple[int, ...]:
+    def normalized_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis in range(self.x.rank) if axis != self.channel_axis)
 
     @property
     def correction(self) -> float:
         """Bessel's correction, which makes the variance unbiased."""
-        count = size_hint(product(self.x.shape[axis] for axis in self.pooled_axes))
+        count = size_hint(product(self.x.shape[axis] for axis in self.normalized_axes))
         return count / max(count - 1, 1) if self.is_training else 1.0
 
     def infer_all(self) -> list[InferredShape]:
@@ -171,7 +171,7 @@ class FusedBatchNorm(Standardization):
         self, x: Array, gamma: Array, beta: Array, mean: Array, variance: Array
     ) -> list[Array]:
         if self.is_training:
-            mean = real_mean(x.astype(np.float64), self.pooled_axes)
+            mean = real_mean(x.astype(np.float64), self.normalized_axes)
             deviations, variance = self.deviations(x)
         else:
             mean, variance = (self.by_channel(v.astype(np.float64)) for v in (mean, variance))

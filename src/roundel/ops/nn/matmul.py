@@ -33,10 +33,10 @@ from roundel.ops.core.traits import Forms, Support
 from roundel.ops.nn.weighted import (
     Arithmetic,
     Weighted,
-    scale_wide,
+    requantize_int64,
 )
 from roundel.ops.numerics.fixed_point import Multiplier
-from roundel.ops.numerics.hybrid import in_block_steps, quantize_rows
+from roundel.ops.numerics.hybrid import fake_quantize_blocks, quantize_rows
 
 
 class WeightsFormat(IntEnum):
@@ -110,8 +110,13 @@ class FullyConnected(Weighted):
 
     def plain_weights(self, stored: Array) -> Array:
         if self.has_shuffled_weights:
-            (rows, depth), (down, across) = stored.shape, _SHUFFLED_BLOCKS[self.weights_format]
-            blocks = stored.reshape(rows // down, depth // across, down, across)
+            (rows, depth), (block_rows, block_columns) = (
+                stored.shape,
+                _SHUFFLED_BLOCKS[self.weights_format],
+            )
+            blocks = stored.reshape(
+                rows // block_rows, depth // block_columns, block_rows, block_columns
+            )
             stored = blocks.transpose(0, 2, 1, 3).reshape(rows, depth)
             stored = stored ^ 0x80 if stored.dtype == np.uint8 else stored
         return super().plain_weights(stored)
@@ -129,7 +134,9 @@ class FullyConnected(Weighted):
 
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Array:
         rows = x.reshape(*self.output.static_shape[:-1], weights.shape[1])
-        return self.weigh(in_block_steps(rows) if self.has_blocks else rows, weights, bias)
+        return self.evaluate_layer(
+            fake_quantize_blocks(rows) if self.has_blocks else rows, weights, bias
+        )
 
     def vjp(self, g: Value, y: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
         units, depth = weights.shape
@@ -201,8 +208,10 @@ class MatrixProduct(Operator):
     def evaluate(self, lhs: Array, rhs: Array) -> Array:
         a, b = (x.mT if flip else x for x, flip in zip((lhs, rhs), self.transposed, strict=True))
         if self.arithmetic is Arithmetic.HYBRID:
-            steps, scales = quantize_rows(a, asymmetric=self.quantizes_asymmetrically)
-            return np.asarray(steps.astype(np.float64) @ b * scales * self.rhs.scales, np.float32)
+            quantized, scales = quantize_rows(a, asymmetric=self.quantizes_asymmetrically)
+            return np.asarray(
+                quantized.astype(np.float64) @ b * scales * self.rhs.scales, np.float32
+            )
         sums = without_zero_point(a, self.lhs).astype(np.float64) @ without_zero_point(
             b, self.rhs
         ).astype(np.float64)
@@ -211,8 +220,10 @@ class MatrixProduct(Operator):
         if self.output.dtype is DType.INT32:
             return sums.astype(np.int64).astype(np.int32)
         if self.arithmetic is Arithmetic.WIDE:
-            steps = scale_wide(sums.astype(np.int64), self.multiplier(), self.output.zero_point)
-            return activate(steps, Activation.NONE, self.output)
+            quantized = requantize_int64(
+                sums.astype(np.int64), self.multiplier(), self.output.zero_point
+            )
+            return activate(quantized, Activation.NONE, self.output)
         return requantize(sums.astype(np.int64), self.multiplier(), self.output)
 
     def vjp(self, g: Value, y: Value, lhs: Value, rhs: Value) -> Gradients:

@@ -20,7 +20,7 @@ from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.traits import Support
 
 
-class Criteria(NamedTuple):
+class NmsCriteria(NamedTuple):
     #: A box is dropped if its intersection over union with a chosen one is this or more.
     overlap: float
     #: A box needs a score above this.
@@ -44,7 +44,7 @@ def _overlaps(box: Array, others: Array) -> Array:
     return np.where((mine > 0) & (theirs > 0), shared / (mine + theirs - shared), 0)
 
 
-def suppress(boxes: Array, scores: Array, limit: int, criteria: Criteria) -> tuple[Array, Array]:
+def suppress(boxes: Array, scores: Array, limit: int, criteria: NmsCriteria) -> tuple[Array, Array]:
     """Returns the indices and scores of the kept boxes, best first. Ties go to the lower index."""
     corners = boxes.reshape(-1, 2, 2)
     corners = np.stack([corners.min(axis=1), corners.max(axis=1)], axis=1)
@@ -100,7 +100,7 @@ class NonMaxSuppression(Operator):
         """Returns the indices and the scores, both padded with zeros, and their count."""
         boxes, scores, limit, *numbers = inputs
         overlap, floor, sigma = (number.reshape(-1)[0] for number in numbers)
-        criteria = Criteria(overlap, floor, sigma, repeats=True, exp=exp)
+        criteria = NmsCriteria(overlap, floor, sigma, repeats=True, exp=exp)
         found = suppress(boxes, scores, limit.item(), criteria)
         count = len(found[0])
         padded = (np.pad(column, (0, limit.item() - count)) for column in found)

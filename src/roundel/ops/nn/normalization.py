@@ -85,7 +85,7 @@ class Normalization(Operator):
         """The float type in which the reference computes."""
         return np.float64 if self.x.dtype is DType.FLOAT32 else np.float32
 
-    def in_square_steps(self, epsilon: float) -> float:
+    def scaled_epsilon(self, epsilon: float) -> float:
         return to_float32(to_float32(epsilon) / self.unit**2)
 
 
@@ -100,30 +100,30 @@ class L2Normalization(Normalization, Activated):
     tflite_versions = Versions(int8=2)
 
     @property
-    def least_length(self) -> float:
+    def min_norm(self) -> float:
         return to_float32(1e-6 / self.unit)
 
     @property
-    def is_standard(self) -> bool:
+    def has_tflite_scale(self) -> bool:
         """Whether the output has TFLite's prescribed scale, so that its arithmetic applies."""
         middle = {DType.INT8: 0, DType.UINT8: 128}.get(self.x.dtype)
         return self.output.zero_point == middle and self.output.scale == 1 / 128
 
     def evaluate(self, x: Array) -> Array:
-        steps = without_zero_point(x, self.x)
-        squares = (steps**2).sum(-1, keepdims=True)
-        if not self.is_standard:
-            length = np.maximum(np.sqrt(squares.astype(self.real)), self.least_length)
-            scaled = steps.astype(self.real) * (1 / length)
+        quantized = without_zero_point(x, self.x)
+        squares = (quantized**2).sum(-1, keepdims=True)
+        if not self.has_tflite_scale:
+            length = np.maximum(np.sqrt(squares.astype(self.real)), self.min_norm)
+            scaled = quantized.astype(self.real) * (1 / length)
             return round_to_output(scaled, self.output, self.fused_activation_function)
         mantissa, shift = inverse_root(squares)
         # The output has seven bits of fraction. For int8, they come off the shift where they can.
         cancelled = np.minimum(shift, 7 if self.x.dtype is DType.INT8 else 0)
-        scaled = doubling_high_multiply(steps << (7 - cancelled), mantissa)
+        scaled = doubling_high_multiply(quantized << (7 - cancelled), mantissa)
         return self.activate(rounding_shift(scaled, shift - cancelled) + self.output.zero_point)
 
     def decompose(self, x: Value) -> list[Value]:
-        squares = (x * x).sum(x.rank - 1, keepdims=True).apply("MAXIMUM", self.least_length**2)
+        squares = (x * x).sum(x.rank - 1, keepdims=True).apply("MAXIMUM", self.min_norm**2)
         return [(x * squares.apply("RSQRT")).clip(*self.bounds)]
 
     def vmap(self, batch: Batch) -> BatchResults:
@@ -148,10 +148,10 @@ class RmsNorm(Normalization):
         self.expect_per_channel(self.x.rank - 1, self.gamma)
 
     def evaluate(self, x: Array, gamma: Array) -> Array:
-        steps = without_zero_point(x, self.x)
-        factor = 1 / np.sqrt(real_mean(steps**2, (-1,)) + self.in_square_steps(self.epsilon))
+        quantized = without_zero_point(x, self.x)
+        factor = 1 / np.sqrt(real_mean(quantized**2, (-1,)) + self.scaled_epsilon(self.epsilon))
         return round_to_output(
-            steps.astype(self.real) * factor * real_values(gamma, self.gamma), self.output
+            quantized.astype(self.real) * factor * real_values(gamma, self.gamma), self.output
         )
 
     def decompose(self, x: Value, gamma: Value) -> list[Value]:
@@ -201,15 +201,15 @@ class LocalResponseNormalization(Normalization):
             return (twos**power).astype(np.float32), (mantissas**power).astype(np.float32)
 
     def evaluate(self, x: Array) -> Array:
-        steps = without_zero_point(x, self.x)
-        squares = steps**2
+        quantized = without_zero_point(x, self.x)
+        squares = quantized**2
         sums = squares.copy()
         for distance in range(1, self.reach + 1 if x.size else 0):
             sums[..., distance:] += squares[..., :-distance]
             sums[..., :-distance] += squares[..., distance:]
         base = sums.astype(self.real) * self.weight + to_float32(self.bias)
         if self.x.dtype is DType.FLOAT32:
-            return round_to_output(steps * base ** -to_float32(self.beta), self.output)
+            return round_to_output(quantized * base ** -to_float32(self.beta), self.output)
         of_twos, of_mantissas = self.power_tables()
         exponent, mantissa = np.divmod(base.view(np.int32), 2**23)
         spacing = 2 ** (23 - self.TABLE_BITS)
@@ -217,7 +217,7 @@ class LocalResponseNormalization(Normalization):
         slope = of_mantissas[entry + 1] - of_mantissas[entry]
         power = slope * (rest.astype(np.float32) / spacing) + of_mantissas[entry]
         power *= of_twos[exponent]
-        return round_to_output(steps.astype(np.float32) * power, self.output, unit=self.unit)
+        return round_to_output(quantized.astype(np.float32) * power, self.output, unit=self.unit)
 
     def decompose(self, x: Value) -> list[Value]:
         channels = np.arange(require_static(x.shape[-1]))

@@ -30,7 +30,7 @@ from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
 from roundel.ops.math.conversion import needs_rescaling, rescale
-from roundel.ops.nn.window_gradients import Cells, Sweep
+from roundel.ops.nn.window_gradients import PoolingCells, WindowGeometry
 from roundel.ops.numerics.float_fallback import round_to_output, rounded_quotient
 
 
@@ -53,16 +53,18 @@ class Pooling(Operator):
 
     def infer(self) -> InferredShape:
         batch, height, width, depth = self.x.shape
-        down, across = self.window_axes
+        rows, columns = self.window_axes
         mode = self.padding_mode
-        return [batch, down.outputs(height, mode), across.outputs(width, mode), depth]
+        return [batch, rows.outputs(height, mode), columns.outputs(width, mode), depth]
 
     def windows(self, axis: int) -> list[slice]:
         """Returns the input rows (axis 1) or columns (axis 2) that each output covers."""
-        slide = self.window_axes[axis - 1]
-        before, _ = slide.pads(size_hint(self.x.shape[axis]), self.padding_mode)
-        starts = (n * slide.stride - before for n in range(size_hint(self.output.shape[axis])))
-        return [slice(max(start, 0), start + slide.taps) for start in starts]
+        window_axis = self.window_axes[axis - 1]
+        before, _ = window_axis.pads(size_hint(self.x.shape[axis]), self.padding_mode)
+        starts = (
+            n * window_axis.stride - before for n in range(size_hint(self.output.shape[axis]))
+        )
+        return [slice(max(start, 0), start + window_axis.taps) for start in starts]
 
     def along(self, axis: int, x: Array, reduce: Callable[..., Array]) -> Array:
         lines = np.moveaxis(x, axis, 0)
@@ -117,18 +119,18 @@ class Pool(Pooling, Activated):
         real = np.float64 if terms.dtype.kind == "f" else np.float32
         return np.asarray(self.pooled(terms, np.sum).astype(real) / self.counts(terms).astype(real))
 
-    def nearest(self, steps: Array) -> Array:
-        return round_to_output(steps, self.output, self.fused_activation_function, self.unit)
+    def nearest(self, quantized: Array) -> Array:
+        return round_to_output(quantized, self.output, self.fused_activation_function, self.unit)
 
-    def cells(self, x: Value, y: Value) -> Cells:
-        return Cells(Sweep.over(x, self.window_axes, self.padding), x, y)
+    def cells(self, x: Value, y: Value) -> PoolingCells:
+        return PoolingCells(WindowGeometry.over(x, self.window_axes, self.padding), x, y)
 
     def shared_out(self, g: Value, x: Value) -> Value:
         """Each output's value, in equal parts among the pixels of its window."""
         shares = (1 / self.counts(np.empty((1, *map(require_static, x.shape[1:3]), 1)))).astype(
             np.float32
         )
-        return self.cells(x, g).overlaid([Cells.for_each_window(g * shares)])
+        return self.cells(x, g).overlaid([PoolingCells.for_each_window(g * shares)])
 
     def vmap(self, batch: Batch) -> BatchResults:
         return batch.per_image(self, self.x)
@@ -193,10 +195,10 @@ class MaxPool2D(Pool):
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         """Pixels that tie share the gradient."""
-        cells, greatest = self.cells(x, y), Cells.for_each_window(y)
+        cells, greatest = self.cells(x, y), PoolingCells.for_each_window(y)
         hits = [piece.equal(greatest).astype(DType.FLOAT32) for piece in cells.pieces(-inf)]
         first, *others = (hit.sum((2, 4), keepdims=True) for hit in hits)
-        share = Cells.for_each_window(g) / sum(others, first).apply("MAXIMUM", 1)
+        share = PoolingCells.for_each_window(g) / sum(others, first).apply("MAXIMUM", 1)
         return [cells.overlaid([hit * share for hit in hits])]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:

@@ -22,7 +22,7 @@ MAX_RESIZED_LENGTH = 1 << 24
 WEIGHT_BITS = 10
 
 
-class Taps(NamedTuple):
+class ResizeTaps(NamedTuple):
     """The two input indices that each output interpolates, and their weights: each [2, outputs]."""
 
     inputs: Array
@@ -70,7 +70,7 @@ class Resize(Operator):
     def inside(self, axis: int, pixels: Array) -> Array:
         return np.asarray(np.clip(pixels.astype(np.int64), 0, size_hint(self.x.shape[axis]) - 1))
 
-    def taps(self, axis: int) -> Taps:
+    def taps(self, axis: int) -> ResizeTaps:
         raise NotImplementedError
 
     def vjp(self, g: Value, y: Value, x: Value, size: Value) -> Gradients:
@@ -106,8 +106,8 @@ class ResizeNearestNeighbor(Resize):
         centres = self.centres(axis)
         return self.inside(axis, round_half_away(centres) if self.align_corners else centres)
 
-    def taps(self, axis: int) -> Taps:
-        return Taps(self.sources(axis), np.ones((), np.float32))
+    def taps(self, axis: int) -> ResizeTaps:
+        return ResizeTaps(self.sources(axis), np.ones((), np.float32))
 
     def evaluate(self, x: Array, size: Array) -> Array:
         return rescale(x[:, self.sources(1)[:, np.newaxis], self.sources(2)], self.x, self.output)
@@ -139,12 +139,12 @@ class ResizeBilinear(Resize):
         """Whether the weights are fixed-point. Otherwise they are float32, even for uint8."""
         return self.x.dtype in (DType.INT8, DType.INT16) and not self.rescales
 
-    def taps(self, axis: int) -> Taps:
+    def taps(self, axis: int) -> ResizeTaps:
         if not self.in_fixed_point:
             positions = self.centres(axis) - np.float32(self.half_pixel_centers / 2)
             inputs = self.inside(axis, np.stack([np.floor(positions), np.ceil(positions)]))
             fractions = positions - inputs[0].astype(np.float32)
-            return Taps(inputs, np.stack([1 - fractions, fractions]))
+            return ResizeTaps(inputs, np.stack([1 - fractions, fractions]))
         one = 1 << WEIGHT_BITS
         old, new = self.ratio(axis)
         step = (one * old + new // 2) // new
@@ -152,7 +152,7 @@ class ResizeBilinear(Resize):
         if self.half_pixel_centers:
             fixed += step // 2 - one // 2
         inputs = self.inside(axis, np.stack([fixed, fixed + one - 1]) // one)
-        return Taps(inputs, np.stack([one - fixed % one, fixed % one]).astype(np.int32))
+        return ResizeTaps(inputs, np.stack([one - fixed % one, fixed % one]).astype(np.int32))
 
     def evaluate(self, x: Array, size: Array) -> Array:
         if not x.size:

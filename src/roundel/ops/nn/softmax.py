@@ -25,10 +25,10 @@ from roundel.ops.numerics.fixed_point import (
     rounding_shift,
 )
 from roundel.ops.numerics.fixed_point_functions import (
+    int16_table,
     interpolate,
     leading_bits,
     log_of_sum,
-    table_of,
 )
 from roundel.ops.numerics.float_fallback import round_to_output, to_float32
 
@@ -38,7 +38,7 @@ SUM_INTEGER_BITS = 12
 EXPONENT_BITS = 26
 
 
-class Exponential(Unary):
+class SoftmaxBase(Unary):
     """The base of SOFTMAX and LOG_SOFTMAX, which subtract each row's maximum first."""
 
     signatures = tuple((dtype, dtype) for dtype in REAL_TYPES)
@@ -67,9 +67,9 @@ class Exponential(Unary):
         # The factor may pass Multiplier's limit, so it is taken in two parts.
         mantissa, exponent = Multiplier.of(min(self.rate * 2**EXPONENT_BITS, INT32_MAX) / 4)
         multiplier = Multiplier(mantissa, exponent + 2)
-        steps = np.arange(256)
-        representable = steps <= 31 * 2.0 ** (EXPONENT_BITS - multiplier.exponent)
-        scaled = multiplier.apply(np.where(representable, -steps, 0))
+        quantized = np.arange(256)
+        representable = quantized <= 31 * 2.0 ** (EXPONENT_BITS - multiplier.exponent)
+        scaled = multiplier.apply(np.where(representable, -quantized, 0))
         return np.where(representable, scaled, -(2**31))
 
     def exponentials(self) -> Array:
@@ -90,19 +90,19 @@ class Exponential(Unary):
             return x.astype(self.output.dtype.numpy)
         if self.x.dtype is DType.FLOAT32:
             wide = x.astype(np.float64)
-            return np.asarray(self.of_floats(wide - wide.max(-1, keepdims=True)), np.float32)
-        return self.of_steps(x.max(-1, keepdims=True).astype(np.int64) - x)
+            return np.asarray(self.from_floats(wide - wide.max(-1, keepdims=True)), np.float32)
+        return self.from_quantized(x.max(-1, keepdims=True).astype(np.int64) - x)
 
-    def of_floats(self, lowered: Array) -> Array:
+    def from_floats(self, lowered: Array) -> Array:
         """Computes the result from the input minus its row's maximum."""
         raise NotImplementedError
 
-    def of_steps(self, below: Array) -> Array:
+    def from_quantized(self, below: Array) -> Array:
         """Computes the result from each quantized value's distance to its row's maximum."""
         raise NotImplementedError
 
-    def stored(self, steps: Array) -> Array:
-        return activate(steps + self.output.zero_point, Activation.NONE, self.output)
+    def stored(self, quantized: Array) -> Array:
+        return activate(quantized + self.output.zero_point, Activation.NONE, self.output)
 
 
 def _total(weights: Array) -> Array:
@@ -110,12 +110,12 @@ def _total(weights: Array) -> Array:
 
 
 @operator("SOFTMAX", options="SoftmaxOptions")
-class Softmax(Exponential):
+class Softmax(SoftmaxBase):
     """exp(beta * x), scaled so that the last axis sums to one."""
 
     beta: float = 1.0
 
-    signatures = (*Exponential.signatures, ((DType.INT8, DType.UINT8), DType.INT16))
+    signatures = (*SoftmaxBase.signatures, ((DType.INT8, DType.UINT8), DType.INT16))
     quantized_forms = Forms.ALL_INTEGER
     tflite_scale = FixedScale((1 / 256, -128), (1 / 32768, 0))
     one_scale = FixedScale((1 / 255, 0), (1 / 32767, 0))
@@ -139,7 +139,7 @@ class Softmax(Exponential):
         return 8 * self.output.dtype.numpy.itemsize
 
     @property
-    def is_standard(self) -> bool:
+    def has_tflite_scale(self) -> bool:
         if self.x.dtype is DType.INT16:
             return self.has_output(2.0**-15, 0)
         return self.has_output(2.0**-self.output_bits, self.output.dtype.limits[0])
@@ -151,17 +151,17 @@ class Softmax(Exponential):
     @staticmethod
     def int16_tables() -> Array:
         """Returns lookup tables of e**x from -10 to 0, and of 1 / (1 + x) from 0 to 1."""
-        return np.stack([table_of(np.exp, -10, 0), table_of(lambda x: 1 / (1 + x), 0, 1)])
+        return np.stack([int16_table(np.exp, -10, 0), int16_table(lambda x: 1 / (1 + x), 0, 1)])
 
-    def of_floats(self, lowered: Array) -> Array:
+    def from_floats(self, lowered: Array) -> Array:
         weights = np.exp(lowered * self.beta)
         return np.asarray(weights / weights.sum(-1, keepdims=True))
 
-    def of_steps(self, below: Array) -> Array:
-        if self.is_standard and self.x.dtype is DType.INT16:
+    def from_quantized(self, below: Array) -> Array:
+        if self.has_tflite_scale and self.x.dtype is DType.INT16:
             return self._by_int16_tables(below)
         weights = self.weights(below)
-        if not self.is_standard:
+        if not self.has_tflite_scale:
             total = weights.sum(-1, keepdims=True)
             return round_to_output(
                 weights.astype(np.float32) / total.astype(np.float32), self.output
@@ -190,7 +190,7 @@ class Softmax(Exponential):
 
 
 @operator("LOG_SOFTMAX", options="LogSoftmaxOptions")
-class LogSoftmax(Exponential):
+class LogSoftmax(SoftmaxBase):
     """x less the logarithm of the sum of exp(x) along the last axis."""
 
     quantized_forms = Forms.INT8 | Forms.ONE
@@ -201,16 +201,16 @@ class LogSoftmax(Exponential):
     tflite_versions = Versions(int8=2)
 
     @property
-    def is_standard(self) -> bool:
+    def has_tflite_scale(self) -> bool:
         highest = self.output.dtype.limits[1]
         return self.x.dtype is not DType.INT16 and self.has_output(1 / 16, highest)
 
-    def of_floats(self, lowered: Array) -> Array:
+    def from_floats(self, lowered: Array) -> Array:
         return np.asarray(lowered - np.log(np.exp(lowered).sum(-1, keepdims=True)))
 
-    def of_steps(self, below: Array) -> Array:
+    def from_quantized(self, below: Array) -> Array:
         logarithm = log_of_sum(_total(self.weights(below)))
-        if self.is_standard:
+        if self.has_tflite_scale:
             exact = self.exponents()[below] - logarithm
             return self.stored(rounding_shift(exact, EXPONENT_BITS - 4))
         lowered = -below.astype(np.float32) * np.float32(self.x.scale)

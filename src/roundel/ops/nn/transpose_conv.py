@@ -22,7 +22,7 @@ from roundel.ops.core.declaration import InferredShape, custom_operator, operato
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Forms, Support
 from roundel.ops.nn.weighted import WEIGHTED_TYPES, WeightedSum
-from roundel.ops.nn.window_gradients import Sweep
+from roundel.ops.nn.window_gradients import WindowGeometry
 
 
 class TransposedConvolution(WeightedSum):
@@ -65,20 +65,20 @@ class TransposedConvolution(WeightedSum):
     def sums(
         self, x: Array, weights: Array, matmul: Callable[[Array, Array], Array] = np.matmul
     ) -> Array:
-        down, across = self.window_axes
+        row_axis, column_axis = self.window_axes
         top, left = self.cropped(1), self.cropped(2)
         batch, height, width, channels = self.output.static_shape
-        rows, columns = down.reach(x.shape[1]), across.reach(x.shape[2])
+        rows, columns = row_axis.reach(x.shape[1]), column_axis.reach(x.shape[2])
         shape = batch, max(rows, top + height), max(columns, left + width), channels
         spread = np.zeros(shape, x.dtype)
-        for row, column in np.ndindex(down.taps, across.taps):
-            met = spread[:, row :: down.stride, column :: across.stride]
-            met[:, : x.shape[1], : x.shape[2]] += matmul(x, weights[:, row, column].T)
+        for row, column in np.ndindex(row_axis.taps, column_axis.taps):
+            targets = spread[:, row :: row_axis.stride, column :: column_axis.stride]
+            targets[:, : x.shape[1], : x.shape[2]] += matmul(x, weights[:, row, column].T)
         return spread[:, top : top + height, left : left + width]
 
     def gradients(self, g: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
-        sweep = Sweep(*self.window_axes, self.cropped(1), self.cropped(2))
-        by_x = sweep.covered(g, x).apply(
+        geometry = WindowGeometry(*self.window_axes, self.cropped(1), self.cropped(2))
+        by_x = geometry.covered(g, x).apply(
             "CONV_2D",
             self.real_weights(weights).transpose([3, 1, 2, 0]),
             None,
@@ -86,7 +86,7 @@ class TransposedConvolution(WeightedSum):
             stride_h=self.stride_h,
             stride_w=self.stride_w,
         )
-        return [by_x, sweep.filter_gradient(g, x), self.bias_gradient(g, bias)]
+        return [by_x, geometry.filter_gradient(g, x), self.bias_gradient(g, bias)]
 
 
 @operator("TRANSPOSE_CONV", options="TransposeConvOptions")
@@ -110,9 +110,9 @@ class TransposeConv(TransposedConvolution):
         return self.x, self.weights, self.bias
 
     def infer(self) -> InferredShape:
-        return self.shaped_as(known_list(self.output_shape))
+        return self.infer_from_shape(known_list(self.output_shape))
 
-    def shaped_as(self, shape: Sequence[Dim]) -> InferredShape:
+    def infer_from_shape(self, shape: Sequence[Dim]) -> InferredShape:
         batch = self.x.shape[0]
         expect(
             len(shape) == 4 and not any(map(surely_differ, shape[::3], (batch, self.channels))),
@@ -121,13 +121,13 @@ class TransposeConv(TransposedConvolution):
         return [batch, *shape[1:3], self.channels]
 
     def cropped(self, axis: int) -> int:
-        slide, length = self.window_axes[axis - 1], require_static(self.output.shape[axis])
+        window_axis, length = self.window_axes[axis - 1], require_static(self.output.shape[axis])
         if self.padding is Padding.VALID:
             return 0
-        return max(slide.reach(ceil_div(length, slide.stride)) - length, 0) // 2
+        return max(window_axis.reach(ceil_div(length, window_axis.stride)) - length, 0) // 2
 
     def evaluate(self, output_shape: Array, weights: Array, x: Array, bias: Array | None) -> Array:
-        return self.weigh(x, weights, bias)
+        return self.evaluate_layer(x, weights, bias)
 
     def vjp(
         self, g: Value, y: Value, _: Value, weights: Value, x: Value, bias: Value | None
@@ -165,25 +165,25 @@ class TransposeConvWithBias(TransposedConvolution):
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.x, self.weights, self.bias
 
-    def _margins(self, axis: int) -> int:
-        slide, length = self.window_axes[axis - 1], require_static(self.x.shape[axis])
+    def _total_padding(self, axis: int) -> int:
+        window_axis, length = self.window_axes[axis - 1], require_static(self.x.shape[axis])
         if self.padding is Padding.VALID or not length:
             return 0
-        return max(slide.taps - (length - 1) % slide.stride - 1, 0)
+        return max(window_axis.taps - (length - 1) % window_axis.stride - 1, 0)
 
     def infer(self) -> InferredShape:
         lengths = [
             self.window_axes[axis - 1].reach(require_static(self.x.shape[axis]))
-            - self._margins(axis)
+            - self._total_padding(axis)
             for axis in (1, 2)
         ]
         return [self.x.shape[0], *lengths, self.channels]
 
     def cropped(self, axis: int) -> int:
-        return self._margins(axis) // 2
+        return self._total_padding(axis) // 2
 
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Array:
-        return self.weigh(x, weights, bias)
+        return self.evaluate_layer(x, weights, bias)
 
     def vjp(self, g: Value, y: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
         return self.gradients(g, x, weights, bias)

@@ -50,7 +50,7 @@ class Arithmetic(Enum):
     WIDE = auto()
 
 
-class WideFactors(NamedTuple):
+class Int64Requantization(NamedTuple):
     """TFLite's requantization of 64-bit accumulators: a 16-bit mantissa and one rounding shift."""
 
     mantissa: Array
@@ -59,7 +59,7 @@ class WideFactors(NamedTuple):
     limit: Array
 
     @classmethod
-    def of(cls, multiplier: Multiplier) -> "WideFactors":
+    def of(cls, multiplier: Multiplier) -> "Int64Requantization":
         exponent = np.minimum(multiplier.exponent, _MAX_WIDE_EXPONENT)
         mantissa = np.minimum((multiplier.mantissa + 2**15) >> 16, 2**15 - 1)
         shift = np.maximum(15 - exponent, 1)
@@ -168,16 +168,16 @@ class WeightedSum(Activated):
         if self.arithmetic is Arithmetic.HYBRID:
             return stored.view(np.int8)
         zero_points = self.along_channels(self.weight_zero_points).astype(np.int16)
-        steps = stored.astype(np.int16) - zero_points
+        quantized = stored.astype(np.int16) - zero_points
         if self.arithmetic is Arithmetic.FLOAT:
-            return np.asarray(steps * self.along_channels(self.operands[1].scales), np.float32)
-        return np.asarray(steps)
+            return np.asarray(quantized * self.along_channels(self.operands[1].scales), np.float32)
+        return np.asarray(quantized)
 
     def sums(self, x: Array, weights: Array) -> Array:
         """Returns the accumulators, from float64 operands whose zero points are subtracted."""
         raise NotImplementedError
 
-    def weigh(self, x: Array, weights: Array, bias: Array | None) -> Array:
+    def evaluate_layer(self, x: Array, weights: Array, bias: Array | None) -> Array:
         """Evaluates the layer. It accumulates in float64, which holds integer sums exactly."""
         source, stored, _ = self.operands
         weights = self.plain_weights(weights).astype(np.float64)
@@ -187,8 +187,8 @@ class WeightedSum(Activated):
         if self.arithmetic is Arithmetic.HYBRID:
             leading = x.shape[: x.ndim - self.hybrid_axes]
             rows = x.reshape(*leading, prod(x.shape[len(leading) :]))
-            steps, scales = quantize_rows(rows, asymmetric=self.quantizes_asymmetrically)
-            sums = self.sums(steps.reshape(x.shape).astype(np.float64), weights)
+            quantized, scales = quantize_rows(rows, asymmetric=self.quantizes_asymmetrically)
+            sums = self.sums(quantized.reshape(x.shape).astype(np.float64), weights)
             scales = scales.reshape(*leading, *[1] * self.hybrid_axes)
             return self.activate(sums * scales * stored.scales + offsets)
         sums = (
@@ -197,7 +197,7 @@ class WeightedSum(Activated):
         )
         if self.arithmetic is Arithmetic.INTEGER:
             return self.requantize(sums, self.multiplier())
-        return self.activate(scale_wide(sums, self.multiplier(), self.output.zero_point))
+        return self.activate(requantize_int64(sums, self.multiplier(), self.output.zero_point))
 
     def real_weights(self, weights: Value) -> Value:
         """For a derivative, which takes no notice of how a hybrid layer rounds its input."""
@@ -220,8 +220,8 @@ class WeightedSum(Activated):
         return x.scale * float(weights.scales.max()) / self.output.scale / 256
 
 
-def scale_wide(sums: Array, multiplier: Multiplier, zero_point: int) -> Array:
-    mantissa, shift, limit = WideFactors.of(multiplier)
+def requantize_int64(sums: Array, multiplier: Multiplier, zero_point: int) -> Array:
+    mantissa, shift, limit = Int64Requantization.of(multiplier)
     products = np.clip(sums, -limit, limit) * mantissa
     return np.asarray(((products + (1 << (shift - 1))) >> shift) + zero_point)
 
@@ -239,4 +239,4 @@ class Weighted(WeightedSum):
         return self.x, self.weights, self.bias
 
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Array:
-        return self.weigh(x, weights, bias)
+        return self.evaluate_layer(x, weights, bias)

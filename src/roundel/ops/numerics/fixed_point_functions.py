@@ -65,7 +65,7 @@ def inverse_root(x: Array) -> tuple[Array, Array]:
     return np.where(x > 1, mantissa, INT32_MAX), np.maximum(pairs + 11, 0)
 
 
-def table_of(function: Callable[[Array], Array], start: float, stop: float) -> Array:
+def int16_table(function: Callable[[Array], Array], start: float, stop: float) -> Array:
     """Returns a lookup table of 513 samples in Q0.15, each biased to halve the midpoint error."""
     samples = function(np.linspace(start, stop, 1025)).astype(np.float32) * np.float32(2**15)
     table = round_half_away(samples[::2])
@@ -75,6 +75,6 @@ def table_of(function: Callable[[Array], Array], start: float, stop: float) -> A
 
 
 def interpolate(table: Array, position: Array) -> Array:
-    """Interpolates linearly in a `table_of`, at positions that are clamped to uint16."""
+    """Interpolates linearly in a `int16_table`, at positions that are clamped to uint16."""
     entry, fraction = np.divmod(np.clip(position, 0, 2**16 - 1), 128)
     return np.asarray(table[entry] + (((table[entry + 1] - table[entry]) * fraction + 64) >> 7))

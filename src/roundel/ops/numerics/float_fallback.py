@@ -23,8 +23,8 @@ def round_to_output(
 ) -> Array:
     """Quantizes x times `unit` to the output's scale. A float output takes x as it is."""
     if output.dtype is not DType.FLOAT32:
-        steps = x / np.float32(to_float32(output.scale / unit))
-        x = round_half_away(np.nan_to_num(steps)) + output.zero_point
+        quantized = x / np.float32(to_float32(output.scale / unit))
+        x = round_half_away(np.nan_to_num(quantized)) + output.zero_point
     return activate(x, activation, output)
 
 

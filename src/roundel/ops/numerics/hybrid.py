@@ -7,7 +7,7 @@ from roundel.ir.encodings import GGML_BLOCK
 from roundel.ops.numerics.fixed_point import round_half_away
 
 #: A block of smaller inputs counts as zeros, since the inverse of its scale might overflow.
-LEAST_BLOCK_REACH = 2.0**-120
+MIN_BLOCK_ABSMAX = 2.0**-120
 
 
 def quantize_rows(rows: Array, *, asymmetric: bool) -> tuple[Array, Array]:
@@ -23,19 +23,21 @@ def quantize_rows(rows: Array, *, asymmetric: bool) -> tuple[Array, Array]:
         inverses = np.float32(1) / scales
         zero_points = _rounded(np.float32(-128) - least * inverses, -128)
     else:
-        reach = np.maximum(greatest, -least)
-        scales, inverses = reach / np.float32(127), np.float32(127) / reach
+        absmax = np.maximum(greatest, -least)
+        scales, inverses = absmax / np.float32(127), np.float32(127) / absmax
         zero_points = np.zeros_like(scales)
-    steps = _rounded(rows * inverses + zero_points, -128 if asymmetric else -127)
-    return np.asarray(steps - zero_points, np.int64), scales
+    quantized = _rounded(rows * inverses + zero_points, -128 if asymmetric else -127)
+    return np.asarray(quantized - zero_points, np.int64), scales
 
 
-def in_block_steps(rows: Array) -> Array:
+def fake_quantize_blocks(rows: Array) -> Array:
     """Fake-quantizes rows to int8 with a scale for each block, as GGML does its activations."""
     blocks = rows.reshape(-1, GGML_BLOCK)
-    reach = np.abs(blocks).max(axis=1, keepdims=True)
-    steps = np.rint(blocks * (np.float32(127) / np.maximum(reach, np.float32(LEAST_BLOCK_REACH))))
-    return np.asarray(steps.astype(np.float64) * (reach / np.float32(127))).reshape(rows.shape)
+    absmax = np.abs(blocks).max(axis=1, keepdims=True)
+    quantized = np.rint(
+        blocks * (np.float32(127) / np.maximum(absmax, np.float32(MIN_BLOCK_ABSMAX)))
+    )
+    return np.asarray(quantized.astype(np.float64) * (absmax / np.float32(127))).reshape(rows.shape)
 
 
 def _rounded(x: Array, least: int) -> Array:
@@ -44,5 +46,5 @@ def _rounded(x: Array, least: int) -> Array:
 
 def hybrid_product(rows: Array, weights: Array, weight_scales: Array, *, asymmetric: bool) -> Array:
     """Returns rows @ (weights * weight_scales[:, None]).T, as float64."""
-    steps, scales = quantize_rows(rows, asymmetric=asymmetric)
-    return np.asarray(steps.astype(np.float64) @ weights.T * scales * weight_scales)
+    quantized, scales = quantize_rows(rows, asymmetric=asymmetric)
+    return np.asarray(quantized.astype(np.float64) @ weights.T * scales * weight_scales)

@@ -35,14 +35,14 @@ def _size_in_q4(x: Array, scale: float) -> tuple[Array, Array]:
     return np.abs(multiplier.apply(np.where(beyond, 0, x))), beyond
 
 
-def logistic_of_bytes(x: Array, scale: float) -> Array:
+def logistic_int8(x: Array, scale: float) -> Array:
     """Returns the logistic function of int8 values, in 256ths."""
     size, beyond = _size_in_q4(x, scale)
     upper = np.where(beyond, INT32_MAX, reciprocal_of_one_plus(exp_of_negative(-size, 4)))
     return rounding_shift(np.where(x < 0, INT32_MAX - upper, upper), 23)
 
 
-def tanh_of_bytes(x: Array, scale: float) -> Array:
+def tanh_int8(x: Array, scale: float) -> Array:
     """Returns the tanh of int8 values, in 128ths."""
     size, beyond = _size_in_q4(x, scale)
     # Read with one more integer bit, the size is doubled.
@@ -51,7 +51,7 @@ def tanh_of_bytes(x: Array, scale: float) -> Array:
 
 
 @cache
-def logistic_knots() -> Array:
+def logistic_table() -> Array:
     """Returns the logistic table at each 24th in Q0.16, biased by half the interpolation error."""
     knot, middle, following = (
         2**16 / (1 + np.exp(-(np.arange(256) + part) / 24)) for part in (0, 0.5, 1)
@@ -60,7 +60,7 @@ def logistic_knots() -> Array:
     return np.append(knots[:-1], 2**16 - 1)
 
 
-def _between_knots(x: Array, scale: float, bits: int, beyond: int) -> tuple[Array, Array]:
+def _interpolate_logistic(x: Array, scale: float, bits: int, beyond: int) -> tuple[Array, Array]:
     """Returns the logistic of abs(x) in Q0.(16 + bits), and where x counts as negative."""
     for exponent in (-12, -11)[: 10 - bits]:
         scale = 2.0**exponent if is_near_power_of_two(scale, exponent) else scale
@@ -69,19 +69,19 @@ def _between_knots(x: Array, scale: float, bits: int, beyond: int) -> tuple[Arra
         factor, shift = factor * 2, shift + 1
     position = (x * int(factor) + (1 << shift >> 1)) >> shift
     knot, fraction = np.divmod(np.abs(position), 1 << bits)
-    low, high = (logistic_knots().take(knot + side, mode="clip") for side in (0, 1))
+    low, high = (logistic_table().take(knot + side, mode="clip") for side in (0, 1))
     return np.where(knot >= 255, beyond, (low << bits) + fraction * (high - low)), position < 0
 
 
-def logistic_of_words(x: Array, scale: float) -> Array:
+def logistic_int16(x: Array, scale: float) -> Array:
     """Returns the logistic function of int16 values, in Q0.15."""
-    upper, negative = _between_knots(x, scale, 9, _INT16_MAX << 10)
+    upper, negative = _interpolate_logistic(x, scale, 9, _INT16_MAX << 10)
     return np.asarray((np.where(negative, 2**25 - 1 - upper, upper) + 2**9) >> 10)
 
 
-def tanh_of_words(x: Array, scale: float) -> Array:
+def tanh_int16(x: Array, scale: float) -> Array:
     """Returns the tanh of int16 values, in Q0.15."""
-    upper, negative = _between_knots(x, scale, 8, (2**16 - 1) << 8)
+    upper, negative = _interpolate_logistic(x, scale, 8, (2**16 - 1) << 8)
     return np.asarray((np.where(negative, 2**23 - 1 - upper, upper - 2**23) + 2**7) >> 8)
 
 
@@ -94,8 +94,8 @@ def interpolated(
     width, steps_in_one = (last - first) / 512, 2**16 / (highest - lowest)
     places = first + np.arange(513, dtype=np.float32) * width
 
-    def rounded(steps: Array) -> Array:
-        return round_half_away(steps).astype(np.float32)
+    def rounded(quantized: Array) -> Array:
+        return round_half_away(quantized).astype(np.float32)
 
     exact, middle = (function(at) * steps_in_one for at in (places, places[:-1] + width / 2))
     knots = rounded(exact[:-1])
@@ -108,7 +108,7 @@ def interpolated(
     return np.asarray(low + (((high - low) * (x & 127) + 64) >> 7))
 
 
-def hard_swish_of_bytes(x: Array, scale: float, output_scale: float) -> Array | None:
+def hard_swish_8bit(x: Array, scale: float, output_scale: float) -> Array | None:
     """Computes 8-bit HARD_SWISH in 16-bit arithmetic. Returns None if the scales do not fit."""
 
     def narrowed(factor: np.float32) -> tuple[int, int]:

@@ -15,12 +15,12 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.checks import expect, expect_quantized
 from roundel.ops.numerics.fixed_point import Multiplier, rounding_shift, wrap32
 from roundel.ops.numerics.fixed_point_functions import inverse_root
-from roundel.ops.numerics.int16_luts import logistic_of_words, tanh_of_words
+from roundel.ops.numerics.int16_luts import logistic_int16, tanh_int16
 from roundel.ops.recurrent import gemmlowp_activations
 from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer
 from roundel.ops.recurrent.projection import Projection, Values
 
-_WORD = DType.INT16.limits
+_INT16_LIMITS = DType.INT16.limits
 GATE_FRACTION_BITS = 12
 
 
@@ -32,7 +32,7 @@ def _single_factor(a: npt.ArrayLike, b: float, divisor: npt.ArrayLike) -> Multip
         )
 
 
-def _steps_within(bounds: tuple[float, float], tensor: Tensor) -> tuple[int, int]:
+def _quantized_bounds(bounds: tuple[float, float], tensor: Tensor) -> tuple[int, int]:
     if bounds[1] == inf:
         return tensor.dtype.limits
     clip = int(min(bounds[1] / tensor.scale, tensor.dtype.limits[1]))
@@ -89,15 +89,15 @@ class IntegerLstmLayer(LstmLayer):
                 x=self.unprojected,
                 multiplier=factor,
                 zero_point=hidden.zero_point,
-                bounds=_steps_within(projection.bounds, hidden),
+                bounds=_quantized_bounds(projection.bounds, hidden),
             )
         return replace(
             self,
-            feeds=tuple(scaled(feed, _WORD) for feed in self.feeds),
+            input_projections=tuple(scaled(feed, _INT16_LIMITS) for feed in self.input_projections),
             # LiteRT saturates only the total, which a term beyond 17 bits is sure to do.
-            recurrent=scaled(self.recurrent, _WORD if self.is_plain else (-(2**16), 2**16)),
+            recurrent=scaled(self.recurrent, _INT16_LIMITS if self.is_plain else (-(2**16), 2**16)),
             projection=projection,
-            cell_bounds=_steps_within(self.cell_bounds, self.cell),
+            cell_bounds=_quantized_bounds(self.cell_bounds, self.cell),
         )
 
     @property
@@ -137,13 +137,13 @@ class IntegerLstmLayer(LstmLayer):
         )
 
     @property
-    def whole(self) -> int:
-        return _WORD[1]
+    def gate_one(self) -> int:
+        return _INT16_LIMITS[1]
 
     def stored(self, sums: Array) -> Array:
-        return np.asarray(np.clip(sums, *_WORD), np.int64)
+        return np.asarray(np.clip(sums, *_INT16_LIMITS), np.int64)
 
-    def peek(self, gate: Gate, cell: Array, values: Values) -> Array:
+    def peephole_term(self, gate: Gate, cell: Array, values: Values) -> Array:
         products = cell.astype(np.int64) * values[self.peepholes[gate]].reshape(-1)
         return self.peephole_multiplier(gate).apply(products)
 
@@ -157,25 +157,27 @@ class IntegerLstmLayer(LstmLayer):
         weighted = rounding_shift(wrap32(deviations * weights + bias), 10)
         return self.norm_multiplier(gate).apply(weighted)
 
-    def share(self, sums: Array) -> Array:
+    def gate_activation(self, sums: Array) -> Array:
         if self.is_plain:
-            return logistic_of_words(sums, 2.0**-GATE_FRACTION_BITS)
+            return logistic_int16(sums, 2.0**-GATE_FRACTION_BITS)
         return gemmlowp_activations.logistic(sums)
 
     def _tanh(self, x: Array, fraction_bits: int) -> Array:
         if self.is_plain:
-            return tanh_of_words(x, 2.0**-fraction_bits)
+            return tanh_int16(x, 2.0**-fraction_bits)
         return gemmlowp_activations.tanh(x, fraction_bits)
 
     def candidate(self, sums: Array) -> Array:
         return self._tanh(sums, GATE_FRACTION_BITS)
 
-    def blended(self, forget: Array, cell: Array, admit: Array, candidate: Array) -> Array:
+    def update_cell(self, forget: Array, cell: Array, input_gate: Array, candidate: Array) -> Array:
         of_kept, of_added = self.cell_multipliers()
-        kept, added = of_kept.apply(forget * cell), of_added.apply(admit * candidate)
+        kept, added = of_kept.apply(forget * cell), of_added.apply(input_gate * candidate)
         return self.stored(kept) + self.stored(added)
 
-    def released(self, share: Array, cell: Array) -> Array:
-        steps = self.hidden_multiplier().apply(share * self._tanh(cell, self.cell_fraction_bits))
+    def hidden_output(self, output_gate: Array, cell: Array) -> Array:
+        quantized = self.hidden_multiplier().apply(
+            output_gate * self._tanh(cell, self.cell_fraction_bits)
+        )
         hidden = self.unprojected
-        return np.asarray(np.clip(wrap32(steps + hidden.zero_point), *hidden.dtype.limits))
+        return np.asarray(np.clip(wrap32(quantized + hidden.zero_point), *hidden.dtype.limits))

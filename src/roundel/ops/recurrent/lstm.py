@@ -12,7 +12,7 @@ from roundel.ops.core.traits import Forms, Support
 from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer
 from roundel.ops.recurrent.projection import HYBRID, Projection
-from roundel.ops.recurrent.sequence import Bidirectional, Layer, Recurrent, Sequential
+from roundel.ops.recurrent.sequence import Bidirectional, Recurrent, RecurrentLayer, Sequential
 
 _F32, _I8, _I16, _I32 = DType.FLOAT32, DType.INT8, DType.INT16, DType.INT32
 _ABSENT = (None,) * 4
@@ -34,7 +34,7 @@ def _within(clip: float) -> tuple[float, float]:
     return (-clip, clip) if clip > 0 else (-inf, inf)
 
 
-class Gated(Recurrent):
+class LstmBase(Recurrent):
     """The base of the LSTMs. Without weights (CIFG), the input gate is 1 - the forget gate."""
 
     input_to_input: Tensor | None
@@ -68,7 +68,7 @@ class Gated(Recurrent):
         states: tuple[Tensor, Tensor],
         norms: Sequence[Tensor | None] = _ABSENT,
         aux_weights: Sequence[Tensor | None] = _ABSENT,
-    ) -> Layer:
+    ) -> RecurrentLayer:
         """Builds a layer. `own` is laid out as the inputs `input_to_input` to `projection_bias`."""
         used = slice(0 if own[0] else 1, 4)
         gates = tuple(Gate)[used]
@@ -79,10 +79,10 @@ class Gated(Recurrent):
         peepholes = _all_or_none("peepholes", own[8:11][used])
         biases = _all_or_none("a bias", own[11:15][used])
         scales = _all_or_none("layer normalization", norms[used])
-        feeds = [Projection(sources[0], weights, () if scales else biases, asymmetric)]
+        input_projections = [Projection(sources[0], weights, () if scales else biases, asymmetric)]
         if len(sources) > 1:
             aux = _all_or_none("auxiliary weights", aux_weights[used])
-            feeds.append(Projection(sources[1], aux, (), asymmetric))
+            input_projections.append(Projection(sources[1], aux, (), asymmetric))
         (hidden, cell), (projection, bias) = states, own[15:]
         expect(projection or not bias, "it has a bias for a projection, but no projection")
         projecting = None
@@ -90,7 +90,7 @@ class Gated(Recurrent):
             biased, bounds = (bias,) if bias else (), _within(self.proj_clip)
             projecting = Projection(hidden, (projection,), biased, asymmetric, bounds=bounds)
         layer = LstmLayer(
-            feeds=tuple(feeds),
+            input_projections=tuple(input_projections),
             recurrent=Projection(hidden, recurrent, (), asymmetric),
             activation=self.fused_activation_function,
             cell=cell,
@@ -108,7 +108,7 @@ class Gated(Recurrent):
         )
 
 
-class OneWay(Gated):
+class UnidirectionalLstm(LstmBase):
     hidden: Tensor
     cell: Tensor
     input_norm: Tensor | None
@@ -124,12 +124,12 @@ class OneWay(Gated):
     )
     state_inputs = ("hidden", "cell")
 
-    def unchecked_layers(self) -> list[Layer]:
+    def unchecked_layers(self) -> list[RecurrentLayer]:
         return [self.layer([self.x], self.inputs[1:18], (self.hidden, self.cell), self.inputs[20:])]
 
 
 @operator("UNIDIRECTIONAL_SEQUENCE_LSTM", options="UnidirectionalSequenceLSTMOptions")
-class SequenceLstm(OneWay, Sequential):
+class SequenceLstm(UnidirectionalLstm, Sequential):
     """Long short-term memory over a sequence, with any peepholes, projection and normalization."""
 
     diagonal_recurrent_tensors: bool = False
@@ -146,7 +146,7 @@ class SequenceLstm(OneWay, Sequential):
 
 
 @operator("LSTM", options="LSTMOptions")
-class Lstm(OneWay):
+class Lstm(UnidirectionalLstm):
     """One step of UNIDIRECTIONAL_SEQUENCE_LSTM."""
 
     input_rank = 2
@@ -160,7 +160,7 @@ class Lstm(OneWay):
 
 
 @operator("BIDIRECTIONAL_SEQUENCE_LSTM", options="BidirectionalSequenceLSTMOptions")
-class BidirectionalLstm(Gated, Bidirectional):
+class BidirectionalLstm(LstmBase, Bidirectional):
     """An LSTM forward through a sequence, and another backward."""
 
     backward_input_to_input: Tensor | None
@@ -199,7 +199,7 @@ class BidirectionalLstm(Gated, Bidirectional):
     state_inputs = ("hidden", "cell", "backward_hidden", "backward_cell")
     litert = Support()
 
-    def unchecked_layers(self) -> list[Layer]:
+    def unchecked_layers(self) -> list[RecurrentLayer]:
         inputs = self.inputs
         ahead, back = self.sources(self.aux, (self.aux_to_forget, self.backward_aux_to_forget))
         back_states = self.backward_hidden, self.backward_cell

@@ -11,7 +11,7 @@ from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect_quantized
 from roundel.ops.nn.norm_formulas import standardize
 from roundel.ops.recurrent.projection import Projection, Values, real
-from roundel.ops.recurrent.sequence import Layer, activated, apply_activation, logistic
+from roundel.ops.recurrent.sequence import RecurrentLayer, activated, apply_activation, logistic
 
 #: Keeps layer normalization from dividing by zero.
 VARIANCE_FLOOR = 1e-8
@@ -25,7 +25,7 @@ class Gate(IntEnum):
 
 
 @dataclass(frozen=True)
-class LstmLayer(Layer):
+class LstmLayer(RecurrentLayer):
     cell: Tensor
     #: The gates that have weights, in the order of the projections' results.
     gates: tuple[Gate, ...]
@@ -54,57 +54,59 @@ class LstmLayer(Layer):
         if self.projection:
             self.projection.expect_depth(recurrent.weights[0], recurrent.units)
 
-    def step(self, fed: Array, states: Sequence[Array], values: Values) -> list[Array]:
+    def step(self, projected_input: Array, states: Sequence[Array], values: Values) -> list[Array]:
         hidden, cell = states
-        total = self.stored(fed + self.recurrent.apply(hidden, values))
-        shares = dict(zip(self.gates, np.split(total, len(self.gates), axis=1), strict=True))
+        total = self.stored(projected_input + self.recurrent.apply(hidden, values))
+        gate_sums = dict(zip(self.gates, np.split(total, len(self.gates), axis=1), strict=True))
 
-        def opened(gate: Gate, cell: Array) -> Array:
-            sums = shares[gate]
+        def gate_value(gate: Gate, cell: Array) -> Array:
+            sums = gate_sums[gate]
             if gate in self.peepholes:
-                sums = self.stored(sums + self.peek(gate, cell, values))
+                sums = self.stored(sums + self.peephole_term(gate, cell, values))
             if gate in self.norms:
                 weights, bias = (values[tensor].reshape(-1) for tensor in self.norms[gate])
                 sums = self.stored(self.normalized(gate, sums, weights, bias))
-            return self.candidate(sums) if gate is Gate.CELL else self.share(sums)
+            return self.candidate(sums) if gate is Gate.CELL else self.gate_activation(sums)
 
-        forget = opened(Gate.FORGET, cell)
-        admit = opened(Gate.INPUT, cell) if Gate.INPUT in shares else self.whole - forget
-        cell = self.blended(forget, cell, admit, opened(Gate.CELL, cell))
+        forget = gate_value(Gate.FORGET, cell)
+        input_gate = (
+            gate_value(Gate.INPUT, cell) if Gate.INPUT in gate_sums else self.gate_one - forget
+        )
+        cell = self.update_cell(forget, cell, input_gate, gate_value(Gate.CELL, cell))
         cell = np.clip(cell, *self.cell_bounds)
-        hidden = self.released(opened(Gate.OUTPUT, cell), cell)
+        hidden = self.hidden_output(gate_value(Gate.OUTPUT, cell), cell)
         return [self.projection.apply(hidden, values) if self.projection else hidden, cell]
 
     @property
-    def whole(self) -> float:
+    def gate_one(self) -> float:
         """The value of a gate that is fully open."""
         return 1.0
 
     def stored(self, sums: Array) -> Array:
         return sums
 
-    def peek(self, gate: Gate, cell: Array, values: Values) -> Array:
+    def peephole_term(self, gate: Gate, cell: Array, values: Values) -> Array:
         return np.asarray(cell * real(self.peepholes[gate], values).reshape(-1))
 
     def normalized(self, gate: Gate, sums: Array, weights: Array, bias: Array) -> Array:
         spread = np.sqrt(sums.var(axis=1, keepdims=True) + VARIANCE_FLOOR)
         return np.asarray((sums - sums.mean(axis=1, keepdims=True)) / spread * weights + bias)
 
-    def share(self, sums: Array) -> Array:
+    def gate_activation(self, sums: Array) -> Array:
         return logistic(sums)
 
     def candidate(self, sums: Array) -> Array:
         return activated(sums, self.activation)
 
-    def blended(self, forget: Array, cell: Array, admit: Array, candidate: Array) -> Array:
-        return np.asarray(forget * cell + admit * candidate)
+    def update_cell(self, forget: Array, cell: Array, input_gate: Array, candidate: Array) -> Array:
+        return np.asarray(forget * cell + input_gate * candidate)
 
-    def released(self, share: Array, cell: Array) -> Array:
-        return np.asarray(share * activated(cell, self.activation))
+    def hidden_output(self, output_gate: Array, cell: Array) -> Array:
+        return np.asarray(output_gate * activated(cell, self.activation))
 
-    def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
+    def decompose_step(self, projected_input: Value, states: Sequence[Value]) -> list[Value]:
         hidden, cell = states
-        total = fed + self.recurrent.decompose(hidden)
+        total = projected_input + self.recurrent.decompose(hidden)
         sums = dict(zip(self.gates, total.split(len(self.gates), 1), strict=True))
         return self.decompose_gates(sums.__getitem__, cell)
 

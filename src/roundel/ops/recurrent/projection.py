@@ -19,7 +19,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import require_static
 from roundel.ops.core.fused_activation import without_zero_point
-from roundel.ops.nn.weighted import scale_wide
+from roundel.ops.nn.weighted import requantize_int64
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 from roundel.ops.numerics.hybrid import hybrid_product
 
@@ -119,10 +119,10 @@ class Projection:
             return np.asarray(np.clip(sums + bias, *self.bounds))
         sums = sums.astype(np.int64) + bias
         if self.x.dtype is DType.INT16:
-            steps = scale_wide(sums, self.multiplier, self.zero_point)
+            quantized = requantize_int64(sums, self.multiplier, self.zero_point)
         else:
-            steps = self.multiplier.apply(wrap32(sums)) + self.zero_point
-        return np.asarray(np.clip(wrap32(steps), *self.bounds), np.int64)
+            quantized = self.multiplier.apply(wrap32(sums)) + self.zero_point
+        return np.asarray(np.clip(wrap32(quantized), *self.bounds), np.int64)
 
     def decompose(self, rows: Value) -> Value:
         if self.weights[0].dtype is not DType.FLOAT32:

@@ -16,8 +16,8 @@ from roundel.ops.core.traits import Support
 from roundel.ops.recurrent.projection import HYBRID, Projection, Values
 from roundel.ops.recurrent.sequence import (
     Bidirectional,
-    Layer,
     Recurrent,
+    RecurrentLayer,
     Sequential,
     activated,
     apply_activation,
@@ -28,20 +28,24 @@ _F32 = DType.FLOAT32
 
 
 @dataclass(frozen=True)
-class RnnLayer(Layer):
+class RnnLayer(RecurrentLayer):
     def check(self) -> None:
         super().check()
         weights = self.recurrent.weights[0]
         expect(self.recurrent.units == self.recurrent.depth, f"tensor {weights} should be square")
 
-    def step(self, fed: Array, states: Sequence[Array], values: Values) -> list[Array]:
-        return [activated(fed + self.recurrent.apply(states[0], values), self.activation)]
+    def step(self, projected_input: Array, states: Sequence[Array], values: Values) -> list[Array]:
+        return [
+            activated(projected_input + self.recurrent.apply(states[0], values), self.activation)
+        ]
 
-    def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
-        return [apply_activation(fed + self.recurrent.decompose(states[0]), self.activation)]
+    def decompose_step(self, projected_input: Value, states: Sequence[Value]) -> list[Value]:
+        return [
+            apply_activation(projected_input + self.recurrent.decompose(states[0]), self.activation)
+        ]
 
 
-class Plain(Recurrent):
+class RnnBase(Recurrent):
     """The base of the simple (Elman) RNN operators."""
 
     weights: Tensor
@@ -55,21 +59,21 @@ class Plain(Recurrent):
 
     def layer(
         self, sources: Sequence[Tensor], own: Sequence[Tensor], aux_weights: Tensor | None = None
-    ) -> Layer:
+    ) -> RecurrentLayer:
         weights, recurrent, bias, hidden = own
         asymmetric = self.asymmetric_quantize_inputs
-        feeds = [Projection(sources[0], (weights,), (bias,), asymmetric)]
+        input_projections = [Projection(sources[0], (weights,), (bias,), asymmetric)]
         if aux_weights:
-            feeds.append(Projection(sources[1], (aux_weights,), (), asymmetric))
+            input_projections.append(Projection(sources[1], (aux_weights,), (), asymmetric))
         back = Projection(hidden, (recurrent,), (), asymmetric)
-        return RnnLayer(tuple(feeds), back, self.fused_activation_function)
+        return RnnLayer(tuple(input_projections), back, self.fused_activation_function)
 
-    def unchecked_layers(self) -> list[Layer]:
+    def unchecked_layers(self) -> list[RecurrentLayer]:
         return [self.layer([self.x], self.node.operands[1:])]
 
 
 @operator("RNN", options="RNNOptions")
-class Rnn(Plain):
+class Rnn(RnnBase):
     """One step of hidden = activation(x @ weights.T + hidden @ recurrent_weights.T + bias)."""
 
     input_rank = 2
@@ -77,14 +81,14 @@ class Rnn(Plain):
 
 
 @operator("UNIDIRECTIONAL_SEQUENCE_RNN", options="SequenceRNNOptions")
-class SequenceRnn(Plain, Sequential):
+class SequenceRnn(RnnBase, Sequential):
     """RNN at each step of a sequence."""
 
     litert = Support()
 
 
 @operator("BIDIRECTIONAL_SEQUENCE_RNN", options="BidirectionalSequenceRNNOptions")
-class BidirectionalRnn(Plain, Bidirectional):
+class BidirectionalRnn(RnnBase, Bidirectional):
     """RNN forward through a sequence, and another backward."""
 
     backward_weights: Tensor
@@ -99,14 +103,14 @@ class BidirectionalRnn(Plain, Bidirectional):
     state_inputs = ("hidden", "backward_hidden")
     litert = Support()
 
-    def unchecked_layers(self) -> list[Layer]:
+    def unchecked_layers(self) -> list[RecurrentLayer]:
         aux_weights = self.aux_weights, self.backward_aux_weights
         own = self.node.operands[1:5], self.node.operands[5:9]
         return list(map(self.layer, self.sources(self.aux, aux_weights), own, aux_weights))
 
 
 @dataclass(frozen=True)
-class GruLayer(Layer):
+class GruLayer(RecurrentLayer):
     def check(self) -> None:
         super().check()
         expect(
@@ -114,14 +118,16 @@ class GruLayer(Layer):
             f"tensor {self.recurrent.weights[0]} should have three rows for each column",
         )
 
-    def step(self, fed: Array, states: Sequence[Array], values: Values) -> list[Array]:
-        new = np.split(fed, 3, axis=1)
+    def step(self, projected_input: Array, states: Sequence[Array], values: Values) -> list[Array]:
+        new = np.split(projected_input, 3, axis=1)
         old = np.split(self.recurrent.apply(states[0], values), 3, axis=1)
         update, reset = logistic(new[0] + old[0]), logistic(new[1] + old[1])
         return [update * states[0] + (1 - update) * np.tanh(new[2] + reset * old[2])]
 
-    def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
-        return [self.decompose_gates(fed, self.recurrent.decompose(states[0]), states[0])]
+    def decompose_step(self, projected_input: Value, states: Sequence[Value]) -> list[Value]:
+        return [
+            self.decompose_gates(projected_input, self.recurrent.decompose(states[0]), states[0])
+        ]
 
     @staticmethod
     def decompose_gates(input_sums: Value, hidden_sums: Value, hidden: Value) -> Value:
@@ -158,7 +164,7 @@ class Gru(Recurrent):
             raise UnsupportedError(f"with a fused {self.fused_activation_function.name}")
         super().check()
 
-    def unchecked_layers(self) -> list[Layer]:
+    def unchecked_layers(self) -> list[RecurrentLayer]:
         pairs = [(self.weights, self.bias), (self.recurrent_weights, self.recurrent_bias)]
         # Circle's names for the two suggest the other order, and some files go by the names.
         if self.weights.shape[1:] != self.x.shape[2:] == self.recurrent_weights.shape[1:]:

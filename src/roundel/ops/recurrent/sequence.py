@@ -47,17 +47,17 @@ def expect_state(state: Tensor, batch: Dim, width: Dim) -> None:
     )
 
 
-def expect_apart(states: Sequence[Tensor]) -> None:
+def expect_distinct_states(states: Sequence[Tensor]) -> None:
     variables = [tensor for tensor in states if tensor.is_variable]
     expect(len(set(variables)) == len(variables), "one variable is given for two of its states")
 
 
 @dataclass(frozen=True)
-class Layer:
+class RecurrentLayer:
     """One direction of a recurrent operator: its weights, and the rule for one time step."""
 
     #: The projections of the input and any auxiliary one, which need no state and are summed.
-    feeds: tuple[Projection, ...]
+    input_projections: tuple[Projection, ...]
     #: The projection of the hidden state, which is also each step's output.
     recurrent: Projection
     activation: Activation
@@ -69,25 +69,25 @@ class Layer:
 
     @property
     def products(self) -> list[Projection]:
-        return [*self.feeds, self.recurrent]
+        return [*self.input_projections, self.recurrent]
 
     def check(self) -> None:
         for each in self.products:
             each.check()
-        for feed in self.feeds:
+        for feed in self.input_projections:
             feed.expect_depth(feed.x, feed.x.shape[-1])
             weights = self.recurrent.weights[0]
             expect_equal("the unit count", feed.weights[0], feed.units, weights, weights.shape[0])
 
-    def prepared(self) -> "Layer":
+    def prepared(self) -> "RecurrentLayer":
         """Returns the layer with the multipliers that its scales imply. Runs after `check`."""
         return self
 
-    def step(self, fed: Array, states: Sequence[Array], values: Values) -> list[Array]:
+    def step(self, projected_input: Array, states: Sequence[Array], values: Values) -> list[Array]:
         """Returns the new states, given the projected input. Each array is [batch, size]."""
         raise NotImplementedError
 
-    def decompose_step(self, fed: Value, states: Sequence[Value]) -> list[Value]:
+    def decompose_step(self, projected_input: Value, states: Sequence[Value]) -> list[Value]:
         """The same, by operators that have derivatives."""
         raise NotImplementedError
 
@@ -107,7 +107,7 @@ class Recurrent(Operator):
         given = ("x", "aux", *cls.state_inputs)
         cls.learned_inputs = tuple(name for name in cls.declared_inputs if name not in given)
 
-    def unchecked_layers(self) -> list[Layer]:
+    def unchecked_layers(self) -> list[RecurrentLayer]:
         raise NotImplementedError
 
     @property
@@ -124,7 +124,7 @@ class Recurrent(Operator):
         return True
 
     @cached_property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[RecurrentLayer]:
         return [layer.prepared() for layer in self.unchecked_layers()]
 
     @property
@@ -139,14 +139,14 @@ class Recurrent(Operator):
         expect_activation(self.fused_activation_function)
         expect_rank(self.x, self.input_rank)
         for layer in self.unchecked_layers():
-            for feed in layer.feeds:
+            for feed in layer.input_projections:
                 expect_rank(feed.x, self.input_rank)
                 for mine, theirs in zip(self.x.shape[:-1], feed.x.shape[:-1], strict=True):
                     expect_equal("the count of steps or sequences", self.x, mine, feed.x, theirs)
             layer.check()
             for state, width in layer.states:
                 expect_state(state, self.batch, width)
-        expect_apart([state for layer in self.layers for state, _ in layer.states])
+        expect_distinct_states([state for layer in self.layers for state, _ in layer.states])
 
     def infer_all(self) -> list[InferredShape]:
         leading = self.x.shape[:-1] if self.returns_sequences else (1, self.batch)
@@ -160,21 +160,29 @@ class Recurrent(Operator):
     def evaluate(self, *arrays: Array) -> Array | list[Array]:
         return self.run_layers(self.layers, arrays)
 
-    def run_layers(self, layers: Sequence[Layer], arrays: Sequence[Array]) -> Array | list[Array]:
+    def run_layers(
+        self, layers: Sequence[RecurrentLayer], arrays: Sequence[Array]
+    ) -> Array | list[Array]:
         values = {t: array for t, array in zip(self.inputs, arrays, strict=True) if t is not None}
         outputs = [self._run(layer, values, number > 0) for number, layer in enumerate(layers)]
         if self.merges_outputs:
             outputs = [np.concatenate(outputs, axis=-1)]
         return outputs[0] if self.output_count == 1 else outputs
 
-    def _run(self, layer: Layer, values: Values, backward: bool) -> Array:
-        fed = np.sum([feed.apply(values[feed.x], values) for feed in layer.feeds], axis=0)
-        fed = np.moveaxis(fed, self.time_axis, 0) if self.input_rank == 3 else fed[np.newaxis]
-        steps, batch, _ = fed.shape
+    def _run(self, layer: RecurrentLayer, values: Values, backward: bool) -> Array:
+        projected_input = np.sum(
+            [feed.apply(values[feed.x], values) for feed in layer.input_projections], axis=0
+        )
+        projected_input = (
+            np.moveaxis(projected_input, self.time_axis, 0)
+            if self.input_rank == 3
+            else projected_input[np.newaxis]
+        )
+        steps, batch, _ = projected_input.shape
         states = [values[state].reshape(batch, width) for state, width in layer.states]
         output = np.empty((steps, *states[0].shape), states[0].dtype)
         for time in range(steps if batch else 0)[:: -1 if backward else 1]:
-            stepped = layer.step(fed[time], states, values)
+            stepped = layer.step(projected_input[time], states, values)
             states = [new.astype(old.dtype) for new, old in zip(stepped, states, strict=True)]
             output[time] = states[0]
         for (state, _), last in zip(layer.states, states, strict=True):
@@ -189,14 +197,16 @@ class Recurrent(Operator):
         outputs = [self._unrolled(x, layer, n > 0) for n, layer in enumerate(self.layers)]
         return [concatenate(outputs, x.rank - 1)] if self.merges_outputs else outputs
 
-    def _unrolled(self, x: Value, layer: Layer, backward: bool) -> Value:
+    def _unrolled(self, x: Value, layer: RecurrentLayer, backward: bool) -> Value:
         steps, batch, axis = require_static(self.steps), require_static(self.batch), self.time_axis
-        first, *others = (feed.decompose(x.builder.value(feed.x)) for feed in layer.feeds)
+        first, *others = (
+            feed.decompose(x.builder.value(feed.x)) for feed in layer.input_projections
+        )
         states = [x.builder.value(state).reshape([batch, width]) for state, width in layer.states]
         shape = [batch, 1, -1] if axis else [1, batch, -1]
         order, hidden = -1 if backward else 1, []
-        for fed in sum(others, first).split(steps, axis)[::order]:
-            states = layer.decompose_step(fed.reshape([batch, -1]), states)
+        for projected_input in sum(others, first).split(steps, axis)[::order]:
+            states = layer.decompose_step(projected_input.reshape([batch, -1]), states)
             hidden.append(states[0].reshape(shape) if self.input_rank == 3 else states[0])
         start, *rest = hidden[::order] if self.returns_sequences else hidden[-1:]
         return concatenate([start, *rest], axis)

@@ -78,7 +78,7 @@ class FilterBank(Operator):
 
 
 @custom_operator("SignalFilterBankSquareRoot")
-class SquareRoot(Operator):
+class FilterBankSquareRoot(Operator):
     """The nearest whole square root, shifted right by `bits`, which is held to 0 to 32."""
 
     x: Tensor
@@ -209,7 +209,7 @@ LN_2 = 45426
 
 
 @custom_operator("SignalFilterBankLog")
-class Logarithm(Operator):
+class FilterBankLog(Operator):
     """`output_scale` times the natural logarithm of x shifted left, saturated. That of 0 is 0."""
 
     x: Tensor

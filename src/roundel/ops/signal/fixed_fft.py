@@ -37,8 +37,8 @@ def twiddles(length: int, dtype: DType, inverse: bool) -> Array:
 
 def pairing_twiddles(length: int, dtype: DType, inverse: bool) -> Array:
     """Returns the twiddles that turn a complex FFT of `length` into a real one twice as long."""
-    turns = np.arange(1, length // 2 + 1) / length + 0.5
-    return _on_circle((np.pi if inverse else -np.pi) * turns, dtype)
+    phases = np.arange(1, length // 2 + 1) / length + 0.5
+    return _on_circle((np.pi if inverse else -np.pi) * phases, dtype)
 
 
 def _times_i(z: Array) -> Array:
@@ -71,11 +71,11 @@ class FixedFft:
     def scaled(self, z: Array, factor: npt.ArrayLike) -> Array:
         return self.rounded(self.stored(z) * np.asarray(factor, np.int64))
 
-    def shrunk(self, z: Array, radix: int) -> Array:
+    def divided(self, z: Array, radix: int) -> Array:
         """Divides by the radix, to make room for a sum of that many numbers."""
         return self.scaled(z, self.one // radix)
 
-    def turned(self, z: Array, twiddle: Array) -> Array:
+    def twiddled(self, z: Array, twiddle: Array) -> Array:
         z = self.stored(z)
         return self.rounded(z * twiddle[0] + _times_i(z) * twiddle[1])
 
@@ -88,7 +88,7 @@ class FixedFft:
         length = x.shape[-1] // 2
         z = self.complex(self.widened(np.array([x[:, ::2], x[:, 1::2]])))
         bins = np.zeros((2, len(x), length + 1), z.dtype)
-        real, imaginary = self.shrunk(z[..., 0], 2)
+        real, imaginary = self.divided(z[..., 0], 2)
         bins[0, :, 0], bins[0, :, -1] = real + imaginary, real - imaginary
         low = np.arange(1, length // 2 + 1)
         even, odd = self._paired(z[..., low], z[..., length - low], length)
@@ -101,7 +101,7 @@ class FixedFft:
         length, bins = bins.shape[-1] - 1, self.widened(bins)
         z = np.zeros_like(bins[..., 1:])
         first, last = bins[0, :, 0], bins[0, :, -1]
-        z[..., 0] = self.shrunk(np.array([first + last, first - last]), 2)
+        z[..., 0] = self.divided(np.array([first + last, first - last]), 2)
         low = np.arange(1, length // 2 + 1)
         even, odd = self._paired(bins[..., low], bins[..., length - low], length)
         z[..., low] = even + odd
@@ -114,9 +114,9 @@ class FixedFft:
         return z
 
     def _paired(self, low: Array, high: Array, length: int) -> tuple[Array, Array]:
-        a, b = (self.shrunk(z, 2) for z in (low, _conjugate(high)))
+        a, b = (self.divided(z, 2) for z in (low, _conjugate(high)))
         pairing = pairing_twiddles(length, self.dtype, self.inverse)
-        return self.stored(a + b), self.turned(a - b, pairing)
+        return self.stored(a + b), self.twiddled(a - b, pairing)
 
     def complex(self, z: Array) -> Array:
         _, rows, length = z.shape
@@ -125,30 +125,34 @@ class FixedFft:
         z = z[..., np.newaxis]
         for radix in reversed(radices(length)):
             left, done = z.shape[2] // radix, z.shape[3]
-            parts = [self.shrunk(part, radix) for part in np.split(z, radix, axis=2)]
+            parts = [self.divided(part, radix) for part in np.split(z, radix, axis=2)]
             z = np.concatenate(self._merged(parts, roots[:, ::left], done), axis=3)
         return self.stored(z).reshape(2, rows, length)
 
-    def turns(self, bins: int) -> bool:
+    def applies_twiddles(self, bins: int) -> bool:
         """Checks whether a pass over so many bins applies twiddles. Even a factor of 1 rounds."""
         return True
 
     def _merged(self, parts: list[Array], roots: Array, done: int) -> list[Array]:
         radix, bins = len(parts), np.arange(done)
         powers = (roots[:, number * bins] for number in range(1, radix))
-        terms = [parts[0], *map(self.turned, parts[1:], powers)] if self.turns(done) else parts
+        terms = (
+            [parts[0], *map(self.twiddled, parts[1:], powers)]
+            if self.applies_twiddles(done)
+            else parts
+        )
         if radix == 2:
             return [terms[0] + terms[1], terms[0] - terms[1]]
         if radix == 4:
             a, b, c, d = terms
             even, odd = a + c, b + d
-            across = _times_i(b - d if self.inverse else d - b)
-            return [even + odd, a - c + across, even - odd, a - c - across]
+            rotated = _times_i(b - d if self.inverse else d - b)
+            return [even + odd, a - c + rotated, even - odd, a - c - rotated]
         if radix == 3:
             a, b, c = terms
             middle = a - self.halved(self.stored(b + c))
-            across = _times_i(self.scaled(b - c, roots[1, done]))
-            return [a + (b + c), middle + across, middle - across]
+            rotated = _times_i(self.scaled(b - c, roots[1, done]))
+            return [a + (b + c), middle + rotated, middle - rotated]
         a, b, c, d, e = terms
         near, far = roots[:, done], roots[:, 2 * done]
         first = a + self.scaled(b + e, near[0]) + self.scaled(c + d, far[0])

@@ -19,7 +19,7 @@ from roundel.ops.signal.fixed_fft import FixedFft, radices
 MAX_FFT_LENGTH = 1 << 20
 
 
-def fitted_to(x: Array, lengths: list[int]) -> Array:
+def crop_or_pad(x: Array, lengths: list[int]) -> Array:
     """Crops the last axes of x, or pads them with zeros, to the given sizes."""
     fitted = np.zeros((*x.shape[: -len(lengths)], *lengths), x.dtype)
     shared = tuple(map(slice, np.minimum(x.shape, fitted.shape)))
@@ -55,7 +55,7 @@ class Rfft2D(Operator):
         return [*self.x.shape[:-2], height, width // 2 + 1]
 
     def evaluate(self, x: Array, fft_length: Array) -> Array:
-        signal = fitted_to(x, fft_length.reshape(-1).tolist()).astype(np.float64)
+        signal = crop_or_pad(x, fft_length.reshape(-1).tolist()).astype(np.float64)
         return np.fft.rfft2(signal).astype(np.complex64)
 
 
@@ -94,7 +94,7 @@ class Rfft(SignalTransform):
         return [*self.x.shape[:-1], self.fft_length + 2]
 
     def evaluate(self, x: Array) -> Array:
-        rows = fitted_to(x, [self.fft_length]).reshape(-1, self.fft_length)
+        rows = crop_or_pad(x, [self.fft_length]).reshape(-1, self.fft_length)
         if self.x.dtype is DType.FLOAT32:
             return self.shaped(np.fft.rfft(rows.astype(np.float64)).view(np.float64))
         return self.shaped(np.moveaxis(FixedFft(self.x.dtype).real_forward(rows), 0, -1))

@@ -10,7 +10,7 @@ from roundel.ops.core.traits import Support
 
 
 @custom_operator("SignalWindow")
-class Window(Operator):
+class SignalWindow(Operator):
     """x times a weight for each entry of the last axis, shifted right and saturated."""
 
     x: Tensor

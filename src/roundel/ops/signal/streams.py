@@ -35,7 +35,7 @@ class Streaming(Operator):
     signatures: ClassVar[Sequence[TypeSignature]] = ((DType.INT16,),)
     state_inputs = ("memory",)
     #: How many axes of x belong to one stream.
-    own_axes: ClassVar[int] = 1
+    stream_rank: ClassVar[int] = 1
 
     @property
     def history(self) -> int:
@@ -44,13 +44,13 @@ class Streaming(Operator):
 
     @property
     def streams(self) -> int:
-        return prod(map(size_hint, self.x.shape[: -self.own_axes]))
+        return prod(map(size_hint, self.x.shape[: -self.stream_rank]))
 
     def check_options(self) -> None:
         raise NotImplementedError
 
     def hidden_state(self) -> Tensor:
-        expect_rank(self.x, self.own_axes, MAX_RANK)
+        expect_rank(self.x, self.stream_rank, MAX_RANK)
         self.check_options()
         memory = Tensor("history", self.x.dtype, (self.streams * self.history + 1,))
         memory.check_limits()
@@ -199,7 +199,7 @@ class OverlapAdd(Streaming):
     frame_step: int = 1
 
     signatures = ((DType.INT16,), (DType.FLOAT32,))
-    own_axes = 2
+    stream_rank = 2
     tflite_micro = Support()
 
     @property

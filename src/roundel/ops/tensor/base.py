@@ -26,7 +26,7 @@ def each_type(
     return [tuple(entry or dtype for entry in entries) for dtype in among]
 
 
-def blank(tensor: Tensor, number: int = 0) -> Array:
+def scalar_like(tensor: Tensor, number: int = 0) -> Array:
     """Returns a scalar of the tensor's type that holds `number`, or else the empty string."""
     return np.array(b"" if tensor.dtype is DType.STRING else number, tensor.dtype.numpy)
 
@@ -34,14 +34,14 @@ def blank(tensor: Tensor, number: int = 0) -> Array:
 def zero_of(tensor: Tensor) -> Array:
     """Returns the stored value that means zero: the zero point, if the tensor is quantized."""
     expect_zero_point_in_range(tensor)
-    return blank(tensor, tensor.zero_point)
+    return scalar_like(tensor, tensor.zero_point)
 
 
 def filled(tensor: Tensor, value: Array) -> Array:
     return np.full(tensor.static_shape, value.reshape(()), tensor.dtype.numpy)
 
 
-def box_of(x: Array, corner: Iterable[int], shape: Sequence[int]) -> Array:
+def subarray(x: Array, corner: Iterable[int], shape: Sequence[int]) -> Array:
     """Returns a view of x that has the given shape and starts at `corner`."""
     box = tuple(slice(first, first + n) for first, n in zip(corner, shape, strict=True))
     return x[box] if box else x
@@ -73,7 +73,7 @@ class DataMovement(Operator):
     def converts(self, source: Tensor, output: Tensor) -> bool:
         return self.rescales and needs_rescaling(source, output)
 
-    def carried(self, x: Array, source: Tensor, output: Tensor) -> Array:
+    def requantized(self, x: Array, source: Tensor, output: Tensor) -> Array:
         """Requantizes values of `source` to the scale of `output`, if the operator rescales."""
         return np.asarray(rescale(x, source, output)) if self.converts(source, output) else x
 
@@ -94,4 +94,4 @@ class UnaryDataMovement(DataMovement):
     def evaluate(self, x: Array, *others: Array | None) -> Array:
         if 0 in self.output.shape:
             return np.empty(self.output.static_shape, x.dtype)
-        return self.arrange(self.carried(x, self.x, self.output), *others)
+        return self.arrange(self.requantized(x, self.x, self.output), *others)

@@ -35,7 +35,7 @@ from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 from roundel.ops.tensor.reshape_pad import resolve_new_axis
 
 
-class Joining(DataMovement):
+class ConcatBase(DataMovement):
     """The base of CONCATENATION and PACK."""
 
     values: tuple[Tensor, ...]
@@ -64,14 +64,16 @@ class Joining(DataMovement):
                 surely_differ(*both) for axis, both in lengths if axis != free_axis
             ):
                 raise ModelError(f"tensors {self.values[0]} and {tensor} do not fit together")
-            shape = [mine if isinstance(mine, int) else theirs for _, (mine, theirs) in lengths]
+            shape = [ours if isinstance(ours, int) else theirs for _, (ours, theirs) in lengths]
         return shape
 
-    def all_carried(self, values: Sequence[Array]) -> list[Array]:
-        return [self.carried(*both, self.output) for both in zip(values, self.values, strict=True)]
+    def requantize_inputs(self, values: Sequence[Array]) -> list[Array]:
+        return [
+            self.requantized(*both, self.output) for both in zip(values, self.values, strict=True)
+        ]
 
     def vmap(self, batch: Batch) -> BatchResults:
-        axis: int = self.joined_axis  # type: ignore[attr-defined]
+        axis: int = self.concat_axis  # type: ignore[attr-defined]
         if not self.values[0].rank or not self.node.options:
             return None
         values = [batch.operand(value, axis == 0).tensor for value in self.values]
@@ -79,7 +81,7 @@ class Joining(DataMovement):
 
 
 @operator("CONCATENATION", options="ConcatenationOptions")
-class Concatenation(Joining, Activated):
+class Concatenation(ConcatBase, Activated):
     """Joins tensors along an axis. Scalars make a vector."""
 
     litert = Support("numbers float16 uint32 bool", ranks=(1, 8))
@@ -99,37 +101,37 @@ class Concatenation(Joining, Activated):
             raise UnsupportedError(f"with a fused activation on {self.output.dtype}")
 
     @property
-    def joined_axis(self) -> int:
+    def concat_axis(self) -> int:
         first = self.values[0]
         return resolve_axis(self.axis, first) if first.rank else resolve_new_axis(self.axis, first)
 
     def infer(self) -> InferredShape:
-        axis = self.joined_axis
+        axis = self.concat_axis
         shape = self.shared_shape(axis)
         if not shape:
             return [len(self.values)]
         shape[axis] = sum(tensor.shape[axis] for tensor in self.values)
         return shape
 
-    def carried(self, x: Array, source: Tensor, output: Tensor) -> Array:
+    def requantized(self, x: Array, source: Tensor, output: Tensor) -> Array:
         """TFLite requantizes uint8, and only uint8. It does so in float32."""
         if output.dtype is not DType.UINT8 or not self.converts(source, output):
-            return super().carried(x, source, output)
+            return super().requantized(x, source, output)
         if source.scale >= 2**20 * output.scale or output.scale < np.finfo(np.float32).tiny:
             # Float32 would overflow, or lose the zero point.
-            return super().carried(x, source, output)
+            return super().requantized(x, source, output)
         factor = np.float32(source.scale) * (np.float32(1) / np.float32(output.scale))
-        steps = x.astype(np.float32) * factor + np.float32(-source.zero_point) * factor
-        stored = round_half_away(np.nan_to_num(steps)) + output.zero_point
+        quantized = x.astype(np.float32) * factor + np.float32(-source.zero_point) * factor
+        stored = round_half_away(np.nan_to_num(quantized)) + output.zero_point
         return np.asarray(np.clip(stored, 0, 255), np.uint8)
 
     def evaluate(self, *values: Array) -> Array:
-        parts = [np.atleast_1d(part) for part in self.all_carried(values)]
-        joined = np.concatenate(parts, self.joined_axis)
+        parts = [np.atleast_1d(part) for part in self.requantize_inputs(values)]
+        joined = np.concatenate(parts, self.concat_axis)
         return self.activate(joined) if self.is_activated else joined
 
     def vjp(self, g: Value, y: Value, *values: Value) -> Gradients:
-        axis = self.joined_axis
+        axis = self.concat_axis
         lengths = [value.shape[axis] if value.rank else 1 for value in values]
         parts = zip(values, accumulate(lengths, initial=0), lengths, strict=False)
         return [
@@ -141,11 +143,11 @@ class Concatenation(Joining, Activated):
         return range(len(self.values))
 
     def permuted(self, order: AxisOrder) -> Changes:
-        return {"axis": order.index(self.joined_axis)}
+        return {"axis": order.index(self.concat_axis)}
 
 
 @operator("PACK", options="PackOptions")
-class Pack(Joining):
+class Pack(ConcatBase):
     """Joins tensors of one shape along a new axis."""
 
     values_count: int = 0
@@ -162,35 +164,35 @@ class Pack(Joining):
         )
 
     @property
-    def joined_axis(self) -> int:
+    def concat_axis(self) -> int:
         return resolve_new_axis(self.axis, self.values[0])
 
     def infer(self) -> InferredShape:
         shape = self.shared_shape()
-        shape.insert(self.joined_axis, len(self.values))
+        shape.insert(self.concat_axis, len(self.values))
         return shape
 
     def evaluate(self, *values: Array) -> Array:
-        return np.stack(self.all_carried(values), self.joined_axis)
+        return np.stack(self.requantize_inputs(values), self.concat_axis)
 
     def vjp(self, g: Value, y: Value, *values: Value) -> Gradients:
-        return [part.reshape(values[0].shape) for part in g.split(len(values), self.joined_axis)]
+        return [part.reshape(values[0].shape) for part in g.split(len(values), self.concat_axis)]
 
 
-class Parting(DataMovement):
+class SplitBase(DataMovement):
     """The base of operators whose outputs are consecutive slices of one input along an axis."""
 
     output_count: ClassVar[int | None] = None
     one_scale = ScaleRule.FROM_INPUT
 
     @property
-    def parted_axis(self) -> int:
+    def split_axis(self) -> int:
         raise NotImplementedError
 
     @property
     def lengths(self) -> list[Dim]:
         """The size of each slice along the axis, once the outputs have their shapes."""
-        axis = self.parted_axis
+        axis = self.split_axis
         return [output.shape[axis] for output in self.outputs]
 
     def expect_outputs(self, option: str, count: int) -> None:
@@ -200,20 +202,20 @@ class Parting(DataMovement):
         )
 
     def shapes_with(self, lengths: Sequence[Dim | None]) -> list[InferredShape]:
-        axis, shape = self.parted_axis, self.sources[0].shape
+        axis, shape = self.split_axis, self.sources[0].shape
         return [[*shape[:axis], length, *shape[axis + 1 :]] for length in lengths]
 
     def pieces(self, x: Array) -> list[Array]:
         cuts = list(accumulate(self.lengths))[:-1]
         return [
-            self.carried(piece, self.sources[0], output).reshape(output.static_shape)
+            self.requantized(piece, self.sources[0], output).reshape(output.static_shape)
             for piece, output in zip(
-                np.split(x, np.array(cuts, int), self.parted_axis), self.outputs, strict=True
+                np.split(x, np.array(cuts, int), self.split_axis), self.outputs, strict=True
             )
         ]
 
     def vjp(self, g: list[Value], y: list[Value], *_: Value) -> Gradients:
-        (x,), axis = self.sources, self.parted_axis
+        (x,), axis = self.sources, self.split_axis
         before, after = x.static_shape[:axis], x.static_shape[axis + 1 :]
         first, *others = (
             part.reshape([*before, require_static(length), *after])
@@ -231,7 +233,7 @@ def _known_axis(axis: Tensor, x: Tensor) -> int:
 
 
 @operator("UNPACK", options="UnpackOptions")
-class Unpack(Parting):
+class Unpack(SplitBase):
     """An output for each entry of an axis."""
 
     x: Tensor
@@ -249,7 +251,7 @@ class Unpack(Parting):
         return [self.x]
 
     @property
-    def parted_axis(self) -> int:
+    def split_axis(self) -> int:
         return resolve_axis(self.axis, self.x)
 
     @property
@@ -260,12 +262,12 @@ class Unpack(Parting):
         super().check()
         self.expect_outputs("num", self.num)
         expect(
-            not surely_differ(self.x.shape[self.parted_axis], self.num),
+            not surely_differ(self.x.shape[self.split_axis], self.num),
             f"axis {self.axis} of tensor {self.x} does not have {self.num} entries",
         )
 
     def infer_all(self) -> list[InferredShape]:
-        axis = self.parted_axis
+        axis = self.split_axis
         return [(*self.x.shape[:axis], *self.x.shape[axis + 1 :])] * self.num
 
     def evaluate(self, x: Array) -> list[Array]:
@@ -276,18 +278,18 @@ class Unpack(Parting):
         return [0]
 
     def permuted(self, order: AxisOrder) -> Changes:
-        return {"axis": order.index(self.parted_axis)}
+        return {"axis": order.index(self.split_axis)}
 
     @property
     def dropped_axes(self) -> tuple[int, ...]:
-        return (self.parted_axis,)
+        return (self.split_axis,)
 
     def vmap(self, batch: Batch) -> BatchResults:
-        axis = self.parted_axis
+        axis = self.split_axis
         return batch.apply(self, {"axis": max(axis, 1)}, x=batch.operand(self.x, axis == 0))
 
 
-class Splitting(Parting):
+class SplitWithAxisInput(SplitBase):
     """The base of SPLIT and SPLIT_V, which take their axis as an input."""
 
     if TYPE_CHECKING:
@@ -301,26 +303,26 @@ class Splitting(Parting):
         return [self.x]
 
     @property
-    def parted_axis(self) -> int:
+    def split_axis(self) -> int:
         return _known_axis(self.axis, self.x)
 
     def check(self) -> None:
         self.expect_outputs("num_splits", self.num_splits)
 
     def permuted(self, order: AxisOrder) -> Changes:
-        return {"axis": int32s(order.index(self.parted_axis))}
+        return {"axis": int32s(order.index(self.split_axis))}
 
     def vmap(self, batch: Batch) -> BatchResults:
         if self.axis.value is None:
             return None
-        axis = self.parted_axis
+        axis = self.split_axis
         return batch.apply(
             self, x=batch.operand(self.x, axis == 0), axis=batch.indices(max(axis, 1))
         )
 
 
 @operator("SPLIT", options="SplitOptions")
-class Split(Splitting):
+class Split(SplitWithAxisInput):
     """Equal pieces along an axis."""
 
     axis: Tensor
@@ -333,11 +335,11 @@ class Split(Splitting):
     tflite_micro = Support("float32 8 16 int32")
 
     def infer_all(self) -> list[InferredShape]:
-        whole = self.x.shape[self.parted_axis]
+        whole = self.x.shape[self.split_axis]
         length = divide_exactly(whole, self.num_splits)
         expect(
             length is not None or not is_static([whole]),
-            f"axis {self.parted_axis} of tensor {self.x} has no {self.num_splits} equal pieces",
+            f"axis {self.split_axis} of tensor {self.x} has no {self.num_splits} equal pieces",
         )
         return self.shapes_with([length] * self.num_splits)
 
@@ -350,7 +352,7 @@ class Split(Splitting):
 
 
 @operator("SPLIT_V", options="SplitVOptions")
-class SplitV(Splitting):
+class SplitV(SplitWithAxisInput):
     """Pieces of the given sizes along an axis. One size may be -1."""
 
     x: Tensor
@@ -365,7 +367,7 @@ class SplitV(Splitting):
     tflite_versions = Versions(int8=2)
 
     def infer_all(self) -> list[InferredShape]:
-        sizes, whole = known_list(self.sizes), self.x.shape[self.parted_axis]
+        sizes, whole = known_list(self.sizes), self.x.shape[self.split_axis]
         expect(
             len(sizes) == self.num_splits,
             f"tensor {self.sizes} should hold a size for each of the {self.num_splits} outputs",
@@ -374,7 +376,7 @@ class SplitV(Splitting):
         fits = rest is None or (rest >= 0 if -1 in sizes else rest == 0)
         expect(
             fits and min(sizes) >= -1 and sizes.count(-1) <= 1,
-            f"axis {self.parted_axis} of tensor {self.x} "
+            f"axis {self.split_axis} of tensor {self.x} "
             f"cannot be cut into {format_shape(sizes[:16])}",
         )
         return self.shapes_with([rest if size == -1 else size for size in sizes])

@@ -22,7 +22,7 @@ from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type, filled
 from roundel.ops.tensor.reshape_pad import resolve_new_axis
 
 
-class Measuring(Operator):
+class ShapeQuery(Operator):
     """The base of SHAPE and RANK, which take a tensor of any type and ignore its values."""
 
     x: Tensor
@@ -32,7 +32,7 @@ class Measuring(Operator):
 
 
 @operator("SHAPE", options="ShapeOptions")
-class ShapeOf(Measuring):
+class ShapeOf(ShapeQuery):
     """The dimensions of the input, in the output's type."""
 
     litert = Support()
@@ -46,7 +46,7 @@ class ShapeOf(Measuring):
 
 
 @operator("RANK", options="RankOptions")
-class Rank(Measuring):
+class Rank(ShapeQuery):
     """The number of axes."""
 
     litert = Support(output_indices="int32")
@@ -141,13 +141,13 @@ class Fill(DataMovement):
         expect_one_element(self.value)
 
     def infer(self) -> InferredShape:
-        return self.shaped_as(known_list(self.dims))
+        return self.infer_from_shape(known_list(self.dims))
 
-    def shaped_as(self, shape: Sequence[Dim]) -> InferredShape:
+    def infer_from_shape(self, shape: Sequence[Dim]) -> InferredShape:
         return shape
 
     def evaluate(self, dims: Array, value: Array) -> Array:
-        return filled(self.output, self.carried(value, self.value, self.output))
+        return filled(self.output, self.requantized(value, self.value, self.output))
 
     def vjp(self, g: Value, y: Value, dims: Value, value: Value) -> Gradients:
         return [None, g.sum(range(g.rank), keepdims=True).reshape(value.shape)]
@@ -221,10 +221,10 @@ class OneHot(DataMovement):
         return [*shape[:axis], *known_list(self.depth), *shape[axis:]]
 
     def evaluate(self, indices: Array, depth: Array, on: Array, off: Array) -> Array:
-        result = filled(self.output, self.carried(off, self.off, self.output))
+        result = filled(self.output, self.requantized(off, self.off, self.output))
         rows = np.moveaxis(result, self.new_axis, -1)[np.newaxis]
         indices = indices[np.newaxis]
         valid = (indices >= 0) & (indices < rows.shape[-1])
         marked = (*np.nonzero(valid), indices[valid])
-        rows[marked] = self.carried(on, self.on, self.output).reshape(1)
+        rows[marked] = self.requantized(on, self.on, self.output).reshape(1)
         return result

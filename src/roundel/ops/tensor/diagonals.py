@@ -12,9 +12,9 @@ from roundel.ops.tensor.base import (
     DATA,
     INDEX,
     UnaryDataMovement,
-    blank,
     each_type,
     filled,
+    scalar_like,
     zero_of,
 )
 
@@ -42,7 +42,7 @@ class MatrixDiag(UnaryDataMovement):
         return [*self.x.shape, self.x.shape[-1]]
 
     def arrange(self, x: Array) -> Array:
-        return _with_diagonal(filled(self.output, blank(self.output)), x)
+        return _with_diagonal(filled(self.output, scalar_like(self.output)), x)
 
 
 @operator("MATRIX_SET_DIAG", options="MatrixSetDiagOptions")

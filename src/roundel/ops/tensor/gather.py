@@ -27,15 +27,15 @@ from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 _INDEX = (DType.INT16, *INDEX)
 
 
-def slice_numbers(tuples: Array, lengths: Sequence[int], first_axis: int, fault: Fault) -> Array:
+def flat_indices(tuples: Array, lengths: Sequence[int], first_axis: int, fault: Fault) -> Array:
     """Returns the row-major position of each index tuple, which lies along the last axis."""
     for place in np.argwhere((tuples < 0) | (tuples >= np.array(lengths, np.int64)))[:1]:
         raise fault.error(int(tuples[tuple(place)]), first_axis + place[-1], lengths[place[-1]])
-    steps = np.array([prod(lengths[entry + 1 :]) for entry in range(len(lengths))], np.int64)
-    return np.asarray(tuples @ steps)
+    strides = np.array([prod(lengths[entry + 1 :]) for entry in range(len(lengths))], np.int64)
+    return np.asarray(tuples @ strides)
 
 
-class Gathering(DataMovement):
+class GatherBase(DataMovement):
     if TYPE_CHECKING:
         # The operators declare these, since they differ in the order.
         params: Tensor
@@ -81,11 +81,11 @@ class Gathering(DataMovement):
         batches = prod(params.shape[: self.batch_rank])
         picks = prod(shape[axes.start :][: len(self.picks)])
         tuples = indices.reshape(batches, picks, len(axes))
-        numbers = slice_numbers(tuples, lengths, axes.start, self.fault)
+        numbers = flat_indices(tuples, lengths, axes.start, self.fault)
         slices = params.reshape(batches, -1, prod(lengths), prod(params.shape[axes.stop :]))
         chosen = numbers[:, np.newaxis, :, np.newaxis]
         picked = np.take_along_axis(slices, chosen, axis=2).reshape(shape)
-        return self.carried(picked, self.params, self.output)
+        return self.requantized(picked, self.params, self.output)
 
     def vjp(self, g: Value, y: Value, *_: Value) -> Gradients:
         """Each slice of the gradient is added where its slice of the table came from."""
@@ -112,7 +112,7 @@ class Gathering(DataMovement):
 
 
 @operator("GATHER", options="GatherOptions")
-class Gather(Gathering):
+class Gather(GatherBase):
     """Replaces one axis of params by the entries that the indices name."""
 
     params: Tensor
@@ -136,8 +136,8 @@ class Gather(Gathering):
             f"nor the rank of tensor {self.indices}",
         )
         for shared in range(self.batch_rank):
-            mine, theirs = self.params.shape[shared], self.indices.shape[shared]
-            expect_equal(f"batch axis {shared}", self.params, mine, self.indices, theirs)
+            ours, theirs = self.params.shape[shared], self.indices.shape[shared]
+            expect_equal(f"batch axis {shared}", self.params, ours, self.indices, theirs)
 
     @property
     def batch_rank(self) -> int:
@@ -178,7 +178,7 @@ class Gather(Gathering):
 
 
 @operator("GATHER_ND", options="GatherNdOptions")
-class GatherNd(Gathering):
+class GatherNd(GatherBase):
     """Each row of the indices is a position along the leading axes of params."""
 
     params: Tensor
@@ -211,7 +211,7 @@ class GatherNd(Gathering):
 
 
 @operator("EMBEDDING_LOOKUP")
-class EmbeddingLookup(Gathering):
+class EmbeddingLookup(GatherBase):
     """The rows of a table. An integer table, with one scale or one for each row, can give floats.
 
     As in TFLite, a uint8 table that has no zero point then holds int8 values.
@@ -269,8 +269,8 @@ class EmbeddingLookup(Gathering):
             np.broadcast_to(numbers, len(params))[indices.reshape(-1), np.newaxis]
             for numbers in (self.params.scales, self.zero_points)
         )
-        steps = rows.view(self.stored_type.numpy).reshape(indices.size, -1) - zero_points
-        return np.asarray(steps.astype(np.float32) * scales).reshape(rows.shape)
+        quantized = rows.view(self.stored_type.numpy).reshape(indices.size, -1) - zero_points
+        return np.asarray(quantized.astype(np.float32) * scales).reshape(rows.shape)
 
     def vmap(self, batch: Batch) -> BatchResults:
         if not batch.varies_only(self, self.indices):

@@ -39,9 +39,9 @@ from roundel.ops.tensor.base import (
     DATA,
     INDEX,
     UnaryDataMovement,
-    box_of,
     each_type,
     filled,
+    subarray,
     zero_of,
 )
 
@@ -90,16 +90,16 @@ class Reshape(Reshaping):
         return [] if self.new_shape == (0,) and self.x.size == 1 else self.new_shape
 
     def infer(self) -> InferredShape:
-        return self.shaped_as(self._asked())
+        return self.infer_from_shape(self._asked())
 
-    def shaped_as(self, asked: Sequence[Dim]) -> InferredShape:
+    def infer_from_shape(self, asked: Sequence[Dim]) -> InferredShape:
         x = self.x
         refusal = ModelError(f"tensor {x} cannot take the shape {format_shape(asked[:16])}")
         if asked.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in asked):
             raise refusal
         wanted = list(asked)
         if 0 in asked and require_static(x.size):
-            wanted[: x.rank] = (mine or kept for mine, kept in zip(asked, x.shape, strict=False))
+            wanted[: x.rank] = (ours or kept for ours, kept in zip(asked, x.shape, strict=False))
         given = product(length for length in wanted if length != -1)
         if -1 not in wanted:
             if surely_differ(x.size, given):
@@ -137,13 +137,13 @@ class Squeeze(Reshaping):
             if not is_static(self.x.shape):
                 raise ShapeUndecidedError
             return [dim for dim in self.x.shape if dim != 1]
-        gone = resolve_axes(self.squeeze_dims, self.x)
-        for axis in gone:
+        dropped = resolve_axes(self.squeeze_dims, self.x)
+        for axis in dropped:
             expect(
                 not surely_differ(self.x.shape[axis], 1),
                 f"axis {axis} of tensor {self.x} cannot be dropped: its dimension is not 1",
             )
-        return [dim for axis, dim in enumerate(self.x.shape) if axis not in gone]
+        return [dim for axis, dim in enumerate(self.x.shape) if axis not in dropped]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         return [self.x]
@@ -237,7 +237,7 @@ def known_pairs(pairs: Tensor, count: int, x: Tensor) -> list[tuple[int, int]]:
     return [(int(before), int(after)) for before, after in known(pairs)]
 
 
-class Surrounding(UnaryDataMovement):
+class PadBase(UnaryDataMovement):
     """The base of the pads, which extend each axis at both ends."""
 
     paddings: Tensor
@@ -273,7 +273,7 @@ class Surrounding(UnaryDataMovement):
 
 
 @operator("PAD", options="PadOptions")
-class Pad(Surrounding):
+class Pad(PadBase):
     """Adds zeros before and after each axis. A quantized zero is the output's zero point."""
 
     litert = Support("numbers float16 bool", ranks=(0, 5), indices="int64")
@@ -285,7 +285,7 @@ class Pad(Surrounding):
 
     def arrange(self, x: Array, paddings: Array, value: Array | None = None) -> Array:
         padded = filled(self.output, zero_of(self.output) if value is None else value)
-        box_of(padded, (before for before, _ in self.pads), x.shape)[...] = x
+        subarray(padded, (before for before, _ in self.pads), x.shape)[...] = x
         return padded
 
     def vjp(
@@ -331,7 +331,7 @@ class PadV2(Pad):
 
     def arrange(self, x: Array, paddings: Array, value: Array | None = None) -> Array:
         if self.value and value is not None:
-            value = self.carried(value, self.value, self.output)
+            value = self.requantized(value, self.value, self.output)
         return super().arrange(x, paddings, value)
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
@@ -344,7 +344,7 @@ class Mirror(IntEnum):
 
 
 @operator("MIRROR_PAD", options="MirrorPadOptions")
-class MirrorPad(Surrounding):
+class MirrorPad(PadBase):
     """Pads with a mirror image. SYMMETRIC repeats the element at the edge, and REFLECT does not."""
 
     mode: Mirror = Mirror.REFLECT

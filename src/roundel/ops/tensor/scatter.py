@@ -21,12 +21,12 @@ from roundel.ops.core.declaration import InferredShape, Operator, operator, requ
 from roundel.ops.core.faults import Fault, index_out_of_range
 from roundel.ops.core.traits import Support
 from roundel.ops.tensor.base import DATA, INDEX, each_type, filled
-from roundel.ops.tensor.gather import slice_numbers
+from roundel.ops.tensor.gather import flat_indices
 
 _SUMMED = [dtype for dtype in MOVABLE_TYPES if dtype is not DType.FLOAT16]
 
 
-class Scattering(Operator):
+class ScatterBase(Operator):
     @property
     def positions(self) -> Tensor:
         """The input that holds the tuples of indices."""
@@ -44,7 +44,7 @@ class Scattering(Operator):
     def numbers(self, indices: Array) -> Array:
         count, depth = self.tuples
         lengths = self.output.static_shape[:depth]
-        return slice_numbers(indices.reshape(require_static(count), depth), lengths, 0, self.fault)
+        return flat_indices(indices.reshape(require_static(count), depth), lengths, 0, self.fault)
 
     def summed(self, indices: Array, updates: Array) -> Array:
         """Scatter-adds the updates in the order given, in the output's own type."""
@@ -56,7 +56,7 @@ class Scattering(Operator):
 
 
 @operator("SCATTER_ND", options="ScatterNdOptions")
-class ScatterNd(Scattering):
+class ScatterNd(ScatterBase):
     """Adds slices to stored zeros, at the positions that the rows of `indices` give."""
 
     indices: Tensor
@@ -101,7 +101,7 @@ class ScatterNd(Scattering):
 
 
 @operator("SEGMENT_SUM", options="SegmentSumOptions")
-class SegmentSum(Scattering):
+class SegmentSum(ScatterBase):
     """Row i is the sum of the rows of `updates` whose id is i. The ids must not decrease."""
 
     updates: Tensor
@@ -138,7 +138,7 @@ class SegmentSum(Scattering):
 
 
 @operator("SPARSE_TO_DENSE", options="SparseToDenseOptions")
-class SparseToDense(Scattering):
+class SparseToDense(ScatterBase):
     """`default` with `values`, or one value, at the given positions. Of repeats, the last holds."""
 
     indices: Tensor

@@ -10,7 +10,7 @@ from roundel.ops.core.checks import CARRIED_TYPES, expect_equal, expect_rank
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.traits import Support
-from roundel.ops.tensor.base import DATA, INDEX, blank, each_type, filled
+from roundel.ops.tensor.base import DATA, INDEX, each_type, filled, scalar_like
 
 _COMPARABLE = tuple(t for t in CARRIED_TYPES if t not in (DType.FLOAT16, DType.COMPLEX64))
 
@@ -101,6 +101,6 @@ class HashtableLookup(Operator):
         for place in np.flatnonzero(keys[:-1] > keys[1:])[: len(asked)]:
             raise self.fault.error(*keys[place : place + 2])
         found = np.isin(asked, keys)
-        rows = filled(self.output, blank(self.output))
+        rows = filled(self.output, scalar_like(self.output))
         rows[found] = values[np.searchsorted(keys, asked[found])]
         return [rows, found.astype(self.outputs[1].dtype.numpy)]

@@ -15,7 +15,7 @@ from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.faults import Fault, index_out_of_range, quoted
 from roundel.ops.core.traits import AxisOrder, Changes, ScaleRule, Support, ValueFlow
 from roundel.ops.numerics.fixed_point import INT32_MAX
-from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, box_of, each_type
+from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type, subarray
 
 
 def expect_entry_for_each_axis(vector: Tensor, x: Tensor) -> None:
@@ -68,7 +68,7 @@ class Slice(UnaryDataMovement):
         return shape
 
     def arrange(self, x: Array, begin: Array, size: Array) -> Array:
-        return box_of(x, begin.tolist(), self.output.static_shape)
+        return subarray(x, begin.tolist(), self.output.static_shape)
 
     def vjp(self, g: Value, y: Value, x: Value, begin: Value, size: Value) -> Gradients:
         if self.begin.value is None:
@@ -91,7 +91,7 @@ class Slice(UnaryDataMovement):
         return _batched_slice(batch, self.x, [range(first, first + n) for first, n in spans])
 
 
-class Cut(NamedTuple):
+class AxisSlice(NamedTuple):
     """What a STRIDED_SLICE does to one axis of its input."""
 
     axis: int
@@ -152,7 +152,7 @@ class StridedSlice(UnaryDataMovement):
                 f"tensors {vector} and {self.strides} must have the same length",
             )
 
-    def cuts(self) -> tuple[list[Cut], int]:
+    def cuts(self) -> tuple[list[AxisSlice], int]:
         """Returns the slice of each axis of the input, and the rank of the output."""
         steps = known_list(self.strides)
         ellipses = self._marked(self.ellipsis_mask)
@@ -160,11 +160,11 @@ class StridedSlice(UnaryDataMovement):
         unnamed = self.x.rank - (len(steps) - len(ellipses) - len(added))
         expect(len(ellipses) <= 1, "option `ellipsis_mask` marks more than one entry")
         expect(unnamed >= 0, f"tensor {self.begin} names more axes than tensor {self.x} has")
-        cuts: list[Cut] = []
+        cuts: list[AxisSlice] = []
         rank = 0
         for entry in range(len(steps) + (not ellipses)):
             if entry in ellipses or entry == len(steps):
-                cuts += [Cut(len(cuts) + n, rank + n) for n in range(unnamed)]
+                cuts += [AxisSlice(len(cuts) + n, rank + n) for n in range(unnamed)]
                 rank += unnamed
             elif entry in added:
                 rank += 1
@@ -175,11 +175,13 @@ class StridedSlice(UnaryDataMovement):
                     None if mask >> entry & 1 else entry
                     for mask in (self.begin_mask, self.end_mask | self.shrink_axis_mask)
                 )
-                cuts.append(Cut(len(cuts), None if shrinks else rank, begin, end, steps[entry]))
+                cuts.append(
+                    AxisSlice(len(cuts), None if shrinks else rank, begin, end, steps[entry])
+                )
                 rank += 1 - shrinks
         return cuts, rank
 
-    def span(self, cut: Cut) -> tuple[Dim, Dim] | None:
+    def span(self, cut: AxisSlice) -> tuple[Dim, Dim] | None:
         """Returns the start and the count, or None if they are not polynomials in the dimension."""
         dim = self.x.shape[cut.axis]
         begin = None if cut.begin is None else known_list(self.begin)[cut.begin]
@@ -287,7 +289,9 @@ class DynamicUpdateSlice(UnaryDataMovement):
     def arrange(self, x: Array, update: Array, start: Array) -> Array:
         corner = np.clip(start, 0, np.subtract(x.shape, update.shape))
         updated = x.copy()
-        box_of(updated, corner, update.shape)[...] = self.carried(update, self.update, self.output)
+        subarray(updated, corner, update.shape)[...] = self.requantized(
+            update, self.update, self.output
+        )
         return updated
 
     def vjp(self, g: Value, y: Value, x: Value, update: Value, start: Value) -> Gradients:

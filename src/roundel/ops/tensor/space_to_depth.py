@@ -12,7 +12,7 @@ from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import expect, expect_positive, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.traits import Forms, Support, Versions
-from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, box_of, each_type, zero_of
+from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type, subarray, zero_of
 from roundel.ops.tensor.reshape_pad import known_pairs
 
 
@@ -170,7 +170,7 @@ class BatchToSpace(BatchBlocks):
         shape, pads = self.output.static_shape, self.pads
         blocks = x.reshape(*self.block, shape[0], *x.shape[1:]).transpose(self.interleaving)
         whole = blocks.reshape([n + sum(ends) for n, ends in zip(shape, pads, strict=True)])
-        return box_of(whole, (before for before, _ in pads), shape)
+        return subarray(whole, (before for before, _ in pads), shape)
 
     def vjp(self, g: Value, y: Value, x: Value, *others: Value) -> Gradients:
         return [g.apply("SPACE_TO_BATCH_ND", *others)]

@@ -85,9 +85,9 @@ class BroadcastTo(UnaryDataMovement):
         expect_rank(self.shape, 1)
 
     def infer(self) -> InferredShape:
-        return self.shaped_as(known_list(self.shape))
+        return self.infer_from_shape(known_list(self.shape))
 
-    def shaped_as(self, shape: Sequence[Dim]) -> InferredShape:
+    def infer_from_shape(self, shape: Sequence[Dim]) -> InferredShape:
         pairs = zip(reversed(self.x.shape), reversed(shape), strict=False)
         expect(
             len(shape) >= self.x.rank and not any(a != 1 and surely_differ(a, b) for a, b in pairs),

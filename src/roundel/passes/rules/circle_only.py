@@ -10,7 +10,7 @@ from roundel.ir import DType, Model, Node, Tensor
 from roundel.ops import Operator
 from roundel.ops.core.linking import without_fused_tanh
 from roundel.ops.nn.attention import Rope
-from roundel.ops.nn.bcq import BcqFullyConnected, BcqGather, CodedMatrix
+from roundel.ops.nn.bcq import BcqFullyConnected, BcqGather, BcqMatrix
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.instance_norm import InstanceNorm
 from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
@@ -86,7 +86,7 @@ def rope(op: Rope, g: Editor) -> Tensor:
     return _decompose_in_floats(op, g)
 
 
-def _decoded(g: Editor, matrix: CodedMatrix) -> Tensor:
+def _decoded(g: Editor, matrix: BcqMatrix) -> Tensor:
     g.constant(matrix.table, DType.INT32)
     values = matrix.decode(g.constant(matrix.scales), g.constant(matrix.binary, DType.INT32))
     return Tensor.constant(g.fresh_name("decoded"), values)

@@ -17,7 +17,7 @@ from roundel.ops.math.division import Div
 from roundel.ops.math.elementwise import Add, AddV2, Mul
 from roundel.ops.nn.convolution import DepthwiseConv2D
 from roundel.ops.nn.matmul import FullyConnected
-from roundel.ops.tensor.creation import Fill, Measuring, OneHot, Range, Rank, ShapeOf
+from roundel.ops.tensor.creation import Fill, OneHot, Range, Rank, ShapeOf, ShapeQuery
 from roundel.ops.tensor.gather import Gather
 from roundel.ops.tensor.reshape_pad import Densify, Reshape, Squeeze
 from roundel.ops.tensor.scatter import SparseToDense
@@ -112,8 +112,8 @@ def _numbers(numbers: Array | Sequence[object] | int, like: Tensor) -> Tensor:
     return reference.with_value(like, np.array(numbers).astype(like.dtype.numpy))
 
 
-@rule("fold_shape fold_constants", Measuring, use=Use.DEFAULT)
-def fold_shape_or_rank(op: Measuring, g: Editor) -> Tensor:
+@rule("fold_shape fold_constants", ShapeQuery, use=Use.DEFAULT)
+def fold_shape_or_rank(op: ShapeQuery, g: Editor) -> Tensor:
     """RANK(x), and SHAPE(x) of a static shape = a constant"""
     if isinstance(op, Rank):
         return _numbers(op.x.rank, op.output)

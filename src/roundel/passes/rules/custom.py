@@ -164,7 +164,7 @@ def batch_norm(op: FusedBatchNorm, g: Editor) -> dict[Tensor, Tensor]:
             vector(g, tensor), (tensor.size, *[1] * (op.x.rank - 1 - op.channel_axis))
         )
 
-    axes = int32(op.pooled_axes)
+    axes = int32(op.normalized_axes)
     mean = g.add("MEAN", op.x, axes, keep_dims=True) if op.is_training else by_channel(op.mean)
     deviations = g.add("SUB", op.x, mean)
     if op.is_training:

@@ -12,7 +12,7 @@ from roundel.ops.math.logic import Pairwise, SelectV2
 from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.concat_split import Concatenation, Split, SplitV
 from roundel.ops.tensor.gather import Gather
-from roundel.ops.tensor.reshape_pad import Surrounding
+from roundel.ops.tensor.reshape_pad import PadBase
 from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.ops.tensor.tile_reverse import BroadcastTo, Tile
 from roundel.passes.engine.editor import Editor, decline, require
@@ -95,8 +95,8 @@ def remove_single_split(op: Split | SplitV, g: Editor) -> Tensor:
     return _as_identity(op, g)
 
 
-@rule("remove_unnecessary_copy", Surrounding, Tile, BroadcastTo, Concatenation, use=Use.ALWAYS)
-def remove_identity_copy(op: Surrounding | Tile | BroadcastTo | Concatenation, g: Editor) -> Tensor:
+@rule("remove_unnecessary_copy", PadBase, Tile, BroadcastTo, Concatenation, use=Use.ALWAYS)
+def remove_identity_copy(op: PadBase | Tile | BroadcastTo | Concatenation, g: Editor) -> Tensor:
     """A PAD, TILE, BROADCAST_TO or CONCATENATION that adds no element to x = x"""
     require(not isinstance(op, Concatenation) or not op.is_activated, "it has an activation")
     return _as_identity(op, g)

@@ -40,7 +40,7 @@ def _lstm_step(
 
     def sums_of(gate: Gate) -> Value:
         number = layer.gates.index(gate)
-        from_input = b.value(_dense(b, x, layer.feeds[0], number))
+        from_input = b.value(_dense(b, x, layer.input_projections[0], number))
         return from_input + b.value(_dense(b, hidden, layer.recurrent, number))
 
     new_hidden, new_cell = layer.decompose_gates(sums_of, b.value(cell))
@@ -80,7 +80,7 @@ def _gru_step(b: Expansion, input_sums: Tensor, hidden: Tensor, recurrent: Proje
 def _gru_loop(op: Gru, b: Expansion) -> Tensor:
     (layer,) = op.layers
     start = b.read_state(op.hidden) if op.hidden.is_variable else op.hidden
-    input_sums = _dense(b, op.x, layer.feeds[0])
+    input_sums = _dense(b, op.x, layer.input_projections[0])
     steps = b.add("GATHER", b.value(input_sums).runtime_shape().tensor, int32(0))
     carried = [
         Tensor.constant(b.fresh_name("time"), int32(0)),
@@ -143,8 +143,8 @@ def _attention_step(op: Attention, b: Expansion) -> Tensor:
     position = (
         position if position.dtype is DType.INT32 else b.add("CAST", position, dtype=DType.INT32)
     )
-    query = b.reshaped(_dense(b, x, op.asking), 1, heads, -1, width)
-    key, value = (b.reshaped(_dense(b, x, op.inward, n), 1, 1, heads, width) for n in range(2))
+    query = b.reshaped(_dense(b, x, op.q_proj), 1, heads, -1, width)
+    key, value = (b.reshaped(_dense(b, x, op.kv_proj, n), 1, 1, heads, width) for n in range(2))
     sines, cosines = (b.reshaped(table, width) for table in (op.sines, op.cosines))
     query, key = (b.add("ROPE", y, sines, cosines) for y in (query, key))
     corner, caches = b.add("MUL", position, int32([0, 1, 0, 0])), []
@@ -164,7 +164,7 @@ def _attention_step(op: Attention, b: Expansion) -> Tensor:
     visible = b.add("LESS_EQUAL", first_visible_at, position, dtype=DType.BOOL)
     scores = b.add("SELECT_V2", visible, scores, np.array(-inf, np.float32), dtype=DType.FLOAT32)
     weighted = b.add("BATCH_MATMUL", b.add("SOFTMAX", scores, beta=1.0), caches[1])
-    return _dense(b, b.reshaped(weighted, *op.x.static_shape), op.outward)
+    return _dense(b, b.reshaped(weighted, *op.x.static_shape), op.o_proj)
 
 
 @preparation(FOR_LITERT, effect=Effect.ROUNDING)

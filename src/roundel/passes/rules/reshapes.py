@@ -4,7 +4,7 @@ from roundel.ir import Shape, Tensor
 from roundel.ir.dims import shape_hint
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import ActivatedBinary, Broadcasting, Unary
-from roundel.ops.math.logic import Extreme
+from roundel.ops.math.logic import MinMax
 from roundel.ops.math.reduction import Mean
 from roundel.ops.nn.activations import Rectifier
 from roundel.ops.nn.weighted import WeightedSum
@@ -115,7 +115,7 @@ def sink_reshape(op: Operator, g: Editor) -> Tensor:
     return reshaped(g, _before_reshaping(op, g, shape), op.output.shape)
 
 
-@rule("forward_reshape_to_unaryop", ActivatedBinary, Rectifier, Extreme, use=Use.ALWAYS)
+@rule("forward_reshape_to_unaryop", ActivatedBinary, Rectifier, MinMax, use=Use.ALWAYS)
 def sink_reshape_after_layer(op: Operator, g: Editor) -> Replacement:
     """f(RESHAPE(layer(x))) = RESHAPE(f(layer(x))), for a scale, shift or clamp that may fuse"""
     computed = _computed_operands(op)

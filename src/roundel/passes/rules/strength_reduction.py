@@ -24,9 +24,9 @@ _MAX_SLICE_RANK = 5
 @rule("substitute_splitv_to_split", SplitV, use=Use.DEFAULT)
 def splitv_to_split(op: SplitV, g: Editor) -> Sequence[Tensor]:
     """SPLIT_V(x, equal sizes) = SPLIT(x)"""
-    whole = op.x.shape[op.parted_axis]
+    whole = op.x.shape[op.split_axis]
     require(len(set(op.lengths)) == 1 and is_static([whole]), "the sizes may differ")
-    axis = Tensor.constant(g.fresh_name("axis"), np.array(op.parted_axis, np.int32))
+    axis = Tensor.constant(g.fresh_name("axis"), np.array(op.split_axis, np.int32))
     outputs = (replace(tensor, name=g.fresh_name("split")) for tensor in op.outputs)
     return g.add_node(make_node("SPLIT", [axis, op.x], *outputs, num_splits=op.num_splits))
 

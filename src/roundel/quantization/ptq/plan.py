@@ -10,7 +10,7 @@ from roundel.ops import declaration_of
 from roundel.ops.math.elementwise import Add, Mul, Sub
 from roundel.ops.nn.softmax import Softmax
 from roundel.ops.recurrent.lstm import SequenceLstm
-from roundel.ops.tensor.creation import Measuring
+from roundel.ops.tensor.creation import ShapeQuery
 from roundel.ops.tensor.reshape_pad import PadV2
 from roundel.ops.tensor.space_to_depth import SpaceToBatch
 from roundel.quantization.calibration.ranges import HUGE, Range, Ranges, is_usable
@@ -92,7 +92,7 @@ class PrecisionPlan:
         self.reasons: dict[Node, str] = {}
         self._masks, self._shape_tensors = self._find_masks(), self._find_shape_tensors()
         for node in graph.nodes:
-            if issubclass(declaration_of(node), Measuring) or not floats_in(
+            if issubclass(declaration_of(node), ShapeQuery) or not floats_in(
                 (*node.operands, *node.outputs)
             ):
                 continue
@@ -161,7 +161,7 @@ class PrecisionPlan:
         derived: set[Tensor] = set()
         for node in self.graph.nodes:
             computed = [tensor for tensor in node.operands if not is_constant(tensor)]
-            if issubclass(declaration_of(node), Measuring) or (
+            if issubclass(declaration_of(node), ShapeQuery) or (
                 computed and derived.issuperset(computed)
             ):
                 derived.update(node.outputs)

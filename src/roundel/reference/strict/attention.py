@@ -21,11 +21,11 @@ def _rope(op: Rope, x: Array, sines: Array, cosines: Array) -> Array:
 def _attention(op: Attention, *arrays: Array) -> Array:
     """Scores all positions of the caches, and gives those that the step does not see no weight."""
 
-    def attend(query: Array, keys: Array, values: Array, mask: Array, seen: int) -> Array:
+    def attend(query: Array, keys: Array, values: Array, mask: Array, attended: int) -> Array:
         scores = ordered_matmul(query, keys.transpose(1, 2, 0))
         scores = scores * np.float32(1 / sqrt(query.shape[-1])) + mask
-        scores[..., seen:] = -np.inf
+        scores[..., attended:] = -np.inf
         return ordered_matmul(ordered_softmax(scores), values.transpose(1, 0, 2))
 
-    projections = map(strict_product, (op.asking, op.inward, op.outward))
+    projections = map(strict_product, (op.q_proj, op.kv_proj, op.o_proj))
     return op.step(arrays, list(projections), attend)

@@ -39,8 +39,8 @@ def _layer(
         return op.activate(float_sums(weights, start))
     leading = x.shape[: x.ndim - op.hybrid_axes]
     rows = x.reshape(*leading, prod(x.shape[len(leading) :]))
-    steps, scales = quantize_rows(rows, asymmetric=op.quantizes_asymmetrically)
-    sums = op.sums(steps.reshape(x.shape).astype(np.float64), weights.astype(np.float64))
+    quantized, scales = quantize_rows(rows, asymmetric=op.quantizes_asymmetrically)
+    sums = op.sums(quantized.reshape(x.shape).astype(np.float64), weights.astype(np.float64))
     scales = scales.reshape(*leading, *[1] * op.hybrid_axes)
     return op.activate(scale_hybrid(sums, scales, op.operands[1].scales) + start)
 
@@ -59,8 +59,8 @@ def _matrix_product(op: MatrixProduct, lhs: Array, rhs: Array) -> Array:
     a, b = (x.mT if flip else x for x, flip in zip((lhs, rhs), op.transposed, strict=True))
     if op.arithmetic is Arithmetic.FLOAT:
         return ordered_matmul(a, b)
-    steps, scales = quantize_rows(a, asymmetric=op.quantizes_asymmetrically)
-    return scale_hybrid(steps.astype(np.float64) @ b, scales, op.rhs.scales)
+    quantized, scales = quantize_rows(a, asymmetric=op.quantizes_asymmetrically)
+    return scale_hybrid(quantized.astype(np.float64) @ b, scales, op.rhs.scales)
 
 
 @defines(Conv2D)

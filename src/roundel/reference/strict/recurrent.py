@@ -12,7 +12,7 @@ from roundel.ops.numerics.hybrid import quantize_rows
 from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
 from roundel.ops.recurrent.projection import Projection, Values, real, signed
 from roundel.ops.recurrent.rnn import GruLayer, RnnLayer
-from roundel.ops.recurrent.sequence import Layer, Recurrent, activated
+from roundel.ops.recurrent.sequence import Recurrent, RecurrentLayer, activated
 from roundel.ops.recurrent.svdf import Svdf
 from roundel.reference.strict.arithmetic import logistic, ordered_matmul, ordered_sum, rsqrt, tanh
 from roundel.reference.strict.products import scale_hybrid
@@ -38,13 +38,15 @@ class _StrictProduct(Projection):
 
 
 class _StrictRnn(RnnLayer):
-    def step(self, fed: Array, states: Sequence[Array], values: Values) -> list[Array]:
-        return [_activated(fed + self.recurrent.apply(states[0], values), self.activation)]
+    def step(self, projected_input: Array, states: Sequence[Array], values: Values) -> list[Array]:
+        return [
+            _activated(projected_input + self.recurrent.apply(states[0], values), self.activation)
+        ]
 
 
 class _StrictGru(GruLayer):
-    def step(self, fed: Array, states: Sequence[Array], values: Values) -> list[Array]:
-        new = np.split(fed, 3, axis=1)
+    def step(self, projected_input: Array, states: Sequence[Array], values: Values) -> list[Array]:
+        new = np.split(projected_input, 3, axis=1)
         old = np.split(self.recurrent.apply(states[0], values), 3, axis=1)
         update, reset = new[0] + old[0], new[1] + old[1]
         candidate = tanh(new[2] + logistic(reset) * old[2])
@@ -53,22 +55,22 @@ class _StrictGru(GruLayer):
 
 class _StrictLstm(LstmLayer):
     def normalized(self, gate: Gate, sums: Array, weights: Array, bias: Array) -> Array:
-        share = np.float32(1 / self.recurrent.units)
-        deviations = sums - ordered_sum(sums, [1]) * share
-        variance = ordered_sum(deviations * deviations, [1]) * share
+        inverse_count = np.float32(1 / self.recurrent.units)
+        deviations = sums - ordered_sum(sums, [1]) * inverse_count
+        variance = ordered_sum(deviations * deviations, [1]) * inverse_count
         return np.asarray(deviations * rsqrt(variance + VARIANCE_FLOOR) * weights + bias)
 
-    def share(self, sums: Array) -> Array:
+    def gate_activation(self, sums: Array) -> Array:
         return logistic(sums)
 
     def candidate(self, sums: Array) -> Array:
         return _activated(sums, self.activation)
 
-    def released(self, share: Array, cell: Array) -> Array:
-        return np.asarray(share * _activated(cell, self.activation))
+    def hidden_output(self, output_gate: Array, cell: Array) -> Array:
+        return np.asarray(output_gate * _activated(cell, self.activation))
 
 
-_STRICT_LAYERS: dict[type[Layer], type[Layer]] = {
+_STRICT_LAYERS: dict[type[RecurrentLayer], type[RecurrentLayer]] = {
     RnnLayer: _StrictRnn,
     GruLayer: _StrictGru,
     LstmLayer: _StrictLstm,
@@ -79,13 +81,13 @@ def strict_product(product: Projection) -> Projection:
     return _StrictProduct(**vars(product))
 
 
-def _strict_layer(layer: Layer) -> Layer:
+def _strict_layer(layer: RecurrentLayer) -> RecurrentLayer:
     fields: dict[str, Any] = {
         name: strict_product(value) if isinstance(value, Projection) else value
         for name, value in vars(layer).items()
     }
     strict = _STRICT_LAYERS[type(layer)](**fields)
-    return replace(strict, feeds=tuple(map(strict_product, layer.feeds)))
+    return replace(strict, input_projections=tuple(map(strict_product, layer.input_projections)))
 
 
 @defines(Recurrent)

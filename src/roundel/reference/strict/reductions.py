@@ -40,14 +40,14 @@ def _mean(op: reduction.Mean, x: Array, _: Array) -> Array:
 @defines(reduction.Cumsum)
 def _cumsum(op: reduction.Cumsum, x: Array, _: Array) -> Array:
     direction = -1 if op.reverse else 1
-    terms = np.moveaxis(x, op.chosen_axis, 0)[::direction]
+    terms = np.moveaxis(x, op.resolved_axis, 0)[::direction]
     sums, earlier = np.empty_like(terms), np.zeros((1, *terms.shape[1:]), np.float32)
     for start in range(0, len(terms), TERMS_PER_ACCUMULATOR):
         block = slice(start, start + TERMS_PER_ACCUMULATOR)
         running = np.cumsum(np.concatenate([np.zeros_like(earlier), terms[block]]), axis=0)
         sums[block] = earlier + (running[:-1] if op.exclusive else running[1:])
         earlier = earlier + running[-1]
-    return np.moveaxis(sums[::direction], 0, op.chosen_axis)
+    return np.moveaxis(sums[::direction], 0, op.resolved_axis)
 
 
 def _window_means(op: pooling.Pool, terms: Array) -> Array:
@@ -114,7 +114,7 @@ def _log_softmax(_: softmax.LogSoftmax, x: Array) -> Array:
 
 @defines(normalization.L2Normalization)
 def _l2_normalization(op: normalization.L2Normalization, x: Array) -> Array:
-    length = np.maximum(np.sqrt(ordered_sum(x * x, [x.ndim - 1])), op.least_length)
+    length = np.maximum(np.sqrt(ordered_sum(x * x, [x.ndim - 1])), op.min_norm)
     return op.activate(x * (1 / length))
 
 
@@ -137,8 +137,8 @@ def _local_response(op: normalization.LocalResponseNormalization, x: Array) -> A
 
 
 def _moments(op: instance_norm.Standardization, x: Array) -> tuple[Array, Array]:
-    mean = ordered_mean(x, op.pooled_axes)
-    return mean, ordered_mean(np.square(x - mean), op.pooled_axes)
+    mean = ordered_mean(x, op.normalized_axes)
+    return mean, ordered_mean(np.square(x - mean), op.normalized_axes)
 
 
 @defines(instance_norm.InstanceNorm)

@@ -7,7 +7,7 @@ from roundel.ir import Array, DType
 from roundel.ops.nn.detection import DetectionPostProcess
 from roundel.ops.nn.nms import NonMaxSuppressionV5
 from roundel.ops.signal.fixed_fft import FixedFft
-from roundel.ops.signal.fourier import Irfft, Rfft, Rfft2D, fitted_to
+from roundel.ops.signal.fourier import Irfft, Rfft, Rfft2D, crop_or_pad
 from roundel.reference.strict.arithmetic import exp, exp_of_negative
 from roundel.reference.strict.registry import defines
 
@@ -30,7 +30,7 @@ class _FloatFft(FixedFft):
     def scaled(self, z: Array, factor: npt.ArrayLike) -> Array:
         return np.asarray(z * np.asarray(factor, np.float32))
 
-    def shrunk(self, z: Array, radix: int) -> Array:
+    def divided(self, z: Array, radix: int) -> Array:
         return z
 
     def halved(self, total: Array) -> Array:
@@ -39,13 +39,13 @@ class _FloatFft(FixedFft):
     def normalized(self, z: Array, length: int) -> Array:
         return self.scaled(z, 0.5 / length)
 
-    def turns(self, bins: int) -> bool:
+    def applies_twiddles(self, bins: int) -> bool:
         return bins > 1
 
 
 @defines(Rfft)
 def _rfft(op: Rfft, x: Array) -> Array:
-    rows = fitted_to(x, [op.fft_length]).reshape(-1, op.fft_length)
+    rows = crop_or_pad(x, [op.fft_length]).reshape(-1, op.fft_length)
     return op.shaped(np.moveaxis(_FloatFft().real_forward(rows), 0, -1))
 
 
@@ -59,7 +59,7 @@ def _irfft(op: Irfft, x: Array) -> Array:
 def _rfft_2d(op: Rfft2D, x: Array, fft_length: Array) -> Array:
     """A real transform of each row, and then a complex one of each column."""
     height, width = fft_length.reshape(-1).tolist()
-    rows = fitted_to(x, [height, width]).reshape(-1, width)
+    rows = crop_or_pad(x, [height, width]).reshape(-1, width)
     planes = _FloatFft().real_forward(rows) if width > 1 else np.array([rows, np.zeros_like(rows)])
     columns = planes.reshape(2, -1, height, width // 2 + 1).mT
     spectrum = _FloatFft().complex(columns.reshape(2, -1, height)).reshape(columns.shape).mT

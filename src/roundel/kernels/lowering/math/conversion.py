@@ -28,7 +28,7 @@ _OF_COMPLEX = {
 }
 
 
-def _has_channels_last(op: ops.ByChannel) -> bool:
+def _has_channels_last(op: ops.PerChannelConversion) -> bool:
     return not op.axes_after_channels
 
 
@@ -36,7 +36,7 @@ def _has_channels_last(op: ops.ByChannel) -> bool:
 def quantize(op: ops.Quantize, x: Expression) -> Expression:
     if op.x.dtype is DType.FLOAT32:
         return quantized(x, op.output)
-    if all(end.dtype.numpy.itemsize == end.scales.size == 1 for end in op.stored_ends):
+    if all(end.dtype.numpy.itemsize == end.scales.size == 1 for end in op.quantized_tensors):
         return by_table(op.evaluate, x, op.x.dtype)
     return requantized(x, op.x, op.output)
 
@@ -49,7 +49,7 @@ def dequantize(op: ops.Dequantize, x: Expression) -> Expression:
 
 
 @lowers(ops.Quantize, ops.Dequantize, fuses_epilogue=always)
-def per_channel_conversion(op: ops.ByChannel, context: LoweringContext) -> list[Action]:
+def per_channel_conversion(op: ops.PerChannelConversion, context: LoweringContext) -> list[Action]:
     """Lowers per-channel conversion along an axis other than the last."""
     x = context.view(op.x)
 
@@ -70,5 +70,5 @@ def cast(op: ops.Cast, x: Expression) -> Expression:
 
 
 @expresses(*_OF_COMPLEX)
-def of_complex(op: ops.OfComplex, z: Expression) -> Expression:
+def of_complex(op: ops.ComplexToReal, z: Expression) -> Expression:
     return _OF_COMPLEX[type(op)](z)

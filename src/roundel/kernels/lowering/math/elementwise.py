@@ -42,7 +42,7 @@ from roundel.kernels.view import View
 from roundel.lang.targets import Target
 from roundel.ops import Operator
 from roundel.ops.math import elementwise as ops
-from roundel.ops.math.division import Div, FloorDiv, Flooring, FloorMod, Partial, Pow
+from roundel.ops.math.division import CheckedBinary, Div, FloorDiv, FloorDivision, FloorMod, Pow
 
 #: An ADD_N of more is summed this many at a time, so that its code stays small.
 _MAX_ADDENDS = 8
@@ -69,7 +69,7 @@ def without_negative_zero(op: Operator, x: Expression) -> Expression:
     return add(x, 0.0) if op.node.strict and op.output.dtype is DType.FLOAT32 else x
 
 
-def requantized_result(op: ops.Scaled, result: Expression) -> Expression:
+def requantized_result(op: ops.Requantizing, result: Expression) -> Expression:
     return Requantizer(op.multiplier(), op.output.zero_point, op.bounds).of(result)
 
 
@@ -97,7 +97,7 @@ def _terms(op: ops.OnCommonScale, *operands: Expression) -> list[Expression]:
     return [scaled(multiply(centred(x, t), 1 << op.headroom), factor) for x, t, factor in parts]
 
 
-def _to_output(op: ops.Scaled, result: Expression) -> Expression:
+def _to_output(op: ops.Requantizing, result: Expression) -> Expression:
     return requantized_result(op, result) if op.is_quantized else plain_result(op, result)
 
 
@@ -180,16 +180,16 @@ def prelu(op: ops.Prelu, x: Expression, alpha: Expression) -> Expression:
     return formulas.leaky(x, alpha)
 
 
-def _cannot_fail(op: Partial) -> bool:
-    refusal = op.refusal
+def _cannot_fail(op: CheckedBinary) -> bool:
+    refusal = op.invalid_values
     return refusal is None or (op.b.value is not None and not refusal.among(op.b.value).size)
 
 
 @lowers(Div, FloorDiv, FloorMod, Pow, fuses_epilogue=always)
-def checked_at_run_time(op: Partial, context: LoweringContext) -> list[Action]:
+def checked_at_run_time(op: CheckedBinary, context: LoweringContext) -> list[Action]:
     """Checks the second operand at run time, as for a zero divisor, and then computes."""
-    assert op.refusal
-    least, greatest, fault = op.refusal
+    assert op.invalid_values
+    least, greatest, fault = op.invalid_values
     check = division.RejectRange(context.view(op.b).reshaped([op.b.size]), least, greatest)
     return [Failing(check, fault), map_kernel(op, context)]
 
@@ -206,7 +206,7 @@ def quotient(op: Div, a: Expression, b: Expression) -> Expression:
 
 @expresses(FloorDiv, FloorMod, when=_cannot_fail)
 @_lookup_table_if_unary
-def flooring(op: Flooring, a: Expression, b: Expression) -> Expression:
+def flooring(op: FloorDivision, a: Expression, b: Expression) -> Expression:
     formula = division.floor_divide if isinstance(op, FloorDiv) else division.floor_remainder
     if op.is_quantized:
         return quantized(formula(dequantized(a, op.a), dequantized(b, op.b)), op.output)

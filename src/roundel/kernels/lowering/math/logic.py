@@ -63,7 +63,7 @@ def negation(_: logic.LogicalNot, x: Expression) -> Expression:
 
 
 @expresses(logic.Maximum, logic.Minimum)
-def extreme(op: logic.Extreme, a: Expression, b: Expression) -> Expression:
+def extreme(op: logic.MinMax, a: Expression, b: Expression) -> Expression:
     keep = formulas.maximum if isinstance(op, logic.Maximum) else formulas.minimum
     return keep(rescaled(a, op.a, op.output), rescaled(b, op.b, op.output))
 

@@ -42,7 +42,7 @@ def logical(op: Reduction, context: LoweringContext) -> list[Kernel]:
 
 
 @lowers(reduction.ReduceMax, reduction.ReduceMin, layouts=Layouts.BORDERED, fuses_epilogue=always)
-def extreme(op: reduction.ReduceExtreme, context: LoweringContext) -> list[Kernel]:
+def extreme(op: reduction.ReduceMinMax, context: LoweringContext) -> list[Kernel]:
     reduce_op = ReduceOp.MAX if isinstance(op, reduction.ReduceMax) else ReduceOp.MIN
     least, greatest = op.limits
     if op.x.dtype is DType.FLOAT32:
@@ -94,7 +94,7 @@ def _scaled_running_sum(_: Isa, sums: Value, mantissa: int, shift: int) -> Value
 
 @lowers(Cumsum, layouts=Layouts.UNSIGNED)
 def running_sum(op: Cumsum, context: LoweringContext) -> list[Kernel]:
-    x, output = (context.view(tensor).reshaped(op.in_three) for tensor in (op.x, op.output))
+    x, output = (context.view(tensor).reshaped(op.outer_axis_inner) for tensor in (op.x, op.output))
     reducer, epilogue = Reducer(ReduceOp.SUM), Epilogue(output)
     if op.x.dtype in QUANTIZED_TYPES:
         (mantissa,), (exponent,) = op.multiplier()

@@ -13,11 +13,11 @@ from roundel.ops.math import top_k as ranking
 
 
 @lowers(ranking.ArgMax, ranking.ArgMin, layouts=Layouts.UNSIGNED)
-def arg_extreme(op: ranking.ArgExtreme, context: LoweringContext) -> list[Kernel]:
-    outer, _, inner = op.in_three
-    x = context.view(op.x).reshaped(op.in_three).transposed([0, 2, 1])
+def arg_extreme(op: ranking.ArgMinMax, context: LoweringContext) -> list[Kernel]:
+    outer, _, inner = op.outer_axis_inner
+    x = context.view(op.x).reshaped(op.outer_axis_inner).transposed([0, 2, 1])
     output = Epilogue(context.view(op.output).reshaped([outer, inner]))
-    return [ArgExtreme(x, output, ReduceOp.MAX if op.seeks_greatest else ReduceOp.MIN)]
+    return [ArgExtreme(x, output, ReduceOp.MAX if op.finds_max else ReduceOp.MIN)]
 
 
 @lowers(ranking.TopK, layouts=Layouts.UNSIGNED, shape_generic=True)

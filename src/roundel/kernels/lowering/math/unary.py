@@ -17,7 +17,7 @@ from roundel.kernels.lowering.registry import expresses
 from roundel.ops.math import unary
 from roundel.ops.nn import activations
 
-_FORMULAS: dict[type[unary.Function], Formula] = {
+_FORMULAS: dict[type[unary.UnaryFunction], Formula] = {
     unary.Abs: formulas.absolute,
     unary.Neg: formulas.negate,
     unary.Square: formulas.square,
@@ -39,12 +39,12 @@ _FORMULAS: dict[type[unary.Function], Formula] = {
 }
 
 
-def _lookup_table(op: unary.Function, x: Expression) -> Expression:
+def _lookup_table(op: unary.UnaryFunction, x: Expression) -> Expression:
     return by_table(op.evaluate, x, op.x.dtype)
 
 
 @expresses(*_FORMULAS)
-def function(op: unary.Function, x: Expression) -> Expression:
+def function(op: unary.UnaryFunction, x: Expression) -> Expression:
     x = without_negative_zero(op, x) if isinstance(op, unary.Rsqrt) else x
     return _lookup_table(op, x) if op.is_quantized else plain_result(op, _FORMULAS[type(op)](x))
 

@@ -26,7 +26,7 @@ from roundel.kernels.reductions.softmax import FloatSoftmax
 from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Value, select
 from roundel.lang.targets import Isa, Target
-from roundel.ops.nn.attention import CACHE_BLOCK, Attention, Pairing, Rope
+from roundel.ops.nn.attention import CACHE_BLOCK, Attention, Rope, RopeMode
 
 #: From an entry, its partner, the sine, the cosine and the sine's sign, to the rotated entry.
 _Rotation = Callable[[View, View, View, View, int], Expression]
@@ -36,15 +36,15 @@ def _in_floats(own: View, partner: View, sine: View, cosine: View, sign: int) ->
     return (add if sign > 0 else subtract)(multiply(own, cosine), multiply(partner, sine))
 
 
-def _pairs(view: View, pairing: Pairing) -> list[View]:
+def _pairs(view: View, pairing: RopeMode) -> list[View]:
     """Returns a view of the first element of each rotated pair, and one of the second."""
     half, step = require_static(view.shape[-1]) // 2, view.strides[-1]
-    apart, stride = (half * step, step) if pairing is Pairing.GPT_NEOX else (step, 2 * step)
+    apart, stride = (half * step, step) if pairing is RopeMode.GPT_NEOX else (step, 2 * step)
     shape, strides = (*view.shape[:-1], half), (*view.strides[:-1], stride)
     return [view.restrided(shape, strides, moved) for moved in (0, apart)]
 
 
-def _rotate(pairing: Pairing, rotation: _Rotation, *views: View) -> list[Kernel]:
+def _rotate(pairing: RopeMode, rotation: _Rotation, *views: View) -> list[Kernel]:
     x, sines, cosines, output = (_pairs(view, pairing) for view in views)
     return assign(
         (output[0], rotation(x[0], x[1], sines[0], cosines[0], -1)),
@@ -116,9 +116,11 @@ def attention(op: Attention, context: LoweringContext) -> list[Action]:
     rotated, tables = own.sliced(0, 0, (group + 1) * heads), (op.sines, op.cosines)
     position = context.view(op.position).reshaped([1, 1])
     number, actions = flat_indices(position, (op.positions,), 0, op.fault)
-    actions += weights.multiply(op.asking, x, queries.reshaped(row))
-    actions += weights.multiply(op.inward, x, key_and_value.reshaped([1, 2 * heads * width]))
-    actions += _rotate(Pairing.GPT_NEOX, _in_floats, rotated, *map(weights.vector, tables), rotated)
+    actions += weights.multiply(op.q_proj, x, queries.reshaped(row))
+    actions += weights.multiply(op.kv_proj, x, key_and_value.reshaped([1, 2 * heads * width]))
+    actions += _rotate(
+        RopeMode.GPT_NEOX, _in_floats, rotated, *map(weights.vector, tables), rotated
+    )
     # The KV cache update: the new key and value overwrite the row at this position.
     caches = [context.view(t).at(0).sliced(0, 0, op.positions) for t in (op.keys, op.values)]
     for n, cache in enumerate(caches):
@@ -140,5 +142,5 @@ def attention(op: Attention, context: LoweringContext) -> list[Action]:
         score=add(multiply(RESULT, 1 / sqrt(width)), mask),
         causal_limit=last,
     )
-    actions += weights.multiply(op.outward, attended, output)
+    actions += weights.multiply(op.o_proj, attended, output)
     return [*weights.setup, *actions]

@@ -20,7 +20,7 @@ from roundel.kernels.map import Map
 from roundel.kernels.view import View
 from roundel.lang import Value, select
 from roundel.lang.targets import Isa
-from roundel.ops.nn.bcq import WORD_BITS, BcqFullyConnected, BcqGather, CodedMatrix
+from roundel.ops.nn.bcq import WORD_BITS, BcqFullyConnected, BcqGather, BcqMatrix
 
 
 @Formula
@@ -33,7 +33,7 @@ def _add_plane(total: View, scale: View, word: View) -> Map:
     return Map.of(Epilogue.of(total, _with_plane(total, scale, word, bits)))
 
 
-def _dequantize_matrix(matrix: CodedMatrix, context: LoweringContext) -> tuple[View, list[Action]]:
+def _dequantize_matrix(matrix: BcqMatrix, context: LoweringContext) -> tuple[View, list[Action]]:
     words = ceil_div(matrix.columns, WORD_BITS)
     expanded = View.scratch(DType.FLOAT32, (matrix.rows, words, WORD_BITS))
     plane = Symbol("plane")

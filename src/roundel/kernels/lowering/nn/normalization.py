@@ -87,9 +87,9 @@ def _times_rsqrt(
 @lowers(L2Normalization, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def l2_normalization(op: L2Normalization, context: LoweringContext) -> list[Kernel]:
     x, last = context.view(op.x), (op.x.rank - 1,)
-    if not op.is_standard:
+    if not op.has_tflite_scale:
         factor = _statistic(op, last)
-        inverse = Epilogue(factor, _inverse_length(RESULT, op.least_length))
+        inverse = Epilogue(factor, _inverse_length(RESULT, op.min_norm))
         real = multiply(as_float(subtract_zero_point(op.x, x)), factor)
         result = context.epilogue(round_to_output(real, op.output, op.fused_activation_function))
         return [Reduce.of(_squares(op), x, last, inverse), Map.of(result)]
@@ -110,7 +110,7 @@ def l2_normalization(op: L2Normalization, context: LoweringContext) -> list[Kern
 def rms_norm(op: RmsNorm, context: LoweringContext) -> list[Kernel]:
     x, last = context.view(op.x), op.x.rank - 1
     factor = _statistic(op, (last,))
-    inverse = Epilogue(factor, rsqrt(add(RESULT, op.in_square_steps(op.epsilon))))
+    inverse = Epilogue(factor, rsqrt(add(RESULT, op.scaled_epsilon(op.epsilon))))
     normal = multiply(as_float(subtract_zero_point(op.x, x)), factor)
     result = round_to_output(multiply(normal, _by_channel(op, context, op.gamma, last)), op.output)
     return [
@@ -129,7 +129,7 @@ class _Moments(NamedTuple):
 
 def _strict_moments(op: Standardization, x: View) -> _Moments:
     """Computes the mean and variance in two passes, as the operator's decomposition does."""
-    axes = op.pooled_axes
+    axes = op.normalized_axes
     mean, variance = _statistic(op, axes), _statistic(op, axes)
     passes: list[tuple[Expression, View]] = [
         (RESULT, mean),
@@ -144,7 +144,7 @@ def _strict_moments(op: Standardization, x: View) -> _Moments:
 
 def _moments(op: Standardization, x: View) -> _Moments:
     """Computes the mean and variance about a first estimate of the mean, to limit cancellation."""
-    axes, is_float = op.pooled_axes, op.x.dtype is DType.FLOAT32
+    axes, is_float = op.normalized_axes, op.x.dtype is DType.FLOAT32
     if is_float and op.node.strict:
         return _strict_moments(op, x)
     estimate = _statistic(op, axes, DType.FLOAT32 if is_float else DType.INT32)
@@ -167,8 +167,8 @@ def _moments(op: Standardization, x: View) -> _Moments:
 def _standardize(
     op: Standardization, context: LoweringContext, moments: _Moments, activation: Activation
 ) -> list[Kernel]:
-    factor = _statistic(op, op.pooled_axes)
-    inverse = rsqrt(add(moments.variance, op.in_square_steps(op.epsilon)))
+    factor = _statistic(op, op.normalized_axes)
+    inverse = rsqrt(add(moments.variance, op.scaled_epsilon(op.epsilon)))
     gamma, beta = (_by_channel(op, context, t, op.channel_axis) for t in (op.gamma, op.beta))
     real = add(multiply(multiply(moments.deviations, factor), gamma), beta)
     result = context.epilogue(round_to_output(real, op.output, activation))
@@ -196,7 +196,7 @@ def batch_norm(op: FusedBatchNorm, context: LoweringContext) -> list[Kernel]:
         require_static(op.x.size)  # The correction depends on the number of pixels.
     unbiased = multiply(moments.variance, op.correction)
     statistics = moments.mean, unbiased, moments.mean, moments.variance
-    shape = _statistic(op, op.pooled_axes).shape
+    shape = _statistic(op, op.normalized_axes).shape
     for tensor, statistic in zip(op.outputs[1:], statistics, strict=False):
         kernels.append(Map.of(Epilogue.of(context.view(tensor).reshaped(shape), statistic)))
     return [*kernels, *(Copy.filling(context.view(tensor), 0) for tensor in op.outputs[5:])]

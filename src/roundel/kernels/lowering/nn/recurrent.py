@@ -20,13 +20,13 @@ from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm import BidirectionalLstm, Lstm, SequenceLstm
 from roundel.ops.recurrent.lstm_layer import LstmLayer
 from roundel.ops.recurrent.rnn import BidirectionalRnn, Gru, GruLayer, Rnn, RnnLayer, SequenceRnn
-from roundel.ops.recurrent.sequence import Layer, Recurrent
+from roundel.ops.recurrent.sequence import Recurrent, RecurrentLayer
 from roundel.ops.recurrent.svdf import Svdf
 
 _TIME = Symbol("time")
 
 
-def _step(layer: Layer, step: RecurrentStep) -> list[Kernel]:
+def _step(layer: RecurrentLayer, step: RecurrentStep) -> list[Kernel]:
     if isinstance(layer, IntegerLstmLayer):
         return IntegerLstmStep(layer, step).build()
     if isinstance(layer, LstmLayer):
@@ -54,7 +54,7 @@ def _outputs(op: Recurrent, context: LoweringContext) -> list[View]:
 
 
 def _lower_layer(
-    op: Recurrent, context: LoweringContext, layer: Layer, output: View, time: Dim
+    op: Recurrent, context: LoweringContext, layer: RecurrentLayer, output: View, time: Dim
 ) -> list[Action]:
     weights = RecurrentWeights(context.target, context.view)
     before: list[Action] = []
@@ -66,9 +66,9 @@ def _lower_layer(
     results = len(layer.recurrent.weights) * layer.recurrent.units
     input_projection = View.scratch(_accumulator_type(op.x.dtype), (*op.x.shape[:-1], results))
     flat = input_projection.reshaped([op.steps * op.batch, results])
-    for feed in layer.feeds if op.steps != 0 else ():
+    for feed in layer.input_projections if op.steps != 0 else ():
         rows = context.view(feed.x).reshaped([flat.shape[0], feed.depth])
-        earlier = 0 if feed is layer.feeds[0] else flat
+        earlier = 0 if feed is layer.input_projections[0] else flat
         before += weights.multiply(feed, rows, flat, partial(_plus, earlier))
 
     def at_step(view: View) -> View:

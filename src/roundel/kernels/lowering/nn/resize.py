@@ -10,7 +10,13 @@ from roundel.kernels.images.resize import Bilinear, Nearest
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
 from roundel.kernels.view import View, require_static
-from roundel.ops.nn.resize import WEIGHT_BITS, Resize, ResizeBilinear, ResizeNearestNeighbor, Taps
+from roundel.ops.nn.resize import (
+    WEIGHT_BITS,
+    Resize,
+    ResizeBilinear,
+    ResizeNearestNeighbor,
+    ResizeTaps,
+)
 
 #: A byte times two weights with this many bits of fraction is exact in float32, as are the sums.
 _EXACT_WEIGHT_BITS = 7
@@ -53,7 +59,7 @@ def bilinear(op: ResizeBilinear, context: LoweringContext) -> list[Kernel]:
     ):
         # No float is rounded, so fixed point gives the same, and a small core may have no FPU.
         rows, columns = (
-            Taps(t.inputs, np.ldexp(t.weights, WEIGHT_BITS).astype(np.int32))
+            ResizeTaps(t.inputs, np.ldexp(t.weights, WEIGHT_BITS).astype(np.int32))
             for t in (rows, columns)
         )
     weights = View.constant(rows.weights), View.constant(columns.weights)

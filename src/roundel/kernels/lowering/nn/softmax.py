@@ -25,10 +25,10 @@ from roundel.kernels.view import View
 from roundel.lang import Value
 from roundel.lang.targets import Isa
 from roundel.lang.values import select
-from roundel.ops.nn.softmax import Exponential, LogSoftmax, Softmax
+from roundel.ops.nn.softmax import LogSoftmax, Softmax, SoftmaxBase
 
 
-def _matrices(op: Exponential, context: LoweringContext) -> tuple[View, View]:
+def _matrices(op: SoftmaxBase, context: LoweringContext) -> tuple[View, View]:
     shape = product(op.x.shape[:-1]), op.x.shape[-1]
     return context.view(op.x).reshaped(shape), context.view(op.output).reshaped(shape)
 
@@ -39,7 +39,7 @@ def _table(entries: Array) -> View:
 
 def _epilogue(op: Softmax | LogSoftmax, output: View) -> Epilogue:
     """Converts a kernel's result, which is quantized if `is_standard` and else a float."""
-    if op.is_standard:
+    if op.has_tflite_scale:
         return Epilogue(output, clamp(add(RESULT, op.output.zero_point), *op.output.dtype.limits))
     return Epilogue.of(output, round_to_output(RESULT, op.output))
 
@@ -52,12 +52,12 @@ def softmax(op: Softmax, context: LoweringContext) -> list[Kernel]:
             return [NarrowFloatSoftmax(x, Epilogue(output), op.beta)]
         return [FloatSoftmax(x, output, op.beta)]
     epilogue = _epilogue(op, output)
-    if op.is_standard and op.x.dtype is DType.INT16:
+    if op.has_tflite_scale and op.x.dtype is DType.INT16:
         (mantissa,), (exponent,) = op.int16_multiplier()
         tables = View.constant(op.int16_tables().astype(np.int16))
         return [quantized.Int16Softmax(x, epilogue, tables, int(mantissa), int(exponent))]
     tables = _table(op.exponentials())
-    if not op.is_standard:
+    if not op.has_tflite_scale:
         return [quantized.RealSoftmax(x, epilogue, tables)]
     if is_narrow(x, context.target):
         return [NarrowByteSoftmax(x, epilogue, tables)]
@@ -79,7 +79,7 @@ def log_softmax(op: LogSoftmax, context: LoweringContext) -> list[Kernel]:
     x, output = _matrices(op, context)
     if op.x.dtype is not DType.FLOAT32:
         common = x, _epilogue(op, output), _table(op.exponentials())
-        if op.is_standard:
+        if op.has_tflite_scale:
             return [quantized.ByteLogSoftmax(*common, _table(op.exponents()))]
         return [quantized.RealLogSoftmax(*common, op.x.scale)]
     # The greatest weighs exactly 1. Added to it, small weights would be rounded away.

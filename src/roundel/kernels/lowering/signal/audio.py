@@ -20,8 +20,8 @@ from roundel.kernels.view import View
 from roundel.ops.signal import filter_bank, frames
 
 
-@expresses(frames.Window)
-def window(op: frames.Window, x: Expression, weights: Expression) -> Expression:
+@expresses(frames.SignalWindow)
+def window(op: frames.SignalWindow, x: Expression, weights: Expression) -> Expression:
     return clamp(shifted_right(multiply(x, weights), op.shift), *DType.INT16.limits)
 
 
@@ -58,8 +58,8 @@ def accumulate_bands(op: filter_bank.FilterBank, context: LoweringContext) -> li
     return [Failing(kernel, op.fault)]
 
 
-@expresses(filter_bank.SquareRoot)
-def square_root(_: filter_bank.SquareRoot, x: Expression, bits: Expression) -> Expression:
+@expresses(filter_bank.FilterBankSquareRoot)
+def square_root(_: filter_bank.FilterBankSquareRoot, x: Expression, bits: Expression) -> Expression:
     return features.square_root(x, bits)
 
 
@@ -84,6 +84,6 @@ def normalize_gain(op: filter_bank.Pcan, context: LoweringContext) -> list[Kerne
     return [features.Pcan(x, noise, context.view(op.gains), output, op.snr_shift)]
 
 
-@expresses(filter_bank.Logarithm)
-def logarithm(op: filter_bank.Logarithm, x: Expression) -> Expression:
+@expresses(filter_bank.FilterBankLog)
+def logarithm(op: filter_bank.FilterBankLog, x: Expression) -> Expression:
     return features.logarithm(shifted_left(x, op.input_correction_bits), op.output_scale)

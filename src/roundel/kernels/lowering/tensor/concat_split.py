@@ -22,8 +22,8 @@ from roundel.ops.tensor.concat_split import (
     Concatenation,
     CustomSplitV,
     Pack,
-    Parting,
     Split,
+    SplitBase,
     SplitV,
     Unpack,
 )
@@ -41,13 +41,15 @@ def _converted(op: Concatenation | Pack, x: View, source: Tensor) -> Expression:
     if not isinstance(op, Concatenation):
         return expression
     if source.dtype is DType.UINT8 and op.converts(source, op.output):
-        expression = by_table(lambda codes: op.carried(codes, source, op.output), x, source.dtype)
+        expression = by_table(
+            lambda codes: op.requantized(codes, source, op.output), x, source.dtype
+        )
     return clamp(expression, *op.bounds) if op.is_activated else expression
 
 
 @lowers(Concatenation, Pack, layouts=Layouts.BORDERED)
 def concatenate(op: Concatenation | Pack, context: LoweringContext) -> list[Action]:
-    axis, output = op.joined_axis, context.view(op.output)
+    axis, output = op.concat_axis, context.view(op.output)
     views = [v if v.rank == output.rank else v.expanded(axis) for v in map(context.view, op.values)]
     pairs = list(zip(views, _pieces(output, axis, [v.shape[axis] for v in views]), strict=True))
     is_activated = isinstance(op, Concatenation) and op.is_activated
@@ -74,8 +76,8 @@ def concatenate(op: Concatenation | Pack, context: LoweringContext) -> list[Acti
     needs_values=("axis",),
 )
 @lowers(Unpack, layouts=Layouts.BORDERED)
-def split(op: Parting, context: LoweringContext) -> list[Action]:
-    (source,), axis = op.sources, op.parted_axis
+def split(op: SplitBase, context: LoweringContext) -> list[Action]:
+    (source,), axis = op.sources, op.split_axis
     actions: list[Action] = []
     for piece, output in zip(
         _pieces(context.view(source), axis, op.lengths), op.outputs, strict=True

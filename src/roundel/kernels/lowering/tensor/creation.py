@@ -10,11 +10,11 @@ from roundel.kernels.lowering.tensor.copies import copy_view, in_output_scale, s
 from roundel.kernels.view import View
 from roundel.ops.math.random import StatelessRandomUniform
 from roundel.ops.tensor import creation, diagonals
-from roundel.ops.tensor.base import blank, zero_of
+from roundel.ops.tensor.base import scalar_like, zero_of
 
 
 @lowers(creation.ShapeOf, creation.Rank, layouts=Layouts.BORDERED)
-def shape_or_rank(op: creation.Measuring, context: LoweringContext) -> list[Action]:
+def shape_or_rank(op: creation.ShapeQuery, context: LoweringContext) -> list[Action]:
     """Writes a shape with symbolic dimensions. A static one has been constant-folded."""
     dims = op.x.shape if isinstance(op, creation.ShapeOf) else (op.x.rank,)
     return [WriteShape(dims, context.view(op.output))]
@@ -75,7 +75,7 @@ def _onto_diagonal(diagonal: View, matrices: View) -> list[Action]:
 @lowers(diagonals.MatrixDiag, layouts=Layouts.BORDERED)
 def matrix_diag(op: diagonals.MatrixDiag, context: LoweringContext) -> list[Action]:
     output = context.view(op.output)
-    return copy_view(View.constant(blank(op.output)), output) + _onto_diagonal(
+    return copy_view(View.constant(scalar_like(op.output)), output) + _onto_diagonal(
         context.view(op.x), output
     )
 

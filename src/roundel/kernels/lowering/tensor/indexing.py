@@ -24,7 +24,7 @@ from roundel.lang.targets import Isa
 from roundel.ops.core.faults import Fault
 from roundel.ops.tensor import gather as indexing
 from roundel.ops.tensor import scatter, search
-from roundel.ops.tensor.base import blank
+from roundel.ops.tensor.base import scalar_like
 
 
 def flat_indices(
@@ -86,7 +86,7 @@ def _nibble(_: Isa, byte: Value, shift: Value) -> Value:
     return ((byte >> shift) & 15) - 8
 
 
-def _gather_ggml_rows(op: indexing.Gathering, context: LoweringContext) -> list[Action]:
+def _gather_ggml_rows(op: indexing.GatherBase, context: LoweringContext) -> list[Action]:
     """Gathers from GGML blocks, dequantizing only the selected rows."""
     count, panels = product(op.picks), panels_of(op.params, context.target.isa)
     tuples = context.view(op.indices).reshaped([count, 1])
@@ -108,7 +108,7 @@ def _gather_ggml_rows(op: indexing.Gathering, context: LoweringContext) -> list[
 
 
 @lowers(indexing.Gather, indexing.GatherNd, layouts=Layouts.UNSIGNED)
-def gather(op: indexing.Gathering, context: LoweringContext) -> list[Action]:
+def gather(op: indexing.GatherBase, context: LoweringContext) -> list[Action]:
     axes, shape = op.indexed_axes, op.params.shape
     if op.params.block_type and axes == range(1) and op.output.dtype is DType.FLOAT32:
         return _gather_ggml_rows(op, context)
@@ -143,7 +143,7 @@ def embedding_lookup(op: indexing.EmbeddingLookup, context: LoweringContext) -> 
 
 
 def _scatter(
-    op: scatter.Scattering, context: LoweringContext, updates: View, *, adds: bool
+    op: scatter.ScatterBase, context: LoweringContext, updates: View, *, adds: bool
 ) -> list[Action]:
     (count, depth), output = op.tuples, context.view(op.output)
     if count == 0:
@@ -164,7 +164,7 @@ def _scatter(
 def scatter_sums(
     op: scatter.ScatterNd | scatter.SegmentSum, context: LoweringContext
 ) -> list[Action]:
-    clearing = copy_view(View.constant(blank(op.output)), context.view(op.output))
+    clearing = copy_view(View.constant(scalar_like(op.output)), context.view(op.output))
     return clearing + _scatter(op, context, context.view(op.updates), adds=True)
 
 
@@ -178,7 +178,7 @@ def sparse_to_dense(op: scatter.SparseToDense, context: LoweringContext) -> list
 def where(op: search.Where, context: LoweringContext) -> list[Action]:
     assert op.length
     if 0 in op.x.shape:
-        return copy_view(View.constant(blank(op.length)), context.view(op.length))
+        return copy_view(View.constant(scalar_like(op.length)), context.view(op.length))
     return [NonZeroIndices(*map(context.view, (op.x, op.output, op.length)))]
 
 

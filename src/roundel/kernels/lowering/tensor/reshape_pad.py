@@ -63,7 +63,7 @@ def _pad_value(op: reshape_pad.Pad, context: LoweringContext) -> tuple[View, lis
         return View.constant(zero_of(op.output)), []
     if op.value.value is None:
         return in_output_scale(op, context, op.value)
-    value = op.carried(op.value.value, op.value, op.output)
+    value = op.requantized(op.value.value, op.value, op.output)
     return View.constant(value.astype(op.output.dtype.numpy)), []
 
 

@@ -14,7 +14,7 @@ from roundel.kernels.lowering.tensor.copies import (
 )
 from roundel.kernels.view import require_static
 from roundel.ops.core.checks import known_list
-from roundel.ops.tensor.slicing import Cut, DynamicUpdateSlice, Slice, StridedSlice
+from roundel.ops.tensor.slicing import AxisSlice, DynamicUpdateSlice, Slice, StridedSlice
 
 #: A longer step, times a symbolic stride, might overflow an index.
 _MAX_SYMBOLIC_STEP = 1 << 16
@@ -34,7 +34,7 @@ def slice_(op: Slice, context: LoweringContext) -> list[Action]:
     return actions + rescale_in_place(op, context)
 
 
-def _known_start(op: StridedSlice, cut: Cut) -> Dim | None:
+def _known_start(op: StridedSlice, cut: AxisSlice) -> Dim | None:
     """Returns where a slice starts along an axis, unless that takes a run-time comparison."""
     dim = op.x.shape[cut.axis]
     if cut.begin is None:
