@@ -160,7 +160,7 @@ def test_a_wrong_option_is_named(options, message):
 
 
 @pytest.mark.parametrize(("to", "method"), [("int8", "histogram"), ("uint8", "percentile")])
-def test_a_model_that_remembers_is_calibrated_and_judged_with_its_memory(to, method):
+def test_a_model_that_remembers_is_calibrated_and_evaluated_with_its_memory(to, method):
     s = Sketch(dtype=F32)
     (handle,) = s.add_all("VAR_HANDLE", [], [Tensor("handle", DType.RESOURCE, ())], shared_name="h")
     (before,) = s.add_all("READ_VARIABLE", [handle], [Tensor("before", F32, (1, 8))])

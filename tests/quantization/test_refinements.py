@@ -1,4 +1,4 @@
-"""Equalization, compensated rounding and bias correction: each gains where it should."""
+"""Equalization, GPTQ rounding and bias correction: each gains where it should."""
 
 import numpy as np
 import pytest

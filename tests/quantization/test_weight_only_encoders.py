@@ -157,7 +157,7 @@ def test_groups_are_whole_words_and_no_wider_than_asked(columns, words):
 
 @settings(max_examples=40)
 @given(st.floats(1, 8), SEEDS)
-def test_a_budget_is_spent_on_the_highest_stakes(mean, seed):
+def test_a_budget_is_spent_on_the_most_important_rows(mean, seed):
     rng, widths = np.random.default_rng(seed), [32, 100]
     row_importance = [np.exp(rng.normal(size=rows) * 3) for rows in (30, 7)]
     bits = allocate_bits(row_importance, widths, mean)

@@ -199,7 +199,7 @@ def test_data_gives_bits_to_the_rows_that_matter_and_lowers_the_error():
     assert relative_error(model, original, unseen) < relative_error(plain, original, unseen) / 2
 
 
-def test_a_study_can_be_sent_to_a_worker():
+def test_a_fisher_job_can_be_sent_to_a_worker():
     class Pickling(ThreadPoolExecutor):
         def submit(self, function, task):
             from roundel.evaluation import map_reduce
@@ -213,7 +213,7 @@ def test_a_study_can_be_sent_to_a_worker():
     np.testing.assert_array_equal(run(sent, normal(1, 64)), run(here, normal(1, 64)))
 
 
-def test_a_model_of_tokens_is_studied_without_data():
+def test_a_model_of_tokens_is_calibrated_without_data():
     table = normal(100, 64) * np.float32([30] * 3 + [1] * 61)
     original, tokens = embedder(table / 30), int32([range(100)])
     errors = [
@@ -294,3 +294,13 @@ def test_a_language_model_takes_a_text(cli, tmp_path):  # noqa: F811
         for model in ("out.circle", plain)
     )
     assert careful < rough
+
+
+def test_an_operator_that_blocks_the_gradient_is_named_in_a_warning():
+    b = GraphBuilder()
+    dense = b.add("FULLY_CONNECTED", b.input(DType.FLOAT32, [1, 32]), normal(8, 32), None)
+    model = roundel.Model(b.model(b.add("MATRIX_DIAG", dense)))
+    samples = [[normal(1, 32, seed=seed)] for seed in range(4)]
+
+    with pytest.warns(UserWarning, match="MATRIX_DIAG.* has no derivative"):
+        roundel.quantize(model, samples, "bcq4")

@@ -27,7 +27,7 @@ from roundel.quantization.scheme import Scheme
 
 
 class Adjustment(NamedTuple):
-    """What takes the place of a layer's rounded weights, or of its float bias."""
+    """Replacements for a layer's rounded weights (from GPTQ) and its float bias (corrected)."""
 
     weights: Array | None = None
     bias: Array | None = None

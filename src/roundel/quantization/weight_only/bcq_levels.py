@@ -100,7 +100,7 @@ class _SortedRows:
         return scales, np.einsum("rp,rp->r", scales, right_side)
 
     def _cells(self, levels: Array) -> Array:
-        """For each level: the cost of the values that are nearest to it, and their weighted sum."""
+        """Returns the total cost and weighted sum of the values that are nearest to each level."""
         rows, (count, cells) = self._rows, levels.shape
         order = (np.argsort(levels, axis=1) + rows * cells).reshape(-1)
         ascending = levels.take(order).reshape(count, cells)

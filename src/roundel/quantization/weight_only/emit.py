@@ -1,4 +1,8 @@
-"""Puts encoded matrices into a model. Binary codes take other operators than floats do."""
+"""Writes encoded matrices into a model.
+
+A GGML matrix only replaces its layer's weights. A binary-coded one needs BCQ_FULLY_CONNECTED or
+BCQ_GATHER for each group of columns, and the nodes that split and join the groups.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -59,27 +63,27 @@ class BcqMatrix(NamedTuple):
 
 def with_encoded(model: Model, encoded: Mapping[Matrix, Tensor | BcqMatrix]) -> Model:
     matrices = {node: matrix for matrix in encoded for node in matrix.nodes}
-    is_binary = any(isinstance(each, BcqMatrix) for each in encoded.values())
-    shapes = _sure_shapes(model) if is_binary else {}
+    is_binary = any(isinstance(code, BcqMatrix) for code in encoded.values())
+    shapes = _inferred_shapes(model) if is_binary else {}
 
-    def spelled(node: Node) -> list[Node]:
+    def rewrite(node: Node) -> list[Node]:
         if (matrix := matrices.get(node)) is None:
             return [node]
         if isinstance(code := encoded[matrix], BcqMatrix):
-            return _coded(node, matrix, code, shapes)
+            return _bcq_nodes(node, matrix, code, shapes)
         inputs = list(node.inputs)
-        inputs[node.op == FullyConnected.name] = code
+        inputs[1 if node.op == FullyConnected.name else 0] = code
         return [replace(node, inputs=tuple(inputs))]
 
     graphs = [
-        replace(graph, nodes=tuple(new for node in graph.nodes for new in spelled(node)))
+        replace(graph, nodes=tuple(new for node in graph.nodes for new in rewrite(node)))
         for graph in model.graphs
     ]
     return rebuilt(model, graphs, {})
 
 
-def _sure_shapes(model: Model) -> dict[Tensor, Shape]:
-    """Those that follow from the model's inputs. A file's other claims may be wrong."""
+def _inferred_shapes(model: Model) -> dict[Tensor, Shape]:
+    """Returns the shapes that follow from the inputs, since a file's declared ones may be wrong."""
     shapes: dict[Tensor, Shape] = {}
     for index in {0, *(signature.graph for signature in model.signatures)}:
         shapes |= {tensor: tensor.shape for tensor in model.graphs[index].inputs}
@@ -88,29 +92,31 @@ def _sure_shapes(model: Model) -> dict[Tensor, Shape]:
     return shapes
 
 
-def _coded(
+def _bcq_nodes(
     node: Node, matrix: Matrix, code: BcqMatrix, shapes: Mapping[Tensor, Shape]
 ) -> list[Node]:
     output, is_lookup = node.outputs[0], node.op == Gather.name
     b = Expansion(output.name[:200], [], Counter())
-    given = node.operands[is_lookup]
-    shape = given.shape if given.data is not None else shapes.get(given)
-    unknown = tuple(Symbol(f"{output.name}_{axis}").dim for axis in range(given.rank or 1))
-    x = Tensor(given.name, given.dtype, unknown if shape is None else shape)
-    stand_ins = {x: given}
+    operand = node.operands[1 if is_lookup else 0]
+    shape = operand.shape if operand.data is not None else shapes.get(operand)
+    unknown = tuple(Symbol(f"{output.name}_{axis}").dim for axis in range(operand.rank or 1))
+    x = Tensor(operand.name, operand.dtype, unknown if shape is None else shape)
+    placeholders = {x: operand}
     if is_lookup:
-        result = _looked_up(b, x, code)
+        result = _bcq_gather(b, x, code)
     else:
         bias = input_named(node, "bias")
         vector = bias and Tensor(bias.name, bias.dtype, (matrix.rows,))
         if bias and vector:
-            stand_ins[vector] = bias if bias.rank == 1 else b.reshaped(bias, -1)
-        result = _product(b, node, x, vector, code, matrix, is_sure=shape is not None)
-    stand_ins[result] = output
-    return [replace(new.rewired(stand_ins), origin=node.origin) for new in b.graph().nodes]
+            placeholders[vector] = bias if bias.rank == 1 else b.reshaped(bias, -1)
+        result = _bcq_fully_connected(
+            b, node, x, vector, code, matrix, is_shape_known=shape is not None
+        )
+    placeholders[result] = output
+    return [replace(new.rewired(placeholders), origin=node.origin) for new in b.graph().nodes]
 
 
-def _looked_up(b: Expansion, indices: Tensor, code: BcqMatrix) -> Tensor:
+def _bcq_gather(b: Expansion, indices: Tensor, code: BcqMatrix) -> Tensor:
     parts = [
         b.add("BCQ_GATHER", scales, binary, indices, code.clusters, input_hidden_size=columns)
         for scales, binary, columns in code.groups
@@ -118,7 +124,7 @@ def _looked_up(b: Expansion, indices: Tensor, code: BcqMatrix) -> Tensor:
     return parts[0] if len(parts) == 1 else b.add("CONCATENATION", *parts, axis=-1)
 
 
-def _product(
+def _bcq_fully_connected(
     b: Expansion,
     node: Node,
     x: Tensor,
@@ -126,10 +132,10 @@ def _product(
     code: BcqMatrix,
     matrix: Matrix,
     *,
-    is_sure: bool,
+    is_shape_known: bool,
 ) -> Tensor:
     activation = Activation(option(node, "fused_activation_function") or 0)
-    is_whole, is_matrix = len(code.groups) == 1, x.shape[1:] == (matrix.columns,)
+    has_one_group, is_matrix = len(code.groups) == 1, x.shape[1:] == (matrix.columns,)
     rows = x if is_matrix else b.reshaped(x, -1, matrix.columns)
     pieces = _split(b, b.add("TRANSPOSE", rows, int32([1, 0])), code)
     sums = [
@@ -137,18 +143,18 @@ def _product(
             "BCQ_FULLY_CONNECTED",
             *(piece, scales, binary, bias if piece is pieces[0] else None, code.clusters),
             weights_hidden_size=columns,
-            fused_activation_function=activation if is_whole else Activation.NONE,
+            fused_activation_function=activation if has_one_group else Activation.NONE,
         )
         for piece, (scales, binary, columns) in zip(pieces, code.groups, strict=True)
     ]
-    y = b.add("TRANSPOSE", sums[0] if is_whole else b.add("ADD_N", *sums), int32([1, 0]))
+    y = b.add("TRANSPOSE", sums[0] if has_one_group else b.add("ADD_N", *sums), int32([1, 0]))
     if option(node, "keep_num_dims") and not is_matrix:
-        lengths = [dim if isinstance(dim, int) else -1 for dim in x.shape[:-1]]
-        if is_sure and lengths.count(-1) + lengths.count(0) <= 1:
-            y = b.reshaped(y, *lengths, matrix.rows)
+        dims = [dim if isinstance(dim, int) else -1 for dim in x.shape[:-1]]
+        if is_shape_known and dims.count(-1) + dims.count(0) <= 1:
+            y = b.reshaped(y, *dims, matrix.rows)
         else:
             y = _reshaped_like(b, y, x, matrix.rows)
-    return y if is_whole or activation is Activation.NONE else b.add(activation.name, y)
+    return y if has_one_group or activation is Activation.NONE else b.add(activation.name, y)
 
 
 def _split(b: Expansion, x: Tensor, code: BcqMatrix) -> list[Tensor]:
@@ -163,7 +169,7 @@ def _split(b: Expansion, x: Tensor, code: BcqMatrix) -> list[Tensor]:
 def _reshaped_like(b: Expansion, y: Tensor, x: Tensor, last: int) -> Tensor:
     shape = b.add("SHAPE", x, dtype=DType.INT32, out_type=INDEX_CODES[DType.INT32])
     leading = b.add("STRIDED_SLICE", shape, int32([0]), int32([-1]), int32([1]))
-    wanted = b.add("CONCATENATION", leading, np.array([last], np.int32), axis=0)
+    new_shape = b.add("CONCATENATION", leading, np.array([last], np.int32), axis=0)
     result = Tensor(b.fresh_name("RESHAPE"), y.dtype, (*x.shape[:-1], last))
-    b.add_unchecked(make_node("RESHAPE", [y, wanted], result))
+    b.add_unchecked(make_node("RESHAPE", [y, new_shape], result))
     return result

@@ -45,7 +45,7 @@ class FisherFactors:
         self.blocks = [np.zeros((end - start,) * 2, np.float32) for start, end in pairwise(borders)]
         #: The sum of each row's squared gradients.
         self.energies = np.zeros(rows)
-        #: What the energies would add up to if `blocks` were the hessian itself.
+        #: What the energies would add up to if `blocks` were the Hessian itself.
         self.weight = 0.0
         self.count = 0
         self._pending: list[Array] = []

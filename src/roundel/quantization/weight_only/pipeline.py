@@ -138,7 +138,7 @@ def _sensitivities(
         if has_data or isinstance(error, OptionError):
             raise
         warnings.warn(
-            f"the weights are rounded plainly, since made-up samples do not run ({error.problem}); "
+            f"the weights are rounded plainly, as synthetic samples do not run ({error.problem}); "
             "data would give a better result",
             stacklevel=4,
         )

@@ -40,7 +40,7 @@ def synthetic_samples(graph: Graph, matrices: Sequence[Matrix]) -> Dataset | Non
     while tokens < _TOKENS and len(samples) < _MOST_SAMPLES:
         last = _LENGTHS[len(samples) % len(_LENGTHS)]
         arrays = tuple(random_input(generator, tensor, last) for tensor in graph.inputs)
-        samples.append(Sample("a made-up sample", arrays))
+        samples.append(Sample("a synthetic sample", arrays))
         tokens += max(array.size for array in arrays)
     return Dataset(lambda: iter(samples), len(samples))
 
