@@ -1,6 +1,7 @@
 """The weights as a blob that is replaced in the field."""
 
 import ctypes
+import itertools
 import struct
 import zlib
 
@@ -10,12 +11,15 @@ import pytest
 import roundel
 from roundel.firmware.blob import identity_of
 from roundel.firmware.code import generate, target_named
+from roundel.firmware.identity import canonical_tokens
 from roundel.firmware.library import shared_library
 from roundel.firmware.plan import Status
 from roundel.firmware.verify.compare import verify
 from roundel.firmware.verify.protocol import VerificationJob
 from roundel.firmware.verify.toolchains import native_toolchain
 from roundel.ir import Model
+from roundel.lang import print_c
+from roundel.lang.c.names import Namer
 from tests.support.firmware import dense, rig_for, rounding
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import program
@@ -89,9 +93,75 @@ def test_a_blob_is_refused_unless_it_is_whole_and_for_this_code(tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "identity"),
-    [(dense, "df736657cbe3b800b3271ada3177a368"), (rounding, "51649fcd9e3c7bf848a021e4631a02f6")],
+    [(dense, "2c881945a4cc870dd5db2fda29ae005d"), (rounding, "de21fc36ac547823a59acd6c3260b06d")],
 )
-def test_guards_against_compilers_make_no_stored_blob_foreign(case, identity):
-    """These are the first release's identities. A change to one makes devices refuse updates."""
+def test_identities_change_only_on_purpose(case, identity):
+    """Pins today's identities, which differ from the first release's.
+
+    Firmware refuses a blob of another identity, so a change here needs a row in CHANGELOG.md.
+    """
     code = generate(case().model, target_named("portable"), blob=True)
     assert identity_of(code.blob).hex() == identity
+
+
+@pytest.mark.parametrize("target", ["portable", "cortex-m4", "cortex-m55", "avx2"])
+def test_renaming_kernels_and_locals_keeps_the_identity(target, monkeypatch):
+    models = trained(0), rounding().model
+    before = [generate(model, target_named(target), blob=True) for model in models]
+    numbers = itertools.count()
+    # Names this long also change which expressions are inlined.
+    monkeypatch.setattr(Namer, "__call__", lambda *_: f"a_rather_long_local_name{next(numbers)}")
+    monkeypatch.setattr(print_c, "snake_case", lambda name: f"renamed_{name}")
+    for model, old in zip(models, before, strict=True):
+        new = generate(model, target_named(target), blob=True)
+        assert b"renamed_" in new.files["model.c"]
+        assert b"a_rather_long_local_name" in new.files["model.c"]
+        assert new.blob == old.blob
+
+
+def test_another_operator_gives_another_identity():
+    def identity(operator):
+        sketch = Sketch(dtype=F32)
+        model = sketch.model(sketch.add(operator, sketch.operand([4]), sketch.operand([4])))
+        return identity_of(generate(model, target_named("portable"), blob=True).blob)
+
+    operators = "ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM"
+    assert len(set(map(identity, operators))) == len(operators)
+
+
+SNIPPET = """
+typedef float MAY_ALIAS float_m;
+extern float hook(float);
+#define offset 32
+static void kernel(float_m *out, const float_m *left, int32_t size) {
+  for (int row = 0; row < size; row++) { float x = left[row]; out[row] = x * expf(x - -1.5f); }
+  for (int col = 0; col < size; col++) { out[col] = hook(left[offset]) + config->size; }
+  __asm__("add r0, r1");
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_same"),
+    [
+        ("kernel", "other", True),
+        ("offset", "start", True),
+        ("left", "right", True),
+        ("col", "row", True),
+        ("(x - ", "(x /* a note */ - ", True),
+        ("x * ", "x + ", False),
+        ("expf", "logf", False),
+        ("hook", "other", False),
+        ("int32_t", "int16_t", False),
+        ("1.5f", "2.5f", False),
+        ("32\n", "40\n", False),
+        ("- -1", "--1", False),
+        ("left[row]", "out[row]", False),
+        ("size", "count", False),  # A member's name belongs to its struct.
+        ("r0, r1", "r1, r0", False),
+    ],
+)
+def test_only_declared_names_and_comments_are_ignored(old, new, is_same):
+    assert old in SNIPPET
+    changed = SNIPPET.replace(old, new)
+    assert (list(canonical_tokens(changed)) == list(canonical_tokens(SNIPPET))) == is_same

@@ -85,8 +85,7 @@ class EntryPrinter:
         lines, inner = self._lines, indent + "  "
         for item in tree:
             if isinstance(item, Repeat):
-                # The name is hashed into a blob's identity, so changing it would orphan old blobs.
-                index = f"turn{len(self._counters) + 1}" if self._counters else "turn"
+                index = f"iteration{len(self._counters) + 1}" if self._counters else "iteration"
                 count = _c_expression(item.count, self._counters)
                 header = f"for (ptrdiff_t {index} = 0; {index} < {count}; {index}++) {{"
                 lines.append(indent + header)

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from blake3 import blake3
 
 from roundel.errors import shortened
-from roundel.firmware.blob import IDENTITY_BYTES, BlobLayout
+from roundel.firmware.blob import BlobLayout
 from roundel.firmware.entry import MACROS, EntryPrinter, stored_type
+from roundel.firmware.identity import code_identity
 from roundel.firmware.plan import CConstant, ExportPlan, calls_in
 from roundel.firmware.text import MARK, comment
 from roundel.lang.c.floats import NO_UNSAFE_MATH
@@ -40,7 +40,7 @@ def print_source(plan: ExportPlan) -> CSource:
     for number, tree in enumerate(program.calls):
         for call in calls_in(tree):
             steps_of[call.function][number] = None
-    unit, functions = _print_code(plan, steps_of, barriers=True)
+    unit, functions = _print_code(plan, steps_of, canonical=False)
     kernels = [
         f"{comment(_purpose(plan, list(steps)))}\n{unit.definitions[name]}"
         for name, steps in steps_of.items()
@@ -49,10 +49,9 @@ def print_source(plan: ExportPlan) -> CSource:
     if plan.has_blob:
         layout = BlobLayout(plan)
         constants = [_offsets(layout)]
-        # Barriers change no result, so they do not make a blob foreign.
-        plain = _print_code(plan, steps_of, barriers=False)[0] if unit.with_floats else unit
-        definitions = [plain.definitions[name] for name in steps_of]
-        identity = _identity(plan, [str(plain.prelude), *constants, *definitions, *functions])
+        canonical, entries = _print_code(plan, steps_of, canonical=True)
+        code = [str(canonical.prelude), *constants, *canonical.definitions.values(), *entries]
+        identity = code_identity(plan, "\n".join(code))
         functions.append(layout.loader(identity))
         blob = layout.content(identity)
     else:
@@ -76,11 +75,11 @@ def print_source(plan: ExportPlan) -> CSource:
 
 
 def _print_code(
-    plan: ExportPlan, kernels: Iterable[str], *, barriers: bool
+    plan: ExportPlan, kernels: Iterable[str], *, canonical: bool
 ) -> tuple[Unit, list[str]]:
     """Returns the printed kernels, and the public functions that call them."""
     used = [plan.static.program.kernels[name] for name in kernels]
-    unit = Unit(used, _read_only(plan), plan.target.isa.features, barriers=barriers)
+    unit = Unit(used, _read_only(plan), plan.target.isa.features, canonical=canonical)
     entry = EntryPrinter(plan, unit)
     functions = [entry.run(), *([entry.reset()] if plan.state else [])]
     if plan.has_blob:
@@ -153,15 +152,3 @@ def _array(plan: ExportPlan, constant: CConstant, prelude: Prelude) -> str:
 def _offsets(layout: BlobLayout) -> str:
     lines = "".join(f"#define {name} {offset}\n" for name, offset in layout.offsets.items())
     return f"/* Where each constant is in the blob. */\n{lines}" if lines else ""
-
-
-def _identity(plan: ExportPlan, code: list[str]) -> bytes:
-    """Hashes the code, so that two models agree exactly when they can use each other's blobs."""
-    text = re.sub(r"/\*.*?\*/", "", "".join(code), flags=re.DOTALL)
-    public = rf"\b({plan.name}_(?=run\b|reset\b|weights\b)|{plan.macro}_(?=OK\b|BAD_|FAULT_))"
-    slots = [
-        (slot.offset, str(slot.port.dtype), slot.shape, slot.port.scale is None)
-        for slot in (*plan.inputs, *plan.outputs)
-    ]
-    tokens = re.findall(r"\w+|\S", re.sub(public, "", text))
-    return blake3(repr((plan.target.isa.name, slots, tokens)).encode()).digest(IDENTITY_BYTES)

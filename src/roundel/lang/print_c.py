@@ -50,8 +50,9 @@ class Signature(NamedTuple):
 class Unit:
     """A C translation unit.
 
-    `read_only` gives, for a function, the parameters that only ever point to constants. Without
-    `barriers` the code means the same, but some compilers may fuse its floats.
+    `read_only` gives, for a function, the parameters that only ever point to constants. The
+    `canonical` form is for hashing: it has no barriers against fusing floats, and it inlines no
+    operand, since that choice depends on the length of names.
     """
 
     def __init__(
@@ -60,9 +61,9 @@ class Unit:
         read_only: Mapping[str, Collection[str]] = {},
         features: Collection[str] = (),
         *,
-        barriers: bool = True,
+        canonical: bool = False,
     ) -> None:
-        self._barriers = barriers
+        self._canonical = canonical
         self.prelude = Prelude(for_helium="mve" in features)
         self.signatures: dict[str, Signature] = {}
         self.definitions: dict[str, str] = {}
@@ -93,8 +94,16 @@ class Unit:
             written.update(parameter.name for parameter in function.parameters)
         if flow.has_floats:
             self.with_floats.add(function.name)
-        products = contractible_products(flow) if self._barriers else ()
-        body = Body(flow, self.prelude, written, self._call, returns=returns, contractible=products)
+        products = () if self._canonical else contractible_products(flow)
+        body = Body(
+            flow,
+            self.prelude,
+            written,
+            self._call,
+            returns=returns,
+            contractible=products,
+            inline_operands=not self._canonical,
+        )
         kept = list(compress(function.parameters, flow.kept))
         parameters = list(map(body.declare, kept)) or ["void"]
         for parameter in (p for p in kept if p.name not in flow.readers):

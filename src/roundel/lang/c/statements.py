@@ -59,11 +59,13 @@ class Body:
         *,
         returns: bool,
         contractible: Collection[str],
+        inline_operands: bool,
     ) -> None:
         self._flow, self._prelude, self._written = flow, prelude, written
         self._call, self._returns = call, returns
         self._expressions = ExpressionPrinter(prelude, flow.ranges)
         self._contractible = contractible
+        self._inline_operands = inline_operands
         self._namer = Namer()
         self._names: dict[str, str] = {}
         self._stems: dict[str, str] = {}
@@ -255,7 +257,10 @@ class Body:
             self._reads.add(_MEMORY)
         readers = self._flow.readers[result.name]
         if operation.name == "read" or (
-            len(readers) == 1 and id(readers[0]) in here and _can_inline(readers[0], result, code)
+            self._inline_operands
+            and len(readers) == 1
+            and id(readers[0]) in here
+            and _can_inline(readers[0], result, code)
         ):
             self._pending[result.name] = _Pending(
                 result, code, frozenset(self._reads), len(readers)
