@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from time import process_time
 
 import numpy as np
-from command import finish
+from common.command import finish
 from huggingface_hub import hf_hub_download
 
 import roundel

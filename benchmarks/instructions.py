@@ -8,9 +8,9 @@ A goal leaves about a tenth above what the code needs, which is less than a spil
 
 from collections.abc import Iterator
 
-from command import corpus_parser, finish, models_in
-from instruction_counts import ARM, Goals, Stretch, run_counted
-from instruction_layers import LAYERS
+from common.command import corpus_parser, finish, models_in
+from common.instruction_counts import ARM, Goals, Stretch, run_counted
+from common.instruction_layers import LAYERS
 
 from roundel.analysis.bench import random_inputs
 from roundel.compiler.pipeline import compile_declared

@@ -20,8 +20,8 @@ from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
-from command import finish
-from language_files import HUB_NAME, Files
+from common.command import finish
+from common.language_files import HUB_NAME, Files
 from safetensors import safe_open
 
 import roundel

@@ -7,9 +7,9 @@ ResNet-18 comes from the model hub. Exits with status 1 if a figure misses its g
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from command import finish
-from hub_resnet import write_resnet
-from random_mobilenet import write_mobilenet
+from common.command import finish
+from common.hub_resnet import write_resnet
+from common.random_mobilenet import write_mobilenet
 
 from roundel.analysis.bench import compare, random_inputs
 from roundel.formats.source import ModelFile

@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from chart import speed_chart
-from command import corpus_parser, finish, models_in
+from common.chart import speed_chart
+from common.command import corpus_parser, finish, models_in
 
 from roundel.analysis.bench import EngineResult, compare, cpu_name, random_inputs
 from roundel.errors import RoundelError

@@ -9,7 +9,7 @@ import mmap
 from collections.abc import Callable
 from pathlib import Path
 
-from command import corpus_parser, finish, models_in
+from common.command import corpus_parser, finish, models_in
 
 import roundel
 from roundel.analysis.bench import random_inputs

@@ -9,7 +9,7 @@ from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from command import corpus_parser, finish, models_in
+from common.command import corpus_parser, finish, models_in
 
 import roundel
 

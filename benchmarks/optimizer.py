@@ -7,7 +7,7 @@ Exits with status 1 if a figure misses its goal.
 import time
 
 import numpy as np
-from command import finish
+from common.command import finish
 
 import roundel
 from roundel.ir import Array, DType, Model, Tensor

@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import numpy as np
-from command import corpus_parser, finish
-from hub_resnet import DEVIATION, MEAN, REPOSITORY, write_resnet
-from quantization_data import (
+from common.command import corpus_parser, finish
+from common.hub_resnet import DEVIATION, MEAN, REPOSITORY, write_resnet
+from common.quantization_data import (
     Split,
     agreement,
     keywords,

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from command import MISSED, corpus_parser, finish, models_in
+from common.command import MISSED, corpus_parser, finish, models_in
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"

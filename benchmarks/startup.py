@@ -14,7 +14,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from command import corpus_parser, finish, models_in
+from common.command import corpus_parser, finish, models_in
 
 import roundel
 from roundel.ir import DType, Model, Node

@@ -5,7 +5,7 @@ Exits with status 1 if integer outputs differ, or if AVX2 misses its share of AV
 """
 
 import numpy as np
-from command import corpus_parser, finish, models_in
+from common.command import corpus_parser, finish, models_in
 from latency import HEADLINE
 
 from roundel.analysis.bench import cpu_name, random_inputs, time_interleaved

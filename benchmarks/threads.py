@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from command import corpus_parser, finish, models_in
+from common.command import corpus_parser, finish, models_in
 
 from roundel.analysis.bench import THREADED_SLICE_SECONDS, random_inputs, time_interleaved
 from roundel.analysis.peers import Run, open_peer

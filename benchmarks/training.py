@@ -20,7 +20,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from command import corpus_parser, finish, models_in
+from common.command import corpus_parser, finish, models_in
 
 from roundel.analysis.bench import cpu_name
 from roundel.api.model import ir_of
@@ -112,7 +112,7 @@ def torch_engine(
     ]
     x, y = map(np.stack, zip(*batches, strict=True))
     np.savez(folder / "job.npz", x=x, y=y, nodes=json.dumps(nodes, default=str), **arrays)
-    script = Path(__file__).with_name("training_torch.py")
+    script = Path(__file__).parent / "peers" / "training_torch.py"
     job = [folder / "job.npz", settings.optimizer, settings.learning_rate, layout]
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     pipe = subprocess.PIPE

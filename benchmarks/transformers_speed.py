@@ -9,7 +9,7 @@ from statistics import median
 from time import perf_counter
 
 import numpy as np
-from command import finish
+from common.command import finish
 from embeddings import HUB_NAME
 from huggingface_hub import hf_hub_download
 

@@ -74,3 +74,11 @@ def desk(tmp_path, monkeypatch, capfd):
     from tests.support.onecc import Desk
 
     return Desk(tmp_path, monkeypatch, capfd)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Runs a command line in a folder that holds `model.tflite` and its input, `x.npy`."""
+    from tests.support.cli import command_runner
+
+    return command_runner(tmp_path, monkeypatch, capfd)

@@ -6,48 +6,20 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 import roundel
-from roundel.cli.main import app, main
+from roundel.cli.main import app
 from roundel.ir import Model
+from tests.support.cli import MODEL, X
 from tests.support.engines import assert_agree, interpret
 from tests.support.networks import small_classifier
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import package
 
-MODEL, (X,) = small_classifier()
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
-
-
-class Outcome(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.status == 0, self.err
-        return json.loads(self.out)
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capfd):
-    """Runs a command line in a folder that holds `model.tflite` and its input, `x.npy`."""
-    monkeypatch.chdir(tmp_path)
-    roundel.Model(MODEL).save("model.tflite")
-    np.save("x.npy", X)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["roundel", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return Outcome(stop.value.code, *capfd.readouterr())
-
-    return run
 
 
 def save_difference():

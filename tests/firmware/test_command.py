@@ -9,12 +9,10 @@ import pytest
 import roundel
 from roundel.firmware.text import name_from
 from roundel.firmware.verify import boards, compare, toolchains
-from tests.cli.test_commands import cli
 from tests.support.firmware import rig_for, whole_matrix
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import program
 
-__all__ = ["cli"]
 FILES = ["CMakeLists.txt", "main.c", "model.c", "model.h"]
 
 

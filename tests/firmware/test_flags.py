@@ -16,12 +16,9 @@ from roundel.firmware.verify.runner import VerificationRig
 from roundel.lang import F32
 from roundel.lang.c.prelude import Prelude, double_literal
 from roundel.runtime.host import architecture
-from tests.cli.test_commands import cli
 from tests.support.firmware import WARNINGS, jobs_for, look_up, patched, rig_for, rounding
 from tests.support.sketch import Sketch
 from tests.support.tools import program
-
-__all__ = ["cli"]
 
 #: Each row is one build, so that many flags cost few builds.
 COMMON = [

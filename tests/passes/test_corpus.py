@@ -15,10 +15,9 @@ from tests.support.engines import assert_agree, interpret, litert_reference
 from tests.support.optimizing import operators, optimized
 from tests.support.recipes import CANNOT_RUN, inputs_for
 from tests.support.rules import assert_rules_hold
-from tests.support.stored_outputs import stored_sets
+from tests.support.stored_outputs import EXPORTED, stored_sets
 
 SHARES = 4
-EXPORTED = "bert_like dynamic_seq llama_like llama_like_rmsnorm mobilenet_like resnet_like vit_like"
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roundel.formats.source import ModelFile
-from roundel.ir import DType, Quantization, Signature, Symbol, Tensor
+from roundel.ir import DType, Quantization, Signature, Symbol
 from roundel.passes.engine.driver import Log
 from roundel.passes.pipeline import NHWC_INTERFACE, choose, prepare
 from tests.support.engines import assert_agree, assert_native_agrees, interpret
-from tests.support.optimizing import assert_same_results, operators, optimized
+from tests.support.optimizing import (
+    assert_same_results,
+    ints,
+    operators,
+    optimized,
+    parts,
+    transposed,
+)
 from tests.support.sketch import F32, I8, Sketch
 from tests.support.stored_outputs import stored_sets
 
@@ -22,22 +29,9 @@ TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 PROPAGATE = ["propagate_transposes"]
 
 
-def ints(*numbers):
-    return np.array(numbers, np.int32)
-
-
-def turned(s, x, order):
-    return s.add("TRANSPOSE", x, ints(*order))
-
-
 def after(s, outputs, passes=PROPAGATE):
     outputs = outputs if isinstance(outputs, list) else [outputs]
     return operators(assert_same_results(*s.case(*outputs), passes))
-
-
-def parts(s, op, inputs, count, **options):
-    outputs = [Tensor(f"part{number}", F32, ()) for number in range(count)]
-    return s.add_all(op, inputs, outputs, **options)
 
 
 MARGINS = ints([0, 0], [1, 0], [0, 2], [1, 1])
@@ -95,14 +89,14 @@ DROPPING = {
 @pytest.mark.parametrize("name", FOLLOWERS)
 def test_transposes_cancel_across(name):
     s = Sketch(dtype=F32)
-    x = turned(s, s.operand([2, 3, 4, 6]), TO_NCHW)
-    assert "TRANSPOSE" not in after(s, turned(s, FOLLOWERS[name](s, x), TO_NHWC))
+    x = transposed(s, s.operand([2, 3, 4, 6]), TO_NCHW)
+    assert "TRANSPOSE" not in after(s, transposed(s, FOLLOWERS[name](s, x), TO_NHWC))
 
 
 @pytest.mark.parametrize("name", DROPPING)
 def test_a_transpose_ends_in(name):
     s = Sketch(dtype=F32)
-    x = turned(s, s.operand([2, 3, 4, 6]), TO_NCHW)
+    x = transposed(s, s.operand([2, 3, 4, 6]), TO_NCHW)
     assert "TRANSPOSE" not in after(s, DROPPING[name](s, s.add("TANH", x)))
 
 
@@ -117,7 +111,7 @@ STAYING = {
     "its own transpose": lambda s, x: s.add(
         "ADD",
         y := s.add("SLICE", x, ints(0, 0, 0, 0), ints(2, 6, 3, 3)),
-        turned(s, y, (0, 1, 3, 2)),
+        transposed(s, y, (0, 1, 3, 2)),
     ),
 }
 
@@ -125,9 +119,9 @@ STAYING = {
 @pytest.mark.parametrize("name", STAYING)
 def test_transposes_stay_around(name):
     s = Sketch(dtype=F32)
-    y = STAYING[name](s, turned(s, s.operand([2, 3, 4, 6]), TO_NCHW))
+    y = STAYING[name](s, transposed(s, s.operand([2, 3, 4, 6]), TO_NCHW))
     y = s.add("DEQUANTIZE", y, dtype=F32) if y.dtype is I8 else y
-    assert after(s, turned(s, y, TO_NHWC))["TRANSPOSE"] >= 2
+    assert after(s, transposed(s, y, TO_NHWC))["TRANSPOSE"] >= 2
 
 
 def random_layout_graph(seed):
@@ -143,10 +137,10 @@ def random_layout_graph(seed):
             ["turn", "turn", "back", "unary", "binary", "constant", "barrier", "mean", "image"]
         )
         if step in ("turn", "back"):
-            y = turned(s, x, order if step == "turn" else np.argsort(order))
+            y = transposed(s, x, order if step == "turn" else np.argsort(order))
         elif step == "image":
             axis, order = int(s.rng.integers(4)), s.rng.permutation(4).tolist()
-            image = turned(s, s.add("EXPAND_DIMS", x, ints(axis)), order)
+            image = transposed(s, s.add("EXPAND_DIMS", x, ints(axis)), order)
             image = s.add(pick(["SOFTMAX", "TANH"]), image) if s.rng.integers(2) else image
             y = s.add("SQUEEZE", image, squeeze_dims=(order.index(axis),))
         elif step == "binary":
@@ -174,9 +168,9 @@ def test_propagation_keeps_the_results_and_never_adds_transposes(seed, passes):
 
 def convolved(s, x, channels):
     """As an importer from NCHW writes it."""
-    x = turned(s, s.add("PAD", x, ints([0, 0], [0, 0], [1, 1], [1, 1])), TO_NHWC)
+    x = transposed(s, s.add("PAD", x, ints([0, 0], [0, 0], [1, 1], [1, 1])), TO_NHWC)
     y = s.weighted("CONV_2D", x, [channels, 3, 3, x.shape[3]], padding=1)
-    return s.add("RELU", turned(s, y, TO_NCHW))
+    return s.add("RELU", transposed(s, y, TO_NCHW))
 
 
 def network(batch=1):
@@ -247,8 +241,8 @@ def test_a_dynamic_batch_becomes_one():
 @pytest.mark.parametrize("length", [5, Symbol("length", 5).dim])
 def test_transposes_cancel_around_convolutions_in_one_dimension(length):
     def layer(x):
-        image = turned(s, s.add("EXPAND_DIMS", x, ints(2)), TO_NHWC)
-        image = turned(s, s.weighted("CONV_2D", image, [4, 1, 3, 4]), TO_NCHW)
+        image = transposed(s, s.add("EXPAND_DIMS", x, ints(2)), TO_NHWC)
+        image = transposed(s, s.weighted("CONV_2D", image, [4, 1, 3, 4]), TO_NCHW)
         return s.add("MUL", s.add("SQUEEZE", image, squeeze_dims=(2,)), s.random(F32, [4, 1]))
 
     s = Sketch(dtype=F32)
@@ -267,7 +261,7 @@ def test_transposes_cancel_after_a_transposed_convolution_of_any_batch():
         "before": [s.add("CONCATENATION", batch, ints(6, 6, 4))],
     }
     y = s.weighted("TRANSPOSE_CONV", x, [4, 2, 2, 2], **options)
-    y = turned(s, s.add("TANH", turned(s, y, TO_NCHW)), TO_NHWC)
+    y = transposed(s, s.add("TANH", transposed(s, y, TO_NCHW)), TO_NHWC)
     assert "TRANSPOSE" not in after(s, y)
     assert_native_agrees(s.model(y), [s.random(F32, [3, 3, 3, 2])], ["host"])
 
@@ -290,7 +284,7 @@ def test_conversion_wraps_what_is_not_nhwc_yet():
 
 def test_a_transpose_is_forwarded():
     s = Sketch(dtype=F32)
-    a, b = (turned(s, s.operand([2, 3, 4]), (2, 0, 1)) for _ in "ab")
+    a, b = (transposed(s, s.operand([2, 3, 4]), (2, 0, 1)) for _ in "ab")
     y = s.add("ADD", s.add("ABS", a), b)
     result = assert_same_results(*s.case(y), ["forward_transpose_op"])
     assert [node.op for node in result.main.nodes] == ["ABS", "ADD", "TRANSPOSE"]
@@ -298,14 +292,14 @@ def test_a_transpose_is_forwarded():
 
 def test_a_transpose_does_not_move_to_where_there_is_more_to_move():
     s = Sketch(dtype=F32)
-    x = turned(s, s.add("SOFTMAX", s.operand([2, 3])), (1, 0))
+    x = transposed(s, s.add("SOFTMAX", s.operand([2, 3])), (1, 0))
     result = assert_same_results(*s.case(s.add("TILE", x, ints(3, 3))), PROPAGATE)
     assert [node.op for node in result.main.nodes] == ["SOFTMAX", "TRANSPOSE", "TILE"]
 
 
 def test_compressed_weights_are_transposed_as_they_are():
     s = Sketch(dtype=F32)
-    weights = turned(s, s.add("DEQUANTIZE", s.random(DType.FLOAT16, [5, 3]), dtype=F32), (1, 0))
+    weights = transposed(s, s.add("DEQUANTIZE", s.random(DType.FLOAT16, [5, 3]), dtype=F32), (1, 0))
     y = s.add("FULLY_CONNECTED", s.operand([2, 5]), weights, None)
     assert after(s, y, None) == {"DEQUANTIZE": 1, "FULLY_CONNECTED": 1}
 

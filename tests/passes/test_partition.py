@@ -14,7 +14,6 @@ from roundel.formats.partition.table import PartitionTable, read_table
 from roundel.formats.source import ModelFile
 from roundel.ir import Model, Tensor
 from roundel.passes.surgery.partition import partitioned
-from tests.cli.test_commands import cli  # noqa: F401
 from tests.support.engines import interpret
 from tests.support.graphs import accumulator
 from tests.support.sketch import F32, Sketch
@@ -222,7 +221,7 @@ def test_the_order_of_the_list_is_free_and_the_digest_covers_the_parts(folder):
     assert ModelFile(path).digest != before
 
 
-def test_the_command_overrides_the_table(cli, folder):  # noqa: F811
+def test_the_command_overrides_the_table(cli, folder):
     report = cli("partition m.circle --part m.part -o out --backends npu,dsp --default dsp --json")
     assert [part["backend"] for part in report.json["parts"]] == ["dsp", "npu", "dsp"]
     assert roundel.load(report.json["connections"]).outputs == roundel.load("m.circle").outputs

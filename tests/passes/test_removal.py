@@ -4,8 +4,15 @@ import numpy as np
 import pytest
 
 from roundel.ir import DType, Quantization, Symbol, Tensor
-from tests.passes.test_layout import ints, parts, turned
-from tests.support.optimizing import assert_same_results, operators, optimized, reasons
+from tests.support.optimizing import (
+    assert_same_results,
+    ints,
+    operators,
+    optimized,
+    parts,
+    reasons,
+    transposed,
+)
 from tests.support.sketch import F32, I8, Sketch
 
 N, M = Symbol("n", 2).dim, Symbol("m", 3).dim
@@ -36,7 +43,9 @@ def split(s, *sizes):
 
 
 def there_and_back(s, middle, last, batch=2):
-    return turned(s, reshaped(s, turned(s, x(s, batch, 3, 4, 5), (0, 3, 1, 2)), *middle), last)
+    return transposed(
+        s, reshaped(s, transposed(s, x(s, batch, 3, 4, 5), (0, 3, 1, 2)), *middle), last
+    )
 
 
 def sandwich(s, constant):
@@ -69,7 +78,7 @@ def cropped(s, begin, size, dtype=F32):
 
 def flattened(s, order, depth, dtype=F32):
     s.dtype = dtype
-    rows = reshaped(s, turned(s, x(s, 2, 3, 4, dtype=dtype), order), -1, depth)
+    rows = reshaped(s, transposed(s, x(s, 2, 3, 4, dtype=dtype), order), -1, depth)
     return s.weighted("FULLY_CONNECTED", rows, [5, depth])
 
 
@@ -123,10 +132,10 @@ EFFECTS = {
         (lambda s: s.add("EXPAND_DIMS", x(s, N), ints(1)), "RESHAPE")
     ],
     "substitute_pack_to_reshape": [(lambda s: s.add("PACK", x(s), values_count=1), "RESHAPE")],
-    "substitute_transpose_to_reshape": [(lambda s: turned(s, x(s), (0, 2, 1)), "RESHAPE")],
+    "substitute_transpose_to_reshape": [(lambda s: transposed(s, x(s), (0, 2, 1)), "RESHAPE")],
     "remove_redundant_transpose": [
-        (lambda s: turned(s, turned(s, x(s, 2, 3, 4), (1, 2, 0)), (2, 0, 1)), ""),
-        (lambda s: turned(s, turned(s, x(s, 2, 3, 4), (1, 2, 0)), (0, 2, 1)), "TRANSPOSE"),
+        (lambda s: transposed(s, transposed(s, x(s, 2, 3, 4), (1, 2, 0)), (2, 0, 1)), ""),
+        (lambda s: transposed(s, transposed(s, x(s, 2, 3, 4), (1, 2, 0)), (0, 2, 1)), "TRANSPOSE"),
     ],
     "remove_unnecessary_transpose": [
         (lambda s: there_and_back(s, (-1, 5, 12), (0, 2, 1), N), "RESHAPE"),
@@ -142,8 +151,11 @@ EFFECTS = {
         (lambda s: means(s, False, True), "MEAN RESHAPE"),
     ],
     "fuse_transpose_with_mean": [
-        (lambda s: s.add("MEAN", turned(s, x(s, 2, 3, 4), (2, 0, 1)), ints(0)), "MEAN"),
-        (lambda s: s.add("MEAN", turned(s, x(s, 2, 3, 4), (2, 0, 1)), ints(1)), "MEAN TRANSPOSE"),
+        (lambda s: s.add("MEAN", transposed(s, x(s, 2, 3, 4), (2, 0, 1)), ints(0)), "MEAN"),
+        (
+            lambda s: s.add("MEAN", transposed(s, x(s, 2, 3, 4), (2, 0, 1)), ints(1)),
+            "MEAN TRANSPOSE",
+        ),
     ],
     "substitute_padv2_to_pad": [
         (lambda s: pooled(s, -5), "RELU PAD MAX_POOL_2D"),
@@ -160,13 +172,16 @@ EFFECTS = {
         (lambda s: cropped(s, (0, 0, 0, 1), (1, 5, 7, 2), I8), "TRANSPOSE_CONV"),
     ],
     "fuse_batch_matmul": [
-        (lambda s: s.add("BATCH_MATMUL", turned(s, x(s, 2, 3), (1, 0)), x(s, 2, 4)), "BATCH_MATMUL")
+        (
+            lambda s: s.add("BATCH_MATMUL", transposed(s, x(s, 2, 3), (1, 0)), x(s, 2, 4)),
+            "BATCH_MATMUL",
+        )
     ],
     "propagate_transposes": [
         (lambda s: flattened(s, (0, 2, 1), 12), "RESHAPE FULLY_CONNECTED"),
         (lambda s: flattened(s, (0, 2, 1), 24, I8), "RESHAPE FULLY_CONNECTED"),
         (
-            lambda s: s.add("SHAPE", turned(s, x(s, N, M), (1, 0)), dtype=DType.INT32),
+            lambda s: s.add("SHAPE", transposed(s, x(s, N, M), (1, 0)), dtype=DType.INT32),
             "SHAPE GATHER",
         ),
     ],
@@ -214,7 +229,7 @@ GUARDS = {
         (lambda s: s.add("EXPAND_DIMS", x(s, N, M), ints(1)), "dynamic")
     ],
     "substitute_transpose_to_reshape": [
-        (lambda s: turned(s, x(s, Symbol("one").dim, 3), (1, 0)), "places")
+        (lambda s: transposed(s, x(s, Symbol("one").dim, 3), (1, 0)), "places")
     ],
     "remove_unnecessary_transpose": [
         (lambda s: there_and_back(s, (2, 5, 4, 3), (0, 3, 2, 1)), "places"),
@@ -331,7 +346,7 @@ def test_unasked_a_transposed_convolution_keeps_a_shape_that_litert_takes(start,
 def test_what_follows_a_convolution_in_one_dimension_fuses_into_it():
     s = Sketch(dtype=F32)
     y = reshaped(s, s.weighted("CONV_2D", s.operand([N, 1, 6, 2]), [4, 1, 3, 2]), -1, 6, 4)
-    y = s.add("MUL", turned(s, y, (0, 2, 1)), s.random(F32, [4, 1]))
+    y = s.add("MUL", transposed(s, y, (0, 2, 1)), s.random(F32, [4, 1]))
     y = s.add("RELU", s.add("ADD", y, s.random(F32, [4, 1])))
     assert operators(assert_same_results(*s.case(y))) == {
         "CONV_2D": 1,

@@ -12,7 +12,6 @@ from roundel.formats.source import ModelFile
 from roundel.ir import DType, Model, Node, Quantization, Record, Signature, Tensor
 from roundel.ops.core.inference import check_model
 from roundel.passes.surgery.edit import selected, with_input_shapes, with_outputs
-from tests.cli.test_commands import cli  # noqa: F401
 from tests.support.engines import interpret
 from tests.support.graphs import accumulator, choice, counted
 from tests.support.recipes import through_circle
@@ -181,7 +180,7 @@ def test_mistakes_are_named(edit, argument, message):
         edit(chain(), argument)
 
 
-def test_the_command_cuts_before_it_resizes(cli):  # noqa: F811
+def test_the_command_cuts_before_it_resizes(cli):
     roundel.Model(chain()).save("chain.circle")
     outcome = cli("edit chain.circle -o o.tflite --by-id 1-3 --outputs less --input-shapes [7]")
     assert outcome.status == 0, outcome.err

@@ -11,10 +11,9 @@ import pytest
 import roundel
 from roundel.api.model import ir_of
 from roundel.ir import DType
-from tests.cli.test_commands import cli  # noqa: F401
-from tests.quantization.test_search import MODEL as FRAGILE
-from tests.quantization.test_search import fragile
 from tests.support.quantizing import (
+    FRAGILE,
+    fragile,
     interpreted,
     named,
     normal,
@@ -28,7 +27,7 @@ MODEL, SAMPLES = perceptron(*random_layers(8, 32, 5)), normal(40, 8)
 
 
 @pytest.fixture
-def run(cli):  # noqa: F811
+def run(cli):
     MODEL.save("float.tflite")
     np.save("data.npy", SAMPLES)
     return lambda line, model="float.tflite": cli(f"quantize {model} -o out.circle {line}")

@@ -19,7 +19,6 @@ from roundel.quantization.ptq.convert import apply
 from roundel.quantization.ptq.weights import quantize_dequantize_weights
 from roundel.quantization.scheme import Scheme
 from roundel.runtime.session import Session
-from tests.passes.test_corpus import EXPORTED
 from tests.support.engines import assert_agree, interpret, litert_reference, tflite_micro
 from tests.support.quantizing import (
     ALL_SCHEMES,
@@ -32,7 +31,7 @@ from tests.support.quantizing import (
 )
 from tests.support.recipes import through_circle
 from tests.support.rules import assert_rules_hold
-from tests.support.stored_outputs import stored_sets
+from tests.support.stored_outputs import EXPORTED, stored_sets
 
 #: tflite-micro has all the operators of these.
 IN_MICRO = """

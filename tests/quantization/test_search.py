@@ -11,25 +11,13 @@ from roundel.quantization.options import QuantizeOptions
 from roundel.quantization.pipeline import quantize
 from roundel.quantization.result import relative_error
 from roundel.quantization.scheme import Scheme
-from tests.support.quantizing import normal, perceptron, random_layers
+from tests.support.quantizing import FRAGILE, fragile, normal, perceptron, random_layers
 from tests.support.sketch import F32, Sketch
 
 SAMPLES = normal(32, 8)
 
 
-def fragile(*offsets):
-    """Each offset is added by a layer and taken off by the next, which wastes the steps between."""
-    layers = [[np.eye(8)[::-1], np.zeros(8)] for _ in range(len(offsets) + 1)]
-    for number, offset in enumerate(offsets):
-        layers[number][1] += offset
-        layers[number + 1][1] -= offset
-    return perceptron(*layers)
-
-
-MODEL = fragile(4, 4, 100, 4)
-
-
-def outcome(model=MODEL, to="int8", config=None, ends=None, **options):
+def outcome(model=FRAGILE, to="int8", config=None, ends=None, **options):
     scheme = Scheme.of(to, config=config, input_type=ends, output_type=ends)
     return quantize(ir_of(model), SAMPLES, scheme, QuantizeOptions(**options))
 
@@ -128,7 +116,7 @@ def test_patterns_widen_a_variance_and_an_exponent():
 )
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises(OptionError, match=message):
-        roundel.quantize(MODEL, **{"data": SAMPLES} | options)
+        roundel.quantize(FRAGILE, **{"data": SAMPLES} | options)
 
 
 def test_narrowing_takes_many_layers_at_once_and_keeps_those_that_are_needed():

@@ -18,7 +18,6 @@ from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.inference import check_model
 from roundel.passes.engine.build_helpers import int32
-from tests.cli.test_commands import cli  # noqa: F401
 from tests.support.graphs import counted
 from tests.support.llama import inputs_for, tiny_llama
 from tests.support.quantizing import normal, perceptron, random_layers, relative_error
@@ -261,7 +260,7 @@ def test_options_that_cannot_be_honoured_are_refused(options, message):
         roundel.quantize(PERCEPTRON, **options)
 
 
-def test_the_command_reports_size_bits_error_and_what_it_left(cli):  # noqa: F811
+def test_the_command_reports_size_bits_error_and_what_it_left(cli):
     perceptron(*random_layers(64, 20, 10)).save("float.circle")
     np.save("data.npy", normal(20, 64))
     status, out, err = cli("quantize float.circle -o out.circle --to Q4_0 --data data.npy")
@@ -274,7 +273,7 @@ def test_the_command_reports_size_bits_error_and_what_it_left(cli):  # noqa: F81
     assert (status, "bcq1 has ruined the model" in err) == (0, True)
 
 
-def test_a_language_model_takes_a_text(cli, tmp_path):  # noqa: F811
+def test_a_language_model_takes_a_text(cli, tmp_path):
     llama = tiny_llama(tmp_path / "llama", num_hidden_layers=1, max_position_embeddings=300)
     roundel.Model(llama.model()).save("float.circle")
     Path("text.txt").write_text(TEXT)

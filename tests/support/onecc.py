@@ -18,7 +18,7 @@ from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import serialize
 from roundel.formats.source import ModelFile
 from roundel.ir import Tensor
-from tests.cli.test_commands import Outcome
+from tests.support.cli import Outcome
 from tests.support.onnx_models import write_onnx
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import package

@@ -3,13 +3,17 @@
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
+
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.reader import read_model
 from roundel.formats.flatbuffer.writer import serialize
+from roundel.ir import Tensor
 from roundel.ops.core.inference import check_model
 from roundel.passes.engine.driver import Log
 from roundel.passes.pipeline import choose, prepare, rewrite_model
 from tests.support.engines import assert_agree, interpret
+from tests.support.sketch import F32
 
 #: Checking after every rewrite takes quadratic time, so larger graphs are checked at the end.
 _MOST_NODES_CHECKED_THROUGHOUT = 40
@@ -47,3 +51,16 @@ def reasons(model, name):
     log = Log(declined={})
     optimized(model, [name], log)
     return list(log.declined.values())
+
+
+def ints(*numbers):
+    return np.array(numbers, np.int32)
+
+
+def transposed(s, x, order):
+    return s.add("TRANSPOSE", x, ints(*order))
+
+
+def parts(s, op, inputs, count, **options):
+    outputs = [Tensor(f"part{number}", F32, ()) for number in range(count)]
+    return s.add_all(op, inputs, outputs, **options)

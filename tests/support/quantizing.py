@@ -112,3 +112,15 @@ def interpreted(model, stack):
 def relative_error(model, original, stack):
     exact = interpreted(original, stack)
     return np.linalg.norm(interpreted(model, stack) - exact) / np.linalg.norm(exact)
+
+
+def fragile(*offsets):
+    """Returns layers that add each offset and subtract it again, which wastes quantized range."""
+    layers = [[np.eye(8)[::-1], np.zeros(8)] for _ in range(len(offsets) + 1)]
+    for number, offset in enumerate(offsets):
+        layers[number][1] += offset
+        layers[number + 1][1] -= offset
+    return perceptron(*layers)
+
+
+FRAGILE = fragile(4, 4, 100, 4)

@@ -3,6 +3,8 @@
 import numpy as np
 
 HYBRID_TOLERANCE = 1e-2
+#: The ONNX models of the corpus that were exported from PyTorch.
+EXPORTED = "bert_like dynamic_seq llama_like llama_like_rmsnorm mobilenet_like resnet_like vit_like"
 
 
 def stored_sets(path):

@@ -13,7 +13,7 @@ from roundel.compiler.entry import ENTRY
 from roundel.ir import Array, Model
 
 # The tests know how to link a program and run it under QEMU.
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.standalone import run_on_emulated_arm
 
 ARM = ("neon", "neon-dot", "neon-i8mm")

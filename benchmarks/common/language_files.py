@@ -11,9 +11,9 @@ from typing import Any
 
 from blake3 import blake3
 from huggingface_hub import snapshot_download
-from language_texts import news, wikipedia
 
 import roundel
+from common.language_texts import news, wikipedia
 from roundel.formats.source import ModelFile
 from roundel.llm.metadata import LanguageMetadata
 from roundel.llm.text import WINDOW, TextWindow, text_windows
@@ -28,7 +28,7 @@ class Peers:
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         with log.open("w") as file:
             self._process = subprocess.Popen(
-                [python, Path(__file__).with_name("language_peers.py")],
+                [python, Path(__file__).parents[1] / "peers" / "language_peers.py"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=file,

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from instruction_counts import Goals
 
+from common.instruction_counts import Goals
 from roundel.ir import DType, Tensor
 from roundel.ops.core.shapes import Padding
 from tests.support.cases import language

@@ -1,0 +1,1 @@
+"""Holds what the benchmark scripts share: command lines, models, data and instruction counting."""
