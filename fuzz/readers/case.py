@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fuzz.readers.containers import damaged
 from roundel import RoundelError
-from tests.support.packages import write_folder
+from tests.support.models.packages import write_folder
 
 #: A message is for reading, so it cannot quote a whole file.
 _LONGEST_MESSAGE = 4000

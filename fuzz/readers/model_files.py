@@ -17,10 +17,10 @@ from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import serialize
 from roundel.ir import Array, Model
 from tests.support.cases import FAMILIES, examples
-from tests.support.graphs import accumulator, choice, counted
-from tests.support.networks import exotic_model
-from tests.support.onnx_models import with_external_data, write_onnx
-from tests.support.packages import package_files, write_zip
+from tests.support.models.control_flow import accumulator, choice, counted
+from tests.support.models.networks import exotic_model
+from tests.support.models.onnx_models import with_external_data, write_onnx
+from tests.support.models.packages import package_files, write_zip
 from tests.support.recipes import DENSE, written
 
 _LARGEST_BYTES = 20_000

@@ -19,7 +19,7 @@ from roundel.data import open_data
 from roundel.formats.arrays import read_arrays
 from roundel.ir import DType, Symbol
 from roundel.training.fitting import Progress
-from tests.support.llama import TEMPLATE, tiny_llama
+from tests.support.models.llama import TEMPLATE, tiny_llama
 from tests.support.training import labelled, perceptron, train, training_metadata
 
 _PICTURE = Port("x", DType.FLOAT32, (1, 4, 4, 3))

@@ -12,7 +12,7 @@ import roundel
 from roundel.formats.source import ModelFile
 from roundel.ir import Graph, Model, Tensor
 from tests.support.engines import assert_agree, interpret, litert_reference
-from tests.support.networks import small_classifier
+from tests.support.models.networks import small_classifier
 from tests.support.recipes import DENSE
 from tests.support.sketch import F32
 

@@ -11,8 +11,8 @@ import roundel
 from roundel.formats import content
 from roundel.formats.content import read_content
 from roundel.runtime import cache
-from tests.support.llama import tiny_llama
-from tests.support.onnx_models import with_external_data
+from tests.support.models.llama import tiny_llama
+from tests.support.models.onnx_models import with_external_data
 from tests.support.recipes import DENSE
 
 X = np.float32([[0, 1, 0]])

@@ -14,7 +14,7 @@ import pytest
 import roundel
 from roundel.ir import DType, Graph, Model, Node, Symbol, Tensor
 from tests.support.engines import assert_agree, interpret
-from tests.support.networks import small_classifier
+from tests.support.models.networks import small_classifier
 from tests.support.sketch import F32, I8, Sketch
 
 MODEL, (X,) = small_classifier()

@@ -15,7 +15,7 @@ from roundel.cli.main import app
 from roundel.ir import Model
 from tests.support.cli import MODEL, X
 from tests.support.engines import assert_agree, interpret
-from tests.support.networks import small_classifier
+from tests.support.models.networks import small_classifier
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import package
 

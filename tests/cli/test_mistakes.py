@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import roundel
-from tests.support.llama import tiny_llama
+from tests.support.models.llama import tiny_llama
 from tests.support.onecc import SAMPLES
 
 

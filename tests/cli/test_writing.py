@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import roundel
 from roundel.cli.main import app
 from roundel.files import write_files
-from tests.support.packages import write_folder
+from tests.support.models.packages import write_folder
 from tests.support.training import labelled, perceptron
 
 PLAIN = "--no-optimize --no-equalize --no-compensate --no-correct-bias"

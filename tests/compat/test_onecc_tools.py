@@ -12,8 +12,8 @@ import roundel
 from roundel.compat.onecc.plan import TOOLS
 from roundel.ops.core.fused_activation import Activation
 from tests.support.engines import assert_agree, interpret
+from tests.support.models.onnx_models import onnxruntime_session, write_onnx
 from tests.support.onecc import MODEL, SAMPLES, ops, read
-from tests.support.onnx_models import onnxruntime_session, write_onnx
 from tests.support.sketch import F32, Sketch
 
 QUANTIZE = "quantize -i model.circle -o q.circle -d data.h5"

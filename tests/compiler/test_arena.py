@@ -22,7 +22,7 @@ from roundel.ops.core.linking import link
 from tests.support.cases import examples
 from tests.support.engines import assert_agree, interpret
 from tests.support.firmware import rig_for
-from tests.support.networks import networks
+from tests.support.models.networks import networks
 from tests.support.sketch import F32, I8, Sketch
 
 ROUNDS = range(max(settings().max_examples // 40, 1))

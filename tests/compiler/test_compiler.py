@@ -25,7 +25,7 @@ from roundel.ops.core.shapes import Padding
 from roundel.runtime.jit import Library, compile_object
 from roundel.runtime.session import Session
 from tests.support.engines import HOST_TARGETS, assert_agree, assert_native_agrees, interpret
-from tests.support.networks import small_classifier
+from tests.support.models.networks import small_classifier
 from tests.support.sketch import F32, I8, Sketch
 
 WIDEST = TARGETS["avx512-vnni"]

@@ -21,7 +21,7 @@ from tests.support.cases.language import (
 )
 from tests.support.engines import assert_agree, assert_native_agrees, interpret
 from tests.support.firmware import assert_exports_agree
-from tests.support.llama import inputs_for, tiny_llama
+from tests.support.models.llama import inputs_for, tiny_llama
 from tests.support.sketch import F32, Sketch
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from roundel.data import Data, Description, for_model, open_data
 from roundel.errors import FileError, InputError
-from tests.support.described import BATCH, LENGTH, colour_classifier, described, port
+from tests.support.models.with_metadata import BATCH, LENGTH, colour_classifier, described, port
 from tests.support.tools import package
 
 PCM = np.int16([[0, 256], [16384, -512], [-32768, 0], [32512, 1024], [256, 256]])

@@ -6,7 +6,7 @@ import pytest
 
 import roundel
 from roundel.errors import InputError
-from tests.support.described import colour_classifier, described, saved
+from tests.support.models.with_metadata import colour_classifier, described, saved
 from tests.support.tools import package
 
 RED, GREEN, BLUE = "red", "lime", "blue"

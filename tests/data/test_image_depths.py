@@ -7,7 +7,7 @@ import pytest
 
 from roundel.data import Data, open_data
 from roundel.errors import FileError, InputError
-from tests.support.described import port
+from tests.support.models.with_metadata import port
 from tests.support.tools import package
 
 RAMP = np.arange(48).reshape(6, 8)

@@ -5,7 +5,7 @@ import pytest
 
 from roundel.data import Data, open_data
 from roundel.errors import FileError, InputError, OptionError
-from tests.support.described import BATCH, LENGTH, port
+from tests.support.models.with_metadata import BATCH, LENGTH, port
 from tests.support.tools import package
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)

@@ -13,7 +13,7 @@ from roundel.data.hdf5 import pack_list
 from roundel.data.input_files import InputFiles
 from roundel.errors import InputError
 from roundel.ir import Signature
-from tests.support.described import difference, port, saved
+from tests.support.models.with_metadata import difference, port, saved
 from tests.support.tools import package
 
 IDS, MASK = np.float32([[10, 20]]), np.float32([[1, 2]])

@@ -9,7 +9,7 @@ import pytest
 import roundel
 from roundel.data import Data, Description, for_model, open_data
 from roundel.errors import InputError, ModelError
-from tests.support.described import colour_classifier, described, port, saved
+from tests.support.models.with_metadata import colour_classifier, described, port, saved
 from tests.support.tools import package
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 4, 3), np.uint8)

@@ -11,8 +11,8 @@ from roundel.data import Data, open_data
 from roundel.data.hdf5 import pack_list
 from roundel.errors import FileError, InputError, OptionError, RoundelError
 from roundel.formats.arrays import read_arrays
-from tests.support.described import BATCH, LENGTH, port
-from tests.support.packages import write_zip
+from tests.support.models.packages import write_zip
+from tests.support.models.with_metadata import BATCH, LENGTH, port
 from tests.support.tools import package
 
 X = np.arange(30, dtype=np.float32).reshape(5, 2, 3)

@@ -7,7 +7,7 @@ import pytest
 
 from roundel.data import Data, open_data
 from roundel.errors import RoundelError
-from tests.support.described import BATCH, LENGTH, port
+from tests.support.models.with_metadata import BATCH, LENGTH, port
 
 CLEAN = "a,b,c,label\n0.5,1.25,-2,1\n3,4,5.5,0\n"
 ROWS = [[0.5, 1.25, -2], [3, 4, 5.5]]

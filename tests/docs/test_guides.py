@@ -9,9 +9,9 @@ import numpy as np
 import roundel
 from tests.support.firmware import rig_for
 from tests.support.guides import GUIDES, follow
-from tests.support.llama import tiny_llama
+from tests.support.models.llama import tiny_llama
+from tests.support.models.onnx_models import onnxruntime_session, write_onnx
 from tests.support.onecc import SAMPLES
-from tests.support.onnx_models import onnxruntime_session, write_onnx
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import package
 

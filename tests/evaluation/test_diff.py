@@ -21,7 +21,7 @@ from roundel.evaluation.metrics import ErrorSums, measure, to_difference
 from roundel.evaluation.probe import ActivationProbe, activations
 from roundel.ir import DType, Model, Quantization, Symbol
 from roundel.ops.core.builder import GraphBuilder
-from tests.support.graphs import accumulator, counted
+from tests.support.models.control_flow import accumulator, counted
 from tests.support.sketch import Sketch
 
 F32, I8 = DType.FLOAT32, DType.INT8

@@ -15,7 +15,7 @@ from roundel.ir import DType, Graph, Model, Tensor
 from roundel.ops import make_node
 from roundel.ops.core.builder import GraphBuilder
 from tests.support.browser import chromium
-from tests.support.graphs import accumulator
+from tests.support.models.control_flow import accumulator
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!--$title\u2028&amp;'
 UP, DOWN, RIGHT, END, ENTER, ESCAPE = "\ue013\ue015\ue014\ue010\ue007\ue00c"

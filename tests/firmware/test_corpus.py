@@ -13,7 +13,7 @@ from roundel.firmware.verify.protocol import VerificationJob
 from roundel.formats.source import ModelFile
 from tests.support.cases import FAMILIES, examples
 from tests.support.firmware import rig_for, whole_matrix
-from tests.support.networks import networks
+from tests.support.models.networks import networks
 from tests.support.sketch import F32, I8
 from tests.support.stored_outputs import stored_sets
 

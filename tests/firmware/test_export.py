@@ -27,8 +27,8 @@ from tests.support.firmware import (
     rig_for,
     rounding,
 )
-from tests.support.graphs import accumulator, choice, counted
-from tests.support.networks import small_classifier
+from tests.support.models.control_flow import accumulator, choice, counted
+from tests.support.models.networks import small_classifier
 from tests.support.sketch import F32, I8, Case, Sketch
 from tests.support.tools import program
 

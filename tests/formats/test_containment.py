@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import roundel
-from tests.support.llama import tiny_llama
-from tests.support.onnx_models import with_external_data
-from tests.support.packages import binary, package_files, write_folder, write_zip
+from tests.support.models.llama import tiny_llama
+from tests.support.models.onnx_models import with_external_data
+from tests.support.models.packages import binary, package_files, write_folder, write_zip
 from tests.support.recipes import as_circle
 from tests.support.tools import package
 

@@ -20,7 +20,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import DType, Graph, Model, Node, Signature, Tensor
 from roundel.ir.fingerprint import fingerprint
 from tests.support.engines import assert_agree, interpret, litert_reference
-from tests.support.networks import exotic_model, small_classifier
+from tests.support.models.networks import exotic_model, small_classifier
 from tests.support.recipes import DENSE
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import package

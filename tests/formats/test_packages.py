@@ -10,7 +10,7 @@ import roundel
 from roundel.formats.source import ModelFile
 from roundel.ir import DType, Graph, Model, Node, Quantization, Record, Symbol, Tensor
 from tests.support.engines import assert_agree, litert_reference
-from tests.support.packages import CHAIN, binary, package_files, write_folder, write_zip
+from tests.support.models.packages import CHAIN, binary, package_files, write_folder, write_zip
 from tests.support.recipes import as_circle, built
 from tests.support.sketch import F32
 from tests.support.tools import package

@@ -13,7 +13,7 @@ from roundel.formats.recipe import language
 from roundel.formats.recipe.grammar import parse_recipe
 from roundel.ir import DType, Graph, Model, Node, Quantization, Record, Tensor
 from tests.support.engines import assert_agree, interpret
-from tests.support.networks import exotic_model, small_classifier
+from tests.support.models.networks import exotic_model, small_classifier
 from tests.support.recipes import as_circle, assert_lossless, built, through_circle, written
 from tests.support.sketch import F32, Sketch
 

@@ -22,9 +22,9 @@ from roundel.ops import OPERATORS
 from roundel.passes.legalization import for_litert, lacking
 from roundel.passes.surgery.sparsify import sparsified
 from roundel.runtime.host import architecture
-from tests.support import graphs
 from tests.support.engines import assert_agree, interpret, litert_reference, tflite_micro
-from tests.support.operator_grid import operator_grid
+from tests.support.models import control_flow
+from tests.support.models.operator_grid import operator_grid
 from tests.support.peer_runs import litert_runner, micro_runner, run_all, verdict
 from tests.support.sketch import F32, I8, Sketch
 from tests.support.tools import package
@@ -258,7 +258,7 @@ def test_a_loop_that_swaps_and_repeats_its_values(tmp_path):
         total = sketch.add("ADD", a, c)
         return [b, a, total, total]
 
-    model, inputs = graphs.counted(3, arrays, turn), [np.int32(0), *arrays]
+    model, inputs = control_flow.counted(3, arrays, turn), [np.int32(0), *arrays]
     expected = roundel.Session(roundel.Model(model), engine="reference").run(*inputs)
     assert_agree(litert_reference(saved(model, tmp_path), inputs, "AUTO"), expected)
 

@@ -8,14 +8,20 @@ from hypothesis import strategies as st
 from roundel.kernels.gemm.microkernels.bfloat16 import array_to_bfloat16
 from roundel.runtime.session import Session
 from tests.support.cases.common import activations, channel_counts, paddings, seeds
-from tests.support.convolutions import VECTOR_TARGET, dense_3x3, expanding, kernels_of, pruned
 from tests.support.engines import (
     assert_agree,
     assert_native_agrees,
     interpret,
     next_target,
 )
-from tests.support.networks import networks
+from tests.support.models.convolutions import (
+    VECTOR_TARGET,
+    dense_3x3,
+    expanding,
+    kernels_of,
+    pruned,
+)
+from tests.support.models.networks import networks
 from tests.support.sketch import F32, I8, Sketch
 from tests.support.standalone import run_as_c
 

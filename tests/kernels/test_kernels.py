@@ -12,7 +12,7 @@ from tests.support.cases import FAMILIES
 from tests.support.cases.common import channel_counts
 from tests.support.cases.linear import convolutions, dense_layers
 from tests.support.engines import assert_native_agrees, interpret, next_target
-from tests.support.networks import networks
+from tests.support.models.networks import networks
 from tests.support.sketch import F32, I8, Sketch
 
 

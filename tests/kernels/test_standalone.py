@@ -15,7 +15,7 @@ from roundel.ops.core.linking import link
 from roundel.runtime.jit import compile_object
 from tests.support.cases import FAMILIES, examples
 from tests.support.engines import HOST_TARGETS, assert_agree, interpret
-from tests.support.networks import networks, small_classifier
+from tests.support.models.networks import networks, small_classifier
 from tests.support.sketch import F32, I8, Sketch
 from tests.support.standalone import (
     ARM_CPUS,

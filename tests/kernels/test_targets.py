@@ -17,7 +17,7 @@ from roundel.ops.core.fused_activation import Activation
 from roundel.runtime import host
 from tests.support.cases import language
 from tests.support.engines import HOST_TARGETS, assert_agree, assert_native_agrees, interpret
-from tests.support.networks import small_classifier
+from tests.support.models.networks import small_classifier
 from tests.support.sketch import F32, I8, Sketch
 from tests.support.standalone import run_on_emulated_arm, side_by_side
 from tests.support.tools import program

@@ -5,8 +5,8 @@ import pytest
 
 from roundel.ir import Tensor
 from roundel.runtime.session import Session
-from tests.support.convolutions import VECTOR_TARGET, kernels_of
 from tests.support.engines import HOST_TARGETS, assert_agree, interpret
+from tests.support.models.convolutions import VECTOR_TARGET, kernels_of
 from tests.support.sketch import F32, Sketch
 from tests.support.standalone import run_as_c
 

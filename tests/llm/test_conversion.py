@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 import roundel
 from roundel.llm import hub, metadata
 from roundel.llm.metadata import LanguageMetadata
-from tests.support.llama import END, TEMPLATE, inputs_for, tiny_llama
+from tests.support.models.llama import END, TEMPLATE, inputs_for, tiny_llama
 
 TOKENS = list(b"Rotary positions")
 LLAMA3 = {

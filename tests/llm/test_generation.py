@@ -19,8 +19,8 @@ from roundel.llm.metadata import LanguageMetadata
 from roundel.llm.sampling import Sampler
 from roundel.llm.scoring import compare_text
 from roundel.llm.tokenizer import Tokenizer
-from tests.support.llama import END, REPLY, START, USER, byte_tokenizer, tiny_llama
-from tests.support.networks import small_classifier
+from tests.support.models.llama import END, REPLY, START, USER, byte_tokenizer, tiny_llama
+from tests.support.models.networks import small_classifier
 
 PROSE = "Naïve readers\nskip the notes — careful ones don't.\n" * 4
 WORDS = st.lists(st.sampled_from("a é語🦙"), min_size=1, max_size=6).map("".join)

@@ -16,7 +16,15 @@ from roundel.lang.targets import TARGETS
 from roundel.ops import OPERATORS
 from roundel.ops.core.linking import MAX_NESTING, link
 from tests.support.engines import assert_agree, assert_native_agrees, interpret, litert_reference
-from tests.support.graphs import BOOL, accumulator, choice, counted, like, loop, subgraph
+from tests.support.models.control_flow import (
+    BOOL,
+    accumulator,
+    choice,
+    counted,
+    like,
+    loop,
+    subgraph,
+)
 from tests.support.sketch import F32, Sketch
 from tests.support.standalone import run_as_c
 from tests.support.tools import package

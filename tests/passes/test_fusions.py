@@ -9,7 +9,7 @@ from roundel.ir import DType, Symbol, Tensor
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.linking import link
 from roundel.passes.pipeline import for_session
-from tests.support.formulas import Term, case_of, counted
+from tests.support.models.formulas import Term, case_of, counted
 from tests.support.optimizing import assert_same_results, operators, reasons
 
 RELU = {"fused_activation_function": Activation.RELU}

@@ -18,10 +18,10 @@ from roundel.passes.engine import registry
 from roundel.passes.engine.driver import Log
 from roundel.passes.engine.registry import REWRITES, Effect
 from tests.support.engines import assert_agree, assert_native_agrees, interpret, litert_reference
-from tests.support.graphs import accumulator, choice, counted
+from tests.support.models.control_flow import accumulator, choice, counted
+from tests.support.models.rewrite_patterns import tangle
 from tests.support.optimizing import assert_same_results, operators, optimized, reasons
 from tests.support.sketch import F32, I8, Sketch
-from tests.support.tangles import tangle
 
 ZEROS = np.zeros(3, np.float32)
 seeds = st.integers(0, 2**32)

@@ -15,7 +15,7 @@ from roundel.formats.source import ModelFile
 from roundel.ir import Model, Tensor
 from roundel.passes.surgery.partition import partitioned
 from tests.support.engines import interpret
-from tests.support.graphs import accumulator
+from tests.support.models.control_flow import accumulator
 from tests.support.sketch import F32, Sketch
 
 TABLE = "[partition]\nbackends=cpu,npu\ndefault=cpu\ncomply=opcode\n\n[OPCODE]\nABS=npu\n"

@@ -12,7 +12,7 @@ from roundel.ops.core import inference, linking
 from roundel.ops.core.fused_activation import Activation
 from roundel.passes.legalization import for_litert
 from tests.support.engines import assert_agree, interpret
-from tests.support.graphs import choice, counted, subgraph
+from tests.support.models.control_flow import choice, counted, subgraph
 from tests.support.optimizing import assert_same_results, operators, optimized
 from tests.support.sketch import F32, Sketch
 

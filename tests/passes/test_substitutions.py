@@ -15,7 +15,7 @@ from roundel.passes.legalization import for_litert
 from roundel.runtime.session import Session
 from tests.support.cases.recurrent import HYBRID, LSTM_EXTRAS, Layers
 from tests.support.engines import assert_agree, interpret, litert_reference
-from tests.support.formulas import Term, case_of, counted
+from tests.support.models.formulas import Term, case_of, counted
 from tests.support.optimizing import assert_same_results, operators, optimized
 from tests.support.sketch import F32, I8
 from tests.support.tools import package

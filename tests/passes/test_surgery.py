@@ -13,7 +13,7 @@ from roundel.ir import DType, Model, Node, Quantization, Record, Signature, Tens
 from roundel.ops.core.inference import check_model
 from roundel.passes.surgery.edit import selected, with_input_shapes, with_outputs
 from tests.support.engines import interpret
-from tests.support.graphs import accumulator, choice, counted
+from tests.support.models.control_flow import accumulator, choice, counted
 from tests.support.recipes import through_circle
 from tests.support.rules import assert_rules_hold
 from tests.support.sketch import F32, Sketch

@@ -26,7 +26,8 @@ from tests.support.engines import (
     next_target,
     tflite_micro,
 )
-from tests.support.float_operators import float_case
+from tests.support.models.float_operators import float_case
+from tests.support.models.rewrite_patterns import tangle
 from tests.support.quantizing import (
     ALL_SCHEMES,
     error_of,
@@ -34,7 +35,6 @@ from tests.support.quantizing import (
     real_outputs,
     stored_inputs,
 )
-from tests.support.tangles import tangle
 
 I8, U8, I16 = DType.INT8, DType.UINT8, DType.INT16
 #: The type of the layers, and the scheme around them.

@@ -15,7 +15,7 @@ from roundel.ir import DType, Tensor
 from roundel.quantization.one.onnx_pairs import quantize_onnx_fq_model
 from roundel.quantization.ptq.qparams import QParams
 from tests.support.engines import interpret
-from tests.support.float_operators import image, lstm, vector
+from tests.support.models.float_operators import image, lstm, vector
 from tests.support.optimizing import operators
 from tests.support.quantizing import (
     FULL,

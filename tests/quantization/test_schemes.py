@@ -22,8 +22,8 @@ from tests.support.engines import (
     litert_reference,
     tflite_micro,
 )
-from tests.support.float_operators import image, lstm, vector
-from tests.support.graphs import accumulator, counted
+from tests.support.models.control_flow import accumulator, counted
+from tests.support.models.float_operators import image, lstm, vector
 from tests.support.optimizing import operators
 from tests.support.quantizing import (
     FULL,

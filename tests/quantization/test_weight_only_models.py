@@ -18,8 +18,8 @@ from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.inference import check_model
 from roundel.passes.engine.build_helpers import int32
-from tests.support.graphs import counted
-from tests.support.llama import inputs_for, tiny_llama
+from tests.support.models.control_flow import counted
+from tests.support.models.llama import inputs_for, tiny_llama
 from tests.support.quantizing import normal, perceptron, random_layers, relative_error
 
 F32, Q4, Q8 = DType.FLOAT32, DType.GGML_Q4_0, DType.GGML_Q8_0

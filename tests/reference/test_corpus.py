@@ -24,7 +24,7 @@ from tests.support.engines import (
     litert_reference,
     tflite_micro,
 )
-from tests.support.onnx_models import run_litert
+from tests.support.models.onnx_models import run_litert
 from tests.support.standalone import run_as_c, run_on_emulated_arm
 from tests.support.stored_outputs import HYBRID_TOLERANCE, is_hybrid, stored_sets
 from tests.support.tools import package

@@ -14,9 +14,9 @@ from roundel.runtime.session import Session
 from tests.support.cases import FAMILIES
 from tests.support.engines import HOST_TARGETS, assert_agree, interpret, next_target
 from tests.support.firmware import assert_exports_agree
-from tests.support.float_operators import float_case
-from tests.support.networks import networks
-from tests.support.onnx_models import operators, write_onnx
+from tests.support.models.float_operators import float_case
+from tests.support.models.networks import networks
+from tests.support.models.onnx_models import operators, write_onnx
 from tests.support.sketch import F32, I8, Case, Sketch
 from tests.support.standalone import run_on_emulated_arm
 

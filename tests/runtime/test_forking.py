@@ -17,8 +17,8 @@ from roundel.ir import Tensor, encodings
 from roundel.ir.locks import ForkSafeLock
 from roundel.ir.state import State
 from roundel.runtime.session import Session
-from tests.support.graphs import accumulator
-from tests.support.llama import tiny_llama
+from tests.support.models.control_flow import accumulator
+from tests.support.models.llama import tiny_llama
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),

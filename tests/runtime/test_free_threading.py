@@ -13,7 +13,7 @@ import pytest
 
 import roundel
 from roundel.runtime import build, cpython_builtin
-from tests.support.graphs import accumulator
+from tests.support.models.control_flow import accumulator
 from tests.support.recipes import DENSE
 
 THREADS = 6

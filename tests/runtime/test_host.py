@@ -11,7 +11,7 @@ import pytest
 import roundel
 from roundel.runtime import cores, host
 from tests.support.engines import assert_agree, interpret
-from tests.support.networks import small_classifier
+from tests.support.models.networks import small_classifier
 
 
 @pytest.fixture

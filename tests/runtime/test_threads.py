@@ -17,10 +17,10 @@ from roundel.runtime import thread_pool
 from roundel.runtime.session import Session
 from tests.support.cases import FAMILIES, examples
 from tests.support.cases.language import grouped_codes
-from tests.support.convolutions import dense_3x3, expanding, pruned
 from tests.support.engines import assert_agree
-from tests.support.graphs import accumulator
-from tests.support.networks import networks, small_classifier
+from tests.support.models.control_flow import accumulator
+from tests.support.models.convolutions import dense_3x3, expanding, pruned
+from tests.support.models.networks import networks, small_classifier
 from tests.support.sketch import F32, I8, Sketch
 
 _WORD = ctypes.c_int64

@@ -9,7 +9,7 @@ import pytest
 
 import roundel
 from roundel.cli.main import main
-from tests.support.networks import small_classifier
+from tests.support.models.networks import small_classifier
 
 MODEL, (X,) = small_classifier()
 

@@ -19,7 +19,7 @@ from roundel.formats.flatbuffer.writer import serialize
 from roundel.formats.source import ModelFile
 from roundel.ir import Tensor
 from tests.support.cli import Outcome
-from tests.support.onnx_models import write_onnx
+from tests.support.models.onnx_models import write_onnx
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import package
 

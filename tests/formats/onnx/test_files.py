@@ -13,7 +13,7 @@ import roundel
 from roundel.analysis.summary import constant_bytes
 from roundel.cli.main import app
 from roundel.formats.source import ModelFile
-from tests.support.onnx_models import SCALING, with_external_data, write_onnx
+from tests.support.models.onnx_models import SCALING, with_external_data, write_onnx
 from tests.support.tools import package
 
 ROOT = Path(__file__).parents[3]

@@ -5,7 +5,7 @@ import pytest
 
 import roundel
 from tests.support.engines import assert_agree
-from tests.support.onnx_models import (
+from tests.support.models.onnx_models import (
     assert_imports,
     onnxruntime_session,
     operators,

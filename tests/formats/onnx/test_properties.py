@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import roundel
 from tests.support.engines import assert_agree
-from tests.support.onnx_models import onnxruntime_session, write_onnx
+from tests.support.models.onnx_models import onnxruntime_session, write_onnx
 
 X = np.random.default_rng(0).standard_normal((1, 2, 7, 6), np.float32)
 DIMS = st.sampled_from(["1, 2, 7, 6", "n, 2, height, width"])

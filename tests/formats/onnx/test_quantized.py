@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import roundel
-from tests.support.onnx_models import (
+from tests.support.models.onnx_models import (
     assert_imports,
     onnxruntime_session,
     operators,

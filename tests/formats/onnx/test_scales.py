@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import roundel
-from tests.support.onnx_models import onnxruntime_session, operators, run_litert, write_onnx
+from tests.support.models.onnx_models import onnxruntime_session, operators, run_litert, write_onnx
 
 LINEAR = 'Resize<mode="linear", coordinate_transformation_mode="{}">(a, , {})'
 #: These stay integer at every scale that is tried.
