@@ -5,7 +5,7 @@ import pytest
 
 from roundel import RoundelError
 from roundel.ir import DType, Model, Symbol, Tensor
-from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.builder import GraphBuilder, stack
 from roundel.runtime.session import Session
 from tests.support.engines import assert_agree
 
@@ -41,6 +41,26 @@ def test_reshape_leaves_minus_1_unknown_while_an_input_length_is():
     unknown, four = graph.add("RESHAPE", x, ints(-1, 4)).shape
     assert (isinstance(unknown, int), four) == (False, 4)
     assert graph.add("RESHAPE", graph.input(F32, [2, 3, 4]), ints(-1, 4)).shape == (6, 4)
+
+
+@pytest.mark.parametrize(
+    "doubled",
+    [
+        pytest.param(lambda n: n * 2, id="n*2"),
+        pytest.param(lambda n: n + n, id="n+n"),
+        pytest.param(lambda n: n * 3 - n, id="n*3-n"),
+        pytest.param(lambda n: n * 4 / 2, id="n*4/2"),
+        pytest.param(lambda n: (n * 2).maximum(n), id="max(n*2,n)"),
+    ],
+)
+def test_a_reshape_takes_one_compile_however_its_arithmetic_is_written(doubled, compiles, rng):
+    graph = GraphBuilder()
+    x = graph.value(graph.input(F32, [BATCH, 4]))
+    shape = stack([doubled(x.runtime_shape().take(0)), graph.value(2, I32)], 0)
+    y = -x.apply("RESHAPE", shape)
+    runs = [([x], [-x.reshape(-1, 2)]) for x in _batches(rng, 4)]
+    _assert_runs(graph.model(y.tensor), runs)
+    assert len(compiles) == 1
 
 
 def test_a_shape_that_is_made_from_a_dynamic_batch_takes_one_compile(compiles, rng):

@@ -14,7 +14,7 @@ from roundel.ir.analysis import UseDef, remove_dead_nodes
 from roundel.ir.dims import is_static, size_hint
 from roundel.ops import Operator
 from roundel.ops.core.inference import Inference, infer
-from roundel.ops.core.shape_values import MAX_LENGTHS
+from roundel.ops.core.shape_values import MAX_SHAPE_ELEMENTS
 
 #: A constant may grow to this many elements by folding. Beyond, computing it takes less room.
 _SMALL_CONSTANT = 1 << 16
@@ -41,7 +41,7 @@ def infer_computed_shapes(graph: Graph, input_shapes: Sequence[Shape | None] | N
 
 
 def fold_if_small(operator: Operator, outputs: Sequence[Tensor]) -> list[Tensor] | None:
-    is_small = all(size_hint(tensor.size) <= MAX_LENGTHS for tensor in outputs)
+    is_small = all(size_hint(tensor.size) <= MAX_SHAPE_ELEMENTS for tensor in outputs)
     return _fold(operator, outputs) if is_small else None
 
 

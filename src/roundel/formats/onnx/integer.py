@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from roundel.errors import RoundelError
-from roundel.formats.onnx.arrays import new_shape
-from roundel.formats.onnx.values import Value
+from roundel.formats.onnx.values import builder_of, producer_of
 from roundel.ir import Array, DType, Node, Quantization, Tensor
 from roundel.ir.dims import divide_exactly
+from roundel.ops.core.builder import Value
 from roundel.ops.nn.resize import WEIGHT_BITS
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
@@ -67,25 +67,22 @@ def _is_same(a: Quantization | None, b: Quantization | None) -> bool:
 
 
 def _emit(x: Value, op: str, dtype: DType, scales: Quantization | None, *others: Tensor) -> Value:
-    (output,) = x.builder.add(op, [x.tensor, *others], [(dtype, scales)], [x.shape])
-    return Value(x.builder, output)
+    return x.apply(op, *map(x.coerce, others), dtype=dtype, quantization=scales, shape=x.shape)
 
 
 def relabelled(x: Value, scales: Quantization | None) -> Value:
     """The same stored values, under another scale and zero point or under none."""
     if _is_same(x.tensor.quantization, scales):
         return x
-    meant = x.builder.meanings.get(x.tensor)
+    meant = builder_of(x).composites.get(x.tensor)
     if meant and meant.op == "QUANTIZE" and _is_same(meant.outputs[0].quantization, scales):
-        if meant not in x.builder.shared:
-            real = Value(x.builder, meant.operands[0])
-            x.builder.shared[meant] = _emit(real, "QUANTIZE", x.dtype, scales).tensor
-        return Value(x.builder, x.builder.shared[meant])
+        real = Value(x.builder, meant.operands[0])
+        return x.builder.cached(meant, lambda: _emit(real, "QUANTIZE", x.dtype, scales))
     if x.array is not None:
         return Value(x.builder, replace(x.tensor, quantization=scales))
     # From one scale straight to another would be a conversion.
     x = relabelled(x, None) if scales else x
-    return _emit(x, "RESHAPE", x.dtype, scales, new_shape(x.builder, x.shape).tensor)
+    return _emit(x, "RESHAPE", x.dtype, scales, x.builder.reshape_operand(x.shape).tensor)
 
 
 def _shifted(scales: Quantization, source: DType, destination: DType) -> Quantization:
@@ -100,7 +97,7 @@ def _converted(x: Value, dtype: DType, scales: Quantization | None = None) -> Va
     scales = scales or _shifted(x.tensor.quantization, x.dtype, dtype)
     if x.dtype is dtype and _is_same(x.tensor.quantization, scales):
         return x
-    made = x.builder.producers.get(x.tensor)
+    made = builder_of(x).producers.get(x.tensor)
     is_shift = _is_same(_shifted(x.tensor.quantization, x.dtype, dtype), scales)
     if made and made.op == "QUANTIZE" and is_shift:
         source = Value(x.builder, made.operands[0])
@@ -111,7 +108,7 @@ def _converted(x: Value, dtype: DType, scales: Quantization | None = None) -> Va
 
 def _unshifted(x: Value) -> Value:
     """Looks through a change between int8 and uint8, so that layers stay in the type they use."""
-    made = x.builder.producers.get(x.tensor)
+    made = builder_of(x).producers.get(x.tensor)
     if made and made.op == "QUANTIZE" and (source := made.operands[0]).quantization:
         shifted = _shifted(source.quantization, source.dtype, x.dtype)
         if source.dtype in _BYTES and _is_same(shifted, x.tensor.quantization):
@@ -129,9 +126,9 @@ def _again(
     """The node on other inputs. Its output has the type of `like`, unless one is given."""
     tensors = [given.tensor if isinstance(given, Value) else given for given in inputs]
     options = node.options.fields if node.options else {}
-    shapes = [node.outputs[0].shape]
-    (output,) = like.builder.add(
-        node.op, tensors, [(dtype or like.dtype, scales)], shapes, **options
+    shape = node.outputs[0].shape
+    output = like.builder.add(
+        node.op, *tensors, dtype=dtype or like.dtype, quantization=scales, shape=shape, **options
     )
     return Value(like.builder, output)
 
@@ -169,7 +166,7 @@ def _stored(x: Value, depth: int = 0, *, before_maximum: bool = False) -> Value 
 
     They stand for exactly the numbers in x, but for the padding of a max pool.
     """
-    node = x.maker
+    node = producer_of(x)
     if node is None or depth > _MAX_CHAIN:
         return None
     source = Value(x.builder, node.operands[0])
@@ -187,10 +184,10 @@ def _stored(x: Value, depth: int = 0, *, before_maximum: bool = False) -> Value 
 
 def _stored_weights(weights: Value, axis: int) -> Tensor | None:
     """Constant weights as int8 without zero points if that holds them, and otherwise as uint8."""
-    origin = weights.maker
+    origin = producer_of(weights)
     for _ in range(_MAX_CHAIN):
         if origin and origin.op in _COMMUTING:
-            origin = Value(weights.builder, origin.operands[0]).maker
+            origin = producer_of(Value(weights.builder, origin.operands[0]))
     if weights.array is None or origin is None or origin.op != "DEQUANTIZE":
         return None
     source = origin.operands[0]
@@ -269,7 +266,7 @@ def _has_exact_positions(resize: Node) -> bool:
     ends = 1 if options.get("align_corners") else 0
     lengths = zip(resize.operands[0].shape[1:3], resize.outputs[0].shape[1:3], strict=True)
     return all(
-        (ends and new == 1) or divide_exactly((old + -ends) * unit, new + -ends) is not None
+        (ends and new == 1) or divide_exactly((old - ends) * unit, new - ends) is not None
         for old, new in lengths
     )
 
@@ -309,7 +306,7 @@ def _on_prescribed_scale(node: Node, x: Value, scales: Quantization) -> Value | 
 
 def _computed(x: Value, dtype: DType, scales: Quantization, depth: int = 0) -> Value | None:
     """In either type of byte, and on a scale that is no coarser than it has to be."""
-    node = x.maker
+    node = producer_of(x)
     if (stored := _stored(x)) or node is None or depth > _MAX_CHAIN:
         return stored
     if node.op in _COMMUTING:

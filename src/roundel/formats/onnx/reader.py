@@ -8,19 +8,18 @@ import onnx
 
 from roundel.errors import ModelError, UnsupportedError, located
 from roundel.formats.onnx import schemas
-from roundel.formats.onnx.arrays import new_shape
-from roundel.formats.onnx.builder import Builder
+from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.formats.onnx.document import Document, dtype_of, text
-from roundel.formats.onnx.values import Value
 from roundel.formats.onnx.walker import Scope, Walker
 from roundel.ir import Dim, DType, Graph, Model, Symbol, Tensor
 from roundel.ir.analysis import live_nodes
 from roundel.ops import make_node
+from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
 
 
 def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:
-    proto, builder = document.model.graph, Builder(document.size, unrolled)
+    proto, builder = document.model.graph, OnnxBuilder(document.size, unrolled)
     walker = Walker(document, builder)
     scope = Scope(ChainMap(), schemas.opsets_of(document.model.opset_import), {})
     if (opset := scope.opsets.get("", 0)) > onnx.defs.onnx_opset_version():
@@ -56,7 +55,7 @@ def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:
     return Model(tuple(graphs), f"Imported from ONNX {producer}".strip())
 
 
-def _input(builder: Builder, port: onnx.ValueInfoProto, position: int) -> Tensor:
+def _input(builder: OnnxBuilder, port: onnx.ValueInfoProto, position: int) -> Tensor:
     kind = port.type.WhichOneof("value")
     if kind is None:
         raise ModelError("it has no type")
@@ -96,7 +95,7 @@ def _output(port: onnx.ValueInfoProto, scope: Scope, taken: set[Tensor]) -> Tens
     if tensor in taken:
         tensor = replace(tensor)
         if tensor.data is None:
-            shape = new_shape(value.builder, tensor.shape).tensor
+            shape = value.builder.reshape_operand(tensor.shape).tensor
             value.builder.nodes.append(make_node("RESHAPE", [value.tensor, shape], tensor))
     taken.add(tensor)
     return tensor
@@ -119,7 +118,7 @@ def _with_input_scales(graph: Graph) -> Graph:
     return graph
 
 
-def _finished(graph: Graph, builder: Builder) -> Graph:
+def _finished(graph: Graph, builder: OnnxBuilder) -> Graph:
     """With the file's names, node numbers, and tensors that no other graph has."""
     copies = {t: replace(t, name=builder.names.get(t, t.name)) for t in graph.tensors}
     nodes = tuple(replace(node, origin=position) for position, node in enumerate(graph.nodes))

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.builder import Builder
-from roundel.formats.onnx.values import Value
+from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.ir import DType
+from roundel.ops.core.builder import Value
 
 #: The types that a converter gets in place of those that lack arithmetic.
 Widening: TypeAlias = Mapping[DType, DType]
@@ -22,7 +22,7 @@ NUMBERS: Widening = {
 
 @dataclass(frozen=True)
 class OnnxNode:
-    builder: Builder
+    builder: OnnxBuilder
     op: str
     opset: int
     #: With the schema's defaults. A tensor is an array, and a graph is a function that

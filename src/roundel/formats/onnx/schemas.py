@@ -8,7 +8,7 @@ from onnx.defs import OpSchema
 
 from roundel.errors import ModelError, UnsupportedError
 from roundel.formats.onnx.document import TYPE_CODES, text
-from roundel.formats.onnx.values import Value
+from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
 
 LEAST_OPSET = 7

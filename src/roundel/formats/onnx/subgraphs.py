@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import concat, count_to, cut, fill, scalar, unsqueeze
-from roundel.formats.onnx.builder import Builder
-from roundel.formats.onnx.values import Value
+from roundel.formats.onnx.arrays import concat, count_to, cut, fill, scalar
+from roundel.formats.onnx.builder import OnnxBuilder
+from roundel.formats.onnx.values import builder_of, symbolic_elements
 from roundel.ir import Dim, DType, Graph, Node, Tensor
 from roundel.ir.analysis import live_nodes
 from roundel.ops import make_node
-from roundel.ops.core.builder import int32s
+from roundel.ops.core.builder import Value, int32s
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import InferredShape
 
@@ -44,7 +44,7 @@ class _Body(NamedTuple):
         read = [*(tensor for node in self.nodes for tensor in node.operands), *self.outputs]
         return [t for t in dict.fromkeys(read) if t not in written and t.data is None]
 
-    def add_to(self, builder: Builder, role: str, inputs: Sequence[Tensor]) -> int:
+    def add_to(self, builder: OnnxBuilder, role: str, inputs: Sequence[Tensor]) -> int:
         """Returns the subgraph's number. LiteRT needs each new output written by a node."""
         nodes, outputs = list(self.nodes), list(self.outputs)
         written = {tensor for node in nodes for tensor in node.outputs}
@@ -54,7 +54,7 @@ class _Body(NamedTuple):
             elif inputs[position : position + 1] != [tensor]:
                 outputs[position] = replace(tensor, data=None)
                 nodes.append(make_node("CAST", [tensor], outputs[position]))
-        graph = Graph(tuple(inputs), tuple(outputs), tuple(nodes), builder.name(role))
+        graph = Graph(tuple(inputs), tuple(outputs), tuple(nodes), builder.fresh_name(role))
         builder.subgraphs.append(graph)
         return len(builder.subgraphs)
 
@@ -66,12 +66,12 @@ def _common_shape(a: Value | Tensor, b: Value | Tensor) -> InferredShape:
     return [mine if mine == theirs else None for mine, theirs in zip(a.shape, b.shape, strict=True)]
 
 
-def _placeholder(builder: Builder, dtype: DType, shape: InferredShape) -> Value:
-    return Value(builder, builder.tensor(builder.name("carried"), dtype, shape))
+def _placeholder(builder: OnnxBuilder, dtype: DType, shape: InferredShape) -> Value:
+    return Value(builder, builder.tensor(builder.fresh_name("carried"), dtype, shape))
 
 
 def branch(condition: Value, *arms: Callable[[], Sequence[Value]]) -> list[Value]:
-    builder, bodies = condition.builder, []
+    builder, bodies = builder_of(condition), []
     for arm in arms:
         with builder.nested() as nodes:
             bodies.append(_Body.of(nodes, arm()))
@@ -103,12 +103,16 @@ def repeat(
 
     A turn gets its number and the state. Returns the last state, and the stacks.
     """
-    builder = count.builder
-    started = [count.of(0), scalar(condition) if condition else count.of(np.array(True)), *state]
+    builder = builder_of(count)
+    started = [
+        count.coerce(0),
+        scalar(condition) if condition else count.coerce(np.array(True)),
+        *state,
+    ]
     shapes: list[InferredShape] = [value.shape for value in started]
-    (turns,) = count.lengths
+    (turns,) = symbolic_elements(count)
     if condition is None and turns is None:
-        count = count.at_least(0)
+        count = count.maximum(0)
         (turns,) = count_to(count).shape
     while True:
         with builder.nested() as nodes:
@@ -136,7 +140,7 @@ def repeat(
         shapes = list(relaxed)
     # LiteRT cannot pass an empty constant in, so a stack that grows starts with a row to spare.
     rows: Dim = 1 if condition or turns is None else turns
-    started += [fill(value.of(0), [rows, *value.shape]) for value in step.emitted]
+    started += [fill(value.coerce(0), [rows, *value.shape]) for value in step.emitted]
     shapes += [[None if condition else rows, *value.shape] for value in step.emitted]
     results = _add_while(body, carried, started, shapes, count)
     final, stacks = results[2 : 2 + len(state)], results[2 + len(state) :]
@@ -145,13 +149,13 @@ def repeat(
 
 def _stacked(value: Value, index: Value, turns: Dim | None) -> tuple[Value, Value]:
     """A stack before and after a turn. One whose final length is known is written in place."""
-    stack = _placeholder(value.builder, value.dtype, [turns, *value.shape])
+    stack = _placeholder(builder_of(value), value.dtype, [turns, *value.shape])
     if turns is None:
-        return stack, concat([stack, unsqueeze(value, 0)], 0)
+        return stack, concat([stack, value.expand_dims(0)], 0)
     corner = index * int32s([1, *[0] * value.rank])
     if turns == 0:
         return stack, stack
-    return stack, stack.apply("DYNAMIC_UPDATE_SLICE", unsqueeze(value, 0), corner)
+    return stack, stack.apply("DYNAMIC_UPDATE_SLICE", value.expand_dims(0), corner)
 
 
 def _add_while(
@@ -161,7 +165,7 @@ def _add_while(
     shapes: Sequence[InferredShape],
     count: Value,
 ) -> list[Value]:
-    builder = count.builder
+    builder = builder_of(count)
     with builder.nested() as nodes:
         test = _Body.of(nodes, [(carried[0] < count) & carried[1]])
     own = [value.tensor for value in carried]
@@ -173,7 +177,7 @@ def _add_while(
             "WHILE",
             [*(value.tensor for value in started), *outer],
             *(value.tensor for value in results),
-            *(replace(tensor, name=builder.name("unchanged")) for tensor in outer),
+            *(replace(tensor, name=builder.fresh_name("unchanged")) for tensor in outer),
             cond_subgraph_index=test.add_to(builder, "condition", [*own, *outer]),
             body_subgraph_index=body.add_to(builder, "body", [*own, *outer]),
         )

@@ -12,13 +12,13 @@ import onnx
 
 from roundel.errors import ModelError, UnsupportedError, located
 from roundel.formats.onnx import schemas
-from roundel.formats.onnx.builder import Builder
+from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.formats.onnx.converters import CONVERTERS
 from roundel.formats.onnx.document import Document, text
 from roundel.formats.onnx.integer import relabelled
 from roundel.formats.onnx.registry import Converter, OnnxNode
-from roundel.formats.onnx.values import Value
 from roundel.ir import DType, Tensor
+from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
 
 #: Of subgraphs and functions together.
@@ -54,7 +54,7 @@ class Scope:
 
 
 class Walker:
-    def __init__(self, document: Document, builder: Builder) -> None:
+    def __init__(self, document: Document, builder: OnnxBuilder) -> None:
         self.document = document
         self.builder = builder
         #: For each thing that is unsupported, the places that have it.
@@ -138,7 +138,7 @@ class Walker:
         }
         inputs = [scope.read(name) if name else None for name in node.input]
         if scope.is_named:
-            self.builder.stem = text(next(iter(node.output), ""))
+            self.builder.prefix = text(next(iter(node.output), ""))
         if function:
             return self._call(function, node, inputs, attributes, scope)
         assert schema is not None
@@ -181,12 +181,12 @@ class Walker:
             f"subgraphs and functions come to more than the limit of {MAX_EXPANDED_NODES:,} nodes",
         )
         self._depth += 1
-        stem = self.builder.stem
+        stem = self.builder.prefix
         try:
             yield
         finally:
             self._depth -= 1
-            self.builder.stem = stem
+            self.builder.prefix = stem
 
     def _subgraph(
         self, graph: onnx.GraphProto, outer: Scope, inputs: Sequence[Value]
@@ -244,7 +244,7 @@ def _convert(
 ) -> Sequence[Value]:
     def prepared(value: Value) -> Value:
         if value.dtype in converter.widening:
-            return value.cast(converter.widening[value.dtype])
+            return value.astype(converter.widening[value.dtype])
         return value if converter.takes_scales else relabelled(value, None)
 
     returned = converter.convert(node, *(value and prepared(value) for value in inputs))
@@ -256,4 +256,4 @@ def _convert(
     if narrow is None or narrow not in converter.widening:
         return outputs
     wide = converter.widening[narrow]
-    return [value.cast(narrow) if value.dtype is wide else value for value in outputs]
+    return [value.astype(narrow) if value.dtype is wide else value for value in outputs]

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from roundel.formats.onnx.arrays import cut, move_axis, pad, squeeze, unsqueeze
+from roundel.formats.onnx.arrays import cut, pad
 from roundel.formats.onnx.registry import OnnxNode
-from roundel.formats.onnx.values import Value, require_static
+from roundel.formats.onnx.values import static_dim
 from roundel.ir import Dim
+from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
 from roundel.ops.core.shapes import MAX_WINDOW_SPAN, Padding, WindowAxis
 
@@ -36,7 +37,7 @@ class Window(NamedTuple):
 
 def _same_margins(slides: Sequence[WindowAxis], lengths: Sequence[Dim]) -> Margins:
     return [
-        slide.pads(require_static(dim) if slide.stride > 1 else slide.span, Padding.SAME)
+        slide.pads(static_dim(dim) if slide.stride > 1 else slide.span, Padding.SAME)
         for slide, dim in zip(slides, lengths, strict=True)
     ]
 
@@ -112,9 +113,9 @@ def combined(op: str, x: Value, window: Window, filler: float) -> Value:
 
 def as_image(x: Value) -> Value:
     """With the channels last, and a single axis as one row."""
-    return move_axis(unsqueeze(x, 2) if x.rank == 3 else x, 1, -1)
+    return (x.expand_dims(2) if x.rank == 3 else x).moveaxis(1, -1)
 
 
 def from_image(image: Value, rank: int) -> Value:
-    x = move_axis(image, -1, 1)
-    return squeeze(x, 2) if rank == 3 else x
+    x = image.moveaxis(-1, 1)
+    return x.squeeze(2) if rank == 3 else x

@@ -13,7 +13,7 @@ from roundel.ops.control.control_flow import ControlFlow
 from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 from roundel.ops.core.linking import Linker
 from roundel.ops.core.node_shapes import fresh_symbol_prefix, output_shapes, shaped_outputs
-from roundel.ops.core.shape_values import Lengths
+from roundel.ops.core.shape_values import ShapeValues
 
 #: Gives constants to take the place of a node's outputs, if it can.
 Fold = Callable[[Operator, Sequence[Tensor]], Sequence[Tensor] | None]
@@ -56,7 +56,7 @@ class _Inferrer:
         self.undecided: set[Tensor] = set()
         self.unsupported: list[tuple[Node, str]] = []
         self.nodes: list[Node] = []
-        self.lengths = Lengths()
+        self.shape_values = ShapeValues()
         self.is_complete = True
 
     def run(self, graph: Graph, input_shapes: Sequence[Shape | None] | None) -> Inference:
@@ -96,7 +96,9 @@ class _Inferrer:
             return None
         try:
             constants = self.fold(operator, outputs)
-            return self.lengths.follow(operator, outputs) if constants is None else constants
+            return (
+                self.shape_values.propagate(operator, outputs) if constants is None else constants
+            )
         except InputError:
             # A subgraph may never run, so its faults wait until it does.
             if self.caller:
@@ -113,7 +115,7 @@ class _Inferrer:
         if node.output_shape_hints:
             shapes = output_shapes(operator)
         elif operator.unknown_shape_inputs:
-            shapes = [self.lengths.shape_of(operator)]
+            shapes = [self.shape_values.output_shape(operator)]
         elif isinstance(operator, ControlFlow):
             inner_prefix = fresh_symbol_prefix(node, prefix, self.stems)
             shapes, subgraphs = self.enter(operator, f"{inner_prefix}_")

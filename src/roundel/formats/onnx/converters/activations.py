@@ -3,21 +3,12 @@
 import numpy as np
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import (
-    fill,
-    flatten,
-    move_axis,
-    positions,
-    reduced,
-    reshape,
-    scalar,
-    unsqueeze,
-)
+from roundel.formats.onnx.arrays import fill, flatten, positions, reduced, scalar
 from roundel.formats.onnx.converters.reduction import first_extreme
 from roundel.formats.onnx.converters.transcendental import exp_minus_one, log_one_plus
 from roundel.formats.onnx.registry import HALVES, NUMBERS, OnnxNode, converts
-from roundel.formats.onnx.values import Value, where
 from roundel.ir import DType
+from roundel.ops.core.builder import Value, where
 
 _SAME = {"Sigmoid": "LOGISTIC", "HardSwish": "HARD_SWISH"}
 _CLAMPS = {(0, None): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
@@ -30,19 +21,19 @@ def same(node: OnnxNode, x: Value) -> Value:
 
 @converts("Relu", widening=NUMBERS)
 def relu(node: OnnxNode, x: Value) -> Value:
-    return x.apply("RELU") if x.dtype is DType.FLOAT32 else x.at_least(0)
+    return x.apply("RELU") if x.dtype is DType.FLOAT32 else x.maximum(0)
 
 
 @converts("Clip", widening=NUMBERS)
 def clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     if node.opset < 11:
-        low, high = x.of(node.get("min", -np.inf)), x.of(node.get("max", np.inf))
+        low, high = x.coerce(node.get("min", -np.inf)), x.coerce(node.get("max", np.inf))
     if x.dtype is DType.FLOAT32 and low and (high is None or high.number is not None):
         for bounds, op in _CLAMPS.items():
             if bounds == (low.number, high and high.number):
                 return x.apply(op)
-    x = x.at_least(scalar(low)) if low else x
-    return x.at_most(scalar(high)) if high else x
+    x = x.maximum(scalar(low)) if low else x
+    return x.minimum(scalar(high)) if high else x
 
 
 @converts("LeakyRelu")
@@ -72,7 +63,7 @@ def selu(node: OnnxNode, x: Value) -> Value:
 @converts("Celu")
 def celu(node: OnnxNode, x: Value) -> Value:
     alpha = float(node["alpha"])
-    return x.at_least(0) + (exp_minus_one(x / alpha) * alpha).at_most(0)
+    return x.maximum(0) + (exp_minus_one(x / alpha) * alpha).minimum(0)
 
 
 @converts("Gelu")
@@ -102,15 +93,15 @@ def thresholded_relu(node: OnnxNode, x: Value) -> Value:
 
 @converts("Shrink")
 def shrink(node: OnnxNode, x: Value) -> Value:
-    real, bias, bound = x.cast(DType.FLOAT32), node["bias"], node["lambd"]
-    return where(real < -bound, real + bias, where(real > bound, real - bias, 0)).cast(x.dtype)
+    real, bias, bound = x.astype(DType.FLOAT32), node["bias"], node["lambd"]
+    return where(real < -bound, real + bias, where(real > bound, real - bias, 0)).astype(x.dtype)
 
 
 def _half_softmax(rows: Value) -> Value:
     """Rounds after each step of ONNX's definition, since in float16 that shows in the result."""
 
     def rounded(x: Value) -> Value:
-        return x.cast(DType.FLOAT16).cast(DType.FLOAT32)
+        return x.astype(DType.FLOAT16).astype(DType.FLOAT32)
 
     grown = rounded(rounded(rows - reduced("REDUCE_MAX", rows, [-1], keep=True)).apply("EXP"))
     return grown / rounded(reduced("SUM", grown, [-1], keep=True))
@@ -118,18 +109,18 @@ def _half_softmax(rows: Value) -> Value:
 
 @converts("Softmax", "LogSoftmax", "Hardmax", widening={})
 def softmax(node: OnnxNode, x: Value) -> Value:
-    axis, dtype, x = x.axis(node["axis"]), x.dtype, x.cast(HALVES.get(x.dtype, x.dtype))
+    axis, dtype, x = x.resolve_axis(node["axis"]), x.dtype, x.astype(HALVES.get(x.dtype, x.dtype))
     # Before opset 13, all the axes from that one on count as one.
     is_joint = node.opset < 13 and axis < x.rank - 1
-    rows = flatten(x, axis) if is_joint else move_axis(x, axis, -1)
+    rows = flatten(x, axis) if is_joint else x.moveaxis(axis, -1)
     if node.op == "Hardmax":
-        winner = unsqueeze(first_extreme("ARG_MAX", rows, -1, DType.INT32), -1)
-        rows = winner.equals(positions(node.builder, rows.shape[-1])).cast(x.dtype)
+        winner = first_extreme("ARG_MAX", rows, -1, DType.INT32).expand_dims(-1)
+        rows = winner.equal(positions(node.builder, rows.shape[-1])).astype(x.dtype)
     elif node.op == "Softmax" and dtype is DType.FLOAT16:
         rows = _half_softmax(rows)
     else:
         rows = rows.apply("SOFTMAX" if node.op == "Softmax" else "LOG_SOFTMAX")
-    return (reshape(rows, x.shape) if is_joint else move_axis(rows, -1, axis)).cast(dtype)
+    return (rows.reshape(x.shape) if is_joint else rows.moveaxis(-1, axis)).astype(dtype)
 
 
 @converts("Dropout", widening={})
@@ -138,4 +129,4 @@ def dropout(
 ) -> list[Value]:
     if training and training.number != 0 and not (ratio and ratio.number == 0):
         raise UnsupportedError("that may be in training mode")
-    return [x, fill(x.of(np.array(True)), x.shape)] if node.output_count > 1 else [x]
+    return [x, fill(x.coerce(np.array(True)), x.shape)] if node.output_count > 1 else [x]

@@ -7,11 +7,12 @@ import numpy as np
 
 from roundel.formats.onnx.converters.transcendental import as_gelu
 from roundel.formats.onnx.document import dtype_of
-from roundel.formats.onnx.lengths import is_short
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
-from roundel.formats.onnx.values import Value, where
+from roundel.formats.onnx.values import symbolic_elements
 from roundel.ir import DType
 from roundel.ir.dims import size_hint
+from roundel.ops.core.builder import Value, where
+from roundel.ops.core.shape_values import is_shape_like
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
 _SAME = {
@@ -57,13 +58,13 @@ def multiply(node: OnnxNode, a: Value, b: Value) -> Value:
 def divide(node: OnnxNode, a: Value, b: Value) -> Value:
     """Lengths are divided in int32, since LiteRT needs dozens of operators to divide int64."""
     if a.dtype is DType.INT64 and _holds_lengths(a) and _holds_lengths(b):
-        return (a.cast(DType.INT32) / b.cast(DType.INT32)).cast(DType.INT64)
+        return (a.astype(DType.INT32) / b.astype(DType.INT32)).astype(DType.INT64)
     return a / b
 
 
 def _holds_lengths(x: Value) -> bool:
-    return is_short(x.tensor) and all(
-        dim is not None and abs(size_hint(dim)) <= INT32_MAX for dim in x.lengths
+    return is_shape_like(x.tensor) and all(
+        dim is not None and abs(size_hint(dim)) <= INT32_MAX for dim in symbolic_elements(x)
     )
 
 
@@ -75,7 +76,7 @@ def absolute(node: OnnxNode, x: Value) -> Value:
 @converts("Sign", widening=NUMBERS)
 def sign(node: OnnxNode, x: Value) -> Value:
     if x.dtype is DType.FLOAT32:
-        return where(x.equals(x), x.apply("SIGN"), x)
+        return where(x.equal(x), x.apply("SIGN"), x)
     return x.clip(-1, 1)
 
 
@@ -86,7 +87,7 @@ def reciprocal(node: OnnxNode, x: Value) -> Value:
 
 @converts("Max", "Min", widening=NUMBERS)
 def extreme(node: OnnxNode, *values: Value) -> Value:
-    return reduce(Value.at_least if node.op == "Max" else Value.at_most, values)
+    return reduce(Value.maximum if node.op == "Max" else Value.minimum, values)
 
 
 @converts("Sum", "Mean")
@@ -100,7 +101,7 @@ def power(node: OnnxNode, base: Value, exponent: Value) -> Value:
     if base.dtype is DType.INT64 and exponent.number == 2 and exponent.rank <= base.rank:
         return base * base
     common = DType.FLOAT32 if DType.FLOAT32 in (base.dtype, exponent.dtype) else base.dtype
-    return base.cast(common).apply("POW", exponent.cast(common)).cast(base.dtype)
+    return base.astype(common).apply("POW", exponent.astype(common)).astype(base.dtype)
 
 
 @converts("Mod", widening=NUMBERS)
@@ -115,16 +116,16 @@ def modulo(node: OnnxNode, a: Value, b: Value) -> Value:
 
 @converts("IsNaN")
 def is_nan(node: OnnxNode, x: Value) -> Value:
-    return ~x.equals(x)
+    return ~x.equal(x)
 
 
 @converts("IsInf")
 def is_infinite(node: OnnxNode, x: Value) -> Value:
     if node["detect_negative"] and node["detect_positive"]:
-        return abs(x).equals(np.inf)
+        return abs(x).equal(np.inf)
     # Nothing equals NaN.
     sought = -np.inf if node["detect_negative"] else np.inf if node["detect_positive"] else np.nan
-    return x.equals(sought)
+    return x.equal(sought)
 
 
 @converts("Where", widening={})
@@ -134,9 +135,9 @@ def select(node: OnnxNode, condition: Value, a: Value, b: Value) -> Value:
 
 @converts("Cast", widening={})
 def cast(node: OnnxNode, x: Value) -> Value:
-    return x.cast(dtype_of(node["to"]))
+    return x.astype(dtype_of(node["to"]))
 
 
 @converts("CastLike", widening={})
 def cast_like(node: OnnxNode, x: Value, like: Value) -> Value:
-    return x.cast(like.dtype)
+    return x.astype(like.dtype)

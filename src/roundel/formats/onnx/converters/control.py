@@ -6,12 +6,11 @@ from functools import partial
 import numpy as np
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import length, move_axis, scalar, take
+from roundel.formats.onnx.arrays import scalar
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.subgraphs import Step, branch, repeat
-from roundel.formats.onnx.values import Value, constant
 from roundel.ir import DType
-from roundel.ops.core.builder import int32s
+from roundel.ops.core.builder import Value, int32s
 from roundel.ops.core.checks import expect
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
@@ -34,13 +33,15 @@ def loop(
     node: OnnxNode, count: Value | None = None, condition: Value | None = None, *state: Value
 ) -> list[Value]:
     expect(count or condition, "it has neither a count nor a condition, so never ends")
-    true = constant(node.builder, np.array(True))
+    true = node.builder.value(np.array(True))
     turns = (
-        scalar(count).clip(0, INT32_MAX).cast(DType.INT32) if count else true.of(int32s(INT32_MAX))
+        scalar(count).clip(0, INT32_MAX).astype(DType.INT32)
+        if count
+        else true.coerce(int32s(INT32_MAX))
     )
 
     def turn(index: Value, before: Sequence[Value], *, is_counted: bool) -> Step:
-        goes_on, *outputs = node["body"]([index.cast(DType.INT64), true, *before])
+        goes_on, *outputs = node["body"]([index.astype(DType.INT64), true, *before])
         if is_counted and condition and not goes_on.number:
             raise _EndsEarlyError
         return Step(outputs[: len(state)], outputs[len(state) :], None if is_counted else goes_on)
@@ -72,16 +73,16 @@ def scan(node: OnnxNode, *inputs: Value) -> list[Value]:
         return x.apply("REVERSE_V2", int32s([0])) if is_reversed else x
 
     sequences = [
-        directed(move_axis(x, entry("scan_input_axes", n), 0), entry("scan_input_directions", n))
+        directed(x.moveaxis(entry("scan_input_axes", n), 0), entry("scan_input_directions", n))
         for n, x in enumerate(inputs[-scanned:])
     ]
 
     def turn(index: Value, before: Sequence[Value]) -> Step:
-        outputs = node["body"]([*before, *(take(sequence, index) for sequence in sequences)])
+        outputs = node["body"]([*before, *(sequence.take(index) for sequence in sequences)])
         return Step(outputs[: len(state)], outputs[len(state) :])
 
-    final, stacks = repeat(turn, state, length(node.builder, sequences[0].shape[0]))
+    final, stacks = repeat(turn, state, node.builder.dim_value(sequences[0].shape[0]))
     return final + [
-        move_axis(directed(x, entry("scan_output_directions", n)), 0, entry("scan_output_axes", n))
+        directed(x, entry("scan_output_directions", n)).moveaxis(0, entry("scan_output_axes", n))
         for n, x in enumerate(stacks)
     ]

@@ -4,19 +4,9 @@ from functools import reduce
 from math import prod
 from operator import add
 
-from roundel.formats.onnx.arrays import (
-    along,
-    fill,
-    move_axis,
-    pad,
-    reshape,
-    take,
-    transpose,
-    unsqueeze,
-    vector,
-)
+from roundel.formats.onnx.arrays import along, fill, pad
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, require_static
+from roundel.formats.onnx.values import static_dim
 from roundel.formats.onnx.windows import (
     Margins,
     Window,
@@ -30,14 +20,14 @@ from roundel.formats.onnx.windows import (
     window_of,
 )
 from roundel.ir import Dim
-from roundel.ops.core.builder import int32s
+from roundel.ops.core.builder import Value, int32s
 from roundel.ops.core.checks import expect_equal, expect_rank
 from roundel.ops.core.shapes import Padding, WindowAxis
 
 
 def _bias_or_zeros(bias: Value | None, filters: Value) -> Value:
     """LiteRT's convolutions must have one."""
-    return bias or fill(filters.of(0), filters.shape[:1])
+    return bias or fill(filters.coerce(0), filters.shape[:1])
 
 
 def _convolved(x: Value, filters: Value, bias: Value | None, window: Window) -> Value:
@@ -48,10 +38,8 @@ def _convolved(x: Value, filters: Value, bias: Value | None, window: Window) -> 
     down, across = window.planar
     op, weights, options = "CONV_2D", as_image(filters), {}
     if filters.shape[1] == 1 != x.shape[1]:
-        op, weights = "DEPTHWISE_CONV_2D", transpose(weights, [3, 1, 2, 0])
-        options = {
-            "depth_multiplier": require_static(filters.shape[0]) // require_static(x.shape[1])
-        }
+        op, weights = "DEPTHWISE_CONV_2D", weights.transpose([3, 1, 2, 0])
+        options = {"depth_multiplier": static_dim(filters.shape[0]) // static_dim(x.shape[1])}
     image = image.apply(
         op,
         weights,
@@ -75,11 +63,11 @@ def _by_planes(x: Value, filters: Value, bias: Value | None, window: Window) -> 
     terms = []
     for tap, met in enumerate(taps_of(padded, 2, window.window_axes[0])):
         batch, channels, depth, *plane = met.shape
-        planes = reshape(move_axis(met, 2, 1), [batch * depth, channels, *plane])
+        planes = met.moveaxis(2, 1).reshape([batch * depth, channels, *plane])
         inner = Window(window.window_axes[1:], others)
-        terms.append(_convolved(planes, take(filters, tap, 2), None if tap else bias, inner))
+        terms.append(_convolved(planes, filters.take(tap, 2), None if tap else bias, inner))
     total: Value = reduce(add, terms)
-    return move_axis(reshape(total, [batch, depth, *total.shape[1:]]), 1, 2)
+    return total.reshape([batch, depth, *total.shape[1:]]).moveaxis(1, 2)
 
 
 @converts("Conv")
@@ -88,9 +76,9 @@ def convolution(node: OnnxNode, x: Value, filters: Value, bias: Value | None = N
     channels = filters.shape[1] * node["group"]
     expect_equal("the input channel count", x.tensor, x.shape[1], filters.tensor, channels)
     if x.shape[1] != channels:
-        x = reshape(x, [x.shape[0], channels, *x.shape[2:]])
+        x = x.reshape([x.shape[0], channels, *x.shape[2:]])
     return _convolved(
-        x, filters, bias, window_of(node, x, [require_static(n) for n in filters.shape[2:]])
+        x, filters, bias, window_of(node, x, [static_dim(n) for n in filters.shape[2:]])
     )
 
 
@@ -101,7 +89,7 @@ def _transposed_margins(node: OnnxNode, slides: list[WindowAxis], lengths: list[
     crops = given_margins(node, len(slides)) if mode == "NOTSET" else [(0, 0)] * len(slides)
     for axis, (slide, extra) in enumerate(zip(slides, extras, strict=True)):
         if asked:
-            total = slide.reach(require_static(lengths[axis])) + extra - asked[axis - len(slides)]
+            total = slide.reach(static_dim(lengths[axis])) + extra - asked[axis - len(slides)]
         elif mode.startswith("SAME"):
             total = slide.span + extra - slide.stride
         else:
@@ -115,18 +103,18 @@ def _transposed_margins(node: OnnxNode, slides: list[WindowAxis], lengths: list[
 def transposed(node: OnnxNode, x: Value, filters: Value, bias: Value | None = None) -> Value:
     expect_rank(filters.tensor, x.rank)
     expect_equal("the input channel count", x.tensor, x.shape[1], filters.tensor, filters.shape[0])
-    slides = slides_of(node, [require_static(n) for n in filters.shape[2:]])
+    slides = slides_of(node, [static_dim(n) for n in filters.shape[2:]])
     margins, groups = _transposed_margins(node, slides, list(x.shape[2:])), node["group"]
     if x.rank > 4 or groups != 1 or any(slide.dilation > 1 for slide in slides):
         return _by_convolution(x, filters, bias, Window(slides, margins), groups)
-    image, weights = as_image(x), as_image(move_axis(filters, 0, 1))
+    image, weights = as_image(x), as_image(filters.moveaxis(0, 1))
     down, across = planar = Window(slides, margins).planar
     reaches = [
         n * s.stride + (s.span - s.stride) for s, n in zip(planar, image.shape[1:3], strict=True)
     ]
     shape = [image.shape[0], *reaches, weights.shape[0]]
     is_extended = any(max(margin) > 0 for margin in margins)
-    image = vector(node.builder, shape).apply(
+    image = node.builder.shape_value(shape).apply(
         "TRANSPOSE_CONV",
         weights,
         image,
@@ -151,15 +139,15 @@ def _by_convolution(
     ):
         if slide.stride > 1:
             spaced = pad(
-                unsqueeze(x, axis + 1), [(0, slide.stride - 1), *[(0, 0)] * (x.rank - axis - 1)]
+                x.expand_dims(axis + 1), [(0, slide.stride - 1), *[(0, 0)] * (x.rank - axis - 1)]
             )
-            x = reshape(
-                spaced, [*x.shape[:axis], x.shape[axis] * slide.stride, *x.shape[axis + 1 :]]
+            x = spaced.reshape(
+                [*x.shape[:axis], x.shape[axis] * slide.stride, *x.shape[axis + 1 :]]
             )
         margins.append((slide.span - 1 + before, slide.span - slide.stride + after))
-    inputs, outputs, *taps = map(require_static, filters.shape)
-    grouped = move_axis(reshape(filters, [groups, inputs // groups, outputs, prod(taps)]), 1, 2)
+    inputs, outputs, *taps = map(static_dim, filters.shape)
+    grouped = filters.reshape([groups, inputs // groups, outputs, prod(taps)]).moveaxis(1, 2)
     mirrored = grouped.apply("REVERSE_V2", int32s([3]))
-    weights = reshape(mirrored, [groups * outputs, inputs // groups, *taps])
+    weights = mirrored.reshape([groups * outputs, inputs // groups, *taps])
     dense = [slide._replace(stride=1) for slide in window.window_axes]
     return _convolved(x, weights, bias, Window(dense, margins))

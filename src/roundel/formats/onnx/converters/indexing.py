@@ -4,49 +4,36 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from roundel.formats.onnx.arrays import (
-    along,
-    broadcast_to,
-    concat,
-    fill,
-    length,
-    positions,
-    reshape,
-    squeeze,
-    take,
-    transpose,
-    unsqueeze,
-    vector,
-    wrapped,
-)
+from roundel.formats.onnx.arrays import along, concat, fill, positions, wrapped
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
-from roundel.formats.onnx.values import Value, require_static, where
+from roundel.formats.onnx.values import static_dim
 from roundel.ir import Dim, DType
+from roundel.ops.core.builder import Value, where
 
 
 def _numbering(like: Value, dims: Sequence[Dim], axis: int) -> Value:
     """Each element's position along an axis, with a last axis to join coordinates on."""
-    numbers = along(positions(like.builder, dims[axis]).cast(like.dtype), axis, len(dims) + 1)
-    return broadcast_to(numbers, [*dims, 1])
+    numbers = along(positions(like.builder, dims[axis]).astype(like.dtype), axis, len(dims) + 1)
+    return numbers.broadcast_to([*dims, 1])
 
 
 def _coordinates(x: Value, indices: Value, axis: int) -> Value:
     """The indices along one axis, together with their own positions along the others."""
-    axis = x.axis(axis)
-    given = unsqueeze(wrapped(indices, length(x.builder, x.shape[axis])), -1)
+    axis = x.resolve_axis(axis)
+    given = wrapped(indices, x.builder.dim_value(x.shape[axis])).expand_dims(-1)
     parts = [given if n == axis else _numbering(indices, indices.shape, n) for n in range(x.rank)]
     return concat(parts, -1)
 
 
 def _tuples(x: Value, indices: Value, first_axis: int = 0) -> Value:
-    lengths = x.shape[first_axis : first_axis + require_static(indices.shape[-1])]
-    return wrapped(indices, vector(x.builder, lengths))
+    lengths = x.shape[first_axis : first_axis + static_dim(indices.shape[-1])]
+    return wrapped(indices, x.builder.shape_value(lengths))
 
 
 @converts("Gather", widening={})
 def gather(node: OnnxNode, x: Value, indices: Value) -> Value:
-    axis = x.axis(node["axis"])
-    return take(x, wrapped(indices, length(node.builder, x.shape[axis])), axis)
+    axis = x.resolve_axis(node["axis"])
+    return x.take(wrapped(indices, node.builder.dim_value(x.shape[axis])), axis)
 
 
 @converts("GatherElements", widening={})
@@ -62,21 +49,21 @@ def gather_nd(node: OnnxNode, x: Value, indices: Value) -> Value:
 
 
 def _scattered(node: OnnxNode, x: Value, tuples: Value, updates: Value) -> Value:
-    tuples = tuples.clip(-1, 2**31 - 1).cast(DType.INT32)
+    tuples = tuples.clip(-1, 2**31 - 1).astype(DType.INT32)
 
     def summed(values: Value, dims: Sequence[Dim]) -> Value:
-        shape = vector(node.builder, dims)
+        shape = node.builder.shape_value(dims)
         return tuples.apply("SCATTER_ND", values, shape, dtype=values.dtype, shape=dims)
 
     if node.choice("reduction", "none", "add") == "add":
         return x + summed(updates, x.shape)
     # SCATTER_ND adds up what meets. ONNX forbids repeats, but those that agree are common.
-    indexed = x.shape[: require_static(tuples.shape[-1])]
+    indexed = x.shape[: static_dim(tuples.shape[-1])]
     wide = DType.INT32 if x.dtype is DType.BOOL else x.dtype
-    counts = summed(fill(x.of(np.ones((), wide.numpy)), tuples.shape[:-1]), indexed)
+    counts = summed(fill(x.coerce(np.ones((), wide.numpy)), tuples.shape[:-1]), indexed)
     counts = along(counts, 0, x.rank)
-    written = summed(updates.cast(wide), x.shape) / counts.at_least(1)
-    return where(counts > 0, written.cast(x.dtype), x)
+    written = summed(updates.astype(wide), x.shape) / counts.maximum(1)
+    return where(counts > 0, written.astype(x.dtype), x)
 
 
 @converts("Scatter", "ScatterElements", widening=NUMBERS)
@@ -91,12 +78,12 @@ def scatter_nd(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Valu
 
 @converts("NonZero")
 def non_zero(node: OnnxNode, x: Value) -> Value:
-    return transpose(x.cast(DType.BOOL).apply("WHERE", dtype=DType.INT64), [1, 0])
+    return x.astype(DType.BOOL).apply("WHERE", dtype=DType.INT64).transpose([1, 0])
 
 
 @converts("Compress", widening={})
 def compress(node: OnnxNode, x: Value, condition: Value) -> Value:
-    chosen = squeeze(condition.apply("WHERE", dtype=DType.INT64), 1)
+    chosen = condition.apply("WHERE", dtype=DType.INT64).squeeze(1)
     if "axis" in node.attributes:
-        return take(x, chosen, node["axis"])
-    return take(reshape(x, [x.size]), chosen)
+        return x.take(chosen, node["axis"])
+    return x.reshape([x.size]).take(chosen)

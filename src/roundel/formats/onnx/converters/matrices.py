@@ -3,21 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from roundel.formats.onnx.arrays import (
-    along,
-    broadcast_to,
-    move_axis,
-    positions,
-    reduced,
-    reshape,
-    squeeze,
-    transpose,
-    unsqueeze,
-)
+from roundel.formats.onnx.arrays import along, positions, reduced
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, where
 from roundel.ir import DType
 from roundel.ir.dims import product
+from roundel.ops.core.builder import Value, where
 from roundel.ops.core.checks import expect, expect_equal, expect_rank
 
 
@@ -30,14 +20,14 @@ def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
 def matmul(a: Value, b: Value) -> Value:
     """As in NumPy."""
     if b.rank == 1:
-        return squeeze(matmul(a, unsqueeze(b, 1)), -1)
+        return matmul(a, b.expand_dims(1)).squeeze(-1)
     if a.rank == 1:
-        return squeeze(matmul(unsqueeze(a, 0), b), -2)
+        return matmul(a.expand_dims(0), b).squeeze(-2)
     if a.dtype is not DType.FLOAT32:
         expect_equal("the row length", a.tensor, a.shape[-1], b.tensor, b.shape[-2])
-        return reduced("SUM", unsqueeze(a, -1) * unsqueeze(b, -3), [-2])
+        return reduced("SUM", a.expand_dims(-1) * b.expand_dims(-3), [-2])
     if b.rank == 2 and b.array is not None and b.size:
-        return dense(a, transpose(b, [1, 0]))
+        return dense(a, b.transpose([1, 0]))
     return a.apply("BATCH_MATMUL", b)
 
 
@@ -49,24 +39,24 @@ def matrix_product(node: OnnxNode, a: Value, b: Value) -> Value:
 @converts("Gemm")
 def gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
     expect_rank(b.tensor, 2)
-    a = move_axis(a, -1, -2) if node["transA"] and a.rank > 1 else a
+    a = a.moveaxis(-1, -2) if node["transA"] and a.rank > 1 else a
     alpha, beta = float(node["alpha"]), float(node["beta"])
     if a.dtype is not DType.FLOAT32:
-        result = matmul(a, transpose(b, [1, 0]) if node["transB"] else b)
+        result = matmul(a, b.transpose([1, 0]) if node["transB"] else b)
         if alpha == beta == 1:
             return result + c if c else result
-        scaled = result.cast(DType.FLOAT32) * alpha
-        return (scaled + c.cast(DType.FLOAT32) * beta if c else scaled).cast(a.dtype)
+        scaled = result.astype(DType.FLOAT32) * alpha
+        return (scaled + c.astype(DType.FLOAT32) * beta if c else scaled).astype(a.dtype)
     bias = c * beta if c and beta else None
     if a.rank == 1:
         result = matmul(b, a) if node["transB"] else matmul(a, b)
     elif b.array is None or not b.size:
         result = a.apply("BATCH_MATMUL", b, adjoint_rhs=bool(node["transB"]))
     else:
-        weights = b if node["transB"] else transpose(b, [1, 0])
+        weights = b if node["transB"] else b.transpose([1, 0])
         units = weights.shape[0]
         if bias and alpha == 1 and bias.shape in ((units,), (1, units)):
-            return dense(a, weights, reshape(bias, [units]))
+            return dense(a, weights, bias.reshape([units]))
         result = dense(a, weights)
     return result * alpha + bias if bias else result * alpha
 
@@ -92,7 +82,7 @@ def einsum(node: OnnxNode, *values: Value) -> Value:
         later = {label for _, labels in others[number + 1 :] for label in labels}
         result = _contracted(result, term, {*wanted, *later})
     x, labels = _summed(result, set(wanted))
-    return transpose(x, [labels.index(label) for label in wanted])
+    return x.transpose([labels.index(label) for label in wanted])
 
 
 def _labels(letters: str, rank: int) -> list[str]:
@@ -111,7 +101,7 @@ def _without_repeats(term: Term) -> Term:
             row, column = (
                 along(positions(x.builder, x.shape[n]), n, x.rank) for n in (first, axis)
             )
-            diagonal = reduced("SUM", where(row.equals(column), x, 0), [axis])
+            diagonal = reduced("SUM", where(row.equal(column), x, 0), [axis])
             return _without_repeats((diagonal, [*labels[:axis], *labels[axis + 1 :]]))
     return term
 
@@ -135,14 +125,14 @@ def _contracted(first: Term, second: Term, needed: set[str]) -> Term:
 
     def grouped(x: Value, labels: Sequence[str], *groups: list[str]) -> Value:
         lengths = zip(labels, x.shape, strict=True)
-        x = broadcast_to(x, [dims[label] if dim == 1 else dim for label, dim in lengths])
-        x = transpose(x, [labels.index(label) for group in groups for label in group])
+        x = x.broadcast_to([dims[label] if dim == 1 else dim for label, dim in lengths])
+        x = x.transpose([labels.index(label) for group in groups for label in group])
         kept = [group for group in groups if group or group is not batch]
-        return reshape(x, [product(dims[label] for label in group) for group in kept])
+        return x.reshape([product(dims[label] for label in group) for group in kept])
 
     left, right = (
         grouped(a, a_labels, batch, rows, inner),
         grouped(b, b_labels, batch, inner, columns),
     )
     labels = [*batch, *rows, *columns]
-    return reshape(matmul(left, right), [dims[label] for label in labels]), labels
+    return matmul(left, right).reshape([dims[label] for label in labels]), labels

@@ -2,16 +2,8 @@
 
 from math import inf, prod
 
-from roundel.formats.onnx.arrays import (
-    fill,
-    pad,
-    positions,
-    reduced,
-    reshape,
-    transpose,
-)
+from roundel.formats.onnx.arrays import fill, pad, positions, reduced
 from roundel.formats.onnx.registry import HALVES, OnnxNode, converts
-from roundel.formats.onnx.values import Value, where
 from roundel.formats.onnx.windows import (
     Window,
     as_image,
@@ -23,6 +15,7 @@ from roundel.formats.onnx.windows import (
     window_of,
 )
 from roundel.ir import DType
+from roundel.ops.core.builder import Value, where
 from roundel.ops.core.shapes import Padding
 
 
@@ -95,16 +88,16 @@ def max_pool(node: OnnxNode, x: Value) -> Value | list[Value]:
 def _maxima_and_indices(x: Value, window: Window, *, is_column_major: bool) -> list[Value]:
     """Going from the last axis to the first finds each window's first maximum."""
     order = [0, 1, *range(2, x.rank)[:: -1 if is_column_major else 1]]
-    numbers = reshape(positions(x.builder, x.size), [x.shape[axis] for axis in order])
+    numbers = positions(x.builder, x.size).reshape([x.shape[axis] for axis in order])
     margins = window.pads(x)
-    best, indices = pad(x, margins, -inf), pad(transpose(numbers, order), margins, -1)
+    best, indices = pad(x, margins, -inf), pad(numbers.transpose(order), margins, -1)
     for axis, slide in reversed(list(enumerate(window.window_axes, 2))):
         taps = zip(taps_of(best, axis, slide), taps_of(indices, axis, slide), strict=True)
         (best, indices), *others = taps
         for value, index in others:
             wins = (value > best) | (indices < 0)
             best, indices = where(wins, value, best), where(wins, index, indices)
-    return [best, indices.cast(DType.INT64)]
+    return [best, indices.astype(DType.INT64)]
 
 
 @converts("AveragePool")
@@ -125,7 +118,7 @@ def average_pool(node: OnnxNode, x: Value) -> Value:
         return means
     pairs = zip(window.pads(x), counted, strict=True)
     rest = window._replace(explicit=[(a - c, b - d) for (a, b), (c, d) in pairs])
-    ones = pad(fill(x.of(1), [1, 1, *x.shape[2:]]), counted, 1)
+    ones = pad(fill(x.coerce(1), [1, 1, *x.shape[2:]]), counted, 1)
     return means / _means(ones, rest)
 
 

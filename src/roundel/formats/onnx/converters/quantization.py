@@ -8,15 +8,16 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx import integer
-from roundel.formats.onnx.arrays import along, cut, positions, reduced, scalar, take
+from roundel.formats.onnx.arrays import along, cut, positions, reduced, scalar
 from roundel.formats.onnx.converters.convolution import convolution
 from roundel.formats.onnx.converters.matrices import matmul
 from roundel.formats.onnx.document import TYPE_CODES, dtype_of
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, require_static, where
+from roundel.formats.onnx.values import static_dim
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ir.dims import product
 from roundel.ops import make_node
+from roundel.ops.core.builder import Value, where
 from roundel.ops.core.checks import QUANTIZED_TYPES
 
 _REAL = DType.FLOAT32
@@ -27,12 +28,14 @@ _EXACT_TERMS = 256
 def _aligned(node: OnnxNode, parameter: Value, x: Value) -> Value:
     """A scale or zero point, for the whole tensor, each channel or each block, shaped to meet x."""
     if block := node.get("block_size"):
-        axis = x.axis(node["axis"])
-        return take(parameter, positions(node.builder, x.shape[axis]) / int(block), axis)
+        axis = x.resolve_axis(node["axis"])
+        return parameter.take(positions(node.builder, x.shape[axis]) / int(block), axis)
     if parameter.size == 1:
         return scalar(parameter)
     return (
-        parameter if parameter.rank > 1 else along(parameter, x.axis(node.get("axis", 1)), x.rank)
+        parameter
+        if parameter.rank > 1
+        else along(parameter, x.resolve_axis(node.get("axis", 1)), x.rank)
     )
 
 
@@ -49,17 +52,17 @@ def _fixed_scales(node: OnnxNode, scale: Value, zero: Value | None) -> Quantizat
 @converts("QuantizeLinear", widening={})
 def quantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = zero.dtype if zero else dtype_of(node.get("output_dtype") or TYPE_CODES[DType.UINT8])
-    x, scales = x.cast(_REAL), _fixed_scales(node, scale, zero)
+    x, scales = x.astype(_REAL), _fixed_scales(node, scale, zero)
     is_plain = scales and scales.scales.size == 1 and dtype in QUANTIZED_TYPES and x.array is None
     if is_plain and scales and (computed := integer.computed(x, dtype, scales)):
         return computed
-    steps = (x / _aligned(node, scale.cast(_REAL), x)).apply("ROUND")
-    steps = steps + _aligned(node, zero.cast(_REAL), x) if zero else steps
-    result = steps.clip(*dtype.limits).cast(dtype)
+    steps = (x / _aligned(node, scale.astype(_REAL), x)).apply("ROUND")
+    steps = steps + _aligned(node, zero.astype(_REAL), x) if zero else steps
+    result = steps.clip(*dtype.limits).astype(dtype)
     if is_plain:
         # That is ONNX's own rounding. Integer operators get the one node that stands for it.
         meant = Tensor("", dtype, x.shape, scales)
-        node.builder.meanings[result.tensor] = make_node("QUANTIZE", [x.tensor], meant)
+        node.builder.composites[result.tensor] = make_node("QUANTIZE", [x.tensor], meant)
     return result
 
 
@@ -68,16 +71,16 @@ def dequantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None
     dtype = dtype_of(node["output_dtype"]) if node.get("output_dtype") else scale.dtype
     scales = _fixed_scales(node, scale, zero)
     if scales and scales.scales.size == 1 and x.dtype in QUANTIZED_TYPES and x.array is None:
-        return integer.relabelled(x, scales).apply("DEQUANTIZE", dtype=_REAL).cast(dtype)
-    real = _centred(node, x, zero) * _aligned(node, scale.cast(_REAL), x)
+        return integer.relabelled(x, scales).apply("DEQUANTIZE", dtype=_REAL).astype(dtype)
+    real = _centred(node, x, zero) * _aligned(node, scale.astype(_REAL), x)
     if scales and x.array is not None and x.dtype in QUANTIZED_TYPES:
         stored = replace(x.tensor, quantization=scales)
-        node.builder.meanings[real.tensor] = make_node("DEQUANTIZE", [stored], real.tensor)
-    return real.cast(dtype)
+        node.builder.composites[real.tensor] = make_node("DEQUANTIZE", [stored], real.tensor)
+    return real.astype(dtype)
 
 
 def _centred(node: OnnxNode, x: Value, zero: Value | None) -> Value:
-    return x.cast(_REAL) - _aligned(node, zero.cast(_REAL), x) if zero else x.cast(_REAL)
+    return x.astype(_REAL) - _aligned(node, zero.astype(_REAL), x) if zero else x.astype(_REAL)
 
 
 def _on_axis(node: OnnxNode, axis: int) -> OnnxNode:
@@ -86,10 +89,10 @@ def _on_axis(node: OnnxNode, axis: int) -> OnnxNode:
 
 @converts("DynamicQuantizeLinear")
 def quantize_to_range(node: OnnxNode, x: Value) -> list[Value]:
-    least = reduced("REDUCE_MIN", x, range(x.rank)).at_most(0)
-    spread = reduced("REDUCE_MAX", x, range(x.rank)).at_least(0) - least
-    scale = where(spread.equals(0), 1, spread / 255)
-    zero = (-least / scale).apply("ROUND").clip(0, 255).cast(DType.UINT8)
+    least = reduced("REDUCE_MIN", x, range(x.rank)).minimum(0)
+    spread = reduced("REDUCE_MAX", x, range(x.rank)).maximum(0) - least
+    scale = where(spread.equal(0), 1, spread / 255)
+    zero = (-least / scale).apply("ROUND").clip(0, 255).astype(DType.UINT8)
     return [quantize(node, x, scale, zero), scale, zero]
 
 
@@ -97,14 +100,14 @@ def quantize_to_range(node: OnnxNode, x: Value) -> list[Value]:
 def quantized_convolution(node: OnnxNode, *inputs: Value) -> Value:
     x = dequantize(_on_axis(node, 1), *inputs[:3])
     filters = dequantize(_on_axis(node, 0), *inputs[3:6])
-    bias = inputs[8].cast(_REAL) * (inputs[1] * inputs[4]) if any(inputs[8:]) else None
+    bias = inputs[8].astype(_REAL) * (inputs[1] * inputs[4]) if any(inputs[8:]) else None
     return quantize(_on_axis(node, 1), convolution(node, x, filters, bias), *inputs[6:8])
 
 
 @converts("QLinearMatMul", widening={}, takes_scales=True)
 def quantized_product(node: OnnxNode, *inputs: Value) -> Value:
-    a = dequantize(_on_axis(node, -2), *inputs[:3]).cast(_REAL)
-    b = dequantize(_on_axis(node, -1), *inputs[3:6]).cast(_REAL)
+    a = dequantize(_on_axis(node, -2), *inputs[:3]).astype(_REAL)
+    b = dequantize(_on_axis(node, -1), *inputs[3:6]).astype(_REAL)
     return quantize(_on_axis(node, -2), matmul(a, b), *inputs[6:8])
 
 
@@ -113,9 +116,9 @@ def integer_product(
     node: OnnxNode, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     a, b = _centred(_on_axis(node, -2), a, a_zero), _centred(_on_axis(node, -1), b, b_zero)
-    starts = range(0, max(require_static(b.shape[max(b.rank - 2, 0)]), 1), _EXACT_TERMS)
+    starts = range(0, max(static_dim(b.shape[max(b.rank - 2, 0)]), 1), _EXACT_TERMS)
     parts = (
-        matmul(cut(a, {a.rank - 1: part}), cut(b, {max(b.rank - 2, 0): part})).cast(DType.INT32)
+        matmul(cut(a, {a.rank - 1: part}), cut(b, {max(b.rank - 2, 0): part})).astype(DType.INT32)
         for part in (slice(start, start + _EXACT_TERMS) for start in starts)
     )
     total: Value = reduce(add, parts)
@@ -131,14 +134,14 @@ def integer_convolution(
     filter_zero: Value | None = None,
 ) -> Value:
     x, filters = _centred(node, x, zero), _centred(_on_axis(node, 0), filters, filter_zero)
-    depth, taps = require_static(filters.shape[1]), require_static(product(filters.shape[2:]))
+    depth, taps = static_dim(filters.shape[1]), static_dim(product(filters.shape[2:]))
     share = _EXACT_TERMS // taps
     if depth <= share:
-        return convolution(node, x, filters).cast(DType.INT32)
+        return convolution(node, x, filters).astype(DType.INT32)
     if not share or node["group"] != 1:
         raise UnsupportedError(f"with groups or windows of over {_EXACT_TERMS} weights")
     parts = (
-        convolution(node, cut(x, {1: part}), cut(filters, {1: part})).cast(DType.INT32)
+        convolution(node, cut(x, {1: part}), cut(filters, {1: part})).astype(DType.INT32)
         for part in (slice(start, start + share) for start in range(0, depth, share))
     )
     total: Value = reduce(add, parts)

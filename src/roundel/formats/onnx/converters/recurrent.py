@@ -5,12 +5,12 @@ from functools import partial
 from typing import NamedTuple
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import cut, fill, length, move_axis, reshape, stack, take
+from roundel.formats.onnx.arrays import cut, fill
 from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import CONVERTERS, OnnxNode, converts
 from roundel.formats.onnx.subgraphs import Step, repeat
-from roundel.formats.onnx.values import Value, require_static, where
-from roundel.ops.core.builder import int32s
+from roundel.formats.onnx.values import static_dim
+from roundel.ops.core.builder import Value, int32s, stack, where
 from roundel.ops.core.checks import expect, expect_rank
 
 Function = Callable[[Value], Value]
@@ -45,10 +45,12 @@ class Cell(NamedTuple):
 
     @property
     def units(self) -> int:
-        return require_static(self.weights.shape[1])
+        return static_dim(self.weights.shape[1])
 
     def gates(self, x: Value, first: int, count: int = 1, axis: int = -1) -> Value:
-        return cut(x, {x.axis(axis): slice(first * self.units, (first + count) * self.units)})
+        return cut(
+            x, {x.resolve_axis(axis): slice(first * self.units, (first + count) * self.units)}
+        )
 
     def recurrence(self, hidden: Value, first: int, count: int) -> Value:
         bias = self.bias and self.gates(self.bias, first, count)
@@ -122,29 +124,31 @@ def layer(
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     expect(weights.shape[0] == len(backwards), f"tensor {weights.tensor} is not {direction}")
     batch_axis = 0 if node.get("layout") else 1
-    x = move_axis(x, batch_axis, 1)
+    x = x.moveaxis(batch_axis, 1)
     functions, each = list(_functions(node, len(backwards))), len(_DEFAULT_ACTIVATIONS[node.op])
     results = []
     for side, is_backwards in enumerate(backwards):
-        own = take(recurrent, side)
-        halves = bias and reshape(take(bias, side), [2, own.shape[0]])
+        own = recurrent.take(side)
+        halves = bias and bias.take(side).reshape([2, own.shape[0]])
         cell = Cell(
             node,
             own,
-            halves and take(halves, 1),
-            peepholes and take(peepholes, side),
+            halves and halves.take(1),
+            peepholes and peepholes.take(side),
             functions[side * each :],
         )
         state = [
-            take(first, side, 1 - batch_axis) if first else fill(x.of(0), [x.shape[1], cell.units])
+            first.take(side, 1 - batch_axis)
+            if first
+            else fill(x.coerce(0), [x.shape[1], cell.units])
             for first in ((hidden, memory) if node.op == "LSTM" else (hidden,))
         ]
         ordered = _reversed(x, lengths) if is_backwards else x
-        projected = dense(ordered, take(weights, side), halves and take(halves, 0))
+        projected = dense(ordered, weights.take(side), halves and halves.take(0))
         outputs, state = _swept(cell, projected, state, lengths)
         results.append([_reversed(outputs, lengths) if is_backwards else outputs, *state])
     sequence, *finals = zip(*results, strict=True)
-    joined = move_axis(stack(sequence, 1), 2, 2 * batch_axis)
+    joined = stack(sequence, 1).moveaxis(2, 2 * batch_axis)
     return [joined, *(stack(final, 1 - batch_axis) for final in finals)]
 
 
@@ -160,24 +164,24 @@ def _swept(
     """Past the end of its sequence, an entry of the batch keeps its state and gives zeros."""
 
     def turn(index: Value, before: Sequence[Value]) -> Step:
-        after = _STEPS[cell.node.op](cell, take(x, index), *before)
-        after = [reshape(new, old.shape) for new, old in zip(after, before, strict=True)]
+        after = _STEPS[cell.node.op](cell, x.take(index), *before)
+        after = [new.reshape(old.shape) for new, old in zip(after, before, strict=True)]
         if lengths is None:
             return Step(after, after[:1])
-        is_live = reshape(index < lengths, [x.shape[1], 1])
+        is_live = (index < lengths).reshape([x.shape[1], 1])
         kept = [where(is_live, new, old) for new, old in zip(after, before, strict=True)]
         return Step(kept, [where(is_live, after[0], 0)])
 
-    state = [reshape(value, [x.shape[1], cell.units]) for value in state]
-    count = length(x.builder, x.shape[0])
-    if cell.node.op not in x.builder.unrolled:
+    state = [value.reshape([x.shape[1], cell.units]) for value in state]
+    count = x.builder.dim_value(x.shape[0])
+    if cell.node.op not in cell.node.builder.unrolled:
         final, (outputs,) = repeat(turn, state, count)
         return outputs, final
     if not isinstance(x.shape[0], int) or not 0 < x.shape[0] <= _MOST_UNROLLED_STEPS:
         raise UnsupportedError(f"unrolled, unless it has 1 to {_MOST_UNROLLED_STEPS} fixed steps")
     emitted: list[Value] = []
     for index in range(x.shape[0]):
-        step = turn(count.of(index), state)
+        step = turn(count.coerce(index), state)
         state = list(step.state)
         emitted += step.emitted
     return stack(emitted, 0), state

@@ -5,19 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.formats.onnx import arrays
-from roundel.formats.onnx.arrays import length, marks, reduced, reshape, take, vector
-from roundel.formats.onnx.lengths import is_natural
+from roundel.formats.onnx.arrays import marks, reduced
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, broadcast_shape, require_static, where
+from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
 from roundel.ir import Dim, DType
 from roundel.ir.dims import divide_exactly, is_static, product
-from roundel.ops.core.builder import int32s
+from roundel.ops.core.builder import Value, int32s, where
 from roundel.ops.core.checks import expect
+from roundel.ops.core.shape_values import is_nonnegative
+from roundel.ops.core.shapes import broadcast
 
 
-def known_lengths(shape: Value) -> list[Dim | None]:
+def known_dims(shape: Value) -> list[Dim | None]:
     """The entries of a shape, with None for each that is not surely a length."""
-    return [dim if dim is not None and is_natural(dim) else None for dim in shape.lengths]
+    return [
+        dim if dim is not None and is_nonnegative(dim) else None for dim in symbolic_elements(shape)
+    ]
 
 
 def all_known(dims: Sequence[Dim | None]) -> list[Dim] | None:
@@ -32,35 +35,37 @@ def identity(node: OnnxNode, x: Value) -> Value:
 
 @converts("Shape", widening={}, takes_scales=True)
 def shape_of(node: OnnxNode, x: Value) -> Value:
-    return vector(node.builder, x.shape[node.get("start") : node.get("end")]).cast(DType.INT64)
+    return node.builder.shape_value(x.shape[node.get("start") : node.get("end")]).astype(
+        DType.INT64
+    )
 
 
 @converts("Size", widening={}, takes_scales=True)
 def size_of(node: OnnxNode, x: Value) -> Value:
-    return length(node.builder, x.size).cast(DType.INT64)
+    return node.builder.dim_value(x.size).astype(DType.INT64)
 
 
 @converts("Reshape", widening={})
 def reshape_to(node: OnnxNode, x: Value, shape: Value) -> Value:
-    asked, copies = shape.lengths, not node.get("allowzero")
+    asked, copies = symbolic_elements(shape), not node.get("allowzero")
     if copies:
         asked = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(asked)]
     given = all_known(asked)
-    if given is None or not all(dim == -1 or is_natural(dim) for dim in given):
-        entries = shape.cast(DType.INT32)
+    if given is None or not all(dim == -1 or is_nonnegative(dim) for dim in given):
+        entries = shape.astype(DType.INT32)
         if copies and x.rank:
-            own = vector(node.builder, [*x.shape, *[0] * len(asked)][: len(asked)])
-            entries = where(entries.equals(0), own, entries)
-        dims = [dim if dim is not None and is_natural(dim) else None for dim in asked]
+            own = node.builder.shape_value([*x.shape, *[0] * len(asked)][: len(asked)])
+            entries = where(entries.equal(0), own, entries)
+        dims = [dim if dim is not None and is_nonnegative(dim) else None for dim in asked]
         return x.apply("RESHAPE", entries, shape=dims)
     if -1 not in given:
         expect(0 not in given or not is_static(x.shape) or x.size == 0, "it asks for no elements")
-        return reshape(x, given)
+        return x.reshape(given)
     rest = divide_exactly(x.size, product(dim for dim in given if dim != -1))
     dims = [rest if dim == -1 else dim for dim in given]
     if (complete := all_known(dims)) and given.count(-1) == 1 and not is_static(given):
-        return reshape(x, complete)
-    return x.apply("RESHAPE", vector(node.builder, given), shape=dims)
+        return x.reshape(complete)
+    return x.apply("RESHAPE", node.builder.shape_value(given), shape=dims)
 
 
 @converts("Flatten", widening={})
@@ -76,35 +81,35 @@ def _named(axes: Value, rank: int) -> Value:
 @converts("Squeeze", widening={})
 def squeeze(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
     if axes is None or axes.array is not None:
-        listed = axes.integers("axes") if axes else node.get("axes")
-        ones = (axis for axis, dim in enumerate(x.shape) if require_static(dim) == 1)
-        return arrays.squeeze(x, *(listed or ones))
-    rank = x.rank - require_static(axes.size)
+        listed = constant_ints(axes, "axes") if axes else node.get("axes")
+        ones = (axis for axis, dim in enumerate(x.shape) if static_dim(dim) == 1)
+        return x.squeeze(*(listed or ones))
+    rank = x.rank - static_dim(axes.size)
     kept = (~_named(axes, x.rank)).apply("WHERE", dtype=DType.INT64)
-    shape = take(vector(node.builder, x.shape), reshape(kept, [rank]))
+    shape = node.builder.shape_value(x.shape).take(kept.reshape([rank]))
     return x.apply("RESHAPE", shape, shape=[None] * rank)
 
 
 @converts("Unsqueeze", widening={})
 def unsqueeze(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
     if axes is None or axes.array is not None:
-        listed = axes.integers("axes") if axes else node["axes"]
+        listed = constant_ints(axes, "axes") if axes else node["axes"]
         rank = x.rank + len(listed)
         added = sorted({axis % rank for axis in listed if -rank <= axis < rank})
         expect(len(added) == len(listed), f"tensor {x.tensor} cannot get the axes {listed[:8]}")
         for axis in added:
-            x = arrays.unsqueeze(x, axis)
+            x = x.expand_dims(axis)
         return x
-    rank = x.rank + require_static(axes.size)
+    rank = x.rank + static_dim(axes.size)
     is_new = _named(axes, rank)
-    sources = (~is_new).cast(DType.INT32).apply("CUMSUM", int32s(0), exclusive=True)
-    shape = where(is_new, 1, take(vector(node.builder, [*x.shape, 1]), sources))
+    sources = (~is_new).astype(DType.INT32).apply("CUMSUM", int32s(0), exclusive=True)
+    shape = where(is_new, 1, node.builder.shape_value([*x.shape, 1]).take(sources))
     return x.apply("RESHAPE", shape, shape=[None] * rank)
 
 
 @converts("Transpose", widening={})
 def transpose(node: OnnxNode, x: Value) -> Value:
-    return arrays.transpose(x, node.get("perm", range(x.rank)[::-1]))
+    return x.transpose(node.get("perm", range(x.rank)[::-1]))
 
 
 @converts("Concat", widening={})
@@ -114,34 +119,34 @@ def concat(node: OnnxNode, *values: Value) -> Value:
 
 @converts("Expand", widening={})
 def expand(node: OnnxNode, x: Value, shape: Value) -> Value:
-    dims = broadcast_shape([x.shape, known_lengths(shape)])
+    dims = broadcast(x.shape, known_dims(shape))
     if (complete := all_known(dims)) is not None:
-        return arrays.broadcast_to(x, complete)
-    both = vector(node.builder, x.shape).apply("BROADCAST_ARGS", shape.cast(DType.INT32))
+        return x.broadcast_to(complete)
+    both = node.builder.shape_value(x.shape).apply("BROADCAST_ARGS", shape.astype(DType.INT32))
     return x.apply("BROADCAST_TO", both, shape=dims)
 
 
 @converts("Tile", widening={})
 def tile(node: OnnxNode, x: Value, repeats: Value) -> Value:
-    pairs = zip(x.shape, known_lengths(repeats), strict=True)
+    pairs = zip(x.shape, known_dims(repeats), strict=True)
     shape = [None if count is None else dim * count for dim, count in pairs]
-    return x.apply("TILE", repeats.cast(DType.INT32), shape=shape)
+    return x.apply("TILE", repeats.astype(DType.INT32), shape=shape)
 
 
 def _quotient(dim: Dim, divisor: int) -> Dim:
     quotient = divide_exactly(dim, divisor)
-    return require_static(dim) // divisor if quotient is None else quotient
+    return static_dim(dim) // divisor if quotient is None else quotient
 
 
 @converts("DepthToSpace", "SpaceToDepth", widening={})
 def move_blocks(node: OnnxNode, x: Value) -> Value:
-    block, image = node["blocksize"], arrays.move_axis(x, 1, -1)
+    block, image = node["blocksize"], x.moveaxis(1, -1)
     # Circle has the position in the block outermost among the channels.
     by_channel = node.choice("mode", "DCR", "CRD") == "CRD"
 
     def regrouped(pixels: Value, *groups: Dim) -> Value:
-        split = reshape(pixels, [*pixels.shape[:3], *groups])
-        return reshape(arrays.move_axis(split, 3, 4), pixels.shape)
+        split = pixels.reshape([*pixels.shape[:3], *groups])
+        return split.moveaxis(3, 4).reshape(pixels.shape)
 
     if node.op == "DepthToSpace":
         if by_channel:
@@ -151,7 +156,7 @@ def move_blocks(node: OnnxNode, x: Value) -> Value:
         image = image.apply("SPACE_TO_DEPTH", block_size=block)
         if by_channel:
             image = regrouped(image, block**2, x.shape[1])
-    return arrays.move_axis(image, -1, 1)
+    return image.moveaxis(-1, 1)
 
 
 @converts("ReverseSequence", widening={})
@@ -163,6 +168,6 @@ def reverse_sequence(node: OnnxNode, x: Value, lengths: Value) -> Value:
 @converts("Trilu", widening={})
 def triangle(node: OnnxNode, x: Value, diagonal: Value | None = None) -> Value:
     rows, columns = (arrays.positions(node.builder, dim) for dim in x.shape[-2:])
-    offsets = (columns - arrays.unsqueeze(rows, 1)).cast(DType.INT64)
-    bound = arrays.scalar(diagonal) if diagonal else x.of(np.array(0, np.int64))
+    offsets = (columns - rows.expand_dims(1)).astype(DType.INT64)
+    bound = arrays.scalar(diagonal) if diagonal else x.coerce(np.array(0, np.int64))
     return where(offsets < bound if node["upper"] else offsets > bound, 0, x)

@@ -3,15 +3,15 @@
 import numpy as np
 
 from roundel.formats.onnx import arrays
-from roundel.formats.onnx.arrays import count_to, cut, length, reshape, scalar, spread, take, vector
-from roundel.formats.onnx.converters.shaping import known_lengths
-from roundel.formats.onnx.lengths import is_natural
+from roundel.formats.onnx.arrays import count_to, cut, scalar, spread
+from roundel.formats.onnx.converters.shaping import known_dims
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, require_static, where
-from roundel.ir import Dim, DType
+from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
+from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly
-from roundel.ops.core.builder import int32s
+from roundel.ops.core.builder import Value, int32s, stack, where
 from roundel.ops.core.checks import expect
+from roundel.ops.core.shape_values import is_nonnegative
 from roundel.ops.numerics.fixed_point import INT32_MAX
 from roundel.ops.tensor.reshape_pad import Mirror
 
@@ -23,50 +23,54 @@ _LEAST_TABLE = 64
 def _narrowed(bounds: Value) -> Value:
     if bounds.dtype is DType.INT32:
         return bounds
-    return bounds.clip(-INT32_MAX, INT32_MAX).cast(DType.INT32)
+    return bounds.clip(-INT32_MAX, INT32_MAX).astype(DType.INT32)
 
 
 @converts("Slice", widening={})
 def slice_of(node: OnnxNode, x: Value, *given: Value | None) -> Value:
     if node.opset < 10:
         names = ("starts", "ends", "axes")
-        given = tuple(x.of(np.array(node[n], np.int64)) for n in names if n in node.attributes)
+        given = tuple(x.coerce(np.array(node[n], np.int64)) for n in names if n in node.attributes)
     starts, ends, axes, steps = (*given, None, None)[:4]
     assert starts is not None
     assert ends is not None
-    count = require_static(starts.size)
+    count = static_dim(starts.size)
     expect(count <= x.rank, f"it names more axes than tensor {x.tensor} has")
-    axes, steps = axes or x.of(int32s(range(count))), steps or x.of(int32s([1] * count))
-    known = [bounds.lengths for bounds in (axes, starts, ends, steps)]
+    axes, steps = axes or x.coerce(int32s(range(count))), steps or x.coerce(int32s([1] * count))
+    known = [symbolic_elements(bounds) for bounds in (axes, starts, ends, steps)]
     slices: dict[int, slice] = {}
     prefixes: dict[int, Dim] = {}
     for axis, start, end, step in zip(*known, strict=True):
         if isinstance(axis, int) and isinstance(start, int) and isinstance(step, int):
-            reaches_end = end == x.shape[x.axis(axis)] or (
+            reaches_end = end == x.shape[x.resolve_axis(axis)] or (
                 isinstance(end, int) and end >= INT32_MAX
             )
             if step > 0 and reaches_end:
-                slices[x.axis(axis)] = slice(start, None, step)
+                slices[x.resolve_axis(axis)] = slice(start, None, step)
             elif isinstance(end, int):
                 is_open = step < 0 and end <= -INT32_MAX
-                slices[x.axis(axis)] = slice(start, None if is_open else end, step)
-            elif end and is_natural(end) and (start, step) == (0, 1) and x.array is not None:
-                prefixes[x.axis(axis)] = end
+                slices[x.resolve_axis(axis)] = slice(start, None if is_open else end, step)
+            elif end and is_nonnegative(end) and (start, step) == (0, 1) and x.array is not None:
+                prefixes[x.resolve_axis(axis)] = end
     if len(slices | prefixes) == count and all(
-        require_static(x.shape[a]) >= _LEAST_TABLE for a in prefixes
+        static_dim(x.shape[a]) >= _LEAST_TABLE for a in prefixes
     ):
         x = cut(x, slices)
         for axis, dim in prefixes.items():
-            x = take(x, arrays.positions(node.builder, dim), axis)
+            x = x.take(arrays.positions(node.builder, dim), axis)
         return x
     return _slice_at_run_time(x, axes, *map(_narrowed, (starts, ends, steps)))
 
 
 def _slice_at_run_time(x: Value, axes: Value, *bounds: Value) -> Value:
-    named = range(x.rank) if axes.array is None else [x.axis(a) for a in axes.integers("axes")]
+    named = (
+        range(x.rank)
+        if axes.array is None
+        else [x.resolve_axis(a) for a in constant_ints(axes, "axes")]
+    )
     whole = sum(1 << axis for axis in range(x.rank) if axis not in named)
     begin, end, steps = (
-        spread(entries, axes, x.of(int32s([default] * x.rank)))
+        spread(entries, axes, x.coerce(int32s([default] * x.rank)))
         for entries, default in zip(bounds, (0, INT32_MAX, 1), strict=True)
     )
     shape = [None if axis in named else dim for axis, dim in enumerate(x.shape)]
@@ -77,27 +81,27 @@ def _slice_at_run_time(x: Value, axes: Value, *bounds: Value) -> Value:
 
 @converts("Split", widening={})
 def split(node: OnnxNode, x: Value, sizes: Value | None = None) -> list[Value]:
-    axis, count = x.axis(node["axis"]), node.get("num_outputs", node.output_count)
+    axis, count = x.resolve_axis(node["axis"]), node.get("num_outputs", node.output_count)
     expect(0 < count <= 1 << 16, f"cannot have {count} outputs")
     dims: list[Dim | None]
     if sizes or "split" in node.attributes:
-        sizes = sizes.cast(DType.INT32) if sizes else x.of(int32s(node["split"]))
+        sizes = sizes.astype(DType.INT32) if sizes else x.coerce(int32s(node["split"]))
         dims = (
-            [None] * require_static(sizes.size)
+            [None] * static_dim(sizes.size)
             if sizes.array is None
-            else [*sizes.integers("split")]
+            else [*constant_ints(sizes, "split")]
         )
     elif (share := divide_exactly(x.shape[axis], count)) is not None:
-        sizes, dims = vector(node.builder, [share] * count), [share] * count
+        sizes, dims = node.builder.shape_value([share] * count), [share] * count
     else:
-        whole = length(node.builder, x.shape[axis])
+        whole = node.builder.dim_value(x.shape[axis])
         most = (whole + (count - 1)) / count
         sizes = (whole - most * int32s(range(count))).clip(0, most)
         dims = [None] * count
-    inputs = [x.tensor, sizes.tensor, x.of(int32s(axis)).tensor]
+    inputs = [x.tensor, sizes.tensor, x.coerce(int32s(axis)).tensor]
     shapes = [[*x.shape[:axis], dim, *x.shape[axis + 1 :]] for dim in dims]
-    types = [(x.dtype, None)] * len(dims)
-    pieces = node.builder.add("SPLIT_V", inputs, types, shapes, num_splits=len(dims))
+    blanks = [Tensor(node.builder.fresh_name("SPLIT_V"), x.dtype, ()) for _ in dims]
+    pieces = node.builder.add_all("SPLIT_V", inputs, blanks, shapes=shapes, num_splits=len(dims))
     return [Value(node.builder, piece) for piece in pieces]
 
 
@@ -110,13 +114,15 @@ def pad(
     axes: Value | None = None,
 ) -> Value:
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
-    pads = pads.cast(DType.INT32) if pads else x.of(int32s(node["pads"]))
-    sides = reshape(pads, [2, axes.size if axes else x.rank])
-    none = x.of(int32s([0] * x.rank))
-    before, after = (spread(take(sides, side), axes, none) for side in (0, 1))
-    filler = scalar(value) if value and value.size != 0 else x.of(node.get("value", 0))
+    pads = pads.astype(DType.INT32) if pads else x.coerce(int32s(node["pads"]))
+    sides = pads.reshape([2, axes.size if axes else x.rank])
+    none = x.coerce(int32s([0] * x.rank))
+    before, after = (spread(sides.take(side), axes, none) for side in (0, 1))
+    filler = scalar(value) if value and value.size != 0 else x.coerce(node.get("value", 0))
     if before.array is not None and after.array is not None:
-        margins = list(zip(before.integers("pads"), after.integers("pads"), strict=True))
+        margins = list(
+            zip(constant_ints(before, "pads"), constant_ints(after, "pads"), strict=True)
+        )
         if mode == "constant":
             return arrays.pad(x, margins, filler)
         pairs = zip(x.shape, margins, strict=True)
@@ -126,18 +132,18 @@ def pad(
     elif mode == "constant":
         return _pad_at_run_time(x, before, after, filler)
     for axis in range(x.rank):
-        x = _extended(x, axis, take(before, axis), take(after, axis), mode)
+        x = _extended(x, axis, before.take(axis), after.take(axis), mode)
     return x
 
 
 def _pad_at_run_time(x: Value, before: Value, after: Value, filler: Value) -> Value:
     """Negative margins crop."""
-    sides = zip(x.shape, before.lengths, after.lengths, strict=True)
+    sides = zip(x.shape, symbolic_elements(before), symbolic_elements(after), strict=True)
     shape = [dim if first == last == 0 else None for dim, first, last in sides]
-    padded = x.apply("PADV2", arrays.stack([before, after], 1).at_least(0), filler, shape=shape)
-    if None not in (*known_lengths(before), *known_lengths(after)):
+    padded = x.apply("PADV2", stack([before, after], 1).maximum(0), filler, shape=shape)
+    if None not in (*known_dims(before), *known_dims(after)):
         return padded
-    begin, end = (-before).at_least(0), where(after < 0, after, INT32_MAX)
+    begin, end = (-before).maximum(0), where(after < 0, after, INT32_MAX)
     return padded.apply("STRIDED_SLICE", begin, end, int32s([1] * x.rank), shape=shape)
 
 
@@ -145,15 +151,15 @@ def _extended(x: Value, axis: int, before: Value, after: Value, mode: str) -> Va
     """Pads one axis by gathering. Any cropping comes first."""
     if before.number == after.number == 0:
         return x
-    whole = length(x.builder, x.shape[axis])
-    first = (-before).at_least(0)
-    kept = whole - first + after.at_most(0)
-    places = count_to(whole + before + after) - before.at_least(0)
+    whole = x.builder.dim_value(x.shape[axis])
+    first = (-before).maximum(0)
+    kept = whole - first + after.minimum(0)
+    places = count_to(whole + before + after) - before.maximum(0)
     if mode == "edge":
         places = places.clip(0, kept - 1)
     elif mode == "wrap":
         places = places % kept
     else:
-        period = (kept * 2 - 2).at_least(1)
-        places = (places % period).at_most(-places % period)
-    return take(x, places + first, axis)
+        period = (kept * 2 - 2).maximum(1)
+        places = (places % period).minimum(-places % period)
+    return x.take(places + first, axis)

@@ -3,9 +3,10 @@
 from math import isclose, log, pi, sqrt
 
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import Value, where
+from roundel.formats.onnx.values import producer_of
 from roundel.ir import DType
 from roundel.ops import make_node
+from roundel.ops.core.builder import Value, where
 
 _SAME = {"Exp": "EXP", "Log": "LOG", "Sqrt": "SQRT", "Sin": "SIN", "Cos": "COS", "Tanh": "TANH"}
 #: Beyond this, 1 + x² is x² in float32.
@@ -103,7 +104,7 @@ def erf(node: OnnxNode, x: Value) -> Value:
     square = x * x
     series = x * (2 / sqrt(pi)) * (1 - square * (1 / 3 - square * (1 / 10 - square / 42)))
     result = where(abs(x) < 0.25, series, scaled.apply("GELU") / scaled * 2 - 1)
-    node.builder.meanings[result.tensor] = make_node("Erf", [x.tensor], result.tensor)
+    node.builder.composites[result.tensor] = make_node("Erf", [x.tensor], result.tensor)
     return result
 
 
@@ -124,7 +125,7 @@ def as_gelu(a: Value, b: Value) -> Value | None:
 
 
 def _operands(x: Value, op: str) -> list[Value]:
-    made = x.maker
+    made = producer_of(x)
     if made is None or (made.custom_code or made.op) != op:
         return []
     return [Value(x.builder, tensor) for tensor in made.operands]
