@@ -1,4 +1,4 @@
-"""NumPy's ways of arranging elements, on values whose lengths may be dynamic."""
+"""Adds the array operations that converters share beyond those of `Value`, on any dimensions."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,13 +17,13 @@ def scalar(x: Value) -> Value:
     return x.reshape([])
 
 
-def along(x: Value, axis: int, rank: int) -> Value:
-    """Shapes x so that its axes start at `axis` when it meets a tensor of that rank."""
+def align_to_axis(x: Value, axis: int, rank: int) -> Value:
+    """Reshapes x so that it broadcasts from `axis` on against a tensor of that rank."""
     return x.reshape([*x.shape, *[1] * (rank - axis - x.rank)]) if x.rank else x
 
 
 def flatten(x: Value, axis: int) -> Value:
-    """A matrix with the axes before `axis` as its rows."""
+    """Returns a matrix with the axes before `axis` as its rows."""
     return x.reshape([product(x.shape[:axis]), product(x.shape[axis:])])
 
 
@@ -32,15 +32,15 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     return concatenate([value for value in values if value.shape[axis] != 0] or values[:1], axis)
 
 
-def wrapped(indices: Value, count: Value) -> Value:
-    """Negative indices count from the end."""
+def wrap_negative(indices: Value, count: Value) -> Value:
+    """Adds `count` to the negative indices, which count from the end."""
     if indices.array is not None and not (indices.array < 0).any():
         return indices
     return where(indices < 0, indices + count.astype(indices.dtype), indices)
 
 
-def cut(x: Value, slices: Mapping[int, slice]) -> Value:
-    """x[slices], by axis."""
+def strided_slice(x: Value, slices: Mapping[int, slice]) -> Value:
+    """Returns x[slices], with the slices given by axis."""
     bounds = [slices.get(axis, slice(None)) for axis in range(x.rank)]
     if all(
         range(dim)[bound] == range(dim)
@@ -62,16 +62,16 @@ def cut(x: Value, slices: Mapping[int, slice]) -> Value:
     return x.apply("STRIDED_SLICE", begin, end, steps, begin_mask=begin_mask, end_mask=end_mask)
 
 
-def pad(x: Value, margins: Sequence[tuple[int, int]], value: Operand = 0) -> Value:
-    """The margins are those of the last axes. A negative one crops."""
-    margins = [*[(0, 0)] * (x.rank - len(margins)), *margins]
-    added, filler = np.maximum(int32s(margins), 0), x.coerce(value)
-    if added.any() and filler.number == 0:
+def pad(x: Value, pads: Sequence[tuple[int, int]], value: Operand = 0) -> Value:
+    """Pads the last axes. A negative pad crops."""
+    pads = [*[(0, 0)] * (x.rank - len(pads)), *pads]
+    added, fill_value = np.maximum(int32s(pads), 0), x.coerce(value)
+    if added.any() and fill_value.number == 0:
         x = x.apply("PAD", added)
     elif added.any():
-        x = x.apply("PADV2", added, scalar(filler))
-    crops = [slice(max(-before, 0), min(after, 0) or None) for before, after in margins]
-    return cut(x, dict(enumerate(crops)))
+        x = x.apply("PADV2", added, scalar(fill_value))
+    crops = [slice(max(-before, 0), min(after, 0) or None) for before, after in pads]
+    return strided_slice(x, dict(enumerate(crops)))
 
 
 def fill(value: Value, dims: Sequence[Dim]) -> Value:
@@ -79,41 +79,41 @@ def fill(value: Value, dims: Sequence[Dim]) -> Value:
     return shape.apply("FILL", scalar(value), dtype=value.dtype, shape=dims)
 
 
-def count_to(limit: Value) -> Value:
-    """0, 1, ... to below an integer scalar."""
+def arange_to(limit: Value) -> Value:
+    """Returns 0, 1, ... up to but excluding an integer scalar."""
     return limit.coerce(0).apply("RANGE", limit, 1, shape=symbolic_elements(limit))
 
 
 def positions(builder: GraphBuilder, dim: Dim) -> Value:
-    """0, 1, ... to below a length. Inference can follow a dynamic one through FILL, not RANGE."""
+    """Returns arange(dim). Inference follows a symbolic dimension through FILL, but not RANGE."""
     if isinstance(dim, int):
-        return count_to(builder.dim_value(dim))
+        return arange_to(builder.dim_value(dim))
     return fill(builder.value(int32s(1)), [dim]).apply("CUMSUM", int32s(0), exclusive=True)
 
 
-def reduced(op: str, x: Value, axes: Sequence[int] | Value, *, keep: bool = False) -> Value:
+def reduce_axes(op: str, x: Value, axes: Sequence[int] | Value, *, keepdims: bool = False) -> Value:
     if isinstance(axes, Value) and axes.array is None:
         count = len(symbolic_elements(axes))
         expect(count <= x.rank, f"tensor {x.tensor} does not have {count} axes")
-        shape: InferredShape = [None] * (x.rank if keep else x.rank - count)
-        return x.apply(op, axes.astype(DType.INT32), shape=shape, keep_dims=keep)
+        shape: InferredShape = [None] * (x.rank if keepdims else x.rank - count)
+        return x.apply(op, axes.astype(DType.INT32), shape=shape, keep_dims=keepdims)
     listed = constant_ints(axes, "axes") if isinstance(axes, Value) else axes
     return (
-        x.apply(op, int32s([x.resolve_axis(axis) for axis in listed]), keep_dims=keep)
+        x.apply(op, int32s([x.resolve_axis(axis) for axis in listed]), keep_dims=keepdims)
         if listed
         else x
     )
 
 
-def marks(axes: Value, rank: int) -> Value:
-    """A matrix with a row for each of the axes, which is true in that axis's column."""
+def axis_mask(axes: Value, rank: int) -> Value:
+    """Returns a matrix with a row for each of the axes, which is true in that axis's column."""
     return (axes.astype(DType.INT32) % rank).reshape([axes.size, 1]).equal(int32s(range(rank)))
 
 
-def spread(entries: Value, axes: Value | None, defaults: Value) -> Value:
-    """The vector `defaults`, which has a number for each axis, with entries for some axes."""
+def scatter_to_axes(entries: Value, axes: Value | None, defaults: Value) -> Value:
+    """Returns `defaults`, which has a number for each axis, with `entries` in place at `axes`."""
     if axes is None:
         return entries
-    chosen = marks(axes, static_dim(defaults.size))
-    placed = reduced("SUM", where(chosen, entries.expand_dims(1), 0), [0])
-    return where(reduced("REDUCE_ANY", chosen, [0]), placed, defaults)
+    chosen = axis_mask(axes, static_dim(defaults.size))
+    placed = reduce_axes("SUM", where(chosen, entries.expand_dims(1), 0), [0])
+    return where(reduce_axes("REDUCE_ANY", chosen, [0]), placed, defaults)

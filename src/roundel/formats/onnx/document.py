@@ -1,4 +1,4 @@
-"""An ONNX file with its external data, and the tensors that they hold."""
+"""Reads an ONNX file with its external data, and decodes the tensors in them."""
 
 import os
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def dtype_of(code: int) -> DType:
 
 
 def text(field: str | bytes) -> str:
-    """Protobuf gives bytes in place of a string that is not UTF-8."""
+    """Decodes a string field, for which protobuf gives bytes if it is not UTF-8."""
     return field.decode(errors="replace") if isinstance(field, bytes) else field
 
 
@@ -59,17 +59,17 @@ class Document:
 
     @property
     def size(self) -> int:
-        """In bytes, with the external data."""
+        """The size in bytes, with the external data."""
         return self._own_size + sum(map(len, self.external_files.values()))
 
     @cached_property
     def external_files(self) -> dict[str, Content]:
-        """By the location that the model gives."""
+        """The external data, by the location that the model gives."""
         tensors = list(_tensors_of(self.model.graph))
         for function in self.model.functions:
             tensors += (tensor for node in function.node for tensor in _tensors_in(node))
         locations = {_entries(t).get("location", "") for t in tensors if _is_external(t)}
-        # One file can be spelled in any number of ways.
+        # One file can be named in any number of ways.
         read_once = cache(read_content)
         return {location: read_once(self._locate(location)) for location in sorted(locations)}
 

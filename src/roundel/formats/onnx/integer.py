@@ -1,7 +1,7 @@
-"""Makes integer operators of what lies between DequantizeLinear and QuantizeLinear.
+"""Fuses QDQ patterns: DequantizeLinear, an operator, QuantizeLinear become an integer operator.
 
-The converters have emitted it in float32 by then. Working back from the QuantizeLinear, the nodes
-are emitted again on stored values, and the float ones are dropped for want of readers.
+The converters have already emitted the operator in float32. Working back from the QuantizeLinear,
+this module emits the nodes again on quantized values. Dead-code elimination drops the float ones.
 """
 
 from collections.abc import Sequence
@@ -36,15 +36,16 @@ _WITH_CONSTANT = {"PADV2", "RELU6"}
 #: In LiteRT these keep their input's scale.
 _AVERAGING = {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
 #: The scale and int8 zero point that LiteRT prescribes for an output.
-_PRESCRIBED = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
+_FIXED_SCALES = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
 #: The same for an int16 output.
-_PRESCRIBED_INT16 = {"SOFTMAX": (2**-16, -(2**15)), "LOGISTIC": (2**-15, 0), "TANH": (2**-15, 0)}
+_FIXED_SCALES_INT16 = {"SOFTMAX": (2**-16, -(2**15)), "LOGISTIC": (2**-15, 0), "TANH": (2**-15, 0)}
+# A refinement is the ratio of an operator's own scale to the finer one that its output needs.
 #: Rounding on a scale that is coarser than the output's by up to this loses less than a step.
 _MAX_BYTE_REFINEMENT = 1.8
 #: A byte less its zero point fits int16 on a scale that is this many times finer.
 _INT16_GAIN = 128
-#: LiteRT's int16 curves are good to a few of their steps, so serve scales up to this much finer.
-_MAX_CURVE_REFINEMENT = 16
+#: LiteRT's int16 lookup tables err by a few steps, so they serve scales up to this much finer.
+_MAX_LUT_REFINEMENT = 16
 #: XNNPACK, which LiteRT uses by default, adds wrongly if the output's scale is this much finer.
 _MAX_SUM_REFINEMENT = 256
 #: LiteRT sums a pool's int16 window in 32 bits, which hold this many values.
@@ -60,7 +61,7 @@ _WEIGHTED = {
 _MAX_CHAIN = 24
 
 
-def _is_same(a: Quantization | None, b: Quantization | None) -> bool:
+def _same_scales(a: Quantization | None, b: Quantization | None) -> bool:
     if a is None or b is None:
         return a is b
     return np.array_equal(a.scales, b.scales) and np.array_equal(a.zero_points, b.zero_points)
@@ -70,60 +71,64 @@ def _emit(x: Value, op: str, dtype: DType, scales: Quantization | None, *others:
     return x.apply(op, *map(x.coerce, others), dtype=dtype, quantization=scales, shape=x.shape)
 
 
-def relabelled(x: Value, scales: Quantization | None) -> Value:
-    """The same stored values, under another scale and zero point or under none."""
-    if _is_same(x.tensor.quantization, scales):
+def with_scales(x: Value, scales: Quantization | None) -> Value:
+    """Returns the same integers under another scale and zero point, or under none."""
+    if _same_scales(x.tensor.quantization, scales):
         return x
-    meant = builder_of(x).composites.get(x.tensor)
-    if meant and meant.op == "QUANTIZE" and _is_same(meant.outputs[0].quantization, scales):
-        real = Value(x.builder, meant.operands[0])
-        return x.builder.cached(meant, lambda: _emit(real, "QUANTIZE", x.dtype, scales))
+    composite = builder_of(x).composites.get(x.tensor)
+    if (
+        composite
+        and composite.op == "QUANTIZE"
+        and _same_scales(composite.outputs[0].quantization, scales)
+    ):
+        real = Value(x.builder, composite.operands[0])
+        return x.builder.cached(composite, lambda: _emit(real, "QUANTIZE", x.dtype, scales))
     if x.array is not None:
         return Value(x.builder, replace(x.tensor, quantization=scales))
     # From one scale straight to another would be a conversion.
-    x = relabelled(x, None) if scales else x
+    x = with_scales(x, None) if scales else x
     return _emit(x, "RESHAPE", x.dtype, scales, x.builder.reshape_operand(x.shape).tensor)
 
 
-def _shifted(scales: Quantization, source: DType, destination: DType) -> Quantization:
-    """The same numbers, in the other type of byte."""
+def _shift_zero_point(scales: Quantization, source: DType, destination: DType) -> Quantization:
+    """Returns the quantization that gives the same real values in the other 8-bit type."""
     offset = destination.limits[0] - source.limits[0]
     return Quantization.of(scales.scales, scales.zero_points + offset)
 
 
-def _converted(x: Value, dtype: DType, scales: Quantization | None = None) -> Value:
-    """In another type of byte and, if one is given, on another scale."""
+def _requantize(x: Value, dtype: DType, scales: Quantization | None = None) -> Value:
+    """Converts x to another 8-bit type and, if one is given, to another scale."""
     assert x.tensor.quantization is not None
-    scales = scales or _shifted(x.tensor.quantization, x.dtype, dtype)
-    if x.dtype is dtype and _is_same(x.tensor.quantization, scales):
+    scales = scales or _shift_zero_point(x.tensor.quantization, x.dtype, dtype)
+    if x.dtype is dtype and _same_scales(x.tensor.quantization, scales):
         return x
-    made = builder_of(x).producers.get(x.tensor)
-    is_shift = _is_same(_shifted(x.tensor.quantization, x.dtype, dtype), scales)
-    if made and made.op == "QUANTIZE" and is_shift:
-        source = Value(x.builder, made.operands[0])
-        if source.dtype is dtype and _is_same(source.tensor.quantization, scales):
+    producer = builder_of(x).producers.get(x.tensor)
+    is_shift = _same_scales(_shift_zero_point(x.tensor.quantization, x.dtype, dtype), scales)
+    if producer and producer.op == "QUANTIZE" and is_shift:
+        source = Value(x.builder, producer.operands[0])
+        if source.dtype is dtype and _same_scales(source.tensor.quantization, scales):
             return source
     return _emit(x, "QUANTIZE", dtype, scales)
 
 
-def _unshifted(x: Value) -> Value:
+def _skip_sign_change(x: Value) -> Value:
     """Looks through a change between int8 and uint8, so that layers stay in the type they use."""
-    made = builder_of(x).producers.get(x.tensor)
-    if made and made.op == "QUANTIZE" and (source := made.operands[0]).quantization:
-        shifted = _shifted(source.quantization, source.dtype, x.dtype)
-        if source.dtype in _BYTES and _is_same(shifted, x.tensor.quantization):
+    producer = builder_of(x).producers.get(x.tensor)
+    if producer and producer.op == "QUANTIZE" and (source := producer.operands[0]).quantization:
+        shifted = _shift_zero_point(source.quantization, source.dtype, x.dtype)
+        if source.dtype in _BYTES and _same_scales(shifted, x.tensor.quantization):
             return Value(x.builder, source)
     return x
 
 
-def _again(
+def _reemit(
     node: Node,
     inputs: Sequence[Value | Tensor | None],
     like: Value,
     scales: Quantization | None,
     dtype: DType | None = None,
 ) -> Value:
-    """The node on other inputs. Its output has the type of `like`, unless one is given."""
+    """Adds a copy of the node on other inputs, with the type of `like` unless one is given."""
     tensors = [given.tensor if isinstance(given, Value) else given for given in inputs]
     options = node.options.fields if node.options else {}
     shape = node.outputs[0].shape
@@ -133,38 +138,44 @@ def _again(
     return Value(like.builder, output)
 
 
-def _steps(real: Array, dtype: DType, scales: Quantization) -> Array:
-    steps = np.clip(np.rint(real / scales.scales[0]) + scales.zero_points[0], *dtype.limits)
-    return np.asarray(steps, dtype.numpy)
+def _quantize_array(real: Array, dtype: DType, scales: Quantization) -> Array:
+    quantized = np.clip(np.rint(real / scales.scales[0]) + scales.zero_points[0], *dtype.limits)
+    return np.asarray(quantized, dtype.numpy)
 
 
-def _commuted(node: Node, x: Value) -> Value | None:
+def _apply_to_quantized(node: Node, x: Value) -> Value | None:
     others, scales = list(node.inputs[1:]), x.tensor.quantization
     if node.op == "PADV2":
-        if (filler := node.operands[2].value) is None or scales is None:
+        if (fill_value := node.operands[2].value) is None or scales is None:
             return None
-        others[1] = Tensor.constant(node.operands[2].name, _steps(filler, x.dtype, scales), scales)
-    return _again(node, [x, *others], x, scales)
+        others[1] = Tensor.constant(
+            node.operands[2].name, _quantize_array(fill_value, x.dtype, scales), scales
+        )
+    return _reemit(node, [x, *others], x, scales)
 
 
 def _keeps_constant(node: Node, x: Value, *, before_maximum: bool) -> bool:
-    """Whether the operator's own number, if it has one, loses nothing on the scale of x."""
+    """Checks that the operator's own constant, if it has one, is exact on the scale of x."""
     if node.op not in _WITH_CONSTANT:
         return True
     constant = np.float32(6) if node.op == "RELU6" else node.operands[2].value
     if constant is None:
         return False
-    steps = constant.item() / x.tensor.scale + x.tensor.zero_point
+    quantized = constant.item() / x.tensor.scale + x.tensor.zero_point
     least, greatest = x.dtype.limits
     # A bound above every value, or padding that loses to every value, has no effect.
-    is_idle = steps >= greatest if node.op == "RELU6" else before_maximum and steps == -np.inf
-    return is_idle or (least <= steps <= greatest and abs(steps - round(steps)) < 1e-4)
+    has_no_effect = (
+        quantized >= greatest if node.op == "RELU6" else before_maximum and quantized == -np.inf
+    )
+    return has_no_effect or (
+        least <= quantized <= greatest and abs(quantized - round(quantized)) < 1e-4
+    )
 
 
-def _stored(x: Value, depth: int = 0, *, before_maximum: bool = False) -> Value | None:
-    """The bytes that a float tensor was dequantized from, moved as it has been since.
+def _quantized_source(x: Value, depth: int = 0, *, before_maximum: bool = False) -> Value | None:
+    """Returns the 8-bit tensor that x was dequantized from, with any data movement since replayed.
 
-    They stand for exactly the numbers in x, but for the padding of a max pool.
+    It stands for exactly the numbers in x, but for the padding of a max pool.
     """
     node = producer_of(x)
     if node is None or depth > _MAX_CHAIN:
@@ -172,18 +183,18 @@ def _stored(x: Value, depth: int = 0, *, before_maximum: bool = False) -> Value 
     source = Value(x.builder, node.operands[0])
     if node.op == "DEQUANTIZE":
         is_usable = source.dtype in _BYTES and source.tensor.scales.size == 1
-        return _unshifted(source) if is_usable else None
+        return _skip_sign_change(source) if is_usable else None
     if node.op not in _COMMUTING:
         return None
     is_maximum = node.op == "MAX_POOL_2D" or (before_maximum and node.op in _REORDERING)
-    stored = _stored(source, depth + 1, before_maximum=is_maximum)
+    stored = _quantized_source(source, depth + 1, before_maximum=is_maximum)
     if stored and _keeps_constant(node, stored, before_maximum=before_maximum):
-        return _commuted(node, stored)
+        return _apply_to_quantized(node, stored)
     return None
 
 
-def _stored_weights(weights: Value, axis: int) -> Tensor | None:
-    """Constant weights as int8 without zero points if that holds them, and otherwise as uint8."""
+def _quantized_weights(weights: Value, axis: int) -> Tensor | None:
+    """Returns constant weights as symmetric int8 if they fit, and otherwise as uint8."""
     origin = producer_of(weights)
     for _ in range(_MAX_CHAIN):
         if origin and origin.op in _COMMUTING:
@@ -195,64 +206,66 @@ def _stored_weights(weights: Value, axis: int) -> Tensor | None:
     if source.dtype not in _BYTES or not given or given.scales.size not in (1, weights.shape[axis]):
         return None
     by_channel = (-1, *[1] * (weights.rank - 1 - axis))
-    steps = np.rint(weights.array / given.scales.reshape(by_channel))
+    quantized = np.rint(weights.array / given.scales.reshape(by_channel))
     # This fails if the scales belong to another axis of the same length.
-    if not np.array_equal(steps * given.scales.reshape(by_channel), weights.array):
+    if not np.array_equal(quantized * given.scales.reshape(by_channel), weights.array):
         return None
-    unsigned = _shifted(given, source.dtype, DType.UINT8).zero_points
-    for dtype, zero_points in ((DType.INT8, unsigned * 0), (DType.UINT8, unsigned)):
-        stored = steps + zero_points.reshape(by_channel)
+    unsigned = _shift_zero_point(given, source.dtype, DType.UINT8).zero_points
+    for dtype, zero_points in ((DType.INT8, np.zeros_like(unsigned)), (DType.UINT8, unsigned)):
+        stored = quantized + zero_points.reshape(by_channel)
         if np.array_equal(stored, np.clip(stored, *dtype.limits)):
             scales = Quantization.of(given.scales, zero_points, axis)
             return Tensor.constant(source.name, stored.astype(dtype.numpy), scales)
     return None
 
 
-def _weighted(node: Node, x: Value, dtype: DType, scales: Quantization) -> Value | None:
+def _integer_layer(node: Node, x: Value, dtype: DType, scales: Quantization) -> Value | None:
     data_at, weights_at, axis = _WEIGHTED[node.op]
-    data = _stored(Value(x.builder, node.operands[data_at]))
-    weights = _stored_weights(Value(x.builder, node.operands[weights_at]), axis)
+    data = _quantized_source(Value(x.builder, node.operands[data_at]))
+    weights = _quantized_weights(Value(x.builder, node.operands[weights_at]), axis)
     if data is None or weights is None:
         return None
-    data = _converted(data, weights.dtype)
+    data = _requantize(data, weights.dtype)
     inputs: list[Value | Tensor | None] = list(node.inputs)
     inputs[data_at], inputs[weights_at] = data, weights
     if len(node.operands) > max(data_at, weights_at) + 1:
-        bias, units = node.operands[-1], np.float32(data.tensor.scale) * weights.scales
+        bias, bias_scales = node.operands[-1], np.float32(data.tensor.scale) * weights.scales
         if bias.value is None:
             return None
-        steps = np.rint(bias.value.astype(np.float64) / units)
-        if not (np.abs(steps) < INT32_MAX).all():
+        quantized = np.rint(bias.value.astype(np.float64) / bias_scales)
+        if not (np.abs(quantized) < INT32_MAX).all():
             return None
-        inputs[-1] = Tensor.constant(bias.name, steps.astype(np.int32), Quantization.of(units))
-    return _again(node, inputs, data, _shifted(scales, dtype, data.dtype))
+        inputs[-1] = Tensor.constant(
+            bias.name, quantized.astype(np.int32), Quantization.of(bias_scales)
+        )
+    return _reemit(node, inputs, data, _shift_zero_point(scales, dtype, data.dtype))
 
 
-def _on_stored_inputs(node: Node, x: Value, dtype: DType, scales: Quantization) -> Value | None:
+def _on_quantized_inputs(node: Node, x: Value, dtype: DType, scales: Quantization) -> Value | None:
     count = len(node.inputs) if node.op == "CONCATENATION" else _RESCALING.get(node.op, 1)
-    found = [_stored(Value(x.builder, tensor)) for tensor in node.operands[:count]]
+    found = [_quantized_source(Value(x.builder, tensor)) for tensor in node.operands[:count]]
     data = [value for value in found if value]
     if len(data) < count:
         return None
     # LiteRT has the rest in int8 only.
     keeps_type = node.op in ("ADD", "SUB", "MUL", "MEAN", "CONCATENATION", *_AVERAGING)
-    own = next((v.dtype for v in data if v.array is None and keeps_type), DType.INT8)
-    wanted = _shifted(scales, dtype, own)
-    data = [_converted(v, own, wanted if node.op == "CONCATENATION" else None) for v in data]
+    byte_type = next((v.dtype for v in data if v.array is None and keeps_type), DType.INT8)
+    wanted = _shift_zero_point(scales, dtype, byte_type)
+    data = [_requantize(v, byte_type, wanted if node.op == "CONCATENATION" else None) for v in data]
     refinement = max(v.tensor.scale for v in data) / float(scales.scales[0])
     if node.op in ("ADD", "SUB") and refinement >= _MAX_SUM_REFINEMENT:
         return None
     if node.op in _AVERAGING:
-        return _averaged(node, data[0], _shifted(scales, dtype, DType.INT8))
-    if node.op in _PRESCRIBED:
-        return _on_prescribed_scale(node, data[0], wanted)
-    return _again(node, [*data, *node.inputs[count:]], data[0], wanted)
+        return _integer_average(node, data[0], _shift_zero_point(scales, dtype, DType.INT8))
+    if node.op in _FIXED_SCALES:
+        return _on_fixed_scale(node, data[0], wanted)
+    return _reemit(node, [*data, *node.inputs[count:]], data[0], wanted)
 
 
-def _widened(x: Value) -> Value:
-    """The same numbers in int16, with seven bits of fraction for what is computed from them."""
+def _widen_to_int16(x: Value) -> Value:
+    """Converts x to int16, with seven bits of fraction for what is computed from it."""
     finer = Quantization.of(x.tensor.scale / _INT16_GAIN)
-    return _emit(_converted(x, DType.INT8), "QUANTIZE", DType.INT16, finer)
+    return _emit(_requantize(x, DType.INT8), "QUANTIZE", DType.INT16, finer)
 
 
 def _has_exact_positions(resize: Node) -> bool:
@@ -264,15 +277,15 @@ def _has_exact_positions(resize: Node) -> bool:
     options = resize.options.fields
     unit = 2**WEIGHT_BITS // (2 if options.get("half_pixel_centers") else 1)
     ends = 1 if options.get("align_corners") else 0
-    lengths = zip(resize.operands[0].shape[1:3], resize.outputs[0].shape[1:3], strict=True)
+    dims = zip(resize.operands[0].shape[1:3], resize.outputs[0].shape[1:3], strict=True)
     return all(
         (ends and new == 1) or divide_exactly((old - ends) * unit, new - ends) is not None
-        for old, new in lengths
+        for old, new in dims
     )
 
 
-def _averaged(node: Node, x: Value, scales: Quantization) -> Value | None:
-    """A pool or resize within a step of `scales`, which are for int8."""
+def _integer_average(node: Node, x: Value, scales: Quantization) -> Value | None:
+    """Adds an integer pool or resize that is accurate to one step of the int8 `scales`."""
     refinement = x.tensor.scale / float(scales.scales[0])
     in_bytes = refinement <= _MAX_BYTE_REFINEMENT
     if node.op == "RESIZE_BILINEAR":
@@ -283,55 +296,55 @@ def _averaged(node: Node, x: Value, scales: Quantization) -> Value | None:
         is_usable = in_bytes or window <= _MAX_INT16_WINDOW
     if not is_usable or refinement > _INT16_GAIN:
         return None
-    x = x if in_bytes else _widened(x)
-    result = _again(node, [x, *node.inputs[1:]], x, x.tensor.quantization)
+    x = x if in_bytes else _widen_to_int16(x)
+    result = _reemit(node, [x, *node.inputs[1:]], x, x.tensor.quantization)
     return result if in_bytes else _emit(result, "QUANTIZE", DType.INT8, scales)
 
 
-def _on_prescribed_scale(node: Node, x: Value, scales: Quantization) -> Value | None:
-    """A softmax, logistic or tanh of int8, by way of int16 if `scales` are finer than LiteRT's."""
-    prescribed = Quantization.of(*_PRESCRIBED[node.op])
-    refinement = prescribed.scales[0] / scales.scales[0]
+def _on_fixed_scale(node: Node, x: Value, scales: Quantization) -> Value | None:
+    """Adds an int8 softmax, logistic or tanh, through int16 if `scales` are finer than LiteRT's."""
+    fixed = Quantization.of(*_FIXED_SCALES[node.op])
+    refinement = fixed.scales[0] / scales.scales[0]
     # The prescribed scales stop a step short of 1, which finer ones that reach there would show.
     greatest = (DType.INT8.limits[1] - scales.zero_points[0]) * scales.scales[0]
-    reaches_one = greatest > 1 - prescribed.scales[0]
+    reaches_one = greatest > 1 - fixed.scales[0]
     if refinement <= (1 if reaches_one else _MAX_BYTE_REFINEMENT):
-        return _again(node, [x], x, prescribed)
-    if refinement > _MAX_CURVE_REFINEMENT:
+        return _reemit(node, [x], x, fixed)
+    if refinement > _MAX_LUT_REFINEMENT:
         return None
-    source = x if node.op == "SOFTMAX" else _widened(x)
-    fine = Quantization.of(*_PRESCRIBED_INT16[node.op])
-    return _emit(_again(node, [source], source, fine, DType.INT16), "QUANTIZE", DType.INT8, scales)
+    source = x if node.op == "SOFTMAX" else _widen_to_int16(x)
+    fine = Quantization.of(*_FIXED_SCALES_INT16[node.op])
+    return _emit(_reemit(node, [source], source, fine, DType.INT16), "QUANTIZE", DType.INT8, scales)
 
 
-def _computed(x: Value, dtype: DType, scales: Quantization, depth: int = 0) -> Value | None:
-    """In either type of byte, and on a scale that is no coarser than it has to be."""
+def _fuse(x: Value, dtype: DType, scales: Quantization, depth: int = 0) -> Value | None:
+    """Computes x in either 8-bit type, on a scale that is no coarser than it has to be."""
     node = producer_of(x)
-    if (stored := _stored(x)) or node is None or depth > _MAX_CHAIN:
+    if (stored := _quantized_source(x)) or node is None or depth > _MAX_CHAIN:
         return stored
     if node.op in _COMMUTING:
-        inner = _computed(Value(x.builder, node.operands[0]), dtype, scales, depth + 1)
+        inner = _fuse(Value(x.builder, node.operands[0]), dtype, scales, depth + 1)
         if inner and node.op in _WITH_CONSTANT:
             # The constant is rounded and clipped only once, on the scale of the result.
-            inner = _converted(inner, inner.dtype, _shifted(scales, dtype, inner.dtype))
-        return inner and _commuted(node, inner)
+            inner = _requantize(inner, inner.dtype, _shift_zero_point(scales, dtype, inner.dtype))
+        return inner and _apply_to_quantized(node, inner)
     if node.op in _WEIGHTED:
-        return _weighted(node, x, dtype, scales)
-    if node.op in (*_RESCALING, *_AVERAGING, *_PRESCRIBED, "CONCATENATION"):
-        return _on_stored_inputs(node, x, dtype, scales)
+        return _integer_layer(node, x, dtype, scales)
+    if node.op in (*_RESCALING, *_AVERAGING, *_FIXED_SCALES, "CONCATENATION"):
+        return _on_quantized_inputs(node, x, dtype, scales)
     return None
 
 
-def computed(x: Value, dtype: DType, scales: Quantization) -> Value | None:
-    """x quantized, by integer operators alone, if what it is made from allows that."""
+def fuse_qdq(x: Value, dtype: DType, scales: Quantization) -> Value | None:
+    """Returns x quantized by integer operators alone, or None if its producers rule that out."""
     if dtype not in _BYTES:
         return None
     try:
-        result = _computed(x, dtype, scales)
+        result = _fuse(x, dtype, scales)
         if result is None:
             return None
-        rescaled = _converted(result, result.dtype, _shifted(scales, dtype, result.dtype))
-        return _converted(rescaled, dtype)
+        rescaled = _requantize(result, result.dtype, _shift_zero_point(scales, dtype, result.dtype))
+        return _requantize(rescaled, dtype)
     except RoundelError:
         # The integer operator cannot take these scales, so the float one stays.
         return None

@@ -1,4 +1,4 @@
-"""Turns an ONNX document into a Model with the same inputs and outputs."""
+"""Converts an ONNX document to a Model with the same inputs and outputs."""
 
 from collections import ChainMap
 from collections.abc import Collection
@@ -37,8 +37,8 @@ def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:
             with located(f"input {port.name!r}"):
                 inputs.append(_input(builder, port, len(inputs)))
             scope.values[port.name] = Value(builder, inputs[-1])
-        except UnsupportedError as lack:
-            walker.refuse(f"an input {lack.problem}", repr(port.name))
+        except UnsupportedError as error:
+            walker.refuse(f"an input {error.problem}", repr(port.name))
             scope.values[port.name] = None
     walker.walk(proto, scope)
     _refuse(walker.obstacles)
@@ -50,7 +50,7 @@ def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:
         {t: text(port.name) for t, port in zip(outputs, proto.output, strict=True)}
     )
     main = Graph(tuple(inputs), outputs, live_nodes(builder.nodes, outputs), text(proto.name))
-    graphs = [_finished(graph, builder) for graph in (_with_input_scales(main), *builder.subgraphs)]
+    graphs = [_finalize(graph, builder) for graph in (_with_input_scales(main), *builder.subgraphs)]
     producer = f"{text(document.model.producer_name)} {text(document.model.producer_version)}"
     return Model(tuple(graphs), f"Imported from ONNX {producer}".strip())
 
@@ -84,7 +84,7 @@ def _refuse(obstacles: dict[str, dict[str, None]]) -> None:
 
 
 def _output(port: onnx.ValueInfoProto, scope: Scope, taken: set[Tensor]) -> Tensor:
-    """A tensor that no input or other output is, so that it can have the output's name."""
+    """Returns a tensor distinct from the inputs and other outputs, so that it can be renamed."""
     with located(f"output {port.name!r}"):
         value = scope.read(port.name)
         if value.dtype is DType.FLOAT64:
@@ -102,24 +102,24 @@ def _output(port: onnx.ValueInfoProto, scope: Scope, taken: set[Tensor]) -> Tens
 
 
 def _with_input_scales(graph: Graph) -> Graph:
-    """An integer input takes the scale of its only reader, if that does nothing but give it one."""
+    """Moves a scale onto an integer input whose only consumer does nothing but attach it."""
     for port in graph.inputs:
         if port.dtype not in (DType.INT8, DType.UINT8, DType.INT16):
             continue
-        readers = [node for node in graph.nodes if port in node.inputs and node.op != "SHAPE"]
-        if len(readers) != 1 or readers[0].op != "RESHAPE":
+        consumers = [node for node in graph.nodes if port in node.inputs and node.op != "SHAPE"]
+        if len(consumers) != 1 or consumers[0].op != "RESHAPE":
             continue
-        (copy,) = readers[0].outputs
+        (copy,) = consumers[0].outputs
         if copy.is_quantized and copy.shape == port.shape and copy not in graph.outputs:
             scaled = replace(port, quantization=copy.quantization)
-            nodes = [node for node in graph.nodes if node is not readers[0]]
+            nodes = [node for node in graph.nodes if node is not consumers[0]]
             graph = replace(graph, nodes=live_nodes(nodes, graph.outputs))
             graph = graph.rewired({port: scaled, copy: scaled})
     return graph
 
 
-def _finished(graph: Graph, builder: OnnxBuilder) -> Graph:
-    """With the file's names, node numbers, and tensors that no other graph has."""
+def _finalize(graph: Graph, builder: OnnxBuilder) -> Graph:
+    """Gives a graph the file's names, numbered nodes, and tensors that no other graph shares."""
     copies = {t: replace(t, name=builder.names.get(t, t.name)) for t in graph.tensors}
     nodes = tuple(replace(node, origin=position) for position, node in enumerate(graph.nodes))
     return replace(graph, nodes=nodes).rewired(copies)

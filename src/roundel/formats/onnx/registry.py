@@ -1,4 +1,4 @@
-"""How a converter is declared, and what it is told about its node."""
+"""Registers converters, and defines the view of an ONNX node that they get."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class OnnxNode:
     #: With the schema's defaults. A tensor is an array, and a graph is a function that
     #: converts it for a list of inputs and returns its outputs.
     attributes: Mapping[str, Any]
-    #: Up to the last one that has a name.
+    #: The number of outputs, up to the last one that has a name.
     output_count: int = 1
 
     def __getitem__(self, name: str) -> Any:
@@ -38,7 +38,7 @@ class OnnxNode:
         return self.attributes.get(name, default)
 
     def choice(self, name: str, *supported: str) -> str:
-        """An attribute that names a mode. The first is the default."""
+        """Returns an attribute that names a mode. The first supported one is the default."""
         mode: str = self.get(name, supported[0])
         if mode not in supported:
             raise UnsupportedError(f"with {name}={mode!r:.40}")
@@ -61,7 +61,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Value | Sequence[Value]])
 def converts(
     *ops: str, widening: Widening = HALVES, takes_scales: bool = False
 ) -> Callable[[_Function], _Function]:
-    """Outputs of the type that the first input was widened to are narrowed again.
+    """Registers a converter, whose inputs are cast by `widening` and outputs cast back.
 
     With an empty `widening`, the converter gets every type as it is.
     """

@@ -1,4 +1,4 @@
-"""What ONNX's own definitions say of an operator: its signature, defaults and function body."""
+"""Looks up an operator's signature, defaults and function body in ONNX's own schemas."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -41,7 +41,7 @@ def has_body(schema: OpSchema) -> bool:
 
 
 def check_version(schema: OpSchema, opset: int) -> None:
-    """Operators that have changed since an early opset meant something else in it."""
+    """Refuses an operator of an early opset if its meaning has changed since."""
     if schema.domain or opset >= LEAST_OPSET:
         return
     later = find_schema("", schema.name, {"": LEAST_OPSET + 2})
@@ -82,7 +82,7 @@ def function_body(
     inputs: Sequence[Value | None],
     opset: int,
 ) -> onnx.FunctionProto:
-    """The body of a composite operator, which may depend on its attributes and input types."""
+    """Returns a composite operator's body, which may depend on attributes and input types."""
     is_fixed = schema.has_function  # type: ignore[attr-defined]
     versions = (
         schema.function_opset_versions  # type: ignore[attr-defined]

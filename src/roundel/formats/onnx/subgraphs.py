@@ -1,4 +1,8 @@
-"""IF and WHILE from Python functions. What those read from outside becomes an argument."""
+"""Builds IF and WHILE nodes by tracing Python functions.
+
+A tensor that a body reads from outside becomes an argument (closure conversion). The shapes of a
+loop's carried values are relaxed to a fixed point.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import concat, count_to, cut, fill, scalar
+from roundel.formats.onnx.arrays import arange_to, concat, fill, scalar, strided_slice
 from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.formats.onnx.values import builder_of, symbolic_elements
 from roundel.ir import Dim, DType, Graph, Node, Tensor
@@ -18,14 +22,14 @@ from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import InferredShape
 
 
-class Step(NamedTuple):
-    """What one turn of a loop gives."""
+class Iteration(NamedTuple):
+    """The results of one iteration of a loop."""
 
     state: Sequence[Value]
     #: Values that are stacked along a new first axis.
-    emitted: Sequence[Value] = ()
-    #: Whether there is to be another turn, if the loop has a condition.
-    goes_on: Value | None = None
+    scan_outputs: Sequence[Value] = ()
+    #: Whether there is to be another iteration, if the loop has a condition.
+    keep_going: Value | None = None
 
 
 class _Body(NamedTuple):
@@ -38,8 +42,8 @@ class _Body(NamedTuple):
         return cls(live_nodes(nodes, tensors), tensors)
 
     @property
-    def reads(self) -> list[Tensor]:
-        """The tensors that it neither writes nor holds."""
+    def free_variables(self) -> list[Tensor]:
+        """The free variables: the tensors that the body reads but neither computes nor holds."""
         written = {tensor for node in self.nodes for tensor in node.outputs}
         read = [*(tensor for node in self.nodes for tensor in node.operands), *self.outputs]
         return [t for t in dict.fromkeys(read) if t not in written and t.data is None]
@@ -63,7 +67,9 @@ def _common_shape(a: Value | Tensor, b: Value | Tensor) -> InferredShape:
     expect(a.dtype is b.dtype, f"a value is {a.dtype} in one subgraph and {b.dtype} in another")
     if a.rank != b.rank:
         raise UnsupportedError("with a value whose rank is decided at run time")
-    return [mine if mine == theirs else None for mine, theirs in zip(a.shape, b.shape, strict=True)]
+    return [
+        a_dim if a_dim == b_dim else None for a_dim, b_dim in zip(a.shape, b.shape, strict=True)
+    ]
 
 
 def _placeholder(builder: OnnxBuilder, dtype: DType, shape: InferredShape) -> Value:
@@ -76,7 +82,7 @@ def branch(condition: Value, *arms: Callable[[], Sequence[Value]]) -> list[Value
         with builder.nested() as nodes:
             bodies.append(_Body.of(nodes, arm()))
     then, otherwise = bodies
-    arguments = list(dict.fromkeys([*then.reads, *otherwise.reads]))
+    arguments = list(dict.fromkeys([*then.free_variables, *otherwise.free_variables]))
     outputs = [
         _placeholder(builder, a.dtype, _common_shape(a, b))
         for a, b in zip(then.outputs, otherwise.outputs, strict=True)
@@ -94,34 +100,34 @@ def branch(condition: Value, *arms: Callable[[], Sequence[Value]]) -> list[Value
 
 
 def repeat(
-    turn: Callable[[Value, Sequence[Value]], Step],
+    iterate: Callable[[Value, Sequence[Value]], Iteration],
     state: Sequence[Value],
     count: Value,
     condition: Value | None = None,
 ) -> tuple[list[Value], list[Value]]:
-    """Takes `count` turns, an int32 scalar, or fewer if a condition ends them.
+    """Adds a loop of `count` iterations, an int32 scalar, or fewer if a condition ends it.
 
-    A turn gets its number and the state. Returns the last state, and the stacks.
+    `iterate` gets the index and the state. Returns the last state, and the stacks.
     """
     builder = builder_of(count)
-    started = [
+    initial = [
         count.coerce(0),
         scalar(condition) if condition else count.coerce(np.array(True)),
         *state,
     ]
-    shapes: list[InferredShape] = [value.shape for value in started]
-    (turns,) = symbolic_elements(count)
-    if condition is None and turns is None:
+    shapes: list[InferredShape] = [value.shape for value in initial]
+    (trip_count,) = symbolic_elements(count)
+    if condition is None and trip_count is None:
         count = count.maximum(0)
-        (turns,) = count_to(count).shape
+        (trip_count,) = arange_to(count).shape
     while True:
         with builder.nested() as nodes:
             carried = [
-                _placeholder(builder, v.dtype, s) for v, s in zip(started, shapes, strict=True)
+                _placeholder(builder, v.dtype, s) for v, s in zip(initial, shapes, strict=True)
             ]
-            index, goes_on, *before = carried
-            step = turn(index, before)
-            after = [index + 1, scalar(step.goes_on or goes_on), *step.state]
+            index, keep_going, *before = carried
+            step = iterate(index, before)
+            after = [index + 1, scalar(step.keep_going or keep_going), *step.state]
             relaxed = [
                 [
                     None if None in pair else pair[0]
@@ -129,31 +135,33 @@ def repeat(
                 ]
                 for shape, a, b in zip(shapes, carried, after, strict=True)
             ]
-            is_settled = list(map(list, shapes)) == relaxed
-            for value in step.emitted if is_settled else ():
-                stack, grown = _stacked(value, index, None if condition else turns)
+            has_converged = list(map(list, shapes)) == relaxed
+            for value in step.scan_outputs if has_converged else ():
+                stack, grown = _stacked(value, index, None if condition else trip_count)
                 carried.append(stack)
                 after.append(grown)
             body = _Body.of(nodes, after)
-        if is_settled:
+        if has_converged:
             break
         shapes = list(relaxed)
     # LiteRT cannot pass an empty constant in, so a stack that grows starts with a row to spare.
-    rows: Dim = 1 if condition or turns is None else turns
-    started += [fill(value.coerce(0), [rows, *value.shape]) for value in step.emitted]
-    shapes += [[None if condition else rows, *value.shape] for value in step.emitted]
-    results = _add_while(body, carried, started, shapes, count)
+    rows: Dim = 1 if condition or trip_count is None else trip_count
+    initial += [fill(value.coerce(0), [rows, *value.shape]) for value in step.scan_outputs]
+    shapes += [[None if condition else rows, *value.shape] for value in step.scan_outputs]
+    results = _add_while(body, carried, initial, shapes, count)
     final, stacks = results[2 : 2 + len(state)], results[2 + len(state) :]
-    return final, [cut(stack, {0: slice(1, None)}) if condition else stack for stack in stacks]
+    return final, [
+        strided_slice(stack, {0: slice(1, None)}) if condition else stack for stack in stacks
+    ]
 
 
-def _stacked(value: Value, index: Value, turns: Dim | None) -> tuple[Value, Value]:
-    """A stack before and after a turn. One whose final length is known is written in place."""
-    stack = _placeholder(builder_of(value), value.dtype, [turns, *value.shape])
-    if turns is None:
+def _stacked(value: Value, index: Value, trip_count: Dim | None) -> tuple[Value, Value]:
+    """Returns a stack before and after an iteration. One of known size is written in place."""
+    stack = _placeholder(builder_of(value), value.dtype, [trip_count, *value.shape])
+    if trip_count is None:
         return stack, concat([stack, value.expand_dims(0)], 0)
     corner = index * int32s([1, *[0] * value.rank])
-    if turns == 0:
+    if trip_count == 0:
         return stack, stack
     return stack, stack.apply("DYNAMIC_UPDATE_SLICE", value.expand_dims(0), corner)
 
@@ -161,25 +169,32 @@ def _stacked(value: Value, index: Value, turns: Dim | None) -> tuple[Value, Valu
 def _add_while(
     body: _Body,
     carried: Sequence[Value],
-    started: Sequence[Value],
+    initial: Sequence[Value],
     shapes: Sequence[InferredShape],
     count: Value,
 ) -> list[Value]:
     builder = builder_of(count)
     with builder.nested() as nodes:
         test = _Body.of(nodes, [(carried[0] < count) & carried[1]])
-    own = [value.tensor for value in carried]
-    outer = [tensor for tensor in dict.fromkeys([*test.reads, *body.reads]) if tensor not in own]
+    loop_variables = [value.tensor for value in carried]
+    outer = [
+        tensor
+        for tensor in dict.fromkeys([*test.free_variables, *body.free_variables])
+        if tensor not in loop_variables
+    ]
     body = body._replace(outputs=(*body.outputs, *outer))
-    results = [_placeholder(builder, t.dtype, shape) for t, shape in zip(own, shapes, strict=True)]
+    results = [
+        _placeholder(builder, t.dtype, shape)
+        for t, shape in zip(loop_variables, shapes, strict=True)
+    ]
     builder.nodes.append(
         make_node(
             "WHILE",
-            [*(value.tensor for value in started), *outer],
+            [*(value.tensor for value in initial), *outer],
             *(value.tensor for value in results),
             *(replace(tensor, name=builder.fresh_name("unchanged")) for tensor in outer),
-            cond_subgraph_index=test.add_to(builder, "condition", [*own, *outer]),
-            body_subgraph_index=body.add_to(builder, "body", [*own, *outer]),
+            cond_subgraph_index=test.add_to(builder, "condition", [*loop_variables, *outer]),
+            body_subgraph_index=body.add_to(builder, "body", [*loop_variables, *outer]),
         )
     )
     return results

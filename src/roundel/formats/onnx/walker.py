@@ -1,4 +1,4 @@
-"""Goes through ONNX nodes, calling converters and expanding functions."""
+"""Visits the nodes of an ONNX graph, calling converters and inlining functions."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from roundel.formats.onnx import schemas
 from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.formats.onnx.converters import CONVERTERS
 from roundel.formats.onnx.document import Document, text
-from roundel.formats.onnx.integer import relabelled
+from roundel.formats.onnx.integer import with_scales
 from roundel.formats.onnx.registry import Converter, OnnxNode
 from roundel.ir import DType, Tensor
 from roundel.ops.core.builder import Value
@@ -23,11 +23,18 @@ from roundel.ops.core.checks import expect
 
 #: Of subgraphs and functions together.
 MAX_DEPTH = 32
-#: Functions that call each other twice let a small file ask for ages.
+#: Functions that call each other twice would let a small file expand exponentially.
 MAX_EXPANDED_NODES = 200_000
 
 #: What a converter runs into when the numbers that it is given make no sense together.
-_NONSENSE = (ArithmeticError, LookupError, TypeError, ValueError, RuntimeError, MemoryError)
+_INCONSISTENCY_ERRORS = (
+    ArithmeticError,
+    LookupError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+    MemoryError,
+)
 
 
 class _BlockedError(Exception):
@@ -76,8 +83,8 @@ class Walker:
         for name, read in stored:
             try:
                 scope.values[name] = Value(self.builder, Tensor.constant(text(name), read()))
-            except UnsupportedError as lack:
-                self.refuse(f"a constant {lack.problem}", repr(name))
+            except UnsupportedError as error:
+                self.refuse(f"a constant {error.problem}", repr(name))
                 scope.values[name] = None
         self._nodes(graph.node, scope)
 
@@ -95,18 +102,18 @@ class Walker:
                 else:
                     with located(f"node {position} {label} {name!r}"):
                         outputs[:] = self._node(node, scope, (label, place))
-            except UnsupportedError as lack:
+            except UnsupportedError as error:
                 needs = f"by way of {op}" if scope.caller else ""
-                self.refuse(" ".join(filter(None, [label, needs, lack.problem])), place)
+                self.refuse(" ".join(filter(None, [label, needs, error.problem])), place)
             except _BlockedError:
-                self._survey(node, scope, place)
+                self._note_unknown_operators(node, scope, place)
             for name, value in zip(node.output, outputs, strict=False):
                 if name:
                     scope.values[name] = value
                     if value and scope.is_named:
                         self.builder.names.setdefault(value.tensor, text(name))
 
-    def _survey(self, node: onnx.NodeProto, scope: Scope, place: str) -> None:
+    def _note_unknown_operators(self, node: onnx.NodeProto, scope: Scope, place: str) -> None:
         """Notes the unknown operators in the subgraphs of a node that cannot be converted."""
         for inner in (n for attribute in node.attribute for n in attribute.g.node):
             domain, op = schemas.domain_of(inner.domain), text(inner.op_type)
@@ -114,16 +121,18 @@ class Walker:
                 inner, scope
             ):
                 self.refuse(f"{domain}.{op}" if domain else op, f"within {place}")
-            self._survey(inner, scope, place)
+            self._note_unknown_operators(inner, scope, place)
 
     def _schema(self, node: onnx.NodeProto, scope: Scope) -> onnx.defs.OpSchema | None:
-        """The schema of a standard operator that can be converted or expanded."""
+        """Returns the schema of a standard operator that can be converted or expanded."""
         domain, op = schemas.domain_of(node.domain), text(node.op_type)
         schema = schemas.find_schema(domain, op, scope.opsets)
         is_usable = schema and ((not domain and op in CONVERTERS) or schemas.has_body(schema))
         return schema if is_usable else None
 
-    def _node(self, node: onnx.NodeProto, scope: Scope, cited: tuple[str, str]) -> Sequence[Value]:
+    def _node(
+        self, node: onnx.NodeProto, scope: Scope, citation: tuple[str, str]
+    ) -> Sequence[Value]:
         domain, op = schemas.domain_of(node.domain), text(node.op_type)
         function, schema = (
             self._functions.get((domain, op, node.overload)),
@@ -148,13 +157,13 @@ class Walker:
         try:
             if domain or op not in CONVERTERS:
                 body = schemas.function_body(schema, node, attributes, inputs, opset)
-                return self._call(body, node, inputs, attributes, replace(scope, caller=cited))
+                return self._call(body, node, inputs, attributes, replace(scope, caller=citation))
             wanted = max((n + 1 for n, name in enumerate(node.output) if name), default=0)
             decoded = {name: self._decoded(value, scope) for name, value in attributes.items()}
             with np.errstate(all="ignore"):
                 converted = OnnxNode(self.builder, op, opset, decoded, wanted)
                 return _convert(CONVERTERS[op], converted, inputs)
-        except _NONSENSE as error:
+        except _INCONSISTENCY_ERRORS as error:
             given = ", ".join(str(value.tensor) for value in inputs[:8] if value)
             raise ModelError(f"its attributes and inputs do not fit together: {given}") from error
 
@@ -173,7 +182,7 @@ class Walker:
         return value
 
     @contextmanager
-    def _entered(self, nodes: int) -> Iterator[None]:
+    def _nesting(self, nodes: int) -> Iterator[None]:
         self._expanded += nodes + 1
         expect(self._depth < MAX_DEPTH, f"it nests deeper than the limit of {MAX_DEPTH}")
         expect(
@@ -197,9 +206,9 @@ class Walker:
         )
         given = {port.name: value for port, value in zip(graph.input, inputs, strict=True)}
         scope = replace(outer, values=outer.values.new_child(dict(given)))
-        with self._entered(len(graph.node)):
+        with self._nesting(len(graph.node)):
             self.walk(graph, scope)
-        return [relabelled(scope.read(port.name), None) for port in graph.output]
+        return [with_scales(scope.read(port.name), None) for port in graph.output]
 
     def _call(
         self,
@@ -219,7 +228,7 @@ class Walker:
             outer.caller,
             is_named=False,
         )
-        with self._entered(len(function.node)):
+        with self._nesting(len(function.node)):
             self._nodes((_without(absent, inner) for inner in function.node), scope)
         # An output that is not asked for may be left unwritten, and any value can stand in.
         wanted = [inner for inner, name in zip(function.output, node.output, strict=False) if name]
@@ -245,7 +254,7 @@ def _convert(
     def prepared(value: Value) -> Value:
         if value.dtype in converter.widening:
             return value.astype(converter.widening[value.dtype])
-        return value if converter.takes_scales else relabelled(value, None)
+        return value if converter.takes_scales else with_scales(value, None)
 
     returned = converter.convert(node, *(value and prepared(value) for value in inputs))
     outputs = [returned] if isinstance(returned, Value) else returned

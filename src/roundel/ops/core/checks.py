@@ -1,4 +1,4 @@
-"""Checks that many operators share, so that each complaint is worded once."""
+"""Provides the checks that many operators share, so that each error is worded once."""
 
 from collections.abc import Iterable
 
@@ -34,7 +34,7 @@ CARRIED_TYPES = (*MOVABLE_TYPES, DType.STRING)
 
 
 def has_scale(tensor: Tensor) -> bool:
-    """Whether its integers stand for real numbers. Converters write a scale of 0 for none."""
+    """Whether a tensor's integers stand for real numbers. Converters write scale 0 for none."""
     return tensor.dtype in QUANTIZED_TYPES and tensor.is_quantized and bool(tensor.scales.any())
 
 
@@ -84,7 +84,7 @@ def expect_numbered(count: int, tensor: Tensor, index_type: DType) -> None:
 
 
 def expect_quantized(*tensors: Tensor) -> None:
-    """Each tensor has one usable scale and zero point."""
+    """Checks that each tensor has one usable scale and zero point."""
     for tensor in tensors:
         _expect_scales(tensor)
         count = tensor.scales.size
@@ -94,7 +94,7 @@ def expect_quantized(*tensors: Tensor) -> None:
 
 
 def expect_quantized_weights(weights: Tensor, axis: int) -> None:
-    """The weights have one scale, or one for each entry of `axis`.
+    """Checks that the weights have one scale, or one for each entry of `axis`.
 
     The axis that the file names is ignored, as other engines ignore it: real files get it wrong.
     """
@@ -125,7 +125,7 @@ def expect_zero_point_in_range(tensor: Tensor) -> None:
 
 
 def known(tensor: Tensor) -> Array:
-    """The value of one of an operator's `shape_inputs`."""
+    """Returns the value of one of an operator's `shape_inputs`."""
     value = tensor.value
     assert value is not None
     return value

@@ -1,4 +1,4 @@
-"""The options of a custom operator, which by custom are a FlexBuffers map."""
+"""Reads and writes a custom operator's options, which by convention are a FlexBuffers map."""
 
 import struct
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _MAX_ITEMS = 4096
 
 
 def custom_options(node: Node, names: Iterable[str] | None = None) -> dict[str, Any]:
-    """Those of the named options that the node has, or all: numbers, text and lists of them."""
+    """Returns the node's options, or just the named ones: numbers, text and lists of them."""
     stored = node.extras.get("custom_options")
     if stored is None or not len(stored):
         return {}

@@ -1,4 +1,4 @@
-"""What can go wrong in the middle of a run, worded once for both engines."""
+"""Defines the errors that can occur during a run, worded once for both engines."""
 
 from typing import NamedTuple
 
@@ -17,12 +17,12 @@ class Fault(NamedTuple):
 
 
 def quoted(tensor: Tensor) -> str:
-    """A tensor's name, safe to put in a fault."""
+    """Returns a tensor's name, safe to put in a fault."""
     return repr(tensor.name).replace("{", "{{").replace("}", "}}")
 
 
 def index_out_of_range(indices: Tensor, indexed: Tensor) -> Fault:
-    """Takes the index, the axis and its length."""
+    """The kernel reports the index, the axis and its dimension."""
     return Fault(
         f"tensor {quoted(indices)} holds index {{0}}, "
         f"but axis {{1}} of {quoted(indexed)} has {{2}} entries",

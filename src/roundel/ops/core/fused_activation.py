@@ -1,4 +1,4 @@
-"""Fused activations, and the last step of every quantized operator."""
+"""Applies fused activations, and the requantization that ends every quantized operator."""
 
 from enum import IntEnum
 from math import inf
@@ -33,7 +33,7 @@ def real_bounds(activation: Activation) -> tuple[float, float]:
 
 
 def stored_bounds(activation: Activation, output: Tensor) -> tuple[float, float]:
-    """The least and greatest value that `output` may store after the activation."""
+    """Returns the least and greatest value that `output` may store after the activation."""
     return stored_range(_BOUNDS[activation], output)
 
 
@@ -41,8 +41,8 @@ def stored_range(bounds: tuple[float, float], output: Tensor) -> tuple[float, fl
     if output.dtype is DType.FLOAT32:
         return bounds
     with np.errstate(over="ignore"):
-        steps = round_half_away(np.array(bounds, np.float32) / np.float32(output.scale))
-    low, high = np.clip(steps + output.zero_point, *output.dtype.limits)
+        quantized = round_half_away(np.array(bounds, np.float32) / np.float32(output.scale))
+    low, high = np.clip(quantized + output.zero_point, *output.dtype.limits)
     return int(low), int(high)
 
 
@@ -53,12 +53,12 @@ def activate(x: Array, activation: Activation, output: Tensor) -> Array:
 def requantize(
     sums: Array, multiplier: Multiplier, output: Tensor, activation: Activation = Activation.NONE
 ) -> Array:
-    """Scales 32-bit sums to the output's steps. Overflow wraps, as it does on the device."""
+    """Rescales int32 accumulators to the output's scale. Overflow wraps, as on the device."""
     return activate(wrap32(multiplier.apply(wrap32(sums)) + output.zero_point), activation, output)
 
 
 def without_zero_point(x: Array, tensor: Tensor) -> Array:
-    """Stored values less the zero point, in a type wide enough that nothing rounds."""
+    """Subtracts the zero point, in a type wide enough that nothing rounds."""
     if tensor.dtype is DType.FLOAT32:
         return x.astype(np.float64)
     return np.asarray(x.astype(np.int64) - tensor.zero_point)

@@ -1,4 +1,8 @@
-"""Checks a graph and infers its shapes, so that nothing later has to trust the file."""
+"""Checks a graph and infers its shapes, so that nothing later has to trust the file.
+
+One forward pass applies each operator's shape rule on symbolic dimensions, and can fold constants
+as it goes. A tensor is undecided if its shape depends on data, or on a node that cannot run.
+"""
 
 import warnings
 from collections import Counter
@@ -23,7 +27,7 @@ Obstacles = tuple[tuple[Node, str], ...]
 
 @dataclass(frozen=True)
 class Inference:
-    #: The graph with inferred shapes. Undecided tensors keep what the file claims.
+    #: The graph with inferred shapes. Undecided tensors keep what the file declares.
     graph: Graph
     #: Tensors whose shape depends on data, or on a node that Roundel cannot run.
     undecided: frozenset[Tensor]
@@ -45,13 +49,15 @@ def infer(
 
 
 class _Inferrer:
-    def __init__(self, fold: Fold | None, caller: str, lacks: dict[Graph, Obstacles]) -> None:
+    def __init__(
+        self, fold: Fold | None, caller: str, subgraph_obstacles: dict[Graph, Obstacles]
+    ) -> None:
         self.fold = fold
         #: In a subgraph, the start of the name of every new symbol. Otherwise empty.
         self.caller = caller
-        #: What each subgraph lacks whatever its shapes. Nested calls would ask again and again.
-        self.lacks = lacks
-        self.stems = Counter[str]()
+        #: Caches each subgraph's unsupported nodes, which nested calls would find again and again.
+        self.subgraph_obstacles = subgraph_obstacles
+        self.symbol_prefixes = Counter[str]()
         self.inferred: dict[Tensor, Tensor] = {}
         self.undecided: set[Tensor] = set()
         self.unsupported: list[tuple[Node, str]] = []
@@ -72,8 +78,8 @@ class _Inferrer:
                 try:
                     self.add(node, position if node.origin is None else node.origin)
                     continue
-                except UnsupportedError as lack:
-                    self.unsupported.append((node, lack.problem))
+                except UnsupportedError as error:
+                    self.unsupported.append((node, error.problem))
                 except ShapeUndecidedError:
                     pass
                 self.leave_undecided(node)
@@ -86,12 +92,16 @@ class _Inferrer:
         self.undecided.update(node.outputs)
         self.is_complete = False
         for subgraph in node.subgraphs:
-            if subgraph not in self.lacks:
-                inner = _Inferrer(None, "", self.lacks).run(subgraph, [None] * len(subgraph.inputs))
-                self.lacks[subgraph] = inner.unsupported
-            self.unsupported += self.lacks[subgraph]
+            if subgraph not in self.subgraph_obstacles:
+                inner = _Inferrer(None, "", self.subgraph_obstacles).run(
+                    subgraph, [None] * len(subgraph.inputs)
+                )
+                self.subgraph_obstacles[subgraph] = inner.unsupported
+            self.unsupported += self.subgraph_obstacles[subgraph]
 
-    def folded(self, operator: Operator, outputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    def fold_outputs(
+        self, operator: Operator, outputs: Sequence[Tensor]
+    ) -> Sequence[Tensor] | None:
         if self.fold is None:
             return None
         try:
@@ -117,23 +127,27 @@ class _Inferrer:
         elif operator.unknown_shape_inputs:
             shapes = [self.shape_values.output_shape(operator)]
         elif isinstance(operator, ControlFlow):
-            inner_prefix = fresh_symbol_prefix(node, prefix, self.stems)
-            shapes, subgraphs = self.enter(operator, f"{inner_prefix}_")
+            inner_prefix = fresh_symbol_prefix(node, prefix, self.symbol_prefixes)
+            shapes, subgraphs = self.infer_control_flow(operator, f"{inner_prefix}_")
             node = replace(node, subgraphs=subgraphs)
         else:
             shapes = output_shapes(operator)
-        outputs = shaped_outputs(node, shapes, prefix, self.stems)
-        constants = self.folded(operator, outputs)
+        outputs = shaped_outputs(node, shapes, prefix, self.symbol_prefixes)
+        constants = self.fold_outputs(operator, outputs)
         self.inferred.update(zip(node.outputs, constants or outputs, strict=True))
         if constants is None:
             self.nodes.append(replace(node, outputs=outputs))
 
-    def enter(self, operator: ControlFlow, stem: str) -> tuple[Sequence[Shape], tuple[Graph, ...]]:
+    def infer_control_flow(
+        self, operator: ControlFlow, prefix: str
+    ) -> tuple[Sequence[Shape], tuple[Graph, ...]]:
         subgraphs = list(operator.node.subgraphs)
 
         def infer_subgraph(number: int, shapes: Sequence[Shape] | None) -> Sequence[Shape] | None:
             with located(f"subgraph {subgraphs[number].name!r}"):
-                inference = _Inferrer(self.fold, stem, self.lacks).run(subgraphs[number], shapes)
+                inference = _Inferrer(self.fold, prefix, self.subgraph_obstacles).run(
+                    subgraphs[number], shapes
+                )
             subgraphs[number] = inference.graph
             return [t.shape for t in inference.graph.outputs] if inference.is_complete else None
 
@@ -144,7 +158,7 @@ class _Inferrer:
 
 
 def check_model(model: Model) -> None:
-    """Raises ModelError unless the model is wired properly and its claims match inference."""
+    """Raises ModelError unless the model is wired properly and its declared shapes are right."""
     for graph in model.graphs:
         _check_wiring(graph)
     linker = Linker(model)
@@ -152,19 +166,19 @@ def check_model(model: Model) -> None:
     for index in sorted({0, *(signature.graph for signature in model.signatures)}):
         graph = linker.link(index)
         for declared, node in zip(graph.nodes, infer(graph).graph.nodes, strict=True):
-            for claimed, inferred in zip(declared.outputs, node.outputs, strict=True):
-                if _contradicts(claimed.shape, inferred.shape):
+            for output, inferred in zip(declared.outputs, node.outputs, strict=True):
+                if _contradicts(output.shape, inferred.shape):
                     raise ModelError(
-                        f"{node}: the file claims the shape {format_shape(claimed.shape)}, "
+                        f"{node}: the file claims the shape {format_shape(output.shape)}, "
                         f"but the inputs give {format_shape(inferred.shape)}"
                     )
 
 
-def _contradicts(claimed: Shape, inferred: Shape) -> bool:
+def _contradicts(declared_shape: Shape, inferred: Shape) -> bool:
     # Converters write an empty shape where they do not know one, and [1] for a scalar.
-    if not claimed or (claimed == (1,) and not inferred):
+    if not declared_shape or (declared_shape == (1,) and not inferred):
         return False
-    return len(claimed) != len(inferred) or any(map(surely_differ, claimed, inferred))
+    return len(declared_shape) != len(inferred) or any(map(surely_differ, declared_shape, inferred))
 
 
 def _check_wiring(graph: Graph) -> None:
@@ -186,7 +200,7 @@ def _check_wiring(graph: Graph) -> None:
 
 
 def describe_obstacles(obstacles: Iterable[tuple[Node, str]]) -> list[str]:
-    """One phrase for each kind of obstacle, with the nodes that have it."""
+    """Returns one phrase for each kind of obstacle, with the nodes that have it."""
     kinds: dict[str, list[Node]] = {}
     for node, detail in obstacles:
         kinds.setdefault(f"{node.kind} {detail}".strip(), []).append(node)

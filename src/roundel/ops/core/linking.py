@@ -18,7 +18,7 @@ from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.core.strictness import mark_if_strict
 
 MAX_NESTING = 16
-#: Each use of a subgraph is checked and compiled on its own, so a small file could ask for ages.
+#: Each use of a subgraph is checked and compiled on its own, so a small file could take hours.
 MAX_CALLED_NODES = 200_000
 
 
@@ -49,7 +49,7 @@ def _zeros(tensor: Tensor) -> Tensor:
 
 
 class Linker:
-    """For several graphs of one model, which are then linked once however many call them."""
+    """Links the graphs of one model, each once however many nodes call it."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -71,7 +71,7 @@ class Linker:
         return self.linked[index][0]
 
     def _with_subgraphs(self, index: int, callers: tuple[int, ...]) -> tuple[Graph, int, int]:
-        graph = _StateRewrite(index, self.resources).applied(self.model.graphs[index])
+        graph = _StateRewrite(index, self.resources).rewrite(self.model.graphs[index])
         nodes, depth, called = [], 0, 0
         for node in graph.nodes:
             names = OPERATORS.get(node.kind, Operator).subgraph_options
@@ -89,7 +89,7 @@ class Linker:
 
 
 def without_fused_tanh(node: Node) -> list[Node]:
-    """Every other fused activation is a clamp, which is all that the operators have to know."""
+    """Splits off a fused TANH, so that every fused activation that operators see is a clamp."""
     options, field = node.options, "fused_activation_function"
     if options is None or options.fields.get(field) != Activation.TANH or len(node.outputs) != 1:
         return [node]
@@ -106,7 +106,7 @@ def without_fused_tanh(node: Node) -> list[Node]:
 
 
 def _resources(model: Model) -> dict[Tensor, Tensor]:
-    """The variable for each handle. It takes the type and shape of what is assigned or read."""
+    """Maps each resource handle to a variable, with the type and shape assigned or read."""
     nodes = [node for graph in model.graphs for node in graph.nodes]
     keys: dict[Tensor, str] = {}
     for node in nodes:
@@ -116,8 +116,8 @@ def _resources(model: Model) -> dict[Tensor, Tensor]:
             keys[handle.output] = repr((handle.container, handle.shared_name or handle.output.name))
     values: dict[str, list[Tensor]] = {}
     for node in nodes:
-        handle_given = next(iter(node.operands), None)
-        if node.op in ("READ_VARIABLE", "ASSIGN_VARIABLE") and handle_given in keys:
+        first_input = next(iter(node.operands), None)
+        if node.op in ("READ_VARIABLE", "ASSIGN_VARIABLE") and first_input in keys:
             values.setdefault(keys[node.operands[0]], []).extend(node.outputs + node.operands[1:])
     variables = {
         # A constant's shape can be trusted, and an empty one may only mean that it is unknown.
@@ -129,13 +129,15 @@ def _resources(model: Model) -> dict[Tensor, Tensor]:
 
 
 class _StateRewrite:
+    """Makes each access to a variable a READ_VARIABLE, an ASSIGN_VARIABLE or a state input."""
+
     def __init__(self, index: int, resources: dict[Tensor, Tensor]) -> None:
         self.index = index
         self.resources = resources
         self.variables: dict[Tensor, Tensor] = {}
         self.nodes: list[Node] = []
 
-    def applied(self, graph: Graph) -> Graph:
+    def rewrite(self, graph: Graph) -> Graph:
         tensors = graph.tensors
         decoded = {t: t.decoded for t in tensors if t.decoded is not t}
         graph = graph.rewired(decoded) if decoded else graph

@@ -1,4 +1,4 @@
-"""Shape arithmetic that several families share: broadcasting and sliding windows."""
+"""Provides the shape arithmetic of broadcasting and of sliding windows."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from roundel.errors import ModelError
 from roundel.ir import Dim
-from roundel.ir.dims import format_shape
+from roundel.ir.dims import ceil_div, format_shape
 from roundel.ops.core.declaration import InferredShape
 
 #: The most input pixels that a window may span along one axis.
@@ -15,7 +15,7 @@ MAX_WINDOW_SPAN = 1 << 20
 
 
 def with_minus_ones(shape: Iterable[Dim | None]) -> tuple[int, ...]:
-    """The shape as operators take it, with -1 for each dynamic length."""
+    """Returns the shape as operators take it, with -1 for each dynamic dimension."""
     return tuple(dim if isinstance(dim, int) else -1 for dim in shape)
 
 
@@ -53,22 +53,22 @@ class WindowAxis(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
     def reach(self, outputs: int) -> int:
-        """The input pixels that this many neighbouring outputs cover."""
+        """Returns the input pixels that this many neighbouring outputs cover."""
         return (outputs - 1) * self.stride + self.span if outputs else 0
 
-    def outputs(self, length: Dim, padding: Padding) -> Dim | None:
+    def outputs(self, dim: Dim, padding: Padding) -> Dim | None:
         if self.span > MAX_WINDOW_SPAN:
             raise ModelError(f"the window spans {self.span} pixels; the limit is {MAX_WINDOW_SPAN}")
         lost = 0 if padding is Padding.SAME else self.span - 1
-        if not isinstance(length, int):
-            return length if self.stride == 1 and not lost else None
-        if lost and length <= lost:
-            raise ModelError(f"the window spans {self.span} pixels, but the image has {length}")
-        return -((lost - length) // self.stride)
+        if not isinstance(dim, int):
+            return dim if self.stride == 1 and not lost else None
+        if lost and dim <= lost:
+            raise ModelError(f"the window spans {self.span} pixels, but the image has {dim}")
+        return ceil_div(dim - lost, self.stride)
 
-    def pads(self, length: int, padding: Padding) -> tuple[int, int]:
-        """The pixels of padding before and after the image. An odd one goes after."""
-        outputs = self.outputs(length, padding)
+    def pads(self, dim: int, padding: Padding) -> tuple[int, int]:
+        """Returns the padding before and after the image. An odd one goes after."""
+        outputs = self.outputs(dim, padding)
         assert isinstance(outputs, int)
-        total = max(self.reach(outputs) - length, 0)
+        total = max(self.reach(outputs) - dim, 0)
         return total // 2, total - total // 2

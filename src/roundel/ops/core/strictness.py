@@ -14,7 +14,7 @@ from roundel.ops.core.checks import has_scale
 from roundel.ops.core.declaration import OPERATORS, Operator
 
 _FLOATS = (DType.FLOAT32, DType.COMPLEX64)
-#: A strict sum deals its terms to this many accumulators in turn: the lanes of the widest vector.
+#: A strict sum adds its terms round-robin to this many accumulators, the widest vector's lanes.
 ACCUMULATORS = 16
 #: A term that is added to a much larger sum is lost, so no accumulator takes more than this many
 #: before its sum is set aside.
@@ -48,7 +48,7 @@ def with_strictness(graph: Graph, strict: bool) -> Graph:
 
 
 def _all_nodes(graph: Graph, found: dict[Node, None]) -> dict[Node, None]:
-    """Each node once, and those of a subgraph before the first node that calls it."""
+    """Collects each node once, with those of a subgraph before the first node that calls it."""
     for node in graph.nodes:
         if node not in found:
             for subgraph in node.subgraphs:

@@ -1,4 +1,4 @@
-"""Custom operators that users define in Python."""
+"""Registers the custom operators that users define in Python."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from roundel.ops.core.declaration import (
 
 
 class UserOperator(Operator):
-    """Its outputs have whatever shapes the function gives them."""
+    """An operator whose outputs have whatever shapes the user's function gives them."""
 
     arguments: tuple[Tensor, ...]
 

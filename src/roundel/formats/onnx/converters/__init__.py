@@ -1,4 +1,4 @@
-"""A converter for each ONNX operator, a file for each family. Importing them registers them."""
+"""Holds a converter for each ONNX operator, a file per family. Importing registers them."""
 
 from roundel.formats.onnx.converters import (  # noqa: F401
     activations,

@@ -1,22 +1,22 @@
-"""Activation functions, and the softmaxes."""
+"""Converts activation functions and the softmaxes."""
 
 import numpy as np
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import fill, flatten, positions, reduced, scalar
+from roundel.formats.onnx.arrays import fill, flatten, positions, reduce_axes, scalar
 from roundel.formats.onnx.converters.reduction import first_extreme
 from roundel.formats.onnx.converters.transcendental import exp_minus_one, log_one_plus
 from roundel.formats.onnx.registry import HALVES, NUMBERS, OnnxNode, converts
 from roundel.ir import DType
 from roundel.ops.core.builder import Value, where
 
-_SAME = {"Sigmoid": "LOGISTIC", "HardSwish": "HARD_SWISH"}
+_DIRECT = {"Sigmoid": "LOGISTIC", "HardSwish": "HARD_SWISH"}
 _CLAMPS = {(0, None): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 
 
-@converts(*_SAME)
-def same(node: OnnxNode, x: Value) -> Value:
-    return x.apply(_SAME[node.op])
+@converts(*_DIRECT)
+def direct(node: OnnxNode, x: Value) -> Value:
+    return x.apply(_DIRECT[node.op])
 
 
 @converts("Relu", widening=NUMBERS)
@@ -103,8 +103,10 @@ def _half_softmax(rows: Value) -> Value:
     def rounded(x: Value) -> Value:
         return x.astype(DType.FLOAT16).astype(DType.FLOAT32)
 
-    grown = rounded(rounded(rows - reduced("REDUCE_MAX", rows, [-1], keep=True)).apply("EXP"))
-    return grown / rounded(reduced("SUM", grown, [-1], keep=True))
+    exponentials = rounded(
+        rounded(rows - reduce_axes("REDUCE_MAX", rows, [-1], keepdims=True)).apply("EXP")
+    )
+    return exponentials / rounded(reduce_axes("SUM", exponentials, [-1], keepdims=True))
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax", widening={})

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, comparisons, logic and casts."""
+"""Converts elementwise arithmetic, comparisons, logic and casts."""
 
 from functools import reduce
 from operator import add
@@ -15,7 +15,7 @@ from roundel.ops.core.builder import Value, where
 from roundel.ops.core.shape_values import is_shape_like
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
-_SAME = {
+_DIRECT = {
     "Add": "ADD",
     "Sub": "SUB",
     "Neg": "NEG",
@@ -34,9 +34,9 @@ _COMPARISONS = {
 }
 
 
-@converts(*_SAME, widening=NUMBERS)
-def same(node: OnnxNode, x: Value, *others: Value) -> Value:
-    return x.apply(_SAME[node.op], *others)
+@converts(*_DIRECT, widening=NUMBERS)
+def direct(node: OnnxNode, x: Value, *others: Value) -> Value:
+    return x.apply(_DIRECT[node.op], *others)
 
 
 @converts(*_ROUNDINGS)
@@ -56,13 +56,13 @@ def multiply(node: OnnxNode, a: Value, b: Value) -> Value:
 
 @converts("Div", widening=NUMBERS)
 def divide(node: OnnxNode, a: Value, b: Value) -> Value:
-    """Lengths are divided in int32, since LiteRT needs dozens of operators to divide int64."""
-    if a.dtype is DType.INT64 and _holds_lengths(a) and _holds_lengths(b):
+    """Divides dimensions in int32, since LiteRT needs dozens of operators to divide int64."""
+    if a.dtype is DType.INT64 and _holds_dims(a) and _holds_dims(b):
         return (a.astype(DType.INT32) / b.astype(DType.INT32)).astype(DType.INT64)
     return a / b
 
 
-def _holds_lengths(x: Value) -> bool:
+def _holds_dims(x: Value) -> bool:
     return is_shape_like(x.tensor) and all(
         dim is not None and abs(size_hint(dim)) <= INT32_MAX for dim in symbolic_elements(x)
     )
@@ -123,9 +123,10 @@ def is_nan(node: OnnxNode, x: Value) -> Value:
 def is_infinite(node: OnnxNode, x: Value) -> Value:
     if node["detect_negative"] and node["detect_positive"]:
         return abs(x).equal(np.inf)
+    if node["detect_negative"]:
+        return x.equal(-np.inf)
     # Nothing equals NaN.
-    sought = -np.inf if node["detect_negative"] else np.inf if node["detect_positive"] else np.nan
-    return x.equal(sought)
+    return x.equal(np.inf if node["detect_positive"] else np.nan)
 
 
 @converts("Where", widening={})

@@ -1,4 +1,4 @@
-"""If, Loop and Scan."""
+"""Converts the control flow operators If, Loop and Scan."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +8,7 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import scalar
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.subgraphs import Step, branch, repeat
+from roundel.formats.onnx.subgraphs import Iteration, branch, repeat
 from roundel.ir import DType
 from roundel.ops.core.builder import Value, int32s
 from roundel.ops.core.checks import expect
@@ -34,27 +34,29 @@ def loop(
 ) -> list[Value]:
     expect(count or condition, "it has neither a count nor a condition, so never ends")
     true = node.builder.value(np.array(True))
-    turns = (
+    trip_count = (
         scalar(count).clip(0, INT32_MAX).astype(DType.INT32)
         if count
         else true.coerce(int32s(INT32_MAX))
     )
 
-    def turn(index: Value, before: Sequence[Value], *, is_counted: bool) -> Step:
-        goes_on, *outputs = node["body"]([index.astype(DType.INT64), true, *before])
-        if is_counted and condition and not goes_on.number:
+    def iterate(index: Value, before: Sequence[Value], *, is_counted: bool) -> Iteration:
+        keep_going, *outputs = node["body"]([index.astype(DType.INT64), true, *before])
+        if is_counted and condition and not keep_going.number:
             raise _EndsEarlyError
-        return Step(outputs[: len(state)], outputs[len(state) :], None if is_counted else goes_on)
+        return Iteration(
+            outputs[: len(state)], outputs[len(state) :], None if is_counted else keep_going
+        )
 
     # Exporters write a `for` with a condition that always holds. Its stacks need not grow.
     if count and (condition is None or condition.number):
         subgraphs = len(node.builder.subgraphs)
         try:
-            final, stacks = repeat(partial(turn, is_counted=True), state, turns)
+            final, stacks = repeat(partial(iterate, is_counted=True), state, trip_count)
             return [*final, *stacks]
         except _EndsEarlyError:
             del node.builder.subgraphs[subgraphs:]
-    final, stacks = repeat(partial(turn, is_counted=False), state, turns, condition)
+    final, stacks = repeat(partial(iterate, is_counted=False), state, trip_count, condition)
     return [*final, *stacks]
 
 
@@ -77,11 +79,11 @@ def scan(node: OnnxNode, *inputs: Value) -> list[Value]:
         for n, x in enumerate(inputs[-scanned:])
     ]
 
-    def turn(index: Value, before: Sequence[Value]) -> Step:
+    def iterate(index: Value, before: Sequence[Value]) -> Iteration:
         outputs = node["body"]([*before, *(sequence.take(index) for sequence in sequences)])
-        return Step(outputs[: len(state)], outputs[len(state) :])
+        return Iteration(outputs[: len(state)], outputs[len(state) :])
 
-    final, stacks = repeat(turn, state, node.builder.dim_value(sequences[0].shape[0]))
+    final, stacks = repeat(iterate, state, node.builder.dim_value(sequences[0].shape[0]))
     return final + [
         directed(x, entry("scan_output_directions", n)).moveaxis(0, entry("scan_output_axes", n))
         for n, x in enumerate(stacks)

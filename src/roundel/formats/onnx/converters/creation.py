@@ -1,9 +1,9 @@
-"""Constants, and tensors that are made from a shape or from indices."""
+"""Converts constants, and the operators that make a tensor from a shape or from indices."""
 
 import numpy as np
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import count_to, fill, positions, scalar, wrapped
+from roundel.formats.onnx.arrays import arange_to, fill, positions, scalar, wrap_negative
 from roundel.formats.onnx.converters.shaping import all_known, known_dims
 from roundel.formats.onnx.document import dtype_of
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
@@ -43,7 +43,7 @@ def arange(node: OnnxNode, *bounds: Value) -> Value:
         count = limit if start.number == 0 else limit - start
         count = count if delta.number == 1 else -(-count).apply("FLOOR_DIV", delta)
     known: Dim | None = known_dims(count)[0]
-    counted = count_to(count.maximum(0)) if known is None else positions(node.builder, known)
+    counted = arange_to(count.maximum(0)) if known is None else positions(node.builder, known)
     steps = counted.astype(start.dtype) * (1 if delta.number == 1 else delta)
     return steps + (0 if start.number == 0 else start)
 
@@ -60,7 +60,7 @@ def one_hot(node: OnnxNode, indices: Value, depth: Value, values: Value) -> Valu
     count, indices = scalar(depth).astype(DType.INT32), indices.astype(DType.INT64)
     axis = range(indices.rank + 1)[node["axis"]]
     shape = [*indices.shape[:axis], *known_dims(count), *indices.shape[axis:]]
-    indices = wrapped(indices, count) if node.opset >= 11 else indices
+    indices = wrap_negative(indices, count) if node.opset >= 11 else indices
     on, off = np.array(True), np.array(False)
     is_hot = indices.apply("ONE_HOT", count, on, off, dtype=DType.BOOL, shape=shape, axis=axis)
     return where(is_hot, values.take(1), values.take(0))

@@ -1,39 +1,41 @@
-"""Gathers and scatters. Negative indices count from the end."""
+"""Converts gathers and scatters. Negative indices count from the end."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from roundel.formats.onnx.arrays import along, concat, fill, positions, wrapped
+from roundel.formats.onnx.arrays import align_to_axis, concat, fill, positions, wrap_negative
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
 from roundel.ir import Dim, DType
 from roundel.ops.core.builder import Value, where
 
 
-def _numbering(like: Value, dims: Sequence[Dim], axis: int) -> Value:
-    """Each element's position along an axis, with a last axis to join coordinates on."""
-    numbers = along(positions(like.builder, dims[axis]).astype(like.dtype), axis, len(dims) + 1)
+def _iota(like: Value, dims: Sequence[Dim], axis: int) -> Value:
+    """Returns each element's index along an axis (iota), with a last axis to concatenate on."""
+    numbers = align_to_axis(
+        positions(like.builder, dims[axis]).astype(like.dtype), axis, len(dims) + 1
+    )
     return numbers.broadcast_to([*dims, 1])
 
 
 def _coordinates(x: Value, indices: Value, axis: int) -> Value:
-    """The indices along one axis, together with their own positions along the others."""
+    """Returns full coordinates: the indices along one axis, and their own along the others."""
     axis = x.resolve_axis(axis)
-    given = wrapped(indices, x.builder.dim_value(x.shape[axis])).expand_dims(-1)
-    parts = [given if n == axis else _numbering(indices, indices.shape, n) for n in range(x.rank)]
+    given = wrap_negative(indices, x.builder.dim_value(x.shape[axis])).expand_dims(-1)
+    parts = [given if n == axis else _iota(indices, indices.shape, n) for n in range(x.rank)]
     return concat(parts, -1)
 
 
 def _tuples(x: Value, indices: Value, first_axis: int = 0) -> Value:
-    lengths = x.shape[first_axis : first_axis + static_dim(indices.shape[-1])]
-    return wrapped(indices, x.builder.shape_value(lengths))
+    dims = x.shape[first_axis : first_axis + static_dim(indices.shape[-1])]
+    return wrap_negative(indices, x.builder.shape_value(dims))
 
 
 @converts("Gather", widening={})
 def gather(node: OnnxNode, x: Value, indices: Value) -> Value:
     axis = x.resolve_axis(node["axis"])
-    return x.take(wrapped(indices, node.builder.dim_value(x.shape[axis])), axis)
+    return x.take(wrap_negative(indices, node.builder.dim_value(x.shape[axis])), axis)
 
 
 @converts("GatherElements", widening={})
@@ -44,7 +46,7 @@ def gather_elements(node: OnnxNode, x: Value, indices: Value) -> Value:
 @converts("GatherND", widening={})
 def gather_nd(node: OnnxNode, x: Value, indices: Value) -> Value:
     shared = node.get("batch_dims", 0)
-    batches = [_numbering(indices, indices.shape[:-1], axis) for axis in range(shared)]
+    batches = [_iota(indices, indices.shape[:-1], axis) for axis in range(shared)]
     return x.apply("GATHER_ND", concat([*batches, _tuples(x, indices, shared)], -1))
 
 
@@ -57,11 +59,11 @@ def _scattered(node: OnnxNode, x: Value, tuples: Value, updates: Value) -> Value
 
     if node.choice("reduction", "none", "add") == "add":
         return x + summed(updates, x.shape)
-    # SCATTER_ND adds up what meets. ONNX forbids repeats, but those that agree are common.
+    # SCATTER_ND sums repeated indices. ONNX forbids repeats, but those that agree are common.
     indexed = x.shape[: static_dim(tuples.shape[-1])]
     wide = DType.INT32 if x.dtype is DType.BOOL else x.dtype
     counts = summed(fill(x.coerce(np.ones((), wide.numpy)), tuples.shape[:-1]), indexed)
-    counts = along(counts, 0, x.rank)
+    counts = align_to_axis(counts, 0, x.rank)
     written = summed(updates.astype(wide), x.shape) / counts.maximum(1)
     return where(counts > 0, written.astype(x.dtype), x)
 

@@ -1,9 +1,9 @@
-"""Matrix products and Einsum."""
+"""Converts matrix products, and Einsum as pairwise batched matrix products."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from roundel.formats.onnx.arrays import along, positions, reduced
+from roundel.formats.onnx.arrays import align_to_axis, positions, reduce_axes
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.ir import DType
 from roundel.ir.dims import product
@@ -18,14 +18,14 @@ def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
 
 
 def matmul(a: Value, b: Value) -> Value:
-    """As in NumPy."""
+    """Multiplies as `numpy.matmul` does."""
     if b.rank == 1:
         return matmul(a, b.expand_dims(1)).squeeze(-1)
     if a.rank == 1:
         return matmul(a.expand_dims(0), b).squeeze(-2)
     if a.dtype is not DType.FLOAT32:
         expect_equal("the row length", a.tensor, a.shape[-1], b.tensor, b.shape[-2])
-        return reduced("SUM", a.expand_dims(-1) * b.expand_dims(-3), [-2])
+        return reduce_axes("SUM", a.expand_dims(-1) * b.expand_dims(-3), [-2])
     if b.rank == 2 and b.array is not None and b.size:
         return dense(a, b.transpose([1, 0]))
     return a.apply("BATCH_MATMUL", b)
@@ -62,19 +62,20 @@ def gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
 
 
 #: A value, and a label for each of its axes.
-Term = tuple[Value, Sequence[str]]
+Labelled = tuple[Value, Sequence[str]]
 
 
 @converts("Einsum")
 def einsum(node: OnnxNode, *values: Value) -> Value:
     left, arrow, right = node["equation"].replace(" ", "").partition("->")
-    spelled = left.split(",")
-    expect(len(spelled) == len(values), f"its equation is not for {len(values)} inputs")
-    terms = [(x, _labels(letters, x.rank)) for x, letters in zip(values, spelled, strict=True)]
+    subscripts = left.split(",")
+    expect(len(subscripts) == len(values), f"its equation is not for {len(values)} inputs")
+    terms = [(x, _labels(letters, x.rank)) for x, letters in zip(values, subscripts, strict=True)]
     uses = Counter(label for _, labels in terms for label in labels)
     unnamed = sorted((label for label in uses if label[0] == "."), reverse=True)
     if arrow:
-        wanted = _labels(right, len(right.replace("...", "")) + len(unnamed) * ("..." in right))
+        ellipsis_rank = len(unnamed) if "..." in right else 0
+        wanted = _labels(right, len(right.replace("...", "")) + ellipsis_rank)
     else:
         wanted = [*unnamed, *sorted(n for n in uses if uses[n] == 1 and n not in unnamed)]
     result, *others = map(_without_repeats, terms)
@@ -86,34 +87,34 @@ def einsum(node: OnnxNode, *values: Value) -> Value:
 
 
 def _labels(letters: str, rank: int) -> list[str]:
-    """The axes under an ellipsis are numbered from the last, as they broadcast."""
+    """Labels each axis. Those under an ellipsis are numbered from the last, as they broadcast."""
     before, ellipsis, after = letters.partition("...")
     count = rank - len(before + after)
     expect(count >= 0 if ellipsis else count == 0, f"{letters!r:.40} does not name {rank} axes")
     return [*before, *(f".{n}" for n in reversed(range(count))), *after]
 
 
-def _without_repeats(term: Term) -> Term:
+def _without_repeats(term: Labelled) -> Labelled:
     """Takes the diagonal of axes that share a label."""
     x, labels = term
     for axis, label in enumerate(labels):
         if (first := labels.index(label)) < axis:
             row, column = (
-                along(positions(x.builder, x.shape[n]), n, x.rank) for n in (first, axis)
+                align_to_axis(positions(x.builder, x.shape[n]), n, x.rank) for n in (first, axis)
             )
-            diagonal = reduced("SUM", where(row.equal(column), x, 0), [axis])
+            diagonal = reduce_axes("SUM", where(row.equal(column), x, 0), [axis])
             return _without_repeats((diagonal, [*labels[:axis], *labels[axis + 1 :]]))
     return term
 
 
-def _summed(term: Term, kept: set[str]) -> Term:
+def _summed(term: Labelled, kept: set[str]) -> Labelled:
     x, labels = term
-    gone = [axis for axis, label in enumerate(labels) if label not in kept]
-    return reduced("SUM", x, gone), [label for label in labels if label in kept]
+    summed_axes = [axis for axis, label in enumerate(labels) if label not in kept]
+    return reduce_axes("SUM", x, summed_axes), [label for label in labels if label in kept]
 
 
-def _contracted(first: Term, second: Term, needed: set[str]) -> Term:
-    """Two terms as one, by a batched matrix product."""
+def _contracted(first: Labelled, second: Labelled, needed: set[str]) -> Labelled:
+    """Contracts two terms into one, by a batched matrix product."""
     a, a_labels = _summed(first, {*needed, *second[1]})
     b, b_labels = _summed(second, {*needed, *a_labels})
     pairs = [*zip(a_labels, a.shape, strict=True), *zip(b_labels, b.shape, strict=True)]
@@ -124,8 +125,8 @@ def _contracted(first: Term, second: Term, needed: set[str]) -> Term:
     columns = [label for label in b_labels if label not in a_labels]
 
     def grouped(x: Value, labels: Sequence[str], *groups: list[str]) -> Value:
-        lengths = zip(labels, x.shape, strict=True)
-        x = x.broadcast_to([dims[label] if dim == 1 else dim for label, dim in lengths])
+        labelled_dims = zip(labels, x.shape, strict=True)
+        x = x.broadcast_to([dims[label] if dim == 1 else dim for label, dim in labelled_dims])
         x = x.transpose([labels.index(label) for group in groups for label in group])
         kept = [group for group in groups if group or group is not batch]
         return x.reshape([product(dims[label] for label in group) for group in kept])

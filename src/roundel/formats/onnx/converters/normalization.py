@@ -4,10 +4,10 @@ ONNX's norms take any axes and put the channels first, so Circle's own operators
 """
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import along, reduced
+from roundel.formats.onnx.arrays import align_to_axis, reduce_axes
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
-from roundel.formats.onnx.windows import Window, combined
+from roundel.formats.onnx.windows import Window, reduce_window
 from roundel.ir import DType
 from roundel.ir.dims import product
 from roundel.ops.core.builder import Value, where
@@ -23,7 +23,11 @@ from roundel.ops.nn.norm_formulas import (
 
 
 def _by_channel(x: Value, scale: Value, bias: Value) -> Value:
-    return x * along(scale, 1, x.rank) + along(bias, 1, x.rank) if x.rank > 1 else x * scale + bias
+    return (
+        x * align_to_axis(scale, 1, x.rank) + align_to_axis(bias, 1, x.rank)
+        if x.rank > 1
+        else x * scale + bias
+    )
 
 
 @converts("BatchNormalization")
@@ -82,7 +86,7 @@ def rms_norm(node: OnnxNode, x: Value, scale: Value) -> Value:
 @converts("LpNormalization")
 def unit_length(node: OnnxNode, x: Value) -> Value:
     expect(node["p"] in (1, 2), f"p is {node['p']}, but must be 1 or 2")
-    total = reduced("SUM", abs(x) if node["p"] == 1 else x * x, [node["axis"]], keep=True)
+    total = reduce_axes("SUM", abs(x) if node["p"] == 1 else x * x, [node["axis"]], keepdims=True)
     norm = total if node["p"] == 1 else total.apply("SQRT")
     return x / where(norm.equal(0), 1, norm)
 
@@ -96,5 +100,5 @@ def local_response_norm(node: OnnxNode, x: Value) -> Value:
         op = "LOCAL_RESPONSE_NORMALIZATION"
         return pixels.apply(op, radius=size // 2, bias=bias, alpha=alpha, beta=beta).moveaxis(-1, 1)
     window = Window([WindowAxis(size)], [((size - 1) // 2, size // 2)])
-    squares = combined("ADD", pixels * pixels, window, 0).moveaxis(-1, 1)
+    squares = reduce_window("ADD", pixels * pixels, window, 0).moveaxis(-1, 1)
     return x / (squares * float(alpha) + float(bias)).apply("POW", beta)

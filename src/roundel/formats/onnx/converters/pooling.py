@@ -1,16 +1,16 @@
-"""Pools. LiteRT's serve one or two axes without dilation; others are spelled out."""
+"""Converts pools. LiteRT's take one or two axes without dilation; others are decomposed."""
 
 from math import inf, prod
 
-from roundel.formats.onnx.arrays import fill, pad, positions, reduced
+from roundel.formats.onnx.arrays import fill, pad, positions, reduce_axes
 from roundel.formats.onnx.registry import HALVES, OnnxNode, converts
 from roundel.formats.onnx.windows import (
     Window,
     as_image,
     automatic_padding,
-    combined,
+    equals_same_padding,
     from_image,
-    is_same,
+    reduce_window,
     taps_of,
     window_of,
 )
@@ -20,57 +20,67 @@ from roundel.ops.core.shapes import Padding
 
 
 def _overhang(node: OnnxNode, x: Value, window: Window) -> list[tuple[int, int]]:
-    """The further margins that round the outputs up, short of a window of nothing but padding."""
+    """Returns the extra pads for `ceil_mode`, short of a window of nothing but padding."""
     if not node.get("ceil_mode") or automatic_padding(node) != "NOTSET":
         return [(0, 0)] * len(window.window_axes)
     extra = []
-    for slide, dim, margins in zip(window.window_axes, x.shape[2:], window.pads(x), strict=True):
-        most = max(min(slide.stride - 1, slide.span - 1 - margins[1]), 0)
-        needed = (slide.span - dim - sum(margins)) % slide.stride if isinstance(dim, int) else most
+    for window_axis, dim, pads in zip(window.window_axes, x.shape[2:], window.pads(x), strict=True):
+        most = max(min(window_axis.stride - 1, window_axis.span - 1 - pads[1]), 0)
+        needed = (
+            (window_axis.span - dim - sum(pads)) % window_axis.stride
+            if isinstance(dim, int)
+            else most
+        )
         extra.append((0, needed if needed <= most else 0))
     return extra
 
 
 def _windows(node: OnnxNode, x: Value) -> tuple[Window, Window]:
-    """As the node gives it, and with the overhang."""
+    """Returns the window as the node gives it, and with the overhang of `ceil_mode`."""
     given = window_of(node, x, node["kernel_shape"])
     if given.explicit is None:
         return given, given
-    is_dilated = any(slide.dilation > 1 for slide in given.window_axes)
-    slides, margins = [], []
+    is_dilated = any(window_axis.dilation > 1 for window_axis in given.window_axes)
+    window_axes, pads = [], []
     axes = zip(
         given.window_axes, x.shape[2:], given.explicit, _overhang(node, x, given), strict=True
     )
-    for slide, dim, (before, after), (_, extra) in axes:
+    for window_axis, dim, (before, after), (_, extra) in axes:
         # Some networks pool globally by a huge window. Padding up to it would take gigabytes.
-        is_lone = not is_dilated and dim + before + after + extra == slide.span
-        slides.append(slide._replace(taps=slide.taps - extra) if is_lone else slide)
-        margins.append((before, after if is_lone else after + extra))
-    return Window(slides, given.explicit), Window(slides, margins)
+        is_lone = not is_dilated and dim + before + after + extra == window_axis.span
+        window_axes.append(
+            window_axis._replace(taps=window_axis.taps - extra) if is_lone else window_axis
+        )
+        pads.append((before, after if is_lone else after + extra))
+    return Window(window_axes, given.explicit), Window(window_axes, pads)
 
 
 def _is_builtin(window: Window) -> bool:
-    return len(window.window_axes) <= 2 and all(slide.dilation == 1 for slide in window.window_axes)
+    return len(window.window_axes) <= 2 and all(
+        window_axis.dilation == 1 for window_axis in window.window_axes
+    )
 
 
 def _pooled(op: str, x: Value, window: Window, padding: Padding) -> Value:
-    down, across = window.planar
+    rows, columns = window.planar
     image = as_image(x).apply(
         op,
         padding=padding,
-        stride_h=down.stride,
-        stride_w=across.stride,
-        filter_height=down.taps,
-        filter_width=across.taps,
+        stride_h=rows.stride,
+        stride_w=columns.stride,
+        filter_height=rows.taps,
+        filter_width=columns.taps,
     )
     return from_image(image, x.rank)
 
 
 def _means(x: Value, window: Window) -> Value:
-    """With all the padding counted, as zeros."""
+    """Averages each window, counting all the padding as zeros."""
     if _is_builtin(window):
         return _pooled("AVERAGE_POOL_2D", pad(x, window.pads(x)), window, Padding.VALID)
-    return combined("ADD", x, window, 0) / prod(slide.taps for slide in window.window_axes)
+    return reduce_window("ADD", x, window, 0) / prod(
+        window_axis.taps for window_axis in window.window_axes
+    )
 
 
 @converts("MaxPool", widening={**HALVES, DType.INT8: DType.FLOAT32, DType.UINT8: DType.FLOAT32})
@@ -79,8 +89,8 @@ def max_pool(node: OnnxNode, x: Value) -> Value | list[Value]:
     if node.output_count > 1:
         return _maxima_and_indices(x, window, is_column_major=bool(node["storage_order"]))
     if not _is_builtin(window):
-        return combined("MAXIMUM", x, window, -inf)
-    if is_same(window, x):
+        return reduce_window("MAXIMUM", x, window, -inf)
+    if equals_same_padding(window, x):
         return _pooled("MAX_POOL_2D", x, window, Padding.SAME)
     return _pooled("MAX_POOL_2D", pad(x, window.pads(x), -inf), window, Padding.VALID)
 
@@ -89,10 +99,12 @@ def _maxima_and_indices(x: Value, window: Window, *, is_column_major: bool) -> l
     """Going from the last axis to the first finds each window's first maximum."""
     order = [0, 1, *range(2, x.rank)[:: -1 if is_column_major else 1]]
     numbers = positions(x.builder, x.size).reshape([x.shape[axis] for axis in order])
-    margins = window.pads(x)
-    best, indices = pad(x, margins, -inf), pad(numbers.transpose(order), margins, -1)
-    for axis, slide in reversed(list(enumerate(window.window_axes, 2))):
-        taps = zip(taps_of(best, axis, slide), taps_of(indices, axis, slide), strict=True)
+    pads = window.pads(x)
+    best, indices = pad(x, pads, -inf), pad(numbers.transpose(order), pads, -1)
+    for axis, window_axis in reversed(list(enumerate(window.window_axes, 2))):
+        taps = zip(
+            taps_of(best, axis, window_axis), taps_of(indices, axis, window_axis), strict=True
+        )
         (best, indices), *others = taps
         for value, index in others:
             wins = (value > best) | (indices < 0)
@@ -104,11 +116,11 @@ def _maxima_and_indices(x: Value, window: Window, *, is_column_major: bool) -> l
 def average_pool(node: OnnxNode, x: Value) -> Value:
     given, window = _windows(node, x)
     counts_padding = node.get("count_include_pad")
-    if _is_builtin(window) and not counts_padding and is_same(window, x):
+    if _is_builtin(window) and not counts_padding and equals_same_padding(window, x):
         return _pooled("AVERAGE_POOL_2D", x, window, Padding.SAME)
     means = _means(x, window)
     # PyTorch and onnxruntime never count the overhang. ONNX's own example, which is dilated, does.
-    is_dilated = any(slide.dilation > 1 for slide in window.window_axes)
+    is_dilated = any(window_axis.dilation > 1 for window_axis in window.window_axes)
     counted = (
         (window if is_dilated else given).pads(x)
         if counts_padding
@@ -132,10 +144,10 @@ def norm_pool(node: OnnxNode, x: Value) -> Value:
 @converts("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(node: OnnxNode, x: Value) -> Value:
     op = "MEAN" if node.op == "GlobalAveragePool" else "REDUCE_MAX"
-    return reduced(op, x, range(2, x.rank), keep=True)
+    return reduce_axes(op, x, range(2, x.rank), keepdims=True)
 
 
 @converts("GlobalLpPool")
 def global_norm_pool(node: OnnxNode, x: Value) -> Value:
-    sums = reduced("SUM", abs(x).apply("POW", node["p"]), range(2, x.rank), keep=True)
+    sums = reduce_axes("SUM", abs(x).apply("POW", node["p"]), range(2, x.rank), keepdims=True)
     return sums.apply("POW", 1 / node["p"])

@@ -1,4 +1,4 @@
-"""QuantizeLinear, DequantizeLinear, and the operators that have them built in."""
+"""Converts QuantizeLinear, DequantizeLinear, and the operators that have them built in."""
 
 from dataclasses import replace
 from functools import reduce
@@ -8,7 +8,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx import integer
-from roundel.formats.onnx.arrays import along, cut, positions, reduced, scalar
+from roundel.formats.onnx.arrays import align_to_axis, positions, reduce_axes, scalar, strided_slice
 from roundel.formats.onnx.converters.convolution import convolution
 from roundel.formats.onnx.converters.matrices import matmul
 from roundel.formats.onnx.document import TYPE_CODES, dtype_of
@@ -26,7 +26,7 @@ _EXACT_TERMS = 256
 
 
 def _aligned(node: OnnxNode, parameter: Value, x: Value) -> Value:
-    """A scale or zero point, for the whole tensor, each channel or each block, shaped to meet x."""
+    """Shapes a per-tensor, per-channel or per-block scale or zero point to broadcast with x."""
     if block := node.get("block_size"):
         axis = x.resolve_axis(node["axis"])
         return parameter.take(positions(node.builder, x.shape[axis]) / int(block), axis)
@@ -35,12 +35,12 @@ def _aligned(node: OnnxNode, parameter: Value, x: Value) -> Value:
     return (
         parameter
         if parameter.rank > 1
-        else along(parameter, x.resolve_axis(node.get("axis", 1)), x.rank)
+        else align_to_axis(parameter, x.resolve_axis(node.get("axis", 1)), x.rank)
     )
 
 
 def _fixed_scales(node: OnnxNode, scale: Value, zero: Value | None) -> Quantization | None:
-    """What the IR can note on a tensor."""
+    """Returns the quantization as the IR records it on a tensor, if it is constant."""
     zero_points = zero.array if zero else 0
     if scale.array is None or zero_points is None or node.get("block_size") or scale.rank > 1:
         return None
@@ -54,15 +54,15 @@ def quantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) 
     dtype = zero.dtype if zero else dtype_of(node.get("output_dtype") or TYPE_CODES[DType.UINT8])
     x, scales = x.astype(_REAL), _fixed_scales(node, scale, zero)
     is_plain = scales and scales.scales.size == 1 and dtype in QUANTIZED_TYPES and x.array is None
-    if is_plain and scales and (computed := integer.computed(x, dtype, scales)):
+    if is_plain and scales and (computed := integer.fuse_qdq(x, dtype, scales)):
         return computed
-    steps = (x / _aligned(node, scale.astype(_REAL), x)).apply("ROUND")
-    steps = steps + _aligned(node, zero.astype(_REAL), x) if zero else steps
-    result = steps.clip(*dtype.limits).astype(dtype)
+    rounded = (x / _aligned(node, scale.astype(_REAL), x)).apply("ROUND")
+    rounded = rounded + _aligned(node, zero.astype(_REAL), x) if zero else rounded
+    result = rounded.clip(*dtype.limits).astype(dtype)
     if is_plain:
         # That is ONNX's own rounding. Integer operators get the one node that stands for it.
-        meant = Tensor("", dtype, x.shape, scales)
-        node.builder.composites[result.tensor] = make_node("QUANTIZE", [x.tensor], meant)
+        quantized_output = Tensor("", dtype, x.shape, scales)
+        node.builder.composites[result.tensor] = make_node("QUANTIZE", [x.tensor], quantized_output)
     return result
 
 
@@ -71,15 +71,15 @@ def dequantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None
     dtype = dtype_of(node["output_dtype"]) if node.get("output_dtype") else scale.dtype
     scales = _fixed_scales(node, scale, zero)
     if scales and scales.scales.size == 1 and x.dtype in QUANTIZED_TYPES and x.array is None:
-        return integer.relabelled(x, scales).apply("DEQUANTIZE", dtype=_REAL).astype(dtype)
-    real = _centred(node, x, zero) * _aligned(node, scale.astype(_REAL), x)
+        return integer.with_scales(x, scales).apply("DEQUANTIZE", dtype=_REAL).astype(dtype)
+    real = _minus_zero_point(node, x, zero) * _aligned(node, scale.astype(_REAL), x)
     if scales and x.array is not None and x.dtype in QUANTIZED_TYPES:
         stored = replace(x.tensor, quantization=scales)
         node.builder.composites[real.tensor] = make_node("DEQUANTIZE", [stored], real.tensor)
     return real.astype(dtype)
 
 
-def _centred(node: OnnxNode, x: Value, zero: Value | None) -> Value:
+def _minus_zero_point(node: OnnxNode, x: Value, zero: Value | None) -> Value:
     return x.astype(_REAL) - _aligned(node, zero.astype(_REAL), x) if zero else x.astype(_REAL)
 
 
@@ -89,9 +89,9 @@ def _on_axis(node: OnnxNode, axis: int) -> OnnxNode:
 
 @converts("DynamicQuantizeLinear")
 def quantize_to_range(node: OnnxNode, x: Value) -> list[Value]:
-    least = reduced("REDUCE_MIN", x, range(x.rank)).minimum(0)
-    spread = reduced("REDUCE_MAX", x, range(x.rank)).maximum(0) - least
-    scale = where(spread.equal(0), 1, spread / 255)
+    least = reduce_axes("REDUCE_MIN", x, range(x.rank)).minimum(0)
+    extent = reduce_axes("REDUCE_MAX", x, range(x.rank)).maximum(0) - least
+    scale = where(extent.equal(0), 1, extent / 255)
     zero = (-least / scale).apply("ROUND").clip(0, 255).astype(DType.UINT8)
     return [quantize(node, x, scale, zero), scale, zero]
 
@@ -115,10 +115,15 @@ def quantized_product(node: OnnxNode, *inputs: Value) -> Value:
 def integer_product(
     node: OnnxNode, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    a, b = _centred(_on_axis(node, -2), a, a_zero), _centred(_on_axis(node, -1), b, b_zero)
+    a, b = (
+        _minus_zero_point(_on_axis(node, -2), a, a_zero),
+        _minus_zero_point(_on_axis(node, -1), b, b_zero),
+    )
     starts = range(0, max(static_dim(b.shape[max(b.rank - 2, 0)]), 1), _EXACT_TERMS)
     parts = (
-        matmul(cut(a, {a.rank - 1: part}), cut(b, {max(b.rank - 2, 0): part})).astype(DType.INT32)
+        matmul(
+            strided_slice(a, {a.rank - 1: part}), strided_slice(b, {max(b.rank - 2, 0): part})
+        ).astype(DType.INT32)
         for part in (slice(start, start + _EXACT_TERMS) for start in starts)
     )
     total: Value = reduce(add, parts)
@@ -133,16 +138,21 @@ def integer_convolution(
     zero: Value | None = None,
     filter_zero: Value | None = None,
 ) -> Value:
-    x, filters = _centred(node, x, zero), _centred(_on_axis(node, 0), filters, filter_zero)
+    x, filters = (
+        _minus_zero_point(node, x, zero),
+        _minus_zero_point(_on_axis(node, 0), filters, filter_zero),
+    )
     depth, taps = static_dim(filters.shape[1]), static_dim(product(filters.shape[2:]))
-    share = _EXACT_TERMS // taps
-    if depth <= share:
+    max_depth = _EXACT_TERMS // taps
+    if depth <= max_depth:
         return convolution(node, x, filters).astype(DType.INT32)
-    if not share or node["group"] != 1:
+    if not max_depth or node["group"] != 1:
         raise UnsupportedError(f"with groups or windows of over {_EXACT_TERMS} weights")
     parts = (
-        convolution(node, cut(x, {1: part}), cut(filters, {1: part})).astype(DType.INT32)
-        for part in (slice(start, start + share) for start in range(0, depth, share))
+        convolution(node, strided_slice(x, {1: part}), strided_slice(filters, {1: part})).astype(
+            DType.INT32
+        )
+        for part in (slice(start, start + max_depth) for start in range(0, depth, max_depth))
     )
     total: Value = reduce(add, parts)
     return total

@@ -1,21 +1,21 @@
-"""RNN, GRU and LSTM as a WHILE. LiteRT's own layers would carry their state from run to run."""
+"""Converts RNN, GRU and LSTM to a WHILE, since LiteRT's layers keep state between runs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import cut, fill
+from roundel.formats.onnx.arrays import fill, strided_slice
 from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import CONVERTERS, OnnxNode, converts
-from roundel.formats.onnx.subgraphs import Step, repeat
+from roundel.formats.onnx.subgraphs import Iteration, repeat
 from roundel.formats.onnx.values import static_dim
 from roundel.ops.core.builder import Value, int32s, stack, where
 from roundel.ops.core.checks import expect, expect_rank
 
 Function = Callable[[Value], Value]
 
-_MOST_UNROLLED_STEPS = 2048
+_MAX_UNROLLED_STEPS = 2048
 
 #: The parameters that each activation takes, with their defaults.
 _PARAMETERS: dict[str, dict[str, float]] = {
@@ -48,7 +48,7 @@ class Cell(NamedTuple):
         return static_dim(self.weights.shape[1])
 
     def gates(self, x: Value, first: int, count: int = 1, axis: int = -1) -> Value:
-        return cut(
+        return strided_slice(
             x, {x.resolve_axis(axis): slice(first * self.units, (first + count) * self.units)}
         )
 
@@ -69,13 +69,13 @@ def _gru(cell: Cell, x: Value, hidden: Value) -> list[Value]:
     both = cell.activated(0, cell.gates(x, 0, 2) + cell.recurrence(hidden, 0, 2))
     update, reset = cell.gates(both, 0), cell.gates(both, 1)
     if cell.node.get("linear_before_reset"):
-        recalled = reset * cell.recurrence(hidden, 2, 1)
+        gated_hidden = reset * cell.recurrence(hidden, 2, 1)
     else:
-        recalled = cell.recurrence(reset * hidden, 2, 1)
-    return [(1 - update) * cell.activated(1, cell.gates(x, 2) + recalled) + update * hidden]
+        gated_hidden = cell.recurrence(reset * hidden, 2, 1)
+    return [(1 - update) * cell.activated(1, cell.gates(x, 2) + gated_hidden) + update * hidden]
 
 
-def _lstm(cell: Cell, x: Value, hidden: Value, memory: Value) -> list[Value]:
+def _lstm(cell: Cell, x: Value, hidden: Value, cell_state: Value) -> list[Value]:
     sums = x + cell.recurrence(hidden, 0, 4)
 
     def gate(number: int, seen: Value) -> Value:
@@ -83,10 +83,10 @@ def _lstm(cell: Cell, x: Value, hidden: Value, memory: Value) -> list[Value]:
         total = total + seen * cell.gates(cell.peepholes, number) if cell.peepholes else total
         return cell.activated(0, total)
 
-    admit = gate(0, memory)
-    keep = 1 - admit if cell.node["input_forget"] else gate(2, memory)
-    memory = keep * memory + admit * cell.activated(1, cell.gates(sums, 3))
-    return [gate(1, memory) * cell.functions[2](memory), memory]
+    input_gate = gate(0, cell_state)
+    forget_gate = 1 - input_gate if cell.node["input_forget"] else gate(2, cell_state)
+    cell_state = forget_gate * cell_state + input_gate * cell.activated(1, cell.gates(sums, 3))
+    return [gate(1, cell_state) * cell.functions[2](cell_state), cell_state]
 
 
 _STEPS: dict[str, Callable[..., list[Value]]] = {"RNN": _rnn, "GRU": _gru, "LSTM": _lstm}
@@ -103,11 +103,11 @@ def _activated(node: OnnxNode, x: Value) -> Value:
 
 
 def _functions(node: OnnxNode, directions: int) -> Iterator[Function]:
-    """Those that take parameters use them up in turn."""
+    """Yields the activation functions. Those that take parameters consume them in order."""
     given = {name: iter(node.get(f"activation_{name}", ())) for name in ("alpha", "beta")}
-    spellings = {name.lower(): name for name in _PARAMETERS}
+    canonical_names = {name.lower(): name for name in _PARAMETERS}
     for name in node.get("activations") or _DEFAULT_ACTIVATIONS[node.op] * directions:
-        if (op := spellings.get(name.lower())) is None:
+        if (op := canonical_names.get(name.lower())) is None:
             raise UnsupportedError(f"with the activation {name!r:.40}")
         parameters = {key: next(given[key], value) for key, value in _PARAMETERS[op].items()}
         yield partial(_activated, OnnxNode(node.builder, op, node.opset, parameters))
@@ -117,7 +117,7 @@ def _functions(node: OnnxNode, directions: int) -> Iterator[Function]:
 def layer(
     node: OnnxNode, x: Value, weights: Value, recurrent: Value, *optional: Value | None
 ) -> list[Value]:
-    bias, lengths, hidden, memory, peepholes = (*optional, *[None] * 5)[:5]
+    bias, lengths, hidden, cell_state, peepholes = (*optional, *[None] * 5)[:5]
     for value in (x, weights, recurrent):
         expect_rank(value.tensor, 3)
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
@@ -125,27 +125,30 @@ def layer(
     expect(weights.shape[0] == len(backwards), f"tensor {weights.tensor} is not {direction}")
     batch_axis = 0 if node.get("layout") else 1
     x = x.moveaxis(batch_axis, 1)
-    functions, each = list(_functions(node, len(backwards))), len(_DEFAULT_ACTIVATIONS[node.op])
+    functions, per_direction = (
+        list(_functions(node, len(backwards))),
+        len(_DEFAULT_ACTIVATIONS[node.op]),
+    )
     results = []
     for side, is_backwards in enumerate(backwards):
-        own = recurrent.take(side)
-        halves = bias and bias.take(side).reshape([2, own.shape[0]])
+        recurrent_weights = recurrent.take(side)
+        halves = bias and bias.take(side).reshape([2, recurrent_weights.shape[0]])
         cell = Cell(
             node,
-            own,
+            recurrent_weights,
             halves and halves.take(1),
             peepholes and peepholes.take(side),
-            functions[side * each :],
+            functions[side * per_direction :],
         )
         state = [
             first.take(side, 1 - batch_axis)
             if first
             else fill(x.coerce(0), [x.shape[1], cell.units])
-            for first in ((hidden, memory) if node.op == "LSTM" else (hidden,))
+            for first in ((hidden, cell_state) if node.op == "LSTM" else (hidden,))
         ]
         ordered = _reversed(x, lengths) if is_backwards else x
         projected = dense(ordered, weights.take(side), halves and halves.take(0))
-        outputs, state = _swept(cell, projected, state, lengths)
+        outputs, state = _scan(cell, projected, state, lengths)
         results.append([_reversed(outputs, lengths) if is_backwards else outputs, *state])
     sequence, *finals = zip(*results, strict=True)
     joined = stack(sequence, 1).moveaxis(2, 2 * batch_axis)
@@ -158,30 +161,30 @@ def _reversed(x: Value, lengths: Value | None) -> Value:
     return x.apply("REVERSE_V2", int32s([0]))
 
 
-def _swept(
+def _scan(
     cell: Cell, x: Value, state: Sequence[Value], lengths: Value | None
 ) -> tuple[Value, list[Value]]:
-    """Past the end of its sequence, an entry of the batch keeps its state and gives zeros."""
+    """Runs a cell over time. Past the end of its sequence, an entry keeps its state and gives 0."""
 
-    def turn(index: Value, before: Sequence[Value]) -> Step:
+    def iterate(index: Value, before: Sequence[Value]) -> Iteration:
         after = _STEPS[cell.node.op](cell, x.take(index), *before)
         after = [new.reshape(old.shape) for new, old in zip(after, before, strict=True)]
         if lengths is None:
-            return Step(after, after[:1])
+            return Iteration(after, after[:1])
         is_live = (index < lengths).reshape([x.shape[1], 1])
-        kept = [where(is_live, new, old) for new, old in zip(after, before, strict=True)]
-        return Step(kept, [where(is_live, after[0], 0)])
+        next_state = [where(is_live, new, old) for new, old in zip(after, before, strict=True)]
+        return Iteration(next_state, [where(is_live, after[0], 0)])
 
     state = [value.reshape([x.shape[1], cell.units]) for value in state]
     count = x.builder.dim_value(x.shape[0])
     if cell.node.op not in cell.node.builder.unrolled:
-        final, (outputs,) = repeat(turn, state, count)
+        final, (outputs,) = repeat(iterate, state, count)
         return outputs, final
-    if not isinstance(x.shape[0], int) or not 0 < x.shape[0] <= _MOST_UNROLLED_STEPS:
-        raise UnsupportedError(f"unrolled, unless it has 1 to {_MOST_UNROLLED_STEPS} fixed steps")
-    emitted: list[Value] = []
+    if not isinstance(x.shape[0], int) or not 0 < x.shape[0] <= _MAX_UNROLLED_STEPS:
+        raise UnsupportedError(f"unrolled, unless it has 1 to {_MAX_UNROLLED_STEPS} fixed steps")
+    scan_outputs: list[Value] = []
     for index in range(x.shape[0]):
-        step = turn(count.coerce(index), state)
+        step = iterate(count.coerce(index), state)
         state = list(step.state)
-        emitted += step.emitted
-    return stack(emitted, 0), state
+        scan_outputs += step.scan_outputs
+    return stack(scan_outputs, 0), state

@@ -1,10 +1,10 @@
-"""Reductions, running sums and rankings."""
+"""Converts reductions, cumulative sums, ArgMax, ArgMin and TopK."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from roundel.formats.onnx.arrays import reduced, scalar
+from roundel.formats.onnx.arrays import reduce_axes, scalar
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import symbolic_elements
 from roundel.ir import DType, Tensor
@@ -12,7 +12,7 @@ from roundel.ops.core.builder import Value, int32s, where
 from roundel.ops.core.checks import INDEX_CODES
 
 Axes = Sequence[int] | Value
-_SAME = {"ReduceSum": "SUM", "ReduceMean": "MEAN", "ReduceProd": "REDUCE_PROD"}
+_DIRECT = {"ReduceSum": "SUM", "ReduceMean": "MEAN", "ReduceProd": "REDUCE_PROD"}
 
 
 def _axes(node: OnnxNode, x: Value, given: Value | None) -> Axes:
@@ -23,12 +23,12 @@ def _axes(node: OnnxNode, x: Value, given: Value | None) -> Axes:
 
 
 def _reduced(node: OnnxNode, op: str, x: Value, axes: Value | None) -> Value:
-    return reduced(op, x, _axes(node, x, axes), keep=bool(node["keepdims"]))
+    return reduce_axes(op, x, _axes(node, x, axes), keepdims=bool(node["keepdims"]))
 
 
-@converts(*_SAME, widening=NUMBERS)
-def same(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
-    return _reduced(node, _SAME[node.op], x, axes)
+@converts(*_DIRECT, widening=NUMBERS)
+def direct(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
+    return _reduced(node, _DIRECT[node.op], x, axes)
 
 
 @converts("ReduceMax", "ReduceMin", widening={})
@@ -42,8 +42,8 @@ def extreme(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
         return found if wide is x else found.clip(*x.dtype.limits).astype(x.dtype)
     # Those operators start from the end of the finite numbers, and ONNX's from infinity.
     start = -np.inf if is_max else np.inf
-    is_endless = _reduced(node, "REDUCE_ALL", wide.equal(start), axes)
-    return where(is_endless, start, found).astype(x.dtype)
+    is_infinite = _reduced(node, "REDUCE_ALL", wide.equal(start), axes)
+    return where(is_infinite, start, found).astype(x.dtype)
 
 
 @converts("ReduceL1", widening=NUMBERS)
@@ -69,7 +69,7 @@ def log_of_sum(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
 @converts("ReduceLogSumExp")
 def log_of_sum_of_exponentials(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
     finite = x.minimum(float(np.finfo(np.float32).max))
-    shifted = x - reduced("REDUCE_MAX", finite, _axes(node, x, axes), keep=True)
+    shifted = x - reduce_axes("REDUCE_MAX", finite, _axes(node, x, axes), keepdims=True)
     return log_of_sum(node, shifted.apply("EXP"), axes) + _reduced(node, "REDUCE_MAX", finite, axes)
 
 
@@ -102,7 +102,7 @@ def top_k(node: OnnxNode, x: Value, k: Value | None = None) -> list[Value]:
     rows = x.astype(NUMBERS.get(x.dtype, x.dtype)).moveaxis(node["axis"], -1)
 
     def ordered(value: Value) -> Value:
-        """Its own inverse. The least integer has no negative."""
+        """Reverses the order if the smallest are wanted. The least integer has no negative."""
         if node.get("largest", 1):
             return value
         return -value if value.dtype is DType.FLOAT32 else -1 - value

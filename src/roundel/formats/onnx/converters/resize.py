@@ -1,11 +1,11 @@
-"""Resize: LiteRT's operators where they mean the same, and otherwise weighted gathers."""
+"""Converts Resize to LiteRT's operators where they agree, and otherwise to weighted gathers."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from roundel.errors import ModelError
-from roundel.formats.onnx.arrays import along, count_to, reduced
+from roundel.formats.onnx.arrays import align_to_axis, arange_to, reduce_axes
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import static_dim, symbolic_elements
 from roundel.ir import DType
@@ -34,15 +34,15 @@ _BUILTIN = {
 }
 
 
-class Stretch(NamedTuple):
-    """Along one axis. The scale is kept as a fraction, so that ties come out exactly."""
+class AxisResize(NamedTuple):
+    """The resizing of one axis. The scale is kept as a fraction, so that ties are exact."""
 
     axis: int
-    #: An int32 scalar.
+    #: The output dimension, an int32 scalar.
     outputs: Value
     numerator: Value
     denominator: Value
-    #: The start and the end, as parts of the length.
+    #: The start and the end, as fractions of the dimension.
     region: tuple[Value, Value] | None = None
 
 
@@ -56,26 +56,28 @@ def resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
         ]
     region, scales, sizes = (*operands, None, None, None)[:3]
     is_cropped = _transform(node) == "tf_crop_and_resize"
-    stretches = [
-        stretch
-        for stretch in _stretches(node, x, region if is_cropped else None, scales, sizes)
-        if stretch.region or not _is_idle(x, stretch)
+    resizings = [
+        resizing
+        for resizing in _axis_resizes(node, x, region if is_cropped else None, scales, sizes)
+        if resizing.region or not _is_identity(x, resizing)
     ]
-    if builtin := _as_builtin(node, x, stretches):
+    if builtin := _as_builtin(node, x, resizings):
         return builtin
     is_nearest = node.choice("mode", "nearest", "linear", "cubic") == "nearest"
     result, outside = x if is_nearest else x.astype(_REAL), []
-    for stretch in stretches:
-        last = node.builder.dim_value(x.shape[stretch.axis]) - 1
-        places = _places(node, stretch, last.astype(_REAL))
+    for resizing in resizings:
+        last = node.builder.dim_value(x.shape[resizing.axis]) - 1
+        coordinates = _source_coordinates(node, resizing, last.astype(_REAL))
         if is_nearest:
-            nearest = _rounded(node, places, stretch).astype(DType.INT32).clip(0, last)
-            result = result.take(nearest, stretch.axis)
+            nearest = _rounded(node, coordinates, resizing).astype(DType.INT32).clip(0, last)
+            result = result.take(nearest, resizing.axis)
         else:
-            result = _blended(node, result, stretch, places, last)
+            result = _interpolate(node, result, resizing, coordinates, last)
         if is_cropped:
             outside.append(
-                along((places < 0) | (places > last.astype(_REAL)), stretch.axis, x.rank)
+                align_to_axis(
+                    (coordinates < 0) | (coordinates > last.astype(_REAL)), resizing.axis, x.rank
+                )
             )
     for is_outside in outside:
         result = where(is_outside, node["extrapolation_value"], result)
@@ -86,64 +88,64 @@ def _transform(node: OnnxNode) -> str:
     return node.choice("coordinate_transformation_mode", *_TRANSFORMS)
 
 
-def _stretches(
+def _axis_resizes(
     node: OnnxNode, x: Value, region: Value | None, scales: Value | None, sizes: Value | None
-) -> list[Stretch]:
+) -> list[AxisResize]:
     axes = [x.resolve_axis(axis) for axis in node.get("axes") or range(x.rank)]
     given = sizes or scales
     if given is None or given.shape != (len(axes),):
         raise ModelError(f"it needs scales or sizes for {len(axes)} axes")
-    olds = node.builder.shape_value([x.shape[axis] for axis in axes]).astype(_REAL)
+    input_dims = node.builder.shape_value([x.shape[axis] for axis in axes]).astype(_REAL)
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     common = None
     if sizes and policy != "stretch":
         op = "REDUCE_MIN" if policy == "not_larger" else "REDUCE_MAX"
-        common = reduced(op, sizes.astype(_REAL) / olds, [0])
-    stretches = []
+        common = reduce_axes(op, sizes.astype(_REAL) / input_dims, [0])
+    resizings = []
     for entry, axis in enumerate(axes):
         old, asked = node.builder.dim_value(x.shape[axis]), common or given.take(entry)
         if sizes and not common:
-            stretch = Stretch(
+            resizing = AxisResize(
                 axis, asked.astype(DType.INT32), asked.astype(_REAL), old.astype(_REAL)
             )
         elif asked.number is not None and asked.number % 1 == 0:
-            stretch = Stretch(axis, old * int(asked.number), asked, asked.coerce(1))
+            resizing = AxisResize(axis, old * int(asked.number), asked, asked.coerce(1))
         else:
             count = (old.astype(_REAL) * asked + (0.5 if common else 0)).astype(DType.INT32)
-            stretch = Stretch(axis, count, asked, asked.coerce(1))
+            resizing = AxisResize(axis, count, asked, asked.coerce(1))
         if region:
             ends = region.astype(_REAL).reshape([2, len(axes)])
             start, end = (ends.take(side).take(entry) for side in (0, 1))
-            stretch = stretch._replace(region=(start, end))
-        stretches.append(stretch)
-    return stretches
+            resizing = resizing._replace(region=(start, end))
+        resizings.append(resizing)
+    return resizings
 
 
-def _is_idle(x: Value, stretch: Stretch) -> bool:
-    keeps_length = symbolic_elements(stretch.outputs) == [x.shape[stretch.axis]]
-    return keeps_length and (stretch.denominator.number != 1 or stretch.numerator.number == 1)
+def _is_identity(x: Value, resizing: AxisResize) -> bool:
+    keeps_dim = symbolic_elements(resizing.outputs) == [x.shape[resizing.axis]]
+    return keeps_dim and (resizing.denominator.number != 1 or resizing.numerator.number == 1)
 
 
-def _as_builtin(node: OnnxNode, x: Value, stretches: list[Stretch]) -> Value | None:
+def _as_builtin(node: OnnxNode, x: Value, resizings: list[AxisResize]) -> Value | None:
     mode, transform = node["mode"], _transform(node)
     way = node.get("nearest_mode", "floor") if mode == "nearest" else mode
-    axes = {stretch.axis for stretch in stretches}
+    axes = {resizing.axis for resizing in resizings}
     if x.rank != 4 or x.dtype is not _REAL or not axes or node.get("antialias"):
         return None
     if (way, transform) not in _BUILTIN or not (axes <= {2, 3} or axes <= {1, 2}):
         return None
-    for stretch in stretches:
-        # LiteRT takes the ratio of the lengths for the scale.
-        scale, old, new = stretch.numerator.number, x.shape[stretch.axis], stretch.outputs.number
+    for resizing in resizings:
+        # LiteRT takes the ratio of the dimensions for the scale.
+        scale, old, new = resizing.numerator.number, x.shape[resizing.axis], resizing.outputs.number
         is_whole = scale is not None and scale >= 1 and scale % 1 == 0
         is_exact = scale is not None and new is not None and scale * static_dim(old) == new
-        if stretch.denominator.number == 1 and not (is_whole or is_exact):
+        if resizing.denominator.number == 1 and not (is_whole or is_exact):
             return None
         if transform == "pytorch_half_pixel" and not is_whole and new in (None, 1):
             return None
         if mode == "nearest" and node.opset < 11 and not is_whole:
             return None
-    channels, counts = 3 if 1 in axes else 1, {s.axis: s.outputs for s in stretches}
+    channels, counts = 3 if 1 in axes else 1, {s.axis: s.outputs for s in resizings}
     plane = [axis for axis in (1, 2, 3) if axis != channels]
     size = stack([counts.get(a) or node.builder.dim_value(x.shape[a]) for a in plane], 0)
     corners, centres = _BUILTIN[way, transform]
@@ -157,49 +159,55 @@ def _as_builtin(node: OnnxNode, x: Value, stretches: list[Stretch]) -> Value | N
     return image.moveaxis(-1, channels)
 
 
-def _places(node: OnnxNode, stretch: Stretch, last: Value) -> Value:
-    """Where each output lies in the input."""
-    transform, outputs = _transform(node), count_to(stretch.outputs).astype(_REAL)
-    count = stretch.outputs.astype(_REAL)
+def _source_coordinates(node: OnnxNode, resizing: AxisResize, last: Value) -> Value:
+    """Returns the coordinate in the input of each output."""
+    transform, outputs = _transform(node), arange_to(resizing.outputs).astype(_REAL)
+    count = resizing.outputs.astype(_REAL)
     if transform in ("align_corners", "tf_crop_and_resize"):
-        start, end = stretch.region or (last.coerce(0), last.coerce(1))
+        start, end = resizing.region or (last.coerce(0), last.coerce(1))
         spaced = outputs * ((end - start) * last) / (count - 1) + start * last
-        return where(count > 1, spaced, (start + end) * last * (0.5 if stretch.region else 0))
+        return where(count > 1, spaced, (start + end) * last * (0.5 if resizing.region else 0))
     centres = outputs if transform == "asymmetric" else outputs + 0.5
-    places = centres * stretch.denominator / stretch.numerator
+    coordinates = centres * resizing.denominator / resizing.numerator
     if transform == "half_pixel_symmetric":
-        width = (last + 1) * stretch.numerator / stretch.denominator
-        return places - 0.5 + (last + 1) / 2 * (1 - count / width)
+        width = (last + 1) * resizing.numerator / resizing.denominator
+        return coordinates - 0.5 + (last + 1) / 2 * (1 - count / width)
     if transform == "pytorch_half_pixel":
-        return where(count > 1, places - 0.5, 0)
-    return places - 0.5 if transform == "half_pixel" else places
+        return where(count > 1, coordinates - 0.5, 0)
+    return coordinates - 0.5 if transform == "half_pixel" else coordinates
 
 
-def _rounded(node: OnnxNode, places: Value, stretch: Stretch) -> Value:
+def _rounded(node: OnnxNode, coordinates: Value, resizing: AxisResize) -> Value:
     if "nearest_mode" not in node.attributes:
-        shrinks = stretch.numerator < stretch.denominator
-        return where(shrinks, places.apply("CEIL"), places.apply("FLOOR"))
+        shrinks = resizing.numerator < resizing.denominator
+        return where(shrinks, coordinates.apply("CEIL"), coordinates.apply("FLOOR"))
     mode = node.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(mode, 0)
-    return (places + shift).apply("CEIL" if mode in ("ceil", "round_prefer_floor") else "FLOOR")
+    return (coordinates + shift).apply(
+        "CEIL" if mode in ("ceil", "round_prefer_floor") else "FLOOR"
+    )
 
 
-def _blended(node: OnnxNode, x: Value, stretch: Stretch, places: Value, last: Value) -> Value:
-    """Weighs the inputs around each place. Antialiasing widens the filter as the axis shrinks."""
-    is_cubic, ratio = node["mode"] == "cubic", stretch.numerator / stretch.denominator
+def _interpolate(
+    node: OnnxNode, x: Value, resizing: AxisResize, coordinates: Value, last: Value
+) -> Value:
+    """Weighs the inputs near each coordinate. Antialiasing widens the filter when shrinking."""
+    is_cubic, ratio = node["mode"] == "cubic", resizing.numerator / resizing.denominator
     narrowing = ratio.minimum(1) if node.get("antialias") else x.coerce(1)
     reach = ((2 if is_cubic else 1) / narrowing).apply("CEIL").astype(DType.INT32)
-    places = places.expand_dims(1)
-    taps = places.apply("FLOOR").astype(DType.INT32) + (count_to(reach * 2) - reach + 1)
-    distances = abs(taps.astype(_REAL) - places) * narrowing
+    coordinates = coordinates.expand_dims(1)
+    taps = coordinates.apply("FLOOR").astype(DType.INT32) + (arange_to(reach * 2) - reach + 1)
+    distances = abs(taps.astype(_REAL) - coordinates) * narrowing
     weights = _cubic(distances, node["cubic_coeff_a"]) if is_cubic else (1 - distances).maximum(0)
     inside = taps.clip(0, last)
     if node.get("exclude_outside"):
         weights = where(inside.equal(taps), weights, 0)
-    weights = along(weights / reduced("SUM", weights, [1], keep=True), stretch.axis, x.rank + 1)
+    weights = align_to_axis(
+        weights / reduce_axes("SUM", weights, [1], keepdims=True), resizing.axis, x.rank + 1
+    )
     # A tap without weight must not let an infinity in.
-    terms = where(weights.equal(0), 0, x.take(inside, stretch.axis) * weights)
-    return reduced("SUM", terms, [stretch.axis + 1])
+    terms = where(weights.equal(0), 0, x.take(inside, resizing.axis) * weights)
+    return reduce_axes("SUM", terms, [resizing.axis + 1])
 
 
 def _cubic(distance: Value, a: float) -> Value:

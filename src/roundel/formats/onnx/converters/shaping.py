@@ -1,11 +1,11 @@
-"""Operators that read a shape, or give elements another shape or order."""
+"""Converts the operators that read a shape, or give elements another shape or order."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from roundel.formats.onnx import arrays
-from roundel.formats.onnx.arrays import marks, reduced
+from roundel.formats.onnx.arrays import axis_mask, reduce_axes
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
 from roundel.ir import Dim, DType
@@ -17,7 +17,7 @@ from roundel.ops.core.shapes import broadcast
 
 
 def known_dims(shape: Value) -> list[Dim | None]:
-    """The entries of a shape, with None for each that is not surely a length."""
+    """Returns the entries of a shape, with None for each that is unknown or may be negative."""
     return [
         dim if dim is not None and is_nonnegative(dim) else None for dim in symbolic_elements(shape)
     ]
@@ -75,7 +75,7 @@ def flatten(node: OnnxNode, x: Value) -> Value:
 
 
 def _named(axes: Value, rank: int) -> Value:
-    return reduced("REDUCE_ANY", marks(axes, rank), [0])
+    return reduce_axes("REDUCE_ANY", axis_mask(axes, rank), [0])
 
 
 @converts("Squeeze", widening={})

@@ -1,9 +1,9 @@
-"""Slices, splits and padding."""
+"""Converts slices, splits and padding."""
 
 import numpy as np
 
 from roundel.formats.onnx import arrays
-from roundel.formats.onnx.arrays import count_to, cut, scalar, spread
+from roundel.formats.onnx.arrays import arange_to, scalar, scatter_to_axes, strided_slice
 from roundel.formats.onnx.converters.shaping import known_dims
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
@@ -15,12 +15,12 @@ from roundel.ops.core.shape_values import is_nonnegative
 from roundel.ops.numerics.fixed_point import INT32_MAX
 from roundel.ops.tensor.reshape_pad import Mirror
 
-#: A constant this long that is cut to a dynamic length is a table of positions, which is meant to
-#: cover that length. Gathering from it keeps the length's symbol, so one program serves them all.
-_LEAST_TABLE = 64
+#: A constant this long that is sliced to a dynamic size is a position table, which is meant to
+#: cover that size. Gathering from it keeps the size's symbol, so one program serves all sizes.
+_MIN_TABLE_SIZE = 64
 
 
-def _narrowed(bounds: Value) -> Value:
+def _as_int32(bounds: Value) -> Value:
     if bounds.dtype is DType.INT32:
         return bounds
     return bounds.clip(-INT32_MAX, INT32_MAX).astype(DType.INT32)
@@ -53,13 +53,13 @@ def slice_of(node: OnnxNode, x: Value, *given: Value | None) -> Value:
             elif end and is_nonnegative(end) and (start, step) == (0, 1) and x.array is not None:
                 prefixes[x.resolve_axis(axis)] = end
     if len(slices | prefixes) == count and all(
-        static_dim(x.shape[a]) >= _LEAST_TABLE for a in prefixes
+        static_dim(x.shape[a]) >= _MIN_TABLE_SIZE for a in prefixes
     ):
-        x = cut(x, slices)
+        x = strided_slice(x, slices)
         for axis, dim in prefixes.items():
             x = x.take(arrays.positions(node.builder, dim), axis)
         return x
-    return _slice_at_run_time(x, axes, *map(_narrowed, (starts, ends, steps)))
+    return _slice_at_run_time(x, axes, *map(_as_int32, (starts, ends, steps)))
 
 
 def _slice_at_run_time(x: Value, axes: Value, *bounds: Value) -> Value:
@@ -70,7 +70,7 @@ def _slice_at_run_time(x: Value, axes: Value, *bounds: Value) -> Value:
     )
     whole = sum(1 << axis for axis in range(x.rank) if axis not in named)
     begin, end, steps = (
-        spread(entries, axes, x.coerce(int32s([default] * x.rank)))
+        scatter_to_axes(entries, axes, x.coerce(int32s([default] * x.rank)))
         for entries, default in zip(bounds, (0, INT32_MAX, 1), strict=True)
     )
     shape = [None if axis in named else dim for axis, dim in enumerate(x.shape)]
@@ -117,49 +117,49 @@ def pad(
     pads = pads.astype(DType.INT32) if pads else x.coerce(int32s(node["pads"]))
     sides = pads.reshape([2, axes.size if axes else x.rank])
     none = x.coerce(int32s([0] * x.rank))
-    before, after = (spread(sides.take(side), axes, none) for side in (0, 1))
-    filler = scalar(value) if value and value.size != 0 else x.coerce(node.get("value", 0))
+    before, after = (scatter_to_axes(sides.take(side), axes, none) for side in (0, 1))
+    fill_value = scalar(value) if value and value.size != 0 else x.coerce(node.get("value", 0))
     if before.array is not None and after.array is not None:
-        margins = list(
+        paddings = list(
             zip(constant_ints(before, "pads"), constant_ints(after, "pads"), strict=True)
         )
         if mode == "constant":
-            return arrays.pad(x, margins, filler)
-        pairs = zip(x.shape, margins, strict=True)
+            return arrays.pad(x, paddings, fill_value)
+        pairs = zip(x.shape, paddings, strict=True)
         fits = all(min(m) >= 0 and (not isinstance(d, int) or max(m) < d) for d, m in pairs)
         if mode == "reflect" and fits:
-            return x.apply("MIRROR_PAD", int32s(margins), mode=Mirror.REFLECT)
+            return x.apply("MIRROR_PAD", int32s(paddings), mode=Mirror.REFLECT)
     elif mode == "constant":
-        return _pad_at_run_time(x, before, after, filler)
+        return _pad_at_run_time(x, before, after, fill_value)
     for axis in range(x.rank):
-        x = _extended(x, axis, before.take(axis), after.take(axis), mode)
+        x = _pad_by_gather(x, axis, before.take(axis), after.take(axis), mode)
     return x
 
 
-def _pad_at_run_time(x: Value, before: Value, after: Value, filler: Value) -> Value:
-    """Negative margins crop."""
+def _pad_at_run_time(x: Value, before: Value, after: Value, fill_value: Value) -> Value:
+    """Pads by amounts that come at run time. Negative ones crop."""
     sides = zip(x.shape, symbolic_elements(before), symbolic_elements(after), strict=True)
     shape = [dim if first == last == 0 else None for dim, first, last in sides]
-    padded = x.apply("PADV2", stack([before, after], 1).maximum(0), filler, shape=shape)
+    padded = x.apply("PADV2", stack([before, after], 1).maximum(0), fill_value, shape=shape)
     if None not in (*known_dims(before), *known_dims(after)):
         return padded
     begin, end = (-before).maximum(0), where(after < 0, after, INT32_MAX)
     return padded.apply("STRIDED_SLICE", begin, end, int32s([1] * x.rank), shape=shape)
 
 
-def _extended(x: Value, axis: int, before: Value, after: Value, mode: str) -> Value:
+def _pad_by_gather(x: Value, axis: int, before: Value, after: Value, mode: str) -> Value:
     """Pads one axis by gathering. Any cropping comes first."""
     if before.number == after.number == 0:
         return x
     whole = x.builder.dim_value(x.shape[axis])
     first = (-before).maximum(0)
-    kept = whole - first + after.minimum(0)
-    places = count_to(whole + before + after) - before.maximum(0)
+    cropped_size = whole - first + after.minimum(0)
+    indices = arange_to(whole + before + after) - before.maximum(0)
     if mode == "edge":
-        places = places.clip(0, kept - 1)
+        indices = indices.clip(0, cropped_size - 1)
     elif mode == "wrap":
-        places = places % kept
+        indices = indices % cropped_size
     else:
-        period = (kept * 2 - 2).maximum(1)
-        places = (places % period).minimum(-places % period)
-    return x.take(places + first, axis)
+        period = (cropped_size * 2 - 2).maximum(1)
+        indices = (indices % period).minimum(-indices % period)
+    return x.take(indices + first, axis)

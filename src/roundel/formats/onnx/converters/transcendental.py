@@ -1,4 +1,4 @@
-"""Exponentials, trigonometry and the error function."""
+"""Converts exponentials, trigonometry and Erf, and recognizes a GELU written with Erf."""
 
 from math import isclose, log, pi, sqrt
 
@@ -8,24 +8,24 @@ from roundel.ir import DType
 from roundel.ops import make_node
 from roundel.ops.core.builder import Value, where
 
-_SAME = {"Exp": "EXP", "Log": "LOG", "Sqrt": "SQRT", "Sin": "SIN", "Cos": "COS", "Tanh": "TANH"}
+_DIRECT = {"Exp": "EXP", "Log": "LOG", "Sqrt": "SQRT", "Sin": "SIN", "Cos": "COS", "Tanh": "TANH"}
 #: Beyond this, 1 + x² is x² in float32.
 _LARGE = 2.0**13
 
 
-@converts(*_SAME)
-def same(node: OnnxNode, x: Value) -> Value:
-    return x.apply(_SAME[node.op])
+@converts(*_DIRECT)
+def direct(node: OnnxNode, x: Value) -> Value:
+    return x.apply(_DIRECT[node.op])
 
 
 def exp_minus_one(x: Value) -> Value:
-    """Accurate near zero too."""
-    grown = x.apply("EXP")
-    return where(abs(x) < 1, (x * 0.5).apply("TANH") * (grown + 1), grown - 1)
+    """Computes expm1, which stays accurate near zero."""
+    exponential = x.apply("EXP")
+    return where(abs(x) < 1, (x * 0.5).apply("TANH") * (exponential + 1), exponential - 1)
 
 
 def log_one_plus(x: Value) -> Value:
-    """Accurate near zero too."""
+    """Computes log1p, which stays accurate near zero."""
     series = x * (1 - x * (0.5 - x * (1 / 3 - x * 0.25)))
     return where(abs(x) < 0.02, series, (x + 1).apply("LOG"))
 
@@ -109,7 +109,7 @@ def erf(node: OnnxNode, x: Value) -> Value:
 
 
 def as_gelu(a: Value, b: Value) -> Value | None:
-    """a * b as one GELU, if their factors are x, 1 + erf(x / √2) and any numbers."""
+    """Returns a * b as one GELU, if their factors are x, 1 + erf(x / √2) and any numbers."""
     if a.dtype is not DType.FLOAT32:
         return None
     for depths in ((0, 0), (1, 0), (0, 1), (1, 1)):
@@ -125,14 +125,14 @@ def as_gelu(a: Value, b: Value) -> Value | None:
 
 
 def _operands(x: Value, op: str) -> list[Value]:
-    made = producer_of(x)
-    if made is None or (made.custom_code or made.op) != op:
+    producer = producer_of(x)
+    if producer is None or (producer.custom_code or producer.op) != op:
         return []
-    return [Value(x.builder, tensor) for tensor in made.operands]
+    return [Value(x.builder, tensor) for tensor in producer.operands]
 
 
 def _with_number(x: Value, op: str) -> tuple[Value, float] | None:
-    """The operands of what made x, if one is a number: the second, unless they commute."""
+    """Returns the tensor and the scalar constant that `op` combined to give x, if it did."""
     operands = _operands(x, op)
     for pair in (operands, operands[::-1])[: 1 if op == "DIV" else 2]:
         if pair and pair[1].number is not None and pair[1].rank <= pair[0].rank:
@@ -149,7 +149,7 @@ def _unscaled(x: Value, depth: int) -> tuple[Value, float]:
 
 
 def _gated(gate: Value) -> Value | None:
-    """x, if the gate is 1 + erf(x / √2)."""
+    """Returns x if the gate is 1 + erf(x / √2)."""
     added = _with_number(gate, "ADD")
     if added is None or added[1] != 1 or not (arguments := _operands(added[0], "Erf")):
         return None
