@@ -76,7 +76,7 @@ _ARITIES: dict[object, Arity] = {
 class Operator:
     """The base of declarations. An instance is a declaration bound to one node.
 
-    Attributes annotated as in `_ARITIES` are the inputs in order. Other annotated attributes
+    Attributes annotated as tensors are the inputs in order. Other annotated attributes
     are options, named as in the schema or the custom options; the class gives their defaults.
 
     Class variables are traits: the quantizer, the passes and training read them, and keep no
@@ -111,7 +111,7 @@ class Operator:
     value_flow: ClassVar[ValueFlow] = ValueFlow.COMPUTED
     #: Whether it only converts, selects or averages values, so that probabilities stay such.
     keeps_range: ClassVar[bool] = False
-    #: Whether its result turns on which inputs are the greatest. Calibration does not clip those.
+    #: Whether its result depends on which inputs are the greatest. Calibration never clips them.
     ranks_values: ClassVar[bool] = False
     #: Whether it takes quantized values as plain integers, so a new zero point changes its result.
     ignores_scales: ClassVar[bool] = False

@@ -67,9 +67,9 @@ class SoftmaxBase(Unary):
         # The factor may pass Multiplier's limit, so it is taken in two parts.
         mantissa, exponent = Multiplier.of(min(self.rate * 2**EXPONENT_BITS, INT32_MAX) / 4)
         multiplier = Multiplier(mantissa, exponent + 2)
-        quantized = np.arange(256)
-        representable = quantized <= 31 * 2.0 ** (EXPONENT_BITS - multiplier.exponent)
-        scaled = multiplier.apply(np.where(representable, -quantized, 0))
+        distances = np.arange(256)
+        representable = distances <= 31 * 2.0 ** (EXPONENT_BITS - multiplier.exponent)
+        scaled = multiplier.apply(np.where(representable, -distances, 0))
         return np.where(representable, scaled, -(2**31))
 
     def exponentials(self) -> Array:
