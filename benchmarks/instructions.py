@@ -1,4 +1,4 @@
-"""Prints instructions for each multiply-accumulate on the Arm targets, the stand-in for time.
+"""Prints instructions per multiply-accumulate on the Arm targets, as a proxy for time.
 
 Usage: python benchmarks/instructions.py CORPUS
 Needs qemu-aarch64 and aarch64-linux-gnu-gcc. The code is the engine's own, and the counts repeat
@@ -9,7 +9,7 @@ A goal leaves about a tenth above what the code needs, which is less than a spil
 from collections.abc import Iterator
 
 from common.command import corpus_parser, finish, models_in
-from common.instruction_counts import ARM, Goals, Stretch, run_counted
+from common.instruction_counts import ARM, Goals, InstructionRange, run_counted
 from common.instruction_layers import LAYERS
 
 from roundel.analysis.bench import random_inputs
@@ -36,26 +36,26 @@ MODELS: dict[str, Goals] = {
 INNER_SHARE = 0.5
 
 
-def counted(model: Model, inputs: list[Array]) -> Iterator[list[Stretch]]:
-    """On each target in turn."""
+def counted(model: Model, inputs: list[Array]) -> Iterator[list[InstructionRange]]:
+    """Yields the instruction counts on each Arm target, after checking the outputs."""
     expected = Session(model, engine="reference").run(*inputs)
     for target in ARM:
-        outputs, stretches = run_counted(model, inputs, target)
+        outputs, spans = run_counted(model, inputs, target)
         assert_agree(outputs, expected, target)
-        yield stretches
+        yield spans
 
 
-def in_inner_loops(stretches: list[Stretch]) -> int:
-    least = INNER_SHARE * max(stretch.executed for stretch in stretches)
-    return sum(stretch.executed for stretch in stretches if stretch.executed >= least)
+def in_inner_loops(spans: list[InstructionRange]) -> int:
+    threshold = INNER_SHARE * max(span.executed for span in spans)
+    return sum(span.executed for span in spans if span.executed >= threshold)
 
 
 def row(name: str, macs: int, counts: list[int], goals: Goals) -> list[str]:
-    """Prints it, and returns the goals that were missed."""
+    """Prints a row, and returns the missed goals."""
     figures = list(zip(ARM, (count / macs for count in counts), goals, strict=True))
-    cells = " | ".join(f"{figure:.3f} ({goal:g})" for _, figure, goal in figures)
+    cells = " | ".join(f"{figure:.3f}" for _, figure, _ in figures)
     print(f"| {name} | {cells} |", flush=True)
-    return [f"{name} on {target}" for target, figure, goal in figures if figure > goal]
+    return [f"{name} on {target} {goal:g}" for target, figure, goal in figures if figure > goal]
 
 
 def heading(first: str) -> None:
@@ -65,7 +65,7 @@ def heading(first: str) -> None:
 def main() -> None:
     parser = corpus_parser(__doc__)
     models = models_in(parser.parse_args().corpus)
-    print("Instructions for each multiply-accumulate, with the goals in brackets.")
+    print("Instructions per multiply-accumulate.")
     missed = []
     heading("Inner loop")
     for name, (make, macs, goals) in LAYERS.items():
@@ -77,7 +77,7 @@ def main() -> None:
         assert program is not None
         macs = sum(size_hint(step.macs) for step in program.manifest.steps)
         runs = counted(model, random_inputs(program.manifest.inputs))
-        counts = [sum(stretch.executed for stretch in stretches) for stretches in runs]
+        counts = [sum(span.executed for span in spans) for spans in runs]
         missed += row(name, macs, counts, goals)
     finish(missed)
 

@@ -35,18 +35,19 @@ QUESTION = "Explain in detail how a rainbow forms, and why its colours come in t
 GREEDY_TOKENS = 64
 PROMPT_TOKENS = REPLY_TOKENS = 128
 BLOCK_FORMATS = ("q4_0", "q8_0")
-#: "+data" is with the calibration text.
+#: "+data" means calibrated on the calibration text.
 FORMATS = ("float", "q8_0", "q4_0", "q4_0+data", *(f"bcq{bits}+data" for bits in (4, 3, 2, 1)))
 
-MOST_LOGIT_ERROR = 1e-3
-MOST_CONVERSION_SECONDS = 20
-LEAST_PROMPT_RATIO = 1.2
-LEAST_GENERATION_RATIO = 1.0
-MOST_PERPLEXITY_RATIO = 1.01
-MOST_EXTRA_MEGABYTES = 250
-AIMED_BCQ3_RATIO = 1.2
+MAX_LOGIT_ERROR = 1e-3
+MAX_CONVERSION_SECONDS = 20
+MIN_PROMPT_RATIO = 1.2
+MIN_GENERATION_RATIO = 1.0
+MAX_PERPLEXITY_RATIO = 1.01
+MAX_EXTRA_MEGABYTES = 250
+MIN_BCQ3_GENERATION_RATIO = 1.2
+MAX_BCQ3_PERPLEXITY_RATIO = 2
 
-# A process starts with its parent's peak, so a small one stands in between.
+# A process starts with its parent's peak, so a small launcher stands in between.
 PEAK_OF_COMMAND = """
 import resource, subprocess, sys
 print(subprocess.check_output(sys.argv[1:], text=True).replace("\\n", ""))
@@ -78,7 +79,7 @@ def megabytes(path: Path) -> float:
 
 
 class Benchmark:
-    """Each part prints a table, and notes the goals that it misses."""
+    """Each public method prints a table, and records the goals that it misses."""
 
     def __init__(self, files: Files, arguments: argparse.Namespace) -> None:
         self.files, self.arguments = files, arguments
@@ -107,8 +108,8 @@ class Benchmark:
         row("Conversion, once downloaded", f"{seconds:.1f} s")
         row(f"Largest difference of a logit, over {len(whole)} tokens", f"{error:.1e}")
         row("Greedy tokens that are the same", f"{same} of {GREEDY_TOKENS}")
-        self.expect(seconds < MOST_CONVERSION_SECONDS, f"conversion in {MOST_CONVERSION_SECONDS} s")
-        self.expect(error <= MOST_LOGIT_ERROR, f"logits within {MOST_LOGIT_ERROR}")
+        self.expect(seconds < MAX_CONVERSION_SECONDS, f"conversion in {MAX_CONVERSION_SECONDS} s")
+        self.expect(error <= MAX_LOGIT_ERROR, f"logits within {MAX_LOGIT_ERROR}")
         self.expect(reply["prompt_tokens"] == prompt, "the same prompt tokens")
         self.expect(same == GREEDY_TOKENS, "the same greedy tokens")
 
@@ -116,8 +117,8 @@ class Benchmark:
         table("Tokens/s | Roundel | llama.cpp | Ratio")
         for kind in self.arguments.formats or BLOCK_FORMATS:
             peer = kind.partition("+")[0] if kind.startswith(("q", "float")) else "q4_0"
-            ours, theirs = self._race([kind], peer)
-            goals = LEAST_PROMPT_RATIO, LEAST_GENERATION_RATIO
+            ours, theirs = self._interleaved_rates([kind], peer)
+            goals = MIN_PROMPT_RATIO, MIN_GENERATION_RATIO
             for phase, own, other, least in zip(Rates._fields, ours, theirs, goals, strict=True):
                 row(f"{kind}, {phase}", f"{own:,.0f}", f"{other:,.0f}", f"{own / other:.2f}×")
                 if kind.startswith(BLOCK_FORMATS):
@@ -129,7 +130,7 @@ class Benchmark:
             ours = self.perplexity_of(kind)
             theirs = self.files.llama_perplexity(kind.partition("+")[0], self.arguments.windows)
             row(kind, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}")
-            self.expect(ours <= theirs * MOST_PERPLEXITY_RATIO, f"{kind} perplexity within 1%")
+            self.expect(ours <= theirs * MAX_PERPLEXITY_RATIO, f"{kind} perplexity within 1%")
 
     def memory(self) -> None:
         config, context = self.files.config, self.files.language.context
@@ -144,7 +145,7 @@ class Benchmark:
                     whole, used = context * for_token / 1e6, tokens * for_token / 1e6
                     figures = peak, megabytes(path), whole, used, peak - megabytes(path) - used
                     row(f"{kind}, {state} code cache", *(f"{figure:,.0f}" for figure in figures))
-                    most = megabytes(path) + whole + MOST_EXTRA_MEGABYTES
+                    most = megabytes(path) + whole + MAX_EXTRA_MEGABYTES
                     self.expect(peak <= most, f"{kind} {state} in {most:,.0f} MB")
 
     def formats(self) -> None:
@@ -158,27 +159,31 @@ class Benchmark:
             speeds = (f"{rate:,.0f}" for rate in rates)
             row(name, f"{size * 8e6 / weights:.2f}", f"{size:.1f}", f"{perplexity:,.2f}", *speeds)
 
-        *ours, theirs = self._race(kinds, "q4_0")
+        *ours, theirs = self._interleaved_rates(kinds, "q4_0")
         table("Format | Bits per weight | File, MB | Perplexity | Prompt/s | Generation/s")
         for kind, rates in zip(kinds, ours, strict=True):
             show(kind, self.files.circle(kind), self.perplexity_of(kind), rates)
-        bar = self.files.llama_perplexity("q4_0", self.arguments.windows)
-        show("llama.cpp's Q4_0", self.files.gguf("q4_0"), bar, theirs)
+        peer_perplexity = self.files.llama_perplexity("q4_0", self.arguments.windows)
+        show("llama.cpp's Q4_0", self.files.gguf("q4_0"), peer_perplexity, theirs)
         print(f"\nBits per weight count the whole file. Perplexity: {self._token_count:,} tokens.")
         for kind, rates in zip(kinds, ours, strict=True):
             if kind.startswith("bcq4"):
                 size = megabytes(self.files.circle(kind)) / megabytes(self.files.gguf("q4_0"))
+                perplexity = self.perplexity_of(kind) / peer_perplexity
                 print(
-                    f"{kind} has {self.perplexity_of(kind) / bar:.3f}× the perplexity of "
-                    f"llama.cpp's Q4_0 at {size:.3f}× the size. The aims: below 1, and at most 1."
+                    f"{kind} has {perplexity:.3f}× the perplexity of "
+                    f"llama.cpp's Q4_0 at {size:.3f}× the size."
                 )
+                self.expect(perplexity < 1 and size <= 1, f"{kind} better than Q4_0 and no larger")
             if kind.startswith("bcq3"):
+                speed = rates.generation / theirs.generation
+                perplexity = self.perplexity_of(kind) / self.perplexity_of("float")
                 print(
-                    f"{kind} generates {rates.generation / theirs.generation:.2f}× as fast as "
-                    f"llama.cpp's Q4_0, with "
-                    f"{self.perplexity_of(kind) / self.perplexity_of('float'):.2f}× the perplexity "
-                    f"of float. The aims: at least {AIMED_BCQ3_RATIO}, and below 2."
+                    f"{kind} generates {speed:.2f}× as fast as llama.cpp's Q4_0, "
+                    f"with {perplexity:.2f}× the perplexity of float."
                 )
+                self.expect(speed >= MIN_BCQ3_GENERATION_RATIO, f"{kind} generation speed")
+                self.expect(perplexity < MAX_BCQ3_PERPLEXITY_RATIO, f"{kind} perplexity")
 
     @property
     def _block_formats(self) -> list[str]:
@@ -193,7 +198,7 @@ class Benchmark:
         return model.perplexity(self.files.evaluation_text, limit=self.arguments.windows)
 
     def _peak(self, path: Path, code_cache: str) -> tuple[float, int]:
-        """In megabytes, and how many tokens the prompt and the reply came to."""
+        """Returns the peak memory in megabytes, and the tokens in the prompt and the reply."""
         prompt = self.files.evaluation_text.read_text("utf-8")[:700]
         options = ["--raw", "--max-tokens", str(REPLY_TOKENS), "--json"]
         command = [*ROUNDEL, "generate", str(path), prompt, *options]
@@ -204,14 +209,16 @@ class Benchmark:
         report, peak = map(json.loads, printed.splitlines())
         return peak / 1e6, len(report["prompt_tokens"]) + len(report["tokens"])
 
-    def _race(self, kinds: Sequence[str], peer: str) -> list[Rates]:
-        """Medians over turns that alternate. llama.cpp comes last, at its better setting for each
-        phase. Both get the same tokens, and neither samples.
+    def _interleaved_rates(self, kinds: Sequence[str], peer: str) -> list[Rates]:
+        """Returns the median rates of interleaved runs, with llama.cpp's last.
+
+        llama.cpp gets its better attention setting in each phase. Both engines get the same
+        tokens, and neither samples.
         """
         tokens = self.files.windows[0].tokens
         prompt, reply = tokens[:PROMPT_TOKENS], tokens[PROMPT_TOKENS:][:REPLY_TOKENS]
         turns: list[Turn] = [
-            partial(our_turn, Predictor(ModelFile(self.files.circle(kind))), prompt, reply)
+            partial(roundel_rates, Predictor(ModelFile(self.files.circle(kind))), prompt, reply)
             for kind in kinds
         ]
         turns += [
@@ -227,7 +234,7 @@ class Benchmark:
         return [*ours, Rates(*map(max, plain, flash))]
 
 
-def our_turn(predictor: Predictor, prompt: list[int], reply: list[int]) -> Rates:
+def roundel_rates(predictor: Predictor, prompt: list[int], reply: list[int]) -> Rates:
     sequence = list(prompt)
     began = perf_counter()
     predictor.next_logits(sequence)
@@ -246,7 +253,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, required=True, help="keeps work files between runs")
     parser.add_argument("--remake", action="store_true", help="make Roundel's models again")
     parser.add_argument("--formats", type=lambda text: text.split(","), help="as in q4_0,bcq3+data")
-    parser.add_argument("--windows", type=int, help="judge by the text's first windows only")
+    parser.add_argument("--windows", type=int, help="evaluate on the text's first windows only")
     parser.add_argument("--turns", type=int, default=5, help="how often each engine is timed")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):

@@ -15,7 +15,7 @@ from roundel.analysis.bench import compare, random_inputs
 from roundel.formats.source import ModelFile
 from roundel.runtime.session import Session
 
-LEAST_RATIO = 1.15
+MIN_RATIO = 1.15
 SECONDS = 4
 
 
@@ -34,7 +34,8 @@ def main() -> None:
             )
         times = f"{ours.latency.median / 1e3:.2f} | {theirs.latency.median / 1e3:.2f}"
         print(f"| {name} | {times} | {theirs.ratio:.2f}× | {rounded.ratio:.2f}× |", flush=True)
-        missed += [f"{name} {LEAST_RATIO}×"] * (theirs.ratio < LEAST_RATIO)
+        if theirs.ratio < MIN_RATIO:
+            missed.append(f"{name} {MIN_RATIO}×")
     finish(missed)
 
 

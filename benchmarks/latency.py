@@ -22,7 +22,7 @@ from roundel.runtime.host import choose_target
 from roundel.runtime.session import Session
 
 HEADLINE = ("ad01_int8", "kws_int8", "resnet8_int8", "vww_int8", "mobilenet_v2_int8")
-LEAST_RATIO, LEAST_HEADLINE_RATIO = 1.0, 1.3
+MIN_RATIO, MIN_HEADLINE_RATIO = 1.0, 1.3
 
 
 class Goal(NamedTuple):
@@ -32,7 +32,7 @@ class Goal(NamedTuple):
 
 
 def beside(path: Path, peer: str, seconds: float) -> list[EngineResult]:
-    """Roundel, and then the peer if it runs the model."""
+    """Returns Roundel's result, and then the peer's if it runs the model."""
     file = ModelFile(path)
     session = Session(file)
     inputs = random_inputs(session.inputs)
@@ -43,7 +43,7 @@ def beside(path: Path, peer: str, seconds: float) -> list[EngineResult]:
 
 
 def beside_onert(path: Path, seconds: float) -> list[EngineResult]:
-    """In a process of its own, which some models end."""
+    """Times onert in a child process, since it aborts on some models."""
     with ProcessPoolExecutor(1) as executor:
         try:
             return executor.submit(beside, path, "onert", seconds).result()[1:]
@@ -52,7 +52,7 @@ def beside_onert(path: Path, seconds: float) -> list[EngineResult]:
 
 
 def is_float(path: Path) -> bool:
-    """Whether no tensor has a scale."""
+    """Returns whether no tensor is quantized."""
     tensors = ModelFile(path).model.main.tensors
     return not any(t.is_quantized and t.dtype is not DType.FLOAT32 for t in tensors)
 
@@ -71,7 +71,8 @@ def rows(paths: Iterable[Path], seconds: float, ratios: dict[str, float]) -> Ite
 def means(goals: Iterable[Goal], ratios: Mapping[str, float], missed: list[str]) -> Iterator[str]:
     for label, names, least in goals:
         mean = geometric_mean(ratios[name] for name in names)
-        missed += [f"{least}× over {label}"] * (mean < least)
+        if mean < least:
+            missed.append(f"{least}× over {label}")
         yield f"| **Geometric mean of {label}** | | | **{mean:.2f}×** | |"
 
 
@@ -89,7 +90,7 @@ def main() -> None:
     for line in rows(paths, arguments.seconds, ratios):
         print(line, flush=True)
     floats = {path.stem for path in paths if path.stem in ratios and is_float(path)}
-    least = dict.fromkeys(ratios, LEAST_RATIO) | dict.fromkeys(HEADLINE, LEAST_HEADLINE_RATIO)
+    least = dict.fromkeys(ratios, MIN_RATIO) | dict.fromkeys(HEADLINE, MIN_HEADLINE_RATIO)
     missed = [f"{name} {least[name]}×" for name, ratio in ratios.items() if ratio < least[name]]
     goals = [
         Goal("the first five", HEADLINE, 2.1),

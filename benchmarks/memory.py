@@ -14,7 +14,7 @@ from common.command import corpus_parser, finish, models_in
 import roundel
 from roundel.analysis.bench import random_inputs
 
-MOST_GROWTH_KILOBYTES = 2000
+MAX_GROWTH_KILOBYTES = 2000
 
 
 def resident_kilobytes() -> float:
@@ -23,10 +23,10 @@ def resident_kilobytes() -> float:
 
 
 def growth(act: Callable[[], object], count: int) -> float:
-    """After a tenth as many, which fill the allocators' pools."""
+    """Recalls the growth over `count` calls, after a warm-up that fills the allocators' pools."""
     sizes = []
-    for turns in (count // 10, count):
-        for _ in range(turns):
+    for calls in (count // 10, count):
+        for _ in range(calls):
             act()
         sizes.append(resident_kilobytes())
     return sizes[1] - sizes[0]
@@ -46,7 +46,7 @@ def main() -> None:
     print(f"| {path.stem}, two threads | Growth, kB |\n|---|--:|")
     for what, kilobytes in grown.items():
         print(f"| {what} | {kilobytes:,.0f} |")
-    finish([what for what, kilobytes in grown.items() if kilobytes > MOST_GROWTH_KILOBYTES])
+    finish([what for what, kilobytes in grown.items() if kilobytes > MAX_GROWTH_KILOBYTES])
 
 
 if __name__ == "__main__":

@@ -19,12 +19,12 @@ PEER_INSTRUCTIONS = {
     "cortex-m4": dict(zip(MODELS, (573_249, 7_226_403, 28_505_682, 22_609_127), strict=True)),
     "cortex-m55": dict(zip(MODELS, (63_346, 1_730_366, 4_606_786, 6_243_071), strict=True)),
 }
-LEAST_RATIO = 1.2
-LEAST_MEAN_RATIO = 2.0
-MOST_RAM = dict(zip(MODELS, (2_300, 14_000, 40_000, 45_000), strict=True))
+MIN_RATIO = 1.2
+MIN_MEAN_RATIO = 2.0
+MAX_RAM = dict(zip(MODELS, (2_300, 14_000, 40_000, 45_000), strict=True))
 TIGHT_RAM = {"kws": 10_000, "vww": 34_000}
-MOST_STACK = 1023
-MOST_FLASH_BEYOND_FILE = 8192
+MAX_STACK = 1023
+MAX_FLASH_BEYOND_FILE = 8192
 
 
 class Table(NamedTuple):
@@ -34,7 +34,7 @@ class Table(NamedTuple):
     missed: list[str]
 
     def row(self, name: str, note: str = "", **options: Any) -> float:
-        """Prints it, and returns how many times fewer instructions the model takes."""
+        """Prints a row, and returns how many times fewer instructions than the peer it takes."""
         file = self.models / f"{name}_int8.tflite"
         with TemporaryDirectory() as folder:
             report = roundel.export(
@@ -42,14 +42,15 @@ class Table(NamedTuple):
             )
         ratio: float = PEER_INSTRUCTIONS[self.target][name] / report["instructions"]
         limits = {
-            "arena_bytes": options.get("ram", MOST_RAM[name]),
-            "stack_bytes": MOST_STACK,
-            "flash_bytes": file.stat().st_size + MOST_FLASH_BEYOND_FILE,
+            "arena_bytes": options.get("ram", MAX_RAM[name]),
+            "stack_bytes": MAX_STACK,
+            "flash_bytes": file.stat().st_size + MAX_FLASH_BEYOND_FILE,
         }
         sizes = " | ".join(f"{report[measure]:,}" for measure in limits)
         print(f"| {name}{note} | {report['instructions']:,} | {ratio:.2f}× | {sizes} |", flush=True)
         faults = [measure for measure, most in limits.items() if report[measure] > most]
-        faults += ["instructions"] * (ratio < LEAST_RATIO)
+        if ratio < MIN_RATIO:
+            faults.append("instructions")
         self.missed.extend(f"{self.target} {name}{note} {fault}" for fault in faults)
         return ratio
 
@@ -68,7 +69,7 @@ class Table(NamedTuple):
     def _mean(self, note: str, ratios: dict[str, float]) -> None:
         mean = geometric_mean(ratios.values())
         print(f"| **Geometric mean{note}** | | **{mean:.2f}×** | | | |")
-        if mean < LEAST_MEAN_RATIO:
+        if mean < MIN_MEAN_RATIO:
             self.missed.append(f"{self.target} geometric mean{note}")
 
 

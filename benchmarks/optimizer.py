@@ -15,8 +15,8 @@ from roundel.ops.core.builder import GraphBuilder
 
 TOKENS, WIDTH, HEADS = 16, 64, 4
 NODE_COUNTS = (2_000, 20_000)
-MOST_SECONDS = 3.0
-MOST_GROWTH = 13
+MAX_SECONDS = 3.0
+MAX_GROWTH = 13
 
 
 def integers(values: list[int]) -> Array:
@@ -24,7 +24,7 @@ def integers(values: list[int]) -> Array:
 
 
 class Transformer(GraphBuilder):
-    """Spelled out as exporters do."""
+    """Builds a transformer decomposed into primitive operators, as exporters write it."""
 
     rng = np.random.default_rng(0)
 
@@ -81,8 +81,8 @@ def main() -> None:
         times.append(time.perf_counter() - began)
         print(f"| {len(model.main.nodes):,} | {len(result.main.nodes):,} | {times[-1]:.2f} |")
     goals = {
-        f"{MOST_SECONDS} s": times[0] <= MOST_SECONDS,
-        f"growth of at most {MOST_GROWTH}×": times[1] <= MOST_GROWTH * times[0],
+        f"{MAX_SECONDS} s": times[0] <= MAX_SECONDS,
+        f"growth of at most {MAX_GROWTH}×": times[1] <= MAX_GROWTH * times[0],
     }
     finish([goal for goal, holds in goals.items() if not holds])
 

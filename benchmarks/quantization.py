@@ -29,12 +29,12 @@ from roundel.data.values import as_stored
 from roundel.ir import Array
 from roundel.runtime.host import choose_target
 
-MOST_ACCURACY_LOST = 0.01
-LEAST_SPEEDUP = 2.0
+MAX_ACCURACY_LOST = 0.01
+MIN_SPEEDUP = 2.0
 
 
 def micro_matches(path: Path, samples: Array) -> int:
-    """The number of samples on which tflite-micro gives the same bits."""
+    """Returns the number of samples on which tflite-micro gives the same bits."""
     from tflite_micro.python.tflite_micro.runtime import Interpreter
 
     session, micro = roundel.Session(path), Interpreter.from_file(str(path), arena_size=1 << 22)
@@ -54,39 +54,37 @@ def tiny_table(corpus: Path, folder: Path) -> list[str]:
     print("|---|--:|--:|--:|--:|--:|")
     missed, path = [], folder / "tiny.tflite"
     for name in ("resnet8", "vww", "ad01"):
-        original, (seen, unseen, _) = (
-            corpus / f"models/{name}_float.tflite",
-            tiny_split(corpus, name),
-        )
-        roundel.quantize(original, seen).save(path)
-        exact = real_outputs(original, unseen)
-        outputs = [real_outputs(m, unseen) for m in (path, corpus / f"models/{name}_int8.tflite")]
-        ours, theirs = (rms_error(each, exact) for each in outputs)
-        winners = " | ".join(
-            "" if name == "ad01" else f"{agreement(o, exact):.1%}" for o in outputs
-        )
-        matches = micro_matches(path, unseen)
-        print(f"| {name} | {ours:.3g} | {theirs:.3g} | {winners} | {matches} of {len(unseen)} |")
-        missed += [f"{name} as close as MLPerf's"] * (ours > theirs)
-        missed += [f"{name} equal to tflite-micro"] * (matches < len(unseen))
+        original = corpus / f"models/{name}_float.tflite"
+        calibration, held_out, _ = tiny_split(corpus, name)
+        roundel.quantize(original, calibration).save(path)
+        exact = real_outputs(original, held_out)
+        outputs = [real_outputs(m, held_out) for m in (path, corpus / f"models/{name}_int8.tflite")]
+        ours, theirs = (rms_error(output, exact) for output in outputs)
+        top1 = " | ".join("" if name == "ad01" else f"{agreement(o, exact):.1%}" for o in outputs)
+        matches = micro_matches(path, held_out)
+        print(f"| {name} | {ours:.3g} | {theirs:.3g} | {top1} | {matches} of {len(held_out)} |")
+        if ours > theirs:
+            missed.append(f"{name} as close as MLPerf's")
+        if matches < len(held_out):
+            missed.append(f"{name} equal to tflite-micro")
     return missed
 
 
 def keyword_table(corpus: Path) -> list[str]:
-    seen, unseen, labels = keywords(corpus)
+    calibration, held_out, labels = keywords(corpus)
     hybrid = corpus / "models/kws_hybrid.tflite"
     models: dict[str, roundel.Model | Path] = {
         "kws_hybrid": hybrid,
-        "kws_hybrid to int8": roundel.quantize(hybrid, seen),
+        "kws_hybrid to int8": roundel.quantize(hybrid, calibration),
         "kws_int8": corpus / "models/kws_int8.tflite",
     }
-    print(f"| Model | Accuracy on {len(unseen)} clips |\n|---|--:|")
+    print(f"| Model | Accuracy on {len(held_out)} clips |\n|---|--:|")
     accuracy = {}
     for name, model in models.items():
-        accuracy[name] = np.mean(real_outputs(model, unseen).argmax(axis=1) == labels)
+        accuracy[name] = np.mean(real_outputs(model, held_out).argmax(axis=1) == labels)
         print(f"| {name} | {accuracy[name]:.1%} |")
     lost = accuracy["kws_int8"] - accuracy["kws_hybrid to int8"]
-    return ["kws within a point of kws_int8"] * bool(lost > MOST_ACCURACY_LOST)
+    return ["kws within a point of kws_int8"] if lost > MAX_ACCURACY_LOST else []
 
 
 def resnet_photos(corpus: Path, calibration: int = 128, held_out: int = 1000) -> Split:
@@ -97,7 +95,7 @@ def resnet_photos(corpus: Path, calibration: int = 128, held_out: int = 1000) ->
 
 
 def onnxruntime_outputs(original: Path, split: Split, method: str) -> Array:
-    """Of its static quantizer's int8 model, with a scale for each channel."""
+    """Returns the outputs of the per-channel int8 model from onnxruntime's static quantizer."""
     from onnxruntime import InferenceSession, SessionOptions, quantization
 
     folded, quantized = original.with_stem("folded"), original.with_stem("theirs")
@@ -123,23 +121,23 @@ def resnet_table(corpus: Path, folder: Path) -> list[str]:
     exact = real_outputs(original, split.held_out)
     print(f"| Quantizer of {REPOSITORY} | Same top-1 | RMS error |\n|---|--:|--:|")
 
-    def judged(name: str, outputs: Array) -> float:
+    def report(name: str, outputs: Array) -> float:
         share = agreement(outputs, exact)
         print(f"| {name} | {share:.1%} | {rms_error(outputs, exact):.3g} |", flush=True)
         return share
 
     quantized = roundel.quantize(original, split.calibration)
-    ours = judged("Roundel", real_outputs(quantized, split.held_out))
+    ours = report("Roundel", real_outputs(quantized, split.held_out))
     # With its default bins, Entropy gives what MinMax does.
     theirs = max(
-        judged(f"onnxruntime, {method}", onnxruntime_outputs(original, split, method))
+        report(f"onnxruntime, {method}", onnxruntime_outputs(original, split, method))
         for method in ("MinMax", "Percentile")
     )
-    return ["the ResNet's top-1 as often as onnxruntime's"] * (ours < theirs)
+    return ["the ResNet's top-1 as often as onnxruntime's"] if ours < theirs else []
 
 
 def speed_table(corpus: Path, folder: Path, seconds: float) -> list[str]:
-    """A few samples will do, since the scales have no say in the time."""
+    """Times float against int8. A few samples will do, since scales do not affect the time."""
     write_resnet(original := folder / "resnet18.onnx")
     samples = resnet_photos(corpus, 8, 1).calibration
     exact = roundel.Session(original)
@@ -149,7 +147,7 @@ def speed_table(corpus: Path, folder: Path, seconds: float) -> list[str]:
     slow, fast = (found.median / 1000 for found in time_interleaved(engines, [], seconds).values())
     print("| ResNet-18 in float, ms | In int8, ms | Ratio |\n|--:|--:|--:|")
     print(f"| {slow:.1f} | {fast:.1f} | {slow / fast:.2f}× |")
-    return [f"int8 {LEAST_SPEEDUP}× as fast as float"] * (slow < LEAST_SPEEDUP * fast)
+    return [f"int8 {MIN_SPEEDUP}× as fast as float"] if slow < MIN_SPEEDUP * fast else []
 
 
 def main() -> None:

@@ -1,7 +1,8 @@
 """Runs the benchmarks one after another, and writes what each prints into docs/performance.md.
 
 Usage: python benchmarks/run.py CORPUS [--only NAME ...] [--peer-python PYTHON]
-Goes on past a missed goal, which it writes under the table, and exits with status 1 at the end.
+Each script holds its own goals. A missed goal is shown on the terminal, never on the page; the
+remaining scripts still run, and the exit status is 1.
 """
 
 import os
@@ -17,8 +18,8 @@ PAGE = HERE.parent / "docs" / "performance.md"
 
 
 def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, list[object]]:
-    """The script and the arguments for each section of the page."""
-    found: dict[str, list[object]] = {
+    """Returns the script and its arguments for each section of the page."""
+    sections: dict[str, list[object]] = {
         "latency": ["latency.py", corpus, "--chart", PAGE.with_name("speed.svg")],
         "large-models": ["large_models.py"],
         "threads": ["threads.py", corpus],
@@ -33,15 +34,23 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
     }
     if peer_python:
         peer = ["--peer-python", peer_python]
-        judged, other = (folder / f"language-{use}.txt" for use in ("evaluation", "calibration"))
-        found["training"] = ["training.py", corpus, *peer]
-        found["language"] = ["language.py", *peer, "--folder", folder]
-        found["embeddings"] = ["embeddings.py", "--text", judged, "--calibration", other]
-    return found
+        evaluation, calibration = (
+            folder / f"language-{use}.txt" for use in ("evaluation", "calibration")
+        )
+        sections["training"] = ["training.py", corpus, *peer]
+        sections["language"] = ["language.py", *peer, "--folder", folder]
+        sections["embeddings"] = [
+            "embeddings.py",
+            "--text",
+            evaluation,
+            "--calibration",
+            calibration,
+        ]
+    return sections
 
 
-def printed_by(script: object, *arguments: object) -> str | None:
-    """None if it broke down before it could judge its figures."""
+def run_script(script: object, *arguments: object) -> str | None:
+    """Echoes and returns a script's output, or returns None if it failed before finishing."""
     command = [sys.executable, "-u", str(HERE / str(script)), *map(str, arguments)]
     # Some build their models with the tests' helpers.
     paths = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
@@ -75,8 +84,8 @@ def main() -> None:
     missed = []
     for name in arguments.only or known:
         print(f"\n## {name}\n", flush=True)
-        if (text := printed_by(*known[name])) is not None:
-            write_section(name, text)
+        if (text := run_script(*known[name])) is not None:
+            write_section(name, text.partition(MISSED)[0].strip())
         if text is None or MISSED in text:
             missed.append(name)
     finish(missed)

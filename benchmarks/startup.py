@@ -21,9 +21,9 @@ from roundel.ir import DType, Model, Node
 from roundel.ops.core.builder import GraphBuilder
 
 NODE_COUNTS = (1_000, 10_000)
-MOST_GROWTH = 13
-MOST_COMPILE_SECONDS = 3.0
-MOST_OPEN_SECONDS = 0.15
+MAX_GROWTH = 13
+MAX_COMPILE_SECONDS = 3.0
+MAX_OPEN_SECONDS = 0.15
 STARTS = 5
 
 # Roundel's modules and LLVM load on first use, so their import is part of what is timed.
@@ -56,12 +56,12 @@ def start_table(model: Path) -> list[str]:
     print(f"| Read, check and compile | {median(cold):.2f} s |")
     print(f"| Open from the code cache | {median(warm) * 1000:.0f} ms |")
     print(f"| of which importing Roundel and LLVM | {median(importing) * 1000:.0f} ms |")
-    goals = (("compile", cold, MOST_COMPILE_SECONDS), ("open", warm, MOST_OPEN_SECONDS))
+    goals = (("compile", cold, MAX_COMPILE_SECONDS), ("open", warm, MAX_OPEN_SECONDS))
     return [f"{what} in {most} s" for what, times, most in goals if median(times) > most]
 
 
 def chain(length: int) -> Model:
-    """Residual blocks of four nodes."""
+    """Returns a chain of `length` nodes, in residual blocks of four."""
     builder = GraphBuilder()
     x = builder.input(DType.FLOAT32, [2, 8])
     dense = builder.add("FULLY_CONNECTED", x, np.eye(8, dtype=np.float32))
@@ -89,7 +89,7 @@ def growth_table() -> list[str]:
             roundel.Session(model)
             totals.append(time.perf_counter() - began)
             print(f"| {count:,} | {loaded - began:.2f} | {totals[-1] - (loaded - began):.2f} |")
-    return [f"growth of at most {MOST_GROWTH}×"] * (totals[1] > MOST_GROWTH * totals[0])
+    return [f"growth of at most {MAX_GROWTH}×"] if totals[1] > MAX_GROWTH * totals[0] else []
 
 
 def main() -> None:

@@ -23,13 +23,13 @@ FLOAT = (
     "mobilenet_v1_025_224_float",
 )
 UINT8 = ("mobilenet_v1_025_128_uint8",)
-#: Of the speed of the best AVX-512 target.
-LEAST_SHARES = dict.fromkeys((*HEADLINE, *MORE_INT8, *UINT8), 0.2) | dict.fromkeys(FLOAT, 0.4)
+#: The share of the best AVX-512 target's speed that AVX2 must reach.
+MIN_SHARES = dict.fromkeys((*HEADLINE, *MORE_INT8, *UINT8), 0.2) | dict.fromkeys(FLOAT, 0.4)
 SAMPLES = 4
 
 
 def integer_outputs(session: Session, inputs: list[Array]) -> list[bytes]:
-    """For the inputs rotated by a few places each time."""
+    """Returns the integer outputs for several rotations of the inputs."""
     runs = (session.run(*(np.roll(x, 7 * n) for x in inputs)) for n in range(SAMPLES))
     return [output.tobytes() for run in runs for output in run if output.dtype.kind != "f"]
 
@@ -43,7 +43,7 @@ def main() -> None:
     print(f"{cpu_name()}, one thread. Microseconds, and the share of {names[0]}'s speed.\n")
     print(f"| Model | {' | '.join(names)} | Integer outputs |\n|---|{'--:|' * len(names)}---|")
     missed = []
-    for model, least in LEAST_SHARES.items():
+    for model, least in MIN_SHARES.items():
         file = ModelFile(models / f"{model}.tflite")
         sessions = {name: Session(file, target=name) for name in names}
         inputs = random_inputs(sessions[names[0]].inputs)
@@ -55,7 +55,8 @@ def main() -> None:
         cells = (f"{times[name].median:,.1f} ({shares[name]:.0%})" for name in names)
         verdict = "" if not first else "identical" if is_identical else "differ"
         print(f"| {model} | {' | '.join(cells)} | {verdict} |", flush=True)
-        missed += [f"the same outputs from {model}"] * (not is_identical)
+        if not is_identical:
+            missed.append(f"the same outputs from {model}")
         if names[0].startswith("avx512") and shares["avx2"] < least:
             missed.append(f"{least:.0%} for {model}")
     finish(missed)

@@ -21,7 +21,7 @@ from roundel.runtime.session import Session
 
 SHORT = ("ad01_int8", "kws_int8", "resnet8_int8", "vww_int8")
 LONG_MICROSECONDS = 1000
-LEAST_GAIN = 1.6
+MIN_GAIN = 1.6
 #: Two runs of the same code differ by about so much.
 NO_SLOWER = 0.97
 
@@ -36,7 +36,7 @@ def busy_core() -> Iterator[None]:
 
 
 def row(path: Path, seconds: float) -> list[str]:
-    """Prints one for a long model and a few short ones, and returns the goals that it misses."""
+    """Prints a row if the model is long or in `SHORT`, and returns the missed goals."""
     file = ModelFile(path)
     one = Session(file)
     inputs = random_inputs(one.inputs)
@@ -64,9 +64,9 @@ def row(path: Path, seconds: float) -> list[str]:
     cells = " | ".join(f"{gain:.2f}×" for gain in gains)
     ceiling = f"{2 * alone / pair:.2f}×" if is_long else ""
     print(f"| {path.stem} | {alone:,.0f} | {shared:,.0f} | {cells} | {ceiling} |", flush=True)
-    goals = {"over one": LEAST_GAIN if is_long else NO_SLOWER, "over LiteRT": 1, "busy": NO_SLOWER}
-    judged = zip(goals.items(), gains, strict=True)
-    return [f"{path.stem} {what} {least}×" for (what, least), gain in judged if gain < least]
+    goals = {"over one": MIN_GAIN if is_long else NO_SLOWER, "over LiteRT": 1, "busy": NO_SLOWER}
+    pairs = zip(goals.items(), gains, strict=True)
+    return [f"{path.stem} {what} {least}×" for (what, least), gain in pairs if gain < least]
 
 
 def main() -> None:

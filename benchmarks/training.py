@@ -41,8 +41,8 @@ from roundel.training.trainer import Trainer
 
 RATES = {"sgd": 0.01, "adam": 0.0001}
 COMPARED_STEPS = 20
-MOST_LOSS_DIFFERENCE = 1e-3
-LEAST_RATIOS = {
+MAX_LOSS_DIFFERENCE = 1e-3
+MIN_RATIOS = {
     ("resnet8_float", "onert"): 5.0,
     ("resnet8_float", "PyTorch"): 1.0,
     ("mlp", "PyTorch"): 1.0,
@@ -50,7 +50,7 @@ LEAST_RATIOS = {
 TURN_SECONDS = 0.1
 
 Batches = Sequence[tuple[Array, Array]]
-#: Takes so many steps, from the first batch on. Gives their losses, and the seconds for each.
+#: Takes a number of steps from the first batch on. Returns their losses, and seconds per step.
 Engine = Callable[[int], tuple[list[float], float]]
 
 
@@ -129,10 +129,10 @@ def torch_engine(
 
 
 def untrained(model: Model) -> Model:
-    """With random weights.
+    """Returns the model with random weights.
 
-    The trained ResNet is too stiff to compare engines on. One RELU that rounds to the other side
-    of zero sends a run another way, and onert and PyTorch part from each other too.
+    The trained ResNet is too sensitive to compare engines on. One RELU input that rounds to the
+    other side of zero makes runs diverge, even between onert and PyTorch.
     """
     generator, drawn = np.random.default_rng(0), {}
     for parameter in ModelWeights(model).chosen(None):
@@ -144,7 +144,7 @@ def untrained(model: Model) -> Model:
 
 
 def batches_for(model: Model, size: int) -> Batches:
-    """Each class is a pattern of its own under noise."""
+    """Returns synthetic batches, in which each class is its own pattern plus noise."""
     generator, shape = np.random.default_rng(0), model.main.inputs[0].static_shape[1:]
     patterns = generator.normal(size=(10, *shape)) + generator.normal(
         size=(10, *[1] * (len(shape) - 1), shape[-1])
@@ -164,7 +164,8 @@ def compare(name: str, model: Model, settings: Settings, python: str, seconds: f
             "onert": onert_engine(model, settings, batches, folder),
         }
         first = {peer: run(COMPARED_STEPS) for peer, run in engines.items()}
-        for layout in ("PyTorch", "channels_last")[: 1 + (batches[0][0].ndim == 4)]:
+        is_image = batches[0][0].ndim == 4
+        for layout in ("PyTorch", "channels_last") if is_image else ("PyTorch",):
             opened = torch_engine(python, model, settings, batches, folder, layout)
             engines[layout] = stack.enter_context(opened)
             first[layout] = engines[layout](COMPARED_STEPS)
@@ -172,7 +173,7 @@ def compare(name: str, model: Model, settings: Settings, python: str, seconds: f
         for _ in range(max(round(seconds / TURN_SECONDS / len(engines)), 3)):
             for peer, run in engines.items():
                 turns[peer].append(run(max(int(TURN_SECONDS / turns[peer][-1]), 1))[1])
-    times = {peer: median(each[1:]) for peer, each in turns.items()}
+    times = {peer: median(samples[1:]) for peer, samples in turns.items()}
     times["PyTorch"] = min(times["PyTorch"], times.get("channels_last", np.inf))
     cells = [name, str(settings.batch_size), settings.optimizer, f"{times['Roundel'] * 1e3:.3g}"]
     cells.append("{:.2f} to {:.2f}".format(*first["Roundel"][0][:: COMPARED_STEPS - 1]))
@@ -181,9 +182,9 @@ def compare(name: str, model: Model, settings: Settings, python: str, seconds: f
         ratio = times[peer] / times["Roundel"]
         apart = np.abs(np.subtract(first[peer][0], first["Roundel"][0])).max()
         cells += [f"{times[peer] * 1e3:.3g}", f"{ratio:.1f}×", f"{apart:.0e}"]
-        if ratio < LEAST_RATIOS.get((name, peer), 0):
+        if ratio < MIN_RATIOS.get((name, peer), 0):
             missed.append(f"{name}, {settings.optimizer}: {ratio:.2f} times as fast as {peer}")
-        if peer == "onert" and not apart <= MOST_LOSS_DIFFERENCE:
+        if peer == "onert" and not apart <= MAX_LOSS_DIFFERENCE:
             missed.append(f"{name}, {settings.optimizer}: losses are {apart:.1e} from onert's")
     print(f"| {' | '.join(cells)} |", flush=True)
     return missed
@@ -213,10 +214,8 @@ def main() -> None:
     if not arguments.profile:
         measure = partial(compare, python=arguments.peer_python, seconds=arguments.seconds)
         print(f"{cpu_name()}, one thread. Times are in ms.\n")
-        print(
-            "| Model | Batch | Optimizer | Roundel | Loss | onert | Ratio | Losses apart ", end=""
-        )
-        print("| PyTorch | Ratio | Losses apart |\n|---|--:|---|" + "--:|" * 8)
+        print("| Model | Batch | Optimizer | Roundel | Loss | onert | Ratio | Loss gap ", end="")
+        print("| PyTorch | Ratio | Loss gap |\n|---|--:|---|" + "--:|" * 8)
     missed = []
     for name, model, size in (("resnet8_float", resnet, 16), ("mlp", perceptron(), 32)):
         for optimizer, rate in RATES.items():

@@ -22,11 +22,11 @@ from roundel.ops.core.builder import GraphBuilder
 from roundel.runtime.session import Session
 
 LENGTHS, UNSEEN_LENGTHS = (16, 128), (5, 23, 50, 77, 100)
-LEAST_RATIO = 1.1
-MOST_EXTRA_SECONDS = 0.02
+MIN_RATIO = 1.1
+MAX_EXTRA_SECONDS = 0.02
 SIDE = 4096
-LEAST_BCQ3_RATIO = 6
-#: Each format has so many bytes of copies that take turns, which no cache holds.
+MIN_BCQ3_RATIO = 6
+#: Each format cycles through this many bytes of copies, so that no cache holds the weights.
 STREAMED_BYTES = 300e6
 
 
@@ -43,7 +43,8 @@ def encoder_table() -> list[str]:
         ours, theirs = compare(session, file, ["onnxruntime"], sentence(length), 3)
         times = f"{ours.latency.median / 1e3:.2f} | {theirs.latency.median / 1e3:.2f}"
         print(f"| {length} | {times} | {theirs.ratio:.2f}× |")
-        missed += [f"{length} tokens {LEAST_RATIO}×"] * (theirs.ratio < LEAST_RATIO)
+        if theirs.ratio < MIN_RATIO:
+            missed.append(f"{length} tokens {MIN_RATIO}×")
 
     def seconds(length: int) -> float:
         inputs, began = sentence(length), perf_counter()
@@ -53,7 +54,9 @@ def encoder_table() -> list[str]:
     extras = [seconds(n) - median(seconds(n) for _ in range(3)) for n in UNSEEN_LENGTHS]
     print(f"\nThe first run at an unseen length takes {median(extras) * 1e3:.1f} ms longer", end="")
     print(f" (the median of {len(extras)}; the most is {max(extras) * 1e3:.1f} ms).\n")
-    return missed + ["an unseen length"] * (median(extras) > MOST_EXTRA_SECONDS)
+    if median(extras) > MAX_EXTRA_SECONDS:
+        missed.append("an unseen length")
+    return missed
 
 
 def streamed(model: roundel.Model, bits: float) -> Run:
@@ -75,7 +78,7 @@ def matrix_table() -> list[str]:
     print(f"| {SIDE}×{SIDE} times a vector | µs | Over float32 |\n|---|--:|--:|")
     for name, ratio in ratios.items():
         print(f"| {name} | {timed[name].median:,.0f} | {ratio:.1f}× |")
-    return [f"bcq3 {LEAST_BCQ3_RATIO}×"] * (ratios["bcq3"] < LEAST_BCQ3_RATIO)
+    return [f"bcq3 {MIN_BCQ3_RATIO}×"] if ratios["bcq3"] < MIN_BCQ3_RATIO else []
 
 
 if __name__ == "__main__":

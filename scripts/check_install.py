@@ -18,7 +18,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[1]
-#: All that makes Roundel take a file for ONNX: a version, and the tag of the producer's name.
+#: The bytes by which Roundel recognizes ONNX: a version, and the tag of the producer's name.
 ONNX_START = b"\x08\x09\x12\x00"
 WRITE_ONNX = """
 import onnx
@@ -46,10 +46,11 @@ def expect(condition: object, failure: str) -> None:
 
 
 class Environment:
-    """A new one, whose programs run in an empty folder with no compiler on the PATH."""
+    """A new virtual environment, whose programs run in an empty folder with no compiler."""
 
     def __init__(self, folder: Path, python: str, installer: str) -> None:
-        run("uv", "venv", "--python", python, folder / "venv", *["--seed"] * (installer == "pip"))
+        options = ["--seed"] if installer == "pip" else []
+        run("uv", "venv", "--python", python, folder / "venv", *options)
         self.folder, self._installer = folder, installer
         self._programs = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
         self.version = tuple(json.loads(self.run("python", "-c", PRINT_VERSION)))
@@ -61,17 +62,17 @@ class Environment:
         else:
             run("uv", "pip", "install", "--python", python, requirement)
 
-    def run(self, name: str, *words: str, status: int = 0) -> str:
+    def run(self, name: str, *arguments: str, status: int = 0) -> str:
         variables = {"PATH": str(self._programs), "ROUNDEL_CACHE_DIR": str(self.folder / "cache")}
         program = self._programs / name
-        return run(program, *words, status=status, cwd=self.folder, env=os.environ | variables)
+        return run(program, *arguments, status=status, cwd=self.folder, env=os.environ | variables)
 
     def roundel(self, line: str, status: int = 0) -> str:
         return self.run("roundel", *line.split(), status=status)
 
 
 def build_wheel(folder: Path) -> Path:
-    """By way of the source distribution, which must then be whole too."""
+    """Builds the wheel from the source distribution, which checks that both are complete."""
     run("uv", "build", "--out-dir", folder, ROOT)
     (wheel,) = folder.glob("*.whl")
     tracked = run("git", "ls-files", "roundel", cwd=ROOT / "src").splitlines()
@@ -91,7 +92,7 @@ def try_main_job(environment: Environment) -> None:
 
 
 def try_missing_extras(environment: Environment) -> None:
-    """Each error names its extra, and the command that one of them gives does install it."""
+    """Checks that each error names its extra, and that one suggested command installs it."""
     (environment.folder / "relu.onnx").write_bytes(ONNX_START)
     (environment.folder / "blank.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     lines = {
@@ -102,9 +103,9 @@ def try_missing_extras(environment: Environment) -> None:
         "onnx": "inspect relu.onnx",
     }
     for extra, line in lines.items():
-        said = environment.roundel(line, status=1)
-        expect(f"[{extra}]" in said and "pip install" in said, f"`{line}` said: {said}")
-    run(*shlex.split(said.partition("add it with: ")[2].replace("\\", "/")))
+        message = environment.roundel(line, status=1)
+        expect(f"[{extra}]" in message and "pip install" in message, f"`{line}` said: {message}")
+    run(*shlex.split(message.partition("add it with: ")[2].replace("\\", "/")))
     environment.run("python", "-c", WRITE_ONNX)
     environment.roundel(line)
 

@@ -31,23 +31,23 @@ _MOST_INPUTS_SHOWN = 6
 
 
 def format_types(dtypes: Iterable[DType]) -> str:
-    given = list(dict.fromkeys(dtypes))
-    if set(given) >= set(MOVABLE_TYPES):
-        return "*any*/string" if DType.STRING in given else "*any*"
+    unique = list(dict.fromkeys(dtypes))
+    if set(unique) >= set(MOVABLE_TYPES):
+        return "*any*/string" if DType.STRING in unique else "*any*"
     short = {"float": "f", "uint": "u", "int": "i", "complex": "c"}
-    kinds = ((str(dtype), dtype.rstrip("0123456789")) for dtype in given)
+    kinds = ((str(dtype), dtype.rstrip("0123456789")) for dtype in unique)
     return "/".join(name.replace(kind, short.get(kind, kind)) for name, kind in kinds)
 
 
 def combinations(declaration: type[Operator]) -> str:
-    """Signatures that differ only by one type for another are joined as one with a `T`."""
+    """Formats the type signatures, merging those that differ in one type into one with a `T`."""
     inputs, outputs = len(declaration.declared_inputs), declaration.output_count
 
     def entries(signature: TypeSignature) -> list[str]:
         count = inputs + (max(len(signature) - inputs, 1) if outputs != 0 else 0)
         return [format_types(types_of(signature, entry)) for entry in range(count)]
 
-    def written(parts: Iterable[str]) -> str:
+    def format_row(parts: Iterable[str]) -> str:
         before, after = list(parts)[:inputs], list(parts)[inputs:]
         shown = before if inputs <= _MOST_INPUTS_SHOWN else dict.fromkeys(before)
         return " → ".join(filter(None, (" ".join(shown), " ".join(after))))
@@ -67,9 +67,9 @@ def combinations(declaration: type[Operator]) -> str:
         if len(left) > 1:
             rows = [row for row in rows if row not in instances.values()]
             phrases.append(
-                f"{written(pattern)} for T in {format_types(names[kind] for kind in left)}"
+                f"{format_row(pattern)} for T in {format_types(names[kind] for kind in left)}"
             )
-    return "<br>".join([*phrases, *map(written, rows)])
+    return "<br>".join([*phrases, *map(format_row, rows)])
 
 
 def engines(declaration: type[Operator]) -> str:

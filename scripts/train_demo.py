@@ -21,17 +21,17 @@ def main() -> None:
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
     images, labels = digits.images[order].astype(np.uint8), digits.target[order].astype(np.uint8)
-    held_out, seen = slice(HELD_OUT_IMAGES), slice(HELD_OUT_IMAGES, None)
+    held_out, train = slice(HELD_OUT_IMAGES), slice(HELD_OUT_IMAGES, None)
     training = roundel.train(
         roundel.Model(untrained()),
-        demo.as_inputs(images[seen]),
-        labels[seen],
+        demo.as_inputs(images[train]),
+        labels[train],
         epochs=40,
         learning_rate=0.005,
         schedule="cosine",
     )
     training.save(demo.FLOAT_MODEL)
-    calibration = images[seen][:CALIBRATION_IMAGES]
+    calibration = images[train][:CALIBRATION_IMAGES]
     np.savez_compressed(demo.CALIBRATION, images=calibration)
     np.savez_compressed(demo.HELD_OUT, images=images[held_out], labels=labels[held_out])
     roundel.quantize(training.model, demo.as_inputs(calibration)).save(demo.MODEL)

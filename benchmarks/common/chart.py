@@ -1,4 +1,4 @@
-"""A bar chart of speed-ups, as SVG that reads on a light or a dark page."""
+"""Draws a bar chart of speed-ups, as SVG that is legible on a light or a dark page."""
 
 from collections.abc import Mapping
 from math import log2
@@ -13,9 +13,9 @@ _STYLE = (
 
 
 def speed_chart(title: str, ratios: Mapping[str, float], floats: set[str]) -> str:
-    """The scale is logarithmic, and each bar starts at a ratio of 1."""
+    """Returns the SVG. The scale is logarithmic, and each bar starts at a ratio of 1."""
 
-    def across(ratio: float) -> float:
+    def x_of(ratio: float) -> float:
         return _LEFT + _DOUBLING * log2(ratio)
 
     bottom = _TOP + _ROW * len(ratios)
@@ -25,11 +25,11 @@ def speed_chart(title: str, ratios: Mapping[str, float], floats: set[str]) -> st
         f'<text class="title" x="8" y="18">{escape(title)}</text>',
     ]
     for tick in _TICKS:
-        x = across(tick)
+        x = x_of(tick)
         parts.append(f'<line x1="{x:.0f}" x2="{x:.0f}" y1="{_TOP - 4}" y2="{bottom}"/>')
         parts.append(f'<text x="{x:.0f}" y="{_TOP - 9}" text-anchor="middle">{tick}×</text>')
     for number, (name, ratio) in enumerate(sorted(ratios.items(), key=lambda item: item[1])):
-        y, (left, right) = _TOP + _ROW * number, sorted((across(1), across(ratio)))
+        y, (left, right) = _TOP + _ROW * number, sorted((x_of(1), x_of(ratio)))
         kind, size = "float" if name in floats else "int", f'width="{right - left:.1f}" height="13"'
         parts += [
             f'<text x="{_LEFT - 8}" y="{y + 11}" text-anchor="end">{escape(name)}</text>',

@@ -1,4 +1,4 @@
-"""What the benchmarks' command lines have in common."""
+"""Parses the benchmarks' common arguments, and reports missed goals."""
 
 import argparse
 import sys
@@ -21,6 +21,7 @@ def models_in(corpus: Path) -> Path:
 
 
 def finish(missed: Sequence[str]) -> None:
+    """Prints the missed goals, if any, and then exits with status 1."""
     if missed:
         print(f"\n{MISSED} {'; '.join(missed)}.")
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""timm's ResNet-18 from the model hub, as the ONNX graph that PyTorch would export."""
+"""Builds timm's ResNet-18 from the model hub, as the ONNX graph that PyTorch would export."""
 
 from pathlib import Path
 
@@ -26,16 +26,18 @@ class _ResNet:
         return name
 
     def convolve(self, x: str, layer: str, norm: str, stride: int = 1) -> str:
-        margin = self.stored[f"{layer}.weight"].shape[-1] // 2
-        x = self.add("Conv", x, f"{layer}.weight", strides=[stride] * 2, pads=[margin] * 4)
+        pad = self.stored[f"{layer}.weight"].shape[-1] // 2
+        x = self.add("Conv", x, f"{layer}.weight", strides=[stride] * 2, pads=[pad] * 4)
         parts = (f"{norm}.{part}" for part in ("weight", "bias", "running_mean", "running_var"))
         return self.add("BatchNormalization", x, *parts, name=layer)
 
     def block(self, x: str, name: str) -> str:
-        shrinks = f"{name}.downsample.0.weight" in self.stored
-        y = self.add("Relu", self.convolve(x, f"{name}.conv1", f"{name}.bn1", 2 if shrinks else 1))
+        downsamples = f"{name}.downsample.0.weight" in self.stored
+        y = self.add(
+            "Relu", self.convolve(x, f"{name}.conv1", f"{name}.bn1", 2 if downsamples else 1)
+        )
         y = self.convolve(y, f"{name}.conv2", f"{name}.bn2")
-        if shrinks:
+        if downsamples:
             x = self.convolve(x, f"{name}.downsample.0", f"{name}.downsample.1", 2)
         return self.add("Relu", self.add("Add", y, x))
 

@@ -1,4 +1,4 @@
-"""Counts the instructions that a model's AArch64 code executes, from QEMU's log of its blocks."""
+"""Counts the instructions that a model's AArch64 code executes, from QEMU's execution trace."""
 
 import re
 import sys
@@ -17,13 +17,13 @@ sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.standalone import run_on_emulated_arm
 
 ARM = ("neon", "neon-dot", "neon-i8mm")
-#: The most instructions for each multiply-accumulate, on those targets in turn.
+#: The maximum instructions per multiply-accumulate, for each target of `ARM`.
 Goals = tuple[float, float, float]
 _INSTRUCTION = re.compile(r"0x(\w+): +(\w{8}) ")
 _EXECUTION = re.compile(r"\[\w+/(\w+)/.*\] ?(.*)")
 
 
-class Stretch(NamedTuple):
+class InstructionRange(NamedTuple):
     """Neighbouring instructions that ran equally often, such as the body of a loop."""
 
     function: str
@@ -37,18 +37,18 @@ class Stretch(NamedTuple):
 
 def run_counted(
     model: Model, inputs: list[Array], target: str
-) -> tuple[list[Array], list[Stretch]]:
-    """The outputs of one run, and what it executed."""
+) -> tuple[list[Array], list[InstructionRange]]:
+    """Returns the outputs of one run, and the instructions that it executed."""
     with TemporaryDirectory() as folder:
         log = Path(folder, "log")
-        # Unchained, each block is logged every time that it runs.
+        # Without chaining, QEMU logs a translation block every time that it runs.
         options = ["-d", "in_asm,exec,nochain", "-D", str(log)]
         outputs = run_on_emulated_arm(model, inputs, target, "llvm", options)
         with log.open() as lines:
-            return outputs, list(_stretches(lines))
+            return outputs, list(_parse_trace(lines))
 
 
-def _stretches(lines: Iterable[str]) -> Iterator[Stretch]:
+def _parse_trace(lines: Iterable[str]) -> Iterator[InstructionRange]:
     blocks: dict[int, list[str]] = {}
 
     def executions() -> Iterator[str]:
@@ -69,4 +69,4 @@ def _stretches(lines: Iterable[str]) -> Iterator[Stretch]:
         for number, encoding in enumerate(blocks[int(start, 16)]):
             runs[int(start, 16) + 4 * number, function, encoding] += count
     for (function, count), alike in groupby(sorted(runs), lambda at: (at[1], runs[at])):
-        yield Stretch(function, [encoding for _, _, encoding in alike], count)
+        yield InstructionRange(function, [encoding for _, _, encoding in alike], count)

@@ -1,4 +1,4 @@
-"""Single layers whose time is all in one kind of inner loop, with the goals for that loop."""
+"""Builds single layers that each spend their time in one microkernel, with a goal for each."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,23 +19,23 @@ DEPTH, CHANNELS = 1024, 192
 
 
 class Layer(NamedTuple):
-    #: Gives a model and its inputs.
+    #: Returns a model and its inputs.
     make: Callable[[], Any]
     macs: int
     goals: Goals
 
 
 def _weighted(op: str, dtype: DType, image: list[int], filters: list[int]) -> Any:
-    """With weights as converters make them, which leave out the least of the type."""
+    """Returns a layer whose weights omit the type's lowest value, as converters' weights do."""
     sketch = Sketch(dtype=dtype)
     axis = 3 if op == "DEPTHWISE_CONV_2D" else 0
     x, values = sketch.operand(image), sketch.random(dtype, filters)
     if dtype is F32:
         return sketch.case(sketch.add(op, x, Tensor.constant("weights", values), **UNPADDED))
-    least, scale = dtype.limits[0], sketch.quantization(0.01)
+    lowest, scale = dtype.limits[0], sketch.quantization(0.01)
     zero_points = np.array([120 if dtype is U8 else 0])
     quantization = replace(scale, zero_points=zero_points)
-    weights = Tensor.constant("weights", np.maximum(values, least + 1), quantization)
+    weights = Tensor.constant("weights", np.maximum(values, lowest + 1), quantization)
     spread = 6000 * (values.size // filters[axis]) ** 0.5
     output = sketch.output_quantization(x.scale * 0.01, spread)
     return sketch.case(sketch.add(op, x, weights, quantization=output, **UNPADDED))
@@ -51,7 +51,7 @@ def depthwise(dtype: DType, goals: Goals) -> Layer:
     return Layer(make, 48 * 48 * 32 * 9, goals)
 
 
-def blocks(dtype: DType, tokens: int, goals: Goals) -> Layer:
+def ggml_matmul(dtype: DType, tokens: int, goals: Goals) -> Layer:
     def make() -> Any:
         sketch = Sketch(dtype=F32)
         weights = language.block_matrix(sketch, dtype, DEPTH, DEPTH // 32)
@@ -60,7 +60,7 @@ def blocks(dtype: DType, tokens: int, goals: Goals) -> Layer:
     return Layer(make, tokens * DEPTH * DEPTH, goals)
 
 
-def binary_codes(tokens: int, goals: Goals) -> Layer:
+def bcq_matmul(tokens: int, goals: Goals) -> Layer:
     def make() -> Any:
         sketch = Sketch(dtype=F32)
         x, clusters = sketch.operand([tokens, DEPTH]), np.array([(3, DEPTH)], np.int32)
@@ -85,11 +85,11 @@ LAYERS = {
     "int8 depthwise 3×3": depthwise(I8, (0.6, 0.47, 0.47)),
     "uint8 depthwise 3×3": depthwise(U8, (0.75, 0.59, 0.59)),
     "float depthwise 3×3": depthwise(F32, (0.52, 0.52, 0.52)),
-    "q4_0, one token": blocks(DType.GGML_Q4_0, 1, (0.47, 0.24, 0.27)),
-    "q4_0, 16 tokens": blocks(DType.GGML_Q4_0, 16, (0.35, 0.16, 0.15)),
-    "q8_0, one token": blocks(DType.GGML_Q8_0, 1, (0.44, 0.2, 0.23)),
-    "q8_0, 16 tokens": blocks(DType.GGML_Q8_0, 16, (0.38, 0.15, 0.14)),
-    "3-bit codes, one token": binary_codes(1, (0.53, 0.53, 0.53)),
-    "3-bit codes, 12 tokens": binary_codes(12, (0.53, 0.53, 0.53)),
+    "q4_0, one token": ggml_matmul(DType.GGML_Q4_0, 1, (0.47, 0.24, 0.27)),
+    "q4_0, 16 tokens": ggml_matmul(DType.GGML_Q4_0, 16, (0.35, 0.16, 0.15)),
+    "q8_0, one token": ggml_matmul(DType.GGML_Q8_0, 1, (0.44, 0.2, 0.23)),
+    "q8_0, 16 tokens": ggml_matmul(DType.GGML_Q8_0, 16, (0.38, 0.15, 0.14)),
+    "bcq3, one token": bcq_matmul(1, (0.53, 0.53, 0.53)),
+    "bcq3, 12 tokens": bcq_matmul(12, (0.53, 0.53, 0.53)),
     "attention": attention((0.35, 0.35, 0.35)),
 }

@@ -1,4 +1,4 @@
-"""The work files of language.py, each made once, and the process that runs the peers."""
+"""Creates and caches the work files of language.py, and talks to the peers' process."""
 
 import json
 import os
@@ -50,15 +50,17 @@ class Files:
         self.folder = folder
         self.peers = Peers(peer_python, folder / "language-peers.log")
         self._remake = remake
-        self._made: set[Path] = set()
+        self._written: set[Path] = set()
 
-    def _kept(self, name: str, write: Callable[[Path], object], *, ours: bool = False) -> Path:
+    def _cached_file(
+        self, name: str, write: Callable[[Path], object], *, ours: bool = False
+    ) -> Path:
         path = self.folder / f"language-{name}"
-        if not path.exists() or (ours and self._remake and path not in self._made):
+        if not path.exists() or (ours and self._remake and path not in self._written):
             print(f"Making {path}", file=sys.stderr, flush=True)
             unfinished = path.with_stem(f"{path.stem}-{os.getpid()}")
             write(unfinished)
-            self._made.add(unfinished.replace(path))
+            self._written.add(unfinished.replace(path))
         return path
 
     @cached_property
@@ -73,7 +75,7 @@ class Files:
         def write(path: Path) -> None:
             path.write_text(extract(Path(self.peers.ask("gensim_data"))), "utf-8")
 
-        return self._kept(name, write)
+        return self._cached_file(name, write)
 
     @property
     def evaluation_text(self) -> Path:
@@ -84,7 +86,7 @@ class Files:
         return self._text("calibration.txt", wikipedia)
 
     def circle(self, kind: str) -> Path:
-        """`kind` is "float" or a format, with "+data" if it is to be calibrated."""
+        """Returns a model file. `kind` is "float" or a format, with "+data" if it is calibrated."""
 
         def write(path: Path) -> None:
             if kind == "float":
@@ -94,7 +96,7 @@ class Files:
             data = self.calibration_text if calibrated else None
             roundel.quantize(self.circle("float"), data, to=to).save(path)
 
-        return self._kept(f"{kind}.circle", write, ours=True)
+        return self._cached_file(f"{kind}.circle", write, ours=True)
 
     def gguf(self, kind: str) -> Path:
         def write(path: Path) -> None:
@@ -103,7 +105,7 @@ class Files:
             else:
                 self.peers.ask("quantize_gguf", self.gguf("float"), path, kind)
 
-        return self._kept(f"{kind}.gguf", write)
+        return self._cached_file(f"{kind}.gguf", write)
 
     @cached_property
     def language(self) -> LanguageMetadata:
@@ -120,4 +122,4 @@ class Files:
             path.write_text(str(self.peers.ask("llama_perplexity", self.gguf(kind), windows)))
 
         digest = blake3(json.dumps(windows).encode()).hexdigest(4)
-        return float(self._kept(f"{kind}-{digest}.perplexity", write).read_text())
+        return float(self._cached_file(f"{kind}-{digest}.perplexity", write).read_text())

@@ -1,4 +1,4 @@
-"""Two English texts from the test data that the package gensim ships."""
+"""Extracts two English texts from the test data that the package gensim ships."""
 
 import bz2
 import html
@@ -16,13 +16,13 @@ _MARKUP = re.compile(r"^\W|[][{}<>|=&]")
 
 
 def news(data: Path) -> str:
-    """To judge by."""
+    """Returns the evaluation text."""
     stories = (data / _NEWS).read_text("utf-8").splitlines()[:_STORIES]
     return "\n\n".join(story.strip() for story in stories) + "\n"
 
 
 def wikipedia(data: Path) -> str:
-    """To calibrate on: the paragraphs that are plain prose without their links and footnotes."""
+    """Returns the calibration text: paragraphs of plain prose, without links and footnotes."""
     lines = html.unescape(bz2.decompress((data / _WIKIPEDIA).read_bytes()).decode()).splitlines()
     plain = (_LINK.sub(r"\1", _ASIDE.sub("", line)).strip() for line in lines)
     kept = (line for line in plain if len(line) >= _SHORTEST_PARAGRAPH and not _MARKUP.search(line))

@@ -1,4 +1,4 @@
-"""The corpus data for judging quantization: one part to calibrate on, and another held out."""
+"""Splits the corpus's data into a calibration set and a held-out set."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +14,7 @@ from roundel.ir import Array
 class Split(NamedTuple):
     calibration: Array
     held_out: Array
-    #: Of the held-out samples.
+    #: The labels of the held-out samples.
     labels: Array | None = None
 
     def mapped(self, change: Callable[[Array], Array]) -> "Split":
@@ -33,13 +33,13 @@ def _crops(photos: Array, side: int, count: int, seed: int) -> Array:
 
 
 def photos(corpus: Path, side: int, calibration: int, held_out: int) -> Split:
-    """Pixels from 0 to 255. No photo gives crops to both parts."""
+    """Returns random crops with pixels from 0 to 255. No photo gives crops to both sets."""
     whole = np.load(corpus / "data/photos.npz")["x"]
     return Split(_crops(whole[::2], side, calibration, 0), _crops(whole[1::2], side, held_out, 1))
 
 
 def toycar(corpus: Path) -> Split:
-    """Neighbouring rows share frames, so the parts are the two halves."""
+    """Splits the rows into halves, since neighbouring rows share frames."""
     first, second = np.array_split(np.load(corpus / "data/toycar_normal.npz")["x"], 2)
     return Split(first, second)
 
@@ -53,7 +53,7 @@ def keywords(corpus: Path) -> Split:
 
 
 def tiny_split(corpus: Path, name: str, calibration: int = 128, held_out: int = 500) -> Split:
-    """For one of MLPerf Tiny's three float models."""
+    """Returns the data for one of MLPerf Tiny's three float models."""
     if name == "ad01":
         return toycar(corpus)
     if name == "vww":

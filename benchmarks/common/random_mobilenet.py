@@ -1,4 +1,4 @@
-"""Full-size MobileNetV2 with seeded random weights, as the ONNX graph that PyTorch would export."""
+"""Builds a full-size MobileNetV2 with seeded random weights, as PyTorch would export it to ONNX."""
 
 from pathlib import Path
 
@@ -43,7 +43,7 @@ class _MobileNet:
     def convolve(
         self, x: str, shape: tuple[int, int, int], stride: int = 1, *, clipped: bool = True
     ) -> str:
-        """The shape is the output channels, the inputs of each, and the filter's side."""
+        """Adds a convolution. `shape` is (output channels, inputs per group, kernel size)."""
         channels, depth, side = shape
         layer, groups = self.layer(channels, depth, side, side), channels if depth == 1 else 1
         x = self.add("Conv", x, *layer, strides=[stride] * 2, pads=[side // 2] * 4, group=groups)

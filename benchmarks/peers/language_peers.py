@@ -1,4 +1,4 @@
-"""The peers' side of language.py, for an interpreter that has them and need not have Roundel.
+"""Runs the peers for language.py, in an interpreter that has them and need not have Roundel.
 
 It reads requests as lines of JSON, `[function, arguments]`, and answers each with a line.
 """
@@ -47,7 +47,7 @@ def gensim_data() -> str:
 
 
 def transformers_reply(checkpoint: str, prompt: str, count: int, logits_path: str) -> list[Any]:
-    """The prompt's tokens and the greedy reply's. The logits of both together go to the file."""
+    """Returns the prompt's tokens and the greedy reply's, and saves the logits of both."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -62,12 +62,12 @@ def transformers_reply(checkpoint: str, prompt: str, count: int, logits_path: st
     with torch.no_grad():
         whole = model.generate(**inputs, max_new_tokens=count, do_sample=False)
         np.save(logits_path, model(whole).logits[0].numpy())
-    given = inputs["input_ids"][0].tolist()
-    return [given, whole[0, len(given) :].tolist()]
+    prompt_tokens = inputs["input_ids"][0].tolist()
+    return [prompt_tokens, whole[0, len(prompt_tokens) :].tolist()]
 
 
 def write_gguf(checkpoint: str, path: str) -> None:
-    """In float32, for a Llama with tied embeddings and SmolLM's tokenizer."""
+    """Writes a float32 GGUF file, for a Llama with tied embeddings and SmolLM's tokenizer."""
     import gguf
     from safetensors.torch import load_file
 
@@ -156,7 +156,7 @@ class _Llama:
         return self.api.llama_get_logits(self.context)
 
     def seconds(self, runs: list[list[int]]) -> float:
-        """Each run gives logits for its last token only."""
+        """Returns the time to decode the runs. Each computes logits for its last token only."""
         arrays = [(self.api.llama_token * len(run))(*run) for run in runs]
         batches = [self.api.llama_batch_get_one(array, len(array)) for array in arrays]
         began = perf_counter()
@@ -164,7 +164,7 @@ class _Llama:
             self.decode(batch)
         return perf_counter() - began
 
-    def surprise(self, tokens: list[int], targets: list[int]) -> float:
+    def negative_log_likelihood(self, tokens: list[int], targets: list[int]) -> float:
         batch = self.api.llama_batch_init(len(tokens), 0, 1)
         batch.n_tokens = len(tokens)
         for row, token in enumerate(tokens):
@@ -189,7 +189,7 @@ def llama_rates(path: str, flash: bool, prompt: list[int], reply: list[int]) -> 
 
 def llama_perplexity(path: str, windows: list[list[list[int]]]) -> float:
     llama = _opened(path, True)
-    total = sum(llama.surprise(tokens, targets) for tokens, targets in windows)
+    total = sum(llama.negative_log_likelihood(tokens, targets) for tokens, targets in windows)
     return float(np.exp(total / sum(len(targets) for _, targets in windows)))
 
 

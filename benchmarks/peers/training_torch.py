@@ -1,4 +1,4 @@
-"""PyTorch's side of training.py, which starts it. For each number read, it takes so many steps."""
+"""Trains with PyTorch for training.py, taking as many steps as each line of input asks for."""
 
 import json
 import sys
@@ -13,15 +13,15 @@ RELU, SAME = 1, 0
 
 
 def convolution(x: Any, weights: Any, bias: Any, options: dict[str, Any]) -> Any:
-    stride, taps = options["stride_h"], weights.shape[2]
-    margins = max(taps - 1 - (x.shape[2] - 1) % stride, 0) if options["padding"] == SAME else 0
-    if margins % 2:
-        x, margins = functional.pad(x, [margins // 2, margins - margins // 2] * 2), 0
-    return functional.conv2d(x, weights, bias, stride, margins // 2)
+    stride, kernel = options["stride_h"], weights.shape[2]
+    pads = max(kernel - 1 - (x.shape[2] - 1) % stride, 0) if options["padding"] == SAME else 0
+    if pads % 2:
+        x, pads = functional.pad(x, [pads // 2, pads - pads // 2] * 2), 0
+    return functional.conv2d(x, weights, bias, stride, pads // 2)
 
 
 def logits(nodes: list[Any], weights: dict[str, Any], x: Any) -> Any:
-    """The last SOFTMAX is left to the loss."""
+    """Runs the graph without its last SOFTMAX, which the loss includes."""
     values = {nodes[0][1][0]: x, **weights}
     for op, names, output, options in nodes[:-1]:
         x, *others = map(values.get, names)
