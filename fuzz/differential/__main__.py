@@ -15,20 +15,23 @@ from fuzz.differential.case import Case
 from fuzz.differential.engines import available_engines, warm_up
 from fuzz.differential.oracle import expectations
 
-_SECONDS_BETWEEN_NEWS = 60
+_PROGRESS_SECONDS = 60
 
 
 def main() -> int:
     engines = available_engines()
     parser = argparse.ArgumentParser("python -m fuzz.differential", epilog=f"example: {__doc__}")
     parser.add_argument("--minutes", type=float, default=1)
-    parser.add_argument("--seed", type=int, default=0, help="of the first model; the rest count up")
-    parser.add_argument("--models", type=int, help="stop after so many")
+    parser.add_argument("--seed", type=int, default=0, help="the first model's seed")
+    parser.add_argument("--models", type=int, help="stop after this many models")
     parser.add_argument("--replay", type=Path, help="run the saved case in this folder instead")
     parser.add_argument(
-        "--engine", action="append", choices=[*engines, "all"], help="give it every model"
+        "--engine",
+        action="append",
+        choices=[*engines, "all"],
+        help="run every model in this engine",
     )
-    parser.add_argument("--shrink", type=float, default=30, help="the most seconds for each case")
+    parser.add_argument("--shrink", type=float, default=30, help="seconds to shrink a failure")
     parser.add_argument("--output", type=Path, default=Path("fuzz-failures"))
     options = parser.parse_args()
     if options.engine and "all" not in options.engine:
@@ -50,11 +53,11 @@ def main() -> int:
 
 
 def _search(campaign: Campaign, first: int, models: int | None, minutes: float) -> None:
-    start = told = time.monotonic()
+    start = last_report = time.monotonic()
     for seed in islice(count(first), models):
         campaign.try_seed(seed)
-        if (now := time.monotonic()) - told > _SECONDS_BETWEEN_NEWS:
-            told = now
+        if (now := time.monotonic()) - last_report > _PROGRESS_SECONDS:
+            last_report = now
             print(f"at seed {seed}, after {(now - start) / 60:.0f} min", flush=True)
         if now - start > 60 * minutes:
             break

@@ -1,4 +1,4 @@
-"""Tries case after case, keeps count, and saves those that fail."""
+"""Runs cases through the engines, keeps statistics, and saves the cases that fail."""
 
 import os
 from collections import Counter, defaultdict
@@ -12,10 +12,10 @@ import numpy as np
 from fuzz.differential.case import Case
 from fuzz.differential.engines import Engine
 from fuzz.differential.isolation import ChildError, isolated
-from fuzz.differential.judging import Verdict, judge
 from fuzz.differential.models import random_case
 from fuzz.differential.oracle import Expectations
-from fuzz.differential.shrinking import shrunk
+from fuzz.differential.shrinking import shrink
+from fuzz.differential.verdict import Verdict, judge
 
 
 def _seconds_of_children() -> float:
@@ -40,7 +40,7 @@ class Campaign:
 
     def try_seed(self, seed: int) -> None:
         try:
-            # Hypothesis draws by what has been imported, which a child leaves as it is.
+            # Hypothesis's draws depend on the imported modules, so a child keeps them unchanged.
             case, expected = isolated(partial(random_case, seed))
         except ChildError as error:
             self._report(f"{seed}-reference", str(error))
@@ -53,28 +53,29 @@ class Campaign:
         self.models += 1
         self.operators.update(node.kind for graph in case.model.graphs for node in graph.nodes)
         for label, engine in self.engines.items():
-            lot = np.random.default_rng(list(f"{name} {label}".encode())).random()
-            if not self.exhaustive and lot >= engine.share:
+            draw = np.random.default_rng(list(f"{name} {label}".encode())).random()
+            if not self.exhaustive and draw >= engine.share:
                 continue
             self.seconds[label] -= _seconds_of_children()
             verdict = judge(engine, case, expected)
             self.seconds[label] += _seconds_of_children()
             (self.comparisons if any(verdict) else self.declined)[label] += 1
-            self.elements.update(compared=verdict.compared, left_open=verdict.left_open)
+            self.elements.update(compared=verdict.compared, undetermined=verdict.undetermined)
             if verdict.fault:
-                self._keep(f"{name}-{label}", engine, case, verdict)
+                self._shrink_and_save(f"{name}-{label}", engine, case, verdict)
                 return
 
-    def _keep(self, name: str, engine: Engine, case: Case, verdict: Verdict) -> None:
+    def _shrink_and_save(self, name: str, engine: Engine, case: Case, verdict: Verdict) -> None:
         verdicts = [verdict]
 
         def fails(smaller: Case) -> bool:
             found = judge(engine, smaller)
             is_alike = bool(found.fault) and found.is_difference == verdict.is_difference
-            verdicts.extend([found] * is_alike)
+            if is_alike:
+                verdicts.append(found)
             return is_alike
 
-        case = shrunk(case, fails, self.shrinking_seconds)
+        case = shrink(case, fails, self.shrinking_seconds)
         case.save(self.folder / name)
         self._report(name, verdicts[-1].fault, str(case))
 
@@ -95,6 +96,6 @@ class Campaign:
                 *rows,
                 f"{self.models:,} models of {self.operators.total():,} nodes in "
                 f"{len(self.operators)} kinds; {self.elements['compared']:,} elements compared, "
-                f"{self.elements['left_open']:,} left open; {len(self.faults)} failed",
+                f"{self.elements['undetermined']:,} undetermined; {len(self.faults)} failed",
             ]
         )

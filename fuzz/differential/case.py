@@ -1,4 +1,4 @@
-"""A model with the inputs of the runs that it makes one after another."""
+"""Defines a test case: a model, and the inputs of its consecutive runs."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class Case:
         return "\n".join([*lines, *(f"run on {shapes}" for shapes in runs)])
 
     def with_main(self, main: Graph) -> "Case":
-        """Subgraphs that nothing runs any more are emptied, which keeps the others' numbers."""
+        """Replaces the main graph. Unreachable subgraphs are emptied, so the rest keep indices."""
         graphs, used = (main, *self.model.graphs[1:]), [0]
         for number in used:
             used += {n for node in graphs[number].nodes for n in subgraphs_of(node)} - {*used}
@@ -49,12 +49,12 @@ class Case:
         return replace(self, samples=[s for s in self.samples if [x.shape for x in s] == shapes])
 
     def values_of(self, tensors: Sequence[Tensor]) -> list[list[Array]]:
-        """What the reference makes of them in each run."""
+        """Returns the tensors' values in each run, as the reference computes them."""
         graph, state = link(self.with_outputs(tensors).model), State()
         return [reference.run(graph, sample, state) for sample in self.samples]
 
     def without(self, gone: Collection[Node]) -> "Case":
-        """What other nodes read of their results comes as inputs instead."""
+        """Removes nodes. Those of their results that are still used become inputs."""
         main = self.model.main
         nodes = tuple(node for node in main.nodes if node not in gone)
         read = {tensor for node in nodes for tensor in node.operands}
@@ -65,7 +65,7 @@ class Case:
         return replace(self.with_main(graph), samples=self.values_of(inputs))
 
     def save(self, folder: Path) -> None:
-        """As `roundel run` takes them."""
+        """Writes the model and its inputs in the formats that `roundel run` reads."""
         folder.mkdir(parents=True, exist_ok=True)
         roundel.Model(self.model).save(folder / "model.circle")
         for stale in folder.glob("run*.npz"):
@@ -80,7 +80,7 @@ class Case:
 
 
 class Trial(NamedTuple):
-    """What an engine ran, which may be only a part of what it was given, and each run's outputs."""
+    """The case that an engine ran, which may be a part of the original, and each run's outputs."""
 
     case: Case
     outputs: Sequence[Sequence[Array]]
@@ -102,10 +102,13 @@ def results_of(nodes: Collection[Node]) -> list[Tensor]:
 def _listing(number: int, graph: Graph) -> Iterator[str]:
     yield f"graph {number}: {', '.join(map(_described, graph.inputs))}"
     for node in graph.nodes:
-        given = (t.name if t and t.data is None else _described(t) for t in node.inputs)
+        operands = (t.name if t and t.data is None else _described(t) for t in node.inputs)
         fields = node.options.fields if node.options else {}
-        words = [*given, *(f"{name}={value}" for name, value in fields.items() if np.any(value))]
-        yield f"  {', '.join(map(_described, node.outputs))} = {node.kind}({', '.join(words)})"
+        arguments = [
+            *operands,
+            *(f"{name}={value}" for name, value in fields.items() if np.any(value)),
+        ]
+        yield f"  {', '.join(map(_described, node.outputs))} = {node.kind}({', '.join(arguments)})"
     yield f"  return {', '.join(tensor.name for tensor in graph.outputs)}"
 
 
@@ -114,5 +117,5 @@ def _described(tensor: Tensor | None) -> str:
         return "-"
     value = tensor.value
     name = tensor.name if value is None or value.size > 8 else str(value.ravel().tolist())
-    steps = f"({tensor.scale:.6g}, {tensor.zero_point})" if tensor.is_quantized else ""
-    return f"{name} {tensor.dtype}{format_shape(tensor.shape)}{steps}"
+    qparams = f"({tensor.scale:.6g}, {tensor.zero_point})" if tensor.is_quantized else ""
+    return f"{name} {tensor.dtype}{format_shape(tensor.shape)}{qparams}"

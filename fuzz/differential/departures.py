@@ -1,9 +1,9 @@
-"""Where LiteRT is known to compute something else. docs/arithmetic.md has the reasons."""
+"""Lists the nodes for which LiteRT is known to differ. docs/arithmetic.md has the reasons."""
 
 from roundel.formats.runtimes import LITERT
 from roundel.ir import DType, Node
 
-#: LiteRT's results for these can differ by a step.
+#: LiteRT's results for these can differ by one quantization step.
 _ROUNDED_OTHERWISE = {
     DType.INT8: {"FULLY_CONNECTED"},
     DType.UINT8: {"FULLY_CONNECTED"},

@@ -1,4 +1,4 @@
-"""Every way to run a case, and how often each is taken."""
+"""Lists the engines that can run a case, and the share of the models that each gets."""
 
 import pkgutil
 import re
@@ -38,7 +38,7 @@ _CRAMPED_CACHE_BYTES = 1024
 
 class Engine(NamedTuple):
     run: Callable[[Case], Trial]
-    #: Of the models. Slow engines get few.
+    #: The fraction of the models that it runs. Slow engines get few.
     share: float
 
 
@@ -65,10 +65,10 @@ def _saved(case: Case, suffix: str, passes: Sequence[str] = (), engine: str = "r
 
 
 def _after_some_passes(case: Case) -> Trial:
-    """Any of those that promise the same results. The choice survives shrinking."""
+    """Applies a random set of result-preserving passes, which stays the same under shrinking."""
     names = {name for rewrite in REWRITES for name in rewrite.names}
     names -= {name for r in REWRITES if r.effect > Effect.ROUNDING for name in r.names}
-    # These spell quantized operators out through floats, or start a layer afresh on each run.
+    # These decompose quantized operators through floats, or reset a layer's state on each run.
     names -= {FOR_LITERT, "unroll_unidirseqlstm"}
     rng = np.random.default_rng(list(case.model.main.name.encode()))
     share = rng.choice([0.2, 0.6, 0.95])
@@ -78,7 +78,7 @@ def _after_some_passes(case: Case) -> Trial:
 
 
 def _on_arm(case: Case, target: str) -> Trial:
-    """One run of one program."""
+    """Runs the last sample as AArch64 code under QEMU."""
     case = replace(case, samples=case.samples[-1:])
     (sample,) = case.samples
     if not compile_graph(link(case.model), TARGETS[target], [x.shape for x in sample]):
@@ -99,7 +99,7 @@ def _in_least_ram(build: Callable[..., ExportedCode]) -> ExportedCode:
 
 
 def _exported(case: Case, target: str, *, least: bool = False, blob: bool = False) -> Trial:
-    """On a board, or here under the sanitizers. Either way in exactly the stated arena."""
+    """Runs exported C on a board or under the sanitizers, in exactly the stated arena."""
     case = case.at_declared_shapes()
     build = partial(generate, case.model, target_named(target), blob=blob)
     try:
@@ -126,8 +126,8 @@ def _has(programs: Sequence[str]) -> bool:
 
 
 def available_engines() -> dict[str, Engine]:
-    """Those whose tools are installed."""
-    best, each = HOST_TARGETS[0], 1 / len(HOST_TARGETS)
+    """Returns the engines whose tools are installed."""
+    best, per_target = HOST_TARGETS[0], 1 / len(HOST_TARGETS)
     engines = {
         "circle": Engine(partial(_saved, suffix=".circle"), 1),
         "recipe": Engine(partial(_saved, suffix=".recipe"), 0.1),
@@ -139,8 +139,8 @@ def available_engines() -> dict[str, Engine]:
         "threads": Engine(partial(_in_session, target=best, threads=2), 0.25),
     }
     for target in HOST_TARGETS:
-        engines[target] = Engine(partial(_in_session, target=target), 1.5 * each)
-        engines[f"{target}-cramped"] = Engine(partial(_cramped, target=target), 0.4 * each)
+        engines[target] = Engine(partial(_in_session, target=target), 1.5 * per_target)
+        engines[f"{target}-cramped"] = Engine(partial(_cramped, target=target), 0.4 * per_target)
     if _has(["qemu-aarch64", "aarch64-linux-gnu-gcc"]):
         for target in sorted(ARM_CPUS.keys() - HOST_TARGETS):
             engines[target] = Engine(partial(_on_arm, target=target), 0.08)
@@ -162,7 +162,7 @@ def available_engines() -> dict[str, Engine]:
 
 
 def warm_up() -> None:
-    """Does once what every child would otherwise do again."""
+    """Imports and compiles once what every forked child would otherwise repeat."""
     for module in pkgutil.walk_packages(roundel.__path__, "roundel."):
         if module.name.split(".")[1] in ("runtime", "formats") and "onnx" not in module.name:
             import_module(module.name)

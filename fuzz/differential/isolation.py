@@ -1,4 +1,4 @@
-"""Runs a function in a child process, so that a crash or a hang is only a result."""
+"""Runs a function in a child process, so that a crash or a hang becomes an exception."""
 
 import multiprocessing
 import signal
@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 _T = TypeVar("_T")
-#: Of the processor's time, so that a busy machine makes no false alarm.
-_MOST_SECONDS = 60
-#: For a child that waits for ever.
-_MOST_SECONDS_WAITING = 600
+#: In CPU time, so that a busy machine raises no false alarm.
+_MAX_SECONDS = 60
+#: In wall-clock time, for a child that deadlocks.
+_MAX_SECONDS_WAITING = 600
 
 
 class ChildError(Exception):
@@ -22,9 +22,9 @@ def isolated(function: Callable[[], _T]) -> _T:
     receiver, sender = context.Pipe(duplex=False)
 
     def serve() -> None:
-        signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_MOST_SECONDS_WAITING)
+        signal.alarm(_MAX_SECONDS_WAITING)
         try:
             sender.send((function(), None))
         except Exception:
@@ -34,7 +34,7 @@ def isolated(function: Callable[[], _T]) -> _T:
     child.start()
     sender.close()
     try:
-        result, trouble = receiver.recv()
+        result, failure = receiver.recv()
     except EOFError:
         child.join()
         code = child.exitcode or 0
@@ -43,6 +43,6 @@ def isolated(function: Callable[[], _T]) -> _T:
         child.kill()
         child.join()
         receiver.close()
-    if trouble:
-        raise ChildError(trouble)
+    if failure:
+        raise ChildError(failure)
     return result  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""LiteRT's reference kernels, on as much of a model as they take and define as Roundel does."""
+"""Runs LiteRT's reference kernels on the nodes that they support and define as Roundel does."""
 
 import os
 import re
@@ -16,11 +16,11 @@ from fuzz.differential.isolation import ChildError, isolated
 from roundel.ir import Array, DType, Graph, Node
 from tests.support.engines import litert_reference
 
-_MOST_REFUSALS = 12
+_MAX_REFUSALS = 12
 
 
 def litert(case: Case) -> Trial:
-    """Nodes that it refuses are cut out, and their results come from the reference."""
+    """Runs the case without the nodes that LiteRT refuses, whose results the reference supplies."""
     case = replace(case, samples=[s for s in case.samples if all(map(_is_ordinary, s))][-1:])
     if not case.samples:
         raise DeclinedError
@@ -33,7 +33,7 @@ def litert(case: Case) -> Trial:
         if not odd.isdisjoint((*node.operands, *node.outputs)) or _is_left_out(node, case)
     ]
     whole = case.with_outputs(results)
-    for _ in range(_MOST_REFUSALS):
+    for _ in range(_MAX_REFUSALS):
         part = whole.without(gone)
         if not part.model.main.nodes:
             break
@@ -65,9 +65,9 @@ def _is_left_out(node: Node, case: Case) -> bool:
 
 
 def _moves_an_input(body: Graph) -> bool:
-    """LiteRT may overwrite such a value before it has handed it on."""
+    """Returns whether a loop body permutes its inputs, which LiteRT may overwrite too early."""
     pairs = zip(body.inputs, body.outputs, strict=False)
-    return any(result in body.inputs and result is not given for given, result in pairs)
+    return any(result in body.inputs and result is not argument for argument, result in pairs)
 
 
 def _outputs(case: Case) -> list[Array]:

@@ -1,46 +1,48 @@
-"""Runs a graph by the reference, and carries each element's slack along with it."""
+"""Runs a graph on the reference interpreter, propagating an error bound for each element."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from fuzz.differential.bounded_value import BoundedValue
 from fuzz.differential.case import Case
-from fuzz.differential.estimate import Estimate
-from fuzz.differential.slack import slack_of
+from fuzz.differential.error_bounds import error_bounds_of
 from roundel import reference
 from roundel.ir import Array, Graph, Node
 from roundel.ir.state import State
 from roundel.ops.core.linking import link
 
-#: For each run and output.
-Expectations = list[list[Estimate]]
+#: The expected value of each output in each run.
+Expectations = list[list[BoundedValue]]
 
 
-class OpenCourseError(Exception):
-    """Rounding may decide a branch or a shape, so that nothing after it can be judged."""
+class UndeterminedFlowError(Exception):
+    """Rounding may decide a branch or a shape, so nothing after it can be compared."""
 
 
 class Oracle:
-    """It keeps the variables from run to run."""
+    """Computes expected values and their error bounds, keeping variables from run to run."""
 
     def __init__(self) -> None:
         self._state = State()
-        self._slack_of_variables: dict[str, Array] = {}
+        self._variable_bounds: dict[str, Array] = {}
 
-    def run(self, graph: Graph, inputs: Sequence[Estimate]) -> list[Estimate]:
+    def run(self, graph: Graph, inputs: Sequence[BoundedValue]) -> list[BoundedValue]:
         known = dict(zip(graph.inputs, inputs, strict=True))
         for tensor in graph.tensors:
             if tensor.value is not None:
-                known[tensor] = Estimate.exactly(tensor.value)
+                known[tensor] = BoundedValue.exactly(tensor.value)
         for node in graph.nodes:
-            given = [known.get(tensor) if tensor else None for tensor in node.inputs]
-            step = self._followed if node.subgraphs else self._evaluated
-            known.update(zip(node.outputs, step(node, given), strict=True))
+            arguments = [known.get(tensor) if tensor else None for tensor in node.inputs]
+            step = self._run_control_flow if node.subgraphs else self._run_operator
+            known.update(zip(node.outputs, step(node, arguments), strict=True))
         return [known[tensor] for tensor in graph.outputs]
 
-    def _followed(self, node: Node, given: Sequence[Estimate | None]) -> list[Estimate]:
-        values, graphs = [estimate for estimate in given if estimate], node.subgraphs
+    def _run_control_flow(
+        self, node: Node, arguments: Sequence[BoundedValue | None]
+    ) -> list[BoundedValue]:
+        values, graphs = [estimate for estimate in arguments if estimate], node.subgraphs
         if node.op == "IF":
             return self.run(graphs[0 if _holds(values[0]) else 1], values[1:])
         if node.op == "WHILE":
@@ -49,36 +51,40 @@ class Oracle:
             return values
         return self.run(graphs[0], values)
 
-    def _evaluated(self, node: Node, given: Sequence[Estimate | None]) -> list[Estimate]:
+    def _run_operator(
+        self, node: Node, arguments: Sequence[BoundedValue | None]
+    ) -> list[BoundedValue]:
         inputs = (
             reference.with_value(tensor, estimate.value) if tensor and estimate else tensor
-            for tensor, estimate in zip(node.inputs, given, strict=True)
+            for tensor, estimate in zip(node.inputs, arguments, strict=True)
         )
-        bound = replace(node, inputs=tuple(inputs))
-        values = reference.evaluate(bound, self._state)
+        concrete = replace(node, inputs=tuple(inputs))
+        values = reference.evaluate(concrete, self._state)
         keys = [tensor.state_key for tensor in node.operands if tensor.is_variable]
-        slacks = self._slack_of_variables
-        if node.op == "ASSIGN_VARIABLE" and given[1]:
-            slacks[keys[0]] = given[1].slack
+        bounds = self._variable_bounds
+        if node.op == "ASSIGN_VARIABLE" and arguments[1]:
+            bounds[keys[0]] = arguments[1].bound
             return []
         if node.op == "READ_VARIABLE":
-            return [Estimate(values[0], slacks.get(keys[0], np.zeros(values[0].shape)))]
-        operator = reference.prepare(bound)
-        if operator.sized_by_data and not all(x.is_exact for x in given if x):
-            raise OpenCourseError
-        results = list(map(Estimate, values, slack_of(operator, given, values)))
-        if any(key in slacks for key in keys) or (keys and any(r.is_open.any() for r in results)):
-            slacks.update(dict.fromkeys(keys, np.array(np.inf)))
-            return [Estimate(value, np.full(value.shape, np.inf)) for value in values]
+            return [BoundedValue(values[0], bounds.get(keys[0], np.zeros(values[0].shape)))]
+        operator = reference.prepare(concrete)
+        if operator.sized_by_data and not all(x.is_exact for x in arguments if x):
+            raise UndeterminedFlowError
+        results = list(map(BoundedValue, values, error_bounds_of(operator, arguments, values)))
+        if any(key in bounds for key in keys) or (
+            keys and any(r.is_undetermined.any() for r in results)
+        ):
+            bounds.update(dict.fromkeys(keys, np.array(np.inf)))
+            return [BoundedValue(value, np.full(value.shape, np.inf)) for value in values]
         return results
 
 
-def _holds(condition: Estimate) -> bool:
+def _holds(condition: BoundedValue) -> bool:
     if not condition.is_exact:
-        raise OpenCourseError
+        raise UndeterminedFlowError
     return bool(condition.value.item())
 
 
 def expectations(case: Case) -> Expectations:
     graph, oracle = link(case.model), Oracle()
-    return [oracle.run(graph, list(map(Estimate.exactly, sample))) for sample in case.samples]
+    return [oracle.run(graph, list(map(BoundedValue.exactly, sample))) for sample in case.samples]

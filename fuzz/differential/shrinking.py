@@ -1,4 +1,4 @@
-"""Makes a failing case smaller, for as long as it fails in the same way."""
+"""Shrinks a failing case by greedy delta debugging, while it still fails in the same way."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,20 +6,21 @@ from contextlib import suppress
 from functools import partial
 
 from fuzz.differential.case import Case, results_of
-from fuzz.differential.oracle import OpenCourseError, expectations
+from fuzz.differential.oracle import UndeterminedFlowError, expectations
 from roundel.errors import RoundelError
 from roundel.ir import Node, Tensor
 
 Cut = Callable[[Case], Case]
 
 
-def shrunk(case: Case, fails: Callable[[Case], bool], seconds: float) -> Case:
+def shrink(case: Case, fails: Callable[[Case], bool], seconds: float) -> Case:
     deadline, size = time.monotonic() + seconds, None
-    while size != (size := _size(case)):
+    while size != _size(case):
+        size = _size(case)
         for cut in _cuts(case):
             if time.monotonic() > deadline:
                 return case
-            with suppress(RoundelError, OpenCourseError):
+            with suppress(RoundelError, UndeterminedFlowError):
                 smaller = cut(case)
                 is_smaller = smaller.model.main.outputs and _size(smaller) < _size(case)
                 if is_smaller and expectations(smaller) and fails(smaller):
@@ -32,7 +33,7 @@ def _size(case: Case) -> tuple[int, int, int]:
 
 
 def _cuts(case: Case) -> Iterator[Cut]:
-    """The boldest first. Each applies to whatever the case has become."""
+    """Yields reductions, the largest first. Each still applies after the case has shrunk."""
     main = case.model.main
     for tensor in dict.fromkeys([*main.outputs, *results_of(main.nodes)]):
         yield partial(_pruned, outputs=[tensor])

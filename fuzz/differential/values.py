@@ -1,4 +1,4 @@
-"""Random values, and the way between real numbers and stored ones."""
+"""Draws random values, and quantizes and dequantizes them."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def random_value(rng: np.random.Generator, dtype: DType, shape: tuple[int, ...])
 
 
 def extreme_value(rng: np.random.Generator, dtype: DType, shape: tuple[int, ...]) -> Array:
-    """Floats with a few that are not finite, or integers at the ends of their range."""
+    """Returns floats of which a few are not finite, or integers at the ends of their range."""
     value = random_value(rng, dtype, shape)
     if dtype is DType.FLOAT32 and value.size:
         value.flat[rng.integers(value.size, size=2)] = rng.choice([np.nan, np.inf, -np.inf], 2)
@@ -29,15 +29,18 @@ def extreme_value(rng: np.random.Generator, dtype: DType, shape: tuple[int, ...]
     return value
 
 
-def fitted(rng: np.random.Generator, numbers: Array, dtype: DType) -> Quantization:
-    """About what a calibration would give. Some scales are powers of two, so halves are common."""
+def fit_quantization(rng: np.random.Generator, numbers: Array, dtype: DType) -> Quantization:
+    """Returns roughly calibrated parameters. Some scales are powers of two, to provoke ties."""
     finite = numbers[np.isfinite(numbers)].astype(np.float64)
     low, high = finite.min(initial=0), finite.max(initial=0)
     low, high = (-max(-low, high), max(-low, high)) if dtype is DType.INT16 else (low, high)
     least, greatest = dtype.limits
     scale = max(high - low, 1e-3) / (greatest - least) * rng.uniform(0.6, 1.5)
     scale = 2.0 ** np.round(np.log2(scale)) if rng.random() < 0.2 else scale
-    zero_point = np.round(least - low / scale) + rng.integers(-20, 40) * (rng.random() < 0.3)
+    zero_point = np.round(least - low / scale)
+    offset = rng.integers(-20, 40)
+    if rng.random() < 0.3:
+        zero_point += offset
     return Quantization.of(
         scale, 0 if dtype is DType.INT16 else np.clip(zero_point, least, greatest)
     )
@@ -49,7 +52,7 @@ def _along_axis(quantization: Quantization, rank: int) -> tuple[Array, Array]:
     return quantization.scales.reshape(shape), quantization.zero_points.reshape(shape)
 
 
-def stored(numbers: Array, dtype: DType, quantization: Quantization | None) -> Array:
+def quantize(numbers: Array, dtype: DType, quantization: Quantization | None) -> Array:
     if quantization:
         scales, zero_points = _along_axis(quantization, numbers.ndim)
         numbers = numbers / scales + zero_points
@@ -58,8 +61,8 @@ def stored(numbers: Array, dtype: DType, quantization: Quantization | None) -> A
     return np.asarray(numbers > 0 if dtype is DType.BOOL else numbers).astype(dtype.numpy)
 
 
-def real(tensor: Tensor, value: Array) -> Array:
-    """The value as it is, unless the tensor has scales."""
+def dequantize(tensor: Tensor, value: Array) -> Array:
+    """Dequantizes the value, or returns it unchanged if the tensor is not quantized."""
     if not tensor.quantization or not tensor.is_quantized:
         return value
     scales, zero_points = _along_axis(tensor.quantization, value.ndim)

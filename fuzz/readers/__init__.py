@@ -1,1 +1,1 @@
-"""Gives damaged files to every reader. `docs/fuzzing.md` says how to run it."""
+"""Fuzzes every file reader by mutating valid seed files. `docs/fuzzing.md` says how to run it."""

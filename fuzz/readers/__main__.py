@@ -1,4 +1,4 @@
-"""Damages files at random, and reports whatever ends in neither success nor a RoundelError.
+"""Mutates files at random, and reports whatever ends in neither success nor a RoundelError.
 
 Example: python -m fuzz.readers onnx recipe --minutes 10
 """
@@ -13,7 +13,7 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from fuzz.readers.kinds import KINDS, originals_of
+from fuzz.readers.kinds import KINDS, seeds_of
 from fuzz.readers.sandbox import results
 
 #: Faults with the same line may still differ, so the files of a few are kept.
@@ -22,9 +22,9 @@ _KEPT_OF_EACH = 3
 
 def search(kind: str, minutes: float, first: int, scratch: Path, kept: Path) -> int:
     """Tries at least one case. Returns the number of faults."""
-    originals, outcomes = originals_of(kind, thorough=True), Counter[str]()
+    seeds, outcomes = seeds_of(kind, thorough=True), Counter[str]()
     deadline = time.monotonic() + 60 * minutes
-    with closing(results(originals, first, scratch)) as tried:
+    with closing(results(seeds, first, scratch)) as tried:
         for result in tried:
             outcomes[result.outcome] += 1
             if result.is_fault and outcomes[result.outcome] <= _KEPT_OF_EACH:

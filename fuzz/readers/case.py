@@ -1,4 +1,4 @@
-"""One try: some sound files, one of which is damaged, and what a user would do with them."""
+"""Runs one case: mutates one of a seed's files, and uses them as a user would."""
 
 import shutil
 import warnings
@@ -8,7 +8,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-from fuzz.readers.containers import damaged
+from fuzz.readers.containers import mutate
 from roundel import RoundelError
 from tests.support.models.packages import write_folder
 
@@ -16,28 +16,28 @@ from tests.support.models.packages import write_folder
 _LONGEST_MESSAGE = 4000
 
 
-class Original(NamedTuple):
-    #: By their paths. Each is as likely to be damaged as the others.
+class Seed(NamedTuple):
+    #: The contents by path. Each file is equally likely to be mutated.
     files: Mapping[str, bytes]
-    #: Is called in a folder that holds the files.
+    #: Uses the files, and is called in a folder that holds them.
     use: Callable[[], object]
-    #: More files, which are never damaged.
+    #: More files, which are never mutated.
     beside: Mapping[str, bytes] = {}
 
 
-def attempt(originals: Sequence[Original], number: int, folder: Path) -> str:
-    """Returns "accepted" or "refused". Any exception is a fault. The number decides everything."""
+def attempt(seeds: Sequence[Seed], number: int, folder: Path) -> str:
+    """Returns "accepted" or "refused". Any exception is a fault. `number` seeds the case."""
     rng = Random(number)
-    original = rng.choice(originals)
-    name = rng.choice(list(original.files))
-    changed = {name: damaged(name, original.files[name], rng)}
+    seed = rng.choice(seeds)
+    name = rng.choice(list(seed.files))
+    changed = {name: mutate(name, seed.files[name], rng)}
     shutil.rmtree(folder, ignore_errors=True)
-    write_folder(folder, {**original.beside, **original.files, **changed})
+    write_folder(folder, {**seed.beside, **seed.files, **changed})
     with chdir(folder), warnings.catch_warnings(action="ignore"):
         # Other warnings are meant for users, but those of NumPy's arithmetic are not.
         warnings.filterwarnings("error", category=RuntimeWarning, module="roundel|numpy")
         try:
-            original.use()
+            seed.use()
         except RoundelError as error:
             if not 0 < len(str(error)) <= _LONGEST_MESSAGE:
                 raise AssertionError(f"a message has {len(str(error))} characters") from error

@@ -1,4 +1,4 @@
-"""Sound models in each format. Being `thorough` adds many more, and the corpus's if it is named."""
+"""Builds seed models in each format. `thorough` adds many more, and the corpus's if it is set."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fuzz.readers.case import Original
+from fuzz.readers.case import Seed
 from fuzz.readers.using import use_model
 from roundel import RoundelError
 from roundel.formats.flatbuffer.dialect import Dialect
@@ -41,11 +41,11 @@ _CONVOLUTION = """g (float[1, 2, 5, 5] x) => (float[?, ?] y) {
     s = Slice(p, one, three, three)  r = Reshape(s, shape)  y = Softmax<axis=0>(r) }"""
 
 
-def _alone(name: str, content: bytes, inputs: list[Array] | None = None) -> Original:
-    return Original({name: content}, partial(use_model, name, inputs or ()))
+def _alone(name: str, content: bytes, inputs: list[Array] | None = None) -> Seed:
+    return Seed({name: content}, partial(use_model, name, inputs or ()))
 
 
-def _from_corpus(pattern: str, thorough: bool) -> list[Original]:
+def _from_corpus(pattern: str, thorough: bool) -> list[Seed]:
     corpus = os.environ.get("ROUNDEL_CORPUS")
     paths = sorted(Path(corpus).rglob(pattern)) if corpus and thorough else []
     small = (path for path in paths if path.stat().st_size < _LARGEST_BYTES)
@@ -68,19 +68,19 @@ def _every_operator(thorough: bool) -> list[tuple[Model, list[Array] | None]]:
     return whole * (20 if thorough else 1) + drawn
 
 
-def flatbuffer_models(thorough: bool) -> list[Original]:
-    originals = _from_corpus("*.circle", thorough) + _from_corpus("*.tflite", thorough)
+def flatbuffer_models(thorough: bool) -> list[Seed]:
+    seeds = _from_corpus("*.circle", thorough) + _from_corpus("*.tflite", thorough)
     for number, (model, inputs) in enumerate(_every_operator(thorough)):
         try:
             content = serialize(model, list(Dialect)[number % 2])
         except RoundelError:
             content = serialize(model, Dialect.CIRCLE)
         if len(content) < _LARGEST_BYTES:
-            originals.append(_alone("m.circle", content, inputs))
-    return originals
+            seeds.append(_alone("m.circle", content, inputs))
+    return seeds
 
 
-def recipes(thorough: bool) -> list[Original]:
+def recipes(thorough: bool) -> list[Seed]:
     exotic = exotic_model()
     texts = [DENSE + _FILLED, written(replace(exotic, graphs=exotic.graphs[:1]), weights=True)]
     if thorough:
@@ -90,22 +90,22 @@ def recipes(thorough: bool) -> list[Original]:
     return own + _from_corpus("*.recipe", thorough)
 
 
-def onnx_models(thorough: bool) -> list[Original]:
+def onnx_models(thorough: bool) -> list[Seed]:
     weights = {"w": np.ones((1, 2, 2, 1), np.float32), "one": [1], "three": [3], "shape": [2, -1]}
     plain = _alone("m.onnx", write_onnx(Path("m.onnx"), _CONVOLUTION, **weights).read_bytes())
     external = _alone("m.onnx", with_external_data(Path(), "w.bin").read_bytes())
-    originals = [plain, plain, external._replace(beside={"w.bin": bytes(20)})]
-    return originals * 20 + _onnx_node_cases() if thorough else originals
+    seeds = [plain, plain, external._replace(beside={"w.bin": bytes(20)})]
+    return seeds * 20 + _onnx_node_cases() if thorough else seeds
 
 
-def _onnx_node_cases() -> list[Original]:
-    """ONNX's own tests that Roundel imports. In a copy of each, inputs are constants."""
+def _onnx_node_cases() -> list[Seed]:
+    """Returns ONNX's own node tests, and a copy of each in which later inputs are constants."""
     import onnx
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)
-    originals = []
+    seeds = []
     for case in cases:
         assert case.model and case.data_sets
         inputs = list(case.data_sets[0][0])
@@ -114,26 +114,26 @@ def _onnx_node_cases() -> list[Original]:
         arrays = list(map(np.asarray, inputs))
         if "expanded" in case.name or any(a.dtype.kind not in "biuf" for a in arrays):
             continue
-        originals.append(_alone("m.onnx", case.model.SerializeToString(), arrays))
+        seeds.append(_alone("m.onnx", case.model.SerializeToString(), arrays))
         for port, array in zip(case.model.graph.input[1:], arrays[1:], strict=False):
             case.model.graph.initializer.append(onnx.numpy_helper.from_array(array, port.name))
-        originals.append(_alone("m.onnx", case.model.SerializeToString(), arrays[:1]))
-    return [original for original in originals if len(original.files["m.onnx"]) < _LARGEST_BYTES]
+        seeds.append(_alone("m.onnx", case.model.SerializeToString(), arrays[:1]))
+    return [seed for seed in seeds if len(seed.files["m.onnx"]) < _LARGEST_BYTES]
 
 
-def packages(thorough: bool) -> list[Original]:
+def packages(thorough: bool) -> list[Seed]:
     listings = [package_files()]
     if thorough:
         loose = {"models": ["add.circle", "mul.circle"], "pkg-outputs": ["0:0:0", "1:0:0"]}
         models = [*_control_flow(), exotic_model()]
         listings *= len(models)
         listings += [package_files(json.dumps(loose).encode(), add=m, mul=m) for m in models]
-    originals = []
+    seeds = []
     for files in listings:
         # The fixed date of a bare entry makes the archive the same each time.
         entries = {zipfile.ZipInfo(name): content for name, content in files.items()}
         for entry in list(entries)[1:]:
             entry.compress_type = zipfile.ZIP_DEFLATED
-        originals.append(_alone("m.zip", write_zip(Path("m.zip"), entries).read_bytes()))
-        originals.append(Original(files, partial(use_model, ".")))
-    return originals
+        seeds.append(_alone("m.zip", write_zip(Path("m.zip"), entries).read_bytes()))
+        seeds.append(Seed(files, partial(use_model, ".")))
+    return seeds

@@ -1,4 +1,4 @@
-"""Sound files for the readers of data, settings, checkpoints and language models."""
+"""Builds seed files for the readers of data, settings, checkpoints and language models."""
 
 import json
 from contextlib import suppress
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import roundel
-from fuzz.readers.case import Original
+from fuzz.readers.case import Seed
 from fuzz.readers.using import use_model
 from roundel.api.model import ir_of
 from roundel.compat.onecc.plan import Choices, plan_configuration
@@ -97,7 +97,7 @@ def _read_samples(name: str, port: Port, resize: str | None = None) -> None:
         pass
 
 
-def arrays(_thorough: bool) -> list[Original]:
+def arrays(_thorough: bool) -> list[Seed]:
     import h5py
 
     x = np.random.default_rng(0).integers(0, 9, (6, 4, 4, 3)).astype(np.float32)
@@ -114,57 +114,55 @@ def arrays(_thorough: bool) -> list[Original]:
     listing = {"d.txt": b'# samples\none.npy\n\n"one.raw"\n./one.raw\n'}
     return [
         *(
-            Original(_written(name), partial(_read_samples, name, port))
+            Seed(_written(name), partial(_read_samples, name, port))
             for name in ("d.npy", "d.npz")
             for port in _PORTS
         ),
-        *(Original(_written(n), partial(read_arrays, n)) for n in ("d.npy", "d.npz")),
-        *(Original(_written(n), partial(_read_samples, n, _PICTURE)) for n in ("d.h5", "raw.h5")),
-        Original(_written("pixels.npz"), partial(_read_samples, "pixels.npz", _PICTURE, "crop")),
-        Original(listing | _written("one.*"), partial(_read_samples, "d.txt", _PICTURE)),
+        *(Seed(_written(n), partial(read_arrays, n)) for n in ("d.npy", "d.npz")),
+        *(Seed(_written(n), partial(_read_samples, n, _PICTURE)) for n in ("d.h5", "raw.h5")),
+        Seed(_written("pixels.npz"), partial(_read_samples, "pixels.npz", _PICTURE, "crop")),
+        Seed(listing | _written("one.*"), partial(_read_samples, "d.txt", _PICTURE)),
     ]
 
 
-def images(_thorough: bool) -> list[Original]:
+def images(_thorough: bool) -> list[Seed]:
     from PIL import Image
 
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 7, 3), np.uint8))
-    turned = Image.Exif()
-    turned[0x0112] = 6
+    rotation = Image.Exif()
+    rotation[0x0112] = 6
     for suffix in (".jpg", ".png", ".bmp", ".gif", ".webp", ".tiff", ".ppm", ".pgm"):
-        picture.save(f"colour{suffix}", exif=turned.tobytes())
+        picture.save(f"colour{suffix}", exif=rotation.tobytes())
     for mode in ("P", "LA", "I;16"):
         picture.convert("L").convert(mode).save(f"{mode[0]}.png")
     return [
-        Original({name: content}, partial(_read_samples, name, _PICTURE, resize))
+        Seed({name: content}, partial(_read_samples, name, _PICTURE, resize))
         for name, content in _written("*").items()
         for resize in ("crop", "8")
     ]
 
 
-def settings(_thorough: bool) -> list[Original]:
-    """ONE's steps are only planned, since they may start any program."""
+def settings(_thorough: bool) -> list[Seed]:
+    """Returns configuration files. ONE's steps are only planned, as they may start any program."""
     model, cfg, part = perceptron(), {"a.cfg": _CFG.encode()}, {"a.part": _PART.encode()}
     Path("a.part").write_text(_PART)
     roundel.partition(model, "a.part", ".")
     parts = _written("*.circle")
     quantize = partial(roundel.quantize, roundel.calibrate(model, labelled()[0]), config="q.json")
     return [
-        Original(cfg, partial(plan_configuration, Path("a.cfg"), Choices())),
-        Original(
-            {"w.json": _json(_WORKFLOW)}, partial(plan_workflows, Path("w.json"), Choices()), cfg
-        ),
-        Original(part, partial(roundel.partition, model, "a.part", "parts")),
-        Original({"q.json": _json(_QUANTIZATION)}, quantize),
+        Seed(cfg, partial(plan_configuration, Path("a.cfg"), Choices())),
+        Seed({"w.json": _json(_WORKFLOW)}, partial(plan_workflows, Path("w.json"), Choices()), cfg),
+        Seed(part, partial(roundel.partition, model, "a.part", "parts")),
+        Seed({"q.json": _json(_QUANTIZATION)}, quantize),
         *(
-            Original({name: content}, partial(use_model, name), parts)
+            Seed({name: content}, partial(use_model, name), parts)
             for name, content in _written("*.conn.*").items()
         ),
     ]
 
 
-def training(_thorough: bool) -> list[Original]:
-    """A run that goes on from the middle of an epoch, and one that takes a model's settings."""
+def training(_thorough: bool) -> list[Seed]:
+    """Returns a checkpoint from the middle of an epoch, and a model's training metadata."""
     model, (x, y) = perceptron(), labelled()
     run = partial(train, model, x, y, epochs=2, batch_size=4, checkpoint="run.npz")
 
@@ -178,15 +176,15 @@ def training(_thorough: bool) -> list[Original]:
 
     with suppress(KeyboardInterrupt):
         run(checkpoint_every=1, progress=stop)
-    resumed = Original(_written("run.npz"), run)
-    return [resumed, resumed, Original({"metadata": training_metadata()}, train_as_stored)]
+    resumed = Seed(_written("run.npz"), run)
+    return [resumed, resumed, Seed({"metadata": training_metadata()}, train_as_stored)]
 
 
 def _reply(model: roundel.Model) -> str:
     return roundel.LanguageModel(model, engine="reference").generate("Hi", max_tokens=2).text
 
 
-def language_models(_thorough: bool) -> list[Original]:
+def language_models(_thorough: bool) -> list[Seed]:
     scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
     scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -198,6 +196,6 @@ def language_models(_thorough: bool) -> list[Original]:
         metadata = tuple((name, Path(f"{name}").read_bytes()) for name, _ in converted.metadata)
         _reply(roundel.Model(replace(converted, metadata=metadata)))
 
-    from_folder = Original(checkpoint, lambda: _reply(roundel.convert(Path.cwd())))
+    from_folder = Seed(checkpoint, lambda: _reply(roundel.convert(Path.cwd())))
     entries = {f"{name}": content for name, content in converted.metadata}
-    return [from_folder, from_folder, Original(entries, reply_as_stored)]
+    return [from_folder, from_folder, Seed(entries, reply_as_stored)]

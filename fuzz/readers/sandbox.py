@@ -1,4 +1,4 @@
-"""Tries cases in a child process, so that a crash, a hang or a flood of memory is only a report."""
+"""Runs cases in a child process, so that a crash, a hang or a memory blow-up is only reported."""
 
 import faulthandler
 import multiprocessing
@@ -11,14 +11,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
-from fuzz.readers.case import Original, attempt
+from fuzz.readers.case import Seed, attempt
 
-MOST_SECONDS = 10
-MOST_BYTES = 1 << 30
+MAX_SECONDS = 10
+MAX_BYTES = 1 << 30
 #: For a case that waits, and so uses no processor time.
-_MOST_WAITING_SECONDS = 300
+_MAX_WAITING_SECONDS = 300
 #: Memory that is asked for but never touched is harmless, up to a model's largest tensors.
-_MOST_RESERVED_BYTES = 10 << 30
+_MAX_RESERVED_BYTES = 10 << 30
 #: A fresh process now and then keeps caches from being taken for one case's memory.
 _CASES_FOR_EACH_PROCESS = 2000
 _STANDARD_ERROR = 2
@@ -35,14 +35,12 @@ class Result(NamedTuple):
         return self.outcome not in ("accepted", "refused")
 
 
-def results(
-    originals: Sequence[Original], first: int, folder: Path
-) -> Generator[Result, None, None]:
-    """Never ends. While a fault is being looked at, its files are in `folder`."""
+def results(seeds: Sequence[Seed], first: int, folder: Path) -> Generator[Result, None, None]:
+    """Yields results without end. A result's files stay in `folder` until the next is asked for."""
     context, number = multiprocessing.get_context("fork"), first
     while True:
         near, far = context.Pipe()
-        child = context.Process(target=_serve, args=(originals, folder, far), daemon=True)
+        child = context.Process(target=_serve, args=(seeds, folder, far), daemon=True)
         child.start()
         far.close()
         try:
@@ -59,14 +57,14 @@ def results(
 
 
 def _awaited(near: Connection, number: int, child: multiprocessing.process.BaseProcess) -> Result:
-    if not near.poll(_MOST_WAITING_SECONDS):
+    if not near.poll(_MAX_WAITING_SECONDS):
         return Result(number, "it waits for ever")
     try:
         result: Result = near.recv()
     except EOFError:
         child.join()
         if child.exitcode == -signal.SIGPROF:
-            return Result(number, f"it takes over {MOST_SECONDS} s")
+            return Result(number, f"it takes over {MAX_SECONDS} s")
         return Result(number, f"the process ends with status {child.exitcode}")
     return result
 
@@ -76,20 +74,20 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _serve(originals: Sequence[Original], folder: Path, far: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_RESERVED_BYTES, _MOST_RESERVED_BYTES))
+def _serve(seeds: Sequence[Seed], folder: Path, far: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_RESERVED_BYTES, _MAX_RESERVED_BYTES))
     faulthandler.enable(_STANDARD_ERROR)
     faulthandler.register(signal.SIGPROF, _STANDARD_ERROR, chain=True)
     baseline = _peak_bytes()
     while True:
         number = far.recv()
-        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
         try:
-            result = Result(number, attempt(originals, number, folder))
+            result = Result(number, attempt(seeds, number, folder))
         except BaseException as error:  # A panic in a library's Rust is no Exception.
             result = Result(number, _cause(error), traceback.format_exc(-8)[-4000:])
-        if not result.is_fault and _peak_bytes() - baseline > MOST_BYTES:
-            result = Result(number, f"it takes over {MOST_BYTES >> 20} MiB")
+        if not result.is_fault and _peak_bytes() - baseline > MAX_BYTES:
+            result = Result(number, f"it takes over {MAX_BYTES >> 20} MiB")
         far.send(result)
 
 

@@ -1,4 +1,4 @@
-"""Takes a model that may be damaged as far as it will go."""
+"""Loads, saves, describes and runs a model that may be corrupt."""
 
 import signal
 import tempfile
@@ -17,8 +17,8 @@ from roundel.ops import bind
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
 
-_MOST_ELEMENTS = 10**6
-_MOST_MACS = 10**8
+_MAX_ELEMENTS = 10**6
+_MAX_MACS = 10**8
 
 
 class _EndlessLoopError(Exception):
@@ -26,18 +26,19 @@ class _EndlessLoopError(Exception):
 
 
 def use_model(path: PathLike, inputs: Sequence[Array] = ()) -> None:
-    """Loads, saves, describes and runs it. Compiling is slow, so only some models get that far."""
+    """Takes the model through each stage. Compiling is slow, so only some get that far."""
     file = ModelFile(path)
     if sum(tensor.size_in_bytes for g in file.model.graphs for tensor in g.tensors) < 10**6:
         _save_and_load(roundel.Model(file), int(file.digest, 16))
     summarize(file)
     if _is_small(file.model):
-        for engine in ("reference", "native")[: 2 if int(file.digest, 16) % 5 < 2 else 1]:
-            run_model(file, engine, inputs)
+        run_model(file, "reference", inputs)
+        if int(file.digest, 16) % 5 < 2:
+            run_model(file, "native", inputs)
 
 
 def _save_and_load(model: roundel.Model, choice: int) -> None:
-    """Saving may be refused, but what has been saved must load."""
+    """Checks that a model loads again, unless saving it is refused."""
     suffix = ("circle", "tflite", "recipe")[choice % 3]
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, f"saved.{suffix}")
@@ -55,8 +56,8 @@ def _is_small(model: Model) -> bool:
     inference = infer(link(model))
     decided = (n for n in inference.graph.nodes if inference.undecided.isdisjoint(n.outputs))
     tensors = [t for graph in (inference.graph, *model.graphs) for t in graph.tensors]
-    return all(size_hint(t.size) < _MOST_ELEMENTS for t in tensors) and all(
-        size_hint(bind(node).macs()) < _MOST_MACS for node in decided if node.outputs
+    return all(size_hint(t.size) < _MAX_ELEMENTS for t in tensors) and all(
+        size_hint(bind(node).macs()) < _MAX_MACS for node in decided if node.outputs
     )
 
 
@@ -65,7 +66,7 @@ def _stop(*_: object) -> None:
 
 
 def run_model(file: ModelFile, engine: str, inputs: Sequence[Array] = ()) -> None:
-    """With `inputs` if they fit. A loop may rightly be endless, so it gets a second."""
+    """Runs on `inputs` if they fit. A loop may rightly be endless, so it gets one second."""
     session = roundel.Session(roundel.Model(file), engine=engine)
     wanted = [(port.dtype.numpy, shape_hint(port.shape)) for port in session.inputs]
     fits = [(array.dtype, array.shape) for array in inputs] == wanted

@@ -1,4 +1,4 @@
-"""The differential fuzzer: it passes the product, and fails what is wrong by a little."""
+"""Checks that the differential fuzzer passes the product, and catches small errors."""
 
 import signal
 
@@ -8,9 +8,9 @@ import pytest
 from fuzz.differential.campaign import Campaign
 from fuzz.differential.case import Case
 from fuzz.differential.engines import Engine, available_engines
-from fuzz.differential.judging import judge
 from fuzz.differential.models import random_case
 from fuzz.differential.oracle import expectations
+from fuzz.differential.verdict import judge
 from roundel.ir import DType, Quantization
 from tests.support.engines import HOST_TARGETS
 from tests.support.sketch import F32, I8, Sketch
@@ -26,9 +26,11 @@ def test_engines_agree_on_random_models(tmp_path):
     for seed in range(4):
         case, expected = random_case(seed)
         campaign.try_case(case, expected, str(seed))
-        # Only the first run is steered to be telling. In the one with NaN, all may be open.
-        is_open = np.concatenate([estimate.is_open.ravel() for estimate in expected[0]])
-        assert is_open.mean() < 0.01
+        # Only the first run is sure to have tight bounds. With NaN, all may be undetermined.
+        is_undetermined = np.concatenate(
+            [estimate.is_undetermined.ravel() for estimate in expected[0]]
+        )
+        assert is_undetermined.mean() < 0.01
     assert not campaign.faults
     assert campaign.comparisons == dict.fromkeys(engines, 4)
 
@@ -61,7 +63,7 @@ def test_a_crash_is_a_fault():
     assert judge(killed, case).fault.startswith("died: Killed")
 
 
-def test_only_elements_near_a_jump_or_a_pole_are_left_open():
+def test_only_elements_near_a_jump_or_a_pole_are_undetermined():
     sketch = Sketch(dtype=F32)
     x = sketch.add("MUL", sketch.given(np.float32([0.5, 1, 1.25, np.nan])), np.float32([3]))
     steps = sketch.add("QUANTIZE", x, dtype=I8, quantization=Quantization.of(1))
@@ -69,7 +71,11 @@ def test_only_elements_near_a_jump_or_a_pole_are_left_open():
     inverse = sketch.add("DIV", np.float32([1]), sketch.add("SUB", x, np.float32([3.75])))
     model = sketch.model(sketch.add("NEG", steps), is_more, inverse, x)
     ((*jumps, product),) = expectations(Case(model, [sketch.values]))
-    assert [np.flatnonzero(estimate.is_open).tolist() for estimate in jumps] == [[0], [1], [2]]
+    assert [np.flatnonzero(estimate.is_undetermined).tolist() for estimate in jumps] == [
+        [0],
+        [1],
+        [2],
+    ]
     assert not product.difference(np.nextafter(product.value, np.float32(9)))
     assert "3 of 4" in product.difference(product.value * np.float32(1.00001))
     assert "1 of 4" in product.difference(np.nan_to_num(product.value))

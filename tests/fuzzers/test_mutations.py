@@ -1,4 +1,4 @@
-"""A short run of the readers' fuzzer: each damaged file is used, or refused with a RoundelError."""
+"""Checks that each mutated file is either used, or refused with a RoundelError."""
 
 import mmap
 import os
@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 from fuzz.readers import sandbox
-from fuzz.readers.case import Original, attempt
-from fuzz.readers.kinds import KINDS, originals_of
+from fuzz.readers.case import Seed, attempt
+from fuzz.readers.kinds import KINDS, seeds_of
 
 CASES = {"flatbuffer": 300} | dict.fromkeys(
     ["onnx", "recipe", "package", "arrays", "settings"], 100
@@ -19,8 +19,8 @@ CASES = {"flatbuffer": 300} | dict.fromkeys(
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_damaged_files_are_used_or_refused(kind, tmp_path):
-    originals, count = originals_of(kind, thorough=False), CASES.get(kind, 30)
-    outcomes = Counter(attempt(originals, number, tmp_path / "case") for number in range(count))
+    seeds, count = seeds_of(kind, thorough=False), CASES.get(kind, 30)
+    outcomes = Counter(attempt(seeds, number, tmp_path / "case") for number in range(count))
     assert min(outcomes["accepted"], outcomes["refused"]) > count / 30
 
 
@@ -36,7 +36,7 @@ def test_damaged_files_are_used_or_refused(kind, tmp_path):
     ],
 )
 def test_the_fuzzer_notices_each_sort_of_fault(use, outcome, tmp_path, monkeypatch):
-    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.3 if "0.3" in outcome else 10)
-    monkeypatch.setattr(sandbox, "MOST_BYTES", 8 << 20)
-    with closing(sandbox.results([Original({"a": b"1"}, use)], 0, tmp_path / "case")) as results:
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.3 if "0.3" in outcome else 10)
+    monkeypatch.setattr(sandbox, "MAX_BYTES", 8 << 20)
+    with closing(sandbox.results([Seed({"a": b"1"}, use)], 0, tmp_path / "case")) as results:
         assert next(results).outcome.startswith(outcome)

@@ -1,18 +1,18 @@
-"""Arithmetic, curves, comparisons and changes of type."""
+"""Adds elementwise operators: arithmetic, unary functions, comparisons and type conversions."""
 
 import numpy as np
 
-from fuzz.differential.growing import F32, Grower, need
-from fuzz.differential.steps.layers import activation, is_real, prescribed, some_axes
-from fuzz.differential.steps.registry import Kind, step
-from fuzz.differential.values import QUANTIZED, fitted, real
+from fuzz.differential.generator import F32, GraphGenerator, require
+from fuzz.differential.steps.layers import activation, fixed_quantization, is_real, some_axes
+from fuzz.differential.steps.registry import StepKind, step
+from fuzz.differential.values import QUANTIZED, dequantize, fit_quantization
 from roundel.ir import DType, Tensor
 
 _BOOL = DType.BOOL
 
 
-def partner(g: Grower, x: Tensor) -> Tensor:
-    """Something of x's type that broadcasts with it: a result, a new input or a constant."""
+def broadcast_operand(g: GraphGenerator, x: Tensor) -> Tensor:
+    """Returns an operand of x's type that broadcasts with it: a result, an input or a constant."""
     if g.chance(0.45):
         return g.twin(x)
     axes = g.pick([], [x.rank - 1], [x.rank - 1], range(x.rank), x.rank and some_axes(g, x)) or []
@@ -31,9 +31,9 @@ def partner(g: Grower, x: Tensor) -> Tensor:
     return g.constant(g.rng.uniform(0.3, 2, shape) * g.rng.choice([1, 1, -1], shape) * size, x)
 
 
-@step(Kind.ELEMENTWISE, 7)
-def arithmetic(g: Grower, x: Tensor) -> Tensor:
-    a, b = (x, partner(g, x))[:: g.pick(1, 1, -1)]
+@step(StepKind.ELEMENTWISE, 7)
+def arithmetic(g: GraphGenerator, x: Tensor) -> Tensor:
+    a, b = (x, broadcast_operand(g, x))[:: g.pick(1, 1, -1)]
     if x.dtype is _BOOL:
         return g.add(g.pick("LOGICAL_AND", "LOGICAL_OR", "NOT_EQUAL"), a, b)
     if g.chance(0.75):
@@ -43,17 +43,17 @@ def arithmetic(g: Grower, x: Tensor) -> Tensor:
     return g.add(g.pick("MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU"), a, b)
 
 
-@step(Kind.ELEMENTWISE, 0.7)
-def division(g: Grower, x: Tensor) -> Tensor:
-    divisor = partner(g, x)
+@step(StepKind.ELEMENTWISE, 0.7)
+def division(g: GraphGenerator, x: Tensor) -> Tensor:
+    divisor = broadcast_operand(g, x)
     if is_real(x):
         return g.add("DIV", x, divisor, **activation(g))
-    need(divisor.is_constant)
+    require(divisor.is_constant)
     return g.add(g.pick("DIV", "FLOOR_DIV", "FLOOR_MOD"), x, divisor)
 
 
-@step(Kind.ELEMENTWISE, 4)
-def curve(g: Grower, x: Tensor) -> Tensor:
+@step(StepKind.ELEMENTWISE, 4)
+def unary(g: GraphGenerator, x: Tensor) -> Tensor:
     if x.dtype is _BOOL:
         return g.add("LOGICAL_NOT", x)
     op = g.pick(
@@ -67,40 +67,40 @@ def curve(g: Grower, x: Tensor) -> Tensor:
         return g.add(op, x, alpha=g.pick(0.125, 0.3, -0.5, 2.0))
     if op == "GELU":
         return g.add(op, x, approximate=g.chance(0.5))
-    y = g.add(op, x, quantization=prescribed(g, op, x))
+    y = g.add(op, x, quantization=fixed_quantization(g, op, x))
     return g.add("MUL", x, y) if op == "LOGISTIC" and g.chance(0.5) else y
 
 
-def comparison(g: Grower, x: Tensor) -> Tensor:
+def comparison(g: GraphGenerator, x: Tensor) -> Tensor:
     op = g.pick("LESS", "GREATER", "LESS_EQUAL", "GREATER_EQUAL", "EQUAL", "NOT_EQUAL")
-    return g.add(op, x, partner(g, x), dtype=_BOOL)
+    return g.add(op, x, broadcast_operand(g, x), dtype=_BOOL)
 
 
-@step(Kind.ELEMENTWISE, 1.2)
-def selection(g: Grower, x: Tensor) -> Tensor:
+@step(StepKind.ELEMENTWISE, 1.2)
+def selection(g: GraphGenerator, x: Tensor) -> Tensor:
     condition = x if x.dtype is _BOOL else comparison(g, x)
     if x is not condition and g.chance(0.2):
         return condition
     a = g.any_that(lambda t: t.shape == x.shape) if x is condition else x
-    a, b = (a, partner(g, a))[:: g.pick(1, -1)]
+    a, b = (a, broadcast_operand(g, a))[:: g.pick(1, -1)]
     return g.add("SELECT_V2", condition, a, b, dtype=a.dtype, quantization=a.quantization)
 
 
-@step(Kind.CONVERSION, 2)
-def requantization(g: Grower, x: Tensor) -> Tensor:
-    need(is_real(x))
+@step(StepKind.CONVERSION, 2)
+def requantization(g: GraphGenerator, x: Tensor) -> Tensor:
+    require(is_real(x))
     if x.is_quantized and g.chance(0.5):
         return g.add("DEQUANTIZE", x, dtype=F32)
     dtype = g.pick(DType.INT8, *QUANTIZED)
-    quantization = fitted(g.rng, real(x, g.value(x)), dtype)
+    quantization = fit_quantization(g.rng, dequantize(x, g.value(x)), dtype)
     return g.add("QUANTIZE", x, dtype=dtype, quantization=quantization)
 
 
-@step(Kind.CONVERSION)
-def cast(g: Grower, x: Tensor) -> Tensor:
+@step(StepKind.CONVERSION)
+def cast(g: GraphGenerator, x: Tensor) -> Tensor:
     dtype = g.pick(F32, F32, F32, DType.INT32, DType.INT32, DType.INT64, _BOOL, *QUANTIZED)
     if x.dtype is F32 and g.chance(0.7):
         x = g.add("MUL", x, g.constant(100 / g.magnitude(x), x))
     has_scale = dtype in QUANTIZED and g.chance(0.7)
-    quantization = fitted(g.rng, g.rng.normal(size=8), dtype) if has_scale else None
+    quantization = fit_quantization(g.rng, g.rng.normal(size=8), dtype) if has_scale else None
     return g.add("CAST", x, dtype=dtype, quantization=quantization)

@@ -1,25 +1,25 @@
-"""Operators that only move elements."""
+"""Adds data movement operators, which only copy elements."""
 
 from math import prod
 
 import numpy as np
 
-from fuzz.differential.growing import Grower, need
-from fuzz.differential.steps.layers import ints, length, some_axes
-from fuzz.differential.steps.registry import Kind, step
+from fuzz.differential.generator import GraphGenerator, require
+from fuzz.differential.steps.layers import ints, some_axes, static_dim
+from fuzz.differential.steps.registry import StepKind, step
 from roundel.ir import DType, Tensor
 
 
-@step(Kind.MOVEMENT, 2)
-def transpose(g: Grower, x: Tensor) -> Tensor:
+@step(StepKind.MOVEMENT, 2)
+def transpose(g: GraphGenerator, x: Tensor) -> Tensor:
     order = g.rng.permutation(x.rank).tolist()
     if x.rank == 4:
         order = g.pick(order, [0, 2, 3, 1], [0, 3, 1, 2], [0, 2, 1, 3])
     return g.add("TRANSPOSE", x, ints(*order))
 
 
-@step(Kind.MOVEMENT, 2.5)
-def reshape(g: Grower, x: Tensor) -> Tensor:
+@step(StepKind.MOVEMENT, 2.5)
+def reshape(g: GraphGenerator, x: Tensor) -> Tensor:
     if g.chance(0.15):
         return g.add("EXPAND_DIMS", x, np.array(g.between(0, x.rank), np.int32))
     if 1 in x.shape and g.chance(0.15):
@@ -28,17 +28,17 @@ def reshape(g: Grower, x: Tensor) -> Tensor:
         other = g.any_that(lambda t: t.size == x.size)
         return g.add("RESHAPE", x, g.add("SHAPE", other, dtype=DType.INT32))
     left, shape = prod(dim for dim in x.shape if isinstance(dim, int)), []
-    need(left)
+    require(left)
     if g.chance(0.5):
-        shape, left = [length(x, -1)], left // length(x, -1)
+        shape, left = [static_dim(x, -1)], left // static_dim(x, -1)
     for _ in range(g.pick(0, 1, 2, 3, 3) - len(shape)):
         shape.insert(0, g.pick(*(n for n in range(1, min(left, 70) + 1) if left % n == 0)))
         left //= shape[0]
     return g.add("RESHAPE", x, ints(-1, *shape))
 
 
-@step(Kind.MOVEMENT, 2)
-def join(g: Grower, x: Tensor) -> Tensor:
+@step(StepKind.MOVEMENT, 2)
+def join(g: GraphGenerator, x: Tensor) -> Tensor:
     axis = g.pick(x.rank - 1, g.between(0, x.rank - 1))
 
     def rest(t: Tensor) -> object:
@@ -50,10 +50,10 @@ def join(g: Grower, x: Tensor) -> Tensor:
     return g.add("CONCATENATION", *parts[:: g.pick(1, -1)], axis=axis)
 
 
-@step(Kind.MOVEMENT)
-def split(g: Grower, x: Tensor) -> Tensor:
+@step(StepKind.MOVEMENT)
+def split(g: GraphGenerator, x: Tensor) -> Tensor:
     axis = g.between(0, x.rank - 1)
-    size, place = length(x, axis), np.array(axis, np.int32)
+    size, place = static_dim(x, axis), np.array(axis, np.int32)
     if size <= 3 and g.chance(0.5):
         parts = g.add_all("UNPACK", [x], size, axis=axis, num=size)
     elif size % 2 == 0 and g.chance(0.7):
@@ -63,11 +63,11 @@ def split(g: Grower, x: Tensor) -> Tensor:
     return g.pick(*parts)
 
 
-@step(Kind.MOVEMENT, 1.5)
-def crop(g: Grower, x: Tensor) -> Tensor:
+@step(StepKind.MOVEMENT, 1.5)
+def crop(g: GraphGenerator, x: Tensor) -> Tensor:
     begin, size, strides = [0] * x.rank, [-1] * x.rank, [1] * x.rank
     for axis in (axes := some_axes(g, x)):
-        whole = length(x, axis)
+        whole = static_dim(x, axis)
         begin[axis], strides[axis] = g.between(0, whole // 2), g.pick(1, 1, 2, -1)
         size[axis] = g.between((whole - begin[axis] + 1) // 2, whole - begin[axis])
     if g.chance(0.5):
@@ -77,45 +77,45 @@ def crop(g: Grower, x: Tensor) -> Tensor:
     return g.add("STRIDED_SLICE", x, *bounds, begin_mask=mask, end_mask=mask)
 
 
-@step(Kind.MOVEMENT, 1.2)
-def pad(g: Grower, x: Tensor) -> Tensor:
-    margins, axes = np.zeros((x.rank, 2), np.int32), some_axes(g, x)
-    margins[axes] = g.rng.integers(0, 3, (len(axes), 2))
+@step(StepKind.MOVEMENT, 1.2)
+def pad(g: GraphGenerator, x: Tensor) -> Tensor:
+    pads, axes = np.zeros((x.rank, 2), np.int32), some_axes(g, x)
+    pads[axes] = g.rng.integers(0, 3, (len(axes), 2))
     if g.chance(0.25):
-        return g.add("MIRROR_PAD", x, margins, mode=g.pick(0, 1))
+        return g.add("MIRROR_PAD", x, pads, mode=g.pick(0, 1))
     if g.chance(0.4):
-        return g.add("PADV2", x, margins, g.constant(g.pick(0, -1, 2), x, same_scale=True))
-    return g.add("PAD", x, margins)
+        return g.add("PADV2", x, pads, g.constant(g.pick(0, -1, 2), x, same_scale=True))
+    return g.add("PAD", x, pads)
 
 
-@step(Kind.MOVEMENT, 1.2)
-def rearrangement(g: Grower, x: Tensor) -> Tensor:
+@step(StepKind.MOVEMENT, 1.2)
+def rearrangement(g: GraphGenerator, x: Tensor) -> Tensor:
     axis = g.between(0, x.rank - 1)
     op = g.pick("TILE", "REVERSE_V2", "GATHER", "SPACE_TO_DEPTH", "DEPTH_TO_SPACE", "BROADCAST_TO")
     if op == "TILE":
-        return g.add(op, x, ints(*(1 + (other == axis) for other in range(x.rank))))
+        return g.add(op, x, ints(*(2 if other == axis else 1 for other in range(x.rank))))
     if op == "REVERSE_V2":
         return g.add(op, x, ints(axis))
     if op == "GATHER":
-        size = length(x, axis)
+        size = static_dim(x, axis)
         places = g.pick(g.rng.integers(0, size, size), np.arange(size // 2, size))
         return g.add(op, x, ints(*places), axis=axis)
     if op == "BROADCAST_TO":
-        return g.add(op, x, ints(*(max(length(x, other), 2) for other in range(x.rank))))
+        return g.add(op, x, ints(*(max(static_dim(x, other), 2) for other in range(x.rank))))
     return g.add(op, x, block_size=2)
 
 
-@step(Kind.MOVEMENT, 0.5)
-def overwrite(g: Grower, x: Tensor) -> Tensor:
-    size = [g.pick(n, g.between(1, n)) for n in (length(x, axis) for axis in range(x.rank))]
+@step(StepKind.MOVEMENT, 0.5)
+def overwrite(g: GraphGenerator, x: Tensor) -> Tensor:
+    size = [g.pick(n, g.between(1, n)) for n in (static_dim(x, axis) for axis in range(x.rank))]
     patch = g.add("SLICE", g.twin(x), ints(*[0] * x.rank), ints(*size))
     start = ints(*g.rng.integers(0, 4, x.rank)) if g.depth else g.input(DType.INT32, [x.rank])
     return g.add("DYNAMIC_UPDATE_SLICE", x, patch, start)
 
 
-@step(Kind.MOVEMENT, 0.2)
-def filtering(g: Grower, x: Tensor) -> Tensor:
-    """A length that depends on the data, which takes a step on the host."""
-    need(not g.depth and x.rank)
+@step(StepKind.MOVEMENT, 0.2)
+def filtering(g: GraphGenerator, x: Tensor) -> Tensor:
+    """Adds a data-dependent dimension, which needs a step on the host."""
+    require(not g.depth and x.rank)
     is_chosen = g.add("GREATER", x, g.constant(0, x), dtype=DType.BOOL)
     return g.add("GATHER_ND", x, g.add("WHERE", is_chosen, dtype=DType.INT64))

@@ -1,4 +1,4 @@
-"""A value of the reference, with how far a correct engine may be from it."""
+"""Pairs a value from the reference with a bound on a correct engine's error."""
 
 from typing import NamedTuple
 
@@ -7,23 +7,24 @@ import numpy as np
 from roundel.ir import Array
 
 
-class Estimate(NamedTuple):
+class BoundedValue(NamedTuple):
     value: Array
-    #: For each element, in float64. Where it is infinite the element is *open*: rounding before
-    #: a jump or a pole may have made it anything. That of an integer is zero or infinite.
-    slack: Array
+    #: The absolute error bound of each element, in float64. Infinity marks an *undetermined*
+    #: element, which rounding before a discontinuity or a pole may have made anything. An
+    #: integer's bound is zero or infinite.
+    bound: Array
 
     @classmethod
-    def exactly(cls, value: Array) -> "Estimate":
+    def exactly(cls, value: Array) -> "BoundedValue":
         return cls(value, np.broadcast_to(0.0, value.shape))
 
     @property
-    def is_open(self) -> Array:
-        return np.asarray(np.isinf(self.slack))
+    def is_undetermined(self) -> Array:
+        return np.asarray(np.isinf(self.bound))
 
     @property
     def is_exact(self) -> bool:
-        return not self.slack.any()
+        return not self.bound.any()
 
     @property
     def size(self) -> Array:
@@ -31,22 +32,22 @@ class Estimate(NamedTuple):
         return np.asarray(np.nan_to_num(np.abs(self.value, dtype=np.float64), posinf=0))
 
     def difference(self, got: Array) -> str:
-        """In words; empty if there is none."""
+        """Describes how `got` exceeds the bound, or returns an empty string."""
         value = self.value
         if (got.dtype, got.shape) != (value.dtype, value.shape):
             return f"is {got.dtype}{list(got.shape)}, not {value.dtype}{list(value.shape)}"
-        wrong = np.asarray(distance(got, value) > self.slack)
+        wrong = np.asarray(distance(got, value) > self.bound)
         if not wrong.any():
             return ""
         first = tuple(np.argwhere(wrong)[0].tolist())
         return (
             f"differs in {wrong.sum():,} of {wrong.size:,} elements: {list(first)} is "
-            f"{got[first]}, not {value[first]} ± {self.slack[first]:.2g}"
+            f"{got[first]}, not {value[first]} ± {self.bound[first]:.2g}"
         )
 
 
 def distance(a: Array, b: Array) -> Array:
-    """Infinite between unequal integers, and between NaN or an infinity and anything else."""
+    """Returns |a - b|, or infinity for unequal integers and mismatched NaN or infinities."""
     if a.dtype.kind not in "fc":
         return np.where(a == b, 0.0, np.inf)
     with np.errstate(invalid="ignore"):

@@ -1,4 +1,4 @@
-"""Runs a case in one engine, apart from this process, and says what came of it."""
+"""Runs a case in one engine, in a child process, and compares the outputs with the oracle's."""
 
 from functools import partial
 from typing import NamedTuple
@@ -6,15 +6,15 @@ from typing import NamedTuple
 from fuzz.differential.case import Case, DeclinedError
 from fuzz.differential.engines import Engine
 from fuzz.differential.isolation import ChildError, isolated
-from fuzz.differential.oracle import Expectations, OpenCourseError, expectations
+from fuzz.differential.oracle import Expectations, UndeterminedFlowError, expectations
 
 
 class Verdict(NamedTuple):
     #: Empty if all is well.
     fault: str = ""
-    #: The elements that were compared, and those that were left open.
+    #: The elements that were compared, and those that were undetermined.
     compared: int = 0
-    left_open: int = 0
+    undetermined: int = 0
 
     @property
     def is_difference(self) -> bool:
@@ -33,14 +33,14 @@ def _verdict(engine: Engine, case: Case, expected: Expectations | None) -> Verdi
         trial = engine.run(case)
         if expected is None or trial.case is not case:
             expected = expectations(trial.case)
-    except (DeclinedError, OpenCourseError):
+    except (DeclinedError, UndeterminedFlowError):
         return Verdict()
-    makers = {t: node.kind for node in trial.case.model.main.nodes for t in node.outputs}
+    producers = {t: node.kind for node in trial.case.model.main.nodes for t in node.outputs}
     for number, run in enumerate(zip(expected, trial.outputs, strict=True)):
         for tensor, estimate, got in zip(trial.case.model.main.outputs, *run, strict=True):
             if difference := estimate.difference(got):
-                maker = makers.get(tensor, "the inputs")
-                return Verdict(f"in run {number}, {tensor.name} of {maker} {difference}")
-    masks = [estimate.is_open for run in expected for estimate in run]
-    left_open = sum(int(mask.sum()) for mask in masks)
-    return Verdict("", sum(mask.size for mask in masks) - left_open, left_open)
+                producer = producers.get(tensor, "the inputs")
+                return Verdict(f"in run {number}, {tensor.name} of {producer} {difference}")
+    masks = [estimate.is_undetermined for run in expected for estimate in run]
+    undetermined = sum(int(mask.sum()) for mask in masks)
+    return Verdict("", sum(mask.size for mask in masks) - undetermined, undetermined)

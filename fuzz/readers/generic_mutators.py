@@ -1,4 +1,4 @@
-"""Damage to bytes, to text and to JSON, which knows nothing of what they mean."""
+"""Mutates bytes, text and JSON, with no knowledge of what they mean."""
 
 import json
 import re
@@ -23,7 +23,7 @@ def a_few(rng: Random) -> range:
     return range(rng.choice([1, 1, 1, 2, 2, 3]))
 
 
-def damaged_bytes(content: bytes, rng: Random) -> bytes:
+def mutate_bytes(content: bytes, rng: Random) -> bytes:
     changed = bytearray(content.ljust(4, b"\0"))
     for _ in a_few(rng):
         # Headers come first, and weights and pixels fill the rest.
@@ -36,7 +36,7 @@ def damaged_bytes(content: bytes, rng: Random) -> bytes:
     return bytes(changed[: rng.randrange(len(changed))] if rng.random() < 0.05 else changed)
 
 
-def damaged_text(content: bytes, rng: Random) -> bytes:
+def mutate_text(content: bytes, rng: Random) -> bytes:
     """Mostly swaps a token for another of its kind, so that many results still parse."""
     text = content.decode("latin-1")
     lines = text.splitlines(keepends=True)
@@ -76,10 +76,10 @@ def rearrange(items: Any, rng: Random) -> None:
             del items[:]
 
 
-def damaged_json(content: bytes, rng: Random) -> bytes:
+def mutate_json(content: bytes, rng: Random) -> bytes:
     holder = [json.loads(content)]
     for _ in a_few(rng):
-        # Choosing the container first keeps a long vocabulary from taking all the damage.
+        # Choosing the container first keeps a long vocabulary from taking all the mutations.
         containers = [container for container in _containers(holder) if container]
         owner, donor = rng.choice(containers), rng.choice(containers)
         key = rng.choice(_keys(owner))

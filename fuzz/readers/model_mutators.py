@@ -1,4 +1,4 @@
-"""Damage to one field of a model at a time, which leaves a file that still parses."""
+"""Mutates one field of a model at a time (structure-aware fuzzing), so the file still parses."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,15 +10,15 @@ import flatbuffers
 import numpy as np
 from circle_schema import circle
 
-from fuzz.readers.plain import (
+from fuzz.readers.generic_mutators import (
     INTEGERS,
     NAMES,
     REALS,
     WIDE_INTEGERS,
     a_few,
-    damaged_bytes,
-    damaged_json,
-    damaged_text,
+    mutate_bytes,
+    mutate_json,
+    mutate_text,
     rearrange,
 )
 from roundel.formats.recipe.grammar import parse_recipe, print_recipe
@@ -27,7 +27,7 @@ from roundel.formats.recipe.grammar import parse_recipe, print_recipe
 _UNFIT = (TypeError, ValueError, OverflowError, AttributeError)
 
 
-def damaged_flatbuffer(content: bytes, rng: Random) -> bytes:
+def mutate_flatbuffer(content: bytes, rng: Random) -> bytes:
     model = circle.Model.ModelT.InitFromPackedBuf(content, 0)
     for _ in a_few(rng):
         table = _one_of_a_kind(list(_tables(model)), rng)
@@ -41,11 +41,11 @@ def damaged_flatbuffer(content: bytes, rng: Random) -> bytes:
         builder = flatbuffers.Builder()
         builder.Finish(model.Pack(builder), content[4:8])
         return bytes(builder.Output())
-    return damaged_bytes(content, rng)
+    return mutate_bytes(content, rng)
 
 
 def _one_of_a_kind(items: list[Any], rng: Random) -> Any:
-    """Each type is as likely as any other, half of the time."""
+    """Picks an item. Half of the time each type is equally likely, however rare."""
     if rng.random() < 0.5:
         return rng.choice(items)
     kind = rng.choice(list(dict.fromkeys(map(type, items))))
@@ -87,10 +87,10 @@ def _other_value(value: Any, rng: Random) -> Any:
 def _other_vector(vector: Any, rng: Random) -> Any:
     if vector.dtype == np.uint8 and vector[:2].tobytes() == b'{"':
         with suppress(ValueError):
-            return np.frombuffer(damaged_json(vector.tobytes(), rng), np.uint8)
-    # A constant's bytes are mostly axes, lengths and indices.
-    is_words = vector.dtype == np.uint8 and vector.size % 4 == 0 and rng.random() < 0.8
-    entries = vector.view(np.int32) if is_words else vector
+            return np.frombuffer(mutate_json(vector.tobytes(), rng), np.uint8)
+    # A constant's bytes are mostly axes, dimensions and indices.
+    is_int32 = vector.dtype == np.uint8 and vector.size % 4 == 0 and rng.random() < 0.8
+    entries = vector.view(np.int32) if is_int32 else vector
     numbers = entries.tolist()
     if numbers and rng.random() < 0.75:
         place = rng.randrange(len(numbers))
@@ -101,7 +101,7 @@ def _other_vector(vector: Any, rng: Random) -> Any:
         return np.array(numbers).astype(entries.dtype).view(vector.dtype)
 
 
-def damaged_onnx(content: bytes, rng: Random) -> bytes:
+def mutate_onnx(content: bytes, rng: Random) -> bytes:
     import onnx
 
     model = onnx.ModelProto.FromString(content)
@@ -109,9 +109,9 @@ def damaged_onnx(content: bytes, rng: Random) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def damaged_recipe(content: bytes, rng: Random) -> bytes:
+def mutate_recipe(content: bytes, rng: Random) -> bytes:
     if rng.random() < 0.25:
-        return damaged_text(content, rng)
+        return mutate_text(content, rng)
     recipe = parse_recipe(content)
     _change_fields(recipe, rng)
     return print_recipe(recipe, compact=True)
@@ -137,7 +137,7 @@ def _messages(message: Any) -> Iterator[Any]:
 
 
 def _change_field(message: Any, field: Any, peers: list[Any], rng: Random) -> None:
-    """`peers` is what the same field holds elsewhere in the model."""
+    """Mutates a field. `peers` is what the same field holds elsewhere in the model."""
     value = getattr(message, field.name)
     is_repeated = hasattr(value, "extend")
     if is_repeated and not field.message_type and (not value or rng.random() < 0.7):
@@ -165,7 +165,7 @@ def _other_scalar(value: Any, peers: list[Any], rng: Random) -> Any:
         )
     if isinstance(value, bytes):
         if not value or len(value) % 8 or rng.random() < 0.3:
-            return damaged_bytes(value, rng)
+            return mutate_bytes(value, rng)
         numbers = np.frombuffer(value, np.int64).copy()
         numbers[rng.randrange(numbers.size)] = rng.choice(WIDE_INTEGERS)
         return numbers.tobytes()
