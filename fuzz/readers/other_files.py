@@ -12,7 +12,7 @@ import roundel
 from fuzz.readers.case import Seed
 from fuzz.readers.using import use_model
 from roundel.api.model import ir_of
-from roundel.compat.onecc.plan import Choices, plan_configuration
+from roundel.compat.onecc.plan import Overrides, plan_configuration
 from roundel.compat.onecc.workflow import plan_workflows
 from roundel.compiler.program import Port
 from roundel.data import open_data
@@ -150,8 +150,8 @@ def settings(_thorough: bool) -> list[Seed]:
     parts = _written("*.circle")
     quantize = partial(roundel.quantize, roundel.calibrate(model, labelled()[0]), config="q.json")
     return [
-        Seed(cfg, partial(plan_configuration, Path("a.cfg"), Choices())),
-        Seed({"w.json": _json(_WORKFLOW)}, partial(plan_workflows, Path("w.json"), Choices()), cfg),
+        Seed(cfg, partial(plan_configuration, Path("a.cfg"), Overrides())),
+        Seed({"w.json": _json(_WORKFLOW)}, partial(plan_workflows, Path("w.json"), Overrides()), cfg),
         Seed(part, partial(roundel.partition, model, "a.part", "parts")),
         Seed({"q.json": _json(_QUANTIZATION)}, quantize),
         *(

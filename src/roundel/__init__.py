@@ -15,8 +15,8 @@ from roundel.errors import (
 )
 
 if TYPE_CHECKING:
-    from roundel.api.comparing import Comparison, Data, Difference, diff
-    from roundel.api.exporting import export
+    from roundel.api.diff import Comparison, Data, Difference, diff
+    from roundel.api.export import export
     from roundel.api.language import (
         Generation,
         LanguageModel,
@@ -26,18 +26,18 @@ if TYPE_CHECKING:
         generate,
     )
     from roundel.api.model import Model, load
-    from roundel.api.optimizing import optimize
-    from roundel.api.packaging import pack, partition
-    from roundel.api.quantizing import calibrate, quantize
-    from roundel.api.requantizing import (
+    from roundel.api.optimize import optimize
+    from roundel.api.package import pack, partition
+    from roundel.api.quantize import calibrate, quantize
+    from roundel.api.requantize import (
         copy_quantization,
         fake_quantize,
         force_quantization,
         requantize,
     )
     from roundel.api.session import Session, register_operator
-    from roundel.api.tracing import trace
-    from roundel.api.training import Training, train
+    from roundel.api.trace import trace
+    from roundel.api.train import Training, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -77,28 +77,28 @@ __all__ = [
     "trace",
     "train",
 ]
-#: The modules of `roundel.api` that have the other names.
-_HOMES = {
+#: The names that are imported on first use, by their module in `roundel.api`.
+_LAZY_NAMES = {
     "model": ("Model", "load"),
     "session": ("Session", "register_operator"),
-    "comparing": ("Comparison", "Data", "Difference", "diff"),
-    "exporting": ("export",),
+    "diff": ("Comparison", "Data", "Difference", "diff"),
+    "export": ("export",),
     "language": (
         *("Generation", "LanguageModel", "TextComparison"),
         *("convert", "diff_text", "generate"),
     ),
-    "optimizing": ("optimize",),
-    "packaging": ("pack", "partition"),
-    "quantizing": ("calibrate", "quantize"),
-    "requantizing": ("copy_quantization", "fake_quantize", "force_quantization", "requantize"),
-    "tracing": ("trace",),
-    "training": ("Training", "train"),
+    "optimize": ("optimize",),
+    "package": ("pack", "partition"),
+    "quantize": ("calibrate", "quantize"),
+    "requantize": ("copy_quantization", "fake_quantize", "force_quantization", "requantize"),
+    "trace": ("trace",),
+    "train": ("Training", "train"),
 }
 
 
 def __getattr__(name: str) -> object:
     # NumPy and LLVM load on first use, so that `roundel --help` does not wait for them.
-    for module, names in _HOMES.items():
+    for module, names in _LAZY_NAMES.items():
         if name in names:
             return getattr(import_module(f"roundel.api.{module}"), name)
     raise AttributeError(f"module 'roundel' has no attribute {name!r}")

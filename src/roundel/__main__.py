@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m roundel`."""
+
 from roundel.cli.main import main
 
 main()

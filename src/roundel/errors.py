@@ -1,4 +1,4 @@
-"""The errors Roundel raises about a model, its data or an option."""
+"""Defines the errors that Roundel raises about a model, its data or an option."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ _LONGEST_WORD = 500
 
 
 class RoundelError(Exception):
-    """Says where the trouble is, what it is and, when that is known, what to do about it."""
+    """The base error. Its message gives the location, the problem and, if known, the remedy."""
 
     def __init__(self, problem: str, *, remedy: str = "") -> None:
         super().__init__(problem)
@@ -47,7 +47,7 @@ class VerificationError(RoundelError):
 
 
 class DivergenceError(RoundelError):
-    """Training has come to a loss or to weights that are not finite."""
+    """Training produced a loss or weights that are NaN or infinite."""
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def located(place: object) -> Iterator[None]:
 
 
 def nearest_hint(name: str, known: Iterable[str]) -> str:
-    """A remedy for a name that is not known, or nothing if none is like it."""
+    """Returns a "did you mean" remedy for an unknown name, or "" if no known name is close."""
     from difflib import get_close_matches
 
     spellings = {other.casefold(): other for other in known}
@@ -71,6 +71,6 @@ def nearest_hint(name: str, known: Iterable[str]) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """Keeps both ends, since converters put what tells layers apart at either."""
+    """Cuts out the middle of a long text, since layer names may differ at either end."""
     half = (most - 3) // 2
     return text if len(text) <= most else f"{text[:half]}...{text[-half:]}"

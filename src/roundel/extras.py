@@ -1,4 +1,4 @@
-"""The packages that only some jobs need, and the command that installs them."""
+"""Lists the optional dependencies, and words the command that installs a missing one."""
 
 import sys
 from importlib.util import find_spec
@@ -33,6 +33,7 @@ EXTRAS = {
 
 
 def require(purpose: str, *modules: str) -> None:
+    """Raises an error with an install command if one of the modules is missing."""
     for module in modules:
         if find_spec(module) is None:
             raise UnsupportedError(
@@ -41,15 +42,18 @@ def require(purpose: str, *modules: str) -> None:
 
 
 def install_hint(module: str) -> str:
-    """Names the packages, since Roundel's own source may be a folder or a wheel that is gone."""
+    """Returns how to install a module.
+
+    It names the packages, since the folder or wheel that Roundel came from may be gone.
+    """
     extra = next(name for name, modules in EXTRAS.items() if module in modules)
     # A language model needs all of its extra. Others come alone, as not all have wheels everywhere.
-    wanted = list(EXTRAS[extra].values()) if extra == "llm" else [EXTRAS[extra][module]]
-    return f"it is in the [{extra}] extra, or add it with: {install_command(*wanted)}"
+    requirements = list(EXTRAS[extra].values()) if extra == "llm" else [EXTRAS[extra][module]]
+    return f"it is in the [{extra}] extra, or add it with: {install_command(*requirements)}"
 
 
 def install_command(*requirements: str) -> str:
-    """For this very environment. Double quotes suit the shells of Windows too."""
+    """Returns the pip command for this environment. Double quotes work on Windows too."""
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
     # The environments that uv makes have no pip.
     pip = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"

@@ -1,4 +1,4 @@
-"""File access with errors that name the path, and writes that are all or nothing."""
+"""Reads and writes files, with errors that name the path and with atomic replacement."""
 
 import os
 import posixpath
@@ -13,7 +13,7 @@ from roundel.errors import FileError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-#: Starts the name of a file that is not in its place yet. Only a killed process leaves one.
+#: The prefix of temporary files that await their rename. Only a killed process leaves one.
 UNFINISHED_PREFIX = ".roundel-"
 
 
@@ -27,15 +27,15 @@ def failing_as(problem: str, remedy: str = "") -> Iterator[None]:
 
 
 def keeping_aside(what: str) -> AbstractContextManager[None]:
-    """For a block that writes `what` to a temporary file."""
+    """Reports a failure to write `what` to a temporary file as a FileError."""
     remedy = "set TMPDIR to a folder with more room"
     return failing_as(f"cannot keep {what} in a temporary file", remedy)
 
 
 def inner_path(name: str) -> str | None:
-    """A path that one file gives for another, with `/` and without `..`.
+    """Normalizes a relative path that one file gives for another, to use `/` and no `..`.
 
-    None if it would leave their folder on any system. Links are not looked at.
+    Returns None if the path would leave their folder on any system. Links are not resolved.
     """
     path = posixpath.normpath(name.replace("\\", "/"))
     return None if re.match(r"/|\.\.(/|$)|[A-Za-z]:", path) else path
@@ -49,59 +49,59 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
 
 @contextmanager
 def replacing(path: PathLike, *, private: bool = False) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` only if the block completes.
+    """Opens a temporary file that atomically replaces `path` if the block completes.
 
     It keeps the old file's permissions and follows links, unless it is `private` to the user.
     """
-    draft = _Draft(path, private=private)
+    staged = _StagedFile(path, private=private)
     try:
-        with draft.written() as file:
+        with staged.open_new() as file:
             yield file
         with failing_as(f"cannot write {path}"):
-            draft.new.replace(draft.destination)
+            staged.new.replace(staged.destination)
     finally:
-        _remove(draft.new)
+        _remove(staged.new)
 
 
 def write_files(folder: PathLike, files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
-    """Writes all the files, each from its pieces, or else leaves everything as it was.
+    """Writes all the files as one transaction: on a failure, everything is left as it was.
 
     Missing folders are made. Old files are treated as by `replacing`.
     """
-    drafts = [_Draft(Path(folder, name)) for name in files]
+    staged_files = [_StagedFile(Path(folder, name)) for name in files]
     with failing_as(f"cannot write in {folder}"), ExitStack() as undo:
-        # Each step's undoing comes before the step, since Ctrl-C may fall between the two.
-        for draft, pieces in zip(drafts, files.values(), strict=True):
-            for missing in reversed([f for f in draft.destination.parents if not f.exists()]):
+        # Each rollback is registered before its step, since Ctrl-C may fall between the two.
+        for staged, pieces in zip(staged_files, files.values(), strict=True):
+            for missing in reversed([f for f in staged.destination.parents if not f.exists()]):
                 undo.callback(_remove, missing)
                 missing.mkdir(exist_ok=True)
-            undo.callback(_remove, draft.new)
-            with draft.written() as file:
+            undo.callback(_remove, staged.new)
+            with staged.open_new() as file:
                 file.writelines(pieces)
-        for draft in drafts:
-            if draft.destination.exists():
-                undo.callback(draft.restore_old)
-                draft.destination.replace(draft.old)
+        for staged in staged_files:
+            if staged.destination.exists():
+                undo.callback(staged.restore_old)
+                staged.destination.replace(staged.old)
             else:
-                undo.callback(_remove, draft.destination)
-            draft.new.replace(draft.destination)
+                undo.callback(_remove, staged.destination)
+            staged.new.replace(staged.destination)
         undo.pop_all()
-    for draft in drafts:
-        _remove(draft.old)
+    for staged in staged_files:
+        _remove(staged.old)
 
 
-class _Draft:
-    """A file that is written beside its destination, under a name of its own."""
+class _StagedFile:
+    """A temporary file beside its destination, which it will replace."""
 
     def __init__(self, path: PathLike, *, private: bool = False) -> None:
         self._path, self._private = path, private
         self.destination = Path(path if private else os.path.realpath(path))
         self.new = self.destination.parent / f"{UNFINISHED_PREFIX}{os.urandom(8).hex()}.tmp"
-        #: Where the file that it replaces waits, while that may still be undone.
+        #: The backup of the replaced file, which is kept until the transaction commits.
         self.old = self.new.with_suffix(".old")
 
     @contextmanager
-    def written(self) -> Iterator[BinaryIO]:
+    def open_new(self) -> Iterator[BinaryIO]:
         opener = partial(os.open, mode=0o600 if self._private else 0o666)
         with failing_as(f"cannot write {self._path}"):
             if self.destination.exists() and not self.destination.is_file():
@@ -117,6 +117,6 @@ class _Draft:
 
 
 def _remove(path: Path) -> None:
-    """A file or an empty folder, if it is there and may be removed."""
+    """Removes a file or an empty folder, and ignores any failure."""
     with suppress(OSError):
         (path.rmdir if path.is_dir() else path.unlink)()

@@ -1,4 +1,4 @@
-"""Checks of the keywords and numbers that users pass, so that all refusals read alike."""
+"""Validates the keywords and numbers that users pass, so that all such errors read alike."""
 
 import sys
 from collections.abc import Iterable
@@ -7,43 +7,43 @@ from numbers import Integral, Real
 from roundel.errors import OptionError, nearest_hint
 
 
-def one_of(what: str, given: object, known: Iterable[str]) -> str:
-    """The known keyword that was typed, in any letter case and with `-` for `_` or the reverse."""
-    choices = {_folded(choice): str(choice) for choice in known}
-    if (word := _folded(given)) not in choices:
+def one_of(what: str, value: object, known: Iterable[str]) -> str:
+    """Returns the known keyword that `value` spells, ignoring case and `-` versus `_`."""
+    choices = {_normalize(choice): str(choice) for choice in known}
+    if (word := _normalize(value)) not in choices:
         raise OptionError(
-            f"{what} is {given!r:.60}, which is none of {', '.join(choices.values())}",
+            f"{what} is {value!r:.60}, which is none of {', '.join(choices.values())}",
             remedy=nearest_hint(word, choices.values()),
         )
     return choices[word]
 
 
-def _folded(word: object) -> str:
+def _normalize(word: object) -> str:
     return str(word).strip().lower().replace("-", "_")
 
 
-def whole_number(what: str, given: object, least: int, most: int | None = None) -> int:
-    if isinstance(given, Integral) and least <= int(given) and (most is None or given <= most):
-        return int(given)
+def whole_number(what: str, value: object, least: int, most: int | None = None) -> int:
+    if isinstance(value, Integral) and least <= int(value) and (most is None or value <= most):
+        return int(value)
     end = "up" if most is None else f"to {most}"
-    raise OptionError(f"{what} is {given!r:.40}, but must be a whole number from {least} {end}")
+    raise OptionError(f"{what} is {value!r:.40}, but must be a whole number from {least} {end}")
 
 
 def real_number(
-    what: str, given: object, least: float, most: float | None = None, *, below: bool = False
+    what: str, value: object, least: float, most: float | None = None, *, below: bool = False
 ) -> float:
-    """A finite one. With `below`, it may not be `most` itself."""
+    """Returns a finite number within the bounds. With `below`, `most` itself is excluded."""
     limit = sys.float_info.max if most is None else most
     # A NumPy float32 would compare in its own type, where the greatest float is infinity.
-    number = given if isinstance(given, int) else float(given) if isinstance(given, Real) else None
+    number = value if isinstance(value, int) else float(value) if isinstance(value, Real) else None
     if number is not None and least <= number <= limit and not (below and number == limit):
         return float(number)
     end = "up" if most is None else f"to below {most:g}" if below else f"to {most:g}"
-    raise OptionError(f"{what} is {given!r:.40}, but must be a number from {least:g} {end}")
+    raise OptionError(f"{what} is {value!r:.40}, but must be a number from {least:g} {end}")
 
 
-def truth(what: str, given: object) -> bool:
-    """Refuses text, since "no" would count as true."""
-    if given not in (False, True):
-        raise OptionError(f"{what} is {given!r:.40}, but must be True or False")
-    return bool(given)
+def truth(what: str, value: object) -> bool:
+    """Returns a checked bool. Text is refused, since "no" would count as true."""
+    if value not in (False, True):
+        raise OptionError(f"{what} is {value!r:.40}, but must be True or False")
+    return bool(value)

@@ -1,22 +1,22 @@
-"""How long work tells its caller how far it has come."""
+"""Defines the callbacks by which long work reports its progress."""
 
 from collections.abc import Callable
 from typing import TypeAlias
 
-#: Is told what share of the work is done, if that is known.
+#: Receives the fraction of the work that is done, whenever that is known.
 Progress: TypeAlias = Callable[[float], None]
-#: Gives the progress of the stage that lies between two shares of the whole.
+#: Returns the callback for a stage that spans two fractions of the whole work.
 Stages: TypeAlias = Callable[[float, float], Progress]
 
 
 def stages_of(progress: Progress | None) -> Stages:
-    """Work may go through a stage again, but the bar never moves back."""
+    """Splits a progress callback into stages. The total never falls, even if a stage repeats."""
     reached = 0.0
 
     def stage(start: float, end: float) -> Progress:
-        def report(share: float) -> None:
+        def report(fraction: float) -> None:
             nonlocal reached
-            reached = max(reached, start + share * (end - start))
+            reached = max(reached, start + fraction * (end - start))
             if progress:
                 progress(reached)
 

@@ -153,7 +153,7 @@ def test_all_unsupported_operators_are_listed_at_once(open_session):
     )
 
 
-def test_dynamic_lengths_are_checked_when_they_are_known(open_session):
+def test_dynamic_dimensions_are_checked_when_they_are_known(open_session):
     sketch = Sketch(dtype=F32)
     x = sketch.operand([Symbol("batch").dim, 6])
     session = open_session(sketch.model(sketch.add("RESHAPE", x, np.array([2, 3], np.int32))))

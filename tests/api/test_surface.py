@@ -28,7 +28,7 @@ def spans(text):
     return re.findall(r"`(.*?)`", text)
 
 
-def spelled(name, function):
+def format_signature(name, function):
     signature = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     text = str(inspect.Signature([p for p in bare if p.name != "self"]))
@@ -41,14 +41,16 @@ def members(kind):
     for name in {*dir(kind), *declared} - set(dir(tuple)):
         member = getattr(kind, name, None)
         if not name.startswith("_"):
-            yield spelled(name, member) if inspect.isroutine(member) else name
+            yield format_signature(name, member) if inspect.isroutine(member) else name
 
 
 def test_the_functions_and_classes_are_those_listed():
     listed = [span for row in rows("Python") + rows("Errors") for span in spans(row[0])]
     made_by_users = {"Data", "LanguageModel", "Session"}
     actual = [
-        spelled(name, thing) if inspect.isfunction(thing) or name in made_by_users else name
+        format_signature(name, thing)
+        if inspect.isfunction(thing) or name in made_by_users
+        else name
         for name in roundel.__all__
         for thing in [getattr(roundel, name)]
     ]

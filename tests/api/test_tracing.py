@@ -1,10 +1,10 @@
-"""Watching a model run, one operator at a time."""
+"""`roundel.trace` yields each operator with its inputs and outputs."""
 
 import numpy as np
 import pytest
 
 import roundel
-from roundel.api.tracing import trace
+from roundel.api.trace import trace
 from tests.support.engines import assert_agree, interpret
 from tests.support.onecc import MODEL, SAMPLES
 

@@ -1,4 +1,4 @@
-"""What a newcomer gets wrong is met with the cause and the cure, and costs no file."""
+"""A newcomer's mistake gets an error with the cause and the remedy, and damages no file."""
 
 import errno
 import io
@@ -57,7 +57,7 @@ def contents():
         ("onecc model.cfg", 2, "put -C before it"),
     ],
 )
-def test_a_mistake_gets_its_cure_in_one_line(newcomer, line, status, cure):
+def test_a_mistake_gets_its_remedy_in_one_line(newcomer, line, status, cure):
     before = contents()
     outcome = newcomer.roundel(line)
     assert (outcome.status, outcome.out, outcome.err.count("\n")) == (status, "", 1)

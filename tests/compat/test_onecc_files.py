@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import roundel
-from roundel.compat.onecc.plan import Choices, plan_configuration
+from roundel.compat.onecc.plan import Overrides, plan_configuration
 from tests.support.onecc import ops, read
 
 OPTIMIZE = """[onecc]
@@ -147,7 +147,7 @@ def test_any_damage_is_planned_or_refused(tmp_path_factory, edits):
     path = tmp_path_factory.getbasetemp() / "damaged.cfg"
     path.write_text(text)
     try:
-        assert len(plan_configuration(path, Choices())) <= 2
+        assert len(plan_configuration(path, Overrides())) <= 2
     except roundel.RoundelError as error:
         assert str(error).startswith(str(path))  # noqa: PT017
 

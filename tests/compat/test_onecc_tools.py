@@ -1,4 +1,4 @@
-"""What each of ONE's tools makes."""
+"""Each of ONE's tools produces what it does in ONE."""
 
 import json
 import struct

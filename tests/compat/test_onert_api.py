@@ -83,7 +83,7 @@ def test_one_program_sees_the_same_in_both(path):
     assert list(program(onert, path)) == list(program(package("onert"), path))
 
 
-def test_a_static_axis_takes_another_length_with_a_warning(path):
+def test_a_static_axis_takes_another_size_with_a_warning(path):
     session = onert.infer.session(path)
     with pytest.warns(UserWarning, match="input 1 has the shape"):
         np.testing.assert_array_equal(session.infer([A, B[:1]])[0], A - 1)

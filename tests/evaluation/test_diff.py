@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 from typer.testing import CliRunner
 
 import roundel
-from roundel.api.comparing import diff
+from roundel.api.diff import diff
 from roundel.cli.main import app
 from roundel.data import Sample
 from roundel.errors import InputError, ModelError

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from roundel.api.model import Model, ir_of
-from roundel.api.requantizing import (
+from roundel.api.requantize import (
     copy_quantization,
     fake_quantize,
     force_quantization,

@@ -1,4 +1,4 @@
-"""Language models: `roundel.convert`, `roundel.generate` and the names that go with them."""
+"""Implements `roundel.convert`, and text generation and evaluation for language models."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -27,10 +27,10 @@ def convert(
     context: int | None = None,
     seed: int = 0,
 ) -> Model:
-    """The model in a file, in a checkpoint's folder or on the Hugging Face hub.
+    """Returns the model in a file, in a checkpoint's folder or on the Hugging Face hub.
 
-    It is also saved to `output`, if that is given. `context` is how many tokens a language model
-    can hold. `weights` is as for `Model.save`, and `seed` as for `load`.
+    The model is also saved to `output`, if that is given. `context` is a language model's context
+    length in tokens. `weights` is as for `Model.save`, and `seed` as for `load`.
     """
     name = as_path(model, "a path, or a name on the hub")
     if names_checkpoint(name):
@@ -51,7 +51,7 @@ def convert(
 
 
 def _expect_source_survives(source: str, output: str) -> None:
-    """A recipe without weights must not replace the only file that has them."""
+    """Checks that a recipe without weights does not replace the only file that has them."""
     with suppress(OSError):
         if output.lower().endswith(".recipe") and Path(output).samefile(source):
             raise OptionError(
@@ -90,7 +90,7 @@ class LanguageModel:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> Generation:
-        """The reply to a text or to a list of messages: iterate over it, or take its `text`.
+        """Returns the reply to a text or a list of messages: iterate over it, or read `text`.
 
         `raw` continues the text as it is, without the chat template. The temperature is 0, which
         always takes the likeliest token, or 0.8 if `top_p` or `seed` is given.
@@ -107,7 +107,11 @@ class LanguageModel:
         limit: int | None = None,
         progress: Progress | None = None,
     ) -> float:
-        """On a text file, read in windows of 512 tokens. `limit` keeps the first windows only."""
+        """Returns the perplexity on a text file.
+
+        The text is read in windows of `window` tokens, 512 by default. `limit` keeps only the first
+        windows.
+        """
         path = as_path(text, "the path of a text file")
         return scoring.perplexity(
             self._predictor, path, window=window, limit=limit, progress=progress
@@ -135,7 +139,7 @@ def diff_text(
     limit: int | None = None,
     progress: Progress | None = None,
 ) -> TextComparison:
-    """Two language models' perplexities on a text file, and how far their predictions differ."""
+    """Compares two language models' perplexities and predictions on a text file."""
     path = as_path(text, "the path of a text file")
     a, b = (Predictor(source_of(model, mapped=True)) for model in (first, second))
     return scoring.compare_text(a, b, path, window=window, limit=limit, progress=progress)

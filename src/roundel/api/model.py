@@ -1,4 +1,4 @@
-"""The public model, and the arguments that stand for one."""
+"""Defines the public `Model`, and resolves arguments that are a model or the path of one."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from roundel.formats.source import ModelFile
 
 
 class Model:
-    """A checked model. It never changes, and does not depend on the file that it came from."""
+    """A validated model. It is immutable, and does not depend on the file that it came from."""
 
     def __init__(self, source: ir.Model | ModelFile) -> None:
         self._source = source
@@ -39,7 +39,7 @@ class Model:
         return tuple(map(Port.of, self._inferred.outputs))
 
     def with_outputs(self, names: str | Iterable[str]) -> "Model":
-        """The model with the named tensors as its outputs, less what they do not need."""
+        """Returns a model whose outputs are the named tensors, without unused nodes."""
         from roundel.passes.surgery.edit import with_outputs
 
         return Model(with_outputs(self._ir, names))
@@ -47,7 +47,7 @@ class Model:
     def select(
         self, positions: str | int | Iterable[int] = (), *, names: str | Iterable[str] = ()
     ) -> "Model":
-        """A model of some nodes, given by position, as in "1-3,5", or by their outputs' names."""
+        """Returns a model of the nodes at some positions, as in "1-3,5", or with some names."""
         from roundel.passes.surgery.edit import selected
 
         return Model(selected(self._ir, positions, names))
@@ -55,7 +55,7 @@ class Model:
     def with_input_shapes(
         self, shapes: str | Sequence[Sequence[int] | None] | Mapping[str, Sequence[int]]
     ) -> "Model":
-        """The model for inputs of other shapes, in order or by name. A length of -1 is dynamic."""
+        """Returns the model with new input shapes, in order or by name. -1 is dynamic."""
         from roundel.passes.surgery.edit import with_input_shapes
 
         return Model(with_input_shapes(self._ir, shapes))
@@ -78,7 +78,7 @@ class Model:
         save_model(model, path, weights=weights, external_buffers=external)
 
     def _is_stored_apart_from(self, path: str) -> bool:
-        """Whether the model is just as a file has it, and writing to `path` spares that file."""
+        """Returns whether a file other than `path` holds this model unchanged."""
         if not isinstance(self._source, ModelFile):
             return False
         source = Path(self._source.name)
@@ -88,7 +88,7 @@ class Model:
 def load(path: PathLike, *, seed: int = 0) -> Model:
     """Reads and checks a TFLite, Circle or ONNX file, a recipe or an nnpackage, whatever its name.
 
-    `seed` decides the values of a recipe's random fillers.
+    `seed` seeds the constants that a recipe fills with random values.
     """
     return Model(ModelFile(as_path(path, "the path of a model"), seed=seed))
 
@@ -103,7 +103,7 @@ def source_of(model: object, *, mapped: bool = False) -> ir.Model | ModelFile:
     return ModelFile(as_path(model, "a Model or the path of one"), mapped=mapped)
 
 
-def as_path(given: object, wanted: str) -> str:
-    if not isinstance(given, str | os.PathLike) or "\0" in str(given):
-        raise OptionError(f"expected {wanted}, but got {given!r:.40}")
-    return os.fsdecode(given)
+def as_path(value: object, expected: str) -> str:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise OptionError(f"expected {expected}, but got {value!r:.40}")
+    return os.fsdecode(value)

@@ -1,4 +1,4 @@
-"""`roundel.Session`, and the operators that users define for it."""
+"""Defines `roundel.Session`, and registers users' custom operators."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from roundel.runtime import session
 
 
 class Session(session.Session):
-    """A model made ready to run, by machine code compiled for it or by the reference."""
+    """Runs a model, as compiled machine code or in the reference interpreter."""
 
     def __init__(
         self,

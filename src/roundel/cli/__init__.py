@@ -1,1 +1,4 @@
-"""The command line. Commands import what they need as they run, so that help comes at once."""
+"""Implements the command line: `main` dispatches to one module for each command.
+
+Commands import what they need as they run, so that `--help` appears at once.
+"""

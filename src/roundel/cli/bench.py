@@ -1,3 +1,5 @@
+"""The `bench` command measures latency, profiles layers and times other engines."""
+
 from __future__ import annotations
 
 from enum import StrEnum
@@ -35,18 +37,24 @@ def bench(
         list[Peer] | None,
         typer.Option(
             case_sensitive=False,
-            help="Time another engine too; may be repeated. onnxruntime runs MODEL's .onnx twin.",
+            help="Time another engine too; may be repeated. onnxruntime runs the .onnx file "
+            "that has MODEL's name.",
         ),
     ] = None,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Show each layer's time and share of the CPU's peak.")
+        bool,
+        typer.Option(
+            "--profile", help="Show each layer's time, and its throughput against the CPU's peak."
+        ),
     ] = False,
     trace: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Write the layers' times as a Chrome trace (JSON)."),
     ] = None,
     inputs: options.InputPaths = None,
-    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long to measure.")] = 2.0,
+    seconds: Annotated[
+        float, typer.Option(min=0.01, max=3600, help="How long to measure, in seconds.")
+    ] = 2.0,
     target: options.TargetName = "host",
     threads: options.Threads = 1,
     bf16: options.Bfloat = False,
@@ -83,13 +91,13 @@ def bench(
         session.run(*arrays)
     with progress("Measuring") as advance:
         peers = [peer.value for peer in against or ()]
-        contenders = compare(session, file, peers, arrays, seconds, advance)
+        results = compare(session, file, peers, arrays, seconds, advance)
     layers = None
     if profile or trace:
         with progress("Profiling"):
-            subject = LazyGraph(file, float_io=False)
+            graph = LazyGraph(file, float_io=False)
             layers = profiling.profile(
-                subject, session_target(target, threads, bf16=bf16), arrays, seconds
+                graph, session_target(target, threads, bf16=bf16), arrays, seconds
             )
         if trace:
             write_trace(layers, file.name, trace)
@@ -97,42 +105,39 @@ def bench(
     if as_json:
         report: dict[str, Any] = {"model": file.name, "cpu": cpu_name(), "target": session.target}
         report["threads"] = session.threads
-        report["engines"] = {contender.name: _describe(contender) for contender in contenders}
+        report["engines"] = {result.name: _describe(result) for result in results}
         if layers and profile:
             report |= layers._asdict() | {"layers": [layer._asdict() for layer in layers.layers]}
         show_json(report)
         return
     used = "one thread" if session.threads == 1 else f"{session.threads} threads"
     say(f"{file.name} on {used} of {cpu_name()}, target {session.target}", "bold")
-    _show_contenders(contenders)
+    _show_engines(results)
     if layers and profile:
         _show_profile(layers)
     if trace:
         say(f"Wrote {trace}, which Perfetto or chrome://tracing opens.")
 
 
-def _describe(contender: EngineResult) -> dict[str, object]:
-    median, low, high, runs = contender.latency
+def _describe(result: EngineResult) -> dict[str, object]:
+    median, low, high, runs = result.latency
     return {
         "median_us": median,
         "p10_us": low,
         "p90_us": high,
         "runs": runs,
-        "ratio": contender.ratio,
-        "max_difference": contender.difference,
+        "ratio": result.ratio,
+        "max_difference": result.difference,
     }
 
 
-def _show_contenders(contenders: list[EngineResult]) -> None:
+def _show_engines(results: list[EngineResult]) -> None:
     show_table(
         ["Engine", ">Median", ">10th percentile", ">90th", ">Runs"],
-        [
-            [name, *map(duration, latency[:3]), f"{latency.runs:,}"]
-            for name, latency, *_ in contenders
-        ],
+        [[name, *map(duration, latency[:3]), f"{latency.runs:,}"] for name, latency, *_ in results],
     )
-    for name, _, ratio, difference in contenders[1:]:
-        agreement = "are equal" if difference == 0 else "do not compare"
+    for name, _, ratio, difference in results[1:]:
+        agreement = "are equal" if difference == 0 else "cannot be compared"
         if difference:
             agreement = f"differ by up to {difference:.3g}"
         say(f"Roundel is {ratio:.2f}× as fast as {name}; their outputs {agreement}.")

@@ -1,4 +1,4 @@
-"""Terminal output. Names from a model are shown as text, never as markup or control codes.
+"""Prints to the terminal. Names from a model are shown as text, never as markup or escapes.
 
 Rich is imported as it is used, since it would double the time that `--help` takes.
 """
@@ -32,7 +32,7 @@ def say(text: object = "", style: str = "") -> None:
     _console().print(printable(text), style=style, soft_wrap=True)
 
 
-def complain(text: object, label: str = "error", colour: str = "red") -> None:
+def show_error(text: object, label: str = "error", colour: str = "red") -> None:
     from rich.text import Text
 
     line = Text.assemble((f"{label}: ", f"bold {colour}"), printable(text))
@@ -40,7 +40,7 @@ def complain(text: object, label: str = "error", colour: str = "red") -> None:
 
 
 def warn(text: object) -> None:
-    complain(text, "warning", "yellow")
+    show_error(text, "warning", "yellow")
 
 
 def show_json(report: object) -> None:
@@ -48,7 +48,7 @@ def show_json(report: object) -> None:
 
 
 def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    """A header that starts with ">" has its column aligned to the right."""
+    """Prints a table. A header that starts with ">" aligns its column to the right."""
     from rich.table import Table
 
     table = Table(box=None, pad_edge=False)
@@ -62,7 +62,7 @@ def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None
 
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal, which pulses until it is told what share is done."""
+    """Shows a progress bar on a terminal, which pulses until it is given a fraction done."""
     from rich.progress import Progress
 
     console = _console(stderr=True)
@@ -80,7 +80,7 @@ def show_written(path: Path, as_json: bool) -> None:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def duration(microseconds: float) -> str:

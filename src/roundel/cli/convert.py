@@ -1,3 +1,5 @@
+"""The `convert` command writes a model, or a language model's checkpoint, in another format."""
+
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -18,23 +20,26 @@ def convert(
         ),
     ],
     output: Annotated[
-        Path | None, typer.Argument(metavar="OUTPUT", help="Ends in .circle, .tflite or .recipe.")
+        Path | None, typer.Argument(metavar="OUTPUT", help=options.OUTPUT_HELP)
     ] = None,
-    flagged: Annotated[
-        Path | None, options.option("--output -o", "FILE", "The same, as in the other commands.")
+    output_option: Annotated[
+        Path | None, options.option("--output -o", "FILE", "Another way to give OUTPUT.")
     ] = None,
     weights: Annotated[
-        bool, typer.Option("--weights", help="Write a recipe that loses nothing, weights included.")
+        bool, typer.Option("--weights", help="Include the weights when writing a .recipe.")
     ] = False,
     seed: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Decides the values of random fillers.")
+        int,
+        typer.Option(
+            min=0, metavar="N", help="Seed for the constants that a recipe fills at random."
+        ),
     ] = 0,
     context: Annotated[
         int | None,
         typer.Option(
             min=1,
             metavar="N",
-            help="How many tokens a language model can hold: by default its own, up to 8192.",
+            help="A language model's context length in tokens. Default: its own, up to 8192.",
         ),
     ] = None,
     as_json: options.AsJson = False,
@@ -45,12 +50,12 @@ def convert(
 
     Example: roundel convert HuggingFaceTB/SmolLM2-135M-Instruct smol.circle
     """
-    if output and flagged:
+    if output and output_option:
         raise typer.BadParameter("give OUTPUT or -o, but not both")
-    if not (output := output or flagged):
+    if not (output := output or output_option):
         raise typer.BadParameter("give OUTPUT, the file to write")
     loses_weights = output.suffix.lower() == ".recipe" and not weights
-    expect_destination(output, "model", *MODEL, keep=[Path(model)] * loses_weights)
+    expect_destination(output, "model", *MODEL, keep=[Path(model)] if loses_weights else [])
     from roundel.api import language
     from roundel.llm import hub
 

@@ -1,4 +1,4 @@
-"""What the commands that take --data report about its classes."""
+"""Reports the class names and label notes of the data, for the commands that take --data."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def classes_json(data: "Data | None") -> dict[str, object]:
-    """Nothing, unless the data has class names or something to say about its labels."""
+    """Returns the JSON entries for the data's classes and notes, if it has either."""
     from roundel.data.request import context_of
 
     if data is None or not (context_of(data).findings.classes or context_of(data).findings.notes):

@@ -1,3 +1,5 @@
+"""The `demo` command runs, quantizes, compares and exports a built-in model."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,7 +9,7 @@ from roundel.cli import options
 from roundel.cli.console import duration, progress, say, show_json
 
 if TYPE_CHECKING:
-    from roundel.demo import Demonstration, Trial
+    from roundel.demo import Demonstration, Evaluation
 
 _SHOWN = 6
 _SHADES = " .:*#"
@@ -17,11 +19,16 @@ _CELL = 13
 def demo(
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="DIR", help="Keep the int8 model and its C here."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="DIR",
+            help="Save the int8 model and its C code in this folder.",
+        ),
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Try the whole job on a built-in model.
+    """Try the whole workflow on a built-in model.
 
     It runs, quantizes, compares and exports a classifier of handwritten digits.
 
@@ -53,23 +60,25 @@ def demo(
         )
         return
 
-    def measures(trial: "Trial") -> str:
-        speed = f"{duration(trial.latency.median)} an image"
-        return f"{trial.model_bytes:,} bytes, accuracy {trial.correct / images:.1%}, {speed}"
+    def summary(evaluation: "Evaluation") -> str:
+        speed = f"{duration(evaluation.latency.median)} an image"
+        return (
+            f"{evaluation.model_bytes:,} bytes, accuracy {evaluation.correct / images:.1%}, {speed}"
+        )
 
     say("A convolutional network that Roundel trained reads handwritten digits.", "bold")
     say()
     _show_digits(result)
     say()
-    say(f"Run       float32: {measures(result.original)}")
+    say(f"Run       float32: {summary(result.original)}")
     say(f"          on {images} held-out images, compiled for {result.target}")
-    say(f"Quantize  int8: {measures(result.quantized)}")
-    sameness = (
+    say(f"Quantize  int8: {summary(result.quantized)}")
+    verdict = (
         "equals the reference in every bit"
         if result.equals_reference
         else "DIFFERS from the reference"
     )
-    say(f"          calibrated on {result.calibration_images} other images; it {sameness}")
+    say(f"          calibrated on {result.calibration_images} other images; it {verdict}")
     say(f"Compare   they agree on {scores.top1_match:.1%} of them; SQNR {scores.sqnr:.0f} dB")
     sizes = f"{exported['arena_bytes']:,} bytes of RAM, {exported['constant_bytes']:,} of constants"
     say(f"Export    plain C for {DEVICE}: {sizes}")
@@ -81,11 +90,11 @@ def demo(
 def _show_digits(result: "Demonstration") -> None:
     from roundel.demo import FULL_INK
 
-    def across(cells: list[str]) -> None:
+    def show_row(cells: list[str]) -> None:
         say("".join(cell.ljust(_CELL) for cell in cells).rstrip())
 
     shades = (result.images[:_SHOWN].astype(int) * (len(_SHADES) - 1) + FULL_INK // 2) // FULL_INK
     for rows in shades.transpose(1, 0, 2):
-        across(["".join(_SHADES[shade] for shade in row) for row in rows])
-    across([f"says {p.argmax()} {p.max():.0%}" for p in result.quantized.probabilities[:_SHOWN]])
-    across([f"  is {label}" for label in result.labels[:_SHOWN]])
+        show_row(["".join(_SHADES[shade] for shade in row) for row in rows])
+    show_row([f"says {p.argmax()} {p.max():.0%}" for p in result.quantized.probabilities[:_SHOWN]])
+    show_row([f"  is {label}" for label in result.labels[:_SHOWN]])

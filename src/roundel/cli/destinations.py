@@ -1,4 +1,4 @@
-"""Checks of where a command is to write, made before the long work and not after it."""
+"""Checks a command's output paths before the long work starts."""
 
 import os
 from collections.abc import Iterable
@@ -14,9 +14,10 @@ PAGE = ".html", ".htm"
 def expect_destination(
     path: Path | None, content: str, *suffixes: str, keep: Iterable[Path | None] = ()
 ) -> None:
-    """The suffixes keep a slip of the arguments from putting one kind of file in another's place.
+    """Checks that `path` has one of the suffixes, is in a folder, and is no file in `keep`.
 
-    `keep` are the files that the result could not stand in for.
+    The suffixes stop swapped arguments from overwriting a file of another kind. `keep` lists the
+    inputs that could not be recovered from the result.
     """
     if path is None:
         return

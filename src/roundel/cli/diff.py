@@ -1,3 +1,5 @@
+"""The `diff` command compares two models' outputs and layers."""
+
 from math import isinf, isnan
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +12,7 @@ from roundel.cli.data_report import classes_json, show_classes
 from roundel.cli.destinations import PAGE, expect_destination
 
 if TYPE_CHECKING:
-    from roundel.api.comparing import Comparison, Difference
+    from roundel.api.diff import Comparison, Difference
 
 _WORST_SHOWN = 5
 _LONGEST_NAME = 56
@@ -20,18 +22,20 @@ def diff(
     first: Annotated[
         Path, typer.Argument(metavar="A", help="The reference, such as the float model.")
     ],
-    second: Annotated[Path, typer.Argument(metavar="B", help="The model to judge.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
     data: options.DataPaths = None,
     second_data: Annotated[
         list[Path] | None,
-        typer.Option(metavar="PATH", help="Data for B, if B cannot take that of A."),
+        typer.Option(metavar="PATH", help="Separate data for B, if its inputs differ from A's."),
     ] = None,
     second_mean: Annotated[
-        str | None, options.option("--second-mean", "M[,M,M]", "As --mean, for --second-data.")
+        str | None, options.option("--second-mean", "M[,M,M]", "Like --mean, for --second-data.")
     ] = None,
     second_deviation: Annotated[
         str | None,
-        options.option("--second-deviation --second-std", "D[,D,D]", "As --std, likewise."),
+        options.option(
+            "--second-deviation --second-std", "D[,D,D]", "Like --std, for --second-data."
+        ),
     ] = None,
     data_format: options.DataFormat = None,
     mean: options.DataMean = None,
@@ -53,16 +57,17 @@ def diff(
         float | None,
         typer.Option(
             metavar="DB",
-            help="The SQNR below which a layer has diverged: 20, or 60 between float models.",
+            help="The signal-to-noise ratio (SQNR) below which a layer counts as diverged. "
+            "Default: 20, or 60 between float models.",
         ),
     ] = None,
     text: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Compare two language models on a text, in UTF-8."),
+        typer.Option(metavar="FILE", help="Compare two language models on a UTF-8 text file."),
     ] = None,
     window: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="The tokens in each sample of the text: 512."),
+        typer.Option(min=1, metavar="N", help="Tokens in each window of --text. Default: 512."),
     ] = None,
     html: options.HtmlPath = None,
     as_json: options.AsJson = False,
@@ -75,17 +80,17 @@ def diff(
     """
     if not second_data and (second_mean or second_deviation):
         raise typer.BadParameter("--second-mean and --second-std apply to --second-data")
-    if prose := text or diff_text.text_in_data(first, data):
+    if text_file := text or diff_text.text_in_data(first, data):
         unused: dict[str, object] = {"--data": text and data, "--second-data": second_data}
         unused |= {"--data-format": data_format, "--mean": mean, "--deviation": deviation}
         unused |= {"--resize": resize, "--layers": layers or None, "--threshold": threshold}
         unused |= {"--classes": classes, "--label-column": label_column}
         diff_text.refuse_unused(unused | {"--random": random, "--html": html})
-        diff_text.diff_text(first, second, prose, window, limit, as_json)
+        diff_text.diff_text(first, second, text_file, window, limit, as_json)
         return
     if window:
         raise typer.BadParameter("--window applies to --text, which is not given")
-    from roundel.api import comparing
+    from roundel.api.diff import diff as diff_models
     from roundel.data.tables import is_table
 
     expect_destination(html, "page", *PAGE)
@@ -113,7 +118,7 @@ def diff(
             label_column=label_column if any(map(is_table, second_data)) else None,
         )
     with progress("Comparing") as advance:
-        comparison = comparing.diff(
+        comparison = diff_models(
             first,
             second,
             samples,
@@ -143,15 +148,15 @@ def _show_outputs(comparison: "Comparison") -> None:
         ["Output", ">SQNR", ">Cosine", ">MAE", ">MAPE", ">MPEIR", ">MSE", ">Top-1", ">Top-5"],
         [
             [
-                _short(output.name),
+                _short_name(output.name),
                 _decibels(output.sqnr),
-                _figure(output.cosine, ".5f"),
-                _figure(output.mae),
-                _figure(output.mape, ".3g", "%"),
-                _figure(output.mpeir),
-                _figure(output.mse),
-                _figure(output.top1_match, ".1%"),
-                _figure(output.top5_match, ".1%"),
+                _format_metric(output.cosine, ".5f"),
+                _format_metric(output.mae),
+                _format_metric(output.mape, ".3g", "%"),
+                _format_metric(output.mpeir),
+                _format_metric(output.mse),
+                _format_metric(output.top1_match, ".1%"),
+                _format_metric(output.top5_match, ".1%"),
             ]
             for output in comparison.outputs
         ],
@@ -167,17 +172,17 @@ def _show_layers(comparison: "Comparison", *, every: bool) -> None:
     layers = comparison.layers
     if not every:
         differing = (layer for layer in layers if not layer.identical)
-        layers = tuple(sorted(differing, key=_quality)[:_WORST_SHOWN])
+        layers = tuple(sorted(differing, key=_worst_first)[:_WORST_SHOWN])
     if layers:
         show_table(
             ["Layer" if every else "Worst layers", "Operator", ">SQNR", ">Cosine", ">Max error"],
             [
                 [
-                    _short(layer.name),
+                    _short_name(layer.name),
                     layer.operator,
                     _decibels(layer.sqnr),
-                    _figure(layer.cosine, ".5f"),
-                    _figure(layer.max_error),
+                    _format_metric(layer.cosine, ".5f"),
+                    _format_metric(layer.max_error),
                 ]
                 for layer in layers
             ],
@@ -187,7 +192,7 @@ def _show_layers(comparison: "Comparison", *, every: bool) -> None:
     if diverged := comparison.first_divergence:
         say(
             f"The first layer that diverges, below {threshold}, is {diverged.operator} "
-            f"{_short(diverged.name)!r}: {_decibels(diverged.sqnr)}.",
+            f"{_short_name(diverged.name)!r}: {_decibels(diverged.sqnr)}.",
             "bold",
         )
     elif all(layer.identical for layer in comparison.layers):
@@ -198,13 +203,14 @@ def _show_layers(comparison: "Comparison", *, every: bool) -> None:
         say(f"Layers of B with no match in A: {len(comparison.unmatched):,}.")
 
 
-def _quality(layer: "Difference") -> tuple[bool, float]:
+def _worst_first(layer: "Difference") -> tuple[bool, float]:
     return not isnan(layer.sqnr), layer.sqnr
 
 
-def _short(name: str) -> str:
-    """TensorFlow joins the names of fused layers, the last first. Paths differ at their ends."""
-    name = name.partition(";")[0] + ";..." * (";" in name)
+def _short_name(name: str) -> str:
+    """Keeps the end of the first name. TensorFlow joins fused layers' names, the last first."""
+    if ";" in name:
+        name = name.partition(";")[0] + ";..."
     return name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
 
 
@@ -214,5 +220,5 @@ def _decibels(sqnr: float) -> str:
     return "exact" if isinf(sqnr) and sqnr > 0 else f"{sqnr:.1f} dB"
 
 
-def _figure(value: float | None, form: str = ".3g", unit: str = "") -> str:
+def _format_metric(value: float | None, form: str = ".3g", unit: str = "") -> str:
     return "-" if value is None or isnan(value) or isinf(value) else f"{value:{form}}{unit}"

@@ -1,4 +1,4 @@
-"""`roundel diff` for language models."""
+"""Compares two language models on a text, for `roundel diff --text`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,10 @@ from roundel.cli.console import counted, progress, say, show_json, show_table
 
 
 def text_in_data(model: Path, data: list[Path] | None) -> Path | None:
-    """For any other model, a .txt file is a list of samples."""
+    """Returns the .txt file in --data if the model is a language model.
+
+    For any other model, a .txt file is a list of samples.
+    """
     if not data or len(data) > 1 or data[0].suffix.lower() != ".txt":
         return None
     from roundel.formats.source import ModelFile

@@ -1,3 +1,5 @@
+"""The `edit` command selects nodes, changes outputs and sets input shapes."""
+
 from typing import Annotated
 
 import typer
@@ -12,11 +14,11 @@ def edit(
     output: options.OutputModel,
     by_id: Annotated[
         list[str] | None,
-        typer.Option(metavar="1-3,5", help="Keep just the nodes at these positions, from 0."),
+        typer.Option(metavar="1-3,5", help="Keep only the nodes at these positions, from 0."),
     ] = None,
     by_name: Annotated[
         list[str] | None,
-        typer.Option(metavar="A,B", help="Keep just the nodes that write these tensors."),
+        typer.Option(metavar="A,B", help="Keep only the nodes that write these tensors."),
     ] = None,
     outputs: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Make these tensors the outputs.")
@@ -29,9 +31,9 @@ def edit(
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Cut out nodes, change the outputs or set input shapes.
+    """Extract nodes, change the outputs or set input shapes.
 
-    Those that are asked for are done in that order.
+    Several edits in one command are applied in that order.
 
     Example: roundel edit kws.tflite -o batch.tflite --input-shapes "[8,49,10,1]"
     """

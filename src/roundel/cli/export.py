@@ -1,3 +1,5 @@
+"""The `export` command writes a model as C, and reports its RAM, flash and instructions."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -6,14 +8,14 @@ import typer
 from roundel.cli import options
 from roundel.cli.console import counted, progress, say, show_json, show_table
 
-_BAR = 24
-_MOST_OPERATORS = 44
+_BAR_WIDTH = 24
+_OPERATORS_WIDTH = 44
 
 
 def export(
     model: options.ModelPath,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the files.")
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
     ],
     target: Annotated[
         str,
@@ -27,15 +29,19 @@ def export(
     name: Annotated[
         str | None,
         typer.Option(
-            "--name", metavar="NAME", help="Begins each C name. By default, the model file's."
+            "--name",
+            metavar="NAME",
+            help="The prefix of the C names. Default: the model's file name.",
         ),
     ] = None,
     ram: Annotated[
         str | None,
-        typer.Option(metavar="BYTES", help="Trade time to fit this much RAM, as in 40000 or 64K."),
+        typer.Option(
+            metavar="BYTES", help="A RAM budget, such as 40000 or 64K, met at some cost in speed."
+        ),
     ] = None,
     blob: Annotated[
-        bool, typer.Option("--blob", help="Put the weights in a file that can be replaced.")
+        bool, typer.Option("--blob", help="Put the weights in a separate file that can be updated.")
     ] = False,
     shared: Annotated[
         bool, typer.Option("--shared", help="Also build a shared library for this machine.")
@@ -45,8 +51,8 @@ def export(
         bool,
         typer.Option(
             "--verify",
-            help="Build it, run it under QEMU, and compare it with the reference on random inputs "
-            "or on --data.",
+            help="Build the C, run it (under QEMU for another CPU), and compare its results with "
+            "the reference engine's on random inputs or on --data.",
         ),
     ] = False,
     data: options.DataPaths = None,
@@ -59,7 +65,9 @@ def export(
     label_column: options.DataLabelColumn = None,
     compiler: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="zig, gcc (arm-none-eabi-gcc for Arm), or a path."),
+        typer.Option(
+            metavar="NAME", help="The C compiler: zig, gcc (arm-none-eabi-gcc for Arm), or a path."
+        ),
     ] = None,
     cflags: Annotated[
         str | None,
@@ -69,7 +77,7 @@ def export(
         ),
     ] = None,
     train: Annotated[
-        bool, typer.Option("--train", help="Export a step of training, which can also predict.")
+        bool, typer.Option("--train", help="Export a training step, which can also run inference.")
     ] = False,
     last: options.Last = None,
     layer: options.Layers = None,
@@ -80,11 +88,11 @@ def export(
     class_axis: options.ClassAxis = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a model as plain C, as for a microcontroller.
+    """Write a model as plain C, for microcontrollers and more.
 
     Example: roundel export kws.tflite -o kws --target cortex-m4 --verify
     """
-    from roundel.api.exporting import MismatchError, export
+    from roundel.api.export import MismatchError, export
 
     settings = {
         "layers": options.chosen_layers(last, layer),
@@ -141,23 +149,26 @@ def _show(report: dict[str, Any], output: Path, as_json: bool) -> None:
 
 
 def _show_steps(report: dict[str, Any]) -> None:
-    counted = report["instructions"] is not None
+    from roundel.ir.dims import ceil_div
+
+    has_counts = report["instructions"] is not None
     rows = []
     for number, step in enumerate(report["steps"]):
         operators = " + ".join(step["operators"])
-        if len(operators) > _MOST_OPERATORS:
+        if len(operators) > _OPERATORS_WIDTH:
             operators = f"{step['operators'][0]} and {len(step['operators']) - 1} more"
-        bar = "#" * -(-step["ram_bytes"] * _BAR // report["arena_bytes"])
-        counts = [f"{step['instructions']:,}"] if counted else []
+        bar = "#" * ceil_div(step["ram_bytes"] * _BAR_WIDTH, report["arena_bytes"])
+        counts = [f"{step['instructions']:,}"] if has_counts else []
         shape = "x".join(map(str, step["shape"]))
         rows.append([number, operators, shape, *counts, f"{step['ram_bytes']:,}", bar])
-    show_table([">Step", "Operators", "Output", *[">Instructions"] * counted, ">RAM", ""], rows)
+    count_header = [">Instructions"] if has_counts else []
+    show_table([">Step", "Operators", "Output", *count_header, ">RAM", ""], rows)
 
 
 def _show_totals(report: dict[str, Any]) -> None:
     for note in report["notes"]:
         say(note)
-    state = f", of which {report['state_bytes']:,} are state" * bool(report["state_bytes"])
+    state = f", of which {report['state_bytes']:,} are state" if report["state_bytes"] else ""
     say(f"RAM           {report['arena_bytes']:,} bytes with the inputs and outputs{state}")
     constants = f"{report['constant_bytes']:,} bytes of constants"
     if report["flash_bytes"] is None:
@@ -172,7 +183,7 @@ def _show_totals(report: dict[str, Any]) -> None:
     if report["exact"]:
         place = f"QEMU's {report['board']}" if report["board"] else "this machine"
         error = report["float_error"]
-        within = f", floats to within {error:.1e} of the largest" * bool(error)
+        within = f", floats to within {error:.1e} of the largest" if error else ""
         runs = counted(report["runs"], "run")
         say(
             f"Built by {report['compiler']}, it equals the reference in {runs} on {place}{within}.",

@@ -1,3 +1,5 @@
+"""The `generate` command streams a language model's reply."""
+
 import os
 import re
 import sys
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from roundel.api.language import Generation
 
 _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_CUT_SHORT = {
+_STOP_NOTES = {
     "max_tokens": " Stopped by --max-tokens.",
     "context": " Stopped at the end of the model's context.",
 }
@@ -23,29 +25,30 @@ def generate(
     model: Annotated[
         Path, typer.Argument(metavar="MODEL", help="A language model from roundel convert.")
     ],
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to say to it.")],
-    system: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Instructions that come before the prompt.")
-    ] = None,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to reply to.")],
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
     max_tokens: Annotated[
-        int, typer.Option(min=0, metavar="N", help="The most tokens in the reply.")
+        int, typer.Option(min=0, metavar="N", help="The maximum number of tokens to generate.")
     ] = 256,
     temperature: Annotated[
         float | None,
         typer.Option(
             metavar="T",
-            help="0 takes the likeliest token. The default is 0, or 0.8 with --top-p or --seed.",
+            help="The sampling temperature; 0 always takes the likeliest token. "
+            "Default: 0, or 0.8 with --top-p or --seed.",
         ),
     ] = None,
     top_p: Annotated[
         float | None,
-        typer.Option(metavar="P", help="Draw from the likeliest tokens that add up to this share."),
+        typer.Option(
+            metavar="P", help="Sample from the likeliest tokens whose probabilities sum to P."
+        ),
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Makes the draws repeatable.")
+        int | None, typer.Option(min=0, metavar="N", help="Seed, to make sampling repeatable.")
     ] = None,
     target: options.TargetName = "host",
     threads: options.Threads = 1,
@@ -76,25 +79,25 @@ def generate(
         return
     try:
         for piece in reply:
-            print(_harmless(piece), end="", flush=True)
+            print(_terminal_safe(piece), end="", flush=True)
     finally:
         print(flush=True)
     print(_summary(reply), file=sys.stderr)
 
 
-def _harmless(text: str) -> str:
-    """Without what would steer a terminal, or what its encoding lacks."""
+def _terminal_safe(text: str) -> str:
+    """Escapes terminal control codes, and replaces characters that stdout cannot encode."""
     shown = _CONTROL_CODE.sub(lambda found: printable(found[0]), text)
     encoding = sys.stdout.encoding or "utf-8"
     return shown.encode(encoding, "replace").decode(encoding)
 
 
 def _summary(reply: "Generation") -> str:
-    def pace(count: int, rate: float | None) -> str:
+    def throughput(count: int, rate: float | None) -> str:
         return counted(count, "token") + (f" at {rate:,.1f} tokens/s" if rate else "")
 
     return (
-        f"Prompt: {pace(len(reply.prompt_tokens), reply.prompt_tokens_per_second)}. "
-        f"Generation: {pace(len(reply.tokens), reply.tokens_per_second)}."
-        + _CUT_SHORT.get(reply.stop_reason or "", "")
+        f"Prompt: {throughput(len(reply.prompt_tokens), reply.prompt_tokens_per_second)}. "
+        f"Generation: {throughput(len(reply.tokens), reply.tokens_per_second)}."
+        + _STOP_NOTES.get(reply.stop_reason or "", "")
     )

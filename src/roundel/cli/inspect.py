@@ -134,7 +134,7 @@ def _show_nodes(nodes: list[dict[str, Any]]) -> None:
 def _show_tensors(tensors: list[dict[str, Any]]) -> None:
     from roundel.ir.dims import format_shape
 
-    def span(values: list[float | None] | None) -> str:
+    def format_range(values: list[float | None] | None) -> str:
         numbers = [value for value in values or () if value is not None]
         if len(numbers) < 2:
             return "".join(f"{number:.6g}" for number in numbers)
@@ -148,7 +148,10 @@ def _show_tensors(tensors: list[dict[str, Any]]) -> None:
                 *(tensor[key] for key in ("graph", "name", "dtype")),
                 format_shape(tensor["shape"]),
                 "yes" if tensor["constant"] else "",
-                *(span(tensor[key]) for key in ("scales", "zero_points", "minimum", "maximum")),
+                *(
+                    format_range(tensor[key])
+                    for key in ("scales", "zero_points", "minimum", "maximum")
+                ),
             ]
             for tensor in tensors
         ],
@@ -183,14 +186,14 @@ def _show_summary(summary: "Summary") -> None:
     for engine, lacks in summary.obstacles.items():
         say(f"The {engine} engine {'lacks ' + ', '.join(lacks) if lacks else 'runs it'}.")
     if summary.fallbacks:
-        say(f"The native engine leaves to the reference: {', '.join(summary.fallbacks)}.")
+        say(f"The native engine falls back to the reference for: {', '.join(summary.fallbacks)}.")
     for support in summary.runtimes.values():
-        as_it_is, saved = support.unsupported, support.unsupported_when_saved
+        unsupported, saved = support.unsupported, support.unsupported_when_saved
         line = (
-            f"{support.name} lacks {', '.join(as_it_is)}."
-            if as_it_is
+            f"{support.name} lacks {', '.join(unsupported)}."
+            if unsupported
             else f"{support.name} has all its operators."
         )
-        if saved != as_it_is:
+        if saved != unsupported:
             line += f" Once Roundel saves it as .tflite, it lacks {', '.join(saved) or 'nothing'}."
         say(line)

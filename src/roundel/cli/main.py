@@ -1,4 +1,4 @@
-"""The `roundel` command."""
+"""Defines the `roundel` command, and turns errors into one line and an exit status."""
 
 import io
 import sys
@@ -27,19 +27,19 @@ from roundel.cli import (
     run,
     train,
 )
-from roundel.cli.console import complain, warn
+from roundel.cli.console import show_error, warn
 from roundel.errors import RoundelError
 
 _FAILURE = 1
 
 
 def _help(command: Callable[..., None]) -> str:
-    """Examples are marked so that they are not wrapped, and can be copied."""
+    """Returns a command's help, with its examples marked as not to be wrapped."""
     return cleandoc(command.__doc__ or "").replace("\nExample:", "\n\b\nExample:")
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"roundel {__version__}")
         raise typer.Exit
 
@@ -94,22 +94,22 @@ def _usage_problem(error: typer.TyperException) -> str:
     return f"{problem}; see {context.command_path if context else 'roundel'} --help"
 
 
-def _status(words: list[str]) -> int:
+def _run(arguments: list[str]) -> int:
     try:
-        # Given the words, Typer leaves a * or a % in a prompt alone on Windows too.
-        status = app(words or ["--help"], prog_name="roundel", standalone_mode=False)
+        # Given explicit arguments, Typer leaves a * or a % in a prompt alone on Windows too.
+        status = app(arguments or ["--help"], prog_name="roundel", standalone_mode=False)
         sys.stdout.flush()
         return int(status or 0)
     except typer.TyperException as error:
-        complain(_usage_problem(error))
+        show_error(_usage_problem(error))
         return error.exit_code
     except RoundelError as error:
-        complain(error)
+        show_error(error)
     except MemoryError:
-        complain("there is not enough free memory for this model and its data")
+        show_error("there is not enough free memory for this model and its data")
     except OSError as error:
         if not isinstance(error, BrokenPipeError):
-            complain(f"{error.filename or 'cannot write'}: {error.strerror or error}")
+            show_error(f"{error.filename or 'cannot write'}: {error.strerror or error}")
         # Python would try again at exit to write what standard output has refused.
         sys.stdout = io.StringIO()
     return _FAILURE
@@ -122,4 +122,4 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A tensor's name may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(_status(sys.argv[1:]))
+    sys.exit(_run(sys.argv[1:]))

@@ -1,3 +1,5 @@
+"""The `onecc` command runs ONE's configuration files, workflows and tools."""
+
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -5,14 +7,14 @@ from typing import Annotated
 import typer
 
 from roundel import __version__
-from roundel.cli.console import complain, progress, say
+from roundel.cli.console import progress, say, show_error
 
 #: What follows a command's name is that command's own, `--` and `--help` included.
 SETTINGS = {"allow_interspersed_args": False}
 
 
 def onecc(
-    words: Annotated[
+    arguments: Annotated[
         list[str] | None,
         typer.Argument(
             metavar="COMMAND",
@@ -33,11 +35,11 @@ def onecc(
     ] = None,
     backend: Annotated[
         str | None,
-        typer.Option("--backend", "-b", metavar="NAME", help="Run just this one of the backends."),
+        typer.Option("--backend", "-b", metavar="NAME", help="Run only this backend."),
     ] = None,
     target: Annotated[
         str | None,
-        typer.Option("--target", "-T", metavar="NAME", help="Passed on to the backends."),
+        typer.Option("--target", "-T", metavar="NAME", help="The target to pass to the backends."),
     ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-V", help="Show the logs.")] = False,
     version: Annotated[bool, typer.Option("--version", "-v", help="Show the version.")] = False,
@@ -49,23 +51,23 @@ def onecc(
     if version:
         say(f"roundel {__version__}")
         return
-    if sum(map(bool, (words, config, workflow))) != 1:
+    if sum(map(bool, (arguments, config, workflow))) != 1:
         raise typer.BadParameter("give one of -C FILE, -W FILE and a command")
     from roundel.compat.onecc.arguments import UsageError, plan_command
-    from roundel.compat.onecc.launching import Launcher
-    from roundel.compat.onecc.plan import Choices, plan_configuration
+    from roundel.compat.onecc.launchers import Launcher
+    from roundel.compat.onecc.plan import Overrides, plan_configuration
     from roundel.compat.onecc.workflow import plan_workflows
 
-    choices = Choices(None if preset is None else f"O{preset}", backend, target, verbose)
+    overrides = Overrides(None if preset is None else f"O{preset}", backend, target, verbose)
     if config:
-        steps = plan_configuration(config, choices)
+        steps = plan_configuration(config, overrides)
     elif workflow:
-        steps = plan_workflows(workflow, choices)
+        steps = plan_workflows(workflow, overrides)
     else:
         try:
-            steps = [plan_command(words or (), choices)]
+            steps = [plan_command(arguments or (), overrides)]
         except UsageError as error:
-            complain(error)
+            show_error(error)
             raise typer.Exit(2) from error
     for step in steps:
         # A vendor's program has the terminal to itself.

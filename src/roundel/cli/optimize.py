@@ -1,3 +1,5 @@
+"""The `optimize` command runs graph passes, and reports what they changed."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,18 +17,18 @@ def optimize(
     model: Annotated[Path | None, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)] = None,
     more_inputs: options.MoreInputPaths = None,
     output: Annotated[
-        Path | None, options.option("--output -o", "FILE", "Ends in .circle, .tflite or .recipe.")
+        Path | None, options.option("--output -o", "FILE", options.OUTPUT_HELP)
     ] = None,
     passes: Annotated[
         list[str] | None,
         typer.Option(
             "--pass",
             metavar="NAME",
-            help="Run just this pass; may be repeated. `default` stands for the usual ones.",
+            help="Run only this pass; may be repeated. `default` is the default pipeline.",
         ),
     ] = None,
     nhwc: Annotated[
-        bool, typer.Option("--nhwc", help="Make NCHW inputs and outputs of rank 4 NHWC.")
+        bool, typer.Option("--nhwc", help="Convert rank-4 inputs and outputs from NCHW to NHWC.")
     ] = False,
     verify: Annotated[
         bool,
@@ -34,24 +36,36 @@ def optimize(
     ] = False,
     inputs: options.InputPaths = None,
     explain: Annotated[
-        bool, typer.Option("--explain", help="Say why each pass declined the nodes that it did.")
+        bool, typer.Option("--explain", help="Explain why passes left nodes unchanged.")
     ] = False,
     sparsify: Annotated[
         str | None,
-        typer.Option("--sparsify-tensor", metavar="NAME", help="Store a constant sparse."),
+        typer.Option(
+            "--sparsify-tensor", metavar="NAME", help="Store this constant in a sparse format."
+        ),
     ] = None,
     formats: Annotated[
-        str, typer.Option("--sparsify-format", metavar="d,s", help="Dense or sparse, by axis.")
+        str,
+        typer.Option(
+            "--sparsify-format", metavar="d,s", help="Dense (d) or sparse (s), for each axis."
+        ),
     ] = "",
     order: Annotated[
         str,
-        typer.Option("--sparsify-traversal-order", metavar="0,1", help="The order of the axes."),
+        typer.Option(
+            "--sparsify-traversal-order",
+            metavar="0,1",
+            help="The order in which the axes are stored.",
+        ),
     ] = "",
     block_size: Annotated[
         str, typer.Option("--sparsify-block-size", metavar="16,1", help="The size of dense blocks.")
     ] = "",
     block_map: Annotated[
-        str, typer.Option("--sparsify-block-map", metavar="0,1", help="The axes that blocks cut.")
+        str,
+        typer.Option(
+            "--sparsify-block-map", metavar="0,1", help="The axes that are split into blocks."
+        ),
     ] = "",
     as_json: options.AsJson = False,
     list_passes: Annotated[bool, typer.Option("--list", help="Only list the passes.")] = False,
@@ -68,20 +82,22 @@ def optimize(
         raise typer.BadParameter("give MODEL and --output, or --list")
     expect_destination(output, "model", *MODEL)
     from roundel.api.model import Model, ir_of, load
-    from roundel.api.optimizing import optimized
+    from roundel.api.optimize import optimize_with_report
     from roundel.data import Description
     from roundel.data.input_files import find_samples
     from roundel.evaluation.verified_optimization import count_operators
     from roundel.passes.surgery.sparsify import sparsified
 
-    names = passes and [name for given in passes for name in given.split(",") if name.strip()]
+    names = passes and [name for entry in passes for name in entry.split(",") if name.strip()]
     with progress("Optimizing"):
         original = load(model)
-        described = Description(ir_of(original))
+        description = Description(ir_of(original))
         samples = [
-            sample.read(original.inputs, described) for sample in find_samples(paths) if paths
+            sample.read(original.inputs, description) for sample in find_samples(paths) if paths
         ]
-        result = optimized(original, names, nhwc=nhwc, verify=samples or verify, explain=explain)
+        result = optimize_with_report(
+            original, names, nhwc=nhwc, verify=samples or verify, explain=explain
+        )
         if sparsify is not None:
             sparse = sparsified(
                 result.model,
@@ -94,7 +110,7 @@ def optimize(
             result = result._replace(model=sparse)
         Model(result.model).save(output, weights=True)
 
-    nodes = [count_operators(each).total() for each in (ir_of(original), result.model)]
+    nodes = [count_operators(version).total() for version in (ir_of(original), result.model)]
     if as_json:
         report = {name: value for name, value in result._asdict().items() if name != "model"}
         report |= {"verified": verify or bool(paths), "nodes": nodes}

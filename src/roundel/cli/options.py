@@ -1,4 +1,4 @@
-"""Arguments that mean the same in every command that takes them."""
+"""Defines the arguments and options that several commands share."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def option(flags: str, metavar: str | None, help: str, **more: Any) -> Any:
-    """The help gives the default, if that is worth knowing."""
+    """Returns an option that does not print its default, so that `help` can explain it."""
     return typer.Option(*flags.split(), metavar=metavar, help=help, show_default=False, **more)
 
 
@@ -21,34 +21,38 @@ class Engine(StrEnum):
 
 
 MODEL_HELP = "A .tflite, .circle or .onnx file, a recipe or an nnpackage."
+OUTPUT_HELP = "The model to write: .circle, .tflite or .recipe."
 ModelPath = Annotated[
     Path,
     typer.Argument(metavar="MODEL", help=MODEL_HELP),
 ]
-OutputModel = Annotated[Path, option("--output -o", "FILE", "Ends in .circle, .tflite or .recipe.")]
-EngineName = Annotated[Engine, typer.Option(case_sensitive=False, help="What runs the model.")]
+OutputModel = Annotated[Path, option("--output -o", "FILE", OUTPUT_HELP)]
+EngineName = Annotated[
+    Engine,
+    typer.Option(case_sensitive=False, help="Compiled code (native) or the NumPy interpreter."),
+]
 Signature = Annotated[
-    str | None, option("--signature", "KEY", "One of the model's signatures, if not its first.")
+    str | None, option("--signature", "KEY", "The model's signature to use. Default: its first.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 HtmlPath = Annotated[
     Path | None,
-    typer.Option("--html", metavar="FILE", help="Also write a page with the graph, to explore."),
+    typer.Option(
+        "--html", metavar="FILE", help="Also write an interactive HTML page of the graph."
+    ),
 ]
-Threads = Annotated[
-    int, typer.Option(min=1, metavar="N", help="The most threads that a run may use.")
-]
+Threads = Annotated[int, typer.Option(min=1, metavar="N", help="The maximum number of threads.")]
 Bfloat = Annotated[
     bool,
-    typer.Option("--bf16", help="Round floats to bfloat16 in products, if that is faster here."),
+    typer.Option("--bf16", help="Multiply matrices in bfloat16, if this CPU is faster that way."),
 ]
 TargetName = Annotated[
     str,
     typer.Option(
         "--target",
         metavar="NAME",
-        help="host (the best here), avx512-vnni, avx512, avx2-vnni, avx2, neon-i8mm, neon-dot, "
-        "neon or portable.",
+        help="The instruction set: host (the best for this CPU), avx512-vnni, avx512, avx2-vnni, "
+        "avx2, neon-i8mm, neon-dot, neon or portable.",
     ),
 ]
 InputPaths = Annotated[
@@ -86,12 +90,18 @@ DataMean = Annotated[
     typer.Option(
         "--mean",
         metavar="M[,M,M]",
-        help="Subtracted from the data. Images need it or --std, unless the model has them.",
+        help="The mean to subtract from the data. Images need --mean or --std, unless the "
+        "model states them.",
     ),
 ]
 DataDeviation = Annotated[
     str | None,
-    typer.Option("--deviation", "--std", metavar="D[,D,D]", help="Then divides the data."),
+    typer.Option(
+        "--deviation",
+        "--std",
+        metavar="D[,D,D]",
+        help="Divides the data, after --mean is subtracted.",
+    ),
 ]
 DataResize = Annotated[
     str | None,
@@ -124,16 +134,16 @@ RandomSamples = Annotated[
 ]
 
 
-BatchSize = Annotated[int | None, option("--batch-size", "N", "The samples in a step.", min=1)]
+BatchSize = Annotated[int | None, option("--batch-size", "N", "Samples per training step.", min=1)]
 Optimizer = Annotated[str | None, option("--optimizer", "NAME", "adam (the default) or sgd.")]
-Momentum = Annotated[float | None, option("--momentum", "M", "That of sgd, such as 0.9.")]
+Momentum = Annotated[float | None, option("--momentum", "M", "The momentum of sgd, such as 0.9.")]
 ClassAxis = Annotated[
     list[int] | None,
     option(
         "--class-axis",
         "N",
-        "The output's axis of classes, such as 1 for NCHW. By default the model's or the targets'. "
-        "May be repeated, for each output.",
+        "The output's class axis, such as 1 for NCHW. By default it is inferred from the model or "
+        "the targets. May be repeated, once for each output.",
     ),
 ]
 Loss = Annotated[
@@ -141,13 +151,13 @@ Loss = Annotated[
     option(
         "--loss",
         "NAME",
-        "mse, mae, or cross-entropy: categorical, sparse or binary. By default, what suits.",
+        "mse, mae, or cross-entropy: categorical, sparse or binary. By default it is inferred.",
     ),
 ]
 Last = Annotated[int | None, option("--last", "N", "Train only the last N layers.", min=1)]
 Layers = Annotated[
     list[str] | None,
-    option("--layer", "NAME", "Train only this layer or tensor. May be repeated, and hold *."),
+    option("--layer", "NAME", "Train only this layer or tensor; * is a wildcard. May be repeated."),
 ]
 
 
@@ -196,15 +206,15 @@ def numbers(flag: str, listed: str, kind: type[int] | type[float]) -> list[Any]:
     try:
         return [kind(item) for item in listed.strip("[]()").replace(",", " ").split()]
     except ValueError as error:
-        wanted = "whole numbers" if kind is int else "numbers"
-        raise typer.BadParameter(f"{flag} is {listed!r}, not a list of {wanted}") from error
+        expected = "whole numbers" if kind is int else "numbers"
+        raise typer.BadParameter(f"{flag} is {listed!r}, not a list of {expected}") from error
 
 
-def input_paths(flagged: list[Path] | None, following: list[Path] | None) -> list[Path]:
-    if following and not flagged:
+def input_paths(after_flag: list[Path] | None, following: list[Path] | None) -> list[Path]:
+    if following and not after_flag:
         raise typer.BadParameter(f"{following[0]}: put -i before an input, or -o before an output")
-    if following and len(flagged or ()) != 1:
+    if following and len(after_flag or ()) != 1:
         raise typer.BadParameter(
             f"{following[0]}: give one -i before all the files, or one before each"
         )
-    return [*(flagged or ()), *(following or ())]
+    return [*(after_flag or ()), *(following or ())]

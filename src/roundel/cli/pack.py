@@ -1,3 +1,5 @@
+"""The `pack` command bundles models into an nnpackage."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -20,30 +22,34 @@ def pack(
     ] = None,
     pkg_input: Annotated[
         list[str] | None,
-        typer.Option(metavar="END", help="The package's next input. Default: all unconnected."),
+        typer.Option(
+            metavar="ENDPOINT", help="The package's next input. Default: all unconnected."
+        ),
     ] = None,
     pkg_output: Annotated[
         list[str] | None,
-        typer.Option(metavar="END", help="The package's next output. Default: all unconnected."),
+        typer.Option(
+            metavar="ENDPOINT", help="The package's next output. Default: all unconnected."
+        ),
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Put models in an nnpackage.
 
-    An input or output is written MODEL:SUBGRAPH:POSITION, or just MODEL:POSITION.
+    An endpoint (an input or output) is written MODEL:SUBGRAPH:POSITION, or MODEL:POSITION.
 
     Example: roundel pack front.circle back.circle --connect 0:0:0=1:0:0 -o both
     """
-    from roundel.api import packaging
+    from roundel.api import package
 
     connections = []
-    for given in connect or ():
-        source, equals, targets = given.partition("=")
+    for entry in connect or ():
+        source, equals, targets = entry.partition("=")
         if not equals:
-            raise typer.BadParameter(f"--connect {given}: write FROM=TO, such as 0:0:0=1:0:0")
+            raise typer.BadParameter(f"--connect {entry}: write FROM=TO, such as 0:0:0=1:0:0")
         connections += [(source, target) for target in targets.split(",")]
     with progress("Packing"):
-        packaging.pack(
+        package.pack(
             models,
             output,
             connections=connections,

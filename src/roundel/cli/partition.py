@@ -1,3 +1,5 @@
+"""The `partition` command splits a model into parts for several backends."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -10,27 +12,29 @@ from roundel.cli.console import progress, say, show_json, show_table
 def partition(
     model: options.ModelPath,
     part: Annotated[
-        Path, typer.Option(metavar="FILE", help="The .part file, which gives nodes to backends.")
+        Path, typer.Option(metavar="FILE", help="The .part file, which assigns nodes to backends.")
     ],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="DIR", help="Default: the model's folder."),
+        typer.Option(
+            "--output", "-o", metavar="DIR", help="The folder to write to. Default: the model's."
+        ),
     ] = None,
     backends: Annotated[
-        str | None, typer.Option(metavar="A,B", help="In place of the file's list of backends.")
+        str | None, typer.Option(metavar="A,B", help="Overrides the .part file's list of backends.")
     ] = None,
     default: Annotated[
-        str | None, typer.Option(metavar="A", help="In place of the file's default backend.")
+        str | None, typer.Option(metavar="A", help="Overrides the .part file's default backend.")
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Cut a model into parts for several backends.
+    """Split a model into parts for several backends.
 
-    Two more files say how the parts connect.
+    It also writes .conn.json and .conn.ini files, which say how the parts connect.
 
     Example: roundel partition kws.circle --part kws.part -o parts
     """
-    from roundel.api.packaging import write_partition
+    from roundel.api.package import write_partition
 
     with progress("Partitioning"):
         written = write_partition(model, part, output, backends, default)

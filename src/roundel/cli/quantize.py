@@ -1,3 +1,5 @@
+"""The `quantize` command quantizes a float model, or changes a quantized one."""
+
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -39,69 +41,106 @@ def quantize(
     label_column: options.DataLabelColumn = None,
     random: options.RandomSamples = None,
     granularity: Annotated[
-        str | None, option("--granularity", "HOW", "A weight scale for each channel, or layer.")
+        str | None, option("--granularity", "HOW", "One weight scale per `channel` or per `layer`.")
     ] = None,
     input_type: Annotated[str | None, option("--input-type", "TYPES", _TYPES)] = None,
     output_type: Annotated[str | None, option("--output-type", "TYPES", _TYPES)] = None,
     config: Annotated[
-        Path | None, option("--config", "FILE", "Types for single layers, in ONE's JSON.")
+        Path | None, option("--config", "FILE", "Per-layer types, in ONE's JSON format.")
     ] = None,
     method: Annotated[
         str,
         option(
             "--method",
             "NAME",
-            "histogram (the default), minmax, or for ONE's results percentile or moving_average.",
+            "The calibration method: histogram (the default), minmax, or ONE's percentile or "
+            "moving_average.",
         ),
     ] = "histogram",
     percentiles: Annotated[
-        tuple[float, float], option("--percentiles", "LOW HIGH", "By default 1 and 99.")
+        tuple[float, float],
+        option("--percentiles", "LOW HIGH", "For --method percentile. Default: 1 99."),
     ] = (1, 99),
     moving_average: Annotated[
-        tuple[int, float], option("--moving-average", "BATCH WEIGHT", "By default 16 and 0.1.")
+        tuple[int, float],
+        option("--moving-average", "BATCH WEIGHT", "For --method moving_average. Default: 16 0.1."),
     ] = (16, 0.1),
     optimize: Annotated[bool | None, _switch("optimize", "Optimize the float model first.")] = None,
-    equalize: Annotated[bool | None, _switch("equalize", "Even out channels' ranges.")] = None,
+    equalize: Annotated[bool | None, _switch("equalize", "Apply cross-layer equalization.")] = None,
     compensate: Annotated[
-        bool | None, _switch("compensate", "Round weights so that their errors cancel.")
+        bool | None, _switch("compensate", "Round weights so that their errors cancel (GPTQ).")
     ] = None,
     correct_bias: Annotated[
-        bool | None, _switch("correct-bias", "Take each layer's mean error out of its bias.")
+        bool | None, _switch("correct-bias", "Subtract each layer's mean error from its bias.")
     ] = None,
     budget: Annotated[
         float | None,
-        option("--budget", "ERROR", "Widen the fewest layers for at most this error, as 0.02."),
+        option(
+            "--budget",
+            "ERROR",
+            "Mixed precision: keep the output error below this, such as 0.02, by giving the "
+            "fewest layers a wider type.",
+        ),
     ] = None,
     widen_to: Annotated[
-        str | None, option("--widen-to", "TYPE", "By default the narrowest that meets the budget.")
+        str | None,
+        option(
+            "--widen-to",
+            "TYPE",
+            "The wider type for --budget. Default: the narrowest that meets it.",
+        ),
     ] = None,
     error_ratio: Annotated[
         float | None,
-        option("--error-ratio", "R", "Bisect as ONE does: 0 is int16's error, 1 is 8 bits'."),
+        option(
+            "--error-ratio",
+            "R",
+            "Mixed precision by ONE's bisection: the error to reach, from 0 (that of int16) "
+            "to 1 (that of 8 bits).",
+        ),
     ] = None,
-    side: Annotated[str, option("--side", "SIDE", "That in int16: auto, front or back.")] = "auto",
+    side: Annotated[
+        str,
+        option(
+            "--side",
+            "SIDE",
+            "Which end of the network --error-ratio keeps in int16: front, back or auto.",
+        ),
+    ] = "auto",
     patterns: Annotated[
         list[str] | None,
-        option("--pattern", "NAME", "Keep the weak part of a layer_norm or softmax in int16."),
+        option(
+            "--pattern", "NAME", "Keep the sensitive operators of a layer_norm or softmax in int16."
+        ),
     ] = None,
     bits: Annotated[
-        float | None, option("--bits", "MEAN", "Of binary codes: from 1 to 8, as in 3.5.")
+        float | None,
+        option("--bits", "MEAN", "For BCQ: mean bits per weight, from 1 to 8, such as 3.5."),
     ] = None,
     head_bits: Annotated[
-        float | None, option("--head-bits", "MEAN", "The same for a language model's head.")
+        float | None, option("--head-bits", "MEAN", "Like --bits, for a language model's head.")
     ] = None,
     group: Annotated[
-        int | None, option("--group", "N", "Of binary codes: the most columns that share scales.")
+        int | None,
+        option("--group", "N", "For BCQ: the maximum number of columns that share scales."),
     ] = None,
     save_config: Annotated[
         Path | None, option("--save-config", "FILE", "Write the layers' types, for --config.")
     ] = None,
     record_ranges: Annotated[
-        bool, option("--record-ranges", None, "Only store the ranges in the float model.")
+        bool,
+        option("--record-ranges", None, "Only calibrate, and store the ranges in the float model."),
     ] = False,
-    requantize: Annotated[bool, option("--requantize", None, "Turn int8 into uint8.")] = False,
+    requantize: Annotated[
+        bool, option("--requantize", None, "Convert an int8 model to uint8.")
+    ] = False,
     fake_quantize: Annotated[
-        bool, option("--fake-quantize", None, "Turn a quantized model into floats that round.")
+        bool,
+        option(
+            "--fake-quantize",
+            None,
+            "Convert a quantized model to a float one that simulates its rounding.",
+        ),
     ] = False,
     onnx_pairs: Annotated[
         bool, option("--onnx-pairs", None, "Take the scales from ONNXQuantizeLinear operators.")
@@ -115,14 +154,14 @@ def quantize(
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Quantize a model, and show what that costs in error.
+    """Quantize a model, and show its new size and its error.
 
     Example: roundel quantize model.onnx -o model.tflite --data photos/ --mean 127.5 --std 127.5
 
     Example: roundel quantize smol.circle -o smol-q4_0.circle --to q4_0
     """
     mode = _mode(context)
-    # The float model cannot be had back from a quantized one.
+    # The float model cannot be recovered from a quantized one.
     inputs = [None if mode else model, *(data or ())]
     expect_destination(output, "model", *MODEL, keep=inputs)
     expect_destination(save_config, "configuration", ".json")
@@ -137,12 +176,12 @@ def quantize(
         classes=classes,
         label_column=label_column,
     )
-    from roundel.api import quantizing
+    from roundel.api import quantize as api
     from roundel.api.model import Model
-    from roundel.cli.quantize_report import show_outcome
+    from roundel.cli.quantize_report import show_result
     from roundel.formats.source import ModelFile
 
-    _check_codes(to, output, save_config)
+    _check_weight_only(to, output, save_config)
     with progress("Calibrating" if record_ranges else "Quantizing") as advance:
         file = ModelFile(model)
         size = None if file.format == "recipe" else file.size
@@ -153,11 +192,11 @@ def quantize(
             "progress": advance,
         }
         if record_ranges:
-            result = quantizing.calibrate(Model(file), samples, **calibration)
+            quantized = api.calibrate(Model(file), samples, **calibration)
         elif mode:
-            result = _changed(Model(file), mode, to, force or copy or [])
+            quantized = _transform_quantized(Model(file), mode, to, force or copy or [])
         else:
-            result = quantizing.quantize(
+            quantized = api.quantize(
                 Model(file),
                 samples,
                 to,
@@ -179,25 +218,25 @@ def quantize(
                 group=group,
                 **calibration,
             )
-        result.save(output, weights=True)
-    outcome = quantizing.outcome_of(result)
+        quantized.save(output, weights=True)
+    result = api.quantization_result(quantized)
     if save_config:
-        _save_configuration(outcome, save_config)
+        _save_configuration(result, save_config)
     sizes = size, output.stat().st_size
     if as_json:
         show_json(
-            {"output": str(output), "bytes": sizes} | outcome.to_json() | classes_json(samples)
+            {"output": str(output), "bytes": sizes} | result.to_json() | classes_json(samples)
         )
     else:
-        show_outcome(outcome, output, *sizes, has_data=bool(samples), is_random=bool(random))
+        show_result(result, output, *sizes, has_data=bool(samples), is_random=bool(random))
         show_classes(samples)
 
 
+_DATA_OPTIONS = {"data", "data_format", "mean", "deviation", "resize", "limit", "random"}
+_DATA_OPTIONS |= {"classes", "label_column"}
 #: Each mode other than quantizing, with the options that it reads.
-_READING = {"data", "data_format", "mean", "deviation", "resize", "limit", "random"}
-_READING |= {"classes", "label_column"}
 _MODES = {
-    "record_ranges": _READING | {"method", "percentiles", "moving_average"},
+    "record_ranges": _DATA_OPTIONS | {"method", "percentiles", "moving_average"},
     "requantize": {"to"},
     "fake_quantize": set(),
     "onnx_pairs": set(),
@@ -207,21 +246,21 @@ _MODES = {
 
 
 def _mode(context: typer.Context) -> str | None:
-    """Refuses options that would have no effect."""
-    given = {
+    """Returns the mode that a flag selects, and refuses options that the mode would ignore."""
+    flags = {
         name: parameter.opts[0]
         for parameter in context.command.params
         if (name := parameter.name) and name not in ("model", "output", "as_json")
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
     }
-    mode = next((name for name in _MODES if name in given), None)
-    for name, flag in given.items():
+    mode = next((name for name in _MODES if name in flags), None)
+    for name, flag in flags.items():
         if mode and name != mode and name not in _MODES[mode]:
-            raise typer.BadParameter(f"{flag} does not go with {given[mode]}")
+            raise typer.BadParameter(f"{flag} does not go with {flags[mode]}")
     return mode
 
 
-def _check_codes(to: str | None, output: Path, configuration: Path | None) -> None:
+def _check_weight_only(to: str | None, output: Path, configuration: Path | None) -> None:
     from roundel.quantization.weight_only.request import KINDS
 
     if (kind := str(to).strip().lower().replace("-", "_")) not in KINDS:
@@ -232,23 +271,23 @@ def _check_codes(to: str | None, output: Path, configuration: Path | None) -> No
         raise OptionError(f"the option `save config` does not go with {kind}")
 
 
-def _changed(model: "Model", mode: str, to: str | None, entries: list[str]) -> "Model":
-    from roundel.api import requantizing
+def _transform_quantized(model: "Model", mode: str, to: str | None, entries: list[str]) -> "Model":
+    from roundel.api import requantize as api
     from roundel.api.model import Model, ir_of
     from roundel.quantization.one.onnx_pairs import quantize_onnx_fq_model
 
     if mode == "requantize":
-        return requantizing.requantize(model, to or "uint8")
+        return api.requantize(model, to or "uint8")
     if mode == "fake_quantize":
-        return requantizing.fake_quantize(model)
+        return api.fake_quantize(model)
     if mode == "onnx_pairs":
         return Model(quantize_onnx_fq_model(ir_of(model)))
     if mode == "force":
-        return requantizing.force_quantization(model, dict(map(_forced, entries)))
-    return requantizing.copy_quantization(model, list(map(_copied, entries)))
+        return api.force_quantization(model, dict(map(_parse_force, entries)))
+    return api.copy_quantization(model, list(map(_parse_copy, entries)))
 
 
-def _forced(entry: str) -> tuple[str, tuple[float, int]]:
+def _parse_force(entry: str) -> tuple[str, tuple[float, int]]:
     try:
         name, numbers = entry.rsplit("=", 1)
         scale, zero_point = numbers.split(",")
@@ -257,17 +296,17 @@ def _forced(entry: str) -> tuple[str, tuple[float, int]]:
         raise typer.BadParameter(f"{entry!r} is not NAME=SCALE,ZERO_POINT") from error
 
 
-def _copied(entry: str) -> tuple[str, str]:
+def _parse_copy(entry: str) -> tuple[str, str]:
     source, sign, destination = entry.partition("=")
     if not sign:
         raise typer.BadParameter(f"{entry!r} is not FROM=TO")
     return source, destination
 
 
-def _save_configuration(outcome: "QuantizationResult", path: Path) -> None:
+def _save_configuration(result: "QuantizationResult", path: Path) -> None:
     from roundel.files import replacing
     from roundel.quantization.mixed_precision.configuration import configuration_of
 
-    assert outcome.scheme is not None
+    assert result.scheme is not None
     with replacing(path) as file:
-        file.write(json.dumps(configuration_of(outcome.scheme), indent=2).encode() + b"\n")
+        file.write(json.dumps(configuration_of(result.scheme), indent=2).encode() + b"\n")

@@ -1,4 +1,4 @@
-"""What `roundel quantize` says when it is done."""
+"""Prints the report of `roundel quantize`: the layers' types, the size and the error."""
 
 from collections import Counter
 from math import inf
@@ -7,13 +7,13 @@ from pathlib import Path
 from roundel.cli.console import say, show_table
 from roundel.quantization.result import QuantizationResult, relative_error
 
-_MOST_LAYERS_SHOWN = 20
+_MAX_LAYERS_SHOWN = 20
 
 
 def _show_layers(heading: str, rows: list[dict[str, str]], last: str) -> None:
-    if len(rows) > _MOST_LAYERS_SHOWN:
+    if len(rows) > _MAX_LAYERS_SHOWN:
         counts = Counter((row["operator"], row[last]) for row in rows).most_common()
-        shown = [[count, *kind] for kind, count in counts[:_MOST_LAYERS_SHOWN]]
+        shown = [[count, *kind] for kind, count in counts[:_MAX_LAYERS_SHOWN]]
         show_table([f">{heading}", "Operator", last.title()], shown)
         say(f"--json lists all {len(rows)}.")
     elif rows:
@@ -22,8 +22,8 @@ def _show_layers(heading: str, rows: list[dict[str, str]], last: str) -> None:
         say()
 
 
-def show_outcome(
-    outcome: QuantizationResult,
+def show_result(
+    result: QuantizationResult,
     output: Path,
     before: int | None,
     after: int,
@@ -31,15 +31,15 @@ def show_outcome(
     has_data: bool,
     is_random: bool,
 ) -> None:
-    report = outcome.to_json()
+    report = result.to_json()
     _show_layers("Of another type", report["layers"], "type")
     _show_layers("Left in float", report["left_float"], "reason")
     ratio = f", {after / before:.0%} of the original's {before:,}" if before else ""
     say(f"Wrote {output} ({after:,} bytes{ratio})")
-    if outcome.int8_accuracy_warning:
+    if result.int8_accuracy_warning:
         say(
             f"It is {report['to']}, with float inputs and outputs, because in int8 "
-            f"{outcome.int8_accuracy_warning}. For an integer model, use --budget or --to int8."
+            f"{result.int8_accuracy_warning}. For an integer model, use --budget or --to int8."
         )
     if bits := report.get("bits_per_weight"):
         say(f"The encoded matrices take {bits:.2f} bits for each weight, scales included.")
@@ -47,11 +47,11 @@ def show_outcome(
         say(
             "On the text's first {tokens:,} tokens, perplexity goes from {:.2f} to {:.2f}, and the "
             "likeliest token is the same for {top1_match:.1%}.".format(
-                *(inf if each is None else each for each in text["perplexity"]), **text
+                *(inf if value is None else value for value in text["perplexity"]), **text
             )
         )
         return
-    if not (comparison := outcome.comparison):
+    if not (comparison := result.comparison):
         if report["to"]:
             lacking = "an output of numbers" if has_data else "--data"
             say(f"The error was not measured, since that takes {lacking}.")
@@ -60,13 +60,13 @@ def show_outcome(
     say(f"Against the original, on {comparison.samples} {kind}:")
     rows = [
         [
-            found.name,
-            f"{relative_error(found):.2%}",
-            f"{found.sqnr:.1f} dB",
-            f"{found.max_error:.3g}",
-            "" if found.top1_match is None else f"{found.top1_match:.1%}",
+            difference.name,
+            f"{relative_error(difference):.2%}",
+            f"{difference.sqnr:.1f} dB",
+            f"{difference.max_error:.3g}",
+            "" if difference.top1_match is None else f"{difference.top1_match:.1%}",
         ]
-        for found in comparison.outputs
+        for difference in comparison.outputs
     ]
     show_table(["Output", ">Error", ">SQNR", ">Largest error", ">Same top-1"], rows)
     if comparison.accuracy:

@@ -1,3 +1,5 @@
+"""The `run` command runs a model on input files or a data set."""
+
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -45,8 +47,8 @@ def run(
 ) -> None:
     """Run a model on arrays, images or a data set.
 
-    -i takes arrays as they are, or a folder of them. --data converts its samples, and with labels
-    gives the accuracy.
+    -i passes arrays, or a folder of them, to the model unchanged. --data converts its samples to
+    the model's inputs, and reports the accuracy if they have labels.
 
     Example: roundel run kws.tflite -i clip.npy -o scores.npz
 
@@ -67,7 +69,7 @@ def run(
     )
     if source and paths:
         raise typer.BadParameter(f"give -i or {'--data' if data else '--random'}, but not both")
-    from roundel.api.running import Runs
+    from roundel.api.run import SampleRunner
     from roundel.api.session import Session
     from roundel.data import Description
     from roundel.formats.arrays import write_arrays
@@ -83,35 +85,35 @@ def run(
             signature=signature,
             bf16=bf16,
         )
-        runs = Runs(session, paths, source, Description(model, signature))
+        runner = SampleRunner(session, paths, source, Description(model, signature))
 
         def results() -> Iterator[tuple[str, Any]]:
-            for key, sample, name, array in runs.outputs(advance):
-                rows.append({"key": key, "sample": sample, "name": name} | _glimpse(array))
+            for key, sample, name, array in runner.outputs(advance):
+                rows.append({"key": key, "sample": sample, "name": name} | _summarize(array))
                 yield key, array
 
         if output:
             write_arrays(output, results())
         else:
             deque(results(), maxlen=0)
-    marks = runs.marks
+    counts = runner.counts
     if as_json:
-        show_json({"outputs": rows, "accuracy": marks.accuracy} | classes_json(source))
+        show_json({"outputs": rows, "accuracy": counts.accuracy} | classes_json(source))
         return
     _show(rows, with_samples=bool(data))
     show_classes(source)
-    if (accuracy := marks.accuracy) is not None:
-        say(f"Accuracy is {accuracy:.2%}: {marks.right:,} of {counted(marks.labels, 'label')}.")
-    elif marks.unknown_labels:
+    if (accuracy := counts.accuracy) is not None:
+        say(f"Accuracy is {accuracy:.2%}: {counts.right:,} of {counted(counts.labels, 'label')}.")
+    elif counts.unknown_labels:
         say(
             f"There is no accuracy, since the model has no class for "
-            f"{marks.unknown_labels:,} labels."
+            f"{counts.unknown_labels:,} labels."
         )
     if output:
         say(f"Wrote {output}")
 
 
-def _glimpse(array: Any) -> dict[str, object]:
+def _summarize(array: Any) -> dict[str, object]:
     return {
         "dtype": array.dtype.name,
         "shape": array.shape,
@@ -130,10 +132,11 @@ def _show(rows: list[dict[str, Any]], *, with_samples: bool) -> None:
     from roundel.ir.dims import format_shape
 
     show_table(
-        ["Sample"] * with_samples + ["Output", "Name", "Type", ">Argmax", "First values"],
+        (["Sample"] if with_samples else [])
+        + ["Output", "Name", "Type", ">Argmax", "First values"],
         [
             [
-                *[row["sample"]] * with_samples,
+                *([row["sample"]] if with_samples else []),
                 row["key"],
                 row["name"],
                 row["dtype"] + format_shape(row["shape"]),

@@ -1,3 +1,5 @@
+"""The `train` command trains or fine-tunes a model's float weights."""
+
 import os
 from functools import partial
 from pathlib import Path
@@ -30,17 +32,19 @@ def train(
     validation: Annotated[
         str | None,
         option(
-            "--validation", "PATH|SHARE", "Data to judge each epoch by, or a share such as 0.2."
+            "--validation",
+            "PATH|FRACTION",
+            "Validation data, or the fraction of --data to hold out, such as 0.2.",
         ),
     ] = None,
     epochs: Annotated[int | None, option("--epochs", "N", "Passes over the data.", min=1)] = None,
     batch_size: options.BatchSize = None,
     optimizer: options.Optimizer = None,
     learning_rate: Annotated[
-        float | None, option("--learning-rate --lr", "RATE", "0.001 by default.")
+        float | None, option("--learning-rate --lr", "RATE", "The learning rate. Default: 0.001.")
     ] = None,
     schedule: Annotated[
-        str | None, option("--schedule", "NAME", "How the rate falls: constant or cosine.")
+        str | None, option("--schedule", "NAME", "The learning rate schedule: constant or cosine.")
     ] = None,
     momentum: options.Momentum = None,
     loss: options.Loss = None,
@@ -52,15 +56,14 @@ def train(
         option("--metric", "NAME", "accuracy, mse, mae or categorical. May be repeated."),
     ] = None,
     checkpoint: Annotated[
-        Path | None, option("--checkpoint", "FILE", "Keep the run here, and go on from it.")
+        Path | None,
+        option("--checkpoint", "FILE", "Save checkpoints here, and resume if the file exists."),
     ] = None,
     checkpoint_every: Annotated[
         int | None, option("--checkpoint-every", "N", "The steps between checkpoints.", min=1)
     ] = None,
-    shuffle: Annotated[
-        bool, typer.Option(help="Take the samples in a new order each epoch.")
-    ] = True,
-    seed: Annotated[int, option("--seed", "N", "Decides that order.", min=0)] = 0,
+    shuffle: Annotated[bool, typer.Option(help="Shuffle the samples in each epoch.")] = True,
+    seed: Annotated[int, option("--seed", "N", "Seed for shuffling.", min=0)] = 0,
     threads: options.Threads = 1,
     engine: options.EngineName = options.Engine.NATIVE,
     data_format: options.DataFormat = None,
@@ -75,7 +78,7 @@ def train(
     ] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Train a model's float weights, all or some.
+    """Train all or some of a model's float weights.
 
     Settings that are not given come from the model's CIRCLE_TRAINING metadata, if it has that.
 
@@ -91,21 +94,21 @@ def train(
     expect_destination(output, "model", *MODEL, keep=data)
     if checkpoint and os.path.realpath(checkpoint) == os.path.realpath(output):
         raise OptionError("the checkpoint and the output are the same file")
-    chosen = partial(options.chosen_data, classes=classes, label_column=label_column)
-    samples = chosen(data, data_format, mean, deviation, resize, limit)
+    open_samples = partial(options.chosen_data, classes=classes, label_column=label_column)
+    samples = open_samples(data, data_format, mean, deviation, resize, limit)
     held_out: object = None
     if validation is not None:
         try:
             held_out = float(validation)
         except ValueError:
-            held_out = chosen([Path(validation)], data_format, mean, deviation, resize)
+            held_out = open_samples([Path(validation)], data_format, mean, deviation, resize)
     with progress("Training") as advance:
 
-        def report(now: "Progress") -> None:
-            advance((now.epoch - 1 + now.step / now.steps) / now.epochs)
-            if now.step == now.steps and not as_json:
-                measures = (f"{name} {value:.4g}" for name, value in now.measures.items())
-                say("  ".join([f"epoch {now.epoch}/{now.epochs}", *measures]))
+        def report(state: "Progress") -> None:
+            advance((state.epoch - 1 + state.step / state.steps) / state.epochs)
+            if state.step == state.steps and not as_json:
+                measures = (f"{name} {value:.4g}" for name, value in state.measures.items())
+                say("  ".join([f"epoch {state.epoch}/{state.epochs}", *measures]))
 
         result = roundel.train(
             model,

@@ -1,1 +1,1 @@
-"""ONE's own interfaces, as a thin layer over Roundel's."""
+"""Provides Samsung ONE's own interfaces, `onecc` and `onert`, as thin layers over Roundel's."""

@@ -1,4 +1,4 @@
-"""The demo's network before training."""
+"""Builds the demo's network as it is before training."""
 
 from math import prod
 
@@ -9,17 +9,17 @@ from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.shapes import Padding
 
-#: Of two unpadded convolutions, and of a dense layer over all that they leave of the image.
+#: Two unpadded convolutions, then a dense layer over their flattened output.
 _WEIGHT_SHAPES = ((16, 3, 3, 1), (32, 3, 3, 16), (10, 4 * 4 * 32))
 
 
 def untrained(seed: int = 0) -> Model:
-    """With random weights, at the scale that keeps the activations' variance through a RELU."""
+    """Returns the network with random weights (He initialization)."""
     generator, graph = np.random.default_rng(seed), GraphBuilder()
     x = graph.input(DType.FLOAT32, [Symbol("batch").dim, 8, 8, 1], name="image")
     for number, shape in enumerate(_WEIGHT_SHAPES):
-        drawn = generator.normal(0, (2 / prod(shape[1:])) ** 0.5, shape).astype(np.float32)
-        weights = Tensor.constant(f"weights{number}", drawn)
+        initial = generator.normal(0, (2 / prod(shape[1:])) ** 0.5, shape).astype(np.float32)
+        weights = Tensor.constant(f"weights{number}", initial)
         bias = Tensor.constant(f"bias{number}", np.zeros(shape[0], np.float32))
         if weights.rank == 2:
             rows = graph.add("RESHAPE", x, np.array([-1, shape[1]], np.int32), name="rows")

@@ -1,4 +1,4 @@
-"""A tool's keys are the fields of its class. Files and command lines both give them as text."""
+"""Declares a tool's options (keys) as dataclass fields, and parses their values from text."""
 
 import math
 import os
@@ -27,12 +27,12 @@ def key(
     spelling: str = "",
     bare_choices: bool = False,
 ) -> Any:
-    """With `bare_choices`, each choice is also a flag of its own, such as `--v2`."""
+    """Declares a field as a key. With `bare_choices`, each choice is also a flag, like `--v2`."""
     return field(default=default, metadata={"key": (about, short, spelling, bare_choices)})
 
 
-def folded(name: str) -> str:
-    """What the spellings of a key have in common."""
+def normalize_key(name: str) -> str:
+    """Normalizes a key's name: lower case, `_` for `-`, and no leading dashes."""
     return name.strip().lstrip("-").lower().replace("-", "_")
 
 
@@ -58,13 +58,13 @@ def unknown(what: str, name: str, known: Collection[str]) -> OptionError:
 
 
 def misspelling(missing: str, present: Collection[str]) -> str:
-    """A remedy, if one of the names that are there looks like the one that is not."""
+    """Returns a remedy if one of the present names looks like the missing one."""
     close = get_close_matches(missing[:200], [name for name in present if len(name) < 200], n=1)
     return f"is {close[0]!r} meant to be {missing!r:.80}?" if close else ""
 
 
 class Key(NamedTuple):
-    #: As ONE spells it.
+    #: The name as ONE spells it.
     name: str
     #: The type of one value.
     kind: Any
@@ -78,13 +78,13 @@ class Key(NamedTuple):
     def choices(self) -> tuple[str, ...]:
         return get_args(self.kind) if get_origin(self.kind) is Literal else ()
 
-    def value(self, given: Text) -> object:
+    def value(self, raw: Text) -> object:
         with located(self.name):
             if self.repeats:
-                return tuple(map(self._read, [given] if isinstance(given, str) else given))
-            if not isinstance(given, str):
+                return tuple(map(self._read, [raw] if isinstance(raw, str) else raw))
+            if not isinstance(raw, str):
                 raise OptionError("it takes one value, not a list")
-            return self._read(given)
+            return self._read(raw)
 
     def _read(self, text: str) -> object:
         if "\0" in text:
@@ -97,9 +97,9 @@ class Key(NamedTuple):
             return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
         if not self.choices:
             return _number(text, self.kind)
-        if folded(text) not in self.choices:
+        if normalize_key(text) not in self.choices:
             raise unknown("choice", text, self.choices)
-        return folded(text)
+        return normalize_key(text)
 
 
 def _number(text: str, kind: type[int] | type[float]) -> Any:
@@ -113,7 +113,7 @@ def _number(text: str, kind: type[int] | type[float]) -> Any:
 
 
 def keys_of(tool: type[Any]) -> dict[str, Key]:
-    """By the names of their fields."""
+    """Returns a tool's keys, by the names of their fields."""
     types, keys = get_type_hints(tool), {}
     for declared in (declared for declared in fields(tool) if "key" in declared.metadata):
         about, short, spelling, bare_choices = declared.metadata["key"]

@@ -1,4 +1,4 @@
-"""ONE's profile data: metadata that traces each operator to those of the imported model.
+"""Writes ONE's profile data: metadata that maps each operator to its source operators.
 
 Each table is a count, then for each entry its number, a length and that many items: the bytes of a
 name that ends in NUL, or the numbers of sources. Every number is a little-endian uint32.
@@ -17,9 +17,10 @@ _ENTRY = struct.Struct("<II")
 
 
 def with_origins(model: Model, source: Model | None) -> Model:
-    """Traces the main graph to the model that it was made from, and through that one's tables.
+    """Records where each node of the main graph came from in `source`.
 
-    With no source it only drops the tables, whose positions no longer hold.
+    If `source` has tables of its own, they are followed back. With no source, this only drops the
+    tables, whose positions are stale.
     """
     metadata = [entry for entry in model.metadata if entry[0] not in (_SOURCES, _OPERATORS)]
     if source is not None:

@@ -8,26 +8,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from roundel.compat.onecc.configuration import KNOWN_SECTIONS, STEPS, Configuration
-from roundel.compat.onecc.importing import ImportBcq, ImportOnnx, ImportTf, ImportTflite
-from roundel.compat.onecc.keys import Entries, Key, folded, unknown
-from roundel.compat.onecc.launching import Backend, Codegen, Infer, Launcher, Profile
-from roundel.compat.onecc.optimizing import Optimize
-from roundel.compat.onecc.packaging import Pack, Partition
+from roundel.compat.onecc.importers import ImportBcq, ImportOnnx, ImportTf, ImportTflite
+from roundel.compat.onecc.keys import Entries, Key, normalize_key, unknown
+from roundel.compat.onecc.launchers import Backend, Codegen, Infer, Launcher, Profile
+from roundel.compat.onecc.optimize import Optimize
+from roundel.compat.onecc.package import Pack, Partition
 from roundel.compat.onecc.presets import preset
-from roundel.compat.onecc.quantizing import Quantize
+from roundel.compat.onecc.quantize import Quantize
 from roundel.compat.onecc.tool import Tool, warn
 from roundel.errors import OptionError, located, nearest_hint
 from roundel.progress import Progress
 
-_KINDS: tuple[type[Tool], ...] = (
+_TOOL_TYPES: tuple[type[Tool], ...] = (
     *(ImportBcq, ImportOnnx, ImportTf, ImportTflite),
     *(Optimize, Quantize, Pack, Codegen, Profile, Partition, Infer),
 )
-TOOLS = {tool.name: tool for tool in _KINDS}
+TOOLS = {tool.name: tool for tool in _TOOL_TYPES}
 
 
-class Choices(NamedTuple):
-    """What the command line says, which wins over any file."""
+class Overrides(NamedTuple):
+    """The options on the command line, which take precedence over any file."""
 
     preset: str | None = None
     backend: str | None = None
@@ -35,20 +35,22 @@ class Choices(NamedTuple):
     verbose: bool = False
 
 
-class Step(NamedTuple):
+class ToolStep(NamedTuple):
+    """A configured tool, with the environment to run it in."""
+
     tool: Tool
-    #: Where it is written, for errors.
-    place: str
+    #: Where the step is defined, for error messages.
+    location: str
     environment: Mapping[str, str] = {}
 
     def run(self, progress: Progress) -> list[str]:
-        """Returns the lines to show."""
-        with located(self.place), _exported(self.environment):
+        """Runs the tool, and returns the lines to show."""
+        with located(self.location), _with_environment(self.environment):
             return self.tool.perform(progress)
 
 
 @contextmanager
-def _exported(variables: Mapping[str, str]) -> Iterator[None]:
+def _with_environment(variables: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -59,90 +61,96 @@ def _exported(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def overlaid(below: Entries, above: Entries) -> Entries:
-    hidden = set(map(folded, above))
-    return {**{name: text for name, text in below.items() if folded(name) not in hidden}, **above}
+def overlay(base: Entries, top: Entries) -> Entries:
+    hidden = set(map(normalize_key, top))
+    return {
+        **{name: text for name, text in base.items() if normalize_key(name) not in hidden},
+        **top,
+    }
 
 
-def configured(
-    kind: type[Tool], entries: Entries, choices: Choices, arguments: Sequence[str] = ()
+def build_tool(
+    tool_type: type[Tool], entries: Entries, overrides: Overrides, arguments: Sequence[str] = ()
 ) -> Tool:
-    """`arguments` are for the program that a launcher starts."""
-    if choices.backend and choices.target:
+    """Builds a tool from its entries. `arguments` go to the program that a launcher starts."""
+    if overrides.backend and overrides.target:
         raise OptionError("-b and -T cannot be used together")
-    if kind is Optimize and choices.preset:
-        entries = overlaid(preset(choices.preset), entries)
-    if issubclass(kind, Backend) and choices.target:
-        entries = overlaid(entries, {"target": choices.target})
-    tool = kind.of(entries)
+    if tool_type is Optimize and overrides.preset:
+        entries = overlay(preset(overrides.preset), entries)
+    if issubclass(tool_type, Backend) and overrides.target:
+        entries = overlay(entries, {"target": overrides.target})
+    tool = tool_type.of(entries)
     if isinstance(tool, Backend):
-        tool = tool.choosing(choices.backend, arguments)
+        tool = tool.with_overrides(overrides.backend, arguments)
     elif isinstance(tool, Launcher):
         tool = replace(tool, arguments=arguments)
-    return replace(tool, verbose=True) if choices.verbose else tool
+    return replace(tool, verbose=True) if overrides.verbose else tool
 
 
-def entries_for(kind: type[Tool], configuration: Configuration, section: str) -> Entries:
-    entries = configuration.section(section, kind.known_keys())
-    if not issubclass(kind, Backend):
+def entries_for(tool_type: type[Tool], configuration: Configuration, section: str) -> Entries:
+    entries = configuration.section(section, tool_type.known_keys())
+    if not issubclass(tool_type, Backend):
         return entries
     shared = configuration.optional_section("backend", ["target"])
-    for name in (name for name in shared if folded(name) != "target"):
+    for name in (name for name in shared if normalize_key(name) != "target"):
         with located("[backend]"):
             raise unknown("key", name, ["target"])
-    return overlaid(shared, entries)
+    return overlay(shared, entries)
 
 
-def plan_configuration(path: Path, choices: Choices) -> list[Step]:
+def plan_configuration(path: Path, overrides: Overrides) -> list[ToolStep]:
     configuration, steps = Configuration(path), []
     with located(path):
-        wanted, included = _switches(configuration)
-        _check_section_names(configuration, wanted)
-        choices = choices._replace(preset=choices.preset or included)
-        if choices.preset:
-            preset(choices.preset)
+        enabled, included = _switches(configuration)
+        _check_section_names(configuration, enabled)
+        overrides = overrides._replace(preset=overrides.preset or included)
+        if overrides.preset:
+            preset(overrides.preset)
         environment = configuration.environment()
-        for kind in (TOOLS[name] for name in STEPS if name in wanted):
-            entries = entries_for(kind, configuration, kind.name)
-            with located(f"[{kind.name}]"):
-                tool = configured(kind, entries, choices)
-            steps.append(Step(tool, f"{path}: [{kind.name}]", environment))
+        for tool_type in (TOOLS[name] for name in STEPS if name in enabled):
+            entries = entries_for(tool_type, configuration, tool_type.name)
+            with located(f"[{tool_type.name}]"):
+                tool = build_tool(tool_type, entries, overrides)
+            steps.append(ToolStep(tool, f"{path}: [{tool_type.name}]", environment))
     if not steps:
         warn(f"{path}: [onecc] turns no step on")
     return steps
 
 
 def _switches(configuration: Configuration) -> tuple[set[str], str | None]:
-    """The tools that are on, and the preset. [one-build] is the section's earlier name."""
+    """Returns the enabled tools and the preset. [one-build] is the old name of [onecc]."""
     is_old = "one-build" in configuration.sections and "onecc" not in configuration.sections
-    tools = {folded(name): name for name in TOOLS}
+    tools = {normalize_key(name): name for name in TOOLS}
     section = "one-build" if is_old else "onecc"
     entries = configuration.section(section, [*tools, "include"])
-    wanted, presets = set(), []
+    enabled, presets = set(), []
     with located(f"[{section}]"):
         for name, text in entries.items():
-            if folded(name) == "include":
+            if normalize_key(name) == "include":
                 presets = text.replace(",", " ").split()
-            elif folded(name) not in tools:
+            elif normalize_key(name) not in tools:
                 error = unknown("step", name, [*TOOLS, "include"])
                 # ONE may have importers of a vendor's, which do no harm while they are off.
                 if text.lower() != "false":
                     raise error
                 warn(f"[{section}]: {error}")
             elif Key(name, bool).value(text):
-                wanted.add(tools[folded(name)])
+                enabled.add(tools[normalize_key(name)])
         for name in presets:
             preset(name)
     if len(presets) > 1:
         warn(f"of the presets {' '.join(presets)}, only the last takes effect")
-    return wanted, presets[-1] if presets else None
+    return enabled, presets[-1] if presets else None
 
 
-def _check_section_names(configuration: Configuration, wanted: set[str]) -> None:
-    """Any name may serve `-S`, so one is wrong only if it is like a section that is missed."""
-    missed = [n for n in (*wanted, "environment", "backend") if n not in configuration.sections]
+def _check_section_names(configuration: Configuration, enabled: set[str]) -> None:
+    """Refuses a section name that looks like a typo of a missing section.
+
+    Other unknown names only get a warning, since `-S` may select any section.
+    """
+    missing = [n for n in (*enabled, "environment", "backend") if n not in configuration.sections]
     for name in (name for name in configuration.sections if name not in KNOWN_SECTIONS):
         hint = nearest_hint(name, KNOWN_SECTIONS)
-        if hint and hint == nearest_hint(name, missed):
-            raise unknown("section", name, missed)
-        warn(f"no step reads the section [{name:.80}]" + (hint and f"; {hint}"))
+        if hint and hint == nearest_hint(name, missing):
+            raise unknown("section", name, missing)
+        warn(f"no step reads the section [{name:.80}]" + (f"; {hint}" if hint else ""))

@@ -1,4 +1,4 @@
-"""Named sets of passes: ONE's O1, and any that the user keeps in `optimization/`."""
+"""Defines the named sets of passes: ONE's O1, and any that the user keeps in `optimization/`."""
 
 import os
 import re
@@ -31,7 +31,7 @@ _O1 = """
 
 
 def preset(name: str) -> Entries:
-    """The keys that it stands for. The name starts with O."""
+    """Returns the `one-optimize` keys that a preset turns on. Its name starts with O."""
     if not re.fullmatch(r"O[\w.+-]{1,100}", name, re.IGNORECASE):
         raise OptionError(f"{name!r:.80} cannot name a preset", remedy="write O and more, as in O1")
     path = Path("optimization", f"O{name[1:]}.cfg")

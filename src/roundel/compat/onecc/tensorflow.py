@@ -1,4 +1,4 @@
-"""Calls TensorFlow's own converter, which Roundel uses if it is there but never installs."""
+"""Calls TensorFlow's own converter, if the user has installed TensorFlow."""
 
 import importlib
 import os
@@ -40,8 +40,8 @@ def _run(converter: Any) -> bytes:
 
 
 def convert(path: Path, model_format: str, version: str) -> bytes:
-    """The TFLite file for a `saved_model` or a `keras_model`."""
-    # Keras 3 has dropped what the first converter needs of it.
+    """Returns the TFLite file for a `saved_model` or a `keras_model`."""
+    # Keras 3 has dropped what the v1 converter needs.
     with _tensorflow(path, "try converter_version=v2" if version == "v1" else "") as tf:
         converters = (tf.compat.v1 if version == "v1" else tf).lite.TFLiteConverter
         if model_format == "saved_model":
@@ -55,7 +55,7 @@ class FrozenGraph(NamedTuple):
     path: Path
     inputs: Sequence[str]
     outputs: Sequence[str]
-    #: For each input, or empty to keep the graph's own.
+    #: A shape for each input, or empty to keep the graph's own.
     shapes: Sequence[Sequence[int]]
 
     def node_names(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What ONE's tools have in common: keys, a log, and mostly a model in and a model out."""
+"""Defines the base classes of ONE's tools, which parse their keys and write a log."""
 # ruff: noqa: RUF009 (`key` makes a field)
 
 import shlex
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from roundel.compat.onecc.keys import Entries, Key, folded, key, keys_of, unknown
+from roundel.compat.onecc.keys import Entries, Key, key, keys_of, normalize_key, unknown
 from roundel.errors import FileError, OptionError, RoundelError
 from roundel.files import replacing
 from roundel.formats.flatbuffer.dialect import Dialect
@@ -20,12 +20,12 @@ from roundel.progress import Progress
 
 @dataclass(frozen=True, kw_only=True)
 class Tool:
-    """A tool with its keys set. The first line of the docstring is its help."""
+    """A tool with its keys set. A subclass's docstring is its `--help` text."""
 
     name: ClassVar[str]
     example: ClassVar[str]
-    #: Keys that mean something only to a like tool. ONE's own files carry them along.
-    idle_keys: ClassVar[Collection[str]] = ()
+    #: Keys of a related tool that ONE's own files include. They are ignored with a warning.
+    ignored_keys: ClassVar[Collection[str]] = ()
 
     verbose: bool = key("Show the log as well as writing it.", False, short="V")
 
@@ -39,15 +39,15 @@ class Tool:
 
     @classmethod
     def _values(cls, entries: Entries) -> dict[str, Any]:
-        """A key with no value is as good as absent, unless it is a flag."""
+        """Parses the entries. An empty value counts as absent, unless the key is a flag."""
         keys, values = cls.known_keys(), dict[str, Any]()
         for spelling, text in entries.items():
-            name = folded(spelling)
+            name = normalize_key(spelling)
             if name in keys and (text or keys[name].kind is bool):
                 value = keys[name].value(text)
                 if values.setdefault(name, value) != value:
                     raise OptionError(f"it gives {spelling!r:.80} twice")
-            elif name in cls.idle_keys and name not in keys:
+            elif name in cls.ignored_keys and name not in keys:
                 warn(f"{spelling} has no effect on {cls.name}")
             elif name not in keys:
                 raise unknown("key", spelling, [known.name for known in keys.values()])
@@ -57,11 +57,11 @@ class Tool:
 
     @property
     def logged_file(self) -> Path | None:
-        """The log has this name, with `.log` added."""
+        """The path that the log is named after, with `.log` added."""
         return None
 
     def run(self, progress: Progress) -> Iterator[str]:
-        """Does the work, and yields what there is to say of it."""
+        """Does the work, and yields the lines of the log."""
         raise NotImplementedError
 
     def perform(self, progress: Progress) -> list[str]:
@@ -81,17 +81,17 @@ class Tool:
         return log if self.verbose else log[1:]
 
     def _command_line(self) -> str:
-        words = [self.name]
+        arguments = [self.name]
         for name, known in self.known_keys().items():
-            given = self._given(name)
-            for value in given if known.repeats else [given]:
+            setting = self._value_of(name)
+            for value in setting if known.repeats else [setting]:
                 if value is True:
-                    words.append(f"--{known.name}")
+                    arguments.append(f"--{known.name}")
                 elif value is not False and value not in (None, ""):
-                    words += [f"--{known.name}", str(value)]
-        return shlex.join(words)
+                    arguments += [f"--{known.name}", str(value)]
+        return shlex.join(arguments)
 
-    def _given(self, name: str) -> Any:
+    def _value_of(self, name: str) -> Any:
         return getattr(self, name)
 
     def _write_log(self, lines: list[str]) -> None:
@@ -102,6 +102,8 @@ class Tool:
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion(Tool):
+    """A tool that reads one model and writes one result."""
+
     input_path: Path = key("The model to read.", short="i")
     output_path: Path = key("Where to write.", short="o")
 
@@ -114,7 +116,7 @@ class Conversion(Tool):
 
 
 def write_circle(model: Model, path: Path, *, external_buffers: bool = False) -> str:
-    """ONE writes Circle whatever the name. Returns the line that reports it."""
+    """Writes Circle whatever the suffix, as ONE does, and returns the line for the log."""
     with replacing(path) as file:
         file.writelines(file_pieces(model, Dialect.CIRCLE, external_buffers=external_buffers))
         size = file.tell()

@@ -1,4 +1,4 @@
-"""onert's Python interface: `from roundel.compat import onert` in place of `import onert`."""
+"""Provides onert's Python API: `from roundel.compat import onert` replaces `import onert`."""
 
 from roundel.compat.onert import experimental, infer
 from roundel.compat.onert.native.libnnfw_api_pybind import tensorinfo

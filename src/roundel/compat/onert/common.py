@@ -1,4 +1,4 @@
-"""What onert's inference and training sessions share."""
+"""Defines the base class of onert's inference and training sessions."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""`onert.infer`."""
+"""Mirrors `onert.infer`."""
 
 import time
 import warnings
@@ -36,7 +36,7 @@ class session(BaseSession):
     def infer(
         self, inputs_array: Sequence[Any], *, measure: bool = False
     ) -> list[Array] | tuple[list[Array], Times]:
-        """The outputs, read-only, and with `measure` the milliseconds that each phase took."""
+        """Returns read-only outputs and, with `measure`, each phase's time in milliseconds."""
         count = self.session.input_size()
         if len(inputs_array) != count:
             raise ValueError(f"the model takes {count} inputs, but got {len(inputs_array)}")
@@ -58,7 +58,9 @@ class session(BaseSession):
         for index, info in enumerate(self.get_inputs_tensorinfo()):
             shape = np.shape(arrays[index])
             pairs = zip(info.dims, shape, strict=False)
-            if len(shape) != info.rank or any(wanted not in (-1, given) for wanted, given in pairs):
+            if len(shape) != info.rank or any(
+                declared not in (-1, actual) for declared, actual in pairs
+            ):
                 warning = f"input {index} has the shape {shape}, not the model's {tuple(info.dims)}"
                 warnings.warn(warning, UserWarning, stacklevel=4)
             self.session.set_input_tensorinfo(index, tensorinfo(info.dtype, shape))

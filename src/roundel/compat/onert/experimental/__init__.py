@@ -1,4 +1,4 @@
-"""`onert.experimental`."""
+"""Mirrors `onert.experimental`, which holds the training API."""
 
 from roundel.compat.onert.experimental import train
 

@@ -1,1 +1,1 @@
-"""Programs import onert's errors and lower-level session from its extension, by this path."""
+"""Mirrors the path by which programs import onert's errors and its lower-level session."""

@@ -1,4 +1,4 @@
-"""`onert.experimental.train`."""
+"""Mirrors `onert.experimental.train`. Start at `session`."""
 
 from roundel.compat.onert.experimental.train import losses, metrics, optimizer
 from roundel.compat.onert.experimental.train.dataloader import DataLoader

@@ -1,4 +1,4 @@
-"""onert's loader: batches in order, the last of them filled up with repeats of itself."""
+"""Mirrors onert's data loader, which yields batches in order and pads the last with repeats."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,9 +15,10 @@ Source = Sequence[Array] | Array | PathLike
 
 
 class DataLoader:
-    """A source is a list with an array of samples for each input or output, or one such array.
+    """Batches inputs and expected outputs.
 
-    It may also be a `.npy` file, or a `.bin` or `.raw` one of the given shape and type.
+    Each source is a list with an array of samples for each input or output, or one such array. It
+    may also be a `.npy` file, or a `.bin` or `.raw` one of the given shape and type.
     """
 
     def __init__(
@@ -29,10 +30,10 @@ class DataLoader:
         expected_shape: Sequence[int] | None = None,
         dtype: npt.DTypeLike = np.float32,
     ) -> None:
-        self.inputs = _stacks(input_dataset, input_shape, dtype)
-        self.expecteds = _stacks(expected_dataset, expected_shape, dtype)
+        self.inputs = _load_arrays(input_dataset, input_shape, dtype)
+        self.expecteds = _load_arrays(expected_dataset, expected_shape, dtype)
         self.batch_size, self.num_samples = batch_size, len(self.inputs[0])
-        if len(counts := {len(stack) for stack in (*self.inputs, *self.expecteds)}) > 1:
+        if len(counts := {len(array) for array in (*self.inputs, *self.expecteds)}) > 1:
             raise ValueError(f"the arrays have different numbers of samples: {sorted(counts)}")
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}, but must be 1 or more")
@@ -43,7 +44,7 @@ class DataLoader:
             yield [x[numbers] for x in self.inputs], [y[numbers] for y in self.expecteds]
 
     def split(self, validation_split: float) -> tuple["DataLoader", "DataLoader"]:
-        """The second has that share of the samples, from the end."""
+        """Returns training and validation loaders. The validation samples come from the end."""
         if not 0 <= validation_split <= 1:
             raise ValueError(f"validation_split is {validation_split}, but must be from 0 to 1")
         cut = int(self.num_samples * (1 - validation_split))
@@ -56,11 +57,11 @@ class DataLoader:
         return first, second
 
 
-def _stacks(source: Source, shape: Sequence[int] | None, dtype: npt.DTypeLike) -> list[Array]:
+def _load_arrays(source: Source, shape: Sequence[int] | None, dtype: npt.DTypeLike) -> list[Array]:
     if isinstance(source, np.ndarray):
         return [source]
     if not isinstance(source, str | os.PathLike):
-        if not source or not all(isinstance(stack, np.ndarray) for stack in source):
+        if not source or not all(isinstance(array, np.ndarray) for array in source):
             raise ValueError("expected arrays, or the path of one")
         return list(source)
     path = Path(source)
@@ -68,6 +69,6 @@ def _stacks(source: Source, shape: Sequence[int] | None, dtype: npt.DTypeLike) -
         return [np.load(path)]
     if path.suffix.lower() not in (".bin", ".raw") or shape is None:
         raise ValueError(f"{path} must be a .npy file, or a .bin or .raw one that is given a shape")
-    if (size := path.stat().st_size) != (wanted := prod(shape) * np.dtype(dtype).itemsize):
-        raise ValueError(f"{path} has {size} bytes, but the shape {shape} takes {wanted}")
+    if (size := path.stat().st_size) != (expected := prod(shape) * np.dtype(dtype).itemsize):
+        raise ValueError(f"{path} has {size} bytes, but the shape {shape} takes {expected}")
     return [np.fromfile(path, dtype).reshape(shape)]

@@ -1,4 +1,4 @@
-"""`onert.experimental.train.losses`."""
+"""Mirrors `onert.experimental.train.losses`."""
 
 from typing import ClassVar
 
@@ -30,7 +30,7 @@ class MeanSquaredError(LossFunction):
 
 
 class CategoricalCrossentropy(LossFunction):
-    """`class_axis` is Roundel's own, for a model and targets that leave the axis open."""
+    """Cross-entropy. `class_axis` is Roundel's addition, for when the axis is ambiguous."""
 
     kind = loss.CATEGORICAL_CROSSENTROPY
 
@@ -40,6 +40,6 @@ class CategoricalCrossentropy(LossFunction):
 
 
 class BinaryCrossentropy(LossFunction):
-    """For labels of 0 and 1. onert has no such loss."""
+    """Cross-entropy for labels of 0 and 1. It is Roundel's addition."""
 
     kind = loss.BINARY_CROSSENTROPY

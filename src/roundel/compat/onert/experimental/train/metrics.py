@@ -1,4 +1,4 @@
-"""`onert.experimental.train.metrics`."""
+"""Mirrors `onert.experimental.train.metrics`."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from roundel.ir import Array
 
 
 class Metric:
-    """A program may subclass it."""
+    """The base class of metrics, which programs may subclass."""
 
     def reset_state(self) -> None:
         raise NotImplementedError
@@ -19,7 +19,7 @@ class Metric:
 
 
 class CategoricalAccuracy(Metric):
-    """The share of samples whose greatest output is where the greatest expected value is."""
+    """The fraction of samples whose output and expected values have the same argmax."""
 
     def __init__(self) -> None:
         self.reset_state()
@@ -29,9 +29,9 @@ class CategoricalAccuracy(Metric):
 
     def update_state(self, outputs: Sequence[Array], expecteds: Sequence[Array]) -> None:
         for pair in zip(outputs, expecteds, strict=True):
-            said, wanted = (array.reshape(len(array), -1).argmax(1) for array in pair)
-            self.correct += int((said == wanted).sum())
-            self.total += len(said)
+            predicted, expected = (array.reshape(len(array), -1).argmax(1) for array in pair)
+            self.correct += int((predicted == expected).sum())
+            self.total += len(predicted)
 
     def result(self) -> float:
         return self.correct / max(self.total, 1)

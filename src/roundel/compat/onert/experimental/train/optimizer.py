@@ -1,4 +1,4 @@
-"""`onert.experimental.train.optimizer`. Unlike in onert, every argument has its effect."""
+"""Mirrors `onert.experimental.train.optimizer`. Unlike in onert, no argument is ignored."""
 
 from typing import ClassVar
 

@@ -1,4 +1,4 @@
-"""The names in onert's extension module."""
+"""Mirrors the names in onert's extension module."""
 
 from roundel.compat.onert.native.libnnfw_api_pybind import exception, experimental, infer
 from roundel.compat.onert.native.libnnfw_api_pybind.experimental import (

@@ -1,4 +1,4 @@
-"""onert's errors. Each is a RoundelError too, and gives the cause in its text."""
+"""Mirrors onert's errors. Each is a RoundelError too, and gives the cause in its text."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""onert's lower-level session for training."""
+"""Mirrors onert's lower-level training session."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -69,7 +69,7 @@ class traininfo:
 
 
 class nnfw_session(infer.nnfw_session):
-    """The machinery of training is imported only when a session is prepared for it."""
+    """A training session. The training package is imported only by `train_prepare`."""
 
     def __init__(self, package_file_path: PathLike, backends: str = "train") -> None:
         super().__init__(package_file_path, backends)
@@ -110,14 +110,14 @@ class nnfw_session(infer.nnfw_session):
             self._stepper = Stepper(model, settings, frozenset(positions))
 
     def train_set_input(self, index: int, buffer: Array) -> None:
-        self._keep(self._inputs, index, buffer, self.input_size(), "input")
+        self._set_buffer(self._inputs, index, buffer, self.input_size(), "input")
 
     def train_set_expected(self, index: int, buffer: Array) -> None:
-        self._keep(self._expected, index, buffer, self.output_size(), "expected")
+        self._set_buffer(self._expected, index, buffer, self.output_size(), "expected")
 
     def train_set_output(self, index: int, buffer: Array) -> None:
-        """Each step fills the array."""
-        self._keep(self._buffers, index, buffer, self.output_size(), "output")
+        """Sets the array that each step writes an output to."""
+        self._set_buffer(self._buffers, index, buffer, self.output_size(), "output")
 
     def train(self, update_weights: bool = True) -> None:
         stepper = self._prepared("train")
@@ -145,7 +145,7 @@ class nnfw_session(infer.nnfw_session):
     def class_scores(
         self, outputs: Sequence[Array], expecteds: Sequence[Array]
     ) -> tuple[list[Array], list[Array]]:
-        """Roundel's own: the latest step's arrays with a row of class scores for each position."""
+        """Reshapes the latest step's arrays to rows of class scores. onert has no such call."""
         return self._prepared("class_scores").class_scores(outputs, expecteds)
 
     def train_export_circle(self, path: PathLike) -> None:
@@ -167,17 +167,17 @@ class nnfw_session(infer.nnfw_session):
             )
         return self._stepper
 
-    def _keep(
-        self, kept: dict[int, Array], index: int, buffer: Array, count: int, kind: str
+    def _set_buffer(
+        self, buffers: dict[int, Array], index: int, buffer: Array, count: int, kind: str
     ) -> None:
         self._prepared(f"train_set_{kind}")
         if not 0 <= index < count:
             raise OnertError(f"there is no {kind} {index}: the model has {count}")
-        kept[index] = np.asarray(buffer)
+        buffers[index] = np.asarray(buffer)
 
 
 def _stored_info(model: Model) -> traininfo:
-    """As much of the CIRCLE_TRAINING metadata as onert's structure holds."""
+    """Returns the settings in the CIRCLE_TRAINING metadata that `traininfo` can hold."""
     from roundel.formats.flatbuffer.training_metadata import stored_settings
 
     stored, info = stored_settings(ir_of(model)), traininfo()

@@ -1,4 +1,4 @@
-"""onert's lower-level session: load, prepare, set the inputs, run, and fetch the outputs."""
+"""Mirrors onert's lower-level session: load, prepare, set inputs, run and fetch outputs."""
 
 import math
 import os
@@ -33,7 +33,7 @@ class prepare_config(IntEnum):
 
 
 class tensorinfo:
-    """A tensor's type and shape, with -1 for a length that is not known."""
+    """A tensor's type and shape, with -1 for an unknown dimension."""
 
     def __init__(self, dtype: str = "float32", dims: Iterable[int] = ()) -> None:
         self.dtype = dtype
@@ -154,12 +154,12 @@ class nnfw_session:
             raise OnertInvalidStateError(f"{call} came too early", remedy="call prepare first")
 
     def _session(self) -> Session:
-        """The model as it stands takes any lengths on its dynamic axes; others resize it."""
+        """Returns a session for the input shapes, resizing the model if a static one differs."""
         fits = all(map(_fits, self._model.inputs, self._input_shapes))
         return self._open(None if fits else tuple(self._input_shapes))
 
     def _input(self, index: int) -> Array:
-        """onert reads a buffer by the shape that it was told, whatever the array's own."""
+        """Returns an input in the shape that was set for it: onert ignores the array's own."""
         port, shape = self._model.inputs[index], self._input_shapes[index]
         if index not in self._inputs:
             raise OnertError(f"input {port} is not set", remedy="call set_input first")
@@ -188,7 +188,7 @@ def _declared(port: Port) -> tuple[int, ...]:
 def _fits(port: Port, shape: tuple[int, ...]) -> bool:
     declared = _declared(port)
     return len(shape) == len(declared) and all(
-        wanted in (-1, given) for wanted, given in zip(declared, shape, strict=True)
+        expected in (-1, actual) for expected, actual in zip(declared, shape, strict=True)
     )
 
 

@@ -1,4 +1,4 @@
-"""`one-pack` and `one-partition`."""
+"""Implements `one-pack` and `one-partition`."""
 # ruff: noqa: RUF009 (`key` makes a field)
 
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from roundel.api.model import load
-from roundel.api.packaging import pack, partition
+from roundel.api.package import pack, partition
 from roundel.compat.onecc.keys import key
 from roundel.compat.onecc.tool import Conversion, Tool
 from roundel.progress import Progress
@@ -27,16 +27,16 @@ class Pack(Conversion):
 
 @dataclass(frozen=True, kw_only=True)
 class Partition(Tool):
-    """Cut a model into parts for several backends."""
+    """Split a model into parts for several backends."""
 
     name = "one-partition"
     example = "--input_file kws.circle --part_file kws.part"
 
     input_file: Path = key("The model, in the work folder.")
     part_file: Path = key("The .part file, in the work folder.")
-    work_path: Path = key("The folder that also gets the parts.", Path())
-    backends: str | None = key("In place of the file's backends, with commas.", None)
-    default: str | None = key("In place of the file's default backend.", None)
+    work_path: Path = key("The work folder, where the parts are written.", Path())
+    backends: str | None = key("Overrides the .part file's backends; comma-separated.", None)
+    default: str | None = key("Overrides the .part file's default backend.", None)
 
     @property
     def logged_file(self) -> Path:

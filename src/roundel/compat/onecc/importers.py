@@ -1,4 +1,4 @@
-"""The `one-import-*` tools."""
+"""Implements the `one-import-*` tools, which convert other formats to Circle."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ _TENSORFLOW_KEYS = (
     *("converter_version", "model_format", "save_intermediate"),
 )
 _BCQ_MARK, _BCQ_VERSION = 1999999973, 1
-#: The companions of a coded matrix, in the order of its bundle. The matrix comes after them.
+#: The nodes that describe a BCQ matrix, in the order of its bundle. The matrix comes last.
 _BCQ_COMPANIONS = (
     *("do_w_x", "alpha", "packed_binary_code"),
     *("number_of_clusters", "size_of_clusters", "qbits_of_clusters"),
@@ -38,7 +38,7 @@ class ImportTflite(Conversion):
 
     name = "one-import-tflite"
     example = "-i kws.tflite -o kws.circle"
-    idle_keys = _TENSORFLOW_KEYS
+    ignored_keys = _TENSORFLOW_KEYS
 
     def run(self, progress: Progress) -> Iterator[str]:
         file = ModelFile(self.input_path)
@@ -51,19 +51,19 @@ class ImportOnnx(Conversion):
 
     name = "one-import-onnx"
     example = "-i resnet.onnx -o resnet.circle"
-    idle_keys = _TENSORFLOW_KEYS
+    ignored_keys = _TENSORFLOW_KEYS
 
-    unroll_rnn: bool = key("Spell out each step of an RNN, in place of a WHILE.", False)
-    unroll_lstm: bool = key("Spell out each step of an LSTM, in place of a WHILE.", False)
-    dynamic_batch_to_single_batch: bool = key("Give a dynamic first axis the length 1.", False)
-    keep_io_order: bool = key("The order of inputs and outputs is kept in any case.", False)
-    save_intermediate: bool = key("The conversion is direct, so there is nothing to save.", False)
-    force_ext: bool = key("There is one converter, so this does nothing.", False)
-    disable_ext: bool = key("Likewise.", False)
-    experimental_disable_batchmatmul_unfold: bool = key("None is unfolded in any case.", False)
+    unroll_rnn: bool = key("Unroll each RNN instead of emitting a WHILE loop.", False)
+    unroll_lstm: bool = key("Unroll each LSTM instead of emitting a WHILE loop.", False)
+    dynamic_batch_to_single_batch: bool = key("Set a dynamic batch dimension to 1.", False)
+    keep_io_order: bool = key("No effect: inputs and outputs always keep their order.", False)
+    save_intermediate: bool = key("No effect: there is no intermediate file.", False)
+    force_ext: bool = key("No effect: there is only one converter.", False)
+    disable_ext: bool = key("No effect: there is only one converter.", False)
+    experimental_disable_batchmatmul_unfold: bool = key("No effect: nothing is unfolded.", False)
 
     def run(self, progress: Progress) -> Iterator[str]:
-        unrolled = ["RNN"] * self.unroll_rnn + ["LSTM"] * self.unroll_lstm
+        unrolled = [op for op, on in (("RNN", self.unroll_rnn), ("LSTM", self.unroll_lstm)) if on]
         model = ModelFile(self.input_path, unrolled=unrolled).model
         if self.dynamic_batch_to_single_batch:
             model = single_batch(model)
@@ -72,10 +72,12 @@ class ImportOnnx(Conversion):
 
 @dataclass(frozen=True, kw_only=True)
 class _FromTensorFlow(Conversion):
-    input_arrays: str = key("The names of the inputs, with commas.", "", short="I")
-    input_shapes: str = key("Their shapes, as in 1,4,4,3:1,20.", "", short="s")
-    output_arrays: str = key("The names of the outputs, with commas.", "", short="O")
-    converter_version: Literal["v1", "v2"] = key("TensorFlow's converter.", "v1", bare_choices=True)
+    input_arrays: str = key("The names of the inputs, comma-separated.", "", short="I")
+    input_shapes: str = key("The input shapes, as in 1,4,4,3:1,20.", "", short="s")
+    output_arrays: str = key("The names of the outputs, comma-separated.", "", short="O")
+    converter_version: Literal["v1", "v2"] = key(
+        "The converter's version.", "v1", bare_choices=True
+    )
     save_intermediate: bool = key("Keep the .tflite file, beside the output.", False)
 
     @property
@@ -110,7 +112,7 @@ class ImportTf(_FromTensorFlow):
     example = "-i frozen.pb -I input -s 1,224,224,3 -O scores -o model.circle"
 
     model_format: Literal["graph_def", "saved_model", "keras_model"] = key(
-        "What the input is.", "graph_def", bare_choices=True
+        "The format of the input.", "graph_def", bare_choices=True
     )
 
     def run(self, progress: Progress) -> Iterator[str]:
@@ -123,7 +125,7 @@ class ImportTf(_FromTensorFlow):
 
 @dataclass(frozen=True, kw_only=True)
 class ImportBcq(_FromTensorFlow):
-    """Convert a frozen graph that holds binary codes, for the pass fuse_bcq to take up."""
+    """Convert a frozen graph with binary-coded (BCQ) weights, ready for the fuse_bcq pass."""
 
     name = "one-import-bcq"
     example = "-i bcq.pb -I Placeholder -O MatMul -o bcq.circle"
@@ -132,8 +134,10 @@ class ImportBcq(_FromTensorFlow):
         graph = self.frozen_graph
         bundles = _bundles(graph.node_names(), self.input_path)
         # The converter keeps only what an output needs.
-        kept = graph._replace(outputs=[*graph.outputs, *(name for b in bundles for name in b)])
-        model = self._read(kept.converted(self.converter_version))
+        with_bundles = graph._replace(
+            outputs=[*graph.outputs, *(name for b in bundles for name in b)]
+        )
+        model = self._read(with_bundles.converted(self.converter_version))
         if bundles:
             header = [-_BCQ_MARK, _BCQ_VERSION, len(graph.outputs), len(bundles[0]), _BCQ_MARK]
             first = Tensor.constant("one_compiler/bcqinfo_one_metadata", np.array(header, np.int32))
@@ -145,7 +149,7 @@ class ImportBcq(_FromTensorFlow):
 
 
 def _bundles(names: Sequence[str], path: Path) -> list[list[str]]:
-    """The nodes that describe each coded matrix. The optional `dequant_weight` has no use."""
+    """Returns the node names for each BCQ matrix. The optional `dequant_weight` is unused."""
     present = set(names)
     matrices = dict.fromkeys(
         name.partition("/bcqinfo_")[0] for name in names if "/bcqinfo_" in name

@@ -1,4 +1,4 @@
-"""`one-optimize`, and the rewrites that ONE makes without being asked."""
+"""Implements `one-optimize`, including the rewrites that ONE always applies."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -28,23 +28,23 @@ _TO_NHWC = "convert_nchw_to_nhwc"
 
 @dataclass(frozen=True, kw_only=True)
 class Optimize(Conversion):
-    """Rewrite a model by the passes that are named, and by no others."""
+    """Optimize a model with only the passes that are named."""
 
     name = "one-optimize"
     example = "-i kws.circle -o kws.opt.circle -O1 --convert_nchw_to_nhwc"
 
-    change_outputs: str = key("The tensors to make the outputs, with commas.", "")
+    change_outputs: str = key("The tensors to make the outputs, comma-separated.", "")
     generate_profile_data: bool = key("Record where each operator came from.", False, short="p")
     exp_disable_sep_transposeconv_actfunc: bool = key(
-        "Leave the fused activation of a TRANSPOSE_CONV in it.", False
+        "Keep a TRANSPOSE_CONV's activation fused.", False
     )
-    sparsify_tensor: str = key("A constant to store sparse.", "")
-    sparsify_format: str = key("Dense or sparse, by axis, as in d,s.", "")
-    sparsify_traversal_order: str = key("The order of its axes.", "")
-    sparsify_block_size: str = key("The size of its dense blocks.", "")
-    sparsify_block_map: str = key("The axes that blocks cut.", "")
-    mute_warnings: bool = key("Warnings are few, and are shown in any case.", False)
-    disable_validation: bool = key("Each rewrite is checked in any case.", False)
+    sparsify_tensor: str = key("A constant to store in a sparse format.", "")
+    sparsify_format: str = key("Dense or sparse for each axis, as in d,s.", "")
+    sparsify_traversal_order: str = key("The order in which the axes are stored.", "")
+    sparsify_block_size: str = key("The size of the dense blocks.", "")
+    sparsify_block_map: str = key("The axes that are split into blocks.", "")
+    mute_warnings: bool = key("No effect: warnings are always shown.", False)
+    disable_validation: bool = key("No effect: rewrites are always checked.", False)
     passes: Collection[str] = ()
 
     @classmethod
@@ -57,7 +57,7 @@ class Optimize(Conversion):
         passes = [name for name in _PASSES if values.pop(name, False)]
         return cls(passes=passes, **values)
 
-    def _given(self, name: str) -> Any:
+    def _value_of(self, name: str) -> Any:
         return name in self.passes if name in _PASSES else getattr(self, name)
 
     def run(self, progress: Progress) -> Iterator[str]:
@@ -68,9 +68,9 @@ class Optimize(Conversion):
         result = optimize(_with_int32_paddings(model), self._effective_passes())
         model = result.model
         for name, count in result.passes.items():
-            yield f"{name}: {count} rewrite{'s' * (count != 1)}"
+            yield f"{name}: {count} {'rewrite' if count == 1 else 'rewrites'}"
         if not self.exp_disable_sep_transposeconv_actfunc:
-            model = expand(model, TransposeConv, _activation_apart)
+            model = expand(model, TransposeConv, _unfuse_activation)
         if self.sparsify_tensor:
             model = sparsified(
                 model,
@@ -103,9 +103,11 @@ def _with_int32_paddings(model: Model) -> Model:
     return replace(model, graphs=tuple(graphs))
 
 
-def _activation_apart(op: TransposeConv, b: Expansion) -> Tensor:
+def _unfuse_activation(op: TransposeConv, b: Expansion) -> Tensor:
     activation = op.fused_activation_function
-    require(op.x.dtype is DType.FLOAT32 and activation is not Activation.NONE, "none to part")
+    require(
+        op.x.dtype is DType.FLOAT32 and activation is not Activation.NONE, "no float activation"
+    )
     options: dict[str, Any] = {
         "padding": op.padding,
         "stride_h": op.stride_h,

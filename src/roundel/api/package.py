@@ -1,4 +1,4 @@
-"""Several models that make one: `roundel.pack` and `roundel.partition`."""
+"""Implements `roundel.pack`, which bundles models, and `roundel.partition`, which splits one."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,15 +27,15 @@ def pack(
     """Writes an nnpackage: a zip archive if `output` ends in `.zip`, and otherwise a folder.
 
     A connection is an output and the input that it feeds, each as "MODEL:SUBGRAPH:POSITION".
-    `pkg_inputs` and `pkg_outputs` default to the ends that are not connected.
+    `pkg_inputs` and `pkg_outputs` default to the endpoints that are not connected.
     """
     listed = models if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     write_package(
         [source_of(model) for model in listed],
         as_path(output, "a path"),
         connections=[Endpoint.parse_pair(pair) for pair in connections],
-        inputs=[Endpoint.parse(end) for end in pkg_inputs],
-        outputs=[Endpoint.parse(end) for end in pkg_outputs],
+        inputs=[Endpoint.parse(endpoint) for endpoint in pkg_inputs],
+        outputs=[Endpoint.parse(endpoint) for endpoint in pkg_outputs],
     )
 
 
@@ -55,8 +55,8 @@ def partition(
     return write_partition(model, part, output, backends, default).path
 
 
-class Written(NamedTuple):
-    #: Of the `.conn.json` file.
+class PartitionResult(NamedTuple):
+    #: The path of the `.conn.json` file.
     path: Path
     connections: Connections
     parts: list[Part]
@@ -68,11 +68,11 @@ def write_partition(
     output: PathLike | None,
     backends: str | Iterable[str] | None,
     default: str | None,
-) -> Written:
+) -> PartitionResult:
     part_file = as_path(part, "the path of a .part file")
     folder = None if output is None else as_path(output, "a folder")
     source = source_of(model)
-    listed = None if backends is None else _texts(backends)
+    listed = None if backends is None else _backend_names(backends)
     table = read_table(part_file, listed, default if default is None else str(default))
     if isinstance(source, ModelFile):
         whole, origin = source.model, Path(source.name)
@@ -83,10 +83,10 @@ def write_partition(
     else:
         whole, name, destination = source, "model.circle", Path(folder)
     graph, parts = partitioned(whole, table)
-    return Written(*write_parts(graph, name, parts, destination), parts)
+    return PartitionResult(*write_parts(graph, name, parts, destination), parts)
 
 
-def _texts(backends: object) -> list[str]:
+def _backend_names(backends: object) -> list[str]:
     if isinstance(backends, Iterable) and not isinstance(backends, str):
         return list(map(str, backends))
     return [str(backends)]

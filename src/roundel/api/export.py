@@ -1,4 +1,4 @@
-"""Export to C, for `roundel.export` and its command."""
+"""Implements `roundel.export`, which writes a model as C and can verify the result."""
 
 import os
 import re
@@ -20,11 +20,11 @@ _SIZE = re.compile(
 )
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 #: Emulation is slow, and later samples seldom find what these have not.
-_MOST_SAMPLES = 32
+_MAX_SAMPLES = 32
 
 
 class MismatchError(VerificationError):
-    """The files are written all the same, so that the difference can be looked into."""
+    """The exported C differs from the reference. Its files are still written, for debugging."""
 
     report: dict[str, Any]
 
@@ -48,11 +48,11 @@ def export(
 ) -> dict[str, Any]:
     """Writes the model as C, and returns the report that `roundel export --json` prints.
 
-    `ram` is the most bytes that it may take, as in 65536 or "64K". `blob` puts the weights in a
+    `ram` is the RAM budget in bytes, such as 65536 or "64K". `blob` puts the weights in a
     file of their own, and `shared` builds a shared library as well. With `verify` or `data`, the
     code is built and run, and results that differ from the reference's raise an error.
     `cflags` are the compiler flags for those builds, as in "-Os -ffixed-r9".
-    `train` exports a step of training instead, and may hold settings of `roundel.train`.
+    `train` exports a training step instead, and may hold settings of `roundel.train`.
     """
     from roundel.data import Description, for_model, open_data
     from roundel.firmware.code import generate, target_named
@@ -60,13 +60,13 @@ def export(
     from roundel.firmware.library import shared_library
     from roundel.firmware.report import report
     from roundel.firmware.text import checked_name, name_from
-    from roundel.firmware.verify import compare as verifying
+    from roundel.firmware.verify import compare
     from roundel.firmware.verify.flags import parse_flags
     from roundel.firmware.verify.protocol import VerificationJob
     from roundel.firmware.verify.runner import VerificationRig
     from roundel.firmware.verify.toolchains import native_toolchain
 
-    chosen, limit, source = target_named(target), _bytes(ram), source_of(model)
+    export_target, ram_budget, source = target_named(target), _parse_bytes(ram), source_of(model)
     destination = Path(as_path(output, "a folder"))
     if destination.suffix.lower() in (".c", ".h") and not os.path.lexists(destination):
         raise OptionError(
@@ -82,10 +82,10 @@ def export(
     if name is None:
         name = name_from(Path(source.name).stem if isinstance(source, ModelFile) else "model")
     existing = inspect_folder(destination, checked_name(name), with_blob=bool(blob))
-    builder = native_toolchain(chosen, compiler) if shared else None
-    rig = VerificationRig.of(chosen, compiler, flags) if verifies else None
+    toolchain = native_toolchain(export_target, compiler) if shared else None
+    rig = VerificationRig.of(export_target, compiler, flags) if verifies else None
     parsed = source.model if isinstance(source, ModelFile) else source
-    build = partial(generate, target=chosen, name=name, ram=limit, blob=bool(blob))
+    build = partial(generate, target=export_target, name=name, ram=ram_budget, blob=bool(blob))
     step = None
     samples: Sequence[Sequence[Array]] = []
     if train or isinstance(train, Mapping):
@@ -102,15 +102,15 @@ def export(
         code = build(parsed, signature=signature)
         if data is not None:
             data = for_model(data, Description(parsed, signature), "unused")
-            dataset = open_data(data, [slot.port for slot in code.plan.inputs]).first(_MOST_SAMPLES)
+            dataset = open_data(data, [slot.port for slot in code.plan.inputs]).first(_MAX_SAMPLES)
             samples = [sample.arrays for sample in dataset]
     files = {file: content for file, content in code.files.items() if file not in existing.kept}
-    files |= shared_library(code, builder, flags) if builder else {}
+    files |= shared_library(code, toolchain, flags) if toolchain else {}
     write_folder(destination, files)
     verification = None
     if rig:
         job = VerificationJob(code, samples or code.random_samples())
-        (verification,) = verifying.verify(
+        (verification,) = compare.verify(
             rig,
             [job],
             steps=True,
@@ -119,25 +119,25 @@ def export(
             progress=progress or (lambda _: None),
         )
         if verification.exact and not verification.compared:
+            reason = f" ({verification.refusal})" if verification.refusal else ""
             raise InputError(
-                "nothing was verified, since the model refuses every sample"
-                + f" ({verification.refusal})" * bool(verification.refusal),
+                f"nothing was verified, since the model refuses every sample{reason}",
                 remedy="give inputs that the model takes, with --data",
             )
     notes = [*code.notes, *existing.notes(code.blob), *(() if step else code.advice())]
     written = [str(destination / file) for file in files]
-    found = report(code, rig, verification) | {"files": written, "notes": notes}
+    result = report(code, rig, verification) | {"files": written, "notes": notes}
     if step:
         runs = verification.runs if verification else []
-        found["losses"] = [float(run.outputs[0].sum()) for run in runs if not run.status]
-    if found["exact"] is False:
-        error = MismatchError(f"the C differs from the reference: {found['difference']}")
-        error.report = found
+        result["losses"] = [float(run.outputs[0].sum()) for run in runs if not run.status]
+    if result["exact"] is False:
+        error = MismatchError(f"the C differs from the reference: {result['difference']}")
+        error.report = result
         raise error
-    return found
+    return result
 
 
-def _bytes(size: object) -> int | None:
+def _parse_bytes(size: object) -> int | None:
     if size is None:
         return None
     if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:

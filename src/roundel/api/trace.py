@@ -1,4 +1,4 @@
-"""Watching a model run, one operator at a time."""
+"""Implements `roundel.trace`, which yields each operator's inputs and outputs as a model runs."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -13,31 +13,31 @@ from roundel.runtime.inputs import checked_inputs
 from roundel.runtime.lazy_graph import LazyGraph
 
 
-class Traced(NamedTuple):
+class TracedOperator(NamedTuple):
     """An operator that has just run. Its arrays are read-only."""
 
     op: str
-    #: That of its first output.
+    #: The name of its first output.
     name: str
     options: Mapping[str, Any]
-    #: Constants too. None stands for an input that is left out, or for a variable.
+    #: Includes constants. None stands for an omitted optional input, or for a variable.
     inputs: tuple[Array | None, ...]
     outputs: tuple[Array, ...]
 
 
-def trace(model: Model | PathLike, *inputs: Any) -> Iterator[Traced]:
+def trace(model: Model | PathLike, *inputs: Any) -> Iterator[TracedOperator]:
     """Runs the model in the reference engine, and yields each operator of its main graph."""
-    subject = LazyGraph(source_of(model), float_io=False)
-    arrays = checked_inputs(subject.interface.inputs, inputs)
-    subject.check_shapes([array.shape for array in arrays])
-    return _operators(subject.graph, arrays)
+    lazy_graph = LazyGraph(source_of(model), float_io=False)
+    arrays = checked_inputs(lazy_graph.interface.inputs, inputs)
+    lazy_graph.check_shapes([array.shape for array in arrays])
+    return _operators(lazy_graph.graph, arrays)
 
 
-def _operators(graph: Graph, arrays: list[Array]) -> Iterator[Traced]:
+def _operators(graph: Graph, arrays: list[Array]) -> Iterator[TracedOperator]:
     from roundel import reference
 
     computed = reference.trace(graph, arrays)
-    readers = use_counts(graph.nodes)
+    remaining_uses = use_counts(graph.nodes)
     live: dict[Tensor, Array] = {}
 
     def advance(count: int) -> None:
@@ -48,14 +48,14 @@ def _operators(graph: Graph, arrays: list[Array]) -> Iterator[Traced]:
     advance(len(graph.inputs))
     for node in graph.nodes:
         advance(len(node.outputs))
-        yield Traced(
+        yield TracedOperator(
             node.custom_code or node.op,
             node.outputs[0].name if node.outputs else "",
             MappingProxyType(dict(node.options.fields) if node.options else {}),
             tuple(None if t is None else live.get(t, t.value) for t in node.inputs),
             tuple(live[tensor] for tensor in node.outputs),
         )
-        readers.subtract(node.operands)
+        remaining_uses.subtract(node.operands)
         for tensor in (*node.operands, *node.outputs):
-            if not readers[tensor]:
+            if not remaining_uses[tensor]:
                 live.pop(tensor, None)

@@ -1,4 +1,4 @@
-"""`roundel.quantize` and `roundel.calibrate`."""
+"""Implements `roundel.quantize` and `roundel.calibrate`."""
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
@@ -21,15 +21,17 @@ from roundel.quantization.weight_only.request import WeightOnlyRequest
 from roundel.quantization.weight_only.workload import Workload
 
 
-class _Quantized(Model):
-    def __init__(self, outcome: QuantizationResult) -> None:
-        super().__init__(outcome.model)
-        self._outcome = outcome
+class _QuantizedModel(Model):
+    """A model that carries the report of its quantization."""
+
+    def __init__(self, result: QuantizationResult) -> None:
+        super().__init__(result.model)
+        self._result = result
 
 
-def outcome_of(model: Model) -> QuantizationResult:
-    """With the layers' types and the error, if `quantize` made it."""
-    return model._outcome if isinstance(model, _Quantized) else QuantizationResult(ir_of(model))
+def quantization_result(model: Model) -> QuantizationResult:
+    """Returns the model's quantization result, which has a report if `quantize` made it."""
+    return model._result if isinstance(model, _QuantizedModel) else QuantizationResult(ir_of(model))
 
 
 def quantize(
@@ -59,10 +61,10 @@ def quantize(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """A quantized model, calibrated on `data`: an iterable of input lists, a path or a `Data`.
+    """Quantizes a model, calibrating on `data`: an iterable of input lists, a path or a `Data`.
 
-    With no type named the result is int8, or w8 if int8 would ruin the model. A type that is named
-    is obeyed, with a warning if the result is ruined.
+    With no type named the result is int8, or w8 if int8 would lose too much accuracy. A named
+    type is always used, with a warning if it loses too much.
     docs/quantization.md explains the options, and docs/binary-codes.md those of q4_0 and BCQ.
     """
     options = QuantizeOptions(
@@ -94,15 +96,17 @@ def quantize(
     data = for_model(data, Description(original), "incidental")
     if request:
         workload = TextWorkload if is_language else Workload
-        return _Quantized(
+        return _QuantizedModel(
             encode(original, data, request, executor, progress, workload_type=workload)
         )
     scheme = Scheme.of(to, **types)
     if is_language:
         refuse_text(data, scheme.to)
-    demands = to, budget, error_ratio, *types.values()
-    is_free = all(demand is None for demand in demands) and not (options.is_one or options.patterns)
-    return _Quantized(
+    type_options = to, budget, error_ratio, *types.values()
+    is_free = all(option is None for option in type_options) and not (
+        options.is_one or options.patterns
+    )
+    return _QuantizedModel(
         pipeline.quantize(original, data, scheme, options, executor, progress, type_is_free=is_free)
     )
 
@@ -117,7 +121,7 @@ def calibrate(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """The float model with its activations' ranges stored in it, to be quantized without data."""
+    """Returns the float model with its activation ranges stored, to quantize without data."""
     calibration = Calibration.of(method, percentiles, moving_average)
     original = ir_of(model)
     data = for_model(data, Description(original), "unused")

@@ -1,4 +1,4 @@
-"""The tools that only start a vendor's program. No shell reads the command."""
+"""Implements the tools that only start a vendor's program, which they do without a shell."""
 
 import shutil
 import subprocess
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
-from roundel.compat.onecc.keys import Entries, Key, folded, key, split_list, unknown
+from roundel.compat.onecc.keys import Entries, Key, key, normalize_key, split_list, unknown
 from roundel.compat.onecc.tool import Tool
 from roundel.errors import OptionError, RoundelError, UnsupportedError, nearest_hint
 from roundel.progress import Progress
@@ -32,48 +32,59 @@ def _launch(program: str, arguments: Sequence[str]) -> None:
 @dataclass(frozen=True, kw_only=True)
 class Launcher(Tool):
     command: str = key("The program's arguments, split at white space.", "")
-    #: Those that the command line has for the program.
+    #: The program's arguments from the command line.
     arguments: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Backend(Launcher):
-    """Has a `backend` with its `command`, or `backends` with a key for the command of each."""
+    """Runs one `backend` with its `command`, or several `backends`, each with its own key."""
 
     program_suffix: ClassVar[str]
 
     backend: str = key("The backend to run.", "", short="b")
-    backends: str = key("Several, with commas. Each is also a key that holds its command.", "")
-    target: str = key("Passed on first, as --target NAME.", "", short="T")
-    #: The words of the command for each backend that is to run.
+    backends: str = key("Comma-separated backends. Each name is also a key for its command.", "")
+    target: str = key("Passed to the backend as --target NAME.", "", short="T")
+    #: The command's arguments for each backend that is to run.
     commands: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, entries: Entries) -> Self:
-        given = {folded(name): text for name, text in entries.items()}
-        if given.get("backend") and given.get("backends"):
+        normalized = {normalize_key(name): text for name, text in entries.items()}
+        if normalized.get("backend") and normalized.get("backends"):
             raise OptionError("it has both backend and backends", remedy="keep one of them")
-        if given.get("target") and not (given.get("backend") or given.get("backends")):
+        if normalized.get("target") and not (
+            normalized.get("backend") or normalized.get("backends")
+        ):
             raise UnsupportedError(
-                f"the target {given['target']!r:.80} would need ONE's target files and command "
+                f"the target {normalized['target']!r:.80} would need ONE's target files and command "
                 "schemas, which Roundel does not read",
                 remedy="name the backend and its command",
             )
-        listed = split_list(str(Key("backends", str).value(given.get("backends", ""))))
-        commands = {name: str(Key(name, str).value(given.get(folded(name), ""))) for name in listed}
-        own = {k: v for k, v in entries.items() if not listed or folded(k) in cls.known_keys()}
+        listed = split_list(str(Key("backends", str).value(normalized.get("backends", ""))))
+        commands = {
+            name: str(Key(name, str).value(normalized.get(normalize_key(name), "")))
+            for name in listed
+        }
+        own = {
+            k: v for k, v in entries.items() if not listed or normalize_key(k) in cls.known_keys()
+        }
         # Any other key may be the command of a backend that is off the list for now.
-        missed = [name for name in (*cls.known_keys(), *listed) if folded(name) not in given]
+        missing = [
+            name for name in (*cls.known_keys(), *listed) if normalize_key(name) not in normalized
+        ]
         for name in (name for name in entries if name not in own):
-            if folded(name) not in map(folded, listed) and nearest_hint(name, missed):
-                raise unknown("key", name, missed)
+            if normalize_key(name) not in map(normalize_key, listed) and nearest_hint(
+                name, missing
+            ):
+                raise unknown("key", name, missing)
         tool = super().of(own)
         if tool.backend:
             commands = {tool.backend: tool.command}
         return replace(tool, commands={name: text.split() for name, text in commands.items()})
 
-    def choosing(self, backend: str | None, arguments: Sequence[str] = ()) -> Self:
-        """With the one backend that the command line names, and its arguments in place of ours."""
+    def with_overrides(self, backend: str | None, arguments: Sequence[str] = ()) -> Self:
+        """Applies the backend and the arguments that the command line gives, if any."""
         if backend and self.commands and backend not in self.commands:
             raise OptionError(
                 f"it has no command for the backend {backend!r:.80}",
@@ -93,8 +104,8 @@ class Backend(Launcher):
 
     def run(self, progress: Progress) -> Iterator[str]:
         target = ["--target", self.target] if self.target else []
-        for name, words in self.commands.items():
-            _launch(name + self.program_suffix, [*target, *words])
+        for name, arguments in self.commands.items():
+            _launch(name + self.program_suffix, [*target, *arguments])
         yield from ()
 
 
@@ -124,7 +135,9 @@ class Infer(Launcher):
     example = "-d npu-infer -- kws.bin"
 
     driver: str = key("The program to run.", short="d")
-    post_process: str = key("The script and its arguments.", "", spelling="post-process")
+    post_process: str = key(
+        "A Python script to run afterwards, with its arguments.", "", spelling="post-process"
+    )
 
     def run(self, progress: Progress) -> Iterator[str]:
         _launch(self.driver, [*self.arguments, *self.command.split()])

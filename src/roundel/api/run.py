@@ -1,4 +1,4 @@
-"""Runs of a session on files, for `roundel run`."""
+"""Runs a session on the samples in files and counts correct predictions, for `roundel run`."""
 
 from collections.abc import Iterator, Sequence
 from math import inf
@@ -16,8 +16,8 @@ from roundel.ir import Array
 from roundel.progress import Progress
 
 
-class Output(NamedTuple):
-    #: Its name in a `.npz` file.
+class SampleOutput(NamedTuple):
+    #: The array's name in a `.npz` file.
     key: str
     #: Where the inputs came from, if there may be several runs.
     sample: str | None
@@ -25,8 +25,8 @@ class Output(NamedTuple):
     array: Array
 
 
-class Runs:
-    """One for each sample of the data, or else of the array files. Each has fresh variables."""
+class SampleRunner:
+    """Runs a session on each sample of the data or the array files, resetting its variables."""
 
     def __init__(
         self, session: Session, paths: Sequence[Path], data: Data | None, model: Description
@@ -38,37 +38,39 @@ class Runs:
             )
         self._session, self._paths, self._data = session, paths, data
         self._model = model
-        #: Those of the runs so far.
-        self.marks = AccuracyCounts()
+        #: Accumulated over the runs so far.
+        self.counts = AccuracyCounts()
 
-    def outputs(self, progress: Progress) -> Iterator[Output]:
+    def outputs(self, progress: Progress) -> Iterator[SampleOutput]:
         ports = self._session.outputs
         for prefix, sample, done in self._samples():
             self._session.reset()
             with located(sample.name):
                 arrays = self._session.run(*sample.arrays)
             if sample.labels:
-                self._mark(list(map(as_real, arrays, ports)), sample.labels)
+                self._count_correct(list(map(as_real, arrays, ports)), sample.labels)
             for number, (port, array) in enumerate(zip(ports, arrays, strict=True)):
                 key = f"{prefix}.output_{number}".removeprefix(".")
-                yield Output(key, sample.name if prefix else None, port.name, array)
+                yield SampleOutput(key, sample.name if prefix else None, port.name, array)
             progress(done)
 
     def _samples(self) -> Iterator[tuple[str, Sample, float]]:
-        """Each with what its outputs' keys start with, and the share that it completes."""
+        """Yields each sample with its outputs' key prefix and the fraction done after it."""
         ports = self._session.inputs
         if self._data is None:
-            found = find_samples(self._paths)
-            for number, files in enumerate(found, 1):
+            samples = find_samples(self._paths)
+            for number, files in enumerate(samples, 1):
                 arrays = tuple(files.read(ports, self._model))
-                yield files.name, Sample(str(files), arrays), number / len(found)
+                yield files.name, Sample(str(files), arrays), number / len(samples)
         else:
             dataset = open_data(for_model(self._data, self._model, "scored"), ports)
             for number, sample in enumerate(dataset):
                 yield str(number), sample, (number + 1) / (dataset.count or inf)
 
-    def _mark(self, outputs: Sequence[Array], labels: tuple[int, ...]) -> None:
-        marks = (count_correct(output, labels) for output in outputs if output.dtype.kind in "biuf")
-        self.marks = self.marks.merged(
-            next((each for each in marks if each.labels), AccuracyCounts())
+    def _count_correct(self, outputs: Sequence[Array], labels: tuple[int, ...]) -> None:
+        counts = (
+            count_correct(output, labels) for output in outputs if output.dtype.kind in "biuf"
+        )
+        self.counts = self.counts.merged(
+            next((count for count in counts if count.labels), AccuracyCounts())
         )

@@ -1,4 +1,4 @@
-"""`one-quantize`, with ONE's defaults and none of the refinements of `roundel quantize`."""
+"""Implements `one-quantize`, with ONE's defaults and without Roundel's own refinements."""
 # ruff: noqa: RUF009 (`key` makes a field)
 
 import json
@@ -36,7 +36,7 @@ from roundel.quantization.scheme import Scheme
 _Format = Literal["h5", "hdf5", "list", "filelist", "dir", "directory"]
 _Source = Literal["float32", "int8"]
 
-#: In the order in which they win over each other, with the keys that each needs.
+#: The modes in order of precedence, with the keys that each needs.
 _MODES = {
     "ampq": (),
     "force_quantparam": ("tensor_name", "scale", "zero_point"),
@@ -44,7 +44,7 @@ _MODES = {
     "fake_quantize": (),
     "requantize": (),
 }
-#: As ONE's report names them, for the scripts that read it.
+#: The metrics as ONE's report names them, for the scripts that read it.
 _METRICS = {
     "mae": "MAE",
     "mape": "MAPE",
@@ -62,53 +62,61 @@ class Quantize(Conversion):
     name = "one-quantize"
     example = "-i kws.circle -d clips.h5 -o kws.q8.circle --granularity channel"
 
-    input_data: Path | None = key("The samples. Without any, random ones.", None, short="d")
-    input_data_format: _Format | None = key("By default it is recognized.", None, short="f")
+    input_data: Path | None = key("The calibration data. Default: random samples.", None, short="d")
+    input_data_format: _Format | None = key("By default the format is detected.", None, short="f")
     mean: str | None = key("Subtracted from the samples, as in 127.5 or 124,116,104.", None)
-    std: str | None = key("Then divides them. Images need a mean or this.", None)
+    std: str | None = key("Divides the samples after that. Images need mean or std.", None)
     input_model_dtype: _Source | None = key("float32, or int8 to requantize.", None)
     input_dtype: _Source | None = key("The earlier name of input_model_dtype.", None)
-    quantized_dtype: Literal["uint8", "int16", "int8"] | None = key("By default uint8.", None)
-    granularity: Literal["layer", "channel"] | None = key("By default layer, for uint8.", None)
-    input_type: str | None = key("The type of the inputs, or of each with commas.", None)
-    output_type: str | None = key("The type of the outputs, or of each with commas.", None)
+    quantized_dtype: Literal["uint8", "int16", "int8"] | None = key(
+        "The type. Default: uint8.", None
+    )
+    granularity: Literal["layer", "channel"] | None = key(
+        "Scales per layer or per channel. Default for uint8: layer.", None
+    )
+    input_type: str | None = key("One type for all inputs, or a comma-separated list.", None)
+    output_type: str | None = key("One type for all outputs, or a comma-separated list.", None)
     quant_config: Path | None = key("A JSON file of types for some layers.", None)
     mode: Literal["percentile", "moving_average"] = key("How to calibrate.", "percentile")
-    min_percentile: float = key("Of the samples' least values.", 1.0)
-    max_percentile: float = key("Of the samples' greatest values.", 99.0)
-    moving_avg_batch: int = key("The samples in a batch.", 16)
-    moving_avg_const: float = key("The weight of each new batch.", 0.1)
-    tf_style_maxpool: bool = key("Pooling keeps its scale.", False, spelling="TF-style_maxpool")
+    min_percentile: float = key("The percentile of the samples' minima to use.", 1.0)
+    max_percentile: float = key("The percentile of the samples' maxima to use.", 99.0)
+    moving_avg_batch: int = key("Samples per batch, for moving_average.", 16)
+    moving_avg_const: float = key("The weight of each new batch, for moving_average.", 0.1)
+    tf_style_maxpool: bool = key(
+        "Give max pooling's output its input's scale.", False, spelling="TF-style_maxpool"
+    )
     save_min_max: bool = key("Keep the ranges in the model.", False)
     save_intermediate: bool = key("Keep each stage's model, beside the output.", False)
     generate_profile_data: bool = key("Record where each operator came from.", False, short="p")
 
     evaluate_result: bool = key("Compare the float model with the fake-quantized result.", False)
-    test_data: Path | None = key("The samples to compare on. Without any, random ones.", None)
+    test_data: Path | None = key("The data for evaluate_result. Default: random samples.", None)
     print_mae: bool = key("Show the mean absolute error.", False)
     print_mape: bool = key("Show the mean absolute percentage error.", False)
     print_mpeir: bool = key("Show the mean ratio of peak error to interval.", False)
     print_mse: bool = key("Show the mean squared error.", False)
-    print_top1_match: bool = key("Show how often the greatest element is the same.", False)
-    print_top5_match: bool = key("Show how many of the five greatest are the same.", False)
+    print_top1_match: bool = key("Show the top-1 match ratio.", False)
+    print_top5_match: bool = key("Show the top-5 match ratio.", False)
 
-    ampq: bool = key("Choose some layers to have int16.", False)
-    ampq_algorithm: Literal["bisection", "pattern"] = key("How to choose.", "bisection")
+    ampq: bool = key("Automatic mixed precision: keep some layers in int16.", False)
+    ampq_algorithm: Literal["bisection", "pattern"] = key("How ampq chooses layers.", "bisection")
     ampq_qerror_ratio: float = key("The error to reach: 0 is int16's and 1 is uint8's.", 0.5)
-    bisection_type: Literal["auto", "i16_front", "i16_back"] = key("Where int16 goes.", "auto")
-    ampq_bisection_visq: Path | None = key("Layers' errors for auto, as visq wrote them.", None)
-    u8_layernorm_with_s16_variance: bool = key("A pattern: a layer norm's variance.", False)
-    u8_softmax_with_s16_sub_exp: bool = key("A pattern: the SUB and EXP of a softmax.", False)
+    bisection_type: Literal["auto", "i16_front", "i16_back"] = key(
+        "Which end of the network to keep in int16.", "auto"
+    )
+    ampq_bisection_visq: Path | None = key("Per-layer errors from visq, for auto.", None)
+    u8_layernorm_with_s16_variance: bool = key("Keep a layer norm's variance in int16.", False)
+    u8_softmax_with_s16_sub_exp: bool = key("Keep a softmax's SUB and EXP in int16.", False)
 
     force_quantparam: bool = key("Overwrite the parameters of tensors.", False)
     tensor_name: tuple[str, ...] = key("A tensor to overwrite. May be repeated.", ())
-    scale: tuple[float, ...] = key("Its scale.", ())
-    zero_point: tuple[int, ...] = key("Its zero point.", ())
+    scale: tuple[float, ...] = key("The new scale, for each tensor_name.", ())
+    zero_point: tuple[int, ...] = key("The new zero point, for each tensor_name.", ())
     copy_quantparam: bool = key("Copy parameters from tensor to tensor.", False)
     src_tensor_name: tuple[str, ...] = key("A tensor to copy from. May be repeated.", ())
     dst_tensor_name: tuple[str, ...] = key("The tensor to copy to.", ())
     fake_quantize: bool = key("Make a float model that rounds as the quantized one does.", False)
-    requantize: bool = key("Make an int8 model uint8.", False)
+    requantize: bool = key("Convert an int8 model to uint8.", False)
 
     def __post_init__(self) -> None:
         mode, *overruled = [name for name in _MODES if getattr(self, name)] or [""]
@@ -123,12 +131,12 @@ class Quantize(Conversion):
             raise OptionError("requantize needs input_model_dtype=int8 and quantized_dtype=uint8")
         if mode in ("", "ampq") and source == "int8":
             raise OptionError("input_model_dtype is int8", remedy="add requantize=True")
-        if self._asked_metrics and not self.evaluate_result:
-            warn(f"print_{self._asked_metrics[0]} has no effect without evaluate_result")
+        if self._requested_metrics and not self.evaluate_result:
+            warn(f"print_{self._requested_metrics[0]} has no effect without evaluate_result")
         self._calibration()
 
     @property
-    def _asked_metrics(self) -> list[str]:
+    def _requested_metrics(self) -> list[str]:
         return [metric for metric in _METRICS if getattr(self, f"print_{metric}")]
 
     def _calibration(self) -> Calibration:
@@ -137,7 +145,7 @@ class Quantize(Conversion):
 
     def run(self, progress: Progress) -> Iterator[str]:
         source = ModelFile(self.input_path).model
-        changed = None if self.ampq else self._changed(source)
+        changed = None if self.ampq else self._transform_quantized(source)
         result = changed or (yield from self._quantized(source, progress))
         result = with_origins(result, source if self.generate_profile_data else None)
         # Whatever is wrong with the test data shows before the output is replaced.
@@ -145,8 +153,8 @@ class Quantize(Conversion):
         yield write_circle(result, self.output_path)
         yield from findings
 
-    def _changed(self, model: Model) -> Model | None:
-        """The result of any mode that starts from a quantized model."""
+    def _transform_quantized(self, model: Model) -> Model | None:
+        """Applies the mode that starts from a quantized model, or returns None if none is on."""
         if self.force_quantparam:
             parameters = zip(self.scale, self.zero_point, strict=True)
             return force_parameters(model, dict(zip(self.tensor_name, parameters, strict=True)))
@@ -173,13 +181,15 @@ class Quantize(Conversion):
         data = self._data("input_data", self.input_data, model)
         if not self.ampq:
             model = quantize_dequantize_weights(model, scheme)
-            yield from self._keep(model, ".weights_fake_quant.circle")
+            yield from self._save_intermediate(model, ".weights_fake_quant.circle")
         elif self.ampq_algorithm == "bisection":
             check_bisection(scheme, self.ampq_qerror_ratio, self._side)
         ranges = calibrate(model, data, self._calibration(), progress=progress)
-        yield from self._keep(with_recorded_ranges(model, ranges), ".minmax_recorded.circle")
+        yield from self._save_intermediate(
+            with_recorded_ranges(model, ranges), ".minmax_recorded.circle"
+        )
         if self.ampq:
-            scheme = self._mixed(model, ranges, data, scheme)
+            scheme = self._mixed_precision(model, ranges, data, scheme)
             if self.save_intermediate:
                 with replacing(self.output_path.parent / "FinalConfiguration.mpq.json") as file:
                     file.write(json.dumps(configuration_of(scheme), indent=2).encode())
@@ -192,7 +202,9 @@ class Quantize(Conversion):
     def _side(self) -> str:
         return self.bisection_type.removeprefix("i16_")
 
-    def _mixed(self, model: Model, ranges: Ranges, data: Dataset, scheme: Scheme) -> Scheme:
+    def _mixed_precision(
+        self, model: Model, ranges: Ranges, data: Dataset, scheme: Scheme
+    ) -> Scheme:
         if self.ampq_algorithm == "pattern":
             norm, softmax = self.u8_layernorm_with_s16_variance, self.u8_softmax_with_s16_sub_exp
             return with_patterns(model, scheme, layer_norm=norm, softmax=softmax)
@@ -211,19 +223,19 @@ class Quantize(Conversion):
         request = for_model(request, Description(model), "unused")
         return open_data(request, PublicModel(model).inputs)
 
-    def _keep(self, model: Model, suffix: str) -> Iterator[str]:
+    def _save_intermediate(self, model: Model, suffix: str) -> Iterator[str]:
         if self.save_intermediate:
             yield write_circle(model, self.intermediate(self.input_path, suffix))
 
     def _evaluate(self, source: Model, result: Model) -> Iterator[str]:
         faked = result if self.fake_quantize else fake_quantize(result)
-        yield from self._keep(faked, ".fake_quant.circle")
+        yield from self._save_intermediate(faked, ".fake_quant.circle")
         data = self._data("test_data", self.test_data, source)
         outputs = compare(source, faked, data, layers=False).outputs
-        for metric in self._asked_metrics or ["mae"]:
+        for metric in self._requested_metrics or ["mae"]:
             for output in outputs:
                 if (value := getattr(output, metric)) is not None:
-                    unit = "%" * (metric == "mape")
+                    unit = "%" if metric == "mape" else ""
                     yield f"{_METRICS[metric]} for {output.first_name} is {value:.6g}{unit}"
 
 
@@ -249,4 +261,4 @@ class CreateQuantDataset(Tool):
 
     def run(self, progress: Progress) -> Iterator[str]:
         count = pack_list(self.data_list, self.output_path, raw=self.input_data_format == "rawdata")
-        yield f"Wrote {self.output_path} ({count} sample{'s' * (count != 1)})"
+        yield f"Wrote {self.output_path} ({count} {'sample' if count == 1 else 'samples'})"

@@ -1,4 +1,4 @@
-"""The public face of training."""
+"""Implements `roundel.train`, from reading the data to running the training loop."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -21,12 +21,12 @@ from roundel.training.trainer import Trainer
 
 
 class Training(NamedTuple):
-    """What `train` returns."""
+    """The result of `train`: the trained model, its history and the settings used."""
 
     model: Model
     #: For each epoch: `loss`, each metric, and the same again as `validation_loss` and so on.
     history: list[dict[str, float]]
-    #: As they were settled, with the names of the trained tensors as `layers`.
+    #: The resolved settings, with the names of the trained tensors as `layers`.
     settings: dict[str, Any]
 
     def save(self, path: PathLike) -> None:
@@ -54,15 +54,21 @@ def train(
     engine: str = "native",
     **more: Any,
 ) -> Training:
-    """Trains a model's float weights. `docs/training.md` lists the settings, and `more` of them.
+    """Trains a model's float weights. `docs/training.md` lists the settings, including `more`.
 
-    `layers` is how many of the last ones to train, or their names. `validation` is more data, or
-    the share of `data` to hold out. A run goes on from its `checkpoint`, if that file exists.
+    `layers` is how many of the last layers to train, or their names. `validation` is more data, or
+    the fraction of `data` to hold out. Training resumes from `checkpoint`, if that file exists.
     """
     original = ir_of(model)
-    stated = {"epochs": epochs, "batch_size": batch_size, "optimizer": optimizer}
-    stated_too = {"learning_rate": learning_rate, "loss": loss, "layers": layers}
-    settings = Settings.of(original, {**stated, **stated_too, **more})
+    explicit = {
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "optimizer": optimizer,
+        "learning_rate": learning_rate,
+        "loss": loss,
+        "layers": layers,
+    }
+    settings = Settings.of(original, {**explicit, **more})
     listed = [metrics] if isinstance(metrics, str) else metrics or ()
     names = list(dict.fromkeys(choice("metric", name, METRICS) for name in listed))
     if checkpoint_every is not None:
@@ -76,8 +82,8 @@ def train(
     examples = prepare_targets(examples, network, settings)
     held_out: Examples | None = None
     if isinstance(validation, Real):
-        if share := real_number("the share for validation", validation, 0, 1, below=True):
-            examples, held_out = examples.split(share, settings.seed)
+        if fraction := real_number("the validation fraction", validation, 0, 1, below=True):
+            examples, held_out = examples.split(fraction, settings.seed)
     elif validation is not None:
         with located("validation"):
             validation = as_validation(validation, data)
@@ -89,5 +95,5 @@ def train(
     if checkpoint is not None:
         loop.keep_checkpoints(as_path(checkpoint, "the path of a checkpoint"), checkpoint_every)
     loop.run(progress)
-    settled = asdict(settings) | {"layers": trainer.trained}
-    return Training(Model(trainer.model()), loop.position.history, settled)
+    resolved = asdict(settings) | {"layers": trainer.trained}
+    return Training(Model(trainer.model()), loop.position.history, resolved)

@@ -1,4 +1,4 @@
-"""`roundel.diff`, and the names that go with it."""
+"""Implements `roundel.diff`, which compares two models' outputs and layers."""
 
 import os
 from concurrent.futures import Executor
@@ -30,28 +30,28 @@ def diff(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
-    """How far the second model's outputs and layers are from the first's, on the same data.
+    """Measures how far the second model's outputs and layers are from the first's.
 
-    `threshold` is the SQNR, in decibels, below which a layer has diverged. `progress` is told what
-    share is done.
+    `threshold` is the SQNR, in decibels, below which a layer has diverged. `progress` receives the
+    fraction of the work that is done.
     """
 
-    def name(model: Model | PathLike, place: str) -> str:
-        return f"the {place} model" if isinstance(model, Model) else os.fsdecode(model)
+    def name(model: Model | PathLike, ordinal: str) -> str:
+        return f"the {ordinal} model" if isinstance(model, Model) else os.fsdecode(model)
 
-    reference, judged = ir_of(first), ir_of(second)
+    reference, candidate = ir_of(first), ir_of(second)
     if second_data is not None:
         data = for_model(data, Description(reference), "scored")
-        second_data = for_model(second_data, Description(judged), "incidental")
-    elif len(reference.main.inputs) == len(judged.main.inputs):
-        order = _matching_inputs(reference, judged)
-        data = for_model(data, PairDescription(reference, judged, order), "scored")
+        second_data = for_model(second_data, Description(candidate), "incidental")
+    elif len(reference.main.inputs) == len(candidate.main.inputs):
+        order = _matching_inputs(reference, candidate)
+        data = for_model(data, PairDescription(reference, candidate, order), "scored")
         if order != sorted(order):
-            main = replace(judged.main, inputs=tuple(judged.main.inputs[n] for n in order))
-            judged = replace(judged, graphs=(main, *judged.graphs[1:]))
+            main = replace(candidate.main, inputs=tuple(candidate.main.inputs[n] for n in order))
+            candidate = replace(candidate, graphs=(main, *candidate.graphs[1:]))
     return compare(
         reference,
-        judged,
+        candidate,
         data,
         second_data=second_data,
         layers=layers,
@@ -63,7 +63,7 @@ def diff(
 
 
 def _matching_inputs(first: ir.Model, second: ir.Model) -> list[int]:
-    """For each input of the first model, the position of the second's that has its name."""
+    """Returns, for each input of the first model, the position of its namesake in the second."""
     inputs = InputNames(list(map(Port.of, first.main.inputs)), Description(first))
     aliases = map(Description(second).aliases, range(len(inputs.ports)))
     names = [next((n for n in own if inputs.named(n) is not None), own[0]) for own in aliases]

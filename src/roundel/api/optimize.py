@@ -1,4 +1,4 @@
-"""`roundel.optimize`."""
+"""Implements `roundel.optimize`, which runs graph passes and can verify their result."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,15 +16,15 @@ def optimize(
     nhwc: bool = False,
     verify: bool | Iterable[Sequence[Array]] = False,
 ) -> Model:
-    """A new model, rewritten by the named passes or by the default pipeline.
+    """Returns the model rewritten by the named passes, or by the default pipeline.
 
     `nhwc` makes NCHW inputs and outputs NHWC. `verify` is true to compare results on random
     inputs, or holds a list of inputs for each run.
     """
-    return Model(optimized(model, passes, nhwc=nhwc, verify=verify).model)
+    return Model(optimize_with_report(model, passes, nhwc=nhwc, verify=verify).model)
 
 
-def optimized(
+def optimize_with_report(
     model: Model | PathLike,
     passes: Iterable[str] | None,
     *,
@@ -32,7 +32,9 @@ def optimized(
     verify: bool | Iterable[Sequence[Array]],
     explain: bool = False,
 ) -> verified_optimization.Optimization:
-    names = [DEFAULT] if passes is None else [passes] if isinstance(passes, str) else passes
+    if passes is None:
+        passes = DEFAULT
+    names = [passes] if isinstance(passes, str) else passes
     return verified_optimization.optimize(
         ir_of(model),
         [*names, *(NHWC_INTERFACE if nhwc else ())],
