@@ -151,7 +151,9 @@ def settings(_thorough: bool) -> list[Seed]:
     quantize = partial(roundel.quantize, roundel.calibrate(model, labelled()[0]), config="q.json")
     return [
         Seed(cfg, partial(plan_configuration, Path("a.cfg"), Overrides())),
-        Seed({"w.json": _json(_WORKFLOW)}, partial(plan_workflows, Path("w.json"), Overrides()), cfg),
+        Seed(
+            {"w.json": _json(_WORKFLOW)}, partial(plan_workflows, Path("w.json"), Overrides()), cfg
+        ),
         Seed(part, partial(roundel.partition, model, "a.part", "parts")),
         Seed({"q.json": _json(_QUANTIZATION)}, quantize),
         *(

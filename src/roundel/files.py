@@ -26,7 +26,7 @@ def failing_as(problem: str, remedy: str = "") -> Iterator[None]:
         raise FileError(f"{problem}: {error.strerror or error}", remedy=remedy) from error
 
 
-def keeping_aside(what: str) -> AbstractContextManager[None]:
+def temporary_file_errors(what: str) -> AbstractContextManager[None]:
     """Reports a failure to write `what` to a temporary file as a FileError."""
     remedy = "set TMPDIR to a folder with more room"
     return failing_as(f"cannot keep {what} in a temporary file", remedy)

@@ -42,7 +42,7 @@ def real_number(
     raise OptionError(f"{what} is {value!r:.40}, but must be a number from {least:g} {end}")
 
 
-def truth(what: str, value: object) -> bool:
+def boolean(what: str, value: object) -> bool:
     """Returns a checked bool. Text is refused, since "no" would count as true."""
     if value not in (False, True):
         raise OptionError(f"{what} is {value!r:.40}, but must be True or False")

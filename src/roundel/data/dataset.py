@@ -9,7 +9,7 @@ from itertools import islice, pairwise
 from typing import IO, NamedTuple
 
 from roundel.errors import InputError
-from roundel.files import keeping_aside
+from roundel.files import temporary_file_errors
 from roundel.ir import Array
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -71,7 +71,7 @@ class Spool:
 
     def __init__(self, samples: Iterator[Sample]) -> None:
         self._samples = samples
-        with keeping_aside("the samples"):
+        with temporary_file_errors("the samples"):
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this)
         weakref.finalize(self, _discard, self._file)
         self._end = 0
@@ -104,7 +104,7 @@ class Spool:
         return sample
 
     def _store(self, sample: Sample) -> None:
-        with keeping_aside("the samples"):
+        with temporary_file_errors("the samples"):
             self._file.seek(self._end)
             pickle.dump(sample, self._file)
             self._file.flush()

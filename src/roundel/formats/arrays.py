@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from roundel.errors import FileError, located
-from roundel.files import PathLike, keeping_aside, reading, replacing
+from roundel.files import PathLike, reading, replacing, temporary_file_errors
 from roundel.formats.archives import ZIP_DAMAGE, open_entry
 from roundel.ir import Array
 
@@ -65,7 +65,7 @@ class StoredArray:
 
     def _fortran_order_blocks(self, stream: IO[bytes], rows: int) -> Iterator[Array]:
         """Yields blocks from a mapped copy, since Fortran order spreads each row over the array."""
-        with keeping_aside(f"a copy of {self.path}"), tempfile.TemporaryFile() as copy:
+        with temporary_file_errors(f"a copy of {self.path}"), tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
             copy.flush()
             array = np.memmap(copy, self.dtype, "r", shape=self.shape, order="F")

@@ -7,7 +7,7 @@ from numbers import Real
 
 from roundel.errors import OptionError
 from roundel.ir import DType
-from roundel.options import one_of, truth
+from roundel.options import boolean, one_of
 from roundel.quantization.calibration.collect import ONE_METHODS, Calibration
 from roundel.quantization.mixed_precision.bisection import check_bisection
 from roundel.quantization.scheme import Scheme
@@ -45,7 +45,7 @@ class QuantizeOptions:
     def __post_init__(self) -> None:
         for name in ("optimize", "equalize", "compensate", "correct_bias"):
             if (value := getattr(self, name)) is not None:
-                truth(name, value)
+                boolean(name, value)
 
     @property
     def is_one(self) -> bool:

@@ -12,7 +12,7 @@ from roundel.errors import OptionError, nearest_hint
 from roundel.formats.flatbuffer.training_metadata import stored_settings
 from roundel.ir import Model
 from roundel.ir.tensor import MAX_RANK
-from roundel.options import one_of, real_number, truth, whole_number
+from roundel.options import boolean, one_of, real_number, whole_number
 
 MSE, MAE = "mean_squared_error", "mean_absolute_error"
 CATEGORICAL = "categorical_crossentropy"
@@ -37,8 +37,8 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
         ["momentum", "beta1", "beta2"], partial(real_number, least=0, most=1, below=True)
     ),
     "epsilon": partial(real_number, least=1e-30),
-    "from_logits": truth,
-    "shuffle": truth,
+    "from_logits": boolean,
+    "shuffle": boolean,
 }
 
 

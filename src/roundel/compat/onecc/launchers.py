@@ -57,8 +57,8 @@ class Backend(Launcher):
             normalized.get("backend") or normalized.get("backends")
         ):
             raise UnsupportedError(
-                f"the target {normalized['target']!r:.80} would need ONE's target files and command "
-                "schemas, which Roundel does not read",
+                f"the target {normalized['target']!r:.80} would need ONE's target files and "
+                "command schemas, which Roundel does not read",
                 remedy="name the backend and its command",
             )
         listed = split_list(str(Key("backends", str).value(normalized.get("backends", ""))))

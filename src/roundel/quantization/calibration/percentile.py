@@ -13,7 +13,7 @@ import numpy as np
 from roundel.data import Dataset, Sample
 from roundel.evaluation.map_reduce import map_chunks
 from roundel.evaluation.probe import ActivationProbe
-from roundel.files import keeping_aside
+from roundel.files import temporary_file_errors
 from roundel.ir import Array
 from roundel.progress import Progress
 from roundel.quantization.calibration.ranges import Range
@@ -43,7 +43,7 @@ def percentiles(chunks: Iterable[Array], low: float, high: float) -> list[Range]
         with np.errstate(invalid="ignore"):
             return float(np.float32(np.percentile(values.astype(np.float64), percent)))
 
-    with keeping_aside("the samples' extremes"), TemporaryFile(buffering=0) as file:
+    with temporary_file_errors("the samples' extremes"), TemporaryFile(buffering=0) as file:
         for chunk in chunks:
             chunk.tofile(file)
         stored = np.memmap(file, np.float32, "r").reshape(-1, *chunk.shape[1:])
