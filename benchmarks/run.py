@@ -37,6 +37,9 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         evaluation, calibration = (
             folder / f"language-{use}.txt" for use in ("evaluation", "calibration")
         )
+        for part in ("speed", "start", "sharing", "growth"):
+            options = ["--parts", part, "--folder", folder, *peer]
+            sections[f"shapes-{part}"] = ["dynamic_shapes.py", *options]
         sections["training"] = ["training.py", corpus, *peer]
         sections["language"] = ["language.py", *peer, "--folder", folder]
         sections["embeddings"] = [
@@ -74,7 +77,7 @@ def write_section(name: str, text: str) -> None:
 def main() -> None:
     parser = corpus_parser(__doc__)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="sections of the page")
-    parser.add_argument("--peer-python", help="an interpreter that has the peers of language.py")
+    parser.add_argument("--peer-python", help="an interpreter that has PyTorch and other peers")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
     arguments = parser.parse_args()
     models_in(arguments.corpus)

@@ -1,0 +1,150 @@
+"""Exports one network to ONNX with PyTorch, for the benchmarks of shapes and start-up.
+
+Usage: PEER_PYTHON benchmarks/peers/export_torch.py NAME PATH
+Language and speech models have their trained weights, and image networks seeded random ones.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+OPSET = 17
+WHISPER = "openai/whisper-tiny"
+
+
+@dataclass
+class Network:
+    module: Any
+    inputs: dict[str, Any]
+    outputs: list[str]
+    dynamic_axes: dict[str, dict[int, str]] = field(default_factory=dict)
+
+
+class Wrapper(torch.nn.Module):
+    """Gives a model positional inputs and plain tensors as outputs, which tracing needs."""
+
+    def __init__(self, model: Any, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.call(*inputs)
+
+
+def classifier(name: str, *, dynamic: bool = False) -> Network:
+    if name == "deit_tiny":
+        import timm
+
+        model = timm.create_model("deit_tiny_patch16_224")
+    else:
+        import torchvision
+
+        model = torchvision.models.get_model(name)
+    # Without real batch statistics, random weights shrink the activations to nothing, and
+    # comparing outputs would prove little. Equal biases would be stored once.
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = None
+    for parameter in model.parameters():
+        if parameter.min() == parameter.max():
+            parameter += 0.02 * torch.randn_like(parameter)
+    model.train()(torch.randn(2, 3, 224, 224))
+    axes = {"image": {0: "batch", 2: "height", 3: "width"}, "logits": {0: "batch"}}
+    return Network(
+        model, {"image": torch.randn(1, 3, 224, 224)}, ["logits"], axes if dynamic else {}
+    )
+
+
+def distilbert() -> Network:
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
+    module = Wrapper(model, lambda tokens: model(tokens).last_hidden_state)
+    return Network(module, {"input_ids": torch.randint(1000, (1, 128))}, ["last_hidden_state"])
+
+
+def gpt2() -> Network:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    module = Wrapper(model, lambda tokens: model(tokens, use_cache=False).logits)
+    axes = {name: {0: "batch", 1: "length"} for name in ("input_ids", "logits")}
+    return Network(module, {"input_ids": torch.randint(1000, (2, 9))}, ["logits"], axes)
+
+
+def whisper_encoder() -> Network:
+    from transformers import WhisperModel
+
+    model = WhisperModel.from_pretrained(WHISPER).encoder
+    module = Wrapper(model, lambda features: model(features).last_hidden_state)
+    return Network(module, {"input_features": torch.randn(1, 80, 3000)}, ["last_hidden_state"])
+
+
+def whisper_decoder() -> Network:
+    """Returns one decoding step, with the interface of Optimum's `decoder_with_past_model`."""
+    from transformers import DynamicCache, EncoderDecoderCache, WhisperForConditionalGeneration
+
+    model = WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    config = model.config
+    heads, layers = config.decoder_attention_heads, range(config.decoder_layers)
+    batch, lengths = 2, {"decoder": 5, "encoder": config.max_source_positions}
+
+    def step(tokens: Any, *past: Any) -> tuple[Any, ...]:
+        own, cross = DynamicCache(), DynamicCache()
+        for layer in layers:
+            for cache, first in ((own, 4 * layer), (cross, 4 * layer + 2)):
+                # Updating an empty cache would trace a concatenation with an empty tensor.
+                cache.update(past[first], past[first + 1], layer)
+                cache.layers[layer].keys, cache.layers[layer].values = past[first : first + 2]
+        # The decoder reads the cached cross-attention keys, and only checks that this is given.
+        encoded = torch.zeros(batch, lengths["encoder"], config.d_model)
+        hidden = model.model.decoder(
+            tokens, encoder_hidden_states=encoded, past_key_values=EncoderDecoderCache(own, cross)
+        ).last_hidden_state
+        present = (x for layer in own.layers for x in (layer.keys, layer.values))
+        return model.proj_out(hidden), *present
+
+    inputs, outputs = {"input_ids": torch.randint(1000, (batch, 1))}, ["logits"]
+    axes = {"input_ids": {0: "batch"}, "logits": {0: "batch"}}
+    for layer in layers:
+        for side, length in lengths.items():
+            for part in ("key", "value"):
+                name = f"{layer}.{side}.{part}"
+                past = f"past_key_values.{name}"
+                inputs[past] = torch.randn(batch, heads, length, config.d_model // heads)
+                axes[past] = {0: "batch", 2: f"past_{side}_length"}
+                if side == "decoder":
+                    outputs.append(f"present.{name}")
+                    axes[outputs[-1]] = {0: "batch", 2: "past_decoder_length + 1"}
+    return Network(Wrapper(model, step), inputs, outputs, axes)
+
+
+def network(name: str) -> Network:
+    makers = {make.__name__: make for make in (distilbert, gpt2, whisper_encoder, whisper_decoder)}
+    plain = name.removesuffix("_dynamic")
+    return makers.get(name, partial(classifier, plain, dynamic=plain != name))()
+
+
+def main(name: str, path: str) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        made = network(name)
+        torch.onnx.export(
+            made.module.eval(),
+            tuple(made.inputs.values()),
+            path,
+            input_names=list(made.inputs),
+            output_names=made.outputs,
+            dynamic_axes=made.dynamic_axes,
+            opset_version=OPSET,
+            dynamo=False,
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

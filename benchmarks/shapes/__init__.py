@@ -1,0 +1,1 @@
+"""The models, inputs and measurements of dynamic_shapes.py."""
