@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from roundel.compiler.patterns.attention import FusedAttention
 from roundel.compiler.patterns.bcq_matmul import FusedBcqMatmul
 from roundel.compiler.patterns.filter_gradient import FilterGradient
+from roundel.compiler.patterns.gated_map import GatedMap
 from roundel.compiler.patterns.in_place_update import fuse_in_place_update
 from roundel.compiler.patterns.lookup_table import FusedLookupTable
 from roundel.compiler.patterns.operator_graph import OperatorGraph
@@ -19,6 +20,7 @@ _FINDERS = (
     FusedAttention.fuse_at,
     FusedBcqMatmul.fuse_at,
     FilterGradient.fuse_at,
+    GatedMap.fuse_at,
 )
 
 
