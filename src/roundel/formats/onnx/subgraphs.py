@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import arange_to, concat, fill, scalar, strided_slice
+from roundel.formats.onnx.arrays import arange_to, concat, fill, scalar
 from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.formats.onnx.values import builder_of, symbolic_elements
 from roundel.ir import Dim, DType, Graph, Node, Tensor
@@ -20,6 +20,9 @@ from roundel.ops import make_node
 from roundel.ops.core.builder import Value, int32s
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import InferredShape
+
+#: The rows that a scan output starts with, if the loop's length is not known before it runs.
+_FIRST_CAPACITY = 16
 
 
 class Iteration(NamedTuple):
@@ -107,7 +110,8 @@ def repeat(
 ) -> tuple[list[Value], list[Value]]:
     """Adds a loop of `count` iterations, an int32 scalar, or fewer if a condition ends it.
 
-    `iterate` gets the index and the state. Returns the last state, and the stacks.
+    `iterate` gets the index and the state. Returns the last state, and the scan outputs. Each
+    iteration writes one row of these, which an engine can do in place.
     """
     builder = builder_of(count)
     initial = [
@@ -137,33 +141,66 @@ def repeat(
             ]
             has_converged = list(map(list, shapes)) == relaxed
             for value in step.scan_outputs if has_converged else ():
-                stack, grown = _stacked(value, index, None if condition else trip_count)
+                stack, updated = _stacked(value, index, None if condition else trip_count)
                 carried.append(stack)
-                after.append(grown)
+                after.append(updated)
             body = _Body.of(nodes, after)
         if has_converged:
             break
         shapes = list(relaxed)
-    # LiteRT cannot pass an empty constant in, so a stack that grows starts with a row to spare.
-    rows: Dim = 1 if condition or trip_count is None else trip_count
+    rows: Dim = _FIRST_CAPACITY // 2 if condition or trip_count is None else trip_count
+    first_stack = len(initial)
     initial += [fill(value.coerce(0), [rows, *value.shape]) for value in step.scan_outputs]
     shapes += [[None if condition else rows, *value.shape] for value in step.scan_outputs]
-    results = _add_while(body, carried, initial, shapes, count)
-    final, stacks = results[2 : 2 + len(state)], results[2 + len(state) :]
-    return final, [
-        strided_slice(stack, {0: slice(1, None)}) if condition else stack for stack in stacks
-    ]
+    if condition and step.scan_outputs:
+        results = _add_growing_while(body, carried, initial, shapes, count, first_stack)
+    else:
+        results = _add_while(body, carried, initial, shapes, count)
+    return results[2:first_stack], results[first_stack:]
 
 
-def _stacked(value: Value, index: Value, trip_count: Dim | None) -> tuple[Value, Value]:
-    """Returns a stack before and after an iteration. One of known size is written in place."""
-    stack = _placeholder(builder_of(value), value.dtype, [trip_count, *value.shape])
-    if trip_count is None:
-        return stack, concat([stack, value.expand_dims(0)], 0)
-    corner = index * int32s([1, *[0] * value.rank])
-    if trip_count == 0:
+def _stacked(value: Value, index: Value, rows: Dim | None) -> tuple[Value, Value]:
+    """Returns a stack before and after an iteration."""
+    stack = _placeholder(builder_of(value), value.dtype, [rows, *value.shape])
+    if rows == 0:
         return stack, stack
+    corner = index * int32s([1, *[0] * value.rank])
     return stack, stack.apply("DYNAMIC_UPDATE_SLICE", value.expand_dims(0), corner)
+
+
+def _add_growing_while(
+    body: _Body,
+    carried: Sequence[Value],
+    initial: Sequence[Value],
+    shapes: Sequence[InferredShape],
+    count: Value,
+    first_stack: int,
+) -> list[Value]:
+    """Adds a loop that may end at any time, so that its stacks have to grow as it runs.
+
+    An outer loop doubles them, and an inner one runs the body until they are full. That copies
+    each row a constant number of times on average.
+    """
+    builder = builder_of(count)
+    with builder.nested() as nodes:
+        outer = [_placeholder(builder, v.dtype, s) for v, s in zip(initial, shapes, strict=True)]
+        doubled = [concat([stack, stack], 0) for stack in outer[first_stack:]]
+        limit = count.minimum(doubled[0].runtime_shape().take(0))
+        filled = _add_while(body, carried, [*outer[:first_stack], *doubled], shapes, limit)
+        outer_body = _Body.of(nodes, filled)
+    results = _add_while(outer_body, outer, initial, shapes, count)
+    length = results[0].reshape([1])
+    return results[:first_stack] + [
+        stack.apply(
+            "STRIDED_SLICE",
+            int32s([0]),
+            length,
+            int32s([1]),
+            begin_mask=1,
+            shape=[None, *stack.shape[1:]],
+        )
+        for stack in results[first_stack:]
+    ]
 
 
 def _add_while(

@@ -1,4 +1,8 @@
-"""Converts RNN, GRU and LSTM to a WHILE, since LiteRT's layers keep state between runs."""
+"""Converts RNN, GRU and LSTM to a WHILE, since LiteRT's layers keep state between runs.
+
+One product covers the inputs of all steps. A step is then a product with the state, a SPLIT into
+gates and elementwise operators, which the compiler fuses into one map.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -47,14 +51,11 @@ class Cell(NamedTuple):
     def units(self) -> int:
         return static_dim(self.weights.shape[1])
 
-    def gates(self, x: Value, first: int, count: int = 1, axis: int = -1) -> Value:
-        return strided_slice(
-            x, {x.resolve_axis(axis): slice(first * self.units, (first + count) * self.units)}
-        )
-
     def recurrence(self, hidden: Value, first: int, count: int) -> Value:
-        bias = self.bias and self.gates(self.bias, first, count)
-        return dense(hidden, self.gates(self.weights, first, count, axis=0), bias)
+        """Returns the product of the state with the weights of some consecutive gates."""
+        rows = {0: slice(first * self.units, (first + count) * self.units)}
+        bias = self.bias and strided_slice(self.bias, rows)
+        return dense(hidden, strided_slice(self.weights, rows), bias)
 
     def activated(self, function: int, x: Value) -> Value:
         bound = self.node.get("clip")
@@ -66,26 +67,24 @@ def _rnn(cell: Cell, x: Value, hidden: Value) -> list[Value]:
 
 
 def _gru(cell: Cell, x: Value, hidden: Value) -> list[Value]:
-    both = cell.activated(0, cell.gates(x, 0, 2) + cell.recurrence(hidden, 0, 2))
-    update, reset = cell.gates(both, 0), cell.gates(both, 1)
-    if cell.node.get("linear_before_reset"):
-        gated_hidden = reset * cell.recurrence(hidden, 2, 1)
-    else:
-        gated_hidden = cell.recurrence(reset * hidden, 2, 1)
-    return [(1 - update) * cell.activated(1, cell.gates(x, 2) + gated_hidden) + update * hidden]
+    count = 3 if cell.node.get("linear_before_reset") else 2
+    new, old = x.split(3, 1), cell.recurrence(hidden, 0, count).split(count, 1)
+    update, reset = (cell.activated(0, new[gate] + old[gate]) for gate in (0, 1))
+    gated_hidden = reset * old[2] if count == 3 else cell.recurrence(reset * hidden, 2, 1)
+    return [(1 - update) * cell.activated(1, new[2] + gated_hidden) + update * hidden]
 
 
 def _lstm(cell: Cell, x: Value, hidden: Value, cell_state: Value) -> list[Value]:
-    sums = x + cell.recurrence(hidden, 0, 4)
+    sums = (x + cell.recurrence(hidden, 0, 4)).split(4, 1)
+    peepholes = cell.peepholes.split(3, 0) if cell.peepholes else None
 
     def gate(number: int, seen: Value) -> Value:
-        total = cell.gates(sums, number)
-        total = total + seen * cell.gates(cell.peepholes, number) if cell.peepholes else total
+        total = sums[number] + seen * peepholes[number] if peepholes else sums[number]
         return cell.activated(0, total)
 
     input_gate = gate(0, cell_state)
     forget_gate = 1 - input_gate if cell.node["input_forget"] else gate(2, cell_state)
-    cell_state = forget_gate * cell_state + input_gate * cell.activated(1, cell.gates(sums, 3))
+    cell_state = forget_gate * cell_state + input_gate * cell.activated(1, sums[3])
     return [gate(1, cell_state) * cell.functions[2](cell_state), cell_state]
 
 
@@ -169,15 +168,16 @@ def _scan(
     def iterate(index: Value, before: Sequence[Value]) -> Iteration:
         after = _STEPS[cell.node.op](cell, x.take(index), *before)
         after = [new.reshape(old.shape) for new, old in zip(after, before, strict=True)]
-        if lengths is None:
+        if column is None:
             return Iteration(after, after[:1])
-        is_live = (index < lengths).reshape([x.shape[1], 1])
+        is_live = index < column
         next_state = [where(is_live, new, old) for new, old in zip(after, before, strict=True)]
         return Iteration(next_state, [where(is_live, after[0], 0)])
 
     state = [value.reshape([x.shape[1], cell.units]) for value in state]
     count = x.builder.dim_value(x.shape[0])
-    if cell.node.op not in cell.node.builder.unrolled:
+    column = lengths and lengths.reshape([x.shape[1], 1])
+    if x.shape[0] != 1 and cell.node.op not in cell.node.builder.unrolled:
         final, (outputs,) = repeat(iterate, state, count)
         return outputs, final
     if not isinstance(x.shape[0], int) or not 0 < x.shape[0] <= _MAX_UNROLLED_STEPS:
