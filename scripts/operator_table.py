@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from roundel.ir import DType
 from roundel.kernels.lowering import EXPRESSIONS, RULES
 from roundel.ops import OPERATORS, Operator
+from roundel.ops.control.dimensions import ReadDims
 from roundel.ops.control.variables import VarHandle
 from roundel.ops.core.checks import CARRIED_TYPES, MOVABLE_TYPES
 from roundel.ops.core.declaration import Arity, TypeSignature, types_of
@@ -99,4 +100,8 @@ def row(declaration: type[Operator]) -> str:
 
 if __name__ == "__main__":
     introduction = INTRODUCTION.format(movable=", ".join(MOVABLE_TYPES))
-    print(introduction, *(row(OPERATORS[name]) for name in sorted(OPERATORS)), sep="\n")
+    print(
+        introduction,
+        *(row(OPERATORS[name]) for name in sorted(OPERATORS.keys() - {ReadDims.name})),
+        sep="\n",
+    )

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from roundel.compiler.fusion import fuse
 from roundel.compiler.lower import lower
+from roundel.compiler.manifest_json import from_json, to_json
 from roundel.compiler.memory.buffer_assignment import Placement
 from roundel.compiler.memory.greedy import plan_arena
 from roundel.compiler.pipeline import compile_declared
-from roundel.compiler.program import Temporary, from_json, to_json
+from roundel.compiler.program import Temporary
 from roundel.ir import Symbol
 from roundel.kernels.kernel import abstract, generate
 from roundel.kernels.layout import Layout

@@ -85,10 +85,10 @@ def test_values_from_before_a_loop_outlive_its_temporaries():
 
 def test_a_loop_whose_value_grows_does_not_compile_for_each_length(compiles):
     model = counted(30, [X], lambda s, x: [s.add("CONCATENATION", x, X[:1], axis=0)], dynamic=[0])
-    assert not is_one_program(model)
+    assert is_one_program(model)
     (_, grown) = assert_native_agrees(model, [ZERO, X], ["host"])
     np.testing.assert_array_equal(grown, np.concatenate([X, *[X[:1]] * 30]))
-    assert len(compiles) <= 4
+    assert len(compiles) <= 2
 
 
 @pytest.mark.parametrize("condition", [True, False])

@@ -109,7 +109,7 @@ def test_an_unknown_operator_deep_in_calls_is_not_visited_exponentially_often(mo
         s, y = Sketch(dtype=F32), Tensor("y", F32, (2,))
         s.add_unchecked(make_node("CALL" if number < depth else "?", [], y, subgraph=number + 1))
         graphs.append(s.graph(y))
-    runs = calls_of(monkeypatch, inference._Inferrer, "run")
+    runs = calls_of(monkeypatch, inference.Inferrer, "run")
     (obstacle,) = inference.infer(linking.link(Model(tuple(graphs)))).unsupported
     assert obstacle[0].custom_code == "?"
     assert len(runs) <= depth**2

@@ -16,8 +16,8 @@ from roundel.lang.print_c import print_c
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
-from roundel.runtime.executable import symbol_values
 from roundel.runtime.jit import compile_object
+from roundel.runtime.shape_guards import accepts, symbol_values
 from tests.support.sketch import Case
 from tests.support.tools import program as find_program
 
@@ -35,7 +35,7 @@ class ProgramFailedError(Exception):
 def _compiled(model, inputs, target):
     """With dynamic lengths, unless those that are guessed to be equal are not."""
     program, shapes = compile_declared(link(model), target), tuple(x.shape for x in inputs)
-    fits = symbol_values(program.manifest, shapes) is not None
+    fits = program and accepts(program.manifest, shapes)
     return program if fits else compile_graph(link(model), target, shapes)
 
 
@@ -82,7 +82,7 @@ def _build_and_run(program, inputs, compiler, name, code, emulator=()):
             for temporary in manifest.temporaries
         ),
     ]
-    words = [*(values[symbol] for symbol in manifest.symbols), 0, *[0] * FAULT_SLOTS]
+    words = [*(evaluate(symbol.dim, values) for symbol in manifest.symbols), 0, *[0] * FAULT_SLOTS]
     request = b"".join(
         [
             _words(len(buffers), len(words)),

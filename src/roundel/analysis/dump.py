@@ -15,10 +15,11 @@ from roundel.compiler.memory.greedy import plan_arena
 from roundel.compiler.memory.liveness import Liveness
 from roundel.compiler.pipeline import Stages, run_stages_as_declared
 from roundel.compiler.program import Call, Port
+from roundel.compiler.shape_actions import ShapeAction
 from roundel.errors import OptionError
 from roundel.ir import Dim, Graph, Tensor
 from roundel.ir.dims import is_static, size_hint
-from roundel.kernels.control import Branch, Repeat, Tree, While
+from roundel.kernels.control import Tree, leaves
 from roundel.kernels.gemm.microkernels.base import Microkernel
 from roundel.kernels.gemm.tiling import Tile
 from roundel.kernels.kernel import Kernel
@@ -78,7 +79,7 @@ class _Describer:
         if stages is None:
             return {"compiled": "at run time", "graph": self._describe_graph(self._graph)}
         is_dynamic = not all(is_static(tensor.shape) for tensor in self._graph.inputs)
-        symbols = stages.program.manifest.symbols
+        symbols = sorted(stages.program.manifest.input_symbols)
         describe: dict[str, Callable[[], object]] = {
             "graph": lambda: self._describe_graph(stages.optimized),
             "groups": lambda: self._groups(stages),
@@ -145,8 +146,7 @@ class _Describer:
 
     def _memory(self, stages: Stages) -> Report:
         program, manifest = stages.program, stages.program.manifest
-        examples = {symbol: size_hint(symbol.dim) for symbol in manifest.symbols}
-        offsets, arena_bytes = plan_arena(manifest.temporaries, examples)
+        offsets, arena_bytes = plan_arena(manifest.temporaries, {})
         step_starts = Liveness(stages.lowered.steps).starts
         first_slot = manifest.first_symbol_slot - len(manifest.temporaries)
         # A buffer holds several tensors in turn where steps work in place.
@@ -195,17 +195,8 @@ def _with_step_comments(code: str, stages: Stages, definition: str, comment: str
     return re.sub("^" + definition.format(r"(\w+)"), commented, code, flags=re.MULTILINE)
 
 
-def _functions(calls: Sequence[Tree[Call]]) -> Iterator[str]:
-    """Yields the name of the function of each call, inside loops and branches too."""
-    for call in calls:
-        if isinstance(call, Repeat):
-            yield from _functions(call.body)
-        elif isinstance(call, Branch):
-            yield from _functions([call.condition, *call.then, *call.otherwise])
-        elif isinstance(call, While):
-            yield from _functions([*call.test, call.condition, *call.body])
-        else:
-            yield call.function
+def _functions(calls: Sequence[Tree[Call | ShapeAction]]) -> Iterator[str]:
+    return (leaf.function for leaf in leaves(calls) if isinstance(leaf, Call))
 
 
 def _components(kernel: object) -> Iterator[str]:

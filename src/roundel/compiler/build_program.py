@@ -1,70 +1,114 @@
 """Builds a `Program` from lowered steps.
 
-It generates each distinct kernel once, packs the constants into one block, and gives every buffer a
-slot in the program's table.
+It packs the constants into one block, and gives every buffer and symbol a slot in the table.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from roundel.compiler.lower import LoweredStep, Nested
+from roundel.compiler.calls import CallTranslator
+from roundel.compiler.lower import LoweredGraph
 from roundel.compiler.memory.allocation import aligned_bytes
 from roundel.compiler.memory.arena import is_in_arena
-from roundel.compiler.memory.buffer_assignment import Placement
-from roundel.compiler.memory.greedy import aligned
+from roundel.compiler.memory.greedy import aligned, assign_regions
 from roundel.compiler.memory.liveness import Liveness
-from roundel.compiler.program import (
-    ALIGNMENT,
-    Call,
-    Manifest,
-    ParallelCall,
-    Port,
-    Program,
-    StateBuffer,
-    StepInfo,
-    Temporary,
-)
-from roundel.ir import Dim, Tensor
-from roundel.ir.dims import product, size_hint, symbols_in
-from roundel.kernels.control import Branch, Failing, Part, Repeat, Tree, While
-from roundel.kernels.kernel import Generated, Kernel, abstract, generate
+from roundel.compiler.program import ALIGNMENT, Manifest, Port, Program, StateBuffer, Temporary
+from roundel.ir import Dim, Shape, Symbol, Tensor
+from roundel.ir.dims import free_symbols, in_dependency_order, size_hint
 from roundel.lang.targets import Target
 
-#: In the units of `StepInfo.work`. Above this, the measured time of a call decides.
-MIN_PARALLEL_WORK = 20_000
 _LONG_PROGRAM_WORK = 25_000_000
-_DENSE_MACS_PER_OUTPUT = 100
 
 
 def build_program(
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    steps: Sequence[LoweredStep],
-    placement: Placement,
+    graph: LoweredGraph,
     target: Target,
+    input_shapes: Sequence[Shape] | None = None,
     *,
     in_place: bool = True,
 ) -> Program:
-    """Returns the program. With `in_place`, an output may reuse the buffer of a dead input."""
-    liveness = Liveness(steps)
+    """Returns the program. With `in_place`, an output may reuse the buffer of a dead input.
+
+    `input_shapes` has the inputs' own symbols, where guards have replaced some in the graph.
+    """
+    input_shapes = input_shapes or [tensor.shape for tensor in graph.inputs]
+    input_symbols = free_symbols(dim for shape in input_shapes for dim in shape)
+    liveness, interface = Liveness(graph.steps), {*graph.inputs, *graph.outputs}
+    sizes = {
+        tensor: graph.placement.size_in_bytes(tensor)
+        for tensor in liveness.ranges
+        if is_in_arena(tensor) and tensor not in interface
+    }
     # A buffer that only one kernel touches is scratch, and each thread needs its own copy.
     scratch = {
-        tensor: _padded(placement.size_in_bytes(tensor))
-        for tensor in liveness.ranges.keys() - {*inputs, *outputs}
-        if liveness.users[tensor] == 1 and is_in_arena(tensor) and target.options.threads > 1
+        tensor: _padded(size)
+        for tensor, size in sizes.items()
+        if liveness.users[tensor] == 1 and target.options.threads > 1
     }
-    is_long = sum(size_hint(lowered.info.work) for lowered in steps) >= _LONG_PROGRAM_WORK
-    translator = _CallTranslator(target, scratch, is_long)
-    calls = tuple(translator.translate([step], "") for step in steps)
-    slots = {tensor: slot for slot, tensor in enumerate((*inputs, *outputs))}
+    sizes |= {tensor: size * target.options.threads for tensor, size in scratch.items()}
+    data_sized = {t: size for t, size in sizes.items() if free_symbols([size]) - input_symbols}
+    data_sized |= {
+        tensor: graph.placement.size_in_bytes(tensor)
+        for tensor in graph.outputs
+        if free_symbols(tensor.shape) - input_symbols
+    }
+    is_long = sum(size_hint(step.info.work) for step in graph.steps) >= _LONG_PROGRAM_WORK
+    translator = CallTranslator(target, scratch, data_sized, is_long)
+    calls = tuple(translator.translate([step], "") for step in graph.steps)
+
+    slots = {tensor: slot for slot, tensor in enumerate((*graph.inputs, *graph.outputs))}
     block = _ConstantBlock(target.options.alignment)
+    constants, variables = _place_constants(liveness.ranges, slots, block)
+    first_temporary = len(slots)
+    overwritable = {t: inputs for t, inputs in liveness.overwritable.items() if t not in scratch}
+    temporaries = _place_temporaries(sizes, liveness, overwritable if in_place else {}, slots)
+    blocks = _assign_blocks({slots[t] for t in data_sized}, temporaries, first_temporary)
+
+    arguments = [s.dim for _, extras in translator.generated.values() for s in extras if s]
+    operands = [dim for guard in graph.guards for dim in guard.operands]
+    manifest = Manifest(
+        tuple(
+            Port.of(tensor)._replace(shape=shape)
+            for tensor, shape in zip(graph.inputs, input_shapes, strict=True)
+        ),
+        tuple(map(Port.of, graph.outputs)),
+        tuple(constants),
+        tuple(variables),
+        tuple(temporaries),
+        (
+            *_prepared_symbols([*arguments, *operands, *sizes.values()], input_symbols),
+            *graph.bound_symbols,
+        ),
+        tuple(step.info for step in graph.steps),
+        tuple(translator.faults),
+        translator.loops,
+        translator.parallel_calls,
+        graph.guards,
+        tuple(translator.guards),
+        block_count=1 + len(set(blocks.values())),
+    )
+    kernels = {function.name: function for function, _ in translator.generated.values()}
+    keys = {function.name: key for key, (function, _) in translator.generated.items()}
+    return Program(manifest, block.write(), kernels, calls, slots, keys, blocks)
+
+
+def _prepared_symbols(used: Iterable[Dim], input_symbols: set[Symbol]) -> list[Symbol]:
+    """Returns the inputs' symbols, and the derived ones that `prepare` can compute from them."""
+    derived = (symbol for symbol in in_dependency_order(used) if symbol.definition)
+    return [*sorted(input_symbols), *(s for s in derived if free_symbols([s.dim]) <= input_symbols)]
+
+
+def _place_constants(
+    tensors: Iterable[Tensor], slots: dict[Tensor, int], block: "_ConstantBlock"
+) -> tuple[list[tuple[int, int]], list[StateBuffer]]:
+    """Adds the slots of the constants and then of the variables."""
     constants, variables = [], []
-    for tensor in liveness.ranges:
+    for tensor in tensors:
         if tensor not in slots and tensor.is_constant:
             slots[tensor] = len(slots)
             constants.append((block.reserve(tensor), tensor.size_in_bytes))
-    for tensor in (tensor for tensor in liveness.ranges if tensor.is_variable):
+    for tensor in (tensor for tensor in tensors if tensor.is_variable):
         slots[tensor] = len(slots)
         initial = tensor.initial_bytes
         if isinstance(initial, int):
@@ -72,61 +116,44 @@ def build_program(
         else:
             fill, start = 0, block.reserve(Tensor.constant("", initial))
         variables.append(StateBuffer(tensor.state_key, tensor.size_in_bytes, fill, start))
+    return constants, variables
 
-    first_temporary = len(slots)
+
+def _place_temporaries(
+    sizes: Mapping[Tensor, Dim],
+    liveness: Liveness,
+    overwritable: Mapping[Tensor, Sequence[Tensor]],
+    slots: dict[Tensor, int],
+) -> list[Temporary]:
+    """Adds the slots of the temporaries. A tensor that is computed in place shares its input's."""
+    first_slot = len(slots)
     temporaries: list[Temporary] = []
-    for tensor, (first, last) in liveness.ranges.items():
-        if tensor in slots:
-            continue
-        size = (
-            scratch[tensor] * target.options.threads
-            if tensor in scratch
-            else placement.size_in_bytes(tensor)
-        )
-        for replaced in (
-            liveness.overwritable.get(tensor, ()) if in_place and tensor not in scratch else ()
-        ):
-            number = slots.get(replaced, -1) - first_temporary
-            if (
-                number >= 0
-                and temporaries[number].size == size
-                and temporaries[number].last == first
+    for tensor, size in sizes.items():
+        first, last = liveness.ranges[tensor]
+        for replaced in overwritable.get(tensor, ()):
+            number = slots.get(replaced, -1) - first_slot
+            if number >= 0 and (temporaries[number].size, temporaries[number].last) == (
+                size,
+                first,
             ):
                 temporaries[number] = temporaries[number]._replace(last=last)
                 break
         else:
             number = len(temporaries)
             temporaries.append(Temporary(size, first, last))
-        slots[tensor] = first_temporary + number
-
-    manifest = Manifest(
-        tuple(map(Port.of, inputs)),
-        tuple(map(Port.of, outputs)),
-        tuple(constants),
-        tuple(variables),
-        tuple(temporaries),
-        tuple(sorted(symbols_in(dim for tensor in inputs for dim in tensor.shape))),
-        tuple(lowered.info for lowered in steps),
-        tuple(translator.faults),
-        translator.loops,
-        translator.parallel_calls,
-    )
-    kernels = {function.name: function for function, _ in translator.generated.values()}
-    keys = {function.name: key for key, (function, _) in translator.generated.items()}
-    return Program(manifest, block.write(), kernels, calls, slots, keys)
+        slots[tensor] = first_slot + number
+    return temporaries
 
 
-def _min_parallel_nanoseconds(step: StepInfo, in_long_program: bool) -> int | None:
-    """Returns how long a call of the step must take to gain by threads, or None if none can."""
-    if isinstance(step.work, int) and step.work < MIN_PARALLEL_WORK:
-        return None
-    if in_long_program:
-        # Its inputs are in several cores' caches already.
-        return 1_000
-    # Otherwise every result may have to cross between cores, which only much work makes up for.
-    outputs = size_hint(product(step.output.shape))
-    is_dense = size_hint(step.macs) >= _DENSE_MACS_PER_OUTPUT * outputs
-    return 5_000 if is_dense else 20_000
+def _assign_blocks(
+    slots: set[int], temporaries: Sequence[Temporary], first_temporary: int
+) -> dict[int, int]:
+    """Gives each output among the slots its own block. Temporaries share theirs over time."""
+    outputs = sorted(slot for slot in slots if slot < first_temporary)
+    others = sorted(slots.difference(outputs))
+    regions = assign_regions([temporaries[slot - first_temporary] for slot in others])
+    blocks = {slot: block for block, slot in enumerate(outputs, 1)}
+    return blocks | {s: 1 + len(outputs) + r for s, r in zip(others, regions, strict=True)}
 
 
 def _padded(size: Dim) -> Dim:
@@ -158,84 +185,3 @@ class _ConstantBlock:
                 block[start : start + stored.size] = stored
                 start += stored.size
         return block.data.toreadonly()
-
-
-class _CallTranslator:
-    """Turns kernels into calls, and generates the code of each kernel that is new."""
-
-    def __init__(self, target: Target, scratch: Mapping[Tensor, Dim], is_long: bool) -> None:
-        self.target, self._scratch, self._is_long = target, scratch, is_long
-        self.parallel_calls = 0
-        self.generated: dict[Kernel, Generated] = {}
-        self.faults: list[tuple[str, str, str]] = []
-        self.loops = False
-
-    def translate(
-        self, actions: Sequence[Nested], label: str, *, min_nanoseconds: int | None = None
-    ) -> list[Tree[Call]]:
-        calls: list[Tree[Call]] = []
-        for action in actions:
-            if isinstance(action, LoweredStep):
-                threshold = _min_parallel_nanoseconds(action.info, self._is_long)
-                calls += self.translate(
-                    action.actions, action.info.label, min_nanoseconds=threshold
-                )
-            elif isinstance(action, Repeat):
-                calls.append(
-                    Repeat(action.counter, action.count, self.translate(action.body, label))
-                )
-            elif isinstance(action, Branch):
-                condition = self._call(action.condition, label)
-                arms = (self.translate(arm, label) for arm in (action.then, action.otherwise))
-                calls.append(Branch(condition, *arms))
-            elif isinstance(action, While):
-                self.loops = True
-                test = self.translate(action.test, label)
-                condition = self._call(action.condition, label)
-                calls.append(
-                    While(test, condition, self.translate(action.body, label), action.work)
-                )
-            elif min_nanoseconds and isinstance(action, Kernel):
-                calls.append(
-                    self._parallelize(self._call(action, label), action.grain, min_nanoseconds)
-                )
-            else:
-                calls.append(self._call(action, label))
-        return calls
-
-    def _parallelize(self, call: Call, grain: int, min_nanoseconds: int) -> Call:
-        if self.target.options.threads == 1 or call.rows == 1:
-            return call
-        strides = tuple(self._scratch.get(tensor, 0) for tensor, _ in call.buffers)
-        self.parallel_calls += 1
-        return call._replace(
-            parallel=ParallelCall(
-                self.parallel_calls - 1,
-                grain,
-                self.target.options.threads,
-                min_nanoseconds,
-                strides,
-            )
-        )
-
-    def _call(self, action: Kernel | Failing | Part | LoweredStep, label: str) -> Call:
-        if isinstance(action, Part):
-            whole = self._call(action.kernel, label)
-            buffers = []
-            for tensor, offset in whole.buffers:
-                storage, start = action.aliases.get(tensor, (tensor, 0))
-                buffers.append((storage, start + offset))
-            return whole._replace(buffers=tuple(buffers), start=action.start, rows=action.stop)
-        fault = None
-        if isinstance(action, Failing):
-            fault = len(self.faults)
-            self.faults.append((label, *action.fault))
-            action = action.kernel
-        assert isinstance(action, Kernel)
-        key, arguments = abstract(action)
-        if key not in self.generated:
-            name = f"{type(key).__name__.lstrip('_')}_{len(self.generated)}"
-            self.generated[key] = generate(key, name, self.target)
-        function, extras = self.generated[key]
-        assert fault is not None or None not in extras, f"{function.name} can fail"
-        return Call(function.name, tuple(arguments), key.rows, extras, fault)

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from roundel.compiler.program import INTERRUPTED, POOL_SLOTS, Call, ParallelCall, Program
-from roundel.ir import Symbol
+from roundel.compiler.program import HOST_FAILED, POOL_SLOTS, Call, ParallelCall, Program
+from roundel.compiler.shape_actions import Bind, Check, Load, Reserve, ShapeAction
+from roundel.compiler.table_code import TableCode
+from roundel.ir import Dim, Tensor
 from roundel.kernels.control import Branch, Repeat, Tree, While
-from roundel.kernels.kernel import compute_dim
-from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Index, Pointer, Value
+from roundel.lang import I32, INDEX, U8, Builder, Function, Index, Pointer, Value
 
 ENTRY = "roundel_run"
 #: Whoever links a program with a WHILE supplies this. A nonzero result ends the run.
@@ -25,7 +26,8 @@ class _BeforeStep(NamedTuple):
     number: int
 
 
-_Item: TypeAlias = Tree[Call | _BeforeStep]
+_Leaf: TypeAlias = Call | ShapeAction | _BeforeStep
+_Item: TypeAlias = Tree[_Leaf]
 
 
 def program_functions(program: Program, before_step: Hook | None = None) -> list[Function]:
@@ -37,19 +39,20 @@ def program_functions(program: Program, before_step: Hook | None = None) -> list
     for number, calls in enumerate([*program.calls, ()]):
         items += [_BeforeStep(before_step, number), *calls] if before_step else calls
     parts: list[Function] = []
-    entry = _CallerEmitter(program, parts, Builder(ENTRY, exported=True)).emit_function(items)
-    return [*program.kernels.values(), *parts, entry]
+    entry = _CallerEmitter(program, parts, Builder(ENTRY, exported=True))
+    entry.emit_sequence(items)
+    entry.store_output_shapes(data_dependent=True)
+    entry.builder.return_(0)
+    return [*program.kernels.values(), *parts, entry.builder.function]
 
 
-class _CallerEmitter:
+class _CallerEmitter(TableCode):
     """Emits one function of calls: the entry, a part of a long one, or a job for threads."""
 
     def __init__(self, program: Program, parts: list[Function], builder: Builder) -> None:
+        super().__init__(builder, program.manifest)
         self.program = program
         self.parts = parts
-        self.builder = builder
-        self.table = Pointer(builder.parameter("table", I64.pointer))
-        self.counters: dict[Symbol, Value] = {}
 
     def emit_function(self, items: Sequence[_Item]) -> Function:
         self.emit_sequence(items)
@@ -75,7 +78,7 @@ class _CallerEmitter:
         if isinstance(item, _BeforeStep):
             item.hook(builder, self.table, item.number)
         elif isinstance(item, Repeat):
-            with builder.loop(0, compute_dim(item.count, self.value_of)) as iteration:
+            with builder.loop(0, self.size(item.count)) as iteration:
                 self.counters[item.counter] = builder.index(iteration)
                 self.emit_sequence(item.body)
                 del self.counters[item.counter]
@@ -86,6 +89,8 @@ class _CallerEmitter:
                 self.emit_sequence(item.otherwise)
         elif isinstance(item, While):
             self.loop(item)
+        elif isinstance(item, ShapeAction):
+            self.emit_shape_action(item)
         elif item.parallel:
             self.emit_parallel(item, item.parallel)
         else:
@@ -94,7 +99,34 @@ class _CallerEmitter:
                 with builder.when(status.not_equal(0)):
                     builder.return_(item.fault + 1)
 
-    def loop(self, loop: While[Call | _BeforeStep]) -> None:
+    def emit_shape_action(self, action: ShapeAction) -> None:
+        manifest = self.manifest
+        if isinstance(action, Check):
+            with self.builder.when(self.breaks(action.guard)):
+                self.builder.return_(
+                    len(manifest.faults) + manifest.run_guards.index(action.guard) + 1
+                )
+        elif isinstance(action, Bind):
+            values = [(symbol, self.size(dim)) for symbol, dim in action.values]
+            for symbol, value in values:
+                self.store(manifest.symbol_slots[symbol], value)
+        elif isinstance(action, Load):
+            source = action.source
+            element = self.address_of(source.buffer, source.offset * source.element.bytes)
+            value = element.to(source.element).load().to(INDEX)
+            self.store(manifest.symbol_slots[action.symbol], value)
+        else:
+            assert isinstance(action, Reserve) and isinstance(action.buffer.buffer, Tensor)
+            slot = self.program.slots[action.buffer.buffer]
+            address = self.reserve(self.program.blocks[slot], self.size(action.size))
+            (self.table + slot).store(address)
+
+    def address_of(self, buffer: Tensor | int, offset: Dim) -> Pointer:
+        assert isinstance(buffer, Tensor)
+        start = (self.table + self.program.slots[buffer]).to(U8.pointer).load()
+        return Pointer(start) + self.size(offset)
+
+    def loop(self, loop: While[_Leaf]) -> None:
         """Emits a WHILE, which counts its work and polls for an interrupt every so often."""
 
         def condition() -> Value:
@@ -109,7 +141,7 @@ class _CallerEmitter:
             with builder.when(total >= _WORK_BETWEEN_POLLS):
                 work_done.store(0)
                 with builder.when(builder.call(POLL, I32).not_equal(0)):
-                    builder.return_(INTERRUPTED)
+                    builder.return_(HOST_FAILED)
 
     def emit_parallel(self, call: Call, parallel: ParallelCall) -> None:
         """Emits a parallel-for: the thread pool gets a function that computes some of the rows."""
@@ -117,9 +149,7 @@ class _CallerEmitter:
         start, stop, thread = (
             job.builder.parameter(name, INDEX) for name in ("start", "stop", "thread")
         )
-        scratch_offsets = [
-            0 if s == 0 else thread * compute_dim(s, job.value_of) for s in parallel.strides
-        ]
+        scratch_offsets = [0 if s == 0 else thread * job.size(s) for s in parallel.strides]
         job.builder.return_(job.invoke(call, [start, stop], scratch_offsets))
         self.parts.append(job.builder.function)
         builder, pool_slots = self.builder, self.table + self.program.manifest.first_pool_slot
@@ -129,7 +159,7 @@ class _CallerEmitter:
         numbers = map(
             builder.index,
             (
-                compute_dim(call.rows, self.value_of),
+                self.size(call.rows),
                 parallel.grain,
                 parallel.threads,
                 parallel.min_nanoseconds,
@@ -139,18 +169,9 @@ class _CallerEmitter:
             function, I32, pool, call_time.value, address, self.table.value, *numbers
         )
 
-    def value_of(self, symbol: Symbol) -> Value:
-        if symbol in self.counters:
-            return self.counters[symbol]
-        manifest = self.program.manifest
-        slot = self.table + manifest.first_symbol_slot + manifest.symbols.index(symbol)
-        return slot.load().to(INDEX)
-
-    def call(self, call: Call | _BeforeStep) -> Value:
+    def call(self, call: _Leaf) -> Value:
         assert isinstance(call, Call)
-        rows = [
-            self.builder.index(compute_dim(row, self.value_of)) for row in (call.start, call.rows)
-        ]
+        rows = [self.builder.index(self.size(row)) for row in (call.start, call.rows)]
         return self.invoke(call, rows, [0] * len(call.buffers))
 
     def invoke(self, call: Call, rows: Sequence[Value], extra_offsets: Sequence[Index]) -> Value:
@@ -161,8 +182,7 @@ class _CallerEmitter:
             call.buffers, extra_offsets, parameters, strict=False
         ):
             assert parameter.type.pointee is not None
-            address = Pointer((self.table + program.slots[tensor]).to(U8.pointer).load())
-            address += compute_dim(offset, self.value_of) + extra
+            address = self.address_of(tensor, offset) + extra
             buffers.append(address.to(parameter.type.pointee).value)
         fault = self.table + program.manifest.first_fault_slot
         extras = [

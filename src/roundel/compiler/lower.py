@@ -5,7 +5,7 @@ IF, WHILE and CALL are inlined: they become branches and loops around their subg
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -13,21 +13,26 @@ from roundel.compiler.fusion import Group, fuse
 from roundel.compiler.memory.buffer_assignment import Placement, assign_buffers
 from roundel.compiler.patterns.operator_graph import FusedOp
 from roundel.compiler.program import Port, StepInfo
-from roundel.ir import DType, Graph, Tensor
+from roundel.compiler.shape_actions import Bind, Check, Load, Reserve, ShapeAction
+from roundel.ir import Dim, DType, Graph, Symbol, Tensor
 from roundel.ir.analysis import remove_dead_nodes
-from roundel.ir.dims import product, size_hint, symbols_in
-from roundel.kernels.control import Branch, Failing, Part, ReadFlag, Tree, While
+from roundel.ir.dims import as_symbol, free_symbols, is_static, product, size_hint
+from roundel.ir.guards import Guard
+from roundel.kernels.control import Branch, Failing, Part, ReadFlag, Tree, While, leaves
 from roundel.kernels.copy import Copy
+from roundel.kernels.creation import WriteShape
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.kernel import Kernel
+from roundel.kernels.kernel import Kernel, views_in
 from roundel.kernels.layout import FillBorder
-from roundel.kernels.lowering import LoweringContext
+from roundel.kernels.lowering import RULES, LoweringContext
 from roundel.kernels.lowering.registry import expression_of, lower_operator
 from roundel.kernels.map import Map
 from roundel.kernels.view import NeedsStaticShapeError, View
 from roundel.lang.targets import Target
+from roundel.ops import Operator
 from roundel.ops.control import control_flow
+from roundel.ops.control.dimensions import ReadDims
 from roundel.ops.math.reduction import Reduction
 from roundel.ops.math.top_k import ArgMinMax, TopK
 from roundel.ops.nn.pooling import Pooling
@@ -47,45 +52,109 @@ class LoweredStep:
     written: Tensor | None = None
 
 
-Nested: TypeAlias = Tree[Kernel | Failing | Part | LoweredStep]
+Nested: TypeAlias = Tree[Kernel | Failing | Part | ShapeAction | LoweredStep]
 
 
 class Lowering:
-    """Lowers one graph to steps. `outer` maps a subgraph's inputs to its caller's buffers."""
+    """Lowers one graph to steps.
+
+    `known` has the symbols that have values on entry. `outer` maps a subgraph's inputs to its
+    caller's buffers.
+    """
 
     def __init__(
         self,
         graph: Graph,
         target: Target,
+        known: Iterable[Symbol],
         layouts: Placement | None = None,
         outer: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
-        graph = remove_dead_nodes(graph)
-        input_symbols = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
-        used_symbols = symbols_in(d for n in graph.nodes for t in n.outputs for d in t.shape)
-        if not used_symbols <= input_symbols:
-            raise NeedsStaticShapeError
-        self.graph, self.target = graph, target
+        self.graph = graph = remove_dead_nodes(graph)
+        self.target = target
         self.groups = fuse(graph, target)
         self.placement = assign_buffers(graph, self.groups, target, layouts, outer or {})
-        self.steps = [step for group in self.groups if (step := self._lower(group))]
+        #: The symbols that this graph and its subgraphs give values.
+        self.bound_symbols: list[Symbol] = []
+        self._known, self._unchecked = set(known), list(graph.guards)
+        #: The buffers of the inputs are the caller's to fill.
+        self._written = set(map(self.placement.storage_of, graph.inputs))
+        self.steps = self._checks()
+        for group in self.groups:
+            self.steps += self._lower(group)
+        self.steps += self._write_dims(self.outputs)
 
     @property
     def outputs(self) -> list[View]:
         return list(map(self.placement.view, self.graph.outputs))
 
-    def _lower(self, group: Group) -> LoweredStep | None:
-        if isinstance(group.main, control_flow.ControlFlow):
-            return LoweredStep(_describe(group), self._control(group.main))
-        return lower(group, self.placement, self.target)
+    def _lower(self, group: Group) -> list[LoweredStep]:
+        main = group.main
+        bound = [binding.symbol for binding in main.node.binds] if main else []
+        self.bound_symbols += bound
+        self._require_known((dim for tensor in group.outputs for dim in tensor.shape), bound)
+        step: LoweredStep | None
+        if isinstance(main, control_flow.ControlFlow):
+            step = LoweredStep(_describe(group), self._control(main))
+        elif isinstance(main, ReadDims):
+            elements = self.placement.view(main.x).reshaped([main.x.size])
+            loads = [Load(s, elements.at(position)) for s, _, position in main.node.binds]
+            step = LoweredStep(_describe(group), loads)
+        else:
+            step = lower(group, self.placement, self.target)
+        steps = [step] if step else []
+        arguments = list(map(self.placement.storage_of, group.inputs))
+        if any(tensor.symbolic_value is not None for tensor in arguments):
+            steps = [
+                *self._write_dims(v for v in _views_of(steps) if v.buffer in arguments),
+                *steps,
+            ]
+        self._known.update(bound)
+        return [*steps, *(self._checks() if bound else [])]
 
-    def _inner(self, graph: Graph, arguments: Sequence[Tensor]) -> Lowering:
+    def _checks(self) -> list[LoweredStep]:
+        """Returns a step for the guards that can now be checked, before anything relies on them."""
+        ready = [guard for guard in self._unchecked if free_symbols(guard.operands) <= self._known]
+        if not ready:
+            return []
+        self._unchecked = [guard for guard in self._unchecked if guard not in ready]
+        info = StepInfo("guards", None, ("guards",), Port("", DType.BOOL, ()), 0, DType.BOOL)
+        return [LoweredStep(info, list(map(Check, ready)))]
+
+    def _write_dims(self, views: Iterable[View]) -> list[LoweredStep]:
+        """Returns steps that fill the symbolic tensors among these, which have no producer.
+
+        Most only give shapes, and so are never read.
+        """
+        steps = []
+        for tensor in dict.fromkeys(view.buffer for view in views):
+            assert isinstance(tensor, Tensor)
+            if tensor.symbolic_value is not None and tensor not in self._written:
+                self._require_known(tensor.symbolic_value)
+                self._written.add(tensor)
+                info = StepInfo(str(tensor), None, ("SHAPE",), Port.of(tensor), 0, tensor.dtype)
+                kernel = WriteShape(tensor.symbolic_value, View.dense(tensor))
+                steps.append(LoweredStep(info, [kernel]))
+        return steps
+
+    def _require_known(self, dims: Iterable[Dim], binding: Iterable[Symbol] = ()) -> None:
+        if free_symbols(dims).difference(self._known, binding):
+            raise NeedsStaticShapeError
+
+    def _inner(
+        self, graph: Graph, arguments: Sequence[Tensor], known: Iterable[Symbol] = ()
+    ) -> Lowering:
         outer = dict(zip(graph.inputs, map(self.placement.storage_of, arguments), strict=True))
-        return Lowering(graph, self.target, self.placement, outer)
+        inner = Lowering(graph, self.target, self._known.union(known), self.placement, outer)
+        self.bound_symbols += inner.bound_symbols
+        return inner
 
     def _call(self, graph: Graph, op: control_flow.If | control_flow.CallGraph) -> list[Nested]:
         inner = self._inner(graph, op.arguments)
-        return [*inner.steps, *_copies(inner.outputs, list(map(self.placement.view, op.outputs)))]
+        results = inner.outputs
+        sizes = [(symbol, results[output].shape[axis]) for symbol, output, axis in op.node.binds]
+        copies = _copies(results, list(map(self.placement.view, op.outputs)))
+        return [*inner.steps, *copies, *_bind(sizes)]
 
     def _control(self, op: control_flow.ControlFlow) -> list[Nested]:
         graphs, view = op.node.subgraphs, self.placement.view
@@ -102,31 +171,71 @@ class Lowering:
     def _loop(self, op: control_flow.While) -> list[Nested]:
         """Lowers a WHILE, whose outputs hold the loop-carried values.
 
-        A value that the body passes through unchanged is read where it is.
+        A value that the body passes through unchanged is read where it is. A size that changes is
+        a symbol in the subgraphs' inputs, which each iteration binds anew.
         """
         condition, body = op.node.subgraphs
+        changing = {
+            symbol: (output, axis)
+            for _, output, axis in op.node.binds
+            if (symbol := as_symbol(body.inputs[output].shape[axis]))
+        }
+        self.bound_symbols += changing
+
+        def carry(sources: Sequence[View], destinations: Sequence[View]) -> list[Nested]:
+            sizes = [(s, sources[output].shape[axis]) for s, (output, axis) in changing.items()]
+            return [*_copies(sources, destinations), *_bind(sizes)]
+
         ends = zip(op.values, op.outputs, body.inputs, body.outputs, strict=True)
         current = [first if before is after else output for first, output, before, after in ends]
-        test, iteration = self._inner(condition, current), self._inner(body, current)
+        test, iteration = (self._inner(graph, current, changing) for graph in (condition, body))
         initial, outputs, carried = (
             list(map(self.placement.view, tensors)) for tensors in (op.values, op.outputs, current)
         )
         steps = *test.steps, *iteration.steps
         work = _STEP_OVERHEAD + sum(size_hint(step.info.work) + _STEP_OVERHEAD for step in steps)
-        loop_body: list[Nested] = [*iteration.steps, *_copies(iteration.outputs, carried)]
+        loop_body: list[Nested] = [*iteration.steps, *carry(iteration.outputs, carried)]
+        final = [
+            (symbol, body.inputs[output].shape[axis]) for symbol, output, axis in op.node.binds
+        ]
         return [
-            *_copies(initial, outputs),
+            *carry(initial, outputs),
             While(test.steps, ReadFlag(test.outputs[0]), loop_body, work),
+            *_bind(final),
         ]
 
 
-def _copies(sources: Sequence[View], destinations: Sequence[View]) -> list[Kernel]:
-    """Returns a parallel copy: a source that is also a destination is saved first."""
+def _bind(values: Sequence[tuple[Symbol, Dim]]) -> list[Bind]:
+    return [Bind(tuple(values))] if values else []
+
+
+def _views_of(actions: Sequence[Nested]) -> Iterator[View]:
+    for leaf in leaves(actions):
+        yield from _views_of(leaf.actions) if isinstance(leaf, LoweredStep) else views_in(leaf)
+
+
+def _copies(sources: Sequence[View], destinations: Sequence[View]) -> list[Nested]:
+    """Returns a parallel copy: a source that is also a destination is saved first.
+
+    A destination whose size depends on data takes the shape of its source.
+    """
     pairs = zip(sources, destinations, strict=True)
     moves = [(a, b) for a, b in pairs if a.buffer is not b.buffer and 0 not in b.shape]
     overwritten = {destination.buffer for _, destination in moves}
-    saved = {a: View.scratch(a.dtype, a.shape) for a, _ in moves if a.buffer in overwritten}
-    return [Copy.of(a, b) for a, b in (*saved.items(), *((saved.get(a, a), b) for a, b in moves))]
+    saved = {
+        a: View.scratch(a.dtype, a.shape)
+        for a, _ in moves
+        if a.buffer in overwritten and 0 not in a.shape
+    }
+    actions: list[Nested] = [Copy.of(source, copy) for source, copy in saved.items()]
+    for source, destination in moves:
+        if not is_static(destination.shape):
+            dense = View.scratch(destination.dtype, source.shape)
+            destination = replace(dense, buffer=destination.buffer)
+            actions.append(Reserve(destination, product(source.shape) * destination.element.bytes))
+        if 0 not in source.shape:
+            actions.append(Copy.of(saved.get(source, source), destination))
+    return actions
 
 
 def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | None:
@@ -150,6 +259,7 @@ def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | N
         return Epilogue.of(view(group.outputs[0]), expression)
 
     if group.main:
+        _require_constants(group.main)
         context = LoweringContext(target, view, make_epilogue, group.padding)
         actions = list(lower_operator(group.main, context))
     else:
@@ -160,6 +270,14 @@ def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | N
     return LoweredStep(
         _describe(group), actions, None if written and written.is_variable else written
     )
+
+
+def _require_constants(op: Operator) -> None:
+    """Raises if the operator's kernels need the value of an input that is symbolic."""
+    rule = RULES[op.name]
+    needed = [getattr(op, name) for name in rule.needs_values]
+    if any(tensor in needed or not rule.shape_generic for tensor in op.unknown_shape_inputs):
+        raise NeedsStaticShapeError
 
 
 def _describe(group: Group) -> StepInfo:
@@ -180,19 +298,31 @@ class LoweredGraph(NamedTuple):
     outputs: Sequence[Tensor]
     steps: Sequence[LoweredStep]
     placement: Placement
+    #: The guards that the inputs' shapes decide. The steps check the others.
+    guards: tuple[Guard, ...] = ()
+    #: The symbols that get their values in the run.
+    bound_symbols: tuple[Symbol, ...] = ()
 
 
-def lower_graph(graph: Graph, target: Target) -> LoweredGraph:
-    lowering = Lowering(graph, target)
+def lower_graph(graph: Graph, target: Target, input_symbols: Iterable[Symbol] = ()) -> LoweredGraph:
+    known = free_symbols(dim for tensor in graph.inputs for dim in tensor.shape).union(
+        input_symbols
+    )
+    guards = tuple(guard for guard in graph.guards if free_symbols(guard.operands) <= known)
+    later = tuple(guard for guard in graph.guards if not free_symbols(guard.operands) <= known)
+    lowering = Lowering(replace(graph, guards=later), target, known)
     steps, placement = lowering.steps, lowering.placement
     unclaimed = {tensor for group in lowering.groups for tensor in group.outputs}
     outputs: list[Tensor] = []
     for tensor in graph.outputs:
-        outputs.append(tensor if tensor in unclaimed else replace(tensor, data=None))
+        outputs.append(
+            tensor if tensor in unclaimed else replace(tensor, data=None, symbolic_value=None)
+        )
         if tensor not in unclaimed and 0 not in tensor.shape:
             steps.append(_copy_out(tensor, outputs[-1], placement))
         unclaimed.discard(tensor)
-    return LoweredGraph(graph.inputs, outputs, steps, placement)
+    bound = tuple(dict.fromkeys(lowering.bound_symbols))
+    return LoweredGraph(graph.inputs, outputs, steps, placement, guards, bound)
 
 
 def _copy_out(source: Tensor, output: Tensor, placement: Placement) -> LoweredStep:

@@ -1,5 +1,7 @@
 """Runs the compiler's stages in order, and chooses between symbolic and static input shapes."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,15 +11,20 @@ from roundel.compiler.lower import LoweredGraph, lower_graph
 from roundel.compiler.program import Program
 from roundel.compiler.schedule.cache_fusion import fuse_for_cache
 from roundel.errors import ModelError
-from roundel.ir import DType, Graph, Node, Shape, Symbol
-from roundel.ir.dims import is_static, shape_hint, size_hint
+from roundel.ir import Dim, DType, Graph, Node, Shape, Symbol
+from roundel.ir.dims import as_symbol, is_static, size_hint
+from roundel.ir.guards import ShapeEnv
 from roundel.kernels.lowering import EXPRESSIONS, RULES
 from roundel.kernels.view import NeedsStaticShapeError
 from roundel.lang.targets import Target
 from roundel.ops import OPERATORS
+from roundel.ops.core.declaration import ShapeUndecidedError
 from roundel.ops.core.inference import raise_if_unsupported
 from roundel.passes.pipeline import for_session
-from roundel.passes.simplify import simplify
+from roundel.passes.simplify import simplify_with_guards
+
+_TYPICAL_IMAGE_SIDE = 256
+_TYPICAL_LENGTH = 128
 
 
 class Stages(NamedTuple):
@@ -32,7 +39,7 @@ def has_kernel(node: Node) -> bool:
     """Returns whether a node, its subgraphs aside, can be compiled. Else the reference runs it."""
     if any(tensor.dtype is DType.STRING for tensor in (*node.operands, *node.outputs)):
         return False
-    return node.kind in RULES or node.kind in EXPRESSIONS or bool(node.subgraphs)
+    return node.kind in RULES or node.kind in EXPRESSIONS or bool(node.subgraphs or node.binds)
 
 
 def without_kernels(graph: Graph) -> Iterator[Node]:
@@ -56,50 +63,72 @@ def compile_graph(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -
 
 
 def run_stages_as_declared(graph: Graph, target: Target) -> Stages | None:
-    """Compiles one program for all the shapes that the graph declares, if its kernels allow that.
+    """Compiles one program for all the shapes that the graph declares, or else returns None."""
+    shapes = declared_shapes(graph)
+    try:
+        return run_stages(graph, target, shapes)
+    except ModelError:
+        if all(map(is_static, shapes)):
+            raise
+        # With numbers in place of the symbols, the graph may yet be valid.
+        return None
 
-    Otherwise it compiles for the example shapes in the file, and returns None if that fails too.
+
+def declared_shapes(graph: Graph) -> list[Shape]:
+    """Returns the inputs' shapes with a plain symbol for each dynamic dimension.
+
+    Dimensions of one name share a symbol. Files show most dynamic dimensions as 1, which is typical
+    only of a batch, so the others get a hint that kernels are better tuned for.
     """
-    examples = [shape_hint(tensor.shape) for tensor in graph.inputs]
-    if not all(is_static(tensor.shape) for tensor in graph.inputs):
-        try:
-            simplify(graph, examples)
-            if stages := run_stages(
-                graph, target, [_with_shared_symbols(t.shape) for t in graph.inputs]
-            ):
-                return stages
-            return run_stages(graph, target, examples)
-        except ModelError:
-            return None
-    return run_stages(graph, target, examples)
+    symbols: dict[Dim, Symbol] = {}
 
+    def symbol_for(dim: Dim, axis: int, rank: int) -> Dim:
+        if dim not in symbols:
+            name = re.sub(r"\W+", "_", str(dim))
+            while any(symbol.name == name for symbol in symbols.values()):
+                name += "_"
+            is_typical = size_hint(dim) > 1 or (axis == 0 and rank > 1) or "batch" in name.lower()
+            typical = _TYPICAL_IMAGE_SIDE if rank == 4 else _TYPICAL_LENGTH
+            symbols[dim] = Symbol(name, max(size_hint(dim), 1) if is_typical else typical)
+        return symbols[dim].dim
 
-def _with_shared_symbols(shape: Shape) -> Shape:
-    """Names symbols by axis, guessing that inputs share them as they do a batch size.
-
-    Files do not say which dynamic dimensions are equal.
-    """
-    return tuple(
-        dim if isinstance(dim, int) else Symbol(f"axis{axis}_{size_hint(dim)}", size_hint(dim)).dim
-        for axis, dim in enumerate(shape)
-    )
+    return [
+        tuple(
+            dim if isinstance(dim, int) else symbol_for(dim, axis, tensor.rank)
+            for axis, dim in enumerate(tensor.shape)
+        )
+        for tensor in graph.inputs
+    ]
 
 
 def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> Stages | None:
     """Optimizes, lowers, schedules and builds the graph for the given input shapes.
 
-    Returns None if the graph needs Python between its steps, or a kernel needs a static shape.
+    Each of their dimensions is a number or a single symbol. Returns None if the graph needs Python
+    between its steps, or a kernel needs a static shape.
     """
-    inference = simplify(graph, input_shapes)
-    raise_if_unsupported(inference.unsupported)
-    graph = inference.graph
-    has_strings = any(t.dtype is DType.STRING for t in (*graph.inputs, *graph.outputs))
-    if not inference.is_complete or has_strings or any(without_kernels(graph)):
+    symbols = [s for shape in input_shapes for s in map(as_symbol, shape) if s]
+    env = ShapeEnv(symbols)
+    with env.active():
+        inference = simplify_with_guards(graph, input_shapes, env)
+        raise_if_unsupported(inference.unsupported)
+        graph = inference.graph
+        has_strings = any(t.dtype is DType.STRING for t in (*graph.inputs, *graph.outputs))
+        if not inference.is_complete or has_strings or any(without_kernels(graph)):
+            return None
+        target = target.with_strict_floats(graph.strict)
+        try:
+            optimized = without_unread_channels(for_session(graph))
+            lowered = fuse_for_cache(lower_graph(optimized, target, symbols), target)
+            program = build_program(lowered, target, input_shapes)
+        except (NeedsStaticShapeError, ShapeUndecidedError):
+            if os.environ.get("DEBUG_STATIC"):
+                import traceback
+
+                traceback.print_exc()
+            return None
+    manifest = program.manifest
+    if manifest.variables and any(guard.is_assumption for guard in manifest.run_guards):
+        # A run that breaks an assumption starts again, which one that has changed state cannot.
         return None
-    target = target.with_strict_floats(graph.strict)
-    try:
-        optimized = without_unread_channels(for_session(graph))
-        lowered = fuse_for_cache(lower_graph(optimized, target), target)
-        return Stages(optimized, lowered, build_program(*lowered, target))
-    except NeedsStaticShapeError:
-        return None
+    return Stages(optimized, lowered, program)

@@ -5,15 +5,18 @@ Once a program is machine code, only its manifest and its constants are needed t
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from roundel.ir import Dim, DType, Polynomial, Shape, Symbol, Tensor
-from roundel.ir.dims import format_shape, product
+from roundel.ir import Dim, DType, Shape, Symbol, Tensor
+from roundel.ir.dims import format_shape, free_symbols, product
+from roundel.ir.guards import Guard
 
 if TYPE_CHECKING:
+    from roundel.compiler.shape_actions import ShapeAction
     from roundel.kernels.control import Tree
     from roundel.kernels.kernel import Kernel
     from roundel.lang import Function
@@ -22,8 +25,19 @@ ALIGNMENT = 64
 #: How many numbers a failing kernel may report.
 FAULT_SLOTS = 3
 POOL_SLOTS = 2
-#: The status of a run that was told to stop.
-INTERRUPTED = -1
+#: The status of a run that the host ended: it was told to stop, or had no memory to give.
+HOST_FAILED = -1
+#: The status with which `prepare` refuses input shapes that break a guard.
+SHAPES_REFUSED = -2
+
+
+class Block(IntEnum):
+    """The slots that describe a block of memory. Block 0 is the arena."""
+
+    ADDRESS = 0
+    CAPACITY = 1
+    #: The capacity that the program is asking the host for.
+    NEEDED = 2
 
 
 class Port(NamedTuple):
@@ -97,18 +111,27 @@ class StepInfo(NamedTuple):
         return self.macs + 2 * self.reduced_elements + 16 * product(self.output.shape)
 
 
-class Manifest(NamedTuple):
+@dataclass(frozen=True)
+class Manifest:
     """Says how to call a program.
 
-    The program's one argument is a table of 64-bit slots. In order, they hold the addresses of the
-    inputs, outputs, constants, variables and temporaries; the value of each symbol; the work that
-    loops have done since they last polled for an interrupt; and the details of a fault. With
-    threads, two addresses of the thread pool follow, and then the measured time of each parallel
-    call.
+    A program has two functions, whose one argument is a table of 64-bit slots that starts as zeros.
+    `roundel_prepare` must run first, and again whenever the inputs' shapes change. `roundel_run`
+    returns 0, HOST_FAILED, or one more than the number of a fault; the `run_guards` are numbered
+    after the `faults`. The slots hold, in order:
 
-    The program returns 0, INTERRUPTED, or one more than the number of a fault.
+    - the addresses of the inputs, outputs, constants and variables, which the host writes. The
+      program itself writes the address of an output whose shape depends on data;
+    - the addresses of the temporaries, and the value of each symbol;
+    - the work that loops have done since they last polled for an interrupt;
+    - the details of a fault;
+    - the inputs' dimensions, which the host writes, and then the outputs';
+    - a rough count of a run's operations;
+    - the host's context for `roundel_reserve`, and then each `Block`;
+    - with threads, two addresses of the thread pool, and the measured time of each parallel call.
     """
 
+    #: Each dimension of an input is a number or a single symbol.
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     #: The offset and size of each constant in the program's block of them.
@@ -123,11 +146,31 @@ class Manifest(NamedTuple):
     loops: bool
     #: How many calls may run on several threads.
     parallel_calls: int = 0
+    #: The guards that `roundel_prepare` checks.
+    guards: tuple[Guard, ...] = ()
+    #: Those that are checked in the run, since they are in a subgraph or depend on data.
+    run_guards: tuple[Guard, ...] = ()
+    block_count: int = 1
+
+    @cached_property
+    def input_symbols(self) -> set[Symbol]:
+        return free_symbols(dim for port in self.inputs for dim in port.shape)
+
+    def depends_on_data(self, dims: Iterable[Dim]) -> bool:
+        return not free_symbols(dims) <= self.input_symbols
+
+    @property
+    def first_temporary_slot(self) -> int:
+        return sum(map(len, (self.inputs, self.outputs, self.constants, self.variables)))
 
     @property
     def first_symbol_slot(self) -> int:
-        buffers = self.inputs, self.outputs, self.constants, self.variables, self.temporaries
-        return sum(map(len, buffers))
+        return self.first_temporary_slot + len(self.temporaries)
+
+    @cached_property
+    def symbol_slots(self) -> dict[Symbol, int]:
+        """A derived symbol comes after those in its definition."""
+        return {symbol: slot for slot, symbol in enumerate(self.symbols, self.first_symbol_slot)}
 
     @property
     def work_slot(self) -> int:
@@ -138,8 +181,27 @@ class Manifest(NamedTuple):
         return self.work_slot + 1
 
     @property
-    def first_pool_slot(self) -> int:
+    def first_input_dim_slot(self) -> int:
         return self.first_fault_slot + FAULT_SLOTS
+
+    @property
+    def first_output_dim_slot(self) -> int:
+        return self.first_input_dim_slot + sum(len(port.shape) for port in self.inputs)
+
+    @cached_property
+    def total_work_slot(self) -> int:
+        return self.first_output_dim_slot + sum(len(port.shape) for port in self.outputs)
+
+    @property
+    def host_slot(self) -> int:
+        return self.total_work_slot + 1
+
+    def block_slot(self, block: int) -> int:
+        return self.host_slot + 1 + len(Block) * block
+
+    @property
+    def first_pool_slot(self) -> int:
+        return self.block_slot(self.block_count)
 
     @property
     def table_slots(self) -> int:
@@ -185,40 +247,10 @@ class Program:
     constants: memoryview
     kernels: dict[str, Function]
     #: The calls of each step.
-    calls: Sequence[Sequence[Tree[Call]]]
+    calls: Sequence[Sequence[Tree[Call | ShapeAction]]]
     #: The slot of the table that holds each buffer's address.
     slots: dict[Tensor, int]
     #: The kernel that each of `kernels` was generated from, by the name of the function.
     kernel_keys: dict[str, Kernel]
-
-
-_DECODERS: dict[str, Callable[..., object]] = {
-    **{
-        kind.__name__: kind
-        for kind in (DType, Manifest, Port, StepInfo, Symbol, Temporary, StateBuffer)
-    },
-    "Polynomial": lambda *terms: Polynomial(terms),
-    "tuple": lambda *items: items,
-}
-
-
-def to_json(item: object) -> str:
-    """Encodes the records of this module, alone or in tuples."""
-
-    def encode(part: object) -> object:
-        if isinstance(part, DType):
-            return {"DType": [part.value]}
-        if isinstance(part, tuple | Polynomial):
-            items = part.terms if isinstance(part, Polynomial) else part
-            return {type(part).__name__: [encode(element) for element in items]}
-        return part
-
-    return json.dumps(encode(item), separators=(",", ":"))
-
-
-def from_json(text: bytes) -> Any:
-    def decode(tagged: dict[str, list[Any]]) -> object:
-        ((kind, items),) = tagged.items()
-        return _DECODERS[kind](*items)
-
-    return json.loads(text, object_hook=decode)
+    #: For the slot of each buffer whose size depends on data, the block of memory that it is in.
+    blocks: Mapping[int, int] = field(default_factory=dict)

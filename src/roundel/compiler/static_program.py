@@ -56,7 +56,7 @@ def compile_static(
         )
         if plan.arena.size + state > ram:
             raise _ram_too_small(ram, state, plan)
-    program = build_program(*plan.graph, target, in_place=False)
+    program = build_program(plan.graph, target, in_place=False)
     offsets = {program.slots[tensor]: offset for tensor, offset in plan.arena.offsets.items()}
     return StaticProgram(program, offsets, plan.arena.size, plan.arena.usage())
 

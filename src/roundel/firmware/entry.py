@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 
 from roundel.compiler.program import FAULT_SLOTS, Call, StepInfo
+from roundel.compiler.shape_actions import ShapeAction
 from roundel.errors import shortened
 from roundel.firmware.header import prototypes
 from roundel.firmware.plan import ALIGNMENT, CConstant, ExportPlan
@@ -81,9 +82,10 @@ class EntryPrinter:
         ending = f"  return {plan.macro}_OK;\n}}\n"
         return "\n".join([f"{prototypes(plan)[key]} {{", *checks, *body, ending])
 
-    def _block(self, tree: Sequence[Tree[Call]], indent: str) -> None:
+    def _block(self, tree: Sequence[Tree[Call | ShapeAction]], indent: str) -> None:
         lines, inner = self._lines, indent + "  "
         for item in tree:
+            assert not isinstance(item, ShapeAction), "an export has no symbolic shapes"
             if isinstance(item, Repeat):
                 index = f"iteration{len(self._counters) + 1}" if self._counters else "iteration"
                 count = _c_expression(item.count, self._counters)
@@ -111,7 +113,8 @@ class EntryPrinter:
             if not isinstance(item, Call):
                 lines.append(f"{indent}}}")
 
-    def _call(self, before: str, call: Call, after: str) -> str:
+    def _call(self, before: str, call: Call | ShapeAction, after: str) -> str:
+        assert isinstance(call, Call)
         signature = self._unit.signatures[call.function]
         parameters = self._plan.static.program.kernels[call.function].parameters
         described = zip(call.buffers, parameters, signature.const, strict=False)

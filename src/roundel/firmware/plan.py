@@ -10,11 +10,12 @@ import numpy as np
 
 from roundel.compiler.memory.greedy import aligned
 from roundel.compiler.program import Call, Manifest, Port
+from roundel.compiler.shape_actions import ShapeAction
 from roundel.compiler.static_program import StaticProgram
 from roundel.firmware.operands import OperandGuard
 from roundel.ir import Array, Tensor
 from roundel.ir.dims import product, shape_hint, size_hint
-from roundel.kernels.control import Branch, Repeat, Tree, While
+from roundel.kernels.control import Tree, leaves
 from roundel.lang.c.names import Namer, stem_of
 from roundel.lang.targets import Target
 
@@ -184,13 +185,5 @@ class ExportPlan:
         return list({c.name: c for c in (*self.constants.values(), *starts)}.values())
 
 
-def calls_in(tree: Sequence[Tree[Call]]) -> Iterator[Call]:
-    for item in tree:
-        if isinstance(item, Repeat):
-            yield from calls_in(item.body)
-        elif isinstance(item, Branch):
-            yield from calls_in([item.condition, *item.then, *item.otherwise])
-        elif isinstance(item, While):
-            yield from calls_in([*item.test, item.condition, *item.body])
-        else:
-            yield item
+def calls_in(tree: Sequence[Tree[Call | ShapeAction]]) -> Iterator[Call]:
+    return (leaf for leaf in leaves(tree) if isinstance(leaf, Call))

@@ -17,7 +17,7 @@ def has_side_effects(node: Node) -> bool:
     In a linked graph all state is in variable tensors. Before linking, a node without outputs
     may reach state through a resource handle, or through a subgraph that it names by number.
     """
-    if node.touches_state:
+    if node.touches_state or node.binds:
         return True
     if node.outputs or node.subgraphs:
         return False

@@ -7,7 +7,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from roundel.ir.dims import Symbol
+from roundel.ir.guards import Guard
 from roundel.ir.tensor import Record, Tensor
+
+
+class Binding(NamedTuple):
+    """A symbol that gets its value when a node runs.
+
+    For control flow, that is the size of one axis of an output. For READ_DIMS, it is one element.
+    """
+
+    symbol: Symbol
+    output: int
+    position: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +46,8 @@ class Node:
     #: Whether its float arithmetic must give the same bits everywhere. Linking sets this on all
     #: the nodes of a graph or on none; see `ops.core.strictness`.
     strict: bool = False
+    #: The symbols that depend on data, and that the node gives values. Only the compiler has any.
+    binds: tuple[Binding, ...] = ()
 
     def __str__(self) -> str:
         position = "" if self.origin is None else f" {self.origin}"
@@ -73,6 +88,8 @@ class Graph:
     #: The file's own list, unused tensors included, so that saving keeps every index.
     listed_tensors: tuple[Tensor, ...] = ()
     debug_metadata_index: int = -1
+    #: What must hold of the symbols for the graph to be valid. Only the compiler records them.
+    guards: tuple[Guard, ...] = field(default=(), repr=False)
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from roundel.errors import ModelError, located
 from roundel.ir import encodings
 from roundel.ir.dims import Dim, Shape, format_shape, product, shape_hint, size_hint
 from roundel.ir.dtypes import Array, DType
+from roundel.ir.guards import must_be_at_most, must_fit
 from roundel.ir.mapping import drop_pages
 
 MAX_RANK = 8
@@ -75,6 +77,8 @@ class Tensor:
     #: For a `decoded` constant, the type and any sparse format that `data` is stored in.
     stored_type: DType | None = field(default=None, repr=False)
     stored_sparsity: Record | None = field(default=None, repr=False)
+    #: For an integer tensor that is computed from dimensions, its elements in row-major order.
+    symbolic_value: tuple[Dim, ...] | None = field(default=None, repr=False)
 
     @classmethod
     def constant(cls, name: str, value: Array, quantization: Quantization | None = None) -> Tensor:
@@ -211,10 +215,12 @@ class Tensor:
     def check_limits(self) -> None:
         if self.rank > MAX_RANK:
             raise ModelError(f"tensor {self.name!r} has rank {self.rank}; the limit is {MAX_RANK}")
-        sizes = [size_hint(dim) for dim in self.shape]
-        if min(sizes, default=0) < 0:
+        sizes = [dim for dim in self.shape if isinstance(dim, int)]
+        if not all(must_be_at_most(0, dim) for dim in self.shape):
             raise ModelError(f"tensor {self} has a negative dimension")
         # An empty axis does not excuse the others: strides and loops are still made from them.
-        count = size_hint(product(max(size, 1) for size in sizes))
+        count = prod(max(size, 1) for size in sizes)
         if (self.dtype.bytes_for(count) or count) > MAX_TENSOR_BYTES:
             raise ModelError(f"tensor {self} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
+        if len(sizes) < self.rank:
+            must_fit(self.shape, MAX_TENSOR_BYTES // (self.dtype.bytes_for(1) or 1))

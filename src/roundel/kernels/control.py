@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from roundel.ir import Dim, Symbol, Tensor
 from roundel.kernels.kernel import Kernel, KernelBuilder
@@ -44,6 +44,22 @@ class While(Generic[Leaf]):
 
 
 Tree: TypeAlias = Leaf | Repeat[Leaf] | Branch[Leaf] | While[Leaf]
+
+
+def leaves(tree: Sequence[Tree[Leaf]]) -> Iterator[Leaf]:
+    """Yields what is inside the loops and branches, in the order of the code."""
+    inside: Sequence[Any]
+    for item in tree:
+        if isinstance(item, Repeat):
+            inside = item.body
+        elif isinstance(item, Branch):
+            inside = [item.condition, *item.then, *item.otherwise]
+        elif isinstance(item, While):
+            inside = [*item.test, item.condition, *item.body]
+        else:
+            yield item
+            continue
+        yield from leaves(inside)
 
 
 @dataclass(frozen=True)

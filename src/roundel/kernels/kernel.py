@@ -13,7 +13,7 @@ from dataclasses import dataclass, is_dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from roundel.ir import Dim, DType, Symbol, Tensor
+from roundel.ir import Dim, DType, Polynomial, Symbol, Tensor
 from roundel.ir.dims import terms_of
 from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View
@@ -87,7 +87,7 @@ class Generated(NamedTuple):
 
 @cache
 def _may_hold_views(kind: type) -> bool:
-    return is_dataclass(kind) and not issubclass(kind, Isa | Target)
+    return is_dataclass(kind) and not issubclass(kind, Isa | Target | Polynomial | Symbol)
 
 
 def map_views(holder: _Holder, change: Callable[[View], View]) -> _Holder:

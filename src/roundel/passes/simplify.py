@@ -12,7 +12,9 @@ from roundel.errors import InputError, ModelError
 from roundel.ir import Graph, Node, Shape, Tensor
 from roundel.ir.analysis import UseDef, remove_dead_nodes
 from roundel.ir.dims import is_static, size_hint
+from roundel.ir.guards import ShapeEnv
 from roundel.ops import Operator
+from roundel.ops.core.guarded_inference import infer_with_guards
 from roundel.ops.core.inference import Inference, infer
 from roundel.ops.core.shape_values import MAX_SHAPE_ELEMENTS
 
@@ -28,6 +30,16 @@ def simplify(graph: Graph, input_shapes: Sequence[Shape | None] | None = None) -
     """Removes dead nodes, then infers shapes while folding constants, as each enables the other."""
     graph = remove_dead_nodes(graph)
     return infer(graph, input_shapes, partial(_fold, consumers=UseDef.of(graph).consumers))
+
+
+def simplify_with_guards(graph: Graph, input_shapes: Sequence[Shape], env: ShapeEnv) -> Inference:
+    """Does what `simplify` does, for the compiler: see `ops.core.guarded_inference`."""
+    if not all(map(is_static, input_shapes)):
+        # Inference will run several times, but the weights need folding only once.
+        graph = simplify(graph, [None] * len(graph.inputs)).graph
+    graph = remove_dead_nodes(graph)
+    fold = partial(_fold, consumers=UseDef.of(graph).consumers)
+    return infer_with_guards(graph, input_shapes, fold, env)
 
 
 def infer_computed_shapes(graph: Graph, input_shapes: Sequence[Shape | None] | None) -> Inference:

@@ -1,7 +1,8 @@
 """Makes a program a Python builtin, since ctypes would cost more than a small model does.
 
-The generated function takes arrays that are exactly what the program expects, allocates the
-outputs and runs. Anything else goes to a Python function, which converts it or raises an error.
+The generated function takes arrays of exactly the types that the program expects, prepares it if
+their shapes are new, allocates the outputs and runs. Anything else goes to a Python function,
+which converts or complains.
 """
 
 import ctypes
@@ -9,13 +10,15 @@ import sys
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from roundel.compiler.program import INTERRUPTED
+from roundel.compiler.program import HOST_FAILED, Manifest
 from roundel.ir import Array
-from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Pointer, Value
+from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Index, Pointer, Value
+
+Builtin = Callable[..., list[Array]]
 
 BUILTIN = "roundel_builtin"
 PYTHON_IMPORTS = (
@@ -26,13 +29,19 @@ PYTHON_IMPORTS = (
     "PyGILState_Release",
     "PyList_New",
     "PyList_SetItem",
+    "PyObject_CallNoArgs",
     "PyObject_Vectorcall",
     "PyTuple_GetItem",
     "Py_DecRef",
+    "Py_IncRef",
 )
 _OBJECT = U8.pointer
 _METH_FASTCALL_WITH_KEYWORDS = 0x82
 _CONTIGUOUS_AND_ALIGNED = 0x101
+#: The place of `PyArray_NewFromDescr` in NumPy's C API, which its ABI fixes.
+_NEW_FROM_DESCR = 94
+#: Winning the GIL back can take longer than a smaller program does.
+_RELEASE_GIL_FROM_WORK = 20_000_000
 #: Whether this build of CPython can run without the GIL. Before 3.14, Windows has no `abiflags`.
 _FREE_THREADED = "t" in getattr(sys, "abiflags", "") or "free-threading" in sys.version
 
@@ -52,22 +61,39 @@ class _Array(IntEnum):
 
 
 class _State(IntEnum):
-    """The 64-bit words of a builtin's state.
-
-    Each input's dtype, rank and dimensions follow them, then each output's shape and dtype.
-    """
+    """The words that the builtins of one table share. A `_Port` for each array follows."""
 
     BUSY = 0
-    RELEASES_GIL = 1
+    #: Whether the table is ready for the input shapes that it holds.
+    PREPARED = 1
     TABLE = 2
-    FALLBACK = 3
-    RAISE_FAULT = 4
-    ARRAY_TYPE = 5
-    EMPTY = 6
-    STATUS = 7
-    INPUTS = 8
-    OUTPUTS = 9
+    TOTAL_WORK_SLOT = 3
+    ARRAY_TYPE = 4
+    NEW_ARRAY = 5
+    STATUS = 6
+    INPUTS = 7
+    OUTPUTS = 8
+    COPIES_OUTPUTS = 9
     PORTS = 10
+
+
+class _Port(IntEnum):
+    DTYPE = 0
+    RANK = 1
+    FIRST_DIM_SLOT = 2
+    #: For an output whose shape depends on data, the size of an element. Otherwise 0.
+    COPIED_ITEM_BYTES = 3
+
+
+class Handlers(NamedTuple):
+    """The Python functions to which a builtin passes its arguments when it cannot go on."""
+
+    #: For arguments of other types, or shapes that the program refuses.
+    mismatch: Builtin
+    #: For a call that comes while another one has the table.
+    busy: Builtin
+    #: For a run that has failed. The table is still the caller's.
+    fault: Builtin
 
 
 def _field(array: Value, word: _Array) -> Pointer:
@@ -78,99 +104,186 @@ def _object_at(word: Pointer) -> Value:
     return word.to(_OBJECT).load()
 
 
-def builtin_function(entry: str) -> Function:
-    """Generates the builtin's code, which is the same for every program."""
-    f = Builder(BUILTIN, _OBJECT, exported=True)
-    owner, arguments = f.parameter("self", _OBJECT), Pointer(f.parameter("arguments", I64.pointer))
-    count, keywords = f.parameter("count", I64), f.parameter("keywords", _OBJECT)
-    null = f.constant(_OBJECT, 0)
+def builtin_function(prepare: str, entry: str) -> Function:
+    """Returns the builtin's code, which is the same for every program."""
+    code = _BuiltinCode()
+    code.check_arguments()
+    code.take_table()
+    code.prepare(prepare)
+    code.run(entry)
+    return code.builder.function
 
-    def call(callee: _State, words: Pointer, length: Value | int, names: Value = null) -> Value:
-        length = f.index(length).to(I64)
-        return f.call(
-            "PyObject_Vectorcall", _OBJECT, _object_at(state + callee), words.value, length, names
+
+class _BuiltinCode:
+    def __init__(self) -> None:
+        builder = self.builder = Builder(BUILTIN, _OBJECT, exported=True)
+        self.owner = builder.parameter("self", _OBJECT)
+        self.arguments = Pointer(builder.parameter("arguments", I64.pointer))
+        self.count = builder.parameter("count", I64)
+        self.keywords = builder.parameter("keywords", _OBJECT)
+        self.null = builder.constant(_OBJECT, 0)
+        state_array = self._owned(len(Handlers._fields))
+        self.state = Pointer(_object_at(_field(state_array, _Array.DATA))).to(I64)
+        self.table = Pointer(_object_at(self.state + _State.TABLE)).to(I64)
+        self.inputs, self.outputs = map(self._number, (_State.INPUTS, _State.OUTPUTS))
+
+    def _number(self, word: _State) -> Value:
+        return (self.state + word).load().to(INDEX)
+
+    def _owned(self, number: int) -> Value:
+        place = self.builder.constant(I64, number)
+        return self.builder.call("PyTuple_GetItem", _OBJECT, self.owner, place)
+
+    def _port(self, number: Index, word: _Port) -> Pointer:
+        return self.state + (_State.PORTS + word) + number * len(_Port)
+
+    def _dims(self, number: Index) -> Pointer:
+        return self.table + self._port(number, _Port.FIRST_DIM_SLOT).load().to(INDEX)
+
+    def _handle(self, name: str) -> Value:
+        handler = self._owned(Handlers._fields.index(name))
+        arguments = self.arguments.value, self.count, self.keywords
+        return self.builder.call("PyObject_Vectorcall", _OBJECT, handler, *arguments)
+
+    def _hand_over_if(self, condition: Value, name: str) -> None:
+        with self.builder.when(condition):
+            self.builder.return_(self._handle(name))
+
+    def check_arguments(self) -> None:
+        is_positional = self.keywords.equals(self.null)
+        self._hand_over_if(self.count.to(INDEX).not_equal(self.inputs) | ~is_positional, "mismatch")
+        with self.builder.loop(0, self.inputs) as number:
+            array = _object_at(self.arguments + number)
+            array_type = (self.state + _State.ARRAY_TYPE).load()
+            self._hand_over_if(_field(array, _Array.TYPE).load().not_equal(array_type), "mismatch")
+            rank, flags = (_field(array, w).to(I32).load() for w in (_Array.RANK, _Array.FLAGS))
+            self._hand_over_if(
+                _field(array, _Array.DTYPE).load().not_equal(self._port(number, _Port.DTYPE).load())
+                | rank.to(I64).not_equal(self._port(number, _Port.RANK).load())
+                | (flags & _CONTIGUOUS_AND_ALIGNED).not_equal(_CONTIGUOUS_AND_ALIGNED),
+                "mismatch",
+            )
+
+    def take_table(self) -> None:
+        """The table and the arena serve one run at a time, so only the flag's owner uses them."""
+        busy = self.state + _State.BUSY
+        if _FREE_THREADED:
+            self._hand_over_if(~busy.compare_exchange(0, 1), "busy")
+        else:
+            # The GIL makes these two steps atomic, at less cost than a compare-and-swap.
+            self._hand_over_if(busy.load().not_equal(0), "busy")
+            busy.store(1)
+
+    def _release_table(self) -> None:
+        busy = self.state + _State.BUSY
+        (busy.atomic_store if _FREE_THREADED else busy.store)(0)
+
+    def prepare(self, function: str) -> None:
+        builder, prepared = self.builder, self.state + _State.PREPARED
+        with builder.loop(0, self.inputs) as number:
+            array, dims = _object_at(self.arguments + number), self._dims(number)
+            (self.table + number).store(_field(array, _Array.DATA).load())
+            shape = Pointer(_object_at(_field(array, _Array.SHAPE))).to(I64)
+            with builder.loop(0, self._port(number, _Port.RANK).load().to(INDEX)) as axis:
+                size = (shape + axis).load()
+                with builder.when(size.not_equal((dims + axis).load())):
+                    (dims + axis).store(size)
+                    prepared.store(0)
+        with builder.when(prepared.load().equals(0)):
+            status = builder.call(function, I32, self.table.value)
+            with builder.when(status.not_equal(0)):
+                self._release_table()
+                self._hand_over_if(status.not_equal(HOST_FAILED), "mismatch")
+                builder.return_(self.null)
+            prepared.store(1)
+
+    def run(self, function: str) -> None:
+        builder, null = self.builder, self.null
+        results = builder.call("PyList_New", _OBJECT, self.outputs.to(I64))
+        self._give_up_if(results.equals(null), results)
+        with builder.loop(self.inputs, self.inputs + self.outputs) as number:
+            is_copied = self._port(number, _Port.COPIED_ITEM_BYTES).load().not_equal(0)
+            with builder.when(~is_copied):
+                (self.table + number).store(self._new_output(number, results).load())
+
+        work = (self.table + self._number(_State.TOTAL_WORK_SLOT)).load()
+        releases, thread = work >= _RELEASE_GIL_FROM_WORK, builder.variable(null)
+        with builder.when(releases):
+            thread.value = builder.call("PyEval_SaveThread", _OBJECT)
+        status = builder.call(function, I32, self.table.value)
+        with builder.when(releases):
+            builder.call_void("PyEval_RestoreThread", thread.value)
+
+        self._give_up_if(status.equals(HOST_FAILED), results)
+        with builder.when(status.not_equal(0)):
+            (self.state + _State.STATUS).store(status.to(I64))
+            builder.call_void("Py_DecRef", results)
+            answer = self._handle("fault")
+            self._release_table()
+            builder.return_(answer)
+        with builder.when(self._number(_State.COPIES_OUTPUTS).not_equal(0)):
+            self._copy_outputs(results)
+        self._release_table()
+        builder.return_(results)
+
+    def _copy_outputs(self, results: Value) -> None:
+        """Outputs whose shapes depend on data are made in the program's own memory."""
+        builder = self.builder
+        with builder.loop(self.inputs, self.inputs + self.outputs) as number:
+            size = builder.variable(self._port(number, _Port.COPIED_ITEM_BYTES).load())
+            with builder.when(size.value.not_equal(0)):
+                with builder.loop(0, self._port(number, _Port.RANK).load().to(INDEX)) as axis:
+                    size.value *= (self._dims(number) + axis).load()
+                destination = _object_at(self._new_output(number, results))
+                source = _object_at(self.table + number)
+                builder.call("memcpy", _OBJECT, destination, source, size.value)
+
+    def _new_output(self, number: Index, results: Value) -> Pointer:
+        """Puts a new array into the results, and returns where the address of its data is."""
+        builder, null = self.builder, self.null
+        dtype = _object_at(self._port(number, _Port.DTYPE))
+        builder.call_void("Py_IncRef", dtype)
+        array = builder.call_through(
+            _object_at(self.state + _State.NEW_ARRAY),
+            _OBJECT,
+            _object_at(self.state + _State.ARRAY_TYPE),
+            dtype,
+            self._port(number, _Port.RANK).load().to(I32),
+            self._dims(number).value,
+            *(null, null, builder.constant(I32, 0), null),  # No strides, data, flags or parent.
         )
+        self._give_up_if(array.equals(null), results)
+        builder.call("PyList_SetItem", I32, results, (number - self.inputs).to(I64), array)
+        return _field(array, _Array.DATA)
 
-    state_array = f.call("PyTuple_GetItem", _OBJECT, owner, f.constant(I64, 0))
-    state = Pointer(_object_at(_field(state_array, _Array.DATA))).to(I64)
-    table = Pointer(_object_at(state + _State.TABLE)).to(I64)
-    busy = state + _State.BUSY
-    inputs, outputs = ((state + word).load() for word in (_State.INPUTS, _State.OUTPUTS))
-
-    def fall_back_if(condition: Value) -> None:
-        with f.when(condition):
-            f.return_(call(_State.FALLBACK, arguments, count, keywords))
-
-    fall_back_if(count.not_equal(inputs) | keywords.not_equal(null))
-    word = f.variable(f.index(int(_State.PORTS)))
-    with f.loop(0, inputs.to(INDEX)) as number:
-        port = state + word.value
-        array = _object_at(arguments + number)
-        fall_back_if(
-            _field(array, _Array.TYPE).load().not_equal((state + _State.ARRAY_TYPE).load())
-        )
-        rank, flags = (_field(array, word).to(I32).load() for word in (_Array.RANK, _Array.FLAGS))
-        fall_back_if(
-            _field(array, _Array.DTYPE).load().not_equal(port.load())
-            | rank.to(I64).not_equal((port + 1).load())
-            | (flags & _CONTIGUOUS_AND_ALIGNED).not_equal(_CONTIGUOUS_AND_ALIGNED)
-        )
-        shape = Pointer(_object_at(_field(array, _Array.SHAPE))).to(I64)
-        with f.loop(0, rank.to(INDEX)) as axis:
-            fall_back_if((shape + axis).load().not_equal((port + 2 + axis).load()))
-        word.value += 2 + rank.to(INDEX)
-
-    # The table and the arena serve one run at a time, so only the flag's owner may touch them.
-    if _FREE_THREADED:
-        fall_back_if(~busy.compare_exchange(0, 1))
-        set_busy = busy.atomic_store
-    else:
-        # The GIL makes these two steps atomic, at less cost than a compare-and-swap.
-        fall_back_if(busy.load().not_equal(0))
-        busy.store(1)
-        set_busy = busy.store
-    with f.loop(0, inputs.to(INDEX)) as number:
-        (table + number).store(_field(_object_at(arguments + number), _Array.DATA).load())
-    results = f.call("PyList_New", _OBJECT, outputs)
-
-    def give_up_if(condition: Value, raise_fault: bool = False) -> None:
-        with f.when(condition):
-            f.call_void("Py_DecRef", results)
-            if raise_fault:
-                call(_State.RAISE_FAULT, arguments, 0)
-            set_busy(0)
-            f.return_(null)
-
-    give_up_if(results.equals(null))
-    with f.loop(0, outputs.to(INDEX)) as number:
-        array = call(_State.EMPTY, state + word.value + 2 * number, 2)
-        give_up_if(array.equals(null))
-        f.call("PyList_SetItem", I32, results, f.index(number).to(I64), array)
-        (table + inputs + number).store(_field(array, _Array.DATA).load())
-
-    releases = (state + _State.RELEASES_GIL).load().not_equal(0)
-    thread = f.variable(null)
-    with f.when(releases):
-        thread.value = f.call("PyEval_SaveThread", _OBJECT)
-    status = f.call(entry, I32, table.value)
-    with f.when(releases):
-        f.call_void("PyEval_RestoreThread", thread.value)
-    (state + _State.STATUS).store(status.to(I64))
-    give_up_if(status.equals(INTERRUPTED))
-    give_up_if(status.not_equal(0), raise_fault=True)
-    set_busy(0)
-    f.return_(results)
-    return f.function
+    def _give_up_if(self, condition: Value, results: Value) -> None:
+        """For failures that have already set a Python exception."""
+        with self.builder.when(condition):
+            self.builder.call_void("Py_DecRef", results)
+            self._release_table()
+            self.builder.return_(self.null)
 
 
 def signal_check(name: str) -> Function:
-    """Generates a function that runs Python's signal handlers and says whether one raised."""
-    f = Builder(name, exported=True)
-    held = f.call("PyGILState_Ensure", I32)
-    raised = f.call("PyErr_CheckSignals", I32)
-    f.call_void("PyGILState_Release", held)
-    f.return_(raised)
-    return f.function
+    """Returns a function that runs Python's signal handlers, and says whether one raised."""
+    builder = Builder(name, exported=True)
+    held = builder.call("PyGILState_Ensure", I32)
+    raised = builder.call("PyErr_CheckSignals", I32)
+    builder.call_void("PyGILState_Release", held)
+    builder.return_(raised)
+    return builder.function
+
+
+def python_call(name: str) -> Function:
+    """Returns a function that calls the Python object that it is given, and says if that raised."""
+    builder = Builder(name, exported=True)
+    callee = builder.parameter("callee", _OBJECT)
+    held = builder.call("PyGILState_Ensure", I32)
+    result = builder.call("PyObject_CallNoArgs", _OBJECT, callee)
+    builder.call_void("Py_DecRef", result)
+    builder.call_void("PyGILState_Release", held)
+    builder.return_(result.equals(builder.constant(_OBJECT, 0)).to(I32))
+    return builder.function
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -182,45 +295,48 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
-_ArrayTypes = Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
-
-
 @cache
-def _builtin_constructor() -> Callable[..., Callable[..., list[Array]]]:
-    """Looks up PyCFunction_NewEx late, since the reference engine serves Pythons that lack it."""
+def _builtin_constructor() -> Callable[..., Builtin]:
+    """Not looked up at import, since the reference engine also serves Pythons that lack it."""
     signature = ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     return ctypes.PYFUNCTYPE(*signature)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
-def make_builtin(
-    address: int,
-    table: Array,
-    inputs: _ArrayTypes,
-    outputs: _ArrayTypes,
-    *,
-    releases_gil: bool,
-    fallback: Callable[..., list[Array]],
-    fault_for: Callable[[int], Exception],
-    keep_alive: object,
-) -> Callable[..., list[Array]]:
-    """Returns the builtin at `address`, bound to one table and to fixed shapes.
+@cache
+def _array_constructor() -> int:
+    signature = ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p
+    contents = ctypes.PYFUNCTYPE(*signature)(("PyCapsule_GetPointer", ctypes.pythonapi))
+    capsule = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
+    return int(contents(capsule, None)[_NEW_FROM_DESCR])
 
-    It keeps `keep_alive` from being freed for as long as it lives.
-    """
-    ports = [word for shape, dtype in inputs for word in (id(dtype), len(shape), *shape)]
-    ports += [id(part) for output in outputs for part in output]
-    state = np.array([0] * _State.PORTS + ports, np.int64)
 
-    def raise_fault() -> None:
-        raise fault_for(int(state[_State.STATUS]))
+class BuiltinState:
+    """What the generated function needs to know of one program and one table."""
 
-    state[_State.RELEASES_GIL] = releases_gil
-    state[_State.INPUTS], state[_State.OUTPUTS] = len(inputs), len(outputs)
-    state[_State.TABLE] = table.ctypes.data
-    state[_State.FALLBACK], state[_State.RAISE_FAULT] = id(fallback), id(raise_fault)
-    state[_State.ARRAY_TYPE], state[_State.EMPTY] = id(np.ndarray), id(np.empty)
-    doc = b"Runs the model on one array for each input, and returns a list of new arrays."
-    definition = _MethodDefinition(b"run", address, _METH_FASTCALL_WITH_KEYWORDS, doc)
-    # The builtin's `self`: everything whose address the state holds lives as long as it does.
-    owner = (state, definition, table, inputs, outputs, fallback, raise_fault, np.empty, keep_alive)
-    return _builtin_constructor()(ctypes.addressof(definition), owner, None)
+    def __init__(self, manifest: Manifest, table: Array) -> None:
+        words = [0] * _State.PORTS
+        slot = manifest.first_input_dim_slot
+        copied = [False] * len(manifest.inputs)
+        copied += [manifest.depends_on_data(port.shape) for port in manifest.outputs]
+        for port, is_copied in zip((*manifest.inputs, *manifest.outputs), copied, strict=True):
+            dtype = port.dtype.numpy
+            words += [id(dtype), len(port.shape), slot, dtype.itemsize if is_copied else 0]
+            slot += len(port.shape)
+        words[_State.TABLE] = table.ctypes.data
+        words[_State.TOTAL_WORK_SLOT] = manifest.total_work_slot
+        words[_State.ARRAY_TYPE], words[_State.NEW_ARRAY] = id(np.ndarray), _array_constructor()
+        words[_State.INPUTS], words[_State.OUTPUTS] = len(manifest.inputs), len(manifest.outputs)
+        words[_State.COPIES_OUTPUTS] = any(copied)
+        self._words = np.array(words, np.int64)
+
+    @property
+    def status(self) -> int:
+        """What the last run that failed returned."""
+        return int(self._words[_State.STATUS])
+
+    def make_builtin(self, address: int, handlers: Handlers, keeping: Sequence[object]) -> Builtin:
+        """Binds the function at `address` to this state. `keeping` lives as long as the result."""
+        doc = b"Runs the model on one array for each input, and returns a list of new arrays."
+        definition = _MethodDefinition(b"run", address, _METH_FASTCALL_WITH_KEYWORDS, doc)
+        owner = (*handlers, self._words, definition, *keeping)
+        return _builtin_constructor()(ctypes.addressof(definition), owner, None)

@@ -1,117 +1,141 @@
-"""Loads a program's machine code into this process, and binds it to an arena for each shape."""
+"""Loads a program as machine code in this process, and gives each running call its memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from roundel.compiler.memory.allocation import aligned_bytes
-from roundel.compiler.memory.greedy import plan_arena
-from roundel.compiler.program import Manifest, Port
-from roundel.errors import InputError, RoundelError
+from roundel.compiler.program import Block, Manifest
+from roundel.errors import RoundelError
 from roundel.ir import Array, Symbol
-from roundel.ir.dims import evaluate, from_terms, terms_of
-from roundel.ir.locks import importing
+from roundel.ir.guards import Guard
+from roundel.ir.locks import compiling, importing
 from roundel.ir.state import State
-from roundel.runtime.cpython_builtin import BUILTIN, PYTHON_IMPORTS, make_builtin
+from roundel.runtime.cpython_builtin import BUILTIN, PYTHON_IMPORTS, Builtin, BuiltinState, Handlers
 from roundel.runtime.jit import Library
 
-Shapes = tuple[tuple[int, ...], ...]
-Runner = Callable[..., list[Array]]
-
-#: Reacquiring the GIL can take longer than a smaller program does.
-_RELEASE_GIL_FROM_WORK = 20_000_000
-
-
-def symbol_values(manifest: Manifest, shapes: Shapes) -> dict[Symbol, int] | None:
-    """Returns the values of the symbols for these input shapes, or None if they do not match."""
-    values: dict[Symbol, int] = {}
-    for port, shape in zip(manifest.inputs, shapes, strict=True):
-        if len(port.shape) != len(shape):
-            return None
-        for dim, size in zip(port.shape, shape, strict=True):
-            if not isinstance(dim, int):
-                values.setdefault(dim.terms[0][0][0], size)
-            if evaluate(dim, values) != size:
-                return None
-    return values
-
-
-def _changed_meanwhile(*_: object) -> list[Array]:
-    raise InputError("an input was reshaped by another thread as the run began")
+#: Takes a guard that broke in the middle of a run, the symbols' values and the run's inputs.
+OnBrokenGuard = Callable[[Guard, dict[Symbol, int], Sequence[Array]], list[Array]]
 
 
 class Executable:
     def __init__(self, manifest: Manifest, code: Sequence[bytes], constants: memoryview) -> None:
-        """Links the code. The constants must be aligned, since they are used in place."""
+        """The constants are aligned, and are used where they are."""
         self.manifest = manifest
-        self._library = Library(code, [BUILTIN], PYTHON_IMPORTS)
+        self.library = Library(code, [BUILTIN], PYTHON_IMPORTS)
         self._constants = np.frombuffer(constants, np.uint8)
-        self._work = from_terms(term for step in manifest.steps for term in terms_of(step.work))
 
-    def table(
-        self, values: Mapping[Symbol, int], state: State, spare_slots: int = 0
-    ) -> tuple[Array, Array]:
-        """Plans and allocates an arena, and returns the program's table of slots and the arena."""
-        manifest = self.manifest
-        offsets, size = plan_arena(
-            manifest.temporaries, values, parallel=manifest.parallel_calls > 0
-        )
-        arena = aligned_bytes(size)
-        constants, temporaries = self._constants.ctypes.data, arena.ctypes.data
-        slots = [0] * (len(manifest.inputs) + len(manifest.outputs))
-        slots += [constants + offset for offset, _ in manifest.constants]
+    def new_table(self, state: State, spare_slots: int = 0) -> Array:
+        """Returns a table with the addresses of the constants, the variables and the threads."""
+        manifest, constants = self.manifest, self._constants.ctypes.data
+        addresses = [constants + offset for offset, _ in manifest.constants]
         for key, size, fill, start in manifest.variables:
             initial = fill if start is None else self._constants[start : start + size].copy()
-            slots.append(state.buffer(key, size, initial).ctypes.data)
-        slots += [temporaries + offset for offset in offsets]
-        slots += [values[symbol] for symbol in manifest.symbols]
+            addresses.append(state.buffer(key, size, initial).ctypes.data)
+        table = np.zeros(manifest.table_slots + spare_slots, np.int64)
+        first = len(manifest.inputs) + len(manifest.outputs)
+        table[first : first + len(addresses)] = addresses
         if manifest.parallel_calls:
             with importing():
                 from roundel.runtime.thread_pool import pool_addresses
 
-            slots += [*[0] * (manifest.first_pool_slot - len(slots)), *pool_addresses()]
-        slots += [0] * (manifest.table_slots + spare_slots - len(slots))
-        return np.array(slots, np.int64), arena
+            pool = pool_addresses()
+            table[manifest.first_pool_slot :][: len(pool)] = pool
+        return table
 
-    def runner(
+
+class _Memory:
+    """The arena and the other blocks of one table. Each grows to the most that a run has needed."""
+
+    def __init__(self, manifest: Manifest, table: Array) -> None:
+        first, end = manifest.block_slot(0), manifest.block_slot(manifest.block_count)
+        self._slots = table[first:end].reshape(-1, len(Block))
+        self._blocks: dict[int, Array] = {}
+        table[manifest.host_slot] = id(self)
+
+    def __call__(self) -> None:
+        short = self._slots[:, Block.NEEDED] > self._slots[:, Block.CAPACITY]
+        for number in np.flatnonzero(short).tolist():
+            slots = self._slots[number]
+            size = int(slots[Block.NEEDED])
+            slots[:] = 0
+            if self._blocks.pop(number, None) is not None:
+                # A block that has grown will likely grow again, and untouched pages cost nothing.
+                size += size // 2
+            block = self._blocks[number] = aligned_bytes(size)
+            slots[Block.ADDRESS], slots[Block.CAPACITY] = block.ctypes.data, size
+
+
+class Runner:
+    """One table with its memory, which serve one call at a time.
+
+    A call that finds them busy goes on to another runner, so there are as many as have ever been
+    needed at once.
+    """
+
+    def __init__(
         self,
-        values: Mapping[Symbol, int],
+        executable: Executable,
         state: State,
-        fallback: Runner = _changed_meanwhile,
-        memory: tuple[Array, Array] | None = None,
-    ) -> Runner:
-        """Returns a function that runs one set of shapes, with an arena of its own.
+        on_refusal: Builtin,
+        on_broken_guard: OnBrokenGuard,
+        spare_slots: int = 0,
+    ) -> None:
+        manifest = executable.manifest
+        self.table = table = executable.new_table(state, spare_slots)
+        self._address = executable.library.address(BUILTIN)
+        self._state = BuiltinState(manifest, table)
+        self._keeping = executable, state, table, _Memory(manifest, table)
+        self._on_fault = partial(_handle_fault, manifest, table, self._state, on_broken_guard)
+        spare = _Spare(partial(Runner, executable, state, on_refusal, on_broken_guard))
+        #: Takes contiguous arrays of the right types, and gives `on_refusal` those of other shapes.
+        self.run = self._builtin(on_refusal, spare)
 
-        It passes to `fallback` any call with other arguments, or that comes while it is running.
-        """
-        manifest = self.manifest
-        table, arena = memory or self.table(values, state)
+    def entry_point(self, fallback: Builtin) -> Builtin:
+        """Returns a builtin for users, which gives `fallback` every call that it cannot take."""
+        return self._builtin(fallback, fallback)
 
-        def array_types(ports: Sequence[Port]) -> list[tuple[tuple[int, ...], np.dtype]]:
-            return [(tuple(evaluate(d, values) for d in p.shape), p.dtype.numpy) for p in ports]
-
-        work = evaluate(self._work, values)
-        return make_builtin(
-            self._library.address(BUILTIN),
-            table,
-            array_types(manifest.inputs),
-            array_types(manifest.outputs),
-            releases_gil=manifest.loops or work >= _RELEASE_GIL_FROM_WORK,
-            fallback=fallback,
-            fault_for=partial(_fault, manifest, table),
-            keep_alive=(self, arena, state),
-        )
+    def _builtin(self, mismatch: Builtin, busy: Builtin) -> Builtin:
+        handlers = Handlers(mismatch, busy, self._on_fault)
+        return self._state.make_builtin(self._address, handlers, self._keeping)
 
 
-def _fault(manifest: Manifest, table: Array, status: int) -> RoundelError:
+class _Spare:
+    """A runner that is made when it is first called."""
+
+    def __init__(self, create: Callable[[], Runner]) -> None:
+        self._create = create
+        self._run: Builtin | None = None
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        if self._run is None:
+            with compiling():
+                self._run = self._run or self._create().run
+        return self._run(*arrays)
+
+
+def _handle_fault(
+    manifest: Manifest,
+    table: Array,
+    state: BuiltinState,
+    on_broken_guard: OnBrokenGuard,
+    *arrays: Array,
+) -> list[Array]:
+    number = state.status - 1
+    if number >= len(manifest.faults):
+        values = {symbol: int(table[slot]) for symbol, slot in manifest.symbol_slots.items()}
+        return on_broken_guard(manifest.run_guards[number - len(manifest.faults)], values, arrays)
+    raise _kernel_error(manifest, table, number)
+
+
+def _kernel_error(manifest: Manifest, table: Array, number: int) -> RoundelError:
     # The operators are slow to import, and a cached program needs them only now.
     with importing():
         from roundel.ops.core.faults import Fault
 
-    label, *fields = manifest.faults[status - 1]
-    error = Fault(*fields).error(
-        *table[manifest.first_fault_slot : manifest.first_pool_slot].tolist()
-    )
+    label, *fields = manifest.faults[number]
+    numbers = table[manifest.first_fault_slot : manifest.first_input_dim_slot].tolist()
+    error = Fault(*fields).error(*numbers)
     error.places.append(label)
     return error

@@ -1,199 +1,222 @@
-"""Implements the native engine: finds or compiles the code for each input shape, and runs it.
+"""Runs a graph as machine code. One program normally serves every shape of its inputs.
 
-It prefers one program with symbolic dimensions. Failing that, it specializes a program for each
-shape, or partitions the graph.
+That program's own guards pass other inputs on, to the first of these that can take them:
+
+1. A *variant*: a program for symbolic shapes too, but under other assumptions, such as that an
+   axis of size 1 is broadcast. There are few, however many shapes come.
+2. A program for exactly those shapes, if some kernel needs a size to be a number.
+3. Several programs with Python between them (`partitioned`).
 """
 
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from roundel.compiler.program import Manifest, from_json, to_json
+from roundel.compiler.program import Manifest, Port, Program
+from roundel.errors import InputError, ModelError
 from roundel.ir import Array, Graph, Shape, Symbol
+from roundel.ir.dims import format_shape, is_static
+from roundel.ir.guards import Guard
 from roundel.ir.locks import compiling, importing
 from roundel.ir.state import State
 from roundel.lang.targets import Target
-from roundel.runtime import cache
-from roundel.runtime.executable import Executable, Runner, Shapes, symbol_values
+from roundel.runtime.cpython_builtin import Builtin
+from roundel.runtime.executable import Executable, Runner
 from roundel.runtime.lazy_graph import GraphPart, Interface, LazyGraph
+from roundel.runtime.programs import load_or_compile
+from roundel.runtime.shape_guards import Shapes, accepts, explain, explain_refusal
 
 if TYPE_CHECKING:
     from roundel.runtime.partitioned import PartitionedGraph
-    from roundel.runtime.shape_guards import ShapeGuards
 
-#: How many sets of input shapes keep their memory plan and arena, and any code of their own.
+_MAX_VARIANTS = 8
+#: How many sets of input shapes remember where they go, and keep any code of their own.
 _SHAPES_KEPT = 16
 
 Run = Callable[[Sequence[Array]], list[Array]]
+#: Shapes with None for each size that varies.
+_Pattern = tuple[tuple[int | None, ...], ...]
 
 
 class NativeEngine:
-    def __init__(self, source: LazyGraph | GraphPart, target: Target, state: State) -> None:
-        self._programs = _Programs(source, target, state)
-        self._run_for = lru_cache(_SHAPES_KEPT)(self._programs.run_for)
+    def __init__(self, subject: LazyGraph | GraphPart, target: Target, state: State) -> None:
+        self._others = _OtherPrograms(subject, target, state)
+        self._run: Builtin = self._others.run
 
-    def open(self) -> tuple[Interface, Executable | None]:
-        """Compiles for the shapes that the model declares, if one program can serve them."""
-        interface, self._programs.general = self._programs.load(None)
-        return interface, self._programs.general
+    def open(self) -> tuple[Interface, Runner | None]:
+        """Loads the program for the shapes that the model declares, if one can serve them."""
+        others = self._others
+
+        def compile_program() -> Program | None:
+            with importing():
+                from roundel.compiler.pipeline import compile_declared
+
+            return compile_declared(others.subject.graph, others.target)
+
+        interface, executable = load_or_compile(
+            others.subject, others.target, None, compile_program
+        )
+        others.inputs = interface.inputs
+        if executable is None:
+            return interface, None
+        others.main_manifest = executable.manifest
+        runner = others.new_runner(executable, on_refusal=others.run)
+        self._run = runner.run
+        return interface, runner
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        """Runs the graph on contiguous arrays of the right types."""
-        return self._run_for(tuple(array.shape for array in arrays))(arrays)
+        """Takes contiguous arrays of the right types."""
+        return self._run(*arrays)
 
 
-class _Programs:
-    """The compiled programs of one graph."""
+def _changed_meanwhile(*_: object) -> list[Array]:
+    raise InputError("an input was reshaped by another thread as the run began")
 
-    def __init__(self, source: LazyGraph | GraphPart, target: Target, state: State) -> None:
-        self.source, self.target, self.state = source, target, state
-        #: The program that is tried first.
-        self.general: Executable | None = None
-        #: Takes over if no one program can serve the dimensions that vary, but several can.
-        self._partitioned_run: Run | None = None
-        self._first_shapes: Shapes | None = None
-        self._patterns_tried: set[tuple[tuple[object, ...], ...]] = set()
-        self._guards: dict[tuple[Shape, ...], ShapeGuards] = {}
 
-    def run_for(self, shapes: Shapes) -> Run:
-        with compiling():
-            return self._find_or_compile(shapes)
+class _OtherPrograms:
+    """Serves the inputs that the main program refuses, or all if there is none."""
 
-    def _find_or_compile(self, shapes: Shapes) -> Run:
-        general = self.general
-        values = symbol_values(general.manifest, shapes) if general else None
-        if not (general and values is not None and self._passes_guards(general.manifest, values)):
-            self.source.check_shapes(shapes)
-        if values is None and not self._partitioned_run and (symbolic := self._generalize(shapes)):
-            if generalized := self.load(symbolic)[1]:
-                general = self.general = generalized
-                values = symbol_values(general.manifest, shapes)
-            elif (parts := self._partition(symbolic)).shape_nodes:
-                self._partitioned_run = parts.run
-        if values is None and self._partitioned_run:
-            return self._partitioned_run
-        executable = general if values is not None else self.load(shapes)[1]
-        if executable is None:
-            return self._run_in_parts
-        return _RunnerPool(executable, values or {}, self.state).run
+    def __init__(self, subject: LazyGraph | GraphPart, target: Target, state: State) -> None:
+        self.subject, self.target, self._state = subject, target, state
+        #: A model's declared inputs. A part of one has none.
+        self.inputs: Sequence[Port] = ()
+        self.main_manifest: Manifest | None = None
+        self._variants: list[tuple[Manifest, Builtin]] = []
+        #: How many variants have been tried for each pattern.
+        self._tried: dict[_Pattern, int] = {}
+        self._patterns_by_ranks: dict[tuple[int, ...], _Pattern] = {}
+        self._routes: OrderedDict[Shapes, Builtin] = OrderedDict()
+        self._partitioned = _Partitioned(subject, target, state)
 
-    def _passes_guards(self, manifest: Manifest, values: Mapping[Symbol, int]) -> bool:
-        """Returns whether the shape guards accept these values, which spares a full check."""
-        if all(symbol.hint == value for symbol, value in values.items()):
-            return True
-        with importing():
-            from roundel.runtime.shape_guards import ShapeGuards
+    def new_runner(self, executable: Executable, on_refusal: Builtin) -> Runner:
+        rerun = partial(self._partitioned.rerun, executable.manifest, self.inputs)
+        return Runner(executable, self._state, on_refusal, rerun)
 
-        shapes = tuple(port.shape for port in manifest.inputs)
-        if shapes not in self._guards:
-            self._guards[shapes] = ShapeGuards(self.source.graph, shapes)
-        return self._guards[shapes].accept(values)
+    def run(self, *arrays: Array) -> list[Array]:
+        shapes = tuple(array.shape for array in arrays)
+        if (route := self._routes.get(shapes)) is None:
+            # Threads that meet the same compile wait here, and then find its result.
+            with compiling():
+                route = self._routes[shapes] = self._routes.get(shapes) or self._find(shapes)
+                if len(self._routes) > _SHAPES_KEPT:
+                    self._routes.popitem(last=False)
+        return route(*arrays)
 
-    def _generalize(self, shapes: Shapes) -> list[Shape] | None:
-        """Returns a part's shapes with a symbol for each dimension that has changed so far.
+    def _find(self, shapes: Shapes) -> Builtin:
+        for manifest, run in self._variants:
+            if accepts(manifest, shapes):
+                return run
+        pattern = self._pattern_of(shapes)
+        if any(None in shape for shape in pattern):
+            while (number := self._tried.get(pattern, 0)) < _MAX_VARIANTS:
+                executable = self._load((pattern, number), shapes, _symbolic(pattern, shapes))
+                self._tried[pattern] = number + 1 if executable else _MAX_VARIANTS
+                if executable:
+                    run = self.new_runner(executable, _changed_meanwhile).run
+                    self._variants.append((executable.manifest, run))
+                    if accepts(executable.manifest, shapes):
+                        return run
+        if executable := self._load(shapes, shapes, shapes):
+            return self.new_runner(executable, _changed_meanwhile).run
+        return self._partitioned.run
 
-        Nothing says in advance which will vary. Returns None if there is nothing new to try.
-        """
-        first = self._first_shapes = self._first_shapes or shapes
-        same_ranks = list(map(len, first)) == list(map(len, shapes))
-        if not isinstance(self.source, GraphPart) or not same_ranks:
-            return None
-        known = [port.shape for port in self.general.manifest.inputs] if self.general else first
-        symbols: dict[object, Symbol] = {}
+    def _pattern_of(self, shapes: Shapes) -> _Pattern:
+        """Nothing says which sizes of a part will vary, so those are the ones that have."""
+        ranks = tuple(map(len, shapes))
+        declared = [port.shape for port in self.inputs] or shapes
+        before = self._patterns_by_ranks.get(ranks, declared)
+        pattern = self._patterns_by_ranks[ranks] = tuple(
+            tuple(size if size == old else None for size, old in zip(*both, strict=True))
+            for both in zip(shapes, before, strict=True)
+        )
+        return pattern
 
-        def dim(before: object, now: int) -> Symbol | int:
-            if before == now:
-                return now
-            return symbols.setdefault((before, now), Symbol(f"dim{len(symbols)}", now))
+    def _load(
+        self, variant: object, shapes: Shapes, compiled_for: Sequence[Shape]
+    ) -> Executable | None:
+        def compile_program() -> Program | None:
+            with importing():
+                from roundel.compiler.pipeline import compile_graph
 
-        dims = [list(map(dim, *both)) for both in zip(known, shapes, strict=True)]
-        pattern = tuple(tuple(d.name if isinstance(d, Symbol) else d for d in s) for s in dims)
-        if not symbols or pattern in self._patterns_tried:
-            return None
-        self._patterns_tried.add(pattern)
-        return [tuple(d.dim if isinstance(d, Symbol) else d for d in s) for s in dims]
+            self._check(shapes)
+            try:
+                program = compile_graph(self.subject.graph, self.target, compiled_for)
+            except ModelError:
+                # The shapes themselves are right, so only the symbols can be at fault.
+                if not is_symbolic:
+                    raise
+                return None
+            return program if program and accepts(program.manifest, shapes) else None
+
+        is_symbolic = not all(map(is_static, compiled_for))
+        return load_or_compile(
+            self.subject, self.target, variant, compile_program, remember_failure=is_symbolic
+        ).executable
+
+    def _check(self, shapes: Shapes) -> None:
+        try:
+            self.subject.check_shapes(shapes)
+        except InputError as error:
+            manifests = [self.main_manifest, *(manifest for manifest, _ in self._variants)]
+            for manifest in filter(None, manifests if self.inputs else ()):
+                if rule := explain_refusal(manifest, shapes, self.inputs):
+                    raise InputError(f"{rule}; {error}") from error
+            raise
+
+
+def _symbolic(pattern: _Pattern, shapes: Shapes) -> list[Shape]:
+    """Returns shapes with a symbol for each size that varies, whose hint is the size at hand."""
+    return [
+        tuple(
+            Symbol(f"input{number}_axis{axis}", size).dim if fixed is None else size
+            for axis, (fixed, size) in enumerate(zip(*both, strict=True))
+        )
+        for number, both in enumerate(zip(pattern, shapes, strict=True))
+    ]
+
+
+class _Partitioned:
+    """The graph as several programs with Python between them, which is made when first needed."""
+
+    def __init__(self, subject: LazyGraph | GraphPart, target: Target, state: State) -> None:
+        self._subject, self._target, self._state = subject, target, state
 
     @cached_property
-    def _run_in_parts(self) -> Run:
-        return self._partition(None).run
-
-    def _partition(self, shapes: Sequence[Shape] | None) -> "PartitionedGraph":
+    def _graph(self) -> "PartitionedGraph":
         with importing():
             from roundel.runtime.partitioned import PartitionedGraph
 
-        target, state = self.target, self.state
+        target, state = self._target, self._state
 
         def engine(graph: Graph) -> Run:
             return NativeEngine(GraphPart(graph), target, state).run
 
-        return PartitionedGraph(self.source.graph, engine, state, shapes)
+        return PartitionedGraph(self._subject.graph, engine, state)
 
-    def load(self, shapes: Sequence[Shape] | None) -> tuple[Interface, Executable | None]:
-        """Returns the code for these input shapes or, given None, for the declared ones."""
-        source, target = self.source, self.target
-        key = cache.make_key(
-            source.identity,
-            target.isa.name,
-            target.options.threads,
-            target.options.bfloat16,
-            shapes,
-        )
-        if stored := cache.load(key):
-            description, *code, constants = stored
-            interface, manifest = from_json(bytes(description))
-            return Interface(*interface), Executable(manifest, list(map(bytes, code)), constants)
+    def run(self, *arrays: Array) -> list[Array]:
+        with compiling():
+            graph = self._graph
+        return graph.run(arrays)
 
-        with _collector_paused():
-            return self._compile(shapes, key)
-
-    def _compile(
-        self, shapes: Sequence[Shape] | None, key: str
-    ) -> tuple[Interface, Executable | None]:
-        with importing():
-            from roundel.compiler.pipeline import compile_declared, compile_graph
-            from roundel.runtime.build import object_code
-
-        source, target = self.source, self.target
-        if shapes is None:
-            program = compile_declared(source.graph, target)
-        else:
-            program = compile_graph(source.graph, target, shapes)
-        if program is None:
-            return source.interface, None
-        compiled = object_code(program, target)
-        description_text = to_json((tuple(vars(source.interface).values()), program.manifest))
-        cache.store(key, [description_text.encode(), *compiled, program.constants])
-        return source.interface, Executable(program.manifest, compiled, program.constants)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pauses the garbage collector, which would add a third to the time of compiling."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-class _RunnerPool:
-    """The idle runners for one set of shapes: as many as have ever been needed at once."""
-
-    def __init__(self, executable: Executable, values: dict[Symbol, int], state: State) -> None:
-        self._executable, self._values, self._state = executable, values, state
-        self._idle: list[Runner] = []
-
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
+    def rerun(
+        self,
+        manifest: Manifest,
+        inputs: Sequence[Port],
+        guard: Guard,
+        values: dict[Symbol, int],
+        arrays: Sequence[Array],
+    ) -> list[Array]:
+        """Finishes a call whose program met a broken guard in a subgraph, or one about data."""
+        rule = explain(manifest, guard, values, inputs or manifest.inputs)
+        if manifest.variables:
+            # Part of the state may have changed, so there is no starting again.
+            raise InputError(rule)
         try:
-            runner = self._idle.pop()
-        except IndexError:
-            with compiling():
-                runner = self._executable.runner(self._values, self._state)
-        try:
-            return runner(*arrays)
-        finally:
-            self._idle.append(runner)
+            return self.run(*arrays)
+        except (ModelError, InputError) as error:
+            if not inputs or manifest.depends_on_data(guard.operands):
+                raise
+            given = ", ".join(format_shape(array.shape) for array in arrays)
+            problem = f"{rule}; the model cannot take inputs of shape {given}: {error}"
+            raise InputError(problem) from error

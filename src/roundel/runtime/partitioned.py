@@ -16,14 +16,12 @@ import numpy as np
 from roundel import reference
 from roundel.compiler.pipeline import has_kernel
 from roundel.errors import located
-from roundel.ir import Array, DType, Graph, Node, Shape, Tensor
-from roundel.ir.dims import symbols_in
+from roundel.ir import Array, DType, Graph, Node, Tensor
 from roundel.ir.state import State
 from roundel.kernels.lowering import RULES
 from roundel.ops import OPERATORS
-from roundel.ops.core.inference import infer
 from roundel.passes.simplify import simplify
-from roundel.runtime.executable import Shapes
+from roundel.runtime.shape_guards import Shapes
 
 Run = Callable[[Sequence[Array]], list[Array]]
 #: Makes the native engine for a graph.
@@ -41,21 +39,11 @@ class Stage(NamedTuple):
 
 
 class PartitionedGraph:
-    """A graph as a sequence of stages, each a compiled part or one node on the host.
+    """A graph as a sequence of stages, each a compiled part or one node on the host."""
 
-    Given symbolic input shapes, the host also works out dimensions that no polynomial gives.
-    """
-
-    def __init__(
-        self,
-        graph: Graph,
-        engine: EngineFactory,
-        state: State,
-        shapes: Sequence[Shape] | None = None,
-    ) -> None:
+    def __init__(self, graph: Graph, engine: EngineFactory, state: State) -> None:
         self.graph = graph = simplify(graph, [None] * len(graph.inputs)).graph
-        self.shape_nodes = set(_nodes_with_new_dims(graph, shapes) if shapes else ())
-        hosted = self.shape_nodes.union(filter(needs_host, graph.nodes))
+        hosted = set(filter(needs_host, graph.nodes))
         parts = _split(graph, hosted)
         needed = set(graph.outputs)
         self.stages: list[Stage] = []
@@ -113,21 +101,6 @@ def needs_host(node: Node) -> bool:
         return True
     operator = OPERATORS[node.kind](node)
     return operator.sized_by_data or bool(operator.unknown_shape_inputs)
-
-
-def _nodes_with_new_dims(graph: Graph, shapes: Sequence[Shape]) -> Iterator[Node]:
-    """Yields the nodes, such as x[1:], whose kernels serve any output shape that they are given."""
-    inference = infer(graph, shapes)
-    for node, inferred in zip(graph.nodes, inference.graph.nodes, strict=True):
-        read, written = (
-            symbols_in(dim for tensor in side for dim in tensor.shape)
-            for side in (inferred.operands, inferred.outputs)
-        )
-        takes_shapes = (
-            node.kind in RULES and RULES[node.kind].shape_generic and not node.output_shape_hints
-        )
-        if inference.is_complete and written - read and takes_shapes:
-            yield node
 
 
 def _groups(nodes: Sequence[Node], hosted: set[Node]) -> Iterator[tuple[Node, ...]]:

@@ -14,10 +14,11 @@ from roundel.ir.state import State
 from roundel.lang.targets import Target
 from roundel.runtime.build import object_code
 from roundel.runtime.clock import CLOCK_WORDS
-from roundel.runtime.executable import Executable, symbol_values
+from roundel.runtime.executable import Executable, Runner
 from roundel.runtime.lazy_graph import GraphPart
 from roundel.runtime.native import NativeEngine
 from roundel.runtime.partitioned import PartitionedGraph, needs_host
+from roundel.runtime.shape_guards import accepts
 
 _LEAST_RUNS = 5
 _MOST_RUNS = 2000
@@ -36,17 +37,19 @@ def time_steps(
     """Returns the median time of each step, less that of reading the clock."""
     shapes = tuple(array.shape for array in inputs)
     program = compile_declared(graph, target)
-    values = symbol_values(program.manifest, shapes) if program else None
-    if program is None or values is None:
-        program, values = compile_graph(graph, target, shapes), {}
+    if program is None or not accepts(program.manifest, shapes):
+        program = compile_graph(graph, target, shapes)
     if program is None:
         return _time_stages(graph, target, inputs, seconds)
-    manifest, state = program.manifest, State()
+    manifest = program.manifest
     executable = Executable(manifest, object_code(program, target, timed=True), program.constants)
     # The clock is read before each step, then twice in a row to measure the reading itself.
-    memory = executable.table(values, state, CLOCK_WORDS * (len(manifest.steps) + 2))
-    clock = memory[0][manifest.table_slots :].reshape(-1, CLOCK_WORDS)
-    run = executable.runner(values, state, memory=memory)
+    clock_slots = CLOCK_WORDS * (len(manifest.steps) + 2)
+    runner = Runner(executable, State(), _no_results, _no_results, clock_slots)
+    clock, run = runner.table[manifest.table_slots :].reshape(-1, CLOCK_WORDS), runner.run
+    if len(run(*inputs)) < len(manifest.outputs):
+        return _time_stages(graph, target, inputs, seconds)
+    values = {symbol: int(runner.table[slot]) for symbol, slot in manifest.symbol_slots.items()}
 
     def once() -> Array:
         run(*inputs)
@@ -62,6 +65,11 @@ def time_steps(
         )
         for step, median in zip(manifest.steps, medians, strict=True)
     ]
+
+
+def _no_results(*_: object) -> list[Array]:
+    """Stands in for the outputs of a run that breaks a guard."""
+    return []
 
 
 def _medians(once: Callable[[], Array], seconds: float) -> Array:

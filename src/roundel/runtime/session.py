@@ -74,19 +74,17 @@ class Session:
         lazy, state = self._graph_for(signature=signature), self._state
         if self.engine == "native":
             native = NativeEngine(lazy, self._target, state)
-            interface, executable = native.open()
+            interface, runner = native.open()
             self._caller = Caller(interface, native.run, state)
         else:
-            interface, executable = lazy.interface, None
+            interface, runner = lazy.interface, None
             self._caller = Caller(interface, _interpreter(lazy, state), state)
         self.inputs, self.outputs = interface.inputs, interface.outputs
         self.signatures = interface.signatures
         self._siblings: dict[str, Self] = {}
         self._run: Callable[..., list[Array]] = self._caller.run
-        if executable:
-            # A builtin for the shapes that the file shows. It passes other calls on.
-            examples = {symbol: symbol.hint for symbol in executable.manifest.symbols}
-            self._run = executable.runner(examples, state, fallback=self._caller.run)
+        if runner:
+            self._run = runner.entry_point(fallback=self._caller.run)
             if interface.has_state:
                 self._run = _locked(self._run, state)
         if type(self).run is Session.run:

@@ -1,83 +1,66 @@
-"""Checks new values of symbolic dimensions quickly, before a compiled program runs with them.
+"""Explains which guard some input shapes break. The generated code only says that one does."""
 
-A deep model repeats a few kinds of node, so the operators' checks run on one node of each kind.
-"""
+from collections.abc import Mapping, Sequence
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache
+from roundel.compiler.program import Manifest, Port
+from roundel.ir import Symbol
+from roundel.ir.dims import as_symbol, free_symbols
+from roundel.ir.guards import Guard
 
-from roundel.errors import RoundelError
-from roundel.ir import DType, Graph, Node, Shape, Symbol, Tensor
-from roundel.ir.dims import evaluate, is_static, size_hint
-from roundel.ops import bind
-from roundel.ops.core.declaration import ShapeUndecidedError
-from roundel.ops.core.inference import infer
-from roundel.ops.core.node_shapes import output_shapes
-from roundel.passes.simplify import simplify
-
-#: The values of a larger constant cannot affect a shape.
-_MAX_SHAPE_CONSTANT_SIZE = 64
+Shapes = tuple[tuple[int, ...], ...]
 
 
-class ShapeGuards:
-    """One representative of each kind of node that has a symbolic shape."""
-
-    def __init__(self, graph: Graph, shapes: Sequence[Shape]) -> None:
-        inference = simplify(graph, shapes)
-        self._is_complete = inference.is_complete
-        self._inputs = inference.graph.inputs
-        nodes = (
-            node
-            for node in inference.graph.nodes
-            if not all(is_static(tensor.shape) for tensor in (*node.operands, *node.outputs))
-        )
-        self._nodes = list({_kind_key(node): node for node in nodes}.values())
-
-    def accept(self, values: Mapping[Symbol, int]) -> bool:
-        """Returns whether each node passes its checks and gives the shapes that were compiled.
-
-        If not, only checking the whole graph can tell whether something is wrong, and what.
-        """
-
-        @cache
-        def sized(dtype: DType, shape: Shape) -> Shape:
-            numbers = tuple(evaluate(dim, values) for dim in shape)
-            Tensor("", dtype, numbers).check_limits()
-            return numbers
-
-        def resized(node: Node) -> Node:
-            varying = (t for t in (*node.operands, *node.outputs) if not is_static(t.shape))
-            return node.rewired({t: replace(t, shape=sized(t.dtype, t.shape)) for t in varying})
-
-        if not self._is_complete or 0 in values.values():
-            return False
-        try:
-            for tensor in self._inputs:
-                sized(tensor.dtype, tensor.shape)
-            return all(_passes_checks(resized(node)) for node in self._nodes)
-        except (RoundelError, ShapeUndecidedError):
-            return False
+def symbol_values(manifest: Manifest, shapes: Shapes) -> dict[Symbol, int] | None:
+    """Returns the values that these input shapes give the symbols, unless they contradict them."""
+    values: dict[Symbol, int] = {}
+    for port, shape in zip(manifest.inputs, shapes, strict=True):
+        if len(port.shape) != len(shape):
+            return None
+        for dim, size in zip(port.shape, shape, strict=True):
+            symbol = as_symbol(dim)
+            if (values.setdefault(symbol, size) if symbol else dim) != size:
+                return None
+    return values
 
 
-def _passes_checks(node: Node) -> bool:
-    op = bind(node)
-    if op.unknown_shape_inputs and not node.output_shape_hints:
-        # Its shape is made of other dimensions, and was worked out for all of their values.
-        return True
-    expected = [tensor.shape for tensor in node.outputs]
-    if not (node.subgraphs or node.output_shape_hints):
-        return list(map(tuple, output_shapes(op))) == expected
-    inference = infer(Graph((), node.outputs, (node,)))
-    return inference.is_complete and [t.shape for t in inference.graph.outputs] == expected
+def accepts(manifest: Manifest, shapes: Shapes) -> bool:
+    values = symbol_values(manifest, shapes)
+    return values is not None and all(guard.holds(values) for guard in manifest.guards)
 
 
-def _kind_key(node: Node) -> Hashable:
-    def of(tensor: Tensor) -> Hashable:
-        is_short = tensor.is_constant and size_hint(tensor.size) <= _MAX_SHAPE_CONSTANT_SIZE
-        value = tensor.data.tobytes() if is_short and tensor.data is not None else None
-        return tensor.dtype, tensor.shape, tensor.quantization, tensor.is_constant, value
+def explain_refusal(manifest: Manifest, shapes: Shapes, inputs: Sequence[Port]) -> str:
+    """Describes the first guard that the shapes break, or returns "" if there is none."""
+    values = symbol_values(manifest, shapes)
+    if values is None:
+        return _explain_contradiction(manifest, shapes, inputs)
+    broken = [guard for guard in manifest.guards if not guard.holds(values)]
+    # The solved equations come first, although later guards are written in their terms.
+    required = [guard for guard in broken if not guard.is_assumption]
+    return explain(manifest, (required or broken)[0], values, inputs) if broken else ""
 
-    if node.subgraphs or node.output_shape_hints or node.op == "CUSTOM":
-        return node
-    return node.op, repr(node.options), *(t and of(t) for t in (*node.inputs, *node.outputs))
+
+def explain(
+    manifest: Manifest, guard: Guard, values: Mapping[Symbol, int], inputs: Sequence[Port]
+) -> str:
+    """Names the inputs and axes that a guard is about, their sizes and the rule."""
+    unnamed, facts = free_symbols(guard.operands), []
+    for port, named in zip(manifest.inputs, inputs, strict=True):
+        for axis, symbol in enumerate(map(as_symbol, port.shape)):
+            if symbol in unnamed:
+                unnamed.remove(symbol)
+                fact = f"axis {axis} of input {named.name!r} ({symbol.name}) is {values[symbol]}"
+                facts.append(fact)
+    facts += [f"the data makes {symbol.name} {values[symbol]}" for symbol in sorted(unnamed)]
+    return f"{' and '.join(facts)}, but {guard.place or 'the model'} needs {guard}"
+
+
+def _explain_contradiction(manifest: Manifest, shapes: Shapes, inputs: Sequence[Port]) -> str:
+    first_seen: dict[Symbol, tuple[str, int]] = {}
+    for port, named, shape in zip(manifest.inputs, inputs, shapes, strict=True):
+        for axis, (symbol, size) in enumerate(zip(map(as_symbol, port.shape), shape, strict=False)):
+            if symbol:
+                place = f"axis {axis} of input {named.name!r}"
+                other, expected = first_seen.setdefault(symbol, (place, size))
+                if size != expected:
+                    return f"{place} is {size}, but must equal {other}, which is {expected}"
+    return ""

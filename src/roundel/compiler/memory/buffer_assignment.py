@@ -95,7 +95,10 @@ def _alias_reshapes(graph: Graph, groups: Sequence[Group]) -> dict[Tensor, Tenso
             origin = origins.get(group.main.x, group.main.x)
             (output,) = group.outputs
             if output in interface:
-                if origin in interface or origin in graph_outputs or origin.data is not None:
+                is_computed = origin.data is None and origin.symbolic_value is None
+                # The output's size may be in terms of a symbol that gets its value only later.
+                is_movable = is_computed and origin.size == output.size
+                if origin in interface or origin in graph_outputs or not is_movable:
                     continue
                 graph_outputs[origin] = output
             origins[output] = origin

@@ -11,7 +11,7 @@ from itertools import count
 
 from roundel.compiler.program import ALIGNMENT, Temporary
 from roundel.ir import Symbol
-from roundel.ir.dims import ceil_div, evaluate
+from roundel.ir.dims import ceil_div, evaluate, size_hint
 
 #: With more interfering pairs for each buffer than this, greedy planning takes too long.
 _MAX_PAIRS_PER_BUFFER = 64
@@ -63,15 +63,35 @@ def _plan_centred(sizes: Sequence[int], interference: Sequence[list[int]]) -> tu
     whatever the sizes are.
     """
     edges, offsets = [0], [0] * len(sizes)
-    regions: dict[int, int] = {}
-    for number in _largest_first(sizes):
-        taken = {regions[other] for other in interference[number] if other in regions}
-        region = regions[number] = next(n for n in count() if n not in taken)
+    for number, region in _colour(sizes, interference).items():
         if region + 1 == len(edges):
             edges.append(edges[-1] + sizes[number])
         spare = edges[region + 1] - edges[region] - sizes[number]
         offsets[number] = edges[region] + spare // (2 * ALIGNMENT) * ALIGNMENT
     return offsets, edges[-1]
+
+
+def _colour(sizes: Sequence[int], interference: Sequence[list[int]]) -> dict[int, int]:
+    """Gives each buffer, largest first, the lowest region that no interfering buffer is in."""
+    regions: dict[int, int] = {}
+    for number in _largest_first(sizes):
+        taken = {regions[other] for other in interference[number] if other in regions}
+        regions[number] = next(n for n in count() if n not in taken)
+    return regions
+
+
+def assign_regions(temporaries: Sequence[Temporary]) -> list[int]:
+    """Returns a region for each temporary, such that those in one region are never live together.
+
+    This serves sizes that are symbolic. Their hints decide which buffers share a region, and the
+    program makes each region as large as the largest of them turns out to be.
+    """
+    sizes = [size_hint(temporary.size) for temporary in temporaries]
+    interference = interference_graph(temporaries)
+    if interference is None:
+        return plan_by_reuse(temporaries, [1] * len(sizes))[0]
+    regions = _colour(sizes, interference)
+    return [regions[number] for number in range(len(sizes))]
 
 
 def interference_graph(temporaries: Sequence[Temporary]) -> list[list[int]] | None:

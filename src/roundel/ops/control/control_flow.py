@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from roundel.errors import ModelError
 from roundel.ir import Array, DType, Graph, Shape, Tensor
-from roundel.ir.dims import format_shape, surely_differ
+from roundel.ir.dims import format_shape
+from roundel.ir.guards import must_equal
 from roundel.ops.core.checks import CARRIED_TYPES, expect
 from roundel.ops.core.declaration import Operator, operator
 from roundel.ops.core.traits import Support
@@ -43,13 +44,13 @@ class ControlFlow(Operator):
             expect(found == needed, f"subgraph {graph.name!r} goes from {found}, not {needed}")
 
 
-def _expect_one(shape: Shape) -> None:
-    if any(surely_differ(dim, 1) for dim in shape):
+def expect_one_condition(shape: Shape) -> None:
+    if not all(must_equal(dim, 1) for dim in shape):
         raise ModelError(f"the condition has the shape {format_shape(shape)}, not one element")
 
 
 def _holds(condition: Array) -> bool:
-    _expect_one(condition.shape)
+    expect_one_condition(condition.shape)
     return bool(condition.item())
 
 
@@ -123,7 +124,7 @@ class If(ControlFlow):
     tflite_micro = Support()
 
     def check(self) -> None:
-        _expect_one(self.condition.shape)
+        expect_one_condition(self.condition.shape)
 
     def interfaces(self) -> list[tuple[Sequence[Tensor], Sequence[Tensor]]]:
         return [(self.arguments, self.outputs)] * 2
@@ -162,7 +163,7 @@ class While(ControlFlow):
         condition, after = infer(0, shapes), infer(1, shapes)
         if condition is None or after != shapes:
             return None
-        _expect_one(condition[0])
+        expect_one_condition(condition[0])
         return shapes
 
     def evaluate(self, call: Call, *values: Array) -> list[Array]:

@@ -42,6 +42,8 @@ Operand: TypeAlias = "Value | Array | float"
 #: The gradients of an operator's first inputs, in order. None is zero.
 Gradients: TypeAlias = "Sequence[Value | None]"
 
+_DIM_OPERATORS = {"//": "FLOOR_DIV", "min": "MINIMUM", "max": "MAXIMUM"}
+
 
 def int32s(numbers: Any) -> Array:
     return np.array(numbers, np.int32)
@@ -263,12 +265,19 @@ class GraphBuilder:
                     self.symbol_sources.setdefault(symbol, (tensor, axis))
 
     def can_measure(self, dim: Dim) -> bool:
-        return all(symbol in self.symbol_sources for symbol in symbols_in([dim]))
+        return all(
+            symbol in self.symbol_sources
+            or (symbol.definition is not None and all(map(self.can_measure, symbol.definition[1:])))
+            for symbol in symbols_in([dim])
+        )
 
     def dim_value(self, dim: Dim) -> Value:
         """Returns a dimension as an int32 scalar."""
 
         def measure(symbol: Symbol) -> Value:
+            if symbol.definition and symbol not in self.symbol_sources:
+                operation, *operands = symbol.definition
+                return self.apply(_DIM_OPERATORS[operation], *map(self.dim_value, operands))
             tensor, axis = self.symbol_sources[symbol]
             shape = self.cached(tensor, Value(self, tensor).runtime_shape)
             return shape.apply("GATHER", int32s(axis))

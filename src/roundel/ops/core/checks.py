@@ -6,8 +6,9 @@ import numpy as np
 
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import surely_differ
+from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
+from roundel.ops.core.declaration import ShapeUndecidedError
 
 INDEX_TYPES = (DType.INT32, DType.INT64)
 #: The schema's `TensorType` codes, for options that name an index type.
@@ -51,7 +52,7 @@ def expect_rank(tensor: Tensor, least: int, most: int | None = None) -> None:
 
 
 def expect_equal(what: str, first: Tensor, a: Dim, second: Tensor, b: Dim) -> None:
-    if surely_differ(a, b):
+    if not must_equal(a, b):
         raise ModelError(f"{what} is {a} in tensor {first}, but {b} in tensor {second}")
 
 
@@ -125,10 +126,15 @@ def expect_zero_point_in_range(tensor: Tensor) -> None:
 
 
 def known(tensor: Tensor) -> Array:
-    """Returns the value of one of an operator's `shape_inputs`."""
-    value = tensor.value
-    assert value is not None
-    return value
+    """Returns the value of one of an operator's `shape_inputs`, for a rule that needs numbers."""
+    if tensor.value is None:
+        raise ShapeUndecidedError
+    return tensor.value
+
+
+def known_dims(tensor: Tensor) -> list[Dim]:
+    """Like `known_list`, for a rule that takes symbolic values too."""
+    return list(known_list(tensor) if tensor.symbolic_value is None else tensor.symbolic_value)
 
 
 def known_list(tensor: Tensor) -> list[int]:

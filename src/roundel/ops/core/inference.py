@@ -45,10 +45,12 @@ def infer(
 
     None in place of one shape leaves it undecided.
     """
-    return _Inferrer(fold, "", {}).run(graph, input_shapes)
+    return Inferrer(fold, "", {}).run(graph, input_shapes)
 
 
-class _Inferrer:
+class Inferrer:
+    """Infers one graph. Each subgraph gets an inferrer of its own."""
+
     def __init__(
         self, fold: Fold | None, caller: str, subgraph_obstacles: dict[Graph, Obstacles]
     ) -> None:
@@ -93,7 +95,7 @@ class _Inferrer:
         self.is_complete = False
         for subgraph in node.subgraphs:
             if subgraph not in self.subgraph_obstacles:
-                inner = _Inferrer(None, "", self.subgraph_obstacles).run(
+                inner = Inferrer(None, "", self.subgraph_obstacles).run(
                     subgraph, [None] * len(subgraph.inputs)
                 )
                 self.subgraph_obstacles[subgraph] = inner.unsupported
@@ -125,7 +127,7 @@ class _Inferrer:
         if node.output_shape_hints:
             shapes = output_shapes(operator)
         elif operator.unknown_shape_inputs:
-            shapes = [self.shape_values.output_shape(operator)]
+            shapes = output_shapes(self.shape_values.with_symbolic_inputs(operator))
         elif isinstance(operator, ControlFlow):
             inner_prefix = fresh_symbol_prefix(node, prefix, self.symbol_prefixes)
             shapes, subgraphs = self.infer_control_flow(operator, f"{inner_prefix}_")
@@ -145,7 +147,7 @@ class _Inferrer:
 
         def infer_subgraph(number: int, shapes: Sequence[Shape] | None) -> Sequence[Shape] | None:
             with located(f"subgraph {subgraphs[number].name!r}"):
-                inference = _Inferrer(self.fold, prefix, self.subgraph_obstacles).run(
+                inference = Inferrer(self.fold, prefix, self.subgraph_obstacles).run(
                     subgraphs[number], shapes
                 )
             subgraphs[number] = inference.graph

@@ -17,7 +17,7 @@ def output_shapes(operator: Operator) -> Sequence[InferredShape]:
     """Applies the operator's shape rule. Raises ShapeUndecidedError if it depends on data."""
     if hints := operator.node.output_shape_hints:
         return [hint.shape[1:] for hint in hints]
-    if operator.unknown_shape_inputs:
+    if any(tensor.symbolic_value is None for tensor in operator.unknown_shape_inputs):
         raise ShapeUndecidedError
     shapes = operator.infer_all()
     if len(shapes) != len(operator.outputs):

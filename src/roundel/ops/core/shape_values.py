@@ -14,13 +14,11 @@ from typing import TypeAlias
 import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import divide_exactly, is_static, product, terms_of
+from roundel.ir.dims import always_at_most, divide_exactly, is_static, maximum, minimum, terms_of
+from roundel.ir.guards import active_env, assume_at_most
 from roundel.ops.core.checks import INDEX_TYPES
-from roundel.ops.core.declaration import InferredShape, Operator, ShapeUndecidedError
-from roundel.ops.nn.transpose_conv import TransposeConv
-from roundel.ops.tensor.creation import Fill, ShapeOf
-from roundel.ops.tensor.reshape_pad import Reshape
-from roundel.ops.tensor.tile_reverse import BroadcastTo
+from roundel.ops.core.declaration import Operator, ShapeUndecidedError, bind
+from roundel.ops.tensor.creation import ShapeOf
 
 #: A tensor with more elements is taken not to hold a shape.
 MAX_SHAPE_ELEMENTS = 64
@@ -40,15 +38,24 @@ def is_shape_like(tensor: Tensor) -> bool:
     return is_small and tensor.dtype in (*INDEX_TYPES, DType.BOOL)
 
 
+def symbolic_tensor(like: Tensor, elements: Array) -> Tensor:
+    """Returns a tensor that stands for these dimensions, and has no producer."""
+    if is_static(elements.flat):
+        return Tensor.constant(
+            like.name, elements.astype(like.dtype.numpy).reshape(like.static_shape)
+        )
+    return Tensor(like.name, like.dtype, like.shape, symbolic_value=tuple(elements.flat))
+
+
 def is_nonnegative(dim: Dim) -> bool:
     """Checks that a dimension is at least 0 whatever the values of its symbols."""
-    return all(factor >= 0 for _, factor in terms_of(dim))
+    return always_at_most(0, dim)
 
 
 def _less(a: Dim, b: Dim) -> bool | None:
-    if is_nonnegative(b - a - 1):
+    if always_at_most(a + 1, b):
         return True
-    return False if is_nonnegative(a - b) else None
+    return False if always_at_most(b, a) else None
 
 
 def _equal(a: Dim, b: Dim) -> bool | None:
@@ -57,16 +64,13 @@ def _equal(a: Dim, b: Dim) -> bool | None:
     return False if _less(a, b) or _less(b, a) else None
 
 
-def _maximum(a: Dim, b: Dim) -> Dim | None:
-    if is_nonnegative(a - b):
-        return a
-    return b if is_nonnegative(b - a) else None
+def _floor_divide(a: Dim, b: Dim) -> Dim | None:
+    return a // b if assume_at_most(1, b) else None
 
 
-def _minimum(a: Dim, b: Dim) -> Dim | None:
-    if is_nonnegative(a - b):
-        return b
-    return a if is_nonnegative(b - a) else None
+def _floor_modulo(a: Dim, b: Dim) -> Dim | None:
+    quotient = _floor_divide(a, b)
+    return None if quotient is None else a - quotient * b
 
 
 def _multiply(a: Dim, b: Dim) -> Dim | None:
@@ -75,9 +79,14 @@ def _multiply(a: Dim, b: Dim) -> Dim | None:
 
 
 def _divide(a: Dim, b: Dim) -> Dim | None:
-    if isinstance(a, int) and isinstance(b, int) and a >= 0 and b > 0:
+    """DIV rounds toward zero."""
+    if not assume_at_most(1, b):
+        return None if active_env() else divide_exactly(a, b)
+    if (exact := divide_exactly(a, b)) is not None:
+        return exact
+    if assume_at_most(0, a):
         return a // b
-    return divide_exactly(a, b)
+    return -(-a // b) if assume_at_most(a, 0) else None
 
 
 def _elementwise(function: Callable[[Dim, Dim], Dim | None]) -> Rule:
@@ -125,8 +134,10 @@ _RULES: dict[str, Rule] = {
     "SUB": _elementwise(sub),
     "MUL": _elementwise(_multiply),
     "DIV": _elementwise(_divide),
-    "MAXIMUM": _elementwise(_maximum),
-    "MINIMUM": _elementwise(_minimum),
+    "FLOOR_DIV": _elementwise(_floor_divide),
+    "FLOOR_MOD": _elementwise(_floor_modulo),
+    "MAXIMUM": _elementwise(maximum),
+    "MINIMUM": _elementwise(minimum),
     "EQUAL": _elementwise(_equal),
     "LESS": _elementwise(_less),
     "GREATER": _elementwise(lambda a, b: _less(b, a)),
@@ -150,16 +161,19 @@ class ShapeValues:
 
     def __init__(self) -> None:
         self._elements: dict[Tensor, Array] = {}
-        #: The dimensions that some tensor has, which have therefore passed the limits on size.
-        self._measured: set[Dim] = set()
 
     def elements(self, tensor: Tensor) -> Array:
         """Returns an object array of dimensions, with None for each element that is unknown."""
         if tensor.value is not None:
             return tensor.value.astype(object)
+        if tensor.symbolic_value is not None:
+            return np.array(tensor.symbolic_value, object).reshape(tensor.static_shape)
         if tensor in self._elements:
             return self._elements[tensor]
         return np.full(tensor.static_shape, None)
+
+    def assign(self, tensor: Tensor, elements: Array) -> None:
+        self._elements[tensor] = elements.reshape(tensor.static_shape)
 
     def propagate(self, op: Operator, outputs: Sequence[Tensor]) -> list[Tensor] | None:
         """Records the elements of a node's shaped outputs. Returns constants if all are numbers."""
@@ -182,7 +196,6 @@ class ShapeValues:
 
     def _evaluate(self, op: Operator) -> Sequence[Array] | None:
         if isinstance(op, ShapeOf):
-            self._measured.update(op.x.shape)
             return [np.array(op.x.shape, object)]
         operands = op.node.operands
         options = op.node.options.fields if op.node.options else {}
@@ -192,27 +205,15 @@ class ShapeValues:
             return None
         return _RULES[op.name](op, *map(self.elements, operands))
 
-    def output_shape(self, op: Operator) -> InferredShape:
-        """Infers the shape for an operator whose shape input is computed at run time.
-
-        Raises ShapeUndecidedError unless that shape is valid for every value of its symbols.
-        """
-        shape_input = op.unknown_shape_inputs[0]
-        if shape_input not in self._elements or shape_input.rank != 1:
-            raise ShapeUndecidedError
-        dims = self._elements[shape_input].tolist()
-        symbolic = {dim for dim in dims if not isinstance(dim, int)}
-        if None in symbolic or not symbolic:
-            raise ShapeUndecidedError
-        if isinstance(op, Fill | BroadcastTo) and symbolic <= self._measured:
-            return op.infer_from_shape(dims)
-        if isinstance(op, TransposeConv) and dims[:1] == [op.x.shape[0]] and is_static(dims[1:]):
-            return op.infer_from_shape(dims)
-        if isinstance(op, Reshape) and all(map(is_nonnegative, symbolic)) and 0 not in dims:
-            shape = op.infer_from_shape(dims)
-            if product(dim or 0 for dim in shape) == op.x.size:
-                return shape
-        raise ShapeUndecidedError
+    def with_symbolic_inputs(self, op: Operator) -> Operator:
+        """Binds the node again, with the values of the shape inputs that it gets at run time."""
+        symbolic = {}
+        for tensor in op.unknown_shape_inputs:
+            if tensor.symbolic_value is None:
+                if tensor not in self._elements or None in self._elements[tensor].flat:
+                    raise ShapeUndecidedError
+                symbolic[tensor] = symbolic_tensor(tensor, self._elements[tensor])
+        return bind(op.node.rewired(symbolic)) if symbolic else op
 
 
 def _is_int32(element: Dim | None) -> bool:

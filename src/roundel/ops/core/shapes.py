@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from roundel.errors import ModelError
 from roundel.ir import Dim
-from roundel.ir.dims import ceil_div, format_shape
-from roundel.ops.core.declaration import InferredShape
+from roundel.ir.dims import ceil_div, format_shape, size_hint
+from roundel.ir.guards import active_env, assume_equal
+from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 
 #: The most input pixels that a window may span along one axis.
 MAX_WINDOW_SPAN = 1 << 20
@@ -20,20 +21,36 @@ def with_minus_ones(shape: Iterable[Dim | None]) -> tuple[int, ...]:
 
 
 def broadcast(*shapes: InferredShape) -> list[Dim | None]:
-    """Returns the broadcast shape, with None where different symbols meet."""
+    """Returns the broadcast shape. Without guards, it has None where different symbols meet."""
     result: list[Dim | None] = []
     for aligned in zip_longest(*map(reversed, shapes), fillvalue=1):
-        dims = {dim for dim in aligned if dim != 1}
+        dims = list(dict.fromkeys(dim for dim in aligned if dim != 1))
         numbers = [dim for dim in dims if isinstance(dim, int)]
         if len(numbers) > 1:
             raise ModelError(f"shapes {' and '.join(map(format_shape, shapes))} do not broadcast")
-        if numbers:
-            result.append(numbers[0])
-        elif len(dims) > 1:
-            result.append(None)
+        if len(dims) <= 1:
+            result.append(dims[0] if dims else 1)
+            continue
+        known = [dim for dim in dims if dim is not None]
+        size = numbers[0] if numbers else next((d for d in known if size_hint(d) != 1), known[0])
+        if None not in dims and all(broadcasts_to(dim, size) for dim in known):
+            result.append(size)
+        elif active_env():
+            raise ShapeUndecidedError
         else:
-            result.append(dims.pop() if dims else 1)
+            result.append(numbers[0] if numbers else None)
     return result[::-1]
+
+
+def broadcasts_to(dim: Dim, size: Dim) -> bool:
+    """Returns whether `dim` is known or may be assumed either to equal `size`, or to be 1.
+
+    Kernels must know which, so the hints decide.
+    """
+    if dim in (1, size):
+        return True
+    is_one = size_hint(dim) == 1 != size_hint(size) and assume_equal(dim, 1)
+    return is_one or assume_equal(dim, size)
 
 
 class Padding(IntEnum):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import ceil_div, size_hint, surely_differ
+from roundel.ir.dims import ceil_div, size_hint
+from roundel.ir.guards import must_equal
 from roundel.ops.core.checks import INDEX_TYPES, expect, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator
 
@@ -44,7 +45,7 @@ class StatelessRandomUniform(Operator):
 
     def check(self) -> None:
         expect_rank(self.shape, 1)
-        expect(not surely_differ(self.seed.size, 2), f"tensor {self.seed} must have two elements")
+        expect(must_equal(self.seed.size, 2), f"tensor {self.seed} must have two elements")
 
     def infer(self) -> InferredShape:
         return known_list(self.shape)

@@ -6,7 +6,8 @@ from math import inf
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import size_hint, surely_differ
+from roundel.ir.dims import size_hint
+from roundel.ir.guards import must_equal
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -92,7 +93,7 @@ class DetectionPostProcess(Operator):
             if tensor.dtype is not DType.FLOAT32:
                 expect_quantized(tensor)
         for tensor in (encodings, scores):
-            expect(not surely_differ(tensor.shape[0], 1), f"tensor {tensor} must be a batch of one")
+            expect(must_equal(tensor.shape[0], 1), f"tensor {tensor} must be a batch of one")
         expect(
             require_static(encodings.shape[2]) >= 4 == require_static(anchors.shape[1]),
             f"tensors {encodings} and {anchors} should have four coordinates for each box",

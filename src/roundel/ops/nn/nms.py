@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import surely_differ
+from roundel.ir.guards import must_equal
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -84,7 +84,7 @@ class NonMaxSuppression(Operator):
         expect_rank(self.boxes, 2)
         expect_rank(self.scores, 1)
         expect(
-            not surely_differ(self.boxes.shape[1], 4),
+            must_equal(self.boxes.shape[1], 4),
             f"tensor {self.boxes} should have four coordinates for each box",
         )
         boxes, scores = self.boxes, self.scores

@@ -1,12 +1,13 @@
 """Declares transposed convolutions, in which each input pixel adds the filter to the output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, Tensor
-from roundel.ir.dims import ceil_div, format_shape, product, size_hint, surely_differ
+from roundel.ir.dims import ceil_div, format_shape, product, size_hint
+from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
@@ -16,7 +17,7 @@ from roundel.ops.core.checks import (
     expect_equal,
     expect_positive,
     expect_rank,
-    known_list,
+    known_dims,
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
@@ -110,12 +111,9 @@ class TransposeConv(TransposedConvolution):
         return self.x, self.weights, self.bias
 
     def infer(self) -> InferredShape:
-        return self.infer_from_shape(known_list(self.output_shape))
-
-    def infer_from_shape(self, shape: Sequence[Dim]) -> InferredShape:
-        batch = self.x.shape[0]
+        shape, batch = known_dims(self.output_shape), self.x.shape[0]
         expect(
-            len(shape) == 4 and not any(map(surely_differ, shape[::3], (batch, self.channels))),
+            len(shape) == 4 and all(map(must_equal, shape[::3], (batch, self.channels))),
             f"its shape {format_shape(shape[:8])} should be [{batch}, H, W, {self.channels}]",
         )
         return [batch, *shape[1:3], self.channels]

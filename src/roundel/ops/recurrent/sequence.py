@@ -9,7 +9,8 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import product, surely_differ
+from roundel.ir.dims import product
+from roundel.ir.guards import must_equal
 from roundel.ops.core.builder import Value, concatenate
 from roundel.ops.core.checks import expect, expect_equal, expect_rank
 from roundel.ops.core.declaration import InferredShape, Operator, require_static
@@ -42,7 +43,7 @@ def expect_activation(activation: Activation) -> None:
 
 def expect_state(state: Tensor, batch: Dim, width: Dim) -> None:
     expect(
-        not surely_differ(state.size, batch * width),
+        must_equal(state.size, batch * width),
         f"its state {state} should hold {width} values for each of {batch} sequences",
     )
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import divide_exactly, format_shape, is_static, surely_differ
+from roundel.ir.dims import divide_exactly, format_shape, is_static
+from roundel.ir.guards import must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, concatenate, int32s
 from roundel.ops.core.checks import (
@@ -61,7 +62,7 @@ class ConcatBase(DataMovement):
         for tensor in self.values:
             lengths = list(enumerate(zip(shape, tensor.shape, strict=False)))
             if tensor.rank != len(shape) or any(
-                surely_differ(*both) for axis, both in lengths if axis != free_axis
+                not must_equal(*both) for axis, both in lengths if axis != free_axis
             ):
                 raise ModelError(f"tensors {self.values[0]} and {tensor} do not fit together")
             shape = [ours if isinstance(ours, int) else theirs for _, (ours, theirs) in lengths]
@@ -262,7 +263,7 @@ class Unpack(SplitBase):
         super().check()
         self.expect_outputs("num", self.num)
         expect(
-            not surely_differ(self.x.shape[self.split_axis], self.num),
+            must_equal(self.x.shape[self.split_axis], self.num),
             f"axis {self.axis} of tensor {self.x} does not have {self.num} entries",
         )
 

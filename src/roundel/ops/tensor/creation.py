@@ -5,7 +5,7 @@ from math import ceil
 
 import numpy as np
 
-from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import (
     CARRIED_TYPES,
@@ -13,6 +13,7 @@ from roundel.ops.core.checks import (
     expect_one_element,
     expect_rank,
     known,
+    known_dims,
     known_list,
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
@@ -141,10 +142,7 @@ class Fill(DataMovement):
         expect_one_element(self.value)
 
     def infer(self) -> InferredShape:
-        return self.infer_from_shape(known_list(self.dims))
-
-    def infer_from_shape(self, shape: Sequence[Dim]) -> InferredShape:
-        return shape
+        return known_dims(self.dims)
 
     def evaluate(self, dims: Array, value: Array) -> Array:
         return filled(self.output, self.requantized(value, self.value, self.output))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from roundel.ir import Array, Dim, Tensor
-from roundel.ir.dims import surely_differ
+from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_one_element, expect_rank
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
@@ -64,7 +64,7 @@ class MatrixSetDiag(UnaryDataMovement):
         )
         expect(
             self.diagonal.rank == self.x.rank - 1
-            and not any(map(surely_differ, self.diagonal.shape, [*batch, length])),
+            and all(map(must_equal, self.diagonal.shape, [*batch, length])),
             f"tensor {self.diagonal} does not have the shape of the diagonals of tensor {self.x}",
         )
 

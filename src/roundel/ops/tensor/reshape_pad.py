@@ -9,12 +9,14 @@ import numpy as np
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly, format_shape, is_static, product, surely_differ
+from roundel.ir.guards import assume_at_most, must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, concatenate
 from roundel.ops.core.checks import (
     expect,
     expect_one_element,
     known,
+    known_dims,
     known_list,
     resolve_axes,
     resolve_axis,
@@ -83,37 +85,43 @@ class Reshape(Reshaping):
 
     def _asked(self) -> Sequence[Dim]:
         if self.shape is not None and (self.shape.rank == 1 or not self.new_shape):
-            return known_list(self.shape)
+            return known_dims(self.shape)
         if not self.new_shape and (self.node.options is None or surely_differ(self.x.size, 1)):
             return with_minus_ones(self.output.shape)
         # Old converters wrote a scalar's shape as [0].
         return [] if self.new_shape == (0,) and self.x.size == 1 else self.new_shape
 
     def infer(self) -> InferredShape:
-        return self.infer_from_shape(self._asked())
-
-    def infer_from_shape(self, asked: Sequence[Dim]) -> InferredShape:
-        x = self.x
+        x, asked = self.x, self._asked()
         refusal = ModelError(f"tensor {x} cannot take the shape {format_shape(asked[:16])}")
         if asked.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in asked):
             raise refusal
         wanted = list(asked)
-        if 0 in asked and require_static(x.size):
+        if 0 in asked and x.size != 0:
+            if not assume_at_most(1, x.size):
+                raise ShapeUndecidedError
             wanted[: x.rank] = (ours or kept for ours, kept in zip(asked, x.shape, strict=False))
         given = product(length for length in wanted if length != -1)
+        rest = divide_exactly(x.size, given) if -1 in wanted else None
+        # A symbol that turns out to be -1 or 0 would mean something else than a size.
+        least = 0 if given == x.size or rest is not None else 1
+        symbolic = [dim for dim in asked if not isinstance(dim, int)]
+        if not all(assume_at_most(least, dim) for dim in symbolic):
+            raise ShapeUndecidedError
         if -1 not in wanted:
-            if surely_differ(x.size, given):
+            if not must_equal(x.size, given):
                 raise refusal
             return wanted
-        rest = divide_exactly(x.size, given)
         if given == x.size == 0:
             # Any size would do. TFLite finds it among the dimensions that are not 0.
             before, after = (
                 prod(abs(require_static(d)) or 1 for d in s) for s in (x.shape, wanted)
             )
             rest = before // after
-        if rest is None and is_static([x.size, given]):
-            raise refusal
+        if rest is None:
+            rest = x.size // given if given != 0 else 0
+            if not must_be_at_most(1, given) or not must_equal(rest * given, x.size):
+                raise refusal
         return [rest if length == -1 else length for length in wanted]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
@@ -140,7 +148,7 @@ class Squeeze(Reshaping):
         dropped = resolve_axes(self.squeeze_dims, self.x)
         for axis in dropped:
             expect(
-                not surely_differ(self.x.shape[axis], 1),
+                must_equal(self.x.shape[axis], 1),
                 f"axis {axis} of tensor {self.x} cannot be dropped: its dimension is not 1",
             )
         return [dim for axis, dim in enumerate(self.x.shape) if axis not in dropped]

@@ -5,7 +5,8 @@ from math import prod
 import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import format_shape, product, surely_differ
+from roundel.ir.dims import format_shape, product
+from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import (
@@ -87,7 +88,7 @@ class ScatterNd(ScatterBase):
         expect(
             depth <= len(shape)
             and self.updates.rank == len(wanted)
-            and not any(map(surely_differ, self.updates.shape, wanted)),
+            and all(map(must_equal, self.updates.shape, wanted)),
             f"tensors {self.indices} and {self.updates} "
             f"do not describe slices of the shape {format_shape(shape[:16])}",
         )

@@ -8,6 +8,7 @@ import numpy as np
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import size_hint, surely_differ
+from roundel.ir.guards import must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, int32s
 from roundel.ops.core.checks import expect, expect_rank, known, known_list
@@ -20,7 +21,7 @@ from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type, s
 
 def expect_entry_for_each_axis(vector: Tensor, x: Tensor) -> None:
     expect(
-        vector.rank == 1 and not surely_differ(vector.size, x.rank),
+        vector.rank == 1 and must_equal(vector.size, x.rank),
         f"tensor {vector} should hold a number for each axis of tensor {x}",
     )
 
@@ -57,7 +58,8 @@ class Slice(UnaryDataMovement):
         expect_entry_for_each_axis(self.size, self.x)
 
     def infer(self) -> InferredShape:
-        starts = [0] * self.x.rank if self.begin.value is None else known_list(self.begin)
+        is_free = self.begin.value is None and not self.unknown_shape_inputs
+        starts = [0] * self.x.rank if is_free else known_list(self.begin)
         shape: list[Dim | None] = []
         for axis, (start, size) in enumerate(zip(starts, known_list(self.size), strict=True)):
             dim = self.x.shape[axis]
@@ -148,7 +150,7 @@ class StridedSlice(UnaryDataMovement):
         for vector in (self.begin, self.end, self.strides):
             expect_rank(vector, 1)
             expect(
-                not surely_differ(vector.size, self.strides.size),
+                must_equal(vector.size, self.strides.size),
                 f"tensors {vector} and {self.strides} must have the same length",
             )
 
@@ -204,7 +206,7 @@ class StridedSlice(UnaryDataMovement):
         cuts, rank = self.cuts()
         shape: list[Dim | None] = [1] * rank
         for cut in cuts:
-            if cut.begin is None or self.begin.value is not None:
+            if cut.begin is None or self.begin.value is not None or cut.becomes is not None:
                 span = self.span(cut)
                 if cut.becomes is not None:
                     shape[cut.becomes] = span[1] if span else None

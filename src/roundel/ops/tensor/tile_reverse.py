@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import format_shape, product, surely_differ
+from roundel.ir import Array, DType, Tensor
+from roundel.ir.dims import format_shape, product
+from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, int32s
@@ -14,12 +15,14 @@ from roundel.ops.core.checks import (
     expect_equal,
     expect_rank,
     known,
+    known_dims,
     known_list,
     resolve_axes,
     resolve_axis,
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator
 from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.shapes import broadcasts_to
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, Support, ValueFlow, Versions
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type
 from roundel.ops.tensor.slicing import expect_entry_for_each_axis
@@ -85,12 +88,11 @@ class BroadcastTo(UnaryDataMovement):
         expect_rank(self.shape, 1)
 
     def infer(self) -> InferredShape:
-        return self.infer_from_shape(known_list(self.shape))
-
-    def infer_from_shape(self, shape: Sequence[Dim]) -> InferredShape:
+        shape = known_dims(self.shape)
         pairs = zip(reversed(self.x.shape), reversed(shape), strict=False)
+        fits = (broadcasts_to(a, b) or (a != 1 and must_equal(a, b)) for a, b in pairs)
         expect(
-            len(shape) >= self.x.rank and not any(a != 1 and surely_differ(a, b) for a, b in pairs),
+            len(shape) >= self.x.rank and all(fits),
             f"tensor {self.x} cannot be broadcast to {format_shape(shape[:16])}",
         )
         return shape

@@ -129,7 +129,7 @@ class Editor:
         kind = OPERATORS.get(node.kind, UserOperator)
         if kind.state_inputs or kind.subgraph_options or issubclass(kind, UserOperator):
             return False
-        return not node.output_shape_hints and not any(
+        return not (node.output_shape_hints or node.binds) and not any(
             t.is_variable or t.dtype is DType.RESOURCE or t in self._promoted
             for t in (*node.operands, *node.outputs)
         )

@@ -1,0 +1,83 @@
+"""Generates the function that readies a program for the shapes of its inputs.
+
+It gives the symbols their values, checks the guards, works out the outputs' shapes and lays out
+the arena. So a new shape costs microseconds, and needs neither the compiler nor Python.
+"""
+
+from roundel.compiler.memory.greedy import assign_regions, plan_arena
+from roundel.compiler.program import ALIGNMENT, SHAPES_REFUSED, Program
+from roundel.compiler.table_code import TableCode
+from roundel.ir import Dim, Symbol
+from roundel.ir.dims import as_symbol, is_static
+from roundel.lang import INDEX, Builder, Function, Index, Value, maximum
+
+PREPARE = "roundel_prepare"
+#: The work of a program that loops, or whose sizes depend on data.
+_UNBOUNDED_WORK = 1 << 62
+
+
+def prepare_function(program: Program) -> Function:
+    """Returns PREPARE, whose status is 0, SHAPES_REFUSED or HOST_FAILED."""
+    builder, manifest = Builder(PREPARE, exported=True), program.manifest
+    code = TableCode(builder, manifest)
+    refused = _bind_symbols(code)
+    for guard in manifest.guards:
+        refused |= code.breaks(guard)
+    with builder.when(refused):
+        builder.return_(SHAPES_REFUSED)
+    code.store_output_shapes(data_dependent=False)
+    work: Dim = sum(step.work for step in manifest.steps)
+    is_unbounded = manifest.loops or manifest.depends_on_data([work])
+    code.store(manifest.total_work_slot, _UNBOUNDED_WORK if is_unbounded else code.size(work))
+    _lay_out_arena(code, program)
+    builder.return_(0)
+    return builder.function
+
+
+def _bind_symbols(code: TableCode) -> Value:
+    """Returns whether the inputs' shapes contradict those of the manifest."""
+    manifest = code.manifest
+    refused = code.builder.index(0).not_equal(0)
+    bound: set[Symbol] = set()
+    dims = (dim for port in manifest.inputs for dim in port.shape)
+    for slot, dim in enumerate(dims, manifest.first_input_dim_slot):
+        size = (code.table + slot).load().to(INDEX)
+        if (symbol := as_symbol(dim)) and symbol not in bound:
+            bound.add(symbol)
+            code.store(manifest.symbol_slots[symbol], size)
+        else:
+            refused |= size.not_equal(code.size(dim))
+    for symbol, slot in manifest.symbol_slots.items():
+        if symbol.definition:
+            code.store(slot, code.derive(symbol, *map(code.size, symbol.definition[1:])))
+    return refused
+
+
+def _lay_out_arena(code: TableCode, program: Program) -> None:
+    manifest = program.manifest
+    slots = {
+        slot: temporary
+        for slot, temporary in enumerate(manifest.temporaries, manifest.first_temporary_slot)
+        if slot not in program.blocks
+    }
+    temporaries = list(slots.values())
+    offsets: list[Index]
+    if is_static(temporary.size for temporary in temporaries):
+        planned, total = plan_arena(temporaries, {}, parallel=manifest.parallel_calls > 0)
+        offsets = [*planned, total]
+    else:
+        regions = assign_regions(temporaries)
+        sizes: list[dict[Dim, None]] = [{} for _ in set(regions)]
+        for region, temporary in zip(regions, temporaries, strict=True):
+            sizes[region][temporary.size] = None
+        starts: list[Index] = [0]
+        for members in sizes:
+            # A size in a branch that is not taken may even be negative.
+            largest = code.builder.index(0)
+            for size in members:
+                largest = code.builder.index(maximum(largest, code.size(size)))
+            starts.append(starts[-1] + ((largest + (ALIGNMENT - 1)) & -ALIGNMENT))
+        offsets = [*(starts[region] for region in regions), starts[-1]]
+    base = code.reserve(0, offsets.pop()).to(INDEX)
+    for slot, offset in zip(slots, offsets, strict=True):
+        code.store(slot, base + offset)

@@ -1,0 +1,92 @@
+"""Emits the code that evaluates dimensions and guards, from the symbols in a program's table."""
+
+from roundel.compiler.program import HOST_FAILED, Block, Manifest
+from roundel.ir import Dim, Symbol
+from roundel.ir.dims import bounds, in_dependency_order
+from roundel.ir.guards import Guard
+from roundel.kernels.kernel import compute_dim
+from roundel.lang import F64, I32, I64, INDEX, U8, Builder, Index, Pointer, Value
+from roundel.lang import maximum as larger
+from roundel.lang import minimum as smaller
+
+#: The host supplies this function, which takes the context in the table's `host_slot`. It gives
+#: every block at least the capacity that it needs, or else returns other than 0.
+RESERVE = "roundel_reserve"
+
+
+class TableCode:
+    """Reads and writes the table within one function, whose first parameter this declares."""
+
+    def __init__(self, builder: Builder, manifest: Manifest) -> None:
+        self.builder, self.manifest = builder, manifest
+        self.table = Pointer(builder.parameter("table", I64.pointer))
+        #: The counters of the loops around the code that is being emitted.
+        self.counters: dict[Symbol, Value] = {}
+
+    def store(self, slot: int, value: Index) -> None:
+        (self.table + slot).store(self.builder.index(value).to(I64))
+
+    def size(self, dim: Dim) -> Index:
+        return compute_dim(dim, self.value_of)
+
+    def value_of(self, symbol: Symbol) -> Value:
+        """Symbols that are derived from data are computed at each use, since loops rebind them."""
+        known: dict[Symbol, Value] = {}
+
+        def look_up(symbol: Symbol) -> Value:
+            return known[symbol] if symbol in known else self._stored(symbol)
+
+        if symbol.definition and symbol not in self.manifest.symbol_slots:
+            for needed in in_dependency_order([symbol.dim]):
+                if needed.definition and needed not in self.manifest.symbol_slots:
+                    operands = (compute_dim(dim, look_up) for dim in needed.definition[1:])
+                    known[needed] = self.derive(needed, *operands)
+        return look_up(symbol)
+
+    def _stored(self, symbol: Symbol) -> Value:
+        if symbol in self.counters:
+            return self.counters[symbol]
+        return (self.table + self.manifest.symbol_slots[symbol]).load().to(INDEX)
+
+    def derive(self, symbol: Symbol, left: Index, right: Index) -> Value:
+        """Applies a derived symbol's operation to the values of its operands."""
+        assert symbol.definition
+        operation, dividend, _ = symbol.definition
+        first = self.builder.index(left)
+        if operation != "//":
+            return self.builder.index((smaller if operation == "min" else larger)(first, right))
+        divisor = right if isinstance(right, int) else larger(right, 1)
+        quotient = first // divisor
+        # The instruction rounds toward zero.
+        return quotient if bounds(dividend)[0] >= 0 else quotient - (first % divisor < 0).to(INDEX)
+
+    def breaks(self, guard: Guard) -> Value:
+        first, *others = (self.builder.index(self.size(dim)) for dim in guard.operands)
+        if guard.relation == "==":
+            return first.not_equal(others[0])
+        if guard.relation == "<=":
+            return first > others[0]
+        # A product in floating point cannot wrap around.
+        total = self.builder.constant(F64, 1.0)
+        for size in others:
+            total *= larger(size, 1).to(F64)
+        return total > first.to(F64)
+
+    def reserve(self, block: int, size: Index) -> Value:
+        """Returns the address of a block that holds `size` bytes. The host grows a smaller one."""
+        builder, slots = self.builder, self.table + self.manifest.block_slot(block)
+        needed = builder.index(size).to(I64)
+        with builder.when(needed > (slots + Block.CAPACITY).load()):
+            (slots + Block.NEEDED).store(needed)
+            context = (self.table + self.manifest.host_slot).to(U8.pointer).load()
+            with builder.when(builder.call(RESERVE, I32, context).not_equal(0)):
+                builder.return_(HOST_FAILED)
+        return (slots + Block.ADDRESS).load()
+
+    def store_output_shapes(self, *, data_dependent: bool) -> None:
+        slot = self.manifest.first_output_dim_slot
+        for port in self.manifest.outputs:
+            if self.manifest.depends_on_data(port.shape) == data_dependent:
+                for axis, dim in enumerate(port.shape):
+                    self.store(slot + axis, self.size(dim))
+            slot += len(port.shape)
