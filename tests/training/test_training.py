@@ -203,7 +203,7 @@ def test_a_gru_from_onnx_learns_through_its_loop(tmp_path):
     )
     model, (x, y) = roundel.load(tmp_path / "gru.onnx"), labelled(6, (5, 1, 4))
     result = train(model, x, y, epochs=3, batch_size=6, learning_rate=0.05, validation=(x, y))
-    assert sum(changed(model, result.model)) == 6, "the input's matrix, two recurrent ones, biases"
+    assert sum(changed(model, result.model)) == 4, "two matrices, each with its bias"
     assert result.history[-1]["loss"] < result.history[0]["loss"]
     result.save(tmp_path / "gru.circle")
     odds = np.exp(predict(tmp_path / "gru.circle", x).reshape(6, 3))
