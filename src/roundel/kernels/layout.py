@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.ir import Dim, Tensor
-from roundel.ir.dims import ceil_div
+from roundel.ir.dims import ceil_div, maximum
 from roundel.kernels.copy import copy_run
 from roundel.kernels.images.window import images_in_range
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import CACHE_LINE, Border, View, require_static
+from roundel.lang import minimum
 
 
 class Layout(NamedTuple):
@@ -25,11 +26,11 @@ class Layout(NamedTuple):
         if self.border.is_empty:
             return View.dense(tensor, stored_unsigned=self.stored_unsigned)
         top, bottom, left, right, _ = self.border
-        height, width, depth = map(require_static, tensor.shape[1:])
+        height, width, depth = *tensor.shape[1:3], require_static(tensor.shape[3])
         line = CACHE_LINE // tensor.dtype.numpy.itemsize
-        alignment = line if width * depth >= 4 * line else 1
+        alignment = 1 if isinstance(width, int) and width * depth < 4 * line else line
 
-        def aligned(elements: int) -> int:
+        def aligned(elements: Dim) -> Dim:
             return ceil_div(elements, alignment) * alignment
 
         pitch = aligned((width + max(left, right)) * depth)
@@ -49,27 +50,38 @@ class FillBorder(Kernel):
     """Fills the border of an image. It runs every time, since the arena's memory is reused."""
 
     image: View
-    head: int
+    head: Dim
     fill: View
 
     @classmethod
     def of(cls, image: View) -> "FillBorder":
-        return cls(image, require_static(image.offset), image.stored_constant(image.border.fill))
+        return cls(image, image.offset, image.stored_constant(image.border.fill))
 
     @property
     def rows(self) -> Dim:
-        return self.image.shape[0] * self.image.shape[1]
+        return self.image.shape[0] * self._rows_per_image
+
+    @property
+    def _rows_per_image(self) -> Dim:
+        # An image with no rows still has a border, which a window can read.
+        return maximum(self.image.shape[1], 1)
 
     def emit(self, builder: KernelBuilder) -> None:
         image = self.image
-        height, width, depth = map(require_static, image.shape[1:])
-        pitch = require_static(image.strides[1])
+        height, width, depth = map(builder.size, image.shape[1:])
+        pitch, head, rows = (
+            builder.size(image.strides[1]),
+            builder.size(self.head),
+            self._rows_per_image,
+        )
         fill = builder.pointer(self.fill).load()
-        for batch, start, stop in images_in_range(builder, image.shape[:1], height):
+        for batch, start, stop in images_in_range(builder, image.shape[:1], rows):
             first = builder.pointer(image, batch)
             with builder.when(builder.index(start).equals(0)):
-                copy_run(builder, first + -self.head, fill, self.head)
-            with builder.loop(start, stop) as row:
+                copy_run(builder, first + -head, fill, head)
+            with builder.loop(
+                start, stop if rows == image.shape[1] else minimum(stop, height)
+            ) as row:
                 copy_run(builder, first + row * pitch + width * depth, fill, pitch - width * depth)
-            with builder.when(builder.index(stop).equals(height)):
+            with builder.when(builder.index(stop).equals(builder.size(rows))):
                 copy_run(builder, first + height * pitch, fill, image.border.bottom * pitch)

@@ -89,7 +89,7 @@ class PlanarDepthwise(Windowed):
         return padding.left + require_static(self.window.image.shape[2]) + padding.right
 
     def with_max_rows(self, rows: int) -> Self:
-        rows = min(rows, self.window.band_rows or rows)
+        rows = min(rows, require_static(self.window.band_rows or rows))
         return replace(
             self, window=replace(self.window, band_rows=rows), plane=self.plane_for(rows)
         )
@@ -97,7 +97,7 @@ class PlanarDepthwise(Windowed):
     def relative_cost(self, rows: int) -> float:
         row_axis, width = self.window.row_axis, require_static(self.window.outputs[1])
         copied_again = max(row_axis.span / row_axis.stride - 1, 0)
-        bands = ceil_div(rows, self.window.band_rows or rows)
+        bands = ceil_div(rows, require_static(self.window.band_rows or rows))
         return rows + -rows % self.grain + bands * (copied_again * _COPY_SHARE + _CALL_COST / width)
 
     @property
@@ -107,8 +107,8 @@ class PlanarDepthwise(Windowed):
 
     def emit(self, builder: KernelBuilder) -> None:
         window = self.window
-        height, band = require_static(window.outputs[0]), window.band_rows
-        assert band is not None
+        assert window.band_rows is not None
+        height, band = map(require_static, (window.outputs[0], window.band_rows))
         for batch, first, end in images_in_range(builder, window.image.shape[:1], height):
             with builder.loop(first, end, band) as row:
                 self._emit_band(builder, batch, row, minimum(end - row, band))

@@ -171,9 +171,7 @@ class ConvGemm(Windowed):
         *_, height, width, _ = self.epilogue.output.shape
         is_static = isinstance(height, int)
         rows = (
-            (self.window.band_rows or require_static(height))
-            if is_static
-            else band.end - band.first
+            require_static(self.window.band_rows or height) if is_static else band.end - band.first
         )
         tile_rows = (rows + (self.tile.rows - 1)) // self.tile.rows
         return tile_rows * ceil_div(require_static(width), self.tile.columns)

@@ -255,7 +255,7 @@ def _prefetch_lines(window: Window, tile: Tile, step_bytes: int, *, is_in_dram: 
     """Returns the cache lines to prefetch per span, so that the next panel arrives just in time."""
     height, width = window.outputs
     rows = height if isinstance(height, int) else min(LIKELY_DIMS)
-    tiles = ceil_div(min(window.band_rows or rows, rows), tile.rows)
+    tiles = ceil_div(min(size_hint(window.band_rows or rows), rows), tile.rows)
     tiles *= ceil_div(require_static(width), tile.columns)
     is_worth_it = tiles > 1 or is_in_dram or not isinstance(height, int)
     return ceil_div(step_bytes, max(tiles, 1) * CACHE_LINE) if is_worth_it else 0

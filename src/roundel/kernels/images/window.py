@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from roundel.ir import Dim, DType, Shape
+from roundel.ir import Dim, DType, Shape, dims
 from roundel.ir.dims import ceil_div, product, size_hint
 from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import KernelBuilder
@@ -19,7 +19,7 @@ from roundel.kernels.row_footprint import RowFootprint, RowWindow
 from roundel.kernels.view import NO_BORDER, Border, View, require_static
 from roundel.lang import F32, I8, I16, U8, U16, Index, Pointer, Type, maximum, minimum
 from roundel.lang.targets import Target
-from roundel.ops.core.shapes import WindowAxis
+from roundel.ops.core.shapes import Padding, WindowAxis
 
 _STAGED = {I8: DType.INT8, U8: DType.UINT8, I16: DType.INT16, U16: DType.UINT16, F32: DType.FLOAT32}
 
@@ -43,42 +43,73 @@ class Window:
     outputs: Shape
     row_axis: WindowAxis = WindowAxis(1)
     column_axis: WindowAxis = WindowAxis(1)
+    #: For a symbolic size, the most padding that any value of it needs.
     padding: Border = NO_BORDER
     #: The most output rows in a band, or None for all of them.
-    band_rows: int | None = None
+    band_rows: Dim | None = None
     #: Scratch for the input rows of one band: [height, width, channels].
     staging: View | None = None
     #: What the scratch is padded with, as it is stored there or in the image.
     fill: View | None = None
+    #: How much of the padding above and to the left the actual size leaves unused.
+    unused_padding: tuple[Dim, Dim] = (0, 0)
+
+    @classmethod
+    def over(
+        cls,
+        image: View,
+        outputs: Shape,
+        axes: tuple[WindowAxis, WindowAxis],
+        padding: Padding,
+        extra: Border = NO_BORDER,
+    ) -> Window:
+        """Returns the window for an image that is padded by `extra`, then as `padding` says."""
+        sizes = _with_extra(image.shape[-3:-1], extra)
+        rows, columns = (
+            axis.most_pads(size, padding)[0] - axis.pads(size, padding)[0]
+            for axis, size in zip(axes, sizes, strict=True)
+        )
+        border = border_for(image.shape[-3:-1], axes, padding, extra)
+        return cls(image, outputs, *axes, border, unused_padding=(rows, columns))
+
+    @property
+    def top(self) -> Dim:
+        """The rows of padding above the image that the first output's window covers."""
+        return self.padding.top - self.unused_padding[0]
+
+    @property
+    def left(self) -> Dim:
+        """The columns of padding before the image that the first output's window covers."""
+        return self.padding.left - self.unused_padding[1]
 
     def banded(
         self, target: Target, cache_bytes: int, multiple: int, element: Type | None
     ) -> Window:
         """Blocks rows into bands whose input fits the cache, staged as `element` if given."""
         image = self.image
-        width = self.column_axis.reach(require_static(self.outputs[1]))
+        width = self.column_axis.reach(self.outputs[1])
         element = element or image.element
-        row_bytes = max(width * size_hint(image.shape[-1]) * element.bytes, 1)
+        row_bytes = dims.maximum(width * size_hint(image.shape[-1]) * element.bytes, 1)
         fitting = (cache_bytes // row_bytes - self.row_axis.span) // self.row_axis.stride + 1
         in_place = image.border.covers(self.padding) and element == image.element
         if not in_place and not target.options.minimize_ram:
             # Each band copies the rows between dilated taps again, which only a long one repays.
-            fitting = max(
+            fitting = dims.maximum(
                 fitting, 2 * (self.row_axis.span - self.row_axis.taps) // self.row_axis.stride
             )
-        rows = max(fitting // multiple, 1) * multiple
+        rows = dims.maximum(fitting // multiple, 1) * multiple
         height = self.outputs[0]
-        whole = isinstance(height, int) and height <= rows
+        whole = isinstance(height, int) and dims.always_at_most(
+            height, dims.maximum(rows, multiple)
+        )
         padding = self.padding._replace(fill=0)
         banded = replace(self, band_rows=None if whole else rows, padding=padding, fill=None)
         if in_place:
             return banded
-        padded_width = self.padding.left + require_static(image.shape[-2]) + self.padding.right
-        shape = (
-            self.row_axis.reach(require_static(height) if whole else rows),
-            padded_width,
-            image.shape[-1],
-        )
+        padded_width = self.padding.left + image.shape[-2] + self.padding.right
+        if whole or not isinstance(rows, int):
+            rows = height if whole else dims.minimum(rows, height)
+        shape = (self.row_axis.reach(rows), padded_width, image.shape[-1])
         staged = replace(banded, staging=View.scratch(_STAGED[element], shape))
         fill = self.fill or staged.source.stored_constant(self.padding.fill + staged.stored_offset)
         return staged if self.padding.is_empty else replace(staged, fill=fill)
@@ -91,7 +122,7 @@ class Window:
 
     def with_max_rows(self, rows: int) -> Window:
         """Limits a band to `rows` rows, if that saves scratch."""
-        if self.staging is None or rows >= (self.band_rows or size_hint(self.outputs[0])):
+        if self.staging is None or rows >= size_hint(self.band_rows or self.outputs[0]):
             return self
         staging = View.scratch(
             self.staging.dtype, (self.row_axis.reach(rows), *self.staging.shape[1:])
@@ -100,7 +131,7 @@ class Window:
 
     @property
     def row_window(self) -> RowWindow:
-        return RowWindow(self.image, self.row_axis, self.padding.top)
+        return RowWindow(self.image, self.row_axis, size_hint(self.top))
 
     def row_footprints(self) -> RowFootprint:
         """Returns the bytes of the image that each output row reads."""
@@ -156,14 +187,18 @@ class Window:
             if self.band_rows is None:
                 yield self._band(builder, batch, first, end)
             else:
-                with builder.loop(first, end, self.band_rows) as row:
-                    yield self._band(builder, batch, row, minimum(row + self.band_rows, end))
+                rows = builder.size(self.band_rows)
+                for row in loop_by(builder, first, end, rows):
+                    yield self._band(builder, batch, row, minimum(row + rows, end))
 
     def _band(self, builder: KernelBuilder, batch: list[Index], first: Index, end: Index) -> Band:
-        top = first * self.row_axis.stride - self.padding.top
+        top = first * self.row_axis.stride - builder.size(self.top)
         if self.staging is None:
             return Band(
-                batch, first, end, builder.pointer(self.image, [*batch, top, -self.padding.left])
+                batch,
+                first,
+                end,
+                builder.pointer(self.image, [*batch, top, builder.size(-self.left)]),
             )
         height, width, depth = self.image.shape[-3:]
         with builder.loop(
@@ -181,11 +216,41 @@ class Window:
             if self.padding.top or self.padding.bottom:
                 with builder.otherwise():
                     self._fill(builder, into, width * depth)
-        return Band(batch, first, end, builder.pointer(self.staging))
+        corner = builder.pointer(self.staging) + builder.size(self.unused_padding[1] * depth)
+        return Band(batch, first, end, corner)
 
     def _fill(self, builder: KernelBuilder, pointer: Pointer, length: Dim) -> None:
         assert self.fill is not None
         copy_run(builder, pointer, builder.pointer(self.fill).load(), builder.size(length))
+
+
+def _with_extra(sizes: Shape, extra: Border) -> Shape:
+    return sizes[0] + extra.top + extra.bottom, sizes[1] + extra.left + extra.right
+
+
+def border_for(
+    sizes: Shape, axes: tuple[WindowAxis, WindowAxis], padding: Padding, extra: Border = NO_BORDER
+) -> Border:
+    """Returns the most padding that a window reads around an image of this height and width."""
+    (top, bottom), (left, right) = (
+        axis.most_pads(size, padding)
+        for axis, size in zip(axes, _with_extra(sizes, extra), strict=True)
+    )
+    return Border(
+        top + extra.top, bottom + extra.bottom, left + extra.left, right + extra.right, extra.fill
+    )
+
+
+def loop_by(builder: KernelBuilder, start: Index, stop: Index, step: Index) -> Iterator[Index]:
+    """Yields the counter of a loop whose positive step may be known only at run time."""
+    if isinstance(step, int):
+        with builder.loop(start, stop, step) as counter:
+            yield counter
+        return
+    position = builder.variable(builder.index(start))
+    with builder.while_(lambda: position.value < stop):
+        yield position.value
+        position.value += step
 
 
 def images_in_range(

@@ -55,7 +55,7 @@ class Windowed(Kernel):
     def _prefetch_halos(self, builder: KernelBuilder) -> None:
         """Prefetches the rows that two threads share, where each cache line would stall."""
         window, output = self.window, self.epilogue.output
-        row_axis, top = window.row_axis, window.padding.top
+        row_axis, top = window.row_axis, builder.size(window.top)
         if row_axis.span > row_axis.stride:
             for edge in (builder.start, builder.stop):
                 first = edge * row_axis.stride - top

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from enum import IntEnum
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 from roundel.errors import ModelError
 from roundel.ir import Dim
-from roundel.ir.dims import ceil_div, format_shape, size_hint
-from roundel.ir.guards import active_env, assume_equal
+from roundel.ir.dims import ceil_div, format_shape, maximum, size_hint
+from roundel.ir.guards import active_env, assume_equal, must_be_at_most
 from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 
 #: The most input pixels that a window may span along one axis.
@@ -69,23 +69,45 @@ class WindowAxis(NamedTuple):
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
-    def reach(self, outputs: int) -> int:
-        """Returns the input pixels that this many neighbouring outputs cover."""
-        return (outputs - 1) * self.stride + self.span if outputs else 0
+    @overload
+    def reach(self, outputs: int) -> int: ...
+    @overload
+    def reach(self, outputs: Dim) -> Dim: ...
+    def reach(self, outputs: Dim) -> Dim:
+        """Returns the input pixels that this many neighbouring outputs cover.
 
-    def outputs(self, dim: Dim, padding: Padding) -> Dim | None:
+        For a symbolic count that turns out to be 0, the result may be more than that.
+        """
+        return maximum((outputs - 1) * self.stride + self.span, 0) if outputs else 0
+
+    @overload
+    def outputs(self, dim: int, padding: Padding) -> int: ...
+    @overload
+    def outputs(self, dim: Dim, padding: Padding) -> Dim: ...
+    def outputs(self, dim: Dim, padding: Padding) -> Dim:
+        """Returns the number of window positions. A VALID window must fit in the image."""
         if self.span > MAX_WINDOW_SPAN:
             raise ModelError(f"the window spans {self.span} pixels; the limit is {MAX_WINDOW_SPAN}")
         lost = 0 if padding is Padding.SAME else self.span - 1
-        if not isinstance(dim, int):
-            return dim if self.stride == 1 and not lost else None
-        if lost and dim <= lost:
+        if lost and not must_be_at_most(self.span, dim):
             raise ModelError(f"the window spans {self.span} pixels, but the image has {dim}")
         return ceil_div(dim - lost, self.stride)
 
-    def pads(self, dim: int, padding: Padding) -> tuple[int, int]:
+    @overload
+    def pads(self, dim: int, padding: Padding) -> tuple[int, int]: ...
+    @overload
+    def pads(self, dim: Dim, padding: Padding) -> tuple[Dim, Dim]: ...
+    def pads(self, dim: Dim, padding: Padding) -> tuple[Dim, Dim]:
         """Returns the padding before and after the image. An odd one goes after."""
         outputs = self.outputs(dim, padding)
-        assert isinstance(outputs, int)
-        total = max(self.reach(outputs) - dim, 0)
+        if padding is Padding.VALID or self.span == 1:
+            return 0, 0
+        total = maximum(self.reach(outputs) - dim, 0)
         return total // 2, total - total // 2
+
+    def most_pads(self, dim: Dim, padding: Padding) -> tuple[int, int]:
+        """Returns the most that `pads` can be. With a stride, they depend on the image's size."""
+        before, after = self.pads(dim, padding)
+        if isinstance(before, int) and isinstance(after, int):
+            return before, after
+        return self.pads(1, padding)
