@@ -69,11 +69,13 @@ class Lowering:
         known: Iterable[Symbol],
         layouts: Placement | None = None,
         outer: Mapping[Tensor, Tensor] | None = None,
+        *,
+        is_loop_body: bool = False,
     ) -> None:
         self.graph = graph = remove_dead_nodes(graph)
         self.target = target
         self.groups = fuse(graph, target)
-        self.placement = assign_buffers(graph, self.groups, target, layouts, outer or {})
+        self.placement = assign_buffers(graph, self.groups, target, layouts, outer or {}, is_loop_body=is_loop_body)
         #: The symbols that this graph and its subgraphs give values.
         self.bound_symbols: list[Symbol] = []
         self._known, self._unchecked = set(known), list(graph.guards)
@@ -142,10 +144,10 @@ class Lowering:
             raise NeedsStaticShapeError
 
     def _inner(
-        self, graph: Graph, arguments: Sequence[Tensor], known: Iterable[Symbol] = ()
+        self, graph: Graph, arguments: Sequence[Tensor], known: Iterable[Symbol] = (), *, is_loop_body: bool = False
     ) -> Lowering:
         outer = dict(zip(graph.inputs, map(self.placement.storage_of, arguments), strict=True))
-        inner = Lowering(graph, self.target, self._known.union(known), self.placement, outer)
+        inner = Lowering(graph, self.target, self._known.union(known), self.placement, outer, is_loop_body=is_loop_body)
         self.bound_symbols += inner.bound_symbols
         return inner
 
@@ -188,7 +190,8 @@ class Lowering:
 
         ends = zip(op.values, op.outputs, body.inputs, body.outputs, strict=True)
         current = [first if before is after else output for first, output, before, after in ends]
-        test, iteration = (self._inner(graph, current, changing) for graph in (condition, body))
+        test = self._inner(condition, current, changing)
+        iteration = self._inner(body, current, changing, is_loop_body=True)
         initial, outputs, carried = (
             list(map(self.placement.view, tensors)) for tensors in (op.values, op.outputs, current)
         )
@@ -241,8 +244,9 @@ def _copies(sources: Sequence[View], destinations: Sequence[View]) -> list[Neste
 def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | None:
     """Returns the step for a group, or None if its outputs are empty or only alias its input."""
     input_buffers = set(map(placement.storage_of, group.inputs))
+    is_in_place = not placement.overwriting.isdisjoint(group.outputs)
     is_no_op = all(
-        0 in t.shape or (placement.storage_of(t) in input_buffers and not group.tail)
+        0 in t.shape or (placement.storage_of(t) in input_buffers and not (group.tail or is_in_place))
         for t in group.outputs
     )
     if is_no_op and not any(t.is_variable and 0 not in t.shape for t in group.inputs):
@@ -268,7 +272,7 @@ def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | N
     actions += [FillBorder.of(v) for v in map(view, group.outputs) if not v.border.is_empty]
     written = placement.storage_of(group.outputs[0]) if len(group.outputs) == 1 else None
     return LoweredStep(
-        _describe(group), actions, None if written and written.is_variable else written
+        _describe(group), actions, None if is_in_place or (written and written.is_variable) else written
     )
 
 

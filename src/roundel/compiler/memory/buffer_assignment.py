@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from roundel.compiler.fusion import Group
+from roundel.compiler.memory.in_place import coalesce_buffers
 from roundel.ir import Dim, Graph, Tensor
 from roundel.kernels.layout import Layout
 from roundel.kernels.lowering import Layouts
@@ -29,6 +30,8 @@ class Placement:
     #: For each tensor without a buffer of its own, the tensor whose buffer it shares.
     aliases: dict[Tensor, Tensor] = field(default_factory=dict)
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
+    #: The results that are computed in the buffer of one of their operands.
+    overwriting: set[Tensor] = field(default_factory=set)
 
     def storage_of(self, tensor: Tensor) -> Tensor:
         """Returns the tensor that owns the buffer in which this one is stored."""
@@ -48,6 +51,8 @@ def assign_buffers(
     target: Target,
     caller: Placement | None,
     arguments: Mapping[Tensor, Tensor],
+    *,
+    is_loop_body: bool = False,
 ) -> Placement:
     """Finds the aliases, then gives each buffer the layout that its consumers prefer.
 
@@ -59,6 +64,9 @@ def assign_buffers(
     arguments |= _alias_variable_writes(graph, groups, reshaped, arguments)
     aliases = {tensor: arguments.get(storage, storage) for tensor, storage in reshaped.items()}
     placement = Placement(aliases | dict(arguments), caller.layouts if caller else {})
+    placement.overwriting = coalesce_buffers(
+        graph, groups, placement.aliases, is_loop_body=is_loop_body
+    )
     allowed: dict[Tensor, Layouts] = defaultdict(lambda: Layouts.BORDERED)
     preferred: dict[Tensor, Layout] = {}
     for group in groups:

@@ -80,4 +80,6 @@ def strided_slice(op: StridedSlice, context: LoweringContext) -> list[Action]:
 def dynamic_update_slice(op: DynamicUpdateSlice, context: LoweringContext) -> list[Action]:
     output, (patch, setup) = context.view(op.output), in_output_scale(op, context, op.update)
     writing = copy_into_box(patch, output, context.view(op.start))
-    return setup + copy_rescaled(op, op.x, context.view(op.x), op.output, output) + writing
+    x = context.view(op.x)
+    copy = [] if x.buffer is output.buffer else copy_rescaled(op, op.x, x, op.output, output)
+    return setup + copy + writing
