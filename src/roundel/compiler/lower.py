@@ -75,7 +75,9 @@ class Lowering:
         self.graph = graph = remove_dead_nodes(graph)
         self.target = target
         self.groups = fuse(graph, target)
-        self.placement = assign_buffers(graph, self.groups, target, layouts, outer or {}, is_loop_body=is_loop_body)
+        self.placement = assign_buffers(
+            graph, self.groups, target, layouts, outer or {}, is_loop_body=is_loop_body
+        )
         #: The symbols that this graph and its subgraphs give values.
         self.bound_symbols: list[Symbol] = []
         self._known, self._unchecked = set(known), list(graph.guards)
@@ -144,10 +146,22 @@ class Lowering:
             raise NeedsStaticShapeError
 
     def _inner(
-        self, graph: Graph, arguments: Sequence[Tensor], known: Iterable[Symbol] = (), *, is_loop_body: bool = False
+        self,
+        graph: Graph,
+        arguments: Sequence[Tensor],
+        known: Iterable[Symbol] = (),
+        *,
+        is_loop_body: bool = False,
     ) -> Lowering:
         outer = dict(zip(graph.inputs, map(self.placement.storage_of, arguments), strict=True))
-        inner = Lowering(graph, self.target, self._known.union(known), self.placement, outer, is_loop_body=is_loop_body)
+        inner = Lowering(
+            graph,
+            self.target,
+            self._known.union(known),
+            self.placement,
+            outer,
+            is_loop_body=is_loop_body,
+        )
         self.bound_symbols += inner.bound_symbols
         return inner
 
@@ -246,7 +260,8 @@ def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | N
     input_buffers = set(map(placement.storage_of, group.inputs))
     is_in_place = not placement.overwriting.isdisjoint(group.outputs)
     is_no_op = all(
-        0 in t.shape or (placement.storage_of(t) in input_buffers and not (group.tail or is_in_place))
+        0 in t.shape
+        or (placement.storage_of(t) in input_buffers and not (group.tail or is_in_place))
         for t in group.outputs
     )
     if is_no_op and not any(t.is_variable and 0 not in t.shape for t in group.inputs):
@@ -272,7 +287,9 @@ def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | N
     actions += [FillBorder.of(v) for v in map(view, group.outputs) if not v.border.is_empty]
     written = placement.storage_of(group.outputs[0]) if len(group.outputs) == 1 else None
     return LoweredStep(
-        _describe(group), actions, None if is_in_place or (written and written.is_variable) else written
+        _describe(group),
+        actions,
+        None if is_in_place or (written and written.is_variable) else written,
     )
 
 

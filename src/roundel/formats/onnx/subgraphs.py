@@ -131,7 +131,7 @@ def repeat(
             ]
             index, keep_going, *before = carried
             step = iterate(index, before)
-            after = [index + 1, scalar(step.keep_going or keep_going), *step.state]
+            after = [index, scalar(step.keep_going or keep_going), *step.state]
             relaxed = [
                 [
                     None if None in pair else pair[0]
@@ -144,7 +144,8 @@ def repeat(
                 stack, updated = _stacked(value, index, None if condition else trip_count)
                 carried.append(stack)
                 after.append(updated)
-            body = _Body.of(nodes, after)
+            # Once nothing else needs the index, it can be incremented in place.
+            body = _Body.of(nodes, [index + 1, *after[1:]])
         if has_converged:
             break
         shapes = list(relaxed)
@@ -189,18 +190,13 @@ def _add_growing_while(
         filled = _add_while(body, carried, [*outer[:first_stack], *doubled], shapes, limit)
         outer_body = _Body.of(nodes, filled)
     results = _add_while(outer_body, outer, initial, shapes, count)
-    length = results[0].reshape([1])
-    return results[:first_stack] + [
-        stack.apply(
-            "STRIDED_SLICE",
-            int32s([0]),
-            length,
-            int32s([1]),
-            begin_mask=1,
-            shape=[None, *stack.shape[1:]],
-        )
-        for stack in results[first_stack:]
-    ]
+    stacks = [_first_rows(stack, results[0]) for stack in results[first_stack:]]
+    return [*results[:first_stack], *stacks]
+
+
+def _first_rows(x: Value, count: Value) -> Value:
+    sizes = concat([count.reshape([1]), count.coerce(int32s([-1] * (x.rank - 1)))], 0)
+    return x.apply("SLICE", int32s([0] * x.rank), sizes, shape=[None, *x.shape[1:]])
 
 
 def _add_while(
