@@ -71,9 +71,11 @@ def gpt2() -> Network:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    module = Wrapper(model, lambda tokens: model(tokens, use_cache=False).logits)
-    axes = {name: {0: "batch", 1: "length"} for name in ("input_ids", "logits")}
-    return Network(module, {"input_ids": torch.randint(1000, (2, 9))}, ["logits"], axes)
+    module = Wrapper(model, lambda x, mask: model(x, attention_mask=mask, use_cache=False).logits)
+    tokens = torch.randint(1000, (2, 9))
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    axes = {name: {0: "batch", 1: "length"} for name in (*inputs, "logits")}
+    return Network(module, inputs, ["logits"], axes)
 
 
 def whisper_encoder() -> Network:

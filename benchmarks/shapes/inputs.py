@@ -21,6 +21,10 @@ def _tokens(length: int) -> np.ndarray:
     return np.random.default_rng(length).integers(1000, 30_000, (1, length))
 
 
+def _prompt(length: int) -> Inputs:
+    return [_tokens(length), np.ones((1, length), np.int64)]
+
+
 def _image(height: int = 224, width: int = 224) -> Inputs:
     return [_normal(1, 3, height, width)]
 
@@ -72,7 +76,7 @@ WORKLOADS = {
     "mobilenet_v3_large_dynamic": _PHOTOS,
     "resnet18_dynamic": _PHOTOS,
     "whisper_decoder": Workload(_decoder_step, (4,), (range(1, 225),)),
-    "gpt2": Workload(lambda length: [_tokens(length)], (16,), (range(1, 202),), (range(4, 129),)),
+    "gpt2": Workload(_prompt, (16,), (range(1, 202),), (range(4, 129),)),
     **dict.fromkeys(
         ("mobilenet_v3_large", "efficientnet_b0", "deit_tiny", "resnet50", "convnext_tiny"),
         Workload(_image),
