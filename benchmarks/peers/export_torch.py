@@ -24,7 +24,7 @@ class Network:
     dynamic_axes: dict[str, dict[int, str]] = field(default_factory=dict)
 
 
-class Wrapper(torch.nn.Module):
+class Wrapper(torch.nn.Module):  # type: ignore[misc]
     """Gives a model positional inputs and plain tensors as outputs, which tracing needs."""
 
     def __init__(self, model: Any, call: Callable[..., Any]) -> None:

@@ -46,7 +46,7 @@ def model_path(name: str, folder: Path, peer_python: str | None) -> Path:
                 made.write_bytes(wheel.read(member))
         else:
             environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-            command = [str(peer_python), "-W", "ignore", EXPORTER, name, made]
+            command = [str(peer_python), "-W", "ignore", str(EXPORTER), name, str(made)]
             subprocess.run(command, check=True, env=environment, stdout=sys.stderr)
         made.replace(path)
     return path

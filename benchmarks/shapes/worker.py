@@ -90,7 +90,8 @@ class Measurements:
             firsts.append(seconds)
             errors.append(relative_error(outputs, theirs(*inputs)))
         # No engine meets one shape twice in a row.
-        rounds, began = [], time.perf_counter()
+        rounds: list[list[list[float]]] = []
+        began = time.perf_counter()
         while len(rounds) < MIN_ROUNDS or time.perf_counter() - began < MIN_SECONDS:
             rounds.append([[self._timed(run, inputs)[0] for run in engines] for inputs in series])
         our_times, their_times = np.median(rounds, axis=0).T
