@@ -24,7 +24,7 @@ RUNS = 3000
 def builtin_code(request, monkeypatch, code_cache):
     """The code for free-threaded builds is valid under the GIL too, so every Python tests it."""
     monkeypatch.setattr(cpython_builtin, "_FREE_THREADED", request.param)
-    monkeypatch.setattr(build, "_python_side", build._python_side.__wrapped__)
+    monkeypatch.setattr(build, "_python_binding", build._python_binding.__wrapped__)
     monkeypatch.setattr("roundel.runtime.executable._RELEASE_GIL_FROM_WORK", 0)
 
 

@@ -1,8 +1,8 @@
 """Builds a Llama-family decoder, with its KV caches, from ordinary Circle operators.
 
 One graph serves both prefill and decoding. It takes any number of tokens with their consecutive
-positions, writes their keys and values into the KV caches (`_Decoder.kv_cache`), and attends over
-the whole caches under a causal mask. `docs/language-models.md` shows the form.
+positions, writes their keys and values into the KV caches (`_Decoder.update_kv_cache`), and attends
+over the whole caches under a causal mask. `docs/language-models.md` shows the form.
 """
 
 from collections.abc import Sequence
@@ -105,7 +105,10 @@ class _Decoder:
         queries = self.apply_rope(self.project_heads(x, f"{name}.q", heads), f"{name}.q")
         keys = self.apply_rope(self.project_heads(x, f"{name}.k", kv_heads), f"{name}.k")
         values = self.project_heads(x, f"{name}.v", kv_heads)
-        keys, values = self.kv_cache(keys, f"{name}.k"), self.kv_cache(values, f"{name}.v")
+        keys, values = (
+            self.update_kv_cache(keys, f"{name}.k"),
+            self.update_kv_cache(values, f"{name}.v"),
+        )
         queries = self.swap_tokens_and_heads(queries, f"{name}.q_by_head")
         grouped = [1, kv_heads, heads // kv_heads, -1, size]
         queries = self.reshape(queries, grouped, f"{name}.q_grouped")
@@ -132,7 +135,7 @@ class _Decoder:
         sizes = self.sizes
         return Tensor(name, DType.FLOAT32, (1, sizes.kv_heads, sizes.context, sizes.head_size))
 
-    def kv_cache(self, new_rows: Tensor, stem: str) -> Tensor:
+    def update_kv_cache(self, new_rows: Tensor, stem: str) -> Tensor:
         """Adds the KV cache update for a layer's new keys or values, and returns the whole cache.
 
         The cache is a resource variable of [1, kv_heads, context, head_size], so it lasts from run

@@ -48,11 +48,11 @@ class Gptq:
 
         #: U.T. Entry [k, j] is how much of the j-th rounded column's error the k-th takes up.
         self._feedback = np.ascontiguousarray(lower[..., ::-1, ::-1].mT, np.float32)
-        #: D, by column: the cost of a unit of rounding error, once later columns make up for it.
+        #: D, by column: the cost of a squared unit of rounding error, after compensation.
         self.column_costs = np.take_along_axis(np.square(roots), np.argsort(reverse), axis=-1)
 
     def compensate(self, columns: Array, round_column: RoundColumn) -> Array:
-        """Returns the values to round in place of weights that are laid out [..., columns, rows].
+        """Returns error-compensated weights, not yet rounded. `columns` is [..., columns, rows].
 
         Each is its weight plus the feedback from the columns that were rounded before it. Rounding
         them to nearest, as `round_column` does, gives the GPTQ result.
@@ -121,7 +121,7 @@ class BlockDiagonalGptq:
     """GPTQ for a Hessian that is zero outside square blocks, each of which is factored alone."""
 
     def __init__(self, blocks: Sequence[Array], own_damping: float, median_damping: float) -> None:
-        """The dampings are fractions of each column's own diagonal entry, and of the median one.
+        """Each diagonal entry gains `own_damping` of itself, and `median_damping` of the median.
 
         A fraction of the mean would drown most columns, since a transformer has a few outlier
         channels that are enormous.
@@ -135,7 +135,7 @@ class BlockDiagonalGptq:
             for block, diagonal in zip(blocks, diagonals, strict=True)
         ]
         costs = np.concatenate([block.column_costs for block in self._blocks])
-        #: The cost of a unit of rounding error in each column, once later columns make up for it.
+        #: The cost of a squared unit of rounding error in each column, after compensation.
         self.column_costs: Array = (costs / self.cost_unit).astype(np.float32)
 
     def compensate(self, columns: Array, round_column: RoundColumn) -> Array:

@@ -42,8 +42,8 @@ def arena_live_ranges(graph: LoweredGraph, liveness: Liveness) -> dict[Tensor, t
 class Arena:
     """The planned arena, with its `size` and the `offsets` of its buffers.
 
-    `overlaps` says how an input and an output of one step may share bytes. No arena smaller than
-    `lower_bound` is searched for.
+    `overlaps` says how an input and an output of one step may share bytes. The search stops once
+    the arena fits in `lower_bound` bytes.
     """
 
     def __init__(

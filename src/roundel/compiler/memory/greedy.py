@@ -1,7 +1,8 @@
 """Plans a session's arena: gives each temporary an offset, so that memory is reused.
 
 The planner is greedy by size, as TensorFlow Lite's is. Two buffers interfere if their live ranges
-overlap, and only those must not share bytes.
+overlap, and only those must not share bytes. With threads it uses `_plan_centred`, for very dense
+interference `plan_by_reuse`, and for symbolic sizes `assign_regions`.
 """
 
 from collections import defaultdict

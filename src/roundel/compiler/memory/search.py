@@ -1,7 +1,7 @@
-"""Searches for the tightest arena, by backtracking over the offsets of buffers.
+"""Searches for a smaller arena, by bounded backtracking over the offsets of buffers.
 
-It starts from the greedy plan and tries smaller sizes. Unlike `greedy`, it lets an output partly
-overlap the input that it is computed from.
+It starts from a largest-first plan and tries smaller sizes. Unlike `greedy`, it lets an output
+partly overlap the input that it is computed from.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,13 +11,14 @@ from roundel.compiler.memory.greedy import aligned, interference_graph, plan_by_
 from roundel.compiler.program import Temporary
 from roundel.ir.dims import size_hint
 
-#: The dead ends that a search may meet before it gives up, and the sizes that are tried.
+#: The dead ends that a search may meet before it gives up.
 _MAX_DEAD_ENDS = 3000
+#: How many arena sizes are tried.
 _MAX_SEARCHES = 6
 
 
 class Overlap(NamedTuple):
-    """The offsets from an input at which an output may start, though the two then share bytes."""
+    """The values of an output's start less its input's that are safe, though the two overlap."""
 
     #: Any offset up to this, if its rows are computed first to last.
     forward_max: int | None = None

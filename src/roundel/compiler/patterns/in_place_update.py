@@ -1,6 +1,6 @@
-"""Updates a variable in place, which is how the KV cache of a language model grows.
+"""Updates a variable in place, which is how a language model's KV cache is filled.
 
-A file writes the KV cache update as READ_VARIABLE, DYNAMIC_UPDATE_SLICE and ASSIGN_VARIABLE,
+A model expresses the KV cache update as READ_VARIABLE, DYNAMIC_UPDATE_SLICE and ASSIGN_VARIABLE,
 which would copy the whole cache for each token. The fused operator writes only the new slice.
 """
 

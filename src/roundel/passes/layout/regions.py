@@ -37,7 +37,7 @@ class Cost(NamedTuple):
     bytes_moved: int
     reshapes: int
     #: Permutations that separate an operator from its producer, with which it could fuse.
-    entering: int
+    entering_from_operators: int
     entering_from_inputs: int
 
 
@@ -151,7 +151,7 @@ class Region:
             found = find_existing(self.g, permuted)
             if not found or found in self.absorbed:
                 entering.append(permuted)
-        # A transpose that is read as it is stays, though the region was its only consumer.
+        # An absorbed transpose still costs if the permuted region reads its output.
         sources = {permuted.source for permuted in entering}
         entering += [permuted for tensor, permuted in self.absorbed.items() if tensor in sources]
         for tensor, member, permutations, is_used_as_is in self.exits:
@@ -232,7 +232,7 @@ def _connected_component(g: Editor, first: Permutable, visited: set[Tensor]) -> 
             seen.add(tensor)
             producer = g.producer(tensor)
             join(as_permutable(g, producer))
-            # The consumers of any other tensor need not share a layout.
+            # Consumers must share a layout only if a member or a transpose produces the tensor.
             if producer and (producer.node in members or as_permutation(producer)):
                 for consumer in consumer_ops(g, tensor):
                     if consumer and consumer.node not in members:

@@ -3,8 +3,8 @@
 Many operators work in any order of axes: f(TRANSPOSE(x)) = TRANSPOSE(f(x)), once f's axis
 arguments are renumbered. Connected operators of that kind form a region. For each region next to a
 transpose, the pass tries the permutations that would cancel a transpose on its boundary, and
-rewrites the whole region in the cheapest one if that lowers the cost. So in TRANSPOSE, RELU, ADD,
-TRANSPOSE between two convolutions, both transposes disappear.
+rewrites the whole region in the cheapest one if that lowers the cost. So in TRANSPOSE, RELU, ADD of
+a constant, inverse TRANSPOSE, both transposes disappear.
 
 Moving a region at a time, and not a node, gets past residual connections, where any single step
 would add a transpose. Transposes move in either direction. The driver repeats the pass until
@@ -43,7 +43,7 @@ from roundel.passes.layout.permutation import (
 from roundel.passes.layout.regions import Region, regions
 
 _ON_NHWC_IMAGES = (Convolution, TransposedConvolution, Pooling, Resize, DepthToSpace, SpaceToDepth)
-#: Fewer transposes are no gain if they move more than this many times the bytes.
+#: A rewrite is rejected if it multiplies the bytes that are transposed by more than this.
 _MAX_BYTES_GROWTH = 2
 Changes = Iterator[Mapping[Tensor, Tensor]]
 
@@ -72,10 +72,10 @@ def sink_transposes(g: Editor, *, from_inputs: bool) -> Changes:
                 break
     # Any sooner, this could separate two transposes that would have cancelled.
     if is_fixed_point:
-        yield from _sink_past_unit_reshapes(g)
+        yield from _move_across_unit_reshapes(g)
 
 
-def _sink_past_unit_reshapes(g: Editor) -> Changes:
+def _move_across_unit_reshapes(g: Editor) -> Changes:
     """Moves transposes past reshapes that add or drop axes of size 1, to the lower-rank side.
 
     The transposes around 1-D convolutions then meet the operators that lie between them.
@@ -92,6 +92,7 @@ def _sink_past_unit_reshapes(g: Editor) -> Changes:
 
 def _order_without(order: Order, axes: Sequence[int]) -> Order:
     """Returns the permutation of the remaining axes, renumbered from 0."""
+    # Inverting twice replaces each axis by its rank among them.
     return inverse(inverse([axis for axis in order if axis not in axes]))
 
 

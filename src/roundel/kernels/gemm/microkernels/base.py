@@ -1,10 +1,10 @@
 """Defines the GEMM microkernel interface, and its generic, int8 and int16 dot-product forms.
 
 A microkernel updates a register tile of accumulators: MR output pixels (the rows of a matmul) by NR
-output channels, with one channel in each lane. One step of the K loop loads a vector of weights for
-each block of channels, broadcasts each pixel's next inputs, and multiplies and accumulates. A
-microkernel also defines the weight packing that it reads, and its cost for the tile search.
-`ConvGemm` emits the loops around it, and the epilogue.
+output channels, with one channel in each lane. One step of the loop over K, the summed axis, loads
+a vector of weights for each block of channels, broadcasts each pixel's next inputs, and multiplies
+and accumulates. A microkernel also defines its cost for the tile search, and the packing of a
+panel: the weights of one tile's channels. `ConvGemm` emits the loops around it, and the epilogue.
 """
 
 from collections.abc import Sequence
@@ -159,8 +159,9 @@ class Int8DotMicrokernel(Microkernel):
     four packed weights of each channel, and adds the products to that channel's int32 lane.
 
     The loop handles no zero points. The weights lose theirs when they are packed, and the input's
-    is folded into the bias by `GemmOperands.fold_zero_points`. The epilogue then requantizes the
-    accumulators to int8. Arm's counterparts are in `neon`.
+    is folded into the bias by `GemmOperands.fold_zero_points`. VPDPBUSD takes unsigned inputs, so
+    int8 ones are stored with an offset, which the bias cancels too. The epilogue then requantizes
+    the accumulators to int8. Arm's counterparts are in `neon`.
     """
 
     depth = 4

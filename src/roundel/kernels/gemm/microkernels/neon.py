@@ -36,7 +36,7 @@ from roundel.lang.values import Value
 _MIN_ACCUMULATORS = 8
 
 
-class NeonFloatMicrokernel(Microkernel):
+class NeonByLaneMicrokernel(Microkernel):
     """The float32 microkernel, on FMLA by lane. Costs are counted in vector instructions."""
 
     span = 4
@@ -82,15 +82,15 @@ class NeonFloatMicrokernel(Microkernel):
             for first in range(0, len(blocks), 2):
                 pair = blocks[first : first + 2]
                 vectors = self.load_pair(place, pair, padded=padded)
-                for pixel_accumulators, lanes in zip(accumulators, loaded, strict=True):
+                for pixel_accumulators, pixel_inputs in zip(accumulators, loaded, strict=True):
                     for accumulator, block, vector in zip(
                         pixel_accumulators[first:], pair, vectors, strict=False
                     ):
-                        broadcast = self.broadcast(lanes, step, block.lanes)
+                        broadcast = self.broadcast(pixel_inputs, step, block.lanes)
                         accumulator.value = self.accumulate(accumulator.value, broadcast, vector)
 
 
-class _PackedNeonMicrokernel(NeonFloatMicrokernel):
+class _PackedNeonMicrokernel(NeonByLaneMicrokernel):
     """The base of the integer microkernels, whose weights are packed and have no zero point."""
 
     def blocks(self, channels: int) -> list[ChannelBlock]:
@@ -247,7 +247,7 @@ def smmla(accumulators: Value, weights: Value, rows: Value) -> Value:
     )
 
 
-FLOAT_MICROKERNELS.register(priority=20, isa=is_neon)(NeonFloatMicrokernel)
+FLOAT_MICROKERNELS.register(priority=20, isa=is_neon)(NeonByLaneMicrokernel)
 INT16_MICROKERNELS.register(priority=20, isa=is_neon)(NeonInt16Microkernel)
 
 

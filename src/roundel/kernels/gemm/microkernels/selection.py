@@ -17,7 +17,7 @@ from roundel.lang.targets import Isa
 
 
 class GemmShape(NamedTuple):
-    """Each of the output `pixels` sums `runs` contiguous runs of `length` inputs."""
+    """Each of `pixels` outputs is a sum over `runs` contiguous stretches of `length` inputs."""
 
     pixels: int
     runs: int

@@ -70,6 +70,7 @@ def rope(op: Rope, context: LoweringContext) -> list[Kernel]:
 
 @Formula
 def _causal_limit(_: Isa, position: Value) -> Value:
+    """Returns the last row of the cache block that holds position + 1. The mask hides the rest."""
     return (position.to(I32) + 1) | (CACHE_BLOCK - 1)
 
 
@@ -108,12 +109,12 @@ def attention(op: Attention, context: LoweringContext) -> list[Action]:
     group = require_static(op.x.size) // (heads * width)
     x, output = (context.view(tensor).reshaped(row) for tensor in (op.x, op.output))
     # The queries and then the key, which are rotated together, and then the value.
-    own = View.scratch(DType.FLOAT32, ((group + 2) * heads, width))
+    qkv = View.scratch(DType.FLOAT32, ((group + 2) * heads, width))
     queries, key_and_value = (
-        own.sliced(0, 0, group * heads),
-        own.sliced(0, group * heads, 2 * heads),
+        qkv.sliced(0, 0, group * heads),
+        qkv.sliced(0, group * heads, 2 * heads),
     )
-    rotated, tables = own.sliced(0, 0, (group + 1) * heads), (op.sines, op.cosines)
+    rotated, tables = qkv.sliced(0, 0, (group + 1) * heads), (op.sines, op.cosines)
     position = context.view(op.position).reshaped([1, 1])
     number, actions = flat_indices(position, (op.positions,), 0, op.fault)
     actions += weights.multiply(op.q_proj, x, queries.reshaped(row))
