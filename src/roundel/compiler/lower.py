@@ -297,7 +297,8 @@ def _require_constants(op: Operator) -> None:
     """Raises if the operator's kernels need the value of an input that is symbolic."""
     rule = RULES[op.name]
     needed = [getattr(op, name) for name in rule.needs_values]
-    if any(tensor in needed or not rule.shape_generic for tensor in op.unknown_shape_inputs):
+    unknown = [t for t in op.unknown_shape_inputs if t.symbolic_value is None or t in needed]
+    if any(tensor in needed or not rule.shape_generic for tensor in unknown):
         raise NeedsStaticShapeError
 
 

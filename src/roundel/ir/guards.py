@@ -195,6 +195,12 @@ def active_env() -> ShapeEnv | None:
     return _active.get()
 
 
+def can_assume() -> bool:
+    """Whether new guards are being recorded, as they are only in the compiler's inference."""
+    env = _active.get()
+    return env is not None and bool(env._scopes)
+
+
 def _reduced(difference: Dim) -> Dim:
     common = gcd(*(factor for _, factor in terms_of(difference))) or 1
     return from_terms((symbols, factor // common) for symbols, factor in terms_of(difference))

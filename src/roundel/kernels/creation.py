@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from roundel.ir import Shape
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.view import View, require_static
+from roundel.kernels.view import View
 from roundel.lang import F32, I64, U32, U64, Value, select
 from roundel.ops.math.random import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS, SEED_KEY
 
@@ -34,12 +34,12 @@ class BroadcastShapes(Kernel):
     output: View
 
     def emit(self, builder: KernelBuilder) -> None:
-        rank = require_static(self.output.shape[0])
+        rank = builder.size(self.output.shape[0])
         with builder.loop(0, rank) as axis:
             dims = []
             for shape in (self.a, self.b):
                 size = builder.variable(builder.constant(shape.element, 1))
-                place = builder.index(axis) - (rank - require_static(shape.shape[0]))
+                place = builder.index(axis) - builder.size(self.output.shape[0] - shape.shape[0])
                 with builder.when(place >= 0):
                     size.value = builder.pointer(shape, [place]).load()
                 dims.append(size.value)

@@ -6,7 +6,7 @@ import numpy as np
 
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.guards import must_equal
+from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.declaration import ShapeUndecidedError
 
@@ -73,13 +73,13 @@ def expect_finite(**options: float) -> None:
 
 def expect_one_element(*tensors: Tensor) -> None:
     for tensor in tensors:
-        is_single = all(dim == 1 for dim in tensor.shape if isinstance(dim, int))
+        is_single = all(must_equal(dim, 1) for dim in tensor.shape)
         expect(is_single, f"tensor {tensor} must have one element")
 
 
-def expect_numbered(count: int, tensor: Tensor, index_type: DType) -> None:
+def expect_numbered(count: Dim, tensor: Tensor, index_type: DType) -> None:
     expect(
-        count <= index_type.limits[1] + 1,
+        index_type is DType.INT64 or must_be_at_most(count, int(index_type.limits[1]) + 1),
         f"tensor {tensor} has more entries than {index_type} can number",
     )
 
@@ -135,6 +135,18 @@ def known(tensor: Tensor) -> Array:
 def known_dims(tensor: Tensor) -> list[Dim]:
     """Like `known_list`, for a rule that takes symbolic values too."""
     return list(known_list(tensor) if tensor.symbolic_value is None else tensor.symbolic_value)
+
+
+def known_sizes(tensor: Tensor) -> list[Dim]:
+    """Like `known_dims`, for elements that may not be negative."""
+    sizes = known_dims(tensor)
+    expect(all(must_be_at_most(0, size) for size in sizes), f"tensor {tensor} has a negative entry")
+    return sizes
+
+
+def has_known_dims(tensor: Tensor) -> bool:
+    """Whether `known_dims` can give the tensor's elements."""
+    return tensor.value is not None or tensor.symbolic_value is not None
 
 
 def known_list(tensor: Tensor) -> list[int]:

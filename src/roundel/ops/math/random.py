@@ -7,7 +7,7 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import ceil_div, size_hint
 from roundel.ir.guards import must_equal
-from roundel.ops.core.checks import INDEX_TYPES, expect, expect_rank, known_list
+from roundel.ops.core.checks import INDEX_TYPES, expect, expect_rank, known_dims, known_list
 from roundel.ops.core.declaration import InferredShape, Operator, custom_operator
 
 PHILOX_ROUNDS = 10
@@ -48,7 +48,7 @@ class StatelessRandomUniform(Operator):
         expect(must_equal(self.seed.size, 2), f"tensor {self.seed} must have two elements")
 
     def infer(self) -> InferredShape:
-        return known_list(self.shape)
+        return known_dims(self.shape)
 
     def evaluate(self, shape: Array, seed: Array) -> Array:
         words = [number >> shift & _WORD for number in known_list(self.seed) for shift in (0, 32)]

@@ -6,7 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import size_hint
+from roundel.ir.dims import minimum, product
+from roundel.ir.guards import must_be_at_most
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import (
     INDEX_CODES,
@@ -16,7 +17,7 @@ from roundel.ops.core.checks import (
     expect_numbered,
     expect_one_element,
     expect_rank,
-    known_list,
+    known_dims,
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
@@ -43,8 +44,9 @@ class ArgMinMax(AlongAxis):
         axis = self.resolved_axis
         others = [dim for number, dim in enumerate(self.x.shape) if number != axis]
         length = self.x.shape[axis]
-        expect(length != 0 or 0 in others, f"axis {axis} of tensor {self.x} is empty")
-        expect_numbered(size_hint(length), self.x, DType.INT32)
+        is_possible = must_be_at_most(minimum(product(others), 1), length)
+        expect(is_possible, f"axis {axis} of tensor {self.x} is empty")
+        expect_numbered(length, self.x, DType.INT32)
         return others
 
     def evaluate(self, x: Array, axis: Array) -> Array:
@@ -100,13 +102,13 @@ class TopK(Operator):
         expect_one_element(self.k)
         needs_rescaling(self.x, self.output)
         for index_type in (DType.INT32, self.outputs[1].dtype):
-            expect_numbered(size_hint(self.x.shape[-1]), self.x, index_type)
+            expect_numbered(self.x.shape[-1], self.x, index_type)
 
     def infer_all(self) -> list[InferredShape]:
-        (k,) = known_list(self.k)
+        (k,) = known_dims(self.k)
         *outer, length = self.x.shape
         expect(
-            k >= 0 and (not isinstance(length, int) or k <= length),
+            must_be_at_most(0, k) and must_be_at_most(k, length),
             f"k is {k}, but must be from 0 to the last dimension of tensor {self.x}",
         )
         return [[*outer, k]] * 2

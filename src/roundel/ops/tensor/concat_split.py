@@ -8,8 +8,8 @@ import numpy as np
 
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import divide_exactly, format_shape, is_static
-from roundel.ir.guards import must_equal
+from roundel.ir.dims import format_shape, is_negative
+from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, concatenate, int32s
 from roundel.ops.core.checks import (
@@ -17,10 +17,12 @@ from roundel.ops.core.checks import (
     expect,
     expect_one_element,
     expect_quantized,
+    known_dims,
     known_list,
     resolve_axis,
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
+from roundel.ops.core.dim_cases import is_read_from_data, usually_at_most
 from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.core.traits import (
     AxisOrder,
@@ -337,9 +339,9 @@ class Split(SplitWithAxisInput):
 
     def infer_all(self) -> list[InferredShape]:
         whole = self.x.shape[self.split_axis]
-        length = divide_exactly(whole, self.num_splits)
+        length = whole // self.num_splits
         expect(
-            length is not None or not is_static([whole]),
+            must_equal(length * self.num_splits, whole),
             f"axis {self.split_axis} of tensor {self.x} has no {self.num_splits} equal pieces",
         )
         return self.shapes_with([length] * self.num_splits)
@@ -368,19 +370,23 @@ class SplitV(SplitWithAxisInput):
     tflite_versions = Versions(int8=2)
 
     def infer_all(self) -> list[InferredShape]:
-        sizes, whole = known_list(self.sizes), self.x.shape[self.split_axis]
+        sizes, whole = known_dims(self.sizes), self.x.shape[self.split_axis]
         expect(
             len(sizes) == self.num_splits,
             f"tensor {self.sizes} should hold a size for each of the {self.num_splits} outputs",
         )
-        rest = whole - sum(max(size, 0) for size in sizes) if isinstance(whole, int) else None
-        fits = rest is None or (rest >= 0 if -1 in sizes else rest == 0)
+        is_rest = [0 if usually_at_most(0, size) else is_negative(size) for size in sizes]
+        rest = whole - sum(sizes) - sum(is_rest)
+        lengths = [size + (rest + 1) * flag for size, flag in zip(sizes, is_rest, strict=True)]
+        limits = [(sum(is_rest), 1), (0, rest), *((-1, size) for size in sizes)]
+        # Sizes that are read from data could otherwise overflow when they are added.
+        limits += [(size, whole) for size in sizes if is_read_from_data(size)]
         expect(
-            fits and min(sizes) >= -1 and sizes.count(-1) <= 1,
+            all(must_be_at_most(*limit) for limit in limits) and must_equal(sum(lengths), whole),
             f"axis {self.split_axis} of tensor {self.x} "
             f"cannot be cut into {format_shape(sizes[:16])}",
         )
-        return self.shapes_with([rest if size == -1 else size for size in sizes])
+        return self.shapes_with(lengths)
 
     def evaluate(self, x: Array, sizes: Array, axis: Array) -> list[Array]:
         return self.pieces(x)

@@ -5,7 +5,9 @@ from math import ceil
 
 import numpy as np
 
-from roundel.ir import Array, DType, Tensor
+from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir.dims import ceil_div, maximum
+from roundel.ir.guards import must_be_at_most
 from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import (
     CARRIED_TYPES,
@@ -14,9 +16,9 @@ from roundel.ops.core.checks import (
     expect_rank,
     known,
     known_dims,
-    known_list,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.dim_cases import if_negative
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow, Versions
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type, filled, zero_of
@@ -83,7 +85,7 @@ class BroadcastArgs(Operator):
         expect_rank(self.b, 1)
 
     def infer(self) -> InferredShape:
-        return [max(require_static(self.a.size), require_static(self.b.size))]
+        return [maximum(self.a.size, self.b.size)]
 
     def evaluate(self, a: Array, b: Array) -> Array:
         rank = max(len(a), len(b))
@@ -168,15 +170,24 @@ class Range(Operator):
         expect_one_element(self.start, self.limit, self.delta)
 
     def infer(self) -> InferredShape:
+        if self.output.dtype is not DType.FLOAT32:
+            return [self._integer_count()]
         start, limit, delta = (known(t).reshape(()) for t in (self.start, self.limit, self.delta))
         problem = f"steps of {delta} do not lead from {start} to {limit}"
         expect((delta > 0 and start <= limit) or (delta < 0 and start >= limit), problem)
-        if self.output.dtype is not DType.FLOAT32:
-            return [-((int(start) - int(limit)) // int(delta))]
         with np.errstate(all="ignore"):
             count = (limit - start) / delta
         expect(np.isfinite(count), problem)
         return [ceil(count)]
+
+    def _integer_count(self) -> Dim:
+        (start,), (limit,), (delta,) = map(known_dims, (self.start, self.limit, self.delta))
+        step, distance = maximum(delta, -delta), if_negative(delta, start - limit, limit - start)
+        expect(
+            must_be_at_most(1, step) and must_be_at_most(0, distance),
+            f"steps of {delta} do not lead from {start} to {limit}",
+        )
+        return ceil_div(distance, step)
 
     def evaluate(self, start: Array, limit: Array, delta: Array) -> Array:
         steps = filled(self.output, delta)
@@ -216,7 +227,7 @@ class OneHot(DataMovement):
 
     def infer(self) -> InferredShape:
         shape, axis = self.indices.shape, self.new_axis
-        return [*shape[:axis], *known_list(self.depth), *shape[axis:]]
+        return [*shape[:axis], *known_dims(self.depth), *shape[axis:]]
 
     def evaluate(self, indices: Array, depth: Array, on: Array, off: Array) -> Array:
         result = filled(self.output, self.requantized(off, self.off, self.output))

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from roundel.ir import Array, Dim, Tensor
+from roundel.ir import Array, Tensor
+from roundel.ir.dims import minimum
 from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_one_element, expect_rank
-from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, custom_operator, operator
 from roundel.ops.core.traits import Forms, Support, ValueFlow
 from roundel.ops.tensor.base import (
     DATA,
@@ -59,9 +60,7 @@ class MatrixSetDiag(UnaryDataMovement):
     def check(self) -> None:
         expect_rank(self.x, 2, MAX_RANK)
         *batch, rows, columns = self.x.shape
-        length: Dim = (
-            rows if rows == columns else min(require_static(rows), require_static(columns))
-        )
+        length = minimum(rows, columns)
         expect(
             self.diagonal.rank == self.x.rank - 1
             and all(map(must_equal, self.diagonal.shape, [*batch, length])),

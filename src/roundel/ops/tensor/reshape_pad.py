@@ -1,15 +1,29 @@
 """Declares the reshapes, TRANSPOSE and the pads."""
 
+from collections import Counter
 from collections.abc import Sequence
 from enum import IntEnum
-from math import prod
 
 import numpy as np
 
 from roundel.errors import ModelError, UnsupportedError
-from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import divide_exactly, format_shape, is_static, product, surely_differ
-from roundel.ir.guards import assume_at_most, must_be_at_most, must_equal
+from roundel.ir import Array, Dim, DType, Shape, Tensor
+from roundel.ir.dims import (
+    always_at_most,
+    derived_symbol,
+    divide_exactly,
+    format_shape,
+    is_negative,
+    is_static,
+    maximum,
+    minimum,
+    product,
+    replaced,
+    size_hint,
+    surely_differ,
+    terms_of,
+)
+from roundel.ir.guards import assume_at_most, assume_equal, can_assume, must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, concatenate
 from roundel.ops.core.checks import (
@@ -18,6 +32,7 @@ from roundel.ops.core.checks import (
     known,
     known_dims,
     known_list,
+    known_sizes,
     resolve_axes,
     resolve_axis,
 )
@@ -27,6 +42,7 @@ from roundel.ops.core.declaration import (
     operator,
     require_static,
 )
+from roundel.ops.core.dim_cases import usually_at_most
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.traits import (
     AxisOrder,
@@ -66,6 +82,59 @@ class Reshaping(UnaryDataMovement):
         return [batch.operand(self.x)] if self.keeps_bytes else None
 
 
+def _usual_reshape(shape: Shape, asked: Sequence[Dim]) -> list[Dim] | None:
+    """Resolves 0 and -1, if it may be assumed that no symbol is either and no divisor is 0."""
+    size, wanted = product(shape), list(asked)
+    if 0 in asked and size != 0:
+        if not assume_at_most(1, size):
+            return None
+        wanted[: len(shape)] = (ours or kept for ours, kept in zip(asked, shape, strict=False))
+    given = product(length for length in wanted if length != -1)
+    rest = divide_exactly(size, given) if -1 in wanted else None
+    symbolic = [dim for dim in asked if not isinstance(dim, int)]
+    # A 0 stands for itself if the input is empty, as it then is if the sizes divide it.
+    is_factor = given == size or rest is not None
+    at_most = assume_at_most if is_factor or -1 in wanted else usually_at_most
+    if not all(at_most(0 if is_factor else 1, dim) for dim in symbolic):
+        return None
+    if -1 not in wanted:
+        return wanted
+    if rest is None:
+        if given == 0 or (can_assume() and not assume_at_most(1, given)):
+            return None
+        rest = size // given
+    elif can_assume() and not _keeps_symbols(shape, wanted) and not assume_at_most(1, given):
+        return None
+    return [rest if length == -1 else length for length in wanted]
+
+
+def _keeps_symbols(shape: Shape, wanted: Sequence[Dim]) -> bool:
+    """Whether only static axes change, in which case -1 means the same for an empty input."""
+    before, after = (Counter(d for d in s if not isinstance(d, int)) for s in (shape, wanted))
+    return before == after and 0 not in shape
+
+
+def _exact_reshape(shape: Shape, asked: Sequence[Dim]) -> list[Dim] | None:
+    """Resolves 0 and -1 by arithmetic, whichever entries turn out to hold them."""
+
+    def as_size(dim: Dim) -> Dim:
+        """Makes one symbol of a sum, so that products of sizes stay short."""
+        return dim if len(terms_of(dim)) == 1 else replaced(derived_symbol("max", dim, 0))
+
+    size, is_free = product(shape), list(map(is_negative, asked))
+    if not must_be_at_most(sum(is_free), 1):
+        return None
+    wanted = [maximum(dim, -dim) for dim in asked]
+    for axis, kept in enumerate(shape[: len(asked)]):
+        wanted[axis] = as_size(
+            wanted[axis] + kept * minimum(size, 1) * is_negative(wanted[axis] - 1)
+        )
+    # With no elements any size would do. TFLite finds it among the dimensions that are not 0.
+    before, after = (product(maximum(dim, 1) for dim in dims) for dims in (shape, wanted))
+    rest = as_size(before * is_negative(product(wanted) - 1) + size) // after
+    return [as_size(dim + (rest - 1) * free) for dim, free in zip(wanted, is_free, strict=True)]
+
+
 @operator("RESHAPE", options="ReshapeOptions")
 class Reshape(Reshaping):
     """The shape is the second input if that is a vector, else the option. One entry may be -1.
@@ -93,39 +162,28 @@ class Reshape(Reshaping):
 
     def infer(self) -> InferredShape:
         x, asked = self.x, self._asked()
-        refusal = ModelError(f"tensor {x} cannot take the shape {format_shape(asked[:16])}")
-        if asked.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in asked):
-            raise refusal
-        wanted = list(asked)
-        if 0 in asked and x.size != 0:
-            if not assume_at_most(1, x.size):
-                raise ShapeUndecidedError
-            wanted[: x.rank] = (ours or kept for ours, kept in zip(asked, x.shape, strict=False))
-        given = product(length for length in wanted if length != -1)
-        rest = divide_exactly(x.size, given) if -1 in wanted else None
-        # A symbol that turns out to be -1 or 0 would mean something else than a size.
-        least = 0 if given == x.size or rest is not None else 1
-        symbolic = [dim for dim in asked if not isinstance(dim, int)]
-        if not all(assume_at_most(least, dim) for dim in symbolic):
-            raise ShapeUndecidedError
-        if -1 not in wanted:
-            if not must_equal(x.size, given):
-                raise refusal
-            return wanted
-        if given == x.size == 0:
-            # Any size would do. TFLite finds it among the dimensions that are not 0.
-            before, after = (
-                prod(abs(require_static(d)) or 1 for d in s) for s in (x.shape, wanted)
-            )
-            rest = before // after
-        if rest is None:
-            rest = x.size // given if given != 0 else 0
-            if not must_be_at_most(1, given) or not must_equal(rest * given, x.size):
-                raise refusal
-        return [rest if length == -1 else length for length in wanted]
+        shape = None
+        if asked.count(-1) <= 1 and all(must_be_at_most(-1, dim) for dim in asked):
+            shape = _usual_reshape(x.shape, asked)
+            if shape is None:
+                if not is_static([*x.shape, *asked]) and not can_assume():
+                    raise ShapeUndecidedError
+                shape = _exact_reshape(x.shape, asked)
+        if shape is None or not must_equal(x.size, product(shape)):
+            raise ModelError(f"tensor {x} cannot take the shape {format_shape(asked[:16])}")
+        return shape
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         return [self.x]
+
+
+def _is_one(dim: Dim) -> bool:
+    """The rank must be known, so a symbolic size is assumed to be 1 if its hint is, or else not."""
+    if size_hint(dim) == 1 and assume_equal(dim, 1):
+        return True
+    if assume_at_most(1, maximum(dim - 1, 1 - dim)):
+        return False
+    raise ShapeUndecidedError
 
 
 @operator("SQUEEZE", options="SqueezeOptions")
@@ -142,9 +200,7 @@ class Squeeze(Reshaping):
 
     def infer(self) -> InferredShape:
         if not self.squeeze_dims:
-            if not is_static(self.x.shape):
-                raise ShapeUndecidedError
-            return [dim for dim in self.x.shape if dim != 1]
+            return [dim for dim in self.x.shape if not _is_one(dim)]
         dropped = resolve_axes(self.squeeze_dims, self.x)
         for axis in dropped:
             expect(
@@ -235,14 +291,18 @@ class Transpose(UnaryDataMovement):
         )
 
 
-def known_pairs(pairs: Tensor, count: int, x: Tensor) -> list[tuple[int, int]]:
-    """Returns the constant (before, after) pair for each of `count` axes of `x`."""
+def known_pairs(pairs: Tensor, count: int, x: Tensor) -> list[tuple[Dim, Dim]]:
+    """Returns the (before, after) pair for each of `count` axes of `x`."""
     expect(
         pairs.shape == (count, 2),
         f"tensor {pairs} should hold two numbers for each of {count} axes of tensor {x}",
     )
-    expect((known(pairs) >= 0).all(), f"tensor {pairs} has a negative entry")
-    return [(int(before), int(after)) for before, after in known(pairs)]
+    amounts = known_sizes(pairs)
+    return list(zip(amounts[::2], amounts[1::2], strict=True))
+
+
+def static_pairs(pairs: Sequence[tuple[Dim, Dim]]) -> list[tuple[int, int]]:
+    return [(require_static(before), require_static(after)) for before, after in pairs]
 
 
 class PadBase(UnaryDataMovement):
@@ -255,11 +315,15 @@ class PadBase(UnaryDataMovement):
     rescales = True
 
     @property
-    def pads(self) -> list[tuple[int, int]]:
+    def symbolic_pads(self) -> list[tuple[Dim, Dim]]:
         return known_pairs(self.paddings, self.x.rank, self.x)
 
+    @property
+    def pads(self) -> list[tuple[int, int]]:
+        return static_pairs(self.symbolic_pads)
+
     def infer(self) -> InferredShape:
-        return [dim + sum(ends) for dim, ends in zip(self.x.shape, self.pads, strict=True)]
+        return [dim + sum(ends) for dim, ends in zip(self.x.shape, self.symbolic_pads, strict=True)]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         pads = self.paddings.decoded.value
@@ -351,6 +415,13 @@ class Mirror(IntEnum):
     SYMMETRIC = 1
 
 
+def _can_mirror(amount: Dim, available: Dim) -> bool:
+    """An empty axis has -1 elements to reflect, but can still be padded with none."""
+    return must_be_at_most(
+        amount, available if always_at_most(1, amount) else maximum(available, 0)
+    )
+
+
 @operator("MIRROR_PAD", options="MirrorPadOptions")
 class MirrorPad(PadBase):
     """Pads with a mirror image. SYMMETRIC repeats the element at the edge, and REFLECT does not."""
@@ -368,10 +439,10 @@ class MirrorPad(PadBase):
         return int(self.mode is Mirror.REFLECT)
 
     def infer(self) -> InferredShape:
-        for axis, (dim, ends) in enumerate(zip(self.x.shape, self.pads, strict=True)):
+        for axis, (dim, ends) in enumerate(zip(self.x.shape, self.symbolic_pads, strict=True)):
             expect(
-                not isinstance(dim, int) or max(ends) <= max(dim - self.skipped, 0),
-                f"axis {axis} of tensor {self.x} is too short to mirror {max(ends)} elements",
+                _can_mirror(maximum(*ends), dim - self.skipped),
+                f"axis {axis} of tensor {self.x} is too short to mirror {maximum(*ends)} elements",
             )
         return super().infer()
 

@@ -16,7 +16,7 @@ from roundel.ops.core.checks import (
     expect_one_element,
     expect_rank,
     known,
-    known_list,
+    known_dims,
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
@@ -83,7 +83,7 @@ class ScatterNd(ScatterBase):
         require_static(self.indices.shape[-1])
 
     def infer(self) -> InferredShape:
-        shape, (_, depth) = known_list(self.shape), self.tuples
+        shape, (_, depth) = known_dims(self.shape), self.tuples
         wanted = [*self.indices.shape[:-1], *shape[depth:]]
         expect(
             depth <= len(shape)
@@ -171,7 +171,7 @@ class SparseToDense(ScatterBase):
             expect_equal("the count", self.indices, count, self.values, self.values.size)
 
     def infer(self) -> InferredShape:
-        return known_list(self.shape)
+        return known_dims(self.shape)
 
     def evaluate(self, indices: Array, shape: Array, values: Array, default: Array) -> Array:
         dense = filled(self.output, default)

@@ -7,16 +7,27 @@ import numpy as np
 
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import size_hint, surely_differ
-from roundel.ir.guards import must_equal
+from roundel.ir.dims import ceil_div, maximum, size_hint
+from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, int32s
-from roundel.ops.core.checks import expect, expect_rank, known, known_list
-from roundel.ops.core.declaration import InferredShape, operator
+from roundel.ops.core.checks import (
+    expect,
+    expect_rank,
+    has_known_dims,
+    known,
+    known_dims,
+    known_list,
+)
+from roundel.ops.core.declaration import InferredShape, operator, require_static
+from roundel.ops.core.dim_cases import AtMost, clamped, if_negative, usually_at_most
 from roundel.ops.core.faults import Fault, index_out_of_range, quoted
 from roundel.ops.core.traits import AxisOrder, Changes, ScaleRule, Support, ValueFlow
 from roundel.ops.numerics.fixed_point import INT32_MAX
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type, subarray
+
+#: A step of this length already takes one entry at most.
+_LONGEST_AXIS = 1 << 32
 
 
 def expect_entry_for_each_axis(vector: Tensor, x: Tensor) -> None:
@@ -58,15 +69,16 @@ class Slice(UnaryDataMovement):
         expect_entry_for_each_axis(self.size, self.x)
 
     def infer(self) -> InferredShape:
-        is_free = self.begin.value is None and not self.unknown_shape_inputs
-        starts = [0] * self.x.rank if is_free else known_list(self.begin)
-        shape: list[Dim | None] = []
-        for axis, (start, size) in enumerate(zip(starts, known_list(self.size), strict=True)):
+        is_free = not has_known_dims(self.begin) and not self.unknown_shape_inputs
+        starts = [0] * self.x.rank if is_free else known_dims(self.begin)
+        shape = []
+        for axis, (start, size) in enumerate(zip(starts, known_dims(self.size), strict=True)):
             dim = self.x.shape[axis]
-            expect(size >= -1, f"tensor {self.size} holds the size {size}")
-            if start < 0 or (isinstance(dim, int) and start + max(size, 0) > dim):
+            expect(must_be_at_most(-1, size), f"tensor {self.size} holds the size {size}")
+            shape.append(if_negative(size, dim - start, size))
+            limits = (0, start), (start, dim), (start + shape[-1], dim)
+            if not all(must_be_at_most(*limit) for limit in limits):
                 raise ModelError(self.fault.problem.format(start, axis, dim))
-            shape.append(size if size >= 0 else dim - start if start <= size_hint(dim) else None)
         return shape
 
     def arrange(self, x: Array, begin: Array, size: Array) -> Array:
@@ -103,6 +115,19 @@ class AxisSlice(NamedTuple):
     begin: int | None = None
     end: int | None = None
     step: int = 1
+
+
+def _is_beyond_any_axis(bound: Dim) -> bool:
+    """Exporters write "to the end" as the greatest or least number of an index type."""
+    return isinstance(bound, int) and abs(bound) >= INT32_MAX
+
+
+def _resolve_bound(bound: Dim, dim: Dim, step: int, at_most: AtMost) -> Dim:
+    """Wraps a negative bound and clamps it to the axis, as Python's `slice.indices` does."""
+    low, high = (0, dim) if step > 0 else (-1, dim - 1)
+    if _is_beyond_any_axis(bound) and not isinstance(dim, int):
+        return high if require_static(bound) > 0 else low
+    return clamped(if_negative(bound, bound + dim, bound, at_most), low, high, at_most)
 
 
 @operator("STRIDED_SLICE", options="StridedSliceOptions")
@@ -183,40 +208,53 @@ class StridedSlice(UnaryDataMovement):
                 rank += 1 - shrinks
         return cuts, rank
 
-    def span(self, cut: AxisSlice) -> tuple[Dim, Dim] | None:
-        """Returns the start and the count, or None if they are not polynomials in the dimension."""
+    def start(self, cut: AxisSlice, at_most: AtMost = usually_at_most) -> Dim:
+        """Returns the index of the first entry that is taken."""
         dim = self.x.shape[cut.axis]
-        begin = None if cut.begin is None else known_list(self.begin)[cut.begin]
-        end = None if cut.end is None else known_list(self.end)[cut.end]
+        if cut.begin is None:
+            return 0 if cut.step > 0 else dim - 1
+        begin = known_dims(self.begin)[cut.begin]
         if cut.becomes is None:
-            index = -(cut.step < 0) if begin is None else begin
-            if isinstance(dim, int) and not -dim <= index < dim:
-                raise ModelError(self.fault.problem.format(index, cut.axis, dim))
-            return index if index >= 0 else dim + index, 1
-        if isinstance(dim, int):
-            if self.offset and end is not None:
-                end += slice(begin, None, cut.step).indices(dim)[0]
-            entries = range(dim)[begin : end : cut.step]
-            return entries.start, len(entries)
-        if cut.step == 1 and not begin and (end is None or end >= INT32_MAX):
-            return 0, dim
-        return (dim - 1, dim) if cut.step == -1 and begin in (None, -1) and end is None else None
+            return if_negative(begin, begin + dim, begin, at_most)
+        return _resolve_bound(begin, dim, cut.step, at_most)
+
+    def count(self, cut: AxisSlice) -> Dim:
+        """Returns how many entries are taken."""
+        dim = self.x.shape[cut.axis]
+        if cut.becomes is None:
+            return 1
+        start, stop = self.start(cut), dim if cut.step > 0 else -1
+        if cut.end is not None:
+            end = known_dims(self.end)[cut.end]
+            end += start if self.offset and not _is_beyond_any_axis(end) else 0
+            stop = _resolve_bound(end, dim, cut.step, usually_at_most)
+        distance = stop - start if cut.step > 0 else start - stop
+        distance = distance if usually_at_most(0, distance) else maximum(distance, 0)
+        return ceil_div(distance, min(abs(cut.step), _LONGEST_AXIS))
+
+    def _check_index(self, cut: AxisSlice) -> None:
+        dim = self.x.shape[cut.axis]
+        if cut.begin is not None and not has_known_dims(self.begin):
+            return  # The kernel checks it.
+        index = -(cut.step < 0) if cut.begin is None else known_dims(self.begin)[cut.begin]
+        if not (must_be_at_most(-dim, index) and must_be_at_most(index + 1, dim)):
+            raise ModelError(self.fault.problem.format(index, cut.axis, dim))
 
     def infer(self) -> InferredShape:
         cuts, rank = self.cuts()
-        shape: list[Dim | None] = [1] * rank
+        shape: list[Dim] = [1] * rank
         for cut in cuts:
-            if cut.begin is None or self.begin.value is not None or cut.becomes is not None:
-                span = self.span(cut)
-                if cut.becomes is not None:
-                    shape[cut.becomes] = span[1] if span else None
+            if cut.becomes is None:
+                self._check_index(cut)
+            else:
+                shape[cut.becomes] = self.count(cut)
         return shape
 
     def arrange(self, x: Array, *_: Array) -> Array:
         for cut in self.cuts()[0]:
-            span = self.span(cut)
-            assert span is not None
-            first, count = map(size_hint, span)
+            if cut.becomes is None:
+                self._check_index(cut)
+            first, count = require_static(self.start(cut)), require_static(self.count(cut))
             x = x.swapaxes(0, cut.axis)[first :: cut.step][:count].swapaxes(0, cut.axis)
         return x.reshape(self.output.static_shape)
 
@@ -224,7 +262,8 @@ class StridedSlice(UnaryDataMovement):
         """Returns the indices taken from each axis of the input, whose shape must be static."""
         if any(tensor.value is None for tensor in (self.begin, self.end)):
             raise UnsupportedError("with bounds that come at run time")
-        spans = [(*map(size_hint, self.span(cut) or ()), cut.step) for cut in self.cuts()[0]]
+        cuts = self.cuts()[0]
+        spans = [(*map(require_static, (self.start(c), self.count(c))), c.step) for c in cuts]
         return [range(first, first + count * step, step) for first, count, step in spans]
 
     def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
@@ -281,7 +320,7 @@ class DynamicUpdateSlice(UnaryDataMovement):
         expect_rank(self.update, self.x.rank)
         for small, large in zip(self.update.shape, self.x.shape, strict=True):
             expect(
-                not surely_differ(small, large) or size_hint(small) < size_hint(large),
+                must_be_at_most(small, large),
                 f"tensor {self.update} does not fit into tensor {self.x}",
             )
 

@@ -6,22 +6,22 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, Tensor
-from roundel.ir.dims import divide_exactly, size_hint
+from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import expect, expect_positive, expect_rank, known_list
 from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.traits import Forms, Support, Versions
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type, subarray, zero_of
-from roundel.ops.tensor.reshape_pad import known_pairs
+from roundel.ops.tensor.reshape_pad import known_pairs, static_pairs
 
 
-def _divided(length: Dim, by: int, axis: int, x: Tensor) -> Dim | None:
-    if isinstance(length, int) and length % by:
+def _divided(length: Dim, by: int, axis: int, x: Tensor) -> Dim:
+    if not must_equal(length % by, 0):
         raise ModelError(
             f"axis {axis} of tensor {x} comes to {length} entries, which is no multiple of {by}"
         )
-    return divide_exactly(length, by)
+    return length // by
 
 
 class _DepthBlocks(UnaryDataMovement):
@@ -96,7 +96,7 @@ class BatchBlocks(UnaryDataMovement):
     @property
     def block(self) -> list[int]:
         expect(
-            self.block_shape.rank == 1 and size_hint(self.block_shape.size) < self.x.rank,
+            self.block_shape.rank == 1 and must_be_at_most(self.block_shape.size, self.x.rank - 1),
             f"tensor {self.block_shape} should hold a number for each spatial axis of {self.x}",
         )
         block = known_list(self.block_shape)
@@ -104,7 +104,7 @@ class BatchBlocks(UnaryDataMovement):
         return block
 
     @property
-    def pads(self) -> list[tuple[int, int]]:
+    def pads(self) -> list[tuple[Dim, Dim]]:
         """The amounts that are padded or cropped, for every axis."""
         spatial = known_pairs(self.edges, len(self.block), self.x)
         return [(0, 0), *spatial, *[(0, 0)] * (self.x.rank - 1 - len(spatial))]
@@ -137,7 +137,7 @@ class SpaceToBatch(BatchBlocks):
         return [shape[0] * prod(block), *grid, *shape[len(block) + 1 :]]
 
     def arrange(self, x: Array, *_: Array) -> Array:
-        padded = np.pad(x, self.pads, constant_values=zero_of(self.output))
+        padded = np.pad(x, static_pairs(self.pads), constant_values=zero_of(self.output))
         result = np.empty(self.output.static_shape, x.dtype)
         blocks = result.reshape(*self.block, len(x), *result.shape[1:]).transpose(self.interleaving)
         blocks[...] = padded.reshape(blocks.shape)
@@ -156,18 +156,18 @@ class BatchToSpace(BatchBlocks):
 
     def infer(self) -> InferredShape:
         block, shape = self.block, self.x.shape
-        lengths: list[Dim | None] = []
+        lengths: list[Dim] = []
         for axis, side in enumerate(block, 1):
             length = shape[axis] * side - sum(self.pads[axis])
             expect(
-                not isinstance(length, int) or length >= 0,
+                must_be_at_most(0, length),
                 f"tensor {self.edges} crops more than there is of axis {axis}",
             )
-            lengths.append(length if size_hint(length) >= 0 else None)
+            lengths.append(length)
         return [_divided(shape[0], prod(block), 0, self.x), *lengths, *shape[len(block) + 1 :]]
 
     def arrange(self, x: Array, *_: Array) -> Array:
-        shape, pads = self.output.static_shape, self.pads
+        shape, pads = self.output.static_shape, static_pairs(self.pads)
         blocks = x.reshape(*self.block, shape[0], *x.shape[1:]).transpose(self.interleaving)
         whole = blocks.reshape([n + sum(ends) for n, ends in zip(shape, pads, strict=True)])
         return subarray(whole, (before for before, _ in pads), shape)

@@ -17,6 +17,7 @@ from roundel.ops.core.checks import (
     known,
     known_dims,
     known_list,
+    known_sizes,
     resolve_axes,
     resolve_axis,
 )
@@ -45,8 +46,7 @@ class Tile(UnaryDataMovement):
         expect_entry_for_each_axis(self.multiples, self.x)
 
     def infer(self) -> InferredShape:
-        multiples = known_list(self.multiples)
-        expect(min(multiples, default=0) >= 0, f"tensor {self.multiples} has a negative entry")
+        multiples = known_sizes(self.multiples)
         return [dim * times for dim, times in zip(self.x.shape, multiples, strict=True)]
 
     def arrange(self, x: Array, multiples: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from roundel.ir import Dim
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.indexing.dynamic_copy import ReverseAxes, ReversePrefixes
@@ -16,7 +17,7 @@ from roundel.kernels.lowering.tensor.copies import (
     scalar,
 )
 from roundel.kernels.view import View
-from roundel.ops.core.checks import known_list, resolve_axes
+from roundel.ops.core.checks import has_known_dims, known_dims, known_list, resolve_axes
 from roundel.ops.tensor import reshape_pad, space_to_depth, tile_reverse
 from roundel.ops.tensor.base import zero_of
 
@@ -41,7 +42,7 @@ def transpose(op: reshape_pad.Transpose, context: LoweringContext) -> list[Actio
 
 
 def _padded(
-    context: LoweringContext, x: View, pads: Sequence[tuple[int, int]], value: View, inside: View
+    context: LoweringContext, x: View, pads: Sequence[tuple[Dim, Dim]], value: View, inside: View
 ) -> list[Action]:
     axes = [axis for axis, ends in enumerate(pads) if any(ends)]
     actions: list[Action] = []
@@ -74,8 +75,8 @@ def pad(op: reshape_pad.Pad, context: LoweringContext) -> list[Action]:
         _pad_value(op, context),
     )
     output = context.view(op.output)
-    if op.paddings.value is not None:
-        return converting + preparing + _padded(context, x, op.pads, scalar(value), output)
+    if has_known_dims(op.paddings):
+        return converting + preparing + _padded(context, x, op.symbolic_pads, scalar(value), output)
     befores = context.view(op.paddings).at(0, axis=1)
     return (
         converting
@@ -89,10 +90,10 @@ def pad(op: reshape_pad.Pad, context: LoweringContext) -> list[Action]:
 def mirror_pad(op: reshape_pad.MirrorPad, context: LoweringContext) -> list[Action]:
     """Fills the middle, then mirrors what is there so far along each axis, from the last."""
     regions = [context.view(op.output)]
-    for axis, (before, _) in enumerate(op.pads):
+    for axis, (before, _) in enumerate(op.symbolic_pads):
         regions.append(regions[-1].sliced(axis, before, op.x.shape[axis]))
     actions = copy_rescaled(op, op.x, context.view(op.x), op.output, regions[-1])
-    for axis, (before, after) in reversed(list(enumerate(op.pads))):
+    for axis, (before, after) in reversed(list(enumerate(op.symbolic_pads))):
         region, end = regions[axis], before + op.x.shape[axis]
         sides = (before + op.skipped, 0, before), (end - (op.skipped + after), end, after)
         for source, destination, length in sides:
@@ -104,7 +105,7 @@ def mirror_pad(op: reshape_pad.MirrorPad, context: LoweringContext) -> list[Acti
 @lowers(tile_reverse.Tile, layouts=Layouts.BORDERED)
 def tile(op: tile_reverse.Tile, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
-    for axis, times in reversed(list(enumerate(known_list(op.multiples)))):
+    for axis, times in reversed(list(enumerate(known_dims(op.multiples)))):
         x, output = x.expanded(axis), output.divided(axis, times, op.x.shape[axis])
     return copy_view(x, output) + rescale_in_place(op, context)
 

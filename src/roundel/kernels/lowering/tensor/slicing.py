@@ -1,6 +1,7 @@
 """Lowers slices to strided copies. A run-time start offsets the copy, and needs no new code."""
 
 from roundel.ir import Dim
+from roundel.ir.dims import always_at_most
 from roundel.kernels.control import Action
 from roundel.kernels.indexing.gather import Coordinate
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
@@ -13,8 +14,8 @@ from roundel.kernels.lowering.tensor.copies import (
     rescale_in_place,
 )
 from roundel.kernels.view import require_static
-from roundel.ops.core.checks import known_list
-from roundel.ops.tensor.slicing import AxisSlice, DynamicUpdateSlice, Slice, StridedSlice
+from roundel.ops.core.checks import has_known_dims, known_dims
+from roundel.ops.tensor.slicing import DynamicUpdateSlice, Slice, StridedSlice
 
 #: A longer step, times a symbolic stride, might overflow an index.
 _MAX_SYMBOLIC_STEP = 1 << 16
@@ -23,8 +24,8 @@ _MAX_SYMBOLIC_STEP = 1 << 16
 @lowers(Slice, layouts=Layouts.BORDERED, shape_generic=True)
 def slice_(op: Slice, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
-    if op.begin.value is not None:
-        source = x.restrided(output.shape, x.strides, x.offset_of(known_list(op.begin)))
+    if has_known_dims(op.begin):
+        source = x.restrided(output.shape, x.strides, x.offset_of(known_dims(op.begin)))
         return copy_rescaled(op, op.x, source, op.output, output)
     coordinates = [
         Coordinate(axis, axis, x.shape[axis], x.strides[axis], extent)
@@ -32,22 +33,6 @@ def slice_(op: Slice, context: LoweringContext) -> list[Action]:
     ]
     actions = dynamic_offset_copy((x, output), x, context.view(op.begin), coordinates, op.fault)
     return actions + rescale_in_place(op, context)
-
-
-def _known_start(op: StridedSlice, cut: AxisSlice) -> Dim | None:
-    """Returns where a slice starts along an axis, unless that takes a run-time comparison."""
-    dim = op.x.shape[cut.axis]
-    if cut.begin is None:
-        return 0 if cut.step > 0 else dim - 1
-    if op.begin.value is None:
-        return None
-    begin = known_list(op.begin)[cut.begin]
-    start = begin + dim if begin < 0 else begin
-    if isinstance(start, int) and isinstance(dim, int):
-        return min(max(start, 0), dim - 1)
-    if cut.becomes is None or (begin, cut.step > 0) in ((0, True), (-1, False)):
-        return start
-    return None
 
 
 @lowers(StridedSlice, layouts=Layouts.BORDERED, shape_generic=True, needs_values=("strides",))
@@ -61,9 +46,9 @@ def strided_slice(op: StridedSlice, context: LoweringContext) -> list[Action]:
             if abs(cut.step) > _MAX_SYMBOLIC_STEP:
                 require_static(output.shape[cut.becomes])
             strides[cut.becomes] = stride * cut.step if output.shape[cut.becomes] != 1 else 0
-        if (start := _known_start(op, cut)) is not None:
-            corner += start * stride
-        elif cut.begin is not None:
+        if cut.begin is None or has_known_dims(op.begin):
+            corner += op.start(cut, always_at_most) * stride
+        else:
             clamps = cut.becomes is not None
             coordinates.append(
                 Coordinate(cut.begin, cut.axis, dim, stride, wraps=True, clamps=clamps)
