@@ -7,7 +7,7 @@ from typing import Any
 
 from roundel.compiler.program import Manifest, Port, StateBuffer, StepInfo, Temporary
 from roundel.ir import DType, Polynomial, Symbol
-from roundel.ir.dims import Definition
+from roundel.ir.dims import Definition, in_dependency_order
 from roundel.ir.guards import Guard
 
 _RECORDS = Definition, DType, Guard, Manifest, Port, StateBuffer, StepInfo, Temporary
@@ -21,27 +21,30 @@ _DECODERS: dict[str, Callable[..., object]] = {
 def to_json(item: object) -> str:
     """Encodes a manifest or its parts, alone or in tuples.
 
-    A symbol is written once, and later by its number, since definitions nest.
+    The symbols come first, each after those in its definition, and are then cited by number.
     """
     numbers: dict[Symbol, int] = {}
+    symbols: list[object] = []
+
+    def encode_fields(part: Any) -> object:
+        return {type(part).__name__: [encode(getattr(part, f.name)) for f in fields(part)]}
 
     def encode(part: Any) -> object:
         if isinstance(part, DType):
             return {"DType": [part.value]}
-        if isinstance(part, Symbol) and part in numbers:
-            return {"Again": [numbers[part]]}
-        if isinstance(part, Symbol | Manifest):
-            items = [getattr(part, field.name) for field in fields(part)]
-        elif isinstance(part, tuple | Polynomial):
-            items = list(part.terms if isinstance(part, Polynomial) else part)
-        else:
-            return part
-        encoded = {type(part).__name__: [encode(element) for element in items]}
         if isinstance(part, Symbol):
-            numbers[part] = len(numbers)
-        return encoded
+            for symbol in () if part in numbers else in_dependency_order([part.dim]):
+                if symbol not in numbers:
+                    symbols.append(encode_fields(symbol))
+                    numbers[symbol] = len(numbers)
+            return {"Cited": [numbers[part]]}
+        if isinstance(part, tuple | Polynomial):
+            items = part.terms if isinstance(part, Polynomial) else part
+            return {type(part).__name__: [encode(element) for element in items]}
+        return encode_fields(part) if isinstance(part, Manifest) else part
 
-    return json.dumps(encode(item), separators=(",", ":"))
+    encoded = encode(item)
+    return json.dumps([symbols, encoded], separators=(",", ":"))
 
 
 def from_json(text: bytes) -> Any:
@@ -52,6 +55,6 @@ def from_json(text: bytes) -> Any:
         if kind == "Symbol":
             symbols.append(Symbol(*items))
             return symbols[-1]
-        return symbols[items[0]] if kind == "Again" else _DECODERS[kind](*items)
+        return symbols[items[0]] if kind == "Cited" else _DECODERS[kind](*items)
 
-    return json.loads(text, object_hook=decode)
+    return json.loads(text, object_hook=decode)[1]

@@ -177,10 +177,16 @@ def floor_div(dividend: Dim, divisor: Dim) -> Dim:
         return dividend // divisor
     if divisor < 0:
         return floor_div(-dividend, -divisor)
-    whole = from_terms((symbols, factor // divisor) for symbols, factor in dividend.terms)
+    # Symbols keep their signs, and the constant that stays inside is from 0 to below the divisor.
+    whole = from_terms(
+        (symbols, -(-factor // divisor) if symbols and factor < 0 else factor // divisor)
+        for symbols, factor in dividend.terms
+    )
     rest = dividend - whole * divisor
     if isinstance(rest, int):
         return whole
+    if rest.terms[-1][1] < 0:
+        return whole - floor_div(divisor - 1 - rest, divisor)
     common = gcd(divisor, *(factor for symbols, factor in rest.terms if symbols))
     rest = from_terms((symbols, factor // common) for symbols, factor in rest.terms)
     divisor //= common
@@ -300,14 +306,14 @@ def symbols_in(dims: Iterable[Dim]) -> set[Symbol]:
 def in_dependency_order(dims: Iterable[Dim]) -> list[Symbol]:
     """Returns every symbol that the dimensions depend on, each after those of its definition."""
     found: dict[Symbol, None] = {}
-
-    def visit(dims: Iterable[Dim]) -> None:
-        for symbol in sorted(symbols_in(dims)):
-            if symbol not in found:
-                visit(symbol.definition[1:] if symbol.definition else ())
-                found[symbol] = None
-
-    visit(dims)
+    pending = sorted(symbols_in(dims), reverse=True)
+    while pending:
+        symbol = pending[-1]
+        operands = symbol.definition[1:] if symbol.definition and symbol not in found else ()
+        if missing := symbols_in(operands).difference(found):
+            pending += sorted(missing, reverse=True)
+        else:
+            found[pending.pop()] = None
     return list(found)
 
 
