@@ -11,6 +11,7 @@ from roundel.ir.dims import product, size_hint
 from roundel.kernels.control import While, leaves
 from roundel.kernels.copy import Copy
 from roundel.kernels.kernel import views_in
+from roundel.kernels.recurrent.state_product import StateProduct
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
 from tests.support.engines import assert_agree, assert_native_agrees
@@ -32,7 +33,7 @@ def floats(rng, *shape):
     return rng.standard_normal(shape).astype(np.float32)
 
 
-def innermost_loop(model):
+def innermost_loop(model, target="portable"):
     """Returns the actions of one iteration of a model's loop."""
 
     def find(actions):
@@ -43,7 +44,7 @@ def innermost_loop(model):
                 return find(action.body) or action.body
         return None
 
-    return find(run_stages_as_declared(link(model), TARGETS["portable"]).lowered.steps)
+    return find(run_stages_as_declared(link(model), TARGETS[target]).lowered.steps)
 
 
 def kernels_in(actions):
@@ -105,6 +106,24 @@ def test_a_recurrent_step_is_one_product_and_one_map(op, options, tmp_path, rng)
     kinds = [type(kernel).__name__ for kernel in kernels_in(step)]
     assert (kinds.count("ConvGemm"), kinds.count("JointMap")) == (1, 1)
     assert copied_elements(step) == 0
+
+
+@pytest.mark.parametrize(("target", "units"), [("host", 16), ("host", 37), ("avx2", 21)])
+def test_the_product_with_the_state_covers_every_tile_edge(target, units, tmp_path, rng):
+    arrays = write_layer(tmp_path / "m.onnx", rng, "LSTM", units=units)
+    model = roundel.load(tmp_path / "m.onnx")
+    step = innermost_loop(model._ir, "avx2")
+    assert any(isinstance(kernel, StateProduct) for kernel in kernels_in(step))
+    for batch in (*range(1, 8), 13):
+        assert_native_agrees(model._ir, arrays(3, batch), [target])
+
+
+def test_threads_share_the_steps_of_a_large_layer(tmp_path, rng):
+    inputs = write_layer(tmp_path / "m.onnx", rng, "GRU", units=300)(7, 9)
+    alone, shared = (roundel.Session(tmp_path / "m.onnx", threads=n) for n in (1, 2))
+    for _ in range(3):
+        for mine, theirs in zip(alone.run(*inputs), shared.run(*inputs), strict=True):
+            np.testing.assert_array_equal(mine, theirs)
 
 
 def test_a_loop_that_may_end_early_doubles_its_scan_outputs(tmp_path):

@@ -28,6 +28,7 @@ from roundel.kernels.layout import FillBorder
 from roundel.kernels.lowering import RULES, LoweringContext
 from roundel.kernels.lowering.registry import expression_of, lower_operator
 from roundel.kernels.map import Map
+from roundel.kernels.recurrent.state_product import flip_parity
 from roundel.kernels.view import NeedsStaticShapeError, View
 from roundel.lang.targets import Target
 from roundel.ops import Operator
@@ -59,7 +60,7 @@ class Lowering:
     """Lowers one graph to steps.
 
     `known` has the symbols that have values on entry. `outer` maps a subgraph's inputs to its
-    caller's buffers.
+    caller's buffers. The body of a loop gets `parity`, which alternates between 0 and 1.
     """
 
     def __init__(
@@ -69,14 +70,13 @@ class Lowering:
         known: Iterable[Symbol],
         layouts: Placement | None = None,
         outer: Mapping[Tensor, Tensor] | None = None,
-        *,
-        is_loop_body: bool = False,
+        parity: View | None = None,
     ) -> None:
         self.graph = graph = remove_dead_nodes(graph)
-        self.target = target
+        self.target, self._parity = target, parity
         self.groups = fuse(graph, target)
         self.placement = assign_buffers(
-            graph, self.groups, target, layouts, outer or {}, is_loop_body=is_loop_body
+            graph, self.groups, target, layouts, outer or {}, is_loop_body=parity is not None
         )
         #: The symbols that this graph and its subgraphs give values.
         self.bound_symbols: list[Symbol] = []
@@ -105,7 +105,7 @@ class Lowering:
             loads = [Load(s, elements.at(position)) for s, _, position in main.node.binds]
             step = LoweredStep(_describe(group), loads)
         else:
-            step = lower(group, self.placement, self.target)
+            step = lower(group, self.placement, self.target, self._parity)
         steps = [step] if step else []
         arguments = list(map(self.placement.storage_of, group.inputs))
         if any(tensor.symbolic_value is not None for tensor in arguments):
@@ -150,17 +150,11 @@ class Lowering:
         graph: Graph,
         arguments: Sequence[Tensor],
         known: Iterable[Symbol] = (),
-        *,
-        is_loop_body: bool = False,
+        parity: View | None = None,
     ) -> Lowering:
         outer = dict(zip(graph.inputs, map(self.placement.storage_of, arguments), strict=True))
         inner = Lowering(
-            graph,
-            self.target,
-            self._known.union(known),
-            self.placement,
-            outer,
-            is_loop_body=is_loop_body,
+            graph, self.target, self._known.union(known), self.placement, outer, parity
         )
         self.bound_symbols += inner.bound_symbols
         return inner
@@ -205,7 +199,8 @@ class Lowering:
         ends = zip(op.values, op.outputs, body.inputs, body.outputs, strict=True)
         current = [first if before is after else output for first, output, before, after in ends]
         test = self._inner(condition, current, changing)
-        iteration = self._inner(body, current, changing, is_loop_body=True)
+        parity = View.scratch(DType.INT32, ())
+        iteration = self._inner(body, current, changing, parity)
         initial, outputs, carried = (
             list(map(self.placement.view, tensors)) for tensors in (op.values, op.outputs, current)
         )
@@ -215,8 +210,12 @@ class Lowering:
         final = [
             (symbol, body.inputs[output].shape[axis]) for symbol, output, axis in op.node.binds
         ]
+        setup = carry(initial, outputs)
+        if parity in _views_of(iteration.steps):
+            setup.append(Copy.filling(parity, 0))
+            loop_body += flip_parity(parity)
         return [
-            *carry(initial, outputs),
+            *setup,
             While(test.steps, ReadFlag(test.outputs[0]), loop_body, work),
             *_bind(final),
         ]
@@ -255,7 +254,9 @@ def _copies(sources: Sequence[View], destinations: Sequence[View]) -> list[Neste
     return actions
 
 
-def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | None:
+def lower(
+    group: Group, placement: Placement, target: Target, parity: View | None = None
+) -> LoweredStep | None:
     """Returns the step for a group, or None if its outputs are empty or only alias its input."""
     input_buffers = set(map(placement.storage_of, group.inputs))
     is_in_place = not placement.overwriting.isdisjoint(group.outputs)
@@ -279,7 +280,7 @@ def lower(group: Group, placement: Placement, target: Target) -> LoweredStep | N
 
     if group.main:
         _require_constants(group.main)
-        context = LoweringContext(target, view, make_epilogue, group.padding)
+        context = LoweringContext(target, view, make_epilogue, group.padding, parity)
         actions = list(lower_operator(group.main, context))
     else:
         mapped = Map.by_image_rows if target.options.minimize_ram else Map.in_full_vectors

@@ -44,6 +44,8 @@ class LoweringContext:
     epilogue: Callable[[Expression], Epilogue]
     #: The padding of a PAD that was fused before the operator.
     padding: Border
+    #: In the body of a loop, an int32 that is 0 and 1 in alternate iterations.
+    parity: View | None = None
 
     def state(self, tensor: Tensor) -> tuple[View, list[Action]]:
         """Returns a view to update for one of `state_inputs`, and the actions that set it up."""

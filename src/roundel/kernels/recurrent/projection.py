@@ -17,6 +17,7 @@ from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
+from roundel.kernels.recurrent.state_product import state_product, suits_state_product
 from roundel.kernels.view import View, require_static
 from roundel.lang.targets import Target
 from roundel.ops.recurrent.projection import Projection
@@ -33,6 +34,8 @@ class RecurrentWeights:
         self.target, self.view = target, view
         #: To run once, before any kernel that was made here.
         self.setup: list[Kernel] = []
+        #: For the products of a loop over time, an int32 that is 0 and 1 in alternate steps.
+        self.parity: View | None = None
 
     def vector(self, tensor: Tensor) -> View:
         return _signed(self.view(tensor)).reshaped([tensor.size])
@@ -97,4 +100,6 @@ class RecurrentWeights:
                 output_type=output.dtype,
                 wide=rows.dtype is DType.INT16,
             )
+        if self.parity and suits_state_product(self.target, rows, operands):
+            return [state_product(self.target, rows, operands, make_epilogue, self.parity)]
         return matmul(self.target, rows, operands, make_epilogue)

@@ -8,14 +8,17 @@ from roundel.kernels.arithmetic.requantize import Requantizer
 from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.expression import Expression
-from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import LoweringContext, always, lowers
+from roundel.kernels.kernel import Kernel, views_in
+from roundel.kernels.lowering.nn.convolution import fully_connected_operands
+from roundel.kernels.lowering.registry import LoweringContext, always, lowering_candidate, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.recurrent.lstm import FloatLstmStep, IntegerLstmStep
 from roundel.kernels.recurrent.projection import RecurrentWeights
+from roundel.kernels.recurrent.state_product import flip_parity, state_product, suits_state_product
 from roundel.kernels.recurrent.steps import RecurrentStep, activated, gru_step, rnn_step
 from roundel.kernels.recurrent.svdf import SvdfTimeFilter
 from roundel.kernels.view import View
+from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm import BidirectionalLstm, Lstm, SequenceLstm
 from roundel.ops.recurrent.lstm_layer import LstmLayer
@@ -74,13 +77,19 @@ def _lower_layer(
     def at_step(view: View) -> View:
         return view.at(time, op.time_axis) if op.input_rank == 3 else view
 
+    if op.steps not in (0, 1):
+        weights.parity = View.scratch(DType.INT32, ())
     step = RecurrentStep(
         weights,
         at_step(input_projection),
         states,
         at_step(output) if op.returns_sequences else output.at(0),
     )
-    loop = [Repeat(_TIME, op.steps, _step(layer, step))] if op.steps != 0 else []
+    body = _step(layer, step) if op.steps != 0 else []
+    if weights.parity and weights.parity in views_in(tuple(body)):
+        before.append(Copy.filling(weights.parity, 0))
+        body += flip_parity(weights.parity)
+    loop = [Repeat(_TIME, op.steps, body)] if body else []
     if not op.returns_sequences:
         before.append(Copy.of(states[0], output.at(0)))
     return [*weights.setup, *before, *loop]
@@ -91,6 +100,17 @@ def recurrent(op: Recurrent, context: LoweringContext) -> list[Action]:
     times = _TIME.dim, op.steps - 1 - _TIME.dim
     passes = zip(op.layers, _outputs(op, context), times, strict=False)
     return [action for direction in passes for action in _lower_layer(op, context, *direction)]
+
+
+@lowering_candidate(FullyConnected, priority=10, when=lambda op: not op.has_blocks)
+def product_in_loop(op: FullyConnected, context: LoweringContext) -> list[Kernel] | None:
+    """Lowers a product in the body of a WHILE, which is how most files hold a recurrent layer."""
+    if context.parity is None:
+        return None
+    state, operands, make_epilogue, setup, _ = fully_connected_operands(op, context)
+    if not suits_state_product(context.target, state, operands):
+        return None
+    return [*setup, state_product(context.target, state, operands, make_epilogue, context.parity)]
 
 
 @lowers(Svdf, fuses_epilogue=always)
