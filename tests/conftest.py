@@ -34,6 +34,13 @@ def _private_code_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _verified_llvm_modules():
+    from roundel.runtime import jit
+
+    jit.VERIFIES_MODULES = True
+
+
 @pytest.fixture
 def code_cache(tmp_path, monkeypatch):
     """An empty code cache for one test."""
@@ -46,13 +53,13 @@ def compiles(code_cache, monkeypatch):
     """A list that grows by one each time that machine code is generated."""
     from roundel.runtime import build
 
-    sources, compile_object = [], build.compile_object
+    sources, compile_objects = [], build.compile_objects
 
-    def counting(source, isa):
-        sources.append(source)
-        return compile_object(source, isa)
+    def counting(modules, isa):
+        sources.append("\n".join(print_module() for print_module in modules))
+        return compile_objects(modules, isa)
 
-    monkeypatch.setattr(build, "compile_object", counting)
+    monkeypatch.setattr(build, "compile_objects", counting)
     return sources
 
 

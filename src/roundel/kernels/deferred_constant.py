@@ -20,7 +20,7 @@ class DeferredConstant(Tensor):
     def is_constant(self) -> bool:
         return True
 
-    def pieces(self) -> Iterator[Array]:
+    def chunks(self) -> Iterator[Array]:
         return self.make()
 
     @property

@@ -1,18 +1,24 @@
 """Compiles a program to object files. Nothing imports this when the code cache has them."""
 
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
 
 from roundel.compiler.entry import ENTRY, POLL, program_functions
 from roundel.compiler.prepare import PREPARE, prepare_function
 from roundel.compiler.program import Program
 from roundel.compiler.table_code import RESERVE
-from roundel.lang import Builder, Pointer
+from roundel.lang import Builder, Function, Pointer
 from roundel.lang.print_llvm import print_llvm
+from roundel.lang.syntax import walk
 from roundel.lang.targets import TARGETS, Target
 from roundel.runtime import jit
 from roundel.runtime.clock import CLOCK_WORDS, read_clock
 from roundel.runtime.cpython_builtin import builtin_function, python_call, signal_check
-from roundel.runtime.jit import compile_object
+from roundel.runtime.jit import compile_objects
+
+#: LLVM takes some tens of milliseconds over this many, against a few to set a module up.
+_STATEMENTS_PER_MODULE = 2_000
 
 
 @cache
@@ -33,4 +39,31 @@ def object_code(program: Program, target: Target, *, timed: bool = False) -> lis
 
     functions = program_functions(program, before_step if timed else None)
     functions.append(prepare_function(program))
-    return [compile_object(print_llvm(functions, target.isa), target.isa), _python_binding()]
+    kernels = [function for function in functions if function.name in program.kernels]
+    callers = [function for function in functions if function.name not in program.kernels]
+    modules = _split_into_modules(kernels, callers)
+    sources = [partial(print_llvm, module, target.isa) for module in modules]
+    return [*compile_objects(sources, target.isa), _python_binding()]
+
+
+def _split_into_modules(
+    kernels: Sequence[Function], callers: Sequence[Function]
+) -> list[list[Function]]:
+    """Returns modules that can be compiled in parallel, the largest first.
+
+    The split does not depend on the number of cores, so neither does the code. The callers stay
+    together, since they refer to each other.
+    """
+    modules: list[list[Function]] = [list(callers)]
+    sizes = [sum(map(_size, callers))]
+    for kernel in kernels:
+        if sizes[-1] >= _STATEMENTS_PER_MODULE:
+            modules.append([])
+            sizes.append(0)
+        modules[-1].append(kernel if len(modules) == 1 else replace(kernel, exported=True))
+        sizes[-1] += _size(kernel)
+    return [module for _, module in sorted(zip(sizes, modules, strict=True), key=lambda x: -x[0])]
+
+
+def _size(function: Function) -> int:
+    return sum(1 for _ in walk(function.body))

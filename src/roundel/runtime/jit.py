@@ -3,20 +3,28 @@
 import ctypes
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from typing import Any
 
 from llvmlite import binding as llvm
 
-from roundel.ir.locks import ForkSafeLock
+from roundel.ir.locks import ForkSafeLock, compiling
 from roundel.lang.targets.base import PORTABLE, Isa
 from roundel.runtime.host import require_jit_support
+from roundel.runtime.parallel import parallel_map
 
 _ON_WINDOWS = sys.platform == "win32"
+#: Whether LLVM checks each module's IR. Only a fault in Roundel can fail that, so tests set this.
+VERIFIES_MODULES = False
 
 # A child that was forked while another thread held LLVM's own lock could never take it.
 _lock = ForkSafeLock(wait_seconds=inf)
+
+
+# Registering a target is not safe while another thread is generating code, so it is done once.
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
 
 
 def _process_triple() -> str:
@@ -25,8 +33,6 @@ def _process_triple() -> str:
 
 
 def _machine(isa: Isa, *, cross: bool = False) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
     triple = isa.triple if cross and isa.triple else _process_triple()
     # The CPU stays unnamed: a name would bring in instructions beyond the instruction set's.
     features = ",".join(f"+{name}" for name in (*isa.features, *isa.hint_features))
@@ -42,29 +48,59 @@ def compile_object(source: str, isa: Isa, *, cross: bool = False) -> bytes:
     """
     if not cross:
         require_jit_support()
-    with _lock.held():
+    with compiling():
         return _compile(source, isa, cross=cross)
+
+
+def compile_objects(sources: Sequence[Callable[[], str]], isa: Isa) -> list[bytes]:
+    """Prints and compiles modules for this process, on as many threads as there are cores."""
+    require_jit_support()
+    # A fork waits for this thread, and this thread for the others.
+    with compiling():
+        return parallel_map(lambda source: _compile(source(), isa, cross=False), sources)
 
 
 def compile_assembly(source: str, isa: Isa, *, cross: bool = False) -> str:
     """Returns the code of `compile_object` as assembly text."""
-    with _lock.held():
+    with compiling():
         return _compile(source, isa, cross=cross, as_text=True).decode()
 
 
 def _compile(source: str, isa: Isa, *, cross: bool, as_text: bool = False) -> bytes:
-    """Needs the lock until it returns, since LLVM's objects are freed then."""
-    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        machine = _machine(isa, cross=cross)
+    """Must delay forks until it returns, since LLVM's objects are freed then."""
+    with (
+        llvm.create_context() as context,
+        llvm.parse_assembly(source, context) as module,
+        _machine(isa, cross=cross) as machine,
+    ):
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
+        if VERIFIES_MODULES:
+            module.verify()
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         if as_text:
             return str(machine.emit_assembly(module)).encode()
-        return bytes(machine.emit_object(module))
+        return _emit_object(machine, module)
+
+
+def _emit_object(machine: Any, module: Any) -> bytes:
+    """Does what `machine.emit_object` does, but without llvmlite's global lock.
+
+    This call is most of LLVM's time. LLVM allows it on several threads at once, provided that each
+    has its own context and target machine.
+    """
+    library = llvm.ffi.lib
+    with llvm.ffi.OutputString() as error:
+        buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    try:
+        start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 class Library:
