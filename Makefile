@@ -31,6 +31,7 @@ bench: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/python scripts/operator_table.py > docs/operators.md
 	$(BIN)/python scripts/onnx_page.py --write
+	$(BIN)/python scripts/onnx_schemas.py
 	$(BIN)/python scripts/pass_table.py > docs/passes.md
 
 clean:

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from roundel.formats.onnx.converters import CONVERTERS
-from roundel.formats.onnx.schemas import has_body
+from roundel.formats.onnx.definitions import has_body
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
 HEADING = "## Operators\n"

@@ -7,37 +7,46 @@ from math import prod
 from pathlib import Path
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import numpy_helper
 
 from roundel.errors import FileError, ModelError, UnsupportedError
 from roundel.files import inner_path
 from roundel.formats.content import Content, read_content
+from roundel.formats.onnx.messages import protos
+from roundel.formats.onnx.raw_data import split_raw_data
 from roundel.ir import Array, DType, Tensor
+from roundel.ir.mapping import drop_pages
 
 _TYPES: dict[int, DType] = {
-    onnx.TensorProto.FLOAT: DType.FLOAT32,
-    onnx.TensorProto.FLOAT16: DType.FLOAT16,
-    onnx.TensorProto.DOUBLE: DType.FLOAT64,
-    onnx.TensorProto.INT8: DType.INT8,
-    onnx.TensorProto.INT16: DType.INT16,
-    onnx.TensorProto.INT32: DType.INT32,
-    onnx.TensorProto.INT64: DType.INT64,
-    onnx.TensorProto.UINT8: DType.UINT8,
-    onnx.TensorProto.UINT16: DType.UINT16,
-    onnx.TensorProto.UINT32: DType.UINT32,
-    onnx.TensorProto.UINT64: DType.UINT64,
-    onnx.TensorProto.BOOL: DType.BOOL,
+    protos.TensorProto.FLOAT: DType.FLOAT32,
+    protos.TensorProto.FLOAT16: DType.FLOAT16,
+    protos.TensorProto.DOUBLE: DType.FLOAT64,
+    protos.TensorProto.INT8: DType.INT8,
+    protos.TensorProto.INT16: DType.INT16,
+    protos.TensorProto.INT32: DType.INT32,
+    protos.TensorProto.INT64: DType.INT64,
+    protos.TensorProto.UINT8: DType.UINT8,
+    protos.TensorProto.UINT16: DType.UINT16,
+    protos.TensorProto.UINT32: DType.UINT32,
+    protos.TensorProto.UINT64: DType.UINT64,
+    protos.TensorProto.BOOL: DType.BOOL,
 }
 TYPE_CODES = {dtype: code for code, dtype in _TYPES.items()}
+#: Where a tensor without raw data keeps its elements. Other types are in `int32_data`.
+_TYPED_FIELDS = {
+    DType.FLOAT32: ("float_data", np.float32),
+    DType.FLOAT64: ("double_data", np.float64),
+    DType.INT64: ("int64_data", np.int64),
+    DType.UINT32: ("uint64_data", np.uint64),
+    DType.UINT64: ("uint64_data", np.uint64),
+}
 
 
 def dtype_of(code: int) -> DType:
     if code in _TYPES:
         return _TYPES[code]
-    if code and code in onnx.TensorProto.DataType.values():
-        raise UnsupportedError(f"of type {onnx.TensorProto.DataType.Name(code).lower()}")
+    if code and code in protos.TensorProto.DataType.values():
+        raise UnsupportedError(f"of type {protos.TensorProto.DataType.Name(code).lower()}")
     raise ModelError(f"there is no element type {code}")
 
 
@@ -49,9 +58,11 @@ def text(field: str | bytes) -> str:
 class Document:
     def __init__(self, content: Content, path: str) -> None:
         self._path, self._own_size = Path(path), len(content)
-        self.model = onnx.ModelProto()
+        self.model = protos.ModelProto()
+        structure, self._raw_data = split_raw_data(content)
+        drop_pages(content)
         try:
-            self.model.ParseFromString(bytes(content))
+            self.model.ParseFromString(structure)
         except DecodeError as error:
             raise FileError("the ONNX file is truncated, damaged or nested too deeply") from error
         if not self.model.HasField("graph") or not self.model.opset_import:
@@ -91,12 +102,12 @@ class Document:
             )
         return path
 
-    def array(self, proto: onnx.TensorProto) -> Array:
+    def array(self, proto: protos.TensorProto) -> Array:
         declared = Tensor(text(proto.name), dtype_of(proto.data_type), tuple(proto.dims))
         declared.check_limits()
         try:
             if not _is_external(proto):
-                return numpy_helper.to_array(proto)
+                return self._elements(proto, declared.dtype).reshape(declared.static_shape)
             entries = _entries(proto)
             stored = self.external_files[entries["location"]]
             offset, count = int(entries.get("offset", 0)), prod(proto.dims)
@@ -107,7 +118,20 @@ class Document:
             pass
         raise ModelError(f"the data of tensor {declared} does not fill its shape")
 
-    def dense_array(self, proto: onnx.SparseTensorProto) -> Array:
+    def _elements(self, proto: protos.TensorProto, dtype: DType) -> Array:
+        """Returns the elements that the model itself holds. Large raw data is not copied."""
+        if proto.HasField("segment"):
+            raise ValueError
+        if proto.HasField("raw_data"):
+            raw = proto.raw_data
+            return np.frombuffer(self._raw_data.get(raw, raw), dtype.numpy)
+        field, stored_type = _TYPED_FIELDS.get(dtype, ("int32_data", np.int32))
+        stored = np.array(getattr(proto, field), stored_type)
+        if dtype is DType.FLOAT16:
+            return stored.astype(np.uint16).view(np.float16)
+        return stored.astype(dtype.numpy, copy=False)
+
+    def dense_array(self, proto: protos.SparseTensorProto) -> Array:
         values, indices = self.array(proto.values), self.array(proto.indices)
         declared = Tensor(text(proto.values.name), DType(values.dtype.name), tuple(proto.dims))
         declared.check_limits()
@@ -120,15 +144,15 @@ class Document:
         return dense
 
 
-def _is_external(tensor: onnx.TensorProto) -> bool:
-    return tensor.data_location == onnx.TensorProto.EXTERNAL
+def _is_external(tensor: protos.TensorProto) -> bool:
+    return tensor.data_location == protos.TensorProto.EXTERNAL
 
 
-def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
+def _entries(tensor: protos.TensorProto) -> dict[str, str]:
     return {text(entry.key): text(entry.value) for entry in tensor.external_data}
 
 
-def _tensors_of(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+def _tensors_of(graph: protos.GraphProto) -> Iterator[protos.TensorProto]:
     yield from graph.initializer
     for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)
@@ -136,7 +160,7 @@ def _tensors_of(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
         yield from _tensors_in(node)
 
 
-def _tensors_in(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
+def _tensors_in(node: protos.NodeProto) -> Iterator[protos.TensorProto]:
     for attribute in node.attribute:
         yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
         if attribute.HasField("g"):

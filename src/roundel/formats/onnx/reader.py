@@ -4,12 +4,11 @@ from collections import ChainMap
 from collections.abc import Collection
 from dataclasses import replace
 
-import onnx
-
 from roundel.errors import ModelError, UnsupportedError, located
 from roundel.formats.onnx import schemas
 from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.formats.onnx.document import Document, dtype_of, text
+from roundel.formats.onnx.messages import protos
 from roundel.formats.onnx.walker import Scope, Walker
 from roundel.ir import Dim, DType, Graph, Model, Symbol, Tensor
 from roundel.ir.analysis import live_nodes
@@ -22,11 +21,7 @@ def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:
     proto, builder = document.model.graph, OnnxBuilder(document.size, unrolled)
     walker = Walker(document, builder)
     scope = Scope(ChainMap(), schemas.opsets_of(document.model.opset_import), {})
-    if (opset := scope.opsets.get("", 0)) > onnx.defs.onnx_opset_version():
-        raise UnsupportedError(
-            f"its opset {opset} is newer than onnx {onnx.__version__} knows",
-            remedy="upgrade that package, or export for an earlier opset",
-        )
+    schemas.check_opset(scope.opsets.get("", 0))
     # Early files list their weights among the inputs.
     stored = {tensor.name for tensor in proto.initializer}
     stored |= {tensor.values.name for tensor in proto.sparse_initializer}
@@ -55,7 +50,7 @@ def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:
     return Model(tuple(graphs), f"Imported from ONNX {producer}".strip())
 
 
-def _input(builder: OnnxBuilder, port: onnx.ValueInfoProto, position: int) -> Tensor:
+def _input(builder: OnnxBuilder, port: protos.ValueInfoProto, position: int) -> Tensor:
     kind = port.type.WhichOneof("value")
     if kind is None:
         raise ModelError("it has no type")
@@ -83,7 +78,7 @@ def _refuse(obstacles: dict[str, dict[str, None]]) -> None:
         raise UnsupportedError(f"unsupported in ONNX: {', '.join(phrases)}")
 
 
-def _output(port: onnx.ValueInfoProto, scope: Scope, taken: set[Tensor]) -> Tensor:
+def _output(port: protos.ValueInfoProto, scope: Scope, taken: set[Tensor]) -> Tensor:
     """Returns a tensor distinct from the inputs and other outputs, so that it can be renamed."""
     with located(f"output {port.name!r}"):
         value = scope.read(port.name)

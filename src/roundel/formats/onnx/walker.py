@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
 
 from roundel.errors import ModelError, UnsupportedError, located
 from roundel.formats.onnx import schemas
@@ -16,6 +15,7 @@ from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.formats.onnx.converters import CONVERTERS
 from roundel.formats.onnx.document import Document, text
 from roundel.formats.onnx.integer import with_scales
+from roundel.formats.onnx.messages import attribute_value, protos
 from roundel.formats.onnx.registry import Converter, OnnxNode
 from roundel.ir import DType, Tensor
 from roundel.ops.core.builder import Value
@@ -47,7 +47,7 @@ class Scope:
     values: ChainMap[str, Value | None]
     opsets: Mapping[str, int]
     #: Inside a function, the attributes of the node that calls it.
-    attributes: Mapping[str, onnx.AttributeProto]
+    attributes: Mapping[str, protos.AttributeProto]
     #: Inside the body of a standard operator, how to cite the node that the user wrote.
     caller: tuple[str, str] | None = None
     #: Whether the names are the model's own, and not a function's.
@@ -75,7 +75,7 @@ class Walker:
     def refuse(self, what: str, place: str) -> None:
         self.obstacles.setdefault(what.strip(), {})[place] = None
 
-    def walk(self, graph: onnx.GraphProto, scope: Scope) -> None:
+    def walk(self, graph: protos.GraphProto, scope: Scope) -> None:
         """Adds the graph's constants and what its nodes write to the scope."""
         stored = [(t.name, partial(self.document.array, t)) for t in graph.initializer]
         for sparse in graph.sparse_initializer:
@@ -88,7 +88,7 @@ class Walker:
                 scope.values[name] = None
         self._nodes(graph.node, scope)
 
-    def _nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope) -> None:
+    def _nodes(self, nodes: Iterable[protos.NodeProto], scope: Scope) -> None:
         for position, node in enumerate(nodes):
             domain, op = schemas.domain_of(node.domain), text(node.op_type)
             label = f"{domain}.{op}" if domain else op
@@ -113,7 +113,7 @@ class Walker:
                     if value and scope.is_named:
                         self.builder.names.setdefault(value.tensor, text(name))
 
-    def _note_unknown_operators(self, node: onnx.NodeProto, scope: Scope, place: str) -> None:
+    def _note_unknown_operators(self, node: protos.NodeProto, scope: Scope, place: str) -> None:
         """Notes the unknown operators in the subgraphs of a node that cannot be converted."""
         for inner in (n for attribute in node.attribute for n in attribute.g.node):
             domain, op = schemas.domain_of(inner.domain), text(inner.op_type)
@@ -123,15 +123,15 @@ class Walker:
                 self.refuse(f"{domain}.{op}" if domain else op, f"within {place}")
             self._note_unknown_operators(inner, scope, place)
 
-    def _schema(self, node: onnx.NodeProto, scope: Scope) -> onnx.defs.OpSchema | None:
+    def _schema(self, node: protos.NodeProto, scope: Scope) -> schemas.Schema | None:
         """Returns the schema of a standard operator that can be converted or expanded."""
         domain, op = schemas.domain_of(node.domain), text(node.op_type)
         schema = schemas.find_schema(domain, op, scope.opsets)
-        is_usable = schema and ((not domain and op in CONVERTERS) or schemas.has_body(schema))
+        is_usable = schema and ((not domain and op in CONVERTERS) or schema.has_body)
         return schema if is_usable else None
 
     def _node(
-        self, node: onnx.NodeProto, scope: Scope, citation: tuple[str, str]
+        self, node: protos.NodeProto, scope: Scope, citation: tuple[str, str]
     ) -> Sequence[Value]:
         domain, op = schemas.domain_of(node.domain), text(node.op_type)
         function, schema = (
@@ -167,13 +167,13 @@ class Walker:
             given = ", ".join(str(value.tensor) for value in inputs[:8] if value)
             raise ModelError(f"its attributes and inputs do not fit together: {given}") from error
 
-    def _decoded(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
-        match value := onnx.helper.get_attribute_value(attribute):
-            case onnx.TensorProto():
+    def _decoded(self, attribute: protos.AttributeProto, scope: Scope) -> Any:
+        match value := attribute_value(attribute):
+            case protos.TensorProto():
                 return self.document.array(value)
-            case onnx.SparseTensorProto():
+            case protos.SparseTensorProto():
                 return self.document.dense_array(value)
-            case onnx.GraphProto():
+            case protos.GraphProto():
                 return partial(self._subgraph, value, scope)
             case list():
                 return [text(entry) if isinstance(entry, bytes) else entry for entry in value]
@@ -198,7 +198,7 @@ class Walker:
             self.builder.prefix = stem
 
     def _subgraph(
-        self, graph: onnx.GraphProto, outer: Scope, inputs: Sequence[Value]
+        self, graph: protos.GraphProto, outer: Scope, inputs: Sequence[Value]
     ) -> list[Value]:
         expect(
             len(graph.input) == len(inputs),
@@ -212,10 +212,10 @@ class Walker:
 
     def _call(
         self,
-        function: onnx.FunctionProto,
-        node: onnx.NodeProto,
+        function: protos.FunctionProto,
+        node: protos.NodeProto,
         inputs: Sequence[Value | None],
-        attributes: Mapping[str, onnx.AttributeProto],
+        attributes: Mapping[str, protos.AttributeProto],
         outer: Scope,
     ) -> list[Value]:
         expect(len(node.output) <= len(function.output), "has more outputs than its function")
@@ -236,11 +236,11 @@ class Walker:
         return [results.get(name) or results[wanted[0]] for name in function.output if wanted]
 
 
-def _without(absent: set[str], node: onnx.NodeProto) -> onnx.NodeProto:
+def _without(absent: set[str], node: protos.NodeProto) -> protos.NodeProto:
     """Leaves out the inputs that the caller of a function has left out."""
     if absent.isdisjoint(node.input):
         return node
-    copy = onnx.NodeProto()
+    copy = protos.NodeProto()
     copy.CopyFrom(node)
     for number, name in enumerate(node.input):
         if name in absent:
