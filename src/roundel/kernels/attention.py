@@ -2,7 +2,8 @@
 
 Only the tile's scores are ever stored, so they stay in cache. The softmax is the ordinary stable
 one over a whole row of scores, not an online one. A head's keys are first transposed so that each
-lane holds one key, and no product ends in a horizontal sum.
+lane holds one key, and no product ends in a horizontal sum. For the few queries of a decoding step
+that would cost more than it saves, so they take dot products with the keys where those are.
 
 Keys and values are views, so a KV cache is read in place, and the part of it that a causal mask
 hides is never read. This kernel does not write the cache: `compiler/patterns/in_place_update.py`
@@ -10,6 +11,7 @@ does that update.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
@@ -27,6 +29,11 @@ from roundel.lang import F32, I32, INDEX, Index, Pointer, Value, Variable, maxim
 from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.shuffles import reduce_each, transposed
 from roundel.lang.targets import Isa, Target
+
+#: Up to this many queries for a head do not repay transposing its keys.
+_FEW_QUERIES = 4
+#: When the number of queries is dynamic, this many that are left over still make a tile.
+_SMALL_TILE = 3
 
 
 class _Query(NamedTuple):
@@ -62,6 +69,8 @@ class FusedAttention(Kernel):
     causal_limit: View | None
     #: The softmax's positive scale for the scores.
     beta: float
+    #: Whether a query whose probabilities are NaN, as when all its keys are masked, gives zeros.
+    zeroes_nans: bool
     output: View
     #: Scratch for one head's transposed keys: [vector of keys, depth, lane].
     packed_keys: View
@@ -77,15 +86,25 @@ class FusedAttention(Kernel):
         tile = require_static(self.scores.shape[0])
         with builder.loop(builder.start, builder.stop) as row:
             head = builder.unravel(row, self.keys.shape[:-2])
-            if builder.isa.lanes > 1:
-                self._pack_keys(builder, head, self._max_visible_keys(builder, head))
-            for first, count in builder.sweep(0, builder.size(tokens * group), tile, min(tile, 3)):
+            total = builder.size(tokens * group)
+            if builder.isa.lanes > 1 and not self._reads_keys_in_place(builder, tile):
+                is_optional = self._reads_keys_in_place(builder, 1)
+                is_needed = builder.index(total) >= _SMALL_TILE if is_optional else None
+                with nullcontext() if is_needed is None else builder.when(is_needed):
+                    self._pack_keys(builder, head, self._max_visible_keys(builder, head))
+            for first, count in builder.sweep(0, total, tile, min(tile, _SMALL_TILE)):
                 queries = []
                 for n in range(count):
                     token, member = builder.unravel(first + n, [tokens, group])
                     position, scores = [*head, member, token], builder.pointer(self.scores, [n])
                     queries.append(_Query(position, scores, self._visible_keys(builder, position)))
                 self._attend(builder, head, queries)
+
+    def _reads_keys_in_place(self, builder: KernelBuilder, tile: int) -> bool:
+        """Whether a tile of this many queries takes dot products with the untransposed keys."""
+        total = product(self.queries.shape[-3:-1])
+        is_few = total <= _FEW_QUERIES if isinstance(total, int) else tile == 1
+        return is_few and builder.isa.lanes > 1 and self.queries.strides[-1] == 1
 
     def _visible_keys(self, builder: KernelBuilder, position: Sequence[Index]) -> Value:
         key_count = builder.index(builder.size(self.keys.shape[-2])).to(I32)
@@ -123,12 +142,34 @@ class FusedAttention(Kernel):
             for query in queries:
                 longest = maximum(longest, query.visible_keys)
             end = longest.to(INDEX)
-        self._query_key_products(builder, head, queries, end)
+        if self._reads_keys_in_place(builder, len(queries)):
+            self._dot_products(builder, head, queries, end)
+        else:
+            self._query_key_products(builder, head, queries, end)
         if self.score_epilogue.expression is not RESULT:
             self._scale_and_mask(builder, queries, end)
         self._weighted_values(
             builder, head, queries, end, 1.0 / self._exponentiate(builder, queries, end)
         )
+
+    def _dot_products(
+        self, builder: KernelBuilder, head: list[Index], queries: Sequence[_Query], end: Index
+    ) -> None:
+        """Scores a vector of keys at a time, as a GEMV does. The last key pads the last vector."""
+        lanes, keys = builder.isa.lanes, builder.pointer(self.keys, head)
+        stride, depth = builder.size(self.keys.strides[-2]), require_static(self.keys.shape[-1])
+        with builder.loop(0, end, lanes) as first:
+            rows = [keys + minimum(first + n, end - 1) * stride for n in range(lanes)]
+            for query in queries:
+                vector = builder.pointer(self.queries, query.position)
+                (sums,) = _zero_accumulators(builder, [query], lanes)
+                for entry, count in builder.sweep(0, depth, lanes):
+                    x = ReduceOp.SUM.masked((vector + entry).load(count, lanes), count)
+                    for total, row in zip(sums, rows, strict=True):
+                        key = ReduceOp.SUM.masked((row + entry).load(count, lanes), count)
+                        total.value = x.muladd(key, total.value)
+                parts = [total.value for total in sums]
+                (query.scores + first).store(reduce_each(parts, ReduceOp.SUM.combine))
 
     def _query_key_products(
         self, builder: KernelBuilder, head: list[Index], queries: Sequence[_Query], end: Index
@@ -222,7 +263,12 @@ class FusedAttention(Kernel):
                 for (start, length), accumulator in zip(
                     lengths.items(), row_accumulators, strict=True
                 ):
-                    (into + start).store(accumulator.value * inverse_sums.lane(number), length)
+                    scale = inverse_sums.lane(number)
+                    result = accumulator.value * scale
+                    if self.zeroes_nans:
+                        scales = scale.splat(lanes)
+                        result = select(scales.not_equal(scales), 0.0, result)
+                    (into + start).store(result, length)
 
 
 def _zero_accumulators(
@@ -262,6 +308,7 @@ def fused_attention(
     score: Expression = RESULT,
     causal_limit: View | None = None,
     beta: float = 1.0,
+    zeroes_nans: bool = False,
 ) -> list[Kernel]:
     """Returns the kernels for attention on views that are [*batch, token or key, depth].
 
@@ -295,6 +342,7 @@ def fused_attention(
         Epilogue(scores.at(0).sliced(0, 0, count), score).changed(lambda v: grouped(v, count)),
         grouped(causal_limit, 1) if causal_limit else None,
         beta,
+        zeroes_nans,
         grouped(output, output.shape[-1]),
         packed_keys.restrided((1, depth, lanes), (depth * lanes, lanes, 1)),
         scores,

@@ -19,6 +19,16 @@ from roundel.passes.surgery.indexed_metadata import renumbered
 DEFAULT = "default"
 DEAD_NODES = "remove_dead_nodes"
 NHWC_INTERFACE = ("nchw_to_nhwc_input_shape", "nchw_to_nhwc_output_shape")
+#: Default passes that a file's computed shapes hide matches from. Only the compiler knows which
+#: dimensions are equal, so it runs these again.
+_NEED_EQUAL_DIMS = frozenset(
+    {
+        "fuse_batch_matmul",
+        "fuse_mask",
+        "substitute_expand_dims_to_reshape",
+        "substitute_squeeze_to_reshape",
+    }
+)
 
 
 def choose(names: Iterable[str] | None) -> dict[Rewrite, str]:
@@ -153,5 +163,9 @@ def for_session(graph: Graph) -> Graph:
     )
     editor = Editor(replace(graph, nodes=tuple(nodes)))
     rewrites = {r: r.names[0] for r in REWRITES if r.use is Use.ALWAYS or r.in_session}
+    if any(t.symbolic_value is not None for node in graph.nodes for t in node.operands):
+        rewrites |= {
+            r: r.names[0] for r in REWRITES if r.use and not _NEED_EQUAL_DIMS.isdisjoint(r.names)
+        }
     Driver(rewrites, Log()).run_to_fixed_point(editor)
     return editor.graph()

@@ -13,7 +13,7 @@ from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import EXPRESSIONS, LoweringContext, lowers
 from roundel.ops import Operator
-from roundel.ops.math.logic import GreaterEqual, LessEqual, SelectV2
+from roundel.ops.math.logic import Equal, GreaterEqual, LessEqual, LogicalNot, NotEqual, SelectV2
 from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.nn.softmax import Softmax
 from roundel.ops.nn.weighted import Arithmetic
@@ -28,6 +28,12 @@ _CAUSAL_MASK = Op(
     Var(),
     Const("fill"),
 )
+_P, _ZERO = Var("p"), Const(value=0)
+_IS_NUMBER = Op(Equal, _P, _P, name="test", plain_float=False)
+_IS_NAN = Op(NotEqual, _P, _P, name="test", plain_float=False) | Op(
+    LogicalNot, _IS_NUMBER, name="negation", plain_float=False
+)
+_NAN_GUARD = Op(SelectV2.name, _IS_NUMBER, _P, _ZERO) | Op(SelectV2.name, _IS_NAN, _ZERO, _P)
 
 
 class FusedAttention(FusedOp):
@@ -39,8 +45,10 @@ class FusedAttention(FusedOp):
         first: BatchMatMul,
         scoring: Sequence[Operator],
         softmax: Softmax,
+        nan_guard: Sequence[Operator],
         second: BatchMatMul,
     ) -> None:
+        self.zeroes_nans = bool(nan_guard)
         self.first, self.second, self.beta = first, second, softmax.beta
         self.causal_limit = _last_visible_keys(scoring[-1], dataflow) if scoring else None
         self.scoring = scoring[:-1] if self.causal_limit else scoring
@@ -49,9 +57,8 @@ class FusedAttention(FusedOp):
         inner = {op.output for op in (first, *scoring)}
         masks = [t for op in self.scoring for t in op.node.operands if t not in inner]
         inputs = [*(source.tensor for source in self.sources), *masks, self.causal_limit]
-        super().__init__(
-            softmax, [first, *scoring, second, *self.result.steps], inputs, (self.result.tensor,)
-        )
+        parts = [first, *scoring, *nan_guard, second, *self.result.steps]
+        super().__init__(softmax, parts, inputs, (self.result.tensor,))
 
     def macs(self) -> Dim:
         return self.first.macs() + self.second.macs()
@@ -60,8 +67,10 @@ class FusedAttention(FusedOp):
     def fuse_at(cls, softmax: Operator, dataflow: OperatorGraph) -> None:
         if not isinstance(softmax, Softmax) or softmax.beta <= 0:
             return
-        second = _float_matmul(dataflow.sole_consumer(softmax.output))
-        if second is None or second.lhs is not softmax.output or second.adjoint_lhs:
+        nan_guard = _nan_guard(softmax.output, dataflow)
+        probabilities = (nan_guard[-1] if nan_guard else softmax).output
+        second = _float_matmul(dataflow.sole_consumer(probabilities))
+        if second is None or second.lhs is not probabilities or second.adjoint_lhs:
             return
         chain = _scoring(softmax.x, dataflow, _MOST_SCORING_STEPS) or []
         first = _float_matmul(next(iter(chain), None))
@@ -72,11 +81,27 @@ class FusedAttention(FusedOp):
         dims_agree &= first.lhs_matrix[1] == first.rhs_matrix[0]
         is_empty = any(0 in shape for shape in shapes)
         if dims_agree and not is_empty and is_static(shape[-1] for shape in shapes[1:]):
-            dataflow.fuse(cls(dataflow, first, chain[1:], softmax, second))
+            dataflow.fuse(cls(dataflow, first, chain[1:], softmax, nan_guard, second))
 
 
 def _float_matmul(op: Operator | None) -> BatchMatMul | None:
     return op if isinstance(op, BatchMatMul) and op.arithmetic is Arithmetic.FLOAT else None
+
+
+def _nan_guard(probabilities: Tensor, dataflow: OperatorGraph) -> list[Operator]:
+    """Returns the operators that replace NaNs by zeros, if nothing else reads the probabilities.
+
+    PyTorch exports them after each softmax, for queries whose keys are all masked.
+    """
+    consumers = set(dataflow.consumers(probabilities))
+    for select in consumers:
+        for found in find_matches(dataflow, _NAN_GUARD, select):
+            tests = [found.operators[name] for name in ("test", "negation") if name in found]
+            is_private = consumers == {tests[0], select} and not dataflow.is_output(probabilities)
+            is_free = dataflow.is_available(select) and select.output.shape == probabilities.shape
+            if found["p"] is probabilities and is_private and is_free:
+                return [*tests, select]
+    return []
 
 
 def _scoring(scores: Tensor, dataflow: OperatorGraph, most: int) -> list[Operator] | None:
@@ -124,4 +149,5 @@ def attention(op: FusedAttention, context: LoweringContext) -> list[Kernel]:
         score=score,
         causal_limit=context.view(op.causal_limit) if op.causal_limit else None,
         beta=op.beta,
+        zeroes_nans=op.zeroes_nans,
     )

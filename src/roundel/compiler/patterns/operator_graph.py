@@ -11,6 +11,7 @@ from roundel.kernels.lowering.registry import LoweringContext
 from roundel.kernels.view import NeedsStaticShapeError, View
 from roundel.ops import Operator
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.passes.engine.editor import has_known_meaning
 
 
 class FusedOp(Operator):
@@ -122,7 +123,7 @@ class OperatorGraph:
 
 
 def as_rearrangement(op: Operator | None) -> Transpose | Reshaping | None:
-    return op if isinstance(op, Transpose | Reshaping) and not op.unknown_shape_inputs else None
+    return op if isinstance(op, Transpose | Reshaping) and has_known_meaning(op) else None
 
 
 def view_through(

@@ -114,6 +114,12 @@ def scatter_to_axes(entries: Value, axes: Value | None, defaults: Value) -> Valu
     """Returns `defaults`, which has a number for each axis, with `entries` in place at `axes`."""
     if axes is None:
         return entries
-    chosen = axis_mask(axes, static_dim(defaults.size))
+    rank = static_dim(defaults.size)
+    if axes.array is not None and entries.array is None:
+        # Shape inference can follow each element through a gather.
+        sources = np.arange(rank, dtype=np.int32)
+        sources[constant_ints(axes, "axes")] = rank + np.arange(axes.array.size)
+        return concatenate([defaults, entries], 0).take(sources)
+    chosen = axis_mask(axes, rank)
     placed = reduce_axes("SUM", where(chosen, entries.expand_dims(1), 0), [0])
     return where(reduce_axes("REDUCE_ANY", chosen, [0]), placed, defaults)

@@ -16,7 +16,7 @@ import numpy as np
 from roundel.errors import OptionError
 from roundel.ir import Node, Tensor
 from roundel.ops import Operator
-from roundel.passes.engine.editor import Editor
+from roundel.passes.engine.editor import Editor, has_known_meaning
 from roundel.passes.engine.registry import Effect, Replacement, Rewrite, Rule, Sweep
 from roundel.passes.engine.rewrite_builder import DeclinedError
 
@@ -102,7 +102,7 @@ class Driver:
             ]
 
     def _try_rules(self, editor: Editor, operator: Operator) -> None:
-        known = editor.is_decided(operator.node) and not operator.unknown_shape_inputs
+        known = editor.is_decided(operator.node) and has_known_meaning(operator)
         for rule in self.rules_for(type(operator)):
             if not (known or rule.any_shape):
                 continue

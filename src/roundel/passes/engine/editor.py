@@ -14,6 +14,7 @@ from roundel.errors import RoundelError
 from roundel.ir import Array, DType, Graph, Node, Shape, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ir.dims import is_static, surely_differ
+from roundel.ir.guards import active_env
 from roundel.ops import OPERATORS, Operator, bind, make_node
 from roundel.ops.core.declaration import ShapeUndecidedError, updated_inputs
 from roundel.ops.core.shapes import with_minus_ones
@@ -26,6 +27,8 @@ from roundel.reference.strict import has_fixed_order
 
 _Kind = TypeVar("_Kind", bound=Operator)
 Operand = Tensor | Array | None
+#: The output's shape tells all that these operators' shape inputs do.
+_DEFINED_BY_SHAPE = Reshape, BroadcastTo, Fill
 
 
 def decline(reason: str) -> NoReturn:
@@ -42,6 +45,18 @@ def same_quantization(a: Tensor, b: Tensor) -> bool:
         return a.dtype is DType.FLOAT32 or a.is_quantized == b.is_quantized
     mine, theirs = ((q.scales, q.zero_points) for q in (a.quantization, b.quantization))
     return all(map(np.array_equal, mine, theirs))
+
+
+def has_known_meaning(op: Operator) -> bool:
+    """Whether rules can understand an operator, though its shape inputs may be symbolic."""
+    unknown = op.unknown_shape_inputs
+    is_symbolic = all(tensor.symbolic_value is not None for tensor in unknown)
+    return not unknown or (is_symbolic and isinstance(op, _DEFINED_BY_SHAPE))
+
+
+def can_reshape_to(shape: Shape) -> bool:
+    """Whether a RESHAPE can ask for the shape. Only the compiler's graphs have symbolic values."""
+    return fits_reshape_constant(shape) or (active_env() is not None and 0 not in shape)
 
 
 def fits_reshape_constant(shape: Shape) -> bool:
@@ -144,9 +159,8 @@ class Editor:
             return None
         if node not in self._is_visible:
             found = self._bind(node) if self.is_decided(node) else None
-            # Only these are understood without the values of their shape inputs.
             self._is_visible[node] = found is not None and (
-                isinstance(found, Reshape | BroadcastTo | Fill) or not found.unknown_shape_inputs
+                isinstance(found, _DEFINED_BY_SHAPE) or not found.unknown_shape_inputs
             )
         return self.operator(node) if self._is_visible[node] else None
 
@@ -203,12 +217,18 @@ class Editor:
         return self.add_node(replace(node, inputs=operands, outputs=outputs, options=record))
 
     def reshaped(self, x: Tensor, shape: Shape) -> Tensor:
-        """Adds a RESHAPE if one is needed. Declines if more than one dimension is dynamic."""
-        if shape == x.shape:
-            return x
-        wanted = with_minus_ones(shape)
-        require(fits_reshape_constant(shape), "a shape is dynamic")
-        return self.add("RESHAPE", x, np.array(wanted, np.int32), new_shape=wanted)
+        """Adds a RESHAPE if one is needed. Declines a shape that `can_reshape_to` rules out."""
+        return x if shape == x.shape else self.add_reshape(x, shape)
+
+    def add_reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        require(can_reshape_to(shape), "a shape is dynamic")
+        if fits_reshape_constant(shape):
+            wanted = with_minus_ones(shape)
+            return self.add("RESHAPE", x, np.array(wanted, np.int32), new_shape=wanted)
+        dims = Tensor(self.fresh_name("shape"), DType.INT32, (len(shape),), symbolic_value=shape)
+        result = self.add("RESHAPE", x, dims)
+        require(result not in self._undecided, "a dimension may be negative")
+        return result
 
     def with_shape(self, new: Tensor, shape: Shape) -> Tensor:
         """Renames the symbolic dimensions of an output of the last node added."""

@@ -4,11 +4,10 @@ from itertools import islice
 
 from roundel.ir import Array, Shape, Tensor
 from roundel.ops import Operator
-from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.reshape_pad import Densify, Reshaping
 from roundel.passes.engine.build_helpers import int32
-from roundel.passes.engine.editor import Editor, fits_reshape_constant, require, same_quantization
+from roundel.passes.engine.editor import Editor, can_reshape_to, require, same_quantization
 
 #: A constant of up to this many bytes may be made, or copied, without making a model larger.
 SMALL_BYTES = 16 << 10
@@ -59,7 +58,7 @@ def extra_unit_axes(longer: Shape, shorter: Shape) -> list[int] | None:
 
 def reshaped(g: Editor, x: Tensor, shape: Shape) -> Tensor:
     """Reshapes x, even with several dynamic dimensions if one SQUEEZE or EXPAND_DIMS does it."""
-    if not fits_reshape_constant(shape):
+    if not can_reshape_to(shape):
         if dropped := extra_unit_axes(x.shape, shape):
             return g.add("SQUEEZE", x, squeeze_dims=tuple(dropped))
         if (added := extra_unit_axes(shape, x.shape)) and len(added) == 1:
@@ -75,9 +74,8 @@ def copy_if_port(g: Editor, old: Tensor, new: Tensor) -> Tensor:
 
 
 def identity_copy(g: Editor, x: Tensor) -> Tensor:
-    require(fits_reshape_constant(x.shape), "an output needs it")
-    wanted = with_minus_ones(x.shape)
-    return g.add("RESHAPE", x, int32(wanted), new_shape=wanted)
+    require(can_reshape_to(x.shape), "an output needs it")
+    return g.add_reshape(x, x.shape)
 
 
 def consumer_ops(g: Editor, tensor: Tensor, most: int | None = None) -> list[Operator | None]:

@@ -33,6 +33,8 @@ def _is_plain_constant(tensor: Tensor) -> bool:
 
 
 def _operand_key(tensor: Tensor | None) -> Hashable:
+    if tensor is not None and tensor.symbolic_value is not None:
+        return _encoding(tensor), tensor.symbolic_value
     if tensor is None or tensor.data is None or tensor.data.size > _SHORT_BYTES:
         return tensor
     return (_encoding(tensor), tensor.data.tobytes()) if _is_plain_constant(tensor) else tensor

@@ -7,11 +7,13 @@ import numpy as np
 
 from roundel.formats.onnx.converters.transcendental import as_gelu
 from roundel.formats.onnx.document import dtype_of
+from roundel.formats.onnx.float_dims import truncated_dims
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import symbolic_elements
 from roundel.ir import DType
 from roundel.ir.dims import size_hint
 from roundel.ops.core.builder import Value, where
+from roundel.ops.core.checks import INDEX_TYPES
 from roundel.ops.core.shape_values import is_shape_like
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
@@ -136,7 +138,10 @@ def select(node: OnnxNode, condition: Value, a: Value, b: Value) -> Value:
 
 @converts("Cast", widening={})
 def cast(node: OnnxNode, x: Value) -> Value:
-    return x.astype(dtype_of(node["to"]))
+    dtype = dtype_of(node["to"])
+    if x.dtype is DType.FLOAT32 and dtype in INDEX_TYPES and (dims := truncated_dims(x)):
+        return node.builder.shape_value(dims).reshape(x.shape).astype(dtype)
+    return x.astype(dtype)
 
 
 @converts("CastLike", widening={})

@@ -4,7 +4,7 @@ import numpy as np
 
 from roundel.formats.onnx import arrays
 from roundel.formats.onnx.arrays import arange_to, scalar, scatter_to_axes, strided_slice
-from roundel.formats.onnx.converters.shaping import known_dims
+from roundel.formats.onnx.converters.shaping import all_known, known_dims
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
 from roundel.ir import Dim, DType, Tensor
@@ -23,6 +23,11 @@ _MIN_TABLE_SIZE = 64
 def _as_int32(bounds: Value) -> Value:
     if bounds.dtype is DType.INT32:
         return bounds
+    # Clipping a dimension, which fits anyway, would only hide it from shape inference.
+    known = all_known(symbolic_elements(bounds))
+    if known is not None and bounds.array is None:
+        clipped = [max(-INT32_MAX, min(n, INT32_MAX)) if isinstance(n, int) else n for n in known]
+        return bounds.builder.shape_value(clipped)
     return bounds.clip(-INT32_MAX, INT32_MAX).astype(DType.INT32)
 
 
