@@ -12,6 +12,7 @@ from roundel.compiler.patterns.gated_map import GatedMap
 from roundel.compiler.patterns.in_place_update import fuse_in_place_update
 from roundel.compiler.patterns.lookup_table import FusedLookupTable
 from roundel.compiler.patterns.operator_graph import OperatorGraph
+from roundel.compiler.patterns.tied_embedding import fuse_tied_embedding
 from roundel.ir import Graph
 from roundel.ops import Operator, bind
 
@@ -21,6 +22,7 @@ _FINDERS = (
     FusedBcqMatmul.fuse_at,
     FilterGradient.fuse_at,
     GatedMap.fuse_at,
+    fuse_tied_embedding,
 )
 
 

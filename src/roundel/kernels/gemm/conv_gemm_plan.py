@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from roundel.ir import Array, Dim
-from roundel.ir.dims import ceil_div, divide_exactly, is_static, size_hint
+from roundel.ir.dims import ceil_div, divide_exactly, evaluate, free_symbols, is_static, size_hint
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
@@ -14,6 +14,10 @@ from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights
 from roundel.kernels.gemm.microkernels.base import Microkernel
 from roundel.kernels.gemm.microkernels.bfloat16 import Bfloat16Microkernel, array_to_bfloat16
 from roundel.kernels.gemm.microkernels.few_channels import SplitKMicrokernel
+from roundel.kernels.gemm.microkernels.narrow_weights import (
+    NarrowWeightsMicrokernel,
+    narrow_weights_microkernel,
+)
 from roundel.kernels.gemm.microkernels.selection import (
     float_microkernel,
     int8_microkernel,
@@ -33,6 +37,8 @@ _FEW_PIXELS = 4
 _LANE_SUM_STEPS = 2.5
 #: Weights up to this many times the L1 cache may still be in L2 from the last run.
 _CACHED_WEIGHTS = 16
+#: A model with matrices of this size is unlikely to stay in the L2 cache.
+_LARGE_MATRIX_BYTES = 256 << 10
 
 
 def conv_gemm(
@@ -57,6 +63,7 @@ def conv_gemm(
     microkernel = _choose_microkernel(target, window, operands, packed=packed)
     if packed:
         microkernel = _with_split_k(target, microkernel, window, depth, require_static(per_group))
+        microkernel = _with_narrow_weights(target, microkernel, window, operands)
     k_loop = _plan_k_loop(window, depth, microkernel)
     height, width = window.outputs_for(target.options.threads)
     pixels = max_tile_pixels(target, _pixel_bytes(window, microkernel))
@@ -67,7 +74,7 @@ def conv_gemm(
     tile = Tile(1, 1, min(tile.channels, 4 * target.isa.lanes)) if small else tile
     widened = microkernel.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
     in_bfloat16 = microkernel.input_type == U16
-    if widened or in_bfloat16:
+    if widened or in_bfloat16 or isinstance(microkernel, NarrowWeightsMicrokernel):
         element_bytes = 2
     elif microkernel.has_weight_offset:
         element_bytes = 1
@@ -173,6 +180,18 @@ def _choose_microkernel(
         if microkernel.depth >= 4 and byte_offset(filters, microkernel.min_weight) is not None:
             return replace(microkernel, has_weight_offset=True)
     return int16_microkernel(target.isa) if filters.itemsize <= 2 else Microkernel(target.isa)
+
+
+def _with_narrow_weights(
+    target: Target, microkernel: Microkernel, window: Window, operands: GemmOperands
+) -> Microkernel:
+    """Stores a large matrix in 16 bits, if it may meet only a few rows and that is exact."""
+    is_plain = type(microkernel) is Microkernel and operands.is_float and target.isa.lanes >= 8
+    if not is_plain or window.outputs[1] != 1 or operands.filters.nbytes < _LARGE_MATRIX_BYTES:
+        return microkernel
+    if evaluate(window.rows, dict.fromkeys(free_symbols([window.rows]), 1)) > _FEW_PIXELS:
+        return microkernel
+    return narrow_weights_microkernel(target.isa, operands.filters) or microkernel
 
 
 def _pack_panels(

@@ -102,13 +102,15 @@ class Microkernel:
         spare = sum(block.lanes for block in self.blocks(len(steps))) - len(steps)
         return np.pad(steps, [(0, spare), (0, 0), (0, 0)]).transpose(1, 0, 2).reshape(-1)
 
+    def widened(self, stored: Value) -> Value:
+        """Returns the weights that packed ones stand for, in the accumulators' type."""
+        if stored.type.is_float:
+            return stored
+        return stored.to(self.accumulator_type) - self.weight_zero_point
+
     def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
-        loaded = (weights + block.start).load(block.lanes if padded else block.length, block.lanes)
-        return (
-            loaded
-            if loaded.type.is_float
-            else loaded.to(self.accumulator_type) - self.weight_zero_point
-        )
+        length = block.lanes if padded else block.length
+        return self.widened((weights + block.start).load(length, block.lanes))
 
     def load_input(self, inputs: Pointer, available: int, lanes: int) -> Value:
         loaded = inputs.load()
