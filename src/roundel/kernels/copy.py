@@ -3,7 +3,7 @@
 Contiguous runs are copied by vectors, transposes by register tiles, and narrow rows by shuffles.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -11,11 +11,12 @@ from math import prod
 import numpy as np
 
 from roundel.ir import Array, Dim
-from roundel.ir.dims import is_static
+from roundel.ir.dims import is_static, terms_of
 from roundel.kernels.epilogue import contiguous_runs
 from roundel.kernels.gemm.microkernels.bfloat16 import to_bfloat16
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.view import UNSIGNED_OFFSET, View, as_rows, merge_axes, require_static
+from roundel.kernels.ragged_rows import as_ragged_rows, row_length
+from roundel.kernels.view import UNSIGNED_OFFSET, View, merge_axes, require_static
 from roundel.lang import U16, Index, Pointer, Value, concatenate
 from roundel.lang.shuffles import pick_lanes
 from roundel.lang.targets import Isa, Target
@@ -65,10 +66,13 @@ class Copy(Kernel):
 
     source: View
     destination: View
+    #: The elements in all, if the last row may be short.
+    ragged_length: Dim | None = None
 
     @classmethod
     def of(cls, source: View, destination: View) -> "Copy":
-        return cls(*as_rows([source.broadcast(destination.shape), destination]))
+        views, length = as_ragged_rows([source.broadcast(destination.shape), destination])
+        return cls(views[0], views[1], length)
 
     @classmethod
     def filling(cls, destination: View, value: float) -> "Copy":
@@ -91,14 +95,9 @@ class Copy(Kernel):
                     builder,
                     destination,
                     source if read_strides[-1] else source.load(),
-                    builder.size(width),
+                    row_length(builder, position[-1], width, self.ragged_length),
                 )
-        elif (
-            write_strides[-1] == 1
-            and 1 in read_strides
-            and builder.isa.lanes > 1
-            and self._tiles_are_static
-        ):
+        elif write_strides[-1] == 1 and 1 in read_strides and builder.isa.lanes > 1:
             self._transpose(builder, read_strides.index(1))
         else:
             with builder.nest(self.destination.shape, ranged=True) as position:
@@ -129,33 +128,20 @@ class Copy(Kernel):
         loads = len(_covering_loads(_offsets(source, axis, lanes), lanes))
         return axis if loads <= min(4 * width, lanes * width // run // 2) else None
 
-    @property
-    def _tiles_are_static(self) -> bool:
-        axis = self.source.strides.index(1)
-        shape = self.destination.shape
-        return is_static(
-            [shape[axis], shape[-1], self.source.strides[-1], self.destination.strides[axis]]
-        )
-
     def _transpose(self, builder: KernelBuilder, axis: int) -> None:
         """Reads along `axis` and writes along the last one, a tile of a few vectors at a time."""
         shape = self.destination.shape
         lanes = builder.isa.lanes_of(self.source.element)
         tile_elements = _UNROLLED_VECTORS * lanes
         side = 1 << ((tile_elements.bit_length() - 1) // 2)
-        tile_width = min(
-            require_static(shape[-1]),
-            lanes,
-            tile_elements // lanes_for(min(require_static(shape[axis]), side)),
-        )
-        tile_height = min(
-            require_static(shape[axis]), lanes, tile_elements // lanes_for(tile_width)
-        )
+        height, width = (dim if isinstance(dim, int) else lanes for dim in (shape[axis], shape[-1]))
+        tile_width = min(width, lanes, tile_elements // lanes_for(min(height, side)))
+        tile_height = min(height, lanes, tile_elements // lanes_for(tile_width))
         others = [1 if number == axis else dim for number, dim in enumerate(shape[:-1])]
-        span = (builder.start, builder.stop) if axis == 0 else (0, require_static(shape[axis]))
+        span = (builder.start, builder.stop) if axis == 0 else (0, builder.size(shape[axis]))
         with builder.nest(others, ranged=axis != 0) as position:
             for position[axis], height in builder.sweep(*span, tile_height):
-                for column, width in builder.sweep(0, require_static(shape[-1]), tile_width):
+                for column, width in builder.sweep(0, builder.size(shape[-1]), tile_width):
                     self._permute_tile(builder, [*position, column], axis, height, width)
 
     def _permute_tile(
@@ -163,14 +149,13 @@ class Copy(Kernel):
     ) -> None:
         lanes = builder.isa.lanes_of(self.source.element)
         source, destination = (builder.pointer(v, origin) for v in (self.source, self.destination))
-        column_step = require_static(self.source.strides[-1])
-        row_step = require_static(self.destination.strides[axis])
+        column_step, row_step = self.source.strides[-1], self.destination.strides[axis]
         cells = [
             (i + j * column_step, j + i * row_step) for i, j in product(range(height), range(width))
         ]
-        loads = _vector_runs(sorted({read for read, _ in cells}), lanes)
+        loads = _vector_runs({read for read, _ in cells}, lanes)
         size = lanes_for(max(map(len, loads)))
-        parts = [(source + run[0]).load(len(run), size) for run in loads]
+        parts = [(source + builder.size(run[0])).load(len(run), size) for run in loads]
         # As few vectors as hold the tile, and none wider than the target's.
         per_vector = min(lanes // size, lanes_for(len(parts)))
         vectors = [
@@ -181,8 +166,9 @@ class Copy(Kernel):
         ]
         lane_of = {read: n * size + i for n, run in enumerate(loads) for i, read in enumerate(run)}
         read_for = {written: read for read, written in cells}
-        for run in _vector_runs(sorted(read_for), lanes):
-            _store_picks(destination + run[0], vectors, [lane_of[read_for[n]] for n in run])
+        for run in _vector_runs(read_for, lanes):
+            picks = [lane_of[read_for[offset]] for offset in run]
+            _store_picks(destination + builder.size(run[0]), vectors, picks)
 
 
 def _store_picks(destination: Pointer, vectors: Sequence[Value], picks: Sequence[int]) -> None:
@@ -190,8 +176,14 @@ def _store_picks(destination: Pointer, vectors: Sequence[Value], picks: Sequence
     destination.store(pick_lanes(vectors, [*picks, *spare]), len(picks))
 
 
-def _vector_runs(offsets: Sequence[int], lanes: int) -> list[list[int]]:
-    """Splits sorted offsets into contiguous runs, none longer than a vector."""
+def _vector_runs(unordered: Iterable[Dim], lanes: int) -> list[list[Dim]]:
+    """Sorts offsets into contiguous runs, none longer than a vector."""
+
+    def symbols_then_number(offset: Dim) -> tuple[object, ...]:
+        terms = terms_of(offset)
+        return [term for term in terms if term[0]], dict(terms).get((), 0)
+
+    offsets = sorted(unordered, key=symbols_then_number)
     return [
         [offsets[number] for number in run[first : first + lanes]]
         for run in contiguous_runs((offset, 1) for offset in offsets)
@@ -306,5 +298,5 @@ def _shuffle_rows(
                     vectors.append(_as_stored_in(into, loaded).resized(lanes))
             written = _offsets(destination, axis, count).ravel().tolist()
             pick_for = dict(zip(written, np.hstack(picks).ravel().tolist(), strict=True))
-            for run in _vector_runs(sorted(written), lanes):
-                _store_picks(into + run[0], vectors, [pick_for[n] for n in run])
+            for run in _vector_runs(written, lanes):
+                _store_picks(into + builder.size(run[0]), vectors, [pick_for[n] for n in run])

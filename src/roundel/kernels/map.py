@@ -8,15 +8,16 @@ from math import gcd
 import numpy as np
 
 from roundel.ir import Dim
-from roundel.ir.dims import product, size_hint
+from roundel.ir.dims import ceil_div, product, size_hint
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.gemm.microkernels.base import blocks_of
 from roundel.kernels.kernel import Kernel, KernelBuilder, views_in
+from roundel.kernels.ragged_rows import FULL_RUN, ROW_WIDTH, as_ragged_rows, row_length
 from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View, as_rows, merge_axes
 
-#: The bytes in the widest target's vector, and the channel count that fills vectors well enough.
-_FULL_RUN, _MANY_CHANNELS = 64, 32
+#: The channel count that fills vectors well enough.
+_MANY_CHANNELS = 32
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,20 @@ class Map(Kernel):
     """A kernel that consists of an epilogue alone."""
 
     epilogue: Epilogue
+    #: The elements in the last two axes together, if the last row may be short.
+    ragged_length: Dim | None = None
 
     @classmethod
     def of(cls, epilogue: Epilogue) -> "Map":
-        return cls(epilogue.rearranged(as_rows))
+        views, length = as_ragged_rows(views_in(epilogue))
+        return cls(epilogue.rearranged(lambda _: views), length)
 
     @classmethod
     def in_full_vectors(cls, epilogue: Epilogue) -> "Map":
         """Repeats per-channel constants, so that even few channels fill whole vectors."""
-        return cls.of(epilogue.rearranged(_tile_channel_constants))
+        views, length = _tile_channel_constants(views_in(epilogue))
+        tiled = epilogue.rearranged(lambda _: views)
+        return cls.of(tiled) if length is None else cls(tiled, length)
 
     @classmethod
     def by_image_rows(cls, epilogue: Epilogue) -> "Map":
@@ -55,22 +61,31 @@ class Map(Kernel):
         output = self.epilogue.output
         *outer, width = output.shape
         lanes = builder.isa.lanes if output.strides[-1] == 1 else 1
+        sizes = (4 * lanes, lanes, min(lanes, 4)) if lanes > 1 else (1,)
         with builder.nest(outer, ranged=True) as position:
-            for column, length in builder.sweep_vectors(width, lanes):
+            end = row_length(builder, position[-1], width, self.ragged_length)
+            for column, length in builder.sweep(0, end, *sizes):
                 writer = EpilogueWriter(builder, self.epilogue, [*position, column])
                 writer.write([OutputVector((), block) for block in blocks_of(length, lanes)])
 
 
-def _tile_channel_constants(views: Sequence[View]) -> Sequence[View]:
-    """Merges pixels into the channel axis, by tiling constants such as an image's mean."""
+def _tile_channel_constants(views: Sequence[View]) -> tuple[Sequence[View], Dim | None]:
+    """Merges pixels into the channel axis, by tiling constants such as an image's mean.
+
+    Also returns the length of the merged axes, if their last row may be short.
+    """
     merged = merge_axes(views)
     if merged[0].rank < 2:
-        return views
+        return views, None
     *outer, pixels, channels = merged[0].shape
-    if not (isinstance(pixels, int) and isinstance(channels, int) and channels < _MANY_CHANNELS):
-        return views
-    count = gcd(pixels, _FULL_RUN // gcd(channels, _FULL_RUN))
-    shape, joined = (*outer, pixels // count, count * channels), []
+    if not isinstance(channels, int) or channels >= _MANY_CHANNELS:
+        return views, None
+    period = FULL_RUN // gcd(channels, FULL_RUN)
+    if isinstance(pixels, int):
+        count, length = gcd(pixels, period), None
+    else:
+        count, length = period * ceil_div(ROW_WIDTH, period * channels), pixels * channels
+    shape, joined = (*outer, ceil_div(pixels, count), count * channels), []
     for view in merged:
         *others, pixel_stride, channel_stride = view.strides
         if pixel_stride == channel_stride * channels:
@@ -80,5 +95,5 @@ def _tile_channel_constants(views: Sequence[View]) -> Sequence[View]:
                 View.constant(np.tile(value[(0,) * (view.rank - 1)], count)).broadcast(shape)
             )
         else:
-            return views
-    return joined
+            return views, None
+    return joined, length

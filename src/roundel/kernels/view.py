@@ -164,7 +164,7 @@ class View:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return self.restrided(shape, self.strides, start * self.strides[axis])
 
-    def stepped(self, axis: int, start: int, length: int, step: int) -> View:
+    def stepped(self, axis: int, start: Dim, length: Dim, step: int) -> View:
         strides = (*self.strides[:axis], self.strides[axis] * step, *self.strides[axis + 1 :])
         sliced = self.sliced(axis, start, length)
         return sliced.restrided(sliced.shape, strides)

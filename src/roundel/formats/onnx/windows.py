@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from roundel.formats.onnx.arrays import pad, strided_slice
 from roundel.formats.onnx.registry import OnnxNode
-from roundel.formats.onnx.values import static_dim
 from roundel.ir import Dim
-from roundel.ir.dims import ceil_div
+from roundel.ir.dims import always_at_most, ceil_div, is_static, maximum
 from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
 from roundel.ops.core.shapes import MAX_WINDOW_SPAN, Padding, WindowAxis
@@ -16,7 +15,7 @@ from roundel.ops.core.shapes import MAX_WINDOW_SPAN, Padding, WindowAxis
 #: Where a window is decomposed tap by tap, the most taps along one axis.
 MAX_DECOMPOSED_TAPS = 1024
 
-Pads = list[tuple[int, int]]
+Pads = list[tuple[Dim, Dim]]
 
 
 class Window(NamedTuple):
@@ -27,7 +26,7 @@ class Window(NamedTuple):
     def pads(self, x: Value) -> Pads:
         if self.explicit is not None:
             return self.explicit
-        return _same_pads(self.window_axes, x.shape[2:])
+        return _same_pads(self.window_axes, x.shape[2:], is_lower=False)
 
     @property
     def planar(self) -> tuple[WindowAxis, WindowAxis]:
@@ -36,13 +35,34 @@ class Window(NamedTuple):
         return rows, columns
 
 
-def _same_pads(window_axes: Sequence[WindowAxis], dims: Sequence[Dim]) -> Pads:
-    return [
-        window_axis.pads(
-            static_dim(dim) if window_axis.stride > 1 else window_axis.span, Padding.SAME
+def _same_pads(window_axes: Sequence[WindowAxis], dims: Sequence[Dim], *, is_lower: bool) -> Pads:
+    pads: Pads = []
+    for window_axis, dim in zip(window_axes, dims, strict=True):
+        before, after = window_axis.pads(dim, Padding.SAME)[:: -1 if is_lower else 1]
+        # A fixed total keeps the padded size simple, and no window reaches the surplus.
+        pads.append(
+            (before, after if is_static([before, after]) else window_axis.span - 1 - before)
         )
-        for window_axis, dim in zip(window_axes, dims, strict=True)
-    ]
+    return pads
+
+
+def pad_by(x: Value, pads: Pads, value: float = 0) -> Value:
+    """Pads the last axes like `arrays.pad`, by amounts that may be symbolic."""
+    fixed = [(a, b) for a, b in pads if isinstance(a, int) and isinstance(b, int)]
+    if len(fixed) == len(pads):
+        return pad(x, fixed, value)
+    pads = [*[(0, 0)] * (x.rank - len(pads)), *pads]
+    added = [(maximum(before, 0), maximum(after, 0)) for before, after in pads]
+    shape = [dim + before + after for dim, (before, after) in zip(x.shape, pads, strict=True)]
+    if any(pair != (0, 0) for pair in added):
+        paddings = x.builder.shape_value([n for pair in added for n in pair]).reshape([x.rank, 2])
+        padded = [dim + sum(pair) for dim, pair in zip(x.shape, added, strict=True)]
+        fill = [x.coerce(value)] if value else []
+        x = x.apply("PADV2" if value else "PAD", paddings, *fill, shape=padded)
+    if all(always_at_most(0, n) for pair in pads for n in pair):
+        return x
+    begin = x.builder.shape_value([maximum(-before, 0) for before, _ in pads])
+    return x.apply("SLICE", begin, x.builder.shape_value(shape), shape=shape)
 
 
 def window_axes_of(node: OnnxNode, taps: Sequence[int]) -> list[WindowAxis]:
@@ -58,7 +78,7 @@ def window_axes_of(node: OnnxNode, taps: Sequence[int]) -> list[WindowAxis]:
     return window_axes
 
 
-def explicit_pads(node: OnnxNode, count: int) -> Pads:
+def explicit_pads(node: OnnxNode, count: int) -> list[tuple[int, int]]:
     pads = node.get("pads") or [0] * 2 * count
     return list(zip(pads[:count], pads[count:], strict=True))
 
@@ -73,10 +93,9 @@ def window_of(node: OnnxNode, x: Value, taps: Sequence[int]) -> Window:
     if mode == "SAME_UPPER":
         return Window(window_axes, None)
     if mode == "SAME_LOWER":
-        return Window(window_axes, [pair[::-1] for pair in _same_pads(window_axes, dims)])
-    return Window(
-        window_axes, explicit_pads(node, len(taps)) if mode == "NOTSET" else [(0, 0)] * len(taps)
-    )
+        return Window(window_axes, _same_pads(window_axes, dims, is_lower=True))
+    pads = explicit_pads(node, len(taps)) if mode == "NOTSET" else [(0, 0)] * len(taps)
+    return Window(window_axes, list(pads))
 
 
 def equals_same_padding(window: Window, x: Value) -> bool:
@@ -86,15 +105,13 @@ def equals_same_padding(window: Window, x: Value) -> bool:
     for window_axis, dim, (before, after) in zip(
         window.window_axes, x.shape[2:], window.explicit, strict=True
     ):
-        if window_axis.stride > 1 and not isinstance(dim, int):
-            return False
-        count = dim if isinstance(dim, int) else window_axis.span
-        outputs = (count + before + after - window_axis.span) // window_axis.stride + 1
-        if (before, outputs) != (
-            window_axis.pads(count, Padding.SAME)[0],
-            ceil_div(count, window_axis.stride),
-        ):
-            return False
+        # Of all dynamic sizes, these two need the least and the most padding.
+        whole = window_axis.span * window_axis.stride
+        for count in [dim] if isinstance(dim, int) else [whole, whole + 1]:
+            outputs = (count + before + after - window_axis.span) // window_axis.stride + 1
+            same_before, _ = window_axis.pads(count, Padding.SAME)
+            if (before, outputs) != (same_before, ceil_div(count, window_axis.stride)):
+                return False
     return True
 
 
@@ -113,7 +130,7 @@ def taps_of(x: Value, axis: int, window_axis: WindowAxis) -> Iterator[Value]:
 
 def reduce_window(op: str, x: Value, window: Window, fill_value: float) -> Value:
     """Reduces each window with an associative and commutative operator, axis by axis."""
-    x = pad(x, window.pads(x), fill_value)
+    x = pad_by(x, window.pads(x), fill_value)
     for axis, window_axis in enumerate(window.window_axes, x.rank - len(window.window_axes)):
         x = reduce(lambda a, b: a.apply(op, b), taps_of(x, axis, window_axis))
     return x

@@ -65,7 +65,11 @@ def _fixed_point_wide(_: Isa, x: Value, mantissa: Value, right: Value, left: Val
 def scaled_wide(x: Expression, multiplier: Multiplier) -> Expression:
     """Multiplies an int64 by a fixed-point multiplier, as `Multiplier.apply_wide` does."""
     limit, shifts = multiplier.wide_limit, (multiplier.right_shift, multiplier.left_shift)
-    least, greatest, *factor = parameters(np.int64, -limit, limit, multiplier.mantissa, *shifts)
+    return scaled_wide_by(x, *parameters(np.int64, -limit, limit, multiplier.mantissa, *shifts))
+
+
+def scaled_wide_by(x: Expression, least: View, greatest: View, *factor: View) -> Expression:
+    """Clamps an int64, and multiplies it by `factor`: a mantissa, a right and a left shift."""
     return _fixed_point_wide(clamp(x, least, greatest), *factor)
 
 

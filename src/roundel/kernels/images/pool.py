@@ -10,7 +10,6 @@ from roundel.kernels.images.window import images_in_range
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.reductions.fold import CHUNK_LENGTH, ReduceOp, Reducer, loaded_type
-from roundel.kernels.view import require_static
 from roundel.lang import I32, Index, Pointer, Value, Variable, maximum, minimum, select
 from roundel.lang.types import lanes_for
 from roundel.ops.core.shapes import WindowAxis
@@ -31,14 +30,17 @@ class _Pooling(Windowed):
     def _patches(self, builder: KernelBuilder, vectors: int) -> Iterator[_Patch]:
         window, lanes = self.window, builder.isa.lanes
         batches, height, width, channels = window.image.shape
-        top, bottom, left, right, _ = window.padding
+        top, left = builder.size(window.top), builder.size(window.left)
+        clips_rows, clips_columns = any(window.padding[:2]), any(window.padding[2:4])
         for batch, first, end in images_in_range(builder, (batches,), window.outputs[0]):
             with (
                 builder.loop(first, end) as row,
-                builder.loop(0, require_static(window.outputs[1])) as column,
+                builder.loop(0, builder.size(window.outputs[1])) as column,
             ):
-                y, rows = _inside(row, window.row_axis, top, bottom, require_static(height))
-                x, columns = _inside(column, window.column_axis, left, right, require_static(width))
+                y, rows = _inside(row, window.row_axis, top, builder.size(height), clips_rows)
+                x, columns = _inside(
+                    column, window.column_axis, left, builder.size(width), clips_columns
+                )
                 for channel, length in builder.sweep_vectors(channels, lanes, vectors):
                     output, corner = [*batch, row, column, channel], [*batch, y, x, channel]
                     yield _Patch(output, corner, rows, columns, blocks_of(length, lanes))
@@ -138,11 +140,11 @@ class PoolWithIndices(_Pooling):
 
 
 def _inside(
-    output: Index, axis: WindowAxis, before: int, after: int, length: int
+    output: Index, axis: WindowAxis, before: Index, length: Index, is_padded: bool
 ) -> tuple[Index, Index]:
     """Clips an output's window to the image, and returns its first pixel and its size."""
     start = output * axis.stride - before
-    if not before and not after:
+    if not is_padded:
         return start, axis.taps
     first = maximum(start, 0)
     return first, minimum(start + axis.taps, length) - first

@@ -1,4 +1,4 @@
-"""Resizes images, by precomputed tables of the input rows and columns for each output."""
+"""Resizes images, by tables of the input rows and columns for each output."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

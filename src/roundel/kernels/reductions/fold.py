@@ -81,6 +81,8 @@ class Reducer:
     average: Average | None = None
     #: Whether integers are widened to 64 bits, before the term.
     wide: bool = False
+    #: Whether `Reduce` adds up its chunks in 64 bits, though it sums each one in 32.
+    wide_total: bool = False
 
     def start(self, builder: KernelBuilder, view: View, lanes: int) -> Value:
         return self.fold.identity(builder, self._element(view).of(lanes))

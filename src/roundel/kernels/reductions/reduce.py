@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from roundel.ir import Dim, DType
-from roundel.ir.dims import is_static, product
+from roundel.ir.dims import product, size_hint
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.kernel import Kernel, KernelBuilder, map_views, views_in
@@ -116,7 +116,7 @@ class Reduce(_Reduction):
     def _fold_vectors(
         self, builder: KernelBuilder, origin: Sequence[Index], blocks: Sequence[ChannelBlock]
     ) -> list[Value]:
-        accumulators = self._accumulators(builder, [block.lanes for block in blocks])
+        accumulators = self._totals(builder, [block.lanes for block in blocks])
         operands = [self._operands(builder, origin, block) for block in blocks]
         step, spacing = builder.size(self.span.strides[-1]), builder.size(self.firsts.strides[-1])
         for first, length, partial in self._chunks(builder, origin, accumulators, 1):
@@ -132,7 +132,7 @@ class Reduce(_Reduction):
 
     def _fold_span(self, builder: KernelBuilder, origin: Sequence[Index]) -> Value:
         fold, lanes = self.reducer.fold, lanes_along(builder, self.span)
-        accumulators = self._accumulators(builder, [lanes])
+        accumulators = self._totals(builder, [lanes])
         operands = self._operands(builder, origin, ChannelBlock.of(1))
         step = builder.size(self.span.strides[-1])
         for first, length, (accumulator,) in self._chunks(builder, origin, accumulators, lanes):
@@ -183,6 +183,10 @@ class Reduce(_Reduction):
     def _accumulators(self, builder: KernelBuilder, lanes: Sequence[int]) -> list[Variable]:
         return [builder.variable(self.reducer.start(builder, self.span, count)) for count in lanes]
 
+    def _totals(self, builder: KernelBuilder, lanes: Sequence[int]) -> list[Variable]:
+        reducer = replace(self.reducer, wide=self.reducer.wide or self.reducer.wide_total)
+        return [builder.variable(reducer.start(builder, self.span, count)) for count in lanes]
+
     def _chunks(
         self,
         builder: KernelBuilder,
@@ -200,7 +204,8 @@ class Reduce(_Reduction):
                 )
                 yield self._address(builder, first, [*position, start]), length, partial
                 for accumulator, part in zip(accumulators, partial, strict=True):
-                    accumulator.value = self.reducer.fold.combine(accumulator.value, part.value)
+                    total = accumulator.value
+                    accumulator.value = self.reducer.fold.combine(total, part.value.to(total.type))
 
 
 def reduced(
@@ -210,19 +215,16 @@ def reduced(
 
     With threads, a global pool first sums each image row, so that a thread reads what it wrote.
     """
-    is_image = x.rank == 4 and x.shape[0] == 1 and sorted(axes) == [1, 2]
+    is_image = x.rank == 4 and size_hint(x.shape[0]) == 1 and sorted(axes) == [1, 2]
     is_sum = reducer == Reducer(ReduceOp.SUM) and x.dtype is not DType.INT64
     is_mean = reducer == Reducer(ReduceOp.SUM, average=Average.REAL) and x.dtype is DType.FLOAT32
     is_ordered = target.options.strict and x.element.is_float
-    if (
-        target.options.threads == 1
-        or is_ordered
-        or not (is_image and is_static(x.shape) and (is_sum or is_mean))
-    ):
+    if target.options.threads == 1 or is_ordered or not (is_image and (is_sum or is_mean)):
         return [Reduce.of(reducer, x, axes, epilogue)]
-    _, height, _, channels = x.shape
-    by_row = View.scratch(DType.FLOAT32 if x.element.is_float else DType.INT32, (height, channels))
-    return [Reduce.of(reducer, x, [2], Epilogue(by_row)), Reduce.of(reducer, by_row, [0], epilogue)]
+    batch, height, _, channels = x.shape
+    dtype = DType.FLOAT32 if x.element.is_float else DType.INT32
+    by_row = View.scratch(dtype, (batch, height, channels))
+    return [Reduce.of(reducer, x, [2], Epilogue(by_row)), Reduce.of(reducer, by_row, [1], epilogue)]
 
 
 @dataclass(frozen=True)

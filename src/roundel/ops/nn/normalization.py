@@ -11,7 +11,8 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import size_hint, surely_differ
+from roundel.ir.dims import size_hint
+from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Value
@@ -25,6 +26,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.fused_activation import Activated, without_zero_point
+from roundel.ops.core.shapes import broadcasts_to
 from roundel.ops.core.traits import FixedScale, Forms, Support, Versions
 from roundel.ops.nn.norm_formulas import apply_gain, rms_normalize
 from roundel.ops.numerics.fixed_point import doubling_high_multiply, rounding_shift
@@ -58,8 +60,10 @@ class Normalization(Operator):
 
     def expect_per_channel(self, axis: int, *tensors: Tensor) -> None:
         for tensor in tensors:
+            size, channels = tensor.size, self.x.shape[axis]
+            may_be_one = not isinstance(size, int) and broadcasts_to(size, channels)
             expect(
-                size_hint(tensor.size) == 1 or not surely_differ(tensor.size, self.x.shape[axis]),
+                size == 1 or may_be_one or must_equal(size, channels),
                 f"tensor {tensor} should have one element, "
                 f"or one for each entry of axis {axis} of tensor {self.x}",
             )

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import product, size_hint
+from roundel.ir.dims import format_shape, product, size_hint
+from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
-from roundel.ops.core.checks import INDEX_TYPES, REAL_TYPES, expect, expect_rank, known_list
+from roundel.ops.core.checks import INDEX_TYPES, REAL_TYPES, expect, expect_rank, known_dims
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow
 from roundel.ops.math.conversion import needs_rescaling, rescale
@@ -42,16 +43,18 @@ class Resize(Operator):
     def check(self) -> None:
         expect_rank(self.x, 4)
         expect(
-            size_hint(self.size.size) == 2, f"tensor {self.size} should hold a height and a width"
+            must_equal(self.size.size, 2), f"tensor {self.size} should hold a height and a width"
         )
-        expect(0 not in self.x.shape[1:3], f"tensor {self.x} has no pixels to resize")
+        has_pixels = all(must_be_at_most(1, length) for length in self.x.shape[1:3])
+        expect(has_pixels, f"tensor {self.x} has no pixels to resize")
         needs_rescaling(self.x, self.output)
 
     def infer(self) -> InferredShape:
-        size = known_list(self.size)
+        size = known_dims(self.size)
         expect(
-            all(0 < length <= MAX_RESIZED_LENGTH for length in size),
-            f"the size is {size}, but each dimension must be from 1 to {MAX_RESIZED_LENGTH}",
+            all(must_be_at_most(1, n) and must_be_at_most(n, MAX_RESIZED_LENGTH) for n in size),
+            f"the size is {format_shape(size)}, "
+            f"but each dimension must be from 1 to {MAX_RESIZED_LENGTH}",
         )
         return [self.x.shape[0], *size, self.x.shape[3]]
 

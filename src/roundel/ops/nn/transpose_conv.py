@@ -6,8 +6,8 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, Tensor
-from roundel.ir.dims import ceil_div, format_shape, product, size_hint
-from roundel.ir.guards import must_equal
+from roundel.ir.dims import ceil_div, format_shape, is_static, maximum, product, size_hint
+from roundel.ir.guards import assume_at_most, must_equal, must_fit
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
@@ -40,22 +40,20 @@ class TransposedConvolution(WeightedSum):
         expect(0 not in weights.shape, f"the filter {weights} is empty")
         expect_positive(stride_h=self.stride_h, stride_w=self.stride_w)
         expect_equal("the input channel count", x, x.shape[3], weights, weights.shape[3])
-        reaches = [
-            s.reach(size_hint(n)) for s, n in zip(self.window_axes, x.shape[1:3], strict=True)
-        ]
-        largest = max(
-            size_hint(product([x.shape[0], *reaches, self.channels])),
-            size_hint(product([*x.shape[:3], *weights.shape[:3]])),
-        )
-        if 4 * largest > MAX_TENSOR_BYTES:
-            raise ModelError(f"its partial sums are over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
+        reaches = [s.reach(n) for s, n in zip(self.window_axes, x.shape[1:3], strict=True)]
+        for shape in (x.shape[0], *reaches, self.channels), (*x.shape[:3], *weights.shape[:3]):
+            if not is_static(shape):
+                must_fit(shape, MAX_TENSOR_BYTES // 4)
+            elif 4 * size_hint(product(shape)) > MAX_TENSOR_BYTES:
+                limit = MAX_TENSOR_BYTES >> 30
+                raise ModelError(f"its partial sums are over the limit of {limit} GiB")
 
     @property
     def window_axes(self) -> tuple[WindowAxis, WindowAxis]:
         _, height, width, _ = map(require_static, self.operands[1].shape)
         return WindowAxis(height, self.stride_h), WindowAxis(width, self.stride_w)
 
-    def cropped(self, axis: int) -> int:
+    def cropped(self, axis: int) -> Dim:
         """Returns how many rows (axis 1) or columns (axis 2) are cropped from the start."""
         raise NotImplementedError
 
@@ -67,7 +65,7 @@ class TransposedConvolution(WeightedSum):
         self, x: Array, weights: Array, matmul: Callable[[Array, Array], Array] = np.matmul
     ) -> Array:
         row_axis, column_axis = self.window_axes
-        top, left = self.cropped(1), self.cropped(2)
+        top, left = size_hint(self.cropped(1)), size_hint(self.cropped(2))
         batch, height, width, channels = self.output.static_shape
         rows, columns = row_axis.reach(x.shape[1]), column_axis.reach(x.shape[2])
         shape = batch, max(rows, top + height), max(columns, left + width), channels
@@ -78,7 +76,9 @@ class TransposedConvolution(WeightedSum):
         return spread[:, top : top + height, left : left + width]
 
     def gradients(self, g: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
-        geometry = WindowGeometry(*self.window_axes, self.cropped(1), self.cropped(2))
+        geometry = WindowGeometry(
+            *self.window_axes, *(require_static(self.cropped(n)) for n in (1, 2))
+        )
         by_x = geometry.covered(g, x).apply(
             "CONV_2D",
             self.real_weights(weights).transpose([3, 1, 2, 0]),
@@ -118,11 +118,12 @@ class TransposeConv(TransposedConvolution):
         )
         return [batch, *shape[1:3], self.channels]
 
-    def cropped(self, axis: int) -> int:
-        window_axis, length = self.window_axes[axis - 1], require_static(self.output.shape[axis])
+    def cropped(self, axis: int) -> Dim:
+        window_axis, length = self.window_axes[axis - 1], self.output.shape[axis]
         if self.padding is Padding.VALID:
             return 0
-        return max(window_axis.reach(ceil_div(length, window_axis.stride)) - length, 0) // 2
+        reach = (ceil_div(length, window_axis.stride) - 1) * window_axis.stride + window_axis.span
+        return maximum(reach - length, 0) // 2 if length else 0
 
     def evaluate(self, output_shape: Array, weights: Array, x: Array, bias: Array | None) -> Array:
         return self.evaluate_layer(x, weights, bias)
@@ -163,21 +164,23 @@ class TransposeConvWithBias(TransposedConvolution):
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.x, self.weights, self.bias
 
-    def _total_padding(self, axis: int) -> int:
-        window_axis, length = self.window_axes[axis - 1], require_static(self.x.shape[axis])
+    def _total_padding(self, axis: int) -> Dim:
+        window_axis, length = self.window_axes[axis - 1], self.x.shape[axis]
         if self.padding is Padding.VALID or not length:
             return 0
-        return max(window_axis.taps - (length - 1) % window_axis.stride - 1, 0)
+        return maximum(window_axis.taps - (length - 1) % window_axis.stride - 1, 0)
 
     def infer(self) -> InferredShape:
+        # The formulas for a symbolic size do not hold at 0.
+        if not all(isinstance(n, int) or assume_at_most(1, n) for n in self.x.shape[1:3]):
+            return [self.x.shape[0], None, None, self.channels]
         lengths = [
-            self.window_axes[axis - 1].reach(require_static(self.x.shape[axis]))
-            - self._total_padding(axis)
+            self.window_axes[axis - 1].reach(self.x.shape[axis]) - self._total_padding(axis)
             for axis in (1, 2)
         ]
         return [self.x.shape[0], *lengths, self.channels]
 
-    def cropped(self, axis: int) -> int:
+    def cropped(self, axis: int) -> Dim:
         return self._total_padding(axis) // 2
 
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Array:

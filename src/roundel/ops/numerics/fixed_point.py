@@ -12,9 +12,11 @@ from roundel.ir import Array
 
 INT32_MAX = 2**31 - 1
 #: Shifted left this far, any integer but zero already saturates every 8- or 16-bit output.
-_MAX_LEFT_SHIFT = 30
+MAX_LEFT_SHIFT = 30
 #: A left shift saturates here, which leaves room to add a zero point without overflow.
 _MAX_SHIFTED = 2**31 - 2**17
+#: A left shift of a 64-bit number saturates here.
+WIDE_LIMIT = 2**61
 #: Stands in for larger factors, including those that overflowed to infinity.
 _MAX_FACTOR = 2.0**100
 
@@ -43,7 +45,7 @@ class Multiplier(NamedTuple):
 
     @property
     def left_shift(self) -> Array:
-        return np.asarray(self.exponent.clip(0, _MAX_LEFT_SHIFT))
+        return np.asarray(self.exponent.clip(0, MAX_LEFT_SHIFT))
 
     @property
     def right_shift(self) -> Array:
@@ -75,7 +77,7 @@ class Multiplier(NamedTuple):
 
     @property
     def wide_limit(self) -> Array:
-        return np.asarray(2**61 >> self.left_shift)
+        return np.asarray(WIDE_LIMIT >> self.left_shift)
 
 
 def round_half_away(x: npt.ArrayLike) -> Array:

@@ -4,7 +4,7 @@ from functools import reduce
 from math import prod
 from operator import add
 
-from roundel.formats.onnx.arrays import align_to_axis, fill, pad
+from roundel.formats.onnx.arrays import align_to_axis, fill
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
 from roundel.formats.onnx.windows import (
@@ -15,11 +15,13 @@ from roundel.formats.onnx.windows import (
     equals_same_padding,
     explicit_pads,
     from_image,
+    pad_by,
     taps_of,
     window_axes_of,
     window_of,
 )
 from roundel.ir import Dim
+from roundel.ir.dims import always_at_most, is_static, maximum
 from roundel.ops.core.builder import Value, int32s
 from roundel.ops.core.checks import expect_equal, expect_rank
 from roundel.ops.core.shapes import Padding, WindowAxis
@@ -34,7 +36,7 @@ def _convolve(x: Value, filters: Value, bias: Value | None, window: Window) -> V
     if x.rank > 4:
         return _by_planes(x, filters, bias, window)
     padding = Padding.SAME if equals_same_padding(window, x) else Padding.VALID
-    image = as_image(x if padding is Padding.SAME else pad(x, window.pads(x)))
+    image = as_image(x if padding is Padding.SAME else pad_by(x, window.pads(x)))
     rows, columns = window.planar
     op, weights, options = "CONV_2D", as_image(filters), {}
     if filters.shape[1] == 1 != x.shape[1]:
@@ -59,7 +61,7 @@ def _convolve(x: Value, filters: Value, bias: Value | None, window: Window) -> V
 def _by_planes(x: Value, filters: Value, bias: Value | None, window: Window) -> Value:
     """Decomposes a convolution into a sum, over its first spatial axis, of lower-rank ones."""
     first, *others = window.pads(x)
-    padded = pad(x, [first, *[(0, 0)] * len(others)])
+    padded = pad_by(x, [first, *[(0, 0)] * len(others)])
     terms = []
     for tap, tap_input in enumerate(taps_of(padded, 2, window.window_axes[0])):
         batch, channels, depth, *plane = tap_input.shape
@@ -82,23 +84,30 @@ def convolution(node: OnnxNode, x: Value, filters: Value, bias: Value | None = N
     )
 
 
+def _full_length(window_axis: WindowAxis, inputs: Dim) -> Dim:
+    """Returns the outputs of a transposed convolution along one axis, before any cropping."""
+    return (inputs - 1) * window_axis.stride + window_axis.span
+
+
+def _crops_as_same(window_axis: WindowAxis, pads: tuple[Dim, Dim]) -> bool:
+    overlap = window_axis.span - window_axis.stride
+    return overlap >= 0 and pads == (-(overlap // 2), overlap // 2 - overlap)
+
+
 def _transposed_pads(node: OnnxNode, window_axes: list[WindowAxis], dims: list[Dim]) -> Pads:
     """Returns the pads around the full output. Mostly they are negative, and so crop."""
     mode, asked = automatic_padding(node), node.get("output_shape")
     extras = node.get("output_padding") or [0] * len(window_axes)
-    crops = (
-        explicit_pads(node, len(window_axes)) if mode == "NOTSET" else [(0, 0)] * len(window_axes)
-    )
+    count = len(window_axes)
+    crops: Pads = list(explicit_pads(node, count) if mode == "NOTSET" else [(0, 0)] * count)
     for axis, (window_axis, extra) in enumerate(zip(window_axes, extras, strict=True)):
         if asked:
-            total = (
-                window_axis.reach(static_dim(dims[axis])) + extra - asked[axis - len(window_axes)]
-            )
+            total = _full_length(window_axis, dims[axis]) + extra - asked[axis - count]
         elif mode.startswith("SAME"):
             total = window_axis.span + extra - window_axis.stride
         else:
             continue
-        before = max(total // 2 if mode == "SAME_UPPER" else total - total // 2, 0)
+        before = maximum(total // 2 if mode == "SAME_UPPER" else total - total // 2, 0)
         crops[axis] = before, total - before
     return [(-before, extra - after) for (before, after), extra in zip(crops, extras, strict=True)]
 
@@ -113,11 +122,14 @@ def transposed(node: OnnxNode, x: Value, filters: Value, bias: Value | None = No
         return _by_convolution(x, filters, bias, Window(window_axes, pads), groups)
     image, weights = as_image(x), as_image(filters.moveaxis(0, 1))
     rows, columns = planar = Window(window_axes, pads).planar
+    # For fixed shapes, a rewrite folds the crop into the convolution.
+    is_same = not is_static(x.shape) and all(map(_crops_as_same, window_axes, pads))
     output_sizes = [
-        n * s.stride + (s.span - s.stride) for s, n in zip(planar, image.shape[1:3], strict=True)
+        n * s.stride if is_same else _full_length(s, n)
+        for s, n in zip(planar, image.shape[1:3], strict=True)
     ]
     shape = [image.shape[0], *output_sizes, weights.shape[0]]
-    is_extended = any(max(pair) > 0 for pair in pads)
+    is_extended = not all(always_at_most(end, 0) for pair in pads for end in pair)
     image = node.builder.shape_value(shape).apply(
         "TRANSPOSE_CONV",
         weights,
@@ -125,11 +137,11 @@ def transposed(node: OnnxNode, x: Value, filters: Value, bias: Value | None = No
         *([bias] if bias and not is_extended else []),
         dtype=x.dtype,
         shape=shape,
-        padding=Padding.VALID,
+        padding=Padding.SAME if is_same else Padding.VALID,
         stride_h=rows.stride,
         stride_w=columns.stride,
     )
-    result = pad(from_image(image, x.rank), pads)
+    result = pad_by(from_image(image, x.rank), [] if is_same else pads)
     return result + align_to_axis(bias, 1, x.rank) if bias and is_extended else result
 
 
@@ -137,12 +149,12 @@ def _by_convolution(
     x: Value, filters: Value, bias: Value | None, window: Window, groups: int
 ) -> Value:
     """Dilates the input with zeros, and convolves it with the flipped filters."""
-    pads = []
+    pads: Pads = []
     for axis, (window_axis, (before, after)) in enumerate(
         zip(window.window_axes, window.pads(x), strict=True), 2
     ):
         if window_axis.stride > 1:
-            spaced = pad(
+            spaced = pad_by(
                 x.expand_dims(axis + 1),
                 [(0, window_axis.stride - 1), *[(0, 0)] * (x.rank - axis - 1)],
             )

@@ -2,14 +2,17 @@
 
 from math import inf, prod
 
-from roundel.formats.onnx.arrays import fill, pad, positions, reduce_axes
+from roundel.formats.onnx.arrays import fill, positions, reduce_axes
 from roundel.formats.onnx.registry import HALVES, OnnxNode, converts
 from roundel.formats.onnx.windows import (
+    Pads,
     Window,
     as_image,
     automatic_padding,
     equals_same_padding,
+    explicit_pads,
     from_image,
+    pad_by,
     reduce_window,
     taps_of,
     window_of,
@@ -23,8 +26,8 @@ def _overhang(node: OnnxNode, x: Value, window: Window) -> list[tuple[int, int]]
     """Returns the extra pads for `ceil_mode`, short of a window of nothing but padding."""
     if not node.get("ceil_mode") or automatic_padding(node) != "NOTSET":
         return [(0, 0)] * len(window.window_axes)
-    extra = []
-    for window_axis, dim, pads in zip(window.window_axes, x.shape[2:], window.pads(x), strict=True):
+    given, extra = explicit_pads(node, len(window.window_axes)), []
+    for window_axis, dim, pads in zip(window.window_axes, x.shape[2:], given, strict=True):
         most = max(min(window_axis.stride - 1, window_axis.span - 1 - pads[1]), 0)
         needed = (
             (window_axis.span - dim - sum(pads)) % window_axis.stride
@@ -41,7 +44,8 @@ def _windows(node: OnnxNode, x: Value) -> tuple[Window, Window]:
     if given.explicit is None:
         return given, given
     is_dilated = any(window_axis.dilation > 1 for window_axis in given.window_axes)
-    window_axes, pads = [], []
+    window_axes = []
+    pads: Pads = []
     axes = zip(
         given.window_axes, x.shape[2:], given.explicit, _overhang(node, x, given), strict=True
     )
@@ -77,7 +81,7 @@ def _pooled(op: str, x: Value, window: Window, padding: Padding) -> Value:
 def _means(x: Value, window: Window) -> Value:
     """Averages each window, counting all the padding as zeros."""
     if _is_builtin(window):
-        return _pooled("AVERAGE_POOL_2D", pad(x, window.pads(x)), window, Padding.VALID)
+        return _pooled("AVERAGE_POOL_2D", pad_by(x, window.pads(x)), window, Padding.VALID)
     return reduce_window("ADD", x, window, 0) / prod(
         window_axis.taps for window_axis in window.window_axes
     )
@@ -92,7 +96,7 @@ def max_pool(node: OnnxNode, x: Value) -> Value | list[Value]:
         return reduce_window("MAXIMUM", x, window, -inf)
     if equals_same_padding(window, x):
         return _pooled("MAX_POOL_2D", x, window, Padding.SAME)
-    return _pooled("MAX_POOL_2D", pad(x, window.pads(x), -inf), window, Padding.VALID)
+    return _pooled("MAX_POOL_2D", pad_by(x, window.pads(x), -inf), window, Padding.VALID)
 
 
 def _maxima_and_indices(x: Value, window: Window, *, is_column_major: bool) -> list[Value]:
@@ -100,7 +104,7 @@ def _maxima_and_indices(x: Value, window: Window, *, is_column_major: bool) -> l
     order = [0, 1, *range(2, x.rank)[:: -1 if is_column_major else 1]]
     numbers = positions(x.builder, x.size).reshape([x.shape[axis] for axis in order])
     pads = window.pads(x)
-    best, indices = pad(x, pads, -inf), pad(numbers.transpose(order), pads, -1)
+    best, indices = pad_by(x, pads, -inf), pad_by(numbers.transpose(order), pads, -1)
     for axis, window_axis in reversed(list(enumerate(window.window_axes, 2))):
         taps = zip(
             taps_of(best, axis, window_axis), taps_of(indices, axis, window_axis), strict=True
@@ -121,7 +125,7 @@ def average_pool(node: OnnxNode, x: Value) -> Value:
     means = _means(x, window)
     # PyTorch and onnxruntime never count the overhang. ONNX's own example, which is dilated, does.
     is_dilated = any(window_axis.dilation > 1 for window_axis in window.window_axes)
-    counted = (
+    counted: Pads = (
         (window if is_dilated else given).pads(x)
         if counts_padding
         else [(0, 0)] * len(window.window_axes)
@@ -130,7 +134,7 @@ def average_pool(node: OnnxNode, x: Value) -> Value:
         return means
     pairs = zip(window.pads(x), counted, strict=True)
     rest = window._replace(explicit=[(a - c, b - d) for (a, b), (c, d) in pairs])
-    ones = pad(fill(x.coerce(1), [1, 1, *x.shape[2:]]), counted, 1)
+    ones = pad_by(fill(x.coerce(1), [1, 1, *x.shape[2:]]), counted, 1)
     return means / _means(ones, rest)
 
 

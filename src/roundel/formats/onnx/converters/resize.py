@@ -1,5 +1,6 @@
 """Converts Resize to LiteRT's operators where they agree, and otherwise to weighted gathers."""
 
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from roundel.errors import ModelError
 from roundel.formats.onnx.arrays import align_to_axis, arange_to, reduce_axes
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import static_dim, symbolic_elements
+from roundel.formats.onnx.values import symbolic_elements
 from roundel.ir import DType
 from roundel.ops.core.builder import Value, stack, where
 
@@ -110,6 +111,10 @@ def _axis_resizes(
             )
         elif asked.number is not None and asked.number % 1 == 0:
             resizing = AxisResize(axis, old * int(asked.number), asked, asked.coerce(1))
+        elif not common and old.number is None and (ratio := _short_fraction(asked.number)):
+            # Integer arithmetic keeps the size an expression of the input's.
+            count = node.builder.dim_value(x.shape[axis] * ratio.numerator // ratio.denominator)
+            resizing = AxisResize(axis, count, asked, asked.coerce(1))
         else:
             count = (old.astype(_REAL) * asked + (0.5 if common else 0)).astype(DType.INT32)
             resizing = AxisResize(axis, count, asked, asked.coerce(1))
@@ -119,6 +124,12 @@ def _axis_resizes(
             resizing = resizing._replace(region=(start, end))
         resizings.append(resizing)
     return resizings
+
+
+def _short_fraction(scale: float | None) -> Fraction | None:
+    """Returns a scale, such as 0.5 or 1.25, whose products with sizes are exact in float32."""
+    is_short = scale is not None and 0 < scale < 16 and scale * 16 % 1 == 0
+    return Fraction(scale) if scale and is_short else None
 
 
 def _is_identity(x: Value, resizing: AxisResize) -> bool:
@@ -138,7 +149,7 @@ def _as_builtin(node: OnnxNode, x: Value, resizings: list[AxisResize]) -> Value 
         # LiteRT takes the ratio of the dimensions for the scale.
         scale, old, new = resizing.numerator.number, x.shape[resizing.axis], resizing.outputs.number
         is_whole = scale is not None and scale >= 1 and scale % 1 == 0
-        is_exact = scale is not None and new is not None and scale * static_dim(old) == new
+        is_exact = scale is not None and isinstance(old, int) and scale * old == new
         if resizing.denominator.number == 1 and not (is_whole or is_exact):
             return None
         if transform == "pytorch_half_pixel" and not is_whole and new in (None, 1):

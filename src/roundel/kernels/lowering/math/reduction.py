@@ -8,7 +8,7 @@ from roundel.ir import DType
 from roundel.kernels.arithmetic.fixed_point_functions import shifted_half_away
 from roundel.kernels.arithmetic.float_fallback import as_int32, subtract_zero_point
 from roundel.kernels.arithmetic.formulas import clamp, subtract
-from roundel.kernels.arithmetic.requantize import parameters, scaled, scaled_wide
+from roundel.kernels.arithmetic.requantize import parameters, scaled, scaled_wide, scaled_wide_by
 from roundel.kernels.arithmetic.rescale import rescaled, saturated
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
@@ -16,9 +16,10 @@ from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
 from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer
+from roundel.kernels.reductions.mean_multiplier import FillSumParameters
 from roundel.kernels.reductions.reduce import RescaledProduct, reduced
 from roundel.kernels.reductions.scan import Scan
-from roundel.kernels.view import require_static
+from roundel.kernels.view import View, require_static
 from roundel.lang import I32, Value, maximum, minimum
 from roundel.lang.targets import Isa
 from roundel.ops.core.checks import QUANTIZED_TYPES
@@ -51,10 +52,21 @@ def extreme(op: reduction.ReduceMinMax, context: LoweringContext) -> list[Kernel
     return _reduce(op, context, Reducer(reduce_op), rescaled(result, op.x, op.output))
 
 
+def _quantized_sum_of_any_count(op: reduction.Sum, context: LoweringContext) -> list[Kernel]:
+    (mantissa,), (exponent,) = op.multiplier(count=1)
+    constants = View.constant(np.array([op.x.zero_point, mantissa, exponent], np.int64))
+    table = View.scratch(DType.INT64, (6,))
+    zero_points, *factor = map(table.at, range(6))
+    result = saturated(scaled_wide_by(subtract(RESULT, zero_points), *factor), op.output)
+    fill = FillSumParameters(op.count, isinstance(op, reduction.Mean), constants, table)
+    return [fill, *_reduce(op, context, Reducer(ReduceOp.SUM, wide_total=True), result)]
+
+
 @lowers(reduction.Sum, reduction.Mean, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def sum_or_mean(op: reduction.Sum, context: LoweringContext) -> list[Kernel]:
     if op.x.dtype in QUANTIZED_TYPES:
-        count = require_static(op.count)
+        if not isinstance(count := op.count, int):
+            return _quantized_sum_of_any_count(op, context)
         least, greatest = op.x.dtype.limits
         largest = max(op.x.zero_point - least, greatest - op.x.zero_point)
         if count * largest > INT32_MAX:

@@ -20,6 +20,7 @@ from roundel.kernels.arithmetic.formulas import (
 )
 from roundel.kernels.arithmetic.transcendental import exp, log
 from roundel.kernels.copy import Copy
+from roundel.kernels.creation import WriteShape
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula, Table
 from roundel.kernels.kernel import Kernel
@@ -28,7 +29,7 @@ from roundel.kernels.map import Map
 from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.view import View, require_static
-from roundel.lang import F32, I32, Value, maximum, minimum
+from roundel.lang import F32, F64, I32, Value, maximum, minimum
 from roundel.lang.targets import Isa
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.nn.instance_norm import FusedBatchNorm, InstanceNorm, Standardization
@@ -180,6 +181,11 @@ def instance_norm(op: InstanceNorm, context: LoweringContext) -> list[Kernel]:
     return _standardize(op, context, _moments(op, context.view(op.x)), op.fused_activation_function)
 
 
+@Formula
+def _bessel_correction(_: Isa, count: Value) -> Value:
+    return (count.to(F64) / maximum(count - 1, 1).to(F64)).to(F32)
+
+
 @lowers(FusedBatchNorm, fuses_epilogue=lambda op: len(op.outputs) == 1)
 def batch_norm(op: FusedBatchNorm, context: LoweringContext) -> list[Kernel]:
     x = context.view(op.x)
@@ -192,9 +198,12 @@ def batch_norm(op: FusedBatchNorm, context: LoweringContext) -> list[Kernel]:
         )
         moments = _Moments([], subtract(x, mean), mean, variance)
     kernels = _standardize(op, context, moments, Activation.NONE)
-    if len(op.outputs) > 1:
-        require_static(op.x.size)  # The correction depends on the number of pixels.
     unbiased = multiply(moments.variance, op.correction)
+    count = product(op.x.shape[axis] for axis in op.normalized_axes)
+    if len(op.outputs) > 1 and op.is_training and not isinstance(count, int):
+        stored = View.scratch(DType.INT64, (1,))
+        kernels.append(WriteShape((count,), stored))
+        unbiased = multiply(moments.variance, _bessel_correction(stored.at(0)))
     statistics = moments.mean, unbiased, moments.mean, moments.variance
     shape = _statistic(op, op.normalized_axes).shape
     for tensor, statistic in zip(op.outputs[1:], statistics, strict=False):

@@ -12,16 +12,11 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
 from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import reduced
-from roundel.kernels.view import Border, require_static
 from roundel.ops.nn import pooling
 
 
 def _window(op: pooling.Pooling, context: LoweringContext) -> Window:
-    sizes = map(require_static, op.x.shape[1:3])
-    rows, columns = (s.pads(n, op.padding_mode) for s, n in zip(op.window_axes, sizes, strict=True))
-    return Window(
-        context.view(op.x), op.output.shape[1:3], *op.window_axes, Border(*rows, *columns)
-    )
+    return Window.over(context.view(op.x), op.output.shape[1:3], op.window_axes, op.padding_mode)
 
 
 def _is_global(op: pooling.Pool) -> bool:

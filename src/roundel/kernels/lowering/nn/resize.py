@@ -1,70 +1,94 @@
-"""Lowers nearest-neighbor and bilinear resizes, by precomputed tables of indices and weights."""
+"""Lowers nearest-neighbor and bilinear resizes, by tables of indices and weights.
+
+The tables of an axis are constants if its sizes are fixed, and otherwise a kernel fills them.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from roundel.ir import Array, DType
+from roundel.ir import DType
+from roundel.ir.dims import divide_exactly, is_static
 from roundel.kernels.arithmetic.float_fallback import round_to_output, subtract_zero_point
 from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.expression import RESULT
 from roundel.kernels.images.resize import Bilinear, Nearest
+from roundel.kernels.images.resize_tables import FillResizeTables
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
-from roundel.kernels.view import View, require_static
-from roundel.ops.nn.resize import (
-    WEIGHT_BITS,
-    Resize,
-    ResizeBilinear,
-    ResizeNearestNeighbor,
-    ResizeTaps,
-)
+from roundel.kernels.view import View
+from roundel.ops.nn.resize import WEIGHT_BITS, Resize, ResizeBilinear, ResizeNearestNeighbor
 
 #: A byte times two weights with this many bits of fraction is exact in float32, as are the sums.
 _EXACT_WEIGHT_BITS = 7
 
 
-def _image(op: Resize, context: LoweringContext) -> View:
-    batch, height, width, depth = op.x.shape
-    image = context.view(op.x)
-    # The tables are made for one size.
-    return image.restrided(
-        (batch, require_static(height), require_static(width), depth), image.strides
+class _Tables(NamedTuple):
+    indices: View
+    weights: View | None
+    #: The kernels that fill them.
+    setup: list[Kernel]
+
+
+def _is_fixed(op: Resize, axis: int) -> bool:
+    return is_static([op.x.shape[axis], op.output.shape[axis]])
+
+
+def _tables(op: Resize, axis: int, weight_type: DType | None = None) -> _Tables:
+    if _is_fixed(op, axis):
+        inputs, weights = op.taps(axis)
+        if weight_type is DType.INT32 and weights.dtype.kind == "f":
+            weights = np.ldexp(weights, WEIGHT_BITS).astype(np.int32)
+        indices = View.constant(np.atleast_2d(inputs).astype(np.uint32))
+        return _Tables(indices, View.constant(weights) if weight_type else None, [])
+    shape = 2 if weight_type else 1, op.output.shape[axis]
+    views = (
+        View.scratch(DType.UINT32, shape),
+        View.scratch(weight_type, shape) if weight_type else None,
     )
+    fill = FillResizeTables(op.x.shape[axis], op.align_corners, op.half_pixel_centers, *views)
+    return _Tables(*views, [fill])
 
 
-def _table(inputs: Array) -> View:
-    return View.constant(np.atleast_2d(inputs).astype(np.uint32))
+def _has_exact_weights(op: ResizeBilinear, axis: int) -> bool:
+    if _is_fixed(op, axis):
+        return not (op.taps(axis).weights * 2**_EXACT_WEIGHT_BITS % 1).any()
+    factor = divide_exactly(op.output.shape[axis], op.x.shape[axis])
+    return not op.align_corners and factor in [1 << bits for bits in range(_EXACT_WEIGHT_BITS)]
 
 
-@lowers(ResizeNearestNeighbor, layouts=Layouts.BORDERED, fuses_epilogue=always)
+@lowers(ResizeNearestNeighbor, layouts=Layouts.BORDERED, fuses_epilogue=always, shape_generic=True)
 def nearest_neighbor(op: ResizeNearestNeighbor, context: LoweringContext) -> list[Kernel]:
     epilogue = context.epilogue(rescaled(RESULT, op.x, op.output))
-    return [Nearest(_image(op, context), epilogue, _table(op.sources(1)), _table(op.sources(2)))]
+    rows, columns = _tables(op, 1), _tables(op, 2)
+    resize = Nearest(context.view(op.x), epilogue, rows.indices, columns.indices)
+    return [*rows.setup, *columns.setup, resize]
 
 
-@lowers(ResizeBilinear, layouts=Layouts.BORDERED, fuses_epilogue=always)
+@lowers(ResizeBilinear, layouts=Layouts.BORDERED, fuses_epilogue=always, shape_generic=True)
 def bilinear(op: ResizeBilinear, context: LoweringContext) -> list[Kernel]:
     result = (
         round_to_output(subtract_zero_point(op.x), op.output, unit=op.x.scale)
         if op.rescales
         else RESULT
     )
-    ends = _image(op, context), context.epilogue(result)
-    rows, columns = op.taps(1), op.taps(2)
-    is_exact = not any((t.weights * 2**_EXACT_WEIGHT_BITS % 1).any() for t in (rows, columns))
-    if (
-        op.x.dtype is DType.UINT8
-        and is_exact
-        and context.target.options.minimize_ram
-        and not op.rescales
-    ):
-        # No float is rounded, so fixed point gives the same, and a small core may have no FPU.
-        rows, columns = (
-            ResizeTaps(t.inputs, np.ldexp(t.weights, WEIGHT_BITS).astype(np.int32))
-            for t in (rows, columns)
-        )
-    weights = View.constant(rows.weights), View.constant(columns.weights)
+    is_exact = _has_exact_weights(op, 1) and _has_exact_weights(op, 2)
     needs_two_lines = op.rescales or (op.x.dtype is DType.UINT8 and not is_exact)
+    # Where no float is rounded, fixed point gives the same, and a small core may have no FPU.
+    avoids_floats = (
+        op.x.dtype is DType.UINT8
+        and not needs_two_lines
+        and context.target.options.minimize_ram
+        and _is_fixed(op, 1)
+        and _is_fixed(op, 2)
+    )
+    weight_type = DType.INT32 if op.in_fixed_point or avoids_floats else DType.FLOAT32
+    rows, columns = _tables(op, 1, weight_type), _tables(op, 2, weight_type)
+    assert rows.weights and columns.weights
     length = op.x.shape[2] * op.x.shape[3] + context.target.isa.lanes
-    lines = View.scratch(weights[0].dtype, (2 if needs_two_lines else 1, length))
-    indices = _table(rows.inputs), _table(columns.inputs)
-    return [Bilinear(*ends, *indices, *weights, lines, rounds=not op.rescales)]
+    lines = View.scratch(weight_type, (2 if needs_two_lines else 1, length))
+    tables = rows.indices, columns.indices, rows.weights, columns.weights
+    resize = Bilinear(
+        context.view(op.x), context.epilogue(result), *tables, lines, rounds=not op.rescales
+    )
+    return [*rows.setup, *columns.setup, resize]

@@ -6,13 +6,12 @@ all the taps, and col2im adds its columns into the image.
 """
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
-from math import inf
+from math import inf, isinf
 from typing import NamedTuple
 
-from roundel.ir import DType, Symbol
-from roundel.ir.dims import product
+from roundel.ir import Dim, DType, Symbol
+from roundel.ir.dims import bounds, ceil_div, maximum, product
 from roundel.kernels.arithmetic.formulas import add
 from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
@@ -45,7 +44,7 @@ class _Phase(NamedTuple):
 
     stride: int
     first: int
-    outputs: int
+    outputs: Dim
     #: The taps that it meets are a stride apart, and in reverse order.
     last_tap: int
     taps: int
@@ -59,30 +58,31 @@ class _Phase(NamedTuple):
         return view.stepped(axis, self.last_tap, self.taps, -self.stride)
 
 
-def _phases(op: TransposedConvolution, axis: int) -> Iterator[_Phase]:
-    window_axis = op.window_axes[axis - 1]
-    inputs, length = (
-        require_static(op.operands[0].shape[axis]),
-        require_static(op.output.shape[axis]),
-    )
-    for first in range(min(window_axis.stride, length)):
-        nearest, tap = divmod(first + op.cropped(axis), window_axis.stride)
-        taps = range(tap, window_axis.taps, window_axis.stride)
-        outputs = len(range(first, length, window_axis.stride))
-        margins = len(taps) - 1 - nearest, max(outputs + nearest - inputs, 0)
-        yield _Phase(window_axis.stride, first, outputs, taps[-1], len(taps), *margins)
+def _phases(op: TransposedConvolution, axis: int) -> list[_Phase] | None:
+    """Returns None if some phase has no taps or skips inputs, or its padding has no fixed bound."""
+    stride, cropped = op.window_axes[axis - 1].stride, op.cropped(axis)
+    all_taps = op.window_axes[axis - 1].taps
+    inputs, length = op.operands[0].shape[axis], op.output.shape[axis]
+    if not isinstance(cropped, int) or cropped + stride > all_taps:
+        return None
+    phases = []
+    for first in range(min(stride, length) if isinstance(length, int) else stride):
+        nearest, tap = divmod(first + cropped, stride)
+        taps = range(tap, all_taps, stride)
+        outputs = ceil_div(length - first, stride)
+        _, overhang = bounds(outputs + nearest - inputs)
+        if isinf(overhang):
+            return None
+        margins = len(taps) - 1 - nearest, max(int(overhang), 0)
+        phases.append(_Phase(stride, first, outputs, taps[-1], len(taps), *margins))
+    return phases
 
 
 def _suits_phases(op: TransposedConvolution, layer: LayerOperands, target: Target) -> bool:
     vertical, horizontal = op.window_axes
-    # Otherwise some phase has no taps, or skips its first inputs.
-    is_covered = all(
-        op.cropped(n) + s.stride <= s.taps for n, s in ((1, vertical), (2, horizontal))
-    )
     return (
-        is_covered
         # Strict floats are summed tap by tap.
-        and not (target.options.strict and layer.gemm.is_float)
+        not (target.options.strict and layer.gemm.is_float)
         and layer.gemm.is_packable
         and 0 not in layer.x.shape
         and vertical.stride * horizontal.stride <= _MOST_PHASES
@@ -93,10 +93,12 @@ def _suits_phases(op: TransposedConvolution, layer: LayerOperands, target: Targe
 @lowers(TransposeConv, TransposeConvWithBias, fuses_epilogue=always, shape_generic=True)
 def transposed_convolution(op: TransposedConvolution, context: LoweringContext) -> list[Action]:
     layer = LayerOperands.of(op, context, context.view(op.operands[0]), lambda weights: weights)
-    if not _suits_phases(op, layer, context.target):
+    suits = _suits_phases(op, layer, context.target)
+    rows, columns = (_phases(op, axis) if suits else None for axis in (1, 2))
+    if rows is None or columns is None:
         return _gemm_and_col2im(op, context, layer)
     actions: list[Action] = [*layer.setup]
-    for vertical, horizontal in itertools.product(_phases(op, 1), _phases(op, 2)):
+    for vertical, horizontal in itertools.product(rows, columns):
         actions += _convolve_phase(layer, context.target, vertical, horizontal)
     return actions
 
@@ -128,14 +130,16 @@ def _gemm_and_col2im(
     op: TransposedConvolution, context: LoweringContext, layer: LayerOperands
 ) -> list[Action]:
     linear, (vertical, horizontal) = layer.gemm, op.window_axes
-    batch, *size, depth = layer.x.shape
-    rows, columns = map(require_static, size)
-    height, width, channels = map(require_static, op.output.shape[1:])
+    batch, rows, columns, depth = layer.x.shape
+    _, height, width, channels = op.output.shape
     top, left = op.cropped(1), op.cropped(2)
     accumulator_type = (
         DType.FLOAT32 if linear.is_float else DType.INT64 if linear.wide else DType.INT32
     )
-    spread = max(vertical.reach(rows), top + height), max(horizontal.reach(columns), left + width)
+    spread = (
+        maximum(vertical.reach(rows), top + height),
+        maximum(horizontal.reach(columns), left + width),
+    )
     sums = View.scratch(accumulator_type, (batch, *spread, channels))
     # Where the filters lie side by side and cover all, each sum has one term.
     covered = rows * vertical.taps, columns * horizontal.taps
