@@ -55,7 +55,7 @@ def cpu_name() -> str:
 
 
 def random_inputs(ports: Sequence[Port], seed: int = 0, *, varied: bool = False) -> list[Array]:
-    """Returns seeded data at the example shapes. Plain integers may be indices, so they are zero.
+    """Returns seeded data for `static_ports`. Plain integers may be indices, so they are zero.
 
     If `varied`, floats have either sign, and plain integers are mostly 1, as a mask's would be.
     """

@@ -27,6 +27,7 @@ from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.runtime import jit
 from roundel.runtime.host import architecture, choose_target
+from roundel.runtime.input_shapes import static_ports
 from roundel.runtime.partitioned import needs_host, partition
 
 Report = dict[str, Any]
@@ -38,6 +39,10 @@ def dump_stage(graph: Graph, stage: str, target_name: str) -> Report:
     parts = [
         _Describer(part, stages, target).part(stage) for part, stages in _compiled(graph, target)
     ]
+    ports = [Port.of(tensor) for tensor in graph.inputs]
+    if stage == "memory" or any(part["compiled"] == "for each shape" for part in parts):
+        # Offsets, like code for one shape, exist only for definite sizes.
+        static_ports(ports)
     return {"stage": stage, "target": target.isa.name, "parts": parts}
 
 

@@ -1,26 +1,30 @@
 """Summarizes what a model holds, and which engines can run it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from roundel.analysis.contents import shape_of
 from roundel.compiler.pipeline import without_kernels
 from roundel.compiler.program import Port
+from roundel.errors import InputError, ModelError
 from roundel.formats.runtimes import LITERT, MICRO
 from roundel.formats.source import ModelFile
-from roundel.ir import Model, Node
-from roundel.ir.dims import size_hint
+from roundel.ir import Dim, Model, Node
+from roundel.ir.dims import format_shape, size_hint, symbols_in
 from roundel.ops import bind
 from roundel.ops.core.inference import Inference, describe_obstacles, infer
 from roundel.ops.core.linking import link
 from roundel.passes.legalization import lacking, lacking_when_saved
+from roundel.passes.simplify import infer_computed_shapes
+from roundel.runtime.input_shapes import InputShapes, with_default_sizes, with_given_shapes
 
 
 class OperatorUse(NamedTuple):
     name: str
     nodes: int
-    #: At the example shapes. None if some of the nodes could not be analysed.
-    macs: int | None
+    #: In terms of the inputs' dynamic axes. None if some of the nodes could not be analysed.
+    macs: Dim | None
 
 
 class RuntimeSupport(NamedTuple):
@@ -43,6 +47,8 @@ class Summary(NamedTuple):
     signatures: list[str]
     inputs: list[Port]
     outputs: list[Port]
+    #: The inputs at the sizes that the MACs are for.
+    sized_inputs: list[Port]
     operators: list[OperatorUse]
     #: For each engine, what keeps it from running the model.
     obstacles: dict[str, list[str]]
@@ -52,24 +58,36 @@ class Summary(NamedTuple):
     runtimes: dict[str, RuntimeSupport]
 
     @property
-    def macs(self) -> int | None:
-        counts = [use.macs for use in self.operators]
-        return None if None in counts else sum(filter(None, counts))
+    def macs(self) -> Dim | None:
+        return _total([use.macs for use in self.operators])
 
     def to_json(self) -> dict[str, Any]:
         fields = self._asdict()
         engines = fields.pop("obstacles").items()
+        del fields["sized_inputs"]
         return fields | {
+            "input_shapes": list(map(shape_of, self.sized_inputs)),
             "inputs": [describe_port(port) for port in self.inputs],
             "outputs": [describe_port(port) for port in self.outputs],
-            "operators": [use._asdict() for use in self.operators],
-            "macs": self.macs,
+            "operators": [use._asdict() | _describe_macs(use.macs) for use in self.operators],
+            **_describe_macs(self.macs),
             "engines": {name: {"runs": not lacks, "unsupported": lacks} for name, lacks in engines},
             "runtimes": {
                 key: {"runs": not support.unsupported, **support._asdict()}
                 for key, support in self.runtimes.items()
             },
         }
+
+
+def _total(counts: Sequence[Dim | None]) -> Dim | None:
+    known = [count for count in counts if count is not None]
+    return sum(known, 0) if len(known) == len(counts) else None
+
+
+def _describe_macs(macs: Dim | None) -> dict[str, object]:
+    if macs is None or isinstance(macs, int):
+        return {"macs": macs}
+    return {"macs": None, "macs_formula": str(macs)}
 
 
 def describe_port(port: Port) -> dict[str, Any]:
@@ -80,6 +98,26 @@ def macs_of(node: Node, inference: Inference) -> int | None:
     """Returns an inferred node's multiply-accumulates at the example shapes, if they are known."""
     is_decided = node.outputs and inference.undecided.isdisjoint(node.outputs)
     return size_hint(bind(node).macs()) if is_decided else None
+
+
+def sized_inference(inference: Inference, ports: Sequence[Port]) -> Inference:
+    """Infers again with the ports' shapes, if they differ from the graph's own."""
+    graph, shapes = inference.graph, [port.shape for port in ports]
+    if shapes == [tensor.shape for tensor in graph.inputs]:
+        return inference
+    try:
+        return infer_computed_shapes(graph, shapes)
+    except ModelError as error:
+        listed = ", ".join(map(format_shape, shapes))
+        raise InputError(f"the model cannot take inputs of shape {listed}: {error}") from error
+
+
+def _symbolic_macs(node: Node, inference: Inference) -> Dim | None:
+    """Returns a node's multiply-accumulates, if they follow from the sizes of the inputs."""
+    if not node.outputs or not inference.undecided.isdisjoint(node.outputs):
+        return None
+    macs, inputs = bind(node).macs(), inference.graph.inputs
+    return macs if symbols_in([macs]) <= symbols_in(d for t in inputs for d in t.shape) else None
 
 
 def constant_bytes(model: Model) -> int:
@@ -104,18 +142,31 @@ def runtime_support(model: Model) -> dict[str, RuntimeSupport]:
     }
 
 
-def summarize(file: ModelFile) -> Summary:
+def summarize(file: ModelFile, input_shapes: InputShapes | None = None) -> Summary:
     model = file.model
     inference = infer(link(model))
+    declared = [Port.of(tensor) for tensor in inference.graph.inputs]
+    public = {t: name for s in model.signatures if s.graph == 0 for name, t in s.inputs}
+    aliases = [public.get(tensor, tensor.name) for tensor in model.main.inputs]
+    ports = with_default_sizes(with_given_shapes(declared, input_shapes, aliases))
+    try:
+        sized = sized_inference(inference, ports)
+    except InputError:
+        if input_shapes is not None:
+            raise
+        # The model refuses a batch of 1.
+        ports, sized = declared, inference
+    shown = inference.graph if input_shapes is None else sized.graph
 
-    costs: dict[str, list[int | None]] = {}
-    for node in inference.graph.nodes:
-        costs.setdefault(node.kind, []).append(macs_of(node, inference))
+    costs: dict[str, list[Dim | None]] = {}
+    for node in sized.graph.nodes:
+        costs.setdefault(node.kind, []).append(_symbolic_macs(node, sized))
     counts = Counter(node.kind for graph in model.graphs for node in graph.nodes)
-    operators = []
-    for kind, count in counts.most_common():
-        known = [cost for cost in costs.get(kind, []) if cost is not None]
-        operators.append(OperatorUse(kind, count, sum(known) if len(known) == count else None))
+    in_subgraphs = {node.kind for graph in model.graphs[1:] for node in graph.nodes}
+    operators = [
+        OperatorUse(kind, count, None if kind in in_subgraphs else _total(costs.get(kind, [])))
+        for kind, count in counts.most_common()
+    ]
     return Summary(
         file.name,
         file.format,
@@ -124,8 +175,9 @@ def summarize(file: ModelFile) -> Summary:
         constant_bytes(model),
         len(model.graphs),
         [signature.key for signature in model.signatures],
-        [Port.of(tensor) for tensor in inference.graph.inputs],
-        [Port.of(tensor) for tensor in inference.graph.outputs],
+        [Port.of(tensor) for tensor in shown.inputs],
+        [Port.of(tensor) for tensor in shown.outputs],
+        ports,
         operators,
         dict.fromkeys(("native", "reference"), describe_obstacles(inference.unsupported)),
         describe_obstacles((node, "") for node in without_kernels(inference.graph)),

@@ -8,12 +8,21 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from roundel import ir
 from roundel.api.model import Model, as_path, source_of
+from roundel.compiler.program import Port
 from roundel.errors import InputError, OptionError, VerificationError
 from roundel.files import PathLike
 from roundel.formats.source import ModelFile
 from roundel.ir import Array
+from roundel.ir.dims import format_shape, shape_hint
 from roundel.progress import Progress
+from roundel.runtime.input_shapes import (
+    InputShapes,
+    static_ports,
+    with_default_sizes,
+    with_given_shapes,
+)
 
 _SIZE = re.compile(
     r"\s*(\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,18}(?:\.\d{1,9})?)\s*(?:([km])i?)?b?\s*", re.I
@@ -21,6 +30,7 @@ _SIZE = re.compile(
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 #: Emulation is slow, and later samples seldom find what these have not.
 _MAX_SAMPLES = 32
+_REAL_INPUTS = "real inputs with --data"
 
 
 class MismatchError(VerificationError):
@@ -39,6 +49,7 @@ def export(
     blob: bool = False,
     shared: bool = False,
     signature: str | None = None,
+    input_shapes: InputShapes | None = None,
     verify: bool = False,
     data: object = None,
     compiler: str | None = None,
@@ -52,9 +63,9 @@ def export(
     file of their own, and `shared` builds a shared library as well. With `verify` or `data`, the
     code is built and run, and results that differ from the reference's raise an error.
     `cflags` are the compiler flags for those builds, as in "-Os -ffixed-r9".
+    `input_shapes` gives sizes for dynamic axes, which otherwise come from `data`.
     `train` exports a training step instead, and may hold settings of `roundel.train`.
     """
-    from roundel.data import Description, for_model, open_data
     from roundel.firmware.code import generate, target_named
     from roundel.firmware.folder import inspect_folder, write_folder
     from roundel.firmware.library import shared_library
@@ -95,15 +106,13 @@ def export(
             raise OptionError(
                 "only a model's first graph is trained, so no signature can be chosen"
             )
+        parsed = _sized_for_training(parsed, input_shapes, has_data=data is not None)
         step = device_step(parsed, train if isinstance(train, Mapping) else {}, data)
         code = build(step.model, about=[step.note], variables=step.weights)
         samples = step.samples or step.with_rates(code.random_samples())
     else:
-        code = build(parsed, signature=signature)
-        if data is not None:
-            data = for_model(data, Description(parsed, signature), "unused")
-            dataset = open_data(data, [slot.port for slot in code.plan.inputs]).first(_MAX_SAMPLES)
-            samples = [sample.arrays for sample in dataset]
+        shapes, samples = _shapes_and_samples(parsed, signature, input_shapes, data)
+        code = build(parsed, signature=signature, input_shapes=shapes)
     files = {file: content for file, content in code.files.items() if file not in existing.kept}
     files |= shared_library(code, toolchain, flags) if toolchain else {}
     write_folder(destination, files)
@@ -135,6 +144,47 @@ def export(
         error.report = result
         raise error
     return result
+
+
+def _given_ports(model: ir.Model, signature: str | None, shapes: InputShapes | None) -> list[Port]:
+    from roundel.runtime.lazy_graph import LazyGraph
+
+    interface = LazyGraph(model, float_io=False, signature=signature).interface
+    return with_given_shapes(interface.inputs, shapes, interface.aliases)
+
+
+def _shapes_and_samples(
+    model: ir.Model, signature: str | None, shapes: InputShapes | None, data: object
+) -> tuple[list[tuple[int, ...]], list[Sequence[Array]]]:
+    """Returns the input shapes to compile for, and the samples of `data` to verify on."""
+    from roundel.data import Description, for_model, open_data
+
+    ports = _given_ports(model, signature, shapes)
+    if data is None:
+        return [shape_hint(port.shape) for port in static_ports(ports, _REAL_INPUTS)], []
+    request = for_model(data, Description(model, signature), "unused")
+    samples = list(open_data(request, with_default_sizes(ports)).first(_MAX_SAMPLES))
+    first, *others = ([array.shape for array in sample.arrays] for sample in samples)
+    for sample, other in zip(samples[1:], others, strict=True):
+        if other != first:
+            found, wanted = (", ".join(map(format_shape, listed)) for listed in (other, first))
+            raise InputError(
+                f"{sample.name} has the shape {found}, and {samples[0].name} has {wanted}",
+                remedy="an export is for one shape, so give samples of that shape alone",
+            )
+    return first, [sample.arrays for sample in samples]
+
+
+def _sized_for_training(model: ir.Model, shapes: InputShapes | None, *, has_data: bool) -> ir.Model:
+    """Fixes the dynamic axes that the data does not. The batch size is a setting of training."""
+    from roundel.passes.surgery.edit import with_input_shapes
+
+    if has_data and shapes is None:
+        return model
+    ports = static_ports(_given_ports(model, None, shapes), _REAL_INPUTS)
+    sizes = [shape_hint(port.shape) for port in ports]
+    is_default = sizes == [tensor.static_shape for tensor in model.main.inputs]
+    return model if is_default else with_input_shapes(model, sizes)
 
 
 def _parse_bytes(size: object) -> int | None:

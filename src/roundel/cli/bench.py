@@ -52,6 +52,7 @@ def bench(
         typer.Option(metavar="FILE", help="Write the layers' times as a Chrome trace (JSON)."),
     ] = None,
     inputs: options.InputPaths = None,
+    input_shapes: options.InputShapes = None,
     seconds: Annotated[
         float, typer.Option(min=0.01, max=3600, help="How long to measure, in seconds.")
     ] = 2.0,
@@ -62,9 +63,12 @@ def bench(
 ) -> None:
     """Measure a model's latency.
 
-    The inputs are random unless some are given.
+    The inputs are random unless some are given. Random ones need a size for each dynamic axis
+    other than the batch.
 
     Example: roundel bench vww.tflite --against litert --profile
+
+    Example: roundel bench ocr.onnx --input-shapes "[1,3,48,320]"
     """
     paths = options.input_paths(inputs, more_inputs)
     expect_destination(trace, "trace", keep=[model, *paths])
@@ -75,18 +79,24 @@ def bench(
     from roundel.data.input_files import find_samples
     from roundel.formats.source import ModelFile
     from roundel.runtime.host import session_target
+    from roundel.runtime.input_shapes import static_ports, with_given_shapes
     from roundel.runtime.lazy_graph import LazyGraph
     from roundel.runtime.session import Session
 
     sample = find_samples(paths)[0]
     file = ModelFile(model)
+    graph = LazyGraph(file, float_io=False)
+    with progress("Reading"):
+        interface = graph.interface
+    ports = with_given_shapes(interface.inputs, options.joined(input_shapes), interface.aliases)
+    arrays = (
+        sample.read(ports, Description(model))
+        if sample.files
+        else random_inputs(static_ports(ports, "real inputs with -i"))
+    )
+    used_ports = [p._replace(shape=array.shape) for p, array in zip(ports, arrays, strict=True)]
     with progress("Compiling"):
         session = Session(file, target=target, threads=threads, bf16=bf16)
-    arrays = (
-        sample.read(session.inputs, Description(model))
-        if sample.files
-        else random_inputs(session.inputs)
-    )
     with located(sample if sample.files else "random inputs"):
         session.run(*arrays)
     with progress("Measuring") as advance:
@@ -95,7 +105,6 @@ def bench(
     layers = None
     if profile or trace:
         with progress("Profiling"):
-            graph = LazyGraph(file, float_io=False)
             layers = profiling.profile(
                 graph, session_target(target, threads, bf16=bf16), arrays, seconds
             )
@@ -105,6 +114,7 @@ def bench(
     if as_json:
         report: dict[str, Any] = {"model": file.name, "cpu": cpu_name(), "target": session.target}
         report["threads"] = session.threads
+        report["inputs"] = [{"name": port.name, "shape": port.shape} for port in used_ports]
         report["engines"] = {result.name: _describe(result) for result in results}
         if layers and profile:
             report |= layers._asdict() | {"layers": [layer._asdict() for layer in layers.layers]}
@@ -112,6 +122,8 @@ def bench(
         return
     used = "one thread" if session.threads == 1 else f"{session.threads} threads"
     say(f"{file.name} on {used} of {cpu_name()}, target {session.target}", "bold")
+    if used_ports:
+        say(f"{'Inputs' if sample.files else 'Random inputs'}: {', '.join(map(str, used_ports))}")
     _show_engines(results)
     if layers and profile:
         _show_profile(layers)

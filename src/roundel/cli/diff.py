@@ -45,6 +45,7 @@ def diff(
     classes: options.DataClasses = None,
     label_column: options.DataLabelColumn = None,
     random: options.RandomSamples = None,
+    input_shapes: options.InputShapes = None,
     layers: Annotated[
         bool | None,
         typer.Option(
@@ -85,6 +86,7 @@ def diff(
         unused |= {"--data-format": data_format, "--mean": mean, "--deviation": deviation}
         unused |= {"--resize": resize, "--layers": layers or None, "--threshold": threshold}
         unused |= {"--classes": classes, "--label-column": label_column}
+        unused |= {"--input-shapes": input_shapes}
         diff_text.refuse_unused(unused | {"--random": random, "--html": html})
         diff_text.diff_text(first, second, text_file, window, limit, as_json)
         return
@@ -102,6 +104,7 @@ def diff(
         resize,
         limit,
         random,
+        input_shapes=input_shapes,
         classes=classes,
         label_column=label_column,
     )

@@ -47,6 +47,7 @@ def export(
         bool, typer.Option("--shared", help="Also build a shared library for this machine.")
     ] = False,
     signature: options.Signature = None,
+    input_shapes: options.InputShapes = None,
     verify: Annotated[
         bool,
         typer.Option(
@@ -125,6 +126,7 @@ def export(
                 blob=blob,
                 shared=shared,
                 signature=signature,
+                input_shapes=options.joined(input_shapes),
                 verify=verify,
                 data=samples,
                 compiler=compiler,

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from roundel.analysis.summary import Summary
 
 
+_LONGEST_FORMULA = 48
+
+
 class Stage(StrEnum):
     GRAPH = "graph"
     GROUPS = "groups"
@@ -46,6 +49,7 @@ def inspect(
     ] = None,
     target: options.TargetName = "host",
     signature: options.Signature = None,
+    input_shapes: options.InputShapes = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, operators and size.
@@ -57,13 +61,14 @@ def inspect(
 
     Example: roundel inspect kws.tflite --dump asm --target neon-dot
     """
+    shapes = options.joined(input_shapes)
     if dump:
         if nodes or tensors or constants or html:
             raise OptionError(
                 "--dump cannot be combined with --nodes, --tensors, --constants or --html",
                 remedy="run the command once for each",
             )
-        _dump(model, dump, target, signature, as_json)
+        _dump(model, dump, target, signature, shapes, as_json)
         return
     if target != "host" or signature is not None:
         raise OptionError(
@@ -74,21 +79,26 @@ def inspect(
     from roundel.analysis.summary import summarize
     from roundel.formats.arrays import write_arrays
     from roundel.formats.source import ModelFile
+    from roundel.ops.core.shapes import with_minus_ones
+    from roundel.passes.surgery.edit import with_input_shapes
 
     expect_destination(html, "page", *PAGE)
     expect_destination(constants, "constants", ".npz")
     with progress("Reading"):
         file = ModelFile(model)
-        summary = summarize(file)
+        summary = summarize(file, shapes)
+        shown = file.model
+        if shapes and (tensors or html):
+            shown = with_input_shapes(shown, [with_minus_ones(p.shape) for p in summary.inputs])
     lists = {"nodes": contents.list_nodes(file.model)} if nodes else {}
-    lists |= {"tensors": contents.list_tensors(file.model)} if tensors else {}
+    lists |= {"tensors": contents.list_tensors(shown)} if tensors else {}
     if constants:
         write_arrays(constants, contents.constants(file.model))
     if html:
         from roundel.evaluation.page import write_page
         from roundel.evaluation.page.content import page_content
 
-        write_page(html, page_content(file.model, file.name))
+        write_page(html, page_content(shown, file.name))
     if as_json:
         show_json(summary.to_json() | lists)
         return
@@ -101,14 +111,21 @@ def inspect(
         say(f"Wrote {path}")
 
 
-def _dump(model: Path, stage: Stage, target: str, signature: str | None, as_json: bool) -> None:
+def _dump(
+    model: Path, stage: Stage, target: str, signature: str | None, shapes: str | None, as_json: bool
+) -> None:
     from roundel.analysis.dump import dump_stage
+    from roundel.analysis.summary import sized_inference
     from roundel.cli.inspect_dump import show_dump
     from roundel.formats.source import ModelFile
+    from roundel.ops.core.inference import infer
+    from roundel.runtime.input_shapes import with_given_shapes
     from roundel.runtime.lazy_graph import LazyGraph
 
     with progress("Compiling"):
-        graph = LazyGraph(ModelFile(model), float_io=False, signature=signature).graph
+        lazy = LazyGraph(ModelFile(model), float_io=False, signature=signature)
+        ports = with_given_shapes(lazy.interface.inputs, shapes, lazy.interface.aliases)
+        graph = sized_inference(infer(lazy.graph), ports).graph
         report = dump_stage(graph, stage.value, target)
     if as_json:
         show_json(report)
@@ -160,9 +177,12 @@ def _show_tensors(tensors: list[dict[str, Any]]) -> None:
 
 def _show_summary(summary: "Summary") -> None:
     from roundel.ir.dims import format_shape
+    from roundel.runtime.input_shapes import has_static_shapes, input_shapes_flag
 
-    def count(number: int | None) -> str:
-        return "?" if number is None else f"{number:,}"
+    def count(macs: object) -> str:
+        if isinstance(macs, int):
+            return f"{macs:,}"
+        return "?" if macs is None or len(str(macs)) > _LONGEST_FORMULA else str(macs)
 
     say(summary.path, "bold")
     say(f"{summary.format}, {summary.file_bytes:,} bytes, {summary.constant_bytes:,} in constants")
@@ -182,6 +202,12 @@ def _show_summary(summary: "Summary") -> None:
     total = ["all", sum(use.nodes for use in summary.operators), count(summary.macs)]
     rows = [[use.name, use.nodes, count(use.macs)] for use in summary.operators]
     show_table(["Operator", ">Nodes", ">MACs"], [*rows, total])
+    if not has_static_shapes(summary.sized_inputs):
+        flag = input_shapes_flag(summary.sized_inputs)
+        say(f"The MACs depend on dynamic axes. For numbers, fill in {flag}.")
+    pairs = zip(summary.inputs, summary.sized_inputs, strict=True)
+    if assumed := [str(sized) for port, sized in pairs if port.shape != sized.shape]:
+        say(f"The MACs are for {', '.join(assumed)}.")
     say()
     for engine, lacks in summary.obstacles.items():
         say(f"The {engine} engine {'lacks ' + ', '.join(lacks) if lacks else 'runs it'}.")

@@ -132,6 +132,15 @@ RandomSamples = Annotated[
     int | None,
     typer.Option("--random", metavar="N", min=1, help="Use N random samples in place of data."),
 ]
+InputShapes = Annotated[
+    list[str] | None,
+    option(
+        "--input-shapes",
+        "SHAPES",
+        'Sizes for dynamic axes: "[1,2],[3,4]" for all inputs, or "x=[1,2]". Only a batch axis '
+        "defaults to 1.",
+    ),
+]
 
 
 BatchSize = Annotated[int | None, option("--batch-size", "N", "Samples per training step.", min=1)]
@@ -178,18 +187,21 @@ def chosen_data(
     *,
     classes: str | None = None,
     label_column: str | None = None,
+    input_shapes: list[str] | None = None,
 ) -> "Data | None":
     from roundel.data import Data
 
     if paths and random:
         raise typer.BadParameter("give --data or --random, but not both")
+    if input_shapes and not random:
+        raise typer.BadParameter("--input-shapes applies to --random, which is not given")
     if not paths:
         flags: dict[str, object] = {"--data-format": format, "--mean": mean, "--limit": limit}
         flags |= {"--deviation": deviation, "--resize": resize, "--classes": classes}
         for flag, value in (flags | {"--label-column": label_column}).items():
             if value is not None:
                 raise typer.BadParameter(f"{flag} applies to --data, which is not given")
-        return Data.random(random) if random else None
+        return Data.random(random, input_shapes=joined(input_shapes)) if random else None
     return Data(
         paths,
         format=format,
@@ -200,6 +212,10 @@ def chosen_data(
         classes=classes,
         label_column=label_column,
     )
+
+
+def joined(input_shapes: list[str] | None) -> str | None:
+    return ",".join(input_shapes) if input_shapes else None
 
 
 def numbers(flag: str, listed: str, kind: type[int] | type[float]) -> list[Any]:

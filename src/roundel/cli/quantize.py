@@ -40,6 +40,7 @@ def quantize(
     classes: options.DataClasses = None,
     label_column: options.DataLabelColumn = None,
     random: options.RandomSamples = None,
+    input_shapes: options.InputShapes = None,
     granularity: Annotated[
         str | None, option("--granularity", "HOW", "One weight scale per `channel` or per `layer`.")
     ] = None,
@@ -173,6 +174,7 @@ def quantize(
         resize,
         limit,
         random,
+        input_shapes=input_shapes,
         classes=classes,
         label_column=label_column,
     )
@@ -233,7 +235,7 @@ def quantize(
 
 
 _DATA_OPTIONS = {"data", "data_format", "mean", "deviation", "resize", "limit", "random"}
-_DATA_OPTIONS |= {"classes", "label_column"}
+_DATA_OPTIONS |= {"classes", "label_column", "input_shapes"}
 #: Each mode other than quantizing, with the options that it reads.
 _MODES = {
     "record_ranges": _DATA_OPTIONS | {"method", "percentiles", "moving_average"},

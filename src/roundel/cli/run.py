@@ -29,6 +29,7 @@ def run(
     classes: options.DataClasses = None,
     label_column: options.DataLabelColumn = None,
     random: options.RandomSamples = None,
+    input_shapes: options.InputShapes = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -64,6 +65,7 @@ def run(
         resize,
         limit,
         random,
+        input_shapes=input_shapes,
         classes=classes,
         label_column=label_column,
     )

@@ -11,6 +11,7 @@ from roundel.data.description import Description
 from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.options import one_of, whole_number
+from roundel.runtime.input_shapes import InputShapes
 
 FORMATS = ("arrays", "hdf5", "list", "directory", "images", "csv", "wav")
 _SIZE = re.compile(r"([1-9][0-9]{0,3})(?:\s*[x×,]\s*([1-9][0-9]{0,3}))?")
@@ -23,6 +24,7 @@ Resize: TypeAlias = str | tuple[int, ...]
 class RandomSource(NamedTuple):
     samples: int
     seed: int
+    input_shapes: InputShapes | None
 
 
 class DataContext(NamedTuple):
@@ -79,11 +81,18 @@ class Data:
         return dict(self._context.findings.classes)
 
     @classmethod
-    def random(cls, count: int = 3, seed: int = 0) -> "Data":
-        """Random floats from -5 to 5, plain integers from 0 to 100, and any quantized value."""
+    def random(
+        cls, count: int = 3, seed: int = 0, *, input_shapes: InputShapes | None = None
+    ) -> "Data":
+        """Random floats from -5 to 5, plain integers from 0 to 100, and any quantized value.
+
+        `input_shapes` gives sizes for dynamic axes. Only a batch axis defaults to 1.
+        """
         return cls(
             RandomSource(
-                whole_number("the count of samples", count, 1), whole_number("seed", seed, 0)
+                whole_number("the count of samples", count, 1),
+                whole_number("seed", seed, 0),
+                input_shapes,
             )
         )
 

@@ -22,6 +22,7 @@ from roundel.data.values import InputConverter, takes_reals
 from roundel.errors import InputError, OptionError, located
 from roundel.ir import Array, DType
 from roundel.ir.dims import shape_hint
+from roundel.runtime.input_shapes import static_ports, with_given_shapes
 
 _ITERATION = ("__iter__", "__getitem__")
 _GIVE_DATA = (
@@ -61,7 +62,11 @@ class _SourceOpener:
         if self.data.is_scaled and not any(map(takes_reals, self.ports)):
             raise OptionError("a mean or deviation is given, but the model takes plain integers")
         if isinstance(source, RandomSource):
-            return self._dataset_of([RecordSource(partial(self._random, source), source.samples)])
+            given = with_given_shapes(self.ports, source.input_shapes)
+            records = partial(
+                _random_records, source, static_ports(given, "real inputs with --data")
+            )
+            return self._dataset_of([RecordSource(records, source.samples)])
         if paths := self._paths(source):
             found = PathReader(self.data, self.inputs).parts(paths)
             return self._dataset_of(
@@ -133,13 +138,6 @@ class _SourceOpener:
         for number, item in enumerate(items):
             yield item_record(f"sample {number}", item, self.inputs)
 
-    def _random(self, request: RandomSource) -> Iterator[SampleRecord]:
-        generator = np.random.default_rng(request.seed)
-        for number in range(request.samples):
-            yield SampleRecord(
-                f"random sample {number}", [_random_array(generator, p) for p in self.ports]
-            )
-
     def _paths(self, source: object) -> list[Path]:
         listed: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
         takes_text = listed is source and any(port.dtype is DType.STRING for port in self.ports)
@@ -149,6 +147,12 @@ class _SourceOpener:
         if any(not name or "\0" in name for name in names):
             raise OptionError(f"expected the path of some data, but got {source!r:.60}")
         return list(map(Path, names))
+
+
+def _random_records(request: RandomSource, ports: Sequence[Port]) -> Iterator[SampleRecord]:
+    generator = np.random.default_rng(request.seed)
+    for number in range(request.samples):
+        yield SampleRecord(f"random sample {number}", [_random_array(generator, p) for p in ports])
 
 
 def _random_array(generator: np.random.Generator, port: Port) -> Array:

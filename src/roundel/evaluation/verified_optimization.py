@@ -13,11 +13,14 @@ from roundel.errors import InputError, RoundelError, VerificationError
 from roundel.ir import Array, Model
 from roundel.passes.engine.driver import Log
 from roundel.passes.pipeline import choose, prepare, rewrite_model
+from roundel.runtime.input_shapes import with_default_sizes, with_given_shapes
 from roundel.runtime.session import Session
 
 #: The allowed error, relative to an output's largest magnitude. Integers must be equal.
 TOLERANCE = 1e-4
-_RANDOM_SAMPLES = 3
+#: For each random sample, the size of dynamic axes other than the batch. A size of 1 would hide
+#: faults in broadcasting and layout, and many image models need a multiple of 32.
+_DYNAMIC_SIZES = (32, 7, 64)
 
 
 class Optimization(NamedTuple):
@@ -80,9 +83,11 @@ def _random_samples(model: Model, signature: str | None) -> list[Sequence[Array]
     """Returns random samples on which the model runs and does not give only NaN."""
     session = Session(model, engine="reference", signature=signature)
     samples: list[Sequence[Array]] = []
-    for seed in range(_RANDOM_SAMPLES):
-        sample = random_inputs(session.inputs, seed, varied=seed > 0)
+    for seed, size in enumerate(_DYNAMIC_SIZES):
+        ports = with_default_sizes(session.inputs)
+        shapes = [[dim if isinstance(dim, int) else size for dim in port.shape] for port in ports]
         with suppress(RoundelError):
+            sample = random_inputs(with_given_shapes(ports, shapes), seed, varied=seed > 0)
             results = session.run(*sample)
             # Results that are all NaN would agree with anything.
             if not results or not all(

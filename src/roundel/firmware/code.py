@@ -1,6 +1,7 @@
 """Generates the files of a C export: compiles for a static arena, then prints each file."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from roundel.compiler.static_program import compile_static
@@ -11,7 +12,7 @@ from roundel.firmware.plan import ExportPlan
 from roundel.firmware.project import print_cmake, print_example
 from roundel.firmware.source import print_source
 from roundel.firmware.verify.samples import random_samples
-from roundel.ir import Array, DType, Graph, Model
+from roundel.ir import Array, DType, Graph, Model, Shape
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.options import one_of
 from roundel.runtime.host import choose_target
@@ -53,7 +54,8 @@ class ExportedCode(NamedTuple):
 
     def random_samples(self) -> list[list[Array]]:
         fixed = {g.input: g.example for g in self.plan.guards if g.input is not None}
-        return random_samples(self.graph.inputs, fixed)
+        pairs = zip(self.graph.inputs, self.plan.inputs, strict=True)
+        return random_samples([replace(t, shape=slot.shape) for t, slot in pairs], fixed)
 
 
 def target_named(name: object) -> Target:
@@ -72,16 +74,19 @@ def generate(
     ram: int | None = None,
     blob: bool = False,
     signature: str | None = None,
+    input_shapes: Sequence[Shape] | None = None,
     about: Sequence[str] = (),
     variables: Mapping[str, str] | None = None,
 ) -> ExportedCode:
     """Compiles the model and prints its files.
 
+    Without `input_shapes`, dynamic axes take their hints.
     `about` adds notes to the header, which also gives the offsets of `variables`, a mapping from
     each variable's key to its description.
     """
     graph = LazyGraph(model, float_io=False, signature=signature).graph
-    static, guards, notes = static_graph(graph)
+    shapes = input_shapes or [tensor.static_shape for tensor in graph.inputs]
+    static, guards, notes = static_graph(graph, shapes)
     notes += about
     program = compile_static(static, target, ram=ram, any_weights=blob)
     plan = ExportPlan(name, target, program, blob, guards)

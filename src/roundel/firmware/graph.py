@@ -1,13 +1,13 @@
 """Makes every shape in a graph static, adding run-time guards, or explains why it cannot."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from roundel.compiler.pipeline import without_kernels
-from roundel.errors import UnsupportedError
+from roundel.errors import InputError, ModelError, UnsupportedError
 from roundel.firmware.operands import OperandGuard, specialize
-from roundel.ir import DType, Graph, Node
+from roundel.ir import DType, Graph, Node, Shape
 from roundel.ir.dims import format_shape, is_static
 from roundel.ops.core.inference import Inference, describe_obstacles, raise_if_unsupported
 from roundel.passes.simplify import simplify
@@ -21,15 +21,20 @@ class StaticGraph(NamedTuple):
     notes: list[str]
 
 
-def static_graph(graph: Graph) -> StaticGraph:
-    """Fixes a linked graph's dynamic inputs at their hints, and specializes its shape operands."""
+def static_graph(graph: Graph, shapes: Sequence[Shape]) -> StaticGraph:
+    """Fixes a linked graph's inputs at these shapes, and specializes its shape operands."""
     notes = [
-        f"The dynamic input {t.name[:80]!r} is fixed at {format_shape(t.static_shape)}."
-        for t in graph.inputs
+        f"The dynamic input {t.name[:80]!r} is fixed at {format_shape(shape)}."
+        for t, shape in zip(graph.inputs, shapes, strict=True)
         if not is_static(t.shape)
     ]
-    shapes = [tensor.static_shape for tensor in graph.inputs]
-    inference = simplify(graph, shapes)
+    try:
+        inference = simplify(graph, shapes)
+    except ModelError as error:
+        if not notes:
+            raise
+        listed = ", ".join(map(format_shape, shapes))
+        raise InputError(f"the model cannot take inputs of shape {listed}: {error}") from error
     raise_if_unsupported(inference.unsupported)
     if phrases := describe_obstacles((node, "") for node in without_kernels(inference.graph)):
         raise UnsupportedError(

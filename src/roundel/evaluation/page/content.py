@@ -17,6 +17,7 @@ from roundel.ir import Graph, Model, Node, Tensor
 from roundel.ops.core.checks import QUANTIZED_TYPES
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
+from roundel.runtime.input_shapes import has_static_shapes, with_default_sizes
 
 
 class PageComparison(NamedTuple):
@@ -33,6 +34,7 @@ def page_content(model: Model, name: str, findings: PageComparison | None = None
     content: dict[str, Any] = {
         "name": PurePath(name).name or name,
         "constant_bytes": constant_bytes(model),
+        "has_macs": describer.has_macs,
         "graphs": [describer.graph(graph) for graph in model.graphs],
     }
     if findings:
@@ -50,7 +52,11 @@ class _Describer:
         self.outputs = findings.outputs if findings else {}
         self.inference = infer(link(model))
         nodes = self.inference.graph.nodes
-        self.macs = {n.outputs[0]: macs_of(n, self.inference) for n in nodes if n.outputs}
+        ports = with_default_sizes([Port.of(tensor) for tensor in self.inference.graph.inputs])
+        #: Counts at a height or a length of 1 would mislead.
+        self.has_macs = has_static_shapes(ports)
+        counted = (node for node in nodes if node.outputs and self.has_macs)
+        self.macs = {node.outputs[0]: macs_of(node, self.inference) for node in counted}
 
     def graph(self, graph: Graph) -> dict[str, Any]:
         """Describes a graph's boxes. Nodes that only unpack a constant appear as that constant."""

@@ -47,7 +47,9 @@ function modelFigures(boxes, content) {
   const types = [...Map.groupBy(nodes.flatMap((box) => box.constants), (tensor) => tensor.dtype).keys()];
   return [
     headline("Nodes", whole(nodes.length), counted(new Set(nodes.map((box) => box.operator)).size, "kind")),
-    headline("MACs", withUnit(amount(sum(nodes.map((box) => box.macs ?? 0)))), "for one run"),
+    content.has_macs
+      ? headline("MACs", withUnit(amount(sum(nodes.map((box) => box.macs ?? 0)))), "for one run")
+      : headline("MACs", "?", "depend on the input shapes"),
     headline("Constants", withUnit(bytes(content.constant_bytes)), types.sort().join(", ")),
   ];
 }

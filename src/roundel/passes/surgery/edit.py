@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 from roundel.errors import OptionError, RoundelError, nearest_hint
 from roundel.ir import DType, Model, Shape, Symbol, Tensor
@@ -25,6 +25,11 @@ Shapes: TypeAlias = str | Sequence[Sequence[int] | None] | Mapping[str, Sequence
 _Item = TypeVar("_Item")
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 _SHAPE = re.compile(r"\s*(?:([^\[\s][^=]*)=\s*)?\[([^\[\]]*)\]\s*(?:[,;]\s*|$)")
+
+
+class _Input(Protocol):
+    @property
+    def name(self) -> str: ...
 
 
 def with_outputs(model: Model, names: Names) -> Model:
@@ -70,10 +75,13 @@ def selected(model: Model, positions: Positions = (), names: Names = ()) -> Mode
 
 def with_input_shapes(model: Model, shapes: Shapes) -> Model:
     """Resizes inputs. -1 is dynamic, and an input that is not named, or is None, stays."""
-    given = _shapes_by_input(model, _parse_shapes(shapes) if isinstance(shapes, str) else shapes)
+    inputs = model.main.inputs
+    public = (port for s in model.signatures if s.graph == 0 for port in s.inputs)
+    aliases = [(name, inputs.index(tensor)) for name, tensor in public if tensor in inputs]
+    given = parse_input_shapes(shapes, inputs, aliases)
     wanted = [
-        _shape(given[tensor], tensor, position) if tensor in given else tensor.shape
-        for position, tensor in enumerate(model.main.inputs)
+        _shape(given[position], tensor, position) if position in given else tensor.shape
+        for position, tensor in enumerate(inputs)
     ]
     try:
         for tensor, shape in zip(model.main.inputs, wanted, strict=True):
@@ -167,12 +175,18 @@ def _parse_shapes(text: str) -> list[list[int]] | dict[str, list[int]]:
     return dict(zip(names, shapes, strict=True)) if names else shapes
 
 
-def _shapes_by_input(model: Model, shapes: object) -> dict[Tensor, object]:
-    inputs = model.main.inputs
+def parse_input_shapes(
+    shapes: Shapes, inputs: Sequence[_Input], aliases: Iterable[tuple[str, int]]
+) -> dict[int, list[int]]:
+    """Returns the given shapes by the position of their input, with -1 for a dynamic axis.
+
+    `aliases` pairs the inputs' other names with their positions.
+    """
+    shapes = _parse_shapes(shapes) if isinstance(shapes, str) else shapes
     if isinstance(shapes, Mapping):
-        public = (port for s in model.signatures if s.graph == 0 for port in s.inputs)
-        known = _by_name(public) | _by_name((tensor.name, tensor) for tensor in inputs)
-        return {_named(name, known, "input"): shape for name, shape in shapes.items()}
+        known = _by_name(aliases) | _by_name((port.name, n) for n, port in enumerate(inputs))
+        positions = {_named(name, known, "input"): shape for name, shape in shapes.items()}
+        return {n: _sizes(shape, inputs[n]) for n, shape in positions.items()}
     listed = _listed(shapes, "a shape for each input")
     if len(listed) != len(inputs):
         raise OptionError(
@@ -180,10 +194,10 @@ def _shapes_by_input(model: Model, shapes: object) -> dict[Tensor, object]:
             + ", ".join(map(str, inputs[:8])),
             remedy="give a list of dimensions for each, or name those that change",
         )
-    return {t: shape for t, shape in zip(inputs, listed, strict=True) if shape is not None}
+    return {n: _sizes(shape, inputs[n]) for n, shape in enumerate(listed) if shape is not None}
 
 
-def _shape(given: object, tensor: Tensor, position: int) -> Shape:
+def _sizes(given: object, tensor: _Input) -> list[int]:
     dims = _listed(given, f"a shape for {tensor.name!r}")
     numbers = [int(dim) for dim in dims if isinstance(dim, Integral)]
     if isinstance(given, Integral) or len(numbers) < len(dims) or min(numbers, default=0) < -1:
@@ -191,6 +205,10 @@ def _shape(given: object, tensor: Tensor, position: int) -> Shape:
             f"{given!r:.60} is no shape for the input {tensor.name!r}",
             remedy="list whole numbers, with -1 for a dynamic dimension",
         )
+    return numbers
+
+
+def _shape(numbers: Sequence[int], tensor: Tensor, position: int) -> Shape:
     # The old dimensions are known to suit the model, so the file shows them for dynamic ones.
     examples = tensor.static_shape if tensor.rank == len(numbers) else [1] * len(numbers)
     return tuple(
