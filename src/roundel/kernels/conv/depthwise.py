@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from roundel.ir import DType
+from roundel.ir.dims import size_hint
 from roundel.kernels.conv.depthwise_dot import DepthwiseDot
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.expression import RESULT, Expression
@@ -27,6 +28,8 @@ from roundel.lang.targets import Target
 _CODE_PENALTY = 0.02
 #: This many accumulators share the requantization's constants, even if the weights then spill.
 _RESCALED_TOGETHER = 8
+#: A symbolic size is tuned for as if it were at least this.
+_LEAST_HINT = 8
 
 
 def depthwise(
@@ -78,6 +81,12 @@ def _as_floats(constant: View) -> View:
     return View.constant(np.array(constant.value, np.float32))
 
 
+def _average_parts(length: int, size: int) -> list[tuple[int, float]]:
+    """Returns the (size, count) of the tiles and single pixels that cover lengths near this."""
+    singles = (size - 1) / 2
+    return [(size, (length - singles) / size), (1, singles)]
+
+
 def _choose_tile(
     target: Target, window: Window, min_accumulators: int
 ) -> tuple[int, int, tuple[int, int]]:
@@ -90,7 +99,8 @@ def _choose_tile(
     tap_columns = column_axis.taps if column_axis.taps <= max_taps else 1
     tap_rows = row_axis.taps if row_axis.taps * column_axis.taps <= max_taps else 1
     taps = tap_rows * tap_columns
-    height, width = map(require_static, window.outputs_for(target.options.threads))
+    outputs = window.outputs_for(target.options.threads)
+    height, width = (n if isinstance(n, int) else max(size_hint(n), _LEAST_HINT) for n in outputs)
 
     def loads(rows: int, columns: int) -> float:
         ys = {
@@ -108,11 +118,17 @@ def _choose_tile(
         )
 
     def cost(tile: tuple[int, int]) -> float:
+        row_parts: list[tuple[int, float]]
+        column_parts: list[tuple[int, float]]
         row_parts = [(tile[0], height // tile[0]), (1, height % tile[0])]
         column_parts = [(tile[1], width // tile[1]), (width % tile[1], min(width % tile[1], 1))]
+        code = width % tile[1] + tile[1]
+        if not isinstance(outputs[0], int):
+            row_parts = _average_parts(height, tile[0])
+        if not isinstance(outputs[1], int):
+            column_parts, code = _average_parts(width, tile[1]), tile[1] + 1
         parts = [(a * b, r, c) for (r, a), (c, b) in itertools.product(row_parts, column_parts)]
         # A range of rows can always leave single ones, so their code is there even if unused.
-        code = width % tile[1] + tile[1]
         code *= tile[0] + 1 if tile[0] > 1 else 1
         return sum(count * loads(r, c) for count, r, c in parts) * (1 + _CODE_PENALTY * code)
 
@@ -146,7 +162,7 @@ class Depthwise(Windowed):
         lanes = builder.isa.lanes
         for band in self.bands(builder):
             for row, rows in builder.sweep(band.first, band.end, self.tile[0]):
-                for column, columns in builder.sweep(0, require_static(width), self.tile[1]):
+                for column, columns in builder.sweep(0, builder.size(width), self.tile[1]):
                     pixels = list(itertools.product(range(rows), range(columns)))
                     for channel, length in builder.sweep(0, require_static(channels), lanes):
                         (block,) = blocks_of(length, lanes)
@@ -192,7 +208,7 @@ class Depthwise(Windowed):
             corner = window.tap(builder, corner, tap_row, tap_column)
             for input_pixel in sorted(uses):
                 value = self._widened(
-                    (corner + require_static(window.offset(*input_pixel))).load(
+                    (corner + builder.size(window.offset(*input_pixel))).load(
                         block.length, block.lanes
                     )
                 )

@@ -141,7 +141,7 @@ class DepthwiseDot(Windowed):
         return cls(window, epilogue, quads, repeats, packed, by_lane(bias), offsets)
 
     def emit(self, builder: KernelBuilder) -> None:
-        width, channels = map(require_static, self.epilogue.output.shape[-2:])
+        width, channels = map(builder.size, self.epilogue.output.shape[-2:])
         size, emitter = (
             4 * builder.isa.lanes,
             _StripEmitter if builder.isa.dot_input else _MullStripEmitter,
@@ -256,7 +256,7 @@ class _StripEmitter:
             window.offset(y * window.row_axis.dilation, x * window.column_axis.dilation)
             for y, x in quad
         ]
-        return [self._load(corner + require_static(offset)) for offset in offsets]
+        return [self._load(corner + self.builder.size(offset)) for offset in offsets]
 
     def _inputs(self, corner: Pointer, quad: Quad) -> list[Value]:
         """Returns four vectors whose 32-bit lanes each hold a channel's taps, in `narrow_order`."""

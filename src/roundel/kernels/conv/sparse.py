@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from roundel.ir import Dim, DType
-from roundel.ir.dims import ceil_div, is_static, product
+from roundel.ir.dims import ceil_div, is_static, product, size_hint
 from roundel.kernels.control import Action
 from roundel.kernels.conv.finite_guard import FiniteGuard
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
@@ -20,7 +20,7 @@ from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View, require_static
-from roundel.lang import INDEX, Index, Value, Variable, minimum
+from roundel.lang import INDEX, Index, Value, Variable, minimum, select
 from roundel.lang.shuffles import transposed
 from roundel.lang.targets import Isa, Target
 
@@ -53,8 +53,8 @@ class SparseConv(Kernel):
     sums: View
 
     @property
-    def _pixels(self) -> int:
-        return require_static(product(self.x.shape[:-1]))
+    def _pixels(self) -> Dim:
+        return product(self.x.shape[:-1])
 
     @property
     def rows(self) -> Dim:
@@ -77,8 +77,24 @@ class SparseConv(Kernel):
                     self._write(builder, block * size + pixel, pixel, channel, count)
 
     def _positions(self, builder: KernelBuilder, first: Index) -> list[list[Index]]:
-        pixels = (minimum(first + n, self._pixels - 1) for n in range(builder.isa.lanes))
-        return [builder.unravel(pixel, self.x.shape[:-1]) for pixel in pixels]
+        shape, last = self.x.shape[:-1], builder.size(self._pixels - 1)
+        if is_static(shape[1:]):
+            pixels = (minimum(builder.index(first + n), last) for n in range(builder.isa.lanes))
+            return [builder.unravel(pixel, shape) for pixel in pixels]
+        # Division by a run-time size is slow, so the other pixels count on from the first.
+        positions = [builder.unravel(minimum(builder.index(first), last), shape)]
+        one, zero = builder.index(1), builder.index(0)
+        for n in range(1, builder.isa.lanes):
+            position, carry = (
+                list(positions[-1]),
+                select(builder.index(first + n) <= last, one, zero),
+            )
+            for axis in reversed(range(len(shape))):
+                moved = position[axis] + carry
+                wraps = moved.equals(builder.size(shape[axis]))
+                position[axis], carry = select(wraps, zero, moved), select(wraps, one, zero)
+            positions.append(position)
+        return positions
 
     def _transpose_input(
         self, builder: KernelBuilder, first: Index, pixel: Index, watch: Callable[[Value], None]
@@ -133,7 +149,7 @@ def sparse(
     vectors, weight_cost = _block_of(target.isa)
     x, size = window.image, vectors * target.isa.lanes
     if (
-        not (operands.is_float and operands.is_packable and is_static(x.shape))
+        not (operands.is_float and operands.is_packable and is_static(x.shape[-1:]))
         or target.isa.lanes == 1
     ):
         return None
@@ -147,7 +163,7 @@ def sparse(
     ):
         return None
     pixels, filters = (
-        require_static(product(x.shape[:-1])),
+        size_hint(product(x.shape[:-1])),
         operands.filters.reshape(channels, depth),
     )
     cost = np.count_nonzero(filters) * weight_cost + (depth + channels) * _CHANNEL_COST

@@ -6,13 +6,15 @@ recomputed by direct convolution: see `winograd_accuracy`.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from roundel.ir import DType
-from roundel.ir.dims import ceil_div, is_static
+from roundel.ir import DType, Shape
+from roundel.ir.dims import ceil_div, is_static, minimum, product, shape_hint
 from roundel.kernels.arithmetic.formulas import add
 from roundel.kernels.banded import Banded
 from roundel.kernels.control import Action, Branch, ReadFlag
 from roundel.kernels.conv.winograd_accuracy import DirectTiles, TileCheck, suits_winograd
+from roundel.kernels.conv.winograd_chunks import MAX_CHUNK_TILES, WinogradChunks
 from roundel.kernels.conv.winograd_transforms import (
     TILE_SIDES,
     WinogradInputTransform,
@@ -27,7 +29,7 @@ from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.row_footprint import RowWindow
-from roundel.kernels.view import Border, View, require_static
+from roundel.kernels.view import Border, View
 from roundel.lang.targets import Target
 from roundel.ops.core.checks import known
 from roundel.ops.core.shapes import WindowAxis
@@ -43,6 +45,8 @@ _CACHED_WEIGHTS = 32
 MAX_RELATIVE_COST = 0.8
 _FIXED_COST = 4000
 _TILES_IN_A_BAND = 14
+#: Transformed weights up to this many times the L1 cache can be read again for each chunk.
+_CHUNKED_WEIGHTS = 128
 
 
 def tile_side(op: Convolution, target: Target) -> int | None:
@@ -50,13 +54,13 @@ def tile_side(op: Convolution, target: Target) -> int | None:
     is_plain = op.window_axes == (WindowAxis(3), WindowAxis(3))
     is_constant = all(tensor.is_constant for tensor in op.node.operands[1:])
     if (
-        not (is_plain and is_constant and is_static(op.output.shape[1:]))
+        not (is_plain and is_constant and is_static(op.weights.shape))
         or target.options.minimize_ram
     ):
         return None
     if op.weights.shape[3] != op.x.shape[3] or op.x.shape[3] == 0 or target.isa.lanes == 1:
         return None
-    _, height, width, channels = op.output.static_shape
+    _, height, width, channels = shape_hint(op.output.shape)
     depth = op.weights.static_shape[3]
     input_vectors, output_vectors = (
         ceil_div(length, target.isa.lanes) for length in (depth, channels)
@@ -81,10 +85,17 @@ def tile_side(op: Convolution, target: Target) -> int | None:
     return best if suits_winograd(op.plain_weights(known(op.weights))) else None
 
 
-def whole_tiles(padding: Border, outputs: tuple[int, ...], side: int) -> Border:
-    """Extends the padding so that the output is a whole number of tiles."""
-    rows, columns = (-length % side for length in outputs)
+def whole_tiles(padding: Border, outputs: Shape, side: int) -> Border:
+    """Extends the padding so that the output is a whole number of tiles, at any symbolic size."""
+    rows, columns = (-length % side if isinstance(length, int) else side - 1 for length in outputs)
     return padding._replace(bottom=padding.bottom + rows, right=padding.right + columns)
+
+
+def _band_of(tiles: Shape) -> int | None:
+    """Returns the rows of tiles to take through all stages at once, if there are several bands."""
+    rows, columns = shape_hint(tiles)
+    band = ceil_div(_TILES_IN_A_BAND, max(columns, 1))
+    return band if is_static(tiles) and rows >= 3 * band else None
 
 
 def winograd(
@@ -94,33 +105,39 @@ def winograd(
     make_epilogue: Callable[[Expression], Epilogue],
     side: int,
 ) -> list[Action]:
-    image, outputs, points = (
-        window.image,
-        tuple(map(require_static, window.outputs)),
-        (side + 2) ** 2,
-    )
+    image, outputs, points = window.image, window.outputs, (side + 2) ** 2
     tiles = tuple(ceil_div(length, side) for length in outputs)
     filters = transformed_filters(operands.filters, side)
     channels, depth = filters.shape[2:]
+    count = product([image.shape[0], *tiles])
+    # Chunks would each fetch large weights again, and those layers have small images.
+    has_small_weights = filters.nbytes <= _CHUNKED_WEIGHTS * target.options.cache_bytes
+    in_chunks = has_small_weights and not isinstance(count, int)
+    stored = (minimum(count, MAX_CHUNK_TILES), 1) if in_chunks else (image.shape[0], *tiles)
     inputs, products = (
-        View.scratch(DType.FLOAT32, (image.shape[0], *tiles, points * n)) for n in (depth, channels)
+        View.scratch(DType.FLOAT32, (*stored, points * n)) for n in (depth, channels)
     )
     tile_axis = WindowAxis(side + 2, side)
     tiled = Window(image, tiles, tile_axis, tile_axis, whole_tiles(window.padding, outputs, side))
     sums = add(RESULT, operands.bias) if operands.bias else RESULT
-    input_transform = WinogradInputTransform(
-        tiled.banded(target, 4 * target.options.cache_bytes, 1, None), Epilogue(inputs)
-    )
+    tiled = tiled.banded(target, 4 * target.options.cache_bytes, 3 if in_chunks else 1, None)
+    if in_chunks and tiled.staging is None:
+        tiled = replace(tiled, band_rows=None)
+    input_transform = WinogradInputTransform(tiled, Epilogue(inputs))
     epilogue = make_epilogue(operands.output_expression(sums))
     check = TileCheck.of(target, operands, epilogue, side)
     output_transform = WinogradOutputTransform(products, side, epilogue, check)
     # Each point is a group of a pointwise convolution over the tiles.
     by_point = GemmOperands(View.constant(filters.reshape(-1, 1, 1, depth)))
 
-    band = ceil_div(_TILES_IN_A_BAND, tiles[1])
+    one_thread = target.with_options(threads=1)
     stages: list[Kernel]
-    if image.shape[0] == 1 and tiles[0] >= 3 * band:
-        one_thread = target.with_options(threads=1)
+    if in_chunks:
+        (gemm,) = conv_gemm(
+            one_thread, Window(inputs, stored), by_point, lambda s: Epilogue(products, s)
+        )
+        stages = [WinogradChunks(input_transform, gemm, output_transform)]
+    elif image.shape[0] == 1 and (band := _band_of(tiles)):
         (gemm,) = conv_gemm(
             one_thread, Window(inputs, tiles), by_point, lambda s: Epilogue(products, s), band
         )
@@ -132,7 +149,6 @@ def winograd(
             )
         ]
     else:
-        count = image.shape[0] * tiles[0] * tiles[1]
         rows, results = (v.reshaped([count, 1, v.shape[3]]) for v in (inputs, products))
         gemms = conv_gemm(
             target, Window(rows, (count, 1)), by_point, lambda s: Epilogue(results, s)

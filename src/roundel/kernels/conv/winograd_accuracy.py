@@ -121,7 +121,7 @@ class TileCheck:
         ceiling = _MAX_SUM_OVER_RANGE * largest_output / np.fmax(norms.max(), _NEGLIGIBLE_WEIGHT)
         ceiling = np.fmin(ceiling, np.finfo(np.float32).max)
         batch, height, width, _ = epilogue.output.shape
-        tiles = (ceil_div(require_static(length), side) for length in (height, width))
+        tiles = (ceil_div(length, side) for length in (height, width))
         return cls(
             View.constant(np.nan_to_num(inverses).astype(np.float32)),
             operands.bias,
@@ -220,7 +220,7 @@ class DirectTiles(Kernel):
         with builder.loop(builder.start, builder.stop) as number:
             batch, row = builder.unravel(number, self.flags.shape[:2])
             with (
-                builder.loop(0, require_static(self.flags.shape[2])) as column,
+                builder.loop(0, builder.size(self.flags.shape[2])) as column,
                 builder.when(builder.pointer(self.flags, [batch, row, column]).load().not_equal(0)),
             ):
                 corner = batch, row * side, column * side
@@ -230,7 +230,7 @@ class DirectTiles(Kernel):
                 self._write(builder, *corner)
 
     def _gather(self, builder: KernelBuilder, batch: Index, top: Index, left: Index) -> None:
-        height, width, depth = map(require_static, self.image.shape[1:])
+        height, width, depth = map(builder.size, self.image.shape[1:])
         with builder.nest(self.patch.shape[:2]) as (y, x):
             row, column = builder.index(top + y - self.top), builder.index(left + x - self.left)
             into = builder.pointer(self.patch, [y, x])
@@ -240,7 +240,7 @@ class DirectTiles(Kernel):
                 copy_run(builder, into, builder.constant(F32, 0), depth)
 
     def _write(self, builder: KernelBuilder, batch: Index, top: Index, left: Index) -> None:
-        height, width, channels = map(require_static, self.epilogue.output.shape[1:])
+        height, width, channels = map(builder.size, self.epilogue.output.shape[1:])
         lanes = builder.isa.lanes
         with builder.nest(self.sums.shape[:2]) as (y, x):
             row, column = builder.index(top + y), builder.index(left + x)

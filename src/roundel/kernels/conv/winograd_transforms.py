@@ -6,7 +6,7 @@ on both sides of 1, so that their powers, and with them the rounding errors, sta
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from math import prod
 
@@ -16,6 +16,7 @@ from roundel.ir import Array, Dim
 from roundel.kernels.conv.winograd_accuracy import TileCheck
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.images.window import Band
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View, require_static
@@ -76,24 +77,26 @@ class WinogradInputTransform(Windowed):
     """Computes Bᵀ d B for each tile d. The output is [batch, tile row, tile, point × channel]."""
 
     def emit(self, builder: KernelBuilder) -> None:
-        columns, depth = (
-            require_static(self.window.outputs[1]),
-            require_static(self.window.image.shape[-1]),
-        )
+        columns = builder.size(self.window.outputs[1])
         for band in self.bands(builder):
             with builder.loop(band.first, band.end) as row, builder.loop(0, columns) as column:
-                for channel, length in builder.sweep(0, depth, builder.isa.lanes):
-                    corner = self.window.corner(builder, band, row, column) + channel
-                    into = builder.pointer(
-                        self.epilogue.output, [*band.batch, row, column, channel]
-                    )
-                    self._tile(corner, into, length)
+                self.emit_tile(builder, band, row, column, [*band.batch, row, column])
 
-    def _tile(self, corner: Pointer, into: Pointer, length: int) -> None:
+    def emit_tile(
+        self, builder: KernelBuilder, band: Band, row: Index, column: Index, slot: Sequence[Index]
+    ) -> None:
+        """Transforms one tile of the image into the position `slot` of the output."""
+        depth = require_static(self.window.image.shape[-1])
+        for channel, length in builder.sweep(0, depth, builder.isa.lanes):
+            corner = self.window.corner(builder, band, row, column) + channel
+            into = builder.pointer(self.epilogue.output, [*slot, channel])
+            self._block(builder, corner, into, length)
+
+    def _block(self, builder: KernelBuilder, corner: Pointer, into: Pointer, length: int) -> None:
         side, depth = self.window.row_axis.taps, require_static(self.window.image.shape[-1])
 
         def load(y: int, x: int) -> Value:
-            return (corner + require_static(self.window.offset(y, x))).load(length)
+            return (corner + builder.size(self.window.offset(y, x))).load(length)
 
         for y, row in enumerate(_transform_columns(_input_transform, load, side)):
             for x, value in enumerate(_input_transform(row)):
@@ -115,37 +118,68 @@ class WinogradOutputTransform(Kernel):
         return self.products.shape[0] * self.products.shape[1]
 
     def emit(self, builder: KernelBuilder) -> None:
-        height, width, channels = map(require_static, self.epilogue.output.shape[1:])
-        side, lanes = self.side, builder.isa.lanes
+        width, side = self.epilogue.output.shape[2], self.side
         with builder.loop(builder.start, builder.stop) as number:
             batch, row = builder.unravel(number, self.products.shape[:2])
-            for column, columns in builder.sweep(0, width, side):
-                zeros = builder.constant(I32.of(lanes), 0)
-                greatest = [builder.variable(zeros) for _ in range(side * columns + 1)]
-                for channel, length in builder.sweep(0, channels, lanes):
-                    place, block = [batch, row, column, channel], ChannelBlock(0, length, lanes)
-                    self._tile(builder, place, columns, block, greatest)
-                magnitudes = [variable.value for variable in greatest]
-                # Rows below the image must not affect the check, so they repeat the first.
-                for y in range(height % side or side, side):
-                    is_inside = builder.index(row * side + y) < height
-                    for x in range(columns):
-                        own = magnitudes[y * columns + x]
-                        magnitudes[y * columns + x] = select(is_inside, own, magnitudes[x])
-                self.check.flag_tile(builder, [batch, row, column // side], magnitudes)
+            if isinstance(width, int):
+                for column, columns in builder.sweep(0, width, side):
+                    self.emit_tile(builder, [batch, row, column], (columns, columns))
+            else:
+                with builder.loop(0, builder.size(width), side) as column:
+                    self.emit_tile(builder, [batch, row, column], (1, side))
 
-    def _tile(
+    def emit_tile(
         self,
         builder: KernelBuilder,
         place: Sequence[Index],
-        columns: int,
+        widths: tuple[int, int],
+        slot: Sequence[Index] | None = None,
+    ) -> None:
+        """Writes and checks the tile at (image, tile row, first column), less what is outside.
+
+        `widths` are the least and the most of its columns that are in the image. `slot` is its
+        position in `products`, if that does not hold every tile.
+        """
+        (batch, row, column), (inside, columns) = place, widths
+        height, width, channels = map(builder.size, self.epilogue.output.shape[1:])
+        side, lanes = self.side, builder.isa.lanes
+        zeros = builder.constant(I32.of(lanes), 0)
+        greatest = [builder.variable(zeros) for _ in range(side * columns + 1)]
+        for channel, length in builder.sweep(0, channels, lanes):
+            source = [*(slot or [batch, row, column // side]), channel]
+            first, block = builder.pointer(self.products, source), ChannelBlock(0, length, lanes)
+            self._block(builder, first, [*place, channel], widths, block, greatest)
+        magnitudes = [variable.value for variable in greatest]
+        # Pixels outside the image must not affect the check, so they repeat others.
+        for x in range(inside, columns):
+            is_inside = builder.index(column + x) < width
+            for y in range(side):
+                own = magnitudes[y * columns + x]
+                magnitudes[y * columns + x] = select(is_inside, own, magnitudes[y * columns])
+        for y in range(self._rows_always_inside, side):
+            is_inside = builder.index(row * side + y) < height
+            for x in range(columns):
+                own = magnitudes[y * columns + x]
+                magnitudes[y * columns + x] = select(is_inside, own, magnitudes[x])
+        self.check.flag_tile(builder, [batch, row, column // side], magnitudes)
+
+    @property
+    def _rows_always_inside(self) -> int:
+        height = self.epilogue.output.shape[1]
+        return height % self.side or self.side if isinstance(height, int) else 1
+
+    def _block(
+        self,
+        builder: KernelBuilder,
+        first: Pointer,
+        place: Sequence[Index],
+        widths: tuple[int, int],
         block: ChannelBlock,
         magnitudes: Sequence[Variable],
     ) -> None:
         """Writes a block of channels, and updates the greatest magnitudes for the check."""
-        batch, row, column, channel = place
-        height, _, channels = map(require_static, self.epilogue.output.shape[1:])
-        first = builder.pointer(self.products, [batch, row, column // self.side, channel])
+        (batch, row, column, channel), (inside, columns) = place, widths
+        height, width, channels = map(builder.size, self.epilogue.output.shape[1:])
 
         def load(y: int, x: int) -> Value:
             return (first + (y * (self.side + 2) + x) * channels).load(block.length, block.lanes)
@@ -158,12 +192,16 @@ class WinogradOutputTransform(Kernel):
         found = self.check.magnitudes(builder, channel, block, pixels, load(1, 1))
         for greatest, magnitude in zip(magnitudes, found, strict=True):
             greatest.value = maximum(greatest.value, magnitude)
-        top, whole = builder.index(row * self.side), height % self.side or self.side
+        top, whole = builder.index(row * self.side), self._rows_always_inside
         for y, sums in enumerate(rows):
-            with builder.when(top + y < height) if y >= whole else nullcontext():
-                vectors = [
-                    OutputVector((x,), block, total) for x, total in enumerate(sums[:columns])
-                ]
-                EpilogueWriter(builder, self.epilogue, [batch, top + y, column, channel]).write(
-                    vectors
-                )
+            with (
+                builder.when(top + y < height) if y >= whole else nullcontext(),
+                ExitStack() as tests,
+            ):
+                writer = EpilogueWriter(builder, self.epilogue, [batch, top + y, column, channel])
+                vectors = [OutputVector((x,), block, sums[x]) for x in range(columns)]
+                writer.write(vectors[:inside])
+                for x in range(inside, columns):
+                    # The tests nest, so that each pixel can reuse what those before it loaded.
+                    tests.enter_context(builder.when(builder.index(column + x) < width))
+                    writer.write([vectors[x]])

@@ -24,11 +24,11 @@ from roundel.ir.dims import ceil_div
 from roundel.kernels.epilogue import EpilogueWriter, OutputVector
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel
 from roundel.kernels.gemm.tiling import Tile
-from roundel.kernels.images.window import Band
+from roundel.kernels.images.window import Band, PixelCursor
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import CACHE_LINE, View, require_static
-from roundel.lang import Index, Pointer, Variable, maximum, minimum
+from roundel.lang import Index, Pointer, Value, Variable, maximum, minimum
 
 _STREAM_BYTES = 4096
 
@@ -141,16 +141,15 @@ class ConvGemm(Windowed):
         return not self.by_channels
 
     def emit(self, builder: KernelBuilder) -> None:
-        tile, window, microkernel = self.tile, self.window, self.microkernel
-        *_, height, width, channels = self.epilogue.output.shape
-        per_group = builder.size(channels) // self.groups
+        window, microkernel = self.window, self.microkernel
+        per_group = builder.size(self.epilogue.output.shape[-1]) // self.groups
         groups: tuple[Index, Index] = 0, self.groups
         if self.by_channels and self.groups > 1:
             groups = builder.start, builder.stop
         every_row = 0, builder.size(window.rows)
         bands = window.bands(builder, every_row) if self.by_channels else self.bands(builder)
         for band in bands:
-            tiles = self._tiles_in(band)
+            tiles = self._tiles_in(builder, band)
             with builder.loop(*groups) as group:
                 for in_group, count in self._panels(builder, per_group):
                     channel = group * per_group + in_group
@@ -160,21 +159,31 @@ class ConvGemm(Windowed):
                     else:
                         place = group, in_group
                         panel = self.weights.panel(builder, self.k_loop, place, blocks, tiles)
-                    for row, rows in builder.sweep(band.first, band.end, *tile.heights(height)):
-                        for column, n in builder.sweep(0, require_static(width), tile.columns):
-                            pixels = list(itertools.product(range(rows), range(n)))
-                            origin = row, column, channel
-                            self._emit_tile(builder, band, panel, group, origin, pixels)
+                    if self.tile.columns:
+                        self._emit_tiles(builder, band, panel, group, channel)
+                    if self.tile.gathered:
+                        self._emit_gathered_tiles(builder, band, panel, group, channel)
 
-    def _tiles_in(self, band: Band) -> Index:
+    def _tiled_width(self, builder: KernelBuilder) -> Index:
+        """Returns the columns that rectangular tiles cover. Gathered tiles take the others."""
+        width = builder.size(self.window.outputs[1])
+        if not self.tile.gathered:
+            return width
+        return width - width % self.tile.columns if self.tile.columns else 0
+
+    def _tiles_in(self, builder: KernelBuilder, band: Band) -> Index:
         """Returns how many register tiles use each panel in one band."""
         *_, height, width, _ = self.epilogue.output.shape
-        is_static = isinstance(height, int)
-        rows = (
-            require_static(self.window.band_rows or height) if is_static else band.end - band.first
-        )
+        if not isinstance(width, int):
+            pixels = self.tile.columns or self.tile.gathered
+            return ((band.end - band.first) * builder.size(width) + (pixels - 1)) // pixels
+        rows: Index
+        if isinstance(height, int):
+            rows = require_static(self.window.band_rows or height)
+        else:
+            rows = band.end - band.first
         tile_rows = (rows + (self.tile.rows - 1)) // self.tile.rows
-        return tile_rows * ceil_div(require_static(width), self.tile.columns)
+        return tile_rows * ceil_div(width, self.tile.columns)
 
     def _unpacked_panel(
         self,
@@ -203,16 +212,71 @@ class ConvGemm(Windowed):
             with builder.when(builder.stop > whole):
                 yield whole * size, rest
 
-    def _emit_tile(
+    def _emit_tiles(
+        self, builder: KernelBuilder, band: Band, panel: Panel, group: Index, channel: Index
+    ) -> None:
+        """Emits the loops over a band's rectangular tiles, whose pixels have fixed offsets."""
+        tile, window = self.tile, self.window
+        strides = window.row_axis.stride, window.column_axis.stride
+        heights = tile.heights(self.epilogue.output.shape[-3])
+        for row, rows in builder.sweep(band.first, band.end, *heights):
+            for column, columns in self._columns(builder):
+                pixels = list(itertools.product(range(rows), range(columns)))
+                offsets = [window.offset(y * strides[0], x * strides[1]) for y, x in pixels]
+                origin = row, column, channel
+                by_pixel = self._accumulate(builder, band, panel, group, origin, offsets)
+                vectors = [
+                    OutputVector(pixel, block, result)
+                    for pixel, results in zip(pixels, by_pixel, strict=True)
+                    for block, result in results
+                ]
+                EpilogueWriter(builder, self.epilogue, [*band.batch, *origin]).write(vectors)
+
+    def _columns(self, builder: KernelBuilder) -> Iterator[tuple[Index, int]]:
+        """Yields, inside loops, each rectangular tile's first column and its width."""
+        if self.tile.gathered:
+            with builder.loop(0, self._tiled_width(builder), self.tile.columns) as column:
+                yield column, self.tile.columns
+        else:
+            yield from builder.sweep(0, self._tiled_width(builder), self.tile.columns)
+
+    def _emit_gathered_tiles(
+        self, builder: KernelBuilder, band: Band, panel: Panel, group: Index, channel: Index
+    ) -> None:
+        """Emits the loop over the pixels that no rectangular tile covers, in row-major order."""
+        window, size = self.window, self.tile.gathered
+        left, width = self._tiled_width(builder), builder.size(window.outputs[1])
+        cursor = PixelCursor(builder, band.first, left, width)
+        row_step = builder.size(window.offset(window.row_axis.stride, 0))
+        column_step = builder.size(window.offset(0, window.column_axis.stride))
+        with builder.loop(0, (band.end - band.first) * (width - left), size):
+            pixels = [cursor.take() for _ in range(size)]
+            # Pixels past the end of the band read its last row, and are not stored.
+            offsets = [
+                (minimum(row, band.end - 1) - band.first) * row_step + column * column_step
+                for row, column in pixels
+            ]
+            origin = band.first, 0, channel
+            by_pixel = self._accumulate(builder, band, panel, group, origin, offsets)
+            for (row, column), results in zip(pixels, by_pixel, strict=True):
+                with builder.when(row < band.end):
+                    place = [*band.batch, row, column, channel]
+                    vectors = [OutputVector((), block, result) for block, result in results]
+                    EpilogueWriter(builder, self.epilogue, place).write(vectors)
+
+    def _accumulate(
         self,
         builder: KernelBuilder,
         band: Band,
         panel: Panel,
         group: Index,
         origin: tuple[Index, Index, Index],
-        pixels: Sequence[tuple[int, int]],
-    ) -> None:
-        """Emits one register tile: its accumulators, the K loop and the epilogue."""
+        pixels: Sequence[Dim | Value],
+    ) -> list[list[tuple[ChannelBlock, Value]]]:
+        """Emits one register tile's K loop, and returns the sums of each pixel's blocks.
+
+        `pixels` are the offsets of the pixels' windows from that of `origin`.
+        """
         window, microkernel = self.window, self.microkernel
         blocks = panel.blocks[:-1] if microkernel.has_weight_offset else panel.blocks
         row, column, channel = origin
@@ -224,10 +288,7 @@ class ConvGemm(Windowed):
         corner = window.corner(builder, band, row, column)
         if self.groups > 1:
             corner += group * (require_static(window.image.shape[-1]) // self.groups)
-        offsets = [
-            builder.size(window.offset(y * window.row_axis.stride, x * window.column_axis.stride))
-            for y, x in pixels
-        ]
+        offsets = [p if isinstance(p, Value) else builder.size(p) for p in pixels]
         spaced = [b._replace(start=b.start * panel.channel_stride) for b in panel.blocks]
         packed = self.weights if isinstance(self.weights, PackedWeights) else None
         # On NEON one pixel's loads leave no slots for prefetches, and the CPU follows one stream.
@@ -247,17 +308,13 @@ class ConvGemm(Windowed):
                 available=available,
                 padded=bool(packed),
             )
-        vectors = []
-        by_pixel = microkernel.results(accumulators, len(pixels))
-        for pixel, results in zip(pixels, by_pixel, strict=True):
+        by_pixel = []
+        for results in microkernel.results(accumulators, len(pixels)):
             if microkernel.has_weight_offset:
                 # The last block holds what the weight offset added to every channel.
                 results = [result - results[-1].resized(result.lanes) for result in results[:-1]]
-            vectors += [
-                OutputVector(pixel, block, result)
-                for block, result in zip(blocks, results, strict=True)
-            ]
-        EpilogueWriter(builder, self.epilogue, [*band.batch, *origin]).write(vectors)
+            by_pixel.append(list(zip(blocks, results, strict=True)))
+        return by_pixel
 
     def _k_steps(
         self, builder: KernelBuilder, corner: Pointer, panel: Panel, pixels: int

@@ -39,6 +39,8 @@ _LANE_SUM_STEPS = 2.5
 _CACHED_WEIGHTS = 16
 #: A model with matrices of this size is unlikely to stay in the L2 cache.
 _LARGE_MATRIX_BYTES = 256 << 10
+#: A band's last gathered tile is partly idle, so bands have a multiple of this many rows.
+_GATHERED_BAND_ROWS = 3
 
 
 def conv_gemm(
@@ -72,6 +74,7 @@ def conv_gemm(
         microkernel, band or height, width, per_group, steps, operands.is_float, pixels
     )
     tile = Tile(1, 1, min(tile.channels, 4 * target.isa.lanes)) if small else tile
+    band_multiple = _GATHERED_BAND_ROWS if tile.gathered > 1 else tile.rows
     widened = microkernel.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
     in_bfloat16 = microkernel.input_type == U16
     if widened or in_bfloat16 or isinstance(microkernel, NarrowWeightsMicrokernel):
@@ -87,7 +90,7 @@ def conv_gemm(
         # larger bands. Each group reads only its own part of a band.
         group_bytes = min(weight_bytes // groups, 8 * target.options.cache_bytes)
         band_bytes = max(half_cache, group_bytes) * groups
-    window = window.banded(target, band_bytes, tile.rows, microkernel.input_type)
+    window = window.banded(target, band_bytes, band_multiple, microkernel.input_type)
 
     if not packed:
         matrices, copies = channels_last(operands.weights, target.isa)
@@ -152,7 +155,9 @@ def _divides_by_channels(
     if target.options.threads == 1 or channels <= grain:
         return False
     if not isinstance(window.rows, int):
-        return weight_bytes > 4 * target.options.cache_bytes
+        # A 1-D convolution has only one row for each signal.
+        is_one_row = window.outputs[0] == 1 != window.outputs[1] and size_hint(window.rows) == 1
+        return is_one_row or weight_bytes > 4 * target.options.cache_bytes
     by_rows = slowest_share(max(window.rows, 1), 1)
     by_channels = slowest_share(channels, grain)
     is_heavy = weight_bytes > 16 * max(window.image.size_in_bytes, target.options.cache_bytes)
@@ -171,7 +176,9 @@ def _choose_microkernel(
     if window.image.element.bits == 8 and filters.itemsize <= 2:
         rows, runs, length, _ = _plan_k_loop(window, filters.shape[-1], Microkernel(target.isa))
         pixels = window.rows * window.outputs[1]
-        pixels = pixels if isinstance(pixels, int) else min(LIKELY_DIMS)
+        if not isinstance(pixels, int):
+            is_image = window.outputs[1] != 1
+            pixels = max(size_hint(pixels) if is_image else 0, min(LIKELY_DIMS))
         microkernel = int8_microkernel(
             target.isa, pixels=pixels, runs=rows * runs, length=require_static(length)
         )
@@ -273,6 +280,9 @@ def _split_into_steps(filters: Array, k_loop: KLoop) -> Array:
 def _prefetch_lines(window: Window, tile: Tile, step_bytes: int, *, is_in_dram: bool) -> int:
     """Returns the cache lines to prefetch per span, so that the next panel arrives just in time."""
     height, width = window.outputs
+    if not isinstance(width, int):
+        pixels = min(size_hint(window.band_rows or height), size_hint(height)) * size_hint(width)
+        return ceil_div(step_bytes, max(pixels // (tile.columns or tile.gathered), 1) * CACHE_LINE)
     rows = height if isinstance(height, int) else min(LIKELY_DIMS)
     tiles = ceil_div(min(size_hint(window.band_rows or rows), rows), tile.rows)
     tiles *= ceil_div(require_static(width), tile.columns)

@@ -1,6 +1,9 @@
 """Picks a GEMM's register tile (MR × NR) by a cost model of multiplies, loads and latency.
 
 Every tile that fits the registers is costed over the whole layer, remainder tiles included.
+
+Where the image's width is symbolic, the remainders have one tile shape whatever the width. It is a
+*gathered* tile, which has an address for each pixel and so can run on from one row into the next.
 """
 
 import itertools
@@ -11,7 +14,6 @@ from typing import NamedTuple
 from roundel.ir import Dim
 from roundel.ir.dims import ceil_div, size_hint
 from roundel.kernels.gemm.microkernels.base import Microkernel
-from roundel.kernels.view import require_static
 from roundel.lang.targets import Target
 
 #: The sizes that a symbolic dimension is assumed to take. A tile must suit these and its hint.
@@ -25,6 +27,12 @@ _VARIANT_PENALTY = 0.02
 _CACHE_WAY_BYTES = 4096
 #: A set has eight lines on many CPUs, and the weights need some.
 _PIXELS_PER_SET = 7
+#: Each pixel of a gathered tile keeps its address in one of the general registers.
+_MAX_GATHERED_PIXELS = 8
+#: The cost of finding one gathered pixel's inputs and outputs.
+_GATHER_CYCLES = 8
+#: A typical number of rows in a band, each of which ends in a gathered tile that is partly idle.
+_LIKELY_BAND_ROWS = 4
 
 
 class Tile(NamedTuple):
@@ -33,6 +41,8 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     channels: int
+    #: The pixels in the gathered tile, if there is one. With no `columns`, it is the only tile.
+    gathered: int = 0
 
     def heights(self, whole: Dim) -> tuple[int, ...]:
         """Returns the tile heights to try before single rows. A dynamic height gets a second."""
@@ -64,21 +74,38 @@ def choose_tile(
     pixels: int,
 ) -> Tile:
     """Returns the cheapest tile of at most `pixels` pixels, for a K loop of `steps` steps."""
-    lanes, total_columns = microkernel.isa.lanes, require_static(width)
+    lanes, total_columns = microkernel.isa.lanes, max(size_hint(width), 1)
 
     def likely_sizes(dim: Dim) -> set[int]:
         return {max(size_hint(dim), 1)} | (set() if isinstance(dim, int) else LIKELY_DIMS)
 
     @cache
-    def tile_cycles(pixels: int, length: int) -> float:
+    def tile_cycles(pixels: int, length: int, *, is_gathered: bool = False) -> float:
         blocks = microkernel.blocks(length)
         stores: float = len(blocks) if is_float else ceil_div(len(blocks), 4)
-        if not is_float and length == channels:
+        if not is_float and length == channels and not is_gathered:
             stores = len(blocks) / 4
         epilogue_cycles = pixels * stores * _STORE_CYCLES + _TILE_OVERHEAD_CYCLES
+        epilogue_cycles += pixels * _GATHER_CYCLES if is_gathered else 0
         return steps * microkernel.cycles(pixels, microkernel.with_offset(blocks)) + epilogue_cycles
 
+    def cycles_at_any_width(tile: Tile, total_rows: int, total_channels: int) -> float:
+        """Averages over the remainders, so that no tile wins by dividing the width's hint."""
+        rest = min((tile.columns - 1) / 2, total_columns) if tile.columns else total_columns
+        whole = total_rows * (total_columns - rest) / max(tile.columns, 1)
+        idle = ceil_div(total_rows, _LIKELY_BAND_ROWS) * (tile.gathered - 1) / 2
+        gathered = (total_rows * rest + idle) / tile.gathered
+        panels = _parts(total_channels, tile.channels)
+        total = sum(
+            count * whole * tile_cycles(tile.columns, length)
+            + count * gathered * tile_cycles(tile.gathered, length, is_gathered=True)
+            for length, count in panels
+        )
+        return total * (1 + _VARIANT_PENALTY * len(panels) * (2 if tile.columns else 1))
+
     def cycles(tile: Tile, total_rows: int, total_channels: int) -> float:
+        if tile.gathered:
+            return cycles_at_any_width(tile, total_rows, total_channels)
         row_parts = []
         for rows in (*tile.heights(height), 1):
             count, total_rows = divmod(total_rows, rows)
@@ -96,9 +123,19 @@ def choose_tile(
         return sum(cycles(tile, rows, length) / (rows * length) for rows, length in shapes)
 
     offset_blocks = 1 if microkernel.has_weight_offset else 0
+    block_counts = range(1, min(ceil_div(max(likely_sizes(channels)), lanes), _MAX_BLOCKS) + 1)
+    if not isinstance(width, int):
+        candidates_for_any_width = (
+            Tile(1, columns, blocks * lanes, min(count, _MAX_GATHERED_PIXELS))
+            for blocks in block_counts
+            for count in range(1, pixels + 1)
+            if microkernel.fits(count, blocks + offset_blocks)
+            for columns in (0, count)
+        )
+        return min(candidates_for_any_width, key=cost)
     candidates = (
         Tile(rows, columns, blocks * lanes)
-        for blocks in range(1, min(ceil_div(max(likely_sizes(channels)), lanes), _MAX_BLOCKS) + 1)
+        for blocks in block_counts
         for columns in range(1, min(total_columns, pixels) + 1)
         for rows in range(1, min(max(likely_sizes(height)), pixels // columns) + 1)
         if microkernel.fits(rows * columns, blocks + offset_blocks)

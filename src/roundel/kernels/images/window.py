@@ -17,7 +17,20 @@ from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.row_footprint import RowFootprint, RowWindow
 from roundel.kernels.view import NO_BORDER, Border, View, require_static
-from roundel.lang import F32, I8, I16, U8, U16, Index, Pointer, Type, maximum, minimum
+from roundel.lang import (
+    F32,
+    I8,
+    I16,
+    U8,
+    U16,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    maximum,
+    minimum,
+    select,
+)
 from roundel.lang.targets import Target
 from roundel.ops.core.shapes import Padding, WindowAxis
 
@@ -31,6 +44,22 @@ class Band(NamedTuple):
     first: Index
     end: Index
     corner: Pointer
+
+
+class PixelCursor:
+    """Walks a range of an image's columns in row-major order, with no division and no branch."""
+
+    def __init__(self, builder: KernelBuilder, row: Index, left: Index, right: Index) -> None:
+        self._left, self._right = builder.index(left), right
+        self._row, self._column = builder.variable(builder.index(row)), builder.variable(self._left)
+
+    def take(self) -> tuple[Value, Value]:
+        """Returns the current row and column, and moves to the next pixel."""
+        row, column = self._row.value, self._column.value
+        wraps = (column + 1).equals(self._right)
+        self._row.value = select(wraps, row + 1, row)
+        self._column.value = select(wraps, self._left, column + 1)
+        return row, column
 
 
 @dataclass(frozen=True)

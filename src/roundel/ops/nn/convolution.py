@@ -7,6 +7,7 @@ import numpy as np
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, DType
 from roundel.ir.dims import divide_exactly, is_static, product, size_hint
+from roundel.ir.guards import must_fit
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
@@ -50,8 +51,11 @@ class Convolution(Weighted):
             return [batch, None, None, self.channels]
         rows, columns = self.window_axes
         shape = [batch, rows.outputs(height, self.padding), columns.outputs(width, self.padding)]
-        padded = product([height + rows.span, width + columns.span, depth])
-        if size_hint(padded) * self.x.dtype.numpy.itemsize > MAX_TENSOR_BYTES:
+        padded = height + rows.span, width + columns.span, depth
+        most_elements = MAX_TENSOR_BYTES // self.x.dtype.numpy.itemsize
+        if not is_static(padded):
+            must_fit(padded, most_elements)
+        elif size_hint(product(padded)) > most_elements:
             raise ModelError(
                 f"tensor {self.x} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB once padded"
             )

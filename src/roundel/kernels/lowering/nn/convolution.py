@@ -14,7 +14,7 @@ from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
 from roundel.kernels.gemm.hybrid import hybrid_matmul
 from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.gemm.operands import GemmOperands
-from roundel.kernels.images.window import Window
+from roundel.kernels.images.window import Window, border_for
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.layout import Layout
 from roundel.kernels.lowering.nn.layer_operands import LayerOperands
@@ -32,11 +32,9 @@ _BYTES = DType.INT8, DType.UINT8
 
 def total_padding(op: Convolution, fused: Border) -> Border:
     """Returns the operator's own padding plus that of a PAD fused before it."""
-    sizes = map(require_static, op.x.shape[1:3])
-    rows, columns = (s.pads(n, op.padding) for s, n in zip(op.window_axes, sizes, strict=True))
-    pads = (own + more for own, more in zip((*rows, *columns), fused[:4], strict=True))
-    top, bottom, left, right = pads
-    return Border(top, bottom, left, right, op.x.zero_point)
+    _, height, width, _ = op.x.shape
+    unpadded = height - fused.top - fused.bottom, width - fused.left - fused.right
+    return border_for(unpadded, op.window_axes, op.padding, fused._replace(fill=op.x.zero_point))
 
 
 def _layout_for_dot(op: Weighted, target: Target, _: Border) -> Layout:
@@ -59,7 +57,8 @@ def layout_for_window(op: Convolution, target: Target, fused: Border) -> Layout:
 def window_of(op: Convolution, context: LoweringContext, image: View) -> Window:
     for dim in (op.x.shape[3], *op.weights.shape):
         require_static(dim)
-    return Window(image, op.output.shape[1:3], *op.window_axes, total_padding(op, context.padding))
+    fused = context.padding._replace(fill=op.x.zero_point)
+    return Window.over(image, op.output.shape[1:3], op.window_axes, op.padding, fused)
 
 
 _WINDOWED = {

@@ -26,7 +26,7 @@ def _padded_to_whole_tiles(op: Conv2D, target: Target, fused: Border) -> Layout 
     side = _tile_side(op, target)
     if side is None:
         return None
-    padding = whole_tiles(total_padding(op, fused), op.output.static_shape[1:3], side)
+    padding = whole_tiles(total_padding(op, fused), op.output.shape[1:3], side)
     return Layout() if padding.is_empty else Layout(border=padding)
 
 
