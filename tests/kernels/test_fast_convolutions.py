@@ -110,7 +110,7 @@ def test_bfloat16_rounds_both_operands_and_adds_in_float32(monkeypatch, code_cac
     exact, coarse = x @ weights.T + bias, rounded(x) @ rounded(weights).T + bias
     assert np.abs(exact - coarse).max() > 1e-3
     session = Session(model, bf16=True)
-    assert_agree(session.run(x), [coarse if session._target.options.bfloat16 else exact])
+    assert_agree(session.run(x), [coarse if session._target.resolved.options.bfloat16 else exact])
     assert_agree(Session(model).run(x), [exact])
     # The same kernels on any CPU, by the instruction's portable definition.
     monkeypatch.setattr("roundel.runtime.host.with_bfloat", lambda t: t.with_options(bfloat16=True))

@@ -33,7 +33,7 @@ def test_a_second_session_compiles_nothing(check, compiles, code_cache):
     check()
     check()
     assert len(compiles) == 1
-    (entry,) = code_cache.iterdir()
+    (entry,) = code_cache.glob("*.program")
     assert (code_cache.stat().st_mode | entry.stat().st_mode) & 0o077 == 0
 
 
@@ -51,7 +51,7 @@ def test_a_second_session_compiles_nothing(check, compiles, code_cache):
 )
 def test_a_damaged_entry_is_replaced(check, compiles, code_cache, damage):
     check()
-    (entry,) = code_cache.iterdir()
+    (entry,) = code_cache.glob("*.program")
     entry.write_bytes(damage(entry.read_bytes()))
     check()
     check()
@@ -74,7 +74,7 @@ def test_models_made_in_memory_are_told_apart(compiles):
 def test_an_entry_under_another_name_is_ignored(check, code_cache):
     check(seed=0)
     check(seed=1)
-    first, second = code_cache.iterdir()
+    first, second = code_cache.glob("*.program")
     second.write_bytes(first.read_bytes())
     check(seed=0)
     check(seed=1)
@@ -98,7 +98,7 @@ def test_entries_of_another_cpu_or_release_are_not_used(check, compiles, monkeyp
 
 def test_an_entry_that_others_could_write_is_not_trusted(check, compiles, code_cache):
     check()
-    next(code_cache.iterdir()).chmod(0o666)
+    next(code_cache.glob("*.program")).chmod(0o666)
     check()
     assert len(compiles) == 2
 
@@ -106,7 +106,7 @@ def test_an_entry_that_others_could_write_is_not_trusted(check, compiles, code_c
 @pytest.mark.parametrize("obstacle", [os.mkdir, os.mkfifo])
 def test_something_else_in_an_entrys_place(check, code_cache, obstacle):
     check()
-    (entry,) = code_cache.iterdir()
+    (entry,) = code_cache.glob("*.program")
     entry.unlink()
     obstacle(entry)
     check()
@@ -166,5 +166,5 @@ def test_a_cached_model_opens_without_the_reader_or_the_compiler(check, tmp_path
     check()
     code = "import sys, roundel; roundel.Session(sys.argv[1]); print(*sys.modules)"
     modules = set(_python(code, tmp_path / "model.tflite").communicate(timeout=60)[0].split())
-    assert "roundel.runtime.jit" in modules
+    assert "roundel.runtime.executable" in modules
     assert not modules & {"circle_schema", "roundel.kernels", "roundel.ops"}

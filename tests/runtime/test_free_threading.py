@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import roundel
-from roundel.runtime import build, cpython_builtin
+from roundel.runtime import build, builtin_code
 from tests.support.models.control_flow import accumulator
 from tests.support.recipes import DENSE
 
@@ -20,12 +20,12 @@ THREADS = 6
 RUNS = 3000
 
 
-@pytest.fixture(params=sorted({cpython_builtin._FREE_THREADED, True}))
-def builtin_code(request, monkeypatch, code_cache):
+@pytest.fixture(params=sorted({builtin_code._FREE_THREADED, True}))
+def each_builtin(request, monkeypatch, code_cache):
     """The code for free-threaded builds is valid under the GIL too, so every Python tests it."""
-    monkeypatch.setattr(cpython_builtin, "_FREE_THREADED", request.param)
+    monkeypatch.setattr(builtin_code, "_FREE_THREADED", request.param)
     monkeypatch.setattr(build, "_python_binding", build._python_binding.__wrapped__)
-    monkeypatch.setattr("roundel.runtime.executable._RELEASE_GIL_FROM_WORK", 0)
+    monkeypatch.setattr(builtin_code, "_RELEASE_GIL_FROM_WORK", 0)
 
 
 def in_threads(job):
@@ -39,7 +39,7 @@ def in_threads(job):
         return list(executor.map(start_together, range(THREADS)))
 
 
-@pytest.mark.usefixtures("builtin_code")
+@pytest.mark.usefixtures("each_builtin")
 @pytest.mark.parametrize("batches", [1, 3])
 def test_each_thread_gets_its_own_results(batches, tmp_path):
     (tmp_path / "dense.recipe").write_text(DENSE)
@@ -53,7 +53,7 @@ def test_each_thread_gets_its_own_results(batches, tmp_path):
     assert in_threads(wrong_results) == [0] * THREADS
 
 
-@pytest.mark.usefixtures("builtin_code")
+@pytest.mark.usefixtures("each_builtin")
 def test_no_update_of_a_variable_is_lost():
     session, ones = roundel.Session(roundel.Model(accumulator())), np.float32([1, 1])
     in_threads(lambda _: [session.signature("add").run(ones) for _ in range(RUNS)])

@@ -43,10 +43,11 @@ def test_a_python_without_the_jit_is_told_so_and_has_the_reference(
     triple, pointer, python, named, monkeypatch
 ):
     model, inputs = small_classifier()
-    monkeypatch.setattr(host.llvm, "get_process_triple", lambda: triple)
+    monkeypatch.setattr(host.cpu, "process_triple", lambda: triple)
     monkeypatch.setattr(host, "ctypes", SimpleNamespace(sizeof=ctypes.sizeof, c_void_p=pointer))
     implementation = SimpleNamespace(name=python)
-    monkeypatch.setattr(host, "sys", SimpleNamespace(implementation=implementation, platform=""))
+    system = SimpleNamespace(implementation=implementation, platform="", modules={})
+    monkeypatch.setattr(host, "sys", system)
     with pytest.raises(roundel.UnsupportedError, match=named):
         roundel.Session(roundel.Model(model))
     session = roundel.Session(roundel.Model(model), engine="reference")

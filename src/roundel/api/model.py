@@ -10,6 +10,7 @@ from roundel.compiler.program import Port
 from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.formats.source import ModelFile
+from roundel.runtime.model_cache import open_model
 
 
 class Model:
@@ -100,7 +101,7 @@ def ir_of(model: Model | PathLike) -> ir.Model:
 def source_of(model: object, *, mapped: bool = False) -> ir.Model | ModelFile:
     if isinstance(model, Model):
         return model._source
-    return ModelFile(as_path(model, "a Model or the path of one"), mapped=mapped)
+    return open_model(as_path(model, "a Model or the path of one"), mapped=mapped)
 
 
 def as_path(value: object, expected: str) -> str:

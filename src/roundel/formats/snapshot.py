@@ -7,12 +7,11 @@ reading past the end of a truncated one raises SIGBUS.
 import errno
 import mmap
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
+from roundel.ir.locks import importing
 from roundel.ir.mapping import MappedFile
 
 #: Unlike /tmp, this is not kept in RAM.
@@ -22,6 +21,10 @@ _COPIED_AT_ONCE = 1 << 20
 
 def mapped_snapshot(file: BinaryIO, size: int) -> memoryview | None:
     """Maps an unnamed copy that lasts as long as its views, or returns None if there is no room."""
+    with importing():
+        import shutil
+        import tempfile
+
     folders = [] if os.environ.get("TMPDIR") else [_FOLDER_ON_DISK]
     for folder in (*folders, None):
         with suppress(OSError), tempfile.TemporaryFile(dir=folder) as copy:

@@ -2,18 +2,20 @@
 
 import os
 import re
+import stat
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from blake3 import blake3
 
 from roundel.errors import located
-from roundel.files import PathLike, reading
+from roundel.files import PathLike, failing_as, inner_path, reading
 from roundel.formats.content import Content, read_whole_file
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.foreign import suggesting_remedy
+from roundel.formats.identity import FileIdentity, reliable_identity
 from roundel.formats.recognition import HEADER_BYTES, Format, recognize
 from roundel.ir import Model
 from roundel.ir.locks import compiling, importing
@@ -48,6 +50,10 @@ class ModelFile:
         #: None unless the content is a FlatBuffer.
         self.dialect: Dialect | None = None
         self.format: Format = "nnpackage"
+        #: What a later status can be compared with, to see that the file still holds this model.
+        self.identity: FileIdentity | None = None
+        #: The same for ONNX's external data, by its path from the model's folder.
+        self.external_identities: dict[str, FileIdentity | None] = {}
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if the path may not be read)
             with importing():
                 from roundel.formats.package.members import open_folder
@@ -56,27 +62,56 @@ class ModelFile:
                 self._folder = open_folder(Path(path))
             return
         with suggesting_remedy(self.name), reading(path) as file:
+            status = os.fstat(file.fileno())
+            identity = reliable_identity(status) if stat.S_ISREG(status.st_mode) else None
             header = file.read(HEADER_BYTES)
             self.dialect = Dialect.of(header)
             self.format = recognize(self.name, header)
             self.content = read_whole_file(file, header, mapped=mapped)
+        if self.format != "connections" and not self._seed and not self._unrolled:
+            self.identity = identity
+
+    @classmethod
+    def restored(
+        cls, name: str, format: Format, digest: str, content: Content, external: dict[str, Content]
+    ) -> Self:
+        """Returns a model that was read from `name` before, from copies of its bytes."""
+        file = cls.__new__(cls)
+        file.name, file.format, file.content = name, format, content
+        file._seed, file._unrolled, file._folder = 0, [], None
+        file.identity, file.external_identities = None, {}
+        file.dialect, file.digest, file.external_files = Dialect.of(content), digest, external
+        return file
+
+    @cached_property
+    def external_files(self) -> dict[str, Content]:
+        """An ONNX model's external data, by the location that the model gives."""
+        if self.format != "onnx" or not _ONNX_LOCATION.search(self.content):
+            return {}
+        with located(self.name):
+            return self._onnx.external_files
 
     @property
     def _parts(self) -> list[Content]:
         if self.format == "connections":
             with located(self.name):
                 return self._connected.parts
-        if self.format == "onnx" and _ONNX_LOCATION.search(self.content):
-            with located(self.name):
-                return [self.content, *self._onnx.external_files.values()]
-        return self._folder.parts if self._folder else [self.content]
+        return self._folder.parts if self._folder else [self.content, *self.external_files.values()]
 
     @cached_property
     def _onnx(self) -> "Document":
         with importing():
             from roundel.formats.onnx.document import Document
 
-        return Document(self.content, self.name)
+        document = Document(self.content, self.name)
+        if vars(self).get("external_files"):
+            document.external_files = self.external_files
+        else:
+            for location, path in document.external_paths.items():
+                with failing_as(f"cannot read {path}"):
+                    identity = reliable_identity(path.stat())
+                self.external_identities[str(inner_path(location))] = identity
+        return document
 
     @property
     def size(self) -> int:

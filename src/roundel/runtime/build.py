@@ -13,8 +13,8 @@ from roundel.lang.print_llvm import print_llvm
 from roundel.lang.syntax import walk
 from roundel.lang.targets import TARGETS, Target
 from roundel.runtime import jit
+from roundel.runtime.builtin_code import builtin_function, python_call, signal_check
 from roundel.runtime.clock import CLOCK_WORDS, read_clock
-from roundel.runtime.cpython_builtin import builtin_function, python_call, signal_check
 from roundel.runtime.jit import compile_objects
 
 #: LLVM takes some tens of milliseconds over this many, against a few to set a module up.

@@ -13,7 +13,7 @@ from roundel.ir.guards import Guard
 from roundel.ir.locks import compiling, importing
 from roundel.ir.state import State
 from roundel.runtime.cpython_builtin import BUILTIN, PYTHON_IMPORTS, Builtin, BuiltinState, Handlers
-from roundel.runtime.jit import Library
+from roundel.runtime.library import load_library
 
 #: Takes a guard that broke in the middle of a run, the symbols' values and the run's inputs.
 OnBrokenGuard = Callable[[Guard, dict[Symbol, int], Sequence[Array]], list[Array]]
@@ -23,7 +23,7 @@ class Executable:
     def __init__(self, manifest: Manifest, code: Sequence[bytes], constants: memoryview) -> None:
         """The constants are aligned, and are used where they are."""
         self.manifest = manifest
-        self.library = Library(code, [BUILTIN], PYTHON_IMPORTS)
+        self.library = load_library(code, [BUILTIN], PYTHON_IMPORTS)
         self._constants = np.frombuffer(constants, np.uint8)
 
     def new_table(self, state: State, spare_slots: int = 0) -> Array:

@@ -1,16 +1,25 @@
-"""Detects the host's architecture and CPU features, and chooses the target for the JIT."""
+"""Detects the host's architecture and CPU features, and chooses the target for the JIT.
+
+LLVM and the descriptions of the instruction sets are slow to import, so the code cache keeps their
+answers, and a cached model opens without them.
+"""
+
+from __future__ import annotations
 
 import ctypes
 import sys
 from dataclasses import replace
-from functools import cache
-
-from llvmlite import binding as llvm
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
 
 from roundel.errors import OptionError, UnsupportedError
-from roundel.lang.targets import DEVICES, TARGETS, Target
-from roundel.lang.targets.x86 import BFLOAT_FEATURE
+from roundel.ir.locks import importing
+from roundel.runtime import cache as code_cache
+from roundel.runtime import cpu
 from roundel.runtime.cores import usable_cores
+
+if TYPE_CHECKING:
+    from roundel.lang.targets import Target
 
 MOST_THREADS = 64
 #: Where Linux reports each Arm feature, as an entry of the auxiliary vector and a bit of it.
@@ -21,7 +30,7 @@ _MACOS_FEATURES = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM"}
 @cache
 def architecture() -> str:
     """Returns this process's architecture, which is not the machine's under emulation."""
-    name = str(llvm.get_process_triple()).partition("-")[0]
+    name = cpu.process_triple().partition("-")[0]
     return {"amd64": "x86_64", "arm64": "aarch64", "arm64e": "aarch64"}.get(name, name)
 
 
@@ -39,7 +48,10 @@ def require_jit_support() -> None:
 @cache
 def features() -> frozenset[str]:
     if architecture() == "x86_64":
-        return frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
+        if not (signature := cpu.signature()):
+            return frozenset(cpu.llvm_features())
+        key = code_cache.make_key("features", signature)
+        return frozenset(code_cache.memoized(key, cpu.llvm_features))
     # LLVM's own detection leaves out the Arm features that matter here.
     if architecture() == "aarch64" and sys.platform in ("linux", "android"):
         entry = ctypes.CDLL(None).getauxval
@@ -69,24 +81,49 @@ def runs_here(target: Target) -> bool:
 
 def available_targets() -> list[Target]:
     """Returns the targets that this CPU can run, the fastest first."""
+    with importing():
+        from roundel.lang.targets import TARGETS
+
     return list(filter(runs_here, TARGETS.values()))
 
 
+def _available_names() -> list[str]:
+    """Returns the names of `available_targets`."""
+    key = code_cache.make_key("targets", architecture(), sorted(features()))
+    remembered: list[str] | None = code_cache.load_memo(key)
+    # Once the targets have been imported, a program may have registered its own.
+    if remembered and "roundel.lang.targets" not in sys.modules:
+        return remembered
+    names = [target.isa.name for target in available_targets()]
+    if not remembered:
+        with importing():
+            from roundel.lang.targets import BUILT_IN_NAMES
+
+        code_cache.store_memo(key, [name for name in names if name in BUILT_IN_NAMES])
+    return names
+
+
 def choose_target(name: str | None) -> Target:
-    available = available_targets()
-    name = None if name is None else str(name).strip().lower().replace("_", "-")
-    if name in (None, "host"):
-        return available[0]
+    with importing():
+        from roundel.lang.targets import TARGETS
+
+    return TARGETS[_choose_name(name, [target.isa.name for target in available_targets()])]
+
+
+def _choose_name(name: str | None, available: list[str]) -> str:
+    name = "host" if name is None else str(name).strip().lower().replace("_", "-")
+    if name == "host" or name in available:
+        return available[0] if name == "host" else name
+    with importing():
+        from roundel.lang.targets import DEVICES, TARGETS
+
     if name in DEVICES.keys() - TARGETS.keys():
         raise OptionError(
             f"{name} is a microcontroller, and this runs models on the computer itself",
             remedy=f"use roundel export --target {name} --verify",
         )
-    if name not in (target.isa.name for target in available):
-        problem = "this CPU cannot run the target" if name in TARGETS else "there is no target"
-        choices = ", ".join(target.isa.name for target in available)
-        raise OptionError(f"{problem} {name!r}", remedy=f"choose from {choices}")
-    return TARGETS[name]
+    problem = "this CPU cannot run the target" if name in TARGETS else "there is no target"
+    raise OptionError(f"{problem} {name!r}", remedy=f"choose from {', '.join(available)}")
 
 
 def usable_threads(wanted: int) -> int:
@@ -94,14 +131,40 @@ def usable_threads(wanted: int) -> int:
     return 1 if wanted == 1 else min(wanted, usable_cores(), MOST_THREADS)
 
 
+class LazyTarget:
+    """Names a session's target, which is imported only if something has to be compiled."""
+
+    def __init__(self, name: str | None, threads: int, *, bf16: bool) -> None:
+        self.name = _choose_name(name, _available_names())
+        self.threads, self.bf16 = usable_threads(threads), bf16
+
+    @classmethod
+    def of(cls, target: Target) -> LazyTarget:
+        lazy = cls(target.isa.name, 1, bf16=target.options.bfloat16)
+        lazy.threads, lazy.resolved = target.options.threads, target
+        return lazy
+
+    @cached_property
+    def resolved(self) -> Target:
+        target = choose_target(self.name).with_options(threads=self.threads)
+        return with_bfloat(target) if self.bf16 else target
+
+
 def session_target(name: str | None, threads: int, *, bf16: bool) -> Target:
-    target = choose_target(name).with_options(threads=usable_threads(threads))
-    return with_bfloat(target) if bf16 else target
+    return LazyTarget(name, threads, bf16=bf16).resolved
+
+
+def machine_code_key(*inputs: object) -> str:
+    """Returns the code cache's key for compiling `inputs` for this CPU."""
+    return code_cache.make_key(inputs, architecture(), sorted(features()))
 
 
 def with_bfloat(target: Target) -> Target:
     """Enables bfloat16 products if this CPU has instructions that make them faster."""
+    with importing():
+        from roundel.lang.targets.x86 import BFLOAT_FEATURE
+
     if BFLOAT_FEATURE not in features() or "avx512f" not in target.isa.features:
         return target
     isa = replace(target.isa, features=(*target.isa.features, BFLOAT_FEATURE))
-    return Target(isa, replace(target.options, bfloat16=True))
+    return replace(target, isa=isa).with_options(bfloat16=True)

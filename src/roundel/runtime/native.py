@@ -20,9 +20,9 @@ from roundel.ir.dims import format_shape, is_static
 from roundel.ir.guards import Guard
 from roundel.ir.locks import compiling, importing
 from roundel.ir.state import State
-from roundel.lang.targets import Target
 from roundel.runtime.cpython_builtin import Builtin
 from roundel.runtime.executable import Executable, Runner
+from roundel.runtime.host import LazyTarget
 from roundel.runtime.lazy_graph import GraphPart, Interface, LazyGraph
 from roundel.runtime.programs import load_or_compile
 from roundel.runtime.shape_guards import Shapes, accepts, explain, explain_refusal
@@ -40,7 +40,7 @@ _Pattern = tuple[tuple[int | None, ...], ...]
 
 
 class NativeEngine:
-    def __init__(self, subject: LazyGraph | GraphPart, target: Target, state: State) -> None:
+    def __init__(self, subject: LazyGraph | GraphPart, target: LazyTarget, state: State) -> None:
         self._others = _OtherPrograms(subject, target, state)
         self._run: Builtin = self._others.run
 
@@ -52,7 +52,7 @@ class NativeEngine:
             with importing():
                 from roundel.compiler.pipeline import compile_declared
 
-            return compile_declared(others.subject.graph, others.target)
+            return compile_declared(others.subject.graph, others.target.resolved)
 
         interface, executable = load_or_compile(
             others.subject, others.target, None, compile_program
@@ -77,7 +77,7 @@ def _changed_meanwhile(*_: object) -> list[Array]:
 class _OtherPrograms:
     """Serves the inputs that the main program refuses, or all if there is none."""
 
-    def __init__(self, subject: LazyGraph | GraphPart, target: Target, state: State) -> None:
+    def __init__(self, subject: LazyGraph | GraphPart, target: LazyTarget, state: State) -> None:
         self.subject, self.target, self._state = subject, target, state
         #: A model's declared inputs. A part of one has none.
         self.inputs: Sequence[Port] = ()
@@ -141,7 +141,7 @@ class _OtherPrograms:
 
             self._check(shapes)
             try:
-                program = compile_graph(self.subject.graph, self.target, compiled_for)
+                program = compile_graph(self.subject.graph, self.target.resolved, compiled_for)
             except ModelError:
                 # The shapes themselves are right, so only the symbols can be at fault.
                 if not is_symbolic:
@@ -179,7 +179,7 @@ def _symbolic(pattern: _Pattern, shapes: Shapes) -> list[Shape]:
 class _Partitioned:
     """The graph as several programs with Python between them, which is made when first needed."""
 
-    def __init__(self, subject: LazyGraph | GraphPart, target: Target, state: State) -> None:
+    def __init__(self, subject: LazyGraph | GraphPart, target: LazyTarget, state: State) -> None:
         self._subject, self._target, self._state = subject, target, state
 
     @cached_property

@@ -15,6 +15,7 @@ from roundel.lang.targets import Target
 from roundel.runtime.build import object_code
 from roundel.runtime.clock import CLOCK_WORDS
 from roundel.runtime.executable import Executable, Runner
+from roundel.runtime.host import LazyTarget
 from roundel.runtime.lazy_graph import GraphPart
 from roundel.runtime.native import NativeEngine
 from roundel.runtime.partitioned import PartitionedGraph, needs_host
@@ -88,7 +89,7 @@ def _time_stages(
     """Times a partitioned graph: each host step, and each compiled part between them."""
     state = State()
     parts = PartitionedGraph(
-        graph, lambda part: NativeEngine(GraphPart(part), target, state).run, state
+        graph, lambda part: NativeEngine(GraphPart(part), LazyTarget.of(target), state).run, state
     )
 
     def once() -> Array:

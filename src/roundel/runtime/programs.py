@@ -8,10 +8,15 @@ from typing import NamedTuple
 from roundel.compiler.manifest_json import from_json, to_json
 from roundel.compiler.program import Program
 from roundel.ir.locks import importing
-from roundel.lang.targets import Target
-from roundel.runtime import cache
+from roundel.runtime import blobs, cache
+from roundel.runtime.cpython_builtin import BUILTIN
 from roundel.runtime.executable import Executable
+from roundel.runtime.host import LazyTarget, machine_code_key
 from roundel.runtime.lazy_graph import GraphPart, Interface, LazyGraph
+from roundel.runtime.library import prelink
+
+#: Keeps a vector load that begins in the last constant inside the mapping.
+_PADDING_BYTES = 4096
 
 
 class Loaded(NamedTuple):
@@ -22,31 +27,44 @@ class Loaded(NamedTuple):
 
 def load_or_compile(
     subject: LazyGraph | GraphPart,
-    target: Target,
+    target: LazyTarget,
     variant: object,
     compile_program: Callable[[], Program | None],
     *,
     remember_failure: bool = True,
 ) -> Loaded:
     """Returns one of the subject's programs. `variant` tells it from the others in the cache."""
-    options = target.options
-    key = cache.make_key(
-        subject.identity, target.isa.name, options.threads, options.bfloat16, variant
-    )
-    if stored := cache.load(key):
-        description, *code, constants = stored
-        interface, manifest = from_json(bytes(description))
-        executable = manifest and Executable(manifest, list(map(bytes, code)), constants)
-        return Loaded(Interface(*interface), executable)
-    with _collector_paused():
+    key = machine_code_key(subject.identity, target.name, target.threads, target.bf16, variant)
+    if loaded := _load(key):
+        return loaded
+    with importing():
+        from roundel.runtime.compile_lock import compiling_alone
+
+    with compiling_alone(key), _collector_paused():
+        # Another process or thread may have compiled it while this one waited.
+        if loaded := _load(key):
+            return loaded
         program = compile_program()
         if program is None and not remember_failure:
             return Loaded(subject.interface, None)
         return _store(key, subject, program, target)
 
 
+def _load(key: str) -> Loaded | None:
+    """An entry is the description, the code, the name of the weights' blob or else the weights."""
+    if not (stored := cache.load(key)):
+        return None
+    description, *code, blob, inline = stored
+    constants = blobs.load(bytes(blob).decode()) if blob else inline
+    if constants is None:
+        return None
+    interface, manifest = from_json(bytes(description))
+    executable = manifest and Executable(manifest, list(map(bytes, code)), constants)
+    return Loaded(Interface(*interface), executable)
+
+
 def _store(
-    key: str, subject: LazyGraph | GraphPart, program: Program | None, target: Target
+    key: str, subject: LazyGraph | GraphPart, program: Program | None, target: LazyTarget
 ) -> Loaded:
     with importing():
         from roundel.runtime.build import object_code
@@ -54,11 +72,16 @@ def _store(
     fields = tuple(vars(subject.interface).values())
     description = to_json((fields, program and program.manifest)).encode()
     if program is None:
-        cache.store(key, [description, b""])
+        cache.store(key, [description, b"", b""])
         return Loaded(subject.interface, None)
-    code = object_code(program, target)
-    cache.store(key, [description, *code, program.constants])
-    return Loaded(subject.interface, Executable(program.manifest, code, program.constants))
+    code, constants = prelink(object_code(program, target.resolved), [BUILTIN]), program.constants
+    if len(constants) < blobs.MIN_BYTES:
+        cache.store(key, [description, *code, b"", constants])
+    elif stored := blobs.store([constants, bytes(_PADDING_BYTES)]):
+        # This process shares the mapping too, and its own copy is freed with the program.
+        name, constants = stored
+        cache.store(key, [description, *code, name.encode(), b""])
+    return Loaded(subject.interface, Executable(program.manifest, code, constants))
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from roundel.ir import Array, Model
 from roundel.ir.locks import compiling, importing, running
 from roundel.ir.state import Saved, State
 from roundel.runtime.calls import Caller
-from roundel.runtime.host import require_jit_support, session_target
+from roundel.runtime.host import LazyTarget, require_jit_support
 from roundel.runtime.lazy_graph import LazyGraph
+from roundel.runtime.model_cache import remember
 from roundel.runtime.native import NativeEngine
 
 ENGINES = ("native", "reference")
@@ -47,16 +48,18 @@ class Session:
         if engine == "native":
             require_jit_support()
         with compiling():
-            self._target = session_target(target, threads, bf16=bool(bf16))
+            self._target = LazyTarget(target, threads, bf16=bool(bf16))
         self.engine = engine
-        self.target = self._target.isa.name if engine == "native" else None
-        self.threads = self._target.options.threads if engine == "native" else 1
+        self.target = self._target.name if engine == "native" else None
+        self.threads = self._target.threads if engine == "native" else 1
         self._graph_for = partial(LazyGraph, source, float_io=bool(float_io))
         self._state = state or State()
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}
         self._arguments = source, options | {"bf16": bf16}
         with compiling():
             self._open(signature)
+            if engine == "native" and isinstance(source, ModelFile):
+                remember(source)
 
     def __getstate__(self) -> tuple[object, ...]:
         """Pickles the model, options and variables. Unpickling compiles for the CPU at hand."""

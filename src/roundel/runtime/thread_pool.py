@@ -1,16 +1,17 @@
 """Loads the process's one thread pool, whose workers start when a run first needs them."""
 
 import ctypes
+import json
 import os
 from functools import cache
 
 import numpy as np
 
 from roundel.compiler.memory.allocation import aligned_bytes
-from roundel.ir.locks import COMPILE_WAIT_SECONDS, ForkSafeLock
-from roundel.lang.print_llvm import print_llvm
-from roundel.lang.targets import TARGETS
-from roundel.runtime import host, jit, thread_pool_code
+from roundel.ir.locks import COMPILE_WAIT_SECONDS, ForkSafeLock, importing
+from roundel.runtime import cache as code_cache
+from roundel.runtime import host
+from roundel.runtime.library import load_library, prelink
 
 _PAUSES = {"x86_64": "llvm.x86.sse2.pause"}
 _lock = ForkSafeLock(COMPILE_WAIT_SECONDS)
@@ -22,16 +23,32 @@ def pool_addresses() -> tuple[int, int]:
         return _load_pool()
 
 
-@cache
-def _load_pool() -> tuple[int, int]:
+def _compile_pool() -> list[bytes]:
+    """Returns the pool's description as JSON, and then its code."""
+    with importing():
+        from roundel.lang.print_llvm import print_llvm
+        from roundel.lang.targets import TARGETS
+        from roundel.runtime import jit, thread_pool_code
+
     pause = _PAUSES.get(host.architecture())
     functions = thread_pool_code.pool_functions(pause, can_yield=hasattr(os, "sched_yield"))
     code = jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)
-    library = jit.Library([code], [thread_pool_code.PARALLEL_FOR], thread_pool_code.PYTHON_IMPORTS)
-    memory = aligned_bytes(thread_pool_code.POOL_WORDS * np.dtype(np.int64).itemsize)
+    entry = thread_pool_code.PARALLEL_FOR
+    description = entry, thread_pool_code.PYTHON_IMPORTS, thread_pool_code.POOL_WORDS
+    return [json.dumps(description).encode(), *prelink([code], [entry])]
+
+
+@cache
+def _load_pool() -> tuple[int, int]:
+    key = host.machine_code_key("thread pool")
+    if not (parts := list(map(bytes, code_cache.load(key, code_cache.MEMO) or ()))):
+        code_cache.store(key, parts := _compile_pool(), code_cache.MEMO)
+    entry, python_imports, words = json.loads(parts[0])
+    library = load_library(parts[1:], [entry], python_imports)
+    memory = aligned_bytes(words * np.dtype(np.int64).itemsize)
     # Workers still sleep in this code as the interpreter shuts down, so it is never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, memory)))
     if hasattr(os, "register_at_fork"):
         # A child has no workers, and starts its own.
         os.register_at_fork(after_in_child=lambda: memory.fill(0))
-    return library.address(thread_pool_code.PARALLEL_FOR), memory.ctypes.data
+    return library.address(entry), memory.ctypes.data

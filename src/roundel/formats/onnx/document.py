@@ -76,13 +76,17 @@ class Document:
     @cached_property
     def external_files(self) -> dict[str, Content]:
         """The external data, by the location that the model gives."""
+        # One file can be named in any number of ways.
+        read_once = cache(read_content)
+        return {location: read_once(path) for location, path in self.external_paths.items()}
+
+    @cached_property
+    def external_paths(self) -> dict[str, Path]:
         tensors = list(_tensors_of(self.model.graph))
         for function in self.model.functions:
             tensors += (tensor for node in function.node for tensor in _tensors_in(node))
         locations = {_entries(t).get("location", "") for t in tensors if _is_external(t)}
-        # One file can be named in any number of ways.
-        read_once = cache(read_content)
-        return {location: read_once(self._locate(location)) for location in sorted(locations)}
+        return {location: self._locate(location) for location in sorted(locations)}
 
     def _locate(self, location: str) -> Path:
         if not location or "\0" in location:

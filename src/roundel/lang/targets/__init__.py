@@ -11,6 +11,7 @@ from roundel.lang.targets.options import CompileOptions, Target
 from roundel.lang.targets.registry import DEVICES, TARGETS, register_device, register_host
 
 __all__ = [
+    "BUILT_IN_NAMES",
     "DEVICES",
     "TARGETS",
     "CompileOptions",
@@ -23,3 +24,6 @@ __all__ = [
 # Instruction sets register themselves, so a new one needs no mention here.
 for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
     importlib.import_module(_module.name)
+
+#: The targets that every process has.
+BUILT_IN_NAMES = frozenset(TARGETS)
