@@ -164,7 +164,7 @@ def _padded(size: Dim) -> Dim:
 class _ConstantBlock:
     """Lays out the constants, then writes each straight to its final place.
 
-    Low-bit weights are packed only at that point, a chunk at a time, so no second copy exists.
+    Weights are packed only at that point, a chunk at a time, so no second copy exists.
     """
 
     def __init__(self, alignment: int) -> None:
@@ -180,8 +180,10 @@ class _ConstantBlock:
     def write(self) -> memoryview:
         block = aligned_bytes(self._size)
         for constant, start in self._starts:
+            end = start + constant.size_in_bytes
             for piece in constant.chunks():
                 stored = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
                 block[start : start + stored.size] = stored
                 start += stored.size
+            assert start == end, constant
         return block.data.toreadonly()

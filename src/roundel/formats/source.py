@@ -143,6 +143,14 @@ class ModelFile:
         with compiling():
             return self._parsed[0]
 
+    def model_for_compiler(self) -> Model:
+        """Returns a model that this file does not keep alive, unless it has parsed one already.
+
+        Its weights may be strided views of the file's, which only the compiler takes.
+        """
+        with compiling():
+            return self.model if "_parsed" in vars(self) else self._parse(strided=True)[0]
+
     @property
     def metadata(self) -> tuple[tuple[str | None, bytes], ...]:
         """The model's metadata, which is read from a FlatBuffer without parsing the graphs."""
@@ -161,15 +169,18 @@ class ModelFile:
 
     @cached_property
     def _parsed(self) -> tuple[Model, bool]:
+        return self._parse(strided=False)
+
+    def _parse(self, *, strided: bool) -> tuple[Model, bool]:
         with importing():
             from roundel.ops.core.inference import check_model
 
         with located(self.name):
-            model, external_buffers = self._read()
+            model, external_buffers = self._read(strided=strided)
             check_model(model)
         return model, external_buffers
 
-    def _read(self) -> tuple[Model, bool]:
+    def _read(self, *, strided: bool) -> tuple[Model, bool]:
         if self.dialect:
             with importing():
                 from roundel.formats.flatbuffer.reader import has_external_buffers, read_model
@@ -179,7 +190,7 @@ class ModelFile:
             with importing():
                 from roundel.formats.onnx.reader import read_onnx
 
-            return read_onnx(self._onnx, self._unrolled), False
+            return read_onnx(self._onnx, self._unrolled, strided=strided), False
         if self.format == "recipe":
             with importing():
                 from roundel.formats.recipe.grammar import parse_recipe

@@ -67,7 +67,7 @@ class Tensor:
     dtype: DType
     shape: Shape
     quantization: Quantization | None = None
-    #: A constant's bytes, as a file stores them.
+    #: A constant's bytes, as a file stores them. They are a vector, but for a `strided_constant`.
     data: Array | None = field(default=None, repr=False)
     is_variable: bool = False
     #: Other schema fields, kept for saving. `sparsity` and `compression_type` mark encoded data.
@@ -89,6 +89,18 @@ class Tensor:
             data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         data.flags.writeable = False
         return cls(name, dtype, value.shape, quantization, data)
+
+    @classmethod
+    def strided_constant(
+        cls, name: str, value: Array, quantization: Quantization | None = None
+    ) -> Tensor:
+        """Keeps a view of numbers, such as a transpose, as it is. Only the compiler takes these.
+
+        Its `data` has the view's axes, and a last one for the bytes of an element.
+        """
+        data = value[..., np.newaxis].view(np.uint8)
+        data.flags.writeable = False
+        return cls(name, DType(value.dtype.name), value.shape, quantization, data)
 
     def __str__(self) -> str:
         return f"{self.name!r} {self.dtype}{format_shape(self.shape)}"
@@ -145,6 +157,8 @@ class Tensor:
         if self.data is None or not self.is_constant:
             return None
         dtype, shape = self.file_dtype, self.static_shape
+        if self.data.ndim > 1:
+            return self.data.view(dtype.numpy).reshape(shape)
         with located(f"tensor {self.name!r}"):
             if sparsity := self.stored_sparsity:
                 flat = encodings.densify(self.data, dtype, shape, sparsity)
@@ -165,7 +179,7 @@ class Tensor:
         flat = self.value.reshape(-1)
         for first in range(0, flat.size, _CHUNK_ELEMENTS):
             yield flat[first : first + _CHUNK_ELEMENTS]
-            drop_pages(flat)
+            drop_pages(self.data)
 
     @property
     def block_type(self) -> DType | None:

@@ -26,7 +26,8 @@ class DeferredConstant(Tensor):
     @property
     def value(self) -> Array:
         parts = [np.ascontiguousarray(piece).reshape(-1).view(np.uint8) for piece in self.make()]
-        return np.concatenate(parts).view(self.dtype.numpy)
+        whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return whole.view(self.dtype.numpy).reshape(self.static_shape)
 
 
 def deferred(dtype: DType, length: int, make: Callable[[], Iterator[Array]]) -> View:

@@ -121,11 +121,26 @@ class View:
         whole = self.buffer.value if isinstance(self.buffer, Tensor) else None
         if whole is None or not is_static([self.offset]):
             return None
+        if not whole.flags.c_contiguous and self._is_all_of(whole):
+            # Flattening a strided constant would copy it.
+            return whole.reshape(shape_hint(self.shape))
         flat = whole.reshape(-1).view(self.dtype.numpy)
         steps = [size_hint(stride) * flat.itemsize for stride in self.strides]
         # A dynamic length that a constant was broadcast to has a stride of 0, so any will do.
         shape, start = shape_hint(self.shape), size_hint(self.offset) * flat.itemsize
         return np.ndarray(shape, flat.dtype, flat, 0 if 0 in shape else start, steps)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it has a `value`. This does not compute or decode one."""
+        is_tensor_constant = isinstance(self.buffer, Tensor) and self.buffer.is_constant
+        return is_tensor_constant and is_static([self.offset])
+
+    def _is_all_of(self, whole: Array) -> bool:
+        """Checks that this views each of the array's elements, in order."""
+        (merged,) = merge_axes([self])
+        run = merged.shape, merged.strides, self.offset, self.dtype.numpy
+        return run == ((whole.size,), (1,), 0, whole.dtype)
 
     def parts(self) -> View:
         """Views complex numbers as floats, with a last axis for the real and imaginary parts."""

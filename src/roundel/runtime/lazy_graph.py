@@ -53,15 +53,28 @@ class LazyGraph(_ShapeChecker):
     """
 
     def __init__(
-        self, source: Model | ModelFile, *, float_io: bool, signature: str | None = None
+        self,
+        source: Model | ModelFile,
+        *,
+        float_io: bool,
+        signature: str | None = None,
+        for_compiler: bool = False,
     ) -> None:
         self._source = source
+        self._for_compiler = for_compiler
         self._float_io = float_io
         self._key = signature
 
-    @property
+    @cached_property
     def model(self) -> Model:
-        return self._source.model if isinstance(self._source, ModelFile) else self._source
+        if not isinstance(self._source, ModelFile):
+            return self._source
+        return self._source.model_for_compiler() if self._for_compiler else self._source.model
+
+    def release(self) -> None:
+        """Frees the graphs, which are made again if needed. No thread may be using them."""
+        for name in ("model", "_signature", "_linked", "graph", "_folded"):
+            vars(self).pop(name, None)
 
     @cached_property
     def identity(self) -> object:

@@ -1,8 +1,6 @@
 """Finds a graph's programs in the code cache, and compiles those that are not there."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple
 
 from roundel.compiler.manifest_json import from_json, to_json
@@ -39,15 +37,21 @@ def load_or_compile(
         return loaded
     with importing():
         from roundel.runtime.compile_lock import compiling_alone
+        from roundel.runtime.reclaim import reclaiming_memory
 
-    with compiling_alone(key), _collector_paused():
+    with compiling_alone(key), reclaiming_memory():
         # Another process or thread may have compiled it while this one waited.
         if loaded := _load(key):
             return loaded
         program = compile_program()
         if program is None and not remember_failure:
             return Loaded(subject.interface, None)
-        return _store(key, subject, program, target)
+        loaded = _store(key, subject, program, target)
+        del program
+        # The main program, which is compiled as a session opens, seldom needs another.
+        if variant is None and loaded.executable and isinstance(subject, LazyGraph):
+            subject.release()
+        return loaded
 
 
 def _load(key: str) -> Loaded | None:
@@ -82,15 +86,3 @@ def _store(
         name, constants = stored
         cache.store(key, [description, *code, name.encode(), b""])
     return Loaded(subject.interface, Executable(program.manifest, code, constants))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes many objects and little garbage, so collecting would add a third to it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

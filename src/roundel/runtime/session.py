@@ -52,7 +52,9 @@ class Session:
         self.engine = engine
         self.target = self._target.name if engine == "native" else None
         self.threads = self._target.threads if engine == "native" else 1
-        self._graph_for = partial(LazyGraph, source, float_io=bool(float_io))
+        self._graph_for = partial(
+            LazyGraph, source, float_io=bool(float_io), for_compiler=engine == "native"
+        )
         self._state = state or State()
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}
         self._arguments = source, options | {"bf16": bf16}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from roundel import reference
 from roundel.errors import UnsupportedError
-from roundel.ir import DType, Graph, Node, Quantization, Symbol, Tensor
+from roundel.ir import Array, DType, Graph, Node, Quantization, Symbol, Tensor
 from roundel.ir.dims import size_hint
 from roundel.ops import OPERATORS
 from roundel.ops.core.builder import GraphBuilder
@@ -14,6 +14,7 @@ from roundel.ops.core.shape_values import ShapeValues
 
 #: A constant may grow to this many elements by folding. Beyond, computing it takes less room.
 _SMALL_CONSTANT = 1 << 16
+_MIN_VIEWED_ELEMENTS = 1 << 14
 
 
 class OnnxBuilder(GraphBuilder):
@@ -23,9 +24,12 @@ class OnnxBuilder(GraphBuilder):
     inherits_quantization = False
     folds_constants = True
 
-    def __init__(self, file_size: int, unrolled: Collection[str] = ()) -> None:
+    def __init__(
+        self, file_size: int, unrolled: Collection[str] = (), *, strided: bool = False
+    ) -> None:
+        """If `strided`, transposed weights stay views of the file's, for the compiler to pack."""
         super().__init__("")
-        self._file_size = file_size
+        self._file_size, self._strided = file_size, strided
         #: The recurrent operators that are unrolled, instead of becoming a WHILE.
         self.unrolled = unrolled
         self.subgraphs: list[Graph] = []
@@ -73,12 +77,20 @@ class OnnxBuilder(GraphBuilder):
     def _fold(self, node: Node) -> tuple[Tensor, ...] | None:
         """Returns constants for the node's outputs, if their values are known already."""
         if _is_worth_folding(node, self._file_size):
-            return tuple(map(reference.with_value, node.outputs, reference.evaluate(node)))
+            values = reference.evaluate(node)
+            if self._strided and node.op == "TRANSPOSE" and _is_worth_viewing(values[0]):
+                (output,) = node.outputs
+                return (Tensor.strided_constant(output.name, values[0], output.quantization),)
+            return tuple(map(reference.with_value, node.outputs, values))
         constants = self.shape_values.propagate(OPERATORS[node.kind](node), node.outputs)
         if constants is None:
             return None
         pairs = zip(node.outputs, constants, strict=True)
         return tuple(replace(output, data=constant.data) for output, constant in pairs)
+
+
+def _is_worth_viewing(value: Array) -> bool:
+    return value.size >= _MIN_VIEWED_ELEMENTS and not value.flags.c_contiguous
 
 
 def _is_worth_folding(node: Node, file_size: int) -> bool:

@@ -17,8 +17,11 @@ from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
 
 
-def read_onnx(document: Document, unrolled: Collection[str] = ()) -> Model:
-    proto, builder = document.model.graph, OnnxBuilder(document.size, unrolled)
+def read_onnx(
+    document: Document, unrolled: Collection[str] = (), *, strided: bool = False
+) -> Model:
+    """If `strided`, the model may have a `Tensor.strided_constant` for transposed weights."""
+    proto, builder = document.model.graph, OnnxBuilder(document.size, unrolled, strided=strided)
     walker = Walker(document, builder)
     scope = Scope(ChainMap(), schemas.opsets_of(document.model.opset_import), {})
     schemas.check_opset(scope.opsets.get("", 0))

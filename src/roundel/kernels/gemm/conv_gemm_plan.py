@@ -5,14 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from roundel.ir import Array, Dim
-from roundel.ir.dims import ceil_div, divide_exactly, evaluate, free_symbols, is_static, size_hint
+from roundel.ir import Dim
+from roundel.ir.dims import (
+    ceil_div,
+    divide_exactly,
+    evaluate,
+    free_symbols,
+    is_static,
+    product,
+    size_hint,
+)
+from roundel.ir.mapping import drop_pages
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights
 from roundel.kernels.gemm.microkernels.base import Microkernel
-from roundel.kernels.gemm.microkernels.bfloat16 import Bfloat16Microkernel, array_to_bfloat16
+from roundel.kernels.gemm.microkernels.bfloat16 import Bfloat16Microkernel
 from roundel.kernels.gemm.microkernels.few_channels import SplitKMicrokernel
 from roundel.kernels.gemm.microkernels.narrow_weights import (
     NarrowWeightsMicrokernel,
@@ -24,6 +33,7 @@ from roundel.kernels.gemm.microkernels.selection import (
     int16_microkernel,
 )
 from roundel.kernels.gemm.operands import GemmOperands, byte_offset
+from roundel.kernels.gemm.packing import packed_panels
 from roundel.kernels.gemm.tiling import LIKELY_DIMS, Tile, choose_tile, max_tile_pixels
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
@@ -82,7 +92,7 @@ def conv_gemm(
     elif microkernel.has_weight_offset:
         element_bytes = 1
     else:
-        element_bytes = operands.filters.itemsize if packed else operands.weights.element.bytes
+        element_bytes = operands.filter_type.itemsize if packed else operands.weights.element.bytes
     weight_bytes = size_hint(channels * k_loop.steps) * k_loop.depth * element_bytes
     band_bytes = half_cache = target.options.cache_bytes // 2
     if not target.options.minimize_ram:
@@ -105,9 +115,7 @@ def conv_gemm(
         bias = operands.initial_accumulators
         kernel = ConvGemm(window, epilogue, k_loop, microkernel, tile, groups, matrices, bias)
         return [*copies, kernel]
-    filters = operands.filters.astype(np.int16) if widened else operands.filters
-    filters = array_to_bfloat16(filters) if in_bfloat16 else filters
-    view = View.constant(_pack_panels(microkernel, filters, k_loop, groups, tile.channels))
+    view = packed_panels(microkernel, operands, k_loop, groups, tile.channels, widened=widened)
     span_bytes = microkernel.span * k_loop.depth * view.element.bytes
     window = replace(window, band_rows=band or window.band_rows)
     is_in_dram = weight_bytes > _CACHED_WEIGHTS * target.options.cache_bytes
@@ -168,7 +176,9 @@ def _choose_microkernel(
     target: Target, window: Window, operands: GemmOperands, *, packed: bool
 ) -> Microkernel:
     if operands.is_float and window.image.strides[-1] == 1:
-        in_pairs = packed and target.options.bfloat16 and operands.filters.shape[-1] % 2 == 0
+        in_pairs = (
+            packed and target.options.bfloat16 and size_hint(operands.weights.shape[-1]) % 2 == 0
+        )
         return Bfloat16Microkernel(target.isa) if in_pairs else float_microkernel(target.isa)
     if not packed or operands.accumulator_type != I32 or window.image.strides[-1] != 1:
         return Microkernel(target.isa, accumulator_type=operands.accumulator_type)
@@ -194,31 +204,15 @@ def _with_narrow_weights(
 ) -> Microkernel:
     """Stores a large matrix in 16 bits, if it may meet only a few rows and that is exact."""
     is_plain = type(microkernel) is Microkernel and operands.is_float and target.isa.lanes >= 8
-    if not is_plain or window.outputs[1] != 1 or operands.filters.nbytes < _LARGE_MATRIX_BYTES:
+    size = 4 * size_hint(product(operands.weights.shape[-4:]))
+    if not is_plain or window.outputs[1] != 1 or size < _LARGE_MATRIX_BYTES:
         return microkernel
     if evaluate(window.rows, dict.fromkeys(free_symbols([window.rows]), 1)) > _FEW_PIXELS:
         return microkernel
-    return narrow_weights_microkernel(target.isa, operands.filters) or microkernel
-
-
-def _pack_panels(
-    microkernel: Microkernel, filters: Array, k_loop: KLoop, groups: int, channels: int
-) -> Array:
-    """Packs the weights as [group, one panel after another]."""
-    offset = byte_offset(filters, microkernel.min_weight) if microkernel.has_weight_offset else None
-    if offset is not None:
-        filters = (filters + np.int16(offset)).astype(np.int8)
-    panels = []
-    for group in np.split(_split_into_steps(filters, k_loop), groups):
-        for first in range(0, len(group), channels):
-            parts = [group[first : first + channels]]
-            if offset is not None:
-                lanes = microkernel.blocks(len(parts[0]))[0].lanes
-                parts.append(
-                    _split_into_steps(np.full((lanes, filters[0].size), offset, np.int8), k_loop)
-                )
-            panels.append(np.hstack([microkernel.pack(p).reshape(p.shape[1], -1) for p in parts]))
-    return np.concatenate(panels, axis=None).reshape(groups, -1)
+    filters = operands.transient_filters()
+    narrow = narrow_weights_microkernel(target.isa, filters)
+    drop_pages(filters)
+    return narrow or microkernel
 
 
 def _with_split_k(
@@ -263,18 +257,6 @@ def _plan_k_loop(window: Window, channels: Dim, microkernel: Microkernel) -> KLo
     if column_axis.taps == 1 or column_stride * column_axis.dilation == channels * channel_stride:
         return KLoop(row_axis.taps, 1, column_axis.taps * channels, microkernel.depth)
     return KLoop(row_axis.taps, column_axis.taps, channels, microkernel.depth)
-
-
-def _split_into_steps(filters: Array, k_loop: KLoop) -> Array:
-    """Reshapes to [channel, step, depth], with zeros for what a short last step must ignore."""
-    length = require_static(k_loop.run_length)
-    runs = filters.reshape(len(filters), -1, length)
-    if rest := length % k_loop.depth:
-        whole = length - rest
-        zeros = np.zeros((*runs.shape[:2], k_loop.depth - rest), runs.dtype)
-        parts = [runs[..., :whole], zeros, runs[..., whole:]] if whole else [runs, zeros]
-        runs = np.concatenate(parts, axis=2)
-    return runs.reshape(len(filters), -1, k_loop.depth)
 
 
 def _prefetch_lines(window: Window, tile: Tile, step_bytes: int, *, is_in_dram: bool) -> int:

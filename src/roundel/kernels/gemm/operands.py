@@ -8,6 +8,7 @@ Constant weights also bound the accumulators, which allows a cheaper requantizat
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class GemmOperands:
     def is_packable(self) -> bool:
         """Whether the weights and bias are constant, and the same for the whole batch."""
         shared = all(stride == 0 for stride in self.weights.strides[:-4])
-        known = self.weights.value is not None and (not self.bias or self.bias.value is not None)
+        known = self.weights.is_constant and (not self.bias or self.bias.is_constant)
         return shared and known
 
     @cached_property
@@ -84,14 +85,27 @@ class GemmOperands:
 
         Integers have their zero point subtracted, and are in the narrowest type that holds them.
         """
-        view = self.weights
-        value = view.restrided(view.shape[-4:], view.strides[-4:]).value
-        assert value is not None
+        value = self._stored_filters()
         if self.is_float or (value.dtype == np.int8 and not self.weight_zero_point):
             return value
         centred = value.astype(np.int32) - self.weight_zero_point
         fitting = (t for t in (np.int8, np.int16) if (centred.astype(t) == centred).all())
         return centred.astype(next(fitting, np.int32))
+
+    @property
+    def filter_type(self) -> np.dtype[Any]:
+        """The type of `filters`, for which floats need not be read."""
+        return np.dtype(np.float32) if self.is_float else self.filters.dtype
+
+    def transient_filters(self) -> Array:
+        """Returns `filters` without keeping floats alive, since they may be computed on demand."""
+        return self._stored_filters() if self.is_float else self.filters
+
+    def _stored_filters(self) -> Array:
+        view = self.weights
+        value = view.restrided(view.shape[-4:], view.strides[-4:]).value
+        assert value is not None
+        return value
 
     def accumulator_bound(self) -> Array:
         """Bounds the magnitude of any partial sum of each channel's products, without the bias."""

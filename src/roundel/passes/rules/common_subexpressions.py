@@ -81,13 +81,13 @@ def _share_constants(g: Editor, min_bytes: int) -> _Changes:
     for tensor in dict.fromkeys(t for node in g.nodes() for t in node.operands):
         data = tensor.data
         if data is not None and data.size >= min_bytes and _is_plain_constant(tensor):
-            alike[_encoding(tensor), data[:_SHORT_BYTES].tobytes()].append(tensor)
+            alike[_encoding(tensor), data.flat[:_SHORT_BYTES].tobytes()].append(tensor)
     swaps: dict[Tensor, Tensor] = {}
     for group in (group for group in alike.values() if len(group) > 1):
         firsts: dict[bytes, Tensor] = {}
         for tensor in group:
             assert tensor.data is not None
-            first = firsts.setdefault(hashlib.sha256(tensor.data.data).digest(), tensor)
+            first = firsts.setdefault(hashlib.sha256(tensor.data.ravel().data).digest(), tensor)
             if first is not tensor:
                 swaps[tensor] = first
     consumers = [node for node in g.nodes() if not swaps.keys().isdisjoint(node.operands)]

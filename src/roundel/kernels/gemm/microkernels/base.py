@@ -100,7 +100,8 @@ class Microkernel:
     def pack(self, steps: npt.NDArray[Any]) -> npt.NDArray[Any]:
         """Packs a panel from [channel, step, depth] to [step, channel, depth], padding channels."""
         spare = sum(block.lanes for block in self.blocks(len(steps))) - len(steps)
-        return np.pad(steps, [(0, spare), (0, 0), (0, 0)]).transpose(1, 0, 2).reshape(-1)
+        padded = np.pad(steps, [(0, spare), (0, 0), (0, 0)]) if spare else steps
+        return padded.transpose(1, 0, 2).reshape(-1)
 
     def widened(self, stored: Value) -> Value:
         """Returns the weights that packed ones stand for, in the accumulators' type."""
