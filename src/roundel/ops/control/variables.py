@@ -5,7 +5,7 @@ Linking replaces each handle in the file by the variable itself.
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import surely_differ
+from roundel.ir.guards import must_equal
 from roundel.ops.core.checks import MOVABLE_TYPES
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.traits import Support
@@ -59,7 +59,7 @@ class AssignVariable(Operator):
 
     def check(self) -> None:
         old, new = self.variable.shape, self.value.shape
-        if len(old) != len(new) or any(map(surely_differ, old, new)):
+        if len(old) != len(new) or not all(map(must_equal, old, new)):
             raise UnsupportedError(f"that changes the shape of {self.variable} to {self.value}")
 
     def infer_all(self) -> list[InferredShape]:

@@ -101,7 +101,7 @@ def expect_quantized_weights(weights: Tensor, axis: int) -> None:
     """
     _expect_scales(weights)
     expect(
-        weights.scales.size in (1, weights.shape[axis]),
+        weights.scales.size == 1 or must_equal(weights.scales.size, weights.shape[axis]),
         f"tensor {weights} has {weights.scales.size} scales, "
         f"but must have one, or one for each entry of axis {axis}",
     )

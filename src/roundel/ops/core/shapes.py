@@ -8,7 +8,7 @@ from typing import NamedTuple, overload
 from roundel.errors import ModelError
 from roundel.ir import Dim
 from roundel.ir.dims import ceil_div, format_shape, maximum, size_hint
-from roundel.ir.guards import active_env, assume_equal, must_be_at_most
+from roundel.ir.guards import active_env, assume_equal, must_be_at_most, must_equal
 from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 
 #: The most input pixels that a window may span along one axis.
@@ -51,6 +51,11 @@ def broadcasts_to(dim: Dim, size: Dim) -> bool:
         return True
     is_one = size_hint(dim) == 1 != size_hint(size) and assume_equal(dim, 1)
     return is_one or assume_equal(dim, size)
+
+
+def must_broadcast_to(dim: Dim, size: Dim) -> bool:
+    """Like `broadcasts_to`, for a check: returns False only if `dim` can be neither."""
+    return broadcasts_to(dim, size) or must_equal(dim, size) or must_equal(dim, 1)
 
 
 class Padding(IntEnum):

@@ -22,7 +22,7 @@ from roundel.ops.core.checks import (
     has_scale,
     resolve_axis,
 )
-from roundel.ops.core.declaration import operator, require_static
+from roundel.ops.core.declaration import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.math.elementwise import Unary, same_type, zero_points_of
 from roundel.ops.numerics.fixed_point import Multiplier, round_half_away, wrap32
@@ -122,7 +122,6 @@ class PerChannelConversion(Unary):
         for end in self.quantized_tensors:
             if end.is_quantized and end.scales.size > 1:
                 axis = self.x.rank - 1 - self.axes_after_channels
-                require_static(self.x.shape[axis])
                 expect_quantized_weights(replace(end, shape=self.x.shape), axis)
             else:
                 expect_quantized(end)

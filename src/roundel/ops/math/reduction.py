@@ -9,6 +9,7 @@ import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import product, shape_hint, size_hint
+from roundel.ir.guards import must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, int32s, where
 from roundel.ops.core.checks import (
@@ -304,7 +305,7 @@ class AlongAxis(Operator):
     shape_inputs = ("axis",)
 
     def check(self) -> None:
-        expect(size_hint(self.axis.size) == 1, f"tensor {self.axis} should hold one axis")
+        expect(must_equal(self.axis.size, 1), f"tensor {self.axis} should hold one axis")
 
     @property
     def resolved_axis(self) -> int:

@@ -8,7 +8,8 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import ceil_div, surely_differ
+from roundel.ir.dims import ceil_div
+from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Value, concatenate, int32s
@@ -23,6 +24,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import requantize, without_zero_point
+from roundel.ops.core.shapes import must_broadcast_to
 from roundel.ops.core.traits import Forms
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 from roundel.ops.recurrent.projection import Projection
@@ -68,7 +70,7 @@ class Rope(Operator):
             expect_equal("the last dimension", x, x.shape[-1], table, table.shape[-1])
             lengths = zip(table.shape, x.shape[-table.rank :], strict=True)
             expect(
-                not any(own != 1 and surely_differ(own, wanted) for own, wanted in lengths),
+                all(must_broadcast_to(own, wanted) for own, wanted in lengths),
                 f"tensor {table} does not broadcast to {x}",
             )
         if x.dtype is not DType.FLOAT32:
@@ -186,7 +188,11 @@ class Attention(Operator):
         expect_rank(self.mask, 1, MAX_RANK)
         expect_distinct_states([keys, self.values])
         batch, _, heads, width = map(require_static, keys.shape)
-        expect(keys.shape == self.values.shape, f"tensors {keys} and {self.values} differ in shape")
+        expect_rank(self.values, 4)
+        expect(
+            all(map(must_equal, keys.shape, self.values.shape)),
+            f"tensors {keys} and {self.values} differ in shape",
+        )
         expect(batch == 1, f"tensor {keys} should hold one sequence")
         expect(width % 2 == 0, f"the heads of tensor {keys} do not divide into pairs")
         for tensor in (x, self.mask):
@@ -195,7 +201,7 @@ class Attention(Operator):
                 f"tensor {tensor} should be one row",
             )
         expect(
-            require_static(self.position.size) == 1,
+            must_equal(self.position.size, 1),
             f"tensor {self.position} should have one element",
         )
         expect(

@@ -12,6 +12,7 @@ import numpy as np
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import ceil_div
+from roundel.ir.guards import must_equal
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     expect,
@@ -20,7 +21,7 @@ from roundel.ops.core.checks import (
     expect_rank,
     known,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.faults import Fault, index_out_of_range
 from roundel.ops.core.fused_activation import Activated
 
@@ -49,12 +50,15 @@ class BcqMatrix(NamedTuple):
         expect_rank(self.scales, 1)
         expect_rank(self.binary, 2)
         expect_positive(hidden_size=self.columns)
-        expect(self.table.shape[1:] == (2,), f"tensor {self.table} should be [clusters, 2]")
+        expect(
+            self.table.rank == 2 and must_equal(self.table.shape[1], 2),
+            f"tensor {self.table} should be [clusters, 2]",
+        )
         expect_equal(
             "the plane count", self.scales, self.scales.size, self.binary, self.binary.shape[0]
         )
         expect(
-            require_static(self.binary.shape[1]) == ceil_div(self.columns, WORD_BITS),
+            must_equal(self.binary.shape[1], ceil_div(self.columns, WORD_BITS)),
             f"the rows of tensor {self.binary} should hold {self.columns} bits",
         )
 
@@ -67,7 +71,7 @@ class BcqMatrix(NamedTuple):
             )
         planes = int((bits * rows).sum())
         expect(
-            planes == require_static(self.scales.size),
+            must_equal(planes, self.scales.size),
             f"the clusters have {planes} planes, but there is a scale for each in {self.scales}",
         )
         return bits, rows

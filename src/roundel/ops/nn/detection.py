@@ -6,8 +6,7 @@ from math import inf
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import size_hint
-from roundel.ir.guards import must_equal
+from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -95,7 +94,7 @@ class DetectionPostProcess(Operator):
         for tensor in (encodings, scores):
             expect(must_equal(tensor.shape[0], 1), f"tensor {tensor} must be a batch of one")
         expect(
-            require_static(encodings.shape[2]) >= 4 == require_static(anchors.shape[1]),
+            must_be_at_most(4, encodings.shape[2]) and must_equal(anchors.shape[1], 4),
             f"tensors {encodings} and {anchors} should have four coordinates for each box",
         )
         expect(
@@ -103,7 +102,7 @@ class DetectionPostProcess(Operator):
             f"tensor {scores} should have {self.num_classes} classes, as option `num_classes` "
             "says, or one more for the background",
         )
-        expect_numbered(size_hint(scores.size), scores, DType.INT32)
+        expect_numbered(scores.size, scores, DType.INT32)
 
     @property
     def background(self) -> int:
@@ -127,7 +126,7 @@ class DetectionPostProcess(Operator):
     def limit(self) -> int:
         """The most boxes that one suppression needs to choose."""
         each = self.detections_per_class if self.use_regular_nms else self.max_detections
-        return min(each, self.max_detections, size_hint(self.scores.shape[1]))
+        return min(each, self.max_detections, require_static(self.scores.shape[1]))
 
     def infer_all(self) -> list[InferredShape]:
         slots = self.max_detections * self.max_classes_per_detection

@@ -6,11 +6,11 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import product, size_hint
+from roundel.ir.dims import product
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import REAL_TYPES, expect, expect_finite, expect_rank
-from roundel.ops.core.declaration import InferredShape, custom_operator, operator
+from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
 from roundel.ops.core.fused_activation import Activated, Activation, without_zero_point
 from roundel.ops.core.traits import Forms
 from roundel.ops.nn.norm_formulas import apply_gain, inverse_std, standardize
@@ -51,7 +51,7 @@ class Standardization(Normalization):
             quantized -= real_mean(quantized, axes)
             return quantized, real_mean(quantized**2, axes)
         # Whole steps of the mean go first, so that little is left to cancel in float32.
-        count = max(size_hint(product(x.shape[axis] for axis in axes)), 1)
+        count = max(require_static(product(x.shape[axis] for axis in axes)), 1)
         offsets = x - rounded_quotient(x.sum(axes, np.int64, keepdims=True), count)
         rest = real_mean(offsets, axes)
         variance = np.maximum(real_mean(offsets**2, axes) - rest * rest, 0)
@@ -160,8 +160,10 @@ class FusedBatchNorm(Standardization):
     @property
     def correction(self) -> float:
         """Bessel's correction, which makes the variance unbiased."""
-        count = size_hint(product(self.x.shape[axis] for axis in self.normalized_axes))
-        return count / max(count - 1, 1) if self.is_training else 1.0
+        if not self.is_training:
+            return 1.0
+        count = require_static(product(self.x.shape[axis] for axis in self.normalized_axes))
+        return count / max(count - 1, 1)
 
     def infer_all(self) -> list[InferredShape]:
         shapes: list[InferredShape] = [self.x.shape, *[[self.x.shape[self.channel_axis]]] * 4, []]

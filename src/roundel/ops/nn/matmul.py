@@ -8,7 +8,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Shape, Tensor
-from roundel.ir.dims import divide_exactly, is_static
+from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
@@ -79,9 +79,9 @@ class FullyConnected(Weighted):
         if self.keep_num_dims:
             expect_rank(self.x, 1, MAX_RANK)
             expect_equal("the input size", self.x, self.x.shape[-1], self.weights, depth)
-        elif is_static([self.x.size, depth]):
+        else:
             expect(
-                divide_exactly(self.x.size, depth) is not None,
+                must_be_at_most(1, depth) and must_equal(self.x.size % depth, 0),
                 f"tensor {self.x} does not divide into rows as long as those of {self.weights}",
             )
 
@@ -124,7 +124,7 @@ class FullyConnected(Weighted):
     def infer(self) -> InferredShape:
         if self.keep_num_dims:
             return [*self.x.shape[:-1], self.channels]
-        return [divide_exactly(self.x.size, self.weights.shape[1]), self.channels]
+        return [self.x.size // self.weights.shape[1], self.channels]
 
     def macs(self) -> Dim:
         return self.x.size * self.channels

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.guards import must_equal
+from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
     expect_one_element,
     expect_rank,
-    known_list,
+    known_dims,
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.faults import Fault, quoted
@@ -92,8 +92,11 @@ class NonMaxSuppression(Operator):
         expect_one_element(*self.node.operands[2:])
 
     def infer_all(self) -> list[InferredShape]:
-        (limit,) = known_list(self.max_output_size)
-        expect(limit >= 0, f"tensor {self.max_output_size} is {limit}, but may not be negative")
+        (limit,) = known_dims(self.max_output_size)
+        expect(
+            must_be_at_most(0, limit),
+            f"tensor {self.max_output_size} is {limit}, but may not be negative",
+        )
         return [*[[limit]] * (len(self.outputs) - 1), []]
 
     def chosen(self, *inputs: Array, exp: Callable[[Array], Array] = np.exp) -> list[Array]:

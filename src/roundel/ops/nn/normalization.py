@@ -11,8 +11,6 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import size_hint
-from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Value
@@ -26,7 +24,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.fused_activation import Activated, without_zero_point
-from roundel.ops.core.shapes import broadcasts_to
+from roundel.ops.core.shapes import must_broadcast_to
 from roundel.ops.core.traits import FixedScale, Forms, Support, Versions
 from roundel.ops.nn.norm_formulas import apply_gain, rms_normalize
 from roundel.ops.numerics.fixed_point import doubling_high_multiply, rounding_shift
@@ -60,10 +58,8 @@ class Normalization(Operator):
 
     def expect_per_channel(self, axis: int, *tensors: Tensor) -> None:
         for tensor in tensors:
-            size, channels = tensor.size, self.x.shape[axis]
-            may_be_one = not isinstance(size, int) and broadcasts_to(size, channels)
             expect(
-                size == 1 or may_be_one or must_equal(size, channels),
+                must_broadcast_to(tensor.size, self.x.shape[axis]),
                 f"tensor {tensor} should have one element, "
                 f"or one for each entry of axis {axis} of tensor {self.x}",
             )
@@ -189,7 +185,7 @@ class LocalResponseNormalization(Normalization):
     @property
     def reach(self) -> int:
         """The radius, limited to the channels that exist."""
-        return min(self.radius, max(size_hint(self.x.shape[-1]) - 1, 0))
+        return min(self.radius, max(require_static(self.x.shape[-1]) - 1, 0))
 
     @property
     def weight(self) -> float:

@@ -8,8 +8,9 @@ from math import isqrt
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
+from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.checks import expect, expect_equal, expect_rank, expect_within
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, custom_operator
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.traits import Support
 from roundel.ops.numerics.fixed_point import INT32_MAX, bit_length, wrap32
@@ -45,7 +46,7 @@ class FilterBank(Operator):
         expect_within(1, INT32_MAX, num_channels=self.num_channels)
         for tensor in (self.frequency_starts, self.weight_starts, self.widths):
             expect(
-                require_static(tensor.size) > self.num_channels,
+                must_be_at_most(self.num_channels + 1, tensor.size),
                 f"tensor {tensor} is too short for {self.num_channels} channels, "
                 f"which take {self.num_channels + 1} bands",
             )
@@ -89,7 +90,7 @@ class FilterBankSquareRoot(Operator):
 
     def check(self) -> None:
         expect_rank(self.bits, 0, min(self.x.rank, 1))
-        expect(require_static(self.bits.size) == 1, f"tensor {self.bits} should have one element")
+        expect(must_equal(self.bits.size, 1), f"tensor {self.bits} should have one element")
 
     def infer(self) -> InferredShape:
         return self.x.shape
@@ -130,10 +131,10 @@ class SpectralSubtraction(Operator):
     def check(self) -> None:
         expect_rank(self.x, 1)
         expect(
-            require_static(self.x.size) == self.num_channels,
+            must_equal(self.x.size, self.num_channels),
             f"option `num_channels` is {self.num_channels}, but its input is {self.x}",
         )
-        expect(self.noise and self.noise.shape == self.x.shape, "it should have one input")
+        expect(self.noise and self.noise.shape == (self.num_channels,), "it should have one input")
         for name in self.declared_options:
             expect_within(
                 0, 31 if name.endswith("bits") else INT32_MAX, **{name: getattr(self, name)}
@@ -178,7 +179,7 @@ class Pcan(Operator):
         expect_equal("the channel count", self.x, self.x.size, self.noise, self.noise.size)
         expect_rank(self.gains, 1)
         expect(
-            require_static(self.gains.size) >= 125, f"tensor {self.gains} should have 125 entries"
+            must_be_at_most(125, self.gains.size), f"tensor {self.gains} should have 125 entries"
         )
         expect_within(0, 63, snr_shift=self.snr_shift)
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ir.dims import format_shape, shape_hint
+from roundel.ir.dims import format_shape
+from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_rank, expect_within, known_list
 from roundel.ops.core.declaration import (
@@ -11,7 +12,6 @@ from roundel.ops.core.declaration import (
     Operator,
     custom_operator,
     operator,
-    require_static,
 )
 from roundel.ops.core.traits import Support
 from roundel.ops.signal.fixed_fft import FixedFft, radices
@@ -41,7 +41,7 @@ class Rfft2D(Operator):
     def check(self) -> None:
         expect_rank(self.x, 2, MAX_RANK)
         expect(
-            require_static(self.fft_length.size) == 2,
+            must_equal(self.fft_length.size, 2),
             f"tensor {self.fft_length} should hold 2 lengths",
         )
 
@@ -74,7 +74,7 @@ class SignalTransform(Operator):
         radices(self.fft_length // 2)
 
     def shaped(self, result: Array) -> Array:
-        return result.astype(self.x.dtype.numpy).reshape(shape_hint(self.output.shape))
+        return result.astype(self.x.dtype.numpy).reshape(self.output.static_shape)
 
 
 @custom_operator("SignalRfft")
@@ -86,7 +86,7 @@ class Rfft(SignalTransform):
     def check(self) -> None:
         super().check()
         expect(
-            require_static(self.x.shape[-1]) <= self.fft_length,
+            must_be_at_most(self.x.shape[-1], self.fft_length),
             f"the rows of tensor {self.x} are longer than `fft_length`, which is {self.fft_length}",
         )
 
@@ -109,7 +109,7 @@ class Irfft(SignalTransform):
     def check(self) -> None:
         super().check()
         expect(
-            require_static(self.x.shape[-1]) == self.fft_length + 2,
+            must_equal(self.x.shape[-1], self.fft_length + 2),
             f"the rows of tensor {self.x} should be `fft_length` + 2 = {self.fft_length + 2} long",
         )
 

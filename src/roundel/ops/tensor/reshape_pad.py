@@ -126,9 +126,8 @@ def _exact_reshape(shape: Shape, asked: Sequence[Dim]) -> list[Dim] | None:
         return None
     wanted = [maximum(dim, -dim) for dim in asked]
     for axis, kept in enumerate(shape[: len(asked)]):
-        wanted[axis] = as_size(
-            wanted[axis] + kept * minimum(size, 1) * is_negative(wanted[axis] - 1)
-        )
+        is_kept = minimum(size, 1) * is_negative(wanted[axis] - 1)
+        wanted[axis] = as_size(wanted[axis] + kept * is_kept)
     # With no elements any size would do. TFLite finds it among the dimensions that are not 0.
     before, after = (product(maximum(dim, 1) for dim in dims) for dims in (shape, wanted))
     rest = as_size(before * is_negative(product(wanted) - 1) + size) // after
@@ -294,7 +293,7 @@ class Transpose(UnaryDataMovement):
 def known_pairs(pairs: Tensor, count: int, x: Tensor) -> list[tuple[Dim, Dim]]:
     """Returns the (before, after) pair for each of `count` axes of `x`."""
     expect(
-        pairs.shape == (count, 2),
+        pairs.rank == 2 and all(map(must_equal, pairs.shape, (count, 2))),
         f"tensor {pairs} should hold two numbers for each of {count} axes of tensor {x}",
     )
     amounts = known_sizes(pairs)

@@ -6,7 +6,6 @@ import numpy as np
 
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import format_shape, product
-from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, int32s
@@ -23,7 +22,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator
 from roundel.ops.core.faults import Fault, quoted
-from roundel.ops.core.shapes import broadcasts_to
+from roundel.ops.core.shapes import must_broadcast_to
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, Support, ValueFlow, Versions
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type
 from roundel.ops.tensor.slicing import expect_entry_for_each_axis
@@ -90,7 +89,7 @@ class BroadcastTo(UnaryDataMovement):
     def infer(self) -> InferredShape:
         shape = known_dims(self.shape)
         pairs = zip(reversed(self.x.shape), reversed(shape), strict=False)
-        fits = (broadcasts_to(a, b) or (a != 1 and must_equal(a, b)) for a, b in pairs)
+        fits = (must_broadcast_to(a, b) for a, b in pairs)
         expect(
             len(shape) >= self.x.rank and all(fits),
             f"tensor {self.x} cannot be broadcast to {format_shape(shape[:16])}",
