@@ -31,13 +31,16 @@ def main() -> int:
         choices=[*engines, "all"],
         help="run every model in this engine",
     )
+    parser.add_argument(
+        "--dynamic", type=float, default=0.4, help="the share of models with dynamic inputs"
+    )
     parser.add_argument("--shrink", type=float, default=30, help="seconds to shrink a failure")
     parser.add_argument("--output", type=Path, default=Path("fuzz-failures"))
     options = parser.parse_args()
     if options.engine and "all" not in options.engine:
         engines = {name: engines[name] for name in options.engine}
     exhaustive = bool(options.engine or options.replay)
-    campaign = Campaign(engines, options.output, exhaustive, options.shrink)
+    campaign = Campaign(engines, options.output, exhaustive, options.shrink, options.dynamic)
     with TemporaryDirectory() as cache, suppress(KeyboardInterrupt):
         os.environ["ROUNDEL_CACHE_DIR"] = cache
         warm_up()

@@ -30,7 +30,12 @@ class Campaign:
     #: Whether each engine takes every model, or only its share.
     exhaustive: bool = False
     shrinking_seconds: float = 0
+    #: The share of the models whose inputs have dynamic axes.
+    dynamic_share: float = 0.4
     models: int = 0
+    refusals: int = 0
+    #: The names of the dynamic models, by how a session served their shapes.
+    servings: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     operators: Counter[str] = field(default_factory=Counter)
     comparisons: Counter[str] = field(default_factory=Counter)
     declined: Counter[str] = field(default_factory=Counter)
@@ -41,7 +46,7 @@ class Campaign:
     def try_seed(self, seed: int) -> None:
         try:
             # Hypothesis's draws depend on the imported modules, so a child keeps them unchanged.
-            case, expected = isolated(partial(random_case, seed))
+            case, expected = isolated(partial(random_case, seed, self.dynamic_share))
         except ChildError as error:
             self._report(f"{seed}-reference", str(error))
             return
@@ -61,6 +66,9 @@ class Campaign:
             self.seconds[label] += _seconds_of_children()
             (self.comparisons if any(verdict) else self.declined)[label] += 1
             self.elements.update(compared=verdict.compared, undetermined=verdict.undetermined)
+            self.refusals += verdict.refusals
+            if verdict.serving:
+                self.servings[verdict.serving].append(name)
             if verdict.fault:
                 self._shrink_and_save(f"{name}-{label}", engine, case, verdict)
                 return
@@ -85,6 +93,18 @@ class Campaign:
         self.faults.append(name)
         print(f"{self.folder / name}: {fault.strip().splitlines()[-1]:.200}", flush=True)
 
+    def _serving_summary(self) -> list[str]:
+        if not (total := sum(map(len, self.servings.values()))):
+            return []
+        ranked = sorted(self.servings.items(), key=lambda item: -len(item[1]))
+        return [
+            f"{total:,} dynamic models refused {self.refusals:,} runs, as they should, and took:",
+            *(
+                f"{len(names):7,}{len(names) / total:7.1%}  {serving} (as {names[0]} did)"
+                for serving, names in ranked
+            ),
+        ]
+
     def summary(self) -> str:
         rows = (
             f"{name:24}{self.comparisons[name]:9,}{self.declined[name]:9,}{self.seconds[name]:9.0f}"
@@ -94,6 +114,7 @@ class Campaign:
             [
                 f"{'engine':24}{'compared':>9}{'declined':>9}{'CPU s':>9}",
                 *rows,
+                *self._serving_summary(),
                 f"{self.models:,} models of {self.operators.total():,} nodes in "
                 f"{len(self.operators)} kinds; {self.elements['compared']:,} elements compared, "
                 f"{self.elements['undetermined']:,} undetermined; {len(self.faults)} failed",

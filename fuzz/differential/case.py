@@ -23,12 +23,17 @@ Sample = Sequence[Array]
 class Case:
     model: Model
     samples: Sequence[Sample]
+    #: Inputs that the reference refused, most often for their shapes.
+    refused: Sequence[Sample] = ()
 
     def __str__(self) -> str:
         graphs = ((n, graph) for n, graph in enumerate(self.model.graphs) if graph.outputs)
         lines = [line for numbered in graphs for line in _listing(*numbered)]
         runs = (" ".join(format_shape(x.shape) for x in sample) for sample in self.samples)
-        return "\n".join([*lines, *(f"run on {shapes}" for shapes in runs)])
+        refused = (" ".join(format_shape(x.shape) for x in sample) for sample in self.refused)
+        return "\n".join(
+            [*lines, *(f"run on {s}" for s in runs), *(f"refuses {s}" for s in refused)]
+        )
 
     def with_main(self, main: Graph) -> "Case":
         """Replaces the main graph. Unreachable subgraphs are emptied, so the rest keep indices."""
@@ -62,21 +67,30 @@ class Case:
         outputs = tuple(tensor for tensor in main.outputs if tensor not in made)
         inputs = tuple(t for t in (*main.inputs, *made) if t in read or t in outputs)
         graph = Graph(inputs, outputs, nodes, main.name)
-        return replace(self.with_main(graph), samples=self.values_of(inputs))
+        # A refused run has no values for the results of nodes.
+        refused = [
+            [sample[main.inputs.index(tensor)] for tensor in inputs]
+            for sample in (self.refused if set(inputs) <= set(main.inputs) else ())
+        ]
+        return replace(self.with_main(graph), samples=self.values_of(inputs), refused=refused)
 
     def save(self, folder: Path) -> None:
         """Writes the model and its inputs in the formats that `roundel run` reads."""
         folder.mkdir(parents=True, exist_ok=True)
         roundel.Model(self.model).save(folder / "model.circle")
-        for stale in folder.glob("run*.npz"):
+        for stale in folder.glob("*.npz"):
             stale.unlink()
-        for number, sample in enumerate(self.samples):
-            np.savez(folder / f"run{number}.npz", *sample)
+        for stem, samples in (("run", self.samples), ("refused", self.refused)):
+            for number, sample in enumerate(samples):
+                np.savez(folder / f"{stem}{number}.npz", *sample)
 
     @classmethod
     def load(cls, folder: Path) -> "Case":
-        samples = [list(np.load(path).values()) for path in sorted(folder.glob("run*.npz"))]
-        return cls(ModelFile(str(folder / "model.circle")).model, samples)
+        samples, refused = (
+            [list(np.load(path).values()) for path in sorted(folder.glob(f"{stem}*.npz"))]
+            for stem in ("run", "refused")
+        )
+        return cls(ModelFile(str(folder / "model.circle")).model, samples, refused)
 
 
 class Trial(NamedTuple):
@@ -84,6 +98,10 @@ class Trial(NamedTuple):
 
     case: Case
     outputs: Sequence[Sequence[Array]]
+    #: How the session served the runs' shapes, if the engine reports that.
+    serving: str = ""
+    #: How many runs it rightly refused.
+    refusals: int = 0
 
 
 class DeclinedError(Exception):

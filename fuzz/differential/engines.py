@@ -17,6 +17,7 @@ import numpy as np
 import roundel
 from fuzz.differential.case import Case, DeclinedError, Trial
 from fuzz.differential.litert import litert
+from fuzz.differential.shapes import at_every_shape
 from roundel.compiler.pipeline import compile_graph
 from roundel.errors import OptionError, UnsupportedError
 from roundel.firmware.code import ExportedCode, generate, target_named
@@ -136,6 +137,7 @@ def available_engines() -> dict[str, Engine]:
             partial(_saved, suffix=".circle", passes=[DEFAULT], engine="native"), 0.1
         ),
         "passes": Engine(_after_some_passes, 1),
+        "shapes": Engine(partial(at_every_shape, target=best), 1),
         "threads": Engine(partial(_in_session, target=best, threads=2), 0.25),
     }
     for target in HOST_TARGETS:

@@ -55,6 +55,8 @@ class GraphGenerator:
         self.inputs: list[Tensor] = []
         #: The inputs that are the same in every run, since not any value will do.
         self.pinned: set[Tensor] = set()
+        #: The size that an input's symbol has in the runs that the model is meant to take.
+        self.ties: dict[Symbol, Dim] = {}
         self.nodes: list[Node] = []
         #: Each input and result, in the first run.
         self.known: dict[Tensor, BoundedValue] = {}
@@ -183,6 +185,15 @@ class GraphGenerator:
             self.known[shaped[tensor]] = estimate
         self.nodes += [node.rewired(shaped) for node in nodes]
         return list(shaped.values())
+
+    def declare(self, tensor: Tensor, shape: Sequence[Dim]) -> Tensor:
+        """Replaces a tensor that is not read yet by one whose shape says more, or less."""
+        renamed = {tensor: replace(tensor, shape=tuple(shape))}
+        require(shape_hint(tuple(shape)) == self.value(tensor).shape)
+        self.known[renamed[tensor]] = self.known.pop(tensor)
+        self.inputs[:] = (renamed.get(other, other) for other in self.inputs)
+        self.nodes[:] = (n.rewired(renamed) if tensor in n.outputs else n for n in self.nodes)
+        return renamed[tensor]
 
     @contextmanager
     def attempt(self) -> Iterator[None]:

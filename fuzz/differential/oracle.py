@@ -11,6 +11,7 @@ from fuzz.differential.error_bounds import error_bounds_of
 from roundel import reference
 from roundel.ir import Array, Graph, Node
 from roundel.ir.state import State
+from roundel.ops.core.declaration import declaration_of
 from roundel.ops.core.linking import link
 
 #: The expected value of each output in each run.
@@ -59,6 +60,10 @@ class Oracle:
             for tensor, estimate in zip(node.inputs, arguments, strict=True)
         )
         concrete = replace(node, inputs=tuple(inputs))
+        declared = declaration_of(node)
+        named = dict(zip(declared.declared_inputs, arguments, strict=False))
+        if not all(x.is_exact for x in map(named.get, declared.shape_inputs) if x):
+            raise UndeterminedFlowError
         values = reference.evaluate(concrete, self._state)
         keys = [tensor.state_key for tensor in node.operands if tensor.is_variable]
         bounds = self._variable_bounds

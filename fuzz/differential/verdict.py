@@ -15,6 +15,9 @@ class Verdict(NamedTuple):
     #: The elements that were compared, and those that were undetermined.
     compared: int = 0
     undetermined: int = 0
+    #: As in `Trial`.
+    serving: str = ""
+    refusals: int = 0
 
     @property
     def is_difference(self) -> bool:
@@ -43,4 +46,5 @@ def _verdict(engine: Engine, case: Case, expected: Expectations | None) -> Verdi
                 return Verdict(f"in run {number}, {tensor.name} of {producer} {difference}")
     masks = [estimate.is_undetermined for run in expected for estimate in run]
     undetermined = sum(int(mask.sum()) for mask in masks)
-    return Verdict("", sum(mask.size for mask in masks) - undetermined, undetermined)
+    compared = sum(mask.size for mask in masks) - undetermined
+    return Verdict("", compared, undetermined, trial.serving, trial.refusals)

@@ -3,6 +3,7 @@
 from fuzz.differential.steps import (  # noqa: F401 (they register themselves)
     borrowed,
     control,
+    dynamic,
     elementwise,
     layers,
     movement,

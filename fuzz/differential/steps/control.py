@@ -7,16 +7,22 @@ import numpy as np
 
 from fuzz.differential.bounded_value import BoundedValue
 from fuzz.differential.generator import GraphGenerator, require
+from fuzz.differential.steps.dynamic import dynamic_axis
 from fuzz.differential.steps.layers import ints
 from fuzz.differential.steps.movement import overwrite
 from fuzz.differential.steps.registry import StepKind, StepWeights, grow, step
-from roundel.ir import DType, Tensor
+from roundel.ir import DType, Shape, Symbol, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import make_node
 
 _DEEPEST = 2
 #: Most of these keep a tensor's shape, so that their results can be handed back.
-_BODY_WEIGHTS: StepWeights = {StepKind.ELEMENTWISE: 2, StepKind.MOVEMENT: 0.4, StepKind.BORROWED: 0}
+_BODY_WEIGHTS: StepWeights = {
+    StepKind.ELEMENTWISE: 2,
+    StepKind.MOVEMENT: 0.4,
+    StepKind.DYNAMIC: 0.1,
+    StepKind.BORROWED: 0,
+}
 
 
 def _inner(g: GraphGenerator, arguments: Sequence[Tensor]) -> GraphGenerator:
@@ -102,6 +108,54 @@ def loop(g: GraphGenerator, x: Tensor) -> Tensor:
     )
     options = {"cond_subgraph_index": condition, "body_subgraph_index": body}
     return g.append(make_node("WHILE", values, *_results(g, values), **options))[1]
+
+
+@step(StepKind.DYNAMIC, 1.2)
+def growing_loop(g: GraphGenerator, x: Tensor) -> Tensor:
+    """Adds a loop that appends to a tensor in each iteration, as a decoder does to its keys."""
+    axis = dynamic_axis(g, x)
+    growing = replace(x, shape=_with_new_size(g, x, axis), data=None)
+    values = [Tensor.constant(g.name(), np.array(0, np.int32)), x, x]
+    test, iteration = _inner(g, values), _inner(g, values)
+    for inner in (test, iteration):
+        inner.declare(inner.inputs[1], growing.shape)
+    limit = np.array(g.pick(0, 1, 2, 3), np.int32)
+    condition = _add_subgraph(test, [test.add("LESS", test.inputs[0], limit, dtype=DType.BOOL)])
+    counter, whole, first = iteration.inputs
+    grow(iteration, first, g.between(0, 2), _BODY_WEIGHTS)
+    added = _tensor_like(iteration, g.pick(first, first, whole))
+    longer = iteration.add("CONCATENATION", whole, added, axis=axis, quantization=x.quantization)
+    following = iteration.add("ADD", counter, np.array(1, np.int32))
+    body = _add_subgraph(iteration, [following, longer, first])
+    options = {"cond_subgraph_index": condition, "body_subgraph_index": body}
+    results = _results(g, [values[0], growing, x])
+    y = g.append(make_node("WHILE", values, *results, **options))[1]
+    return g.declare(y, _with_new_size(g, x, axis, g.value(y).shape[axis]))
+
+
+@step(StepKind.DYNAMIC, 0.7)
+def uneven_branch(g: GraphGenerator, x: Tensor) -> Tensor:
+    """Adds branches whose results differ in shape, chosen by a size or by an input."""
+    axis = dynamic_axis(g, x)
+    if g.depth or g.chance(0.5):
+        size = g.add("GATHER", g.add("SHAPE", x, dtype=DType.INT32), ints(axis))
+        flag = g.add(g.pick("GREATER", "EQUAL"), size, ints(g.pick(1, 4, 8)), dtype=DType.BOOL)
+    else:
+        flag = g.input(DType.BOOL, [1])
+    doubling, keeping = _inner(g, [x]), _inner(g, [x])
+    parts = *doubling.inputs, *_body(doubling, doubling.inputs)
+    longer = doubling.add("CONCATENATION", *parts, axis=axis, quantization=x.quantization)
+    options = {
+        "then_subgraph_index": _add_subgraph(doubling, [longer]),
+        "else_subgraph_index": _add_subgraph(keeping, _body(keeping, keeping.inputs)),
+    }
+    (y,) = g.append(make_node("IF", [flag, x], *_results(g, [x]), **options))
+    return g.declare(y, _with_new_size(g, x, axis, g.value(y).shape[axis]))
+
+
+def _with_new_size(g: GraphGenerator, x: Tensor, axis: int, hint: int | None = None) -> Shape:
+    symbol = Symbol(g.name(), g.value(x).shape[axis] if hint is None else hint)
+    return (*x.shape[:axis], symbol.dim, *x.shape[axis + 1 :])
 
 
 @step(StepKind.CONTROL, 0.4)

@@ -115,7 +115,7 @@ def overwrite(g: GraphGenerator, x: Tensor) -> Tensor:
 
 @step(StepKind.MOVEMENT, 0.2)
 def filtering(g: GraphGenerator, x: Tensor) -> Tensor:
-    """Adds a data-dependent dimension, which needs a step on the host."""
+    """Adds a data-dependent dimension."""
     require(not g.depth and x.rank)
     is_chosen = g.add("GREATER", x, g.constant(0, x), dtype=DType.BOOL)
     return g.add("GATHER_ND", x, g.add("WHERE", is_chosen, dtype=DType.INT64))

@@ -21,6 +21,7 @@ class StepKind(Enum):
     MOVEMENT = auto()
     PATTERN = auto()
     CONTROL = auto()
+    DYNAMIC = auto()
     BORROWED = auto()
 
 
