@@ -54,7 +54,7 @@ def at_every_shape(case: Case, target: str) -> Trial:
 
 
 def _reference_refuses(case: Case, sample: Sample) -> bool:
-    """Whether a node that runs refuses the inputs. Machine code checks no branch that is skipped."""
+    """Whether a node that runs refuses the inputs. Machine code checks no skipped branch."""
     try:
         roundel.Session(roundel.Model(case.model), engine="reference").run(*sample)
     except InputError:

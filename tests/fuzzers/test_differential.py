@@ -10,8 +10,9 @@ from fuzz.differential.case import Case
 from fuzz.differential.engines import Engine, available_engines
 from fuzz.differential.models import random_case
 from fuzz.differential.oracle import expectations
+from fuzz.differential.shapes import ONE_PROGRAM
 from fuzz.differential.verdict import judge
-from roundel.ir import DType, Quantization
+from roundel.ir import DType, Quantization, Symbol
 from tests.support.engines import HOST_TARGETS
 from tests.support.sketch import F32, I8, Sketch
 
@@ -79,3 +80,12 @@ def test_only_elements_near_a_jump_or_a_pole_are_undetermined():
     assert not product.difference(np.nextafter(product.value, np.float32(9)))
     assert "3 of 4" in product.difference(product.value * np.float32(1.00001))
     assert "1 of 4" in product.difference(np.nan_to_num(product.value))
+
+
+def test_the_shapes_engine_counts_programs_and_refusals():
+    sketch = Sketch(dtype=F32)
+    x = sketch.operand([Symbol("n", 4).dim])
+    model = sketch.model(sketch.add("RESHAPE", x, np.int32([-1, 2])))
+    runs = [[np.arange(size, dtype=np.float32)] for size in (4, 0, 6, 3)]
+    verdict = judge(ENGINES["shapes"], Case(model, runs[:3], refused=runs[3:]))
+    assert (verdict.fault, verdict.serving, verdict.refusals) == ("", ONE_PROGRAM, 1)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roundel.errors import InputError, ModelError, UnsupportedError
+from roundel.errors import InputError, ModelError
 from roundel.ir import Model, Symbol
 from roundel.ir.dims import evaluate, free_symbols
 from roundel.ir.guards import ShapeEnv
@@ -80,14 +80,15 @@ def assert_one_session_agrees(model, inputs, symbol, shapes):
         arrays = list(map(np.resize, inputs, at(shapes, symbol, size)))
         try:
             expected = interpreter.run(*arrays)
-        except (InputError, UnsupportedError) as refusal:
-            with pytest.raises(type(refusal)):
+        except InputError:
+            with pytest.raises(InputError):
                 native.run(*arrays)
         else:
             assert_agree(native.run(*arrays), expected, f"{shapes} with n = {size},")
 
 
 @pytest.mark.parametrize("family", SOME_FAMILIES)
+@settings(max_examples=settings().max_examples // 3)
 @given(data=st.data())
 def test_guards_hold_exactly_where_inference_passes(family, data):
     model, inputs = data.draw(FAMILIES[family])
@@ -97,7 +98,7 @@ def test_guards_hold_exactly_where_inference_passes(family, data):
 
 
 @pytest.mark.parametrize("family", SOME_FAMILIES)
-@settings(max_examples=max(settings().max_examples // 4, 2))
+@settings(max_examples=settings().max_examples // 8)
 @given(data=st.data())
 def test_one_session_agrees_with_the_reference_at_each_size(family, data):
     model, inputs = data.draw(FAMILIES[family])

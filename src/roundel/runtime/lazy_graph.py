@@ -1,6 +1,7 @@
 """Holds the graph that a session runs, and parses and checks it only if something needs it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -156,11 +157,21 @@ class LazyGraph(_ShapeChecker):
             given = ", ".join(map(format_shape, shapes))
             raise InputError(f"the model cannot take inputs of shape {given}: {error}") from error
 
+    @contextmanager
+    def blaming_inputs(self) -> Iterator[None]:
+        """The model has been checked, so a rule that breaks in a run is broken by the data."""
+        try:
+            yield
+        except ModelError as error:
+            raise InputError(f"the model cannot take these inputs: {error}") from error
+
 
 class GraphPart(_ShapeChecker):
     """Some nodes of a linked graph, or a subgraph. Its inputs may come in any shapes."""
 
     interface = Interface((), (), (), (), False)
+    #: Errors pass on to the whole graph.
+    blaming_inputs = nullcontext[None]
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph

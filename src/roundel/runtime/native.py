@@ -197,7 +197,8 @@ class _Partitioned:
     def run(self, *arrays: Array) -> list[Array]:
         with compiling():
             graph = self._graph
-        return graph.run(arrays)
+        with self._subject.blaming_inputs():
+            return graph.run(arrays)
 
     def rerun(
         self,

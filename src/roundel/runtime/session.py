@@ -146,7 +146,7 @@ def _interpreter(lazy: LazyGraph, state: State) -> Callable[[Sequence[Array]], l
     check_shapes = lru_cache(lazy.check_shapes)
 
     def run(arrays: Sequence[Array]) -> list[Array]:
-        with running():
+        with running(), lazy.blaming_inputs():
             check_shapes(tuple(array.shape for array in arrays))
             return reference.run(lazy.graph, arrays, state)
 

@@ -9,6 +9,7 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.declaration import ShapeUndecidedError
+from roundel.ops.core.dim_cases import is_read_from_data
 
 INDEX_TYPES = (DType.INT32, DType.INT64)
 #: The schema's `TensorType` codes, for options that name an index type.
@@ -32,6 +33,7 @@ MOVABLE_TYPES = (
 )
 #: The types that can pass in and out of a graph. No kernel takes strings.
 CARRIED_TYPES = (*MOVABLE_TYPES, DType.STRING)
+_LARGEST_READ_SIZE = 2**31 - 1
 
 
 def has_scale(tensor: Tensor) -> bool:
@@ -141,6 +143,11 @@ def known_sizes(tensor: Tensor) -> list[Dim]:
     """Like `known_dims`, for elements that may not be negative."""
     sizes = known_dims(tensor)
     expect(all(must_be_at_most(0, size) for size in sizes), f"tensor {tensor} has a negative entry")
+    # A number that is read from data could otherwise overflow, when it is added or multiplied.
+    expect(
+        all(must_be_at_most(size, _LARGEST_READ_SIZE) for size in sizes if is_read_from_data(size)),
+        f"tensor {tensor} has an entry above {_LARGEST_READ_SIZE}",
+    )
     return sizes
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, DType
 from roundel.ir.dims import divide_exactly, is_static, product, size_hint
-from roundel.ir.guards import must_fit
+from roundel.ir.guards import assume_equal, must_be_at_most, must_equal, must_fit
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
@@ -81,6 +81,20 @@ class Convolution(Weighted):
         return batch.per_image(self, self.x)
 
 
+def _whole_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """Requires a positive, whole quotient of two channel counts, and returns it.
+
+    Kernels need both as numbers, so a symbolic one is assumed to keep the ratio of the hints if
+    that is whole, and else to equal the other.
+    """
+    if not (must_be_at_most(1, divisor) and must_be_at_most(1, dividend)):
+        return None
+    typical = divide_exactly(size_hint(dividend), size_hint(divisor)) or 1
+    if assume_equal(dividend, divisor * typical):
+        return typical
+    return dividend // divisor if must_equal(dividend % divisor, 0) else None
+
+
 @operator("CONV_2D", options="Conv2DOptions")
 class Conv2D(Convolution):
     """Filters are [out, height, width, in]. Those shallower than the input split it into groups."""
@@ -92,13 +106,12 @@ class Conv2D(Convolution):
     def check(self) -> None:
         super().check()
         depth, filter_depth = self.x.shape[3], self.weights.shape[3]
-        if is_static([depth, *self.weights.shape]):
-            groups = divide_exactly(depth, filter_depth)
-            expect(
-                groups and divide_exactly(self.channels, groups) is not None,
-                f"tensor {self.x} has {depth} channels, which the filter {self.weights} "
-                "cannot split into equal groups",
-            )
+        groups = _whole_quotient(depth, filter_depth)
+        expect(
+            groups and must_equal(self.channels % groups, 0),
+            f"tensor {self.x} has {depth} channels, which the filter {self.weights} "
+            "cannot split into equal groups",
+        )
 
     def sums(self, x: Array, weights: Array) -> Array:
         channels, *_, depth = weights.shape
@@ -159,12 +172,13 @@ class DepthwiseConv2D(Convolution):
 
     def check(self) -> None:
         super().check()
-        expect(self.weights.shape[0] == 1, f"the filter {self.weights} must start with a 1")
-        if is_static([self.channels, self.x.shape[3]]):
-            expect(
-                divide_exactly(self.channels, self.x.shape[3]),
-                f"the channels of the filter {self.weights} are no multiple of those of {self.x}",
-            )
+        expect(
+            must_equal(self.weights.shape[0], 1), f"the filter {self.weights} must start with a 1"
+        )
+        expect(
+            _whole_quotient(self.channels, self.x.shape[3]),
+            f"the channels of the filter {self.weights} are no multiple of those of {self.x}",
+        )
 
     def sums(self, x: Array, weights: Array) -> Array:
         repeated = np.repeat(x, weights.shape[3] // x.shape[3], axis=3)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from roundel.ir import Array, DType, Shape
-from roundel.ir.dims import is_static, product, shape_hint
+from roundel.ir import Array, Dim, DType, Shape
+from roundel.ir.dims import is_static, minimum, product, shape_hint
 from roundel.ir.encodings import GGML_BLOCK
 from roundel.kernels.arithmetic.float_fallback import as_float
 from roundel.kernels.arithmetic.formulas import dequantize, multiply, widen_half
@@ -28,9 +28,12 @@ from roundel.ops.tensor.base import scalar_like
 
 
 def flat_indices(
-    indices: View, extents: Shape, first_axis: int, fault: Fault
+    indices: View, extents: Shape, first_axis: int, fault: Fault, moved: Dim = 1
 ) -> tuple[View, list[Action]]:
-    """Returns the row-major index of each row of coordinates, and the actions that compute it."""
+    """Returns the row-major index of each row of coordinates, and the actions that compute it.
+
+    `moved` is how many elements each index moves. If none, no index is at fault.
+    """
     strides, tuples = dense_strides(extents), indices.value
     if tuples is not None and is_static([*extents, *indices.shape]):
         limits, steps = (np.array(shape_hint(dims), np.int64) for dims in (extents, strides))
@@ -41,7 +44,8 @@ def flat_indices(
         for entry, axis in enumerate(zip(extents, strides, strict=True))
     )
     offsets = View.scratch(DType.UINT32, indices.shape[:1])
-    return offsets, [Failing(FlattenIndices(indices, coordinates, offsets), fault)]
+    needed = offsets.sliced(0, 0, offsets.shape[0] * minimum(moved, 1))
+    return offsets, [Failing(FlattenIndices(indices, coordinates, needed), fault)]
 
 
 def _even_steps(offsets: Array) -> list[int] | None:
@@ -116,7 +120,7 @@ def gather(op: indexing.GatherBase, context: LoweringContext) -> list[Action]:
     batch = product(op.indices.shape[: op.batch_rank])
     outer = product(shape[op.batch_rank : axes.start])
     tuples = context.view(op.indices).reshaped([batch * product(op.picks), len(axes)])
-    offsets, actions = flat_indices(tuples, extents, axes.start, op.fault)
+    offsets, actions = flat_indices(tuples, extents, axes.start, op.fault, outer * width)
     actions += gather_slices(
         context.view(op.params).reshaped([batch, outer, product(extents), width]),
         offsets.reshaped([batch, *op.picks]),
@@ -149,7 +153,8 @@ def _scatter(
     if count == 0:
         return []
     tuples = context.view(op.positions).reshaped([count, depth])
-    offsets, actions = flat_indices(tuples, output.shape[:depth], 0, op.fault)
+    offsets, actions = flat_indices(tuples, output.shape[:depth], 0, op.fault, op.output.size)
+    offsets = offsets.sliced(0, 0, count * minimum(op.output.size, 1))
     width = product(output.shape[depth:])
     rows = output.reshaped([product(output.shape[:depth]), width])
     updates = (
