@@ -86,8 +86,10 @@ def test_a_model_in_parts_is_shown_by_part_and_its_names_stay_text(dump, stage):
     )
     found = sketch.add("WHERE", mask, dtype=DType.INT64)
     object.__setattr__(found, "name", "\x1b[2J\nfound")
-    text = dump(sketch.model(found), "--dump", stage)
-    assert "Part 2 of 2" in text
+    # Strings have no kernels, so this lookup is a part of its own.
+    words = sketch.add("GATHER", Tensor.constant("words", np.full(6, b"word", object)), found)
+    text = dump(sketch.model(words), "--dump", stage)
+    assert "Part 3 of 3" in text
     assert r"'\x1b[2J\nfound'" in text
     assert "\x1b" not in text
 
