@@ -93,8 +93,10 @@ class Benchmark:
             ratios.append(got["theirs"] / got["ours"])
             times = (got[key] * 1e3 for key in ("median_extra", "worst_extra", "ours", "theirs"))
             cells = *(f"{ms:,.2f}" for ms in times), f"{ratios[-1]:.2f}×", f"{got['error']:.0e}"
-            row(name, got["compiled"], *cells)
-            self.expect(not got["compiled"], f"one compile of {name}")
+            # Compiles are counted in the cache, so one that stores nothing hides them.
+            compiles = got["compiled"] if got["cache"] else "not cached"
+            row(name, compiles, *cells)
+            self.expect(compiles == 0, f"one compile of {name}")
             self.expect(got["worst_extra"] < MAX_EXTRA_SECONDS, f"a new shape's cost for {name}")
             self.expect(ratios[-1] >= MIN_RATIO, f"{MIN_RATIO}× for {name}")
             self.expect(got["error"] <= MAX_ERROR, f"the same outputs from {name}")
@@ -181,7 +183,7 @@ class Benchmark:
             row(name + stopped, *memory, *(f"{got['cache'] / 1e6:,.1f}" for got in (largest, many)))
             is_flat = many["resident"] <= MAX_MEMORY_GROWTH * largest["resident"]
             self.expect(is_flat, f"the largest shape's memory for {name}")
-            self.expect(many["cache"] <= largest["cache"], f"a constant cache for {name}")
+            self.expect(0 < many["cache"] <= largest["cache"], f"a constant cache for {name}")
 
 
 def main() -> None:

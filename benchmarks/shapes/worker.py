@@ -98,6 +98,7 @@ class Measurements:
         extras = firsts - our_times
         return {
             "compiled": len(cache_files().keys() - at_opening.keys()),
+            "cache": sum(cache_files().values()),
             "median_extra": median(extras),
             "worst_extra": max(extras),
             "ours": our_times.mean(),
