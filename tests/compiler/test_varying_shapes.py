@@ -141,7 +141,7 @@ def test_both_bounds_at_run_time_do_not_cost_a_compile_each(compiles):
     x = np.arange(40, dtype=np.int32)
     bounds = [(i, i + 4) for i in range(-9, 40, 3)] + [(-50, n) for n in range(0, 50, 3)]
     _assert_runs(model, [([x, ints(a), ints(b)], [x[a:b:2]]) for a, b in bounds])
-    assert len(compiles) == 2
+    assert len(compiles) == 1
 
 
 def test_nodes_after_where_see_each_length_without_a_compile_for_each(compiles, rng):
@@ -157,7 +157,7 @@ def test_nodes_after_where_see_each_length_without_a_compile_for_each(compiles, 
         return [([mask, x], [2 * x[mask][1:9], ints(mask.sum(), 3)]) for mask in masks]
 
     _assert_runs(model, runs([5, 7, 4, *range(31)]))
-    assert len(compiles) <= 8
+    assert len(compiles) == 1
 
 
 def test_nodes_after_unique_see_each_length_without_a_compile_for_each(compiles):
@@ -169,7 +169,7 @@ def test_nodes_after_unique_see_each_length_without_a_compile_for_each(compiles)
     numbers = np.arange(24, dtype=np.int32)
     runs = [([numbers % n], [np.tile(numbers[:n], 2), numbers % n]) for n in range(1, 25)]
     _assert_runs(model, runs)
-    assert len(compiles) == 3
+    assert len(compiles) == 1
 
 
 def _loop(step, carried_shape):
@@ -199,11 +199,11 @@ def test_a_loop_over_rows_is_one_program(compiles, rng):
     assert len(compiles) == 1
 
 
-def test_a_loop_that_appends_slices_does_not_compile_on_each_iteration(compiles, rng):
+def test_a_loop_that_appends_slices_is_one_program(compiles, rng):
     def append_row(body, x, i, rows):
         row = body.add("STRIDED_SLICE", x, i, body.add("ADD", i, ints(1)), ints(1))
         return body.add("CONCATENATION", rows, row)
 
     x = rng.normal(size=(40, 3)).astype(np.float32)
     _assert_runs(_loop(append_row, [BATCH, 3]), [([ints(1), ints(30), x, x[:1]], [x[:30]])])
-    assert len(compiles) <= 7
+    assert len(compiles) == 1

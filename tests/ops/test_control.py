@@ -88,7 +88,7 @@ def test_a_loop_whose_value_grows_does_not_compile_for_each_length(compiles):
     assert is_one_program(model)
     (_, grown) = assert_native_agrees(model, [ZERO, X], ["host"])
     np.testing.assert_array_equal(grown, np.concatenate([X, *[X[:1]] * 30]))
-    assert len(compiles) <= 2
+    assert len(compiles) == 1
 
 
 @pytest.mark.parametrize("condition", [True, False])

@@ -50,7 +50,7 @@ def pieces(monkeypatch, many_cores, code_cache):
     monkeypatch.setattr(
         thread_pool, "pool_addresses", lambda: (ctypes.cast(share, ctypes.c_void_p).value, 0)
     )
-    monkeypatch.setattr("roundel.compiler.build_program.MIN_PARALLEL_WORK", 0)
+    monkeypatch.setattr("roundel.compiler.calls.MIN_PARALLEL_WORK", 0)
     return ranges
 
 
@@ -93,7 +93,7 @@ def test_layers_with_one_row_are_divided_by_channels(pieces):
 )
 def test_a_whole_image_is_summed_by_its_rows(op, dtype, pieces, monkeypatch):
     # Its output alone would be too little to share.
-    monkeypatch.setattr("roundel.compiler.build_program.MIN_PARALLEL_WORK", 1000)
+    monkeypatch.setattr("roundel.compiler.calls.MIN_PARALLEL_WORK", 1000)
     sketch = Sketch(dtype=dtype)
     x = sketch.operand([1, 9, 7, 19])
     if op == "AVERAGE_POOL_2D":
