@@ -57,7 +57,7 @@ def copied_elements(actions):
     return sum(size_hint(product(views_in(copy)[0].shape)) for copy in copies)
 
 
-def write_layer(path, rng, op, options="", steps="steps", units=5):
+def write_layer(path, rng, op, options="", steps="steps", units=5, named_batch=True):
     """Writes a layer with every input and output that its kind has."""
     sides, rows = 2 if "bidirectional" in options else 1, GATES[op] * units
     states = "hc" if op == "LSTM" else "h"
@@ -68,6 +68,7 @@ def write_layer(path, rng, op, options="", steps="steps", units=5):
         y, {", ".join(states)} = {op}<hidden_size={units}{options}>
             (x, w, r, b, n, {"h0, c0, p" if op == "LSTM" else "h0"}) }}"""
     shapes = {"w": (rows, 3), "r": (rows, units), "b": (2 * rows,), "p": (3 * units,)}
+    text = text if named_batch else text.replace("batch", "?")
     write_onnx(path, text, **{name: floats(rng, sides, *s) / 3 for name, s in shapes.items()})
 
     def arrays(length, batch):
@@ -126,10 +127,60 @@ def test_threads_share_the_steps_of_a_large_layer(tmp_path, rng):
             np.testing.assert_array_equal(mine, theirs)
 
 
-def test_a_loop_that_may_end_early_doubles_its_scan_outputs(tmp_path):
+def test_a_loop_that_may_end_early_doubles_its_scan_outputs(tmp_path, compiles):
     path, x = write_onnx(tmp_path / "m.onnx", EARLY_EXIT, yes=True), np.float32([1, 0, -2])
     bounds = (0, 16, 17, 18, 33, 34, 100)
-    assert_imports(path, *([x, np.array(bound, np.float32)] for bound in bounds))
+    model = assert_imports(path, *([x, np.array(bound, np.float32)] for bound in bounds))
+    assert len(compiles) == 1
+    assert copied_elements(innermost_loop(model._ir)) <= x.size + 1
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        """Scan<num_scan_inputs=1, scan_input_directions=[1], body = b (float[3] v, float[3] row)
+            => (float[3] next, float[3] seen) { next = Add(v, row)  seen = Tanh(next) }>(v0, x)""",
+        """Loop(turns, yes, v0) <body = b (int64 i, bool on, float[3] v)
+            => (bool more, float[3] next, float[3] seen) {
+          row = Gather(x, i)  next = Add(v, row)  seen = Tanh(next)  more = Identity(on) }>""",
+    ],
+    ids=["Scan", "Loop"],
+)
+def test_a_counted_loop_copies_nothing_at_any_length(node, tmp_path, rng, compiles):
+    text = f"""g (float[n, 3] x, float[3] v0, int64 turns) => (float[3] last, float[?, 3] all) {{
+        last, all = {node} }}"""
+    path = write_onnx(tmp_path / "m.onnx", text, yes=True)
+    inputs = ([floats(rng, n, 3), floats(rng, 3), np.array(n)] for n in (1, 40, 3))
+    model = assert_imports(path, *inputs)
+    assert len(compiles) == 1
+    assert copied_elements(innermost_loop(model._ir)) == 0
+
+
+@pytest.mark.parametrize("wrong", [1, 2, 3])
+@pytest.mark.parametrize("batch", [1, 6])
+def test_states_and_lengths_must_have_the_batch_of_the_input(wrong, batch, tmp_path, rng):
+    path = tmp_path / "m.onnx"
+    arrays = write_layer(path, rng, "LSTM", named_batch=False)
+    inputs = arrays(4, 3)
+    inputs[wrong] = arrays(4, batch)[wrong]
+    with pytest.raises(roundel.InputError, match=["x", "'n'", "'h0'", "'c0'"][wrong]):
+        roundel.Session(path).run(*inputs)
+
+
+def test_a_squeeze_that_depends_on_a_size_requires_that_size(tmp_path, rng, compiles):
+    text = """g (float[n, m] x) => (float[?] y) {
+        shape = Shape(x)  size = Gather(shape, one)  is_one = Equal(size, one)
+        squeezed = If(is_one) <then_branch = t () => (float[?] a) { a = Squeeze(x, one) },
+                               else_branch = e () => (float[?, ?] b) { b = Identity(x) }>
+        y = Tanh(squeezed) }"""
+    path = write_onnx(tmp_path / "m.onnx", text, one=[1])
+    model = assert_imports(path, [floats(rng, 1, 1)], [floats(rng, 5, 1)])
+    assert len(compiles) == 1
+    with pytest.raises(roundel.InputError, match="'x'"):
+        roundel.Session(model).run(floats(rng, 5, 2))
+    write_onnx(path, text.replace("Gather(shape, one)", "Gather(shape, zero)"), one=[1], zero=[0])
+    with pytest.raises(roundel.UnsupportedError, match="rank is decided at run time"):
+        roundel.load(path)
 
 
 def test_slices_of_a_carried_tensor_are_updated_in_place(rng):

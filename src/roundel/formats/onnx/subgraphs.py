@@ -13,13 +13,14 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import arange_to, concat, fill, scalar
 from roundel.formats.onnx.builder import OnnxBuilder
-from roundel.formats.onnx.values import builder_of, symbolic_elements
+from roundel.formats.onnx.values import builder_of, producer_of, symbolic_elements
 from roundel.ir import Dim, DType, Graph, Node, Tensor
 from roundel.ir.analysis import live_nodes
 from roundel.ops import make_node
 from roundel.ops.core.builder import Value, int32s
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import InferredShape
+from roundel.ops.core.shape_values import is_shape_like
 
 #: The rows that a scan output starts with, if the loop's length is not known before it runs.
 _FIRST_CAPACITY = 16
@@ -85,6 +86,9 @@ def branch(condition: Value, *arms: Callable[[], Sequence[Value]]) -> list[Value
         with builder.nested() as nodes:
             bodies.append(_Body.of(nodes, arm()))
     then, otherwise = bodies
+    if _is_optional_squeeze(condition, then, otherwise):
+        builder.nodes += then.nodes
+        return [Value(builder, tensor) for tensor in then.outputs]
     arguments = list(dict.fromkeys([*then.free_variables, *otherwise.free_variables]))
     outputs = [
         _placeholder(builder, a.dtype, _common_shape(a, b))
@@ -100,6 +104,27 @@ def branch(condition: Value, *arms: Callable[[], Sequence[Value]]) -> list[Value
         )
     )
     return outputs
+
+
+def _is_optional_squeeze(condition: Value, then: _Body, otherwise: _Body) -> bool:
+    """Recognizes `if x.shape[axis] == 1: x = squeeze(x, axis)`, as PyTorch exports `squeeze`.
+
+    A rank cannot wait for the run, so the SQUEEZE stands alone, and refuses any other size.
+    """
+    test = producer_of(condition)
+    if [node.op for node in then.nodes] != ["SQUEEZE"] or not test or test.op != "EQUAL":
+        return False
+    squeeze = then.nodes[0]
+    x = squeeze.operands[0]
+    if then.outputs != squeeze.outputs or otherwise.outputs != (x,):
+        return False
+    if not all(map(is_shape_like, test.operands)):
+        return False
+    compared = {
+        dim for t in test.operands for dim in symbolic_elements(Value(condition.builder, t))
+    }
+    assert squeeze.options is not None
+    return compared == {1, *(x.shape[axis] for axis in squeeze.options.fields["squeeze_dims"])}
 
 
 def repeat(
