@@ -101,6 +101,21 @@ def test_a_branch(condition):
     assert agrees_everywhere(unlike, inputs)[0].shape == ((3,) if condition else (2, 3))
 
 
+@pytest.mark.parametrize("invalid", [0, 1])
+def test_a_branch_that_does_not_suit_the_shapes_fails_only_if_taken(invalid, open_session):
+    arms = [lambda s, x: s.add("TANH", x)] * 2
+    arms[invalid] = lambda s, x: s.add("RESHAPE", s.add("NEG", x), np.int32([2, 3]))
+    model = choice(X, *arms)
+    main, *branches = model.graphs
+    wider = replace(main.inputs[1], shape=(2, 4))
+    model = replace(model, graphs=(main.rewired({main.inputs[1]: wider}), *branches))
+    assert is_one_program(model)
+    session, x = open_session(model), np.ones((2, 4), np.float32)
+    assert_agree(session.run(np.array([invalid == 1]), x), [np.tanh(x)])
+    with pytest.raises(roundel.RoundelError, match="RESHAPE"):
+        session.run(np.array([invalid == 0]), x)
+
+
 def test_a_fault_in_a_branch_names_its_node_and_only_if_taken(open_session):
     ids = np.int32([1, 7])
     session = open_session(

@@ -130,7 +130,17 @@ class If(ControlFlow):
         return [(self.arguments, self.outputs)] * 2
 
     def infer_graphs(self, infer: InferGraph) -> Sequence[Shape] | None:
-        then, otherwise = (infer(arm, [t.shape for t in self.arguments]) for arm in (0, 1))
+        """A branch that does not suit the arguments' shapes is an error only if it is taken."""
+        shapes = [tensor.shape for tensor in self.arguments]
+        results, errors = [], []
+        for arm in (0, 1):
+            try:
+                results.append(infer(arm, shapes))
+            except ModelError as error:
+                errors.append(error)
+        if not results:
+            raise errors[0]
+        then, otherwise = results[0], None if errors else results[1]
         return then if then == otherwise else None
 
     def evaluate(self, call: Call, condition: Array, *arguments: Array) -> list[Array]:

@@ -12,12 +12,12 @@ from math import inf
 
 import numpy as np
 
-from roundel.errors import located
+from roundel.errors import ModelError, located
 from roundel.ir import Array, Dim, DType, Graph, Node, Shape, Symbol, Tensor
 from roundel.ir.analysis import remove_dead_nodes
 from roundel.ir.dims import free_symbols, replaced, size_hint, substitute
 from roundel.ir.graph import Binding
-from roundel.ir.guards import ShapeEnv
+from roundel.ir.guards import Guard, ShapeEnv
 from roundel.ops import Operator, bind, make_node
 from roundel.ops.control.control_flow import CallGraph, ControlFlow, If, While, expect_one_condition
 from roundel.ops.control.dimensions import ReadDims
@@ -43,6 +43,18 @@ def infer_with_guards(
         if not rounds_left or not env.solve():
             break
     return inference
+
+
+def _never_taken(other: Graph) -> Graph:
+    """Returns a stand-in for a branch that does not suit its arguments, given the other branch.
+
+    It breaks an assumption, so a run that does take it starts again and reports the branch's error.
+    """
+    outputs = (
+        Tensor.constant(t.name, np.zeros([0] * t.rank, t.dtype.numpy)) for t in other.outputs
+    )
+    never = Guard("==", (0, 1), is_assumption=True)
+    return Graph(other.inputs, tuple(outputs), (), guards=(never,))
 
 
 class _GuardedInferrer(Inferrer):
@@ -200,13 +212,21 @@ class _GuardedInferrer(Inferrer):
     ) -> tuple[tuple[Graph, ...], list[list[Dim | None]]]:
         """Returns the subgraphs, and the outputs' shapes with None where a new symbol is needed."""
         shapes, elements = [t.shape for t in arguments], list(map(self._known_elements, arguments))
-        graphs, inner = [], set()
+        valid: dict[int, Graph] = {}
+        inner, errors = set(), []
         for number, graph in enumerate(node.subgraphs):
-            inferred, symbols = self._infer_subgraph(graph, f"{prefix}_{number}_", shapes, elements)
-            graphs.append(inferred)
-            inner |= symbols
+            name = f"{prefix}_{number}_"
+            try:
+                valid[number], symbols = self._infer_subgraph(graph, name, shapes, elements)
+                inner |= symbols
+            except ModelError as error:
+                errors.append(error)
+        if not valid:
+            raise errors[0]
+        example = next(iter(valid.values()))
+        graphs = [valid.get(n) or _never_taken(example) for n in range(len(node.subgraphs))]
         results = []
-        for outputs in zip(*(graph.outputs for graph in graphs), strict=True):
+        for outputs in zip(*(graph.outputs for graph in valid.values()), strict=True):
             if len({tensor.rank for tensor in outputs}) > 1:
                 raise ShapeUndecidedError
             columns = zip(*(tensor.shape for tensor in outputs), strict=True)
