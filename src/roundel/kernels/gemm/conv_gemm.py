@@ -28,7 +28,7 @@ from roundel.kernels.images.window import Band, PixelCursor
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import CACHE_LINE, View, require_static
-from roundel.lang import Index, Pointer, Value, Variable, maximum, minimum
+from roundel.lang import Index, Pointer, Value, Variable, maximum, minimum, select
 
 _STREAM_BYTES = 4096
 
@@ -246,14 +246,16 @@ class ConvGemm(Windowed):
         """Emits the loop over the pixels that no rectangular tile covers, in row-major order."""
         window, size = self.window, self.tile.gathered
         left, width = self._tiled_width(builder), builder.size(window.outputs[1])
+        zero = builder.index(0)
         cursor = PixelCursor(builder, band.first, left, width)
         row_step = builder.size(window.offset(window.row_axis.stride, 0))
         column_step = builder.size(window.offset(0, window.column_axis.stride))
         with builder.loop(0, (band.end - band.first) * (width - left), size):
             pixels = [cursor.take() for _ in range(size)]
-            # Pixels past the end of the band read its last row, and are not stored.
+            # Pixels past the end of the band read its first, and are not stored. The select also
+            # keeps LLVM from splitting each offset and moving its arithmetic into the K loop.
             offsets = [
-                (minimum(row, band.end - 1) - band.first) * row_step + column * column_step
+                select(row < band.end, (row - band.first) * row_step + column * column_step, zero)
                 for row, column in pixels
             ]
             origin = band.first, 0, channel
