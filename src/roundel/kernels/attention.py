@@ -17,12 +17,13 @@ from math import inf
 from typing import NamedTuple
 
 from roundel.ir import Dim, DType
-from roundel.ir.dims import product
+from roundel.ir.dims import always_at_most, product
+from roundel.kernels.attention_mask import LastVisibleKey
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
-from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.kernel import Kernel, KernelBuilder, map_views
 from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, INDEX, Index, Pointer, Value, Variable, maximum, minimum, select
@@ -115,10 +116,17 @@ class FusedAttention(Kernel):
             + 1
         )
 
+    def _least_keys(self, builder: KernelBuilder) -> Value:
+        """Returns how many keys are read even if all are masked: one, if there are any."""
+        count = self.keys.shape[-2]
+        if always_at_most(1, count):
+            return builder.constant(I32, 1)
+        return minimum(builder.index(builder.size(count)).to(I32), 1)
+
     def _max_visible_keys(self, builder: KernelBuilder, head: list[Index]) -> Index:
         if self.causal_limit is None:
             return builder.size(self.keys.shape[-2])
-        longest = builder.variable(builder.constant(I32, 1))
+        longest = builder.variable(self._least_keys(builder))
         with builder.nest(self.queries.shape[-3:-1]) as query:
             longest.value = maximum(longest.value, self._visible_keys(builder, [*head, *query]))
         return longest.value.to(INDEX)
@@ -138,7 +146,7 @@ class FusedAttention(Kernel):
     def _attend(self, builder: KernelBuilder, head: list[Index], queries: Sequence[_Query]) -> None:
         end = builder.size(self.keys.shape[-2])
         if self.causal_limit is not None:
-            longest = builder.constant(I32, 1)
+            longest = self._least_keys(builder)
             for query in queries:
                 longest = maximum(longest, query.visible_keys)
             end = longest.to(INDEX)
@@ -148,9 +156,11 @@ class FusedAttention(Kernel):
             self._query_key_products(builder, head, queries, end)
         if self.score_epilogue.expression is not RESULT:
             self._scale_and_mask(builder, queries, end)
-        self._weighted_values(
-            builder, head, queries, end, 1.0 / self._exponentiate(builder, queries, end)
-        )
+        sums = self._exponentiate(builder, queries, end)
+        if not always_at_most(1, self.keys.shape[-2]):
+            # Only without keys is a sum below 1, and then the result is zero.
+            sums = select(sums < 0.5, 1.0, sums)
+        self._weighted_values(builder, head, queries, end, 1.0 / sums)
 
     def _dot_products(
         self, builder: KernelBuilder, head: list[Index], queries: Sequence[_Query], end: Index
@@ -309,14 +319,33 @@ def fused_attention(
     causal_limit: View | None = None,
     beta: float = 1.0,
     zeroes_nans: bool = False,
+    repeats: int = 1,
+    additive_mask: View | None = None,
 ) -> list[Kernel]:
     """Returns the kernels for attention on views that are [*batch, token or key, depth].
 
     The views in `score` are [*batch, token, key]. All but the output may broadcast. Keys and values
-    that broadcast along the last batch axis are shared by that group of queries.
+    that broadcast along the last batch axis are shared by that group of queries, as are those that
+    have one head for each `repeats` heads of the rest. Given the `additive_mask` that ends `score`,
+    the keys that it hides at the end of a row are skipped.
     """
-    batch = output.shape[:-2]
     kernels: list[Kernel] = []
+    if additive_mask is not None:
+        limits = LastVisibleKey.of(additive_mask)
+        kernels, causal_limit = [limits], limits.output
+    if repeats > 1:
+        heads = output.shape[:-2]
+
+        def in_groups(view: View) -> View:
+            matrix = (1, 1, *view.shape)[-2:]
+            by_head = view.broadcast((*heads, *matrix))
+            return by_head.divided(len(heads) - 1, heads[-1] // repeats, repeats)
+
+        queries, output, score, causal_limit = map_views(
+            (queries, output, score, causal_limit), in_groups
+        )
+        keys, values = (view.expanded(view.rank - 2) for view in (keys, values))
+    batch = output.shape[:-2]
     operands = []
     for view in (keys, values):
         if view.strides[-1] != 1 and view.shape[-1] != 1:

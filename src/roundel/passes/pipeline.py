@@ -19,8 +19,8 @@ from roundel.passes.surgery.indexed_metadata import renumbered
 DEFAULT = "default"
 DEAD_NODES = "remove_dead_nodes"
 NHWC_INTERFACE = ("nchw_to_nhwc_input_shape", "nchw_to_nhwc_output_shape")
-#: Default passes that a file's computed shapes hide matches from. Only the compiler knows which
-#: dimensions are equal, so it runs these again.
+#: Default passes that computed shapes hide matches from. They cannot have run on the file, since
+#: only the compiler knows which dimensions are equal.
 _NEED_EQUAL_DIMS = frozenset(
     {
         "fuse_batch_matmul",

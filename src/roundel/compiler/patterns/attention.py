@@ -5,19 +5,23 @@ from math import inf
 
 import numpy as np
 
+from roundel.compiler.patterns.attention_operands import find_operand
 from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import is_static
+from roundel.kernels.arithmetic.formulas import multiply
 from roundel.kernels.attention import fused_attention
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import EXPRESSIONS, LoweringContext, lowers
+from roundel.kernels.view import View
 from roundel.ops import Operator
+from roundel.ops.math.elementwise import Add
 from roundel.ops.math.logic import Equal, GreaterEqual, LessEqual, LogicalNot, NotEqual, SelectV2
 from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.nn.softmax import Softmax
 from roundel.ops.nn.weighted import Arithmetic
-from roundel.passes.engine.matcher import Const, Op, Var, find_matches
+from roundel.passes.engine.matcher import Const, Op, Var, activation_of, find_matches
 
 _MOST_SCORING_STEPS = 6
 #: SELECT_V2(key position <= last visible position, scores, fill)
@@ -52,7 +56,16 @@ class FusedAttention(FusedOp):
         self.first, self.second, self.beta = first, second, softmax.beta
         self.causal_limit = _last_visible_keys(scoring[-1], dataflow) if scoring else None
         self.scoring = scoring[:-1] if self.causal_limit else scoring
-        self.sources = [dataflow.source(tensor) for tensor in (first.lhs, first.rhs, second.rhs)]
+        queries = find_operand(first.lhs, dataflow, scaled=True, repeated=False)
+        # Heads are read without their repeats only if the keys and the values agree on those.
+        for repeated in (True, False):
+            keys = find_operand(first.rhs, dataflow, scaled=True, repeated=repeated)
+            values = find_operand(second.rhs, dataflow, scaled=False, repeated=repeated)
+            heads = {t.shape[-3:-2] for t in (first.rhs, second.rhs, second.output)}
+            if keys.repeats == values.repeats and len(heads) == 1:
+                break
+        self.scale, self.repeats = queries.scale * keys.scale, keys.repeats
+        self.sources = [operand.source for operand in (queries, keys, values)]
         self.result = dataflow.destination(second.output)
         inner = {op.output for op in (first, *scoring)}
         masks = [t for op in self.scoring for t in op.node.operands if t not in inner]
@@ -132,11 +145,29 @@ def _last_visible_keys(op: Operator, dataflow: OperatorGraph) -> Tensor | None:
     return causal_limit if is_column and (keys.value == np.arange(keys.value.size)).all() else None
 
 
+def _additive_mask(op: FusedAttention, context: LoweringContext) -> View | None:
+    """Returns the mask that is added to the scores last, if it has a row for each of many queries.
+
+    With dynamic lengths a causal mask is computed, so only its values can tell what it hides.
+    """
+    last = op.scoring[-1] if op.scoring and not op.causal_limit else None
+    matrix = op.first.output.shape[-2:]
+    if not isinstance(last, Add) or activation_of(last) or is_static(matrix[:1]):
+        return None
+    scores = (op.scoring[-2] if len(op.scoring) > 1 else op.first).output
+    mask = last.b if last.a is scores else last.a
+    return context.view(mask) if mask is not scores and mask.shape[-2:] == matrix else None
+
+
 @lowers(FusedAttention)
 def attention(op: FusedAttention, context: LoweringContext) -> list[Kernel]:
     queries, keys, values = (source.at(context) for source in op.sources)
     score: Expression = RESULT
-    before = op.first.output
+    beta, before = op.beta, op.first.output
+    if not op.scoring:
+        beta *= op.scale
+    elif op.scale != 1:
+        score = multiply(score, View.constant(np.array(op.scale, np.float32)))
     for step in op.scoring:
         operands = (score if t is before else context.view(t) for t in step.node.operands)
         score, before = EXPRESSIONS[step.name].express(step, *operands), step.output
@@ -148,6 +179,8 @@ def attention(op: FusedAttention, context: LoweringContext) -> list[Kernel]:
         op.result.at(context),
         score=score,
         causal_limit=context.view(op.causal_limit) if op.causal_limit else None,
-        beta=op.beta,
+        beta=beta,
+        repeats=op.repeats,
+        additive_mask=_additive_mask(op, context) if beta >= 1 else None,
         zeroes_nans=op.zeroes_nans,
     )

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
-from roundel.ir import Dim, DType
+from roundel.ir import Dim, DType, Tensor
 from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.gemm.conv_gemm import ConvGemm
@@ -19,6 +21,8 @@ from roundel.ops.tensor.gather import Gather
 
 #: A smaller table is not worth a slower lookup.
 _MIN_TABLE_BYTES = 1 << 20
+#: Matrices are compared in pieces, so that different ones are told apart at once.
+_ROWS_COMPARED = 256
 
 
 class TiedProjection(FusedOp):
@@ -49,23 +53,35 @@ class TiedGather(FusedOp):
         super().__init__(gather, [], gather.inputs, gather.outputs)
 
 
-def fuse_tied_embedding(layer: Operator, dataflow: OperatorGraph) -> None:
-    if not isinstance(layer, FullyConnected) or layer.arithmetic is not Arithmetic.FLOAT:
+def fuse_tied_embedding(op: Operator, dataflow: OperatorGraph) -> None:
+    if not isinstance(op, Gather) or op.indexed_axes != range(1):
         return
-    table = layer.weights
-    is_plain = table.dtype is DType.FLOAT32 and not layer.has_shuffled_weights
-    if not is_plain or table.data is None or table.size_in_bytes < _MIN_TABLE_BYTES:
+    table = op.params
+    if table.data is None or table.size_in_bytes < _MIN_TABLE_BYTES:
         return
-    others = [op for op in dataflow.consumers(table) if op is not layer]
-    lookups = [
-        op
-        for op in others
-        if isinstance(op, Gather) and op.indexed_axes == range(1) and dataflow.is_available(op)
-    ]
-    if lookups and lookups == others and layer.output.size != 0:
-        projection = TiedProjection(layer)
-        for fused in (projection, *(TiedGather(op, projection) for op in lookups)):
-            dataflow.fuse(fused)
+    available = filter(dataflow.is_available, dataflow.operators)
+    layer = next((other for other in available if _multiplies_by(other, table)), None)
+    if not isinstance(layer, FullyConnected):
+        return
+    projection = TiedProjection(layer)
+    dataflow.fuse(projection)
+    for user in dict.fromkeys(dataflow.consumers(table)):
+        if isinstance(user, Gather) and user.indexed_axes == range(1):
+            dataflow.fuse(TiedGather(user, projection))
+
+
+def _multiplies_by(op: Operator, table: Tensor) -> bool:
+    """Whether it is a float layer with the table as weights. Exporters often store it twice."""
+    if not isinstance(op, FullyConnected) or op.arithmetic is not Arithmetic.FLOAT:
+        return False
+    weights = op.weights
+    if weights.shape != table.shape or not weights.dtype is table.dtype is DType.FLOAT32:
+        return False
+    if weights.value is None or table.value is None or op.has_shuffled_weights:
+        return False
+    ours, theirs = weights.value.view(np.uint32), table.value.view(np.uint32)
+    pieces = (slice(row, row + _ROWS_COMPARED) for row in range(0, len(ours), _ROWS_COMPARED))
+    return op.output.size != 0 and all(np.array_equal(ours[rows], theirs[rows]) for rows in pieces)
 
 
 @lowers(TiedProjection)

@@ -88,12 +88,13 @@ def flattened_swap(op: Reshape, g: Editor) -> Tensor:
 
 @rule("fuse_batch_matmul", Reshape, use=Use.DEFAULT)
 def flattened_rows(op: Reshape, g: Editor) -> Tensor:
-    """RESHAPE(FC(RESHAPE(x))) = FC(x), if the reshapes only merge rows and part them again"""
+    """RESHAPE(FC(RESHAPE(x))) = FC(x) or FC(RESHAPE(x)), if the last one only regroups rows"""
     layer = g.match_producer(op.x, FullyConnected)
     x = float_producer(g, layer.x, Reshape, shared=True).x
-    fits = x.shape[-1:] == layer.weights.shape[1:] and x.shape[:-1] == op.output.shape[:-1]
-    require(fits and x.rank == op.output.rank, "the reshapes do more than that")
-    return g.rebuilt(layer, x, layer.weights, layer.bias, keep_num_dims=True)[0]
+    units, depth = layer.weights.shape
+    require(op.output.shape[-1:] == (units,), "the reshapes do more than that")
+    rows = g.reshaped(x, (*op.output.shape[:-1], depth))
+    return g.rebuilt(layer, rows, layer.weights, layer.bias, keep_num_dims=True)[0]
 
 
 @rule("replace_non_const_fc_with_batch_matmul", FullyConnected, effect=Effect.ROUNDING)
