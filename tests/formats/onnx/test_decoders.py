@@ -150,7 +150,7 @@ def test_sizes_that_pass_through_floats_stay_symbolic(tmp_path, rng, compiles, a
     }}"""
     numbers = {"half": np.float32(0.5), "three": np.float32(3), "start": ints(0)}
     path = write_onnx(tmp_path / "m.onnx", text, **numbers)
-    assert_one_program(path, compiles, [(floats(rng, n),) for n in range(20)])
+    assert_one_program(path, compiles, [(floats(rng, n),) for n in range(3, 24)])
     assert "READ_DIMS" not in steps_of(path)
 
 

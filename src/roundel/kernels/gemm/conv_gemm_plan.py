@@ -94,6 +94,9 @@ def conv_gemm(
     else:
         element_bytes = operands.filter_type.itemsize if packed else operands.weights.element.bytes
     weight_bytes = size_hint(channels * k_loop.steps) * k_loop.depth * element_bytes
+    is_sequence = width == 1 and not isinstance(height, int) and size_hint(height) > 1
+    if is_sequence and packed and operands.is_float and weight_bytes >= _LARGE_MATRIX_BYTES:
+        tile = tile._replace(has_every_height=True)
     band_bytes = half_cache = target.options.cache_bytes // 2
     if not target.options.minimize_ram:
         # Small weights stay cached anyway. Large ones are fetched again for each band, so they get

@@ -43,9 +43,13 @@ class Tile(NamedTuple):
     channels: int
     #: The pixels in the gathered tile, if there is one. With no `columns`, it is the only tile.
     gathered: int = 0
+    #: Whether each number of leftover rows has a tile, so that they pass over the weights once.
+    has_every_height: bool = False
 
     def heights(self, whole: Dim) -> tuple[int, ...]:
         """Returns the tile heights to try before single rows. A dynamic height gets a second."""
+        if self.has_every_height:
+            return tuple(range(self.rows, 0, -1))
         return (self.rows,) if isinstance(whole, int) else (self.rows, ceil_div(self.rows, 3))
 
 
