@@ -14,11 +14,16 @@ from roundel.formats.identity import FileIdentity
 from roundel.formats.source import ModelFile
 from roundel.runtime import blobs, cache, leases
 
+#: A model of this size is mapped, so that the compiler can drop its pages as it packs them.
+_MAP_FROM_BYTES = 8 << 20
+
 
 def open_model(path: str, *, mapped: bool = False) -> ModelFile:
     with suppress(OSError):
         if leases.AVAILABLE and (file := _recall(path)):
             return file
+        # This happens once for each model, so the copy that a mapping needs is worth its time.
+        mapped |= leases.AVAILABLE and _identity(path).size >= _MAP_FROM_BYTES
     return ModelFile(path, mapped=mapped)
 
 
