@@ -168,3 +168,20 @@ def test_a_cached_model_opens_without_the_reader_or_the_compiler(check, tmp_path
     modules = set(_python(code, tmp_path / "model.tflite").communicate(timeout=60)[0].split())
     assert "roundel.runtime.executable" in modules
     assert not modules & {"circle_schema", "roundel.kernels", "roundel.ops"}
+
+
+def test_the_source_is_hashed_again_only_when_it_changes(code_cache, tmp_path, monkeypatch):
+    (module := tmp_path / "module.py").write_text("a = 1")
+    monkeypatch.setattr(cache, "_source_files", lambda _: [str(module)])
+    monkeypatch.setattr("roundel.formats.identity.SETTLED_NANOSECONDS", 0)
+    digest, opened = cache._source_digest.__wrapped__, []
+
+    def counting_open(path, *arguments, **options):
+        opened.append(path)
+        return open(path, *arguments, **options)  # noqa: PTH123
+
+    monkeypatch.setattr(cache, "open", counting_open, raising=False)
+    assert (first := digest()) == digest()
+    assert opened.count(str(module)) == 1
+    module.write_text("a = 22")
+    assert digest() != first

@@ -17,10 +17,12 @@ from roundel.formats import identity, source
 from roundel.ir import DType, Model
 from roundel.ops.core.builder import GraphBuilder
 from roundel.runtime import blobs, cache, leases
+from roundel.runtime.session import Session
 from tests.support.models.onnx_models import with_external_data
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has leases")
 
+#: Wide enough for a megabyte of weights, even if they are packed in 16 bits.
 WIDTH = 800
 X = np.ones((1, WIDTH), np.float32)
 
@@ -195,8 +197,7 @@ def test_writes_through_a_mapping_are_noticed(model):
 
 
 def test_eviction_spares_what_is_mapped_and_what_is_not_ours(model, code_cache, monkeypatch):
-    (unused, _), session = blobs.store([bytes(50_000)]), roundel.Session(model)
-    del _
+    unused, session = blobs.store([bytes(50_000)])[0], roundel.Session(model)
     (code_cache / "notes.memo").write_bytes(bytes(50_000))
     monkeypatch.setattr(cache, "MAX_CACHE_BYTES", 40_000)
     cache.trim()
@@ -205,3 +206,10 @@ def test_eviction_spares_what_is_mapped_and_what_is_not_ours(model, code_cache, 
     assert unused not in names
     assert (code_cache / "notes.memo").exists()
     assert weight_of(session) == 2
+
+
+def test_the_first_session_lets_go_of_the_bytes_that_it_read(model):
+    file = source.ModelFile(model)
+    Session(file)
+    assert file.content.obj in cache.mapped_blobs.values()
+    assert file.content == model.read_bytes()

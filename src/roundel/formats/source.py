@@ -77,11 +77,17 @@ class ModelFile:
     ) -> Self:
         """Returns a model that was read from `name` before, from copies of its bytes."""
         file = cls.__new__(cls)
-        file.name, file.format, file.content = name, format, content
+        file.name, file.format = name, format
         file._seed, file._unrolled, file._folder = 0, [], None
         file.identity, file.external_identities = None, {}
-        file.dialect, file.digest, file.external_files = Dialect.of(content), digest, external
+        file.dialect, file.digest = Dialect.of(content), digest
+        file.use_copies(content, external)
         return file
+
+    def use_copies(self, content: Content, external: dict[str, Content]) -> None:
+        """Lets go of the bytes that were read, for equal ones that cost less to keep."""
+        self.content, self.external_files = content, external
+        vars(self).pop("_onnx", None)
 
     @cached_property
     def external_files(self) -> dict[str, Content]:

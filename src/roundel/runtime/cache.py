@@ -8,10 +8,11 @@ import json
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from io import BufferedReader
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -49,19 +50,21 @@ def directory() -> Path:
     return Path(platformdirs.user_cache_dir("roundel"))
 
 
-def _source_files(folder: str) -> Iterator[str]:
+def _source_files(folder: str) -> list[str]:
+    paths = []
     for name in sorted(os.listdir(folder)):  # noqa: PTH208 (faster)
         if name.endswith(".py"):
-            yield f"{folder}/{name}"
+            paths.append(f"{folder}/{name}")
         elif name.isidentifier() and name != "__pycache__":
             with suppress(NotADirectoryError):
-                yield from _source_files(f"{folder}/{name}")
+                paths += _source_files(f"{folder}/{name}")
+    return paths
 
 
 @cache
 def _source_digest() -> str:
     """Hashes Roundel's source, unless none of its files has changed since that was last done."""
-    paths = list(_source_files(str(Path(__file__).parents[1])))
+    paths = _source_files(str(Path(__file__).parents[1]))
 
     def read_and_hash() -> str:
         digest = blake3()
@@ -70,10 +73,11 @@ def _source_digest() -> str:
                 digest.update(file.read())
         return digest.hexdigest()
 
-    identities = list(map(reliable_identity, map(os.stat, paths)))
-    if not all(identities):
+    statuses = list(map(os.stat, paths))
+    if not reliable_identity(max(statuses, key=attrgetter("st_ctime_ns"))):
         return read_and_hash()
-    return str(memoized(blake3(json.dumps(identities).encode()).hexdigest(), read_and_hash))
+    identities = repr([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses])
+    return str(memoized(blake3(identities.encode()).hexdigest(), read_and_hash))
 
 
 def _installation() -> object:

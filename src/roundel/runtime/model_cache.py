@@ -7,11 +7,13 @@ copy and reads it only if it needs the graph, so it does not depend on the user'
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from roundel.compiler.program import ALIGNMENT
 from roundel.formats.content import Content
 from roundel.formats.identity import FileIdentity
 from roundel.formats.source import ModelFile
+from roundel.ir.locks import importing
 from roundel.runtime import blobs, cache, leases
 
 #: A model of this size is mapped, so that the compiler can drop its pages as it packs them.
@@ -45,9 +47,13 @@ def _recall(path: str) -> ModelFile | None:
             return None
     if not (copy := blobs.load(memo["blob"])):
         return None
+    return ModelFile.restored(path, memo["format"], memo["digest"], *_split(copy, memo))
+
+
+def _split(copy: memoryview, memo: dict[str, Any]) -> tuple[Content, dict[str, Content]]:
+    """Returns the model's own bytes, and its external data by location."""
     content, *external = (copy[start:end] for start, end in memo["ranges"])
-    files: dict[str, Content] = dict(zip(memo["locations"], external, strict=True))
-    return ModelFile.restored(path, memo["format"], memo["digest"], content, files)
+    return content, dict(zip(memo["locations"], external, strict=True))
 
 
 def remember(file: ModelFile) -> None:
@@ -58,26 +64,37 @@ def remember(file: ModelFile) -> None:
     if not file.external_files and len(file.content) < blobs.MIN_BYTES:
         return
     paths = {str(Path(file.name).parent / name): known for name, known in external.items()}
-    try:
+    with suppress(OSError):
         for path, known in {file.name: identity, **paths}.items():
             # Writes through a mapping do not always update a file's times.
             if _identity(path) != known or leases.has_writer(path):
                 return
-        if _recall(file.name):
-            return
-    except OSError:
-        return
+        with importing():
+            from roundel.runtime.compile_lock import compiling_alone
+
+        with compiling_alone(key := _key(file.name, identity)):
+            if stored := _recall(file.name):
+                # By now the path may lead to another model.
+                if stored.digest == file.digest:
+                    file.use_copies(stored.content, stored.external_files)
+            else:
+                _store(key, file)
+
+
+def _store(key: str, file: ModelFile) -> None:
     pieces, ranges = _laid_out([file.content, *file.external_files.values()])
     if stored := blobs.store(pieces):
+        name, copy = stored
         memo = {
-            "blob": stored[0],
+            "blob": name,
             "ranges": ranges,
             "format": file.format,
             "digest": file.digest,
             "locations": list(file.external_files),
-            "external_identities": external,
+            "external_identities": file.external_identities,
         }
-        cache.store_memo(_key(file.name, identity), memo)
+        cache.store_memo(key, memo)
+        file.use_copies(*_split(copy, memo))
 
 
 def _laid_out(parts: list[Content]) -> tuple[list[Content], list[tuple[int, int]]]:
