@@ -49,7 +49,7 @@ class LoneKernel:
         self.memory = {
             tensor: np.full(self.placement.size_in_bytes(tensor), UNTOUCHED, np.uint8)
             if tensor.data is None
-            else tensor.data
+            else np.ascontiguousarray(tensor.value)
             for tensor, _ in self.arguments
         }
         (source,) = graph.inputs
@@ -141,7 +141,7 @@ def test_attention_over_any_length_needs_one_compile(compiles):
     assert len(compiles) == 1
 
 
-def test_shapes_that_one_program_cannot_serve_get_their_own(compiles):
+def test_a_dynamic_image_height_needs_one_compile(compiles):
     sketch = Sketch(dtype=F32)
     image = sketch.operand([1, Symbol("height").dim, 6, 3])
     model, _ = sketch.case(sketch.weighted("CONV_2D", image, [4, 3, 3, 3], padding=Padding.VALID))
@@ -149,7 +149,7 @@ def test_shapes_that_one_program_cannot_serve_get_their_own(compiles):
     for height in (3, 8, 3, 8):
         x = sketch.random(F32, [1, height, 6, 3])
         assert_agree(session.run(x), interpret(model, [x]))
-    assert len(compiles) == 2
+    assert len(compiles) == 1
 
 
 def test_dynamic_inputs_that_turn_out_to_broadcast():
