@@ -17,11 +17,12 @@ from roundel.kernels.arithmetic.formulas import add, multiply
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.microkernels.base import Microkernel
+from roundel.kernels.gemm.microkernels.narrow_weights import narrow_weights_microkernel
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import CACHE_LINE, View, require_static
-from roundel.lang import Index, select
+from roundel.lang import F32, Index, select
 from roundel.lang.targets import Target
 
 #: Weights up to this many times the L1 cache stay in L2 from step to step.
@@ -87,7 +88,7 @@ class StateProduct(Kernel):
                     block.length, block.lanes
                 )
                 if self.bias
-                else builder.constant(element.of(block.lanes), 0)
+                else builder.constant(F32.of(block.lanes), 0)
                 for block in blocks
             ]
             accumulators = microkernel.init_accumulators(initial, count)
@@ -130,20 +131,23 @@ def state_product(
 ) -> StateProduct:
     """Builds the kernel from `matmul`'s arguments, and packs the weights."""
     microkernel = Microkernel(target.isa)
+    if operands.filters.nbytes > target.options.cache_bytes:
+        microkernel = narrow_weights_microkernel(target.isa, operands.filters) or microkernel
     vectors = 4 if target.isa.registers >= 32 else 3
     tile_rows = max(rows for rows in range(1, 7) if microkernel.fits(rows, vectors))
     tile_channels = vectors * target.isa.lanes
     matrix = operands.filters.reshape(len(operands.filters), -1, 1)
     panels = np.split(matrix, range(tile_channels, len(matrix), tile_channels))
+    packed = np.concatenate([microkernel.pack(panel) for panel in panels])
     shape = state.shape[0], len(matrix)
     return StateProduct(
         state,
-        View.constant(np.concatenate([microkernel.pack(panel) for panel in panels])),
+        View.constant(packed),
         operands.initial_accumulators,
         parity,
         make_epilogue(operands.output_expression(RESULT)).changed(lambda v: v.reshaped(shape)),
         microkernel,
         tile_rows,
         tile_channels,
-        prefetches=matrix.nbytes > _CACHED_WEIGHTS * target.options.cache_bytes,
+        prefetches=packed.nbytes > _CACHED_WEIGHTS * target.options.cache_bytes,
     )
