@@ -119,6 +119,15 @@ def test_the_product_with_the_state_covers_every_tile_edge(target, units, tmp_pa
         assert_native_agrees(model._ir, arrays(3, batch), [target])
 
 
+def test_a_loop_stores_its_weights_in_16_bits_if_that_is_exact(rng):
+    weights = (floats(rng, 100, 100) / 10).astype(np.float16).astype(np.float32)
+    x = floats(rng, 2, 100)
+    model = counted(3, [x], lambda s, state: [s.add("FULLY_CONNECTED", state, weights)])
+    step = kernels_in(innermost_loop(model, "avx2"))
+    assert [k.weights.element.bytes for k in step if isinstance(k, StateProduct)] == [2]
+    assert_native_agrees(model, [ZERO, x], ["host"])
+
+
 def test_threads_share_the_steps_of_a_large_layer(tmp_path, rng):
     inputs = write_layer(tmp_path / "m.onnx", rng, "GRU", units=300)(7, 9)
     alone, shared = (roundel.Session(tmp_path / "m.onnx", threads=n) for n in (1, 2))
@@ -165,6 +174,17 @@ def test_states_and_lengths_must_have_the_batch_of_the_input(wrong, batch, tmp_p
     inputs[wrong] = arrays(4, batch)[wrong]
     with pytest.raises(roundel.InputError, match=["x", "'n'", "'h0'", "'c0'"][wrong]):
         roundel.Session(path).run(*inputs)
+
+
+def test_a_state_whose_batch_is_not_its_first_axis_needs_no_variant(tmp_path, rng):
+    text = """g (float[?, 4] x, float[2, ?, 4] state, bool flag) => (float[?, 4] y) {
+        y = If(flag) <then_branch = t () => (float[?, 4] a) {
+                        h = Gather(state, one)  a = Add(h, x) },
+                      else_branch = e () => (float[?, 4] b) { b = Neg(x) }> }"""
+    path = write_onnx(tmp_path / "m.onnx", text, one=1)
+    sizes = (1, 1), (3, 3), (1, 3)
+    inputs = ([floats(rng, n, 4), floats(rng, 2, m, 4), np.array(True)] for n, m in sizes)
+    assert run_stages_as_declared(link(assert_imports(path, *inputs)._ir), TARGETS["portable"])
 
 
 def test_a_squeeze_that_depends_on_a_size_requires_that_size(tmp_path, rng, compiles):

@@ -89,7 +89,8 @@ def declared_shapes(graph: Graph) -> list[Shape]:
                 name += "_"
             is_typical = size_hint(dim) > 1 or (axis == 0 and rank > 1) or "batch" in name.lower()
             typical = _TYPICAL_IMAGE_SIDE if rank == 4 else _TYPICAL_LENGTH
-            symbols[dim] = Symbol(name, max(size_hint(dim), 1) if is_typical else typical)
+            hint = max(size_hint(dim), 1) if is_typical else typical
+            symbols[dim] = Symbol(name, hint, is_guessed=not is_typical)
         return symbols[dim].dim
 
     return [

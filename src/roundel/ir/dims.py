@@ -46,6 +46,8 @@ class Symbol:
     high: float = field(default=inf, compare=False)
     #: How a derived symbol follows from others.
     definition: Definition | None = field(default=None, compare=False, repr=False)
+    #: Whether the hint is only the compiler's guess, which neither a file nor an input has shown.
+    is_guessed: bool = field(default=False, compare=False, repr=False)
 
     @property
     def dim(self) -> Polynomial:

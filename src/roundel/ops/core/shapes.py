@@ -7,7 +7,7 @@ from typing import NamedTuple, overload
 
 from roundel.errors import ModelError
 from roundel.ir import Dim
-from roundel.ir.dims import ceil_div, format_shape, maximum, size_hint
+from roundel.ir.dims import ceil_div, format_shape, free_symbols, maximum, size_hint
 from roundel.ir.guards import active_env, assume_equal, must_be_at_most, must_equal
 from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 
@@ -49,8 +49,10 @@ def broadcasts_to(dim: Dim, size: Dim) -> bool:
     """
     if dim in (1, size):
         return True
-    is_one = size_hint(dim) == 1 != size_hint(size) and assume_equal(dim, 1)
-    return is_one or assume_equal(dim, size)
+    # A guess is no reason to think that the two differ: a batch need not be the first axis.
+    is_guess = any(symbol.is_guessed for symbol in free_symbols([size]))
+    seems_one = size_hint(dim) == 1 != size_hint(size) and not is_guess
+    return (seems_one and assume_equal(dim, 1)) or assume_equal(dim, size)
 
 
 def must_broadcast_to(dim: Dim, size: Dim) -> bool:
