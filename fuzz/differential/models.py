@@ -63,7 +63,7 @@ def _other_shapes(g: GraphGenerator, forced: int | None) -> list[tuple[int, ...]
             sizes |= dict.fromkeys(g.pick(free, [g.pick(*free)]), forced)
         for symbol, dim in g.ties.items():
             sizes[symbol] = max(evaluate(dim, sizes), 0)
-        shapes = [[evaluate(dim, sizes) for dim in tensor.shape] for tensor in g.inputs]
+        shapes = [[max(evaluate(dim, sizes), 0) for dim in tensor.shape] for tensor in g.inputs]
         if sum(map(prod, shapes)) <= limit:
             break
     if symbols and g.chance(0.15):

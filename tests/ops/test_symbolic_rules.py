@@ -1,15 +1,23 @@
 """Slices, ranges, pads and reshapes whose bounds are symbolic come from one program."""
 
+from functools import partial
 from itertools import product
 
 import numpy as np
 import pytest
 
+from fuzz.differential.case import Case
+from fuzz.differential.engines import Engine
+from fuzz.differential.shapes import ONE_PROGRAM, at_every_shape
+from fuzz.differential.verdict import judge
 from roundel.ir import DType, Symbol, Tensor
 from roundel.ir.dims import evaluate
 from roundel.ir.guards import ShapeEnv
 from roundel.ops import bind, make_node
+from tests.support.engines import HOST_TARGETS
+from tests.support.sketch import Sketch
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork\\(\\) may lead to deadlocks")
 LAST = 2**31 - 1
 
 
@@ -60,3 +68,49 @@ def test_a_shape_that_is_read_from_data_may_hold_minus_one_or_zero(asked, expect
     assert not any(guard.is_assumption for guard in guards)
     holds = all(guard.holds(values) for guard in guards)
     assert ([evaluate(dim, values) for dim in shape] if holds else None) == expected
+
+
+def test_a_slice_of_one_entry_at_an_index_from_data_is_static():
+    index = Symbol("i", 64, -np.inf)
+    shape, guards = sliced(10, index.dim, index.dim + 1, 1, [index])
+    assert shape == [1]
+    assert [all(g.holds({index: i}) for g in guards) for i in (-1, 0, 9, 10)] == [0, 1, 1, 0]
+
+
+def assert_served_by_one_program(model, samples, refused):
+    case = Case(model, samples, refused)
+    verdict = judge(Engine(partial(at_every_shape, target=HOST_TARGETS[0]), 1), case)
+    assert (verdict.fault, verdict.serving, verdict.refusals) == ("", ONE_PROGRAM, len(refused))
+
+
+def test_a_range_of_floats_has_its_length_computed_in_generated_code():
+    sketch = Sketch(dtype=DType.FLOAT32)
+    bounds = [sketch.operand([]) for _ in range(3)]
+    model = sketch.model(sketch.add("RANGE", *bounds, shape=[None]))
+    valid, invalid = (
+        [[np.array(bound, np.float32) for bound in run] for run in runs]
+        for runs in (
+            [(0, 2, 0.25), (1, 1, -1), (3, -4.5, -2)],
+            [(1, 0, 4), (0, 1, 0), (1, 1, 0), (0, np.inf, 1), (0, np.nan, 1)],
+        )
+    )
+    assert_served_by_one_program(model, valid, invalid)
+
+
+def test_segment_sums_have_their_count_computed_in_generated_code():
+    sketch, n = Sketch(dtype=DType.FLOAT32), Symbol("n", 3).dim
+    operands = sketch.operand([n, 2]), sketch.operand([n], DType.INT32)
+    model = sketch.model(sketch.add("SEGMENT_SUM", *operands, shape=[None, 2]))
+    valid, invalid = (
+        [[np.ones((len(ids), 2), np.float32), np.int32(ids)] for ids in runs]
+        for runs in ([[0, 0, 3], [], [2]], [[1, 0], [-1, 2]])
+    )
+    assert_served_by_one_program(model, valid, invalid)
+
+
+def test_pads_from_data_cannot_overflow():
+    sketch = Sketch(dtype=DType.FLOAT32)
+    operands = sketch.operand([4]), sketch.operand([1, 2], DType.INT64)
+    model = sketch.model(sketch.add("PAD", *operands, shape=[None]))
+    valid, invalid = ([[np.ones(4, np.float32), np.int64([[n, n]])]] for n in (1, 2**63 - 1))
+    assert_served_by_one_program(model, valid, invalid)

@@ -253,6 +253,11 @@ def assume_at_most(a: Dim, b: Dim) -> bool:
     return evaluate(b - a, {}) >= 0 and _guard("<=", a, b, is_assumption=True)
 
 
+def may_rely_on(a: Dim, b: Dim) -> bool:
+    """Like `assume_at_most`, whatever the hints. After inference, asks if a guard says a <= b."""
+    return _guard("<=", a, b, is_assumption=True)
+
+
 def must_fit(shape: dims.Shape, most_elements: int) -> None:
     """Requires that the product of the sizes, each taken as 1 at least, is within a limit."""
     env = _active.get()

@@ -20,7 +20,7 @@ from typing import (
 )
 
 from roundel.errors import ModelError, UnsupportedError
-from roundel.ir import Array, Dim, DType, Node, Record, Tensor
+from roundel.ir import Array, Dim, DType, Node, Record, Shape, Tensor
 from roundel.ops.core.custom_options import custom_options, encode_custom_options
 from roundel.ops.core.traits import (
     ActivationKind,
@@ -228,6 +228,18 @@ class Operator:
 
     def capacity(self) -> Dim:
         """Returns the upper bound of the first dimension, if `sized_by_data`."""
+        raise NotImplementedError
+
+    @property
+    def has_computed_shape(self) -> bool:
+        return self.defines("computed_shape")
+
+    def computed_shape(self, *args: Any) -> tuple["Value", Shape]:
+        """Builds nodes that compute the output's first dimension, and returns the others too.
+
+        The compiler uses it where the `shape_inputs` are not a few integers. It takes a `Value` for
+        each input. For values that `infer` would refuse, the dimension must come out negative.
+        """
         raise NotImplementedError
 
     def hidden_state(self) -> Tensor | None:

@@ -21,7 +21,8 @@ from roundel.ir.guards import Guard, ShapeEnv
 from roundel.ops import Operator, bind, make_node
 from roundel.ops.control.control_flow import CallGraph, ControlFlow, If, While, expect_one_condition
 from roundel.ops.control.dimensions import ReadDims
-from roundel.ops.core.checks import INDEX_TYPES
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.checks import INDEX_TYPES, known_dims
 from roundel.ops.core.declaration import ShapeUndecidedError
 from roundel.ops.core.inference import Fold, Inference, Inferrer, Obstacles
 from roundel.ops.core.node_shapes import fresh_symbol_prefix, output_shapes, shaped_outputs
@@ -111,6 +112,8 @@ class _GuardedInferrer(Inferrer):
             self._add_sized_by_data(
                 operator, fresh_symbol_prefix(node, prefix, self.symbol_prefixes)
             )
+        elif operator.unknown_shape_inputs and operator.has_computed_shape:
+            self._add_with_computed_shape(operator, position)
         else:
             shape_inputs = dict.fromkeys(operator.unknown_shape_inputs)
             symbolic = {tensor: self._as_symbolic(tensor, node, prefix) for tensor in shape_inputs}
@@ -145,6 +148,18 @@ class _GuardedInferrer(Inferrer):
 
     def _add_read(self, tensor: Tensor, binds: tuple[Binding, ...], user: Node) -> None:
         self.nodes.append(Node(ReadDims.name, (tensor,), (), origin=user.origin, binds=binds))
+
+    def _add_with_computed_shape(self, operator: Operator, position: int) -> None:
+        """Adds the nodes that compute the output's length, and reads that as a symbol."""
+        node, builder = operator.node, GraphBuilder()
+        length, others = operator.computed_shape(*map(builder.value, node.operands))
+        for helper in builder.nodes:
+            self.add(replace(helper.rewired(self.inferred), origin=node.origin), position)
+        self.env.place = str(node)
+        computed = self.inferred.get(length.tensor, length.tensor)
+        (size,) = known_dims(self._as_symbolic(computed, node, f"{self.caller}node{position}"))
+        hint = Tensor("", DType.BOOL, (0, size, *others))
+        super().add(replace(node, output_shape_hints=(hint,)), position)
 
     def _add_sized_by_data(self, operator: Operator, prefix: str) -> None:
         """The kernels fill room for the largest result, from which the real one is sliced."""

@@ -5,10 +5,10 @@ from math import ceil
 
 import numpy as np
 
-from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.dims import ceil_div, maximum
 from roundel.ir.guards import must_be_at_most
-from roundel.ops.core.builder import Gradients, Value
+from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
     CARRIED_TYPES,
     expect,
@@ -188,6 +188,16 @@ class Range(Operator):
             f"steps of {delta} do not lead from {start} to {limit}",
         )
         return ceil_div(distance, step)
+
+    @property
+    def has_computed_shape(self) -> bool:
+        return self.output.dtype is DType.FLOAT32
+
+    def computed_shape(self, *bounds: Value) -> tuple[Value, Shape]:
+        start, limit, delta = (bound.reshape([]) for bound in bounds)
+        steps = (limit - start) / delta
+        is_valid = steps.apply("GREATER_EQUAL", 0, dtype=DType.BOOL)
+        return where(is_valid, steps.apply("CEIL").minimum(2**40), -1).astype(DType.INT64), ()
 
     def evaluate(self, start: Array, limit: Array, delta: Array) -> Array:
         steps = filled(self.output, delta)

@@ -4,11 +4,11 @@ from math import prod
 
 import numpy as np
 
-from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.dims import format_shape, product
 from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
-from roundel.ops.core.builder import Gradients, Value
+from roundel.ops.core.builder import Gradients, Value, int32s, where
 from roundel.ops.core.checks import (
     MOVABLE_TYPES,
     expect,
@@ -133,6 +133,14 @@ class SegmentSum(ScatterBase):
             f"the ids in tensor {self.ids} must be sorted and not negative",
         )
         return [int(ids.max(initial=-1)) + 1, *self.updates.shape[1:]]
+
+    def computed_shape(self, updates: Value, ids: Value) -> tuple[Value, Shape]:
+        ids = ids.astype(DType.INT64)
+        padded = ids.apply("PAD", int32s([[1, 0]]))
+        previous = padded.apply("STRIDED_SLICE", int32s([0]), int32s([-1]), int32s([1]))
+        is_sorted = ~(ids < previous).reduce("REDUCE_ANY", 0)
+        count = (ids + 1).apply("PAD", int32s([[1, 0]])).reduce("REDUCE_MAX", 0)
+        return where(is_sorted, count, -1), updates.shape[1:]
 
     def evaluate(self, updates: Array, ids: Array) -> Array:
         return self.summed(ids, updates)

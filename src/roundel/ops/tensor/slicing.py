@@ -8,7 +8,7 @@ import numpy as np
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import ceil_div, maximum, size_hint
-from roundel.ir.guards import must_be_at_most, must_equal
+from roundel.ir.guards import may_rely_on, must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, int32s
 from roundel.ops.core.checks import (
@@ -20,7 +20,13 @@ from roundel.ops.core.checks import (
     known_list,
 )
 from roundel.ops.core.declaration import InferredShape, operator, require_static
-from roundel.ops.core.dim_cases import AtMost, clamped, if_negative, usually_at_most
+from roundel.ops.core.dim_cases import (
+    AtMost,
+    clamped,
+    if_negative,
+    is_read_from_data,
+    usually_at_most,
+)
 from roundel.ops.core.faults import Fault, index_out_of_range, quoted
 from roundel.ops.core.traits import AxisOrder, Changes, ScaleRule, Support, ValueFlow
 from roundel.ops.numerics.fixed_point import INT32_MAX
@@ -223,6 +229,8 @@ class StridedSlice(UnaryDataMovement):
         dim = self.x.shape[cut.axis]
         if cut.becomes is None:
             return 1
+        if self._takes_one_entry(cut):
+            return 1
         start, stop = self.start(cut), dim if cut.step > 0 else -1
         if cut.end is not None:
             end = known_dims(self.end)[cut.end]
@@ -231,6 +239,14 @@ class StridedSlice(UnaryDataMovement):
         distance = stop - start if cut.step > 0 else start - stop
         distance = distance if usually_at_most(0, distance) else maximum(distance, 0)
         return ceil_div(distance, min(abs(cut.step), _LONGEST_AXIS))
+
+    def _takes_one_entry(self, cut: AxisSlice) -> bool:
+        """Assumes that x[i : i + 1] is within the axis even if i is data, as a loop's index is."""
+        if cut.begin is None or cut.end is None or cut.step < 0 or self.offset:
+            return False
+        begin, end = known_dims(self.begin)[cut.begin], known_dims(self.end)[cut.end]
+        is_index = is_read_from_data(begin) and end - begin == 1
+        return is_index and may_rely_on(0, begin) and may_rely_on(end, self.x.shape[cut.axis])
 
     def _check_index(self, cut: AxisSlice) -> None:
         dim = self.x.shape[cut.axis]

@@ -2,6 +2,7 @@
 
 from roundel.ir import Dim
 from roundel.ir.dims import always_at_most
+from roundel.ir.guards import may_rely_on
 from roundel.kernels.control import Action
 from roundel.kernels.indexing.gather import Coordinate
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
@@ -15,16 +16,32 @@ from roundel.kernels.lowering.tensor.copies import (
 )
 from roundel.kernels.view import require_static
 from roundel.ops.core.checks import has_known_dims, known_dims
-from roundel.ops.tensor.slicing import DynamicUpdateSlice, Slice, StridedSlice
+from roundel.ops.tensor.slicing import AxisSlice, DynamicUpdateSlice, Slice, StridedSlice
 
 #: A longer step, times a symbolic stride, might overflow an index.
 _MAX_SYMBOLIC_STEP = 1 << 16
 
 
+def _lies_within(op: Slice) -> bool:
+    """Whether guards cover the start. None does if it became known only through a rewrite."""
+    return has_known_dims(op.begin) and all(
+        may_rely_on(0, start) and may_rely_on(start + size, dim)
+        for start, size, dim in zip(known_dims(op.begin), op.output.shape, op.x.shape, strict=True)
+    )
+
+
+def _has_safe_start(op: StridedSlice, cut: AxisSlice) -> bool:
+    """Like `_lies_within`, for one axis. Only the index of a picked entry is not clamped."""
+    if cut.begin is None or not has_known_dims(op.begin):
+        return False
+    index, dim = known_dims(op.begin)[cut.begin], op.x.shape[cut.axis]
+    return cut.becomes is not None or (may_rely_on(-dim, index) and may_rely_on(index + 1, dim))
+
+
 @lowers(Slice, layouts=Layouts.BORDERED, shape_generic=True)
 def slice_(op: Slice, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
-    if has_known_dims(op.begin):
+    if _lies_within(op):
         source = x.restrided(output.shape, x.strides, x.offset_of(known_dims(op.begin)))
         return copy_rescaled(op, op.x, source, op.output, output)
     coordinates = [
@@ -46,7 +63,7 @@ def strided_slice(op: StridedSlice, context: LoweringContext) -> list[Action]:
             if abs(cut.step) > _MAX_SYMBOLIC_STEP:
                 require_static(output.shape[cut.becomes])
             strides[cut.becomes] = stride * cut.step if output.shape[cut.becomes] != 1 else 0
-        if cut.begin is None or has_known_dims(op.begin):
+        if cut.begin is None or _has_safe_start(op, cut):
             corner += op.start(cut, always_at_most) * stride
         else:
             clamps = cut.becomes is not None
