@@ -47,9 +47,9 @@ class LoneKernel:
         function = replace(generate(key, "kernel", target).function, exported=True)
         self.library = Library([compile_object(print_llvm([function]), target.isa)], ["kernel"])
         self.memory = {
-            tensor: np.full(self.placement.size_in_bytes(tensor), UNTOUCHED, np.uint8)
-            if tensor.data is None
-            else np.ascontiguousarray(tensor.value)
+            tensor: np.ascontiguousarray(tensor.value)
+            if tensor.is_constant
+            else np.full(self.placement.size_in_bytes(tensor), UNTOUCHED, np.uint8)
             for tensor, _ in self.arguments
         }
         (source,) = graph.inputs

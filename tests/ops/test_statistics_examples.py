@@ -88,7 +88,7 @@ def test_top_k_of_a_long_row_for_any_k(compiles):
     session = Session(model)
     for k in (3, 0, len(x), 77):
         np.testing.assert_array_equal(session.run(x, np.array(k, np.int32))[0], x[::-1][:k])
-    assert len(compiles) == 2, "one for the first k, and one for all the others"
+    assert len(compiles) == 1
     with pytest.raises(roundel.RoundelError, match="k is 200001, but must be from 0 to"):
         session.run(x, np.array(len(x) + 1, np.int32))
 
