@@ -135,6 +135,30 @@ def test_attention_to_an_input_is_one_step(tmp_path, rng, compiles):
     assert not roundel.Session(path).run(floats(rng, 2, 3, 4, 32), *no_keys)[0].any()
 
 
+def test_attention_with_merged_heads_and_a_sliced_mask_is_fused(tmp_path, rng, compiles):
+    """Older exporters multiply in three axes, and cut the causal mask out of a stored triangle."""
+    text = """g (float[b, 2, n, 8] q, float[b, 2, m, 8] k, float[b, 2, m, 8] v) => (float[] y) {
+        batch = Shape<end = 1>(q)  n = Shape<start = 2, end = 3>(q)
+        m = Shape<start = 2, end = 3>(k)
+        all = Mul(batch, two)  flat = Concat<axis = 0>(all, rest)
+        q3 = Reshape(q, flat)  k3 = Reshape(k, flat)  v3 = Reshape(v, flat)
+        t = Transpose<perm = [0, 2, 1]>(k3)  s3 = MatMul(q3, t)
+        four = Concat<axis = 0>(batch, two, n, m)  s = Reshape(s3, four)
+        first = Sub(m, n)  rows = Slice(triangle, first, m, two)  mask = Slice(rows, zero, m, three)
+        masked = Where(mask, s, hidden)
+        merged = Concat<axis = 0>(all, n, m)  masked3 = Reshape(masked, merged)
+        p = Softmax(masked3)  y3 = MatMul(p, v3)
+        whole = Shape(q)  y = Reshape(y3, whole)
+    }"""
+    constants = {"zero": ints(0), "two": ints(2), "three": ints(3), "rest": ints(-1, 8)}
+    constants |= {"triangle": np.tri(64, dtype=bool)[None, None], "hidden": np.float32(-1e4)}
+    path = write_onnx(tmp_path / "m.onnx", text, **constants)
+    sizes = [(1, 1, 1), (1, 1, 64), (2, 9, 9), (3, 5, 40)]
+    sets = [(floats(rng, b, 2, n, 8), *floats(rng, 2, b, 2, m, 8)) for b, n, m in sizes]
+    assert_one_program(path, compiles, sets)
+    assert steps_of(path)[-1] == "FUSED_ATTENTION"
+
+
 @pytest.mark.parametrize(
     "arithmetic",
     [

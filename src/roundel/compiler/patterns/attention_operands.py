@@ -65,18 +65,15 @@ def _before_repeating(
     op: BroadcastTo, steps: tuple[Transpose | Reshaping, ...], dataflow: OperatorGraph, scale: float
 ) -> Operand | None:
     """Matches grouped-query attention's [*batch, head, 1, key, depth] to [*batch, heads, ...]."""
-    if op.output.rank < 4 or not steps:
+    if op.output.rank < 4:
         return None
     *batch, heads, repeats, keys, depth = op.output.shape
-    merge, *later = steps
     if op.x.shape != (*batch, heads, 1, keys, depth) or not isinstance(repeats, int):
         return None
-    if isinstance(merge, Transpose) or merge.output.shape != (*batch, heads * repeats, keys, depth):
-        return None
-    view = dataflow.source(op.x).view.at(0, op.x.rank - 3)
-    swap = (*range(view.rank - 2), view.rank - 1, view.rank - 2)
-    for step in later:
-        if not isinstance(step, Transpose) or tuple(step.order) != swap:
-            return None
-        view = view.adjoint()
-    return Operand(Alias(view), scale, repeats)
+    merged = View.dense(op.output).reshaped((*batch, heads * repeats, keys, depth))
+    source = dataflow.source(op.x).view.at(0, op.x.rank - 3)
+    operand = view_through(op.output, steps)
+    for whole, part in ((merged, source), (merged.adjoint(), source.adjoint())):
+        if operand == whole:
+            return Operand(Alias(part), scale, repeats)
+    return None

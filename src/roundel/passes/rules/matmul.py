@@ -3,6 +3,7 @@
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
+from roundel.ops.nn.softmax import Softmax
 from roundel.ops.tensor.reshape_pad import Reshape, Transpose
 from roundel.passes.engine.affine import require_float, rewritable_constant, scaling
 from roundel.passes.engine.build_helpers import activated, int32, vector
@@ -70,6 +71,15 @@ def flattened_batch(op: Reshape, g: Editor) -> Tensor:
         require(side.shape[:-2] == op.x.shape[:-2], "a side is broadcast")
         operands.append(g.reshaped(float_producer(g, side, Reshape).x, (*batch, *side.shape[-2:])))
     return g.rebuilt(product, *operands)[0]
+
+
+@rule("fuse_batch_matmul", Softmax, use=Use.DEFAULT)
+def flattened_softmax(op: Softmax, g: Editor) -> Tensor:
+    """SOFTMAX(RESHAPE(x)) = RESHAPE(SOFTMAX(x)), if the reshape only merges a batch of matrices"""
+    x = float_producer(g, op.x, Reshape).x
+    require(2 < op.x.rank < x.rank <= _MAX_RANK, "the reshape merges no batch")
+    require(x.shape[-2:] == op.x.shape[-2:], "the matrices are reshaped")
+    return g.reshaped(g.rebuilt(op, x)[0], op.output.shape)
 
 
 @rule("fuse_batch_matmul", Reshape, use=Use.DEFAULT)

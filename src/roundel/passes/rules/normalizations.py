@@ -5,6 +5,7 @@ from math import isfinite
 import numpy as np
 
 from roundel.ir import Tensor
+from roundel.ir.guards import active_env
 from roundel.ops import Operator
 from roundel.ops.math.division import Div, Pow
 from roundel.ops.math.elementwise import Add, Mul
@@ -87,7 +88,8 @@ def _with_gamma_and_beta(g: Editor, y: Tensor, found: Match, root: Operator) -> 
 
 
 def _rms_norm(g: Editor, x: Tensor, epsilon: float) -> Tensor:
-    require(x.rank in _RMS_RANKS, "RMS_NORM has three or four axes")
+    is_for_compiler = active_env() is not None and x.rank == 2
+    require(x.rank in _RMS_RANKS or is_for_compiler, "RMS_NORM has three or four axes")
     return g.add("RMS_NORM", x, np.ones(1, np.float32), epsilon=epsilon)
 
 
