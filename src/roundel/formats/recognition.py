@@ -9,6 +9,8 @@ from roundel.formats.flatbuffer.dialect import Dialect
 Format: TypeAlias = Literal["circle", "tflite", "onnx", "recipe", "nnpackage", "connections"]
 
 HEADER_BYTES = 64 << 10
+#: How the description of a model that was imported from ONNX begins.
+FROM_ONNX = "Imported from ONNX"
 # Blanks and comments, then the first field. They may also fill the header.
 _RECIPE_START = re.compile(
     rb"(\xef\xbb\xbf)?(\s|#[^\r\n]*+)*+([A-Za-z_]\w*+(\s|#[^\r\n]*+)*+[:{<]|(?<=[\s\S]{%d}))"

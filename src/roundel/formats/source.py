@@ -4,6 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Collection
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -34,6 +35,9 @@ _ONNX_LOCATION = re.compile(rb"location")
 
 class ModelFile:
     """A stored model. Its imports are deferred, since a cached model opens without them."""
+
+    #: Whether the axes of ONNX inputs that have one name are one dimension.
+    _named_axes = True
 
     def __init__(
         self, path: PathLike, *, seed: int = 0, unrolled: Collection[str] = (), mapped: bool = False
@@ -82,6 +86,13 @@ class ModelFile:
         file.identity, file.external_identities = None, {}
         file.dialect, file.digest = Dialect.of(content), digest
         file.use_copies(content, external)
+        return file
+
+    def without_axis_names(self) -> Self:
+        """Returns the ONNX model with a dimension of its own for each dynamic axis of an input."""
+        file = copy(self)
+        file._named_axes, file.digest = False, f"{self.digest} without axis names"
+        vars(file).pop("_parsed", None)
         return file
 
     def use_copies(self, content: Content, external: dict[str, Content]) -> None:
@@ -196,7 +207,8 @@ class ModelFile:
             with importing():
                 from roundel.formats.onnx.reader import read_onnx
 
-            return read_onnx(self._onnx, self._unrolled, strided=strided), False
+            named = self._named_axes
+            return read_onnx(self._onnx, self._unrolled, strided=strided, named_axes=named), False
         if self.format == "recipe":
             with importing():
                 from roundel.formats.recipe.grammar import parse_recipe

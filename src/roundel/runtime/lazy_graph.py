@@ -7,8 +7,9 @@ from functools import cached_property
 
 from roundel.compiler.program import Port
 from roundel.errors import InputError, ModelError, OptionError, UnsupportedError
+from roundel.formats.recognition import FROM_ONNX
 from roundel.formats.source import ModelFile
-from roundel.ir import Graph, Model, Shape, Signature, Tensor
+from roundel.ir import Dim, Graph, Model, Shape, Signature, Tensor
 from roundel.ir.dims import format_shape
 from roundel.ir.fingerprint import fingerprint
 from roundel.ir.locks import importing
@@ -24,6 +25,18 @@ class Interface:
     aliases: tuple[str, ...]
     signatures: tuple[str, ...]
     has_state: bool
+
+
+def _conflicting_sizes(ports: Sequence[Port], shapes: Sequence[Shape]) -> str:
+    """Describes the first two axes that are one dimension but have different sizes, if any do."""
+    first: dict[Dim, tuple[Dim, str]] = {}
+    for port, shape in zip(ports, shapes, strict=False):
+        for axis, (dim, size) in enumerate(zip(port.shape, shape, strict=False)):
+            place = f"{size} on axis {axis} of input {port.name!r}"
+            expected, earlier = first.setdefault(dim, (size, place))
+            if size != expected and not isinstance(dim, int):
+                return f"dimension {dim} is {earlier}, but {place}"
+    return ""
 
 
 class _ShapeChecker:
@@ -71,6 +84,26 @@ class LazyGraph(_ShapeChecker):
         if not isinstance(self._source, ModelFile):
             return self._source
         return self._source.model_for_compiler() if self._for_compiler else self._source.model
+
+    def without_axis_names(
+        self, ports: Sequence[Port], shapes: Sequence[Shape]
+    ) -> "LazyGraph | None":
+        """Returns the graph to run instead, if ONNX axes of one name have got different sizes.
+
+        The import relies on their being equal, but exporters let any axes have any names.
+        """
+        source, conflict = self._source, _conflicting_sizes(ports, shapes)
+        if conflict and isinstance(source, ModelFile) and source.format == "onnx":
+            return LazyGraph(
+                source.without_axis_names(),
+                float_io=self._float_io,
+                for_compiler=self._for_compiler,
+            )
+        if conflict and isinstance(source, Model) and source.description.startswith(FROM_ONNX):
+            raise InputError(
+                conflict, remedy="if they may differ, export them with different names"
+            )
+        return None
 
     def release(self) -> None:
         """Frees the graphs, which are made again if needed. No thread may be using them."""

@@ -87,6 +87,8 @@ class _OtherPrograms:
         self._tried: dict[_Pattern, int] = {}
         self._patterns_by_ranks: dict[tuple[int, ...], _Pattern] = {}
         self._routes: OrderedDict[Shapes, Builtin] = OrderedDict()
+        #: Takes ONNX inputs whose axes of one name differ in size.
+        self._unnamed: Builtin | None = None
         self._partitioned = _Partitioned(subject, target, state)
 
     def new_runner(self, executable: Executable, on_refusal: Builtin) -> Runner:
@@ -104,6 +106,14 @@ class _OtherPrograms:
         return route(*arrays)
 
     def _find(self, shapes: Shapes) -> Builtin:
+        if isinstance(self.subject, LazyGraph) and (
+            unnamed := self.subject.without_axis_names(self.inputs, shapes)
+        ):
+            if self._unnamed is None:
+                engine = NativeEngine(unnamed, self.target, self._state)
+                engine.open()
+                self._unnamed = lambda *arrays: engine.run(arrays)
+            return self._unnamed
         for manifest, run in self._variants:
             if accepts(manifest, shapes):
                 return run

@@ -143,11 +143,20 @@ def _interpreter(lazy: LazyGraph, state: State) -> Callable[[Sequence[Array]], l
     with importing():
         from roundel import reference
 
-    check_shapes = lru_cache(lazy.check_shapes)
+    unnamed: list[LazyGraph] = []
+
+    @lru_cache
+    def checked_for(shapes: tuple[tuple[int, ...], ...]) -> LazyGraph:
+        other = lazy.without_axis_names(lazy.interface.inputs, shapes)
+        if other and not unnamed:
+            unnamed.append(other)
+        chosen = unnamed[0] if other else lazy
+        chosen.check_shapes(shapes)
+        return chosen
 
     def run(arrays: Sequence[Array]) -> list[Array]:
         with running(), lazy.blaming_inputs():
-            check_shapes(tuple(array.shape for array in arrays))
-            return reference.run(lazy.graph, arrays, state)
+            chosen = checked_for(tuple(array.shape for array in arrays))
+            return reference.run(chosen.graph, arrays, state)
 
     return run

@@ -8,6 +8,7 @@ from roundel.compiler import pipeline
 from roundel.errors import InputError
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
+from roundel.runtime.session import Session
 from tests.support.engines import assert_agree
 from tests.support.models.onnx_models import onnxruntime_session, write_onnx
 
@@ -224,3 +225,18 @@ def test_one_weight_that_float16_lacks_keeps_a_matrix_in_float32(tmp_path, rng, 
     table = as_float16(floats(rng, 2053, 128))
     table[-1, -1] = odd
     assert len(compiled(tied_model(tmp_path, table)).constants) >= table.nbytes
+
+
+@pytest.mark.parametrize("engine", ["native", "reference"])
+def test_axes_that_wrongly_share_a_name_may_differ(tmp_path, rng, compiles, engine):
+    text = """g (float[n] new, float[n] past) => (int64[1] start, float[] present) {
+        start = Shape(past)  present = Concat<axis = 0>(past, new)
+    }"""
+    path = write_onnx(tmp_path / "m.onnx", text)
+    session = roundel.Session(path, engine=engine)
+    for length in range(24):
+        new, past = floats(rng, 2), floats(rng, length)
+        assert_agree(session.run(new, past), [ints(length), np.concatenate([past, new])])
+    assert len(compiles) == (2 if engine == "native" else 0)
+    with pytest.raises(InputError, match="n is 2 on axis 0 of input 'new', but 23 on axis 0"):
+        Session(roundel.load(path)._ir, engine=engine).run(new, past)

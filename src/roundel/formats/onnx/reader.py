@@ -10,6 +10,7 @@ from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.formats.onnx.document import Document, dtype_of, text
 from roundel.formats.onnx.messages import protos
 from roundel.formats.onnx.walker import Scope, Walker
+from roundel.formats.recognition import FROM_ONNX
 from roundel.ir import Dim, DType, Graph, Model, Symbol, Tensor
 from roundel.ir.analysis import live_nodes
 from roundel.ops import make_node
@@ -18,9 +19,16 @@ from roundel.ops.core.checks import expect
 
 
 def read_onnx(
-    document: Document, unrolled: Collection[str] = (), *, strided: bool = False
+    document: Document,
+    unrolled: Collection[str] = (),
+    *,
+    strided: bool = False,
+    named_axes: bool = True,
 ) -> Model:
-    """If `strided`, the model may have a `Tensor.strided_constant` for transposed weights."""
+    """If `strided`, the model may have a `Tensor.strided_constant` for transposed weights.
+
+    Without `named_axes`, each dynamic axis of an input is a dimension of its own.
+    """
     proto, builder = document.model.graph, OnnxBuilder(document.size, unrolled, strided=strided)
     walker = Walker(document, builder)
     scope = Scope(ChainMap(), schemas.opsets_of(document.model.opset_import), {})
@@ -33,7 +41,7 @@ def read_onnx(
         expect(port.name not in scope.values, f"two inputs have the name {port.name!r}")
         try:
             with located(f"input {port.name!r}"):
-                inputs.append(_input(builder, port, len(inputs)))
+                inputs.append(_input(builder, port, len(inputs), named_axes))
             scope.values[port.name] = Value(builder, inputs[-1])
         except UnsupportedError as error:
             walker.refuse(f"an input {error.problem}", repr(port.name))
@@ -50,10 +58,12 @@ def read_onnx(
     main = Graph(tuple(inputs), outputs, live_nodes(builder.nodes, outputs), text(proto.name))
     graphs = [_finalize(graph, builder) for graph in (_with_input_scales(main), *builder.subgraphs)]
     producer = f"{text(document.model.producer_name)} {text(document.model.producer_version)}"
-    return Model(tuple(graphs), f"Imported from ONNX {producer}".strip())
+    return Model(tuple(graphs), f"{FROM_ONNX} {producer}".strip())
 
 
-def _input(builder: OnnxBuilder, port: protos.ValueInfoProto, position: int) -> Tensor:
+def _input(
+    builder: OnnxBuilder, port: protos.ValueInfoProto, position: int, named_axes: bool
+) -> Tensor:
     kind = port.type.WhichOneof("value")
     if kind is None:
         raise ModelError("it has no type")
@@ -67,7 +77,8 @@ def _input(builder: OnnxBuilder, port: protos.ValueInfoProto, position: int) -> 
     shape: list[Dim] = []
     for axis, dim in enumerate(port.type.tensor_type.shape.dim):
         is_fixed = dim.HasField("dim_value") and dim.dim_value >= 0
-        name = text(dim.dim_param).strip("?") or f"input{position}_axis{axis}"
+        given = text(dim.dim_param).strip("?") if named_axes else ""
+        name = given or f"input{position}_axis{axis}"
         shape.append(dim.dim_value if is_fixed else Symbol(name).dim)
     return builder.tensor(text(port.name), dtype, shape)
 
