@@ -15,7 +15,7 @@ from roundel.ir.dims import is_static, terms_of
 from roundel.kernels.epilogue import contiguous_runs
 from roundel.kernels.gemm.microkernels.bfloat16 import to_bfloat16
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.ragged_rows import as_ragged_rows, row_length
+from roundel.kernels.ragged_rows import as_ragged_rows, row_length, sweep_row
 from roundel.kernels.view import UNSIGNED_OFFSET, View, merge_axes, require_static
 from roundel.lang import U16, Index, Pointer, Value, concatenate
 from roundel.lang.shuffles import pick_lanes
@@ -47,17 +47,16 @@ def copy_run(
 ) -> None:
     """Copies contiguous elements, like memcpy, or fills them with one value."""
     lanes = builder.isa.lanes_of(destination.element)
-    unrolled = lanes * _UNROLLED_VECTORS if lanes > 1 else 1
-    for start, span in builder.sweep(0, length, unrolled, lanes):
+    for start, span, limit in sweep_row(builder, length, lanes, _UNROLLED_VECTORS):
         into = destination + start
         origin = source + start if isinstance(source, Pointer) else source
         for offset in range(0, span, lanes):
             count = min(lanes, span - offset)
             if isinstance(origin, Pointer):
-                value = (origin + offset).load(count)
+                value = (origin + offset).load(count, limit=limit)
             else:
                 value = origin.splat(lanes_for(count))
-            (into + offset).store(_as_stored_in(destination, value), count)
+            (into + offset).store(_as_stored_in(destination, value), count, limit)
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,10 @@ class Copy(Kernel):
     @property
     def rows(self) -> Dim:
         return self.destination.shape[0]
+
+    @property
+    def hoists_addresses(self) -> bool:
+        return True
 
     def emit(self, builder: KernelBuilder) -> None:
         *outer, width = self.destination.shape

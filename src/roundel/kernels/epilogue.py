@@ -68,10 +68,11 @@ def load_block(builder: KernelBuilder, view: View, pointer: Pointer, block: Chan
     """Loads a block of the last axis as the tensor's own values, widened to at least 32 bits."""
     stride = view.strides[-1]
     if stride == 1:
-        loaded = pointer.load(block.length, block.lanes)
+        loaded = pointer.load(block.length, block.lanes, block.limit)
     elif stride == 0:
         loaded = pointer.load().splat(block.lanes)
     else:
+        assert block.limit is None
         step = builder.size(stride)
         lanes = [(pointer + lane * step).load() for lane in range(block.length)]
         loaded = concatenate(lanes).resized(block.lanes)
@@ -93,12 +94,13 @@ class EpilogueWriter:
             narrowing = Narrowing(self.builder, output, self.epilogue.expression)
             for group in self._groups(vectors):
                 evaluated = [self._evaluate(narrowing.expression, vector) for vector in group]
-                self._store_bytes(narrowing.pack([f.value for f in evaluated]), evaluated)
+                packed = narrowing.pack([f.value for f in evaluated])
+                self._store_bytes(packed, evaluated, group[0].block.limit)
             return
         for vector in vectors:
             offset, length, value = self._evaluate(self.epilogue.expression, vector)
             self._address(output, offset).store(
-                (value + output.stored_offset).to(output.element), length
+                (value + output.stored_offset).to(output.element), length, vector.block.limit
             )
 
     def evaluate(self, vector: OutputVector) -> Value:
@@ -171,7 +173,9 @@ class EpilogueWriter:
                 group += together
         yield group
 
-    def _store_bytes(self, packed: Value, evaluated: Sequence[_Evaluated]) -> None:
+    def _store_bytes(
+        self, packed: Value, evaluated: Sequence[_Evaluated], limit: Value | None
+    ) -> None:
         isa = self.builder.isa
         order = isa.narrow_order
         places = [order[n * isa.lanes :][: part.length] for n, part in enumerate(evaluated)]
@@ -187,7 +191,7 @@ class EpilogueWriter:
         ordered = packed.shuffle(picks)
         for offset, first, length in stores:
             address = self._address(self.epilogue.output, offset)
-            address.store(ordered.lanes_from(first, length), length)
+            address.store(ordered.lanes_from(first, length), length, limit)
 
 
 def contiguous_runs(spans: Iterable[tuple[Dim, int]]) -> Iterator[list[int]]:

@@ -18,6 +18,7 @@ from roundel.ir.dims import terms_of
 from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View
 from roundel.lang import I64, INDEX, Builder, Function, Index, Pointer, Value
+from roundel.lang.hoisting import hoist_invariants
 from roundel.lang.targets import Isa, Target
 
 _Holder = TypeVar("_Holder")
@@ -49,6 +50,14 @@ class Kernel:
     def overwritable(self) -> Sequence[View]:
         """Inputs that the output may overwrite in place, as each element is read first."""
         return ()
+
+    @property
+    def hoists_addresses(self) -> bool:
+        """Whether, with symbolic sizes, address arithmetic is moved out of the loops.
+
+        That helps short loop bodies, but slows a register tile, which has no registers to spare.
+        """
+        return False
 
     def row_footprints(self) -> list[RowFootprint]:
         """Returns the bytes that each row touches of the output and the inputs, if known."""
@@ -150,6 +159,8 @@ def generate(key: Kernel, name: str, target: Target) -> Generated:
     builder = KernelBuilder(name, target, key)
     key.emit(builder)
     builder.return_(0)
+    if key.hoists_addresses and any(builder.extra_parameters):
+        hoist_invariants(builder.function)
     return Generated(builder.function, tuple(builder.extra_parameters))
 
 

@@ -10,9 +10,14 @@ import numpy as np
 from roundel.ir import Dim
 from roundel.ir.dims import ceil_div, product, size_hint
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
-from roundel.kernels.gemm.microkernels.base import blocks_of
 from roundel.kernels.kernel import Kernel, KernelBuilder, views_in
-from roundel.kernels.ragged_rows import FULL_RUN, ROW_WIDTH, as_ragged_rows, row_length
+from roundel.kernels.ragged_rows import (
+    FULL_RUN,
+    ROW_WIDTH,
+    as_ragged_rows,
+    row_length,
+    sweep_blocks,
+)
 from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View, as_rows, merge_axes
 
@@ -54,6 +59,10 @@ class Map(Kernel):
     def overwritable(self) -> Sequence[View]:
         return self.epilogue.operands
 
+    @property
+    def hoists_addresses(self) -> bool:
+        return True
+
     def row_footprints(self) -> list[RowFootprint]:
         return [RowFootprint.of(view, 1) for view in views_in(self.epilogue)]
 
@@ -61,12 +70,11 @@ class Map(Kernel):
         output = self.epilogue.output
         *outer, width = output.shape
         lanes = builder.isa.lanes if output.strides[-1] == 1 else 1
-        sizes = (4 * lanes, lanes, min(lanes, 4)) if lanes > 1 else (1,)
         with builder.nest(outer, ranged=True) as position:
             end = row_length(builder, position[-1], width, self.ragged_length)
-            for column, length in builder.sweep(0, end, *sizes):
+            for column, blocks in sweep_blocks(builder, end, lanes, views_in(self.epilogue)):
                 writer = EpilogueWriter(builder, self.epilogue, [*position, column])
-                writer.write([OutputVector((), block) for block in blocks_of(length, lanes)])
+                writer.write([OutputVector((), block) for block in blocks])
 
 
 def _tile_channel_constants(views: Sequence[View]) -> tuple[Sequence[View], Dim | None]:

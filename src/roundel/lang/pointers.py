@@ -38,11 +38,15 @@ class Pointer:
             return self
         return Pointer(self.base.builder.record("reinterpret", element.pointer, self.value))
 
-    def load(self, count: int = 1, lanes: int | None = None) -> Value:
-        """Reads `count` elements and no more. The lanes beyond them hold zero."""
+    def load(self, count: int = 1, lanes: int | None = None, limit: Value | None = None) -> Value:
+        """Reads `count` elements and no more. The lanes beyond them hold zero.
+
+        A `limit`, which is below `count`, makes it a masked load of only that many.
+        """
+        operands = [self.base] if limit is None else [self.base, limit]
         loaded = self.element.of(lanes or lanes_for(count))
         return self.base.builder.record(
-            "load", loaded, self.base, detail=Access(self.offset, count)
+            "load", loaded, *operands, detail=Access(self.offset, count)
         )
 
     def prefetch(self, distance: Index, *, to_write: bool = False) -> None:
@@ -80,12 +84,15 @@ class Pointer:
         builder = self.base.builder
         builder.effect("fill", self.value, byte, builder.index(length))
 
-    def store(self, value: Value | float, count: int | None = None) -> None:
-        """Writes the first `count` lanes, or all of them."""
+    def store(
+        self, value: Value | float, count: int | None = None, limit: Value | None = None
+    ) -> None:
+        """Writes the first `count` lanes, or all of them. `limit` is as for `load`."""
         builder = self.base.builder
         if not isinstance(value, Value):
             value = builder.constant(self.element.of(lanes_for(count or 1)), value)
         assert value.type.scalar == self.element, (value.type, self.element)
         count = count or value.lanes
         stored = value.resized(lanes_for(count))
-        builder.effect("store", self.base, stored, detail=Access(self.offset, count))
+        operands = [stored] if limit is None else [stored, limit]
+        builder.effect("store", self.base, *operands, detail=Access(self.offset, count))

@@ -238,6 +238,16 @@ class _FunctionPrinter:
             yield place, f"i{8 * piece}", f"<{type.bytes // piece} x i{8 * piece}>", done // piece
             done += piece
 
+    def mask(self, lanes: int, access: Access, limit: Value | None = None) -> tuple[str, str]:
+        """Returns the type and the value of the mask for a load or store."""
+        if limit is None:
+            return _mask(lanes, access.length)
+        word, mask = self.type_name(limit.type), _type(BOOL.of(lanes))
+        bits = self.temporary(f"xor {word} {self.temporary(f'shl {word} -1, {_bare(limit)}')}, -1")
+        if word != f"i{lanes}":
+            bits = self.temporary(f"trunc {word} {bits} to i{lanes}")
+        return mask, self.temporary(f"bitcast i{lanes} {bits} to {mask}")
+
     def load_pieces(self, address: str, type: Type, length: int) -> str:
         if type.bytes <= 4:
             # No CPU has vectors so small, and LLVM would widen each lane.
@@ -262,13 +272,13 @@ class _FunctionPrinter:
 
     def effect(self, operation: Operation) -> str:
         match operation.name, operation.arguments:
-            case "store", (pointer, value):
+            case "store", (pointer, value, *limit):
                 address = self.address(pointer, operation.detail)
-                if operation.detail.length == value.lanes:
+                if operation.detail.length == value.lanes and not limit:
                     return f"store {self.typed(value)}, ptr {address}, align 1"
-                if not self.has_masks:
+                if not self.has_masks and not limit:
                     return self.store_pieces(address, value, operation.detail.length)
-                mask = _mask(value.lanes, operation.detail.length)
+                mask = self.mask(value.lanes, operation.detail, *limit)
                 arguments = [(self.type_name(value.type), _bare(value)), ("ptr", address), mask]
                 return self.module.call(
                     f"llvm.masked.store.{_suffix(value.type)}.p0", "void", arguments
@@ -299,13 +309,13 @@ class _FunctionPrinter:
                 signed, unsigned, floating = _INSTRUCTIONS[name]
                 chosen = floating if a.type.is_float else signed if a.type.is_signed else unsigned
                 return f"{chosen} {self.typed(a)}, {_bare(b)}"
-            case "load", (pointer,):
+            case "load", (pointer, *limit):
                 address = self.address(pointer, detail)
-                if detail.length == type.lanes:
+                if detail.length == type.lanes and not limit:
                     return f"load {result}, ptr {address}, align 1"
-                if not self.has_masks:
+                if not self.has_masks and not limit:
                     return self.load_pieces(address, type, detail.length)
-                mask = _mask(type.lanes, detail.length)
+                mask = self.mask(type.lanes, detail, *limit)
                 arguments = [("ptr", address), mask, (result, "zeroinitializer")]
                 return self.module.call(f"llvm.masked.load.{_suffix(type)}.p0", result, arguments)
             case "read", (slot,):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from roundel.ir.dims import is_static
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.images.window import images_in_range
@@ -27,23 +28,47 @@ class _Patch(NamedTuple):
 
 @dataclass(frozen=True)
 class _Pooling(Windowed):
+    @property
+    def hoists_addresses(self) -> bool:
+        return True
+
     def _patches(self, builder: KernelBuilder, vectors: int) -> Iterator[_Patch]:
         window, lanes = self.window, builder.isa.lanes
         batches, height, width, channels = window.image.shape
         top, left = builder.size(window.top), builder.size(window.left)
         clips_rows, clips_columns = any(window.padding[:2]), any(window.padding[2:4])
+        row_axis, column_axis = window.row_axis, window.column_axis
+        heights, widths = builder.size(height), builder.size(width)
+
+        def patches(pixel: list[Index], corner: list[Index], *size: Index) -> Iterator[_Patch]:
+            rows, columns = size
+            for channel, length in builder.sweep_vectors(channels, lanes, vectors):
+                blocks = blocks_of(length, lanes)
+                yield _Patch([*pixel, channel], [*corner, channel], rows, columns, blocks)
+
+        def clipped(batch: list[Index], row: Index, column: Index) -> Iterator[_Patch]:
+            y, rows = _inside(row, row_axis, top, heights, clips_rows)
+            x, columns = _inside(column, column_axis, left, widths, clips_columns)
+            return patches([*batch, row, column], [*batch, y, x], rows, columns)
+
         for batch, first, end in images_in_range(builder, (batches,), window.outputs[0]):
             with (
                 builder.loop(first, end) as row,
                 builder.loop(0, builder.size(window.outputs[1])) as column,
             ):
-                y, rows = _inside(row, window.row_axis, top, builder.size(height), clips_rows)
-                x, columns = _inside(
-                    column, window.column_axis, left, builder.size(width), clips_columns
-                )
-                for channel, length in builder.sweep_vectors(channels, lanes, vectors):
-                    output, corner = [*batch, row, column, channel], [*batch, y, x, channel]
-                    yield _Patch(output, corner, rows, columns, blocks_of(length, lanes))
+                if is_static([height, width]) or window.padding.is_empty:
+                    yield from clipped(batch, row, column)
+                    continue
+                # A fixed size often needs no padding, or little. To keep up with that, windows
+                # that lie inside the image get loops of a fixed length.
+                y = builder.index(row * row_axis.stride - top)
+                x = builder.index(column * column_axis.stride - left)
+                has_all_rows = (y >= 0) & (y <= heights - row_axis.taps)
+                with builder.when(has_all_rows & (x >= 0) & (x <= widths - column_axis.taps)):
+                    pixel, corner = [*batch, row, column], [*batch, y, x]
+                    yield from patches(pixel, corner, row_axis.taps, column_axis.taps)
+                with builder.otherwise():
+                    yield from clipped(batch, row, column)
 
     def _pixel(self, builder: KernelBuilder, patch: _Patch, y: Index, x: Index) -> Pointer:
         row_step, column_step = map(builder.size, self.window.image.strides[1:3])

@@ -33,6 +33,10 @@ class _Resize(Kernel):
     def overwritable(self) -> Sequence[View]:
         return self.epilogue.operands
 
+    @property
+    def hoists_addresses(self) -> bool:
+        return True
+
     def _rows(self, builder: KernelBuilder) -> Iterator[tuple[Index, Index]]:
         batches, height, *_ = self.epilogue.output.shape
         for (batch,), first, end in images_in_range(builder, (batches,), height):

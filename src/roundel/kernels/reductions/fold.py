@@ -50,8 +50,12 @@ class ReduceOp(Enum):
             vector = self.combine(vector.lanes_from(0, half), vector.lanes_from(half, half))
         return vector
 
-    def masked(self, vector: Value, length: int) -> Value:
-        """Replaces all lanes past the first `length` by the identity."""
+    def masked(self, vector: Value, length: int, limit: Value | None = None) -> Value:
+        """Replaces all lanes past the first `length`, or the first `limit`, by the identity."""
+        if limit is not None:
+            builder, integer = vector.builder, I64 if vector.type.bits == 64 else I32
+            numbers = builder.constant(integer.of(vector.lanes), tuple(range(vector.lanes)))
+            return select(numbers < limit.to(integer), vector, self.identity(builder, vector.type))
         if length == vector.lanes:
             return vector
         picks = [lane if lane < length else lane + vector.lanes for lane in range(vector.lanes)]

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product, size_hint
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
-from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder, map_views, views_in
+from roundel.kernels.ragged_rows import sweep_blocks, sweep_row
 from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer, summation_chunks
 from roundel.kernels.reductions.ordered import OrderedFold
 from roundel.kernels.view import View, as_rows, merge_axes
@@ -33,6 +34,10 @@ class _Reduction(Kernel):
     @property
     def rows(self) -> Dim:
         return self.firsts.shape[0]
+
+    @property
+    def hoists_addresses(self) -> bool:
+        return True
 
     def _address(
         self, builder: KernelBuilder, first: Pointer, position: Sequence[Index]
@@ -90,10 +95,10 @@ class Reduce(_Reduction):
         along_kept = along_kept and self.epilogue.output.strides[-1] == 1
         lanes = builder.isa.lanes if along_kept else 1
         count = builder.size(product(self.span.shape))
+        views = views_in((self.firsts, self.epilogue, self.reducer))
         with builder.nest(outer, ranged=True) as position:
-            for column, length in builder.sweep_vectors(width, lanes):
+            for column, blocks in sweep_blocks(builder, builder.size(width), lanes, views):
                 origin = [*position, column]
-                blocks = blocks_of(length, lanes)
                 if ordered:
                     accumulators = self._fold_in_order(builder, origin, blocks, along_kept)
                 elif along_kept:
@@ -136,12 +141,12 @@ class Reduce(_Reduction):
         operands = self._operands(builder, origin, ChannelBlock.of(1))
         step = builder.size(self.span.strides[-1])
         for first, length, (accumulator,) in self._chunks(builder, origin, accumulators, lanes):
-            for index, count in builder.sweep(0, length, lanes):
+            for index, count, limit in sweep_row(builder, length, lanes):
                 loaded = load_block(
-                    builder, self.span, first + index * step, ChannelBlock(0, count, lanes)
+                    builder, self.span, first + index * step, ChannelBlock(0, count, lanes, limit)
                 )
                 term = self.reducer.term_of(builder, self.span, loaded, operands)
-                accumulator.value = fold.combine(accumulator.value, fold.masked(term, count))
+                accumulator.value = fold.combine(accumulator.value, fold.masked(term, count, limit))
         return fold.across_lanes(accumulators[0].value)
 
     def _fold_in_order(

@@ -195,10 +195,8 @@ class Body:
                 text = f"{element(codes[0], operation.detail.offset).text} = {codes[1].text}"
             case "store":
                 offset, count = operation.detail
-                place, size = (
-                    advanced(codes[0], number(offset)),
-                    count * arguments[1].type.scalar.bytes,
-                )
+                place = advanced(codes[0], number(offset))
+                size = _byte_count(count, arguments[1], codes[2:])
                 text = f"{library('memcpy')}({place.text}, &{codes[1].text}, {size})"
             case "move" | "fill":
                 size_t = codes[2] if arguments[2].literal is not None else codes[2].cast("size_t")
@@ -241,8 +239,8 @@ class Body:
         codes = [self._format(a, converted=_converts_implicitly(operation, a)) for a in arguments]
         if operation.name == "load" and result.lanes > 1:
             offset, count = operation.detail
-            source, size = advanced(codes[0], number(offset)), count * result.type.scalar.bytes
-            initializer = " = {0}" if count < result.lanes else ""
+            source, size = advanced(codes[0], number(offset)), _byte_count(count, result, codes[1:])
+            initializer = " = {0}" if count < result.lanes or codes[1:] else ""
             self.line(f"{self.declare(result)}{initializer};")
             copy = self._prelude.library("memcpy")
             self.line(f"{copy}(&{self.name(result)}, {source.text}, {size});")
@@ -309,3 +307,9 @@ def _assignment(name: str, code: Code) -> str:
     if code.parts and code.parts[0].text == name and code.parts[1] in (*"+-*/&|^", "<<", ">>"):
         return f"{name} {code.parts[1]}= {code.parts[2].text}"
     return f"{name} = {code.text}"
+
+
+def _byte_count(count: int, vector: Value, limit: Sequence[Code]) -> str:
+    """Returns the bytes that a load or store touches, given its run-time limit if it has one."""
+    size = vector.type.scalar.bytes
+    return f"(size_t)({limit[0].text}) * {size}" if limit else str(count * size)

@@ -31,6 +31,8 @@ class ChannelBlock(NamedTuple):
     start: int
     length: int
     lanes: int
+    #: For the masked tail of an axis of symbolic length, the lanes in use at run time.
+    limit: Value | None = None
 
     @classmethod
     def of(cls, length: int) -> "ChannelBlock":

@@ -41,10 +41,11 @@ def _tables(op: Resize, axis: int, weight_type: DType | None = None) -> _Tables:
             weights = np.ldexp(weights, WEIGHT_BITS).astype(np.int32)
         indices = View.constant(np.atleast_2d(inputs).astype(np.uint32))
         return _Tables(indices, View.constant(weights) if weight_type else None, [])
-    shape = 2 if weight_type else 1, op.output.shape[axis]
+    # The taps of an output lie side by side, so that their distance is a constant.
+    shape = op.output.shape[axis], 2 if weight_type else 1
     views = (
-        View.scratch(DType.UINT32, shape),
-        View.scratch(weight_type, shape) if weight_type else None,
+        View.scratch(DType.UINT32, shape).adjoint(),
+        View.scratch(weight_type, shape).adjoint() if weight_type else None,
     )
     fill = FillResizeTables(op.x.shape[axis], op.align_corners, op.half_pixel_centers, *views)
     return _Tables(*views, [fill])
