@@ -19,6 +19,8 @@ from roundel.ops import OPERATORS, Operator, bind, make_node
 from roundel.ops.core.declaration import ShapeUndecidedError, updated_inputs
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.user_defined import UserOperator
+from roundel.ops.nn.resize import Resize
+from roundel.ops.nn.transpose_conv import TransposeConv
 from roundel.ops.tensor.creation import Fill
 from roundel.ops.tensor.reshape_pad import Reshape
 from roundel.ops.tensor.tile_reverse import BroadcastTo
@@ -28,7 +30,7 @@ from roundel.reference.strict import has_fixed_order
 _Kind = TypeVar("_Kind", bound=Operator)
 Operand = Tensor | Array | None
 #: The output's shape tells all that these operators' shape inputs do.
-_DEFINED_BY_SHAPE = Reshape, BroadcastTo, Fill
+_DEFINED_BY_SHAPE = Reshape, BroadcastTo, Fill, Resize, TransposeConv
 
 
 def decline(reason: str) -> NoReturn:

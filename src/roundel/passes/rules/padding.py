@@ -101,6 +101,8 @@ def _cropped(op: Slice, g: Editor, *, as_usual: bool) -> Sequence[Tensor]:
     """With `as_usual`, accepts only a shape that a convolution maps back to the input's."""
     conv = g.match_producer(op.x, TransposeConv)
     g.constant(op.begin, None)
+    g.constant(conv.output_shape, None)
+    require(is_static(op.output.shape[1:]), "the cropped size is dynamic")
     _, *starts, channel = known_list(op.begin)
     _, *lengths, channels = op.output.static_shape
     require(op.output.shape[0] == op.x.shape[0] and op.output.size != 0, "it cuts the batch")
