@@ -55,9 +55,9 @@ def compiles(code_cache, monkeypatch):
 
     sources, compile_objects = [], build.compile_objects
 
-    def counting(modules, isa):
+    def counting(modules, *arguments):
         sources.append("\n".join(print_module() for print_module in modules))
-        return compile_objects(modules, isa)
+        return compile_objects(modules, *arguments)
 
     monkeypatch.setattr(build, "compile_objects", counting)
     return sources

@@ -90,7 +90,7 @@ def build_program(
     )
     kernels = {function.name: function for function, _ in translator.generated.values()}
     keys = {function.name: key for key, (function, _) in translator.generated.items()}
-    return Program(manifest, block.write(), kernels, calls, slots, keys, blocks)
+    return Program(manifest, block.write, kernels, calls, slots, keys, blocks)
 
 
 def _prepared_symbols(used: Iterable[Dim], input_symbols: set[Symbol]) -> list[Symbol]:

@@ -5,7 +5,7 @@ Once a program is machine code, only its manifest and its constants are needed t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -244,7 +244,8 @@ class Program:
     """A tree of kernel calls, loops and branches, with the kernels and the packed constants."""
 
     manifest: Manifest
-    constants: memoryview
+    #: Packs the weights and the other constants into one block.
+    write_constants: Callable[[], memoryview]
     kernels: dict[str, Function]
     #: The calls of each step.
     calls: Sequence[Sequence[Tree[Call | ShapeAction]]]
@@ -254,3 +255,8 @@ class Program:
     kernel_keys: dict[str, Kernel]
     #: For the slot of each buffer whose size depends on data, the block of memory that it is in.
     blocks: Mapping[int, int] = field(default_factory=dict)
+
+    @cached_property
+    def constants(self) -> memoryview:
+        """The block of constants. It is written on first use, perhaps while LLVM works."""
+        return self.write_constants()

@@ -161,7 +161,7 @@ def generate(key: Kernel, name: str, target: Target) -> Generated:
     builder.return_(0)
     if key.hoists_addresses and any(builder.extra_parameters):
         hoist_invariants(builder.function)
-    return Generated(builder.function, tuple(builder.extra_parameters))
+    return Generated(builder.finish(), tuple(builder.extra_parameters))
 
 
 def compute_dim(dim: Dim, value_of: Callable[[Symbol], Value]) -> Index:

@@ -25,7 +25,13 @@ class Builder:
         self._block = self.function.body
         self._numbers = count()
 
-    def _fresh(self, type: Type, stem: str = "v") -> Value:
+    def finish(self) -> Function:
+        """Hands the function over. Its values refer to this builder, so that breaks a cycle."""
+        function = self.function
+        del self.function, self._block
+        return function
+
+    def _fresh(self, type: Type, stem: str) -> Value:
         assert stem.isidentifier() and stem.isascii()
         return Value(self, type, f"{stem}_{next(self._numbers)}")
 
@@ -48,7 +54,7 @@ class Builder:
 
     def record(self, name: str, type: Type, *arguments: Value, detail: Any = None) -> Value:
         """Appends an operation and returns its result."""
-        result = self._fresh(type)
+        result = Value(self, type, f"v_{next(self._numbers)}")
         self._block.append(Operation(name, result, arguments, detail))
         return result
 

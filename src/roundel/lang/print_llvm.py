@@ -129,6 +129,7 @@ class _FunctionPrinter:
         self.allocations: list[str] = []
         self.numbers = count()
         self.has_masks = True
+        self.type_names: dict[Type, str] = {}
 
     def print(self, function: Function) -> str:
         self.has_masks = function.has_masks
@@ -145,7 +146,9 @@ class _FunctionPrinter:
         return self.index.of(type.lanes) if type.kind is Kind.INDEX else type
 
     def type_name(self, type: Type) -> str:
-        return _type(self.sized(type))
+        if (name := self.type_names.get(type)) is None:
+            name = self.type_names[type] = _type(self.sized(type))
+        return name
 
     def pointee(self, pointer: Value) -> str:
         assert pointer.type.pointee is not None
@@ -161,17 +164,18 @@ class _FunctionPrinter:
 
     def block(self, statements: list[Statement]) -> None:
         for statement in statements:
-            if isinstance(statement, Loop):
+            if isinstance(statement, Operation):
+                if (result := statement.result) is None:
+                    self.lines.append(self.effect(statement))
+                else:
+                    instruction = self.instruction(statement, result.type)
+                    self.lines.append(f"%{result.name} = {instruction}")
+            elif isinstance(statement, Loop):
                 self.loop(statement)
             elif isinstance(statement, While):
                 self.while_(statement)
-            elif isinstance(statement, Branch):
-                self.branch(statement)
-            elif statement.result is None:
-                self.lines.append(self.effect(statement))
             else:
-                instruction = self.instruction(statement, statement.result.type)
-                self.lines.append(f"%{statement.result.name} = {instruction}")
+                self.branch(statement)
 
     def loop(self, loop: Loop) -> None:
         # Printed with the test at the bottom, since no pass that would rotate it is run.

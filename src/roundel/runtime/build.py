@@ -1,6 +1,6 @@
 """Compiles a program to object files. Nothing imports this when the code cache has them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -27,10 +27,17 @@ def _python_binding() -> bytes:
     return jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)
 
 
-def object_code(program: Program, target: Target, *, timed: bool = False) -> list[bytes]:
+def object_code(
+    program: Program,
+    target: Target,
+    *,
+    timed: bool = False,
+    meanwhile: Callable[[], object] | None = None,
+) -> list[bytes]:
     """Returns the object files of the program and of its Python binding.
 
     If `timed`, the clock is read around each step, into slots that follow the table.
+    This thread calls `meanwhile` while other cores, if there are any, begin to compile.
     """
 
     def before_step(builder: Builder, table: Pointer, step: int) -> None:
@@ -43,7 +50,7 @@ def object_code(program: Program, target: Target, *, timed: bool = False) -> lis
     callers = [function for function in functions if function.name not in program.kernels]
     modules = _split_into_modules(kernels, callers)
     sources = [partial(print_llvm, module, target.isa) for module in modules]
-    return [*compile_objects(sources, target.isa), _python_binding()]
+    return [*compile_objects(sources, target.isa, meanwhile), _python_binding()]
 
 
 def _split_into_modules(

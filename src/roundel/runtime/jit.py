@@ -52,12 +52,14 @@ def compile_object(source: str, isa: Isa, *, cross: bool = False) -> bytes:
         return _compile(source, isa, cross=cross)
 
 
-def compile_objects(sources: Sequence[Callable[[], str]], isa: Isa) -> list[bytes]:
+def compile_objects(
+    sources: Sequence[Callable[[], str]], isa: Isa, meanwhile: Callable[[], object] | None = None
+) -> list[bytes]:
     """Prints and compiles modules for this process, on as many threads as there are cores."""
     require_jit_support()
     # A fork waits for this thread, and this thread for the others.
     with compiling():
-        return parallel_map(lambda source: _compile(source(), isa, cross=False), sources)
+        return parallel_map(lambda source: _compile(source(), isa, cross=False), sources, meanwhile)
 
 
 def compile_assembly(source: str, isa: Isa, *, cross: bool = False) -> str:

@@ -18,9 +18,14 @@ _Result = TypeVar("_Result")
 _MAX_THREADS = 6
 
 
-def parallel_map(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """Returns the results in order. The caller works too, and no thread outlives the call.
+def parallel_map(
+    function: Callable[[_Item], _Result],
+    items: Sequence[_Item],
+    meanwhile: Callable[[], object] | None = None,
+) -> list[_Result]:
+    """Returns the results in order. No thread outlives the call, and one item needs none.
 
+    The calling thread runs `meanwhile` as the others begin, and then works with them.
     After an error or an interrupt, the items that are under way finish and no others start.
     """
     waiting = deque(enumerate(items))
@@ -48,6 +53,8 @@ def parallel_map(function: Callable[[_Item], _Result], items: Sequence[_Item]) -
         with suppress(RuntimeError):
             for thread in threads:
                 thread.start()
+        if meanwhile:
+            meanwhile()
         work()
     finally:
         waiting.clear()

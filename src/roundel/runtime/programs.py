@@ -1,6 +1,7 @@
 """Finds a graph's programs in the code cache, and compiles those that are not there."""
 
 from collections.abc import Callable
+from functools import cache as once
 from typing import NamedTuple
 
 from roundel.compiler.manifest_json import from_json, to_json
@@ -78,10 +79,18 @@ def _store(
     if program is None:
         cache.store(key, [description, b"", b""])
         return Loaded(subject.interface, None)
-    code, constants = prelink(object_code(program, target.resolved), [BUILTIN]), program.constants
+
+    @once
+    def stored_weights() -> tuple[str, memoryview] | None:
+        if len(program.constants) < blobs.MIN_BYTES:
+            return None
+        return blobs.store([program.constants, bytes(_PADDING_BYTES)])
+
+    code = prelink(object_code(program, target.resolved, meanwhile=stored_weights), [BUILTIN])
+    constants = program.constants
     if len(constants) < blobs.MIN_BYTES:
         cache.store(key, [description, *code, b"", constants])
-    elif stored := blobs.store([constants, bytes(_PADDING_BYTES)]):
+    elif stored := stored_weights():
         # This process shares the mapping too, and its own copy is freed with the program.
         name, constants = stored
         cache.store(key, [description, *code, name.encode(), b""])

@@ -22,6 +22,7 @@ from roundel.kernels.conv.winograd_transforms import (
     transformed_filters,
 )
 from roundel.kernels.copy import Copy
+from roundel.kernels.deferred_constant import DeferredConstant
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
@@ -107,11 +108,16 @@ def winograd(
 ) -> list[Action]:
     image, outputs, points = window.image, window.outputs, (side + 2) ** 2
     tiles = tuple(ceil_div(length, side) for length in outputs)
-    filters = transformed_filters(operands.filters, side)
-    channels, depth = filters.shape[2:]
+    channels, _, _, depth = operands.filters.shape
+    filters = DeferredConstant(
+        "",
+        DType.FLOAT32,
+        (points * channels, 1, 1, depth),
+        make=lambda: iter([transformed_filters(operands.filters, side)]),
+    )
     count = product([image.shape[0], *tiles])
     # Chunks would each fetch large weights again, and those layers have small images.
-    has_small_weights = filters.nbytes <= _CHUNKED_WEIGHTS * target.options.cache_bytes
+    has_small_weights = filters.size_in_bytes <= _CHUNKED_WEIGHTS * target.options.cache_bytes
     in_chunks = has_small_weights and not isinstance(count, int)
     stored = (minimum(count, MAX_CHUNK_TILES), 1) if in_chunks else (image.shape[0], *tiles)
     inputs, products = (
@@ -128,7 +134,7 @@ def winograd(
     check = TileCheck.of(target, operands, epilogue, side)
     output_transform = WinogradOutputTransform(products, side, epilogue, check)
     # Each point is a group of a pointwise convolution over the tiles.
-    by_point = GemmOperands(View.constant(filters.reshape(-1, 1, 1, depth)))
+    by_point = GemmOperands(View.dense(filters))
 
     one_thread = target.with_options(threads=1)
     stages: list[Kernel]

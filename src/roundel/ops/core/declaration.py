@@ -7,6 +7,7 @@ meaning, derivative and traits. `bind` makes an instance of it for a node.
 from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum, auto
 from functools import lru_cache
+from inspect import get_annotations
 from math import inf
 from typing import (
     TYPE_CHECKING,
@@ -16,7 +17,6 @@ from typing import (
     TypeVar,
     get_args,
     get_origin,
-    get_type_hints,
 )
 
 from roundel.errors import ModelError, UnsupportedError
@@ -154,7 +154,14 @@ class Operator:
             if trait not in vars(cls):
                 setattr(cls, trait, getattr(Operator, trait))
         cls.declared_inputs, cls.declared_options = {}, {}
-        for name, annotation in get_type_hints(cls).items():
+        # `get_type_hints` would resolve every trait again for each operator, which is slow.
+        annotations = {
+            name: annotation
+            for base in reversed(cls.__mro__)
+            if base is not Operator
+            for name, annotation in get_annotations(base, eval_str=True).items()
+        }
+        for name, annotation in annotations.items():
             if annotation in _ARITIES:
                 cls.declared_inputs[name] = _ARITIES[annotation]
             elif get_origin(annotation) is not ClassVar:
