@@ -136,8 +136,9 @@ time.sleep(0.2)
 assert time.process_time() - idle < 0.05, "the worker did not sleep"
 warnings.simplefilter("ignore", DeprecationWarning)
 if not (child := os.fork()):
+    before = count()
     is_same = all(np.array_equal(session.run(x)[0], expected) for _ in range(20))
-    os._exit(not (is_same and count() == 2))
+    os._exit(not (is_same and count() == before + 1))
 assert os.waitpid(child, 0)[1] == 0
 assert np.array_equal(session.run(x)[0], expected)
 """
