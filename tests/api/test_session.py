@@ -230,14 +230,14 @@ def test_runs_leak_no_references():
 def test_the_code_lives_exactly_as_long_as_its_run_function(monkeypatch):
     from roundel.runtime import executable
 
-    libraries, make = [], executable.Library
+    libraries, make = [], executable.load_library
 
     def noting(*arguments):
         library = make(*arguments)
         libraries.append(weakref.ref(library))
         return library
 
-    monkeypatch.setattr(executable, "Library", noting)
+    monkeypatch.setattr(executable, "load_library", noting)
     run = roundel.Session(roundel.Model(MODEL)).run
     gc.collect()
     assert_agree(run(X), interpret(MODEL, [X]))
