@@ -7,6 +7,7 @@ shares its input loads. Integers accumulate in float32 where that is exact, to u
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -29,7 +30,7 @@ _CODE_PENALTY = 0.02
 #: This many accumulators share the requantization's constants, even if the weights then spill.
 _RESCALED_TOGETHER = 8
 #: A symbolic size is tuned for as if it were at least this.
-_LEAST_HINT = 8
+_LEAST_HINT = 16
 
 
 def depthwise(
@@ -81,10 +82,19 @@ def _as_floats(constant: View) -> View:
     return View.constant(np.array(constant.value, np.float32))
 
 
-def _average_parts(length: int, size: int) -> list[tuple[int, float]]:
-    """Returns the (size, count) of the tiles and single pixels that cover lengths near this."""
-    singles = (size - 1) / 2
-    return [(size, (length - singles) / size), (1, singles)]
+def _widths(columns: int) -> tuple[int, ...]:
+    """Returns the tile widths that cover a symbolic width, the widest first."""
+    return tuple(dict.fromkeys((columns, max(columns // 2, 1), 1)))
+
+
+def _average_parts(length: int, sizes: Sequence[int]) -> list[tuple[int, float]]:
+    """Returns each tile size with its mean count, over the remainders of lengths near this."""
+    rests = list(range(sizes[0]))
+    parts = [(sizes[0], (length - fmean(rests)) / sizes[0])]
+    for size in sizes[1:]:
+        parts.append((size, fmean(rest // size for rest in rests)))
+        rests = [rest % size for rest in rests]
+    return parts
 
 
 def _choose_tile(
@@ -124,9 +134,10 @@ def _choose_tile(
         column_parts = [(tile[1], width // tile[1]), (width % tile[1], min(width % tile[1], 1))]
         code = width % tile[1] + tile[1]
         if not isinstance(outputs[0], int):
-            row_parts = _average_parts(height, tile[0])
+            row_parts = _average_parts(height, (tile[0], 1))
         if not isinstance(outputs[1], int):
-            column_parts, code = _average_parts(width, tile[1]), tile[1] + 1
+            widths = _widths(tile[1])
+            column_parts, code = _average_parts(width, widths), sum(widths)
         parts = [(a * b, r, c) for (r, a), (c, b) in itertools.product(row_parts, column_parts)]
         # A range of rows can always leave single ones, so their code is there even if unused.
         code *= tile[0] + 1 if tile[0] > 1 else 1
@@ -162,7 +173,7 @@ class Depthwise(Windowed):
         lanes = builder.isa.lanes
         for band in self.bands(builder):
             for row, rows in builder.sweep(band.first, band.end, self.tile[0]):
-                for column, columns in builder.sweep(0, builder.size(width), self.tile[1]):
+                for column, columns in builder.sweep(0, builder.size(width), *_widths(self.tile[1])):
                     pixels = list(itertools.product(range(rows), range(columns)))
                     for channel, length in builder.sweep(0, require_static(channels), lanes):
                         (block,) = blocks_of(length, lanes)

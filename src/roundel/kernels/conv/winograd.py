@@ -155,10 +155,10 @@ def winograd(
             )
         ]
     else:
-        rows, results = (v.reshaped([count, 1, v.shape[3]]) for v in (inputs, products))
-        gemms = conv_gemm(
-            target, Window(rows, (count, 1)), by_point, lambda s: Epilogue(results, s)
-        )
+        # As one row of an image, a symbolic count of tiles gets the GEMM's gathered tile.
+        line = (count, 1) if isinstance(count, int) else (1, count)
+        rows, results = (v.reshaped([*line, v.shape[3]]) for v in (inputs, products))
+        gemms = conv_gemm(target, Window(rows, line), by_point, lambda s: Epilogue(results, s))
         stages = [input_transform, *gemms, output_transform]
     repair = DirectTiles.of(target, window, operands.weights, epilogue, check.flags, side)
     flagged = check.any_flagged
