@@ -85,7 +85,9 @@ class EpilogueWriter:
     def __init__(self, builder: KernelBuilder, epilogue: Epilogue, origin: Sequence[Index]) -> None:
         self.builder = builder
         self.epilogue = epilogue
-        self.pointers = {view: builder.pointer(view, origin) for view in views_in(epilogue)}
+        self._addresses = {
+            view: builder.offsets_from(builder.pointer(view, origin)) for view in views_in(epilogue)
+        }
         self.loaded: dict[tuple[View, Dim, ChannelBlock], Value] = {}
 
     def write(self, vectors: Sequence[OutputVector]) -> None:
@@ -147,7 +149,7 @@ class EpilogueWriter:
         return view.offset_of((*leading, *vector.position, vector.block.start))
 
     def _address(self, view: View, offset: Dim) -> Pointer:
-        return self.pointers[view] + self.builder.size(offset)
+        return self._addresses[view](offset)
 
     def _evaluate(self, expression: Expression, vector: OutputVector) -> _Evaluated:
         def leaf(view: View | Result) -> Value:

@@ -205,6 +205,21 @@ class KernelBuilder(Builder):
         """Returns a dimension as an index: a Python int if static, and otherwise a value."""
         return dim if isinstance(dim, int) else compute_dim(dim, self._extra)
 
+    def offsets_from(self, first: Pointer) -> Callable[[Dim], Pointer]:
+        """Returns a function that adds offsets to `first`, and reuses their symbolic parts.
+
+        An address is valid only in the block that first asked for it, and in those inside that.
+        """
+        bases: dict[Dim, Pointer] = {}
+
+        def address(offset: Dim) -> Pointer:
+            constant = dict(terms_of(offset)).get((), 0)
+            if (symbolic := offset - constant) not in bases:
+                bases[symbolic] = first + self.size(symbolic)
+            return bases[symbolic] + constant
+
+        return address
+
     def pointer(self, view: View, position: Sequence[Index] = ()) -> Pointer:
         """Returns the address of the element at `position`, given for the leading axes."""
         address = self._buffers[view.buffer].to(view.element) + self.size(view.offset)

@@ -112,6 +112,9 @@ def _choose_tile(
     outputs = window.outputs_for(target.options.threads)
     height, width = (n if isinstance(n, int) else max(size_hint(n), _LEAST_HINT) for n in outputs)
 
+    # Short tiles are the rule at a symbolic width, so their idle multipliers count in full.
+    latency = 4 if isinstance(outputs[1], int) else 8
+
     def loads(rows: int, columns: int) -> float:
         ys = {
             y * row_axis.stride + t * row_axis.dilation
@@ -122,7 +125,7 @@ def _choose_tile(
             for x, t in itertools.product(range(columns), range(tap_columns))
         }
         return (
-            max(len(ys) * len(xs) + taps, rows * columns * taps, 4 * taps)
+            max(len(ys) * len(xs) + taps, rows * columns * taps, latency * taps)
             + len(ys) * len(xs) / 2
             + taps
         )
@@ -173,7 +176,9 @@ class Depthwise(Windowed):
         lanes = builder.isa.lanes
         for band in self.bands(builder):
             for row, rows in builder.sweep(band.first, band.end, self.tile[0]):
-                for column, columns in builder.sweep(0, builder.size(width), *_widths(self.tile[1])):
+                for column, columns in builder.sweep(
+                    0, builder.size(width), *_widths(self.tile[1])
+                ):
                     pixels = list(itertools.product(range(rows), range(columns)))
                     for channel, length in builder.sweep(0, require_static(channels), lanes):
                         (block,) = blocks_of(length, lanes)
@@ -216,13 +221,10 @@ class Depthwise(Windowed):
                 for tap in taps
             }
             corner = window.corner(builder, band, row, column) + channel
-            corner = window.tap(builder, corner, tap_row, tap_column)
+            address = builder.offsets_from(window.tap(builder, corner, tap_row, tap_column))
             for input_pixel in sorted(uses):
-                value = self._widened(
-                    (corner + builder.size(window.offset(*input_pixel))).load(
-                        block.length, block.lanes
-                    )
-                )
+                stored = address(window.offset(*input_pixel)).load(block.length, block.lanes)
+                value = self._widened(stored)
                 for number, tap in uses[input_pixel]:
                     (accumulator,) = accumulators[number]
                     weight = weights[tap].to(value.type)

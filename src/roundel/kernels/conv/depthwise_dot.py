@@ -256,7 +256,7 @@ class _StripEmitter:
             window.offset(y * window.row_axis.dilation, x * window.column_axis.dilation)
             for y, x in quad
         ]
-        return [self._load(corner + self.builder.size(offset)) for offset in offsets]
+        return list(map(self._load, map(self.builder.offsets_from(corner), offsets)))
 
     def _inputs(self, corner: Pointer, quad: Quad) -> list[Value]:
         """Returns four vectors whose 32-bit lanes each hold a channel's taps, in `narrow_order`."""

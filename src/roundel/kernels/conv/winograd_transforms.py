@@ -94,9 +94,10 @@ class WinogradInputTransform(Windowed):
 
     def _block(self, builder: KernelBuilder, corner: Pointer, into: Pointer, length: int) -> None:
         side, depth = self.window.row_axis.taps, require_static(self.window.image.shape[-1])
+        address = builder.offsets_from(corner)
 
         def load(y: int, x: int) -> Value:
-            return (corner + builder.size(self.window.offset(y, x))).load(length)
+            return address(self.window.offset(y, x)).load(length)
 
         for y, row in enumerate(_transform_columns(_input_transform, load, side)):
             for x, value in enumerate(_input_transform(row)):

@@ -29,6 +29,8 @@ _CACHE_WAY_BYTES = 4096
 _PIXELS_PER_SET = 7
 #: Each pixel of a gathered tile keeps its address in one of the general registers.
 _MAX_GATHERED_PIXELS = 8
+#: With fewer pixels, a tile waits for weights that are not in the L1 cache.
+_MIN_GATHERED_PIXELS = 4
 #: The cost of finding one gathered pixel's inputs and outputs.
 _GATHER_CYCLES = 8
 #: A typical number of rows in a band, each of which ends in a gathered tile that is partly idle.
@@ -136,7 +138,9 @@ def choose_tile(
             if microkernel.fits(count, blocks + offset_blocks)
             for columns in (0, count)
         )
-        return min(candidates_for_any_width, key=cost)
+        return min(
+            candidates_for_any_width, key=lambda t: (t.gathered < _MIN_GATHERED_PIXELS, cost(t))
+        )
     candidates = (
         Tile(rows, columns, blocks * lanes)
         for blocks in block_counts

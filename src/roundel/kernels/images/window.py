@@ -126,7 +126,9 @@ class Window:
             fitting = dims.maximum(
                 fitting, 2 * (self.row_axis.span - self.row_axis.taps) // self.row_axis.stride
             )
-        rows = dims.maximum(fitting // multiple, 1) * multiple
+        # A band that is a little too large costs less than one more band, where sizes are unknown.
+        count = fitting // multiple if isinstance(fitting, int) else ceil_div(fitting, multiple)
+        rows = dims.maximum(count, 1) * multiple
         height = self.outputs[0]
         whole = isinstance(height, int) and dims.always_at_most(
             height, dims.maximum(rows, multiple)
