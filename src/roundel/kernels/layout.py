@@ -14,7 +14,7 @@ from roundel.kernels.copy import copy_run
 from roundel.kernels.images.window import images_in_range
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import CACHE_LINE, Border, View, require_static
-from roundel.lang import minimum
+from roundel.lang import Index, Pointer, Value, minimum
 
 
 class Layout(NamedTuple):
@@ -78,10 +78,21 @@ class FillBorder(Kernel):
         for batch, start, stop in images_in_range(builder, image.shape[:1], rows):
             first = builder.pointer(image, batch)
             with builder.when(builder.index(start).equals(0)):
-                copy_run(builder, first + -head, fill, head)
+                self._fill_lines(builder, first + -head, fill, head)
             with builder.loop(
                 start, stop if rows == image.shape[1] else minimum(stop, height)
             ) as row:
                 copy_run(builder, first + row * pitch + width * depth, fill, pitch - width * depth)
             with builder.when(builder.index(stop).equals(builder.size(rows))):
-                copy_run(builder, first + height * pitch, fill, image.border.bottom * pitch)
+                self._fill_lines(builder, first + height * pitch, fill, image.border.bottom * pitch)
+
+    def _fill_lines(
+        self, builder: KernelBuilder, first: Pointer, fill: Value, length: Index
+    ) -> None:
+        """Fills whole rows. At a symbolic width they are whole cache lines, and need no tail."""
+        if isinstance(length, int):
+            copy_run(builder, first, fill, length)
+            return
+        lanes = builder.isa.lanes_of(first.element)
+        with builder.loop(0, length, lanes) as start:
+            copy_run(builder, first + start, fill, lanes)
