@@ -10,7 +10,7 @@ from fuzz.differential.case import Case
 from fuzz.differential.engines import Engine
 from fuzz.differential.shapes import ONE_PROGRAM, at_every_shape
 from fuzz.differential.verdict import judge
-from roundel.ir import DType, Symbol, Tensor
+from roundel.ir import DType, Model, Symbol, Tensor
 from roundel.ir.dims import evaluate
 from roundel.ir.guards import ShapeEnv
 from roundel.ops import bind, make_node
@@ -114,3 +114,19 @@ def test_pads_from_data_cannot_overflow():
     model = sketch.model(sketch.add("PAD", *operands, shape=[None]))
     valid, invalid = ([[np.ones(4, np.float32), np.int64([[n, n]])]] for n in (1, 2**63 - 1))
     assert_served_by_one_program(model, valid, invalid)
+
+
+def test_a_loop_may_outgrow_the_size_that_a_later_guard_gives_its_result():
+    step, test, sketch = (Sketch(dtype=DType.FLOAT32) for _ in range(3))
+    n, m, grown = (Symbol(name, 4).dim for name in ("n", "m", "grown"))
+    x = step.operand([grown, 64])
+    body = step.graph(step.add("CONCATENATION", x, x, axis=0))
+    length = test.add("SHAPE", test.operand([grown, 64]), dtype=DType.INT32)
+    rows = test.add("GATHER", length, np.int32(0))
+    condition = test.graph(test.add("LESS", rows, np.int32(4096), dtype=DType.BOOL))
+    result = Tensor("result", DType.FLOAT32, (grown, 64))
+    options = {"cond_subgraph_index": 1, "body_subgraph_index": 2}
+    sketch.add_unchecked(make_node("WHILE", [sketch.operand([n, 64])], result, **options))
+    total = sketch.add("ADD", result, sketch.operand([m, 64]))
+    valid, invalid = ([[np.ones((k, 64), np.float32) for k in (4, size)]] for size in (4096, 3))
+    assert_served_by_one_program(Model((sketch.graph(total), condition, body)), valid, invalid)

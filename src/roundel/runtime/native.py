@@ -99,7 +99,7 @@ class _OtherPrograms:
         shapes = tuple(array.shape for array in arrays)
         if (route := self._routes.get(shapes)) is None:
             # Threads that meet the same compile wait here, and then find its result.
-            with compiling():
+            with compiling(), self.subject.blaming_inputs():
                 route = self._routes[shapes] = self._routes.get(shapes) or self._find(shapes)
                 if len(self._routes) > _SHAPES_KEPT:
                     self._routes.popitem(last=False)

@@ -202,12 +202,28 @@ class _GuardedInferrer(Inferrer):
                 if dim is None:
                     symbol = self._new_symbol(f"{prefix}_{output}_axis{axis}")
                     binds.append(Binding(symbol, output, axis))
-                    dim = replaced(symbol)
+                    dim = symbol.dim
                 shape.append(dim)
             shapes.append(shape)
         outputs = shaped_outputs(node, shapes, prefix, self.symbol_prefixes)
-        self.inferred.update(zip(node.outputs, outputs, strict=True))
         self.nodes.append(replace(node, outputs=outputs, subgraphs=subgraphs, binds=tuple(binds)))
+        for declared, output in zip(node.outputs, outputs, strict=True):
+            self.inferred[declared] = self._in_solved_sizes(output, node)
+
+    def _in_solved_sizes(self, output: Tensor, node: Node) -> Tensor:
+        """Reshapes an output of control flow to the sizes that guards say it must have.
+
+        The output itself keeps its symbols, as it is written before those guards are checked.
+        """
+        shape = tuple(substitute(dim, self.env.replacements) for dim in output.shape)
+        if shape == output.shape:
+            return output
+        solved = replace(output, shape=shape)
+        solved.check_limits()
+        sizes = symbolic_tensor(Tensor("", DType.INT64, (output.rank,)), np.array(shape, object))
+        reshape = make_node("RESHAPE", (output, sizes), solved)
+        self.nodes.append(replace(reshape, origin=node.origin, strict=node.strict))
+        return solved
 
     def _known_elements(self, tensor: Tensor) -> Array | None:
         return self.shape_values.elements(tensor) if is_shape_like(tensor) else None
