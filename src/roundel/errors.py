@@ -30,6 +30,10 @@ class ModelError(RoundelError):
     """A model breaks the rules of its format or of one of its operators."""
 
 
+class UserOperatorError(ModelError):
+    """The function that a user gave for an operator does not suit the model, whatever the data."""
+
+
 class UnsupportedError(RoundelError):
     """A model may well be valid, but needs something that Roundel does not have."""
 

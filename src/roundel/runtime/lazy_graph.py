@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from roundel.compiler.program import Port
-from roundel.errors import InputError, ModelError, OptionError, UnsupportedError
+from roundel.errors import InputError, ModelError, OptionError, UnsupportedError, UserOperatorError
 from roundel.formats.recognition import FROM_ONNX
 from roundel.formats.source import ModelFile
 from roundel.ir import Dim, Graph, Model, Shape, Signature, Tensor
@@ -195,8 +195,10 @@ class LazyGraph(_ShapeChecker):
         """The model has been checked, so a rule that breaks in a run is broken by the data."""
         try:
             yield
+        except UserOperatorError:
+            raise
         except ModelError as error:
-            raise InputError(f"the model cannot take these inputs: {error}") from error
+            raise InputError(str(error)) from error
 
 
 class GraphPart(_ShapeChecker):

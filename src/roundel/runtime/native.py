@@ -25,7 +25,7 @@ from roundel.runtime.executable import Executable, Runner
 from roundel.runtime.host import LazyTarget
 from roundel.runtime.lazy_graph import GraphPart, Interface, LazyGraph
 from roundel.runtime.programs import load_or_compile
-from roundel.runtime.shape_guards import Shapes, accepts, explain, explain_refusal
+from roundel.runtime.shape_guards import Shapes, accepts, explain, explain_refusal, names_an_input
 
 if TYPE_CHECKING:
     from roundel.runtime.partitioned import PartitionedGraph
@@ -226,7 +226,7 @@ class _Partitioned:
         try:
             return self.run(*arrays)
         except (ModelError, InputError) as error:
-            if not inputs or manifest.depends_on_data(guard.operands):
+            if not inputs or not names_an_input(manifest, guard):
                 raise
             given = ", ".join(format_shape(array.shape) for array in arrays)
             problem = f"{rule}; the model cannot take inputs of shape {given}: {error}"

@@ -39,6 +39,12 @@ def explain_refusal(manifest: Manifest, shapes: Shapes, inputs: Sequence[Port]) 
     return explain(manifest, (required or broken)[0], values, inputs) if broken else ""
 
 
+def names_an_input(manifest: Manifest, guard: Guard) -> bool:
+    """Whether the guard is about the size of an input, and not about data alone."""
+    sizes = (dim for port in manifest.inputs for dim in port.shape)
+    return not free_symbols(guard.operands).isdisjoint(free_symbols(sizes))
+
+
 def explain(
     manifest: Manifest, guard: Guard, values: Mapping[Symbol, int], inputs: Sequence[Port]
 ) -> str:

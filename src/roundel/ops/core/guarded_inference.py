@@ -207,8 +207,8 @@ class _GuardedInferrer(Inferrer):
             shapes.append(shape)
         outputs = shaped_outputs(node, shapes, prefix, self.symbol_prefixes)
         self.nodes.append(replace(node, outputs=outputs, subgraphs=subgraphs, binds=tuple(binds)))
-        for declared, output in zip(node.outputs, outputs, strict=True):
-            self.inferred[declared] = self._in_solved_sizes(output, node)
+        for declared, result in zip(node.outputs, outputs, strict=True):
+            self.inferred[declared] = self._in_solved_sizes(result, node)
 
     def _in_solved_sizes(self, output: Tensor, node: Node) -> Tensor:
         """Reshapes an output of control flow to the sizes that guards say it must have.
