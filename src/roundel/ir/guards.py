@@ -201,6 +201,12 @@ def can_assume() -> bool:
     return env is not None and bool(env._scopes)
 
 
+def is_bound_in_run(dim: Dim) -> bool:
+    """Whether the dimension depends on a symbol that gets its value only as the program runs."""
+    env = _active.get()
+    return env is not None and any(env._bind_times.get(symbol) for symbol in free_symbols([dim]))
+
+
 def _reduced(difference: Dim) -> Dim:
     common = gcd(*(factor for _, factor in terms_of(difference))) or 1
     return from_terms((symbols, factor // common) for symbols, factor in terms_of(difference))

@@ -1,8 +1,8 @@
 """Decides between cases on symbolic dimensions, by an assumption or by exact arithmetic.
 
 An assumption, such as that a slice is not clamped, gives a simple expression, and inputs that break
-it get a variant of the program. Nothing tells what a number read from a tensor usually is, so those
-always get the exact expression in `min` and `max`.
+it get a variant of the program. Breaking an assumption about data would send the run back to
+Python, so sizes and numbers that depend on data get the exact expression in `min` and `max`.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from roundel.ir import Dim
 from roundel.ir.dims import always_at_most, free_symbols, is_negative, maximum, minimum
-from roundel.ir.guards import assume_at_most
+from roundel.ir.guards import assume_at_most, is_bound_in_run
 
 #: Says whether the caller may rely on a <= b.
 AtMost: TypeAlias = Callable[[Dim, Dim], bool]
@@ -22,8 +22,9 @@ def is_read_from_data(dim: Dim) -> bool:
 
 
 def usually_at_most(a: Dim, b: Dim) -> bool:
-    """Returns whether the caller may rely on a <= b, which is assumed only of sizes."""
-    return always_at_most(a, b) if is_read_from_data(b - a) else assume_at_most(a, b)
+    """Returns whether the caller may rely on a <= b, which is assumed only of the inputs' sizes."""
+    depends_on_data = is_read_from_data(b - a) or is_bound_in_run(b - a)
+    return always_at_most(a, b) if depends_on_data else assume_at_most(a, b)
 
 
 def if_negative(test: Dim, then: Dim, otherwise: Dim, at_most: AtMost = usually_at_most) -> Dim:

@@ -42,7 +42,7 @@ from roundel.ops.core.declaration import (
     operator,
     require_static,
 )
-from roundel.ops.core.dim_cases import usually_at_most
+from roundel.ops.core.dim_cases import is_read_from_data
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.traits import (
     AxisOrder,
@@ -94,7 +94,8 @@ def _usual_reshape(shape: Shape, asked: Sequence[Dim]) -> list[Dim] | None:
     symbolic = [dim for dim in asked if not isinstance(dim, int)]
     # A 0 stands for itself if the input is empty, as it then is if the sizes divide it.
     is_factor = given == size or rest is not None
-    at_most = assume_at_most if is_factor or -1 in wanted else usually_at_most
+    may_be_free = -1 not in wanted and any(map(is_read_from_data, symbolic))
+    at_most = always_at_most if may_be_free and not is_factor else assume_at_most
     if not all(at_most(0 if is_factor else 1, dim) for dim in symbolic):
         return None
     if -1 not in wanted:

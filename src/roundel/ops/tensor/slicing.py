@@ -8,7 +8,7 @@ import numpy as np
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import ceil_div, maximum, size_hint
-from roundel.ir.guards import may_rely_on, must_be_at_most, must_equal
+from roundel.ir.guards import is_bound_in_run, may_rely_on, must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, int32s
 from roundel.ops.core.checks import (
@@ -241,12 +241,20 @@ class StridedSlice(UnaryDataMovement):
         return ceil_div(distance, min(abs(cut.step), _LONGEST_AXIS))
 
     def _takes_one_entry(self, cut: AxisSlice) -> bool:
-        """Assumes that x[i : i + 1] is within the axis even if i is data, as a loop's index is."""
-        if cut.begin is None or cut.end is None or cut.step < 0 or self.offset:
+        """Assumes that x[i : i + 1] or x[-1:] is within the axis, even if that depends on data.
+
+        Loops take such slices, and what follows them often needs the size to be a static 1.
+        """
+        if cut.step < 0 or self.offset:
             return False
-        begin, end = known_dims(self.begin)[cut.begin], known_dims(self.end)[cut.end]
-        is_index = is_read_from_data(begin) and end - begin == 1
-        return is_index and may_rely_on(0, begin) and may_rely_on(end, self.x.shape[cut.axis])
+        dim = self.x.shape[cut.axis]
+        end = INT32_MAX if cut.end is None else known_dims(self.end)[cut.end]
+        begin = 0 if cut.begin is None else known_dims(self.begin)[cut.begin]
+        if begin == -1 and _is_beyond_any_axis(end) and require_static(end) > 0:
+            begin, end = dim - 1, dim
+        depends_on_data = is_read_from_data(begin) or is_bound_in_run(dim + begin)
+        is_index = depends_on_data and end - begin == 1
+        return is_index and may_rely_on(0, begin) and may_rely_on(end, dim)
 
     def _check_index(self, cut: AxisSlice) -> None:
         dim = self.x.shape[cut.axis]
