@@ -9,8 +9,9 @@ from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.runtime import native
 from roundel.runtime.session import Session
 from tests.support.engines import assert_agree, next_target
-from tests.support.models.convolutions import dense_3x3, kernels_of, pruned
+from tests.support.models.convolutions import VECTOR_TARGET, dense_3x3, kernels_of, pruned
 from tests.support.sketch import F32, I8, Sketch
+from tests.support.standalone import run_as_c, run_on_emulated_arm
 
 BATCH, HEIGHT, WIDTH = (Symbol(name).dim for name in ("batch", "height", "width"))
 #: Every remainder of the common tiles, with empty images, one pixel, and several bands.
@@ -162,3 +163,22 @@ def test_special_values_spread_no_further_than_in_the_reference(eager, make):
         inputs = inputs_for(model, size, Sketch())
         inputs[0][0, -1, -1, 7] = inputs[0][0, 2, 3, 1] = special
         assert_agree(session.run(*inputs), reference.run(*inputs))
+
+
+#: A strided GEMM, a depthwise layer, and a layer that Winograd takes in float.
+MIXED = ([8, 3, 3, 4], STRIDED), ([1, 3, 3, 8], {}), ([5, 3, 3, 8], {})
+
+
+def assert_standalone_agrees(run, dtype, *arguments):
+    model = layers(dtype, [BATCH, HEIGHT, WIDTH, 4], *MIXED)
+    inputs = inputs_for(model, (2, 9, 34), Sketch())
+    assert_agree(run(model, inputs, *arguments), Session(model, engine="reference").run(*inputs))
+
+
+def test_tails_stay_within_their_buffers(eager):
+    assert_standalone_agrees(run_as_c, F32, VECTOR_TARGET)
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("neon", F32), ("neon", I8), ("neon-i8mm", I8)])
+def test_on_arm(eager, target, dtype):
+    assert_standalone_agrees(run_on_emulated_arm, dtype, target, "llvm")
