@@ -14,7 +14,7 @@ from roundel.compiler.build_program import build_program
 from roundel.compiler.lower import lower_graph
 from roundel.errors import InputError, ModelError
 from roundel.ir import Graph
-from roundel.ir.analysis import remove_dead_nodes
+from roundel.ir.analysis import remove_dead_nodes_everywhere
 from roundel.ir.dims import free_symbols, is_static
 from roundel.ir.guards import ShapeEnv
 from roundel.kernels.view import NeedsStaticShapeError
@@ -59,7 +59,7 @@ def _reference_refuses(case: Case, sample: Sample) -> bool:
         roundel.Session(roundel.Model(case.model), engine="reference").run(*sample)
     except InputError:
         try:
-            reference.run(remove_dead_nodes(link(case.model)), sample)
+            reference.run(remove_dead_nodes_everywhere(link(case.model)), sample)
         except (InputError, ModelError):
             return True
     return False

@@ -14,6 +14,7 @@ from roundel.ir import DType, Model, Symbol, Tensor
 from roundel.ir.dims import evaluate
 from roundel.ir.guards import ShapeEnv
 from roundel.ops import bind, make_node
+from roundel.runtime.session import Session
 from tests.support.engines import HOST_TARGETS
 from tests.support.sketch import Sketch
 
@@ -130,3 +131,16 @@ def test_a_loop_may_outgrow_the_size_that_a_later_guard_gives_its_result():
     total = sketch.add("ADD", result, sketch.operand([m, 64]))
     valid, invalid = ([[np.ones((k, 64), np.float32) for k in (4, size)]] for size in (4096, 3))
     assert_served_by_one_program(Model((sketch.graph(total), condition, body)), valid, invalid)
+
+
+@pytest.mark.parametrize("engine", ["native", "reference"])
+def test_a_dead_node_refuses_no_shape(engine):
+    inner, sketch = (Sketch(dtype=DType.FLOAT32) for _ in range(2))
+    n = Symbol("n", 4).dim
+    x = inner.operand([n])
+    inner.add("RESHAPE", x, np.int32([-1, 2]))
+    result = Tensor("result", DType.FLOAT32, (n,))
+    sketch.add_unchecked(make_node("CALL", [sketch.operand([n])], result, subgraph=1))
+    model = Model((sketch.graph(result), inner.graph(inner.add("NEG", x))))
+    (y,) = Session(model, engine=engine).run(np.ones(3, np.float32))
+    assert y.tolist() == [-1] * 3

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from roundel.ir.dtypes import DType
 from roundel.ir.graph import Graph, Node
@@ -39,6 +40,20 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> tuple[Node, 
 def remove_dead_nodes(graph: Graph) -> Graph:
     """Returns the graph without its dead nodes, and without the tensors that no node uses."""
     return replace(graph, nodes=live_nodes(graph.nodes, graph.outputs), listed_tensors=())
+
+
+def remove_dead_nodes_everywhere(graph: Graph) -> Graph:
+    """Does what `remove_dead_nodes` does to a linked graph, and to its subgraphs at any depth."""
+
+    @cache
+    def pruned(graph: Graph) -> Graph:
+        nodes = (
+            replace(node, subgraphs=tuple(map(pruned, node.subgraphs))) if node.subgraphs else node
+            for node in live_nodes(graph.nodes, graph.outputs)
+        )
+        return replace(graph, nodes=tuple(nodes), listed_tensors=())
+
+    return pruned(graph)
 
 
 def use_counts(nodes: Iterable[Node]) -> Counter[Tensor]:

@@ -145,6 +145,7 @@ class LazyGraph(_ShapeChecker):
     def graph(self) -> Graph:
         """The linked graph with inferred shapes. Raises an error if the reference cannot run it."""
         with importing():
+            from roundel.ir.analysis import remove_dead_nodes_everywhere
             from roundel.ops.core.checks import CARRIED_TYPES
             from roundel.ops.core.inference import infer, raise_if_unsupported
             from roundel.passes.surgery.float_io import with_float_io
@@ -157,7 +158,8 @@ class LazyGraph(_ShapeChecker):
         for tensor in (*graph.inputs, *graph.outputs):
             if tensor.dtype not in CARRIED_TYPES or tensor.is_encoded:
                 raise UnsupportedError(f"tensor {tensor} cannot be an input or an output")
-        return inference.graph
+        # No engine should refuse inputs over a node that another leaves out.
+        return remove_dead_nodes_everywhere(inference.graph)
 
     @cached_property
     def interface(self) -> Interface:
