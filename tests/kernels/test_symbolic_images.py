@@ -179,3 +179,15 @@ def test_maps_and_copies_with_a_short_last_row(channels, dtype, threads, check):
     edges = [(1, 1, width) for width in (383, 384, 385, 1023, 1024, 1025, 50_001)]
     shapes = with_channels(SIZES + EMPTY_IMAGES + edges, channels)
     check(sketch, [shifted, sketch.binary("MUL", x, x), x], shapes, threads)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("dtype", [F32, I8])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 2), (1, 1)])
+def test_layers_are_fused_by_rows_at_any_size(taps, stride, dtype, threads, check, compiles):
+    sketch = Sketch(dtype=dtype)
+    x = sketch.operand([N, H, W, 3])
+    x = sketch.weighted("CONV_2D", x, [48, taps, taps, 3], stride_h=1, stride_w=1)
+    y = sketch.weighted("DEPTHWISE_CONV_2D", x, [1, 3, 3, 48], stride_h=stride, stride_w=stride)
+    check(sketch, [y], with_channels([*SIZES, *EMPTY_IMAGES, (2, 50, 9), (3, 35, 4)], 3), threads)
+    assert any("Banded" in source for source in compiles)

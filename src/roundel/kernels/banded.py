@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from roundel.ir import Dim, Tensor
+from roundel.ir.dims import product
 from roundel.kernels.copy import copy_run
+from roundel.kernels.images.window import images_in_range
 from roundel.kernels.kernel import Kernel, KernelBuilder, map_views
 from roundel.kernels.row_footprint import RowWindow
-from roundel.kernels.view import View, require_static
+from roundel.kernels.view import View
 from roundel.lang import Index, Value, Variable, maximum, minimum
 from roundel.ops.core.shapes import WindowAxis
 
@@ -22,20 +24,22 @@ class _LineBuffer:
     #: Addressed as if the whole image were in the buffer, which has room for `capacity` rows.
     image: View
     axis: WindowAxis
-    top_padding: int
+    top_padding: Dim
     capacity: int
     #: The number of border elements before the first row.
-    lead: int
+    lead: Dim
     #: The value of the border, if the image has one.
     fill: View | None
 
     @classmethod
     def of(cls, window: RowWindow, capacity: int) -> "_LineBuffer":
         image, border = window.image, window.image.border
-        lead = require_static(image.offset) - border.top * window.pitch
+        lead = image.offset - border.top * window.pitch
         buffer = Tensor("", image.dtype, (lead + capacity * window.pitch,))
         fill = None if border.is_empty else image.stored_constant(border.fill)
-        in_buffer = replace(image, buffer=buffer, offset=lead)
+        # The images of a batch take turns in the buffer.
+        strides = (*[0] * (image.rank - 3), *image.strides[-3:])
+        in_buffer = replace(image, buffer=buffer, offset=lead, strides=strides)
         return cls(in_buffer, window.axis, window.top_padding, capacity, lead, fill)
 
     @property
@@ -45,10 +49,10 @@ class _LineBuffer:
     def fill_side_borders(self, builder: KernelBuilder) -> None:
         if self.fill is None:
             return
-        pitch = self.window.pitch
+        pitch, lead = builder.size(self.window.pitch), builder.size(self.lead)
         fill, first = builder.pointer(self.fill).load(), builder.pointer(self.image)
-        used = require_static(self.image.shape[-2] * self.image.shape[-1])
-        copy_run(builder, first + -self.lead, fill, self.lead)
+        used = builder.size(self.image.shape[-2] * self.image.shape[-1])
+        copy_run(builder, first + -lead, fill, lead)
         with builder.loop(0, self.capacity) as row:
             copy_run(builder, first + row * pitch + used, fill, pitch - used)
 
@@ -59,7 +63,7 @@ class _LineBuffer:
 
         The two variables of `held` bound the rows that are in the buffer, and are updated.
         """
-        pitch, height = self.window.pitch, self.window.height
+        pitch, height = builder.size(self.window.pitch), builder.size(self.window.height)
         base, end = (variable.value for variable in held)
         first = builder.pointer(self.image)
         if self.axis.span > self.axis.stride:
@@ -95,7 +99,10 @@ class Banded(Kernel):
 
         def redirect(view: View) -> View:
             line = storage.get(view.buffer)
-            return view if line is None else replace(view, buffer=line.buffer, offset=line.offset)
+            if line is None:
+                return view
+            moved = replace(view, buffer=line.buffer, offset=line.offset)
+            return moved if product(line.shape[:-3]) == 1 else replace(moved, strides=line.strides)
 
         return cls(map_views(tuple(stages), redirect), tuple(lines), band)
 
@@ -108,25 +115,36 @@ class Banded(Kernel):
         return self.band
 
     def emit(self, builder: KernelBuilder) -> None:
+        images = product(self.lines[0].image.shape[:-3])
+        for (image,), first, end in images_in_range(builder, (images,), self.rows // images):
+            self._emit_image(builder, image, first, end, self.rows // images)
+
+    def _emit_image(
+        self, builder: KernelBuilder, image: Index, first_row: Index, end: Index, output_height: Dim
+    ) -> None:
         # Each line buffer starts with an empty range of rows, far above the image.
         nowhere = builder.index(-(2**30))
         held = [[builder.variable(nowhere) for _ in range(2)] for _ in self.lines]
         for line in self.lines:
             line.fill_side_borders(builder)
-        with builder.loop(builder.start, builder.stop, self.band) as first:
+        heights = [*(line.window.height for line in self.lines), output_height]
+        with builder.loop(first_row, end, self.band) as first:
             # Going back from the last stage, find the rows that each stage must compute.
-            ranges = [
-                (builder.index(first), minimum(builder.index(first) + self.band, builder.stop))
-            ]
+            ranges = [(builder.index(first), minimum(builder.index(first) + self.band, end))]
             shifts: dict[View, Index] = {}
             for line, rows in zip(self.lines[::-1], held[::-1], strict=True):
                 window = line.window
-                low, high = window.input_rows(*ranges[0])
-                start = minimum(maximum(line.slide_to(builder, rows, low, high), 0), window.height)
-                ranges.insert(0, (start, maximum(minimum(high, window.height), start)))
-                shifts[line.image] = low * -window.pitch
-            for stage, (start, stop) in zip(self.stages, ranges, strict=True):
-                with builder.when(start < stop), builder.part(start, stop, shifts):
+                height = builder.size(window.height)
+                low, high = window.input_rows(*ranges[0], builder.size(window.top_padding))
+                start = minimum(maximum(line.slide_to(builder, rows, low, high), 0), height)
+                ranges.insert(0, (start, maximum(minimum(high, height), start)))
+                shifts[line.image] = low * builder.size(-window.pitch)
+            for stage, (start, stop), rows_each in zip(self.stages, ranges, heights, strict=True):
+                before = image * builder.size(rows_each)
+                with (
+                    builder.when(start < stop),
+                    builder.part(start + before, stop + before, shifts),
+                ):
                     stage.emit(builder)
 
 

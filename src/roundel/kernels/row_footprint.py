@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from roundel.ir import Array, Tensor
+from roundel.ir import Array, Dim, Tensor
 from roundel.ir.dims import shape_hint, size_hint
-from roundel.kernels.view import View, require_static
+from roundel.kernels.view import View
 from roundel.lang import Value
 from roundel.ops.core.shapes import WindowAxis
 
@@ -23,30 +23,34 @@ class RowWindow(NamedTuple):
 
     image: View
     axis: WindowAxis = WindowAxis(1)
-    top_padding: int = 0
+    top_padding: Dim = 0
 
     @property
-    def height(self) -> int:
-        return size_hint(self.image.shape[_ROW_AXIS])
+    def height(self) -> Dim:
+        return self.image.shape[_ROW_AXIS]
 
     @property
-    def pitch(self) -> int:
+    def pitch(self) -> Dim:
         """The distance from one row of the image to the next, in elements."""
-        return require_static(self.image.strides[_ROW_AXIS])
+        return self.image.strides[_ROW_AXIS]
 
-    def input_rows(self, start: _Rows, stop: _Rows) -> tuple[_Rows, _Rows]:
-        """Returns the range of input rows that a range of output rows reads, padding included."""
-        first, last = (row * self.axis.stride - self.top_padding for row in (start, stop - 1))
+    def input_rows(self, start: _Rows, stop: _Rows, top: _Rows | int) -> tuple[_Rows, _Rows]:
+        """Returns the range of input rows that a range of output rows reads, padding included.
+
+        `top` is the value of `top_padding`.
+        """
+        first, last = (row * self.axis.stride - top for row in (start, stop - 1))
         return first, last + self.axis.span
 
     def footprint(self, output_height: int) -> "RowFootprint":
         """Tabulates `input_rows` in bytes, for each output row of each image of the batch."""
         rows = np.arange(output_height)
-        first, end = self.input_rows(rows, rows + 1)
+        first, end = self.input_rows(rows, rows + 1, size_hint(self.top_padding))
         image_rows = RowFootprint.of(self.image, self.image.rank - 2)
 
         def look_up(table: Array, row: Array) -> Array:
-            return table.reshape(-1, self.height)[:, row.clip(0, self.height - 1)].reshape(-1)
+            height = size_hint(self.height)
+            return table.reshape(-1, height)[:, row.clip(0, height - 1)].reshape(-1)
 
         return RowFootprint(
             image_rows.tensor, look_up(image_rows.firsts, first), look_up(image_rows.ends, end - 1)

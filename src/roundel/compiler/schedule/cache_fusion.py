@@ -8,7 +8,6 @@ from roundel.compiler.schedule.emit_kernel import emit_kernel
 from roundel.compiler.schedule.line_buffers import Chain
 from roundel.compiler.schedule.row_analysis import RowAnalysis
 from roundel.ir import Tensor
-from roundel.ir.dims import is_static
 from roundel.kernels.kernel import views_in
 from roundel.lang.targets import Target
 
@@ -27,9 +26,7 @@ def fuse_for_cache(graph: LoweredGraph, target: Target) -> LoweredGraph:
 
     def intermediate_bytes(number: int) -> int:
         output = graph.steps[number].written
-        # Line buffers are planned for one size of image.
-        is_fusable = output and is_static(output.shape) and analysis.has_one_consumer(number)
-        return output.size_in_bytes if output and is_fusable else 0
+        return output.size_in_bytes if output and analysis.has_one_consumer(number) else 0
 
     #: For each step, the numbers of the steps that it is fused with, its own among them.
     fused_with = [range(number, number + 1) for number in range(len(graph.steps))]

@@ -18,7 +18,7 @@ from roundel.compiler.memory.search import Overlap
 from roundel.compiler.program import StepInfo
 from roundel.compiler.schedule.row_analysis import RowAnalysis, RowStep
 from roundel.ir import Array, Tensor
-from roundel.ir.dims import ceil_div
+from roundel.ir.dims import ceil_div, size_hint
 from roundel.kernels.banded import line_buffer_rows
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.row_footprint import RowFootprint, RowWindow
@@ -102,7 +102,9 @@ class Chain:
         """The total size of the line buffers when the chain may start at any row."""
         assert self.windows is not None
         sizes = zip(line_buffer_rows(self.windows, self.band), self.windows, strict=True)
-        return sum(rows * window.pitch * window.image.element.bytes for rows, window in sizes)
+        return sum(
+            rows * size_hint(window.pitch) * window.image.element.bytes for rows, window in sizes
+        )
 
     @cached_property
     def line_buffers(self) -> dict[Tensor, LineBuffer]:

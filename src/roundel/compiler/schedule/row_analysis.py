@@ -15,7 +15,7 @@ from roundel.compiler.lower import LoweredGraph, LoweredStep
 from roundel.compiler.memory.arena import arena_live_ranges, is_in_arena
 from roundel.compiler.memory.liveness import Liveness
 from roundel.ir import Array, Tensor
-from roundel.ir.dims import is_static
+from roundel.ir.dims import product, size_hint
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import Kernel, views_in
 from roundel.kernels.layout import FillBorder
@@ -62,10 +62,13 @@ class RowStep(NamedTuple):
 
 
 def _single_image_kernel(step: RowStep) -> Windowed | None:
+    """Returns the step's kernel if its rows are those of one image, as a rule."""
     kernel = step.kernel
-    if not isinstance(kernel, Windowed) or not is_static(kernel.window.image.shape):
+    if not isinstance(kernel, Windowed):
         return None
-    return kernel if kernel.rows == kernel.window.outputs[0] else None
+    images = product(kernel.window.image.shape[:-3])
+    is_single = size_hint(images) == 1 and kernel.rows == images * kernel.window.outputs[0]
+    return kernel if is_single else None
 
 
 class RowAnalysis:

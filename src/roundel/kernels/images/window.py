@@ -162,7 +162,7 @@ class Window:
 
     @property
     def row_window(self) -> RowWindow:
-        return RowWindow(self.image, self.row_axis, size_hint(self.top))
+        return RowWindow(self.image, self.row_axis, self.top)
 
     def row_footprints(self) -> RowFootprint:
         """Returns the bytes of the image that each output row reads."""
