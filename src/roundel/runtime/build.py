@@ -18,7 +18,7 @@ from roundel.runtime.clock import CLOCK_WORDS, read_clock
 from roundel.runtime.jit import compile_objects
 
 #: LLVM takes some tens of milliseconds over this many, against a few to set a module up.
-_STATEMENTS_PER_MODULE = 2_000_000
+_STATEMENTS_PER_MODULE = 2_000
 
 
 @cache
