@@ -64,10 +64,12 @@ class Polynomial:
     terms: tuple[Term, ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return from_terms([*self.terms, *terms_of(other)])
+        return from_terms([*self.terms, *terms_of(other)]) if other else self
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, int):
+            if other == 1:
+                return self
             return (
                 Polynomial(tuple((s, factor * other) for s, factor in self.terms)) if other else 0
             )
