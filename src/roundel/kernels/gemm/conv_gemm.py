@@ -10,6 +10,8 @@ for each band of output rows whose input fits the cache
             set the accumulators to the bias
             for each K step: run the microkernel, and prefetch the next panel
             run the epilogue (requantization, activation, fused operators) and store
+
+At a symbolic width, the columns that whole tiles leave over go to gathered tiles: see `tiling`.
 """
 
 from __future__ import annotations
