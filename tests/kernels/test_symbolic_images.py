@@ -7,7 +7,7 @@ from roundel.errors import InputError
 from roundel.ir import DType, Quantization, Symbol
 from roundel.ops.core.shapes import Padding
 from roundel.runtime.session import Session
-from tests.support.engines import assert_agree
+from tests.support.engines import HOST_TARGETS, assert_agree
 from tests.support.sketch import Sketch
 
 F32, I8, U8, I16 = DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16
@@ -25,9 +25,12 @@ def ints(*numbers):
 def check(compiles):
     """Compares a sketch's only program with the reference, at each shape of its first input."""
 
-    def run(sketch, outputs, shapes, threads=1):
+    def run(sketch, outputs, shapes, threads=1, target=None):
         model, before = sketch.model(*outputs), len(compiles)
-        native, judge = Session(model, threads=threads), Session(model, engine="reference")
+        native, judge = (
+            Session(model, threads=threads, target=target),
+            Session(model, engine="reference"),
+        )
         for number, shape in enumerate(shapes):
             x = sketch.random(model.main.inputs[0].dtype, shape)
             assert_agree(native.run(x), judge.run(x), str(shape))
@@ -191,3 +194,35 @@ def test_layers_are_fused_by_rows_at_any_size(taps, stride, dtype, threads, chec
     y = sketch.weighted("DEPTHWISE_CONV_2D", x, [1, 3, 3, 48], stride_h=stride, stride_w=stride)
     check(sketch, [y], with_channels([*SIZES, *EMPTY_IMAGES, (2, 50, 9), (3, 35, 4)], 3), threads)
     assert any("Banded" in source for source in compiles)
+
+
+@pytest.mark.parametrize("target", HOST_TARGETS)
+@pytest.mark.parametrize("dtype", [F32, I8])
+def test_the_tails_of_rows_on_each_target(dtype, target, check):
+    sketch = Sketch(dtype=dtype)
+    x = sketch.operand([N, H, W])
+    means = [
+        sketch.add("MEAN", x, ints(a), quantization=x.quantization, keep_dims=True) for a in (1, 2)
+    ]
+    outputs = [
+        *(sketch.binary("MUL", x, mean) for mean in means),
+        sketch.add("SOFTMAX", x, beta=1.0, quantization=sketch.quantization(0.004)),
+        sketch.add("TRANSPOSE", x, ints(0, 2, 1), quantization=x.quantization),
+        sketch.add("PAD", x, ints(0, 0, 0, 0, 1, 2).reshape(3, 2), quantization=x.quantization),
+    ]
+    check(sketch, outputs, [(2, 3, width) for width in range(70)], target=target)
+
+
+def test_blocks_of_pixels(check):
+    sketch = Sketch(dtype=F32)
+    x, block, edges = sketch.operand([N, H, W, 4]), ints(2, 2), ints(0, 2, 1, 1).reshape(2, 2)
+    batched = sketch.add("SPACE_TO_BATCH_ND", x, block, edges)
+    outputs = [
+        sketch.add("SPACE_TO_DEPTH", x, block_size=2),
+        sketch.add("DEPTH_TO_SPACE", x, block_size=2),
+        batched,
+        sketch.add("BATCH_TO_SPACE_ND", sketch.add("NEG", batched), block, edges),
+    ]
+    session = check(sketch, outputs, [(1, 2, 2, 4), (2, 6, 34, 4), (1, 0, 2, 4), (3, 18, 8, 4)])
+    with pytest.raises(InputError, match="width"):
+        session.run(sketch.random(F32, [1, 2, 3, 4]))

@@ -186,3 +186,17 @@ def test_llvm_follows_the_triple_and_pointer_width_of_a_device(name, elf_machine
     is_32_bit = elf[4] == 1
     assert is_32_bit
     assert int.from_bytes(elf[18:20], "little") == elf_machine
+
+
+@pytest.mark.parametrize("limit", [0, 1, 7])
+def test_a_limit_masks_a_load_and_a_store(limit, execute):
+    def body(f, x, loaded, stored, count):
+        lanes = count.load().to(INDEX)
+        loaded.store(x.load(8, limit=lanes))
+        stored.store(x.load(8), limit=lanes)
+
+    x = np.arange(1, 9, dtype=np.float32)
+    loaded, stored = np.full((2, 8), -1, np.float32)
+    execute(body, x, loaded, stored, np.array([limit], np.int32))
+    assert loaded.tolist() == [*x[:limit], *[0] * (8 - limit)]
+    assert stored.tolist() == [*x[:limit], *[-1] * (8 - limit)]
