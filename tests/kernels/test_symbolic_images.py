@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from roundel.errors import InputError
-from roundel.ir import DType, Quantization, Symbol
+from roundel.ir import DType, Quantization, Symbol, Tensor
 from roundel.ops.core.shapes import Padding
 from roundel.runtime.session import Session
 from tests.support.engines import HOST_TARGETS, assert_agree
@@ -43,6 +43,10 @@ def check(compiles):
 
 def with_channels(sizes, channels):
     return [(*size, channels) for size in sizes]
+
+
+def results(*dtypes):
+    return [Tensor(f"result{number}", dtype, ()) for number, dtype in enumerate(dtypes)]
 
 
 def shape_tensor(sketch, *dims):
@@ -226,3 +230,30 @@ def test_blocks_of_pixels(check):
     session = check(sketch, outputs, [(1, 2, 2, 4), (2, 6, 34, 4), (1, 0, 2, 4), (3, 18, 8, 4)])
     with pytest.raises(InputError, match="width"):
         session.run(sketch.random(F32, [1, 2, 3, 4]))
+
+
+def test_operators_with_several_outputs(check):
+    sketch = Sketch(dtype=F32)
+    x, ones = sketch.operand([N, H, W, 3]), np.ones(3, np.float32)
+    window = {"ksize": (1, 3, 2, 1), "strides": (1, 2, 2, 1), "padding": "SAME"}
+    outputs = [
+        *sketch.add_all("FusedBatchNormV3", [x, *[ones] * 4], results(F32, F32, F32)),
+        *sketch.add_all("MaxPoolWithArgmax", [x], results(F32, DType.INT32), **window),
+    ]
+    check(sketch, outputs, with_channels(SIZES, 3))
+
+
+def test_strict_floats_have_the_references_bits_at_every_size():
+    sketch = Sketch(dtype=F32)
+    x = sketch.operand([N, H, W])
+    outputs = [
+        sketch.add("SOFTMAX", x, beta=1.0),
+        *(sketch.add("MEAN", x, ints(*axes)) for axes in ([1], [2], [1, 2])),
+    ]
+    # Integers that depend on rounded floats make the graph strict.
+    rounded = sketch.add("QUANTIZE", outputs[0], dtype=I8, quantization=Quantization.of(0.01))
+    model = sketch.model(*outputs, rounded)
+    native, judge = Session(model), Session(model, engine="reference")
+    for shape in SIZES:
+        image = sketch.random(F32, shape)
+        assert_agree(native.run(image), judge.run(image), str(shape), tolerance=0)

@@ -68,3 +68,12 @@ def test_a_resized_size_is_not_read_from_data(scales, tmp_path, rng):
     height, width = graph.inputs[0].shape[2:]
     expected = (2 * height, 2 * width) if scales == "doubled" else (height // 2, 3 * width // 2)
     assert graph.outputs[0].shape[2:] == expected
+
+
+def test_a_fixed_output_shape_crops_inputs_of_any_size(tmp_path, compiles, rng):
+    path = _write(tmp_path, "ConvTranspose <strides = [2, 2], output_shape = [12, 14]> (x, w)", rng)
+    session, judge = roundel.Session(path), onnxruntime_session(path)
+    for size in (5, 6), (6, 6), (6, 7):
+        x = rng.normal(size=(1, 4, *size)).astype(np.float32)
+        assert_agree(session.run(x), judge(x), str(size))
+    assert len(compiles) == 1

@@ -231,7 +231,7 @@ class MaxPoolWithArgmax(Pooling):
             )
             if numbers[::3] != (1, 1):
                 raise UnsupportedError("across images or channels")
-        expect_numbered(size_hint(self.x.size), self.x, self.outputs[1].dtype)
+        expect_numbered(self.x.size, self.x, self.outputs[1].dtype)
 
     @property
     def window_axes(self) -> tuple[WindowAxis, WindowAxis]:

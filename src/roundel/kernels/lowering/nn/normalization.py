@@ -198,12 +198,15 @@ def batch_norm(op: FusedBatchNorm, context: LoweringContext) -> list[Kernel]:
         )
         moments = _Moments([], subtract(x, mean), mean, variance)
     kernels = _standardize(op, context, moments, Activation.NONE)
-    unbiased = multiply(moments.variance, op.correction)
     count = product(op.x.shape[axis] for axis in op.normalized_axes)
-    if len(op.outputs) > 1 and op.is_training and not isinstance(count, int):
+    correction: Expression = 1.0
+    if isinstance(count, int):
+        correction = op.correction
+    elif op.is_training and len(op.outputs) > 1:
         stored = View.scratch(DType.INT64, (1,))
         kernels.append(WriteShape((count,), stored))
-        unbiased = multiply(moments.variance, _bessel_correction(stored.at(0)))
+        correction = _bessel_correction(stored.at(0))
+    unbiased = multiply(moments.variance, correction)
     statistics = moments.mean, unbiased, moments.mean, moments.variance
     shape = _statistic(op, op.normalized_axes).shape
     for tensor, statistic in zip(op.outputs[1:], statistics, strict=False):
