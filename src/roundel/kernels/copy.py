@@ -83,7 +83,8 @@ class Copy(Kernel):
 
     @property
     def hoists_addresses(self) -> bool:
-        return True
+        """A transpose gains by it, but shuffles of narrow rows do not."""
+        return self.source.strides[-1] not in (0, 1)
 
     def emit(self, builder: KernelBuilder) -> None:
         *outer, width = self.destination.shape
