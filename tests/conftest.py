@@ -36,7 +36,7 @@ def _private_code_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _verified_llvm_modules():
-    from roundel.runtime import jit
+    from roundel.runtime.codegen import jit
 
     jit.VERIFIES_MODULES = True
 
@@ -51,7 +51,7 @@ def code_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(code_cache, monkeypatch):
     """A list that grows by one each time that machine code is generated."""
-    from roundel.runtime import build
+    from roundel.runtime.codegen import build
 
     sources, compile_objects = [], build.compile_objects
 

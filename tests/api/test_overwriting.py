@@ -10,7 +10,7 @@ import pytest
 import roundel
 from roundel.formats import content
 from roundel.formats.content import read_content
-from roundel.runtime import cache
+from roundel.runtime.code_cache import cache
 from tests.support.models.llama import tiny_llama
 from tests.support.models.onnx_models import with_external_data
 from tests.support.recipes import DENSE

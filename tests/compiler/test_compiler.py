@@ -23,7 +23,7 @@ from roundel.lang import U8
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.shapes import Padding
-from roundel.runtime.jit import Library, compile_object
+from roundel.runtime.codegen.jit import Library, compile_object
 from roundel.runtime.session import Session
 from tests.support.engines import HOST_TARGETS, assert_agree, assert_native_agrees, interpret
 from tests.support.models.networks import small_classifier

@@ -12,7 +12,7 @@ from roundel.compiler.pipeline import compile_declared
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
-from roundel.runtime.jit import compile_object
+from roundel.runtime.codegen.jit import compile_object
 from tests.support.cases import FAMILIES, examples
 from tests.support.engines import HOST_TARGETS, assert_agree, interpret
 from tests.support.models.networks import networks, small_classifier

@@ -25,7 +25,7 @@ from roundel.lang import (
 from roundel.lang.print_c import print_c
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import DEVICES, TARGETS
-from roundel.runtime.jit import Library, compile_object
+from roundel.runtime.codegen.jit import Library, compile_object
 from tests.support.engines import HOST_TARGETS
 from tests.support.standalone import STRICT
 from tests.support.tools import program

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import roundel
-from roundel.runtime import cache, host
+from roundel.runtime import host
+from roundel.runtime.code_cache import cache
 from tests.support.engines import assert_agree, interpret
 from tests.support.models.networks import small_classifier
 
@@ -84,7 +85,7 @@ def test_an_entry_under_another_name_is_ignored(check, code_cache):
     ("name", "other"),
     [
         ("roundel.runtime.host.features", lambda: FEATURES | {"another"}),
-        ("roundel.runtime.cache._source_digest", lambda: "another release"),
+        ("roundel.runtime.code_cache.cache._source_digest", lambda: "another release"),
         ("llvmlite.__version__", "another"),
     ],
 )

@@ -10,15 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import roundel
-from roundel.runtime import compile_lock
-from roundel.runtime.compile_lock import compiling_alone
+from roundel.runtime.code_cache import compile_lock
+from roundel.runtime.code_cache.compile_lock import compiling_alone
 from tests.support.models.networks import small_classifier
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no flock")
 
 HOLD = """if True:
     import sys
-    from roundel.runtime.compile_lock import compiling_alone
+    from roundel.runtime.code_cache.compile_lock import compiling_alone
     with compiling_alone("abc"):
         print(flush=True)
         sys.stdin.read()

@@ -122,7 +122,7 @@ def softmaxes():
 def test_the_arena_grows_only_for_a_larger_shape(code_cache, allocations):
     session = roundel.Session(softmaxes())
     session.run(floats(300, 64))
-    entries = sorted(code_cache.iterdir())
+    entries = sorted(code_cache.rglob("*"))
     for rows in range(200):
         session.run(floats(rows, 64))
         session.run(x=floats(rows, 64))
@@ -130,7 +130,7 @@ def test_the_arena_grows_only_for_a_larger_shape(code_cache, allocations):
     for rows in range(300, 600):
         session.run(floats(rows, 64))
     assert len(allocations) <= 3
-    assert sorted(code_cache.iterdir()) == entries
+    assert sorted(code_cache.rglob("*")) == entries
 
 
 def test_threads_with_different_shapes_have_an_arena_each(programs):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import roundel
-from roundel.runtime import build, builtin_code
+from roundel.runtime.codegen import build, builtin_code
 from tests.support.models.control_flow import accumulator
 from tests.support.recipes import DENSE
 

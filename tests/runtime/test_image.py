@@ -7,9 +7,10 @@ import pytest
 
 import roundel
 from roundel.lang.targets import TARGETS
-from roundel.runtime import image, library, linker
+from roundel.runtime import image, library
+from roundel.runtime.codegen import linker
+from roundel.runtime.codegen.jit import compile_object
 from roundel.runtime.host import architecture
-from roundel.runtime.jit import compile_object
 from tests.support.engines import assert_agree, interpret
 from tests.support.models.networks import small_classifier
 from tests.support.tools import program

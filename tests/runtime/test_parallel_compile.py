@@ -10,9 +10,10 @@ from roundel.compiler.pipeline import compile_declared
 from roundel.ir import DType
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.builder import GraphBuilder
-from roundel.runtime import build, parallel, programs
+from roundel.runtime import programs
+from roundel.runtime.codegen import build, parallel
+from roundel.runtime.codegen.parallel import parallel_map
 from roundel.runtime.lazy_graph import LazyGraph
-from roundel.runtime.parallel import parallel_map
 
 
 def layers():

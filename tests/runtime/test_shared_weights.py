@@ -16,7 +16,7 @@ import roundel
 from roundel.formats import identity, source
 from roundel.ir import DType, Model
 from roundel.ops.core.builder import GraphBuilder
-from roundel.runtime import blobs, cache, leases
+from roundel.runtime.code_cache import blobs, cache, leases
 from roundel.runtime.session import Session
 from tests.support.models.onnx_models import with_external_data
 

@@ -16,7 +16,7 @@ from roundel.lang.print_c import print_c
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
-from roundel.runtime.jit import compile_object
+from roundel.runtime.codegen.jit import compile_object
 from roundel.runtime.shape_guards import accepts, symbol_values
 from tests.support.sketch import Case
 from tests.support.tools import program as find_program

@@ -25,7 +25,7 @@ from roundel.kernels.gemm.tiling import Tile
 from roundel.kernels.kernel import Kernel
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import DEVICES, TARGETS, Target
-from roundel.runtime import jit
+from roundel.runtime.codegen import jit
 from roundel.runtime.host import architecture, choose_target
 from roundel.runtime.input_shapes import static_ports
 from roundel.runtime.partitioned import needs_host, partition

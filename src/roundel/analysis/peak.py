@@ -10,7 +10,7 @@ from roundel.kernels.gemm.microkernels.selection import float_microkernel, int8_
 from roundel.lang import F32, I8, I32, INDEX, U8, Builder, Pointer
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import Target
-from roundel.runtime.jit import Library, compile_object
+from roundel.runtime.codegen.jit import Library, compile_object
 
 _STEPS = 200_000
 _ATTEMPTS = 15

@@ -10,7 +10,7 @@ from roundel.compiler.program import Port
 from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.formats.source import ModelFile
-from roundel.runtime.model_cache import open_model
+from roundel.runtime.code_cache.model_cache import open_model
 
 
 class Model:

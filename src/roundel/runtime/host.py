@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from roundel.errors import OptionError, UnsupportedError
 from roundel.ir.locks import importing
-from roundel.runtime import cache as code_cache
 from roundel.runtime import cpu
+from roundel.runtime.code_cache import cache as code_cache
 from roundel.runtime.cores import usable_cores
 
 if TYPE_CHECKING:

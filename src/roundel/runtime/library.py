@@ -18,7 +18,7 @@ class Library(Protocol):
 def prelink(objects: Sequence[bytes], exports: Iterable[str]) -> list[bytes]:
     """Returns one image if this system can load that, and otherwise the object files."""
     with importing():
-        from roundel.runtime.linker import LinkError, link_image
+        from roundel.runtime.codegen.linker import LinkError, link_image
 
     if sys.platform == "linux":
         with suppress(LinkError):
@@ -33,6 +33,6 @@ def load_library(
     if code[0].startswith(image.MAGIC):
         return image.LoadedImage(code[0])
     with importing():
-        from roundel.runtime import jit
+        from roundel.runtime.codegen import jit
 
     return jit.Library(code, exports, python_imports)

@@ -12,8 +12,8 @@ from roundel.ir import Array, DType, Graph, Tensor
 from roundel.ir.dims import evaluate
 from roundel.ir.state import State
 from roundel.lang.targets import Target
-from roundel.runtime.build import object_code
 from roundel.runtime.clock import CLOCK_WORDS
+from roundel.runtime.codegen.build import object_code
 from roundel.runtime.executable import Executable, Runner
 from roundel.runtime.host import LazyTarget
 from roundel.runtime.lazy_graph import GraphPart

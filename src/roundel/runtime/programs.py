@@ -7,7 +7,7 @@ from typing import NamedTuple
 from roundel.compiler.manifest_json import from_json, to_json
 from roundel.compiler.program import Program
 from roundel.ir.locks import importing
-from roundel.runtime import blobs, cache
+from roundel.runtime.code_cache import blobs, cache
 from roundel.runtime.cpython_builtin import BUILTIN
 from roundel.runtime.executable import Executable
 from roundel.runtime.host import LazyTarget, machine_code_key
@@ -37,8 +37,8 @@ def load_or_compile(
     if loaded := _load(key):
         return loaded
     with importing():
-        from roundel.runtime.compile_lock import compiling_alone
-        from roundel.runtime.reclaim import reclaiming_memory
+        from roundel.runtime.code_cache.compile_lock import compiling_alone
+        from roundel.runtime.codegen.reclaim import reclaiming_memory
 
     with compiling_alone(key), reclaiming_memory():
         # Another process or thread may have compiled it while this one waited.
@@ -72,7 +72,7 @@ def _store(
     key: str, subject: LazyGraph | GraphPart, program: Program | None, target: LazyTarget
 ) -> Loaded:
     with importing():
-        from roundel.runtime.build import object_code
+        from roundel.runtime.codegen.build import object_code
 
     fields = tuple(vars(subject.interface).values())
     description = to_json((fields, program and program.manifest)).encode()

@@ -11,9 +11,9 @@ from roundel.ir import Array, Model
 from roundel.ir.locks import compiling, importing, running
 from roundel.ir.state import Saved, State
 from roundel.runtime.calls import Caller
+from roundel.runtime.code_cache.model_cache import remember
 from roundel.runtime.host import LazyTarget, require_jit_support
 from roundel.runtime.lazy_graph import LazyGraph
-from roundel.runtime.model_cache import remember
 from roundel.runtime.native import NativeEngine
 
 ENGINES = ("native", "reference")

@@ -9,8 +9,8 @@ import numpy as np
 
 from roundel.compiler.memory.allocation import aligned_bytes
 from roundel.ir.locks import COMPILE_WAIT_SECONDS, ForkSafeLock, importing
-from roundel.runtime import cache as code_cache
 from roundel.runtime import host
+from roundel.runtime.code_cache import cache as code_cache
 from roundel.runtime.library import load_library, prelink
 
 _PAUSES = {"x86_64": "llvm.x86.sse2.pause"}
@@ -28,7 +28,7 @@ def _compile_pool() -> list[bytes]:
     with importing():
         from roundel.lang.print_llvm import print_llvm
         from roundel.lang.targets import TARGETS
-        from roundel.runtime import jit, thread_pool_code
+        from roundel.runtime.codegen import jit, thread_pool_code
 
     pause = _PAUSES.get(host.architecture())
     functions = thread_pool_code.pool_functions(pause, can_yield=hasattr(os, "sched_yield"))

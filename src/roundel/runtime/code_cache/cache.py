@@ -32,6 +32,7 @@ from roundel.ir.mapping import MappedFile
 MIN_CACHE_BYTES, MAX_CACHE_BYTES = 1 << 30, 8 << 30
 # The suffixes of the cache's files. Nothing else in its folder is ever deleted.
 PROGRAM, MEMO, BLOB, LOCK = ".program", ".memo", ".blob", ".compiling"
+_MEMO_FOLDER = "memos"
 _MAX_ENTRY_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
 #: The size of a part's length field, which keeps each part aligned for use in place.
@@ -50,6 +51,11 @@ def directory() -> Path:
     return Path(platformdirs.user_cache_dir("roundel"))
 
 
+def _path_of(name: str) -> Path:
+    """Memos are many and tiny, so they have a folder of their own."""
+    return directory() / _MEMO_FOLDER / name if name.endswith(MEMO) else directory() / name
+
+
 def _source_files(folder: str) -> list[str]:
     paths = []
     for name in sorted(os.listdir(folder)):  # noqa: PTH208 (faster)
@@ -64,7 +70,7 @@ def _source_files(folder: str) -> list[str]:
 @cache
 def _source_digest() -> str:
     """Hashes Roundel's source, unless none of its files has changed since that was last done."""
-    paths = _source_files(str(Path(__file__).parents[1]))
+    paths = _source_files(str(Path(__file__).parents[2]))
 
     def read_and_hash() -> str:
         digest = blake3()
@@ -112,7 +118,7 @@ def open_trusted(name: str) -> BufferedReader:
         # Without O_NONBLOCK, a named pipe in the file's place would hang.
         return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0))
 
-    file = open(directory() / name, "rb", opener=opener)  # noqa: SIM115
+    file = open(_path_of(name), "rb", opener=opener)  # noqa: SIM115
     status = os.fstat(file.fileno())
     shared = hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022)
     if shared or not stat.S_ISREG(status.st_mode):
@@ -136,7 +142,7 @@ def load(key: str, suffix: str = PROGRAM) -> list[memoryview] | None:
     if checksum != _checksum(key, [rest]):
         return None
     with suppress(OSError):
-        os.utime(directory() / f"{key}{suffix}")
+        os.utime(_path_of(f"{key}{suffix}"))
     parts = []
     while rest:
         end = _LENGTH_BYTES + int.from_bytes(rest[:_LENGTH_BYTES], "little")
@@ -159,7 +165,10 @@ def store(key: str, parts: Sequence[bytes | memoryview], suffix: str = PROGRAM) 
     if size > _MAX_ENTRY_BYTES or _installation() != _INSTALLATION_AT_IMPORT:
         return
     with suppress(OSError, FileError):
-        with replacing(make_directory() / f"{key}{suffix}", private=True) as file:
+        path = _path_of(f"{key}{suffix}")
+        make_directory()
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with replacing(path, private=True) as file:
             file.writelines([_checksum(key, framed), *framed])
         # Trimming looks at every file, so it happens about once for each hundredth of the limit.
         if int(key[:8], 16) / 16**8 < 100 * size / _size_limit():
@@ -199,7 +208,7 @@ def _size_limit() -> int:
 def trim() -> None:
     """Evicts the least recently used files, and the unfinished ones of killed processes."""
     statuses, spared = {}, {name for name, _ in list(mapped_blobs)}
-    for path in directory().iterdir():
+    for path in (*directory().iterdir(), *directory().glob(f"{_MEMO_FOLDER}/*")):
         is_entry = path.suffix in (PROGRAM, MEMO, BLOB, LOCK) and not path.stem.strip(_HEX_DIGITS)
         if (is_entry or path.name.startswith(UNFINISHED_PREFIX)) and path.stem not in spared:
             with suppress(OSError):
@@ -207,7 +216,7 @@ def trim() -> None:
 
     def last_use(path: Path) -> int:
         # Touching a blob would change its identity, so its memo is touched instead.
-        return statuses.get(path.with_suffix(MEMO), statuses[path]).st_mtime_ns
+        return statuses.get(_path_of(path.stem + MEMO), statuses[path]).st_mtime_ns
 
     room = _size_limit()
     for path in sorted(statuses, key=last_use, reverse=True):

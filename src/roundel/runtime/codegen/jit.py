@@ -11,8 +11,8 @@ from llvmlite import binding as llvm
 
 from roundel.ir.locks import ForkSafeLock, compiling
 from roundel.lang.targets.base import PORTABLE, Isa
+from roundel.runtime.codegen.parallel import parallel_map
 from roundel.runtime.host import require_jit_support
-from roundel.runtime.parallel import parallel_map
 
 _ON_WINDOWS = sys.platform == "win32"
 #: Whether LLVM checks each module's IR. Only a fault in Roundel can fail that, so tests set this.

@@ -22,8 +22,8 @@ from roundel.files import replacing
 from roundel.formats.content import Content
 from roundel.formats.identity import FileIdentity
 from roundel.ir.mapping import drop_pages
-from roundel.runtime import cache
-from roundel.runtime.leases import map_leased
+from roundel.runtime.code_cache import cache
+from roundel.runtime.code_cache.leases import map_leased
 
 #: Less than this is read and hashed sooner than it is mapped.
 MIN_BYTES = 1 << 20

@@ -12,10 +12,10 @@ from roundel.lang import Builder, Function, Pointer
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.syntax import walk
 from roundel.lang.targets import TARGETS, Target
-from roundel.runtime import jit
-from roundel.runtime.builtin_code import builtin_function, python_call, signal_check
 from roundel.runtime.clock import CLOCK_WORDS, read_clock
-from roundel.runtime.jit import compile_objects
+from roundel.runtime.codegen import jit
+from roundel.runtime.codegen.builtin_code import builtin_function, python_call, signal_check
+from roundel.runtime.codegen.jit import compile_objects
 
 #: LLVM takes some tens of milliseconds over this many, against a few to set a module up.
 _STATEMENTS_PER_MODULE = 2_000

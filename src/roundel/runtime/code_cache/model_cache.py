@@ -14,7 +14,7 @@ from roundel.formats.content import Content
 from roundel.formats.identity import FileIdentity
 from roundel.formats.source import ModelFile
 from roundel.ir.locks import importing
-from roundel.runtime import blobs, cache, leases
+from roundel.runtime.code_cache import blobs, cache, leases
 
 #: A model of this size is mapped, so that the compiler can drop its pages as it packs them.
 _MAP_FROM_BYTES = 8 << 20
@@ -70,7 +70,7 @@ def remember(file: ModelFile) -> None:
             if _identity(path) != known or leases.has_writer(path):
                 return
         with importing():
-            from roundel.runtime.compile_lock import compiling_alone
+            from roundel.runtime.code_cache.compile_lock import compiling_alone
 
         with compiling_alone(key := _key(file.name, identity)):
             if stored := _recall(file.name):

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from roundel.ir.locks import COMPILE_WAIT_SECONDS
-from roundel.runtime import cache
+from roundel.runtime.code_cache import cache
 
 _POLL_SECONDS = 0.01
 _TICK_SECONDS = 0.25
