@@ -22,6 +22,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
     sections: dict[str, list[object]] = {
         "latency": ["latency.py", corpus, "--chart", PAGE.with_name("speed.svg")],
         "large-models": ["large_models.py"],
+        "recurrent": ["recurrent.py"],
         "threads": ["threads.py", corpus],
         "targets": ["targets.py", corpus],
         "arm": ["instructions.py", corpus],

@@ -55,7 +55,7 @@ def start_table(model: Path) -> list[str]:
     print(f"| {model.stem}, in a new process | Time |\n|---|--:|")
     print(f"| Read, check and compile | {median(cold):.2f} s |")
     print(f"| Open from the code cache | {median(warm) * 1000:.0f} ms |")
-    print(f"| of which importing Roundel and LLVM | {median(importing) * 1000:.0f} ms |")
+    print(f"| of which importing Roundel | {median(importing) * 1000:.0f} ms |")
     goals = (("compile", cold, MAX_COMPILE_SECONDS), ("open", warm, MAX_OPEN_SECONDS))
     return [f"{what} in {most} s" for what, times, most in goals if median(times) > most]
 

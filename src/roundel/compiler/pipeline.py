@@ -1,6 +1,5 @@
 """Runs the compiler's stages in order, and chooses between symbolic and static input shapes."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -123,10 +122,6 @@ def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> S
             lowered = fuse_for_cache(lower_graph(optimized, target, symbols), target)
             program = build_program(lowered, target, input_shapes)
         except (NeedsStaticShapeError, ShapeUndecidedError):
-            if os.environ.get("DEBUG_STATIC"):
-                import traceback
-
-                traceback.print_exc()
             return None
     manifest = program.manifest
     if manifest.variables and any(guard.is_assumption for guard in manifest.run_guards):
