@@ -144,3 +144,18 @@ def test_a_dead_node_refuses_no_shape(engine):
     model = Model((sketch.graph(result), inner.graph(inner.add("NEG", x))))
     (y,) = Session(model, engine=engine).run(np.ones(3, np.float32))
     assert y.tolist() == [-1] * 3
+
+
+def test_a_convolution_follows_a_computed_pad_and_a_shape_from_data():
+    sketch = Sketch(dtype=DType.FLOAT32)
+    x, shape, pads = sketch.operand([48]), *(sketch.operand(s, DType.INT32) for s in ([4], [4, 2]))
+    image = sketch.add("RESHAPE", x, shape, shape=[None] * 4)
+    padded = sketch.add("PAD", image, pads, shape=[None] * 4)
+    weights = sketch.operand([2, 2, 2, 4], constant=True)
+    model = sketch.model(sketch.add("CONV_2D", padded, weights, None, shape=[None] * 3 + [2]))
+    amounts = np.int32([[0, 0], [1, 0], [0, 2], [0, 0]])
+    *valid, invalid = (
+        [sketch.values[0], np.int32(asked), amounts]
+        for asked in ([1, 3, 4, 4], [2, -1, 2, 4], [1, 4, 4, 3])
+    )
+    assert_served_by_one_program(model, valid, [invalid])

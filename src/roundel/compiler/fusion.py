@@ -111,7 +111,7 @@ def _foldable_pad(group: Group, producer: Group) -> Pad | None:
     if type(pad) is not Pad or not (group.rule and group.rule.fuses_padding(op)) or producer.tail:
         return None
     image, *others = op.inputs
-    if pad.output is not image or image in others:
+    if pad.output is not image or image in others or pad.unknown_shape_inputs:
         return None
     batch, _, _, channels = pad.pads
     same = pad.x.zero_point == image.zero_point and pad.x.dtype is image.dtype

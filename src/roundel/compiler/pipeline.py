@@ -110,7 +110,13 @@ def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> S
     symbols = [s for shape in input_shapes for s in map(as_symbol, shape) if s]
     env = ShapeEnv(symbols)
     with env.active():
-        inference = simplify_with_guards(graph, input_shapes, env)
+        try:
+            inference = simplify_with_guards(graph, input_shapes, env)
+        except ModelError:
+            # What was assumed of a size from data may be at fault, and not the model.
+            if env.has_sizes_from_data:
+                return None
+            raise
         raise_if_unsupported(inference.unsupported)
         graph = inference.graph
         has_strings = any(t.dtype is DType.STRING for t in (*graph.inputs, *graph.outputs))

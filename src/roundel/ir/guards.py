@@ -120,6 +120,10 @@ class ShapeEnv:
         self._bind_times.setdefault(symbol, len(self._bind_times) + 1)
         self._scopes[-1][1].symbols.add(symbol)
 
+    @property
+    def has_sizes_from_data(self) -> bool:
+        return any(self._bind_times.values())
+
     def record(self, guard: Guard) -> bool:
         """Returns whether the guard may be relied on.
 

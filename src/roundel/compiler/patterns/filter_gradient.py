@@ -112,6 +112,7 @@ def _unpadded(tensor: Tensor, border: Border, dataflow: OperatorGraph) -> _Padde
             not isinstance(producer, Pad | Slice)
             or producer.x.shape[::3] != tensor.shape[::3]
             or not is_static(producer.x.shape)
+            or producer.unknown_shape_inputs
         ):
             break
         if type(producer) is Pad and producer.x.size:

@@ -7,7 +7,7 @@ import numpy as np
 from roundel.errors import ModelError
 from roundel.ir import Array, Dim, DType
 from roundel.ir.dims import divide_exactly, is_static, product, size_hint
-from roundel.ir.guards import assume_equal, must_be_at_most, must_equal, must_fit
+from roundel.ir.guards import assume_equal, is_bound_in_run, must_be_at_most, must_equal, must_fit
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value
@@ -85,11 +85,12 @@ def _whole_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """Requires a positive, whole quotient of two channel counts, and returns it.
 
     Kernels need both as numbers, so a symbolic one is assumed to keep the ratio of the hints if
-    that is whole, and else to equal the other.
+    that is whole and not about data, and else to equal the other.
     """
     if not (must_be_at_most(1, divisor) and must_be_at_most(1, dividend)):
         return None
-    typical = divide_exactly(size_hint(dividend), size_hint(divisor)) or 1
+    ratio = divide_exactly(size_hint(dividend), size_hint(divisor))
+    typical = ratio if ratio and not is_bound_in_run(dividend - divisor) else 1
     if assume_equal(dividend, divisor * typical):
         return typical
     return dividend // divisor if must_equal(dividend % divisor, 0) else None

@@ -10,7 +10,6 @@ from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.dims import (
     always_at_most,
-    derived_symbol,
     divide_exactly,
     format_shape,
     is_negative,
@@ -18,12 +17,11 @@ from roundel.ir.dims import (
     maximum,
     minimum,
     product,
-    replaced,
     size_hint,
     surely_differ,
-    terms_of,
 )
 from roundel.ir.guards import assume_at_most, assume_equal, can_assume, must_be_at_most, must_equal
+from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.builder import Gradients, Value, concatenate
 from roundel.ops.core.checks import (
@@ -117,22 +115,19 @@ def _keeps_symbols(shape: Shape, wanted: Sequence[Dim]) -> bool:
 
 def _exact_reshape(shape: Shape, asked: Sequence[Dim]) -> list[Dim] | None:
     """Resolves 0 and -1 by arithmetic, whichever entries turn out to hold them."""
-
-    def as_size(dim: Dim) -> Dim:
-        """Makes one symbol of a sum, so that products of sizes stay short."""
-        return dim if len(terms_of(dim)) == 1 else replaced(derived_symbol("max", dim, 0))
-
     size, is_free = product(shape), list(map(is_negative, asked))
     if not must_be_at_most(sum(is_free), 1):
         return None
     wanted = [maximum(dim, -dim) for dim in asked]
     for axis, kept in enumerate(shape[: len(asked)]):
         is_kept = minimum(size, 1) * is_negative(wanted[axis] - 1)
-        wanted[axis] = as_size(wanted[axis] + kept * is_kept)
+        # No tensor passes this limit. It makes one symbol of the sum, so that products stay short.
+        wanted[axis] = minimum(wanted[axis] + kept * is_kept, MAX_TENSOR_BYTES + 1)
     # With no elements any size would do. TFLite finds it among the dimensions that are not 0.
     before, after = (product(maximum(dim, 1) for dim in dims) for dims in (shape, wanted))
-    rest = as_size(before * is_negative(product(wanted) - 1) + size) // after
-    return [as_size(dim + (rest - 1) * free) for dim, free in zip(wanted, is_free, strict=True)]
+    rest = (before * is_negative(product(wanted) - 1) + size) // after
+    # The maximum likewise makes one symbol of each size.
+    return [maximum(dim + (rest - 1) * free, 0) for dim, free in zip(wanted, is_free, strict=True)]
 
 
 @operator("RESHAPE", options="ReshapeOptions")
