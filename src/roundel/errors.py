@@ -30,8 +30,8 @@ class ModelError(RoundelError):
     """A model breaks the rules of its format or of one of its operators."""
 
 
-class UserOperatorError(ModelError):
-    """The function that a user gave for an operator does not suit the model, whatever the data."""
+class BrokenModelError(ModelError):
+    """A run's fault that the data did not cause: a damaged constant, or a user's operator."""
 
 
 class UnsupportedError(RoundelError):

@@ -211,7 +211,8 @@ def _components(kernel: object) -> Iterator[str]:
         if isinstance(value, Microkernel):
             yield type(value).__name__
         elif isinstance(value, Tile):
-            yield "tile " + " ".join(f"{name}={size}" for name, size in value._asdict().items())
+            sizes = (f"{name}={size}" for name, size in value._asdict().items() if size)
+            yield f"tile {' '.join(sizes)}"
         for inner in value if type(value) is tuple else (value,):
             if isinstance(inner, Kernel):
                 parts = ", ".join(_components(inner))

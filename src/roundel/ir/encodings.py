@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from roundel.errors import ModelError
+from roundel.errors import BrokenModelError
 from roundel.ir.dtypes import Array, DType
 
 #: The type that each packed type is decoded to.
@@ -27,7 +27,7 @@ def bytes_of(data: Array, dtype: DType, count: int) -> Array:
     """Returns the bytes that hold the first `count` elements."""
     size = dtype.bytes_for(count) or 0
     if data.size < size:
-        raise ModelError(f"{count} elements need {size} bytes, but there are {data.size}")
+        raise BrokenModelError(f"{count} elements need {size} bytes, but there are {data.size}")
     return data[:size]
 
 
@@ -67,7 +67,7 @@ def _strings(data: Array, count: int) -> Array:
     header = data[: min(4 * (count + 2), data.size // 4 * 4)].view(np.int32)
     offsets = header[1:].tolist()
     if len(offsets) != count + 1 or header[0] != count or offsets != sorted(offsets):
-        raise ModelError(f"its buffer does not hold {count} strings")
+        raise BrokenModelError(f"its buffer does not hold {count} strings")
     text = data.tobytes()
     return np.array([text[offsets[n] : offsets[n + 1]] for n in range(count)], object)
 
@@ -110,4 +110,4 @@ def _numbers(stored: Any) -> list[int]:
 
 def _expect(condition: object) -> None:
     if not condition:
-        raise ModelError("its sparsity parameters do not fit its shape")
+        raise BrokenModelError("its sparsity parameters do not fit its shape")

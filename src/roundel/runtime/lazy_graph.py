@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from roundel.compiler.program import Port
-from roundel.errors import InputError, ModelError, OptionError, UnsupportedError, UserOperatorError
+from roundel.errors import BrokenModelError, InputError, ModelError, OptionError, UnsupportedError
 from roundel.formats.recognition import FROM_ONNX
 from roundel.formats.source import ModelFile
 from roundel.ir import Dim, Graph, Model, Shape, Signature, Tensor
@@ -197,7 +197,7 @@ class LazyGraph(_ShapeChecker):
         """The model has been checked, so a rule that breaks in a run is broken by the data."""
         try:
             yield
-        except UserOperatorError:
+        except BrokenModelError:
             raise
         except ModelError as error:
             raise InputError(str(error)) from error

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from roundel.errors import OptionError, UserOperatorError
+from roundel.errors import BrokenModelError, OptionError
 from roundel.ir import Array, DType, Node, Tensor
 from roundel.ops.core.checks import CARRIED_TYPES
 from roundel.ops.core.custom_options import custom_options
@@ -35,7 +35,7 @@ class UserOperator(Operator):
         found = ", ".join(str(DType.STRING if a.dtype == object else a.dtype) for a in arrays)
         wanted = ", ".join(str(tensor.dtype) for tensor in self.outputs)
         if found != wanted or any(result is None for result in results):
-            raise UserOperatorError(
+            raise BrokenModelError(
                 f"its function returned {found if returned is not None else None}, "
                 f"but the model expects {wanted}"
             )
