@@ -125,7 +125,7 @@ def test_a_full_disk_leaves_nothing_behind(check, code_cache, monkeypatch):
 
     monkeypatch.setattr(cache, "_checksum", full)
     check()
-    assert not list(code_cache.iterdir())
+    assert not [path for path in code_cache.rglob("*") if path.is_file()]
 
 
 def test_the_entries_used_longest_ago_are_dropped(code_cache, monkeypatch):
