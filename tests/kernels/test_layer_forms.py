@@ -101,8 +101,8 @@ def test_a_tiles_inputs_do_not_crowd_one_set_of_the_cache(depth, is_crowded, mon
     sketch = Sketch(dtype=F32)
     y = sketch.weighted("CONV_2D", sketch.operand([1, 2, 14, depth]), [32, 1, 1, depth])
     compiled(sketch.model(y))
-    ((rows, columns, _),) = tiles
-    assert (rows * columns < 8) == is_crowded
+    (tile,) = tiles
+    assert (tile.rows * tile.columns < 8) == is_crowded
 
 
 @pytest.mark.parametrize(("dtype", "rows", "channels"), [(F32, 11, 1), (I8, 2, 11)])

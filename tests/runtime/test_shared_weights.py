@@ -144,7 +144,7 @@ def test_a_forked_child_is_spared_too(model, code_cache):
         session = roundel.Session(sys.argv[1])
         if os.fork():
             sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
-        for path in pathlib.Path(sys.argv[2]).iterdir():
+        for path in pathlib.Path(sys.argv[2]).rglob("*.*"):
             os.truncate(path, 0)
         print(session.run(numpy.ones(session.inputs[0].shape, "float32"))[0].max())
     """

@@ -2,6 +2,7 @@
 
 import io
 import subprocess
+from itertools import accumulate, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from roundel.compiler.entry import program_functions
 from roundel.compiler.pipeline import compile_declared, compile_graph
+from roundel.compiler.prepare import prepare_function
 from roundel.compiler.program import FAULT_SLOTS
 from roundel.ir import Graph, Model
 from roundel.ir.dims import evaluate, product
@@ -44,14 +46,14 @@ def run_as_c(model, inputs, target_name):
     program = _compiled(model, inputs, target)
     pedantic = ["-Wpedantic"] if target.isa.lanes == 1 else []
     compiler = [find_program("cc"), *STRICT, *pedantic, *SANITIZERS, *target.isa.c_flags]
-    source = print_c(program_functions(program)).encode()
+    source = print_c(_functions(program)).encode()
     return _build_and_run(program, inputs, compiler, "program.c", source)
 
 
 def run_on_emulated_arm(model, inputs, target_name, printer, qemu_options=()):
     target = TARGETS[target_name]
     program = _compiled(model, inputs, target)
-    functions = program_functions(program)
+    functions = _functions(program)
     compiler = [find_program("aarch64-linux-gnu-gcc"), "-static", *STRICT, *target.isa.c_flags]
     emulator = [find_program("qemu-aarch64"), "-cpu", ARM_CPUS[target_name], *qemu_options]
     if printer == "c":
@@ -61,47 +63,58 @@ def run_on_emulated_arm(model, inputs, target_name, printer, qemu_options=()):
     return _build_and_run(program, inputs, compiler, *code, emulator)
 
 
+def _functions(program):
+    return [*program_functions(program), prepare_function(program)]
+
+
 def _build_and_run(program, inputs, compiler, name, code, emulator=()):
     manifest = program.manifest
     values = symbol_values(manifest, tuple(array.shape for array in inputs))
-    shapes = [tuple(evaluate(dim, values) for dim in port.shape) for port in manifest.outputs]
-    sizes = [
-        product(s) * p.dtype.numpy.itemsize for s, p in zip(shapes, manifest.outputs, strict=True)
-    ]
-    # 0xFF bytes are NaN as floats, so a read of what was never written shows.
+
+    def unwritten(size):
+        """0xFF bytes are NaN as floats, so a read of what was never written shows."""
+        # The program itself reserves a buffer whose size depends on data.
+        return b"" if manifest.depends_on_data([size]) else b"\xff" * evaluate(size, values)
+
+    ranks = [len(port.shape) for port in manifest.outputs]
+    dim_slots = list(accumulate(ranks, initial=manifest.first_output_dim_slot))
+    itemsizes = [port.dtype.numpy.itemsize for port in manifest.outputs]
     buffers = [
-        *((array.tobytes(), False) for array in inputs),
-        *((b"\xff" * size, True) for size in sizes),
-        *((program.constants[start : start + size], False) for start, size in manifest.constants),
+        *(_buffer(array.tobytes()) for array in inputs),
         *(
-            (bytes([fill]) * size if start is None else program.constants[start:][:size], False)
+            _buffer(unwritten(product(port.shape) * itemsize), itemsize, slot, len(port.shape))
+            for port, itemsize, slot in zip(manifest.outputs, itemsizes, dim_slots, strict=False)
+        ),
+        *(_buffer(program.constants[start : start + size]) for start, size in manifest.constants),
+        *(
+            _buffer(bytes([fill]) * size if start is None else program.constants[start:][:size])
             for _, size, fill, start in manifest.variables
         ),
-        *(
-            (b"\xff" * evaluate(temporary.size, values), False)
-            for temporary in manifest.temporaries
-        ),
+        *(_buffer(unwritten(temporary.size)) for temporary in manifest.temporaries),
     ]
-    words = [*(evaluate(symbol.dim, values) for symbol in manifest.symbols), 0, *[0] * FAULT_SLOTS]
-    request = b"".join(
-        [
-            _words(len(buffers), len(words)),
-            *(_words(len(content), shown) + bytes(content) for content, shown in buffers),
-            _words(*words),
-        ]
-    )
+    table = np.zeros(manifest.table_slots, np.int64)
+    input_dims = [size for array in inputs for size in array.shape]
+    table[manifest.first_input_dim_slot : manifest.first_output_dim_slot] = input_dims
+    other_slots = table[len(buffers) :]
+    layout = _words(len(buffers), len(table), manifest.host_slot, manifest.block_count)
+    request = b"".join([layout, other_slots.tobytes(), *buffers])
     with TemporaryDirectory() as folder:
         source, binary = Path(folder, name), Path(folder, "program")
         source.write_bytes(code)
         _checked([*compiler, source, HARNESS, "-o", binary, "-lm"])
         reply = io.BytesIO(_checked([*emulator, binary], request))
-    status, *reported = np.frombuffer(reply.read(8 * (1 + len(words))), np.int64).tolist()
+    status, *other_slots[:] = np.frombuffer(reply.read(8 + other_slots.nbytes), np.int64).tolist()
     if status:
-        raise ProgramFailedError(status, *reported[-FAULT_SLOTS:])
+        raise ProgramFailedError(status, *table[manifest.first_fault_slot :][:FAULT_SLOTS].tolist())
+    shapes = [table[first:end] for first, end in pairwise(dim_slots)]
     return [
-        np.frombuffer(reply.read(size), port.dtype.numpy).reshape(shape)
-        for port, shape, size in zip(manifest.outputs, shapes, sizes, strict=True)
+        np.frombuffer(reply.read(shape.prod() * itemsize), port.dtype.numpy).reshape(shape)
+        for port, shape, itemsize in zip(manifest.outputs, shapes, itemsizes, strict=True)
     ]
+
+
+def _buffer(content, itemsize=0, first_dim_slot=0, rank=0):
+    return _words(len(content), itemsize, first_dim_slot, rank) + bytes(content)
 
 
 def _words(*numbers):

@@ -15,9 +15,10 @@ import numpy as np
 from roundel.errors import ModelError, located
 from roundel.ir import Array, Dim, DType, Graph, Node, Shape, Symbol, Tensor
 from roundel.ir.analysis import remove_dead_nodes
-from roundel.ir.dims import free_symbols, replaced, size_hint, substitute
+from roundel.ir.dims import free_symbols, is_static, replaced, size_hint, substitute
 from roundel.ir.graph import Binding
 from roundel.ir.guards import Guard, ShapeEnv
+from roundel.ir.tensor import MAX_RANK
 from roundel.ops import Operator, bind, make_node
 from roundel.ops.control.control_flow import CallGraph, ControlFlow, If, While, expect_one_condition
 from roundel.ops.control.dimensions import ReadDims
@@ -78,7 +79,9 @@ class _GuardedInferrer(Inferrer):
             for tensor, shape in zip(graph.inputs, shapes, strict=True):
                 self.inferred[tensor] = replace(tensor, shape=shape)
                 self.env.place = ""
-                self.inferred[tensor].check_limits()
+                # An output shape hint has an axis more than the largest tensor.
+                if not is_static(shape) and len(shape) <= MAX_RANK:
+                    self.inferred[tensor].check_limits()
             for tensor, known in zip(graph.inputs, elements, strict=False):
                 if known is not None:
                     self.shape_values.assign(self.inferred[tensor], known)
